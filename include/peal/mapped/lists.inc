@@ -39,107 +39,106 @@ and.b32 _r36,_r104,255;setp.le.u32 _p75,_r66,_r36;and.pred _p76,_p65,_p74;and.pr
 add.s64 _d227,_d92,_d17;and.b32 _r115,_r30,16;setp.eq.b32 _p83,_r115,0;mov.b32 _r374,26;mov.pred _p196,-1;@_p83 bra _L15;add.s64 _d104,_d90,_d15;sub.s64 _d105,_d104,_d227;setp.eq.b64 _p84,_d104,_d227;
 abs.s64 _d106,_d105;setp.ge.u64 _p85,_d106,_d226;or.pred _p196,_p84,_p85;selp.b32 _r374,26,1,_p196;_L15: not.pred _p86,_p196;@_p86 bra _L9;add.s64 _d18,_d89,_d15;mul.wide.u32 _d107,_r66,640;
 add.s64 _d20,_d86,_d107;setp.eq.b64 _p87,_d226,8;or.b64 _d108,_d227,_d18;and.b64 _d109,_d108,7;setp.eq.b64 _p88,_d109,0;and.pred _p5,_p87,_p88;mov.b64 _d225,0;@_p5 bra _L16;bra.uni _L17;_L16:
-ld.global.u64 _d225,[_d227];_L17: add.s64 _d111,_d20,384;ld.relaxed.gpu.global.u64 _d110,[_d111];{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d110; }setp.gt.u64 _p89,_d110,111669149695;
-selp.b32 _r38,24,_r116,_p89;setp.eq.b32 _p90,_r38,0;ld.relaxed.gpu.global.u64 _d112,[_d20];@_p90 bra _L18;ld.relaxed.gpu.global.u64 _d113,[_d111];{ .reg .b32 tmp; mov.b64 {tmp,_r117},_d113; }
-setp.gt.u64 _p91,_d113,111669149695;selp.b32 _r39,24,_r117,_p91;mov.b32 _r330,7;setp.eq.b32 _p92,_r39,10;@_p92 bra _L19;setp.eq.b32 _p93,_r39,6;@_p93 bra _L19;setp.ne.b32 _p94,_r39,0;@_p94 bra _L20;
+ld.global.u64 _d225,[_d227];_L17: add.s64 _d148,_d20,384;ld.relaxed.gpu.global.u64 _d110,[_d148];{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d110; }setp.gt.u64 _p89,_d110,111669149695;
+selp.b32 _r37,24,_r116,_p89;setp.eq.b32 _p90,_r37,0;ld.relaxed.gpu.global.u64 _d111,[_d20];@_p90 bra _L18;ld.relaxed.gpu.global.u64 _d112,[_d148];{ .reg .b32 tmp; mov.b64 {tmp,_r117},_d112; }
+setp.gt.u64 _p91,_d112,111669149695;selp.b32 _r38,24,_r117,_p91;mov.b32 _r330,7;setp.eq.b32 _p92,_r38,10;@_p92 bra _L19;setp.eq.b32 _p93,_r38,6;@_p93 bra _L19;setp.ne.b32 _p94,_r38,0;@_p94 bra _L20;
 mov.b32 _r330,26;bra.uni _L19;_L14: selp.b32 _r105,26,3,_p4;selp.b32 _r106,_r105,2,_p70;shr.u32 _r107,_r30,8;setp.eq.b32 _p80,_r107,_r31;selp.b32 _r108,3,1,_p66;selp.b32 _r109,_r108,2,_p80;
 selp.b32 _r110,_r106,_r109,_p3;selp.b32 _r111,_r110,1,_p65;setp.eq.b32 _p81,_r111,26;selp.b32 _r112,26,25,_p78;selp.b32 _r113,_r112,5,_p75;selp.b32 _r114,_r113,_r111,_p81;setp.eq.b32 _p82,_r114,26;
-selp.b32 _r374,0,_r114,_p82;bra.uni _L9;_L20: mov.b32 _r330,_r39;_L19: setp.ne.b32 _p95,_r330,26;@_p95 bra _L21;_L18: @_p5 bra _L22;bra.uni _L23;_L22: st.global.u64 [_d18],_d225;_L24:
-selp.b64 _d233,256,0,_p90;bra.uni _L25;_L23: setp.eq.b64 _p64,_d89,0;selp.b64 _d228,0,_d18,_p64;_L26: .pragma "nounroll";min.u64 _d21,_d226,1073741824;sub.s64 _d116,_d227,_d228;
-cvt.u32.u64 _r118,_d116;and.b32 _r40,_r118,15;cvt.u32.u64 _r41,_d21;cvt.u32.u64 _r119,_d228;neg.s32 _r120,_r119;and.b32 _r42,_r120,15;setp.lt.u32 _p96,_r42,_r40;selp.b32 _r43,16,0,_p96;
-or.b32 _r121,_r43,_r42;min.u32 _r44,_r121,_r41;sub.s32 _r122,_r41,_r44;neg.s32 _r123,_r118;and.b32 _r45,_r123,15;max.u32 _r124,_r122,_r45;sub.s32 _r46,_r124,_r45;and.b32 _r47,_r46,-16;
-or.b64 _d118,_d21,_d227;or.b64 _d119,_d118,_d228;cvt.u32.u64 _r48,_d119;and.b32 _r125,_r48,7;setp.ne.b32 _p97,_r125,0;setp.eq.b32 _p195,_r41,_r47;@_p97 bra _L27;bra.uni _L28;_L27: and.b32 _r126,_r48,3;
-setp.eq.b32 _p98,_r126,0;@_p98 bra _L29;@_p195 bra _L30;add.s32 _r127,_r43,_r42;min.u32 _r128,_r127,_r41;sub.s32 _r129,_r41,_r128;min.u32 _r130,_r129,_r45;add.s32 _r131,_r130,_r128;
-sub.s32 _r132,_r41,_r131;and.b32 _r133,_r132,-16;sub.s32 _r134,_r41,_r133;max.u32 _r50,_r134,1;mov.b32 _r332,0;_L31: .pragma "nounroll";setp.lt.u32 _p99,_r332,_r44;selp.b32 _r136,0,_r47,_p99;
-add.s32 _r137,_r136,_r332;cvt.u64.u32 _d122,_r137;add.s64 _d121,_d228,_d122;add.s64 _d120,_d227,_d122;ld.global.u8 _r135,[_d120];st.global.u8 [_d121],_r135;add.s32 _r332,_r332,1;
-setp.eq.b32 _p100,_r50,_r332;@_p100 bra _L30;bra.uni _L31;_L28: @_p195 bra _L30;sub.s32 _r49,_r41,_r47;mov.b32 _r331,0;_L32: .pragma "nounroll";setp.lt.u32 _p103,_r331,_r44;
-selp.b32 _r141,0,_r47,_p103;add.s32 _r142,_r141,_r331;cvt.u64.u32 _d129,_r142;add.s64 _d128,_d228,_d129;add.s64 _d127,_d227,_d129;ld.global.u64 _d126,[_d127];st.global.u64 [_d128],_d126;
-add.s32 _r331,_r331,8;setp.lt.u32 _p104,_r331,_r49;@_p104 bra _L32;bra.uni _L30;_L29: @_p195 bra _L30;sub.s32 _r51,_r41,_r47;mov.b32 _r333,0;_L33: .pragma "nounroll";setp.lt.u32 _p101,_r333,_r44;
-selp.b32 _r139,0,_r47,_p101;add.s32 _r140,_r139,_r333;cvt.u64.u32 _d125,_r140;add.s64 _d124,_d228,_d125;add.s64 _d123,_d227,_d125;ld.global.u32 _r138,[_d123];st.global.u32 [_d124],_r138;
-add.s32 _r333,_r333,4;setp.lt.u32 _p102,_r333,_r51;@_p102 bra _L33;_L30: setp.ne.b32 _p105,_r40,0;@_p105 bra _L34;bra.uni _L35;_L34: setp.gt.s32 _p106,_r46,15;@_p106 bra _L36;bra.uni _L37;_L36:
-cvt.u64.u32 _d117,_r44;add.s64 _d232,_d228,_d117;add.s64 _d22,_d227,_d117;cvt.u32.u64 _r54,_d22;add.s32 _r143,_r43,_r42;cvt.u64.u32 _d130,_r143;min.u64 _d131,_d226,_d130;add.s64 _d132,_d227,_d131;
-and.b64 _d133,_d132,-16;add.s64 _d231,_d133,16;min.u32 _r144,_r143,_r41;sub.s32 _r145,_r41,_r144;min.u32 _r146,_r145,_r45;sub.s32 _r147,_r41,_r146;sub.s32 _r148,_r147,_r144;and.b32 _r149,_r148,-16;
-add.s32 _r347,_r149,-16;bra.uni _L38;_L39: add.s64 _d136,_d232,16;shf.r.wrap.b32 _r156,_r356,_r355,_r154;shf.r.wrap.b32 _r157,_r355,_r354,_r154;shf.r.wrap.b32 _r158,_r354,_r353,_r154;
-shf.r.wrap.b32 _r159,_r353,_r352,_r154;st.global.v4.u32 [_d136],{_r156,_r157,_r158,_r159};_L40: add.s64 _d232,_d232,32;add.s64 _d231,_d231,32;add.s32 _r56,_r347,-32;add.s32 _r160,_r347,-16;
-setp.gt.s32 _p112,_r160,0;mov.b32 _r347,_r56;@_p112 bra _L38;bra.uni _L37;_L38: .pragma "nounroll";add.s32 _r55,_r347,16;setp.gt.s32 _p107,_r55,0;mov.b32 _r373,0;mov.b32 _r367,_r373;
-mov.b32 _r368,_r373;mov.b32 _r369,_r373;mov.b32 _r370,_r373;mov.b32 _r371,_r373;mov.b32 _r372,_r373;mov.b32 _r361,_r373;mov.b32 _r366,_r373;@_p107 bra _L41;bra.uni _L42;_L41: add.s64 _d134,_d231,-16;
-ld.global.v4.u32 {_r366,_r361,_r372,_r371},[_d134];ld.global.v4.u32 {_r370,_r369,_r368,_r367},[_d231];_L42: setp.lt.s32 _p108,_r55,17;mov.b32 _r58,_r373;mov.b32 _r59,_r373;mov.b32 _r60,_r373;
-mov.b32 _r61,_r373;mov.b32 _r62,_r373;mov.b32 _r63,_r373;mov.b32 _r356,_r373;@_p108 bra _L43;ld.global.v4.u32 {_r356,_r63,_r62,_r61},[_d231];add.s64 _d135,_d231,16;
-ld.global.v4.u32 {_r60,_r59,_r58,_r373},[_d135];_L43: and.b32 _r64,_r54,8;setp.eq.b32 _p109,_r64,0;mov.b32 _r357,_r369;mov.b32 _r358,_r370;mov.b32 _r359,_r371;mov.b32 _r360,_r372;@_p109 bra _L44;
-mov.b32 _r357,_r367;mov.b32 _r358,_r368;mov.b32 _r359,_r369;mov.b32 _r360,_r370;mov.b32 _r361,_r371;mov.b32 _r366,_r372;_L44: and.b32 _r57,_r54,4;setp.eq.b32 _p110,_r57,0;mov.b32 _r362,_r358;
+selp.b32 _r374,0,_r114,_p82;bra.uni _L9;_L20: mov.b32 _r330,_r38;_L19: setp.ne.b32 _p95,_r330,26;@_p95 bra _L21;_L18: @_p5 bra _L22;bra.uni _L23;_L22: st.global.u64 [_d18],_d225;_L24:
+selp.b64 _d233,256,0,_p90;bra.uni _L25;_L23: setp.eq.b64 _p64,_d89,0;selp.b64 _d228,0,_d18,_p64;_L26: .pragma "nounroll";min.u64 _d21,_d226,1073741824;sub.s64 _d115,_d227,_d228;
+cvt.u32.u64 _r118,_d115;and.b32 _r39,_r118,15;cvt.u32.u64 _r40,_d21;cvt.u32.u64 _r119,_d228;neg.s32 _r120,_r119;and.b32 _r41,_r120,15;setp.lt.u32 _p96,_r41,_r39;selp.b32 _r42,16,0,_p96;
+or.b32 _r121,_r42,_r41;min.u32 _r43,_r121,_r40;sub.s32 _r122,_r40,_r43;neg.s32 _r123,_r118;and.b32 _r44,_r123,15;max.u32 _r124,_r122,_r44;sub.s32 _r45,_r124,_r44;and.b32 _r46,_r45,-16;
+or.b64 _d117,_d21,_d227;or.b64 _d118,_d117,_d228;cvt.u32.u64 _r47,_d118;and.b32 _r125,_r47,7;setp.ne.b32 _p97,_r125,0;setp.eq.b32 _p195,_r40,_r46;@_p97 bra _L27;bra.uni _L28;_L27: and.b32 _r126,_r47,3;
+setp.eq.b32 _p98,_r126,0;@_p98 bra _L29;@_p195 bra _L30;add.s32 _r127,_r42,_r41;min.u32 _r128,_r127,_r40;sub.s32 _r129,_r40,_r128;min.u32 _r130,_r129,_r44;add.s32 _r131,_r130,_r128;
+sub.s32 _r132,_r40,_r131;and.b32 _r133,_r132,-16;sub.s32 _r134,_r40,_r133;max.u32 _r49,_r134,1;mov.b32 _r332,0;_L31: .pragma "nounroll";setp.lt.u32 _p99,_r332,_r43;selp.b32 _r136,0,_r46,_p99;
+add.s32 _r137,_r136,_r332;cvt.u64.u32 _d121,_r137;add.s64 _d120,_d228,_d121;add.s64 _d119,_d227,_d121;ld.global.u8 _r135,[_d119];st.global.u8 [_d120],_r135;add.s32 _r332,_r332,1;
+setp.eq.b32 _p100,_r49,_r332;@_p100 bra _L30;bra.uni _L31;_L28: @_p195 bra _L30;sub.s32 _r48,_r40,_r46;mov.b32 _r331,0;_L32: .pragma "nounroll";setp.lt.u32 _p103,_r331,_r43;
+selp.b32 _r141,0,_r46,_p103;add.s32 _r142,_r141,_r331;cvt.u64.u32 _d128,_r142;add.s64 _d127,_d228,_d128;add.s64 _d126,_d227,_d128;ld.global.u64 _d125,[_d126];st.global.u64 [_d127],_d125;
+add.s32 _r331,_r331,8;setp.lt.u32 _p104,_r331,_r48;@_p104 bra _L32;bra.uni _L30;_L29: @_p195 bra _L30;sub.s32 _r50,_r40,_r46;mov.b32 _r333,0;_L33: .pragma "nounroll";setp.lt.u32 _p101,_r333,_r43;
+selp.b32 _r139,0,_r46,_p101;add.s32 _r140,_r139,_r333;cvt.u64.u32 _d124,_r140;add.s64 _d123,_d228,_d124;add.s64 _d122,_d227,_d124;ld.global.u32 _r138,[_d122];st.global.u32 [_d123],_r138;
+add.s32 _r333,_r333,4;setp.lt.u32 _p102,_r333,_r50;@_p102 bra _L33;_L30: setp.ne.b32 _p105,_r39,0;@_p105 bra _L34;bra.uni _L35;_L34: setp.gt.s32 _p106,_r45,15;@_p106 bra _L36;bra.uni _L37;_L36:
+cvt.u64.u32 _d116,_r43;add.s64 _d232,_d228,_d116;add.s64 _d22,_d227,_d116;cvt.u32.u64 _r53,_d22;add.s32 _r143,_r42,_r41;cvt.u64.u32 _d129,_r143;min.u64 _d130,_d226,_d129;add.s64 _d131,_d227,_d130;
+and.b64 _d132,_d131,-16;add.s64 _d231,_d132,16;min.u32 _r144,_r143,_r40;sub.s32 _r145,_r40,_r144;min.u32 _r146,_r145,_r44;sub.s32 _r147,_r40,_r146;sub.s32 _r148,_r147,_r144;and.b32 _r149,_r148,-16;
+add.s32 _r347,_r149,-16;bra.uni _L38;_L39: add.s64 _d135,_d232,16;shf.r.wrap.b32 _r156,_r356,_r355,_r154;shf.r.wrap.b32 _r157,_r355,_r354,_r154;shf.r.wrap.b32 _r158,_r354,_r353,_r154;
+shf.r.wrap.b32 _r159,_r353,_r352,_r154;st.global.v4.u32 [_d135],{_r156,_r157,_r158,_r159};_L40: add.s64 _d232,_d232,32;add.s64 _d231,_d231,32;add.s32 _r55,_r347,-32;add.s32 _r160,_r347,-16;
+setp.gt.s32 _p112,_r160,0;mov.b32 _r347,_r55;@_p112 bra _L38;bra.uni _L37;_L38: .pragma "nounroll";add.s32 _r54,_r347,16;setp.gt.s32 _p107,_r54,0;mov.b32 _r373,0;mov.b32 _r367,_r373;
+mov.b32 _r368,_r373;mov.b32 _r369,_r373;mov.b32 _r370,_r373;mov.b32 _r371,_r373;mov.b32 _r372,_r373;mov.b32 _r361,_r373;mov.b32 _r366,_r373;@_p107 bra _L41;bra.uni _L42;_L41: add.s64 _d133,_d231,-16;
+ld.global.v4.u32 {_r366,_r361,_r372,_r371},[_d133];ld.global.v4.u32 {_r370,_r369,_r368,_r367},[_d231];_L42: setp.lt.s32 _p108,_r54,17;mov.b32 _r57,_r373;mov.b32 _r58,_r373;mov.b32 _r59,_r373;
+mov.b32 _r60,_r373;mov.b32 _r61,_r373;mov.b32 _r62,_r373;mov.b32 _r356,_r373;@_p108 bra _L43;ld.global.v4.u32 {_r356,_r62,_r61,_r60},[_d231];add.s64 _d134,_d231,16;
+ld.global.v4.u32 {_r59,_r58,_r57,_r373},[_d134];_L43: and.b32 _r63,_r53,8;setp.eq.b32 _p109,_r63,0;mov.b32 _r357,_r369;mov.b32 _r358,_r370;mov.b32 _r359,_r371;mov.b32 _r360,_r372;@_p109 bra _L44;
+mov.b32 _r357,_r367;mov.b32 _r358,_r368;mov.b32 _r359,_r369;mov.b32 _r360,_r370;mov.b32 _r361,_r371;mov.b32 _r366,_r372;_L44: and.b32 _r56,_r53,4;setp.eq.b32 _p110,_r56,0;mov.b32 _r362,_r358;
 mov.b32 _r363,_r359;mov.b32 _r364,_r360;mov.b32 _r365,_r361;@_p110 bra _L45;mov.b32 _r362,_r357;mov.b32 _r363,_r358;mov.b32 _r364,_r359;mov.b32 _r365,_r360;mov.b32 _r366,_r361;_L45:
-shl.b32 _r155,_r54,3;and.b32 _r154,_r155,24;shf.r.wrap.b32 _r150,_r366,_r365,_r154;shf.r.wrap.b32 _r151,_r365,_r364,_r154;shf.r.wrap.b32 _r152,_r364,_r363,_r154;shf.r.wrap.b32 _r153,_r363,_r362,_r154;
-st.global.v4.u32 [_d232],{_r150,_r151,_r152,_r153};setp.gt.s32 _p111,_r347,0;@_p111 bra _L46;bra.uni _L40;_L46: mov.b32 _r348,_r59;mov.b32 _r349,_r60;mov.b32 _r350,_r61;mov.b32 _r351,_r62;
-@_p109 bra _L47;mov.b32 _r348,_r373;mov.b32 _r349,_r58;mov.b32 _r350,_r59;mov.b32 _r351,_r60;mov.b32 _r63,_r61;mov.b32 _r356,_r62;_L47: mov.b32 _r352,_r349;mov.b32 _r353,_r350;mov.b32 _r354,_r351;
-mov.b32 _r355,_r63;@_p110 bra _L39;mov.b32 _r352,_r348;mov.b32 _r353,_r349;mov.b32 _r354,_r350;mov.b32 _r355,_r351;mov.b32 _r356,_r63;bra.uni _L39;_L35: setp.lt.s32 _p113,_r46,16;@_p113 bra _L37;
-add.s32 _r161,_r43,_r42;cvt.u64.u32 _d137,_r161;min.u64 _d23,_d226,_d137;min.u32 _r162,_r161,_r41;sub.s32 _r163,_r41,_r162;min.u32 _r164,_r163,_r45;sub.s32 _r165,_r41,_r164;sub.s32 _r166,_r165,_r162;
-and.b32 _r167,_r166,-16;add.s32 _r334,_r167,-48;mov.b64 _d229,_d227;mov.b64 _d230,_d228;bra.uni _L48;_L49: add.s64 _d230,_d230,64;add.s64 _d229,_d229,64;add.s32 _r53,_r334,-64;add.s32 _r174,_r334,-16;
-setp.gt.s32 _p120,_r174,0;mov.b32 _r334,_r53;@_p120 bra _L48;bra.uni _L37;_L48: .pragma "nounroll";add.s64 _d138,_d23,_d229;add.s32 _r52,_r334,48;ld.global.v4.u32 {_r168,_r169,_r170,_r171},[_d138];
-setp.gt.s32 _p114,_r52,16;mov.b32 _r339,0;mov.b32 _r335,_r339;mov.b32 _r336,_r339;mov.b32 _r337,_r339;mov.b32 _r338,_r339;@_p114 bra _L50;bra.uni _L51;_L50: add.s64 _d139,_d138,16;
-ld.global.v4.u32 {_r335,_r336,_r337,_r338},[_d139];_L51: setp.lt.s32 _p115,_r52,33;mov.b32 _r340,_r339;mov.b32 _r341,_r339;mov.b32 _r342,_r339;@_p115 bra _L52;add.s64 _d140,_d138,32;
-ld.global.v4.u32 {_r339,_r340,_r341,_r342},[_d140];_L52: setp.lt.s32 _p116,_r52,49;mov.b32 _r343,0;mov.b32 _r344,_r343;mov.b32 _r345,_r343;mov.b32 _r346,_r343;@_p116 bra _L53;add.s64 _d141,_d138,48;
-ld.global.v4.u32 {_r343,_r344,_r345,_r346},[_d141];_L53: add.s64 _d24,_d23,_d230;st.global.v4.u32 [_d24],{_r168,_r169,_r170,_r171};add.s32 _r172,_r334,32;setp.gt.s32 _p117,_r172,0;@_p117 bra _L54;
-bra.uni _L55;_L54: add.s64 _d142,_d24,16;st.global.v4.u32 [_d142],{_r335,_r336,_r337,_r338};_L55: add.s32 _r173,_r334,16;setp.lt.s32 _p118,_r173,1;@_p118 bra _L56;add.s64 _d143,_d24,32;
-st.global.v4.u32 [_d143],{_r339,_r340,_r341,_r342};_L56: setp.lt.s32 _p119,_r334,1;@_p119 bra _L49;add.s64 _d144,_d24,48;st.global.v4.u32 [_d144],{_r343,_r344,_r345,_r346};bra.uni _L49;_L37:
-sub.s64 _d226,_d226,_d21;setp.eq.b64 _p121,_d226,0;@_p121 bra _L24;add.s64 _d228,_d228,_d21;add.s64 _d227,_d227,_d21;bra.uni _L26;_L21: cvt.u64.u32 _d114,_r330;shl.b64 _d115,_d114,32;
-or.b64 _d233,_d115,1;_L25: { .reg .b32 tmp; mov.b64 {tmp,_r175},_d233; }and.b64 _d145,_d233,1;setp.ne.b64 _p122,_d145,0;and.b64 _d146,_d233,257;setp.eq.b64 _p123,_d146,0;selp.b32 _r374,_r175,26,_p122;
-@_p123 bra _L57;bra.uni _L9;_L57: ld.relaxed.gpu.global.u64 _d147,[_d20];ld.relaxed.gpu.global.u64 _d148,[_d111];{ .reg .b32 tmp; mov.b64 {tmp,_r176},_d148; }setp.gt.u64 _p124,_d148,111669149695;
-selp.b32 _r37,24,_r176,_p124;setp.eq.b32 _p125,_r37,0;@_p125 bra _L58;mov.b32 _r329,7;setp.eq.b32 _p126,_r37,10;@_p126 bra _L59;setp.ne.b32 _p127,_r37,6;@_p127 bra _L60;bra.uni _L59;_L60:
-mov.b32 _r329,_r37;bra.uni _L59;_L58: mov.b32 _r329,26;_L59: setp.eq.b32 _p128,_r329,26;selp.b32 _r177,0,_r329,_p128;setp.eq.b32 _p129,_r177,0;selp.b32 _r374,26,_r177,_p129;bra.uni _L9;_L11:
-setp.ne.b32 _p132,_r374,26;@_p132 bra _L0;ld.b64 _d151,[_d25];ld.b32 _r179,[_d25+8];ld.relaxed.gpu.global.v2.u64 {_d149,_d150},[_d151];add.s64 _d154,_d151,16;
-ld.relaxed.gpu.global.v2.u64 {_d152,_d153},[_d154];add.s64 _d157,_d151,32;ld.relaxed.gpu.global.v2.u64 {_d155,_d156},[_d157];shr.u64 _d158,_d153,40;cvt.u32.u64 _r180,_d158;
-setp.eq.b32 _p133,_r180,_r179;mov.b32 _r324,2;@_p133 bra _L61;bra.uni _L62;_L61: mul.wide.u32 _d161,_r66,640;add.s64 _d1,_d152,_d161;add.s64 _d160,_d1,384;ld.relaxed.gpu.global.u64 _d159,[_d160];
-{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d159; }setp.gt.u64 _p134,_d159,111669149695;selp.b32 _r1,24,_r181,_p134;setp.eq.b32 _p135,_r1,0;@_p135 bra _L63;mov.b32 _r324,7;setp.eq.b32 _p136,_r1,10;
-@_p136 bra _L64;setp.ne.b32 _p137,_r1,6;@_p137 bra _L65;bra.uni _L64;_L65: mov.b32 _r324,_r1;bra.uni _L64;_L63: mov.b32 _r324,26;_L64: setp.eq.b32 _p138,_r324,26;@_p138 bra _L66;bra.uni _L62;_L66:
-setp.ne.b32 _p139,_r67,0;mov.b32 _r324,26;@_p139 bra _L62;bra.uni _L67;_L62: setp.eq.b32 _p192,_r324,26;selp.b32 _r310,0,_r324,_p192;setp.eq.b32 _p193,_r310,0;selp.b32 _r374,26,_r310,_p193;_L0:
-setp.eq.b32 _p194,_r374,26;selp.b32 _r311,0,_r374,_p194;mov.b32 _v0,_r311;bra _end;_L67: ld.relaxed.gpu.global.u64 _d162,[_d1];and.b64 _d163,_d162,4294967288;setp.eq.b64 _p140,_d163,0;@_p140 bra _L62;
-ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r2,_r3,_r4,_r182},[_d1+160];mov.b64 _d165,2;atom.release.gpu.global.or.b64 _d164,[_d1],_d165;and.b64 _d166,_d164,2;
-setp.ne.b64 _p141,_d166,0;@_p141 bra _L62;and.b64 _d167,_d164,1;setp.ne.b64 _p142,_d167,0;not.pred _p143,_p142;@_p143 bra _L68;mov.u64 _d222,%%globaltimer;ld.relaxed.gpu.global.u64 _d168,[_d1];
-and.b64 _d169,_d168,1;setp.ne.b64 _p144,_d169,0;not.pred _p145,_p144;@_p145 bra _L68;bra.uni _L69;_L68: mov.b64 _d181,3;atom.acquire.gpu.global.xor.b64 _d180,[_d1],_d181;
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d180; }cvt.u32.u64 _r185,_d180;shr.u32 _r186,_r185,3;sub.s32 _r6,_r5,_r186;shr.u64 _d182,_d180,2;and.b64 _d183,_d182,1;setp.ne.b64 _p156,_d183,0;
-setp.eq.b32 _p157,_r186,0;or.pred _p158,_p156,_p157;mov.b32 _r317,_r6;@_p158 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p189,_r317,_r6;@_p189 bra _L72;and.b32 _r26,_r4,1;setp.eq.b32 _p190,_r26,0;
-@_p190 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p188,_r315,0;@_p188 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r8,_r2,-1;and.b32 _r187,_r317,_r8;
-shr.u32 _r188,_r187,5;mul.wide.u32 _d200,_r188,8;add.s64 _d185,_d2,_d200;ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r189,_r317,32;and.b32 _r190,_r189,_r8;shr.u32 _r191,_r190,5;
-mul.wide.u32 _d201,_r191,8;add.s64 _d187,_d2,_d201;ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r192,_r317,64;and.b32 _r193,_r192,_r8;shr.u32 _r194,_r193,5;mul.wide.u32 _d202,_r194,8;
-add.s64 _d189,_d2,_d202;ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r195,_r317,96;and.b32 _r196,_r195,_r8;shr.u32 _r197,_r196,5;mul.wide.u32 _d203,_r197,8;add.s64 _d191,_d2,_d203;
-ld.relaxed.gpu.global.u64 _d190,[_d191];add.s32 _r198,_r317,128;and.b32 _r199,_r198,_r8;shr.u32 _r200,_r199,5;mul.wide.u32 _d204,_r200,8;add.s64 _d193,_d2,_d204;
-ld.relaxed.gpu.global.u64 _d192,[_d193];add.s32 _r201,_r317,160;and.b32 _r202,_r201,_r8;shr.u32 _r203,_r202,5;mul.wide.u32 _d205,_r203,8;add.s64 _d195,_d2,_d205;
-ld.relaxed.gpu.global.u64 _d194,[_d195];add.s32 _r204,_r317,192;and.b32 _r205,_r204,_r8;shr.u32 _r206,_r205,5;mul.wide.u32 _d206,_r206,8;add.s64 _d197,_d2,_d206;
-ld.relaxed.gpu.global.u64 _d196,[_d197];add.s32 _r207,_r317,224;and.b32 _r208,_r207,_r8;shr.u32 _r209,_r208,5;mul.wide.u32 _d207,_r209,8;add.s64 _d199,_d2,_d207;
+shl.b32 _r155,_r53,3;and.b32 _r154,_r155,24;shf.r.wrap.b32 _r150,_r366,_r365,_r154;shf.r.wrap.b32 _r151,_r365,_r364,_r154;shf.r.wrap.b32 _r152,_r364,_r363,_r154;shf.r.wrap.b32 _r153,_r363,_r362,_r154;
+st.global.v4.u32 [_d232],{_r150,_r151,_r152,_r153};setp.gt.s32 _p111,_r347,0;@_p111 bra _L46;bra.uni _L40;_L46: mov.b32 _r348,_r58;mov.b32 _r349,_r59;mov.b32 _r350,_r60;mov.b32 _r351,_r61;
+@_p109 bra _L47;mov.b32 _r348,_r373;mov.b32 _r349,_r57;mov.b32 _r350,_r58;mov.b32 _r351,_r59;mov.b32 _r62,_r60;mov.b32 _r356,_r61;_L47: mov.b32 _r352,_r349;mov.b32 _r353,_r350;mov.b32 _r354,_r351;
+mov.b32 _r355,_r62;@_p110 bra _L39;mov.b32 _r352,_r348;mov.b32 _r353,_r349;mov.b32 _r354,_r350;mov.b32 _r355,_r351;mov.b32 _r356,_r62;bra.uni _L39;_L35: setp.lt.s32 _p113,_r45,16;@_p113 bra _L37;
+add.s32 _r161,_r42,_r41;cvt.u64.u32 _d136,_r161;min.u64 _d23,_d226,_d136;min.u32 _r162,_r161,_r40;sub.s32 _r163,_r40,_r162;min.u32 _r164,_r163,_r44;sub.s32 _r165,_r40,_r164;sub.s32 _r166,_r165,_r162;
+and.b32 _r167,_r166,-16;add.s32 _r334,_r167,-48;mov.b64 _d229,_d227;mov.b64 _d230,_d228;bra.uni _L48;_L49: add.s64 _d230,_d230,64;add.s64 _d229,_d229,64;add.s32 _r52,_r334,-64;add.s32 _r174,_r334,-16;
+setp.gt.s32 _p120,_r174,0;mov.b32 _r334,_r52;@_p120 bra _L48;bra.uni _L37;_L48: .pragma "nounroll";add.s64 _d137,_d23,_d229;add.s32 _r51,_r334,48;ld.global.v4.u32 {_r168,_r169,_r170,_r171},[_d137];
+setp.gt.s32 _p114,_r51,16;mov.b32 _r339,0;mov.b32 _r335,_r339;mov.b32 _r336,_r339;mov.b32 _r337,_r339;mov.b32 _r338,_r339;@_p114 bra _L50;bra.uni _L51;_L50: add.s64 _d138,_d137,16;
+ld.global.v4.u32 {_r335,_r336,_r337,_r338},[_d138];_L51: setp.lt.s32 _p115,_r51,33;mov.b32 _r340,_r339;mov.b32 _r341,_r339;mov.b32 _r342,_r339;@_p115 bra _L52;add.s64 _d139,_d137,32;
+ld.global.v4.u32 {_r339,_r340,_r341,_r342},[_d139];_L52: setp.lt.s32 _p116,_r51,49;mov.b32 _r343,0;mov.b32 _r344,_r343;mov.b32 _r345,_r343;mov.b32 _r346,_r343;@_p116 bra _L53;add.s64 _d140,_d137,48;
+ld.global.v4.u32 {_r343,_r344,_r345,_r346},[_d140];_L53: add.s64 _d24,_d23,_d230;st.global.v4.u32 [_d24],{_r168,_r169,_r170,_r171};add.s32 _r172,_r334,32;setp.gt.s32 _p117,_r172,0;@_p117 bra _L54;
+bra.uni _L55;_L54: add.s64 _d141,_d24,16;st.global.v4.u32 [_d141],{_r335,_r336,_r337,_r338};_L55: add.s32 _r173,_r334,16;setp.lt.s32 _p118,_r173,1;@_p118 bra _L56;add.s64 _d142,_d24,32;
+st.global.v4.u32 [_d142],{_r339,_r340,_r341,_r342};_L56: setp.lt.s32 _p119,_r334,1;@_p119 bra _L49;add.s64 _d143,_d24,48;st.global.v4.u32 [_d143],{_r343,_r344,_r345,_r346};bra.uni _L49;_L37:
+sub.s64 _d226,_d226,_d21;setp.eq.b64 _p121,_d226,0;@_p121 bra _L24;add.s64 _d228,_d228,_d21;add.s64 _d227,_d227,_d21;bra.uni _L26;_L21: cvt.u64.u32 _d113,_r330;shl.b64 _d114,_d113,32;
+or.b64 _d233,_d114,1;_L25: { .reg .b32 tmp; mov.b64 {tmp,_r175},_d233; }and.b64 _d144,_d233,1;setp.ne.b64 _p122,_d144,0;and.b64 _d145,_d233,257;setp.ne.b64 _p123,_d145,0;selp.b32 _r374,_r175,26,_p122;
+@_p123 bra _L9;ld.relaxed.gpu.global.u64 _d146,[_d20];ld.relaxed.gpu.global.u64 _d147,[_d148];{ .reg .b32 tmp; mov.b64 {tmp,_r176},_d147; }setp.gt.u64 _p124,_d147,111669149695;
+selp.b32 _r64,24,_r176,_p124;setp.eq.b32 _p125,_r64,0;@_p125 bra _L57;mov.b32 _r329,7;setp.eq.b32 _p126,_r64,6;@_p126 bra _L58;setp.eq.b32 _p127,_r64,10;@_p127 bra _L58;mov.b32 _r329,_r64;
+bra.uni _L58;_L57: mov.b32 _r329,26;_L58: setp.eq.b32 _p128,_r329,26;selp.b32 _r177,0,_r329,_p128;setp.eq.b32 _p129,_r177,0;selp.b32 _r374,26,_r177,_p129;bra.uni _L9;_L11: setp.ne.b32 _p132,_r374,26;
+@_p132 bra _L0;ld.b64 _d151,[_d25];ld.b32 _r179,[_d25+8];ld.relaxed.gpu.global.v2.u64 {_d149,_d150},[_d151];add.s64 _d154,_d151,16;ld.relaxed.gpu.global.v2.u64 {_d152,_d153},[_d154];
+add.s64 _d157,_d151,32;ld.relaxed.gpu.global.v2.u64 {_d155,_d156},[_d157];shr.u64 _d158,_d153,40;cvt.u32.u64 _r180,_d158;setp.eq.b32 _p133,_r180,_r179;mov.b32 _r324,2;@_p133 bra _L59;bra.uni _L60;
+_L59: mul.wide.u32 _d161,_r66,640;add.s64 _d1,_d152,_d161;add.s64 _d160,_d1,384;ld.relaxed.gpu.global.u64 _d159,[_d160];{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d159; }
+setp.gt.u64 _p134,_d159,111669149695;selp.b32 _r1,24,_r181,_p134;setp.eq.b32 _p135,_r1,0;@_p135 bra _L61;mov.b32 _r324,7;setp.eq.b32 _p136,_r1,10;@_p136 bra _L62;setp.ne.b32 _p137,_r1,6;
+@_p137 bra _L63;bra.uni _L62;_L63: mov.b32 _r324,_r1;bra.uni _L62;_L61: mov.b32 _r324,26;_L62: setp.eq.b32 _p138,_r324,26;@_p138 bra _L64;bra.uni _L60;_L64: setp.ne.b32 _p139,_r67,0;mov.b32 _r324,26;
+@_p139 bra _L60;bra.uni _L65;_L60: setp.eq.b32 _p192,_r324,26;selp.b32 _r310,0,_r324,_p192;setp.eq.b32 _p193,_r310,0;selp.b32 _r374,26,_r310,_p193;_L0: setp.eq.b32 _p194,_r374,26;
+selp.b32 _r311,0,_r374,_p194;mov.b32 _v0,_r311;bra _end;_L65: ld.relaxed.gpu.global.u64 _d162,[_d1];and.b64 _d163,_d162,4294967288;setp.eq.b64 _p140,_d163,0;@_p140 bra _L60;ld.b64 _d2,[_d1+136];
+ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r2,_r3,_r4,_r182},[_d1+160];mov.b64 _d165,2;atom.release.gpu.global.or.b64 _d164,[_d1],_d165;and.b64 _d166,_d164,2;setp.ne.b64 _p141,_d166,0;@_p141 bra _L60;
+and.b64 _d167,_d164,1;setp.ne.b64 _p142,_d167,0;not.pred _p143,_p142;@_p143 bra _L66;mov.u64 _d222,%%globaltimer;ld.relaxed.gpu.global.u64 _d168,[_d1];and.b64 _d169,_d168,1;setp.ne.b64 _p144,_d169,0;
+not.pred _p145,_p144;@_p145 bra _L66;bra.uni _L67;_L66: mov.b64 _d181,3;atom.acquire.gpu.global.xor.b64 _d180,[_d1],_d181;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d180; }cvt.u32.u64 _r185,_d180;
+shr.u32 _r186,_r185,3;sub.s32 _r6,_r5,_r186;shr.u64 _d182,_d180,2;and.b64 _d183,_d182,1;setp.ne.b64 _p156,_d183,0;setp.eq.b32 _p157,_r186,0;or.pred _p158,_p156,_p157;mov.b32 _r317,_r6;@_p158 bra _L68;
+bra.uni _L69;_L68: setp.eq.b32 _p189,_r317,_r6;@_p189 bra _L70;and.b32 _r26,_r4,1;setp.eq.b32 _p190,_r26,0;@_p190 bra _L71;bra.uni _L72;_L71: fence.acq_rel.gpu;bra.uni _L73;_L74:
+setp.lt.s32 _p188,_r315,0;@_p188 bra _L69;bra.uni _L68;_L69: .pragma "nounroll";add.s32 _r8,_r2,-1;and.b32 _r187,_r317,_r8;shr.u32 _r188,_r187,5;mul.wide.u32 _d200,_r188,8;add.s64 _d185,_d2,_d200;
+ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r189,_r317,32;and.b32 _r190,_r189,_r8;shr.u32 _r191,_r190,5;mul.wide.u32 _d201,_r191,8;add.s64 _d187,_d2,_d201;ld.relaxed.gpu.global.u64 _d186,[_d187];
+add.s32 _r192,_r317,64;and.b32 _r193,_r192,_r8;shr.u32 _r194,_r193,5;mul.wide.u32 _d202,_r194,8;add.s64 _d189,_d2,_d202;ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r195,_r317,96;
+and.b32 _r196,_r195,_r8;shr.u32 _r197,_r196,5;mul.wide.u32 _d203,_r197,8;add.s64 _d191,_d2,_d203;ld.relaxed.gpu.global.u64 _d190,[_d191];add.s32 _r198,_r317,128;and.b32 _r199,_r198,_r8;
+shr.u32 _r200,_r199,5;mul.wide.u32 _d204,_r200,8;add.s64 _d193,_d2,_d204;ld.relaxed.gpu.global.u64 _d192,[_d193];add.s32 _r201,_r317,160;and.b32 _r202,_r201,_r8;shr.u32 _r203,_r202,5;
+mul.wide.u32 _d205,_r203,8;add.s64 _d195,_d2,_d205;ld.relaxed.gpu.global.u64 _d194,[_d195];add.s32 _r204,_r317,192;and.b32 _r205,_r204,_r8;shr.u32 _r206,_r205,5;mul.wide.u32 _d206,_r206,8;
+add.s64 _d197,_d2,_d206;ld.relaxed.gpu.global.u64 _d196,[_d197];add.s32 _r207,_r317,224;and.b32 _r208,_r207,_r8;shr.u32 _r209,_r208,5;mul.wide.u32 _d207,_r209,8;add.s64 _d199,_d2,_d207;
 ld.relaxed.gpu.global.u64 _d198,[_d199];cvt.u32.u64 _r210,_d184;max.u32 _r16,_r2,32;and.b32 _r211,_r317,_r16;setp.ne.b32 _p159,_r211,0;selp.b32 _r212,-1,0,_p159;xor.b32 _r213,_r210,_r212;
-and.b32 _r214,_r317,31;shr.u32 _r215,_r213,_r214;not.b32 _r17,_r215;setp.eq.b32 _p160,_r17,0;mov.b32 _r313,32;@_p160 bra _L77;add.s32 _r216,_r17,-1;not.b32 _r217,_r17;and.b32 _r218,_r217,_r216;
-popc.b32 _r313,_r218;_L77: and.b32 _r15,_r317,-32;add.s32 _r317,_r313,_r317;sub.s32 _r219,_r317,_r15;add.s32 _r220,_r219,-32;setp.lt.s32 _p161,_r220,0;@_p161 bra _L78;cvt.u32.u64 _r221,_d186;
+and.b32 _r214,_r317,31;shr.u32 _r215,_r213,_r214;not.b32 _r17,_r215;setp.eq.b32 _p160,_r17,0;mov.b32 _r313,32;@_p160 bra _L75;add.s32 _r216,_r17,-1;not.b32 _r217,_r17;and.b32 _r218,_r217,_r216;
+popc.b32 _r313,_r218;_L75: and.b32 _r15,_r317,-32;add.s32 _r317,_r313,_r317;sub.s32 _r219,_r317,_r15;add.s32 _r220,_r219,-32;setp.lt.s32 _p161,_r220,0;@_p161 bra _L76;cvt.u32.u64 _r221,_d186;
 and.b32 _r222,_r317,_r16;setp.ne.b32 _p162,_r222,0;selp.b32 _r223,-1,0,_p162;xor.b32 _r224,_r221,_r223;and.b32 _r225,_r317,31;shr.u32 _r226,_r224,_r225;not.b32 _r19,_r226;setp.eq.b32 _p163,_r19,0;
-mov.b32 _r316,32;@_p163 bra _L79;add.s32 _r227,_r19,-1;not.b32 _r228,_r19;and.b32 _r229,_r228,_r227;popc.b32 _r316,_r229;_L79: add.s32 _r317,_r316,_r317;_L78: sub.s32 _r230,_r317,_r15;
-add.s32 _r231,_r230,-64;setp.lt.s32 _p164,_r231,0;@_p164 bra _L80;cvt.u32.u64 _r9,_d188;and.b32 _r232,_r317,_r16;setp.ne.b32 _p165,_r232,0;selp.b32 _r233,-1,0,_p165;xor.b32 _r234,_r9,_r233;
-and.b32 _r235,_r317,31;shr.u32 _r236,_r234,_r235;not.b32 _r20,_r236;setp.eq.b32 _p166,_r20,0;mov.b32 _r318,32;@_p166 bra _L81;add.s32 _r237,_r20,-1;not.b32 _r238,_r20;and.b32 _r239,_r238,_r237;
-popc.b32 _r318,_r239;_L81: add.s32 _r317,_r318,_r317;_L80: sub.s32 _r240,_r317,_r15;add.s32 _r241,_r240,-96;setp.lt.s32 _p167,_r241,0;@_p167 bra _L82;cvt.u32.u64 _r10,_d190;and.b32 _r242,_r317,_r16;
+mov.b32 _r316,32;@_p163 bra _L77;add.s32 _r227,_r19,-1;not.b32 _r228,_r19;and.b32 _r229,_r228,_r227;popc.b32 _r316,_r229;_L77: add.s32 _r317,_r316,_r317;_L76: sub.s32 _r230,_r317,_r15;
+add.s32 _r231,_r230,-64;setp.lt.s32 _p164,_r231,0;@_p164 bra _L78;cvt.u32.u64 _r9,_d188;and.b32 _r232,_r317,_r16;setp.ne.b32 _p165,_r232,0;selp.b32 _r233,-1,0,_p165;xor.b32 _r234,_r9,_r233;
+and.b32 _r235,_r317,31;shr.u32 _r236,_r234,_r235;not.b32 _r20,_r236;setp.eq.b32 _p166,_r20,0;mov.b32 _r318,32;@_p166 bra _L79;add.s32 _r237,_r20,-1;not.b32 _r238,_r20;and.b32 _r239,_r238,_r237;
+popc.b32 _r318,_r239;_L79: add.s32 _r317,_r318,_r317;_L78: sub.s32 _r240,_r317,_r15;add.s32 _r241,_r240,-96;setp.lt.s32 _p167,_r241,0;@_p167 bra _L80;cvt.u32.u64 _r10,_d190;and.b32 _r242,_r317,_r16;
 setp.ne.b32 _p168,_r242,0;selp.b32 _r243,-1,0,_p168;xor.b32 _r244,_r10,_r243;and.b32 _r245,_r317,31;shr.u32 _r246,_r244,_r245;not.b32 _r21,_r246;setp.eq.b32 _p169,_r21,0;mov.b32 _r319,32;
-@_p169 bra _L83;add.s32 _r247,_r21,-1;not.b32 _r248,_r21;and.b32 _r249,_r248,_r247;popc.b32 _r319,_r249;_L83: add.s32 _r317,_r319,_r317;_L82: sub.s32 _r250,_r317,_r15;add.s32 _r251,_r250,-128;
-setp.lt.s32 _p170,_r251,0;@_p170 bra _L84;cvt.u32.u64 _r11,_d192;and.b32 _r252,_r317,_r16;setp.ne.b32 _p171,_r252,0;selp.b32 _r253,-1,0,_p171;xor.b32 _r254,_r11,_r253;and.b32 _r255,_r317,31;
-shr.u32 _r256,_r254,_r255;not.b32 _r22,_r256;setp.eq.b32 _p172,_r22,0;mov.b32 _r320,32;@_p172 bra _L85;add.s32 _r257,_r22,-1;not.b32 _r258,_r22;and.b32 _r259,_r258,_r257;popc.b32 _r320,_r259;_L85:
-add.s32 _r317,_r320,_r317;_L84: sub.s32 _r260,_r317,_r15;add.s32 _r261,_r260,-160;setp.lt.s32 _p173,_r261,0;@_p173 bra _L86;cvt.u32.u64 _r12,_d194;and.b32 _r262,_r317,_r16;setp.ne.b32 _p174,_r262,0;
-selp.b32 _r263,-1,0,_p174;xor.b32 _r264,_r12,_r263;and.b32 _r265,_r317,31;shr.u32 _r266,_r264,_r265;not.b32 _r23,_r266;setp.eq.b32 _p175,_r23,0;mov.b32 _r321,32;@_p175 bra _L87;add.s32 _r267,_r23,-1;
-not.b32 _r268,_r23;and.b32 _r269,_r268,_r267;popc.b32 _r321,_r269;_L87: add.s32 _r317,_r321,_r317;_L86: sub.s32 _r270,_r317,_r15;add.s32 _r271,_r270,-192;setp.lt.s32 _p176,_r271,0;@_p176 bra _L88;
+@_p169 bra _L81;add.s32 _r247,_r21,-1;not.b32 _r248,_r21;and.b32 _r249,_r248,_r247;popc.b32 _r319,_r249;_L81: add.s32 _r317,_r319,_r317;_L80: sub.s32 _r250,_r317,_r15;add.s32 _r251,_r250,-128;
+setp.lt.s32 _p170,_r251,0;@_p170 bra _L82;cvt.u32.u64 _r11,_d192;and.b32 _r252,_r317,_r16;setp.ne.b32 _p171,_r252,0;selp.b32 _r253,-1,0,_p171;xor.b32 _r254,_r11,_r253;and.b32 _r255,_r317,31;
+shr.u32 _r256,_r254,_r255;not.b32 _r22,_r256;setp.eq.b32 _p172,_r22,0;mov.b32 _r320,32;@_p172 bra _L83;add.s32 _r257,_r22,-1;not.b32 _r258,_r22;and.b32 _r259,_r258,_r257;popc.b32 _r320,_r259;_L83:
+add.s32 _r317,_r320,_r317;_L82: sub.s32 _r260,_r317,_r15;add.s32 _r261,_r260,-160;setp.lt.s32 _p173,_r261,0;@_p173 bra _L84;cvt.u32.u64 _r12,_d194;and.b32 _r262,_r317,_r16;setp.ne.b32 _p174,_r262,0;
+selp.b32 _r263,-1,0,_p174;xor.b32 _r264,_r12,_r263;and.b32 _r265,_r317,31;shr.u32 _r266,_r264,_r265;not.b32 _r23,_r266;setp.eq.b32 _p175,_r23,0;mov.b32 _r321,32;@_p175 bra _L85;add.s32 _r267,_r23,-1;
+not.b32 _r268,_r23;and.b32 _r269,_r268,_r267;popc.b32 _r321,_r269;_L85: add.s32 _r317,_r321,_r317;_L84: sub.s32 _r270,_r317,_r15;add.s32 _r271,_r270,-192;setp.lt.s32 _p176,_r271,0;@_p176 bra _L86;
 cvt.u32.u64 _r13,_d196;and.b32 _r272,_r317,_r16;setp.ne.b32 _p177,_r272,0;selp.b32 _r273,-1,0,_p177;xor.b32 _r274,_r13,_r273;and.b32 _r275,_r317,31;shr.u32 _r276,_r274,_r275;not.b32 _r24,_r276;
-setp.eq.b32 _p178,_r24,0;mov.b32 _r322,32;@_p178 bra _L89;add.s32 _r277,_r24,-1;not.b32 _r278,_r24;and.b32 _r279,_r278,_r277;popc.b32 _r322,_r279;_L89: add.s32 _r317,_r322,_r317;_L88:
-sub.s32 _r280,_r317,_r15;add.s32 _r281,_r280,-224;setp.lt.s32 _p179,_r281,0;@_p179 bra _L90;cvt.u32.u64 _r14,_d198;and.b32 _r282,_r317,_r16;setp.ne.b32 _p180,_r282,0;selp.b32 _r283,-1,0,_p180;
-xor.b32 _r284,_r14,_r283;and.b32 _r285,_r317,31;shr.u32 _r286,_r284,_r285;not.b32 _r25,_r286;setp.eq.b32 _p181,_r25,0;mov.b32 _r323,32;@_p181 bra _L91;add.s32 _r287,_r25,-1;not.b32 _r288,_r25;
-and.b32 _r289,_r288,_r287;popc.b32 _r323,_r289;_L91: add.s32 _r317,_r323,_r317;_L90: add.s32 _r290,_r15,256;setp.ne.b32 _p182,_r317,_r290;sub.s32 _r315,_r317,_r5;setp.lt.s32 _p183,_r315,0;
-and.pred _p184,_p182,_p183;@_p184 bra _L92;bra.uni _L76;_L92: and.b32 _r291,_r317,31;or.b32 _r292,_r291,32;mov.b64 _d211,1;shl.b64 _d210,_d211,_r292;and.b32 _r293,_r317,_r8;shr.u32 _r294,_r293,5;
+setp.eq.b32 _p178,_r24,0;mov.b32 _r322,32;@_p178 bra _L87;add.s32 _r277,_r24,-1;not.b32 _r278,_r24;and.b32 _r279,_r278,_r277;popc.b32 _r322,_r279;_L87: add.s32 _r317,_r322,_r317;_L86:
+sub.s32 _r280,_r317,_r15;add.s32 _r281,_r280,-224;setp.lt.s32 _p179,_r281,0;@_p179 bra _L88;cvt.u32.u64 _r14,_d198;and.b32 _r282,_r317,_r16;setp.ne.b32 _p180,_r282,0;selp.b32 _r283,-1,0,_p180;
+xor.b32 _r284,_r14,_r283;and.b32 _r285,_r317,31;shr.u32 _r286,_r284,_r285;not.b32 _r25,_r286;setp.eq.b32 _p181,_r25,0;mov.b32 _r323,32;@_p181 bra _L89;add.s32 _r287,_r25,-1;not.b32 _r288,_r25;
+and.b32 _r289,_r288,_r287;popc.b32 _r323,_r289;_L89: add.s32 _r317,_r323,_r317;_L88: add.s32 _r290,_r15,256;setp.ne.b32 _p182,_r317,_r290;sub.s32 _r315,_r317,_r5;setp.lt.s32 _p183,_r315,0;
+and.pred _p184,_p182,_p183;@_p184 bra _L90;bra.uni _L74;_L90: and.b32 _r291,_r317,31;or.b32 _r292,_r291,32;mov.b64 _d211,1;shl.b64 _d210,_d211,_r292;and.b32 _r293,_r317,_r8;shr.u32 _r294,_r293,5;
 mul.wide.u32 _d212,_r294,8;add.s64 _d209,_d2,_d212;atom.relaxed.gpu.global.or.b64 _d208,[_d209],_d210;and.b32 _r295,_r317,_r16;setp.ne.b32 _p185,_r295,0;cvt.u32.u64 _r296,_d208;
-selp.b32 _r297,-1,0,_p185;xor.b32 _r298,_r296,_r297;shr.u32 _r299,_r298,_r291;not.b32 _r18,_r299;setp.eq.b32 _p186,_r18,0;mov.b32 _r314,32;@_p186 bra _L93;add.s32 _r300,_r18,-1;not.b32 _r301,_r18;
-and.b32 _r302,_r301,_r300;popc.b32 _r314,_r302;_L93: setp.eq.b32 _p187,_r314,0;@_p187 bra _L70;add.s32 _r317,_r314,_r317;sub.s32 _r315,_r317,_r5;bra.uni _L76;_L69: mov.b32 _r312,0;bra.uni _L94;_L95:
-ld.relaxed.gpu.global.u64 _d175,[_d1];and.b64 _d176,_d175,1;setp.ne.b64 _p149,_d176,0;not.pred _p150,_p149;@_p150 bra _L68;_L94: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d222;
-ld.b64 _d170,[_d1+192];ld.b64 _d171,[_d170];shr.u64 _d172,_d171,3;setp.le.u64 _p146,_d6,_d172;@_p146 bra _L96;add.s32 _r312,_r312,1;setp.eq.b32 _p147,_r312,8;mov.b64 _d222,_d5;@_p147 bra _L97;_L96:
-setp.gt.u64 _p148,_d6,32000;@_p148 bra _L98;bra.uni _L95;_L98: shr.u64 _d173,_d6,7;min.u64 _d174,_d173,4000;cvt.u32.u64 _r183,_d174;nanosleep.u32 _r183;bra.uni _L95;_L74: fence.acq_rel.sys;_L75:
-and.b32 _r304,_r317,65535;prmt.b32 _r303,_r304,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r303;setp.eq.b64 _p191,_d4,0;@_p191 bra _L72;@_p190 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;
-bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r305,_r303,8;prmt.b32 _r306,_r3,0,0x123U;shr.u32 _r307,_r306,8;cvt.u64.u32 _d214,_r307;shl.b64 _d215,_d214,32;cvt.u64.u32 _d216,_r305;
-or.b64 _d213,_d215,_d216;st.mmio.relaxed.sys.global.u64 [_d4],_d213;_L72: sub.s32 _r309,_r317,_r6;mul.wide.u32 _d219,_r309,8;not.b64 _d220,_d219;mov.u32 _r308,%%lanemask_lt; shr.u32 _r308,_r308,31;
-cvt.u64.u32 _d221,_r308;or.b64 _d218,_d221,_d220;atom.release.gpu.global.add.u64 _d217,[_d1],_d218;bra.uni _L62;_L97: ld.relaxed.gpu.global.u64 _d223,[_d160];_L102: .pragma "nounroll";
-shr.u64 _d7,_d223,32;setp.ne.b64 _p151,_d7,0;@_p151 bra _L103;or.b64 _d177,_d223,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d160],_d223,_d177;setp.eq.b64 _p155,_d8,_d223;mov.b32 _r324,6;
-mov.b64 _d223,_d8;@_p155 bra _L104;bra.uni _L102;_L103: cvt.u32.u64 _r184,_d7;setp.gt.u64 _p152,_d223,111669149695;selp.b32 _r7,24,_r184,_p152;mov.b32 _r324,7;setp.eq.b32 _p153,_r7,6;@_p153 bra _L104;
-setp.eq.b32 _p154,_r7,10;@_p154 bra _L104;mov.b32 _r324,_r7;_L104: mov.b64 _d179,4;atom.relaxed.gpu.global.or.b64 _d178,[_d1],_d179;bra.uni _L62;_end: mov.b32 %0,_v0;})ptx"
+selp.b32 _r297,-1,0,_p185;xor.b32 _r298,_r296,_r297;shr.u32 _r299,_r298,_r291;not.b32 _r18,_r299;setp.eq.b32 _p186,_r18,0;mov.b32 _r314,32;@_p186 bra _L91;add.s32 _r300,_r18,-1;not.b32 _r301,_r18;
+and.b32 _r302,_r301,_r300;popc.b32 _r314,_r302;_L91: setp.eq.b32 _p187,_r314,0;@_p187 bra _L68;add.s32 _r317,_r314,_r317;sub.s32 _r315,_r317,_r5;bra.uni _L74;_L67: mov.b32 _r312,0;bra.uni _L92;_L93:
+ld.relaxed.gpu.global.u64 _d175,[_d1];and.b64 _d176,_d175,1;setp.ne.b64 _p149,_d176,0;not.pred _p150,_p149;@_p150 bra _L66;_L92: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d222;
+ld.b64 _d170,[_d1+192];ld.b64 _d171,[_d170];shr.u64 _d172,_d171,3;setp.le.u64 _p146,_d6,_d172;@_p146 bra _L94;add.s32 _r312,_r312,1;setp.eq.b32 _p147,_r312,8;mov.b64 _d222,_d5;@_p147 bra _L95;_L94:
+setp.gt.u64 _p148,_d6,32000;@_p148 bra _L96;bra.uni _L93;_L96: shr.u64 _d173,_d6,7;min.u64 _d174,_d173,4000;cvt.u32.u64 _r183,_d174;nanosleep.u32 _r183;bra.uni _L93;_L72: fence.acq_rel.sys;_L73:
+and.b32 _r304,_r317,65535;prmt.b32 _r303,_r304,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r303;setp.eq.b64 _p191,_d4,0;@_p191 bra _L70;@_p190 bra _L97;bra.uni _L98;_L97: fence.acq_rel.gpu;bra.uni _L99;
+_L98: fence.acq_rel.sys;_L99: shr.u32 _r305,_r303,8;prmt.b32 _r306,_r3,0,0x123U;shr.u32 _r307,_r306,8;cvt.u64.u32 _d214,_r307;shl.b64 _d215,_d214,32;cvt.u64.u32 _d216,_r305;or.b64 _d213,_d215,_d216;
+st.mmio.relaxed.sys.global.u64 [_d4],_d213;_L70: sub.s32 _r309,_r317,_r6;mul.wide.u32 _d219,_r309,8;not.b64 _d220,_d219;mov.u32 _r308,%%lanemask_lt; shr.u32 _r308,_r308,31;cvt.u64.u32 _d221,_r308;
+or.b64 _d218,_d221,_d220;atom.release.gpu.global.add.u64 _d217,[_d1],_d218;bra.uni _L60;_L95: ld.relaxed.gpu.global.u64 _d223,[_d160];_L100: .pragma "nounroll";shr.u64 _d7,_d223,32;
+setp.ne.b64 _p151,_d7,0;@_p151 bra _L101;or.b64 _d177,_d223,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d160],_d223,_d177;setp.eq.b64 _p155,_d8,_d223;mov.b32 _r324,6;mov.b64 _d223,_d8;
+@_p155 bra _L102;bra.uni _L100;_L101: cvt.u32.u64 _r184,_d7;setp.gt.u64 _p152,_d223,111669149695;selp.b32 _r7,24,_r184,_p152;mov.b32 _r324,7;setp.eq.b32 _p153,_r7,6;@_p153 bra _L102;
+setp.eq.b32 _p154,_r7,10;@_p154 bra _L102;mov.b32 _r324,_r7;_L102: mov.b64 _d179,4;atom.relaxed.gpu.global.or.b64 _d178,[_d1],_d179;bra.uni _L60;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -148,14 +147,14 @@ setp.eq.b32 _p154,_r7,10;@_p154 bra _L104;mov.b32 _r324,_r7;_L104: mov.b64 _d179
 
 PEAL_DEVICE peal_status_t peal_put_list_warp(const peal_list_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<252>;.reg .b32 _r<505>;.reg .b64 _d<279>;mov.b32 _r79,%4;mov.b32 _r80,1;mov.b32 _r81,-1;{ .reg .pred vote; setp.ne.u32 vote,_r80,0; vote.sync.ballot.b32 _r1,vote,_r81; }
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<253>;.reg .b32 _r<505>;.reg .b64 _d<279>;mov.b32 _r79,%4;mov.b32 _r80,1;mov.b32 _r81,-1;{ .reg .pred vote; setp.ne.u32 vote,_r80,0; vote.sync.ballot.b32 _r1,vote,_r81; }
 bar.warp.sync _r1;setp.gt.u32 _p5,_r79,1;mov.b32 _r504,_r80;@_p5 bra _L0;mov.b32 _r77,%2;setp.eq.b32 _p6,_r77,0;mov.b32 _r504,26;@_p6 bra _L0;mov.b64 _d36,%1;setp.ne.b64 _p7,_d36,0;
 and.b64 _d37,_d36,7;setp.eq.b64 _p8,_d37,0;and.pred _p9,_p7,_p8;mov.b32 _r504,_r80;@_p9 bra _L1;bra.uni _L0;_L1: mov.b32 _r78,%3;ld.b64 _d42,[_d36];ld.b64 _d9,[_d36+8];shr.u64 _d38,_d9,59;
 setp.ne.b64 _p10,_d38,5;setp.ne.b64 _p11,_d38,0;selp.b32 _r82,11,1,_p11;selp.b32 _r504,_r82,1,_p10;and.b64 _d39,_d9,-72057594037927936;setp.ne.b64 _p12,_d39,3314649325744685056;
 setp.eq.b64 _p13,_d42,0;mov.b32 _r437,0;or.pred _p14,_p13,_p12;@_p14 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d42,16;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];
 add.s64 _d48,_d42,32;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];shr.u64 _d49,_d44,40;cvt.u32.u64 _r83,_d49;cvt.u32.u64 _r84,_d9;setp.eq.b32 _p15,_r83,_r84;shr.u64 _d50,_d9,48;
 cvt.u32.u64 _r85,_d50;and.b32 _r86,_r85,255;setp.gt.u32 _p16,_r78,_r86;selp.b32 _r87,5,26,_p16;selp.b32 _r504,_r87,2,_p15;setp.ne.b32 _p17,_r504,26;@_p17 bra _L2;mov.u32 _r88,%%lanemask_lt;
-and.b32 _r89,_r88,_r1;popc.b32 _r434,_r89;setp.ge.u32 _p18,_r434,_r77;mov.b32 _r504,26;@_p18 bra _L2;mov.pred _p248,0;_L3: .pragma "nounroll";mul.wide.u32 _d51,_r434,56;add.s64 _d52,_d36,_d51;
+and.b32 _r89,_r88,_r1;popc.b32 _r434,_r89;setp.ge.u32 _p18,_r434,_r77;mov.b32 _r504,26;@_p18 bra _L2;mov.pred _p249,0;_L3: .pragma "nounroll";mul.wide.u32 _d51,_r434,56;add.s64 _d52,_d36,_d51;
 ld.b64 _d60,[_d52];ld.b64 _d10,[_d52+8];ld.b64 _d69,[_d52+24];ld.b64 _d53,[_d52+32];ld.b64 _d13,[_d52+48];shr.u64 _d54,_d10,59;setp.ne.b64 _p19,_d54,5;setp.ne.b64 _p20,_d54,0;selp.b32 _r90,11,1,_p20;
 selp.b32 _r91,_r90,1,_p19;and.b64 _d55,_d10,-72057594037927936;setp.eq.b64 _p21,_d55,3314649325744685056;setp.ne.b64 _p22,_d60,0;and.pred _p23,_p21,_p22;shr.u64 _d56,_d53,59;setp.ne.b64 _p24,_d56,5;
 setp.ne.b64 _p25,_d56,0;selp.b32 _r92,11,1,_p25;selp.b32 _r93,_r92,1,_p24;and.b64 _d57,_d53,-72057594037927936;setp.eq.b64 _p26,_d57,3242591731706757120;setp.ne.b64 _p27,_d69,0;
@@ -170,8 +169,8 @@ setp.ge.u64 _p37,_d68,_d12;sub.s64 _d79,_d68,_d12;setp.le.u64 _p38,_d13,_d79;sel
 selp.b32 _r107,_r106,_r100,_p35;selp.b32 _r108,_r107,_r100,_p34;selp.b32 _r29,_r108,1,_p31;setp.eq.b32 _p42,_r29,26;selp.b32 _r30,_r435,_r29,_p42;setp.eq.b64 _p43,_d61,_d43;@_p43 bra _L6;
 and.b32 _r111,_r28,32;setp.eq.b32 _p44,_r111,0;mov.b32 _r436,1;@_p44 bra _L6;add.s64 _d85,_d61,264;ld.relaxed.gpu.global.u64 _d84,[_d85];and.b64 _d86,_d84,-2;setp.eq.b64 _p45,_d86,_d43;
 selp.b32 _r436,26,1,_p45;_L6: setp.eq.b32 _p46,_r30,26;selp.b32 _r112,_r436,_r30,_p46;setp.eq.b64 _p47,_d64,0;selp.b32 _r113,25,26,_p47;setp.eq.b32 _p48,_r112,26;selp.b32 _r504,_r113,_r112,_p48;_L4:
-setp.ne.b32 _p49,_r504,26;@_p49 bra _L7;setp.gt.u64 _p50,_d13,64;or.pred _p248,_p248,_p50;popc.b32 _r114,_r1;not.b32 _r115,_r114;min.u32 _r116,_r434,_r115;add.s32 _r434,_r116,_r114;
-setp.lt.u32 _p51,_r434,_r77;mov.b32 _r504,26;@_p51 bra _L3;_L7: selp.b32 _r437,1,0,_p248;_L2: bar.warp.sync _r1;setp.ne.b32 _p52,_r504,26;selp.b32 _r118,1,0,_p52;
+setp.ne.b32 _p49,_r504,26;@_p49 bra _L7;setp.gt.u64 _p50,_d13,64;or.pred _p249,_p249,_p50;popc.b32 _r114,_r1;not.b32 _r115,_r114;min.u32 _r116,_r434,_r115;add.s32 _r434,_r116,_r114;
+setp.lt.u32 _p51,_r434,_r77;mov.b32 _r504,26;@_p51 bra _L3;_L7: selp.b32 _r437,1,0,_p249;_L2: bar.warp.sync _r1;setp.ne.b32 _p52,_r504,26;selp.b32 _r118,1,0,_p52;
 { .reg .pred vote; setp.ne.u32 vote,_r118,0; vote.sync.ballot.b32 _r117,vote,_r1; }setp.eq.b32 _p53,_r117,0;@_p53 bra _L8;mov.b32 _r438,0;_L9: .pragma "nounroll";add.s32 _r438,_r438,1;
 setp.eq.b32 _p54,_r504,26;selp.b32 _r121,0,_r504,_p54;setp.eq.b32 _p55,_r438,_r121;selp.b32 _r120,1,0,_p55;{ .reg .pred vote; setp.ne.u32 vote,_r120,0; vote.sync.ballot.b32 _r119,vote,_r1; }
 setp.eq.b32 _p56,_r119,0;@_p56 bra _L9;setp.gt.u32 _p57,_r438,25;selp.b32 _r504,24,_r438,_p57;_L8: setp.ne.b32 _p58,_r504,26;@_p58 bra _L0;
@@ -183,7 +182,7 @@ _L12: add.s32 _r132,_r77,-1;clz.b32 _r133,_r132;sub.s32 _r134,32,_r133;or.b32 _r
 setp.eq.b32 _p61,_r439,0;shl.b32 _r139,_r77,_r440;selp.b32 _r441,0,_r139,_p61;_L13: setp.ge.u32 _p62,_r443,_r441;mov.b32 _r140,26;mov.b32 _r504,_r140;@_p62 bra _L14;shl.b32 _r34,_r33,2;
 shl.b32 _r35,_r33,3;mul.wide.u32 _d14,_r33,16;bra.uni _L15;_L16: shr.u64 _d99,_d17,59;setp.ne.b64 _p70,_d99,0;setp.ne.b64 _p71,_d99,5;shr.u64 _d100,_d16,59;setp.ne.b64 _p72,_d100,0;
 setp.ne.b64 _p73,_d100,5;selp.b32 _r146,11,1,_p72;selp.b32 _r147,_r146,1,_p73;selp.b32 _r148,11,1,_p70;selp.b32 _r149,_r148,1,_p71;selp.b32 _r150,0,_r149,_p2;selp.b32 _r504,_r150,_r147,_p1;_L17:
-setp.eq.b32 _p174,_r504,26;@_p174 bra _L18;bra.uni _L14;_L18: not.b32 _r270,_r442;min.u32 _r271,_r443,_r270;add.s32 _r443,_r271,_r442;setp.lt.u32 _p175,_r443,_r441;mov.b32 _r504,_r140;@_p175 bra _L15;
+setp.eq.b32 _p175,_r504,26;@_p175 bra _L18;bra.uni _L14;_L18: not.b32 _r270,_r442;min.u32 _r271,_r443,_r270;add.s32 _r443,_r271,_r442;setp.lt.u32 _p176,_r443,_r441;mov.b32 _r504,_r140;@_p176 bra _L15;
 bra.uni _L14;_L15: .pragma "nounroll";shr.u32 _r141,_r443,_r440;mul.wide.u32 _d87,_r141,56;add.s64 _d15,_d36,_d87;ld.b64 _d88,[_d15+48];shr.u64 _d89,_d88,_r440;or.b64 _d90,_d89,4095;
 add.s64 _d91,_d90,1;mov.b32 _r142,-1;shl.b32 _r143,_r142,_r440;not.b32 _r144,_r143;and.b32 _r145,_r443,_r144;cvt.u64.u32 _d92,_r145;mad.lo.s64 _d93,_d92,_d90,_d92;min.u64 _d18,_d88,_d93;
 sub.s64 _d94,_d88,_d18;min.u64 _d19,_d94,_d91;setp.ne.b64 _p63,_d19,0;@_p63 bra _L19;bra.uni _L18;_L19: ld.b64 _d103,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d112,[_d15+24];ld.b64 _d17,[_d15+32];
@@ -195,20 +194,20 @@ setp.eq.b64 _p74,_d107,0;xor.b64 _d117,_d17,_d16;and.b64 _d24,_d117,281470681743
 setp.eq.b32 _p77,_r153,_r154;setp.ge.u64 _p78,_d102,_d20;sub.s64 _d120,_d102,_d20;setp.le.u64 _p79,_d19,_d120;and.pred _p80,_p78,_p79;and.pred _p3,_p80,_p77;shr.u64 _d121,_d114,40;
 cvt.u32.u64 _r156,_d121;cvt.u32.u64 _r157,_d17;setp.eq.b32 _p81,_r156,_r157;setp.ge.u64 _p82,_d111,_d21;sub.s64 _d122,_d111,_d21;setp.le.u64 _p83,_d19,_d122;and.pred _p84,_p82,_p83;
 and.pred _p85,_p84,_p81;and.pred _p86,_p3,_p85;not.pred _p87,_p86;shr.u64 _d123,_d16,48;cvt.u32.u64 _r159,_d123;and.b32 _r39,_r159,255;setp.gt.u32 _p88,_r78,_r39;or.pred _p89,_p75,_p87;
-or.pred _p90,_p88,_p89;or.pred _p249,_p74,_p90;@_p59 bra _L21;selp.b32 _r161,1,0,_p249;{ .reg .pred vote; setp.ne.u32 vote,_r161,0; vote.sync.ballot.b32 _r160,vote,_r439; }setp.ne.b32 _p249,_r160,0;
-_L21: @_p249 bra _L22;bra.uni _L23;_L22: shr.u64 _d118,_d105,40;cvt.u32.u64 _r151,_d118;setp.eq.b32 _p76,_r151,_r152;selp.b32 _r155,3,1,_p77;selp.b32 _r37,_r155,2,_p76;selp.b32 _r158,26,3,_p84;
-selp.b32 _r38,_r158,2,_p81;setp.ne.b64 _p164,_d107,0;setp.le.u32 _p165,_r78,_r39;setp.eq.b64 _p166,_d24,0;selp.b32 _r259,_r38,_r37,_p3;selp.b32 _r260,_r259,1,_p166;setp.eq.b32 _p167,_r260,26;
-selp.b32 _r261,26,25,_p164;selp.b32 _r262,_r261,5,_p165;selp.b32 _r445,_r262,_r260,_p167;@_p59 bra _L24;setp.ne.b32 _p168,_r445,26;selp.b32 _r264,1,0,_p168;
-{ .reg .pred vote; setp.ne.u32 vote,_r264,0; vote.sync.ballot.b32 _r263,vote,_r439; }setp.eq.b32 _p169,_r263,0;@_p169 bra _L24;setp.eq.b32 _p170,_r445,26;selp.b32 _r269,2,_r445,_p170;
-setp.eq.b32 _p171,_r439,0;mov.b32 _r444,32;@_p171 bra _L25;add.s32 _r265,_r439,-1;not.b32 _r266,_r439;and.b32 _r267,_r266,_r265;popc.b32 _r444,_r267;_L25: shfl.sync.idx.b32 _r268,_r269,_r444,31,_r439;
-setp.gt.u32 _p172,_r268,25;selp.b32 _r445,24,_r268,_p172;_L24: setp.eq.b32 _p173,_r445,26;selp.b32 _r504,0,_r445,_p173;bra.uni _L17;_L23: { .reg .b32 tmp; mov.b64 {tmp,_r36},_d105; }
-add.s64 _d23,_d110,_d21;and.b32 _r162,_r36,16;setp.eq.b32 _p91,_r162,0;mov.b32 _r504,26;mov.pred _p250,-1;@_p91 bra _L26;add.s64 _d124,_d108,_d20;sub.s64 _d125,_d124,_d23;setp.eq.b64 _p92,_d124,_d23;
-abs.s64 _d126,_d125;setp.ge.u64 _p93,_d126,_d19;or.pred _p250,_p92,_p93;selp.b32 _r504,26,1,_p250;_L26: not.pred _p94,_p250;@_p94 bra _L17;add.s64 _d116,_d107,_d20;selp.b64 _d22,0,_d116,_p74;
+or.pred _p90,_p88,_p89;or.pred _p250,_p74,_p90;@_p59 bra _L21;selp.b32 _r161,1,0,_p250;{ .reg .pred vote; setp.ne.u32 vote,_r161,0; vote.sync.ballot.b32 _r160,vote,_r439; }setp.ne.b32 _p250,_r160,0;
+_L21: @_p250 bra _L22;bra.uni _L23;_L22: shr.u64 _d118,_d105,40;cvt.u32.u64 _r151,_d118;setp.eq.b32 _p76,_r151,_r152;selp.b32 _r155,3,1,_p77;selp.b32 _r37,_r155,2,_p76;selp.b32 _r158,26,3,_p84;
+selp.b32 _r38,_r158,2,_p81;setp.ne.b64 _p165,_d107,0;setp.le.u32 _p166,_r78,_r39;setp.eq.b64 _p167,_d24,0;selp.b32 _r259,_r38,_r37,_p3;selp.b32 _r260,_r259,1,_p167;setp.eq.b32 _p168,_r260,26;
+selp.b32 _r261,26,25,_p165;selp.b32 _r262,_r261,5,_p166;selp.b32 _r445,_r262,_r260,_p168;@_p59 bra _L24;setp.ne.b32 _p169,_r445,26;selp.b32 _r264,1,0,_p169;
+{ .reg .pred vote; setp.ne.u32 vote,_r264,0; vote.sync.ballot.b32 _r263,vote,_r439; }setp.eq.b32 _p170,_r263,0;@_p170 bra _L24;setp.eq.b32 _p171,_r445,26;selp.b32 _r269,2,_r445,_p171;
+setp.eq.b32 _p172,_r439,0;mov.b32 _r444,32;@_p172 bra _L25;add.s32 _r265,_r439,-1;not.b32 _r266,_r439;and.b32 _r267,_r266,_r265;popc.b32 _r444,_r267;_L25: shfl.sync.idx.b32 _r268,_r269,_r444,31,_r439;
+setp.gt.u32 _p173,_r268,25;selp.b32 _r445,24,_r268,_p173;_L24: setp.eq.b32 _p174,_r445,26;selp.b32 _r504,0,_r445,_p174;bra.uni _L17;_L23: { .reg .b32 tmp; mov.b64 {tmp,_r36},_d105; }
+add.s64 _d23,_d110,_d21;and.b32 _r162,_r36,16;setp.eq.b32 _p91,_r162,0;mov.b32 _r504,26;mov.pred _p251,-1;@_p91 bra _L26;add.s64 _d124,_d108,_d20;sub.s64 _d125,_d124,_d23;setp.eq.b64 _p92,_d124,_d23;
+abs.s64 _d126,_d125;setp.ge.u64 _p93,_d126,_d19;or.pred _p251,_p92,_p93;selp.b32 _r504,26,1,_p251;_L26: not.pred _p94,_p251;@_p94 bra _L17;add.s64 _d116,_d107,_d20;selp.b64 _d22,0,_d116,_p74;
 setp.eq.b32 _p95,_r414,1;setp.eq.b64 _p96,_d19,8;and.pred _p97,_p95,_p96;or.b64 _d128,_d22,_d23;and.b64 _d129,_d128,7;setp.eq.b64 _p98,_d129,0;and.pred _p4,_p97,_p98;mov.b64 _d271,0;@_p4 bra _L27;
-bra.uni _L28;_L27: ld.global.u64 _d271,[_d23];_L28: mul.wide.u32 _d127,_r78,640;add.s64 _d25,_d104,_d127;setp.ne.b32 _p99,_r32,0;mov.pred _p251,0;@_p99 bra _L29;add.s64 _d131,_d25,384;
-ld.relaxed.gpu.global.u64 _d130,[_d131];{ .reg .b32 tmp; mov.b64 {tmp,_r163},_d130; }setp.gt.u64 _p100,_d130,111669149695;selp.b32 _r164,24,_r163,_p100;setp.eq.b32 _p251,_r164,0;
-ld.relaxed.gpu.global.u64 _d132,[_d25];_L29: @_p59 bra _L30;selp.b32 _r166,1,0,_p251;{ .reg .pred vote; setp.ne.u32 vote,_r166,0; vote.sync.ballot.b32 _r165,vote,_r439; }setp.ne.b32 _p251,_r165,0;
-_L30: @_p251 bra _L31;mov.b32 _r451,0;@_p99 bra _L32;add.s64 _d134,_d25,384;ld.relaxed.gpu.global.u64 _d133,[_d134];{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d133; }setp.gt.u64 _p101,_d133,111669149695;
+bra.uni _L28;_L27: ld.global.u64 _d271,[_d23];_L28: mul.wide.u32 _d127,_r78,640;add.s64 _d25,_d104,_d127;setp.ne.b32 _p99,_r32,0;mov.pred _p252,0;@_p99 bra _L29;add.s64 _d131,_d25,384;
+ld.relaxed.gpu.global.u64 _d130,[_d131];{ .reg .b32 tmp; mov.b64 {tmp,_r163},_d130; }setp.gt.u64 _p100,_d130,111669149695;selp.b32 _r164,24,_r163,_p100;setp.eq.b32 _p252,_r164,0;
+ld.relaxed.gpu.global.u64 _d132,[_d25];_L29: @_p59 bra _L30;selp.b32 _r166,1,0,_p252;{ .reg .pred vote; setp.ne.u32 vote,_r166,0; vote.sync.ballot.b32 _r165,vote,_r439; }setp.ne.b32 _p252,_r165,0;
+_L30: @_p252 bra _L31;mov.b32 _r451,0;@_p99 bra _L32;add.s64 _d134,_d25,384;ld.relaxed.gpu.global.u64 _d133,[_d134];{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d133; }setp.gt.u64 _p101,_d133,111669149695;
 selp.b32 _r42,24,_r167,_p101;mov.b32 _r449,7;setp.eq.b32 _p102,_r42,10;@_p102 bra _L33;setp.eq.b32 _p103,_r42,6;@_p103 bra _L33;setp.ne.b32 _p104,_r42,0;@_p104 bra _L34;mov.b32 _r449,26;bra.uni _L33;
 _L34: mov.b32 _r449,_r42;_L33: setp.eq.b32 _p105,_r449,26;selp.b32 _r451,0,_r449,_p105;_L32: @_p59 bra _L35;bar.warp.sync _r439;setp.eq.b32 _p106,_r439,0;mov.b32 _r450,32;@_p106 bra _L36;
 add.s32 _r168,_r439,-1;not.b32 _r169,_r439;and.b32 _r170,_r169,_r168;popc.b32 _r450,_r170;_L36: shfl.sync.idx.b32 _r43,_r451,_r450,31,_r439;mov.b32 _r451,_r43;_L35: setp.gt.u32 _p107,_r451,25;
@@ -267,31 +266,31 @@ bra.uni _L81;_L80: add.s64 _d185,_d184,512;ld.global.v4.u32 {_r456,_r457,_r458,_
 mov.b32 _r467,_r464;@_p151 bra _L83;add.s64 _d187,_d184,1536;ld.global.v4.u32 {_r464,_r465,_r466,_r467},[_d187];_L83: add.s64 _d29,_d14,_d273;st.global.v4.u32 [_d29],{_r249,_r250,_r251,_r252};
 @_p149 bra _L84;bra.uni _L85;_L84: add.s64 _d188,_d29,512;st.global.v4.u32 [_d188],{_r456,_r457,_r458,_r459};_L85: @_p150 bra _L86;add.s64 _d189,_d29,1024;
 st.global.v4.u32 [_d189],{_r460,_r461,_r462,_r463};_L86: @_p151 bra _L79;add.s64 _d190,_d29,1536;st.global.v4.u32 [_d190],{_r464,_r465,_r466,_r467};bra.uni _L79;_L68: sub.s64 _d19,_d19,_d27;
-setp.eq.b64 _p153,_d19,0;@_p153 bra _L41;bra.uni _L58;_L41: @_p59 bra _L87;bar.warp.sync _r439;_L87: selp.b64 _d278,256,0,_p251;_L38: { .reg .b32 tmp; mov.b64 {tmp,_r253},_d278; }
-and.b64 _d191,_d278,1;setp.ne.b64 _p154,_d191,0;and.b64 _d192,_d278,257;setp.eq.b64 _p155,_d192,0;selp.b32 _r504,_r253,26,_p154;@_p155 bra _L88;bra.uni _L17;_L88: mov.b32 _r448,0;@_p99 bra _L89;
-ld.relaxed.gpu.global.u64 _d193,[_d25];add.s64 _d195,_d25,384;ld.relaxed.gpu.global.u64 _d194,[_d195];{ .reg .b32 tmp; mov.b64 {tmp,_r254},_d194; }setp.gt.u64 _p156,_d194,111669149695;
-selp.b32 _r40,24,_r254,_p156;setp.eq.b32 _p157,_r40,0;@_p157 bra _L90;mov.b32 _r446,7;setp.eq.b32 _p158,_r40,10;@_p158 bra _L91;setp.ne.b32 _p159,_r40,6;@_p159 bra _L92;bra.uni _L91;_L92:
-mov.b32 _r446,_r40;bra.uni _L91;_L90: mov.b32 _r446,26;_L91: setp.eq.b32 _p160,_r446,26;selp.b32 _r448,0,_r446,_p160;_L89: @_p59 bra _L93;bar.warp.sync _r439;setp.eq.b32 _p161,_r439,0;
-mov.b32 _r447,32;@_p161 bra _L94;add.s32 _r255,_r439,-1;not.b32 _r256,_r439;and.b32 _r257,_r256,_r255;popc.b32 _r447,_r257;_L94: shfl.sync.idx.b32 _r41,_r448,_r447,31,_r439;mov.b32 _r448,_r41;_L93:
-setp.gt.u32 _p162,_r448,25;selp.b32 _r258,24,_r448,_p162;setp.eq.b32 _p163,_r258,0;selp.b32 _r504,26,_r258,_p163;bra.uni _L17;_L14: bar.warp.sync _r1;setp.ne.b32 _p176,_r504,26;
-selp.b32 _r273,1,0,_p176;{ .reg .pred vote; setp.ne.u32 vote,_r273,0; vote.sync.ballot.b32 _r272,vote,_r1; }setp.eq.b32 _p177,_r272,0;@_p177 bra _L95;mov.b32 _r503,0;_L96: .pragma "nounroll";
-add.s32 _r503,_r503,1;setp.eq.b32 _p178,_r504,26;selp.b32 _r276,0,_r504,_p178;setp.eq.b32 _p179,_r503,_r276;selp.b32 _r275,1,0,_p179;
-{ .reg .pred vote; setp.ne.u32 vote,_r275,0; vote.sync.ballot.b32 _r274,vote,_r1; }setp.eq.b32 _p180,_r274,0;@_p180 bra _L96;setp.gt.u32 _p181,_r503,25;selp.b32 _r504,24,_r503,_p181;_L95:
-setp.ne.b32 _p182,_r504,26;@_p182 bra _L0;setp.eq.b32 _p183,_r31,0;mov.b32 _r432,0;@_p183 bra _L97;bra.uni _L98;_L97: ld.b32 _r277,[_d36+8];ld.b64 _d198,[_d36];
+setp.eq.b64 _p153,_d19,0;@_p153 bra _L41;bra.uni _L58;_L41: @_p59 bra _L87;bar.warp.sync _r439;_L87: selp.b64 _d278,256,0,_p252;_L38: { .reg .b32 tmp; mov.b64 {tmp,_r253},_d278; }
+and.b64 _d191,_d278,1;setp.ne.b64 _p154,_d191,0;and.b64 _d192,_d278,257;setp.ne.b64 _p155,_d192,0;selp.b32 _r504,_r253,26,_p154;@_p155 bra _L17;setp.eq.b32 _p156,_r32,0;mov.b32 _r448,0;
+@_p156 bra _L88;bra.uni _L89;_L88: ld.relaxed.gpu.global.u64 _d193,[_d25];add.s64 _d195,_d25,384;ld.relaxed.gpu.global.u64 _d194,[_d195];{ .reg .b32 tmp; mov.b64 {tmp,_r254},_d194; }
+setp.gt.u64 _p157,_d194,111669149695;selp.b32 _r40,24,_r254,_p157;mov.b32 _r446,7;setp.eq.b32 _p158,_r40,10;@_p158 bra _L90;setp.eq.b32 _p159,_r40,6;@_p159 bra _L90;setp.ne.b32 _p160,_r40,0;
+@_p160 bra _L91;mov.b32 _r446,26;bra.uni _L90;_L91: mov.b32 _r446,_r40;_L90: setp.eq.b32 _p161,_r446,26;selp.b32 _r448,0,_r446,_p161;_L89: @_p59 bra _L92;bar.warp.sync _r439;setp.eq.b32 _p162,_r439,0;
+mov.b32 _r447,32;@_p162 bra _L93;add.s32 _r255,_r439,-1;not.b32 _r256,_r439;and.b32 _r257,_r256,_r255;popc.b32 _r447,_r257;_L93: shfl.sync.idx.b32 _r41,_r448,_r447,31,_r439;mov.b32 _r448,_r41;_L92:
+setp.gt.u32 _p163,_r448,25;selp.b32 _r258,24,_r448,_p163;setp.eq.b32 _p164,_r258,0;selp.b32 _r504,26,_r258,_p164;bra.uni _L17;_L14: bar.warp.sync _r1;setp.ne.b32 _p177,_r504,26;
+selp.b32 _r273,1,0,_p177;{ .reg .pred vote; setp.ne.u32 vote,_r273,0; vote.sync.ballot.b32 _r272,vote,_r1; }setp.eq.b32 _p178,_r272,0;@_p178 bra _L94;mov.b32 _r503,0;_L95: .pragma "nounroll";
+add.s32 _r503,_r503,1;setp.eq.b32 _p179,_r504,26;selp.b32 _r276,0,_r504,_p179;setp.eq.b32 _p180,_r503,_r276;selp.b32 _r275,1,0,_p180;
+{ .reg .pred vote; setp.ne.u32 vote,_r275,0; vote.sync.ballot.b32 _r274,vote,_r1; }setp.eq.b32 _p181,_r274,0;@_p181 bra _L95;setp.gt.u32 _p182,_r503,25;selp.b32 _r504,24,_r503,_p182;_L94:
+setp.ne.b32 _p183,_r504,26;@_p183 bra _L0;setp.eq.b32 _p184,_r31,0;mov.b32 _r432,0;@_p184 bra _L96;bra.uni _L97;_L96: ld.b32 _r277,[_d36+8];ld.b64 _d198,[_d36];
 ld.relaxed.gpu.global.v2.u64 {_d196,_d197},[_d198];add.s64 _d201,_d198,16;ld.relaxed.gpu.global.v2.u64 {_d199,_d200},[_d201];add.s64 _d204,_d198,32;ld.relaxed.gpu.global.v2.u64 {_d202,_d203},[_d204];
-shr.u64 _d205,_d200,40;cvt.u32.u64 _r278,_d205;setp.ne.b32 _p184,_r278,_r277;mov.b32 _r431,2;@_p184 bra _L99;mul.wide.u32 _d208,_r78,640;add.s64 _d1,_d199,_d208;add.s64 _d207,_d1,384;
-ld.relaxed.gpu.global.u64 _d206,[_d207];{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d206; }setp.gt.u64 _p185,_d206,111669149695;selp.b32 _r2,24,_r279,_p185;setp.eq.b32 _p186,_r2,0;@_p186 bra _L100;
-mov.b32 _r431,7;setp.eq.b32 _p187,_r2,10;@_p187 bra _L101;setp.ne.b32 _p188,_r2,6;@_p188 bra _L102;bra.uni _L101;_L102: mov.b32 _r431,_r2;bra.uni _L101;_L100: mov.b32 _r431,26;_L101:
-setp.eq.b32 _p189,_r431,26;@_p189 bra _L103;bra.uni _L99;_L103: setp.ne.b32 _p190,_r79,0;mov.b32 _r431,26;@_p190 bra _L99;bra.uni _L104;_L99: setp.eq.b32 _p243,_r431,26;selp.b32 _r432,0,_r431,_p243;
-_L98: bar.warp.sync _r1;setp.eq.b32 _p244,_r1,0;mov.b32 _r433,32;@_p244 bra _L105;add.s32 _r408,_r1,-1;not.b32 _r409,_r1;and.b32 _r410,_r409,_r408;popc.b32 _r433,_r410;_L105:
-shfl.sync.idx.b32 _r411,_r432,_r433,31,_r1;setp.gt.u32 _p245,_r411,25;selp.b32 _r412,24,_r411,_p245;setp.eq.b32 _p246,_r412,0;selp.b32 _r504,26,_r412,_p246;_L0: setp.eq.b32 _p247,_r504,26;
-selp.b32 _r413,0,_r504,_p247;mov.b32 _v0,_r413;bra _end;_L104: ld.relaxed.gpu.global.u64 _d209,[_d1];and.b64 _d210,_d209,4294967288;setp.eq.b64 _p191,_d210,0;@_p191 bra _L99;ld.b64 _d2,[_d1+136];
-ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r3,_r4,_r5,_r280},[_d1+160];mov.b64 _d212,2;atom.release.gpu.global.or.b64 _d211,[_d1],_d212;and.b64 _d213,_d211,2;setp.ne.b64 _p192,_d213,0;@_p192 bra _L99;
-and.b64 _d214,_d211,1;setp.ne.b64 _p193,_d214,0;not.pred _p194,_p193;@_p194 bra _L106;mov.u64 _d269,%%globaltimer;ld.relaxed.gpu.global.u64 _d215,[_d1];and.b64 _d216,_d215,1;setp.ne.b64 _p195,_d216,0;
-not.pred _p196,_p195;@_p196 bra _L106;bra.uni _L107;_L106: mov.b64 _d228,3;atom.acquire.gpu.global.xor.b64 _d227,[_d1],_d228;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d227; }cvt.u32.u64 _r283,_d227;
-shr.u32 _r284,_r283,3;sub.s32 _r7,_r6,_r284;shr.u64 _d229,_d227,2;and.b64 _d230,_d229,1;setp.ne.b64 _p207,_d230,0;setp.eq.b32 _p208,_r284,0;or.pred _p209,_p207,_p208;mov.b32 _r424,_r7;
-@_p209 bra _L108;bra.uni _L109;_L108: setp.eq.b32 _p240,_r424,_r7;@_p240 bra _L110;and.b32 _r27,_r5,1;setp.eq.b32 _p241,_r27,0;@_p241 bra _L111;bra.uni _L112;_L111: fence.acq_rel.gpu;bra.uni _L113;
-_L114: setp.eq.b32 _p238,_r421,0;@_p238 bra _L108;add.s32 _r424,_r421,_r424;sub.s32 _r422,_r424,_r6;_L115: setp.lt.s32 _p239,_r422,0;@_p239 bra _L109;bra.uni _L108;_L109: .pragma "nounroll";
+shr.u64 _d205,_d200,40;cvt.u32.u64 _r278,_d205;setp.ne.b32 _p185,_r278,_r277;mov.b32 _r431,2;@_p185 bra _L98;mul.wide.u32 _d208,_r78,640;add.s64 _d1,_d199,_d208;add.s64 _d207,_d1,384;
+ld.relaxed.gpu.global.u64 _d206,[_d207];{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d206; }setp.gt.u64 _p186,_d206,111669149695;selp.b32 _r2,24,_r279,_p186;setp.eq.b32 _p187,_r2,0;@_p187 bra _L99;
+mov.b32 _r431,7;setp.eq.b32 _p188,_r2,10;@_p188 bra _L100;setp.ne.b32 _p189,_r2,6;@_p189 bra _L101;bra.uni _L100;_L101: mov.b32 _r431,_r2;bra.uni _L100;_L99: mov.b32 _r431,26;_L100:
+setp.eq.b32 _p190,_r431,26;@_p190 bra _L102;bra.uni _L98;_L102: setp.ne.b32 _p191,_r79,0;mov.b32 _r431,26;@_p191 bra _L98;bra.uni _L103;_L98: setp.eq.b32 _p244,_r431,26;selp.b32 _r432,0,_r431,_p244;
+_L97: bar.warp.sync _r1;setp.eq.b32 _p245,_r1,0;mov.b32 _r433,32;@_p245 bra _L104;add.s32 _r408,_r1,-1;not.b32 _r409,_r1;and.b32 _r410,_r409,_r408;popc.b32 _r433,_r410;_L104:
+shfl.sync.idx.b32 _r411,_r432,_r433,31,_r1;setp.gt.u32 _p246,_r411,25;selp.b32 _r412,24,_r411,_p246;setp.eq.b32 _p247,_r412,0;selp.b32 _r504,26,_r412,_p247;_L0: setp.eq.b32 _p248,_r504,26;
+selp.b32 _r413,0,_r504,_p248;mov.b32 _v0,_r413;bra _end;_L103: ld.relaxed.gpu.global.u64 _d209,[_d1];and.b64 _d210,_d209,4294967288;setp.eq.b64 _p192,_d210,0;@_p192 bra _L98;ld.b64 _d2,[_d1+136];
+ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r3,_r4,_r5,_r280},[_d1+160];mov.b64 _d212,2;atom.release.gpu.global.or.b64 _d211,[_d1],_d212;and.b64 _d213,_d211,2;setp.ne.b64 _p193,_d213,0;@_p193 bra _L98;
+and.b64 _d214,_d211,1;setp.ne.b64 _p194,_d214,0;not.pred _p195,_p194;@_p195 bra _L105;mov.u64 _d269,%%globaltimer;ld.relaxed.gpu.global.u64 _d215,[_d1];and.b64 _d216,_d215,1;setp.ne.b64 _p196,_d216,0;
+not.pred _p197,_p196;@_p197 bra _L105;bra.uni _L106;_L105: mov.b64 _d228,3;atom.acquire.gpu.global.xor.b64 _d227,[_d1],_d228;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d227; }cvt.u32.u64 _r283,_d227;
+shr.u32 _r284,_r283,3;sub.s32 _r7,_r6,_r284;shr.u64 _d229,_d227,2;and.b64 _d230,_d229,1;setp.ne.b64 _p208,_d230,0;setp.eq.b32 _p209,_r284,0;or.pred _p210,_p208,_p209;mov.b32 _r424,_r7;
+@_p210 bra _L107;bra.uni _L108;_L107: setp.eq.b32 _p241,_r424,_r7;@_p241 bra _L109;and.b32 _r27,_r5,1;setp.eq.b32 _p242,_r27,0;@_p242 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;
+_L113: setp.eq.b32 _p239,_r421,0;@_p239 bra _L107;add.s32 _r424,_r421,_r424;sub.s32 _r422,_r424,_r6;_L114: setp.lt.s32 _p240,_r422,0;@_p240 bra _L108;bra.uni _L107;_L108: .pragma "nounroll";
 add.s32 _r9,_r3,-1;and.b32 _r285,_r424,_r9;shr.u32 _r286,_r285,5;mul.wide.u32 _d247,_r286,8;add.s64 _d232,_d2,_d247;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r287,_r424,32;
 and.b32 _r288,_r287,_r9;shr.u32 _r289,_r288,5;mul.wide.u32 _d248,_r289,8;add.s64 _d234,_d2,_d248;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r290,_r424,64;and.b32 _r291,_r290,_r9;
 shr.u32 _r292,_r291,5;mul.wide.u32 _d249,_r292,8;add.s64 _d236,_d2,_d249;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r293,_r424,96;and.b32 _r294,_r293,_r9;shr.u32 _r295,_r294,5;
@@ -299,40 +298,40 @@ mul.wide.u32 _d250,_r295,8;add.s64 _d238,_d2,_d250;ld.relaxed.gpu.global.u64 _d2
 add.s64 _d240,_d2,_d251;ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r299,_r424,160;and.b32 _r300,_r299,_r9;shr.u32 _r301,_r300,5;mul.wide.u32 _d252,_r301,8;add.s64 _d242,_d2,_d252;
 ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r302,_r424,192;and.b32 _r303,_r302,_r9;shr.u32 _r304,_r303,5;mul.wide.u32 _d253,_r304,8;add.s64 _d244,_d2,_d253;
 ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r305,_r424,224;and.b32 _r306,_r305,_r9;shr.u32 _r307,_r306,5;mul.wide.u32 _d254,_r307,8;add.s64 _d246,_d2,_d254;
-ld.relaxed.gpu.global.u64 _d245,[_d246];cvt.u32.u64 _r308,_d231;max.u32 _r17,_r3,32;and.b32 _r309,_r424,_r17;setp.ne.b32 _p210,_r309,0;selp.b32 _r310,-1,0,_p210;xor.b32 _r311,_r308,_r310;
-and.b32 _r312,_r424,31;shr.u32 _r313,_r311,_r312;not.b32 _r18,_r313;setp.eq.b32 _p211,_r18,0;mov.b32 _r420,32;@_p211 bra _L116;add.s32 _r314,_r18,-1;not.b32 _r315,_r18;and.b32 _r316,_r315,_r314;
-popc.b32 _r420,_r316;_L116: and.b32 _r16,_r424,-32;add.s32 _r424,_r420,_r424;sub.s32 _r317,_r424,_r16;add.s32 _r318,_r317,-32;setp.lt.s32 _p212,_r318,0;@_p212 bra _L117;cvt.u32.u64 _r319,_d233;
-and.b32 _r320,_r424,_r17;setp.ne.b32 _p213,_r320,0;selp.b32 _r321,-1,0,_p213;xor.b32 _r322,_r319,_r321;and.b32 _r323,_r424,31;shr.u32 _r324,_r322,_r323;not.b32 _r20,_r324;setp.eq.b32 _p214,_r20,0;
-mov.b32 _r423,32;@_p214 bra _L118;add.s32 _r325,_r20,-1;not.b32 _r326,_r20;and.b32 _r327,_r326,_r325;popc.b32 _r423,_r327;_L118: add.s32 _r424,_r423,_r424;_L117: sub.s32 _r328,_r424,_r16;
-add.s32 _r329,_r328,-64;setp.lt.s32 _p215,_r329,0;@_p215 bra _L119;cvt.u32.u64 _r10,_d235;and.b32 _r330,_r424,_r17;setp.ne.b32 _p216,_r330,0;selp.b32 _r331,-1,0,_p216;xor.b32 _r332,_r10,_r331;
-and.b32 _r333,_r424,31;shr.u32 _r334,_r332,_r333;not.b32 _r21,_r334;setp.eq.b32 _p217,_r21,0;mov.b32 _r425,32;@_p217 bra _L120;add.s32 _r335,_r21,-1;not.b32 _r336,_r21;and.b32 _r337,_r336,_r335;
-popc.b32 _r425,_r337;_L120: add.s32 _r424,_r425,_r424;_L119: sub.s32 _r338,_r424,_r16;add.s32 _r339,_r338,-96;setp.lt.s32 _p218,_r339,0;@_p218 bra _L121;cvt.u32.u64 _r11,_d237;
-and.b32 _r340,_r424,_r17;setp.ne.b32 _p219,_r340,0;selp.b32 _r341,-1,0,_p219;xor.b32 _r342,_r11,_r341;and.b32 _r343,_r424,31;shr.u32 _r344,_r342,_r343;not.b32 _r22,_r344;setp.eq.b32 _p220,_r22,0;
-mov.b32 _r426,32;@_p220 bra _L122;add.s32 _r345,_r22,-1;not.b32 _r346,_r22;and.b32 _r347,_r346,_r345;popc.b32 _r426,_r347;_L122: add.s32 _r424,_r426,_r424;_L121: sub.s32 _r348,_r424,_r16;
-add.s32 _r349,_r348,-128;setp.lt.s32 _p221,_r349,0;@_p221 bra _L123;cvt.u32.u64 _r12,_d239;and.b32 _r350,_r424,_r17;setp.ne.b32 _p222,_r350,0;selp.b32 _r351,-1,0,_p222;xor.b32 _r352,_r12,_r351;
-and.b32 _r353,_r424,31;shr.u32 _r354,_r352,_r353;not.b32 _r23,_r354;setp.eq.b32 _p223,_r23,0;mov.b32 _r427,32;@_p223 bra _L124;add.s32 _r355,_r23,-1;not.b32 _r356,_r23;and.b32 _r357,_r356,_r355;
-popc.b32 _r427,_r357;_L124: add.s32 _r424,_r427,_r424;_L123: sub.s32 _r358,_r424,_r16;add.s32 _r359,_r358,-160;setp.lt.s32 _p224,_r359,0;@_p224 bra _L125;cvt.u32.u64 _r13,_d241;
-and.b32 _r360,_r424,_r17;setp.ne.b32 _p225,_r360,0;selp.b32 _r361,-1,0,_p225;xor.b32 _r362,_r13,_r361;and.b32 _r363,_r424,31;shr.u32 _r364,_r362,_r363;not.b32 _r24,_r364;setp.eq.b32 _p226,_r24,0;
-mov.b32 _r428,32;@_p226 bra _L126;add.s32 _r365,_r24,-1;not.b32 _r366,_r24;and.b32 _r367,_r366,_r365;popc.b32 _r428,_r367;_L126: add.s32 _r424,_r428,_r424;_L125: sub.s32 _r368,_r424,_r16;
-add.s32 _r369,_r368,-192;setp.lt.s32 _p227,_r369,0;@_p227 bra _L127;cvt.u32.u64 _r14,_d243;and.b32 _r370,_r424,_r17;setp.ne.b32 _p228,_r370,0;selp.b32 _r371,-1,0,_p228;xor.b32 _r372,_r14,_r371;
-and.b32 _r373,_r424,31;shr.u32 _r374,_r372,_r373;not.b32 _r25,_r374;setp.eq.b32 _p229,_r25,0;mov.b32 _r429,32;@_p229 bra _L128;add.s32 _r375,_r25,-1;not.b32 _r376,_r25;and.b32 _r377,_r376,_r375;
-popc.b32 _r429,_r377;_L128: add.s32 _r424,_r429,_r424;_L127: sub.s32 _r378,_r424,_r16;add.s32 _r379,_r378,-224;setp.lt.s32 _p230,_r379,0;@_p230 bra _L129;cvt.u32.u64 _r15,_d245;
-and.b32 _r380,_r424,_r17;setp.ne.b32 _p231,_r380,0;selp.b32 _r381,-1,0,_p231;xor.b32 _r382,_r15,_r381;and.b32 _r383,_r424,31;shr.u32 _r384,_r382,_r383;not.b32 _r26,_r384;setp.eq.b32 _p232,_r26,0;
-mov.b32 _r430,32;@_p232 bra _L130;add.s32 _r385,_r26,-1;not.b32 _r386,_r26;and.b32 _r387,_r386,_r385;popc.b32 _r430,_r387;_L130: add.s32 _r424,_r430,_r424;_L129: add.s32 _r388,_r16,256;
-setp.ne.b32 _p233,_r424,_r388;sub.s32 _r422,_r424,_r6;setp.lt.s32 _p234,_r422,0;and.pred _p235,_p233,_p234;@_p235 bra _L131;bra.uni _L115;_L131: and.b32 _r389,_r424,31;or.b32 _r390,_r389,32;
+ld.relaxed.gpu.global.u64 _d245,[_d246];cvt.u32.u64 _r308,_d231;max.u32 _r17,_r3,32;and.b32 _r309,_r424,_r17;setp.ne.b32 _p211,_r309,0;selp.b32 _r310,-1,0,_p211;xor.b32 _r311,_r308,_r310;
+and.b32 _r312,_r424,31;shr.u32 _r313,_r311,_r312;not.b32 _r18,_r313;setp.eq.b32 _p212,_r18,0;mov.b32 _r420,32;@_p212 bra _L115;add.s32 _r314,_r18,-1;not.b32 _r315,_r18;and.b32 _r316,_r315,_r314;
+popc.b32 _r420,_r316;_L115: and.b32 _r16,_r424,-32;add.s32 _r424,_r420,_r424;sub.s32 _r317,_r424,_r16;add.s32 _r318,_r317,-32;setp.lt.s32 _p213,_r318,0;@_p213 bra _L116;cvt.u32.u64 _r319,_d233;
+and.b32 _r320,_r424,_r17;setp.ne.b32 _p214,_r320,0;selp.b32 _r321,-1,0,_p214;xor.b32 _r322,_r319,_r321;and.b32 _r323,_r424,31;shr.u32 _r324,_r322,_r323;not.b32 _r20,_r324;setp.eq.b32 _p215,_r20,0;
+mov.b32 _r423,32;@_p215 bra _L117;add.s32 _r325,_r20,-1;not.b32 _r326,_r20;and.b32 _r327,_r326,_r325;popc.b32 _r423,_r327;_L117: add.s32 _r424,_r423,_r424;_L116: sub.s32 _r328,_r424,_r16;
+add.s32 _r329,_r328,-64;setp.lt.s32 _p216,_r329,0;@_p216 bra _L118;cvt.u32.u64 _r10,_d235;and.b32 _r330,_r424,_r17;setp.ne.b32 _p217,_r330,0;selp.b32 _r331,-1,0,_p217;xor.b32 _r332,_r10,_r331;
+and.b32 _r333,_r424,31;shr.u32 _r334,_r332,_r333;not.b32 _r21,_r334;setp.eq.b32 _p218,_r21,0;mov.b32 _r425,32;@_p218 bra _L119;add.s32 _r335,_r21,-1;not.b32 _r336,_r21;and.b32 _r337,_r336,_r335;
+popc.b32 _r425,_r337;_L119: add.s32 _r424,_r425,_r424;_L118: sub.s32 _r338,_r424,_r16;add.s32 _r339,_r338,-96;setp.lt.s32 _p219,_r339,0;@_p219 bra _L120;cvt.u32.u64 _r11,_d237;
+and.b32 _r340,_r424,_r17;setp.ne.b32 _p220,_r340,0;selp.b32 _r341,-1,0,_p220;xor.b32 _r342,_r11,_r341;and.b32 _r343,_r424,31;shr.u32 _r344,_r342,_r343;not.b32 _r22,_r344;setp.eq.b32 _p221,_r22,0;
+mov.b32 _r426,32;@_p221 bra _L121;add.s32 _r345,_r22,-1;not.b32 _r346,_r22;and.b32 _r347,_r346,_r345;popc.b32 _r426,_r347;_L121: add.s32 _r424,_r426,_r424;_L120: sub.s32 _r348,_r424,_r16;
+add.s32 _r349,_r348,-128;setp.lt.s32 _p222,_r349,0;@_p222 bra _L122;cvt.u32.u64 _r12,_d239;and.b32 _r350,_r424,_r17;setp.ne.b32 _p223,_r350,0;selp.b32 _r351,-1,0,_p223;xor.b32 _r352,_r12,_r351;
+and.b32 _r353,_r424,31;shr.u32 _r354,_r352,_r353;not.b32 _r23,_r354;setp.eq.b32 _p224,_r23,0;mov.b32 _r427,32;@_p224 bra _L123;add.s32 _r355,_r23,-1;not.b32 _r356,_r23;and.b32 _r357,_r356,_r355;
+popc.b32 _r427,_r357;_L123: add.s32 _r424,_r427,_r424;_L122: sub.s32 _r358,_r424,_r16;add.s32 _r359,_r358,-160;setp.lt.s32 _p225,_r359,0;@_p225 bra _L124;cvt.u32.u64 _r13,_d241;
+and.b32 _r360,_r424,_r17;setp.ne.b32 _p226,_r360,0;selp.b32 _r361,-1,0,_p226;xor.b32 _r362,_r13,_r361;and.b32 _r363,_r424,31;shr.u32 _r364,_r362,_r363;not.b32 _r24,_r364;setp.eq.b32 _p227,_r24,0;
+mov.b32 _r428,32;@_p227 bra _L125;add.s32 _r365,_r24,-1;not.b32 _r366,_r24;and.b32 _r367,_r366,_r365;popc.b32 _r428,_r367;_L125: add.s32 _r424,_r428,_r424;_L124: sub.s32 _r368,_r424,_r16;
+add.s32 _r369,_r368,-192;setp.lt.s32 _p228,_r369,0;@_p228 bra _L126;cvt.u32.u64 _r14,_d243;and.b32 _r370,_r424,_r17;setp.ne.b32 _p229,_r370,0;selp.b32 _r371,-1,0,_p229;xor.b32 _r372,_r14,_r371;
+and.b32 _r373,_r424,31;shr.u32 _r374,_r372,_r373;not.b32 _r25,_r374;setp.eq.b32 _p230,_r25,0;mov.b32 _r429,32;@_p230 bra _L127;add.s32 _r375,_r25,-1;not.b32 _r376,_r25;and.b32 _r377,_r376,_r375;
+popc.b32 _r429,_r377;_L127: add.s32 _r424,_r429,_r424;_L126: sub.s32 _r378,_r424,_r16;add.s32 _r379,_r378,-224;setp.lt.s32 _p231,_r379,0;@_p231 bra _L128;cvt.u32.u64 _r15,_d245;
+and.b32 _r380,_r424,_r17;setp.ne.b32 _p232,_r380,0;selp.b32 _r381,-1,0,_p232;xor.b32 _r382,_r15,_r381;and.b32 _r383,_r424,31;shr.u32 _r384,_r382,_r383;not.b32 _r26,_r384;setp.eq.b32 _p233,_r26,0;
+mov.b32 _r430,32;@_p233 bra _L129;add.s32 _r385,_r26,-1;not.b32 _r386,_r26;and.b32 _r387,_r386,_r385;popc.b32 _r430,_r387;_L129: add.s32 _r424,_r430,_r424;_L128: add.s32 _r388,_r16,256;
+setp.ne.b32 _p234,_r424,_r388;sub.s32 _r422,_r424,_r6;setp.lt.s32 _p235,_r422,0;and.pred _p236,_p234,_p235;@_p236 bra _L130;bra.uni _L114;_L130: and.b32 _r389,_r424,31;or.b32 _r390,_r389,32;
 mov.b64 _d258,1;shl.b64 _d257,_d258,_r390;and.b32 _r391,_r424,_r9;shr.u32 _r392,_r391,5;mul.wide.u32 _d259,_r392,8;add.s64 _d256,_d2,_d259;atom.relaxed.gpu.global.or.b64 _d255,[_d256],_d257;
-and.b32 _r393,_r424,_r17;setp.ne.b32 _p236,_r393,0;cvt.u32.u64 _r394,_d255;selp.b32 _r395,-1,0,_p236;xor.b32 _r396,_r394,_r395;shr.u32 _r397,_r396,_r389;not.b32 _r19,_r397;setp.eq.b32 _p237,_r19,0;
-mov.b32 _r421,32;@_p237 bra _L114;add.s32 _r398,_r19,-1;not.b32 _r399,_r19;and.b32 _r400,_r399,_r398;popc.b32 _r421,_r400;bra.uni _L114;_L107: mov.b32 _r419,0;bra.uni _L132;_L133:
-ld.relaxed.gpu.global.u64 _d222,[_d1];and.b64 _d223,_d222,1;setp.ne.b64 _p200,_d223,0;not.pred _p201,_p200;@_p201 bra _L106;_L132: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d269;
-ld.b64 _d217,[_d1+192];ld.b64 _d218,[_d217];shr.u64 _d219,_d218,3;setp.le.u64 _p197,_d6,_d219;@_p197 bra _L134;add.s32 _r419,_r419,1;setp.eq.b32 _p198,_r419,8;mov.b64 _d269,_d5;@_p198 bra _L135;_L134:
-setp.gt.u64 _p199,_d6,32000;@_p199 bra _L136;bra.uni _L133;_L136: shr.u64 _d220,_d6,7;min.u64 _d221,_d220,4000;cvt.u32.u64 _r281,_d221;nanosleep.u32 _r281;bra.uni _L133;_L112: fence.acq_rel.sys;_L113:
-and.b32 _r402,_r424,65535;prmt.b32 _r401,_r402,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r401;setp.eq.b64 _p242,_d4,0;@_p242 bra _L110;@_p241 bra _L137;bra.uni _L138;_L137: fence.acq_rel.gpu;
-bra.uni _L139;_L138: fence.acq_rel.sys;_L139: shr.u32 _r403,_r401,8;prmt.b32 _r404,_r4,0,0x123U;shr.u32 _r405,_r404,8;cvt.u64.u32 _d261,_r405;shl.b64 _d262,_d261,32;cvt.u64.u32 _d263,_r403;
-or.b64 _d260,_d262,_d263;st.mmio.relaxed.sys.global.u64 [_d4],_d260;_L110: sub.s32 _r407,_r424,_r7;mul.wide.u32 _d266,_r407,8;not.b64 _d267,_d266;mov.u32 _r406,%%lanemask_lt; shr.u32 _r406,_r406,31;
-cvt.u64.u32 _d268,_r406;or.b64 _d265,_d268,_d267;atom.release.gpu.global.add.u64 _d264,[_d1],_d265;bra.uni _L99;_L135: ld.relaxed.gpu.global.u64 _d270,[_d207];_L140: .pragma "nounroll";
-shr.u64 _d7,_d270,32;setp.ne.b64 _p202,_d7,0;@_p202 bra _L141;or.b64 _d224,_d270,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d207],_d270,_d224;setp.eq.b64 _p206,_d8,_d270;mov.b32 _r431,6;
-mov.b64 _d270,_d8;@_p206 bra _L142;bra.uni _L140;_L141: cvt.u32.u64 _r282,_d7;setp.gt.u64 _p203,_d270,111669149695;selp.b32 _r8,24,_r282,_p203;mov.b32 _r431,7;setp.eq.b32 _p204,_r8,6;@_p204 bra _L142;
-setp.eq.b32 _p205,_r8,10;@_p205 bra _L142;mov.b32 _r431,_r8;_L142: mov.b64 _d226,4;atom.relaxed.gpu.global.or.b64 _d225,[_d1],_d226;bra.uni _L99;_end: mov.b32 %0,_v0;})ptx"
+and.b32 _r393,_r424,_r17;setp.ne.b32 _p237,_r393,0;cvt.u32.u64 _r394,_d255;selp.b32 _r395,-1,0,_p237;xor.b32 _r396,_r394,_r395;shr.u32 _r397,_r396,_r389;not.b32 _r19,_r397;setp.eq.b32 _p238,_r19,0;
+mov.b32 _r421,32;@_p238 bra _L113;add.s32 _r398,_r19,-1;not.b32 _r399,_r19;and.b32 _r400,_r399,_r398;popc.b32 _r421,_r400;bra.uni _L113;_L106: mov.b32 _r419,0;bra.uni _L131;_L132:
+ld.relaxed.gpu.global.u64 _d222,[_d1];and.b64 _d223,_d222,1;setp.ne.b64 _p201,_d223,0;not.pred _p202,_p201;@_p202 bra _L105;_L131: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d269;
+ld.b64 _d217,[_d1+192];ld.b64 _d218,[_d217];shr.u64 _d219,_d218,3;setp.le.u64 _p198,_d6,_d219;@_p198 bra _L133;add.s32 _r419,_r419,1;setp.eq.b32 _p199,_r419,8;mov.b64 _d269,_d5;@_p199 bra _L134;_L133:
+setp.gt.u64 _p200,_d6,32000;@_p200 bra _L135;bra.uni _L132;_L135: shr.u64 _d220,_d6,7;min.u64 _d221,_d220,4000;cvt.u32.u64 _r281,_d221;nanosleep.u32 _r281;bra.uni _L132;_L111: fence.acq_rel.sys;_L112:
+and.b32 _r402,_r424,65535;prmt.b32 _r401,_r402,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r401;setp.eq.b64 _p243,_d4,0;@_p243 bra _L109;@_p242 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;
+bra.uni _L138;_L137: fence.acq_rel.sys;_L138: shr.u32 _r403,_r401,8;prmt.b32 _r404,_r4,0,0x123U;shr.u32 _r405,_r404,8;cvt.u64.u32 _d261,_r405;shl.b64 _d262,_d261,32;cvt.u64.u32 _d263,_r403;
+or.b64 _d260,_d262,_d263;st.mmio.relaxed.sys.global.u64 [_d4],_d260;_L109: sub.s32 _r407,_r424,_r7;mul.wide.u32 _d266,_r407,8;not.b64 _d267,_d266;mov.u32 _r406,%%lanemask_lt; shr.u32 _r406,_r406,31;
+cvt.u64.u32 _d268,_r406;or.b64 _d265,_d268,_d267;atom.release.gpu.global.add.u64 _d264,[_d1],_d265;bra.uni _L98;_L134: ld.relaxed.gpu.global.u64 _d270,[_d207];_L139: .pragma "nounroll";
+shr.u64 _d7,_d270,32;setp.ne.b64 _p203,_d7,0;@_p203 bra _L140;or.b64 _d224,_d270,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d207],_d270,_d224;setp.eq.b64 _p207,_d8,_d270;mov.b32 _r431,6;
+mov.b64 _d270,_d8;@_p207 bra _L141;bra.uni _L139;_L140: cvt.u32.u64 _r282,_d7;setp.gt.u64 _p204,_d270,111669149695;selp.b32 _r8,24,_r282,_p204;mov.b32 _r431,7;setp.eq.b32 _p205,_r8,6;@_p205 bra _L141;
+setp.eq.b32 _p206,_r8,10;@_p206 bra _L141;mov.b32 _r431,_r8;_L141: mov.b64 _d226,4;atom.relaxed.gpu.global.or.b64 _d225,[_d1],_d226;bra.uni _L98;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -342,7 +341,7 @@ setp.eq.b32 _p205,_r8,10;@_p205 bra _L142;mov.b32 _r431,_r8;_L142: mov.b64 _d226
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_list_block(const peal_list_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<257>;.reg .b32 _r<548>;.reg .b64 _d<279>;mov.b32 _r82,%4;mov.u32 _r83,%6;setp.ne.b32 _p5,_r83,0;mov.u32 _r84,%%ntid.x;mov.u32 _r85,%%ntid.y;mov.u32 _r86,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<258>;.reg .b32 _r<548>;.reg .b64 _d<279>;mov.b32 _r82,%4;mov.u32 _r83,%6;setp.ne.b32 _p5,_r83,0;mov.u32 _r84,%%ntid.x;mov.u32 _r85,%%ntid.y;mov.u32 _r86,%%tid.z;
 mov.u32 _r87,%%tid.y;mad.lo.s32 _r90,_r86,_r85,_r87;mov.u32 _r88,%%tid.x;mad.lo.s32 _r1,_r90,_r84,_r88;mul.lo.s32 _r91,_r85,_r84;mov.u32 _r89,%%ntid.z;mul.lo.s32 _r2,_r91,_r89;@_p5 bra _L0;
 bra.uni _L1;_L0: and.b32 _r93,_r1,-128;sub.s32 _r94,_r2,_r93;min.u32 _r4,_r94,128;and.b32 _r95,_r4,31;setp.eq.b32 _p6,_r95,0;and.b32 _r96,_r4,224;add.s32 _r97,_r96,32;selp.b32 _r464,_r4,_r97,_p6;
 shr.u32 _r98,_r1,7;sub.s32 _r465,15,_r98;and.b32 _r462,_r1,127;mov.u32 _r92,%5;shl.b32 _r99,_r98,2;add.s32 _r463,_r99,_r92;bra.uni _L2;_L1: mov.b32 _r100,1;mov.b32 _r464,0;
@@ -359,7 +358,7 @@ and.b64 _d39,_d9,-72057594037927936;setp.ne.b64 _p19,_d39,3314649325744685056;se
 ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d42,16;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];add.s64 _d48,_d42,32;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];
 shr.u64 _d49,_d44,40;cvt.u32.u64 _r114,_d49;cvt.u32.u64 _r115,_d9;setp.eq.b32 _p22,_r114,_r115;shr.u64 _d50,_d9,48;cvt.u32.u64 _r116,_d50;and.b32 _r117,_r116,255;setp.gt.u32 _p23,_r81,_r117;
 selp.b32 _r118,5,26,_p23;selp.b32 _r547,_r118,2,_p22;setp.ne.b32 _p24,_r547,26;mov.b32 _r482,_r112;@_p24 bra _L7;setp.ge.u32 _p25,_r462,_r80;mov.b32 _r547,26;mov.b32 _r482,_r112;@_p25 bra _L7;
-mov.pred _p252,0;mov.b32 _r479,_r462;_L8: .pragma "nounroll";mul.wide.u32 _d51,_r479,56;add.s64 _d52,_d36,_d51;ld.b64 _d60,[_d52];ld.b64 _d10,[_d52+8];ld.b64 _d69,[_d52+24];ld.b64 _d53,[_d52+32];
+mov.pred _p253,0;mov.b32 _r479,_r462;_L8: .pragma "nounroll";mul.wide.u32 _d51,_r479,56;add.s64 _d52,_d36,_d51;ld.b64 _d60,[_d52];ld.b64 _d10,[_d52+8];ld.b64 _d69,[_d52+24];ld.b64 _d53,[_d52+32];
 ld.b64 _d13,[_d52+48];shr.u64 _d54,_d10,59;setp.ne.b64 _p26,_d54,5;setp.ne.b64 _p27,_d54,0;selp.b32 _r119,11,1,_p27;selp.b32 _r120,_r119,1,_p26;and.b64 _d55,_d10,-72057594037927936;
 setp.eq.b64 _p28,_d55,3314649325744685056;setp.ne.b64 _p29,_d60,0;and.pred _p30,_p28,_p29;shr.u64 _d56,_d53,59;setp.ne.b64 _p31,_d56,5;setp.ne.b64 _p32,_d56,0;selp.b32 _r121,11,1,_p32;
 selp.b32 _r122,_r121,1,_p31;and.b64 _d57,_d53,-72057594037927936;setp.eq.b64 _p33,_d57,3242591731706757120;setp.ne.b64 _p34,_d69,0;and.pred _p35,_p33,_p34;selp.b32 _r123,26,_r122,_p35;
@@ -374,8 +373,8 @@ setp.ge.u64 _p44,_d68,_d12;sub.s64 _d79,_d68,_d12;setp.le.u64 _p45,_d13,_d79;sel
 selp.b32 _r136,_r135,_r129,_p42;selp.b32 _r137,_r136,_r129,_p41;selp.b32 _r32,_r137,1,_p38;setp.eq.b32 _p49,_r32,26;selp.b32 _r33,_r480,_r32,_p49;setp.eq.b64 _p50,_d61,_d43;@_p50 bra _L11;
 and.b32 _r140,_r31,32;setp.eq.b32 _p51,_r140,0;mov.b32 _r481,1;@_p51 bra _L11;add.s64 _d85,_d61,264;ld.relaxed.gpu.global.u64 _d84,[_d85];and.b64 _d86,_d84,-2;setp.eq.b64 _p52,_d86,_d43;
 selp.b32 _r481,26,1,_p52;_L11: setp.eq.b32 _p53,_r33,26;selp.b32 _r141,_r481,_r33,_p53;setp.eq.b64 _p54,_d64,0;selp.b32 _r142,25,26,_p54;setp.eq.b32 _p55,_r141,26;selp.b32 _r547,_r142,_r141,_p55;_L9:
-setp.ne.b32 _p56,_r547,26;@_p56 bra _L12;setp.gt.u64 _p57,_d13,64;or.pred _p252,_p252,_p57;not.b32 _r143,_r4;min.u32 _r144,_r479,_r143;add.s32 _r479,_r144,_r4;setp.lt.u32 _p58,_r479,_r80;
-mov.b32 _r547,26;@_p58 bra _L8;_L12: selp.b32 _r482,1,0,_p252;_L7: { .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r464,0;
+setp.ne.b32 _p56,_r547,26;@_p56 bra _L12;setp.gt.u64 _p57,_d13,64;or.pred _p253,_p253,_p57;not.b32 _r143,_r4;min.u32 _r144,_r479,_r143;add.s32 _r479,_r144,_r4;setp.lt.u32 _p58,_r479,_r80;
+mov.b32 _r547,26;@_p58 bra _L8;_L12: selp.b32 _r482,1,0,_p253;_L7: { .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r464,0;
 @part barrier.red.popc.u32 _r145,_r465,_r464,vote; @!part barrier.red.popc.u32 _r145,0,vote; }setp.ne.b32 _p59,_r547,26;selp.b32 _r147,1,0,_p59;
 { .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r146,_r465,_r464,vote; @!part barrier.red.popc.u32 _r146,0,vote; }setp.eq.b32 _p60,_r146,0;
 @_p60 bra _L13;mov.b32 _r483,0;_L14: .pragma "nounroll";add.s32 _r483,_r483,1;setp.eq.b32 _p61,_r547,26;selp.b32 _r150,0,_r547,_p61;setp.eq.b32 _p62,_r483,_r150;selp.b32 _r149,1,0,_p62;
@@ -385,12 +384,12 @@ mov.b32 _r547,26;@_p58 bra _L8;_L12: selp.b32 _r482,1,0,_p252;_L7: { .reg .pred 
 { .reg .pred vote; setp.ne.u32 vote,_r152,0; vote.sync.ballot.b32 _r484,vote,_r153; }bra.uni _L16;_L15: mov.u32 _r154,%%lanemask_lt;add.s32 _r484,_r154,1;_L16: mov.u32 _r155,%%lanemask_lt;
 and.b32 _r34,_r155,_r484;popc.b32 _r35,_r34;sub.s32 _r486,_r462,_r35;popc.b32 _r455,_r484;@_p66 bra _L17;add.s32 _r156,_r486,31;shr.u32 _r486,_r156,5;add.s32 _r157,_r4,31;shr.u32 _r4,_r157,5;
 add.s32 _r158,_r80,-1;clz.b32 _r159,_r158;sub.s32 _r160,32,_r159;or.b32 _r161,_r4,1;clz.b32 _r162,_r161;xor.b32 _r163,_r162,31;max.u32 _r164,_r163,_r160;sub.s32 _r485,_r164,_r160;
-add.s32 _r165,_r156,_r455;shr.u32 _r166,_r165,5;setp.eq.b32 _p253,_r486,_r166;bra.uni _L18;_L17: add.s32 _r167,_r80,-1;clz.b32 _r168,_r167;sub.s32 _r169,32,_r168;or.b32 _r170,_r4,1;
-clz.b32 _r171,_r170;xor.b32 _r172,_r171,31;max.u32 _r173,_r172,_r169;sub.s32 _r485,_r173,_r169;setp.eq.b32 _p253,_r484,0;_L18: shl.b32 _r175,_r80,_r485;selp.b32 _r36,0,_r175,_p253;
+add.s32 _r165,_r156,_r455;shr.u32 _r166,_r165,5;setp.eq.b32 _p254,_r486,_r166;bra.uni _L18;_L17: add.s32 _r167,_r80,-1;clz.b32 _r168,_r167;sub.s32 _r169,32,_r168;or.b32 _r170,_r4,1;
+clz.b32 _r171,_r170;xor.b32 _r172,_r171,31;max.u32 _r173,_r172,_r169;sub.s32 _r485,_r173,_r169;setp.eq.b32 _p254,_r484,0;_L18: shl.b32 _r175,_r80,_r485;selp.b32 _r36,0,_r175,_p254;
 setp.ge.u32 _p67,_r486,_r36;mov.b32 _r174,26;mov.b32 _r547,_r174;@_p67 bra _L19;shl.b32 _r37,_r35,2;shl.b32 _r38,_r35,3;mul.wide.u32 _d14,_r35,16;bra.uni _L20;_L21: shr.u64 _d99,_d17,59;
 setp.ne.b64 _p75,_d99,0;setp.ne.b64 _p76,_d99,5;shr.u64 _d100,_d16,59;setp.ne.b64 _p77,_d100,0;setp.ne.b64 _p78,_d100,5;selp.b32 _r181,11,1,_p77;selp.b32 _r182,_r181,1,_p78;selp.b32 _r183,11,1,_p75;
-selp.b32 _r184,_r183,1,_p76;selp.b32 _r185,0,_r184,_p2;selp.b32 _r547,_r185,_r182,_p1;_L22: setp.eq.b32 _p179,_r547,26;@_p179 bra _L23;bra.uni _L19;_L23: not.b32 _r305,_r4;min.u32 _r306,_r486,_r305;
-add.s32 _r486,_r306,_r4;setp.lt.u32 _p180,_r486,_r36;mov.b32 _r547,_r174;@_p180 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";shr.u32 _r176,_r486,_r485;mul.wide.u32 _d87,_r176,56;
+selp.b32 _r184,_r183,1,_p76;selp.b32 _r185,0,_r184,_p2;selp.b32 _r547,_r185,_r182,_p1;_L22: setp.eq.b32 _p180,_r547,26;@_p180 bra _L23;bra.uni _L19;_L23: not.b32 _r305,_r4;min.u32 _r306,_r486,_r305;
+add.s32 _r486,_r306,_r4;setp.lt.u32 _p181,_r486,_r36;mov.b32 _r547,_r174;@_p181 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";shr.u32 _r176,_r486,_r485;mul.wide.u32 _d87,_r176,56;
 add.s64 _d15,_d36,_d87;ld.b64 _d88,[_d15+48];shr.u64 _d89,_d88,_r485;or.b64 _d90,_d89,4095;add.s64 _d91,_d90,1;mov.b32 _r177,-1;shl.b32 _r178,_r177,_r485;not.b32 _r179,_r178;and.b32 _r180,_r486,_r179;
 cvt.u64.u32 _d92,_r180;mad.lo.s64 _d93,_d92,_d90,_d92;min.u64 _d18,_d88,_d93;sub.s64 _d94,_d88,_d18;min.u64 _d19,_d94,_d91;setp.ne.b64 _p68,_d19,0;@_p68 bra _L24;bra.uni _L23;_L24: ld.b64 _d103,[_d15];
 ld.b64 _d16,[_d15+8];ld.b64 _d112,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d95,[_d15+40];ld.b64 _d96,[_d15+16];@_p66 bra _L25;bar.warp.sync _r484;_L25: and.b64 _d97,_d16,-72057594037927936;
@@ -401,20 +400,20 @@ ld.relaxed.gpu.global.v2.u64 {_d113,_d114},[_d115];setp.eq.b64 _p79,_d107,0;xor.
 shr.u64 _d119,_d105,39;cvt.u32.u64 _r188,_d119;shl.b32 _r189,_r187,1;setp.eq.b32 _p82,_r188,_r189;setp.ge.u64 _p83,_d102,_d20;sub.s64 _d120,_d102,_d20;setp.le.u64 _p84,_d19,_d120;
 and.pred _p85,_p83,_p84;and.pred _p3,_p85,_p82;shr.u64 _d121,_d114,40;cvt.u32.u64 _r191,_d121;cvt.u32.u64 _r192,_d17;setp.eq.b32 _p86,_r191,_r192;setp.ge.u64 _p87,_d111,_d21;sub.s64 _d122,_d111,_d21;
 setp.le.u64 _p88,_d19,_d122;and.pred _p89,_p87,_p88;and.pred _p90,_p89,_p86;and.pred _p91,_p3,_p90;not.pred _p92,_p91;shr.u64 _d123,_d16,48;cvt.u32.u64 _r194,_d123;and.b32 _r42,_r194,255;
-setp.gt.u32 _p93,_r81,_r42;or.pred _p94,_p80,_p92;or.pred _p95,_p93,_p94;or.pred _p254,_p79,_p95;@_p66 bra _L26;selp.b32 _r196,1,0,_p254;
-{ .reg .pred vote; setp.ne.u32 vote,_r196,0; vote.sync.ballot.b32 _r195,vote,_r484; }setp.ne.b32 _p254,_r195,0;_L26: @_p254 bra _L27;bra.uni _L28;_L27: shr.u64 _d118,_d105,40;cvt.u32.u64 _r186,_d118;
-setp.eq.b32 _p81,_r186,_r187;selp.b32 _r190,3,1,_p82;selp.b32 _r40,_r190,2,_p81;selp.b32 _r193,26,3,_p89;selp.b32 _r41,_r193,2,_p86;setp.ne.b64 _p169,_d107,0;setp.le.u32 _p170,_r81,_r42;
-setp.eq.b64 _p171,_d24,0;selp.b32 _r294,_r41,_r40,_p3;selp.b32 _r295,_r294,1,_p171;setp.eq.b32 _p172,_r295,26;selp.b32 _r296,26,25,_p169;selp.b32 _r297,_r296,5,_p170;selp.b32 _r488,_r297,_r295,_p172;
-@_p66 bra _L29;setp.ne.b32 _p173,_r488,26;selp.b32 _r299,1,0,_p173;{ .reg .pred vote; setp.ne.u32 vote,_r299,0; vote.sync.ballot.b32 _r298,vote,_r484; }setp.eq.b32 _p174,_r298,0;@_p174 bra _L29;
-setp.eq.b32 _p175,_r488,26;selp.b32 _r304,2,_r488,_p175;setp.eq.b32 _p176,_r484,0;mov.b32 _r487,32;@_p176 bra _L30;add.s32 _r300,_r484,-1;not.b32 _r301,_r484;and.b32 _r302,_r301,_r300;
-popc.b32 _r487,_r302;_L30: shfl.sync.idx.b32 _r303,_r304,_r487,31,_r484;setp.gt.u32 _p177,_r303,25;selp.b32 _r488,24,_r303,_p177;_L29: setp.eq.b32 _p178,_r488,26;selp.b32 _r547,0,_r488,_p178;
-bra.uni _L22;_L28: { .reg .b32 tmp; mov.b64 {tmp,_r39},_d105; }add.s64 _d23,_d110,_d21;and.b32 _r197,_r39,16;setp.eq.b32 _p96,_r197,0;mov.b32 _r547,26;mov.pred _p255,-1;@_p96 bra _L31;
-add.s64 _d124,_d108,_d20;sub.s64 _d125,_d124,_d23;setp.eq.b64 _p97,_d124,_d23;abs.s64 _d126,_d125;setp.ge.u64 _p98,_d126,_d19;or.pred _p255,_p97,_p98;selp.b32 _r547,26,1,_p255;_L31:
-not.pred _p99,_p255;@_p99 bra _L22;add.s64 _d116,_d107,_d20;selp.b64 _d22,0,_d116,_p79;setp.eq.b32 _p100,_r455,1;setp.eq.b64 _p101,_d19,8;and.pred _p102,_p100,_p101;or.b64 _d128,_d22,_d23;
+setp.gt.u32 _p93,_r81,_r42;or.pred _p94,_p80,_p92;or.pred _p95,_p93,_p94;or.pred _p255,_p79,_p95;@_p66 bra _L26;selp.b32 _r196,1,0,_p255;
+{ .reg .pred vote; setp.ne.u32 vote,_r196,0; vote.sync.ballot.b32 _r195,vote,_r484; }setp.ne.b32 _p255,_r195,0;_L26: @_p255 bra _L27;bra.uni _L28;_L27: shr.u64 _d118,_d105,40;cvt.u32.u64 _r186,_d118;
+setp.eq.b32 _p81,_r186,_r187;selp.b32 _r190,3,1,_p82;selp.b32 _r40,_r190,2,_p81;selp.b32 _r193,26,3,_p89;selp.b32 _r41,_r193,2,_p86;setp.ne.b64 _p170,_d107,0;setp.le.u32 _p171,_r81,_r42;
+setp.eq.b64 _p172,_d24,0;selp.b32 _r294,_r41,_r40,_p3;selp.b32 _r295,_r294,1,_p172;setp.eq.b32 _p173,_r295,26;selp.b32 _r296,26,25,_p170;selp.b32 _r297,_r296,5,_p171;selp.b32 _r488,_r297,_r295,_p173;
+@_p66 bra _L29;setp.ne.b32 _p174,_r488,26;selp.b32 _r299,1,0,_p174;{ .reg .pred vote; setp.ne.u32 vote,_r299,0; vote.sync.ballot.b32 _r298,vote,_r484; }setp.eq.b32 _p175,_r298,0;@_p175 bra _L29;
+setp.eq.b32 _p176,_r488,26;selp.b32 _r304,2,_r488,_p176;setp.eq.b32 _p177,_r484,0;mov.b32 _r487,32;@_p177 bra _L30;add.s32 _r300,_r484,-1;not.b32 _r301,_r484;and.b32 _r302,_r301,_r300;
+popc.b32 _r487,_r302;_L30: shfl.sync.idx.b32 _r303,_r304,_r487,31,_r484;setp.gt.u32 _p178,_r303,25;selp.b32 _r488,24,_r303,_p178;_L29: setp.eq.b32 _p179,_r488,26;selp.b32 _r547,0,_r488,_p179;
+bra.uni _L22;_L28: { .reg .b32 tmp; mov.b64 {tmp,_r39},_d105; }add.s64 _d23,_d110,_d21;and.b32 _r197,_r39,16;setp.eq.b32 _p96,_r197,0;mov.b32 _r547,26;mov.pred _p256,-1;@_p96 bra _L31;
+add.s64 _d124,_d108,_d20;sub.s64 _d125,_d124,_d23;setp.eq.b64 _p97,_d124,_d23;abs.s64 _d126,_d125;setp.ge.u64 _p98,_d126,_d19;or.pred _p256,_p97,_p98;selp.b32 _r547,26,1,_p256;_L31:
+not.pred _p99,_p256;@_p99 bra _L22;add.s64 _d116,_d107,_d20;selp.b64 _d22,0,_d116,_p79;setp.eq.b32 _p100,_r455,1;setp.eq.b64 _p101,_d19,8;and.pred _p102,_p100,_p101;or.b64 _d128,_d22,_d23;
 and.b64 _d129,_d128,7;setp.eq.b64 _p103,_d129,0;and.pred _p4,_p102,_p103;mov.b64 _d271,0;@_p4 bra _L32;bra.uni _L33;_L32: ld.global.u64 _d271,[_d23];_L33: mul.wide.u32 _d127,_r81,640;
-add.s64 _d25,_d104,_d127;setp.ne.b32 _p104,_r34,0;mov.pred _p256,0;@_p104 bra _L34;add.s64 _d131,_d25,384;ld.relaxed.gpu.global.u64 _d130,[_d131];{ .reg .b32 tmp; mov.b64 {tmp,_r198},_d130; }
-setp.gt.u64 _p105,_d130,111669149695;selp.b32 _r199,24,_r198,_p105;setp.eq.b32 _p256,_r199,0;ld.relaxed.gpu.global.u64 _d132,[_d25];_L34: @_p66 bra _L35;selp.b32 _r201,1,0,_p256;
-{ .reg .pred vote; setp.ne.u32 vote,_r201,0; vote.sync.ballot.b32 _r200,vote,_r484; }setp.ne.b32 _p256,_r200,0;_L35: @_p256 bra _L36;mov.b32 _r494,0;@_p104 bra _L37;add.s64 _d134,_d25,384;
+add.s64 _d25,_d104,_d127;setp.ne.b32 _p104,_r34,0;mov.pred _p257,0;@_p104 bra _L34;add.s64 _d131,_d25,384;ld.relaxed.gpu.global.u64 _d130,[_d131];{ .reg .b32 tmp; mov.b64 {tmp,_r198},_d130; }
+setp.gt.u64 _p105,_d130,111669149695;selp.b32 _r199,24,_r198,_p105;setp.eq.b32 _p257,_r199,0;ld.relaxed.gpu.global.u64 _d132,[_d25];_L34: @_p66 bra _L35;selp.b32 _r201,1,0,_p257;
+{ .reg .pred vote; setp.ne.u32 vote,_r201,0; vote.sync.ballot.b32 _r200,vote,_r484; }setp.ne.b32 _p257,_r200,0;_L35: @_p257 bra _L36;mov.b32 _r494,0;@_p104 bra _L37;add.s64 _d134,_d25,384;
 ld.relaxed.gpu.global.u64 _d133,[_d134];{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d133; }setp.gt.u64 _p106,_d133,111669149695;selp.b32 _r45,24,_r202,_p106;mov.b32 _r492,7;setp.eq.b32 _p107,_r45,10;
 @_p107 bra _L38;setp.eq.b32 _p108,_r45,6;@_p108 bra _L38;setp.ne.b32 _p109,_r45,0;@_p109 bra _L39;mov.b32 _r492,26;bra.uni _L38;_L39: mov.b32 _r492,_r45;_L38: setp.eq.b32 _p110,_r492,26;
 selp.b32 _r494,0,_r492,_p110;_L37: @_p66 bra _L40;bar.warp.sync _r484;setp.eq.b32 _p111,_r484,0;mov.b32 _r493,32;@_p111 bra _L41;add.s32 _r203,_r484,-1;not.b32 _r204,_r484;and.b32 _r205,_r204,_r203;
@@ -474,36 +473,36 @@ bra.uni _L86;_L85: add.s64 _d185,_d184,512;ld.global.v4.u32 {_r499,_r500,_r501,_
 mov.b32 _r510,_r507;@_p156 bra _L88;add.s64 _d187,_d184,1536;ld.global.v4.u32 {_r507,_r508,_r509,_r510},[_d187];_L88: add.s64 _d29,_d14,_d273;st.global.v4.u32 [_d29],{_r284,_r285,_r286,_r287};
 @_p154 bra _L89;bra.uni _L90;_L89: add.s64 _d188,_d29,512;st.global.v4.u32 [_d188],{_r499,_r500,_r501,_r502};_L90: @_p155 bra _L91;add.s64 _d189,_d29,1024;
 st.global.v4.u32 [_d189],{_r503,_r504,_r505,_r506};_L91: @_p156 bra _L84;add.s64 _d190,_d29,1536;st.global.v4.u32 [_d190],{_r507,_r508,_r509,_r510};bra.uni _L84;_L73: sub.s64 _d19,_d19,_d27;
-setp.eq.b64 _p158,_d19,0;@_p158 bra _L46;bra.uni _L63;_L46: @_p66 bra _L92;bar.warp.sync _r484;_L92: selp.b64 _d278,256,0,_p256;_L43: { .reg .b32 tmp; mov.b64 {tmp,_r288},_d278; }
-and.b64 _d191,_d278,1;setp.ne.b64 _p159,_d191,0;and.b64 _d192,_d278,257;setp.eq.b64 _p160,_d192,0;selp.b32 _r547,_r288,26,_p159;@_p160 bra _L93;bra.uni _L22;_L93: mov.b32 _r491,0;@_p104 bra _L94;
-ld.relaxed.gpu.global.u64 _d193,[_d25];add.s64 _d195,_d25,384;ld.relaxed.gpu.global.u64 _d194,[_d195];{ .reg .b32 tmp; mov.b64 {tmp,_r289},_d194; }setp.gt.u64 _p161,_d194,111669149695;
-selp.b32 _r43,24,_r289,_p161;setp.eq.b32 _p162,_r43,0;@_p162 bra _L95;mov.b32 _r489,7;setp.eq.b32 _p163,_r43,10;@_p163 bra _L96;setp.ne.b32 _p164,_r43,6;@_p164 bra _L97;bra.uni _L96;_L97:
-mov.b32 _r489,_r43;bra.uni _L96;_L95: mov.b32 _r489,26;_L96: setp.eq.b32 _p165,_r489,26;selp.b32 _r491,0,_r489,_p165;_L94: @_p66 bra _L98;bar.warp.sync _r484;setp.eq.b32 _p166,_r484,0;
-mov.b32 _r490,32;@_p166 bra _L99;add.s32 _r290,_r484,-1;not.b32 _r291,_r484;and.b32 _r292,_r291,_r290;popc.b32 _r490,_r292;_L99: shfl.sync.idx.b32 _r44,_r491,_r490,31,_r484;mov.b32 _r491,_r44;_L98:
-setp.gt.u32 _p167,_r491,25;selp.b32 _r293,24,_r491,_p167;setp.eq.b32 _p168,_r293,0;selp.b32 _r547,26,_r293,_p168;bra.uni _L22;_L19: mov.b32 _r546,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r546,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r307,_r465,_r464,vote; @!part barrier.red.popc.u32 _r307,0,vote; }setp.ne.b32 _p181,_r547,26;
-selp.b32 _r309,1,0,_p181;{ .reg .pred vote,part; setp.ne.u32 vote,_r309,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r308,_r465,_r464,vote; @!part barrier.red.popc.u32 _r308,0,vote; }
-setp.eq.b32 _p182,_r308,0;@_p182 bra _L100;_L101: .pragma "nounroll";add.s32 _r546,_r546,1;setp.eq.b32 _p183,_r547,26;selp.b32 _r312,0,_r547,_p183;setp.eq.b32 _p184,_r546,_r312;
-selp.b32 _r311,1,0,_p184;{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r310,_r465,_r464,vote; @!part barrier.red.popc.u32 _r310,0,vote; }
-setp.eq.b32 _p185,_r310,0;@_p185 bra _L101;setp.gt.u32 _p186,_r546,25;selp.b32 _r547,24,_r546,_p186;_L100: setp.ne.b32 _p187,_r547,26;@_p187 bra _L5;setp.eq.b32 _p188,_r462,0;@_p188 bra _L102;
-mov.b32 _r314,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r314,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r313,_r465,_r464,vote; @!part barrier.red.popc.u32 _r313,0,vote; }bra.uni _L103;
-_L102: ld.b32 _r315,[_d36+8];ld.b64 _d198,[_d36];ld.relaxed.gpu.global.v2.u64 {_d196,_d197},[_d198];add.s64 _d201,_d198,16;ld.relaxed.gpu.global.v2.u64 {_d199,_d200},[_d201];add.s64 _d204,_d198,32;
-ld.relaxed.gpu.global.v2.u64 {_d202,_d203},[_d204];shr.u64 _d205,_d200,40;cvt.u32.u64 _r316,_d205;setp.ne.b32 _p189,_r316,_r315;mov.b32 _r478,2;@_p189 bra _L104;mul.wide.u32 _d208,_r81,640;
-add.s64 _d1,_d199,_d208;add.s64 _d207,_d1,384;ld.relaxed.gpu.global.u64 _d206,[_d207];{ .reg .b32 tmp; mov.b64 {tmp,_r317},_d206; }setp.gt.u64 _p190,_d206,111669149695;selp.b32 _r5,24,_r317,_p190;
-setp.eq.b32 _p191,_r5,0;@_p191 bra _L105;mov.b32 _r478,7;setp.eq.b32 _p192,_r5,10;@_p192 bra _L106;setp.ne.b32 _p193,_r5,6;@_p193 bra _L107;bra.uni _L106;_L107: mov.b32 _r478,_r5;bra.uni _L106;_L105:
-mov.b32 _r478,26;_L106: setp.eq.b32 _p194,_r478,26;@_p194 bra _L108;bra.uni _L104;_L108: setp.ne.b32 _p195,_r82,0;mov.b32 _r478,26;@_p195 bra _L104;bra.uni _L109;_L104: mov.b32 _r447,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r447,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r446,_r465,_r464,vote; @!part barrier.red.popc.u32 _r446,0,vote; }setp.eq.b32 _p248,_r478,26;
-selp.b32 _r448,0,_r478,_p248;st.shared.u32 [_r463],_r448;_L103: mov.b32 _r450,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r450,0; setp.ne.u32 part,_r464,0;
+setp.eq.b64 _p158,_d19,0;@_p158 bra _L46;bra.uni _L63;_L46: @_p66 bra _L92;bar.warp.sync _r484;_L92: selp.b64 _d278,256,0,_p257;_L43: { .reg .b32 tmp; mov.b64 {tmp,_r288},_d278; }
+and.b64 _d191,_d278,1;setp.ne.b64 _p159,_d191,0;and.b64 _d192,_d278,257;setp.ne.b64 _p160,_d192,0;selp.b32 _r547,_r288,26,_p159;@_p160 bra _L22;setp.eq.b32 _p161,_r34,0;mov.b32 _r491,0;
+@_p161 bra _L93;bra.uni _L94;_L93: ld.relaxed.gpu.global.u64 _d193,[_d25];add.s64 _d195,_d25,384;ld.relaxed.gpu.global.u64 _d194,[_d195];{ .reg .b32 tmp; mov.b64 {tmp,_r289},_d194; }
+setp.gt.u64 _p162,_d194,111669149695;selp.b32 _r43,24,_r289,_p162;mov.b32 _r489,7;setp.eq.b32 _p163,_r43,10;@_p163 bra _L95;setp.eq.b32 _p164,_r43,6;@_p164 bra _L95;setp.ne.b32 _p165,_r43,0;
+@_p165 bra _L96;mov.b32 _r489,26;bra.uni _L95;_L96: mov.b32 _r489,_r43;_L95: setp.eq.b32 _p166,_r489,26;selp.b32 _r491,0,_r489,_p166;_L94: @_p66 bra _L97;bar.warp.sync _r484;setp.eq.b32 _p167,_r484,0;
+mov.b32 _r490,32;@_p167 bra _L98;add.s32 _r290,_r484,-1;not.b32 _r291,_r484;and.b32 _r292,_r291,_r290;popc.b32 _r490,_r292;_L98: shfl.sync.idx.b32 _r44,_r491,_r490,31,_r484;mov.b32 _r491,_r44;_L97:
+setp.gt.u32 _p168,_r491,25;selp.b32 _r293,24,_r491,_p168;setp.eq.b32 _p169,_r293,0;selp.b32 _r547,26,_r293,_p169;bra.uni _L22;_L19: mov.b32 _r546,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r546,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r307,_r465,_r464,vote; @!part barrier.red.popc.u32 _r307,0,vote; }setp.ne.b32 _p182,_r547,26;
+selp.b32 _r309,1,0,_p182;{ .reg .pred vote,part; setp.ne.u32 vote,_r309,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r308,_r465,_r464,vote; @!part barrier.red.popc.u32 _r308,0,vote; }
+setp.eq.b32 _p183,_r308,0;@_p183 bra _L99;_L100: .pragma "nounroll";add.s32 _r546,_r546,1;setp.eq.b32 _p184,_r547,26;selp.b32 _r312,0,_r547,_p184;setp.eq.b32 _p185,_r546,_r312;
+selp.b32 _r311,1,0,_p185;{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r310,_r465,_r464,vote; @!part barrier.red.popc.u32 _r310,0,vote; }
+setp.eq.b32 _p186,_r310,0;@_p186 bra _L100;setp.gt.u32 _p187,_r546,25;selp.b32 _r547,24,_r546,_p187;_L99: setp.ne.b32 _p188,_r547,26;@_p188 bra _L5;setp.eq.b32 _p189,_r462,0;@_p189 bra _L101;
+mov.b32 _r314,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r314,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r313,_r465,_r464,vote; @!part barrier.red.popc.u32 _r313,0,vote; }bra.uni _L102;
+_L101: ld.b32 _r315,[_d36+8];ld.b64 _d198,[_d36];ld.relaxed.gpu.global.v2.u64 {_d196,_d197},[_d198];add.s64 _d201,_d198,16;ld.relaxed.gpu.global.v2.u64 {_d199,_d200},[_d201];add.s64 _d204,_d198,32;
+ld.relaxed.gpu.global.v2.u64 {_d202,_d203},[_d204];shr.u64 _d205,_d200,40;cvt.u32.u64 _r316,_d205;setp.ne.b32 _p190,_r316,_r315;mov.b32 _r478,2;@_p190 bra _L103;mul.wide.u32 _d208,_r81,640;
+add.s64 _d1,_d199,_d208;add.s64 _d207,_d1,384;ld.relaxed.gpu.global.u64 _d206,[_d207];{ .reg .b32 tmp; mov.b64 {tmp,_r317},_d206; }setp.gt.u64 _p191,_d206,111669149695;selp.b32 _r5,24,_r317,_p191;
+setp.eq.b32 _p192,_r5,0;@_p192 bra _L104;mov.b32 _r478,7;setp.eq.b32 _p193,_r5,10;@_p193 bra _L105;setp.ne.b32 _p194,_r5,6;@_p194 bra _L106;bra.uni _L105;_L106: mov.b32 _r478,_r5;bra.uni _L105;_L104:
+mov.b32 _r478,26;_L105: setp.eq.b32 _p195,_r478,26;@_p195 bra _L107;bra.uni _L103;_L107: setp.ne.b32 _p196,_r82,0;mov.b32 _r478,26;@_p196 bra _L103;bra.uni _L108;_L103: mov.b32 _r447,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r447,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r446,_r465,_r464,vote; @!part barrier.red.popc.u32 _r446,0,vote; }setp.eq.b32 _p249,_r478,26;
+selp.b32 _r448,0,_r478,_p249;st.shared.u32 [_r463],_r448;_L102: mov.b32 _r450,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r450,0; setp.ne.u32 part,_r464,0;
 @part barrier.red.popc.u32 _r449,_r465,_r464,vote; @!part barrier.red.popc.u32 _r449,0,vote; }ld.shared.u32 _r451,[_r463];{ .reg .pred vote,part; setp.ne.u32 vote,_r450,0; setp.ne.u32 part,_r464,0;
-@part barrier.red.popc.u32 _r452,_r465,_r464,vote; @!part barrier.red.popc.u32 _r452,0,vote; }setp.gt.u32 _p249,_r451,25;selp.b32 _r453,24,_r451,_p249;setp.eq.b32 _p250,_r453,0;
-selp.b32 _r547,26,_r453,_p250;_L5: setp.eq.b32 _p251,_r547,26;selp.b32 _r454,0,_r547,_p251;mov.b32 _v0,_r454;bra _end;_L109: ld.relaxed.gpu.global.u64 _d209,[_d1];and.b64 _d210,_d209,4294967288;
-setp.eq.b64 _p196,_d210,0;@_p196 bra _L104;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r6,_r7,_r8,_r318},[_d1+160];mov.b64 _d212,2;atom.release.gpu.global.or.b64 _d211,[_d1],_d212;
-and.b64 _d213,_d211,2;setp.ne.b64 _p197,_d213,0;@_p197 bra _L104;and.b64 _d214,_d211,1;setp.ne.b64 _p198,_d214,0;not.pred _p199,_p198;@_p199 bra _L110;mov.u64 _d269,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d215,[_d1];and.b64 _d216,_d215,1;setp.ne.b64 _p200,_d216,0;not.pred _p201,_p200;@_p201 bra _L110;bra.uni _L111;_L110: mov.b64 _d228,3;
+@part barrier.red.popc.u32 _r452,_r465,_r464,vote; @!part barrier.red.popc.u32 _r452,0,vote; }setp.gt.u32 _p250,_r451,25;selp.b32 _r453,24,_r451,_p250;setp.eq.b32 _p251,_r453,0;
+selp.b32 _r547,26,_r453,_p251;_L5: setp.eq.b32 _p252,_r547,26;selp.b32 _r454,0,_r547,_p252;mov.b32 _v0,_r454;bra _end;_L108: ld.relaxed.gpu.global.u64 _d209,[_d1];and.b64 _d210,_d209,4294967288;
+setp.eq.b64 _p197,_d210,0;@_p197 bra _L103;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r6,_r7,_r8,_r318},[_d1+160];mov.b64 _d212,2;atom.release.gpu.global.or.b64 _d211,[_d1],_d212;
+and.b64 _d213,_d211,2;setp.ne.b64 _p198,_d213,0;@_p198 bra _L103;and.b64 _d214,_d211,1;setp.ne.b64 _p199,_d214,0;not.pred _p200,_p199;@_p200 bra _L109;mov.u64 _d269,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d215,[_d1];and.b64 _d216,_d215,1;setp.ne.b64 _p201,_d216,0;not.pred _p202,_p201;@_p202 bra _L109;bra.uni _L110;_L109: mov.b64 _d228,3;
 atom.acquire.gpu.global.xor.b64 _d227,[_d1],_d228;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d227; }cvt.u32.u64 _r321,_d227;shr.u32 _r322,_r321,3;sub.s32 _r10,_r9,_r322;shr.u64 _d229,_d227,2;
-and.b64 _d230,_d229,1;setp.ne.b64 _p212,_d230,0;setp.eq.b32 _p213,_r322,0;or.pred _p214,_p212,_p213;mov.b32 _r471,_r10;@_p214 bra _L112;bra.uni _L113;_L112: setp.eq.b32 _p245,_r471,_r10;
-@_p245 bra _L114;and.b32 _r30,_r8,1;setp.eq.b32 _p246,_r30,0;@_p246 bra _L115;bra.uni _L116;_L115: fence.acq_rel.gpu;bra.uni _L117;_L118: setp.eq.b32 _p243,_r468,0;@_p243 bra _L112;
-add.s32 _r471,_r468,_r471;sub.s32 _r469,_r471,_r9;_L119: setp.lt.s32 _p244,_r469,0;@_p244 bra _L113;bra.uni _L112;_L113: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r323,_r471,_r12;
+and.b64 _d230,_d229,1;setp.ne.b64 _p213,_d230,0;setp.eq.b32 _p214,_r322,0;or.pred _p215,_p213,_p214;mov.b32 _r471,_r10;@_p215 bra _L111;bra.uni _L112;_L111: setp.eq.b32 _p246,_r471,_r10;
+@_p246 bra _L113;and.b32 _r30,_r8,1;setp.eq.b32 _p247,_r30,0;@_p247 bra _L114;bra.uni _L115;_L114: fence.acq_rel.gpu;bra.uni _L116;_L117: setp.eq.b32 _p244,_r468,0;@_p244 bra _L111;
+add.s32 _r471,_r468,_r471;sub.s32 _r469,_r471,_r9;_L118: setp.lt.s32 _p245,_r469,0;@_p245 bra _L112;bra.uni _L111;_L112: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r323,_r471,_r12;
 shr.u32 _r324,_r323,5;mul.wide.u32 _d247,_r324,8;add.s64 _d232,_d2,_d247;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r325,_r471,32;and.b32 _r326,_r325,_r12;shr.u32 _r327,_r326,5;
 mul.wide.u32 _d248,_r327,8;add.s64 _d234,_d2,_d248;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r328,_r471,64;and.b32 _r329,_r328,_r12;shr.u32 _r330,_r329,5;mul.wide.u32 _d249,_r330,8;
 add.s64 _d236,_d2,_d249;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r331,_r471,96;and.b32 _r332,_r331,_r12;shr.u32 _r333,_r332,5;mul.wide.u32 _d250,_r333,8;add.s64 _d238,_d2,_d250;
@@ -511,40 +510,40 @@ ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r334,_r471,128;and.b32 _r335,_r
 ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r337,_r471,160;and.b32 _r338,_r337,_r12;shr.u32 _r339,_r338,5;mul.wide.u32 _d252,_r339,8;add.s64 _d242,_d2,_d252;
 ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r340,_r471,192;and.b32 _r341,_r340,_r12;shr.u32 _r342,_r341,5;mul.wide.u32 _d253,_r342,8;add.s64 _d244,_d2,_d253;
 ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r343,_r471,224;and.b32 _r344,_r343,_r12;shr.u32 _r345,_r344,5;mul.wide.u32 _d254,_r345,8;add.s64 _d246,_d2,_d254;
-ld.relaxed.gpu.global.u64 _d245,[_d246];cvt.u32.u64 _r346,_d231;max.u32 _r20,_r6,32;and.b32 _r347,_r471,_r20;setp.ne.b32 _p215,_r347,0;selp.b32 _r348,-1,0,_p215;xor.b32 _r349,_r346,_r348;
-and.b32 _r350,_r471,31;shr.u32 _r351,_r349,_r350;not.b32 _r21,_r351;setp.eq.b32 _p216,_r21,0;mov.b32 _r467,32;@_p216 bra _L120;add.s32 _r352,_r21,-1;not.b32 _r353,_r21;and.b32 _r354,_r353,_r352;
-popc.b32 _r467,_r354;_L120: and.b32 _r19,_r471,-32;add.s32 _r471,_r467,_r471;sub.s32 _r355,_r471,_r19;add.s32 _r356,_r355,-32;setp.lt.s32 _p217,_r356,0;@_p217 bra _L121;cvt.u32.u64 _r357,_d233;
-and.b32 _r358,_r471,_r20;setp.ne.b32 _p218,_r358,0;selp.b32 _r359,-1,0,_p218;xor.b32 _r360,_r357,_r359;and.b32 _r361,_r471,31;shr.u32 _r362,_r360,_r361;not.b32 _r23,_r362;setp.eq.b32 _p219,_r23,0;
-mov.b32 _r470,32;@_p219 bra _L122;add.s32 _r363,_r23,-1;not.b32 _r364,_r23;and.b32 _r365,_r364,_r363;popc.b32 _r470,_r365;_L122: add.s32 _r471,_r470,_r471;_L121: sub.s32 _r366,_r471,_r19;
-add.s32 _r367,_r366,-64;setp.lt.s32 _p220,_r367,0;@_p220 bra _L123;cvt.u32.u64 _r13,_d235;and.b32 _r368,_r471,_r20;setp.ne.b32 _p221,_r368,0;selp.b32 _r369,-1,0,_p221;xor.b32 _r370,_r13,_r369;
-and.b32 _r371,_r471,31;shr.u32 _r372,_r370,_r371;not.b32 _r24,_r372;setp.eq.b32 _p222,_r24,0;mov.b32 _r472,32;@_p222 bra _L124;add.s32 _r373,_r24,-1;not.b32 _r374,_r24;and.b32 _r375,_r374,_r373;
-popc.b32 _r472,_r375;_L124: add.s32 _r471,_r472,_r471;_L123: sub.s32 _r376,_r471,_r19;add.s32 _r377,_r376,-96;setp.lt.s32 _p223,_r377,0;@_p223 bra _L125;cvt.u32.u64 _r14,_d237;
-and.b32 _r378,_r471,_r20;setp.ne.b32 _p224,_r378,0;selp.b32 _r379,-1,0,_p224;xor.b32 _r380,_r14,_r379;and.b32 _r381,_r471,31;shr.u32 _r382,_r380,_r381;not.b32 _r25,_r382;setp.eq.b32 _p225,_r25,0;
-mov.b32 _r473,32;@_p225 bra _L126;add.s32 _r383,_r25,-1;not.b32 _r384,_r25;and.b32 _r385,_r384,_r383;popc.b32 _r473,_r385;_L126: add.s32 _r471,_r473,_r471;_L125: sub.s32 _r386,_r471,_r19;
-add.s32 _r387,_r386,-128;setp.lt.s32 _p226,_r387,0;@_p226 bra _L127;cvt.u32.u64 _r15,_d239;and.b32 _r388,_r471,_r20;setp.ne.b32 _p227,_r388,0;selp.b32 _r389,-1,0,_p227;xor.b32 _r390,_r15,_r389;
-and.b32 _r391,_r471,31;shr.u32 _r392,_r390,_r391;not.b32 _r26,_r392;setp.eq.b32 _p228,_r26,0;mov.b32 _r474,32;@_p228 bra _L128;add.s32 _r393,_r26,-1;not.b32 _r394,_r26;and.b32 _r395,_r394,_r393;
-popc.b32 _r474,_r395;_L128: add.s32 _r471,_r474,_r471;_L127: sub.s32 _r396,_r471,_r19;add.s32 _r397,_r396,-160;setp.lt.s32 _p229,_r397,0;@_p229 bra _L129;cvt.u32.u64 _r16,_d241;
-and.b32 _r398,_r471,_r20;setp.ne.b32 _p230,_r398,0;selp.b32 _r399,-1,0,_p230;xor.b32 _r400,_r16,_r399;and.b32 _r401,_r471,31;shr.u32 _r402,_r400,_r401;not.b32 _r27,_r402;setp.eq.b32 _p231,_r27,0;
-mov.b32 _r475,32;@_p231 bra _L130;add.s32 _r403,_r27,-1;not.b32 _r404,_r27;and.b32 _r405,_r404,_r403;popc.b32 _r475,_r405;_L130: add.s32 _r471,_r475,_r471;_L129: sub.s32 _r406,_r471,_r19;
-add.s32 _r407,_r406,-192;setp.lt.s32 _p232,_r407,0;@_p232 bra _L131;cvt.u32.u64 _r17,_d243;and.b32 _r408,_r471,_r20;setp.ne.b32 _p233,_r408,0;selp.b32 _r409,-1,0,_p233;xor.b32 _r410,_r17,_r409;
-and.b32 _r411,_r471,31;shr.u32 _r412,_r410,_r411;not.b32 _r28,_r412;setp.eq.b32 _p234,_r28,0;mov.b32 _r476,32;@_p234 bra _L132;add.s32 _r413,_r28,-1;not.b32 _r414,_r28;and.b32 _r415,_r414,_r413;
-popc.b32 _r476,_r415;_L132: add.s32 _r471,_r476,_r471;_L131: sub.s32 _r416,_r471,_r19;add.s32 _r417,_r416,-224;setp.lt.s32 _p235,_r417,0;@_p235 bra _L133;cvt.u32.u64 _r18,_d245;
-and.b32 _r418,_r471,_r20;setp.ne.b32 _p236,_r418,0;selp.b32 _r419,-1,0,_p236;xor.b32 _r420,_r18,_r419;and.b32 _r421,_r471,31;shr.u32 _r422,_r420,_r421;not.b32 _r29,_r422;setp.eq.b32 _p237,_r29,0;
-mov.b32 _r477,32;@_p237 bra _L134;add.s32 _r423,_r29,-1;not.b32 _r424,_r29;and.b32 _r425,_r424,_r423;popc.b32 _r477,_r425;_L134: add.s32 _r471,_r477,_r471;_L133: add.s32 _r426,_r19,256;
-setp.ne.b32 _p238,_r471,_r426;sub.s32 _r469,_r471,_r9;setp.lt.s32 _p239,_r469,0;and.pred _p240,_p238,_p239;@_p240 bra _L135;bra.uni _L119;_L135: and.b32 _r427,_r471,31;or.b32 _r428,_r427,32;
+ld.relaxed.gpu.global.u64 _d245,[_d246];cvt.u32.u64 _r346,_d231;max.u32 _r20,_r6,32;and.b32 _r347,_r471,_r20;setp.ne.b32 _p216,_r347,0;selp.b32 _r348,-1,0,_p216;xor.b32 _r349,_r346,_r348;
+and.b32 _r350,_r471,31;shr.u32 _r351,_r349,_r350;not.b32 _r21,_r351;setp.eq.b32 _p217,_r21,0;mov.b32 _r467,32;@_p217 bra _L119;add.s32 _r352,_r21,-1;not.b32 _r353,_r21;and.b32 _r354,_r353,_r352;
+popc.b32 _r467,_r354;_L119: and.b32 _r19,_r471,-32;add.s32 _r471,_r467,_r471;sub.s32 _r355,_r471,_r19;add.s32 _r356,_r355,-32;setp.lt.s32 _p218,_r356,0;@_p218 bra _L120;cvt.u32.u64 _r357,_d233;
+and.b32 _r358,_r471,_r20;setp.ne.b32 _p219,_r358,0;selp.b32 _r359,-1,0,_p219;xor.b32 _r360,_r357,_r359;and.b32 _r361,_r471,31;shr.u32 _r362,_r360,_r361;not.b32 _r23,_r362;setp.eq.b32 _p220,_r23,0;
+mov.b32 _r470,32;@_p220 bra _L121;add.s32 _r363,_r23,-1;not.b32 _r364,_r23;and.b32 _r365,_r364,_r363;popc.b32 _r470,_r365;_L121: add.s32 _r471,_r470,_r471;_L120: sub.s32 _r366,_r471,_r19;
+add.s32 _r367,_r366,-64;setp.lt.s32 _p221,_r367,0;@_p221 bra _L122;cvt.u32.u64 _r13,_d235;and.b32 _r368,_r471,_r20;setp.ne.b32 _p222,_r368,0;selp.b32 _r369,-1,0,_p222;xor.b32 _r370,_r13,_r369;
+and.b32 _r371,_r471,31;shr.u32 _r372,_r370,_r371;not.b32 _r24,_r372;setp.eq.b32 _p223,_r24,0;mov.b32 _r472,32;@_p223 bra _L123;add.s32 _r373,_r24,-1;not.b32 _r374,_r24;and.b32 _r375,_r374,_r373;
+popc.b32 _r472,_r375;_L123: add.s32 _r471,_r472,_r471;_L122: sub.s32 _r376,_r471,_r19;add.s32 _r377,_r376,-96;setp.lt.s32 _p224,_r377,0;@_p224 bra _L124;cvt.u32.u64 _r14,_d237;
+and.b32 _r378,_r471,_r20;setp.ne.b32 _p225,_r378,0;selp.b32 _r379,-1,0,_p225;xor.b32 _r380,_r14,_r379;and.b32 _r381,_r471,31;shr.u32 _r382,_r380,_r381;not.b32 _r25,_r382;setp.eq.b32 _p226,_r25,0;
+mov.b32 _r473,32;@_p226 bra _L125;add.s32 _r383,_r25,-1;not.b32 _r384,_r25;and.b32 _r385,_r384,_r383;popc.b32 _r473,_r385;_L125: add.s32 _r471,_r473,_r471;_L124: sub.s32 _r386,_r471,_r19;
+add.s32 _r387,_r386,-128;setp.lt.s32 _p227,_r387,0;@_p227 bra _L126;cvt.u32.u64 _r15,_d239;and.b32 _r388,_r471,_r20;setp.ne.b32 _p228,_r388,0;selp.b32 _r389,-1,0,_p228;xor.b32 _r390,_r15,_r389;
+and.b32 _r391,_r471,31;shr.u32 _r392,_r390,_r391;not.b32 _r26,_r392;setp.eq.b32 _p229,_r26,0;mov.b32 _r474,32;@_p229 bra _L127;add.s32 _r393,_r26,-1;not.b32 _r394,_r26;and.b32 _r395,_r394,_r393;
+popc.b32 _r474,_r395;_L127: add.s32 _r471,_r474,_r471;_L126: sub.s32 _r396,_r471,_r19;add.s32 _r397,_r396,-160;setp.lt.s32 _p230,_r397,0;@_p230 bra _L128;cvt.u32.u64 _r16,_d241;
+and.b32 _r398,_r471,_r20;setp.ne.b32 _p231,_r398,0;selp.b32 _r399,-1,0,_p231;xor.b32 _r400,_r16,_r399;and.b32 _r401,_r471,31;shr.u32 _r402,_r400,_r401;not.b32 _r27,_r402;setp.eq.b32 _p232,_r27,0;
+mov.b32 _r475,32;@_p232 bra _L129;add.s32 _r403,_r27,-1;not.b32 _r404,_r27;and.b32 _r405,_r404,_r403;popc.b32 _r475,_r405;_L129: add.s32 _r471,_r475,_r471;_L128: sub.s32 _r406,_r471,_r19;
+add.s32 _r407,_r406,-192;setp.lt.s32 _p233,_r407,0;@_p233 bra _L130;cvt.u32.u64 _r17,_d243;and.b32 _r408,_r471,_r20;setp.ne.b32 _p234,_r408,0;selp.b32 _r409,-1,0,_p234;xor.b32 _r410,_r17,_r409;
+and.b32 _r411,_r471,31;shr.u32 _r412,_r410,_r411;not.b32 _r28,_r412;setp.eq.b32 _p235,_r28,0;mov.b32 _r476,32;@_p235 bra _L131;add.s32 _r413,_r28,-1;not.b32 _r414,_r28;and.b32 _r415,_r414,_r413;
+popc.b32 _r476,_r415;_L131: add.s32 _r471,_r476,_r471;_L130: sub.s32 _r416,_r471,_r19;add.s32 _r417,_r416,-224;setp.lt.s32 _p236,_r417,0;@_p236 bra _L132;cvt.u32.u64 _r18,_d245;
+and.b32 _r418,_r471,_r20;setp.ne.b32 _p237,_r418,0;selp.b32 _r419,-1,0,_p237;xor.b32 _r420,_r18,_r419;and.b32 _r421,_r471,31;shr.u32 _r422,_r420,_r421;not.b32 _r29,_r422;setp.eq.b32 _p238,_r29,0;
+mov.b32 _r477,32;@_p238 bra _L133;add.s32 _r423,_r29,-1;not.b32 _r424,_r29;and.b32 _r425,_r424,_r423;popc.b32 _r477,_r425;_L133: add.s32 _r471,_r477,_r471;_L132: add.s32 _r426,_r19,256;
+setp.ne.b32 _p239,_r471,_r426;sub.s32 _r469,_r471,_r9;setp.lt.s32 _p240,_r469,0;and.pred _p241,_p239,_p240;@_p241 bra _L134;bra.uni _L118;_L134: and.b32 _r427,_r471,31;or.b32 _r428,_r427,32;
 mov.b64 _d258,1;shl.b64 _d257,_d258,_r428;and.b32 _r429,_r471,_r12;shr.u32 _r430,_r429,5;mul.wide.u32 _d259,_r430,8;add.s64 _d256,_d2,_d259;atom.relaxed.gpu.global.or.b64 _d255,[_d256],_d257;
-and.b32 _r431,_r471,_r20;setp.ne.b32 _p241,_r431,0;cvt.u32.u64 _r432,_d255;selp.b32 _r433,-1,0,_p241;xor.b32 _r434,_r432,_r433;shr.u32 _r435,_r434,_r427;not.b32 _r22,_r435;setp.eq.b32 _p242,_r22,0;
-mov.b32 _r468,32;@_p242 bra _L118;add.s32 _r436,_r22,-1;not.b32 _r437,_r22;and.b32 _r438,_r437,_r436;popc.b32 _r468,_r438;bra.uni _L118;_L111: mov.b32 _r466,0;bra.uni _L136;_L137:
-ld.relaxed.gpu.global.u64 _d222,[_d1];and.b64 _d223,_d222,1;setp.ne.b64 _p205,_d223,0;not.pred _p206,_p205;@_p206 bra _L110;_L136: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d269;
-ld.b64 _d217,[_d1+192];ld.b64 _d218,[_d217];shr.u64 _d219,_d218,3;setp.le.u64 _p202,_d6,_d219;@_p202 bra _L138;add.s32 _r466,_r466,1;setp.eq.b32 _p203,_r466,8;mov.b64 _d269,_d5;@_p203 bra _L139;_L138:
-setp.gt.u64 _p204,_d6,32000;@_p204 bra _L140;bra.uni _L137;_L140: shr.u64 _d220,_d6,7;min.u64 _d221,_d220,4000;cvt.u32.u64 _r319,_d221;nanosleep.u32 _r319;bra.uni _L137;_L116: fence.acq_rel.sys;_L117:
-and.b32 _r440,_r471,65535;prmt.b32 _r439,_r440,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r439;setp.eq.b64 _p247,_d4,0;@_p247 bra _L114;@_p246 bra _L141;bra.uni _L142;_L141: fence.acq_rel.gpu;
-bra.uni _L143;_L142: fence.acq_rel.sys;_L143: shr.u32 _r441,_r439,8;prmt.b32 _r442,_r7,0,0x123U;shr.u32 _r443,_r442,8;cvt.u64.u32 _d261,_r443;shl.b64 _d262,_d261,32;cvt.u64.u32 _d263,_r441;
-or.b64 _d260,_d262,_d263;st.mmio.relaxed.sys.global.u64 [_d4],_d260;_L114: sub.s32 _r445,_r471,_r10;mul.wide.u32 _d266,_r445,8;not.b64 _d267,_d266;mov.u32 _r444,%%lanemask_lt; shr.u32 _r444,_r444,31;
-cvt.u64.u32 _d268,_r444;or.b64 _d265,_d268,_d267;atom.release.gpu.global.add.u64 _d264,[_d1],_d265;bra.uni _L104;_L139: ld.relaxed.gpu.global.u64 _d270,[_d207];_L144: .pragma "nounroll";
-shr.u64 _d7,_d270,32;setp.ne.b64 _p207,_d7,0;@_p207 bra _L145;or.b64 _d224,_d270,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d207],_d270,_d224;setp.eq.b64 _p211,_d8,_d270;mov.b32 _r478,6;
-mov.b64 _d270,_d8;@_p211 bra _L146;bra.uni _L144;_L145: cvt.u32.u64 _r320,_d7;setp.gt.u64 _p208,_d270,111669149695;selp.b32 _r11,24,_r320,_p208;mov.b32 _r478,7;setp.eq.b32 _p209,_r11,6;
-@_p209 bra _L146;setp.eq.b32 _p210,_r11,10;@_p210 bra _L146;mov.b32 _r478,_r11;_L146: mov.b64 _d226,4;atom.relaxed.gpu.global.or.b64 _d225,[_d1],_d226;bra.uni _L104;_end: mov.b32 %0,_v0;})ptx"
+and.b32 _r431,_r471,_r20;setp.ne.b32 _p242,_r431,0;cvt.u32.u64 _r432,_d255;selp.b32 _r433,-1,0,_p242;xor.b32 _r434,_r432,_r433;shr.u32 _r435,_r434,_r427;not.b32 _r22,_r435;setp.eq.b32 _p243,_r22,0;
+mov.b32 _r468,32;@_p243 bra _L117;add.s32 _r436,_r22,-1;not.b32 _r437,_r22;and.b32 _r438,_r437,_r436;popc.b32 _r468,_r438;bra.uni _L117;_L110: mov.b32 _r466,0;bra.uni _L135;_L136:
+ld.relaxed.gpu.global.u64 _d222,[_d1];and.b64 _d223,_d222,1;setp.ne.b64 _p206,_d223,0;not.pred _p207,_p206;@_p207 bra _L109;_L135: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d269;
+ld.b64 _d217,[_d1+192];ld.b64 _d218,[_d217];shr.u64 _d219,_d218,3;setp.le.u64 _p203,_d6,_d219;@_p203 bra _L137;add.s32 _r466,_r466,1;setp.eq.b32 _p204,_r466,8;mov.b64 _d269,_d5;@_p204 bra _L138;_L137:
+setp.gt.u64 _p205,_d6,32000;@_p205 bra _L139;bra.uni _L136;_L139: shr.u64 _d220,_d6,7;min.u64 _d221,_d220,4000;cvt.u32.u64 _r319,_d221;nanosleep.u32 _r319;bra.uni _L136;_L115: fence.acq_rel.sys;_L116:
+and.b32 _r440,_r471,65535;prmt.b32 _r439,_r440,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r439;setp.eq.b64 _p248,_d4,0;@_p248 bra _L113;@_p247 bra _L140;bra.uni _L141;_L140: fence.acq_rel.gpu;
+bra.uni _L142;_L141: fence.acq_rel.sys;_L142: shr.u32 _r441,_r439,8;prmt.b32 _r442,_r7,0,0x123U;shr.u32 _r443,_r442,8;cvt.u64.u32 _d261,_r443;shl.b64 _d262,_d261,32;cvt.u64.u32 _d263,_r441;
+or.b64 _d260,_d262,_d263;st.mmio.relaxed.sys.global.u64 [_d4],_d260;_L113: sub.s32 _r445,_r471,_r10;mul.wide.u32 _d266,_r445,8;not.b64 _d267,_d266;mov.u32 _r444,%%lanemask_lt; shr.u32 _r444,_r444,31;
+cvt.u64.u32 _d268,_r444;or.b64 _d265,_d268,_d267;atom.release.gpu.global.add.u64 _d264,[_d1],_d265;bra.uni _L103;_L138: ld.relaxed.gpu.global.u64 _d270,[_d207];_L143: .pragma "nounroll";
+shr.u64 _d7,_d270,32;setp.ne.b64 _p208,_d7,0;@_p208 bra _L144;or.b64 _d224,_d270,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d207],_d270,_d224;setp.eq.b64 _p212,_d8,_d270;mov.b32 _r478,6;
+mov.b64 _d270,_d8;@_p212 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r320,_d7;setp.gt.u64 _p209,_d270,111669149695;selp.b32 _r11,24,_r320,_p209;mov.b32 _r478,7;setp.eq.b32 _p210,_r11,6;
+@_p210 bra _L145;setp.eq.b32 _p211,_r11,10;@_p211 bra _L145;mov.b32 _r478,_r11;_L145: mov.b64 _d226,4;atom.relaxed.gpu.global.or.b64 _d225,[_d1],_d226;bra.uni _L103;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -605,72 +604,72 @@ and.pred _p94,_p7,_p91;and.pred _p95,_p6,_p94;shr.u64 _d135,_d27,48;cvt.u32.u64 
 setp.ne.b64 _p99,_d121,0;and.pred _p100,_p99,_p98;@_p100 bra _L17;bra.uni _L18;_L17: add.s64 _d300,_d124,_d30;and.b32 _r133,_r37,16;setp.eq.b32 _p104,_r133,0;mov.b32 _r416,26;mov.pred _p284,-1;
 @_p104 bra _L19;add.s64 _d136,_d122,_d28;sub.s64 _d137,_d136,_d300;setp.eq.b64 _p105,_d136,_d300;abs.s64 _d138,_d137;setp.ge.u64 _p106,_d138,_d299;or.pred _p284,_p105,_p106;selp.b32 _r416,26,1,_p284;
 _L19: not.pred _p107,_p284;@_p107 bra _L13;add.s64 _d31,_d121,_d28;mul.wide.u32 _d139,_r74,640;add.s64 _d33,_d118,_d139;setp.eq.b64 _p108,_d299,8;or.b64 _d140,_d300,_d31;and.b64 _d141,_d140,7;
-setp.eq.b64 _p109,_d141,0;and.pred _p8,_p108,_p109;mov.b64 _d298,0;@_p8 bra _L20;bra.uni _L21;_L20: ld.global.u64 _d298,[_d300];_L21: add.s64 _d143,_d33,384;ld.relaxed.gpu.global.u64 _d142,[_d143];
-{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d142; }setp.gt.u64 _p110,_d142,111669149695;selp.b32 _r45,24,_r134,_p110;setp.eq.b32 _p111,_r45,0;ld.relaxed.gpu.global.u64 _d144,[_d33];@_p111 bra _L22;
-ld.relaxed.gpu.global.u64 _d145,[_d143];{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d145; }setp.gt.u64 _p112,_d145,111669149695;selp.b32 _r46,24,_r135,_p112;mov.b32 _r419,7;setp.eq.b32 _p113,_r46,10;
-@_p113 bra _L23;setp.eq.b32 _p114,_r46,6;@_p114 bra _L23;setp.ne.b32 _p115,_r46,0;@_p115 bra _L24;mov.b32 _r419,26;bra.uni _L23;_L18: selp.b32 _r123,26,3,_p7;selp.b32 _r124,_r123,2,_p91;
+setp.eq.b64 _p109,_d141,0;and.pred _p8,_p108,_p109;mov.b64 _d298,0;@_p8 bra _L20;bra.uni _L21;_L20: ld.global.u64 _d298,[_d300];_L21: add.s64 _d180,_d33,384;ld.relaxed.gpu.global.u64 _d142,[_d180];
+{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d142; }setp.gt.u64 _p110,_d142,111669149695;selp.b32 _r44,24,_r134,_p110;setp.eq.b32 _p111,_r44,0;ld.relaxed.gpu.global.u64 _d143,[_d33];@_p111 bra _L22;
+ld.relaxed.gpu.global.u64 _d144,[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d144; }setp.gt.u64 _p112,_d144,111669149695;selp.b32 _r45,24,_r135,_p112;mov.b32 _r419,7;setp.eq.b32 _p113,_r45,10;
+@_p113 bra _L23;setp.eq.b32 _p114,_r45,6;@_p114 bra _L23;setp.ne.b32 _p115,_r45,0;@_p115 bra _L24;mov.b32 _r419,26;bra.uni _L23;_L18: selp.b32 _r123,26,3,_p7;selp.b32 _r124,_r123,2,_p91;
 shr.u32 _r125,_r37,8;setp.eq.b32 _p101,_r125,_r38;selp.b32 _r126,3,1,_p87;selp.b32 _r127,_r126,2,_p101;selp.b32 _r128,_r124,_r127,_p6;selp.b32 _r129,_r128,1,_p86;setp.eq.b32 _p102,_r129,26;
-selp.b32 _r130,26,25,_p99;selp.b32 _r131,_r130,5,_p96;selp.b32 _r132,_r131,_r129,_p102;setp.eq.b32 _p103,_r132,26;selp.b32 _r416,0,_r132,_p103;bra.uni _L13;_L24: mov.b32 _r419,_r46;_L23:
+selp.b32 _r130,26,25,_p99;selp.b32 _r131,_r130,5,_p96;selp.b32 _r132,_r131,_r129,_p102;setp.eq.b32 _p103,_r132,26;selp.b32 _r416,0,_r132,_p103;bra.uni _L13;_L24: mov.b32 _r419,_r45;_L23:
 setp.ne.b32 _p116,_r419,26;@_p116 bra _L25;_L22: @_p8 bra _L26;bra.uni _L27;_L26: st.global.u64 [_d31],_d298;_L28: selp.b64 _d306,256,0,_p111;bra.uni _L29;_L27: setp.eq.b64 _p85,_d121,0;
-selp.b64 _d301,0,_d31,_p85;_L30: .pragma "nounroll";min.u64 _d34,_d299,1073741824;sub.s64 _d148,_d300,_d301;cvt.u32.u64 _r136,_d148;and.b32 _r47,_r136,15;cvt.u32.u64 _r48,_d34;cvt.u32.u64 _r137,_d301;
-neg.s32 _r138,_r137;and.b32 _r49,_r138,15;setp.lt.u32 _p117,_r49,_r47;selp.b32 _r50,16,0,_p117;or.b32 _r139,_r50,_r49;min.u32 _r51,_r139,_r48;sub.s32 _r140,_r48,_r51;neg.s32 _r141,_r136;
-and.b32 _r52,_r141,15;max.u32 _r142,_r140,_r52;sub.s32 _r53,_r142,_r52;and.b32 _r54,_r53,-16;or.b64 _d150,_d34,_d300;or.b64 _d151,_d150,_d301;cvt.u32.u64 _r55,_d151;and.b32 _r143,_r55,7;
-setp.ne.b32 _p118,_r143,0;setp.eq.b32 _p281,_r48,_r54;@_p118 bra _L31;bra.uni _L32;_L31: and.b32 _r144,_r55,3;setp.eq.b32 _p119,_r144,0;@_p119 bra _L33;@_p281 bra _L34;add.s32 _r145,_r50,_r49;
-min.u32 _r146,_r145,_r48;sub.s32 _r147,_r48,_r146;min.u32 _r148,_r147,_r52;add.s32 _r149,_r148,_r146;sub.s32 _r150,_r48,_r149;and.b32 _r151,_r150,-16;sub.s32 _r152,_r48,_r151;max.u32 _r57,_r152,1;
-mov.b32 _r421,0;_L35: .pragma "nounroll";setp.lt.u32 _p120,_r421,_r51;selp.b32 _r154,0,_r54,_p120;add.s32 _r155,_r154,_r421;cvt.u64.u32 _d154,_r155;add.s64 _d153,_d301,_d154;add.s64 _d152,_d300,_d154;
-ld.global.u8 _r153,[_d152];st.global.u8 [_d153],_r153;add.s32 _r421,_r421,1;setp.eq.b32 _p121,_r57,_r421;@_p121 bra _L34;bra.uni _L35;_L32: @_p281 bra _L34;sub.s32 _r56,_r48,_r54;mov.b32 _r420,0;_L36:
-.pragma "nounroll";setp.lt.u32 _p124,_r420,_r51;selp.b32 _r159,0,_r54,_p124;add.s32 _r160,_r159,_r420;cvt.u64.u32 _d161,_r160;add.s64 _d160,_d301,_d161;add.s64 _d159,_d300,_d161;
-ld.global.u64 _d158,[_d159];st.global.u64 [_d160],_d158;add.s32 _r420,_r420,8;setp.lt.u32 _p125,_r420,_r56;@_p125 bra _L36;bra.uni _L34;_L33: @_p281 bra _L34;sub.s32 _r58,_r48,_r54;mov.b32 _r422,0;
-_L37: .pragma "nounroll";setp.lt.u32 _p122,_r422,_r51;selp.b32 _r157,0,_r54,_p122;add.s32 _r158,_r157,_r422;cvt.u64.u32 _d157,_r158;add.s64 _d156,_d301,_d157;add.s64 _d155,_d300,_d157;
-ld.global.u32 _r156,[_d155];st.global.u32 [_d156],_r156;add.s32 _r422,_r422,4;setp.lt.u32 _p123,_r422,_r58;@_p123 bra _L37;_L34: setp.ne.b32 _p126,_r47,0;@_p126 bra _L38;bra.uni _L39;_L38:
-setp.gt.s32 _p127,_r53,15;@_p127 bra _L40;bra.uni _L41;_L40: cvt.u64.u32 _d149,_r51;add.s64 _d305,_d301,_d149;add.s64 _d35,_d300,_d149;cvt.u32.u64 _r61,_d35;add.s32 _r161,_r50,_r49;
-cvt.u64.u32 _d162,_r161;min.u64 _d163,_d299,_d162;add.s64 _d164,_d300,_d163;and.b64 _d165,_d164,-16;add.s64 _d304,_d165,16;min.u32 _r162,_r161,_r48;sub.s32 _r163,_r48,_r162;min.u32 _r164,_r163,_r52;
-sub.s32 _r165,_r48,_r164;sub.s32 _r166,_r165,_r162;and.b32 _r167,_r166,-16;add.s32 _r436,_r167,-16;bra.uni _L42;_L43: add.s64 _d168,_d305,16;shf.r.wrap.b32 _r174,_r445,_r444,_r172;
-shf.r.wrap.b32 _r175,_r444,_r443,_r172;shf.r.wrap.b32 _r176,_r443,_r442,_r172;shf.r.wrap.b32 _r177,_r442,_r441,_r172;st.global.v4.u32 [_d168],{_r174,_r175,_r176,_r177};_L44: add.s64 _d305,_d305,32;
-add.s64 _d304,_d304,32;add.s32 _r63,_r436,-32;add.s32 _r178,_r436,-16;setp.gt.s32 _p133,_r178,0;mov.b32 _r436,_r63;@_p133 bra _L42;bra.uni _L41;_L42: .pragma "nounroll";add.s32 _r62,_r436,16;
-setp.gt.s32 _p128,_r62,0;mov.b32 _r462,0;mov.b32 _r456,_r462;mov.b32 _r457,_r462;mov.b32 _r458,_r462;mov.b32 _r459,_r462;mov.b32 _r460,_r462;mov.b32 _r461,_r462;mov.b32 _r450,_r462;
-mov.b32 _r455,_r462;@_p128 bra _L45;bra.uni _L46;_L45: add.s64 _d166,_d304,-16;ld.global.v4.u32 {_r455,_r450,_r461,_r460},[_d166];ld.global.v4.u32 {_r459,_r458,_r457,_r456},[_d304];_L46:
-setp.lt.s32 _p129,_r62,17;mov.b32 _r65,_r462;mov.b32 _r66,_r462;mov.b32 _r67,_r462;mov.b32 _r68,_r462;mov.b32 _r69,_r462;mov.b32 _r70,_r462;mov.b32 _r445,_r462;@_p129 bra _L47;
-ld.global.v4.u32 {_r445,_r70,_r69,_r68},[_d304];add.s64 _d167,_d304,16;ld.global.v4.u32 {_r67,_r66,_r65,_r462},[_d167];_L47: and.b32 _r71,_r61,8;setp.eq.b32 _p130,_r71,0;mov.b32 _r446,_r458;
+selp.b64 _d301,0,_d31,_p85;_L30: .pragma "nounroll";min.u64 _d34,_d299,1073741824;sub.s64 _d147,_d300,_d301;cvt.u32.u64 _r136,_d147;and.b32 _r46,_r136,15;cvt.u32.u64 _r47,_d34;cvt.u32.u64 _r137,_d301;
+neg.s32 _r138,_r137;and.b32 _r48,_r138,15;setp.lt.u32 _p117,_r48,_r46;selp.b32 _r49,16,0,_p117;or.b32 _r139,_r49,_r48;min.u32 _r50,_r139,_r47;sub.s32 _r140,_r47,_r50;neg.s32 _r141,_r136;
+and.b32 _r51,_r141,15;max.u32 _r142,_r140,_r51;sub.s32 _r52,_r142,_r51;and.b32 _r53,_r52,-16;or.b64 _d149,_d34,_d300;or.b64 _d150,_d149,_d301;cvt.u32.u64 _r54,_d150;and.b32 _r143,_r54,7;
+setp.ne.b32 _p118,_r143,0;setp.eq.b32 _p281,_r47,_r53;@_p118 bra _L31;bra.uni _L32;_L31: and.b32 _r144,_r54,3;setp.eq.b32 _p119,_r144,0;@_p119 bra _L33;@_p281 bra _L34;add.s32 _r145,_r49,_r48;
+min.u32 _r146,_r145,_r47;sub.s32 _r147,_r47,_r146;min.u32 _r148,_r147,_r51;add.s32 _r149,_r148,_r146;sub.s32 _r150,_r47,_r149;and.b32 _r151,_r150,-16;sub.s32 _r152,_r47,_r151;max.u32 _r56,_r152,1;
+mov.b32 _r421,0;_L35: .pragma "nounroll";setp.lt.u32 _p120,_r421,_r50;selp.b32 _r154,0,_r53,_p120;add.s32 _r155,_r154,_r421;cvt.u64.u32 _d153,_r155;add.s64 _d152,_d301,_d153;add.s64 _d151,_d300,_d153;
+ld.global.u8 _r153,[_d151];st.global.u8 [_d152],_r153;add.s32 _r421,_r421,1;setp.eq.b32 _p121,_r56,_r421;@_p121 bra _L34;bra.uni _L35;_L32: @_p281 bra _L34;sub.s32 _r55,_r47,_r53;mov.b32 _r420,0;_L36:
+.pragma "nounroll";setp.lt.u32 _p124,_r420,_r50;selp.b32 _r159,0,_r53,_p124;add.s32 _r160,_r159,_r420;cvt.u64.u32 _d160,_r160;add.s64 _d159,_d301,_d160;add.s64 _d158,_d300,_d160;
+ld.global.u64 _d157,[_d158];st.global.u64 [_d159],_d157;add.s32 _r420,_r420,8;setp.lt.u32 _p125,_r420,_r55;@_p125 bra _L36;bra.uni _L34;_L33: @_p281 bra _L34;sub.s32 _r57,_r47,_r53;mov.b32 _r422,0;
+_L37: .pragma "nounroll";setp.lt.u32 _p122,_r422,_r50;selp.b32 _r157,0,_r53,_p122;add.s32 _r158,_r157,_r422;cvt.u64.u32 _d156,_r158;add.s64 _d155,_d301,_d156;add.s64 _d154,_d300,_d156;
+ld.global.u32 _r156,[_d154];st.global.u32 [_d155],_r156;add.s32 _r422,_r422,4;setp.lt.u32 _p123,_r422,_r57;@_p123 bra _L37;_L34: setp.ne.b32 _p126,_r46,0;@_p126 bra _L38;bra.uni _L39;_L38:
+setp.gt.s32 _p127,_r52,15;@_p127 bra _L40;bra.uni _L41;_L40: cvt.u64.u32 _d148,_r50;add.s64 _d305,_d301,_d148;add.s64 _d35,_d300,_d148;cvt.u32.u64 _r60,_d35;add.s32 _r161,_r49,_r48;
+cvt.u64.u32 _d161,_r161;min.u64 _d162,_d299,_d161;add.s64 _d163,_d300,_d162;and.b64 _d164,_d163,-16;add.s64 _d304,_d164,16;min.u32 _r162,_r161,_r47;sub.s32 _r163,_r47,_r162;min.u32 _r164,_r163,_r51;
+sub.s32 _r165,_r47,_r164;sub.s32 _r166,_r165,_r162;and.b32 _r167,_r166,-16;add.s32 _r436,_r167,-16;bra.uni _L42;_L43: add.s64 _d167,_d305,16;shf.r.wrap.b32 _r174,_r445,_r444,_r172;
+shf.r.wrap.b32 _r175,_r444,_r443,_r172;shf.r.wrap.b32 _r176,_r443,_r442,_r172;shf.r.wrap.b32 _r177,_r442,_r441,_r172;st.global.v4.u32 [_d167],{_r174,_r175,_r176,_r177};_L44: add.s64 _d305,_d305,32;
+add.s64 _d304,_d304,32;add.s32 _r62,_r436,-32;add.s32 _r178,_r436,-16;setp.gt.s32 _p133,_r178,0;mov.b32 _r436,_r62;@_p133 bra _L42;bra.uni _L41;_L42: .pragma "nounroll";add.s32 _r61,_r436,16;
+setp.gt.s32 _p128,_r61,0;mov.b32 _r462,0;mov.b32 _r456,_r462;mov.b32 _r457,_r462;mov.b32 _r458,_r462;mov.b32 _r459,_r462;mov.b32 _r460,_r462;mov.b32 _r461,_r462;mov.b32 _r450,_r462;
+mov.b32 _r455,_r462;@_p128 bra _L45;bra.uni _L46;_L45: add.s64 _d165,_d304,-16;ld.global.v4.u32 {_r455,_r450,_r461,_r460},[_d165];ld.global.v4.u32 {_r459,_r458,_r457,_r456},[_d304];_L46:
+setp.lt.s32 _p129,_r61,17;mov.b32 _r64,_r462;mov.b32 _r65,_r462;mov.b32 _r66,_r462;mov.b32 _r67,_r462;mov.b32 _r68,_r462;mov.b32 _r69,_r462;mov.b32 _r445,_r462;@_p129 bra _L47;
+ld.global.v4.u32 {_r445,_r69,_r68,_r67},[_d304];add.s64 _d166,_d304,16;ld.global.v4.u32 {_r66,_r65,_r64,_r462},[_d166];_L47: and.b32 _r70,_r60,8;setp.eq.b32 _p130,_r70,0;mov.b32 _r446,_r458;
 mov.b32 _r447,_r459;mov.b32 _r448,_r460;mov.b32 _r449,_r461;@_p130 bra _L48;mov.b32 _r446,_r456;mov.b32 _r447,_r457;mov.b32 _r448,_r458;mov.b32 _r449,_r459;mov.b32 _r450,_r460;mov.b32 _r455,_r461;
-_L48: and.b32 _r64,_r61,4;setp.eq.b32 _p131,_r64,0;mov.b32 _r451,_r447;mov.b32 _r452,_r448;mov.b32 _r453,_r449;mov.b32 _r454,_r450;@_p131 bra _L49;mov.b32 _r451,_r446;mov.b32 _r452,_r447;
-mov.b32 _r453,_r448;mov.b32 _r454,_r449;mov.b32 _r455,_r450;_L49: shl.b32 _r173,_r61,3;and.b32 _r172,_r173,24;shf.r.wrap.b32 _r168,_r455,_r454,_r172;shf.r.wrap.b32 _r169,_r454,_r453,_r172;
+_L48: and.b32 _r63,_r60,4;setp.eq.b32 _p131,_r63,0;mov.b32 _r451,_r447;mov.b32 _r452,_r448;mov.b32 _r453,_r449;mov.b32 _r454,_r450;@_p131 bra _L49;mov.b32 _r451,_r446;mov.b32 _r452,_r447;
+mov.b32 _r453,_r448;mov.b32 _r454,_r449;mov.b32 _r455,_r450;_L49: shl.b32 _r173,_r60,3;and.b32 _r172,_r173,24;shf.r.wrap.b32 _r168,_r455,_r454,_r172;shf.r.wrap.b32 _r169,_r454,_r453,_r172;
 shf.r.wrap.b32 _r170,_r453,_r452,_r172;shf.r.wrap.b32 _r171,_r452,_r451,_r172;st.global.v4.u32 [_d305],{_r168,_r169,_r170,_r171};setp.gt.s32 _p132,_r436,0;@_p132 bra _L50;bra.uni _L44;_L50:
-mov.b32 _r437,_r66;mov.b32 _r438,_r67;mov.b32 _r439,_r68;mov.b32 _r440,_r69;@_p130 bra _L51;mov.b32 _r437,_r462;mov.b32 _r438,_r65;mov.b32 _r439,_r66;mov.b32 _r440,_r67;mov.b32 _r70,_r68;
-mov.b32 _r445,_r69;_L51: mov.b32 _r441,_r438;mov.b32 _r442,_r439;mov.b32 _r443,_r440;mov.b32 _r444,_r70;@_p131 bra _L43;mov.b32 _r441,_r437;mov.b32 _r442,_r438;mov.b32 _r443,_r439;mov.b32 _r444,_r440;
-mov.b32 _r445,_r70;bra.uni _L43;_L39: setp.lt.s32 _p134,_r53,16;@_p134 bra _L41;add.s32 _r179,_r50,_r49;cvt.u64.u32 _d169,_r179;min.u64 _d36,_d299,_d169;min.u32 _r180,_r179,_r48;
-sub.s32 _r181,_r48,_r180;min.u32 _r182,_r181,_r52;sub.s32 _r183,_r48,_r182;sub.s32 _r184,_r183,_r180;and.b32 _r185,_r184,-16;add.s32 _r423,_r185,-48;mov.b64 _d302,_d300;mov.b64 _d303,_d301;
-bra.uni _L52;_L53: add.s64 _d303,_d303,64;add.s64 _d302,_d302,64;add.s32 _r60,_r423,-64;add.s32 _r192,_r423,-16;setp.gt.s32 _p141,_r192,0;mov.b32 _r423,_r60;@_p141 bra _L52;bra.uni _L41;_L52:
-.pragma "nounroll";add.s64 _d170,_d36,_d302;add.s32 _r59,_r423,48;ld.global.v4.u32 {_r186,_r187,_r188,_r189},[_d170];setp.gt.s32 _p135,_r59,16;mov.b32 _r428,0;mov.b32 _r424,_r428;mov.b32 _r425,_r428;
-mov.b32 _r426,_r428;mov.b32 _r427,_r428;@_p135 bra _L54;bra.uni _L55;_L54: add.s64 _d171,_d170,16;ld.global.v4.u32 {_r424,_r425,_r426,_r427},[_d171];_L55: setp.lt.s32 _p136,_r59,33;
-mov.b32 _r429,_r428;mov.b32 _r430,_r428;mov.b32 _r431,_r428;@_p136 bra _L56;add.s64 _d172,_d170,32;ld.global.v4.u32 {_r428,_r429,_r430,_r431},[_d172];_L56: setp.lt.s32 _p137,_r59,49;mov.b32 _r432,0;
-mov.b32 _r433,_r432;mov.b32 _r434,_r432;mov.b32 _r435,_r432;@_p137 bra _L57;add.s64 _d173,_d170,48;ld.global.v4.u32 {_r432,_r433,_r434,_r435},[_d173];_L57: add.s64 _d37,_d36,_d303;
-st.global.v4.u32 [_d37],{_r186,_r187,_r188,_r189};add.s32 _r190,_r423,32;setp.gt.s32 _p138,_r190,0;@_p138 bra _L58;bra.uni _L59;_L58: add.s64 _d174,_d37,16;
-st.global.v4.u32 [_d174],{_r424,_r425,_r426,_r427};_L59: add.s32 _r191,_r423,16;setp.lt.s32 _p139,_r191,1;@_p139 bra _L60;add.s64 _d175,_d37,32;st.global.v4.u32 [_d175],{_r428,_r429,_r430,_r431};_L60:
-setp.lt.s32 _p140,_r423,1;@_p140 bra _L53;add.s64 _d176,_d37,48;st.global.v4.u32 [_d176],{_r432,_r433,_r434,_r435};bra.uni _L53;_L41: sub.s64 _d299,_d299,_d34;setp.eq.b64 _p142,_d299,0;
-@_p142 bra _L28;add.s64 _d301,_d301,_d34;add.s64 _d300,_d300,_d34;bra.uni _L30;_L25: cvt.u64.u32 _d146,_r419;shl.b64 _d147,_d146,32;or.b64 _d306,_d147,1;_L29:
-{ .reg .b32 tmp; mov.b64 {tmp,_r193},_d306; }and.b64 _d177,_d306,1;setp.ne.b64 _p143,_d177,0;and.b64 _d178,_d306,257;setp.eq.b64 _p144,_d178,0;selp.b32 _r416,_r193,26,_p143;@_p144 bra _L61;
-bra.uni _L13;_L61: ld.relaxed.gpu.global.u64 _d179,[_d33];ld.relaxed.gpu.global.u64 _d180,[_d143];{ .reg .b32 tmp; mov.b64 {tmp,_r194},_d180; }setp.gt.u64 _p145,_d180,111669149695;
-selp.b32 _r44,24,_r194,_p145;setp.eq.b32 _p146,_r44,0;@_p146 bra _L62;mov.b32 _r418,7;setp.eq.b32 _p147,_r44,10;@_p147 bra _L63;setp.ne.b32 _p148,_r44,6;@_p148 bra _L64;bra.uni _L63;_L64:
-mov.b32 _r418,_r44;bra.uni _L63;_L62: mov.b32 _r418,26;_L63: setp.eq.b32 _p149,_r418,26;selp.b32 _r195,0,_r418,_p149;setp.eq.b32 _p150,_r195,0;selp.b32 _r416,26,_r195,_p150;bra.uni _L13;_L15:
-setp.eq.b32 _p153,_r416,26;@_p153 bra _L2;bra.uni _L1;_L2: shr.u64 _d181,_d2,59;setp.ne.b64 _p154,_d181,5;setp.ne.b64 _p155,_d181,0;selp.b32 _r198,11,1,_p155;selp.b32 _r411,_r198,1,_p154;
-and.b64 _d182,_d2,-72057594037927936;setp.ne.b64 _p156,_d182,3314649325744685056;setp.eq.b64 _p157,_d1,0;or.pred _p158,_p156,_p157;@_p158 bra _L65;ld.relaxed.gpu.global.v2.u64 {_d183,_d184},[_d1];
-add.s64 _d187,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d185,_d186},[_d187];add.s64 _d190,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d188,_d189},[_d190];add.s64 _d191,_d183,_d39;and.b64 _d192,_d191,7;
-setp.eq.b64 _p159,_d192,0;shr.u64 _d193,_d186,40;cvt.u32.u64 _r199,_d193;cvt.u32.u64 _r200,_d2;setp.eq.b32 _p160,_r199,_r200;shr.u64 _d194,_d186,39;cvt.u32.u64 _r201,_d194;shl.b32 _r202,_r200,1;
-setp.eq.b32 _p161,_r201,_r202;selp.b32 _r203,3,1,_p161;setp.ge.u64 _p162,_d184,_d39;sub.s64 _d195,_d184,_d39;setp.gt.u64 _p163,_d195,7;selp.b32 _r204,_r203,2,_p160;shr.u64 _d196,_d2,48;
-cvt.u32.u64 _r205,_d196;and.b32 _r206,_r205,255;setp.gt.u32 _p164,_r74,_r206;selp.b32 _r207,5,26,_p164;selp.b32 _r208,_r207,4,_p159;selp.b32 _r209,_r208,_r204,_p161;selp.b32 _r210,_r209,_r204,_p163;
-selp.b32 _r411,_r210,_r204,_p162;setp.ne.b32 _p165,_r411,26;@_p165 bra _L65;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d186; }and.b32 _r211,_r1,34;setp.ne.b32 _p166,_r211,2;mov.b32 _r411,25;@_p166 bra _L65;
+mov.b32 _r437,_r65;mov.b32 _r438,_r66;mov.b32 _r439,_r67;mov.b32 _r440,_r68;@_p130 bra _L51;mov.b32 _r437,_r462;mov.b32 _r438,_r64;mov.b32 _r439,_r65;mov.b32 _r440,_r66;mov.b32 _r69,_r67;
+mov.b32 _r445,_r68;_L51: mov.b32 _r441,_r438;mov.b32 _r442,_r439;mov.b32 _r443,_r440;mov.b32 _r444,_r69;@_p131 bra _L43;mov.b32 _r441,_r437;mov.b32 _r442,_r438;mov.b32 _r443,_r439;mov.b32 _r444,_r440;
+mov.b32 _r445,_r69;bra.uni _L43;_L39: setp.lt.s32 _p134,_r52,16;@_p134 bra _L41;add.s32 _r179,_r49,_r48;cvt.u64.u32 _d168,_r179;min.u64 _d36,_d299,_d168;min.u32 _r180,_r179,_r47;
+sub.s32 _r181,_r47,_r180;min.u32 _r182,_r181,_r51;sub.s32 _r183,_r47,_r182;sub.s32 _r184,_r183,_r180;and.b32 _r185,_r184,-16;add.s32 _r423,_r185,-48;mov.b64 _d302,_d300;mov.b64 _d303,_d301;
+bra.uni _L52;_L53: add.s64 _d303,_d303,64;add.s64 _d302,_d302,64;add.s32 _r59,_r423,-64;add.s32 _r192,_r423,-16;setp.gt.s32 _p141,_r192,0;mov.b32 _r423,_r59;@_p141 bra _L52;bra.uni _L41;_L52:
+.pragma "nounroll";add.s64 _d169,_d36,_d302;add.s32 _r58,_r423,48;ld.global.v4.u32 {_r186,_r187,_r188,_r189},[_d169];setp.gt.s32 _p135,_r58,16;mov.b32 _r428,0;mov.b32 _r424,_r428;mov.b32 _r425,_r428;
+mov.b32 _r426,_r428;mov.b32 _r427,_r428;@_p135 bra _L54;bra.uni _L55;_L54: add.s64 _d170,_d169,16;ld.global.v4.u32 {_r424,_r425,_r426,_r427},[_d170];_L55: setp.lt.s32 _p136,_r58,33;
+mov.b32 _r429,_r428;mov.b32 _r430,_r428;mov.b32 _r431,_r428;@_p136 bra _L56;add.s64 _d171,_d169,32;ld.global.v4.u32 {_r428,_r429,_r430,_r431},[_d171];_L56: setp.lt.s32 _p137,_r58,49;mov.b32 _r432,0;
+mov.b32 _r433,_r432;mov.b32 _r434,_r432;mov.b32 _r435,_r432;@_p137 bra _L57;add.s64 _d172,_d169,48;ld.global.v4.u32 {_r432,_r433,_r434,_r435},[_d172];_L57: add.s64 _d37,_d36,_d303;
+st.global.v4.u32 [_d37],{_r186,_r187,_r188,_r189};add.s32 _r190,_r423,32;setp.gt.s32 _p138,_r190,0;@_p138 bra _L58;bra.uni _L59;_L58: add.s64 _d173,_d37,16;
+st.global.v4.u32 [_d173],{_r424,_r425,_r426,_r427};_L59: add.s32 _r191,_r423,16;setp.lt.s32 _p139,_r191,1;@_p139 bra _L60;add.s64 _d174,_d37,32;st.global.v4.u32 [_d174],{_r428,_r429,_r430,_r431};_L60:
+setp.lt.s32 _p140,_r423,1;@_p140 bra _L53;add.s64 _d175,_d37,48;st.global.v4.u32 [_d175],{_r432,_r433,_r434,_r435};bra.uni _L53;_L41: sub.s64 _d299,_d299,_d34;setp.eq.b64 _p142,_d299,0;
+@_p142 bra _L28;add.s64 _d301,_d301,_d34;add.s64 _d300,_d300,_d34;bra.uni _L30;_L25: cvt.u64.u32 _d145,_r419;shl.b64 _d146,_d145,32;or.b64 _d306,_d146,1;_L29:
+{ .reg .b32 tmp; mov.b64 {tmp,_r193},_d306; }and.b64 _d176,_d306,1;setp.ne.b64 _p143,_d176,0;and.b64 _d177,_d306,257;setp.ne.b64 _p144,_d177,0;selp.b32 _r416,_r193,26,_p143;@_p144 bra _L13;
+ld.relaxed.gpu.global.u64 _d178,[_d33];ld.relaxed.gpu.global.u64 _d179,[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r194},_d179; }setp.gt.u64 _p145,_d179,111669149695;selp.b32 _r71,24,_r194,_p145;
+setp.eq.b32 _p146,_r71,0;@_p146 bra _L61;mov.b32 _r418,7;setp.eq.b32 _p147,_r71,6;@_p147 bra _L62;setp.eq.b32 _p148,_r71,10;@_p148 bra _L62;mov.b32 _r418,_r71;bra.uni _L62;_L61: mov.b32 _r418,26;_L62:
+setp.eq.b32 _p149,_r418,26;selp.b32 _r195,0,_r418,_p149;setp.eq.b32 _p150,_r195,0;selp.b32 _r416,26,_r195,_p150;bra.uni _L13;_L15: setp.eq.b32 _p153,_r416,26;@_p153 bra _L2;bra.uni _L1;_L2:
+shr.u64 _d181,_d2,59;setp.ne.b64 _p154,_d181,5;setp.ne.b64 _p155,_d181,0;selp.b32 _r198,11,1,_p155;selp.b32 _r411,_r198,1,_p154;and.b64 _d182,_d2,-72057594037927936;
+setp.ne.b64 _p156,_d182,3314649325744685056;setp.eq.b64 _p157,_d1,0;or.pred _p158,_p156,_p157;@_p158 bra _L63;ld.relaxed.gpu.global.v2.u64 {_d183,_d184},[_d1];add.s64 _d187,_d1,16;
+ld.relaxed.gpu.global.v2.u64 {_d185,_d186},[_d187];add.s64 _d190,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d188,_d189},[_d190];add.s64 _d191,_d183,_d39;and.b64 _d192,_d191,7;setp.eq.b64 _p159,_d192,0;
+shr.u64 _d193,_d186,40;cvt.u32.u64 _r199,_d193;cvt.u32.u64 _r200,_d2;setp.eq.b32 _p160,_r199,_r200;shr.u64 _d194,_d186,39;cvt.u32.u64 _r201,_d194;shl.b32 _r202,_r200,1;setp.eq.b32 _p161,_r201,_r202;
+selp.b32 _r203,3,1,_p161;setp.ge.u64 _p162,_d184,_d39;sub.s64 _d195,_d184,_d39;setp.gt.u64 _p163,_d195,7;selp.b32 _r204,_r203,2,_p160;shr.u64 _d196,_d2,48;cvt.u32.u64 _r205,_d196;
+and.b32 _r206,_r205,255;setp.gt.u32 _p164,_r74,_r206;selp.b32 _r207,5,26,_p164;selp.b32 _r208,_r207,4,_p159;selp.b32 _r209,_r208,_r204,_p161;selp.b32 _r210,_r209,_r204,_p163;
+selp.b32 _r411,_r210,_r204,_p162;setp.ne.b32 _p165,_r411,26;@_p165 bra _L63;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d186; }and.b32 _r211,_r1,34;setp.ne.b32 _p166,_r211,2;mov.b32 _r411,25;@_p166 bra _L63;
 mul.wide.u32 _d200,_r74,640;add.s64 _d3,_d185,_d200;add.s64 _d197,_d3,260;ld.relaxed.gpu.global.u32 _r212,[_d197];ld.relaxed.gpu.global.u64 _d198,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d198; }
 add.s64 _d282,_d3,384;ld.acquire.gpu.global.u64 _d199,[_d282];setp.lt.u64 _p170,_d199,4294967296;cvt.u32.u64 _r214,_d199;sub.s32 _r215,_r214,_r2;setp.gt.s32 _p171,_r215,-1;mov.b32 _r411,26;
-and.pred _p172,_p170,_p171;@_p172 bra _L66;mov.b32 _r389,0;bra.uni _L67;_L68: and.b32 _r385,_r409,8;setp.eq.b32 _p270,_r385,0;mov.b32 _r389,_r409;@_p270 bra _L67;bra.uni _L69;_L67: .pragma "nounroll";
+and.pred _p172,_p170,_p171;@_p172 bra _L64;mov.b32 _r389,0;bra.uni _L65;_L66: and.b32 _r385,_r409,8;setp.eq.b32 _p270,_r385,0;mov.b32 _r389,_r409;@_p270 bra _L65;bra.uni _L67;_L65: .pragma "nounroll";
 ld.b64 _d203,[_d3+192];ld.b64 _d204,[_d203];ld.relaxed.gpu.global.u64 _d202,[_d3];cvt.u32.u64 _r216,_d202;shr.u32 _r217,_r216,3;setp.ne.b32 _p173,_r217,0;{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d202; }
 sub.s32 _r219,_r218,_r217;and.b32 _r220,_r219,31;setp.eq.b32 _p174,_r220,0;selp.b32 _r221,-31,0,_p174;selp.b32 _r222,_r221,0,_p173;add.s32 _r223,_r217,_r2;sub.s32 _r224,_r218,_r223;
-add.s32 _r225,_r224,_r222;setp.gt.s32 _p175,_r225,-1;mov.b32 _r402,26;@_p175 bra _L70;ld.b64 _d6,[_d3+136];ld.v2.b64 {_d7,_d8},[_d3+144];ld.v4.b32 {_r3,_r4,_r5,_r226},[_d3+160];mov.b64 _d206,2;
-atom.release.gpu.global.or.b64 _d205,[_d3],_d206;and.b64 _d207,_d205,2;setp.ne.b64 _p176,_d207,0;@_p176 bra _L70;and.b64 _d208,_d205,1;setp.ne.b64 _p177,_d208,0;not.pred _p178,_p177;@_p178 bra _L71;
-mov.u64 _d291,%%globaltimer;ld.relaxed.gpu.global.u64 _d209,[_d3];and.b64 _d210,_d209,1;setp.ne.b64 _p179,_d210,0;not.pred _p180,_p179;@_p180 bra _L71;bra.uni _L72;_L71: mov.b64 _d222,3;
+add.s32 _r225,_r224,_r222;setp.gt.s32 _p175,_r225,-1;mov.b32 _r402,26;@_p175 bra _L68;ld.b64 _d6,[_d3+136];ld.v2.b64 {_d7,_d8},[_d3+144];ld.v4.b32 {_r3,_r4,_r5,_r226},[_d3+160];mov.b64 _d206,2;
+atom.release.gpu.global.or.b64 _d205,[_d3],_d206;and.b64 _d207,_d205,2;setp.ne.b64 _p176,_d207,0;@_p176 bra _L68;and.b64 _d208,_d205,1;setp.ne.b64 _p177,_d208,0;not.pred _p178,_p177;@_p178 bra _L69;
+mov.u64 _d291,%%globaltimer;ld.relaxed.gpu.global.u64 _d209,[_d3];and.b64 _d210,_d209,1;setp.ne.b64 _p179,_d210,0;not.pred _p180,_p179;@_p180 bra _L69;bra.uni _L70;_L69: mov.b64 _d222,3;
 atom.acquire.gpu.global.xor.b64 _d221,[_d3],_d222;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d221; }cvt.u32.u64 _r229,_d221;shr.u32 _r230,_r229,3;sub.s32 _r7,_r6,_r230;shr.u64 _d223,_d221,2;
-and.b64 _d224,_d223,1;setp.ne.b64 _p191,_d224,0;setp.eq.b32 _p192,_r230,0;or.pred _p193,_p191,_p192;mov.b32 _r395,_r7;@_p193 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p224,_r395,_r7;@_p224 bra _L75;
-and.b32 _r27,_r5,1;setp.eq.b32 _p225,_r27,0;@_p225 bra _L76;bra.uni _L77;_L76: fence.acq_rel.gpu;bra.uni _L78;_L79: setp.lt.s32 _p223,_r393,0;@_p223 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";
+and.b64 _d224,_d223,1;setp.ne.b64 _p191,_d224,0;setp.eq.b32 _p192,_r230,0;or.pred _p193,_p191,_p192;mov.b32 _r395,_r7;@_p193 bra _L71;bra.uni _L72;_L71: setp.eq.b32 _p224,_r395,_r7;@_p224 bra _L73;
+and.b32 _r27,_r5,1;setp.eq.b32 _p225,_r27,0;@_p225 bra _L74;bra.uni _L75;_L74: fence.acq_rel.gpu;bra.uni _L76;_L77: setp.lt.s32 _p223,_r393,0;@_p223 bra _L72;bra.uni _L71;_L72: .pragma "nounroll";
 add.s32 _r9,_r3,-1;and.b32 _r231,_r395,_r9;shr.u32 _r232,_r231,5;mul.wide.u32 _d241,_r232,8;add.s64 _d226,_d6,_d241;ld.relaxed.gpu.global.u64 _d225,[_d226];add.s32 _r233,_r395,32;
 and.b32 _r234,_r233,_r9;shr.u32 _r235,_r234,5;mul.wide.u32 _d242,_r235,8;add.s64 _d228,_d6,_d242;ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r236,_r395,64;and.b32 _r237,_r236,_r9;
 shr.u32 _r238,_r237,5;mul.wide.u32 _d243,_r238,8;add.s64 _d230,_d6,_d243;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r239,_r395,96;and.b32 _r240,_r239,_r9;shr.u32 _r241,_r240,5;
@@ -679,72 +678,72 @@ add.s64 _d234,_d6,_d245;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r245,_r
 ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r248,_r395,192;and.b32 _r249,_r248,_r9;shr.u32 _r250,_r249,5;mul.wide.u32 _d247,_r250,8;add.s64 _d238,_d6,_d247;
 ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r251,_r395,224;and.b32 _r252,_r251,_r9;shr.u32 _r253,_r252,5;mul.wide.u32 _d248,_r253,8;add.s64 _d240,_d6,_d248;
 ld.relaxed.gpu.global.u64 _d239,[_d240];cvt.u32.u64 _r254,_d225;max.u32 _r17,_r3,32;and.b32 _r255,_r395,_r17;setp.ne.b32 _p194,_r255,0;selp.b32 _r256,-1,0,_p194;xor.b32 _r257,_r254,_r256;
-and.b32 _r258,_r395,31;shr.u32 _r259,_r257,_r258;not.b32 _r18,_r259;setp.eq.b32 _p195,_r18,0;mov.b32 _r391,32;@_p195 bra _L80;add.s32 _r260,_r18,-1;not.b32 _r261,_r18;and.b32 _r262,_r261,_r260;
-popc.b32 _r391,_r262;_L80: and.b32 _r16,_r395,-32;add.s32 _r395,_r391,_r395;sub.s32 _r263,_r395,_r16;add.s32 _r264,_r263,-32;setp.lt.s32 _p196,_r264,0;@_p196 bra _L81;cvt.u32.u64 _r265,_d227;
+and.b32 _r258,_r395,31;shr.u32 _r259,_r257,_r258;not.b32 _r18,_r259;setp.eq.b32 _p195,_r18,0;mov.b32 _r391,32;@_p195 bra _L78;add.s32 _r260,_r18,-1;not.b32 _r261,_r18;and.b32 _r262,_r261,_r260;
+popc.b32 _r391,_r262;_L78: and.b32 _r16,_r395,-32;add.s32 _r395,_r391,_r395;sub.s32 _r263,_r395,_r16;add.s32 _r264,_r263,-32;setp.lt.s32 _p196,_r264,0;@_p196 bra _L79;cvt.u32.u64 _r265,_d227;
 and.b32 _r266,_r395,_r17;setp.ne.b32 _p197,_r266,0;selp.b32 _r267,-1,0,_p197;xor.b32 _r268,_r265,_r267;and.b32 _r269,_r395,31;shr.u32 _r270,_r268,_r269;not.b32 _r20,_r270;setp.eq.b32 _p198,_r20,0;
-mov.b32 _r394,32;@_p198 bra _L82;add.s32 _r271,_r20,-1;not.b32 _r272,_r20;and.b32 _r273,_r272,_r271;popc.b32 _r394,_r273;_L82: add.s32 _r395,_r394,_r395;_L81: sub.s32 _r274,_r395,_r16;
-add.s32 _r275,_r274,-64;setp.lt.s32 _p199,_r275,0;@_p199 bra _L83;cvt.u32.u64 _r10,_d229;and.b32 _r276,_r395,_r17;setp.ne.b32 _p200,_r276,0;selp.b32 _r277,-1,0,_p200;xor.b32 _r278,_r10,_r277;
-and.b32 _r279,_r395,31;shr.u32 _r280,_r278,_r279;not.b32 _r21,_r280;setp.eq.b32 _p201,_r21,0;mov.b32 _r396,32;@_p201 bra _L84;add.s32 _r281,_r21,-1;not.b32 _r282,_r21;and.b32 _r283,_r282,_r281;
-popc.b32 _r396,_r283;_L84: add.s32 _r395,_r396,_r395;_L83: sub.s32 _r284,_r395,_r16;add.s32 _r285,_r284,-96;setp.lt.s32 _p202,_r285,0;@_p202 bra _L85;cvt.u32.u64 _r11,_d231;and.b32 _r286,_r395,_r17;
+mov.b32 _r394,32;@_p198 bra _L80;add.s32 _r271,_r20,-1;not.b32 _r272,_r20;and.b32 _r273,_r272,_r271;popc.b32 _r394,_r273;_L80: add.s32 _r395,_r394,_r395;_L79: sub.s32 _r274,_r395,_r16;
+add.s32 _r275,_r274,-64;setp.lt.s32 _p199,_r275,0;@_p199 bra _L81;cvt.u32.u64 _r10,_d229;and.b32 _r276,_r395,_r17;setp.ne.b32 _p200,_r276,0;selp.b32 _r277,-1,0,_p200;xor.b32 _r278,_r10,_r277;
+and.b32 _r279,_r395,31;shr.u32 _r280,_r278,_r279;not.b32 _r21,_r280;setp.eq.b32 _p201,_r21,0;mov.b32 _r396,32;@_p201 bra _L82;add.s32 _r281,_r21,-1;not.b32 _r282,_r21;and.b32 _r283,_r282,_r281;
+popc.b32 _r396,_r283;_L82: add.s32 _r395,_r396,_r395;_L81: sub.s32 _r284,_r395,_r16;add.s32 _r285,_r284,-96;setp.lt.s32 _p202,_r285,0;@_p202 bra _L83;cvt.u32.u64 _r11,_d231;and.b32 _r286,_r395,_r17;
 setp.ne.b32 _p203,_r286,0;selp.b32 _r287,-1,0,_p203;xor.b32 _r288,_r11,_r287;and.b32 _r289,_r395,31;shr.u32 _r290,_r288,_r289;not.b32 _r22,_r290;setp.eq.b32 _p204,_r22,0;mov.b32 _r397,32;
-@_p204 bra _L86;add.s32 _r291,_r22,-1;not.b32 _r292,_r22;and.b32 _r293,_r292,_r291;popc.b32 _r397,_r293;_L86: add.s32 _r395,_r397,_r395;_L85: sub.s32 _r294,_r395,_r16;add.s32 _r295,_r294,-128;
-setp.lt.s32 _p205,_r295,0;@_p205 bra _L87;cvt.u32.u64 _r12,_d233;and.b32 _r296,_r395,_r17;setp.ne.b32 _p206,_r296,0;selp.b32 _r297,-1,0,_p206;xor.b32 _r298,_r12,_r297;and.b32 _r299,_r395,31;
-shr.u32 _r300,_r298,_r299;not.b32 _r23,_r300;setp.eq.b32 _p207,_r23,0;mov.b32 _r398,32;@_p207 bra _L88;add.s32 _r301,_r23,-1;not.b32 _r302,_r23;and.b32 _r303,_r302,_r301;popc.b32 _r398,_r303;_L88:
-add.s32 _r395,_r398,_r395;_L87: sub.s32 _r304,_r395,_r16;add.s32 _r305,_r304,-160;setp.lt.s32 _p208,_r305,0;@_p208 bra _L89;cvt.u32.u64 _r13,_d235;and.b32 _r306,_r395,_r17;setp.ne.b32 _p209,_r306,0;
-selp.b32 _r307,-1,0,_p209;xor.b32 _r308,_r13,_r307;and.b32 _r309,_r395,31;shr.u32 _r310,_r308,_r309;not.b32 _r24,_r310;setp.eq.b32 _p210,_r24,0;mov.b32 _r399,32;@_p210 bra _L90;add.s32 _r311,_r24,-1;
-not.b32 _r312,_r24;and.b32 _r313,_r312,_r311;popc.b32 _r399,_r313;_L90: add.s32 _r395,_r399,_r395;_L89: sub.s32 _r314,_r395,_r16;add.s32 _r315,_r314,-192;setp.lt.s32 _p211,_r315,0;@_p211 bra _L91;
+@_p204 bra _L84;add.s32 _r291,_r22,-1;not.b32 _r292,_r22;and.b32 _r293,_r292,_r291;popc.b32 _r397,_r293;_L84: add.s32 _r395,_r397,_r395;_L83: sub.s32 _r294,_r395,_r16;add.s32 _r295,_r294,-128;
+setp.lt.s32 _p205,_r295,0;@_p205 bra _L85;cvt.u32.u64 _r12,_d233;and.b32 _r296,_r395,_r17;setp.ne.b32 _p206,_r296,0;selp.b32 _r297,-1,0,_p206;xor.b32 _r298,_r12,_r297;and.b32 _r299,_r395,31;
+shr.u32 _r300,_r298,_r299;not.b32 _r23,_r300;setp.eq.b32 _p207,_r23,0;mov.b32 _r398,32;@_p207 bra _L86;add.s32 _r301,_r23,-1;not.b32 _r302,_r23;and.b32 _r303,_r302,_r301;popc.b32 _r398,_r303;_L86:
+add.s32 _r395,_r398,_r395;_L85: sub.s32 _r304,_r395,_r16;add.s32 _r305,_r304,-160;setp.lt.s32 _p208,_r305,0;@_p208 bra _L87;cvt.u32.u64 _r13,_d235;and.b32 _r306,_r395,_r17;setp.ne.b32 _p209,_r306,0;
+selp.b32 _r307,-1,0,_p209;xor.b32 _r308,_r13,_r307;and.b32 _r309,_r395,31;shr.u32 _r310,_r308,_r309;not.b32 _r24,_r310;setp.eq.b32 _p210,_r24,0;mov.b32 _r399,32;@_p210 bra _L88;add.s32 _r311,_r24,-1;
+not.b32 _r312,_r24;and.b32 _r313,_r312,_r311;popc.b32 _r399,_r313;_L88: add.s32 _r395,_r399,_r395;_L87: sub.s32 _r314,_r395,_r16;add.s32 _r315,_r314,-192;setp.lt.s32 _p211,_r315,0;@_p211 bra _L89;
 cvt.u32.u64 _r14,_d237;and.b32 _r316,_r395,_r17;setp.ne.b32 _p212,_r316,0;selp.b32 _r317,-1,0,_p212;xor.b32 _r318,_r14,_r317;and.b32 _r319,_r395,31;shr.u32 _r320,_r318,_r319;not.b32 _r25,_r320;
-setp.eq.b32 _p213,_r25,0;mov.b32 _r400,32;@_p213 bra _L92;add.s32 _r321,_r25,-1;not.b32 _r322,_r25;and.b32 _r323,_r322,_r321;popc.b32 _r400,_r323;_L92: add.s32 _r395,_r400,_r395;_L91:
-sub.s32 _r324,_r395,_r16;add.s32 _r325,_r324,-224;setp.lt.s32 _p214,_r325,0;@_p214 bra _L93;cvt.u32.u64 _r15,_d239;and.b32 _r326,_r395,_r17;setp.ne.b32 _p215,_r326,0;selp.b32 _r327,-1,0,_p215;
-xor.b32 _r328,_r15,_r327;and.b32 _r329,_r395,31;shr.u32 _r330,_r328,_r329;not.b32 _r26,_r330;setp.eq.b32 _p216,_r26,0;mov.b32 _r401,32;@_p216 bra _L94;add.s32 _r331,_r26,-1;not.b32 _r332,_r26;
-and.b32 _r333,_r332,_r331;popc.b32 _r401,_r333;_L94: add.s32 _r395,_r401,_r395;_L93: add.s32 _r334,_r16,256;setp.ne.b32 _p217,_r395,_r334;sub.s32 _r393,_r395,_r6;setp.lt.s32 _p218,_r393,0;
-and.pred _p219,_p217,_p218;@_p219 bra _L95;bra.uni _L79;_L95: and.b32 _r335,_r395,31;or.b32 _r336,_r335,32;mov.b64 _d252,1;shl.b64 _d251,_d252,_r336;and.b32 _r337,_r395,_r9;shr.u32 _r338,_r337,5;
+setp.eq.b32 _p213,_r25,0;mov.b32 _r400,32;@_p213 bra _L90;add.s32 _r321,_r25,-1;not.b32 _r322,_r25;and.b32 _r323,_r322,_r321;popc.b32 _r400,_r323;_L90: add.s32 _r395,_r400,_r395;_L89:
+sub.s32 _r324,_r395,_r16;add.s32 _r325,_r324,-224;setp.lt.s32 _p214,_r325,0;@_p214 bra _L91;cvt.u32.u64 _r15,_d239;and.b32 _r326,_r395,_r17;setp.ne.b32 _p215,_r326,0;selp.b32 _r327,-1,0,_p215;
+xor.b32 _r328,_r15,_r327;and.b32 _r329,_r395,31;shr.u32 _r330,_r328,_r329;not.b32 _r26,_r330;setp.eq.b32 _p216,_r26,0;mov.b32 _r401,32;@_p216 bra _L92;add.s32 _r331,_r26,-1;not.b32 _r332,_r26;
+and.b32 _r333,_r332,_r331;popc.b32 _r401,_r333;_L92: add.s32 _r395,_r401,_r395;_L91: add.s32 _r334,_r16,256;setp.ne.b32 _p217,_r395,_r334;sub.s32 _r393,_r395,_r6;setp.lt.s32 _p218,_r393,0;
+and.pred _p219,_p217,_p218;@_p219 bra _L93;bra.uni _L77;_L93: and.b32 _r335,_r395,31;or.b32 _r336,_r335,32;mov.b64 _d252,1;shl.b64 _d251,_d252,_r336;and.b32 _r337,_r395,_r9;shr.u32 _r338,_r337,5;
 mul.wide.u32 _d253,_r338,8;add.s64 _d250,_d6,_d253;atom.relaxed.gpu.global.or.b64 _d249,[_d250],_d251;and.b32 _r339,_r395,_r17;setp.ne.b32 _p220,_r339,0;cvt.u32.u64 _r340,_d249;
-selp.b32 _r341,-1,0,_p220;xor.b32 _r342,_r340,_r341;shr.u32 _r343,_r342,_r335;not.b32 _r19,_r343;setp.eq.b32 _p221,_r19,0;mov.b32 _r392,32;@_p221 bra _L96;add.s32 _r344,_r19,-1;not.b32 _r345,_r19;
-and.b32 _r346,_r345,_r344;popc.b32 _r392,_r346;_L96: setp.eq.b32 _p222,_r392,0;@_p222 bra _L73;add.s32 _r395,_r392,_r395;sub.s32 _r393,_r395,_r6;bra.uni _L79;_L72: mov.b32 _r390,0;bra.uni _L97;_L98:
-ld.relaxed.gpu.global.u64 _d216,[_d3];and.b64 _d217,_d216,1;setp.ne.b64 _p184,_d217,0;not.pred _p185,_p184;@_p185 bra _L71;_L97: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d291;
-ld.b64 _d211,[_d3+192];ld.b64 _d212,[_d211];shr.u64 _d213,_d212,3;setp.le.u64 _p181,_d10,_d213;@_p181 bra _L99;add.s32 _r390,_r390,1;setp.eq.b32 _p182,_r390,8;mov.b64 _d291,_d9;@_p182 bra _L100;_L99:
-setp.gt.u64 _p183,_d10,32000;@_p183 bra _L101;bra.uni _L98;_L101: shr.u64 _d214,_d10,7;min.u64 _d215,_d214,4000;cvt.u32.u64 _r227,_d215;nanosleep.u32 _r227;bra.uni _L98;_L77: fence.acq_rel.sys;_L78:
-and.b32 _r348,_r395,65535;prmt.b32 _r347,_r348,0,0x123U;st.relaxed.sys.global.u32 [_d7],_r347;setp.eq.b64 _p226,_d8,0;@_p226 bra _L75;@_p225 bra _L102;bra.uni _L103;_L102: fence.acq_rel.gpu;
-bra.uni _L104;_L103: fence.acq_rel.sys;_L104: shr.u32 _r349,_r347,8;prmt.b32 _r350,_r4,0,0x123U;shr.u32 _r351,_r350,8;cvt.u64.u32 _d255,_r351;shl.b64 _d256,_d255,32;cvt.u64.u32 _d257,_r349;
-or.b64 _d254,_d256,_d257;st.mmio.relaxed.sys.global.u64 [_d8],_d254;_L75: sub.s32 _r353,_r395,_r7;mul.wide.u32 _d260,_r353,8;not.b64 _d261,_d260;mov.u32 _r352,%%lanemask_lt; shr.u32 _r352,_r352,31;
-cvt.u64.u32 _d262,_r352;or.b64 _d259,_d262,_d261;atom.release.gpu.global.add.u64 _d258,[_d3],_d259;_L70: shr.u64 _d5,_d204,3;ld.b64 _d13,[_d3+192];mov.pred _p282,0;mov.u64 _d263,%%globaltimer;_L105:
-.pragma "nounroll";setp.ne.b32 _p227,_r402,26;mov.b32 _r405,_r402;@_p227 bra _L106;ld.acquire.gpu.global.u64 _d295,[_d282];setp.gt.u64 _p228,_d295,4294967295;cvt.u32.u64 _r354,_d295;
-sub.s32 _r403,_r354,_r2;setp.gt.s32 _p229,_r403,-1;or.pred _p230,_p228,_p229;@_p230 bra _L107;ld.b32 _r355,[_d3+168];and.b32 _r28,_r355,1;setp.eq.b32 _p231,_r28,0;add.s64 _d271,_d3,520;
-@_p231 bra _L108;bra.uni _L109;_L108: ld.b64 _d14,[_d3+176];add.s64 _d264,_d14,60;ld.acquire.sys.global.u32 _r359,[_d264];prmt.b32 _r29,_r359,0,0x123U;and.b32 _r360,_r29,240;
-setp.ne.b32 _p234,_r360,208;@_p234 bra _L110;add.s64 _d269,_d14,52;ld.relaxed.sys.global.u32 _r362,[_d269];ld.b64 _d15,[_d3+248];setp.eq.b64 _p236,_d15,0;@_p236 bra _L111;
-ld.acquire.sys.global.u32 _r364,[_d15];setp.ne.b32 _p237,_r364,0;mov.b64 _d293,34359738368;@_p237 bra _L112;_L111: shr.u32 _r363,_r362,24;cvt.u16.u32 _s1,_r363;add.s16 _s5,_s1,-18;
-setp.lt.u16 _p238,_s5,2;@_p238 bra _L113;mov.b64 _d293,34359738368;setp.eq.b16 _p239,_s1,240;@_p239 bra _L112;setp.ne.b16 _p240,_s1,21;@_p240 bra _L114;bra.uni _L112;_L114: mov.b64 _d293,30064771072;
-bra.uni _L112;_L109: ld.relaxed.gpu.global.u32 _r356,[_d271];setp.eq.b32 _p232,_r356,0;@_p232 bra _L115;bra.uni _L116;_L115: mov.b32 _r358,1;atom.relaxed.gpu.global.or.b32 _r357,[_d271],_r358;
-setp.eq.b32 _p233,_r357,0;@_p233 bra _L108;bra.uni _L116;_L110: add.s32 _r361,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r361; }cvt.u16.u64 _s3,_d295;setp.eq.b16 _p235,_s2,_s3;@_p235 bra _L117;
-sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d265,_s4;add.s64 _d266,_d295,_d265;and.b64 _d268,_d266,4294967295;atom.release.gpu.global.cas.b64 _d267,[_d282],_d295,_d268;bra.uni _L117;_L113:
-mov.b64 _d293,38654705664;_L112: ld.relaxed.gpu.global.u64 _d294,[_d282];_L118: .pragma "nounroll";setp.gt.u64 _p241,_d294,4294967295;@_p241 bra _L117;or.b64 _d270,_d294,_d293;
-atom.release.gpu.global.cas.b64 _d16,[_d282],_d294,_d270;setp.eq.b64 _p242,_d16,_d294;mov.b64 _d294,_d16;@_p242 bra _L117;bra.uni _L118;_L117: @_p231 bra _L116;mov.b32 _r365,0;
-st.relaxed.gpu.global.u32 [_d271],_r365;_L116: ld.acquire.gpu.global.u64 _d295,[_d282];cvt.u32.u64 _r366,_d295;sub.s32 _r403,_r366,_r2;_L107: setp.lt.u64 _p243,_d295,4294967296;
-setp.lt.s32 _p244,_r403,0;mov.b32 _r405,26;and.pred _p245,_p243,_p244;@_p245 bra _L106;{ .reg .b32 tmp; mov.b64 {tmp,_r367},_d295; }setp.gt.u64 _p246,_d295,111669149695;selp.b32 _r30,24,_r367,_p246;
-mov.b32 _r404,7;setp.eq.b32 _p247,_r30,10;@_p247 bra _L119;setp.eq.b32 _p248,_r30,6;@_p248 bra _L119;setp.ne.b32 _p249,_r30,0;@_p249 bra _L120;mov.b32 _r404,26;bra.uni _L119;_L120: mov.b32 _r404,_r30;
-_L119: setp.eq.b32 _p250,_r404,26;selp.b32 _r405,0,_r404,_p250;_L106: setp.ne.b32 _p251,_r405,26;or.pred _p252,_p282,_p251;selp.b32 _r406,_r405,6,_p251;@_p252 bra _L121;mov.u64 _d272,%%globaltimer;
-sub.s64 _d17,_d272,_d263;min.u64 _d273,_d5,3000;setp.gt.u64 _p253,_d273,_d17;@_p253 bra _L122;shr.u64 _d274,_d272,17;cvt.u32.u64 _r368,_d274;or.b32 _r372,_r368,1;add.s64 _d275,_d13,32;
-ld.relaxed.gpu.global.u32 _r371,[_d275];sub.s32 _r369,_r371,_r372;setp.lt.u32 _p254,_r369,3;@_p254 bra _L122;setp.ne.b32 _p255,_r371,0;@_p255 bra _L123;bra.uni _L124;_L123:
-atom.relaxed.gpu.global.cas.b32 _r370,[_d275],_r371,_r372;setp.eq.b32 _p256,_r370,_r371;@_p256 bra _L124;bra.uni _L122;_L124: ld.b64 _d18,[_d13+24];setp.eq.b64 _p257,_d18,0;mov.pred _p283,0;
-@_p257 bra _L125;ld.relaxed.sys.global.u32 _r373,[_d18];setp.ne.b32 _p283,_r373,0;_L125: setp.eq.b32 _p258,_r371,0;xor.pred _p259,_p258,_p283;not.pred _p260,_p259;@_p260 bra _L126;
-selp.b32 _r374,0,_r372,_p283;st.relaxed.gpu.global.u32 [_d275],_r374;_L126: mov.b32 _r406,10;@_p283 bra _L121;_L122: setp.ge.u64 _p282,_d17,_d5;setp.lt.u64 _p261,_d17,32001;@_p261 bra _L105;
-shr.u64 _d276,_d17,7;min.u64 _d277,_d276,4000;cvt.u32.u64 _r375,_d277;nanosleep.u32 _r375;bra.uni _L105;_L121: setp.eq.b32 _p263,_r406,6;@_p263 bra _L127;bra.uni _L128;_L127: ld.b64 _d278,[_d3+184];
-setp.eq.b64 _p265,_d278,0;mov.b32 _r408,0;mov.b32 _r407,_r408;@_p265 bra _L129;ld.relaxed.sys.global.u32 _r407,[_d278];_L129: ld.b64 _d279,[_d3+192];ld.b64 _d280,[_d279+8];setp.eq.b64 _p266,_d280,0;
-@_p266 bra _L130;ld.relaxed.sys.global.u32 _r376,[_d280];shl.b32 _r377,_r376,4;and.b32 _r408,_r377,65520;_L130: ld.acquire.gpu.global.u64 _d281,[_d282];cvt.u32.u64 _r378,_d281;
-add.s32 _r379,_r407,_r378;shl.b32 _r380,_r379,16;or.b32 _r409,_r380,_r408;xor.b32 _r381,_r409,_r389;setp.gt.u32 _p267,_r381,65535;@_p267 bra _L68;setp.gt.u32 _p268,_r381,15;or.pred _p269,_p266,_p268;
-and.b32 _r382,_r389,15;selp.b32 _r383,1,0,_p269;add.s32 _r384,_r382,_r383;or.b32 _r409,_r384,_r409;bra.uni _L68;_L100: ld.relaxed.gpu.global.u64 _d292,[_d282];_L131: .pragma "nounroll";
-shr.u64 _d11,_d292,32;setp.ne.b64 _p186,_d11,0;@_p186 bra _L132;or.b64 _d218,_d292,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d282],_d292,_d218;setp.eq.b64 _p190,_d12,_d292;mov.b32 _r402,6;
-mov.b64 _d292,_d12;@_p190 bra _L133;bra.uni _L131;_L132: cvt.u32.u64 _r228,_d11;setp.gt.u64 _p187,_d292,111669149695;selp.b32 _r8,24,_r228,_p187;mov.b32 _r402,7;setp.eq.b32 _p188,_r8,6;
-@_p188 bra _L133;setp.eq.b32 _p189,_r8,10;@_p189 bra _L133;mov.b32 _r402,_r8;_L133: mov.b64 _d220,4;atom.relaxed.gpu.global.or.b64 _d219,[_d3],_d220;bra.uni _L70;_L128: setp.eq.b32 _p264,_r406,0;
-@_p264 bra _L134;bra.uni _L69;_L134: mov.b32 _r410,0;bra.uni _L135;_L69: setp.gt.u32 _p262,_r406,25;selp.b32 _r410,24,_r406,_p262;ld.relaxed.gpu.global.u64 _d296,[_d282];_L136: .pragma "nounroll";
-shr.u64 _d19,_d296,32;setp.ne.b64 _p271,_d19,0;@_p271 bra _L137;cvt.u64.u32 _d284,_r410;shl.b64 _d285,_d284,32;or.b64 _d283,_d296,_d285;atom.release.gpu.global.cas.b64 _d20,[_d282],_d296,_d283;
-setp.eq.b64 _p275,_d20,_d296;mov.b64 _d296,_d20;@_p275 bra _L138;bra.uni _L136;_L137: cvt.u32.u64 _r386,_d19;setp.gt.u64 _p272,_d296,111669149695;selp.b32 _r31,24,_r386,_p272;mov.b32 _r410,7;
-setp.eq.b32 _p273,_r31,6;@_p273 bra _L138;setp.eq.b32 _p274,_r31,10;@_p274 bra _L138;mov.b32 _r410,_r31;_L138: mov.b64 _d287,4;atom.relaxed.gpu.global.or.b64 _d286,[_d3],_d287;_L135:
-setp.eq.b32 _p276,_r410,0;selp.b32 _r411,26,_r410,_p276;_L66: setp.ne.b32 _p277,_r411,26;@_p277 bra _L65;and.b32 _r213,_r1,4;and.b32 _r197,_r73,1;setp.eq.b64 _p167,_d188,0;add.s64 _d201,_d188,_d39;
-setp.eq.b32 _p168,_r213,0;setp.ne.b32 _p169,_r212,0;setp.ne.b32 _p1,_r197,0;or.pred _p2,_p168,_p169;@_p2 bra _L139;bra.uni _L140;_L139: fence.acq_rel.sys;bra.uni _L141;_L140: fence.acq_rel.gpu;_L141:
-mov.b64 _d40,%7;selp.b64 _d4,0,_d201,_p167;@_p1 bra _L142;bra.uni _L143;_L142: atom.relaxed.sys.global.add.u64 _d288,[_d4],_d40;bra.uni _L144;_L143: st.relaxed.sys.global.u64 [_d4],_d40;_L144:
-add.s64 _d289,_d3,512;mov.b64 _d290,0;st.relaxed.gpu.global.u64 [_d289],_d290;mov.b32 _r411,26;_L65: setp.eq.b32 _p278,_r411,26;selp.b32 _r387,0,_r411,_p278;setp.lt.u32 _p279,_r387,26;
+selp.b32 _r341,-1,0,_p220;xor.b32 _r342,_r340,_r341;shr.u32 _r343,_r342,_r335;not.b32 _r19,_r343;setp.eq.b32 _p221,_r19,0;mov.b32 _r392,32;@_p221 bra _L94;add.s32 _r344,_r19,-1;not.b32 _r345,_r19;
+and.b32 _r346,_r345,_r344;popc.b32 _r392,_r346;_L94: setp.eq.b32 _p222,_r392,0;@_p222 bra _L71;add.s32 _r395,_r392,_r395;sub.s32 _r393,_r395,_r6;bra.uni _L77;_L70: mov.b32 _r390,0;bra.uni _L95;_L96:
+ld.relaxed.gpu.global.u64 _d216,[_d3];and.b64 _d217,_d216,1;setp.ne.b64 _p184,_d217,0;not.pred _p185,_p184;@_p185 bra _L69;_L95: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d291;
+ld.b64 _d211,[_d3+192];ld.b64 _d212,[_d211];shr.u64 _d213,_d212,3;setp.le.u64 _p181,_d10,_d213;@_p181 bra _L97;add.s32 _r390,_r390,1;setp.eq.b32 _p182,_r390,8;mov.b64 _d291,_d9;@_p182 bra _L98;_L97:
+setp.gt.u64 _p183,_d10,32000;@_p183 bra _L99;bra.uni _L96;_L99: shr.u64 _d214,_d10,7;min.u64 _d215,_d214,4000;cvt.u32.u64 _r227,_d215;nanosleep.u32 _r227;bra.uni _L96;_L75: fence.acq_rel.sys;_L76:
+and.b32 _r348,_r395,65535;prmt.b32 _r347,_r348,0,0x123U;st.relaxed.sys.global.u32 [_d7],_r347;setp.eq.b64 _p226,_d8,0;@_p226 bra _L73;@_p225 bra _L100;bra.uni _L101;_L100: fence.acq_rel.gpu;
+bra.uni _L102;_L101: fence.acq_rel.sys;_L102: shr.u32 _r349,_r347,8;prmt.b32 _r350,_r4,0,0x123U;shr.u32 _r351,_r350,8;cvt.u64.u32 _d255,_r351;shl.b64 _d256,_d255,32;cvt.u64.u32 _d257,_r349;
+or.b64 _d254,_d256,_d257;st.mmio.relaxed.sys.global.u64 [_d8],_d254;_L73: sub.s32 _r353,_r395,_r7;mul.wide.u32 _d260,_r353,8;not.b64 _d261,_d260;mov.u32 _r352,%%lanemask_lt; shr.u32 _r352,_r352,31;
+cvt.u64.u32 _d262,_r352;or.b64 _d259,_d262,_d261;atom.release.gpu.global.add.u64 _d258,[_d3],_d259;_L68: shr.u64 _d5,_d204,3;ld.b64 _d13,[_d3+192];mov.pred _p282,0;mov.u64 _d263,%%globaltimer;_L103:
+.pragma "nounroll";setp.ne.b32 _p227,_r402,26;mov.b32 _r405,_r402;@_p227 bra _L104;ld.acquire.gpu.global.u64 _d295,[_d282];setp.gt.u64 _p228,_d295,4294967295;cvt.u32.u64 _r354,_d295;
+sub.s32 _r403,_r354,_r2;setp.gt.s32 _p229,_r403,-1;or.pred _p230,_p228,_p229;@_p230 bra _L105;ld.b32 _r355,[_d3+168];and.b32 _r28,_r355,1;setp.eq.b32 _p231,_r28,0;add.s64 _d271,_d3,520;
+@_p231 bra _L106;bra.uni _L107;_L106: ld.b64 _d14,[_d3+176];add.s64 _d264,_d14,60;ld.acquire.sys.global.u32 _r359,[_d264];prmt.b32 _r29,_r359,0,0x123U;and.b32 _r360,_r29,240;
+setp.ne.b32 _p234,_r360,208;@_p234 bra _L108;add.s64 _d269,_d14,52;ld.relaxed.sys.global.u32 _r362,[_d269];ld.b64 _d15,[_d3+248];setp.eq.b64 _p236,_d15,0;@_p236 bra _L109;
+ld.acquire.sys.global.u32 _r364,[_d15];setp.ne.b32 _p237,_r364,0;mov.b64 _d293,34359738368;@_p237 bra _L110;_L109: shr.u32 _r363,_r362,24;cvt.u16.u32 _s1,_r363;add.s16 _s5,_s1,-18;
+setp.lt.u16 _p238,_s5,2;@_p238 bra _L111;mov.b64 _d293,34359738368;setp.eq.b16 _p239,_s1,240;@_p239 bra _L110;setp.ne.b16 _p240,_s1,21;@_p240 bra _L112;bra.uni _L110;_L112: mov.b64 _d293,30064771072;
+bra.uni _L110;_L107: ld.relaxed.gpu.global.u32 _r356,[_d271];setp.eq.b32 _p232,_r356,0;@_p232 bra _L113;bra.uni _L114;_L113: mov.b32 _r358,1;atom.relaxed.gpu.global.or.b32 _r357,[_d271],_r358;
+setp.eq.b32 _p233,_r357,0;@_p233 bra _L106;bra.uni _L114;_L108: add.s32 _r361,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r361; }cvt.u16.u64 _s3,_d295;setp.eq.b16 _p235,_s2,_s3;@_p235 bra _L115;
+sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d265,_s4;add.s64 _d266,_d295,_d265;and.b64 _d268,_d266,4294967295;atom.release.gpu.global.cas.b64 _d267,[_d282],_d295,_d268;bra.uni _L115;_L111:
+mov.b64 _d293,38654705664;_L110: ld.relaxed.gpu.global.u64 _d294,[_d282];_L116: .pragma "nounroll";setp.gt.u64 _p241,_d294,4294967295;@_p241 bra _L115;or.b64 _d270,_d294,_d293;
+atom.release.gpu.global.cas.b64 _d16,[_d282],_d294,_d270;setp.eq.b64 _p242,_d16,_d294;mov.b64 _d294,_d16;@_p242 bra _L115;bra.uni _L116;_L115: @_p231 bra _L114;mov.b32 _r365,0;
+st.relaxed.gpu.global.u32 [_d271],_r365;_L114: ld.acquire.gpu.global.u64 _d295,[_d282];cvt.u32.u64 _r366,_d295;sub.s32 _r403,_r366,_r2;_L105: setp.lt.u64 _p243,_d295,4294967296;
+setp.lt.s32 _p244,_r403,0;mov.b32 _r405,26;and.pred _p245,_p243,_p244;@_p245 bra _L104;{ .reg .b32 tmp; mov.b64 {tmp,_r367},_d295; }setp.gt.u64 _p246,_d295,111669149695;selp.b32 _r30,24,_r367,_p246;
+mov.b32 _r404,7;setp.eq.b32 _p247,_r30,10;@_p247 bra _L117;setp.eq.b32 _p248,_r30,6;@_p248 bra _L117;setp.ne.b32 _p249,_r30,0;@_p249 bra _L118;mov.b32 _r404,26;bra.uni _L117;_L118: mov.b32 _r404,_r30;
+_L117: setp.eq.b32 _p250,_r404,26;selp.b32 _r405,0,_r404,_p250;_L104: setp.ne.b32 _p251,_r405,26;or.pred _p252,_p282,_p251;selp.b32 _r406,_r405,6,_p251;@_p252 bra _L119;mov.u64 _d272,%%globaltimer;
+sub.s64 _d17,_d272,_d263;min.u64 _d273,_d5,3000;setp.gt.u64 _p253,_d273,_d17;@_p253 bra _L120;shr.u64 _d274,_d272,17;cvt.u32.u64 _r368,_d274;or.b32 _r372,_r368,1;add.s64 _d275,_d13,32;
+ld.relaxed.gpu.global.u32 _r371,[_d275];sub.s32 _r369,_r371,_r372;setp.lt.u32 _p254,_r369,3;@_p254 bra _L120;setp.ne.b32 _p255,_r371,0;@_p255 bra _L121;bra.uni _L122;_L121:
+atom.relaxed.gpu.global.cas.b32 _r370,[_d275],_r371,_r372;setp.eq.b32 _p256,_r370,_r371;@_p256 bra _L122;bra.uni _L120;_L122: ld.b64 _d18,[_d13+24];setp.eq.b64 _p257,_d18,0;mov.pred _p283,0;
+@_p257 bra _L123;ld.relaxed.sys.global.u32 _r373,[_d18];setp.ne.b32 _p283,_r373,0;_L123: setp.eq.b32 _p258,_r371,0;xor.pred _p259,_p258,_p283;not.pred _p260,_p259;@_p260 bra _L124;
+selp.b32 _r374,0,_r372,_p283;st.relaxed.gpu.global.u32 [_d275],_r374;_L124: mov.b32 _r406,10;@_p283 bra _L119;_L120: setp.ge.u64 _p282,_d17,_d5;setp.lt.u64 _p261,_d17,32001;@_p261 bra _L103;
+shr.u64 _d276,_d17,7;min.u64 _d277,_d276,4000;cvt.u32.u64 _r375,_d277;nanosleep.u32 _r375;bra.uni _L103;_L119: setp.eq.b32 _p263,_r406,6;@_p263 bra _L125;bra.uni _L126;_L125: ld.b64 _d278,[_d3+184];
+setp.eq.b64 _p265,_d278,0;mov.b32 _r408,0;mov.b32 _r407,_r408;@_p265 bra _L127;ld.relaxed.sys.global.u32 _r407,[_d278];_L127: ld.b64 _d279,[_d3+192];ld.b64 _d280,[_d279+8];setp.eq.b64 _p266,_d280,0;
+@_p266 bra _L128;ld.relaxed.sys.global.u32 _r376,[_d280];shl.b32 _r377,_r376,4;and.b32 _r408,_r377,65520;_L128: ld.acquire.gpu.global.u64 _d281,[_d282];cvt.u32.u64 _r378,_d281;
+add.s32 _r379,_r407,_r378;shl.b32 _r380,_r379,16;or.b32 _r409,_r380,_r408;xor.b32 _r381,_r409,_r389;setp.gt.u32 _p267,_r381,65535;@_p267 bra _L66;setp.gt.u32 _p268,_r381,15;or.pred _p269,_p266,_p268;
+and.b32 _r382,_r389,15;selp.b32 _r383,1,0,_p269;add.s32 _r384,_r382,_r383;or.b32 _r409,_r384,_r409;bra.uni _L66;_L98: ld.relaxed.gpu.global.u64 _d292,[_d282];_L129: .pragma "nounroll";
+shr.u64 _d11,_d292,32;setp.ne.b64 _p186,_d11,0;@_p186 bra _L130;or.b64 _d218,_d292,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d282],_d292,_d218;setp.eq.b64 _p190,_d12,_d292;mov.b32 _r402,6;
+mov.b64 _d292,_d12;@_p190 bra _L131;bra.uni _L129;_L130: cvt.u32.u64 _r228,_d11;setp.gt.u64 _p187,_d292,111669149695;selp.b32 _r8,24,_r228,_p187;mov.b32 _r402,7;setp.eq.b32 _p188,_r8,6;
+@_p188 bra _L131;setp.eq.b32 _p189,_r8,10;@_p189 bra _L131;mov.b32 _r402,_r8;_L131: mov.b64 _d220,4;atom.relaxed.gpu.global.or.b64 _d219,[_d3],_d220;bra.uni _L68;_L126: setp.eq.b32 _p264,_r406,0;
+@_p264 bra _L132;bra.uni _L67;_L132: mov.b32 _r410,0;bra.uni _L133;_L67: setp.gt.u32 _p262,_r406,25;selp.b32 _r410,24,_r406,_p262;ld.relaxed.gpu.global.u64 _d296,[_d282];_L134: .pragma "nounroll";
+shr.u64 _d19,_d296,32;setp.ne.b64 _p271,_d19,0;@_p271 bra _L135;cvt.u64.u32 _d284,_r410;shl.b64 _d285,_d284,32;or.b64 _d283,_d296,_d285;atom.release.gpu.global.cas.b64 _d20,[_d282],_d296,_d283;
+setp.eq.b64 _p275,_d20,_d296;mov.b64 _d296,_d20;@_p275 bra _L136;bra.uni _L134;_L135: cvt.u32.u64 _r386,_d19;setp.gt.u64 _p272,_d296,111669149695;selp.b32 _r31,24,_r386,_p272;mov.b32 _r410,7;
+setp.eq.b32 _p273,_r31,6;@_p273 bra _L136;setp.eq.b32 _p274,_r31,10;@_p274 bra _L136;mov.b32 _r410,_r31;_L136: mov.b64 _d287,4;atom.relaxed.gpu.global.or.b64 _d286,[_d3],_d287;_L133:
+setp.eq.b32 _p276,_r410,0;selp.b32 _r411,26,_r410,_p276;_L64: setp.ne.b32 _p277,_r411,26;@_p277 bra _L63;and.b32 _r213,_r1,4;and.b32 _r197,_r73,1;setp.eq.b64 _p167,_d188,0;add.s64 _d201,_d188,_d39;
+setp.eq.b32 _p168,_r213,0;setp.ne.b32 _p169,_r212,0;setp.ne.b32 _p1,_r197,0;or.pred _p2,_p168,_p169;@_p2 bra _L137;bra.uni _L138;_L137: fence.acq_rel.sys;bra.uni _L139;_L138: fence.acq_rel.gpu;_L139:
+mov.b64 _d40,%7;selp.b64 _d4,0,_d201,_p167;@_p1 bra _L140;bra.uni _L141;_L140: atom.relaxed.sys.global.add.u64 _d288,[_d4],_d40;bra.uni _L142;_L141: st.relaxed.sys.global.u64 [_d4],_d40;_L142:
+add.s64 _d289,_d3,512;mov.b64 _d290,0;st.relaxed.gpu.global.u64 [_d289],_d290;mov.b32 _r411,26;_L63: setp.eq.b32 _p278,_r411,26;selp.b32 _r387,0,_r411,_p278;setp.lt.u32 _p279,_r387,26;
 selp.b32 _r388,_r387,24,_p279;selp.b32 _r416,26,_r388,_p278;_L1: setp.eq.b32 _p280,_r416,26;selp.b32 _r463,0,_r416,_p280;_L0: mov.b32 _v0,_r463;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
@@ -754,7 +753,7 @@ selp.b32 _r388,_r387,24,_p279;selp.b32 _r416,26,_r388,_p278;_L1: setp.eq.b32 _p2
 
 PEAL_DEVICE peal_status_t peal_put_list_signal_warp(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<340>;.reg .b16 _s<6>;.reg .b32 _r<595>;.reg .b64 _d<352>;mov.b32 _r84,%6;setp.gt.u32 _p8,_r84,1;mov.b32 _r594,1;@_p8 bra _L0;mov.b32 _r86,%9;mov.b32 _r527,1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<341>;.reg .b16 _s<6>;.reg .b32 _r<595>;.reg .b64 _d<352>;mov.b32 _r84,%6;setp.gt.u32 _p8,_r84,1;mov.b32 _r594,1;@_p8 bra _L0;mov.b32 _r86,%9;mov.b32 _r527,1;
 mov.b32 _r87,-1;{ .reg .pred vote; setp.ne.u32 vote,_r527,0; vote.sync.ballot.b32 _r1,vote,_r87; }bar.warp.sync _r1;setp.gt.u32 _p9,_r86,1;@_p9 bra _L1;mov.b32 _r85,%8;mov.b64 _d50,%5;mov.b32 _r83,%2;
 mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p10,_r83,0;@_p10 bra _L2;mov.b64 _d49,%1;setp.ne.b64 _p11,_d49,0;and.b64 _d52,_d49,7;setp.eq.b64 _p12,_d52,0;and.pred _p13,_p11,_p12;@_p13 bra _L3;
 bra.uni _L1;_L3: ld.b64 _d57,[_d49];ld.b64 _d21,[_d49+8];shr.u64 _d53,_d21,59;setp.ne.b64 _p14,_d53,5;setp.ne.b64 _p15,_d53,0;selp.b32 _r88,11,1,_p15;selp.b32 _r527,_r88,1,_p14;
@@ -769,7 +768,7 @@ cvt.u32.u64 _r97,_d78;shl.b32 _r98,_r96,1;setp.eq.b32 _p28,_r97,_r98;selp.b32 _r
 and.pred _p3,_p31,_p28;selp.b32 _r34,_r99,2,_p27;setp.eq.b64 _p32,_d70,_d58;mov.b32 _r522,26;@_p32 bra _L6;and.b32 _r100,_r33,32;setp.eq.b32 _p33,_r100,0;mov.b32 _r522,1;@_p33 bra _L6;
 add.s64 _d81,_d70,264;ld.relaxed.gpu.global.u64 _d80,[_d81];and.b64 _d82,_d80,-2;setp.eq.b64 _p34,_d82,_d58;selp.b32 _r522,26,1,_p34;_L6: setp.eq.b64 _p35,_d22,0;selp.b32 _r101,_r522,4,_p35;
 selp.b32 _r102,_r101,_r34,_p3;and.b32 _r103,_r33,34;setp.eq.b32 _p36,_r103,2;selp.b32 _r104,26,25,_p36;setp.eq.b32 _p37,_r102,26;selp.b32 _r527,_r104,_r102,_p37;_L5: setp.ne.b32 _p38,_r527,26;
-@_p38 bra _L4;mov.u32 _r105,%%lanemask_lt;and.b32 _r106,_r105,_r1;popc.b32 _r523,_r106;setp.ge.u32 _p39,_r523,_r83;mov.b32 _r527,26;@_p39 bra _L4;mov.pred _p336,0;_L7: .pragma "nounroll";
+@_p38 bra _L4;mov.u32 _r105,%%lanemask_lt;and.b32 _r106,_r105,_r1;popc.b32 _r523,_r106;setp.ge.u32 _p39,_r523,_r83;mov.b32 _r527,26;@_p39 bra _L4;mov.pred _p337,0;_L7: .pragma "nounroll";
 mul.wide.u32 _d83,_r523,56;add.s64 _d84,_d49,_d83;ld.b64 _d92,[_d84];ld.b64 _d23,[_d84+8];ld.b64 _d101,[_d84+24];ld.b64 _d85,[_d84+32];ld.b64 _d26,[_d84+48];shr.u64 _d86,_d23,59;
 setp.ne.b64 _p40,_d86,5;setp.ne.b64 _p41,_d86,0;selp.b32 _r107,11,1,_p41;selp.b32 _r108,_r107,1,_p40;and.b64 _d87,_d23,-72057594037927936;setp.eq.b64 _p42,_d87,3314649325744685056;
 setp.ne.b64 _p43,_d92,0;and.pred _p44,_p42,_p43;shr.u64 _d88,_d85,59;setp.ne.b64 _p45,_d88,5;setp.ne.b64 _p46,_d88,0;selp.b32 _r109,11,1,_p46;selp.b32 _r110,_r109,1,_p45;
@@ -785,8 +784,8 @@ setp.ge.u64 _p58,_d100,_d25;sub.s64 _d111,_d100,_d25;setp.le.u64 _p59,_d26,_d111
 selp.b32 _r124,_r123,_r117,_p56;selp.b32 _r125,_r124,_r117,_p55;selp.b32 _r36,_r125,1,_p52;setp.eq.b32 _p63,_r36,26;selp.b32 _r37,_r524,_r36,_p63;setp.eq.b64 _p64,_d93,_d58;@_p64 bra _L10;
 and.b32 _r128,_r35,32;setp.eq.b32 _p65,_r128,0;mov.b32 _r525,1;@_p65 bra _L10;add.s64 _d117,_d93,264;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d118,_d116,-2;setp.eq.b64 _p66,_d118,_d58;
 selp.b32 _r525,26,1,_p66;_L10: setp.eq.b32 _p67,_r37,26;selp.b32 _r129,_r525,_r37,_p67;setp.eq.b64 _p68,_d96,0;selp.b32 _r130,25,26,_p68;setp.eq.b32 _p69,_r129,26;selp.b32 _r527,_r130,_r129,_p69;_L8:
-setp.ne.b32 _p70,_r527,26;@_p70 bra _L11;setp.gt.u64 _p71,_d26,64;or.pred _p336,_p336,_p71;popc.b32 _r131,_r1;not.b32 _r132,_r131;min.u32 _r133,_r523,_r132;add.s32 _r523,_r133,_r131;
-setp.lt.u32 _p72,_r523,_r83;mov.b32 _r527,26;@_p72 bra _L7;_L11: selp.b32 _r526,1,0,_p336;_L4: bar.warp.sync _r1;setp.ne.b32 _p73,_r527,26;selp.b32 _r135,1,0,_p73;
+setp.ne.b32 _p70,_r527,26;@_p70 bra _L11;setp.gt.u64 _p71,_d26,64;or.pred _p337,_p337,_p71;popc.b32 _r131,_r1;not.b32 _r132,_r131;min.u32 _r133,_r523,_r132;add.s32 _r523,_r133,_r131;
+setp.lt.u32 _p72,_r523,_r83;mov.b32 _r527,26;@_p72 bra _L7;_L11: selp.b32 _r526,1,0,_p337;_L4: bar.warp.sync _r1;setp.ne.b32 _p73,_r527,26;selp.b32 _r135,1,0,_p73;
 { .reg .pred vote; setp.ne.u32 vote,_r135,0; vote.sync.ballot.b32 _r134,vote,_r1; }setp.eq.b32 _p74,_r134,0;@_p74 bra _L12;mov.b32 _r528,0;_L13: .pragma "nounroll";add.s32 _r528,_r528,1;
 setp.eq.b32 _p75,_r527,26;selp.b32 _r138,0,_r527,_p75;setp.eq.b32 _p76,_r528,_r138;selp.b32 _r137,1,0,_p76;{ .reg .pred vote; setp.ne.u32 vote,_r137,0; vote.sync.ballot.b32 _r136,vote,_r1; }
 setp.eq.b32 _p77,_r136,0;@_p77 bra _L13;setp.gt.u32 _p78,_r528,25;selp.b32 _r527,24,_r528,_p78;_L12: setp.ne.b32 _p79,_r527,26;@_p79 bra _L1;
@@ -798,8 +797,8 @@ mov.b32 _r530,0;bra.uni _L17;_L16: add.s32 _r150,_r83,-1;clz.b32 _r151,_r150;sub
 sub.s32 _r530,_r156,_r152;setp.eq.b32 _p82,_r529,0;shl.b32 _r157,_r83,_r530;selp.b32 _r531,0,_r157,_p82;_L17: setp.ge.u32 _p83,_r533,_r531;mov.b32 _r158,26;mov.b32 _r527,_r158;@_p83 bra _L18;
 shl.b32 _r40,_r39,2;shl.b32 _r41,_r39,3;mul.wide.u32 _d27,_r39,16;bra.uni _L19;_L20: shr.u64 _d131,_d30,59;setp.ne.b64 _p91,_d131,0;setp.ne.b64 _p92,_d131,5;shr.u64 _d132,_d29,59;
 setp.ne.b64 _p93,_d132,0;setp.ne.b64 _p94,_d132,5;selp.b32 _r164,11,1,_p93;selp.b32 _r165,_r164,1,_p94;selp.b32 _r166,11,1,_p91;selp.b32 _r167,_r166,1,_p92;selp.b32 _r168,0,_r167,_p5;
-selp.b32 _r527,_r168,_r165,_p4;_L21: setp.eq.b32 _p195,_r527,26;@_p195 bra _L22;bra.uni _L18;_L22: not.b32 _r288,_r532;min.u32 _r289,_r533,_r288;add.s32 _r533,_r289,_r532;
-setp.lt.u32 _p196,_r533,_r531;mov.b32 _r527,_r158;@_p196 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";shr.u32 _r159,_r533,_r530;mul.wide.u32 _d119,_r159,56;add.s64 _d28,_d49,_d119;
+selp.b32 _r527,_r168,_r165,_p4;_L21: setp.eq.b32 _p196,_r527,26;@_p196 bra _L22;bra.uni _L18;_L22: not.b32 _r288,_r532;min.u32 _r289,_r533,_r288;add.s32 _r533,_r289,_r532;
+setp.lt.u32 _p197,_r533,_r531;mov.b32 _r527,_r158;@_p197 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";shr.u32 _r159,_r533,_r530;mul.wide.u32 _d119,_r159,56;add.s64 _d28,_d49,_d119;
 ld.b64 _d120,[_d28+48];shr.u64 _d121,_d120,_r530;or.b64 _d122,_d121,4095;add.s64 _d123,_d122,1;mov.b32 _r160,-1;shl.b32 _r161,_r160,_r530;not.b32 _r162,_r161;and.b32 _r163,_r533,_r162;
 cvt.u64.u32 _d124,_r163;mad.lo.s64 _d125,_d124,_d122,_d124;min.u64 _d31,_d120,_d125;sub.s64 _d126,_d120,_d31;min.u64 _d32,_d126,_d123;setp.ne.b64 _p84,_d32,0;@_p84 bra _L23;bra.uni _L22;_L23:
 ld.b64 _d135,[_d28];ld.b64 _d29,[_d28+8];ld.b64 _d144,[_d28+24];ld.b64 _d30,[_d28+32];ld.b64 _d127,[_d28+40];ld.b64 _d128,[_d28+16];@_p80 bra _L24;bar.warp.sync _r529;_L24:
@@ -811,20 +810,20 @@ and.b64 _d37,_d149,281470681743360;setp.ne.b64 _p96,_d37,0;cvt.u32.u64 _r170,_d2
 setp.ge.u64 _p99,_d134,_d33;sub.s64 _d152,_d134,_d33;setp.le.u64 _p100,_d32,_d152;and.pred _p101,_p99,_p100;and.pred _p6,_p101,_p98;shr.u64 _d153,_d146,40;cvt.u32.u64 _r174,_d153;
 cvt.u32.u64 _r175,_d30;setp.eq.b32 _p102,_r174,_r175;setp.ge.u64 _p103,_d143,_d34;sub.s64 _d154,_d143,_d34;setp.le.u64 _p104,_d32,_d154;and.pred _p105,_p103,_p104;and.pred _p106,_p105,_p102;
 and.pred _p107,_p6,_p106;not.pred _p108,_p107;shr.u64 _d155,_d29,48;cvt.u32.u64 _r177,_d155;and.b32 _r45,_r177,255;setp.gt.u32 _p109,_r85,_r45;or.pred _p110,_p96,_p108;or.pred _p111,_p109,_p110;
-or.pred _p337,_p95,_p111;@_p80 bra _L25;selp.b32 _r179,1,0,_p337;{ .reg .pred vote; setp.ne.u32 vote,_r179,0; vote.sync.ballot.b32 _r178,vote,_r529; }setp.ne.b32 _p337,_r178,0;_L25: @_p337 bra _L26;
+or.pred _p338,_p95,_p111;@_p80 bra _L25;selp.b32 _r179,1,0,_p338;{ .reg .pred vote; setp.ne.u32 vote,_r179,0; vote.sync.ballot.b32 _r178,vote,_r529; }setp.ne.b32 _p338,_r178,0;_L25: @_p338 bra _L26;
 bra.uni _L27;_L26: shr.u64 _d150,_d137,40;cvt.u32.u64 _r169,_d150;setp.eq.b32 _p97,_r169,_r170;selp.b32 _r173,3,1,_p98;selp.b32 _r43,_r173,2,_p97;selp.b32 _r176,26,3,_p105;selp.b32 _r44,_r176,2,_p102;
-setp.ne.b64 _p185,_d139,0;setp.le.u32 _p186,_r85,_r45;setp.eq.b64 _p187,_d37,0;selp.b32 _r277,_r44,_r43,_p6;selp.b32 _r278,_r277,1,_p187;setp.eq.b32 _p188,_r278,26;selp.b32 _r279,26,25,_p185;
-selp.b32 _r280,_r279,5,_p186;selp.b32 _r535,_r280,_r278,_p188;@_p80 bra _L28;setp.ne.b32 _p189,_r535,26;selp.b32 _r282,1,0,_p189;
-{ .reg .pred vote; setp.ne.u32 vote,_r282,0; vote.sync.ballot.b32 _r281,vote,_r529; }setp.eq.b32 _p190,_r281,0;@_p190 bra _L28;setp.eq.b32 _p191,_r535,26;selp.b32 _r287,2,_r535,_p191;
-setp.eq.b32 _p192,_r529,0;mov.b32 _r534,32;@_p192 bra _L29;add.s32 _r283,_r529,-1;not.b32 _r284,_r529;and.b32 _r285,_r284,_r283;popc.b32 _r534,_r285;_L29: shfl.sync.idx.b32 _r286,_r287,_r534,31,_r529;
-setp.gt.u32 _p193,_r286,25;selp.b32 _r535,24,_r286,_p193;_L28: setp.eq.b32 _p194,_r535,26;selp.b32 _r527,0,_r535,_p194;bra.uni _L21;_L27: { .reg .b32 tmp; mov.b64 {tmp,_r42},_d137; }
-add.s64 _d36,_d142,_d34;and.b32 _r180,_r42,16;setp.eq.b32 _p112,_r180,0;mov.b32 _r527,26;mov.pred _p338,-1;@_p112 bra _L30;add.s64 _d156,_d140,_d33;sub.s64 _d157,_d156,_d36;
-setp.eq.b64 _p113,_d156,_d36;abs.s64 _d158,_d157;setp.ge.u64 _p114,_d158,_d32;or.pred _p338,_p113,_p114;selp.b32 _r527,26,1,_p338;_L30: not.pred _p115,_p338;@_p115 bra _L21;add.s64 _d148,_d139,_d33;
+setp.ne.b64 _p186,_d139,0;setp.le.u32 _p187,_r85,_r45;setp.eq.b64 _p188,_d37,0;selp.b32 _r277,_r44,_r43,_p6;selp.b32 _r278,_r277,1,_p188;setp.eq.b32 _p189,_r278,26;selp.b32 _r279,26,25,_p186;
+selp.b32 _r280,_r279,5,_p187;selp.b32 _r535,_r280,_r278,_p189;@_p80 bra _L28;setp.ne.b32 _p190,_r535,26;selp.b32 _r282,1,0,_p190;
+{ .reg .pred vote; setp.ne.u32 vote,_r282,0; vote.sync.ballot.b32 _r281,vote,_r529; }setp.eq.b32 _p191,_r281,0;@_p191 bra _L28;setp.eq.b32 _p192,_r535,26;selp.b32 _r287,2,_r535,_p192;
+setp.eq.b32 _p193,_r529,0;mov.b32 _r534,32;@_p193 bra _L29;add.s32 _r283,_r529,-1;not.b32 _r284,_r529;and.b32 _r285,_r284,_r283;popc.b32 _r534,_r285;_L29: shfl.sync.idx.b32 _r286,_r287,_r534,31,_r529;
+setp.gt.u32 _p194,_r286,25;selp.b32 _r535,24,_r286,_p194;_L28: setp.eq.b32 _p195,_r535,26;selp.b32 _r527,0,_r535,_p195;bra.uni _L21;_L27: { .reg .b32 tmp; mov.b64 {tmp,_r42},_d137; }
+add.s64 _d36,_d142,_d34;and.b32 _r180,_r42,16;setp.eq.b32 _p112,_r180,0;mov.b32 _r527,26;mov.pred _p339,-1;@_p112 bra _L30;add.s64 _d156,_d140,_d33;sub.s64 _d157,_d156,_d36;
+setp.eq.b64 _p113,_d156,_d36;abs.s64 _d158,_d157;setp.ge.u64 _p114,_d158,_d32;or.pred _p339,_p113,_p114;selp.b32 _r527,26,1,_p339;_L30: not.pred _p115,_p339;@_p115 bra _L21;add.s64 _d148,_d139,_d33;
 selp.b64 _d35,0,_d148,_p95;setp.eq.b32 _p116,_r492,1;setp.eq.b64 _p117,_d32,8;and.pred _p118,_p116,_p117;or.b64 _d160,_d35,_d36;and.b64 _d161,_d160,7;setp.eq.b64 _p119,_d161,0;
 and.pred _p7,_p118,_p119;mov.b64 _d344,0;@_p7 bra _L31;bra.uni _L32;_L31: ld.global.u64 _d344,[_d36];_L32: mul.wide.u32 _d159,_r85,640;add.s64 _d38,_d136,_d159;setp.ne.b32 _p120,_r38,0;
-mov.pred _p339,0;@_p120 bra _L33;add.s64 _d163,_d38,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d162; }setp.gt.u64 _p121,_d162,111669149695;
-selp.b32 _r182,24,_r181,_p121;setp.eq.b32 _p339,_r182,0;ld.relaxed.gpu.global.u64 _d164,[_d38];_L33: @_p80 bra _L34;selp.b32 _r184,1,0,_p339;
-{ .reg .pred vote; setp.ne.u32 vote,_r184,0; vote.sync.ballot.b32 _r183,vote,_r529; }setp.ne.b32 _p339,_r183,0;_L34: @_p339 bra _L35;mov.b32 _r541,0;@_p120 bra _L36;add.s64 _d166,_d38,384;
+mov.pred _p340,0;@_p120 bra _L33;add.s64 _d163,_d38,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d162; }setp.gt.u64 _p121,_d162,111669149695;
+selp.b32 _r182,24,_r181,_p121;setp.eq.b32 _p340,_r182,0;ld.relaxed.gpu.global.u64 _d164,[_d38];_L33: @_p80 bra _L34;selp.b32 _r184,1,0,_p340;
+{ .reg .pred vote; setp.ne.u32 vote,_r184,0; vote.sync.ballot.b32 _r183,vote,_r529; }setp.ne.b32 _p340,_r183,0;_L34: @_p340 bra _L35;mov.b32 _r541,0;@_p120 bra _L36;add.s64 _d166,_d38,384;
 ld.relaxed.gpu.global.u64 _d165,[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d165; }setp.gt.u64 _p122,_d165,111669149695;selp.b32 _r48,24,_r185,_p122;mov.b32 _r539,7;setp.eq.b32 _p123,_r48,10;
 @_p123 bra _L37;setp.eq.b32 _p124,_r48,6;@_p124 bra _L37;setp.ne.b32 _p125,_r48,0;@_p125 bra _L38;mov.b32 _r539,26;bra.uni _L37;_L38: mov.b32 _r539,_r48;_L37: setp.eq.b32 _p126,_r539,26;
 selp.b32 _r541,0,_r539,_p126;_L36: @_p80 bra _L39;bar.warp.sync _r529;setp.eq.b32 _p127,_r529,0;mov.b32 _r540,32;@_p127 bra _L40;add.s32 _r186,_r529,-1;not.b32 _r187,_r529;and.b32 _r188,_r187,_r186;
@@ -884,36 +883,36 @@ bra.uni _L85;_L84: add.s64 _d217,_d216,512;ld.global.v4.u32 {_r546,_r547,_r548,_
 mov.b32 _r557,_r554;@_p172 bra _L87;add.s64 _d219,_d216,1536;ld.global.v4.u32 {_r554,_r555,_r556,_r557},[_d219];_L87: add.s64 _d42,_d27,_d346;st.global.v4.u32 [_d42],{_r267,_r268,_r269,_r270};
 @_p170 bra _L88;bra.uni _L89;_L88: add.s64 _d220,_d42,512;st.global.v4.u32 [_d220],{_r546,_r547,_r548,_r549};_L89: @_p171 bra _L90;add.s64 _d221,_d42,1024;
 st.global.v4.u32 [_d221],{_r550,_r551,_r552,_r553};_L90: @_p172 bra _L83;add.s64 _d222,_d42,1536;st.global.v4.u32 [_d222],{_r554,_r555,_r556,_r557};bra.uni _L83;_L72: sub.s64 _d32,_d32,_d40;
-setp.eq.b64 _p174,_d32,0;@_p174 bra _L45;bra.uni _L62;_L45: @_p80 bra _L91;bar.warp.sync _r529;_L91: selp.b64 _d351,256,0,_p339;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r271},_d351; }
-and.b64 _d223,_d351,1;setp.ne.b64 _p175,_d223,0;and.b64 _d224,_d351,257;setp.eq.b64 _p176,_d224,0;selp.b32 _r527,_r271,26,_p175;@_p176 bra _L92;bra.uni _L21;_L92: mov.b32 _r538,0;@_p120 bra _L93;
-ld.relaxed.gpu.global.u64 _d225,[_d38];add.s64 _d227,_d38,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r272},_d226; }setp.gt.u64 _p177,_d226,111669149695;
-selp.b32 _r46,24,_r272,_p177;setp.eq.b32 _p178,_r46,0;@_p178 bra _L94;mov.b32 _r536,7;setp.eq.b32 _p179,_r46,10;@_p179 bra _L95;setp.ne.b32 _p180,_r46,6;@_p180 bra _L96;bra.uni _L95;_L96:
-mov.b32 _r536,_r46;bra.uni _L95;_L94: mov.b32 _r536,26;_L95: setp.eq.b32 _p181,_r536,26;selp.b32 _r538,0,_r536,_p181;_L93: @_p80 bra _L97;bar.warp.sync _r529;setp.eq.b32 _p182,_r529,0;
-mov.b32 _r537,32;@_p182 bra _L98;add.s32 _r273,_r529,-1;not.b32 _r274,_r529;and.b32 _r275,_r274,_r273;popc.b32 _r537,_r275;_L98: shfl.sync.idx.b32 _r47,_r538,_r537,31,_r529;mov.b32 _r538,_r47;_L97:
-setp.gt.u32 _p183,_r538,25;selp.b32 _r276,24,_r538,_p183;setp.eq.b32 _p184,_r276,0;selp.b32 _r527,26,_r276,_p184;bra.uni _L21;_L18: bar.warp.sync _r1;setp.ne.b32 _p197,_r527,26;
-selp.b32 _r291,1,0,_p197;{ .reg .pred vote; setp.ne.u32 vote,_r291,0; vote.sync.ballot.b32 _r290,vote,_r1; }setp.eq.b32 _p198,_r290,0;@_p198 bra _L99;mov.b32 _r593,0;_L100: .pragma "nounroll";
-add.s32 _r593,_r593,1;setp.eq.b32 _p199,_r527,26;selp.b32 _r294,0,_r527,_p199;setp.eq.b32 _p200,_r593,_r294;selp.b32 _r293,1,0,_p200;
-{ .reg .pred vote; setp.ne.u32 vote,_r293,0; vote.sync.ballot.b32 _r292,vote,_r1; }setp.eq.b32 _p201,_r292,0;@_p201 bra _L100;setp.gt.u32 _p202,_r593,25;selp.b32 _r527,24,_r593,_p202;_L99:
-setp.eq.b32 _p203,_r527,26;@_p203 bra _L2;bra.uni _L1;_L2: bar.warp.sync _r1;mov.u32 _r295,%%lanemask_lt;and.b32 _r297,_r295,_r1;setp.ne.b32 _p204,_r297,0;mov.b32 _r520,0;@_p204 bra _L101;
-shr.u64 _d228,_d2,59;setp.ne.b64 _p205,_d228,5;setp.ne.b64 _p206,_d228,0;selp.b32 _r298,11,1,_p206;selp.b32 _r519,_r298,1,_p205;and.b64 _d229,_d2,-72057594037927936;
-setp.ne.b64 _p207,_d229,3314649325744685056;setp.eq.b64 _p208,_d1,0;or.pred _p209,_p207,_p208;@_p209 bra _L102;ld.relaxed.gpu.global.v2.u64 {_d230,_d231},[_d1];add.s64 _d234,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d239,_d238,7;setp.eq.b64 _p210,_d239,0;
-shr.u64 _d240,_d233,40;cvt.u32.u64 _r299,_d240;cvt.u32.u64 _r300,_d2;setp.eq.b32 _p211,_r299,_r300;shr.u64 _d241,_d233,39;cvt.u32.u64 _r301,_d241;shl.b32 _r302,_r300,1;setp.eq.b32 _p212,_r301,_r302;
-selp.b32 _r303,3,1,_p212;setp.ge.u64 _p213,_d231,_d50;sub.s64 _d242,_d231,_d50;setp.gt.u64 _p214,_d242,7;selp.b32 _r304,_r303,2,_p211;shr.u64 _d243,_d2,48;cvt.u32.u64 _r305,_d243;
-and.b32 _r306,_r305,255;setp.gt.u32 _p215,_r85,_r306;selp.b32 _r307,5,26,_p215;selp.b32 _r308,_r307,4,_p210;selp.b32 _r309,_r308,_r304,_p212;selp.b32 _r310,_r309,_r304,_p214;
-selp.b32 _r519,_r310,_r304,_p213;setp.ne.b32 _p216,_r519,26;@_p216 bra _L102;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d233; }and.b32 _r311,_r2,34;setp.ne.b32 _p217,_r311,2;mov.b32 _r519,25;
-@_p217 bra _L102;mul.wide.u32 _d247,_r85,640;add.s64 _d3,_d232,_d247;add.s64 _d244,_d3,260;ld.relaxed.gpu.global.u32 _r312,[_d244];ld.relaxed.gpu.global.u64 _d245,[_d3];
-{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d245; }add.s64 _d329,_d3,384;ld.acquire.gpu.global.u64 _d246,[_d329];setp.lt.u64 _p221,_d246,4294967296;cvt.u32.u64 _r314,_d246;sub.s32 _r315,_r314,_r3;
-setp.gt.s32 _p222,_r315,-1;mov.b32 _r519,26;and.pred _p223,_p221,_p222;@_p223 bra _L103;mov.b32 _r497,0;bra.uni _L104;_L105: and.b32 _r485,_r517,8;setp.eq.b32 _p321,_r485,0;mov.b32 _r497,_r517;
-@_p321 bra _L104;bra.uni _L106;_L104: .pragma "nounroll";ld.b64 _d250,[_d3+192];ld.b64 _d251,[_d250];ld.relaxed.gpu.global.u64 _d249,[_d3];cvt.u32.u64 _r316,_d249;shr.u32 _r317,_r316,3;
-setp.ne.b32 _p224,_r317,0;{ .reg .b32 tmp; mov.b64 {tmp,_r318},_d249; }sub.s32 _r319,_r318,_r317;and.b32 _r320,_r319,31;setp.eq.b32 _p225,_r320,0;selp.b32 _r321,-31,0,_p225;
-selp.b32 _r322,_r321,0,_p224;add.s32 _r323,_r317,_r3;sub.s32 _r324,_r318,_r323;add.s32 _r325,_r324,_r322;setp.gt.s32 _p226,_r325,-1;mov.b32 _r510,26;@_p226 bra _L107;ld.b64 _d6,[_d3+136];
-ld.v2.b64 {_d7,_d8},[_d3+144];ld.v4.b32 {_r4,_r5,_r6,_r326},[_d3+160];mov.b64 _d253,2;atom.release.gpu.global.or.b64 _d252,[_d3],_d253;and.b64 _d254,_d252,2;setp.ne.b64 _p227,_d254,0;@_p227 bra _L107;
-and.b64 _d255,_d252,1;setp.ne.b64 _p228,_d255,0;not.pred _p229,_p228;@_p229 bra _L108;mov.u64 _d338,%%globaltimer;ld.relaxed.gpu.global.u64 _d256,[_d3];and.b64 _d257,_d256,1;setp.ne.b64 _p230,_d257,0;
-not.pred _p231,_p230;@_p231 bra _L108;bra.uni _L109;_L108: mov.b64 _d269,3;atom.acquire.gpu.global.xor.b64 _d268,[_d3],_d269;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d268; }cvt.u32.u64 _r329,_d268;
-shr.u32 _r330,_r329,3;sub.s32 _r8,_r7,_r330;shr.u64 _d270,_d268,2;and.b64 _d271,_d270,1;setp.ne.b64 _p242,_d271,0;setp.eq.b32 _p243,_r330,0;or.pred _p244,_p242,_p243;mov.b32 _r503,_r8;
-@_p244 bra _L110;bra.uni _L111;_L110: setp.eq.b32 _p275,_r503,_r8;@_p275 bra _L112;and.b32 _r28,_r6,1;setp.eq.b32 _p276,_r28,0;@_p276 bra _L113;bra.uni _L114;_L113: fence.acq_rel.gpu;bra.uni _L115;
-_L116: setp.lt.s32 _p274,_r501,0;@_p274 bra _L111;bra.uni _L110;_L111: .pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r331,_r503,_r10;shr.u32 _r332,_r331,5;mul.wide.u32 _d288,_r332,8;
+setp.eq.b64 _p174,_d32,0;@_p174 bra _L45;bra.uni _L62;_L45: @_p80 bra _L91;bar.warp.sync _r529;_L91: selp.b64 _d351,256,0,_p340;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r271},_d351; }
+and.b64 _d223,_d351,1;setp.ne.b64 _p175,_d223,0;and.b64 _d224,_d351,257;setp.ne.b64 _p176,_d224,0;selp.b32 _r527,_r271,26,_p175;@_p176 bra _L21;setp.eq.b32 _p177,_r38,0;mov.b32 _r538,0;
+@_p177 bra _L92;bra.uni _L93;_L92: ld.relaxed.gpu.global.u64 _d225,[_d38];add.s64 _d227,_d38,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r272},_d226; }
+setp.gt.u64 _p178,_d226,111669149695;selp.b32 _r46,24,_r272,_p178;mov.b32 _r536,7;setp.eq.b32 _p179,_r46,10;@_p179 bra _L94;setp.eq.b32 _p180,_r46,6;@_p180 bra _L94;setp.ne.b32 _p181,_r46,0;
+@_p181 bra _L95;mov.b32 _r536,26;bra.uni _L94;_L95: mov.b32 _r536,_r46;_L94: setp.eq.b32 _p182,_r536,26;selp.b32 _r538,0,_r536,_p182;_L93: @_p80 bra _L96;bar.warp.sync _r529;setp.eq.b32 _p183,_r529,0;
+mov.b32 _r537,32;@_p183 bra _L97;add.s32 _r273,_r529,-1;not.b32 _r274,_r529;and.b32 _r275,_r274,_r273;popc.b32 _r537,_r275;_L97: shfl.sync.idx.b32 _r47,_r538,_r537,31,_r529;mov.b32 _r538,_r47;_L96:
+setp.gt.u32 _p184,_r538,25;selp.b32 _r276,24,_r538,_p184;setp.eq.b32 _p185,_r276,0;selp.b32 _r527,26,_r276,_p185;bra.uni _L21;_L18: bar.warp.sync _r1;setp.ne.b32 _p198,_r527,26;
+selp.b32 _r291,1,0,_p198;{ .reg .pred vote; setp.ne.u32 vote,_r291,0; vote.sync.ballot.b32 _r290,vote,_r1; }setp.eq.b32 _p199,_r290,0;@_p199 bra _L98;mov.b32 _r593,0;_L99: .pragma "nounroll";
+add.s32 _r593,_r593,1;setp.eq.b32 _p200,_r527,26;selp.b32 _r294,0,_r527,_p200;setp.eq.b32 _p201,_r593,_r294;selp.b32 _r293,1,0,_p201;
+{ .reg .pred vote; setp.ne.u32 vote,_r293,0; vote.sync.ballot.b32 _r292,vote,_r1; }setp.eq.b32 _p202,_r292,0;@_p202 bra _L99;setp.gt.u32 _p203,_r593,25;selp.b32 _r527,24,_r593,_p203;_L98:
+setp.eq.b32 _p204,_r527,26;@_p204 bra _L2;bra.uni _L1;_L2: bar.warp.sync _r1;mov.u32 _r295,%%lanemask_lt;and.b32 _r297,_r295,_r1;setp.ne.b32 _p205,_r297,0;mov.b32 _r520,0;@_p205 bra _L100;
+shr.u64 _d228,_d2,59;setp.ne.b64 _p206,_d228,5;setp.ne.b64 _p207,_d228,0;selp.b32 _r298,11,1,_p207;selp.b32 _r519,_r298,1,_p206;and.b64 _d229,_d2,-72057594037927936;
+setp.ne.b64 _p208,_d229,3314649325744685056;setp.eq.b64 _p209,_d1,0;or.pred _p210,_p208,_p209;@_p210 bra _L101;ld.relaxed.gpu.global.v2.u64 {_d230,_d231},[_d1];add.s64 _d234,_d1,16;
+ld.relaxed.gpu.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d239,_d238,7;setp.eq.b64 _p211,_d239,0;
+shr.u64 _d240,_d233,40;cvt.u32.u64 _r299,_d240;cvt.u32.u64 _r300,_d2;setp.eq.b32 _p212,_r299,_r300;shr.u64 _d241,_d233,39;cvt.u32.u64 _r301,_d241;shl.b32 _r302,_r300,1;setp.eq.b32 _p213,_r301,_r302;
+selp.b32 _r303,3,1,_p213;setp.ge.u64 _p214,_d231,_d50;sub.s64 _d242,_d231,_d50;setp.gt.u64 _p215,_d242,7;selp.b32 _r304,_r303,2,_p212;shr.u64 _d243,_d2,48;cvt.u32.u64 _r305,_d243;
+and.b32 _r306,_r305,255;setp.gt.u32 _p216,_r85,_r306;selp.b32 _r307,5,26,_p216;selp.b32 _r308,_r307,4,_p211;selp.b32 _r309,_r308,_r304,_p213;selp.b32 _r310,_r309,_r304,_p215;
+selp.b32 _r519,_r310,_r304,_p214;setp.ne.b32 _p217,_r519,26;@_p217 bra _L101;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d233; }and.b32 _r311,_r2,34;setp.ne.b32 _p218,_r311,2;mov.b32 _r519,25;
+@_p218 bra _L101;mul.wide.u32 _d247,_r85,640;add.s64 _d3,_d232,_d247;add.s64 _d244,_d3,260;ld.relaxed.gpu.global.u32 _r312,[_d244];ld.relaxed.gpu.global.u64 _d245,[_d3];
+{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d245; }add.s64 _d329,_d3,384;ld.acquire.gpu.global.u64 _d246,[_d329];setp.lt.u64 _p222,_d246,4294967296;cvt.u32.u64 _r314,_d246;sub.s32 _r315,_r314,_r3;
+setp.gt.s32 _p223,_r315,-1;mov.b32 _r519,26;and.pred _p224,_p222,_p223;@_p224 bra _L102;mov.b32 _r497,0;bra.uni _L103;_L104: and.b32 _r485,_r517,8;setp.eq.b32 _p322,_r485,0;mov.b32 _r497,_r517;
+@_p322 bra _L103;bra.uni _L105;_L103: .pragma "nounroll";ld.b64 _d250,[_d3+192];ld.b64 _d251,[_d250];ld.relaxed.gpu.global.u64 _d249,[_d3];cvt.u32.u64 _r316,_d249;shr.u32 _r317,_r316,3;
+setp.ne.b32 _p225,_r317,0;{ .reg .b32 tmp; mov.b64 {tmp,_r318},_d249; }sub.s32 _r319,_r318,_r317;and.b32 _r320,_r319,31;setp.eq.b32 _p226,_r320,0;selp.b32 _r321,-31,0,_p226;
+selp.b32 _r322,_r321,0,_p225;add.s32 _r323,_r317,_r3;sub.s32 _r324,_r318,_r323;add.s32 _r325,_r324,_r322;setp.gt.s32 _p227,_r325,-1;mov.b32 _r510,26;@_p227 bra _L106;ld.b64 _d6,[_d3+136];
+ld.v2.b64 {_d7,_d8},[_d3+144];ld.v4.b32 {_r4,_r5,_r6,_r326},[_d3+160];mov.b64 _d253,2;atom.release.gpu.global.or.b64 _d252,[_d3],_d253;and.b64 _d254,_d252,2;setp.ne.b64 _p228,_d254,0;@_p228 bra _L106;
+and.b64 _d255,_d252,1;setp.ne.b64 _p229,_d255,0;not.pred _p230,_p229;@_p230 bra _L107;mov.u64 _d338,%%globaltimer;ld.relaxed.gpu.global.u64 _d256,[_d3];and.b64 _d257,_d256,1;setp.ne.b64 _p231,_d257,0;
+not.pred _p232,_p231;@_p232 bra _L107;bra.uni _L108;_L107: mov.b64 _d269,3;atom.acquire.gpu.global.xor.b64 _d268,[_d3],_d269;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d268; }cvt.u32.u64 _r329,_d268;
+shr.u32 _r330,_r329,3;sub.s32 _r8,_r7,_r330;shr.u64 _d270,_d268,2;and.b64 _d271,_d270,1;setp.ne.b64 _p243,_d271,0;setp.eq.b32 _p244,_r330,0;or.pred _p245,_p243,_p244;mov.b32 _r503,_r8;
+@_p245 bra _L109;bra.uni _L110;_L109: setp.eq.b32 _p276,_r503,_r8;@_p276 bra _L111;and.b32 _r28,_r6,1;setp.eq.b32 _p277,_r28,0;@_p277 bra _L112;bra.uni _L113;_L112: fence.acq_rel.gpu;bra.uni _L114;
+_L115: setp.lt.s32 _p275,_r501,0;@_p275 bra _L110;bra.uni _L109;_L110: .pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r331,_r503,_r10;shr.u32 _r332,_r331,5;mul.wide.u32 _d288,_r332,8;
 add.s64 _d273,_d6,_d288;ld.relaxed.gpu.global.u64 _d272,[_d273];add.s32 _r333,_r503,32;and.b32 _r334,_r333,_r10;shr.u32 _r335,_r334,5;mul.wide.u32 _d289,_r335,8;add.s64 _d275,_d6,_d289;
 ld.relaxed.gpu.global.u64 _d274,[_d275];add.s32 _r336,_r503,64;and.b32 _r337,_r336,_r10;shr.u32 _r338,_r337,5;mul.wide.u32 _d290,_r338,8;add.s64 _d277,_d6,_d290;
 ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r339,_r503,96;and.b32 _r340,_r339,_r10;shr.u32 _r341,_r340,5;mul.wide.u32 _d291,_r341,8;add.s64 _d279,_d6,_d291;
@@ -921,76 +920,76 @@ ld.relaxed.gpu.global.u64 _d278,[_d279];add.s32 _r342,_r503,128;and.b32 _r343,_r
 ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r345,_r503,160;and.b32 _r346,_r345,_r10;shr.u32 _r347,_r346,5;mul.wide.u32 _d293,_r347,8;add.s64 _d283,_d6,_d293;
 ld.relaxed.gpu.global.u64 _d282,[_d283];add.s32 _r348,_r503,192;and.b32 _r349,_r348,_r10;shr.u32 _r350,_r349,5;mul.wide.u32 _d294,_r350,8;add.s64 _d285,_d6,_d294;
 ld.relaxed.gpu.global.u64 _d284,[_d285];add.s32 _r351,_r503,224;and.b32 _r352,_r351,_r10;shr.u32 _r353,_r352,5;mul.wide.u32 _d295,_r353,8;add.s64 _d287,_d6,_d295;
-ld.relaxed.gpu.global.u64 _d286,[_d287];cvt.u32.u64 _r354,_d272;max.u32 _r18,_r4,32;and.b32 _r355,_r503,_r18;setp.ne.b32 _p245,_r355,0;selp.b32 _r356,-1,0,_p245;xor.b32 _r357,_r354,_r356;
-and.b32 _r358,_r503,31;shr.u32 _r359,_r357,_r358;not.b32 _r19,_r359;setp.eq.b32 _p246,_r19,0;mov.b32 _r499,32;@_p246 bra _L117;add.s32 _r360,_r19,-1;not.b32 _r361,_r19;and.b32 _r362,_r361,_r360;
-popc.b32 _r499,_r362;_L117: and.b32 _r17,_r503,-32;add.s32 _r503,_r499,_r503;sub.s32 _r363,_r503,_r17;add.s32 _r364,_r363,-32;setp.lt.s32 _p247,_r364,0;@_p247 bra _L118;cvt.u32.u64 _r365,_d274;
-and.b32 _r366,_r503,_r18;setp.ne.b32 _p248,_r366,0;selp.b32 _r367,-1,0,_p248;xor.b32 _r368,_r365,_r367;and.b32 _r369,_r503,31;shr.u32 _r370,_r368,_r369;not.b32 _r21,_r370;setp.eq.b32 _p249,_r21,0;
-mov.b32 _r502,32;@_p249 bra _L119;add.s32 _r371,_r21,-1;not.b32 _r372,_r21;and.b32 _r373,_r372,_r371;popc.b32 _r502,_r373;_L119: add.s32 _r503,_r502,_r503;_L118: sub.s32 _r374,_r503,_r17;
-add.s32 _r375,_r374,-64;setp.lt.s32 _p250,_r375,0;@_p250 bra _L120;cvt.u32.u64 _r11,_d276;and.b32 _r376,_r503,_r18;setp.ne.b32 _p251,_r376,0;selp.b32 _r377,-1,0,_p251;xor.b32 _r378,_r11,_r377;
-and.b32 _r379,_r503,31;shr.u32 _r380,_r378,_r379;not.b32 _r22,_r380;setp.eq.b32 _p252,_r22,0;mov.b32 _r504,32;@_p252 bra _L121;add.s32 _r381,_r22,-1;not.b32 _r382,_r22;and.b32 _r383,_r382,_r381;
-popc.b32 _r504,_r383;_L121: add.s32 _r503,_r504,_r503;_L120: sub.s32 _r384,_r503,_r17;add.s32 _r385,_r384,-96;setp.lt.s32 _p253,_r385,0;@_p253 bra _L122;cvt.u32.u64 _r12,_d278;
-and.b32 _r386,_r503,_r18;setp.ne.b32 _p254,_r386,0;selp.b32 _r387,-1,0,_p254;xor.b32 _r388,_r12,_r387;and.b32 _r389,_r503,31;shr.u32 _r390,_r388,_r389;not.b32 _r23,_r390;setp.eq.b32 _p255,_r23,0;
-mov.b32 _r505,32;@_p255 bra _L123;add.s32 _r391,_r23,-1;not.b32 _r392,_r23;and.b32 _r393,_r392,_r391;popc.b32 _r505,_r393;_L123: add.s32 _r503,_r505,_r503;_L122: sub.s32 _r394,_r503,_r17;
-add.s32 _r395,_r394,-128;setp.lt.s32 _p256,_r395,0;@_p256 bra _L124;cvt.u32.u64 _r13,_d280;and.b32 _r396,_r503,_r18;setp.ne.b32 _p257,_r396,0;selp.b32 _r397,-1,0,_p257;xor.b32 _r398,_r13,_r397;
-and.b32 _r399,_r503,31;shr.u32 _r400,_r398,_r399;not.b32 _r24,_r400;setp.eq.b32 _p258,_r24,0;mov.b32 _r506,32;@_p258 bra _L125;add.s32 _r401,_r24,-1;not.b32 _r402,_r24;and.b32 _r403,_r402,_r401;
-popc.b32 _r506,_r403;_L125: add.s32 _r503,_r506,_r503;_L124: sub.s32 _r404,_r503,_r17;add.s32 _r405,_r404,-160;setp.lt.s32 _p259,_r405,0;@_p259 bra _L126;cvt.u32.u64 _r14,_d282;
-and.b32 _r406,_r503,_r18;setp.ne.b32 _p260,_r406,0;selp.b32 _r407,-1,0,_p260;xor.b32 _r408,_r14,_r407;and.b32 _r409,_r503,31;shr.u32 _r410,_r408,_r409;not.b32 _r25,_r410;setp.eq.b32 _p261,_r25,0;
-mov.b32 _r507,32;@_p261 bra _L127;add.s32 _r411,_r25,-1;not.b32 _r412,_r25;and.b32 _r413,_r412,_r411;popc.b32 _r507,_r413;_L127: add.s32 _r503,_r507,_r503;_L126: sub.s32 _r414,_r503,_r17;
-add.s32 _r415,_r414,-192;setp.lt.s32 _p262,_r415,0;@_p262 bra _L128;cvt.u32.u64 _r15,_d284;and.b32 _r416,_r503,_r18;setp.ne.b32 _p263,_r416,0;selp.b32 _r417,-1,0,_p263;xor.b32 _r418,_r15,_r417;
-and.b32 _r419,_r503,31;shr.u32 _r420,_r418,_r419;not.b32 _r26,_r420;setp.eq.b32 _p264,_r26,0;mov.b32 _r508,32;@_p264 bra _L129;add.s32 _r421,_r26,-1;not.b32 _r422,_r26;and.b32 _r423,_r422,_r421;
-popc.b32 _r508,_r423;_L129: add.s32 _r503,_r508,_r503;_L128: sub.s32 _r424,_r503,_r17;add.s32 _r425,_r424,-224;setp.lt.s32 _p265,_r425,0;@_p265 bra _L130;cvt.u32.u64 _r16,_d286;
-and.b32 _r426,_r503,_r18;setp.ne.b32 _p266,_r426,0;selp.b32 _r427,-1,0,_p266;xor.b32 _r428,_r16,_r427;and.b32 _r429,_r503,31;shr.u32 _r430,_r428,_r429;not.b32 _r27,_r430;setp.eq.b32 _p267,_r27,0;
-mov.b32 _r509,32;@_p267 bra _L131;add.s32 _r431,_r27,-1;not.b32 _r432,_r27;and.b32 _r433,_r432,_r431;popc.b32 _r509,_r433;_L131: add.s32 _r503,_r509,_r503;_L130: add.s32 _r434,_r17,256;
-setp.ne.b32 _p268,_r503,_r434;sub.s32 _r501,_r503,_r7;setp.lt.s32 _p269,_r501,0;and.pred _p270,_p268,_p269;@_p270 bra _L132;bra.uni _L116;_L132: and.b32 _r435,_r503,31;or.b32 _r436,_r435,32;
+ld.relaxed.gpu.global.u64 _d286,[_d287];cvt.u32.u64 _r354,_d272;max.u32 _r18,_r4,32;and.b32 _r355,_r503,_r18;setp.ne.b32 _p246,_r355,0;selp.b32 _r356,-1,0,_p246;xor.b32 _r357,_r354,_r356;
+and.b32 _r358,_r503,31;shr.u32 _r359,_r357,_r358;not.b32 _r19,_r359;setp.eq.b32 _p247,_r19,0;mov.b32 _r499,32;@_p247 bra _L116;add.s32 _r360,_r19,-1;not.b32 _r361,_r19;and.b32 _r362,_r361,_r360;
+popc.b32 _r499,_r362;_L116: and.b32 _r17,_r503,-32;add.s32 _r503,_r499,_r503;sub.s32 _r363,_r503,_r17;add.s32 _r364,_r363,-32;setp.lt.s32 _p248,_r364,0;@_p248 bra _L117;cvt.u32.u64 _r365,_d274;
+and.b32 _r366,_r503,_r18;setp.ne.b32 _p249,_r366,0;selp.b32 _r367,-1,0,_p249;xor.b32 _r368,_r365,_r367;and.b32 _r369,_r503,31;shr.u32 _r370,_r368,_r369;not.b32 _r21,_r370;setp.eq.b32 _p250,_r21,0;
+mov.b32 _r502,32;@_p250 bra _L118;add.s32 _r371,_r21,-1;not.b32 _r372,_r21;and.b32 _r373,_r372,_r371;popc.b32 _r502,_r373;_L118: add.s32 _r503,_r502,_r503;_L117: sub.s32 _r374,_r503,_r17;
+add.s32 _r375,_r374,-64;setp.lt.s32 _p251,_r375,0;@_p251 bra _L119;cvt.u32.u64 _r11,_d276;and.b32 _r376,_r503,_r18;setp.ne.b32 _p252,_r376,0;selp.b32 _r377,-1,0,_p252;xor.b32 _r378,_r11,_r377;
+and.b32 _r379,_r503,31;shr.u32 _r380,_r378,_r379;not.b32 _r22,_r380;setp.eq.b32 _p253,_r22,0;mov.b32 _r504,32;@_p253 bra _L120;add.s32 _r381,_r22,-1;not.b32 _r382,_r22;and.b32 _r383,_r382,_r381;
+popc.b32 _r504,_r383;_L120: add.s32 _r503,_r504,_r503;_L119: sub.s32 _r384,_r503,_r17;add.s32 _r385,_r384,-96;setp.lt.s32 _p254,_r385,0;@_p254 bra _L121;cvt.u32.u64 _r12,_d278;
+and.b32 _r386,_r503,_r18;setp.ne.b32 _p255,_r386,0;selp.b32 _r387,-1,0,_p255;xor.b32 _r388,_r12,_r387;and.b32 _r389,_r503,31;shr.u32 _r390,_r388,_r389;not.b32 _r23,_r390;setp.eq.b32 _p256,_r23,0;
+mov.b32 _r505,32;@_p256 bra _L122;add.s32 _r391,_r23,-1;not.b32 _r392,_r23;and.b32 _r393,_r392,_r391;popc.b32 _r505,_r393;_L122: add.s32 _r503,_r505,_r503;_L121: sub.s32 _r394,_r503,_r17;
+add.s32 _r395,_r394,-128;setp.lt.s32 _p257,_r395,0;@_p257 bra _L123;cvt.u32.u64 _r13,_d280;and.b32 _r396,_r503,_r18;setp.ne.b32 _p258,_r396,0;selp.b32 _r397,-1,0,_p258;xor.b32 _r398,_r13,_r397;
+and.b32 _r399,_r503,31;shr.u32 _r400,_r398,_r399;not.b32 _r24,_r400;setp.eq.b32 _p259,_r24,0;mov.b32 _r506,32;@_p259 bra _L124;add.s32 _r401,_r24,-1;not.b32 _r402,_r24;and.b32 _r403,_r402,_r401;
+popc.b32 _r506,_r403;_L124: add.s32 _r503,_r506,_r503;_L123: sub.s32 _r404,_r503,_r17;add.s32 _r405,_r404,-160;setp.lt.s32 _p260,_r405,0;@_p260 bra _L125;cvt.u32.u64 _r14,_d282;
+and.b32 _r406,_r503,_r18;setp.ne.b32 _p261,_r406,0;selp.b32 _r407,-1,0,_p261;xor.b32 _r408,_r14,_r407;and.b32 _r409,_r503,31;shr.u32 _r410,_r408,_r409;not.b32 _r25,_r410;setp.eq.b32 _p262,_r25,0;
+mov.b32 _r507,32;@_p262 bra _L126;add.s32 _r411,_r25,-1;not.b32 _r412,_r25;and.b32 _r413,_r412,_r411;popc.b32 _r507,_r413;_L126: add.s32 _r503,_r507,_r503;_L125: sub.s32 _r414,_r503,_r17;
+add.s32 _r415,_r414,-192;setp.lt.s32 _p263,_r415,0;@_p263 bra _L127;cvt.u32.u64 _r15,_d284;and.b32 _r416,_r503,_r18;setp.ne.b32 _p264,_r416,0;selp.b32 _r417,-1,0,_p264;xor.b32 _r418,_r15,_r417;
+and.b32 _r419,_r503,31;shr.u32 _r420,_r418,_r419;not.b32 _r26,_r420;setp.eq.b32 _p265,_r26,0;mov.b32 _r508,32;@_p265 bra _L128;add.s32 _r421,_r26,-1;not.b32 _r422,_r26;and.b32 _r423,_r422,_r421;
+popc.b32 _r508,_r423;_L128: add.s32 _r503,_r508,_r503;_L127: sub.s32 _r424,_r503,_r17;add.s32 _r425,_r424,-224;setp.lt.s32 _p266,_r425,0;@_p266 bra _L129;cvt.u32.u64 _r16,_d286;
+and.b32 _r426,_r503,_r18;setp.ne.b32 _p267,_r426,0;selp.b32 _r427,-1,0,_p267;xor.b32 _r428,_r16,_r427;and.b32 _r429,_r503,31;shr.u32 _r430,_r428,_r429;not.b32 _r27,_r430;setp.eq.b32 _p268,_r27,0;
+mov.b32 _r509,32;@_p268 bra _L130;add.s32 _r431,_r27,-1;not.b32 _r432,_r27;and.b32 _r433,_r432,_r431;popc.b32 _r509,_r433;_L130: add.s32 _r503,_r509,_r503;_L129: add.s32 _r434,_r17,256;
+setp.ne.b32 _p269,_r503,_r434;sub.s32 _r501,_r503,_r7;setp.lt.s32 _p270,_r501,0;and.pred _p271,_p269,_p270;@_p271 bra _L131;bra.uni _L115;_L131: and.b32 _r435,_r503,31;or.b32 _r436,_r435,32;
 mov.b64 _d299,1;shl.b64 _d298,_d299,_r436;and.b32 _r437,_r503,_r10;shr.u32 _r438,_r437,5;mul.wide.u32 _d300,_r438,8;add.s64 _d297,_d6,_d300;atom.relaxed.gpu.global.or.b64 _d296,[_d297],_d298;
-and.b32 _r439,_r503,_r18;setp.ne.b32 _p271,_r439,0;cvt.u32.u64 _r440,_d296;selp.b32 _r441,-1,0,_p271;xor.b32 _r442,_r440,_r441;shr.u32 _r443,_r442,_r435;not.b32 _r20,_r443;setp.eq.b32 _p272,_r20,0;
-mov.b32 _r500,32;@_p272 bra _L133;add.s32 _r444,_r20,-1;not.b32 _r445,_r20;and.b32 _r446,_r445,_r444;popc.b32 _r500,_r446;_L133: setp.eq.b32 _p273,_r500,0;@_p273 bra _L110;add.s32 _r503,_r500,_r503;
-sub.s32 _r501,_r503,_r7;bra.uni _L116;_L109: mov.b32 _r498,0;bra.uni _L134;_L135: ld.relaxed.gpu.global.u64 _d263,[_d3];and.b64 _d264,_d263,1;setp.ne.b64 _p235,_d264,0;not.pred _p236,_p235;
-@_p236 bra _L108;_L134: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d338;ld.b64 _d258,[_d3+192];ld.b64 _d259,[_d258];shr.u64 _d260,_d259,3;setp.le.u64 _p232,_d10,_d260;
-@_p232 bra _L136;add.s32 _r498,_r498,1;setp.eq.b32 _p233,_r498,8;mov.b64 _d338,_d9;@_p233 bra _L137;_L136: setp.gt.u64 _p234,_d10,32000;@_p234 bra _L138;bra.uni _L135;_L138: shr.u64 _d261,_d10,7;
-min.u64 _d262,_d261,4000;cvt.u32.u64 _r327,_d262;nanosleep.u32 _r327;bra.uni _L135;_L114: fence.acq_rel.sys;_L115: and.b32 _r448,_r503,65535;prmt.b32 _r447,_r448,0,0x123U;
-st.relaxed.sys.global.u32 [_d7],_r447;setp.eq.b64 _p277,_d8,0;@_p277 bra _L112;@_p276 bra _L139;bra.uni _L140;_L139: fence.acq_rel.gpu;bra.uni _L141;_L140: fence.acq_rel.sys;_L141:
+and.b32 _r439,_r503,_r18;setp.ne.b32 _p272,_r439,0;cvt.u32.u64 _r440,_d296;selp.b32 _r441,-1,0,_p272;xor.b32 _r442,_r440,_r441;shr.u32 _r443,_r442,_r435;not.b32 _r20,_r443;setp.eq.b32 _p273,_r20,0;
+mov.b32 _r500,32;@_p273 bra _L132;add.s32 _r444,_r20,-1;not.b32 _r445,_r20;and.b32 _r446,_r445,_r444;popc.b32 _r500,_r446;_L132: setp.eq.b32 _p274,_r500,0;@_p274 bra _L109;add.s32 _r503,_r500,_r503;
+sub.s32 _r501,_r503,_r7;bra.uni _L115;_L108: mov.b32 _r498,0;bra.uni _L133;_L134: ld.relaxed.gpu.global.u64 _d263,[_d3];and.b64 _d264,_d263,1;setp.ne.b64 _p236,_d264,0;not.pred _p237,_p236;
+@_p237 bra _L107;_L133: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d338;ld.b64 _d258,[_d3+192];ld.b64 _d259,[_d258];shr.u64 _d260,_d259,3;setp.le.u64 _p233,_d10,_d260;
+@_p233 bra _L135;add.s32 _r498,_r498,1;setp.eq.b32 _p234,_r498,8;mov.b64 _d338,_d9;@_p234 bra _L136;_L135: setp.gt.u64 _p235,_d10,32000;@_p235 bra _L137;bra.uni _L134;_L137: shr.u64 _d261,_d10,7;
+min.u64 _d262,_d261,4000;cvt.u32.u64 _r327,_d262;nanosleep.u32 _r327;bra.uni _L134;_L113: fence.acq_rel.sys;_L114: and.b32 _r448,_r503,65535;prmt.b32 _r447,_r448,0,0x123U;
+st.relaxed.sys.global.u32 [_d7],_r447;setp.eq.b64 _p278,_d8,0;@_p278 bra _L111;@_p277 bra _L138;bra.uni _L139;_L138: fence.acq_rel.gpu;bra.uni _L140;_L139: fence.acq_rel.sys;_L140:
 shr.u32 _r449,_r447,8;prmt.b32 _r450,_r5,0,0x123U;shr.u32 _r451,_r450,8;cvt.u64.u32 _d302,_r451;shl.b64 _d303,_d302,32;cvt.u64.u32 _d304,_r449;or.b64 _d301,_d303,_d304;
-st.mmio.relaxed.sys.global.u64 [_d8],_d301;_L112: sub.s32 _r453,_r503,_r8;mul.wide.u32 _d307,_r453,8;not.b64 _d308,_d307;mov.u32 _r452,%%lanemask_lt; shr.u32 _r452,_r452,31;cvt.u64.u32 _d309,_r452;
-or.b64 _d306,_d309,_d308;atom.release.gpu.global.add.u64 _d305,[_d3],_d306;_L107: shr.u64 _d5,_d251,3;ld.b64 _d13,[_d3+192];mov.pred _p334,0;mov.u64 _d310,%%globaltimer;_L142: .pragma "nounroll";
-setp.ne.b32 _p278,_r510,26;mov.b32 _r513,_r510;@_p278 bra _L143;ld.acquire.gpu.global.u64 _d342,[_d329];setp.gt.u64 _p279,_d342,4294967295;cvt.u32.u64 _r454,_d342;sub.s32 _r511,_r454,_r3;
-setp.gt.s32 _p280,_r511,-1;or.pred _p281,_p279,_p280;@_p281 bra _L144;ld.b32 _r455,[_d3+168];and.b32 _r29,_r455,1;setp.eq.b32 _p282,_r29,0;add.s64 _d318,_d3,520;@_p282 bra _L145;bra.uni _L146;_L145:
-ld.b64 _d14,[_d3+176];add.s64 _d311,_d14,60;ld.acquire.sys.global.u32 _r459,[_d311];prmt.b32 _r30,_r459,0,0x123U;and.b32 _r460,_r30,240;setp.ne.b32 _p285,_r460,208;@_p285 bra _L147;
-add.s64 _d316,_d14,52;ld.relaxed.sys.global.u32 _r462,[_d316];ld.b64 _d15,[_d3+248];setp.eq.b64 _p287,_d15,0;@_p287 bra _L148;ld.acquire.sys.global.u32 _r464,[_d15];setp.ne.b32 _p288,_r464,0;
-mov.b64 _d340,34359738368;@_p288 bra _L149;_L148: shr.u32 _r463,_r462,24;cvt.u16.u32 _s1,_r463;add.s16 _s5,_s1,-18;setp.lt.u16 _p289,_s5,2;@_p289 bra _L150;mov.b64 _d340,34359738368;
-setp.eq.b16 _p290,_s1,240;@_p290 bra _L149;setp.ne.b16 _p291,_s1,21;@_p291 bra _L151;bra.uni _L149;_L151: mov.b64 _d340,30064771072;bra.uni _L149;_L146: ld.relaxed.gpu.global.u32 _r456,[_d318];
-setp.eq.b32 _p283,_r456,0;@_p283 bra _L152;bra.uni _L153;_L152: mov.b32 _r458,1;atom.relaxed.gpu.global.or.b32 _r457,[_d318],_r458;setp.eq.b32 _p284,_r457,0;@_p284 bra _L145;bra.uni _L153;_L147:
-add.s32 _r461,_r30,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r461; }cvt.u16.u64 _s3,_d342;setp.eq.b16 _p286,_s2,_s3;@_p286 bra _L154;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d312,_s4;
-add.s64 _d313,_d342,_d312;and.b64 _d315,_d313,4294967295;atom.release.gpu.global.cas.b64 _d314,[_d329],_d342,_d315;bra.uni _L154;_L150: mov.b64 _d340,38654705664;_L149:
-ld.relaxed.gpu.global.u64 _d341,[_d329];_L155: .pragma "nounroll";setp.gt.u64 _p292,_d341,4294967295;@_p292 bra _L154;or.b64 _d317,_d341,_d340;atom.release.gpu.global.cas.b64 _d16,[_d329],_d341,_d317;
-setp.eq.b64 _p293,_d16,_d341;mov.b64 _d341,_d16;@_p293 bra _L154;bra.uni _L155;_L154: @_p282 bra _L153;mov.b32 _r465,0;st.relaxed.gpu.global.u32 [_d318],_r465;_L153:
-ld.acquire.gpu.global.u64 _d342,[_d329];cvt.u32.u64 _r466,_d342;sub.s32 _r511,_r466,_r3;_L144: setp.lt.u64 _p294,_d342,4294967296;setp.lt.s32 _p295,_r511,0;mov.b32 _r513,26;and.pred _p296,_p294,_p295;
-@_p296 bra _L143;{ .reg .b32 tmp; mov.b64 {tmp,_r467},_d342; }setp.gt.u64 _p297,_d342,111669149695;selp.b32 _r31,24,_r467,_p297;mov.b32 _r512,7;setp.eq.b32 _p298,_r31,10;@_p298 bra _L156;
-setp.eq.b32 _p299,_r31,6;@_p299 bra _L156;setp.ne.b32 _p300,_r31,0;@_p300 bra _L157;mov.b32 _r512,26;bra.uni _L156;_L157: mov.b32 _r512,_r31;_L156: setp.eq.b32 _p301,_r512,26;
-selp.b32 _r513,0,_r512,_p301;_L143: setp.ne.b32 _p302,_r513,26;or.pred _p303,_p334,_p302;selp.b32 _r514,_r513,6,_p302;@_p303 bra _L158;mov.u64 _d319,%%globaltimer;sub.s64 _d17,_d319,_d310;
-min.u64 _d320,_d5,3000;setp.gt.u64 _p304,_d320,_d17;@_p304 bra _L159;shr.u64 _d321,_d319,17;cvt.u32.u64 _r468,_d321;or.b32 _r472,_r468,1;add.s64 _d322,_d13,32;ld.relaxed.gpu.global.u32 _r471,[_d322];
-sub.s32 _r469,_r471,_r472;setp.lt.u32 _p305,_r469,3;@_p305 bra _L159;setp.ne.b32 _p306,_r471,0;@_p306 bra _L160;bra.uni _L161;_L160: atom.relaxed.gpu.global.cas.b32 _r470,[_d322],_r471,_r472;
-setp.eq.b32 _p307,_r470,_r471;@_p307 bra _L161;bra.uni _L159;_L161: ld.b64 _d18,[_d13+24];setp.eq.b64 _p308,_d18,0;mov.pred _p335,0;@_p308 bra _L162;ld.relaxed.sys.global.u32 _r473,[_d18];
-setp.ne.b32 _p335,_r473,0;_L162: setp.eq.b32 _p309,_r471,0;xor.pred _p310,_p309,_p335;not.pred _p311,_p310;@_p311 bra _L163;selp.b32 _r474,0,_r472,_p335;st.relaxed.gpu.global.u32 [_d322],_r474;_L163:
-mov.b32 _r514,10;@_p335 bra _L158;_L159: setp.ge.u64 _p334,_d17,_d5;setp.lt.u64 _p312,_d17,32001;@_p312 bra _L142;shr.u64 _d323,_d17,7;min.u64 _d324,_d323,4000;cvt.u32.u64 _r475,_d324;
-nanosleep.u32 _r475;bra.uni _L142;_L158: setp.eq.b32 _p314,_r514,6;@_p314 bra _L164;bra.uni _L165;_L164: ld.b64 _d325,[_d3+184];setp.eq.b64 _p316,_d325,0;mov.b32 _r516,0;mov.b32 _r515,_r516;
-@_p316 bra _L166;ld.relaxed.sys.global.u32 _r515,[_d325];_L166: ld.b64 _d326,[_d3+192];ld.b64 _d327,[_d326+8];setp.eq.b64 _p317,_d327,0;@_p317 bra _L167;ld.relaxed.sys.global.u32 _r476,[_d327];
-shl.b32 _r477,_r476,4;and.b32 _r516,_r477,65520;_L167: ld.acquire.gpu.global.u64 _d328,[_d329];cvt.u32.u64 _r478,_d328;add.s32 _r479,_r515,_r478;shl.b32 _r480,_r479,16;or.b32 _r517,_r480,_r516;
-xor.b32 _r481,_r517,_r497;setp.gt.u32 _p318,_r481,65535;@_p318 bra _L105;setp.gt.u32 _p319,_r481,15;or.pred _p320,_p317,_p319;and.b32 _r482,_r497,15;selp.b32 _r483,1,0,_p320;add.s32 _r484,_r482,_r483;
-or.b32 _r517,_r484,_r517;bra.uni _L105;_L137: ld.relaxed.gpu.global.u64 _d339,[_d329];_L168: .pragma "nounroll";shr.u64 _d11,_d339,32;setp.ne.b64 _p237,_d11,0;@_p237 bra _L169;
-or.b64 _d265,_d339,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d329],_d339,_d265;setp.eq.b64 _p241,_d12,_d339;mov.b32 _r510,6;mov.b64 _d339,_d12;@_p241 bra _L170;bra.uni _L168;_L169:
-cvt.u32.u64 _r328,_d11;setp.gt.u64 _p238,_d339,111669149695;selp.b32 _r9,24,_r328,_p238;mov.b32 _r510,7;setp.eq.b32 _p239,_r9,6;@_p239 bra _L170;setp.eq.b32 _p240,_r9,10;@_p240 bra _L170;
-mov.b32 _r510,_r9;_L170: mov.b64 _d267,4;atom.relaxed.gpu.global.or.b64 _d266,[_d3],_d267;bra.uni _L107;_L165: setp.eq.b32 _p315,_r514,0;@_p315 bra _L171;bra.uni _L106;_L171: mov.b32 _r518,0;
-bra.uni _L172;_L106: setp.gt.u32 _p313,_r514,25;selp.b32 _r518,24,_r514,_p313;ld.relaxed.gpu.global.u64 _d343,[_d329];_L173: .pragma "nounroll";shr.u64 _d19,_d343,32;setp.ne.b64 _p322,_d19,0;
-@_p322 bra _L174;cvt.u64.u32 _d331,_r518;shl.b64 _d332,_d331,32;or.b64 _d330,_d343,_d332;atom.release.gpu.global.cas.b64 _d20,[_d329],_d343,_d330;setp.eq.b64 _p326,_d20,_d343;mov.b64 _d343,_d20;
-@_p326 bra _L175;bra.uni _L173;_L174: cvt.u32.u64 _r486,_d19;setp.gt.u64 _p323,_d343,111669149695;selp.b32 _r32,24,_r486,_p323;mov.b32 _r518,7;setp.eq.b32 _p324,_r32,6;@_p324 bra _L175;
-setp.eq.b32 _p325,_r32,10;@_p325 bra _L175;mov.b32 _r518,_r32;_L175: mov.b64 _d334,4;atom.relaxed.gpu.global.or.b64 _d333,[_d3],_d334;_L172: setp.eq.b32 _p327,_r518,0;selp.b32 _r519,26,_r518,_p327;
-_L103: setp.ne.b32 _p328,_r519,26;@_p328 bra _L102;and.b32 _r313,_r2,4;and.b32 _r296,_r84,1;setp.eq.b64 _p218,_d235,0;add.s64 _d248,_d235,_d50;setp.eq.b32 _p219,_r313,0;setp.ne.b32 _p220,_r312,0;
-setp.ne.b32 _p1,_r296,0;or.pred _p2,_p219,_p220;@_p2 bra _L176;bra.uni _L177;_L176: fence.acq_rel.sys;bra.uni _L178;_L177: fence.acq_rel.gpu;_L178: mov.b64 _d51,%7;selp.b64 _d4,0,_d248,_p218;
-@_p1 bra _L179;bra.uni _L180;_L179: atom.relaxed.sys.global.add.u64 _d335,[_d4],_d51;bra.uni _L181;_L180: st.relaxed.sys.global.u64 [_d4],_d51;_L181: add.s64 _d336,_d3,512;mov.b64 _d337,0;
-st.relaxed.gpu.global.u64 [_d336],_d337;mov.b32 _r519,26;_L102: setp.eq.b32 _p329,_r519,26;selp.b32 _r520,0,_r519,_p329;_L101: bar.warp.sync _r1;setp.eq.b32 _p330,_r1,0;mov.b32 _r521,32;
-@_p330 bra _L182;add.s32 _r487,_r1,-1;not.b32 _r488,_r1;and.b32 _r489,_r488,_r487;popc.b32 _r521,_r489;_L182: shfl.sync.idx.b32 _r490,_r520,_r521,31,_r1;setp.gt.u32 _p331,_r490,25;
-selp.b32 _r491,24,_r490,_p331;setp.eq.b32 _p332,_r491,0;selp.b32 _r527,26,_r491,_p332;_L1: setp.eq.b32 _p333,_r527,26;selp.b32 _r594,0,_r527,_p333;_L0: mov.b32 _v0,_r594;_end: mov.b32 %0,_v0;})ptx"
+st.mmio.relaxed.sys.global.u64 [_d8],_d301;_L111: sub.s32 _r453,_r503,_r8;mul.wide.u32 _d307,_r453,8;not.b64 _d308,_d307;mov.u32 _r452,%%lanemask_lt; shr.u32 _r452,_r452,31;cvt.u64.u32 _d309,_r452;
+or.b64 _d306,_d309,_d308;atom.release.gpu.global.add.u64 _d305,[_d3],_d306;_L106: shr.u64 _d5,_d251,3;ld.b64 _d13,[_d3+192];mov.pred _p335,0;mov.u64 _d310,%%globaltimer;_L141: .pragma "nounroll";
+setp.ne.b32 _p279,_r510,26;mov.b32 _r513,_r510;@_p279 bra _L142;ld.acquire.gpu.global.u64 _d342,[_d329];setp.gt.u64 _p280,_d342,4294967295;cvt.u32.u64 _r454,_d342;sub.s32 _r511,_r454,_r3;
+setp.gt.s32 _p281,_r511,-1;or.pred _p282,_p280,_p281;@_p282 bra _L143;ld.b32 _r455,[_d3+168];and.b32 _r29,_r455,1;setp.eq.b32 _p283,_r29,0;add.s64 _d318,_d3,520;@_p283 bra _L144;bra.uni _L145;_L144:
+ld.b64 _d14,[_d3+176];add.s64 _d311,_d14,60;ld.acquire.sys.global.u32 _r459,[_d311];prmt.b32 _r30,_r459,0,0x123U;and.b32 _r460,_r30,240;setp.ne.b32 _p286,_r460,208;@_p286 bra _L146;
+add.s64 _d316,_d14,52;ld.relaxed.sys.global.u32 _r462,[_d316];ld.b64 _d15,[_d3+248];setp.eq.b64 _p288,_d15,0;@_p288 bra _L147;ld.acquire.sys.global.u32 _r464,[_d15];setp.ne.b32 _p289,_r464,0;
+mov.b64 _d340,34359738368;@_p289 bra _L148;_L147: shr.u32 _r463,_r462,24;cvt.u16.u32 _s1,_r463;add.s16 _s5,_s1,-18;setp.lt.u16 _p290,_s5,2;@_p290 bra _L149;mov.b64 _d340,34359738368;
+setp.eq.b16 _p291,_s1,240;@_p291 bra _L148;setp.ne.b16 _p292,_s1,21;@_p292 bra _L150;bra.uni _L148;_L150: mov.b64 _d340,30064771072;bra.uni _L148;_L145: ld.relaxed.gpu.global.u32 _r456,[_d318];
+setp.eq.b32 _p284,_r456,0;@_p284 bra _L151;bra.uni _L152;_L151: mov.b32 _r458,1;atom.relaxed.gpu.global.or.b32 _r457,[_d318],_r458;setp.eq.b32 _p285,_r457,0;@_p285 bra _L144;bra.uni _L152;_L146:
+add.s32 _r461,_r30,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r461; }cvt.u16.u64 _s3,_d342;setp.eq.b16 _p287,_s2,_s3;@_p287 bra _L153;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d312,_s4;
+add.s64 _d313,_d342,_d312;and.b64 _d315,_d313,4294967295;atom.release.gpu.global.cas.b64 _d314,[_d329],_d342,_d315;bra.uni _L153;_L149: mov.b64 _d340,38654705664;_L148:
+ld.relaxed.gpu.global.u64 _d341,[_d329];_L154: .pragma "nounroll";setp.gt.u64 _p293,_d341,4294967295;@_p293 bra _L153;or.b64 _d317,_d341,_d340;atom.release.gpu.global.cas.b64 _d16,[_d329],_d341,_d317;
+setp.eq.b64 _p294,_d16,_d341;mov.b64 _d341,_d16;@_p294 bra _L153;bra.uni _L154;_L153: @_p283 bra _L152;mov.b32 _r465,0;st.relaxed.gpu.global.u32 [_d318],_r465;_L152:
+ld.acquire.gpu.global.u64 _d342,[_d329];cvt.u32.u64 _r466,_d342;sub.s32 _r511,_r466,_r3;_L143: setp.lt.u64 _p295,_d342,4294967296;setp.lt.s32 _p296,_r511,0;mov.b32 _r513,26;and.pred _p297,_p295,_p296;
+@_p297 bra _L142;{ .reg .b32 tmp; mov.b64 {tmp,_r467},_d342; }setp.gt.u64 _p298,_d342,111669149695;selp.b32 _r31,24,_r467,_p298;mov.b32 _r512,7;setp.eq.b32 _p299,_r31,10;@_p299 bra _L155;
+setp.eq.b32 _p300,_r31,6;@_p300 bra _L155;setp.ne.b32 _p301,_r31,0;@_p301 bra _L156;mov.b32 _r512,26;bra.uni _L155;_L156: mov.b32 _r512,_r31;_L155: setp.eq.b32 _p302,_r512,26;
+selp.b32 _r513,0,_r512,_p302;_L142: setp.ne.b32 _p303,_r513,26;or.pred _p304,_p335,_p303;selp.b32 _r514,_r513,6,_p303;@_p304 bra _L157;mov.u64 _d319,%%globaltimer;sub.s64 _d17,_d319,_d310;
+min.u64 _d320,_d5,3000;setp.gt.u64 _p305,_d320,_d17;@_p305 bra _L158;shr.u64 _d321,_d319,17;cvt.u32.u64 _r468,_d321;or.b32 _r472,_r468,1;add.s64 _d322,_d13,32;ld.relaxed.gpu.global.u32 _r471,[_d322];
+sub.s32 _r469,_r471,_r472;setp.lt.u32 _p306,_r469,3;@_p306 bra _L158;setp.ne.b32 _p307,_r471,0;@_p307 bra _L159;bra.uni _L160;_L159: atom.relaxed.gpu.global.cas.b32 _r470,[_d322],_r471,_r472;
+setp.eq.b32 _p308,_r470,_r471;@_p308 bra _L160;bra.uni _L158;_L160: ld.b64 _d18,[_d13+24];setp.eq.b64 _p309,_d18,0;mov.pred _p336,0;@_p309 bra _L161;ld.relaxed.sys.global.u32 _r473,[_d18];
+setp.ne.b32 _p336,_r473,0;_L161: setp.eq.b32 _p310,_r471,0;xor.pred _p311,_p310,_p336;not.pred _p312,_p311;@_p312 bra _L162;selp.b32 _r474,0,_r472,_p336;st.relaxed.gpu.global.u32 [_d322],_r474;_L162:
+mov.b32 _r514,10;@_p336 bra _L157;_L158: setp.ge.u64 _p335,_d17,_d5;setp.lt.u64 _p313,_d17,32001;@_p313 bra _L141;shr.u64 _d323,_d17,7;min.u64 _d324,_d323,4000;cvt.u32.u64 _r475,_d324;
+nanosleep.u32 _r475;bra.uni _L141;_L157: setp.eq.b32 _p315,_r514,6;@_p315 bra _L163;bra.uni _L164;_L163: ld.b64 _d325,[_d3+184];setp.eq.b64 _p317,_d325,0;mov.b32 _r516,0;mov.b32 _r515,_r516;
+@_p317 bra _L165;ld.relaxed.sys.global.u32 _r515,[_d325];_L165: ld.b64 _d326,[_d3+192];ld.b64 _d327,[_d326+8];setp.eq.b64 _p318,_d327,0;@_p318 bra _L166;ld.relaxed.sys.global.u32 _r476,[_d327];
+shl.b32 _r477,_r476,4;and.b32 _r516,_r477,65520;_L166: ld.acquire.gpu.global.u64 _d328,[_d329];cvt.u32.u64 _r478,_d328;add.s32 _r479,_r515,_r478;shl.b32 _r480,_r479,16;or.b32 _r517,_r480,_r516;
+xor.b32 _r481,_r517,_r497;setp.gt.u32 _p319,_r481,65535;@_p319 bra _L104;setp.gt.u32 _p320,_r481,15;or.pred _p321,_p318,_p320;and.b32 _r482,_r497,15;selp.b32 _r483,1,0,_p321;add.s32 _r484,_r482,_r483;
+or.b32 _r517,_r484,_r517;bra.uni _L104;_L136: ld.relaxed.gpu.global.u64 _d339,[_d329];_L167: .pragma "nounroll";shr.u64 _d11,_d339,32;setp.ne.b64 _p238,_d11,0;@_p238 bra _L168;
+or.b64 _d265,_d339,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d329],_d339,_d265;setp.eq.b64 _p242,_d12,_d339;mov.b32 _r510,6;mov.b64 _d339,_d12;@_p242 bra _L169;bra.uni _L167;_L168:
+cvt.u32.u64 _r328,_d11;setp.gt.u64 _p239,_d339,111669149695;selp.b32 _r9,24,_r328,_p239;mov.b32 _r510,7;setp.eq.b32 _p240,_r9,6;@_p240 bra _L169;setp.eq.b32 _p241,_r9,10;@_p241 bra _L169;
+mov.b32 _r510,_r9;_L169: mov.b64 _d267,4;atom.relaxed.gpu.global.or.b64 _d266,[_d3],_d267;bra.uni _L106;_L164: setp.eq.b32 _p316,_r514,0;@_p316 bra _L170;bra.uni _L105;_L170: mov.b32 _r518,0;
+bra.uni _L171;_L105: setp.gt.u32 _p314,_r514,25;selp.b32 _r518,24,_r514,_p314;ld.relaxed.gpu.global.u64 _d343,[_d329];_L172: .pragma "nounroll";shr.u64 _d19,_d343,32;setp.ne.b64 _p323,_d19,0;
+@_p323 bra _L173;cvt.u64.u32 _d331,_r518;shl.b64 _d332,_d331,32;or.b64 _d330,_d343,_d332;atom.release.gpu.global.cas.b64 _d20,[_d329],_d343,_d330;setp.eq.b64 _p327,_d20,_d343;mov.b64 _d343,_d20;
+@_p327 bra _L174;bra.uni _L172;_L173: cvt.u32.u64 _r486,_d19;setp.gt.u64 _p324,_d343,111669149695;selp.b32 _r32,24,_r486,_p324;mov.b32 _r518,7;setp.eq.b32 _p325,_r32,6;@_p325 bra _L174;
+setp.eq.b32 _p326,_r32,10;@_p326 bra _L174;mov.b32 _r518,_r32;_L174: mov.b64 _d334,4;atom.relaxed.gpu.global.or.b64 _d333,[_d3],_d334;_L171: setp.eq.b32 _p328,_r518,0;selp.b32 _r519,26,_r518,_p328;
+_L102: setp.ne.b32 _p329,_r519,26;@_p329 bra _L101;and.b32 _r313,_r2,4;and.b32 _r296,_r84,1;setp.eq.b64 _p219,_d235,0;add.s64 _d248,_d235,_d50;setp.eq.b32 _p220,_r313,0;setp.ne.b32 _p221,_r312,0;
+setp.ne.b32 _p1,_r296,0;or.pred _p2,_p220,_p221;@_p2 bra _L175;bra.uni _L176;_L175: fence.acq_rel.sys;bra.uni _L177;_L176: fence.acq_rel.gpu;_L177: mov.b64 _d51,%7;selp.b64 _d4,0,_d248,_p219;
+@_p1 bra _L178;bra.uni _L179;_L178: atom.relaxed.sys.global.add.u64 _d335,[_d4],_d51;bra.uni _L180;_L179: st.relaxed.sys.global.u64 [_d4],_d51;_L180: add.s64 _d336,_d3,512;mov.b64 _d337,0;
+st.relaxed.gpu.global.u64 [_d336],_d337;mov.b32 _r519,26;_L101: setp.eq.b32 _p330,_r519,26;selp.b32 _r520,0,_r519,_p330;_L100: bar.warp.sync _r1;setp.eq.b32 _p331,_r1,0;mov.b32 _r521,32;
+@_p331 bra _L181;add.s32 _r487,_r1,-1;not.b32 _r488,_r1;and.b32 _r489,_r488,_r487;popc.b32 _r521,_r489;_L181: shfl.sync.idx.b32 _r490,_r520,_r521,31,_r1;setp.gt.u32 _p332,_r490,25;
+selp.b32 _r491,24,_r490,_p332;setp.eq.b32 _p333,_r491,0;selp.b32 _r527,26,_r491,_p333;_L1: setp.eq.b32 _p334,_r527,26;selp.b32 _r594,0,_r527,_p334;_L0: mov.b32 _v0,_r594;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1000,7 +999,7 @@ selp.b32 _r491,24,_r490,_p331;setp.eq.b32 _p332,_r491,0;selp.b32 _r527,26,_r491,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_list_signal_block(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<345>;.reg .b16 _s<6>;.reg .b32 _r<637>;.reg .b64 _d<352>;mov.b32 _r88,%6;setp.gt.u32 _p8,_r88,1;mov.b32 _r636,1;@_p8 bra _L0;mov.b32 _r90,%9;mov.u32 _r91,%11;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<346>;.reg .b16 _s<6>;.reg .b32 _r<637>;.reg .b64 _d<352>;mov.b32 _r88,%6;setp.gt.u32 _p8,_r88,1;mov.b32 _r636,1;@_p8 bra _L0;mov.b32 _r90,%9;mov.u32 _r91,%11;
 setp.ne.b32 _p9,_r91,0;mov.u32 _r92,%%ntid.x;mov.u32 _r93,%%ntid.y;mov.u32 _r94,%%tid.z;mov.u32 _r95,%%tid.y;mad.lo.s32 _r98,_r94,_r93,_r95;mov.u32 _r96,%%tid.x;mad.lo.s32 _r1,_r98,_r92,_r96;
 mul.lo.s32 _r99,_r93,_r92;mov.u32 _r97,%%ntid.z;mul.lo.s32 _r2,_r99,_r97;@_p9 bra _L1;bra.uni _L2;_L1: and.b32 _r101,_r1,-128;sub.s32 _r102,_r2,_r101;min.u32 _r4,_r102,128;and.b32 _r103,_r4,31;
 setp.eq.b32 _p10,_r103,0;and.b32 _r104,_r4,224;add.s32 _r105,_r104,32;selp.b32 _r541,_r4,_r105,_p10;shr.u32 _r106,_r1,7;sub.s32 _r542,15,_r106;and.b32 _r539,_r1,127;mov.u32 _r100,%10;
@@ -1025,7 +1024,7 @@ shl.b32 _r130,_r128,1;setp.eq.b32 _p35,_r129,_r130;selp.b32 _r131,3,1,_p35;setp.
 selp.b32 _r37,_r131,2,_p34;setp.eq.b64 _p39,_d70,_d58;mov.b32 _r566,26;@_p39 bra _L11;and.b32 _r132,_r36,32;setp.eq.b32 _p40,_r132,0;mov.b32 _r566,1;@_p40 bra _L11;add.s64 _d81,_d70,264;
 ld.relaxed.gpu.global.u64 _d80,[_d81];and.b64 _d82,_d80,-2;setp.eq.b64 _p41,_d82,_d58;selp.b32 _r566,26,1,_p41;_L11: setp.eq.b64 _p42,_d22,0;selp.b32 _r133,_r566,4,_p42;selp.b32 _r134,_r133,_r37,_p3;
 and.b32 _r135,_r36,34;setp.eq.b32 _p43,_r135,2;selp.b32 _r136,26,25,_p43;setp.eq.b32 _p44,_r134,26;selp.b32 _r571,_r136,_r134,_p44;_L10: setp.ne.b32 _p45,_r571,26;mov.b32 _r570,_r119;@_p45 bra _L9;
-setp.ge.u32 _p46,_r539,_r87;mov.b32 _r571,26;mov.b32 _r570,_r119;@_p46 bra _L9;mov.pred _p340,0;mov.b32 _r567,_r539;_L12: .pragma "nounroll";mul.wide.u32 _d83,_r567,56;add.s64 _d84,_d49,_d83;
+setp.ge.u32 _p46,_r539,_r87;mov.b32 _r571,26;mov.b32 _r570,_r119;@_p46 bra _L9;mov.pred _p341,0;mov.b32 _r567,_r539;_L12: .pragma "nounroll";mul.wide.u32 _d83,_r567,56;add.s64 _d84,_d49,_d83;
 ld.b64 _d92,[_d84];ld.b64 _d23,[_d84+8];ld.b64 _d101,[_d84+24];ld.b64 _d85,[_d84+32];ld.b64 _d26,[_d84+48];shr.u64 _d86,_d23,59;setp.ne.b64 _p47,_d86,5;setp.ne.b64 _p48,_d86,0;
 selp.b32 _r137,11,1,_p48;selp.b32 _r138,_r137,1,_p47;and.b64 _d87,_d23,-72057594037927936;setp.eq.b64 _p49,_d87,3314649325744685056;setp.ne.b64 _p50,_d92,0;and.pred _p51,_p49,_p50;
 shr.u64 _d88,_d85,59;setp.ne.b64 _p52,_d88,5;setp.ne.b64 _p53,_d88,0;selp.b32 _r139,11,1,_p53;selp.b32 _r140,_r139,1,_p52;and.b64 _d89,_d85,-72057594037927936;
@@ -1041,8 +1040,8 @@ setp.le.u64 _p66,_d26,_d111;selp.b32 _r150,26,3,_p66;selp.b32 _r151,_r150,3,_p65
 selp.b32 _r155,_r154,_r147,_p62;selp.b32 _r39,_r155,1,_p59;setp.eq.b32 _p70,_r39,26;selp.b32 _r40,_r568,_r39,_p70;setp.eq.b64 _p71,_d93,_d58;@_p71 bra _L15;and.b32 _r158,_r38,32;
 setp.eq.b32 _p72,_r158,0;mov.b32 _r569,1;@_p72 bra _L15;add.s64 _d117,_d93,264;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d118,_d116,-2;setp.eq.b64 _p73,_d118,_d58;selp.b32 _r569,26,1,_p73;_L15:
 setp.eq.b32 _p74,_r40,26;selp.b32 _r159,_r569,_r40,_p74;setp.eq.b64 _p75,_d96,0;selp.b32 _r160,25,26,_p75;setp.eq.b32 _p76,_r159,26;selp.b32 _r571,_r160,_r159,_p76;_L13: setp.ne.b32 _p77,_r571,26;
-@_p77 bra _L16;setp.gt.u64 _p78,_d26,64;or.pred _p340,_p340,_p78;not.b32 _r161,_r4;min.u32 _r162,_r567,_r161;add.s32 _r567,_r162,_r4;setp.lt.u32 _p79,_r567,_r87;mov.b32 _r571,26;@_p79 bra _L12;_L16:
-selp.b32 _r570,1,0,_p340;_L9: { .reg .pred vote,part; setp.ne.u32 vote,_r119,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r163,_r542,_r541,vote; @!part barrier.red.popc.u32 _r163,0,vote; }
+@_p77 bra _L16;setp.gt.u64 _p78,_d26,64;or.pred _p341,_p341,_p78;not.b32 _r161,_r4;min.u32 _r162,_r567,_r161;add.s32 _r567,_r162,_r4;setp.lt.u32 _p79,_r567,_r87;mov.b32 _r571,26;@_p79 bra _L12;_L16:
+selp.b32 _r570,1,0,_p341;_L9: { .reg .pred vote,part; setp.ne.u32 vote,_r119,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r163,_r542,_r541,vote; @!part barrier.red.popc.u32 _r163,0,vote; }
 setp.ne.b32 _p80,_r571,26;selp.b32 _r165,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r165,0; setp.ne.u32 part,_r541,0;
 @part barrier.red.popc.u32 _r164,_r542,_r541,vote; @!part barrier.red.popc.u32 _r164,0,vote; }setp.eq.b32 _p81,_r164,0;@_p81 bra _L17;mov.b32 _r572,0;_L18: .pragma "nounroll";add.s32 _r572,_r572,1;
 setp.eq.b32 _p82,_r571,26;selp.b32 _r168,0,_r571,_p82;setp.eq.b32 _p83,_r572,_r168;selp.b32 _r167,1,0,_p83;{ .reg .pred vote,part; setp.ne.u32 vote,_r167,0; setp.ne.u32 part,_r541,0;
@@ -1052,12 +1051,12 @@ setp.ne.b32 _p86,_r571,26;@_p86 bra _L6;{ .reg .pred vote,part; setp.ne.u32 vote
 { .reg .pred vote; setp.ne.u32 vote,_r170,0; vote.sync.ballot.b32 _r573,vote,_r171; }bra.uni _L20;_L19: mov.u32 _r172,%%lanemask_lt;add.s32 _r573,_r172,1;_L20: mov.u32 _r173,%%lanemask_lt;
 and.b32 _r41,_r173,_r573;popc.b32 _r42,_r41;sub.s32 _r575,_r539,_r42;popc.b32 _r532,_r573;@_p87 bra _L21;add.s32 _r174,_r575,31;shr.u32 _r575,_r174,5;add.s32 _r175,_r4,31;shr.u32 _r4,_r175,5;
 add.s32 _r176,_r87,-1;clz.b32 _r177,_r176;sub.s32 _r178,32,_r177;or.b32 _r179,_r4,1;clz.b32 _r180,_r179;xor.b32 _r181,_r180,31;max.u32 _r182,_r181,_r178;sub.s32 _r574,_r182,_r178;
-add.s32 _r183,_r174,_r532;shr.u32 _r184,_r183,5;setp.eq.b32 _p341,_r575,_r184;bra.uni _L22;_L21: add.s32 _r185,_r87,-1;clz.b32 _r186,_r185;sub.s32 _r187,32,_r186;or.b32 _r188,_r4,1;
-clz.b32 _r189,_r188;xor.b32 _r190,_r189,31;max.u32 _r191,_r190,_r187;sub.s32 _r574,_r191,_r187;setp.eq.b32 _p341,_r573,0;_L22: shl.b32 _r193,_r87,_r574;selp.b32 _r43,0,_r193,_p341;
+add.s32 _r183,_r174,_r532;shr.u32 _r184,_r183,5;setp.eq.b32 _p342,_r575,_r184;bra.uni _L22;_L21: add.s32 _r185,_r87,-1;clz.b32 _r186,_r185;sub.s32 _r187,32,_r186;or.b32 _r188,_r4,1;
+clz.b32 _r189,_r188;xor.b32 _r190,_r189,31;max.u32 _r191,_r190,_r187;sub.s32 _r574,_r191,_r187;setp.eq.b32 _p342,_r573,0;_L22: shl.b32 _r193,_r87,_r574;selp.b32 _r43,0,_r193,_p342;
 setp.ge.u32 _p88,_r575,_r43;mov.b32 _r192,26;mov.b32 _r571,_r192;@_p88 bra _L23;shl.b32 _r44,_r42,2;shl.b32 _r45,_r42,3;mul.wide.u32 _d27,_r42,16;bra.uni _L24;_L25: shr.u64 _d131,_d30,59;
 setp.ne.b64 _p96,_d131,0;setp.ne.b64 _p97,_d131,5;shr.u64 _d132,_d29,59;setp.ne.b64 _p98,_d132,0;setp.ne.b64 _p99,_d132,5;selp.b32 _r199,11,1,_p98;selp.b32 _r200,_r199,1,_p99;selp.b32 _r201,11,1,_p96;
-selp.b32 _r202,_r201,1,_p97;selp.b32 _r203,0,_r202,_p5;selp.b32 _r571,_r203,_r200,_p4;_L26: setp.eq.b32 _p200,_r571,26;@_p200 bra _L27;bra.uni _L23;_L27: not.b32 _r323,_r4;min.u32 _r324,_r575,_r323;
-add.s32 _r575,_r324,_r4;setp.lt.u32 _p201,_r575,_r43;mov.b32 _r571,_r192;@_p201 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";shr.u32 _r194,_r575,_r574;mul.wide.u32 _d119,_r194,56;
+selp.b32 _r202,_r201,1,_p97;selp.b32 _r203,0,_r202,_p5;selp.b32 _r571,_r203,_r200,_p4;_L26: setp.eq.b32 _p201,_r571,26;@_p201 bra _L27;bra.uni _L23;_L27: not.b32 _r323,_r4;min.u32 _r324,_r575,_r323;
+add.s32 _r575,_r324,_r4;setp.lt.u32 _p202,_r575,_r43;mov.b32 _r571,_r192;@_p202 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";shr.u32 _r194,_r575,_r574;mul.wide.u32 _d119,_r194,56;
 add.s64 _d28,_d49,_d119;ld.b64 _d120,[_d28+48];shr.u64 _d121,_d120,_r574;or.b64 _d122,_d121,4095;add.s64 _d123,_d122,1;mov.b32 _r195,-1;shl.b32 _r196,_r195,_r574;not.b32 _r197,_r196;
 and.b32 _r198,_r575,_r197;cvt.u64.u32 _d124,_r198;mad.lo.s64 _d125,_d124,_d122,_d124;min.u64 _d31,_d120,_d125;sub.s64 _d126,_d120,_d31;min.u64 _d32,_d126,_d123;setp.ne.b64 _p89,_d32,0;@_p89 bra _L28;
 bra.uni _L27;_L28: ld.b64 _d135,[_d28];ld.b64 _d29,[_d28+8];ld.b64 _d144,[_d28+24];ld.b64 _d30,[_d28+32];ld.b64 _d127,[_d28+40];ld.b64 _d128,[_d28+16];@_p87 bra _L29;bar.warp.sync _r573;_L29:
@@ -1069,20 +1068,20 @@ and.b64 _d37,_d149,281470681743360;setp.ne.b64 _p101,_d37,0;cvt.u32.u64 _r205,_d
 setp.ge.u64 _p104,_d134,_d33;sub.s64 _d152,_d134,_d33;setp.le.u64 _p105,_d32,_d152;and.pred _p106,_p104,_p105;and.pred _p6,_p106,_p103;shr.u64 _d153,_d146,40;cvt.u32.u64 _r209,_d153;
 cvt.u32.u64 _r210,_d30;setp.eq.b32 _p107,_r209,_r210;setp.ge.u64 _p108,_d143,_d34;sub.s64 _d154,_d143,_d34;setp.le.u64 _p109,_d32,_d154;and.pred _p110,_p108,_p109;and.pred _p111,_p110,_p107;
 and.pred _p112,_p6,_p111;not.pred _p113,_p112;shr.u64 _d155,_d29,48;cvt.u32.u64 _r212,_d155;and.b32 _r49,_r212,255;setp.gt.u32 _p114,_r89,_r49;or.pred _p115,_p101,_p113;or.pred _p116,_p114,_p115;
-or.pred _p342,_p100,_p116;@_p87 bra _L30;selp.b32 _r214,1,0,_p342;{ .reg .pred vote; setp.ne.u32 vote,_r214,0; vote.sync.ballot.b32 _r213,vote,_r573; }setp.ne.b32 _p342,_r213,0;_L30: @_p342 bra _L31;
+or.pred _p343,_p100,_p116;@_p87 bra _L30;selp.b32 _r214,1,0,_p343;{ .reg .pred vote; setp.ne.u32 vote,_r214,0; vote.sync.ballot.b32 _r213,vote,_r573; }setp.ne.b32 _p343,_r213,0;_L30: @_p343 bra _L31;
 bra.uni _L32;_L31: shr.u64 _d150,_d137,40;cvt.u32.u64 _r204,_d150;setp.eq.b32 _p102,_r204,_r205;selp.b32 _r208,3,1,_p103;selp.b32 _r47,_r208,2,_p102;selp.b32 _r211,26,3,_p110;
-selp.b32 _r48,_r211,2,_p107;setp.ne.b64 _p190,_d139,0;setp.le.u32 _p191,_r89,_r49;setp.eq.b64 _p192,_d37,0;selp.b32 _r312,_r48,_r47,_p6;selp.b32 _r313,_r312,1,_p192;setp.eq.b32 _p193,_r313,26;
-selp.b32 _r314,26,25,_p190;selp.b32 _r315,_r314,5,_p191;selp.b32 _r577,_r315,_r313,_p193;@_p87 bra _L33;setp.ne.b32 _p194,_r577,26;selp.b32 _r317,1,0,_p194;
-{ .reg .pred vote; setp.ne.u32 vote,_r317,0; vote.sync.ballot.b32 _r316,vote,_r573; }setp.eq.b32 _p195,_r316,0;@_p195 bra _L33;setp.eq.b32 _p196,_r577,26;selp.b32 _r322,2,_r577,_p196;
-setp.eq.b32 _p197,_r573,0;mov.b32 _r576,32;@_p197 bra _L34;add.s32 _r318,_r573,-1;not.b32 _r319,_r573;and.b32 _r320,_r319,_r318;popc.b32 _r576,_r320;_L34: shfl.sync.idx.b32 _r321,_r322,_r576,31,_r573;
-setp.gt.u32 _p198,_r321,25;selp.b32 _r577,24,_r321,_p198;_L33: setp.eq.b32 _p199,_r577,26;selp.b32 _r571,0,_r577,_p199;bra.uni _L26;_L32: { .reg .b32 tmp; mov.b64 {tmp,_r46},_d137; }
-add.s64 _d36,_d142,_d34;and.b32 _r215,_r46,16;setp.eq.b32 _p117,_r215,0;mov.b32 _r571,26;mov.pred _p343,-1;@_p117 bra _L35;add.s64 _d156,_d140,_d33;sub.s64 _d157,_d156,_d36;
-setp.eq.b64 _p118,_d156,_d36;abs.s64 _d158,_d157;setp.ge.u64 _p119,_d158,_d32;or.pred _p343,_p118,_p119;selp.b32 _r571,26,1,_p343;_L35: not.pred _p120,_p343;@_p120 bra _L26;add.s64 _d148,_d139,_d33;
+selp.b32 _r48,_r211,2,_p107;setp.ne.b64 _p191,_d139,0;setp.le.u32 _p192,_r89,_r49;setp.eq.b64 _p193,_d37,0;selp.b32 _r312,_r48,_r47,_p6;selp.b32 _r313,_r312,1,_p193;setp.eq.b32 _p194,_r313,26;
+selp.b32 _r314,26,25,_p191;selp.b32 _r315,_r314,5,_p192;selp.b32 _r577,_r315,_r313,_p194;@_p87 bra _L33;setp.ne.b32 _p195,_r577,26;selp.b32 _r317,1,0,_p195;
+{ .reg .pred vote; setp.ne.u32 vote,_r317,0; vote.sync.ballot.b32 _r316,vote,_r573; }setp.eq.b32 _p196,_r316,0;@_p196 bra _L33;setp.eq.b32 _p197,_r577,26;selp.b32 _r322,2,_r577,_p197;
+setp.eq.b32 _p198,_r573,0;mov.b32 _r576,32;@_p198 bra _L34;add.s32 _r318,_r573,-1;not.b32 _r319,_r573;and.b32 _r320,_r319,_r318;popc.b32 _r576,_r320;_L34: shfl.sync.idx.b32 _r321,_r322,_r576,31,_r573;
+setp.gt.u32 _p199,_r321,25;selp.b32 _r577,24,_r321,_p199;_L33: setp.eq.b32 _p200,_r577,26;selp.b32 _r571,0,_r577,_p200;bra.uni _L26;_L32: { .reg .b32 tmp; mov.b64 {tmp,_r46},_d137; }
+add.s64 _d36,_d142,_d34;and.b32 _r215,_r46,16;setp.eq.b32 _p117,_r215,0;mov.b32 _r571,26;mov.pred _p344,-1;@_p117 bra _L35;add.s64 _d156,_d140,_d33;sub.s64 _d157,_d156,_d36;
+setp.eq.b64 _p118,_d156,_d36;abs.s64 _d158,_d157;setp.ge.u64 _p119,_d158,_d32;or.pred _p344,_p118,_p119;selp.b32 _r571,26,1,_p344;_L35: not.pred _p120,_p344;@_p120 bra _L26;add.s64 _d148,_d139,_d33;
 selp.b64 _d35,0,_d148,_p100;setp.eq.b32 _p121,_r532,1;setp.eq.b64 _p122,_d32,8;and.pred _p123,_p121,_p122;or.b64 _d160,_d35,_d36;and.b64 _d161,_d160,7;setp.eq.b64 _p124,_d161,0;
 and.pred _p7,_p123,_p124;mov.b64 _d344,0;@_p7 bra _L36;bra.uni _L37;_L36: ld.global.u64 _d344,[_d36];_L37: mul.wide.u32 _d159,_r89,640;add.s64 _d38,_d136,_d159;setp.ne.b32 _p125,_r41,0;
-mov.pred _p344,0;@_p125 bra _L38;add.s64 _d163,_d38,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r216},_d162; }setp.gt.u64 _p126,_d162,111669149695;
-selp.b32 _r217,24,_r216,_p126;setp.eq.b32 _p344,_r217,0;ld.relaxed.gpu.global.u64 _d164,[_d38];_L38: @_p87 bra _L39;selp.b32 _r219,1,0,_p344;
-{ .reg .pred vote; setp.ne.u32 vote,_r219,0; vote.sync.ballot.b32 _r218,vote,_r573; }setp.ne.b32 _p344,_r218,0;_L39: @_p344 bra _L40;mov.b32 _r583,0;@_p125 bra _L41;add.s64 _d166,_d38,384;
+mov.pred _p345,0;@_p125 bra _L38;add.s64 _d163,_d38,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r216},_d162; }setp.gt.u64 _p126,_d162,111669149695;
+selp.b32 _r217,24,_r216,_p126;setp.eq.b32 _p345,_r217,0;ld.relaxed.gpu.global.u64 _d164,[_d38];_L38: @_p87 bra _L39;selp.b32 _r219,1,0,_p345;
+{ .reg .pred vote; setp.ne.u32 vote,_r219,0; vote.sync.ballot.b32 _r218,vote,_r573; }setp.ne.b32 _p345,_r218,0;_L39: @_p345 bra _L40;mov.b32 _r583,0;@_p125 bra _L41;add.s64 _d166,_d38,384;
 ld.relaxed.gpu.global.u64 _d165,[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r220},_d165; }setp.gt.u64 _p127,_d165,111669149695;selp.b32 _r52,24,_r220,_p127;mov.b32 _r581,7;setp.eq.b32 _p128,_r52,10;
 @_p128 bra _L42;setp.eq.b32 _p129,_r52,6;@_p129 bra _L42;setp.ne.b32 _p130,_r52,0;@_p130 bra _L43;mov.b32 _r581,26;bra.uni _L42;_L43: mov.b32 _r581,_r52;_L42: setp.eq.b32 _p131,_r581,26;
 selp.b32 _r583,0,_r581,_p131;_L41: @_p87 bra _L44;bar.warp.sync _r573;setp.eq.b32 _p132,_r573,0;mov.b32 _r582,32;@_p132 bra _L45;add.s32 _r221,_r573,-1;not.b32 _r222,_r573;and.b32 _r223,_r222,_r221;
@@ -1142,118 +1141,118 @@ bra.uni _L90;_L89: add.s64 _d217,_d216,512;ld.global.v4.u32 {_r588,_r589,_r590,_
 mov.b32 _r599,_r596;@_p177 bra _L92;add.s64 _d219,_d216,1536;ld.global.v4.u32 {_r596,_r597,_r598,_r599},[_d219];_L92: add.s64 _d42,_d27,_d346;st.global.v4.u32 [_d42],{_r302,_r303,_r304,_r305};
 @_p175 bra _L93;bra.uni _L94;_L93: add.s64 _d220,_d42,512;st.global.v4.u32 [_d220],{_r588,_r589,_r590,_r591};_L94: @_p176 bra _L95;add.s64 _d221,_d42,1024;
 st.global.v4.u32 [_d221],{_r592,_r593,_r594,_r595};_L95: @_p177 bra _L88;add.s64 _d222,_d42,1536;st.global.v4.u32 [_d222],{_r596,_r597,_r598,_r599};bra.uni _L88;_L77: sub.s64 _d32,_d32,_d40;
-setp.eq.b64 _p179,_d32,0;@_p179 bra _L50;bra.uni _L67;_L50: @_p87 bra _L96;bar.warp.sync _r573;_L96: selp.b64 _d351,256,0,_p344;_L47: { .reg .b32 tmp; mov.b64 {tmp,_r306},_d351; }
-and.b64 _d223,_d351,1;setp.ne.b64 _p180,_d223,0;and.b64 _d224,_d351,257;setp.eq.b64 _p181,_d224,0;selp.b32 _r571,_r306,26,_p180;@_p181 bra _L97;bra.uni _L26;_L97: mov.b32 _r580,0;@_p125 bra _L98;
-ld.relaxed.gpu.global.u64 _d225,[_d38];add.s64 _d227,_d38,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r307},_d226; }setp.gt.u64 _p182,_d226,111669149695;
-selp.b32 _r50,24,_r307,_p182;setp.eq.b32 _p183,_r50,0;@_p183 bra _L99;mov.b32 _r578,7;setp.eq.b32 _p184,_r50,10;@_p184 bra _L100;setp.ne.b32 _p185,_r50,6;@_p185 bra _L101;bra.uni _L100;_L101:
-mov.b32 _r578,_r50;bra.uni _L100;_L99: mov.b32 _r578,26;_L100: setp.eq.b32 _p186,_r578,26;selp.b32 _r580,0,_r578,_p186;_L98: @_p87 bra _L102;bar.warp.sync _r573;setp.eq.b32 _p187,_r573,0;
-mov.b32 _r579,32;@_p187 bra _L103;add.s32 _r308,_r573,-1;not.b32 _r309,_r573;and.b32 _r310,_r309,_r308;popc.b32 _r579,_r310;_L103: shfl.sync.idx.b32 _r51,_r580,_r579,31,_r573;mov.b32 _r580,_r51;_L102:
-setp.gt.u32 _p188,_r580,25;selp.b32 _r311,24,_r580,_p188;setp.eq.b32 _p189,_r311,0;selp.b32 _r571,26,_r311,_p189;bra.uni _L26;_L23: mov.b32 _r635,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r635,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r325,_r542,_r541,vote; @!part barrier.red.popc.u32 _r325,0,vote; }setp.ne.b32 _p202,_r571,26;
-selp.b32 _r327,1,0,_p202;{ .reg .pred vote,part; setp.ne.u32 vote,_r327,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r326,_r542,_r541,vote; @!part barrier.red.popc.u32 _r326,0,vote; }
-setp.eq.b32 _p203,_r326,0;@_p203 bra _L104;_L105: .pragma "nounroll";add.s32 _r635,_r635,1;setp.eq.b32 _p204,_r571,26;selp.b32 _r330,0,_r571,_p204;setp.eq.b32 _p205,_r635,_r330;
-selp.b32 _r329,1,0,_p205;{ .reg .pred vote,part; setp.ne.u32 vote,_r329,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r328,_r542,_r541,vote; @!part barrier.red.popc.u32 _r328,0,vote; }
-setp.eq.b32 _p206,_r328,0;@_p206 bra _L105;setp.gt.u32 _p207,_r635,25;selp.b32 _r571,24,_r635,_p207;_L104: setp.eq.b32 _p208,_r571,26;@_p208 bra _L7;bra.uni _L6;_L7: mov.b32 _r332,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r331,_r542,_r541,vote; @!part barrier.red.popc.u32 _r331,0,vote; }setp.ne.b32 _p209,_r539,0;
-@_p209 bra _L106;bra.uni _L107;_L106: { .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r541,0;
-@part barrier.red.popc.u32 _r334,_r542,_r541,vote; @!part barrier.red.popc.u32 _r334,0,vote; }bra.uni _L108;_L107: shr.u64 _d228,_d2,59;setp.ne.b64 _p210,_d228,5;setp.ne.b64 _p211,_d228,0;
-selp.b32 _r335,11,1,_p211;selp.b32 _r565,_r335,1,_p210;and.b64 _d229,_d2,-72057594037927936;setp.ne.b64 _p212,_d229,3314649325744685056;setp.eq.b64 _p213,_d1,0;or.pred _p214,_p212,_p213;
-@_p214 bra _L109;ld.relaxed.gpu.global.v2.u64 {_d230,_d231},[_d1];add.s64 _d234,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d1,32;
-ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d239,_d238,7;setp.eq.b64 _p215,_d239,0;shr.u64 _d240,_d233,40;cvt.u32.u64 _r336,_d240;cvt.u32.u64 _r337,_d2;
-setp.eq.b32 _p216,_r336,_r337;shr.u64 _d241,_d233,39;cvt.u32.u64 _r338,_d241;shl.b32 _r339,_r337,1;setp.eq.b32 _p217,_r338,_r339;selp.b32 _r340,3,1,_p217;setp.ge.u64 _p218,_d231,_d50;
-sub.s64 _d242,_d231,_d50;setp.gt.u64 _p219,_d242,7;selp.b32 _r341,_r340,2,_p216;shr.u64 _d243,_d2,48;cvt.u32.u64 _r342,_d243;and.b32 _r343,_r342,255;setp.gt.u32 _p220,_r89,_r343;
-selp.b32 _r344,5,26,_p220;selp.b32 _r345,_r344,4,_p215;selp.b32 _r346,_r345,_r341,_p217;selp.b32 _r347,_r346,_r341,_p219;selp.b32 _r565,_r347,_r341,_p218;setp.ne.b32 _p221,_r565,26;@_p221 bra _L109;
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d233; }and.b32 _r348,_r5,34;setp.ne.b32 _p222,_r348,2;mov.b32 _r565,25;@_p222 bra _L109;mul.wide.u32 _d247,_r89,640;add.s64 _d3,_d232,_d247;add.s64 _d244,_d3,260;
+setp.eq.b64 _p179,_d32,0;@_p179 bra _L50;bra.uni _L67;_L50: @_p87 bra _L96;bar.warp.sync _r573;_L96: selp.b64 _d351,256,0,_p345;_L47: { .reg .b32 tmp; mov.b64 {tmp,_r306},_d351; }
+and.b64 _d223,_d351,1;setp.ne.b64 _p180,_d223,0;and.b64 _d224,_d351,257;setp.ne.b64 _p181,_d224,0;selp.b32 _r571,_r306,26,_p180;@_p181 bra _L26;setp.eq.b32 _p182,_r41,0;mov.b32 _r580,0;
+@_p182 bra _L97;bra.uni _L98;_L97: ld.relaxed.gpu.global.u64 _d225,[_d38];add.s64 _d227,_d38,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r307},_d226; }
+setp.gt.u64 _p183,_d226,111669149695;selp.b32 _r50,24,_r307,_p183;mov.b32 _r578,7;setp.eq.b32 _p184,_r50,10;@_p184 bra _L99;setp.eq.b32 _p185,_r50,6;@_p185 bra _L99;setp.ne.b32 _p186,_r50,0;
+@_p186 bra _L100;mov.b32 _r578,26;bra.uni _L99;_L100: mov.b32 _r578,_r50;_L99: setp.eq.b32 _p187,_r578,26;selp.b32 _r580,0,_r578,_p187;_L98: @_p87 bra _L101;bar.warp.sync _r573;
+setp.eq.b32 _p188,_r573,0;mov.b32 _r579,32;@_p188 bra _L102;add.s32 _r308,_r573,-1;not.b32 _r309,_r573;and.b32 _r310,_r309,_r308;popc.b32 _r579,_r310;_L102: shfl.sync.idx.b32 _r51,_r580,_r579,31,_r573;
+mov.b32 _r580,_r51;_L101: setp.gt.u32 _p189,_r580,25;selp.b32 _r311,24,_r580,_p189;setp.eq.b32 _p190,_r311,0;selp.b32 _r571,26,_r311,_p190;bra.uni _L26;_L23: mov.b32 _r635,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r635,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r325,_r542,_r541,vote; @!part barrier.red.popc.u32 _r325,0,vote; }setp.ne.b32 _p203,_r571,26;
+selp.b32 _r327,1,0,_p203;{ .reg .pred vote,part; setp.ne.u32 vote,_r327,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r326,_r542,_r541,vote; @!part barrier.red.popc.u32 _r326,0,vote; }
+setp.eq.b32 _p204,_r326,0;@_p204 bra _L103;_L104: .pragma "nounroll";add.s32 _r635,_r635,1;setp.eq.b32 _p205,_r571,26;selp.b32 _r330,0,_r571,_p205;setp.eq.b32 _p206,_r635,_r330;
+selp.b32 _r329,1,0,_p206;{ .reg .pred vote,part; setp.ne.u32 vote,_r329,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r328,_r542,_r541,vote; @!part barrier.red.popc.u32 _r328,0,vote; }
+setp.eq.b32 _p207,_r328,0;@_p207 bra _L104;setp.gt.u32 _p208,_r635,25;selp.b32 _r571,24,_r635,_p208;_L103: setp.eq.b32 _p209,_r571,26;@_p209 bra _L7;bra.uni _L6;_L7: mov.b32 _r332,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r331,_r542,_r541,vote; @!part barrier.red.popc.u32 _r331,0,vote; }setp.ne.b32 _p210,_r539,0;
+@_p210 bra _L105;bra.uni _L106;_L105: { .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r541,0;
+@part barrier.red.popc.u32 _r334,_r542,_r541,vote; @!part barrier.red.popc.u32 _r334,0,vote; }bra.uni _L107;_L106: shr.u64 _d228,_d2,59;setp.ne.b64 _p211,_d228,5;setp.ne.b64 _p212,_d228,0;
+selp.b32 _r335,11,1,_p212;selp.b32 _r565,_r335,1,_p211;and.b64 _d229,_d2,-72057594037927936;setp.ne.b64 _p213,_d229,3314649325744685056;setp.eq.b64 _p214,_d1,0;or.pred _p215,_p213,_p214;
+@_p215 bra _L108;ld.relaxed.gpu.global.v2.u64 {_d230,_d231},[_d1];add.s64 _d234,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d1,32;
+ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d239,_d238,7;setp.eq.b64 _p216,_d239,0;shr.u64 _d240,_d233,40;cvt.u32.u64 _r336,_d240;cvt.u32.u64 _r337,_d2;
+setp.eq.b32 _p217,_r336,_r337;shr.u64 _d241,_d233,39;cvt.u32.u64 _r338,_d241;shl.b32 _r339,_r337,1;setp.eq.b32 _p218,_r338,_r339;selp.b32 _r340,3,1,_p218;setp.ge.u64 _p219,_d231,_d50;
+sub.s64 _d242,_d231,_d50;setp.gt.u64 _p220,_d242,7;selp.b32 _r341,_r340,2,_p217;shr.u64 _d243,_d2,48;cvt.u32.u64 _r342,_d243;and.b32 _r343,_r342,255;setp.gt.u32 _p221,_r89,_r343;
+selp.b32 _r344,5,26,_p221;selp.b32 _r345,_r344,4,_p216;selp.b32 _r346,_r345,_r341,_p218;selp.b32 _r347,_r346,_r341,_p220;selp.b32 _r565,_r347,_r341,_p219;setp.ne.b32 _p222,_r565,26;@_p222 bra _L108;
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d233; }and.b32 _r348,_r5,34;setp.ne.b32 _p223,_r348,2;mov.b32 _r565,25;@_p223 bra _L108;mul.wide.u32 _d247,_r89,640;add.s64 _d3,_d232,_d247;add.s64 _d244,_d3,260;
 ld.relaxed.gpu.global.u32 _r349,[_d244];ld.relaxed.gpu.global.u64 _d245,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d245; }add.s64 _d329,_d3,384;ld.acquire.gpu.global.u64 _d246,[_d329];
-setp.lt.u64 _p226,_d246,4294967296;cvt.u32.u64 _r351,_d246;sub.s32 _r352,_r351,_r6;setp.gt.s32 _p227,_r352,-1;mov.b32 _r565,26;and.pred _p228,_p226,_p227;@_p228 bra _L110;mov.b32 _r543,0;
-bra.uni _L111;_L112: and.b32 _r522,_r563,8;setp.eq.b32 _p326,_r522,0;mov.b32 _r543,_r563;@_p326 bra _L111;bra.uni _L113;_L111: .pragma "nounroll";ld.b64 _d250,[_d3+192];ld.b64 _d251,[_d250];
-ld.relaxed.gpu.global.u64 _d249,[_d3];cvt.u32.u64 _r353,_d249;shr.u32 _r354,_r353,3;setp.ne.b32 _p229,_r354,0;{ .reg .b32 tmp; mov.b64 {tmp,_r355},_d249; }sub.s32 _r356,_r355,_r354;
-and.b32 _r357,_r356,31;setp.eq.b32 _p230,_r357,0;selp.b32 _r358,-31,0,_p230;selp.b32 _r359,_r358,0,_p229;add.s32 _r360,_r354,_r6;sub.s32 _r361,_r355,_r360;add.s32 _r362,_r361,_r359;
-setp.gt.s32 _p231,_r362,-1;mov.b32 _r556,26;@_p231 bra _L114;ld.b64 _d6,[_d3+136];ld.v2.b64 {_d7,_d8},[_d3+144];ld.v4.b32 {_r7,_r8,_r9,_r363},[_d3+160];mov.b64 _d253,2;
-atom.release.gpu.global.or.b64 _d252,[_d3],_d253;and.b64 _d254,_d252,2;setp.ne.b64 _p232,_d254,0;@_p232 bra _L114;and.b64 _d255,_d252,1;setp.ne.b64 _p233,_d255,0;not.pred _p234,_p233;@_p234 bra _L115;
-mov.u64 _d338,%%globaltimer;ld.relaxed.gpu.global.u64 _d256,[_d3];and.b64 _d257,_d256,1;setp.ne.b64 _p235,_d257,0;not.pred _p236,_p235;@_p236 bra _L115;bra.uni _L116;_L115: mov.b64 _d269,3;
+setp.lt.u64 _p227,_d246,4294967296;cvt.u32.u64 _r351,_d246;sub.s32 _r352,_r351,_r6;setp.gt.s32 _p228,_r352,-1;mov.b32 _r565,26;and.pred _p229,_p227,_p228;@_p229 bra _L109;mov.b32 _r543,0;
+bra.uni _L110;_L111: and.b32 _r522,_r563,8;setp.eq.b32 _p327,_r522,0;mov.b32 _r543,_r563;@_p327 bra _L110;bra.uni _L112;_L110: .pragma "nounroll";ld.b64 _d250,[_d3+192];ld.b64 _d251,[_d250];
+ld.relaxed.gpu.global.u64 _d249,[_d3];cvt.u32.u64 _r353,_d249;shr.u32 _r354,_r353,3;setp.ne.b32 _p230,_r354,0;{ .reg .b32 tmp; mov.b64 {tmp,_r355},_d249; }sub.s32 _r356,_r355,_r354;
+and.b32 _r357,_r356,31;setp.eq.b32 _p231,_r357,0;selp.b32 _r358,-31,0,_p231;selp.b32 _r359,_r358,0,_p230;add.s32 _r360,_r354,_r6;sub.s32 _r361,_r355,_r360;add.s32 _r362,_r361,_r359;
+setp.gt.s32 _p232,_r362,-1;mov.b32 _r556,26;@_p232 bra _L113;ld.b64 _d6,[_d3+136];ld.v2.b64 {_d7,_d8},[_d3+144];ld.v4.b32 {_r7,_r8,_r9,_r363},[_d3+160];mov.b64 _d253,2;
+atom.release.gpu.global.or.b64 _d252,[_d3],_d253;and.b64 _d254,_d252,2;setp.ne.b64 _p233,_d254,0;@_p233 bra _L113;and.b64 _d255,_d252,1;setp.ne.b64 _p234,_d255,0;not.pred _p235,_p234;@_p235 bra _L114;
+mov.u64 _d338,%%globaltimer;ld.relaxed.gpu.global.u64 _d256,[_d3];and.b64 _d257,_d256,1;setp.ne.b64 _p236,_d257,0;not.pred _p237,_p236;@_p237 bra _L114;bra.uni _L115;_L114: mov.b64 _d269,3;
 atom.acquire.gpu.global.xor.b64 _d268,[_d3],_d269;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d268; }cvt.u32.u64 _r366,_d268;shr.u32 _r367,_r366,3;sub.s32 _r11,_r10,_r367;shr.u64 _d270,_d268,2;
-and.b64 _d271,_d270,1;setp.ne.b64 _p247,_d271,0;setp.eq.b32 _p248,_r367,0;or.pred _p249,_p247,_p248;mov.b32 _r549,_r11;@_p249 bra _L117;bra.uni _L118;_L117: setp.eq.b32 _p280,_r549,_r11;
-@_p280 bra _L119;and.b32 _r31,_r9,1;setp.eq.b32 _p281,_r31,0;@_p281 bra _L120;bra.uni _L121;_L120: fence.acq_rel.gpu;bra.uni _L122;_L123: setp.lt.s32 _p279,_r547,0;@_p279 bra _L118;bra.uni _L117;
-_L118: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r368,_r549,_r13;shr.u32 _r369,_r368,5;mul.wide.u32 _d288,_r369,8;add.s64 _d273,_d6,_d288;ld.relaxed.gpu.global.u64 _d272,[_d273];
+and.b64 _d271,_d270,1;setp.ne.b64 _p248,_d271,0;setp.eq.b32 _p249,_r367,0;or.pred _p250,_p248,_p249;mov.b32 _r549,_r11;@_p250 bra _L116;bra.uni _L117;_L116: setp.eq.b32 _p281,_r549,_r11;
+@_p281 bra _L118;and.b32 _r31,_r9,1;setp.eq.b32 _p282,_r31,0;@_p282 bra _L119;bra.uni _L120;_L119: fence.acq_rel.gpu;bra.uni _L121;_L122: setp.lt.s32 _p280,_r547,0;@_p280 bra _L117;bra.uni _L116;
+_L117: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r368,_r549,_r13;shr.u32 _r369,_r368,5;mul.wide.u32 _d288,_r369,8;add.s64 _d273,_d6,_d288;ld.relaxed.gpu.global.u64 _d272,[_d273];
 add.s32 _r370,_r549,32;and.b32 _r371,_r370,_r13;shr.u32 _r372,_r371,5;mul.wide.u32 _d289,_r372,8;add.s64 _d275,_d6,_d289;ld.relaxed.gpu.global.u64 _d274,[_d275];add.s32 _r373,_r549,64;
 and.b32 _r374,_r373,_r13;shr.u32 _r375,_r374,5;mul.wide.u32 _d290,_r375,8;add.s64 _d277,_d6,_d290;ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r376,_r549,96;and.b32 _r377,_r376,_r13;
 shr.u32 _r378,_r377,5;mul.wide.u32 _d291,_r378,8;add.s64 _d279,_d6,_d291;ld.relaxed.gpu.global.u64 _d278,[_d279];add.s32 _r379,_r549,128;and.b32 _r380,_r379,_r13;shr.u32 _r381,_r380,5;
 mul.wide.u32 _d292,_r381,8;add.s64 _d281,_d6,_d292;ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r382,_r549,160;and.b32 _r383,_r382,_r13;shr.u32 _r384,_r383,5;mul.wide.u32 _d293,_r384,8;
 add.s64 _d283,_d6,_d293;ld.relaxed.gpu.global.u64 _d282,[_d283];add.s32 _r385,_r549,192;and.b32 _r386,_r385,_r13;shr.u32 _r387,_r386,5;mul.wide.u32 _d294,_r387,8;add.s64 _d285,_d6,_d294;
 ld.relaxed.gpu.global.u64 _d284,[_d285];add.s32 _r388,_r549,224;and.b32 _r389,_r388,_r13;shr.u32 _r390,_r389,5;mul.wide.u32 _d295,_r390,8;add.s64 _d287,_d6,_d295;
-ld.relaxed.gpu.global.u64 _d286,[_d287];cvt.u32.u64 _r391,_d272;max.u32 _r21,_r7,32;and.b32 _r392,_r549,_r21;setp.ne.b32 _p250,_r392,0;selp.b32 _r393,-1,0,_p250;xor.b32 _r394,_r391,_r393;
-and.b32 _r395,_r549,31;shr.u32 _r396,_r394,_r395;not.b32 _r22,_r396;setp.eq.b32 _p251,_r22,0;mov.b32 _r545,32;@_p251 bra _L124;add.s32 _r397,_r22,-1;not.b32 _r398,_r22;and.b32 _r399,_r398,_r397;
-popc.b32 _r545,_r399;_L124: and.b32 _r20,_r549,-32;add.s32 _r549,_r545,_r549;sub.s32 _r400,_r549,_r20;add.s32 _r401,_r400,-32;setp.lt.s32 _p252,_r401,0;@_p252 bra _L125;cvt.u32.u64 _r402,_d274;
-and.b32 _r403,_r549,_r21;setp.ne.b32 _p253,_r403,0;selp.b32 _r404,-1,0,_p253;xor.b32 _r405,_r402,_r404;and.b32 _r406,_r549,31;shr.u32 _r407,_r405,_r406;not.b32 _r24,_r407;setp.eq.b32 _p254,_r24,0;
-mov.b32 _r548,32;@_p254 bra _L126;add.s32 _r408,_r24,-1;not.b32 _r409,_r24;and.b32 _r410,_r409,_r408;popc.b32 _r548,_r410;_L126: add.s32 _r549,_r548,_r549;_L125: sub.s32 _r411,_r549,_r20;
-add.s32 _r412,_r411,-64;setp.lt.s32 _p255,_r412,0;@_p255 bra _L127;cvt.u32.u64 _r14,_d276;and.b32 _r413,_r549,_r21;setp.ne.b32 _p256,_r413,0;selp.b32 _r414,-1,0,_p256;xor.b32 _r415,_r14,_r414;
-and.b32 _r416,_r549,31;shr.u32 _r417,_r415,_r416;not.b32 _r25,_r417;setp.eq.b32 _p257,_r25,0;mov.b32 _r550,32;@_p257 bra _L128;add.s32 _r418,_r25,-1;not.b32 _r419,_r25;and.b32 _r420,_r419,_r418;
-popc.b32 _r550,_r420;_L128: add.s32 _r549,_r550,_r549;_L127: sub.s32 _r421,_r549,_r20;add.s32 _r422,_r421,-96;setp.lt.s32 _p258,_r422,0;@_p258 bra _L129;cvt.u32.u64 _r15,_d278;
-and.b32 _r423,_r549,_r21;setp.ne.b32 _p259,_r423,0;selp.b32 _r424,-1,0,_p259;xor.b32 _r425,_r15,_r424;and.b32 _r426,_r549,31;shr.u32 _r427,_r425,_r426;not.b32 _r26,_r427;setp.eq.b32 _p260,_r26,0;
-mov.b32 _r551,32;@_p260 bra _L130;add.s32 _r428,_r26,-1;not.b32 _r429,_r26;and.b32 _r430,_r429,_r428;popc.b32 _r551,_r430;_L130: add.s32 _r549,_r551,_r549;_L129: sub.s32 _r431,_r549,_r20;
-add.s32 _r432,_r431,-128;setp.lt.s32 _p261,_r432,0;@_p261 bra _L131;cvt.u32.u64 _r16,_d280;and.b32 _r433,_r549,_r21;setp.ne.b32 _p262,_r433,0;selp.b32 _r434,-1,0,_p262;xor.b32 _r435,_r16,_r434;
-and.b32 _r436,_r549,31;shr.u32 _r437,_r435,_r436;not.b32 _r27,_r437;setp.eq.b32 _p263,_r27,0;mov.b32 _r552,32;@_p263 bra _L132;add.s32 _r438,_r27,-1;not.b32 _r439,_r27;and.b32 _r440,_r439,_r438;
-popc.b32 _r552,_r440;_L132: add.s32 _r549,_r552,_r549;_L131: sub.s32 _r441,_r549,_r20;add.s32 _r442,_r441,-160;setp.lt.s32 _p264,_r442,0;@_p264 bra _L133;cvt.u32.u64 _r17,_d282;
-and.b32 _r443,_r549,_r21;setp.ne.b32 _p265,_r443,0;selp.b32 _r444,-1,0,_p265;xor.b32 _r445,_r17,_r444;and.b32 _r446,_r549,31;shr.u32 _r447,_r445,_r446;not.b32 _r28,_r447;setp.eq.b32 _p266,_r28,0;
-mov.b32 _r553,32;@_p266 bra _L134;add.s32 _r448,_r28,-1;not.b32 _r449,_r28;and.b32 _r450,_r449,_r448;popc.b32 _r553,_r450;_L134: add.s32 _r549,_r553,_r549;_L133: sub.s32 _r451,_r549,_r20;
-add.s32 _r452,_r451,-192;setp.lt.s32 _p267,_r452,0;@_p267 bra _L135;cvt.u32.u64 _r18,_d284;and.b32 _r453,_r549,_r21;setp.ne.b32 _p268,_r453,0;selp.b32 _r454,-1,0,_p268;xor.b32 _r455,_r18,_r454;
-and.b32 _r456,_r549,31;shr.u32 _r457,_r455,_r456;not.b32 _r29,_r457;setp.eq.b32 _p269,_r29,0;mov.b32 _r554,32;@_p269 bra _L136;add.s32 _r458,_r29,-1;not.b32 _r459,_r29;and.b32 _r460,_r459,_r458;
-popc.b32 _r554,_r460;_L136: add.s32 _r549,_r554,_r549;_L135: sub.s32 _r461,_r549,_r20;add.s32 _r462,_r461,-224;setp.lt.s32 _p270,_r462,0;@_p270 bra _L137;cvt.u32.u64 _r19,_d286;
-and.b32 _r463,_r549,_r21;setp.ne.b32 _p271,_r463,0;selp.b32 _r464,-1,0,_p271;xor.b32 _r465,_r19,_r464;and.b32 _r466,_r549,31;shr.u32 _r467,_r465,_r466;not.b32 _r30,_r467;setp.eq.b32 _p272,_r30,0;
-mov.b32 _r555,32;@_p272 bra _L138;add.s32 _r468,_r30,-1;not.b32 _r469,_r30;and.b32 _r470,_r469,_r468;popc.b32 _r555,_r470;_L138: add.s32 _r549,_r555,_r549;_L137: add.s32 _r471,_r20,256;
-setp.ne.b32 _p273,_r549,_r471;sub.s32 _r547,_r549,_r10;setp.lt.s32 _p274,_r547,0;and.pred _p275,_p273,_p274;@_p275 bra _L139;bra.uni _L123;_L139: and.b32 _r472,_r549,31;or.b32 _r473,_r472,32;
+ld.relaxed.gpu.global.u64 _d286,[_d287];cvt.u32.u64 _r391,_d272;max.u32 _r21,_r7,32;and.b32 _r392,_r549,_r21;setp.ne.b32 _p251,_r392,0;selp.b32 _r393,-1,0,_p251;xor.b32 _r394,_r391,_r393;
+and.b32 _r395,_r549,31;shr.u32 _r396,_r394,_r395;not.b32 _r22,_r396;setp.eq.b32 _p252,_r22,0;mov.b32 _r545,32;@_p252 bra _L123;add.s32 _r397,_r22,-1;not.b32 _r398,_r22;and.b32 _r399,_r398,_r397;
+popc.b32 _r545,_r399;_L123: and.b32 _r20,_r549,-32;add.s32 _r549,_r545,_r549;sub.s32 _r400,_r549,_r20;add.s32 _r401,_r400,-32;setp.lt.s32 _p253,_r401,0;@_p253 bra _L124;cvt.u32.u64 _r402,_d274;
+and.b32 _r403,_r549,_r21;setp.ne.b32 _p254,_r403,0;selp.b32 _r404,-1,0,_p254;xor.b32 _r405,_r402,_r404;and.b32 _r406,_r549,31;shr.u32 _r407,_r405,_r406;not.b32 _r24,_r407;setp.eq.b32 _p255,_r24,0;
+mov.b32 _r548,32;@_p255 bra _L125;add.s32 _r408,_r24,-1;not.b32 _r409,_r24;and.b32 _r410,_r409,_r408;popc.b32 _r548,_r410;_L125: add.s32 _r549,_r548,_r549;_L124: sub.s32 _r411,_r549,_r20;
+add.s32 _r412,_r411,-64;setp.lt.s32 _p256,_r412,0;@_p256 bra _L126;cvt.u32.u64 _r14,_d276;and.b32 _r413,_r549,_r21;setp.ne.b32 _p257,_r413,0;selp.b32 _r414,-1,0,_p257;xor.b32 _r415,_r14,_r414;
+and.b32 _r416,_r549,31;shr.u32 _r417,_r415,_r416;not.b32 _r25,_r417;setp.eq.b32 _p258,_r25,0;mov.b32 _r550,32;@_p258 bra _L127;add.s32 _r418,_r25,-1;not.b32 _r419,_r25;and.b32 _r420,_r419,_r418;
+popc.b32 _r550,_r420;_L127: add.s32 _r549,_r550,_r549;_L126: sub.s32 _r421,_r549,_r20;add.s32 _r422,_r421,-96;setp.lt.s32 _p259,_r422,0;@_p259 bra _L128;cvt.u32.u64 _r15,_d278;
+and.b32 _r423,_r549,_r21;setp.ne.b32 _p260,_r423,0;selp.b32 _r424,-1,0,_p260;xor.b32 _r425,_r15,_r424;and.b32 _r426,_r549,31;shr.u32 _r427,_r425,_r426;not.b32 _r26,_r427;setp.eq.b32 _p261,_r26,0;
+mov.b32 _r551,32;@_p261 bra _L129;add.s32 _r428,_r26,-1;not.b32 _r429,_r26;and.b32 _r430,_r429,_r428;popc.b32 _r551,_r430;_L129: add.s32 _r549,_r551,_r549;_L128: sub.s32 _r431,_r549,_r20;
+add.s32 _r432,_r431,-128;setp.lt.s32 _p262,_r432,0;@_p262 bra _L130;cvt.u32.u64 _r16,_d280;and.b32 _r433,_r549,_r21;setp.ne.b32 _p263,_r433,0;selp.b32 _r434,-1,0,_p263;xor.b32 _r435,_r16,_r434;
+and.b32 _r436,_r549,31;shr.u32 _r437,_r435,_r436;not.b32 _r27,_r437;setp.eq.b32 _p264,_r27,0;mov.b32 _r552,32;@_p264 bra _L131;add.s32 _r438,_r27,-1;not.b32 _r439,_r27;and.b32 _r440,_r439,_r438;
+popc.b32 _r552,_r440;_L131: add.s32 _r549,_r552,_r549;_L130: sub.s32 _r441,_r549,_r20;add.s32 _r442,_r441,-160;setp.lt.s32 _p265,_r442,0;@_p265 bra _L132;cvt.u32.u64 _r17,_d282;
+and.b32 _r443,_r549,_r21;setp.ne.b32 _p266,_r443,0;selp.b32 _r444,-1,0,_p266;xor.b32 _r445,_r17,_r444;and.b32 _r446,_r549,31;shr.u32 _r447,_r445,_r446;not.b32 _r28,_r447;setp.eq.b32 _p267,_r28,0;
+mov.b32 _r553,32;@_p267 bra _L133;add.s32 _r448,_r28,-1;not.b32 _r449,_r28;and.b32 _r450,_r449,_r448;popc.b32 _r553,_r450;_L133: add.s32 _r549,_r553,_r549;_L132: sub.s32 _r451,_r549,_r20;
+add.s32 _r452,_r451,-192;setp.lt.s32 _p268,_r452,0;@_p268 bra _L134;cvt.u32.u64 _r18,_d284;and.b32 _r453,_r549,_r21;setp.ne.b32 _p269,_r453,0;selp.b32 _r454,-1,0,_p269;xor.b32 _r455,_r18,_r454;
+and.b32 _r456,_r549,31;shr.u32 _r457,_r455,_r456;not.b32 _r29,_r457;setp.eq.b32 _p270,_r29,0;mov.b32 _r554,32;@_p270 bra _L135;add.s32 _r458,_r29,-1;not.b32 _r459,_r29;and.b32 _r460,_r459,_r458;
+popc.b32 _r554,_r460;_L135: add.s32 _r549,_r554,_r549;_L134: sub.s32 _r461,_r549,_r20;add.s32 _r462,_r461,-224;setp.lt.s32 _p271,_r462,0;@_p271 bra _L136;cvt.u32.u64 _r19,_d286;
+and.b32 _r463,_r549,_r21;setp.ne.b32 _p272,_r463,0;selp.b32 _r464,-1,0,_p272;xor.b32 _r465,_r19,_r464;and.b32 _r466,_r549,31;shr.u32 _r467,_r465,_r466;not.b32 _r30,_r467;setp.eq.b32 _p273,_r30,0;
+mov.b32 _r555,32;@_p273 bra _L137;add.s32 _r468,_r30,-1;not.b32 _r469,_r30;and.b32 _r470,_r469,_r468;popc.b32 _r555,_r470;_L137: add.s32 _r549,_r555,_r549;_L136: add.s32 _r471,_r20,256;
+setp.ne.b32 _p274,_r549,_r471;sub.s32 _r547,_r549,_r10;setp.lt.s32 _p275,_r547,0;and.pred _p276,_p274,_p275;@_p276 bra _L138;bra.uni _L122;_L138: and.b32 _r472,_r549,31;or.b32 _r473,_r472,32;
 mov.b64 _d299,1;shl.b64 _d298,_d299,_r473;and.b32 _r474,_r549,_r13;shr.u32 _r475,_r474,5;mul.wide.u32 _d300,_r475,8;add.s64 _d297,_d6,_d300;atom.relaxed.gpu.global.or.b64 _d296,[_d297],_d298;
-and.b32 _r476,_r549,_r21;setp.ne.b32 _p276,_r476,0;cvt.u32.u64 _r477,_d296;selp.b32 _r478,-1,0,_p276;xor.b32 _r479,_r477,_r478;shr.u32 _r480,_r479,_r472;not.b32 _r23,_r480;setp.eq.b32 _p277,_r23,0;
-mov.b32 _r546,32;@_p277 bra _L140;add.s32 _r481,_r23,-1;not.b32 _r482,_r23;and.b32 _r483,_r482,_r481;popc.b32 _r546,_r483;_L140: setp.eq.b32 _p278,_r546,0;@_p278 bra _L117;add.s32 _r549,_r546,_r549;
-sub.s32 _r547,_r549,_r10;bra.uni _L123;_L116: mov.b32 _r544,0;bra.uni _L141;_L142: ld.relaxed.gpu.global.u64 _d263,[_d3];and.b64 _d264,_d263,1;setp.ne.b64 _p240,_d264,0;not.pred _p241,_p240;
-@_p241 bra _L115;_L141: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d338;ld.b64 _d258,[_d3+192];ld.b64 _d259,[_d258];shr.u64 _d260,_d259,3;setp.le.u64 _p237,_d10,_d260;
-@_p237 bra _L143;add.s32 _r544,_r544,1;setp.eq.b32 _p238,_r544,8;mov.b64 _d338,_d9;@_p238 bra _L144;_L143: setp.gt.u64 _p239,_d10,32000;@_p239 bra _L145;bra.uni _L142;_L145: shr.u64 _d261,_d10,7;
-min.u64 _d262,_d261,4000;cvt.u32.u64 _r364,_d262;nanosleep.u32 _r364;bra.uni _L142;_L121: fence.acq_rel.sys;_L122: and.b32 _r485,_r549,65535;prmt.b32 _r484,_r485,0,0x123U;
-st.relaxed.sys.global.u32 [_d7],_r484;setp.eq.b64 _p282,_d8,0;@_p282 bra _L119;@_p281 bra _L146;bra.uni _L147;_L146: fence.acq_rel.gpu;bra.uni _L148;_L147: fence.acq_rel.sys;_L148:
+and.b32 _r476,_r549,_r21;setp.ne.b32 _p277,_r476,0;cvt.u32.u64 _r477,_d296;selp.b32 _r478,-1,0,_p277;xor.b32 _r479,_r477,_r478;shr.u32 _r480,_r479,_r472;not.b32 _r23,_r480;setp.eq.b32 _p278,_r23,0;
+mov.b32 _r546,32;@_p278 bra _L139;add.s32 _r481,_r23,-1;not.b32 _r482,_r23;and.b32 _r483,_r482,_r481;popc.b32 _r546,_r483;_L139: setp.eq.b32 _p279,_r546,0;@_p279 bra _L116;add.s32 _r549,_r546,_r549;
+sub.s32 _r547,_r549,_r10;bra.uni _L122;_L115: mov.b32 _r544,0;bra.uni _L140;_L141: ld.relaxed.gpu.global.u64 _d263,[_d3];and.b64 _d264,_d263,1;setp.ne.b64 _p241,_d264,0;not.pred _p242,_p241;
+@_p242 bra _L114;_L140: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d338;ld.b64 _d258,[_d3+192];ld.b64 _d259,[_d258];shr.u64 _d260,_d259,3;setp.le.u64 _p238,_d10,_d260;
+@_p238 bra _L142;add.s32 _r544,_r544,1;setp.eq.b32 _p239,_r544,8;mov.b64 _d338,_d9;@_p239 bra _L143;_L142: setp.gt.u64 _p240,_d10,32000;@_p240 bra _L144;bra.uni _L141;_L144: shr.u64 _d261,_d10,7;
+min.u64 _d262,_d261,4000;cvt.u32.u64 _r364,_d262;nanosleep.u32 _r364;bra.uni _L141;_L120: fence.acq_rel.sys;_L121: and.b32 _r485,_r549,65535;prmt.b32 _r484,_r485,0,0x123U;
+st.relaxed.sys.global.u32 [_d7],_r484;setp.eq.b64 _p283,_d8,0;@_p283 bra _L118;@_p282 bra _L145;bra.uni _L146;_L145: fence.acq_rel.gpu;bra.uni _L147;_L146: fence.acq_rel.sys;_L147:
 shr.u32 _r486,_r484,8;prmt.b32 _r487,_r8,0,0x123U;shr.u32 _r488,_r487,8;cvt.u64.u32 _d302,_r488;shl.b64 _d303,_d302,32;cvt.u64.u32 _d304,_r486;or.b64 _d301,_d303,_d304;
-st.mmio.relaxed.sys.global.u64 [_d8],_d301;_L119: sub.s32 _r490,_r549,_r11;mul.wide.u32 _d307,_r490,8;not.b64 _d308,_d307;mov.u32 _r489,%%lanemask_lt; shr.u32 _r489,_r489,31;cvt.u64.u32 _d309,_r489;
-or.b64 _d306,_d309,_d308;atom.release.gpu.global.add.u64 _d305,[_d3],_d306;_L114: shr.u64 _d5,_d251,3;ld.b64 _d13,[_d3+192];mov.pred _p338,0;mov.u64 _d310,%%globaltimer;_L149: .pragma "nounroll";
-setp.ne.b32 _p283,_r556,26;mov.b32 _r559,_r556;@_p283 bra _L150;ld.acquire.gpu.global.u64 _d342,[_d329];setp.gt.u64 _p284,_d342,4294967295;cvt.u32.u64 _r491,_d342;sub.s32 _r557,_r491,_r6;
-setp.gt.s32 _p285,_r557,-1;or.pred _p286,_p284,_p285;@_p286 bra _L151;ld.b32 _r492,[_d3+168];and.b32 _r32,_r492,1;setp.eq.b32 _p287,_r32,0;add.s64 _d318,_d3,520;@_p287 bra _L152;bra.uni _L153;_L152:
-ld.b64 _d14,[_d3+176];add.s64 _d311,_d14,60;ld.acquire.sys.global.u32 _r496,[_d311];prmt.b32 _r33,_r496,0,0x123U;and.b32 _r497,_r33,240;setp.ne.b32 _p290,_r497,208;@_p290 bra _L154;
-add.s64 _d316,_d14,52;ld.relaxed.sys.global.u32 _r499,[_d316];ld.b64 _d15,[_d3+248];setp.eq.b64 _p292,_d15,0;@_p292 bra _L155;ld.acquire.sys.global.u32 _r501,[_d15];setp.ne.b32 _p293,_r501,0;
-mov.b64 _d340,34359738368;@_p293 bra _L156;_L155: shr.u32 _r500,_r499,24;cvt.u16.u32 _s1,_r500;add.s16 _s5,_s1,-18;setp.lt.u16 _p294,_s5,2;@_p294 bra _L157;mov.b64 _d340,34359738368;
-setp.eq.b16 _p295,_s1,240;@_p295 bra _L156;setp.ne.b16 _p296,_s1,21;@_p296 bra _L158;bra.uni _L156;_L158: mov.b64 _d340,30064771072;bra.uni _L156;_L153: ld.relaxed.gpu.global.u32 _r493,[_d318];
-setp.eq.b32 _p288,_r493,0;@_p288 bra _L159;bra.uni _L160;_L159: mov.b32 _r495,1;atom.relaxed.gpu.global.or.b32 _r494,[_d318],_r495;setp.eq.b32 _p289,_r494,0;@_p289 bra _L152;bra.uni _L160;_L154:
-add.s32 _r498,_r33,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r498; }cvt.u16.u64 _s3,_d342;setp.eq.b16 _p291,_s2,_s3;@_p291 bra _L161;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d312,_s4;
-add.s64 _d313,_d342,_d312;and.b64 _d315,_d313,4294967295;atom.release.gpu.global.cas.b64 _d314,[_d329],_d342,_d315;bra.uni _L161;_L157: mov.b64 _d340,38654705664;_L156:
-ld.relaxed.gpu.global.u64 _d341,[_d329];_L162: .pragma "nounroll";setp.gt.u64 _p297,_d341,4294967295;@_p297 bra _L161;or.b64 _d317,_d341,_d340;atom.release.gpu.global.cas.b64 _d16,[_d329],_d341,_d317;
-setp.eq.b64 _p298,_d16,_d341;mov.b64 _d341,_d16;@_p298 bra _L161;bra.uni _L162;_L161: @_p287 bra _L160;mov.b32 _r502,0;st.relaxed.gpu.global.u32 [_d318],_r502;_L160:
-ld.acquire.gpu.global.u64 _d342,[_d329];cvt.u32.u64 _r503,_d342;sub.s32 _r557,_r503,_r6;_L151: setp.lt.u64 _p299,_d342,4294967296;setp.lt.s32 _p300,_r557,0;mov.b32 _r559,26;and.pred _p301,_p299,_p300;
-@_p301 bra _L150;{ .reg .b32 tmp; mov.b64 {tmp,_r504},_d342; }setp.gt.u64 _p302,_d342,111669149695;selp.b32 _r34,24,_r504,_p302;mov.b32 _r558,7;setp.eq.b32 _p303,_r34,10;@_p303 bra _L163;
-setp.eq.b32 _p304,_r34,6;@_p304 bra _L163;setp.ne.b32 _p305,_r34,0;@_p305 bra _L164;mov.b32 _r558,26;bra.uni _L163;_L164: mov.b32 _r558,_r34;_L163: setp.eq.b32 _p306,_r558,26;
-selp.b32 _r559,0,_r558,_p306;_L150: setp.ne.b32 _p307,_r559,26;or.pred _p308,_p338,_p307;selp.b32 _r560,_r559,6,_p307;@_p308 bra _L165;mov.u64 _d319,%%globaltimer;sub.s64 _d17,_d319,_d310;
-min.u64 _d320,_d5,3000;setp.gt.u64 _p309,_d320,_d17;@_p309 bra _L166;shr.u64 _d321,_d319,17;cvt.u32.u64 _r505,_d321;or.b32 _r509,_r505,1;add.s64 _d322,_d13,32;ld.relaxed.gpu.global.u32 _r508,[_d322];
-sub.s32 _r506,_r508,_r509;setp.lt.u32 _p310,_r506,3;@_p310 bra _L166;setp.ne.b32 _p311,_r508,0;@_p311 bra _L167;bra.uni _L168;_L167: atom.relaxed.gpu.global.cas.b32 _r507,[_d322],_r508,_r509;
-setp.eq.b32 _p312,_r507,_r508;@_p312 bra _L168;bra.uni _L166;_L168: ld.b64 _d18,[_d13+24];setp.eq.b64 _p313,_d18,0;mov.pred _p339,0;@_p313 bra _L169;ld.relaxed.sys.global.u32 _r510,[_d18];
-setp.ne.b32 _p339,_r510,0;_L169: setp.eq.b32 _p314,_r508,0;xor.pred _p315,_p314,_p339;not.pred _p316,_p315;@_p316 bra _L170;selp.b32 _r511,0,_r509,_p339;st.relaxed.gpu.global.u32 [_d322],_r511;_L170:
-mov.b32 _r560,10;@_p339 bra _L165;_L166: setp.ge.u64 _p338,_d17,_d5;setp.lt.u64 _p317,_d17,32001;@_p317 bra _L149;shr.u64 _d323,_d17,7;min.u64 _d324,_d323,4000;cvt.u32.u64 _r512,_d324;
-nanosleep.u32 _r512;bra.uni _L149;_L165: setp.eq.b32 _p319,_r560,6;@_p319 bra _L171;bra.uni _L172;_L171: ld.b64 _d325,[_d3+184];setp.eq.b64 _p321,_d325,0;mov.b32 _r562,0;mov.b32 _r561,_r562;
-@_p321 bra _L173;ld.relaxed.sys.global.u32 _r561,[_d325];_L173: ld.b64 _d326,[_d3+192];ld.b64 _d327,[_d326+8];setp.eq.b64 _p322,_d327,0;@_p322 bra _L174;ld.relaxed.sys.global.u32 _r513,[_d327];
-shl.b32 _r514,_r513,4;and.b32 _r562,_r514,65520;_L174: ld.acquire.gpu.global.u64 _d328,[_d329];cvt.u32.u64 _r515,_d328;add.s32 _r516,_r561,_r515;shl.b32 _r517,_r516,16;or.b32 _r563,_r517,_r562;
-xor.b32 _r518,_r563,_r543;setp.gt.u32 _p323,_r518,65535;@_p323 bra _L112;setp.gt.u32 _p324,_r518,15;or.pred _p325,_p322,_p324;and.b32 _r519,_r543,15;selp.b32 _r520,1,0,_p325;add.s32 _r521,_r519,_r520;
-or.b32 _r563,_r521,_r563;bra.uni _L112;_L144: ld.relaxed.gpu.global.u64 _d339,[_d329];_L175: .pragma "nounroll";shr.u64 _d11,_d339,32;setp.ne.b64 _p242,_d11,0;@_p242 bra _L176;
-or.b64 _d265,_d339,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d329],_d339,_d265;setp.eq.b64 _p246,_d12,_d339;mov.b32 _r556,6;mov.b64 _d339,_d12;@_p246 bra _L177;bra.uni _L175;_L176:
-cvt.u32.u64 _r365,_d11;setp.gt.u64 _p243,_d339,111669149695;selp.b32 _r12,24,_r365,_p243;mov.b32 _r556,7;setp.eq.b32 _p244,_r12,6;@_p244 bra _L177;setp.eq.b32 _p245,_r12,10;@_p245 bra _L177;
-mov.b32 _r556,_r12;_L177: mov.b64 _d267,4;atom.relaxed.gpu.global.or.b64 _d266,[_d3],_d267;bra.uni _L114;_L172: setp.eq.b32 _p320,_r560,0;@_p320 bra _L178;bra.uni _L113;_L178: mov.b32 _r564,0;
-bra.uni _L179;_L113: setp.gt.u32 _p318,_r560,25;selp.b32 _r564,24,_r560,_p318;ld.relaxed.gpu.global.u64 _d343,[_d329];_L180: .pragma "nounroll";shr.u64 _d19,_d343,32;setp.ne.b64 _p327,_d19,0;
-@_p327 bra _L181;cvt.u64.u32 _d331,_r564;shl.b64 _d332,_d331,32;or.b64 _d330,_d343,_d332;atom.release.gpu.global.cas.b64 _d20,[_d329],_d343,_d330;setp.eq.b64 _p331,_d20,_d343;mov.b64 _d343,_d20;
-@_p331 bra _L182;bra.uni _L180;_L181: cvt.u32.u64 _r523,_d19;setp.gt.u64 _p328,_d343,111669149695;selp.b32 _r35,24,_r523,_p328;mov.b32 _r564,7;setp.eq.b32 _p329,_r35,6;@_p329 bra _L182;
-setp.eq.b32 _p330,_r35,10;@_p330 bra _L182;mov.b32 _r564,_r35;_L182: mov.b64 _d334,4;atom.relaxed.gpu.global.or.b64 _d333,[_d3],_d334;_L179: setp.eq.b32 _p332,_r564,0;selp.b32 _r565,26,_r564,_p332;
-_L110: setp.ne.b32 _p333,_r565,26;@_p333 bra _L109;and.b32 _r350,_r5,4;and.b32 _r333,_r88,1;setp.eq.b64 _p223,_d235,0;add.s64 _d248,_d235,_d50;setp.eq.b32 _p224,_r350,0;setp.ne.b32 _p225,_r349,0;
-setp.ne.b32 _p1,_r333,0;or.pred _p2,_p224,_p225;@_p2 bra _L183;bra.uni _L184;_L183: fence.acq_rel.sys;bra.uni _L185;_L184: fence.acq_rel.gpu;_L185: mov.b64 _d51,%7;selp.b64 _d4,0,_d248,_p223;
-@_p1 bra _L186;bra.uni _L187;_L186: atom.relaxed.sys.global.add.u64 _d335,[_d4],_d51;bra.uni _L188;_L187: st.relaxed.sys.global.u64 [_d4],_d51;_L188: add.s64 _d336,_d3,512;mov.b64 _d337,0;
-st.relaxed.gpu.global.u64 [_d336],_d337;mov.b32 _r565,26;_L109: mov.b32 _r525,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r525,0; setp.ne.u32 part,_r541,0;
-@part barrier.red.popc.u32 _r524,_r542,_r541,vote; @!part barrier.red.popc.u32 _r524,0,vote; }setp.eq.b32 _p334,_r565,26;selp.b32 _r526,0,_r565,_p334;st.shared.u32 [_r540],_r526;_L108: mov.b32 _r528,0;
+st.mmio.relaxed.sys.global.u64 [_d8],_d301;_L118: sub.s32 _r490,_r549,_r11;mul.wide.u32 _d307,_r490,8;not.b64 _d308,_d307;mov.u32 _r489,%%lanemask_lt; shr.u32 _r489,_r489,31;cvt.u64.u32 _d309,_r489;
+or.b64 _d306,_d309,_d308;atom.release.gpu.global.add.u64 _d305,[_d3],_d306;_L113: shr.u64 _d5,_d251,3;ld.b64 _d13,[_d3+192];mov.pred _p339,0;mov.u64 _d310,%%globaltimer;_L148: .pragma "nounroll";
+setp.ne.b32 _p284,_r556,26;mov.b32 _r559,_r556;@_p284 bra _L149;ld.acquire.gpu.global.u64 _d342,[_d329];setp.gt.u64 _p285,_d342,4294967295;cvt.u32.u64 _r491,_d342;sub.s32 _r557,_r491,_r6;
+setp.gt.s32 _p286,_r557,-1;or.pred _p287,_p285,_p286;@_p287 bra _L150;ld.b32 _r492,[_d3+168];and.b32 _r32,_r492,1;setp.eq.b32 _p288,_r32,0;add.s64 _d318,_d3,520;@_p288 bra _L151;bra.uni _L152;_L151:
+ld.b64 _d14,[_d3+176];add.s64 _d311,_d14,60;ld.acquire.sys.global.u32 _r496,[_d311];prmt.b32 _r33,_r496,0,0x123U;and.b32 _r497,_r33,240;setp.ne.b32 _p291,_r497,208;@_p291 bra _L153;
+add.s64 _d316,_d14,52;ld.relaxed.sys.global.u32 _r499,[_d316];ld.b64 _d15,[_d3+248];setp.eq.b64 _p293,_d15,0;@_p293 bra _L154;ld.acquire.sys.global.u32 _r501,[_d15];setp.ne.b32 _p294,_r501,0;
+mov.b64 _d340,34359738368;@_p294 bra _L155;_L154: shr.u32 _r500,_r499,24;cvt.u16.u32 _s1,_r500;add.s16 _s5,_s1,-18;setp.lt.u16 _p295,_s5,2;@_p295 bra _L156;mov.b64 _d340,34359738368;
+setp.eq.b16 _p296,_s1,240;@_p296 bra _L155;setp.ne.b16 _p297,_s1,21;@_p297 bra _L157;bra.uni _L155;_L157: mov.b64 _d340,30064771072;bra.uni _L155;_L152: ld.relaxed.gpu.global.u32 _r493,[_d318];
+setp.eq.b32 _p289,_r493,0;@_p289 bra _L158;bra.uni _L159;_L158: mov.b32 _r495,1;atom.relaxed.gpu.global.or.b32 _r494,[_d318],_r495;setp.eq.b32 _p290,_r494,0;@_p290 bra _L151;bra.uni _L159;_L153:
+add.s32 _r498,_r33,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r498; }cvt.u16.u64 _s3,_d342;setp.eq.b16 _p292,_s2,_s3;@_p292 bra _L160;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d312,_s4;
+add.s64 _d313,_d342,_d312;and.b64 _d315,_d313,4294967295;atom.release.gpu.global.cas.b64 _d314,[_d329],_d342,_d315;bra.uni _L160;_L156: mov.b64 _d340,38654705664;_L155:
+ld.relaxed.gpu.global.u64 _d341,[_d329];_L161: .pragma "nounroll";setp.gt.u64 _p298,_d341,4294967295;@_p298 bra _L160;or.b64 _d317,_d341,_d340;atom.release.gpu.global.cas.b64 _d16,[_d329],_d341,_d317;
+setp.eq.b64 _p299,_d16,_d341;mov.b64 _d341,_d16;@_p299 bra _L160;bra.uni _L161;_L160: @_p288 bra _L159;mov.b32 _r502,0;st.relaxed.gpu.global.u32 [_d318],_r502;_L159:
+ld.acquire.gpu.global.u64 _d342,[_d329];cvt.u32.u64 _r503,_d342;sub.s32 _r557,_r503,_r6;_L150: setp.lt.u64 _p300,_d342,4294967296;setp.lt.s32 _p301,_r557,0;mov.b32 _r559,26;and.pred _p302,_p300,_p301;
+@_p302 bra _L149;{ .reg .b32 tmp; mov.b64 {tmp,_r504},_d342; }setp.gt.u64 _p303,_d342,111669149695;selp.b32 _r34,24,_r504,_p303;mov.b32 _r558,7;setp.eq.b32 _p304,_r34,10;@_p304 bra _L162;
+setp.eq.b32 _p305,_r34,6;@_p305 bra _L162;setp.ne.b32 _p306,_r34,0;@_p306 bra _L163;mov.b32 _r558,26;bra.uni _L162;_L163: mov.b32 _r558,_r34;_L162: setp.eq.b32 _p307,_r558,26;
+selp.b32 _r559,0,_r558,_p307;_L149: setp.ne.b32 _p308,_r559,26;or.pred _p309,_p339,_p308;selp.b32 _r560,_r559,6,_p308;@_p309 bra _L164;mov.u64 _d319,%%globaltimer;sub.s64 _d17,_d319,_d310;
+min.u64 _d320,_d5,3000;setp.gt.u64 _p310,_d320,_d17;@_p310 bra _L165;shr.u64 _d321,_d319,17;cvt.u32.u64 _r505,_d321;or.b32 _r509,_r505,1;add.s64 _d322,_d13,32;ld.relaxed.gpu.global.u32 _r508,[_d322];
+sub.s32 _r506,_r508,_r509;setp.lt.u32 _p311,_r506,3;@_p311 bra _L165;setp.ne.b32 _p312,_r508,0;@_p312 bra _L166;bra.uni _L167;_L166: atom.relaxed.gpu.global.cas.b32 _r507,[_d322],_r508,_r509;
+setp.eq.b32 _p313,_r507,_r508;@_p313 bra _L167;bra.uni _L165;_L167: ld.b64 _d18,[_d13+24];setp.eq.b64 _p314,_d18,0;mov.pred _p340,0;@_p314 bra _L168;ld.relaxed.sys.global.u32 _r510,[_d18];
+setp.ne.b32 _p340,_r510,0;_L168: setp.eq.b32 _p315,_r508,0;xor.pred _p316,_p315,_p340;not.pred _p317,_p316;@_p317 bra _L169;selp.b32 _r511,0,_r509,_p340;st.relaxed.gpu.global.u32 [_d322],_r511;_L169:
+mov.b32 _r560,10;@_p340 bra _L164;_L165: setp.ge.u64 _p339,_d17,_d5;setp.lt.u64 _p318,_d17,32001;@_p318 bra _L148;shr.u64 _d323,_d17,7;min.u64 _d324,_d323,4000;cvt.u32.u64 _r512,_d324;
+nanosleep.u32 _r512;bra.uni _L148;_L164: setp.eq.b32 _p320,_r560,6;@_p320 bra _L170;bra.uni _L171;_L170: ld.b64 _d325,[_d3+184];setp.eq.b64 _p322,_d325,0;mov.b32 _r562,0;mov.b32 _r561,_r562;
+@_p322 bra _L172;ld.relaxed.sys.global.u32 _r561,[_d325];_L172: ld.b64 _d326,[_d3+192];ld.b64 _d327,[_d326+8];setp.eq.b64 _p323,_d327,0;@_p323 bra _L173;ld.relaxed.sys.global.u32 _r513,[_d327];
+shl.b32 _r514,_r513,4;and.b32 _r562,_r514,65520;_L173: ld.acquire.gpu.global.u64 _d328,[_d329];cvt.u32.u64 _r515,_d328;add.s32 _r516,_r561,_r515;shl.b32 _r517,_r516,16;or.b32 _r563,_r517,_r562;
+xor.b32 _r518,_r563,_r543;setp.gt.u32 _p324,_r518,65535;@_p324 bra _L111;setp.gt.u32 _p325,_r518,15;or.pred _p326,_p323,_p325;and.b32 _r519,_r543,15;selp.b32 _r520,1,0,_p326;add.s32 _r521,_r519,_r520;
+or.b32 _r563,_r521,_r563;bra.uni _L111;_L143: ld.relaxed.gpu.global.u64 _d339,[_d329];_L174: .pragma "nounroll";shr.u64 _d11,_d339,32;setp.ne.b64 _p243,_d11,0;@_p243 bra _L175;
+or.b64 _d265,_d339,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d329],_d339,_d265;setp.eq.b64 _p247,_d12,_d339;mov.b32 _r556,6;mov.b64 _d339,_d12;@_p247 bra _L176;bra.uni _L174;_L175:
+cvt.u32.u64 _r365,_d11;setp.gt.u64 _p244,_d339,111669149695;selp.b32 _r12,24,_r365,_p244;mov.b32 _r556,7;setp.eq.b32 _p245,_r12,6;@_p245 bra _L176;setp.eq.b32 _p246,_r12,10;@_p246 bra _L176;
+mov.b32 _r556,_r12;_L176: mov.b64 _d267,4;atom.relaxed.gpu.global.or.b64 _d266,[_d3],_d267;bra.uni _L113;_L171: setp.eq.b32 _p321,_r560,0;@_p321 bra _L177;bra.uni _L112;_L177: mov.b32 _r564,0;
+bra.uni _L178;_L112: setp.gt.u32 _p319,_r560,25;selp.b32 _r564,24,_r560,_p319;ld.relaxed.gpu.global.u64 _d343,[_d329];_L179: .pragma "nounroll";shr.u64 _d19,_d343,32;setp.ne.b64 _p328,_d19,0;
+@_p328 bra _L180;cvt.u64.u32 _d331,_r564;shl.b64 _d332,_d331,32;or.b64 _d330,_d343,_d332;atom.release.gpu.global.cas.b64 _d20,[_d329],_d343,_d330;setp.eq.b64 _p332,_d20,_d343;mov.b64 _d343,_d20;
+@_p332 bra _L181;bra.uni _L179;_L180: cvt.u32.u64 _r523,_d19;setp.gt.u64 _p329,_d343,111669149695;selp.b32 _r35,24,_r523,_p329;mov.b32 _r564,7;setp.eq.b32 _p330,_r35,6;@_p330 bra _L181;
+setp.eq.b32 _p331,_r35,10;@_p331 bra _L181;mov.b32 _r564,_r35;_L181: mov.b64 _d334,4;atom.relaxed.gpu.global.or.b64 _d333,[_d3],_d334;_L178: setp.eq.b32 _p333,_r564,0;selp.b32 _r565,26,_r564,_p333;
+_L109: setp.ne.b32 _p334,_r565,26;@_p334 bra _L108;and.b32 _r350,_r5,4;and.b32 _r333,_r88,1;setp.eq.b64 _p224,_d235,0;add.s64 _d248,_d235,_d50;setp.eq.b32 _p225,_r350,0;setp.ne.b32 _p226,_r349,0;
+setp.ne.b32 _p1,_r333,0;or.pred _p2,_p225,_p226;@_p2 bra _L182;bra.uni _L183;_L182: fence.acq_rel.sys;bra.uni _L184;_L183: fence.acq_rel.gpu;_L184: mov.b64 _d51,%7;selp.b64 _d4,0,_d248,_p224;
+@_p1 bra _L185;bra.uni _L186;_L185: atom.relaxed.sys.global.add.u64 _d335,[_d4],_d51;bra.uni _L187;_L186: st.relaxed.sys.global.u64 [_d4],_d51;_L187: add.s64 _d336,_d3,512;mov.b64 _d337,0;
+st.relaxed.gpu.global.u64 [_d336],_d337;mov.b32 _r565,26;_L108: mov.b32 _r525,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r525,0; setp.ne.u32 part,_r541,0;
+@part barrier.red.popc.u32 _r524,_r542,_r541,vote; @!part barrier.red.popc.u32 _r524,0,vote; }setp.eq.b32 _p335,_r565,26;selp.b32 _r526,0,_r565,_p335;st.shared.u32 [_r540],_r526;_L107: mov.b32 _r528,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r528,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r527,_r542,_r541,vote; @!part barrier.red.popc.u32 _r527,0,vote; }ld.shared.u32 _r529,[_r540];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r528,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r530,_r542,_r541,vote; @!part barrier.red.popc.u32 _r530,0,vote; }setp.gt.u32 _p335,_r529,25;
-selp.b32 _r531,24,_r529,_p335;setp.eq.b32 _p336,_r531,0;selp.b32 _r571,26,_r531,_p336;_L6: setp.eq.b32 _p337,_r571,26;selp.b32 _r636,0,_r571,_p337;_L0: mov.b32 _v0,_r636;_end: mov.b32 %0,_v0;})ptx"
+{ .reg .pred vote,part; setp.ne.u32 vote,_r528,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r530,_r542,_r541,vote; @!part barrier.red.popc.u32 _r530,0,vote; }setp.gt.u32 _p336,_r529,25;
+selp.b32 _r531,24,_r529,_p336;setp.eq.b32 _p337,_r531,0;selp.b32 _r571,26,_r531,_p337;_L6: setp.eq.b32 _p338,_r571,26;selp.b32 _r636,0,_r571,_p338;_L0: mov.b32 _v0,_r636;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1329,89 +1328,89 @@ and.pred _p93,_p92,_p88;and.pred _p94,_p6,_p93;and.pred _p95,_p30,_p94;setp.ne.b
 setp.eq.b32 _p101,_r158,0;mov.b32 _r398,26;mov.pred _p235,-1;@_p101 bra _L41;add.s64 _d114,_d105,_d7;sub.s64 _d115,_d114,_d342;setp.eq.b64 _p102,_d114,_d342;abs.s64 _d116,_d115;
 setp.ge.u64 _p103,_d116,_d341;or.pred _p235,_p102,_p103;selp.b32 _r398,26,1,_p235;_L41: not.pred _p104,_p235;@_p104 bra _L36;add.s64 _d9,_d104,_d7;mul.wide.u32 _d117,_r95,640;add.s64 _d10,_d102,_d117;
 setp.eq.b64 _p105,_d341,8;or.b64 _d118,_d342,_d9;and.b64 _d119,_d118,7;setp.eq.b64 _p106,_d119,0;and.pred _p8,_p105,_p106;mov.b64 _d340,0;@_p8 bra _L42;bra.uni _L43;_L42: ld.global.u64 _d340,[_d342];
-_L43: add.s64 _d121,_d10,384;ld.relaxed.gpu.global.u64 _d120,[_d121];{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d120; }setp.gt.u64 _p107,_d120,111669149695;selp.b32 _r33,24,_r159,_p107;
-setp.eq.b32 _p108,_r33,0;ld.relaxed.gpu.global.u64 _d122,[_d10];@_p108 bra _L44;ld.relaxed.gpu.global.u64 _d123,[_d121];{ .reg .b32 tmp; mov.b64 {tmp,_r160},_d123; }
-setp.gt.u64 _p109,_d123,111669149695;selp.b32 _r34,24,_r160,_p109;mov.b32 _r401,7;setp.eq.b32 _p110,_r34,10;@_p110 bra _L45;setp.eq.b32 _p111,_r34,6;@_p111 bra _L45;setp.ne.b32 _p112,_r34,0;
+_L43: add.s64 _d158,_d10,384;ld.relaxed.gpu.global.u64 _d120,[_d158];{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d120; }setp.gt.u64 _p107,_d120,111669149695;selp.b32 _r32,24,_r159,_p107;
+setp.eq.b32 _p108,_r32,0;ld.relaxed.gpu.global.u64 _d121,[_d10];@_p108 bra _L44;ld.relaxed.gpu.global.u64 _d122,[_d158];{ .reg .b32 tmp; mov.b64 {tmp,_r160},_d122; }
+setp.gt.u64 _p109,_d122,111669149695;selp.b32 _r33,24,_r160,_p109;mov.b32 _r401,7;setp.eq.b32 _p110,_r33,10;@_p110 bra _L45;setp.eq.b32 _p111,_r33,6;@_p111 bra _L45;setp.ne.b32 _p112,_r33,0;
 @_p112 bra _L46;mov.b32 _r401,26;bra.uni _L45;_L40: selp.b32 _r149,26,3,_p7;selp.b32 _r150,_r149,2,_p88;shr.u32 _r151,_r29,8;setp.eq.b32 _p98,_r151,_r3;selp.b32 _r152,3,1,_p84;
 selp.b32 _r153,_r152,2,_p98;selp.b32 _r154,_r150,_r153,_p6;selp.b32 _r155,_r154,1,_p30;setp.eq.b32 _p99,_r155,26;selp.b32 _r156,_r7,_r155,_p99;setp.eq.b32 _p100,_r156,26;selp.b32 _r157,0,25,_p96;
-selp.b32 _r398,_r157,_r156,_p100;bra.uni _L36;_L46: mov.b32 _r401,_r34;_L45: setp.ne.b32 _p113,_r401,26;@_p113 bra _L47;_L44: @_p8 bra _L48;bra.uni _L49;_L48: st.global.u64 [_d9],_d340;_L50:
-selp.b64 _d348,256,0,_p108;bra.uni _L51;_L49: setp.eq.b64 _p83,_d104,0;selp.b64 _d343,0,_d9,_p83;_L52: .pragma "nounroll";min.u64 _d11,_d341,1073741824;sub.s64 _d126,_d342,_d343;
-cvt.u32.u64 _r161,_d126;and.b32 _r35,_r161,15;cvt.u32.u64 _r36,_d11;cvt.u32.u64 _r162,_d343;neg.s32 _r163,_r162;and.b32 _r37,_r163,15;setp.lt.u32 _p114,_r37,_r35;selp.b32 _r38,16,0,_p114;
-or.b32 _r164,_r38,_r37;min.u32 _r39,_r164,_r36;sub.s32 _r165,_r36,_r39;neg.s32 _r166,_r161;and.b32 _r40,_r166,15;max.u32 _r167,_r165,_r40;sub.s32 _r41,_r167,_r40;and.b32 _r42,_r41,-16;
-or.b64 _d128,_d11,_d342;or.b64 _d129,_d128,_d343;cvt.u32.u64 _r43,_d129;and.b32 _r168,_r43,7;setp.ne.b32 _p115,_r168,0;setp.eq.b32 _p233,_r36,_r42;@_p115 bra _L53;bra.uni _L54;_L53:
-and.b32 _r169,_r43,3;setp.eq.b32 _p116,_r169,0;@_p116 bra _L55;@_p233 bra _L56;add.s32 _r170,_r38,_r37;min.u32 _r171,_r170,_r36;sub.s32 _r172,_r36,_r171;min.u32 _r173,_r172,_r40;
-add.s32 _r174,_r173,_r171;sub.s32 _r175,_r36,_r174;and.b32 _r176,_r175,-16;sub.s32 _r177,_r36,_r176;max.u32 _r45,_r177,1;mov.b32 _r403,0;_L57: .pragma "nounroll";setp.lt.u32 _p117,_r403,_r39;
-selp.b32 _r179,0,_r42,_p117;add.s32 _r180,_r179,_r403;cvt.u64.u32 _d132,_r180;add.s64 _d131,_d343,_d132;add.s64 _d130,_d342,_d132;ld.global.u8 _r178,[_d130];st.global.u8 [_d131],_r178;
-add.s32 _r403,_r403,1;setp.eq.b32 _p118,_r45,_r403;@_p118 bra _L56;bra.uni _L57;_L54: @_p233 bra _L56;sub.s32 _r44,_r36,_r42;mov.b32 _r402,0;_L58: .pragma "nounroll";setp.lt.u32 _p121,_r402,_r39;
-selp.b32 _r184,0,_r42,_p121;add.s32 _r185,_r184,_r402;cvt.u64.u32 _d139,_r185;add.s64 _d138,_d343,_d139;add.s64 _d137,_d342,_d139;ld.global.u64 _d136,[_d137];st.global.u64 [_d138],_d136;
-add.s32 _r402,_r402,8;setp.lt.u32 _p122,_r402,_r44;@_p122 bra _L58;bra.uni _L56;_L55: @_p233 bra _L56;sub.s32 _r46,_r36,_r42;mov.b32 _r404,0;_L59: .pragma "nounroll";setp.lt.u32 _p119,_r404,_r39;
-selp.b32 _r182,0,_r42,_p119;add.s32 _r183,_r182,_r404;cvt.u64.u32 _d135,_r183;add.s64 _d134,_d343,_d135;add.s64 _d133,_d342,_d135;ld.global.u32 _r181,[_d133];st.global.u32 [_d134],_r181;
-add.s32 _r404,_r404,4;setp.lt.u32 _p120,_r404,_r46;@_p120 bra _L59;_L56: setp.ne.b32 _p123,_r35,0;@_p123 bra _L60;bra.uni _L61;_L60: setp.gt.s32 _p124,_r41,15;@_p124 bra _L62;bra.uni _L63;_L62:
-cvt.u64.u32 _d127,_r39;add.s64 _d347,_d343,_d127;add.s64 _d12,_d342,_d127;cvt.u32.u64 _r49,_d12;add.s32 _r186,_r38,_r37;cvt.u64.u32 _d140,_r186;min.u64 _d141,_d341,_d140;add.s64 _d142,_d342,_d141;
-and.b64 _d143,_d142,-16;add.s64 _d346,_d143,16;min.u32 _r187,_r186,_r36;sub.s32 _r188,_r36,_r187;min.u32 _r189,_r188,_r40;sub.s32 _r190,_r36,_r189;sub.s32 _r191,_r190,_r187;and.b32 _r192,_r191,-16;
-add.s32 _r418,_r192,-16;bra.uni _L64;_L65: add.s64 _d146,_d347,16;shf.r.wrap.b32 _r199,_r427,_r426,_r197;shf.r.wrap.b32 _r200,_r426,_r425,_r197;shf.r.wrap.b32 _r201,_r425,_r424,_r197;
-shf.r.wrap.b32 _r202,_r424,_r423,_r197;st.global.v4.u32 [_d146],{_r199,_r200,_r201,_r202};_L66: add.s64 _d347,_d347,32;add.s64 _d346,_d346,32;add.s32 _r51,_r418,-32;add.s32 _r203,_r418,-16;
-setp.gt.s32 _p130,_r203,0;mov.b32 _r418,_r51;@_p130 bra _L64;bra.uni _L63;_L64: .pragma "nounroll";add.s32 _r50,_r418,16;setp.gt.s32 _p125,_r50,0;mov.b32 _r444,0;mov.b32 _r438,_r444;
-mov.b32 _r439,_r444;mov.b32 _r440,_r444;mov.b32 _r441,_r444;mov.b32 _r442,_r444;mov.b32 _r443,_r444;mov.b32 _r432,_r444;mov.b32 _r437,_r444;@_p125 bra _L67;bra.uni _L68;_L67: add.s64 _d144,_d346,-16;
-ld.global.v4.u32 {_r437,_r432,_r443,_r442},[_d144];ld.global.v4.u32 {_r441,_r440,_r439,_r438},[_d346];_L68: setp.lt.s32 _p126,_r50,17;mov.b32 _r53,_r444;mov.b32 _r54,_r444;mov.b32 _r55,_r444;
-mov.b32 _r56,_r444;mov.b32 _r57,_r444;mov.b32 _r58,_r444;mov.b32 _r427,_r444;@_p126 bra _L69;ld.global.v4.u32 {_r427,_r58,_r57,_r56},[_d346];add.s64 _d145,_d346,16;
-ld.global.v4.u32 {_r55,_r54,_r53,_r444},[_d145];_L69: and.b32 _r59,_r49,8;setp.eq.b32 _p127,_r59,0;mov.b32 _r428,_r440;mov.b32 _r429,_r441;mov.b32 _r430,_r442;mov.b32 _r431,_r443;@_p127 bra _L70;
-mov.b32 _r428,_r438;mov.b32 _r429,_r439;mov.b32 _r430,_r440;mov.b32 _r431,_r441;mov.b32 _r432,_r442;mov.b32 _r437,_r443;_L70: and.b32 _r52,_r49,4;setp.eq.b32 _p128,_r52,0;mov.b32 _r433,_r429;
+selp.b32 _r398,_r157,_r156,_p100;bra.uni _L36;_L46: mov.b32 _r401,_r33;_L45: setp.ne.b32 _p113,_r401,26;@_p113 bra _L47;_L44: @_p8 bra _L48;bra.uni _L49;_L48: st.global.u64 [_d9],_d340;_L50:
+selp.b64 _d348,256,0,_p108;bra.uni _L51;_L49: setp.eq.b64 _p83,_d104,0;selp.b64 _d343,0,_d9,_p83;_L52: .pragma "nounroll";min.u64 _d11,_d341,1073741824;sub.s64 _d125,_d342,_d343;
+cvt.u32.u64 _r161,_d125;and.b32 _r34,_r161,15;cvt.u32.u64 _r35,_d11;cvt.u32.u64 _r162,_d343;neg.s32 _r163,_r162;and.b32 _r36,_r163,15;setp.lt.u32 _p114,_r36,_r34;selp.b32 _r37,16,0,_p114;
+or.b32 _r164,_r37,_r36;min.u32 _r38,_r164,_r35;sub.s32 _r165,_r35,_r38;neg.s32 _r166,_r161;and.b32 _r39,_r166,15;max.u32 _r167,_r165,_r39;sub.s32 _r40,_r167,_r39;and.b32 _r41,_r40,-16;
+or.b64 _d127,_d11,_d342;or.b64 _d128,_d127,_d343;cvt.u32.u64 _r42,_d128;and.b32 _r168,_r42,7;setp.ne.b32 _p115,_r168,0;setp.eq.b32 _p233,_r35,_r41;@_p115 bra _L53;bra.uni _L54;_L53:
+and.b32 _r169,_r42,3;setp.eq.b32 _p116,_r169,0;@_p116 bra _L55;@_p233 bra _L56;add.s32 _r170,_r37,_r36;min.u32 _r171,_r170,_r35;sub.s32 _r172,_r35,_r171;min.u32 _r173,_r172,_r39;
+add.s32 _r174,_r173,_r171;sub.s32 _r175,_r35,_r174;and.b32 _r176,_r175,-16;sub.s32 _r177,_r35,_r176;max.u32 _r44,_r177,1;mov.b32 _r403,0;_L57: .pragma "nounroll";setp.lt.u32 _p117,_r403,_r38;
+selp.b32 _r179,0,_r41,_p117;add.s32 _r180,_r179,_r403;cvt.u64.u32 _d131,_r180;add.s64 _d130,_d343,_d131;add.s64 _d129,_d342,_d131;ld.global.u8 _r178,[_d129];st.global.u8 [_d130],_r178;
+add.s32 _r403,_r403,1;setp.eq.b32 _p118,_r44,_r403;@_p118 bra _L56;bra.uni _L57;_L54: @_p233 bra _L56;sub.s32 _r43,_r35,_r41;mov.b32 _r402,0;_L58: .pragma "nounroll";setp.lt.u32 _p121,_r402,_r38;
+selp.b32 _r184,0,_r41,_p121;add.s32 _r185,_r184,_r402;cvt.u64.u32 _d138,_r185;add.s64 _d137,_d343,_d138;add.s64 _d136,_d342,_d138;ld.global.u64 _d135,[_d136];st.global.u64 [_d137],_d135;
+add.s32 _r402,_r402,8;setp.lt.u32 _p122,_r402,_r43;@_p122 bra _L58;bra.uni _L56;_L55: @_p233 bra _L56;sub.s32 _r45,_r35,_r41;mov.b32 _r404,0;_L59: .pragma "nounroll";setp.lt.u32 _p119,_r404,_r38;
+selp.b32 _r182,0,_r41,_p119;add.s32 _r183,_r182,_r404;cvt.u64.u32 _d134,_r183;add.s64 _d133,_d343,_d134;add.s64 _d132,_d342,_d134;ld.global.u32 _r181,[_d132];st.global.u32 [_d133],_r181;
+add.s32 _r404,_r404,4;setp.lt.u32 _p120,_r404,_r45;@_p120 bra _L59;_L56: setp.ne.b32 _p123,_r34,0;@_p123 bra _L60;bra.uni _L61;_L60: setp.gt.s32 _p124,_r40,15;@_p124 bra _L62;bra.uni _L63;_L62:
+cvt.u64.u32 _d126,_r38;add.s64 _d347,_d343,_d126;add.s64 _d12,_d342,_d126;cvt.u32.u64 _r48,_d12;add.s32 _r186,_r37,_r36;cvt.u64.u32 _d139,_r186;min.u64 _d140,_d341,_d139;add.s64 _d141,_d342,_d140;
+and.b64 _d142,_d141,-16;add.s64 _d346,_d142,16;min.u32 _r187,_r186,_r35;sub.s32 _r188,_r35,_r187;min.u32 _r189,_r188,_r39;sub.s32 _r190,_r35,_r189;sub.s32 _r191,_r190,_r187;and.b32 _r192,_r191,-16;
+add.s32 _r418,_r192,-16;bra.uni _L64;_L65: add.s64 _d145,_d347,16;shf.r.wrap.b32 _r199,_r427,_r426,_r197;shf.r.wrap.b32 _r200,_r426,_r425,_r197;shf.r.wrap.b32 _r201,_r425,_r424,_r197;
+shf.r.wrap.b32 _r202,_r424,_r423,_r197;st.global.v4.u32 [_d145],{_r199,_r200,_r201,_r202};_L66: add.s64 _d347,_d347,32;add.s64 _d346,_d346,32;add.s32 _r50,_r418,-32;add.s32 _r203,_r418,-16;
+setp.gt.s32 _p130,_r203,0;mov.b32 _r418,_r50;@_p130 bra _L64;bra.uni _L63;_L64: .pragma "nounroll";add.s32 _r49,_r418,16;setp.gt.s32 _p125,_r49,0;mov.b32 _r444,0;mov.b32 _r438,_r444;
+mov.b32 _r439,_r444;mov.b32 _r440,_r444;mov.b32 _r441,_r444;mov.b32 _r442,_r444;mov.b32 _r443,_r444;mov.b32 _r432,_r444;mov.b32 _r437,_r444;@_p125 bra _L67;bra.uni _L68;_L67: add.s64 _d143,_d346,-16;
+ld.global.v4.u32 {_r437,_r432,_r443,_r442},[_d143];ld.global.v4.u32 {_r441,_r440,_r439,_r438},[_d346];_L68: setp.lt.s32 _p126,_r49,17;mov.b32 _r52,_r444;mov.b32 _r53,_r444;mov.b32 _r54,_r444;
+mov.b32 _r55,_r444;mov.b32 _r56,_r444;mov.b32 _r57,_r444;mov.b32 _r427,_r444;@_p126 bra _L69;ld.global.v4.u32 {_r427,_r57,_r56,_r55},[_d346];add.s64 _d144,_d346,16;
+ld.global.v4.u32 {_r54,_r53,_r52,_r444},[_d144];_L69: and.b32 _r58,_r48,8;setp.eq.b32 _p127,_r58,0;mov.b32 _r428,_r440;mov.b32 _r429,_r441;mov.b32 _r430,_r442;mov.b32 _r431,_r443;@_p127 bra _L70;
+mov.b32 _r428,_r438;mov.b32 _r429,_r439;mov.b32 _r430,_r440;mov.b32 _r431,_r441;mov.b32 _r432,_r442;mov.b32 _r437,_r443;_L70: and.b32 _r51,_r48,4;setp.eq.b32 _p128,_r51,0;mov.b32 _r433,_r429;
 mov.b32 _r434,_r430;mov.b32 _r435,_r431;mov.b32 _r436,_r432;@_p128 bra _L71;mov.b32 _r433,_r428;mov.b32 _r434,_r429;mov.b32 _r435,_r430;mov.b32 _r436,_r431;mov.b32 _r437,_r432;_L71:
-shl.b32 _r198,_r49,3;and.b32 _r197,_r198,24;shf.r.wrap.b32 _r193,_r437,_r436,_r197;shf.r.wrap.b32 _r194,_r436,_r435,_r197;shf.r.wrap.b32 _r195,_r435,_r434,_r197;shf.r.wrap.b32 _r196,_r434,_r433,_r197;
-st.global.v4.u32 [_d347],{_r193,_r194,_r195,_r196};setp.gt.s32 _p129,_r418,0;@_p129 bra _L72;bra.uni _L66;_L72: mov.b32 _r419,_r54;mov.b32 _r420,_r55;mov.b32 _r421,_r56;mov.b32 _r422,_r57;
-@_p127 bra _L73;mov.b32 _r419,_r444;mov.b32 _r420,_r53;mov.b32 _r421,_r54;mov.b32 _r422,_r55;mov.b32 _r58,_r56;mov.b32 _r427,_r57;_L73: mov.b32 _r423,_r420;mov.b32 _r424,_r421;mov.b32 _r425,_r422;
-mov.b32 _r426,_r58;@_p128 bra _L65;mov.b32 _r423,_r419;mov.b32 _r424,_r420;mov.b32 _r425,_r421;mov.b32 _r426,_r422;mov.b32 _r427,_r58;bra.uni _L65;_L61: setp.lt.s32 _p131,_r41,16;@_p131 bra _L63;
-add.s32 _r204,_r38,_r37;cvt.u64.u32 _d147,_r204;min.u64 _d13,_d341,_d147;min.u32 _r205,_r204,_r36;sub.s32 _r206,_r36,_r205;min.u32 _r207,_r206,_r40;sub.s32 _r208,_r36,_r207;sub.s32 _r209,_r208,_r205;
-and.b32 _r210,_r209,-16;add.s32 _r405,_r210,-48;mov.b64 _d344,_d342;mov.b64 _d345,_d343;bra.uni _L74;_L75: add.s64 _d345,_d345,64;add.s64 _d344,_d344,64;add.s32 _r48,_r405,-64;add.s32 _r217,_r405,-16;
-setp.gt.s32 _p138,_r217,0;mov.b32 _r405,_r48;@_p138 bra _L74;bra.uni _L63;_L74: .pragma "nounroll";add.s64 _d148,_d13,_d344;add.s32 _r47,_r405,48;ld.global.v4.u32 {_r211,_r212,_r213,_r214},[_d148];
-setp.gt.s32 _p132,_r47,16;mov.b32 _r410,0;mov.b32 _r406,_r410;mov.b32 _r407,_r410;mov.b32 _r408,_r410;mov.b32 _r409,_r410;@_p132 bra _L76;bra.uni _L77;_L76: add.s64 _d149,_d148,16;
-ld.global.v4.u32 {_r406,_r407,_r408,_r409},[_d149];_L77: setp.lt.s32 _p133,_r47,33;mov.b32 _r411,_r410;mov.b32 _r412,_r410;mov.b32 _r413,_r410;@_p133 bra _L78;add.s64 _d150,_d148,32;
-ld.global.v4.u32 {_r410,_r411,_r412,_r413},[_d150];_L78: setp.lt.s32 _p134,_r47,49;mov.b32 _r414,0;mov.b32 _r415,_r414;mov.b32 _r416,_r414;mov.b32 _r417,_r414;@_p134 bra _L79;add.s64 _d151,_d148,48;
-ld.global.v4.u32 {_r414,_r415,_r416,_r417},[_d151];_L79: add.s64 _d14,_d13,_d345;st.global.v4.u32 [_d14],{_r211,_r212,_r213,_r214};add.s32 _r215,_r405,32;setp.gt.s32 _p135,_r215,0;@_p135 bra _L80;
-bra.uni _L81;_L80: add.s64 _d152,_d14,16;st.global.v4.u32 [_d152],{_r406,_r407,_r408,_r409};_L81: add.s32 _r216,_r405,16;setp.lt.s32 _p136,_r216,1;@_p136 bra _L82;add.s64 _d153,_d14,32;
-st.global.v4.u32 [_d153],{_r410,_r411,_r412,_r413};_L82: setp.lt.s32 _p137,_r405,1;@_p137 bra _L75;add.s64 _d154,_d14,48;st.global.v4.u32 [_d154],{_r414,_r415,_r416,_r417};bra.uni _L75;_L63:
-sub.s64 _d341,_d341,_d11;setp.eq.b64 _p139,_d341,0;@_p139 bra _L50;add.s64 _d343,_d343,_d11;add.s64 _d342,_d342,_d11;bra.uni _L52;_L47: cvt.u64.u32 _d124,_r401;shl.b64 _d125,_d124,32;
-or.b64 _d348,_d125,1;_L51: { .reg .b32 tmp; mov.b64 {tmp,_r218},_d348; }and.b64 _d155,_d348,1;setp.ne.b64 _p140,_d155,0;and.b64 _d156,_d348,257;setp.eq.b64 _p141,_d156,0;selp.b32 _r398,_r218,26,_p140;
-@_p141 bra _L83;bra.uni _L36;_L83: ld.relaxed.gpu.global.u64 _d157,[_d10];ld.relaxed.gpu.global.u64 _d158,[_d121];{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d158; }setp.gt.u64 _p142,_d158,111669149695;
-selp.b32 _r32,24,_r219,_p142;setp.eq.b32 _p143,_r32,0;@_p143 bra _L84;mov.b32 _r400,7;setp.eq.b32 _p144,_r32,10;@_p144 bra _L85;setp.ne.b32 _p145,_r32,6;@_p145 bra _L86;bra.uni _L85;_L86:
-mov.b32 _r400,_r32;bra.uni _L85;_L84: mov.b32 _r400,26;_L85: setp.eq.b32 _p146,_r400,26;selp.b32 _r220,0,_r400,_p146;setp.eq.b32 _p147,_r220,0;selp.b32 _r398,26,_r220,_p147;bra.uni _L36;_L4:
-mov.b32 _r389,_r391;mov.b32 _r390,_r391;@_p5 bra _L87;bra.uni _L88;_L87: setp.eq.b64 _p58,_d28,0;or.pred _p59,_p58,_p45;mov.b32 _r398,1;@_p59 bra _L0;or.b64 _d63,_d3,_d28;
-and.b64 _d64,_d63,-4294967296;setp.ne.b64 _p60,_d64,0;@_p60 bra _L89;bra.uni _L90;_L89: rem.u64 _d338,_d3,_d28;bra.uni _L91;_L92: add.s64 _d337,_d337,_d26;add.s32 _r389,_r389,-1;_L93:
-setp.eq.b32 _p55,_r389,0;setp.eq.b32 _p56,_r390,0;or.pred _p57,_p55,_p56;@_p57 bra _L3;_L88: .pragma "nounroll";abs.s64 _d62,_d337;setp.lt.u64 _p53,_d62,_d339;mov.b32 _r398,1;@_p53 bra _L0;
-setp.lt.s64 _p54,_d337,0;@_p54 bra _L92;sub.s64 _d337,_d337,_d28;add.s32 _r390,_r390,-1;bra.uni _L93;_L23: mov.b32 _r445,0;mov.b32 _r446,_r445;bra.uni _L94;_L95: add.s32 _r248,_r446,8;
-setp.eq.b32 _p168,_r248,_r384;min.u32 _r249,_r445,-5;add.s32 _r250,_r249,4;selp.b32 _r446,0,_r248,_p168;selp.b32 _r445,_r250,_r445,_p168;setp.lt.u32 _p169,_r445,_r391;mov.b32 _r398,26;@_p169 bra _L94;
-bra.uni _L10;_L94: .pragma "nounroll";setp.eq.b32 _p164,_r391,_r445;mov.b64 _d350,0;mov.b64 _d349,_d350;@_p164 bra _L96;cvt.u64.u32 _d226,_r445;cvt.u64.u32 _d227,_r446;add.s64 _d228,_d4,_d227;
-mad.lo.s64 _d225,_d28,_d226,_d228;ld.global.u64 _d349,[_d225];_L96: sub.s32 _r60,_r391,_r445;setp.lt.u32 _p165,_r60,2;@_p165 bra _L97;add.s32 _r242,_r445,1;cvt.u64.u32 _d230,_r242;
-cvt.u64.u32 _d231,_r446;add.s64 _d232,_d4,_d231;mad.lo.s64 _d229,_d28,_d230,_d232;ld.global.u64 _d350,[_d229];_L97: setp.lt.u32 _p166,_r60,3;mov.b64 _d16,0;mov.b64 _d15,_d16;@_p166 bra _L98;
-add.s32 _r243,_r445,2;cvt.u64.u32 _d234,_r243;cvt.u64.u32 _d235,_r446;add.s64 _d236,_d4,_d235;mad.lo.s64 _d233,_d28,_d234,_d236;ld.global.u64 _d15,[_d233];_L98: setp.lt.u32 _p167,_r60,4;
-@_p167 bra _L99;add.s32 _r244,_r445,3;cvt.u64.u32 _d238,_r244;cvt.u64.u32 _d239,_r446;add.s64 _d240,_d4,_d239;mad.lo.s64 _d237,_d28,_d238,_d240;ld.global.u64 _d16,[_d237];_L99: @_p164 bra _L100;
-cvt.u64.u32 _d242,_r445;cvt.u64.u32 _d243,_r446;add.s64 _d244,_d5,_d243;mad.lo.s64 _d241,_d26,_d242,_d244;st.global.u64 [_d241],_d349;_L100: @_p165 bra _L101;add.s32 _r245,_r445,1;
-cvt.u64.u32 _d246,_r245;cvt.u64.u32 _d247,_r446;add.s64 _d248,_d5,_d247;mad.lo.s64 _d245,_d26,_d246,_d248;st.global.u64 [_d245],_d350;_L101: @_p166 bra _L102;add.s32 _r246,_r445,2;
-cvt.u64.u32 _d250,_r246;cvt.u64.u32 _d251,_r446;add.s64 _d252,_d5,_d251;mad.lo.s64 _d249,_d26,_d250,_d252;st.global.u64 [_d249],_d15;_L102: @_p167 bra _L95;add.s32 _r247,_r445,3;
-cvt.u64.u32 _d254,_r247;cvt.u64.u32 _d255,_r446;add.s64 _d256,_d5,_d255;mad.lo.s64 _d253,_d26,_d254,_d256;st.global.u64 [_d253],_d16;bra.uni _L95;_L24: mov.b32 _r232,0;mov.b32 _r450,_r232;
-mov.b32 _r451,_r232;bra.uni _L103;_L104: add.s32 _r239,_r451,4;setp.eq.b32 _p162,_r239,_r384;min.u32 _r240,_r450,-5;add.s32 _r241,_r240,4;selp.b32 _r451,0,_r239,_p162;selp.b32 _r450,_r241,_r450,_p162;
-setp.lt.u32 _p163,_r450,_r391;mov.b32 _r398,26;@_p163 bra _L103;bra.uni _L10;_L103: .pragma "nounroll";setp.eq.b32 _p158,_r391,_r450;mov.b32 _r452,_r232;@_p158 bra _L105;cvt.u64.u32 _d194,_r450;
-cvt.u64.u32 _d195,_r451;add.s64 _d196,_d4,_d195;mad.lo.s64 _d193,_d28,_d194,_d196;ld.global.u32 _r452,[_d193];_L105: sub.s32 _r65,_r391,_r450;setp.lt.u32 _p159,_r65,2;mov.b32 _r67,0;mov.b32 _r66,_r67;
-@_p159 bra _L106;add.s32 _r233,_r450,1;cvt.u64.u32 _d198,_r233;cvt.u64.u32 _d199,_r451;add.s64 _d200,_d4,_d199;mad.lo.s64 _d197,_d28,_d198,_d200;ld.global.u32 _r66,[_d197];_L106:
-setp.lt.u32 _p160,_r65,3;@_p160 bra _L107;add.s32 _r234,_r450,2;cvt.u64.u32 _d202,_r234;cvt.u64.u32 _d203,_r451;add.s64 _d204,_d4,_d203;mad.lo.s64 _d201,_d28,_d202,_d204;ld.global.u32 _r67,[_d201];
-_L107: setp.lt.u32 _p161,_r65,4;mov.b32 _r68,0;@_p161 bra _L108;add.s32 _r235,_r450,3;cvt.u64.u32 _d206,_r235;cvt.u64.u32 _d207,_r451;add.s64 _d208,_d4,_d207;mad.lo.s64 _d205,_d28,_d206,_d208;
-ld.global.u32 _r68,[_d205];_L108: @_p158 bra _L109;cvt.u64.u32 _d210,_r450;cvt.u64.u32 _d211,_r451;add.s64 _d212,_d5,_d211;mad.lo.s64 _d209,_d26,_d210,_d212;st.global.u32 [_d209],_r452;_L109:
-@_p159 bra _L110;add.s32 _r236,_r450,1;cvt.u64.u32 _d214,_r236;cvt.u64.u32 _d215,_r451;add.s64 _d216,_d5,_d215;mad.lo.s64 _d213,_d26,_d214,_d216;st.global.u32 [_d213],_r66;_L110: @_p160 bra _L111;
-add.s32 _r237,_r450,2;cvt.u64.u32 _d218,_r237;cvt.u64.u32 _d219,_r451;add.s64 _d220,_d5,_d219;mad.lo.s64 _d217,_d26,_d218,_d220;st.global.u32 [_d217],_r67;_L111: @_p161 bra _L104;
-add.s32 _r238,_r450,3;cvt.u64.u32 _d222,_r238;cvt.u64.u32 _d223,_r451;add.s64 _d224,_d5,_d223;mad.lo.s64 _d221,_d26,_d222,_d224;st.global.u32 [_d221],_r68;bra.uni _L104;_L10:
-setp.eq.b32 _p170,_r398,26;@_p170 bra _L112;bra.uni _L0;_L112: ld.relaxed.gpu.global.v2.u64 {_d257,_d258},[_d259];ld.relaxed.gpu.global.v2.u64 {_d260,_d261},[_d262];
-ld.relaxed.gpu.global.v2.u64 {_d263,_d264},[_d265];shr.u64 _d266,_d261,40;cvt.u32.u64 _r251,_d266;setp.ne.b32 _p171,_r251,_r3;mov.b32 _r465,2;@_p171 bra _L113;mul.wide.u32 _d269,_r95,640;
+shl.b32 _r198,_r48,3;and.b32 _r197,_r198,24;shf.r.wrap.b32 _r193,_r437,_r436,_r197;shf.r.wrap.b32 _r194,_r436,_r435,_r197;shf.r.wrap.b32 _r195,_r435,_r434,_r197;shf.r.wrap.b32 _r196,_r434,_r433,_r197;
+st.global.v4.u32 [_d347],{_r193,_r194,_r195,_r196};setp.gt.s32 _p129,_r418,0;@_p129 bra _L72;bra.uni _L66;_L72: mov.b32 _r419,_r53;mov.b32 _r420,_r54;mov.b32 _r421,_r55;mov.b32 _r422,_r56;
+@_p127 bra _L73;mov.b32 _r419,_r444;mov.b32 _r420,_r52;mov.b32 _r421,_r53;mov.b32 _r422,_r54;mov.b32 _r57,_r55;mov.b32 _r427,_r56;_L73: mov.b32 _r423,_r420;mov.b32 _r424,_r421;mov.b32 _r425,_r422;
+mov.b32 _r426,_r57;@_p128 bra _L65;mov.b32 _r423,_r419;mov.b32 _r424,_r420;mov.b32 _r425,_r421;mov.b32 _r426,_r422;mov.b32 _r427,_r57;bra.uni _L65;_L61: setp.lt.s32 _p131,_r40,16;@_p131 bra _L63;
+add.s32 _r204,_r37,_r36;cvt.u64.u32 _d146,_r204;min.u64 _d13,_d341,_d146;min.u32 _r205,_r204,_r35;sub.s32 _r206,_r35,_r205;min.u32 _r207,_r206,_r39;sub.s32 _r208,_r35,_r207;sub.s32 _r209,_r208,_r205;
+and.b32 _r210,_r209,-16;add.s32 _r405,_r210,-48;mov.b64 _d344,_d342;mov.b64 _d345,_d343;bra.uni _L74;_L75: add.s64 _d345,_d345,64;add.s64 _d344,_d344,64;add.s32 _r47,_r405,-64;add.s32 _r217,_r405,-16;
+setp.gt.s32 _p138,_r217,0;mov.b32 _r405,_r47;@_p138 bra _L74;bra.uni _L63;_L74: .pragma "nounroll";add.s64 _d147,_d13,_d344;add.s32 _r46,_r405,48;ld.global.v4.u32 {_r211,_r212,_r213,_r214},[_d147];
+setp.gt.s32 _p132,_r46,16;mov.b32 _r410,0;mov.b32 _r406,_r410;mov.b32 _r407,_r410;mov.b32 _r408,_r410;mov.b32 _r409,_r410;@_p132 bra _L76;bra.uni _L77;_L76: add.s64 _d148,_d147,16;
+ld.global.v4.u32 {_r406,_r407,_r408,_r409},[_d148];_L77: setp.lt.s32 _p133,_r46,33;mov.b32 _r411,_r410;mov.b32 _r412,_r410;mov.b32 _r413,_r410;@_p133 bra _L78;add.s64 _d149,_d147,32;
+ld.global.v4.u32 {_r410,_r411,_r412,_r413},[_d149];_L78: setp.lt.s32 _p134,_r46,49;mov.b32 _r414,0;mov.b32 _r415,_r414;mov.b32 _r416,_r414;mov.b32 _r417,_r414;@_p134 bra _L79;add.s64 _d150,_d147,48;
+ld.global.v4.u32 {_r414,_r415,_r416,_r417},[_d150];_L79: add.s64 _d14,_d13,_d345;st.global.v4.u32 [_d14],{_r211,_r212,_r213,_r214};add.s32 _r215,_r405,32;setp.gt.s32 _p135,_r215,0;@_p135 bra _L80;
+bra.uni _L81;_L80: add.s64 _d151,_d14,16;st.global.v4.u32 [_d151],{_r406,_r407,_r408,_r409};_L81: add.s32 _r216,_r405,16;setp.lt.s32 _p136,_r216,1;@_p136 bra _L82;add.s64 _d152,_d14,32;
+st.global.v4.u32 [_d152],{_r410,_r411,_r412,_r413};_L82: setp.lt.s32 _p137,_r405,1;@_p137 bra _L75;add.s64 _d153,_d14,48;st.global.v4.u32 [_d153],{_r414,_r415,_r416,_r417};bra.uni _L75;_L63:
+sub.s64 _d341,_d341,_d11;setp.eq.b64 _p139,_d341,0;@_p139 bra _L50;add.s64 _d343,_d343,_d11;add.s64 _d342,_d342,_d11;bra.uni _L52;_L47: cvt.u64.u32 _d123,_r401;shl.b64 _d124,_d123,32;
+or.b64 _d348,_d124,1;_L51: { .reg .b32 tmp; mov.b64 {tmp,_r218},_d348; }and.b64 _d154,_d348,1;setp.ne.b64 _p140,_d154,0;and.b64 _d155,_d348,257;setp.ne.b64 _p141,_d155,0;selp.b32 _r398,_r218,26,_p140;
+@_p141 bra _L36;ld.relaxed.gpu.global.u64 _d156,[_d10];ld.relaxed.gpu.global.u64 _d157,[_d158];{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d157; }setp.gt.u64 _p142,_d157,111669149695;
+selp.b32 _r59,24,_r219,_p142;setp.eq.b32 _p143,_r59,0;@_p143 bra _L83;mov.b32 _r400,7;setp.eq.b32 _p144,_r59,6;@_p144 bra _L84;setp.eq.b32 _p145,_r59,10;@_p145 bra _L84;mov.b32 _r400,_r59;
+bra.uni _L84;_L83: mov.b32 _r400,26;_L84: setp.eq.b32 _p146,_r400,26;selp.b32 _r220,0,_r400,_p146;setp.eq.b32 _p147,_r220,0;selp.b32 _r398,26,_r220,_p147;bra.uni _L36;_L4: mov.b32 _r389,_r391;
+mov.b32 _r390,_r391;@_p5 bra _L85;bra.uni _L86;_L85: setp.eq.b64 _p58,_d28,0;or.pred _p59,_p58,_p45;mov.b32 _r398,1;@_p59 bra _L0;or.b64 _d63,_d3,_d28;and.b64 _d64,_d63,-4294967296;
+setp.ne.b64 _p60,_d64,0;@_p60 bra _L87;bra.uni _L88;_L87: rem.u64 _d338,_d3,_d28;bra.uni _L89;_L90: add.s64 _d337,_d337,_d26;add.s32 _r389,_r389,-1;_L91: setp.eq.b32 _p55,_r389,0;
+setp.eq.b32 _p56,_r390,0;or.pred _p57,_p55,_p56;@_p57 bra _L3;_L86: .pragma "nounroll";abs.s64 _d62,_d337;setp.lt.u64 _p53,_d62,_d339;mov.b32 _r398,1;@_p53 bra _L0;setp.lt.s64 _p54,_d337,0;
+@_p54 bra _L90;sub.s64 _d337,_d337,_d28;add.s32 _r390,_r390,-1;bra.uni _L91;_L23: mov.b32 _r445,0;mov.b32 _r446,_r445;bra.uni _L92;_L93: add.s32 _r248,_r446,8;setp.eq.b32 _p168,_r248,_r384;
+min.u32 _r249,_r445,-5;add.s32 _r250,_r249,4;selp.b32 _r446,0,_r248,_p168;selp.b32 _r445,_r250,_r445,_p168;setp.lt.u32 _p169,_r445,_r391;mov.b32 _r398,26;@_p169 bra _L92;bra.uni _L10;_L92:
+.pragma "nounroll";setp.eq.b32 _p164,_r391,_r445;mov.b64 _d350,0;mov.b64 _d349,_d350;@_p164 bra _L94;cvt.u64.u32 _d226,_r445;cvt.u64.u32 _d227,_r446;add.s64 _d228,_d4,_d227;
+mad.lo.s64 _d225,_d28,_d226,_d228;ld.global.u64 _d349,[_d225];_L94: sub.s32 _r60,_r391,_r445;setp.lt.u32 _p165,_r60,2;@_p165 bra _L95;add.s32 _r242,_r445,1;cvt.u64.u32 _d230,_r242;
+cvt.u64.u32 _d231,_r446;add.s64 _d232,_d4,_d231;mad.lo.s64 _d229,_d28,_d230,_d232;ld.global.u64 _d350,[_d229];_L95: setp.lt.u32 _p166,_r60,3;mov.b64 _d16,0;mov.b64 _d15,_d16;@_p166 bra _L96;
+add.s32 _r243,_r445,2;cvt.u64.u32 _d234,_r243;cvt.u64.u32 _d235,_r446;add.s64 _d236,_d4,_d235;mad.lo.s64 _d233,_d28,_d234,_d236;ld.global.u64 _d15,[_d233];_L96: setp.lt.u32 _p167,_r60,4;
+@_p167 bra _L97;add.s32 _r244,_r445,3;cvt.u64.u32 _d238,_r244;cvt.u64.u32 _d239,_r446;add.s64 _d240,_d4,_d239;mad.lo.s64 _d237,_d28,_d238,_d240;ld.global.u64 _d16,[_d237];_L97: @_p164 bra _L98;
+cvt.u64.u32 _d242,_r445;cvt.u64.u32 _d243,_r446;add.s64 _d244,_d5,_d243;mad.lo.s64 _d241,_d26,_d242,_d244;st.global.u64 [_d241],_d349;_L98: @_p165 bra _L99;add.s32 _r245,_r445,1;
+cvt.u64.u32 _d246,_r245;cvt.u64.u32 _d247,_r446;add.s64 _d248,_d5,_d247;mad.lo.s64 _d245,_d26,_d246,_d248;st.global.u64 [_d245],_d350;_L99: @_p166 bra _L100;add.s32 _r246,_r445,2;
+cvt.u64.u32 _d250,_r246;cvt.u64.u32 _d251,_r446;add.s64 _d252,_d5,_d251;mad.lo.s64 _d249,_d26,_d250,_d252;st.global.u64 [_d249],_d15;_L100: @_p167 bra _L93;add.s32 _r247,_r445,3;
+cvt.u64.u32 _d254,_r247;cvt.u64.u32 _d255,_r446;add.s64 _d256,_d5,_d255;mad.lo.s64 _d253,_d26,_d254,_d256;st.global.u64 [_d253],_d16;bra.uni _L93;_L24: mov.b32 _r232,0;mov.b32 _r450,_r232;
+mov.b32 _r451,_r232;bra.uni _L101;_L102: add.s32 _r239,_r451,4;setp.eq.b32 _p162,_r239,_r384;min.u32 _r240,_r450,-5;add.s32 _r241,_r240,4;selp.b32 _r451,0,_r239,_p162;selp.b32 _r450,_r241,_r450,_p162;
+setp.lt.u32 _p163,_r450,_r391;mov.b32 _r398,26;@_p163 bra _L101;bra.uni _L10;_L101: .pragma "nounroll";setp.eq.b32 _p158,_r391,_r450;mov.b32 _r452,_r232;@_p158 bra _L103;cvt.u64.u32 _d194,_r450;
+cvt.u64.u32 _d195,_r451;add.s64 _d196,_d4,_d195;mad.lo.s64 _d193,_d28,_d194,_d196;ld.global.u32 _r452,[_d193];_L103: sub.s32 _r65,_r391,_r450;setp.lt.u32 _p159,_r65,2;mov.b32 _r67,0;mov.b32 _r66,_r67;
+@_p159 bra _L104;add.s32 _r233,_r450,1;cvt.u64.u32 _d198,_r233;cvt.u64.u32 _d199,_r451;add.s64 _d200,_d4,_d199;mad.lo.s64 _d197,_d28,_d198,_d200;ld.global.u32 _r66,[_d197];_L104:
+setp.lt.u32 _p160,_r65,3;@_p160 bra _L105;add.s32 _r234,_r450,2;cvt.u64.u32 _d202,_r234;cvt.u64.u32 _d203,_r451;add.s64 _d204,_d4,_d203;mad.lo.s64 _d201,_d28,_d202,_d204;ld.global.u32 _r67,[_d201];
+_L105: setp.lt.u32 _p161,_r65,4;mov.b32 _r68,0;@_p161 bra _L106;add.s32 _r235,_r450,3;cvt.u64.u32 _d206,_r235;cvt.u64.u32 _d207,_r451;add.s64 _d208,_d4,_d207;mad.lo.s64 _d205,_d28,_d206,_d208;
+ld.global.u32 _r68,[_d205];_L106: @_p158 bra _L107;cvt.u64.u32 _d210,_r450;cvt.u64.u32 _d211,_r451;add.s64 _d212,_d5,_d211;mad.lo.s64 _d209,_d26,_d210,_d212;st.global.u32 [_d209],_r452;_L107:
+@_p159 bra _L108;add.s32 _r236,_r450,1;cvt.u64.u32 _d214,_r236;cvt.u64.u32 _d215,_r451;add.s64 _d216,_d5,_d215;mad.lo.s64 _d213,_d26,_d214,_d216;st.global.u32 [_d213],_r66;_L108: @_p160 bra _L109;
+add.s32 _r237,_r450,2;cvt.u64.u32 _d218,_r237;cvt.u64.u32 _d219,_r451;add.s64 _d220,_d5,_d219;mad.lo.s64 _d217,_d26,_d218,_d220;st.global.u32 [_d217],_r67;_L109: @_p161 bra _L102;
+add.s32 _r238,_r450,3;cvt.u64.u32 _d222,_r238;cvt.u64.u32 _d223,_r451;add.s64 _d224,_d5,_d223;mad.lo.s64 _d221,_d26,_d222,_d224;st.global.u32 [_d221],_r68;bra.uni _L102;_L10:
+setp.eq.b32 _p170,_r398,26;@_p170 bra _L110;bra.uni _L0;_L110: ld.relaxed.gpu.global.v2.u64 {_d257,_d258},[_d259];ld.relaxed.gpu.global.v2.u64 {_d260,_d261},[_d262];
+ld.relaxed.gpu.global.v2.u64 {_d263,_d264},[_d265];shr.u64 _d266,_d261,40;cvt.u32.u64 _r251,_d266;setp.ne.b32 _p171,_r251,_r3;mov.b32 _r465,2;@_p171 bra _L111;mul.wide.u32 _d269,_r95,640;
 add.s64 _d17,_d260,_d269;add.s64 _d268,_d17,384;ld.relaxed.gpu.global.u64 _d267,[_d268];{ .reg .b32 tmp; mov.b64 {tmp,_r252},_d267; }setp.gt.u64 _p172,_d267,111669149695;selp.b32 _r69,24,_r252,_p172;
-setp.eq.b32 _p173,_r69,0;@_p173 bra _L114;mov.b32 _r465,7;setp.eq.b32 _p174,_r69,10;@_p174 bra _L115;setp.ne.b32 _p175,_r69,6;@_p175 bra _L116;bra.uni _L115;_L116: mov.b32 _r465,_r69;bra.uni _L115;
-_L114: mov.b32 _r465,26;_L115: setp.eq.b32 _p176,_r465,26;@_p176 bra _L117;bra.uni _L113;_L117: and.b32 _r253,_r96,1;setp.ne.b32 _p177,_r253,0;mov.b32 _r465,26;@_p177 bra _L113;
-ld.relaxed.gpu.global.u64 _d270,[_d17];and.b64 _d271,_d270,4294967288;setp.eq.b64 _p178,_d271,0;@_p178 bra _L113;ld.b64 _d18,[_d17+136];ld.v2.b64 {_d19,_d20},[_d17+144];
-ld.v4.b32 {_r70,_r71,_r72,_r254},[_d17+160];mov.b64 _d273,2;atom.release.gpu.global.or.b64 _d272,[_d17],_d273;and.b64 _d274,_d272,2;setp.ne.b64 _p179,_d274,0;@_p179 bra _L113;and.b64 _d275,_d272,1;
-setp.ne.b64 _p180,_d275,0;not.pred _p181,_p180;@_p181 bra _L118;mov.u64 _d351,%%globaltimer;ld.relaxed.gpu.global.u64 _d276,[_d17];and.b64 _d277,_d276,1;setp.ne.b64 _p182,_d277,0;not.pred _p183,_p182;
-@_p183 bra _L118;bra.uni _L119;_L118: mov.b64 _d289,3;atom.acquire.gpu.global.xor.b64 _d288,[_d17],_d289;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d288; }cvt.u32.u64 _r257,_d288;shr.u32 _r258,_r257,3;
-sub.s32 _r74,_r73,_r258;shr.u64 _d290,_d288,2;and.b64 _d291,_d290,1;setp.ne.b64 _p194,_d291,0;setp.eq.b32 _p195,_r258,0;or.pred _p196,_p194,_p195;mov.b32 _r458,_r74;@_p196 bra _L120;bra.uni _L121;
-_L120: setp.eq.b32 _p227,_r458,_r74;@_p227 bra _L122;and.b32 _r94,_r72,1;setp.eq.b32 _p228,_r94,0;@_p228 bra _L123;bra.uni _L124;_L123: fence.acq_rel.gpu;bra.uni _L125;_L126: setp.eq.b32 _p225,_r455,0;
-@_p225 bra _L120;add.s32 _r458,_r455,_r458;sub.s32 _r456,_r458,_r73;_L127: setp.lt.s32 _p226,_r456,0;@_p226 bra _L121;bra.uni _L120;_L121: .pragma "nounroll";add.s32 _r76,_r70,-1;
+setp.eq.b32 _p173,_r69,0;@_p173 bra _L112;mov.b32 _r465,7;setp.eq.b32 _p174,_r69,10;@_p174 bra _L113;setp.ne.b32 _p175,_r69,6;@_p175 bra _L114;bra.uni _L113;_L114: mov.b32 _r465,_r69;bra.uni _L113;
+_L112: mov.b32 _r465,26;_L113: setp.eq.b32 _p176,_r465,26;@_p176 bra _L115;bra.uni _L111;_L115: and.b32 _r253,_r96,1;setp.ne.b32 _p177,_r253,0;mov.b32 _r465,26;@_p177 bra _L111;
+ld.relaxed.gpu.global.u64 _d270,[_d17];and.b64 _d271,_d270,4294967288;setp.eq.b64 _p178,_d271,0;@_p178 bra _L111;ld.b64 _d18,[_d17+136];ld.v2.b64 {_d19,_d20},[_d17+144];
+ld.v4.b32 {_r70,_r71,_r72,_r254},[_d17+160];mov.b64 _d273,2;atom.release.gpu.global.or.b64 _d272,[_d17],_d273;and.b64 _d274,_d272,2;setp.ne.b64 _p179,_d274,0;@_p179 bra _L111;and.b64 _d275,_d272,1;
+setp.ne.b64 _p180,_d275,0;not.pred _p181,_p180;@_p181 bra _L116;mov.u64 _d351,%%globaltimer;ld.relaxed.gpu.global.u64 _d276,[_d17];and.b64 _d277,_d276,1;setp.ne.b64 _p182,_d277,0;not.pred _p183,_p182;
+@_p183 bra _L116;bra.uni _L117;_L116: mov.b64 _d289,3;atom.acquire.gpu.global.xor.b64 _d288,[_d17],_d289;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d288; }cvt.u32.u64 _r257,_d288;shr.u32 _r258,_r257,3;
+sub.s32 _r74,_r73,_r258;shr.u64 _d290,_d288,2;and.b64 _d291,_d290,1;setp.ne.b64 _p194,_d291,0;setp.eq.b32 _p195,_r258,0;or.pred _p196,_p194,_p195;mov.b32 _r458,_r74;@_p196 bra _L118;bra.uni _L119;
+_L118: setp.eq.b32 _p227,_r458,_r74;@_p227 bra _L120;and.b32 _r94,_r72,1;setp.eq.b32 _p228,_r94,0;@_p228 bra _L121;bra.uni _L122;_L121: fence.acq_rel.gpu;bra.uni _L123;_L124: setp.eq.b32 _p225,_r455,0;
+@_p225 bra _L118;add.s32 _r458,_r455,_r458;sub.s32 _r456,_r458,_r73;_L125: setp.lt.s32 _p226,_r456,0;@_p226 bra _L119;bra.uni _L118;_L119: .pragma "nounroll";add.s32 _r76,_r70,-1;
 and.b32 _r259,_r458,_r76;shr.u32 _r260,_r259,5;mul.wide.u32 _d308,_r260,8;add.s64 _d293,_d18,_d308;ld.relaxed.gpu.global.u64 _d292,[_d293];add.s32 _r261,_r458,32;and.b32 _r262,_r261,_r76;
 shr.u32 _r263,_r262,5;mul.wide.u32 _d309,_r263,8;add.s64 _d295,_d18,_d309;ld.relaxed.gpu.global.u64 _d294,[_d295];add.s32 _r264,_r458,64;and.b32 _r265,_r264,_r76;shr.u32 _r266,_r265,5;
 mul.wide.u32 _d310,_r266,8;add.s64 _d297,_d18,_d310;ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r267,_r458,96;and.b32 _r268,_r267,_r76;shr.u32 _r269,_r268,5;mul.wide.u32 _d311,_r269,8;
@@ -1420,42 +1419,42 @@ ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r273,_r458,160;and.b32 _r274,_r
 ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r276,_r458,192;and.b32 _r277,_r276,_r76;shr.u32 _r278,_r277,5;mul.wide.u32 _d314,_r278,8;add.s64 _d305,_d18,_d314;
 ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r279,_r458,224;and.b32 _r280,_r279,_r76;shr.u32 _r281,_r280,5;mul.wide.u32 _d315,_r281,8;add.s64 _d307,_d18,_d315;
 ld.relaxed.gpu.global.u64 _d306,[_d307];cvt.u32.u64 _r282,_d292;max.u32 _r84,_r70,32;and.b32 _r283,_r458,_r84;setp.ne.b32 _p197,_r283,0;selp.b32 _r284,-1,0,_p197;xor.b32 _r285,_r282,_r284;
-and.b32 _r286,_r458,31;shr.u32 _r287,_r285,_r286;not.b32 _r85,_r287;setp.eq.b32 _p198,_r85,0;mov.b32 _r454,32;@_p198 bra _L128;add.s32 _r288,_r85,-1;not.b32 _r289,_r85;and.b32 _r290,_r289,_r288;
-popc.b32 _r454,_r290;_L128: and.b32 _r83,_r458,-32;add.s32 _r458,_r454,_r458;sub.s32 _r291,_r458,_r83;add.s32 _r292,_r291,-32;setp.lt.s32 _p199,_r292,0;@_p199 bra _L129;cvt.u32.u64 _r293,_d294;
+and.b32 _r286,_r458,31;shr.u32 _r287,_r285,_r286;not.b32 _r85,_r287;setp.eq.b32 _p198,_r85,0;mov.b32 _r454,32;@_p198 bra _L126;add.s32 _r288,_r85,-1;not.b32 _r289,_r85;and.b32 _r290,_r289,_r288;
+popc.b32 _r454,_r290;_L126: and.b32 _r83,_r458,-32;add.s32 _r458,_r454,_r458;sub.s32 _r291,_r458,_r83;add.s32 _r292,_r291,-32;setp.lt.s32 _p199,_r292,0;@_p199 bra _L127;cvt.u32.u64 _r293,_d294;
 and.b32 _r294,_r458,_r84;setp.ne.b32 _p200,_r294,0;selp.b32 _r295,-1,0,_p200;xor.b32 _r296,_r293,_r295;and.b32 _r297,_r458,31;shr.u32 _r298,_r296,_r297;not.b32 _r87,_r298;setp.eq.b32 _p201,_r87,0;
-mov.b32 _r457,32;@_p201 bra _L130;add.s32 _r299,_r87,-1;not.b32 _r300,_r87;and.b32 _r301,_r300,_r299;popc.b32 _r457,_r301;_L130: add.s32 _r458,_r457,_r458;_L129: sub.s32 _r302,_r458,_r83;
-add.s32 _r303,_r302,-64;setp.lt.s32 _p202,_r303,0;@_p202 bra _L131;cvt.u32.u64 _r77,_d296;and.b32 _r304,_r458,_r84;setp.ne.b32 _p203,_r304,0;selp.b32 _r305,-1,0,_p203;xor.b32 _r306,_r77,_r305;
-and.b32 _r307,_r458,31;shr.u32 _r308,_r306,_r307;not.b32 _r88,_r308;setp.eq.b32 _p204,_r88,0;mov.b32 _r459,32;@_p204 bra _L132;add.s32 _r309,_r88,-1;not.b32 _r310,_r88;and.b32 _r311,_r310,_r309;
-popc.b32 _r459,_r311;_L132: add.s32 _r458,_r459,_r458;_L131: sub.s32 _r312,_r458,_r83;add.s32 _r313,_r312,-96;setp.lt.s32 _p205,_r313,0;@_p205 bra _L133;cvt.u32.u64 _r78,_d298;
+mov.b32 _r457,32;@_p201 bra _L128;add.s32 _r299,_r87,-1;not.b32 _r300,_r87;and.b32 _r301,_r300,_r299;popc.b32 _r457,_r301;_L128: add.s32 _r458,_r457,_r458;_L127: sub.s32 _r302,_r458,_r83;
+add.s32 _r303,_r302,-64;setp.lt.s32 _p202,_r303,0;@_p202 bra _L129;cvt.u32.u64 _r77,_d296;and.b32 _r304,_r458,_r84;setp.ne.b32 _p203,_r304,0;selp.b32 _r305,-1,0,_p203;xor.b32 _r306,_r77,_r305;
+and.b32 _r307,_r458,31;shr.u32 _r308,_r306,_r307;not.b32 _r88,_r308;setp.eq.b32 _p204,_r88,0;mov.b32 _r459,32;@_p204 bra _L130;add.s32 _r309,_r88,-1;not.b32 _r310,_r88;and.b32 _r311,_r310,_r309;
+popc.b32 _r459,_r311;_L130: add.s32 _r458,_r459,_r458;_L129: sub.s32 _r312,_r458,_r83;add.s32 _r313,_r312,-96;setp.lt.s32 _p205,_r313,0;@_p205 bra _L131;cvt.u32.u64 _r78,_d298;
 and.b32 _r314,_r458,_r84;setp.ne.b32 _p206,_r314,0;selp.b32 _r315,-1,0,_p206;xor.b32 _r316,_r78,_r315;and.b32 _r317,_r458,31;shr.u32 _r318,_r316,_r317;not.b32 _r89,_r318;setp.eq.b32 _p207,_r89,0;
-mov.b32 _r460,32;@_p207 bra _L134;add.s32 _r319,_r89,-1;not.b32 _r320,_r89;and.b32 _r321,_r320,_r319;popc.b32 _r460,_r321;_L134: add.s32 _r458,_r460,_r458;_L133: sub.s32 _r322,_r458,_r83;
-add.s32 _r323,_r322,-128;setp.lt.s32 _p208,_r323,0;@_p208 bra _L135;cvt.u32.u64 _r79,_d300;and.b32 _r324,_r458,_r84;setp.ne.b32 _p209,_r324,0;selp.b32 _r325,-1,0,_p209;xor.b32 _r326,_r79,_r325;
-and.b32 _r327,_r458,31;shr.u32 _r328,_r326,_r327;not.b32 _r90,_r328;setp.eq.b32 _p210,_r90,0;mov.b32 _r461,32;@_p210 bra _L136;add.s32 _r329,_r90,-1;not.b32 _r330,_r90;and.b32 _r331,_r330,_r329;
-popc.b32 _r461,_r331;_L136: add.s32 _r458,_r461,_r458;_L135: sub.s32 _r332,_r458,_r83;add.s32 _r333,_r332,-160;setp.lt.s32 _p211,_r333,0;@_p211 bra _L137;cvt.u32.u64 _r80,_d302;
+mov.b32 _r460,32;@_p207 bra _L132;add.s32 _r319,_r89,-1;not.b32 _r320,_r89;and.b32 _r321,_r320,_r319;popc.b32 _r460,_r321;_L132: add.s32 _r458,_r460,_r458;_L131: sub.s32 _r322,_r458,_r83;
+add.s32 _r323,_r322,-128;setp.lt.s32 _p208,_r323,0;@_p208 bra _L133;cvt.u32.u64 _r79,_d300;and.b32 _r324,_r458,_r84;setp.ne.b32 _p209,_r324,0;selp.b32 _r325,-1,0,_p209;xor.b32 _r326,_r79,_r325;
+and.b32 _r327,_r458,31;shr.u32 _r328,_r326,_r327;not.b32 _r90,_r328;setp.eq.b32 _p210,_r90,0;mov.b32 _r461,32;@_p210 bra _L134;add.s32 _r329,_r90,-1;not.b32 _r330,_r90;and.b32 _r331,_r330,_r329;
+popc.b32 _r461,_r331;_L134: add.s32 _r458,_r461,_r458;_L133: sub.s32 _r332,_r458,_r83;add.s32 _r333,_r332,-160;setp.lt.s32 _p211,_r333,0;@_p211 bra _L135;cvt.u32.u64 _r80,_d302;
 and.b32 _r334,_r458,_r84;setp.ne.b32 _p212,_r334,0;selp.b32 _r335,-1,0,_p212;xor.b32 _r336,_r80,_r335;and.b32 _r337,_r458,31;shr.u32 _r338,_r336,_r337;not.b32 _r91,_r338;setp.eq.b32 _p213,_r91,0;
-mov.b32 _r462,32;@_p213 bra _L138;add.s32 _r339,_r91,-1;not.b32 _r340,_r91;and.b32 _r341,_r340,_r339;popc.b32 _r462,_r341;_L138: add.s32 _r458,_r462,_r458;_L137: sub.s32 _r342,_r458,_r83;
-add.s32 _r343,_r342,-192;setp.lt.s32 _p214,_r343,0;@_p214 bra _L139;cvt.u32.u64 _r81,_d304;and.b32 _r344,_r458,_r84;setp.ne.b32 _p215,_r344,0;selp.b32 _r345,-1,0,_p215;xor.b32 _r346,_r81,_r345;
-and.b32 _r347,_r458,31;shr.u32 _r348,_r346,_r347;not.b32 _r92,_r348;setp.eq.b32 _p216,_r92,0;mov.b32 _r463,32;@_p216 bra _L140;add.s32 _r349,_r92,-1;not.b32 _r350,_r92;and.b32 _r351,_r350,_r349;
-popc.b32 _r463,_r351;_L140: add.s32 _r458,_r463,_r458;_L139: sub.s32 _r352,_r458,_r83;add.s32 _r353,_r352,-224;setp.lt.s32 _p217,_r353,0;@_p217 bra _L141;cvt.u32.u64 _r82,_d306;
+mov.b32 _r462,32;@_p213 bra _L136;add.s32 _r339,_r91,-1;not.b32 _r340,_r91;and.b32 _r341,_r340,_r339;popc.b32 _r462,_r341;_L136: add.s32 _r458,_r462,_r458;_L135: sub.s32 _r342,_r458,_r83;
+add.s32 _r343,_r342,-192;setp.lt.s32 _p214,_r343,0;@_p214 bra _L137;cvt.u32.u64 _r81,_d304;and.b32 _r344,_r458,_r84;setp.ne.b32 _p215,_r344,0;selp.b32 _r345,-1,0,_p215;xor.b32 _r346,_r81,_r345;
+and.b32 _r347,_r458,31;shr.u32 _r348,_r346,_r347;not.b32 _r92,_r348;setp.eq.b32 _p216,_r92,0;mov.b32 _r463,32;@_p216 bra _L138;add.s32 _r349,_r92,-1;not.b32 _r350,_r92;and.b32 _r351,_r350,_r349;
+popc.b32 _r463,_r351;_L138: add.s32 _r458,_r463,_r458;_L137: sub.s32 _r352,_r458,_r83;add.s32 _r353,_r352,-224;setp.lt.s32 _p217,_r353,0;@_p217 bra _L139;cvt.u32.u64 _r82,_d306;
 and.b32 _r354,_r458,_r84;setp.ne.b32 _p218,_r354,0;selp.b32 _r355,-1,0,_p218;xor.b32 _r356,_r82,_r355;and.b32 _r357,_r458,31;shr.u32 _r358,_r356,_r357;not.b32 _r93,_r358;setp.eq.b32 _p219,_r93,0;
-mov.b32 _r464,32;@_p219 bra _L142;add.s32 _r359,_r93,-1;not.b32 _r360,_r93;and.b32 _r361,_r360,_r359;popc.b32 _r464,_r361;_L142: add.s32 _r458,_r464,_r458;_L141: add.s32 _r362,_r83,256;
-setp.ne.b32 _p220,_r458,_r362;sub.s32 _r456,_r458,_r73;setp.lt.s32 _p221,_r456,0;and.pred _p222,_p220,_p221;@_p222 bra _L143;bra.uni _L127;_L143: and.b32 _r363,_r458,31;or.b32 _r364,_r363,32;
+mov.b32 _r464,32;@_p219 bra _L140;add.s32 _r359,_r93,-1;not.b32 _r360,_r93;and.b32 _r361,_r360,_r359;popc.b32 _r464,_r361;_L140: add.s32 _r458,_r464,_r458;_L139: add.s32 _r362,_r83,256;
+setp.ne.b32 _p220,_r458,_r362;sub.s32 _r456,_r458,_r73;setp.lt.s32 _p221,_r456,0;and.pred _p222,_p220,_p221;@_p222 bra _L141;bra.uni _L125;_L141: and.b32 _r363,_r458,31;or.b32 _r364,_r363,32;
 mov.b64 _d319,1;shl.b64 _d318,_d319,_r364;and.b32 _r365,_r458,_r76;shr.u32 _r366,_r365,5;mul.wide.u32 _d320,_r366,8;add.s64 _d317,_d18,_d320;atom.relaxed.gpu.global.or.b64 _d316,[_d317],_d318;
 and.b32 _r367,_r458,_r84;setp.ne.b32 _p223,_r367,0;cvt.u32.u64 _r368,_d316;selp.b32 _r369,-1,0,_p223;xor.b32 _r370,_r368,_r369;shr.u32 _r371,_r370,_r363;not.b32 _r86,_r371;setp.eq.b32 _p224,_r86,0;
-mov.b32 _r455,32;@_p224 bra _L126;add.s32 _r372,_r86,-1;not.b32 _r373,_r86;and.b32 _r374,_r373,_r372;popc.b32 _r455,_r374;bra.uni _L126;_L90: cvt.u32.u64 _r120,_d28;cvt.u32.u64 _r121,_d3;
-rem.u32 _r122,_r121,_r120;cvt.u64.u32 _d338,_r122;_L91: sub.s64 _d65,_d28,_d338;min.u64 _d66,_d338,_d65;setp.lt.u64 _p61,_d66,_d339;@_p61 bra _L0;bra.uni _L3;_L119: mov.b32 _r453,0;bra.uni _L144;
-_L145: ld.relaxed.gpu.global.u64 _d283,[_d17];and.b64 _d284,_d283,1;setp.ne.b64 _p187,_d284,0;not.pred _p188,_p187;@_p188 bra _L118;_L144: .pragma "nounroll";mov.u64 _d21,%%globaltimer;
-sub.s64 _d22,_d21,_d351;ld.b64 _d278,[_d17+192];ld.b64 _d279,[_d278];shr.u64 _d280,_d279,3;setp.le.u64 _p184,_d22,_d280;@_p184 bra _L146;add.s32 _r453,_r453,1;setp.eq.b32 _p185,_r453,8;
-mov.b64 _d351,_d21;@_p185 bra _L147;_L146: setp.gt.u64 _p186,_d22,32000;@_p186 bra _L148;bra.uni _L145;_L148: shr.u64 _d281,_d22,7;min.u64 _d282,_d281,4000;cvt.u32.u64 _r255,_d282;nanosleep.u32 _r255;
-bra.uni _L145;_L124: fence.acq_rel.sys;_L125: and.b32 _r376,_r458,65535;prmt.b32 _r375,_r376,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r375;setp.eq.b64 _p229,_d20,0;@_p229 bra _L122;@_p228 bra _L149;
-bra.uni _L150;_L149: fence.acq_rel.gpu;bra.uni _L151;_L150: fence.acq_rel.sys;_L151: shr.u32 _r377,_r375,8;prmt.b32 _r378,_r71,0,0x123U;shr.u32 _r379,_r378,8;cvt.u64.u32 _d322,_r379;
-shl.b64 _d323,_d322,32;cvt.u64.u32 _d324,_r377;or.b64 _d321,_d323,_d324;st.mmio.relaxed.sys.global.u64 [_d20],_d321;_L122: sub.s32 _r381,_r458,_r74;mul.wide.u32 _d327,_r381,8;not.b64 _d328,_d327;
-mov.u32 _r380,%%lanemask_lt; shr.u32 _r380,_r380,31;cvt.u64.u32 _d329,_r380;or.b64 _d326,_d329,_d328;atom.release.gpu.global.add.u64 _d325,[_d17],_d326;_L113: setp.eq.b32 _p230,_r465,26;
-selp.b32 _r382,0,_r465,_p230;setp.eq.b32 _p231,_r382,0;selp.b32 _r398,26,_r382,_p231;_L0: setp.eq.b32 _p232,_r398,26;selp.b32 _r383,0,_r398,_p232;mov.b32 _v0,_r383;bra _end;_L147:
-ld.relaxed.gpu.global.u64 _d352,[_d268];_L152: .pragma "nounroll";shr.u64 _d23,_d352,32;setp.ne.b64 _p189,_d23,0;@_p189 bra _L153;or.b64 _d285,_d352,25769803776;
-atom.release.gpu.global.cas.b64 _d24,[_d268],_d352,_d285;setp.eq.b64 _p193,_d24,_d352;mov.b32 _r465,6;mov.b64 _d352,_d24;@_p193 bra _L154;bra.uni _L152;_L153: cvt.u32.u64 _r256,_d23;
-setp.gt.u64 _p190,_d352,111669149695;selp.b32 _r75,24,_r256,_p190;mov.b32 _r465,7;setp.eq.b32 _p191,_r75,6;@_p191 bra _L154;setp.eq.b32 _p192,_r75,10;@_p192 bra _L154;mov.b32 _r465,_r75;_L154:
-mov.b64 _d287,4;atom.relaxed.gpu.global.or.b64 _d286,[_d17],_d287;bra.uni _L113;_end: mov.b32 %0,_v0;})ptx"
+mov.b32 _r455,32;@_p224 bra _L124;add.s32 _r372,_r86,-1;not.b32 _r373,_r86;and.b32 _r374,_r373,_r372;popc.b32 _r455,_r374;bra.uni _L124;_L88: cvt.u32.u64 _r120,_d28;cvt.u32.u64 _r121,_d3;
+rem.u32 _r122,_r121,_r120;cvt.u64.u32 _d338,_r122;_L89: sub.s64 _d65,_d28,_d338;min.u64 _d66,_d338,_d65;setp.lt.u64 _p61,_d66,_d339;@_p61 bra _L0;bra.uni _L3;_L117: mov.b32 _r453,0;bra.uni _L142;
+_L143: ld.relaxed.gpu.global.u64 _d283,[_d17];and.b64 _d284,_d283,1;setp.ne.b64 _p187,_d284,0;not.pred _p188,_p187;@_p188 bra _L116;_L142: .pragma "nounroll";mov.u64 _d21,%%globaltimer;
+sub.s64 _d22,_d21,_d351;ld.b64 _d278,[_d17+192];ld.b64 _d279,[_d278];shr.u64 _d280,_d279,3;setp.le.u64 _p184,_d22,_d280;@_p184 bra _L144;add.s32 _r453,_r453,1;setp.eq.b32 _p185,_r453,8;
+mov.b64 _d351,_d21;@_p185 bra _L145;_L144: setp.gt.u64 _p186,_d22,32000;@_p186 bra _L146;bra.uni _L143;_L146: shr.u64 _d281,_d22,7;min.u64 _d282,_d281,4000;cvt.u32.u64 _r255,_d282;nanosleep.u32 _r255;
+bra.uni _L143;_L122: fence.acq_rel.sys;_L123: and.b32 _r376,_r458,65535;prmt.b32 _r375,_r376,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r375;setp.eq.b64 _p229,_d20,0;@_p229 bra _L120;@_p228 bra _L147;
+bra.uni _L148;_L147: fence.acq_rel.gpu;bra.uni _L149;_L148: fence.acq_rel.sys;_L149: shr.u32 _r377,_r375,8;prmt.b32 _r378,_r71,0,0x123U;shr.u32 _r379,_r378,8;cvt.u64.u32 _d322,_r379;
+shl.b64 _d323,_d322,32;cvt.u64.u32 _d324,_r377;or.b64 _d321,_d323,_d324;st.mmio.relaxed.sys.global.u64 [_d20],_d321;_L120: sub.s32 _r381,_r458,_r74;mul.wide.u32 _d327,_r381,8;not.b64 _d328,_d327;
+mov.u32 _r380,%%lanemask_lt; shr.u32 _r380,_r380,31;cvt.u64.u32 _d329,_r380;or.b64 _d326,_d329,_d328;atom.release.gpu.global.add.u64 _d325,[_d17],_d326;_L111: setp.eq.b32 _p230,_r465,26;
+selp.b32 _r382,0,_r465,_p230;setp.eq.b32 _p231,_r382,0;selp.b32 _r398,26,_r382,_p231;_L0: setp.eq.b32 _p232,_r398,26;selp.b32 _r383,0,_r398,_p232;mov.b32 _v0,_r383;bra _end;_L145:
+ld.relaxed.gpu.global.u64 _d352,[_d268];_L150: .pragma "nounroll";shr.u64 _d23,_d352,32;setp.ne.b64 _p189,_d23,0;@_p189 bra _L151;or.b64 _d285,_d352,25769803776;
+atom.release.gpu.global.cas.b64 _d24,[_d268],_d352,_d285;setp.eq.b64 _p193,_d24,_d352;mov.b32 _r465,6;mov.b64 _d352,_d24;@_p193 bra _L152;bra.uni _L150;_L151: cvt.u32.u64 _r256,_d23;
+setp.gt.u64 _p190,_d352,111669149695;selp.b32 _r75,24,_r256,_p190;mov.b32 _r465,7;setp.eq.b32 _p191,_r75,6;@_p191 bra _L152;setp.eq.b32 _p192,_r75,10;@_p192 bra _L152;mov.b32 _r465,_r75;_L152:
+mov.b64 _d287,4;atom.relaxed.gpu.global.or.b64 _d286,[_d17],_d287;bra.uni _L111;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1464,16 +1463,16 @@ mov.b64 _d287,4;atom.relaxed.gpu.global.or.b64 _d286,[_d17],_d287;bra.uni _L113;
 
 PEAL_DEVICE peal_status_t peal_put_strided_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<289>;.reg .b32 _r<599>;.reg .b64 _d<373>;mov.b64 _d38,%5;mov.b64 _d39,%6;mov.b64 _d273,%1;mov.b32 _r112,%12;mov.b64 _d1,%2;mov.b32 _r113,1;mov.b32 _r114,-1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<290>;.reg .b32 _r<599>;.reg .b64 _d<373>;mov.b64 _d38,%5;mov.b64 _d39,%6;mov.b64 _d273,%1;mov.b32 _r112,%12;mov.b64 _d1,%2;mov.b32 _r113,1;mov.b32 _r114,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r113,0; vote.sync.ballot.b32 _r115,vote,_r114; }bar.warp.sync _r115;shr.u64 _d40,_d1,59;setp.ne.b64 _p8,_d40,5;setp.ne.b64 _p9,_d40,0;selp.b32 _r116,11,1,_p9;
 selp.b32 _r117,_r116,1,_p8;and.b64 _d41,_d1,-72057594037927936;setp.eq.b64 _p10,_d41,3314649325744685056;setp.ne.b64 _p11,_d273,0;and.pred _p1,_p10,_p11;shr.u64 _d42,_d39,59;setp.ne.b64 _p12,_d42,5;
 setp.ne.b64 _p13,_d42,0;selp.b32 _r118,11,1,_p13;selp.b32 _r119,_r118,1,_p12;and.b64 _d43,_d39,-72057594037927936;setp.eq.b64 _p14,_d43,3242591731706757120;setp.ne.b64 _p15,_d38,0;
 and.pred _p2,_p14,_p15;selp.b32 _r120,26,_r119,_p2;selp.b32 _r1,_r120,_r117,_p1;setp.gt.u32 _p16,_r112,1;selp.b32 _r121,1,26,_p16;and.pred _p3,_p1,_p2;selp.b32 _r512,_r121,_r1,_p3;
-setp.ne.b32 _p17,_r512,26;@_p17 bra _L0;mov.b32 _r8,%10;mov.b64 _d360,%9;mov.b64 _d37,%8;mov.b64 _d35,%4;setp.eq.b32 _p18,_r8,0;setp.eq.b64 _p19,_d360,0;or.pred _p4,_p19,_p18;mov.pred _p285,0;
-mov.b64 _d355,0;mov.b64 _d356,_d355;mov.b32 _r512,0;@_p4 bra _L1;setp.ne.b32 _p20,_r8,1;setp.lt.u64 _p21,_d35,_d360;and.pred _p22,_p21,_p20;mov.pred _p285,-1;mov.b32 _r512,1;mov.b64 _d355,0;
+setp.ne.b32 _p17,_r512,26;@_p17 bra _L0;mov.b32 _r8,%10;mov.b64 _d360,%9;mov.b64 _d37,%8;mov.b64 _d35,%4;setp.eq.b32 _p18,_r8,0;setp.eq.b64 _p19,_d360,0;or.pred _p4,_p19,_p18;mov.pred _p286,0;
+mov.b64 _d355,0;mov.b64 _d356,_d355;mov.b32 _r512,0;@_p4 bra _L1;setp.ne.b32 _p20,_r8,1;setp.lt.u64 _p21,_d35,_d360;and.pred _p22,_p21,_p20;mov.pred _p286,-1;mov.b32 _r512,1;mov.b64 _d355,0;
 mov.b64 _d356,0;@_p22 bra _L1;add.s32 _r122,_r8,-1;cvt.u64.u32 _d44,_r122;mul.hi.u64 _d45,_d35,_d44;setp.ne.b64 _p23,_d45,0;mul.lo.s64 _d46,_d35,_d44;add.s64 _d356,_d46,_d360;
 setp.lt.u64 _p24,_d356,_d46;or.pred _p25,_p23,_p24;mul.hi.u64 _d47,_d37,_d44;setp.ne.b64 _p26,_d47,0;mul.lo.s64 _d48,_d37,_d44;add.s64 _d355,_d48,_d360;setp.lt.u64 _p27,_d355,_d48;
-or.pred _p28,_p26,_p27;or.pred _p285,_p28,_p25;mov.b32 _r512,3;_L1: @_p285 bra _L0;mov.b32 _r111,%11;mov.b64 _d36,%7;mov.b64 _d34,%3;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d273];
+or.pred _p28,_p26,_p27;or.pred _p286,_p28,_p25;mov.b32 _r512,3;_L1: @_p286 bra _L0;mov.b32 _r111,%11;mov.b64 _d36,%7;mov.b64 _d34,%3;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d273];
 add.s64 _d276,_d273,16;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d276];add.s64 _d279,_d273,32;ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d279];ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d38];
 add.s64 _d59,_d38,16;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];xor.b64 _d60,_d39,_d1;and.b64 _d2,_d60,281470681743360;setp.eq.b64 _p29,_d2,0;shr.u64 _d61,_d52,40;cvt.u32.u64 _r125,_d61;
 cvt.u32.u64 _r3,_d1;setp.eq.b32 _p30,_r125,_r3;shr.u64 _d62,_d52,39;cvt.u32.u64 _r126,_d62;shl.b32 _r4,_r3,1;setp.eq.b32 _p31,_r126,_r4;selp.b32 _r127,3,1,_p31;setp.ge.u64 _p32,_d50,_d34;
@@ -1506,17 +1505,17 @@ add.s64 _d92,_d359,_d91;mad.lo.s64 _d90,_d37,_d350,_d92;ld.global.v4.u32 {_r29,_
 mad.lo.s64 _d93,_d35,_d353,_d95;st.global.v4.u32 [_d93],{_r510,_r509,_r508,_r507};_L19: @_p76 bra _L20;cvt.u64.u32 _d97,_r500;add.s64 _d98,_d4,_d97;mad.lo.s64 _d96,_d35,_d352,_d98;
 st.global.v4.u32 [_d96],{_r17,_r16,_r15,_r511};_L20: @_p78 bra _L21;cvt.u64.u32 _d100,_r499;add.s64 _d101,_d4,_d100;mad.lo.s64 _d99,_d35,_d351,_d101;st.global.v4.u32 [_d99],{_r23,_r22,_r21,_r20};_L21:
 @_p80 bra _L12;cvt.u64.u32 _d103,_r498;add.s64 _d104,_d4,_d103;mad.lo.s64 _d102,_d35,_d350,_d104;st.global.v4.u32 [_d102],{_r29,_r28,_r27,_r26};bra.uni _L12;_L9: add.s64 _d105,_d360,-1;
-setp.gt.u64 _p83,_d105,63;@_p83 bra _L22;mov.u32 _r320,%%lanemask_lt;and.b32 _r321,_r320,_r115;popc.b32 _r578,_r321;popc.b32 _r75,_r115;and.b64 _d203,_d5,7;setp.ne.b64 _p190,_d203,0;
-shl.b32 _r491,_r75,1;mul.lo.s32 _r492,_r75,3;cvt.u32.u64 _r493,_d360;shl.b32 _r494,_r75,2;@_p190 bra _L23;bra.uni _L24;_L23: and.b64 _d204,_d5,3;setp.eq.b64 _p191,_d204,0;@_p191 bra _L25;
-setp.ge.u32 _p192,_r578,_r8;mov.b32 _r512,26;@_p192 bra _L10;mov.b32 _r322,0;mov.b32 _r580,_r322;bra.uni _L26;_L27: add.s32 _r323,_r580,1;setp.eq.b32 _p197,_r323,_r493;not.b32 _r324,_r494;
-min.u32 _r325,_r578,_r324;add.s32 _r326,_r325,_r494;selp.b32 _r580,0,_r323,_p197;selp.b32 _r578,_r326,_r578,_p197;setp.lt.u32 _p198,_r578,_r8;@_p198 bra _L26;bra.uni _L10;_L26: .pragma "nounroll";
-setp.eq.b32 _p193,_r8,_r578;cvt.u64.u32 _d344,_r578;cvt.u64.u32 _d345,_r580;mov.b32 _r581,_r322;@_p193 bra _L28;add.s64 _d206,_d359,_d345;mad.lo.s64 _d205,_d37,_d344,_d206;ld.global.u8 _r581,[_d205];
-_L28: sub.s32 _r77,_r8,_r578;setp.ge.u32 _p194,_r75,_r77;mov.b32 _r79,0;add.s32 _r487,_r75,_r578;mov.b32 _r78,_r79;@_p194 bra _L29;cvt.u64.u32 _d208,_r487;add.s64 _d209,_d359,_d345;
-mad.lo.s64 _d207,_d37,_d208,_d209;ld.global.u8 _r78,[_d207];_L29: setp.ge.u32 _p195,_r491,_r77;add.s32 _r486,_r491,_r578;@_p195 bra _L30;cvt.u64.u32 _d211,_r486;add.s64 _d212,_d359,_d345;
-mad.lo.s64 _d210,_d37,_d211,_d212;ld.global.u8 _r79,[_d210];_L30: setp.ge.u32 _p196,_r492,_r77;mov.b32 _r80,0;add.s32 _r485,_r492,_r578;@_p196 bra _L31;cvt.u64.u32 _d214,_r485;
-add.s64 _d215,_d359,_d345;mad.lo.s64 _d213,_d37,_d214,_d215;ld.global.u8 _r80,[_d213];_L31: @_p193 bra _L32;add.s64 _d217,_d4,_d345;mad.lo.s64 _d216,_d35,_d344,_d217;st.global.u8 [_d216],_r581;_L32:
-@_p194 bra _L33;cvt.u64.u32 _d219,_r487;add.s64 _d220,_d4,_d345;mad.lo.s64 _d218,_d35,_d219,_d220;st.global.u8 [_d218],_r78;_L33: @_p195 bra _L34;cvt.u64.u32 _d222,_r486;add.s64 _d223,_d4,_d345;
-mad.lo.s64 _d221,_d35,_d222,_d223;st.global.u8 [_d221],_r79;_L34: @_p196 bra _L27;cvt.u64.u32 _d225,_r485;add.s64 _d226,_d4,_d345;mad.lo.s64 _d224,_d35,_d225,_d226;st.global.u8 [_d224],_r80;
+setp.gt.u64 _p83,_d105,63;@_p83 bra _L22;mov.u32 _r320,%%lanemask_lt;and.b32 _r321,_r320,_r115;popc.b32 _r578,_r321;popc.b32 _r75,_r115;and.b64 _d203,_d5,7;setp.ne.b64 _p191,_d203,0;
+shl.b32 _r491,_r75,1;mul.lo.s32 _r492,_r75,3;cvt.u32.u64 _r493,_d360;shl.b32 _r494,_r75,2;@_p191 bra _L23;bra.uni _L24;_L23: and.b64 _d204,_d5,3;setp.eq.b64 _p192,_d204,0;@_p192 bra _L25;
+setp.ge.u32 _p193,_r578,_r8;mov.b32 _r512,26;@_p193 bra _L10;mov.b32 _r322,0;mov.b32 _r580,_r322;bra.uni _L26;_L27: add.s32 _r323,_r580,1;setp.eq.b32 _p198,_r323,_r493;not.b32 _r324,_r494;
+min.u32 _r325,_r578,_r324;add.s32 _r326,_r325,_r494;selp.b32 _r580,0,_r323,_p198;selp.b32 _r578,_r326,_r578,_p198;setp.lt.u32 _p199,_r578,_r8;@_p199 bra _L26;bra.uni _L10;_L26: .pragma "nounroll";
+setp.eq.b32 _p194,_r8,_r578;cvt.u64.u32 _d344,_r578;cvt.u64.u32 _d345,_r580;mov.b32 _r581,_r322;@_p194 bra _L28;add.s64 _d206,_d359,_d345;mad.lo.s64 _d205,_d37,_d344,_d206;ld.global.u8 _r581,[_d205];
+_L28: sub.s32 _r77,_r8,_r578;setp.ge.u32 _p195,_r75,_r77;mov.b32 _r79,0;add.s32 _r487,_r75,_r578;mov.b32 _r78,_r79;@_p195 bra _L29;cvt.u64.u32 _d208,_r487;add.s64 _d209,_d359,_d345;
+mad.lo.s64 _d207,_d37,_d208,_d209;ld.global.u8 _r78,[_d207];_L29: setp.ge.u32 _p196,_r491,_r77;add.s32 _r486,_r491,_r578;@_p196 bra _L30;cvt.u64.u32 _d211,_r486;add.s64 _d212,_d359,_d345;
+mad.lo.s64 _d210,_d37,_d211,_d212;ld.global.u8 _r79,[_d210];_L30: setp.ge.u32 _p197,_r492,_r77;mov.b32 _r80,0;add.s32 _r485,_r492,_r578;@_p197 bra _L31;cvt.u64.u32 _d214,_r485;
+add.s64 _d215,_d359,_d345;mad.lo.s64 _d213,_d37,_d214,_d215;ld.global.u8 _r80,[_d213];_L31: @_p194 bra _L32;add.s64 _d217,_d4,_d345;mad.lo.s64 _d216,_d35,_d344,_d217;st.global.u8 [_d216],_r581;_L32:
+@_p195 bra _L33;cvt.u64.u32 _d219,_r487;add.s64 _d220,_d4,_d345;mad.lo.s64 _d218,_d35,_d219,_d220;st.global.u8 [_d218],_r78;_L33: @_p196 bra _L34;cvt.u64.u32 _d222,_r486;add.s64 _d223,_d4,_d345;
+mad.lo.s64 _d221,_d35,_d222,_d223;st.global.u8 [_d221],_r79;_L34: @_p197 bra _L27;cvt.u64.u32 _d225,_r485;add.s64 _d226,_d4,_d345;mad.lo.s64 _d224,_d35,_d225,_d226;st.global.u8 [_d224],_r80;
 bra.uni _L27;_L22: setp.lt.u64 _p84,_d360,65;@_p84 bra _L35;bra.uni _L36;_L35: mov.u32 _r181,%%lanemask_lt;add.s32 _r514,_r181,1;bra.uni _L37;_L6: mov.b32 _r503,_r8;mov.b32 _r504,_r8;@_p5 bra _L38;
 bra.uni _L39;_L38: setp.eq.b64 _p62,_d37,0;or.pred _p63,_p62,_p49;mov.b32 _r512,1;@_p63 bra _L0;or.b64 _d72,_d3,_d37;and.b64 _d73,_d72,-4294967296;setp.ne.b64 _p64,_d73,0;@_p64 bra _L40;bra.uni _L41;
 _L40: rem.u64 _d358,_d3,_d37;bra.uni _L42;_L43: add.s64 _d357,_d357,_d35;add.s32 _r503,_r503,-1;_L44: setp.eq.b32 _p59,_r503,0;setp.eq.b32 _p60,_r504,0;or.pred _p61,_p59,_p60;@_p61 bra _L5;_L39:
@@ -1526,8 +1525,8 @@ and.b32 _r183,_r182,_r115;popc.b32 _r184,_r183;and.b32 _r30,_r182,_r514;popc.b32
 clz.b32 _r190,_r189;sub.s32 _r191,32,_r190;or.b32 _r192,_r517,1;clz.b32 _r193,_r192;xor.b32 _r194,_r193,31;max.u32 _r195,_r194,_r191;sub.s32 _r515,_r195,_r191;setp.eq.b32 _p86,_r514,0;
 shl.b32 _r196,_r8,_r515;selp.b32 _r516,0,_r196,_p86;bra.uni _L47;_L46: add.s32 _r185,_r518,31;shr.u32 _r518,_r185,5;add.s32 _r186,_r517,31;shr.u32 _r517,_r186,5;add.s32 _r187,_r185,_r480;
 shr.u32 _r188,_r187,5;setp.eq.b32 _p85,_r518,_r188;selp.b32 _r516,0,_r8,_p85;mov.b32 _r515,0;_L47: setp.ge.u32 _p87,_r518,_r516;mov.b32 _r197,26;mov.b32 _r512,_r197;@_p87 bra _L10;
-selp.b32 _r7,5,26,_p37;shl.b32 _r32,_r31,2;shl.b32 _r33,_r31,3;mul.wide.u32 _d6,_r31,16;bra.uni _L48;_L49: selp.b32 _r512,0,_r1,_p3;_L50: setp.eq.b32 _p188,_r512,26;@_p188 bra _L51;bra.uni _L10;_L51:
-not.b32 _r318,_r517;min.u32 _r319,_r518,_r318;add.s32 _r518,_r319,_r517;setp.lt.u32 _p189,_r518,_r516;mov.b32 _r512,_r197;@_p189 bra _L48;bra.uni _L10;_L48: .pragma "nounroll";
+selp.b32 _r7,5,26,_p37;shl.b32 _r32,_r31,2;shl.b32 _r33,_r31,3;mul.wide.u32 _d6,_r31,16;bra.uni _L48;_L49: selp.b32 _r512,0,_r1,_p3;_L50: setp.eq.b32 _p189,_r512,26;@_p189 bra _L51;bra.uni _L10;_L51:
+not.b32 _r318,_r517;min.u32 _r319,_r518,_r318;add.s32 _r518,_r319,_r517;setp.lt.u32 _p190,_r518,_r516;mov.b32 _r512,_r197;@_p190 bra _L48;bra.uni _L10;_L48: .pragma "nounroll";
 shr.u64 _d106,_d360,_r515;or.b64 _d107,_d106,4095;add.s64 _d108,_d107,1;mov.b32 _r198,-1;shl.b32 _r199,_r198,_r515;not.b32 _r200,_r199;and.b32 _r201,_r518,_r200;cvt.u64.u32 _d109,_r201;
 mad.lo.s64 _d110,_d109,_d107,_d109;min.u64 _d7,_d360,_d110;sub.s64 _d111,_d360,_d7;min.u64 _d8,_d111,_d108;setp.ne.b64 _p88,_d8,0;@_p88 bra _L52;bra.uni _L51;_L52: @_p84 bra _L53;bar.warp.sync _r514;
 _L53: not.pred _p89,_p3;@_p89 bra _L49;shr.u32 _r202,_r518,_r515;cvt.u64.u32 _d112,_r202;mad.lo.s64 _d113,_d37,_d112,_d36;mad.lo.s64 _d114,_d35,_d112,_d34;add.s64 _d9,_d114,_d7;add.s64 _d10,_d113,_d7;
@@ -1535,20 +1534,20 @@ setp.ne.b64 _p90,_d2,0;ld.relaxed.gpu.global.v2.u64 {_d115,_d116},[_d273];ld.rel
 ld.relaxed.gpu.global.v2.u64 {_d121,_d122},[_d38];ld.relaxed.gpu.global.v2.u64 {_d123,_d124},[_d59];setp.eq.b64 _p91,_d119,0;shr.u64 _d127,_d118,39;cvt.u32.u64 _r204,_d127;setp.eq.b32 _p93,_r204,_r4;
 setp.ge.u64 _p94,_d116,_d9;sub.s64 _d128,_d116,_d9;setp.le.u64 _p95,_d8,_d128;and.pred _p96,_p94,_p95;and.pred _p6,_p96,_p93;shr.u64 _d129,_d124,40;cvt.u32.u64 _r206,_d129;setp.eq.b32 _p97,_r206,_r5;
 setp.ge.u64 _p98,_d122,_d10;sub.s64 _d130,_d122,_d10;setp.le.u64 _p99,_d8,_d130;and.pred _p100,_p98,_p99;setp.le.u32 _p101,_r111,_r6;and.pred _p102,_p101,_p100;and.pred _p103,_p102,_p97;
-and.pred _p104,_p6,_p103;not.pred _p105,_p104;or.pred _p106,_p90,_p105;or.pred _p286,_p91,_p106;@_p84 bra _L54;selp.b32 _r209,1,0,_p286;
-{ .reg .pred vote; setp.ne.u32 vote,_r209,0; vote.sync.ballot.b32 _r208,vote,_r514; }setp.ne.b32 _p286,_r208,0;_L54: @_p286 bra _L55;bra.uni _L56;_L55: shr.u64 _d126,_d118,40;cvt.u32.u64 _r203,_d126;
-setp.eq.b32 _p92,_r203,_r3;selp.b32 _r205,3,1,_p93;selp.b32 _r35,_r205,2,_p92;selp.b32 _r207,26,3,_p100;selp.b32 _r36,_r207,2,_p97;setp.ne.b64 _p180,_d119,0;selp.b32 _r307,_r36,_r35,_p6;
-selp.b32 _r308,_r307,1,_p29;setp.eq.b32 _p181,_r308,26;selp.b32 _r37,_r7,_r308,_p181;setp.eq.b32 _p182,_r37,26;selp.b32 _r309,26,25,_p180;selp.b32 _r520,_r309,_r37,_p182;@_p84 bra _L57;
-setp.ne.b32 _p183,_r520,26;selp.b32 _r311,1,0,_p183;{ .reg .pred vote; setp.ne.u32 vote,_r311,0; vote.sync.ballot.b32 _r310,vote,_r514; }setp.eq.b32 _p184,_r310,0;@_p184 bra _L57;
-selp.b32 _r312,2,25,_p180;selp.b32 _r317,_r312,_r37,_p182;setp.eq.b32 _p185,_r514,0;mov.b32 _r519,32;@_p185 bra _L58;add.s32 _r313,_r514,-1;not.b32 _r314,_r514;and.b32 _r315,_r314,_r313;
-popc.b32 _r519,_r315;_L58: shfl.sync.idx.b32 _r316,_r317,_r519,31,_r514;setp.gt.u32 _p186,_r316,25;selp.b32 _r520,24,_r316,_p186;_L57: setp.eq.b32 _p187,_r520,26;selp.b32 _r512,0,_r520,_p187;
-bra.uni _L50;_L56: { .reg .b32 tmp; mov.b64 {tmp,_r34},_d118; }add.s64 _d12,_d121,_d10;and.b32 _r210,_r34,16;setp.eq.b32 _p107,_r210,0;mov.b32 _r512,26;mov.pred _p287,-1;@_p107 bra _L59;
-add.s64 _d131,_d120,_d9;sub.s64 _d132,_d131,_d12;setp.eq.b64 _p108,_d131,_d12;abs.s64 _d133,_d132;setp.ge.u64 _p109,_d133,_d8;or.pred _p287,_p108,_p109;selp.b32 _r512,26,1,_p287;_L59:
-not.pred _p110,_p287;@_p110 bra _L50;add.s64 _d125,_d119,_d9;selp.b64 _d11,0,_d125,_p91;setp.eq.b32 _p111,_r480,1;setp.eq.b64 _p112,_d8,8;and.pred _p113,_p111,_p112;or.b64 _d135,_d11,_d12;
+and.pred _p104,_p6,_p103;not.pred _p105,_p104;or.pred _p106,_p90,_p105;or.pred _p287,_p91,_p106;@_p84 bra _L54;selp.b32 _r209,1,0,_p287;
+{ .reg .pred vote; setp.ne.u32 vote,_r209,0; vote.sync.ballot.b32 _r208,vote,_r514; }setp.ne.b32 _p287,_r208,0;_L54: @_p287 bra _L55;bra.uni _L56;_L55: shr.u64 _d126,_d118,40;cvt.u32.u64 _r203,_d126;
+setp.eq.b32 _p92,_r203,_r3;selp.b32 _r205,3,1,_p93;selp.b32 _r35,_r205,2,_p92;selp.b32 _r207,26,3,_p100;selp.b32 _r36,_r207,2,_p97;setp.ne.b64 _p181,_d119,0;selp.b32 _r307,_r36,_r35,_p6;
+selp.b32 _r308,_r307,1,_p29;setp.eq.b32 _p182,_r308,26;selp.b32 _r37,_r7,_r308,_p182;setp.eq.b32 _p183,_r37,26;selp.b32 _r309,26,25,_p181;selp.b32 _r520,_r309,_r37,_p183;@_p84 bra _L57;
+setp.ne.b32 _p184,_r520,26;selp.b32 _r311,1,0,_p184;{ .reg .pred vote; setp.ne.u32 vote,_r311,0; vote.sync.ballot.b32 _r310,vote,_r514; }setp.eq.b32 _p185,_r310,0;@_p185 bra _L57;
+selp.b32 _r312,2,25,_p181;selp.b32 _r317,_r312,_r37,_p183;setp.eq.b32 _p186,_r514,0;mov.b32 _r519,32;@_p186 bra _L58;add.s32 _r313,_r514,-1;not.b32 _r314,_r514;and.b32 _r315,_r314,_r313;
+popc.b32 _r519,_r315;_L58: shfl.sync.idx.b32 _r316,_r317,_r519,31,_r514;setp.gt.u32 _p187,_r316,25;selp.b32 _r520,24,_r316,_p187;_L57: setp.eq.b32 _p188,_r520,26;selp.b32 _r512,0,_r520,_p188;
+bra.uni _L50;_L56: { .reg .b32 tmp; mov.b64 {tmp,_r34},_d118; }add.s64 _d12,_d121,_d10;and.b32 _r210,_r34,16;setp.eq.b32 _p107,_r210,0;mov.b32 _r512,26;mov.pred _p288,-1;@_p107 bra _L59;
+add.s64 _d131,_d120,_d9;sub.s64 _d132,_d131,_d12;setp.eq.b64 _p108,_d131,_d12;abs.s64 _d133,_d132;setp.ge.u64 _p109,_d133,_d8;or.pred _p288,_p108,_p109;selp.b32 _r512,26,1,_p288;_L59:
+not.pred _p110,_p288;@_p110 bra _L50;add.s64 _d125,_d119,_d9;selp.b64 _d11,0,_d125,_p91;setp.eq.b32 _p111,_r480,1;setp.eq.b64 _p112,_d8,8;and.pred _p113,_p111,_p112;or.b64 _d135,_d11,_d12;
 and.b64 _d136,_d135,7;setp.eq.b64 _p114,_d136,0;and.pred _p7,_p113,_p114;mov.b64 _d361,0;@_p7 bra _L60;bra.uni _L61;_L60: ld.global.u64 _d361,[_d12];_L61: mul.wide.u32 _d134,_r111,640;
-add.s64 _d13,_d117,_d134;setp.ne.b32 _p115,_r30,0;mov.pred _p288,0;@_p115 bra _L62;add.s64 _d138,_d13,384;ld.relaxed.gpu.global.u64 _d137,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d137; }
-setp.gt.u64 _p116,_d137,111669149695;selp.b32 _r212,24,_r211,_p116;setp.eq.b32 _p288,_r212,0;ld.relaxed.gpu.global.u64 _d139,[_d13];_L62: @_p84 bra _L63;selp.b32 _r214,1,0,_p288;
-{ .reg .pred vote; setp.ne.u32 vote,_r214,0; vote.sync.ballot.b32 _r213,vote,_r514; }setp.ne.b32 _p288,_r213,0;_L63: @_p288 bra _L64;mov.b32 _r526,0;@_p115 bra _L65;add.s64 _d141,_d13,384;
+add.s64 _d13,_d117,_d134;setp.ne.b32 _p115,_r30,0;mov.pred _p289,0;@_p115 bra _L62;add.s64 _d138,_d13,384;ld.relaxed.gpu.global.u64 _d137,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d137; }
+setp.gt.u64 _p116,_d137,111669149695;selp.b32 _r212,24,_r211,_p116;setp.eq.b32 _p289,_r212,0;ld.relaxed.gpu.global.u64 _d139,[_d13];_L62: @_p84 bra _L63;selp.b32 _r214,1,0,_p289;
+{ .reg .pred vote; setp.ne.u32 vote,_r214,0; vote.sync.ballot.b32 _r213,vote,_r514; }setp.ne.b32 _p289,_r213,0;_L63: @_p289 bra _L64;mov.b32 _r526,0;@_p115 bra _L65;add.s64 _d141,_d13,384;
 ld.relaxed.gpu.global.u64 _d140,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d140; }setp.gt.u64 _p117,_d140,111669149695;selp.b32 _r40,24,_r215,_p117;mov.b32 _r524,7;setp.eq.b32 _p118,_r40,10;
 @_p118 bra _L66;setp.eq.b32 _p119,_r40,6;@_p119 bra _L66;setp.ne.b32 _p120,_r40,0;@_p120 bra _L67;mov.b32 _r524,26;bra.uni _L66;_L67: mov.b32 _r524,_r40;_L66: setp.eq.b32 _p121,_r524,26;
 selp.b32 _r526,0,_r524,_p121;_L65: @_p84 bra _L68;bar.warp.sync _r514;setp.eq.b32 _p122,_r514,0;mov.b32 _r525,32;@_p122 bra _L69;add.s32 _r216,_r514,-1;not.b32 _r217,_r514;and.b32 _r218,_r217,_r216;
@@ -1608,48 +1607,48 @@ bra.uni _L114;_L113: add.s64 _d192,_d191,512;ld.global.v4.u32 {_r531,_r532,_r533
 mov.b32 _r542,_r539;@_p167 bra _L116;add.s64 _d194,_d191,1536;ld.global.v4.u32 {_r539,_r540,_r541,_r542},[_d194];_L116: add.s64 _d17,_d6,_d363;st.global.v4.u32 [_d17],{_r297,_r298,_r299,_r300};
 @_p165 bra _L117;bra.uni _L118;_L117: add.s64 _d195,_d17,512;st.global.v4.u32 [_d195],{_r531,_r532,_r533,_r534};_L118: @_p166 bra _L119;add.s64 _d196,_d17,1024;
 st.global.v4.u32 [_d196],{_r535,_r536,_r537,_r538};_L119: @_p167 bra _L112;add.s64 _d197,_d17,1536;st.global.v4.u32 [_d197],{_r539,_r540,_r541,_r542};bra.uni _L112;_L101: sub.s64 _d8,_d8,_d15;
-setp.eq.b64 _p169,_d8,0;@_p169 bra _L74;bra.uni _L91;_L74: @_p84 bra _L120;bar.warp.sync _r514;_L120: selp.b64 _d368,256,0,_p288;_L71: { .reg .b32 tmp; mov.b64 {tmp,_r301},_d368; }
-and.b64 _d198,_d368,1;setp.ne.b64 _p170,_d198,0;and.b64 _d199,_d368,257;setp.eq.b64 _p171,_d199,0;selp.b32 _r512,_r301,26,_p170;@_p171 bra _L121;bra.uni _L50;_L121: mov.b32 _r523,0;@_p115 bra _L122;
-ld.relaxed.gpu.global.u64 _d200,[_d13];add.s64 _d202,_d13,384;ld.relaxed.gpu.global.u64 _d201,[_d202];{ .reg .b32 tmp; mov.b64 {tmp,_r302},_d201; }setp.gt.u64 _p172,_d201,111669149695;
-selp.b32 _r38,24,_r302,_p172;setp.eq.b32 _p173,_r38,0;@_p173 bra _L123;mov.b32 _r521,7;setp.eq.b32 _p174,_r38,10;@_p174 bra _L124;setp.ne.b32 _p175,_r38,6;@_p175 bra _L125;bra.uni _L124;_L125:
-mov.b32 _r521,_r38;bra.uni _L124;_L123: mov.b32 _r521,26;_L124: setp.eq.b32 _p176,_r521,26;selp.b32 _r523,0,_r521,_p176;_L122: @_p84 bra _L126;bar.warp.sync _r514;setp.eq.b32 _p177,_r514,0;
-mov.b32 _r522,32;@_p177 bra _L127;add.s32 _r303,_r514,-1;not.b32 _r304,_r514;and.b32 _r305,_r304,_r303;popc.b32 _r522,_r305;_L127: shfl.sync.idx.b32 _r39,_r523,_r522,31,_r514;mov.b32 _r523,_r39;_L126:
-setp.gt.u32 _p178,_r523,25;selp.b32 _r306,24,_r523,_p178;setp.eq.b32 _p179,_r306,0;selp.b32 _r512,26,_r306,_p179;bra.uni _L50;_L24: setp.ge.u32 _p206,_r578,_r8;mov.b32 _r512,26;@_p206 bra _L10;
-mov.b32 _r579,0;bra.uni _L128;_L129: add.s32 _r332,_r579,8;setp.eq.b32 _p211,_r332,_r493;not.b32 _r333,_r494;min.u32 _r334,_r578,_r333;add.s32 _r335,_r334,_r494;selp.b32 _r579,0,_r332,_p211;
-selp.b32 _r578,_r335,_r578,_p211;setp.lt.u32 _p212,_r578,_r8;@_p212 bra _L128;bra.uni _L10;_L128: .pragma "nounroll";setp.eq.b32 _p207,_r8,_r578;mov.b64 _d370,0;cvt.u64.u32 _d348,_r578;
-cvt.u64.u32 _d349,_r579;mov.b64 _d369,_d370;@_p207 bra _L130;add.s64 _d250,_d359,_d349;mad.lo.s64 _d249,_d37,_d348,_d250;ld.global.u64 _d369,[_d249];_L130: sub.s32 _r76,_r8,_r578;
-setp.ge.u32 _p208,_r75,_r76;add.s32 _r497,_r75,_r578;@_p208 bra _L131;cvt.u64.u32 _d252,_r497;add.s64 _d253,_d359,_d349;mad.lo.s64 _d251,_d37,_d252,_d253;ld.global.u64 _d370,[_d251];_L131:
-setp.ge.u32 _p209,_r491,_r76;mov.b64 _d25,0;add.s32 _r496,_r491,_r578;mov.b64 _d24,_d25;@_p209 bra _L132;cvt.u64.u32 _d255,_r496;add.s64 _d256,_d359,_d349;mad.lo.s64 _d254,_d37,_d255,_d256;
-ld.global.u64 _d24,[_d254];_L132: setp.ge.u32 _p210,_r492,_r76;add.s32 _r495,_r492,_r578;@_p210 bra _L133;cvt.u64.u32 _d258,_r495;add.s64 _d259,_d359,_d349;mad.lo.s64 _d257,_d37,_d258,_d259;
-ld.global.u64 _d25,[_d257];_L133: @_p207 bra _L134;add.s64 _d261,_d4,_d349;mad.lo.s64 _d260,_d35,_d348,_d261;st.global.u64 [_d260],_d369;_L134: @_p208 bra _L135;cvt.u64.u32 _d263,_r497;
-add.s64 _d264,_d4,_d349;mad.lo.s64 _d262,_d35,_d263,_d264;st.global.u64 [_d262],_d370;_L135: @_p209 bra _L136;cvt.u64.u32 _d266,_r496;add.s64 _d267,_d4,_d349;mad.lo.s64 _d265,_d35,_d266,_d267;
-st.global.u64 [_d265],_d24;_L136: @_p210 bra _L129;cvt.u64.u32 _d269,_r495;add.s64 _d270,_d4,_d349;mad.lo.s64 _d268,_d35,_d269,_d270;st.global.u64 [_d268],_d25;bra.uni _L129;_L25:
-setp.ge.u32 _p199,_r578,_r8;mov.b32 _r512,26;@_p199 bra _L10;mov.b32 _r327,0;mov.b32 _r582,_r327;bra.uni _L137;_L138: add.s32 _r328,_r582,4;setp.eq.b32 _p204,_r328,_r493;not.b32 _r329,_r494;
-min.u32 _r330,_r578,_r329;add.s32 _r331,_r330,_r494;selp.b32 _r582,0,_r328,_p204;selp.b32 _r578,_r331,_r578,_p204;setp.lt.u32 _p205,_r578,_r8;@_p205 bra _L137;bra.uni _L10;_L137: .pragma "nounroll";
-setp.eq.b32 _p200,_r8,_r578;cvt.u64.u32 _d346,_r578;cvt.u64.u32 _d347,_r582;mov.b32 _r583,_r327;@_p200 bra _L139;add.s64 _d228,_d359,_d347;mad.lo.s64 _d227,_d37,_d346,_d228;
-ld.global.u32 _r583,[_d227];_L139: sub.s32 _r81,_r8,_r578;setp.ge.u32 _p201,_r75,_r81;mov.b32 _r83,0;add.s32 _r490,_r75,_r578;mov.b32 _r82,_r83;@_p201 bra _L140;cvt.u64.u32 _d230,_r490;
-add.s64 _d231,_d359,_d347;mad.lo.s64 _d229,_d37,_d230,_d231;ld.global.u32 _r82,[_d229];_L140: setp.ge.u32 _p202,_r491,_r81;add.s32 _r489,_r491,_r578;@_p202 bra _L141;cvt.u64.u32 _d233,_r489;
-add.s64 _d234,_d359,_d347;mad.lo.s64 _d232,_d37,_d233,_d234;ld.global.u32 _r83,[_d232];_L141: setp.ge.u32 _p203,_r492,_r81;mov.b32 _r84,0;add.s32 _r488,_r492,_r578;@_p203 bra _L142;
-cvt.u64.u32 _d236,_r488;add.s64 _d237,_d359,_d347;mad.lo.s64 _d235,_d37,_d236,_d237;ld.global.u32 _r84,[_d235];_L142: @_p200 bra _L143;add.s64 _d239,_d4,_d347;mad.lo.s64 _d238,_d35,_d346,_d239;
-st.global.u32 [_d238],_r583;_L143: @_p201 bra _L144;cvt.u64.u32 _d241,_r490;add.s64 _d242,_d4,_d347;mad.lo.s64 _d240,_d35,_d241,_d242;st.global.u32 [_d240],_r82;_L144: @_p202 bra _L145;
-cvt.u64.u32 _d244,_r489;add.s64 _d245,_d4,_d347;mad.lo.s64 _d243,_d35,_d244,_d245;st.global.u32 [_d243],_r83;_L145: @_p203 bra _L138;cvt.u64.u32 _d247,_r488;add.s64 _d248,_d4,_d347;
-mad.lo.s64 _d246,_d35,_d247,_d248;st.global.u32 [_d246],_r84;bra.uni _L138;_L10: bar.warp.sync _r115;setp.ne.b32 _p213,_r512,26;selp.b32 _r337,1,0,_p213;
-{ .reg .pred vote; setp.ne.u32 vote,_r337,0; vote.sync.ballot.b32 _r336,vote,_r115; }setp.eq.b32 _p214,_r336,0;@_p214 bra _L146;mov.b32 _r513,0;_L147: .pragma "nounroll";add.s32 _r513,_r513,1;
-setp.eq.b32 _p215,_r512,26;selp.b32 _r340,0,_r512,_p215;setp.eq.b32 _p216,_r513,_r340;selp.b32 _r339,1,0,_p216;{ .reg .pred vote; setp.ne.u32 vote,_r339,0; vote.sync.ballot.b32 _r338,vote,_r115; }
-setp.eq.b32 _p217,_r338,0;@_p217 bra _L147;setp.gt.u32 _p218,_r513,25;selp.b32 _r512,24,_r513,_p218;_L146: setp.eq.b32 _p219,_r512,26;@_p219 bra _L148;bra.uni _L0;_L148: mov.u32 _r341,%%lanemask_lt;
-and.b32 _r342,_r341,_r115;setp.ne.b32 _p220,_r342,0;mov.b32 _r597,0;@_p220 bra _L149;ld.relaxed.gpu.global.v2.u64 {_d271,_d272},[_d273];ld.relaxed.gpu.global.v2.u64 {_d274,_d275},[_d276];
-ld.relaxed.gpu.global.v2.u64 {_d277,_d278},[_d279];shr.u64 _d280,_d275,40;cvt.u32.u64 _r343,_d280;setp.ne.b32 _p221,_r343,_r3;mov.b32 _r596,2;@_p221 bra _L150;mul.wide.u32 _d283,_r111,640;
-add.s64 _d26,_d274,_d283;add.s64 _d282,_d26,384;ld.relaxed.gpu.global.u64 _d281,[_d282];{ .reg .b32 tmp; mov.b64 {tmp,_r344},_d281; }setp.gt.u64 _p222,_d281,111669149695;selp.b32 _r85,24,_r344,_p222;
-setp.eq.b32 _p223,_r85,0;@_p223 bra _L151;mov.b32 _r596,7;setp.eq.b32 _p224,_r85,10;@_p224 bra _L152;setp.ne.b32 _p225,_r85,6;@_p225 bra _L153;bra.uni _L152;_L153: mov.b32 _r596,_r85;bra.uni _L152;
+setp.eq.b64 _p169,_d8,0;@_p169 bra _L74;bra.uni _L91;_L74: @_p84 bra _L120;bar.warp.sync _r514;_L120: selp.b64 _d368,256,0,_p289;_L71: { .reg .b32 tmp; mov.b64 {tmp,_r301},_d368; }
+and.b64 _d198,_d368,1;setp.ne.b64 _p170,_d198,0;and.b64 _d199,_d368,257;setp.ne.b64 _p171,_d199,0;selp.b32 _r512,_r301,26,_p170;@_p171 bra _L50;setp.eq.b32 _p172,_r30,0;mov.b32 _r523,0;
+@_p172 bra _L121;bra.uni _L122;_L121: ld.relaxed.gpu.global.u64 _d200,[_d13];add.s64 _d202,_d13,384;ld.relaxed.gpu.global.u64 _d201,[_d202];{ .reg .b32 tmp; mov.b64 {tmp,_r302},_d201; }
+setp.gt.u64 _p173,_d201,111669149695;selp.b32 _r38,24,_r302,_p173;mov.b32 _r521,7;setp.eq.b32 _p174,_r38,10;@_p174 bra _L123;setp.eq.b32 _p175,_r38,6;@_p175 bra _L123;setp.ne.b32 _p176,_r38,0;
+@_p176 bra _L124;mov.b32 _r521,26;bra.uni _L123;_L124: mov.b32 _r521,_r38;_L123: setp.eq.b32 _p177,_r521,26;selp.b32 _r523,0,_r521,_p177;_L122: @_p84 bra _L125;bar.warp.sync _r514;
+setp.eq.b32 _p178,_r514,0;mov.b32 _r522,32;@_p178 bra _L126;add.s32 _r303,_r514,-1;not.b32 _r304,_r514;and.b32 _r305,_r304,_r303;popc.b32 _r522,_r305;_L126: shfl.sync.idx.b32 _r39,_r523,_r522,31,_r514;
+mov.b32 _r523,_r39;_L125: setp.gt.u32 _p179,_r523,25;selp.b32 _r306,24,_r523,_p179;setp.eq.b32 _p180,_r306,0;selp.b32 _r512,26,_r306,_p180;bra.uni _L50;_L24: setp.ge.u32 _p207,_r578,_r8;
+mov.b32 _r512,26;@_p207 bra _L10;mov.b32 _r579,0;bra.uni _L127;_L128: add.s32 _r332,_r579,8;setp.eq.b32 _p212,_r332,_r493;not.b32 _r333,_r494;min.u32 _r334,_r578,_r333;add.s32 _r335,_r334,_r494;
+selp.b32 _r579,0,_r332,_p212;selp.b32 _r578,_r335,_r578,_p212;setp.lt.u32 _p213,_r578,_r8;@_p213 bra _L127;bra.uni _L10;_L127: .pragma "nounroll";setp.eq.b32 _p208,_r8,_r578;mov.b64 _d370,0;
+cvt.u64.u32 _d348,_r578;cvt.u64.u32 _d349,_r579;mov.b64 _d369,_d370;@_p208 bra _L129;add.s64 _d250,_d359,_d349;mad.lo.s64 _d249,_d37,_d348,_d250;ld.global.u64 _d369,[_d249];_L129:
+sub.s32 _r76,_r8,_r578;setp.ge.u32 _p209,_r75,_r76;add.s32 _r497,_r75,_r578;@_p209 bra _L130;cvt.u64.u32 _d252,_r497;add.s64 _d253,_d359,_d349;mad.lo.s64 _d251,_d37,_d252,_d253;
+ld.global.u64 _d370,[_d251];_L130: setp.ge.u32 _p210,_r491,_r76;mov.b64 _d25,0;add.s32 _r496,_r491,_r578;mov.b64 _d24,_d25;@_p210 bra _L131;cvt.u64.u32 _d255,_r496;add.s64 _d256,_d359,_d349;
+mad.lo.s64 _d254,_d37,_d255,_d256;ld.global.u64 _d24,[_d254];_L131: setp.ge.u32 _p211,_r492,_r76;add.s32 _r495,_r492,_r578;@_p211 bra _L132;cvt.u64.u32 _d258,_r495;add.s64 _d259,_d359,_d349;
+mad.lo.s64 _d257,_d37,_d258,_d259;ld.global.u64 _d25,[_d257];_L132: @_p208 bra _L133;add.s64 _d261,_d4,_d349;mad.lo.s64 _d260,_d35,_d348,_d261;st.global.u64 [_d260],_d369;_L133: @_p209 bra _L134;
+cvt.u64.u32 _d263,_r497;add.s64 _d264,_d4,_d349;mad.lo.s64 _d262,_d35,_d263,_d264;st.global.u64 [_d262],_d370;_L134: @_p210 bra _L135;cvt.u64.u32 _d266,_r496;add.s64 _d267,_d4,_d349;
+mad.lo.s64 _d265,_d35,_d266,_d267;st.global.u64 [_d265],_d24;_L135: @_p211 bra _L128;cvt.u64.u32 _d269,_r495;add.s64 _d270,_d4,_d349;mad.lo.s64 _d268,_d35,_d269,_d270;st.global.u64 [_d268],_d25;
+bra.uni _L128;_L25: setp.ge.u32 _p200,_r578,_r8;mov.b32 _r512,26;@_p200 bra _L10;mov.b32 _r327,0;mov.b32 _r582,_r327;bra.uni _L136;_L137: add.s32 _r328,_r582,4;setp.eq.b32 _p205,_r328,_r493;
+not.b32 _r329,_r494;min.u32 _r330,_r578,_r329;add.s32 _r331,_r330,_r494;selp.b32 _r582,0,_r328,_p205;selp.b32 _r578,_r331,_r578,_p205;setp.lt.u32 _p206,_r578,_r8;@_p206 bra _L136;bra.uni _L10;_L136:
+.pragma "nounroll";setp.eq.b32 _p201,_r8,_r578;cvt.u64.u32 _d346,_r578;cvt.u64.u32 _d347,_r582;mov.b32 _r583,_r327;@_p201 bra _L138;add.s64 _d228,_d359,_d347;mad.lo.s64 _d227,_d37,_d346,_d228;
+ld.global.u32 _r583,[_d227];_L138: sub.s32 _r81,_r8,_r578;setp.ge.u32 _p202,_r75,_r81;mov.b32 _r83,0;add.s32 _r490,_r75,_r578;mov.b32 _r82,_r83;@_p202 bra _L139;cvt.u64.u32 _d230,_r490;
+add.s64 _d231,_d359,_d347;mad.lo.s64 _d229,_d37,_d230,_d231;ld.global.u32 _r82,[_d229];_L139: setp.ge.u32 _p203,_r491,_r81;add.s32 _r489,_r491,_r578;@_p203 bra _L140;cvt.u64.u32 _d233,_r489;
+add.s64 _d234,_d359,_d347;mad.lo.s64 _d232,_d37,_d233,_d234;ld.global.u32 _r83,[_d232];_L140: setp.ge.u32 _p204,_r492,_r81;mov.b32 _r84,0;add.s32 _r488,_r492,_r578;@_p204 bra _L141;
+cvt.u64.u32 _d236,_r488;add.s64 _d237,_d359,_d347;mad.lo.s64 _d235,_d37,_d236,_d237;ld.global.u32 _r84,[_d235];_L141: @_p201 bra _L142;add.s64 _d239,_d4,_d347;mad.lo.s64 _d238,_d35,_d346,_d239;
+st.global.u32 [_d238],_r583;_L142: @_p202 bra _L143;cvt.u64.u32 _d241,_r490;add.s64 _d242,_d4,_d347;mad.lo.s64 _d240,_d35,_d241,_d242;st.global.u32 [_d240],_r82;_L143: @_p203 bra _L144;
+cvt.u64.u32 _d244,_r489;add.s64 _d245,_d4,_d347;mad.lo.s64 _d243,_d35,_d244,_d245;st.global.u32 [_d243],_r83;_L144: @_p204 bra _L137;cvt.u64.u32 _d247,_r488;add.s64 _d248,_d4,_d347;
+mad.lo.s64 _d246,_d35,_d247,_d248;st.global.u32 [_d246],_r84;bra.uni _L137;_L10: bar.warp.sync _r115;setp.ne.b32 _p214,_r512,26;selp.b32 _r337,1,0,_p214;
+{ .reg .pred vote; setp.ne.u32 vote,_r337,0; vote.sync.ballot.b32 _r336,vote,_r115; }setp.eq.b32 _p215,_r336,0;@_p215 bra _L145;mov.b32 _r513,0;_L146: .pragma "nounroll";add.s32 _r513,_r513,1;
+setp.eq.b32 _p216,_r512,26;selp.b32 _r340,0,_r512,_p216;setp.eq.b32 _p217,_r513,_r340;selp.b32 _r339,1,0,_p217;{ .reg .pred vote; setp.ne.u32 vote,_r339,0; vote.sync.ballot.b32 _r338,vote,_r115; }
+setp.eq.b32 _p218,_r338,0;@_p218 bra _L146;setp.gt.u32 _p219,_r513,25;selp.b32 _r512,24,_r513,_p219;_L145: setp.eq.b32 _p220,_r512,26;@_p220 bra _L147;bra.uni _L0;_L147: mov.u32 _r341,%%lanemask_lt;
+and.b32 _r342,_r341,_r115;setp.ne.b32 _p221,_r342,0;mov.b32 _r597,0;@_p221 bra _L148;ld.relaxed.gpu.global.v2.u64 {_d271,_d272},[_d273];ld.relaxed.gpu.global.v2.u64 {_d274,_d275},[_d276];
+ld.relaxed.gpu.global.v2.u64 {_d277,_d278},[_d279];shr.u64 _d280,_d275,40;cvt.u32.u64 _r343,_d280;setp.ne.b32 _p222,_r343,_r3;mov.b32 _r596,2;@_p222 bra _L149;mul.wide.u32 _d283,_r111,640;
+add.s64 _d26,_d274,_d283;add.s64 _d282,_d26,384;ld.relaxed.gpu.global.u64 _d281,[_d282];{ .reg .b32 tmp; mov.b64 {tmp,_r344},_d281; }setp.gt.u64 _p223,_d281,111669149695;selp.b32 _r85,24,_r344,_p223;
+setp.eq.b32 _p224,_r85,0;@_p224 bra _L150;mov.b32 _r596,7;setp.eq.b32 _p225,_r85,10;@_p225 bra _L151;setp.ne.b32 _p226,_r85,6;@_p226 bra _L152;bra.uni _L151;_L152: mov.b32 _r596,_r85;bra.uni _L151;
 _L41: cvt.u32.u64 _r146,_d37;cvt.u32.u64 _r147,_d3;rem.u32 _r148,_r147,_r146;cvt.u64.u32 _d358,_r148;_L42: sub.s64 _d74,_d37,_d358;min.u64 _d75,_d358,_d74;setp.lt.u64 _p65,_d75,_d360;@_p65 bra _L0;
-bra.uni _L5;_L151: mov.b32 _r596,26;_L152: setp.eq.b32 _p226,_r596,26;@_p226 bra _L154;bra.uni _L150;_L154: and.b32 _r345,_r112,1;setp.ne.b32 _p227,_r345,0;mov.b32 _r596,26;@_p227 bra _L150;
-ld.relaxed.gpu.global.u64 _d284,[_d26];and.b64 _d285,_d284,4294967288;setp.eq.b64 _p228,_d285,0;@_p228 bra _L150;ld.b64 _d27,[_d26+136];ld.v2.b64 {_d28,_d29},[_d26+144];
-ld.v4.b32 {_r86,_r87,_r88,_r346},[_d26+160];mov.b64 _d287,2;atom.release.gpu.global.or.b64 _d286,[_d26],_d287;and.b64 _d288,_d286,2;setp.ne.b64 _p229,_d288,0;@_p229 bra _L150;and.b64 _d289,_d286,1;
-setp.ne.b64 _p230,_d289,0;not.pred _p231,_p230;@_p231 bra _L155;mov.u64 _d371,%%globaltimer;ld.relaxed.gpu.global.u64 _d290,[_d26];and.b64 _d291,_d290,1;setp.ne.b64 _p232,_d291,0;not.pred _p233,_p232;
-@_p233 bra _L155;bra.uni _L156;_L155: mov.b64 _d303,3;atom.acquire.gpu.global.xor.b64 _d302,[_d26],_d303;{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d302; }cvt.u32.u64 _r349,_d302;shr.u32 _r350,_r349,3;
-sub.s32 _r90,_r89,_r350;shr.u64 _d304,_d302,2;and.b64 _d305,_d304,1;setp.ne.b64 _p244,_d305,0;setp.eq.b32 _p245,_r350,0;or.pred _p246,_p244,_p245;mov.b32 _r589,_r90;@_p246 bra _L157;bra.uni _L158;
-_L157: setp.eq.b32 _p277,_r589,_r90;@_p277 bra _L159;and.b32 _r110,_r88,1;setp.eq.b32 _p278,_r110,0;@_p278 bra _L160;bra.uni _L161;_L160: fence.acq_rel.gpu;bra.uni _L162;_L163:
-setp.lt.s32 _p276,_r587,0;@_p276 bra _L158;bra.uni _L157;_L158: .pragma "nounroll";add.s32 _r92,_r86,-1;and.b32 _r351,_r589,_r92;shr.u32 _r352,_r351,5;mul.wide.u32 _d322,_r352,8;
+bra.uni _L5;_L150: mov.b32 _r596,26;_L151: setp.eq.b32 _p227,_r596,26;@_p227 bra _L153;bra.uni _L149;_L153: and.b32 _r345,_r112,1;setp.ne.b32 _p228,_r345,0;mov.b32 _r596,26;@_p228 bra _L149;
+ld.relaxed.gpu.global.u64 _d284,[_d26];and.b64 _d285,_d284,4294967288;setp.eq.b64 _p229,_d285,0;@_p229 bra _L149;ld.b64 _d27,[_d26+136];ld.v2.b64 {_d28,_d29},[_d26+144];
+ld.v4.b32 {_r86,_r87,_r88,_r346},[_d26+160];mov.b64 _d287,2;atom.release.gpu.global.or.b64 _d286,[_d26],_d287;and.b64 _d288,_d286,2;setp.ne.b64 _p230,_d288,0;@_p230 bra _L149;and.b64 _d289,_d286,1;
+setp.ne.b64 _p231,_d289,0;not.pred _p232,_p231;@_p232 bra _L154;mov.u64 _d371,%%globaltimer;ld.relaxed.gpu.global.u64 _d290,[_d26];and.b64 _d291,_d290,1;setp.ne.b64 _p233,_d291,0;not.pred _p234,_p233;
+@_p234 bra _L154;bra.uni _L155;_L154: mov.b64 _d303,3;atom.acquire.gpu.global.xor.b64 _d302,[_d26],_d303;{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d302; }cvt.u32.u64 _r349,_d302;shr.u32 _r350,_r349,3;
+sub.s32 _r90,_r89,_r350;shr.u64 _d304,_d302,2;and.b64 _d305,_d304,1;setp.ne.b64 _p245,_d305,0;setp.eq.b32 _p246,_r350,0;or.pred _p247,_p245,_p246;mov.b32 _r589,_r90;@_p247 bra _L156;bra.uni _L157;
+_L156: setp.eq.b32 _p278,_r589,_r90;@_p278 bra _L158;and.b32 _r110,_r88,1;setp.eq.b32 _p279,_r110,0;@_p279 bra _L159;bra.uni _L160;_L159: fence.acq_rel.gpu;bra.uni _L161;_L162:
+setp.lt.s32 _p277,_r587,0;@_p277 bra _L157;bra.uni _L156;_L157: .pragma "nounroll";add.s32 _r92,_r86,-1;and.b32 _r351,_r589,_r92;shr.u32 _r352,_r351,5;mul.wide.u32 _d322,_r352,8;
 add.s64 _d307,_d27,_d322;ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r353,_r589,32;and.b32 _r354,_r353,_r92;shr.u32 _r355,_r354,5;mul.wide.u32 _d323,_r355,8;add.s64 _d309,_d27,_d323;
 ld.relaxed.gpu.global.u64 _d308,[_d309];add.s32 _r356,_r589,64;and.b32 _r357,_r356,_r92;shr.u32 _r358,_r357,5;mul.wide.u32 _d324,_r358,8;add.s64 _d311,_d27,_d324;
 ld.relaxed.gpu.global.u64 _d310,[_d311];add.s32 _r359,_r589,96;and.b32 _r360,_r359,_r92;shr.u32 _r361,_r360,5;mul.wide.u32 _d325,_r361,8;add.s64 _d313,_d27,_d325;
@@ -1657,44 +1656,44 @@ ld.relaxed.gpu.global.u64 _d312,[_d313];add.s32 _r362,_r589,128;and.b32 _r363,_r
 ld.relaxed.gpu.global.u64 _d314,[_d315];add.s32 _r365,_r589,160;and.b32 _r366,_r365,_r92;shr.u32 _r367,_r366,5;mul.wide.u32 _d327,_r367,8;add.s64 _d317,_d27,_d327;
 ld.relaxed.gpu.global.u64 _d316,[_d317];add.s32 _r368,_r589,192;and.b32 _r369,_r368,_r92;shr.u32 _r370,_r369,5;mul.wide.u32 _d328,_r370,8;add.s64 _d319,_d27,_d328;
 ld.relaxed.gpu.global.u64 _d318,[_d319];add.s32 _r371,_r589,224;and.b32 _r372,_r371,_r92;shr.u32 _r373,_r372,5;mul.wide.u32 _d329,_r373,8;add.s64 _d321,_d27,_d329;
-ld.relaxed.gpu.global.u64 _d320,[_d321];cvt.u32.u64 _r374,_d306;max.u32 _r100,_r86,32;and.b32 _r375,_r589,_r100;setp.ne.b32 _p247,_r375,0;selp.b32 _r376,-1,0,_p247;xor.b32 _r377,_r374,_r376;
-and.b32 _r378,_r589,31;shr.u32 _r379,_r377,_r378;not.b32 _r101,_r379;setp.eq.b32 _p248,_r101,0;mov.b32 _r585,32;@_p248 bra _L164;add.s32 _r380,_r101,-1;not.b32 _r381,_r101;and.b32 _r382,_r381,_r380;
-popc.b32 _r585,_r382;_L164: and.b32 _r99,_r589,-32;add.s32 _r589,_r585,_r589;sub.s32 _r383,_r589,_r99;add.s32 _r384,_r383,-32;setp.lt.s32 _p249,_r384,0;@_p249 bra _L165;cvt.u32.u64 _r385,_d308;
-and.b32 _r386,_r589,_r100;setp.ne.b32 _p250,_r386,0;selp.b32 _r387,-1,0,_p250;xor.b32 _r388,_r385,_r387;and.b32 _r389,_r589,31;shr.u32 _r390,_r388,_r389;not.b32 _r103,_r390;setp.eq.b32 _p251,_r103,0;
-mov.b32 _r588,32;@_p251 bra _L166;add.s32 _r391,_r103,-1;not.b32 _r392,_r103;and.b32 _r393,_r392,_r391;popc.b32 _r588,_r393;_L166: add.s32 _r589,_r588,_r589;_L165: sub.s32 _r394,_r589,_r99;
-add.s32 _r395,_r394,-64;setp.lt.s32 _p252,_r395,0;@_p252 bra _L167;cvt.u32.u64 _r93,_d310;and.b32 _r396,_r589,_r100;setp.ne.b32 _p253,_r396,0;selp.b32 _r397,-1,0,_p253;xor.b32 _r398,_r93,_r397;
-and.b32 _r399,_r589,31;shr.u32 _r400,_r398,_r399;not.b32 _r104,_r400;setp.eq.b32 _p254,_r104,0;mov.b32 _r590,32;@_p254 bra _L168;add.s32 _r401,_r104,-1;not.b32 _r402,_r104;and.b32 _r403,_r402,_r401;
-popc.b32 _r590,_r403;_L168: add.s32 _r589,_r590,_r589;_L167: sub.s32 _r404,_r589,_r99;add.s32 _r405,_r404,-96;setp.lt.s32 _p255,_r405,0;@_p255 bra _L169;cvt.u32.u64 _r94,_d312;
-and.b32 _r406,_r589,_r100;setp.ne.b32 _p256,_r406,0;selp.b32 _r407,-1,0,_p256;xor.b32 _r408,_r94,_r407;and.b32 _r409,_r589,31;shr.u32 _r410,_r408,_r409;not.b32 _r105,_r410;setp.eq.b32 _p257,_r105,0;
-mov.b32 _r591,32;@_p257 bra _L170;add.s32 _r411,_r105,-1;not.b32 _r412,_r105;and.b32 _r413,_r412,_r411;popc.b32 _r591,_r413;_L170: add.s32 _r589,_r591,_r589;_L169: sub.s32 _r414,_r589,_r99;
-add.s32 _r415,_r414,-128;setp.lt.s32 _p258,_r415,0;@_p258 bra _L171;cvt.u32.u64 _r95,_d314;and.b32 _r416,_r589,_r100;setp.ne.b32 _p259,_r416,0;selp.b32 _r417,-1,0,_p259;xor.b32 _r418,_r95,_r417;
-and.b32 _r419,_r589,31;shr.u32 _r420,_r418,_r419;not.b32 _r106,_r420;setp.eq.b32 _p260,_r106,0;mov.b32 _r592,32;@_p260 bra _L172;add.s32 _r421,_r106,-1;not.b32 _r422,_r106;and.b32 _r423,_r422,_r421;
-popc.b32 _r592,_r423;_L172: add.s32 _r589,_r592,_r589;_L171: sub.s32 _r424,_r589,_r99;add.s32 _r425,_r424,-160;setp.lt.s32 _p261,_r425,0;@_p261 bra _L173;cvt.u32.u64 _r96,_d316;
-and.b32 _r426,_r589,_r100;setp.ne.b32 _p262,_r426,0;selp.b32 _r427,-1,0,_p262;xor.b32 _r428,_r96,_r427;and.b32 _r429,_r589,31;shr.u32 _r430,_r428,_r429;not.b32 _r107,_r430;setp.eq.b32 _p263,_r107,0;
-mov.b32 _r593,32;@_p263 bra _L174;add.s32 _r431,_r107,-1;not.b32 _r432,_r107;and.b32 _r433,_r432,_r431;popc.b32 _r593,_r433;_L174: add.s32 _r589,_r593,_r589;_L173: sub.s32 _r434,_r589,_r99;
-add.s32 _r435,_r434,-192;setp.lt.s32 _p264,_r435,0;@_p264 bra _L175;cvt.u32.u64 _r97,_d318;and.b32 _r436,_r589,_r100;setp.ne.b32 _p265,_r436,0;selp.b32 _r437,-1,0,_p265;xor.b32 _r438,_r97,_r437;
-and.b32 _r439,_r589,31;shr.u32 _r440,_r438,_r439;not.b32 _r108,_r440;setp.eq.b32 _p266,_r108,0;mov.b32 _r594,32;@_p266 bra _L176;add.s32 _r441,_r108,-1;not.b32 _r442,_r108;and.b32 _r443,_r442,_r441;
-popc.b32 _r594,_r443;_L176: add.s32 _r589,_r594,_r589;_L175: sub.s32 _r444,_r589,_r99;add.s32 _r445,_r444,-224;setp.lt.s32 _p267,_r445,0;@_p267 bra _L177;cvt.u32.u64 _r98,_d320;
-and.b32 _r446,_r589,_r100;setp.ne.b32 _p268,_r446,0;selp.b32 _r447,-1,0,_p268;xor.b32 _r448,_r98,_r447;and.b32 _r449,_r589,31;shr.u32 _r450,_r448,_r449;not.b32 _r109,_r450;setp.eq.b32 _p269,_r109,0;
-mov.b32 _r595,32;@_p269 bra _L178;add.s32 _r451,_r109,-1;not.b32 _r452,_r109;and.b32 _r453,_r452,_r451;popc.b32 _r595,_r453;_L178: add.s32 _r589,_r595,_r589;_L177: add.s32 _r454,_r99,256;
-setp.ne.b32 _p270,_r589,_r454;sub.s32 _r587,_r589,_r89;setp.lt.s32 _p271,_r587,0;and.pred _p272,_p270,_p271;@_p272 bra _L179;bra.uni _L163;_L179: and.b32 _r455,_r589,31;or.b32 _r456,_r455,32;
+ld.relaxed.gpu.global.u64 _d320,[_d321];cvt.u32.u64 _r374,_d306;max.u32 _r100,_r86,32;and.b32 _r375,_r589,_r100;setp.ne.b32 _p248,_r375,0;selp.b32 _r376,-1,0,_p248;xor.b32 _r377,_r374,_r376;
+and.b32 _r378,_r589,31;shr.u32 _r379,_r377,_r378;not.b32 _r101,_r379;setp.eq.b32 _p249,_r101,0;mov.b32 _r585,32;@_p249 bra _L163;add.s32 _r380,_r101,-1;not.b32 _r381,_r101;and.b32 _r382,_r381,_r380;
+popc.b32 _r585,_r382;_L163: and.b32 _r99,_r589,-32;add.s32 _r589,_r585,_r589;sub.s32 _r383,_r589,_r99;add.s32 _r384,_r383,-32;setp.lt.s32 _p250,_r384,0;@_p250 bra _L164;cvt.u32.u64 _r385,_d308;
+and.b32 _r386,_r589,_r100;setp.ne.b32 _p251,_r386,0;selp.b32 _r387,-1,0,_p251;xor.b32 _r388,_r385,_r387;and.b32 _r389,_r589,31;shr.u32 _r390,_r388,_r389;not.b32 _r103,_r390;setp.eq.b32 _p252,_r103,0;
+mov.b32 _r588,32;@_p252 bra _L165;add.s32 _r391,_r103,-1;not.b32 _r392,_r103;and.b32 _r393,_r392,_r391;popc.b32 _r588,_r393;_L165: add.s32 _r589,_r588,_r589;_L164: sub.s32 _r394,_r589,_r99;
+add.s32 _r395,_r394,-64;setp.lt.s32 _p253,_r395,0;@_p253 bra _L166;cvt.u32.u64 _r93,_d310;and.b32 _r396,_r589,_r100;setp.ne.b32 _p254,_r396,0;selp.b32 _r397,-1,0,_p254;xor.b32 _r398,_r93,_r397;
+and.b32 _r399,_r589,31;shr.u32 _r400,_r398,_r399;not.b32 _r104,_r400;setp.eq.b32 _p255,_r104,0;mov.b32 _r590,32;@_p255 bra _L167;add.s32 _r401,_r104,-1;not.b32 _r402,_r104;and.b32 _r403,_r402,_r401;
+popc.b32 _r590,_r403;_L167: add.s32 _r589,_r590,_r589;_L166: sub.s32 _r404,_r589,_r99;add.s32 _r405,_r404,-96;setp.lt.s32 _p256,_r405,0;@_p256 bra _L168;cvt.u32.u64 _r94,_d312;
+and.b32 _r406,_r589,_r100;setp.ne.b32 _p257,_r406,0;selp.b32 _r407,-1,0,_p257;xor.b32 _r408,_r94,_r407;and.b32 _r409,_r589,31;shr.u32 _r410,_r408,_r409;not.b32 _r105,_r410;setp.eq.b32 _p258,_r105,0;
+mov.b32 _r591,32;@_p258 bra _L169;add.s32 _r411,_r105,-1;not.b32 _r412,_r105;and.b32 _r413,_r412,_r411;popc.b32 _r591,_r413;_L169: add.s32 _r589,_r591,_r589;_L168: sub.s32 _r414,_r589,_r99;
+add.s32 _r415,_r414,-128;setp.lt.s32 _p259,_r415,0;@_p259 bra _L170;cvt.u32.u64 _r95,_d314;and.b32 _r416,_r589,_r100;setp.ne.b32 _p260,_r416,0;selp.b32 _r417,-1,0,_p260;xor.b32 _r418,_r95,_r417;
+and.b32 _r419,_r589,31;shr.u32 _r420,_r418,_r419;not.b32 _r106,_r420;setp.eq.b32 _p261,_r106,0;mov.b32 _r592,32;@_p261 bra _L171;add.s32 _r421,_r106,-1;not.b32 _r422,_r106;and.b32 _r423,_r422,_r421;
+popc.b32 _r592,_r423;_L171: add.s32 _r589,_r592,_r589;_L170: sub.s32 _r424,_r589,_r99;add.s32 _r425,_r424,-160;setp.lt.s32 _p262,_r425,0;@_p262 bra _L172;cvt.u32.u64 _r96,_d316;
+and.b32 _r426,_r589,_r100;setp.ne.b32 _p263,_r426,0;selp.b32 _r427,-1,0,_p263;xor.b32 _r428,_r96,_r427;and.b32 _r429,_r589,31;shr.u32 _r430,_r428,_r429;not.b32 _r107,_r430;setp.eq.b32 _p264,_r107,0;
+mov.b32 _r593,32;@_p264 bra _L173;add.s32 _r431,_r107,-1;not.b32 _r432,_r107;and.b32 _r433,_r432,_r431;popc.b32 _r593,_r433;_L173: add.s32 _r589,_r593,_r589;_L172: sub.s32 _r434,_r589,_r99;
+add.s32 _r435,_r434,-192;setp.lt.s32 _p265,_r435,0;@_p265 bra _L174;cvt.u32.u64 _r97,_d318;and.b32 _r436,_r589,_r100;setp.ne.b32 _p266,_r436,0;selp.b32 _r437,-1,0,_p266;xor.b32 _r438,_r97,_r437;
+and.b32 _r439,_r589,31;shr.u32 _r440,_r438,_r439;not.b32 _r108,_r440;setp.eq.b32 _p267,_r108,0;mov.b32 _r594,32;@_p267 bra _L175;add.s32 _r441,_r108,-1;not.b32 _r442,_r108;and.b32 _r443,_r442,_r441;
+popc.b32 _r594,_r443;_L175: add.s32 _r589,_r594,_r589;_L174: sub.s32 _r444,_r589,_r99;add.s32 _r445,_r444,-224;setp.lt.s32 _p268,_r445,0;@_p268 bra _L176;cvt.u32.u64 _r98,_d320;
+and.b32 _r446,_r589,_r100;setp.ne.b32 _p269,_r446,0;selp.b32 _r447,-1,0,_p269;xor.b32 _r448,_r98,_r447;and.b32 _r449,_r589,31;shr.u32 _r450,_r448,_r449;not.b32 _r109,_r450;setp.eq.b32 _p270,_r109,0;
+mov.b32 _r595,32;@_p270 bra _L177;add.s32 _r451,_r109,-1;not.b32 _r452,_r109;and.b32 _r453,_r452,_r451;popc.b32 _r595,_r453;_L177: add.s32 _r589,_r595,_r589;_L176: add.s32 _r454,_r99,256;
+setp.ne.b32 _p271,_r589,_r454;sub.s32 _r587,_r589,_r89;setp.lt.s32 _p272,_r587,0;and.pred _p273,_p271,_p272;@_p273 bra _L178;bra.uni _L162;_L178: and.b32 _r455,_r589,31;or.b32 _r456,_r455,32;
 mov.b64 _d333,1;shl.b64 _d332,_d333,_r456;and.b32 _r457,_r589,_r92;shr.u32 _r458,_r457,5;mul.wide.u32 _d334,_r458,8;add.s64 _d331,_d27,_d334;atom.relaxed.gpu.global.or.b64 _d330,[_d331],_d332;
-and.b32 _r459,_r589,_r100;setp.ne.b32 _p273,_r459,0;cvt.u32.u64 _r460,_d330;selp.b32 _r461,-1,0,_p273;xor.b32 _r462,_r460,_r461;shr.u32 _r463,_r462,_r455;not.b32 _r102,_r463;setp.eq.b32 _p274,_r102,0;
-mov.b32 _r586,32;@_p274 bra _L180;add.s32 _r464,_r102,-1;not.b32 _r465,_r102;and.b32 _r466,_r465,_r464;popc.b32 _r586,_r466;_L180: setp.eq.b32 _p275,_r586,0;@_p275 bra _L157;add.s32 _r589,_r586,_r589;
-sub.s32 _r587,_r589,_r89;bra.uni _L163;_L156: mov.b32 _r584,0;bra.uni _L181;_L182: ld.relaxed.gpu.global.u64 _d297,[_d26];and.b64 _d298,_d297,1;setp.ne.b64 _p237,_d298,0;not.pred _p238,_p237;
-@_p238 bra _L155;_L181: .pragma "nounroll";mov.u64 _d30,%%globaltimer;sub.s64 _d31,_d30,_d371;ld.b64 _d292,[_d26+192];ld.b64 _d293,[_d292];shr.u64 _d294,_d293,3;setp.le.u64 _p234,_d31,_d294;
-@_p234 bra _L183;add.s32 _r584,_r584,1;setp.eq.b32 _p235,_r584,8;mov.b64 _d371,_d30;@_p235 bra _L184;_L183: setp.gt.u64 _p236,_d31,32000;@_p236 bra _L185;bra.uni _L182;_L185: shr.u64 _d295,_d31,7;
-min.u64 _d296,_d295,4000;cvt.u32.u64 _r347,_d296;nanosleep.u32 _r347;bra.uni _L182;_L161: fence.acq_rel.sys;_L162: and.b32 _r468,_r589,65535;prmt.b32 _r467,_r468,0,0x123U;
-st.relaxed.sys.global.u32 [_d28],_r467;setp.eq.b64 _p279,_d29,0;@_p279 bra _L159;@_p278 bra _L186;bra.uni _L187;_L186: fence.acq_rel.gpu;bra.uni _L188;_L187: fence.acq_rel.sys;_L188:
+and.b32 _r459,_r589,_r100;setp.ne.b32 _p274,_r459,0;cvt.u32.u64 _r460,_d330;selp.b32 _r461,-1,0,_p274;xor.b32 _r462,_r460,_r461;shr.u32 _r463,_r462,_r455;not.b32 _r102,_r463;setp.eq.b32 _p275,_r102,0;
+mov.b32 _r586,32;@_p275 bra _L179;add.s32 _r464,_r102,-1;not.b32 _r465,_r102;and.b32 _r466,_r465,_r464;popc.b32 _r586,_r466;_L179: setp.eq.b32 _p276,_r586,0;@_p276 bra _L156;add.s32 _r589,_r586,_r589;
+sub.s32 _r587,_r589,_r89;bra.uni _L162;_L155: mov.b32 _r584,0;bra.uni _L180;_L181: ld.relaxed.gpu.global.u64 _d297,[_d26];and.b64 _d298,_d297,1;setp.ne.b64 _p238,_d298,0;not.pred _p239,_p238;
+@_p239 bra _L154;_L180: .pragma "nounroll";mov.u64 _d30,%%globaltimer;sub.s64 _d31,_d30,_d371;ld.b64 _d292,[_d26+192];ld.b64 _d293,[_d292];shr.u64 _d294,_d293,3;setp.le.u64 _p235,_d31,_d294;
+@_p235 bra _L182;add.s32 _r584,_r584,1;setp.eq.b32 _p236,_r584,8;mov.b64 _d371,_d30;@_p236 bra _L183;_L182: setp.gt.u64 _p237,_d31,32000;@_p237 bra _L184;bra.uni _L181;_L184: shr.u64 _d295,_d31,7;
+min.u64 _d296,_d295,4000;cvt.u32.u64 _r347,_d296;nanosleep.u32 _r347;bra.uni _L181;_L160: fence.acq_rel.sys;_L161: and.b32 _r468,_r589,65535;prmt.b32 _r467,_r468,0,0x123U;
+st.relaxed.sys.global.u32 [_d28],_r467;setp.eq.b64 _p280,_d29,0;@_p280 bra _L158;@_p279 bra _L185;bra.uni _L186;_L185: fence.acq_rel.gpu;bra.uni _L187;_L186: fence.acq_rel.sys;_L187:
 shr.u32 _r469,_r467,8;prmt.b32 _r470,_r87,0,0x123U;shr.u32 _r471,_r470,8;cvt.u64.u32 _d336,_r471;shl.b64 _d337,_d336,32;cvt.u64.u32 _d338,_r469;or.b64 _d335,_d337,_d338;
-st.mmio.relaxed.sys.global.u64 [_d29],_d335;_L159: sub.s32 _r473,_r589,_r90;mul.wide.u32 _d341,_r473,8;not.b64 _d342,_d341;mov.u32 _r472,%%lanemask_lt; shr.u32 _r472,_r472,31;cvt.u64.u32 _d343,_r472;
-or.b64 _d340,_d343,_d342;atom.release.gpu.global.add.u64 _d339,[_d26],_d340;_L150: setp.eq.b32 _p280,_r596,26;selp.b32 _r597,0,_r596,_p280;_L149: bar.warp.sync _r115;setp.eq.b32 _p281,_r115,0;
-mov.b32 _r598,32;@_p281 bra _L189;add.s32 _r474,_r115,-1;not.b32 _r475,_r115;and.b32 _r476,_r475,_r474;popc.b32 _r598,_r476;_L189: shfl.sync.idx.b32 _r477,_r597,_r598,31,_r115;
-setp.gt.u32 _p282,_r477,25;selp.b32 _r478,24,_r477,_p282;setp.eq.b32 _p283,_r478,0;selp.b32 _r512,26,_r478,_p283;_L0: setp.eq.b32 _p284,_r512,26;selp.b32 _r479,0,_r512,_p284;mov.b32 _v0,_r479;
-bra _end;_L184: ld.relaxed.gpu.global.u64 _d372,[_d282];_L190: .pragma "nounroll";shr.u64 _d32,_d372,32;setp.ne.b64 _p239,_d32,0;@_p239 bra _L191;or.b64 _d299,_d372,25769803776;
-atom.release.gpu.global.cas.b64 _d33,[_d282],_d372,_d299;setp.eq.b64 _p243,_d33,_d372;mov.b32 _r596,6;mov.b64 _d372,_d33;@_p243 bra _L192;bra.uni _L190;_L191: cvt.u32.u64 _r348,_d32;
-setp.gt.u64 _p240,_d372,111669149695;selp.b32 _r91,24,_r348,_p240;mov.b32 _r596,7;setp.eq.b32 _p241,_r91,6;@_p241 bra _L192;setp.eq.b32 _p242,_r91,10;@_p242 bra _L192;mov.b32 _r596,_r91;_L192:
-mov.b64 _d301,4;atom.relaxed.gpu.global.or.b64 _d300,[_d26],_d301;bra.uni _L150;_end: mov.b32 %0,_v0;})ptx"
+st.mmio.relaxed.sys.global.u64 [_d29],_d335;_L158: sub.s32 _r473,_r589,_r90;mul.wide.u32 _d341,_r473,8;not.b64 _d342,_d341;mov.u32 _r472,%%lanemask_lt; shr.u32 _r472,_r472,31;cvt.u64.u32 _d343,_r472;
+or.b64 _d340,_d343,_d342;atom.release.gpu.global.add.u64 _d339,[_d26],_d340;_L149: setp.eq.b32 _p281,_r596,26;selp.b32 _r597,0,_r596,_p281;_L148: bar.warp.sync _r115;setp.eq.b32 _p282,_r115,0;
+mov.b32 _r598,32;@_p282 bra _L188;add.s32 _r474,_r115,-1;not.b32 _r475,_r115;and.b32 _r476,_r475,_r474;popc.b32 _r598,_r476;_L188: shfl.sync.idx.b32 _r477,_r597,_r598,31,_r115;
+setp.gt.u32 _p283,_r477,25;selp.b32 _r478,24,_r477,_p283;setp.eq.b32 _p284,_r478,0;selp.b32 _r512,26,_r478,_p284;_L0: setp.eq.b32 _p285,_r512,26;selp.b32 _r479,0,_r512,_p285;mov.b32 _v0,_r479;
+bra _end;_L183: ld.relaxed.gpu.global.u64 _d372,[_d282];_L189: .pragma "nounroll";shr.u64 _d32,_d372,32;setp.ne.b64 _p240,_d32,0;@_p240 bra _L190;or.b64 _d299,_d372,25769803776;
+atom.release.gpu.global.cas.b64 _d33,[_d282],_d372,_d299;setp.eq.b64 _p244,_d33,_d372;mov.b32 _r596,6;mov.b64 _d372,_d33;@_p244 bra _L191;bra.uni _L189;_L190: cvt.u32.u64 _r348,_d32;
+setp.gt.u64 _p241,_d372,111669149695;selp.b32 _r91,24,_r348,_p241;mov.b32 _r596,7;setp.eq.b32 _p242,_r91,6;@_p242 bra _L191;setp.eq.b32 _p243,_r91,10;@_p243 bra _L191;mov.b32 _r596,_r91;_L191:
+mov.b64 _d301,4;atom.relaxed.gpu.global.or.b64 _d300,[_d26],_d301;bra.uni _L149;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1704,7 +1703,7 @@ mov.b64 _d301,4;atom.relaxed.gpu.global.or.b64 _d300,[_d26],_d301;bra.uni _L150;
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_strided_block(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<292>;.reg .b32 _r<637>;.reg .b64 _d<377>;mov.b32 _r119,%12;mov.b64 _d281,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b64 _d3,%6;mov.u32 _r120,%14;setp.ne.b32 _p8,_r120,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<293>;.reg .b32 _r<637>;.reg .b64 _d<377>;mov.b32 _r119,%12;mov.b64 _d281,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b64 _d3,%6;mov.u32 _r120,%14;setp.ne.b32 _p8,_r120,0;
 mov.u32 _r121,%%ntid.x;mov.u32 _r122,%%ntid.y;mov.u32 _r123,%%tid.z;mov.u32 _r124,%%tid.y;mad.lo.s32 _r127,_r123,_r122,_r124;mov.u32 _r125,%%tid.x;mad.lo.s32 _r1,_r127,_r121,_r125;
 mul.lo.s32 _r128,_r122,_r121;mov.u32 _r126,%%ntid.z;mul.lo.s32 _r2,_r128,_r126;@_p8 bra _L0;bra.uni _L1;_L0: and.b32 _r130,_r1,-128;sub.s32 _r131,_r2,_r130;min.u32 _r4,_r131,128;and.b32 _r132,_r4,31;
 setp.eq.b32 _p9,_r132,0;and.b32 _r133,_r4,224;add.s32 _r134,_r133,32;selp.b32 _r543,_r4,_r134,_p9;shr.u32 _r135,_r1,7;sub.s32 _r544,15,_r135;and.b32 _r541,_r1,127;mov.u32 _r129,%13;
@@ -1719,10 +1718,10 @@ shr.u64 _d40,_d1,59;setp.ne.b64 _p15,_d40,5;setp.ne.b64 _p16,_d40,0;selp.b32 _r1
 setp.ne.b64 _p18,_d281,0;and.pred _p1,_p17,_p18;shr.u64 _d42,_d3,59;setp.ne.b64 _p19,_d42,5;setp.ne.b64 _p20,_d42,0;selp.b32 _r150,11,1,_p20;selp.b32 _r151,_r150,1,_p19;
 and.b64 _d43,_d3,-72057594037927936;setp.eq.b64 _p21,_d43,3242591731706757120;setp.ne.b64 _p22,_d2,0;and.pred _p2,_p21,_p22;selp.b32 _r152,26,_r151,_p2;selp.b32 _r5,_r152,_r149,_p1;
 setp.gt.u32 _p23,_r119,1;selp.b32 _r153,1,26,_p23;and.pred _p3,_p1,_p2;selp.b32 _r552,_r153,_r5,_p3;setp.ne.b32 _p24,_r552,26;@_p24 bra _L5;mov.b32 _r12,%10;mov.b64 _d364,%9;mov.b64 _d39,%8;
-mov.b64 _d37,%4;setp.eq.b32 _p25,_r12,0;setp.eq.b64 _p26,_d364,0;or.pred _p4,_p26,_p25;mov.pred _p287,0;mov.b64 _d359,0;mov.b64 _d360,_d359;mov.b32 _r552,0;@_p4 bra _L6;setp.ne.b32 _p27,_r12,1;
-setp.lt.u64 _p28,_d37,_d364;and.pred _p29,_p28,_p27;mov.pred _p287,-1;mov.b32 _r552,1;mov.b64 _d359,0;mov.b64 _d360,0;@_p29 bra _L6;add.s32 _r154,_r12,-1;cvt.u64.u32 _d44,_r154;
+mov.b64 _d37,%4;setp.eq.b32 _p25,_r12,0;setp.eq.b64 _p26,_d364,0;or.pred _p4,_p26,_p25;mov.pred _p288,0;mov.b64 _d359,0;mov.b64 _d360,_d359;mov.b32 _r552,0;@_p4 bra _L6;setp.ne.b32 _p27,_r12,1;
+setp.lt.u64 _p28,_d37,_d364;and.pred _p29,_p28,_p27;mov.pred _p288,-1;mov.b32 _r552,1;mov.b64 _d359,0;mov.b64 _d360,0;@_p29 bra _L6;add.s32 _r154,_r12,-1;cvt.u64.u32 _d44,_r154;
 mul.hi.u64 _d45,_d37,_d44;setp.ne.b64 _p30,_d45,0;mul.lo.s64 _d46,_d37,_d44;add.s64 _d360,_d46,_d364;setp.lt.u64 _p31,_d360,_d46;or.pred _p32,_p30,_p31;mul.hi.u64 _d47,_d39,_d44;
-setp.ne.b64 _p33,_d47,0;mul.lo.s64 _d48,_d39,_d44;add.s64 _d359,_d48,_d364;setp.lt.u64 _p34,_d359,_d48;or.pred _p35,_p33,_p34;or.pred _p287,_p35,_p32;mov.b32 _r552,3;_L6: @_p287 bra _L5;
+setp.ne.b64 _p33,_d47,0;mul.lo.s64 _d48,_d39,_d44;add.s64 _d359,_d48,_d364;setp.lt.u64 _p34,_d359,_d48;or.pred _p35,_p33,_p34;or.pred _p288,_p35,_p32;mov.b32 _r552,3;_L6: @_p288 bra _L5;
 mov.b32 _r118,%11;mov.b64 _d38,%7;mov.b64 _d36,%3;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d281];add.s64 _d284,_d281,16;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d284];add.s64 _d287,_d281,32;
 ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d287];ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d2];add.s64 _d59,_d2,16;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];xor.b64 _d60,_d3,_d1;
 and.b64 _d4,_d60,281470681743360;setp.eq.b64 _p36,_d4,0;shr.u64 _d61,_d52,40;cvt.u32.u64 _r157,_d61;cvt.u32.u64 _r7,_d1;setp.eq.b32 _p37,_r157,_r7;shr.u64 _d62,_d52,39;cvt.u32.u64 _r158,_d62;
@@ -1758,16 +1757,16 @@ cvt.u64.u32 _d99,_r206;add.s64 _d100,_d6,_d99;mad.lo.s64 _d97,_d37,_d98,_d100;st
 cvt.u64.u32 _d103,_r207;add.s64 _d104,_d6,_d103;mad.lo.s64 _d101,_d37,_d102,_d104;st.global.v4.u32 [_d101],{_r22,_r21,_r20,_r551};_L25: @_p85 bra _L26;cvt.u64.u32 _d106,_r23;shl.b32 _r208,_r24,4;
 cvt.u64.u32 _d107,_r208;add.s64 _d108,_d6,_d107;mad.lo.s64 _d105,_d37,_d106,_d108;st.global.v4.u32 [_d105],{_r28,_r27,_r26,_r25};_L26: @_p87 bra _L17;cvt.u64.u32 _d110,_r29;shl.b32 _r209,_r30,4;
 cvt.u64.u32 _d111,_r209;add.s64 _d112,_d6,_d111;mad.lo.s64 _d109,_d37,_d110,_d112;st.global.v4.u32 [_d109],{_r34,_r33,_r32,_r31};bra.uni _L17;_L14: add.s64 _d113,_d364,-1;setp.gt.u64 _p90,_d113,63;
-@_p90 bra _L27;and.b64 _d211,_d7,7;setp.ne.b64 _p195,_d211,0;setp.ge.u32 _p286,_r541,_r12;shl.b32 _r532,_r4,1;mul.lo.s32 _r533,_r4,3;cvt.u32.u64 _r534,_d364;shl.b32 _r535,_r4,2;@_p195 bra _L28;
-bra.uni _L29;_L28: and.b64 _d212,_d7,3;mov.b32 _r552,26;setp.eq.b64 _p196,_d212,0;@_p196 bra _L30;@_p286 bra _L15;mov.b32 _r358,0;mov.b32 _r618,_r541;mov.b32 _r619,_r358;bra.uni _L31;_L32:
-add.s32 _r359,_r619,1;setp.eq.b32 _p201,_r359,_r534;not.b32 _r360,_r535;min.u32 _r361,_r618,_r360;add.s32 _r362,_r361,_r535;selp.b32 _r619,0,_r359,_p201;selp.b32 _r618,_r362,_r618,_p201;
-setp.lt.u32 _p202,_r618,_r12;@_p202 bra _L31;bra.uni _L15;_L31: .pragma "nounroll";setp.eq.b32 _p197,_r12,_r618;cvt.u64.u32 _d352,_r618;cvt.u64.u32 _d353,_r619;mov.b32 _r620,_r358;@_p197 bra _L33;
-add.s64 _d214,_d363,_d353;mad.lo.s64 _d213,_d39,_d352,_d214;ld.global.u8 _r620,[_d213];_L33: sub.s32 _r84,_r12,_r618;setp.ge.u32 _p198,_r4,_r84;mov.b32 _r86,0;add.s32 _r528,_r4,_r618;
-mov.b32 _r85,_r86;@_p198 bra _L34;cvt.u64.u32 _d216,_r528;add.s64 _d217,_d363,_d353;mad.lo.s64 _d215,_d39,_d216,_d217;ld.global.u8 _r85,[_d215];_L34: setp.ge.u32 _p199,_r532,_r84;
-add.s32 _r527,_r532,_r618;@_p199 bra _L35;cvt.u64.u32 _d219,_r527;add.s64 _d220,_d363,_d353;mad.lo.s64 _d218,_d39,_d219,_d220;ld.global.u8 _r86,[_d218];_L35: setp.ge.u32 _p200,_r533,_r84;
-mov.b32 _r87,0;add.s32 _r526,_r533,_r618;@_p200 bra _L36;cvt.u64.u32 _d222,_r526;add.s64 _d223,_d363,_d353;mad.lo.s64 _d221,_d39,_d222,_d223;ld.global.u8 _r87,[_d221];_L36: @_p197 bra _L37;
-add.s64 _d225,_d6,_d353;mad.lo.s64 _d224,_d37,_d352,_d225;st.global.u8 [_d224],_r620;_L37: @_p198 bra _L38;cvt.u64.u32 _d227,_r528;add.s64 _d228,_d6,_d353;mad.lo.s64 _d226,_d37,_d227,_d228;
-st.global.u8 [_d226],_r85;_L38: @_p199 bra _L39;cvt.u64.u32 _d230,_r527;add.s64 _d231,_d6,_d353;mad.lo.s64 _d229,_d37,_d230,_d231;st.global.u8 [_d229],_r86;_L39: @_p200 bra _L32;
+@_p90 bra _L27;and.b64 _d211,_d7,7;setp.ne.b64 _p196,_d211,0;setp.ge.u32 _p287,_r541,_r12;shl.b32 _r532,_r4,1;mul.lo.s32 _r533,_r4,3;cvt.u32.u64 _r534,_d364;shl.b32 _r535,_r4,2;@_p196 bra _L28;
+bra.uni _L29;_L28: and.b64 _d212,_d7,3;mov.b32 _r552,26;setp.eq.b64 _p197,_d212,0;@_p197 bra _L30;@_p287 bra _L15;mov.b32 _r358,0;mov.b32 _r618,_r541;mov.b32 _r619,_r358;bra.uni _L31;_L32:
+add.s32 _r359,_r619,1;setp.eq.b32 _p202,_r359,_r534;not.b32 _r360,_r535;min.u32 _r361,_r618,_r360;add.s32 _r362,_r361,_r535;selp.b32 _r619,0,_r359,_p202;selp.b32 _r618,_r362,_r618,_p202;
+setp.lt.u32 _p203,_r618,_r12;@_p203 bra _L31;bra.uni _L15;_L31: .pragma "nounroll";setp.eq.b32 _p198,_r12,_r618;cvt.u64.u32 _d352,_r618;cvt.u64.u32 _d353,_r619;mov.b32 _r620,_r358;@_p198 bra _L33;
+add.s64 _d214,_d363,_d353;mad.lo.s64 _d213,_d39,_d352,_d214;ld.global.u8 _r620,[_d213];_L33: sub.s32 _r84,_r12,_r618;setp.ge.u32 _p199,_r4,_r84;mov.b32 _r86,0;add.s32 _r528,_r4,_r618;
+mov.b32 _r85,_r86;@_p199 bra _L34;cvt.u64.u32 _d216,_r528;add.s64 _d217,_d363,_d353;mad.lo.s64 _d215,_d39,_d216,_d217;ld.global.u8 _r85,[_d215];_L34: setp.ge.u32 _p200,_r532,_r84;
+add.s32 _r527,_r532,_r618;@_p200 bra _L35;cvt.u64.u32 _d219,_r527;add.s64 _d220,_d363,_d353;mad.lo.s64 _d218,_d39,_d219,_d220;ld.global.u8 _r86,[_d218];_L35: setp.ge.u32 _p201,_r533,_r84;
+mov.b32 _r87,0;add.s32 _r526,_r533,_r618;@_p201 bra _L36;cvt.u64.u32 _d222,_r526;add.s64 _d223,_d363,_d353;mad.lo.s64 _d221,_d39,_d222,_d223;ld.global.u8 _r87,[_d221];_L36: @_p198 bra _L37;
+add.s64 _d225,_d6,_d353;mad.lo.s64 _d224,_d37,_d352,_d225;st.global.u8 [_d224],_r620;_L37: @_p199 bra _L38;cvt.u64.u32 _d227,_r528;add.s64 _d228,_d6,_d353;mad.lo.s64 _d226,_d37,_d227,_d228;
+st.global.u8 [_d226],_r85;_L38: @_p200 bra _L39;cvt.u64.u32 _d230,_r527;add.s64 _d231,_d6,_d353;mad.lo.s64 _d229,_d37,_d230,_d231;st.global.u8 [_d229],_r86;_L39: @_p201 bra _L32;
 cvt.u64.u32 _d233,_r526;add.s64 _d234,_d6,_d353;mad.lo.s64 _d232,_d37,_d233,_d234;st.global.u8 [_d232],_r87;bra.uni _L32;_L27: setp.lt.u64 _p91,_d364,65;@_p91 bra _L40;bra.uni _L41;_L40:
 mov.u32 _r218,%%lanemask_lt;add.s32 _r554,_r218,1;bra.uni _L42;_L11: mov.b32 _r545,_r12;mov.b32 _r546,_r12;@_p5 bra _L43;bra.uni _L44;_L43: setp.eq.b64 _p69,_d39,0;or.pred _p70,_p69,_p56;
 mov.b32 _r552,1;@_p70 bra _L5;or.b64 _d72,_d5,_d39;and.b64 _d73,_d72,-4294967296;setp.ne.b64 _p71,_d73,0;@_p71 bra _L45;bra.uni _L46;_L45: rem.u64 _d362,_d5,_d39;bra.uni _L47;_L48:
@@ -1775,11 +1774,11 @@ sub.s64 _d361,_d361,_d39;add.s32 _r546,_r546,-1;_L49: setp.eq.b32 _p66,_r545,0;s
 setp.lt.u64 _p64,_d71,_d364;mov.b32 _r552,1;@_p64 bra _L5;setp.lt.s64 _p65,_d361,0;@_p65 bra _L50;bra.uni _L48;_L50: add.s64 _d361,_d361,_d37;add.s32 _r545,_r545,-1;bra.uni _L49;_L41: mov.b32 _r216,1;
 mov.b32 _r217,-1;{ .reg .pred vote; setp.ne.u32 vote,_r216,0; vote.sync.ballot.b32 _r554,vote,_r217; }_L42: mov.u32 _r219,%%lanemask_lt;and.b32 _r35,_r219,_r554;popc.b32 _r36,_r35;
 sub.s32 _r556,_r541,_r36;popc.b32 _r520,_r554;add.s32 _r525,_r12,-1;@_p91 bra _L51;bra.uni _L52;_L51: clz.b32 _r230,_r525;sub.s32 _r231,32,_r230;or.b32 _r232,_r4,1;clz.b32 _r233,_r232;
-xor.b32 _r234,_r233,31;max.u32 _r235,_r234,_r231;sub.s32 _r555,_r235,_r231;setp.eq.b32 _p288,_r554,0;bra.uni _L53;_L52: add.s32 _r220,_r556,31;shr.u32 _r556,_r220,5;add.s32 _r221,_r4,31;
+xor.b32 _r234,_r233,31;max.u32 _r235,_r234,_r231;sub.s32 _r555,_r235,_r231;setp.eq.b32 _p289,_r554,0;bra.uni _L53;_L52: add.s32 _r220,_r556,31;shr.u32 _r556,_r220,5;add.s32 _r221,_r4,31;
 shr.u32 _r4,_r221,5;clz.b32 _r222,_r525;sub.s32 _r223,32,_r222;or.b32 _r224,_r4,1;clz.b32 _r225,_r224;xor.b32 _r226,_r225,31;max.u32 _r227,_r226,_r223;sub.s32 _r555,_r227,_r223;
-add.s32 _r228,_r220,_r520;shr.u32 _r229,_r228,5;setp.eq.b32 _p288,_r556,_r229;_L53: shl.b32 _r237,_r12,_r555;selp.b32 _r37,0,_r237,_p288;setp.ge.u32 _p92,_r556,_r37;mov.b32 _r236,26;
-mov.b32 _r552,_r236;@_p92 bra _L15;selp.b32 _r11,5,26,_p44;shl.b32 _r38,_r36,2;shl.b32 _r39,_r36,3;mul.wide.u32 _d8,_r36,16;bra.uni _L54;_L55: selp.b32 _r552,0,_r5,_p3;_L56: setp.eq.b32 _p193,_r552,26;
-@_p193 bra _L57;bra.uni _L15;_L57: not.b32 _r356,_r4;min.u32 _r357,_r556,_r356;add.s32 _r556,_r357,_r4;setp.lt.u32 _p194,_r556,_r37;mov.b32 _r552,_r236;@_p194 bra _L54;bra.uni _L15;_L54:
+add.s32 _r228,_r220,_r520;shr.u32 _r229,_r228,5;setp.eq.b32 _p289,_r556,_r229;_L53: shl.b32 _r237,_r12,_r555;selp.b32 _r37,0,_r237,_p289;setp.ge.u32 _p92,_r556,_r37;mov.b32 _r236,26;
+mov.b32 _r552,_r236;@_p92 bra _L15;selp.b32 _r11,5,26,_p44;shl.b32 _r38,_r36,2;shl.b32 _r39,_r36,3;mul.wide.u32 _d8,_r36,16;bra.uni _L54;_L55: selp.b32 _r552,0,_r5,_p3;_L56: setp.eq.b32 _p194,_r552,26;
+@_p194 bra _L57;bra.uni _L15;_L57: not.b32 _r356,_r4;min.u32 _r357,_r556,_r356;add.s32 _r556,_r357,_r4;setp.lt.u32 _p195,_r556,_r37;mov.b32 _r552,_r236;@_p195 bra _L54;bra.uni _L15;_L54:
 .pragma "nounroll";shr.u64 _d114,_d364,_r555;or.b64 _d115,_d114,4095;add.s64 _d116,_d115,1;mov.b32 _r238,-1;shl.b32 _r239,_r238,_r555;not.b32 _r240,_r239;and.b32 _r241,_r556,_r240;
 cvt.u64.u32 _d117,_r241;mad.lo.s64 _d118,_d117,_d115,_d117;min.u64 _d9,_d364,_d118;sub.s64 _d119,_d364,_d9;min.u64 _d10,_d119,_d116;setp.ne.b64 _p93,_d10,0;@_p93 bra _L58;bra.uni _L57;_L58:
 @_p91 bra _L59;bar.warp.sync _r554;_L59: not.pred _p94,_p3;@_p94 bra _L55;shr.u32 _r242,_r556,_r555;cvt.u64.u32 _d120,_r242;mad.lo.s64 _d121,_d39,_d120,_d38;mad.lo.s64 _d122,_d37,_d120,_d36;
@@ -1787,20 +1786,20 @@ add.s64 _d11,_d122,_d9;add.s64 _d12,_d121,_d9;setp.ne.b64 _p95,_d4,0;ld.relaxed.
 ld.relaxed.gpu.global.v2.u64 {_d127,_d128},[_d287];ld.relaxed.gpu.global.v2.u64 {_d129,_d130},[_d2];ld.relaxed.gpu.global.v2.u64 {_d131,_d132},[_d59];setp.eq.b64 _p96,_d127,0;shr.u64 _d135,_d126,39;
 cvt.u32.u64 _r244,_d135;setp.eq.b32 _p98,_r244,_r8;setp.ge.u64 _p99,_d124,_d11;sub.s64 _d136,_d124,_d11;setp.le.u64 _p100,_d10,_d136;and.pred _p101,_p99,_p100;and.pred _p6,_p101,_p98;
 shr.u64 _d137,_d132,40;cvt.u32.u64 _r246,_d137;setp.eq.b32 _p102,_r246,_r9;setp.ge.u64 _p103,_d130,_d12;sub.s64 _d138,_d130,_d12;setp.le.u64 _p104,_d10,_d138;and.pred _p105,_p103,_p104;
-setp.le.u32 _p106,_r118,_r10;and.pred _p107,_p106,_p105;and.pred _p108,_p107,_p102;and.pred _p109,_p6,_p108;not.pred _p110,_p109;or.pred _p111,_p95,_p110;or.pred _p289,_p96,_p111;@_p91 bra _L60;
-selp.b32 _r249,1,0,_p289;{ .reg .pred vote; setp.ne.u32 vote,_r249,0; vote.sync.ballot.b32 _r248,vote,_r554; }setp.ne.b32 _p289,_r248,0;_L60: @_p289 bra _L61;bra.uni _L62;_L61: shr.u64 _d134,_d126,40;
-cvt.u32.u64 _r243,_d134;setp.eq.b32 _p97,_r243,_r7;selp.b32 _r245,3,1,_p98;selp.b32 _r41,_r245,2,_p97;selp.b32 _r247,26,3,_p105;selp.b32 _r42,_r247,2,_p102;setp.ne.b64 _p185,_d127,0;
-selp.b32 _r345,_r42,_r41,_p6;selp.b32 _r346,_r345,1,_p36;setp.eq.b32 _p186,_r346,26;selp.b32 _r43,_r11,_r346,_p186;setp.eq.b32 _p187,_r43,26;selp.b32 _r347,26,25,_p185;selp.b32 _r558,_r347,_r43,_p187;
-@_p91 bra _L63;setp.ne.b32 _p188,_r558,26;selp.b32 _r349,1,0,_p188;{ .reg .pred vote; setp.ne.u32 vote,_r349,0; vote.sync.ballot.b32 _r348,vote,_r554; }setp.eq.b32 _p189,_r348,0;@_p189 bra _L63;
-selp.b32 _r350,2,25,_p185;selp.b32 _r355,_r350,_r43,_p187;setp.eq.b32 _p190,_r554,0;mov.b32 _r557,32;@_p190 bra _L64;add.s32 _r351,_r554,-1;not.b32 _r352,_r554;and.b32 _r353,_r352,_r351;
-popc.b32 _r557,_r353;_L64: shfl.sync.idx.b32 _r354,_r355,_r557,31,_r554;setp.gt.u32 _p191,_r354,25;selp.b32 _r558,24,_r354,_p191;_L63: setp.eq.b32 _p192,_r558,26;selp.b32 _r552,0,_r558,_p192;
-bra.uni _L56;_L62: { .reg .b32 tmp; mov.b64 {tmp,_r40},_d126; }add.s64 _d14,_d129,_d12;and.b32 _r250,_r40,16;setp.eq.b32 _p112,_r250,0;mov.b32 _r552,26;mov.pred _p290,-1;@_p112 bra _L65;
-add.s64 _d139,_d128,_d11;sub.s64 _d140,_d139,_d14;setp.eq.b64 _p113,_d139,_d14;abs.s64 _d141,_d140;setp.ge.u64 _p114,_d141,_d10;or.pred _p290,_p113,_p114;selp.b32 _r552,26,1,_p290;_L65:
-not.pred _p115,_p290;@_p115 bra _L56;add.s64 _d133,_d127,_d11;selp.b64 _d13,0,_d133,_p96;setp.eq.b32 _p116,_r520,1;setp.eq.b64 _p117,_d10,8;and.pred _p118,_p116,_p117;or.b64 _d143,_d13,_d14;
+setp.le.u32 _p106,_r118,_r10;and.pred _p107,_p106,_p105;and.pred _p108,_p107,_p102;and.pred _p109,_p6,_p108;not.pred _p110,_p109;or.pred _p111,_p95,_p110;or.pred _p290,_p96,_p111;@_p91 bra _L60;
+selp.b32 _r249,1,0,_p290;{ .reg .pred vote; setp.ne.u32 vote,_r249,0; vote.sync.ballot.b32 _r248,vote,_r554; }setp.ne.b32 _p290,_r248,0;_L60: @_p290 bra _L61;bra.uni _L62;_L61: shr.u64 _d134,_d126,40;
+cvt.u32.u64 _r243,_d134;setp.eq.b32 _p97,_r243,_r7;selp.b32 _r245,3,1,_p98;selp.b32 _r41,_r245,2,_p97;selp.b32 _r247,26,3,_p105;selp.b32 _r42,_r247,2,_p102;setp.ne.b64 _p186,_d127,0;
+selp.b32 _r345,_r42,_r41,_p6;selp.b32 _r346,_r345,1,_p36;setp.eq.b32 _p187,_r346,26;selp.b32 _r43,_r11,_r346,_p187;setp.eq.b32 _p188,_r43,26;selp.b32 _r347,26,25,_p186;selp.b32 _r558,_r347,_r43,_p188;
+@_p91 bra _L63;setp.ne.b32 _p189,_r558,26;selp.b32 _r349,1,0,_p189;{ .reg .pred vote; setp.ne.u32 vote,_r349,0; vote.sync.ballot.b32 _r348,vote,_r554; }setp.eq.b32 _p190,_r348,0;@_p190 bra _L63;
+selp.b32 _r350,2,25,_p186;selp.b32 _r355,_r350,_r43,_p188;setp.eq.b32 _p191,_r554,0;mov.b32 _r557,32;@_p191 bra _L64;add.s32 _r351,_r554,-1;not.b32 _r352,_r554;and.b32 _r353,_r352,_r351;
+popc.b32 _r557,_r353;_L64: shfl.sync.idx.b32 _r354,_r355,_r557,31,_r554;setp.gt.u32 _p192,_r354,25;selp.b32 _r558,24,_r354,_p192;_L63: setp.eq.b32 _p193,_r558,26;selp.b32 _r552,0,_r558,_p193;
+bra.uni _L56;_L62: { .reg .b32 tmp; mov.b64 {tmp,_r40},_d126; }add.s64 _d14,_d129,_d12;and.b32 _r250,_r40,16;setp.eq.b32 _p112,_r250,0;mov.b32 _r552,26;mov.pred _p291,-1;@_p112 bra _L65;
+add.s64 _d139,_d128,_d11;sub.s64 _d140,_d139,_d14;setp.eq.b64 _p113,_d139,_d14;abs.s64 _d141,_d140;setp.ge.u64 _p114,_d141,_d10;or.pred _p291,_p113,_p114;selp.b32 _r552,26,1,_p291;_L65:
+not.pred _p115,_p291;@_p115 bra _L56;add.s64 _d133,_d127,_d11;selp.b64 _d13,0,_d133,_p96;setp.eq.b32 _p116,_r520,1;setp.eq.b64 _p117,_d10,8;and.pred _p118,_p116,_p117;or.b64 _d143,_d13,_d14;
 and.b64 _d144,_d143,7;setp.eq.b64 _p119,_d144,0;and.pred _p7,_p118,_p119;mov.b64 _d365,0;@_p7 bra _L66;bra.uni _L67;_L66: ld.global.u64 _d365,[_d14];_L67: mul.wide.u32 _d142,_r118,640;
-add.s64 _d15,_d125,_d142;setp.ne.b32 _p120,_r35,0;mov.pred _p291,0;@_p120 bra _L68;add.s64 _d146,_d15,384;ld.relaxed.gpu.global.u64 _d145,[_d146];{ .reg .b32 tmp; mov.b64 {tmp,_r251},_d145; }
-setp.gt.u64 _p121,_d145,111669149695;selp.b32 _r252,24,_r251,_p121;setp.eq.b32 _p291,_r252,0;ld.relaxed.gpu.global.u64 _d147,[_d15];_L68: @_p91 bra _L69;selp.b32 _r254,1,0,_p291;
-{ .reg .pred vote; setp.ne.u32 vote,_r254,0; vote.sync.ballot.b32 _r253,vote,_r554; }setp.ne.b32 _p291,_r253,0;_L69: @_p291 bra _L70;mov.b32 _r564,0;@_p120 bra _L71;add.s64 _d149,_d15,384;
+add.s64 _d15,_d125,_d142;setp.ne.b32 _p120,_r35,0;mov.pred _p292,0;@_p120 bra _L68;add.s64 _d146,_d15,384;ld.relaxed.gpu.global.u64 _d145,[_d146];{ .reg .b32 tmp; mov.b64 {tmp,_r251},_d145; }
+setp.gt.u64 _p121,_d145,111669149695;selp.b32 _r252,24,_r251,_p121;setp.eq.b32 _p292,_r252,0;ld.relaxed.gpu.global.u64 _d147,[_d15];_L68: @_p91 bra _L69;selp.b32 _r254,1,0,_p292;
+{ .reg .pred vote; setp.ne.u32 vote,_r254,0; vote.sync.ballot.b32 _r253,vote,_r554; }setp.ne.b32 _p292,_r253,0;_L69: @_p292 bra _L70;mov.b32 _r564,0;@_p120 bra _L71;add.s64 _d149,_d15,384;
 ld.relaxed.gpu.global.u64 _d148,[_d149];{ .reg .b32 tmp; mov.b64 {tmp,_r255},_d148; }setp.gt.u64 _p122,_d148,111669149695;selp.b32 _r46,24,_r255,_p122;mov.b32 _r562,7;setp.eq.b32 _p123,_r46,10;
 @_p123 bra _L72;setp.eq.b32 _p124,_r46,6;@_p124 bra _L72;setp.ne.b32 _p125,_r46,0;@_p125 bra _L73;mov.b32 _r562,26;bra.uni _L72;_L73: mov.b32 _r562,_r46;_L72: setp.eq.b32 _p126,_r562,26;
 selp.b32 _r564,0,_r562,_p126;_L71: @_p91 bra _L74;bar.warp.sync _r554;setp.eq.b32 _p127,_r554,0;mov.b32 _r563,32;@_p127 bra _L75;add.s32 _r256,_r554,-1;not.b32 _r257,_r554;and.b32 _r258,_r257,_r256;
@@ -1860,51 +1859,51 @@ bra.uni _L120;_L119: add.s64 _d200,_d199,512;ld.global.v4.u32 {_r569,_r570,_r571
 mov.b32 _r580,_r577;@_p172 bra _L122;add.s64 _d202,_d199,1536;ld.global.v4.u32 {_r577,_r578,_r579,_r580},[_d202];_L122: add.s64 _d19,_d8,_d367;st.global.v4.u32 [_d19],{_r335,_r336,_r337,_r338};
 @_p170 bra _L123;bra.uni _L124;_L123: add.s64 _d203,_d19,512;st.global.v4.u32 [_d203],{_r569,_r570,_r571,_r572};_L124: @_p171 bra _L125;add.s64 _d204,_d19,1024;
 st.global.v4.u32 [_d204],{_r573,_r574,_r575,_r576};_L125: @_p172 bra _L118;add.s64 _d205,_d19,1536;st.global.v4.u32 [_d205],{_r577,_r578,_r579,_r580};bra.uni _L118;_L107: sub.s64 _d10,_d10,_d17;
-setp.eq.b64 _p174,_d10,0;@_p174 bra _L80;bra.uni _L97;_L80: @_p91 bra _L126;bar.warp.sync _r554;_L126: selp.b64 _d372,256,0,_p291;_L77: { .reg .b32 tmp; mov.b64 {tmp,_r339},_d372; }
-and.b64 _d206,_d372,1;setp.ne.b64 _p175,_d206,0;and.b64 _d207,_d372,257;setp.eq.b64 _p176,_d207,0;selp.b32 _r552,_r339,26,_p175;@_p176 bra _L127;bra.uni _L56;_L127: mov.b32 _r561,0;@_p120 bra _L128;
-ld.relaxed.gpu.global.u64 _d208,[_d15];add.s64 _d210,_d15,384;ld.relaxed.gpu.global.u64 _d209,[_d210];{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d209; }setp.gt.u64 _p177,_d209,111669149695;
-selp.b32 _r44,24,_r340,_p177;setp.eq.b32 _p178,_r44,0;@_p178 bra _L129;mov.b32 _r559,7;setp.eq.b32 _p179,_r44,10;@_p179 bra _L130;setp.ne.b32 _p180,_r44,6;@_p180 bra _L131;bra.uni _L130;_L131:
-mov.b32 _r559,_r44;bra.uni _L130;_L129: mov.b32 _r559,26;_L130: setp.eq.b32 _p181,_r559,26;selp.b32 _r561,0,_r559,_p181;_L128: @_p91 bra _L132;bar.warp.sync _r554;setp.eq.b32 _p182,_r554,0;
-mov.b32 _r560,32;@_p182 bra _L133;add.s32 _r341,_r554,-1;not.b32 _r342,_r554;and.b32 _r343,_r342,_r341;popc.b32 _r560,_r343;_L133: shfl.sync.idx.b32 _r45,_r561,_r560,31,_r554;mov.b32 _r561,_r45;_L132:
-setp.gt.u32 _p183,_r561,25;selp.b32 _r344,24,_r561,_p183;setp.eq.b32 _p184,_r344,0;selp.b32 _r552,26,_r344,_p184;bra.uni _L56;_L29: mov.b32 _r552,26;@_p286 bra _L15;mov.b32 _r617,0;
-mov.b32 _r616,_r541;bra.uni _L134;_L135: add.s32 _r368,_r617,8;setp.eq.b32 _p213,_r368,_r534;not.b32 _r369,_r535;min.u32 _r370,_r616,_r369;add.s32 _r371,_r370,_r535;selp.b32 _r617,0,_r368,_p213;
-selp.b32 _r616,_r371,_r616,_p213;setp.lt.u32 _p214,_r616,_r12;@_p214 bra _L134;bra.uni _L15;_L134: .pragma "nounroll";setp.eq.b32 _p209,_r12,_r616;mov.b64 _d374,0;cvt.u64.u32 _d356,_r616;
-cvt.u64.u32 _d357,_r617;mov.b64 _d373,_d374;@_p209 bra _L136;add.s64 _d258,_d363,_d357;mad.lo.s64 _d257,_d39,_d356,_d258;ld.global.u64 _d373,[_d257];_L136: sub.s32 _r83,_r12,_r616;
-setp.ge.u32 _p210,_r4,_r83;add.s32 _r538,_r4,_r616;@_p210 bra _L137;cvt.u64.u32 _d260,_r538;add.s64 _d261,_d363,_d357;mad.lo.s64 _d259,_d39,_d260,_d261;ld.global.u64 _d374,[_d259];_L137:
-setp.ge.u32 _p211,_r532,_r83;mov.b64 _d27,0;add.s32 _r537,_r532,_r616;mov.b64 _d26,_d27;@_p211 bra _L138;cvt.u64.u32 _d263,_r537;add.s64 _d264,_d363,_d357;mad.lo.s64 _d262,_d39,_d263,_d264;
-ld.global.u64 _d26,[_d262];_L138: setp.ge.u32 _p212,_r533,_r83;add.s32 _r536,_r533,_r616;@_p212 bra _L139;cvt.u64.u32 _d266,_r536;add.s64 _d267,_d363,_d357;mad.lo.s64 _d265,_d39,_d266,_d267;
-ld.global.u64 _d27,[_d265];_L139: @_p209 bra _L140;add.s64 _d269,_d6,_d357;mad.lo.s64 _d268,_d37,_d356,_d269;st.global.u64 [_d268],_d373;_L140: @_p210 bra _L141;cvt.u64.u32 _d271,_r538;
-add.s64 _d272,_d6,_d357;mad.lo.s64 _d270,_d37,_d271,_d272;st.global.u64 [_d270],_d374;_L141: @_p211 bra _L142;cvt.u64.u32 _d274,_r537;add.s64 _d275,_d6,_d357;mad.lo.s64 _d273,_d37,_d274,_d275;
-st.global.u64 [_d273],_d26;_L142: @_p212 bra _L135;cvt.u64.u32 _d277,_r536;add.s64 _d278,_d6,_d357;mad.lo.s64 _d276,_d37,_d277,_d278;st.global.u64 [_d276],_d27;bra.uni _L135;_L30: @_p286 bra _L15;
-mov.b32 _r363,0;mov.b32 _r621,_r541;mov.b32 _r622,_r363;bra.uni _L143;_L144: add.s32 _r364,_r622,4;setp.eq.b32 _p207,_r364,_r534;not.b32 _r365,_r535;min.u32 _r366,_r621,_r365;
-add.s32 _r367,_r366,_r535;selp.b32 _r622,0,_r364,_p207;selp.b32 _r621,_r367,_r621,_p207;setp.lt.u32 _p208,_r621,_r12;@_p208 bra _L143;bra.uni _L15;_L143: .pragma "nounroll";
-setp.eq.b32 _p203,_r12,_r621;cvt.u64.u32 _d354,_r621;cvt.u64.u32 _d355,_r622;mov.b32 _r623,_r363;@_p203 bra _L145;add.s64 _d236,_d363,_d355;mad.lo.s64 _d235,_d39,_d354,_d236;
-ld.global.u32 _r623,[_d235];_L145: sub.s32 _r88,_r12,_r621;setp.ge.u32 _p204,_r4,_r88;mov.b32 _r90,0;add.s32 _r531,_r4,_r621;mov.b32 _r89,_r90;@_p204 bra _L146;cvt.u64.u32 _d238,_r531;
-add.s64 _d239,_d363,_d355;mad.lo.s64 _d237,_d39,_d238,_d239;ld.global.u32 _r89,[_d237];_L146: setp.ge.u32 _p205,_r532,_r88;add.s32 _r530,_r532,_r621;@_p205 bra _L147;cvt.u64.u32 _d241,_r530;
-add.s64 _d242,_d363,_d355;mad.lo.s64 _d240,_d39,_d241,_d242;ld.global.u32 _r90,[_d240];_L147: setp.ge.u32 _p206,_r533,_r88;mov.b32 _r91,0;add.s32 _r529,_r533,_r621;@_p206 bra _L148;
-cvt.u64.u32 _d244,_r529;add.s64 _d245,_d363,_d355;mad.lo.s64 _d243,_d39,_d244,_d245;ld.global.u32 _r91,[_d243];_L148: @_p203 bra _L149;add.s64 _d247,_d6,_d355;mad.lo.s64 _d246,_d37,_d354,_d247;
-st.global.u32 [_d246],_r623;_L149: @_p204 bra _L150;cvt.u64.u32 _d249,_r531;add.s64 _d250,_d6,_d355;mad.lo.s64 _d248,_d37,_d249,_d250;st.global.u32 [_d248],_r89;_L150: @_p205 bra _L151;
-cvt.u64.u32 _d252,_r530;add.s64 _d253,_d6,_d355;mad.lo.s64 _d251,_d37,_d252,_d253;st.global.u32 [_d251],_r90;_L151: @_p206 bra _L144;cvt.u64.u32 _d255,_r529;add.s64 _d256,_d6,_d355;
-mad.lo.s64 _d254,_d37,_d255,_d256;st.global.u32 [_d254],_r91;bra.uni _L144;_L15: mov.b32 _r553,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r553,0; setp.ne.u32 part,_r543,0;
-@part barrier.red.popc.u32 _r372,_r544,_r543,vote; @!part barrier.red.popc.u32 _r372,0,vote; }setp.ne.b32 _p215,_r552,26;selp.b32 _r374,1,0,_p215;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r374,0; setp.ne.u32 part,_r543,0;@part barrier.red.popc.u32 _r373,_r544,_r543,vote; @!part barrier.red.popc.u32 _r373,0,vote; }setp.eq.b32 _p216,_r373,0;
-@_p216 bra _L152;_L153: .pragma "nounroll";add.s32 _r553,_r553,1;setp.eq.b32 _p217,_r552,26;selp.b32 _r377,0,_r552,_p217;setp.eq.b32 _p218,_r553,_r377;selp.b32 _r376,1,0,_p218;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r376,0; setp.ne.u32 part,_r543,0;@part barrier.red.popc.u32 _r375,_r544,_r543,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p219,_r375,0;
-@_p219 bra _L153;setp.gt.u32 _p220,_r553,25;selp.b32 _r552,24,_r553,_p220;_L152: setp.eq.b32 _p221,_r552,26;@_p221 bra _L154;bra.uni _L5;_L154: setp.ne.b32 _p222,_r541,0;@_p222 bra _L155;
-bra.uni _L156;_L155: mov.b32 _r379,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r379,0; setp.ne.u32 part,_r543,0;
-@part barrier.red.popc.u32 _r378,_r544,_r543,vote; @!part barrier.red.popc.u32 _r378,0,vote; }bra.uni _L157;_L156: ld.relaxed.gpu.global.v2.u64 {_d279,_d280},[_d281];
-ld.relaxed.gpu.global.v2.u64 {_d282,_d283},[_d284];ld.relaxed.gpu.global.v2.u64 {_d285,_d286},[_d287];shr.u64 _d288,_d283,40;cvt.u32.u64 _r380,_d288;setp.ne.b32 _p223,_r380,_r7;mov.b32 _r636,2;
-@_p223 bra _L158;mul.wide.u32 _d291,_r118,640;add.s64 _d28,_d282,_d291;add.s64 _d290,_d28,384;ld.relaxed.gpu.global.u64 _d289,[_d290];{ .reg .b32 tmp; mov.b64 {tmp,_r381},_d289; }
-setp.gt.u64 _p224,_d289,111669149695;selp.b32 _r92,24,_r381,_p224;setp.eq.b32 _p225,_r92,0;@_p225 bra _L159;mov.b32 _r636,7;setp.eq.b32 _p226,_r92,10;@_p226 bra _L160;setp.ne.b32 _p227,_r92,6;
-@_p227 bra _L161;bra.uni _L160;_L161: mov.b32 _r636,_r92;bra.uni _L160;_L46: cvt.u32.u64 _r178,_d39;cvt.u32.u64 _r179,_d5;rem.u32 _r180,_r179,_r178;cvt.u64.u32 _d362,_r180;_L47:
-sub.s64 _d74,_d39,_d362;min.u64 _d75,_d362,_d74;setp.lt.u64 _p72,_d75,_d364;@_p72 bra _L5;bra.uni _L10;_L159: mov.b32 _r636,26;_L160: setp.eq.b32 _p228,_r636,26;@_p228 bra _L162;bra.uni _L158;_L162:
-and.b32 _r382,_r119,1;setp.ne.b32 _p229,_r382,0;mov.b32 _r636,26;@_p229 bra _L158;ld.relaxed.gpu.global.u64 _d292,[_d28];and.b64 _d293,_d292,4294967288;setp.eq.b64 _p230,_d293,0;@_p230 bra _L158;
+setp.eq.b64 _p174,_d10,0;@_p174 bra _L80;bra.uni _L97;_L80: @_p91 bra _L126;bar.warp.sync _r554;_L126: selp.b64 _d372,256,0,_p292;_L77: { .reg .b32 tmp; mov.b64 {tmp,_r339},_d372; }
+and.b64 _d206,_d372,1;setp.ne.b64 _p175,_d206,0;and.b64 _d207,_d372,257;setp.ne.b64 _p176,_d207,0;selp.b32 _r552,_r339,26,_p175;@_p176 bra _L56;setp.eq.b32 _p177,_r35,0;mov.b32 _r561,0;
+@_p177 bra _L127;bra.uni _L128;_L127: ld.relaxed.gpu.global.u64 _d208,[_d15];add.s64 _d210,_d15,384;ld.relaxed.gpu.global.u64 _d209,[_d210];{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d209; }
+setp.gt.u64 _p178,_d209,111669149695;selp.b32 _r44,24,_r340,_p178;mov.b32 _r559,7;setp.eq.b32 _p179,_r44,10;@_p179 bra _L129;setp.eq.b32 _p180,_r44,6;@_p180 bra _L129;setp.ne.b32 _p181,_r44,0;
+@_p181 bra _L130;mov.b32 _r559,26;bra.uni _L129;_L130: mov.b32 _r559,_r44;_L129: setp.eq.b32 _p182,_r559,26;selp.b32 _r561,0,_r559,_p182;_L128: @_p91 bra _L131;bar.warp.sync _r554;
+setp.eq.b32 _p183,_r554,0;mov.b32 _r560,32;@_p183 bra _L132;add.s32 _r341,_r554,-1;not.b32 _r342,_r554;and.b32 _r343,_r342,_r341;popc.b32 _r560,_r343;_L132: shfl.sync.idx.b32 _r45,_r561,_r560,31,_r554;
+mov.b32 _r561,_r45;_L131: setp.gt.u32 _p184,_r561,25;selp.b32 _r344,24,_r561,_p184;setp.eq.b32 _p185,_r344,0;selp.b32 _r552,26,_r344,_p185;bra.uni _L56;_L29: mov.b32 _r552,26;@_p287 bra _L15;
+mov.b32 _r617,0;mov.b32 _r616,_r541;bra.uni _L133;_L134: add.s32 _r368,_r617,8;setp.eq.b32 _p214,_r368,_r534;not.b32 _r369,_r535;min.u32 _r370,_r616,_r369;add.s32 _r371,_r370,_r535;
+selp.b32 _r617,0,_r368,_p214;selp.b32 _r616,_r371,_r616,_p214;setp.lt.u32 _p215,_r616,_r12;@_p215 bra _L133;bra.uni _L15;_L133: .pragma "nounroll";setp.eq.b32 _p210,_r12,_r616;mov.b64 _d374,0;
+cvt.u64.u32 _d356,_r616;cvt.u64.u32 _d357,_r617;mov.b64 _d373,_d374;@_p210 bra _L135;add.s64 _d258,_d363,_d357;mad.lo.s64 _d257,_d39,_d356,_d258;ld.global.u64 _d373,[_d257];_L135:
+sub.s32 _r83,_r12,_r616;setp.ge.u32 _p211,_r4,_r83;add.s32 _r538,_r4,_r616;@_p211 bra _L136;cvt.u64.u32 _d260,_r538;add.s64 _d261,_d363,_d357;mad.lo.s64 _d259,_d39,_d260,_d261;
+ld.global.u64 _d374,[_d259];_L136: setp.ge.u32 _p212,_r532,_r83;mov.b64 _d27,0;add.s32 _r537,_r532,_r616;mov.b64 _d26,_d27;@_p212 bra _L137;cvt.u64.u32 _d263,_r537;add.s64 _d264,_d363,_d357;
+mad.lo.s64 _d262,_d39,_d263,_d264;ld.global.u64 _d26,[_d262];_L137: setp.ge.u32 _p213,_r533,_r83;add.s32 _r536,_r533,_r616;@_p213 bra _L138;cvt.u64.u32 _d266,_r536;add.s64 _d267,_d363,_d357;
+mad.lo.s64 _d265,_d39,_d266,_d267;ld.global.u64 _d27,[_d265];_L138: @_p210 bra _L139;add.s64 _d269,_d6,_d357;mad.lo.s64 _d268,_d37,_d356,_d269;st.global.u64 [_d268],_d373;_L139: @_p211 bra _L140;
+cvt.u64.u32 _d271,_r538;add.s64 _d272,_d6,_d357;mad.lo.s64 _d270,_d37,_d271,_d272;st.global.u64 [_d270],_d374;_L140: @_p212 bra _L141;cvt.u64.u32 _d274,_r537;add.s64 _d275,_d6,_d357;
+mad.lo.s64 _d273,_d37,_d274,_d275;st.global.u64 [_d273],_d26;_L141: @_p213 bra _L134;cvt.u64.u32 _d277,_r536;add.s64 _d278,_d6,_d357;mad.lo.s64 _d276,_d37,_d277,_d278;st.global.u64 [_d276],_d27;
+bra.uni _L134;_L30: @_p287 bra _L15;mov.b32 _r363,0;mov.b32 _r621,_r541;mov.b32 _r622,_r363;bra.uni _L142;_L143: add.s32 _r364,_r622,4;setp.eq.b32 _p208,_r364,_r534;not.b32 _r365,_r535;
+min.u32 _r366,_r621,_r365;add.s32 _r367,_r366,_r535;selp.b32 _r622,0,_r364,_p208;selp.b32 _r621,_r367,_r621,_p208;setp.lt.u32 _p209,_r621,_r12;@_p209 bra _L142;bra.uni _L15;_L142: .pragma "nounroll";
+setp.eq.b32 _p204,_r12,_r621;cvt.u64.u32 _d354,_r621;cvt.u64.u32 _d355,_r622;mov.b32 _r623,_r363;@_p204 bra _L144;add.s64 _d236,_d363,_d355;mad.lo.s64 _d235,_d39,_d354,_d236;
+ld.global.u32 _r623,[_d235];_L144: sub.s32 _r88,_r12,_r621;setp.ge.u32 _p205,_r4,_r88;mov.b32 _r90,0;add.s32 _r531,_r4,_r621;mov.b32 _r89,_r90;@_p205 bra _L145;cvt.u64.u32 _d238,_r531;
+add.s64 _d239,_d363,_d355;mad.lo.s64 _d237,_d39,_d238,_d239;ld.global.u32 _r89,[_d237];_L145: setp.ge.u32 _p206,_r532,_r88;add.s32 _r530,_r532,_r621;@_p206 bra _L146;cvt.u64.u32 _d241,_r530;
+add.s64 _d242,_d363,_d355;mad.lo.s64 _d240,_d39,_d241,_d242;ld.global.u32 _r90,[_d240];_L146: setp.ge.u32 _p207,_r533,_r88;mov.b32 _r91,0;add.s32 _r529,_r533,_r621;@_p207 bra _L147;
+cvt.u64.u32 _d244,_r529;add.s64 _d245,_d363,_d355;mad.lo.s64 _d243,_d39,_d244,_d245;ld.global.u32 _r91,[_d243];_L147: @_p204 bra _L148;add.s64 _d247,_d6,_d355;mad.lo.s64 _d246,_d37,_d354,_d247;
+st.global.u32 [_d246],_r623;_L148: @_p205 bra _L149;cvt.u64.u32 _d249,_r531;add.s64 _d250,_d6,_d355;mad.lo.s64 _d248,_d37,_d249,_d250;st.global.u32 [_d248],_r89;_L149: @_p206 bra _L150;
+cvt.u64.u32 _d252,_r530;add.s64 _d253,_d6,_d355;mad.lo.s64 _d251,_d37,_d252,_d253;st.global.u32 [_d251],_r90;_L150: @_p207 bra _L143;cvt.u64.u32 _d255,_r529;add.s64 _d256,_d6,_d355;
+mad.lo.s64 _d254,_d37,_d255,_d256;st.global.u32 [_d254],_r91;bra.uni _L143;_L15: mov.b32 _r553,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r553,0; setp.ne.u32 part,_r543,0;
+@part barrier.red.popc.u32 _r372,_r544,_r543,vote; @!part barrier.red.popc.u32 _r372,0,vote; }setp.ne.b32 _p216,_r552,26;selp.b32 _r374,1,0,_p216;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r374,0; setp.ne.u32 part,_r543,0;@part barrier.red.popc.u32 _r373,_r544,_r543,vote; @!part barrier.red.popc.u32 _r373,0,vote; }setp.eq.b32 _p217,_r373,0;
+@_p217 bra _L151;_L152: .pragma "nounroll";add.s32 _r553,_r553,1;setp.eq.b32 _p218,_r552,26;selp.b32 _r377,0,_r552,_p218;setp.eq.b32 _p219,_r553,_r377;selp.b32 _r376,1,0,_p219;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r376,0; setp.ne.u32 part,_r543,0;@part barrier.red.popc.u32 _r375,_r544,_r543,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p220,_r375,0;
+@_p220 bra _L152;setp.gt.u32 _p221,_r553,25;selp.b32 _r552,24,_r553,_p221;_L151: setp.eq.b32 _p222,_r552,26;@_p222 bra _L153;bra.uni _L5;_L153: setp.ne.b32 _p223,_r541,0;@_p223 bra _L154;
+bra.uni _L155;_L154: mov.b32 _r379,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r379,0; setp.ne.u32 part,_r543,0;
+@part barrier.red.popc.u32 _r378,_r544,_r543,vote; @!part barrier.red.popc.u32 _r378,0,vote; }bra.uni _L156;_L155: ld.relaxed.gpu.global.v2.u64 {_d279,_d280},[_d281];
+ld.relaxed.gpu.global.v2.u64 {_d282,_d283},[_d284];ld.relaxed.gpu.global.v2.u64 {_d285,_d286},[_d287];shr.u64 _d288,_d283,40;cvt.u32.u64 _r380,_d288;setp.ne.b32 _p224,_r380,_r7;mov.b32 _r636,2;
+@_p224 bra _L157;mul.wide.u32 _d291,_r118,640;add.s64 _d28,_d282,_d291;add.s64 _d290,_d28,384;ld.relaxed.gpu.global.u64 _d289,[_d290];{ .reg .b32 tmp; mov.b64 {tmp,_r381},_d289; }
+setp.gt.u64 _p225,_d289,111669149695;selp.b32 _r92,24,_r381,_p225;setp.eq.b32 _p226,_r92,0;@_p226 bra _L158;mov.b32 _r636,7;setp.eq.b32 _p227,_r92,10;@_p227 bra _L159;setp.ne.b32 _p228,_r92,6;
+@_p228 bra _L160;bra.uni _L159;_L160: mov.b32 _r636,_r92;bra.uni _L159;_L46: cvt.u32.u64 _r178,_d39;cvt.u32.u64 _r179,_d5;rem.u32 _r180,_r179,_r178;cvt.u64.u32 _d362,_r180;_L47:
+sub.s64 _d74,_d39,_d362;min.u64 _d75,_d362,_d74;setp.lt.u64 _p72,_d75,_d364;@_p72 bra _L5;bra.uni _L10;_L158: mov.b32 _r636,26;_L159: setp.eq.b32 _p229,_r636,26;@_p229 bra _L161;bra.uni _L157;_L161:
+and.b32 _r382,_r119,1;setp.ne.b32 _p230,_r382,0;mov.b32 _r636,26;@_p230 bra _L157;ld.relaxed.gpu.global.u64 _d292,[_d28];and.b64 _d293,_d292,4294967288;setp.eq.b64 _p231,_d293,0;@_p231 bra _L157;
 ld.b64 _d29,[_d28+136];ld.v2.b64 {_d30,_d31},[_d28+144];ld.v4.b32 {_r93,_r94,_r95,_r383},[_d28+160];mov.b64 _d295,2;atom.release.gpu.global.or.b64 _d294,[_d28],_d295;and.b64 _d296,_d294,2;
-setp.ne.b64 _p231,_d296,0;@_p231 bra _L158;and.b64 _d297,_d294,1;setp.ne.b64 _p232,_d297,0;not.pred _p233,_p232;@_p233 bra _L163;mov.u64 _d375,%%globaltimer;ld.relaxed.gpu.global.u64 _d298,[_d28];
-and.b64 _d299,_d298,1;setp.ne.b64 _p234,_d299,0;not.pred _p235,_p234;@_p235 bra _L163;bra.uni _L164;_L163: mov.b64 _d311,3;atom.acquire.gpu.global.xor.b64 _d310,[_d28],_d311;
-{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d310; }cvt.u32.u64 _r386,_d310;shr.u32 _r387,_r386,3;sub.s32 _r97,_r96,_r387;shr.u64 _d312,_d310,2;and.b64 _d313,_d312,1;setp.ne.b64 _p246,_d313,0;
-setp.eq.b32 _p247,_r387,0;or.pred _p248,_p246,_p247;mov.b32 _r629,_r97;@_p248 bra _L165;bra.uni _L166;_L165: setp.eq.b32 _p279,_r629,_r97;@_p279 bra _L167;and.b32 _r117,_r95,1;
-setp.eq.b32 _p280,_r117,0;@_p280 bra _L168;bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;_L171: setp.lt.s32 _p278,_r627,0;@_p278 bra _L166;bra.uni _L165;_L166: .pragma "nounroll";
+setp.ne.b64 _p232,_d296,0;@_p232 bra _L157;and.b64 _d297,_d294,1;setp.ne.b64 _p233,_d297,0;not.pred _p234,_p233;@_p234 bra _L162;mov.u64 _d375,%%globaltimer;ld.relaxed.gpu.global.u64 _d298,[_d28];
+and.b64 _d299,_d298,1;setp.ne.b64 _p235,_d299,0;not.pred _p236,_p235;@_p236 bra _L162;bra.uni _L163;_L162: mov.b64 _d311,3;atom.acquire.gpu.global.xor.b64 _d310,[_d28],_d311;
+{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d310; }cvt.u32.u64 _r386,_d310;shr.u32 _r387,_r386,3;sub.s32 _r97,_r96,_r387;shr.u64 _d312,_d310,2;and.b64 _d313,_d312,1;setp.ne.b64 _p247,_d313,0;
+setp.eq.b32 _p248,_r387,0;or.pred _p249,_p247,_p248;mov.b32 _r629,_r97;@_p249 bra _L164;bra.uni _L165;_L164: setp.eq.b32 _p280,_r629,_r97;@_p280 bra _L166;and.b32 _r117,_r95,1;
+setp.eq.b32 _p281,_r117,0;@_p281 bra _L167;bra.uni _L168;_L167: fence.acq_rel.gpu;bra.uni _L169;_L170: setp.lt.s32 _p279,_r627,0;@_p279 bra _L165;bra.uni _L164;_L165: .pragma "nounroll";
 add.s32 _r99,_r93,-1;and.b32 _r388,_r629,_r99;shr.u32 _r389,_r388,5;mul.wide.u32 _d330,_r389,8;add.s64 _d315,_d29,_d330;ld.relaxed.gpu.global.u64 _d314,[_d315];add.s32 _r390,_r629,32;
 and.b32 _r391,_r390,_r99;shr.u32 _r392,_r391,5;mul.wide.u32 _d331,_r392,8;add.s64 _d317,_d29,_d331;ld.relaxed.gpu.global.u64 _d316,[_d317];add.s32 _r393,_r629,64;and.b32 _r394,_r393,_r99;
 shr.u32 _r395,_r394,5;mul.wide.u32 _d332,_r395,8;add.s64 _d319,_d29,_d332;ld.relaxed.gpu.global.u64 _d318,[_d319];add.s32 _r396,_r629,96;and.b32 _r397,_r396,_r99;shr.u32 _r398,_r397,5;
@@ -1912,46 +1911,46 @@ mul.wide.u32 _d333,_r398,8;add.s64 _d321,_d29,_d333;ld.relaxed.gpu.global.u64 _d
 add.s64 _d323,_d29,_d334;ld.relaxed.gpu.global.u64 _d322,[_d323];add.s32 _r402,_r629,160;and.b32 _r403,_r402,_r99;shr.u32 _r404,_r403,5;mul.wide.u32 _d335,_r404,8;add.s64 _d325,_d29,_d335;
 ld.relaxed.gpu.global.u64 _d324,[_d325];add.s32 _r405,_r629,192;and.b32 _r406,_r405,_r99;shr.u32 _r407,_r406,5;mul.wide.u32 _d336,_r407,8;add.s64 _d327,_d29,_d336;
 ld.relaxed.gpu.global.u64 _d326,[_d327];add.s32 _r408,_r629,224;and.b32 _r409,_r408,_r99;shr.u32 _r410,_r409,5;mul.wide.u32 _d337,_r410,8;add.s64 _d329,_d29,_d337;
-ld.relaxed.gpu.global.u64 _d328,[_d329];cvt.u32.u64 _r411,_d314;max.u32 _r107,_r93,32;and.b32 _r412,_r629,_r107;setp.ne.b32 _p249,_r412,0;selp.b32 _r413,-1,0,_p249;xor.b32 _r414,_r411,_r413;
-and.b32 _r415,_r629,31;shr.u32 _r416,_r414,_r415;not.b32 _r108,_r416;setp.eq.b32 _p250,_r108,0;mov.b32 _r625,32;@_p250 bra _L172;add.s32 _r417,_r108,-1;not.b32 _r418,_r108;and.b32 _r419,_r418,_r417;
-popc.b32 _r625,_r419;_L172: and.b32 _r106,_r629,-32;add.s32 _r629,_r625,_r629;sub.s32 _r420,_r629,_r106;add.s32 _r421,_r420,-32;setp.lt.s32 _p251,_r421,0;@_p251 bra _L173;cvt.u32.u64 _r422,_d316;
-and.b32 _r423,_r629,_r107;setp.ne.b32 _p252,_r423,0;selp.b32 _r424,-1,0,_p252;xor.b32 _r425,_r422,_r424;and.b32 _r426,_r629,31;shr.u32 _r427,_r425,_r426;not.b32 _r110,_r427;setp.eq.b32 _p253,_r110,0;
-mov.b32 _r628,32;@_p253 bra _L174;add.s32 _r428,_r110,-1;not.b32 _r429,_r110;and.b32 _r430,_r429,_r428;popc.b32 _r628,_r430;_L174: add.s32 _r629,_r628,_r629;_L173: sub.s32 _r431,_r629,_r106;
-add.s32 _r432,_r431,-64;setp.lt.s32 _p254,_r432,0;@_p254 bra _L175;cvt.u32.u64 _r100,_d318;and.b32 _r433,_r629,_r107;setp.ne.b32 _p255,_r433,0;selp.b32 _r434,-1,0,_p255;xor.b32 _r435,_r100,_r434;
-and.b32 _r436,_r629,31;shr.u32 _r437,_r435,_r436;not.b32 _r111,_r437;setp.eq.b32 _p256,_r111,0;mov.b32 _r630,32;@_p256 bra _L176;add.s32 _r438,_r111,-1;not.b32 _r439,_r111;and.b32 _r440,_r439,_r438;
-popc.b32 _r630,_r440;_L176: add.s32 _r629,_r630,_r629;_L175: sub.s32 _r441,_r629,_r106;add.s32 _r442,_r441,-96;setp.lt.s32 _p257,_r442,0;@_p257 bra _L177;cvt.u32.u64 _r101,_d320;
-and.b32 _r443,_r629,_r107;setp.ne.b32 _p258,_r443,0;selp.b32 _r444,-1,0,_p258;xor.b32 _r445,_r101,_r444;and.b32 _r446,_r629,31;shr.u32 _r447,_r445,_r446;not.b32 _r112,_r447;setp.eq.b32 _p259,_r112,0;
-mov.b32 _r631,32;@_p259 bra _L178;add.s32 _r448,_r112,-1;not.b32 _r449,_r112;and.b32 _r450,_r449,_r448;popc.b32 _r631,_r450;_L178: add.s32 _r629,_r631,_r629;_L177: sub.s32 _r451,_r629,_r106;
-add.s32 _r452,_r451,-128;setp.lt.s32 _p260,_r452,0;@_p260 bra _L179;cvt.u32.u64 _r102,_d322;and.b32 _r453,_r629,_r107;setp.ne.b32 _p261,_r453,0;selp.b32 _r454,-1,0,_p261;xor.b32 _r455,_r102,_r454;
-and.b32 _r456,_r629,31;shr.u32 _r457,_r455,_r456;not.b32 _r113,_r457;setp.eq.b32 _p262,_r113,0;mov.b32 _r632,32;@_p262 bra _L180;add.s32 _r458,_r113,-1;not.b32 _r459,_r113;and.b32 _r460,_r459,_r458;
-popc.b32 _r632,_r460;_L180: add.s32 _r629,_r632,_r629;_L179: sub.s32 _r461,_r629,_r106;add.s32 _r462,_r461,-160;setp.lt.s32 _p263,_r462,0;@_p263 bra _L181;cvt.u32.u64 _r103,_d324;
-and.b32 _r463,_r629,_r107;setp.ne.b32 _p264,_r463,0;selp.b32 _r464,-1,0,_p264;xor.b32 _r465,_r103,_r464;and.b32 _r466,_r629,31;shr.u32 _r467,_r465,_r466;not.b32 _r114,_r467;setp.eq.b32 _p265,_r114,0;
-mov.b32 _r633,32;@_p265 bra _L182;add.s32 _r468,_r114,-1;not.b32 _r469,_r114;and.b32 _r470,_r469,_r468;popc.b32 _r633,_r470;_L182: add.s32 _r629,_r633,_r629;_L181: sub.s32 _r471,_r629,_r106;
-add.s32 _r472,_r471,-192;setp.lt.s32 _p266,_r472,0;@_p266 bra _L183;cvt.u32.u64 _r104,_d326;and.b32 _r473,_r629,_r107;setp.ne.b32 _p267,_r473,0;selp.b32 _r474,-1,0,_p267;xor.b32 _r475,_r104,_r474;
-and.b32 _r476,_r629,31;shr.u32 _r477,_r475,_r476;not.b32 _r115,_r477;setp.eq.b32 _p268,_r115,0;mov.b32 _r634,32;@_p268 bra _L184;add.s32 _r478,_r115,-1;not.b32 _r479,_r115;and.b32 _r480,_r479,_r478;
-popc.b32 _r634,_r480;_L184: add.s32 _r629,_r634,_r629;_L183: sub.s32 _r481,_r629,_r106;add.s32 _r482,_r481,-224;setp.lt.s32 _p269,_r482,0;@_p269 bra _L185;cvt.u32.u64 _r105,_d328;
-and.b32 _r483,_r629,_r107;setp.ne.b32 _p270,_r483,0;selp.b32 _r484,-1,0,_p270;xor.b32 _r485,_r105,_r484;and.b32 _r486,_r629,31;shr.u32 _r487,_r485,_r486;not.b32 _r116,_r487;setp.eq.b32 _p271,_r116,0;
-mov.b32 _r635,32;@_p271 bra _L186;add.s32 _r488,_r116,-1;not.b32 _r489,_r116;and.b32 _r490,_r489,_r488;popc.b32 _r635,_r490;_L186: add.s32 _r629,_r635,_r629;_L185: add.s32 _r491,_r106,256;
-setp.ne.b32 _p272,_r629,_r491;sub.s32 _r627,_r629,_r96;setp.lt.s32 _p273,_r627,0;and.pred _p274,_p272,_p273;@_p274 bra _L187;bra.uni _L171;_L187: and.b32 _r492,_r629,31;or.b32 _r493,_r492,32;
+ld.relaxed.gpu.global.u64 _d328,[_d329];cvt.u32.u64 _r411,_d314;max.u32 _r107,_r93,32;and.b32 _r412,_r629,_r107;setp.ne.b32 _p250,_r412,0;selp.b32 _r413,-1,0,_p250;xor.b32 _r414,_r411,_r413;
+and.b32 _r415,_r629,31;shr.u32 _r416,_r414,_r415;not.b32 _r108,_r416;setp.eq.b32 _p251,_r108,0;mov.b32 _r625,32;@_p251 bra _L171;add.s32 _r417,_r108,-1;not.b32 _r418,_r108;and.b32 _r419,_r418,_r417;
+popc.b32 _r625,_r419;_L171: and.b32 _r106,_r629,-32;add.s32 _r629,_r625,_r629;sub.s32 _r420,_r629,_r106;add.s32 _r421,_r420,-32;setp.lt.s32 _p252,_r421,0;@_p252 bra _L172;cvt.u32.u64 _r422,_d316;
+and.b32 _r423,_r629,_r107;setp.ne.b32 _p253,_r423,0;selp.b32 _r424,-1,0,_p253;xor.b32 _r425,_r422,_r424;and.b32 _r426,_r629,31;shr.u32 _r427,_r425,_r426;not.b32 _r110,_r427;setp.eq.b32 _p254,_r110,0;
+mov.b32 _r628,32;@_p254 bra _L173;add.s32 _r428,_r110,-1;not.b32 _r429,_r110;and.b32 _r430,_r429,_r428;popc.b32 _r628,_r430;_L173: add.s32 _r629,_r628,_r629;_L172: sub.s32 _r431,_r629,_r106;
+add.s32 _r432,_r431,-64;setp.lt.s32 _p255,_r432,0;@_p255 bra _L174;cvt.u32.u64 _r100,_d318;and.b32 _r433,_r629,_r107;setp.ne.b32 _p256,_r433,0;selp.b32 _r434,-1,0,_p256;xor.b32 _r435,_r100,_r434;
+and.b32 _r436,_r629,31;shr.u32 _r437,_r435,_r436;not.b32 _r111,_r437;setp.eq.b32 _p257,_r111,0;mov.b32 _r630,32;@_p257 bra _L175;add.s32 _r438,_r111,-1;not.b32 _r439,_r111;and.b32 _r440,_r439,_r438;
+popc.b32 _r630,_r440;_L175: add.s32 _r629,_r630,_r629;_L174: sub.s32 _r441,_r629,_r106;add.s32 _r442,_r441,-96;setp.lt.s32 _p258,_r442,0;@_p258 bra _L176;cvt.u32.u64 _r101,_d320;
+and.b32 _r443,_r629,_r107;setp.ne.b32 _p259,_r443,0;selp.b32 _r444,-1,0,_p259;xor.b32 _r445,_r101,_r444;and.b32 _r446,_r629,31;shr.u32 _r447,_r445,_r446;not.b32 _r112,_r447;setp.eq.b32 _p260,_r112,0;
+mov.b32 _r631,32;@_p260 bra _L177;add.s32 _r448,_r112,-1;not.b32 _r449,_r112;and.b32 _r450,_r449,_r448;popc.b32 _r631,_r450;_L177: add.s32 _r629,_r631,_r629;_L176: sub.s32 _r451,_r629,_r106;
+add.s32 _r452,_r451,-128;setp.lt.s32 _p261,_r452,0;@_p261 bra _L178;cvt.u32.u64 _r102,_d322;and.b32 _r453,_r629,_r107;setp.ne.b32 _p262,_r453,0;selp.b32 _r454,-1,0,_p262;xor.b32 _r455,_r102,_r454;
+and.b32 _r456,_r629,31;shr.u32 _r457,_r455,_r456;not.b32 _r113,_r457;setp.eq.b32 _p263,_r113,0;mov.b32 _r632,32;@_p263 bra _L179;add.s32 _r458,_r113,-1;not.b32 _r459,_r113;and.b32 _r460,_r459,_r458;
+popc.b32 _r632,_r460;_L179: add.s32 _r629,_r632,_r629;_L178: sub.s32 _r461,_r629,_r106;add.s32 _r462,_r461,-160;setp.lt.s32 _p264,_r462,0;@_p264 bra _L180;cvt.u32.u64 _r103,_d324;
+and.b32 _r463,_r629,_r107;setp.ne.b32 _p265,_r463,0;selp.b32 _r464,-1,0,_p265;xor.b32 _r465,_r103,_r464;and.b32 _r466,_r629,31;shr.u32 _r467,_r465,_r466;not.b32 _r114,_r467;setp.eq.b32 _p266,_r114,0;
+mov.b32 _r633,32;@_p266 bra _L181;add.s32 _r468,_r114,-1;not.b32 _r469,_r114;and.b32 _r470,_r469,_r468;popc.b32 _r633,_r470;_L181: add.s32 _r629,_r633,_r629;_L180: sub.s32 _r471,_r629,_r106;
+add.s32 _r472,_r471,-192;setp.lt.s32 _p267,_r472,0;@_p267 bra _L182;cvt.u32.u64 _r104,_d326;and.b32 _r473,_r629,_r107;setp.ne.b32 _p268,_r473,0;selp.b32 _r474,-1,0,_p268;xor.b32 _r475,_r104,_r474;
+and.b32 _r476,_r629,31;shr.u32 _r477,_r475,_r476;not.b32 _r115,_r477;setp.eq.b32 _p269,_r115,0;mov.b32 _r634,32;@_p269 bra _L183;add.s32 _r478,_r115,-1;not.b32 _r479,_r115;and.b32 _r480,_r479,_r478;
+popc.b32 _r634,_r480;_L183: add.s32 _r629,_r634,_r629;_L182: sub.s32 _r481,_r629,_r106;add.s32 _r482,_r481,-224;setp.lt.s32 _p270,_r482,0;@_p270 bra _L184;cvt.u32.u64 _r105,_d328;
+and.b32 _r483,_r629,_r107;setp.ne.b32 _p271,_r483,0;selp.b32 _r484,-1,0,_p271;xor.b32 _r485,_r105,_r484;and.b32 _r486,_r629,31;shr.u32 _r487,_r485,_r486;not.b32 _r116,_r487;setp.eq.b32 _p272,_r116,0;
+mov.b32 _r635,32;@_p272 bra _L185;add.s32 _r488,_r116,-1;not.b32 _r489,_r116;and.b32 _r490,_r489,_r488;popc.b32 _r635,_r490;_L185: add.s32 _r629,_r635,_r629;_L184: add.s32 _r491,_r106,256;
+setp.ne.b32 _p273,_r629,_r491;sub.s32 _r627,_r629,_r96;setp.lt.s32 _p274,_r627,0;and.pred _p275,_p273,_p274;@_p275 bra _L186;bra.uni _L170;_L186: and.b32 _r492,_r629,31;or.b32 _r493,_r492,32;
 mov.b64 _d341,1;shl.b64 _d340,_d341,_r493;and.b32 _r494,_r629,_r99;shr.u32 _r495,_r494,5;mul.wide.u32 _d342,_r495,8;add.s64 _d339,_d29,_d342;atom.relaxed.gpu.global.or.b64 _d338,[_d339],_d340;
-and.b32 _r496,_r629,_r107;setp.ne.b32 _p275,_r496,0;cvt.u32.u64 _r497,_d338;selp.b32 _r498,-1,0,_p275;xor.b32 _r499,_r497,_r498;shr.u32 _r500,_r499,_r492;not.b32 _r109,_r500;setp.eq.b32 _p276,_r109,0;
-mov.b32 _r626,32;@_p276 bra _L188;add.s32 _r501,_r109,-1;not.b32 _r502,_r109;and.b32 _r503,_r502,_r501;popc.b32 _r626,_r503;_L188: setp.eq.b32 _p277,_r626,0;@_p277 bra _L165;add.s32 _r629,_r626,_r629;
-sub.s32 _r627,_r629,_r96;bra.uni _L171;_L164: mov.b32 _r624,0;bra.uni _L189;_L190: ld.relaxed.gpu.global.u64 _d305,[_d28];and.b64 _d306,_d305,1;setp.ne.b64 _p239,_d306,0;not.pred _p240,_p239;
-@_p240 bra _L163;_L189: .pragma "nounroll";mov.u64 _d32,%%globaltimer;sub.s64 _d33,_d32,_d375;ld.b64 _d300,[_d28+192];ld.b64 _d301,[_d300];shr.u64 _d302,_d301,3;setp.le.u64 _p236,_d33,_d302;
-@_p236 bra _L191;add.s32 _r624,_r624,1;setp.eq.b32 _p237,_r624,8;mov.b64 _d375,_d32;@_p237 bra _L192;_L191: setp.gt.u64 _p238,_d33,32000;@_p238 bra _L193;bra.uni _L190;_L193: shr.u64 _d303,_d33,7;
-min.u64 _d304,_d303,4000;cvt.u32.u64 _r384,_d304;nanosleep.u32 _r384;bra.uni _L190;_L169: fence.acq_rel.sys;_L170: and.b32 _r505,_r629,65535;prmt.b32 _r504,_r505,0,0x123U;
-st.relaxed.sys.global.u32 [_d30],_r504;setp.eq.b64 _p281,_d31,0;@_p281 bra _L167;@_p280 bra _L194;bra.uni _L195;_L194: fence.acq_rel.gpu;bra.uni _L196;_L195: fence.acq_rel.sys;_L196:
+and.b32 _r496,_r629,_r107;setp.ne.b32 _p276,_r496,0;cvt.u32.u64 _r497,_d338;selp.b32 _r498,-1,0,_p276;xor.b32 _r499,_r497,_r498;shr.u32 _r500,_r499,_r492;not.b32 _r109,_r500;setp.eq.b32 _p277,_r109,0;
+mov.b32 _r626,32;@_p277 bra _L187;add.s32 _r501,_r109,-1;not.b32 _r502,_r109;and.b32 _r503,_r502,_r501;popc.b32 _r626,_r503;_L187: setp.eq.b32 _p278,_r626,0;@_p278 bra _L164;add.s32 _r629,_r626,_r629;
+sub.s32 _r627,_r629,_r96;bra.uni _L170;_L163: mov.b32 _r624,0;bra.uni _L188;_L189: ld.relaxed.gpu.global.u64 _d305,[_d28];and.b64 _d306,_d305,1;setp.ne.b64 _p240,_d306,0;not.pred _p241,_p240;
+@_p241 bra _L162;_L188: .pragma "nounroll";mov.u64 _d32,%%globaltimer;sub.s64 _d33,_d32,_d375;ld.b64 _d300,[_d28+192];ld.b64 _d301,[_d300];shr.u64 _d302,_d301,3;setp.le.u64 _p237,_d33,_d302;
+@_p237 bra _L190;add.s32 _r624,_r624,1;setp.eq.b32 _p238,_r624,8;mov.b64 _d375,_d32;@_p238 bra _L191;_L190: setp.gt.u64 _p239,_d33,32000;@_p239 bra _L192;bra.uni _L189;_L192: shr.u64 _d303,_d33,7;
+min.u64 _d304,_d303,4000;cvt.u32.u64 _r384,_d304;nanosleep.u32 _r384;bra.uni _L189;_L168: fence.acq_rel.sys;_L169: and.b32 _r505,_r629,65535;prmt.b32 _r504,_r505,0,0x123U;
+st.relaxed.sys.global.u32 [_d30],_r504;setp.eq.b64 _p282,_d31,0;@_p282 bra _L166;@_p281 bra _L193;bra.uni _L194;_L193: fence.acq_rel.gpu;bra.uni _L195;_L194: fence.acq_rel.sys;_L195:
 shr.u32 _r506,_r504,8;prmt.b32 _r507,_r94,0,0x123U;shr.u32 _r508,_r507,8;cvt.u64.u32 _d344,_r508;shl.b64 _d345,_d344,32;cvt.u64.u32 _d346,_r506;or.b64 _d343,_d345,_d346;
-st.mmio.relaxed.sys.global.u64 [_d31],_d343;_L167: sub.s32 _r510,_r629,_r97;mul.wide.u32 _d349,_r510,8;not.b64 _d350,_d349;mov.u32 _r509,%%lanemask_lt; shr.u32 _r509,_r509,31;cvt.u64.u32 _d351,_r509;
-or.b64 _d348,_d351,_d350;atom.release.gpu.global.add.u64 _d347,[_d28],_d348;_L158: mov.b32 _r512,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r512,0; setp.ne.u32 part,_r543,0;
-@part barrier.red.popc.u32 _r511,_r544,_r543,vote; @!part barrier.red.popc.u32 _r511,0,vote; }setp.eq.b32 _p282,_r636,26;selp.b32 _r513,0,_r636,_p282;st.shared.u32 [_r542],_r513;_L157: mov.b32 _r515,0;
+st.mmio.relaxed.sys.global.u64 [_d31],_d343;_L166: sub.s32 _r510,_r629,_r97;mul.wide.u32 _d349,_r510,8;not.b64 _d350,_d349;mov.u32 _r509,%%lanemask_lt; shr.u32 _r509,_r509,31;cvt.u64.u32 _d351,_r509;
+or.b64 _d348,_d351,_d350;atom.release.gpu.global.add.u64 _d347,[_d28],_d348;_L157: mov.b32 _r512,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r512,0; setp.ne.u32 part,_r543,0;
+@part barrier.red.popc.u32 _r511,_r544,_r543,vote; @!part barrier.red.popc.u32 _r511,0,vote; }setp.eq.b32 _p283,_r636,26;selp.b32 _r513,0,_r636,_p283;st.shared.u32 [_r542],_r513;_L156: mov.b32 _r515,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r515,0; setp.ne.u32 part,_r543,0;@part barrier.red.popc.u32 _r514,_r544,_r543,vote; @!part barrier.red.popc.u32 _r514,0,vote; }ld.shared.u32 _r516,[_r542];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r515,0; setp.ne.u32 part,_r543,0;@part barrier.red.popc.u32 _r517,_r544,_r543,vote; @!part barrier.red.popc.u32 _r517,0,vote; }setp.gt.u32 _p283,_r516,25;
-selp.b32 _r518,24,_r516,_p283;setp.eq.b32 _p284,_r518,0;selp.b32 _r552,26,_r518,_p284;_L5: setp.eq.b32 _p285,_r552,26;selp.b32 _r519,0,_r552,_p285;mov.b32 _v0,_r519;bra _end;_L192:
-ld.relaxed.gpu.global.u64 _d376,[_d290];_L197: .pragma "nounroll";shr.u64 _d34,_d376,32;setp.ne.b64 _p241,_d34,0;@_p241 bra _L198;or.b64 _d307,_d376,25769803776;
-atom.release.gpu.global.cas.b64 _d35,[_d290],_d376,_d307;setp.eq.b64 _p245,_d35,_d376;mov.b32 _r636,6;mov.b64 _d376,_d35;@_p245 bra _L199;bra.uni _L197;_L198: cvt.u32.u64 _r385,_d34;
-setp.gt.u64 _p242,_d376,111669149695;selp.b32 _r98,24,_r385,_p242;mov.b32 _r636,7;setp.eq.b32 _p243,_r98,6;@_p243 bra _L199;setp.eq.b32 _p244,_r98,10;@_p244 bra _L199;mov.b32 _r636,_r98;_L199:
-mov.b64 _d309,4;atom.relaxed.gpu.global.or.b64 _d308,[_d28],_d309;bra.uni _L158;_end: mov.b32 %0,_v0;})ptx"
+{ .reg .pred vote,part; setp.ne.u32 vote,_r515,0; setp.ne.u32 part,_r543,0;@part barrier.red.popc.u32 _r517,_r544,_r543,vote; @!part barrier.red.popc.u32 _r517,0,vote; }setp.gt.u32 _p284,_r516,25;
+selp.b32 _r518,24,_r516,_p284;setp.eq.b32 _p285,_r518,0;selp.b32 _r552,26,_r518,_p285;_L5: setp.eq.b32 _p286,_r552,26;selp.b32 _r519,0,_r552,_p286;mov.b32 _v0,_r519;bra _end;_L191:
+ld.relaxed.gpu.global.u64 _d376,[_d290];_L196: .pragma "nounroll";shr.u64 _d34,_d376,32;setp.ne.b64 _p242,_d34,0;@_p242 bra _L197;or.b64 _d307,_d376,25769803776;
+atom.release.gpu.global.cas.b64 _d35,[_d290],_d376,_d307;setp.eq.b64 _p246,_d35,_d376;mov.b32 _r636,6;mov.b64 _d376,_d35;@_p246 bra _L198;bra.uni _L196;_L197: cvt.u32.u64 _r385,_d34;
+setp.gt.u64 _p243,_d376,111669149695;selp.b32 _r98,24,_r385,_p243;mov.b32 _r636,7;setp.eq.b32 _p244,_r98,6;@_p244 bra _L198;setp.eq.b32 _p245,_r98,10;@_p245 bra _L198;mov.b32 _r636,_r98;_L198:
+mov.b64 _d309,4;atom.relaxed.gpu.global.or.b64 _d308,[_d28],_d309;bra.uni _L157;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2036,173 +2035,172 @@ and.pred _p9,_p111,_p112;setp.le.u32 _p113,_r105,_r7;and.pred _p114,_p113,_p9;an
 and.pred _p119,_p118,_p117;@_p119 bra _L42;bra.uni _L43;_L42: add.s64 _d412,_d140,_d13;and.b32 _r178,_r33,16;setp.eq.b32 _p123,_r178,0;mov.b32 _r479,26;mov.pred _p318,-1;@_p123 bra _L44;
 add.s64 _d148,_d139,_d12;sub.s64 _d149,_d148,_d412;setp.eq.b64 _p124,_d148,_d412;abs.s64 _d150,_d149;setp.ge.u64 _p125,_d150,_d411;or.pred _p318,_p124,_p125;selp.b32 _r479,26,1,_p318;_L44:
 not.pred _p126,_p318;@_p126 bra _L39;add.s64 _d14,_d138,_d12;mul.wide.u32 _d151,_r105,640;add.s64 _d15,_d136,_d151;setp.eq.b64 _p127,_d411,8;or.b64 _d152,_d412,_d14;and.b64 _d153,_d152,7;
-setp.eq.b64 _p128,_d153,0;and.pred _p10,_p127,_p128;mov.b64 _d410,0;@_p10 bra _L45;bra.uni _L46;_L45: ld.global.u64 _d410,[_d412];_L46: add.s64 _d155,_d15,384;ld.relaxed.gpu.global.u64 _d154,[_d155];
-{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d154; }setp.gt.u64 _p129,_d154,111669149695;selp.b32 _r37,24,_r179,_p129;setp.eq.b32 _p130,_r37,0;ld.relaxed.gpu.global.u64 _d156,[_d15];@_p130 bra _L47;
-ld.relaxed.gpu.global.u64 _d157,[_d155];{ .reg .b32 tmp; mov.b64 {tmp,_r180},_d157; }setp.gt.u64 _p131,_d157,111669149695;selp.b32 _r38,24,_r180,_p131;mov.b32 _r482,7;setp.eq.b32 _p132,_r38,10;
-@_p132 bra _L48;setp.eq.b32 _p133,_r38,6;@_p133 bra _L48;setp.ne.b32 _p134,_r38,0;@_p134 bra _L49;mov.b32 _r482,26;bra.uni _L48;_L43: selp.b32 _r169,26,3,_p9;selp.b32 _r170,_r169,2,_p110;
+setp.eq.b64 _p128,_d153,0;and.pred _p10,_p127,_p128;mov.b64 _d410,0;@_p10 bra _L45;bra.uni _L46;_L45: ld.global.u64 _d410,[_d412];_L46: add.s64 _d192,_d15,384;ld.relaxed.gpu.global.u64 _d154,[_d192];
+{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d154; }setp.gt.u64 _p129,_d154,111669149695;selp.b32 _r36,24,_r179,_p129;setp.eq.b32 _p130,_r36,0;ld.relaxed.gpu.global.u64 _d155,[_d15];@_p130 bra _L47;
+ld.relaxed.gpu.global.u64 _d156,[_d192];{ .reg .b32 tmp; mov.b64 {tmp,_r180},_d156; }setp.gt.u64 _p131,_d156,111669149695;selp.b32 _r37,24,_r180,_p131;mov.b32 _r482,7;setp.eq.b32 _p132,_r37,10;
+@_p132 bra _L48;setp.eq.b32 _p133,_r37,6;@_p133 bra _L48;setp.ne.b32 _p134,_r37,0;@_p134 bra _L49;mov.b32 _r482,26;bra.uni _L48;_L43: selp.b32 _r169,26,3,_p9;selp.b32 _r170,_r169,2,_p110;
 shr.u32 _r171,_r33,8;setp.eq.b32 _p120,_r171,_r4;selp.b32 _r172,3,1,_p106;selp.b32 _r173,_r172,2,_p120;selp.b32 _r174,_r170,_r173,_p8;selp.b32 _r175,_r174,1,_p35;setp.eq.b32 _p121,_r175,26;
-selp.b32 _r176,_r8,_r175,_p121;setp.eq.b32 _p122,_r176,26;selp.b32 _r177,0,25,_p118;selp.b32 _r479,_r177,_r176,_p122;bra.uni _L39;_L49: mov.b32 _r482,_r38;_L48: setp.ne.b32 _p135,_r482,26;
+selp.b32 _r176,_r8,_r175,_p121;setp.eq.b32 _p122,_r176,26;selp.b32 _r177,0,25,_p118;selp.b32 _r479,_r177,_r176,_p122;bra.uni _L39;_L49: mov.b32 _r482,_r37;_L48: setp.ne.b32 _p135,_r482,26;
 @_p135 bra _L50;_L47: @_p10 bra _L51;bra.uni _L52;_L51: st.global.u64 [_d14],_d410;_L53: selp.b64 _d418,256,0,_p130;bra.uni _L54;_L52: setp.eq.b64 _p105,_d138,0;selp.b64 _d413,0,_d14,_p105;_L55:
-.pragma "nounroll";min.u64 _d16,_d411,1073741824;sub.s64 _d160,_d412,_d413;cvt.u32.u64 _r181,_d160;and.b32 _r39,_r181,15;cvt.u32.u64 _r40,_d16;cvt.u32.u64 _r182,_d413;neg.s32 _r183,_r182;
-and.b32 _r41,_r183,15;setp.lt.u32 _p136,_r41,_r39;selp.b32 _r42,16,0,_p136;or.b32 _r184,_r42,_r41;min.u32 _r43,_r184,_r40;sub.s32 _r185,_r40,_r43;neg.s32 _r186,_r181;and.b32 _r44,_r186,15;
-max.u32 _r187,_r185,_r44;sub.s32 _r45,_r187,_r44;and.b32 _r46,_r45,-16;or.b64 _d162,_d16,_d412;or.b64 _d163,_d162,_d413;cvt.u32.u64 _r47,_d163;and.b32 _r188,_r47,7;setp.ne.b32 _p137,_r188,0;
-setp.eq.b32 _p316,_r40,_r46;@_p137 bra _L56;bra.uni _L57;_L56: and.b32 _r189,_r47,3;setp.eq.b32 _p138,_r189,0;@_p138 bra _L58;@_p316 bra _L59;add.s32 _r190,_r42,_r41;min.u32 _r191,_r190,_r40;
-sub.s32 _r192,_r40,_r191;min.u32 _r193,_r192,_r44;add.s32 _r194,_r193,_r191;sub.s32 _r195,_r40,_r194;and.b32 _r196,_r195,-16;sub.s32 _r197,_r40,_r196;max.u32 _r49,_r197,1;mov.b32 _r484,0;_L60:
-.pragma "nounroll";setp.lt.u32 _p139,_r484,_r43;selp.b32 _r199,0,_r46,_p139;add.s32 _r200,_r199,_r484;cvt.u64.u32 _d166,_r200;add.s64 _d165,_d413,_d166;add.s64 _d164,_d412,_d166;
-ld.global.u8 _r198,[_d164];st.global.u8 [_d165],_r198;add.s32 _r484,_r484,1;setp.eq.b32 _p140,_r49,_r484;@_p140 bra _L59;bra.uni _L60;_L57: @_p316 bra _L59;sub.s32 _r48,_r40,_r46;mov.b32 _r483,0;_L61:
-.pragma "nounroll";setp.lt.u32 _p143,_r483,_r43;selp.b32 _r204,0,_r46,_p143;add.s32 _r205,_r204,_r483;cvt.u64.u32 _d173,_r205;add.s64 _d172,_d413,_d173;add.s64 _d171,_d412,_d173;
-ld.global.u64 _d170,[_d171];st.global.u64 [_d172],_d170;add.s32 _r483,_r483,8;setp.lt.u32 _p144,_r483,_r48;@_p144 bra _L61;bra.uni _L59;_L58: @_p316 bra _L59;sub.s32 _r50,_r40,_r46;mov.b32 _r485,0;
-_L62: .pragma "nounroll";setp.lt.u32 _p141,_r485,_r43;selp.b32 _r202,0,_r46,_p141;add.s32 _r203,_r202,_r485;cvt.u64.u32 _d169,_r203;add.s64 _d168,_d413,_d169;add.s64 _d167,_d412,_d169;
-ld.global.u32 _r201,[_d167];st.global.u32 [_d168],_r201;add.s32 _r485,_r485,4;setp.lt.u32 _p142,_r485,_r50;@_p142 bra _L62;_L59: setp.ne.b32 _p145,_r39,0;@_p145 bra _L63;bra.uni _L64;_L63:
-setp.gt.s32 _p146,_r45,15;@_p146 bra _L65;bra.uni _L66;_L65: cvt.u64.u32 _d161,_r43;add.s64 _d417,_d413,_d161;add.s64 _d17,_d412,_d161;cvt.u32.u64 _r53,_d17;add.s32 _r206,_r42,_r41;
-cvt.u64.u32 _d174,_r206;min.u64 _d175,_d411,_d174;add.s64 _d176,_d412,_d175;and.b64 _d177,_d176,-16;add.s64 _d416,_d177,16;min.u32 _r207,_r206,_r40;sub.s32 _r208,_r40,_r207;min.u32 _r209,_r208,_r44;
-sub.s32 _r210,_r40,_r209;sub.s32 _r211,_r210,_r207;and.b32 _r212,_r211,-16;add.s32 _r499,_r212,-16;bra.uni _L67;_L68: add.s64 _d180,_d417,16;shf.r.wrap.b32 _r219,_r508,_r507,_r217;
-shf.r.wrap.b32 _r220,_r507,_r506,_r217;shf.r.wrap.b32 _r221,_r506,_r505,_r217;shf.r.wrap.b32 _r222,_r505,_r504,_r217;st.global.v4.u32 [_d180],{_r219,_r220,_r221,_r222};_L69: add.s64 _d417,_d417,32;
-add.s64 _d416,_d416,32;add.s32 _r55,_r499,-32;add.s32 _r223,_r499,-16;setp.gt.s32 _p152,_r223,0;mov.b32 _r499,_r55;@_p152 bra _L67;bra.uni _L66;_L67: .pragma "nounroll";add.s32 _r54,_r499,16;
-setp.gt.s32 _p147,_r54,0;mov.b32 _r525,0;mov.b32 _r519,_r525;mov.b32 _r520,_r525;mov.b32 _r521,_r525;mov.b32 _r522,_r525;mov.b32 _r523,_r525;mov.b32 _r524,_r525;mov.b32 _r513,_r525;
-mov.b32 _r518,_r525;@_p147 bra _L70;bra.uni _L71;_L70: add.s64 _d178,_d416,-16;ld.global.v4.u32 {_r518,_r513,_r524,_r523},[_d178];ld.global.v4.u32 {_r522,_r521,_r520,_r519},[_d416];_L71:
-setp.lt.s32 _p148,_r54,17;mov.b32 _r57,_r525;mov.b32 _r58,_r525;mov.b32 _r59,_r525;mov.b32 _r60,_r525;mov.b32 _r61,_r525;mov.b32 _r62,_r525;mov.b32 _r508,_r525;@_p148 bra _L72;
-ld.global.v4.u32 {_r508,_r62,_r61,_r60},[_d416];add.s64 _d179,_d416,16;ld.global.v4.u32 {_r59,_r58,_r57,_r525},[_d179];_L72: and.b32 _r63,_r53,8;setp.eq.b32 _p149,_r63,0;mov.b32 _r509,_r521;
+.pragma "nounroll";min.u64 _d16,_d411,1073741824;sub.s64 _d159,_d412,_d413;cvt.u32.u64 _r181,_d159;and.b32 _r38,_r181,15;cvt.u32.u64 _r39,_d16;cvt.u32.u64 _r182,_d413;neg.s32 _r183,_r182;
+and.b32 _r40,_r183,15;setp.lt.u32 _p136,_r40,_r38;selp.b32 _r41,16,0,_p136;or.b32 _r184,_r41,_r40;min.u32 _r42,_r184,_r39;sub.s32 _r185,_r39,_r42;neg.s32 _r186,_r181;and.b32 _r43,_r186,15;
+max.u32 _r187,_r185,_r43;sub.s32 _r44,_r187,_r43;and.b32 _r45,_r44,-16;or.b64 _d161,_d16,_d412;or.b64 _d162,_d161,_d413;cvt.u32.u64 _r46,_d162;and.b32 _r188,_r46,7;setp.ne.b32 _p137,_r188,0;
+setp.eq.b32 _p316,_r39,_r45;@_p137 bra _L56;bra.uni _L57;_L56: and.b32 _r189,_r46,3;setp.eq.b32 _p138,_r189,0;@_p138 bra _L58;@_p316 bra _L59;add.s32 _r190,_r41,_r40;min.u32 _r191,_r190,_r39;
+sub.s32 _r192,_r39,_r191;min.u32 _r193,_r192,_r43;add.s32 _r194,_r193,_r191;sub.s32 _r195,_r39,_r194;and.b32 _r196,_r195,-16;sub.s32 _r197,_r39,_r196;max.u32 _r48,_r197,1;mov.b32 _r484,0;_L60:
+.pragma "nounroll";setp.lt.u32 _p139,_r484,_r42;selp.b32 _r199,0,_r45,_p139;add.s32 _r200,_r199,_r484;cvt.u64.u32 _d165,_r200;add.s64 _d164,_d413,_d165;add.s64 _d163,_d412,_d165;
+ld.global.u8 _r198,[_d163];st.global.u8 [_d164],_r198;add.s32 _r484,_r484,1;setp.eq.b32 _p140,_r48,_r484;@_p140 bra _L59;bra.uni _L60;_L57: @_p316 bra _L59;sub.s32 _r47,_r39,_r45;mov.b32 _r483,0;_L61:
+.pragma "nounroll";setp.lt.u32 _p143,_r483,_r42;selp.b32 _r204,0,_r45,_p143;add.s32 _r205,_r204,_r483;cvt.u64.u32 _d172,_r205;add.s64 _d171,_d413,_d172;add.s64 _d170,_d412,_d172;
+ld.global.u64 _d169,[_d170];st.global.u64 [_d171],_d169;add.s32 _r483,_r483,8;setp.lt.u32 _p144,_r483,_r47;@_p144 bra _L61;bra.uni _L59;_L58: @_p316 bra _L59;sub.s32 _r49,_r39,_r45;mov.b32 _r485,0;
+_L62: .pragma "nounroll";setp.lt.u32 _p141,_r485,_r42;selp.b32 _r202,0,_r45,_p141;add.s32 _r203,_r202,_r485;cvt.u64.u32 _d168,_r203;add.s64 _d167,_d413,_d168;add.s64 _d166,_d412,_d168;
+ld.global.u32 _r201,[_d166];st.global.u32 [_d167],_r201;add.s32 _r485,_r485,4;setp.lt.u32 _p142,_r485,_r49;@_p142 bra _L62;_L59: setp.ne.b32 _p145,_r38,0;@_p145 bra _L63;bra.uni _L64;_L63:
+setp.gt.s32 _p146,_r44,15;@_p146 bra _L65;bra.uni _L66;_L65: cvt.u64.u32 _d160,_r42;add.s64 _d417,_d413,_d160;add.s64 _d17,_d412,_d160;cvt.u32.u64 _r52,_d17;add.s32 _r206,_r41,_r40;
+cvt.u64.u32 _d173,_r206;min.u64 _d174,_d411,_d173;add.s64 _d175,_d412,_d174;and.b64 _d176,_d175,-16;add.s64 _d416,_d176,16;min.u32 _r207,_r206,_r39;sub.s32 _r208,_r39,_r207;min.u32 _r209,_r208,_r43;
+sub.s32 _r210,_r39,_r209;sub.s32 _r211,_r210,_r207;and.b32 _r212,_r211,-16;add.s32 _r499,_r212,-16;bra.uni _L67;_L68: add.s64 _d179,_d417,16;shf.r.wrap.b32 _r219,_r508,_r507,_r217;
+shf.r.wrap.b32 _r220,_r507,_r506,_r217;shf.r.wrap.b32 _r221,_r506,_r505,_r217;shf.r.wrap.b32 _r222,_r505,_r504,_r217;st.global.v4.u32 [_d179],{_r219,_r220,_r221,_r222};_L69: add.s64 _d417,_d417,32;
+add.s64 _d416,_d416,32;add.s32 _r54,_r499,-32;add.s32 _r223,_r499,-16;setp.gt.s32 _p152,_r223,0;mov.b32 _r499,_r54;@_p152 bra _L67;bra.uni _L66;_L67: .pragma "nounroll";add.s32 _r53,_r499,16;
+setp.gt.s32 _p147,_r53,0;mov.b32 _r525,0;mov.b32 _r519,_r525;mov.b32 _r520,_r525;mov.b32 _r521,_r525;mov.b32 _r522,_r525;mov.b32 _r523,_r525;mov.b32 _r524,_r525;mov.b32 _r513,_r525;
+mov.b32 _r518,_r525;@_p147 bra _L70;bra.uni _L71;_L70: add.s64 _d177,_d416,-16;ld.global.v4.u32 {_r518,_r513,_r524,_r523},[_d177];ld.global.v4.u32 {_r522,_r521,_r520,_r519},[_d416];_L71:
+setp.lt.s32 _p148,_r53,17;mov.b32 _r56,_r525;mov.b32 _r57,_r525;mov.b32 _r58,_r525;mov.b32 _r59,_r525;mov.b32 _r60,_r525;mov.b32 _r61,_r525;mov.b32 _r508,_r525;@_p148 bra _L72;
+ld.global.v4.u32 {_r508,_r61,_r60,_r59},[_d416];add.s64 _d178,_d416,16;ld.global.v4.u32 {_r58,_r57,_r56,_r525},[_d178];_L72: and.b32 _r62,_r52,8;setp.eq.b32 _p149,_r62,0;mov.b32 _r509,_r521;
 mov.b32 _r510,_r522;mov.b32 _r511,_r523;mov.b32 _r512,_r524;@_p149 bra _L73;mov.b32 _r509,_r519;mov.b32 _r510,_r520;mov.b32 _r511,_r521;mov.b32 _r512,_r522;mov.b32 _r513,_r523;mov.b32 _r518,_r524;
-_L73: and.b32 _r56,_r53,4;setp.eq.b32 _p150,_r56,0;mov.b32 _r514,_r510;mov.b32 _r515,_r511;mov.b32 _r516,_r512;mov.b32 _r517,_r513;@_p150 bra _L74;mov.b32 _r514,_r509;mov.b32 _r515,_r510;
-mov.b32 _r516,_r511;mov.b32 _r517,_r512;mov.b32 _r518,_r513;_L74: shl.b32 _r218,_r53,3;and.b32 _r217,_r218,24;shf.r.wrap.b32 _r213,_r518,_r517,_r217;shf.r.wrap.b32 _r214,_r517,_r516,_r217;
+_L73: and.b32 _r55,_r52,4;setp.eq.b32 _p150,_r55,0;mov.b32 _r514,_r510;mov.b32 _r515,_r511;mov.b32 _r516,_r512;mov.b32 _r517,_r513;@_p150 bra _L74;mov.b32 _r514,_r509;mov.b32 _r515,_r510;
+mov.b32 _r516,_r511;mov.b32 _r517,_r512;mov.b32 _r518,_r513;_L74: shl.b32 _r218,_r52,3;and.b32 _r217,_r218,24;shf.r.wrap.b32 _r213,_r518,_r517,_r217;shf.r.wrap.b32 _r214,_r517,_r516,_r217;
 shf.r.wrap.b32 _r215,_r516,_r515,_r217;shf.r.wrap.b32 _r216,_r515,_r514,_r217;st.global.v4.u32 [_d417],{_r213,_r214,_r215,_r216};setp.gt.s32 _p151,_r499,0;@_p151 bra _L75;bra.uni _L69;_L75:
-mov.b32 _r500,_r58;mov.b32 _r501,_r59;mov.b32 _r502,_r60;mov.b32 _r503,_r61;@_p149 bra _L76;mov.b32 _r500,_r525;mov.b32 _r501,_r57;mov.b32 _r502,_r58;mov.b32 _r503,_r59;mov.b32 _r62,_r60;
-mov.b32 _r508,_r61;_L76: mov.b32 _r504,_r501;mov.b32 _r505,_r502;mov.b32 _r506,_r503;mov.b32 _r507,_r62;@_p150 bra _L68;mov.b32 _r504,_r500;mov.b32 _r505,_r501;mov.b32 _r506,_r502;mov.b32 _r507,_r503;
-mov.b32 _r508,_r62;bra.uni _L68;_L64: setp.lt.s32 _p153,_r45,16;@_p153 bra _L66;add.s32 _r224,_r42,_r41;cvt.u64.u32 _d181,_r224;min.u64 _d18,_d411,_d181;min.u32 _r225,_r224,_r40;
-sub.s32 _r226,_r40,_r225;min.u32 _r227,_r226,_r44;sub.s32 _r228,_r40,_r227;sub.s32 _r229,_r228,_r225;and.b32 _r230,_r229,-16;add.s32 _r486,_r230,-48;mov.b64 _d414,_d412;mov.b64 _d415,_d413;
-bra.uni _L77;_L78: add.s64 _d415,_d415,64;add.s64 _d414,_d414,64;add.s32 _r52,_r486,-64;add.s32 _r237,_r486,-16;setp.gt.s32 _p160,_r237,0;mov.b32 _r486,_r52;@_p160 bra _L77;bra.uni _L66;_L77:
-.pragma "nounroll";add.s64 _d182,_d18,_d414;add.s32 _r51,_r486,48;ld.global.v4.u32 {_r231,_r232,_r233,_r234},[_d182];setp.gt.s32 _p154,_r51,16;mov.b32 _r491,0;mov.b32 _r487,_r491;mov.b32 _r488,_r491;
-mov.b32 _r489,_r491;mov.b32 _r490,_r491;@_p154 bra _L79;bra.uni _L80;_L79: add.s64 _d183,_d182,16;ld.global.v4.u32 {_r487,_r488,_r489,_r490},[_d183];_L80: setp.lt.s32 _p155,_r51,33;
-mov.b32 _r492,_r491;mov.b32 _r493,_r491;mov.b32 _r494,_r491;@_p155 bra _L81;add.s64 _d184,_d182,32;ld.global.v4.u32 {_r491,_r492,_r493,_r494},[_d184];_L81: setp.lt.s32 _p156,_r51,49;mov.b32 _r495,0;
-mov.b32 _r496,_r495;mov.b32 _r497,_r495;mov.b32 _r498,_r495;@_p156 bra _L82;add.s64 _d185,_d182,48;ld.global.v4.u32 {_r495,_r496,_r497,_r498},[_d185];_L82: add.s64 _d19,_d18,_d415;
-st.global.v4.u32 [_d19],{_r231,_r232,_r233,_r234};add.s32 _r235,_r486,32;setp.gt.s32 _p157,_r235,0;@_p157 bra _L83;bra.uni _L84;_L83: add.s64 _d186,_d19,16;
-st.global.v4.u32 [_d186],{_r487,_r488,_r489,_r490};_L84: add.s32 _r236,_r486,16;setp.lt.s32 _p158,_r236,1;@_p158 bra _L85;add.s64 _d187,_d19,32;st.global.v4.u32 [_d187],{_r491,_r492,_r493,_r494};_L85:
-setp.lt.s32 _p159,_r486,1;@_p159 bra _L78;add.s64 _d188,_d19,48;st.global.v4.u32 [_d188],{_r495,_r496,_r497,_r498};bra.uni _L78;_L66: sub.s64 _d411,_d411,_d16;setp.eq.b64 _p161,_d411,0;
-@_p161 bra _L53;add.s64 _d413,_d413,_d16;add.s64 _d412,_d412,_d16;bra.uni _L55;_L50: cvt.u64.u32 _d158,_r482;shl.b64 _d159,_d158,32;or.b64 _d418,_d159,1;_L54:
-{ .reg .b32 tmp; mov.b64 {tmp,_r238},_d418; }and.b64 _d189,_d418,1;setp.ne.b64 _p162,_d189,0;and.b64 _d190,_d418,257;setp.eq.b64 _p163,_d190,0;selp.b32 _r479,_r238,26,_p162;@_p163 bra _L86;
-bra.uni _L39;_L86: ld.relaxed.gpu.global.u64 _d191,[_d15];ld.relaxed.gpu.global.u64 _d192,[_d155];{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d192; }setp.gt.u64 _p164,_d192,111669149695;
-selp.b32 _r36,24,_r239,_p164;setp.eq.b32 _p165,_r36,0;@_p165 bra _L87;mov.b32 _r481,7;setp.eq.b32 _p166,_r36,10;@_p166 bra _L88;setp.ne.b32 _p167,_r36,6;@_p167 bra _L89;bra.uni _L88;_L89:
-mov.b32 _r481,_r36;bra.uni _L88;_L87: mov.b32 _r481,26;_L88: setp.eq.b32 _p168,_r481,26;selp.b32 _r240,0,_r481,_p168;setp.eq.b32 _p169,_r240,0;selp.b32 _r479,26,_r240,_p169;bra.uni _L39;_L7:
-mov.b32 _r470,_r472;mov.b32 _r471,_r472;@_p7 bra _L90;bra.uni _L91;_L90: setp.eq.b64 _p80,_d43,0;or.pred _p81,_p80,_p67;mov.b32 _r479,1;@_p81 bra _L1;or.b64 _d97,_d8,_d43;
-and.b64 _d98,_d97,-4294967296;setp.ne.b64 _p82,_d98,0;@_p82 bra _L92;bra.uni _L93;_L92: rem.u64 _d408,_d8,_d43;bra.uni _L94;_L95: add.s64 _d407,_d407,_d41;add.s32 _r470,_r470,-1;_L96:
-setp.eq.b32 _p77,_r470,0;setp.eq.b32 _p78,_r471,0;or.pred _p79,_p77,_p78;@_p79 bra _L6;_L91: .pragma "nounroll";abs.s64 _d96,_d407;setp.lt.u64 _p75,_d96,_d409;mov.b32 _r479,1;@_p75 bra _L1;
-setp.lt.s64 _p76,_d407,0;@_p76 bra _L95;sub.s64 _d407,_d407,_d43;add.s32 _r471,_r471,-1;bra.uni _L96;_L26: mov.b32 _r526,0;mov.b32 _r527,_r526;bra.uni _L97;_L98: add.s32 _r268,_r527,8;
-setp.eq.b32 _p190,_r268,_r463;min.u32 _r269,_r526,-5;add.s32 _r270,_r269,4;selp.b32 _r527,0,_r268,_p190;selp.b32 _r526,_r270,_r526,_p190;setp.lt.u32 _p191,_r526,_r472;mov.b32 _r479,26;@_p191 bra _L97;
-bra.uni _L13;_L97: .pragma "nounroll";setp.eq.b32 _p186,_r472,_r526;mov.b64 _d420,0;mov.b64 _d419,_d420;@_p186 bra _L99;cvt.u64.u32 _d260,_r526;cvt.u64.u32 _d261,_r527;add.s64 _d262,_d9,_d261;
-mad.lo.s64 _d259,_d43,_d260,_d262;ld.global.u64 _d419,[_d259];_L99: sub.s32 _r64,_r472,_r526;setp.lt.u32 _p187,_r64,2;@_p187 bra _L100;add.s32 _r262,_r526,1;cvt.u64.u32 _d264,_r262;
-cvt.u64.u32 _d265,_r527;add.s64 _d266,_d9,_d265;mad.lo.s64 _d263,_d43,_d264,_d266;ld.global.u64 _d420,[_d263];_L100: setp.lt.u32 _p188,_r64,3;mov.b64 _d21,0;mov.b64 _d20,_d21;@_p188 bra _L101;
-add.s32 _r263,_r526,2;cvt.u64.u32 _d268,_r263;cvt.u64.u32 _d269,_r527;add.s64 _d270,_d9,_d269;mad.lo.s64 _d267,_d43,_d268,_d270;ld.global.u64 _d20,[_d267];_L101: setp.lt.u32 _p189,_r64,4;
-@_p189 bra _L102;add.s32 _r264,_r526,3;cvt.u64.u32 _d272,_r264;cvt.u64.u32 _d273,_r527;add.s64 _d274,_d9,_d273;mad.lo.s64 _d271,_d43,_d272,_d274;ld.global.u64 _d21,[_d271];_L102: @_p186 bra _L103;
-cvt.u64.u32 _d276,_r526;cvt.u64.u32 _d277,_r527;add.s64 _d278,_d10,_d277;mad.lo.s64 _d275,_d41,_d276,_d278;st.global.u64 [_d275],_d419;_L103: @_p187 bra _L104;add.s32 _r265,_r526,1;
-cvt.u64.u32 _d280,_r265;cvt.u64.u32 _d281,_r527;add.s64 _d282,_d10,_d281;mad.lo.s64 _d279,_d41,_d280,_d282;st.global.u64 [_d279],_d420;_L104: @_p188 bra _L105;add.s32 _r266,_r526,2;
-cvt.u64.u32 _d284,_r266;cvt.u64.u32 _d285,_r527;add.s64 _d286,_d10,_d285;mad.lo.s64 _d283,_d41,_d284,_d286;st.global.u64 [_d283],_d20;_L105: @_p189 bra _L98;add.s32 _r267,_r526,3;
-cvt.u64.u32 _d288,_r267;cvt.u64.u32 _d289,_r527;add.s64 _d290,_d10,_d289;mad.lo.s64 _d287,_d41,_d288,_d290;st.global.u64 [_d287],_d21;bra.uni _L98;_L27: mov.b32 _r252,0;mov.b32 _r531,_r252;
-mov.b32 _r532,_r252;bra.uni _L106;_L107: add.s32 _r259,_r532,4;setp.eq.b32 _p184,_r259,_r463;min.u32 _r260,_r531,-5;add.s32 _r261,_r260,4;selp.b32 _r532,0,_r259,_p184;selp.b32 _r531,_r261,_r531,_p184;
-setp.lt.u32 _p185,_r531,_r472;mov.b32 _r479,26;@_p185 bra _L106;bra.uni _L13;_L106: .pragma "nounroll";setp.eq.b32 _p180,_r472,_r531;mov.b32 _r533,_r252;@_p180 bra _L108;cvt.u64.u32 _d228,_r531;
-cvt.u64.u32 _d229,_r532;add.s64 _d230,_d9,_d229;mad.lo.s64 _d227,_d43,_d228,_d230;ld.global.u32 _r533,[_d227];_L108: sub.s32 _r69,_r472,_r531;setp.lt.u32 _p181,_r69,2;mov.b32 _r71,0;mov.b32 _r70,_r71;
-@_p181 bra _L109;add.s32 _r253,_r531,1;cvt.u64.u32 _d232,_r253;cvt.u64.u32 _d233,_r532;add.s64 _d234,_d9,_d233;mad.lo.s64 _d231,_d43,_d232,_d234;ld.global.u32 _r70,[_d231];_L109:
-setp.lt.u32 _p182,_r69,3;@_p182 bra _L110;add.s32 _r254,_r531,2;cvt.u64.u32 _d236,_r254;cvt.u64.u32 _d237,_r532;add.s64 _d238,_d9,_d237;mad.lo.s64 _d235,_d43,_d236,_d238;ld.global.u32 _r71,[_d235];
-_L110: setp.lt.u32 _p183,_r69,4;mov.b32 _r72,0;@_p183 bra _L111;add.s32 _r255,_r531,3;cvt.u64.u32 _d240,_r255;cvt.u64.u32 _d241,_r532;add.s64 _d242,_d9,_d241;mad.lo.s64 _d239,_d43,_d240,_d242;
-ld.global.u32 _r72,[_d239];_L111: @_p180 bra _L112;cvt.u64.u32 _d244,_r531;cvt.u64.u32 _d245,_r532;add.s64 _d246,_d10,_d245;mad.lo.s64 _d243,_d41,_d244,_d246;st.global.u32 [_d243],_r533;_L112:
-@_p181 bra _L113;add.s32 _r256,_r531,1;cvt.u64.u32 _d248,_r256;cvt.u64.u32 _d249,_r532;add.s64 _d250,_d10,_d249;mad.lo.s64 _d247,_d41,_d248,_d250;st.global.u32 [_d247],_r70;_L113: @_p182 bra _L114;
-add.s32 _r257,_r531,2;cvt.u64.u32 _d252,_r257;cvt.u64.u32 _d253,_r532;add.s64 _d254,_d10,_d253;mad.lo.s64 _d251,_d41,_d252,_d254;st.global.u32 [_d251],_r71;_L114: @_p183 bra _L107;
-add.s32 _r258,_r531,3;cvt.u64.u32 _d256,_r258;cvt.u64.u32 _d257,_r532;add.s64 _d258,_d10,_d257;mad.lo.s64 _d255,_d41,_d256,_d258;st.global.u32 [_d255],_r72;bra.uni _L107;_L13:
-setp.eq.b32 _p192,_r479,26;@_p192 bra _L115;bra.uni _L1;_L115: @_p51 bra _L116;ld.relaxed.gpu.global.v2.u64 {_d291,_d292},[_d293];add.s64 _d296,_d293,16;
-ld.relaxed.gpu.global.v2.u64 {_d294,_d295},[_d296];add.s64 _d299,_d293,32;ld.relaxed.gpu.global.v2.u64 {_d297,_d298},[_d299];add.s64 _d300,_d291,_d44;and.b64 _d301,_d300,7;setp.eq.b64 _p193,_d301,0;
-shr.u64 _d302,_d295,40;cvt.u32.u64 _r272,_d302;cvt.u32.u64 _r273,_d5;setp.eq.b32 _p194,_r272,_r273;shr.u64 _d303,_d295,39;cvt.u32.u64 _r274,_d303;shl.b32 _r275,_r273,1;setp.eq.b32 _p195,_r274,_r275;
-selp.b32 _r276,3,1,_p195;setp.ge.u64 _p196,_d292,_d44;sub.s64 _d304,_d292,_d44;setp.gt.u64 _p197,_d304,7;selp.b32 _r277,_r276,2,_p194;shr.u64 _d305,_d5,48;cvt.u32.u64 _r278,_d305;
-and.b32 _r279,_r278,255;setp.gt.u32 _p198,_r105,_r279;selp.b32 _r280,5,26,_p198;selp.b32 _r281,_r280,4,_p193;selp.b32 _r282,_r281,_r277,_p195;selp.b32 _r283,_r282,_r277,_p197;
-selp.b32 _r284,_r283,_r277,_p196;setp.eq.b32 _p199,_r284,26;selp.b32 _r556,_r2,_r284,_p199;setp.ne.b32 _p200,_r556,26;@_p200 bra _L116;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d295; }
-and.b32 _r285,_r73,34;setp.ne.b32 _p201,_r285,2;mov.b32 _r556,25;@_p201 bra _L116;mul.wide.u32 _d309,_r105,640;add.s64 _d22,_d294,_d309;add.s64 _d306,_d22,260;ld.relaxed.gpu.global.u32 _r286,[_d306];
-ld.relaxed.gpu.global.u64 _d307,[_d22];{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d307; }add.s64 _d391,_d22,384;ld.acquire.gpu.global.u64 _d308,[_d391];setp.lt.u64 _p205,_d308,4294967296;
-cvt.u32.u64 _r288,_d308;sub.s32 _r289,_r288,_r74;setp.gt.s32 _p206,_r289,-1;mov.b32 _r556,26;and.pred _p207,_p205,_p206;@_p207 bra _L117;mov.b32 _r534,0;bra.uni _L118;_L119: and.b32 _r459,_r554,8;
-setp.eq.b32 _p305,_r459,0;mov.b32 _r534,_r554;@_p305 bra _L118;bra.uni _L120;_L118: .pragma "nounroll";ld.b64 _d312,[_d22+192];ld.b64 _d313,[_d312];ld.relaxed.gpu.global.u64 _d311,[_d22];
-cvt.u32.u64 _r290,_d311;shr.u32 _r291,_r290,3;setp.ne.b32 _p208,_r291,0;{ .reg .b32 tmp; mov.b64 {tmp,_r292},_d311; }sub.s32 _r293,_r292,_r291;and.b32 _r294,_r293,31;setp.eq.b32 _p209,_r294,0;
-selp.b32 _r295,-31,0,_p209;selp.b32 _r296,_r295,0,_p208;add.s32 _r297,_r291,_r74;sub.s32 _r298,_r292,_r297;add.s32 _r299,_r298,_r296;setp.gt.s32 _p210,_r299,-1;mov.b32 _r547,26;@_p210 bra _L121;
-ld.b64 _d25,[_d22+136];ld.v2.b64 {_d26,_d27},[_d22+144];ld.v4.b32 {_r75,_r76,_r77,_r300},[_d22+160];mov.b64 _d315,2;atom.release.gpu.global.or.b64 _d314,[_d22],_d315;and.b64 _d316,_d314,2;
-setp.ne.b64 _p211,_d316,0;@_p211 bra _L121;and.b64 _d317,_d314,1;setp.ne.b64 _p212,_d317,0;not.pred _p213,_p212;@_p213 bra _L122;mov.u64 _d421,%%globaltimer;ld.relaxed.gpu.global.u64 _d318,[_d22];
-and.b64 _d319,_d318,1;setp.ne.b64 _p214,_d319,0;not.pred _p215,_p214;@_p215 bra _L122;bra.uni _L123;_L122: mov.b64 _d331,3;atom.acquire.gpu.global.xor.b64 _d330,[_d22],_d331;
-{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d330; }cvt.u32.u64 _r303,_d330;shr.u32 _r304,_r303,3;sub.s32 _r79,_r78,_r304;shr.u64 _d332,_d330,2;and.b64 _d333,_d332,1;setp.ne.b64 _p226,_d333,0;
-setp.eq.b32 _p227,_r304,0;or.pred _p228,_p226,_p227;mov.b32 _r540,_r79;@_p228 bra _L124;bra.uni _L125;_L124: setp.eq.b32 _p259,_r540,_r79;@_p259 bra _L126;and.b32 _r99,_r77,1;setp.eq.b32 _p260,_r99,0;
-@_p260 bra _L127;bra.uni _L128;_L127: fence.acq_rel.gpu;bra.uni _L129;_L130: setp.eq.b32 _p257,_r537,0;@_p257 bra _L124;add.s32 _r540,_r537,_r540;sub.s32 _r538,_r540,_r78;_L131:
-setp.lt.s32 _p258,_r538,0;@_p258 bra _L125;bra.uni _L124;_L125: .pragma "nounroll";add.s32 _r81,_r75,-1;and.b32 _r305,_r540,_r81;shr.u32 _r306,_r305,5;mul.wide.u32 _d350,_r306,8;
-add.s64 _d335,_d25,_d350;ld.relaxed.gpu.global.u64 _d334,[_d335];add.s32 _r307,_r540,32;and.b32 _r308,_r307,_r81;shr.u32 _r309,_r308,5;mul.wide.u32 _d351,_r309,8;add.s64 _d337,_d25,_d351;
-ld.relaxed.gpu.global.u64 _d336,[_d337];add.s32 _r310,_r540,64;and.b32 _r311,_r310,_r81;shr.u32 _r312,_r311,5;mul.wide.u32 _d352,_r312,8;add.s64 _d339,_d25,_d352;
-ld.relaxed.gpu.global.u64 _d338,[_d339];add.s32 _r313,_r540,96;and.b32 _r314,_r313,_r81;shr.u32 _r315,_r314,5;mul.wide.u32 _d353,_r315,8;add.s64 _d341,_d25,_d353;
-ld.relaxed.gpu.global.u64 _d340,[_d341];add.s32 _r316,_r540,128;and.b32 _r317,_r316,_r81;shr.u32 _r318,_r317,5;mul.wide.u32 _d354,_r318,8;add.s64 _d343,_d25,_d354;
-ld.relaxed.gpu.global.u64 _d342,[_d343];add.s32 _r319,_r540,160;and.b32 _r320,_r319,_r81;shr.u32 _r321,_r320,5;mul.wide.u32 _d355,_r321,8;add.s64 _d345,_d25,_d355;
-ld.relaxed.gpu.global.u64 _d344,[_d345];add.s32 _r322,_r540,192;and.b32 _r323,_r322,_r81;shr.u32 _r324,_r323,5;mul.wide.u32 _d356,_r324,8;add.s64 _d347,_d25,_d356;
+mov.b32 _r500,_r57;mov.b32 _r501,_r58;mov.b32 _r502,_r59;mov.b32 _r503,_r60;@_p149 bra _L76;mov.b32 _r500,_r525;mov.b32 _r501,_r56;mov.b32 _r502,_r57;mov.b32 _r503,_r58;mov.b32 _r61,_r59;
+mov.b32 _r508,_r60;_L76: mov.b32 _r504,_r501;mov.b32 _r505,_r502;mov.b32 _r506,_r503;mov.b32 _r507,_r61;@_p150 bra _L68;mov.b32 _r504,_r500;mov.b32 _r505,_r501;mov.b32 _r506,_r502;mov.b32 _r507,_r503;
+mov.b32 _r508,_r61;bra.uni _L68;_L64: setp.lt.s32 _p153,_r44,16;@_p153 bra _L66;add.s32 _r224,_r41,_r40;cvt.u64.u32 _d180,_r224;min.u64 _d18,_d411,_d180;min.u32 _r225,_r224,_r39;
+sub.s32 _r226,_r39,_r225;min.u32 _r227,_r226,_r43;sub.s32 _r228,_r39,_r227;sub.s32 _r229,_r228,_r225;and.b32 _r230,_r229,-16;add.s32 _r486,_r230,-48;mov.b64 _d414,_d412;mov.b64 _d415,_d413;
+bra.uni _L77;_L78: add.s64 _d415,_d415,64;add.s64 _d414,_d414,64;add.s32 _r51,_r486,-64;add.s32 _r237,_r486,-16;setp.gt.s32 _p160,_r237,0;mov.b32 _r486,_r51;@_p160 bra _L77;bra.uni _L66;_L77:
+.pragma "nounroll";add.s64 _d181,_d18,_d414;add.s32 _r50,_r486,48;ld.global.v4.u32 {_r231,_r232,_r233,_r234},[_d181];setp.gt.s32 _p154,_r50,16;mov.b32 _r491,0;mov.b32 _r487,_r491;mov.b32 _r488,_r491;
+mov.b32 _r489,_r491;mov.b32 _r490,_r491;@_p154 bra _L79;bra.uni _L80;_L79: add.s64 _d182,_d181,16;ld.global.v4.u32 {_r487,_r488,_r489,_r490},[_d182];_L80: setp.lt.s32 _p155,_r50,33;
+mov.b32 _r492,_r491;mov.b32 _r493,_r491;mov.b32 _r494,_r491;@_p155 bra _L81;add.s64 _d183,_d181,32;ld.global.v4.u32 {_r491,_r492,_r493,_r494},[_d183];_L81: setp.lt.s32 _p156,_r50,49;mov.b32 _r495,0;
+mov.b32 _r496,_r495;mov.b32 _r497,_r495;mov.b32 _r498,_r495;@_p156 bra _L82;add.s64 _d184,_d181,48;ld.global.v4.u32 {_r495,_r496,_r497,_r498},[_d184];_L82: add.s64 _d19,_d18,_d415;
+st.global.v4.u32 [_d19],{_r231,_r232,_r233,_r234};add.s32 _r235,_r486,32;setp.gt.s32 _p157,_r235,0;@_p157 bra _L83;bra.uni _L84;_L83: add.s64 _d185,_d19,16;
+st.global.v4.u32 [_d185],{_r487,_r488,_r489,_r490};_L84: add.s32 _r236,_r486,16;setp.lt.s32 _p158,_r236,1;@_p158 bra _L85;add.s64 _d186,_d19,32;st.global.v4.u32 [_d186],{_r491,_r492,_r493,_r494};_L85:
+setp.lt.s32 _p159,_r486,1;@_p159 bra _L78;add.s64 _d187,_d19,48;st.global.v4.u32 [_d187],{_r495,_r496,_r497,_r498};bra.uni _L78;_L66: sub.s64 _d411,_d411,_d16;setp.eq.b64 _p161,_d411,0;
+@_p161 bra _L53;add.s64 _d413,_d413,_d16;add.s64 _d412,_d412,_d16;bra.uni _L55;_L50: cvt.u64.u32 _d157,_r482;shl.b64 _d158,_d157,32;or.b64 _d418,_d158,1;_L54:
+{ .reg .b32 tmp; mov.b64 {tmp,_r238},_d418; }and.b64 _d188,_d418,1;setp.ne.b64 _p162,_d188,0;and.b64 _d189,_d418,257;setp.ne.b64 _p163,_d189,0;selp.b32 _r479,_r238,26,_p162;@_p163 bra _L39;
+ld.relaxed.gpu.global.u64 _d190,[_d15];ld.relaxed.gpu.global.u64 _d191,[_d192];{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d191; }setp.gt.u64 _p164,_d191,111669149695;selp.b32 _r63,24,_r239,_p164;
+setp.eq.b32 _p165,_r63,0;@_p165 bra _L86;mov.b32 _r481,7;setp.eq.b32 _p166,_r63,6;@_p166 bra _L87;setp.eq.b32 _p167,_r63,10;@_p167 bra _L87;mov.b32 _r481,_r63;bra.uni _L87;_L86: mov.b32 _r481,26;_L87:
+setp.eq.b32 _p168,_r481,26;selp.b32 _r240,0,_r481,_p168;setp.eq.b32 _p169,_r240,0;selp.b32 _r479,26,_r240,_p169;bra.uni _L39;_L7: mov.b32 _r470,_r472;mov.b32 _r471,_r472;@_p7 bra _L88;bra.uni _L89;
+_L88: setp.eq.b64 _p80,_d43,0;or.pred _p81,_p80,_p67;mov.b32 _r479,1;@_p81 bra _L1;or.b64 _d97,_d8,_d43;and.b64 _d98,_d97,-4294967296;setp.ne.b64 _p82,_d98,0;@_p82 bra _L90;bra.uni _L91;_L90:
+rem.u64 _d408,_d8,_d43;bra.uni _L92;_L93: add.s64 _d407,_d407,_d41;add.s32 _r470,_r470,-1;_L94: setp.eq.b32 _p77,_r470,0;setp.eq.b32 _p78,_r471,0;or.pred _p79,_p77,_p78;@_p79 bra _L6;_L89:
+.pragma "nounroll";abs.s64 _d96,_d407;setp.lt.u64 _p75,_d96,_d409;mov.b32 _r479,1;@_p75 bra _L1;setp.lt.s64 _p76,_d407,0;@_p76 bra _L93;sub.s64 _d407,_d407,_d43;add.s32 _r471,_r471,-1;bra.uni _L94;
+_L26: mov.b32 _r526,0;mov.b32 _r527,_r526;bra.uni _L95;_L96: add.s32 _r268,_r527,8;setp.eq.b32 _p190,_r268,_r463;min.u32 _r269,_r526,-5;add.s32 _r270,_r269,4;selp.b32 _r527,0,_r268,_p190;
+selp.b32 _r526,_r270,_r526,_p190;setp.lt.u32 _p191,_r526,_r472;mov.b32 _r479,26;@_p191 bra _L95;bra.uni _L13;_L95: .pragma "nounroll";setp.eq.b32 _p186,_r472,_r526;mov.b64 _d420,0;mov.b64 _d419,_d420;
+@_p186 bra _L97;cvt.u64.u32 _d260,_r526;cvt.u64.u32 _d261,_r527;add.s64 _d262,_d9,_d261;mad.lo.s64 _d259,_d43,_d260,_d262;ld.global.u64 _d419,[_d259];_L97: sub.s32 _r64,_r472,_r526;
+setp.lt.u32 _p187,_r64,2;@_p187 bra _L98;add.s32 _r262,_r526,1;cvt.u64.u32 _d264,_r262;cvt.u64.u32 _d265,_r527;add.s64 _d266,_d9,_d265;mad.lo.s64 _d263,_d43,_d264,_d266;ld.global.u64 _d420,[_d263];
+_L98: setp.lt.u32 _p188,_r64,3;mov.b64 _d21,0;mov.b64 _d20,_d21;@_p188 bra _L99;add.s32 _r263,_r526,2;cvt.u64.u32 _d268,_r263;cvt.u64.u32 _d269,_r527;add.s64 _d270,_d9,_d269;
+mad.lo.s64 _d267,_d43,_d268,_d270;ld.global.u64 _d20,[_d267];_L99: setp.lt.u32 _p189,_r64,4;@_p189 bra _L100;add.s32 _r264,_r526,3;cvt.u64.u32 _d272,_r264;cvt.u64.u32 _d273,_r527;
+add.s64 _d274,_d9,_d273;mad.lo.s64 _d271,_d43,_d272,_d274;ld.global.u64 _d21,[_d271];_L100: @_p186 bra _L101;cvt.u64.u32 _d276,_r526;cvt.u64.u32 _d277,_r527;add.s64 _d278,_d10,_d277;
+mad.lo.s64 _d275,_d41,_d276,_d278;st.global.u64 [_d275],_d419;_L101: @_p187 bra _L102;add.s32 _r265,_r526,1;cvt.u64.u32 _d280,_r265;cvt.u64.u32 _d281,_r527;add.s64 _d282,_d10,_d281;
+mad.lo.s64 _d279,_d41,_d280,_d282;st.global.u64 [_d279],_d420;_L102: @_p188 bra _L103;add.s32 _r266,_r526,2;cvt.u64.u32 _d284,_r266;cvt.u64.u32 _d285,_r527;add.s64 _d286,_d10,_d285;
+mad.lo.s64 _d283,_d41,_d284,_d286;st.global.u64 [_d283],_d20;_L103: @_p189 bra _L96;add.s32 _r267,_r526,3;cvt.u64.u32 _d288,_r267;cvt.u64.u32 _d289,_r527;add.s64 _d290,_d10,_d289;
+mad.lo.s64 _d287,_d41,_d288,_d290;st.global.u64 [_d287],_d21;bra.uni _L96;_L27: mov.b32 _r252,0;mov.b32 _r531,_r252;mov.b32 _r532,_r252;bra.uni _L104;_L105: add.s32 _r259,_r532,4;
+setp.eq.b32 _p184,_r259,_r463;min.u32 _r260,_r531,-5;add.s32 _r261,_r260,4;selp.b32 _r532,0,_r259,_p184;selp.b32 _r531,_r261,_r531,_p184;setp.lt.u32 _p185,_r531,_r472;mov.b32 _r479,26;
+@_p185 bra _L104;bra.uni _L13;_L104: .pragma "nounroll";setp.eq.b32 _p180,_r472,_r531;mov.b32 _r533,_r252;@_p180 bra _L106;cvt.u64.u32 _d228,_r531;cvt.u64.u32 _d229,_r532;add.s64 _d230,_d9,_d229;
+mad.lo.s64 _d227,_d43,_d228,_d230;ld.global.u32 _r533,[_d227];_L106: sub.s32 _r69,_r472,_r531;setp.lt.u32 _p181,_r69,2;mov.b32 _r71,0;mov.b32 _r70,_r71;@_p181 bra _L107;add.s32 _r253,_r531,1;
+cvt.u64.u32 _d232,_r253;cvt.u64.u32 _d233,_r532;add.s64 _d234,_d9,_d233;mad.lo.s64 _d231,_d43,_d232,_d234;ld.global.u32 _r70,[_d231];_L107: setp.lt.u32 _p182,_r69,3;@_p182 bra _L108;
+add.s32 _r254,_r531,2;cvt.u64.u32 _d236,_r254;cvt.u64.u32 _d237,_r532;add.s64 _d238,_d9,_d237;mad.lo.s64 _d235,_d43,_d236,_d238;ld.global.u32 _r71,[_d235];_L108: setp.lt.u32 _p183,_r69,4;
+mov.b32 _r72,0;@_p183 bra _L109;add.s32 _r255,_r531,3;cvt.u64.u32 _d240,_r255;cvt.u64.u32 _d241,_r532;add.s64 _d242,_d9,_d241;mad.lo.s64 _d239,_d43,_d240,_d242;ld.global.u32 _r72,[_d239];_L109:
+@_p180 bra _L110;cvt.u64.u32 _d244,_r531;cvt.u64.u32 _d245,_r532;add.s64 _d246,_d10,_d245;mad.lo.s64 _d243,_d41,_d244,_d246;st.global.u32 [_d243],_r533;_L110: @_p181 bra _L111;add.s32 _r256,_r531,1;
+cvt.u64.u32 _d248,_r256;cvt.u64.u32 _d249,_r532;add.s64 _d250,_d10,_d249;mad.lo.s64 _d247,_d41,_d248,_d250;st.global.u32 [_d247],_r70;_L111: @_p182 bra _L112;add.s32 _r257,_r531,2;
+cvt.u64.u32 _d252,_r257;cvt.u64.u32 _d253,_r532;add.s64 _d254,_d10,_d253;mad.lo.s64 _d251,_d41,_d252,_d254;st.global.u32 [_d251],_r71;_L112: @_p183 bra _L105;add.s32 _r258,_r531,3;
+cvt.u64.u32 _d256,_r258;cvt.u64.u32 _d257,_r532;add.s64 _d258,_d10,_d257;mad.lo.s64 _d255,_d41,_d256,_d258;st.global.u32 [_d255],_r72;bra.uni _L105;_L13: setp.eq.b32 _p192,_r479,26;@_p192 bra _L113;
+bra.uni _L1;_L113: @_p51 bra _L114;ld.relaxed.gpu.global.v2.u64 {_d291,_d292},[_d293];add.s64 _d296,_d293,16;ld.relaxed.gpu.global.v2.u64 {_d294,_d295},[_d296];add.s64 _d299,_d293,32;
+ld.relaxed.gpu.global.v2.u64 {_d297,_d298},[_d299];add.s64 _d300,_d291,_d44;and.b64 _d301,_d300,7;setp.eq.b64 _p193,_d301,0;shr.u64 _d302,_d295,40;cvt.u32.u64 _r272,_d302;cvt.u32.u64 _r273,_d5;
+setp.eq.b32 _p194,_r272,_r273;shr.u64 _d303,_d295,39;cvt.u32.u64 _r274,_d303;shl.b32 _r275,_r273,1;setp.eq.b32 _p195,_r274,_r275;selp.b32 _r276,3,1,_p195;setp.ge.u64 _p196,_d292,_d44;
+sub.s64 _d304,_d292,_d44;setp.gt.u64 _p197,_d304,7;selp.b32 _r277,_r276,2,_p194;shr.u64 _d305,_d5,48;cvt.u32.u64 _r278,_d305;and.b32 _r279,_r278,255;setp.gt.u32 _p198,_r105,_r279;
+selp.b32 _r280,5,26,_p198;selp.b32 _r281,_r280,4,_p193;selp.b32 _r282,_r281,_r277,_p195;selp.b32 _r283,_r282,_r277,_p197;selp.b32 _r284,_r283,_r277,_p196;setp.eq.b32 _p199,_r284,26;
+selp.b32 _r556,_r2,_r284,_p199;setp.ne.b32 _p200,_r556,26;@_p200 bra _L114;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d295; }and.b32 _r285,_r73,34;setp.ne.b32 _p201,_r285,2;mov.b32 _r556,25;
+@_p201 bra _L114;mul.wide.u32 _d309,_r105,640;add.s64 _d22,_d294,_d309;add.s64 _d306,_d22,260;ld.relaxed.gpu.global.u32 _r286,[_d306];ld.relaxed.gpu.global.u64 _d307,[_d22];
+{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d307; }add.s64 _d391,_d22,384;ld.acquire.gpu.global.u64 _d308,[_d391];setp.lt.u64 _p205,_d308,4294967296;cvt.u32.u64 _r288,_d308;sub.s32 _r289,_r288,_r74;
+setp.gt.s32 _p206,_r289,-1;mov.b32 _r556,26;and.pred _p207,_p205,_p206;@_p207 bra _L115;mov.b32 _r534,0;bra.uni _L116;_L117: and.b32 _r459,_r554,8;setp.eq.b32 _p305,_r459,0;mov.b32 _r534,_r554;
+@_p305 bra _L116;bra.uni _L118;_L116: .pragma "nounroll";ld.b64 _d312,[_d22+192];ld.b64 _d313,[_d312];ld.relaxed.gpu.global.u64 _d311,[_d22];cvt.u32.u64 _r290,_d311;shr.u32 _r291,_r290,3;
+setp.ne.b32 _p208,_r291,0;{ .reg .b32 tmp; mov.b64 {tmp,_r292},_d311; }sub.s32 _r293,_r292,_r291;and.b32 _r294,_r293,31;setp.eq.b32 _p209,_r294,0;selp.b32 _r295,-31,0,_p209;
+selp.b32 _r296,_r295,0,_p208;add.s32 _r297,_r291,_r74;sub.s32 _r298,_r292,_r297;add.s32 _r299,_r298,_r296;setp.gt.s32 _p210,_r299,-1;mov.b32 _r547,26;@_p210 bra _L119;ld.b64 _d25,[_d22+136];
+ld.v2.b64 {_d26,_d27},[_d22+144];ld.v4.b32 {_r75,_r76,_r77,_r300},[_d22+160];mov.b64 _d315,2;atom.release.gpu.global.or.b64 _d314,[_d22],_d315;and.b64 _d316,_d314,2;setp.ne.b64 _p211,_d316,0;
+@_p211 bra _L119;and.b64 _d317,_d314,1;setp.ne.b64 _p212,_d317,0;not.pred _p213,_p212;@_p213 bra _L120;mov.u64 _d421,%%globaltimer;ld.relaxed.gpu.global.u64 _d318,[_d22];and.b64 _d319,_d318,1;
+setp.ne.b64 _p214,_d319,0;not.pred _p215,_p214;@_p215 bra _L120;bra.uni _L121;_L120: mov.b64 _d331,3;atom.acquire.gpu.global.xor.b64 _d330,[_d22],_d331;{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d330; }
+cvt.u32.u64 _r303,_d330;shr.u32 _r304,_r303,3;sub.s32 _r79,_r78,_r304;shr.u64 _d332,_d330,2;and.b64 _d333,_d332,1;setp.ne.b64 _p226,_d333,0;setp.eq.b32 _p227,_r304,0;or.pred _p228,_p226,_p227;
+mov.b32 _r540,_r79;@_p228 bra _L122;bra.uni _L123;_L122: setp.eq.b32 _p259,_r540,_r79;@_p259 bra _L124;and.b32 _r99,_r77,1;setp.eq.b32 _p260,_r99,0;@_p260 bra _L125;bra.uni _L126;_L125:
+fence.acq_rel.gpu;bra.uni _L127;_L128: setp.eq.b32 _p257,_r537,0;@_p257 bra _L122;add.s32 _r540,_r537,_r540;sub.s32 _r538,_r540,_r78;_L129: setp.lt.s32 _p258,_r538,0;@_p258 bra _L123;bra.uni _L122;
+_L123: .pragma "nounroll";add.s32 _r81,_r75,-1;and.b32 _r305,_r540,_r81;shr.u32 _r306,_r305,5;mul.wide.u32 _d350,_r306,8;add.s64 _d335,_d25,_d350;ld.relaxed.gpu.global.u64 _d334,[_d335];
+add.s32 _r307,_r540,32;and.b32 _r308,_r307,_r81;shr.u32 _r309,_r308,5;mul.wide.u32 _d351,_r309,8;add.s64 _d337,_d25,_d351;ld.relaxed.gpu.global.u64 _d336,[_d337];add.s32 _r310,_r540,64;
+and.b32 _r311,_r310,_r81;shr.u32 _r312,_r311,5;mul.wide.u32 _d352,_r312,8;add.s64 _d339,_d25,_d352;ld.relaxed.gpu.global.u64 _d338,[_d339];add.s32 _r313,_r540,96;and.b32 _r314,_r313,_r81;
+shr.u32 _r315,_r314,5;mul.wide.u32 _d353,_r315,8;add.s64 _d341,_d25,_d353;ld.relaxed.gpu.global.u64 _d340,[_d341];add.s32 _r316,_r540,128;and.b32 _r317,_r316,_r81;shr.u32 _r318,_r317,5;
+mul.wide.u32 _d354,_r318,8;add.s64 _d343,_d25,_d354;ld.relaxed.gpu.global.u64 _d342,[_d343];add.s32 _r319,_r540,160;and.b32 _r320,_r319,_r81;shr.u32 _r321,_r320,5;mul.wide.u32 _d355,_r321,8;
+add.s64 _d345,_d25,_d355;ld.relaxed.gpu.global.u64 _d344,[_d345];add.s32 _r322,_r540,192;and.b32 _r323,_r322,_r81;shr.u32 _r324,_r323,5;mul.wide.u32 _d356,_r324,8;add.s64 _d347,_d25,_d356;
 ld.relaxed.gpu.global.u64 _d346,[_d347];add.s32 _r325,_r540,224;and.b32 _r326,_r325,_r81;shr.u32 _r327,_r326,5;mul.wide.u32 _d357,_r327,8;add.s64 _d349,_d25,_d357;
 ld.relaxed.gpu.global.u64 _d348,[_d349];cvt.u32.u64 _r328,_d334;max.u32 _r89,_r75,32;and.b32 _r329,_r540,_r89;setp.ne.b32 _p229,_r329,0;selp.b32 _r330,-1,0,_p229;xor.b32 _r331,_r328,_r330;
-and.b32 _r332,_r540,31;shr.u32 _r333,_r331,_r332;not.b32 _r90,_r333;setp.eq.b32 _p230,_r90,0;mov.b32 _r536,32;@_p230 bra _L132;add.s32 _r334,_r90,-1;not.b32 _r335,_r90;and.b32 _r336,_r335,_r334;
-popc.b32 _r536,_r336;_L132: and.b32 _r88,_r540,-32;add.s32 _r540,_r536,_r540;sub.s32 _r337,_r540,_r88;add.s32 _r338,_r337,-32;setp.lt.s32 _p231,_r338,0;@_p231 bra _L133;cvt.u32.u64 _r339,_d336;
+and.b32 _r332,_r540,31;shr.u32 _r333,_r331,_r332;not.b32 _r90,_r333;setp.eq.b32 _p230,_r90,0;mov.b32 _r536,32;@_p230 bra _L130;add.s32 _r334,_r90,-1;not.b32 _r335,_r90;and.b32 _r336,_r335,_r334;
+popc.b32 _r536,_r336;_L130: and.b32 _r88,_r540,-32;add.s32 _r540,_r536,_r540;sub.s32 _r337,_r540,_r88;add.s32 _r338,_r337,-32;setp.lt.s32 _p231,_r338,0;@_p231 bra _L131;cvt.u32.u64 _r339,_d336;
 and.b32 _r340,_r540,_r89;setp.ne.b32 _p232,_r340,0;selp.b32 _r341,-1,0,_p232;xor.b32 _r342,_r339,_r341;and.b32 _r343,_r540,31;shr.u32 _r344,_r342,_r343;not.b32 _r92,_r344;setp.eq.b32 _p233,_r92,0;
-mov.b32 _r539,32;@_p233 bra _L134;add.s32 _r345,_r92,-1;not.b32 _r346,_r92;and.b32 _r347,_r346,_r345;popc.b32 _r539,_r347;_L134: add.s32 _r540,_r539,_r540;_L133: sub.s32 _r348,_r540,_r88;
-add.s32 _r349,_r348,-64;setp.lt.s32 _p234,_r349,0;@_p234 bra _L135;cvt.u32.u64 _r82,_d338;and.b32 _r350,_r540,_r89;setp.ne.b32 _p235,_r350,0;selp.b32 _r351,-1,0,_p235;xor.b32 _r352,_r82,_r351;
-and.b32 _r353,_r540,31;shr.u32 _r354,_r352,_r353;not.b32 _r93,_r354;setp.eq.b32 _p236,_r93,0;mov.b32 _r541,32;@_p236 bra _L136;add.s32 _r355,_r93,-1;not.b32 _r356,_r93;and.b32 _r357,_r356,_r355;
-popc.b32 _r541,_r357;_L136: add.s32 _r540,_r541,_r540;_L135: sub.s32 _r358,_r540,_r88;add.s32 _r359,_r358,-96;setp.lt.s32 _p237,_r359,0;@_p237 bra _L137;cvt.u32.u64 _r83,_d340;
+mov.b32 _r539,32;@_p233 bra _L132;add.s32 _r345,_r92,-1;not.b32 _r346,_r92;and.b32 _r347,_r346,_r345;popc.b32 _r539,_r347;_L132: add.s32 _r540,_r539,_r540;_L131: sub.s32 _r348,_r540,_r88;
+add.s32 _r349,_r348,-64;setp.lt.s32 _p234,_r349,0;@_p234 bra _L133;cvt.u32.u64 _r82,_d338;and.b32 _r350,_r540,_r89;setp.ne.b32 _p235,_r350,0;selp.b32 _r351,-1,0,_p235;xor.b32 _r352,_r82,_r351;
+and.b32 _r353,_r540,31;shr.u32 _r354,_r352,_r353;not.b32 _r93,_r354;setp.eq.b32 _p236,_r93,0;mov.b32 _r541,32;@_p236 bra _L134;add.s32 _r355,_r93,-1;not.b32 _r356,_r93;and.b32 _r357,_r356,_r355;
+popc.b32 _r541,_r357;_L134: add.s32 _r540,_r541,_r540;_L133: sub.s32 _r358,_r540,_r88;add.s32 _r359,_r358,-96;setp.lt.s32 _p237,_r359,0;@_p237 bra _L135;cvt.u32.u64 _r83,_d340;
 and.b32 _r360,_r540,_r89;setp.ne.b32 _p238,_r360,0;selp.b32 _r361,-1,0,_p238;xor.b32 _r362,_r83,_r361;and.b32 _r363,_r540,31;shr.u32 _r364,_r362,_r363;not.b32 _r94,_r364;setp.eq.b32 _p239,_r94,0;
-mov.b32 _r542,32;@_p239 bra _L138;add.s32 _r365,_r94,-1;not.b32 _r366,_r94;and.b32 _r367,_r366,_r365;popc.b32 _r542,_r367;_L138: add.s32 _r540,_r542,_r540;_L137: sub.s32 _r368,_r540,_r88;
-add.s32 _r369,_r368,-128;setp.lt.s32 _p240,_r369,0;@_p240 bra _L139;cvt.u32.u64 _r84,_d342;and.b32 _r370,_r540,_r89;setp.ne.b32 _p241,_r370,0;selp.b32 _r371,-1,0,_p241;xor.b32 _r372,_r84,_r371;
-and.b32 _r373,_r540,31;shr.u32 _r374,_r372,_r373;not.b32 _r95,_r374;setp.eq.b32 _p242,_r95,0;mov.b32 _r543,32;@_p242 bra _L140;add.s32 _r375,_r95,-1;not.b32 _r376,_r95;and.b32 _r377,_r376,_r375;
-popc.b32 _r543,_r377;_L140: add.s32 _r540,_r543,_r540;_L139: sub.s32 _r378,_r540,_r88;add.s32 _r379,_r378,-160;setp.lt.s32 _p243,_r379,0;@_p243 bra _L141;cvt.u32.u64 _r85,_d344;
+mov.b32 _r542,32;@_p239 bra _L136;add.s32 _r365,_r94,-1;not.b32 _r366,_r94;and.b32 _r367,_r366,_r365;popc.b32 _r542,_r367;_L136: add.s32 _r540,_r542,_r540;_L135: sub.s32 _r368,_r540,_r88;
+add.s32 _r369,_r368,-128;setp.lt.s32 _p240,_r369,0;@_p240 bra _L137;cvt.u32.u64 _r84,_d342;and.b32 _r370,_r540,_r89;setp.ne.b32 _p241,_r370,0;selp.b32 _r371,-1,0,_p241;xor.b32 _r372,_r84,_r371;
+and.b32 _r373,_r540,31;shr.u32 _r374,_r372,_r373;not.b32 _r95,_r374;setp.eq.b32 _p242,_r95,0;mov.b32 _r543,32;@_p242 bra _L138;add.s32 _r375,_r95,-1;not.b32 _r376,_r95;and.b32 _r377,_r376,_r375;
+popc.b32 _r543,_r377;_L138: add.s32 _r540,_r543,_r540;_L137: sub.s32 _r378,_r540,_r88;add.s32 _r379,_r378,-160;setp.lt.s32 _p243,_r379,0;@_p243 bra _L139;cvt.u32.u64 _r85,_d344;
 and.b32 _r380,_r540,_r89;setp.ne.b32 _p244,_r380,0;selp.b32 _r381,-1,0,_p244;xor.b32 _r382,_r85,_r381;and.b32 _r383,_r540,31;shr.u32 _r384,_r382,_r383;not.b32 _r96,_r384;setp.eq.b32 _p245,_r96,0;
-mov.b32 _r544,32;@_p245 bra _L142;add.s32 _r385,_r96,-1;not.b32 _r386,_r96;and.b32 _r387,_r386,_r385;popc.b32 _r544,_r387;_L142: add.s32 _r540,_r544,_r540;_L141: sub.s32 _r388,_r540,_r88;
-add.s32 _r389,_r388,-192;setp.lt.s32 _p246,_r389,0;@_p246 bra _L143;cvt.u32.u64 _r86,_d346;and.b32 _r390,_r540,_r89;setp.ne.b32 _p247,_r390,0;selp.b32 _r391,-1,0,_p247;xor.b32 _r392,_r86,_r391;
-and.b32 _r393,_r540,31;shr.u32 _r394,_r392,_r393;not.b32 _r97,_r394;setp.eq.b32 _p248,_r97,0;mov.b32 _r545,32;@_p248 bra _L144;add.s32 _r395,_r97,-1;not.b32 _r396,_r97;and.b32 _r397,_r396,_r395;
-popc.b32 _r545,_r397;_L144: add.s32 _r540,_r545,_r540;_L143: sub.s32 _r398,_r540,_r88;add.s32 _r399,_r398,-224;setp.lt.s32 _p249,_r399,0;@_p249 bra _L145;cvt.u32.u64 _r87,_d348;
+mov.b32 _r544,32;@_p245 bra _L140;add.s32 _r385,_r96,-1;not.b32 _r386,_r96;and.b32 _r387,_r386,_r385;popc.b32 _r544,_r387;_L140: add.s32 _r540,_r544,_r540;_L139: sub.s32 _r388,_r540,_r88;
+add.s32 _r389,_r388,-192;setp.lt.s32 _p246,_r389,0;@_p246 bra _L141;cvt.u32.u64 _r86,_d346;and.b32 _r390,_r540,_r89;setp.ne.b32 _p247,_r390,0;selp.b32 _r391,-1,0,_p247;xor.b32 _r392,_r86,_r391;
+and.b32 _r393,_r540,31;shr.u32 _r394,_r392,_r393;not.b32 _r97,_r394;setp.eq.b32 _p248,_r97,0;mov.b32 _r545,32;@_p248 bra _L142;add.s32 _r395,_r97,-1;not.b32 _r396,_r97;and.b32 _r397,_r396,_r395;
+popc.b32 _r545,_r397;_L142: add.s32 _r540,_r545,_r540;_L141: sub.s32 _r398,_r540,_r88;add.s32 _r399,_r398,-224;setp.lt.s32 _p249,_r399,0;@_p249 bra _L143;cvt.u32.u64 _r87,_d348;
 and.b32 _r400,_r540,_r89;setp.ne.b32 _p250,_r400,0;selp.b32 _r401,-1,0,_p250;xor.b32 _r402,_r87,_r401;and.b32 _r403,_r540,31;shr.u32 _r404,_r402,_r403;not.b32 _r98,_r404;setp.eq.b32 _p251,_r98,0;
-mov.b32 _r546,32;@_p251 bra _L146;add.s32 _r405,_r98,-1;not.b32 _r406,_r98;and.b32 _r407,_r406,_r405;popc.b32 _r546,_r407;_L146: add.s32 _r540,_r546,_r540;_L145: add.s32 _r408,_r88,256;
-setp.ne.b32 _p252,_r540,_r408;sub.s32 _r538,_r540,_r78;setp.lt.s32 _p253,_r538,0;and.pred _p254,_p252,_p253;@_p254 bra _L147;bra.uni _L131;_L147: and.b32 _r409,_r540,31;or.b32 _r410,_r409,32;
+mov.b32 _r546,32;@_p251 bra _L144;add.s32 _r405,_r98,-1;not.b32 _r406,_r98;and.b32 _r407,_r406,_r405;popc.b32 _r546,_r407;_L144: add.s32 _r540,_r546,_r540;_L143: add.s32 _r408,_r88,256;
+setp.ne.b32 _p252,_r540,_r408;sub.s32 _r538,_r540,_r78;setp.lt.s32 _p253,_r538,0;and.pred _p254,_p252,_p253;@_p254 bra _L145;bra.uni _L129;_L145: and.b32 _r409,_r540,31;or.b32 _r410,_r409,32;
 mov.b64 _d361,1;shl.b64 _d360,_d361,_r410;and.b32 _r411,_r540,_r81;shr.u32 _r412,_r411,5;mul.wide.u32 _d362,_r412,8;add.s64 _d359,_d25,_d362;atom.relaxed.gpu.global.or.b64 _d358,[_d359],_d360;
 and.b32 _r413,_r540,_r89;setp.ne.b32 _p255,_r413,0;cvt.u32.u64 _r414,_d358;selp.b32 _r415,-1,0,_p255;xor.b32 _r416,_r414,_r415;shr.u32 _r417,_r416,_r409;not.b32 _r91,_r417;setp.eq.b32 _p256,_r91,0;
-mov.b32 _r537,32;@_p256 bra _L130;add.s32 _r418,_r91,-1;not.b32 _r419,_r91;and.b32 _r420,_r419,_r418;popc.b32 _r537,_r420;bra.uni _L130;_L123: mov.b32 _r535,0;bra.uni _L148;_L149:
-ld.relaxed.gpu.global.u64 _d325,[_d22];and.b64 _d326,_d325,1;setp.ne.b64 _p219,_d326,0;not.pred _p220,_p219;@_p220 bra _L122;_L148: .pragma "nounroll";mov.u64 _d28,%%globaltimer;
-sub.s64 _d29,_d28,_d421;ld.b64 _d320,[_d22+192];ld.b64 _d321,[_d320];shr.u64 _d322,_d321,3;setp.le.u64 _p216,_d29,_d322;@_p216 bra _L150;add.s32 _r535,_r535,1;setp.eq.b32 _p217,_r535,8;
-mov.b64 _d421,_d28;@_p217 bra _L151;_L150: setp.gt.u64 _p218,_d29,32000;@_p218 bra _L152;bra.uni _L149;_L152: shr.u64 _d323,_d29,7;min.u64 _d324,_d323,4000;cvt.u32.u64 _r301,_d324;nanosleep.u32 _r301;
-bra.uni _L149;_L128: fence.acq_rel.sys;_L129: and.b32 _r422,_r540,65535;prmt.b32 _r421,_r422,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r421;setp.eq.b64 _p261,_d27,0;@_p261 bra _L126;@_p260 bra _L153;
-bra.uni _L154;_L153: fence.acq_rel.gpu;bra.uni _L155;_L154: fence.acq_rel.sys;_L155: shr.u32 _r423,_r421,8;prmt.b32 _r424,_r76,0,0x123U;shr.u32 _r425,_r424,8;cvt.u64.u32 _d364,_r425;
-shl.b64 _d365,_d364,32;cvt.u64.u32 _d366,_r423;or.b64 _d363,_d365,_d366;st.mmio.relaxed.sys.global.u64 [_d27],_d363;_L126: sub.s32 _r427,_r540,_r79;mul.wide.u32 _d369,_r427,8;not.b64 _d370,_d369;
-mov.u32 _r426,%%lanemask_lt; shr.u32 _r426,_r426,31;cvt.u64.u32 _d371,_r426;or.b64 _d368,_d371,_d370;atom.release.gpu.global.add.u64 _d367,[_d22],_d368;_L121: shr.u64 _d24,_d313,3;
-ld.b64 _d32,[_d22+192];mov.pred _p319,0;mov.u64 _d372,%%globaltimer;_L156: .pragma "nounroll";setp.ne.b32 _p262,_r547,26;mov.b32 _r550,_r547;@_p262 bra _L157;ld.acquire.gpu.global.u64 _d425,[_d391];
-setp.gt.u64 _p263,_d425,4294967295;cvt.u32.u64 _r428,_d425;sub.s32 _r548,_r428,_r74;setp.gt.s32 _p264,_r548,-1;or.pred _p265,_p263,_p264;@_p265 bra _L158;ld.b32 _r429,[_d22+168];and.b32 _r100,_r429,1;
-setp.eq.b32 _p266,_r100,0;add.s64 _d380,_d22,520;@_p266 bra _L159;bra.uni _L160;_L159: ld.b64 _d33,[_d22+176];add.s64 _d373,_d33,60;ld.acquire.sys.global.u32 _r433,[_d373];
-prmt.b32 _r101,_r433,0,0x123U;and.b32 _r434,_r101,240;setp.ne.b32 _p269,_r434,208;@_p269 bra _L161;add.s64 _d378,_d33,52;ld.relaxed.sys.global.u32 _r436,[_d378];ld.b64 _d34,[_d22+248];
-setp.eq.b64 _p271,_d34,0;@_p271 bra _L162;ld.acquire.sys.global.u32 _r438,[_d34];setp.ne.b32 _p272,_r438,0;mov.b64 _d423,34359738368;@_p272 bra _L163;_L162: shr.u32 _r437,_r436,24;
-cvt.u16.u32 _s1,_r437;add.s16 _s5,_s1,-18;setp.lt.u16 _p273,_s5,2;@_p273 bra _L164;mov.b64 _d423,34359738368;setp.eq.b16 _p274,_s1,240;@_p274 bra _L163;setp.ne.b16 _p275,_s1,21;@_p275 bra _L165;
-bra.uni _L163;_L165: mov.b64 _d423,30064771072;bra.uni _L163;_L160: ld.relaxed.gpu.global.u32 _r430,[_d380];setp.eq.b32 _p267,_r430,0;@_p267 bra _L166;bra.uni _L167;_L166: mov.b32 _r432,1;
-atom.relaxed.gpu.global.or.b32 _r431,[_d380],_r432;setp.eq.b32 _p268,_r431,0;@_p268 bra _L159;bra.uni _L167;_L161: add.s32 _r435,_r101,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r435; }
-cvt.u16.u64 _s3,_d425;setp.eq.b16 _p270,_s2,_s3;@_p270 bra _L168;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d374,_s4;add.s64 _d375,_d425,_d374;and.b64 _d377,_d375,4294967295;
-atom.release.gpu.global.cas.b64 _d376,[_d391],_d425,_d377;bra.uni _L168;_L164: mov.b64 _d423,38654705664;_L163: ld.relaxed.gpu.global.u64 _d424,[_d391];_L169: .pragma "nounroll";
-setp.gt.u64 _p276,_d424,4294967295;@_p276 bra _L168;or.b64 _d379,_d424,_d423;atom.release.gpu.global.cas.b64 _d35,[_d391],_d424,_d379;setp.eq.b64 _p277,_d35,_d424;mov.b64 _d424,_d35;@_p277 bra _L168;
-bra.uni _L169;_L168: @_p266 bra _L167;mov.b32 _r439,0;st.relaxed.gpu.global.u32 [_d380],_r439;_L167: ld.acquire.gpu.global.u64 _d425,[_d391];cvt.u32.u64 _r440,_d425;sub.s32 _r548,_r440,_r74;_L158:
-setp.lt.u64 _p278,_d425,4294967296;setp.lt.s32 _p279,_r548,0;mov.b32 _r550,26;and.pred _p280,_p278,_p279;@_p280 bra _L157;{ .reg .b32 tmp; mov.b64 {tmp,_r441},_d425; }
-setp.gt.u64 _p281,_d425,111669149695;selp.b32 _r102,24,_r441,_p281;mov.b32 _r549,7;setp.eq.b32 _p282,_r102,10;@_p282 bra _L170;setp.eq.b32 _p283,_r102,6;@_p283 bra _L170;setp.ne.b32 _p284,_r102,0;
-@_p284 bra _L171;mov.b32 _r549,26;bra.uni _L170;_L171: mov.b32 _r549,_r102;_L170: setp.eq.b32 _p285,_r549,26;selp.b32 _r550,0,_r549,_p285;_L157: setp.ne.b32 _p286,_r550,26;or.pred _p287,_p319,_p286;
-selp.b32 _r551,_r550,6,_p286;@_p287 bra _L172;mov.u64 _d381,%%globaltimer;sub.s64 _d36,_d381,_d372;min.u64 _d382,_d24,3000;setp.gt.u64 _p288,_d382,_d36;@_p288 bra _L173;shr.u64 _d383,_d381,17;
-cvt.u32.u64 _r442,_d383;or.b32 _r446,_r442,1;add.s64 _d384,_d32,32;ld.relaxed.gpu.global.u32 _r445,[_d384];sub.s32 _r443,_r445,_r446;setp.lt.u32 _p289,_r443,3;@_p289 bra _L173;
-setp.ne.b32 _p290,_r445,0;@_p290 bra _L174;bra.uni _L175;_L174: atom.relaxed.gpu.global.cas.b32 _r444,[_d384],_r445,_r446;setp.eq.b32 _p291,_r444,_r445;@_p291 bra _L175;bra.uni _L173;_L175:
-ld.b64 _d37,[_d32+24];setp.eq.b64 _p292,_d37,0;mov.pred _p320,0;@_p292 bra _L176;ld.relaxed.sys.global.u32 _r447,[_d37];setp.ne.b32 _p320,_r447,0;_L176: setp.eq.b32 _p293,_r445,0;
-xor.pred _p294,_p293,_p320;not.pred _p295,_p294;@_p295 bra _L177;selp.b32 _r448,0,_r446,_p320;st.relaxed.gpu.global.u32 [_d384],_r448;_L177: mov.b32 _r551,10;@_p320 bra _L172;_L173:
-setp.ge.u64 _p319,_d36,_d24;setp.lt.u64 _p296,_d36,32001;@_p296 bra _L156;shr.u64 _d385,_d36,7;min.u64 _d386,_d385,4000;cvt.u32.u64 _r449,_d386;nanosleep.u32 _r449;bra.uni _L156;_L172:
-setp.eq.b32 _p298,_r551,6;@_p298 bra _L178;bra.uni _L179;_L178: ld.b64 _d387,[_d22+184];setp.eq.b64 _p300,_d387,0;mov.b32 _r553,0;mov.b32 _r552,_r553;@_p300 bra _L180;
-ld.relaxed.sys.global.u32 _r552,[_d387];_L180: ld.b64 _d388,[_d22+192];ld.b64 _d389,[_d388+8];setp.eq.b64 _p301,_d389,0;@_p301 bra _L181;ld.relaxed.sys.global.u32 _r450,[_d389];shl.b32 _r451,_r450,4;
-and.b32 _r553,_r451,65520;_L181: ld.acquire.gpu.global.u64 _d390,[_d391];cvt.u32.u64 _r452,_d390;add.s32 _r453,_r552,_r452;shl.b32 _r454,_r453,16;or.b32 _r554,_r454,_r553;xor.b32 _r455,_r554,_r534;
-setp.gt.u32 _p302,_r455,65535;@_p302 bra _L119;setp.gt.u32 _p303,_r455,15;or.pred _p304,_p301,_p303;and.b32 _r456,_r534,15;selp.b32 _r457,1,0,_p304;add.s32 _r458,_r456,_r457;or.b32 _r554,_r458,_r554;
-bra.uni _L119;_L151: ld.relaxed.gpu.global.u64 _d422,[_d391];_L182: .pragma "nounroll";shr.u64 _d30,_d422,32;setp.ne.b64 _p221,_d30,0;@_p221 bra _L183;or.b64 _d327,_d422,25769803776;
-atom.release.gpu.global.cas.b64 _d31,[_d391],_d422,_d327;setp.eq.b64 _p225,_d31,_d422;mov.b32 _r547,6;mov.b64 _d422,_d31;@_p225 bra _L184;bra.uni _L182;_L183: cvt.u32.u64 _r302,_d30;
-setp.gt.u64 _p222,_d422,111669149695;selp.b32 _r80,24,_r302,_p222;mov.b32 _r547,7;setp.eq.b32 _p223,_r80,6;@_p223 bra _L184;setp.eq.b32 _p224,_r80,10;@_p224 bra _L184;mov.b32 _r547,_r80;_L184:
-mov.b64 _d329,4;atom.relaxed.gpu.global.or.b64 _d328,[_d22],_d329;bra.uni _L121;_L93: cvt.u32.u64 _r140,_d43;cvt.u32.u64 _r141,_d8;rem.u32 _r142,_r141,_r140;cvt.u64.u32 _d408,_r142;_L94:
-sub.s64 _d99,_d43,_d408;min.u64 _d100,_d408,_d99;setp.lt.u64 _p83,_d100,_d409;@_p83 bra _L1;bra.uni _L6;_L179: setp.eq.b32 _p299,_r551,0;@_p299 bra _L185;bra.uni _L120;_L185: mov.b32 _r555,0;
-bra.uni _L186;_L120: setp.gt.u32 _p297,_r551,25;selp.b32 _r555,24,_r551,_p297;ld.relaxed.gpu.global.u64 _d426,[_d391];_L187: .pragma "nounroll";shr.u64 _d38,_d426,32;setp.ne.b64 _p306,_d38,0;
-@_p306 bra _L188;cvt.u64.u32 _d393,_r555;shl.b64 _d394,_d393,32;or.b64 _d392,_d426,_d394;atom.release.gpu.global.cas.b64 _d39,[_d391],_d426,_d392;setp.eq.b64 _p310,_d39,_d426;mov.b64 _d426,_d39;
-@_p310 bra _L189;bra.uni _L187;_L188: cvt.u32.u64 _r460,_d38;setp.gt.u64 _p307,_d426,111669149695;selp.b32 _r103,24,_r460,_p307;mov.b32 _r555,7;setp.eq.b32 _p308,_r103,6;@_p308 bra _L189;
-setp.eq.b32 _p309,_r103,10;@_p309 bra _L189;mov.b32 _r555,_r103;_L189: mov.b64 _d396,4;atom.relaxed.gpu.global.or.b64 _d395,[_d22],_d396;_L186: setp.eq.b32 _p311,_r555,0;selp.b32 _r556,26,_r555,_p311;
-_L117: setp.ne.b32 _p312,_r556,26;@_p312 bra _L116;and.b32 _r287,_r73,4;and.b32 _r271,_r104,1;setp.eq.b64 _p202,_d297,0;add.s64 _d310,_d297,_d44;setp.eq.b32 _p203,_r287,0;setp.ne.b32 _p204,_r286,0;
-setp.ne.b32 _p11,_r271,0;or.pred _p12,_p203,_p204;@_p12 bra _L190;bra.uni _L191;_L190: fence.acq_rel.sys;bra.uni _L192;_L191: fence.acq_rel.gpu;_L192: mov.b64 _d45,%15;selp.b64 _d23,0,_d310,_p202;
-@_p11 bra _L193;bra.uni _L194;_L193: atom.relaxed.sys.global.add.u64 _d397,[_d23],_d45;bra.uni _L195;_L194: st.relaxed.sys.global.u64 [_d23],_d45;_L195: add.s64 _d398,_d22,512;mov.b64 _d399,0;
-st.relaxed.gpu.global.u64 [_d398],_d399;mov.b32 _r556,26;_L116: setp.eq.b32 _p313,_r556,26;selp.b32 _r461,0,_r556,_p313;setp.lt.u32 _p314,_r461,26;selp.b32 _r462,_r461,24,_p314;
+mov.b32 _r537,32;@_p256 bra _L128;add.s32 _r418,_r91,-1;not.b32 _r419,_r91;and.b32 _r420,_r419,_r418;popc.b32 _r537,_r420;bra.uni _L128;_L121: mov.b32 _r535,0;bra.uni _L146;_L147:
+ld.relaxed.gpu.global.u64 _d325,[_d22];and.b64 _d326,_d325,1;setp.ne.b64 _p219,_d326,0;not.pred _p220,_p219;@_p220 bra _L120;_L146: .pragma "nounroll";mov.u64 _d28,%%globaltimer;
+sub.s64 _d29,_d28,_d421;ld.b64 _d320,[_d22+192];ld.b64 _d321,[_d320];shr.u64 _d322,_d321,3;setp.le.u64 _p216,_d29,_d322;@_p216 bra _L148;add.s32 _r535,_r535,1;setp.eq.b32 _p217,_r535,8;
+mov.b64 _d421,_d28;@_p217 bra _L149;_L148: setp.gt.u64 _p218,_d29,32000;@_p218 bra _L150;bra.uni _L147;_L150: shr.u64 _d323,_d29,7;min.u64 _d324,_d323,4000;cvt.u32.u64 _r301,_d324;nanosleep.u32 _r301;
+bra.uni _L147;_L126: fence.acq_rel.sys;_L127: and.b32 _r422,_r540,65535;prmt.b32 _r421,_r422,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r421;setp.eq.b64 _p261,_d27,0;@_p261 bra _L124;@_p260 bra _L151;
+bra.uni _L152;_L151: fence.acq_rel.gpu;bra.uni _L153;_L152: fence.acq_rel.sys;_L153: shr.u32 _r423,_r421,8;prmt.b32 _r424,_r76,0,0x123U;shr.u32 _r425,_r424,8;cvt.u64.u32 _d364,_r425;
+shl.b64 _d365,_d364,32;cvt.u64.u32 _d366,_r423;or.b64 _d363,_d365,_d366;st.mmio.relaxed.sys.global.u64 [_d27],_d363;_L124: sub.s32 _r427,_r540,_r79;mul.wide.u32 _d369,_r427,8;not.b64 _d370,_d369;
+mov.u32 _r426,%%lanemask_lt; shr.u32 _r426,_r426,31;cvt.u64.u32 _d371,_r426;or.b64 _d368,_d371,_d370;atom.release.gpu.global.add.u64 _d367,[_d22],_d368;_L119: shr.u64 _d24,_d313,3;
+ld.b64 _d32,[_d22+192];mov.pred _p319,0;mov.u64 _d372,%%globaltimer;_L154: .pragma "nounroll";setp.ne.b32 _p262,_r547,26;mov.b32 _r550,_r547;@_p262 bra _L155;ld.acquire.gpu.global.u64 _d425,[_d391];
+setp.gt.u64 _p263,_d425,4294967295;cvt.u32.u64 _r428,_d425;sub.s32 _r548,_r428,_r74;setp.gt.s32 _p264,_r548,-1;or.pred _p265,_p263,_p264;@_p265 bra _L156;ld.b32 _r429,[_d22+168];and.b32 _r100,_r429,1;
+setp.eq.b32 _p266,_r100,0;add.s64 _d380,_d22,520;@_p266 bra _L157;bra.uni _L158;_L157: ld.b64 _d33,[_d22+176];add.s64 _d373,_d33,60;ld.acquire.sys.global.u32 _r433,[_d373];
+prmt.b32 _r101,_r433,0,0x123U;and.b32 _r434,_r101,240;setp.ne.b32 _p269,_r434,208;@_p269 bra _L159;add.s64 _d378,_d33,52;ld.relaxed.sys.global.u32 _r436,[_d378];ld.b64 _d34,[_d22+248];
+setp.eq.b64 _p271,_d34,0;@_p271 bra _L160;ld.acquire.sys.global.u32 _r438,[_d34];setp.ne.b32 _p272,_r438,0;mov.b64 _d423,34359738368;@_p272 bra _L161;_L160: shr.u32 _r437,_r436,24;
+cvt.u16.u32 _s1,_r437;add.s16 _s5,_s1,-18;setp.lt.u16 _p273,_s5,2;@_p273 bra _L162;mov.b64 _d423,34359738368;setp.eq.b16 _p274,_s1,240;@_p274 bra _L161;setp.ne.b16 _p275,_s1,21;@_p275 bra _L163;
+bra.uni _L161;_L163: mov.b64 _d423,30064771072;bra.uni _L161;_L158: ld.relaxed.gpu.global.u32 _r430,[_d380];setp.eq.b32 _p267,_r430,0;@_p267 bra _L164;bra.uni _L165;_L164: mov.b32 _r432,1;
+atom.relaxed.gpu.global.or.b32 _r431,[_d380],_r432;setp.eq.b32 _p268,_r431,0;@_p268 bra _L157;bra.uni _L165;_L159: add.s32 _r435,_r101,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r435; }
+cvt.u16.u64 _s3,_d425;setp.eq.b16 _p270,_s2,_s3;@_p270 bra _L166;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d374,_s4;add.s64 _d375,_d425,_d374;and.b64 _d377,_d375,4294967295;
+atom.release.gpu.global.cas.b64 _d376,[_d391],_d425,_d377;bra.uni _L166;_L162: mov.b64 _d423,38654705664;_L161: ld.relaxed.gpu.global.u64 _d424,[_d391];_L167: .pragma "nounroll";
+setp.gt.u64 _p276,_d424,4294967295;@_p276 bra _L166;or.b64 _d379,_d424,_d423;atom.release.gpu.global.cas.b64 _d35,[_d391],_d424,_d379;setp.eq.b64 _p277,_d35,_d424;mov.b64 _d424,_d35;@_p277 bra _L166;
+bra.uni _L167;_L166: @_p266 bra _L165;mov.b32 _r439,0;st.relaxed.gpu.global.u32 [_d380],_r439;_L165: ld.acquire.gpu.global.u64 _d425,[_d391];cvt.u32.u64 _r440,_d425;sub.s32 _r548,_r440,_r74;_L156:
+setp.lt.u64 _p278,_d425,4294967296;setp.lt.s32 _p279,_r548,0;mov.b32 _r550,26;and.pred _p280,_p278,_p279;@_p280 bra _L155;{ .reg .b32 tmp; mov.b64 {tmp,_r441},_d425; }
+setp.gt.u64 _p281,_d425,111669149695;selp.b32 _r102,24,_r441,_p281;mov.b32 _r549,7;setp.eq.b32 _p282,_r102,10;@_p282 bra _L168;setp.eq.b32 _p283,_r102,6;@_p283 bra _L168;setp.ne.b32 _p284,_r102,0;
+@_p284 bra _L169;mov.b32 _r549,26;bra.uni _L168;_L169: mov.b32 _r549,_r102;_L168: setp.eq.b32 _p285,_r549,26;selp.b32 _r550,0,_r549,_p285;_L155: setp.ne.b32 _p286,_r550,26;or.pred _p287,_p319,_p286;
+selp.b32 _r551,_r550,6,_p286;@_p287 bra _L170;mov.u64 _d381,%%globaltimer;sub.s64 _d36,_d381,_d372;min.u64 _d382,_d24,3000;setp.gt.u64 _p288,_d382,_d36;@_p288 bra _L171;shr.u64 _d383,_d381,17;
+cvt.u32.u64 _r442,_d383;or.b32 _r446,_r442,1;add.s64 _d384,_d32,32;ld.relaxed.gpu.global.u32 _r445,[_d384];sub.s32 _r443,_r445,_r446;setp.lt.u32 _p289,_r443,3;@_p289 bra _L171;
+setp.ne.b32 _p290,_r445,0;@_p290 bra _L172;bra.uni _L173;_L172: atom.relaxed.gpu.global.cas.b32 _r444,[_d384],_r445,_r446;setp.eq.b32 _p291,_r444,_r445;@_p291 bra _L173;bra.uni _L171;_L173:
+ld.b64 _d37,[_d32+24];setp.eq.b64 _p292,_d37,0;mov.pred _p320,0;@_p292 bra _L174;ld.relaxed.sys.global.u32 _r447,[_d37];setp.ne.b32 _p320,_r447,0;_L174: setp.eq.b32 _p293,_r445,0;
+xor.pred _p294,_p293,_p320;not.pred _p295,_p294;@_p295 bra _L175;selp.b32 _r448,0,_r446,_p320;st.relaxed.gpu.global.u32 [_d384],_r448;_L175: mov.b32 _r551,10;@_p320 bra _L170;_L171:
+setp.ge.u64 _p319,_d36,_d24;setp.lt.u64 _p296,_d36,32001;@_p296 bra _L154;shr.u64 _d385,_d36,7;min.u64 _d386,_d385,4000;cvt.u32.u64 _r449,_d386;nanosleep.u32 _r449;bra.uni _L154;_L170:
+setp.eq.b32 _p298,_r551,6;@_p298 bra _L176;bra.uni _L177;_L176: ld.b64 _d387,[_d22+184];setp.eq.b64 _p300,_d387,0;mov.b32 _r553,0;mov.b32 _r552,_r553;@_p300 bra _L178;
+ld.relaxed.sys.global.u32 _r552,[_d387];_L178: ld.b64 _d388,[_d22+192];ld.b64 _d389,[_d388+8];setp.eq.b64 _p301,_d389,0;@_p301 bra _L179;ld.relaxed.sys.global.u32 _r450,[_d389];shl.b32 _r451,_r450,4;
+and.b32 _r553,_r451,65520;_L179: ld.acquire.gpu.global.u64 _d390,[_d391];cvt.u32.u64 _r452,_d390;add.s32 _r453,_r552,_r452;shl.b32 _r454,_r453,16;or.b32 _r554,_r454,_r553;xor.b32 _r455,_r554,_r534;
+setp.gt.u32 _p302,_r455,65535;@_p302 bra _L117;setp.gt.u32 _p303,_r455,15;or.pred _p304,_p301,_p303;and.b32 _r456,_r534,15;selp.b32 _r457,1,0,_p304;add.s32 _r458,_r456,_r457;or.b32 _r554,_r458,_r554;
+bra.uni _L117;_L149: ld.relaxed.gpu.global.u64 _d422,[_d391];_L180: .pragma "nounroll";shr.u64 _d30,_d422,32;setp.ne.b64 _p221,_d30,0;@_p221 bra _L181;or.b64 _d327,_d422,25769803776;
+atom.release.gpu.global.cas.b64 _d31,[_d391],_d422,_d327;setp.eq.b64 _p225,_d31,_d422;mov.b32 _r547,6;mov.b64 _d422,_d31;@_p225 bra _L182;bra.uni _L180;_L181: cvt.u32.u64 _r302,_d30;
+setp.gt.u64 _p222,_d422,111669149695;selp.b32 _r80,24,_r302,_p222;mov.b32 _r547,7;setp.eq.b32 _p223,_r80,6;@_p223 bra _L182;setp.eq.b32 _p224,_r80,10;@_p224 bra _L182;mov.b32 _r547,_r80;_L182:
+mov.b64 _d329,4;atom.relaxed.gpu.global.or.b64 _d328,[_d22],_d329;bra.uni _L119;_L91: cvt.u32.u64 _r140,_d43;cvt.u32.u64 _r141,_d8;rem.u32 _r142,_r141,_r140;cvt.u64.u32 _d408,_r142;_L92:
+sub.s64 _d99,_d43,_d408;min.u64 _d100,_d408,_d99;setp.lt.u64 _p83,_d100,_d409;@_p83 bra _L1;bra.uni _L6;_L177: setp.eq.b32 _p299,_r551,0;@_p299 bra _L183;bra.uni _L118;_L183: mov.b32 _r555,0;
+bra.uni _L184;_L118: setp.gt.u32 _p297,_r551,25;selp.b32 _r555,24,_r551,_p297;ld.relaxed.gpu.global.u64 _d426,[_d391];_L185: .pragma "nounroll";shr.u64 _d38,_d426,32;setp.ne.b64 _p306,_d38,0;
+@_p306 bra _L186;cvt.u64.u32 _d393,_r555;shl.b64 _d394,_d393,32;or.b64 _d392,_d426,_d394;atom.release.gpu.global.cas.b64 _d39,[_d391],_d426,_d392;setp.eq.b64 _p310,_d39,_d426;mov.b64 _d426,_d39;
+@_p310 bra _L187;bra.uni _L185;_L186: cvt.u32.u64 _r460,_d38;setp.gt.u64 _p307,_d426,111669149695;selp.b32 _r103,24,_r460,_p307;mov.b32 _r555,7;setp.eq.b32 _p308,_r103,6;@_p308 bra _L187;
+setp.eq.b32 _p309,_r103,10;@_p309 bra _L187;mov.b32 _r555,_r103;_L187: mov.b64 _d396,4;atom.relaxed.gpu.global.or.b64 _d395,[_d22],_d396;_L184: setp.eq.b32 _p311,_r555,0;selp.b32 _r556,26,_r555,_p311;
+_L115: setp.ne.b32 _p312,_r556,26;@_p312 bra _L114;and.b32 _r287,_r73,4;and.b32 _r271,_r104,1;setp.eq.b64 _p202,_d297,0;add.s64 _d310,_d297,_d44;setp.eq.b32 _p203,_r287,0;setp.ne.b32 _p204,_r286,0;
+setp.ne.b32 _p11,_r271,0;or.pred _p12,_p203,_p204;@_p12 bra _L188;bra.uni _L189;_L188: fence.acq_rel.sys;bra.uni _L190;_L189: fence.acq_rel.gpu;_L190: mov.b64 _d45,%15;selp.b64 _d23,0,_d310,_p202;
+@_p11 bra _L191;bra.uni _L192;_L191: atom.relaxed.sys.global.add.u64 _d397,[_d23],_d45;bra.uni _L193;_L192: st.relaxed.sys.global.u64 [_d23],_d45;_L193: add.s64 _d398,_d22,512;mov.b64 _d399,0;
+st.relaxed.gpu.global.u64 [_d398],_d399;mov.b32 _r556,26;_L114: setp.eq.b32 _p313,_r556,26;selp.b32 _r461,0,_r556,_p313;setp.lt.u32 _p314,_r461,26;selp.b32 _r462,_r461,24,_p314;
 selp.b32 _r479,26,_r462,_p313;_L1: setp.eq.b32 _p315,_r479,26;selp.b32 _r557,0,_r479,_p315;_L0: mov.b32 _v0,_r557;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
@@ -2212,16 +2210,16 @@ selp.b32 _r479,26,_r462,_p313;_L1: setp.eq.b32 _p315,_r479,26;selp.b32 _r557,0,_
 
 PEAL_DEVICE peal_status_t peal_put_strided_signal_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<374>;.reg .b16 _s<6>;.reg .b32 _r<690>;.reg .b64 _d<447>;mov.b32 _r120,%14;setp.gt.u32 _p12,_r120,1;mov.b32 _r689,1;@_p12 bra _L0;mov.b32 _r122,%17;mov.b64 _d1,%1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<375>;.reg .b16 _s<6>;.reg .b32 _r<690>;.reg .b64 _d<447>;mov.b32 _r120,%14;setp.gt.u32 _p12,_r120,1;mov.b32 _r689,1;@_p12 bra _L0;mov.b32 _r122,%17;mov.b64 _d1,%1;
 mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.b32 _r123,1;mov.b32 _r124,-1;{ .reg .pred vote; setp.ne.u32 vote,_r123,0; vote.sync.ballot.b32 _r556,vote,_r124; }bar.warp.sync _r556;
 shr.u64 _d55,_d2,59;setp.ne.b64 _p13,_d55,5;setp.ne.b64 _p14,_d55,0;selp.b32 _r125,11,1,_p14;selp.b32 _r126,_r125,1,_p13;and.b64 _d56,_d2,-72057594037927936;setp.eq.b64 _p15,_d56,3314649325744685056;
 setp.ne.b64 _p16,_d1,0;and.pred _p1,_p15,_p16;shr.u64 _d57,_d4,59;setp.ne.b64 _p17,_d57,5;setp.ne.b64 _p18,_d57,0;selp.b32 _r127,11,1,_p18;selp.b32 _r128,_r127,1,_p17;
 and.b64 _d58,_d4,-72057594037927936;setp.eq.b64 _p19,_d58,3242591731706757120;setp.ne.b64 _p20,_d3,0;and.pred _p2,_p19,_p20;selp.b32 _r129,26,_r128,_p2;selp.b32 _r1,_r129,_r126,_p1;
 setp.gt.u32 _p21,_r122,1;selp.b32 _r2,1,26,_p21;and.pred _p3,_p1,_p2;selp.b32 _r592,_r2,_r1,_p3;setp.ne.b32 _p22,_r592,26;@_p22 bra _L1;mov.b32 _r12,%10;mov.b64 _d430,%9;mov.b64 _d52,%8;
-mov.b64 _d50,%4;setp.eq.b32 _p23,_r12,0;setp.eq.b64 _p24,_d430,0;or.pred _p4,_p24,_p23;mov.pred _p368,0;mov.b64 _d425,0;mov.b64 _d426,_d425;mov.b32 _r592,0;@_p4 bra _L2;setp.ne.b32 _p25,_r12,1;
-setp.lt.u64 _p26,_d50,_d430;and.pred _p27,_p26,_p25;mov.pred _p368,-1;mov.b32 _r592,1;mov.b64 _d425,0;mov.b64 _d426,0;@_p27 bra _L2;add.s32 _r130,_r12,-1;cvt.u64.u32 _d59,_r130;
+mov.b64 _d50,%4;setp.eq.b32 _p23,_r12,0;setp.eq.b64 _p24,_d430,0;or.pred _p4,_p24,_p23;mov.pred _p369,0;mov.b64 _d425,0;mov.b64 _d426,_d425;mov.b32 _r592,0;@_p4 bra _L2;setp.ne.b32 _p25,_r12,1;
+setp.lt.u64 _p26,_d50,_d430;and.pred _p27,_p26,_p25;mov.pred _p369,-1;mov.b32 _r592,1;mov.b64 _d425,0;mov.b64 _d426,0;@_p27 bra _L2;add.s32 _r130,_r12,-1;cvt.u64.u32 _d59,_r130;
 mul.hi.u64 _d60,_d50,_d59;setp.ne.b64 _p28,_d60,0;mul.lo.s64 _d61,_d50,_d59;add.s64 _d426,_d61,_d430;setp.lt.u64 _p29,_d426,_d61;or.pred _p30,_p28,_p29;mul.hi.u64 _d62,_d52,_d59;
-setp.ne.b64 _p31,_d62,0;mul.lo.s64 _d63,_d52,_d59;add.s64 _d425,_d63,_d430;setp.lt.u64 _p32,_d425,_d63;or.pred _p33,_p31,_p32;or.pred _p368,_p33,_p30;mov.b32 _r592,3;_L2: @_p368 bra _L1;
+setp.ne.b64 _p31,_d62,0;mul.lo.s64 _d63,_d52,_d59;add.s64 _d425,_d63,_d430;setp.lt.u64 _p32,_d425,_d63;or.pred _p33,_p31,_p32;or.pred _p369,_p33,_p30;mov.b32 _r592,3;_L2: @_p369 bra _L1;
 mov.b32 _r121,%16;mov.b64 _d53,%13;mov.b64 _d51,%7;mov.b64 _d49,%3;mov.b64 _d307,%11;mov.b64 _d5,%12;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d1];add.s64 _d68,_d1,16;
 ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d3];add.s64 _d76,_d3,16;
 ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];xor.b64 _d77,_d4,_d2;and.b64 _d6,_d77,281470681743360;setp.eq.b64 _p34,_d6,0;shr.u64 _d78,_d67,40;cvt.u32.u64 _r131,_d78;cvt.u32.u64 _r4,_d2;
@@ -2264,17 +2262,17 @@ ld.global.v4.u32 {_r33,_r32,_r31,_r30},[_d124];_L20: @_p96 bra _L21;bra.uni _L22
 st.global.v4.u32 [_d127],{_r590,_r589,_r588,_r587};_L22: @_p98 bra _L23;cvt.u64.u32 _d131,_r578;add.s64 _d132,_d9,_d131;mad.lo.s64 _d130,_d50,_d422,_d132;
 st.global.v4.u32 [_d130],{_r21,_r20,_r19,_r591};_L23: @_p100 bra _L24;cvt.u64.u32 _d134,_r577;add.s64 _d135,_d9,_d134;mad.lo.s64 _d133,_d50,_d421,_d135;st.global.v4.u32 [_d133],{_r27,_r26,_r25,_r24};
 _L24: @_p102 bra _L15;cvt.u64.u32 _d137,_r576;add.s64 _d138,_d9,_d137;mad.lo.s64 _d136,_d50,_d420,_d138;st.global.v4.u32 [_d136],{_r33,_r32,_r31,_r30};bra.uni _L15;_L12: add.s64 _d139,_d430,-1;
-setp.gt.u64 _p105,_d139,63;@_p105 bra _L25;mov.u32 _r339,%%lanemask_lt;and.b32 _r340,_r339,_r556;popc.b32 _r658,_r340;popc.b32 _r79,_r556;and.b64 _d237,_d10,7;setp.ne.b64 _p212,_d237,0;
-shl.b32 _r569,_r79,1;mul.lo.s32 _r570,_r79,3;cvt.u32.u64 _r571,_d430;shl.b32 _r572,_r79,2;@_p212 bra _L26;bra.uni _L27;_L26: and.b64 _d238,_d10,3;setp.eq.b64 _p213,_d238,0;@_p213 bra _L28;
-setp.ge.u32 _p214,_r658,_r12;mov.b32 _r592,26;@_p214 bra _L13;mov.b32 _r341,0;mov.b32 _r660,_r341;bra.uni _L29;_L30: add.s32 _r342,_r660,1;setp.eq.b32 _p219,_r342,_r571;not.b32 _r343,_r572;
-min.u32 _r344,_r658,_r343;add.s32 _r345,_r344,_r572;selp.b32 _r660,0,_r342,_p219;selp.b32 _r658,_r345,_r658,_p219;setp.lt.u32 _p220,_r658,_r12;@_p220 bra _L29;bra.uni _L13;_L29: .pragma "nounroll";
-setp.eq.b32 _p215,_r12,_r658;cvt.u64.u32 _d414,_r658;cvt.u64.u32 _d415,_r660;mov.b32 _r661,_r341;@_p215 bra _L31;add.s64 _d240,_d429,_d415;mad.lo.s64 _d239,_d52,_d414,_d240;ld.global.u8 _r661,[_d239];
-_L31: sub.s32 _r81,_r12,_r658;setp.ge.u32 _p216,_r79,_r81;mov.b32 _r83,0;add.s32 _r565,_r79,_r658;mov.b32 _r82,_r83;@_p216 bra _L32;cvt.u64.u32 _d242,_r565;add.s64 _d243,_d429,_d415;
-mad.lo.s64 _d241,_d52,_d242,_d243;ld.global.u8 _r82,[_d241];_L32: setp.ge.u32 _p217,_r569,_r81;add.s32 _r564,_r569,_r658;@_p217 bra _L33;cvt.u64.u32 _d245,_r564;add.s64 _d246,_d429,_d415;
-mad.lo.s64 _d244,_d52,_d245,_d246;ld.global.u8 _r83,[_d244];_L33: setp.ge.u32 _p218,_r570,_r81;mov.b32 _r84,0;add.s32 _r563,_r570,_r658;@_p218 bra _L34;cvt.u64.u32 _d248,_r563;
-add.s64 _d249,_d429,_d415;mad.lo.s64 _d247,_d52,_d248,_d249;ld.global.u8 _r84,[_d247];_L34: @_p215 bra _L35;add.s64 _d251,_d9,_d415;mad.lo.s64 _d250,_d50,_d414,_d251;st.global.u8 [_d250],_r661;_L35:
-@_p216 bra _L36;cvt.u64.u32 _d253,_r565;add.s64 _d254,_d9,_d415;mad.lo.s64 _d252,_d50,_d253,_d254;st.global.u8 [_d252],_r82;_L36: @_p217 bra _L37;cvt.u64.u32 _d256,_r564;add.s64 _d257,_d9,_d415;
-mad.lo.s64 _d255,_d50,_d256,_d257;st.global.u8 [_d255],_r83;_L37: @_p218 bra _L30;cvt.u64.u32 _d259,_r563;add.s64 _d260,_d9,_d415;mad.lo.s64 _d258,_d50,_d259,_d260;st.global.u8 [_d258],_r84;
+setp.gt.u64 _p105,_d139,63;@_p105 bra _L25;mov.u32 _r339,%%lanemask_lt;and.b32 _r340,_r339,_r556;popc.b32 _r658,_r340;popc.b32 _r79,_r556;and.b64 _d237,_d10,7;setp.ne.b64 _p213,_d237,0;
+shl.b32 _r569,_r79,1;mul.lo.s32 _r570,_r79,3;cvt.u32.u64 _r571,_d430;shl.b32 _r572,_r79,2;@_p213 bra _L26;bra.uni _L27;_L26: and.b64 _d238,_d10,3;setp.eq.b64 _p214,_d238,0;@_p214 bra _L28;
+setp.ge.u32 _p215,_r658,_r12;mov.b32 _r592,26;@_p215 bra _L13;mov.b32 _r341,0;mov.b32 _r660,_r341;bra.uni _L29;_L30: add.s32 _r342,_r660,1;setp.eq.b32 _p220,_r342,_r571;not.b32 _r343,_r572;
+min.u32 _r344,_r658,_r343;add.s32 _r345,_r344,_r572;selp.b32 _r660,0,_r342,_p220;selp.b32 _r658,_r345,_r658,_p220;setp.lt.u32 _p221,_r658,_r12;@_p221 bra _L29;bra.uni _L13;_L29: .pragma "nounroll";
+setp.eq.b32 _p216,_r12,_r658;cvt.u64.u32 _d414,_r658;cvt.u64.u32 _d415,_r660;mov.b32 _r661,_r341;@_p216 bra _L31;add.s64 _d240,_d429,_d415;mad.lo.s64 _d239,_d52,_d414,_d240;ld.global.u8 _r661,[_d239];
+_L31: sub.s32 _r81,_r12,_r658;setp.ge.u32 _p217,_r79,_r81;mov.b32 _r83,0;add.s32 _r565,_r79,_r658;mov.b32 _r82,_r83;@_p217 bra _L32;cvt.u64.u32 _d242,_r565;add.s64 _d243,_d429,_d415;
+mad.lo.s64 _d241,_d52,_d242,_d243;ld.global.u8 _r82,[_d241];_L32: setp.ge.u32 _p218,_r569,_r81;add.s32 _r564,_r569,_r658;@_p218 bra _L33;cvt.u64.u32 _d245,_r564;add.s64 _d246,_d429,_d415;
+mad.lo.s64 _d244,_d52,_d245,_d246;ld.global.u8 _r83,[_d244];_L33: setp.ge.u32 _p219,_r570,_r81;mov.b32 _r84,0;add.s32 _r563,_r570,_r658;@_p219 bra _L34;cvt.u64.u32 _d248,_r563;
+add.s64 _d249,_d429,_d415;mad.lo.s64 _d247,_d52,_d248,_d249;ld.global.u8 _r84,[_d247];_L34: @_p216 bra _L35;add.s64 _d251,_d9,_d415;mad.lo.s64 _d250,_d50,_d414,_d251;st.global.u8 [_d250],_r661;_L35:
+@_p217 bra _L36;cvt.u64.u32 _d253,_r565;add.s64 _d254,_d9,_d415;mad.lo.s64 _d252,_d50,_d253,_d254;st.global.u8 [_d252],_r82;_L36: @_p218 bra _L37;cvt.u64.u32 _d256,_r564;add.s64 _d257,_d9,_d415;
+mad.lo.s64 _d255,_d50,_d256,_d257;st.global.u8 [_d255],_r83;_L37: @_p219 bra _L30;cvt.u64.u32 _d259,_r563;add.s64 _d260,_d9,_d415;mad.lo.s64 _d258,_d50,_d259,_d260;st.global.u8 [_d258],_r84;
 bra.uni _L30;_L25: setp.lt.u64 _p106,_d430,65;@_p106 bra _L38;bra.uni _L39;_L38: mov.u32 _r200,%%lanemask_lt;add.s32 _r594,_r200,1;bra.uni _L40;_L9: mov.b32 _r583,_r12;mov.b32 _r584,_r12;
 @_p7 bra _L41;bra.uni _L42;_L41: setp.eq.b64 _p84,_d52,0;or.pred _p85,_p84,_p71;mov.b32 _r592,1;@_p85 bra _L1;or.b64 _d106,_d8,_d52;and.b64 _d107,_d106,-4294967296;setp.ne.b64 _p86,_d107,0;
 @_p86 bra _L43;bra.uni _L44;_L43: rem.u64 _d428,_d8,_d52;bra.uni _L45;_L46: add.s64 _d427,_d427,_d50;add.s32 _r583,_r583,-1;_L47: setp.eq.b32 _p81,_r583,0;setp.eq.b32 _p82,_r584,0;
@@ -2284,8 +2282,8 @@ popc.b32 _r597,_r556;mov.u32 _r201,%%lanemask_lt;and.b32 _r202,_r201,_r556;popc.
 @_p106 bra _L48;bra.uni _L49;_L48: add.s32 _r208,_r12,-1;clz.b32 _r209,_r208;sub.s32 _r210,32,_r209;or.b32 _r211,_r597,1;clz.b32 _r212,_r211;xor.b32 _r213,_r212,31;max.u32 _r214,_r213,_r210;
 sub.s32 _r595,_r214,_r210;setp.eq.b32 _p108,_r594,0;shl.b32 _r215,_r12,_r595;selp.b32 _r596,0,_r215,_p108;bra.uni _L50;_L49: add.s32 _r204,_r598,31;shr.u32 _r598,_r204,5;add.s32 _r205,_r597,31;
 shr.u32 _r597,_r205,5;add.s32 _r206,_r204,_r558;shr.u32 _r207,_r206,5;setp.eq.b32 _p107,_r598,_r207;selp.b32 _r596,0,_r12,_p107;mov.b32 _r595,0;_L50: setp.ge.u32 _p109,_r598,_r596;mov.b32 _r216,26;
-mov.b32 _r592,_r216;@_p109 bra _L13;shl.b32 _r36,_r35,2;shl.b32 _r37,_r35,3;mul.wide.u32 _d11,_r35,16;bra.uni _L51;_L52: selp.b32 _r592,0,_r1,_p3;_L53: setp.eq.b32 _p210,_r592,26;@_p210 bra _L54;
-bra.uni _L13;_L54: not.b32 _r337,_r597;min.u32 _r338,_r598,_r337;add.s32 _r598,_r338,_r597;setp.lt.u32 _p211,_r598,_r596;mov.b32 _r592,_r216;@_p211 bra _L51;bra.uni _L13;_L51: .pragma "nounroll";
+mov.b32 _r592,_r216;@_p109 bra _L13;shl.b32 _r36,_r35,2;shl.b32 _r37,_r35,3;mul.wide.u32 _d11,_r35,16;bra.uni _L51;_L52: selp.b32 _r592,0,_r1,_p3;_L53: setp.eq.b32 _p211,_r592,26;@_p211 bra _L54;
+bra.uni _L13;_L54: not.b32 _r337,_r597;min.u32 _r338,_r598,_r337;add.s32 _r598,_r338,_r597;setp.lt.u32 _p212,_r598,_r596;mov.b32 _r592,_r216;@_p212 bra _L51;bra.uni _L13;_L51: .pragma "nounroll";
 shr.u64 _d140,_d430,_r595;or.b64 _d141,_d140,4095;add.s64 _d142,_d141,1;mov.b32 _r217,-1;shl.b32 _r218,_r217,_r595;not.b32 _r219,_r218;and.b32 _r220,_r598,_r219;cvt.u64.u32 _d143,_r220;
 mad.lo.s64 _d144,_d143,_d141,_d143;min.u64 _d12,_d430,_d144;sub.s64 _d145,_d430,_d12;min.u64 _d13,_d145,_d142;setp.ne.b64 _p110,_d13,0;@_p110 bra _L55;bra.uni _L54;_L55: @_p106 bra _L56;
 bar.warp.sync _r594;_L56: not.pred _p111,_p3;@_p111 bra _L52;shr.u32 _r221,_r598,_r595;cvt.u64.u32 _d146,_r221;mad.lo.s64 _d147,_d52,_d146,_d51;mad.lo.s64 _d148,_d50,_d146,_d49;
@@ -2293,20 +2291,20 @@ add.s64 _d14,_d148,_d12;add.s64 _d15,_d147,_d12;setp.ne.b64 _p112,_d6,0;ld.relax
 ld.relaxed.gpu.global.v2.u64 {_d153,_d154},[_d71];ld.relaxed.gpu.global.v2.u64 {_d155,_d156},[_d3];ld.relaxed.gpu.global.v2.u64 {_d157,_d158},[_d76];setp.eq.b64 _p113,_d153,0;shr.u64 _d161,_d152,39;
 cvt.u32.u64 _r223,_d161;setp.eq.b32 _p115,_r223,_r5;setp.ge.u64 _p116,_d150,_d14;sub.s64 _d162,_d150,_d14;setp.le.u64 _p117,_d13,_d162;and.pred _p118,_p116,_p117;and.pred _p8,_p118,_p115;
 shr.u64 _d163,_d158,40;cvt.u32.u64 _r225,_d163;setp.eq.b32 _p119,_r225,_r6;setp.ge.u64 _p120,_d156,_d15;sub.s64 _d164,_d156,_d15;setp.le.u64 _p121,_d13,_d164;and.pred _p122,_p120,_p121;
-setp.le.u32 _p123,_r121,_r7;and.pred _p124,_p123,_p122;and.pred _p125,_p124,_p119;and.pred _p126,_p8,_p125;not.pred _p127,_p126;or.pred _p128,_p112,_p127;or.pred _p369,_p113,_p128;@_p106 bra _L57;
-selp.b32 _r228,1,0,_p369;{ .reg .pred vote; setp.ne.u32 vote,_r228,0; vote.sync.ballot.b32 _r227,vote,_r594; }setp.ne.b32 _p369,_r227,0;_L57: @_p369 bra _L58;bra.uni _L59;_L58: shr.u64 _d160,_d152,40;
-cvt.u32.u64 _r222,_d160;setp.eq.b32 _p114,_r222,_r4;selp.b32 _r224,3,1,_p115;selp.b32 _r39,_r224,2,_p114;selp.b32 _r226,26,3,_p122;selp.b32 _r40,_r226,2,_p119;setp.ne.b64 _p202,_d153,0;
-selp.b32 _r326,_r40,_r39,_p8;selp.b32 _r327,_r326,1,_p34;setp.eq.b32 _p203,_r327,26;selp.b32 _r41,_r8,_r327,_p203;setp.eq.b32 _p204,_r41,26;selp.b32 _r328,26,25,_p202;selp.b32 _r600,_r328,_r41,_p204;
-@_p106 bra _L60;setp.ne.b32 _p205,_r600,26;selp.b32 _r330,1,0,_p205;{ .reg .pred vote; setp.ne.u32 vote,_r330,0; vote.sync.ballot.b32 _r329,vote,_r594; }setp.eq.b32 _p206,_r329,0;@_p206 bra _L60;
-selp.b32 _r331,2,25,_p202;selp.b32 _r336,_r331,_r41,_p204;setp.eq.b32 _p207,_r594,0;mov.b32 _r599,32;@_p207 bra _L61;add.s32 _r332,_r594,-1;not.b32 _r333,_r594;and.b32 _r334,_r333,_r332;
-popc.b32 _r599,_r334;_L61: shfl.sync.idx.b32 _r335,_r336,_r599,31,_r594;setp.gt.u32 _p208,_r335,25;selp.b32 _r600,24,_r335,_p208;_L60: setp.eq.b32 _p209,_r600,26;selp.b32 _r592,0,_r600,_p209;
-bra.uni _L53;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r38},_d152; }add.s64 _d17,_d155,_d15;and.b32 _r229,_r38,16;setp.eq.b32 _p129,_r229,0;mov.b32 _r592,26;mov.pred _p370,-1;@_p129 bra _L62;
-add.s64 _d165,_d154,_d14;sub.s64 _d166,_d165,_d17;setp.eq.b64 _p130,_d165,_d17;abs.s64 _d167,_d166;setp.ge.u64 _p131,_d167,_d13;or.pred _p370,_p130,_p131;selp.b32 _r592,26,1,_p370;_L62:
-not.pred _p132,_p370;@_p132 bra _L53;add.s64 _d159,_d153,_d14;selp.b64 _d16,0,_d159,_p113;setp.eq.b32 _p133,_r558,1;setp.eq.b64 _p134,_d13,8;and.pred _p135,_p133,_p134;or.b64 _d169,_d16,_d17;
+setp.le.u32 _p123,_r121,_r7;and.pred _p124,_p123,_p122;and.pred _p125,_p124,_p119;and.pred _p126,_p8,_p125;not.pred _p127,_p126;or.pred _p128,_p112,_p127;or.pred _p370,_p113,_p128;@_p106 bra _L57;
+selp.b32 _r228,1,0,_p370;{ .reg .pred vote; setp.ne.u32 vote,_r228,0; vote.sync.ballot.b32 _r227,vote,_r594; }setp.ne.b32 _p370,_r227,0;_L57: @_p370 bra _L58;bra.uni _L59;_L58: shr.u64 _d160,_d152,40;
+cvt.u32.u64 _r222,_d160;setp.eq.b32 _p114,_r222,_r4;selp.b32 _r224,3,1,_p115;selp.b32 _r39,_r224,2,_p114;selp.b32 _r226,26,3,_p122;selp.b32 _r40,_r226,2,_p119;setp.ne.b64 _p203,_d153,0;
+selp.b32 _r326,_r40,_r39,_p8;selp.b32 _r327,_r326,1,_p34;setp.eq.b32 _p204,_r327,26;selp.b32 _r41,_r8,_r327,_p204;setp.eq.b32 _p205,_r41,26;selp.b32 _r328,26,25,_p203;selp.b32 _r600,_r328,_r41,_p205;
+@_p106 bra _L60;setp.ne.b32 _p206,_r600,26;selp.b32 _r330,1,0,_p206;{ .reg .pred vote; setp.ne.u32 vote,_r330,0; vote.sync.ballot.b32 _r329,vote,_r594; }setp.eq.b32 _p207,_r329,0;@_p207 bra _L60;
+selp.b32 _r331,2,25,_p203;selp.b32 _r336,_r331,_r41,_p205;setp.eq.b32 _p208,_r594,0;mov.b32 _r599,32;@_p208 bra _L61;add.s32 _r332,_r594,-1;not.b32 _r333,_r594;and.b32 _r334,_r333,_r332;
+popc.b32 _r599,_r334;_L61: shfl.sync.idx.b32 _r335,_r336,_r599,31,_r594;setp.gt.u32 _p209,_r335,25;selp.b32 _r600,24,_r335,_p209;_L60: setp.eq.b32 _p210,_r600,26;selp.b32 _r592,0,_r600,_p210;
+bra.uni _L53;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r38},_d152; }add.s64 _d17,_d155,_d15;and.b32 _r229,_r38,16;setp.eq.b32 _p129,_r229,0;mov.b32 _r592,26;mov.pred _p371,-1;@_p129 bra _L62;
+add.s64 _d165,_d154,_d14;sub.s64 _d166,_d165,_d17;setp.eq.b64 _p130,_d165,_d17;abs.s64 _d167,_d166;setp.ge.u64 _p131,_d167,_d13;or.pred _p371,_p130,_p131;selp.b32 _r592,26,1,_p371;_L62:
+not.pred _p132,_p371;@_p132 bra _L53;add.s64 _d159,_d153,_d14;selp.b64 _d16,0,_d159,_p113;setp.eq.b32 _p133,_r558,1;setp.eq.b64 _p134,_d13,8;and.pred _p135,_p133,_p134;or.b64 _d169,_d16,_d17;
 and.b64 _d170,_d169,7;setp.eq.b64 _p136,_d170,0;and.pred _p9,_p135,_p136;mov.b64 _d431,0;@_p9 bra _L63;bra.uni _L64;_L63: ld.global.u64 _d431,[_d17];_L64: mul.wide.u32 _d168,_r121,640;
-add.s64 _d18,_d151,_d168;setp.ne.b32 _p137,_r34,0;mov.pred _p371,0;@_p137 bra _L65;add.s64 _d172,_d18,384;ld.relaxed.gpu.global.u64 _d171,[_d172];{ .reg .b32 tmp; mov.b64 {tmp,_r230},_d171; }
-setp.gt.u64 _p138,_d171,111669149695;selp.b32 _r231,24,_r230,_p138;setp.eq.b32 _p371,_r231,0;ld.relaxed.gpu.global.u64 _d173,[_d18];_L65: @_p106 bra _L66;selp.b32 _r233,1,0,_p371;
-{ .reg .pred vote; setp.ne.u32 vote,_r233,0; vote.sync.ballot.b32 _r232,vote,_r594; }setp.ne.b32 _p371,_r232,0;_L66: @_p371 bra _L67;mov.b32 _r606,0;@_p137 bra _L68;add.s64 _d175,_d18,384;
+add.s64 _d18,_d151,_d168;setp.ne.b32 _p137,_r34,0;mov.pred _p372,0;@_p137 bra _L65;add.s64 _d172,_d18,384;ld.relaxed.gpu.global.u64 _d171,[_d172];{ .reg .b32 tmp; mov.b64 {tmp,_r230},_d171; }
+setp.gt.u64 _p138,_d171,111669149695;selp.b32 _r231,24,_r230,_p138;setp.eq.b32 _p372,_r231,0;ld.relaxed.gpu.global.u64 _d173,[_d18];_L65: @_p106 bra _L66;selp.b32 _r233,1,0,_p372;
+{ .reg .pred vote; setp.ne.u32 vote,_r233,0; vote.sync.ballot.b32 _r232,vote,_r594; }setp.ne.b32 _p372,_r232,0;_L66: @_p372 bra _L67;mov.b32 _r606,0;@_p137 bra _L68;add.s64 _d175,_d18,384;
 ld.relaxed.gpu.global.u64 _d174,[_d175];{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d174; }setp.gt.u64 _p139,_d174,111669149695;selp.b32 _r44,24,_r234,_p139;mov.b32 _r604,7;setp.eq.b32 _p140,_r44,10;
 @_p140 bra _L69;setp.eq.b32 _p141,_r44,6;@_p141 bra _L69;setp.ne.b32 _p142,_r44,0;@_p142 bra _L70;mov.b32 _r604,26;bra.uni _L69;_L70: mov.b32 _r604,_r44;_L69: setp.eq.b32 _p143,_r604,26;
 selp.b32 _r606,0,_r604,_p143;_L68: @_p106 bra _L71;bar.warp.sync _r594;setp.eq.b32 _p144,_r594,0;mov.b32 _r605,32;@_p144 bra _L72;add.s32 _r235,_r594,-1;not.b32 _r236,_r594;and.b32 _r237,_r236,_r235;
@@ -2366,54 +2364,54 @@ bra.uni _L117;_L116: add.s64 _d226,_d225,512;ld.global.v4.u32 {_r611,_r612,_r613
 mov.b32 _r622,_r619;@_p189 bra _L119;add.s64 _d228,_d225,1536;ld.global.v4.u32 {_r619,_r620,_r621,_r622},[_d228];_L119: add.s64 _d22,_d11,_d433;st.global.v4.u32 [_d22],{_r316,_r317,_r318,_r319};
 @_p187 bra _L120;bra.uni _L121;_L120: add.s64 _d229,_d22,512;st.global.v4.u32 [_d229],{_r611,_r612,_r613,_r614};_L121: @_p188 bra _L122;add.s64 _d230,_d22,1024;
 st.global.v4.u32 [_d230],{_r615,_r616,_r617,_r618};_L122: @_p189 bra _L115;add.s64 _d231,_d22,1536;st.global.v4.u32 [_d231],{_r619,_r620,_r621,_r622};bra.uni _L115;_L104: sub.s64 _d13,_d13,_d20;
-setp.eq.b64 _p191,_d13,0;@_p191 bra _L77;bra.uni _L94;_L77: @_p106 bra _L123;bar.warp.sync _r594;_L123: selp.b64 _d438,256,0,_p371;_L74: { .reg .b32 tmp; mov.b64 {tmp,_r320},_d438; }
-and.b64 _d232,_d438,1;setp.ne.b64 _p192,_d232,0;and.b64 _d233,_d438,257;setp.eq.b64 _p193,_d233,0;selp.b32 _r592,_r320,26,_p192;@_p193 bra _L124;bra.uni _L53;_L124: mov.b32 _r603,0;@_p137 bra _L125;
-ld.relaxed.gpu.global.u64 _d234,[_d18];add.s64 _d236,_d18,384;ld.relaxed.gpu.global.u64 _d235,[_d236];{ .reg .b32 tmp; mov.b64 {tmp,_r321},_d235; }setp.gt.u64 _p194,_d235,111669149695;
-selp.b32 _r42,24,_r321,_p194;setp.eq.b32 _p195,_r42,0;@_p195 bra _L126;mov.b32 _r601,7;setp.eq.b32 _p196,_r42,10;@_p196 bra _L127;setp.ne.b32 _p197,_r42,6;@_p197 bra _L128;bra.uni _L127;_L128:
-mov.b32 _r601,_r42;bra.uni _L127;_L126: mov.b32 _r601,26;_L127: setp.eq.b32 _p198,_r601,26;selp.b32 _r603,0,_r601,_p198;_L125: @_p106 bra _L129;bar.warp.sync _r594;setp.eq.b32 _p199,_r594,0;
-mov.b32 _r602,32;@_p199 bra _L130;add.s32 _r322,_r594,-1;not.b32 _r323,_r594;and.b32 _r324,_r323,_r322;popc.b32 _r602,_r324;_L130: shfl.sync.idx.b32 _r43,_r603,_r602,31,_r594;mov.b32 _r603,_r43;_L129:
-setp.gt.u32 _p200,_r603,25;selp.b32 _r325,24,_r603,_p200;setp.eq.b32 _p201,_r325,0;selp.b32 _r592,26,_r325,_p201;bra.uni _L53;_L27: setp.ge.u32 _p228,_r658,_r12;mov.b32 _r592,26;@_p228 bra _L13;
-mov.b32 _r659,0;bra.uni _L131;_L132: add.s32 _r351,_r659,8;setp.eq.b32 _p233,_r351,_r571;not.b32 _r352,_r572;min.u32 _r353,_r658,_r352;add.s32 _r354,_r353,_r572;selp.b32 _r659,0,_r351,_p233;
-selp.b32 _r658,_r354,_r658,_p233;setp.lt.u32 _p234,_r658,_r12;@_p234 bra _L131;bra.uni _L13;_L131: .pragma "nounroll";setp.eq.b32 _p229,_r12,_r658;mov.b64 _d440,0;cvt.u64.u32 _d418,_r658;
-cvt.u64.u32 _d419,_r659;mov.b64 _d439,_d440;@_p229 bra _L133;add.s64 _d284,_d429,_d419;mad.lo.s64 _d283,_d52,_d418,_d284;ld.global.u64 _d439,[_d283];_L133: sub.s32 _r80,_r12,_r658;
-setp.ge.u32 _p230,_r79,_r80;add.s32 _r575,_r79,_r658;@_p230 bra _L134;cvt.u64.u32 _d286,_r575;add.s64 _d287,_d429,_d419;mad.lo.s64 _d285,_d52,_d286,_d287;ld.global.u64 _d440,[_d285];_L134:
-setp.ge.u32 _p231,_r569,_r80;mov.b64 _d30,0;add.s32 _r574,_r569,_r658;mov.b64 _d29,_d30;@_p231 bra _L135;cvt.u64.u32 _d289,_r574;add.s64 _d290,_d429,_d419;mad.lo.s64 _d288,_d52,_d289,_d290;
-ld.global.u64 _d29,[_d288];_L135: setp.ge.u32 _p232,_r570,_r80;add.s32 _r573,_r570,_r658;@_p232 bra _L136;cvt.u64.u32 _d292,_r573;add.s64 _d293,_d429,_d419;mad.lo.s64 _d291,_d52,_d292,_d293;
-ld.global.u64 _d30,[_d291];_L136: @_p229 bra _L137;add.s64 _d295,_d9,_d419;mad.lo.s64 _d294,_d50,_d418,_d295;st.global.u64 [_d294],_d439;_L137: @_p230 bra _L138;cvt.u64.u32 _d297,_r575;
-add.s64 _d298,_d9,_d419;mad.lo.s64 _d296,_d50,_d297,_d298;st.global.u64 [_d296],_d440;_L138: @_p231 bra _L139;cvt.u64.u32 _d300,_r574;add.s64 _d301,_d9,_d419;mad.lo.s64 _d299,_d50,_d300,_d301;
-st.global.u64 [_d299],_d29;_L139: @_p232 bra _L132;cvt.u64.u32 _d303,_r573;add.s64 _d304,_d9,_d419;mad.lo.s64 _d302,_d50,_d303,_d304;st.global.u64 [_d302],_d30;bra.uni _L132;_L28:
-setp.ge.u32 _p221,_r658,_r12;mov.b32 _r592,26;@_p221 bra _L13;mov.b32 _r346,0;mov.b32 _r662,_r346;bra.uni _L140;_L141: add.s32 _r347,_r662,4;setp.eq.b32 _p226,_r347,_r571;not.b32 _r348,_r572;
-min.u32 _r349,_r658,_r348;add.s32 _r350,_r349,_r572;selp.b32 _r662,0,_r347,_p226;selp.b32 _r658,_r350,_r658,_p226;setp.lt.u32 _p227,_r658,_r12;@_p227 bra _L140;bra.uni _L13;_L140: .pragma "nounroll";
-setp.eq.b32 _p222,_r12,_r658;cvt.u64.u32 _d416,_r658;cvt.u64.u32 _d417,_r662;mov.b32 _r663,_r346;@_p222 bra _L142;add.s64 _d262,_d429,_d417;mad.lo.s64 _d261,_d52,_d416,_d262;
-ld.global.u32 _r663,[_d261];_L142: sub.s32 _r85,_r12,_r658;setp.ge.u32 _p223,_r79,_r85;mov.b32 _r87,0;add.s32 _r568,_r79,_r658;mov.b32 _r86,_r87;@_p223 bra _L143;cvt.u64.u32 _d264,_r568;
-add.s64 _d265,_d429,_d417;mad.lo.s64 _d263,_d52,_d264,_d265;ld.global.u32 _r86,[_d263];_L143: setp.ge.u32 _p224,_r569,_r85;add.s32 _r567,_r569,_r658;@_p224 bra _L144;cvt.u64.u32 _d267,_r567;
-add.s64 _d268,_d429,_d417;mad.lo.s64 _d266,_d52,_d267,_d268;ld.global.u32 _r87,[_d266];_L144: setp.ge.u32 _p225,_r570,_r85;mov.b32 _r88,0;add.s32 _r566,_r570,_r658;@_p225 bra _L145;
-cvt.u64.u32 _d270,_r566;add.s64 _d271,_d429,_d417;mad.lo.s64 _d269,_d52,_d270,_d271;ld.global.u32 _r88,[_d269];_L145: @_p222 bra _L146;add.s64 _d273,_d9,_d417;mad.lo.s64 _d272,_d50,_d416,_d273;
-st.global.u32 [_d272],_r663;_L146: @_p223 bra _L147;cvt.u64.u32 _d275,_r568;add.s64 _d276,_d9,_d417;mad.lo.s64 _d274,_d50,_d275,_d276;st.global.u32 [_d274],_r86;_L147: @_p224 bra _L148;
-cvt.u64.u32 _d278,_r567;add.s64 _d279,_d9,_d417;mad.lo.s64 _d277,_d50,_d278,_d279;st.global.u32 [_d277],_r87;_L148: @_p225 bra _L141;cvt.u64.u32 _d281,_r566;add.s64 _d282,_d9,_d417;
-mad.lo.s64 _d280,_d50,_d281,_d282;st.global.u32 [_d280],_r88;bra.uni _L141;_L13: bar.warp.sync _r556;setp.ne.b32 _p235,_r592,26;selp.b32 _r356,1,0,_p235;
-{ .reg .pred vote; setp.ne.u32 vote,_r356,0; vote.sync.ballot.b32 _r355,vote,_r556; }setp.eq.b32 _p236,_r355,0;@_p236 bra _L149;mov.b32 _r593,0;_L150: .pragma "nounroll";add.s32 _r593,_r593,1;
-setp.eq.b32 _p237,_r592,26;selp.b32 _r359,0,_r592,_p237;setp.eq.b32 _p238,_r593,_r359;selp.b32 _r358,1,0,_p238;{ .reg .pred vote; setp.ne.u32 vote,_r358,0; vote.sync.ballot.b32 _r357,vote,_r556; }
-setp.eq.b32 _p239,_r357,0;@_p239 bra _L150;setp.gt.u32 _p240,_r593,25;selp.b32 _r592,24,_r593,_p240;_L149: setp.eq.b32 _p241,_r592,26;@_p241 bra _L151;bra.uni _L1;_L151: bar.warp.sync _r556;
-mov.u32 _r360,%%lanemask_lt;and.b32 _r362,_r360,_r556;setp.ne.b32 _p242,_r362,0;mov.b32 _r687,0;@_p242 bra _L152;@_p50 bra _L153;ld.relaxed.gpu.global.v2.u64 {_d305,_d306},[_d307];
+setp.eq.b64 _p191,_d13,0;@_p191 bra _L77;bra.uni _L94;_L77: @_p106 bra _L123;bar.warp.sync _r594;_L123: selp.b64 _d438,256,0,_p372;_L74: { .reg .b32 tmp; mov.b64 {tmp,_r320},_d438; }
+and.b64 _d232,_d438,1;setp.ne.b64 _p192,_d232,0;and.b64 _d233,_d438,257;setp.ne.b64 _p193,_d233,0;selp.b32 _r592,_r320,26,_p192;@_p193 bra _L53;setp.eq.b32 _p194,_r34,0;mov.b32 _r603,0;
+@_p194 bra _L124;bra.uni _L125;_L124: ld.relaxed.gpu.global.u64 _d234,[_d18];add.s64 _d236,_d18,384;ld.relaxed.gpu.global.u64 _d235,[_d236];{ .reg .b32 tmp; mov.b64 {tmp,_r321},_d235; }
+setp.gt.u64 _p195,_d235,111669149695;selp.b32 _r42,24,_r321,_p195;mov.b32 _r601,7;setp.eq.b32 _p196,_r42,10;@_p196 bra _L126;setp.eq.b32 _p197,_r42,6;@_p197 bra _L126;setp.ne.b32 _p198,_r42,0;
+@_p198 bra _L127;mov.b32 _r601,26;bra.uni _L126;_L127: mov.b32 _r601,_r42;_L126: setp.eq.b32 _p199,_r601,26;selp.b32 _r603,0,_r601,_p199;_L125: @_p106 bra _L128;bar.warp.sync _r594;
+setp.eq.b32 _p200,_r594,0;mov.b32 _r602,32;@_p200 bra _L129;add.s32 _r322,_r594,-1;not.b32 _r323,_r594;and.b32 _r324,_r323,_r322;popc.b32 _r602,_r324;_L129: shfl.sync.idx.b32 _r43,_r603,_r602,31,_r594;
+mov.b32 _r603,_r43;_L128: setp.gt.u32 _p201,_r603,25;selp.b32 _r325,24,_r603,_p201;setp.eq.b32 _p202,_r325,0;selp.b32 _r592,26,_r325,_p202;bra.uni _L53;_L27: setp.ge.u32 _p229,_r658,_r12;
+mov.b32 _r592,26;@_p229 bra _L13;mov.b32 _r659,0;bra.uni _L130;_L131: add.s32 _r351,_r659,8;setp.eq.b32 _p234,_r351,_r571;not.b32 _r352,_r572;min.u32 _r353,_r658,_r352;add.s32 _r354,_r353,_r572;
+selp.b32 _r659,0,_r351,_p234;selp.b32 _r658,_r354,_r658,_p234;setp.lt.u32 _p235,_r658,_r12;@_p235 bra _L130;bra.uni _L13;_L130: .pragma "nounroll";setp.eq.b32 _p230,_r12,_r658;mov.b64 _d440,0;
+cvt.u64.u32 _d418,_r658;cvt.u64.u32 _d419,_r659;mov.b64 _d439,_d440;@_p230 bra _L132;add.s64 _d284,_d429,_d419;mad.lo.s64 _d283,_d52,_d418,_d284;ld.global.u64 _d439,[_d283];_L132:
+sub.s32 _r80,_r12,_r658;setp.ge.u32 _p231,_r79,_r80;add.s32 _r575,_r79,_r658;@_p231 bra _L133;cvt.u64.u32 _d286,_r575;add.s64 _d287,_d429,_d419;mad.lo.s64 _d285,_d52,_d286,_d287;
+ld.global.u64 _d440,[_d285];_L133: setp.ge.u32 _p232,_r569,_r80;mov.b64 _d30,0;add.s32 _r574,_r569,_r658;mov.b64 _d29,_d30;@_p232 bra _L134;cvt.u64.u32 _d289,_r574;add.s64 _d290,_d429,_d419;
+mad.lo.s64 _d288,_d52,_d289,_d290;ld.global.u64 _d29,[_d288];_L134: setp.ge.u32 _p233,_r570,_r80;add.s32 _r573,_r570,_r658;@_p233 bra _L135;cvt.u64.u32 _d292,_r573;add.s64 _d293,_d429,_d419;
+mad.lo.s64 _d291,_d52,_d292,_d293;ld.global.u64 _d30,[_d291];_L135: @_p230 bra _L136;add.s64 _d295,_d9,_d419;mad.lo.s64 _d294,_d50,_d418,_d295;st.global.u64 [_d294],_d439;_L136: @_p231 bra _L137;
+cvt.u64.u32 _d297,_r575;add.s64 _d298,_d9,_d419;mad.lo.s64 _d296,_d50,_d297,_d298;st.global.u64 [_d296],_d440;_L137: @_p232 bra _L138;cvt.u64.u32 _d300,_r574;add.s64 _d301,_d9,_d419;
+mad.lo.s64 _d299,_d50,_d300,_d301;st.global.u64 [_d299],_d29;_L138: @_p233 bra _L131;cvt.u64.u32 _d303,_r573;add.s64 _d304,_d9,_d419;mad.lo.s64 _d302,_d50,_d303,_d304;st.global.u64 [_d302],_d30;
+bra.uni _L131;_L28: setp.ge.u32 _p222,_r658,_r12;mov.b32 _r592,26;@_p222 bra _L13;mov.b32 _r346,0;mov.b32 _r662,_r346;bra.uni _L139;_L140: add.s32 _r347,_r662,4;setp.eq.b32 _p227,_r347,_r571;
+not.b32 _r348,_r572;min.u32 _r349,_r658,_r348;add.s32 _r350,_r349,_r572;selp.b32 _r662,0,_r347,_p227;selp.b32 _r658,_r350,_r658,_p227;setp.lt.u32 _p228,_r658,_r12;@_p228 bra _L139;bra.uni _L13;_L139:
+.pragma "nounroll";setp.eq.b32 _p223,_r12,_r658;cvt.u64.u32 _d416,_r658;cvt.u64.u32 _d417,_r662;mov.b32 _r663,_r346;@_p223 bra _L141;add.s64 _d262,_d429,_d417;mad.lo.s64 _d261,_d52,_d416,_d262;
+ld.global.u32 _r663,[_d261];_L141: sub.s32 _r85,_r12,_r658;setp.ge.u32 _p224,_r79,_r85;mov.b32 _r87,0;add.s32 _r568,_r79,_r658;mov.b32 _r86,_r87;@_p224 bra _L142;cvt.u64.u32 _d264,_r568;
+add.s64 _d265,_d429,_d417;mad.lo.s64 _d263,_d52,_d264,_d265;ld.global.u32 _r86,[_d263];_L142: setp.ge.u32 _p225,_r569,_r85;add.s32 _r567,_r569,_r658;@_p225 bra _L143;cvt.u64.u32 _d267,_r567;
+add.s64 _d268,_d429,_d417;mad.lo.s64 _d266,_d52,_d267,_d268;ld.global.u32 _r87,[_d266];_L143: setp.ge.u32 _p226,_r570,_r85;mov.b32 _r88,0;add.s32 _r566,_r570,_r658;@_p226 bra _L144;
+cvt.u64.u32 _d270,_r566;add.s64 _d271,_d429,_d417;mad.lo.s64 _d269,_d52,_d270,_d271;ld.global.u32 _r88,[_d269];_L144: @_p223 bra _L145;add.s64 _d273,_d9,_d417;mad.lo.s64 _d272,_d50,_d416,_d273;
+st.global.u32 [_d272],_r663;_L145: @_p224 bra _L146;cvt.u64.u32 _d275,_r568;add.s64 _d276,_d9,_d417;mad.lo.s64 _d274,_d50,_d275,_d276;st.global.u32 [_d274],_r86;_L146: @_p225 bra _L147;
+cvt.u64.u32 _d278,_r567;add.s64 _d279,_d9,_d417;mad.lo.s64 _d277,_d50,_d278,_d279;st.global.u32 [_d277],_r87;_L147: @_p226 bra _L140;cvt.u64.u32 _d281,_r566;add.s64 _d282,_d9,_d417;
+mad.lo.s64 _d280,_d50,_d281,_d282;st.global.u32 [_d280],_r88;bra.uni _L140;_L13: bar.warp.sync _r556;setp.ne.b32 _p236,_r592,26;selp.b32 _r356,1,0,_p236;
+{ .reg .pred vote; setp.ne.u32 vote,_r356,0; vote.sync.ballot.b32 _r355,vote,_r556; }setp.eq.b32 _p237,_r355,0;@_p237 bra _L148;mov.b32 _r593,0;_L149: .pragma "nounroll";add.s32 _r593,_r593,1;
+setp.eq.b32 _p238,_r592,26;selp.b32 _r359,0,_r592,_p238;setp.eq.b32 _p239,_r593,_r359;selp.b32 _r358,1,0,_p239;{ .reg .pred vote; setp.ne.u32 vote,_r358,0; vote.sync.ballot.b32 _r357,vote,_r556; }
+setp.eq.b32 _p240,_r357,0;@_p240 bra _L149;setp.gt.u32 _p241,_r593,25;selp.b32 _r592,24,_r593,_p241;_L148: setp.eq.b32 _p242,_r592,26;@_p242 bra _L150;bra.uni _L1;_L150: bar.warp.sync _r556;
+mov.u32 _r360,%%lanemask_lt;and.b32 _r362,_r360,_r556;setp.ne.b32 _p243,_r362,0;mov.b32 _r687,0;@_p243 bra _L151;@_p50 bra _L152;ld.relaxed.gpu.global.v2.u64 {_d305,_d306},[_d307];
 add.s64 _d310,_d307,16;ld.relaxed.gpu.global.v2.u64 {_d308,_d309},[_d310];add.s64 _d313,_d307,32;ld.relaxed.gpu.global.v2.u64 {_d311,_d312},[_d313];add.s64 _d314,_d305,_d53;and.b64 _d315,_d314,7;
-setp.eq.b64 _p243,_d315,0;shr.u64 _d316,_d309,40;cvt.u32.u64 _r363,_d316;cvt.u32.u64 _r364,_d5;setp.eq.b32 _p244,_r363,_r364;shr.u64 _d317,_d309,39;cvt.u32.u64 _r365,_d317;shl.b32 _r366,_r364,1;
-setp.eq.b32 _p245,_r365,_r366;selp.b32 _r367,3,1,_p245;setp.ge.u64 _p246,_d306,_d53;sub.s64 _d318,_d306,_d53;setp.gt.u64 _p247,_d318,7;selp.b32 _r368,_r367,2,_p244;shr.u64 _d319,_d5,48;
-cvt.u32.u64 _r369,_d319;and.b32 _r370,_r369,255;setp.gt.u32 _p248,_r121,_r370;selp.b32 _r371,5,26,_p248;selp.b32 _r372,_r371,4,_p243;selp.b32 _r373,_r372,_r368,_p245;selp.b32 _r374,_r373,_r368,_p247;
-selp.b32 _r375,_r374,_r368,_p246;setp.eq.b32 _p249,_r375,26;selp.b32 _r686,_r2,_r375,_p249;setp.ne.b32 _p250,_r686,26;@_p250 bra _L153;{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d309; }
-and.b32 _r376,_r89,34;setp.ne.b32 _p251,_r376,2;mov.b32 _r686,25;@_p251 bra _L153;mul.wide.u32 _d323,_r121,640;add.s64 _d31,_d308,_d323;add.s64 _d320,_d31,260;ld.relaxed.gpu.global.u32 _r377,[_d320];
-ld.relaxed.gpu.global.u64 _d321,[_d31];{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d321; }add.s64 _d405,_d31,384;ld.acquire.gpu.global.u64 _d322,[_d405];setp.lt.u64 _p255,_d322,4294967296;
-cvt.u32.u64 _r379,_d322;sub.s32 _r380,_r379,_r90;setp.gt.s32 _p256,_r380,-1;mov.b32 _r686,26;and.pred _p257,_p255,_p256;@_p257 bra _L154;mov.b32 _r664,0;bra.uni _L155;_L156: and.b32 _r550,_r684,8;
-setp.eq.b32 _p355,_r550,0;mov.b32 _r664,_r684;@_p355 bra _L155;bra.uni _L157;_L155: .pragma "nounroll";ld.b64 _d326,[_d31+192];ld.b64 _d327,[_d326];ld.relaxed.gpu.global.u64 _d325,[_d31];
-cvt.u32.u64 _r381,_d325;shr.u32 _r382,_r381,3;setp.ne.b32 _p258,_r382,0;{ .reg .b32 tmp; mov.b64 {tmp,_r383},_d325; }sub.s32 _r384,_r383,_r382;and.b32 _r385,_r384,31;setp.eq.b32 _p259,_r385,0;
-selp.b32 _r386,-31,0,_p259;selp.b32 _r387,_r386,0,_p258;add.s32 _r388,_r382,_r90;sub.s32 _r389,_r383,_r388;add.s32 _r390,_r389,_r387;setp.gt.s32 _p260,_r390,-1;mov.b32 _r677,26;@_p260 bra _L158;
+setp.eq.b64 _p244,_d315,0;shr.u64 _d316,_d309,40;cvt.u32.u64 _r363,_d316;cvt.u32.u64 _r364,_d5;setp.eq.b32 _p245,_r363,_r364;shr.u64 _d317,_d309,39;cvt.u32.u64 _r365,_d317;shl.b32 _r366,_r364,1;
+setp.eq.b32 _p246,_r365,_r366;selp.b32 _r367,3,1,_p246;setp.ge.u64 _p247,_d306,_d53;sub.s64 _d318,_d306,_d53;setp.gt.u64 _p248,_d318,7;selp.b32 _r368,_r367,2,_p245;shr.u64 _d319,_d5,48;
+cvt.u32.u64 _r369,_d319;and.b32 _r370,_r369,255;setp.gt.u32 _p249,_r121,_r370;selp.b32 _r371,5,26,_p249;selp.b32 _r372,_r371,4,_p244;selp.b32 _r373,_r372,_r368,_p246;selp.b32 _r374,_r373,_r368,_p248;
+selp.b32 _r375,_r374,_r368,_p247;setp.eq.b32 _p250,_r375,26;selp.b32 _r686,_r2,_r375,_p250;setp.ne.b32 _p251,_r686,26;@_p251 bra _L152;{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d309; }
+and.b32 _r376,_r89,34;setp.ne.b32 _p252,_r376,2;mov.b32 _r686,25;@_p252 bra _L152;mul.wide.u32 _d323,_r121,640;add.s64 _d31,_d308,_d323;add.s64 _d320,_d31,260;ld.relaxed.gpu.global.u32 _r377,[_d320];
+ld.relaxed.gpu.global.u64 _d321,[_d31];{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d321; }add.s64 _d405,_d31,384;ld.acquire.gpu.global.u64 _d322,[_d405];setp.lt.u64 _p256,_d322,4294967296;
+cvt.u32.u64 _r379,_d322;sub.s32 _r380,_r379,_r90;setp.gt.s32 _p257,_r380,-1;mov.b32 _r686,26;and.pred _p258,_p256,_p257;@_p258 bra _L153;mov.b32 _r664,0;bra.uni _L154;_L155: and.b32 _r550,_r684,8;
+setp.eq.b32 _p356,_r550,0;mov.b32 _r664,_r684;@_p356 bra _L154;bra.uni _L156;_L154: .pragma "nounroll";ld.b64 _d326,[_d31+192];ld.b64 _d327,[_d326];ld.relaxed.gpu.global.u64 _d325,[_d31];
+cvt.u32.u64 _r381,_d325;shr.u32 _r382,_r381,3;setp.ne.b32 _p259,_r382,0;{ .reg .b32 tmp; mov.b64 {tmp,_r383},_d325; }sub.s32 _r384,_r383,_r382;and.b32 _r385,_r384,31;setp.eq.b32 _p260,_r385,0;
+selp.b32 _r386,-31,0,_p260;selp.b32 _r387,_r386,0,_p259;add.s32 _r388,_r382,_r90;sub.s32 _r389,_r383,_r388;add.s32 _r390,_r389,_r387;setp.gt.s32 _p261,_r390,-1;mov.b32 _r677,26;@_p261 bra _L157;
 ld.b64 _d34,[_d31+136];ld.v2.b64 {_d35,_d36},[_d31+144];ld.v4.b32 {_r91,_r92,_r93,_r391},[_d31+160];mov.b64 _d329,2;atom.release.gpu.global.or.b64 _d328,[_d31],_d329;and.b64 _d330,_d328,2;
-setp.ne.b64 _p261,_d330,0;@_p261 bra _L158;and.b64 _d331,_d328,1;setp.ne.b64 _p262,_d331,0;not.pred _p263,_p262;@_p263 bra _L159;mov.u64 _d441,%%globaltimer;ld.relaxed.gpu.global.u64 _d332,[_d31];
-and.b64 _d333,_d332,1;setp.ne.b64 _p264,_d333,0;not.pred _p265,_p264;@_p265 bra _L159;bra.uni _L160;_L159: mov.b64 _d345,3;atom.acquire.gpu.global.xor.b64 _d344,[_d31],_d345;
-{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d344; }cvt.u32.u64 _r394,_d344;shr.u32 _r395,_r394,3;sub.s32 _r95,_r94,_r395;shr.u64 _d346,_d344,2;and.b64 _d347,_d346,1;setp.ne.b64 _p276,_d347,0;
-setp.eq.b32 _p277,_r395,0;or.pred _p278,_p276,_p277;mov.b32 _r670,_r95;@_p278 bra _L161;bra.uni _L162;_L161: setp.eq.b32 _p309,_r670,_r95;@_p309 bra _L163;and.b32 _r115,_r93,1;
-setp.eq.b32 _p310,_r115,0;@_p310 bra _L164;bra.uni _L165;_L164: fence.acq_rel.gpu;bra.uni _L166;_L167: setp.eq.b32 _p307,_r667,0;@_p307 bra _L161;add.s32 _r670,_r667,_r670;sub.s32 _r668,_r670,_r94;
-_L168: setp.lt.s32 _p308,_r668,0;@_p308 bra _L162;bra.uni _L161;_L162: .pragma "nounroll";add.s32 _r97,_r91,-1;and.b32 _r396,_r670,_r97;shr.u32 _r397,_r396,5;mul.wide.u32 _d364,_r397,8;
+setp.ne.b64 _p262,_d330,0;@_p262 bra _L157;and.b64 _d331,_d328,1;setp.ne.b64 _p263,_d331,0;not.pred _p264,_p263;@_p264 bra _L158;mov.u64 _d441,%%globaltimer;ld.relaxed.gpu.global.u64 _d332,[_d31];
+and.b64 _d333,_d332,1;setp.ne.b64 _p265,_d333,0;not.pred _p266,_p265;@_p266 bra _L158;bra.uni _L159;_L158: mov.b64 _d345,3;atom.acquire.gpu.global.xor.b64 _d344,[_d31],_d345;
+{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d344; }cvt.u32.u64 _r394,_d344;shr.u32 _r395,_r394,3;sub.s32 _r95,_r94,_r395;shr.u64 _d346,_d344,2;and.b64 _d347,_d346,1;setp.ne.b64 _p277,_d347,0;
+setp.eq.b32 _p278,_r395,0;or.pred _p279,_p277,_p278;mov.b32 _r670,_r95;@_p279 bra _L160;bra.uni _L161;_L160: setp.eq.b32 _p310,_r670,_r95;@_p310 bra _L162;and.b32 _r115,_r93,1;
+setp.eq.b32 _p311,_r115,0;@_p311 bra _L163;bra.uni _L164;_L163: fence.acq_rel.gpu;bra.uni _L165;_L166: setp.eq.b32 _p308,_r667,0;@_p308 bra _L160;add.s32 _r670,_r667,_r670;sub.s32 _r668,_r670,_r94;
+_L167: setp.lt.s32 _p309,_r668,0;@_p309 bra _L161;bra.uni _L160;_L161: .pragma "nounroll";add.s32 _r97,_r91,-1;and.b32 _r396,_r670,_r97;shr.u32 _r397,_r396,5;mul.wide.u32 _d364,_r397,8;
 add.s64 _d349,_d34,_d364;ld.relaxed.gpu.global.u64 _d348,[_d349];add.s32 _r398,_r670,32;and.b32 _r399,_r398,_r97;shr.u32 _r400,_r399,5;mul.wide.u32 _d365,_r400,8;add.s64 _d351,_d34,_d365;
 ld.relaxed.gpu.global.u64 _d350,[_d351];add.s32 _r401,_r670,64;and.b32 _r402,_r401,_r97;shr.u32 _r403,_r402,5;mul.wide.u32 _d366,_r403,8;add.s64 _d353,_d34,_d366;
 ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r404,_r670,96;and.b32 _r405,_r404,_r97;shr.u32 _r406,_r405,5;mul.wide.u32 _d367,_r406,8;add.s64 _d355,_d34,_d367;
@@ -2421,77 +2419,77 @@ ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r407,_r670,128;and.b32 _r408,_r
 ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r410,_r670,160;and.b32 _r411,_r410,_r97;shr.u32 _r412,_r411,5;mul.wide.u32 _d369,_r412,8;add.s64 _d359,_d34,_d369;
 ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r413,_r670,192;and.b32 _r414,_r413,_r97;shr.u32 _r415,_r414,5;mul.wide.u32 _d370,_r415,8;add.s64 _d361,_d34,_d370;
 ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r416,_r670,224;and.b32 _r417,_r416,_r97;shr.u32 _r418,_r417,5;mul.wide.u32 _d371,_r418,8;add.s64 _d363,_d34,_d371;
-ld.relaxed.gpu.global.u64 _d362,[_d363];cvt.u32.u64 _r419,_d348;max.u32 _r105,_r91,32;and.b32 _r420,_r670,_r105;setp.ne.b32 _p279,_r420,0;selp.b32 _r421,-1,0,_p279;xor.b32 _r422,_r419,_r421;
-and.b32 _r423,_r670,31;shr.u32 _r424,_r422,_r423;not.b32 _r106,_r424;setp.eq.b32 _p280,_r106,0;mov.b32 _r666,32;@_p280 bra _L169;add.s32 _r425,_r106,-1;not.b32 _r426,_r106;and.b32 _r427,_r426,_r425;
-popc.b32 _r666,_r427;_L169: and.b32 _r104,_r670,-32;add.s32 _r670,_r666,_r670;sub.s32 _r428,_r670,_r104;add.s32 _r429,_r428,-32;setp.lt.s32 _p281,_r429,0;@_p281 bra _L170;cvt.u32.u64 _r430,_d350;
-and.b32 _r431,_r670,_r105;setp.ne.b32 _p282,_r431,0;selp.b32 _r432,-1,0,_p282;xor.b32 _r433,_r430,_r432;and.b32 _r434,_r670,31;shr.u32 _r435,_r433,_r434;not.b32 _r108,_r435;setp.eq.b32 _p283,_r108,0;
-mov.b32 _r669,32;@_p283 bra _L171;add.s32 _r436,_r108,-1;not.b32 _r437,_r108;and.b32 _r438,_r437,_r436;popc.b32 _r669,_r438;_L171: add.s32 _r670,_r669,_r670;_L170: sub.s32 _r439,_r670,_r104;
-add.s32 _r440,_r439,-64;setp.lt.s32 _p284,_r440,0;@_p284 bra _L172;cvt.u32.u64 _r98,_d352;and.b32 _r441,_r670,_r105;setp.ne.b32 _p285,_r441,0;selp.b32 _r442,-1,0,_p285;xor.b32 _r443,_r98,_r442;
-and.b32 _r444,_r670,31;shr.u32 _r445,_r443,_r444;not.b32 _r109,_r445;setp.eq.b32 _p286,_r109,0;mov.b32 _r671,32;@_p286 bra _L173;add.s32 _r446,_r109,-1;not.b32 _r447,_r109;and.b32 _r448,_r447,_r446;
-popc.b32 _r671,_r448;_L173: add.s32 _r670,_r671,_r670;_L172: sub.s32 _r449,_r670,_r104;add.s32 _r450,_r449,-96;setp.lt.s32 _p287,_r450,0;@_p287 bra _L174;cvt.u32.u64 _r99,_d354;
-and.b32 _r451,_r670,_r105;setp.ne.b32 _p288,_r451,0;selp.b32 _r452,-1,0,_p288;xor.b32 _r453,_r99,_r452;and.b32 _r454,_r670,31;shr.u32 _r455,_r453,_r454;not.b32 _r110,_r455;setp.eq.b32 _p289,_r110,0;
-mov.b32 _r672,32;@_p289 bra _L175;add.s32 _r456,_r110,-1;not.b32 _r457,_r110;and.b32 _r458,_r457,_r456;popc.b32 _r672,_r458;_L175: add.s32 _r670,_r672,_r670;_L174: sub.s32 _r459,_r670,_r104;
-add.s32 _r460,_r459,-128;setp.lt.s32 _p290,_r460,0;@_p290 bra _L176;cvt.u32.u64 _r100,_d356;and.b32 _r461,_r670,_r105;setp.ne.b32 _p291,_r461,0;selp.b32 _r462,-1,0,_p291;xor.b32 _r463,_r100,_r462;
-and.b32 _r464,_r670,31;shr.u32 _r465,_r463,_r464;not.b32 _r111,_r465;setp.eq.b32 _p292,_r111,0;mov.b32 _r673,32;@_p292 bra _L177;add.s32 _r466,_r111,-1;not.b32 _r467,_r111;and.b32 _r468,_r467,_r466;
-popc.b32 _r673,_r468;_L177: add.s32 _r670,_r673,_r670;_L176: sub.s32 _r469,_r670,_r104;add.s32 _r470,_r469,-160;setp.lt.s32 _p293,_r470,0;@_p293 bra _L178;cvt.u32.u64 _r101,_d358;
-and.b32 _r471,_r670,_r105;setp.ne.b32 _p294,_r471,0;selp.b32 _r472,-1,0,_p294;xor.b32 _r473,_r101,_r472;and.b32 _r474,_r670,31;shr.u32 _r475,_r473,_r474;not.b32 _r112,_r475;setp.eq.b32 _p295,_r112,0;
-mov.b32 _r674,32;@_p295 bra _L179;add.s32 _r476,_r112,-1;not.b32 _r477,_r112;and.b32 _r478,_r477,_r476;popc.b32 _r674,_r478;_L179: add.s32 _r670,_r674,_r670;_L178: sub.s32 _r479,_r670,_r104;
-add.s32 _r480,_r479,-192;setp.lt.s32 _p296,_r480,0;@_p296 bra _L180;cvt.u32.u64 _r102,_d360;and.b32 _r481,_r670,_r105;setp.ne.b32 _p297,_r481,0;selp.b32 _r482,-1,0,_p297;xor.b32 _r483,_r102,_r482;
-and.b32 _r484,_r670,31;shr.u32 _r485,_r483,_r484;not.b32 _r113,_r485;setp.eq.b32 _p298,_r113,0;mov.b32 _r675,32;@_p298 bra _L181;add.s32 _r486,_r113,-1;not.b32 _r487,_r113;and.b32 _r488,_r487,_r486;
-popc.b32 _r675,_r488;_L181: add.s32 _r670,_r675,_r670;_L180: sub.s32 _r489,_r670,_r104;add.s32 _r490,_r489,-224;setp.lt.s32 _p299,_r490,0;@_p299 bra _L182;cvt.u32.u64 _r103,_d362;
-and.b32 _r491,_r670,_r105;setp.ne.b32 _p300,_r491,0;selp.b32 _r492,-1,0,_p300;xor.b32 _r493,_r103,_r492;and.b32 _r494,_r670,31;shr.u32 _r495,_r493,_r494;not.b32 _r114,_r495;setp.eq.b32 _p301,_r114,0;
-mov.b32 _r676,32;@_p301 bra _L183;add.s32 _r496,_r114,-1;not.b32 _r497,_r114;and.b32 _r498,_r497,_r496;popc.b32 _r676,_r498;_L183: add.s32 _r670,_r676,_r670;_L182: add.s32 _r499,_r104,256;
-setp.ne.b32 _p302,_r670,_r499;sub.s32 _r668,_r670,_r94;setp.lt.s32 _p303,_r668,0;and.pred _p304,_p302,_p303;@_p304 bra _L184;bra.uni _L168;_L184: and.b32 _r500,_r670,31;or.b32 _r501,_r500,32;
+ld.relaxed.gpu.global.u64 _d362,[_d363];cvt.u32.u64 _r419,_d348;max.u32 _r105,_r91,32;and.b32 _r420,_r670,_r105;setp.ne.b32 _p280,_r420,0;selp.b32 _r421,-1,0,_p280;xor.b32 _r422,_r419,_r421;
+and.b32 _r423,_r670,31;shr.u32 _r424,_r422,_r423;not.b32 _r106,_r424;setp.eq.b32 _p281,_r106,0;mov.b32 _r666,32;@_p281 bra _L168;add.s32 _r425,_r106,-1;not.b32 _r426,_r106;and.b32 _r427,_r426,_r425;
+popc.b32 _r666,_r427;_L168: and.b32 _r104,_r670,-32;add.s32 _r670,_r666,_r670;sub.s32 _r428,_r670,_r104;add.s32 _r429,_r428,-32;setp.lt.s32 _p282,_r429,0;@_p282 bra _L169;cvt.u32.u64 _r430,_d350;
+and.b32 _r431,_r670,_r105;setp.ne.b32 _p283,_r431,0;selp.b32 _r432,-1,0,_p283;xor.b32 _r433,_r430,_r432;and.b32 _r434,_r670,31;shr.u32 _r435,_r433,_r434;not.b32 _r108,_r435;setp.eq.b32 _p284,_r108,0;
+mov.b32 _r669,32;@_p284 bra _L170;add.s32 _r436,_r108,-1;not.b32 _r437,_r108;and.b32 _r438,_r437,_r436;popc.b32 _r669,_r438;_L170: add.s32 _r670,_r669,_r670;_L169: sub.s32 _r439,_r670,_r104;
+add.s32 _r440,_r439,-64;setp.lt.s32 _p285,_r440,0;@_p285 bra _L171;cvt.u32.u64 _r98,_d352;and.b32 _r441,_r670,_r105;setp.ne.b32 _p286,_r441,0;selp.b32 _r442,-1,0,_p286;xor.b32 _r443,_r98,_r442;
+and.b32 _r444,_r670,31;shr.u32 _r445,_r443,_r444;not.b32 _r109,_r445;setp.eq.b32 _p287,_r109,0;mov.b32 _r671,32;@_p287 bra _L172;add.s32 _r446,_r109,-1;not.b32 _r447,_r109;and.b32 _r448,_r447,_r446;
+popc.b32 _r671,_r448;_L172: add.s32 _r670,_r671,_r670;_L171: sub.s32 _r449,_r670,_r104;add.s32 _r450,_r449,-96;setp.lt.s32 _p288,_r450,0;@_p288 bra _L173;cvt.u32.u64 _r99,_d354;
+and.b32 _r451,_r670,_r105;setp.ne.b32 _p289,_r451,0;selp.b32 _r452,-1,0,_p289;xor.b32 _r453,_r99,_r452;and.b32 _r454,_r670,31;shr.u32 _r455,_r453,_r454;not.b32 _r110,_r455;setp.eq.b32 _p290,_r110,0;
+mov.b32 _r672,32;@_p290 bra _L174;add.s32 _r456,_r110,-1;not.b32 _r457,_r110;and.b32 _r458,_r457,_r456;popc.b32 _r672,_r458;_L174: add.s32 _r670,_r672,_r670;_L173: sub.s32 _r459,_r670,_r104;
+add.s32 _r460,_r459,-128;setp.lt.s32 _p291,_r460,0;@_p291 bra _L175;cvt.u32.u64 _r100,_d356;and.b32 _r461,_r670,_r105;setp.ne.b32 _p292,_r461,0;selp.b32 _r462,-1,0,_p292;xor.b32 _r463,_r100,_r462;
+and.b32 _r464,_r670,31;shr.u32 _r465,_r463,_r464;not.b32 _r111,_r465;setp.eq.b32 _p293,_r111,0;mov.b32 _r673,32;@_p293 bra _L176;add.s32 _r466,_r111,-1;not.b32 _r467,_r111;and.b32 _r468,_r467,_r466;
+popc.b32 _r673,_r468;_L176: add.s32 _r670,_r673,_r670;_L175: sub.s32 _r469,_r670,_r104;add.s32 _r470,_r469,-160;setp.lt.s32 _p294,_r470,0;@_p294 bra _L177;cvt.u32.u64 _r101,_d358;
+and.b32 _r471,_r670,_r105;setp.ne.b32 _p295,_r471,0;selp.b32 _r472,-1,0,_p295;xor.b32 _r473,_r101,_r472;and.b32 _r474,_r670,31;shr.u32 _r475,_r473,_r474;not.b32 _r112,_r475;setp.eq.b32 _p296,_r112,0;
+mov.b32 _r674,32;@_p296 bra _L178;add.s32 _r476,_r112,-1;not.b32 _r477,_r112;and.b32 _r478,_r477,_r476;popc.b32 _r674,_r478;_L178: add.s32 _r670,_r674,_r670;_L177: sub.s32 _r479,_r670,_r104;
+add.s32 _r480,_r479,-192;setp.lt.s32 _p297,_r480,0;@_p297 bra _L179;cvt.u32.u64 _r102,_d360;and.b32 _r481,_r670,_r105;setp.ne.b32 _p298,_r481,0;selp.b32 _r482,-1,0,_p298;xor.b32 _r483,_r102,_r482;
+and.b32 _r484,_r670,31;shr.u32 _r485,_r483,_r484;not.b32 _r113,_r485;setp.eq.b32 _p299,_r113,0;mov.b32 _r675,32;@_p299 bra _L180;add.s32 _r486,_r113,-1;not.b32 _r487,_r113;and.b32 _r488,_r487,_r486;
+popc.b32 _r675,_r488;_L180: add.s32 _r670,_r675,_r670;_L179: sub.s32 _r489,_r670,_r104;add.s32 _r490,_r489,-224;setp.lt.s32 _p300,_r490,0;@_p300 bra _L181;cvt.u32.u64 _r103,_d362;
+and.b32 _r491,_r670,_r105;setp.ne.b32 _p301,_r491,0;selp.b32 _r492,-1,0,_p301;xor.b32 _r493,_r103,_r492;and.b32 _r494,_r670,31;shr.u32 _r495,_r493,_r494;not.b32 _r114,_r495;setp.eq.b32 _p302,_r114,0;
+mov.b32 _r676,32;@_p302 bra _L182;add.s32 _r496,_r114,-1;not.b32 _r497,_r114;and.b32 _r498,_r497,_r496;popc.b32 _r676,_r498;_L182: add.s32 _r670,_r676,_r670;_L181: add.s32 _r499,_r104,256;
+setp.ne.b32 _p303,_r670,_r499;sub.s32 _r668,_r670,_r94;setp.lt.s32 _p304,_r668,0;and.pred _p305,_p303,_p304;@_p305 bra _L183;bra.uni _L167;_L183: and.b32 _r500,_r670,31;or.b32 _r501,_r500,32;
 mov.b64 _d375,1;shl.b64 _d374,_d375,_r501;and.b32 _r502,_r670,_r97;shr.u32 _r503,_r502,5;mul.wide.u32 _d376,_r503,8;add.s64 _d373,_d34,_d376;atom.relaxed.gpu.global.or.b64 _d372,[_d373],_d374;
-and.b32 _r504,_r670,_r105;setp.ne.b32 _p305,_r504,0;cvt.u32.u64 _r505,_d372;selp.b32 _r506,-1,0,_p305;xor.b32 _r507,_r505,_r506;shr.u32 _r508,_r507,_r500;not.b32 _r107,_r508;setp.eq.b32 _p306,_r107,0;
-mov.b32 _r667,32;@_p306 bra _L167;add.s32 _r509,_r107,-1;not.b32 _r510,_r107;and.b32 _r511,_r510,_r509;popc.b32 _r667,_r511;bra.uni _L167;_L160: mov.b32 _r665,0;bra.uni _L185;_L186:
-ld.relaxed.gpu.global.u64 _d339,[_d31];and.b64 _d340,_d339,1;setp.ne.b64 _p269,_d340,0;not.pred _p270,_p269;@_p270 bra _L159;_L185: .pragma "nounroll";mov.u64 _d37,%%globaltimer;
-sub.s64 _d38,_d37,_d441;ld.b64 _d334,[_d31+192];ld.b64 _d335,[_d334];shr.u64 _d336,_d335,3;setp.le.u64 _p266,_d38,_d336;@_p266 bra _L187;add.s32 _r665,_r665,1;setp.eq.b32 _p267,_r665,8;
-mov.b64 _d441,_d37;@_p267 bra _L188;_L187: setp.gt.u64 _p268,_d38,32000;@_p268 bra _L189;bra.uni _L186;_L189: shr.u64 _d337,_d38,7;min.u64 _d338,_d337,4000;cvt.u32.u64 _r392,_d338;nanosleep.u32 _r392;
-bra.uni _L186;_L165: fence.acq_rel.sys;_L166: and.b32 _r513,_r670,65535;prmt.b32 _r512,_r513,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r512;setp.eq.b64 _p311,_d36,0;@_p311 bra _L163;@_p310 bra _L190;
-bra.uni _L191;_L190: fence.acq_rel.gpu;bra.uni _L192;_L191: fence.acq_rel.sys;_L192: shr.u32 _r514,_r512,8;prmt.b32 _r515,_r92,0,0x123U;shr.u32 _r516,_r515,8;cvt.u64.u32 _d378,_r516;
-shl.b64 _d379,_d378,32;cvt.u64.u32 _d380,_r514;or.b64 _d377,_d379,_d380;st.mmio.relaxed.sys.global.u64 [_d36],_d377;_L163: sub.s32 _r518,_r670,_r95;mul.wide.u32 _d383,_r518,8;not.b64 _d384,_d383;
-mov.u32 _r517,%%lanemask_lt; shr.u32 _r517,_r517,31;cvt.u64.u32 _d385,_r517;or.b64 _d382,_d385,_d384;atom.release.gpu.global.add.u64 _d381,[_d31],_d382;_L158: shr.u64 _d33,_d327,3;
-ld.b64 _d41,[_d31+192];mov.pred _p372,0;mov.u64 _d386,%%globaltimer;_L193: .pragma "nounroll";setp.ne.b32 _p312,_r677,26;mov.b32 _r680,_r677;@_p312 bra _L194;ld.acquire.gpu.global.u64 _d445,[_d405];
-setp.gt.u64 _p313,_d445,4294967295;cvt.u32.u64 _r519,_d445;sub.s32 _r678,_r519,_r90;setp.gt.s32 _p314,_r678,-1;or.pred _p315,_p313,_p314;@_p315 bra _L195;ld.b32 _r520,[_d31+168];and.b32 _r116,_r520,1;
-setp.eq.b32 _p316,_r116,0;add.s64 _d394,_d31,520;@_p316 bra _L196;bra.uni _L197;_L196: ld.b64 _d42,[_d31+176];add.s64 _d387,_d42,60;ld.acquire.sys.global.u32 _r524,[_d387];
-prmt.b32 _r117,_r524,0,0x123U;and.b32 _r525,_r117,240;setp.ne.b32 _p319,_r525,208;@_p319 bra _L198;add.s64 _d392,_d42,52;ld.relaxed.sys.global.u32 _r527,[_d392];ld.b64 _d43,[_d31+248];
-setp.eq.b64 _p321,_d43,0;@_p321 bra _L199;ld.acquire.sys.global.u32 _r529,[_d43];setp.ne.b32 _p322,_r529,0;mov.b64 _d443,34359738368;@_p322 bra _L200;_L199: shr.u32 _r528,_r527,24;
-cvt.u16.u32 _s1,_r528;add.s16 _s5,_s1,-18;setp.lt.u16 _p323,_s5,2;@_p323 bra _L201;mov.b64 _d443,34359738368;setp.eq.b16 _p324,_s1,240;@_p324 bra _L200;setp.ne.b16 _p325,_s1,21;@_p325 bra _L202;
-bra.uni _L200;_L202: mov.b64 _d443,30064771072;bra.uni _L200;_L197: ld.relaxed.gpu.global.u32 _r521,[_d394];setp.eq.b32 _p317,_r521,0;@_p317 bra _L203;bra.uni _L204;_L203: mov.b32 _r523,1;
-atom.relaxed.gpu.global.or.b32 _r522,[_d394],_r523;setp.eq.b32 _p318,_r522,0;@_p318 bra _L196;bra.uni _L204;_L198: add.s32 _r526,_r117,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r526; }
-cvt.u16.u64 _s3,_d445;setp.eq.b16 _p320,_s2,_s3;@_p320 bra _L205;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d388,_s4;add.s64 _d389,_d445,_d388;and.b64 _d391,_d389,4294967295;
-atom.release.gpu.global.cas.b64 _d390,[_d405],_d445,_d391;bra.uni _L205;_L201: mov.b64 _d443,38654705664;_L200: ld.relaxed.gpu.global.u64 _d444,[_d405];_L206: .pragma "nounroll";
-setp.gt.u64 _p326,_d444,4294967295;@_p326 bra _L205;or.b64 _d393,_d444,_d443;atom.release.gpu.global.cas.b64 _d44,[_d405],_d444,_d393;setp.eq.b64 _p327,_d44,_d444;mov.b64 _d444,_d44;@_p327 bra _L205;
-bra.uni _L206;_L205: @_p316 bra _L204;mov.b32 _r530,0;st.relaxed.gpu.global.u32 [_d394],_r530;_L204: ld.acquire.gpu.global.u64 _d445,[_d405];cvt.u32.u64 _r531,_d445;sub.s32 _r678,_r531,_r90;_L195:
-setp.lt.u64 _p328,_d445,4294967296;setp.lt.s32 _p329,_r678,0;mov.b32 _r680,26;and.pred _p330,_p328,_p329;@_p330 bra _L194;{ .reg .b32 tmp; mov.b64 {tmp,_r532},_d445; }
-setp.gt.u64 _p331,_d445,111669149695;selp.b32 _r118,24,_r532,_p331;mov.b32 _r679,7;setp.eq.b32 _p332,_r118,10;@_p332 bra _L207;setp.eq.b32 _p333,_r118,6;@_p333 bra _L207;setp.ne.b32 _p334,_r118,0;
-@_p334 bra _L208;mov.b32 _r679,26;bra.uni _L207;_L208: mov.b32 _r679,_r118;_L207: setp.eq.b32 _p335,_r679,26;selp.b32 _r680,0,_r679,_p335;_L194: setp.ne.b32 _p336,_r680,26;or.pred _p337,_p372,_p336;
-selp.b32 _r681,_r680,6,_p336;@_p337 bra _L209;mov.u64 _d395,%%globaltimer;sub.s64 _d45,_d395,_d386;min.u64 _d396,_d33,3000;setp.gt.u64 _p338,_d396,_d45;@_p338 bra _L210;shr.u64 _d397,_d395,17;
-cvt.u32.u64 _r533,_d397;or.b32 _r537,_r533,1;add.s64 _d398,_d41,32;ld.relaxed.gpu.global.u32 _r536,[_d398];sub.s32 _r534,_r536,_r537;setp.lt.u32 _p339,_r534,3;@_p339 bra _L210;
-setp.ne.b32 _p340,_r536,0;@_p340 bra _L211;bra.uni _L212;_L211: atom.relaxed.gpu.global.cas.b32 _r535,[_d398],_r536,_r537;setp.eq.b32 _p341,_r535,_r536;@_p341 bra _L212;bra.uni _L210;_L212:
-ld.b64 _d46,[_d41+24];setp.eq.b64 _p342,_d46,0;mov.pred _p373,0;@_p342 bra _L213;ld.relaxed.sys.global.u32 _r538,[_d46];setp.ne.b32 _p373,_r538,0;_L213: setp.eq.b32 _p343,_r536,0;
-xor.pred _p344,_p343,_p373;not.pred _p345,_p344;@_p345 bra _L214;selp.b32 _r539,0,_r537,_p373;st.relaxed.gpu.global.u32 [_d398],_r539;_L214: mov.b32 _r681,10;@_p373 bra _L209;_L210:
-setp.ge.u64 _p372,_d45,_d33;setp.lt.u64 _p346,_d45,32001;@_p346 bra _L193;shr.u64 _d399,_d45,7;min.u64 _d400,_d399,4000;cvt.u32.u64 _r540,_d400;nanosleep.u32 _r540;bra.uni _L193;_L209:
-setp.eq.b32 _p348,_r681,6;@_p348 bra _L215;bra.uni _L216;_L215: ld.b64 _d401,[_d31+184];setp.eq.b64 _p350,_d401,0;mov.b32 _r683,0;mov.b32 _r682,_r683;@_p350 bra _L217;
-ld.relaxed.sys.global.u32 _r682,[_d401];_L217: ld.b64 _d402,[_d31+192];ld.b64 _d403,[_d402+8];setp.eq.b64 _p351,_d403,0;@_p351 bra _L218;ld.relaxed.sys.global.u32 _r541,[_d403];shl.b32 _r542,_r541,4;
-and.b32 _r683,_r542,65520;_L218: ld.acquire.gpu.global.u64 _d404,[_d405];cvt.u32.u64 _r543,_d404;add.s32 _r544,_r682,_r543;shl.b32 _r545,_r544,16;or.b32 _r684,_r545,_r683;xor.b32 _r546,_r684,_r664;
-setp.gt.u32 _p352,_r546,65535;@_p352 bra _L156;setp.gt.u32 _p353,_r546,15;or.pred _p354,_p351,_p353;and.b32 _r547,_r664,15;selp.b32 _r548,1,0,_p354;add.s32 _r549,_r547,_r548;or.b32 _r684,_r549,_r684;
-bra.uni _L156;_L188: ld.relaxed.gpu.global.u64 _d442,[_d405];_L219: .pragma "nounroll";shr.u64 _d39,_d442,32;setp.ne.b64 _p271,_d39,0;@_p271 bra _L220;or.b64 _d341,_d442,25769803776;
-atom.release.gpu.global.cas.b64 _d40,[_d405],_d442,_d341;setp.eq.b64 _p275,_d40,_d442;mov.b32 _r677,6;mov.b64 _d442,_d40;@_p275 bra _L221;bra.uni _L219;_L220: cvt.u32.u64 _r393,_d39;
-setp.gt.u64 _p272,_d442,111669149695;selp.b32 _r96,24,_r393,_p272;mov.b32 _r677,7;setp.eq.b32 _p273,_r96,6;@_p273 bra _L221;setp.eq.b32 _p274,_r96,10;@_p274 bra _L221;mov.b32 _r677,_r96;_L221:
-mov.b64 _d343,4;atom.relaxed.gpu.global.or.b64 _d342,[_d31],_d343;bra.uni _L158;_L44: cvt.u32.u64 _r165,_d52;cvt.u32.u64 _r166,_d8;rem.u32 _r167,_r166,_r165;cvt.u64.u32 _d428,_r167;_L45:
-sub.s64 _d108,_d52,_d428;min.u64 _d109,_d428,_d108;setp.lt.u64 _p87,_d109,_d430;@_p87 bra _L1;bra.uni _L8;_L216: setp.eq.b32 _p349,_r681,0;@_p349 bra _L222;bra.uni _L157;_L222: mov.b32 _r685,0;
-bra.uni _L223;_L157: setp.gt.u32 _p347,_r681,25;selp.b32 _r685,24,_r681,_p347;ld.relaxed.gpu.global.u64 _d446,[_d405];_L224: .pragma "nounroll";shr.u64 _d47,_d446,32;setp.ne.b64 _p356,_d47,0;
-@_p356 bra _L225;cvt.u64.u32 _d407,_r685;shl.b64 _d408,_d407,32;or.b64 _d406,_d446,_d408;atom.release.gpu.global.cas.b64 _d48,[_d405],_d446,_d406;setp.eq.b64 _p360,_d48,_d446;mov.b64 _d446,_d48;
-@_p360 bra _L226;bra.uni _L224;_L225: cvt.u32.u64 _r551,_d47;setp.gt.u64 _p357,_d446,111669149695;selp.b32 _r119,24,_r551,_p357;mov.b32 _r685,7;setp.eq.b32 _p358,_r119,6;@_p358 bra _L226;
-setp.eq.b32 _p359,_r119,10;@_p359 bra _L226;mov.b32 _r685,_r119;_L226: mov.b64 _d410,4;atom.relaxed.gpu.global.or.b64 _d409,[_d31],_d410;_L223: setp.eq.b32 _p361,_r685,0;selp.b32 _r686,26,_r685,_p361;
-_L154: setp.ne.b32 _p362,_r686,26;@_p362 bra _L153;and.b32 _r378,_r89,4;and.b32 _r361,_r120,1;setp.eq.b64 _p252,_d311,0;add.s64 _d324,_d311,_d53;setp.eq.b32 _p253,_r378,0;setp.ne.b32 _p254,_r377,0;
-setp.ne.b32 _p10,_r361,0;or.pred _p11,_p253,_p254;@_p11 bra _L227;bra.uni _L228;_L227: fence.acq_rel.sys;bra.uni _L229;_L228: fence.acq_rel.gpu;_L229: mov.b64 _d54,%15;selp.b64 _d32,0,_d324,_p252;
-@_p10 bra _L230;bra.uni _L231;_L230: atom.relaxed.sys.global.add.u64 _d411,[_d32],_d54;bra.uni _L232;_L231: st.relaxed.sys.global.u64 [_d32],_d54;_L232: add.s64 _d412,_d31,512;mov.b64 _d413,0;
-st.relaxed.gpu.global.u64 [_d412],_d413;mov.b32 _r686,26;_L153: setp.eq.b32 _p363,_r686,26;selp.b32 _r687,0,_r686,_p363;_L152: bar.warp.sync _r556;setp.eq.b32 _p364,_r556,0;mov.b32 _r688,32;
-@_p364 bra _L233;add.s32 _r552,_r556,-1;not.b32 _r553,_r556;and.b32 _r554,_r553,_r552;popc.b32 _r688,_r554;_L233: shfl.sync.idx.b32 _r555,_r687,_r688,31,_r556;setp.gt.u32 _p365,_r555,25;
-selp.b32 _r557,24,_r555,_p365;setp.eq.b32 _p366,_r557,0;selp.b32 _r592,26,_r557,_p366;_L1: setp.eq.b32 _p367,_r592,26;selp.b32 _r689,0,_r592,_p367;_L0: mov.b32 _v0,_r689;_end: mov.b32 %0,_v0;})ptx"
+and.b32 _r504,_r670,_r105;setp.ne.b32 _p306,_r504,0;cvt.u32.u64 _r505,_d372;selp.b32 _r506,-1,0,_p306;xor.b32 _r507,_r505,_r506;shr.u32 _r508,_r507,_r500;not.b32 _r107,_r508;setp.eq.b32 _p307,_r107,0;
+mov.b32 _r667,32;@_p307 bra _L166;add.s32 _r509,_r107,-1;not.b32 _r510,_r107;and.b32 _r511,_r510,_r509;popc.b32 _r667,_r511;bra.uni _L166;_L159: mov.b32 _r665,0;bra.uni _L184;_L185:
+ld.relaxed.gpu.global.u64 _d339,[_d31];and.b64 _d340,_d339,1;setp.ne.b64 _p270,_d340,0;not.pred _p271,_p270;@_p271 bra _L158;_L184: .pragma "nounroll";mov.u64 _d37,%%globaltimer;
+sub.s64 _d38,_d37,_d441;ld.b64 _d334,[_d31+192];ld.b64 _d335,[_d334];shr.u64 _d336,_d335,3;setp.le.u64 _p267,_d38,_d336;@_p267 bra _L186;add.s32 _r665,_r665,1;setp.eq.b32 _p268,_r665,8;
+mov.b64 _d441,_d37;@_p268 bra _L187;_L186: setp.gt.u64 _p269,_d38,32000;@_p269 bra _L188;bra.uni _L185;_L188: shr.u64 _d337,_d38,7;min.u64 _d338,_d337,4000;cvt.u32.u64 _r392,_d338;nanosleep.u32 _r392;
+bra.uni _L185;_L164: fence.acq_rel.sys;_L165: and.b32 _r513,_r670,65535;prmt.b32 _r512,_r513,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r512;setp.eq.b64 _p312,_d36,0;@_p312 bra _L162;@_p311 bra _L189;
+bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L190: fence.acq_rel.sys;_L191: shr.u32 _r514,_r512,8;prmt.b32 _r515,_r92,0,0x123U;shr.u32 _r516,_r515,8;cvt.u64.u32 _d378,_r516;
+shl.b64 _d379,_d378,32;cvt.u64.u32 _d380,_r514;or.b64 _d377,_d379,_d380;st.mmio.relaxed.sys.global.u64 [_d36],_d377;_L162: sub.s32 _r518,_r670,_r95;mul.wide.u32 _d383,_r518,8;not.b64 _d384,_d383;
+mov.u32 _r517,%%lanemask_lt; shr.u32 _r517,_r517,31;cvt.u64.u32 _d385,_r517;or.b64 _d382,_d385,_d384;atom.release.gpu.global.add.u64 _d381,[_d31],_d382;_L157: shr.u64 _d33,_d327,3;
+ld.b64 _d41,[_d31+192];mov.pred _p373,0;mov.u64 _d386,%%globaltimer;_L192: .pragma "nounroll";setp.ne.b32 _p313,_r677,26;mov.b32 _r680,_r677;@_p313 bra _L193;ld.acquire.gpu.global.u64 _d445,[_d405];
+setp.gt.u64 _p314,_d445,4294967295;cvt.u32.u64 _r519,_d445;sub.s32 _r678,_r519,_r90;setp.gt.s32 _p315,_r678,-1;or.pred _p316,_p314,_p315;@_p316 bra _L194;ld.b32 _r520,[_d31+168];and.b32 _r116,_r520,1;
+setp.eq.b32 _p317,_r116,0;add.s64 _d394,_d31,520;@_p317 bra _L195;bra.uni _L196;_L195: ld.b64 _d42,[_d31+176];add.s64 _d387,_d42,60;ld.acquire.sys.global.u32 _r524,[_d387];
+prmt.b32 _r117,_r524,0,0x123U;and.b32 _r525,_r117,240;setp.ne.b32 _p320,_r525,208;@_p320 bra _L197;add.s64 _d392,_d42,52;ld.relaxed.sys.global.u32 _r527,[_d392];ld.b64 _d43,[_d31+248];
+setp.eq.b64 _p322,_d43,0;@_p322 bra _L198;ld.acquire.sys.global.u32 _r529,[_d43];setp.ne.b32 _p323,_r529,0;mov.b64 _d443,34359738368;@_p323 bra _L199;_L198: shr.u32 _r528,_r527,24;
+cvt.u16.u32 _s1,_r528;add.s16 _s5,_s1,-18;setp.lt.u16 _p324,_s5,2;@_p324 bra _L200;mov.b64 _d443,34359738368;setp.eq.b16 _p325,_s1,240;@_p325 bra _L199;setp.ne.b16 _p326,_s1,21;@_p326 bra _L201;
+bra.uni _L199;_L201: mov.b64 _d443,30064771072;bra.uni _L199;_L196: ld.relaxed.gpu.global.u32 _r521,[_d394];setp.eq.b32 _p318,_r521,0;@_p318 bra _L202;bra.uni _L203;_L202: mov.b32 _r523,1;
+atom.relaxed.gpu.global.or.b32 _r522,[_d394],_r523;setp.eq.b32 _p319,_r522,0;@_p319 bra _L195;bra.uni _L203;_L197: add.s32 _r526,_r117,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r526; }
+cvt.u16.u64 _s3,_d445;setp.eq.b16 _p321,_s2,_s3;@_p321 bra _L204;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d388,_s4;add.s64 _d389,_d445,_d388;and.b64 _d391,_d389,4294967295;
+atom.release.gpu.global.cas.b64 _d390,[_d405],_d445,_d391;bra.uni _L204;_L200: mov.b64 _d443,38654705664;_L199: ld.relaxed.gpu.global.u64 _d444,[_d405];_L205: .pragma "nounroll";
+setp.gt.u64 _p327,_d444,4294967295;@_p327 bra _L204;or.b64 _d393,_d444,_d443;atom.release.gpu.global.cas.b64 _d44,[_d405],_d444,_d393;setp.eq.b64 _p328,_d44,_d444;mov.b64 _d444,_d44;@_p328 bra _L204;
+bra.uni _L205;_L204: @_p317 bra _L203;mov.b32 _r530,0;st.relaxed.gpu.global.u32 [_d394],_r530;_L203: ld.acquire.gpu.global.u64 _d445,[_d405];cvt.u32.u64 _r531,_d445;sub.s32 _r678,_r531,_r90;_L194:
+setp.lt.u64 _p329,_d445,4294967296;setp.lt.s32 _p330,_r678,0;mov.b32 _r680,26;and.pred _p331,_p329,_p330;@_p331 bra _L193;{ .reg .b32 tmp; mov.b64 {tmp,_r532},_d445; }
+setp.gt.u64 _p332,_d445,111669149695;selp.b32 _r118,24,_r532,_p332;mov.b32 _r679,7;setp.eq.b32 _p333,_r118,10;@_p333 bra _L206;setp.eq.b32 _p334,_r118,6;@_p334 bra _L206;setp.ne.b32 _p335,_r118,0;
+@_p335 bra _L207;mov.b32 _r679,26;bra.uni _L206;_L207: mov.b32 _r679,_r118;_L206: setp.eq.b32 _p336,_r679,26;selp.b32 _r680,0,_r679,_p336;_L193: setp.ne.b32 _p337,_r680,26;or.pred _p338,_p373,_p337;
+selp.b32 _r681,_r680,6,_p337;@_p338 bra _L208;mov.u64 _d395,%%globaltimer;sub.s64 _d45,_d395,_d386;min.u64 _d396,_d33,3000;setp.gt.u64 _p339,_d396,_d45;@_p339 bra _L209;shr.u64 _d397,_d395,17;
+cvt.u32.u64 _r533,_d397;or.b32 _r537,_r533,1;add.s64 _d398,_d41,32;ld.relaxed.gpu.global.u32 _r536,[_d398];sub.s32 _r534,_r536,_r537;setp.lt.u32 _p340,_r534,3;@_p340 bra _L209;
+setp.ne.b32 _p341,_r536,0;@_p341 bra _L210;bra.uni _L211;_L210: atom.relaxed.gpu.global.cas.b32 _r535,[_d398],_r536,_r537;setp.eq.b32 _p342,_r535,_r536;@_p342 bra _L211;bra.uni _L209;_L211:
+ld.b64 _d46,[_d41+24];setp.eq.b64 _p343,_d46,0;mov.pred _p374,0;@_p343 bra _L212;ld.relaxed.sys.global.u32 _r538,[_d46];setp.ne.b32 _p374,_r538,0;_L212: setp.eq.b32 _p344,_r536,0;
+xor.pred _p345,_p344,_p374;not.pred _p346,_p345;@_p346 bra _L213;selp.b32 _r539,0,_r537,_p374;st.relaxed.gpu.global.u32 [_d398],_r539;_L213: mov.b32 _r681,10;@_p374 bra _L208;_L209:
+setp.ge.u64 _p373,_d45,_d33;setp.lt.u64 _p347,_d45,32001;@_p347 bra _L192;shr.u64 _d399,_d45,7;min.u64 _d400,_d399,4000;cvt.u32.u64 _r540,_d400;nanosleep.u32 _r540;bra.uni _L192;_L208:
+setp.eq.b32 _p349,_r681,6;@_p349 bra _L214;bra.uni _L215;_L214: ld.b64 _d401,[_d31+184];setp.eq.b64 _p351,_d401,0;mov.b32 _r683,0;mov.b32 _r682,_r683;@_p351 bra _L216;
+ld.relaxed.sys.global.u32 _r682,[_d401];_L216: ld.b64 _d402,[_d31+192];ld.b64 _d403,[_d402+8];setp.eq.b64 _p352,_d403,0;@_p352 bra _L217;ld.relaxed.sys.global.u32 _r541,[_d403];shl.b32 _r542,_r541,4;
+and.b32 _r683,_r542,65520;_L217: ld.acquire.gpu.global.u64 _d404,[_d405];cvt.u32.u64 _r543,_d404;add.s32 _r544,_r682,_r543;shl.b32 _r545,_r544,16;or.b32 _r684,_r545,_r683;xor.b32 _r546,_r684,_r664;
+setp.gt.u32 _p353,_r546,65535;@_p353 bra _L155;setp.gt.u32 _p354,_r546,15;or.pred _p355,_p352,_p354;and.b32 _r547,_r664,15;selp.b32 _r548,1,0,_p355;add.s32 _r549,_r547,_r548;or.b32 _r684,_r549,_r684;
+bra.uni _L155;_L187: ld.relaxed.gpu.global.u64 _d442,[_d405];_L218: .pragma "nounroll";shr.u64 _d39,_d442,32;setp.ne.b64 _p272,_d39,0;@_p272 bra _L219;or.b64 _d341,_d442,25769803776;
+atom.release.gpu.global.cas.b64 _d40,[_d405],_d442,_d341;setp.eq.b64 _p276,_d40,_d442;mov.b32 _r677,6;mov.b64 _d442,_d40;@_p276 bra _L220;bra.uni _L218;_L219: cvt.u32.u64 _r393,_d39;
+setp.gt.u64 _p273,_d442,111669149695;selp.b32 _r96,24,_r393,_p273;mov.b32 _r677,7;setp.eq.b32 _p274,_r96,6;@_p274 bra _L220;setp.eq.b32 _p275,_r96,10;@_p275 bra _L220;mov.b32 _r677,_r96;_L220:
+mov.b64 _d343,4;atom.relaxed.gpu.global.or.b64 _d342,[_d31],_d343;bra.uni _L157;_L44: cvt.u32.u64 _r165,_d52;cvt.u32.u64 _r166,_d8;rem.u32 _r167,_r166,_r165;cvt.u64.u32 _d428,_r167;_L45:
+sub.s64 _d108,_d52,_d428;min.u64 _d109,_d428,_d108;setp.lt.u64 _p87,_d109,_d430;@_p87 bra _L1;bra.uni _L8;_L215: setp.eq.b32 _p350,_r681,0;@_p350 bra _L221;bra.uni _L156;_L221: mov.b32 _r685,0;
+bra.uni _L222;_L156: setp.gt.u32 _p348,_r681,25;selp.b32 _r685,24,_r681,_p348;ld.relaxed.gpu.global.u64 _d446,[_d405];_L223: .pragma "nounroll";shr.u64 _d47,_d446,32;setp.ne.b64 _p357,_d47,0;
+@_p357 bra _L224;cvt.u64.u32 _d407,_r685;shl.b64 _d408,_d407,32;or.b64 _d406,_d446,_d408;atom.release.gpu.global.cas.b64 _d48,[_d405],_d446,_d406;setp.eq.b64 _p361,_d48,_d446;mov.b64 _d446,_d48;
+@_p361 bra _L225;bra.uni _L223;_L224: cvt.u32.u64 _r551,_d47;setp.gt.u64 _p358,_d446,111669149695;selp.b32 _r119,24,_r551,_p358;mov.b32 _r685,7;setp.eq.b32 _p359,_r119,6;@_p359 bra _L225;
+setp.eq.b32 _p360,_r119,10;@_p360 bra _L225;mov.b32 _r685,_r119;_L225: mov.b64 _d410,4;atom.relaxed.gpu.global.or.b64 _d409,[_d31],_d410;_L222: setp.eq.b32 _p362,_r685,0;selp.b32 _r686,26,_r685,_p362;
+_L153: setp.ne.b32 _p363,_r686,26;@_p363 bra _L152;and.b32 _r378,_r89,4;and.b32 _r361,_r120,1;setp.eq.b64 _p253,_d311,0;add.s64 _d324,_d311,_d53;setp.eq.b32 _p254,_r378,0;setp.ne.b32 _p255,_r377,0;
+setp.ne.b32 _p10,_r361,0;or.pred _p11,_p254,_p255;@_p11 bra _L226;bra.uni _L227;_L226: fence.acq_rel.sys;bra.uni _L228;_L227: fence.acq_rel.gpu;_L228: mov.b64 _d54,%15;selp.b64 _d32,0,_d324,_p253;
+@_p10 bra _L229;bra.uni _L230;_L229: atom.relaxed.sys.global.add.u64 _d411,[_d32],_d54;bra.uni _L231;_L230: st.relaxed.sys.global.u64 [_d32],_d54;_L231: add.s64 _d412,_d31,512;mov.b64 _d413,0;
+st.relaxed.gpu.global.u64 [_d412],_d413;mov.b32 _r686,26;_L152: setp.eq.b32 _p364,_r686,26;selp.b32 _r687,0,_r686,_p364;_L151: bar.warp.sync _r556;setp.eq.b32 _p365,_r556,0;mov.b32 _r688,32;
+@_p365 bra _L232;add.s32 _r552,_r556,-1;not.b32 _r553,_r556;and.b32 _r554,_r553,_r552;popc.b32 _r688,_r554;_L232: shfl.sync.idx.b32 _r555,_r687,_r688,31,_r556;setp.gt.u32 _p366,_r555,25;
+selp.b32 _r557,24,_r555,_p366;setp.eq.b32 _p367,_r557,0;selp.b32 _r592,26,_r557,_p367;_L1: setp.eq.b32 _p368,_r592,26;selp.b32 _r689,0,_r592,_p368;_L0: mov.b32 _v0,_r689;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2501,7 +2499,7 @@ selp.b32 _r557,24,_r555,_p365;setp.eq.b32 _p366,_r557,0;selp.b32 _r592,26,_r557,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_strided_signal_block(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<377>;.reg .b16 _s<6>;.reg .b32 _r<729>;.reg .b64 _d<451>;mov.b32 _r127,%14;setp.gt.u32 _p12,_r127,1;mov.b32 _r728,1;@_p12 bra _L0;mov.b32 _r129,%17;mov.b64 _d1,%1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<378>;.reg .b16 _s<6>;.reg .b32 _r<729>;.reg .b64 _d<451>;mov.b32 _r127,%14;setp.gt.u32 _p12,_r127,1;mov.b32 _r728,1;@_p12 bra _L0;mov.b32 _r129,%17;mov.b64 _d1,%1;
 mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r130,%19;setp.ne.b32 _p13,_r130,0;mov.u32 _r131,%%ntid.x;mov.u32 _r132,%%ntid.y;mov.u32 _r133,%%tid.z;mov.u32 _r134,%%tid.y;
 mad.lo.s32 _r137,_r133,_r132,_r134;mov.u32 _r135,%%tid.x;mad.lo.s32 _r1,_r137,_r131,_r135;mul.lo.s32 _r138,_r132,_r131;mov.u32 _r136,%%ntid.z;mul.lo.s32 _r2,_r138,_r136;@_p13 bra _L1;bra.uni _L2;_L1:
 and.b32 _r140,_r1,-128;sub.s32 _r141,_r2,_r140;min.u32 _r4,_r141,128;and.b32 _r142,_r4,31;setp.eq.b32 _p14,_r142,0;and.b32 _r143,_r4,224;add.s32 _r144,_r143,32;selp.b32 _r622,_r4,_r144,_p14;
@@ -2516,11 +2514,11 @@ mov.b32 _r623,_r622;_L3: mov.b32 _r157,0;{ .reg .pred vote,part; setp.ne.u32 vot
 selp.b32 _r159,_r158,1,_p20;and.b64 _d56,_d2,-72057594037927936;setp.eq.b64 _p22,_d56,3314649325744685056;setp.ne.b64 _p23,_d1,0;and.pred _p1,_p22,_p23;shr.u64 _d57,_d4,59;setp.ne.b64 _p24,_d57,5;
 setp.ne.b64 _p25,_d57,0;selp.b32 _r160,11,1,_p25;selp.b32 _r161,_r160,1,_p24;and.b64 _d58,_d4,-72057594037927936;setp.eq.b64 _p26,_d58,3242591731706757120;setp.ne.b64 _p27,_d3,0;
 and.pred _p2,_p26,_p27;selp.b32 _r162,26,_r161,_p2;selp.b32 _r5,_r162,_r159,_p1;setp.gt.u32 _p28,_r129,1;selp.b32 _r6,1,26,_p28;and.pred _p3,_p1,_p2;selp.b32 _r633,_r6,_r5,_p3;
-setp.ne.b32 _p29,_r633,26;@_p29 bra _L6;mov.b32 _r16,%10;mov.b64 _d434,%9;mov.b64 _d52,%8;mov.b64 _d50,%4;setp.eq.b32 _p30,_r16,0;setp.eq.b64 _p31,_d434,0;or.pred _p4,_p31,_p30;mov.pred _p370,0;
-mov.b64 _d429,0;mov.b64 _d430,_d429;mov.b32 _r633,0;@_p4 bra _L7;setp.ne.b32 _p32,_r16,1;setp.lt.u64 _p33,_d50,_d434;and.pred _p34,_p33,_p32;mov.pred _p370,-1;mov.b32 _r633,1;mov.b64 _d429,0;
+setp.ne.b32 _p29,_r633,26;@_p29 bra _L6;mov.b32 _r16,%10;mov.b64 _d434,%9;mov.b64 _d52,%8;mov.b64 _d50,%4;setp.eq.b32 _p30,_r16,0;setp.eq.b64 _p31,_d434,0;or.pred _p4,_p31,_p30;mov.pred _p371,0;
+mov.b64 _d429,0;mov.b64 _d430,_d429;mov.b32 _r633,0;@_p4 bra _L7;setp.ne.b32 _p32,_r16,1;setp.lt.u64 _p33,_d50,_d434;and.pred _p34,_p33,_p32;mov.pred _p371,-1;mov.b32 _r633,1;mov.b64 _d429,0;
 mov.b64 _d430,0;@_p34 bra _L7;add.s32 _r163,_r16,-1;cvt.u64.u32 _d59,_r163;mul.hi.u64 _d60,_d50,_d59;setp.ne.b64 _p35,_d60,0;mul.lo.s64 _d61,_d50,_d59;add.s64 _d430,_d61,_d434;
 setp.lt.u64 _p36,_d430,_d61;or.pred _p37,_p35,_p36;mul.hi.u64 _d62,_d52,_d59;setp.ne.b64 _p38,_d62,0;mul.lo.s64 _d63,_d52,_d59;add.s64 _d429,_d63,_d434;setp.lt.u64 _p39,_d429,_d63;
-or.pred _p40,_p38,_p39;or.pred _p370,_p40,_p37;mov.b32 _r633,3;_L7: @_p370 bra _L6;mov.b32 _r128,%16;mov.b64 _d53,%13;mov.b64 _d51,%7;mov.b64 _d49,%3;mov.b64 _d315,%11;mov.b64 _d5,%12;
+or.pred _p40,_p38,_p39;or.pred _p371,_p40,_p37;mov.b32 _r633,3;_L7: @_p371 bra _L6;mov.b32 _r128,%16;mov.b64 _d53,%13;mov.b64 _d51,%7;mov.b64 _d49,%3;mov.b64 _d315,%11;mov.b64 _d5,%12;
 ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d1];add.s64 _d68,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
 ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d3];add.s64 _d76,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];xor.b64 _d77,_d4,_d2;and.b64 _d6,_d77,281470681743360;setp.eq.b64 _p41,_d6,0;
 shr.u64 _d78,_d67,40;cvt.u32.u64 _r164,_d78;cvt.u32.u64 _r8,_d2;setp.eq.b32 _p42,_r164,_r8;shr.u64 _d79,_d67,39;cvt.u32.u64 _r165,_d79;shl.b32 _r9,_r8,1;setp.eq.b32 _p43,_r165,_r9;
@@ -2564,28 +2562,28 @@ bra.uni _L27;_L26: cvt.u64.u32 _d132,_r20;shl.b32 _r226,_r21,4;cvt.u64.u32 _d133
 _L27: @_p105 bra _L28;cvt.u64.u32 _d136,_r22;shl.b32 _r227,_r23,4;cvt.u64.u32 _d137,_r227;add.s64 _d138,_d9,_d137;mad.lo.s64 _d135,_d50,_d136,_d138;st.global.v4.u32 [_d135],{_r26,_r25,_r24,_r632};
 _L28: @_p107 bra _L29;cvt.u64.u32 _d140,_r27;shl.b32 _r228,_r28,4;cvt.u64.u32 _d141,_r228;add.s64 _d142,_d9,_d141;mad.lo.s64 _d139,_d50,_d140,_d142;st.global.v4.u32 [_d139],{_r32,_r31,_r30,_r29};_L29:
 @_p109 bra _L20;cvt.u64.u32 _d144,_r33;shl.b32 _r229,_r34,4;cvt.u64.u32 _d145,_r229;add.s64 _d146,_d9,_d145;mad.lo.s64 _d143,_d50,_d144,_d146;st.global.v4.u32 [_d143],{_r38,_r37,_r36,_r35};
-bra.uni _L20;_L17: add.s64 _d147,_d434,-1;setp.gt.u64 _p112,_d147,63;@_p112 bra _L30;and.b64 _d245,_d10,7;setp.ne.b64 _p217,_d245,0;setp.ge.u32 _p369,_r620,_r16;shl.b32 _r611,_r4,1;
-mul.lo.s32 _r612,_r4,3;cvt.u32.u64 _r613,_d434;shl.b32 _r614,_r4,2;@_p217 bra _L31;bra.uni _L32;_L31: and.b64 _d246,_d10,3;mov.b32 _r633,26;setp.eq.b64 _p218,_d246,0;@_p218 bra _L33;@_p369 bra _L18;
-mov.b32 _r378,0;mov.b32 _r699,_r620;mov.b32 _r700,_r378;bra.uni _L34;_L35: add.s32 _r379,_r700,1;setp.eq.b32 _p223,_r379,_r613;not.b32 _r380,_r614;min.u32 _r381,_r699,_r380;add.s32 _r382,_r381,_r614;
-selp.b32 _r700,0,_r379,_p223;selp.b32 _r699,_r382,_r699,_p223;setp.lt.u32 _p224,_r699,_r16;@_p224 bra _L34;bra.uni _L18;_L34: .pragma "nounroll";setp.eq.b32 _p219,_r16,_r699;cvt.u64.u32 _d422,_r699;
-cvt.u64.u32 _d423,_r700;mov.b32 _r701,_r378;@_p219 bra _L36;add.s64 _d248,_d433,_d423;mad.lo.s64 _d247,_d52,_d422,_d248;ld.global.u8 _r701,[_d247];_L36: sub.s32 _r88,_r16,_r699;
-setp.ge.u32 _p220,_r4,_r88;mov.b32 _r90,0;add.s32 _r607,_r4,_r699;mov.b32 _r89,_r90;@_p220 bra _L37;cvt.u64.u32 _d250,_r607;add.s64 _d251,_d433,_d423;mad.lo.s64 _d249,_d52,_d250,_d251;
-ld.global.u8 _r89,[_d249];_L37: setp.ge.u32 _p221,_r611,_r88;add.s32 _r606,_r611,_r699;@_p221 bra _L38;cvt.u64.u32 _d253,_r606;add.s64 _d254,_d433,_d423;mad.lo.s64 _d252,_d52,_d253,_d254;
-ld.global.u8 _r90,[_d252];_L38: setp.ge.u32 _p222,_r612,_r88;mov.b32 _r91,0;add.s32 _r605,_r612,_r699;@_p222 bra _L39;cvt.u64.u32 _d256,_r605;add.s64 _d257,_d433,_d423;
-mad.lo.s64 _d255,_d52,_d256,_d257;ld.global.u8 _r91,[_d255];_L39: @_p219 bra _L40;add.s64 _d259,_d9,_d423;mad.lo.s64 _d258,_d50,_d422,_d259;st.global.u8 [_d258],_r701;_L40: @_p220 bra _L41;
-cvt.u64.u32 _d261,_r607;add.s64 _d262,_d9,_d423;mad.lo.s64 _d260,_d50,_d261,_d262;st.global.u8 [_d260],_r89;_L41: @_p221 bra _L42;cvt.u64.u32 _d264,_r606;add.s64 _d265,_d9,_d423;
-mad.lo.s64 _d263,_d50,_d264,_d265;st.global.u8 [_d263],_r90;_L42: @_p222 bra _L35;cvt.u64.u32 _d267,_r605;add.s64 _d268,_d9,_d423;mad.lo.s64 _d266,_d50,_d267,_d268;st.global.u8 [_d266],_r91;
+bra.uni _L20;_L17: add.s64 _d147,_d434,-1;setp.gt.u64 _p112,_d147,63;@_p112 bra _L30;and.b64 _d245,_d10,7;setp.ne.b64 _p218,_d245,0;setp.ge.u32 _p370,_r620,_r16;shl.b32 _r611,_r4,1;
+mul.lo.s32 _r612,_r4,3;cvt.u32.u64 _r613,_d434;shl.b32 _r614,_r4,2;@_p218 bra _L31;bra.uni _L32;_L31: and.b64 _d246,_d10,3;mov.b32 _r633,26;setp.eq.b64 _p219,_d246,0;@_p219 bra _L33;@_p370 bra _L18;
+mov.b32 _r378,0;mov.b32 _r699,_r620;mov.b32 _r700,_r378;bra.uni _L34;_L35: add.s32 _r379,_r700,1;setp.eq.b32 _p224,_r379,_r613;not.b32 _r380,_r614;min.u32 _r381,_r699,_r380;add.s32 _r382,_r381,_r614;
+selp.b32 _r700,0,_r379,_p224;selp.b32 _r699,_r382,_r699,_p224;setp.lt.u32 _p225,_r699,_r16;@_p225 bra _L34;bra.uni _L18;_L34: .pragma "nounroll";setp.eq.b32 _p220,_r16,_r699;cvt.u64.u32 _d422,_r699;
+cvt.u64.u32 _d423,_r700;mov.b32 _r701,_r378;@_p220 bra _L36;add.s64 _d248,_d433,_d423;mad.lo.s64 _d247,_d52,_d422,_d248;ld.global.u8 _r701,[_d247];_L36: sub.s32 _r88,_r16,_r699;
+setp.ge.u32 _p221,_r4,_r88;mov.b32 _r90,0;add.s32 _r607,_r4,_r699;mov.b32 _r89,_r90;@_p221 bra _L37;cvt.u64.u32 _d250,_r607;add.s64 _d251,_d433,_d423;mad.lo.s64 _d249,_d52,_d250,_d251;
+ld.global.u8 _r89,[_d249];_L37: setp.ge.u32 _p222,_r611,_r88;add.s32 _r606,_r611,_r699;@_p222 bra _L38;cvt.u64.u32 _d253,_r606;add.s64 _d254,_d433,_d423;mad.lo.s64 _d252,_d52,_d253,_d254;
+ld.global.u8 _r90,[_d252];_L38: setp.ge.u32 _p223,_r612,_r88;mov.b32 _r91,0;add.s32 _r605,_r612,_r699;@_p223 bra _L39;cvt.u64.u32 _d256,_r605;add.s64 _d257,_d433,_d423;
+mad.lo.s64 _d255,_d52,_d256,_d257;ld.global.u8 _r91,[_d255];_L39: @_p220 bra _L40;add.s64 _d259,_d9,_d423;mad.lo.s64 _d258,_d50,_d422,_d259;st.global.u8 [_d258],_r701;_L40: @_p221 bra _L41;
+cvt.u64.u32 _d261,_r607;add.s64 _d262,_d9,_d423;mad.lo.s64 _d260,_d50,_d261,_d262;st.global.u8 [_d260],_r89;_L41: @_p222 bra _L42;cvt.u64.u32 _d264,_r606;add.s64 _d265,_d9,_d423;
+mad.lo.s64 _d263,_d50,_d264,_d265;st.global.u8 [_d263],_r90;_L42: @_p223 bra _L35;cvt.u64.u32 _d267,_r605;add.s64 _d268,_d9,_d423;mad.lo.s64 _d266,_d50,_d267,_d268;st.global.u8 [_d266],_r91;
 bra.uni _L35;_L30: setp.lt.u64 _p113,_d434,65;@_p113 bra _L43;bra.uni _L44;_L43: mov.u32 _r238,%%lanemask_lt;add.s32 _r635,_r238,1;bra.uni _L45;_L14: mov.b32 _r626,_r16;mov.b32 _r627,_r16;
 @_p7 bra _L46;bra.uni _L47;_L46: setp.eq.b64 _p91,_d52,0;or.pred _p92,_p91,_p78;mov.b32 _r633,1;@_p92 bra _L6;or.b64 _d106,_d8,_d52;and.b64 _d107,_d106,-4294967296;setp.ne.b64 _p93,_d107,0;
 @_p93 bra _L48;bra.uni _L49;_L48: rem.u64 _d432,_d8,_d52;bra.uni _L50;_L51: sub.s64 _d431,_d431,_d52;add.s32 _r627,_r627,-1;_L52: setp.eq.b32 _p88,_r626,0;setp.eq.b32 _p89,_r627,0;
 or.pred _p90,_p88,_p89;@_p90 bra _L13;_L47: .pragma "nounroll";abs.s64 _d105,_d431;setp.lt.u64 _p86,_d105,_d434;mov.b32 _r633,1;@_p86 bra _L6;setp.lt.s64 _p87,_d431,0;@_p87 bra _L53;bra.uni _L51;_L53:
 add.s64 _d431,_d431,_d50;add.s32 _r626,_r626,-1;bra.uni _L52;_L44: mov.b32 _r236,1;mov.b32 _r237,-1;{ .reg .pred vote; setp.ne.u32 vote,_r236,0; vote.sync.ballot.b32 _r635,vote,_r237; }_L45:
 mov.u32 _r239,%%lanemask_lt;and.b32 _r39,_r239,_r635;popc.b32 _r40,_r39;sub.s32 _r637,_r620,_r40;popc.b32 _r599,_r635;add.s32 _r604,_r16,-1;@_p113 bra _L54;bra.uni _L55;_L54: clz.b32 _r250,_r604;
-sub.s32 _r251,32,_r250;or.b32 _r252,_r4,1;clz.b32 _r253,_r252;xor.b32 _r254,_r253,31;max.u32 _r255,_r254,_r251;sub.s32 _r636,_r255,_r251;setp.eq.b32 _p371,_r635,0;bra.uni _L56;_L55:
+sub.s32 _r251,32,_r250;or.b32 _r252,_r4,1;clz.b32 _r253,_r252;xor.b32 _r254,_r253,31;max.u32 _r255,_r254,_r251;sub.s32 _r636,_r255,_r251;setp.eq.b32 _p372,_r635,0;bra.uni _L56;_L55:
 add.s32 _r240,_r637,31;shr.u32 _r637,_r240,5;add.s32 _r241,_r4,31;shr.u32 _r4,_r241,5;clz.b32 _r242,_r604;sub.s32 _r243,32,_r242;or.b32 _r244,_r4,1;clz.b32 _r245,_r244;xor.b32 _r246,_r245,31;
-max.u32 _r247,_r246,_r243;sub.s32 _r636,_r247,_r243;add.s32 _r248,_r240,_r599;shr.u32 _r249,_r248,5;setp.eq.b32 _p371,_r637,_r249;_L56: shl.b32 _r257,_r16,_r636;selp.b32 _r41,0,_r257,_p371;
+max.u32 _r247,_r246,_r243;sub.s32 _r636,_r247,_r243;add.s32 _r248,_r240,_r599;shr.u32 _r249,_r248,5;setp.eq.b32 _p372,_r637,_r249;_L56: shl.b32 _r257,_r16,_r636;selp.b32 _r41,0,_r257,_p372;
 setp.ge.u32 _p114,_r637,_r41;mov.b32 _r256,26;mov.b32 _r633,_r256;@_p114 bra _L18;shl.b32 _r42,_r40,2;shl.b32 _r43,_r40,3;mul.wide.u32 _d11,_r40,16;bra.uni _L57;_L58: selp.b32 _r633,0,_r5,_p3;_L59:
-setp.eq.b32 _p215,_r633,26;@_p215 bra _L60;bra.uni _L18;_L60: not.b32 _r376,_r4;min.u32 _r377,_r637,_r376;add.s32 _r637,_r377,_r4;setp.lt.u32 _p216,_r637,_r41;mov.b32 _r633,_r256;@_p216 bra _L57;
+setp.eq.b32 _p216,_r633,26;@_p216 bra _L60;bra.uni _L18;_L60: not.b32 _r376,_r4;min.u32 _r377,_r637,_r376;add.s32 _r637,_r377,_r4;setp.lt.u32 _p217,_r637,_r41;mov.b32 _r633,_r256;@_p217 bra _L57;
 bra.uni _L18;_L57: .pragma "nounroll";shr.u64 _d148,_d434,_r636;or.b64 _d149,_d148,4095;add.s64 _d150,_d149,1;mov.b32 _r258,-1;shl.b32 _r259,_r258,_r636;not.b32 _r260,_r259;and.b32 _r261,_r637,_r260;
 cvt.u64.u32 _d151,_r261;mad.lo.s64 _d152,_d151,_d149,_d151;min.u64 _d12,_d434,_d152;sub.s64 _d153,_d434,_d12;min.u64 _d13,_d153,_d150;setp.ne.b64 _p115,_d13,0;@_p115 bra _L61;bra.uni _L60;_L61:
 @_p113 bra _L62;bar.warp.sync _r635;_L62: not.pred _p116,_p3;@_p116 bra _L58;shr.u32 _r262,_r637,_r636;cvt.u64.u32 _d154,_r262;mad.lo.s64 _d155,_d52,_d154,_d51;mad.lo.s64 _d156,_d50,_d154,_d49;
@@ -2593,20 +2591,20 @@ add.s64 _d14,_d156,_d12;add.s64 _d15,_d155,_d12;setp.ne.b64 _p117,_d6,0;ld.relax
 ld.relaxed.gpu.global.v2.u64 {_d161,_d162},[_d71];ld.relaxed.gpu.global.v2.u64 {_d163,_d164},[_d3];ld.relaxed.gpu.global.v2.u64 {_d165,_d166},[_d76];setp.eq.b64 _p118,_d161,0;shr.u64 _d169,_d160,39;
 cvt.u32.u64 _r264,_d169;setp.eq.b32 _p120,_r264,_r9;setp.ge.u64 _p121,_d158,_d14;sub.s64 _d170,_d158,_d14;setp.le.u64 _p122,_d13,_d170;and.pred _p123,_p121,_p122;and.pred _p8,_p123,_p120;
 shr.u64 _d171,_d166,40;cvt.u32.u64 _r266,_d171;setp.eq.b32 _p124,_r266,_r10;setp.ge.u64 _p125,_d164,_d15;sub.s64 _d172,_d164,_d15;setp.le.u64 _p126,_d13,_d172;and.pred _p127,_p125,_p126;
-setp.le.u32 _p128,_r128,_r11;and.pred _p129,_p128,_p127;and.pred _p130,_p129,_p124;and.pred _p131,_p8,_p130;not.pred _p132,_p131;or.pred _p133,_p117,_p132;or.pred _p372,_p118,_p133;@_p113 bra _L63;
-selp.b32 _r269,1,0,_p372;{ .reg .pred vote; setp.ne.u32 vote,_r269,0; vote.sync.ballot.b32 _r268,vote,_r635; }setp.ne.b32 _p372,_r268,0;_L63: @_p372 bra _L64;bra.uni _L65;_L64: shr.u64 _d168,_d160,40;
-cvt.u32.u64 _r263,_d168;setp.eq.b32 _p119,_r263,_r8;selp.b32 _r265,3,1,_p120;selp.b32 _r45,_r265,2,_p119;selp.b32 _r267,26,3,_p127;selp.b32 _r46,_r267,2,_p124;setp.ne.b64 _p207,_d161,0;
-selp.b32 _r365,_r46,_r45,_p8;selp.b32 _r366,_r365,1,_p41;setp.eq.b32 _p208,_r366,26;selp.b32 _r47,_r12,_r366,_p208;setp.eq.b32 _p209,_r47,26;selp.b32 _r367,26,25,_p207;selp.b32 _r639,_r367,_r47,_p209;
-@_p113 bra _L66;setp.ne.b32 _p210,_r639,26;selp.b32 _r369,1,0,_p210;{ .reg .pred vote; setp.ne.u32 vote,_r369,0; vote.sync.ballot.b32 _r368,vote,_r635; }setp.eq.b32 _p211,_r368,0;@_p211 bra _L66;
-selp.b32 _r370,2,25,_p207;selp.b32 _r375,_r370,_r47,_p209;setp.eq.b32 _p212,_r635,0;mov.b32 _r638,32;@_p212 bra _L67;add.s32 _r371,_r635,-1;not.b32 _r372,_r635;and.b32 _r373,_r372,_r371;
-popc.b32 _r638,_r373;_L67: shfl.sync.idx.b32 _r374,_r375,_r638,31,_r635;setp.gt.u32 _p213,_r374,25;selp.b32 _r639,24,_r374,_p213;_L66: setp.eq.b32 _p214,_r639,26;selp.b32 _r633,0,_r639,_p214;
-bra.uni _L59;_L65: { .reg .b32 tmp; mov.b64 {tmp,_r44},_d160; }add.s64 _d17,_d163,_d15;and.b32 _r270,_r44,16;setp.eq.b32 _p134,_r270,0;mov.b32 _r633,26;mov.pred _p373,-1;@_p134 bra _L68;
-add.s64 _d173,_d162,_d14;sub.s64 _d174,_d173,_d17;setp.eq.b64 _p135,_d173,_d17;abs.s64 _d175,_d174;setp.ge.u64 _p136,_d175,_d13;or.pred _p373,_p135,_p136;selp.b32 _r633,26,1,_p373;_L68:
-not.pred _p137,_p373;@_p137 bra _L59;add.s64 _d167,_d161,_d14;selp.b64 _d16,0,_d167,_p118;setp.eq.b32 _p138,_r599,1;setp.eq.b64 _p139,_d13,8;and.pred _p140,_p138,_p139;or.b64 _d177,_d16,_d17;
+setp.le.u32 _p128,_r128,_r11;and.pred _p129,_p128,_p127;and.pred _p130,_p129,_p124;and.pred _p131,_p8,_p130;not.pred _p132,_p131;or.pred _p133,_p117,_p132;or.pred _p373,_p118,_p133;@_p113 bra _L63;
+selp.b32 _r269,1,0,_p373;{ .reg .pred vote; setp.ne.u32 vote,_r269,0; vote.sync.ballot.b32 _r268,vote,_r635; }setp.ne.b32 _p373,_r268,0;_L63: @_p373 bra _L64;bra.uni _L65;_L64: shr.u64 _d168,_d160,40;
+cvt.u32.u64 _r263,_d168;setp.eq.b32 _p119,_r263,_r8;selp.b32 _r265,3,1,_p120;selp.b32 _r45,_r265,2,_p119;selp.b32 _r267,26,3,_p127;selp.b32 _r46,_r267,2,_p124;setp.ne.b64 _p208,_d161,0;
+selp.b32 _r365,_r46,_r45,_p8;selp.b32 _r366,_r365,1,_p41;setp.eq.b32 _p209,_r366,26;selp.b32 _r47,_r12,_r366,_p209;setp.eq.b32 _p210,_r47,26;selp.b32 _r367,26,25,_p208;selp.b32 _r639,_r367,_r47,_p210;
+@_p113 bra _L66;setp.ne.b32 _p211,_r639,26;selp.b32 _r369,1,0,_p211;{ .reg .pred vote; setp.ne.u32 vote,_r369,0; vote.sync.ballot.b32 _r368,vote,_r635; }setp.eq.b32 _p212,_r368,0;@_p212 bra _L66;
+selp.b32 _r370,2,25,_p208;selp.b32 _r375,_r370,_r47,_p210;setp.eq.b32 _p213,_r635,0;mov.b32 _r638,32;@_p213 bra _L67;add.s32 _r371,_r635,-1;not.b32 _r372,_r635;and.b32 _r373,_r372,_r371;
+popc.b32 _r638,_r373;_L67: shfl.sync.idx.b32 _r374,_r375,_r638,31,_r635;setp.gt.u32 _p214,_r374,25;selp.b32 _r639,24,_r374,_p214;_L66: setp.eq.b32 _p215,_r639,26;selp.b32 _r633,0,_r639,_p215;
+bra.uni _L59;_L65: { .reg .b32 tmp; mov.b64 {tmp,_r44},_d160; }add.s64 _d17,_d163,_d15;and.b32 _r270,_r44,16;setp.eq.b32 _p134,_r270,0;mov.b32 _r633,26;mov.pred _p374,-1;@_p134 bra _L68;
+add.s64 _d173,_d162,_d14;sub.s64 _d174,_d173,_d17;setp.eq.b64 _p135,_d173,_d17;abs.s64 _d175,_d174;setp.ge.u64 _p136,_d175,_d13;or.pred _p374,_p135,_p136;selp.b32 _r633,26,1,_p374;_L68:
+not.pred _p137,_p374;@_p137 bra _L59;add.s64 _d167,_d161,_d14;selp.b64 _d16,0,_d167,_p118;setp.eq.b32 _p138,_r599,1;setp.eq.b64 _p139,_d13,8;and.pred _p140,_p138,_p139;or.b64 _d177,_d16,_d17;
 and.b64 _d178,_d177,7;setp.eq.b64 _p141,_d178,0;and.pred _p9,_p140,_p141;mov.b64 _d435,0;@_p9 bra _L69;bra.uni _L70;_L69: ld.global.u64 _d435,[_d17];_L70: mul.wide.u32 _d176,_r128,640;
-add.s64 _d18,_d159,_d176;setp.ne.b32 _p142,_r39,0;mov.pred _p374,0;@_p142 bra _L71;add.s64 _d180,_d18,384;ld.relaxed.gpu.global.u64 _d179,[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r271},_d179; }
-setp.gt.u64 _p143,_d179,111669149695;selp.b32 _r272,24,_r271,_p143;setp.eq.b32 _p374,_r272,0;ld.relaxed.gpu.global.u64 _d181,[_d18];_L71: @_p113 bra _L72;selp.b32 _r274,1,0,_p374;
-{ .reg .pred vote; setp.ne.u32 vote,_r274,0; vote.sync.ballot.b32 _r273,vote,_r635; }setp.ne.b32 _p374,_r273,0;_L72: @_p374 bra _L73;mov.b32 _r645,0;@_p142 bra _L74;add.s64 _d183,_d18,384;
+add.s64 _d18,_d159,_d176;setp.ne.b32 _p142,_r39,0;mov.pred _p375,0;@_p142 bra _L71;add.s64 _d180,_d18,384;ld.relaxed.gpu.global.u64 _d179,[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r271},_d179; }
+setp.gt.u64 _p143,_d179,111669149695;selp.b32 _r272,24,_r271,_p143;setp.eq.b32 _p375,_r272,0;ld.relaxed.gpu.global.u64 _d181,[_d18];_L71: @_p113 bra _L72;selp.b32 _r274,1,0,_p375;
+{ .reg .pred vote; setp.ne.u32 vote,_r274,0; vote.sync.ballot.b32 _r273,vote,_r635; }setp.ne.b32 _p375,_r273,0;_L72: @_p375 bra _L73;mov.b32 _r645,0;@_p142 bra _L74;add.s64 _d183,_d18,384;
 ld.relaxed.gpu.global.u64 _d182,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r275},_d182; }setp.gt.u64 _p144,_d182,111669149695;selp.b32 _r50,24,_r275,_p144;mov.b32 _r643,7;setp.eq.b32 _p145,_r50,10;
 @_p145 bra _L75;setp.eq.b32 _p146,_r50,6;@_p146 bra _L75;setp.ne.b32 _p147,_r50,0;@_p147 bra _L76;mov.b32 _r643,26;bra.uni _L75;_L76: mov.b32 _r643,_r50;_L75: setp.eq.b32 _p148,_r643,26;
 selp.b32 _r645,0,_r643,_p148;_L74: @_p113 bra _L77;bar.warp.sync _r635;setp.eq.b32 _p149,_r635,0;mov.b32 _r644,32;@_p149 bra _L78;add.s32 _r276,_r635,-1;not.b32 _r277,_r635;and.b32 _r278,_r277,_r276;
@@ -2666,58 +2664,58 @@ mov.b32 _r657,_r654;@_p193 bra _L124;add.s64 _d235,_d233,1024;ld.global.v4.u32 {
 mov.b32 _r660,_r658;mov.b32 _r661,_r658;@_p194 bra _L125;add.s64 _d236,_d233,1536;ld.global.v4.u32 {_r658,_r659,_r660,_r661},[_d236];_L125: add.s64 _d22,_d11,_d437;
 st.global.v4.u32 [_d22],{_r355,_r356,_r357,_r358};@_p192 bra _L126;bra.uni _L127;_L126: add.s64 _d237,_d22,512;st.global.v4.u32 [_d237],{_r650,_r651,_r652,_r653};_L127: @_p193 bra _L128;
 add.s64 _d238,_d22,1024;st.global.v4.u32 [_d238],{_r654,_r655,_r656,_r657};_L128: @_p194 bra _L121;add.s64 _d239,_d22,1536;st.global.v4.u32 [_d239],{_r658,_r659,_r660,_r661};bra.uni _L121;_L110:
-sub.s64 _d13,_d13,_d20;setp.eq.b64 _p196,_d13,0;@_p196 bra _L83;bra.uni _L100;_L83: @_p113 bra _L129;bar.warp.sync _r635;_L129: selp.b64 _d442,256,0,_p374;_L80:
-{ .reg .b32 tmp; mov.b64 {tmp,_r359},_d442; }and.b64 _d240,_d442,1;setp.ne.b64 _p197,_d240,0;and.b64 _d241,_d442,257;setp.eq.b64 _p198,_d241,0;selp.b32 _r633,_r359,26,_p197;@_p198 bra _L130;
-bra.uni _L59;_L130: mov.b32 _r642,0;@_p142 bra _L131;ld.relaxed.gpu.global.u64 _d242,[_d18];add.s64 _d244,_d18,384;ld.relaxed.gpu.global.u64 _d243,[_d244];{ .reg .b32 tmp; mov.b64 {tmp,_r360},_d243; }
-setp.gt.u64 _p199,_d243,111669149695;selp.b32 _r48,24,_r360,_p199;setp.eq.b32 _p200,_r48,0;@_p200 bra _L132;mov.b32 _r640,7;setp.eq.b32 _p201,_r48,10;@_p201 bra _L133;setp.ne.b32 _p202,_r48,6;
-@_p202 bra _L134;bra.uni _L133;_L134: mov.b32 _r640,_r48;bra.uni _L133;_L132: mov.b32 _r640,26;_L133: setp.eq.b32 _p203,_r640,26;selp.b32 _r642,0,_r640,_p203;_L131: @_p113 bra _L135;
-bar.warp.sync _r635;setp.eq.b32 _p204,_r635,0;mov.b32 _r641,32;@_p204 bra _L136;add.s32 _r361,_r635,-1;not.b32 _r362,_r635;and.b32 _r363,_r362,_r361;popc.b32 _r641,_r363;_L136:
-shfl.sync.idx.b32 _r49,_r642,_r641,31,_r635;mov.b32 _r642,_r49;_L135: setp.gt.u32 _p205,_r642,25;selp.b32 _r364,24,_r642,_p205;setp.eq.b32 _p206,_r364,0;selp.b32 _r633,26,_r364,_p206;bra.uni _L59;
-_L32: mov.b32 _r633,26;@_p369 bra _L18;mov.b32 _r698,0;mov.b32 _r697,_r620;bra.uni _L137;_L138: add.s32 _r388,_r698,8;setp.eq.b32 _p235,_r388,_r613;not.b32 _r389,_r614;min.u32 _r390,_r697,_r389;
-add.s32 _r391,_r390,_r614;selp.b32 _r698,0,_r388,_p235;selp.b32 _r697,_r391,_r697,_p235;setp.lt.u32 _p236,_r697,_r16;@_p236 bra _L137;bra.uni _L18;_L137: .pragma "nounroll";
-setp.eq.b32 _p231,_r16,_r697;mov.b64 _d444,0;cvt.u64.u32 _d426,_r697;cvt.u64.u32 _d427,_r698;mov.b64 _d443,_d444;@_p231 bra _L139;add.s64 _d292,_d433,_d427;mad.lo.s64 _d291,_d52,_d426,_d292;
-ld.global.u64 _d443,[_d291];_L139: sub.s32 _r87,_r16,_r697;setp.ge.u32 _p232,_r4,_r87;add.s32 _r617,_r4,_r697;@_p232 bra _L140;cvt.u64.u32 _d294,_r617;add.s64 _d295,_d433,_d427;
-mad.lo.s64 _d293,_d52,_d294,_d295;ld.global.u64 _d444,[_d293];_L140: setp.ge.u32 _p233,_r611,_r87;mov.b64 _d30,0;add.s32 _r616,_r611,_r697;mov.b64 _d29,_d30;@_p233 bra _L141;cvt.u64.u32 _d297,_r616;
-add.s64 _d298,_d433,_d427;mad.lo.s64 _d296,_d52,_d297,_d298;ld.global.u64 _d29,[_d296];_L141: setp.ge.u32 _p234,_r612,_r87;add.s32 _r615,_r612,_r697;@_p234 bra _L142;cvt.u64.u32 _d300,_r615;
-add.s64 _d301,_d433,_d427;mad.lo.s64 _d299,_d52,_d300,_d301;ld.global.u64 _d30,[_d299];_L142: @_p231 bra _L143;add.s64 _d303,_d9,_d427;mad.lo.s64 _d302,_d50,_d426,_d303;st.global.u64 [_d302],_d443;
-_L143: @_p232 bra _L144;cvt.u64.u32 _d305,_r617;add.s64 _d306,_d9,_d427;mad.lo.s64 _d304,_d50,_d305,_d306;st.global.u64 [_d304],_d444;_L144: @_p233 bra _L145;cvt.u64.u32 _d308,_r616;
-add.s64 _d309,_d9,_d427;mad.lo.s64 _d307,_d50,_d308,_d309;st.global.u64 [_d307],_d29;_L145: @_p234 bra _L138;cvt.u64.u32 _d311,_r615;add.s64 _d312,_d9,_d427;mad.lo.s64 _d310,_d50,_d311,_d312;
-st.global.u64 [_d310],_d30;bra.uni _L138;_L33: @_p369 bra _L18;mov.b32 _r383,0;mov.b32 _r702,_r620;mov.b32 _r703,_r383;bra.uni _L146;_L147: add.s32 _r384,_r703,4;setp.eq.b32 _p229,_r384,_r613;
-not.b32 _r385,_r614;min.u32 _r386,_r702,_r385;add.s32 _r387,_r386,_r614;selp.b32 _r703,0,_r384,_p229;selp.b32 _r702,_r387,_r702,_p229;setp.lt.u32 _p230,_r702,_r16;@_p230 bra _L146;bra.uni _L18;_L146:
-.pragma "nounroll";setp.eq.b32 _p225,_r16,_r702;cvt.u64.u32 _d424,_r702;cvt.u64.u32 _d425,_r703;mov.b32 _r704,_r383;@_p225 bra _L148;add.s64 _d270,_d433,_d425;mad.lo.s64 _d269,_d52,_d424,_d270;
-ld.global.u32 _r704,[_d269];_L148: sub.s32 _r92,_r16,_r702;setp.ge.u32 _p226,_r4,_r92;mov.b32 _r94,0;add.s32 _r610,_r4,_r702;mov.b32 _r93,_r94;@_p226 bra _L149;cvt.u64.u32 _d272,_r610;
-add.s64 _d273,_d433,_d425;mad.lo.s64 _d271,_d52,_d272,_d273;ld.global.u32 _r93,[_d271];_L149: setp.ge.u32 _p227,_r611,_r92;add.s32 _r609,_r611,_r702;@_p227 bra _L150;cvt.u64.u32 _d275,_r609;
-add.s64 _d276,_d433,_d425;mad.lo.s64 _d274,_d52,_d275,_d276;ld.global.u32 _r94,[_d274];_L150: setp.ge.u32 _p228,_r612,_r92;mov.b32 _r95,0;add.s32 _r608,_r612,_r702;@_p228 bra _L151;
-cvt.u64.u32 _d278,_r608;add.s64 _d279,_d433,_d425;mad.lo.s64 _d277,_d52,_d278,_d279;ld.global.u32 _r95,[_d277];_L151: @_p225 bra _L152;add.s64 _d281,_d9,_d425;mad.lo.s64 _d280,_d50,_d424,_d281;
-st.global.u32 [_d280],_r704;_L152: @_p226 bra _L153;cvt.u64.u32 _d283,_r610;add.s64 _d284,_d9,_d425;mad.lo.s64 _d282,_d50,_d283,_d284;st.global.u32 [_d282],_r93;_L153: @_p227 bra _L154;
-cvt.u64.u32 _d286,_r609;add.s64 _d287,_d9,_d425;mad.lo.s64 _d285,_d50,_d286,_d287;st.global.u32 [_d285],_r94;_L154: @_p228 bra _L147;cvt.u64.u32 _d289,_r608;add.s64 _d290,_d9,_d425;
-mad.lo.s64 _d288,_d50,_d289,_d290;st.global.u32 [_d288],_r95;bra.uni _L147;_L18: mov.b32 _r634,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r634,0; setp.ne.u32 part,_r622,0;
-@part barrier.red.popc.u32 _r392,_r623,_r622,vote; @!part barrier.red.popc.u32 _r392,0,vote; }setp.ne.b32 _p237,_r633,26;selp.b32 _r394,1,0,_p237;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r394,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r393,_r623,_r622,vote; @!part barrier.red.popc.u32 _r393,0,vote; }setp.eq.b32 _p238,_r393,0;
-@_p238 bra _L155;_L156: .pragma "nounroll";add.s32 _r634,_r634,1;setp.eq.b32 _p239,_r633,26;selp.b32 _r397,0,_r633,_p239;setp.eq.b32 _p240,_r634,_r397;selp.b32 _r396,1,0,_p240;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r396,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r395,_r623,_r622,vote; @!part barrier.red.popc.u32 _r395,0,vote; }setp.eq.b32 _p241,_r395,0;
-@_p241 bra _L156;setp.gt.u32 _p242,_r634,25;selp.b32 _r633,24,_r634,_p242;_L155: setp.eq.b32 _p243,_r633,26;@_p243 bra _L157;bra.uni _L6;_L157: mov.b32 _r399,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r399,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r398,_r623,_r622,vote; @!part barrier.red.popc.u32 _r398,0,vote; }setp.ne.b32 _p244,_r620,0;
-@_p244 bra _L158;bra.uni _L159;_L158: { .reg .pred vote,part; setp.ne.u32 vote,_r399,0; setp.ne.u32 part,_r622,0;
-@part barrier.red.popc.u32 _r401,_r623,_r622,vote; @!part barrier.red.popc.u32 _r401,0,vote; }bra.uni _L160;_L159: @_p57 bra _L161;ld.relaxed.gpu.global.v2.u64 {_d313,_d314},[_d315];
+sub.s64 _d13,_d13,_d20;setp.eq.b64 _p196,_d13,0;@_p196 bra _L83;bra.uni _L100;_L83: @_p113 bra _L129;bar.warp.sync _r635;_L129: selp.b64 _d442,256,0,_p375;_L80:
+{ .reg .b32 tmp; mov.b64 {tmp,_r359},_d442; }and.b64 _d240,_d442,1;setp.ne.b64 _p197,_d240,0;and.b64 _d241,_d442,257;setp.ne.b64 _p198,_d241,0;selp.b32 _r633,_r359,26,_p197;@_p198 bra _L59;
+setp.eq.b32 _p199,_r39,0;mov.b32 _r642,0;@_p199 bra _L130;bra.uni _L131;_L130: ld.relaxed.gpu.global.u64 _d242,[_d18];add.s64 _d244,_d18,384;ld.relaxed.gpu.global.u64 _d243,[_d244];
+{ .reg .b32 tmp; mov.b64 {tmp,_r360},_d243; }setp.gt.u64 _p200,_d243,111669149695;selp.b32 _r48,24,_r360,_p200;mov.b32 _r640,7;setp.eq.b32 _p201,_r48,10;@_p201 bra _L132;setp.eq.b32 _p202,_r48,6;
+@_p202 bra _L132;setp.ne.b32 _p203,_r48,0;@_p203 bra _L133;mov.b32 _r640,26;bra.uni _L132;_L133: mov.b32 _r640,_r48;_L132: setp.eq.b32 _p204,_r640,26;selp.b32 _r642,0,_r640,_p204;_L131:
+@_p113 bra _L134;bar.warp.sync _r635;setp.eq.b32 _p205,_r635,0;mov.b32 _r641,32;@_p205 bra _L135;add.s32 _r361,_r635,-1;not.b32 _r362,_r635;and.b32 _r363,_r362,_r361;popc.b32 _r641,_r363;_L135:
+shfl.sync.idx.b32 _r49,_r642,_r641,31,_r635;mov.b32 _r642,_r49;_L134: setp.gt.u32 _p206,_r642,25;selp.b32 _r364,24,_r642,_p206;setp.eq.b32 _p207,_r364,0;selp.b32 _r633,26,_r364,_p207;bra.uni _L59;
+_L32: mov.b32 _r633,26;@_p370 bra _L18;mov.b32 _r698,0;mov.b32 _r697,_r620;bra.uni _L136;_L137: add.s32 _r388,_r698,8;setp.eq.b32 _p236,_r388,_r613;not.b32 _r389,_r614;min.u32 _r390,_r697,_r389;
+add.s32 _r391,_r390,_r614;selp.b32 _r698,0,_r388,_p236;selp.b32 _r697,_r391,_r697,_p236;setp.lt.u32 _p237,_r697,_r16;@_p237 bra _L136;bra.uni _L18;_L136: .pragma "nounroll";
+setp.eq.b32 _p232,_r16,_r697;mov.b64 _d444,0;cvt.u64.u32 _d426,_r697;cvt.u64.u32 _d427,_r698;mov.b64 _d443,_d444;@_p232 bra _L138;add.s64 _d292,_d433,_d427;mad.lo.s64 _d291,_d52,_d426,_d292;
+ld.global.u64 _d443,[_d291];_L138: sub.s32 _r87,_r16,_r697;setp.ge.u32 _p233,_r4,_r87;add.s32 _r617,_r4,_r697;@_p233 bra _L139;cvt.u64.u32 _d294,_r617;add.s64 _d295,_d433,_d427;
+mad.lo.s64 _d293,_d52,_d294,_d295;ld.global.u64 _d444,[_d293];_L139: setp.ge.u32 _p234,_r611,_r87;mov.b64 _d30,0;add.s32 _r616,_r611,_r697;mov.b64 _d29,_d30;@_p234 bra _L140;cvt.u64.u32 _d297,_r616;
+add.s64 _d298,_d433,_d427;mad.lo.s64 _d296,_d52,_d297,_d298;ld.global.u64 _d29,[_d296];_L140: setp.ge.u32 _p235,_r612,_r87;add.s32 _r615,_r612,_r697;@_p235 bra _L141;cvt.u64.u32 _d300,_r615;
+add.s64 _d301,_d433,_d427;mad.lo.s64 _d299,_d52,_d300,_d301;ld.global.u64 _d30,[_d299];_L141: @_p232 bra _L142;add.s64 _d303,_d9,_d427;mad.lo.s64 _d302,_d50,_d426,_d303;st.global.u64 [_d302],_d443;
+_L142: @_p233 bra _L143;cvt.u64.u32 _d305,_r617;add.s64 _d306,_d9,_d427;mad.lo.s64 _d304,_d50,_d305,_d306;st.global.u64 [_d304],_d444;_L143: @_p234 bra _L144;cvt.u64.u32 _d308,_r616;
+add.s64 _d309,_d9,_d427;mad.lo.s64 _d307,_d50,_d308,_d309;st.global.u64 [_d307],_d29;_L144: @_p235 bra _L137;cvt.u64.u32 _d311,_r615;add.s64 _d312,_d9,_d427;mad.lo.s64 _d310,_d50,_d311,_d312;
+st.global.u64 [_d310],_d30;bra.uni _L137;_L33: @_p370 bra _L18;mov.b32 _r383,0;mov.b32 _r702,_r620;mov.b32 _r703,_r383;bra.uni _L145;_L146: add.s32 _r384,_r703,4;setp.eq.b32 _p230,_r384,_r613;
+not.b32 _r385,_r614;min.u32 _r386,_r702,_r385;add.s32 _r387,_r386,_r614;selp.b32 _r703,0,_r384,_p230;selp.b32 _r702,_r387,_r702,_p230;setp.lt.u32 _p231,_r702,_r16;@_p231 bra _L145;bra.uni _L18;_L145:
+.pragma "nounroll";setp.eq.b32 _p226,_r16,_r702;cvt.u64.u32 _d424,_r702;cvt.u64.u32 _d425,_r703;mov.b32 _r704,_r383;@_p226 bra _L147;add.s64 _d270,_d433,_d425;mad.lo.s64 _d269,_d52,_d424,_d270;
+ld.global.u32 _r704,[_d269];_L147: sub.s32 _r92,_r16,_r702;setp.ge.u32 _p227,_r4,_r92;mov.b32 _r94,0;add.s32 _r610,_r4,_r702;mov.b32 _r93,_r94;@_p227 bra _L148;cvt.u64.u32 _d272,_r610;
+add.s64 _d273,_d433,_d425;mad.lo.s64 _d271,_d52,_d272,_d273;ld.global.u32 _r93,[_d271];_L148: setp.ge.u32 _p228,_r611,_r92;add.s32 _r609,_r611,_r702;@_p228 bra _L149;cvt.u64.u32 _d275,_r609;
+add.s64 _d276,_d433,_d425;mad.lo.s64 _d274,_d52,_d275,_d276;ld.global.u32 _r94,[_d274];_L149: setp.ge.u32 _p229,_r612,_r92;mov.b32 _r95,0;add.s32 _r608,_r612,_r702;@_p229 bra _L150;
+cvt.u64.u32 _d278,_r608;add.s64 _d279,_d433,_d425;mad.lo.s64 _d277,_d52,_d278,_d279;ld.global.u32 _r95,[_d277];_L150: @_p226 bra _L151;add.s64 _d281,_d9,_d425;mad.lo.s64 _d280,_d50,_d424,_d281;
+st.global.u32 [_d280],_r704;_L151: @_p227 bra _L152;cvt.u64.u32 _d283,_r610;add.s64 _d284,_d9,_d425;mad.lo.s64 _d282,_d50,_d283,_d284;st.global.u32 [_d282],_r93;_L152: @_p228 bra _L153;
+cvt.u64.u32 _d286,_r609;add.s64 _d287,_d9,_d425;mad.lo.s64 _d285,_d50,_d286,_d287;st.global.u32 [_d285],_r94;_L153: @_p229 bra _L146;cvt.u64.u32 _d289,_r608;add.s64 _d290,_d9,_d425;
+mad.lo.s64 _d288,_d50,_d289,_d290;st.global.u32 [_d288],_r95;bra.uni _L146;_L18: mov.b32 _r634,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r634,0; setp.ne.u32 part,_r622,0;
+@part barrier.red.popc.u32 _r392,_r623,_r622,vote; @!part barrier.red.popc.u32 _r392,0,vote; }setp.ne.b32 _p238,_r633,26;selp.b32 _r394,1,0,_p238;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r394,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r393,_r623,_r622,vote; @!part barrier.red.popc.u32 _r393,0,vote; }setp.eq.b32 _p239,_r393,0;
+@_p239 bra _L154;_L155: .pragma "nounroll";add.s32 _r634,_r634,1;setp.eq.b32 _p240,_r633,26;selp.b32 _r397,0,_r633,_p240;setp.eq.b32 _p241,_r634,_r397;selp.b32 _r396,1,0,_p241;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r396,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r395,_r623,_r622,vote; @!part barrier.red.popc.u32 _r395,0,vote; }setp.eq.b32 _p242,_r395,0;
+@_p242 bra _L155;setp.gt.u32 _p243,_r634,25;selp.b32 _r633,24,_r634,_p243;_L154: setp.eq.b32 _p244,_r633,26;@_p244 bra _L156;bra.uni _L6;_L156: mov.b32 _r399,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r399,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r398,_r623,_r622,vote; @!part barrier.red.popc.u32 _r398,0,vote; }setp.ne.b32 _p245,_r620,0;
+@_p245 bra _L157;bra.uni _L158;_L157: { .reg .pred vote,part; setp.ne.u32 vote,_r399,0; setp.ne.u32 part,_r622,0;
+@part barrier.red.popc.u32 _r401,_r623,_r622,vote; @!part barrier.red.popc.u32 _r401,0,vote; }bra.uni _L159;_L158: @_p57 bra _L160;ld.relaxed.gpu.global.v2.u64 {_d313,_d314},[_d315];
 add.s64 _d318,_d315,16;ld.relaxed.gpu.global.v2.u64 {_d316,_d317},[_d318];add.s64 _d321,_d315,32;ld.relaxed.gpu.global.v2.u64 {_d319,_d320},[_d321];add.s64 _d322,_d313,_d53;and.b64 _d323,_d322,7;
-setp.eq.b64 _p245,_d323,0;shr.u64 _d324,_d317,40;cvt.u32.u64 _r402,_d324;cvt.u32.u64 _r403,_d5;setp.eq.b32 _p246,_r402,_r403;shr.u64 _d325,_d317,39;cvt.u32.u64 _r404,_d325;shl.b32 _r405,_r403,1;
-setp.eq.b32 _p247,_r404,_r405;selp.b32 _r406,3,1,_p247;setp.ge.u64 _p248,_d314,_d53;sub.s64 _d326,_d314,_d53;setp.gt.u64 _p249,_d326,7;selp.b32 _r407,_r406,2,_p246;shr.u64 _d327,_d5,48;
-cvt.u32.u64 _r408,_d327;and.b32 _r409,_r408,255;setp.gt.u32 _p250,_r128,_r409;selp.b32 _r410,5,26,_p250;selp.b32 _r411,_r410,4,_p245;selp.b32 _r412,_r411,_r407,_p247;selp.b32 _r413,_r412,_r407,_p249;
-selp.b32 _r414,_r413,_r407,_p248;setp.eq.b32 _p251,_r414,26;selp.b32 _r727,_r6,_r414,_p251;setp.ne.b32 _p252,_r727,26;@_p252 bra _L161;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d317; }
-and.b32 _r415,_r96,34;setp.ne.b32 _p253,_r415,2;mov.b32 _r727,25;@_p253 bra _L161;mul.wide.u32 _d331,_r128,640;add.s64 _d31,_d316,_d331;add.s64 _d328,_d31,260;ld.relaxed.gpu.global.u32 _r416,[_d328];
-ld.relaxed.gpu.global.u64 _d329,[_d31];{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d329; }add.s64 _d413,_d31,384;ld.acquire.gpu.global.u64 _d330,[_d413];setp.lt.u64 _p257,_d330,4294967296;
-cvt.u32.u64 _r418,_d330;sub.s32 _r419,_r418,_r97;setp.gt.s32 _p258,_r419,-1;mov.b32 _r727,26;and.pred _p259,_p257,_p258;@_p259 bra _L162;mov.b32 _r705,0;bra.uni _L163;_L164: and.b32 _r589,_r725,8;
-setp.eq.b32 _p357,_r589,0;mov.b32 _r705,_r725;@_p357 bra _L163;bra.uni _L165;_L163: .pragma "nounroll";ld.b64 _d334,[_d31+192];ld.b64 _d335,[_d334];ld.relaxed.gpu.global.u64 _d333,[_d31];
-cvt.u32.u64 _r420,_d333;shr.u32 _r421,_r420,3;setp.ne.b32 _p260,_r421,0;{ .reg .b32 tmp; mov.b64 {tmp,_r422},_d333; }sub.s32 _r423,_r422,_r421;and.b32 _r424,_r423,31;setp.eq.b32 _p261,_r424,0;
-selp.b32 _r425,-31,0,_p261;selp.b32 _r426,_r425,0,_p260;add.s32 _r427,_r421,_r97;sub.s32 _r428,_r422,_r427;add.s32 _r429,_r428,_r426;setp.gt.s32 _p262,_r429,-1;mov.b32 _r718,26;@_p262 bra _L166;
+setp.eq.b64 _p246,_d323,0;shr.u64 _d324,_d317,40;cvt.u32.u64 _r402,_d324;cvt.u32.u64 _r403,_d5;setp.eq.b32 _p247,_r402,_r403;shr.u64 _d325,_d317,39;cvt.u32.u64 _r404,_d325;shl.b32 _r405,_r403,1;
+setp.eq.b32 _p248,_r404,_r405;selp.b32 _r406,3,1,_p248;setp.ge.u64 _p249,_d314,_d53;sub.s64 _d326,_d314,_d53;setp.gt.u64 _p250,_d326,7;selp.b32 _r407,_r406,2,_p247;shr.u64 _d327,_d5,48;
+cvt.u32.u64 _r408,_d327;and.b32 _r409,_r408,255;setp.gt.u32 _p251,_r128,_r409;selp.b32 _r410,5,26,_p251;selp.b32 _r411,_r410,4,_p246;selp.b32 _r412,_r411,_r407,_p248;selp.b32 _r413,_r412,_r407,_p250;
+selp.b32 _r414,_r413,_r407,_p249;setp.eq.b32 _p252,_r414,26;selp.b32 _r727,_r6,_r414,_p252;setp.ne.b32 _p253,_r727,26;@_p253 bra _L160;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d317; }
+and.b32 _r415,_r96,34;setp.ne.b32 _p254,_r415,2;mov.b32 _r727,25;@_p254 bra _L160;mul.wide.u32 _d331,_r128,640;add.s64 _d31,_d316,_d331;add.s64 _d328,_d31,260;ld.relaxed.gpu.global.u32 _r416,[_d328];
+ld.relaxed.gpu.global.u64 _d329,[_d31];{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d329; }add.s64 _d413,_d31,384;ld.acquire.gpu.global.u64 _d330,[_d413];setp.lt.u64 _p258,_d330,4294967296;
+cvt.u32.u64 _r418,_d330;sub.s32 _r419,_r418,_r97;setp.gt.s32 _p259,_r419,-1;mov.b32 _r727,26;and.pred _p260,_p258,_p259;@_p260 bra _L161;mov.b32 _r705,0;bra.uni _L162;_L163: and.b32 _r589,_r725,8;
+setp.eq.b32 _p358,_r589,0;mov.b32 _r705,_r725;@_p358 bra _L162;bra.uni _L164;_L162: .pragma "nounroll";ld.b64 _d334,[_d31+192];ld.b64 _d335,[_d334];ld.relaxed.gpu.global.u64 _d333,[_d31];
+cvt.u32.u64 _r420,_d333;shr.u32 _r421,_r420,3;setp.ne.b32 _p261,_r421,0;{ .reg .b32 tmp; mov.b64 {tmp,_r422},_d333; }sub.s32 _r423,_r422,_r421;and.b32 _r424,_r423,31;setp.eq.b32 _p262,_r424,0;
+selp.b32 _r425,-31,0,_p262;selp.b32 _r426,_r425,0,_p261;add.s32 _r427,_r421,_r97;sub.s32 _r428,_r422,_r427;add.s32 _r429,_r428,_r426;setp.gt.s32 _p263,_r429,-1;mov.b32 _r718,26;@_p263 bra _L165;
 ld.b64 _d34,[_d31+136];ld.v2.b64 {_d35,_d36},[_d31+144];ld.v4.b32 {_r98,_r99,_r100,_r430},[_d31+160];mov.b64 _d337,2;atom.release.gpu.global.or.b64 _d336,[_d31],_d337;and.b64 _d338,_d336,2;
-setp.ne.b64 _p263,_d338,0;@_p263 bra _L166;and.b64 _d339,_d336,1;setp.ne.b64 _p264,_d339,0;not.pred _p265,_p264;@_p265 bra _L167;mov.u64 _d445,%%globaltimer;ld.relaxed.gpu.global.u64 _d340,[_d31];
-and.b64 _d341,_d340,1;setp.ne.b64 _p266,_d341,0;not.pred _p267,_p266;@_p267 bra _L167;bra.uni _L168;_L167: mov.b64 _d353,3;atom.acquire.gpu.global.xor.b64 _d352,[_d31],_d353;
-{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d352; }cvt.u32.u64 _r433,_d352;shr.u32 _r434,_r433,3;sub.s32 _r102,_r101,_r434;shr.u64 _d354,_d352,2;and.b64 _d355,_d354,1;setp.ne.b64 _p278,_d355,0;
-setp.eq.b32 _p279,_r434,0;or.pred _p280,_p278,_p279;mov.b32 _r711,_r102;@_p280 bra _L169;bra.uni _L170;_L169: setp.eq.b32 _p311,_r711,_r102;@_p311 bra _L171;and.b32 _r122,_r100,1;
-setp.eq.b32 _p312,_r122,0;@_p312 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;_L175: setp.eq.b32 _p309,_r708,0;@_p309 bra _L169;add.s32 _r711,_r708,_r711;sub.s32 _r709,_r711,_r101;
-_L176: setp.lt.s32 _p310,_r709,0;@_p310 bra _L170;bra.uni _L169;_L170: .pragma "nounroll";add.s32 _r104,_r98,-1;and.b32 _r435,_r711,_r104;shr.u32 _r436,_r435,5;mul.wide.u32 _d372,_r436,8;
+setp.ne.b64 _p264,_d338,0;@_p264 bra _L165;and.b64 _d339,_d336,1;setp.ne.b64 _p265,_d339,0;not.pred _p266,_p265;@_p266 bra _L166;mov.u64 _d445,%%globaltimer;ld.relaxed.gpu.global.u64 _d340,[_d31];
+and.b64 _d341,_d340,1;setp.ne.b64 _p267,_d341,0;not.pred _p268,_p267;@_p268 bra _L166;bra.uni _L167;_L166: mov.b64 _d353,3;atom.acquire.gpu.global.xor.b64 _d352,[_d31],_d353;
+{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d352; }cvt.u32.u64 _r433,_d352;shr.u32 _r434,_r433,3;sub.s32 _r102,_r101,_r434;shr.u64 _d354,_d352,2;and.b64 _d355,_d354,1;setp.ne.b64 _p279,_d355,0;
+setp.eq.b32 _p280,_r434,0;or.pred _p281,_p279,_p280;mov.b32 _r711,_r102;@_p281 bra _L168;bra.uni _L169;_L168: setp.eq.b32 _p312,_r711,_r102;@_p312 bra _L170;and.b32 _r122,_r100,1;
+setp.eq.b32 _p313,_r122,0;@_p313 bra _L171;bra.uni _L172;_L171: fence.acq_rel.gpu;bra.uni _L173;_L174: setp.eq.b32 _p310,_r708,0;@_p310 bra _L168;add.s32 _r711,_r708,_r711;sub.s32 _r709,_r711,_r101;
+_L175: setp.lt.s32 _p311,_r709,0;@_p311 bra _L169;bra.uni _L168;_L169: .pragma "nounroll";add.s32 _r104,_r98,-1;and.b32 _r435,_r711,_r104;shr.u32 _r436,_r435,5;mul.wide.u32 _d372,_r436,8;
 add.s64 _d357,_d34,_d372;ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r437,_r711,32;and.b32 _r438,_r437,_r104;shr.u32 _r439,_r438,5;mul.wide.u32 _d373,_r439,8;add.s64 _d359,_d34,_d373;
 ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r440,_r711,64;and.b32 _r441,_r440,_r104;shr.u32 _r442,_r441,5;mul.wide.u32 _d374,_r442,8;add.s64 _d361,_d34,_d374;
 ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r443,_r711,96;and.b32 _r444,_r443,_r104;shr.u32 _r445,_r444,5;mul.wide.u32 _d375,_r445,8;add.s64 _d363,_d34,_d375;
@@ -2725,79 +2723,79 @@ ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r446,_r711,128;and.b32 _r447,_r
 ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r449,_r711,160;and.b32 _r450,_r449,_r104;shr.u32 _r451,_r450,5;mul.wide.u32 _d377,_r451,8;add.s64 _d367,_d34,_d377;
 ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r452,_r711,192;and.b32 _r453,_r452,_r104;shr.u32 _r454,_r453,5;mul.wide.u32 _d378,_r454,8;add.s64 _d369,_d34,_d378;
 ld.relaxed.gpu.global.u64 _d368,[_d369];add.s32 _r455,_r711,224;and.b32 _r456,_r455,_r104;shr.u32 _r457,_r456,5;mul.wide.u32 _d379,_r457,8;add.s64 _d371,_d34,_d379;
-ld.relaxed.gpu.global.u64 _d370,[_d371];cvt.u32.u64 _r458,_d356;max.u32 _r112,_r98,32;and.b32 _r459,_r711,_r112;setp.ne.b32 _p281,_r459,0;selp.b32 _r460,-1,0,_p281;xor.b32 _r461,_r458,_r460;
-and.b32 _r462,_r711,31;shr.u32 _r463,_r461,_r462;not.b32 _r113,_r463;setp.eq.b32 _p282,_r113,0;mov.b32 _r707,32;@_p282 bra _L177;add.s32 _r464,_r113,-1;not.b32 _r465,_r113;and.b32 _r466,_r465,_r464;
-popc.b32 _r707,_r466;_L177: and.b32 _r111,_r711,-32;add.s32 _r711,_r707,_r711;sub.s32 _r467,_r711,_r111;add.s32 _r468,_r467,-32;setp.lt.s32 _p283,_r468,0;@_p283 bra _L178;cvt.u32.u64 _r469,_d358;
-and.b32 _r470,_r711,_r112;setp.ne.b32 _p284,_r470,0;selp.b32 _r471,-1,0,_p284;xor.b32 _r472,_r469,_r471;and.b32 _r473,_r711,31;shr.u32 _r474,_r472,_r473;not.b32 _r115,_r474;setp.eq.b32 _p285,_r115,0;
-mov.b32 _r710,32;@_p285 bra _L179;add.s32 _r475,_r115,-1;not.b32 _r476,_r115;and.b32 _r477,_r476,_r475;popc.b32 _r710,_r477;_L179: add.s32 _r711,_r710,_r711;_L178: sub.s32 _r478,_r711,_r111;
-add.s32 _r479,_r478,-64;setp.lt.s32 _p286,_r479,0;@_p286 bra _L180;cvt.u32.u64 _r105,_d360;and.b32 _r480,_r711,_r112;setp.ne.b32 _p287,_r480,0;selp.b32 _r481,-1,0,_p287;xor.b32 _r482,_r105,_r481;
-and.b32 _r483,_r711,31;shr.u32 _r484,_r482,_r483;not.b32 _r116,_r484;setp.eq.b32 _p288,_r116,0;mov.b32 _r712,32;@_p288 bra _L181;add.s32 _r485,_r116,-1;not.b32 _r486,_r116;and.b32 _r487,_r486,_r485;
-popc.b32 _r712,_r487;_L181: add.s32 _r711,_r712,_r711;_L180: sub.s32 _r488,_r711,_r111;add.s32 _r489,_r488,-96;setp.lt.s32 _p289,_r489,0;@_p289 bra _L182;cvt.u32.u64 _r106,_d362;
-and.b32 _r490,_r711,_r112;setp.ne.b32 _p290,_r490,0;selp.b32 _r491,-1,0,_p290;xor.b32 _r492,_r106,_r491;and.b32 _r493,_r711,31;shr.u32 _r494,_r492,_r493;not.b32 _r117,_r494;setp.eq.b32 _p291,_r117,0;
-mov.b32 _r713,32;@_p291 bra _L183;add.s32 _r495,_r117,-1;not.b32 _r496,_r117;and.b32 _r497,_r496,_r495;popc.b32 _r713,_r497;_L183: add.s32 _r711,_r713,_r711;_L182: sub.s32 _r498,_r711,_r111;
-add.s32 _r499,_r498,-128;setp.lt.s32 _p292,_r499,0;@_p292 bra _L184;cvt.u32.u64 _r107,_d364;and.b32 _r500,_r711,_r112;setp.ne.b32 _p293,_r500,0;selp.b32 _r501,-1,0,_p293;xor.b32 _r502,_r107,_r501;
-and.b32 _r503,_r711,31;shr.u32 _r504,_r502,_r503;not.b32 _r118,_r504;setp.eq.b32 _p294,_r118,0;mov.b32 _r714,32;@_p294 bra _L185;add.s32 _r505,_r118,-1;not.b32 _r506,_r118;and.b32 _r507,_r506,_r505;
-popc.b32 _r714,_r507;_L185: add.s32 _r711,_r714,_r711;_L184: sub.s32 _r508,_r711,_r111;add.s32 _r509,_r508,-160;setp.lt.s32 _p295,_r509,0;@_p295 bra _L186;cvt.u32.u64 _r108,_d366;
-and.b32 _r510,_r711,_r112;setp.ne.b32 _p296,_r510,0;selp.b32 _r511,-1,0,_p296;xor.b32 _r512,_r108,_r511;and.b32 _r513,_r711,31;shr.u32 _r514,_r512,_r513;not.b32 _r119,_r514;setp.eq.b32 _p297,_r119,0;
-mov.b32 _r715,32;@_p297 bra _L187;add.s32 _r515,_r119,-1;not.b32 _r516,_r119;and.b32 _r517,_r516,_r515;popc.b32 _r715,_r517;_L187: add.s32 _r711,_r715,_r711;_L186: sub.s32 _r518,_r711,_r111;
-add.s32 _r519,_r518,-192;setp.lt.s32 _p298,_r519,0;@_p298 bra _L188;cvt.u32.u64 _r109,_d368;and.b32 _r520,_r711,_r112;setp.ne.b32 _p299,_r520,0;selp.b32 _r521,-1,0,_p299;xor.b32 _r522,_r109,_r521;
-and.b32 _r523,_r711,31;shr.u32 _r524,_r522,_r523;not.b32 _r120,_r524;setp.eq.b32 _p300,_r120,0;mov.b32 _r716,32;@_p300 bra _L189;add.s32 _r525,_r120,-1;not.b32 _r526,_r120;and.b32 _r527,_r526,_r525;
-popc.b32 _r716,_r527;_L189: add.s32 _r711,_r716,_r711;_L188: sub.s32 _r528,_r711,_r111;add.s32 _r529,_r528,-224;setp.lt.s32 _p301,_r529,0;@_p301 bra _L190;cvt.u32.u64 _r110,_d370;
-and.b32 _r530,_r711,_r112;setp.ne.b32 _p302,_r530,0;selp.b32 _r531,-1,0,_p302;xor.b32 _r532,_r110,_r531;and.b32 _r533,_r711,31;shr.u32 _r534,_r532,_r533;not.b32 _r121,_r534;setp.eq.b32 _p303,_r121,0;
-mov.b32 _r717,32;@_p303 bra _L191;add.s32 _r535,_r121,-1;not.b32 _r536,_r121;and.b32 _r537,_r536,_r535;popc.b32 _r717,_r537;_L191: add.s32 _r711,_r717,_r711;_L190: add.s32 _r538,_r111,256;
-setp.ne.b32 _p304,_r711,_r538;sub.s32 _r709,_r711,_r101;setp.lt.s32 _p305,_r709,0;and.pred _p306,_p304,_p305;@_p306 bra _L192;bra.uni _L176;_L192: and.b32 _r539,_r711,31;or.b32 _r540,_r539,32;
+ld.relaxed.gpu.global.u64 _d370,[_d371];cvt.u32.u64 _r458,_d356;max.u32 _r112,_r98,32;and.b32 _r459,_r711,_r112;setp.ne.b32 _p282,_r459,0;selp.b32 _r460,-1,0,_p282;xor.b32 _r461,_r458,_r460;
+and.b32 _r462,_r711,31;shr.u32 _r463,_r461,_r462;not.b32 _r113,_r463;setp.eq.b32 _p283,_r113,0;mov.b32 _r707,32;@_p283 bra _L176;add.s32 _r464,_r113,-1;not.b32 _r465,_r113;and.b32 _r466,_r465,_r464;
+popc.b32 _r707,_r466;_L176: and.b32 _r111,_r711,-32;add.s32 _r711,_r707,_r711;sub.s32 _r467,_r711,_r111;add.s32 _r468,_r467,-32;setp.lt.s32 _p284,_r468,0;@_p284 bra _L177;cvt.u32.u64 _r469,_d358;
+and.b32 _r470,_r711,_r112;setp.ne.b32 _p285,_r470,0;selp.b32 _r471,-1,0,_p285;xor.b32 _r472,_r469,_r471;and.b32 _r473,_r711,31;shr.u32 _r474,_r472,_r473;not.b32 _r115,_r474;setp.eq.b32 _p286,_r115,0;
+mov.b32 _r710,32;@_p286 bra _L178;add.s32 _r475,_r115,-1;not.b32 _r476,_r115;and.b32 _r477,_r476,_r475;popc.b32 _r710,_r477;_L178: add.s32 _r711,_r710,_r711;_L177: sub.s32 _r478,_r711,_r111;
+add.s32 _r479,_r478,-64;setp.lt.s32 _p287,_r479,0;@_p287 bra _L179;cvt.u32.u64 _r105,_d360;and.b32 _r480,_r711,_r112;setp.ne.b32 _p288,_r480,0;selp.b32 _r481,-1,0,_p288;xor.b32 _r482,_r105,_r481;
+and.b32 _r483,_r711,31;shr.u32 _r484,_r482,_r483;not.b32 _r116,_r484;setp.eq.b32 _p289,_r116,0;mov.b32 _r712,32;@_p289 bra _L180;add.s32 _r485,_r116,-1;not.b32 _r486,_r116;and.b32 _r487,_r486,_r485;
+popc.b32 _r712,_r487;_L180: add.s32 _r711,_r712,_r711;_L179: sub.s32 _r488,_r711,_r111;add.s32 _r489,_r488,-96;setp.lt.s32 _p290,_r489,0;@_p290 bra _L181;cvt.u32.u64 _r106,_d362;
+and.b32 _r490,_r711,_r112;setp.ne.b32 _p291,_r490,0;selp.b32 _r491,-1,0,_p291;xor.b32 _r492,_r106,_r491;and.b32 _r493,_r711,31;shr.u32 _r494,_r492,_r493;not.b32 _r117,_r494;setp.eq.b32 _p292,_r117,0;
+mov.b32 _r713,32;@_p292 bra _L182;add.s32 _r495,_r117,-1;not.b32 _r496,_r117;and.b32 _r497,_r496,_r495;popc.b32 _r713,_r497;_L182: add.s32 _r711,_r713,_r711;_L181: sub.s32 _r498,_r711,_r111;
+add.s32 _r499,_r498,-128;setp.lt.s32 _p293,_r499,0;@_p293 bra _L183;cvt.u32.u64 _r107,_d364;and.b32 _r500,_r711,_r112;setp.ne.b32 _p294,_r500,0;selp.b32 _r501,-1,0,_p294;xor.b32 _r502,_r107,_r501;
+and.b32 _r503,_r711,31;shr.u32 _r504,_r502,_r503;not.b32 _r118,_r504;setp.eq.b32 _p295,_r118,0;mov.b32 _r714,32;@_p295 bra _L184;add.s32 _r505,_r118,-1;not.b32 _r506,_r118;and.b32 _r507,_r506,_r505;
+popc.b32 _r714,_r507;_L184: add.s32 _r711,_r714,_r711;_L183: sub.s32 _r508,_r711,_r111;add.s32 _r509,_r508,-160;setp.lt.s32 _p296,_r509,0;@_p296 bra _L185;cvt.u32.u64 _r108,_d366;
+and.b32 _r510,_r711,_r112;setp.ne.b32 _p297,_r510,0;selp.b32 _r511,-1,0,_p297;xor.b32 _r512,_r108,_r511;and.b32 _r513,_r711,31;shr.u32 _r514,_r512,_r513;not.b32 _r119,_r514;setp.eq.b32 _p298,_r119,0;
+mov.b32 _r715,32;@_p298 bra _L186;add.s32 _r515,_r119,-1;not.b32 _r516,_r119;and.b32 _r517,_r516,_r515;popc.b32 _r715,_r517;_L186: add.s32 _r711,_r715,_r711;_L185: sub.s32 _r518,_r711,_r111;
+add.s32 _r519,_r518,-192;setp.lt.s32 _p299,_r519,0;@_p299 bra _L187;cvt.u32.u64 _r109,_d368;and.b32 _r520,_r711,_r112;setp.ne.b32 _p300,_r520,0;selp.b32 _r521,-1,0,_p300;xor.b32 _r522,_r109,_r521;
+and.b32 _r523,_r711,31;shr.u32 _r524,_r522,_r523;not.b32 _r120,_r524;setp.eq.b32 _p301,_r120,0;mov.b32 _r716,32;@_p301 bra _L188;add.s32 _r525,_r120,-1;not.b32 _r526,_r120;and.b32 _r527,_r526,_r525;
+popc.b32 _r716,_r527;_L188: add.s32 _r711,_r716,_r711;_L187: sub.s32 _r528,_r711,_r111;add.s32 _r529,_r528,-224;setp.lt.s32 _p302,_r529,0;@_p302 bra _L189;cvt.u32.u64 _r110,_d370;
+and.b32 _r530,_r711,_r112;setp.ne.b32 _p303,_r530,0;selp.b32 _r531,-1,0,_p303;xor.b32 _r532,_r110,_r531;and.b32 _r533,_r711,31;shr.u32 _r534,_r532,_r533;not.b32 _r121,_r534;setp.eq.b32 _p304,_r121,0;
+mov.b32 _r717,32;@_p304 bra _L190;add.s32 _r535,_r121,-1;not.b32 _r536,_r121;and.b32 _r537,_r536,_r535;popc.b32 _r717,_r537;_L190: add.s32 _r711,_r717,_r711;_L189: add.s32 _r538,_r111,256;
+setp.ne.b32 _p305,_r711,_r538;sub.s32 _r709,_r711,_r101;setp.lt.s32 _p306,_r709,0;and.pred _p307,_p305,_p306;@_p307 bra _L191;bra.uni _L175;_L191: and.b32 _r539,_r711,31;or.b32 _r540,_r539,32;
 mov.b64 _d383,1;shl.b64 _d382,_d383,_r540;and.b32 _r541,_r711,_r104;shr.u32 _r542,_r541,5;mul.wide.u32 _d384,_r542,8;add.s64 _d381,_d34,_d384;atom.relaxed.gpu.global.or.b64 _d380,[_d381],_d382;
-and.b32 _r543,_r711,_r112;setp.ne.b32 _p307,_r543,0;cvt.u32.u64 _r544,_d380;selp.b32 _r545,-1,0,_p307;xor.b32 _r546,_r544,_r545;shr.u32 _r547,_r546,_r539;not.b32 _r114,_r547;setp.eq.b32 _p308,_r114,0;
-mov.b32 _r708,32;@_p308 bra _L175;add.s32 _r548,_r114,-1;not.b32 _r549,_r114;and.b32 _r550,_r549,_r548;popc.b32 _r708,_r550;bra.uni _L175;_L168: mov.b32 _r706,0;bra.uni _L193;_L194:
-ld.relaxed.gpu.global.u64 _d347,[_d31];and.b64 _d348,_d347,1;setp.ne.b64 _p271,_d348,0;not.pred _p272,_p271;@_p272 bra _L167;_L193: .pragma "nounroll";mov.u64 _d37,%%globaltimer;
-sub.s64 _d38,_d37,_d445;ld.b64 _d342,[_d31+192];ld.b64 _d343,[_d342];shr.u64 _d344,_d343,3;setp.le.u64 _p268,_d38,_d344;@_p268 bra _L195;add.s32 _r706,_r706,1;setp.eq.b32 _p269,_r706,8;
-mov.b64 _d445,_d37;@_p269 bra _L196;_L195: setp.gt.u64 _p270,_d38,32000;@_p270 bra _L197;bra.uni _L194;_L197: shr.u64 _d345,_d38,7;min.u64 _d346,_d345,4000;cvt.u32.u64 _r431,_d346;nanosleep.u32 _r431;
-bra.uni _L194;_L173: fence.acq_rel.sys;_L174: and.b32 _r552,_r711,65535;prmt.b32 _r551,_r552,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r551;setp.eq.b64 _p313,_d36,0;@_p313 bra _L171;@_p312 bra _L198;
-bra.uni _L199;_L198: fence.acq_rel.gpu;bra.uni _L200;_L199: fence.acq_rel.sys;_L200: shr.u32 _r553,_r551,8;prmt.b32 _r554,_r99,0,0x123U;shr.u32 _r555,_r554,8;cvt.u64.u32 _d386,_r555;
-shl.b64 _d387,_d386,32;cvt.u64.u32 _d388,_r553;or.b64 _d385,_d387,_d388;st.mmio.relaxed.sys.global.u64 [_d36],_d385;_L171: sub.s32 _r557,_r711,_r102;mul.wide.u32 _d391,_r557,8;not.b64 _d392,_d391;
-mov.u32 _r556,%%lanemask_lt; shr.u32 _r556,_r556,31;cvt.u64.u32 _d393,_r556;or.b64 _d390,_d393,_d392;atom.release.gpu.global.add.u64 _d389,[_d31],_d390;_L166: shr.u64 _d33,_d335,3;
-ld.b64 _d41,[_d31+192];mov.pred _p375,0;mov.u64 _d394,%%globaltimer;_L201: .pragma "nounroll";setp.ne.b32 _p314,_r718,26;mov.b32 _r721,_r718;@_p314 bra _L202;ld.acquire.gpu.global.u64 _d449,[_d413];
-setp.gt.u64 _p315,_d449,4294967295;cvt.u32.u64 _r558,_d449;sub.s32 _r719,_r558,_r97;setp.gt.s32 _p316,_r719,-1;or.pred _p317,_p315,_p316;@_p317 bra _L203;ld.b32 _r559,[_d31+168];and.b32 _r123,_r559,1;
-setp.eq.b32 _p318,_r123,0;add.s64 _d402,_d31,520;@_p318 bra _L204;bra.uni _L205;_L204: ld.b64 _d42,[_d31+176];add.s64 _d395,_d42,60;ld.acquire.sys.global.u32 _r563,[_d395];
-prmt.b32 _r124,_r563,0,0x123U;and.b32 _r564,_r124,240;setp.ne.b32 _p321,_r564,208;@_p321 bra _L206;add.s64 _d400,_d42,52;ld.relaxed.sys.global.u32 _r566,[_d400];ld.b64 _d43,[_d31+248];
-setp.eq.b64 _p323,_d43,0;@_p323 bra _L207;ld.acquire.sys.global.u32 _r568,[_d43];setp.ne.b32 _p324,_r568,0;mov.b64 _d447,34359738368;@_p324 bra _L208;_L207: shr.u32 _r567,_r566,24;
-cvt.u16.u32 _s1,_r567;add.s16 _s5,_s1,-18;setp.lt.u16 _p325,_s5,2;@_p325 bra _L209;mov.b64 _d447,34359738368;setp.eq.b16 _p326,_s1,240;@_p326 bra _L208;setp.ne.b16 _p327,_s1,21;@_p327 bra _L210;
-bra.uni _L208;_L210: mov.b64 _d447,30064771072;bra.uni _L208;_L205: ld.relaxed.gpu.global.u32 _r560,[_d402];setp.eq.b32 _p319,_r560,0;@_p319 bra _L211;bra.uni _L212;_L211: mov.b32 _r562,1;
-atom.relaxed.gpu.global.or.b32 _r561,[_d402],_r562;setp.eq.b32 _p320,_r561,0;@_p320 bra _L204;bra.uni _L212;_L206: add.s32 _r565,_r124,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r565; }
-cvt.u16.u64 _s3,_d449;setp.eq.b16 _p322,_s2,_s3;@_p322 bra _L213;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d396,_s4;add.s64 _d397,_d449,_d396;and.b64 _d399,_d397,4294967295;
-atom.release.gpu.global.cas.b64 _d398,[_d413],_d449,_d399;bra.uni _L213;_L209: mov.b64 _d447,38654705664;_L208: ld.relaxed.gpu.global.u64 _d448,[_d413];_L214: .pragma "nounroll";
-setp.gt.u64 _p328,_d448,4294967295;@_p328 bra _L213;or.b64 _d401,_d448,_d447;atom.release.gpu.global.cas.b64 _d44,[_d413],_d448,_d401;setp.eq.b64 _p329,_d44,_d448;mov.b64 _d448,_d44;@_p329 bra _L213;
-bra.uni _L214;_L213: @_p318 bra _L212;mov.b32 _r569,0;st.relaxed.gpu.global.u32 [_d402],_r569;_L212: ld.acquire.gpu.global.u64 _d449,[_d413];cvt.u32.u64 _r570,_d449;sub.s32 _r719,_r570,_r97;_L203:
-setp.lt.u64 _p330,_d449,4294967296;setp.lt.s32 _p331,_r719,0;mov.b32 _r721,26;and.pred _p332,_p330,_p331;@_p332 bra _L202;{ .reg .b32 tmp; mov.b64 {tmp,_r571},_d449; }
-setp.gt.u64 _p333,_d449,111669149695;selp.b32 _r125,24,_r571,_p333;mov.b32 _r720,7;setp.eq.b32 _p334,_r125,10;@_p334 bra _L215;setp.eq.b32 _p335,_r125,6;@_p335 bra _L215;setp.ne.b32 _p336,_r125,0;
-@_p336 bra _L216;mov.b32 _r720,26;bra.uni _L215;_L216: mov.b32 _r720,_r125;_L215: setp.eq.b32 _p337,_r720,26;selp.b32 _r721,0,_r720,_p337;_L202: setp.ne.b32 _p338,_r721,26;or.pred _p339,_p375,_p338;
-selp.b32 _r722,_r721,6,_p338;@_p339 bra _L217;mov.u64 _d403,%%globaltimer;sub.s64 _d45,_d403,_d394;min.u64 _d404,_d33,3000;setp.gt.u64 _p340,_d404,_d45;@_p340 bra _L218;shr.u64 _d405,_d403,17;
-cvt.u32.u64 _r572,_d405;or.b32 _r576,_r572,1;add.s64 _d406,_d41,32;ld.relaxed.gpu.global.u32 _r575,[_d406];sub.s32 _r573,_r575,_r576;setp.lt.u32 _p341,_r573,3;@_p341 bra _L218;
-setp.ne.b32 _p342,_r575,0;@_p342 bra _L219;bra.uni _L220;_L219: atom.relaxed.gpu.global.cas.b32 _r574,[_d406],_r575,_r576;setp.eq.b32 _p343,_r574,_r575;@_p343 bra _L220;bra.uni _L218;_L220:
-ld.b64 _d46,[_d41+24];setp.eq.b64 _p344,_d46,0;mov.pred _p376,0;@_p344 bra _L221;ld.relaxed.sys.global.u32 _r577,[_d46];setp.ne.b32 _p376,_r577,0;_L221: setp.eq.b32 _p345,_r575,0;
-xor.pred _p346,_p345,_p376;not.pred _p347,_p346;@_p347 bra _L222;selp.b32 _r578,0,_r576,_p376;st.relaxed.gpu.global.u32 [_d406],_r578;_L222: mov.b32 _r722,10;@_p376 bra _L217;_L218:
-setp.ge.u64 _p375,_d45,_d33;setp.lt.u64 _p348,_d45,32001;@_p348 bra _L201;shr.u64 _d407,_d45,7;min.u64 _d408,_d407,4000;cvt.u32.u64 _r579,_d408;nanosleep.u32 _r579;bra.uni _L201;_L217:
-setp.eq.b32 _p350,_r722,6;@_p350 bra _L223;bra.uni _L224;_L223: ld.b64 _d409,[_d31+184];setp.eq.b64 _p352,_d409,0;mov.b32 _r724,0;mov.b32 _r723,_r724;@_p352 bra _L225;
-ld.relaxed.sys.global.u32 _r723,[_d409];_L225: ld.b64 _d410,[_d31+192];ld.b64 _d411,[_d410+8];setp.eq.b64 _p353,_d411,0;@_p353 bra _L226;ld.relaxed.sys.global.u32 _r580,[_d411];shl.b32 _r581,_r580,4;
-and.b32 _r724,_r581,65520;_L226: ld.acquire.gpu.global.u64 _d412,[_d413];cvt.u32.u64 _r582,_d412;add.s32 _r583,_r723,_r582;shl.b32 _r584,_r583,16;or.b32 _r725,_r584,_r724;xor.b32 _r585,_r725,_r705;
-setp.gt.u32 _p354,_r585,65535;@_p354 bra _L164;setp.gt.u32 _p355,_r585,15;or.pred _p356,_p353,_p355;and.b32 _r586,_r705,15;selp.b32 _r587,1,0,_p356;add.s32 _r588,_r586,_r587;or.b32 _r725,_r588,_r725;
-bra.uni _L164;_L196: ld.relaxed.gpu.global.u64 _d446,[_d413];_L227: .pragma "nounroll";shr.u64 _d39,_d446,32;setp.ne.b64 _p273,_d39,0;@_p273 bra _L228;or.b64 _d349,_d446,25769803776;
-atom.release.gpu.global.cas.b64 _d40,[_d413],_d446,_d349;setp.eq.b64 _p277,_d40,_d446;mov.b32 _r718,6;mov.b64 _d446,_d40;@_p277 bra _L229;bra.uni _L227;_L228: cvt.u32.u64 _r432,_d39;
-setp.gt.u64 _p274,_d446,111669149695;selp.b32 _r103,24,_r432,_p274;mov.b32 _r718,7;setp.eq.b32 _p275,_r103,6;@_p275 bra _L229;setp.eq.b32 _p276,_r103,10;@_p276 bra _L229;mov.b32 _r718,_r103;_L229:
-mov.b64 _d351,4;atom.relaxed.gpu.global.or.b64 _d350,[_d31],_d351;bra.uni _L166;_L49: cvt.u32.u64 _r198,_d52;cvt.u32.u64 _r199,_d8;rem.u32 _r200,_r199,_r198;cvt.u64.u32 _d432,_r200;_L50:
-sub.s64 _d108,_d52,_d432;min.u64 _d109,_d432,_d108;setp.lt.u64 _p94,_d109,_d434;@_p94 bra _L6;bra.uni _L13;_L224: setp.eq.b32 _p351,_r722,0;@_p351 bra _L230;bra.uni _L165;_L230: mov.b32 _r726,0;
-bra.uni _L231;_L165: setp.gt.u32 _p349,_r722,25;selp.b32 _r726,24,_r722,_p349;ld.relaxed.gpu.global.u64 _d450,[_d413];_L232: .pragma "nounroll";shr.u64 _d47,_d450,32;setp.ne.b64 _p358,_d47,0;
-@_p358 bra _L233;cvt.u64.u32 _d415,_r726;shl.b64 _d416,_d415,32;or.b64 _d414,_d450,_d416;atom.release.gpu.global.cas.b64 _d48,[_d413],_d450,_d414;setp.eq.b64 _p362,_d48,_d450;mov.b64 _d450,_d48;
-@_p362 bra _L234;bra.uni _L232;_L233: cvt.u32.u64 _r590,_d47;setp.gt.u64 _p359,_d450,111669149695;selp.b32 _r126,24,_r590,_p359;mov.b32 _r726,7;setp.eq.b32 _p360,_r126,6;@_p360 bra _L234;
-setp.eq.b32 _p361,_r126,10;@_p361 bra _L234;mov.b32 _r726,_r126;_L234: mov.b64 _d418,4;atom.relaxed.gpu.global.or.b64 _d417,[_d31],_d418;_L231: setp.eq.b32 _p363,_r726,0;selp.b32 _r727,26,_r726,_p363;
-_L162: setp.ne.b32 _p364,_r727,26;@_p364 bra _L161;and.b32 _r417,_r96,4;and.b32 _r400,_r127,1;setp.eq.b64 _p254,_d319,0;add.s64 _d332,_d319,_d53;setp.eq.b32 _p255,_r417,0;setp.ne.b32 _p256,_r416,0;
-setp.ne.b32 _p10,_r400,0;or.pred _p11,_p255,_p256;@_p11 bra _L235;bra.uni _L236;_L235: fence.acq_rel.sys;bra.uni _L237;_L236: fence.acq_rel.gpu;_L237: mov.b64 _d54,%15;selp.b64 _d32,0,_d332,_p254;
-@_p10 bra _L238;bra.uni _L239;_L238: atom.relaxed.sys.global.add.u64 _d419,[_d32],_d54;bra.uni _L240;_L239: st.relaxed.sys.global.u64 [_d32],_d54;_L240: add.s64 _d420,_d31,512;mov.b64 _d421,0;
-st.relaxed.gpu.global.u64 [_d420],_d421;mov.b32 _r727,26;_L161: mov.b32 _r592,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r592,0; setp.ne.u32 part,_r622,0;
-@part barrier.red.popc.u32 _r591,_r623,_r622,vote; @!part barrier.red.popc.u32 _r591,0,vote; }setp.eq.b32 _p365,_r727,26;selp.b32 _r593,0,_r727,_p365;st.shared.u32 [_r621],_r593;_L160: mov.b32 _r595,0;
+and.b32 _r543,_r711,_r112;setp.ne.b32 _p308,_r543,0;cvt.u32.u64 _r544,_d380;selp.b32 _r545,-1,0,_p308;xor.b32 _r546,_r544,_r545;shr.u32 _r547,_r546,_r539;not.b32 _r114,_r547;setp.eq.b32 _p309,_r114,0;
+mov.b32 _r708,32;@_p309 bra _L174;add.s32 _r548,_r114,-1;not.b32 _r549,_r114;and.b32 _r550,_r549,_r548;popc.b32 _r708,_r550;bra.uni _L174;_L167: mov.b32 _r706,0;bra.uni _L192;_L193:
+ld.relaxed.gpu.global.u64 _d347,[_d31];and.b64 _d348,_d347,1;setp.ne.b64 _p272,_d348,0;not.pred _p273,_p272;@_p273 bra _L166;_L192: .pragma "nounroll";mov.u64 _d37,%%globaltimer;
+sub.s64 _d38,_d37,_d445;ld.b64 _d342,[_d31+192];ld.b64 _d343,[_d342];shr.u64 _d344,_d343,3;setp.le.u64 _p269,_d38,_d344;@_p269 bra _L194;add.s32 _r706,_r706,1;setp.eq.b32 _p270,_r706,8;
+mov.b64 _d445,_d37;@_p270 bra _L195;_L194: setp.gt.u64 _p271,_d38,32000;@_p271 bra _L196;bra.uni _L193;_L196: shr.u64 _d345,_d38,7;min.u64 _d346,_d345,4000;cvt.u32.u64 _r431,_d346;nanosleep.u32 _r431;
+bra.uni _L193;_L172: fence.acq_rel.sys;_L173: and.b32 _r552,_r711,65535;prmt.b32 _r551,_r552,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r551;setp.eq.b64 _p314,_d36,0;@_p314 bra _L170;@_p313 bra _L197;
+bra.uni _L198;_L197: fence.acq_rel.gpu;bra.uni _L199;_L198: fence.acq_rel.sys;_L199: shr.u32 _r553,_r551,8;prmt.b32 _r554,_r99,0,0x123U;shr.u32 _r555,_r554,8;cvt.u64.u32 _d386,_r555;
+shl.b64 _d387,_d386,32;cvt.u64.u32 _d388,_r553;or.b64 _d385,_d387,_d388;st.mmio.relaxed.sys.global.u64 [_d36],_d385;_L170: sub.s32 _r557,_r711,_r102;mul.wide.u32 _d391,_r557,8;not.b64 _d392,_d391;
+mov.u32 _r556,%%lanemask_lt; shr.u32 _r556,_r556,31;cvt.u64.u32 _d393,_r556;or.b64 _d390,_d393,_d392;atom.release.gpu.global.add.u64 _d389,[_d31],_d390;_L165: shr.u64 _d33,_d335,3;
+ld.b64 _d41,[_d31+192];mov.pred _p376,0;mov.u64 _d394,%%globaltimer;_L200: .pragma "nounroll";setp.ne.b32 _p315,_r718,26;mov.b32 _r721,_r718;@_p315 bra _L201;ld.acquire.gpu.global.u64 _d449,[_d413];
+setp.gt.u64 _p316,_d449,4294967295;cvt.u32.u64 _r558,_d449;sub.s32 _r719,_r558,_r97;setp.gt.s32 _p317,_r719,-1;or.pred _p318,_p316,_p317;@_p318 bra _L202;ld.b32 _r559,[_d31+168];and.b32 _r123,_r559,1;
+setp.eq.b32 _p319,_r123,0;add.s64 _d402,_d31,520;@_p319 bra _L203;bra.uni _L204;_L203: ld.b64 _d42,[_d31+176];add.s64 _d395,_d42,60;ld.acquire.sys.global.u32 _r563,[_d395];
+prmt.b32 _r124,_r563,0,0x123U;and.b32 _r564,_r124,240;setp.ne.b32 _p322,_r564,208;@_p322 bra _L205;add.s64 _d400,_d42,52;ld.relaxed.sys.global.u32 _r566,[_d400];ld.b64 _d43,[_d31+248];
+setp.eq.b64 _p324,_d43,0;@_p324 bra _L206;ld.acquire.sys.global.u32 _r568,[_d43];setp.ne.b32 _p325,_r568,0;mov.b64 _d447,34359738368;@_p325 bra _L207;_L206: shr.u32 _r567,_r566,24;
+cvt.u16.u32 _s1,_r567;add.s16 _s5,_s1,-18;setp.lt.u16 _p326,_s5,2;@_p326 bra _L208;mov.b64 _d447,34359738368;setp.eq.b16 _p327,_s1,240;@_p327 bra _L207;setp.ne.b16 _p328,_s1,21;@_p328 bra _L209;
+bra.uni _L207;_L209: mov.b64 _d447,30064771072;bra.uni _L207;_L204: ld.relaxed.gpu.global.u32 _r560,[_d402];setp.eq.b32 _p320,_r560,0;@_p320 bra _L210;bra.uni _L211;_L210: mov.b32 _r562,1;
+atom.relaxed.gpu.global.or.b32 _r561,[_d402],_r562;setp.eq.b32 _p321,_r561,0;@_p321 bra _L203;bra.uni _L211;_L205: add.s32 _r565,_r124,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r565; }
+cvt.u16.u64 _s3,_d449;setp.eq.b16 _p323,_s2,_s3;@_p323 bra _L212;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d396,_s4;add.s64 _d397,_d449,_d396;and.b64 _d399,_d397,4294967295;
+atom.release.gpu.global.cas.b64 _d398,[_d413],_d449,_d399;bra.uni _L212;_L208: mov.b64 _d447,38654705664;_L207: ld.relaxed.gpu.global.u64 _d448,[_d413];_L213: .pragma "nounroll";
+setp.gt.u64 _p329,_d448,4294967295;@_p329 bra _L212;or.b64 _d401,_d448,_d447;atom.release.gpu.global.cas.b64 _d44,[_d413],_d448,_d401;setp.eq.b64 _p330,_d44,_d448;mov.b64 _d448,_d44;@_p330 bra _L212;
+bra.uni _L213;_L212: @_p319 bra _L211;mov.b32 _r569,0;st.relaxed.gpu.global.u32 [_d402],_r569;_L211: ld.acquire.gpu.global.u64 _d449,[_d413];cvt.u32.u64 _r570,_d449;sub.s32 _r719,_r570,_r97;_L202:
+setp.lt.u64 _p331,_d449,4294967296;setp.lt.s32 _p332,_r719,0;mov.b32 _r721,26;and.pred _p333,_p331,_p332;@_p333 bra _L201;{ .reg .b32 tmp; mov.b64 {tmp,_r571},_d449; }
+setp.gt.u64 _p334,_d449,111669149695;selp.b32 _r125,24,_r571,_p334;mov.b32 _r720,7;setp.eq.b32 _p335,_r125,10;@_p335 bra _L214;setp.eq.b32 _p336,_r125,6;@_p336 bra _L214;setp.ne.b32 _p337,_r125,0;
+@_p337 bra _L215;mov.b32 _r720,26;bra.uni _L214;_L215: mov.b32 _r720,_r125;_L214: setp.eq.b32 _p338,_r720,26;selp.b32 _r721,0,_r720,_p338;_L201: setp.ne.b32 _p339,_r721,26;or.pred _p340,_p376,_p339;
+selp.b32 _r722,_r721,6,_p339;@_p340 bra _L216;mov.u64 _d403,%%globaltimer;sub.s64 _d45,_d403,_d394;min.u64 _d404,_d33,3000;setp.gt.u64 _p341,_d404,_d45;@_p341 bra _L217;shr.u64 _d405,_d403,17;
+cvt.u32.u64 _r572,_d405;or.b32 _r576,_r572,1;add.s64 _d406,_d41,32;ld.relaxed.gpu.global.u32 _r575,[_d406];sub.s32 _r573,_r575,_r576;setp.lt.u32 _p342,_r573,3;@_p342 bra _L217;
+setp.ne.b32 _p343,_r575,0;@_p343 bra _L218;bra.uni _L219;_L218: atom.relaxed.gpu.global.cas.b32 _r574,[_d406],_r575,_r576;setp.eq.b32 _p344,_r574,_r575;@_p344 bra _L219;bra.uni _L217;_L219:
+ld.b64 _d46,[_d41+24];setp.eq.b64 _p345,_d46,0;mov.pred _p377,0;@_p345 bra _L220;ld.relaxed.sys.global.u32 _r577,[_d46];setp.ne.b32 _p377,_r577,0;_L220: setp.eq.b32 _p346,_r575,0;
+xor.pred _p347,_p346,_p377;not.pred _p348,_p347;@_p348 bra _L221;selp.b32 _r578,0,_r576,_p377;st.relaxed.gpu.global.u32 [_d406],_r578;_L221: mov.b32 _r722,10;@_p377 bra _L216;_L217:
+setp.ge.u64 _p376,_d45,_d33;setp.lt.u64 _p349,_d45,32001;@_p349 bra _L200;shr.u64 _d407,_d45,7;min.u64 _d408,_d407,4000;cvt.u32.u64 _r579,_d408;nanosleep.u32 _r579;bra.uni _L200;_L216:
+setp.eq.b32 _p351,_r722,6;@_p351 bra _L222;bra.uni _L223;_L222: ld.b64 _d409,[_d31+184];setp.eq.b64 _p353,_d409,0;mov.b32 _r724,0;mov.b32 _r723,_r724;@_p353 bra _L224;
+ld.relaxed.sys.global.u32 _r723,[_d409];_L224: ld.b64 _d410,[_d31+192];ld.b64 _d411,[_d410+8];setp.eq.b64 _p354,_d411,0;@_p354 bra _L225;ld.relaxed.sys.global.u32 _r580,[_d411];shl.b32 _r581,_r580,4;
+and.b32 _r724,_r581,65520;_L225: ld.acquire.gpu.global.u64 _d412,[_d413];cvt.u32.u64 _r582,_d412;add.s32 _r583,_r723,_r582;shl.b32 _r584,_r583,16;or.b32 _r725,_r584,_r724;xor.b32 _r585,_r725,_r705;
+setp.gt.u32 _p355,_r585,65535;@_p355 bra _L163;setp.gt.u32 _p356,_r585,15;or.pred _p357,_p354,_p356;and.b32 _r586,_r705,15;selp.b32 _r587,1,0,_p357;add.s32 _r588,_r586,_r587;or.b32 _r725,_r588,_r725;
+bra.uni _L163;_L195: ld.relaxed.gpu.global.u64 _d446,[_d413];_L226: .pragma "nounroll";shr.u64 _d39,_d446,32;setp.ne.b64 _p274,_d39,0;@_p274 bra _L227;or.b64 _d349,_d446,25769803776;
+atom.release.gpu.global.cas.b64 _d40,[_d413],_d446,_d349;setp.eq.b64 _p278,_d40,_d446;mov.b32 _r718,6;mov.b64 _d446,_d40;@_p278 bra _L228;bra.uni _L226;_L227: cvt.u32.u64 _r432,_d39;
+setp.gt.u64 _p275,_d446,111669149695;selp.b32 _r103,24,_r432,_p275;mov.b32 _r718,7;setp.eq.b32 _p276,_r103,6;@_p276 bra _L228;setp.eq.b32 _p277,_r103,10;@_p277 bra _L228;mov.b32 _r718,_r103;_L228:
+mov.b64 _d351,4;atom.relaxed.gpu.global.or.b64 _d350,[_d31],_d351;bra.uni _L165;_L49: cvt.u32.u64 _r198,_d52;cvt.u32.u64 _r199,_d8;rem.u32 _r200,_r199,_r198;cvt.u64.u32 _d432,_r200;_L50:
+sub.s64 _d108,_d52,_d432;min.u64 _d109,_d432,_d108;setp.lt.u64 _p94,_d109,_d434;@_p94 bra _L6;bra.uni _L13;_L223: setp.eq.b32 _p352,_r722,0;@_p352 bra _L229;bra.uni _L164;_L229: mov.b32 _r726,0;
+bra.uni _L230;_L164: setp.gt.u32 _p350,_r722,25;selp.b32 _r726,24,_r722,_p350;ld.relaxed.gpu.global.u64 _d450,[_d413];_L231: .pragma "nounroll";shr.u64 _d47,_d450,32;setp.ne.b64 _p359,_d47,0;
+@_p359 bra _L232;cvt.u64.u32 _d415,_r726;shl.b64 _d416,_d415,32;or.b64 _d414,_d450,_d416;atom.release.gpu.global.cas.b64 _d48,[_d413],_d450,_d414;setp.eq.b64 _p363,_d48,_d450;mov.b64 _d450,_d48;
+@_p363 bra _L233;bra.uni _L231;_L232: cvt.u32.u64 _r590,_d47;setp.gt.u64 _p360,_d450,111669149695;selp.b32 _r126,24,_r590,_p360;mov.b32 _r726,7;setp.eq.b32 _p361,_r126,6;@_p361 bra _L233;
+setp.eq.b32 _p362,_r126,10;@_p362 bra _L233;mov.b32 _r726,_r126;_L233: mov.b64 _d418,4;atom.relaxed.gpu.global.or.b64 _d417,[_d31],_d418;_L230: setp.eq.b32 _p364,_r726,0;selp.b32 _r727,26,_r726,_p364;
+_L161: setp.ne.b32 _p365,_r727,26;@_p365 bra _L160;and.b32 _r417,_r96,4;and.b32 _r400,_r127,1;setp.eq.b64 _p255,_d319,0;add.s64 _d332,_d319,_d53;setp.eq.b32 _p256,_r417,0;setp.ne.b32 _p257,_r416,0;
+setp.ne.b32 _p10,_r400,0;or.pred _p11,_p256,_p257;@_p11 bra _L234;bra.uni _L235;_L234: fence.acq_rel.sys;bra.uni _L236;_L235: fence.acq_rel.gpu;_L236: mov.b64 _d54,%15;selp.b64 _d32,0,_d332,_p255;
+@_p10 bra _L237;bra.uni _L238;_L237: atom.relaxed.sys.global.add.u64 _d419,[_d32],_d54;bra.uni _L239;_L238: st.relaxed.sys.global.u64 [_d32],_d54;_L239: add.s64 _d420,_d31,512;mov.b64 _d421,0;
+st.relaxed.gpu.global.u64 [_d420],_d421;mov.b32 _r727,26;_L160: mov.b32 _r592,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r592,0; setp.ne.u32 part,_r622,0;
+@part barrier.red.popc.u32 _r591,_r623,_r622,vote; @!part barrier.red.popc.u32 _r591,0,vote; }setp.eq.b32 _p366,_r727,26;selp.b32 _r593,0,_r727,_p366;st.shared.u32 [_r621],_r593;_L159: mov.b32 _r595,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r595,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r594,_r623,_r622,vote; @!part barrier.red.popc.u32 _r594,0,vote; }ld.shared.u32 _r596,[_r621];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r595,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r597,_r623,_r622,vote; @!part barrier.red.popc.u32 _r597,0,vote; }setp.gt.u32 _p366,_r596,25;
-selp.b32 _r598,24,_r596,_p366;setp.eq.b32 _p367,_r598,0;selp.b32 _r633,26,_r598,_p367;_L6: setp.eq.b32 _p368,_r633,26;selp.b32 _r728,0,_r633,_p368;_L0: mov.b32 _v0,_r728;_end: mov.b32 %0,_v0;})ptx"
+{ .reg .pred vote,part; setp.ne.u32 vote,_r595,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r597,_r623,_r622,vote; @!part barrier.red.popc.u32 _r597,0,vote; }setp.gt.u32 _p367,_r596,25;
+selp.b32 _r598,24,_r596,_p367;setp.eq.b32 _p368,_r598,0;selp.b32 _r633,26,_r598,_p368;_L6: setp.eq.b32 _p369,_r633,26;selp.b32 _r728,0,_r633,_p369;_L0: mov.b32 _v0,_r728;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -2,491 +2,326 @@
 
 PEAL_DEVICE peal_status_t peal_put(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<562>;.reg .b16 _s<19>;.reg .b32 _r<1311>;.reg .b64 _d<734>;mov.b64 _d107,%4;mov.b64 _d98,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d92,_d1,-72057594037927936;
-setp.eq.b64 _p10,_d92,3314649325744685056;setp.ne.b64 _p11,_d98,0;and.pred _p1,_p10,_p11;and.b64 _d93,_d2,-72057594037927936;setp.eq.b64 _p12,_d93,3242591731706757120;setp.ne.b64 _p13,_d107,0;
-and.pred _p2,_p12,_p13;and.pred _p14,_p1,_p2;not.pred _p15,_p14;@_p15 bra _L0;mov.b32 _r191,%9;mov.b32 _r190,%8;mov.b64 _d91,%7;mov.b64 _d90,%6;mov.b64 _d89,%3;
-ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];add.s64 _d101,_d98,16;ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d98,32;ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];
-{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d100; }ld.relaxed.gpu.global.v2.u64 {_d105,_d106},[_d107];add.s64 _d110,_d107,16;ld.relaxed.gpu.global.v2.u64 {_d108,_d109},[_d110];add.s64 _d705,_d96,_d89;
-setp.eq.b64 _p20,_d102,0;add.s64 _d3,_d102,_d89;selp.b64 _d4,0,_d3,_p20;add.s64 _d5,_d105,_d90;xor.b64 _d111,_d2,_d1;and.b64 _d6,_d111,281470681743360;setp.eq.b64 _p21,_d6,0;cvt.u32.u64 _r3,_d1;
-shr.u64 _d112,_d100,39;cvt.u32.u64 _r4,_d112;shl.b32 _r5,_r3,1;setp.eq.b32 _p22,_r4,_r5;setp.ge.u64 _p23,_d97,_d89;sub.s64 _d113,_d97,_d89;setp.le.u64 _p24,_d91,_d113;and.pred _p25,_p23,_p24;
-and.pred _p3,_p25,_p22;shr.u64 _d114,_d109,40;cvt.u32.u64 _r6,_d114;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p26,_r6,_r7;setp.ge.u64 _p27,_d106,_d90;sub.s64 _d115,_d106,_d90;setp.le.u64 _p28,_d91,_d115;
-and.pred _p4,_p27,_p28;shr.u64 _d116,_d1,48;cvt.u32.u64 _r197,_d116;and.b32 _r8,_r197,255;setp.le.u32 _p29,_r190,_r8;or.b64 _d7,_d5,_d4;or.b64 _d117,_d7,_d91;or.b64 _d118,_d117,_d705;
-and.b32 _r9,_r191,2;setp.eq.b32 _p30,_r9,0;and.b64 _d119,_d118,15;setp.eq.b64 _p31,_d119,0;or.pred _p5,_p30,_p31;setp.lt.u32 _p32,_r191,8;and.pred _p33,_p32,_p5;and.pred _p34,_p4,_p33;
-and.pred _p35,_p26,_p34;and.pred _p36,_p3,_p35;and.pred _p37,_p21,_p36;and.pred _p38,_p29,_p37;setp.ne.b64 _p39,_d102,0;and.b32 _r198,_r2,40;setp.eq.b32 _p40,_r198,0;or.pred _p6,_p39,_p40;
-and.pred _p41,_p6,_p38;@_p41 bra _L1;bra.uni _L2;_L1: and.b32 _r211,_r2,16;setp.eq.b32 _p45,_r211,0;mov.b32 _r1310,26;mov.pred _p554,-1;@_p45 bra _L3;add.s64 _d120,_d103,_d89;sub.s64 _d121,_d120,_d5;
-setp.eq.b64 _p46,_d120,_d5;abs.s64 _d122,_d121;setp.ge.u64 _p47,_d122,_d91;or.pred _p554,_p46,_p47;selp.b32 _r1310,26,1,_p554;_L3: not.pred _p48,_p554;@_p48 bra _L4;mul.wide.u32 _d123,_r190,640;
-add.s64 _d8,_d99,_d123;setp.ne.b64 _p49,_d4,0;add.s64 _d700,_d8,384;@_p49 bra _L5;bra.uni _L6;_L5: and.b32 _r163,_r191,4;setp.eq.b32 _p50,_r163,0;setp.eq.b64 _p51,_d91,8;and.b64 _d124,_d7,7;
-setp.eq.b64 _p52,_d124,0;and.pred _p53,_p51,_p52;and.pred _p8,_p50,_p53;mov.b64 _d728,0;not.pred _p54,_p8;@_p54 bra _L7;ld.global.u64 _d728,[_d5];_L7: ld.relaxed.gpu.global.u64 _d125,[_d700];
-{ .reg .b32 tmp; mov.b64 {tmp,_r212},_d125; }setp.gt.u64 _p55,_d125,111669149695;selp.b32 _r213,24,_r212,_p55;setp.eq.b32 _p56,_r213,0;ld.relaxed.gpu.global.u64 _d126,[_d8];
-and.b64 _d127,_d126,4294967288;setp.eq.b64 _p57,_d127,0;and.b32 _r10,_r191,1;setp.ne.b32 _p58,_r10,0;or.pred _p59,_p58,_p57;and.pred _p9,_p56,_p59;@_p9 bra _L8;ld.relaxed.gpu.global.u64 _d128,[_d700];
-{ .reg .b32 tmp; mov.b64 {tmp,_r214},_d128; }setp.gt.u64 _p60,_d128,111669149695;selp.b32 _r164,24,_r214,_p60;mov.b32 _r1254,7;setp.eq.b32 _p61,_r164,10;@_p61 bra _L9;setp.eq.b32 _p62,_r164,6;
-@_p62 bra _L9;setp.ne.b32 _p63,_r164,0;@_p63 bra _L10;mov.b32 _r1254,26;bra.uni _L9;_L0: shr.u64 _d94,_d2,59;setp.ne.b64 _p16,_d94,0;setp.ne.b64 _p17,_d94,5;shr.u64 _d95,_d1,59;
-setp.ne.b64 _p18,_d95,0;setp.ne.b64 _p19,_d95,5;selp.b32 _r192,11,1,_p18;selp.b32 _r193,_r192,1,_p19;selp.b32 _r194,11,1,_p16;selp.b32 _r195,_r194,1,_p17;selp.b32 _r196,0,_r195,_p2;
-selp.b32 _r1310,_r196,_r193,_p1;bra.uni _L4;_L2: selp.b32 _r199,26,4,_p5;selp.b32 _r200,_r199,1,_p32;selp.b32 _r201,26,3,_p4;selp.b32 _r202,_r201,2,_p26;shr.u32 _r203,_r2,8;setp.eq.b32 _p42,_r203,_r3;
-selp.b32 _r204,3,1,_p22;selp.b32 _r205,_r204,2,_p42;selp.b32 _r206,_r202,_r205,_p3;selp.b32 _r207,_r206,1,_p21;setp.eq.b32 _p43,_r207,26;selp.b32 _r208,_r200,5,_p29;selp.b32 _r209,_r208,_r207,_p43;
-setp.eq.b32 _p44,_r209,26;selp.b32 _r210,0,25,_p6;selp.b32 _r1310,_r210,_r209,_p44;_L4: setp.eq.b32 _p551,_r1310,26;selp.b32 _r1165,0,_r1310,_p551;mov.b32 _v0,_r1165;bra _end;_L6:
-cvt.u32.u64 _r1,_d100;{ .reg .b32 tmp; mov.b64 {tmp,_r1171},_d109; }and.b32 _r10,_r191,1;cvt.u32.u64 _r277,_d109;prmt.b32 _r11,_r277,0,0x123U;prmt.b32 _r12,_r1,0,0x123U;bra.uni _L11;_L10:
-mov.b32 _r1254,_r164;_L9: setp.ne.b32 _p64,_r1254,26;@_p64 bra _L12;_L8: @_p8 bra _L13;bra.uni _L14;_L13: st.global.u64 [_d4],_d728;bra.uni _L15;_L14: @_p50 bra _L16;bra.uni _L15;_L16:
-setp.ne.b32 _p65,_r9,0;@_p65 bra _L17;_L18: .pragma "nounroll";min.u64 _d84,_d91,1073741824;sub.s64 _d137,_d5,_d3;cvt.u32.u64 _r219,_d137;and.b32 _r165,_r219,15;cvt.u32.u64 _r166,_d84;
-cvt.u32.u64 _r220,_d3;neg.s32 _r221,_r220;and.b32 _r167,_r221,15;setp.lt.u32 _p71,_r167,_r165;selp.b32 _r168,16,0,_p71;or.b32 _r222,_r168,_r167;min.u32 _r169,_r222,_r166;sub.s32 _r223,_r166,_r169;
-neg.s32 _r224,_r219;and.b32 _r170,_r224,15;max.u32 _r225,_r223,_r170;sub.s32 _r171,_r225,_r170;and.b32 _r172,_r171,-16;or.b64 _d139,_d84,_d5;or.b64 _d140,_d139,_d3;cvt.u32.u64 _r173,_d140;
-and.b32 _r226,_r173,7;setp.ne.b32 _p72,_r226,0;@_p72 bra _L19;bra.uni _L20;_L19: and.b32 _r227,_r173,3;setp.eq.b32 _p73,_r227,0;setp.eq.b32 _p552,_r166,_r172;@_p73 bra _L21;@_p552 bra _L22;
-add.s32 _r228,_r168,_r167;min.u32 _r229,_r228,_r166;sub.s32 _r230,_r166,_r229;min.u32 _r231,_r230,_r170;add.s32 _r232,_r231,_r229;sub.s32 _r233,_r166,_r232;and.b32 _r234,_r233,-16;
-sub.s32 _r235,_r166,_r234;max.u32 _r175,_r235,1;mov.b32 _r1256,0;_L23: .pragma "nounroll";setp.lt.u32 _p74,_r1256,_r169;selp.b32 _r237,0,_r172,_p74;add.s32 _r238,_r237,_r1256;cvt.u64.u32 _d143,_r238;
-add.s64 _d142,_d3,_d143;add.s64 _d141,_d5,_d143;ld.global.u8 _r236,[_d141];st.global.u8 [_d142],_r236;add.s32 _r1256,_r1256,1;setp.eq.b32 _p75,_r175,_r1256;@_p75 bra _L22;bra.uni _L23;_L20:
-setp.eq.b32 _p78,_r166,_r172;@_p78 bra _L22;sub.s32 _r174,_r166,_r172;mov.b32 _r1255,0;_L24: .pragma "nounroll";setp.lt.u32 _p79,_r1255,_r169;selp.b32 _r242,0,_r172,_p79;add.s32 _r243,_r242,_r1255;
-cvt.u64.u32 _d150,_r243;add.s64 _d149,_d3,_d150;add.s64 _d148,_d5,_d150;ld.global.u64 _d147,[_d148];st.global.u64 [_d149],_d147;add.s32 _r1255,_r1255,8;setp.lt.u32 _p80,_r1255,_r174;@_p80 bra _L24;
-bra.uni _L22;_L21: @_p552 bra _L22;sub.s32 _r176,_r166,_r172;mov.b32 _r1257,0;_L25: .pragma "nounroll";setp.lt.u32 _p76,_r1257,_r169;selp.b32 _r240,0,_r172,_p76;add.s32 _r241,_r240,_r1257;
-cvt.u64.u32 _d146,_r241;add.s64 _d145,_d3,_d146;add.s64 _d144,_d5,_d146;ld.global.u32 _r239,[_d144];st.global.u32 [_d145],_r239;add.s32 _r1257,_r1257,4;setp.lt.u32 _p77,_r1257,_r176;@_p77 bra _L25;
-_L22: setp.ne.b32 _p81,_r165,0;@_p81 bra _L26;bra.uni _L27;_L26: setp.gt.s32 _p82,_r171,15;@_p82 bra _L28;bra.uni _L29;_L28: cvt.u64.u32 _d138,_r169;add.s64 _d732,_d3,_d138;add.s64 _d85,_d5,_d138;
-cvt.u32.u64 _r179,_d85;add.s32 _r244,_r168,_r167;cvt.u64.u32 _d151,_r244;min.u64 _d152,_d91,_d151;add.s64 _d153,_d5,_d152;and.b64 _d154,_d153,-16;add.s64 _d731,_d154,16;min.u32 _r245,_r244,_r166;
-sub.s32 _r246,_r166,_r245;min.u32 _r247,_r246,_r170;sub.s32 _r248,_r166,_r247;sub.s32 _r249,_r248,_r245;and.b32 _r250,_r249,-16;add.s32 _r1271,_r250,-16;bra.uni _L30;_L31: add.s64 _d157,_d732,16;
-shf.r.wrap.b32 _r257,_r1280,_r1279,_r255;shf.r.wrap.b32 _r258,_r1279,_r1278,_r255;shf.r.wrap.b32 _r259,_r1278,_r1277,_r255;shf.r.wrap.b32 _r260,_r1277,_r1276,_r255;
-st.global.v4.u32 [_d157],{_r257,_r258,_r259,_r260};_L32: add.s64 _d732,_d732,32;add.s64 _d731,_d731,32;add.s32 _r181,_r1271,-32;add.s32 _r261,_r1271,-16;setp.gt.s32 _p88,_r261,0;mov.b32 _r1271,_r181;
-@_p88 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";add.s32 _r180,_r1271,16;setp.gt.s32 _p83,_r180,0;mov.b32 _r1297,0;mov.b32 _r1291,_r1297;mov.b32 _r1292,_r1297;mov.b32 _r1293,_r1297;
-mov.b32 _r1294,_r1297;mov.b32 _r1295,_r1297;mov.b32 _r1296,_r1297;mov.b32 _r1285,_r1297;mov.b32 _r1290,_r1297;@_p83 bra _L33;bra.uni _L34;_L33: add.s64 _d155,_d731,-16;
-ld.global.v4.u32 {_r1290,_r1285,_r1296,_r1295},[_d155];ld.global.v4.u32 {_r1294,_r1293,_r1292,_r1291},[_d731];_L34: setp.lt.s32 _p84,_r180,17;mov.b32 _r183,_r1297;mov.b32 _r184,_r1297;
-mov.b32 _r185,_r1297;mov.b32 _r186,_r1297;mov.b32 _r187,_r1297;mov.b32 _r188,_r1297;mov.b32 _r1280,_r1297;@_p84 bra _L35;ld.global.v4.u32 {_r1280,_r188,_r187,_r186},[_d731];add.s64 _d156,_d731,16;
-ld.global.v4.u32 {_r185,_r184,_r183,_r1297},[_d156];_L35: and.b32 _r189,_r179,8;setp.eq.b32 _p85,_r189,0;mov.b32 _r1281,_r1293;mov.b32 _r1282,_r1294;mov.b32 _r1283,_r1295;mov.b32 _r1284,_r1296;
-@_p85 bra _L36;mov.b32 _r1281,_r1291;mov.b32 _r1282,_r1292;mov.b32 _r1283,_r1293;mov.b32 _r1284,_r1294;mov.b32 _r1285,_r1295;mov.b32 _r1290,_r1296;_L36: and.b32 _r182,_r179,4;setp.eq.b32 _p86,_r182,0;
-mov.b32 _r1286,_r1282;mov.b32 _r1287,_r1283;mov.b32 _r1288,_r1284;mov.b32 _r1289,_r1285;@_p86 bra _L37;mov.b32 _r1286,_r1281;mov.b32 _r1287,_r1282;mov.b32 _r1288,_r1283;mov.b32 _r1289,_r1284;
-mov.b32 _r1290,_r1285;_L37: shl.b32 _r256,_r179,3;and.b32 _r255,_r256,24;shf.r.wrap.b32 _r251,_r1290,_r1289,_r255;shf.r.wrap.b32 _r252,_r1289,_r1288,_r255;shf.r.wrap.b32 _r253,_r1288,_r1287,_r255;
-shf.r.wrap.b32 _r254,_r1287,_r1286,_r255;st.global.v4.u32 [_d732],{_r251,_r252,_r253,_r254};setp.gt.s32 _p87,_r1271,0;@_p87 bra _L38;bra.uni _L32;_L38: mov.b32 _r1272,_r184;mov.b32 _r1273,_r185;
-mov.b32 _r1274,_r186;mov.b32 _r1275,_r187;@_p85 bra _L39;mov.b32 _r1272,_r1297;mov.b32 _r1273,_r183;mov.b32 _r1274,_r184;mov.b32 _r1275,_r185;mov.b32 _r188,_r186;mov.b32 _r1280,_r187;_L39:
-mov.b32 _r1276,_r1273;mov.b32 _r1277,_r1274;mov.b32 _r1278,_r1275;mov.b32 _r1279,_r188;@_p86 bra _L31;mov.b32 _r1276,_r1272;mov.b32 _r1277,_r1273;mov.b32 _r1278,_r1274;mov.b32 _r1279,_r1275;
-mov.b32 _r1280,_r188;bra.uni _L31;_L27: setp.lt.s32 _p89,_r171,16;@_p89 bra _L29;add.s32 _r262,_r168,_r167;cvt.u64.u32 _d158,_r262;min.u64 _d86,_d91,_d158;min.u32 _r263,_r262,_r166;
-sub.s32 _r264,_r166,_r263;min.u32 _r265,_r264,_r170;sub.s32 _r266,_r166,_r265;sub.s32 _r267,_r266,_r263;and.b32 _r268,_r267,-16;add.s32 _r1258,_r268,-48;mov.b64 _d729,_d5;mov.b64 _d730,_d3;
-bra.uni _L40;_L41: add.s64 _d730,_d730,64;add.s64 _d729,_d729,64;add.s32 _r178,_r1258,-64;add.s32 _r275,_r1258,-16;setp.gt.s32 _p96,_r275,0;mov.b32 _r1258,_r178;@_p96 bra _L40;bra.uni _L29;_L40:
-.pragma "nounroll";add.s64 _d159,_d86,_d729;add.s32 _r177,_r1258,48;ld.global.v4.u32 {_r269,_r270,_r271,_r272},[_d159];setp.gt.s32 _p90,_r177,16;mov.b32 _r1263,0;mov.b32 _r1259,_r1263;
-mov.b32 _r1260,_r1263;mov.b32 _r1261,_r1263;mov.b32 _r1262,_r1263;@_p90 bra _L42;bra.uni _L43;_L42: add.s64 _d160,_d159,16;ld.global.v4.u32 {_r1259,_r1260,_r1261,_r1262},[_d160];_L43:
-setp.lt.s32 _p91,_r177,33;mov.b32 _r1264,_r1263;mov.b32 _r1265,_r1263;mov.b32 _r1266,_r1263;@_p91 bra _L44;add.s64 _d161,_d159,32;ld.global.v4.u32 {_r1263,_r1264,_r1265,_r1266},[_d161];_L44:
-setp.lt.s32 _p92,_r177,49;mov.b32 _r1267,0;mov.b32 _r1268,_r1267;mov.b32 _r1269,_r1267;mov.b32 _r1270,_r1267;@_p92 bra _L45;add.s64 _d162,_d159,48;
-ld.global.v4.u32 {_r1267,_r1268,_r1269,_r1270},[_d162];_L45: add.s64 _d87,_d86,_d730;st.global.v4.u32 [_d87],{_r269,_r270,_r271,_r272};add.s32 _r273,_r1258,32;setp.gt.s32 _p93,_r273,0;@_p93 bra _L46;
-bra.uni _L47;_L46: add.s64 _d163,_d87,16;st.global.v4.u32 [_d163],{_r1259,_r1260,_r1261,_r1262};_L47: add.s32 _r274,_r1258,16;setp.lt.s32 _p94,_r274,1;@_p94 bra _L48;add.s64 _d164,_d87,32;
-st.global.v4.u32 [_d164],{_r1263,_r1264,_r1265,_r1266};_L48: setp.lt.s32 _p95,_r1258,1;@_p95 bra _L41;add.s64 _d165,_d87,48;st.global.v4.u32 [_d165],{_r1267,_r1268,_r1269,_r1270};bra.uni _L41;_L29:
-sub.s64 _d91,_d91,_d84;setp.eq.b64 _p97,_d91,0;@_p97 bra _L15;add.s64 _d3,_d3,_d84;add.s64 _d5,_d5,_d84;bra.uni _L18;_L12: cvt.u64.u32 _d129,_r1254;shl.b64 _d130,_d129,32;or.b64 _d733,_d130,1;
-bra.uni _L49;_L17: setp.lt.s64 _p66,_d91,1;@_p66 bra _L15;bra.uni _L50;_L15: selp.b64 _d733,256,0,_p9;_L49: { .reg .b32 tmp; mov.b64 {tmp,_r276},_d733; }and.b64 _d166,_d733,1;setp.ne.b64 _p98,_d166,0;
-and.b64 _d167,_d733,257;setp.eq.b64 _p99,_d167,0;selp.b32 _r1310,_r276,26,_p98;mov.b64 _d5,0;mov.b32 _r1171,0;mov.b32 _r11,_r1171;mov.b32 _r12,_r1171;mov.b64 _d705,_d5;mov.b64 _d91,_d5;@_p99 bra _L11;
-bra.uni _L4;_L11: setp.lt.u64 _p100,_d91,1073741825;and.b32 _r278,_r1171,65;setp.eq.b32 _p101,_r278,0;and.pred _p102,_p101,_p100;add.s64 _d701,_d8,128;add.s64 _d702,_d8,144;add.s64 _d703,_d8,160;
-add.s64 _d704,_d8,520;mov.b64 _d706,_d91;@_p102 bra _L51;shr.u32 _r279,_r1171,6;and.b32 _r280,_r279,1;setp.ne.b32 _p103,_r280,0;setp.ne.b64 _p104,_d91,0;and.pred _p105,_p103,_p104;mov.b32 _r1310,16;
-@_p105 bra _L4;and.b32 _r13,_r1171,1;setp.eq.b32 _p106,_r13,0;@_p106 bra _L52;ld.b32 _r281,[_d8+168];and.b32 _r282,_r281,1;setp.ne.b32 _p107,_r282,0;not.pred _p108,_p107;@_p108 bra _L53;bra.uni _L52;
-_L53: fence.acq_rel.sys;_L52: min.u64 _d706,_d91,1073741824;@_p100 bra _L51;bra.uni _L54;_L51: setp.ne.b64 _p291,_d706,0;@_p291 bra _L55;bra.uni _L56;_L55: activemask.b32 _r18;popc.b32 _r17,_r18;
-setp.lt.u32 _p300,_r17,2;@_p300 bra _L57;or.b64 _d359,_d8,1;match.any.sync.b64 _r16,_d359,_r18;popc.b32 _r17,_r16;mov.b32 _r18,_r16;_L57: setp.gt.u32 _p301,_r17,1;setp.eq.b32 _p553,_r18,0;
-cvt.u32.u64 _r1166,_d706;cvt.u32.u64 _r1167,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r1168},_d5; }cvt.u32.u64 _r1169,_d705;{ .reg .b32 tmp; mov.b64 {tmp,_r1170},_d705; }@_p301 bra _L58;
-selp.b32 _r14,-1,0,_p291;ld.global.v4.u32 {_r751,_r752,_r753,_r754},[_d701];ld.global.v4.u32 {_r755,_r756,_r757,_r758},[_d702];ld.global.v4.u32 {_r27,_r28,_r29,_r759},[_d703];cvt.u64.u32 _d468,_r751;
-cvt.u64.u32 _d469,_r752;shl.b64 _d470,_d469,32;or.b64 _d13,_d470,_d468;cvt.u64.u32 _d471,_r753;cvt.u64.u32 _d472,_r754;shl.b64 _d473,_d472,32;or.b64 _d14,_d473,_d471;cvt.u64.u32 _d474,_r755;
-cvt.u64.u32 _d475,_r756;shl.b64 _d476,_d475,32;or.b64 _d15,_d476,_d474;cvt.u64.u32 _d477,_r757;cvt.u64.u32 _d478,_r758;shl.b64 _d479,_d478,32;or.b64 _d16,_d479,_d477;
-mov.u32 _r760,%%lanemask_lt; shr.u32 _r760,_r760,31;cvt.u64.u32 _d9,_r760;or.b64 _d467,_d9,4294967304;atom.relaxed.gpu.global.add.u64 _d466,[_d8],_d467;ld.acquire.gpu.global.u64 _d17,[_d700];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1173},_d466; }cvt.u32.u64 _r761,_d466;setp.eq.b32 _p343,_r761,0;cvt.u16.u32 _s9,_r10;xor.b16 _s17,_s9,1;selp.b16 _s18,1,0,_p343;setp.gt.u64 _p344,_d17,4294967295;
-cvt.u32.u64 _r762,_d17;add.s32 _r763,_r27,_r14;sub.s32 _r764,_r763,_r1173;add.s32 _r765,_r764,_r762;setp.lt.s32 _p345,_r765,0;or.pred _p346,_p344,_p345;@_p346 bra _L59;shr.u64 _d10,_d466,32;
-add.s32 _r1016,_r27,-1;and.b32 _r20,_r1016,_r1173;mul.wide.u32 _d618,_r20,64;add.s64 _d615,_d13,_d618;prmt.b32 _r1013,_r1166,0,0x123U;prmt.b32 _r1014,_r1168,0,0x123U;prmt.b32 _r1015,_r1167,0,0x123U;
-shl.b32 _r1017,_r1173,8;and.b32 _r1018,_r1017,16776960;or.b32 _r1019,_r1018,8;shl.b32 _r1020,_r28,8;or.b32 _r1021,_r1020,3;prmt.b32 _r1007,_r1019,0,0x123U;prmt.b32 _r1008,_r1021,0,0x123U;
-mov.b32 _r1009,134217728;mov.b32 _r1010,0;st.global.v4.u32 [_d615],{_r1007,_r1008,_r1009,_r1010};add.s64 _d616,_d615,16;prmt.b32 _r1011,_r1170,0,0x123U;prmt.b32 _r1012,_r1169,0,0x123U;
-st.global.v4.u32 [_d616],{_r1011,_r1012,_r12,_r1010};add.s64 _d617,_d615,32;st.global.v4.u32 [_d617],{_r1013,_r11,_r1014,_r1015};and.b16 _s16,_s17,_s18;setp.eq.b16 _p486,_s16,0;@_p486 bra _L60;
-and.b64 _d619,_d466,-4294967296;add.s64 _d11,_d619,4294967304;or.b64 _d621,_d11,1;atom.relaxed.gpu.global.cas.b64 _d620,[_d8],_d11,_d621;and.b32 _r21,_r29,1;setp.eq.b32 _p487,_r21,0;@_p487 bra _L61;
-bra.uni _L62;_L61: fence.acq_rel.gpu;bra.uni _L63;_L54: .pragma "nounroll";ld.global.v4.u32 {_r283,_r284,_r285,_r286},[_d701];ld.global.v4.u32 {_r287,_r288,_r289,_r290},[_d702];
-ld.global.v4.u32 {_r1216,_r105,_r106,_r291},[_d703];cvt.u64.u32 _d171,_r283;cvt.u64.u32 _d172,_r284;shl.b64 _d173,_d172,32;or.b64 _d718,_d173,_d171;cvt.u64.u32 _d174,_r285;cvt.u64.u32 _d175,_r286;
-shl.b64 _d176,_d175,32;or.b64 _d54,_d176,_d174;cvt.u64.u32 _d177,_r287;cvt.u64.u32 _d178,_r288;shl.b64 _d179,_d178,32;or.b64 _d55,_d179,_d177;cvt.u64.u32 _d180,_r289;cvt.u64.u32 _d181,_r290;
-shl.b64 _d182,_d181,32;or.b64 _d56,_d182,_d180;mov.u32 _r292,%%lanemask_lt; shr.u32 _r292,_r292,31;cvt.u64.u32 _d51,_r292;or.b64 _d169,_d51,4294967304;
-atom.relaxed.gpu.global.add.u64 _d168,[_d8],_d169;ld.acquire.gpu.global.u64 _d170,[_d700];{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d168; }setp.gt.u64 _p109,_d170,4294967295;cvt.u32.u64 _r293,_d170;
-sub.s32 _r103,_r102,_r1216;add.s32 _r104,_r103,1;sub.s32 _r294,_r293,_r104;setp.lt.s32 _p110,_r294,0;or.pred _p7,_p109,_p110;mov.b32 _r1238,0;not.pred _p111,_p7;@_p111 bra _L64;mov.b32 _r1217,0;
-bra.uni _L65;_L66: and.b32 _r464,_r1237,8;setp.eq.b32 _p209,_r464,0;mov.b32 _r1217,_r1237;@_p209 bra _L65;bra.uni _L67;_L65: .pragma "nounroll";ld.b64 _d184,[_d8+192];ld.b64 _d185,[_d184];
-ld.relaxed.gpu.global.u64 _d183,[_d8];cvt.u32.u64 _r295,_d183;shr.u32 _r296,_r295,3;setp.ne.b32 _p112,_r296,0;{ .reg .b32 tmp; mov.b64 {tmp,_r297},_d183; }sub.s32 _r298,_r297,_r296;
-and.b32 _r299,_r298,31;setp.eq.b32 _p113,_r299,0;selp.b32 _r300,-31,0,_p113;selp.b32 _r301,_r300,0,_p112;not.b32 _r302,_r103;add.s32 _r303,_r297,_r302;sub.s32 _r304,_r303,_r296;
-add.s32 _r305,_r304,_r301;setp.gt.s32 _p114,_r305,-1;mov.b32 _r1230,26;@_p114 bra _L68;ld.b64 _d58,[_d8+136];ld.v2.b64 {_d59,_d60},[_d8+144];ld.v4.b32 {_r107,_r108,_r109,_r306},[_d8+160];
-mov.b64 _d187,2;atom.release.gpu.global.or.b64 _d186,[_d8],_d187;and.b64 _d188,_d186,2;setp.ne.b64 _p115,_d188,0;@_p115 bra _L68;and.b64 _d189,_d186,1;setp.ne.b64 _p116,_d189,0;not.pred _p117,_p116;
-@_p117 bra _L69;mov.u64 _d719,%%globaltimer;ld.relaxed.gpu.global.u64 _d190,[_d8];and.b64 _d191,_d190,1;setp.ne.b64 _p118,_d191,0;not.pred _p119,_p118;@_p119 bra _L69;bra.uni _L70;_L69:
-mov.b64 _d203,3;atom.acquire.gpu.global.xor.b64 _d202,[_d8],_d203;{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d202; }cvt.u32.u64 _r309,_d202;shr.u32 _r310,_r309,3;sub.s32 _r111,_r110,_r310;
-shr.u64 _d204,_d202,2;and.b64 _d205,_d204,1;setp.ne.b64 _p130,_d205,0;setp.eq.b32 _p131,_r310,0;or.pred _p132,_p130,_p131;mov.b32 _r1223,_r111;@_p132 bra _L71;bra.uni _L72;_L71:
-setp.eq.b32 _p163,_r1223,_r111;@_p163 bra _L73;and.b32 _r131,_r109,1;setp.eq.b32 _p164,_r131,0;@_p164 bra _L74;bra.uni _L75;_L74: fence.acq_rel.gpu;bra.uni _L76;_L77: setp.eq.b32 _p161,_r1220,0;
-@_p161 bra _L71;add.s32 _r1223,_r1220,_r1223;sub.s32 _r1221,_r1223,_r110;_L78: setp.lt.s32 _p162,_r1221,0;@_p162 bra _L72;bra.uni _L71;_L72: .pragma "nounroll";add.s32 _r113,_r107,-1;
-and.b32 _r311,_r1223,_r113;shr.u32 _r312,_r311,5;mul.wide.u32 _d222,_r312,8;add.s64 _d207,_d58,_d222;ld.relaxed.gpu.global.u64 _d206,[_d207];add.s32 _r313,_r1223,32;and.b32 _r314,_r313,_r113;
-shr.u32 _r315,_r314,5;mul.wide.u32 _d223,_r315,8;add.s64 _d209,_d58,_d223;ld.relaxed.gpu.global.u64 _d208,[_d209];add.s32 _r316,_r1223,64;and.b32 _r317,_r316,_r113;shr.u32 _r318,_r317,5;
-mul.wide.u32 _d224,_r318,8;add.s64 _d211,_d58,_d224;ld.relaxed.gpu.global.u64 _d210,[_d211];add.s32 _r319,_r1223,96;and.b32 _r320,_r319,_r113;shr.u32 _r321,_r320,5;mul.wide.u32 _d225,_r321,8;
-add.s64 _d213,_d58,_d225;ld.relaxed.gpu.global.u64 _d212,[_d213];add.s32 _r322,_r1223,128;and.b32 _r323,_r322,_r113;shr.u32 _r324,_r323,5;mul.wide.u32 _d226,_r324,8;add.s64 _d215,_d58,_d226;
-ld.relaxed.gpu.global.u64 _d214,[_d215];add.s32 _r325,_r1223,160;and.b32 _r326,_r325,_r113;shr.u32 _r327,_r326,5;mul.wide.u32 _d227,_r327,8;add.s64 _d217,_d58,_d227;
-ld.relaxed.gpu.global.u64 _d216,[_d217];add.s32 _r328,_r1223,192;and.b32 _r329,_r328,_r113;shr.u32 _r330,_r329,5;mul.wide.u32 _d228,_r330,8;add.s64 _d219,_d58,_d228;
-ld.relaxed.gpu.global.u64 _d218,[_d219];add.s32 _r331,_r1223,224;and.b32 _r332,_r331,_r113;shr.u32 _r333,_r332,5;mul.wide.u32 _d229,_r333,8;add.s64 _d221,_d58,_d229;
-ld.relaxed.gpu.global.u64 _d220,[_d221];cvt.u32.u64 _r334,_d206;max.u32 _r121,_r107,32;and.b32 _r335,_r1223,_r121;setp.ne.b32 _p133,_r335,0;selp.b32 _r336,-1,0,_p133;xor.b32 _r337,_r334,_r336;
-and.b32 _r338,_r1223,31;shr.u32 _r339,_r337,_r338;not.b32 _r122,_r339;setp.eq.b32 _p134,_r122,0;mov.b32 _r1219,32;@_p134 bra _L79;add.s32 _r340,_r122,-1;not.b32 _r341,_r122;and.b32 _r342,_r341,_r340;
-popc.b32 _r1219,_r342;_L79: and.b32 _r120,_r1223,-32;add.s32 _r1223,_r1219,_r1223;sub.s32 _r343,_r1223,_r120;add.s32 _r344,_r343,-32;setp.lt.s32 _p135,_r344,0;@_p135 bra _L80;cvt.u32.u64 _r345,_d208;
-and.b32 _r346,_r1223,_r121;setp.ne.b32 _p136,_r346,0;selp.b32 _r347,-1,0,_p136;xor.b32 _r348,_r345,_r347;and.b32 _r349,_r1223,31;shr.u32 _r350,_r348,_r349;not.b32 _r124,_r350;
-setp.eq.b32 _p137,_r124,0;mov.b32 _r1222,32;@_p137 bra _L81;add.s32 _r351,_r124,-1;not.b32 _r352,_r124;and.b32 _r353,_r352,_r351;popc.b32 _r1222,_r353;_L81: add.s32 _r1223,_r1222,_r1223;_L80:
-sub.s32 _r354,_r1223,_r120;add.s32 _r355,_r354,-64;setp.lt.s32 _p138,_r355,0;@_p138 bra _L82;cvt.u32.u64 _r114,_d210;and.b32 _r356,_r1223,_r121;setp.ne.b32 _p139,_r356,0;selp.b32 _r357,-1,0,_p139;
-xor.b32 _r358,_r114,_r357;and.b32 _r359,_r1223,31;shr.u32 _r360,_r358,_r359;not.b32 _r125,_r360;setp.eq.b32 _p140,_r125,0;mov.b32 _r1224,32;@_p140 bra _L83;add.s32 _r361,_r125,-1;not.b32 _r362,_r125;
-and.b32 _r363,_r362,_r361;popc.b32 _r1224,_r363;_L83: add.s32 _r1223,_r1224,_r1223;_L82: sub.s32 _r364,_r1223,_r120;add.s32 _r365,_r364,-96;setp.lt.s32 _p141,_r365,0;@_p141 bra _L84;
-cvt.u32.u64 _r115,_d212;and.b32 _r366,_r1223,_r121;setp.ne.b32 _p142,_r366,0;selp.b32 _r367,-1,0,_p142;xor.b32 _r368,_r115,_r367;and.b32 _r369,_r1223,31;shr.u32 _r370,_r368,_r369;not.b32 _r126,_r370;
-setp.eq.b32 _p143,_r126,0;mov.b32 _r1225,32;@_p143 bra _L85;add.s32 _r371,_r126,-1;not.b32 _r372,_r126;and.b32 _r373,_r372,_r371;popc.b32 _r1225,_r373;_L85: add.s32 _r1223,_r1225,_r1223;_L84:
-sub.s32 _r374,_r1223,_r120;add.s32 _r375,_r374,-128;setp.lt.s32 _p144,_r375,0;@_p144 bra _L86;cvt.u32.u64 _r116,_d214;and.b32 _r376,_r1223,_r121;setp.ne.b32 _p145,_r376,0;selp.b32 _r377,-1,0,_p145;
-xor.b32 _r378,_r116,_r377;and.b32 _r379,_r1223,31;shr.u32 _r380,_r378,_r379;not.b32 _r127,_r380;setp.eq.b32 _p146,_r127,0;mov.b32 _r1226,32;@_p146 bra _L87;add.s32 _r381,_r127,-1;not.b32 _r382,_r127;
-and.b32 _r383,_r382,_r381;popc.b32 _r1226,_r383;_L87: add.s32 _r1223,_r1226,_r1223;_L86: sub.s32 _r384,_r1223,_r120;add.s32 _r385,_r384,-160;setp.lt.s32 _p147,_r385,0;@_p147 bra _L88;
-cvt.u32.u64 _r117,_d216;and.b32 _r386,_r1223,_r121;setp.ne.b32 _p148,_r386,0;selp.b32 _r387,-1,0,_p148;xor.b32 _r388,_r117,_r387;and.b32 _r389,_r1223,31;shr.u32 _r390,_r388,_r389;not.b32 _r128,_r390;
-setp.eq.b32 _p149,_r128,0;mov.b32 _r1227,32;@_p149 bra _L89;add.s32 _r391,_r128,-1;not.b32 _r392,_r128;and.b32 _r393,_r392,_r391;popc.b32 _r1227,_r393;_L89: add.s32 _r1223,_r1227,_r1223;_L88:
-sub.s32 _r394,_r1223,_r120;add.s32 _r395,_r394,-192;setp.lt.s32 _p150,_r395,0;@_p150 bra _L90;cvt.u32.u64 _r118,_d218;and.b32 _r396,_r1223,_r121;setp.ne.b32 _p151,_r396,0;selp.b32 _r397,-1,0,_p151;
-xor.b32 _r398,_r118,_r397;and.b32 _r399,_r1223,31;shr.u32 _r400,_r398,_r399;not.b32 _r129,_r400;setp.eq.b32 _p152,_r129,0;mov.b32 _r1228,32;@_p152 bra _L91;add.s32 _r401,_r129,-1;not.b32 _r402,_r129;
-and.b32 _r403,_r402,_r401;popc.b32 _r1228,_r403;_L91: add.s32 _r1223,_r1228,_r1223;_L90: sub.s32 _r404,_r1223,_r120;add.s32 _r405,_r404,-224;setp.lt.s32 _p153,_r405,0;@_p153 bra _L92;
-cvt.u32.u64 _r119,_d220;and.b32 _r406,_r1223,_r121;setp.ne.b32 _p154,_r406,0;selp.b32 _r407,-1,0,_p154;xor.b32 _r408,_r119,_r407;and.b32 _r409,_r1223,31;shr.u32 _r410,_r408,_r409;not.b32 _r130,_r410;
-setp.eq.b32 _p155,_r130,0;mov.b32 _r1229,32;@_p155 bra _L93;add.s32 _r411,_r130,-1;not.b32 _r412,_r130;and.b32 _r413,_r412,_r411;popc.b32 _r1229,_r413;_L93: add.s32 _r1223,_r1229,_r1223;_L92:
-add.s32 _r414,_r120,256;setp.ne.b32 _p156,_r1223,_r414;sub.s32 _r1221,_r1223,_r110;setp.lt.s32 _p157,_r1221,0;and.pred _p158,_p156,_p157;@_p158 bra _L94;bra.uni _L78;_L94: and.b32 _r415,_r1223,31;
-or.b32 _r416,_r415,32;mov.b64 _d233,1;shl.b64 _d232,_d233,_r416;and.b32 _r417,_r1223,_r113;shr.u32 _r418,_r417,5;mul.wide.u32 _d234,_r418,8;add.s64 _d231,_d58,_d234;
-atom.relaxed.gpu.global.or.b64 _d230,[_d231],_d232;and.b32 _r419,_r1223,_r121;setp.ne.b32 _p159,_r419,0;cvt.u32.u64 _r420,_d230;selp.b32 _r421,-1,0,_p159;xor.b32 _r422,_r420,_r421;
-shr.u32 _r423,_r422,_r415;not.b32 _r123,_r423;setp.eq.b32 _p160,_r123,0;mov.b32 _r1220,32;@_p160 bra _L77;add.s32 _r424,_r123,-1;not.b32 _r425,_r123;and.b32 _r426,_r425,_r424;popc.b32 _r1220,_r426;
-bra.uni _L77;_L70: mov.b32 _r1218,0;bra.uni _L95;_L96: ld.relaxed.gpu.global.u64 _d197,[_d8];and.b64 _d198,_d197,1;setp.ne.b64 _p123,_d198,0;not.pred _p124,_p123;@_p124 bra _L69;_L95:
-.pragma "nounroll";mov.u64 _d61,%%globaltimer;sub.s64 _d62,_d61,_d719;ld.b64 _d192,[_d8+192];ld.b64 _d193,[_d192];shr.u64 _d194,_d193,3;setp.le.u64 _p120,_d62,_d194;@_p120 bra _L97;
-add.s32 _r1218,_r1218,1;setp.eq.b32 _p121,_r1218,8;mov.b64 _d719,_d61;@_p121 bra _L98;_L97: setp.gt.u64 _p122,_d62,32000;@_p122 bra _L99;bra.uni _L96;_L99: shr.u64 _d195,_d62,7;
-min.u64 _d196,_d195,4000;cvt.u32.u64 _r307,_d196;nanosleep.u32 _r307;bra.uni _L96;_L75: fence.acq_rel.sys;_L76: and.b32 _r428,_r1223,65535;prmt.b32 _r427,_r428,0,0x123U;
-st.relaxed.sys.global.u32 [_d59],_r427;setp.eq.b64 _p165,_d60,0;@_p165 bra _L73;@_p164 bra _L100;bra.uni _L101;_L100: fence.acq_rel.gpu;bra.uni _L102;_L101: fence.acq_rel.sys;_L102:
-shr.u32 _r429,_r427,8;prmt.b32 _r430,_r108,0,0x123U;shr.u32 _r431,_r430,8;cvt.u64.u32 _d236,_r431;shl.b64 _d237,_d236,32;cvt.u64.u32 _d238,_r429;or.b64 _d235,_d237,_d238;
-st.mmio.relaxed.sys.global.u64 [_d60],_d235;_L73: sub.s32 _r432,_r1223,_r111;mul.wide.u32 _d241,_r432,8;not.b64 _d242,_d241;or.b64 _d240,_d242,_d51;atom.release.gpu.global.add.u64 _d239,[_d8],_d240;
-_L68: shr.u64 _d57,_d185,3;ld.b64 _d65,[_d8+192];mov.pred _p559,0;mov.u64 _d243,%%globaltimer;_L103: .pragma "nounroll";setp.ne.b32 _p166,_r1230,26;mov.b32 _r1233,_r1230;@_p166 bra _L104;
-ld.acquire.gpu.global.u64 _d723,[_d700];setp.gt.u64 _p167,_d723,4294967295;cvt.u32.u64 _r433,_d723;sub.s32 _r1231,_r433,_r104;setp.gt.s32 _p168,_r1231,-1;or.pred _p169,_p167,_p168;@_p169 bra _L105;
-ld.b32 _r434,[_d8+168];and.b32 _r132,_r434,1;setp.eq.b32 _p170,_r132,0;@_p170 bra _L106;bra.uni _L107;_L106: ld.b64 _d66,[_d8+176];add.s64 _d244,_d66,60;ld.acquire.sys.global.u32 _r438,[_d244];
-prmt.b32 _r133,_r438,0,0x123U;and.b32 _r439,_r133,240;setp.ne.b32 _p173,_r439,208;@_p173 bra _L108;add.s64 _d249,_d66,52;ld.relaxed.sys.global.u32 _r441,[_d249];ld.b64 _d67,[_d8+248];
-setp.eq.b64 _p175,_d67,0;@_p175 bra _L109;ld.acquire.sys.global.u32 _r443,[_d67];setp.ne.b32 _p176,_r443,0;mov.b64 _d721,34359738368;@_p176 bra _L110;_L109: shr.u32 _r442,_r441,24;
-cvt.u16.u32 _s2,_r442;add.s16 _s6,_s2,-18;setp.lt.u16 _p177,_s6,2;@_p177 bra _L111;mov.b64 _d721,34359738368;setp.eq.b16 _p178,_s2,240;@_p178 bra _L110;setp.ne.b16 _p179,_s2,21;@_p179 bra _L112;
-bra.uni _L110;_L112: mov.b64 _d721,30064771072;bra.uni _L110;_L107: ld.relaxed.gpu.global.u32 _r435,[_d704];setp.eq.b32 _p171,_r435,0;@_p171 bra _L113;bra.uni _L114;_L113: mov.b32 _r437,1;
-atom.relaxed.gpu.global.or.b32 _r436,[_d704],_r437;setp.eq.b32 _p172,_r436,0;@_p172 bra _L106;bra.uni _L114;_L108: add.s32 _r440,_r133,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r440; }
-cvt.u16.u64 _s4,_d723;setp.eq.b16 _p174,_s3,_s4;@_p174 bra _L115;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d245,_s5;add.s64 _d246,_d723,_d245;and.b64 _d248,_d246,4294967295;
-atom.release.gpu.global.cas.b64 _d247,[_d700],_d723,_d248;bra.uni _L115;_L111: mov.b64 _d721,38654705664;_L110: ld.relaxed.gpu.global.u64 _d722,[_d700];_L116: .pragma "nounroll";
-setp.gt.u64 _p180,_d722,4294967295;@_p180 bra _L115;or.b64 _d250,_d722,_d721;atom.release.gpu.global.cas.b64 _d68,[_d700],_d722,_d250;setp.eq.b64 _p181,_d68,_d722;mov.b64 _d722,_d68;@_p181 bra _L115;
-bra.uni _L116;_L115: @_p170 bra _L114;mov.b32 _r444,0;st.relaxed.gpu.global.u32 [_d704],_r444;_L114: ld.acquire.gpu.global.u64 _d723,[_d700];cvt.u32.u64 _r445,_d723;sub.s32 _r1231,_r445,_r104;_L105:
-setp.lt.u64 _p182,_d723,4294967296;setp.lt.s32 _p183,_r1231,0;mov.b32 _r1233,26;and.pred _p184,_p182,_p183;@_p184 bra _L104;{ .reg .b32 tmp; mov.b64 {tmp,_r446},_d723; }
-setp.gt.u64 _p185,_d723,111669149695;selp.b32 _r134,24,_r446,_p185;mov.b32 _r1232,7;setp.eq.b32 _p186,_r134,10;@_p186 bra _L117;setp.eq.b32 _p187,_r134,6;@_p187 bra _L117;setp.ne.b32 _p188,_r134,0;
-@_p188 bra _L118;mov.b32 _r1232,26;bra.uni _L117;_L118: mov.b32 _r1232,_r134;_L117: setp.eq.b32 _p189,_r1232,26;selp.b32 _r1233,0,_r1232,_p189;_L104: setp.ne.b32 _p190,_r1233,26;
-or.pred _p191,_p559,_p190;selp.b32 _r1234,_r1233,6,_p190;@_p191 bra _L119;mov.u64 _d251,%%globaltimer;sub.s64 _d69,_d251,_d243;min.u64 _d252,_d57,3000;setp.gt.u64 _p192,_d252,_d69;@_p192 bra _L120;
-shr.u64 _d253,_d251,17;cvt.u32.u64 _r447,_d253;or.b32 _r451,_r447,1;add.s64 _d254,_d65,32;ld.relaxed.gpu.global.u32 _r450,[_d254];sub.s32 _r448,_r450,_r451;setp.lt.u32 _p193,_r448,3;@_p193 bra _L120;
-setp.ne.b32 _p194,_r450,0;@_p194 bra _L121;bra.uni _L122;_L121: atom.relaxed.gpu.global.cas.b32 _r449,[_d254],_r450,_r451;setp.eq.b32 _p195,_r449,_r450;@_p195 bra _L122;bra.uni _L120;_L122:
-ld.b64 _d70,[_d65+24];setp.eq.b64 _p196,_d70,0;mov.pred _p560,0;@_p196 bra _L123;ld.relaxed.sys.global.u32 _r452,[_d70];setp.ne.b32 _p560,_r452,0;_L123: setp.eq.b32 _p197,_r450,0;
-xor.pred _p198,_p197,_p560;not.pred _p199,_p198;@_p199 bra _L124;selp.b32 _r453,0,_r451,_p560;st.relaxed.gpu.global.u32 [_d254],_r453;_L124: mov.b32 _r1234,10;@_p560 bra _L119;_L120:
-setp.ge.u64 _p559,_d69,_d57;setp.lt.u64 _p200,_d69,32001;@_p200 bra _L103;shr.u64 _d255,_d69,7;min.u64 _d256,_d255,4000;cvt.u32.u64 _r454,_d256;nanosleep.u32 _r454;bra.uni _L103;_L119:
-setp.eq.b32 _p202,_r1234,6;@_p202 bra _L125;bra.uni _L126;_L125: ld.b64 _d257,[_d8+184];setp.eq.b64 _p204,_d257,0;mov.b32 _r1236,0;mov.b32 _r1235,_r1236;@_p204 bra _L127;
-ld.relaxed.sys.global.u32 _r1235,[_d257];_L127: ld.b64 _d258,[_d8+192];ld.b64 _d259,[_d258+8];setp.eq.b64 _p205,_d259,0;@_p205 bra _L128;ld.relaxed.sys.global.u32 _r455,[_d259];shl.b32 _r456,_r455,4;
-and.b32 _r1236,_r456,65520;_L128: ld.acquire.gpu.global.u64 _d260,[_d700];cvt.u32.u64 _r457,_d260;add.s32 _r458,_r1235,_r457;shl.b32 _r459,_r458,16;or.b32 _r1237,_r459,_r1236;
-xor.b32 _r460,_r1237,_r1217;setp.gt.u32 _p206,_r460,65535;@_p206 bra _L66;setp.gt.u32 _p207,_r460,15;or.pred _p208,_p205,_p207;and.b32 _r461,_r1217,15;selp.b32 _r462,1,0,_p208;
-add.s32 _r463,_r461,_r462;or.b32 _r1237,_r463,_r1237;bra.uni _L66;_L98: ld.relaxed.gpu.global.u64 _d720,[_d700];_L129: .pragma "nounroll";shr.u64 _d63,_d720,32;setp.ne.b64 _p125,_d63,0;
-@_p125 bra _L130;or.b64 _d199,_d720,25769803776;atom.release.gpu.global.cas.b64 _d64,[_d700],_d720,_d199;setp.eq.b64 _p129,_d64,_d720;mov.b32 _r1230,6;mov.b64 _d720,_d64;@_p129 bra _L131;
-bra.uni _L129;_L130: cvt.u32.u64 _r308,_d63;setp.gt.u64 _p126,_d720,111669149695;selp.b32 _r112,24,_r308,_p126;mov.b32 _r1230,7;setp.eq.b32 _p127,_r112,6;@_p127 bra _L131;setp.eq.b32 _p128,_r112,10;
-@_p128 bra _L131;mov.b32 _r1230,_r112;_L131: mov.b64 _d201,4;atom.relaxed.gpu.global.or.b64 _d200,[_d8],_d201;bra.uni _L68;_L126: setp.eq.b32 _p203,_r1234,0;@_p203 bra _L132;bra.uni _L67;_L132:
-mov.b32 _r1238,0;bra.uni _L133;_L67: setp.gt.u32 _p201,_r1234,25;selp.b32 _r1238,24,_r1234,_p201;ld.relaxed.gpu.global.u64 _d724,[_d700];_L134: .pragma "nounroll";shr.u64 _d71,_d724,32;
-setp.ne.b64 _p210,_d71,0;@_p210 bra _L135;cvt.u64.u32 _d262,_r1238;shl.b64 _d263,_d262,32;or.b64 _d261,_d724,_d263;atom.release.gpu.global.cas.b64 _d72,[_d700],_d724,_d261;
-setp.eq.b64 _p214,_d72,_d724;mov.b64 _d724,_d72;@_p214 bra _L136;bra.uni _L134;_L135: cvt.u32.u64 _r465,_d71;setp.gt.u64 _p211,_d724,111669149695;selp.b32 _r135,24,_r465,_p211;mov.b32 _r1238,7;
-setp.eq.b32 _p212,_r135,6;@_p212 bra _L136;setp.eq.b32 _p213,_r135,10;@_p213 bra _L136;mov.b32 _r1238,_r135;_L136: mov.b64 _d265,4;atom.relaxed.gpu.global.or.b64 _d264,[_d8],_d265;_L133:
-ld.v2.b64 {_d718,_d54},[_d8+128];ld.v2.b64 {_d55,_d56},[_d8+144];ld.v4.b32 {_r1216,_r105,_r106,_r466},[_d8+160];_L64: setp.gt.u32 _p215,_r1238,25;selp.b32 _r1240,24,_r1238,_p215;
-setp.eq.b32 _p216,_r1240,0;mov.pred _p561,0;@_p216 bra _L137;bra.uni _L138;_L137: shr.u64 _d52,_d168,32;and.b64 _d53,_d168,4294967295;setp.eq.b64 _p217,_d53,0;add.s32 _r476,_r1216,-1;
-and.b32 _r136,_r476,_r102;mul.wide.u32 _d269,_r136,64;add.s64 _d266,_d718,_d269;cvt.u32.u64 _r477,_d706;cvt.u32.u64 _r478,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r479},_d5; }prmt.b32 _r473,_r477,0,0x123U;
-prmt.b32 _r474,_r479,0,0x123U;prmt.b32 _r475,_r478,0,0x123U;shl.b32 _r480,_r102,8;and.b32 _r481,_r480,16776960;or.b32 _r482,_r481,8;cvt.u32.u64 _r483,_d705;
-{ .reg .b32 tmp; mov.b64 {tmp,_r484},_d705; }shl.b32 _r485,_r105,8;or.b32 _r486,_r485,3;prmt.b32 _r467,_r482,0,0x123U;prmt.b32 _r468,_r486,0,0x123U;mov.b32 _r469,134217728;mov.b32 _r470,0;
-st.global.v4.u32 [_d266],{_r467,_r468,_r469,_r470};add.s64 _d267,_d266,16;prmt.b32 _r471,_r484,0,0x123U;prmt.b32 _r472,_r483,0,0x123U;st.global.v4.u32 [_d267],{_r471,_r472,_r12,_r470};
-add.s64 _d268,_d266,32;st.global.v4.u32 [_d268],{_r473,_r11,_r474,_r475};setp.eq.b32 _p218,_r10,0;and.pred _p219,_p218,_p217;@_p219 bra _L139;and.b32 _r496,_r106,1;setp.ne.b32 _p223,_r496,0;
-not.pred _p224,_p223;@_p224 bra _L140;bra.uni _L141;_L140: fence.acq_rel.gpu;bra.uni _L142;_L139: and.b64 _d270,_d168,-4294967296;add.s64 _d73,_d270,4294967304;or.b64 _d272,_d73,1;
-atom.relaxed.gpu.global.cas.b64 _d271,[_d8],_d73,_d272;and.b32 _r137,_r106,1;setp.eq.b32 _p220,_r137,0;@_p220 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L141: fence.acq_rel.sys;
-bra.uni _L142;_L144: fence.acq_rel.sys;_L145: setp.ne.b64 _p221,_d271,_d73;@_p221 bra _L142;cvt.u32.u64 _r488,_d52;and.b32 _r489,_r488,31;mov.b64 _d276,1;shl.b64 _d275,_d276,_r489;
-shr.u32 _r490,_r136,5;mul.wide.u32 _d277,_r490,8;add.s64 _d274,_d54,_d277;atom.relaxed.gpu.global.xor.b64 _d273,[_d274],_d275;{ .reg .b32 tmp; mov.b64 {tmp,_r491},_d73; }and.b32 _r492,_r491,65535;
-prmt.b32 _r487,_r492,0,0x123U;st.relaxed.sys.global.u32 [_d55],_r487;setp.eq.b64 _p222,_d56,0;@_p222 bra _L146;@_p220 bra _L147;bra.uni _L148;_L147: fence.acq_rel.gpu;bra.uni _L149;_L142:
-cvt.u32.u64 _r497,_d52;and.b32 _r498,_r497,31;mov.b64 _d287,1;shl.b64 _d286,_d287,_r498;shr.u32 _r499,_r136,5;mul.wide.u32 _d288,_r499,8;add.s64 _d285,_d54,_d288;
-atom.relaxed.gpu.global.xor.b64 _d284,[_d285],_d286;shr.u64 _d289,_d284,32;and.b64 _d74,_d289,_d286;setp.ne.b64 _p225,_d74,0;@_p225 bra _L150;bra.uni _L151;_L150: shl.b64 _d290,_d74,32;
-not.b64 _d292,_d290;atom.relaxed.gpu.global.and.b64 _d291,[_d285],_d292;_L151: or.pred _p561,_p218,_p225;bra.uni _L152;_L148: fence.acq_rel.sys;_L149: shr.u32 _r493,_r487,8;
-prmt.b32 _r494,_r105,0,0x123U;shr.u32 _r495,_r494,8;cvt.u64.u32 _d279,_r495;shl.b64 _d280,_d279,32;cvt.u64.u32 _d281,_r493;or.b64 _d278,_d280,_d281;st.mmio.relaxed.sys.global.u64 [_d56],_d278;_L146:
-or.b64 _d283,_d51,-9;atom.release.gpu.global.add.u64 _d282,[_d8],_d283;mov.pred _p561,0;_L152: mov.b32 _r1240,0;@_p111 bra _L138;ld.b32 _r500,[_d8+240];setp.eq.b32 _p226,_r500,0;@_p226 bra _L138;
-mov.u64 _d725,%%globaltimer;add.s64 _d298,_d8,532;ld.relaxed.gpu.global.u32 _r501,[_d298];setp.eq.b32 _p227,_r501,0;@_p227 bra _L138;mov.b32 _r1239,0;bra.uni _L153;_L154:
-ld.relaxed.gpu.global.u32 _r503,[_d298];setp.eq.b32 _p231,_r503,0;mov.b32 _r1240,0;@_p231 bra _L138;_L153: .pragma "nounroll";mov.u64 _d75,%%globaltimer;sub.s64 _d76,_d75,_d725;ld.b64 _d293,[_d8+192];
-ld.b64 _d294,[_d293];shr.u64 _d295,_d294,3;setp.le.u64 _p228,_d76,_d295;@_p228 bra _L155;add.s32 _r1239,_r1239,1;setp.eq.b32 _p229,_r1239,8;mov.b32 _r1240,0;mov.b64 _d725,_d75;@_p229 bra _L138;_L155:
-setp.gt.u64 _p230,_d76,32000;@_p230 bra _L156;bra.uni _L154;_L156: shr.u64 _d296,_d76,7;min.u64 _d297,_d296,4000;cvt.u32.u64 _r502,_d297;nanosleep.u32 _r502;bra.uni _L154;_L138:
-setp.eq.b32 _p232,_r1240,0;setp.eq.b32 _p233,_r1240,26;or.pred _p234,_p232,_p233;and.pred _p235,_p234,_p561;selp.b32 _r1253,26,_r1240,_p232;not.pred _p236,_p235;@_p236 bra _L157;ld.b64 _d77,[_d8+136];
-ld.v2.b64 {_d78,_d79},[_d8+144];ld.v4.b32 {_r138,_r139,_r140,_r504},[_d8+160];mov.b64 _d300,2;atom.release.gpu.global.or.b64 _d299,[_d8],_d300;and.b64 _d301,_d299,2;setp.ne.b64 _p237,_d301,0;
-mov.b32 _r1253,26;@_p237 bra _L157;and.b64 _d302,_d299,1;setp.ne.b64 _p238,_d302,0;not.pred _p239,_p238;@_p239 bra _L158;mov.u64 _d726,%%globaltimer;ld.relaxed.gpu.global.u64 _d303,[_d8];
-and.b64 _d304,_d303,1;setp.ne.b64 _p240,_d304,0;not.pred _p241,_p240;@_p241 bra _L158;bra.uni _L159;_L158: mov.b64 _d316,3;atom.acquire.gpu.global.xor.b64 _d315,[_d8],_d316;
-{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d315; }cvt.u32.u64 _r507,_d315;shr.u32 _r508,_r507,3;sub.s32 _r142,_r141,_r508;shr.u64 _d317,_d315,2;and.b64 _d318,_d317,1;setp.ne.b64 _p252,_d318,0;
-setp.eq.b32 _p253,_r508,0;or.pred _p254,_p252,_p253;mov.b32 _r1246,_r142;@_p254 bra _L160;bra.uni _L161;_L160: setp.eq.b32 _p285,_r1246,_r142;@_p285 bra _L162;and.b32 _r162,_r140,1;
-setp.eq.b32 _p286,_r162,0;@_p286 bra _L163;bra.uni _L164;_L163: fence.acq_rel.gpu;bra.uni _L165;_L166: setp.lt.s32 _p284,_r1244,0;@_p284 bra _L161;bra.uni _L160;_L161: .pragma "nounroll";
-add.s32 _r144,_r138,-1;and.b32 _r509,_r1246,_r144;shr.u32 _r510,_r509,5;mul.wide.u32 _d335,_r510,8;add.s64 _d320,_d77,_d335;ld.relaxed.gpu.global.u64 _d319,[_d320];add.s32 _r511,_r1246,32;
-and.b32 _r512,_r511,_r144;shr.u32 _r513,_r512,5;mul.wide.u32 _d336,_r513,8;add.s64 _d322,_d77,_d336;ld.relaxed.gpu.global.u64 _d321,[_d322];add.s32 _r514,_r1246,64;and.b32 _r515,_r514,_r144;
-shr.u32 _r516,_r515,5;mul.wide.u32 _d337,_r516,8;add.s64 _d324,_d77,_d337;ld.relaxed.gpu.global.u64 _d323,[_d324];add.s32 _r517,_r1246,96;and.b32 _r518,_r517,_r144;shr.u32 _r519,_r518,5;
-mul.wide.u32 _d338,_r519,8;add.s64 _d326,_d77,_d338;ld.relaxed.gpu.global.u64 _d325,[_d326];add.s32 _r520,_r1246,128;and.b32 _r521,_r520,_r144;shr.u32 _r522,_r521,5;mul.wide.u32 _d339,_r522,8;
-add.s64 _d328,_d77,_d339;ld.relaxed.gpu.global.u64 _d327,[_d328];add.s32 _r523,_r1246,160;and.b32 _r524,_r523,_r144;shr.u32 _r525,_r524,5;mul.wide.u32 _d340,_r525,8;add.s64 _d330,_d77,_d340;
-ld.relaxed.gpu.global.u64 _d329,[_d330];add.s32 _r526,_r1246,192;and.b32 _r527,_r526,_r144;shr.u32 _r528,_r527,5;mul.wide.u32 _d341,_r528,8;add.s64 _d332,_d77,_d341;
-ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r529,_r1246,224;and.b32 _r530,_r529,_r144;shr.u32 _r531,_r530,5;mul.wide.u32 _d342,_r531,8;add.s64 _d334,_d77,_d342;
-ld.relaxed.gpu.global.u64 _d333,[_d334];cvt.u32.u64 _r532,_d319;max.u32 _r152,_r138,32;and.b32 _r533,_r1246,_r152;setp.ne.b32 _p255,_r533,0;selp.b32 _r534,-1,0,_p255;xor.b32 _r535,_r532,_r534;
-and.b32 _r536,_r1246,31;shr.u32 _r537,_r535,_r536;not.b32 _r153,_r537;setp.eq.b32 _p256,_r153,0;mov.b32 _r1242,32;@_p256 bra _L167;add.s32 _r538,_r153,-1;not.b32 _r539,_r153;and.b32 _r540,_r539,_r538;
-popc.b32 _r1242,_r540;_L167: and.b32 _r151,_r1246,-32;add.s32 _r1246,_r1242,_r1246;sub.s32 _r541,_r1246,_r151;add.s32 _r542,_r541,-32;setp.lt.s32 _p257,_r542,0;@_p257 bra _L168;
-cvt.u32.u64 _r543,_d321;and.b32 _r544,_r1246,_r152;setp.ne.b32 _p258,_r544,0;selp.b32 _r545,-1,0,_p258;xor.b32 _r546,_r543,_r545;and.b32 _r547,_r1246,31;shr.u32 _r548,_r546,_r547;not.b32 _r155,_r548;
-setp.eq.b32 _p259,_r155,0;mov.b32 _r1245,32;@_p259 bra _L169;add.s32 _r549,_r155,-1;not.b32 _r550,_r155;and.b32 _r551,_r550,_r549;popc.b32 _r1245,_r551;_L169: add.s32 _r1246,_r1245,_r1246;_L168:
-sub.s32 _r552,_r1246,_r151;add.s32 _r553,_r552,-64;setp.lt.s32 _p260,_r553,0;@_p260 bra _L170;cvt.u32.u64 _r145,_d323;and.b32 _r554,_r1246,_r152;setp.ne.b32 _p261,_r554,0;selp.b32 _r555,-1,0,_p261;
-xor.b32 _r556,_r145,_r555;and.b32 _r557,_r1246,31;shr.u32 _r558,_r556,_r557;not.b32 _r156,_r558;setp.eq.b32 _p262,_r156,0;mov.b32 _r1247,32;@_p262 bra _L171;add.s32 _r559,_r156,-1;not.b32 _r560,_r156;
-and.b32 _r561,_r560,_r559;popc.b32 _r1247,_r561;_L171: add.s32 _r1246,_r1247,_r1246;_L170: sub.s32 _r562,_r1246,_r151;add.s32 _r563,_r562,-96;setp.lt.s32 _p263,_r563,0;@_p263 bra _L172;
-cvt.u32.u64 _r146,_d325;and.b32 _r564,_r1246,_r152;setp.ne.b32 _p264,_r564,0;selp.b32 _r565,-1,0,_p264;xor.b32 _r566,_r146,_r565;and.b32 _r567,_r1246,31;shr.u32 _r568,_r566,_r567;not.b32 _r157,_r568;
-setp.eq.b32 _p265,_r157,0;mov.b32 _r1248,32;@_p265 bra _L173;add.s32 _r569,_r157,-1;not.b32 _r570,_r157;and.b32 _r571,_r570,_r569;popc.b32 _r1248,_r571;_L173: add.s32 _r1246,_r1248,_r1246;_L172:
-sub.s32 _r572,_r1246,_r151;add.s32 _r573,_r572,-128;setp.lt.s32 _p266,_r573,0;@_p266 bra _L174;cvt.u32.u64 _r147,_d327;and.b32 _r574,_r1246,_r152;setp.ne.b32 _p267,_r574,0;selp.b32 _r575,-1,0,_p267;
-xor.b32 _r576,_r147,_r575;and.b32 _r577,_r1246,31;shr.u32 _r578,_r576,_r577;not.b32 _r158,_r578;setp.eq.b32 _p268,_r158,0;mov.b32 _r1249,32;@_p268 bra _L175;add.s32 _r579,_r158,-1;not.b32 _r580,_r158;
-and.b32 _r581,_r580,_r579;popc.b32 _r1249,_r581;_L175: add.s32 _r1246,_r1249,_r1246;_L174: sub.s32 _r582,_r1246,_r151;add.s32 _r583,_r582,-160;setp.lt.s32 _p269,_r583,0;@_p269 bra _L176;
-cvt.u32.u64 _r148,_d329;and.b32 _r584,_r1246,_r152;setp.ne.b32 _p270,_r584,0;selp.b32 _r585,-1,0,_p270;xor.b32 _r586,_r148,_r585;and.b32 _r587,_r1246,31;shr.u32 _r588,_r586,_r587;not.b32 _r159,_r588;
-setp.eq.b32 _p271,_r159,0;mov.b32 _r1250,32;@_p271 bra _L177;add.s32 _r589,_r159,-1;not.b32 _r590,_r159;and.b32 _r591,_r590,_r589;popc.b32 _r1250,_r591;_L177: add.s32 _r1246,_r1250,_r1246;_L176:
-sub.s32 _r592,_r1246,_r151;add.s32 _r593,_r592,-192;setp.lt.s32 _p272,_r593,0;@_p272 bra _L178;cvt.u32.u64 _r149,_d331;and.b32 _r594,_r1246,_r152;setp.ne.b32 _p273,_r594,0;selp.b32 _r595,-1,0,_p273;
-xor.b32 _r596,_r149,_r595;and.b32 _r597,_r1246,31;shr.u32 _r598,_r596,_r597;not.b32 _r160,_r598;setp.eq.b32 _p274,_r160,0;mov.b32 _r1251,32;@_p274 bra _L179;add.s32 _r599,_r160,-1;not.b32 _r600,_r160;
-and.b32 _r601,_r600,_r599;popc.b32 _r1251,_r601;_L179: add.s32 _r1246,_r1251,_r1246;_L178: sub.s32 _r602,_r1246,_r151;add.s32 _r603,_r602,-224;setp.lt.s32 _p275,_r603,0;@_p275 bra _L180;
-cvt.u32.u64 _r150,_d333;and.b32 _r604,_r1246,_r152;setp.ne.b32 _p276,_r604,0;selp.b32 _r605,-1,0,_p276;xor.b32 _r606,_r150,_r605;and.b32 _r607,_r1246,31;shr.u32 _r608,_r606,_r607;not.b32 _r161,_r608;
-setp.eq.b32 _p277,_r161,0;mov.b32 _r1252,32;@_p277 bra _L181;add.s32 _r609,_r161,-1;not.b32 _r610,_r161;and.b32 _r611,_r610,_r609;popc.b32 _r1252,_r611;_L181: add.s32 _r1246,_r1252,_r1246;_L180:
-add.s32 _r612,_r151,256;setp.ne.b32 _p278,_r1246,_r612;sub.s32 _r1244,_r1246,_r141;setp.lt.s32 _p279,_r1244,0;and.pred _p280,_p278,_p279;@_p280 bra _L182;bra.uni _L166;_L182: and.b32 _r613,_r1246,31;
-or.b32 _r614,_r613,32;mov.b64 _d346,1;shl.b64 _d345,_d346,_r614;and.b32 _r615,_r1246,_r144;shr.u32 _r616,_r615,5;mul.wide.u32 _d347,_r616,8;add.s64 _d344,_d77,_d347;
-atom.relaxed.gpu.global.or.b64 _d343,[_d344],_d345;and.b32 _r617,_r1246,_r152;setp.ne.b32 _p281,_r617,0;cvt.u32.u64 _r618,_d343;selp.b32 _r619,-1,0,_p281;xor.b32 _r620,_r618,_r619;
-shr.u32 _r621,_r620,_r613;not.b32 _r154,_r621;setp.eq.b32 _p282,_r154,0;mov.b32 _r1243,32;@_p282 bra _L183;add.s32 _r622,_r154,-1;not.b32 _r623,_r154;and.b32 _r624,_r623,_r622;popc.b32 _r1243,_r624;
-_L183: setp.eq.b32 _p283,_r1243,0;@_p283 bra _L160;add.s32 _r1246,_r1243,_r1246;sub.s32 _r1244,_r1246,_r141;bra.uni _L166;_L159: mov.b32 _r1241,0;bra.uni _L184;_L185:
-ld.relaxed.gpu.global.u64 _d310,[_d8];and.b64 _d311,_d310,1;setp.ne.b64 _p245,_d311,0;not.pred _p246,_p245;@_p246 bra _L158;_L184: .pragma "nounroll";mov.u64 _d80,%%globaltimer;
-sub.s64 _d81,_d80,_d726;ld.b64 _d305,[_d8+192];ld.b64 _d306,[_d305];shr.u64 _d307,_d306,3;setp.le.u64 _p242,_d81,_d307;@_p242 bra _L186;add.s32 _r1241,_r1241,1;setp.eq.b32 _p243,_r1241,8;
-mov.b64 _d726,_d80;@_p243 bra _L187;_L186: setp.gt.u64 _p244,_d81,32000;@_p244 bra _L188;bra.uni _L185;_L188: shr.u64 _d308,_d81,7;min.u64 _d309,_d308,4000;cvt.u32.u64 _r505,_d309;nanosleep.u32 _r505;
-bra.uni _L185;_L164: fence.acq_rel.sys;_L165: and.b32 _r626,_r1246,65535;prmt.b32 _r625,_r626,0,0x123U;st.relaxed.sys.global.u32 [_d78],_r625;setp.eq.b64 _p287,_d79,0;@_p287 bra _L162;
-@_p286 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L190: fence.acq_rel.sys;_L191: shr.u32 _r627,_r625,8;prmt.b32 _r628,_r139,0,0x123U;shr.u32 _r629,_r628,8;cvt.u64.u32 _d349,_r629;
-shl.b64 _d350,_d349,32;cvt.u64.u32 _d351,_r627;or.b64 _d348,_d350,_d351;st.mmio.relaxed.sys.global.u64 [_d79],_d348;_L162: sub.s32 _r630,_r1246,_r142;mul.wide.u32 _d354,_r630,8;not.b64 _d355,_d354;
-or.b64 _d353,_d355,_d51;atom.release.gpu.global.add.u64 _d352,[_d8],_d353;_L157: setp.ne.b32 _p288,_r1253,26;@_p288 bra _L192;sub.s64 _d91,_d91,_d706;add.s64 _d5,_d5,_d706;add.s64 _d705,_d705,_d706;
-min.u64 _d706,_d91,1073741824;setp.lt.u64 _p290,_d91,1073741825;@_p290 bra _L51;bra.uni _L54;_L187: ld.relaxed.gpu.global.u64 _d727,[_d700];_L193: .pragma "nounroll";shr.u64 _d82,_d727,32;
-setp.ne.b64 _p247,_d82,0;@_p247 bra _L194;or.b64 _d312,_d727,25769803776;atom.release.gpu.global.cas.b64 _d83,[_d700],_d727,_d312;setp.eq.b64 _p251,_d83,_d727;mov.b32 _r1253,6;mov.b64 _d727,_d83;
-@_p251 bra _L195;bra.uni _L193;_L194: cvt.u32.u64 _r506,_d82;setp.gt.u64 _p248,_d727,111669149695;selp.b32 _r143,24,_r506,_p248;mov.b32 _r1253,7;setp.eq.b32 _p249,_r143,6;@_p249 bra _L195;
-setp.eq.b32 _p250,_r143,10;@_p250 bra _L195;mov.b32 _r1253,_r143;_L195: mov.b64 _d314,4;atom.relaxed.gpu.global.or.b64 _d313,[_d8],_d314;bra.uni _L157;_L196: add.s64 _d3,_d3,64;mov.b64 _d3,_d3;
-add.s64 _d5,_d5,64;mov.b64 _d5,_d5;add.s64 _d88,_d91,-64;setp.gt.u64 _p70,_d91,64;mov.b64 _d91,_d88;@_p70 bra _L50;bra.uni _L15;_L50: .pragma "nounroll";
-ld.global.v4.u32 {_r215,_r216,_r217,_r218},[_d5];setp.gt.u64 _p67,_d91,16;mov.b32 _r1302,0;mov.b32 _r1298,_r1302;mov.b32 _r1299,_r1302;mov.b32 _r1300,_r1302;mov.b32 _r1301,_r1302;@_p67 bra _L197;
-bra.uni _L198;_L197: add.s64 _d131,_d5,16;ld.global.v4.u32 {_r1298,_r1299,_r1300,_r1301},[_d131];_L198: setp.lt.u64 _p68,_d91,33;mov.b32 _r1303,_r1302;mov.b32 _r1304,_r1302;mov.b32 _r1305,_r1302;
-@_p68 bra _L199;add.s64 _d132,_d5,32;ld.global.v4.u32 {_r1302,_r1303,_r1304,_r1305},[_d132];_L199: setp.lt.u64 _p69,_d91,49;mov.b32 _r1306,0;mov.b32 _r1307,_r1306;mov.b32 _r1308,_r1306;
-mov.b32 _r1309,_r1306;@_p69 bra _L200;add.s64 _d133,_d5,48;ld.global.v4.u32 {_r1306,_r1307,_r1308,_r1309},[_d133];_L200: st.global.v4.u32 [_d3],{_r215,_r216,_r217,_r218};@_p67 bra _L201;bra.uni _L202;
-_L201: add.s64 _d134,_d3,16;st.global.v4.u32 [_d134],{_r1298,_r1299,_r1300,_r1301};_L202: @_p68 bra _L203;add.s64 _d135,_d3,32;st.global.v4.u32 [_d135],{_r1302,_r1303,_r1304,_r1305};_L203:
-@_p69 bra _L196;add.s64 _d136,_d3,48;st.global.v4.u32 [_d136],{_r1306,_r1307,_r1308,_r1309};bra.uni _L196;_L56: and.b32 _r631,_r191,1;setp.ne.b32 _p292,_r631,0;not.pred _p293,_p292;
-ld.relaxed.gpu.global.u64 _d356,[_d8];and.b64 _d358,_d356,4294967288;setp.ne.b64 _p294,_d358,0;ld.relaxed.gpu.global.u64 _d357,[_d700];{ .reg .b32 tmp; mov.b64 {tmp,_r632},_d357; }
-setp.gt.u64 _p295,_d357,111669149695;selp.b32 _r15,24,_r632,_p295;setp.eq.b32 _p296,_r15,0;@_p296 bra _L204;mov.b32 _r1172,7;setp.eq.b32 _p297,_r15,10;@_p297 bra _L205;setp.ne.b32 _p298,_r15,6;
-@_p298 bra _L206;bra.uni _L205;_L206: mov.b32 _r1172,_r15;bra.uni _L205;_L58: setp.eq.b32 _p302,_r18,-1;ld.global.v4.u32 {_r633,_r634,_r635,_r636},[_d701];
-ld.global.v4.u32 {_r637,_r638,_r639,_r640},[_d702];ld.global.v4.u32 {_r27,_r28,_r29,_r641},[_d703];cvt.u64.u32 _d360,_r633;cvt.u64.u32 _d361,_r634;shl.b64 _d362,_d361,32;or.b64 _d13,_d362,_d360;
-cvt.u64.u32 _d363,_r635;cvt.u64.u32 _d364,_r636;shl.b64 _d365,_d364,32;or.b64 _d14,_d365,_d363;cvt.u64.u32 _d366,_r637;cvt.u64.u32 _d367,_r638;shl.b64 _d368,_d367,32;or.b64 _d15,_d368,_d366;
-cvt.u64.u32 _d369,_r639;cvt.u64.u32 _d370,_r640;shl.b64 _d371,_d370,32;or.b64 _d16,_d371,_d369;mov.u32 _r642,%%lanemask_lt;@_p302 bra _L207;and.b32 _r67,_r642,_r18;setp.ne.b32 _p303,_r67,0;
-mov.b64 _d17,0;mov.b64 _d715,_d17;@_p303 bra _L208;cvt.u64.u32 _d373,_r17;mul.lo.s64 _d374,_d373,4294967304;mov.u32 _r643,%%lanemask_lt; shr.u32 _r643,_r643,31;cvt.u64.u32 _d375,_r643;
-or.b64 _d372,_d374,_d375;atom.relaxed.gpu.global.add.u64 _d715,[_d8],_d372;ld.acquire.gpu.global.u64 _d17,[_d700];_L208: xor.b32 _r645,_r10,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r645,0; vote.sync.ballot.b32 _r644,vote,_r18; }{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d715; }mov.b32 _r1199,32;@_p553 bra _L209;add.s32 _r646,_r18,-1;
-not.b32 _r647,_r18;and.b32 _r648,_r647,_r646;popc.b32 _r1199,_r648;_L209: setp.ne.b32 _p304,_r644,0;setp.eq.b32 _p305,_r67,0;shfl.sync.idx.b32 _r1173,_r69,_r1199,31,_r18;cvt.u32.u64 _r651,_d715;
-setp.eq.b32 _p306,_r651,0;selp.b16 _s17,1,0,_p304;selp.b16 _s18,1,0,_p306;bar.warp.sync _r18;setp.gt.u64 _p307,_d17,4294967295;cvt.u32.u64 _r652,_d17;add.s32 _r653,_r27,_r652;
-add.s32 _r654,_r17,_r1173;sub.s32 _r655,_r653,_r654;setp.lt.s32 _p308,_r655,0;or.pred _p309,_p307,_p308;and.pred _p310,_p305,_p309;selp.b32 _r650,1,0,_p310;
-{ .reg .pred vote; setp.ne.u32 vote,_r650,0; vote.sync.ballot.b32 _r649,vote,_r18; }setp.ne.b32 _p311,_r649,0;@_p311 bra _L59;popc.b32 _r68,_r67;add.s32 _r664,_r68,_r1173;add.s32 _r70,_r27,-1;
-and.b32 _r665,_r664,_r70;mul.wide.u32 _d379,_r665,64;add.s64 _d376,_d13,_d379;add.s32 _r666,_r68,1;setp.eq.b32 _p312,_r666,_r17;selp.b32 _r658,134217728,0,_p312;prmt.b32 _r661,_r1166,0,0x123U;
-prmt.b32 _r662,_r1168,0,0x123U;prmt.b32 _r663,_r1167,0,0x123U;shl.b32 _r667,_r664,8;and.b32 _r668,_r667,16776960;or.b32 _r669,_r668,8;shl.b32 _r670,_r28,8;or.b32 _r671,_r670,3;
-prmt.b32 _r656,_r669,0,0x123U;prmt.b32 _r657,_r671,0,0x123U;mov.b32 _r1202,0;st.global.v4.u32 [_d376],{_r656,_r657,_r658,_r1202};add.s64 _d377,_d376,16;prmt.b32 _r659,_r1170,0,0x123U;
-prmt.b32 _r660,_r1169,0,0x123U;st.global.v4.u32 [_d377],{_r659,_r660,_r12,_r1202};add.s64 _d378,_d376,32;st.global.v4.u32 [_d378],{_r661,_r11,_r662,_r663};bar.warp.sync _r18;mov.pred _p558,0;
-@_p305 bra _L210;bra.uni _L211;_L210: neg.s32 _r19,_r17;and.b16 _s7,_s17,_s18;setp.ne.b16 _p313,_s7,0;@_p313 bra _L212;bra.uni _L213;_L212: cvt.u64.u32 _d380,_r1173;shl.b64 _d381,_d380,32;
-cvt.u64.u32 _d41,_r17;mad.lo.s64 _d42,_d41,4294967304,_d381;or.b64 _d383,_d42,1;atom.relaxed.gpu.global.cas.b64 _d382,[_d8],_d42,_d383;and.b32 _r74,_r29,1;setp.eq.b32 _p314,_r74,0;@_p314 bra _L214;
-bra.uni _L215;_L214: fence.acq_rel.gpu;bra.uni _L216;_L207: setp.ne.b32 _p323,_r642,0;mov.b64 _d17,0;mov.b64 _d714,_d17;@_p323 bra _L217;mov.u32 _r701,%%lanemask_lt; shr.u32 _r701,_r701,31;
-cvt.u64.u32 _d422,_r701;or.b64 _d421,_d422,137438953728;atom.relaxed.gpu.global.add.u64 _d714,[_d8],_d421;ld.acquire.gpu.global.u64 _d17,[_d700];_L217: setp.eq.b32 _p324,_r642,0;xor.b32 _r703,_r10,1;
-mov.b32 _r704,-1;{ .reg .pred vote; setp.ne.u32 vote,_r703,0; vote.sync.ballot.b32 _r702,vote,_r704; }setp.ne.b32 _p325,_r702,0;{ .reg .b32 tmp; mov.b64 {tmp,_r705},_d714; }mov.b32 _r1202,0;
-shfl.sync.idx.b32 _r1173,_r705,_r1202,31,_r704;cvt.u32.u64 _r708,_d714;setp.eq.b32 _p326,_r708,0;selp.b16 _s17,1,0,_p325;selp.b16 _s18,1,0,_p326;bar.warp.sync _r704;setp.gt.u64 _p327,_d17,4294967295;
-cvt.u32.u64 _r709,_d17;add.s32 _r710,_r27,_r709;sub.s32 _r711,_r710,_r1173;add.s32 _r712,_r711,-32;setp.lt.s32 _p328,_r712,0;or.pred _p329,_p327,_p328;and.pred _p330,_p324,_p329;
-selp.b32 _r707,1,0,_p330;{ .reg .pred vote; setp.ne.u32 vote,_r707,0; vote.sync.ballot.b32 _r706,vote,_r704; }setp.ne.b32 _p331,_r706,0;@_p331 bra _L59;bra.uni _L218;_L59: mov.u32 _r766,%%lanemask_lt;
-and.b32 _r22,_r766,_r18;popc.b32 _r23,_r22;mov.b32 _r767,0;mov.pred _p558,0;mov.pred _p555,_p558;mov.b32 _r24,_r767;bra.uni _L219;_L220: bar.warp.sync _r18;@_p347 bra _L221;_L222:
-add.s32 _r24,_r26,_r24;setp.eq.b32 _p478,_r24,_r17;@_p478 bra _L223;_L219: .pragma "nounroll";sub.s32 _r768,_r17,_r24;min.u32 _r25,_r27,_r768;min.u32 _r26,_r25,32;setp.eq.b32 _p347,_r22,0;
-mov.b32 _r1196,_r767;@_p347 bra _L224;bra.uni _L225;_L224: setp.lt.u64 _p348,_d17,4294967296;cvt.u32.u64 _r769,_d17;sub.s32 _r770,_r1173,_r27;add.s32 _r771,_r770,_r24;add.s32 _r31,_r771,_r26;
-sub.s32 _r772,_r769,_r31;setp.gt.s32 _p349,_r772,-1;and.pred _p350,_p348,_p349;mov.b32 _r1196,_r767;@_p350 bra _L225;mov.b32 _r1175,0;bra.uni _L226;_L227: and.b32 _r942,_r1195,8;
-setp.eq.b32 _p448,_r942,0;mov.b32 _r1175,_r1195;@_p448 bra _L226;bra.uni _L228;_L226: .pragma "nounroll";ld.b64 _d481,[_d8+192];ld.b64 _d482,[_d481];ld.relaxed.gpu.global.u64 _d480,[_d8];
-cvt.u32.u64 _r773,_d480;shr.u32 _r774,_r773,3;setp.ne.b32 _p351,_r774,0;{ .reg .b32 tmp; mov.b64 {tmp,_r775},_d480; }sub.s32 _r776,_r775,_r774;and.b32 _r777,_r776,31;setp.eq.b32 _p352,_r777,0;
-selp.b32 _r778,-31,0,_p352;selp.b32 _r779,_r778,0,_p351;add.s32 _r780,_r31,_r774;sub.s32 _r781,_r775,_r780;add.s32 _r782,_r781,_r779;setp.gt.s32 _p353,_r782,-1;mov.b32 _r1188,26;@_p353 bra _L229;
-ld.b64 _d19,[_d8+136];ld.v2.b64 {_d20,_d21},[_d8+144];ld.v4.b32 {_r32,_r33,_r34,_r783},[_d8+160];mov.b64 _d484,2;atom.release.gpu.global.or.b64 _d483,[_d8],_d484;and.b64 _d485,_d483,2;
-setp.ne.b64 _p354,_d485,0;@_p354 bra _L229;and.b64 _d486,_d483,1;setp.ne.b64 _p355,_d486,0;not.pred _p356,_p355;@_p356 bra _L230;mov.u64 _d707,%%globaltimer;ld.relaxed.gpu.global.u64 _d487,[_d8];
-and.b64 _d488,_d487,1;setp.ne.b64 _p357,_d488,0;not.pred _p358,_p357;@_p358 bra _L230;bra.uni _L231;_L230: mov.b64 _d500,3;atom.acquire.gpu.global.xor.b64 _d499,[_d8],_d500;
-{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d499; }cvt.u32.u64 _r786,_d499;shr.u32 _r787,_r786,3;sub.s32 _r36,_r35,_r787;shr.u64 _d501,_d499,2;and.b64 _d502,_d501,1;setp.ne.b64 _p369,_d502,0;
-setp.eq.b32 _p370,_r787,0;or.pred _p371,_p369,_p370;mov.b32 _r1181,_r36;@_p371 bra _L232;bra.uni _L233;_L232: setp.eq.b32 _p402,_r1181,_r36;@_p402 bra _L234;and.b32 _r56,_r34,1;
-setp.eq.b32 _p403,_r56,0;@_p403 bra _L235;bra.uni _L236;_L235: fence.acq_rel.gpu;bra.uni _L237;_L238: setp.lt.s32 _p401,_r1179,0;@_p401 bra _L233;bra.uni _L232;_L233: .pragma "nounroll";
-add.s32 _r38,_r32,-1;and.b32 _r788,_r1181,_r38;shr.u32 _r789,_r788,5;mul.wide.u32 _d519,_r789,8;add.s64 _d504,_d19,_d519;ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r790,_r1181,32;
-and.b32 _r791,_r790,_r38;shr.u32 _r792,_r791,5;mul.wide.u32 _d520,_r792,8;add.s64 _d506,_d19,_d520;ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r793,_r1181,64;and.b32 _r794,_r793,_r38;
-shr.u32 _r795,_r794,5;mul.wide.u32 _d521,_r795,8;add.s64 _d508,_d19,_d521;ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r796,_r1181,96;and.b32 _r797,_r796,_r38;shr.u32 _r798,_r797,5;
-mul.wide.u32 _d522,_r798,8;add.s64 _d510,_d19,_d522;ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r799,_r1181,128;and.b32 _r800,_r799,_r38;shr.u32 _r801,_r800,5;mul.wide.u32 _d523,_r801,8;
-add.s64 _d512,_d19,_d523;ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r802,_r1181,160;and.b32 _r803,_r802,_r38;shr.u32 _r804,_r803,5;mul.wide.u32 _d524,_r804,8;add.s64 _d514,_d19,_d524;
-ld.relaxed.gpu.global.u64 _d513,[_d514];add.s32 _r805,_r1181,192;and.b32 _r806,_r805,_r38;shr.u32 _r807,_r806,5;mul.wide.u32 _d525,_r807,8;add.s64 _d516,_d19,_d525;
-ld.relaxed.gpu.global.u64 _d515,[_d516];add.s32 _r808,_r1181,224;and.b32 _r809,_r808,_r38;shr.u32 _r810,_r809,5;mul.wide.u32 _d526,_r810,8;add.s64 _d518,_d19,_d526;
-ld.relaxed.gpu.global.u64 _d517,[_d518];cvt.u32.u64 _r811,_d503;max.u32 _r46,_r32,32;and.b32 _r812,_r1181,_r46;setp.ne.b32 _p372,_r812,0;selp.b32 _r813,-1,0,_p372;xor.b32 _r814,_r811,_r813;
-and.b32 _r815,_r1181,31;shr.u32 _r816,_r814,_r815;not.b32 _r47,_r816;setp.eq.b32 _p373,_r47,0;mov.b32 _r1177,32;@_p373 bra _L239;add.s32 _r817,_r47,-1;not.b32 _r818,_r47;and.b32 _r819,_r818,_r817;
-popc.b32 _r1177,_r819;_L239: and.b32 _r45,_r1181,-32;add.s32 _r1181,_r1177,_r1181;sub.s32 _r820,_r1181,_r45;add.s32 _r821,_r820,-32;setp.lt.s32 _p374,_r821,0;@_p374 bra _L240;cvt.u32.u64 _r822,_d505;
-and.b32 _r823,_r1181,_r46;setp.ne.b32 _p375,_r823,0;selp.b32 _r824,-1,0,_p375;xor.b32 _r825,_r822,_r824;and.b32 _r826,_r1181,31;shr.u32 _r827,_r825,_r826;not.b32 _r49,_r827;setp.eq.b32 _p376,_r49,0;
-mov.b32 _r1180,32;@_p376 bra _L241;add.s32 _r828,_r49,-1;not.b32 _r829,_r49;and.b32 _r830,_r829,_r828;popc.b32 _r1180,_r830;_L241: add.s32 _r1181,_r1180,_r1181;_L240: sub.s32 _r831,_r1181,_r45;
-add.s32 _r832,_r831,-64;setp.lt.s32 _p377,_r832,0;@_p377 bra _L242;cvt.u32.u64 _r39,_d507;and.b32 _r833,_r1181,_r46;setp.ne.b32 _p378,_r833,0;selp.b32 _r834,-1,0,_p378;xor.b32 _r835,_r39,_r834;
-and.b32 _r836,_r1181,31;shr.u32 _r837,_r835,_r836;not.b32 _r50,_r837;setp.eq.b32 _p379,_r50,0;mov.b32 _r1182,32;@_p379 bra _L243;add.s32 _r838,_r50,-1;not.b32 _r839,_r50;and.b32 _r840,_r839,_r838;
-popc.b32 _r1182,_r840;_L243: add.s32 _r1181,_r1182,_r1181;_L242: sub.s32 _r841,_r1181,_r45;add.s32 _r842,_r841,-96;setp.lt.s32 _p380,_r842,0;@_p380 bra _L244;cvt.u32.u64 _r40,_d509;
-and.b32 _r843,_r1181,_r46;setp.ne.b32 _p381,_r843,0;selp.b32 _r844,-1,0,_p381;xor.b32 _r845,_r40,_r844;and.b32 _r846,_r1181,31;shr.u32 _r847,_r845,_r846;not.b32 _r51,_r847;setp.eq.b32 _p382,_r51,0;
-mov.b32 _r1183,32;@_p382 bra _L245;add.s32 _r848,_r51,-1;not.b32 _r849,_r51;and.b32 _r850,_r849,_r848;popc.b32 _r1183,_r850;_L245: add.s32 _r1181,_r1183,_r1181;_L244: sub.s32 _r851,_r1181,_r45;
-add.s32 _r852,_r851,-128;setp.lt.s32 _p383,_r852,0;@_p383 bra _L246;cvt.u32.u64 _r41,_d511;and.b32 _r853,_r1181,_r46;setp.ne.b32 _p384,_r853,0;selp.b32 _r854,-1,0,_p384;xor.b32 _r855,_r41,_r854;
-and.b32 _r856,_r1181,31;shr.u32 _r857,_r855,_r856;not.b32 _r52,_r857;setp.eq.b32 _p385,_r52,0;mov.b32 _r1184,32;@_p385 bra _L247;add.s32 _r858,_r52,-1;not.b32 _r859,_r52;and.b32 _r860,_r859,_r858;
-popc.b32 _r1184,_r860;_L247: add.s32 _r1181,_r1184,_r1181;_L246: sub.s32 _r861,_r1181,_r45;add.s32 _r862,_r861,-160;setp.lt.s32 _p386,_r862,0;@_p386 bra _L248;cvt.u32.u64 _r42,_d513;
-and.b32 _r863,_r1181,_r46;setp.ne.b32 _p387,_r863,0;selp.b32 _r864,-1,0,_p387;xor.b32 _r865,_r42,_r864;and.b32 _r866,_r1181,31;shr.u32 _r867,_r865,_r866;not.b32 _r53,_r867;setp.eq.b32 _p388,_r53,0;
-mov.b32 _r1185,32;@_p388 bra _L249;add.s32 _r868,_r53,-1;not.b32 _r869,_r53;and.b32 _r870,_r869,_r868;popc.b32 _r1185,_r870;_L249: add.s32 _r1181,_r1185,_r1181;_L248: sub.s32 _r871,_r1181,_r45;
-add.s32 _r872,_r871,-192;setp.lt.s32 _p389,_r872,0;@_p389 bra _L250;cvt.u32.u64 _r43,_d515;and.b32 _r873,_r1181,_r46;setp.ne.b32 _p390,_r873,0;selp.b32 _r874,-1,0,_p390;xor.b32 _r875,_r43,_r874;
-and.b32 _r876,_r1181,31;shr.u32 _r877,_r875,_r876;not.b32 _r54,_r877;setp.eq.b32 _p391,_r54,0;mov.b32 _r1186,32;@_p391 bra _L251;add.s32 _r878,_r54,-1;not.b32 _r879,_r54;and.b32 _r880,_r879,_r878;
-popc.b32 _r1186,_r880;_L251: add.s32 _r1181,_r1186,_r1181;_L250: sub.s32 _r881,_r1181,_r45;add.s32 _r882,_r881,-224;setp.lt.s32 _p392,_r882,0;@_p392 bra _L252;cvt.u32.u64 _r44,_d517;
-and.b32 _r883,_r1181,_r46;setp.ne.b32 _p393,_r883,0;selp.b32 _r884,-1,0,_p393;xor.b32 _r885,_r44,_r884;and.b32 _r886,_r1181,31;shr.u32 _r887,_r885,_r886;not.b32 _r55,_r887;setp.eq.b32 _p394,_r55,0;
-mov.b32 _r1187,32;@_p394 bra _L253;add.s32 _r888,_r55,-1;not.b32 _r889,_r55;and.b32 _r890,_r889,_r888;popc.b32 _r1187,_r890;_L253: add.s32 _r1181,_r1187,_r1181;_L252: add.s32 _r891,_r45,256;
-setp.ne.b32 _p395,_r1181,_r891;sub.s32 _r1179,_r1181,_r35;setp.lt.s32 _p396,_r1179,0;and.pred _p397,_p395,_p396;@_p397 bra _L254;bra.uni _L238;_L254: and.b32 _r892,_r1181,31;or.b32 _r893,_r892,32;
-mov.b64 _d530,1;shl.b64 _d529,_d530,_r893;and.b32 _r894,_r1181,_r38;shr.u32 _r895,_r894,5;mul.wide.u32 _d531,_r895,8;add.s64 _d528,_d19,_d531;atom.relaxed.gpu.global.or.b64 _d527,[_d528],_d529;
-and.b32 _r896,_r1181,_r46;setp.ne.b32 _p398,_r896,0;cvt.u32.u64 _r897,_d527;selp.b32 _r898,-1,0,_p398;xor.b32 _r899,_r897,_r898;shr.u32 _r900,_r899,_r892;not.b32 _r48,_r900;setp.eq.b32 _p399,_r48,0;
-mov.b32 _r1178,32;@_p399 bra _L255;add.s32 _r901,_r48,-1;not.b32 _r902,_r48;and.b32 _r903,_r902,_r901;popc.b32 _r1178,_r903;_L255: setp.eq.b32 _p400,_r1178,0;@_p400 bra _L232;
-add.s32 _r1181,_r1178,_r1181;sub.s32 _r1179,_r1181,_r35;bra.uni _L238;_L231: mov.b32 _r1176,0;bra.uni _L256;_L257: ld.relaxed.gpu.global.u64 _d494,[_d8];and.b64 _d495,_d494,1;
-setp.ne.b64 _p362,_d495,0;not.pred _p363,_p362;@_p363 bra _L230;_L256: .pragma "nounroll";mov.u64 _d22,%%globaltimer;sub.s64 _d23,_d22,_d707;ld.b64 _d489,[_d8+192];ld.b64 _d490,[_d489];
-shr.u64 _d491,_d490,3;setp.le.u64 _p359,_d23,_d491;@_p359 bra _L258;add.s32 _r1176,_r1176,1;setp.eq.b32 _p360,_r1176,8;mov.b64 _d707,_d22;@_p360 bra _L259;_L258: setp.gt.u64 _p361,_d23,32000;
-@_p361 bra _L260;bra.uni _L257;_L260: shr.u64 _d492,_d23,7;min.u64 _d493,_d492,4000;cvt.u32.u64 _r784,_d493;nanosleep.u32 _r784;bra.uni _L257;_L236: fence.acq_rel.sys;_L237: and.b32 _r905,_r1181,65535;
-prmt.b32 _r904,_r905,0,0x123U;st.relaxed.sys.global.u32 [_d20],_r904;setp.eq.b64 _p404,_d21,0;@_p404 bra _L234;@_p403 bra _L261;bra.uni _L262;_L261: fence.acq_rel.gpu;bra.uni _L263;_L262:
-fence.acq_rel.sys;_L263: shr.u32 _r906,_r904,8;prmt.b32 _r907,_r33,0,0x123U;shr.u32 _r908,_r907,8;cvt.u64.u32 _d533,_r908;shl.b64 _d534,_d533,32;cvt.u64.u32 _d535,_r906;or.b64 _d532,_d534,_d535;
-st.mmio.relaxed.sys.global.u64 [_d21],_d532;_L234: sub.s32 _r910,_r1181,_r36;mul.wide.u32 _d538,_r910,8;not.b64 _d539,_d538;mov.u32 _r909,%%lanemask_lt; shr.u32 _r909,_r909,31;cvt.u64.u32 _d540,_r909;
-or.b64 _d537,_d540,_d539;atom.release.gpu.global.add.u64 _d536,[_d8],_d537;_L229: shr.u64 _d18,_d482,3;ld.b64 _d26,[_d8+192];mov.pred _p556,0;mov.u64 _d541,%%globaltimer;_L264: .pragma "nounroll";
-setp.ne.b32 _p405,_r1188,26;mov.b32 _r1191,_r1188;@_p405 bra _L265;ld.acquire.gpu.global.u64 _d711,[_d700];setp.gt.u64 _p406,_d711,4294967295;cvt.u32.u64 _r911,_d711;sub.s32 _r1189,_r911,_r31;
-setp.gt.s32 _p407,_r1189,-1;or.pred _p408,_p406,_p407;@_p408 bra _L266;ld.b32 _r912,[_d8+168];and.b32 _r57,_r912,1;setp.eq.b32 _p409,_r57,0;@_p409 bra _L267;bra.uni _L268;_L267: ld.b64 _d27,[_d8+176];
-add.s64 _d542,_d27,60;ld.acquire.sys.global.u32 _r916,[_d542];prmt.b32 _r58,_r916,0,0x123U;and.b32 _r917,_r58,240;setp.ne.b32 _p412,_r917,208;@_p412 bra _L269;add.s64 _d547,_d27,52;
-ld.relaxed.sys.global.u32 _r919,[_d547];ld.b64 _d28,[_d8+248];setp.eq.b64 _p414,_d28,0;@_p414 bra _L270;ld.acquire.sys.global.u32 _r921,[_d28];setp.ne.b32 _p415,_r921,0;mov.b64 _d709,34359738368;
-@_p415 bra _L271;_L270: shr.u32 _r920,_r919,24;cvt.u16.u32 _s1,_r920;add.s16 _s13,_s1,-18;setp.lt.u16 _p416,_s13,2;@_p416 bra _L272;mov.b64 _d709,34359738368;setp.eq.b16 _p417,_s1,240;
-@_p417 bra _L271;setp.ne.b16 _p418,_s1,21;@_p418 bra _L273;bra.uni _L271;_L273: mov.b64 _d709,30064771072;bra.uni _L271;_L268: ld.relaxed.gpu.global.u32 _r913,[_d704];setp.eq.b32 _p410,_r913,0;
-@_p410 bra _L274;bra.uni _L275;_L274: mov.b32 _r915,1;atom.relaxed.gpu.global.or.b32 _r914,[_d704],_r915;setp.eq.b32 _p411,_r914,0;@_p411 bra _L267;bra.uni _L275;_L269: add.s32 _r918,_r58,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s10},_r918; }cvt.u16.u64 _s11,_d711;setp.eq.b16 _p413,_s10,_s11;@_p413 bra _L276;sub.s16 _s12,_s10,_s11;cvt.u64.u16 _d543,_s12;add.s64 _d544,_d711,_d543;
-and.b64 _d546,_d544,4294967295;atom.release.gpu.global.cas.b64 _d545,[_d700],_d711,_d546;bra.uni _L276;_L272: mov.b64 _d709,38654705664;_L271: ld.relaxed.gpu.global.u64 _d710,[_d700];_L277:
-.pragma "nounroll";setp.gt.u64 _p419,_d710,4294967295;@_p419 bra _L276;or.b64 _d548,_d710,_d709;atom.release.gpu.global.cas.b64 _d29,[_d700],_d710,_d548;setp.eq.b64 _p420,_d29,_d710;
-mov.b64 _d710,_d29;@_p420 bra _L276;bra.uni _L277;_L276: @_p409 bra _L275;mov.b32 _r922,0;st.relaxed.gpu.global.u32 [_d704],_r922;_L275: ld.acquire.gpu.global.u64 _d711,[_d700];
-cvt.u32.u64 _r923,_d711;sub.s32 _r1189,_r923,_r31;_L266: setp.lt.u64 _p421,_d711,4294967296;setp.lt.s32 _p422,_r1189,0;mov.b32 _r1191,26;and.pred _p423,_p421,_p422;@_p423 bra _L265;
-{ .reg .b32 tmp; mov.b64 {tmp,_r924},_d711; }setp.gt.u64 _p424,_d711,111669149695;selp.b32 _r59,24,_r924,_p424;mov.b32 _r1190,7;setp.eq.b32 _p425,_r59,10;@_p425 bra _L278;setp.eq.b32 _p426,_r59,6;
-@_p426 bra _L278;setp.ne.b32 _p427,_r59,0;@_p427 bra _L279;mov.b32 _r1190,26;bra.uni _L278;_L279: mov.b32 _r1190,_r59;_L278: setp.eq.b32 _p428,_r1190,26;selp.b32 _r1191,0,_r1190,_p428;_L265:
-setp.ne.b32 _p429,_r1191,26;or.pred _p430,_p556,_p429;selp.b32 _r1192,_r1191,6,_p429;@_p430 bra _L280;mov.u64 _d549,%%globaltimer;sub.s64 _d30,_d549,_d541;min.u64 _d550,_d18,3000;
-setp.gt.u64 _p431,_d550,_d30;@_p431 bra _L281;shr.u64 _d551,_d549,17;cvt.u32.u64 _r925,_d551;or.b32 _r929,_r925,1;add.s64 _d552,_d26,32;ld.relaxed.gpu.global.u32 _r928,[_d552];
-sub.s32 _r926,_r928,_r929;setp.lt.u32 _p432,_r926,3;@_p432 bra _L281;setp.ne.b32 _p433,_r928,0;@_p433 bra _L282;bra.uni _L283;_L282: atom.relaxed.gpu.global.cas.b32 _r927,[_d552],_r928,_r929;
-setp.eq.b32 _p434,_r927,_r928;@_p434 bra _L283;bra.uni _L281;_L283: ld.b64 _d31,[_d26+24];setp.eq.b64 _p435,_d31,0;mov.pred _p557,0;@_p435 bra _L284;ld.relaxed.sys.global.u32 _r930,[_d31];
-setp.ne.b32 _p557,_r930,0;_L284: setp.eq.b32 _p436,_r928,0;xor.pred _p437,_p436,_p557;not.pred _p438,_p437;@_p438 bra _L285;selp.b32 _r931,0,_r929,_p557;st.relaxed.gpu.global.u32 [_d552],_r931;_L285:
-mov.b32 _r1192,10;@_p557 bra _L280;_L281: setp.ge.u64 _p556,_d30,_d18;setp.lt.u64 _p439,_d30,32001;@_p439 bra _L264;shr.u64 _d553,_d30,7;min.u64 _d554,_d553,4000;cvt.u32.u64 _r932,_d554;
-nanosleep.u32 _r932;bra.uni _L264;_L280: setp.eq.b32 _p441,_r1192,6;@_p441 bra _L286;bra.uni _L287;_L286: ld.b64 _d555,[_d8+184];setp.eq.b64 _p443,_d555,0;mov.b32 _r1194,0;mov.b32 _r1193,_r1194;
-@_p443 bra _L288;ld.relaxed.sys.global.u32 _r1193,[_d555];_L288: ld.b64 _d556,[_d8+192];ld.b64 _d557,[_d556+8];setp.eq.b64 _p444,_d557,0;@_p444 bra _L289;ld.relaxed.sys.global.u32 _r933,[_d557];
-shl.b32 _r934,_r933,4;and.b32 _r1194,_r934,65520;_L289: ld.acquire.gpu.global.u64 _d558,[_d700];cvt.u32.u64 _r935,_d558;add.s32 _r936,_r1193,_r935;shl.b32 _r937,_r936,16;or.b32 _r1195,_r937,_r1194;
-xor.b32 _r938,_r1195,_r1175;setp.gt.u32 _p445,_r938,65535;@_p445 bra _L227;setp.gt.u32 _p446,_r938,15;or.pred _p447,_p444,_p446;and.b32 _r939,_r1175,15;selp.b32 _r940,1,0,_p447;
-add.s32 _r941,_r939,_r940;or.b32 _r1195,_r941,_r1195;bra.uni _L227;_L259: ld.relaxed.gpu.global.u64 _d708,[_d700];_L290: .pragma "nounroll";shr.u64 _d24,_d708,32;setp.ne.b64 _p364,_d24,0;
-@_p364 bra _L291;or.b64 _d496,_d708,25769803776;atom.release.gpu.global.cas.b64 _d25,[_d700],_d708,_d496;setp.eq.b64 _p368,_d25,_d708;mov.b32 _r1188,6;mov.b64 _d708,_d25;@_p368 bra _L292;
-bra.uni _L290;_L291: cvt.u32.u64 _r785,_d24;setp.gt.u64 _p365,_d708,111669149695;selp.b32 _r37,24,_r785,_p365;mov.b32 _r1188,7;setp.eq.b32 _p366,_r37,6;@_p366 bra _L292;setp.eq.b32 _p367,_r37,10;
-@_p367 bra _L292;mov.b32 _r1188,_r37;_L292: mov.b64 _d498,4;atom.relaxed.gpu.global.or.b64 _d497,[_d8],_d498;bra.uni _L229;_L221: add.s32 _r61,_r24,_r1173;and.b16 _s14,_s18,_s17;
-setp.ne.b16 _p459,_s14,0;setp.eq.b32 _p460,_r24,0;and.pred _p461,_p459,_p460;@_p461 bra _L293;bra.uni _L294;_L293: cvt.u64.u32 _d568,_r61;shl.b64 _d569,_d568,32;cvt.u64.u32 _d34,_r26;
-mad.lo.s64 _d35,_d34,4294967304,_d569;or.b64 _d571,_d35,1;atom.relaxed.gpu.global.cas.b64 _d570,[_d8],_d35,_d571;and.b32 _r62,_r29,1;setp.eq.b32 _p464,_r62,0;@_p464 bra _L295;bra.uni _L296;_L295:
-fence.acq_rel.gpu;bra.uni _L297;_L294: and.b32 _r969,_r29,1;setp.ne.b32 _p462,_r969,0;not.pred _p463,_p462;@_p463 bra _L298;bra.uni _L299;_L298: fence.acq_rel.gpu;bra.uni _L300;_L287:
-setp.eq.b32 _p442,_r1192,0;@_p442 bra _L301;bra.uni _L228;_L301: mov.b32 _r1196,0;bra.uni _L302;_L228: setp.gt.u32 _p440,_r1192,25;selp.b32 _r1196,24,_r1192,_p440;
-ld.relaxed.gpu.global.u64 _d712,[_d700];_L303: .pragma "nounroll";shr.u64 _d32,_d712,32;setp.ne.b64 _p449,_d32,0;@_p449 bra _L304;cvt.u64.u32 _d560,_r1196;shl.b64 _d561,_d560,32;
-or.b64 _d559,_d712,_d561;atom.release.gpu.global.cas.b64 _d33,[_d700],_d712,_d559;setp.eq.b64 _p453,_d33,_d712;mov.b64 _d712,_d33;@_p453 bra _L305;bra.uni _L303;_L296: fence.acq_rel.sys;_L297:
-setp.ne.b64 _p465,_d570,_d35;@_p465 bra _L300;neg.s32 _r983,_r26;and.b32 _r984,_r983,31;mov.b32 _r985,-1;shr.u32 _r986,_r985,_r984;cvt.u64.u32 _d593,_r986;and.b32 _r987,_r1173,31;
-shl.b64 _d594,_d593,_r987;shr.u64 _d599,_d594,32;add.s32 _r988,_r27,-1;and.b32 _r989,_r988,_r1173;shr.u32 _r990,_r989,5;mul.wide.u32 _d595,_r990,8;add.s64 _d591,_d14,_d595;
-and.b64 _d592,_d594,4294967295;atom.relaxed.gpu.global.xor.b64 _d590,[_d591],_d592;setp.lt.u32 _p474,_r25,2;setp.eq.b64 _p475,_d599,0;or.pred _p476,_p474,_p475;@_p476 bra _L306;
-add.s32 _r991,_r1173,32;and.b32 _r992,_r988,_r991;shr.u32 _r993,_r992,5;mul.wide.u32 _d596,_r993,8;add.s64 _d598,_d14,_d596;atom.relaxed.gpu.global.xor.b64 _d597,[_d598],_d599;_L306:
-{ .reg .b32 tmp; mov.b64 {tmp,_r995},_d35; }and.b32 _r996,_r995,65535;prmt.b32 _r994,_r996,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r994;setp.eq.b64 _p477,_d16,0;@_p477 bra _L307;@_p464 bra _L308;
-bra.uni _L309;_L308: fence.acq_rel.gpu;bra.uni _L310;_L299: fence.acq_rel.sys;_L300: neg.s32 _r970,_r26;and.b32 _r971,_r970,31;mov.b32 _r972,-1;shr.u32 _r973,_r972,_r971;cvt.u64.u32 _d575,_r973;
-and.b32 _r974,_r61,31;shl.b64 _d36,_d575,_r974;shr.u64 _d576,_d36,32;add.s32 _r975,_r27,-1;and.b32 _r976,_r975,_r61;shr.u32 _r977,_r976,5;mul.wide.u32 _d577,_r977,8;add.s64 _d573,_d14,_d577;
-and.b64 _d574,_d36,4294967295;atom.relaxed.gpu.global.xor.b64 _d572,[_d573],_d574;setp.lt.u32 _p466,_r25,2;setp.eq.b64 _p467,_d576,0;or.pred _p468,_p466,_p467;add.s32 _r978,_r61,32;
-and.b32 _r979,_r975,_r978;shr.u32 _r980,_r979,5;mul.wide.u32 _d578,_r980,8;add.s64 _d586,_d14,_d578;mov.b32 _r1197,0;@_p468 bra _L311;atom.relaxed.gpu.global.xor.b64 _d579,[_d586],_d576;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1197},_d579; }_L311: shr.u64 _d580,_d572,32;and.b64 _d581,_d580,_d36;setp.ne.b64 _p469,_d581,0;@_p469 bra _L312;bra.uni _L313;_L312: shl.b64 _d582,_d581,32;
-not.b64 _d584,_d582;atom.relaxed.gpu.global.and.b64 _d583,[_d573],_d584;_L313: cvt.u32.u64 _r981,_d576;and.b32 _r64,_r1197,_r981;setp.eq.b32 _p470,_r64,0;@_p470 bra _L314;cvt.u64.u32 _d588,_r64;
-shl.b64 _d589,_d588,32;not.b64 _d587,_d589;atom.relaxed.gpu.global.and.b64 _d585,[_d586],_d587;_L314: cvt.u32.u64 _r63,_d581;or.b32 _r982,_r64,_r63;setp.ne.b32 _p471,_r982,0;and.b16 _s15,_s17,1;
-setp.ne.b16 _p472,_s15,0;or.pred _p473,_p471,_p472;or.pred _p558,_p558,_p473;bra.uni _L222;_L304: cvt.u32.u64 _r943,_d32;setp.gt.u64 _p450,_d712,111669149695;selp.b32 _r60,24,_r943,_p450;
-mov.b32 _r1196,7;setp.eq.b32 _p451,_r60,6;@_p451 bra _L305;setp.eq.b32 _p452,_r60,10;@_p452 bra _L305;mov.b32 _r1196,_r60;_L305: mov.b64 _d563,4;atom.relaxed.gpu.global.or.b64 _d562,[_d8],_d563;_L302:
-ld.v2.b64 {_d13,_d14},[_d8+128];ld.v2.b64 {_d15,_d16},[_d8+144];ld.v4.b32 {_r27,_r28,_r29,_r944},[_d8+160];cvt.u64.u32 _d17,_r31;mov.pred _p555,-1;_L225: bar.warp.sync _r18;mov.b32 _r1174,32;
-@_p553 bra _L315;add.s32 _r945,_r18,-1;not.b32 _r946,_r18;and.b32 _r947,_r946,_r945;popc.b32 _r1174,_r947;_L315: shfl.sync.idx.b32 _r948,_r1196,_r1174,31,_r18;setp.gt.u32 _p454,_r948,25;
-selp.b32 _r30,24,_r948,_p454;setp.eq.b32 _p455,_r30,0;@_p455 bra _L316;bra.uni _L317;_L316: sub.s32 _r949,_r23,_r24;setp.lt.u32 _p457,_r949,_r26;@_p457 bra _L318;bra.uni _L220;_L318:
-add.s32 _r959,_r26,_r24;add.s32 _r960,_r23,_r1173;add.s32 _r961,_r27,-1;and.b32 _r962,_r960,_r961;mul.wide.u32 _d567,_r962,64;add.s64 _d564,_d13,_d567;add.s32 _r963,_r23,1;
-setp.eq.b32 _p458,_r963,_r959;selp.b32 _r952,134217728,0,_p458;prmt.b32 _r956,_r1166,0,0x123U;prmt.b32 _r957,_r1168,0,0x123U;prmt.b32 _r958,_r1167,0,0x123U;shl.b32 _r964,_r960,8;
-and.b32 _r965,_r964,16776960;or.b32 _r966,_r965,8;shl.b32 _r967,_r28,8;or.b32 _r968,_r967,3;prmt.b32 _r950,_r966,0,0x123U;prmt.b32 _r951,_r968,0,0x123U;mov.b32 _r953,0;
-st.global.v4.u32 [_d564],{_r950,_r951,_r952,_r953};add.s64 _d565,_d564,16;prmt.b32 _r954,_r1170,0,0x123U;prmt.b32 _r955,_r1169,0,0x123U;st.global.v4.u32 [_d565],{_r954,_r955,_r12,_r953};
-add.s64 _d566,_d564,32;st.global.v4.u32 [_d566],{_r956,_r11,_r957,_r958};bra.uni _L220;_L309: fence.acq_rel.sys;_L310: shr.u32 _r997,_r994,8;prmt.b32 _r998,_r28,0,0x123U;shr.u32 _r999,_r998,8;
-cvt.u64.u32 _d601,_r999;shl.b64 _d602,_d601,32;cvt.u64.u32 _d603,_r997;or.b64 _d600,_d602,_d603;st.mmio.relaxed.sys.global.u64 [_d16],_d600;_L307: shl.b64 _d606,_d34,3;not.b64 _d607,_d606;
-mov.u32 _r1000,%%lanemask_lt; shr.u32 _r1000,_r1000,31;cvt.u64.u32 _d608,_r1000;or.b64 _d605,_d608,_d607;atom.release.gpu.global.add.u64 _d604,[_d8],_d605;bra.uni _L222;_L317:
-setp.lt.u32 _p456,_r23,_r24;selp.b32 _r1202,0,_r30,_p456;bra.uni _L211;_L223: selp.b32 _r1002,1,0,_p555;{ .reg .pred vote; setp.ne.u32 vote,_r1002,0; vote.sync.ballot.b32 _r1001,vote,_r18; }
-setp.eq.b32 _p479,_r1001,0;mov.b32 _r1202,0;@_p479 bra _L211;ld.b32 _r1003,[_d8+240];setp.eq.b32 _p480,_r1003,0;@_p480 bra _L211;mov.u64 _d713,%%globaltimer;add.s64 _d614,_d8,532;
-ld.relaxed.gpu.global.u32 _r1004,[_d614];setp.eq.b32 _p481,_r1004,0;@_p481 bra _L211;mov.b32 _r1198,0;bra.uni _L319;_L320: ld.relaxed.gpu.global.u32 _r1006,[_d614];setp.eq.b32 _p485,_r1006,0;
-mov.b32 _r1202,0;@_p485 bra _L211;_L319: .pragma "nounroll";mov.u64 _d37,%%globaltimer;sub.s64 _d38,_d37,_d713;ld.b64 _d609,[_d8+192];ld.b64 _d610,[_d609];shr.u64 _d611,_d610,3;
-setp.le.u64 _p482,_d38,_d611;@_p482 bra _L321;add.s32 _r1198,_r1198,1;setp.eq.b32 _p483,_r1198,8;mov.b32 _r1202,0;mov.b64 _d713,_d37;@_p483 bra _L211;_L321: setp.gt.u64 _p484,_d38,32000;
-@_p484 bra _L322;bra.uni _L320;_L322: shr.u64 _d612,_d38,7;min.u64 _d613,_d612,4000;cvt.u32.u64 _r1005,_d613;nanosleep.u32 _r1005;bra.uni _L320;_L204: mov.b32 _r1172,26;_L205:
-and.pred _p558,_p294,_p293;setp.eq.b32 _p299,_r1172,26;selp.b32 _r1202,0,_r1172,_p299;bra.uni _L211;_L192: setp.lt.u32 _p289,_r1253,26;selp.b32 _r1310,_r1253,24,_p289;bra.uni _L4;_L60:
-and.b32 _r1031,_r29,1;setp.ne.b32 _p490,_r1031,0;not.pred _p491,_p490;@_p491 bra _L323;bra.uni _L324;_L323: fence.acq_rel.gpu;bra.uni _L325;_L62: fence.acq_rel.sys;_L63: setp.ne.b64 _p488,_d620,_d11;
-@_p488 bra _L325;cvt.u32.u64 _r1023,_d10;and.b32 _r1024,_r1023,31;mov.b64 _d625,1;shl.b64 _d624,_d625,_r1024;shr.u32 _r1025,_r20,5;mul.wide.u32 _d626,_r1025,8;add.s64 _d623,_d14,_d626;
-atom.relaxed.gpu.global.xor.b64 _d622,[_d623],_d624;{ .reg .b32 tmp; mov.b64 {tmp,_r1026},_d11; }and.b32 _r1027,_r1026,65535;prmt.b32 _r1022,_r1027,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r1022;
-setp.eq.b64 _p489,_d16,0;@_p489 bra _L326;@_p487 bra _L327;bra.uni _L328;_L327: fence.acq_rel.gpu;bra.uni _L329;_L218: popc.b32 _r65,_r642;add.s32 _r721,_r65,_r1173;add.s32 _r66,_r27,-1;
-and.b32 _r722,_r721,_r66;mul.wide.u32 _d426,_r722,64;add.s64 _d423,_d13,_d426;setp.eq.b32 _p332,_r65,31;selp.b32 _r715,134217728,0,_p332;prmt.b32 _r718,_r1166,0,0x123U;prmt.b32 _r719,_r1168,0,0x123U;
-prmt.b32 _r720,_r1167,0,0x123U;shl.b32 _r723,_r721,8;and.b32 _r724,_r723,16776960;or.b32 _r725,_r724,8;shl.b32 _r726,_r28,8;or.b32 _r727,_r726,3;prmt.b32 _r713,_r725,0,0x123U;
-prmt.b32 _r714,_r727,0,0x123U;st.global.v4.u32 [_d423],{_r713,_r714,_r715,_r1202};add.s64 _d424,_d423,16;prmt.b32 _r716,_r1170,0,0x123U;prmt.b32 _r717,_r1169,0,0x123U;
-st.global.v4.u32 [_d424],{_r716,_r717,_r12,_r1202};add.s64 _d425,_d423,32;st.global.v4.u32 [_d425],{_r718,_r11,_r719,_r720};bar.warp.sync _r704;mov.pred _p558,0;@_p324 bra _L330;bra.uni _L211;_L330:
-and.b16 _s8,_s17,_s18;setp.ne.b16 _p333,_s8,0;@_p333 bra _L331;bra.uni _L332;_L331: cvt.u64.u32 _d427,_r1173;shl.b64 _d428,_d427,32;add.s64 _d39,_d428,137438953728;or.b64 _d430,_d39,1;
-atom.relaxed.gpu.global.cas.b64 _d429,[_d8],_d39,_d430;and.b32 _r71,_r29,1;setp.eq.b32 _p334,_r71,0;@_p334 bra _L333;bra.uni _L334;_L333: fence.acq_rel.gpu;bra.uni _L335;_L324: fence.acq_rel.sys;
-_L325: cvt.u32.u64 _r1032,_d10;and.b32 _r1033,_r1032,31;mov.b64 _d635,1;shl.b64 _d634,_d635,_r1033;shr.u32 _r1034,_r20,5;mul.wide.u32 _d636,_r1034,8;add.s64 _d640,_d14,_d636;
-atom.relaxed.gpu.global.xor.b64 _d633,[_d640],_d634;shr.u64 _d637,_d633,32;and.b64 _d12,_d637,_d634;setp.eq.b64 _p492,_d12,0;@_p492 bra _L336;shl.b64 _d638,_d12,32;not.b64 _d641,_d638;
-atom.relaxed.gpu.global.and.b64 _d639,[_d640],_d641;_L336: setp.eq.b32 _p493,_r10,0;setp.ne.b64 _p494,_d12,0;or.pred _p558,_p493,_p494;mov.b32 _r1202,0;bra.uni _L211;_L328: fence.acq_rel.sys;_L329:
-shr.u32 _r1028,_r1022,8;prmt.b32 _r1029,_r28,0,0x123U;shr.u32 _r1030,_r1029,8;cvt.u64.u32 _d628,_r1030;shl.b64 _d629,_d628,32;cvt.u64.u32 _d630,_r1028;or.b64 _d627,_d629,_d630;
-st.mmio.relaxed.sys.global.u64 [_d16],_d627;_L326: or.b64 _d632,_d9,-9;atom.release.gpu.global.add.u64 _d631,[_d8],_d632;mov.pred _p558,0;mov.b32 _r1202,0;bra.uni _L211;_L213: and.b32 _r688,_r29,1;
-setp.ne.b32 _p318,_r688,0;not.pred _p319,_p318;@_p319 bra _L337;bra.uni _L338;_L337: fence.acq_rel.gpu;bra.uni _L339;_L215: fence.acq_rel.sys;_L216: setp.ne.b64 _p315,_d382,_d42;@_p315 bra _L339;
-and.b32 _r672,_r19,31;mov.b32 _r673,-1;shr.u32 _r674,_r673,_r672;cvt.u64.u32 _d387,_r674;and.b32 _r675,_r1173,31;shl.b64 _d388,_d387,_r675;shr.u64 _d393,_d388,32;and.b32 _r676,_r1173,_r70;
-shr.u32 _r677,_r676,5;mul.wide.u32 _d389,_r677,8;add.s64 _d385,_d14,_d389;and.b64 _d386,_d388,4294967295;atom.relaxed.gpu.global.xor.b64 _d384,[_d385],_d386;setp.eq.b64 _p316,_d393,0;@_p316 bra _L340;
-add.s32 _r678,_r1173,32;and.b32 _r679,_r678,_r70;shr.u32 _r680,_r679,5;mul.wide.u32 _d390,_r680,8;add.s64 _d392,_d14,_d390;atom.relaxed.gpu.global.xor.b64 _d391,[_d392],_d393;_L340:
-{ .reg .b32 tmp; mov.b64 {tmp,_r682},_d42; }and.b32 _r683,_r682,65535;prmt.b32 _r681,_r683,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r681;setp.eq.b64 _p317,_d16,0;@_p317 bra _L341;@_p314 bra _L342;
-bra.uni _L343;_L342: fence.acq_rel.gpu;bra.uni _L344;_L332: and.b32 _r741,_r29,1;setp.ne.b32 _p338,_r741,0;not.pred _p339,_p338;@_p339 bra _L345;bra.uni _L346;_L345: fence.acq_rel.gpu;bra.uni _L347;
-_L334: fence.acq_rel.sys;_L335: setp.ne.b64 _p335,_d429,_d39;@_p335 bra _L347;and.b32 _r728,_r1173,31;mov.b64 _d434,4294967295;shl.b64 _d435,_d434,_r728;shr.u64 _d440,_d435,32;
-and.b32 _r729,_r1173,_r66;shr.u32 _r730,_r729,5;mul.wide.u32 _d436,_r730,8;add.s64 _d432,_d14,_d436;and.b64 _d433,_d435,4294967295;atom.relaxed.gpu.global.xor.b64 _d431,[_d432],_d433;
-setp.eq.b64 _p336,_d440,0;@_p336 bra _L348;add.s32 _r731,_r1173,32;and.b32 _r732,_r731,_r66;shr.u32 _r733,_r732,5;mul.wide.u32 _d437,_r733,8;add.s64 _d439,_d14,_d437;
-atom.relaxed.gpu.global.xor.b64 _d438,[_d439],_d440;_L348: { .reg .b32 tmp; mov.b64 {tmp,_r735},_d39; }and.b32 _r736,_r735,65535;prmt.b32 _r734,_r736,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r734;
-setp.eq.b64 _p337,_d16,0;@_p337 bra _L349;@_p334 bra _L350;bra.uni _L351;_L350: fence.acq_rel.gpu;bra.uni _L352;_L338: fence.acq_rel.sys;_L339: and.b32 _r689,_r19,31;mov.b32 _r690,-1;
-shr.u32 _r691,_r690,_r689;cvt.u64.u32 _d406,_r691;and.b32 _r692,_r1173,31;shl.b64 _d43,_d406,_r692;shr.u64 _d410,_d43,32;and.b32 _r693,_r1173,_r70;shr.u32 _r694,_r693,5;mul.wide.u32 _d407,_r694,8;
-add.s64 _d404,_d14,_d407;and.b64 _d405,_d43,4294967295;atom.relaxed.gpu.global.xor.b64 _d403,[_d404],_d405;setp.eq.b64 _p320,_d410,0;add.s32 _r695,_r1173,32;and.b32 _r696,_r695,_r70;
-shr.u32 _r697,_r696,5;mul.wide.u32 _d408,_r697,8;add.s64 _d417,_d14,_d408;mov.b32 _r1201,0;@_p320 bra _L353;atom.relaxed.gpu.global.xor.b64 _d409,[_d417],_d410;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1201},_d409; }_L353: cvt.u32.u64 _r698,_d410;shr.u64 _d411,_d403,32;and.b64 _d412,_d411,_d43;and.b32 _r76,_r1201,_r698;setp.ne.b64 _p321,_d412,0;@_p321 bra _L354;
-bra.uni _L355;_L354: shl.b64 _d413,_d412,32;not.b64 _d415,_d413;atom.relaxed.gpu.global.and.b64 _d414,[_d404],_d415;_L355: cvt.u32.u64 _r75,_d412;setp.eq.b32 _p322,_r76,0;@_p322 bra _L356;
-cvt.u64.u32 _d419,_r76;shl.b64 _d420,_d419,32;not.b64 _d418,_d420;atom.relaxed.gpu.global.and.b64 _d416,[_d417],_d418;_L356: or.b32 _r699,_r76,_r75;or.b32 _r700,_r699,_r644;setp.ne.b32 _p558,_r700,0;
-mov.b32 _r1202,0;bra.uni _L211;_L346: fence.acq_rel.sys;_L347: and.b32 _r742,_r1173,31;mov.b64 _d451,4294967295;shl.b64 _d40,_d451,_r742;shr.u64 _d455,_d40,32;and.b32 _r743,_r1173,_r66;
-shr.u32 _r744,_r743,5;mul.wide.u32 _d452,_r744,8;add.s64 _d449,_d14,_d452;and.b64 _d450,_d40,4294967295;atom.relaxed.gpu.global.xor.b64 _d448,[_d449],_d450;setp.eq.b64 _p340,_d455,0;
-add.s32 _r745,_r1173,32;and.b32 _r746,_r745,_r66;shr.u32 _r747,_r746,5;mul.wide.u32 _d453,_r747,8;add.s64 _d462,_d14,_d453;mov.b32 _r1200,0;@_p340 bra _L357;
-atom.relaxed.gpu.global.xor.b64 _d454,[_d462],_d455;{ .reg .b32 tmp; mov.b64 {tmp,_r1200},_d454; }_L357: cvt.u32.u64 _r748,_d455;shr.u64 _d456,_d448,32;and.b64 _d457,_d456,_d40;
-and.b32 _r73,_r1200,_r748;setp.ne.b64 _p341,_d457,0;@_p341 bra _L358;bra.uni _L359;_L358: shl.b64 _d458,_d457,32;not.b64 _d460,_d458;atom.relaxed.gpu.global.and.b64 _d459,[_d449],_d460;_L359:
-cvt.u32.u64 _r72,_d457;setp.eq.b32 _p342,_r73,0;@_p342 bra _L360;cvt.u64.u32 _d464,_r73;shl.b64 _d465,_d464,32;not.b64 _d463,_d465;atom.relaxed.gpu.global.and.b64 _d461,[_d462],_d463;_L360:
-or.b32 _r749,_r73,_r72;or.b32 _r750,_r749,_r702;setp.ne.b32 _p558,_r750,0;mov.b32 _r1202,0;bra.uni _L211;_L343: fence.acq_rel.sys;_L344: shr.u32 _r684,_r681,8;prmt.b32 _r685,_r28,0,0x123U;
-shr.u32 _r686,_r685,8;cvt.u64.u32 _d395,_r686;shl.b64 _d396,_d395,32;cvt.u64.u32 _d397,_r684;or.b64 _d394,_d396,_d397;st.mmio.relaxed.sys.global.u64 [_d16],_d394;_L341: shl.b64 _d400,_d41,3;
-not.b64 _d401,_d400;mov.u32 _r687,%%lanemask_lt; shr.u32 _r687,_r687,31;cvt.u64.u32 _d402,_r687;or.b64 _d399,_d402,_d401;atom.release.gpu.global.add.u64 _d398,[_d8],_d399;bra.uni _L211;_L351:
-fence.acq_rel.sys;_L352: shr.u32 _r737,_r734,8;prmt.b32 _r738,_r28,0,0x123U;shr.u32 _r739,_r738,8;cvt.u64.u32 _d442,_r739;shl.b64 _d443,_d442,32;cvt.u64.u32 _d444,_r737;or.b64 _d441,_d443,_d444;
-st.mmio.relaxed.sys.global.u64 [_d16],_d441;_L349: mov.u32 _r740,%%lanemask_lt; shr.u32 _r740,_r740,31;cvt.u64.u32 _d447,_r740;or.b64 _d446,_d447,-257;
-atom.release.gpu.global.add.u64 _d445,[_d8],_d446;_L211: setp.eq.b32 _p495,_r1202,0;and.pred _p496,_p495,_p558;selp.b32 _r1215,26,_r1202,_p495;not.pred _p497,_p496;@_p497 bra _L361;
-ld.b64 _d44,[_d8+136];ld.v2.b64 {_d45,_d46},[_d8+144];ld.v4.b32 {_r77,_r78,_r79,_r1035},[_d8+160];mov.b64 _d643,2;atom.release.gpu.global.or.b64 _d642,[_d8],_d643;and.b64 _d644,_d642,2;
-setp.ne.b64 _p498,_d644,0;mov.b32 _r1215,26;@_p498 bra _L361;and.b64 _d645,_d642,1;setp.ne.b64 _p499,_d645,0;not.pred _p500,_p499;@_p500 bra _L362;mov.u64 _d716,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d646,[_d8];and.b64 _d647,_d646,1;setp.ne.b64 _p501,_d647,0;not.pred _p502,_p501;@_p502 bra _L362;bra.uni _L363;_L362: mov.b64 _d659,3;
-atom.acquire.gpu.global.xor.b64 _d658,[_d8],_d659;{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d658; }cvt.u32.u64 _r1038,_d658;shr.u32 _r1039,_r1038,3;sub.s32 _r81,_r80,_r1039;shr.u64 _d660,_d658,2;
-and.b64 _d661,_d660,1;setp.ne.b64 _p513,_d661,0;setp.eq.b32 _p514,_r1039,0;or.pred _p515,_p513,_p514;mov.b32 _r1208,_r81;@_p515 bra _L364;bra.uni _L365;_L364: setp.eq.b32 _p546,_r1208,_r81;
-@_p546 bra _L366;and.b32 _r101,_r79,1;setp.eq.b32 _p547,_r101,0;@_p547 bra _L367;bra.uni _L368;_L367: fence.acq_rel.gpu;bra.uni _L369;_L370: setp.eq.b32 _p544,_r1205,0;@_p544 bra _L364;
-add.s32 _r1208,_r1205,_r1208;sub.s32 _r1206,_r1208,_r80;_L371: setp.lt.s32 _p545,_r1206,0;@_p545 bra _L365;bra.uni _L364;_L365: .pragma "nounroll";add.s32 _r83,_r77,-1;and.b32 _r1040,_r1208,_r83;
-shr.u32 _r1041,_r1040,5;mul.wide.u32 _d678,_r1041,8;add.s64 _d663,_d44,_d678;ld.relaxed.gpu.global.u64 _d662,[_d663];add.s32 _r1042,_r1208,32;and.b32 _r1043,_r1042,_r83;shr.u32 _r1044,_r1043,5;
-mul.wide.u32 _d679,_r1044,8;add.s64 _d665,_d44,_d679;ld.relaxed.gpu.global.u64 _d664,[_d665];add.s32 _r1045,_r1208,64;and.b32 _r1046,_r1045,_r83;shr.u32 _r1047,_r1046,5;mul.wide.u32 _d680,_r1047,8;
-add.s64 _d667,_d44,_d680;ld.relaxed.gpu.global.u64 _d666,[_d667];add.s32 _r1048,_r1208,96;and.b32 _r1049,_r1048,_r83;shr.u32 _r1050,_r1049,5;mul.wide.u32 _d681,_r1050,8;add.s64 _d669,_d44,_d681;
-ld.relaxed.gpu.global.u64 _d668,[_d669];add.s32 _r1051,_r1208,128;and.b32 _r1052,_r1051,_r83;shr.u32 _r1053,_r1052,5;mul.wide.u32 _d682,_r1053,8;add.s64 _d671,_d44,_d682;
-ld.relaxed.gpu.global.u64 _d670,[_d671];add.s32 _r1054,_r1208,160;and.b32 _r1055,_r1054,_r83;shr.u32 _r1056,_r1055,5;mul.wide.u32 _d683,_r1056,8;add.s64 _d673,_d44,_d683;
-ld.relaxed.gpu.global.u64 _d672,[_d673];add.s32 _r1057,_r1208,192;and.b32 _r1058,_r1057,_r83;shr.u32 _r1059,_r1058,5;mul.wide.u32 _d684,_r1059,8;add.s64 _d675,_d44,_d684;
-ld.relaxed.gpu.global.u64 _d674,[_d675];add.s32 _r1060,_r1208,224;and.b32 _r1061,_r1060,_r83;shr.u32 _r1062,_r1061,5;mul.wide.u32 _d685,_r1062,8;add.s64 _d677,_d44,_d685;
-ld.relaxed.gpu.global.u64 _d676,[_d677];cvt.u32.u64 _r1063,_d662;max.u32 _r91,_r77,32;and.b32 _r1064,_r1208,_r91;setp.ne.b32 _p516,_r1064,0;selp.b32 _r1065,-1,0,_p516;xor.b32 _r1066,_r1063,_r1065;
-and.b32 _r1067,_r1208,31;shr.u32 _r1068,_r1066,_r1067;not.b32 _r92,_r1068;setp.eq.b32 _p517,_r92,0;mov.b32 _r1204,32;@_p517 bra _L372;add.s32 _r1069,_r92,-1;not.b32 _r1070,_r92;
-and.b32 _r1071,_r1070,_r1069;popc.b32 _r1204,_r1071;_L372: and.b32 _r90,_r1208,-32;add.s32 _r1208,_r1204,_r1208;sub.s32 _r1072,_r1208,_r90;add.s32 _r1073,_r1072,-32;setp.lt.s32 _p518,_r1073,0;
-@_p518 bra _L373;cvt.u32.u64 _r1074,_d664;and.b32 _r1075,_r1208,_r91;setp.ne.b32 _p519,_r1075,0;selp.b32 _r1076,-1,0,_p519;xor.b32 _r1077,_r1074,_r1076;and.b32 _r1078,_r1208,31;
-shr.u32 _r1079,_r1077,_r1078;not.b32 _r94,_r1079;setp.eq.b32 _p520,_r94,0;mov.b32 _r1207,32;@_p520 bra _L374;add.s32 _r1080,_r94,-1;not.b32 _r1081,_r94;and.b32 _r1082,_r1081,_r1080;
-popc.b32 _r1207,_r1082;_L374: add.s32 _r1208,_r1207,_r1208;_L373: sub.s32 _r1083,_r1208,_r90;add.s32 _r1084,_r1083,-64;setp.lt.s32 _p521,_r1084,0;@_p521 bra _L375;cvt.u32.u64 _r84,_d666;
-and.b32 _r1085,_r1208,_r91;setp.ne.b32 _p522,_r1085,0;selp.b32 _r1086,-1,0,_p522;xor.b32 _r1087,_r84,_r1086;and.b32 _r1088,_r1208,31;shr.u32 _r1089,_r1087,_r1088;not.b32 _r95,_r1089;
-setp.eq.b32 _p523,_r95,0;mov.b32 _r1209,32;@_p523 bra _L376;add.s32 _r1090,_r95,-1;not.b32 _r1091,_r95;and.b32 _r1092,_r1091,_r1090;popc.b32 _r1209,_r1092;_L376: add.s32 _r1208,_r1209,_r1208;_L375:
-sub.s32 _r1093,_r1208,_r90;add.s32 _r1094,_r1093,-96;setp.lt.s32 _p524,_r1094,0;@_p524 bra _L377;cvt.u32.u64 _r85,_d668;and.b32 _r1095,_r1208,_r91;setp.ne.b32 _p525,_r1095,0;
-selp.b32 _r1096,-1,0,_p525;xor.b32 _r1097,_r85,_r1096;and.b32 _r1098,_r1208,31;shr.u32 _r1099,_r1097,_r1098;not.b32 _r96,_r1099;setp.eq.b32 _p526,_r96,0;mov.b32 _r1210,32;@_p526 bra _L378;
-add.s32 _r1100,_r96,-1;not.b32 _r1101,_r96;and.b32 _r1102,_r1101,_r1100;popc.b32 _r1210,_r1102;_L378: add.s32 _r1208,_r1210,_r1208;_L377: sub.s32 _r1103,_r1208,_r90;add.s32 _r1104,_r1103,-128;
-setp.lt.s32 _p527,_r1104,0;@_p527 bra _L379;cvt.u32.u64 _r86,_d670;and.b32 _r1105,_r1208,_r91;setp.ne.b32 _p528,_r1105,0;selp.b32 _r1106,-1,0,_p528;xor.b32 _r1107,_r86,_r1106;and.b32 _r1108,_r1208,31;
-shr.u32 _r1109,_r1107,_r1108;not.b32 _r97,_r1109;setp.eq.b32 _p529,_r97,0;mov.b32 _r1211,32;@_p529 bra _L380;add.s32 _r1110,_r97,-1;not.b32 _r1111,_r97;and.b32 _r1112,_r1111,_r1110;
-popc.b32 _r1211,_r1112;_L380: add.s32 _r1208,_r1211,_r1208;_L379: sub.s32 _r1113,_r1208,_r90;add.s32 _r1114,_r1113,-160;setp.lt.s32 _p530,_r1114,0;@_p530 bra _L381;cvt.u32.u64 _r87,_d672;
-and.b32 _r1115,_r1208,_r91;setp.ne.b32 _p531,_r1115,0;selp.b32 _r1116,-1,0,_p531;xor.b32 _r1117,_r87,_r1116;and.b32 _r1118,_r1208,31;shr.u32 _r1119,_r1117,_r1118;not.b32 _r98,_r1119;
-setp.eq.b32 _p532,_r98,0;mov.b32 _r1212,32;@_p532 bra _L382;add.s32 _r1120,_r98,-1;not.b32 _r1121,_r98;and.b32 _r1122,_r1121,_r1120;popc.b32 _r1212,_r1122;_L382: add.s32 _r1208,_r1212,_r1208;_L381:
-sub.s32 _r1123,_r1208,_r90;add.s32 _r1124,_r1123,-192;setp.lt.s32 _p533,_r1124,0;@_p533 bra _L383;cvt.u32.u64 _r88,_d674;and.b32 _r1125,_r1208,_r91;setp.ne.b32 _p534,_r1125,0;
-selp.b32 _r1126,-1,0,_p534;xor.b32 _r1127,_r88,_r1126;and.b32 _r1128,_r1208,31;shr.u32 _r1129,_r1127,_r1128;not.b32 _r99,_r1129;setp.eq.b32 _p535,_r99,0;mov.b32 _r1213,32;@_p535 bra _L384;
-add.s32 _r1130,_r99,-1;not.b32 _r1131,_r99;and.b32 _r1132,_r1131,_r1130;popc.b32 _r1213,_r1132;_L384: add.s32 _r1208,_r1213,_r1208;_L383: sub.s32 _r1133,_r1208,_r90;add.s32 _r1134,_r1133,-224;
-setp.lt.s32 _p536,_r1134,0;@_p536 bra _L385;cvt.u32.u64 _r89,_d676;and.b32 _r1135,_r1208,_r91;setp.ne.b32 _p537,_r1135,0;selp.b32 _r1136,-1,0,_p537;xor.b32 _r1137,_r89,_r1136;and.b32 _r1138,_r1208,31;
-shr.u32 _r1139,_r1137,_r1138;not.b32 _r100,_r1139;setp.eq.b32 _p538,_r100,0;mov.b32 _r1214,32;@_p538 bra _L386;add.s32 _r1140,_r100,-1;not.b32 _r1141,_r100;and.b32 _r1142,_r1141,_r1140;
-popc.b32 _r1214,_r1142;_L386: add.s32 _r1208,_r1214,_r1208;_L385: add.s32 _r1143,_r90,256;setp.ne.b32 _p539,_r1208,_r1143;sub.s32 _r1206,_r1208,_r80;setp.lt.s32 _p540,_r1206,0;
-and.pred _p541,_p539,_p540;@_p541 bra _L387;bra.uni _L371;_L387: and.b32 _r1144,_r1208,31;or.b32 _r1145,_r1144,32;mov.b64 _d689,1;shl.b64 _d688,_d689,_r1145;and.b32 _r1146,_r1208,_r83;
-shr.u32 _r1147,_r1146,5;mul.wide.u32 _d690,_r1147,8;add.s64 _d687,_d44,_d690;atom.relaxed.gpu.global.or.b64 _d686,[_d687],_d688;and.b32 _r1148,_r1208,_r91;setp.ne.b32 _p542,_r1148,0;
-cvt.u32.u64 _r1149,_d686;selp.b32 _r1150,-1,0,_p542;xor.b32 _r1151,_r1149,_r1150;shr.u32 _r1152,_r1151,_r1144;not.b32 _r93,_r1152;setp.eq.b32 _p543,_r93,0;mov.b32 _r1205,32;@_p543 bra _L370;
-add.s32 _r1153,_r93,-1;not.b32 _r1154,_r93;and.b32 _r1155,_r1154,_r1153;popc.b32 _r1205,_r1155;bra.uni _L370;_L363: mov.b32 _r1203,0;bra.uni _L388;_L389: ld.relaxed.gpu.global.u64 _d653,[_d8];
-and.b64 _d654,_d653,1;setp.ne.b64 _p506,_d654,0;not.pred _p507,_p506;@_p507 bra _L362;_L388: .pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d716;ld.b64 _d648,[_d8+192];
-ld.b64 _d649,[_d648];shr.u64 _d650,_d649,3;setp.le.u64 _p503,_d48,_d650;@_p503 bra _L390;add.s32 _r1203,_r1203,1;setp.eq.b32 _p504,_r1203,8;mov.b64 _d716,_d47;@_p504 bra _L391;_L390:
-setp.gt.u64 _p505,_d48,32000;@_p505 bra _L392;bra.uni _L389;_L392: shr.u64 _d651,_d48,7;min.u64 _d652,_d651,4000;cvt.u32.u64 _r1036,_d652;nanosleep.u32 _r1036;bra.uni _L389;_L368: fence.acq_rel.sys;
-_L369: and.b32 _r1157,_r1208,65535;prmt.b32 _r1156,_r1157,0,0x123U;st.relaxed.sys.global.u32 [_d45],_r1156;setp.eq.b64 _p548,_d46,0;@_p548 bra _L366;@_p547 bra _L393;bra.uni _L394;_L393:
-fence.acq_rel.gpu;bra.uni _L395;_L394: fence.acq_rel.sys;_L395: shr.u32 _r1158,_r1156,8;prmt.b32 _r1159,_r78,0,0x123U;shr.u32 _r1160,_r1159,8;cvt.u64.u32 _d692,_r1160;shl.b64 _d693,_d692,32;
-cvt.u64.u32 _d694,_r1158;or.b64 _d691,_d693,_d694;st.mmio.relaxed.sys.global.u64 [_d46],_d691;_L366: sub.s32 _r1162,_r1208,_r81;mul.wide.u32 _d697,_r1162,8;not.b64 _d698,_d697;
-mov.u32 _r1161,%%lanemask_lt; shr.u32 _r1161,_r1161,31;cvt.u64.u32 _d699,_r1161;or.b64 _d696,_d699,_d698;atom.release.gpu.global.add.u64 _d695,[_d8],_d696;_L361: setp.eq.b32 _p549,_r1215,26;
-selp.b32 _r1163,0,_r1215,_p549;setp.lt.u32 _p550,_r1163,26;selp.b32 _r1164,_r1163,24,_p550;selp.b32 _r1310,26,_r1164,_p549;bra.uni _L4;_L391: ld.relaxed.gpu.global.u64 _d717,[_d700];_L396:
-.pragma "nounroll";shr.u64 _d49,_d717,32;setp.ne.b64 _p508,_d49,0;@_p508 bra _L397;or.b64 _d655,_d717,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d700],_d717,_d655;setp.eq.b64 _p512,_d50,_d717;
-mov.b32 _r1215,6;mov.b64 _d717,_d50;@_p512 bra _L398;bra.uni _L396;_L397: cvt.u32.u64 _r1037,_d49;setp.gt.u64 _p509,_d717,111669149695;selp.b32 _r82,24,_r1037,_p509;mov.b32 _r1215,7;
-setp.eq.b32 _p510,_r82,6;@_p510 bra _L398;setp.eq.b32 _p511,_r82,10;@_p511 bra _L398;mov.b32 _r1215,_r82;_L398: mov.b64 _d657,4;atom.relaxed.gpu.global.or.b64 _d656,[_d8],_d657;bra.uni _L361;_end:
-mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<372>;.reg .b16 _s<16>;.reg .b32 _r<853>;.reg .b64 _d<506>;mov.b64 _d76,%4;mov.b64 _d67,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d61,_d1,-72057594037927936;
+setp.eq.b64 _p9,_d61,3314649325744685056;setp.ne.b64 _p10,_d67,0;and.pred _p1,_p9,_p10;and.b64 _d62,_d2,-72057594037927936;setp.eq.b64 _p11,_d62,3242591731706757120;setp.ne.b64 _p12,_d76,0;
+and.pred _p2,_p11,_p12;and.pred _p13,_p1,_p2;not.pred _p14,_p13;@_p14 bra _L0;mov.b32 _r123,%9;mov.b32 _r122,%8;mov.b64 _d60,%7;mov.b64 _d59,%6;mov.b64 _d58,%3;
+ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];add.s64 _d70,_d67,16;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];add.s64 _d73,_d67,32;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d69; }ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];add.s64 _d78,_d76,16;ld.relaxed.gpu.global.v2.u64 {_d77,_d487},[_d78];add.s64 _d488,_d65,_d58;
+setp.eq.b64 _p19,_d71,0;add.s64 _d3,_d71,_d58;selp.b64 _d4,0,_d3,_p19;add.s64 _d5,_d74,_d59;xor.b64 _d79,_d2,_d1;and.b64 _d6,_d79,281470681743360;setp.eq.b64 _p20,_d6,0;cvt.u32.u64 _r2,_d1;
+shr.u64 _d80,_d69,39;cvt.u32.u64 _r3,_d80;shl.b32 _r4,_r2,1;setp.eq.b32 _p21,_r3,_r4;setp.ge.u64 _p22,_d66,_d58;sub.s64 _d81,_d66,_d58;setp.le.u64 _p23,_d60,_d81;and.pred _p24,_p22,_p23;
+and.pred _p3,_p24,_p21;shr.u64 _d82,_d487,40;cvt.u32.u64 _r5,_d82;cvt.u32.u64 _r6,_d2;setp.eq.b32 _p25,_r5,_r6;setp.ge.u64 _p26,_d75,_d59;sub.s64 _d83,_d75,_d59;setp.le.u64 _p27,_d60,_d83;
+and.pred _p4,_p26,_p27;shr.u64 _d84,_d1,48;cvt.u32.u64 _r129,_d84;and.b32 _r7,_r129,255;setp.le.u32 _p28,_r122,_r7;or.b64 _d7,_d5,_d4;or.b64 _d85,_d7,_d60;or.b64 _d86,_d85,_d488;and.b32 _r8,_r123,2;
+setp.eq.b32 _p29,_r8,0;and.b64 _d87,_d86,15;setp.eq.b64 _p30,_d87,0;or.pred _p5,_p29,_p30;setp.lt.u32 _p31,_r123,8;and.pred _p32,_p31,_p5;and.pred _p33,_p4,_p32;and.pred _p34,_p25,_p33;
+and.pred _p35,_p3,_p34;and.pred _p36,_p20,_p35;and.pred _p37,_p28,_p36;setp.ne.b64 _p38,_d71,0;and.b32 _r130,_r1,40;setp.eq.b32 _p39,_r130,0;or.pred _p6,_p38,_p39;and.pred _p40,_p6,_p37;@_p40 bra _L1;
+bra.uni _L2;_L1: and.b32 _r143,_r1,16;setp.eq.b32 _p44,_r143,0;mov.b32 _r852,26;mov.pred _p367,-1;@_p44 bra _L3;add.s64 _d88,_d72,_d58;sub.s64 _d89,_d88,_d5;setp.eq.b64 _p45,_d88,_d5;
+abs.s64 _d90,_d89;setp.ge.u64 _p46,_d90,_d60;or.pred _p367,_p45,_p46;selp.b32 _r852,26,1,_p367;_L3: not.pred _p47,_p367;@_p47 bra _L4;cvt.u32.u64 _r751,_d69;
+{ .reg .b32 tmp; mov.b64 {tmp,_r750},_d487; }mul.wide.u32 _d91,_r122,640;add.s64 _d95,_d68,_d91;setp.ne.b64 _p48,_d4,0;and.b32 _r731,_r123,1;add.s64 _d98,_d95,384;@_p48 bra _L5;bra.uni _L6;_L5:
+and.b32 _r95,_r123,4;setp.eq.b32 _p49,_r95,0;setp.eq.b64 _p50,_d60,8;and.b64 _d92,_d7,7;setp.eq.b64 _p51,_d92,0;and.pred _p52,_p50,_p51;and.pred _p7,_p49,_p52;mov.b64 _d500,0;not.pred _p53,_p7;
+@_p53 bra _L7;ld.global.u64 _d500,[_d5];_L7: ld.relaxed.gpu.global.u64 _d93,[_d98];{ .reg .b32 tmp; mov.b64 {tmp,_r144},_d93; }setp.gt.u64 _p54,_d93,111669149695;selp.b32 _r145,24,_r144,_p54;
+setp.eq.b32 _p55,_r145,0;ld.relaxed.gpu.global.u64 _d94,[_d95];and.b64 _d96,_d94,4294967288;setp.eq.b64 _p56,_d96,0;setp.ne.b32 _p57,_r731,0;or.pred _p58,_p57,_p56;and.pred _p8,_p55,_p58;@_p8 bra _L8;
+ld.relaxed.gpu.global.u64 _d97,[_d98];{ .reg .b32 tmp; mov.b64 {tmp,_r146},_d97; }setp.gt.u64 _p59,_d97,111669149695;selp.b32 _r96,24,_r146,_p59;mov.b32 _r796,7;setp.eq.b32 _p60,_r96,10;@_p60 bra _L9;
+setp.eq.b32 _p61,_r96,6;@_p61 bra _L9;setp.ne.b32 _p62,_r96,0;@_p62 bra _L10;mov.b32 _r796,26;bra.uni _L9;_L0: shr.u64 _d63,_d2,59;setp.ne.b64 _p15,_d63,0;setp.ne.b64 _p16,_d63,5;shr.u64 _d64,_d1,59;
+setp.ne.b64 _p17,_d64,0;setp.ne.b64 _p18,_d64,5;selp.b32 _r124,11,1,_p17;selp.b32 _r125,_r124,1,_p18;selp.b32 _r126,11,1,_p15;selp.b32 _r127,_r126,1,_p16;selp.b32 _r128,0,_r127,_p2;
+selp.b32 _r852,_r128,_r125,_p1;bra.uni _L4;_L2: selp.b32 _r131,26,4,_p5;selp.b32 _r132,_r131,1,_p31;selp.b32 _r133,26,3,_p4;selp.b32 _r134,_r133,2,_p25;shr.u32 _r135,_r1,8;setp.eq.b32 _p41,_r135,_r2;
+selp.b32 _r136,3,1,_p21;selp.b32 _r137,_r136,2,_p41;selp.b32 _r138,_r134,_r137,_p3;selp.b32 _r139,_r138,1,_p20;setp.eq.b32 _p42,_r139,26;selp.b32 _r140,_r132,5,_p28;selp.b32 _r141,_r140,_r139,_p42;
+setp.eq.b32 _p43,_r141,26;selp.b32 _r142,0,25,_p6;selp.b32 _r852,_r142,_r141,_p43;_L4: setp.eq.b32 _p363,_r852,26;selp.b32 _r730,0,_r852,_p363;mov.b32 _v0,_r730;bra _end;_L10: mov.b32 _r796,_r96;_L9:
+setp.ne.b32 _p63,_r796,26;@_p63 bra _L11;_L8: @_p7 bra _L12;bra.uni _L13;_L12: st.global.u64 [_d4],_d500;bra.uni _L14;_L13: @_p49 bra _L15;bra.uni _L14;_L15: setp.ne.b32 _p64,_r8,0;@_p64 bra _L16;
+_L17: .pragma "nounroll";min.u64 _d53,_d60,1073741824;sub.s64 _d107,_d5,_d3;cvt.u32.u64 _r151,_d107;and.b32 _r97,_r151,15;cvt.u32.u64 _r98,_d53;cvt.u32.u64 _r152,_d3;neg.s32 _r153,_r152;
+and.b32 _r99,_r153,15;setp.lt.u32 _p70,_r99,_r97;selp.b32 _r100,16,0,_p70;or.b32 _r154,_r100,_r99;min.u32 _r101,_r154,_r98;sub.s32 _r155,_r98,_r101;neg.s32 _r156,_r151;and.b32 _r102,_r156,15;
+max.u32 _r157,_r155,_r102;sub.s32 _r103,_r157,_r102;and.b32 _r104,_r103,-16;or.b64 _d109,_d53,_d5;or.b64 _d110,_d109,_d3;cvt.u32.u64 _r105,_d110;and.b32 _r158,_r105,7;setp.ne.b32 _p71,_r158,0;
+setp.eq.b32 _p364,_r98,_r104;@_p71 bra _L18;bra.uni _L19;_L18: and.b32 _r159,_r105,3;setp.eq.b32 _p72,_r159,0;@_p72 bra _L20;@_p364 bra _L21;add.s32 _r160,_r100,_r99;min.u32 _r161,_r160,_r98;
+sub.s32 _r162,_r98,_r161;min.u32 _r163,_r162,_r102;add.s32 _r164,_r163,_r161;sub.s32 _r165,_r98,_r164;and.b32 _r166,_r165,-16;sub.s32 _r167,_r98,_r166;max.u32 _r107,_r167,1;mov.b32 _r798,0;_L22:
+.pragma "nounroll";setp.lt.u32 _p73,_r798,_r101;selp.b32 _r169,0,_r104,_p73;add.s32 _r170,_r169,_r798;cvt.u64.u32 _d113,_r170;add.s64 _d112,_d3,_d113;add.s64 _d111,_d5,_d113;
+ld.global.u8 _r168,[_d111];st.global.u8 [_d112],_r168;add.s32 _r798,_r798,1;setp.eq.b32 _p74,_r107,_r798;@_p74 bra _L21;bra.uni _L22;_L19: @_p364 bra _L21;sub.s32 _r106,_r98,_r104;mov.b32 _r797,0;
+_L23: .pragma "nounroll";setp.lt.u32 _p77,_r797,_r101;selp.b32 _r174,0,_r104,_p77;add.s32 _r175,_r174,_r797;cvt.u64.u32 _d120,_r175;add.s64 _d119,_d3,_d120;add.s64 _d118,_d5,_d120;
+ld.global.u64 _d117,[_d118];st.global.u64 [_d119],_d117;add.s32 _r797,_r797,8;setp.lt.u32 _p78,_r797,_r106;@_p78 bra _L23;bra.uni _L21;_L20: @_p364 bra _L21;sub.s32 _r108,_r98,_r104;mov.b32 _r799,0;
+_L24: .pragma "nounroll";setp.lt.u32 _p75,_r799,_r101;selp.b32 _r172,0,_r104,_p75;add.s32 _r173,_r172,_r799;cvt.u64.u32 _d116,_r173;add.s64 _d115,_d3,_d116;add.s64 _d114,_d5,_d116;
+ld.global.u32 _r171,[_d114];st.global.u32 [_d115],_r171;add.s32 _r799,_r799,4;setp.lt.u32 _p76,_r799,_r108;@_p76 bra _L24;_L21: setp.ne.b32 _p79,_r97,0;@_p79 bra _L25;bra.uni _L26;_L25:
+setp.gt.s32 _p80,_r103,15;@_p80 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d108,_r101;add.s64 _d504,_d3,_d108;add.s64 _d54,_d5,_d108;cvt.u32.u64 _r111,_d54;add.s32 _r176,_r100,_r99;
+cvt.u64.u32 _d121,_r176;min.u64 _d122,_d60,_d121;add.s64 _d123,_d5,_d122;and.b64 _d124,_d123,-16;add.s64 _d503,_d124,16;min.u32 _r177,_r176,_r98;sub.s32 _r178,_r98,_r177;min.u32 _r179,_r178,_r102;
+sub.s32 _r180,_r98,_r179;sub.s32 _r181,_r180,_r177;and.b32 _r182,_r181,-16;add.s32 _r813,_r182,-16;bra.uni _L29;_L30: add.s64 _d127,_d504,16;shf.r.wrap.b32 _r189,_r822,_r821,_r187;
+shf.r.wrap.b32 _r190,_r821,_r820,_r187;shf.r.wrap.b32 _r191,_r820,_r819,_r187;shf.r.wrap.b32 _r192,_r819,_r818,_r187;st.global.v4.u32 [_d127],{_r189,_r190,_r191,_r192};_L31: add.s64 _d504,_d504,32;
+add.s64 _d503,_d503,32;add.s32 _r113,_r813,-32;add.s32 _r193,_r813,-16;setp.gt.s32 _p86,_r193,0;mov.b32 _r813,_r113;@_p86 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s32 _r112,_r813,16;
+setp.gt.s32 _p81,_r112,0;mov.b32 _r839,0;mov.b32 _r833,_r839;mov.b32 _r834,_r839;mov.b32 _r835,_r839;mov.b32 _r836,_r839;mov.b32 _r837,_r839;mov.b32 _r838,_r839;mov.b32 _r827,_r839;
+mov.b32 _r832,_r839;@_p81 bra _L32;bra.uni _L33;_L32: add.s64 _d125,_d503,-16;ld.global.v4.u32 {_r832,_r827,_r838,_r837},[_d125];ld.global.v4.u32 {_r836,_r835,_r834,_r833},[_d503];_L33:
+setp.lt.s32 _p82,_r112,17;mov.b32 _r115,_r839;mov.b32 _r116,_r839;mov.b32 _r117,_r839;mov.b32 _r118,_r839;mov.b32 _r119,_r839;mov.b32 _r120,_r839;mov.b32 _r822,_r839;@_p82 bra _L34;
+ld.global.v4.u32 {_r822,_r120,_r119,_r118},[_d503];add.s64 _d126,_d503,16;ld.global.v4.u32 {_r117,_r116,_r115,_r839},[_d126];_L34: and.b32 _r121,_r111,8;setp.eq.b32 _p83,_r121,0;mov.b32 _r823,_r835;
+mov.b32 _r824,_r836;mov.b32 _r825,_r837;mov.b32 _r826,_r838;@_p83 bra _L35;mov.b32 _r823,_r833;mov.b32 _r824,_r834;mov.b32 _r825,_r835;mov.b32 _r826,_r836;mov.b32 _r827,_r837;mov.b32 _r832,_r838;_L35:
+and.b32 _r114,_r111,4;setp.eq.b32 _p84,_r114,0;mov.b32 _r828,_r824;mov.b32 _r829,_r825;mov.b32 _r830,_r826;mov.b32 _r831,_r827;@_p84 bra _L36;mov.b32 _r828,_r823;mov.b32 _r829,_r824;
+mov.b32 _r830,_r825;mov.b32 _r831,_r826;mov.b32 _r832,_r827;_L36: shl.b32 _r188,_r111,3;and.b32 _r187,_r188,24;shf.r.wrap.b32 _r183,_r832,_r831,_r187;shf.r.wrap.b32 _r184,_r831,_r830,_r187;
+shf.r.wrap.b32 _r185,_r830,_r829,_r187;shf.r.wrap.b32 _r186,_r829,_r828,_r187;st.global.v4.u32 [_d504],{_r183,_r184,_r185,_r186};setp.gt.s32 _p85,_r813,0;@_p85 bra _L37;bra.uni _L31;_L37:
+mov.b32 _r814,_r116;mov.b32 _r815,_r117;mov.b32 _r816,_r118;mov.b32 _r817,_r119;@_p83 bra _L38;mov.b32 _r814,_r839;mov.b32 _r815,_r115;mov.b32 _r816,_r116;mov.b32 _r817,_r117;mov.b32 _r120,_r118;
+mov.b32 _r822,_r119;_L38: mov.b32 _r818,_r815;mov.b32 _r819,_r816;mov.b32 _r820,_r817;mov.b32 _r821,_r120;@_p84 bra _L30;mov.b32 _r818,_r814;mov.b32 _r819,_r815;mov.b32 _r820,_r816;
+mov.b32 _r821,_r817;mov.b32 _r822,_r120;bra.uni _L30;_L26: setp.lt.s32 _p87,_r103,16;@_p87 bra _L28;add.s32 _r194,_r100,_r99;cvt.u64.u32 _d128,_r194;min.u64 _d55,_d60,_d128;min.u32 _r195,_r194,_r98;
+sub.s32 _r196,_r98,_r195;min.u32 _r197,_r196,_r102;sub.s32 _r198,_r98,_r197;sub.s32 _r199,_r198,_r195;and.b32 _r200,_r199,-16;add.s32 _r800,_r200,-48;mov.b64 _d501,_d5;mov.b64 _d502,_d3;bra.uni _L39;
+_L40: add.s64 _d502,_d502,64;add.s64 _d501,_d501,64;add.s32 _r110,_r800,-64;add.s32 _r207,_r800,-16;setp.gt.s32 _p94,_r207,0;mov.b32 _r800,_r110;@_p94 bra _L39;bra.uni _L28;_L39: .pragma "nounroll";
+add.s64 _d129,_d55,_d501;add.s32 _r109,_r800,48;ld.global.v4.u32 {_r201,_r202,_r203,_r204},[_d129];setp.gt.s32 _p88,_r109,16;mov.b32 _r805,0;mov.b32 _r801,_r805;mov.b32 _r802,_r805;
+mov.b32 _r803,_r805;mov.b32 _r804,_r805;@_p88 bra _L41;bra.uni _L42;_L41: add.s64 _d130,_d129,16;ld.global.v4.u32 {_r801,_r802,_r803,_r804},[_d130];_L42: setp.lt.s32 _p89,_r109,33;mov.b32 _r806,_r805;
+mov.b32 _r807,_r805;mov.b32 _r808,_r805;@_p89 bra _L43;add.s64 _d131,_d129,32;ld.global.v4.u32 {_r805,_r806,_r807,_r808},[_d131];_L43: setp.lt.s32 _p90,_r109,49;mov.b32 _r809,0;mov.b32 _r810,_r809;
+mov.b32 _r811,_r809;mov.b32 _r812,_r809;@_p90 bra _L44;add.s64 _d132,_d129,48;ld.global.v4.u32 {_r809,_r810,_r811,_r812},[_d132];_L44: add.s64 _d56,_d55,_d502;
+st.global.v4.u32 [_d56],{_r201,_r202,_r203,_r204};add.s32 _r205,_r800,32;setp.gt.s32 _p91,_r205,0;@_p91 bra _L45;bra.uni _L46;_L45: add.s64 _d133,_d56,16;
+st.global.v4.u32 [_d133],{_r801,_r802,_r803,_r804};_L46: add.s32 _r206,_r800,16;setp.lt.s32 _p92,_r206,1;@_p92 bra _L47;add.s64 _d134,_d56,32;st.global.v4.u32 [_d134],{_r805,_r806,_r807,_r808};_L47:
+setp.lt.s32 _p93,_r800,1;@_p93 bra _L40;add.s64 _d135,_d56,48;st.global.v4.u32 [_d135],{_r809,_r810,_r811,_r812};bra.uni _L40;_L28: sub.s64 _d60,_d60,_d53;setp.eq.b64 _p95,_d60,0;@_p95 bra _L14;
+add.s64 _d3,_d3,_d53;add.s64 _d5,_d5,_d53;bra.uni _L17;_L11: cvt.u64.u32 _d99,_r796;shl.b64 _d100,_d99,32;or.b64 _d505,_d100,1;bra.uni _L48;_L16: setp.lt.s64 _p65,_d60,1;@_p65 bra _L14;bra.uni _L49;
+_L14: selp.b64 _d505,256,0,_p8;_L48: { .reg .b32 tmp; mov.b64 {tmp,_r208},_d505; }and.b64 _d136,_d505,1;setp.ne.b64 _p96,_d136,0;and.b64 _d137,_d505,257;setp.eq.b64 _p97,_d137,0;
+selp.b32 _r852,_r208,26,_p96;mov.b64 _d487,0;mov.b32 _r750,0;mov.b64 _d5,_d487;mov.b32 _r751,_r750;mov.b64 _d488,_d487;mov.b64 _d60,_d487;@_p97 bra _L6;bra.uni _L4;_L6: and.b32 _r209,_r750,65;
+setp.eq.b32 _p98,_r209,0;@_p98 bra _L50;shr.u32 _r210,_r750,6;and.b32 _r211,_r210,1;setp.ne.b32 _p99,_r211,0;setp.ne.b64 _p100,_d60,0;and.pred _p101,_p99,_p100;mov.b32 _r852,16;@_p101 bra _L4;
+and.b32 _r9,_r750,1;setp.eq.b32 _p102,_r9,0;@_p102 bra _L50;ld.b32 _r212,[_d95+168];and.b32 _r213,_r212,1;setp.ne.b32 _p103,_r213,0;@_p103 bra _L50;fence.acq_rel.sys;_L50: cvt.u16.u32 _s3,_r123;
+and.b16 _s1,_s3,1;_L51: .pragma "nounroll";min.u64 _d8,_d60,1073741824;setp.ne.b64 _p104,_d60,0;@_p104 bra _L52;bra.uni _L53;_L52: activemask.b32 _r14;popc.b32 _r13,_r14;setp.lt.u32 _p113,_r13,2;
+@_p113 bra _L54;or.b64 _d141,_d95,1;match.any.sync.b64 _r12,_d141,_r14;popc.b32 _r13,_r12;mov.b32 _r14,_r12;_L54: setp.gt.u32 _p114,_r13,1;setp.eq.b32 _p365,_r14,0;cvt.u32.u64 _r740,_d487;
+cvt.u32.u64 _r741,_d8;cvt.u32.u64 _r742,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r743},_d5; }cvt.u32.u64 _r744,_d488;{ .reg .b32 tmp; mov.b64 {tmp,_r745},_d488; }prmt.b32 _r746,_r751,0,0x123U;
+@_p114 bra _L55;selp.b32 _r10,-1,0,_p104;add.s64 _d249,_d95,128;ld.global.v4.u32 {_r326,_r327,_r328,_r329},[_d249];add.s64 _d250,_d95,144;ld.global.v4.u32 {_r330,_r331,_r332,_r333},[_d250];
+add.s64 _d251,_d95,160;ld.global.v4.u32 {_r21,_r22,_r23,_r334},[_d251];cvt.u64.u32 _d254,_r326;cvt.u64.u32 _d255,_r327;shl.b64 _d256,_d255,32;or.b64 _d13,_d256,_d254;cvt.u64.u32 _d257,_r328;
+cvt.u64.u32 _d258,_r329;shl.b64 _d259,_d258,32;or.b64 _d14,_d259,_d257;cvt.u64.u32 _d260,_r330;cvt.u64.u32 _d261,_r331;shl.b64 _d262,_d261,32;or.b64 _d15,_d262,_d260;cvt.u64.u32 _d263,_r332;
+cvt.u64.u32 _d264,_r333;shl.b64 _d265,_d264,32;or.b64 _d16,_d265,_d263;mov.u32 _r335,%%lanemask_lt; shr.u32 _r335,_r335,31;cvt.u64.u32 _d9,_r335;or.b64 _d253,_d9,4294967304;
+atom.relaxed.gpu.global.add.u64 _d252,[_d95],_d253;ld.acquire.gpu.global.u64 _d17,[_d98];{ .reg .b32 tmp; mov.b64 {tmp,_r753},_d252; }cvt.u32.u64 _r336,_d252;setp.eq.b32 _p156,_r336,0;
+xor.b16 _s14,_s1,1;selp.b16 _s15,1,0,_p156;setp.gt.u64 _p157,_d17,4294967295;cvt.u32.u64 _r337,_d17;add.s32 _r338,_r21,_r10;sub.s32 _r339,_r338,_r753;add.s32 _r340,_r339,_r337;
+setp.lt.s32 _p158,_r340,0;or.pred _p159,_p157,_p158;@_p159 bra _L56;shr.u64 _d10,_d252,32;add.s32 _r588,_r21,-1;and.b32 _r15,_r588,_r753;mul.wide.u32 _d405,_r15,64;add.s64 _d402,_d13,_d405;
+prmt.b32 _r584,_r741,0,0x123U;prmt.b32 _r585,_r740,0,0x123U;prmt.b32 _r586,_r743,0,0x123U;prmt.b32 _r587,_r742,0,0x123U;shl.b32 _r589,_r753,8;and.b32 _r590,_r589,16776960;or.b32 _r591,_r590,8;
+shl.b32 _r592,_r22,8;or.b32 _r593,_r592,3;prmt.b32 _r578,_r591,0,0x123U;prmt.b32 _r579,_r593,0,0x123U;mov.b32 _r580,134217728;mov.b32 _r581,0;st.global.v4.u32 [_d402],{_r578,_r579,_r580,_r581};
+add.s64 _d403,_d402,16;prmt.b32 _r582,_r745,0,0x123U;prmt.b32 _r583,_r744,0,0x123U;st.global.v4.u32 [_d403],{_r582,_r583,_r746,_r581};add.s64 _d404,_d402,32;
+st.global.v4.u32 [_d404],{_r584,_r585,_r586,_r587};and.b16 _s12,_s14,_s15;setp.eq.b16 _p297,_s12,0;cvt.u32.u64 _r747,_d10;shr.u32 _r748,_r15,5;and.b32 _r749,_r23,1;@_p297 bra _L57;
+and.b64 _d406,_d252,-4294967296;add.s64 _d11,_d406,4294967304;or.b64 _d408,_d11,1;atom.relaxed.gpu.global.cas.b64 _d407,[_d95],_d11,_d408;setp.eq.b32 _p298,_r749,0;@_p298 bra _L58;bra.uni _L59;_L58:
+fence.acq_rel.gpu;bra.uni _L60;_L53: ld.relaxed.gpu.global.u64 _d138,[_d95];ld.relaxed.gpu.global.u64 _d139,[_d98];{ .reg .b32 tmp; mov.b64 {tmp,_r214},_d139; }setp.gt.u64 _p108,_d139,111669149695;
+selp.b32 _r11,24,_r214,_p108;setp.eq.b32 _p109,_r11,0;@_p109 bra _L61;mov.b32 _r752,7;setp.eq.b32 _p110,_r11,10;@_p110 bra _L62;setp.ne.b32 _p111,_r11,6;@_p111 bra _L63;bra.uni _L62;_L63:
+mov.b32 _r752,_r11;bra.uni _L62;_L55: setp.eq.b32 _p115,_r14,-1;add.s64 _d142,_d95,128;ld.global.v4.u32 {_r215,_r216,_r217,_r218},[_d142];add.s64 _d143,_d95,144;
+ld.global.v4.u32 {_r219,_r220,_r221,_r222},[_d143];add.s64 _d144,_d95,160;ld.global.v4.u32 {_r21,_r22,_r23,_r223},[_d144];cvt.u64.u32 _d145,_r215;cvt.u64.u32 _d146,_r216;shl.b64 _d147,_d146,32;
+or.b64 _d13,_d147,_d145;cvt.u64.u32 _d148,_r217;cvt.u64.u32 _d149,_r218;shl.b64 _d150,_d149,32;or.b64 _d14,_d150,_d148;cvt.u64.u32 _d151,_r219;cvt.u64.u32 _d152,_r220;shl.b64 _d153,_d152,32;
+or.b64 _d15,_d153,_d151;cvt.u64.u32 _d154,_r221;cvt.u64.u32 _d155,_r222;shl.b64 _d156,_d155,32;or.b64 _d16,_d156,_d154;mov.u32 _r224,%%lanemask_lt;xor.b16 _s13,_s1,1;@_p115 bra _L64;
+and.b32 _r59,_r224,_r14;setp.ne.b32 _p116,_r59,0;mov.b64 _d17,0;mov.b64 _d497,_d17;@_p116 bra _L65;cvt.u64.u32 _d158,_r13;mul.lo.s64 _d159,_d158,4294967304;
+mov.u32 _r225,%%lanemask_lt; shr.u32 _r225,_r225,31;cvt.u64.u32 _d160,_r225;or.b64 _d157,_d159,_d160;atom.relaxed.gpu.global.add.u64 _d497,[_d95],_d157;ld.acquire.gpu.global.u64 _d17,[_d98];_L65:
+cvt.u32.u16 _r227,_s13;{ .reg .pred vote; setp.ne.u32 vote,_r227,0; vote.sync.ballot.b32 _r226,vote,_r14; }{ .reg .b32 tmp; mov.b64 {tmp,_r61},_d497; }mov.b32 _r779,32;@_p365 bra _L66;
+add.s32 _r228,_r14,-1;not.b32 _r229,_r14;and.b32 _r230,_r229,_r228;popc.b32 _r779,_r230;_L66: setp.ne.b32 _p117,_r226,0;setp.eq.b32 _p118,_r59,0;shfl.sync.idx.b32 _r753,_r61,_r779,31,_r14;
+cvt.u32.u64 _r233,_d497;setp.eq.b32 _p119,_r233,0;selp.b16 _s14,1,0,_p117;selp.b16 _s15,1,0,_p119;bar.warp.sync _r14;setp.gt.u64 _p120,_d17,4294967295;cvt.u32.u64 _r234,_d17;add.s32 _r235,_r21,_r234;
+add.s32 _r236,_r13,_r753;sub.s32 _r237,_r235,_r236;setp.lt.s32 _p121,_r237,0;or.pred _p122,_p120,_p121;and.pred _p123,_p118,_p122;selp.b32 _r232,1,0,_p123;
+{ .reg .pred vote; setp.ne.u32 vote,_r232,0; vote.sync.ballot.b32 _r231,vote,_r14; }setp.eq.b32 _p124,_r231,0;@_p124 bra _L67;bra.uni _L56;_L67: popc.b32 _r60,_r59;add.s32 _r247,_r60,_r753;
+add.s32 _r67,_r21,-1;and.b32 _r248,_r247,_r67;mul.wide.u32 _d164,_r248,64;add.s64 _d161,_d13,_d164;add.s32 _r249,_r60,1;setp.eq.b32 _p125,_r249,_r13;selp.b32 _r240,134217728,0,_p125;
+prmt.b32 _r243,_r741,0,0x123U;prmt.b32 _r244,_r740,0,0x123U;prmt.b32 _r245,_r743,0,0x123U;prmt.b32 _r246,_r742,0,0x123U;shl.b32 _r250,_r247,8;and.b32 _r251,_r250,16776960;or.b32 _r252,_r251,8;
+shl.b32 _r253,_r22,8;or.b32 _r254,_r253,3;prmt.b32 _r238,_r252,0,0x123U;prmt.b32 _r239,_r254,0,0x123U;mov.b32 _r782,0;st.global.v4.u32 [_d161],{_r238,_r239,_r240,_r782};add.s64 _d162,_d161,16;
+prmt.b32 _r241,_r745,0,0x123U;prmt.b32 _r242,_r744,0,0x123U;st.global.v4.u32 [_d162],{_r241,_r242,_r746,_r782};add.s64 _d163,_d161,32;st.global.v4.u32 [_d163],{_r243,_r244,_r245,_r246};
+bar.warp.sync _r14;mov.pred _p371,0;@_p116 bra _L68;neg.s32 _r62,_r13;and.b16 _s4,_s14,_s15;setp.ne.b16 _p126,_s4,0;and.b32 _r732,_r62,31;and.b32 _r733,_r753,31;and.b32 _r734,_r753,_r67;
+add.s32 _r735,_r753,32;and.b32 _r736,_r23,1;@_p126 bra _L69;bra.uni _L70;_L69: cvt.u64.u32 _d165,_r753;shl.b64 _d166,_d165,32;cvt.u64.u32 _d42,_r13;mad.lo.s64 _d43,_d42,4294967304,_d166;
+or.b64 _d168,_d43,1;atom.relaxed.gpu.global.cas.b64 _d167,[_d95],_d43,_d168;setp.eq.b32 _p127,_r736,0;@_p127 bra _L71;bra.uni _L72;_L71: fence.acq_rel.gpu;bra.uni _L73;_L64: setp.ne.b32 _p136,_r224,0;
+mov.b64 _d17,0;mov.b64 _d496,_d17;@_p136 bra _L74;mov.u32 _r275,%%lanemask_lt; shr.u32 _r275,_r275,31;cvt.u64.u32 _d206,_r275;or.b64 _d205,_d206,137438953728;
+atom.relaxed.gpu.global.add.u64 _d496,[_d95],_d205;ld.acquire.gpu.global.u64 _d17,[_d98];_L74: setp.eq.b32 _p137,_r224,0;cvt.u32.u16 _r277,_s13;mov.b32 _r281,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r277,0; vote.sync.ballot.b32 _r276,vote,_r281; }setp.ne.b32 _p138,_r276,0;{ .reg .b32 tmp; mov.b64 {tmp,_r278},_d496; }mov.b32 _r782,0;
+shfl.sync.idx.b32 _r753,_r278,_r782,31,_r281;cvt.u32.u64 _r282,_d496;setp.eq.b32 _p139,_r282,0;selp.b16 _s14,1,0,_p138;selp.b16 _s15,1,0,_p139;bar.warp.sync _r281;setp.gt.u64 _p140,_d17,4294967295;
+cvt.u32.u64 _r283,_d17;add.s32 _r284,_r21,_r283;sub.s32 _r285,_r284,_r753;add.s32 _r286,_r285,-32;setp.lt.s32 _p141,_r286,0;or.pred _p142,_p140,_p141;and.pred _p143,_p137,_p142;
+selp.b32 _r280,1,0,_p143;{ .reg .pred vote; setp.ne.u32 vote,_r280,0; vote.sync.ballot.b32 _r279,vote,_r281; }setp.eq.b32 _p144,_r279,0;@_p144 bra _L75;_L56: mov.u32 _r341,%%lanemask_lt;
+and.b32 _r16,_r341,_r14;popc.b32 _r17,_r16;mov.b32 _r342,0;mov.pred _p371,0;mov.pred _p368,_p371;mov.b32 _r18,_r342;bra.uni _L76;_L77: bar.warp.sync _r14;@_p160 bra _L78;_L79: add.s32 _r18,_r20,_r18;
+setp.eq.b32 _p289,_r18,_r13;@_p289 bra _L80;_L76: .pragma "nounroll";sub.s32 _r343,_r13,_r18;min.u32 _r19,_r21,_r343;min.u32 _r20,_r19,32;setp.eq.b32 _p160,_r16,0;mov.b32 _r776,_r342;@_p160 bra _L81;
+bra.uni _L82;_L81: setp.lt.u64 _p161,_d17,4294967296;cvt.u32.u64 _r344,_d17;sub.s32 _r345,_r753,_r21;add.s32 _r346,_r345,_r18;add.s32 _r25,_r346,_r20;sub.s32 _r347,_r344,_r25;
+setp.gt.s32 _p162,_r347,-1;and.pred _p163,_p161,_p162;mov.b32 _r776,_r342;@_p163 bra _L82;mov.b32 _r755,0;bra.uni _L83;_L84: and.b32 _r517,_r775,8;setp.eq.b32 _p261,_r517,0;mov.b32 _r755,_r775;
+@_p261 bra _L83;bra.uni _L85;_L83: .pragma "nounroll";ld.b64 _d267,[_d95+192];ld.b64 _d268,[_d267];ld.relaxed.gpu.global.u64 _d266,[_d95];cvt.u32.u64 _r348,_d266;shr.u32 _r349,_r348,3;
+setp.ne.b32 _p164,_r349,0;{ .reg .b32 tmp; mov.b64 {tmp,_r350},_d266; }sub.s32 _r351,_r350,_r349;and.b32 _r352,_r351,31;setp.eq.b32 _p165,_r352,0;selp.b32 _r353,-31,0,_p165;
+selp.b32 _r354,_r353,0,_p164;add.s32 _r355,_r25,_r349;sub.s32 _r356,_r350,_r355;add.s32 _r357,_r356,_r354;setp.gt.s32 _p166,_r357,-1;mov.b32 _r768,26;@_p166 bra _L86;ld.b64 _d19,[_d95+136];
+ld.v2.b64 {_d20,_d21},[_d95+144];ld.v4.b32 {_r26,_r27,_r28,_r358},[_d95+160];mov.b64 _d270,2;atom.release.gpu.global.or.b64 _d269,[_d95],_d270;and.b64 _d271,_d269,2;setp.ne.b64 _p167,_d271,0;
+@_p167 bra _L86;and.b64 _d272,_d269,1;setp.ne.b64 _p168,_d272,0;not.pred _p169,_p168;@_p169 bra _L87;mov.u64 _d489,%%globaltimer;ld.relaxed.gpu.global.u64 _d273,[_d95];and.b64 _d274,_d273,1;
+setp.ne.b64 _p170,_d274,0;not.pred _p171,_p170;@_p171 bra _L87;bra.uni _L88;_L87: mov.b64 _d286,3;atom.acquire.gpu.global.xor.b64 _d285,[_d95],_d286;{ .reg .b32 tmp; mov.b64 {tmp,_r29},_d285; }
+cvt.u32.u64 _r361,_d285;shr.u32 _r362,_r361,3;sub.s32 _r30,_r29,_r362;shr.u64 _d287,_d285,2;and.b64 _d288,_d287,1;setp.ne.b64 _p182,_d288,0;setp.eq.b32 _p183,_r362,0;or.pred _p184,_p182,_p183;
+mov.b32 _r761,_r30;@_p184 bra _L89;bra.uni _L90;_L89: setp.eq.b32 _p215,_r761,_r30;@_p215 bra _L91;and.b32 _r50,_r28,1;setp.eq.b32 _p216,_r50,0;@_p216 bra _L92;bra.uni _L93;_L92: fence.acq_rel.gpu;
+bra.uni _L94;_L95: setp.eq.b32 _p213,_r758,0;@_p213 bra _L89;add.s32 _r761,_r758,_r761;sub.s32 _r759,_r761,_r29;_L96: setp.lt.s32 _p214,_r759,0;@_p214 bra _L90;bra.uni _L89;_L90: .pragma "nounroll";
+add.s32 _r32,_r26,-1;and.b32 _r363,_r761,_r32;shr.u32 _r364,_r363,5;mul.wide.u32 _d305,_r364,8;add.s64 _d290,_d19,_d305;ld.relaxed.gpu.global.u64 _d289,[_d290];add.s32 _r365,_r761,32;
+and.b32 _r366,_r365,_r32;shr.u32 _r367,_r366,5;mul.wide.u32 _d306,_r367,8;add.s64 _d292,_d19,_d306;ld.relaxed.gpu.global.u64 _d291,[_d292];add.s32 _r368,_r761,64;and.b32 _r369,_r368,_r32;
+shr.u32 _r370,_r369,5;mul.wide.u32 _d307,_r370,8;add.s64 _d294,_d19,_d307;ld.relaxed.gpu.global.u64 _d293,[_d294];add.s32 _r371,_r761,96;and.b32 _r372,_r371,_r32;shr.u32 _r373,_r372,5;
+mul.wide.u32 _d308,_r373,8;add.s64 _d296,_d19,_d308;ld.relaxed.gpu.global.u64 _d295,[_d296];add.s32 _r374,_r761,128;and.b32 _r375,_r374,_r32;shr.u32 _r376,_r375,5;mul.wide.u32 _d309,_r376,8;
+add.s64 _d298,_d19,_d309;ld.relaxed.gpu.global.u64 _d297,[_d298];add.s32 _r377,_r761,160;and.b32 _r378,_r377,_r32;shr.u32 _r379,_r378,5;mul.wide.u32 _d310,_r379,8;add.s64 _d300,_d19,_d310;
+ld.relaxed.gpu.global.u64 _d299,[_d300];add.s32 _r380,_r761,192;and.b32 _r381,_r380,_r32;shr.u32 _r382,_r381,5;mul.wide.u32 _d311,_r382,8;add.s64 _d302,_d19,_d311;
+ld.relaxed.gpu.global.u64 _d301,[_d302];add.s32 _r383,_r761,224;and.b32 _r384,_r383,_r32;shr.u32 _r385,_r384,5;mul.wide.u32 _d312,_r385,8;add.s64 _d304,_d19,_d312;
+ld.relaxed.gpu.global.u64 _d303,[_d304];cvt.u32.u64 _r386,_d289;max.u32 _r40,_r26,32;and.b32 _r387,_r761,_r40;setp.ne.b32 _p185,_r387,0;selp.b32 _r388,-1,0,_p185;xor.b32 _r389,_r386,_r388;
+and.b32 _r390,_r761,31;shr.u32 _r391,_r389,_r390;not.b32 _r41,_r391;setp.eq.b32 _p186,_r41,0;mov.b32 _r757,32;@_p186 bra _L97;add.s32 _r392,_r41,-1;not.b32 _r393,_r41;and.b32 _r394,_r393,_r392;
+popc.b32 _r757,_r394;_L97: and.b32 _r39,_r761,-32;add.s32 _r761,_r757,_r761;sub.s32 _r395,_r761,_r39;add.s32 _r396,_r395,-32;setp.lt.s32 _p187,_r396,0;@_p187 bra _L98;cvt.u32.u64 _r397,_d291;
+and.b32 _r398,_r761,_r40;setp.ne.b32 _p188,_r398,0;selp.b32 _r399,-1,0,_p188;xor.b32 _r400,_r397,_r399;and.b32 _r401,_r761,31;shr.u32 _r402,_r400,_r401;not.b32 _r43,_r402;setp.eq.b32 _p189,_r43,0;
+mov.b32 _r760,32;@_p189 bra _L99;add.s32 _r403,_r43,-1;not.b32 _r404,_r43;and.b32 _r405,_r404,_r403;popc.b32 _r760,_r405;_L99: add.s32 _r761,_r760,_r761;_L98: sub.s32 _r406,_r761,_r39;
+add.s32 _r407,_r406,-64;setp.lt.s32 _p190,_r407,0;@_p190 bra _L100;cvt.u32.u64 _r33,_d293;and.b32 _r408,_r761,_r40;setp.ne.b32 _p191,_r408,0;selp.b32 _r409,-1,0,_p191;xor.b32 _r410,_r33,_r409;
+and.b32 _r411,_r761,31;shr.u32 _r412,_r410,_r411;not.b32 _r44,_r412;setp.eq.b32 _p192,_r44,0;mov.b32 _r762,32;@_p192 bra _L101;add.s32 _r413,_r44,-1;not.b32 _r414,_r44;and.b32 _r415,_r414,_r413;
+popc.b32 _r762,_r415;_L101: add.s32 _r761,_r762,_r761;_L100: sub.s32 _r416,_r761,_r39;add.s32 _r417,_r416,-96;setp.lt.s32 _p193,_r417,0;@_p193 bra _L102;cvt.u32.u64 _r34,_d295;
+and.b32 _r418,_r761,_r40;setp.ne.b32 _p194,_r418,0;selp.b32 _r419,-1,0,_p194;xor.b32 _r420,_r34,_r419;and.b32 _r421,_r761,31;shr.u32 _r422,_r420,_r421;not.b32 _r45,_r422;setp.eq.b32 _p195,_r45,0;
+mov.b32 _r763,32;@_p195 bra _L103;add.s32 _r423,_r45,-1;not.b32 _r424,_r45;and.b32 _r425,_r424,_r423;popc.b32 _r763,_r425;_L103: add.s32 _r761,_r763,_r761;_L102: sub.s32 _r426,_r761,_r39;
+add.s32 _r427,_r426,-128;setp.lt.s32 _p196,_r427,0;@_p196 bra _L104;cvt.u32.u64 _r35,_d297;and.b32 _r428,_r761,_r40;setp.ne.b32 _p197,_r428,0;selp.b32 _r429,-1,0,_p197;xor.b32 _r430,_r35,_r429;
+and.b32 _r431,_r761,31;shr.u32 _r432,_r430,_r431;not.b32 _r46,_r432;setp.eq.b32 _p198,_r46,0;mov.b32 _r764,32;@_p198 bra _L105;add.s32 _r433,_r46,-1;not.b32 _r434,_r46;and.b32 _r435,_r434,_r433;
+popc.b32 _r764,_r435;_L105: add.s32 _r761,_r764,_r761;_L104: sub.s32 _r436,_r761,_r39;add.s32 _r437,_r436,-160;setp.lt.s32 _p199,_r437,0;@_p199 bra _L106;cvt.u32.u64 _r36,_d299;
+and.b32 _r438,_r761,_r40;setp.ne.b32 _p200,_r438,0;selp.b32 _r439,-1,0,_p200;xor.b32 _r440,_r36,_r439;and.b32 _r441,_r761,31;shr.u32 _r442,_r440,_r441;not.b32 _r47,_r442;setp.eq.b32 _p201,_r47,0;
+mov.b32 _r765,32;@_p201 bra _L107;add.s32 _r443,_r47,-1;not.b32 _r444,_r47;and.b32 _r445,_r444,_r443;popc.b32 _r765,_r445;_L107: add.s32 _r761,_r765,_r761;_L106: sub.s32 _r446,_r761,_r39;
+add.s32 _r447,_r446,-192;setp.lt.s32 _p202,_r447,0;@_p202 bra _L108;cvt.u32.u64 _r37,_d301;and.b32 _r448,_r761,_r40;setp.ne.b32 _p203,_r448,0;selp.b32 _r449,-1,0,_p203;xor.b32 _r450,_r37,_r449;
+and.b32 _r451,_r761,31;shr.u32 _r452,_r450,_r451;not.b32 _r48,_r452;setp.eq.b32 _p204,_r48,0;mov.b32 _r766,32;@_p204 bra _L109;add.s32 _r453,_r48,-1;not.b32 _r454,_r48;and.b32 _r455,_r454,_r453;
+popc.b32 _r766,_r455;_L109: add.s32 _r761,_r766,_r761;_L108: sub.s32 _r456,_r761,_r39;add.s32 _r457,_r456,-224;setp.lt.s32 _p205,_r457,0;@_p205 bra _L110;cvt.u32.u64 _r38,_d303;
+and.b32 _r458,_r761,_r40;setp.ne.b32 _p206,_r458,0;selp.b32 _r459,-1,0,_p206;xor.b32 _r460,_r38,_r459;and.b32 _r461,_r761,31;shr.u32 _r462,_r460,_r461;not.b32 _r49,_r462;setp.eq.b32 _p207,_r49,0;
+mov.b32 _r767,32;@_p207 bra _L111;add.s32 _r463,_r49,-1;not.b32 _r464,_r49;and.b32 _r465,_r464,_r463;popc.b32 _r767,_r465;_L111: add.s32 _r761,_r767,_r761;_L110: add.s32 _r466,_r39,256;
+setp.ne.b32 _p208,_r761,_r466;sub.s32 _r759,_r761,_r29;setp.lt.s32 _p209,_r759,0;and.pred _p210,_p208,_p209;@_p210 bra _L112;bra.uni _L96;_L112: and.b32 _r467,_r761,31;or.b32 _r468,_r467,32;
+mov.b64 _d316,1;shl.b64 _d315,_d316,_r468;and.b32 _r469,_r761,_r32;shr.u32 _r470,_r469,5;mul.wide.u32 _d317,_r470,8;add.s64 _d314,_d19,_d317;atom.relaxed.gpu.global.or.b64 _d313,[_d314],_d315;
+and.b32 _r471,_r761,_r40;setp.ne.b32 _p211,_r471,0;cvt.u32.u64 _r472,_d313;selp.b32 _r473,-1,0,_p211;xor.b32 _r474,_r472,_r473;shr.u32 _r475,_r474,_r467;not.b32 _r42,_r475;setp.eq.b32 _p212,_r42,0;
+mov.b32 _r758,32;@_p212 bra _L95;add.s32 _r476,_r42,-1;not.b32 _r477,_r42;and.b32 _r478,_r477,_r476;popc.b32 _r758,_r478;bra.uni _L95;_L88: mov.b32 _r756,0;bra.uni _L113;_L114:
+ld.relaxed.gpu.global.u64 _d280,[_d95];and.b64 _d281,_d280,1;setp.ne.b64 _p175,_d281,0;not.pred _p176,_p175;@_p176 bra _L87;_L113: .pragma "nounroll";mov.u64 _d22,%%globaltimer;
+sub.s64 _d23,_d22,_d489;ld.b64 _d275,[_d95+192];ld.b64 _d276,[_d275];shr.u64 _d277,_d276,3;setp.le.u64 _p172,_d23,_d277;@_p172 bra _L115;add.s32 _r756,_r756,1;setp.eq.b32 _p173,_r756,8;
+mov.b64 _d489,_d22;@_p173 bra _L116;_L115: setp.gt.u64 _p174,_d23,32000;@_p174 bra _L117;bra.uni _L114;_L117: shr.u64 _d278,_d23,7;min.u64 _d279,_d278,4000;cvt.u32.u64 _r359,_d279;nanosleep.u32 _r359;
+bra.uni _L114;_L93: fence.acq_rel.sys;_L94: and.b32 _r480,_r761,65535;prmt.b32 _r479,_r480,0,0x123U;st.relaxed.sys.global.u32 [_d20],_r479;setp.eq.b64 _p217,_d21,0;@_p217 bra _L91;@_p216 bra _L118;
+bra.uni _L119;_L118: fence.acq_rel.gpu;bra.uni _L120;_L119: fence.acq_rel.sys;_L120: shr.u32 _r481,_r479,8;prmt.b32 _r482,_r27,0,0x123U;shr.u32 _r483,_r482,8;cvt.u64.u32 _d319,_r483;
+shl.b64 _d320,_d319,32;cvt.u64.u32 _d321,_r481;or.b64 _d318,_d320,_d321;st.mmio.relaxed.sys.global.u64 [_d21],_d318;_L91: sub.s32 _r485,_r761,_r30;mul.wide.u32 _d324,_r485,8;not.b64 _d325,_d324;
+mov.u32 _r484,%%lanemask_lt; shr.u32 _r484,_r484,31;cvt.u64.u32 _d326,_r484;or.b64 _d323,_d326,_d325;atom.release.gpu.global.add.u64 _d322,[_d95],_d323;_L86: shr.u64 _d18,_d268,3;
+ld.b64 _d26,[_d95+192];mov.pred _p369,0;mov.u64 _d327,%%globaltimer;_L121: .pragma "nounroll";setp.ne.b32 _p218,_r768,26;mov.b32 _r771,_r768;@_p218 bra _L122;ld.acquire.gpu.global.u64 _d493,[_d98];
+setp.gt.u64 _p219,_d493,4294967295;cvt.u32.u64 _r486,_d493;sub.s32 _r769,_r486,_r25;setp.gt.s32 _p220,_r769,-1;or.pred _p221,_p219,_p220;@_p221 bra _L123;ld.b32 _r487,[_d95+168];and.b32 _r51,_r487,1;
+setp.eq.b32 _p222,_r51,0;add.s64 _d335,_d95,520;@_p222 bra _L124;bra.uni _L125;_L124: ld.b64 _d27,[_d95+176];add.s64 _d328,_d27,60;ld.acquire.sys.global.u32 _r491,[_d328];prmt.b32 _r52,_r491,0,0x123U;
+and.b32 _r492,_r52,240;setp.ne.b32 _p225,_r492,208;@_p225 bra _L126;add.s64 _d333,_d27,52;ld.relaxed.sys.global.u32 _r494,[_d333];ld.b64 _d28,[_d95+248];setp.eq.b64 _p227,_d28,0;@_p227 bra _L127;
+ld.acquire.sys.global.u32 _r496,[_d28];setp.ne.b32 _p228,_r496,0;mov.b64 _d491,34359738368;@_p228 bra _L128;_L127: shr.u32 _r495,_r494,24;cvt.u16.u32 _s2,_r495;add.s16 _s9,_s2,-18;
+setp.lt.u16 _p229,_s9,2;@_p229 bra _L129;mov.b64 _d491,34359738368;setp.eq.b16 _p230,_s2,240;@_p230 bra _L128;setp.ne.b16 _p231,_s2,21;@_p231 bra _L130;bra.uni _L128;_L130: mov.b64 _d491,30064771072;
+bra.uni _L128;_L125: ld.relaxed.gpu.global.u32 _r488,[_d335];setp.eq.b32 _p223,_r488,0;@_p223 bra _L131;bra.uni _L132;_L131: mov.b32 _r490,1;atom.relaxed.gpu.global.or.b32 _r489,[_d335],_r490;
+setp.eq.b32 _p224,_r489,0;@_p224 bra _L124;bra.uni _L132;_L126: add.s32 _r493,_r52,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s6},_r493; }cvt.u16.u64 _s7,_d493;setp.eq.b16 _p226,_s6,_s7;@_p226 bra _L133;
+sub.s16 _s8,_s6,_s7;cvt.u64.u16 _d329,_s8;add.s64 _d330,_d493,_d329;and.b64 _d332,_d330,4294967295;atom.release.gpu.global.cas.b64 _d331,[_d98],_d493,_d332;bra.uni _L133;_L129:
+mov.b64 _d491,38654705664;_L128: ld.relaxed.gpu.global.u64 _d492,[_d98];_L134: .pragma "nounroll";setp.gt.u64 _p232,_d492,4294967295;@_p232 bra _L133;or.b64 _d334,_d492,_d491;
+atom.release.gpu.global.cas.b64 _d29,[_d98],_d492,_d334;setp.eq.b64 _p233,_d29,_d492;mov.b64 _d492,_d29;@_p233 bra _L133;bra.uni _L134;_L133: @_p222 bra _L132;mov.b32 _r497,0;
+st.relaxed.gpu.global.u32 [_d335],_r497;_L132: ld.acquire.gpu.global.u64 _d493,[_d98];cvt.u32.u64 _r498,_d493;sub.s32 _r769,_r498,_r25;_L123: setp.lt.u64 _p234,_d493,4294967296;
+setp.lt.s32 _p235,_r769,0;mov.b32 _r771,26;and.pred _p236,_p234,_p235;@_p236 bra _L122;{ .reg .b32 tmp; mov.b64 {tmp,_r499},_d493; }setp.gt.u64 _p237,_d493,111669149695;selp.b32 _r53,24,_r499,_p237;
+mov.b32 _r770,7;setp.eq.b32 _p238,_r53,10;@_p238 bra _L135;setp.eq.b32 _p239,_r53,6;@_p239 bra _L135;setp.ne.b32 _p240,_r53,0;@_p240 bra _L136;mov.b32 _r770,26;bra.uni _L135;_L136: mov.b32 _r770,_r53;
+_L135: setp.eq.b32 _p241,_r770,26;selp.b32 _r771,0,_r770,_p241;_L122: setp.ne.b32 _p242,_r771,26;or.pred _p243,_p369,_p242;selp.b32 _r772,_r771,6,_p242;@_p243 bra _L137;mov.u64 _d336,%%globaltimer;
+sub.s64 _d30,_d336,_d327;min.u64 _d337,_d18,3000;setp.gt.u64 _p244,_d337,_d30;@_p244 bra _L138;shr.u64 _d338,_d336,17;cvt.u32.u64 _r500,_d338;or.b32 _r504,_r500,1;add.s64 _d339,_d26,32;
+ld.relaxed.gpu.global.u32 _r503,[_d339];sub.s32 _r501,_r503,_r504;setp.lt.u32 _p245,_r501,3;@_p245 bra _L138;setp.ne.b32 _p246,_r503,0;@_p246 bra _L139;bra.uni _L140;_L139:
+atom.relaxed.gpu.global.cas.b32 _r502,[_d339],_r503,_r504;setp.eq.b32 _p247,_r502,_r503;@_p247 bra _L140;bra.uni _L138;_L140: ld.b64 _d31,[_d26+24];setp.eq.b64 _p248,_d31,0;mov.pred _p370,0;
+@_p248 bra _L141;ld.relaxed.sys.global.u32 _r505,[_d31];setp.ne.b32 _p370,_r505,0;_L141: setp.eq.b32 _p249,_r503,0;xor.pred _p250,_p249,_p370;not.pred _p251,_p250;@_p251 bra _L142;
+selp.b32 _r506,0,_r504,_p370;st.relaxed.gpu.global.u32 [_d339],_r506;_L142: mov.b32 _r772,10;@_p370 bra _L137;_L138: setp.ge.u64 _p369,_d30,_d18;setp.lt.u64 _p252,_d30,32001;@_p252 bra _L121;
+shr.u64 _d340,_d30,7;min.u64 _d341,_d340,4000;cvt.u32.u64 _r507,_d341;nanosleep.u32 _r507;bra.uni _L121;_L137: setp.eq.b32 _p254,_r772,6;@_p254 bra _L143;bra.uni _L144;_L143: ld.b64 _d342,[_d95+184];
+setp.eq.b64 _p256,_d342,0;mov.b32 _r774,0;mov.b32 _r773,_r774;@_p256 bra _L145;ld.relaxed.sys.global.u32 _r773,[_d342];_L145: ld.b64 _d343,[_d95+192];ld.b64 _d344,[_d343+8];setp.eq.b64 _p257,_d344,0;
+@_p257 bra _L146;ld.relaxed.sys.global.u32 _r508,[_d344];shl.b32 _r509,_r508,4;and.b32 _r774,_r509,65520;_L146: ld.acquire.gpu.global.u64 _d345,[_d98];cvt.u32.u64 _r510,_d345;
+add.s32 _r511,_r773,_r510;shl.b32 _r512,_r511,16;or.b32 _r775,_r512,_r774;xor.b32 _r513,_r775,_r755;setp.gt.u32 _p258,_r513,65535;@_p258 bra _L84;setp.gt.u32 _p259,_r513,15;or.pred _p260,_p257,_p259;
+and.b32 _r514,_r755,15;selp.b32 _r515,1,0,_p260;add.s32 _r516,_r514,_r515;or.b32 _r775,_r516,_r775;bra.uni _L84;_L116: ld.relaxed.gpu.global.u64 _d490,[_d98];_L147: .pragma "nounroll";
+shr.u64 _d24,_d490,32;setp.ne.b64 _p177,_d24,0;@_p177 bra _L148;or.b64 _d282,_d490,25769803776;atom.release.gpu.global.cas.b64 _d25,[_d98],_d490,_d282;setp.eq.b64 _p181,_d25,_d490;mov.b32 _r768,6;
+mov.b64 _d490,_d25;@_p181 bra _L149;bra.uni _L147;_L148: cvt.u32.u64 _r360,_d24;setp.gt.u64 _p178,_d490,111669149695;selp.b32 _r31,24,_r360,_p178;mov.b32 _r768,7;setp.eq.b32 _p179,_r31,6;
+@_p179 bra _L149;setp.eq.b32 _p180,_r31,10;@_p180 bra _L149;mov.b32 _r768,_r31;_L149: mov.b64 _d284,4;atom.relaxed.gpu.global.or.b64 _d283,[_d95],_d284;bra.uni _L86;_L78: add.s32 _r55,_r18,_r753;
+and.b16 _s10,_s15,_s14;setp.ne.b16 _p272,_s10,0;setp.eq.b32 _p273,_r18,0;and.pred _p274,_p272,_p273;and.b32 _r737,_r23,1;neg.s32 _r738,_r20;add.s32 _r739,_r21,-1;setp.lt.u32 _p366,_r19,2;
+@_p274 bra _L150;bra.uni _L151;_L150: cvt.u64.u32 _d355,_r55;shl.b64 _d356,_d355,32;cvt.u64.u32 _d34,_r20;mad.lo.s64 _d35,_d34,4294967304,_d356;or.b64 _d358,_d35,1;
+atom.relaxed.gpu.global.cas.b64 _d357,[_d95],_d35,_d358;setp.eq.b32 _p277,_r737,0;@_p277 bra _L152;bra.uni _L153;_L152: fence.acq_rel.gpu;bra.uni _L154;_L151: setp.ne.b32 _p275,_r737,0;
+not.pred _p276,_p275;@_p276 bra _L155;bra.uni _L156;_L155: fence.acq_rel.gpu;bra.uni _L157;_L144: setp.eq.b32 _p255,_r772,0;@_p255 bra _L158;bra.uni _L85;_L158: mov.b32 _r776,0;bra.uni _L159;_L85:
+setp.gt.u32 _p253,_r772,25;selp.b32 _r776,24,_r772,_p253;ld.relaxed.gpu.global.u64 _d494,[_d98];_L160: .pragma "nounroll";shr.u64 _d32,_d494,32;setp.ne.b64 _p262,_d32,0;@_p262 bra _L161;
+cvt.u64.u32 _d347,_r776;shl.b64 _d348,_d347,32;or.b64 _d346,_d494,_d348;atom.release.gpu.global.cas.b64 _d33,[_d98],_d494,_d346;setp.eq.b64 _p266,_d33,_d494;mov.b64 _d494,_d33;@_p266 bra _L162;
+bra.uni _L160;_L153: fence.acq_rel.sys;_L154: setp.ne.b64 _p278,_d357,_d35;@_p278 bra _L157;and.b32 _r556,_r738,31;mov.b32 _r557,-1;shr.u32 _r558,_r557,_r556;cvt.u64.u32 _d380,_r558;
+and.b32 _r559,_r753,31;shl.b64 _d381,_d380,_r559;shr.u64 _d386,_d381,32;and.b32 _r560,_r739,_r753;shr.u32 _r561,_r560,5;mul.wide.u32 _d382,_r561,8;add.s64 _d378,_d14,_d382;
+and.b64 _d379,_d381,4294967295;atom.relaxed.gpu.global.xor.b64 _d377,[_d378],_d379;setp.eq.b64 _p286,_d386,0;or.pred _p287,_p366,_p286;@_p287 bra _L163;add.s32 _r562,_r753,32;
+and.b32 _r563,_r739,_r562;shr.u32 _r564,_r563,5;mul.wide.u32 _d383,_r564,8;add.s64 _d385,_d14,_d383;atom.relaxed.gpu.global.xor.b64 _d384,[_d385],_d386;_L163:
+{ .reg .b32 tmp; mov.b64 {tmp,_r566},_d35; }and.b32 _r567,_r566,65535;prmt.b32 _r565,_r567,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r565;setp.eq.b64 _p288,_d16,0;@_p288 bra _L164;@_p277 bra _L165;
+bra.uni _L166;_L165: fence.acq_rel.gpu;bra.uni _L167;_L156: fence.acq_rel.sys;_L157: and.b32 _r545,_r738,31;mov.b32 _r546,-1;shr.u32 _r547,_r546,_r545;cvt.u64.u32 _d362,_r547;and.b32 _r548,_r55,31;
+shl.b64 _d36,_d362,_r548;shr.u64 _d363,_d36,32;and.b32 _r549,_r739,_r55;shr.u32 _r550,_r549,5;mul.wide.u32 _d364,_r550,8;add.s64 _d360,_d14,_d364;and.b64 _d361,_d36,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d359,[_d360],_d361;setp.eq.b64 _p279,_d363,0;or.pred _p280,_p366,_p279;add.s32 _r551,_r55,32;and.b32 _r552,_r739,_r551;shr.u32 _r553,_r552,5;
+mul.wide.u32 _d365,_r553,8;add.s64 _d373,_d14,_d365;mov.b32 _r777,0;@_p280 bra _L168;atom.relaxed.gpu.global.xor.b64 _d366,[_d373],_d363;{ .reg .b32 tmp; mov.b64 {tmp,_r777},_d366; }_L168:
+shr.u64 _d367,_d359,32;and.b64 _d368,_d367,_d36;setp.ne.b64 _p281,_d368,0;@_p281 bra _L169;bra.uni _L170;_L169: shl.b64 _d369,_d368,32;not.b64 _d371,_d369;
+atom.relaxed.gpu.global.and.b64 _d370,[_d360],_d371;_L170: cvt.u32.u64 _r554,_d363;and.b32 _r57,_r777,_r554;setp.eq.b32 _p282,_r57,0;@_p282 bra _L171;cvt.u64.u32 _d375,_r57;shl.b64 _d376,_d375,32;
+not.b64 _d374,_d376;atom.relaxed.gpu.global.and.b64 _d372,[_d373],_d374;_L171: cvt.u32.u64 _r56,_d368;or.b32 _r555,_r57,_r56;setp.ne.b32 _p283,_r555,0;and.b16 _s11,_s14,1;setp.ne.b16 _p284,_s11,0;
+or.pred _p285,_p283,_p284;or.pred _p371,_p371,_p285;bra.uni _L79;_L161: cvt.u32.u64 _r518,_d32;setp.gt.u64 _p263,_d494,111669149695;selp.b32 _r54,24,_r518,_p263;mov.b32 _r776,7;
+setp.eq.b32 _p264,_r54,6;@_p264 bra _L162;setp.eq.b32 _p265,_r54,10;@_p265 bra _L162;mov.b32 _r776,_r54;_L162: mov.b64 _d350,4;atom.relaxed.gpu.global.or.b64 _d349,[_d95],_d350;_L159:
+ld.v2.b64 {_d13,_d14},[_d95+128];ld.v2.b64 {_d15,_d16},[_d95+144];ld.v4.b32 {_r21,_r22,_r23,_r519},[_d95+160];cvt.u64.u32 _d17,_r25;mov.pred _p368,-1;_L82: bar.warp.sync _r14;mov.b32 _r754,32;
+@_p365 bra _L172;add.s32 _r520,_r14,-1;not.b32 _r521,_r14;and.b32 _r522,_r521,_r520;popc.b32 _r754,_r522;_L172: shfl.sync.idx.b32 _r523,_r776,_r754,31,_r14;setp.gt.u32 _p267,_r523,25;
+selp.b32 _r24,24,_r523,_p267;setp.eq.b32 _p268,_r24,0;@_p268 bra _L173;bra.uni _L174;_L173: sub.s32 _r524,_r17,_r18;setp.lt.u32 _p270,_r524,_r20;@_p270 bra _L175;bra.uni _L77;_L175:
+add.s32 _r535,_r20,_r18;add.s32 _r536,_r17,_r753;add.s32 _r537,_r21,-1;and.b32 _r538,_r536,_r537;mul.wide.u32 _d354,_r538,64;add.s64 _d351,_d13,_d354;add.s32 _r539,_r17,1;
+setp.eq.b32 _p271,_r539,_r535;selp.b32 _r527,134217728,0,_p271;prmt.b32 _r531,_r741,0,0x123U;prmt.b32 _r532,_r740,0,0x123U;prmt.b32 _r533,_r743,0,0x123U;prmt.b32 _r534,_r742,0,0x123U;
+shl.b32 _r540,_r536,8;and.b32 _r541,_r540,16776960;or.b32 _r542,_r541,8;shl.b32 _r543,_r22,8;or.b32 _r544,_r543,3;prmt.b32 _r525,_r542,0,0x123U;prmt.b32 _r526,_r544,0,0x123U;mov.b32 _r528,0;
+st.global.v4.u32 [_d351],{_r525,_r526,_r527,_r528};add.s64 _d352,_d351,16;prmt.b32 _r529,_r745,0,0x123U;prmt.b32 _r530,_r744,0,0x123U;st.global.v4.u32 [_d352],{_r529,_r530,_r746,_r528};
+add.s64 _d353,_d351,32;st.global.v4.u32 [_d353],{_r531,_r532,_r533,_r534};bra.uni _L77;_L166: fence.acq_rel.sys;_L167: shr.u32 _r568,_r565,8;prmt.b32 _r569,_r22,0,0x123U;shr.u32 _r570,_r569,8;
+cvt.u64.u32 _d388,_r570;shl.b64 _d389,_d388,32;cvt.u64.u32 _d390,_r568;or.b64 _d387,_d389,_d390;st.mmio.relaxed.sys.global.u64 [_d16],_d387;_L164: shl.b64 _d393,_d34,3;not.b64 _d394,_d393;
+mov.u32 _r571,%%lanemask_lt; shr.u32 _r571,_r571,31;cvt.u64.u32 _d395,_r571;or.b64 _d392,_d395,_d394;atom.release.gpu.global.add.u64 _d391,[_d95],_d392;bra.uni _L79;_L174: setp.lt.u32 _p269,_r17,_r18;
+selp.b32 _r782,0,_r24,_p269;bra.uni _L68;_L80: selp.b32 _r573,1,0,_p368;{ .reg .pred vote; setp.ne.u32 vote,_r573,0; vote.sync.ballot.b32 _r572,vote,_r14; }setp.eq.b32 _p290,_r572,0;mov.b32 _r782,0;
+@_p290 bra _L68;ld.b32 _r574,[_d95+240];setp.eq.b32 _p291,_r574,0;@_p291 bra _L68;mov.u64 _d495,%%globaltimer;add.s64 _d401,_d95,532;ld.relaxed.gpu.global.u32 _r575,[_d401];setp.eq.b32 _p292,_r575,0;
+@_p292 bra _L68;mov.b32 _r778,0;bra.uni _L176;_L177: ld.relaxed.gpu.global.u32 _r577,[_d401];setp.eq.b32 _p296,_r577,0;mov.b32 _r782,0;@_p296 bra _L68;_L176: .pragma "nounroll";
+mov.u64 _d37,%%globaltimer;sub.s64 _d38,_d37,_d495;ld.b64 _d396,[_d95+192];ld.b64 _d397,[_d396];shr.u64 _d398,_d397,3;setp.le.u64 _p293,_d38,_d398;@_p293 bra _L178;add.s32 _r778,_r778,1;
+setp.eq.b32 _p294,_r778,8;mov.b32 _r782,0;mov.b64 _d495,_d37;@_p294 bra _L68;_L178: setp.gt.u64 _p295,_d38,32000;@_p295 bra _L179;bra.uni _L177;_L179: shr.u64 _d399,_d38,7;min.u64 _d400,_d399,4000;
+cvt.u32.u64 _r576,_d400;nanosleep.u32 _r576;bra.uni _L177;_L61: mov.b32 _r752,26;_L62: and.b64 _d140,_d138,4294967288;setp.ne.b64 _p105,_d140,0;setp.ne.b32 _p106,_r731,0;not.pred _p107,_p106;
+and.pred _p371,_p105,_p107;setp.eq.b32 _p112,_r752,26;selp.b32 _r782,0,_r752,_p112;bra.uni _L68;_L57: setp.ne.b32 _p301,_r749,0;not.pred _p302,_p301;@_p302 bra _L180;bra.uni _L181;_L180:
+fence.acq_rel.gpu;bra.uni _L182;_L59: fence.acq_rel.sys;_L60: setp.ne.b64 _p299,_d407,_d11;@_p299 bra _L182;and.b32 _r595,_r747,31;mov.b64 _d412,1;shl.b64 _d411,_d412,_r595;mul.wide.u32 _d413,_r748,8;
+add.s64 _d410,_d14,_d413;atom.relaxed.gpu.global.xor.b64 _d409,[_d410],_d411;{ .reg .b32 tmp; mov.b64 {tmp,_r596},_d11; }and.b32 _r597,_r596,65535;prmt.b32 _r594,_r597,0,0x123U;
+st.relaxed.sys.global.u32 [_d15],_r594;setp.eq.b64 _p300,_d16,0;@_p300 bra _L183;@_p298 bra _L184;bra.uni _L185;_L184: fence.acq_rel.gpu;bra.uni _L186;_L75: popc.b32 _r58,_r224;
+add.s32 _r296,_r58,_r753;add.s32 _r63,_r21,-1;and.b32 _r297,_r296,_r63;mul.wide.u32 _d210,_r297,64;add.s64 _d207,_d13,_d210;setp.eq.b32 _p145,_r58,31;selp.b32 _r289,134217728,0,_p145;
+prmt.b32 _r292,_r741,0,0x123U;prmt.b32 _r293,_r740,0,0x123U;prmt.b32 _r294,_r743,0,0x123U;prmt.b32 _r295,_r742,0,0x123U;shl.b32 _r298,_r296,8;and.b32 _r299,_r298,16776960;or.b32 _r300,_r299,8;
+shl.b32 _r301,_r22,8;or.b32 _r302,_r301,3;prmt.b32 _r287,_r300,0,0x123U;prmt.b32 _r288,_r302,0,0x123U;st.global.v4.u32 [_d207],{_r287,_r288,_r289,_r782};add.s64 _d208,_d207,16;
+prmt.b32 _r290,_r745,0,0x123U;prmt.b32 _r291,_r744,0,0x123U;st.global.v4.u32 [_d208],{_r290,_r291,_r746,_r782};add.s64 _d209,_d207,32;st.global.v4.u32 [_d209],{_r292,_r293,_r294,_r295};
+bar.warp.sync _r281;mov.pred _p371,0;@_p136 bra _L68;and.b16 _s5,_s14,_s15;setp.ne.b16 _p146,_s5,0;@_p146 bra _L187;bra.uni _L188;_L187: cvt.u64.u32 _d211,_r753;shl.b64 _d212,_d211,32;
+add.s64 _d39,_d212,137438953728;or.b64 _d214,_d39,1;atom.relaxed.gpu.global.cas.b64 _d213,[_d95],_d39,_d214;and.b32 _r64,_r23,1;setp.eq.b32 _p147,_r64,0;@_p147 bra _L189;bra.uni _L190;_L189:
+fence.acq_rel.gpu;bra.uni _L191;_L181: fence.acq_rel.sys;_L182: and.b32 _r601,_r747,31;mov.b64 _d422,1;shl.b64 _d421,_d422,_r601;mul.wide.u32 _d423,_r748,8;add.s64 _d427,_d14,_d423;
+atom.relaxed.gpu.global.xor.b64 _d420,[_d427],_d421;shr.u64 _d424,_d420,32;and.b64 _d12,_d424,_d421;setp.eq.b64 _p303,_d12,0;@_p303 bra _L192;shl.b64 _d425,_d12,32;not.b64 _d428,_d425;
+atom.relaxed.gpu.global.and.b64 _d426,[_d427],_d428;_L192: setp.eq.b16 _p304,_s1,0;setp.ne.b64 _p305,_d12,0;or.pred _p371,_p304,_p305;mov.b32 _r782,0;bra.uni _L68;_L185: fence.acq_rel.sys;_L186:
+shr.u32 _r598,_r594,8;prmt.b32 _r599,_r22,0,0x123U;shr.u32 _r600,_r599,8;cvt.u64.u32 _d415,_r600;shl.b64 _d416,_d415,32;cvt.u64.u32 _d417,_r598;or.b64 _d414,_d416,_d417;
+st.mmio.relaxed.sys.global.u64 [_d16],_d414;_L183: or.b64 _d419,_d9,-9;atom.release.gpu.global.add.u64 _d418,[_d95],_d419;mov.pred _p371,0;mov.b32 _r782,0;bra.uni _L68;_L70: setp.ne.b32 _p131,_r736,0;
+not.pred _p132,_p131;@_p132 bra _L193;bra.uni _L194;_L193: fence.acq_rel.gpu;bra.uni _L195;_L72: fence.acq_rel.sys;_L73: setp.ne.b64 _p128,_d167,_d43;@_p128 bra _L195;mov.b32 _r255,-1;
+shr.u32 _r256,_r255,_r732;cvt.u64.u32 _d172,_r256;shl.b64 _d173,_d172,_r733;shr.u64 _d178,_d173,32;shr.u32 _r257,_r734,5;mul.wide.u32 _d174,_r257,8;add.s64 _d170,_d14,_d174;
+and.b64 _d171,_d173,4294967295;atom.relaxed.gpu.global.xor.b64 _d169,[_d170],_d171;setp.eq.b64 _p129,_d178,0;@_p129 bra _L196;and.b32 _r258,_r735,_r67;shr.u32 _r259,_r258,5;mul.wide.u32 _d175,_r259,8;
+add.s64 _d177,_d14,_d175;atom.relaxed.gpu.global.xor.b64 _d176,[_d177],_d178;_L196: { .reg .b32 tmp; mov.b64 {tmp,_r261},_d43; }and.b32 _r262,_r261,65535;prmt.b32 _r260,_r262,0,0x123U;
+st.relaxed.sys.global.u32 [_d15],_r260;setp.eq.b64 _p130,_d16,0;@_p130 bra _L197;@_p127 bra _L198;bra.uni _L199;_L198: fence.acq_rel.gpu;bra.uni _L200;_L188: and.b32 _r316,_r23,1;
+setp.ne.b32 _p151,_r316,0;not.pred _p152,_p151;@_p152 bra _L201;bra.uni _L202;_L201: fence.acq_rel.gpu;bra.uni _L203;_L190: fence.acq_rel.sys;_L191: setp.ne.b64 _p148,_d213,_d39;@_p148 bra _L203;
+and.b32 _r303,_r753,31;mov.b64 _d218,4294967295;shl.b64 _d219,_d218,_r303;shr.u64 _d224,_d219,32;and.b32 _r304,_r753,_r63;shr.u32 _r305,_r304,5;mul.wide.u32 _d220,_r305,8;add.s64 _d216,_d14,_d220;
+and.b64 _d217,_d219,4294967295;atom.relaxed.gpu.global.xor.b64 _d215,[_d216],_d217;setp.eq.b64 _p149,_d224,0;@_p149 bra _L204;add.s32 _r306,_r753,32;and.b32 _r307,_r306,_r63;shr.u32 _r308,_r307,5;
+mul.wide.u32 _d221,_r308,8;add.s64 _d223,_d14,_d221;atom.relaxed.gpu.global.xor.b64 _d222,[_d223],_d224;_L204: { .reg .b32 tmp; mov.b64 {tmp,_r310},_d39; }and.b32 _r311,_r310,65535;
+prmt.b32 _r309,_r311,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r309;setp.eq.b64 _p150,_d16,0;@_p150 bra _L205;@_p147 bra _L206;bra.uni _L207;_L206: fence.acq_rel.gpu;bra.uni _L208;_L194:
+fence.acq_rel.sys;_L195: mov.b32 _r267,-1;shr.u32 _r268,_r267,_r732;cvt.u64.u32 _d191,_r268;shl.b64 _d44,_d191,_r733;shr.u64 _d45,_d44,32;shr.u32 _r269,_r734,5;mul.wide.u32 _d192,_r269,8;
+add.s64 _d189,_d14,_d192;and.b64 _d190,_d44,4294967295;atom.relaxed.gpu.global.xor.b64 _d188,[_d189],_d190;setp.eq.b64 _p133,_d45,0;and.b32 _r270,_r735,_r67;shr.u32 _r271,_r270,5;
+mul.wide.u32 _d193,_r271,8;add.s64 _d201,_d14,_d193;mov.b32 _r781,0;@_p133 bra _L209;atom.relaxed.gpu.global.xor.b64 _d194,[_d201],_d45;{ .reg .b32 tmp; mov.b64 {tmp,_r781},_d194; }_L209:
+shr.u64 _d195,_d188,32;and.b64 _d196,_d195,_d44;setp.ne.b64 _p134,_d196,0;@_p134 bra _L210;bra.uni _L211;_L210: shl.b64 _d197,_d196,32;not.b64 _d199,_d197;
+atom.relaxed.gpu.global.and.b64 _d198,[_d189],_d199;_L211: cvt.u32.u64 _r272,_d45;and.b32 _r69,_r781,_r272;setp.eq.b32 _p135,_r69,0;@_p135 bra _L212;cvt.u64.u32 _d203,_r69;shl.b64 _d204,_d203,32;
+not.b64 _d202,_d204;atom.relaxed.gpu.global.and.b64 _d200,[_d201],_d202;_L212: cvt.u32.u64 _r68,_d196;or.b32 _r273,_r69,_r68;or.b32 _r274,_r273,_r226;setp.ne.b32 _p371,_r274,0;mov.b32 _r782,0;
+bra.uni _L68;_L202: fence.acq_rel.sys;_L203: and.b32 _r317,_r753,31;mov.b64 _d235,4294967295;shl.b64 _d40,_d235,_r317;shr.u64 _d41,_d40,32;and.b32 _r318,_r753,_r63;shr.u32 _r319,_r318,5;
+mul.wide.u32 _d236,_r319,8;add.s64 _d233,_d14,_d236;and.b64 _d234,_d40,4294967295;atom.relaxed.gpu.global.xor.b64 _d232,[_d233],_d234;setp.eq.b64 _p153,_d41,0;add.s32 _r320,_r753,32;
+and.b32 _r321,_r320,_r63;shr.u32 _r322,_r321,5;mul.wide.u32 _d237,_r322,8;add.s64 _d245,_d14,_d237;mov.b32 _r780,0;@_p153 bra _L213;atom.relaxed.gpu.global.xor.b64 _d238,[_d245],_d41;
+{ .reg .b32 tmp; mov.b64 {tmp,_r780},_d238; }_L213: shr.u64 _d239,_d232,32;and.b64 _d240,_d239,_d40;setp.ne.b64 _p154,_d240,0;@_p154 bra _L214;bra.uni _L215;_L214: shl.b64 _d241,_d240,32;
+not.b64 _d243,_d241;atom.relaxed.gpu.global.and.b64 _d242,[_d233],_d243;_L215: cvt.u32.u64 _r323,_d41;and.b32 _r66,_r780,_r323;setp.eq.b32 _p155,_r66,0;@_p155 bra _L216;cvt.u64.u32 _d247,_r66;
+shl.b64 _d248,_d247,32;not.b64 _d246,_d248;atom.relaxed.gpu.global.and.b64 _d244,[_d245],_d246;_L216: cvt.u32.u64 _r65,_d240;or.b32 _r324,_r66,_r65;or.b32 _r325,_r324,_r276;setp.ne.b32 _p371,_r325,0;
+mov.b32 _r782,0;bra.uni _L68;_L199: fence.acq_rel.sys;_L200: shr.u32 _r263,_r260,8;prmt.b32 _r264,_r22,0,0x123U;shr.u32 _r265,_r264,8;cvt.u64.u32 _d180,_r265;shl.b64 _d181,_d180,32;
+cvt.u64.u32 _d182,_r263;or.b64 _d179,_d181,_d182;st.mmio.relaxed.sys.global.u64 [_d16],_d179;_L197: shl.b64 _d185,_d42,3;not.b64 _d186,_d185;mov.u32 _r266,%%lanemask_lt; shr.u32 _r266,_r266,31;
+cvt.u64.u32 _d187,_r266;or.b64 _d184,_d187,_d186;atom.release.gpu.global.add.u64 _d183,[_d95],_d184;bra.uni _L68;_L207: fence.acq_rel.sys;_L208: shr.u32 _r312,_r309,8;prmt.b32 _r313,_r22,0,0x123U;
+shr.u32 _r314,_r313,8;cvt.u64.u32 _d226,_r314;shl.b64 _d227,_d226,32;cvt.u64.u32 _d228,_r312;or.b64 _d225,_d227,_d228;st.mmio.relaxed.sys.global.u64 [_d16],_d225;_L205:
+mov.u32 _r315,%%lanemask_lt; shr.u32 _r315,_r315,31;cvt.u64.u32 _d231,_r315;or.b64 _d230,_d231,-257;atom.release.gpu.global.add.u64 _d229,[_d95],_d230;_L68: setp.eq.b32 _p306,_r782,0;
+and.pred _p307,_p306,_p371;selp.b32 _r795,26,_r782,_p306;not.pred _p308,_p307;@_p308 bra _L217;ld.b64 _d46,[_d95+136];ld.v2.b64 {_d47,_d48},[_d95+144];ld.v4.b32 {_r70,_r71,_r72,_r602},[_d95+160];
+mov.b64 _d430,2;atom.release.gpu.global.or.b64 _d429,[_d95],_d430;and.b64 _d431,_d429,2;setp.ne.b64 _p309,_d431,0;mov.b32 _r795,26;@_p309 bra _L217;and.b64 _d432,_d429,1;setp.ne.b64 _p310,_d432,0;
+not.pred _p311,_p310;@_p311 bra _L218;mov.u64 _d498,%%globaltimer;ld.relaxed.gpu.global.u64 _d433,[_d95];and.b64 _d434,_d433,1;setp.ne.b64 _p312,_d434,0;not.pred _p313,_p312;@_p313 bra _L218;
+bra.uni _L219;_L218: mov.b64 _d446,3;atom.acquire.gpu.global.xor.b64 _d445,[_d95],_d446;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d445; }cvt.u32.u64 _r605,_d445;shr.u32 _r606,_r605,3;
+sub.s32 _r74,_r73,_r606;shr.u64 _d447,_d445,2;and.b64 _d448,_d447,1;setp.ne.b64 _p324,_d448,0;setp.eq.b32 _p325,_r606,0;or.pred _p326,_p324,_p325;mov.b32 _r788,_r74;@_p326 bra _L220;bra.uni _L221;
+_L220: setp.eq.b32 _p357,_r788,_r74;@_p357 bra _L222;and.b32 _r94,_r72,1;setp.eq.b32 _p358,_r94,0;@_p358 bra _L223;bra.uni _L224;_L223: fence.acq_rel.gpu;bra.uni _L225;_L226: setp.lt.s32 _p356,_r786,0;
+@_p356 bra _L221;bra.uni _L220;_L221: .pragma "nounroll";add.s32 _r76,_r70,-1;and.b32 _r607,_r788,_r76;shr.u32 _r608,_r607,5;mul.wide.u32 _d465,_r608,8;add.s64 _d450,_d46,_d465;
+ld.relaxed.gpu.global.u64 _d449,[_d450];add.s32 _r609,_r788,32;and.b32 _r610,_r609,_r76;shr.u32 _r611,_r610,5;mul.wide.u32 _d466,_r611,8;add.s64 _d452,_d46,_d466;
+ld.relaxed.gpu.global.u64 _d451,[_d452];add.s32 _r612,_r788,64;and.b32 _r613,_r612,_r76;shr.u32 _r614,_r613,5;mul.wide.u32 _d467,_r614,8;add.s64 _d454,_d46,_d467;
+ld.relaxed.gpu.global.u64 _d453,[_d454];add.s32 _r615,_r788,96;and.b32 _r616,_r615,_r76;shr.u32 _r617,_r616,5;mul.wide.u32 _d468,_r617,8;add.s64 _d456,_d46,_d468;
+ld.relaxed.gpu.global.u64 _d455,[_d456];add.s32 _r618,_r788,128;and.b32 _r619,_r618,_r76;shr.u32 _r620,_r619,5;mul.wide.u32 _d469,_r620,8;add.s64 _d458,_d46,_d469;
+ld.relaxed.gpu.global.u64 _d457,[_d458];add.s32 _r621,_r788,160;and.b32 _r622,_r621,_r76;shr.u32 _r623,_r622,5;mul.wide.u32 _d470,_r623,8;add.s64 _d460,_d46,_d470;
+ld.relaxed.gpu.global.u64 _d459,[_d460];add.s32 _r624,_r788,192;and.b32 _r625,_r624,_r76;shr.u32 _r626,_r625,5;mul.wide.u32 _d471,_r626,8;add.s64 _d462,_d46,_d471;
+ld.relaxed.gpu.global.u64 _d461,[_d462];add.s32 _r627,_r788,224;and.b32 _r628,_r627,_r76;shr.u32 _r629,_r628,5;mul.wide.u32 _d472,_r629,8;add.s64 _d464,_d46,_d472;
+ld.relaxed.gpu.global.u64 _d463,[_d464];cvt.u32.u64 _r630,_d449;max.u32 _r84,_r70,32;and.b32 _r631,_r788,_r84;setp.ne.b32 _p327,_r631,0;selp.b32 _r632,-1,0,_p327;xor.b32 _r633,_r630,_r632;
+and.b32 _r634,_r788,31;shr.u32 _r635,_r633,_r634;not.b32 _r85,_r635;setp.eq.b32 _p328,_r85,0;mov.b32 _r784,32;@_p328 bra _L227;add.s32 _r636,_r85,-1;not.b32 _r637,_r85;and.b32 _r638,_r637,_r636;
+popc.b32 _r784,_r638;_L227: and.b32 _r83,_r788,-32;add.s32 _r788,_r784,_r788;sub.s32 _r639,_r788,_r83;add.s32 _r640,_r639,-32;setp.lt.s32 _p329,_r640,0;@_p329 bra _L228;cvt.u32.u64 _r641,_d451;
+and.b32 _r642,_r788,_r84;setp.ne.b32 _p330,_r642,0;selp.b32 _r643,-1,0,_p330;xor.b32 _r644,_r641,_r643;and.b32 _r645,_r788,31;shr.u32 _r646,_r644,_r645;not.b32 _r87,_r646;setp.eq.b32 _p331,_r87,0;
+mov.b32 _r787,32;@_p331 bra _L229;add.s32 _r647,_r87,-1;not.b32 _r648,_r87;and.b32 _r649,_r648,_r647;popc.b32 _r787,_r649;_L229: add.s32 _r788,_r787,_r788;_L228: sub.s32 _r650,_r788,_r83;
+add.s32 _r651,_r650,-64;setp.lt.s32 _p332,_r651,0;@_p332 bra _L230;cvt.u32.u64 _r77,_d453;and.b32 _r652,_r788,_r84;setp.ne.b32 _p333,_r652,0;selp.b32 _r653,-1,0,_p333;xor.b32 _r654,_r77,_r653;
+and.b32 _r655,_r788,31;shr.u32 _r656,_r654,_r655;not.b32 _r88,_r656;setp.eq.b32 _p334,_r88,0;mov.b32 _r789,32;@_p334 bra _L231;add.s32 _r657,_r88,-1;not.b32 _r658,_r88;and.b32 _r659,_r658,_r657;
+popc.b32 _r789,_r659;_L231: add.s32 _r788,_r789,_r788;_L230: sub.s32 _r660,_r788,_r83;add.s32 _r661,_r660,-96;setp.lt.s32 _p335,_r661,0;@_p335 bra _L232;cvt.u32.u64 _r78,_d455;
+and.b32 _r662,_r788,_r84;setp.ne.b32 _p336,_r662,0;selp.b32 _r663,-1,0,_p336;xor.b32 _r664,_r78,_r663;and.b32 _r665,_r788,31;shr.u32 _r666,_r664,_r665;not.b32 _r89,_r666;setp.eq.b32 _p337,_r89,0;
+mov.b32 _r790,32;@_p337 bra _L233;add.s32 _r667,_r89,-1;not.b32 _r668,_r89;and.b32 _r669,_r668,_r667;popc.b32 _r790,_r669;_L233: add.s32 _r788,_r790,_r788;_L232: sub.s32 _r670,_r788,_r83;
+add.s32 _r671,_r670,-128;setp.lt.s32 _p338,_r671,0;@_p338 bra _L234;cvt.u32.u64 _r79,_d457;and.b32 _r672,_r788,_r84;setp.ne.b32 _p339,_r672,0;selp.b32 _r673,-1,0,_p339;xor.b32 _r674,_r79,_r673;
+and.b32 _r675,_r788,31;shr.u32 _r676,_r674,_r675;not.b32 _r90,_r676;setp.eq.b32 _p340,_r90,0;mov.b32 _r791,32;@_p340 bra _L235;add.s32 _r677,_r90,-1;not.b32 _r678,_r90;and.b32 _r679,_r678,_r677;
+popc.b32 _r791,_r679;_L235: add.s32 _r788,_r791,_r788;_L234: sub.s32 _r680,_r788,_r83;add.s32 _r681,_r680,-160;setp.lt.s32 _p341,_r681,0;@_p341 bra _L236;cvt.u32.u64 _r80,_d459;
+and.b32 _r682,_r788,_r84;setp.ne.b32 _p342,_r682,0;selp.b32 _r683,-1,0,_p342;xor.b32 _r684,_r80,_r683;and.b32 _r685,_r788,31;shr.u32 _r686,_r684,_r685;not.b32 _r91,_r686;setp.eq.b32 _p343,_r91,0;
+mov.b32 _r792,32;@_p343 bra _L237;add.s32 _r687,_r91,-1;not.b32 _r688,_r91;and.b32 _r689,_r688,_r687;popc.b32 _r792,_r689;_L237: add.s32 _r788,_r792,_r788;_L236: sub.s32 _r690,_r788,_r83;
+add.s32 _r691,_r690,-192;setp.lt.s32 _p344,_r691,0;@_p344 bra _L238;cvt.u32.u64 _r81,_d461;and.b32 _r692,_r788,_r84;setp.ne.b32 _p345,_r692,0;selp.b32 _r693,-1,0,_p345;xor.b32 _r694,_r81,_r693;
+and.b32 _r695,_r788,31;shr.u32 _r696,_r694,_r695;not.b32 _r92,_r696;setp.eq.b32 _p346,_r92,0;mov.b32 _r793,32;@_p346 bra _L239;add.s32 _r697,_r92,-1;not.b32 _r698,_r92;and.b32 _r699,_r698,_r697;
+popc.b32 _r793,_r699;_L239: add.s32 _r788,_r793,_r788;_L238: sub.s32 _r700,_r788,_r83;add.s32 _r701,_r700,-224;setp.lt.s32 _p347,_r701,0;@_p347 bra _L240;cvt.u32.u64 _r82,_d463;
+and.b32 _r702,_r788,_r84;setp.ne.b32 _p348,_r702,0;selp.b32 _r703,-1,0,_p348;xor.b32 _r704,_r82,_r703;and.b32 _r705,_r788,31;shr.u32 _r706,_r704,_r705;not.b32 _r93,_r706;setp.eq.b32 _p349,_r93,0;
+mov.b32 _r794,32;@_p349 bra _L241;add.s32 _r707,_r93,-1;not.b32 _r708,_r93;and.b32 _r709,_r708,_r707;popc.b32 _r794,_r709;_L241: add.s32 _r788,_r794,_r788;_L240: add.s32 _r710,_r83,256;
+setp.ne.b32 _p350,_r788,_r710;sub.s32 _r786,_r788,_r73;setp.lt.s32 _p351,_r786,0;and.pred _p352,_p350,_p351;@_p352 bra _L242;bra.uni _L226;_L242: and.b32 _r711,_r788,31;or.b32 _r712,_r711,32;
+mov.b64 _d476,1;shl.b64 _d475,_d476,_r712;and.b32 _r713,_r788,_r76;shr.u32 _r714,_r713,5;mul.wide.u32 _d477,_r714,8;add.s64 _d474,_d46,_d477;atom.relaxed.gpu.global.or.b64 _d473,[_d474],_d475;
+and.b32 _r715,_r788,_r84;setp.ne.b32 _p353,_r715,0;cvt.u32.u64 _r716,_d473;selp.b32 _r717,-1,0,_p353;xor.b32 _r718,_r716,_r717;shr.u32 _r719,_r718,_r711;not.b32 _r86,_r719;setp.eq.b32 _p354,_r86,0;
+mov.b32 _r785,32;@_p354 bra _L243;add.s32 _r720,_r86,-1;not.b32 _r721,_r86;and.b32 _r722,_r721,_r720;popc.b32 _r785,_r722;_L243: setp.eq.b32 _p355,_r785,0;@_p355 bra _L220;add.s32 _r788,_r785,_r788;
+sub.s32 _r786,_r788,_r73;bra.uni _L226;_L219: mov.b32 _r783,0;bra.uni _L244;_L245: ld.relaxed.gpu.global.u64 _d440,[_d95];and.b64 _d441,_d440,1;setp.ne.b64 _p317,_d441,0;not.pred _p318,_p317;
+@_p318 bra _L218;_L244: .pragma "nounroll";mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d498;ld.b64 _d435,[_d95+192];ld.b64 _d436,[_d435];shr.u64 _d437,_d436,3;setp.le.u64 _p314,_d50,_d437;
+@_p314 bra _L246;add.s32 _r783,_r783,1;setp.eq.b32 _p315,_r783,8;mov.b64 _d498,_d49;@_p315 bra _L247;_L246: setp.gt.u64 _p316,_d50,32000;@_p316 bra _L248;bra.uni _L245;_L248: shr.u64 _d438,_d50,7;
+min.u64 _d439,_d438,4000;cvt.u32.u64 _r603,_d439;nanosleep.u32 _r603;bra.uni _L245;_L224: fence.acq_rel.sys;_L225: and.b32 _r724,_r788,65535;prmt.b32 _r723,_r724,0,0x123U;
+st.relaxed.sys.global.u32 [_d47],_r723;setp.eq.b64 _p359,_d48,0;@_p359 bra _L222;@_p358 bra _L249;bra.uni _L250;_L249: fence.acq_rel.gpu;bra.uni _L251;_L250: fence.acq_rel.sys;_L251:
+shr.u32 _r725,_r723,8;prmt.b32 _r726,_r71,0,0x123U;shr.u32 _r727,_r726,8;cvt.u64.u32 _d479,_r727;shl.b64 _d480,_d479,32;cvt.u64.u32 _d481,_r725;or.b64 _d478,_d480,_d481;
+st.mmio.relaxed.sys.global.u64 [_d48],_d478;_L222: sub.s32 _r729,_r788,_r74;mul.wide.u32 _d484,_r729,8;not.b64 _d485,_d484;mov.u32 _r728,%%lanemask_lt; shr.u32 _r728,_r728,31;cvt.u64.u32 _d486,_r728;
+or.b64 _d483,_d486,_d485;atom.release.gpu.global.add.u64 _d482,[_d95],_d483;_L217: setp.ne.b32 _p360,_r795,26;setp.eq.b32 _p361,_r795,26;selp.b32 _r852,0,_r795,_p361;@_p360 bra _L4;
+sub.s64 _d60,_d60,_d8;setp.eq.b64 _p362,_d60,0;mov.b32 _r852,26;@_p362 bra _L4;add.s64 _d5,_d5,_d8;add.s64 _d488,_d488,_d8;bra.uni _L51;_L247: ld.relaxed.gpu.global.u64 _d499,[_d98];_L252:
+.pragma "nounroll";shr.u64 _d51,_d499,32;setp.ne.b64 _p319,_d51,0;@_p319 bra _L253;or.b64 _d442,_d499,25769803776;atom.release.gpu.global.cas.b64 _d52,[_d98],_d499,_d442;setp.eq.b64 _p323,_d52,_d499;
+mov.b32 _r795,6;mov.b64 _d499,_d52;@_p323 bra _L254;bra.uni _L252;_L253: cvt.u32.u64 _r604,_d51;setp.gt.u64 _p320,_d499,111669149695;selp.b32 _r75,24,_r604,_p320;mov.b32 _r795,7;
+setp.eq.b32 _p321,_r75,6;@_p321 bra _L254;setp.eq.b32 _p322,_r75,10;@_p322 bra _L254;mov.b32 _r795,_r75;_L254: mov.b64 _d444,4;atom.relaxed.gpu.global.or.b64 _d443,[_d95],_d444;bra.uni _L217;_L255:
+add.s64 _d3,_d3,64;mov.b64 _d3,_d3;add.s64 _d5,_d5,64;mov.b64 _d5,_d5;add.s64 _d57,_d60,-64;setp.gt.u64 _p69,_d60,64;mov.b64 _d60,_d57;@_p69 bra _L49;bra.uni _L14;_L49: .pragma "nounroll";
+ld.global.v4.u32 {_r147,_r148,_r149,_r150},[_d5];setp.gt.u64 _p66,_d60,16;mov.b32 _r844,0;mov.b32 _r840,_r844;mov.b32 _r841,_r844;mov.b32 _r842,_r844;mov.b32 _r843,_r844;@_p66 bra _L256;bra.uni _L257;
+_L256: add.s64 _d101,_d5,16;ld.global.v4.u32 {_r840,_r841,_r842,_r843},[_d101];_L257: setp.lt.u64 _p67,_d60,33;mov.b32 _r845,_r844;mov.b32 _r846,_r844;mov.b32 _r847,_r844;@_p67 bra _L258;
+add.s64 _d102,_d5,32;ld.global.v4.u32 {_r844,_r845,_r846,_r847},[_d102];_L258: setp.lt.u64 _p68,_d60,49;mov.b32 _r848,0;mov.b32 _r849,_r848;mov.b32 _r850,_r848;mov.b32 _r851,_r848;@_p68 bra _L259;
+add.s64 _d103,_d5,48;ld.global.v4.u32 {_r848,_r849,_r850,_r851},[_d103];_L259: st.global.v4.u32 [_d3],{_r147,_r148,_r149,_r150};@_p66 bra _L260;bra.uni _L261;_L260: add.s64 _d104,_d3,16;
+st.global.v4.u32 [_d104],{_r840,_r841,_r842,_r843};_L261: @_p67 bra _L262;add.s64 _d105,_d3,32;st.global.v4.u32 [_d105],{_r844,_r845,_r846,_r847};_L262: @_p68 bra _L255;add.s64 _d106,_d3,48;
+st.global.v4.u32 [_d106],{_r848,_r849,_r850,_r851};bra.uni _L255;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -495,435 +330,270 @@ mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_put_warp(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<526>;.reg .b16 _s<11>;.reg .b32 _r<1192>;.reg .b64 _d<621>;mov.b64 _d106,%4;mov.b64 _d97,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r178,1;mov.b32 _r179,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r178,0; vote.sync.ballot.b32 _r1,vote,_r179; }bar.warp.sync _r1;and.b64 _d91,_d1,-72057594037927936;setp.eq.b64 _p10,_d91,3314649325744685056;
-setp.ne.b64 _p11,_d97,0;and.pred _p1,_p10,_p11;and.b64 _d92,_d2,-72057594037927936;setp.eq.b64 _p12,_d92,3242591731706757120;setp.ne.b64 _p13,_d106,0;and.pred _p2,_p12,_p13;and.pred _p14,_p1,_p2;
-not.pred _p15,_p14;@_p15 bra _L0;mov.b32 _r177,%9;mov.b32 _r176,%8;mov.b64 _d90,%7;mov.b64 _d89,%6;mov.b64 _d88,%3;ld.relaxed.gpu.global.v2.u64 {_d95,_d96},[_d97];add.s64 _d100,_d97,16;
-ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];add.s64 _d103,_d97,32;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d99; }
-ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d108,_d106,16;ld.relaxed.gpu.global.v2.u64 {_d107,_d7},[_d108];add.s64 _d585,_d95,_d88;setp.eq.b64 _p20,_d101,0;add.s64 _d3,_d101,_d88;
-selp.b64 _d4,0,_d3,_p20;add.s64 _d586,_d104,_d89;xor.b64 _d109,_d2,_d1;and.b64 _d5,_d109,281470681743360;setp.eq.b64 _p21,_d5,0;cvt.u32.u64 _r3,_d1;shr.u64 _d110,_d99,39;cvt.u32.u64 _r4,_d110;
-shl.b32 _r5,_r3,1;setp.eq.b32 _p22,_r4,_r5;setp.ge.u64 _p23,_d96,_d88;sub.s64 _d111,_d96,_d88;setp.le.u64 _p24,_d90,_d111;and.pred _p25,_p23,_p24;and.pred _p3,_p25,_p22;shr.u64 _d112,_d7,40;
-cvt.u32.u64 _r6,_d112;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p26,_r6,_r7;setp.ge.u64 _p27,_d105,_d89;sub.s64 _d113,_d105,_d89;setp.le.u64 _p28,_d90,_d113;and.pred _p4,_p27,_p28;shr.u64 _d114,_d1,48;
-cvt.u32.u64 _r187,_d114;and.b32 _r8,_r187,255;setp.le.u32 _p29,_r176,_r8;or.b64 _d115,_d585,_d90;or.b64 _d116,_d115,_d4;or.b64 _d117,_d116,_d586;and.b32 _r9,_r177,2;setp.eq.b32 _p30,_r9,0;
-and.b64 _d118,_d117,15;setp.eq.b64 _p31,_d118,0;or.pred _p5,_p30,_p31;setp.lt.u32 _p32,_r177,8;and.pred _p33,_p32,_p5;and.pred _p34,_p4,_p33;and.pred _p35,_p26,_p34;and.pred _p36,_p3,_p35;
-and.pred _p37,_p21,_p36;and.pred _p38,_p29,_p37;setp.ne.b64 _p39,_d101,0;and.b32 _r188,_r2,40;setp.eq.b32 _p40,_r188,0;or.pred _p6,_p39,_p40;and.pred _p41,_p6,_p38;not.pred _p42,_p41;
-selp.b32 _r186,1,0,_p42;{ .reg .pred vote; setp.ne.u32 vote,_r186,0; vote.sync.ballot.b32 _r185,vote,_r1; }setp.eq.b32 _p43,_r185,0;@_p43 bra _L1;selp.b32 _r191,26,4,_p5;selp.b32 _r192,_r191,1,_p32;
-selp.b32 _r193,26,3,_p4;selp.b32 _r194,_r193,2,_p26;shr.u32 _r195,_r2,8;setp.eq.b32 _p44,_r195,_r3;selp.b32 _r196,3,1,_p22;selp.b32 _r197,_r196,2,_p44;selp.b32 _r198,_r194,_r197,_p3;
-selp.b32 _r199,_r198,1,_p21;setp.eq.b32 _p45,_r199,26;selp.b32 _r200,_r192,5,_p29;selp.b32 _r10,_r200,_r199,_p45;selp.b32 _r201,26,25,_p6;setp.eq.b32 _p46,_r10,26;selp.b32 _r1041,_r201,_r10,_p46;
-setp.ne.b32 _p47,_r1041,26;selp.b32 _r190,1,0,_p47;{ .reg .pred vote; setp.ne.u32 vote,_r190,0; vote.sync.ballot.b32 _r189,vote,_r1; }setp.eq.b32 _p48,_r189,0;@_p48 bra _L2;selp.b32 _r202,2,25,_p6;
-selp.b32 _r207,_r202,_r10,_p46;setp.eq.b32 _p49,_r1,0;mov.b32 _r1040,32;@_p49 bra _L3;add.s32 _r203,_r1,-1;not.b32 _r204,_r1;and.b32 _r205,_r204,_r203;popc.b32 _r1040,_r205;_L3:
-shfl.sync.idx.b32 _r206,_r207,_r1040,31,_r1;setp.gt.u32 _p50,_r206,25;selp.b32 _r1041,24,_r206,_p50;_L2: setp.eq.b32 _p51,_r1041,26;selp.b32 _r1191,0,_r1041,_p51;bra.uni _L4;_L0: shr.u64 _d93,_d2,59;
-setp.ne.b64 _p16,_d93,0;setp.ne.b64 _p17,_d93,5;shr.u64 _d94,_d1,59;setp.ne.b64 _p18,_d94,0;setp.ne.b64 _p19,_d94,5;selp.b32 _r180,11,1,_p18;selp.b32 _r181,_r180,1,_p19;selp.b32 _r182,11,1,_p16;
-selp.b32 _r183,_r182,1,_p17;selp.b32 _r184,0,_r183,_p2;selp.b32 _r1191,_r184,_r181,_p1;_L4: setp.eq.b32 _p518,_r1191,26;selp.b32 _r1033,0,_r1191,_p518;mov.b32 _v0,_r1033;bra _end;_L1:
-and.b32 _r208,_r2,16;setp.eq.b32 _p52,_r208,0;mov.b32 _r1191,26;mov.pred _p519,-1;@_p52 bra _L5;add.s64 _d119,_d102,_d88;sub.s64 _d120,_d119,_d586;setp.eq.b64 _p53,_d119,_d586;abs.s64 _d121,_d120;
-setp.ge.u64 _p54,_d121,_d90;or.pred _p519,_p53,_p54;selp.b32 _r1191,26,1,_p519;_L5: not.pred _p55,_p519;@_p55 bra _L4;cvt.u32.u64 _r11,_d99;{ .reg .b32 tmp; mov.b64 {tmp,_r1042},_d7; }
-mul.wide.u32 _d122,_r176,640;add.s64 _d6,_d98,_d122;setp.ne.b64 _p56,_d4,0;@_p56 bra _L6;bra.uni _L7;_L6: mov.u32 _r209,%%lanemask_lt;and.b32 _r137,_r209,_r1;setp.ne.b32 _p57,_r137,0;mov.b32 _r1124,0;
-@_p57 bra _L8;add.s64 _d124,_d6,384;ld.relaxed.gpu.global.u64 _d123,[_d124];{ .reg .b32 tmp; mov.b64 {tmp,_r210},_d123; }setp.gt.u64 _p58,_d123,111669149695;selp.b32 _r211,24,_r210,_p58;
-setp.eq.b32 _p59,_r211,0;ld.relaxed.gpu.global.u64 _d125,[_d6];and.b64 _d126,_d125,4294967288;setp.eq.b64 _p60,_d126,0;and.b32 _r212,_r177,1;setp.ne.b32 _p61,_r212,0;or.pred _p62,_p61,_p60;
-and.pred _p63,_p59,_p62;selp.b32 _r1124,1,0,_p63;_L8: { .reg .pred vote; setp.ne.u32 vote,_r1124,0; vote.sync.ballot.b32 _r213,vote,_r1; }setp.ne.b32 _p64,_r213,0;@_p64 bra _L9;bra.uni _L10;_L9:
-and.b32 _r136,_r177,4;setp.ne.b32 _p73,_r136,0;@_p73 bra _L11;popc.b32 _r138,_r137;setp.ne.b32 _p74,_r9,0;@_p74 bra _L12;setp.ne.b32 _p83,_r1,-1;@_p83 bra _L13;bra.uni _L14;_L13:
-shl.b32 _r1037,_r138,2;shl.b32 _r1039,_r138,3;popc.b32 _r164,_r1;shl.b32 _r165,_r164,2;shl.b32 _r166,_r164,3;mul.wide.u32 _d79,_r138,16;mul.wide.u32 _d80,_r164,16;_L15: .pragma "nounroll";
-min.u64 _d81,_d90,1073741824;sub.s64 _d137,_d586,_d3;cvt.u32.u64 _r228,_d137;and.b32 _r167,_r228,15;cvt.u32.u64 _r168,_d81;cvt.u32.u64 _r229,_d3;neg.s32 _r230,_r229;and.b32 _r169,_r230,15;
-setp.lt.u32 _p84,_r169,_r167;selp.b32 _r170,16,0,_p84;or.b32 _r231,_r170,_r169;min.u32 _r171,_r231,_r168;sub.s32 _r232,_r168,_r171;neg.s32 _r233,_r228;and.b32 _r234,_r233,15;max.u32 _r235,_r232,_r234;
-sub.s32 _r236,_r235,_r234;shr.u32 _r172,_r236,4;and.b32 _r173,_r236,-16;or.b64 _d139,_d81,_d586;or.b64 _d140,_d139,_d3;cvt.u32.u64 _r174,_d140;and.b32 _r237,_r174,7;setp.eq.b32 _p85,_r237,0;
-sub.s32 _r1036,_r168,_r173;@_p85 bra _L16;and.b32 _r238,_r174,3;setp.eq.b32 _p86,_r238,0;@_p86 bra _L17;setp.ge.u32 _p87,_r138,_r1036;mov.b32 _r1165,_r138;@_p87 bra _L18;_L19: .pragma "nounroll";
-setp.lt.u32 _p88,_r1165,_r171;selp.b32 _r240,0,_r173,_p88;add.s32 _r241,_r240,_r1165;cvt.u64.u32 _d143,_r241;add.s64 _d142,_d3,_d143;add.s64 _d141,_d586,_d143;ld.global.u8 _r239,[_d141];
-st.global.u8 [_d142],_r239;add.s32 _r1165,_r1165,_r164;setp.lt.u32 _p89,_r1165,_r1036;@_p89 bra _L19;bra.uni _L18;_L16: setp.ge.u32 _p93,_r1039,_r1036;@_p93 bra _L18;mov.b32 _r1164,_r1039;_L20:
-.pragma "nounroll";setp.lt.u32 _p94,_r1164,_r171;selp.b32 _r245,0,_r173,_p94;add.s32 _r246,_r245,_r1164;cvt.u64.u32 _d150,_r246;add.s64 _d149,_d3,_d150;add.s64 _d148,_d586,_d150;
-ld.global.u64 _d147,[_d148];st.global.u64 [_d149],_d147;add.s32 _r1164,_r1164,_r166;setp.lt.u32 _p95,_r1164,_r1036;@_p95 bra _L20;bra.uni _L18;_L17: setp.ge.u32 _p90,_r1037,_r1036;@_p90 bra _L18;
-mov.b32 _r1166,_r1037;_L21: .pragma "nounroll";setp.lt.u32 _p91,_r1166,_r171;selp.b32 _r243,0,_r173,_p91;add.s32 _r244,_r243,_r1166;cvt.u64.u32 _d146,_r244;add.s64 _d145,_d3,_d146;
-add.s64 _d144,_d586,_d146;ld.global.u32 _r242,[_d144];st.global.u32 [_d145],_r242;add.s32 _r1166,_r1166,_r165;setp.lt.u32 _p92,_r1166,_r1036;@_p92 bra _L21;_L18: setp.ne.b32 _p96,_r167,0;
-shl.b32 _r1034,_r164,4;sub.s32 _r1035,_r172,_r138;@_p96 bra _L22;bra.uni _L23;_L22: shl.b32 _r1168,_r1035,4;setp.gt.s32 _p97,_r1168,0;@_p97 bra _L24;bra.uni _L25;_L24: cvt.u64.u32 _d138,_r171;
-add.s64 _d82,_d586,_d138;cvt.u32.u64 _r175,_d82;add.s32 _r247,_r170,_r169;cvt.u64.u32 _d151,_r247;min.u64 _d152,_d90,_d151;add.s64 _d83,_d3,_d152;add.s64 _d153,_d586,_d152;and.b64 _d84,_d153,-16;
-mov.b64 _d613,_d79;bra.uni _L26;_L27: add.s64 _d85,_d83,_d613;shl.b32 _r261,_r175,3;and.b32 _r257,_r261,24;shf.r.wrap.b32 _r256,_r1178,_r1177,_r257;shf.r.wrap.b32 _r258,_r1177,_r1176,_r257;
-shf.r.wrap.b32 _r259,_r1176,_r1175,_r257;shf.r.wrap.b32 _r260,_r1175,_r1174,_r257;st.global.v4.u32 [_d85],{_r256,_r258,_r259,_r260};sub.s32 _r1168,_r1168,_r1034;add.s64 _d613,_d613,_d80;
-setp.gt.s32 _p100,_r1168,0;@_p100 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";add.s64 _d154,_d84,_d613;ld.global.v4.u32 {_r1178,_r1173,_r248,_r249},[_d154];add.s64 _d155,_d154,16;
-ld.global.v4.u32 {_r250,_r251,_r252,_r253},[_d155];and.b32 _r254,_r175,8;setp.eq.b32 _p98,_r254,0;mov.b32 _r1169,_r251;mov.b32 _r1170,_r250;mov.b32 _r1171,_r249;mov.b32 _r1172,_r248;@_p98 bra _L28;
-mov.b32 _r1169,_r253;mov.b32 _r1170,_r252;mov.b32 _r1171,_r251;mov.b32 _r1172,_r250;mov.b32 _r1173,_r249;mov.b32 _r1178,_r248;_L28: and.b32 _r255,_r175,4;setp.eq.b32 _p99,_r255,0;
-mov.b32 _r1174,_r1170;mov.b32 _r1175,_r1171;mov.b32 _r1176,_r1172;mov.b32 _r1177,_r1173;@_p99 bra _L27;mov.b32 _r1174,_r1169;mov.b32 _r1175,_r1170;mov.b32 _r1176,_r1171;mov.b32 _r1177,_r1172;
-mov.b32 _r1178,_r1173;bra.uni _L27;_L23: shl.b32 _r1167,_r1035,4;setp.lt.s32 _p101,_r1167,1;@_p101 bra _L25;add.s32 _r262,_r170,_r169;cvt.u64.u32 _d156,_r262;min.u64 _d157,_d90,_d156;
-add.s64 _d612,_d79,_d157;_L29: .pragma "nounroll";add.s64 _d159,_d3,_d612;add.s64 _d158,_d586,_d612;ld.global.v4.u32 {_r263,_r264,_r265,_r266},[_d158];
-st.global.v4.u32 [_d159],{_r263,_r264,_r265,_r266};sub.s32 _r1167,_r1167,_r1034;add.s64 _d612,_d612,_d80;setp.gt.s32 _p102,_r1167,0;@_p102 bra _L29;_L25: sub.s64 _d90,_d90,_d81;
-setp.eq.b64 _p103,_d90,0;@_p103 bra _L11;add.s64 _d3,_d3,_d81;add.s64 _d586,_d586,_d81;bra.uni _L15;_L10: mov.b32 _r1126,0;@_p57 bra _L30;add.s64 _d128,_d6,384;ld.relaxed.gpu.global.u64 _d127,[_d128];
-{ .reg .b32 tmp; mov.b64 {tmp,_r214},_d127; }setp.gt.u64 _p65,_d127,111669149695;selp.b32 _r139,24,_r214,_p65;mov.b32 _r1125,7;setp.eq.b32 _p66,_r139,10;@_p66 bra _L31;setp.eq.b32 _p67,_r139,6;
-@_p67 bra _L31;setp.ne.b32 _p68,_r139,0;@_p68 bra _L32;mov.b32 _r1125,26;bra.uni _L31;_L12: setp.ne.b32 _p75,_r1,-1;mul.wide.u32 _d583,_r138,16;@_p75 bra _L33;bra.uni _L34;_L33:
-sub.s64 _d619,_d90,_d583;setp.lt.s64 _p76,_d619,1;@_p76 bra _L11;popc.b32 _r219,_r1;mul.wide.u32 _d87,_r219,16;add.s64 _d618,_d586,_d583;add.s64 _d617,_d4,_d583;_L35: .pragma "nounroll";
-ld.global.v4.u32 {_r220,_r221,_r222,_r223},[_d618];st.global.v4.u32 [_d617],{_r220,_r221,_r222,_r223};add.s64 _d617,_d617,_d87;mov.b64 _d617,_d617;add.s64 _d618,_d618,_d87;mov.b64 _d618,_d618;
-sub.s64 _d619,_d619,_d87;setp.gt.s64 _p77,_d619,0;@_p77 bra _L35;bra.uni _L11;_L14: mul.wide.u32 _d74,_r138,16;_L36: .pragma "nounroll";min.u64 _d75,_d90,1073741824;sub.s64 _d160,_d586,_d3;
-cvt.u32.u64 _r267,_d160;and.b32 _r141,_r267,15;cvt.u32.u64 _r142,_d75;cvt.u32.u64 _r268,_d3;neg.s32 _r269,_r268;and.b32 _r143,_r269,15;setp.lt.u32 _p104,_r143,_r141;selp.b32 _r144,16,0,_p104;
-or.b32 _r270,_r144,_r143;min.u32 _r145,_r270,_r142;sub.s32 _r271,_r142,_r145;neg.s32 _r272,_r267;and.b32 _r273,_r272,15;max.u32 _r274,_r271,_r273;sub.s32 _r275,_r274,_r273;and.b32 _r147,_r275,-16;
-or.b64 _d162,_d75,_d586;or.b64 _d163,_d162,_d3;cvt.u32.u64 _r148,_d163;and.b32 _r276,_r148,7;setp.eq.b32 _p105,_r276,0;@_p105 bra _L37;and.b32 _r277,_r148,3;setp.eq.b32 _p106,_r277,0;@_p106 bra _L38;
-sub.s32 _r149,_r142,_r147;setp.ge.u32 _p107,_r138,_r149;mov.b32 _r1129,_r138;@_p107 bra _L39;_L40: .pragma "nounroll";setp.lt.u32 _p108,_r1129,_r145;selp.b32 _r279,0,_r147,_p108;
-add.s32 _r280,_r279,_r1129;cvt.u64.u32 _d166,_r280;add.s64 _d165,_d3,_d166;add.s64 _d164,_d586,_d166;ld.global.u8 _r278,[_d164];st.global.u8 [_d165],_r278;add.s32 _r1129,_r1129,32;
-setp.lt.u32 _p109,_r1129,_r149;@_p109 bra _L40;bra.uni _L39;_L37: shl.b32 _r1128,_r138,3;sub.s32 _r150,_r142,_r147;setp.ge.u32 _p113,_r1128,_r150;@_p113 bra _L39;_L41: .pragma "nounroll";
-setp.lt.u32 _p114,_r1128,_r145;selp.b32 _r284,0,_r147,_p114;add.s32 _r285,_r284,_r1128;cvt.u64.u32 _d173,_r285;add.s64 _d172,_d3,_d173;add.s64 _d171,_d586,_d173;ld.global.u64 _d170,[_d171];
-st.global.u64 [_d172],_d170;add.s32 _r1128,_r1128,256;setp.lt.u32 _p115,_r1128,_r150;@_p115 bra _L41;bra.uni _L39;_L38: shl.b32 _r1130,_r138,2;sub.s32 _r151,_r142,_r147;setp.ge.u32 _p110,_r1130,_r151;
-@_p110 bra _L39;_L42: .pragma "nounroll";setp.lt.u32 _p111,_r1130,_r145;selp.b32 _r282,0,_r147,_p111;add.s32 _r283,_r282,_r1130;cvt.u64.u32 _d169,_r283;add.s64 _d168,_d3,_d169;
-add.s64 _d167,_d586,_d169;ld.global.u32 _r281,[_d167];st.global.u32 [_d168],_r281;add.s32 _r1130,_r1130,128;setp.lt.u32 _p112,_r1130,_r151;@_p112 bra _L42;_L39: shr.u32 _r146,_r275,4;
-setp.ne.b32 _p116,_r141,0;sub.s32 _r1038,_r146,_r138;@_p116 bra _L43;bra.uni _L44;_L43: shl.b32 _r1144,_r1038,4;setp.gt.s32 _p117,_r1144,0;@_p117 bra _L45;bra.uni _L46;_L45: cvt.u64.u32 _d161,_r145;
-add.s64 _d76,_d586,_d161;cvt.u32.u64 _r153,_d76;add.s32 _r286,_r144,_r143;cvt.u64.u32 _d174,_r286;min.u64 _d175,_d90,_d174;add.s64 _d611,_d3,_d175;add.s64 _d176,_d586,_d175;and.b64 _d610,_d176,-16;
-bra.uni _L47;_L48: add.s64 _d181,_d78,512;shf.r.wrap.b32 _r299,_r1153,_r1152,_r297;shf.r.wrap.b32 _r300,_r1152,_r1151,_r297;shf.r.wrap.b32 _r301,_r1151,_r1150,_r297;
-shf.r.wrap.b32 _r302,_r1150,_r1149,_r297;st.global.v4.u32 [_d181],{_r299,_r300,_r301,_r302};_L49: add.s32 _r154,_r1144,-1024;add.s64 _d611,_d611,1024;add.s64 _d610,_d610,1024;
-setp.gt.u32 _p121,_r1144,1024;mov.b32 _r1144,_r154;@_p121 bra _L47;bra.uni _L46;_L47: .pragma "nounroll";add.s64 _d177,_d74,_d610;ld.global.v4.u32 {_r1163,_r1158,_r287,_r288},[_d177];
-add.s64 _d178,_d177,16;ld.global.v4.u32 {_r289,_r290,_r291,_r292},[_d178];setp.gt.u32 _p118,_r1144,512;mov.b32 _r1153,0;mov.b32 _r156,_r1153;mov.b32 _r157,_r1153;mov.b32 _r158,_r1153;
-mov.b32 _r159,_r1153;mov.b32 _r160,_r1153;mov.b32 _r161,_r1153;mov.b32 _r162,_r1153;@_p118 bra _L50;bra.uni _L51;_L50: add.s64 _d179,_d177,512;ld.global.v4.u32 {_r1153,_r156,_r157,_r158},[_d179];
-add.s64 _d180,_d177,528;ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d180];_L51: and.b32 _r163,_r153,8;setp.eq.b32 _p119,_r163,0;mov.b32 _r1154,_r290;mov.b32 _r1155,_r289;mov.b32 _r1156,_r288;
-mov.b32 _r1157,_r287;@_p119 bra _L52;mov.b32 _r1154,_r292;mov.b32 _r1155,_r291;mov.b32 _r1156,_r290;mov.b32 _r1157,_r289;mov.b32 _r1158,_r288;mov.b32 _r1163,_r287;_L52: and.b32 _r155,_r153,4;
-setp.eq.b32 _p120,_r155,0;mov.b32 _r1159,_r1155;mov.b32 _r1160,_r1156;mov.b32 _r1161,_r1157;mov.b32 _r1162,_r1158;@_p120 bra _L53;mov.b32 _r1159,_r1154;mov.b32 _r1160,_r1155;mov.b32 _r1161,_r1156;
-mov.b32 _r1162,_r1157;mov.b32 _r1163,_r1158;_L53: add.s64 _d78,_d74,_d611;shl.b32 _r298,_r153,3;and.b32 _r297,_r298,24;shf.r.wrap.b32 _r293,_r1163,_r1162,_r297;
-shf.r.wrap.b32 _r294,_r1162,_r1161,_r297;shf.r.wrap.b32 _r295,_r1161,_r1160,_r297;shf.r.wrap.b32 _r296,_r1160,_r1159,_r297;st.global.v4.u32 [_d78],{_r293,_r294,_r295,_r296};@_p118 bra _L54;
-bra.uni _L49;_L54: mov.b32 _r1145,_r160;mov.b32 _r1146,_r159;mov.b32 _r1147,_r158;mov.b32 _r1148,_r157;@_p119 bra _L55;mov.b32 _r1145,_r162;mov.b32 _r1146,_r161;mov.b32 _r1147,_r160;
-mov.b32 _r1148,_r159;mov.b32 _r156,_r158;mov.b32 _r1153,_r157;_L55: mov.b32 _r1149,_r1146;mov.b32 _r1150,_r1147;mov.b32 _r1151,_r1148;mov.b32 _r1152,_r156;@_p120 bra _L48;mov.b32 _r1149,_r1145;
-mov.b32 _r1150,_r1146;mov.b32 _r1151,_r1147;mov.b32 _r1152,_r1148;mov.b32 _r1153,_r156;bra.uni _L48;_L44: shl.b32 _r1131,_r1038,4;setp.lt.s32 _p122,_r1131,1;@_p122 bra _L46;add.s32 _r303,_r144,_r143;
-cvt.u64.u32 _d182,_r303;min.u64 _d183,_d90,_d182;add.s64 _d609,_d3,_d183;add.s64 _d608,_d586,_d183;bra.uni _L56;_L57: add.s32 _r152,_r1131,-2048;add.s64 _d609,_d609,2048;add.s64 _d608,_d608,2048;
-setp.gt.u32 _p126,_r1131,2048;mov.b32 _r1131,_r152;@_p126 bra _L56;bra.uni _L46;_L56: .pragma "nounroll";add.s64 _d184,_d74,_d608;ld.global.v4.u32 {_r304,_r305,_r306,_r307},[_d184];
-setp.gt.u32 _p123,_r1131,512;mov.b32 _r1136,0;mov.b32 _r1132,_r1136;mov.b32 _r1133,_r1136;mov.b32 _r1134,_r1136;mov.b32 _r1135,_r1136;@_p123 bra _L58;bra.uni _L59;_L58: add.s64 _d185,_d184,512;
-ld.global.v4.u32 {_r1132,_r1133,_r1134,_r1135},[_d185];_L59: setp.lt.u32 _p124,_r1131,1025;mov.b32 _r1137,_r1136;mov.b32 _r1138,_r1136;mov.b32 _r1139,_r1136;@_p124 bra _L60;add.s64 _d186,_d184,1024;
-ld.global.v4.u32 {_r1136,_r1137,_r1138,_r1139},[_d186];_L60: setp.lt.u32 _p125,_r1131,1537;mov.b32 _r1140,0;mov.b32 _r1141,_r1140;mov.b32 _r1142,_r1140;mov.b32 _r1143,_r1140;@_p125 bra _L61;
-add.s64 _d187,_d184,1536;ld.global.v4.u32 {_r1140,_r1141,_r1142,_r1143},[_d187];_L61: add.s64 _d77,_d74,_d609;st.global.v4.u32 [_d77],{_r304,_r305,_r306,_r307};@_p123 bra _L62;bra.uni _L63;_L62:
-add.s64 _d188,_d77,512;st.global.v4.u32 [_d188],{_r1132,_r1133,_r1134,_r1135};_L63: @_p124 bra _L64;add.s64 _d189,_d77,1024;st.global.v4.u32 [_d189],{_r1136,_r1137,_r1138,_r1139};_L64: @_p125 bra _L57;
-add.s64 _d190,_d77,1536;st.global.v4.u32 [_d190],{_r1140,_r1141,_r1142,_r1143};bra.uni _L57;_L46: sub.s64 _d90,_d90,_d75;setp.eq.b64 _p127,_d90,0;@_p127 bra _L11;add.s64 _d3,_d3,_d75;
-add.s64 _d586,_d586,_d75;bra.uni _L36;_L34: sub.s64 _d616,_d90,_d583;setp.lt.s64 _p78,_d616,1;@_p78 bra _L11;add.s64 _d615,_d586,_d583;add.s64 _d614,_d4,_d583;bra.uni _L65;_L66:
-add.s64 _d614,_d614,2048;mov.b64 _d614,_d614;add.s64 _d615,_d615,2048;mov.b64 _d615,_d615;add.s64 _d86,_d616,-2048;setp.gt.u64 _p82,_d616,2048;mov.b64 _d616,_d86;@_p82 bra _L65;bra.uni _L11;_L65:
-.pragma "nounroll";ld.global.v4.u32 {_r224,_r225,_r226,_r227},[_d615];setp.gt.u64 _p79,_d616,512;mov.b32 _r1183,0;mov.b32 _r1179,_r1183;mov.b32 _r1180,_r1183;mov.b32 _r1181,_r1183;
-mov.b32 _r1182,_r1183;@_p79 bra _L67;bra.uni _L68;_L67: add.s64 _d131,_d615,512;ld.global.v4.u32 {_r1179,_r1180,_r1181,_r1182},[_d131];_L68: setp.lt.u64 _p80,_d616,1025;mov.b32 _r1184,_r1183;
-mov.b32 _r1185,_r1183;mov.b32 _r1186,_r1183;@_p80 bra _L69;add.s64 _d132,_d615,1024;ld.global.v4.u32 {_r1183,_r1184,_r1185,_r1186},[_d132];_L69: setp.lt.u64 _p81,_d616,1537;mov.b32 _r1187,0;
-mov.b32 _r1188,_r1187;mov.b32 _r1189,_r1187;mov.b32 _r1190,_r1187;@_p81 bra _L70;add.s64 _d133,_d615,1536;ld.global.v4.u32 {_r1187,_r1188,_r1189,_r1190},[_d133];_L70:
-st.global.v4.u32 [_d614],{_r224,_r225,_r226,_r227};@_p79 bra _L71;bra.uni _L72;_L71: add.s64 _d134,_d614,512;st.global.v4.u32 [_d134],{_r1179,_r1180,_r1181,_r1182};_L72: @_p80 bra _L73;
-add.s64 _d135,_d614,1024;st.global.v4.u32 [_d135],{_r1183,_r1184,_r1185,_r1186};_L73: @_p81 bra _L66;add.s64 _d136,_d614,1536;st.global.v4.u32 [_d136],{_r1187,_r1188,_r1189,_r1190};bra.uni _L66;_L11:
-setp.eq.b32 _p128,_r213,0;bar.warp.sync _r1;selp.b64 _d620,0,256,_p128;bra.uni _L74;_L32: mov.b32 _r1125,_r139;_L31: setp.eq.b32 _p69,_r1125,26;selp.b32 _r1126,0,_r1125,_p69;_L30: bar.warp.sync _r1;
-setp.eq.b32 _p70,_r1,0;mov.b32 _r1127,32;@_p70 bra _L75;add.s32 _r215,_r1,-1;not.b32 _r216,_r1;and.b32 _r217,_r216,_r215;popc.b32 _r1127,_r217;_L75: shfl.sync.idx.b32 _r218,_r1126,_r1127,31,_r1;
-setp.gt.u32 _p71,_r218,25;selp.b32 _r140,24,_r218,_p71;setp.eq.b32 _p72,_r140,0;@_p72 bra _L9;cvt.u64.u32 _d129,_r140;shl.b64 _d130,_d129,32;or.b64 _d620,_d130,1;_L74:
-{ .reg .b32 tmp; mov.b64 {tmp,_r308},_d620; }and.b64 _d191,_d620,1;setp.ne.b64 _p129,_d191,0;and.b64 _d192,_d620,257;setp.eq.b64 _p130,_d192,0;selp.b32 _r1191,_r308,26,_p129;mov.b64 _d7,0;
-mov.b32 _r1042,0;mov.b64 _d586,_d7;mov.b32 _r11,_r1042;mov.b64 _d585,_d7;mov.b64 _d90,_d7;@_p130 bra _L7;bra.uni _L4;_L7: and.b32 _r12,_r177,1;setp.lt.u64 _p131,_d90,1073741825;
-and.b32 _r309,_r1042,65;setp.eq.b32 _p132,_r309,0;and.pred _p133,_p132,_p131;add.s64 _d584,_d6,520;mov.b64 _d587,_d90;@_p133 bra _L76;shr.u32 _r310,_r1042,6;and.b32 _r311,_r310,1;
-setp.ne.b32 _p134,_r311,0;setp.ne.b64 _p135,_d90,0;and.pred _p136,_p134,_p135;mov.b32 _r1191,16;@_p136 bra _L4;and.b32 _r13,_r1042,1;setp.eq.b32 _p137,_r13,0;@_p137 bra _L77;
-mov.u32 _r312,%%lanemask_lt;and.b32 _r313,_r312,_r1;setp.eq.b32 _p138,_r313,0;@_p138 bra _L78;bra.uni _L77;_L78: ld.b32 _r314,[_d6+168];and.b32 _r315,_r314,1;setp.ne.b32 _p139,_r315,0;@_p139 bra _L77;
-fence.acq_rel.sys;_L77: min.u64 _d587,_d90,1073741824;@_p131 bra _L76;bra.uni _L79;_L76: mov.u32 _r673,%%lanemask_lt;and.b32 _r674,_r673,_r1;setp.ne.b32 _p326,_r674,0;mov.b32 _r1082,0;@_p326 bra _L80;
-setp.ne.b64 _p327,_d587,0;@_p327 bra _L81;bra.uni _L82;_L81: add.s64 _d385,_d6,128;ld.global.v4.u32 {_r675,_r676,_r677,_r678},[_d385];add.s64 _d386,_d6,144;
-ld.global.v4.u32 {_r679,_r680,_r681,_r682},[_d386];add.s64 _d387,_d6,160;ld.global.v4.u32 {_r1044,_r17,_r18,_r683},[_d387];cvt.u64.u32 _d392,_r675;cvt.u64.u32 _d393,_r676;shl.b64 _d394,_d393,32;
-or.b64 _d588,_d394,_d392;cvt.u64.u32 _d395,_r677;cvt.u64.u32 _d396,_r678;shl.b64 _d397,_d396,32;or.b64 _d11,_d397,_d395;cvt.u64.u32 _d398,_r679;cvt.u64.u32 _d399,_r680;shl.b64 _d400,_d399,32;
-or.b64 _d12,_d400,_d398;cvt.u64.u32 _d401,_r681;cvt.u64.u32 _d402,_r682;shl.b64 _d403,_d402,32;or.b64 _d13,_d403,_d401;mov.u32 _r684,%%lanemask_lt; shr.u32 _r684,_r684,31;cvt.u64.u32 _d8,_r684;
-or.b64 _d389,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d388,[_d6],_d389;add.s64 _d391,_d6,384;ld.acquire.gpu.global.u64 _d390,[_d391];{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d388; }
-setp.gt.u64 _p328,_d390,4294967295;cvt.u32.u64 _r685,_d390;sub.s32 _r686,_r15,_r1044;add.s32 _r16,_r686,1;sub.s32 _r687,_r685,_r16;setp.lt.s32 _p329,_r687,0;or.pred _p8,_p328,_p329;mov.b32 _r1066,0;
-not.pred _p330,_p8;@_p330 bra _L83;mov.b32 _r1045,0;bra.uni _L84;_L79: .pragma "nounroll";mov.u32 _r316,%%lanemask_lt;and.b32 _r317,_r316,_r1;setp.ne.b32 _p140,_r317,0;mov.b32 _r1122,0;
-@_p140 bra _L85;add.s64 _d193,_d6,128;ld.global.v4.u32 {_r318,_r319,_r320,_r321},[_d193];add.s64 _d194,_d6,144;ld.global.v4.u32 {_r322,_r323,_r324,_r325},[_d194];add.s64 _d195,_d6,160;
-ld.global.v4.u32 {_r1084,_r78,_r79,_r326},[_d195];cvt.u64.u32 _d200,_r318;cvt.u64.u32 _d201,_r319;shl.b64 _d202,_d201,32;or.b64 _d598,_d202,_d200;cvt.u64.u32 _d203,_r320;cvt.u64.u32 _d204,_r321;
-shl.b64 _d205,_d204,32;or.b64 _d44,_d205,_d203;cvt.u64.u32 _d206,_r322;cvt.u64.u32 _d207,_r323;shl.b64 _d208,_d207,32;or.b64 _d45,_d208,_d206;cvt.u64.u32 _d209,_r324;cvt.u64.u32 _d210,_r325;
-shl.b64 _d211,_d210,32;or.b64 _d46,_d211,_d209;mov.u32 _r327,%%lanemask_lt; shr.u32 _r327,_r327,31;cvt.u64.u32 _d41,_r327;or.b64 _d197,_d41,4294967304;
-atom.relaxed.gpu.global.add.u64 _d196,[_d6],_d197;add.s64 _d199,_d6,384;ld.acquire.gpu.global.u64 _d198,[_d199];{ .reg .b32 tmp; mov.b64 {tmp,_r75},_d196; }setp.gt.u64 _p141,_d198,4294967295;
-cvt.u32.u64 _r328,_d198;sub.s32 _r76,_r75,_r1084;add.s32 _r77,_r76,1;sub.s32 _r329,_r328,_r77;setp.lt.s32 _p142,_r329,0;or.pred _p9,_p141,_p142;mov.b32 _r1106,0;not.pred _p143,_p9;@_p143 bra _L86;
-mov.b32 _r1085,0;bra.uni _L87;_L88: and.b32 _r499,_r1105,8;setp.eq.b32 _p241,_r499,0;mov.b32 _r1085,_r1105;@_p241 bra _L87;bra.uni _L89;_L87: .pragma "nounroll";ld.b64 _d213,[_d6+192];
-ld.b64 _d214,[_d213];ld.relaxed.gpu.global.u64 _d212,[_d6];cvt.u32.u64 _r330,_d212;shr.u32 _r331,_r330,3;setp.ne.b32 _p144,_r331,0;{ .reg .b32 tmp; mov.b64 {tmp,_r332},_d212; }
-sub.s32 _r333,_r332,_r331;and.b32 _r334,_r333,31;setp.eq.b32 _p145,_r334,0;selp.b32 _r335,-31,0,_p145;selp.b32 _r336,_r335,0,_p144;not.b32 _r337,_r76;add.s32 _r338,_r332,_r337;
-sub.s32 _r339,_r338,_r331;add.s32 _r340,_r339,_r336;setp.gt.s32 _p146,_r340,-1;mov.b32 _r1098,26;@_p146 bra _L90;ld.b64 _d48,[_d6+136];ld.v2.b64 {_d49,_d50},[_d6+144];
-ld.v4.b32 {_r80,_r81,_r82,_r341},[_d6+160];mov.b64 _d216,2;atom.release.gpu.global.or.b64 _d215,[_d6],_d216;and.b64 _d217,_d215,2;setp.ne.b64 _p147,_d217,0;@_p147 bra _L90;and.b64 _d218,_d215,1;
-setp.ne.b64 _p148,_d218,0;not.pred _p149,_p148;@_p149 bra _L91;mov.u64 _d599,%%globaltimer;ld.relaxed.gpu.global.u64 _d219,[_d6];and.b64 _d220,_d219,1;setp.ne.b64 _p150,_d220,0;not.pred _p151,_p150;
-@_p151 bra _L91;bra.uni _L92;_L91: mov.b64 _d232,3;atom.acquire.gpu.global.xor.b64 _d231,[_d6],_d232;{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d231; }cvt.u32.u64 _r344,_d231;shr.u32 _r345,_r344,3;
-sub.s32 _r84,_r83,_r345;shr.u64 _d233,_d231,2;and.b64 _d234,_d233,1;setp.ne.b64 _p162,_d234,0;setp.eq.b32 _p163,_r345,0;or.pred _p164,_p162,_p163;mov.b32 _r1091,_r84;@_p164 bra _L93;bra.uni _L94;_L93:
-setp.eq.b32 _p195,_r1091,_r84;@_p195 bra _L95;and.b32 _r104,_r82,1;setp.eq.b32 _p196,_r104,0;@_p196 bra _L96;bra.uni _L97;_L96: fence.acq_rel.gpu;bra.uni _L98;_L99: setp.eq.b32 _p193,_r1088,0;
-@_p193 bra _L93;add.s32 _r1091,_r1088,_r1091;sub.s32 _r1089,_r1091,_r83;_L100: setp.lt.s32 _p194,_r1089,0;@_p194 bra _L94;bra.uni _L93;_L94: .pragma "nounroll";add.s32 _r86,_r80,-1;
-and.b32 _r346,_r1091,_r86;shr.u32 _r347,_r346,5;mul.wide.u32 _d251,_r347,8;add.s64 _d236,_d48,_d251;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r348,_r1091,32;and.b32 _r349,_r348,_r86;
-shr.u32 _r350,_r349,5;mul.wide.u32 _d252,_r350,8;add.s64 _d238,_d48,_d252;ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r351,_r1091,64;and.b32 _r352,_r351,_r86;shr.u32 _r353,_r352,5;
-mul.wide.u32 _d253,_r353,8;add.s64 _d240,_d48,_d253;ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r354,_r1091,96;and.b32 _r355,_r354,_r86;shr.u32 _r356,_r355,5;mul.wide.u32 _d254,_r356,8;
-add.s64 _d242,_d48,_d254;ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r357,_r1091,128;and.b32 _r358,_r357,_r86;shr.u32 _r359,_r358,5;mul.wide.u32 _d255,_r359,8;add.s64 _d244,_d48,_d255;
-ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r360,_r1091,160;and.b32 _r361,_r360,_r86;shr.u32 _r362,_r361,5;mul.wide.u32 _d256,_r362,8;add.s64 _d246,_d48,_d256;
-ld.relaxed.gpu.global.u64 _d245,[_d246];add.s32 _r363,_r1091,192;and.b32 _r364,_r363,_r86;shr.u32 _r365,_r364,5;mul.wide.u32 _d257,_r365,8;add.s64 _d248,_d48,_d257;
-ld.relaxed.gpu.global.u64 _d247,[_d248];add.s32 _r366,_r1091,224;and.b32 _r367,_r366,_r86;shr.u32 _r368,_r367,5;mul.wide.u32 _d258,_r368,8;add.s64 _d250,_d48,_d258;
-ld.relaxed.gpu.global.u64 _d249,[_d250];cvt.u32.u64 _r369,_d235;max.u32 _r94,_r80,32;and.b32 _r370,_r1091,_r94;setp.ne.b32 _p165,_r370,0;selp.b32 _r371,-1,0,_p165;xor.b32 _r372,_r369,_r371;
-and.b32 _r373,_r1091,31;shr.u32 _r374,_r372,_r373;not.b32 _r95,_r374;setp.eq.b32 _p166,_r95,0;mov.b32 _r1087,32;@_p166 bra _L101;add.s32 _r375,_r95,-1;not.b32 _r376,_r95;and.b32 _r377,_r376,_r375;
-popc.b32 _r1087,_r377;_L101: and.b32 _r93,_r1091,-32;add.s32 _r1091,_r1087,_r1091;sub.s32 _r378,_r1091,_r93;add.s32 _r379,_r378,-32;setp.lt.s32 _p167,_r379,0;@_p167 bra _L102;cvt.u32.u64 _r380,_d237;
-and.b32 _r381,_r1091,_r94;setp.ne.b32 _p168,_r381,0;selp.b32 _r382,-1,0,_p168;xor.b32 _r383,_r380,_r382;and.b32 _r384,_r1091,31;shr.u32 _r385,_r383,_r384;not.b32 _r97,_r385;setp.eq.b32 _p169,_r97,0;
-mov.b32 _r1090,32;@_p169 bra _L103;add.s32 _r386,_r97,-1;not.b32 _r387,_r97;and.b32 _r388,_r387,_r386;popc.b32 _r1090,_r388;_L103: add.s32 _r1091,_r1090,_r1091;_L102: sub.s32 _r389,_r1091,_r93;
-add.s32 _r390,_r389,-64;setp.lt.s32 _p170,_r390,0;@_p170 bra _L104;cvt.u32.u64 _r87,_d239;and.b32 _r391,_r1091,_r94;setp.ne.b32 _p171,_r391,0;selp.b32 _r392,-1,0,_p171;xor.b32 _r393,_r87,_r392;
-and.b32 _r394,_r1091,31;shr.u32 _r395,_r393,_r394;not.b32 _r98,_r395;setp.eq.b32 _p172,_r98,0;mov.b32 _r1092,32;@_p172 bra _L105;add.s32 _r396,_r98,-1;not.b32 _r397,_r98;and.b32 _r398,_r397,_r396;
-popc.b32 _r1092,_r398;_L105: add.s32 _r1091,_r1092,_r1091;_L104: sub.s32 _r399,_r1091,_r93;add.s32 _r400,_r399,-96;setp.lt.s32 _p173,_r400,0;@_p173 bra _L106;cvt.u32.u64 _r88,_d241;
-and.b32 _r401,_r1091,_r94;setp.ne.b32 _p174,_r401,0;selp.b32 _r402,-1,0,_p174;xor.b32 _r403,_r88,_r402;and.b32 _r404,_r1091,31;shr.u32 _r405,_r403,_r404;not.b32 _r99,_r405;setp.eq.b32 _p175,_r99,0;
-mov.b32 _r1093,32;@_p175 bra _L107;add.s32 _r406,_r99,-1;not.b32 _r407,_r99;and.b32 _r408,_r407,_r406;popc.b32 _r1093,_r408;_L107: add.s32 _r1091,_r1093,_r1091;_L106: sub.s32 _r409,_r1091,_r93;
-add.s32 _r410,_r409,-128;setp.lt.s32 _p176,_r410,0;@_p176 bra _L108;cvt.u32.u64 _r89,_d243;and.b32 _r411,_r1091,_r94;setp.ne.b32 _p177,_r411,0;selp.b32 _r412,-1,0,_p177;xor.b32 _r413,_r89,_r412;
-and.b32 _r414,_r1091,31;shr.u32 _r415,_r413,_r414;not.b32 _r100,_r415;setp.eq.b32 _p178,_r100,0;mov.b32 _r1094,32;@_p178 bra _L109;add.s32 _r416,_r100,-1;not.b32 _r417,_r100;and.b32 _r418,_r417,_r416;
-popc.b32 _r1094,_r418;_L109: add.s32 _r1091,_r1094,_r1091;_L108: sub.s32 _r419,_r1091,_r93;add.s32 _r420,_r419,-160;setp.lt.s32 _p179,_r420,0;@_p179 bra _L110;cvt.u32.u64 _r90,_d245;
-and.b32 _r421,_r1091,_r94;setp.ne.b32 _p180,_r421,0;selp.b32 _r422,-1,0,_p180;xor.b32 _r423,_r90,_r422;and.b32 _r424,_r1091,31;shr.u32 _r425,_r423,_r424;not.b32 _r101,_r425;setp.eq.b32 _p181,_r101,0;
-mov.b32 _r1095,32;@_p181 bra _L111;add.s32 _r426,_r101,-1;not.b32 _r427,_r101;and.b32 _r428,_r427,_r426;popc.b32 _r1095,_r428;_L111: add.s32 _r1091,_r1095,_r1091;_L110: sub.s32 _r429,_r1091,_r93;
-add.s32 _r430,_r429,-192;setp.lt.s32 _p182,_r430,0;@_p182 bra _L112;cvt.u32.u64 _r91,_d247;and.b32 _r431,_r1091,_r94;setp.ne.b32 _p183,_r431,0;selp.b32 _r432,-1,0,_p183;xor.b32 _r433,_r91,_r432;
-and.b32 _r434,_r1091,31;shr.u32 _r435,_r433,_r434;not.b32 _r102,_r435;setp.eq.b32 _p184,_r102,0;mov.b32 _r1096,32;@_p184 bra _L113;add.s32 _r436,_r102,-1;not.b32 _r437,_r102;and.b32 _r438,_r437,_r436;
-popc.b32 _r1096,_r438;_L113: add.s32 _r1091,_r1096,_r1091;_L112: sub.s32 _r439,_r1091,_r93;add.s32 _r440,_r439,-224;setp.lt.s32 _p185,_r440,0;@_p185 bra _L114;cvt.u32.u64 _r92,_d249;
-and.b32 _r441,_r1091,_r94;setp.ne.b32 _p186,_r441,0;selp.b32 _r442,-1,0,_p186;xor.b32 _r443,_r92,_r442;and.b32 _r444,_r1091,31;shr.u32 _r445,_r443,_r444;not.b32 _r103,_r445;setp.eq.b32 _p187,_r103,0;
-mov.b32 _r1097,32;@_p187 bra _L115;add.s32 _r446,_r103,-1;not.b32 _r447,_r103;and.b32 _r448,_r447,_r446;popc.b32 _r1097,_r448;_L115: add.s32 _r1091,_r1097,_r1091;_L114: add.s32 _r449,_r93,256;
-setp.ne.b32 _p188,_r1091,_r449;sub.s32 _r1089,_r1091,_r83;setp.lt.s32 _p189,_r1089,0;and.pred _p190,_p188,_p189;@_p190 bra _L116;bra.uni _L100;_L116: and.b32 _r450,_r1091,31;or.b32 _r451,_r450,32;
-mov.b64 _d262,1;shl.b64 _d261,_d262,_r451;and.b32 _r452,_r1091,_r86;shr.u32 _r453,_r452,5;mul.wide.u32 _d263,_r453,8;add.s64 _d260,_d48,_d263;atom.relaxed.gpu.global.or.b64 _d259,[_d260],_d261;
-and.b32 _r454,_r1091,_r94;setp.ne.b32 _p191,_r454,0;cvt.u32.u64 _r455,_d259;selp.b32 _r456,-1,0,_p191;xor.b32 _r457,_r455,_r456;shr.u32 _r458,_r457,_r450;not.b32 _r96,_r458;setp.eq.b32 _p192,_r96,0;
-mov.b32 _r1088,32;@_p192 bra _L99;add.s32 _r459,_r96,-1;not.b32 _r460,_r96;and.b32 _r461,_r460,_r459;popc.b32 _r1088,_r461;bra.uni _L99;_L92: mov.b32 _r1086,0;bra.uni _L117;_L118:
-ld.relaxed.gpu.global.u64 _d226,[_d6];and.b64 _d227,_d226,1;setp.ne.b64 _p155,_d227,0;not.pred _p156,_p155;@_p156 bra _L91;_L117: .pragma "nounroll";mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d599;
-ld.b64 _d221,[_d6+192];ld.b64 _d222,[_d221];shr.u64 _d223,_d222,3;setp.le.u64 _p152,_d52,_d223;@_p152 bra _L119;add.s32 _r1086,_r1086,1;setp.eq.b32 _p153,_r1086,8;mov.b64 _d599,_d51;@_p153 bra _L120;
-_L119: setp.gt.u64 _p154,_d52,32000;@_p154 bra _L121;bra.uni _L118;_L121: shr.u64 _d224,_d52,7;min.u64 _d225,_d224,4000;cvt.u32.u64 _r342,_d225;nanosleep.u32 _r342;bra.uni _L118;_L97:
-fence.acq_rel.sys;_L98: and.b32 _r463,_r1091,65535;prmt.b32 _r462,_r463,0,0x123U;st.relaxed.sys.global.u32 [_d49],_r462;setp.eq.b64 _p197,_d50,0;@_p197 bra _L95;@_p196 bra _L122;bra.uni _L123;_L122:
-fence.acq_rel.gpu;bra.uni _L124;_L123: fence.acq_rel.sys;_L124: shr.u32 _r464,_r462,8;prmt.b32 _r465,_r81,0,0x123U;shr.u32 _r466,_r465,8;cvt.u64.u32 _d265,_r466;shl.b64 _d266,_d265,32;
-cvt.u64.u32 _d267,_r464;or.b64 _d264,_d266,_d267;st.mmio.relaxed.sys.global.u64 [_d50],_d264;_L95: sub.s32 _r467,_r1091,_r84;mul.wide.u32 _d270,_r467,8;not.b64 _d271,_d270;or.b64 _d269,_d271,_d41;
-atom.release.gpu.global.add.u64 _d268,[_d6],_d269;_L90: shr.u64 _d47,_d214,3;ld.b64 _d55,[_d6+192];mov.pred _p523,0;mov.u64 _d272,%%globaltimer;_L125: .pragma "nounroll";setp.ne.b32 _p198,_r1098,26;
-mov.b32 _r1101,_r1098;@_p198 bra _L126;ld.acquire.gpu.global.u64 _d603,[_d199];setp.gt.u64 _p199,_d603,4294967295;cvt.u32.u64 _r468,_d603;sub.s32 _r1099,_r468,_r77;setp.gt.s32 _p200,_r1099,-1;
-or.pred _p201,_p199,_p200;@_p201 bra _L127;ld.b32 _r469,[_d6+168];and.b32 _r105,_r469,1;setp.eq.b32 _p202,_r105,0;@_p202 bra _L128;bra.uni _L129;_L128: ld.b64 _d56,[_d6+176];add.s64 _d273,_d56,60;
-ld.acquire.sys.global.u32 _r473,[_d273];prmt.b32 _r106,_r473,0,0x123U;and.b32 _r474,_r106,240;setp.ne.b32 _p205,_r474,208;@_p205 bra _L130;add.s64 _d278,_d56,52;
-ld.relaxed.sys.global.u32 _r476,[_d278];ld.b64 _d57,[_d6+248];setp.eq.b64 _p207,_d57,0;@_p207 bra _L131;ld.acquire.sys.global.u32 _r478,[_d57];setp.ne.b32 _p208,_r478,0;mov.b64 _d601,34359738368;
-@_p208 bra _L132;_L131: shr.u32 _r477,_r476,24;cvt.u16.u32 _s2,_r477;add.s16 _s6,_s2,-18;setp.lt.u16 _p209,_s6,2;@_p209 bra _L133;mov.b64 _d601,34359738368;setp.eq.b16 _p210,_s2,240;@_p210 bra _L132;
-setp.ne.b16 _p211,_s2,21;@_p211 bra _L134;bra.uni _L132;_L134: mov.b64 _d601,30064771072;bra.uni _L132;_L129: ld.relaxed.gpu.global.u32 _r470,[_d584];setp.eq.b32 _p203,_r470,0;@_p203 bra _L135;
-bra.uni _L136;_L135: mov.b32 _r472,1;atom.relaxed.gpu.global.or.b32 _r471,[_d584],_r472;setp.eq.b32 _p204,_r471,0;@_p204 bra _L128;bra.uni _L136;_L130: add.s32 _r475,_r106,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r475; }cvt.u16.u64 _s4,_d603;setp.eq.b16 _p206,_s3,_s4;@_p206 bra _L137;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d274,_s5;add.s64 _d275,_d603,_d274;
-and.b64 _d277,_d275,4294967295;atom.release.gpu.global.cas.b64 _d276,[_d199],_d603,_d277;bra.uni _L137;_L133: mov.b64 _d601,38654705664;_L132: ld.relaxed.gpu.global.u64 _d602,[_d199];_L138:
-.pragma "nounroll";setp.gt.u64 _p212,_d602,4294967295;@_p212 bra _L137;or.b64 _d279,_d602,_d601;atom.release.gpu.global.cas.b64 _d58,[_d199],_d602,_d279;setp.eq.b64 _p213,_d58,_d602;
-mov.b64 _d602,_d58;@_p213 bra _L137;bra.uni _L138;_L137: @_p202 bra _L136;mov.b32 _r479,0;st.relaxed.gpu.global.u32 [_d584],_r479;_L136: ld.acquire.gpu.global.u64 _d603,[_d199];
-cvt.u32.u64 _r480,_d603;sub.s32 _r1099,_r480,_r77;_L127: setp.lt.u64 _p214,_d603,4294967296;setp.lt.s32 _p215,_r1099,0;mov.b32 _r1101,26;and.pred _p216,_p214,_p215;@_p216 bra _L126;
-{ .reg .b32 tmp; mov.b64 {tmp,_r481},_d603; }setp.gt.u64 _p217,_d603,111669149695;selp.b32 _r107,24,_r481,_p217;mov.b32 _r1100,7;setp.eq.b32 _p218,_r107,10;@_p218 bra _L139;setp.eq.b32 _p219,_r107,6;
-@_p219 bra _L139;setp.ne.b32 _p220,_r107,0;@_p220 bra _L140;mov.b32 _r1100,26;bra.uni _L139;_L140: mov.b32 _r1100,_r107;_L139: setp.eq.b32 _p221,_r1100,26;selp.b32 _r1101,0,_r1100,_p221;_L126:
-setp.ne.b32 _p222,_r1101,26;or.pred _p223,_p523,_p222;selp.b32 _r1102,_r1101,6,_p222;@_p223 bra _L141;mov.u64 _d280,%%globaltimer;sub.s64 _d59,_d280,_d272;min.u64 _d281,_d47,3000;
-setp.gt.u64 _p224,_d281,_d59;@_p224 bra _L142;shr.u64 _d282,_d280,17;cvt.u32.u64 _r482,_d282;or.b32 _r486,_r482,1;add.s64 _d283,_d55,32;ld.relaxed.gpu.global.u32 _r485,[_d283];
-sub.s32 _r483,_r485,_r486;setp.lt.u32 _p225,_r483,3;@_p225 bra _L142;setp.ne.b32 _p226,_r485,0;@_p226 bra _L143;bra.uni _L144;_L143: atom.relaxed.gpu.global.cas.b32 _r484,[_d283],_r485,_r486;
-setp.eq.b32 _p227,_r484,_r485;@_p227 bra _L144;bra.uni _L142;_L144: ld.b64 _d60,[_d55+24];setp.eq.b64 _p228,_d60,0;mov.pred _p524,0;@_p228 bra _L145;ld.relaxed.sys.global.u32 _r487,[_d60];
-setp.ne.b32 _p524,_r487,0;_L145: setp.eq.b32 _p229,_r485,0;xor.pred _p230,_p229,_p524;not.pred _p231,_p230;@_p231 bra _L146;selp.b32 _r488,0,_r486,_p524;st.relaxed.gpu.global.u32 [_d283],_r488;_L146:
-mov.b32 _r1102,10;@_p524 bra _L141;_L142: setp.ge.u64 _p523,_d59,_d47;setp.lt.u64 _p232,_d59,32001;@_p232 bra _L125;shr.u64 _d284,_d59,7;min.u64 _d285,_d284,4000;cvt.u32.u64 _r489,_d285;
-nanosleep.u32 _r489;bra.uni _L125;_L141: setp.eq.b32 _p234,_r1102,6;@_p234 bra _L147;bra.uni _L148;_L147: ld.b64 _d286,[_d6+184];setp.eq.b64 _p236,_d286,0;mov.b32 _r1104,0;mov.b32 _r1103,_r1104;
-@_p236 bra _L149;ld.relaxed.sys.global.u32 _r1103,[_d286];_L149: ld.b64 _d287,[_d6+192];ld.b64 _d288,[_d287+8];setp.eq.b64 _p237,_d288,0;@_p237 bra _L150;ld.relaxed.sys.global.u32 _r490,[_d288];
-shl.b32 _r491,_r490,4;and.b32 _r1104,_r491,65520;_L150: ld.acquire.gpu.global.u64 _d289,[_d199];cvt.u32.u64 _r492,_d289;add.s32 _r493,_r1103,_r492;shl.b32 _r494,_r493,16;or.b32 _r1105,_r494,_r1104;
-xor.b32 _r495,_r1105,_r1085;setp.gt.u32 _p238,_r495,65535;@_p238 bra _L88;setp.gt.u32 _p239,_r495,15;or.pred _p240,_p237,_p239;and.b32 _r496,_r1085,15;selp.b32 _r497,1,0,_p240;
-add.s32 _r498,_r496,_r497;or.b32 _r1105,_r498,_r1105;bra.uni _L88;_L120: ld.relaxed.gpu.global.u64 _d600,[_d199];_L151: .pragma "nounroll";shr.u64 _d53,_d600,32;setp.ne.b64 _p157,_d53,0;
-@_p157 bra _L152;or.b64 _d228,_d600,25769803776;atom.release.gpu.global.cas.b64 _d54,[_d199],_d600,_d228;setp.eq.b64 _p161,_d54,_d600;mov.b32 _r1098,6;mov.b64 _d600,_d54;@_p161 bra _L153;
-bra.uni _L151;_L152: cvt.u32.u64 _r343,_d53;setp.gt.u64 _p158,_d600,111669149695;selp.b32 _r85,24,_r343,_p158;mov.b32 _r1098,7;setp.eq.b32 _p159,_r85,6;@_p159 bra _L153;setp.eq.b32 _p160,_r85,10;
-@_p160 bra _L153;mov.b32 _r1098,_r85;_L153: mov.b64 _d230,4;atom.relaxed.gpu.global.or.b64 _d229,[_d6],_d230;bra.uni _L90;_L148: setp.eq.b32 _p235,_r1102,0;@_p235 bra _L154;bra.uni _L89;_L154:
-mov.b32 _r1106,0;bra.uni _L155;_L89: setp.gt.u32 _p233,_r1102,25;selp.b32 _r1106,24,_r1102,_p233;ld.relaxed.gpu.global.u64 _d604,[_d199];_L156: .pragma "nounroll";shr.u64 _d61,_d604,32;
-setp.ne.b64 _p242,_d61,0;@_p242 bra _L157;cvt.u64.u32 _d291,_r1106;shl.b64 _d292,_d291,32;or.b64 _d290,_d604,_d292;atom.release.gpu.global.cas.b64 _d62,[_d199],_d604,_d290;
-setp.eq.b64 _p246,_d62,_d604;mov.b64 _d604,_d62;@_p246 bra _L158;bra.uni _L156;_L157: cvt.u32.u64 _r500,_d61;setp.gt.u64 _p243,_d604,111669149695;selp.b32 _r108,24,_r500,_p243;mov.b32 _r1106,7;
-setp.eq.b32 _p244,_r108,6;@_p244 bra _L158;setp.eq.b32 _p245,_r108,10;@_p245 bra _L158;mov.b32 _r1106,_r108;_L158: mov.b64 _d294,4;atom.relaxed.gpu.global.or.b64 _d293,[_d6],_d294;_L155:
-ld.v2.b64 {_d598,_d44},[_d6+128];ld.v2.b64 {_d45,_d46},[_d6+144];ld.v4.b32 {_r1084,_r78,_r79,_r501},[_d6+160];_L86: setp.gt.u32 _p247,_r1106,25;selp.b32 _r1108,24,_r1106,_p247;
-setp.eq.b32 _p248,_r1108,0;mov.pred _p525,0;@_p248 bra _L159;bra.uni _L160;_L159: shr.u64 _d42,_d196,32;and.b64 _d43,_d196,4294967295;setp.eq.b64 _p249,_d43,0;add.s32 _r513,_r1084,-1;
-and.b32 _r109,_r513,_r75;mul.wide.u32 _d298,_r109,64;add.s64 _d295,_d598,_d298;cvt.u32.u64 _r514,_d7;cvt.u32.u64 _r515,_d587;cvt.u32.u64 _r516,_d586;{ .reg .b32 tmp; mov.b64 {tmp,_r517},_d586; }
-prmt.b32 _r509,_r515,0,0x123U;prmt.b32 _r510,_r514,0,0x123U;prmt.b32 _r511,_r517,0,0x123U;prmt.b32 _r512,_r516,0,0x123U;shl.b32 _r518,_r75,8;and.b32 _r519,_r518,16776960;or.b32 _r520,_r519,8;
-cvt.u32.u64 _r521,_d585;{ .reg .b32 tmp; mov.b64 {tmp,_r522},_d585; }shl.b32 _r523,_r78,8;or.b32 _r524,_r523,3;prmt.b32 _r502,_r520,0,0x123U;prmt.b32 _r503,_r524,0,0x123U;mov.b32 _r504,134217728;
-mov.b32 _r505,0;st.global.v4.u32 [_d295],{_r502,_r503,_r504,_r505};add.s64 _d296,_d295,16;prmt.b32 _r506,_r522,0,0x123U;prmt.b32 _r507,_r521,0,0x123U;prmt.b32 _r508,_r11,0,0x123U;
-st.global.v4.u32 [_d296],{_r506,_r507,_r508,_r505};add.s64 _d297,_d295,32;st.global.v4.u32 [_d297],{_r509,_r510,_r511,_r512};setp.eq.b32 _p250,_r12,0;and.pred _p251,_p250,_p249;@_p251 bra _L161;
-and.b32 _r534,_r79,1;setp.ne.b32 _p255,_r534,0;not.pred _p256,_p255;@_p256 bra _L162;bra.uni _L163;_L162: fence.acq_rel.gpu;bra.uni _L164;_L161: and.b64 _d299,_d196,-4294967296;
-add.s64 _d63,_d299,4294967304;or.b64 _d301,_d63,1;atom.relaxed.gpu.global.cas.b64 _d300,[_d6],_d63,_d301;and.b32 _r110,_r79,1;setp.eq.b32 _p252,_r110,0;@_p252 bra _L165;bra.uni _L166;_L165:
-fence.acq_rel.gpu;bra.uni _L167;_L163: fence.acq_rel.sys;bra.uni _L164;_L166: fence.acq_rel.sys;_L167: setp.ne.b64 _p253,_d300,_d63;@_p253 bra _L164;cvt.u32.u64 _r526,_d42;and.b32 _r527,_r526,31;
-mov.b64 _d305,1;shl.b64 _d304,_d305,_r527;shr.u32 _r528,_r109,5;mul.wide.u32 _d306,_r528,8;add.s64 _d303,_d44,_d306;atom.relaxed.gpu.global.xor.b64 _d302,[_d303],_d304;
-{ .reg .b32 tmp; mov.b64 {tmp,_r529},_d63; }and.b32 _r530,_r529,65535;prmt.b32 _r525,_r530,0,0x123U;st.relaxed.sys.global.u32 [_d45],_r525;setp.eq.b64 _p254,_d46,0;@_p254 bra _L168;@_p252 bra _L169;
-bra.uni _L170;_L169: fence.acq_rel.gpu;bra.uni _L171;_L164: cvt.u32.u64 _r535,_d42;and.b32 _r536,_r535,31;mov.b64 _d316,1;shl.b64 _d315,_d316,_r536;shr.u32 _r537,_r109,5;mul.wide.u32 _d317,_r537,8;
-add.s64 _d314,_d44,_d317;atom.relaxed.gpu.global.xor.b64 _d313,[_d314],_d315;shr.u64 _d318,_d313,32;and.b64 _d64,_d318,_d315;setp.ne.b64 _p257,_d64,0;@_p257 bra _L172;bra.uni _L173;_L172:
-shl.b64 _d319,_d64,32;not.b64 _d321,_d319;atom.relaxed.gpu.global.and.b64 _d320,[_d314],_d321;_L173: or.pred _p525,_p250,_p257;bra.uni _L174;_L170: fence.acq_rel.sys;_L171: shr.u32 _r531,_r525,8;
-prmt.b32 _r532,_r78,0,0x123U;shr.u32 _r533,_r532,8;cvt.u64.u32 _d308,_r533;shl.b64 _d309,_d308,32;cvt.u64.u32 _d310,_r531;or.b64 _d307,_d309,_d310;st.mmio.relaxed.sys.global.u64 [_d46],_d307;_L168:
-or.b64 _d312,_d41,-9;atom.release.gpu.global.add.u64 _d311,[_d6],_d312;mov.pred _p525,0;_L174: mov.b32 _r1108,0;@_p143 bra _L160;ld.b32 _r538,[_d6+240];setp.eq.b32 _p258,_r538,0;@_p258 bra _L160;
-mov.u64 _d605,%%globaltimer;add.s64 _d327,_d6,532;ld.relaxed.gpu.global.u32 _r539,[_d327];setp.eq.b32 _p259,_r539,0;@_p259 bra _L160;mov.b32 _r1107,0;bra.uni _L175;_L176:
-ld.relaxed.gpu.global.u32 _r541,[_d327];setp.eq.b32 _p263,_r541,0;mov.b32 _r1108,0;@_p263 bra _L160;_L175: .pragma "nounroll";mov.u64 _d65,%%globaltimer;sub.s64 _d66,_d65,_d605;ld.b64 _d322,[_d6+192];
-ld.b64 _d323,[_d322];shr.u64 _d324,_d323,3;setp.le.u64 _p260,_d66,_d324;@_p260 bra _L177;add.s32 _r1107,_r1107,1;setp.eq.b32 _p261,_r1107,8;mov.b32 _r1108,0;mov.b64 _d605,_d65;@_p261 bra _L160;_L177:
-setp.gt.u64 _p262,_d66,32000;@_p262 bra _L178;bra.uni _L176;_L178: shr.u64 _d325,_d66,7;min.u64 _d326,_d325,4000;cvt.u32.u64 _r540,_d326;nanosleep.u32 _r540;bra.uni _L176;_L160:
-setp.eq.b32 _p264,_r1108,0;setp.eq.b32 _p265,_r1108,26;or.pred _p266,_p264,_p265;and.pred _p267,_p266,_p525;selp.b32 _r1121,26,_r1108,_p264;not.pred _p268,_p267;@_p268 bra _L179;ld.b64 _d67,[_d6+136];
-ld.v2.b64 {_d68,_d69},[_d6+144];ld.v4.b32 {_r111,_r112,_r113,_r542},[_d6+160];mov.b64 _d329,2;atom.release.gpu.global.or.b64 _d328,[_d6],_d329;and.b64 _d330,_d328,2;setp.ne.b64 _p269,_d330,0;
-mov.b32 _r1121,26;@_p269 bra _L179;and.b64 _d331,_d328,1;setp.ne.b64 _p270,_d331,0;not.pred _p271,_p270;@_p271 bra _L180;mov.u64 _d606,%%globaltimer;ld.relaxed.gpu.global.u64 _d332,[_d6];
-and.b64 _d333,_d332,1;setp.ne.b64 _p272,_d333,0;not.pred _p273,_p272;@_p273 bra _L180;bra.uni _L181;_L180: mov.b64 _d345,3;atom.acquire.gpu.global.xor.b64 _d344,[_d6],_d345;
-{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d344; }cvt.u32.u64 _r545,_d344;shr.u32 _r546,_r545,3;sub.s32 _r115,_r114,_r546;shr.u64 _d346,_d344,2;and.b64 _d347,_d346,1;setp.ne.b64 _p284,_d347,0;
-setp.eq.b32 _p285,_r546,0;or.pred _p286,_p284,_p285;mov.b32 _r1114,_r115;@_p286 bra _L182;bra.uni _L183;_L182: setp.eq.b32 _p317,_r1114,_r115;@_p317 bra _L184;and.b32 _r135,_r113,1;
-setp.eq.b32 _p318,_r135,0;@_p318 bra _L185;bra.uni _L186;_L185: fence.acq_rel.gpu;bra.uni _L187;_L188: setp.lt.s32 _p316,_r1112,0;@_p316 bra _L183;bra.uni _L182;_L183: .pragma "nounroll";
-add.s32 _r117,_r111,-1;and.b32 _r547,_r1114,_r117;shr.u32 _r548,_r547,5;mul.wide.u32 _d364,_r548,8;add.s64 _d349,_d67,_d364;ld.relaxed.gpu.global.u64 _d348,[_d349];add.s32 _r549,_r1114,32;
-and.b32 _r550,_r549,_r117;shr.u32 _r551,_r550,5;mul.wide.u32 _d365,_r551,8;add.s64 _d351,_d67,_d365;ld.relaxed.gpu.global.u64 _d350,[_d351];add.s32 _r552,_r1114,64;and.b32 _r553,_r552,_r117;
-shr.u32 _r554,_r553,5;mul.wide.u32 _d366,_r554,8;add.s64 _d353,_d67,_d366;ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r555,_r1114,96;and.b32 _r556,_r555,_r117;shr.u32 _r557,_r556,5;
-mul.wide.u32 _d367,_r557,8;add.s64 _d355,_d67,_d367;ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r558,_r1114,128;and.b32 _r559,_r558,_r117;shr.u32 _r560,_r559,5;mul.wide.u32 _d368,_r560,8;
-add.s64 _d357,_d67,_d368;ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r561,_r1114,160;and.b32 _r562,_r561,_r117;shr.u32 _r563,_r562,5;mul.wide.u32 _d369,_r563,8;add.s64 _d359,_d67,_d369;
-ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r564,_r1114,192;and.b32 _r565,_r564,_r117;shr.u32 _r566,_r565,5;mul.wide.u32 _d370,_r566,8;add.s64 _d361,_d67,_d370;
-ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r567,_r1114,224;and.b32 _r568,_r567,_r117;shr.u32 _r569,_r568,5;mul.wide.u32 _d371,_r569,8;add.s64 _d363,_d67,_d371;
-ld.relaxed.gpu.global.u64 _d362,[_d363];cvt.u32.u64 _r570,_d348;max.u32 _r125,_r111,32;and.b32 _r571,_r1114,_r125;setp.ne.b32 _p287,_r571,0;selp.b32 _r572,-1,0,_p287;xor.b32 _r573,_r570,_r572;
-and.b32 _r574,_r1114,31;shr.u32 _r575,_r573,_r574;not.b32 _r126,_r575;setp.eq.b32 _p288,_r126,0;mov.b32 _r1110,32;@_p288 bra _L189;add.s32 _r576,_r126,-1;not.b32 _r577,_r126;and.b32 _r578,_r577,_r576;
-popc.b32 _r1110,_r578;_L189: and.b32 _r124,_r1114,-32;add.s32 _r1114,_r1110,_r1114;sub.s32 _r579,_r1114,_r124;add.s32 _r580,_r579,-32;setp.lt.s32 _p289,_r580,0;@_p289 bra _L190;
-cvt.u32.u64 _r581,_d350;and.b32 _r582,_r1114,_r125;setp.ne.b32 _p290,_r582,0;selp.b32 _r583,-1,0,_p290;xor.b32 _r584,_r581,_r583;and.b32 _r585,_r1114,31;shr.u32 _r586,_r584,_r585;not.b32 _r128,_r586;
-setp.eq.b32 _p291,_r128,0;mov.b32 _r1113,32;@_p291 bra _L191;add.s32 _r587,_r128,-1;not.b32 _r588,_r128;and.b32 _r589,_r588,_r587;popc.b32 _r1113,_r589;_L191: add.s32 _r1114,_r1113,_r1114;_L190:
-sub.s32 _r590,_r1114,_r124;add.s32 _r591,_r590,-64;setp.lt.s32 _p292,_r591,0;@_p292 bra _L192;cvt.u32.u64 _r118,_d352;and.b32 _r592,_r1114,_r125;setp.ne.b32 _p293,_r592,0;selp.b32 _r593,-1,0,_p293;
-xor.b32 _r594,_r118,_r593;and.b32 _r595,_r1114,31;shr.u32 _r596,_r594,_r595;not.b32 _r129,_r596;setp.eq.b32 _p294,_r129,0;mov.b32 _r1115,32;@_p294 bra _L193;add.s32 _r597,_r129,-1;not.b32 _r598,_r129;
-and.b32 _r599,_r598,_r597;popc.b32 _r1115,_r599;_L193: add.s32 _r1114,_r1115,_r1114;_L192: sub.s32 _r600,_r1114,_r124;add.s32 _r601,_r600,-96;setp.lt.s32 _p295,_r601,0;@_p295 bra _L194;
-cvt.u32.u64 _r119,_d354;and.b32 _r602,_r1114,_r125;setp.ne.b32 _p296,_r602,0;selp.b32 _r603,-1,0,_p296;xor.b32 _r604,_r119,_r603;and.b32 _r605,_r1114,31;shr.u32 _r606,_r604,_r605;not.b32 _r130,_r606;
-setp.eq.b32 _p297,_r130,0;mov.b32 _r1116,32;@_p297 bra _L195;add.s32 _r607,_r130,-1;not.b32 _r608,_r130;and.b32 _r609,_r608,_r607;popc.b32 _r1116,_r609;_L195: add.s32 _r1114,_r1116,_r1114;_L194:
-sub.s32 _r610,_r1114,_r124;add.s32 _r611,_r610,-128;setp.lt.s32 _p298,_r611,0;@_p298 bra _L196;cvt.u32.u64 _r120,_d356;and.b32 _r612,_r1114,_r125;setp.ne.b32 _p299,_r612,0;selp.b32 _r613,-1,0,_p299;
-xor.b32 _r614,_r120,_r613;and.b32 _r615,_r1114,31;shr.u32 _r616,_r614,_r615;not.b32 _r131,_r616;setp.eq.b32 _p300,_r131,0;mov.b32 _r1117,32;@_p300 bra _L197;add.s32 _r617,_r131,-1;not.b32 _r618,_r131;
-and.b32 _r619,_r618,_r617;popc.b32 _r1117,_r619;_L197: add.s32 _r1114,_r1117,_r1114;_L196: sub.s32 _r620,_r1114,_r124;add.s32 _r621,_r620,-160;setp.lt.s32 _p301,_r621,0;@_p301 bra _L198;
-cvt.u32.u64 _r121,_d358;and.b32 _r622,_r1114,_r125;setp.ne.b32 _p302,_r622,0;selp.b32 _r623,-1,0,_p302;xor.b32 _r624,_r121,_r623;and.b32 _r625,_r1114,31;shr.u32 _r626,_r624,_r625;not.b32 _r132,_r626;
-setp.eq.b32 _p303,_r132,0;mov.b32 _r1118,32;@_p303 bra _L199;add.s32 _r627,_r132,-1;not.b32 _r628,_r132;and.b32 _r629,_r628,_r627;popc.b32 _r1118,_r629;_L199: add.s32 _r1114,_r1118,_r1114;_L198:
-sub.s32 _r630,_r1114,_r124;add.s32 _r631,_r630,-192;setp.lt.s32 _p304,_r631,0;@_p304 bra _L200;cvt.u32.u64 _r122,_d360;and.b32 _r632,_r1114,_r125;setp.ne.b32 _p305,_r632,0;selp.b32 _r633,-1,0,_p305;
-xor.b32 _r634,_r122,_r633;and.b32 _r635,_r1114,31;shr.u32 _r636,_r634,_r635;not.b32 _r133,_r636;setp.eq.b32 _p306,_r133,0;mov.b32 _r1119,32;@_p306 bra _L201;add.s32 _r637,_r133,-1;not.b32 _r638,_r133;
-and.b32 _r639,_r638,_r637;popc.b32 _r1119,_r639;_L201: add.s32 _r1114,_r1119,_r1114;_L200: sub.s32 _r640,_r1114,_r124;add.s32 _r641,_r640,-224;setp.lt.s32 _p307,_r641,0;@_p307 bra _L202;
-cvt.u32.u64 _r123,_d362;and.b32 _r642,_r1114,_r125;setp.ne.b32 _p308,_r642,0;selp.b32 _r643,-1,0,_p308;xor.b32 _r644,_r123,_r643;and.b32 _r645,_r1114,31;shr.u32 _r646,_r644,_r645;not.b32 _r134,_r646;
-setp.eq.b32 _p309,_r134,0;mov.b32 _r1120,32;@_p309 bra _L203;add.s32 _r647,_r134,-1;not.b32 _r648,_r134;and.b32 _r649,_r648,_r647;popc.b32 _r1120,_r649;_L203: add.s32 _r1114,_r1120,_r1114;_L202:
-add.s32 _r650,_r124,256;setp.ne.b32 _p310,_r1114,_r650;sub.s32 _r1112,_r1114,_r114;setp.lt.s32 _p311,_r1112,0;and.pred _p312,_p310,_p311;@_p312 bra _L204;bra.uni _L188;_L204: and.b32 _r651,_r1114,31;
-or.b32 _r652,_r651,32;mov.b64 _d375,1;shl.b64 _d374,_d375,_r652;and.b32 _r653,_r1114,_r117;shr.u32 _r654,_r653,5;mul.wide.u32 _d376,_r654,8;add.s64 _d373,_d67,_d376;
-atom.relaxed.gpu.global.or.b64 _d372,[_d373],_d374;and.b32 _r655,_r1114,_r125;setp.ne.b32 _p313,_r655,0;cvt.u32.u64 _r656,_d372;selp.b32 _r657,-1,0,_p313;xor.b32 _r658,_r656,_r657;
-shr.u32 _r659,_r658,_r651;not.b32 _r127,_r659;setp.eq.b32 _p314,_r127,0;mov.b32 _r1111,32;@_p314 bra _L205;add.s32 _r660,_r127,-1;not.b32 _r661,_r127;and.b32 _r662,_r661,_r660;popc.b32 _r1111,_r662;
-_L205: setp.eq.b32 _p315,_r1111,0;@_p315 bra _L182;add.s32 _r1114,_r1111,_r1114;sub.s32 _r1112,_r1114,_r114;bra.uni _L188;_L181: mov.b32 _r1109,0;bra.uni _L206;_L207:
-ld.relaxed.gpu.global.u64 _d339,[_d6];and.b64 _d340,_d339,1;setp.ne.b64 _p277,_d340,0;not.pred _p278,_p277;@_p278 bra _L180;_L206: .pragma "nounroll";mov.u64 _d70,%%globaltimer;
-sub.s64 _d71,_d70,_d606;ld.b64 _d334,[_d6+192];ld.b64 _d335,[_d334];shr.u64 _d336,_d335,3;setp.le.u64 _p274,_d71,_d336;@_p274 bra _L208;add.s32 _r1109,_r1109,1;setp.eq.b32 _p275,_r1109,8;
-mov.b64 _d606,_d70;@_p275 bra _L209;_L208: setp.gt.u64 _p276,_d71,32000;@_p276 bra _L210;bra.uni _L207;_L210: shr.u64 _d337,_d71,7;min.u64 _d338,_d337,4000;cvt.u32.u64 _r543,_d338;nanosleep.u32 _r543;
-bra.uni _L207;_L186: fence.acq_rel.sys;_L187: and.b32 _r664,_r1114,65535;prmt.b32 _r663,_r664,0,0x123U;st.relaxed.sys.global.u32 [_d68],_r663;setp.eq.b64 _p319,_d69,0;@_p319 bra _L184;
-@_p318 bra _L211;bra.uni _L212;_L211: fence.acq_rel.gpu;bra.uni _L213;_L212: fence.acq_rel.sys;_L213: shr.u32 _r665,_r663,8;prmt.b32 _r666,_r112,0,0x123U;shr.u32 _r667,_r666,8;cvt.u64.u32 _d378,_r667;
-shl.b64 _d379,_d378,32;cvt.u64.u32 _d380,_r665;or.b64 _d377,_d379,_d380;st.mmio.relaxed.sys.global.u64 [_d69],_d377;_L184: sub.s32 _r668,_r1114,_r115;mul.wide.u32 _d383,_r668,8;not.b64 _d384,_d383;
-or.b64 _d382,_d384,_d41;atom.release.gpu.global.add.u64 _d381,[_d6],_d382;_L179: setp.eq.b32 _p320,_r1121,26;selp.b32 _r1122,0,_r1121,_p320;_L85: bar.warp.sync _r1;setp.eq.b32 _p321,_r1,0;
-mov.b32 _r1123,32;@_p321 bra _L214;add.s32 _r669,_r1,-1;not.b32 _r670,_r1;and.b32 _r671,_r670,_r669;popc.b32 _r1123,_r671;_L214: shfl.sync.idx.b32 _r672,_r1122,_r1123,31,_r1;
-setp.gt.u32 _p322,_r672,25;selp.b32 _r1191,24,_r672,_p322;setp.ne.b32 _p323,_r1191,0;@_p323 bra _L4;sub.s64 _d90,_d90,_d587;add.s64 _d586,_d586,_d587;add.s64 _d585,_d585,_d587;
-min.u64 _d587,_d90,1073741824;setp.lt.u64 _p324,_d90,1073741825;@_p324 bra _L76;bra.uni _L79;_L209: ld.relaxed.gpu.global.u64 _d607,[_d199];_L215: .pragma "nounroll";shr.u64 _d72,_d607,32;
-setp.ne.b64 _p279,_d72,0;@_p279 bra _L216;or.b64 _d341,_d607,25769803776;atom.release.gpu.global.cas.b64 _d73,[_d199],_d607,_d341;setp.eq.b64 _p283,_d73,_d607;mov.b32 _r1121,6;mov.b64 _d607,_d73;
-@_p283 bra _L217;bra.uni _L215;_L216: cvt.u32.u64 _r544,_d72;setp.gt.u64 _p280,_d607,111669149695;selp.b32 _r116,24,_r544,_p280;mov.b32 _r1121,7;setp.eq.b32 _p281,_r116,6;@_p281 bra _L217;
-setp.eq.b32 _p282,_r116,10;@_p282 bra _L217;mov.b32 _r1121,_r116;_L217: mov.b64 _d343,4;atom.relaxed.gpu.global.or.b64 _d342,[_d6],_d343;bra.uni _L179;_L218: and.b32 _r856,_r1065,8;
-setp.eq.b32 _p428,_r856,0;mov.b32 _r1045,_r1065;@_p428 bra _L84;bra.uni _L219;_L84: .pragma "nounroll";ld.b64 _d405,[_d6+192];ld.b64 _d406,[_d405];ld.relaxed.gpu.global.u64 _d404,[_d6];
-cvt.u32.u64 _r688,_d404;shr.u32 _r689,_r688,3;setp.ne.b32 _p331,_r689,0;{ .reg .b32 tmp; mov.b64 {tmp,_r690},_d404; }sub.s32 _r691,_r690,_r689;and.b32 _r692,_r691,31;setp.eq.b32 _p332,_r692,0;
-selp.b32 _r693,-31,0,_p332;selp.b32 _r694,_r693,0,_p331;add.s32 _r695,_r16,_r689;sub.s32 _r696,_r690,_r695;add.s32 _r697,_r696,_r694;setp.gt.s32 _p333,_r697,-1;mov.b32 _r1058,26;@_p333 bra _L220;
-ld.b64 _d15,[_d6+136];ld.v2.b64 {_d16,_d17},[_d6+144];ld.v4.b32 {_r19,_r20,_r21,_r698},[_d6+160];mov.b64 _d408,2;atom.release.gpu.global.or.b64 _d407,[_d6],_d408;and.b64 _d409,_d407,2;
-setp.ne.b64 _p334,_d409,0;@_p334 bra _L220;and.b64 _d410,_d407,1;setp.ne.b64 _p335,_d410,0;not.pred _p336,_p335;@_p336 bra _L221;mov.u64 _d589,%%globaltimer;ld.relaxed.gpu.global.u64 _d411,[_d6];
-and.b64 _d412,_d411,1;setp.ne.b64 _p337,_d412,0;not.pred _p338,_p337;@_p338 bra _L221;bra.uni _L222;_L221: mov.b64 _d424,3;atom.acquire.gpu.global.xor.b64 _d423,[_d6],_d424;
-{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d423; }cvt.u32.u64 _r701,_d423;shr.u32 _r702,_r701,3;sub.s32 _r23,_r22,_r702;shr.u64 _d425,_d423,2;and.b64 _d426,_d425,1;setp.ne.b64 _p349,_d426,0;
-setp.eq.b32 _p350,_r702,0;or.pred _p351,_p349,_p350;mov.b32 _r1051,_r23;@_p351 bra _L223;bra.uni _L224;_L223: setp.eq.b32 _p382,_r1051,_r23;@_p382 bra _L225;and.b32 _r43,_r21,1;
-setp.eq.b32 _p383,_r43,0;@_p383 bra _L226;bra.uni _L227;_L226: fence.acq_rel.gpu;bra.uni _L228;_L229: setp.lt.s32 _p381,_r1049,0;@_p381 bra _L224;bra.uni _L223;_L224: .pragma "nounroll";
-add.s32 _r25,_r19,-1;and.b32 _r703,_r1051,_r25;shr.u32 _r704,_r703,5;mul.wide.u32 _d443,_r704,8;add.s64 _d428,_d15,_d443;ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r705,_r1051,32;
-and.b32 _r706,_r705,_r25;shr.u32 _r707,_r706,5;mul.wide.u32 _d444,_r707,8;add.s64 _d430,_d15,_d444;ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r708,_r1051,64;and.b32 _r709,_r708,_r25;
-shr.u32 _r710,_r709,5;mul.wide.u32 _d445,_r710,8;add.s64 _d432,_d15,_d445;ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r711,_r1051,96;and.b32 _r712,_r711,_r25;shr.u32 _r713,_r712,5;
-mul.wide.u32 _d446,_r713,8;add.s64 _d434,_d15,_d446;ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r714,_r1051,128;and.b32 _r715,_r714,_r25;shr.u32 _r716,_r715,5;mul.wide.u32 _d447,_r716,8;
-add.s64 _d436,_d15,_d447;ld.relaxed.gpu.global.u64 _d435,[_d436];add.s32 _r717,_r1051,160;and.b32 _r718,_r717,_r25;shr.u32 _r719,_r718,5;mul.wide.u32 _d448,_r719,8;add.s64 _d438,_d15,_d448;
-ld.relaxed.gpu.global.u64 _d437,[_d438];add.s32 _r720,_r1051,192;and.b32 _r721,_r720,_r25;shr.u32 _r722,_r721,5;mul.wide.u32 _d449,_r722,8;add.s64 _d440,_d15,_d449;
-ld.relaxed.gpu.global.u64 _d439,[_d440];add.s32 _r723,_r1051,224;and.b32 _r724,_r723,_r25;shr.u32 _r725,_r724,5;mul.wide.u32 _d450,_r725,8;add.s64 _d442,_d15,_d450;
-ld.relaxed.gpu.global.u64 _d441,[_d442];cvt.u32.u64 _r726,_d427;max.u32 _r33,_r19,32;and.b32 _r727,_r1051,_r33;setp.ne.b32 _p352,_r727,0;selp.b32 _r728,-1,0,_p352;xor.b32 _r729,_r726,_r728;
-and.b32 _r730,_r1051,31;shr.u32 _r731,_r729,_r730;not.b32 _r34,_r731;setp.eq.b32 _p353,_r34,0;mov.b32 _r1047,32;@_p353 bra _L230;add.s32 _r732,_r34,-1;not.b32 _r733,_r34;and.b32 _r734,_r733,_r732;
-popc.b32 _r1047,_r734;_L230: and.b32 _r32,_r1051,-32;add.s32 _r1051,_r1047,_r1051;sub.s32 _r735,_r1051,_r32;add.s32 _r736,_r735,-32;setp.lt.s32 _p354,_r736,0;@_p354 bra _L231;cvt.u32.u64 _r737,_d429;
-and.b32 _r738,_r1051,_r33;setp.ne.b32 _p355,_r738,0;selp.b32 _r739,-1,0,_p355;xor.b32 _r740,_r737,_r739;and.b32 _r741,_r1051,31;shr.u32 _r742,_r740,_r741;not.b32 _r36,_r742;setp.eq.b32 _p356,_r36,0;
-mov.b32 _r1050,32;@_p356 bra _L232;add.s32 _r743,_r36,-1;not.b32 _r744,_r36;and.b32 _r745,_r744,_r743;popc.b32 _r1050,_r745;_L232: add.s32 _r1051,_r1050,_r1051;_L231: sub.s32 _r746,_r1051,_r32;
-add.s32 _r747,_r746,-64;setp.lt.s32 _p357,_r747,0;@_p357 bra _L233;cvt.u32.u64 _r26,_d431;and.b32 _r748,_r1051,_r33;setp.ne.b32 _p358,_r748,0;selp.b32 _r749,-1,0,_p358;xor.b32 _r750,_r26,_r749;
-and.b32 _r751,_r1051,31;shr.u32 _r752,_r750,_r751;not.b32 _r37,_r752;setp.eq.b32 _p359,_r37,0;mov.b32 _r1052,32;@_p359 bra _L234;add.s32 _r753,_r37,-1;not.b32 _r754,_r37;and.b32 _r755,_r754,_r753;
-popc.b32 _r1052,_r755;_L234: add.s32 _r1051,_r1052,_r1051;_L233: sub.s32 _r756,_r1051,_r32;add.s32 _r757,_r756,-96;setp.lt.s32 _p360,_r757,0;@_p360 bra _L235;cvt.u32.u64 _r27,_d433;
-and.b32 _r758,_r1051,_r33;setp.ne.b32 _p361,_r758,0;selp.b32 _r759,-1,0,_p361;xor.b32 _r760,_r27,_r759;and.b32 _r761,_r1051,31;shr.u32 _r762,_r760,_r761;not.b32 _r38,_r762;setp.eq.b32 _p362,_r38,0;
-mov.b32 _r1053,32;@_p362 bra _L236;add.s32 _r763,_r38,-1;not.b32 _r764,_r38;and.b32 _r765,_r764,_r763;popc.b32 _r1053,_r765;_L236: add.s32 _r1051,_r1053,_r1051;_L235: sub.s32 _r766,_r1051,_r32;
-add.s32 _r767,_r766,-128;setp.lt.s32 _p363,_r767,0;@_p363 bra _L237;cvt.u32.u64 _r28,_d435;and.b32 _r768,_r1051,_r33;setp.ne.b32 _p364,_r768,0;selp.b32 _r769,-1,0,_p364;xor.b32 _r770,_r28,_r769;
-and.b32 _r771,_r1051,31;shr.u32 _r772,_r770,_r771;not.b32 _r39,_r772;setp.eq.b32 _p365,_r39,0;mov.b32 _r1054,32;@_p365 bra _L238;add.s32 _r773,_r39,-1;not.b32 _r774,_r39;and.b32 _r775,_r774,_r773;
-popc.b32 _r1054,_r775;_L238: add.s32 _r1051,_r1054,_r1051;_L237: sub.s32 _r776,_r1051,_r32;add.s32 _r777,_r776,-160;setp.lt.s32 _p366,_r777,0;@_p366 bra _L239;cvt.u32.u64 _r29,_d437;
-and.b32 _r778,_r1051,_r33;setp.ne.b32 _p367,_r778,0;selp.b32 _r779,-1,0,_p367;xor.b32 _r780,_r29,_r779;and.b32 _r781,_r1051,31;shr.u32 _r782,_r780,_r781;not.b32 _r40,_r782;setp.eq.b32 _p368,_r40,0;
-mov.b32 _r1055,32;@_p368 bra _L240;add.s32 _r783,_r40,-1;not.b32 _r784,_r40;and.b32 _r785,_r784,_r783;popc.b32 _r1055,_r785;_L240: add.s32 _r1051,_r1055,_r1051;_L239: sub.s32 _r786,_r1051,_r32;
-add.s32 _r787,_r786,-192;setp.lt.s32 _p369,_r787,0;@_p369 bra _L241;cvt.u32.u64 _r30,_d439;and.b32 _r788,_r1051,_r33;setp.ne.b32 _p370,_r788,0;selp.b32 _r789,-1,0,_p370;xor.b32 _r790,_r30,_r789;
-and.b32 _r791,_r1051,31;shr.u32 _r792,_r790,_r791;not.b32 _r41,_r792;setp.eq.b32 _p371,_r41,0;mov.b32 _r1056,32;@_p371 bra _L242;add.s32 _r793,_r41,-1;not.b32 _r794,_r41;and.b32 _r795,_r794,_r793;
-popc.b32 _r1056,_r795;_L242: add.s32 _r1051,_r1056,_r1051;_L241: sub.s32 _r796,_r1051,_r32;add.s32 _r797,_r796,-224;setp.lt.s32 _p372,_r797,0;@_p372 bra _L243;cvt.u32.u64 _r31,_d441;
-and.b32 _r798,_r1051,_r33;setp.ne.b32 _p373,_r798,0;selp.b32 _r799,-1,0,_p373;xor.b32 _r800,_r31,_r799;and.b32 _r801,_r1051,31;shr.u32 _r802,_r800,_r801;not.b32 _r42,_r802;setp.eq.b32 _p374,_r42,0;
-mov.b32 _r1057,32;@_p374 bra _L244;add.s32 _r803,_r42,-1;not.b32 _r804,_r42;and.b32 _r805,_r804,_r803;popc.b32 _r1057,_r805;_L244: add.s32 _r1051,_r1057,_r1051;_L243: add.s32 _r806,_r32,256;
-setp.ne.b32 _p375,_r1051,_r806;sub.s32 _r1049,_r1051,_r22;setp.lt.s32 _p376,_r1049,0;and.pred _p377,_p375,_p376;@_p377 bra _L245;bra.uni _L229;_L245: and.b32 _r807,_r1051,31;or.b32 _r808,_r807,32;
-mov.b64 _d454,1;shl.b64 _d453,_d454,_r808;and.b32 _r809,_r1051,_r25;shr.u32 _r810,_r809,5;mul.wide.u32 _d455,_r810,8;add.s64 _d452,_d15,_d455;atom.relaxed.gpu.global.or.b64 _d451,[_d452],_d453;
-and.b32 _r811,_r1051,_r33;setp.ne.b32 _p378,_r811,0;cvt.u32.u64 _r812,_d451;selp.b32 _r813,-1,0,_p378;xor.b32 _r814,_r812,_r813;shr.u32 _r815,_r814,_r807;not.b32 _r35,_r815;setp.eq.b32 _p379,_r35,0;
-mov.b32 _r1048,32;@_p379 bra _L246;add.s32 _r816,_r35,-1;not.b32 _r817,_r35;and.b32 _r818,_r817,_r816;popc.b32 _r1048,_r818;_L246: setp.eq.b32 _p380,_r1048,0;@_p380 bra _L223;
-add.s32 _r1051,_r1048,_r1051;sub.s32 _r1049,_r1051,_r22;bra.uni _L229;_L222: mov.b32 _r1046,0;bra.uni _L247;_L248: ld.relaxed.gpu.global.u64 _d418,[_d6];and.b64 _d419,_d418,1;
-setp.ne.b64 _p342,_d419,0;not.pred _p343,_p342;@_p343 bra _L221;_L247: .pragma "nounroll";mov.u64 _d18,%%globaltimer;sub.s64 _d19,_d18,_d589;ld.b64 _d413,[_d6+192];ld.b64 _d414,[_d413];
-shr.u64 _d415,_d414,3;setp.le.u64 _p339,_d19,_d415;@_p339 bra _L249;add.s32 _r1046,_r1046,1;setp.eq.b32 _p340,_r1046,8;mov.b64 _d589,_d18;@_p340 bra _L250;_L249: setp.gt.u64 _p341,_d19,32000;
-@_p341 bra _L251;bra.uni _L248;_L251: shr.u64 _d416,_d19,7;min.u64 _d417,_d416,4000;cvt.u32.u64 _r699,_d417;nanosleep.u32 _r699;bra.uni _L248;_L227: fence.acq_rel.sys;_L228: and.b32 _r820,_r1051,65535;
-prmt.b32 _r819,_r820,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r819;setp.eq.b64 _p384,_d17,0;@_p384 bra _L225;@_p383 bra _L252;bra.uni _L253;_L252: fence.acq_rel.gpu;bra.uni _L254;_L253:
-fence.acq_rel.sys;_L254: shr.u32 _r821,_r819,8;prmt.b32 _r822,_r20,0,0x123U;shr.u32 _r823,_r822,8;cvt.u64.u32 _d457,_r823;shl.b64 _d458,_d457,32;cvt.u64.u32 _d459,_r821;or.b64 _d456,_d458,_d459;
-st.mmio.relaxed.sys.global.u64 [_d17],_d456;_L225: sub.s32 _r824,_r1051,_r23;mul.wide.u32 _d462,_r824,8;not.b64 _d463,_d462;or.b64 _d461,_d463,_d8;atom.release.gpu.global.add.u64 _d460,[_d6],_d461;
-_L220: shr.u64 _d14,_d406,3;ld.b64 _d22,[_d6+192];mov.pred _p520,0;mov.u64 _d464,%%globaltimer;_L255: .pragma "nounroll";setp.ne.b32 _p385,_r1058,26;mov.b32 _r1061,_r1058;@_p385 bra _L256;
-ld.acquire.gpu.global.u64 _d593,[_d391];setp.gt.u64 _p386,_d593,4294967295;cvt.u32.u64 _r825,_d593;sub.s32 _r1059,_r825,_r16;setp.gt.s32 _p387,_r1059,-1;or.pred _p388,_p386,_p387;@_p388 bra _L257;
-ld.b32 _r826,[_d6+168];and.b32 _r44,_r826,1;setp.eq.b32 _p389,_r44,0;@_p389 bra _L258;bra.uni _L259;_L258: ld.b64 _d23,[_d6+176];add.s64 _d465,_d23,60;ld.acquire.sys.global.u32 _r830,[_d465];
-prmt.b32 _r45,_r830,0,0x123U;and.b32 _r831,_r45,240;setp.ne.b32 _p392,_r831,208;@_p392 bra _L260;add.s64 _d470,_d23,52;ld.relaxed.sys.global.u32 _r833,[_d470];ld.b64 _d24,[_d6+248];
-setp.eq.b64 _p394,_d24,0;@_p394 bra _L261;ld.acquire.sys.global.u32 _r835,[_d24];setp.ne.b32 _p395,_r835,0;mov.b64 _d591,34359738368;@_p395 bra _L262;_L261: shr.u32 _r834,_r833,24;
-cvt.u16.u32 _s1,_r834;add.s16 _s10,_s1,-18;setp.lt.u16 _p396,_s10,2;@_p396 bra _L263;mov.b64 _d591,34359738368;setp.eq.b16 _p397,_s1,240;@_p397 bra _L262;setp.ne.b16 _p398,_s1,21;@_p398 bra _L264;
-bra.uni _L262;_L264: mov.b64 _d591,30064771072;bra.uni _L262;_L259: ld.relaxed.gpu.global.u32 _r827,[_d584];setp.eq.b32 _p390,_r827,0;@_p390 bra _L265;bra.uni _L266;_L265: mov.b32 _r829,1;
-atom.relaxed.gpu.global.or.b32 _r828,[_d584],_r829;setp.eq.b32 _p391,_r828,0;@_p391 bra _L258;bra.uni _L266;_L260: add.s32 _r832,_r45,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r832; }
-cvt.u16.u64 _s8,_d593;setp.eq.b16 _p393,_s7,_s8;@_p393 bra _L267;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d466,_s9;add.s64 _d467,_d593,_d466;and.b64 _d469,_d467,4294967295;
-atom.release.gpu.global.cas.b64 _d468,[_d391],_d593,_d469;bra.uni _L267;_L263: mov.b64 _d591,38654705664;_L262: ld.relaxed.gpu.global.u64 _d592,[_d391];_L268: .pragma "nounroll";
-setp.gt.u64 _p399,_d592,4294967295;@_p399 bra _L267;or.b64 _d471,_d592,_d591;atom.release.gpu.global.cas.b64 _d25,[_d391],_d592,_d471;setp.eq.b64 _p400,_d25,_d592;mov.b64 _d592,_d25;@_p400 bra _L267;
-bra.uni _L268;_L267: @_p389 bra _L266;mov.b32 _r836,0;st.relaxed.gpu.global.u32 [_d584],_r836;_L266: ld.acquire.gpu.global.u64 _d593,[_d391];cvt.u32.u64 _r837,_d593;sub.s32 _r1059,_r837,_r16;_L257:
-setp.lt.u64 _p401,_d593,4294967296;setp.lt.s32 _p402,_r1059,0;mov.b32 _r1061,26;and.pred _p403,_p401,_p402;@_p403 bra _L256;{ .reg .b32 tmp; mov.b64 {tmp,_r838},_d593; }
-setp.gt.u64 _p404,_d593,111669149695;selp.b32 _r46,24,_r838,_p404;mov.b32 _r1060,7;setp.eq.b32 _p405,_r46,10;@_p405 bra _L269;setp.eq.b32 _p406,_r46,6;@_p406 bra _L269;setp.ne.b32 _p407,_r46,0;
-@_p407 bra _L270;mov.b32 _r1060,26;bra.uni _L269;_L270: mov.b32 _r1060,_r46;_L269: setp.eq.b32 _p408,_r1060,26;selp.b32 _r1061,0,_r1060,_p408;_L256: setp.ne.b32 _p409,_r1061,26;
-or.pred _p410,_p520,_p409;selp.b32 _r1062,_r1061,6,_p409;@_p410 bra _L271;mov.u64 _d472,%%globaltimer;sub.s64 _d26,_d472,_d464;min.u64 _d473,_d14,3000;setp.gt.u64 _p411,_d473,_d26;@_p411 bra _L272;
-shr.u64 _d474,_d472,17;cvt.u32.u64 _r839,_d474;or.b32 _r843,_r839,1;add.s64 _d475,_d22,32;ld.relaxed.gpu.global.u32 _r842,[_d475];sub.s32 _r840,_r842,_r843;setp.lt.u32 _p412,_r840,3;@_p412 bra _L272;
-setp.ne.b32 _p413,_r842,0;@_p413 bra _L273;bra.uni _L274;_L273: atom.relaxed.gpu.global.cas.b32 _r841,[_d475],_r842,_r843;setp.eq.b32 _p414,_r841,_r842;@_p414 bra _L274;bra.uni _L272;_L274:
-ld.b64 _d27,[_d22+24];setp.eq.b64 _p415,_d27,0;mov.pred _p521,0;@_p415 bra _L275;ld.relaxed.sys.global.u32 _r844,[_d27];setp.ne.b32 _p521,_r844,0;_L275: setp.eq.b32 _p416,_r842,0;
-xor.pred _p417,_p416,_p521;not.pred _p418,_p417;@_p418 bra _L276;selp.b32 _r845,0,_r843,_p521;st.relaxed.gpu.global.u32 [_d475],_r845;_L276: mov.b32 _r1062,10;@_p521 bra _L271;_L272:
-setp.ge.u64 _p520,_d26,_d14;setp.lt.u64 _p419,_d26,32001;@_p419 bra _L255;shr.u64 _d476,_d26,7;min.u64 _d477,_d476,4000;cvt.u32.u64 _r846,_d477;nanosleep.u32 _r846;bra.uni _L255;_L271:
-setp.eq.b32 _p421,_r1062,6;@_p421 bra _L277;bra.uni _L278;_L277: ld.b64 _d478,[_d6+184];setp.eq.b64 _p423,_d478,0;mov.b32 _r1064,0;mov.b32 _r1063,_r1064;@_p423 bra _L279;
-ld.relaxed.sys.global.u32 _r1063,[_d478];_L279: ld.b64 _d479,[_d6+192];ld.b64 _d480,[_d479+8];setp.eq.b64 _p424,_d480,0;@_p424 bra _L280;ld.relaxed.sys.global.u32 _r847,[_d480];shl.b32 _r848,_r847,4;
-and.b32 _r1064,_r848,65520;_L280: ld.acquire.gpu.global.u64 _d481,[_d391];cvt.u32.u64 _r849,_d481;add.s32 _r850,_r1063,_r849;shl.b32 _r851,_r850,16;or.b32 _r1065,_r851,_r1064;
-xor.b32 _r852,_r1065,_r1045;setp.gt.u32 _p425,_r852,65535;@_p425 bra _L218;setp.gt.u32 _p426,_r852,15;or.pred _p427,_p424,_p426;and.b32 _r853,_r1045,15;selp.b32 _r854,1,0,_p427;
-add.s32 _r855,_r853,_r854;or.b32 _r1065,_r855,_r1065;bra.uni _L218;_L250: ld.relaxed.gpu.global.u64 _d590,[_d391];_L281: .pragma "nounroll";shr.u64 _d20,_d590,32;setp.ne.b64 _p344,_d20,0;
-@_p344 bra _L282;or.b64 _d420,_d590,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d391],_d590,_d420;setp.eq.b64 _p348,_d21,_d590;mov.b32 _r1058,6;mov.b64 _d590,_d21;@_p348 bra _L283;
-bra.uni _L281;_L282: cvt.u32.u64 _r700,_d20;setp.gt.u64 _p345,_d590,111669149695;selp.b32 _r24,24,_r700,_p345;mov.b32 _r1058,7;setp.eq.b32 _p346,_r24,6;@_p346 bra _L283;setp.eq.b32 _p347,_r24,10;
-@_p347 bra _L283;mov.b32 _r1058,_r24;_L283: mov.b64 _d422,4;atom.relaxed.gpu.global.or.b64 _d421,[_d6],_d422;bra.uni _L220;_L82: setp.ne.b32 _p325,_r12,0;not.pred _p7,_p325;
-ld.relaxed.gpu.global.u64 _d520,[_d6];and.b64 _d523,_d520,4294967288;setp.ne.b64 _p452,_d523,0;add.s64 _d522,_d6,384;ld.relaxed.gpu.global.u64 _d521,[_d522];
-{ .reg .b32 tmp; mov.b64 {tmp,_r899},_d521; }setp.gt.u64 _p453,_d521,111669149695;selp.b32 _r14,24,_r899,_p453;setp.eq.b32 _p454,_r14,0;@_p454 bra _L284;mov.b32 _r1043,7;setp.eq.b32 _p455,_r14,10;
-@_p455 bra _L285;setp.ne.b32 _p456,_r14,6;@_p456 bra _L286;bra.uni _L285;_L286: mov.b32 _r1043,_r14;bra.uni _L285;_L278: setp.eq.b32 _p422,_r1062,0;@_p422 bra _L287;bra.uni _L219;_L287:
-mov.b32 _r1066,0;bra.uni _L288;_L219: setp.gt.u32 _p420,_r1062,25;selp.b32 _r1066,24,_r1062,_p420;ld.relaxed.gpu.global.u64 _d594,[_d391];_L289: .pragma "nounroll";shr.u64 _d28,_d594,32;
-setp.ne.b64 _p429,_d28,0;@_p429 bra _L290;cvt.u64.u32 _d483,_r1066;shl.b64 _d484,_d483,32;or.b64 _d482,_d594,_d484;atom.release.gpu.global.cas.b64 _d29,[_d391],_d594,_d482;
-setp.eq.b64 _p433,_d29,_d594;mov.b64 _d594,_d29;@_p433 bra _L291;bra.uni _L289;_L290: cvt.u32.u64 _r857,_d28;setp.gt.u64 _p430,_d594,111669149695;selp.b32 _r47,24,_r857,_p430;mov.b32 _r1066,7;
-setp.eq.b32 _p431,_r47,6;@_p431 bra _L291;setp.eq.b32 _p432,_r47,10;@_p432 bra _L291;mov.b32 _r1066,_r47;_L291: mov.b64 _d486,4;atom.relaxed.gpu.global.or.b64 _d485,[_d6],_d486;_L288:
-ld.v2.b64 {_d588,_d11},[_d6+128];ld.v2.b64 {_d12,_d13},[_d6+144];ld.v4.b32 {_r1044,_r17,_r18,_r858},[_d6+160];_L83: setp.gt.u32 _p434,_r1066,25;selp.b32 _r1068,24,_r1066,_p434;
-setp.eq.b32 _p435,_r1068,0;mov.pred _p522,0;@_p435 bra _L292;bra.uni _L293;_L292: shr.u64 _d9,_d388,32;and.b64 _d10,_d388,4294967295;setp.eq.b64 _p436,_d10,0;setp.eq.b32 _p437,_r12,0;
-add.s32 _r870,_r1044,-1;and.b32 _r48,_r870,_r15;mul.wide.u32 _d490,_r48,64;add.s64 _d487,_d588,_d490;cvt.u32.u64 _r871,_d7;cvt.u32.u64 _r872,_d587;cvt.u32.u64 _r873,_d586;
-{ .reg .b32 tmp; mov.b64 {tmp,_r874},_d586; }prmt.b32 _r866,_r872,0,0x123U;prmt.b32 _r867,_r871,0,0x123U;prmt.b32 _r868,_r874,0,0x123U;prmt.b32 _r869,_r873,0,0x123U;shl.b32 _r875,_r15,8;
-and.b32 _r876,_r875,16776960;or.b32 _r877,_r876,8;cvt.u32.u64 _r878,_d585;{ .reg .b32 tmp; mov.b64 {tmp,_r879},_d585; }shl.b32 _r880,_r17,8;or.b32 _r881,_r880,3;prmt.b32 _r859,_r877,0,0x123U;
-prmt.b32 _r860,_r881,0,0x123U;mov.b32 _r861,134217728;mov.b32 _r862,0;st.global.v4.u32 [_d487],{_r859,_r860,_r861,_r862};add.s64 _d488,_d487,16;prmt.b32 _r863,_r879,0,0x123U;
-prmt.b32 _r864,_r878,0,0x123U;prmt.b32 _r865,_r11,0,0x123U;st.global.v4.u32 [_d488],{_r863,_r864,_r865,_r862};add.s64 _d489,_d487,32;st.global.v4.u32 [_d489],{_r866,_r867,_r868,_r869};
-and.pred _p438,_p436,_p437;@_p438 bra _L294;bra.uni _L295;_L294: and.b64 _d491,_d388,-4294967296;add.s64 _d30,_d491,4294967304;or.b64 _d493,_d30,1;
-atom.relaxed.gpu.global.cas.b64 _d492,[_d6],_d30,_d493;and.b32 _r49,_r18,1;setp.eq.b32 _p441,_r49,0;@_p441 bra _L296;bra.uni _L297;_L296: fence.acq_rel.gpu;bra.uni _L298;_L295: and.b32 _r882,_r18,1;
-setp.ne.b32 _p439,_r882,0;not.pred _p440,_p439;@_p440 bra _L299;bra.uni _L300;_L299: fence.acq_rel.gpu;bra.uni _L301;_L284: mov.b32 _r1043,26;_L285: and.pred _p522,_p452,_p7;
-setp.eq.b32 _p457,_r1043,26;selp.b32 _r1068,0,_r1043,_p457;bra.uni _L293;_L297: fence.acq_rel.sys;_L298: setp.ne.b64 _p442,_d492,_d30;@_p442 bra _L301;cvt.u32.u64 _r887,_d9;and.b32 _r888,_r887,31;
-mov.b64 _d506,1;shl.b64 _d505,_d506,_r888;shr.u32 _r889,_r48,5;mul.wide.u32 _d507,_r889,8;add.s64 _d504,_d11,_d507;atom.relaxed.gpu.global.xor.b64 _d503,[_d504],_d505;
-{ .reg .b32 tmp; mov.b64 {tmp,_r890},_d30; }and.b32 _r891,_r890,65535;prmt.b32 _r886,_r891,0,0x123U;st.relaxed.sys.global.u32 [_d12],_r886;setp.eq.b64 _p445,_d13,0;@_p445 bra _L302;@_p441 bra _L303;
-bra.uni _L304;_L303: fence.acq_rel.gpu;bra.uni _L305;_L300: fence.acq_rel.sys;_L301: cvt.u32.u64 _r883,_d9;and.b32 _r884,_r883,31;mov.b64 _d496,1;shl.b64 _d495,_d496,_r884;shr.u32 _r885,_r48,5;
-mul.wide.u32 _d497,_r885,8;add.s64 _d501,_d11,_d497;atom.relaxed.gpu.global.xor.b64 _d494,[_d501],_d495;shr.u64 _d498,_d494,32;and.b64 _d31,_d498,_d495;setp.eq.b64 _p443,_d31,0;@_p443 bra _L306;
-shl.b64 _d499,_d31,32;not.b64 _d502,_d499;atom.relaxed.gpu.global.and.b64 _d500,[_d501],_d502;_L306: setp.ne.b64 _p444,_d31,0;or.pred _p522,_p437,_p444;bra.uni _L307;_L304: fence.acq_rel.sys;_L305:
-shr.u32 _r892,_r886,8;prmt.b32 _r893,_r17,0,0x123U;shr.u32 _r894,_r893,8;cvt.u64.u32 _d509,_r894;shl.b64 _d510,_d509,32;cvt.u64.u32 _d511,_r892;or.b64 _d508,_d510,_d511;
-st.mmio.relaxed.sys.global.u64 [_d13],_d508;_L302: or.b64 _d513,_d8,-9;atom.release.gpu.global.add.u64 _d512,[_d6],_d513;mov.pred _p522,0;_L307: mov.b32 _r1068,0;@_p330 bra _L293;
-ld.b32 _r895,[_d6+240];setp.eq.b32 _p446,_r895,0;@_p446 bra _L293;mov.u64 _d595,%%globaltimer;add.s64 _d519,_d6,532;ld.relaxed.gpu.global.u32 _r896,[_d519];setp.eq.b32 _p447,_r896,0;@_p447 bra _L293;
-mov.b32 _r1067,0;bra.uni _L308;_L309: ld.relaxed.gpu.global.u32 _r898,[_d519];setp.eq.b32 _p451,_r898,0;mov.b32 _r1068,0;@_p451 bra _L293;_L308: .pragma "nounroll";mov.u64 _d32,%%globaltimer;
-sub.s64 _d33,_d32,_d595;ld.b64 _d514,[_d6+192];ld.b64 _d515,[_d514];shr.u64 _d516,_d515,3;setp.le.u64 _p448,_d33,_d516;@_p448 bra _L310;add.s32 _r1067,_r1067,1;setp.eq.b32 _p449,_r1067,8;
-mov.b32 _r1068,0;mov.b64 _d595,_d32;@_p449 bra _L293;_L310: setp.gt.u64 _p450,_d33,32000;@_p450 bra _L311;bra.uni _L309;_L311: shr.u64 _d517,_d33,7;min.u64 _d518,_d517,4000;cvt.u32.u64 _r897,_d518;
-nanosleep.u32 _r897;bra.uni _L309;_L293: setp.eq.b32 _p458,_r1068,0;setp.eq.b32 _p459,_r1068,26;or.pred _p460,_p458,_p459;and.pred _p461,_p460,_p522;selp.b32 _r1081,26,_r1068,_p458;
-not.pred _p462,_p461;@_p462 bra _L312;ld.b64 _d34,[_d6+136];ld.v2.b64 {_d35,_d36},[_d6+144];ld.v4.b32 {_r50,_r51,_r52,_r900},[_d6+160];mov.b64 _d525,2;atom.release.gpu.global.or.b64 _d524,[_d6],_d525;
-and.b64 _d526,_d524,2;setp.ne.b64 _p463,_d526,0;mov.b32 _r1081,26;@_p463 bra _L312;and.b64 _d527,_d524,1;setp.ne.b64 _p464,_d527,0;not.pred _p465,_p464;@_p465 bra _L313;mov.u64 _d596,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d528,[_d6];and.b64 _d529,_d528,1;setp.ne.b64 _p466,_d529,0;not.pred _p467,_p466;@_p467 bra _L313;bra.uni _L314;_L313: mov.b64 _d542,3;
-atom.acquire.gpu.global.xor.b64 _d541,[_d6],_d542;{ .reg .b32 tmp; mov.b64 {tmp,_r53},_d541; }cvt.u32.u64 _r903,_d541;shr.u32 _r904,_r903,3;sub.s32 _r54,_r53,_r904;shr.u64 _d543,_d541,2;
-and.b64 _d544,_d543,1;setp.ne.b64 _p478,_d544,0;setp.eq.b32 _p479,_r904,0;or.pred _p480,_p478,_p479;mov.b32 _r1074,_r54;@_p480 bra _L315;bra.uni _L316;_L315: setp.eq.b32 _p511,_r1074,_r54;
-@_p511 bra _L317;and.b32 _r74,_r52,1;setp.eq.b32 _p512,_r74,0;@_p512 bra _L318;bra.uni _L319;_L318: fence.acq_rel.gpu;bra.uni _L320;_L321: setp.eq.b32 _p509,_r1071,0;@_p509 bra _L315;
-add.s32 _r1074,_r1071,_r1074;sub.s32 _r1072,_r1074,_r53;_L322: setp.lt.s32 _p510,_r1072,0;@_p510 bra _L316;bra.uni _L315;_L316: .pragma "nounroll";add.s32 _r56,_r50,-1;and.b32 _r905,_r1074,_r56;
-shr.u32 _r906,_r905,5;mul.wide.u32 _d561,_r906,8;add.s64 _d546,_d34,_d561;ld.relaxed.gpu.global.u64 _d545,[_d546];add.s32 _r907,_r1074,32;and.b32 _r908,_r907,_r56;shr.u32 _r909,_r908,5;
-mul.wide.u32 _d562,_r909,8;add.s64 _d548,_d34,_d562;ld.relaxed.gpu.global.u64 _d547,[_d548];add.s32 _r910,_r1074,64;and.b32 _r911,_r910,_r56;shr.u32 _r912,_r911,5;mul.wide.u32 _d563,_r912,8;
-add.s64 _d550,_d34,_d563;ld.relaxed.gpu.global.u64 _d549,[_d550];add.s32 _r913,_r1074,96;and.b32 _r914,_r913,_r56;shr.u32 _r915,_r914,5;mul.wide.u32 _d564,_r915,8;add.s64 _d552,_d34,_d564;
-ld.relaxed.gpu.global.u64 _d551,[_d552];add.s32 _r916,_r1074,128;and.b32 _r917,_r916,_r56;shr.u32 _r918,_r917,5;mul.wide.u32 _d565,_r918,8;add.s64 _d554,_d34,_d565;
-ld.relaxed.gpu.global.u64 _d553,[_d554];add.s32 _r919,_r1074,160;and.b32 _r920,_r919,_r56;shr.u32 _r921,_r920,5;mul.wide.u32 _d566,_r921,8;add.s64 _d556,_d34,_d566;
-ld.relaxed.gpu.global.u64 _d555,[_d556];add.s32 _r922,_r1074,192;and.b32 _r923,_r922,_r56;shr.u32 _r924,_r923,5;mul.wide.u32 _d567,_r924,8;add.s64 _d558,_d34,_d567;
-ld.relaxed.gpu.global.u64 _d557,[_d558];add.s32 _r925,_r1074,224;and.b32 _r926,_r925,_r56;shr.u32 _r927,_r926,5;mul.wide.u32 _d568,_r927,8;add.s64 _d560,_d34,_d568;
-ld.relaxed.gpu.global.u64 _d559,[_d560];cvt.u32.u64 _r928,_d545;max.u32 _r64,_r50,32;and.b32 _r929,_r1074,_r64;setp.ne.b32 _p481,_r929,0;selp.b32 _r930,-1,0,_p481;xor.b32 _r931,_r928,_r930;
-and.b32 _r932,_r1074,31;shr.u32 _r933,_r931,_r932;not.b32 _r65,_r933;setp.eq.b32 _p482,_r65,0;mov.b32 _r1070,32;@_p482 bra _L323;add.s32 _r934,_r65,-1;not.b32 _r935,_r65;and.b32 _r936,_r935,_r934;
-popc.b32 _r1070,_r936;_L323: and.b32 _r63,_r1074,-32;add.s32 _r1074,_r1070,_r1074;sub.s32 _r937,_r1074,_r63;add.s32 _r938,_r937,-32;setp.lt.s32 _p483,_r938,0;@_p483 bra _L324;cvt.u32.u64 _r939,_d547;
-and.b32 _r940,_r1074,_r64;setp.ne.b32 _p484,_r940,0;selp.b32 _r941,-1,0,_p484;xor.b32 _r942,_r939,_r941;and.b32 _r943,_r1074,31;shr.u32 _r944,_r942,_r943;not.b32 _r67,_r944;setp.eq.b32 _p485,_r67,0;
-mov.b32 _r1073,32;@_p485 bra _L325;add.s32 _r945,_r67,-1;not.b32 _r946,_r67;and.b32 _r947,_r946,_r945;popc.b32 _r1073,_r947;_L325: add.s32 _r1074,_r1073,_r1074;_L324: sub.s32 _r948,_r1074,_r63;
-add.s32 _r949,_r948,-64;setp.lt.s32 _p486,_r949,0;@_p486 bra _L326;cvt.u32.u64 _r57,_d549;and.b32 _r950,_r1074,_r64;setp.ne.b32 _p487,_r950,0;selp.b32 _r951,-1,0,_p487;xor.b32 _r952,_r57,_r951;
-and.b32 _r953,_r1074,31;shr.u32 _r954,_r952,_r953;not.b32 _r68,_r954;setp.eq.b32 _p488,_r68,0;mov.b32 _r1075,32;@_p488 bra _L327;add.s32 _r955,_r68,-1;not.b32 _r956,_r68;and.b32 _r957,_r956,_r955;
-popc.b32 _r1075,_r957;_L327: add.s32 _r1074,_r1075,_r1074;_L326: sub.s32 _r958,_r1074,_r63;add.s32 _r959,_r958,-96;setp.lt.s32 _p489,_r959,0;@_p489 bra _L328;cvt.u32.u64 _r58,_d551;
-and.b32 _r960,_r1074,_r64;setp.ne.b32 _p490,_r960,0;selp.b32 _r961,-1,0,_p490;xor.b32 _r962,_r58,_r961;and.b32 _r963,_r1074,31;shr.u32 _r964,_r962,_r963;not.b32 _r69,_r964;setp.eq.b32 _p491,_r69,0;
-mov.b32 _r1076,32;@_p491 bra _L329;add.s32 _r965,_r69,-1;not.b32 _r966,_r69;and.b32 _r967,_r966,_r965;popc.b32 _r1076,_r967;_L329: add.s32 _r1074,_r1076,_r1074;_L328: sub.s32 _r968,_r1074,_r63;
-add.s32 _r969,_r968,-128;setp.lt.s32 _p492,_r969,0;@_p492 bra _L330;cvt.u32.u64 _r59,_d553;and.b32 _r970,_r1074,_r64;setp.ne.b32 _p493,_r970,0;selp.b32 _r971,-1,0,_p493;xor.b32 _r972,_r59,_r971;
-and.b32 _r973,_r1074,31;shr.u32 _r974,_r972,_r973;not.b32 _r70,_r974;setp.eq.b32 _p494,_r70,0;mov.b32 _r1077,32;@_p494 bra _L331;add.s32 _r975,_r70,-1;not.b32 _r976,_r70;and.b32 _r977,_r976,_r975;
-popc.b32 _r1077,_r977;_L331: add.s32 _r1074,_r1077,_r1074;_L330: sub.s32 _r978,_r1074,_r63;add.s32 _r979,_r978,-160;setp.lt.s32 _p495,_r979,0;@_p495 bra _L332;cvt.u32.u64 _r60,_d555;
-and.b32 _r980,_r1074,_r64;setp.ne.b32 _p496,_r980,0;selp.b32 _r981,-1,0,_p496;xor.b32 _r982,_r60,_r981;and.b32 _r983,_r1074,31;shr.u32 _r984,_r982,_r983;not.b32 _r71,_r984;setp.eq.b32 _p497,_r71,0;
-mov.b32 _r1078,32;@_p497 bra _L333;add.s32 _r985,_r71,-1;not.b32 _r986,_r71;and.b32 _r987,_r986,_r985;popc.b32 _r1078,_r987;_L333: add.s32 _r1074,_r1078,_r1074;_L332: sub.s32 _r988,_r1074,_r63;
-add.s32 _r989,_r988,-192;setp.lt.s32 _p498,_r989,0;@_p498 bra _L334;cvt.u32.u64 _r61,_d557;and.b32 _r990,_r1074,_r64;setp.ne.b32 _p499,_r990,0;selp.b32 _r991,-1,0,_p499;xor.b32 _r992,_r61,_r991;
-and.b32 _r993,_r1074,31;shr.u32 _r994,_r992,_r993;not.b32 _r72,_r994;setp.eq.b32 _p500,_r72,0;mov.b32 _r1079,32;@_p500 bra _L335;add.s32 _r995,_r72,-1;not.b32 _r996,_r72;and.b32 _r997,_r996,_r995;
-popc.b32 _r1079,_r997;_L335: add.s32 _r1074,_r1079,_r1074;_L334: sub.s32 _r998,_r1074,_r63;add.s32 _r999,_r998,-224;setp.lt.s32 _p501,_r999,0;@_p501 bra _L336;cvt.u32.u64 _r62,_d559;
-and.b32 _r1000,_r1074,_r64;setp.ne.b32 _p502,_r1000,0;selp.b32 _r1001,-1,0,_p502;xor.b32 _r1002,_r62,_r1001;and.b32 _r1003,_r1074,31;shr.u32 _r1004,_r1002,_r1003;not.b32 _r73,_r1004;
-setp.eq.b32 _p503,_r73,0;mov.b32 _r1080,32;@_p503 bra _L337;add.s32 _r1005,_r73,-1;not.b32 _r1006,_r73;and.b32 _r1007,_r1006,_r1005;popc.b32 _r1080,_r1007;_L337: add.s32 _r1074,_r1080,_r1074;_L336:
-add.s32 _r1008,_r63,256;setp.ne.b32 _p504,_r1074,_r1008;sub.s32 _r1072,_r1074,_r53;setp.lt.s32 _p505,_r1072,0;and.pred _p506,_p504,_p505;@_p506 bra _L338;bra.uni _L322;_L338: and.b32 _r1009,_r1074,31;
-or.b32 _r1010,_r1009,32;mov.b64 _d572,1;shl.b64 _d571,_d572,_r1010;and.b32 _r1011,_r1074,_r56;shr.u32 _r1012,_r1011,5;mul.wide.u32 _d573,_r1012,8;add.s64 _d570,_d34,_d573;
-atom.relaxed.gpu.global.or.b64 _d569,[_d570],_d571;and.b32 _r1013,_r1074,_r64;setp.ne.b32 _p507,_r1013,0;cvt.u32.u64 _r1014,_d569;selp.b32 _r1015,-1,0,_p507;xor.b32 _r1016,_r1014,_r1015;
-shr.u32 _r1017,_r1016,_r1009;not.b32 _r66,_r1017;setp.eq.b32 _p508,_r66,0;mov.b32 _r1071,32;@_p508 bra _L321;add.s32 _r1018,_r66,-1;not.b32 _r1019,_r66;and.b32 _r1020,_r1019,_r1018;
-popc.b32 _r1071,_r1020;bra.uni _L321;_L314: mov.b32 _r1069,0;bra.uni _L339;_L340: ld.relaxed.gpu.global.u64 _d535,[_d6];and.b64 _d536,_d535,1;setp.ne.b64 _p471,_d536,0;not.pred _p472,_p471;
-@_p472 bra _L313;_L339: .pragma "nounroll";mov.u64 _d37,%%globaltimer;sub.s64 _d38,_d37,_d596;ld.b64 _d530,[_d6+192];ld.b64 _d531,[_d530];shr.u64 _d532,_d531,3;setp.le.u64 _p468,_d38,_d532;
-@_p468 bra _L341;add.s32 _r1069,_r1069,1;setp.eq.b32 _p469,_r1069,8;mov.b64 _d596,_d37;@_p469 bra _L342;_L341: setp.gt.u64 _p470,_d38,32000;@_p470 bra _L343;bra.uni _L340;_L343: shr.u64 _d533,_d38,7;
-min.u64 _d534,_d533,4000;cvt.u32.u64 _r901,_d534;nanosleep.u32 _r901;bra.uni _L340;_L319: fence.acq_rel.sys;_L320: and.b32 _r1022,_r1074,65535;prmt.b32 _r1021,_r1022,0,0x123U;
-st.relaxed.sys.global.u32 [_d35],_r1021;setp.eq.b64 _p513,_d36,0;@_p513 bra _L317;@_p512 bra _L344;bra.uni _L345;_L344: fence.acq_rel.gpu;bra.uni _L346;_L345: fence.acq_rel.sys;_L346:
-shr.u32 _r1023,_r1021,8;prmt.b32 _r1024,_r51,0,0x123U;shr.u32 _r1025,_r1024,8;cvt.u64.u32 _d575,_r1025;shl.b64 _d576,_d575,32;cvt.u64.u32 _d577,_r1023;or.b64 _d574,_d576,_d577;
-st.mmio.relaxed.sys.global.u64 [_d36],_d574;_L317: sub.s32 _r1027,_r1074,_r54;mul.wide.u32 _d580,_r1027,8;not.b64 _d581,_d580;mov.u32 _r1026,%%lanemask_lt; shr.u32 _r1026,_r1026,31;
-cvt.u64.u32 _d582,_r1026;or.b64 _d579,_d582,_d581;atom.release.gpu.global.add.u64 _d578,[_d6],_d579;_L312: setp.eq.b32 _p514,_r1081,26;selp.b32 _r1082,0,_r1081,_p514;_L80: bar.warp.sync _r1;
-setp.eq.b32 _p515,_r1,0;mov.b32 _r1083,32;@_p515 bra _L347;add.s32 _r1028,_r1,-1;not.b32 _r1029,_r1;and.b32 _r1030,_r1029,_r1028;popc.b32 _r1083,_r1030;_L347:
-shfl.sync.idx.b32 _r1031,_r1082,_r1083,31,_r1;setp.gt.u32 _p516,_r1031,25;selp.b32 _r1032,24,_r1031,_p516;setp.eq.b32 _p517,_r1032,0;selp.b32 _r1191,26,_r1032,_p517;bra.uni _L4;_L342:
-add.s64 _d537,_d6,384;ld.relaxed.gpu.global.u64 _d597,[_d537];_L348: .pragma "nounroll";shr.u64 _d39,_d597,32;setp.ne.b64 _p473,_d39,0;@_p473 bra _L349;or.b64 _d538,_d597,25769803776;
-atom.release.gpu.global.cas.b64 _d40,[_d537],_d597,_d538;setp.eq.b64 _p477,_d40,_d597;mov.b32 _r1081,6;mov.b64 _d597,_d40;@_p477 bra _L350;bra.uni _L348;_L349: cvt.u32.u64 _r902,_d39;
-setp.gt.u64 _p474,_d597,111669149695;selp.b32 _r55,24,_r902,_p474;mov.b32 _r1081,7;setp.eq.b32 _p475,_r55,6;@_p475 bra _L350;setp.eq.b32 _p476,_r55,10;@_p476 bra _L350;mov.b32 _r1081,_r55;_L350:
-mov.b64 _d540,4;atom.relaxed.gpu.global.or.b64 _d539,[_d6],_d540;bra.uni _L312;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<334>;.reg .b16 _s<6>;.reg .b32 _r<732>;.reg .b64 _d<382>;mov.b64 _d73,%4;mov.b64 _d64,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r113,1;mov.b32 _r114,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r113,0; vote.sync.ballot.b32 _r1,vote,_r114; }bar.warp.sync _r1;and.b64 _d58,_d1,-72057594037927936;setp.eq.b64 _p8,_d58,3314649325744685056;
+setp.ne.b64 _p9,_d64,0;and.pred _p1,_p8,_p9;and.b64 _d59,_d2,-72057594037927936;setp.eq.b64 _p10,_d59,3242591731706757120;setp.ne.b64 _p11,_d73,0;and.pred _p2,_p10,_p11;and.pred _p12,_p1,_p2;
+not.pred _p13,_p12;@_p13 bra _L0;mov.b32 _r112,%9;mov.b32 _r111,%8;mov.b64 _d57,%7;mov.b64 _d56,%6;mov.b64 _d55,%3;ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];add.s64 _d67,_d64,16;
+ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];add.s64 _d70,_d64,32;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d66; }
+ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d75,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d357},[_d75];add.s64 _d358,_d62,_d55;setp.eq.b64 _p18,_d68,0;add.s64 _d3,_d68,_d55;
+selp.b64 _d4,0,_d3,_p18;add.s64 _d5,_d71,_d56;xor.b64 _d76,_d2,_d1;and.b64 _d6,_d76,281470681743360;setp.eq.b64 _p19,_d6,0;cvt.u32.u64 _r3,_d1;shr.u64 _d77,_d66,39;cvt.u32.u64 _r4,_d77;
+shl.b32 _r5,_r3,1;setp.eq.b32 _p20,_r4,_r5;setp.ge.u64 _p21,_d63,_d55;sub.s64 _d78,_d63,_d55;setp.le.u64 _p22,_d57,_d78;and.pred _p23,_p21,_p22;and.pred _p3,_p23,_p20;shr.u64 _d79,_d357,40;
+cvt.u32.u64 _r6,_d79;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p24,_r6,_r7;setp.ge.u64 _p25,_d72,_d56;sub.s64 _d80,_d72,_d56;setp.le.u64 _p26,_d57,_d80;and.pred _p4,_p25,_p26;shr.u64 _d81,_d1,48;
+cvt.u32.u64 _r122,_d81;and.b32 _r8,_r122,255;setp.le.u32 _p27,_r111,_r8;or.b64 _d82,_d358,_d57;or.b64 _d83,_d82,_d4;or.b64 _d84,_d83,_d5;and.b32 _r9,_r112,2;setp.eq.b32 _p28,_r9,0;
+and.b64 _d85,_d84,15;setp.eq.b64 _p29,_d85,0;or.pred _p5,_p28,_p29;setp.lt.u32 _p30,_r112,8;and.pred _p31,_p30,_p5;and.pred _p32,_p4,_p31;and.pred _p33,_p24,_p32;and.pred _p34,_p3,_p33;
+and.pred _p35,_p19,_p34;and.pred _p36,_p27,_p35;setp.ne.b64 _p37,_d68,0;and.b32 _r123,_r2,40;setp.eq.b32 _p38,_r123,0;or.pred _p6,_p37,_p38;and.pred _p39,_p6,_p36;not.pred _p40,_p39;
+selp.b32 _r121,1,0,_p40;{ .reg .pred vote; setp.ne.u32 vote,_r121,0; vote.sync.ballot.b32 _r120,vote,_r1; }setp.eq.b32 _p41,_r120,0;setp.eq.b32 _p329,_r1,0;@_p41 bra _L1;selp.b32 _r126,26,4,_p5;
+selp.b32 _r127,_r126,1,_p30;selp.b32 _r128,26,3,_p4;selp.b32 _r129,_r128,2,_p24;shr.u32 _r130,_r2,8;setp.eq.b32 _p42,_r130,_r3;selp.b32 _r131,3,1,_p20;selp.b32 _r132,_r131,2,_p42;
+selp.b32 _r133,_r129,_r132,_p3;selp.b32 _r134,_r133,1,_p19;setp.eq.b32 _p43,_r134,26;selp.b32 _r135,_r127,5,_p27;selp.b32 _r10,_r135,_r134,_p43;selp.b32 _r136,26,25,_p6;setp.eq.b32 _p44,_r10,26;
+selp.b32 _r620,_r136,_r10,_p44;setp.ne.b32 _p45,_r620,26;selp.b32 _r125,1,0,_p45;{ .reg .pred vote; setp.ne.u32 vote,_r125,0; vote.sync.ballot.b32 _r124,vote,_r1; }setp.eq.b32 _p46,_r124,0;
+@_p46 bra _L2;selp.b32 _r137,2,25,_p6;selp.b32 _r142,_r137,_r10,_p44;mov.b32 _r619,32;@_p329 bra _L3;add.s32 _r138,_r1,-1;not.b32 _r139,_r1;and.b32 _r140,_r139,_r138;popc.b32 _r619,_r140;_L3:
+shfl.sync.idx.b32 _r141,_r142,_r619,31,_r1;setp.gt.u32 _p47,_r141,25;selp.b32 _r620,24,_r141,_p47;_L2: setp.eq.b32 _p48,_r620,26;selp.b32 _r731,0,_r620,_p48;bra.uni _L4;_L0: shr.u64 _d60,_d2,59;
+setp.ne.b64 _p14,_d60,0;setp.ne.b64 _p15,_d60,5;shr.u64 _d61,_d1,59;setp.ne.b64 _p16,_d61,0;setp.ne.b64 _p17,_d61,5;selp.b32 _r115,11,1,_p16;selp.b32 _r116,_r115,1,_p17;selp.b32 _r117,11,1,_p14;
+selp.b32 _r118,_r117,1,_p15;selp.b32 _r119,0,_r118,_p2;selp.b32 _r731,_r119,_r116,_p1;_L4: setp.eq.b32 _p328,_r731,26;selp.b32 _r611,0,_r731,_p328;mov.b32 _v0,_r611;bra _end;_L1: and.b32 _r143,_r2,16;
+setp.eq.b32 _p49,_r143,0;mov.b32 _r731,26;mov.pred _p330,-1;@_p49 bra _L5;add.s64 _d86,_d69,_d55;sub.s64 _d87,_d86,_d5;setp.eq.b64 _p50,_d86,_d5;abs.s64 _d88,_d87;setp.ge.u64 _p51,_d88,_d57;
+or.pred _p330,_p50,_p51;selp.b32 _r731,26,1,_p330;_L5: not.pred _p52,_p330;@_p52 bra _L4;cvt.u32.u64 _r621,_d66;{ .reg .b32 tmp; mov.b64 {tmp,_r622},_d357; }mul.wide.u32 _d89,_r111,640;
+add.s64 _d92,_d65,_d89;setp.ne.b64 _p53,_d4,0;and.b32 _r618,_r112,1;add.s64 _d256,_d92,384;@_p53 bra _L6;bra.uni _L7;_L6: mov.u32 _r144,%%lanemask_lt;and.b32 _r74,_r144,_r1;setp.ne.b32 _p54,_r74,0;
+mov.b32 _r664,0;@_p54 bra _L8;ld.relaxed.gpu.global.u64 _d90,[_d256];{ .reg .b32 tmp; mov.b64 {tmp,_r145},_d90; }setp.gt.u64 _p55,_d90,111669149695;selp.b32 _r146,24,_r145,_p55;
+setp.eq.b32 _p56,_r146,0;ld.relaxed.gpu.global.u64 _d91,[_d92];and.b64 _d93,_d91,4294967288;setp.eq.b64 _p57,_d93,0;setp.ne.b32 _p58,_r618,0;or.pred _p59,_p58,_p57;and.pred _p60,_p56,_p59;
+selp.b32 _r664,1,0,_p60;_L8: { .reg .pred vote; setp.ne.u32 vote,_r664,0; vote.sync.ballot.b32 _r147,vote,_r1; }setp.ne.b32 _p61,_r147,0;@_p61 bra _L9;bra.uni _L10;_L9: and.b32 _r73,_r112,4;
+setp.ne.b32 _p69,_r73,0;@_p69 bra _L11;popc.b32 _r75,_r74;setp.ne.b32 _p70,_r9,0;@_p70 bra _L12;setp.ne.b32 _p79,_r1,-1;@_p79 bra _L13;bra.uni _L14;_L13: shl.b32 _r615,_r75,2;shl.b32 _r617,_r75,3;
+popc.b32 _r99,_r1;shl.b32 _r100,_r99,2;shl.b32 _r101,_r99,3;mul.wide.u32 _d46,_r75,16;mul.wide.u32 _d47,_r99,16;_L15: .pragma "nounroll";min.u64 _d48,_d57,1073741824;sub.s64 _d103,_d5,_d3;
+cvt.u32.u64 _r162,_d103;and.b32 _r102,_r162,15;cvt.u32.u64 _r103,_d48;cvt.u32.u64 _r163,_d3;neg.s32 _r164,_r163;and.b32 _r104,_r164,15;setp.lt.u32 _p80,_r104,_r102;selp.b32 _r105,16,0,_p80;
+or.b32 _r165,_r105,_r104;min.u32 _r106,_r165,_r103;sub.s32 _r166,_r103,_r106;neg.s32 _r167,_r162;and.b32 _r168,_r167,15;max.u32 _r169,_r166,_r168;sub.s32 _r170,_r169,_r168;shr.u32 _r107,_r170,4;
+and.b32 _r108,_r170,-16;or.b64 _d105,_d48,_d5;or.b64 _d106,_d105,_d3;cvt.u32.u64 _r109,_d106;and.b32 _r171,_r109,7;setp.eq.b32 _p81,_r171,0;sub.s32 _r614,_r103,_r108;@_p81 bra _L16;
+and.b32 _r172,_r109,3;setp.eq.b32 _p82,_r172,0;@_p82 bra _L17;setp.ge.u32 _p83,_r75,_r614;mov.b32 _r705,_r75;@_p83 bra _L18;_L19: .pragma "nounroll";setp.lt.u32 _p84,_r705,_r106;
+selp.b32 _r174,0,_r108,_p84;add.s32 _r175,_r174,_r705;cvt.u64.u32 _d109,_r175;add.s64 _d108,_d3,_d109;add.s64 _d107,_d5,_d109;ld.global.u8 _r173,[_d107];st.global.u8 [_d108],_r173;
+add.s32 _r705,_r705,_r99;setp.lt.u32 _p85,_r705,_r614;@_p85 bra _L19;bra.uni _L18;_L16: setp.ge.u32 _p89,_r617,_r614;@_p89 bra _L18;mov.b32 _r704,_r617;_L20: .pragma "nounroll";
+setp.lt.u32 _p90,_r704,_r106;selp.b32 _r179,0,_r108,_p90;add.s32 _r180,_r179,_r704;cvt.u64.u32 _d116,_r180;add.s64 _d115,_d3,_d116;add.s64 _d114,_d5,_d116;ld.global.u64 _d113,[_d114];
+st.global.u64 [_d115],_d113;add.s32 _r704,_r704,_r101;setp.lt.u32 _p91,_r704,_r614;@_p91 bra _L20;bra.uni _L18;_L17: setp.ge.u32 _p86,_r615,_r614;@_p86 bra _L18;mov.b32 _r706,_r615;_L21:
+.pragma "nounroll";setp.lt.u32 _p87,_r706,_r106;selp.b32 _r177,0,_r108,_p87;add.s32 _r178,_r177,_r706;cvt.u64.u32 _d112,_r178;add.s64 _d111,_d3,_d112;add.s64 _d110,_d5,_d112;
+ld.global.u32 _r176,[_d110];st.global.u32 [_d111],_r176;add.s32 _r706,_r706,_r100;setp.lt.u32 _p88,_r706,_r614;@_p88 bra _L21;_L18: setp.ne.b32 _p92,_r102,0;shl.b32 _r612,_r99,4;
+sub.s32 _r613,_r107,_r75;@_p92 bra _L22;bra.uni _L23;_L22: shl.b32 _r708,_r613,4;setp.gt.s32 _p93,_r708,0;@_p93 bra _L24;bra.uni _L25;_L24: cvt.u64.u32 _d104,_r106;add.s64 _d49,_d5,_d104;
+cvt.u32.u64 _r110,_d49;add.s32 _r181,_r105,_r104;cvt.u64.u32 _d117,_r181;min.u64 _d118,_d57,_d117;add.s64 _d50,_d3,_d118;add.s64 _d119,_d5,_d118;and.b64 _d51,_d119,-16;mov.b64 _d374,_d46;bra.uni _L26;
+_L27: add.s64 _d52,_d50,_d374;shl.b32 _r195,_r110,3;and.b32 _r191,_r195,24;shf.r.wrap.b32 _r190,_r718,_r717,_r191;shf.r.wrap.b32 _r192,_r717,_r716,_r191;shf.r.wrap.b32 _r193,_r716,_r715,_r191;
+shf.r.wrap.b32 _r194,_r715,_r714,_r191;st.global.v4.u32 [_d52],{_r190,_r192,_r193,_r194};sub.s32 _r708,_r708,_r612;add.s64 _d374,_d374,_d47;setp.gt.s32 _p96,_r708,0;@_p96 bra _L26;bra.uni _L25;_L26:
+.pragma "nounroll";add.s64 _d120,_d51,_d374;ld.global.v4.u32 {_r718,_r713,_r182,_r183},[_d120];add.s64 _d121,_d120,16;ld.global.v4.u32 {_r184,_r185,_r186,_r187},[_d121];and.b32 _r188,_r110,8;
+setp.eq.b32 _p94,_r188,0;mov.b32 _r709,_r185;mov.b32 _r710,_r184;mov.b32 _r711,_r183;mov.b32 _r712,_r182;@_p94 bra _L28;mov.b32 _r709,_r187;mov.b32 _r710,_r186;mov.b32 _r711,_r185;mov.b32 _r712,_r184;
+mov.b32 _r713,_r183;mov.b32 _r718,_r182;_L28: and.b32 _r189,_r110,4;setp.eq.b32 _p95,_r189,0;mov.b32 _r714,_r710;mov.b32 _r715,_r711;mov.b32 _r716,_r712;mov.b32 _r717,_r713;@_p95 bra _L27;
+mov.b32 _r714,_r709;mov.b32 _r715,_r710;mov.b32 _r716,_r711;mov.b32 _r717,_r712;mov.b32 _r718,_r713;bra.uni _L27;_L23: shl.b32 _r707,_r613,4;setp.lt.s32 _p97,_r707,1;@_p97 bra _L25;
+add.s32 _r196,_r105,_r104;cvt.u64.u32 _d122,_r196;min.u64 _d123,_d57,_d122;add.s64 _d373,_d46,_d123;_L29: .pragma "nounroll";add.s64 _d125,_d3,_d373;add.s64 _d124,_d5,_d373;
+ld.global.v4.u32 {_r197,_r198,_r199,_r200},[_d124];st.global.v4.u32 [_d125],{_r197,_r198,_r199,_r200};sub.s32 _r707,_r707,_r612;add.s64 _d373,_d373,_d47;setp.gt.s32 _p98,_r707,0;@_p98 bra _L29;_L25:
+sub.s64 _d57,_d57,_d48;setp.eq.b64 _p99,_d57,0;@_p99 bra _L11;add.s64 _d3,_d3,_d48;add.s64 _d5,_d5,_d48;bra.uni _L15;_L10: mov.b32 _r666,0;@_p54 bra _L30;ld.relaxed.gpu.global.u64 _d94,[_d256];
+{ .reg .b32 tmp; mov.b64 {tmp,_r148},_d94; }setp.gt.u64 _p62,_d94,111669149695;selp.b32 _r76,24,_r148,_p62;mov.b32 _r665,7;setp.eq.b32 _p63,_r76,10;@_p63 bra _L31;setp.eq.b32 _p64,_r76,6;
+@_p64 bra _L31;setp.ne.b32 _p65,_r76,0;@_p65 bra _L32;mov.b32 _r665,26;bra.uni _L31;_L12: setp.ne.b32 _p71,_r1,-1;mul.wide.u32 _d356,_r75,16;@_p71 bra _L33;bra.uni _L34;_L33: sub.s64 _d380,_d57,_d356;
+setp.lt.s64 _p72,_d380,1;@_p72 bra _L11;popc.b32 _r153,_r1;mul.wide.u32 _d54,_r153,16;add.s64 _d379,_d5,_d356;add.s64 _d378,_d4,_d356;_L35: .pragma "nounroll";
+ld.global.v4.u32 {_r154,_r155,_r156,_r157},[_d379];st.global.v4.u32 [_d378],{_r154,_r155,_r156,_r157};add.s64 _d378,_d378,_d54;mov.b64 _d378,_d378;add.s64 _d379,_d379,_d54;mov.b64 _d379,_d379;
+sub.s64 _d380,_d380,_d54;setp.gt.s64 _p73,_d380,0;@_p73 bra _L35;bra.uni _L11;_L14: mul.wide.u32 _d41,_r75,16;_L36: .pragma "nounroll";min.u64 _d42,_d57,1073741824;sub.s64 _d126,_d5,_d3;
+cvt.u32.u64 _r201,_d126;and.b32 _r78,_r201,15;cvt.u32.u64 _r79,_d42;cvt.u32.u64 _r202,_d3;neg.s32 _r203,_r202;and.b32 _r80,_r203,15;setp.lt.u32 _p100,_r80,_r78;selp.b32 _r81,16,0,_p100;
+or.b32 _r204,_r81,_r80;min.u32 _r82,_r204,_r79;sub.s32 _r205,_r79,_r82;neg.s32 _r206,_r201;and.b32 _r207,_r206,15;max.u32 _r208,_r205,_r207;sub.s32 _r209,_r208,_r207;and.b32 _r84,_r209,-16;
+or.b64 _d128,_d42,_d5;or.b64 _d129,_d128,_d3;cvt.u32.u64 _r85,_d129;and.b32 _r210,_r85,7;setp.eq.b32 _p101,_r210,0;@_p101 bra _L37;and.b32 _r211,_r85,3;setp.eq.b32 _p102,_r211,0;
+sub.s32 _r616,_r79,_r84;@_p102 bra _L38;setp.ge.u32 _p103,_r75,_r616;mov.b32 _r669,_r75;@_p103 bra _L39;_L40: .pragma "nounroll";setp.lt.u32 _p104,_r669,_r82;selp.b32 _r213,0,_r84,_p104;
+add.s32 _r214,_r213,_r669;cvt.u64.u32 _d132,_r214;add.s64 _d131,_d3,_d132;add.s64 _d130,_d5,_d132;ld.global.u8 _r212,[_d130];st.global.u8 [_d131],_r212;add.s32 _r669,_r669,32;
+setp.lt.u32 _p105,_r669,_r616;@_p105 bra _L40;bra.uni _L39;_L37: shl.b32 _r668,_r75,3;sub.s32 _r86,_r79,_r84;setp.ge.u32 _p109,_r668,_r86;@_p109 bra _L39;_L41: .pragma "nounroll";
+setp.lt.u32 _p110,_r668,_r82;selp.b32 _r218,0,_r84,_p110;add.s32 _r219,_r218,_r668;cvt.u64.u32 _d139,_r219;add.s64 _d138,_d3,_d139;add.s64 _d137,_d5,_d139;ld.global.u64 _d136,[_d137];
+st.global.u64 [_d138],_d136;add.s32 _r668,_r668,256;setp.lt.u32 _p111,_r668,_r86;@_p111 bra _L41;bra.uni _L39;_L38: shl.b32 _r670,_r75,2;setp.ge.u32 _p106,_r670,_r616;@_p106 bra _L39;_L42:
+.pragma "nounroll";setp.lt.u32 _p107,_r670,_r82;selp.b32 _r216,0,_r84,_p107;add.s32 _r217,_r216,_r670;cvt.u64.u32 _d135,_r217;add.s64 _d134,_d3,_d135;add.s64 _d133,_d5,_d135;
+ld.global.u32 _r215,[_d133];st.global.u32 [_d134],_r215;add.s32 _r670,_r670,128;setp.lt.u32 _p108,_r670,_r616;@_p108 bra _L42;_L39: shr.u32 _r83,_r209,4;setp.ne.b32 _p112,_r78,0;@_p112 bra _L43;
+bra.uni _L44;_L43: sub.s32 _r220,_r83,_r75;shl.b32 _r684,_r220,4;setp.gt.s32 _p113,_r684,0;@_p113 bra _L45;bra.uni _L46;_L45: cvt.u64.u32 _d127,_r82;add.s64 _d43,_d5,_d127;cvt.u32.u64 _r88,_d43;
+add.s32 _r221,_r81,_r80;cvt.u64.u32 _d140,_r221;min.u64 _d141,_d57,_d140;add.s64 _d372,_d3,_d141;add.s64 _d142,_d5,_d141;and.b64 _d371,_d142,-16;bra.uni _L47;_L48: add.s64 _d147,_d45,512;
+shf.r.wrap.b32 _r234,_r693,_r692,_r232;shf.r.wrap.b32 _r235,_r692,_r691,_r232;shf.r.wrap.b32 _r236,_r691,_r690,_r232;shf.r.wrap.b32 _r237,_r690,_r689,_r232;
+st.global.v4.u32 [_d147],{_r234,_r235,_r236,_r237};_L49: add.s32 _r89,_r684,-1024;add.s64 _d372,_d372,1024;add.s64 _d371,_d371,1024;setp.gt.u32 _p117,_r684,1024;mov.b32 _r684,_r89;@_p117 bra _L47;
+bra.uni _L46;_L47: .pragma "nounroll";add.s64 _d143,_d41,_d371;ld.global.v4.u32 {_r703,_r698,_r222,_r223},[_d143];add.s64 _d144,_d143,16;ld.global.v4.u32 {_r224,_r225,_r226,_r227},[_d144];
+setp.gt.u32 _p114,_r684,512;mov.b32 _r693,0;mov.b32 _r91,_r693;mov.b32 _r92,_r693;mov.b32 _r93,_r693;mov.b32 _r94,_r693;mov.b32 _r95,_r693;mov.b32 _r96,_r693;mov.b32 _r97,_r693;@_p114 bra _L50;
+bra.uni _L51;_L50: add.s64 _d145,_d143,512;ld.global.v4.u32 {_r693,_r91,_r92,_r93},[_d145];add.s64 _d146,_d143,528;ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d146];_L51: and.b32 _r98,_r88,8;
+setp.eq.b32 _p115,_r98,0;mov.b32 _r694,_r225;mov.b32 _r695,_r224;mov.b32 _r696,_r223;mov.b32 _r697,_r222;@_p115 bra _L52;mov.b32 _r694,_r227;mov.b32 _r695,_r226;mov.b32 _r696,_r225;
+mov.b32 _r697,_r224;mov.b32 _r698,_r223;mov.b32 _r703,_r222;_L52: and.b32 _r90,_r88,4;setp.eq.b32 _p116,_r90,0;mov.b32 _r699,_r695;mov.b32 _r700,_r696;mov.b32 _r701,_r697;mov.b32 _r702,_r698;
+@_p116 bra _L53;mov.b32 _r699,_r694;mov.b32 _r700,_r695;mov.b32 _r701,_r696;mov.b32 _r702,_r697;mov.b32 _r703,_r698;_L53: add.s64 _d45,_d41,_d372;shl.b32 _r233,_r88,3;and.b32 _r232,_r233,24;
+shf.r.wrap.b32 _r228,_r703,_r702,_r232;shf.r.wrap.b32 _r229,_r702,_r701,_r232;shf.r.wrap.b32 _r230,_r701,_r700,_r232;shf.r.wrap.b32 _r231,_r700,_r699,_r232;
+st.global.v4.u32 [_d45],{_r228,_r229,_r230,_r231};@_p114 bra _L54;bra.uni _L49;_L54: mov.b32 _r685,_r95;mov.b32 _r686,_r94;mov.b32 _r687,_r93;mov.b32 _r688,_r92;@_p115 bra _L55;mov.b32 _r685,_r97;
+mov.b32 _r686,_r96;mov.b32 _r687,_r95;mov.b32 _r688,_r94;mov.b32 _r91,_r93;mov.b32 _r693,_r92;_L55: mov.b32 _r689,_r686;mov.b32 _r690,_r687;mov.b32 _r691,_r688;mov.b32 _r692,_r91;@_p116 bra _L48;
+mov.b32 _r689,_r685;mov.b32 _r690,_r686;mov.b32 _r691,_r687;mov.b32 _r692,_r688;mov.b32 _r693,_r91;bra.uni _L48;_L44: sub.s32 _r238,_r83,_r75;shl.b32 _r671,_r238,4;setp.lt.s32 _p118,_r671,1;
+@_p118 bra _L46;add.s32 _r239,_r81,_r80;cvt.u64.u32 _d148,_r239;min.u64 _d149,_d57,_d148;add.s64 _d370,_d3,_d149;add.s64 _d369,_d5,_d149;bra.uni _L56;_L57: add.s32 _r87,_r671,-2048;
+add.s64 _d370,_d370,2048;add.s64 _d369,_d369,2048;setp.gt.u32 _p122,_r671,2048;mov.b32 _r671,_r87;@_p122 bra _L56;bra.uni _L46;_L56: .pragma "nounroll";add.s64 _d150,_d41,_d369;
+ld.global.v4.u32 {_r240,_r241,_r242,_r243},[_d150];setp.gt.u32 _p119,_r671,512;mov.b32 _r676,0;mov.b32 _r672,_r676;mov.b32 _r673,_r676;mov.b32 _r674,_r676;mov.b32 _r675,_r676;@_p119 bra _L58;
+bra.uni _L59;_L58: add.s64 _d151,_d150,512;ld.global.v4.u32 {_r672,_r673,_r674,_r675},[_d151];_L59: setp.lt.u32 _p120,_r671,1025;mov.b32 _r677,_r676;mov.b32 _r678,_r676;mov.b32 _r679,_r676;
+@_p120 bra _L60;add.s64 _d152,_d150,1024;ld.global.v4.u32 {_r676,_r677,_r678,_r679},[_d152];_L60: setp.lt.u32 _p121,_r671,1537;mov.b32 _r680,0;mov.b32 _r681,_r680;mov.b32 _r682,_r680;
+mov.b32 _r683,_r680;@_p121 bra _L61;add.s64 _d153,_d150,1536;ld.global.v4.u32 {_r680,_r681,_r682,_r683},[_d153];_L61: add.s64 _d44,_d41,_d370;st.global.v4.u32 [_d44],{_r240,_r241,_r242,_r243};
+@_p119 bra _L62;bra.uni _L63;_L62: add.s64 _d154,_d44,512;st.global.v4.u32 [_d154],{_r672,_r673,_r674,_r675};_L63: @_p120 bra _L64;add.s64 _d155,_d44,1024;
+st.global.v4.u32 [_d155],{_r676,_r677,_r678,_r679};_L64: @_p121 bra _L57;add.s64 _d156,_d44,1536;st.global.v4.u32 [_d156],{_r680,_r681,_r682,_r683};bra.uni _L57;_L46: sub.s64 _d57,_d57,_d42;
+setp.eq.b64 _p123,_d57,0;@_p123 bra _L11;add.s64 _d3,_d3,_d42;add.s64 _d5,_d5,_d42;bra.uni _L36;_L34: sub.s64 _d377,_d57,_d356;setp.lt.s64 _p74,_d377,1;@_p74 bra _L11;add.s64 _d376,_d5,_d356;
+add.s64 _d375,_d4,_d356;bra.uni _L65;_L66: add.s64 _d375,_d375,2048;mov.b64 _d375,_d375;add.s64 _d376,_d376,2048;mov.b64 _d376,_d376;add.s64 _d53,_d377,-2048;setp.gt.u64 _p78,_d377,2048;
+mov.b64 _d377,_d53;@_p78 bra _L65;bra.uni _L11;_L65: .pragma "nounroll";ld.global.v4.u32 {_r158,_r159,_r160,_r161},[_d376];setp.gt.u64 _p75,_d377,512;mov.b32 _r723,0;mov.b32 _r719,_r723;
+mov.b32 _r720,_r723;mov.b32 _r721,_r723;mov.b32 _r722,_r723;@_p75 bra _L67;bra.uni _L68;_L67: add.s64 _d97,_d376,512;ld.global.v4.u32 {_r719,_r720,_r721,_r722},[_d97];_L68: setp.lt.u64 _p76,_d377,1025;
+mov.b32 _r724,_r723;mov.b32 _r725,_r723;mov.b32 _r726,_r723;@_p76 bra _L69;add.s64 _d98,_d376,1024;ld.global.v4.u32 {_r723,_r724,_r725,_r726},[_d98];_L69: setp.lt.u64 _p77,_d377,1537;mov.b32 _r727,0;
+mov.b32 _r728,_r727;mov.b32 _r729,_r727;mov.b32 _r730,_r727;@_p77 bra _L70;add.s64 _d99,_d376,1536;ld.global.v4.u32 {_r727,_r728,_r729,_r730},[_d99];_L70:
+st.global.v4.u32 [_d375],{_r158,_r159,_r160,_r161};@_p75 bra _L71;bra.uni _L72;_L71: add.s64 _d100,_d375,512;st.global.v4.u32 [_d100],{_r719,_r720,_r721,_r722};_L72: @_p76 bra _L73;
+add.s64 _d101,_d375,1024;st.global.v4.u32 [_d101],{_r723,_r724,_r725,_r726};_L73: @_p77 bra _L66;add.s64 _d102,_d375,1536;st.global.v4.u32 [_d102],{_r727,_r728,_r729,_r730};bra.uni _L66;_L11:
+setp.eq.b32 _p124,_r147,0;bar.warp.sync _r1;selp.b64 _d381,0,256,_p124;bra.uni _L74;_L32: mov.b32 _r665,_r76;_L31: setp.eq.b32 _p66,_r665,26;selp.b32 _r666,0,_r665,_p66;_L30: bar.warp.sync _r1;
+mov.b32 _r667,32;@_p329 bra _L75;add.s32 _r149,_r1,-1;not.b32 _r150,_r1;and.b32 _r151,_r150,_r149;popc.b32 _r667,_r151;_L75: shfl.sync.idx.b32 _r152,_r666,_r667,31,_r1;setp.gt.u32 _p67,_r152,25;
+selp.b32 _r77,24,_r152,_p67;setp.eq.b32 _p68,_r77,0;@_p68 bra _L9;cvt.u64.u32 _d95,_r77;shl.b64 _d96,_d95,32;or.b64 _d381,_d96,1;_L74: { .reg .b32 tmp; mov.b64 {tmp,_r244},_d381; }
+and.b64 _d157,_d381,1;setp.ne.b64 _p125,_d157,0;and.b64 _d158,_d381,257;setp.eq.b64 _p126,_d158,0;selp.b32 _r731,_r244,26,_p125;mov.b32 _r621,0;mov.b64 _d57,0;mov.b64 _d358,_d57;mov.b64 _d5,_d57;
+mov.b64 _d357,_d57;mov.b32 _r622,_r621;@_p126 bra _L7;bra.uni _L4;_L7: and.b32 _r245,_r622,65;setp.eq.b32 _p127,_r245,0;@_p127 bra _L76;shr.u32 _r246,_r622,6;and.b32 _r247,_r246,1;
+setp.ne.b32 _p128,_r247,0;setp.ne.b64 _p129,_d57,0;and.pred _p130,_p129,_p128;mov.b32 _r731,16;@_p130 bra _L4;and.b32 _r11,_r622,1;setp.eq.b32 _p131,_r11,0;@_p131 bra _L76;mov.u32 _r248,%%lanemask_lt;
+and.b32 _r249,_r248,_r1;setp.ne.b32 _p132,_r249,0;@_p132 bra _L76;ld.b32 _r250,[_d92+168];and.b32 _r251,_r250,1;setp.ne.b32 _p133,_r251,0;@_p133 bra _L76;fence.acq_rel.sys;_L76: .pragma "nounroll";
+min.u64 _d7,_d57,1073741824;mov.u32 _r252,%%lanemask_lt;and.b32 _r253,_r252,_r1;setp.ne.b32 _p134,_r253,0;mov.b32 _r662,0;@_p134 bra _L77;setp.ne.b64 _p135,_d57,0;@_p135 bra _L78;bra.uni _L79;_L78:
+add.s64 _d159,_d92,128;ld.global.v4.u32 {_r254,_r255,_r256,_r257},[_d159];add.s64 _d160,_d92,144;ld.global.v4.u32 {_r258,_r259,_r260,_r261},[_d160];add.s64 _d161,_d92,160;
+ld.global.v4.u32 {_r624,_r15,_r16,_r262},[_d161];cvt.u64.u32 _d165,_r254;cvt.u64.u32 _d166,_r255;shl.b64 _d167,_d166,32;or.b64 _d359,_d167,_d165;cvt.u64.u32 _d168,_r256;cvt.u64.u32 _d169,_r257;
+shl.b64 _d170,_d169,32;or.b64 _d11,_d170,_d168;cvt.u64.u32 _d171,_r258;cvt.u64.u32 _d172,_r259;shl.b64 _d173,_d172,32;or.b64 _d12,_d173,_d171;cvt.u64.u32 _d174,_r260;cvt.u64.u32 _d175,_r261;
+shl.b64 _d176,_d175,32;or.b64 _d13,_d176,_d174;mov.u32 _r263,%%lanemask_lt; shr.u32 _r263,_r263,31;cvt.u64.u32 _d8,_r263;or.b64 _d163,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d162,[_d92],_d163;
+ld.acquire.gpu.global.u64 _d164,[_d256];{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d162; }setp.gt.u64 _p136,_d164,4294967295;cvt.u32.u64 _r264,_d164;sub.s32 _r265,_r13,_r624;add.s32 _r14,_r265,1;
+sub.s32 _r266,_r264,_r14;setp.lt.s32 _p137,_r266,0;or.pred _p7,_p136,_p137;mov.b32 _r646,0;not.pred _p138,_p7;@_p138 bra _L80;mov.b32 _r625,0;bra.uni _L81;_L82: and.b32 _r435,_r645,8;
+setp.eq.b32 _p236,_r435,0;mov.b32 _r625,_r645;@_p236 bra _L81;bra.uni _L83;_L81: .pragma "nounroll";ld.b64 _d178,[_d92+192];ld.b64 _d179,[_d178];ld.relaxed.gpu.global.u64 _d177,[_d92];
+cvt.u32.u64 _r267,_d177;shr.u32 _r268,_r267,3;setp.ne.b32 _p139,_r268,0;{ .reg .b32 tmp; mov.b64 {tmp,_r269},_d177; }sub.s32 _r270,_r269,_r268;and.b32 _r271,_r270,31;setp.eq.b32 _p140,_r271,0;
+selp.b32 _r272,-31,0,_p140;selp.b32 _r273,_r272,0,_p139;add.s32 _r274,_r14,_r268;sub.s32 _r275,_r269,_r274;add.s32 _r276,_r275,_r273;setp.gt.s32 _p141,_r276,-1;mov.b32 _r638,26;@_p141 bra _L84;
+ld.b64 _d15,[_d92+136];ld.v2.b64 {_d16,_d17},[_d92+144];ld.v4.b32 {_r17,_r18,_r19,_r277},[_d92+160];mov.b64 _d181,2;atom.release.gpu.global.or.b64 _d180,[_d92],_d181;and.b64 _d182,_d180,2;
+setp.ne.b64 _p142,_d182,0;@_p142 bra _L84;and.b64 _d183,_d180,1;setp.ne.b64 _p143,_d183,0;not.pred _p144,_p143;@_p144 bra _L85;mov.u64 _d360,%%globaltimer;ld.relaxed.gpu.global.u64 _d184,[_d92];
+and.b64 _d185,_d184,1;setp.ne.b64 _p145,_d185,0;not.pred _p146,_p145;@_p146 bra _L85;bra.uni _L86;_L85: mov.b64 _d197,3;atom.acquire.gpu.global.xor.b64 _d196,[_d92],_d197;
+{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d196; }cvt.u32.u64 _r280,_d196;shr.u32 _r281,_r280,3;sub.s32 _r21,_r20,_r281;shr.u64 _d198,_d196,2;and.b64 _d199,_d198,1;setp.ne.b64 _p157,_d199,0;
+setp.eq.b32 _p158,_r281,0;or.pred _p159,_p157,_p158;mov.b32 _r631,_r21;@_p159 bra _L87;bra.uni _L88;_L87: setp.eq.b32 _p190,_r631,_r21;@_p190 bra _L89;and.b32 _r41,_r19,1;setp.eq.b32 _p191,_r41,0;
+@_p191 bra _L90;bra.uni _L91;_L90: fence.acq_rel.gpu;bra.uni _L92;_L93: setp.eq.b32 _p188,_r628,0;@_p188 bra _L87;add.s32 _r631,_r628,_r631;sub.s32 _r629,_r631,_r20;_L94: setp.lt.s32 _p189,_r629,0;
+@_p189 bra _L88;bra.uni _L87;_L88: .pragma "nounroll";add.s32 _r23,_r17,-1;and.b32 _r282,_r631,_r23;shr.u32 _r283,_r282,5;mul.wide.u32 _d216,_r283,8;add.s64 _d201,_d15,_d216;
+ld.relaxed.gpu.global.u64 _d200,[_d201];add.s32 _r284,_r631,32;and.b32 _r285,_r284,_r23;shr.u32 _r286,_r285,5;mul.wide.u32 _d217,_r286,8;add.s64 _d203,_d15,_d217;
+ld.relaxed.gpu.global.u64 _d202,[_d203];add.s32 _r287,_r631,64;and.b32 _r288,_r287,_r23;shr.u32 _r289,_r288,5;mul.wide.u32 _d218,_r289,8;add.s64 _d205,_d15,_d218;
+ld.relaxed.gpu.global.u64 _d204,[_d205];add.s32 _r290,_r631,96;and.b32 _r291,_r290,_r23;shr.u32 _r292,_r291,5;mul.wide.u32 _d219,_r292,8;add.s64 _d207,_d15,_d219;
+ld.relaxed.gpu.global.u64 _d206,[_d207];add.s32 _r293,_r631,128;and.b32 _r294,_r293,_r23;shr.u32 _r295,_r294,5;mul.wide.u32 _d220,_r295,8;add.s64 _d209,_d15,_d220;
+ld.relaxed.gpu.global.u64 _d208,[_d209];add.s32 _r296,_r631,160;and.b32 _r297,_r296,_r23;shr.u32 _r298,_r297,5;mul.wide.u32 _d221,_r298,8;add.s64 _d211,_d15,_d221;
+ld.relaxed.gpu.global.u64 _d210,[_d211];add.s32 _r299,_r631,192;and.b32 _r300,_r299,_r23;shr.u32 _r301,_r300,5;mul.wide.u32 _d222,_r301,8;add.s64 _d213,_d15,_d222;
+ld.relaxed.gpu.global.u64 _d212,[_d213];add.s32 _r302,_r631,224;and.b32 _r303,_r302,_r23;shr.u32 _r304,_r303,5;mul.wide.u32 _d223,_r304,8;add.s64 _d215,_d15,_d223;
+ld.relaxed.gpu.global.u64 _d214,[_d215];cvt.u32.u64 _r305,_d200;max.u32 _r31,_r17,32;and.b32 _r306,_r631,_r31;setp.ne.b32 _p160,_r306,0;selp.b32 _r307,-1,0,_p160;xor.b32 _r308,_r305,_r307;
+and.b32 _r309,_r631,31;shr.u32 _r310,_r308,_r309;not.b32 _r32,_r310;setp.eq.b32 _p161,_r32,0;mov.b32 _r627,32;@_p161 bra _L95;add.s32 _r311,_r32,-1;not.b32 _r312,_r32;and.b32 _r313,_r312,_r311;
+popc.b32 _r627,_r313;_L95: and.b32 _r30,_r631,-32;add.s32 _r631,_r627,_r631;sub.s32 _r314,_r631,_r30;add.s32 _r315,_r314,-32;setp.lt.s32 _p162,_r315,0;@_p162 bra _L96;cvt.u32.u64 _r316,_d202;
+and.b32 _r317,_r631,_r31;setp.ne.b32 _p163,_r317,0;selp.b32 _r318,-1,0,_p163;xor.b32 _r319,_r316,_r318;and.b32 _r320,_r631,31;shr.u32 _r321,_r319,_r320;not.b32 _r34,_r321;setp.eq.b32 _p164,_r34,0;
+mov.b32 _r630,32;@_p164 bra _L97;add.s32 _r322,_r34,-1;not.b32 _r323,_r34;and.b32 _r324,_r323,_r322;popc.b32 _r630,_r324;_L97: add.s32 _r631,_r630,_r631;_L96: sub.s32 _r325,_r631,_r30;
+add.s32 _r326,_r325,-64;setp.lt.s32 _p165,_r326,0;@_p165 bra _L98;cvt.u32.u64 _r24,_d204;and.b32 _r327,_r631,_r31;setp.ne.b32 _p166,_r327,0;selp.b32 _r328,-1,0,_p166;xor.b32 _r329,_r24,_r328;
+and.b32 _r330,_r631,31;shr.u32 _r331,_r329,_r330;not.b32 _r35,_r331;setp.eq.b32 _p167,_r35,0;mov.b32 _r632,32;@_p167 bra _L99;add.s32 _r332,_r35,-1;not.b32 _r333,_r35;and.b32 _r334,_r333,_r332;
+popc.b32 _r632,_r334;_L99: add.s32 _r631,_r632,_r631;_L98: sub.s32 _r335,_r631,_r30;add.s32 _r336,_r335,-96;setp.lt.s32 _p168,_r336,0;@_p168 bra _L100;cvt.u32.u64 _r25,_d206;and.b32 _r337,_r631,_r31;
+setp.ne.b32 _p169,_r337,0;selp.b32 _r338,-1,0,_p169;xor.b32 _r339,_r25,_r338;and.b32 _r340,_r631,31;shr.u32 _r341,_r339,_r340;not.b32 _r36,_r341;setp.eq.b32 _p170,_r36,0;mov.b32 _r633,32;
+@_p170 bra _L101;add.s32 _r342,_r36,-1;not.b32 _r343,_r36;and.b32 _r344,_r343,_r342;popc.b32 _r633,_r344;_L101: add.s32 _r631,_r633,_r631;_L100: sub.s32 _r345,_r631,_r30;add.s32 _r346,_r345,-128;
+setp.lt.s32 _p171,_r346,0;@_p171 bra _L102;cvt.u32.u64 _r26,_d208;and.b32 _r347,_r631,_r31;setp.ne.b32 _p172,_r347,0;selp.b32 _r348,-1,0,_p172;xor.b32 _r349,_r26,_r348;and.b32 _r350,_r631,31;
+shr.u32 _r351,_r349,_r350;not.b32 _r37,_r351;setp.eq.b32 _p173,_r37,0;mov.b32 _r634,32;@_p173 bra _L103;add.s32 _r352,_r37,-1;not.b32 _r353,_r37;and.b32 _r354,_r353,_r352;popc.b32 _r634,_r354;_L103:
+add.s32 _r631,_r634,_r631;_L102: sub.s32 _r355,_r631,_r30;add.s32 _r356,_r355,-160;setp.lt.s32 _p174,_r356,0;@_p174 bra _L104;cvt.u32.u64 _r27,_d210;and.b32 _r357,_r631,_r31;setp.ne.b32 _p175,_r357,0;
+selp.b32 _r358,-1,0,_p175;xor.b32 _r359,_r27,_r358;and.b32 _r360,_r631,31;shr.u32 _r361,_r359,_r360;not.b32 _r38,_r361;setp.eq.b32 _p176,_r38,0;mov.b32 _r635,32;@_p176 bra _L105;add.s32 _r362,_r38,-1;
+not.b32 _r363,_r38;and.b32 _r364,_r363,_r362;popc.b32 _r635,_r364;_L105: add.s32 _r631,_r635,_r631;_L104: sub.s32 _r365,_r631,_r30;add.s32 _r366,_r365,-192;setp.lt.s32 _p177,_r366,0;@_p177 bra _L106;
+cvt.u32.u64 _r28,_d212;and.b32 _r367,_r631,_r31;setp.ne.b32 _p178,_r367,0;selp.b32 _r368,-1,0,_p178;xor.b32 _r369,_r28,_r368;and.b32 _r370,_r631,31;shr.u32 _r371,_r369,_r370;not.b32 _r39,_r371;
+setp.eq.b32 _p179,_r39,0;mov.b32 _r636,32;@_p179 bra _L107;add.s32 _r372,_r39,-1;not.b32 _r373,_r39;and.b32 _r374,_r373,_r372;popc.b32 _r636,_r374;_L107: add.s32 _r631,_r636,_r631;_L106:
+sub.s32 _r375,_r631,_r30;add.s32 _r376,_r375,-224;setp.lt.s32 _p180,_r376,0;@_p180 bra _L108;cvt.u32.u64 _r29,_d214;and.b32 _r377,_r631,_r31;setp.ne.b32 _p181,_r377,0;selp.b32 _r378,-1,0,_p181;
+xor.b32 _r379,_r29,_r378;and.b32 _r380,_r631,31;shr.u32 _r381,_r379,_r380;not.b32 _r40,_r381;setp.eq.b32 _p182,_r40,0;mov.b32 _r637,32;@_p182 bra _L109;add.s32 _r382,_r40,-1;not.b32 _r383,_r40;
+and.b32 _r384,_r383,_r382;popc.b32 _r637,_r384;_L109: add.s32 _r631,_r637,_r631;_L108: add.s32 _r385,_r30,256;setp.ne.b32 _p183,_r631,_r385;sub.s32 _r629,_r631,_r20;setp.lt.s32 _p184,_r629,0;
+and.pred _p185,_p183,_p184;@_p185 bra _L110;bra.uni _L94;_L110: and.b32 _r386,_r631,31;or.b32 _r387,_r386,32;mov.b64 _d227,1;shl.b64 _d226,_d227,_r387;and.b32 _r388,_r631,_r23;shr.u32 _r389,_r388,5;
+mul.wide.u32 _d228,_r389,8;add.s64 _d225,_d15,_d228;atom.relaxed.gpu.global.or.b64 _d224,[_d225],_d226;and.b32 _r390,_r631,_r31;setp.ne.b32 _p186,_r390,0;cvt.u32.u64 _r391,_d224;
+selp.b32 _r392,-1,0,_p186;xor.b32 _r393,_r391,_r392;shr.u32 _r394,_r393,_r386;not.b32 _r33,_r394;setp.eq.b32 _p187,_r33,0;mov.b32 _r628,32;@_p187 bra _L93;add.s32 _r395,_r33,-1;not.b32 _r396,_r33;
+and.b32 _r397,_r396,_r395;popc.b32 _r628,_r397;bra.uni _L93;_L86: mov.b32 _r626,0;bra.uni _L111;_L112: ld.relaxed.gpu.global.u64 _d191,[_d92];and.b64 _d192,_d191,1;setp.ne.b64 _p150,_d192,0;
+not.pred _p151,_p150;@_p151 bra _L85;_L111: .pragma "nounroll";mov.u64 _d18,%%globaltimer;sub.s64 _d19,_d18,_d360;ld.b64 _d186,[_d92+192];ld.b64 _d187,[_d186];shr.u64 _d188,_d187,3;
+setp.le.u64 _p147,_d19,_d188;@_p147 bra _L113;add.s32 _r626,_r626,1;setp.eq.b32 _p148,_r626,8;mov.b64 _d360,_d18;@_p148 bra _L114;_L113: setp.gt.u64 _p149,_d19,32000;@_p149 bra _L115;bra.uni _L112;
+_L115: shr.u64 _d189,_d19,7;min.u64 _d190,_d189,4000;cvt.u32.u64 _r278,_d190;nanosleep.u32 _r278;bra.uni _L112;_L91: fence.acq_rel.sys;_L92: and.b32 _r399,_r631,65535;prmt.b32 _r398,_r399,0,0x123U;
+st.relaxed.sys.global.u32 [_d16],_r398;setp.eq.b64 _p192,_d17,0;@_p192 bra _L89;@_p191 bra _L116;bra.uni _L117;_L116: fence.acq_rel.gpu;bra.uni _L118;_L117: fence.acq_rel.sys;_L118:
+shr.u32 _r400,_r398,8;prmt.b32 _r401,_r18,0,0x123U;shr.u32 _r402,_r401,8;cvt.u64.u32 _d230,_r402;shl.b64 _d231,_d230,32;cvt.u64.u32 _d232,_r400;or.b64 _d229,_d231,_d232;
+st.mmio.relaxed.sys.global.u64 [_d17],_d229;_L89: sub.s32 _r403,_r631,_r21;mul.wide.u32 _d235,_r403,8;not.b64 _d236,_d235;or.b64 _d234,_d236,_d8;atom.release.gpu.global.add.u64 _d233,[_d92],_d234;
+_L84: shr.u64 _d14,_d179,3;ld.b64 _d22,[_d92+192];mov.pred _p331,0;mov.u64 _d237,%%globaltimer;_L119: .pragma "nounroll";setp.ne.b32 _p193,_r638,26;mov.b32 _r641,_r638;@_p193 bra _L120;
+ld.acquire.gpu.global.u64 _d364,[_d256];setp.gt.u64 _p194,_d364,4294967295;cvt.u32.u64 _r404,_d364;sub.s32 _r639,_r404,_r14;setp.gt.s32 _p195,_r639,-1;or.pred _p196,_p194,_p195;@_p196 bra _L121;
+ld.b32 _r405,[_d92+168];and.b32 _r42,_r405,1;setp.eq.b32 _p197,_r42,0;add.s64 _d245,_d92,520;@_p197 bra _L122;bra.uni _L123;_L122: ld.b64 _d23,[_d92+176];add.s64 _d238,_d23,60;
+ld.acquire.sys.global.u32 _r409,[_d238];prmt.b32 _r43,_r409,0,0x123U;and.b32 _r410,_r43,240;setp.ne.b32 _p200,_r410,208;@_p200 bra _L124;add.s64 _d243,_d23,52;ld.relaxed.sys.global.u32 _r412,[_d243];
+ld.b64 _d24,[_d92+248];setp.eq.b64 _p202,_d24,0;@_p202 bra _L125;ld.acquire.sys.global.u32 _r414,[_d24];setp.ne.b32 _p203,_r414,0;mov.b64 _d362,34359738368;@_p203 bra _L126;_L125:
+shr.u32 _r413,_r412,24;cvt.u16.u32 _s1,_r413;add.s16 _s5,_s1,-18;setp.lt.u16 _p204,_s5,2;@_p204 bra _L127;mov.b64 _d362,34359738368;setp.eq.b16 _p205,_s1,240;@_p205 bra _L126;setp.ne.b16 _p206,_s1,21;
+@_p206 bra _L128;bra.uni _L126;_L128: mov.b64 _d362,30064771072;bra.uni _L126;_L123: ld.relaxed.gpu.global.u32 _r406,[_d245];setp.eq.b32 _p198,_r406,0;@_p198 bra _L129;bra.uni _L130;_L129:
+mov.b32 _r408,1;atom.relaxed.gpu.global.or.b32 _r407,[_d245],_r408;setp.eq.b32 _p199,_r407,0;@_p199 bra _L122;bra.uni _L130;_L124: add.s32 _r411,_r43,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r411; }
+cvt.u16.u64 _s3,_d364;setp.eq.b16 _p201,_s2,_s3;@_p201 bra _L131;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d239,_s4;add.s64 _d240,_d364,_d239;and.b64 _d242,_d240,4294967295;
+atom.release.gpu.global.cas.b64 _d241,[_d256],_d364,_d242;bra.uni _L131;_L127: mov.b64 _d362,38654705664;_L126: ld.relaxed.gpu.global.u64 _d363,[_d256];_L132: .pragma "nounroll";
+setp.gt.u64 _p207,_d363,4294967295;@_p207 bra _L131;or.b64 _d244,_d363,_d362;atom.release.gpu.global.cas.b64 _d25,[_d256],_d363,_d244;setp.eq.b64 _p208,_d25,_d363;mov.b64 _d363,_d25;@_p208 bra _L131;
+bra.uni _L132;_L131: @_p197 bra _L130;mov.b32 _r415,0;st.relaxed.gpu.global.u32 [_d245],_r415;_L130: ld.acquire.gpu.global.u64 _d364,[_d256];cvt.u32.u64 _r416,_d364;sub.s32 _r639,_r416,_r14;_L121:
+setp.lt.u64 _p209,_d364,4294967296;setp.lt.s32 _p210,_r639,0;mov.b32 _r641,26;and.pred _p211,_p209,_p210;@_p211 bra _L120;{ .reg .b32 tmp; mov.b64 {tmp,_r417},_d364; }
+setp.gt.u64 _p212,_d364,111669149695;selp.b32 _r44,24,_r417,_p212;mov.b32 _r640,7;setp.eq.b32 _p213,_r44,10;@_p213 bra _L133;setp.eq.b32 _p214,_r44,6;@_p214 bra _L133;setp.ne.b32 _p215,_r44,0;
+@_p215 bra _L134;mov.b32 _r640,26;bra.uni _L133;_L134: mov.b32 _r640,_r44;_L133: setp.eq.b32 _p216,_r640,26;selp.b32 _r641,0,_r640,_p216;_L120: setp.ne.b32 _p217,_r641,26;or.pred _p218,_p331,_p217;
+selp.b32 _r642,_r641,6,_p217;@_p218 bra _L135;mov.u64 _d246,%%globaltimer;sub.s64 _d26,_d246,_d237;min.u64 _d247,_d14,3000;setp.gt.u64 _p219,_d247,_d26;@_p219 bra _L136;shr.u64 _d248,_d246,17;
+cvt.u32.u64 _r418,_d248;or.b32 _r422,_r418,1;add.s64 _d249,_d22,32;ld.relaxed.gpu.global.u32 _r421,[_d249];sub.s32 _r419,_r421,_r422;setp.lt.u32 _p220,_r419,3;@_p220 bra _L136;
+setp.ne.b32 _p221,_r421,0;@_p221 bra _L137;bra.uni _L138;_L137: atom.relaxed.gpu.global.cas.b32 _r420,[_d249],_r421,_r422;setp.eq.b32 _p222,_r420,_r421;@_p222 bra _L138;bra.uni _L136;_L138:
+ld.b64 _d27,[_d22+24];setp.eq.b64 _p223,_d27,0;mov.pred _p332,0;@_p223 bra _L139;ld.relaxed.sys.global.u32 _r423,[_d27];setp.ne.b32 _p332,_r423,0;_L139: setp.eq.b32 _p224,_r421,0;
+xor.pred _p225,_p224,_p332;not.pred _p226,_p225;@_p226 bra _L140;selp.b32 _r424,0,_r422,_p332;st.relaxed.gpu.global.u32 [_d249],_r424;_L140: mov.b32 _r642,10;@_p332 bra _L135;_L136:
+setp.ge.u64 _p331,_d26,_d14;setp.lt.u64 _p227,_d26,32001;@_p227 bra _L119;shr.u64 _d250,_d26,7;min.u64 _d251,_d250,4000;cvt.u32.u64 _r425,_d251;nanosleep.u32 _r425;bra.uni _L119;_L135:
+setp.eq.b32 _p229,_r642,6;@_p229 bra _L141;bra.uni _L142;_L141: ld.b64 _d252,[_d92+184];setp.eq.b64 _p231,_d252,0;mov.b32 _r644,0;mov.b32 _r643,_r644;@_p231 bra _L143;
+ld.relaxed.sys.global.u32 _r643,[_d252];_L143: ld.b64 _d253,[_d92+192];ld.b64 _d254,[_d253+8];setp.eq.b64 _p232,_d254,0;@_p232 bra _L144;ld.relaxed.sys.global.u32 _r426,[_d254];shl.b32 _r427,_r426,4;
+and.b32 _r644,_r427,65520;_L144: ld.acquire.gpu.global.u64 _d255,[_d256];cvt.u32.u64 _r428,_d255;add.s32 _r429,_r643,_r428;shl.b32 _r430,_r429,16;or.b32 _r645,_r430,_r644;xor.b32 _r431,_r645,_r625;
+setp.gt.u32 _p233,_r431,65535;@_p233 bra _L82;setp.gt.u32 _p234,_r431,15;or.pred _p235,_p232,_p234;and.b32 _r432,_r625,15;selp.b32 _r433,1,0,_p235;add.s32 _r434,_r432,_r433;or.b32 _r645,_r434,_r645;
+bra.uni _L82;_L114: ld.relaxed.gpu.global.u64 _d361,[_d256];_L145: .pragma "nounroll";shr.u64 _d20,_d361,32;setp.ne.b64 _p152,_d20,0;@_p152 bra _L146;or.b64 _d193,_d361,25769803776;
+atom.release.gpu.global.cas.b64 _d21,[_d256],_d361,_d193;setp.eq.b64 _p156,_d21,_d361;mov.b32 _r638,6;mov.b64 _d361,_d21;@_p156 bra _L147;bra.uni _L145;_L146: cvt.u32.u64 _r279,_d20;
+setp.gt.u64 _p153,_d361,111669149695;selp.b32 _r22,24,_r279,_p153;mov.b32 _r638,7;setp.eq.b32 _p154,_r22,6;@_p154 bra _L147;setp.eq.b32 _p155,_r22,10;@_p155 bra _L147;mov.b32 _r638,_r22;_L147:
+mov.b64 _d195,4;atom.relaxed.gpu.global.or.b64 _d194,[_d92],_d195;bra.uni _L84;_L79: ld.relaxed.gpu.global.u64 _d295,[_d92];ld.relaxed.gpu.global.u64 _d296,[_d256];
+{ .reg .b32 tmp; mov.b64 {tmp,_r478},_d296; }setp.gt.u64 _p263,_d296,111669149695;selp.b32 _r12,24,_r478,_p263;setp.eq.b32 _p264,_r12,0;@_p264 bra _L148;mov.b32 _r623,7;setp.eq.b32 _p265,_r12,10;
+@_p265 bra _L149;setp.ne.b32 _p266,_r12,6;@_p266 bra _L150;bra.uni _L149;_L150: mov.b32 _r623,_r12;bra.uni _L149;_L142: setp.eq.b32 _p230,_r642,0;@_p230 bra _L151;bra.uni _L83;_L151: mov.b32 _r646,0;
+bra.uni _L152;_L83: setp.gt.u32 _p228,_r642,25;selp.b32 _r646,24,_r642,_p228;ld.relaxed.gpu.global.u64 _d365,[_d256];_L153: .pragma "nounroll";shr.u64 _d28,_d365,32;setp.ne.b64 _p237,_d28,0;
+@_p237 bra _L154;cvt.u64.u32 _d258,_r646;shl.b64 _d259,_d258,32;or.b64 _d257,_d365,_d259;atom.release.gpu.global.cas.b64 _d29,[_d256],_d365,_d257;setp.eq.b64 _p241,_d29,_d365;mov.b64 _d365,_d29;
+@_p241 bra _L155;bra.uni _L153;_L154: cvt.u32.u64 _r436,_d28;setp.gt.u64 _p238,_d365,111669149695;selp.b32 _r45,24,_r436,_p238;mov.b32 _r646,7;setp.eq.b32 _p239,_r45,6;@_p239 bra _L155;
+setp.eq.b32 _p240,_r45,10;@_p240 bra _L155;mov.b32 _r646,_r45;_L155: mov.b64 _d261,4;atom.relaxed.gpu.global.or.b64 _d260,[_d92],_d261;_L152: ld.v2.b64 {_d359,_d11},[_d92+128];
+ld.v2.b64 {_d12,_d13},[_d92+144];ld.v4.b32 {_r624,_r15,_r16,_r437},[_d92+160];_L80: setp.gt.u32 _p242,_r646,25;selp.b32 _r648,24,_r646,_p242;setp.eq.b32 _p243,_r648,0;mov.pred _p333,0;
+@_p243 bra _L156;bra.uni _L157;_L156: shr.u64 _d9,_d162,32;and.b64 _d10,_d162,4294967295;setp.eq.b64 _p244,_d10,0;setp.eq.b32 _p245,_r618,0;add.s32 _r449,_r624,-1;and.b32 _r46,_r449,_r13;
+mul.wide.u32 _d265,_r46,64;add.s64 _d262,_d359,_d265;cvt.u32.u64 _r450,_d357;cvt.u32.u64 _r451,_d7;cvt.u32.u64 _r452,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r453},_d5; }prmt.b32 _r445,_r451,0,0x123U;
+prmt.b32 _r446,_r450,0,0x123U;prmt.b32 _r447,_r453,0,0x123U;prmt.b32 _r448,_r452,0,0x123U;shl.b32 _r454,_r13,8;and.b32 _r455,_r454,16776960;or.b32 _r456,_r455,8;cvt.u32.u64 _r457,_d358;
+{ .reg .b32 tmp; mov.b64 {tmp,_r458},_d358; }shl.b32 _r459,_r15,8;or.b32 _r460,_r459,3;prmt.b32 _r438,_r456,0,0x123U;prmt.b32 _r439,_r460,0,0x123U;mov.b32 _r440,134217728;mov.b32 _r441,0;
+st.global.v4.u32 [_d262],{_r438,_r439,_r440,_r441};add.s64 _d263,_d262,16;prmt.b32 _r442,_r458,0,0x123U;prmt.b32 _r443,_r457,0,0x123U;prmt.b32 _r444,_r621,0,0x123U;
+st.global.v4.u32 [_d263],{_r442,_r443,_r444,_r441};add.s64 _d264,_d262,32;st.global.v4.u32 [_d264],{_r445,_r446,_r447,_r448};and.pred _p246,_p245,_p244;@_p246 bra _L158;bra.uni _L159;_L158:
+and.b64 _d266,_d162,-4294967296;add.s64 _d30,_d266,4294967304;or.b64 _d268,_d30,1;atom.relaxed.gpu.global.cas.b64 _d267,[_d92],_d30,_d268;and.b32 _r47,_r16,1;setp.eq.b32 _p249,_r47,0;@_p249 bra _L160;
+bra.uni _L161;_L160: fence.acq_rel.gpu;bra.uni _L162;_L159: and.b32 _r461,_r16,1;setp.ne.b32 _p247,_r461,0;not.pred _p248,_p247;@_p248 bra _L163;bra.uni _L164;_L163: fence.acq_rel.gpu;bra.uni _L165;
+_L148: mov.b32 _r623,26;_L149: and.b64 _d297,_d295,4294967288;setp.ne.b64 _p260,_d297,0;setp.ne.b32 _p261,_r618,0;not.pred _p262,_p261;and.pred _p333,_p260,_p262;setp.eq.b32 _p267,_r623,26;
+selp.b32 _r648,0,_r623,_p267;bra.uni _L157;_L161: fence.acq_rel.sys;_L162: setp.ne.b64 _p250,_d267,_d30;@_p250 bra _L165;cvt.u32.u64 _r466,_d9;and.b32 _r467,_r466,31;mov.b64 _d281,1;
+shl.b64 _d280,_d281,_r467;shr.u32 _r468,_r46,5;mul.wide.u32 _d282,_r468,8;add.s64 _d279,_d11,_d282;atom.relaxed.gpu.global.xor.b64 _d278,[_d279],_d280;{ .reg .b32 tmp; mov.b64 {tmp,_r469},_d30; }
+and.b32 _r470,_r469,65535;prmt.b32 _r465,_r470,0,0x123U;st.relaxed.sys.global.u32 [_d12],_r465;setp.eq.b64 _p253,_d13,0;@_p253 bra _L166;@_p249 bra _L167;bra.uni _L168;_L167: fence.acq_rel.gpu;
+bra.uni _L169;_L164: fence.acq_rel.sys;_L165: cvt.u32.u64 _r462,_d9;and.b32 _r463,_r462,31;mov.b64 _d271,1;shl.b64 _d270,_d271,_r463;shr.u32 _r464,_r46,5;mul.wide.u32 _d272,_r464,8;
+add.s64 _d276,_d11,_d272;atom.relaxed.gpu.global.xor.b64 _d269,[_d276],_d270;shr.u64 _d273,_d269,32;and.b64 _d31,_d273,_d270;setp.eq.b64 _p251,_d31,0;@_p251 bra _L170;shl.b64 _d274,_d31,32;
+not.b64 _d277,_d274;atom.relaxed.gpu.global.and.b64 _d275,[_d276],_d277;_L170: setp.ne.b64 _p252,_d31,0;or.pred _p333,_p245,_p252;bra.uni _L171;_L168: fence.acq_rel.sys;_L169: shr.u32 _r471,_r465,8;
+prmt.b32 _r472,_r15,0,0x123U;shr.u32 _r473,_r472,8;cvt.u64.u32 _d284,_r473;shl.b64 _d285,_d284,32;cvt.u64.u32 _d286,_r471;or.b64 _d283,_d285,_d286;st.mmio.relaxed.sys.global.u64 [_d13],_d283;_L166:
+or.b64 _d288,_d8,-9;atom.release.gpu.global.add.u64 _d287,[_d92],_d288;mov.pred _p333,0;_L171: mov.b32 _r648,0;@_p138 bra _L157;ld.b32 _r474,[_d92+240];setp.eq.b32 _p254,_r474,0;@_p254 bra _L157;
+mov.u64 _d366,%%globaltimer;add.s64 _d294,_d92,532;ld.relaxed.gpu.global.u32 _r475,[_d294];setp.eq.b32 _p255,_r475,0;@_p255 bra _L157;mov.b32 _r647,0;bra.uni _L172;_L173:
+ld.relaxed.gpu.global.u32 _r477,[_d294];setp.eq.b32 _p259,_r477,0;mov.b32 _r648,0;@_p259 bra _L157;_L172: .pragma "nounroll";mov.u64 _d32,%%globaltimer;sub.s64 _d33,_d32,_d366;ld.b64 _d289,[_d92+192];
+ld.b64 _d290,[_d289];shr.u64 _d291,_d290,3;setp.le.u64 _p256,_d33,_d291;@_p256 bra _L174;add.s32 _r647,_r647,1;setp.eq.b32 _p257,_r647,8;mov.b32 _r648,0;mov.b64 _d366,_d32;@_p257 bra _L157;_L174:
+setp.gt.u64 _p258,_d33,32000;@_p258 bra _L175;bra.uni _L173;_L175: shr.u64 _d292,_d33,7;min.u64 _d293,_d292,4000;cvt.u32.u64 _r476,_d293;nanosleep.u32 _r476;bra.uni _L173;_L157:
+setp.eq.b32 _p268,_r648,0;setp.eq.b32 _p269,_r648,26;or.pred _p270,_p268,_p269;and.pred _p271,_p270,_p333;selp.b32 _r661,26,_r648,_p268;not.pred _p272,_p271;@_p272 bra _L176;ld.b64 _d34,[_d92+136];
+ld.v2.b64 {_d35,_d36},[_d92+144];ld.v4.b32 {_r48,_r49,_r50,_r479},[_d92+160];mov.b64 _d299,2;atom.release.gpu.global.or.b64 _d298,[_d92],_d299;and.b64 _d300,_d298,2;setp.ne.b64 _p273,_d300,0;
+mov.b32 _r661,26;@_p273 bra _L176;and.b64 _d301,_d298,1;setp.ne.b64 _p274,_d301,0;not.pred _p275,_p274;@_p275 bra _L177;mov.u64 _d367,%%globaltimer;ld.relaxed.gpu.global.u64 _d302,[_d92];
+and.b64 _d303,_d302,1;setp.ne.b64 _p276,_d303,0;not.pred _p277,_p276;@_p277 bra _L177;bra.uni _L178;_L177: mov.b64 _d315,3;atom.acquire.gpu.global.xor.b64 _d314,[_d92],_d315;
+{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d314; }cvt.u32.u64 _r482,_d314;shr.u32 _r483,_r482,3;sub.s32 _r52,_r51,_r483;shr.u64 _d316,_d314,2;and.b64 _d317,_d316,1;setp.ne.b64 _p288,_d317,0;
+setp.eq.b32 _p289,_r483,0;or.pred _p290,_p288,_p289;mov.b32 _r654,_r52;@_p290 bra _L179;bra.uni _L180;_L179: setp.eq.b32 _p321,_r654,_r52;@_p321 bra _L181;and.b32 _r72,_r50,1;setp.eq.b32 _p322,_r72,0;
+@_p322 bra _L182;bra.uni _L183;_L182: fence.acq_rel.gpu;bra.uni _L184;_L185: setp.lt.s32 _p320,_r652,0;@_p320 bra _L180;bra.uni _L179;_L180: .pragma "nounroll";add.s32 _r54,_r48,-1;
+and.b32 _r484,_r654,_r54;shr.u32 _r485,_r484,5;mul.wide.u32 _d334,_r485,8;add.s64 _d319,_d34,_d334;ld.relaxed.gpu.global.u64 _d318,[_d319];add.s32 _r486,_r654,32;and.b32 _r487,_r486,_r54;
+shr.u32 _r488,_r487,5;mul.wide.u32 _d335,_r488,8;add.s64 _d321,_d34,_d335;ld.relaxed.gpu.global.u64 _d320,[_d321];add.s32 _r489,_r654,64;and.b32 _r490,_r489,_r54;shr.u32 _r491,_r490,5;
+mul.wide.u32 _d336,_r491,8;add.s64 _d323,_d34,_d336;ld.relaxed.gpu.global.u64 _d322,[_d323];add.s32 _r492,_r654,96;and.b32 _r493,_r492,_r54;shr.u32 _r494,_r493,5;mul.wide.u32 _d337,_r494,8;
+add.s64 _d325,_d34,_d337;ld.relaxed.gpu.global.u64 _d324,[_d325];add.s32 _r495,_r654,128;and.b32 _r496,_r495,_r54;shr.u32 _r497,_r496,5;mul.wide.u32 _d338,_r497,8;add.s64 _d327,_d34,_d338;
+ld.relaxed.gpu.global.u64 _d326,[_d327];add.s32 _r498,_r654,160;and.b32 _r499,_r498,_r54;shr.u32 _r500,_r499,5;mul.wide.u32 _d339,_r500,8;add.s64 _d329,_d34,_d339;
+ld.relaxed.gpu.global.u64 _d328,[_d329];add.s32 _r501,_r654,192;and.b32 _r502,_r501,_r54;shr.u32 _r503,_r502,5;mul.wide.u32 _d340,_r503,8;add.s64 _d331,_d34,_d340;
+ld.relaxed.gpu.global.u64 _d330,[_d331];add.s32 _r504,_r654,224;and.b32 _r505,_r504,_r54;shr.u32 _r506,_r505,5;mul.wide.u32 _d341,_r506,8;add.s64 _d333,_d34,_d341;
+ld.relaxed.gpu.global.u64 _d332,[_d333];cvt.u32.u64 _r507,_d318;max.u32 _r62,_r48,32;and.b32 _r508,_r654,_r62;setp.ne.b32 _p291,_r508,0;selp.b32 _r509,-1,0,_p291;xor.b32 _r510,_r507,_r509;
+and.b32 _r511,_r654,31;shr.u32 _r512,_r510,_r511;not.b32 _r63,_r512;setp.eq.b32 _p292,_r63,0;mov.b32 _r650,32;@_p292 bra _L186;add.s32 _r513,_r63,-1;not.b32 _r514,_r63;and.b32 _r515,_r514,_r513;
+popc.b32 _r650,_r515;_L186: and.b32 _r61,_r654,-32;add.s32 _r654,_r650,_r654;sub.s32 _r516,_r654,_r61;add.s32 _r517,_r516,-32;setp.lt.s32 _p293,_r517,0;@_p293 bra _L187;cvt.u32.u64 _r518,_d320;
+and.b32 _r519,_r654,_r62;setp.ne.b32 _p294,_r519,0;selp.b32 _r520,-1,0,_p294;xor.b32 _r521,_r518,_r520;and.b32 _r522,_r654,31;shr.u32 _r523,_r521,_r522;not.b32 _r65,_r523;setp.eq.b32 _p295,_r65,0;
+mov.b32 _r653,32;@_p295 bra _L188;add.s32 _r524,_r65,-1;not.b32 _r525,_r65;and.b32 _r526,_r525,_r524;popc.b32 _r653,_r526;_L188: add.s32 _r654,_r653,_r654;_L187: sub.s32 _r527,_r654,_r61;
+add.s32 _r528,_r527,-64;setp.lt.s32 _p296,_r528,0;@_p296 bra _L189;cvt.u32.u64 _r55,_d322;and.b32 _r529,_r654,_r62;setp.ne.b32 _p297,_r529,0;selp.b32 _r530,-1,0,_p297;xor.b32 _r531,_r55,_r530;
+and.b32 _r532,_r654,31;shr.u32 _r533,_r531,_r532;not.b32 _r66,_r533;setp.eq.b32 _p298,_r66,0;mov.b32 _r655,32;@_p298 bra _L190;add.s32 _r534,_r66,-1;not.b32 _r535,_r66;and.b32 _r536,_r535,_r534;
+popc.b32 _r655,_r536;_L190: add.s32 _r654,_r655,_r654;_L189: sub.s32 _r537,_r654,_r61;add.s32 _r538,_r537,-96;setp.lt.s32 _p299,_r538,0;@_p299 bra _L191;cvt.u32.u64 _r56,_d324;
+and.b32 _r539,_r654,_r62;setp.ne.b32 _p300,_r539,0;selp.b32 _r540,-1,0,_p300;xor.b32 _r541,_r56,_r540;and.b32 _r542,_r654,31;shr.u32 _r543,_r541,_r542;not.b32 _r67,_r543;setp.eq.b32 _p301,_r67,0;
+mov.b32 _r656,32;@_p301 bra _L192;add.s32 _r544,_r67,-1;not.b32 _r545,_r67;and.b32 _r546,_r545,_r544;popc.b32 _r656,_r546;_L192: add.s32 _r654,_r656,_r654;_L191: sub.s32 _r547,_r654,_r61;
+add.s32 _r548,_r547,-128;setp.lt.s32 _p302,_r548,0;@_p302 bra _L193;cvt.u32.u64 _r57,_d326;and.b32 _r549,_r654,_r62;setp.ne.b32 _p303,_r549,0;selp.b32 _r550,-1,0,_p303;xor.b32 _r551,_r57,_r550;
+and.b32 _r552,_r654,31;shr.u32 _r553,_r551,_r552;not.b32 _r68,_r553;setp.eq.b32 _p304,_r68,0;mov.b32 _r657,32;@_p304 bra _L194;add.s32 _r554,_r68,-1;not.b32 _r555,_r68;and.b32 _r556,_r555,_r554;
+popc.b32 _r657,_r556;_L194: add.s32 _r654,_r657,_r654;_L193: sub.s32 _r557,_r654,_r61;add.s32 _r558,_r557,-160;setp.lt.s32 _p305,_r558,0;@_p305 bra _L195;cvt.u32.u64 _r58,_d328;
+and.b32 _r559,_r654,_r62;setp.ne.b32 _p306,_r559,0;selp.b32 _r560,-1,0,_p306;xor.b32 _r561,_r58,_r560;and.b32 _r562,_r654,31;shr.u32 _r563,_r561,_r562;not.b32 _r69,_r563;setp.eq.b32 _p307,_r69,0;
+mov.b32 _r658,32;@_p307 bra _L196;add.s32 _r564,_r69,-1;not.b32 _r565,_r69;and.b32 _r566,_r565,_r564;popc.b32 _r658,_r566;_L196: add.s32 _r654,_r658,_r654;_L195: sub.s32 _r567,_r654,_r61;
+add.s32 _r568,_r567,-192;setp.lt.s32 _p308,_r568,0;@_p308 bra _L197;cvt.u32.u64 _r59,_d330;and.b32 _r569,_r654,_r62;setp.ne.b32 _p309,_r569,0;selp.b32 _r570,-1,0,_p309;xor.b32 _r571,_r59,_r570;
+and.b32 _r572,_r654,31;shr.u32 _r573,_r571,_r572;not.b32 _r70,_r573;setp.eq.b32 _p310,_r70,0;mov.b32 _r659,32;@_p310 bra _L198;add.s32 _r574,_r70,-1;not.b32 _r575,_r70;and.b32 _r576,_r575,_r574;
+popc.b32 _r659,_r576;_L198: add.s32 _r654,_r659,_r654;_L197: sub.s32 _r577,_r654,_r61;add.s32 _r578,_r577,-224;setp.lt.s32 _p311,_r578,0;@_p311 bra _L199;cvt.u32.u64 _r60,_d332;
+and.b32 _r579,_r654,_r62;setp.ne.b32 _p312,_r579,0;selp.b32 _r580,-1,0,_p312;xor.b32 _r581,_r60,_r580;and.b32 _r582,_r654,31;shr.u32 _r583,_r581,_r582;not.b32 _r71,_r583;setp.eq.b32 _p313,_r71,0;
+mov.b32 _r660,32;@_p313 bra _L200;add.s32 _r584,_r71,-1;not.b32 _r585,_r71;and.b32 _r586,_r585,_r584;popc.b32 _r660,_r586;_L200: add.s32 _r654,_r660,_r654;_L199: add.s32 _r587,_r61,256;
+setp.ne.b32 _p314,_r654,_r587;sub.s32 _r652,_r654,_r51;setp.lt.s32 _p315,_r652,0;and.pred _p316,_p314,_p315;@_p316 bra _L201;bra.uni _L185;_L201: and.b32 _r588,_r654,31;or.b32 _r589,_r588,32;
+mov.b64 _d345,1;shl.b64 _d344,_d345,_r589;and.b32 _r590,_r654,_r54;shr.u32 _r591,_r590,5;mul.wide.u32 _d346,_r591,8;add.s64 _d343,_d34,_d346;atom.relaxed.gpu.global.or.b64 _d342,[_d343],_d344;
+and.b32 _r592,_r654,_r62;setp.ne.b32 _p317,_r592,0;cvt.u32.u64 _r593,_d342;selp.b32 _r594,-1,0,_p317;xor.b32 _r595,_r593,_r594;shr.u32 _r596,_r595,_r588;not.b32 _r64,_r596;setp.eq.b32 _p318,_r64,0;
+mov.b32 _r651,32;@_p318 bra _L202;add.s32 _r597,_r64,-1;not.b32 _r598,_r64;and.b32 _r599,_r598,_r597;popc.b32 _r651,_r599;_L202: setp.eq.b32 _p319,_r651,0;@_p319 bra _L179;add.s32 _r654,_r651,_r654;
+sub.s32 _r652,_r654,_r51;bra.uni _L185;_L178: mov.b32 _r649,0;bra.uni _L203;_L204: ld.relaxed.gpu.global.u64 _d309,[_d92];and.b64 _d310,_d309,1;setp.ne.b64 _p281,_d310,0;not.pred _p282,_p281;
+@_p282 bra _L177;_L203: .pragma "nounroll";mov.u64 _d37,%%globaltimer;sub.s64 _d38,_d37,_d367;ld.b64 _d304,[_d92+192];ld.b64 _d305,[_d304];shr.u64 _d306,_d305,3;setp.le.u64 _p278,_d38,_d306;
+@_p278 bra _L205;add.s32 _r649,_r649,1;setp.eq.b32 _p279,_r649,8;mov.b64 _d367,_d37;@_p279 bra _L206;_L205: setp.gt.u64 _p280,_d38,32000;@_p280 bra _L207;bra.uni _L204;_L207: shr.u64 _d307,_d38,7;
+min.u64 _d308,_d307,4000;cvt.u32.u64 _r480,_d308;nanosleep.u32 _r480;bra.uni _L204;_L183: fence.acq_rel.sys;_L184: and.b32 _r601,_r654,65535;prmt.b32 _r600,_r601,0,0x123U;
+st.relaxed.sys.global.u32 [_d35],_r600;setp.eq.b64 _p323,_d36,0;@_p323 bra _L181;@_p322 bra _L208;bra.uni _L209;_L208: fence.acq_rel.gpu;bra.uni _L210;_L209: fence.acq_rel.sys;_L210:
+shr.u32 _r602,_r600,8;prmt.b32 _r603,_r49,0,0x123U;shr.u32 _r604,_r603,8;cvt.u64.u32 _d348,_r604;shl.b64 _d349,_d348,32;cvt.u64.u32 _d350,_r602;or.b64 _d347,_d349,_d350;
+st.mmio.relaxed.sys.global.u64 [_d36],_d347;_L181: sub.s32 _r606,_r654,_r52;mul.wide.u32 _d353,_r606,8;not.b64 _d354,_d353;mov.u32 _r605,%%lanemask_lt; shr.u32 _r605,_r605,31;cvt.u64.u32 _d355,_r605;
+or.b64 _d352,_d355,_d354;atom.release.gpu.global.add.u64 _d351,[_d92],_d352;_L176: setp.eq.b32 _p324,_r661,26;selp.b32 _r662,0,_r661,_p324;_L77: bar.warp.sync _r1;mov.b32 _r663,32;@_p329 bra _L211;
+add.s32 _r607,_r1,-1;not.b32 _r608,_r1;and.b32 _r609,_r608,_r607;popc.b32 _r663,_r609;_L211: shfl.sync.idx.b32 _r610,_r662,_r663,31,_r1;setp.gt.u32 _p325,_r610,25;selp.b32 _r731,24,_r610,_p325;
+setp.ne.b32 _p326,_r731,0;@_p326 bra _L4;sub.s64 _d57,_d57,_d7;setp.eq.b64 _p327,_d57,0;mov.b32 _r731,26;@_p327 bra _L4;add.s64 _d5,_d5,_d7;add.s64 _d358,_d358,_d7;bra.uni _L76;_L206:
+ld.relaxed.gpu.global.u64 _d368,[_d256];_L212: .pragma "nounroll";shr.u64 _d39,_d368,32;setp.ne.b64 _p283,_d39,0;@_p283 bra _L213;or.b64 _d311,_d368,25769803776;
+atom.release.gpu.global.cas.b64 _d40,[_d256],_d368,_d311;setp.eq.b64 _p287,_d40,_d368;mov.b32 _r661,6;mov.b64 _d368,_d40;@_p287 bra _L214;bra.uni _L212;_L213: cvt.u32.u64 _r481,_d39;
+setp.gt.u64 _p284,_d368,111669149695;selp.b32 _r53,24,_r481,_p284;mov.b32 _r661,7;setp.eq.b32 _p285,_r53,6;@_p285 bra _L214;setp.eq.b32 _p286,_r53,10;@_p286 bra _L214;mov.b32 _r661,_r53;_L214:
+mov.b64 _d313,4;atom.relaxed.gpu.global.or.b64 _d312,[_d92],_d313;bra.uni _L176;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -933,437 +603,270 @@ mov.b64 _d540,4;atom.relaxed.gpu.global.or.b64 _d539,[_d6],_d540;bra.uni _L312;_
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<511>;.reg .b16 _s<11>;.reg .b32 _r<1171>;.reg .b64 _d<600>;mov.b64 _d95,%1;mov.b64 _d1,%2;mov.b64 _d104,%4;mov.b64 _d2,%5;mov.u32 _r176,%11;setp.ne.b32 _p10,_r176,0;
-mov.u32 _r177,%%ntid.x;mov.u32 _r178,%%ntid.y;mov.u32 _r179,%%tid.z;mov.u32 _r180,%%tid.y;mad.lo.s32 _r183,_r179,_r178,_r180;mov.u32 _r181,%%tid.x;mad.lo.s32 _r1,_r183,_r177,_r181;
-mul.lo.s32 _r184,_r178,_r177;mov.u32 _r182,%%ntid.z;mul.lo.s32 _r2,_r184,_r182;@_p10 bra _L0;bra.uni _L1;_L0: and.b32 _r186,_r1,-128;sub.s32 _r187,_r2,_r186;min.u32 _r5,_r187,128;and.b32 _r188,_r5,31;
-setp.eq.b32 _p11,_r188,0;and.b32 _r189,_r5,224;add.s32 _r190,_r189,32;selp.b32 _r6,_r5,_r190,_p11;shr.u32 _r191,_r1,7;sub.s32 _r7,15,_r191;and.b32 _r1040,_r1,127;mov.u32 _r185,%10;
-shl.b32 _r192,_r191,2;add.s32 _r4,_r192,_r185;bra.uni _L2;_L1: mov.b32 _r193,1;mov.b32 _r6,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r5,_r6,_r6,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p12,_r5,_r2;mov.b32 _r1040,_r1;@_p12 bra _L3;mov.b32 _r195,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r193,0; vote.sync.ballot.b32 _r194,vote,_r195; }mov.u32 _r196,%%lanemask_lt;and.b32 _r197,_r196,_r194;popc.b32 _r1040,_r197;setp.eq.b32 _p13,_r2,0;@_p13 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r200,0;mov.b32 _r1038,_r200;mov.b32 _r1039,_r200;_L4: .pragma "nounroll";setp.eq.b32 _p14,_r3,_r1039;selp.b32 _r199,1,0,_p14;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r200,0;@part barrier.red.popc.u32 _r198,_r200,_r200,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.lt.u32 _p15,_r1039,_r3;
-selp.b32 _r201,_r198,0,_p15;add.s32 _r1040,_r201,_r1040;add.s32 _r1039,_r1039,1;add.s32 _r1038,_r1038,32;setp.lt.u32 _p16,_r1038,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r7,_r6;_L2:
-mov.b32 _r203,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r203,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r202,_r7,_r6,vote; @!part barrier.red.popc.u32 _r202,0,vote; }
-and.b64 _d89,_d1,-72057594037927936;setp.eq.b64 _p17,_d89,3314649325744685056;setp.ne.b64 _p18,_d95,0;and.pred _p1,_p17,_p18;and.b64 _d90,_d2,-72057594037927936;
-setp.eq.b64 _p19,_d90,3242591731706757120;setp.ne.b64 _p20,_d104,0;and.pred _p2,_p19,_p20;and.pred _p21,_p1,_p2;not.pred _p22,_p21;@_p22 bra _L5;mov.b32 _r175,%9;mov.b32 _r174,%8;mov.b64 _d573,%7;
-mov.b64 _d88,%6;mov.b64 _d87,%3;ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d95,16;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];add.s64 _d101,_d95,32;
-ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d97; }ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];add.s64 _d106,_d104,16;
-ld.relaxed.gpu.global.v2.u64 {_d105,_d7},[_d106];add.s64 _d560,_d93,_d87;setp.eq.b64 _p27,_d99,0;add.s64 _d3,_d99,_d87;selp.b64 _d4,0,_d3,_p27;add.s64 _d561,_d102,_d88;xor.b64 _d107,_d2,_d1;
-and.b64 _d5,_d107,281470681743360;setp.eq.b64 _p28,_d5,0;cvt.u32.u64 _r9,_d1;shr.u64 _d108,_d97,39;cvt.u32.u64 _r10,_d108;shl.b32 _r11,_r9,1;setp.eq.b32 _p29,_r10,_r11;setp.ge.u64 _p30,_d94,_d87;
-sub.s64 _d109,_d94,_d87;setp.le.u64 _p31,_d573,_d109;and.pred _p32,_p30,_p31;and.pred _p3,_p32,_p29;shr.u64 _d110,_d7,40;cvt.u32.u64 _r12,_d110;cvt.u32.u64 _r13,_d2;setp.eq.b32 _p33,_r12,_r13;
-setp.ge.u64 _p34,_d103,_d88;sub.s64 _d111,_d103,_d88;setp.le.u64 _p35,_d573,_d111;and.pred _p4,_p34,_p35;shr.u64 _d112,_d1,48;cvt.u32.u64 _r211,_d112;and.b32 _r14,_r211,255;
-setp.le.u32 _p36,_r174,_r14;or.b64 _d113,_d560,_d573;or.b64 _d114,_d113,_d4;or.b64 _d115,_d114,_d561;and.b32 _r15,_r175,2;setp.eq.b32 _p37,_r15,0;and.b64 _d116,_d115,15;setp.eq.b64 _p38,_d116,0;
-or.pred _p5,_p37,_p38;setp.lt.u32 _p39,_r175,8;and.pred _p40,_p39,_p5;and.pred _p41,_p4,_p40;and.pred _p42,_p33,_p41;and.pred _p43,_p3,_p42;and.pred _p44,_p28,_p43;and.pred _p45,_p36,_p44;
-setp.ne.b64 _p46,_d99,0;and.b32 _r212,_r8,40;setp.eq.b32 _p47,_r212,0;or.pred _p6,_p46,_p47;and.pred _p48,_p6,_p45;not.pred _p49,_p48;selp.b32 _r210,1,0,_p49;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r210,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r209,_r7,_r6,vote; @!part barrier.red.popc.u32 _r209,0,vote; }setp.eq.b32 _p50,_r209,0;
-@_p50 bra _L6;selp.b32 _r215,26,4,_p5;selp.b32 _r216,_r215,1,_p39;selp.b32 _r217,26,3,_p4;selp.b32 _r218,_r217,2,_p33;shr.u32 _r219,_r8,8;setp.eq.b32 _p51,_r219,_r9;selp.b32 _r220,3,1,_p29;
-selp.b32 _r221,_r220,2,_p51;selp.b32 _r222,_r218,_r221,_p3;selp.b32 _r223,_r222,1,_p28;setp.eq.b32 _p52,_r223,26;selp.b32 _r224,_r216,5,_p36;selp.b32 _r16,_r224,_r223,_p52;selp.b32 _r225,26,25,_p6;
-setp.eq.b32 _p53,_r16,26;selp.b32 _r1041,_r225,_r16,_p53;setp.ne.b32 _p54,_r1041,26;selp.b32 _r214,1,0,_p54;{ .reg .pred vote,part; setp.ne.u32 vote,_r214,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r213,_r7,_r6,vote; @!part barrier.red.popc.u32 _r213,0,vote; }setp.eq.b32 _p55,_r213,0;@_p55 bra _L7;setp.ne.b32 _p56,_r1040,0;@_p56 bra _L8;selp.b32 _r226,2,25,_p6;
-selp.b32 _r227,_r226,_r16,_p53;st.shared.u32 [_r4],_r227;_L8: mov.b32 _r229,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r228,_r7,_r6,vote; @!part barrier.red.popc.u32 _r228,0,vote; }ld.shared.u32 _r230,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r231,_r7,_r6,vote; @!part barrier.red.popc.u32 _r231,0,vote; }setp.gt.u32 _p57,_r230,25;selp.b32 _r1041,24,_r230,_p57;_L7: setp.eq.b32 _p58,_r1041,26;
-selp.b32 _r1170,0,_r1041,_p58;bra.uni _L9;_L5: shr.u64 _d91,_d2,59;setp.ne.b64 _p23,_d91,0;setp.ne.b64 _p24,_d91,5;shr.u64 _d92,_d1,59;setp.ne.b64 _p25,_d92,0;setp.ne.b64 _p26,_d92,5;
-selp.b32 _r204,11,1,_p25;selp.b32 _r205,_r204,1,_p26;selp.b32 _r206,11,1,_p23;selp.b32 _r207,_r206,1,_p24;selp.b32 _r208,0,_r207,_p2;selp.b32 _r1170,_r208,_r205,_p1;_L9: setp.eq.b32 _p503,_r1170,26;
-selp.b32 _r1033,0,_r1170,_p503;mov.b32 _v0,_r1033;bra _end;_L6: and.b32 _r232,_r8,16;setp.eq.b32 _p59,_r232,0;mov.b32 _r1170,26;mov.pred _p504,-1;@_p59 bra _L10;add.s64 _d117,_d100,_d87;
-sub.s64 _d118,_d117,_d561;setp.eq.b64 _p60,_d117,_d561;abs.s64 _d119,_d118;setp.ge.u64 _p61,_d119,_d573;or.pred _p504,_p60,_p61;selp.b32 _r1170,26,1,_p504;_L10: not.pred _p62,_p504;@_p62 bra _L9;
-cvt.u32.u64 _r17,_d97;{ .reg .b32 tmp; mov.b64 {tmp,_r1042},_d7; }mul.wide.u32 _d120,_r174,640;add.s64 _d6,_d96,_d120;setp.ne.b64 _p63,_d4,0;@_p63 bra _L11;bra.uni _L12;_L11: setp.ne.b32 _p64,_r1040,0;
-mov.b32 _r1120,0;@_p64 bra _L13;add.s64 _d122,_d6,384;ld.relaxed.gpu.global.u64 _d121,[_d122];{ .reg .b32 tmp; mov.b64 {tmp,_r233},_d121; }setp.gt.u64 _p65,_d121,111669149695;
-selp.b32 _r234,24,_r233,_p65;setp.eq.b32 _p66,_r234,0;ld.relaxed.gpu.global.u64 _d123,[_d6];and.b64 _d124,_d123,4294967288;setp.eq.b64 _p67,_d124,0;and.b32 _r235,_r175,1;setp.ne.b32 _p68,_r235,0;
-or.pred _p69,_p68,_p67;and.pred _p70,_p66,_p69;selp.b32 _r1120,1,0,_p70;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r1120,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r236,_r7,_r6,vote; @!part barrier.red.popc.u32 _r236,0,vote; }setp.ne.b32 _p71,_r236,0;@_p71 bra _L14;bra.uni _L15;_L14: and.b32 _r142,_r175,4;setp.ne.b32 _p79,_r142,0;
-@_p79 bra _L16;setp.ne.b32 _p80,_r15,0;shl.b32 _r1034,_r5,5;mul.lo.s32 _r1037,_r5,48;@_p80 bra _L17;shl.b32 _r145,_r1040,2;shl.b32 _r146,_r5,2;shl.b32 _r147,_r1040,3;shl.b32 _r148,_r5,3;
-shl.b32 _r253,_r1040,4;cvt.u64.u32 _d74,_r253;shl.b32 _r254,_r5,4;cvt.u64.u32 _d75,_r254;mul.wide.u32 _d76,_r254,2;neg.s32 _r149,_r254;mul.wide.u32 _d77,_r254,4;mul.wide.u32 _d78,_r254,3;
-shl.b32 _r150,_r5,6;mul.lo.s32 _r151,_r5,-48;neg.s32 _r152,_r1034;_L18: .pragma "nounroll";min.u64 _d79,_d573,1073741824;sub.s64 _d136,_d561,_d3;cvt.u32.u64 _r255,_d136;and.b32 _r153,_r255,15;
-cvt.u32.u64 _r154,_d79;cvt.u32.u64 _r256,_d3;neg.s32 _r257,_r256;and.b32 _r155,_r257,15;setp.lt.u32 _p86,_r155,_r153;selp.b32 _r156,16,0,_p86;or.b32 _r258,_r156,_r155;min.u32 _r157,_r258,_r154;
-sub.s32 _r259,_r154,_r157;neg.s32 _r260,_r255;and.b32 _r261,_r260,15;max.u32 _r262,_r259,_r261;sub.s32 _r263,_r262,_r261;and.b32 _r159,_r263,-16;or.b64 _d138,_d79,_d561;or.b64 _d139,_d138,_d3;
-cvt.u32.u64 _r160,_d139;and.b32 _r264,_r160,7;setp.eq.b32 _p87,_r264,0;@_p87 bra _L19;and.b32 _r265,_r160,3;setp.eq.b32 _p88,_r265,0;sub.s32 _r1035,_r154,_r159;@_p88 bra _L20;
-setp.ge.u32 _p89,_r1040,_r1035;mov.b32 _r1123,_r1040;@_p89 bra _L21;_L22: .pragma "nounroll";setp.lt.u32 _p90,_r1123,_r157;selp.b32 _r267,0,_r159,_p90;add.s32 _r268,_r267,_r1123;
-cvt.u64.u32 _d142,_r268;add.s64 _d141,_d3,_d142;add.s64 _d140,_d561,_d142;ld.global.u8 _r266,[_d140];st.global.u8 [_d141],_r266;add.s32 _r1123,_r1123,_r5;setp.lt.u32 _p91,_r1123,_r1035;@_p91 bra _L22;
-bra.uni _L21;_L19: sub.s32 _r161,_r154,_r159;setp.ge.u32 _p95,_r147,_r161;@_p95 bra _L21;mov.b32 _r1122,_r147;_L23: .pragma "nounroll";setp.lt.u32 _p96,_r1122,_r157;selp.b32 _r272,0,_r159,_p96;
-add.s32 _r273,_r272,_r1122;cvt.u64.u32 _d149,_r273;add.s64 _d148,_d3,_d149;add.s64 _d147,_d561,_d149;ld.global.u64 _d146,[_d147];st.global.u64 [_d148],_d146;add.s32 _r1122,_r1122,_r148;
-setp.lt.u32 _p97,_r1122,_r161;@_p97 bra _L23;bra.uni _L21;_L20: setp.ge.u32 _p92,_r145,_r1035;@_p92 bra _L21;mov.b32 _r1124,_r145;_L24: .pragma "nounroll";setp.lt.u32 _p93,_r1124,_r157;
-selp.b32 _r270,0,_r159,_p93;add.s32 _r271,_r270,_r1124;cvt.u64.u32 _d145,_r271;add.s64 _d144,_d3,_d145;add.s64 _d143,_d561,_d145;ld.global.u32 _r269,[_d143];st.global.u32 [_d144],_r269;
-add.s32 _r1124,_r1124,_r146;setp.lt.u32 _p94,_r1124,_r1035;@_p94 bra _L24;_L21: shr.u32 _r158,_r263,4;setp.ne.b32 _p98,_r153,0;cvt.u32.u64 _r1036,_d75;@_p98 bra _L25;bra.uni _L26;_L25:
-sub.s32 _r274,_r158,_r1040;shl.b32 _r1138,_r274,4;setp.gt.s32 _p99,_r1138,0;@_p99 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d137,_r157;add.s64 _d80,_d561,_d137;cvt.u32.u64 _r162,_d80;
-add.s32 _r275,_r156,_r155;cvt.u64.u32 _d150,_r275;min.u64 _d151,_d573,_d150;add.s64 _d595,_d3,_d151;add.s64 _d594,_d595,_d75;add.s64 _d152,_d561,_d151;and.b64 _d593,_d152,-16;add.s64 _d592,_d75,_d593;
-bra.uni _L29;_L30: add.s64 _d157,_d74,_d594;shf.r.wrap.b32 _r289,_r1147,_r1146,_r286;shf.r.wrap.b32 _r290,_r1146,_r1145,_r286;shf.r.wrap.b32 _r291,_r1145,_r1144,_r286;
-shf.r.wrap.b32 _r292,_r1144,_r1143,_r286;st.global.v4.u32 [_d157],{_r289,_r290,_r291,_r292};_L31: add.s64 _d595,_d595,_d76;add.s64 _d594,_d594,_d76;add.s64 _d593,_d593,_d76;add.s64 _d592,_d592,_d76;
-sub.s32 _r1138,_r1138,_r1034;setp.gt.s32 _p104,_r1138,0;@_p104 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s64 _d153,_d74,_d593;ld.global.v4.u32 {_r1157,_r1152,_r276,_r277},[_d153];
-add.s64 _d154,_d153,16;ld.global.v4.u32 {_r278,_r279,_r280,_r281},[_d154];setp.gt.s32 _p100,_r1138,_r1036;mov.b32 _r164,0;mov.b32 _r165,_r164;mov.b32 _r166,_r164;mov.b32 _r167,_r164;
-mov.b32 _r168,_r164;mov.b32 _r169,_r164;mov.b32 _r170,_r164;mov.b32 _r1147,_r164;@_p100 bra _L32;bra.uni _L33;_L32: add.s64 _d155,_d74,_d592;ld.global.v4.u32 {_r1147,_r170,_r169,_r168},[_d155];
-add.s64 _d156,_d155,16;ld.global.v4.u32 {_r167,_r166,_r165,_r164},[_d156];_L33: and.b32 _r171,_r162,8;setp.eq.b32 _p101,_r171,0;mov.b32 _r1148,_r279;mov.b32 _r1149,_r278;mov.b32 _r1150,_r277;
-mov.b32 _r1151,_r276;@_p101 bra _L34;mov.b32 _r1148,_r281;mov.b32 _r1149,_r280;mov.b32 _r1150,_r279;mov.b32 _r1151,_r278;mov.b32 _r1152,_r277;mov.b32 _r1157,_r276;_L34: and.b32 _r163,_r162,4;
-setp.eq.b32 _p102,_r163,0;mov.b32 _r1153,_r1149;mov.b32 _r1154,_r1150;mov.b32 _r1155,_r1151;mov.b32 _r1156,_r1152;@_p102 bra _L35;mov.b32 _r1153,_r1148;mov.b32 _r1154,_r1149;mov.b32 _r1155,_r1150;
-mov.b32 _r1156,_r1151;mov.b32 _r1157,_r1152;_L35: add.s64 _d82,_d74,_d595;shl.b32 _r287,_r162,3;and.b32 _r286,_r287,24;shf.r.wrap.b32 _r282,_r1157,_r1156,_r286;
-shf.r.wrap.b32 _r283,_r1156,_r1155,_r286;shf.r.wrap.b32 _r284,_r1155,_r1154,_r286;shf.r.wrap.b32 _r285,_r1154,_r1153,_r286;st.global.v4.u32 [_d82],{_r282,_r283,_r284,_r285};add.s32 _r288,_r149,_r1138;
-setp.gt.s32 _p103,_r288,0;@_p103 bra _L36;bra.uni _L31;_L36: mov.b32 _r1139,_r166;mov.b32 _r1140,_r167;mov.b32 _r1141,_r168;mov.b32 _r1142,_r169;@_p101 bra _L37;mov.b32 _r1139,_r164;
-mov.b32 _r1140,_r165;mov.b32 _r1141,_r166;mov.b32 _r1142,_r167;mov.b32 _r170,_r168;mov.b32 _r1147,_r169;_L37: mov.b32 _r1143,_r1140;mov.b32 _r1144,_r1141;mov.b32 _r1145,_r1142;mov.b32 _r1146,_r170;
-@_p102 bra _L30;mov.b32 _r1143,_r1139;mov.b32 _r1144,_r1140;mov.b32 _r1145,_r1141;mov.b32 _r1146,_r1142;mov.b32 _r1147,_r170;bra.uni _L30;_L26: sub.s32 _r293,_r158,_r1040;shl.b32 _r1125,_r293,4;
-setp.lt.s32 _p105,_r1125,1;@_p105 bra _L28;add.s32 _r294,_r156,_r155;cvt.u64.u32 _d158,_r294;min.u64 _d159,_d573,_d158;add.s64 _d591,_d3,_d159;add.s64 _d590,_d591,_d78;add.s64 _d589,_d591,_d76;
-add.s64 _d588,_d591,_d75;add.s64 _d587,_d561,_d159;add.s64 _d586,_d587,_d78;add.s64 _d585,_d587,_d76;add.s64 _d584,_d587,_d75;bra.uni _L38;_L39: add.s64 _d591,_d591,_d77;add.s64 _d590,_d590,_d77;
-add.s64 _d589,_d589,_d77;add.s64 _d588,_d588,_d77;add.s64 _d587,_d587,_d77;add.s64 _d586,_d586,_d77;add.s64 _d585,_d585,_d77;add.s64 _d584,_d584,_d77;sub.s32 _r1125,_r1125,_r150;
-setp.gt.s32 _p112,_r1125,0;@_p112 bra _L38;bra.uni _L28;_L38: .pragma "nounroll";add.s64 _d160,_d74,_d587;ld.global.v4.u32 {_r295,_r296,_r297,_r298},[_d160];setp.gt.s32 _p106,_r1125,_r1036;
-mov.b32 _r1130,0;mov.b32 _r1126,_r1130;mov.b32 _r1127,_r1130;mov.b32 _r1128,_r1130;mov.b32 _r1129,_r1130;@_p106 bra _L40;bra.uni _L41;_L40: add.s64 _d161,_d74,_d584;
-ld.global.v4.u32 {_r1126,_r1127,_r1128,_r1129},[_d161];_L41: setp.le.s32 _p107,_r1125,_r1034;mov.b32 _r1131,_r1130;mov.b32 _r1132,_r1130;mov.b32 _r1133,_r1130;@_p107 bra _L42;add.s64 _d162,_d74,_d585;
-ld.global.v4.u32 {_r1130,_r1131,_r1132,_r1133},[_d162];_L42: setp.le.s32 _p108,_r1125,_r1037;mov.b32 _r1134,0;mov.b32 _r1135,_r1134;mov.b32 _r1136,_r1134;mov.b32 _r1137,_r1134;@_p108 bra _L43;
-add.s64 _d163,_d74,_d586;ld.global.v4.u32 {_r1134,_r1135,_r1136,_r1137},[_d163];_L43: add.s64 _d81,_d74,_d591;st.global.v4.u32 [_d81],{_r295,_r296,_r297,_r298};add.s32 _r299,_r149,_r1125;
-setp.gt.s32 _p109,_r299,0;@_p109 bra _L44;bra.uni _L45;_L44: add.s64 _d164,_d74,_d588;st.global.v4.u32 [_d164],{_r1126,_r1127,_r1128,_r1129};_L45: add.s32 _r300,_r152,_r1125;setp.lt.s32 _p110,_r300,1;
-@_p110 bra _L46;add.s64 _d165,_d74,_d589;st.global.v4.u32 [_d165],{_r1130,_r1131,_r1132,_r1133};_L46: add.s32 _r301,_r151,_r1125;setp.lt.s32 _p111,_r301,1;@_p111 bra _L39;add.s64 _d166,_d74,_d590;
-st.global.v4.u32 [_d166],{_r1134,_r1135,_r1136,_r1137};bra.uni _L39;_L28: sub.s64 _d573,_d573,_d79;setp.eq.b64 _p113,_d573,0;@_p113 bra _L16;add.s64 _d3,_d3,_d79;add.s64 _d561,_d561,_d79;bra.uni _L18;
-_L15: @_p64 bra _L47;bra.uni _L48;_L47: mov.b32 _r238,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r238,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r237,_r7,_r6,vote; @!part barrier.red.popc.u32 _r237,0,vote; }bra.uni _L49;_L17: shl.b32 _r248,_r1040,4;cvt.u64.u32 _d84,_r248;sub.s64 _d598,_d573,_d84;
-setp.lt.s64 _p81,_d598,1;@_p81 bra _L16;shl.b32 _r247,_r5,4;cvt.u64.u32 _d83,_r247;add.s64 _d597,_d561,_d84;add.s64 _d596,_d4,_d84;shl.b64 _d85,_d83,2;bra.uni _L50;_L51: add.s64 _d596,_d135,_d83;
-mov.b64 _d596,_d596;add.s64 _d597,_d597,_d85;mov.b64 _d597,_d597;sub.s64 _d598,_d598,_d85;setp.gt.s64 _p85,_d598,0;@_p85 bra _L50;bra.uni _L16;_L50: .pragma "nounroll";cvt.u32.u64 _r172,_d83;
-min.u64 _d129,_d598,1073741824;cvt.u32.u64 _r173,_d129;ld.global.v4.u32 {_r249,_r250,_r251,_r252},[_d597];setp.lt.u32 _p82,_r172,_r173;mov.b32 _r1162,0;mov.b32 _r1158,_r1162;mov.b32 _r1159,_r1162;
-mov.b32 _r1160,_r1162;mov.b32 _r1161,_r1162;@_p82 bra _L52;bra.uni _L53;_L52: add.s64 _d130,_d597,_d83;ld.global.v4.u32 {_r1158,_r1159,_r1160,_r1161},[_d130];_L53: setp.ge.u32 _p83,_r1034,_r173;
-mov.b32 _r1163,_r1162;mov.b32 _r1164,_r1162;mov.b32 _r1165,_r1162;@_p83 bra _L54;shl.b64 _d132,_d83,1;add.s64 _d131,_d132,_d597;ld.global.v4.u32 {_r1162,_r1163,_r1164,_r1165},[_d131];_L54:
-setp.ge.u32 _p84,_r1037,_r173;mov.b32 _r1166,0;mov.b32 _r1167,_r1166;mov.b32 _r1168,_r1166;mov.b32 _r1169,_r1166;@_p84 bra _L55;mad.lo.s64 _d133,_d83,3,_d597;
-ld.global.v4.u32 {_r1166,_r1167,_r1168,_r1169},[_d133];_L55: st.global.v4.u32 [_d596],{_r249,_r250,_r251,_r252};add.s64 _d86,_d596,_d83;@_p82 bra _L56;bra.uni _L57;_L56:
-st.global.v4.u32 [_d86],{_r1158,_r1159,_r1160,_r1161};_L57: add.s64 _d134,_d86,_d83;@_p83 bra _L58;st.global.v4.u32 [_d134],{_r1162,_r1163,_r1164,_r1165};_L58: add.s64 _d135,_d134,_d83;@_p84 bra _L51;
-st.global.v4.u32 [_d135],{_r1166,_r1167,_r1168,_r1169};bra.uni _L51;_L16: setp.eq.b32 _p114,_r236,0;mov.b32 _r303,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r303,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r302,_r7,_r6,vote; @!part barrier.red.popc.u32 _r302,0,vote; }selp.b64 _d599,0,256,_p114;bra.uni _L59;_L48: add.s64 _d126,_d6,384;ld.relaxed.gpu.global.u64 _d125,[_d126];
-{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d125; }setp.gt.u64 _p72,_d125,111669149695;selp.b32 _r143,24,_r239,_p72;mov.b32 _r1121,7;setp.eq.b32 _p73,_r143,10;@_p73 bra _L60;setp.eq.b32 _p74,_r143,6;
-@_p74 bra _L60;setp.ne.b32 _p75,_r143,0;@_p75 bra _L61;mov.b32 _r1121,26;bra.uni _L60;_L61: mov.b32 _r1121,_r143;_L60: mov.b32 _r241,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r240,_r7,_r6,vote; @!part barrier.red.popc.u32 _r240,0,vote; }setp.eq.b32 _p76,_r1121,26;
-selp.b32 _r242,0,_r1121,_p76;st.shared.u32 [_r4],_r242;_L49: mov.b32 _r244,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r244,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r243,_r7,_r6,vote; @!part barrier.red.popc.u32 _r243,0,vote; }ld.shared.u32 _r245,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r244,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r246,_r7,_r6,vote; @!part barrier.red.popc.u32 _r246,0,vote; }setp.gt.u32 _p77,_r245,25;selp.b32 _r144,24,_r245,_p77;setp.eq.b32 _p78,_r144,0;@_p78 bra _L14;
-cvt.u64.u32 _d127,_r144;shl.b64 _d128,_d127,32;or.b64 _d599,_d128,1;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r304},_d599; }and.b64 _d167,_d599,1;setp.ne.b64 _p115,_d167,0;and.b64 _d168,_d599,257;
-setp.eq.b64 _p116,_d168,0;selp.b32 _r1170,_r304,26,_p115;mov.b64 _d7,0;mov.b32 _r1042,0;mov.b64 _d561,_d7;mov.b32 _r17,_r1042;mov.b64 _d560,_d7;mov.b64 _d573,_d7;@_p116 bra _L12;bra.uni _L9;_L12:
-and.b32 _r18,_r175,1;setp.lt.u64 _p117,_d573,1073741825;and.b32 _r305,_r1042,65;setp.eq.b32 _p118,_r305,0;and.pred _p119,_p118,_p117;add.s64 _d559,_d6,520;mov.b64 _d562,_d573;@_p119 bra _L62;
-shr.u32 _r306,_r1042,6;and.b32 _r307,_r306,1;setp.ne.b32 _p120,_r307,0;setp.ne.b64 _p121,_d573,0;and.pred _p122,_p120,_p121;mov.b32 _r1170,16;@_p122 bra _L9;and.b32 _r19,_r1042,1;
-setp.ne.b32 _p123,_r19,0;setp.eq.b32 _p124,_r1040,0;and.pred _p125,_p123,_p124;@_p125 bra _L63;bra.uni _L64;_L63: ld.b32 _r308,[_d6+168];and.b32 _r309,_r308,1;setp.ne.b32 _p126,_r309,0;
-@_p126 bra _L64;fence.acq_rel.sys;_L64: min.u64 _d562,_d573,1073741824;@_p117 bra _L62;bra.uni _L65;_L62: setp.ne.b32 _p312,_r1040,0;@_p312 bra _L66;bra.uni _L67;_L66: mov.b32 _r671,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r671,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r670,_r7,_r6,vote; @!part barrier.red.popc.u32 _r670,0,vote; }bra.uni _L68;_L65: .pragma "nounroll";
-setp.ne.b32 _p127,_r1040,0;@_p127 bra _L69;bra.uni _L70;_L69: mov.b32 _r311,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r310,_r7,_r6,vote; @!part barrier.red.popc.u32 _r310,0,vote; }bra.uni _L71;_L70: add.s64 _d169,_d6,128;ld.global.v4.u32 {_r312,_r313,_r314,_r315},[_d169];
-add.s64 _d170,_d6,144;ld.global.v4.u32 {_r316,_r317,_r318,_r319},[_d170];add.s64 _d171,_d6,160;ld.global.v4.u32 {_r1082,_r84,_r85,_r320},[_d171];cvt.u64.u32 _d176,_r312;cvt.u64.u32 _d177,_r313;
-shl.b64 _d178,_d177,32;or.b64 _d574,_d178,_d176;cvt.u64.u32 _d179,_r314;cvt.u64.u32 _d180,_r315;shl.b64 _d181,_d180,32;or.b64 _d44,_d181,_d179;cvt.u64.u32 _d182,_r316;cvt.u64.u32 _d183,_r317;
-shl.b64 _d184,_d183,32;or.b64 _d45,_d184,_d182;cvt.u64.u32 _d185,_r318;cvt.u64.u32 _d186,_r319;shl.b64 _d187,_d186,32;or.b64 _d46,_d187,_d185;mov.u32 _r321,%%lanemask_lt; shr.u32 _r321,_r321,31;
-cvt.u64.u32 _d41,_r321;or.b64 _d173,_d41,4294967304;atom.relaxed.gpu.global.add.u64 _d172,[_d6],_d173;add.s64 _d175,_d6,384;ld.acquire.gpu.global.u64 _d174,[_d175];
-{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d172; }setp.gt.u64 _p128,_d174,4294967295;cvt.u32.u64 _r322,_d174;sub.s32 _r82,_r81,_r1082;add.s32 _r83,_r82,1;sub.s32 _r323,_r322,_r83;setp.lt.s32 _p129,_r323,0;
-or.pred _p9,_p128,_p129;mov.b32 _r1104,0;not.pred _p130,_p9;@_p130 bra _L72;mov.b32 _r1083,0;bra.uni _L73;_L74: and.b32 _r493,_r1103,8;setp.eq.b32 _p228,_r493,0;mov.b32 _r1083,_r1103;@_p228 bra _L73;
-bra.uni _L75;_L73: .pragma "nounroll";ld.b64 _d189,[_d6+192];ld.b64 _d190,[_d189];ld.relaxed.gpu.global.u64 _d188,[_d6];cvt.u32.u64 _r324,_d188;shr.u32 _r325,_r324,3;setp.ne.b32 _p131,_r325,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r326},_d188; }sub.s32 _r327,_r326,_r325;and.b32 _r328,_r327,31;setp.eq.b32 _p132,_r328,0;selp.b32 _r329,-31,0,_p132;selp.b32 _r330,_r329,0,_p131;not.b32 _r331,_r82;
-add.s32 _r332,_r326,_r331;sub.s32 _r333,_r332,_r325;add.s32 _r334,_r333,_r330;setp.gt.s32 _p133,_r334,-1;mov.b32 _r1096,26;@_p133 bra _L76;ld.b64 _d48,[_d6+136];ld.v2.b64 {_d49,_d50},[_d6+144];
-ld.v4.b32 {_r86,_r87,_r88,_r335},[_d6+160];mov.b64 _d192,2;atom.release.gpu.global.or.b64 _d191,[_d6],_d192;and.b64 _d193,_d191,2;setp.ne.b64 _p134,_d193,0;@_p134 bra _L76;and.b64 _d194,_d191,1;
-setp.ne.b64 _p135,_d194,0;not.pred _p136,_p135;@_p136 bra _L77;mov.u64 _d575,%%globaltimer;ld.relaxed.gpu.global.u64 _d195,[_d6];and.b64 _d196,_d195,1;setp.ne.b64 _p137,_d196,0;not.pred _p138,_p137;
-@_p138 bra _L77;bra.uni _L78;_L77: mov.b64 _d208,3;atom.acquire.gpu.global.xor.b64 _d207,[_d6],_d208;{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d207; }cvt.u32.u64 _r338,_d207;shr.u32 _r339,_r338,3;
-sub.s32 _r90,_r89,_r339;shr.u64 _d209,_d207,2;and.b64 _d210,_d209,1;setp.ne.b64 _p149,_d210,0;setp.eq.b32 _p150,_r339,0;or.pred _p151,_p149,_p150;mov.b32 _r1089,_r90;@_p151 bra _L79;bra.uni _L80;_L79:
-setp.eq.b32 _p182,_r1089,_r90;@_p182 bra _L81;and.b32 _r110,_r88,1;setp.eq.b32 _p183,_r110,0;@_p183 bra _L82;bra.uni _L83;_L82: fence.acq_rel.gpu;bra.uni _L84;_L85: setp.eq.b32 _p180,_r1086,0;
-@_p180 bra _L79;add.s32 _r1089,_r1086,_r1089;sub.s32 _r1087,_r1089,_r89;_L86: setp.lt.s32 _p181,_r1087,0;@_p181 bra _L80;bra.uni _L79;_L80: .pragma "nounroll";add.s32 _r92,_r86,-1;
-and.b32 _r340,_r1089,_r92;shr.u32 _r341,_r340,5;mul.wide.u32 _d227,_r341,8;add.s64 _d212,_d48,_d227;ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r342,_r1089,32;and.b32 _r343,_r342,_r92;
-shr.u32 _r344,_r343,5;mul.wide.u32 _d228,_r344,8;add.s64 _d214,_d48,_d228;ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r345,_r1089,64;and.b32 _r346,_r345,_r92;shr.u32 _r347,_r346,5;
-mul.wide.u32 _d229,_r347,8;add.s64 _d216,_d48,_d229;ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r348,_r1089,96;and.b32 _r349,_r348,_r92;shr.u32 _r350,_r349,5;mul.wide.u32 _d230,_r350,8;
-add.s64 _d218,_d48,_d230;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r351,_r1089,128;and.b32 _r352,_r351,_r92;shr.u32 _r353,_r352,5;mul.wide.u32 _d231,_r353,8;add.s64 _d220,_d48,_d231;
-ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r354,_r1089,160;and.b32 _r355,_r354,_r92;shr.u32 _r356,_r355,5;mul.wide.u32 _d232,_r356,8;add.s64 _d222,_d48,_d232;
-ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r357,_r1089,192;and.b32 _r358,_r357,_r92;shr.u32 _r359,_r358,5;mul.wide.u32 _d233,_r359,8;add.s64 _d224,_d48,_d233;
-ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r360,_r1089,224;and.b32 _r361,_r360,_r92;shr.u32 _r362,_r361,5;mul.wide.u32 _d234,_r362,8;add.s64 _d226,_d48,_d234;
-ld.relaxed.gpu.global.u64 _d225,[_d226];cvt.u32.u64 _r363,_d211;max.u32 _r100,_r86,32;and.b32 _r364,_r1089,_r100;setp.ne.b32 _p152,_r364,0;selp.b32 _r365,-1,0,_p152;xor.b32 _r366,_r363,_r365;
-and.b32 _r367,_r1089,31;shr.u32 _r368,_r366,_r367;not.b32 _r101,_r368;setp.eq.b32 _p153,_r101,0;mov.b32 _r1085,32;@_p153 bra _L87;add.s32 _r369,_r101,-1;not.b32 _r370,_r101;and.b32 _r371,_r370,_r369;
-popc.b32 _r1085,_r371;_L87: and.b32 _r99,_r1089,-32;add.s32 _r1089,_r1085,_r1089;sub.s32 _r372,_r1089,_r99;add.s32 _r373,_r372,-32;setp.lt.s32 _p154,_r373,0;@_p154 bra _L88;cvt.u32.u64 _r374,_d213;
-and.b32 _r375,_r1089,_r100;setp.ne.b32 _p155,_r375,0;selp.b32 _r376,-1,0,_p155;xor.b32 _r377,_r374,_r376;and.b32 _r378,_r1089,31;shr.u32 _r379,_r377,_r378;not.b32 _r103,_r379;
-setp.eq.b32 _p156,_r103,0;mov.b32 _r1088,32;@_p156 bra _L89;add.s32 _r380,_r103,-1;not.b32 _r381,_r103;and.b32 _r382,_r381,_r380;popc.b32 _r1088,_r382;_L89: add.s32 _r1089,_r1088,_r1089;_L88:
-sub.s32 _r383,_r1089,_r99;add.s32 _r384,_r383,-64;setp.lt.s32 _p157,_r384,0;@_p157 bra _L90;cvt.u32.u64 _r93,_d215;and.b32 _r385,_r1089,_r100;setp.ne.b32 _p158,_r385,0;selp.b32 _r386,-1,0,_p158;
-xor.b32 _r387,_r93,_r386;and.b32 _r388,_r1089,31;shr.u32 _r389,_r387,_r388;not.b32 _r104,_r389;setp.eq.b32 _p159,_r104,0;mov.b32 _r1090,32;@_p159 bra _L91;add.s32 _r390,_r104,-1;not.b32 _r391,_r104;
-and.b32 _r392,_r391,_r390;popc.b32 _r1090,_r392;_L91: add.s32 _r1089,_r1090,_r1089;_L90: sub.s32 _r393,_r1089,_r99;add.s32 _r394,_r393,-96;setp.lt.s32 _p160,_r394,0;@_p160 bra _L92;
-cvt.u32.u64 _r94,_d217;and.b32 _r395,_r1089,_r100;setp.ne.b32 _p161,_r395,0;selp.b32 _r396,-1,0,_p161;xor.b32 _r397,_r94,_r396;and.b32 _r398,_r1089,31;shr.u32 _r399,_r397,_r398;not.b32 _r105,_r399;
-setp.eq.b32 _p162,_r105,0;mov.b32 _r1091,32;@_p162 bra _L93;add.s32 _r400,_r105,-1;not.b32 _r401,_r105;and.b32 _r402,_r401,_r400;popc.b32 _r1091,_r402;_L93: add.s32 _r1089,_r1091,_r1089;_L92:
-sub.s32 _r403,_r1089,_r99;add.s32 _r404,_r403,-128;setp.lt.s32 _p163,_r404,0;@_p163 bra _L94;cvt.u32.u64 _r95,_d219;and.b32 _r405,_r1089,_r100;setp.ne.b32 _p164,_r405,0;selp.b32 _r406,-1,0,_p164;
-xor.b32 _r407,_r95,_r406;and.b32 _r408,_r1089,31;shr.u32 _r409,_r407,_r408;not.b32 _r106,_r409;setp.eq.b32 _p165,_r106,0;mov.b32 _r1092,32;@_p165 bra _L95;add.s32 _r410,_r106,-1;not.b32 _r411,_r106;
-and.b32 _r412,_r411,_r410;popc.b32 _r1092,_r412;_L95: add.s32 _r1089,_r1092,_r1089;_L94: sub.s32 _r413,_r1089,_r99;add.s32 _r414,_r413,-160;setp.lt.s32 _p166,_r414,0;@_p166 bra _L96;
-cvt.u32.u64 _r96,_d221;and.b32 _r415,_r1089,_r100;setp.ne.b32 _p167,_r415,0;selp.b32 _r416,-1,0,_p167;xor.b32 _r417,_r96,_r416;and.b32 _r418,_r1089,31;shr.u32 _r419,_r417,_r418;not.b32 _r107,_r419;
-setp.eq.b32 _p168,_r107,0;mov.b32 _r1093,32;@_p168 bra _L97;add.s32 _r420,_r107,-1;not.b32 _r421,_r107;and.b32 _r422,_r421,_r420;popc.b32 _r1093,_r422;_L97: add.s32 _r1089,_r1093,_r1089;_L96:
-sub.s32 _r423,_r1089,_r99;add.s32 _r424,_r423,-192;setp.lt.s32 _p169,_r424,0;@_p169 bra _L98;cvt.u32.u64 _r97,_d223;and.b32 _r425,_r1089,_r100;setp.ne.b32 _p170,_r425,0;selp.b32 _r426,-1,0,_p170;
-xor.b32 _r427,_r97,_r426;and.b32 _r428,_r1089,31;shr.u32 _r429,_r427,_r428;not.b32 _r108,_r429;setp.eq.b32 _p171,_r108,0;mov.b32 _r1094,32;@_p171 bra _L99;add.s32 _r430,_r108,-1;not.b32 _r431,_r108;
-and.b32 _r432,_r431,_r430;popc.b32 _r1094,_r432;_L99: add.s32 _r1089,_r1094,_r1089;_L98: sub.s32 _r433,_r1089,_r99;add.s32 _r434,_r433,-224;setp.lt.s32 _p172,_r434,0;@_p172 bra _L100;
-cvt.u32.u64 _r98,_d225;and.b32 _r435,_r1089,_r100;setp.ne.b32 _p173,_r435,0;selp.b32 _r436,-1,0,_p173;xor.b32 _r437,_r98,_r436;and.b32 _r438,_r1089,31;shr.u32 _r439,_r437,_r438;not.b32 _r109,_r439;
-setp.eq.b32 _p174,_r109,0;mov.b32 _r1095,32;@_p174 bra _L101;add.s32 _r440,_r109,-1;not.b32 _r441,_r109;and.b32 _r442,_r441,_r440;popc.b32 _r1095,_r442;_L101: add.s32 _r1089,_r1095,_r1089;_L100:
-add.s32 _r443,_r99,256;setp.ne.b32 _p175,_r1089,_r443;sub.s32 _r1087,_r1089,_r89;setp.lt.s32 _p176,_r1087,0;and.pred _p177,_p175,_p176;@_p177 bra _L102;bra.uni _L86;_L102: and.b32 _r444,_r1089,31;
-or.b32 _r445,_r444,32;mov.b64 _d238,1;shl.b64 _d237,_d238,_r445;and.b32 _r446,_r1089,_r92;shr.u32 _r447,_r446,5;mul.wide.u32 _d239,_r447,8;add.s64 _d236,_d48,_d239;
-atom.relaxed.gpu.global.or.b64 _d235,[_d236],_d237;and.b32 _r448,_r1089,_r100;setp.ne.b32 _p178,_r448,0;cvt.u32.u64 _r449,_d235;selp.b32 _r450,-1,0,_p178;xor.b32 _r451,_r449,_r450;
-shr.u32 _r452,_r451,_r444;not.b32 _r102,_r452;setp.eq.b32 _p179,_r102,0;mov.b32 _r1086,32;@_p179 bra _L85;add.s32 _r453,_r102,-1;not.b32 _r454,_r102;and.b32 _r455,_r454,_r453;popc.b32 _r1086,_r455;
-bra.uni _L85;_L78: mov.b32 _r1084,0;bra.uni _L103;_L104: ld.relaxed.gpu.global.u64 _d202,[_d6];and.b64 _d203,_d202,1;setp.ne.b64 _p142,_d203,0;not.pred _p143,_p142;@_p143 bra _L77;_L103:
-.pragma "nounroll";mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d575;ld.b64 _d197,[_d6+192];ld.b64 _d198,[_d197];shr.u64 _d199,_d198,3;setp.le.u64 _p139,_d52,_d199;@_p139 bra _L105;
-add.s32 _r1084,_r1084,1;setp.eq.b32 _p140,_r1084,8;mov.b64 _d575,_d51;@_p140 bra _L106;_L105: setp.gt.u64 _p141,_d52,32000;@_p141 bra _L107;bra.uni _L104;_L107: shr.u64 _d200,_d52,7;
-min.u64 _d201,_d200,4000;cvt.u32.u64 _r336,_d201;nanosleep.u32 _r336;bra.uni _L104;_L83: fence.acq_rel.sys;_L84: and.b32 _r457,_r1089,65535;prmt.b32 _r456,_r457,0,0x123U;
-st.relaxed.sys.global.u32 [_d49],_r456;setp.eq.b64 _p184,_d50,0;@_p184 bra _L81;@_p183 bra _L108;bra.uni _L109;_L108: fence.acq_rel.gpu;bra.uni _L110;_L109: fence.acq_rel.sys;_L110:
-shr.u32 _r458,_r456,8;prmt.b32 _r459,_r87,0,0x123U;shr.u32 _r460,_r459,8;cvt.u64.u32 _d241,_r460;shl.b64 _d242,_d241,32;cvt.u64.u32 _d243,_r458;or.b64 _d240,_d242,_d243;
-st.mmio.relaxed.sys.global.u64 [_d50],_d240;_L81: sub.s32 _r461,_r1089,_r90;mul.wide.u32 _d246,_r461,8;not.b64 _d247,_d246;or.b64 _d245,_d247,_d41;atom.release.gpu.global.add.u64 _d244,[_d6],_d245;
-_L76: shr.u64 _d47,_d190,3;ld.b64 _d55,[_d6+192];mov.pred _p508,0;mov.u64 _d248,%%globaltimer;_L111: .pragma "nounroll";setp.ne.b32 _p185,_r1096,26;mov.b32 _r1099,_r1096;@_p185 bra _L112;
-ld.acquire.gpu.global.u64 _d579,[_d175];setp.gt.u64 _p186,_d579,4294967295;cvt.u32.u64 _r462,_d579;sub.s32 _r1097,_r462,_r83;setp.gt.s32 _p187,_r1097,-1;or.pred _p188,_p186,_p187;@_p188 bra _L113;
-ld.b32 _r463,[_d6+168];and.b32 _r111,_r463,1;setp.eq.b32 _p189,_r111,0;@_p189 bra _L114;bra.uni _L115;_L114: ld.b64 _d56,[_d6+176];add.s64 _d249,_d56,60;ld.acquire.sys.global.u32 _r467,[_d249];
-prmt.b32 _r112,_r467,0,0x123U;and.b32 _r468,_r112,240;setp.ne.b32 _p192,_r468,208;@_p192 bra _L116;add.s64 _d254,_d56,52;ld.relaxed.sys.global.u32 _r470,[_d254];ld.b64 _d57,[_d6+248];
-setp.eq.b64 _p194,_d57,0;@_p194 bra _L117;ld.acquire.sys.global.u32 _r472,[_d57];setp.ne.b32 _p195,_r472,0;mov.b64 _d577,34359738368;@_p195 bra _L118;_L117: shr.u32 _r471,_r470,24;
-cvt.u16.u32 _s2,_r471;add.s16 _s6,_s2,-18;setp.lt.u16 _p196,_s6,2;@_p196 bra _L119;mov.b64 _d577,34359738368;setp.eq.b16 _p197,_s2,240;@_p197 bra _L118;setp.ne.b16 _p198,_s2,21;@_p198 bra _L120;
-bra.uni _L118;_L120: mov.b64 _d577,30064771072;bra.uni _L118;_L115: ld.relaxed.gpu.global.u32 _r464,[_d559];setp.eq.b32 _p190,_r464,0;@_p190 bra _L121;bra.uni _L122;_L121: mov.b32 _r466,1;
-atom.relaxed.gpu.global.or.b32 _r465,[_d559],_r466;setp.eq.b32 _p191,_r465,0;@_p191 bra _L114;bra.uni _L122;_L116: add.s32 _r469,_r112,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r469; }
-cvt.u16.u64 _s4,_d579;setp.eq.b16 _p193,_s3,_s4;@_p193 bra _L123;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d250,_s5;add.s64 _d251,_d579,_d250;and.b64 _d253,_d251,4294967295;
-atom.release.gpu.global.cas.b64 _d252,[_d175],_d579,_d253;bra.uni _L123;_L119: mov.b64 _d577,38654705664;_L118: ld.relaxed.gpu.global.u64 _d578,[_d175];_L124: .pragma "nounroll";
-setp.gt.u64 _p199,_d578,4294967295;@_p199 bra _L123;or.b64 _d255,_d578,_d577;atom.release.gpu.global.cas.b64 _d58,[_d175],_d578,_d255;setp.eq.b64 _p200,_d58,_d578;mov.b64 _d578,_d58;@_p200 bra _L123;
-bra.uni _L124;_L123: @_p189 bra _L122;mov.b32 _r473,0;st.relaxed.gpu.global.u32 [_d559],_r473;_L122: ld.acquire.gpu.global.u64 _d579,[_d175];cvt.u32.u64 _r474,_d579;sub.s32 _r1097,_r474,_r83;_L113:
-setp.lt.u64 _p201,_d579,4294967296;setp.lt.s32 _p202,_r1097,0;mov.b32 _r1099,26;and.pred _p203,_p201,_p202;@_p203 bra _L112;{ .reg .b32 tmp; mov.b64 {tmp,_r475},_d579; }
-setp.gt.u64 _p204,_d579,111669149695;selp.b32 _r113,24,_r475,_p204;mov.b32 _r1098,7;setp.eq.b32 _p205,_r113,10;@_p205 bra _L125;setp.eq.b32 _p206,_r113,6;@_p206 bra _L125;setp.ne.b32 _p207,_r113,0;
-@_p207 bra _L126;mov.b32 _r1098,26;bra.uni _L125;_L126: mov.b32 _r1098,_r113;_L125: setp.eq.b32 _p208,_r1098,26;selp.b32 _r1099,0,_r1098,_p208;_L112: setp.ne.b32 _p209,_r1099,26;
-or.pred _p210,_p508,_p209;selp.b32 _r1100,_r1099,6,_p209;@_p210 bra _L127;mov.u64 _d256,%%globaltimer;sub.s64 _d59,_d256,_d248;min.u64 _d257,_d47,3000;setp.gt.u64 _p211,_d257,_d59;@_p211 bra _L128;
-shr.u64 _d258,_d256,17;cvt.u32.u64 _r476,_d258;or.b32 _r480,_r476,1;add.s64 _d259,_d55,32;ld.relaxed.gpu.global.u32 _r479,[_d259];sub.s32 _r477,_r479,_r480;setp.lt.u32 _p212,_r477,3;@_p212 bra _L128;
-setp.ne.b32 _p213,_r479,0;@_p213 bra _L129;bra.uni _L130;_L129: atom.relaxed.gpu.global.cas.b32 _r478,[_d259],_r479,_r480;setp.eq.b32 _p214,_r478,_r479;@_p214 bra _L130;bra.uni _L128;_L130:
-ld.b64 _d60,[_d55+24];setp.eq.b64 _p215,_d60,0;mov.pred _p509,0;@_p215 bra _L131;ld.relaxed.sys.global.u32 _r481,[_d60];setp.ne.b32 _p509,_r481,0;_L131: setp.eq.b32 _p216,_r479,0;
-xor.pred _p217,_p216,_p509;not.pred _p218,_p217;@_p218 bra _L132;selp.b32 _r482,0,_r480,_p509;st.relaxed.gpu.global.u32 [_d259],_r482;_L132: mov.b32 _r1100,10;@_p509 bra _L127;_L128:
-setp.ge.u64 _p508,_d59,_d47;setp.lt.u64 _p219,_d59,32001;@_p219 bra _L111;shr.u64 _d260,_d59,7;min.u64 _d261,_d260,4000;cvt.u32.u64 _r483,_d261;nanosleep.u32 _r483;bra.uni _L111;_L127:
-setp.eq.b32 _p221,_r1100,6;@_p221 bra _L133;bra.uni _L134;_L133: ld.b64 _d262,[_d6+184];setp.eq.b64 _p223,_d262,0;mov.b32 _r1102,0;mov.b32 _r1101,_r1102;@_p223 bra _L135;
-ld.relaxed.sys.global.u32 _r1101,[_d262];_L135: ld.b64 _d263,[_d6+192];ld.b64 _d264,[_d263+8];setp.eq.b64 _p224,_d264,0;@_p224 bra _L136;ld.relaxed.sys.global.u32 _r484,[_d264];shl.b32 _r485,_r484,4;
-and.b32 _r1102,_r485,65520;_L136: ld.acquire.gpu.global.u64 _d265,[_d175];cvt.u32.u64 _r486,_d265;add.s32 _r487,_r1101,_r486;shl.b32 _r488,_r487,16;or.b32 _r1103,_r488,_r1102;
-xor.b32 _r489,_r1103,_r1083;setp.gt.u32 _p225,_r489,65535;@_p225 bra _L74;setp.gt.u32 _p226,_r489,15;or.pred _p227,_p224,_p226;and.b32 _r490,_r1083,15;selp.b32 _r491,1,0,_p227;
-add.s32 _r492,_r490,_r491;or.b32 _r1103,_r492,_r1103;bra.uni _L74;_L106: ld.relaxed.gpu.global.u64 _d576,[_d175];_L137: .pragma "nounroll";shr.u64 _d53,_d576,32;setp.ne.b64 _p144,_d53,0;
-@_p144 bra _L138;or.b64 _d204,_d576,25769803776;atom.release.gpu.global.cas.b64 _d54,[_d175],_d576,_d204;setp.eq.b64 _p148,_d54,_d576;mov.b32 _r1096,6;mov.b64 _d576,_d54;@_p148 bra _L139;
-bra.uni _L137;_L138: cvt.u32.u64 _r337,_d53;setp.gt.u64 _p145,_d576,111669149695;selp.b32 _r91,24,_r337,_p145;mov.b32 _r1096,7;setp.eq.b32 _p146,_r91,6;@_p146 bra _L139;setp.eq.b32 _p147,_r91,10;
-@_p147 bra _L139;mov.b32 _r1096,_r91;_L139: mov.b64 _d206,4;atom.relaxed.gpu.global.or.b64 _d205,[_d6],_d206;bra.uni _L76;_L134: setp.eq.b32 _p222,_r1100,0;@_p222 bra _L140;bra.uni _L75;_L140:
-mov.b32 _r1104,0;bra.uni _L141;_L75: setp.gt.u32 _p220,_r1100,25;selp.b32 _r1104,24,_r1100,_p220;ld.relaxed.gpu.global.u64 _d580,[_d175];_L142: .pragma "nounroll";shr.u64 _d61,_d580,32;
-setp.ne.b64 _p229,_d61,0;@_p229 bra _L143;cvt.u64.u32 _d267,_r1104;shl.b64 _d268,_d267,32;or.b64 _d266,_d580,_d268;atom.release.gpu.global.cas.b64 _d62,[_d175],_d580,_d266;
-setp.eq.b64 _p233,_d62,_d580;mov.b64 _d580,_d62;@_p233 bra _L144;bra.uni _L142;_L143: cvt.u32.u64 _r494,_d61;setp.gt.u64 _p230,_d580,111669149695;selp.b32 _r114,24,_r494,_p230;mov.b32 _r1104,7;
-setp.eq.b32 _p231,_r114,6;@_p231 bra _L144;setp.eq.b32 _p232,_r114,10;@_p232 bra _L144;mov.b32 _r1104,_r114;_L144: mov.b64 _d270,4;atom.relaxed.gpu.global.or.b64 _d269,[_d6],_d270;_L141:
-ld.v2.b64 {_d574,_d44},[_d6+128];ld.v2.b64 {_d45,_d46},[_d6+144];ld.v4.b32 {_r1082,_r84,_r85,_r495},[_d6+160];_L72: setp.gt.u32 _p234,_r1104,25;selp.b32 _r1106,24,_r1104,_p234;
-setp.eq.b32 _p235,_r1106,0;mov.pred _p510,0;@_p235 bra _L145;bra.uni _L146;_L145: shr.u64 _d42,_d172,32;and.b64 _d43,_d172,4294967295;setp.eq.b64 _p236,_d43,0;add.s32 _r507,_r1082,-1;
-and.b32 _r115,_r507,_r81;mul.wide.u32 _d274,_r115,64;add.s64 _d271,_d574,_d274;cvt.u32.u64 _r508,_d7;cvt.u32.u64 _r509,_d562;cvt.u32.u64 _r510,_d561;{ .reg .b32 tmp; mov.b64 {tmp,_r511},_d561; }
-prmt.b32 _r503,_r509,0,0x123U;prmt.b32 _r504,_r508,0,0x123U;prmt.b32 _r505,_r511,0,0x123U;prmt.b32 _r506,_r510,0,0x123U;shl.b32 _r512,_r81,8;and.b32 _r513,_r512,16776960;or.b32 _r514,_r513,8;
-cvt.u32.u64 _r515,_d560;{ .reg .b32 tmp; mov.b64 {tmp,_r516},_d560; }shl.b32 _r517,_r84,8;or.b32 _r518,_r517,3;prmt.b32 _r496,_r514,0,0x123U;prmt.b32 _r497,_r518,0,0x123U;mov.b32 _r498,134217728;
-mov.b32 _r499,0;st.global.v4.u32 [_d271],{_r496,_r497,_r498,_r499};add.s64 _d272,_d271,16;prmt.b32 _r500,_r516,0,0x123U;prmt.b32 _r501,_r515,0,0x123U;prmt.b32 _r502,_r17,0,0x123U;
-st.global.v4.u32 [_d272],{_r500,_r501,_r502,_r499};add.s64 _d273,_d271,32;st.global.v4.u32 [_d273],{_r503,_r504,_r505,_r506};setp.eq.b32 _p237,_r18,0;and.pred _p238,_p237,_p236;@_p238 bra _L147;
-and.b32 _r528,_r85,1;setp.ne.b32 _p242,_r528,0;not.pred _p243,_p242;@_p243 bra _L148;bra.uni _L149;_L148: fence.acq_rel.gpu;bra.uni _L150;_L147: and.b64 _d275,_d172,-4294967296;
-add.s64 _d63,_d275,4294967304;or.b64 _d277,_d63,1;atom.relaxed.gpu.global.cas.b64 _d276,[_d6],_d63,_d277;and.b32 _r116,_r85,1;setp.eq.b32 _p239,_r116,0;@_p239 bra _L151;bra.uni _L152;_L151:
-fence.acq_rel.gpu;bra.uni _L153;_L149: fence.acq_rel.sys;bra.uni _L150;_L152: fence.acq_rel.sys;_L153: setp.ne.b64 _p240,_d276,_d63;@_p240 bra _L150;cvt.u32.u64 _r520,_d42;and.b32 _r521,_r520,31;
-mov.b64 _d281,1;shl.b64 _d280,_d281,_r521;shr.u32 _r522,_r115,5;mul.wide.u32 _d282,_r522,8;add.s64 _d279,_d44,_d282;atom.relaxed.gpu.global.xor.b64 _d278,[_d279],_d280;
-{ .reg .b32 tmp; mov.b64 {tmp,_r523},_d63; }and.b32 _r524,_r523,65535;prmt.b32 _r519,_r524,0,0x123U;st.relaxed.sys.global.u32 [_d45],_r519;setp.eq.b64 _p241,_d46,0;@_p241 bra _L154;@_p239 bra _L155;
-bra.uni _L156;_L155: fence.acq_rel.gpu;bra.uni _L157;_L150: cvt.u32.u64 _r529,_d42;and.b32 _r530,_r529,31;mov.b64 _d292,1;shl.b64 _d291,_d292,_r530;shr.u32 _r531,_r115,5;mul.wide.u32 _d293,_r531,8;
-add.s64 _d290,_d44,_d293;atom.relaxed.gpu.global.xor.b64 _d289,[_d290],_d291;shr.u64 _d294,_d289,32;and.b64 _d64,_d294,_d291;setp.ne.b64 _p244,_d64,0;@_p244 bra _L158;bra.uni _L159;_L158:
-shl.b64 _d295,_d64,32;not.b64 _d297,_d295;atom.relaxed.gpu.global.and.b64 _d296,[_d290],_d297;_L159: or.pred _p510,_p237,_p244;bra.uni _L160;_L156: fence.acq_rel.sys;_L157: shr.u32 _r525,_r519,8;
-prmt.b32 _r526,_r84,0,0x123U;shr.u32 _r527,_r526,8;cvt.u64.u32 _d284,_r527;shl.b64 _d285,_d284,32;cvt.u64.u32 _d286,_r525;or.b64 _d283,_d285,_d286;st.mmio.relaxed.sys.global.u64 [_d46],_d283;_L154:
-or.b64 _d288,_d41,-9;atom.release.gpu.global.add.u64 _d287,[_d6],_d288;mov.pred _p510,0;_L160: mov.b32 _r1106,0;@_p130 bra _L146;ld.b32 _r532,[_d6+240];setp.eq.b32 _p245,_r532,0;@_p245 bra _L146;
-mov.u64 _d581,%%globaltimer;add.s64 _d303,_d6,532;ld.relaxed.gpu.global.u32 _r533,[_d303];setp.eq.b32 _p246,_r533,0;@_p246 bra _L146;mov.b32 _r1105,0;bra.uni _L161;_L162:
-ld.relaxed.gpu.global.u32 _r535,[_d303];setp.eq.b32 _p250,_r535,0;mov.b32 _r1106,0;@_p250 bra _L146;_L161: .pragma "nounroll";mov.u64 _d65,%%globaltimer;sub.s64 _d66,_d65,_d581;ld.b64 _d298,[_d6+192];
-ld.b64 _d299,[_d298];shr.u64 _d300,_d299,3;setp.le.u64 _p247,_d66,_d300;@_p247 bra _L163;add.s32 _r1105,_r1105,1;setp.eq.b32 _p248,_r1105,8;mov.b32 _r1106,0;mov.b64 _d581,_d65;@_p248 bra _L146;_L163:
-setp.gt.u64 _p249,_d66,32000;@_p249 bra _L164;bra.uni _L162;_L164: shr.u64 _d301,_d66,7;min.u64 _d302,_d301,4000;cvt.u32.u64 _r534,_d302;nanosleep.u32 _r534;bra.uni _L162;_L146:
-setp.eq.b32 _p251,_r1106,0;setp.eq.b32 _p252,_r1106,26;or.pred _p253,_p251,_p252;and.pred _p254,_p253,_p510;selp.b32 _r1119,26,_r1106,_p251;not.pred _p255,_p254;@_p255 bra _L165;ld.b64 _d67,[_d6+136];
-ld.v2.b64 {_d68,_d69},[_d6+144];ld.v4.b32 {_r117,_r118,_r119,_r536},[_d6+160];mov.b64 _d305,2;atom.release.gpu.global.or.b64 _d304,[_d6],_d305;and.b64 _d306,_d304,2;setp.ne.b64 _p256,_d306,0;
-mov.b32 _r1119,26;@_p256 bra _L165;and.b64 _d307,_d304,1;setp.ne.b64 _p257,_d307,0;not.pred _p258,_p257;@_p258 bra _L166;mov.u64 _d582,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d6];
-and.b64 _d309,_d308,1;setp.ne.b64 _p259,_d309,0;not.pred _p260,_p259;@_p260 bra _L166;bra.uni _L167;_L166: mov.b64 _d321,3;atom.acquire.gpu.global.xor.b64 _d320,[_d6],_d321;
-{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d320; }cvt.u32.u64 _r539,_d320;shr.u32 _r540,_r539,3;sub.s32 _r121,_r120,_r540;shr.u64 _d322,_d320,2;and.b64 _d323,_d322,1;setp.ne.b64 _p271,_d323,0;
-setp.eq.b32 _p272,_r540,0;or.pred _p273,_p271,_p272;mov.b32 _r1112,_r121;@_p273 bra _L168;bra.uni _L169;_L168: setp.eq.b32 _p304,_r1112,_r121;@_p304 bra _L170;and.b32 _r141,_r119,1;
-setp.eq.b32 _p305,_r141,0;@_p305 bra _L171;bra.uni _L172;_L171: fence.acq_rel.gpu;bra.uni _L173;_L174: setp.lt.s32 _p303,_r1110,0;@_p303 bra _L169;bra.uni _L168;_L169: .pragma "nounroll";
-add.s32 _r123,_r117,-1;and.b32 _r541,_r1112,_r123;shr.u32 _r542,_r541,5;mul.wide.u32 _d340,_r542,8;add.s64 _d325,_d67,_d340;ld.relaxed.gpu.global.u64 _d324,[_d325];add.s32 _r543,_r1112,32;
-and.b32 _r544,_r543,_r123;shr.u32 _r545,_r544,5;mul.wide.u32 _d341,_r545,8;add.s64 _d327,_d67,_d341;ld.relaxed.gpu.global.u64 _d326,[_d327];add.s32 _r546,_r1112,64;and.b32 _r547,_r546,_r123;
-shr.u32 _r548,_r547,5;mul.wide.u32 _d342,_r548,8;add.s64 _d329,_d67,_d342;ld.relaxed.gpu.global.u64 _d328,[_d329];add.s32 _r549,_r1112,96;and.b32 _r550,_r549,_r123;shr.u32 _r551,_r550,5;
-mul.wide.u32 _d343,_r551,8;add.s64 _d331,_d67,_d343;ld.relaxed.gpu.global.u64 _d330,[_d331];add.s32 _r552,_r1112,128;and.b32 _r553,_r552,_r123;shr.u32 _r554,_r553,5;mul.wide.u32 _d344,_r554,8;
-add.s64 _d333,_d67,_d344;ld.relaxed.gpu.global.u64 _d332,[_d333];add.s32 _r555,_r1112,160;and.b32 _r556,_r555,_r123;shr.u32 _r557,_r556,5;mul.wide.u32 _d345,_r557,8;add.s64 _d335,_d67,_d345;
-ld.relaxed.gpu.global.u64 _d334,[_d335];add.s32 _r558,_r1112,192;and.b32 _r559,_r558,_r123;shr.u32 _r560,_r559,5;mul.wide.u32 _d346,_r560,8;add.s64 _d337,_d67,_d346;
-ld.relaxed.gpu.global.u64 _d336,[_d337];add.s32 _r561,_r1112,224;and.b32 _r562,_r561,_r123;shr.u32 _r563,_r562,5;mul.wide.u32 _d347,_r563,8;add.s64 _d339,_d67,_d347;
-ld.relaxed.gpu.global.u64 _d338,[_d339];cvt.u32.u64 _r564,_d324;max.u32 _r131,_r117,32;and.b32 _r565,_r1112,_r131;setp.ne.b32 _p274,_r565,0;selp.b32 _r566,-1,0,_p274;xor.b32 _r567,_r564,_r566;
-and.b32 _r568,_r1112,31;shr.u32 _r569,_r567,_r568;not.b32 _r132,_r569;setp.eq.b32 _p275,_r132,0;mov.b32 _r1108,32;@_p275 bra _L175;add.s32 _r570,_r132,-1;not.b32 _r571,_r132;and.b32 _r572,_r571,_r570;
-popc.b32 _r1108,_r572;_L175: and.b32 _r130,_r1112,-32;add.s32 _r1112,_r1108,_r1112;sub.s32 _r573,_r1112,_r130;add.s32 _r574,_r573,-32;setp.lt.s32 _p276,_r574,0;@_p276 bra _L176;
-cvt.u32.u64 _r575,_d326;and.b32 _r576,_r1112,_r131;setp.ne.b32 _p277,_r576,0;selp.b32 _r577,-1,0,_p277;xor.b32 _r578,_r575,_r577;and.b32 _r579,_r1112,31;shr.u32 _r580,_r578,_r579;not.b32 _r134,_r580;
-setp.eq.b32 _p278,_r134,0;mov.b32 _r1111,32;@_p278 bra _L177;add.s32 _r581,_r134,-1;not.b32 _r582,_r134;and.b32 _r583,_r582,_r581;popc.b32 _r1111,_r583;_L177: add.s32 _r1112,_r1111,_r1112;_L176:
-sub.s32 _r584,_r1112,_r130;add.s32 _r585,_r584,-64;setp.lt.s32 _p279,_r585,0;@_p279 bra _L178;cvt.u32.u64 _r124,_d328;and.b32 _r586,_r1112,_r131;setp.ne.b32 _p280,_r586,0;selp.b32 _r587,-1,0,_p280;
-xor.b32 _r588,_r124,_r587;and.b32 _r589,_r1112,31;shr.u32 _r590,_r588,_r589;not.b32 _r135,_r590;setp.eq.b32 _p281,_r135,0;mov.b32 _r1113,32;@_p281 bra _L179;add.s32 _r591,_r135,-1;not.b32 _r592,_r135;
-and.b32 _r593,_r592,_r591;popc.b32 _r1113,_r593;_L179: add.s32 _r1112,_r1113,_r1112;_L178: sub.s32 _r594,_r1112,_r130;add.s32 _r595,_r594,-96;setp.lt.s32 _p282,_r595,0;@_p282 bra _L180;
-cvt.u32.u64 _r125,_d330;and.b32 _r596,_r1112,_r131;setp.ne.b32 _p283,_r596,0;selp.b32 _r597,-1,0,_p283;xor.b32 _r598,_r125,_r597;and.b32 _r599,_r1112,31;shr.u32 _r600,_r598,_r599;not.b32 _r136,_r600;
-setp.eq.b32 _p284,_r136,0;mov.b32 _r1114,32;@_p284 bra _L181;add.s32 _r601,_r136,-1;not.b32 _r602,_r136;and.b32 _r603,_r602,_r601;popc.b32 _r1114,_r603;_L181: add.s32 _r1112,_r1114,_r1112;_L180:
-sub.s32 _r604,_r1112,_r130;add.s32 _r605,_r604,-128;setp.lt.s32 _p285,_r605,0;@_p285 bra _L182;cvt.u32.u64 _r126,_d332;and.b32 _r606,_r1112,_r131;setp.ne.b32 _p286,_r606,0;selp.b32 _r607,-1,0,_p286;
-xor.b32 _r608,_r126,_r607;and.b32 _r609,_r1112,31;shr.u32 _r610,_r608,_r609;not.b32 _r137,_r610;setp.eq.b32 _p287,_r137,0;mov.b32 _r1115,32;@_p287 bra _L183;add.s32 _r611,_r137,-1;not.b32 _r612,_r137;
-and.b32 _r613,_r612,_r611;popc.b32 _r1115,_r613;_L183: add.s32 _r1112,_r1115,_r1112;_L182: sub.s32 _r614,_r1112,_r130;add.s32 _r615,_r614,-160;setp.lt.s32 _p288,_r615,0;@_p288 bra _L184;
-cvt.u32.u64 _r127,_d334;and.b32 _r616,_r1112,_r131;setp.ne.b32 _p289,_r616,0;selp.b32 _r617,-1,0,_p289;xor.b32 _r618,_r127,_r617;and.b32 _r619,_r1112,31;shr.u32 _r620,_r618,_r619;not.b32 _r138,_r620;
-setp.eq.b32 _p290,_r138,0;mov.b32 _r1116,32;@_p290 bra _L185;add.s32 _r621,_r138,-1;not.b32 _r622,_r138;and.b32 _r623,_r622,_r621;popc.b32 _r1116,_r623;_L185: add.s32 _r1112,_r1116,_r1112;_L184:
-sub.s32 _r624,_r1112,_r130;add.s32 _r625,_r624,-192;setp.lt.s32 _p291,_r625,0;@_p291 bra _L186;cvt.u32.u64 _r128,_d336;and.b32 _r626,_r1112,_r131;setp.ne.b32 _p292,_r626,0;selp.b32 _r627,-1,0,_p292;
-xor.b32 _r628,_r128,_r627;and.b32 _r629,_r1112,31;shr.u32 _r630,_r628,_r629;not.b32 _r139,_r630;setp.eq.b32 _p293,_r139,0;mov.b32 _r1117,32;@_p293 bra _L187;add.s32 _r631,_r139,-1;not.b32 _r632,_r139;
-and.b32 _r633,_r632,_r631;popc.b32 _r1117,_r633;_L187: add.s32 _r1112,_r1117,_r1112;_L186: sub.s32 _r634,_r1112,_r130;add.s32 _r635,_r634,-224;setp.lt.s32 _p294,_r635,0;@_p294 bra _L188;
-cvt.u32.u64 _r129,_d338;and.b32 _r636,_r1112,_r131;setp.ne.b32 _p295,_r636,0;selp.b32 _r637,-1,0,_p295;xor.b32 _r638,_r129,_r637;and.b32 _r639,_r1112,31;shr.u32 _r640,_r638,_r639;not.b32 _r140,_r640;
-setp.eq.b32 _p296,_r140,0;mov.b32 _r1118,32;@_p296 bra _L189;add.s32 _r641,_r140,-1;not.b32 _r642,_r140;and.b32 _r643,_r642,_r641;popc.b32 _r1118,_r643;_L189: add.s32 _r1112,_r1118,_r1112;_L188:
-add.s32 _r644,_r130,256;setp.ne.b32 _p297,_r1112,_r644;sub.s32 _r1110,_r1112,_r120;setp.lt.s32 _p298,_r1110,0;and.pred _p299,_p297,_p298;@_p299 bra _L190;bra.uni _L174;_L190: and.b32 _r645,_r1112,31;
-or.b32 _r646,_r645,32;mov.b64 _d351,1;shl.b64 _d350,_d351,_r646;and.b32 _r647,_r1112,_r123;shr.u32 _r648,_r647,5;mul.wide.u32 _d352,_r648,8;add.s64 _d349,_d67,_d352;
-atom.relaxed.gpu.global.or.b64 _d348,[_d349],_d350;and.b32 _r649,_r1112,_r131;setp.ne.b32 _p300,_r649,0;cvt.u32.u64 _r650,_d348;selp.b32 _r651,-1,0,_p300;xor.b32 _r652,_r650,_r651;
-shr.u32 _r653,_r652,_r645;not.b32 _r133,_r653;setp.eq.b32 _p301,_r133,0;mov.b32 _r1109,32;@_p301 bra _L191;add.s32 _r654,_r133,-1;not.b32 _r655,_r133;and.b32 _r656,_r655,_r654;popc.b32 _r1109,_r656;
-_L191: setp.eq.b32 _p302,_r1109,0;@_p302 bra _L168;add.s32 _r1112,_r1109,_r1112;sub.s32 _r1110,_r1112,_r120;bra.uni _L174;_L167: mov.b32 _r1107,0;bra.uni _L192;_L193:
-ld.relaxed.gpu.global.u64 _d315,[_d6];and.b64 _d316,_d315,1;setp.ne.b64 _p264,_d316,0;not.pred _p265,_p264;@_p265 bra _L166;_L192: .pragma "nounroll";mov.u64 _d70,%%globaltimer;
-sub.s64 _d71,_d70,_d582;ld.b64 _d310,[_d6+192];ld.b64 _d311,[_d310];shr.u64 _d312,_d311,3;setp.le.u64 _p261,_d71,_d312;@_p261 bra _L194;add.s32 _r1107,_r1107,1;setp.eq.b32 _p262,_r1107,8;
-mov.b64 _d582,_d70;@_p262 bra _L195;_L194: setp.gt.u64 _p263,_d71,32000;@_p263 bra _L196;bra.uni _L193;_L196: shr.u64 _d313,_d71,7;min.u64 _d314,_d313,4000;cvt.u32.u64 _r537,_d314;nanosleep.u32 _r537;
-bra.uni _L193;_L172: fence.acq_rel.sys;_L173: and.b32 _r658,_r1112,65535;prmt.b32 _r657,_r658,0,0x123U;st.relaxed.sys.global.u32 [_d68],_r657;setp.eq.b64 _p306,_d69,0;@_p306 bra _L170;
-@_p305 bra _L197;bra.uni _L198;_L197: fence.acq_rel.gpu;bra.uni _L199;_L198: fence.acq_rel.sys;_L199: shr.u32 _r659,_r657,8;prmt.b32 _r660,_r118,0,0x123U;shr.u32 _r661,_r660,8;cvt.u64.u32 _d354,_r661;
-shl.b64 _d355,_d354,32;cvt.u64.u32 _d356,_r659;or.b64 _d353,_d355,_d356;st.mmio.relaxed.sys.global.u64 [_d69],_d353;_L170: sub.s32 _r662,_r1112,_r121;mul.wide.u32 _d359,_r662,8;not.b64 _d360,_d359;
-or.b64 _d358,_d360,_d41;atom.release.gpu.global.add.u64 _d357,[_d6],_d358;_L165: mov.b32 _r664,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r664,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r663,_r7,_r6,vote; @!part barrier.red.popc.u32 _r663,0,vote; }setp.eq.b32 _p307,_r1119,26;selp.b32 _r665,0,_r1119,_p307;st.shared.u32 [_r4],_r665;_L71: mov.b32 _r667,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r667,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r666,_r7,_r6,vote; @!part barrier.red.popc.u32 _r666,0,vote; }ld.shared.u32 _r668,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r667,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r669,_r7,_r6,vote; @!part barrier.red.popc.u32 _r669,0,vote; }setp.gt.u32 _p308,_r668,25;
-selp.b32 _r1170,24,_r668,_p308;setp.ne.b32 _p309,_r1170,0;@_p309 bra _L9;sub.s64 _d573,_d573,_d562;add.s64 _d561,_d561,_d562;add.s64 _d560,_d560,_d562;min.u64 _d562,_d573,1073741824;
-setp.lt.u64 _p310,_d573,1073741825;@_p310 bra _L62;bra.uni _L65;_L195: ld.relaxed.gpu.global.u64 _d583,[_d175];_L200: .pragma "nounroll";shr.u64 _d72,_d583,32;setp.ne.b64 _p266,_d72,0;
-@_p266 bra _L201;or.b64 _d317,_d583,25769803776;atom.release.gpu.global.cas.b64 _d73,[_d175],_d583,_d317;setp.eq.b64 _p270,_d73,_d583;mov.b32 _r1119,6;mov.b64 _d583,_d73;@_p270 bra _L202;
-bra.uni _L200;_L201: cvt.u32.u64 _r538,_d72;setp.gt.u64 _p267,_d583,111669149695;selp.b32 _r122,24,_r538,_p267;mov.b32 _r1119,7;setp.eq.b32 _p268,_r122,6;@_p268 bra _L202;setp.eq.b32 _p269,_r122,10;
-@_p269 bra _L202;mov.b32 _r1119,_r122;_L202: mov.b64 _d319,4;atom.relaxed.gpu.global.or.b64 _d318,[_d6],_d319;bra.uni _L165;_L67: setp.ne.b64 _p313,_d562,0;@_p313 bra _L203;bra.uni _L204;_L203:
-add.s64 _d361,_d6,128;ld.global.v4.u32 {_r672,_r673,_r674,_r675},[_d361];add.s64 _d362,_d6,144;ld.global.v4.u32 {_r676,_r677,_r678,_r679},[_d362];add.s64 _d363,_d6,160;
-ld.global.v4.u32 {_r1044,_r23,_r24,_r680},[_d363];cvt.u64.u32 _d368,_r672;cvt.u64.u32 _d369,_r673;shl.b64 _d370,_d369,32;or.b64 _d563,_d370,_d368;cvt.u64.u32 _d371,_r674;cvt.u64.u32 _d372,_r675;
-shl.b64 _d373,_d372,32;or.b64 _d11,_d373,_d371;cvt.u64.u32 _d374,_r676;cvt.u64.u32 _d375,_r677;shl.b64 _d376,_d375,32;or.b64 _d12,_d376,_d374;cvt.u64.u32 _d377,_r678;cvt.u64.u32 _d378,_r679;
-shl.b64 _d379,_d378,32;or.b64 _d13,_d379,_d377;mov.u32 _r681,%%lanemask_lt; shr.u32 _r681,_r681,31;cvt.u64.u32 _d8,_r681;or.b64 _d365,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d364,[_d6],_d365;
-add.s64 _d367,_d6,384;ld.acquire.gpu.global.u64 _d366,[_d367];{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d364; }setp.gt.u64 _p314,_d366,4294967295;cvt.u32.u64 _r682,_d366;sub.s32 _r683,_r21,_r1044;
-add.s32 _r22,_r683,1;sub.s32 _r684,_r682,_r22;setp.lt.s32 _p315,_r684,0;or.pred _p8,_p314,_p315;mov.b32 _r1066,0;not.pred _p316,_p8;@_p316 bra _L205;mov.b32 _r1045,0;bra.uni _L206;_L207:
-and.b32 _r853,_r1065,8;setp.eq.b32 _p414,_r853,0;mov.b32 _r1045,_r1065;@_p414 bra _L206;bra.uni _L208;_L206: .pragma "nounroll";ld.b64 _d381,[_d6+192];ld.b64 _d382,[_d381];
-ld.relaxed.gpu.global.u64 _d380,[_d6];cvt.u32.u64 _r685,_d380;shr.u32 _r686,_r685,3;setp.ne.b32 _p317,_r686,0;{ .reg .b32 tmp; mov.b64 {tmp,_r687},_d380; }sub.s32 _r688,_r687,_r686;
-and.b32 _r689,_r688,31;setp.eq.b32 _p318,_r689,0;selp.b32 _r690,-31,0,_p318;selp.b32 _r691,_r690,0,_p317;add.s32 _r692,_r22,_r686;sub.s32 _r693,_r687,_r692;add.s32 _r694,_r693,_r691;
-setp.gt.s32 _p319,_r694,-1;mov.b32 _r1058,26;@_p319 bra _L209;ld.b64 _d15,[_d6+136];ld.v2.b64 {_d16,_d17},[_d6+144];ld.v4.b32 {_r25,_r26,_r27,_r695},[_d6+160];mov.b64 _d384,2;
-atom.release.gpu.global.or.b64 _d383,[_d6],_d384;and.b64 _d385,_d383,2;setp.ne.b64 _p320,_d385,0;@_p320 bra _L209;and.b64 _d386,_d383,1;setp.ne.b64 _p321,_d386,0;not.pred _p322,_p321;@_p322 bra _L210;
-mov.u64 _d564,%%globaltimer;ld.relaxed.gpu.global.u64 _d387,[_d6];and.b64 _d388,_d387,1;setp.ne.b64 _p323,_d388,0;not.pred _p324,_p323;@_p324 bra _L210;bra.uni _L211;_L210: mov.b64 _d400,3;
-atom.acquire.gpu.global.xor.b64 _d399,[_d6],_d400;{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d399; }cvt.u32.u64 _r698,_d399;shr.u32 _r699,_r698,3;sub.s32 _r29,_r28,_r699;shr.u64 _d401,_d399,2;
-and.b64 _d402,_d401,1;setp.ne.b64 _p335,_d402,0;setp.eq.b32 _p336,_r699,0;or.pred _p337,_p335,_p336;mov.b32 _r1051,_r29;@_p337 bra _L212;bra.uni _L213;_L212: setp.eq.b32 _p368,_r1051,_r29;
-@_p368 bra _L214;and.b32 _r49,_r27,1;setp.eq.b32 _p369,_r49,0;@_p369 bra _L215;bra.uni _L216;_L215: fence.acq_rel.gpu;bra.uni _L217;_L218: setp.lt.s32 _p367,_r1049,0;@_p367 bra _L213;bra.uni _L212;
-_L213: .pragma "nounroll";add.s32 _r31,_r25,-1;and.b32 _r700,_r1051,_r31;shr.u32 _r701,_r700,5;mul.wide.u32 _d419,_r701,8;add.s64 _d404,_d15,_d419;ld.relaxed.gpu.global.u64 _d403,[_d404];
-add.s32 _r702,_r1051,32;and.b32 _r703,_r702,_r31;shr.u32 _r704,_r703,5;mul.wide.u32 _d420,_r704,8;add.s64 _d406,_d15,_d420;ld.relaxed.gpu.global.u64 _d405,[_d406];add.s32 _r705,_r1051,64;
-and.b32 _r706,_r705,_r31;shr.u32 _r707,_r706,5;mul.wide.u32 _d421,_r707,8;add.s64 _d408,_d15,_d421;ld.relaxed.gpu.global.u64 _d407,[_d408];add.s32 _r708,_r1051,96;and.b32 _r709,_r708,_r31;
-shr.u32 _r710,_r709,5;mul.wide.u32 _d422,_r710,8;add.s64 _d410,_d15,_d422;ld.relaxed.gpu.global.u64 _d409,[_d410];add.s32 _r711,_r1051,128;and.b32 _r712,_r711,_r31;shr.u32 _r713,_r712,5;
-mul.wide.u32 _d423,_r713,8;add.s64 _d412,_d15,_d423;ld.relaxed.gpu.global.u64 _d411,[_d412];add.s32 _r714,_r1051,160;and.b32 _r715,_r714,_r31;shr.u32 _r716,_r715,5;mul.wide.u32 _d424,_r716,8;
-add.s64 _d414,_d15,_d424;ld.relaxed.gpu.global.u64 _d413,[_d414];add.s32 _r717,_r1051,192;and.b32 _r718,_r717,_r31;shr.u32 _r719,_r718,5;mul.wide.u32 _d425,_r719,8;add.s64 _d416,_d15,_d425;
-ld.relaxed.gpu.global.u64 _d415,[_d416];add.s32 _r720,_r1051,224;and.b32 _r721,_r720,_r31;shr.u32 _r722,_r721,5;mul.wide.u32 _d426,_r722,8;add.s64 _d418,_d15,_d426;
-ld.relaxed.gpu.global.u64 _d417,[_d418];cvt.u32.u64 _r723,_d403;max.u32 _r39,_r25,32;and.b32 _r724,_r1051,_r39;setp.ne.b32 _p338,_r724,0;selp.b32 _r725,-1,0,_p338;xor.b32 _r726,_r723,_r725;
-and.b32 _r727,_r1051,31;shr.u32 _r728,_r726,_r727;not.b32 _r40,_r728;setp.eq.b32 _p339,_r40,0;mov.b32 _r1047,32;@_p339 bra _L219;add.s32 _r729,_r40,-1;not.b32 _r730,_r40;and.b32 _r731,_r730,_r729;
-popc.b32 _r1047,_r731;_L219: and.b32 _r38,_r1051,-32;add.s32 _r1051,_r1047,_r1051;sub.s32 _r732,_r1051,_r38;add.s32 _r733,_r732,-32;setp.lt.s32 _p340,_r733,0;@_p340 bra _L220;cvt.u32.u64 _r734,_d405;
-and.b32 _r735,_r1051,_r39;setp.ne.b32 _p341,_r735,0;selp.b32 _r736,-1,0,_p341;xor.b32 _r737,_r734,_r736;and.b32 _r738,_r1051,31;shr.u32 _r739,_r737,_r738;not.b32 _r42,_r739;setp.eq.b32 _p342,_r42,0;
-mov.b32 _r1050,32;@_p342 bra _L221;add.s32 _r740,_r42,-1;not.b32 _r741,_r42;and.b32 _r742,_r741,_r740;popc.b32 _r1050,_r742;_L221: add.s32 _r1051,_r1050,_r1051;_L220: sub.s32 _r743,_r1051,_r38;
-add.s32 _r744,_r743,-64;setp.lt.s32 _p343,_r744,0;@_p343 bra _L222;cvt.u32.u64 _r32,_d407;and.b32 _r745,_r1051,_r39;setp.ne.b32 _p344,_r745,0;selp.b32 _r746,-1,0,_p344;xor.b32 _r747,_r32,_r746;
-and.b32 _r748,_r1051,31;shr.u32 _r749,_r747,_r748;not.b32 _r43,_r749;setp.eq.b32 _p345,_r43,0;mov.b32 _r1052,32;@_p345 bra _L223;add.s32 _r750,_r43,-1;not.b32 _r751,_r43;and.b32 _r752,_r751,_r750;
-popc.b32 _r1052,_r752;_L223: add.s32 _r1051,_r1052,_r1051;_L222: sub.s32 _r753,_r1051,_r38;add.s32 _r754,_r753,-96;setp.lt.s32 _p346,_r754,0;@_p346 bra _L224;cvt.u32.u64 _r33,_d409;
-and.b32 _r755,_r1051,_r39;setp.ne.b32 _p347,_r755,0;selp.b32 _r756,-1,0,_p347;xor.b32 _r757,_r33,_r756;and.b32 _r758,_r1051,31;shr.u32 _r759,_r757,_r758;not.b32 _r44,_r759;setp.eq.b32 _p348,_r44,0;
-mov.b32 _r1053,32;@_p348 bra _L225;add.s32 _r760,_r44,-1;not.b32 _r761,_r44;and.b32 _r762,_r761,_r760;popc.b32 _r1053,_r762;_L225: add.s32 _r1051,_r1053,_r1051;_L224: sub.s32 _r763,_r1051,_r38;
-add.s32 _r764,_r763,-128;setp.lt.s32 _p349,_r764,0;@_p349 bra _L226;cvt.u32.u64 _r34,_d411;and.b32 _r765,_r1051,_r39;setp.ne.b32 _p350,_r765,0;selp.b32 _r766,-1,0,_p350;xor.b32 _r767,_r34,_r766;
-and.b32 _r768,_r1051,31;shr.u32 _r769,_r767,_r768;not.b32 _r45,_r769;setp.eq.b32 _p351,_r45,0;mov.b32 _r1054,32;@_p351 bra _L227;add.s32 _r770,_r45,-1;not.b32 _r771,_r45;and.b32 _r772,_r771,_r770;
-popc.b32 _r1054,_r772;_L227: add.s32 _r1051,_r1054,_r1051;_L226: sub.s32 _r773,_r1051,_r38;add.s32 _r774,_r773,-160;setp.lt.s32 _p352,_r774,0;@_p352 bra _L228;cvt.u32.u64 _r35,_d413;
-and.b32 _r775,_r1051,_r39;setp.ne.b32 _p353,_r775,0;selp.b32 _r776,-1,0,_p353;xor.b32 _r777,_r35,_r776;and.b32 _r778,_r1051,31;shr.u32 _r779,_r777,_r778;not.b32 _r46,_r779;setp.eq.b32 _p354,_r46,0;
-mov.b32 _r1055,32;@_p354 bra _L229;add.s32 _r780,_r46,-1;not.b32 _r781,_r46;and.b32 _r782,_r781,_r780;popc.b32 _r1055,_r782;_L229: add.s32 _r1051,_r1055,_r1051;_L228: sub.s32 _r783,_r1051,_r38;
-add.s32 _r784,_r783,-192;setp.lt.s32 _p355,_r784,0;@_p355 bra _L230;cvt.u32.u64 _r36,_d415;and.b32 _r785,_r1051,_r39;setp.ne.b32 _p356,_r785,0;selp.b32 _r786,-1,0,_p356;xor.b32 _r787,_r36,_r786;
-and.b32 _r788,_r1051,31;shr.u32 _r789,_r787,_r788;not.b32 _r47,_r789;setp.eq.b32 _p357,_r47,0;mov.b32 _r1056,32;@_p357 bra _L231;add.s32 _r790,_r47,-1;not.b32 _r791,_r47;and.b32 _r792,_r791,_r790;
-popc.b32 _r1056,_r792;_L231: add.s32 _r1051,_r1056,_r1051;_L230: sub.s32 _r793,_r1051,_r38;add.s32 _r794,_r793,-224;setp.lt.s32 _p358,_r794,0;@_p358 bra _L232;cvt.u32.u64 _r37,_d417;
-and.b32 _r795,_r1051,_r39;setp.ne.b32 _p359,_r795,0;selp.b32 _r796,-1,0,_p359;xor.b32 _r797,_r37,_r796;and.b32 _r798,_r1051,31;shr.u32 _r799,_r797,_r798;not.b32 _r48,_r799;setp.eq.b32 _p360,_r48,0;
-mov.b32 _r1057,32;@_p360 bra _L233;add.s32 _r800,_r48,-1;not.b32 _r801,_r48;and.b32 _r802,_r801,_r800;popc.b32 _r1057,_r802;_L233: add.s32 _r1051,_r1057,_r1051;_L232: add.s32 _r803,_r38,256;
-setp.ne.b32 _p361,_r1051,_r803;sub.s32 _r1049,_r1051,_r28;setp.lt.s32 _p362,_r1049,0;and.pred _p363,_p361,_p362;@_p363 bra _L234;bra.uni _L218;_L234: and.b32 _r804,_r1051,31;or.b32 _r805,_r804,32;
-mov.b64 _d430,1;shl.b64 _d429,_d430,_r805;and.b32 _r806,_r1051,_r31;shr.u32 _r807,_r806,5;mul.wide.u32 _d431,_r807,8;add.s64 _d428,_d15,_d431;atom.relaxed.gpu.global.or.b64 _d427,[_d428],_d429;
-and.b32 _r808,_r1051,_r39;setp.ne.b32 _p364,_r808,0;cvt.u32.u64 _r809,_d427;selp.b32 _r810,-1,0,_p364;xor.b32 _r811,_r809,_r810;shr.u32 _r812,_r811,_r804;not.b32 _r41,_r812;setp.eq.b32 _p365,_r41,0;
-mov.b32 _r1048,32;@_p365 bra _L235;add.s32 _r813,_r41,-1;not.b32 _r814,_r41;and.b32 _r815,_r814,_r813;popc.b32 _r1048,_r815;_L235: setp.eq.b32 _p366,_r1048,0;@_p366 bra _L212;
-add.s32 _r1051,_r1048,_r1051;sub.s32 _r1049,_r1051,_r28;bra.uni _L218;_L211: mov.b32 _r1046,0;bra.uni _L236;_L237: ld.relaxed.gpu.global.u64 _d394,[_d6];and.b64 _d395,_d394,1;
-setp.ne.b64 _p328,_d395,0;not.pred _p329,_p328;@_p329 bra _L210;_L236: .pragma "nounroll";mov.u64 _d18,%%globaltimer;sub.s64 _d19,_d18,_d564;ld.b64 _d389,[_d6+192];ld.b64 _d390,[_d389];
-shr.u64 _d391,_d390,3;setp.le.u64 _p325,_d19,_d391;@_p325 bra _L238;add.s32 _r1046,_r1046,1;setp.eq.b32 _p326,_r1046,8;mov.b64 _d564,_d18;@_p326 bra _L239;_L238: setp.gt.u64 _p327,_d19,32000;
-@_p327 bra _L240;bra.uni _L237;_L240: shr.u64 _d392,_d19,7;min.u64 _d393,_d392,4000;cvt.u32.u64 _r696,_d393;nanosleep.u32 _r696;bra.uni _L237;_L216: fence.acq_rel.sys;_L217: and.b32 _r817,_r1051,65535;
-prmt.b32 _r816,_r817,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r816;setp.eq.b64 _p370,_d17,0;@_p370 bra _L214;@_p369 bra _L241;bra.uni _L242;_L241: fence.acq_rel.gpu;bra.uni _L243;_L242:
-fence.acq_rel.sys;_L243: shr.u32 _r818,_r816,8;prmt.b32 _r819,_r26,0,0x123U;shr.u32 _r820,_r819,8;cvt.u64.u32 _d433,_r820;shl.b64 _d434,_d433,32;cvt.u64.u32 _d435,_r818;or.b64 _d432,_d434,_d435;
-st.mmio.relaxed.sys.global.u64 [_d17],_d432;_L214: sub.s32 _r821,_r1051,_r29;mul.wide.u32 _d438,_r821,8;not.b64 _d439,_d438;or.b64 _d437,_d439,_d8;atom.release.gpu.global.add.u64 _d436,[_d6],_d437;
-_L209: shr.u64 _d14,_d382,3;ld.b64 _d22,[_d6+192];mov.pred _p505,0;mov.u64 _d440,%%globaltimer;_L244: .pragma "nounroll";setp.ne.b32 _p371,_r1058,26;mov.b32 _r1061,_r1058;@_p371 bra _L245;
-ld.acquire.gpu.global.u64 _d568,[_d367];setp.gt.u64 _p372,_d568,4294967295;cvt.u32.u64 _r822,_d568;sub.s32 _r1059,_r822,_r22;setp.gt.s32 _p373,_r1059,-1;or.pred _p374,_p372,_p373;@_p374 bra _L246;
-ld.b32 _r823,[_d6+168];and.b32 _r50,_r823,1;setp.eq.b32 _p375,_r50,0;@_p375 bra _L247;bra.uni _L248;_L247: ld.b64 _d23,[_d6+176];add.s64 _d441,_d23,60;ld.acquire.sys.global.u32 _r827,[_d441];
-prmt.b32 _r51,_r827,0,0x123U;and.b32 _r828,_r51,240;setp.ne.b32 _p378,_r828,208;@_p378 bra _L249;add.s64 _d446,_d23,52;ld.relaxed.sys.global.u32 _r830,[_d446];ld.b64 _d24,[_d6+248];
-setp.eq.b64 _p380,_d24,0;@_p380 bra _L250;ld.acquire.sys.global.u32 _r832,[_d24];setp.ne.b32 _p381,_r832,0;mov.b64 _d566,34359738368;@_p381 bra _L251;_L250: shr.u32 _r831,_r830,24;
-cvt.u16.u32 _s1,_r831;add.s16 _s10,_s1,-18;setp.lt.u16 _p382,_s10,2;@_p382 bra _L252;mov.b64 _d566,34359738368;setp.eq.b16 _p383,_s1,240;@_p383 bra _L251;setp.ne.b16 _p384,_s1,21;@_p384 bra _L253;
-bra.uni _L251;_L253: mov.b64 _d566,30064771072;bra.uni _L251;_L248: ld.relaxed.gpu.global.u32 _r824,[_d559];setp.eq.b32 _p376,_r824,0;@_p376 bra _L254;bra.uni _L255;_L254: mov.b32 _r826,1;
-atom.relaxed.gpu.global.or.b32 _r825,[_d559],_r826;setp.eq.b32 _p377,_r825,0;@_p377 bra _L247;bra.uni _L255;_L249: add.s32 _r829,_r51,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r829; }
-cvt.u16.u64 _s8,_d568;setp.eq.b16 _p379,_s7,_s8;@_p379 bra _L256;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d442,_s9;add.s64 _d443,_d568,_d442;and.b64 _d445,_d443,4294967295;
-atom.release.gpu.global.cas.b64 _d444,[_d367],_d568,_d445;bra.uni _L256;_L252: mov.b64 _d566,38654705664;_L251: ld.relaxed.gpu.global.u64 _d567,[_d367];_L257: .pragma "nounroll";
-setp.gt.u64 _p385,_d567,4294967295;@_p385 bra _L256;or.b64 _d447,_d567,_d566;atom.release.gpu.global.cas.b64 _d25,[_d367],_d567,_d447;setp.eq.b64 _p386,_d25,_d567;mov.b64 _d567,_d25;@_p386 bra _L256;
-bra.uni _L257;_L256: @_p375 bra _L255;mov.b32 _r833,0;st.relaxed.gpu.global.u32 [_d559],_r833;_L255: ld.acquire.gpu.global.u64 _d568,[_d367];cvt.u32.u64 _r834,_d568;sub.s32 _r1059,_r834,_r22;_L246:
-setp.lt.u64 _p387,_d568,4294967296;setp.lt.s32 _p388,_r1059,0;mov.b32 _r1061,26;and.pred _p389,_p387,_p388;@_p389 bra _L245;{ .reg .b32 tmp; mov.b64 {tmp,_r835},_d568; }
-setp.gt.u64 _p390,_d568,111669149695;selp.b32 _r52,24,_r835,_p390;mov.b32 _r1060,7;setp.eq.b32 _p391,_r52,10;@_p391 bra _L258;setp.eq.b32 _p392,_r52,6;@_p392 bra _L258;setp.ne.b32 _p393,_r52,0;
-@_p393 bra _L259;mov.b32 _r1060,26;bra.uni _L258;_L259: mov.b32 _r1060,_r52;_L258: setp.eq.b32 _p394,_r1060,26;selp.b32 _r1061,0,_r1060,_p394;_L245: setp.ne.b32 _p395,_r1061,26;
-or.pred _p396,_p505,_p395;selp.b32 _r1062,_r1061,6,_p395;@_p396 bra _L260;mov.u64 _d448,%%globaltimer;sub.s64 _d26,_d448,_d440;min.u64 _d449,_d14,3000;setp.gt.u64 _p397,_d449,_d26;@_p397 bra _L261;
-shr.u64 _d450,_d448,17;cvt.u32.u64 _r836,_d450;or.b32 _r840,_r836,1;add.s64 _d451,_d22,32;ld.relaxed.gpu.global.u32 _r839,[_d451];sub.s32 _r837,_r839,_r840;setp.lt.u32 _p398,_r837,3;@_p398 bra _L261;
-setp.ne.b32 _p399,_r839,0;@_p399 bra _L262;bra.uni _L263;_L262: atom.relaxed.gpu.global.cas.b32 _r838,[_d451],_r839,_r840;setp.eq.b32 _p400,_r838,_r839;@_p400 bra _L263;bra.uni _L261;_L263:
-ld.b64 _d27,[_d22+24];setp.eq.b64 _p401,_d27,0;mov.pred _p506,0;@_p401 bra _L264;ld.relaxed.sys.global.u32 _r841,[_d27];setp.ne.b32 _p506,_r841,0;_L264: setp.eq.b32 _p402,_r839,0;
-xor.pred _p403,_p402,_p506;not.pred _p404,_p403;@_p404 bra _L265;selp.b32 _r842,0,_r840,_p506;st.relaxed.gpu.global.u32 [_d451],_r842;_L265: mov.b32 _r1062,10;@_p506 bra _L260;_L261:
-setp.ge.u64 _p505,_d26,_d14;setp.lt.u64 _p405,_d26,32001;@_p405 bra _L244;shr.u64 _d452,_d26,7;min.u64 _d453,_d452,4000;cvt.u32.u64 _r843,_d453;nanosleep.u32 _r843;bra.uni _L244;_L260:
-setp.eq.b32 _p407,_r1062,6;@_p407 bra _L266;bra.uni _L267;_L266: ld.b64 _d454,[_d6+184];setp.eq.b64 _p409,_d454,0;mov.b32 _r1064,0;mov.b32 _r1063,_r1064;@_p409 bra _L268;
-ld.relaxed.sys.global.u32 _r1063,[_d454];_L268: ld.b64 _d455,[_d6+192];ld.b64 _d456,[_d455+8];setp.eq.b64 _p410,_d456,0;@_p410 bra _L269;ld.relaxed.sys.global.u32 _r844,[_d456];shl.b32 _r845,_r844,4;
-and.b32 _r1064,_r845,65520;_L269: ld.acquire.gpu.global.u64 _d457,[_d367];cvt.u32.u64 _r846,_d457;add.s32 _r847,_r1063,_r846;shl.b32 _r848,_r847,16;or.b32 _r1065,_r848,_r1064;
-xor.b32 _r849,_r1065,_r1045;setp.gt.u32 _p411,_r849,65535;@_p411 bra _L207;setp.gt.u32 _p412,_r849,15;or.pred _p413,_p410,_p412;and.b32 _r850,_r1045,15;selp.b32 _r851,1,0,_p413;
-add.s32 _r852,_r850,_r851;or.b32 _r1065,_r852,_r1065;bra.uni _L207;_L239: ld.relaxed.gpu.global.u64 _d565,[_d367];_L270: .pragma "nounroll";shr.u64 _d20,_d565,32;setp.ne.b64 _p330,_d20,0;
-@_p330 bra _L271;or.b64 _d396,_d565,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d367],_d565,_d396;setp.eq.b64 _p334,_d21,_d565;mov.b32 _r1058,6;mov.b64 _d565,_d21;@_p334 bra _L272;
-bra.uni _L270;_L271: cvt.u32.u64 _r697,_d20;setp.gt.u64 _p331,_d565,111669149695;selp.b32 _r30,24,_r697,_p331;mov.b32 _r1058,7;setp.eq.b32 _p332,_r30,6;@_p332 bra _L272;setp.eq.b32 _p333,_r30,10;
-@_p333 bra _L272;mov.b32 _r1058,_r30;_L272: mov.b64 _d398,4;atom.relaxed.gpu.global.or.b64 _d397,[_d6],_d398;bra.uni _L209;_L204: setp.ne.b32 _p311,_r18,0;not.pred _p7,_p311;
-ld.relaxed.gpu.global.u64 _d496,[_d6];and.b64 _d499,_d496,4294967288;setp.ne.b64 _p438,_d499,0;add.s64 _d498,_d6,384;ld.relaxed.gpu.global.u64 _d497,[_d498];
-{ .reg .b32 tmp; mov.b64 {tmp,_r896},_d497; }setp.gt.u64 _p439,_d497,111669149695;selp.b32 _r20,24,_r896,_p439;setp.eq.b32 _p440,_r20,0;@_p440 bra _L273;mov.b32 _r1043,7;setp.eq.b32 _p441,_r20,10;
-@_p441 bra _L274;setp.ne.b32 _p442,_r20,6;@_p442 bra _L275;bra.uni _L274;_L275: mov.b32 _r1043,_r20;bra.uni _L274;_L267: setp.eq.b32 _p408,_r1062,0;@_p408 bra _L276;bra.uni _L208;_L276:
-mov.b32 _r1066,0;bra.uni _L277;_L208: setp.gt.u32 _p406,_r1062,25;selp.b32 _r1066,24,_r1062,_p406;ld.relaxed.gpu.global.u64 _d569,[_d367];_L278: .pragma "nounroll";shr.u64 _d28,_d569,32;
-setp.ne.b64 _p415,_d28,0;@_p415 bra _L279;cvt.u64.u32 _d459,_r1066;shl.b64 _d460,_d459,32;or.b64 _d458,_d569,_d460;atom.release.gpu.global.cas.b64 _d29,[_d367],_d569,_d458;
-setp.eq.b64 _p419,_d29,_d569;mov.b64 _d569,_d29;@_p419 bra _L280;bra.uni _L278;_L279: cvt.u32.u64 _r854,_d28;setp.gt.u64 _p416,_d569,111669149695;selp.b32 _r53,24,_r854,_p416;mov.b32 _r1066,7;
-setp.eq.b32 _p417,_r53,6;@_p417 bra _L280;setp.eq.b32 _p418,_r53,10;@_p418 bra _L280;mov.b32 _r1066,_r53;_L280: mov.b64 _d462,4;atom.relaxed.gpu.global.or.b64 _d461,[_d6],_d462;_L277:
-ld.v2.b64 {_d563,_d11},[_d6+128];ld.v2.b64 {_d12,_d13},[_d6+144];ld.v4.b32 {_r1044,_r23,_r24,_r855},[_d6+160];_L205: setp.gt.u32 _p420,_r1066,25;selp.b32 _r1068,24,_r1066,_p420;
-setp.eq.b32 _p421,_r1068,0;mov.pred _p507,0;@_p421 bra _L281;bra.uni _L282;_L281: shr.u64 _d9,_d364,32;and.b64 _d10,_d364,4294967295;setp.eq.b64 _p422,_d10,0;setp.eq.b32 _p423,_r18,0;
-add.s32 _r867,_r1044,-1;and.b32 _r54,_r867,_r21;mul.wide.u32 _d466,_r54,64;add.s64 _d463,_d563,_d466;cvt.u32.u64 _r868,_d7;cvt.u32.u64 _r869,_d562;cvt.u32.u64 _r870,_d561;
-{ .reg .b32 tmp; mov.b64 {tmp,_r871},_d561; }prmt.b32 _r863,_r869,0,0x123U;prmt.b32 _r864,_r868,0,0x123U;prmt.b32 _r865,_r871,0,0x123U;prmt.b32 _r866,_r870,0,0x123U;shl.b32 _r872,_r21,8;
-and.b32 _r873,_r872,16776960;or.b32 _r874,_r873,8;cvt.u32.u64 _r875,_d560;{ .reg .b32 tmp; mov.b64 {tmp,_r876},_d560; }shl.b32 _r877,_r23,8;or.b32 _r878,_r877,3;prmt.b32 _r856,_r874,0,0x123U;
-prmt.b32 _r857,_r878,0,0x123U;mov.b32 _r858,134217728;mov.b32 _r859,0;st.global.v4.u32 [_d463],{_r856,_r857,_r858,_r859};add.s64 _d464,_d463,16;prmt.b32 _r860,_r876,0,0x123U;
-prmt.b32 _r861,_r875,0,0x123U;prmt.b32 _r862,_r17,0,0x123U;st.global.v4.u32 [_d464],{_r860,_r861,_r862,_r859};add.s64 _d465,_d463,32;st.global.v4.u32 [_d465],{_r863,_r864,_r865,_r866};
-and.pred _p424,_p422,_p423;@_p424 bra _L283;bra.uni _L284;_L283: and.b64 _d467,_d364,-4294967296;add.s64 _d30,_d467,4294967304;or.b64 _d469,_d30,1;
-atom.relaxed.gpu.global.cas.b64 _d468,[_d6],_d30,_d469;and.b32 _r55,_r24,1;setp.eq.b32 _p427,_r55,0;@_p427 bra _L285;bra.uni _L286;_L285: fence.acq_rel.gpu;bra.uni _L287;_L284: and.b32 _r879,_r24,1;
-setp.ne.b32 _p425,_r879,0;not.pred _p426,_p425;@_p426 bra _L288;bra.uni _L289;_L288: fence.acq_rel.gpu;bra.uni _L290;_L273: mov.b32 _r1043,26;_L274: and.pred _p507,_p438,_p7;
-setp.eq.b32 _p443,_r1043,26;selp.b32 _r1068,0,_r1043,_p443;bra.uni _L282;_L286: fence.acq_rel.sys;_L287: setp.ne.b64 _p428,_d468,_d30;@_p428 bra _L290;cvt.u32.u64 _r884,_d9;and.b32 _r885,_r884,31;
-mov.b64 _d482,1;shl.b64 _d481,_d482,_r885;shr.u32 _r886,_r54,5;mul.wide.u32 _d483,_r886,8;add.s64 _d480,_d11,_d483;atom.relaxed.gpu.global.xor.b64 _d479,[_d480],_d481;
-{ .reg .b32 tmp; mov.b64 {tmp,_r887},_d30; }and.b32 _r888,_r887,65535;prmt.b32 _r883,_r888,0,0x123U;st.relaxed.sys.global.u32 [_d12],_r883;setp.eq.b64 _p431,_d13,0;@_p431 bra _L291;@_p427 bra _L292;
-bra.uni _L293;_L292: fence.acq_rel.gpu;bra.uni _L294;_L289: fence.acq_rel.sys;_L290: cvt.u32.u64 _r880,_d9;and.b32 _r881,_r880,31;mov.b64 _d472,1;shl.b64 _d471,_d472,_r881;shr.u32 _r882,_r54,5;
-mul.wide.u32 _d473,_r882,8;add.s64 _d477,_d11,_d473;atom.relaxed.gpu.global.xor.b64 _d470,[_d477],_d471;shr.u64 _d474,_d470,32;and.b64 _d31,_d474,_d471;setp.eq.b64 _p429,_d31,0;@_p429 bra _L295;
-shl.b64 _d475,_d31,32;not.b64 _d478,_d475;atom.relaxed.gpu.global.and.b64 _d476,[_d477],_d478;_L295: setp.ne.b64 _p430,_d31,0;or.pred _p507,_p423,_p430;bra.uni _L296;_L293: fence.acq_rel.sys;_L294:
-shr.u32 _r889,_r883,8;prmt.b32 _r890,_r23,0,0x123U;shr.u32 _r891,_r890,8;cvt.u64.u32 _d485,_r891;shl.b64 _d486,_d485,32;cvt.u64.u32 _d487,_r889;or.b64 _d484,_d486,_d487;
-st.mmio.relaxed.sys.global.u64 [_d13],_d484;_L291: or.b64 _d489,_d8,-9;atom.release.gpu.global.add.u64 _d488,[_d6],_d489;mov.pred _p507,0;_L296: mov.b32 _r1068,0;@_p316 bra _L282;
-ld.b32 _r892,[_d6+240];setp.eq.b32 _p432,_r892,0;@_p432 bra _L282;mov.u64 _d570,%%globaltimer;add.s64 _d495,_d6,532;ld.relaxed.gpu.global.u32 _r893,[_d495];setp.eq.b32 _p433,_r893,0;@_p433 bra _L282;
-mov.b32 _r1067,0;bra.uni _L297;_L298: ld.relaxed.gpu.global.u32 _r895,[_d495];setp.eq.b32 _p437,_r895,0;mov.b32 _r1068,0;@_p437 bra _L282;_L297: .pragma "nounroll";mov.u64 _d32,%%globaltimer;
-sub.s64 _d33,_d32,_d570;ld.b64 _d490,[_d6+192];ld.b64 _d491,[_d490];shr.u64 _d492,_d491,3;setp.le.u64 _p434,_d33,_d492;@_p434 bra _L299;add.s32 _r1067,_r1067,1;setp.eq.b32 _p435,_r1067,8;
-mov.b32 _r1068,0;mov.b64 _d570,_d32;@_p435 bra _L282;_L299: setp.gt.u64 _p436,_d33,32000;@_p436 bra _L300;bra.uni _L298;_L300: shr.u64 _d493,_d33,7;min.u64 _d494,_d493,4000;cvt.u32.u64 _r894,_d494;
-nanosleep.u32 _r894;bra.uni _L298;_L282: setp.eq.b32 _p444,_r1068,0;setp.eq.b32 _p445,_r1068,26;or.pred _p446,_p444,_p445;and.pred _p447,_p446,_p507;selp.b32 _r1081,26,_r1068,_p444;
-not.pred _p448,_p447;@_p448 bra _L301;ld.b64 _d34,[_d6+136];ld.v2.b64 {_d35,_d36},[_d6+144];ld.v4.b32 {_r56,_r57,_r58,_r897},[_d6+160];mov.b64 _d501,2;atom.release.gpu.global.or.b64 _d500,[_d6],_d501;
-and.b64 _d502,_d500,2;setp.ne.b64 _p449,_d502,0;mov.b32 _r1081,26;@_p449 bra _L301;and.b64 _d503,_d500,1;setp.ne.b64 _p450,_d503,0;not.pred _p451,_p450;@_p451 bra _L302;mov.u64 _d571,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d504,[_d6];and.b64 _d505,_d504,1;setp.ne.b64 _p452,_d505,0;not.pred _p453,_p452;@_p453 bra _L302;bra.uni _L303;_L302: mov.b64 _d518,3;
-atom.acquire.gpu.global.xor.b64 _d517,[_d6],_d518;{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d517; }cvt.u32.u64 _r900,_d517;shr.u32 _r901,_r900,3;sub.s32 _r60,_r59,_r901;shr.u64 _d519,_d517,2;
-and.b64 _d520,_d519,1;setp.ne.b64 _p464,_d520,0;setp.eq.b32 _p465,_r901,0;or.pred _p466,_p464,_p465;mov.b32 _r1074,_r60;@_p466 bra _L304;bra.uni _L305;_L304: setp.eq.b32 _p497,_r1074,_r60;
-@_p497 bra _L306;and.b32 _r80,_r58,1;setp.eq.b32 _p498,_r80,0;@_p498 bra _L307;bra.uni _L308;_L307: fence.acq_rel.gpu;bra.uni _L309;_L310: setp.eq.b32 _p495,_r1071,0;@_p495 bra _L304;
-add.s32 _r1074,_r1071,_r1074;sub.s32 _r1072,_r1074,_r59;_L311: setp.lt.s32 _p496,_r1072,0;@_p496 bra _L305;bra.uni _L304;_L305: .pragma "nounroll";add.s32 _r62,_r56,-1;and.b32 _r902,_r1074,_r62;
-shr.u32 _r903,_r902,5;mul.wide.u32 _d537,_r903,8;add.s64 _d522,_d34,_d537;ld.relaxed.gpu.global.u64 _d521,[_d522];add.s32 _r904,_r1074,32;and.b32 _r905,_r904,_r62;shr.u32 _r906,_r905,5;
-mul.wide.u32 _d538,_r906,8;add.s64 _d524,_d34,_d538;ld.relaxed.gpu.global.u64 _d523,[_d524];add.s32 _r907,_r1074,64;and.b32 _r908,_r907,_r62;shr.u32 _r909,_r908,5;mul.wide.u32 _d539,_r909,8;
-add.s64 _d526,_d34,_d539;ld.relaxed.gpu.global.u64 _d525,[_d526];add.s32 _r910,_r1074,96;and.b32 _r911,_r910,_r62;shr.u32 _r912,_r911,5;mul.wide.u32 _d540,_r912,8;add.s64 _d528,_d34,_d540;
-ld.relaxed.gpu.global.u64 _d527,[_d528];add.s32 _r913,_r1074,128;and.b32 _r914,_r913,_r62;shr.u32 _r915,_r914,5;mul.wide.u32 _d541,_r915,8;add.s64 _d530,_d34,_d541;
-ld.relaxed.gpu.global.u64 _d529,[_d530];add.s32 _r916,_r1074,160;and.b32 _r917,_r916,_r62;shr.u32 _r918,_r917,5;mul.wide.u32 _d542,_r918,8;add.s64 _d532,_d34,_d542;
-ld.relaxed.gpu.global.u64 _d531,[_d532];add.s32 _r919,_r1074,192;and.b32 _r920,_r919,_r62;shr.u32 _r921,_r920,5;mul.wide.u32 _d543,_r921,8;add.s64 _d534,_d34,_d543;
-ld.relaxed.gpu.global.u64 _d533,[_d534];add.s32 _r922,_r1074,224;and.b32 _r923,_r922,_r62;shr.u32 _r924,_r923,5;mul.wide.u32 _d544,_r924,8;add.s64 _d536,_d34,_d544;
-ld.relaxed.gpu.global.u64 _d535,[_d536];cvt.u32.u64 _r925,_d521;max.u32 _r70,_r56,32;and.b32 _r926,_r1074,_r70;setp.ne.b32 _p467,_r926,0;selp.b32 _r927,-1,0,_p467;xor.b32 _r928,_r925,_r927;
-and.b32 _r929,_r1074,31;shr.u32 _r930,_r928,_r929;not.b32 _r71,_r930;setp.eq.b32 _p468,_r71,0;mov.b32 _r1070,32;@_p468 bra _L312;add.s32 _r931,_r71,-1;not.b32 _r932,_r71;and.b32 _r933,_r932,_r931;
-popc.b32 _r1070,_r933;_L312: and.b32 _r69,_r1074,-32;add.s32 _r1074,_r1070,_r1074;sub.s32 _r934,_r1074,_r69;add.s32 _r935,_r934,-32;setp.lt.s32 _p469,_r935,0;@_p469 bra _L313;cvt.u32.u64 _r936,_d523;
-and.b32 _r937,_r1074,_r70;setp.ne.b32 _p470,_r937,0;selp.b32 _r938,-1,0,_p470;xor.b32 _r939,_r936,_r938;and.b32 _r940,_r1074,31;shr.u32 _r941,_r939,_r940;not.b32 _r73,_r941;setp.eq.b32 _p471,_r73,0;
-mov.b32 _r1073,32;@_p471 bra _L314;add.s32 _r942,_r73,-1;not.b32 _r943,_r73;and.b32 _r944,_r943,_r942;popc.b32 _r1073,_r944;_L314: add.s32 _r1074,_r1073,_r1074;_L313: sub.s32 _r945,_r1074,_r69;
-add.s32 _r946,_r945,-64;setp.lt.s32 _p472,_r946,0;@_p472 bra _L315;cvt.u32.u64 _r63,_d525;and.b32 _r947,_r1074,_r70;setp.ne.b32 _p473,_r947,0;selp.b32 _r948,-1,0,_p473;xor.b32 _r949,_r63,_r948;
-and.b32 _r950,_r1074,31;shr.u32 _r951,_r949,_r950;not.b32 _r74,_r951;setp.eq.b32 _p474,_r74,0;mov.b32 _r1075,32;@_p474 bra _L316;add.s32 _r952,_r74,-1;not.b32 _r953,_r74;and.b32 _r954,_r953,_r952;
-popc.b32 _r1075,_r954;_L316: add.s32 _r1074,_r1075,_r1074;_L315: sub.s32 _r955,_r1074,_r69;add.s32 _r956,_r955,-96;setp.lt.s32 _p475,_r956,0;@_p475 bra _L317;cvt.u32.u64 _r64,_d527;
-and.b32 _r957,_r1074,_r70;setp.ne.b32 _p476,_r957,0;selp.b32 _r958,-1,0,_p476;xor.b32 _r959,_r64,_r958;and.b32 _r960,_r1074,31;shr.u32 _r961,_r959,_r960;not.b32 _r75,_r961;setp.eq.b32 _p477,_r75,0;
-mov.b32 _r1076,32;@_p477 bra _L318;add.s32 _r962,_r75,-1;not.b32 _r963,_r75;and.b32 _r964,_r963,_r962;popc.b32 _r1076,_r964;_L318: add.s32 _r1074,_r1076,_r1074;_L317: sub.s32 _r965,_r1074,_r69;
-add.s32 _r966,_r965,-128;setp.lt.s32 _p478,_r966,0;@_p478 bra _L319;cvt.u32.u64 _r65,_d529;and.b32 _r967,_r1074,_r70;setp.ne.b32 _p479,_r967,0;selp.b32 _r968,-1,0,_p479;xor.b32 _r969,_r65,_r968;
-and.b32 _r970,_r1074,31;shr.u32 _r971,_r969,_r970;not.b32 _r76,_r971;setp.eq.b32 _p480,_r76,0;mov.b32 _r1077,32;@_p480 bra _L320;add.s32 _r972,_r76,-1;not.b32 _r973,_r76;and.b32 _r974,_r973,_r972;
-popc.b32 _r1077,_r974;_L320: add.s32 _r1074,_r1077,_r1074;_L319: sub.s32 _r975,_r1074,_r69;add.s32 _r976,_r975,-160;setp.lt.s32 _p481,_r976,0;@_p481 bra _L321;cvt.u32.u64 _r66,_d531;
-and.b32 _r977,_r1074,_r70;setp.ne.b32 _p482,_r977,0;selp.b32 _r978,-1,0,_p482;xor.b32 _r979,_r66,_r978;and.b32 _r980,_r1074,31;shr.u32 _r981,_r979,_r980;not.b32 _r77,_r981;setp.eq.b32 _p483,_r77,0;
-mov.b32 _r1078,32;@_p483 bra _L322;add.s32 _r982,_r77,-1;not.b32 _r983,_r77;and.b32 _r984,_r983,_r982;popc.b32 _r1078,_r984;_L322: add.s32 _r1074,_r1078,_r1074;_L321: sub.s32 _r985,_r1074,_r69;
-add.s32 _r986,_r985,-192;setp.lt.s32 _p484,_r986,0;@_p484 bra _L323;cvt.u32.u64 _r67,_d533;and.b32 _r987,_r1074,_r70;setp.ne.b32 _p485,_r987,0;selp.b32 _r988,-1,0,_p485;xor.b32 _r989,_r67,_r988;
-and.b32 _r990,_r1074,31;shr.u32 _r991,_r989,_r990;not.b32 _r78,_r991;setp.eq.b32 _p486,_r78,0;mov.b32 _r1079,32;@_p486 bra _L324;add.s32 _r992,_r78,-1;not.b32 _r993,_r78;and.b32 _r994,_r993,_r992;
-popc.b32 _r1079,_r994;_L324: add.s32 _r1074,_r1079,_r1074;_L323: sub.s32 _r995,_r1074,_r69;add.s32 _r996,_r995,-224;setp.lt.s32 _p487,_r996,0;@_p487 bra _L325;cvt.u32.u64 _r68,_d535;
-and.b32 _r997,_r1074,_r70;setp.ne.b32 _p488,_r997,0;selp.b32 _r998,-1,0,_p488;xor.b32 _r999,_r68,_r998;and.b32 _r1000,_r1074,31;shr.u32 _r1001,_r999,_r1000;not.b32 _r79,_r1001;
-setp.eq.b32 _p489,_r79,0;mov.b32 _r1080,32;@_p489 bra _L326;add.s32 _r1002,_r79,-1;not.b32 _r1003,_r79;and.b32 _r1004,_r1003,_r1002;popc.b32 _r1080,_r1004;_L326: add.s32 _r1074,_r1080,_r1074;_L325:
-add.s32 _r1005,_r69,256;setp.ne.b32 _p490,_r1074,_r1005;sub.s32 _r1072,_r1074,_r59;setp.lt.s32 _p491,_r1072,0;and.pred _p492,_p490,_p491;@_p492 bra _L327;bra.uni _L311;_L327: and.b32 _r1006,_r1074,31;
-or.b32 _r1007,_r1006,32;mov.b64 _d548,1;shl.b64 _d547,_d548,_r1007;and.b32 _r1008,_r1074,_r62;shr.u32 _r1009,_r1008,5;mul.wide.u32 _d549,_r1009,8;add.s64 _d546,_d34,_d549;
-atom.relaxed.gpu.global.or.b64 _d545,[_d546],_d547;and.b32 _r1010,_r1074,_r70;setp.ne.b32 _p493,_r1010,0;cvt.u32.u64 _r1011,_d545;selp.b32 _r1012,-1,0,_p493;xor.b32 _r1013,_r1011,_r1012;
-shr.u32 _r1014,_r1013,_r1006;not.b32 _r72,_r1014;setp.eq.b32 _p494,_r72,0;mov.b32 _r1071,32;@_p494 bra _L310;add.s32 _r1015,_r72,-1;not.b32 _r1016,_r72;and.b32 _r1017,_r1016,_r1015;
-popc.b32 _r1071,_r1017;bra.uni _L310;_L303: mov.b32 _r1069,0;bra.uni _L328;_L329: ld.relaxed.gpu.global.u64 _d511,[_d6];and.b64 _d512,_d511,1;setp.ne.b64 _p457,_d512,0;not.pred _p458,_p457;
-@_p458 bra _L302;_L328: .pragma "nounroll";mov.u64 _d37,%%globaltimer;sub.s64 _d38,_d37,_d571;ld.b64 _d506,[_d6+192];ld.b64 _d507,[_d506];shr.u64 _d508,_d507,3;setp.le.u64 _p454,_d38,_d508;
-@_p454 bra _L330;add.s32 _r1069,_r1069,1;setp.eq.b32 _p455,_r1069,8;mov.b64 _d571,_d37;@_p455 bra _L331;_L330: setp.gt.u64 _p456,_d38,32000;@_p456 bra _L332;bra.uni _L329;_L332: shr.u64 _d509,_d38,7;
-min.u64 _d510,_d509,4000;cvt.u32.u64 _r898,_d510;nanosleep.u32 _r898;bra.uni _L329;_L308: fence.acq_rel.sys;_L309: and.b32 _r1019,_r1074,65535;prmt.b32 _r1018,_r1019,0,0x123U;
-st.relaxed.sys.global.u32 [_d35],_r1018;setp.eq.b64 _p499,_d36,0;@_p499 bra _L306;@_p498 bra _L333;bra.uni _L334;_L333: fence.acq_rel.gpu;bra.uni _L335;_L334: fence.acq_rel.sys;_L335:
-shr.u32 _r1020,_r1018,8;prmt.b32 _r1021,_r57,0,0x123U;shr.u32 _r1022,_r1021,8;cvt.u64.u32 _d551,_r1022;shl.b64 _d552,_d551,32;cvt.u64.u32 _d553,_r1020;or.b64 _d550,_d552,_d553;
-st.mmio.relaxed.sys.global.u64 [_d36],_d550;_L306: sub.s32 _r1024,_r1074,_r60;mul.wide.u32 _d556,_r1024,8;not.b64 _d557,_d556;mov.u32 _r1023,%%lanemask_lt; shr.u32 _r1023,_r1023,31;
-cvt.u64.u32 _d558,_r1023;or.b64 _d555,_d558,_d557;atom.release.gpu.global.add.u64 _d554,[_d6],_d555;_L301: mov.b32 _r1026,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1026,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r1025,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1025,0,vote; }setp.eq.b32 _p500,_r1081,26;selp.b32 _r1027,0,_r1081,_p500;st.shared.u32 [_r4],_r1027;_L68: mov.b32 _r1029,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1029,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r1028,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1028,0,vote; }ld.shared.u32 _r1030,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1029,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r1031,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1031,0,vote; }setp.gt.u32 _p501,_r1030,25;
-selp.b32 _r1032,24,_r1030,_p501;setp.eq.b32 _p502,_r1032,0;selp.b32 _r1170,26,_r1032,_p502;bra.uni _L9;_L331: add.s64 _d513,_d6,384;ld.relaxed.gpu.global.u64 _d572,[_d513];_L336: .pragma "nounroll";
-shr.u64 _d39,_d572,32;setp.ne.b64 _p459,_d39,0;@_p459 bra _L337;or.b64 _d514,_d572,25769803776;atom.release.gpu.global.cas.b64 _d40,[_d513],_d572,_d514;setp.eq.b64 _p463,_d40,_d572;mov.b32 _r1081,6;
-mov.b64 _d572,_d40;@_p463 bra _L338;bra.uni _L336;_L337: cvt.u32.u64 _r899,_d39;setp.gt.u64 _p460,_d572,111669149695;selp.b32 _r61,24,_r899,_p460;mov.b32 _r1081,7;setp.eq.b32 _p461,_r61,6;
-@_p461 bra _L338;setp.eq.b32 _p462,_r61,10;@_p462 bra _L338;mov.b32 _r1081,_r61;_L338: mov.b64 _d516,4;atom.relaxed.gpu.global.or.b64 _d515,[_d6],_d516;bra.uni _L301;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<319>;.reg .b16 _s<6>;.reg .b32 _r<708>;.reg .b64 _d<361>;mov.b64 _d63,%1;mov.b64 _d1,%2;mov.b64 _d72,%4;mov.b64 _d2,%5;mov.u32 _r112,%11;setp.ne.b32 _p8,_r112,0;
+mov.u32 _r113,%%ntid.x;mov.u32 _r114,%%ntid.y;mov.u32 _r115,%%tid.z;mov.u32 _r116,%%tid.y;mad.lo.s32 _r119,_r115,_r114,_r116;mov.u32 _r117,%%tid.x;mad.lo.s32 _r1,_r119,_r113,_r117;
+mul.lo.s32 _r120,_r114,_r113;mov.u32 _r118,%%ntid.z;mul.lo.s32 _r2,_r120,_r118;@_p8 bra _L0;bra.uni _L1;_L0: and.b32 _r122,_r1,-128;sub.s32 _r123,_r2,_r122;min.u32 _r5,_r123,128;and.b32 _r124,_r5,31;
+setp.eq.b32 _p9,_r124,0;and.b32 _r125,_r5,224;add.s32 _r126,_r125,32;selp.b32 _r6,_r5,_r126,_p9;shr.u32 _r127,_r1,7;sub.s32 _r7,15,_r127;and.b32 _r614,_r1,127;mov.u32 _r121,%10;shl.b32 _r128,_r127,2;
+add.s32 _r4,_r128,_r121;bra.uni _L2;_L1: mov.b32 _r129,1;mov.b32 _r6,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r129,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r5,_r6,_r6,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p10,_r5,_r2;mov.b32 _r614,_r1;@_p10 bra _L3;mov.b32 _r131,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r129,0; vote.sync.ballot.b32 _r130,vote,_r131; }mov.u32 _r132,%%lanemask_lt;and.b32 _r133,_r132,_r130;popc.b32 _r614,_r133;setp.eq.b32 _p11,_r2,0;@_p11 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r136,0;mov.b32 _r612,_r136;mov.b32 _r613,_r136;_L4: .pragma "nounroll";setp.eq.b32 _p12,_r3,_r613;selp.b32 _r135,1,0,_p12;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r135,0; setp.ne.u32 part,_r136,0;@part barrier.red.popc.u32 _r134,_r136,_r136,vote; @!part barrier.red.popc.u32 _r134,0,vote; }setp.lt.u32 _p13,_r613,_r3;
+selp.b32 _r137,_r134,0,_p13;add.s32 _r614,_r137,_r614;add.s32 _r613,_r613,1;add.s32 _r612,_r612,32;setp.lt.u32 _p14,_r612,_r2;@_p14 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r7,_r6;_L2: mov.b32 _r139,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r139,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r138,_r7,_r6,vote; @!part barrier.red.popc.u32 _r138,0,vote; }and.b64 _d57,_d1,-72057594037927936;
+setp.eq.b64 _p15,_d57,3314649325744685056;setp.ne.b64 _p16,_d63,0;and.pred _p1,_p15,_p16;and.b64 _d58,_d2,-72057594037927936;setp.eq.b64 _p17,_d58,3242591731706757120;setp.ne.b64 _p18,_d72,0;
+and.pred _p2,_p17,_p18;and.pred _p19,_p1,_p2;not.pred _p20,_p19;@_p20 bra _L5;mov.b32 _r111,%9;mov.b32 _r110,%8;mov.b64 _d56,%7;mov.b64 _d55,%6;mov.b64 _d54,%3;
+ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d63,16;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d63,32;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];
+{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d65; }ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d74,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d333},[_d74];add.s64 _d334,_d61,_d54;
+setp.eq.b64 _p25,_d67,0;add.s64 _d3,_d67,_d54;selp.b64 _d4,0,_d3,_p25;add.s64 _d5,_d70,_d55;xor.b64 _d75,_d2,_d1;and.b64 _d6,_d75,281470681743360;setp.eq.b64 _p26,_d6,0;cvt.u32.u64 _r9,_d1;
+shr.u64 _d76,_d65,39;cvt.u32.u64 _r10,_d76;shl.b32 _r11,_r9,1;setp.eq.b32 _p27,_r10,_r11;setp.ge.u64 _p28,_d62,_d54;sub.s64 _d77,_d62,_d54;setp.le.u64 _p29,_d56,_d77;and.pred _p30,_p28,_p29;
+and.pred _p3,_p30,_p27;shr.u64 _d78,_d333,40;cvt.u32.u64 _r12,_d78;cvt.u32.u64 _r13,_d2;setp.eq.b32 _p31,_r12,_r13;setp.ge.u64 _p32,_d71,_d55;sub.s64 _d79,_d71,_d55;setp.le.u64 _p33,_d56,_d79;
+and.pred _p4,_p32,_p33;shr.u64 _d80,_d1,48;cvt.u32.u64 _r147,_d80;and.b32 _r14,_r147,255;setp.le.u32 _p34,_r110,_r14;or.b64 _d81,_d334,_d56;or.b64 _d82,_d81,_d4;or.b64 _d83,_d82,_d5;
+and.b32 _r15,_r111,2;setp.eq.b32 _p35,_r15,0;and.b64 _d84,_d83,15;setp.eq.b64 _p36,_d84,0;or.pred _p5,_p35,_p36;setp.lt.u32 _p37,_r111,8;and.pred _p38,_p37,_p5;and.pred _p39,_p4,_p38;
+and.pred _p40,_p31,_p39;and.pred _p41,_p3,_p40;and.pred _p42,_p26,_p41;and.pred _p43,_p34,_p42;setp.ne.b64 _p44,_d67,0;and.b32 _r148,_r8,40;setp.eq.b32 _p45,_r148,0;or.pred _p6,_p44,_p45;
+and.pred _p46,_p6,_p43;not.pred _p47,_p46;selp.b32 _r146,1,0,_p47;{ .reg .pred vote,part; setp.ne.u32 vote,_r146,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r145,_r7,_r6,vote; @!part barrier.red.popc.u32 _r145,0,vote; }setp.eq.b32 _p48,_r145,0;setp.ne.b32 _p314,_r614,0;@_p48 bra _L6;selp.b32 _r151,26,4,_p5;
+selp.b32 _r152,_r151,1,_p37;selp.b32 _r153,26,3,_p4;selp.b32 _r154,_r153,2,_p31;shr.u32 _r155,_r8,8;setp.eq.b32 _p49,_r155,_r9;selp.b32 _r156,3,1,_p27;selp.b32 _r157,_r156,2,_p49;
+selp.b32 _r158,_r154,_r157,_p3;selp.b32 _r159,_r158,1,_p26;setp.eq.b32 _p50,_r159,26;selp.b32 _r160,_r152,5,_p34;selp.b32 _r16,_r160,_r159,_p50;selp.b32 _r161,26,25,_p6;setp.eq.b32 _p51,_r16,26;
+selp.b32 _r615,_r161,_r16,_p51;setp.ne.b32 _p52,_r615,26;selp.b32 _r150,1,0,_p52;{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r149,_r7,_r6,vote; @!part barrier.red.popc.u32 _r149,0,vote; }setp.eq.b32 _p53,_r149,0;@_p53 bra _L7;@_p314 bra _L8;selp.b32 _r162,2,25,_p6;selp.b32 _r163,_r162,_r16,_p51;
+st.shared.u32 [_r4],_r163;_L8: mov.b32 _r165,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r165,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r164,_r7,_r6,vote; @!part barrier.red.popc.u32 _r164,0,vote; }ld.shared.u32 _r166,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r165,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r167,_r7,_r6,vote; @!part barrier.red.popc.u32 _r167,0,vote; }setp.gt.u32 _p54,_r166,25;selp.b32 _r615,24,_r166,_p54;_L7: setp.eq.b32 _p55,_r615,26;
+selp.b32 _r707,0,_r615,_p55;bra.uni _L9;_L5: shr.u64 _d59,_d2,59;setp.ne.b64 _p21,_d59,0;setp.ne.b64 _p22,_d59,5;shr.u64 _d60,_d1,59;setp.ne.b64 _p23,_d60,0;setp.ne.b64 _p24,_d60,5;
+selp.b32 _r140,11,1,_p23;selp.b32 _r141,_r140,1,_p24;selp.b32 _r142,11,1,_p21;selp.b32 _r143,_r142,1,_p22;selp.b32 _r144,0,_r143,_p2;selp.b32 _r707,_r144,_r141,_p1;_L9: setp.eq.b32 _p313,_r707,26;
+selp.b32 _r605,0,_r707,_p313;mov.b32 _v0,_r605;bra _end;_L6: and.b32 _r168,_r8,16;setp.eq.b32 _p56,_r168,0;mov.b32 _r707,26;mov.pred _p315,-1;@_p56 bra _L10;add.s64 _d85,_d68,_d54;
+sub.s64 _d86,_d85,_d5;setp.eq.b64 _p57,_d85,_d5;abs.s64 _d87,_d86;setp.ge.u64 _p58,_d87,_d56;or.pred _p315,_p57,_p58;selp.b32 _r707,26,1,_p315;_L10: not.pred _p59,_p315;@_p59 bra _L9;
+cvt.u32.u64 _r616,_d65;{ .reg .b32 tmp; mov.b64 {tmp,_r617},_d333; }mul.wide.u32 _d88,_r110,640;add.s64 _d91,_d64,_d88;setp.ne.b64 _p60,_d4,0;and.b32 _r611,_r111,1;add.s64 _d233,_d91,384;
+@_p60 bra _L11;bra.uni _L12;_L11: mov.b32 _r657,0;@_p314 bra _L13;ld.relaxed.gpu.global.u64 _d89,[_d233];{ .reg .b32 tmp; mov.b64 {tmp,_r169},_d89; }setp.gt.u64 _p61,_d89,111669149695;
+selp.b32 _r170,24,_r169,_p61;setp.eq.b32 _p62,_r170,0;ld.relaxed.gpu.global.u64 _d90,[_d91];and.b64 _d92,_d90,4294967288;setp.eq.b64 _p63,_d92,0;setp.ne.b32 _p64,_r611,0;or.pred _p65,_p64,_p63;
+and.pred _p66,_p62,_p65;selp.b32 _r657,1,0,_p66;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r657,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r171,_r7,_r6,vote; @!part barrier.red.popc.u32 _r171,0,vote; }setp.ne.b32 _p67,_r171,0;@_p67 bra _L14;bra.uni _L15;_L14: and.b32 _r79,_r111,4;setp.ne.b32 _p75,_r79,0;
+@_p75 bra _L16;setp.ne.b32 _p76,_r15,0;shl.b32 _r606,_r5,5;mul.lo.s32 _r609,_r5,48;@_p76 bra _L17;shl.b32 _r82,_r614,2;shl.b32 _r83,_r5,2;shl.b32 _r84,_r614,3;shl.b32 _r85,_r5,3;shl.b32 _r188,_r614,4;
+cvt.u64.u32 _d41,_r188;shl.b32 _r189,_r5,4;cvt.u64.u32 _d42,_r189;mul.wide.u32 _d43,_r189,2;neg.s32 _r86,_r189;mul.wide.u32 _d44,_r189,4;mul.wide.u32 _d45,_r189,3;shl.b32 _r87,_r5,6;
+mul.lo.s32 _r88,_r5,-48;neg.s32 _r89,_r606;_L18: .pragma "nounroll";min.u64 _d46,_d56,1073741824;sub.s64 _d103,_d5,_d3;cvt.u32.u64 _r190,_d103;and.b32 _r90,_r190,15;cvt.u32.u64 _r91,_d46;
+cvt.u32.u64 _r191,_d3;neg.s32 _r192,_r191;and.b32 _r92,_r192,15;setp.lt.u32 _p82,_r92,_r90;selp.b32 _r93,16,0,_p82;or.b32 _r193,_r93,_r92;min.u32 _r94,_r193,_r91;sub.s32 _r194,_r91,_r94;
+neg.s32 _r195,_r190;and.b32 _r196,_r195,15;max.u32 _r197,_r194,_r196;sub.s32 _r198,_r197,_r196;and.b32 _r96,_r198,-16;or.b64 _d105,_d46,_d5;or.b64 _d106,_d105,_d3;cvt.u32.u64 _r97,_d106;
+and.b32 _r199,_r97,7;setp.eq.b32 _p83,_r199,0;sub.s32 _r610,_r91,_r96;@_p83 bra _L19;and.b32 _r200,_r97,3;setp.eq.b32 _p84,_r200,0;@_p84 bra _L20;setp.ge.u32 _p85,_r614,_r610;mov.b32 _r660,_r614;
+@_p85 bra _L21;_L22: .pragma "nounroll";setp.lt.u32 _p86,_r660,_r94;selp.b32 _r202,0,_r96,_p86;add.s32 _r203,_r202,_r660;cvt.u64.u32 _d109,_r203;add.s64 _d108,_d3,_d109;add.s64 _d107,_d5,_d109;
+ld.global.u8 _r201,[_d107];st.global.u8 [_d108],_r201;add.s32 _r660,_r660,_r5;setp.lt.u32 _p87,_r660,_r610;@_p87 bra _L22;bra.uni _L21;_L19: setp.ge.u32 _p91,_r84,_r610;@_p91 bra _L21;
+mov.b32 _r659,_r84;_L23: .pragma "nounroll";setp.lt.u32 _p92,_r659,_r94;selp.b32 _r207,0,_r96,_p92;add.s32 _r208,_r207,_r659;cvt.u64.u32 _d116,_r208;add.s64 _d115,_d3,_d116;add.s64 _d114,_d5,_d116;
+ld.global.u64 _d113,[_d114];st.global.u64 [_d115],_d113;add.s32 _r659,_r659,_r85;setp.lt.u32 _p93,_r659,_r610;@_p93 bra _L23;bra.uni _L21;_L20: setp.ge.u32 _p88,_r82,_r610;@_p88 bra _L21;
+mov.b32 _r661,_r82;_L24: .pragma "nounroll";setp.lt.u32 _p89,_r661,_r94;selp.b32 _r205,0,_r96,_p89;add.s32 _r206,_r205,_r661;cvt.u64.u32 _d112,_r206;add.s64 _d111,_d3,_d112;add.s64 _d110,_d5,_d112;
+ld.global.u32 _r204,[_d110];st.global.u32 [_d111],_r204;add.s32 _r661,_r661,_r83;setp.lt.u32 _p90,_r661,_r610;@_p90 bra _L24;_L21: shr.u32 _r95,_r198,4;setp.ne.b32 _p94,_r90,0;
+sub.s32 _r607,_r95,_r614;cvt.u32.u64 _r608,_d42;@_p94 bra _L25;bra.uni _L26;_L25: shl.b32 _r675,_r607,4;setp.gt.s32 _p95,_r675,0;@_p95 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d104,_r94;
+add.s64 _d47,_d5,_d104;cvt.u32.u64 _r98,_d47;add.s32 _r209,_r93,_r92;cvt.u64.u32 _d117,_r209;min.u64 _d118,_d56,_d117;add.s64 _d356,_d3,_d118;add.s64 _d355,_d356,_d42;add.s64 _d119,_d5,_d118;
+and.b64 _d354,_d119,-16;add.s64 _d353,_d42,_d354;bra.uni _L29;_L30: add.s64 _d124,_d41,_d355;shf.r.wrap.b32 _r223,_r684,_r683,_r220;shf.r.wrap.b32 _r224,_r683,_r682,_r220;
+shf.r.wrap.b32 _r225,_r682,_r681,_r220;shf.r.wrap.b32 _r226,_r681,_r680,_r220;st.global.v4.u32 [_d124],{_r223,_r224,_r225,_r226};_L31: add.s64 _d356,_d356,_d43;add.s64 _d355,_d355,_d43;
+add.s64 _d354,_d354,_d43;add.s64 _d353,_d353,_d43;sub.s32 _r675,_r675,_r606;setp.gt.s32 _p100,_r675,0;@_p100 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s64 _d120,_d41,_d354;
+ld.global.v4.u32 {_r694,_r689,_r210,_r211},[_d120];add.s64 _d121,_d120,16;ld.global.v4.u32 {_r212,_r213,_r214,_r215},[_d121];setp.gt.s32 _p96,_r675,_r608;mov.b32 _r100,0;mov.b32 _r101,_r100;
+mov.b32 _r102,_r100;mov.b32 _r103,_r100;mov.b32 _r104,_r100;mov.b32 _r105,_r100;mov.b32 _r106,_r100;mov.b32 _r684,_r100;@_p96 bra _L32;bra.uni _L33;_L32: add.s64 _d122,_d41,_d353;
+ld.global.v4.u32 {_r684,_r106,_r105,_r104},[_d122];add.s64 _d123,_d122,16;ld.global.v4.u32 {_r103,_r102,_r101,_r100},[_d123];_L33: and.b32 _r107,_r98,8;setp.eq.b32 _p97,_r107,0;mov.b32 _r685,_r213;
+mov.b32 _r686,_r212;mov.b32 _r687,_r211;mov.b32 _r688,_r210;@_p97 bra _L34;mov.b32 _r685,_r215;mov.b32 _r686,_r214;mov.b32 _r687,_r213;mov.b32 _r688,_r212;mov.b32 _r689,_r211;mov.b32 _r694,_r210;_L34:
+and.b32 _r99,_r98,4;setp.eq.b32 _p98,_r99,0;mov.b32 _r690,_r686;mov.b32 _r691,_r687;mov.b32 _r692,_r688;mov.b32 _r693,_r689;@_p98 bra _L35;mov.b32 _r690,_r685;mov.b32 _r691,_r686;mov.b32 _r692,_r687;
+mov.b32 _r693,_r688;mov.b32 _r694,_r689;_L35: add.s64 _d49,_d41,_d356;shl.b32 _r221,_r98,3;and.b32 _r220,_r221,24;shf.r.wrap.b32 _r216,_r694,_r693,_r220;shf.r.wrap.b32 _r217,_r693,_r692,_r220;
+shf.r.wrap.b32 _r218,_r692,_r691,_r220;shf.r.wrap.b32 _r219,_r691,_r690,_r220;st.global.v4.u32 [_d49],{_r216,_r217,_r218,_r219};add.s32 _r222,_r86,_r675;setp.gt.s32 _p99,_r222,0;@_p99 bra _L36;
+bra.uni _L31;_L36: mov.b32 _r676,_r102;mov.b32 _r677,_r103;mov.b32 _r678,_r104;mov.b32 _r679,_r105;@_p97 bra _L37;mov.b32 _r676,_r100;mov.b32 _r677,_r101;mov.b32 _r678,_r102;mov.b32 _r679,_r103;
+mov.b32 _r106,_r104;mov.b32 _r684,_r105;_L37: mov.b32 _r680,_r677;mov.b32 _r681,_r678;mov.b32 _r682,_r679;mov.b32 _r683,_r106;@_p98 bra _L30;mov.b32 _r680,_r676;mov.b32 _r681,_r677;
+mov.b32 _r682,_r678;mov.b32 _r683,_r679;mov.b32 _r684,_r106;bra.uni _L30;_L26: shl.b32 _r662,_r607,4;setp.lt.s32 _p101,_r662,1;@_p101 bra _L28;add.s32 _r227,_r93,_r92;cvt.u64.u32 _d125,_r227;
+min.u64 _d126,_d56,_d125;add.s64 _d352,_d3,_d126;add.s64 _d351,_d352,_d45;add.s64 _d350,_d352,_d43;add.s64 _d349,_d352,_d42;add.s64 _d348,_d5,_d126;add.s64 _d347,_d348,_d45;add.s64 _d346,_d348,_d43;
+add.s64 _d345,_d348,_d42;bra.uni _L38;_L39: add.s64 _d352,_d352,_d44;add.s64 _d351,_d351,_d44;add.s64 _d350,_d350,_d44;add.s64 _d349,_d349,_d44;add.s64 _d348,_d348,_d44;add.s64 _d347,_d347,_d44;
+add.s64 _d346,_d346,_d44;add.s64 _d345,_d345,_d44;sub.s32 _r662,_r662,_r87;setp.gt.s32 _p108,_r662,0;@_p108 bra _L38;bra.uni _L28;_L38: .pragma "nounroll";add.s64 _d127,_d41,_d348;
+ld.global.v4.u32 {_r228,_r229,_r230,_r231},[_d127];setp.gt.s32 _p102,_r662,_r608;mov.b32 _r667,0;mov.b32 _r663,_r667;mov.b32 _r664,_r667;mov.b32 _r665,_r667;mov.b32 _r666,_r667;@_p102 bra _L40;
+bra.uni _L41;_L40: add.s64 _d128,_d41,_d345;ld.global.v4.u32 {_r663,_r664,_r665,_r666},[_d128];_L41: setp.le.s32 _p103,_r662,_r606;mov.b32 _r668,_r667;mov.b32 _r669,_r667;mov.b32 _r670,_r667;
+@_p103 bra _L42;add.s64 _d129,_d41,_d346;ld.global.v4.u32 {_r667,_r668,_r669,_r670},[_d129];_L42: setp.le.s32 _p104,_r662,_r609;mov.b32 _r671,0;mov.b32 _r672,_r671;mov.b32 _r673,_r671;
+mov.b32 _r674,_r671;@_p104 bra _L43;add.s64 _d130,_d41,_d347;ld.global.v4.u32 {_r671,_r672,_r673,_r674},[_d130];_L43: add.s64 _d48,_d41,_d352;st.global.v4.u32 [_d48],{_r228,_r229,_r230,_r231};
+add.s32 _r232,_r86,_r662;setp.gt.s32 _p105,_r232,0;@_p105 bra _L44;bra.uni _L45;_L44: add.s64 _d131,_d41,_d349;st.global.v4.u32 [_d131],{_r663,_r664,_r665,_r666};_L45: add.s32 _r233,_r89,_r662;
+setp.lt.s32 _p106,_r233,1;@_p106 bra _L46;add.s64 _d132,_d41,_d350;st.global.v4.u32 [_d132],{_r667,_r668,_r669,_r670};_L46: add.s32 _r234,_r88,_r662;setp.lt.s32 _p107,_r234,1;@_p107 bra _L39;
+add.s64 _d133,_d41,_d351;st.global.v4.u32 [_d133],{_r671,_r672,_r673,_r674};bra.uni _L39;_L28: sub.s64 _d56,_d56,_d46;setp.eq.b64 _p109,_d56,0;@_p109 bra _L16;add.s64 _d3,_d3,_d46;
+add.s64 _d5,_d5,_d46;bra.uni _L18;_L15: @_p314 bra _L47;bra.uni _L48;_L47: mov.b32 _r173,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r173,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r172,_r7,_r6,vote; @!part barrier.red.popc.u32 _r172,0,vote; }bra.uni _L49;_L17: shl.b32 _r183,_r614,4;cvt.u64.u32 _d51,_r183;sub.s64 _d359,_d56,_d51;
+setp.lt.s64 _p77,_d359,1;@_p77 bra _L16;shl.b32 _r182,_r5,4;cvt.u64.u32 _d50,_r182;add.s64 _d358,_d5,_d51;add.s64 _d357,_d4,_d51;shl.b64 _d52,_d50,2;bra.uni _L50;_L51: add.s64 _d357,_d102,_d50;
+mov.b64 _d357,_d357;add.s64 _d358,_d358,_d52;mov.b64 _d358,_d358;sub.s64 _d359,_d359,_d52;setp.gt.s64 _p81,_d359,0;@_p81 bra _L50;bra.uni _L16;_L50: .pragma "nounroll";cvt.u32.u64 _r108,_d50;
+min.u64 _d96,_d359,1073741824;cvt.u32.u64 _r109,_d96;ld.global.v4.u32 {_r184,_r185,_r186,_r187},[_d358];setp.lt.u32 _p78,_r108,_r109;mov.b32 _r699,0;mov.b32 _r695,_r699;mov.b32 _r696,_r699;
+mov.b32 _r697,_r699;mov.b32 _r698,_r699;@_p78 bra _L52;bra.uni _L53;_L52: add.s64 _d97,_d358,_d50;ld.global.v4.u32 {_r695,_r696,_r697,_r698},[_d97];_L53: setp.ge.u32 _p79,_r606,_r109;
+mov.b32 _r700,_r699;mov.b32 _r701,_r699;mov.b32 _r702,_r699;@_p79 bra _L54;shl.b64 _d99,_d50,1;add.s64 _d98,_d99,_d358;ld.global.v4.u32 {_r699,_r700,_r701,_r702},[_d98];_L54:
+setp.ge.u32 _p80,_r609,_r109;mov.b32 _r703,0;mov.b32 _r704,_r703;mov.b32 _r705,_r703;mov.b32 _r706,_r703;@_p80 bra _L55;mad.lo.s64 _d100,_d50,3,_d358;
+ld.global.v4.u32 {_r703,_r704,_r705,_r706},[_d100];_L55: st.global.v4.u32 [_d357],{_r184,_r185,_r186,_r187};add.s64 _d53,_d357,_d50;@_p78 bra _L56;bra.uni _L57;_L56:
+st.global.v4.u32 [_d53],{_r695,_r696,_r697,_r698};_L57: add.s64 _d101,_d53,_d50;@_p79 bra _L58;st.global.v4.u32 [_d101],{_r699,_r700,_r701,_r702};_L58: add.s64 _d102,_d101,_d50;@_p80 bra _L51;
+st.global.v4.u32 [_d102],{_r703,_r704,_r705,_r706};bra.uni _L51;_L16: setp.eq.b32 _p110,_r171,0;mov.b32 _r236,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r236,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r235,_r7,_r6,vote; @!part barrier.red.popc.u32 _r235,0,vote; }selp.b64 _d360,0,256,_p110;bra.uni _L59;_L48: ld.relaxed.gpu.global.u64 _d93,[_d233];
+{ .reg .b32 tmp; mov.b64 {tmp,_r174},_d93; }setp.gt.u64 _p68,_d93,111669149695;selp.b32 _r80,24,_r174,_p68;mov.b32 _r658,7;setp.eq.b32 _p69,_r80,10;@_p69 bra _L60;setp.eq.b32 _p70,_r80,6;
+@_p70 bra _L60;setp.ne.b32 _p71,_r80,0;@_p71 bra _L61;mov.b32 _r658,26;bra.uni _L60;_L61: mov.b32 _r658,_r80;_L60: mov.b32 _r176,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r176,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r175,_r7,_r6,vote; @!part barrier.red.popc.u32 _r175,0,vote; }setp.eq.b32 _p72,_r658,26;
+selp.b32 _r177,0,_r658,_p72;st.shared.u32 [_r4],_r177;_L49: mov.b32 _r179,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r179,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r178,_r7,_r6,vote; @!part barrier.red.popc.u32 _r178,0,vote; }ld.shared.u32 _r180,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r179,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r181,_r7,_r6,vote; @!part barrier.red.popc.u32 _r181,0,vote; }setp.gt.u32 _p73,_r180,25;selp.b32 _r81,24,_r180,_p73;setp.eq.b32 _p74,_r81,0;@_p74 bra _L14;
+cvt.u64.u32 _d94,_r81;shl.b64 _d95,_d94,32;or.b64 _d360,_d95,1;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r237},_d360; }and.b64 _d134,_d360,1;setp.ne.b64 _p111,_d134,0;and.b64 _d135,_d360,257;
+setp.eq.b64 _p112,_d135,0;selp.b32 _r707,_r237,26,_p111;mov.b32 _r616,0;mov.b64 _d56,0;mov.b64 _d334,_d56;mov.b64 _d5,_d56;mov.b64 _d333,_d56;mov.b32 _r617,_r616;@_p112 bra _L12;bra.uni _L9;_L12:
+and.b32 _r238,_r617,65;setp.eq.b32 _p113,_r238,0;@_p113 bra _L62;shr.u32 _r239,_r617,6;and.b32 _r240,_r239,1;setp.ne.b32 _p114,_r240,0;setp.ne.b64 _p115,_d56,0;and.pred _p116,_p115,_p114;
+mov.b32 _r707,16;@_p116 bra _L9;and.b32 _r17,_r617,1;setp.eq.b32 _p117,_r17,0;or.pred _p118,_p117,_p314;@_p118 bra _L62;ld.b32 _r241,[_d91+168];and.b32 _r242,_r241,1;setp.ne.b32 _p119,_r242,0;
+@_p119 bra _L62;fence.acq_rel.sys;_L62: .pragma "nounroll";min.u64 _d7,_d56,1073741824;@_p314 bra _L63;bra.uni _L64;_L63: mov.b32 _r244,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r244,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r243,_r7,_r6,vote; @!part barrier.red.popc.u32 _r243,0,vote; }bra.uni _L65;_L64:
+setp.ne.b64 _p120,_d56,0;@_p120 bra _L66;bra.uni _L67;_L66: add.s64 _d136,_d91,128;ld.global.v4.u32 {_r245,_r246,_r247,_r248},[_d136];add.s64 _d137,_d91,144;
+ld.global.v4.u32 {_r249,_r250,_r251,_r252},[_d137];add.s64 _d138,_d91,160;ld.global.v4.u32 {_r619,_r21,_r22,_r253},[_d138];cvt.u64.u32 _d142,_r245;cvt.u64.u32 _d143,_r246;shl.b64 _d144,_d143,32;
+or.b64 _d335,_d144,_d142;cvt.u64.u32 _d145,_r247;cvt.u64.u32 _d146,_r248;shl.b64 _d147,_d146,32;or.b64 _d11,_d147,_d145;cvt.u64.u32 _d148,_r249;cvt.u64.u32 _d149,_r250;shl.b64 _d150,_d149,32;
+or.b64 _d12,_d150,_d148;cvt.u64.u32 _d151,_r251;cvt.u64.u32 _d152,_r252;shl.b64 _d153,_d152,32;or.b64 _d13,_d153,_d151;mov.u32 _r254,%%lanemask_lt; shr.u32 _r254,_r254,31;cvt.u64.u32 _d8,_r254;
+or.b64 _d140,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d139,[_d91],_d140;ld.acquire.gpu.global.u64 _d141,[_d233];{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d139; }setp.gt.u64 _p121,_d141,4294967295;
+cvt.u32.u64 _r255,_d141;sub.s32 _r256,_r19,_r619;add.s32 _r20,_r256,1;sub.s32 _r257,_r255,_r20;setp.lt.s32 _p122,_r257,0;or.pred _p7,_p121,_p122;mov.b32 _r641,0;not.pred _p123,_p7;@_p123 bra _L68;
+mov.b32 _r620,0;bra.uni _L69;_L70: and.b32 _r426,_r640,8;setp.eq.b32 _p221,_r426,0;mov.b32 _r620,_r640;@_p221 bra _L69;bra.uni _L71;_L69: .pragma "nounroll";ld.b64 _d155,[_d91+192];
+ld.b64 _d156,[_d155];ld.relaxed.gpu.global.u64 _d154,[_d91];cvt.u32.u64 _r258,_d154;shr.u32 _r259,_r258,3;setp.ne.b32 _p124,_r259,0;{ .reg .b32 tmp; mov.b64 {tmp,_r260},_d154; }
+sub.s32 _r261,_r260,_r259;and.b32 _r262,_r261,31;setp.eq.b32 _p125,_r262,0;selp.b32 _r263,-31,0,_p125;selp.b32 _r264,_r263,0,_p124;add.s32 _r265,_r20,_r259;sub.s32 _r266,_r260,_r265;
+add.s32 _r267,_r266,_r264;setp.gt.s32 _p126,_r267,-1;mov.b32 _r633,26;@_p126 bra _L72;ld.b64 _d15,[_d91+136];ld.v2.b64 {_d16,_d17},[_d91+144];ld.v4.b32 {_r23,_r24,_r25,_r268},[_d91+160];
+mov.b64 _d158,2;atom.release.gpu.global.or.b64 _d157,[_d91],_d158;and.b64 _d159,_d157,2;setp.ne.b64 _p127,_d159,0;@_p127 bra _L72;and.b64 _d160,_d157,1;setp.ne.b64 _p128,_d160,0;not.pred _p129,_p128;
+@_p129 bra _L73;mov.u64 _d336,%%globaltimer;ld.relaxed.gpu.global.u64 _d161,[_d91];and.b64 _d162,_d161,1;setp.ne.b64 _p130,_d162,0;not.pred _p131,_p130;@_p131 bra _L73;bra.uni _L74;_L73:
+mov.b64 _d174,3;atom.acquire.gpu.global.xor.b64 _d173,[_d91],_d174;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d173; }cvt.u32.u64 _r271,_d173;shr.u32 _r272,_r271,3;sub.s32 _r27,_r26,_r272;
+shr.u64 _d175,_d173,2;and.b64 _d176,_d175,1;setp.ne.b64 _p142,_d176,0;setp.eq.b32 _p143,_r272,0;or.pred _p144,_p142,_p143;mov.b32 _r626,_r27;@_p144 bra _L75;bra.uni _L76;_L75:
+setp.eq.b32 _p175,_r626,_r27;@_p175 bra _L77;and.b32 _r47,_r25,1;setp.eq.b32 _p176,_r47,0;@_p176 bra _L78;bra.uni _L79;_L78: fence.acq_rel.gpu;bra.uni _L80;_L81: setp.eq.b32 _p173,_r623,0;
+@_p173 bra _L75;add.s32 _r626,_r623,_r626;sub.s32 _r624,_r626,_r26;_L82: setp.lt.s32 _p174,_r624,0;@_p174 bra _L76;bra.uni _L75;_L76: .pragma "nounroll";add.s32 _r29,_r23,-1;and.b32 _r273,_r626,_r29;
+shr.u32 _r274,_r273,5;mul.wide.u32 _d193,_r274,8;add.s64 _d178,_d15,_d193;ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r275,_r626,32;and.b32 _r276,_r275,_r29;shr.u32 _r277,_r276,5;
+mul.wide.u32 _d194,_r277,8;add.s64 _d180,_d15,_d194;ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r278,_r626,64;and.b32 _r279,_r278,_r29;shr.u32 _r280,_r279,5;mul.wide.u32 _d195,_r280,8;
+add.s64 _d182,_d15,_d195;ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r281,_r626,96;and.b32 _r282,_r281,_r29;shr.u32 _r283,_r282,5;mul.wide.u32 _d196,_r283,8;add.s64 _d184,_d15,_d196;
+ld.relaxed.gpu.global.u64 _d183,[_d184];add.s32 _r284,_r626,128;and.b32 _r285,_r284,_r29;shr.u32 _r286,_r285,5;mul.wide.u32 _d197,_r286,8;add.s64 _d186,_d15,_d197;
+ld.relaxed.gpu.global.u64 _d185,[_d186];add.s32 _r287,_r626,160;and.b32 _r288,_r287,_r29;shr.u32 _r289,_r288,5;mul.wide.u32 _d198,_r289,8;add.s64 _d188,_d15,_d198;
+ld.relaxed.gpu.global.u64 _d187,[_d188];add.s32 _r290,_r626,192;and.b32 _r291,_r290,_r29;shr.u32 _r292,_r291,5;mul.wide.u32 _d199,_r292,8;add.s64 _d190,_d15,_d199;
+ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r293,_r626,224;and.b32 _r294,_r293,_r29;shr.u32 _r295,_r294,5;mul.wide.u32 _d200,_r295,8;add.s64 _d192,_d15,_d200;
+ld.relaxed.gpu.global.u64 _d191,[_d192];cvt.u32.u64 _r296,_d177;max.u32 _r37,_r23,32;and.b32 _r297,_r626,_r37;setp.ne.b32 _p145,_r297,0;selp.b32 _r298,-1,0,_p145;xor.b32 _r299,_r296,_r298;
+and.b32 _r300,_r626,31;shr.u32 _r301,_r299,_r300;not.b32 _r38,_r301;setp.eq.b32 _p146,_r38,0;mov.b32 _r622,32;@_p146 bra _L83;add.s32 _r302,_r38,-1;not.b32 _r303,_r38;and.b32 _r304,_r303,_r302;
+popc.b32 _r622,_r304;_L83: and.b32 _r36,_r626,-32;add.s32 _r626,_r622,_r626;sub.s32 _r305,_r626,_r36;add.s32 _r306,_r305,-32;setp.lt.s32 _p147,_r306,0;@_p147 bra _L84;cvt.u32.u64 _r307,_d179;
+and.b32 _r308,_r626,_r37;setp.ne.b32 _p148,_r308,0;selp.b32 _r309,-1,0,_p148;xor.b32 _r310,_r307,_r309;and.b32 _r311,_r626,31;shr.u32 _r312,_r310,_r311;not.b32 _r40,_r312;setp.eq.b32 _p149,_r40,0;
+mov.b32 _r625,32;@_p149 bra _L85;add.s32 _r313,_r40,-1;not.b32 _r314,_r40;and.b32 _r315,_r314,_r313;popc.b32 _r625,_r315;_L85: add.s32 _r626,_r625,_r626;_L84: sub.s32 _r316,_r626,_r36;
+add.s32 _r317,_r316,-64;setp.lt.s32 _p150,_r317,0;@_p150 bra _L86;cvt.u32.u64 _r30,_d181;and.b32 _r318,_r626,_r37;setp.ne.b32 _p151,_r318,0;selp.b32 _r319,-1,0,_p151;xor.b32 _r320,_r30,_r319;
+and.b32 _r321,_r626,31;shr.u32 _r322,_r320,_r321;not.b32 _r41,_r322;setp.eq.b32 _p152,_r41,0;mov.b32 _r627,32;@_p152 bra _L87;add.s32 _r323,_r41,-1;not.b32 _r324,_r41;and.b32 _r325,_r324,_r323;
+popc.b32 _r627,_r325;_L87: add.s32 _r626,_r627,_r626;_L86: sub.s32 _r326,_r626,_r36;add.s32 _r327,_r326,-96;setp.lt.s32 _p153,_r327,0;@_p153 bra _L88;cvt.u32.u64 _r31,_d183;and.b32 _r328,_r626,_r37;
+setp.ne.b32 _p154,_r328,0;selp.b32 _r329,-1,0,_p154;xor.b32 _r330,_r31,_r329;and.b32 _r331,_r626,31;shr.u32 _r332,_r330,_r331;not.b32 _r42,_r332;setp.eq.b32 _p155,_r42,0;mov.b32 _r628,32;
+@_p155 bra _L89;add.s32 _r333,_r42,-1;not.b32 _r334,_r42;and.b32 _r335,_r334,_r333;popc.b32 _r628,_r335;_L89: add.s32 _r626,_r628,_r626;_L88: sub.s32 _r336,_r626,_r36;add.s32 _r337,_r336,-128;
+setp.lt.s32 _p156,_r337,0;@_p156 bra _L90;cvt.u32.u64 _r32,_d185;and.b32 _r338,_r626,_r37;setp.ne.b32 _p157,_r338,0;selp.b32 _r339,-1,0,_p157;xor.b32 _r340,_r32,_r339;and.b32 _r341,_r626,31;
+shr.u32 _r342,_r340,_r341;not.b32 _r43,_r342;setp.eq.b32 _p158,_r43,0;mov.b32 _r629,32;@_p158 bra _L91;add.s32 _r343,_r43,-1;not.b32 _r344,_r43;and.b32 _r345,_r344,_r343;popc.b32 _r629,_r345;_L91:
+add.s32 _r626,_r629,_r626;_L90: sub.s32 _r346,_r626,_r36;add.s32 _r347,_r346,-160;setp.lt.s32 _p159,_r347,0;@_p159 bra _L92;cvt.u32.u64 _r33,_d187;and.b32 _r348,_r626,_r37;setp.ne.b32 _p160,_r348,0;
+selp.b32 _r349,-1,0,_p160;xor.b32 _r350,_r33,_r349;and.b32 _r351,_r626,31;shr.u32 _r352,_r350,_r351;not.b32 _r44,_r352;setp.eq.b32 _p161,_r44,0;mov.b32 _r630,32;@_p161 bra _L93;add.s32 _r353,_r44,-1;
+not.b32 _r354,_r44;and.b32 _r355,_r354,_r353;popc.b32 _r630,_r355;_L93: add.s32 _r626,_r630,_r626;_L92: sub.s32 _r356,_r626,_r36;add.s32 _r357,_r356,-192;setp.lt.s32 _p162,_r357,0;@_p162 bra _L94;
+cvt.u32.u64 _r34,_d189;and.b32 _r358,_r626,_r37;setp.ne.b32 _p163,_r358,0;selp.b32 _r359,-1,0,_p163;xor.b32 _r360,_r34,_r359;and.b32 _r361,_r626,31;shr.u32 _r362,_r360,_r361;not.b32 _r45,_r362;
+setp.eq.b32 _p164,_r45,0;mov.b32 _r631,32;@_p164 bra _L95;add.s32 _r363,_r45,-1;not.b32 _r364,_r45;and.b32 _r365,_r364,_r363;popc.b32 _r631,_r365;_L95: add.s32 _r626,_r631,_r626;_L94:
+sub.s32 _r366,_r626,_r36;add.s32 _r367,_r366,-224;setp.lt.s32 _p165,_r367,0;@_p165 bra _L96;cvt.u32.u64 _r35,_d191;and.b32 _r368,_r626,_r37;setp.ne.b32 _p166,_r368,0;selp.b32 _r369,-1,0,_p166;
+xor.b32 _r370,_r35,_r369;and.b32 _r371,_r626,31;shr.u32 _r372,_r370,_r371;not.b32 _r46,_r372;setp.eq.b32 _p167,_r46,0;mov.b32 _r632,32;@_p167 bra _L97;add.s32 _r373,_r46,-1;not.b32 _r374,_r46;
+and.b32 _r375,_r374,_r373;popc.b32 _r632,_r375;_L97: add.s32 _r626,_r632,_r626;_L96: add.s32 _r376,_r36,256;setp.ne.b32 _p168,_r626,_r376;sub.s32 _r624,_r626,_r26;setp.lt.s32 _p169,_r624,0;
+and.pred _p170,_p168,_p169;@_p170 bra _L98;bra.uni _L82;_L98: and.b32 _r377,_r626,31;or.b32 _r378,_r377,32;mov.b64 _d204,1;shl.b64 _d203,_d204,_r378;and.b32 _r379,_r626,_r29;shr.u32 _r380,_r379,5;
+mul.wide.u32 _d205,_r380,8;add.s64 _d202,_d15,_d205;atom.relaxed.gpu.global.or.b64 _d201,[_d202],_d203;and.b32 _r381,_r626,_r37;setp.ne.b32 _p171,_r381,0;cvt.u32.u64 _r382,_d201;
+selp.b32 _r383,-1,0,_p171;xor.b32 _r384,_r382,_r383;shr.u32 _r385,_r384,_r377;not.b32 _r39,_r385;setp.eq.b32 _p172,_r39,0;mov.b32 _r623,32;@_p172 bra _L81;add.s32 _r386,_r39,-1;not.b32 _r387,_r39;
+and.b32 _r388,_r387,_r386;popc.b32 _r623,_r388;bra.uni _L81;_L74: mov.b32 _r621,0;bra.uni _L99;_L100: ld.relaxed.gpu.global.u64 _d168,[_d91];and.b64 _d169,_d168,1;setp.ne.b64 _p135,_d169,0;
+not.pred _p136,_p135;@_p136 bra _L73;_L99: .pragma "nounroll";mov.u64 _d18,%%globaltimer;sub.s64 _d19,_d18,_d336;ld.b64 _d163,[_d91+192];ld.b64 _d164,[_d163];shr.u64 _d165,_d164,3;
+setp.le.u64 _p132,_d19,_d165;@_p132 bra _L101;add.s32 _r621,_r621,1;setp.eq.b32 _p133,_r621,8;mov.b64 _d336,_d18;@_p133 bra _L102;_L101: setp.gt.u64 _p134,_d19,32000;@_p134 bra _L103;bra.uni _L100;
+_L103: shr.u64 _d166,_d19,7;min.u64 _d167,_d166,4000;cvt.u32.u64 _r269,_d167;nanosleep.u32 _r269;bra.uni _L100;_L79: fence.acq_rel.sys;_L80: and.b32 _r390,_r626,65535;prmt.b32 _r389,_r390,0,0x123U;
+st.relaxed.sys.global.u32 [_d16],_r389;setp.eq.b64 _p177,_d17,0;@_p177 bra _L77;@_p176 bra _L104;bra.uni _L105;_L104: fence.acq_rel.gpu;bra.uni _L106;_L105: fence.acq_rel.sys;_L106:
+shr.u32 _r391,_r389,8;prmt.b32 _r392,_r24,0,0x123U;shr.u32 _r393,_r392,8;cvt.u64.u32 _d207,_r393;shl.b64 _d208,_d207,32;cvt.u64.u32 _d209,_r391;or.b64 _d206,_d208,_d209;
+st.mmio.relaxed.sys.global.u64 [_d17],_d206;_L77: sub.s32 _r394,_r626,_r27;mul.wide.u32 _d212,_r394,8;not.b64 _d213,_d212;or.b64 _d211,_d213,_d8;atom.release.gpu.global.add.u64 _d210,[_d91],_d211;
+_L72: shr.u64 _d14,_d156,3;ld.b64 _d22,[_d91+192];mov.pred _p316,0;mov.u64 _d214,%%globaltimer;_L107: .pragma "nounroll";setp.ne.b32 _p178,_r633,26;mov.b32 _r636,_r633;@_p178 bra _L108;
+ld.acquire.gpu.global.u64 _d340,[_d233];setp.gt.u64 _p179,_d340,4294967295;cvt.u32.u64 _r395,_d340;sub.s32 _r634,_r395,_r20;setp.gt.s32 _p180,_r634,-1;or.pred _p181,_p179,_p180;@_p181 bra _L109;
+ld.b32 _r396,[_d91+168];and.b32 _r48,_r396,1;setp.eq.b32 _p182,_r48,0;add.s64 _d222,_d91,520;@_p182 bra _L110;bra.uni _L111;_L110: ld.b64 _d23,[_d91+176];add.s64 _d215,_d23,60;
+ld.acquire.sys.global.u32 _r400,[_d215];prmt.b32 _r49,_r400,0,0x123U;and.b32 _r401,_r49,240;setp.ne.b32 _p185,_r401,208;@_p185 bra _L112;add.s64 _d220,_d23,52;ld.relaxed.sys.global.u32 _r403,[_d220];
+ld.b64 _d24,[_d91+248];setp.eq.b64 _p187,_d24,0;@_p187 bra _L113;ld.acquire.sys.global.u32 _r405,[_d24];setp.ne.b32 _p188,_r405,0;mov.b64 _d338,34359738368;@_p188 bra _L114;_L113:
+shr.u32 _r404,_r403,24;cvt.u16.u32 _s1,_r404;add.s16 _s5,_s1,-18;setp.lt.u16 _p189,_s5,2;@_p189 bra _L115;mov.b64 _d338,34359738368;setp.eq.b16 _p190,_s1,240;@_p190 bra _L114;setp.ne.b16 _p191,_s1,21;
+@_p191 bra _L116;bra.uni _L114;_L116: mov.b64 _d338,30064771072;bra.uni _L114;_L111: ld.relaxed.gpu.global.u32 _r397,[_d222];setp.eq.b32 _p183,_r397,0;@_p183 bra _L117;bra.uni _L118;_L117:
+mov.b32 _r399,1;atom.relaxed.gpu.global.or.b32 _r398,[_d222],_r399;setp.eq.b32 _p184,_r398,0;@_p184 bra _L110;bra.uni _L118;_L112: add.s32 _r402,_r49,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r402; }
+cvt.u16.u64 _s3,_d340;setp.eq.b16 _p186,_s2,_s3;@_p186 bra _L119;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d216,_s4;add.s64 _d217,_d340,_d216;and.b64 _d219,_d217,4294967295;
+atom.release.gpu.global.cas.b64 _d218,[_d233],_d340,_d219;bra.uni _L119;_L115: mov.b64 _d338,38654705664;_L114: ld.relaxed.gpu.global.u64 _d339,[_d233];_L120: .pragma "nounroll";
+setp.gt.u64 _p192,_d339,4294967295;@_p192 bra _L119;or.b64 _d221,_d339,_d338;atom.release.gpu.global.cas.b64 _d25,[_d233],_d339,_d221;setp.eq.b64 _p193,_d25,_d339;mov.b64 _d339,_d25;@_p193 bra _L119;
+bra.uni _L120;_L119: @_p182 bra _L118;mov.b32 _r406,0;st.relaxed.gpu.global.u32 [_d222],_r406;_L118: ld.acquire.gpu.global.u64 _d340,[_d233];cvt.u32.u64 _r407,_d340;sub.s32 _r634,_r407,_r20;_L109:
+setp.lt.u64 _p194,_d340,4294967296;setp.lt.s32 _p195,_r634,0;mov.b32 _r636,26;and.pred _p196,_p194,_p195;@_p196 bra _L108;{ .reg .b32 tmp; mov.b64 {tmp,_r408},_d340; }
+setp.gt.u64 _p197,_d340,111669149695;selp.b32 _r50,24,_r408,_p197;mov.b32 _r635,7;setp.eq.b32 _p198,_r50,10;@_p198 bra _L121;setp.eq.b32 _p199,_r50,6;@_p199 bra _L121;setp.ne.b32 _p200,_r50,0;
+@_p200 bra _L122;mov.b32 _r635,26;bra.uni _L121;_L122: mov.b32 _r635,_r50;_L121: setp.eq.b32 _p201,_r635,26;selp.b32 _r636,0,_r635,_p201;_L108: setp.ne.b32 _p202,_r636,26;or.pred _p203,_p316,_p202;
+selp.b32 _r637,_r636,6,_p202;@_p203 bra _L123;mov.u64 _d223,%%globaltimer;sub.s64 _d26,_d223,_d214;min.u64 _d224,_d14,3000;setp.gt.u64 _p204,_d224,_d26;@_p204 bra _L124;shr.u64 _d225,_d223,17;
+cvt.u32.u64 _r409,_d225;or.b32 _r413,_r409,1;add.s64 _d226,_d22,32;ld.relaxed.gpu.global.u32 _r412,[_d226];sub.s32 _r410,_r412,_r413;setp.lt.u32 _p205,_r410,3;@_p205 bra _L124;
+setp.ne.b32 _p206,_r412,0;@_p206 bra _L125;bra.uni _L126;_L125: atom.relaxed.gpu.global.cas.b32 _r411,[_d226],_r412,_r413;setp.eq.b32 _p207,_r411,_r412;@_p207 bra _L126;bra.uni _L124;_L126:
+ld.b64 _d27,[_d22+24];setp.eq.b64 _p208,_d27,0;mov.pred _p317,0;@_p208 bra _L127;ld.relaxed.sys.global.u32 _r414,[_d27];setp.ne.b32 _p317,_r414,0;_L127: setp.eq.b32 _p209,_r412,0;
+xor.pred _p210,_p209,_p317;not.pred _p211,_p210;@_p211 bra _L128;selp.b32 _r415,0,_r413,_p317;st.relaxed.gpu.global.u32 [_d226],_r415;_L128: mov.b32 _r637,10;@_p317 bra _L123;_L124:
+setp.ge.u64 _p316,_d26,_d14;setp.lt.u64 _p212,_d26,32001;@_p212 bra _L107;shr.u64 _d227,_d26,7;min.u64 _d228,_d227,4000;cvt.u32.u64 _r416,_d228;nanosleep.u32 _r416;bra.uni _L107;_L123:
+setp.eq.b32 _p214,_r637,6;@_p214 bra _L129;bra.uni _L130;_L129: ld.b64 _d229,[_d91+184];setp.eq.b64 _p216,_d229,0;mov.b32 _r639,0;mov.b32 _r638,_r639;@_p216 bra _L131;
+ld.relaxed.sys.global.u32 _r638,[_d229];_L131: ld.b64 _d230,[_d91+192];ld.b64 _d231,[_d230+8];setp.eq.b64 _p217,_d231,0;@_p217 bra _L132;ld.relaxed.sys.global.u32 _r417,[_d231];shl.b32 _r418,_r417,4;
+and.b32 _r639,_r418,65520;_L132: ld.acquire.gpu.global.u64 _d232,[_d233];cvt.u32.u64 _r419,_d232;add.s32 _r420,_r638,_r419;shl.b32 _r421,_r420,16;or.b32 _r640,_r421,_r639;xor.b32 _r422,_r640,_r620;
+setp.gt.u32 _p218,_r422,65535;@_p218 bra _L70;setp.gt.u32 _p219,_r422,15;or.pred _p220,_p217,_p219;and.b32 _r423,_r620,15;selp.b32 _r424,1,0,_p220;add.s32 _r425,_r423,_r424;or.b32 _r640,_r425,_r640;
+bra.uni _L70;_L102: ld.relaxed.gpu.global.u64 _d337,[_d233];_L133: .pragma "nounroll";shr.u64 _d20,_d337,32;setp.ne.b64 _p137,_d20,0;@_p137 bra _L134;or.b64 _d170,_d337,25769803776;
+atom.release.gpu.global.cas.b64 _d21,[_d233],_d337,_d170;setp.eq.b64 _p141,_d21,_d337;mov.b32 _r633,6;mov.b64 _d337,_d21;@_p141 bra _L135;bra.uni _L133;_L134: cvt.u32.u64 _r270,_d20;
+setp.gt.u64 _p138,_d337,111669149695;selp.b32 _r28,24,_r270,_p138;mov.b32 _r633,7;setp.eq.b32 _p139,_r28,6;@_p139 bra _L135;setp.eq.b32 _p140,_r28,10;@_p140 bra _L135;mov.b32 _r633,_r28;_L135:
+mov.b64 _d172,4;atom.relaxed.gpu.global.or.b64 _d171,[_d91],_d172;bra.uni _L72;_L67: ld.relaxed.gpu.global.u64 _d272,[_d91];ld.relaxed.gpu.global.u64 _d273,[_d233];
+{ .reg .b32 tmp; mov.b64 {tmp,_r469},_d273; }setp.gt.u64 _p248,_d273,111669149695;selp.b32 _r18,24,_r469,_p248;setp.eq.b32 _p249,_r18,0;@_p249 bra _L136;mov.b32 _r618,7;setp.eq.b32 _p250,_r18,10;
+@_p250 bra _L137;setp.ne.b32 _p251,_r18,6;@_p251 bra _L138;bra.uni _L137;_L138: mov.b32 _r618,_r18;bra.uni _L137;_L130: setp.eq.b32 _p215,_r637,0;@_p215 bra _L139;bra.uni _L71;_L139: mov.b32 _r641,0;
+bra.uni _L140;_L71: setp.gt.u32 _p213,_r637,25;selp.b32 _r641,24,_r637,_p213;ld.relaxed.gpu.global.u64 _d341,[_d233];_L141: .pragma "nounroll";shr.u64 _d28,_d341,32;setp.ne.b64 _p222,_d28,0;
+@_p222 bra _L142;cvt.u64.u32 _d235,_r641;shl.b64 _d236,_d235,32;or.b64 _d234,_d341,_d236;atom.release.gpu.global.cas.b64 _d29,[_d233],_d341,_d234;setp.eq.b64 _p226,_d29,_d341;mov.b64 _d341,_d29;
+@_p226 bra _L143;bra.uni _L141;_L142: cvt.u32.u64 _r427,_d28;setp.gt.u64 _p223,_d341,111669149695;selp.b32 _r51,24,_r427,_p223;mov.b32 _r641,7;setp.eq.b32 _p224,_r51,6;@_p224 bra _L143;
+setp.eq.b32 _p225,_r51,10;@_p225 bra _L143;mov.b32 _r641,_r51;_L143: mov.b64 _d238,4;atom.relaxed.gpu.global.or.b64 _d237,[_d91],_d238;_L140: ld.v2.b64 {_d335,_d11},[_d91+128];
+ld.v2.b64 {_d12,_d13},[_d91+144];ld.v4.b32 {_r619,_r21,_r22,_r428},[_d91+160];_L68: setp.gt.u32 _p227,_r641,25;selp.b32 _r643,24,_r641,_p227;setp.eq.b32 _p228,_r643,0;mov.pred _p318,0;
+@_p228 bra _L144;bra.uni _L145;_L144: shr.u64 _d9,_d139,32;and.b64 _d10,_d139,4294967295;setp.eq.b64 _p229,_d10,0;setp.eq.b32 _p230,_r611,0;add.s32 _r440,_r619,-1;and.b32 _r52,_r440,_r19;
+mul.wide.u32 _d242,_r52,64;add.s64 _d239,_d335,_d242;cvt.u32.u64 _r441,_d333;cvt.u32.u64 _r442,_d7;cvt.u32.u64 _r443,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r444},_d5; }prmt.b32 _r436,_r442,0,0x123U;
+prmt.b32 _r437,_r441,0,0x123U;prmt.b32 _r438,_r444,0,0x123U;prmt.b32 _r439,_r443,0,0x123U;shl.b32 _r445,_r19,8;and.b32 _r446,_r445,16776960;or.b32 _r447,_r446,8;cvt.u32.u64 _r448,_d334;
+{ .reg .b32 tmp; mov.b64 {tmp,_r449},_d334; }shl.b32 _r450,_r21,8;or.b32 _r451,_r450,3;prmt.b32 _r429,_r447,0,0x123U;prmt.b32 _r430,_r451,0,0x123U;mov.b32 _r431,134217728;mov.b32 _r432,0;
+st.global.v4.u32 [_d239],{_r429,_r430,_r431,_r432};add.s64 _d240,_d239,16;prmt.b32 _r433,_r449,0,0x123U;prmt.b32 _r434,_r448,0,0x123U;prmt.b32 _r435,_r616,0,0x123U;
+st.global.v4.u32 [_d240],{_r433,_r434,_r435,_r432};add.s64 _d241,_d239,32;st.global.v4.u32 [_d241],{_r436,_r437,_r438,_r439};and.pred _p231,_p230,_p229;@_p231 bra _L146;bra.uni _L147;_L146:
+and.b64 _d243,_d139,-4294967296;add.s64 _d30,_d243,4294967304;or.b64 _d245,_d30,1;atom.relaxed.gpu.global.cas.b64 _d244,[_d91],_d30,_d245;and.b32 _r53,_r22,1;setp.eq.b32 _p234,_r53,0;@_p234 bra _L148;
+bra.uni _L149;_L148: fence.acq_rel.gpu;bra.uni _L150;_L147: and.b32 _r452,_r22,1;setp.ne.b32 _p232,_r452,0;not.pred _p233,_p232;@_p233 bra _L151;bra.uni _L152;_L151: fence.acq_rel.gpu;bra.uni _L153;
+_L136: mov.b32 _r618,26;_L137: and.b64 _d274,_d272,4294967288;setp.ne.b64 _p245,_d274,0;setp.ne.b32 _p246,_r611,0;not.pred _p247,_p246;and.pred _p318,_p245,_p247;setp.eq.b32 _p252,_r618,26;
+selp.b32 _r643,0,_r618,_p252;bra.uni _L145;_L149: fence.acq_rel.sys;_L150: setp.ne.b64 _p235,_d244,_d30;@_p235 bra _L153;cvt.u32.u64 _r457,_d9;and.b32 _r458,_r457,31;mov.b64 _d258,1;
+shl.b64 _d257,_d258,_r458;shr.u32 _r459,_r52,5;mul.wide.u32 _d259,_r459,8;add.s64 _d256,_d11,_d259;atom.relaxed.gpu.global.xor.b64 _d255,[_d256],_d257;{ .reg .b32 tmp; mov.b64 {tmp,_r460},_d30; }
+and.b32 _r461,_r460,65535;prmt.b32 _r456,_r461,0,0x123U;st.relaxed.sys.global.u32 [_d12],_r456;setp.eq.b64 _p238,_d13,0;@_p238 bra _L154;@_p234 bra _L155;bra.uni _L156;_L155: fence.acq_rel.gpu;
+bra.uni _L157;_L152: fence.acq_rel.sys;_L153: cvt.u32.u64 _r453,_d9;and.b32 _r454,_r453,31;mov.b64 _d248,1;shl.b64 _d247,_d248,_r454;shr.u32 _r455,_r52,5;mul.wide.u32 _d249,_r455,8;
+add.s64 _d253,_d11,_d249;atom.relaxed.gpu.global.xor.b64 _d246,[_d253],_d247;shr.u64 _d250,_d246,32;and.b64 _d31,_d250,_d247;setp.eq.b64 _p236,_d31,0;@_p236 bra _L158;shl.b64 _d251,_d31,32;
+not.b64 _d254,_d251;atom.relaxed.gpu.global.and.b64 _d252,[_d253],_d254;_L158: setp.ne.b64 _p237,_d31,0;or.pred _p318,_p230,_p237;bra.uni _L159;_L156: fence.acq_rel.sys;_L157: shr.u32 _r462,_r456,8;
+prmt.b32 _r463,_r21,0,0x123U;shr.u32 _r464,_r463,8;cvt.u64.u32 _d261,_r464;shl.b64 _d262,_d261,32;cvt.u64.u32 _d263,_r462;or.b64 _d260,_d262,_d263;st.mmio.relaxed.sys.global.u64 [_d13],_d260;_L154:
+or.b64 _d265,_d8,-9;atom.release.gpu.global.add.u64 _d264,[_d91],_d265;mov.pred _p318,0;_L159: mov.b32 _r643,0;@_p123 bra _L145;ld.b32 _r465,[_d91+240];setp.eq.b32 _p239,_r465,0;@_p239 bra _L145;
+mov.u64 _d342,%%globaltimer;add.s64 _d271,_d91,532;ld.relaxed.gpu.global.u32 _r466,[_d271];setp.eq.b32 _p240,_r466,0;@_p240 bra _L145;mov.b32 _r642,0;bra.uni _L160;_L161:
+ld.relaxed.gpu.global.u32 _r468,[_d271];setp.eq.b32 _p244,_r468,0;mov.b32 _r643,0;@_p244 bra _L145;_L160: .pragma "nounroll";mov.u64 _d32,%%globaltimer;sub.s64 _d33,_d32,_d342;ld.b64 _d266,[_d91+192];
+ld.b64 _d267,[_d266];shr.u64 _d268,_d267,3;setp.le.u64 _p241,_d33,_d268;@_p241 bra _L162;add.s32 _r642,_r642,1;setp.eq.b32 _p242,_r642,8;mov.b32 _r643,0;mov.b64 _d342,_d32;@_p242 bra _L145;_L162:
+setp.gt.u64 _p243,_d33,32000;@_p243 bra _L163;bra.uni _L161;_L163: shr.u64 _d269,_d33,7;min.u64 _d270,_d269,4000;cvt.u32.u64 _r467,_d270;nanosleep.u32 _r467;bra.uni _L161;_L145:
+setp.eq.b32 _p253,_r643,0;setp.eq.b32 _p254,_r643,26;or.pred _p255,_p253,_p254;and.pred _p256,_p255,_p318;selp.b32 _r656,26,_r643,_p253;not.pred _p257,_p256;@_p257 bra _L164;ld.b64 _d34,[_d91+136];
+ld.v2.b64 {_d35,_d36},[_d91+144];ld.v4.b32 {_r54,_r55,_r56,_r470},[_d91+160];mov.b64 _d276,2;atom.release.gpu.global.or.b64 _d275,[_d91],_d276;and.b64 _d277,_d275,2;setp.ne.b64 _p258,_d277,0;
+mov.b32 _r656,26;@_p258 bra _L164;and.b64 _d278,_d275,1;setp.ne.b64 _p259,_d278,0;not.pred _p260,_p259;@_p260 bra _L165;mov.u64 _d343,%%globaltimer;ld.relaxed.gpu.global.u64 _d279,[_d91];
+and.b64 _d280,_d279,1;setp.ne.b64 _p261,_d280,0;not.pred _p262,_p261;@_p262 bra _L165;bra.uni _L166;_L165: mov.b64 _d292,3;atom.acquire.gpu.global.xor.b64 _d291,[_d91],_d292;
+{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d291; }cvt.u32.u64 _r473,_d291;shr.u32 _r474,_r473,3;sub.s32 _r58,_r57,_r474;shr.u64 _d293,_d291,2;and.b64 _d294,_d293,1;setp.ne.b64 _p273,_d294,0;
+setp.eq.b32 _p274,_r474,0;or.pred _p275,_p273,_p274;mov.b32 _r649,_r58;@_p275 bra _L167;bra.uni _L168;_L167: setp.eq.b32 _p306,_r649,_r58;@_p306 bra _L169;and.b32 _r78,_r56,1;setp.eq.b32 _p307,_r78,0;
+@_p307 bra _L170;bra.uni _L171;_L170: fence.acq_rel.gpu;bra.uni _L172;_L173: setp.lt.s32 _p305,_r647,0;@_p305 bra _L168;bra.uni _L167;_L168: .pragma "nounroll";add.s32 _r60,_r54,-1;
+and.b32 _r475,_r649,_r60;shr.u32 _r476,_r475,5;mul.wide.u32 _d311,_r476,8;add.s64 _d296,_d34,_d311;ld.relaxed.gpu.global.u64 _d295,[_d296];add.s32 _r477,_r649,32;and.b32 _r478,_r477,_r60;
+shr.u32 _r479,_r478,5;mul.wide.u32 _d312,_r479,8;add.s64 _d298,_d34,_d312;ld.relaxed.gpu.global.u64 _d297,[_d298];add.s32 _r480,_r649,64;and.b32 _r481,_r480,_r60;shr.u32 _r482,_r481,5;
+mul.wide.u32 _d313,_r482,8;add.s64 _d300,_d34,_d313;ld.relaxed.gpu.global.u64 _d299,[_d300];add.s32 _r483,_r649,96;and.b32 _r484,_r483,_r60;shr.u32 _r485,_r484,5;mul.wide.u32 _d314,_r485,8;
+add.s64 _d302,_d34,_d314;ld.relaxed.gpu.global.u64 _d301,[_d302];add.s32 _r486,_r649,128;and.b32 _r487,_r486,_r60;shr.u32 _r488,_r487,5;mul.wide.u32 _d315,_r488,8;add.s64 _d304,_d34,_d315;
+ld.relaxed.gpu.global.u64 _d303,[_d304];add.s32 _r489,_r649,160;and.b32 _r490,_r489,_r60;shr.u32 _r491,_r490,5;mul.wide.u32 _d316,_r491,8;add.s64 _d306,_d34,_d316;
+ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r492,_r649,192;and.b32 _r493,_r492,_r60;shr.u32 _r494,_r493,5;mul.wide.u32 _d317,_r494,8;add.s64 _d308,_d34,_d317;
+ld.relaxed.gpu.global.u64 _d307,[_d308];add.s32 _r495,_r649,224;and.b32 _r496,_r495,_r60;shr.u32 _r497,_r496,5;mul.wide.u32 _d318,_r497,8;add.s64 _d310,_d34,_d318;
+ld.relaxed.gpu.global.u64 _d309,[_d310];cvt.u32.u64 _r498,_d295;max.u32 _r68,_r54,32;and.b32 _r499,_r649,_r68;setp.ne.b32 _p276,_r499,0;selp.b32 _r500,-1,0,_p276;xor.b32 _r501,_r498,_r500;
+and.b32 _r502,_r649,31;shr.u32 _r503,_r501,_r502;not.b32 _r69,_r503;setp.eq.b32 _p277,_r69,0;mov.b32 _r645,32;@_p277 bra _L174;add.s32 _r504,_r69,-1;not.b32 _r505,_r69;and.b32 _r506,_r505,_r504;
+popc.b32 _r645,_r506;_L174: and.b32 _r67,_r649,-32;add.s32 _r649,_r645,_r649;sub.s32 _r507,_r649,_r67;add.s32 _r508,_r507,-32;setp.lt.s32 _p278,_r508,0;@_p278 bra _L175;cvt.u32.u64 _r509,_d297;
+and.b32 _r510,_r649,_r68;setp.ne.b32 _p279,_r510,0;selp.b32 _r511,-1,0,_p279;xor.b32 _r512,_r509,_r511;and.b32 _r513,_r649,31;shr.u32 _r514,_r512,_r513;not.b32 _r71,_r514;setp.eq.b32 _p280,_r71,0;
+mov.b32 _r648,32;@_p280 bra _L176;add.s32 _r515,_r71,-1;not.b32 _r516,_r71;and.b32 _r517,_r516,_r515;popc.b32 _r648,_r517;_L176: add.s32 _r649,_r648,_r649;_L175: sub.s32 _r518,_r649,_r67;
+add.s32 _r519,_r518,-64;setp.lt.s32 _p281,_r519,0;@_p281 bra _L177;cvt.u32.u64 _r61,_d299;and.b32 _r520,_r649,_r68;setp.ne.b32 _p282,_r520,0;selp.b32 _r521,-1,0,_p282;xor.b32 _r522,_r61,_r521;
+and.b32 _r523,_r649,31;shr.u32 _r524,_r522,_r523;not.b32 _r72,_r524;setp.eq.b32 _p283,_r72,0;mov.b32 _r650,32;@_p283 bra _L178;add.s32 _r525,_r72,-1;not.b32 _r526,_r72;and.b32 _r527,_r526,_r525;
+popc.b32 _r650,_r527;_L178: add.s32 _r649,_r650,_r649;_L177: sub.s32 _r528,_r649,_r67;add.s32 _r529,_r528,-96;setp.lt.s32 _p284,_r529,0;@_p284 bra _L179;cvt.u32.u64 _r62,_d301;
+and.b32 _r530,_r649,_r68;setp.ne.b32 _p285,_r530,0;selp.b32 _r531,-1,0,_p285;xor.b32 _r532,_r62,_r531;and.b32 _r533,_r649,31;shr.u32 _r534,_r532,_r533;not.b32 _r73,_r534;setp.eq.b32 _p286,_r73,0;
+mov.b32 _r651,32;@_p286 bra _L180;add.s32 _r535,_r73,-1;not.b32 _r536,_r73;and.b32 _r537,_r536,_r535;popc.b32 _r651,_r537;_L180: add.s32 _r649,_r651,_r649;_L179: sub.s32 _r538,_r649,_r67;
+add.s32 _r539,_r538,-128;setp.lt.s32 _p287,_r539,0;@_p287 bra _L181;cvt.u32.u64 _r63,_d303;and.b32 _r540,_r649,_r68;setp.ne.b32 _p288,_r540,0;selp.b32 _r541,-1,0,_p288;xor.b32 _r542,_r63,_r541;
+and.b32 _r543,_r649,31;shr.u32 _r544,_r542,_r543;not.b32 _r74,_r544;setp.eq.b32 _p289,_r74,0;mov.b32 _r652,32;@_p289 bra _L182;add.s32 _r545,_r74,-1;not.b32 _r546,_r74;and.b32 _r547,_r546,_r545;
+popc.b32 _r652,_r547;_L182: add.s32 _r649,_r652,_r649;_L181: sub.s32 _r548,_r649,_r67;add.s32 _r549,_r548,-160;setp.lt.s32 _p290,_r549,0;@_p290 bra _L183;cvt.u32.u64 _r64,_d305;
+and.b32 _r550,_r649,_r68;setp.ne.b32 _p291,_r550,0;selp.b32 _r551,-1,0,_p291;xor.b32 _r552,_r64,_r551;and.b32 _r553,_r649,31;shr.u32 _r554,_r552,_r553;not.b32 _r75,_r554;setp.eq.b32 _p292,_r75,0;
+mov.b32 _r653,32;@_p292 bra _L184;add.s32 _r555,_r75,-1;not.b32 _r556,_r75;and.b32 _r557,_r556,_r555;popc.b32 _r653,_r557;_L184: add.s32 _r649,_r653,_r649;_L183: sub.s32 _r558,_r649,_r67;
+add.s32 _r559,_r558,-192;setp.lt.s32 _p293,_r559,0;@_p293 bra _L185;cvt.u32.u64 _r65,_d307;and.b32 _r560,_r649,_r68;setp.ne.b32 _p294,_r560,0;selp.b32 _r561,-1,0,_p294;xor.b32 _r562,_r65,_r561;
+and.b32 _r563,_r649,31;shr.u32 _r564,_r562,_r563;not.b32 _r76,_r564;setp.eq.b32 _p295,_r76,0;mov.b32 _r654,32;@_p295 bra _L186;add.s32 _r565,_r76,-1;not.b32 _r566,_r76;and.b32 _r567,_r566,_r565;
+popc.b32 _r654,_r567;_L186: add.s32 _r649,_r654,_r649;_L185: sub.s32 _r568,_r649,_r67;add.s32 _r569,_r568,-224;setp.lt.s32 _p296,_r569,0;@_p296 bra _L187;cvt.u32.u64 _r66,_d309;
+and.b32 _r570,_r649,_r68;setp.ne.b32 _p297,_r570,0;selp.b32 _r571,-1,0,_p297;xor.b32 _r572,_r66,_r571;and.b32 _r573,_r649,31;shr.u32 _r574,_r572,_r573;not.b32 _r77,_r574;setp.eq.b32 _p298,_r77,0;
+mov.b32 _r655,32;@_p298 bra _L188;add.s32 _r575,_r77,-1;not.b32 _r576,_r77;and.b32 _r577,_r576,_r575;popc.b32 _r655,_r577;_L188: add.s32 _r649,_r655,_r649;_L187: add.s32 _r578,_r67,256;
+setp.ne.b32 _p299,_r649,_r578;sub.s32 _r647,_r649,_r57;setp.lt.s32 _p300,_r647,0;and.pred _p301,_p299,_p300;@_p301 bra _L189;bra.uni _L173;_L189: and.b32 _r579,_r649,31;or.b32 _r580,_r579,32;
+mov.b64 _d322,1;shl.b64 _d321,_d322,_r580;and.b32 _r581,_r649,_r60;shr.u32 _r582,_r581,5;mul.wide.u32 _d323,_r582,8;add.s64 _d320,_d34,_d323;atom.relaxed.gpu.global.or.b64 _d319,[_d320],_d321;
+and.b32 _r583,_r649,_r68;setp.ne.b32 _p302,_r583,0;cvt.u32.u64 _r584,_d319;selp.b32 _r585,-1,0,_p302;xor.b32 _r586,_r584,_r585;shr.u32 _r587,_r586,_r579;not.b32 _r70,_r587;setp.eq.b32 _p303,_r70,0;
+mov.b32 _r646,32;@_p303 bra _L190;add.s32 _r588,_r70,-1;not.b32 _r589,_r70;and.b32 _r590,_r589,_r588;popc.b32 _r646,_r590;_L190: setp.eq.b32 _p304,_r646,0;@_p304 bra _L167;add.s32 _r649,_r646,_r649;
+sub.s32 _r647,_r649,_r57;bra.uni _L173;_L166: mov.b32 _r644,0;bra.uni _L191;_L192: ld.relaxed.gpu.global.u64 _d286,[_d91];and.b64 _d287,_d286,1;setp.ne.b64 _p266,_d287,0;not.pred _p267,_p266;
+@_p267 bra _L165;_L191: .pragma "nounroll";mov.u64 _d37,%%globaltimer;sub.s64 _d38,_d37,_d343;ld.b64 _d281,[_d91+192];ld.b64 _d282,[_d281];shr.u64 _d283,_d282,3;setp.le.u64 _p263,_d38,_d283;
+@_p263 bra _L193;add.s32 _r644,_r644,1;setp.eq.b32 _p264,_r644,8;mov.b64 _d343,_d37;@_p264 bra _L194;_L193: setp.gt.u64 _p265,_d38,32000;@_p265 bra _L195;bra.uni _L192;_L195: shr.u64 _d284,_d38,7;
+min.u64 _d285,_d284,4000;cvt.u32.u64 _r471,_d285;nanosleep.u32 _r471;bra.uni _L192;_L171: fence.acq_rel.sys;_L172: and.b32 _r592,_r649,65535;prmt.b32 _r591,_r592,0,0x123U;
+st.relaxed.sys.global.u32 [_d35],_r591;setp.eq.b64 _p308,_d36,0;@_p308 bra _L169;@_p307 bra _L196;bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L197: fence.acq_rel.sys;_L198:
+shr.u32 _r593,_r591,8;prmt.b32 _r594,_r55,0,0x123U;shr.u32 _r595,_r594,8;cvt.u64.u32 _d325,_r595;shl.b64 _d326,_d325,32;cvt.u64.u32 _d327,_r593;or.b64 _d324,_d326,_d327;
+st.mmio.relaxed.sys.global.u64 [_d36],_d324;_L169: sub.s32 _r597,_r649,_r58;mul.wide.u32 _d330,_r597,8;not.b64 _d331,_d330;mov.u32 _r596,%%lanemask_lt; shr.u32 _r596,_r596,31;cvt.u64.u32 _d332,_r596;
+or.b64 _d329,_d332,_d331;atom.release.gpu.global.add.u64 _d328,[_d91],_d329;_L164: mov.b32 _r599,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r599,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r598,_r7,_r6,vote; @!part barrier.red.popc.u32 _r598,0,vote; }setp.eq.b32 _p309,_r656,26;selp.b32 _r600,0,_r656,_p309;st.shared.u32 [_r4],_r600;_L65: mov.b32 _r602,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r602,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r601,_r7,_r6,vote; @!part barrier.red.popc.u32 _r601,0,vote; }ld.shared.u32 _r603,[_r4];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r602,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r604,_r7,_r6,vote; @!part barrier.red.popc.u32 _r604,0,vote; }setp.gt.u32 _p310,_r603,25;
+selp.b32 _r707,24,_r603,_p310;setp.ne.b32 _p311,_r707,0;@_p311 bra _L9;sub.s64 _d56,_d56,_d7;setp.eq.b64 _p312,_d56,0;mov.b32 _r707,26;@_p312 bra _L9;add.s64 _d5,_d5,_d7;add.s64 _d334,_d334,_d7;
+bra.uni _L62;_L194: ld.relaxed.gpu.global.u64 _d344,[_d233];_L199: .pragma "nounroll";shr.u64 _d39,_d344,32;setp.ne.b64 _p268,_d39,0;@_p268 bra _L200;or.b64 _d288,_d344,25769803776;
+atom.release.gpu.global.cas.b64 _d40,[_d233],_d344,_d288;setp.eq.b64 _p272,_d40,_d344;mov.b32 _r656,6;mov.b64 _d344,_d40;@_p272 bra _L201;bra.uni _L199;_L200: cvt.u32.u64 _r472,_d39;
+setp.gt.u64 _p269,_d344,111669149695;selp.b32 _r59,24,_r472,_p269;mov.b32 _r656,7;setp.eq.b32 _p270,_r59,6;@_p270 bra _L201;setp.eq.b32 _p271,_r59,10;@_p271 bra _L201;mov.b32 _r656,_r59;_L201:
+mov.b64 _d290,4;atom.relaxed.gpu.global.or.b64 _d289,[_d91],_d290;bra.uni _L164;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1379,489 +882,324 @@ PEAL_DEVICE peal_status_t peal_put_warpgroup(peal_remote_t dst, uint64_t dst_off
 
 PEAL_DEVICE peal_status_t peal_get(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<555>;.reg .b16 _s<19>;.reg .b32 _r<1309>;.reg .b64 _d<733>;mov.b64 _d106,%1;mov.b64 _d97,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d91,_d2,-72057594037927936;
-setp.eq.b64 _p9,_d91,3314649325744685056;setp.ne.b64 _p10,_d97,0;and.pred _p1,_p9,_p10;and.b64 _d92,_d1,-72057594037927936;setp.eq.b64 _p11,_d92,3242591731706757120;setp.ne.b64 _p12,_d106,0;
-and.pred _p2,_p11,_p12;and.pred _p13,_p2,_p1;not.pred _p14,_p13;@_p14 bra _L0;mov.b32 _r191,%9;mov.b32 _r190,%8;mov.b64 _d90,%7;mov.b64 _d89,%6;mov.b64 _d88,%3;
-ld.relaxed.gpu.global.v2.u64 {_d95,_d96},[_d97];add.s64 _d100,_d97,16;ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];add.s64 _d103,_d97,32;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];
-{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d99; }ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d109,_d106,16;ld.relaxed.gpu.global.v2.u64 {_d107,_d108},[_d109];
-{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d108; }add.s64 _d705,_d95,_d89;setp.eq.b64 _p19,_d101,0;add.s64 _d3,_d101,_d89;selp.b64 _d4,0,_d3,_p19;add.s64 _d5,_d104,_d88;xor.b64 _d110,_d2,_d1;
-and.b64 _d6,_d110,281470681743360;setp.eq.b64 _p20,_d6,0;shr.u64 _d111,_d99,40;cvt.u32.u64 _r4,_d111;cvt.u32.u64 _r5,_d2;setp.eq.b32 _p21,_r4,_r5;setp.ge.u64 _p22,_d96,_d89;sub.s64 _d112,_d96,_d89;
-setp.le.u64 _p23,_d90,_d112;and.pred _p3,_p22,_p23;cvt.u32.u64 _r6,_d1;shr.u64 _d113,_d108,39;cvt.u32.u64 _r7,_d113;shl.b32 _r8,_r6,1;setp.eq.b32 _p24,_r7,_r8;setp.ge.u64 _p25,_d105,_d88;
-sub.s64 _d114,_d105,_d88;setp.le.u64 _p26,_d90,_d114;and.pred _p27,_p25,_p26;and.pred _p4,_p27,_p24;shr.u64 _d115,_d2,48;cvt.u32.u64 _r197,_d115;and.b32 _r9,_r197,255;setp.le.u32 _p28,_r190,_r9;
-or.b64 _d116,_d705,_d90;or.b64 _d117,_d116,_d4;or.b64 _d118,_d117,_d5;and.b32 _r10,_r191,2;setp.eq.b32 _p29,_r10,0;and.b64 _d119,_d118,15;setp.eq.b64 _p30,_d119,0;or.pred _p5,_p29,_p30;
-setp.lt.u32 _p31,_r191,4;and.pred _p32,_p31,_p5;and.pred _p33,_p3,_p32;and.pred _p34,_p21,_p33;and.pred _p35,_p4,_p34;and.pred _p36,_p20,_p35;and.pred _p37,_p28,_p36;setp.ne.b64 _p38,_d101,0;
-and.b32 _r198,_r2,40;setp.eq.b32 _p39,_r198,0;or.pred _p6,_p38,_p39;and.pred _p40,_p6,_p37;@_p40 bra _L1;bra.uni _L2;_L1: and.b32 _r212,_r2,16;setp.eq.b32 _p45,_r212,0;mov.b32 _r1308,26;
-mov.pred _p546,-1;@_p45 bra _L3;add.s64 _d120,_d102,_d89;sub.s64 _d121,_d120,_d5;setp.eq.b64 _p46,_d120,_d5;abs.s64 _d122,_d121;setp.ge.u64 _p47,_d122,_d90;or.pred _p546,_p46,_p47;
-selp.b32 _r1308,26,1,_p546;_L3: not.pred _p48,_p546;@_p48 bra _L4;mul.wide.u32 _d123,_r190,640;add.s64 _d7,_d98,_d123;setp.ne.b64 _p49,_d4,0;add.s64 _d700,_d7,384;@_p49 bra _L5;bra.uni _L6;_L5:
-ld.relaxed.gpu.global.u64 _d124,[_d700];{ .reg .b32 tmp; mov.b64 {tmp,_r213},_d124; }setp.gt.u64 _p50,_d124,111669149695;selp.b32 _r214,24,_r213,_p50;setp.eq.b32 _p51,_r214,0;
-ld.relaxed.gpu.global.u64 _d125,[_d7];and.b64 _d126,_d125,4294967288;setp.eq.b64 _p52,_d126,0;and.b32 _r11,_r191,1;setp.ne.b32 _p53,_r11,0;or.pred _p54,_p53,_p52;and.pred _p8,_p51,_p54;@_p8 bra _L7;
-ld.relaxed.gpu.global.u64 _d127,[_d700];{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d127; }setp.gt.u64 _p55,_d127,111669149695;selp.b32 _r164,24,_r215,_p55;mov.b32 _r1252,7;setp.eq.b32 _p56,_r164,10;
-@_p56 bra _L8;setp.eq.b32 _p57,_r164,6;@_p57 bra _L8;setp.ne.b32 _p58,_r164,0;@_p58 bra _L9;mov.b32 _r1252,26;bra.uni _L8;_L0: shr.u64 _d93,_d1,59;setp.ne.b64 _p15,_d93,0;setp.ne.b64 _p16,_d93,5;
-shr.u64 _d94,_d2,59;setp.ne.b64 _p17,_d94,0;setp.ne.b64 _p18,_d94,5;selp.b32 _r192,11,1,_p17;selp.b32 _r193,_r192,1,_p18;selp.b32 _r194,11,1,_p15;selp.b32 _r195,_r194,1,_p16;
-selp.b32 _r196,0,_r195,_p2;selp.b32 _r1308,_r196,_r193,_p1;bra.uni _L4;_L2: selp.b32 _r199,26,4,_p5;selp.b32 _r200,_r199,1,_p31;shr.u32 _r201,_r3,8;setp.eq.b32 _p41,_r201,_r6;selp.b32 _r202,3,1,_p24;
-selp.b32 _r203,_r202,2,_p41;selp.b32 _r204,26,3,_p3;selp.b32 _r205,_r204,2,_p21;selp.b32 _r206,_r205,1,_p20;setp.eq.b32 _p42,_r206,26;selp.b32 _r207,26,5,_p28;selp.b32 _r208,_r207,_r203,_p4;
-selp.b32 _r209,_r208,_r206,_p42;setp.eq.b32 _p43,_r209,26;selp.b32 _r210,_r200,_r209,_p43;setp.eq.b32 _p44,_r210,26;selp.b32 _r211,0,25,_p6;selp.b32 _r1308,_r211,_r210,_p44;_L4:
-setp.eq.b32 _p543,_r1308,26;selp.b32 _r1164,0,_r1308,_p543;mov.b32 _v0,_r1164;bra _end;_L6: cvt.u32.u64 _r1,_d99;and.b32 _r11,_r191,1;shr.u32 _r278,_r3,6;and.b32 _r279,_r278,1;
-setp.ne.b32 _p547,_r279,0;cvt.u32.u64 _r280,_d108;prmt.b32 _r12,_r280,0,0x123U;prmt.b32 _r13,_r1,0,0x123U;bra.uni _L10;_L9: mov.b32 _r1252,_r164;_L8: setp.eq.b32 _p59,_r1252,26;@_p59 bra _L7;
-bra.uni _L11;_L7: and.b32 _r163,_r191,4;setp.ne.b32 _p60,_r163,0;@_p60 bra _L12;setp.ne.b32 _p61,_r10,0;@_p61 bra _L13;_L14: .pragma "nounroll";min.u64 _d83,_d90,1073741824;sub.s64 _d136,_d3,_d5;
-cvt.u32.u64 _r220,_d136;and.b32 _r165,_r220,15;cvt.u32.u64 _r166,_d83;cvt.u32.u64 _r221,_d5;neg.s32 _r222,_r221;and.b32 _r167,_r222,15;setp.lt.u32 _p67,_r167,_r165;selp.b32 _r168,16,0,_p67;
-or.b32 _r223,_r168,_r167;min.u32 _r169,_r223,_r166;sub.s32 _r224,_r166,_r169;neg.s32 _r225,_r220;and.b32 _r170,_r225,15;max.u32 _r226,_r224,_r170;sub.s32 _r171,_r226,_r170;and.b32 _r172,_r171,-16;
-or.b64 _d138,_d83,_d3;or.b64 _d139,_d138,_d5;cvt.u32.u64 _r173,_d139;and.b32 _r227,_r173,7;setp.ne.b32 _p68,_r227,0;@_p68 bra _L15;bra.uni _L16;_L15: and.b32 _r228,_r173,3;setp.eq.b32 _p69,_r228,0;
-setp.eq.b32 _p544,_r166,_r172;@_p69 bra _L17;@_p544 bra _L18;add.s32 _r229,_r168,_r167;min.u32 _r230,_r229,_r166;sub.s32 _r231,_r166,_r230;min.u32 _r232,_r231,_r170;add.s32 _r233,_r232,_r230;
-sub.s32 _r234,_r166,_r233;and.b32 _r235,_r234,-16;sub.s32 _r236,_r166,_r235;max.u32 _r175,_r236,1;mov.b32 _r1254,0;_L19: .pragma "nounroll";setp.lt.u32 _p70,_r1254,_r169;selp.b32 _r238,0,_r172,_p70;
-add.s32 _r239,_r238,_r1254;cvt.u64.u32 _d142,_r239;add.s64 _d141,_d5,_d142;add.s64 _d140,_d3,_d142;ld.global.u8 _r237,[_d140];st.global.u8 [_d141],_r237;add.s32 _r1254,_r1254,1;
-setp.eq.b32 _p71,_r175,_r1254;@_p71 bra _L18;bra.uni _L19;_L16: setp.eq.b32 _p74,_r166,_r172;@_p74 bra _L18;sub.s32 _r174,_r166,_r172;mov.b32 _r1253,0;_L20: .pragma "nounroll";
-setp.lt.u32 _p75,_r1253,_r169;selp.b32 _r243,0,_r172,_p75;add.s32 _r244,_r243,_r1253;cvt.u64.u32 _d149,_r244;add.s64 _d148,_d5,_d149;add.s64 _d147,_d3,_d149;ld.global.u64 _d146,[_d147];
-st.global.u64 [_d148],_d146;add.s32 _r1253,_r1253,8;setp.lt.u32 _p76,_r1253,_r174;@_p76 bra _L20;bra.uni _L18;_L17: @_p544 bra _L18;sub.s32 _r176,_r166,_r172;mov.b32 _r1255,0;_L21: .pragma "nounroll";
-setp.lt.u32 _p72,_r1255,_r169;selp.b32 _r241,0,_r172,_p72;add.s32 _r242,_r241,_r1255;cvt.u64.u32 _d145,_r242;add.s64 _d144,_d5,_d145;add.s64 _d143,_d3,_d145;ld.global.u32 _r240,[_d143];
-st.global.u32 [_d144],_r240;add.s32 _r1255,_r1255,4;setp.lt.u32 _p73,_r1255,_r176;@_p73 bra _L21;_L18: setp.ne.b32 _p77,_r165,0;@_p77 bra _L22;bra.uni _L23;_L22: setp.gt.s32 _p78,_r171,15;
-@_p78 bra _L24;bra.uni _L25;_L24: cvt.u64.u32 _d137,_r169;add.s64 _d731,_d5,_d137;add.s64 _d84,_d3,_d137;cvt.u32.u64 _r179,_d84;add.s32 _r245,_r168,_r167;cvt.u64.u32 _d150,_r245;
-min.u64 _d151,_d90,_d150;add.s64 _d152,_d3,_d151;and.b64 _d153,_d152,-16;add.s64 _d730,_d153,16;min.u32 _r246,_r245,_r166;sub.s32 _r247,_r166,_r246;min.u32 _r248,_r247,_r170;sub.s32 _r249,_r166,_r248;
-sub.s32 _r250,_r249,_r246;and.b32 _r251,_r250,-16;add.s32 _r1269,_r251,-16;bra.uni _L26;_L27: add.s64 _d156,_d731,16;shf.r.wrap.b32 _r258,_r1278,_r1277,_r256;shf.r.wrap.b32 _r259,_r1277,_r1276,_r256;
-shf.r.wrap.b32 _r260,_r1276,_r1275,_r256;shf.r.wrap.b32 _r261,_r1275,_r1274,_r256;st.global.v4.u32 [_d156],{_r258,_r259,_r260,_r261};_L28: add.s64 _d731,_d731,32;add.s64 _d730,_d730,32;
-add.s32 _r181,_r1269,-32;add.s32 _r262,_r1269,-16;setp.gt.s32 _p84,_r262,0;mov.b32 _r1269,_r181;@_p84 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";add.s32 _r180,_r1269,16;setp.gt.s32 _p79,_r180,0;
-mov.b32 _r1295,0;mov.b32 _r1289,_r1295;mov.b32 _r1290,_r1295;mov.b32 _r1291,_r1295;mov.b32 _r1292,_r1295;mov.b32 _r1293,_r1295;mov.b32 _r1294,_r1295;mov.b32 _r1283,_r1295;mov.b32 _r1288,_r1295;
-@_p79 bra _L29;bra.uni _L30;_L29: add.s64 _d154,_d730,-16;ld.global.v4.u32 {_r1288,_r1283,_r1294,_r1293},[_d154];ld.global.v4.u32 {_r1292,_r1291,_r1290,_r1289},[_d730];_L30: setp.lt.s32 _p80,_r180,17;
-mov.b32 _r183,_r1295;mov.b32 _r184,_r1295;mov.b32 _r185,_r1295;mov.b32 _r186,_r1295;mov.b32 _r187,_r1295;mov.b32 _r188,_r1295;mov.b32 _r1278,_r1295;@_p80 bra _L31;
-ld.global.v4.u32 {_r1278,_r188,_r187,_r186},[_d730];add.s64 _d155,_d730,16;ld.global.v4.u32 {_r185,_r184,_r183,_r1295},[_d155];_L31: and.b32 _r189,_r179,8;setp.eq.b32 _p81,_r189,0;
-mov.b32 _r1279,_r1291;mov.b32 _r1280,_r1292;mov.b32 _r1281,_r1293;mov.b32 _r1282,_r1294;@_p81 bra _L32;mov.b32 _r1279,_r1289;mov.b32 _r1280,_r1290;mov.b32 _r1281,_r1291;mov.b32 _r1282,_r1292;
-mov.b32 _r1283,_r1293;mov.b32 _r1288,_r1294;_L32: and.b32 _r182,_r179,4;setp.eq.b32 _p82,_r182,0;mov.b32 _r1284,_r1280;mov.b32 _r1285,_r1281;mov.b32 _r1286,_r1282;mov.b32 _r1287,_r1283;@_p82 bra _L33;
-mov.b32 _r1284,_r1279;mov.b32 _r1285,_r1280;mov.b32 _r1286,_r1281;mov.b32 _r1287,_r1282;mov.b32 _r1288,_r1283;_L33: shl.b32 _r257,_r179,3;and.b32 _r256,_r257,24;
-shf.r.wrap.b32 _r252,_r1288,_r1287,_r256;shf.r.wrap.b32 _r253,_r1287,_r1286,_r256;shf.r.wrap.b32 _r254,_r1286,_r1285,_r256;shf.r.wrap.b32 _r255,_r1285,_r1284,_r256;
-st.global.v4.u32 [_d731],{_r252,_r253,_r254,_r255};setp.gt.s32 _p83,_r1269,0;@_p83 bra _L34;bra.uni _L28;_L34: mov.b32 _r1270,_r184;mov.b32 _r1271,_r185;mov.b32 _r1272,_r186;mov.b32 _r1273,_r187;
-@_p81 bra _L35;mov.b32 _r1270,_r1295;mov.b32 _r1271,_r183;mov.b32 _r1272,_r184;mov.b32 _r1273,_r185;mov.b32 _r188,_r186;mov.b32 _r1278,_r187;_L35: mov.b32 _r1274,_r1271;mov.b32 _r1275,_r1272;
-mov.b32 _r1276,_r1273;mov.b32 _r1277,_r188;@_p82 bra _L27;mov.b32 _r1274,_r1270;mov.b32 _r1275,_r1271;mov.b32 _r1276,_r1272;mov.b32 _r1277,_r1273;mov.b32 _r1278,_r188;bra.uni _L27;_L23:
-setp.lt.s32 _p85,_r171,16;@_p85 bra _L25;add.s32 _r263,_r168,_r167;cvt.u64.u32 _d157,_r263;min.u64 _d85,_d90,_d157;min.u32 _r264,_r263,_r166;sub.s32 _r265,_r166,_r264;min.u32 _r266,_r265,_r170;
-sub.s32 _r267,_r166,_r266;sub.s32 _r268,_r267,_r264;and.b32 _r269,_r268,-16;add.s32 _r1256,_r269,-48;mov.b64 _d728,_d3;mov.b64 _d729,_d5;bra.uni _L36;_L37: add.s64 _d729,_d729,64;
-add.s64 _d728,_d728,64;add.s32 _r178,_r1256,-64;add.s32 _r276,_r1256,-16;setp.gt.s32 _p92,_r276,0;mov.b32 _r1256,_r178;@_p92 bra _L36;bra.uni _L25;_L36: .pragma "nounroll";add.s64 _d158,_d85,_d728;
-add.s32 _r177,_r1256,48;ld.global.v4.u32 {_r270,_r271,_r272,_r273},[_d158];setp.gt.s32 _p86,_r177,16;mov.b32 _r1261,0;mov.b32 _r1257,_r1261;mov.b32 _r1258,_r1261;mov.b32 _r1259,_r1261;
-mov.b32 _r1260,_r1261;@_p86 bra _L38;bra.uni _L39;_L38: add.s64 _d159,_d158,16;ld.global.v4.u32 {_r1257,_r1258,_r1259,_r1260},[_d159];_L39: setp.lt.s32 _p87,_r177,33;mov.b32 _r1262,_r1261;
-mov.b32 _r1263,_r1261;mov.b32 _r1264,_r1261;@_p87 bra _L40;add.s64 _d160,_d158,32;ld.global.v4.u32 {_r1261,_r1262,_r1263,_r1264},[_d160];_L40: setp.lt.s32 _p88,_r177,49;mov.b32 _r1265,0;
-mov.b32 _r1266,_r1265;mov.b32 _r1267,_r1265;mov.b32 _r1268,_r1265;@_p88 bra _L41;add.s64 _d161,_d158,48;ld.global.v4.u32 {_r1265,_r1266,_r1267,_r1268},[_d161];_L41: add.s64 _d86,_d85,_d729;
-st.global.v4.u32 [_d86],{_r270,_r271,_r272,_r273};add.s32 _r274,_r1256,32;setp.gt.s32 _p89,_r274,0;@_p89 bra _L42;bra.uni _L43;_L42: add.s64 _d162,_d86,16;
-st.global.v4.u32 [_d162],{_r1257,_r1258,_r1259,_r1260};_L43: add.s32 _r275,_r1256,16;setp.lt.s32 _p90,_r275,1;@_p90 bra _L44;add.s64 _d163,_d86,32;
-st.global.v4.u32 [_d163],{_r1261,_r1262,_r1263,_r1264};_L44: setp.lt.s32 _p91,_r1256,1;@_p91 bra _L37;add.s64 _d164,_d86,48;st.global.v4.u32 [_d164],{_r1265,_r1266,_r1267,_r1268};bra.uni _L37;_L25:
-sub.s64 _d90,_d90,_d83;setp.eq.b64 _p93,_d90,0;@_p93 bra _L12;add.s64 _d5,_d5,_d83;add.s64 _d3,_d3,_d83;bra.uni _L14;_L11: cvt.u64.u32 _d128,_r1252;shl.b64 _d129,_d128,32;or.b64 _d732,_d129,1;
-bra.uni _L45;_L13: setp.lt.s64 _p62,_d90,1;@_p62 bra _L12;bra.uni _L46;_L12: selp.b64 _d732,256,0,_p8;_L45: { .reg .b32 tmp; mov.b64 {tmp,_r277},_d732; }and.b64 _d165,_d732,1;setp.ne.b64 _p94,_d165,0;
-and.b64 _d166,_d732,257;setp.eq.b64 _p95,_d166,0;selp.b32 _r1308,_r277,26,_p94;mov.b64 _d5,0;mov.b32 _r12,0;mov.pred _p547,0;mov.b32 _r13,_r12;mov.b64 _d705,_d5;mov.b64 _d90,_d5;@_p95 bra _L10;
-bra.uni _L4;_L10: setp.ne.b64 _p96,_d90,0;@_p96 bra _L47;bra.uni _L48;_L47: add.s64 _d167,_d7,536;mov.b32 _r281,1;st.relaxed.gpu.global.u32 [_d167],_r281;_L48: setp.gt.u64 _p97,_d90,1073741824;
-or.pred _p98,_p547,_p97;add.s64 _d701,_d7,128;add.s64 _d702,_d7,144;add.s64 _d703,_d7,160;add.s64 _d704,_d7,520;mov.b64 _d706,_d90;@_p98 bra _L49;bra.uni _L50;_L49: and.pred _p99,_p547,_p96;
-mov.b32 _r1308,16;@_p99 bra _L4;min.u64 _d706,_d90,1073741824;setp.lt.u64 _p100,_d90,1073741825;@_p100 bra _L50;bra.uni _L51;_L50: setp.ne.b64 _p283,_d706,0;@_p283 bra _L52;bra.uni _L53;_L52:
-activemask.b32 _r18;popc.b32 _r17,_r18;setp.lt.u32 _p292,_r17,2;@_p292 bra _L54;or.b64 _d359,_d7,1;match.any.sync.b64 _r16,_d359,_r18;popc.b32 _r17,_r16;mov.b32 _r18,_r16;_L54:
-setp.gt.u32 _p293,_r17,1;setp.eq.b32 _p545,_r18,0;cvt.u32.u64 _r1165,_d706;cvt.u32.u64 _r1166,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r1167},_d5; }cvt.u32.u64 _r1168,_d705;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1169},_d705; }@_p293 bra _L55;selp.b32 _r14,-1,0,_p283;ld.global.v4.u32 {_r750,_r751,_r752,_r753},[_d701];ld.global.v4.u32 {_r754,_r755,_r756,_r757},[_d702];
-ld.global.v4.u32 {_r27,_r28,_r29,_r758},[_d703];cvt.u64.u32 _d468,_r750;cvt.u64.u32 _d469,_r751;shl.b64 _d470,_d469,32;or.b64 _d12,_d470,_d468;cvt.u64.u32 _d471,_r752;cvt.u64.u32 _d472,_r753;
-shl.b64 _d473,_d472,32;or.b64 _d13,_d473,_d471;cvt.u64.u32 _d474,_r754;cvt.u64.u32 _d475,_r755;shl.b64 _d476,_d475,32;or.b64 _d14,_d476,_d474;cvt.u64.u32 _d477,_r756;cvt.u64.u32 _d478,_r757;
-shl.b64 _d479,_d478,32;or.b64 _d15,_d479,_d477;mov.u32 _r759,%%lanemask_lt; shr.u32 _r759,_r759,31;cvt.u64.u32 _d8,_r759;or.b64 _d467,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d466,[_d7],_d467;
-ld.acquire.gpu.global.u64 _d16,[_d700];{ .reg .b32 tmp; mov.b64 {tmp,_r1171},_d466; }cvt.u32.u64 _r760,_d466;setp.eq.b32 _p335,_r760,0;cvt.u16.u32 _s9,_r11;xor.b16 _s17,_s9,1;selp.b16 _s18,1,0,_p335;
-setp.gt.u64 _p336,_d16,4294967295;cvt.u32.u64 _r761,_d16;add.s32 _r762,_r27,_r14;sub.s32 _r763,_r762,_r1171;add.s32 _r764,_r763,_r761;setp.lt.s32 _p337,_r764,0;or.pred _p338,_p336,_p337;
-@_p338 bra _L56;shr.u64 _d9,_d466,32;add.s32 _r1015,_r27,-1;and.b32 _r20,_r1015,_r1171;mul.wide.u32 _d618,_r20,64;add.s64 _d615,_d12,_d618;prmt.b32 _r1012,_r1165,0,0x123U;
-prmt.b32 _r1013,_r1167,0,0x123U;prmt.b32 _r1014,_r1166,0,0x123U;shl.b32 _r1016,_r1171,8;and.b32 _r1017,_r1016,16776960;or.b32 _r1018,_r1017,16;shl.b32 _r1019,_r28,8;or.b32 _r1020,_r1019,3;
-prmt.b32 _r1006,_r1018,0,0x123U;prmt.b32 _r1007,_r1020,0,0x123U;mov.b32 _r1008,134217728;mov.b32 _r1009,0;st.global.v4.u32 [_d615],{_r1006,_r1007,_r1008,_r1009};add.s64 _d616,_d615,16;
-prmt.b32 _r1010,_r1169,0,0x123U;prmt.b32 _r1011,_r1168,0,0x123U;st.global.v4.u32 [_d616],{_r1010,_r1011,_r13,_r1009};add.s64 _d617,_d615,32;st.global.v4.u32 [_d617],{_r1012,_r12,_r1013,_r1014};
-and.b16 _s16,_s17,_s18;setp.eq.b16 _p478,_s16,0;@_p478 bra _L57;and.b64 _d619,_d466,-4294967296;add.s64 _d10,_d619,4294967304;or.b64 _d621,_d10,1;
-atom.relaxed.gpu.global.cas.b64 _d620,[_d7],_d10,_d621;and.b32 _r21,_r29,1;setp.eq.b32 _p479,_r21,0;@_p479 bra _L58;bra.uni _L59;_L58: fence.acq_rel.gpu;bra.uni _L60;_L61: add.s64 _d5,_d5,64;
-mov.b64 _d5,_d5;add.s64 _d3,_d3,64;mov.b64 _d3,_d3;add.s64 _d87,_d90,-64;setp.gt.u64 _p66,_d90,64;mov.b64 _d90,_d87;@_p66 bra _L46;bra.uni _L12;_L46: .pragma "nounroll";
-ld.global.v4.u32 {_r216,_r217,_r218,_r219},[_d3];setp.gt.u64 _p63,_d90,16;mov.b32 _r1300,0;mov.b32 _r1296,_r1300;mov.b32 _r1297,_r1300;mov.b32 _r1298,_r1300;mov.b32 _r1299,_r1300;@_p63 bra _L62;
-bra.uni _L63;_L62: add.s64 _d130,_d3,16;ld.global.v4.u32 {_r1296,_r1297,_r1298,_r1299},[_d130];_L63: setp.lt.u64 _p64,_d90,33;mov.b32 _r1301,_r1300;mov.b32 _r1302,_r1300;mov.b32 _r1303,_r1300;
-@_p64 bra _L64;add.s64 _d131,_d3,32;ld.global.v4.u32 {_r1300,_r1301,_r1302,_r1303},[_d131];_L64: setp.lt.u64 _p65,_d90,49;mov.b32 _r1304,0;mov.b32 _r1305,_r1304;mov.b32 _r1306,_r1304;
-mov.b32 _r1307,_r1304;@_p65 bra _L65;add.s64 _d132,_d3,48;ld.global.v4.u32 {_r1304,_r1305,_r1306,_r1307},[_d132];_L65: st.global.v4.u32 [_d5],{_r216,_r217,_r218,_r219};@_p63 bra _L66;bra.uni _L67;
-_L66: add.s64 _d133,_d5,16;st.global.v4.u32 [_d133],{_r1296,_r1297,_r1298,_r1299};_L67: @_p64 bra _L68;add.s64 _d134,_d5,32;st.global.v4.u32 [_d134],{_r1300,_r1301,_r1302,_r1303};_L68: @_p65 bra _L61;
-add.s64 _d135,_d5,48;st.global.v4.u32 [_d135],{_r1304,_r1305,_r1306,_r1307};bra.uni _L61;_L51: .pragma "nounroll";ld.global.v4.u32 {_r282,_r283,_r284,_r285},[_d701];
-ld.global.v4.u32 {_r286,_r287,_r288,_r289},[_d702];ld.global.v4.u32 {_r1214,_r105,_r106,_r290},[_d703];cvt.u64.u32 _d171,_r282;cvt.u64.u32 _d172,_r283;shl.b64 _d173,_d172,32;or.b64 _d718,_d173,_d171;
-cvt.u64.u32 _d174,_r284;cvt.u64.u32 _d175,_r285;shl.b64 _d176,_d175,32;or.b64 _d53,_d176,_d174;cvt.u64.u32 _d177,_r286;cvt.u64.u32 _d178,_r287;shl.b64 _d179,_d178,32;or.b64 _d54,_d179,_d177;
-cvt.u64.u32 _d180,_r288;cvt.u64.u32 _d181,_r289;shl.b64 _d182,_d181,32;or.b64 _d55,_d182,_d180;mov.u32 _r291,%%lanemask_lt; shr.u32 _r291,_r291,31;cvt.u64.u32 _d50,_r291;or.b64 _d169,_d50,4294967304;
-atom.relaxed.gpu.global.add.u64 _d168,[_d7],_d169;ld.acquire.gpu.global.u64 _d170,[_d700];{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d168; }setp.gt.u64 _p101,_d170,4294967295;cvt.u32.u64 _r292,_d170;
-sub.s32 _r103,_r102,_r1214;add.s32 _r104,_r103,1;sub.s32 _r293,_r292,_r104;setp.lt.s32 _p102,_r293,0;or.pred _p7,_p101,_p102;mov.b32 _r1236,0;not.pred _p103,_p7;@_p103 bra _L69;mov.b32 _r1215,0;
-bra.uni _L70;_L71: and.b32 _r463,_r1235,8;setp.eq.b32 _p201,_r463,0;mov.b32 _r1215,_r1235;@_p201 bra _L70;bra.uni _L72;_L70: .pragma "nounroll";ld.b64 _d184,[_d7+192];ld.b64 _d185,[_d184];
-ld.relaxed.gpu.global.u64 _d183,[_d7];cvt.u32.u64 _r294,_d183;shr.u32 _r295,_r294,3;setp.ne.b32 _p104,_r295,0;{ .reg .b32 tmp; mov.b64 {tmp,_r296},_d183; }sub.s32 _r297,_r296,_r295;
-and.b32 _r298,_r297,31;setp.eq.b32 _p105,_r298,0;selp.b32 _r299,-31,0,_p105;selp.b32 _r300,_r299,0,_p104;not.b32 _r301,_r103;add.s32 _r302,_r296,_r301;sub.s32 _r303,_r302,_r295;
-add.s32 _r304,_r303,_r300;setp.gt.s32 _p106,_r304,-1;mov.b32 _r1228,26;@_p106 bra _L73;ld.b64 _d57,[_d7+136];ld.v2.b64 {_d58,_d59},[_d7+144];ld.v4.b32 {_r107,_r108,_r109,_r305},[_d7+160];
-mov.b64 _d187,2;atom.release.gpu.global.or.b64 _d186,[_d7],_d187;and.b64 _d188,_d186,2;setp.ne.b64 _p107,_d188,0;@_p107 bra _L73;and.b64 _d189,_d186,1;setp.ne.b64 _p108,_d189,0;not.pred _p109,_p108;
-@_p109 bra _L74;mov.u64 _d719,%%globaltimer;ld.relaxed.gpu.global.u64 _d190,[_d7];and.b64 _d191,_d190,1;setp.ne.b64 _p110,_d191,0;not.pred _p111,_p110;@_p111 bra _L74;bra.uni _L75;_L74:
-mov.b64 _d203,3;atom.acquire.gpu.global.xor.b64 _d202,[_d7],_d203;{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d202; }cvt.u32.u64 _r308,_d202;shr.u32 _r309,_r308,3;sub.s32 _r111,_r110,_r309;
-shr.u64 _d204,_d202,2;and.b64 _d205,_d204,1;setp.ne.b64 _p122,_d205,0;setp.eq.b32 _p123,_r309,0;or.pred _p124,_p122,_p123;mov.b32 _r1221,_r111;@_p124 bra _L76;bra.uni _L77;_L76:
-setp.eq.b32 _p155,_r1221,_r111;@_p155 bra _L78;and.b32 _r131,_r109,1;setp.eq.b32 _p156,_r131,0;@_p156 bra _L79;bra.uni _L80;_L79: fence.acq_rel.gpu;bra.uni _L81;_L82: setp.eq.b32 _p153,_r1218,0;
-@_p153 bra _L76;add.s32 _r1221,_r1218,_r1221;sub.s32 _r1219,_r1221,_r110;_L83: setp.lt.s32 _p154,_r1219,0;@_p154 bra _L77;bra.uni _L76;_L77: .pragma "nounroll";add.s32 _r113,_r107,-1;
-and.b32 _r310,_r1221,_r113;shr.u32 _r311,_r310,5;mul.wide.u32 _d222,_r311,8;add.s64 _d207,_d57,_d222;ld.relaxed.gpu.global.u64 _d206,[_d207];add.s32 _r312,_r1221,32;and.b32 _r313,_r312,_r113;
-shr.u32 _r314,_r313,5;mul.wide.u32 _d223,_r314,8;add.s64 _d209,_d57,_d223;ld.relaxed.gpu.global.u64 _d208,[_d209];add.s32 _r315,_r1221,64;and.b32 _r316,_r315,_r113;shr.u32 _r317,_r316,5;
-mul.wide.u32 _d224,_r317,8;add.s64 _d211,_d57,_d224;ld.relaxed.gpu.global.u64 _d210,[_d211];add.s32 _r318,_r1221,96;and.b32 _r319,_r318,_r113;shr.u32 _r320,_r319,5;mul.wide.u32 _d225,_r320,8;
-add.s64 _d213,_d57,_d225;ld.relaxed.gpu.global.u64 _d212,[_d213];add.s32 _r321,_r1221,128;and.b32 _r322,_r321,_r113;shr.u32 _r323,_r322,5;mul.wide.u32 _d226,_r323,8;add.s64 _d215,_d57,_d226;
-ld.relaxed.gpu.global.u64 _d214,[_d215];add.s32 _r324,_r1221,160;and.b32 _r325,_r324,_r113;shr.u32 _r326,_r325,5;mul.wide.u32 _d227,_r326,8;add.s64 _d217,_d57,_d227;
-ld.relaxed.gpu.global.u64 _d216,[_d217];add.s32 _r327,_r1221,192;and.b32 _r328,_r327,_r113;shr.u32 _r329,_r328,5;mul.wide.u32 _d228,_r329,8;add.s64 _d219,_d57,_d228;
-ld.relaxed.gpu.global.u64 _d218,[_d219];add.s32 _r330,_r1221,224;and.b32 _r331,_r330,_r113;shr.u32 _r332,_r331,5;mul.wide.u32 _d229,_r332,8;add.s64 _d221,_d57,_d229;
-ld.relaxed.gpu.global.u64 _d220,[_d221];cvt.u32.u64 _r333,_d206;max.u32 _r121,_r107,32;and.b32 _r334,_r1221,_r121;setp.ne.b32 _p125,_r334,0;selp.b32 _r335,-1,0,_p125;xor.b32 _r336,_r333,_r335;
-and.b32 _r337,_r1221,31;shr.u32 _r338,_r336,_r337;not.b32 _r122,_r338;setp.eq.b32 _p126,_r122,0;mov.b32 _r1217,32;@_p126 bra _L84;add.s32 _r339,_r122,-1;not.b32 _r340,_r122;and.b32 _r341,_r340,_r339;
-popc.b32 _r1217,_r341;_L84: and.b32 _r120,_r1221,-32;add.s32 _r1221,_r1217,_r1221;sub.s32 _r342,_r1221,_r120;add.s32 _r343,_r342,-32;setp.lt.s32 _p127,_r343,0;@_p127 bra _L85;cvt.u32.u64 _r344,_d208;
-and.b32 _r345,_r1221,_r121;setp.ne.b32 _p128,_r345,0;selp.b32 _r346,-1,0,_p128;xor.b32 _r347,_r344,_r346;and.b32 _r348,_r1221,31;shr.u32 _r349,_r347,_r348;not.b32 _r124,_r349;
-setp.eq.b32 _p129,_r124,0;mov.b32 _r1220,32;@_p129 bra _L86;add.s32 _r350,_r124,-1;not.b32 _r351,_r124;and.b32 _r352,_r351,_r350;popc.b32 _r1220,_r352;_L86: add.s32 _r1221,_r1220,_r1221;_L85:
-sub.s32 _r353,_r1221,_r120;add.s32 _r354,_r353,-64;setp.lt.s32 _p130,_r354,0;@_p130 bra _L87;cvt.u32.u64 _r114,_d210;and.b32 _r355,_r1221,_r121;setp.ne.b32 _p131,_r355,0;selp.b32 _r356,-1,0,_p131;
-xor.b32 _r357,_r114,_r356;and.b32 _r358,_r1221,31;shr.u32 _r359,_r357,_r358;not.b32 _r125,_r359;setp.eq.b32 _p132,_r125,0;mov.b32 _r1222,32;@_p132 bra _L88;add.s32 _r360,_r125,-1;not.b32 _r361,_r125;
-and.b32 _r362,_r361,_r360;popc.b32 _r1222,_r362;_L88: add.s32 _r1221,_r1222,_r1221;_L87: sub.s32 _r363,_r1221,_r120;add.s32 _r364,_r363,-96;setp.lt.s32 _p133,_r364,0;@_p133 bra _L89;
-cvt.u32.u64 _r115,_d212;and.b32 _r365,_r1221,_r121;setp.ne.b32 _p134,_r365,0;selp.b32 _r366,-1,0,_p134;xor.b32 _r367,_r115,_r366;and.b32 _r368,_r1221,31;shr.u32 _r369,_r367,_r368;not.b32 _r126,_r369;
-setp.eq.b32 _p135,_r126,0;mov.b32 _r1223,32;@_p135 bra _L90;add.s32 _r370,_r126,-1;not.b32 _r371,_r126;and.b32 _r372,_r371,_r370;popc.b32 _r1223,_r372;_L90: add.s32 _r1221,_r1223,_r1221;_L89:
-sub.s32 _r373,_r1221,_r120;add.s32 _r374,_r373,-128;setp.lt.s32 _p136,_r374,0;@_p136 bra _L91;cvt.u32.u64 _r116,_d214;and.b32 _r375,_r1221,_r121;setp.ne.b32 _p137,_r375,0;selp.b32 _r376,-1,0,_p137;
-xor.b32 _r377,_r116,_r376;and.b32 _r378,_r1221,31;shr.u32 _r379,_r377,_r378;not.b32 _r127,_r379;setp.eq.b32 _p138,_r127,0;mov.b32 _r1224,32;@_p138 bra _L92;add.s32 _r380,_r127,-1;not.b32 _r381,_r127;
-and.b32 _r382,_r381,_r380;popc.b32 _r1224,_r382;_L92: add.s32 _r1221,_r1224,_r1221;_L91: sub.s32 _r383,_r1221,_r120;add.s32 _r384,_r383,-160;setp.lt.s32 _p139,_r384,0;@_p139 bra _L93;
-cvt.u32.u64 _r117,_d216;and.b32 _r385,_r1221,_r121;setp.ne.b32 _p140,_r385,0;selp.b32 _r386,-1,0,_p140;xor.b32 _r387,_r117,_r386;and.b32 _r388,_r1221,31;shr.u32 _r389,_r387,_r388;not.b32 _r128,_r389;
-setp.eq.b32 _p141,_r128,0;mov.b32 _r1225,32;@_p141 bra _L94;add.s32 _r390,_r128,-1;not.b32 _r391,_r128;and.b32 _r392,_r391,_r390;popc.b32 _r1225,_r392;_L94: add.s32 _r1221,_r1225,_r1221;_L93:
-sub.s32 _r393,_r1221,_r120;add.s32 _r394,_r393,-192;setp.lt.s32 _p142,_r394,0;@_p142 bra _L95;cvt.u32.u64 _r118,_d218;and.b32 _r395,_r1221,_r121;setp.ne.b32 _p143,_r395,0;selp.b32 _r396,-1,0,_p143;
-xor.b32 _r397,_r118,_r396;and.b32 _r398,_r1221,31;shr.u32 _r399,_r397,_r398;not.b32 _r129,_r399;setp.eq.b32 _p144,_r129,0;mov.b32 _r1226,32;@_p144 bra _L96;add.s32 _r400,_r129,-1;not.b32 _r401,_r129;
-and.b32 _r402,_r401,_r400;popc.b32 _r1226,_r402;_L96: add.s32 _r1221,_r1226,_r1221;_L95: sub.s32 _r403,_r1221,_r120;add.s32 _r404,_r403,-224;setp.lt.s32 _p145,_r404,0;@_p145 bra _L97;
-cvt.u32.u64 _r119,_d220;and.b32 _r405,_r1221,_r121;setp.ne.b32 _p146,_r405,0;selp.b32 _r406,-1,0,_p146;xor.b32 _r407,_r119,_r406;and.b32 _r408,_r1221,31;shr.u32 _r409,_r407,_r408;not.b32 _r130,_r409;
-setp.eq.b32 _p147,_r130,0;mov.b32 _r1227,32;@_p147 bra _L98;add.s32 _r410,_r130,-1;not.b32 _r411,_r130;and.b32 _r412,_r411,_r410;popc.b32 _r1227,_r412;_L98: add.s32 _r1221,_r1227,_r1221;_L97:
-add.s32 _r413,_r120,256;setp.ne.b32 _p148,_r1221,_r413;sub.s32 _r1219,_r1221,_r110;setp.lt.s32 _p149,_r1219,0;and.pred _p150,_p148,_p149;@_p150 bra _L99;bra.uni _L83;_L99: and.b32 _r414,_r1221,31;
-or.b32 _r415,_r414,32;mov.b64 _d233,1;shl.b64 _d232,_d233,_r415;and.b32 _r416,_r1221,_r113;shr.u32 _r417,_r416,5;mul.wide.u32 _d234,_r417,8;add.s64 _d231,_d57,_d234;
-atom.relaxed.gpu.global.or.b64 _d230,[_d231],_d232;and.b32 _r418,_r1221,_r121;setp.ne.b32 _p151,_r418,0;cvt.u32.u64 _r419,_d230;selp.b32 _r420,-1,0,_p151;xor.b32 _r421,_r419,_r420;
-shr.u32 _r422,_r421,_r414;not.b32 _r123,_r422;setp.eq.b32 _p152,_r123,0;mov.b32 _r1218,32;@_p152 bra _L82;add.s32 _r423,_r123,-1;not.b32 _r424,_r123;and.b32 _r425,_r424,_r423;popc.b32 _r1218,_r425;
-bra.uni _L82;_L75: mov.b32 _r1216,0;bra.uni _L100;_L101: ld.relaxed.gpu.global.u64 _d197,[_d7];and.b64 _d198,_d197,1;setp.ne.b64 _p115,_d198,0;not.pred _p116,_p115;@_p116 bra _L74;_L100:
-.pragma "nounroll";mov.u64 _d60,%%globaltimer;sub.s64 _d61,_d60,_d719;ld.b64 _d192,[_d7+192];ld.b64 _d193,[_d192];shr.u64 _d194,_d193,3;setp.le.u64 _p112,_d61,_d194;@_p112 bra _L102;
-add.s32 _r1216,_r1216,1;setp.eq.b32 _p113,_r1216,8;mov.b64 _d719,_d60;@_p113 bra _L103;_L102: setp.gt.u64 _p114,_d61,32000;@_p114 bra _L104;bra.uni _L101;_L104: shr.u64 _d195,_d61,7;
-min.u64 _d196,_d195,4000;cvt.u32.u64 _r306,_d196;nanosleep.u32 _r306;bra.uni _L101;_L80: fence.acq_rel.sys;_L81: and.b32 _r427,_r1221,65535;prmt.b32 _r426,_r427,0,0x123U;
-st.relaxed.sys.global.u32 [_d58],_r426;setp.eq.b64 _p157,_d59,0;@_p157 bra _L78;@_p156 bra _L105;bra.uni _L106;_L105: fence.acq_rel.gpu;bra.uni _L107;_L106: fence.acq_rel.sys;_L107:
-shr.u32 _r428,_r426,8;prmt.b32 _r429,_r108,0,0x123U;shr.u32 _r430,_r429,8;cvt.u64.u32 _d236,_r430;shl.b64 _d237,_d236,32;cvt.u64.u32 _d238,_r428;or.b64 _d235,_d237,_d238;
-st.mmio.relaxed.sys.global.u64 [_d59],_d235;_L78: sub.s32 _r431,_r1221,_r111;mul.wide.u32 _d241,_r431,8;not.b64 _d242,_d241;or.b64 _d240,_d242,_d50;atom.release.gpu.global.add.u64 _d239,[_d7],_d240;
-_L73: shr.u64 _d56,_d185,3;ld.b64 _d64,[_d7+192];mov.pred _p552,0;mov.u64 _d243,%%globaltimer;_L108: .pragma "nounroll";setp.ne.b32 _p158,_r1228,26;mov.b32 _r1231,_r1228;@_p158 bra _L109;
-ld.acquire.gpu.global.u64 _d723,[_d700];setp.gt.u64 _p159,_d723,4294967295;cvt.u32.u64 _r432,_d723;sub.s32 _r1229,_r432,_r104;setp.gt.s32 _p160,_r1229,-1;or.pred _p161,_p159,_p160;@_p161 bra _L110;
-ld.b32 _r433,[_d7+168];and.b32 _r132,_r433,1;setp.eq.b32 _p162,_r132,0;@_p162 bra _L111;bra.uni _L112;_L111: ld.b64 _d65,[_d7+176];add.s64 _d244,_d65,60;ld.acquire.sys.global.u32 _r437,[_d244];
-prmt.b32 _r133,_r437,0,0x123U;and.b32 _r438,_r133,240;setp.ne.b32 _p165,_r438,208;@_p165 bra _L113;add.s64 _d249,_d65,52;ld.relaxed.sys.global.u32 _r440,[_d249];ld.b64 _d66,[_d7+248];
-setp.eq.b64 _p167,_d66,0;@_p167 bra _L114;ld.acquire.sys.global.u32 _r442,[_d66];setp.ne.b32 _p168,_r442,0;mov.b64 _d721,34359738368;@_p168 bra _L115;_L114: shr.u32 _r441,_r440,24;
-cvt.u16.u32 _s2,_r441;add.s16 _s6,_s2,-18;setp.lt.u16 _p169,_s6,2;@_p169 bra _L116;mov.b64 _d721,34359738368;setp.eq.b16 _p170,_s2,240;@_p170 bra _L115;setp.ne.b16 _p171,_s2,21;@_p171 bra _L117;
-bra.uni _L115;_L117: mov.b64 _d721,30064771072;bra.uni _L115;_L112: ld.relaxed.gpu.global.u32 _r434,[_d704];setp.eq.b32 _p163,_r434,0;@_p163 bra _L118;bra.uni _L119;_L118: mov.b32 _r436,1;
-atom.relaxed.gpu.global.or.b32 _r435,[_d704],_r436;setp.eq.b32 _p164,_r435,0;@_p164 bra _L111;bra.uni _L119;_L113: add.s32 _r439,_r133,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r439; }
-cvt.u16.u64 _s4,_d723;setp.eq.b16 _p166,_s3,_s4;@_p166 bra _L120;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d245,_s5;add.s64 _d246,_d723,_d245;and.b64 _d248,_d246,4294967295;
-atom.release.gpu.global.cas.b64 _d247,[_d700],_d723,_d248;bra.uni _L120;_L116: mov.b64 _d721,38654705664;_L115: ld.relaxed.gpu.global.u64 _d722,[_d700];_L121: .pragma "nounroll";
-setp.gt.u64 _p172,_d722,4294967295;@_p172 bra _L120;or.b64 _d250,_d722,_d721;atom.release.gpu.global.cas.b64 _d67,[_d700],_d722,_d250;setp.eq.b64 _p173,_d67,_d722;mov.b64 _d722,_d67;@_p173 bra _L120;
-bra.uni _L121;_L120: @_p162 bra _L119;mov.b32 _r443,0;st.relaxed.gpu.global.u32 [_d704],_r443;_L119: ld.acquire.gpu.global.u64 _d723,[_d700];cvt.u32.u64 _r444,_d723;sub.s32 _r1229,_r444,_r104;_L110:
-setp.lt.u64 _p174,_d723,4294967296;setp.lt.s32 _p175,_r1229,0;mov.b32 _r1231,26;and.pred _p176,_p174,_p175;@_p176 bra _L109;{ .reg .b32 tmp; mov.b64 {tmp,_r445},_d723; }
-setp.gt.u64 _p177,_d723,111669149695;selp.b32 _r134,24,_r445,_p177;mov.b32 _r1230,7;setp.eq.b32 _p178,_r134,10;@_p178 bra _L122;setp.eq.b32 _p179,_r134,6;@_p179 bra _L122;setp.ne.b32 _p180,_r134,0;
-@_p180 bra _L123;mov.b32 _r1230,26;bra.uni _L122;_L123: mov.b32 _r1230,_r134;_L122: setp.eq.b32 _p181,_r1230,26;selp.b32 _r1231,0,_r1230,_p181;_L109: setp.ne.b32 _p182,_r1231,26;
-or.pred _p183,_p552,_p182;selp.b32 _r1232,_r1231,6,_p182;@_p183 bra _L124;mov.u64 _d251,%%globaltimer;sub.s64 _d68,_d251,_d243;min.u64 _d252,_d56,3000;setp.gt.u64 _p184,_d252,_d68;@_p184 bra _L125;
-shr.u64 _d253,_d251,17;cvt.u32.u64 _r446,_d253;or.b32 _r450,_r446,1;add.s64 _d254,_d64,32;ld.relaxed.gpu.global.u32 _r449,[_d254];sub.s32 _r447,_r449,_r450;setp.lt.u32 _p185,_r447,3;@_p185 bra _L125;
-setp.ne.b32 _p186,_r449,0;@_p186 bra _L126;bra.uni _L127;_L126: atom.relaxed.gpu.global.cas.b32 _r448,[_d254],_r449,_r450;setp.eq.b32 _p187,_r448,_r449;@_p187 bra _L127;bra.uni _L125;_L127:
-ld.b64 _d69,[_d64+24];setp.eq.b64 _p188,_d69,0;mov.pred _p553,0;@_p188 bra _L128;ld.relaxed.sys.global.u32 _r451,[_d69];setp.ne.b32 _p553,_r451,0;_L128: setp.eq.b32 _p189,_r449,0;
-xor.pred _p190,_p189,_p553;not.pred _p191,_p190;@_p191 bra _L129;selp.b32 _r452,0,_r450,_p553;st.relaxed.gpu.global.u32 [_d254],_r452;_L129: mov.b32 _r1232,10;@_p553 bra _L124;_L125:
-setp.ge.u64 _p552,_d68,_d56;setp.lt.u64 _p192,_d68,32001;@_p192 bra _L108;shr.u64 _d255,_d68,7;min.u64 _d256,_d255,4000;cvt.u32.u64 _r453,_d256;nanosleep.u32 _r453;bra.uni _L108;_L124:
-setp.eq.b32 _p194,_r1232,6;@_p194 bra _L130;bra.uni _L131;_L130: ld.b64 _d257,[_d7+184];setp.eq.b64 _p196,_d257,0;mov.b32 _r1234,0;mov.b32 _r1233,_r1234;@_p196 bra _L132;
-ld.relaxed.sys.global.u32 _r1233,[_d257];_L132: ld.b64 _d258,[_d7+192];ld.b64 _d259,[_d258+8];setp.eq.b64 _p197,_d259,0;@_p197 bra _L133;ld.relaxed.sys.global.u32 _r454,[_d259];shl.b32 _r455,_r454,4;
-and.b32 _r1234,_r455,65520;_L133: ld.acquire.gpu.global.u64 _d260,[_d700];cvt.u32.u64 _r456,_d260;add.s32 _r457,_r1233,_r456;shl.b32 _r458,_r457,16;or.b32 _r1235,_r458,_r1234;
-xor.b32 _r459,_r1235,_r1215;setp.gt.u32 _p198,_r459,65535;@_p198 bra _L71;setp.gt.u32 _p199,_r459,15;or.pred _p200,_p197,_p199;and.b32 _r460,_r1215,15;selp.b32 _r461,1,0,_p200;
-add.s32 _r462,_r460,_r461;or.b32 _r1235,_r462,_r1235;bra.uni _L71;_L103: ld.relaxed.gpu.global.u64 _d720,[_d700];_L134: .pragma "nounroll";shr.u64 _d62,_d720,32;setp.ne.b64 _p117,_d62,0;
-@_p117 bra _L135;or.b64 _d199,_d720,25769803776;atom.release.gpu.global.cas.b64 _d63,[_d700],_d720,_d199;setp.eq.b64 _p121,_d63,_d720;mov.b32 _r1228,6;mov.b64 _d720,_d63;@_p121 bra _L136;
-bra.uni _L134;_L135: cvt.u32.u64 _r307,_d62;setp.gt.u64 _p118,_d720,111669149695;selp.b32 _r112,24,_r307,_p118;mov.b32 _r1228,7;setp.eq.b32 _p119,_r112,6;@_p119 bra _L136;setp.eq.b32 _p120,_r112,10;
-@_p120 bra _L136;mov.b32 _r1228,_r112;_L136: mov.b64 _d201,4;atom.relaxed.gpu.global.or.b64 _d200,[_d7],_d201;bra.uni _L73;_L131: setp.eq.b32 _p195,_r1232,0;@_p195 bra _L137;bra.uni _L72;_L137:
-mov.b32 _r1236,0;bra.uni _L138;_L72: setp.gt.u32 _p193,_r1232,25;selp.b32 _r1236,24,_r1232,_p193;ld.relaxed.gpu.global.u64 _d724,[_d700];_L139: .pragma "nounroll";shr.u64 _d70,_d724,32;
-setp.ne.b64 _p202,_d70,0;@_p202 bra _L140;cvt.u64.u32 _d262,_r1236;shl.b64 _d263,_d262,32;or.b64 _d261,_d724,_d263;atom.release.gpu.global.cas.b64 _d71,[_d700],_d724,_d261;
-setp.eq.b64 _p206,_d71,_d724;mov.b64 _d724,_d71;@_p206 bra _L141;bra.uni _L139;_L140: cvt.u32.u64 _r464,_d70;setp.gt.u64 _p203,_d724,111669149695;selp.b32 _r135,24,_r464,_p203;mov.b32 _r1236,7;
-setp.eq.b32 _p204,_r135,6;@_p204 bra _L141;setp.eq.b32 _p205,_r135,10;@_p205 bra _L141;mov.b32 _r1236,_r135;_L141: mov.b64 _d265,4;atom.relaxed.gpu.global.or.b64 _d264,[_d7],_d265;_L138:
-ld.v2.b64 {_d718,_d53},[_d7+128];ld.v2.b64 {_d54,_d55},[_d7+144];ld.v4.b32 {_r1214,_r105,_r106,_r465},[_d7+160];_L69: setp.gt.u32 _p207,_r1236,25;selp.b32 _r1238,24,_r1236,_p207;
-setp.eq.b32 _p208,_r1238,0;mov.pred _p554,0;@_p208 bra _L142;bra.uni _L143;_L142: shr.u64 _d51,_d168,32;and.b64 _d52,_d168,4294967295;setp.eq.b64 _p209,_d52,0;add.s32 _r475,_r1214,-1;
-and.b32 _r136,_r475,_r102;mul.wide.u32 _d269,_r136,64;add.s64 _d266,_d718,_d269;cvt.u32.u64 _r476,_d706;cvt.u32.u64 _r477,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r478},_d5; }prmt.b32 _r472,_r476,0,0x123U;
-prmt.b32 _r473,_r478,0,0x123U;prmt.b32 _r474,_r477,0,0x123U;shl.b32 _r479,_r102,8;and.b32 _r480,_r479,16776960;or.b32 _r481,_r480,16;cvt.u32.u64 _r482,_d705;
-{ .reg .b32 tmp; mov.b64 {tmp,_r483},_d705; }shl.b32 _r484,_r105,8;or.b32 _r485,_r484,3;prmt.b32 _r466,_r481,0,0x123U;prmt.b32 _r467,_r485,0,0x123U;mov.b32 _r468,134217728;mov.b32 _r469,0;
-st.global.v4.u32 [_d266],{_r466,_r467,_r468,_r469};add.s64 _d267,_d266,16;prmt.b32 _r470,_r483,0,0x123U;prmt.b32 _r471,_r482,0,0x123U;st.global.v4.u32 [_d267],{_r470,_r471,_r13,_r469};
-add.s64 _d268,_d266,32;st.global.v4.u32 [_d268],{_r472,_r12,_r473,_r474};setp.eq.b32 _p210,_r11,0;and.pred _p211,_p210,_p209;@_p211 bra _L144;and.b32 _r495,_r106,1;setp.ne.b32 _p215,_r495,0;
-not.pred _p216,_p215;@_p216 bra _L145;bra.uni _L146;_L145: fence.acq_rel.gpu;bra.uni _L147;_L144: and.b64 _d270,_d168,-4294967296;add.s64 _d72,_d270,4294967304;or.b64 _d272,_d72,1;
-atom.relaxed.gpu.global.cas.b64 _d271,[_d7],_d72,_d272;and.b32 _r137,_r106,1;setp.eq.b32 _p212,_r137,0;@_p212 bra _L148;bra.uni _L149;_L148: fence.acq_rel.gpu;bra.uni _L150;_L146: fence.acq_rel.sys;
-bra.uni _L147;_L149: fence.acq_rel.sys;_L150: setp.ne.b64 _p213,_d271,_d72;@_p213 bra _L147;cvt.u32.u64 _r487,_d51;and.b32 _r488,_r487,31;mov.b64 _d276,1;shl.b64 _d275,_d276,_r488;
-shr.u32 _r489,_r136,5;mul.wide.u32 _d277,_r489,8;add.s64 _d274,_d53,_d277;atom.relaxed.gpu.global.xor.b64 _d273,[_d274],_d275;{ .reg .b32 tmp; mov.b64 {tmp,_r490},_d72; }and.b32 _r491,_r490,65535;
-prmt.b32 _r486,_r491,0,0x123U;st.relaxed.sys.global.u32 [_d54],_r486;setp.eq.b64 _p214,_d55,0;@_p214 bra _L151;@_p212 bra _L152;bra.uni _L153;_L152: fence.acq_rel.gpu;bra.uni _L154;_L147:
-cvt.u32.u64 _r496,_d51;and.b32 _r497,_r496,31;mov.b64 _d287,1;shl.b64 _d286,_d287,_r497;shr.u32 _r498,_r136,5;mul.wide.u32 _d288,_r498,8;add.s64 _d285,_d53,_d288;
-atom.relaxed.gpu.global.xor.b64 _d284,[_d285],_d286;shr.u64 _d289,_d284,32;and.b64 _d73,_d289,_d286;setp.ne.b64 _p217,_d73,0;@_p217 bra _L155;bra.uni _L156;_L155: shl.b64 _d290,_d73,32;
-not.b64 _d292,_d290;atom.relaxed.gpu.global.and.b64 _d291,[_d285],_d292;_L156: or.pred _p554,_p210,_p217;bra.uni _L157;_L153: fence.acq_rel.sys;_L154: shr.u32 _r492,_r486,8;
-prmt.b32 _r493,_r105,0,0x123U;shr.u32 _r494,_r493,8;cvt.u64.u32 _d279,_r494;shl.b64 _d280,_d279,32;cvt.u64.u32 _d281,_r492;or.b64 _d278,_d280,_d281;st.mmio.relaxed.sys.global.u64 [_d55],_d278;_L151:
-or.b64 _d283,_d50,-9;atom.release.gpu.global.add.u64 _d282,[_d7],_d283;mov.pred _p554,0;_L157: mov.b32 _r1238,0;@_p103 bra _L143;ld.b32 _r499,[_d7+240];setp.eq.b32 _p218,_r499,0;@_p218 bra _L143;
-mov.u64 _d725,%%globaltimer;add.s64 _d298,_d7,532;ld.relaxed.gpu.global.u32 _r500,[_d298];setp.eq.b32 _p219,_r500,0;@_p219 bra _L143;mov.b32 _r1237,0;bra.uni _L158;_L159:
-ld.relaxed.gpu.global.u32 _r502,[_d298];setp.eq.b32 _p223,_r502,0;mov.b32 _r1238,0;@_p223 bra _L143;_L158: .pragma "nounroll";mov.u64 _d74,%%globaltimer;sub.s64 _d75,_d74,_d725;ld.b64 _d293,[_d7+192];
-ld.b64 _d294,[_d293];shr.u64 _d295,_d294,3;setp.le.u64 _p220,_d75,_d295;@_p220 bra _L160;add.s32 _r1237,_r1237,1;setp.eq.b32 _p221,_r1237,8;mov.b32 _r1238,0;mov.b64 _d725,_d74;@_p221 bra _L143;_L160:
-setp.gt.u64 _p222,_d75,32000;@_p222 bra _L161;bra.uni _L159;_L161: shr.u64 _d296,_d75,7;min.u64 _d297,_d296,4000;cvt.u32.u64 _r501,_d297;nanosleep.u32 _r501;bra.uni _L159;_L143:
-setp.eq.b32 _p224,_r1238,0;setp.eq.b32 _p225,_r1238,26;or.pred _p226,_p224,_p225;and.pred _p227,_p226,_p554;selp.b32 _r1251,26,_r1238,_p224;not.pred _p228,_p227;@_p228 bra _L162;ld.b64 _d76,[_d7+136];
-ld.v2.b64 {_d77,_d78},[_d7+144];ld.v4.b32 {_r138,_r139,_r140,_r503},[_d7+160];mov.b64 _d300,2;atom.release.gpu.global.or.b64 _d299,[_d7],_d300;and.b64 _d301,_d299,2;setp.ne.b64 _p229,_d301,0;
-mov.b32 _r1251,26;@_p229 bra _L162;and.b64 _d302,_d299,1;setp.ne.b64 _p230,_d302,0;not.pred _p231,_p230;@_p231 bra _L163;mov.u64 _d726,%%globaltimer;ld.relaxed.gpu.global.u64 _d303,[_d7];
-and.b64 _d304,_d303,1;setp.ne.b64 _p232,_d304,0;not.pred _p233,_p232;@_p233 bra _L163;bra.uni _L164;_L163: mov.b64 _d316,3;atom.acquire.gpu.global.xor.b64 _d315,[_d7],_d316;
-{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d315; }cvt.u32.u64 _r506,_d315;shr.u32 _r507,_r506,3;sub.s32 _r142,_r141,_r507;shr.u64 _d317,_d315,2;and.b64 _d318,_d317,1;setp.ne.b64 _p244,_d318,0;
-setp.eq.b32 _p245,_r507,0;or.pred _p246,_p244,_p245;mov.b32 _r1244,_r142;@_p246 bra _L165;bra.uni _L166;_L165: setp.eq.b32 _p277,_r1244,_r142;@_p277 bra _L167;and.b32 _r162,_r140,1;
-setp.eq.b32 _p278,_r162,0;@_p278 bra _L168;bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;_L171: setp.lt.s32 _p276,_r1242,0;@_p276 bra _L166;bra.uni _L165;_L166: .pragma "nounroll";
-add.s32 _r144,_r138,-1;and.b32 _r508,_r1244,_r144;shr.u32 _r509,_r508,5;mul.wide.u32 _d335,_r509,8;add.s64 _d320,_d76,_d335;ld.relaxed.gpu.global.u64 _d319,[_d320];add.s32 _r510,_r1244,32;
-and.b32 _r511,_r510,_r144;shr.u32 _r512,_r511,5;mul.wide.u32 _d336,_r512,8;add.s64 _d322,_d76,_d336;ld.relaxed.gpu.global.u64 _d321,[_d322];add.s32 _r513,_r1244,64;and.b32 _r514,_r513,_r144;
-shr.u32 _r515,_r514,5;mul.wide.u32 _d337,_r515,8;add.s64 _d324,_d76,_d337;ld.relaxed.gpu.global.u64 _d323,[_d324];add.s32 _r516,_r1244,96;and.b32 _r517,_r516,_r144;shr.u32 _r518,_r517,5;
-mul.wide.u32 _d338,_r518,8;add.s64 _d326,_d76,_d338;ld.relaxed.gpu.global.u64 _d325,[_d326];add.s32 _r519,_r1244,128;and.b32 _r520,_r519,_r144;shr.u32 _r521,_r520,5;mul.wide.u32 _d339,_r521,8;
-add.s64 _d328,_d76,_d339;ld.relaxed.gpu.global.u64 _d327,[_d328];add.s32 _r522,_r1244,160;and.b32 _r523,_r522,_r144;shr.u32 _r524,_r523,5;mul.wide.u32 _d340,_r524,8;add.s64 _d330,_d76,_d340;
-ld.relaxed.gpu.global.u64 _d329,[_d330];add.s32 _r525,_r1244,192;and.b32 _r526,_r525,_r144;shr.u32 _r527,_r526,5;mul.wide.u32 _d341,_r527,8;add.s64 _d332,_d76,_d341;
-ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r528,_r1244,224;and.b32 _r529,_r528,_r144;shr.u32 _r530,_r529,5;mul.wide.u32 _d342,_r530,8;add.s64 _d334,_d76,_d342;
-ld.relaxed.gpu.global.u64 _d333,[_d334];cvt.u32.u64 _r531,_d319;max.u32 _r152,_r138,32;and.b32 _r532,_r1244,_r152;setp.ne.b32 _p247,_r532,0;selp.b32 _r533,-1,0,_p247;xor.b32 _r534,_r531,_r533;
-and.b32 _r535,_r1244,31;shr.u32 _r536,_r534,_r535;not.b32 _r153,_r536;setp.eq.b32 _p248,_r153,0;mov.b32 _r1240,32;@_p248 bra _L172;add.s32 _r537,_r153,-1;not.b32 _r538,_r153;and.b32 _r539,_r538,_r537;
-popc.b32 _r1240,_r539;_L172: and.b32 _r151,_r1244,-32;add.s32 _r1244,_r1240,_r1244;sub.s32 _r540,_r1244,_r151;add.s32 _r541,_r540,-32;setp.lt.s32 _p249,_r541,0;@_p249 bra _L173;
-cvt.u32.u64 _r542,_d321;and.b32 _r543,_r1244,_r152;setp.ne.b32 _p250,_r543,0;selp.b32 _r544,-1,0,_p250;xor.b32 _r545,_r542,_r544;and.b32 _r546,_r1244,31;shr.u32 _r547,_r545,_r546;not.b32 _r155,_r547;
-setp.eq.b32 _p251,_r155,0;mov.b32 _r1243,32;@_p251 bra _L174;add.s32 _r548,_r155,-1;not.b32 _r549,_r155;and.b32 _r550,_r549,_r548;popc.b32 _r1243,_r550;_L174: add.s32 _r1244,_r1243,_r1244;_L173:
-sub.s32 _r551,_r1244,_r151;add.s32 _r552,_r551,-64;setp.lt.s32 _p252,_r552,0;@_p252 bra _L175;cvt.u32.u64 _r145,_d323;and.b32 _r553,_r1244,_r152;setp.ne.b32 _p253,_r553,0;selp.b32 _r554,-1,0,_p253;
-xor.b32 _r555,_r145,_r554;and.b32 _r556,_r1244,31;shr.u32 _r557,_r555,_r556;not.b32 _r156,_r557;setp.eq.b32 _p254,_r156,0;mov.b32 _r1245,32;@_p254 bra _L176;add.s32 _r558,_r156,-1;not.b32 _r559,_r156;
-and.b32 _r560,_r559,_r558;popc.b32 _r1245,_r560;_L176: add.s32 _r1244,_r1245,_r1244;_L175: sub.s32 _r561,_r1244,_r151;add.s32 _r562,_r561,-96;setp.lt.s32 _p255,_r562,0;@_p255 bra _L177;
-cvt.u32.u64 _r146,_d325;and.b32 _r563,_r1244,_r152;setp.ne.b32 _p256,_r563,0;selp.b32 _r564,-1,0,_p256;xor.b32 _r565,_r146,_r564;and.b32 _r566,_r1244,31;shr.u32 _r567,_r565,_r566;not.b32 _r157,_r567;
-setp.eq.b32 _p257,_r157,0;mov.b32 _r1246,32;@_p257 bra _L178;add.s32 _r568,_r157,-1;not.b32 _r569,_r157;and.b32 _r570,_r569,_r568;popc.b32 _r1246,_r570;_L178: add.s32 _r1244,_r1246,_r1244;_L177:
-sub.s32 _r571,_r1244,_r151;add.s32 _r572,_r571,-128;setp.lt.s32 _p258,_r572,0;@_p258 bra _L179;cvt.u32.u64 _r147,_d327;and.b32 _r573,_r1244,_r152;setp.ne.b32 _p259,_r573,0;selp.b32 _r574,-1,0,_p259;
-xor.b32 _r575,_r147,_r574;and.b32 _r576,_r1244,31;shr.u32 _r577,_r575,_r576;not.b32 _r158,_r577;setp.eq.b32 _p260,_r158,0;mov.b32 _r1247,32;@_p260 bra _L180;add.s32 _r578,_r158,-1;not.b32 _r579,_r158;
-and.b32 _r580,_r579,_r578;popc.b32 _r1247,_r580;_L180: add.s32 _r1244,_r1247,_r1244;_L179: sub.s32 _r581,_r1244,_r151;add.s32 _r582,_r581,-160;setp.lt.s32 _p261,_r582,0;@_p261 bra _L181;
-cvt.u32.u64 _r148,_d329;and.b32 _r583,_r1244,_r152;setp.ne.b32 _p262,_r583,0;selp.b32 _r584,-1,0,_p262;xor.b32 _r585,_r148,_r584;and.b32 _r586,_r1244,31;shr.u32 _r587,_r585,_r586;not.b32 _r159,_r587;
-setp.eq.b32 _p263,_r159,0;mov.b32 _r1248,32;@_p263 bra _L182;add.s32 _r588,_r159,-1;not.b32 _r589,_r159;and.b32 _r590,_r589,_r588;popc.b32 _r1248,_r590;_L182: add.s32 _r1244,_r1248,_r1244;_L181:
-sub.s32 _r591,_r1244,_r151;add.s32 _r592,_r591,-192;setp.lt.s32 _p264,_r592,0;@_p264 bra _L183;cvt.u32.u64 _r149,_d331;and.b32 _r593,_r1244,_r152;setp.ne.b32 _p265,_r593,0;selp.b32 _r594,-1,0,_p265;
-xor.b32 _r595,_r149,_r594;and.b32 _r596,_r1244,31;shr.u32 _r597,_r595,_r596;not.b32 _r160,_r597;setp.eq.b32 _p266,_r160,0;mov.b32 _r1249,32;@_p266 bra _L184;add.s32 _r598,_r160,-1;not.b32 _r599,_r160;
-and.b32 _r600,_r599,_r598;popc.b32 _r1249,_r600;_L184: add.s32 _r1244,_r1249,_r1244;_L183: sub.s32 _r601,_r1244,_r151;add.s32 _r602,_r601,-224;setp.lt.s32 _p267,_r602,0;@_p267 bra _L185;
-cvt.u32.u64 _r150,_d333;and.b32 _r603,_r1244,_r152;setp.ne.b32 _p268,_r603,0;selp.b32 _r604,-1,0,_p268;xor.b32 _r605,_r150,_r604;and.b32 _r606,_r1244,31;shr.u32 _r607,_r605,_r606;not.b32 _r161,_r607;
-setp.eq.b32 _p269,_r161,0;mov.b32 _r1250,32;@_p269 bra _L186;add.s32 _r608,_r161,-1;not.b32 _r609,_r161;and.b32 _r610,_r609,_r608;popc.b32 _r1250,_r610;_L186: add.s32 _r1244,_r1250,_r1244;_L185:
-add.s32 _r611,_r151,256;setp.ne.b32 _p270,_r1244,_r611;sub.s32 _r1242,_r1244,_r141;setp.lt.s32 _p271,_r1242,0;and.pred _p272,_p270,_p271;@_p272 bra _L187;bra.uni _L171;_L187: and.b32 _r612,_r1244,31;
-or.b32 _r613,_r612,32;mov.b64 _d346,1;shl.b64 _d345,_d346,_r613;and.b32 _r614,_r1244,_r144;shr.u32 _r615,_r614,5;mul.wide.u32 _d347,_r615,8;add.s64 _d344,_d76,_d347;
-atom.relaxed.gpu.global.or.b64 _d343,[_d344],_d345;and.b32 _r616,_r1244,_r152;setp.ne.b32 _p273,_r616,0;cvt.u32.u64 _r617,_d343;selp.b32 _r618,-1,0,_p273;xor.b32 _r619,_r617,_r618;
-shr.u32 _r620,_r619,_r612;not.b32 _r154,_r620;setp.eq.b32 _p274,_r154,0;mov.b32 _r1241,32;@_p274 bra _L188;add.s32 _r621,_r154,-1;not.b32 _r622,_r154;and.b32 _r623,_r622,_r621;popc.b32 _r1241,_r623;
-_L188: setp.eq.b32 _p275,_r1241,0;@_p275 bra _L165;add.s32 _r1244,_r1241,_r1244;sub.s32 _r1242,_r1244,_r141;bra.uni _L171;_L164: mov.b32 _r1239,0;bra.uni _L189;_L190:
-ld.relaxed.gpu.global.u64 _d310,[_d7];and.b64 _d311,_d310,1;setp.ne.b64 _p237,_d311,0;not.pred _p238,_p237;@_p238 bra _L163;_L189: .pragma "nounroll";mov.u64 _d79,%%globaltimer;
-sub.s64 _d80,_d79,_d726;ld.b64 _d305,[_d7+192];ld.b64 _d306,[_d305];shr.u64 _d307,_d306,3;setp.le.u64 _p234,_d80,_d307;@_p234 bra _L191;add.s32 _r1239,_r1239,1;setp.eq.b32 _p235,_r1239,8;
-mov.b64 _d726,_d79;@_p235 bra _L192;_L191: setp.gt.u64 _p236,_d80,32000;@_p236 bra _L193;bra.uni _L190;_L193: shr.u64 _d308,_d80,7;min.u64 _d309,_d308,4000;cvt.u32.u64 _r504,_d309;nanosleep.u32 _r504;
-bra.uni _L190;_L169: fence.acq_rel.sys;_L170: and.b32 _r625,_r1244,65535;prmt.b32 _r624,_r625,0,0x123U;st.relaxed.sys.global.u32 [_d77],_r624;setp.eq.b64 _p279,_d78,0;@_p279 bra _L167;
-@_p278 bra _L194;bra.uni _L195;_L194: fence.acq_rel.gpu;bra.uni _L196;_L195: fence.acq_rel.sys;_L196: shr.u32 _r626,_r624,8;prmt.b32 _r627,_r139,0,0x123U;shr.u32 _r628,_r627,8;cvt.u64.u32 _d349,_r628;
-shl.b64 _d350,_d349,32;cvt.u64.u32 _d351,_r626;or.b64 _d348,_d350,_d351;st.mmio.relaxed.sys.global.u64 [_d78],_d348;_L167: sub.s32 _r629,_r1244,_r142;mul.wide.u32 _d354,_r629,8;not.b64 _d355,_d354;
-or.b64 _d353,_d355,_d50;atom.release.gpu.global.add.u64 _d352,[_d7],_d353;_L162: setp.ne.b32 _p280,_r1251,26;@_p280 bra _L197;sub.s64 _d90,_d90,_d706;add.s64 _d5,_d5,_d706;add.s64 _d705,_d705,_d706;
-min.u64 _d706,_d90,1073741824;setp.lt.u64 _p282,_d90,1073741825;@_p282 bra _L50;bra.uni _L51;_L192: ld.relaxed.gpu.global.u64 _d727,[_d700];_L198: .pragma "nounroll";shr.u64 _d81,_d727,32;
-setp.ne.b64 _p239,_d81,0;@_p239 bra _L199;or.b64 _d312,_d727,25769803776;atom.release.gpu.global.cas.b64 _d82,[_d700],_d727,_d312;setp.eq.b64 _p243,_d82,_d727;mov.b32 _r1251,6;mov.b64 _d727,_d82;
-@_p243 bra _L200;bra.uni _L198;_L199: cvt.u32.u64 _r505,_d81;setp.gt.u64 _p240,_d727,111669149695;selp.b32 _r143,24,_r505,_p240;mov.b32 _r1251,7;setp.eq.b32 _p241,_r143,6;@_p241 bra _L200;
-setp.eq.b32 _p242,_r143,10;@_p242 bra _L200;mov.b32 _r1251,_r143;_L200: mov.b64 _d314,4;atom.relaxed.gpu.global.or.b64 _d313,[_d7],_d314;bra.uni _L162;_L53: and.b32 _r630,_r191,1;
-setp.ne.b32 _p284,_r630,0;not.pred _p285,_p284;ld.relaxed.gpu.global.u64 _d356,[_d7];and.b64 _d358,_d356,4294967288;setp.ne.b64 _p286,_d358,0;ld.relaxed.gpu.global.u64 _d357,[_d700];
-{ .reg .b32 tmp; mov.b64 {tmp,_r631},_d357; }setp.gt.u64 _p287,_d357,111669149695;selp.b32 _r15,24,_r631,_p287;setp.eq.b32 _p288,_r15,0;@_p288 bra _L201;mov.b32 _r1170,7;setp.eq.b32 _p289,_r15,10;
-@_p289 bra _L202;setp.ne.b32 _p290,_r15,6;@_p290 bra _L203;bra.uni _L202;_L203: mov.b32 _r1170,_r15;bra.uni _L202;_L55: setp.eq.b32 _p294,_r18,-1;ld.global.v4.u32 {_r632,_r633,_r634,_r635},[_d701];
-ld.global.v4.u32 {_r636,_r637,_r638,_r639},[_d702];ld.global.v4.u32 {_r27,_r28,_r29,_r640},[_d703];cvt.u64.u32 _d360,_r632;cvt.u64.u32 _d361,_r633;shl.b64 _d362,_d361,32;or.b64 _d12,_d362,_d360;
-cvt.u64.u32 _d363,_r634;cvt.u64.u32 _d364,_r635;shl.b64 _d365,_d364,32;or.b64 _d13,_d365,_d363;cvt.u64.u32 _d366,_r636;cvt.u64.u32 _d367,_r637;shl.b64 _d368,_d367,32;or.b64 _d14,_d368,_d366;
-cvt.u64.u32 _d369,_r638;cvt.u64.u32 _d370,_r639;shl.b64 _d371,_d370,32;or.b64 _d15,_d371,_d369;mov.u32 _r641,%%lanemask_lt;@_p294 bra _L204;and.b32 _r67,_r641,_r18;setp.ne.b32 _p295,_r67,0;
-mov.b64 _d16,0;mov.b64 _d715,_d16;@_p295 bra _L205;cvt.u64.u32 _d373,_r17;mul.lo.s64 _d374,_d373,4294967304;mov.u32 _r642,%%lanemask_lt; shr.u32 _r642,_r642,31;cvt.u64.u32 _d375,_r642;
-or.b64 _d372,_d374,_d375;atom.relaxed.gpu.global.add.u64 _d715,[_d7],_d372;ld.acquire.gpu.global.u64 _d16,[_d700];_L205: xor.b32 _r644,_r11,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r644,0; vote.sync.ballot.b32 _r643,vote,_r18; }{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d715; }mov.b32 _r1197,32;@_p545 bra _L206;add.s32 _r645,_r18,-1;
-not.b32 _r646,_r18;and.b32 _r647,_r646,_r645;popc.b32 _r1197,_r647;_L206: setp.ne.b32 _p296,_r643,0;setp.eq.b32 _p297,_r67,0;shfl.sync.idx.b32 _r1171,_r69,_r1197,31,_r18;cvt.u32.u64 _r650,_d715;
-setp.eq.b32 _p298,_r650,0;selp.b16 _s17,1,0,_p296;selp.b16 _s18,1,0,_p298;bar.warp.sync _r18;setp.gt.u64 _p299,_d16,4294967295;cvt.u32.u64 _r651,_d16;add.s32 _r652,_r27,_r651;
-add.s32 _r653,_r17,_r1171;sub.s32 _r654,_r652,_r653;setp.lt.s32 _p300,_r654,0;or.pred _p301,_p299,_p300;and.pred _p302,_p297,_p301;selp.b32 _r649,1,0,_p302;
-{ .reg .pred vote; setp.ne.u32 vote,_r649,0; vote.sync.ballot.b32 _r648,vote,_r18; }setp.ne.b32 _p303,_r648,0;@_p303 bra _L56;popc.b32 _r68,_r67;add.s32 _r663,_r68,_r1171;add.s32 _r70,_r27,-1;
-and.b32 _r664,_r663,_r70;mul.wide.u32 _d379,_r664,64;add.s64 _d376,_d12,_d379;add.s32 _r665,_r68,1;setp.eq.b32 _p304,_r665,_r17;selp.b32 _r657,134217728,0,_p304;prmt.b32 _r660,_r1165,0,0x123U;
-prmt.b32 _r661,_r1167,0,0x123U;prmt.b32 _r662,_r1166,0,0x123U;shl.b32 _r666,_r663,8;and.b32 _r667,_r666,16776960;or.b32 _r668,_r667,16;shl.b32 _r669,_r28,8;or.b32 _r670,_r669,3;
-prmt.b32 _r655,_r668,0,0x123U;prmt.b32 _r656,_r670,0,0x123U;mov.b32 _r1200,0;st.global.v4.u32 [_d376],{_r655,_r656,_r657,_r1200};add.s64 _d377,_d376,16;prmt.b32 _r658,_r1169,0,0x123U;
-prmt.b32 _r659,_r1168,0,0x123U;st.global.v4.u32 [_d377],{_r658,_r659,_r13,_r1200};add.s64 _d378,_d376,32;st.global.v4.u32 [_d378],{_r660,_r12,_r661,_r662};bar.warp.sync _r18;mov.pred _p551,0;
-@_p297 bra _L207;bra.uni _L208;_L207: neg.s32 _r19,_r17;and.b16 _s7,_s17,_s18;setp.ne.b16 _p305,_s7,0;@_p305 bra _L209;bra.uni _L210;_L209: cvt.u64.u32 _d380,_r1171;shl.b64 _d381,_d380,32;
-cvt.u64.u32 _d40,_r17;mad.lo.s64 _d41,_d40,4294967304,_d381;or.b64 _d383,_d41,1;atom.relaxed.gpu.global.cas.b64 _d382,[_d7],_d41,_d383;and.b32 _r74,_r29,1;setp.eq.b32 _p306,_r74,0;@_p306 bra _L211;
-bra.uni _L212;_L211: fence.acq_rel.gpu;bra.uni _L213;_L204: setp.ne.b32 _p315,_r641,0;mov.b64 _d16,0;mov.b64 _d714,_d16;@_p315 bra _L214;mov.u32 _r700,%%lanemask_lt; shr.u32 _r700,_r700,31;
-cvt.u64.u32 _d422,_r700;or.b64 _d421,_d422,137438953728;atom.relaxed.gpu.global.add.u64 _d714,[_d7],_d421;ld.acquire.gpu.global.u64 _d16,[_d700];_L214: setp.eq.b32 _p316,_r641,0;xor.b32 _r702,_r11,1;
-mov.b32 _r703,-1;{ .reg .pred vote; setp.ne.u32 vote,_r702,0; vote.sync.ballot.b32 _r701,vote,_r703; }setp.ne.b32 _p317,_r701,0;{ .reg .b32 tmp; mov.b64 {tmp,_r704},_d714; }mov.b32 _r1200,0;
-shfl.sync.idx.b32 _r1171,_r704,_r1200,31,_r703;cvt.u32.u64 _r707,_d714;setp.eq.b32 _p318,_r707,0;selp.b16 _s17,1,0,_p317;selp.b16 _s18,1,0,_p318;bar.warp.sync _r703;setp.gt.u64 _p319,_d16,4294967295;
-cvt.u32.u64 _r708,_d16;add.s32 _r709,_r27,_r708;sub.s32 _r710,_r709,_r1171;add.s32 _r711,_r710,-32;setp.lt.s32 _p320,_r711,0;or.pred _p321,_p319,_p320;and.pred _p322,_p316,_p321;
-selp.b32 _r706,1,0,_p322;{ .reg .pred vote; setp.ne.u32 vote,_r706,0; vote.sync.ballot.b32 _r705,vote,_r703; }setp.ne.b32 _p323,_r705,0;@_p323 bra _L56;bra.uni _L215;_L56: mov.u32 _r765,%%lanemask_lt;
-and.b32 _r22,_r765,_r18;popc.b32 _r23,_r22;mov.b32 _r766,0;mov.pred _p551,0;mov.pred _p548,_p551;mov.b32 _r24,_r766;bra.uni _L216;_L217: bar.warp.sync _r18;@_p339 bra _L218;_L219:
-add.s32 _r24,_r26,_r24;setp.eq.b32 _p470,_r24,_r17;@_p470 bra _L220;_L216: .pragma "nounroll";sub.s32 _r767,_r17,_r24;min.u32 _r25,_r27,_r767;min.u32 _r26,_r25,32;setp.eq.b32 _p339,_r22,0;
-mov.b32 _r1194,_r766;@_p339 bra _L221;bra.uni _L222;_L221: setp.lt.u64 _p340,_d16,4294967296;cvt.u32.u64 _r768,_d16;sub.s32 _r769,_r1171,_r27;add.s32 _r770,_r769,_r24;add.s32 _r31,_r770,_r26;
-sub.s32 _r771,_r768,_r31;setp.gt.s32 _p341,_r771,-1;and.pred _p342,_p340,_p341;mov.b32 _r1194,_r766;@_p342 bra _L222;mov.b32 _r1173,0;bra.uni _L223;_L224: and.b32 _r941,_r1193,8;
-setp.eq.b32 _p440,_r941,0;mov.b32 _r1173,_r1193;@_p440 bra _L223;bra.uni _L225;_L223: .pragma "nounroll";ld.b64 _d481,[_d7+192];ld.b64 _d482,[_d481];ld.relaxed.gpu.global.u64 _d480,[_d7];
-cvt.u32.u64 _r772,_d480;shr.u32 _r773,_r772,3;setp.ne.b32 _p343,_r773,0;{ .reg .b32 tmp; mov.b64 {tmp,_r774},_d480; }sub.s32 _r775,_r774,_r773;and.b32 _r776,_r775,31;setp.eq.b32 _p344,_r776,0;
-selp.b32 _r777,-31,0,_p344;selp.b32 _r778,_r777,0,_p343;add.s32 _r779,_r31,_r773;sub.s32 _r780,_r774,_r779;add.s32 _r781,_r780,_r778;setp.gt.s32 _p345,_r781,-1;mov.b32 _r1186,26;@_p345 bra _L226;
-ld.b64 _d18,[_d7+136];ld.v2.b64 {_d19,_d20},[_d7+144];ld.v4.b32 {_r32,_r33,_r34,_r782},[_d7+160];mov.b64 _d484,2;atom.release.gpu.global.or.b64 _d483,[_d7],_d484;and.b64 _d485,_d483,2;
-setp.ne.b64 _p346,_d485,0;@_p346 bra _L226;and.b64 _d486,_d483,1;setp.ne.b64 _p347,_d486,0;not.pred _p348,_p347;@_p348 bra _L227;mov.u64 _d707,%%globaltimer;ld.relaxed.gpu.global.u64 _d487,[_d7];
-and.b64 _d488,_d487,1;setp.ne.b64 _p349,_d488,0;not.pred _p350,_p349;@_p350 bra _L227;bra.uni _L228;_L227: mov.b64 _d500,3;atom.acquire.gpu.global.xor.b64 _d499,[_d7],_d500;
-{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d499; }cvt.u32.u64 _r785,_d499;shr.u32 _r786,_r785,3;sub.s32 _r36,_r35,_r786;shr.u64 _d501,_d499,2;and.b64 _d502,_d501,1;setp.ne.b64 _p361,_d502,0;
-setp.eq.b32 _p362,_r786,0;or.pred _p363,_p361,_p362;mov.b32 _r1179,_r36;@_p363 bra _L229;bra.uni _L230;_L229: setp.eq.b32 _p394,_r1179,_r36;@_p394 bra _L231;and.b32 _r56,_r34,1;
-setp.eq.b32 _p395,_r56,0;@_p395 bra _L232;bra.uni _L233;_L232: fence.acq_rel.gpu;bra.uni _L234;_L235: setp.lt.s32 _p393,_r1177,0;@_p393 bra _L230;bra.uni _L229;_L230: .pragma "nounroll";
-add.s32 _r38,_r32,-1;and.b32 _r787,_r1179,_r38;shr.u32 _r788,_r787,5;mul.wide.u32 _d519,_r788,8;add.s64 _d504,_d18,_d519;ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r789,_r1179,32;
-and.b32 _r790,_r789,_r38;shr.u32 _r791,_r790,5;mul.wide.u32 _d520,_r791,8;add.s64 _d506,_d18,_d520;ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r792,_r1179,64;and.b32 _r793,_r792,_r38;
-shr.u32 _r794,_r793,5;mul.wide.u32 _d521,_r794,8;add.s64 _d508,_d18,_d521;ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r795,_r1179,96;and.b32 _r796,_r795,_r38;shr.u32 _r797,_r796,5;
-mul.wide.u32 _d522,_r797,8;add.s64 _d510,_d18,_d522;ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r798,_r1179,128;and.b32 _r799,_r798,_r38;shr.u32 _r800,_r799,5;mul.wide.u32 _d523,_r800,8;
-add.s64 _d512,_d18,_d523;ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r801,_r1179,160;and.b32 _r802,_r801,_r38;shr.u32 _r803,_r802,5;mul.wide.u32 _d524,_r803,8;add.s64 _d514,_d18,_d524;
-ld.relaxed.gpu.global.u64 _d513,[_d514];add.s32 _r804,_r1179,192;and.b32 _r805,_r804,_r38;shr.u32 _r806,_r805,5;mul.wide.u32 _d525,_r806,8;add.s64 _d516,_d18,_d525;
-ld.relaxed.gpu.global.u64 _d515,[_d516];add.s32 _r807,_r1179,224;and.b32 _r808,_r807,_r38;shr.u32 _r809,_r808,5;mul.wide.u32 _d526,_r809,8;add.s64 _d518,_d18,_d526;
-ld.relaxed.gpu.global.u64 _d517,[_d518];cvt.u32.u64 _r810,_d503;max.u32 _r46,_r32,32;and.b32 _r811,_r1179,_r46;setp.ne.b32 _p364,_r811,0;selp.b32 _r812,-1,0,_p364;xor.b32 _r813,_r810,_r812;
-and.b32 _r814,_r1179,31;shr.u32 _r815,_r813,_r814;not.b32 _r47,_r815;setp.eq.b32 _p365,_r47,0;mov.b32 _r1175,32;@_p365 bra _L236;add.s32 _r816,_r47,-1;not.b32 _r817,_r47;and.b32 _r818,_r817,_r816;
-popc.b32 _r1175,_r818;_L236: and.b32 _r45,_r1179,-32;add.s32 _r1179,_r1175,_r1179;sub.s32 _r819,_r1179,_r45;add.s32 _r820,_r819,-32;setp.lt.s32 _p366,_r820,0;@_p366 bra _L237;cvt.u32.u64 _r821,_d505;
-and.b32 _r822,_r1179,_r46;setp.ne.b32 _p367,_r822,0;selp.b32 _r823,-1,0,_p367;xor.b32 _r824,_r821,_r823;and.b32 _r825,_r1179,31;shr.u32 _r826,_r824,_r825;not.b32 _r49,_r826;setp.eq.b32 _p368,_r49,0;
-mov.b32 _r1178,32;@_p368 bra _L238;add.s32 _r827,_r49,-1;not.b32 _r828,_r49;and.b32 _r829,_r828,_r827;popc.b32 _r1178,_r829;_L238: add.s32 _r1179,_r1178,_r1179;_L237: sub.s32 _r830,_r1179,_r45;
-add.s32 _r831,_r830,-64;setp.lt.s32 _p369,_r831,0;@_p369 bra _L239;cvt.u32.u64 _r39,_d507;and.b32 _r832,_r1179,_r46;setp.ne.b32 _p370,_r832,0;selp.b32 _r833,-1,0,_p370;xor.b32 _r834,_r39,_r833;
-and.b32 _r835,_r1179,31;shr.u32 _r836,_r834,_r835;not.b32 _r50,_r836;setp.eq.b32 _p371,_r50,0;mov.b32 _r1180,32;@_p371 bra _L240;add.s32 _r837,_r50,-1;not.b32 _r838,_r50;and.b32 _r839,_r838,_r837;
-popc.b32 _r1180,_r839;_L240: add.s32 _r1179,_r1180,_r1179;_L239: sub.s32 _r840,_r1179,_r45;add.s32 _r841,_r840,-96;setp.lt.s32 _p372,_r841,0;@_p372 bra _L241;cvt.u32.u64 _r40,_d509;
-and.b32 _r842,_r1179,_r46;setp.ne.b32 _p373,_r842,0;selp.b32 _r843,-1,0,_p373;xor.b32 _r844,_r40,_r843;and.b32 _r845,_r1179,31;shr.u32 _r846,_r844,_r845;not.b32 _r51,_r846;setp.eq.b32 _p374,_r51,0;
-mov.b32 _r1181,32;@_p374 bra _L242;add.s32 _r847,_r51,-1;not.b32 _r848,_r51;and.b32 _r849,_r848,_r847;popc.b32 _r1181,_r849;_L242: add.s32 _r1179,_r1181,_r1179;_L241: sub.s32 _r850,_r1179,_r45;
-add.s32 _r851,_r850,-128;setp.lt.s32 _p375,_r851,0;@_p375 bra _L243;cvt.u32.u64 _r41,_d511;and.b32 _r852,_r1179,_r46;setp.ne.b32 _p376,_r852,0;selp.b32 _r853,-1,0,_p376;xor.b32 _r854,_r41,_r853;
-and.b32 _r855,_r1179,31;shr.u32 _r856,_r854,_r855;not.b32 _r52,_r856;setp.eq.b32 _p377,_r52,0;mov.b32 _r1182,32;@_p377 bra _L244;add.s32 _r857,_r52,-1;not.b32 _r858,_r52;and.b32 _r859,_r858,_r857;
-popc.b32 _r1182,_r859;_L244: add.s32 _r1179,_r1182,_r1179;_L243: sub.s32 _r860,_r1179,_r45;add.s32 _r861,_r860,-160;setp.lt.s32 _p378,_r861,0;@_p378 bra _L245;cvt.u32.u64 _r42,_d513;
-and.b32 _r862,_r1179,_r46;setp.ne.b32 _p379,_r862,0;selp.b32 _r863,-1,0,_p379;xor.b32 _r864,_r42,_r863;and.b32 _r865,_r1179,31;shr.u32 _r866,_r864,_r865;not.b32 _r53,_r866;setp.eq.b32 _p380,_r53,0;
-mov.b32 _r1183,32;@_p380 bra _L246;add.s32 _r867,_r53,-1;not.b32 _r868,_r53;and.b32 _r869,_r868,_r867;popc.b32 _r1183,_r869;_L246: add.s32 _r1179,_r1183,_r1179;_L245: sub.s32 _r870,_r1179,_r45;
-add.s32 _r871,_r870,-192;setp.lt.s32 _p381,_r871,0;@_p381 bra _L247;cvt.u32.u64 _r43,_d515;and.b32 _r872,_r1179,_r46;setp.ne.b32 _p382,_r872,0;selp.b32 _r873,-1,0,_p382;xor.b32 _r874,_r43,_r873;
-and.b32 _r875,_r1179,31;shr.u32 _r876,_r874,_r875;not.b32 _r54,_r876;setp.eq.b32 _p383,_r54,0;mov.b32 _r1184,32;@_p383 bra _L248;add.s32 _r877,_r54,-1;not.b32 _r878,_r54;and.b32 _r879,_r878,_r877;
-popc.b32 _r1184,_r879;_L248: add.s32 _r1179,_r1184,_r1179;_L247: sub.s32 _r880,_r1179,_r45;add.s32 _r881,_r880,-224;setp.lt.s32 _p384,_r881,0;@_p384 bra _L249;cvt.u32.u64 _r44,_d517;
-and.b32 _r882,_r1179,_r46;setp.ne.b32 _p385,_r882,0;selp.b32 _r883,-1,0,_p385;xor.b32 _r884,_r44,_r883;and.b32 _r885,_r1179,31;shr.u32 _r886,_r884,_r885;not.b32 _r55,_r886;setp.eq.b32 _p386,_r55,0;
-mov.b32 _r1185,32;@_p386 bra _L250;add.s32 _r887,_r55,-1;not.b32 _r888,_r55;and.b32 _r889,_r888,_r887;popc.b32 _r1185,_r889;_L250: add.s32 _r1179,_r1185,_r1179;_L249: add.s32 _r890,_r45,256;
-setp.ne.b32 _p387,_r1179,_r890;sub.s32 _r1177,_r1179,_r35;setp.lt.s32 _p388,_r1177,0;and.pred _p389,_p387,_p388;@_p389 bra _L251;bra.uni _L235;_L251: and.b32 _r891,_r1179,31;or.b32 _r892,_r891,32;
-mov.b64 _d530,1;shl.b64 _d529,_d530,_r892;and.b32 _r893,_r1179,_r38;shr.u32 _r894,_r893,5;mul.wide.u32 _d531,_r894,8;add.s64 _d528,_d18,_d531;atom.relaxed.gpu.global.or.b64 _d527,[_d528],_d529;
-and.b32 _r895,_r1179,_r46;setp.ne.b32 _p390,_r895,0;cvt.u32.u64 _r896,_d527;selp.b32 _r897,-1,0,_p390;xor.b32 _r898,_r896,_r897;shr.u32 _r899,_r898,_r891;not.b32 _r48,_r899;setp.eq.b32 _p391,_r48,0;
-mov.b32 _r1176,32;@_p391 bra _L252;add.s32 _r900,_r48,-1;not.b32 _r901,_r48;and.b32 _r902,_r901,_r900;popc.b32 _r1176,_r902;_L252: setp.eq.b32 _p392,_r1176,0;@_p392 bra _L229;
-add.s32 _r1179,_r1176,_r1179;sub.s32 _r1177,_r1179,_r35;bra.uni _L235;_L228: mov.b32 _r1174,0;bra.uni _L253;_L254: ld.relaxed.gpu.global.u64 _d494,[_d7];and.b64 _d495,_d494,1;
-setp.ne.b64 _p354,_d495,0;not.pred _p355,_p354;@_p355 bra _L227;_L253: .pragma "nounroll";mov.u64 _d21,%%globaltimer;sub.s64 _d22,_d21,_d707;ld.b64 _d489,[_d7+192];ld.b64 _d490,[_d489];
-shr.u64 _d491,_d490,3;setp.le.u64 _p351,_d22,_d491;@_p351 bra _L255;add.s32 _r1174,_r1174,1;setp.eq.b32 _p352,_r1174,8;mov.b64 _d707,_d21;@_p352 bra _L256;_L255: setp.gt.u64 _p353,_d22,32000;
-@_p353 bra _L257;bra.uni _L254;_L257: shr.u64 _d492,_d22,7;min.u64 _d493,_d492,4000;cvt.u32.u64 _r783,_d493;nanosleep.u32 _r783;bra.uni _L254;_L233: fence.acq_rel.sys;_L234: and.b32 _r904,_r1179,65535;
-prmt.b32 _r903,_r904,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r903;setp.eq.b64 _p396,_d20,0;@_p396 bra _L231;@_p395 bra _L258;bra.uni _L259;_L258: fence.acq_rel.gpu;bra.uni _L260;_L259:
-fence.acq_rel.sys;_L260: shr.u32 _r905,_r903,8;prmt.b32 _r906,_r33,0,0x123U;shr.u32 _r907,_r906,8;cvt.u64.u32 _d533,_r907;shl.b64 _d534,_d533,32;cvt.u64.u32 _d535,_r905;or.b64 _d532,_d534,_d535;
-st.mmio.relaxed.sys.global.u64 [_d20],_d532;_L231: sub.s32 _r909,_r1179,_r36;mul.wide.u32 _d538,_r909,8;not.b64 _d539,_d538;mov.u32 _r908,%%lanemask_lt; shr.u32 _r908,_r908,31;cvt.u64.u32 _d540,_r908;
-or.b64 _d537,_d540,_d539;atom.release.gpu.global.add.u64 _d536,[_d7],_d537;_L226: shr.u64 _d17,_d482,3;ld.b64 _d25,[_d7+192];mov.pred _p549,0;mov.u64 _d541,%%globaltimer;_L261: .pragma "nounroll";
-setp.ne.b32 _p397,_r1186,26;mov.b32 _r1189,_r1186;@_p397 bra _L262;ld.acquire.gpu.global.u64 _d711,[_d700];setp.gt.u64 _p398,_d711,4294967295;cvt.u32.u64 _r910,_d711;sub.s32 _r1187,_r910,_r31;
-setp.gt.s32 _p399,_r1187,-1;or.pred _p400,_p398,_p399;@_p400 bra _L263;ld.b32 _r911,[_d7+168];and.b32 _r57,_r911,1;setp.eq.b32 _p401,_r57,0;@_p401 bra _L264;bra.uni _L265;_L264: ld.b64 _d26,[_d7+176];
-add.s64 _d542,_d26,60;ld.acquire.sys.global.u32 _r915,[_d542];prmt.b32 _r58,_r915,0,0x123U;and.b32 _r916,_r58,240;setp.ne.b32 _p404,_r916,208;@_p404 bra _L266;add.s64 _d547,_d26,52;
-ld.relaxed.sys.global.u32 _r918,[_d547];ld.b64 _d27,[_d7+248];setp.eq.b64 _p406,_d27,0;@_p406 bra _L267;ld.acquire.sys.global.u32 _r920,[_d27];setp.ne.b32 _p407,_r920,0;mov.b64 _d709,34359738368;
-@_p407 bra _L268;_L267: shr.u32 _r919,_r918,24;cvt.u16.u32 _s1,_r919;add.s16 _s13,_s1,-18;setp.lt.u16 _p408,_s13,2;@_p408 bra _L269;mov.b64 _d709,34359738368;setp.eq.b16 _p409,_s1,240;
-@_p409 bra _L268;setp.ne.b16 _p410,_s1,21;@_p410 bra _L270;bra.uni _L268;_L270: mov.b64 _d709,30064771072;bra.uni _L268;_L265: ld.relaxed.gpu.global.u32 _r912,[_d704];setp.eq.b32 _p402,_r912,0;
-@_p402 bra _L271;bra.uni _L272;_L271: mov.b32 _r914,1;atom.relaxed.gpu.global.or.b32 _r913,[_d704],_r914;setp.eq.b32 _p403,_r913,0;@_p403 bra _L264;bra.uni _L272;_L266: add.s32 _r917,_r58,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s10},_r917; }cvt.u16.u64 _s11,_d711;setp.eq.b16 _p405,_s10,_s11;@_p405 bra _L273;sub.s16 _s12,_s10,_s11;cvt.u64.u16 _d543,_s12;add.s64 _d544,_d711,_d543;
-and.b64 _d546,_d544,4294967295;atom.release.gpu.global.cas.b64 _d545,[_d700],_d711,_d546;bra.uni _L273;_L269: mov.b64 _d709,38654705664;_L268: ld.relaxed.gpu.global.u64 _d710,[_d700];_L274:
-.pragma "nounroll";setp.gt.u64 _p411,_d710,4294967295;@_p411 bra _L273;or.b64 _d548,_d710,_d709;atom.release.gpu.global.cas.b64 _d28,[_d700],_d710,_d548;setp.eq.b64 _p412,_d28,_d710;
-mov.b64 _d710,_d28;@_p412 bra _L273;bra.uni _L274;_L273: @_p401 bra _L272;mov.b32 _r921,0;st.relaxed.gpu.global.u32 [_d704],_r921;_L272: ld.acquire.gpu.global.u64 _d711,[_d700];
-cvt.u32.u64 _r922,_d711;sub.s32 _r1187,_r922,_r31;_L263: setp.lt.u64 _p413,_d711,4294967296;setp.lt.s32 _p414,_r1187,0;mov.b32 _r1189,26;and.pred _p415,_p413,_p414;@_p415 bra _L262;
-{ .reg .b32 tmp; mov.b64 {tmp,_r923},_d711; }setp.gt.u64 _p416,_d711,111669149695;selp.b32 _r59,24,_r923,_p416;mov.b32 _r1188,7;setp.eq.b32 _p417,_r59,10;@_p417 bra _L275;setp.eq.b32 _p418,_r59,6;
-@_p418 bra _L275;setp.ne.b32 _p419,_r59,0;@_p419 bra _L276;mov.b32 _r1188,26;bra.uni _L275;_L276: mov.b32 _r1188,_r59;_L275: setp.eq.b32 _p420,_r1188,26;selp.b32 _r1189,0,_r1188,_p420;_L262:
-setp.ne.b32 _p421,_r1189,26;or.pred _p422,_p549,_p421;selp.b32 _r1190,_r1189,6,_p421;@_p422 bra _L277;mov.u64 _d549,%%globaltimer;sub.s64 _d29,_d549,_d541;min.u64 _d550,_d17,3000;
-setp.gt.u64 _p423,_d550,_d29;@_p423 bra _L278;shr.u64 _d551,_d549,17;cvt.u32.u64 _r924,_d551;or.b32 _r928,_r924,1;add.s64 _d552,_d25,32;ld.relaxed.gpu.global.u32 _r927,[_d552];
-sub.s32 _r925,_r927,_r928;setp.lt.u32 _p424,_r925,3;@_p424 bra _L278;setp.ne.b32 _p425,_r927,0;@_p425 bra _L279;bra.uni _L280;_L279: atom.relaxed.gpu.global.cas.b32 _r926,[_d552],_r927,_r928;
-setp.eq.b32 _p426,_r926,_r927;@_p426 bra _L280;bra.uni _L278;_L280: ld.b64 _d30,[_d25+24];setp.eq.b64 _p427,_d30,0;mov.pred _p550,0;@_p427 bra _L281;ld.relaxed.sys.global.u32 _r929,[_d30];
-setp.ne.b32 _p550,_r929,0;_L281: setp.eq.b32 _p428,_r927,0;xor.pred _p429,_p428,_p550;not.pred _p430,_p429;@_p430 bra _L282;selp.b32 _r930,0,_r928,_p550;st.relaxed.gpu.global.u32 [_d552],_r930;_L282:
-mov.b32 _r1190,10;@_p550 bra _L277;_L278: setp.ge.u64 _p549,_d29,_d17;setp.lt.u64 _p431,_d29,32001;@_p431 bra _L261;shr.u64 _d553,_d29,7;min.u64 _d554,_d553,4000;cvt.u32.u64 _r931,_d554;
-nanosleep.u32 _r931;bra.uni _L261;_L277: setp.eq.b32 _p433,_r1190,6;@_p433 bra _L283;bra.uni _L284;_L283: ld.b64 _d555,[_d7+184];setp.eq.b64 _p435,_d555,0;mov.b32 _r1192,0;mov.b32 _r1191,_r1192;
-@_p435 bra _L285;ld.relaxed.sys.global.u32 _r1191,[_d555];_L285: ld.b64 _d556,[_d7+192];ld.b64 _d557,[_d556+8];setp.eq.b64 _p436,_d557,0;@_p436 bra _L286;ld.relaxed.sys.global.u32 _r932,[_d557];
-shl.b32 _r933,_r932,4;and.b32 _r1192,_r933,65520;_L286: ld.acquire.gpu.global.u64 _d558,[_d700];cvt.u32.u64 _r934,_d558;add.s32 _r935,_r1191,_r934;shl.b32 _r936,_r935,16;or.b32 _r1193,_r936,_r1192;
-xor.b32 _r937,_r1193,_r1173;setp.gt.u32 _p437,_r937,65535;@_p437 bra _L224;setp.gt.u32 _p438,_r937,15;or.pred _p439,_p436,_p438;and.b32 _r938,_r1173,15;selp.b32 _r939,1,0,_p439;
-add.s32 _r940,_r938,_r939;or.b32 _r1193,_r940,_r1193;bra.uni _L224;_L256: ld.relaxed.gpu.global.u64 _d708,[_d700];_L287: .pragma "nounroll";shr.u64 _d23,_d708,32;setp.ne.b64 _p356,_d23,0;
-@_p356 bra _L288;or.b64 _d496,_d708,25769803776;atom.release.gpu.global.cas.b64 _d24,[_d700],_d708,_d496;setp.eq.b64 _p360,_d24,_d708;mov.b32 _r1186,6;mov.b64 _d708,_d24;@_p360 bra _L289;
-bra.uni _L287;_L288: cvt.u32.u64 _r784,_d23;setp.gt.u64 _p357,_d708,111669149695;selp.b32 _r37,24,_r784,_p357;mov.b32 _r1186,7;setp.eq.b32 _p358,_r37,6;@_p358 bra _L289;setp.eq.b32 _p359,_r37,10;
-@_p359 bra _L289;mov.b32 _r1186,_r37;_L289: mov.b64 _d498,4;atom.relaxed.gpu.global.or.b64 _d497,[_d7],_d498;bra.uni _L226;_L218: add.s32 _r61,_r24,_r1171;and.b16 _s14,_s18,_s17;
-setp.ne.b16 _p451,_s14,0;setp.eq.b32 _p452,_r24,0;and.pred _p453,_p451,_p452;@_p453 bra _L290;bra.uni _L291;_L290: cvt.u64.u32 _d568,_r61;shl.b64 _d569,_d568,32;cvt.u64.u32 _d33,_r26;
-mad.lo.s64 _d34,_d33,4294967304,_d569;or.b64 _d571,_d34,1;atom.relaxed.gpu.global.cas.b64 _d570,[_d7],_d34,_d571;and.b32 _r62,_r29,1;setp.eq.b32 _p456,_r62,0;@_p456 bra _L292;bra.uni _L293;_L292:
-fence.acq_rel.gpu;bra.uni _L294;_L291: and.b32 _r968,_r29,1;setp.ne.b32 _p454,_r968,0;not.pred _p455,_p454;@_p455 bra _L295;bra.uni _L296;_L295: fence.acq_rel.gpu;bra.uni _L297;_L284:
-setp.eq.b32 _p434,_r1190,0;@_p434 bra _L298;bra.uni _L225;_L298: mov.b32 _r1194,0;bra.uni _L299;_L225: setp.gt.u32 _p432,_r1190,25;selp.b32 _r1194,24,_r1190,_p432;
-ld.relaxed.gpu.global.u64 _d712,[_d700];_L300: .pragma "nounroll";shr.u64 _d31,_d712,32;setp.ne.b64 _p441,_d31,0;@_p441 bra _L301;cvt.u64.u32 _d560,_r1194;shl.b64 _d561,_d560,32;
-or.b64 _d559,_d712,_d561;atom.release.gpu.global.cas.b64 _d32,[_d700],_d712,_d559;setp.eq.b64 _p445,_d32,_d712;mov.b64 _d712,_d32;@_p445 bra _L302;bra.uni _L300;_L293: fence.acq_rel.sys;_L294:
-setp.ne.b64 _p457,_d570,_d34;@_p457 bra _L297;neg.s32 _r982,_r26;and.b32 _r983,_r982,31;mov.b32 _r984,-1;shr.u32 _r985,_r984,_r983;cvt.u64.u32 _d593,_r985;and.b32 _r986,_r1171,31;
-shl.b64 _d594,_d593,_r986;shr.u64 _d599,_d594,32;add.s32 _r987,_r27,-1;and.b32 _r988,_r987,_r1171;shr.u32 _r989,_r988,5;mul.wide.u32 _d595,_r989,8;add.s64 _d591,_d13,_d595;
-and.b64 _d592,_d594,4294967295;atom.relaxed.gpu.global.xor.b64 _d590,[_d591],_d592;setp.lt.u32 _p466,_r25,2;setp.eq.b64 _p467,_d599,0;or.pred _p468,_p466,_p467;@_p468 bra _L303;
-add.s32 _r990,_r1171,32;and.b32 _r991,_r987,_r990;shr.u32 _r992,_r991,5;mul.wide.u32 _d596,_r992,8;add.s64 _d598,_d13,_d596;atom.relaxed.gpu.global.xor.b64 _d597,[_d598],_d599;_L303:
-{ .reg .b32 tmp; mov.b64 {tmp,_r994},_d34; }and.b32 _r995,_r994,65535;prmt.b32 _r993,_r995,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r993;setp.eq.b64 _p469,_d15,0;@_p469 bra _L304;@_p456 bra _L305;
-bra.uni _L306;_L305: fence.acq_rel.gpu;bra.uni _L307;_L296: fence.acq_rel.sys;_L297: neg.s32 _r969,_r26;and.b32 _r970,_r969,31;mov.b32 _r971,-1;shr.u32 _r972,_r971,_r970;cvt.u64.u32 _d575,_r972;
-and.b32 _r973,_r61,31;shl.b64 _d35,_d575,_r973;shr.u64 _d576,_d35,32;add.s32 _r974,_r27,-1;and.b32 _r975,_r974,_r61;shr.u32 _r976,_r975,5;mul.wide.u32 _d577,_r976,8;add.s64 _d573,_d13,_d577;
-and.b64 _d574,_d35,4294967295;atom.relaxed.gpu.global.xor.b64 _d572,[_d573],_d574;setp.lt.u32 _p458,_r25,2;setp.eq.b64 _p459,_d576,0;or.pred _p460,_p458,_p459;add.s32 _r977,_r61,32;
-and.b32 _r978,_r974,_r977;shr.u32 _r979,_r978,5;mul.wide.u32 _d578,_r979,8;add.s64 _d586,_d13,_d578;mov.b32 _r1195,0;@_p460 bra _L308;atom.relaxed.gpu.global.xor.b64 _d579,[_d586],_d576;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1195},_d579; }_L308: shr.u64 _d580,_d572,32;and.b64 _d581,_d580,_d35;setp.ne.b64 _p461,_d581,0;@_p461 bra _L309;bra.uni _L310;_L309: shl.b64 _d582,_d581,32;
-not.b64 _d584,_d582;atom.relaxed.gpu.global.and.b64 _d583,[_d573],_d584;_L310: cvt.u32.u64 _r980,_d576;and.b32 _r64,_r1195,_r980;setp.eq.b32 _p462,_r64,0;@_p462 bra _L311;cvt.u64.u32 _d588,_r64;
-shl.b64 _d589,_d588,32;not.b64 _d587,_d589;atom.relaxed.gpu.global.and.b64 _d585,[_d586],_d587;_L311: cvt.u32.u64 _r63,_d581;or.b32 _r981,_r64,_r63;setp.ne.b32 _p463,_r981,0;and.b16 _s15,_s17,1;
-setp.ne.b16 _p464,_s15,0;or.pred _p465,_p463,_p464;or.pred _p551,_p551,_p465;bra.uni _L219;_L301: cvt.u32.u64 _r942,_d31;setp.gt.u64 _p442,_d712,111669149695;selp.b32 _r60,24,_r942,_p442;
-mov.b32 _r1194,7;setp.eq.b32 _p443,_r60,6;@_p443 bra _L302;setp.eq.b32 _p444,_r60,10;@_p444 bra _L302;mov.b32 _r1194,_r60;_L302: mov.b64 _d563,4;atom.relaxed.gpu.global.or.b64 _d562,[_d7],_d563;_L299:
-ld.v2.b64 {_d12,_d13},[_d7+128];ld.v2.b64 {_d14,_d15},[_d7+144];ld.v4.b32 {_r27,_r28,_r29,_r943},[_d7+160];cvt.u64.u32 _d16,_r31;mov.pred _p548,-1;_L222: bar.warp.sync _r18;mov.b32 _r1172,32;
-@_p545 bra _L312;add.s32 _r944,_r18,-1;not.b32 _r945,_r18;and.b32 _r946,_r945,_r944;popc.b32 _r1172,_r946;_L312: shfl.sync.idx.b32 _r947,_r1194,_r1172,31,_r18;setp.gt.u32 _p446,_r947,25;
-selp.b32 _r30,24,_r947,_p446;setp.eq.b32 _p447,_r30,0;@_p447 bra _L313;bra.uni _L314;_L313: sub.s32 _r948,_r23,_r24;setp.lt.u32 _p449,_r948,_r26;@_p449 bra _L315;bra.uni _L217;_L315:
-add.s32 _r958,_r26,_r24;add.s32 _r959,_r23,_r1171;add.s32 _r960,_r27,-1;and.b32 _r961,_r959,_r960;mul.wide.u32 _d567,_r961,64;add.s64 _d564,_d12,_d567;add.s32 _r962,_r23,1;
-setp.eq.b32 _p450,_r962,_r958;selp.b32 _r951,134217728,0,_p450;prmt.b32 _r955,_r1165,0,0x123U;prmt.b32 _r956,_r1167,0,0x123U;prmt.b32 _r957,_r1166,0,0x123U;shl.b32 _r963,_r959,8;
-and.b32 _r964,_r963,16776960;or.b32 _r965,_r964,16;shl.b32 _r966,_r28,8;or.b32 _r967,_r966,3;prmt.b32 _r949,_r965,0,0x123U;prmt.b32 _r950,_r967,0,0x123U;mov.b32 _r952,0;
-st.global.v4.u32 [_d564],{_r949,_r950,_r951,_r952};add.s64 _d565,_d564,16;prmt.b32 _r953,_r1169,0,0x123U;prmt.b32 _r954,_r1168,0,0x123U;st.global.v4.u32 [_d565],{_r953,_r954,_r13,_r952};
-add.s64 _d566,_d564,32;st.global.v4.u32 [_d566],{_r955,_r12,_r956,_r957};bra.uni _L217;_L306: fence.acq_rel.sys;_L307: shr.u32 _r996,_r993,8;prmt.b32 _r997,_r28,0,0x123U;shr.u32 _r998,_r997,8;
-cvt.u64.u32 _d601,_r998;shl.b64 _d602,_d601,32;cvt.u64.u32 _d603,_r996;or.b64 _d600,_d602,_d603;st.mmio.relaxed.sys.global.u64 [_d15],_d600;_L304: shl.b64 _d606,_d33,3;not.b64 _d607,_d606;
-mov.u32 _r999,%%lanemask_lt; shr.u32 _r999,_r999,31;cvt.u64.u32 _d608,_r999;or.b64 _d605,_d608,_d607;atom.release.gpu.global.add.u64 _d604,[_d7],_d605;bra.uni _L219;_L314: setp.lt.u32 _p448,_r23,_r24;
-selp.b32 _r1200,0,_r30,_p448;bra.uni _L208;_L220: selp.b32 _r1001,1,0,_p548;{ .reg .pred vote; setp.ne.u32 vote,_r1001,0; vote.sync.ballot.b32 _r1000,vote,_r18; }setp.eq.b32 _p471,_r1000,0;
-mov.b32 _r1200,0;@_p471 bra _L208;ld.b32 _r1002,[_d7+240];setp.eq.b32 _p472,_r1002,0;@_p472 bra _L208;mov.u64 _d713,%%globaltimer;add.s64 _d614,_d7,532;ld.relaxed.gpu.global.u32 _r1003,[_d614];
-setp.eq.b32 _p473,_r1003,0;@_p473 bra _L208;mov.b32 _r1196,0;bra.uni _L316;_L317: ld.relaxed.gpu.global.u32 _r1005,[_d614];setp.eq.b32 _p477,_r1005,0;mov.b32 _r1200,0;@_p477 bra _L208;_L316:
-.pragma "nounroll";mov.u64 _d36,%%globaltimer;sub.s64 _d37,_d36,_d713;ld.b64 _d609,[_d7+192];ld.b64 _d610,[_d609];shr.u64 _d611,_d610,3;setp.le.u64 _p474,_d37,_d611;@_p474 bra _L318;
-add.s32 _r1196,_r1196,1;setp.eq.b32 _p475,_r1196,8;mov.b32 _r1200,0;mov.b64 _d713,_d36;@_p475 bra _L208;_L318: setp.gt.u64 _p476,_d37,32000;@_p476 bra _L319;bra.uni _L317;_L319: shr.u64 _d612,_d37,7;
-min.u64 _d613,_d612,4000;cvt.u32.u64 _r1004,_d613;nanosleep.u32 _r1004;bra.uni _L317;_L201: mov.b32 _r1170,26;_L202: and.pred _p551,_p286,_p285;setp.eq.b32 _p291,_r1170,26;
-selp.b32 _r1200,0,_r1170,_p291;bra.uni _L208;_L197: setp.lt.u32 _p281,_r1251,26;selp.b32 _r1308,_r1251,24,_p281;bra.uni _L4;_L57: and.b32 _r1030,_r29,1;setp.ne.b32 _p482,_r1030,0;not.pred _p483,_p482;
-@_p483 bra _L320;bra.uni _L321;_L320: fence.acq_rel.gpu;bra.uni _L322;_L59: fence.acq_rel.sys;_L60: setp.ne.b64 _p480,_d620,_d10;@_p480 bra _L322;cvt.u32.u64 _r1022,_d9;and.b32 _r1023,_r1022,31;
-mov.b64 _d625,1;shl.b64 _d624,_d625,_r1023;shr.u32 _r1024,_r20,5;mul.wide.u32 _d626,_r1024,8;add.s64 _d623,_d13,_d626;atom.relaxed.gpu.global.xor.b64 _d622,[_d623],_d624;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1025},_d10; }and.b32 _r1026,_r1025,65535;prmt.b32 _r1021,_r1026,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r1021;setp.eq.b64 _p481,_d15,0;@_p481 bra _L323;
-@_p479 bra _L324;bra.uni _L325;_L324: fence.acq_rel.gpu;bra.uni _L326;_L215: popc.b32 _r65,_r641;add.s32 _r720,_r65,_r1171;add.s32 _r66,_r27,-1;and.b32 _r721,_r720,_r66;mul.wide.u32 _d426,_r721,64;
-add.s64 _d423,_d12,_d426;setp.eq.b32 _p324,_r65,31;selp.b32 _r714,134217728,0,_p324;prmt.b32 _r717,_r1165,0,0x123U;prmt.b32 _r718,_r1167,0,0x123U;prmt.b32 _r719,_r1166,0,0x123U;shl.b32 _r722,_r720,8;
-and.b32 _r723,_r722,16776960;or.b32 _r724,_r723,16;shl.b32 _r725,_r28,8;or.b32 _r726,_r725,3;prmt.b32 _r712,_r724,0,0x123U;prmt.b32 _r713,_r726,0,0x123U;
-st.global.v4.u32 [_d423],{_r712,_r713,_r714,_r1200};add.s64 _d424,_d423,16;prmt.b32 _r715,_r1169,0,0x123U;prmt.b32 _r716,_r1168,0,0x123U;st.global.v4.u32 [_d424],{_r715,_r716,_r13,_r1200};
-add.s64 _d425,_d423,32;st.global.v4.u32 [_d425],{_r717,_r12,_r718,_r719};bar.warp.sync _r703;mov.pred _p551,0;@_p316 bra _L327;bra.uni _L208;_L327: and.b16 _s8,_s17,_s18;setp.ne.b16 _p325,_s8,0;
-@_p325 bra _L328;bra.uni _L329;_L328: cvt.u64.u32 _d427,_r1171;shl.b64 _d428,_d427,32;add.s64 _d38,_d428,137438953728;or.b64 _d430,_d38,1;atom.relaxed.gpu.global.cas.b64 _d429,[_d7],_d38,_d430;
-and.b32 _r71,_r29,1;setp.eq.b32 _p326,_r71,0;@_p326 bra _L330;bra.uni _L331;_L330: fence.acq_rel.gpu;bra.uni _L332;_L321: fence.acq_rel.sys;_L322: cvt.u32.u64 _r1031,_d9;and.b32 _r1032,_r1031,31;
-mov.b64 _d635,1;shl.b64 _d634,_d635,_r1032;shr.u32 _r1033,_r20,5;mul.wide.u32 _d636,_r1033,8;add.s64 _d640,_d13,_d636;atom.relaxed.gpu.global.xor.b64 _d633,[_d640],_d634;shr.u64 _d637,_d633,32;
-and.b64 _d11,_d637,_d634;setp.eq.b64 _p484,_d11,0;@_p484 bra _L333;shl.b64 _d638,_d11,32;not.b64 _d641,_d638;atom.relaxed.gpu.global.and.b64 _d639,[_d640],_d641;_L333: setp.eq.b32 _p485,_r11,0;
-setp.ne.b64 _p486,_d11,0;or.pred _p551,_p485,_p486;mov.b32 _r1200,0;bra.uni _L208;_L325: fence.acq_rel.sys;_L326: shr.u32 _r1027,_r1021,8;prmt.b32 _r1028,_r28,0,0x123U;shr.u32 _r1029,_r1028,8;
-cvt.u64.u32 _d628,_r1029;shl.b64 _d629,_d628,32;cvt.u64.u32 _d630,_r1027;or.b64 _d627,_d629,_d630;st.mmio.relaxed.sys.global.u64 [_d15],_d627;_L323: or.b64 _d632,_d8,-9;
-atom.release.gpu.global.add.u64 _d631,[_d7],_d632;mov.pred _p551,0;mov.b32 _r1200,0;bra.uni _L208;_L210: and.b32 _r687,_r29,1;setp.ne.b32 _p310,_r687,0;not.pred _p311,_p310;@_p311 bra _L334;
-bra.uni _L335;_L334: fence.acq_rel.gpu;bra.uni _L336;_L212: fence.acq_rel.sys;_L213: setp.ne.b64 _p307,_d382,_d41;@_p307 bra _L336;and.b32 _r671,_r19,31;mov.b32 _r672,-1;shr.u32 _r673,_r672,_r671;
-cvt.u64.u32 _d387,_r673;and.b32 _r674,_r1171,31;shl.b64 _d388,_d387,_r674;shr.u64 _d393,_d388,32;and.b32 _r675,_r1171,_r70;shr.u32 _r676,_r675,5;mul.wide.u32 _d389,_r676,8;add.s64 _d385,_d13,_d389;
-and.b64 _d386,_d388,4294967295;atom.relaxed.gpu.global.xor.b64 _d384,[_d385],_d386;setp.eq.b64 _p308,_d393,0;@_p308 bra _L337;add.s32 _r677,_r1171,32;and.b32 _r678,_r677,_r70;shr.u32 _r679,_r678,5;
-mul.wide.u32 _d390,_r679,8;add.s64 _d392,_d13,_d390;atom.relaxed.gpu.global.xor.b64 _d391,[_d392],_d393;_L337: { .reg .b32 tmp; mov.b64 {tmp,_r681},_d41; }and.b32 _r682,_r681,65535;
-prmt.b32 _r680,_r682,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r680;setp.eq.b64 _p309,_d15,0;@_p309 bra _L338;@_p306 bra _L339;bra.uni _L340;_L339: fence.acq_rel.gpu;bra.uni _L341;_L329:
-and.b32 _r740,_r29,1;setp.ne.b32 _p330,_r740,0;not.pred _p331,_p330;@_p331 bra _L342;bra.uni _L343;_L342: fence.acq_rel.gpu;bra.uni _L344;_L331: fence.acq_rel.sys;_L332: setp.ne.b64 _p327,_d429,_d38;
-@_p327 bra _L344;and.b32 _r727,_r1171,31;mov.b64 _d434,4294967295;shl.b64 _d435,_d434,_r727;shr.u64 _d440,_d435,32;and.b32 _r728,_r1171,_r66;shr.u32 _r729,_r728,5;mul.wide.u32 _d436,_r729,8;
-add.s64 _d432,_d13,_d436;and.b64 _d433,_d435,4294967295;atom.relaxed.gpu.global.xor.b64 _d431,[_d432],_d433;setp.eq.b64 _p328,_d440,0;@_p328 bra _L345;add.s32 _r730,_r1171,32;and.b32 _r731,_r730,_r66;
-shr.u32 _r732,_r731,5;mul.wide.u32 _d437,_r732,8;add.s64 _d439,_d13,_d437;atom.relaxed.gpu.global.xor.b64 _d438,[_d439],_d440;_L345: { .reg .b32 tmp; mov.b64 {tmp,_r734},_d38; }
-and.b32 _r735,_r734,65535;prmt.b32 _r733,_r735,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r733;setp.eq.b64 _p329,_d15,0;@_p329 bra _L346;@_p326 bra _L347;bra.uni _L348;_L347: fence.acq_rel.gpu;
-bra.uni _L349;_L335: fence.acq_rel.sys;_L336: and.b32 _r688,_r19,31;mov.b32 _r689,-1;shr.u32 _r690,_r689,_r688;cvt.u64.u32 _d406,_r690;and.b32 _r691,_r1171,31;shl.b64 _d42,_d406,_r691;
-shr.u64 _d410,_d42,32;and.b32 _r692,_r1171,_r70;shr.u32 _r693,_r692,5;mul.wide.u32 _d407,_r693,8;add.s64 _d404,_d13,_d407;and.b64 _d405,_d42,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d403,[_d404],_d405;setp.eq.b64 _p312,_d410,0;add.s32 _r694,_r1171,32;and.b32 _r695,_r694,_r70;shr.u32 _r696,_r695,5;mul.wide.u32 _d408,_r696,8;
-add.s64 _d417,_d13,_d408;mov.b32 _r1199,0;@_p312 bra _L350;atom.relaxed.gpu.global.xor.b64 _d409,[_d417],_d410;{ .reg .b32 tmp; mov.b64 {tmp,_r1199},_d409; }_L350: cvt.u32.u64 _r697,_d410;
-shr.u64 _d411,_d403,32;and.b64 _d412,_d411,_d42;and.b32 _r76,_r1199,_r697;setp.ne.b64 _p313,_d412,0;@_p313 bra _L351;bra.uni _L352;_L351: shl.b64 _d413,_d412,32;not.b64 _d415,_d413;
-atom.relaxed.gpu.global.and.b64 _d414,[_d404],_d415;_L352: cvt.u32.u64 _r75,_d412;setp.eq.b32 _p314,_r76,0;@_p314 bra _L353;cvt.u64.u32 _d419,_r76;shl.b64 _d420,_d419,32;not.b64 _d418,_d420;
-atom.relaxed.gpu.global.and.b64 _d416,[_d417],_d418;_L353: or.b32 _r698,_r76,_r75;or.b32 _r699,_r698,_r643;setp.ne.b32 _p551,_r699,0;mov.b32 _r1200,0;bra.uni _L208;_L343: fence.acq_rel.sys;_L344:
-and.b32 _r741,_r1171,31;mov.b64 _d451,4294967295;shl.b64 _d39,_d451,_r741;shr.u64 _d455,_d39,32;and.b32 _r742,_r1171,_r66;shr.u32 _r743,_r742,5;mul.wide.u32 _d452,_r743,8;add.s64 _d449,_d13,_d452;
-and.b64 _d450,_d39,4294967295;atom.relaxed.gpu.global.xor.b64 _d448,[_d449],_d450;setp.eq.b64 _p332,_d455,0;add.s32 _r744,_r1171,32;and.b32 _r745,_r744,_r66;shr.u32 _r746,_r745,5;
-mul.wide.u32 _d453,_r746,8;add.s64 _d462,_d13,_d453;mov.b32 _r1198,0;@_p332 bra _L354;atom.relaxed.gpu.global.xor.b64 _d454,[_d462],_d455;{ .reg .b32 tmp; mov.b64 {tmp,_r1198},_d454; }_L354:
-cvt.u32.u64 _r747,_d455;shr.u64 _d456,_d448,32;and.b64 _d457,_d456,_d39;and.b32 _r73,_r1198,_r747;setp.ne.b64 _p333,_d457,0;@_p333 bra _L355;bra.uni _L356;_L355: shl.b64 _d458,_d457,32;
-not.b64 _d460,_d458;atom.relaxed.gpu.global.and.b64 _d459,[_d449],_d460;_L356: cvt.u32.u64 _r72,_d457;setp.eq.b32 _p334,_r73,0;@_p334 bra _L357;cvt.u64.u32 _d464,_r73;shl.b64 _d465,_d464,32;
-not.b64 _d463,_d465;atom.relaxed.gpu.global.and.b64 _d461,[_d462],_d463;_L357: or.b32 _r748,_r73,_r72;or.b32 _r749,_r748,_r701;setp.ne.b32 _p551,_r749,0;mov.b32 _r1200,0;bra.uni _L208;_L340:
-fence.acq_rel.sys;_L341: shr.u32 _r683,_r680,8;prmt.b32 _r684,_r28,0,0x123U;shr.u32 _r685,_r684,8;cvt.u64.u32 _d395,_r685;shl.b64 _d396,_d395,32;cvt.u64.u32 _d397,_r683;or.b64 _d394,_d396,_d397;
-st.mmio.relaxed.sys.global.u64 [_d15],_d394;_L338: shl.b64 _d400,_d40,3;not.b64 _d401,_d400;mov.u32 _r686,%%lanemask_lt; shr.u32 _r686,_r686,31;cvt.u64.u32 _d402,_r686;or.b64 _d399,_d402,_d401;
-atom.release.gpu.global.add.u64 _d398,[_d7],_d399;bra.uni _L208;_L348: fence.acq_rel.sys;_L349: shr.u32 _r736,_r733,8;prmt.b32 _r737,_r28,0,0x123U;shr.u32 _r738,_r737,8;cvt.u64.u32 _d442,_r738;
-shl.b64 _d443,_d442,32;cvt.u64.u32 _d444,_r736;or.b64 _d441,_d443,_d444;st.mmio.relaxed.sys.global.u64 [_d15],_d441;_L346: mov.u32 _r739,%%lanemask_lt; shr.u32 _r739,_r739,31;cvt.u64.u32 _d447,_r739;
-or.b64 _d446,_d447,-257;atom.release.gpu.global.add.u64 _d445,[_d7],_d446;_L208: setp.eq.b32 _p487,_r1200,0;and.pred _p488,_p487,_p551;selp.b32 _r1213,26,_r1200,_p487;not.pred _p489,_p488;
-@_p489 bra _L358;ld.b64 _d43,[_d7+136];ld.v2.b64 {_d44,_d45},[_d7+144];ld.v4.b32 {_r77,_r78,_r79,_r1034},[_d7+160];mov.b64 _d643,2;atom.release.gpu.global.or.b64 _d642,[_d7],_d643;
-and.b64 _d644,_d642,2;setp.ne.b64 _p490,_d644,0;mov.b32 _r1213,26;@_p490 bra _L358;and.b64 _d645,_d642,1;setp.ne.b64 _p491,_d645,0;not.pred _p492,_p491;@_p492 bra _L359;mov.u64 _d716,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d646,[_d7];and.b64 _d647,_d646,1;setp.ne.b64 _p493,_d647,0;not.pred _p494,_p493;@_p494 bra _L359;bra.uni _L360;_L359: mov.b64 _d659,3;
-atom.acquire.gpu.global.xor.b64 _d658,[_d7],_d659;{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d658; }cvt.u32.u64 _r1037,_d658;shr.u32 _r1038,_r1037,3;sub.s32 _r81,_r80,_r1038;shr.u64 _d660,_d658,2;
-and.b64 _d661,_d660,1;setp.ne.b64 _p505,_d661,0;setp.eq.b32 _p506,_r1038,0;or.pred _p507,_p505,_p506;mov.b32 _r1206,_r81;@_p507 bra _L361;bra.uni _L362;_L361: setp.eq.b32 _p538,_r1206,_r81;
-@_p538 bra _L363;and.b32 _r101,_r79,1;setp.eq.b32 _p539,_r101,0;@_p539 bra _L364;bra.uni _L365;_L364: fence.acq_rel.gpu;bra.uni _L366;_L367: setp.eq.b32 _p536,_r1203,0;@_p536 bra _L361;
-add.s32 _r1206,_r1203,_r1206;sub.s32 _r1204,_r1206,_r80;_L368: setp.lt.s32 _p537,_r1204,0;@_p537 bra _L362;bra.uni _L361;_L362: .pragma "nounroll";add.s32 _r83,_r77,-1;and.b32 _r1039,_r1206,_r83;
-shr.u32 _r1040,_r1039,5;mul.wide.u32 _d678,_r1040,8;add.s64 _d663,_d43,_d678;ld.relaxed.gpu.global.u64 _d662,[_d663];add.s32 _r1041,_r1206,32;and.b32 _r1042,_r1041,_r83;shr.u32 _r1043,_r1042,5;
-mul.wide.u32 _d679,_r1043,8;add.s64 _d665,_d43,_d679;ld.relaxed.gpu.global.u64 _d664,[_d665];add.s32 _r1044,_r1206,64;and.b32 _r1045,_r1044,_r83;shr.u32 _r1046,_r1045,5;mul.wide.u32 _d680,_r1046,8;
-add.s64 _d667,_d43,_d680;ld.relaxed.gpu.global.u64 _d666,[_d667];add.s32 _r1047,_r1206,96;and.b32 _r1048,_r1047,_r83;shr.u32 _r1049,_r1048,5;mul.wide.u32 _d681,_r1049,8;add.s64 _d669,_d43,_d681;
-ld.relaxed.gpu.global.u64 _d668,[_d669];add.s32 _r1050,_r1206,128;and.b32 _r1051,_r1050,_r83;shr.u32 _r1052,_r1051,5;mul.wide.u32 _d682,_r1052,8;add.s64 _d671,_d43,_d682;
-ld.relaxed.gpu.global.u64 _d670,[_d671];add.s32 _r1053,_r1206,160;and.b32 _r1054,_r1053,_r83;shr.u32 _r1055,_r1054,5;mul.wide.u32 _d683,_r1055,8;add.s64 _d673,_d43,_d683;
-ld.relaxed.gpu.global.u64 _d672,[_d673];add.s32 _r1056,_r1206,192;and.b32 _r1057,_r1056,_r83;shr.u32 _r1058,_r1057,5;mul.wide.u32 _d684,_r1058,8;add.s64 _d675,_d43,_d684;
-ld.relaxed.gpu.global.u64 _d674,[_d675];add.s32 _r1059,_r1206,224;and.b32 _r1060,_r1059,_r83;shr.u32 _r1061,_r1060,5;mul.wide.u32 _d685,_r1061,8;add.s64 _d677,_d43,_d685;
-ld.relaxed.gpu.global.u64 _d676,[_d677];cvt.u32.u64 _r1062,_d662;max.u32 _r91,_r77,32;and.b32 _r1063,_r1206,_r91;setp.ne.b32 _p508,_r1063,0;selp.b32 _r1064,-1,0,_p508;xor.b32 _r1065,_r1062,_r1064;
-and.b32 _r1066,_r1206,31;shr.u32 _r1067,_r1065,_r1066;not.b32 _r92,_r1067;setp.eq.b32 _p509,_r92,0;mov.b32 _r1202,32;@_p509 bra _L369;add.s32 _r1068,_r92,-1;not.b32 _r1069,_r92;
-and.b32 _r1070,_r1069,_r1068;popc.b32 _r1202,_r1070;_L369: and.b32 _r90,_r1206,-32;add.s32 _r1206,_r1202,_r1206;sub.s32 _r1071,_r1206,_r90;add.s32 _r1072,_r1071,-32;setp.lt.s32 _p510,_r1072,0;
-@_p510 bra _L370;cvt.u32.u64 _r1073,_d664;and.b32 _r1074,_r1206,_r91;setp.ne.b32 _p511,_r1074,0;selp.b32 _r1075,-1,0,_p511;xor.b32 _r1076,_r1073,_r1075;and.b32 _r1077,_r1206,31;
-shr.u32 _r1078,_r1076,_r1077;not.b32 _r94,_r1078;setp.eq.b32 _p512,_r94,0;mov.b32 _r1205,32;@_p512 bra _L371;add.s32 _r1079,_r94,-1;not.b32 _r1080,_r94;and.b32 _r1081,_r1080,_r1079;
-popc.b32 _r1205,_r1081;_L371: add.s32 _r1206,_r1205,_r1206;_L370: sub.s32 _r1082,_r1206,_r90;add.s32 _r1083,_r1082,-64;setp.lt.s32 _p513,_r1083,0;@_p513 bra _L372;cvt.u32.u64 _r84,_d666;
-and.b32 _r1084,_r1206,_r91;setp.ne.b32 _p514,_r1084,0;selp.b32 _r1085,-1,0,_p514;xor.b32 _r1086,_r84,_r1085;and.b32 _r1087,_r1206,31;shr.u32 _r1088,_r1086,_r1087;not.b32 _r95,_r1088;
-setp.eq.b32 _p515,_r95,0;mov.b32 _r1207,32;@_p515 bra _L373;add.s32 _r1089,_r95,-1;not.b32 _r1090,_r95;and.b32 _r1091,_r1090,_r1089;popc.b32 _r1207,_r1091;_L373: add.s32 _r1206,_r1207,_r1206;_L372:
-sub.s32 _r1092,_r1206,_r90;add.s32 _r1093,_r1092,-96;setp.lt.s32 _p516,_r1093,0;@_p516 bra _L374;cvt.u32.u64 _r85,_d668;and.b32 _r1094,_r1206,_r91;setp.ne.b32 _p517,_r1094,0;
-selp.b32 _r1095,-1,0,_p517;xor.b32 _r1096,_r85,_r1095;and.b32 _r1097,_r1206,31;shr.u32 _r1098,_r1096,_r1097;not.b32 _r96,_r1098;setp.eq.b32 _p518,_r96,0;mov.b32 _r1208,32;@_p518 bra _L375;
-add.s32 _r1099,_r96,-1;not.b32 _r1100,_r96;and.b32 _r1101,_r1100,_r1099;popc.b32 _r1208,_r1101;_L375: add.s32 _r1206,_r1208,_r1206;_L374: sub.s32 _r1102,_r1206,_r90;add.s32 _r1103,_r1102,-128;
-setp.lt.s32 _p519,_r1103,0;@_p519 bra _L376;cvt.u32.u64 _r86,_d670;and.b32 _r1104,_r1206,_r91;setp.ne.b32 _p520,_r1104,0;selp.b32 _r1105,-1,0,_p520;xor.b32 _r1106,_r86,_r1105;and.b32 _r1107,_r1206,31;
-shr.u32 _r1108,_r1106,_r1107;not.b32 _r97,_r1108;setp.eq.b32 _p521,_r97,0;mov.b32 _r1209,32;@_p521 bra _L377;add.s32 _r1109,_r97,-1;not.b32 _r1110,_r97;and.b32 _r1111,_r1110,_r1109;
-popc.b32 _r1209,_r1111;_L377: add.s32 _r1206,_r1209,_r1206;_L376: sub.s32 _r1112,_r1206,_r90;add.s32 _r1113,_r1112,-160;setp.lt.s32 _p522,_r1113,0;@_p522 bra _L378;cvt.u32.u64 _r87,_d672;
-and.b32 _r1114,_r1206,_r91;setp.ne.b32 _p523,_r1114,0;selp.b32 _r1115,-1,0,_p523;xor.b32 _r1116,_r87,_r1115;and.b32 _r1117,_r1206,31;shr.u32 _r1118,_r1116,_r1117;not.b32 _r98,_r1118;
-setp.eq.b32 _p524,_r98,0;mov.b32 _r1210,32;@_p524 bra _L379;add.s32 _r1119,_r98,-1;not.b32 _r1120,_r98;and.b32 _r1121,_r1120,_r1119;popc.b32 _r1210,_r1121;_L379: add.s32 _r1206,_r1210,_r1206;_L378:
-sub.s32 _r1122,_r1206,_r90;add.s32 _r1123,_r1122,-192;setp.lt.s32 _p525,_r1123,0;@_p525 bra _L380;cvt.u32.u64 _r88,_d674;and.b32 _r1124,_r1206,_r91;setp.ne.b32 _p526,_r1124,0;
-selp.b32 _r1125,-1,0,_p526;xor.b32 _r1126,_r88,_r1125;and.b32 _r1127,_r1206,31;shr.u32 _r1128,_r1126,_r1127;not.b32 _r99,_r1128;setp.eq.b32 _p527,_r99,0;mov.b32 _r1211,32;@_p527 bra _L381;
-add.s32 _r1129,_r99,-1;not.b32 _r1130,_r99;and.b32 _r1131,_r1130,_r1129;popc.b32 _r1211,_r1131;_L381: add.s32 _r1206,_r1211,_r1206;_L380: sub.s32 _r1132,_r1206,_r90;add.s32 _r1133,_r1132,-224;
-setp.lt.s32 _p528,_r1133,0;@_p528 bra _L382;cvt.u32.u64 _r89,_d676;and.b32 _r1134,_r1206,_r91;setp.ne.b32 _p529,_r1134,0;selp.b32 _r1135,-1,0,_p529;xor.b32 _r1136,_r89,_r1135;and.b32 _r1137,_r1206,31;
-shr.u32 _r1138,_r1136,_r1137;not.b32 _r100,_r1138;setp.eq.b32 _p530,_r100,0;mov.b32 _r1212,32;@_p530 bra _L383;add.s32 _r1139,_r100,-1;not.b32 _r1140,_r100;and.b32 _r1141,_r1140,_r1139;
-popc.b32 _r1212,_r1141;_L383: add.s32 _r1206,_r1212,_r1206;_L382: add.s32 _r1142,_r90,256;setp.ne.b32 _p531,_r1206,_r1142;sub.s32 _r1204,_r1206,_r80;setp.lt.s32 _p532,_r1204,0;
-and.pred _p533,_p531,_p532;@_p533 bra _L384;bra.uni _L368;_L384: and.b32 _r1143,_r1206,31;or.b32 _r1144,_r1143,32;mov.b64 _d689,1;shl.b64 _d688,_d689,_r1144;and.b32 _r1145,_r1206,_r83;
-shr.u32 _r1146,_r1145,5;mul.wide.u32 _d690,_r1146,8;add.s64 _d687,_d43,_d690;atom.relaxed.gpu.global.or.b64 _d686,[_d687],_d688;and.b32 _r1147,_r1206,_r91;setp.ne.b32 _p534,_r1147,0;
-cvt.u32.u64 _r1148,_d686;selp.b32 _r1149,-1,0,_p534;xor.b32 _r1150,_r1148,_r1149;shr.u32 _r1151,_r1150,_r1143;not.b32 _r93,_r1151;setp.eq.b32 _p535,_r93,0;mov.b32 _r1203,32;@_p535 bra _L367;
-add.s32 _r1152,_r93,-1;not.b32 _r1153,_r93;and.b32 _r1154,_r1153,_r1152;popc.b32 _r1203,_r1154;bra.uni _L367;_L360: mov.b32 _r1201,0;bra.uni _L385;_L386: ld.relaxed.gpu.global.u64 _d653,[_d7];
-and.b64 _d654,_d653,1;setp.ne.b64 _p498,_d654,0;not.pred _p499,_p498;@_p499 bra _L359;_L385: .pragma "nounroll";mov.u64 _d46,%%globaltimer;sub.s64 _d47,_d46,_d716;ld.b64 _d648,[_d7+192];
-ld.b64 _d649,[_d648];shr.u64 _d650,_d649,3;setp.le.u64 _p495,_d47,_d650;@_p495 bra _L387;add.s32 _r1201,_r1201,1;setp.eq.b32 _p496,_r1201,8;mov.b64 _d716,_d46;@_p496 bra _L388;_L387:
-setp.gt.u64 _p497,_d47,32000;@_p497 bra _L389;bra.uni _L386;_L389: shr.u64 _d651,_d47,7;min.u64 _d652,_d651,4000;cvt.u32.u64 _r1035,_d652;nanosleep.u32 _r1035;bra.uni _L386;_L365: fence.acq_rel.sys;
-_L366: and.b32 _r1156,_r1206,65535;prmt.b32 _r1155,_r1156,0,0x123U;st.relaxed.sys.global.u32 [_d44],_r1155;setp.eq.b64 _p540,_d45,0;@_p540 bra _L363;@_p539 bra _L390;bra.uni _L391;_L390:
-fence.acq_rel.gpu;bra.uni _L392;_L391: fence.acq_rel.sys;_L392: shr.u32 _r1157,_r1155,8;prmt.b32 _r1158,_r78,0,0x123U;shr.u32 _r1159,_r1158,8;cvt.u64.u32 _d692,_r1159;shl.b64 _d693,_d692,32;
-cvt.u64.u32 _d694,_r1157;or.b64 _d691,_d693,_d694;st.mmio.relaxed.sys.global.u64 [_d45],_d691;_L363: sub.s32 _r1161,_r1206,_r81;mul.wide.u32 _d697,_r1161,8;not.b64 _d698,_d697;
-mov.u32 _r1160,%%lanemask_lt; shr.u32 _r1160,_r1160,31;cvt.u64.u32 _d699,_r1160;or.b64 _d696,_d699,_d698;atom.release.gpu.global.add.u64 _d695,[_d7],_d696;_L358: setp.eq.b32 _p541,_r1213,26;
-selp.b32 _r1162,0,_r1213,_p541;setp.lt.u32 _p542,_r1162,26;selp.b32 _r1163,_r1162,24,_p542;selp.b32 _r1308,26,_r1163,_p541;bra.uni _L4;_L388: ld.relaxed.gpu.global.u64 _d717,[_d700];_L393:
-.pragma "nounroll";shr.u64 _d48,_d717,32;setp.ne.b64 _p500,_d48,0;@_p500 bra _L394;or.b64 _d655,_d717,25769803776;atom.release.gpu.global.cas.b64 _d49,[_d700],_d717,_d655;setp.eq.b64 _p504,_d49,_d717;
-mov.b32 _r1213,6;mov.b64 _d717,_d49;@_p504 bra _L395;bra.uni _L393;_L394: cvt.u32.u64 _r1036,_d48;setp.gt.u64 _p501,_d717,111669149695;selp.b32 _r82,24,_r1036,_p501;mov.b32 _r1213,7;
-setp.eq.b32 _p502,_r82,6;@_p502 bra _L395;setp.eq.b32 _p503,_r82,10;@_p503 bra _L395;mov.b32 _r1213,_r82;_L395: mov.b64 _d657,4;atom.relaxed.gpu.global.or.b64 _d656,[_d7],_d657;bra.uni _L358;_end:
-mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<368>;.reg .b16 _s<16>;.reg .b32 _r<851>;.reg .b64 _d<505>;mov.b64 _d75,%1;mov.b64 _d66,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d60,_d2,-72057594037927936;
+setp.eq.b64 _p8,_d60,3314649325744685056;setp.ne.b64 _p9,_d66,0;and.pred _p1,_p8,_p9;and.b64 _d61,_d1,-72057594037927936;setp.eq.b64 _p10,_d61,3242591731706757120;setp.ne.b64 _p11,_d75,0;
+and.pred _p2,_p10,_p11;and.pred _p12,_p2,_p1;not.pred _p13,_p12;@_p13 bra _L0;mov.b32 _r122,%9;mov.b32 _r121,%8;mov.b64 _d59,%7;mov.b64 _d58,%6;mov.b64 _d57,%3;
+ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d66,16;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];add.s64 _d72,_d66,32;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d68; }ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d77,_d75,16;ld.relaxed.gpu.global.v2.u64 {_d76,_d487},[_d77];
+{ .reg .b32 tmp; mov.b64 {tmp,_r748},_d487; }add.s64 _d488,_d64,_d58;setp.eq.b64 _p18,_d70,0;add.s64 _d3,_d70,_d58;selp.b64 _d4,0,_d3,_p18;add.s64 _d5,_d73,_d57;xor.b64 _d78,_d2,_d1;
+and.b64 _d6,_d78,281470681743360;setp.eq.b64 _p19,_d6,0;shr.u64 _d79,_d68,40;cvt.u32.u64 _r2,_d79;cvt.u32.u64 _r3,_d2;setp.eq.b32 _p20,_r2,_r3;setp.ge.u64 _p21,_d65,_d58;sub.s64 _d80,_d65,_d58;
+setp.le.u64 _p22,_d59,_d80;and.pred _p3,_p21,_p22;cvt.u32.u64 _r4,_d1;shr.u64 _d81,_d487,39;cvt.u32.u64 _r5,_d81;shl.b32 _r6,_r4,1;setp.eq.b32 _p23,_r5,_r6;setp.ge.u64 _p24,_d74,_d57;
+sub.s64 _d82,_d74,_d57;setp.le.u64 _p25,_d59,_d82;and.pred _p26,_p24,_p25;and.pred _p4,_p26,_p23;shr.u64 _d83,_d2,48;cvt.u32.u64 _r128,_d83;and.b32 _r7,_r128,255;setp.le.u32 _p27,_r121,_r7;
+or.b64 _d84,_d488,_d59;or.b64 _d85,_d84,_d4;or.b64 _d86,_d85,_d5;and.b32 _r8,_r122,2;setp.eq.b32 _p28,_r8,0;and.b64 _d87,_d86,15;setp.eq.b64 _p29,_d87,0;or.pred _p5,_p28,_p29;setp.lt.u32 _p30,_r122,4;
+and.pred _p31,_p30,_p5;and.pred _p32,_p3,_p31;and.pred _p33,_p20,_p32;and.pred _p34,_p4,_p33;and.pred _p35,_p19,_p34;and.pred _p36,_p27,_p35;setp.ne.b64 _p37,_d70,0;and.b32 _r129,_r1,40;
+setp.eq.b32 _p38,_r129,0;or.pred _p6,_p37,_p38;and.pred _p39,_p6,_p36;@_p39 bra _L1;bra.uni _L2;_L1: and.b32 _r143,_r1,16;setp.eq.b32 _p44,_r143,0;mov.b32 _r850,26;mov.pred _p363,-1;@_p44 bra _L3;
+add.s64 _d88,_d71,_d58;sub.s64 _d89,_d88,_d5;setp.eq.b64 _p45,_d88,_d5;abs.s64 _d90,_d89;setp.ge.u64 _p46,_d90,_d59;or.pred _p363,_p45,_p46;selp.b32 _r850,26,1,_p363;_L3: not.pred _p47,_p363;
+@_p47 bra _L4;cvt.u32.u64 _r749,_d68;mul.wide.u32 _d91,_r121,640;add.s64 _d94,_d67,_d91;setp.ne.b64 _p48,_d4,0;and.b32 _r729,_r122,1;add.s64 _d97,_d94,384;@_p48 bra _L5;bra.uni _L6;_L5:
+ld.relaxed.gpu.global.u64 _d92,[_d97];{ .reg .b32 tmp; mov.b64 {tmp,_r144},_d92; }setp.gt.u64 _p49,_d92,111669149695;selp.b32 _r145,24,_r144,_p49;setp.eq.b32 _p50,_r145,0;
+ld.relaxed.gpu.global.u64 _d93,[_d94];and.b64 _d95,_d93,4294967288;setp.eq.b64 _p51,_d95,0;setp.ne.b32 _p52,_r729,0;or.pred _p53,_p52,_p51;and.pred _p7,_p50,_p53;@_p7 bra _L7;
+ld.relaxed.gpu.global.u64 _d96,[_d97];{ .reg .b32 tmp; mov.b64 {tmp,_r146},_d96; }setp.gt.u64 _p54,_d96,111669149695;selp.b32 _r95,24,_r146,_p54;mov.b32 _r794,7;setp.eq.b32 _p55,_r95,10;@_p55 bra _L8;
+setp.eq.b32 _p56,_r95,6;@_p56 bra _L8;setp.ne.b32 _p57,_r95,0;@_p57 bra _L9;mov.b32 _r794,26;bra.uni _L8;_L0: shr.u64 _d62,_d1,59;setp.ne.b64 _p14,_d62,0;setp.ne.b64 _p15,_d62,5;shr.u64 _d63,_d2,59;
+setp.ne.b64 _p16,_d63,0;setp.ne.b64 _p17,_d63,5;selp.b32 _r123,11,1,_p16;selp.b32 _r124,_r123,1,_p17;selp.b32 _r125,11,1,_p14;selp.b32 _r126,_r125,1,_p15;selp.b32 _r127,0,_r126,_p2;
+selp.b32 _r850,_r127,_r124,_p1;bra.uni _L4;_L2: selp.b32 _r130,26,4,_p5;selp.b32 _r131,_r130,1,_p30;shr.u32 _r132,_r748,8;setp.eq.b32 _p40,_r132,_r4;selp.b32 _r133,3,1,_p23;
+selp.b32 _r134,_r133,2,_p40;selp.b32 _r135,26,3,_p3;selp.b32 _r136,_r135,2,_p20;selp.b32 _r137,_r136,1,_p19;setp.eq.b32 _p41,_r137,26;selp.b32 _r138,26,5,_p27;selp.b32 _r139,_r138,_r134,_p4;
+selp.b32 _r140,_r139,_r137,_p41;setp.eq.b32 _p42,_r140,26;selp.b32 _r141,_r131,_r140,_p42;setp.eq.b32 _p43,_r141,26;selp.b32 _r142,0,25,_p6;selp.b32 _r850,_r142,_r141,_p43;_L4:
+setp.eq.b32 _p360,_r850,26;selp.b32 _r728,0,_r850,_p360;mov.b32 _v0,_r728;bra _end;_L9: mov.b32 _r794,_r95;_L8: setp.eq.b32 _p58,_r794,26;@_p58 bra _L7;bra.uni _L10;_L7: and.b32 _r94,_r122,4;
+setp.ne.b32 _p59,_r94,0;@_p59 bra _L11;setp.ne.b32 _p60,_r8,0;@_p60 bra _L12;_L13: .pragma "nounroll";min.u64 _d52,_d59,1073741824;sub.s64 _d106,_d3,_d5;cvt.u32.u64 _r151,_d106;and.b32 _r96,_r151,15;
+cvt.u32.u64 _r97,_d52;cvt.u32.u64 _r152,_d5;neg.s32 _r153,_r152;and.b32 _r98,_r153,15;setp.lt.u32 _p66,_r98,_r96;selp.b32 _r99,16,0,_p66;or.b32 _r154,_r99,_r98;min.u32 _r100,_r154,_r97;
+sub.s32 _r155,_r97,_r100;neg.s32 _r156,_r151;and.b32 _r101,_r156,15;max.u32 _r157,_r155,_r101;sub.s32 _r102,_r157,_r101;and.b32 _r103,_r102,-16;or.b64 _d108,_d52,_d3;or.b64 _d109,_d108,_d5;
+cvt.u32.u64 _r104,_d109;and.b32 _r158,_r104,7;setp.ne.b32 _p67,_r158,0;@_p67 bra _L14;bra.uni _L15;_L14: and.b32 _r159,_r104,3;setp.eq.b32 _p68,_r159,0;@_p68 bra _L16;setp.eq.b32 _p69,_r97,_r103;
+@_p69 bra _L17;add.s32 _r160,_r99,_r98;min.u32 _r161,_r160,_r97;sub.s32 _r162,_r97,_r161;min.u32 _r163,_r162,_r101;add.s32 _r164,_r163,_r161;sub.s32 _r165,_r97,_r164;and.b32 _r166,_r165,-16;
+sub.s32 _r167,_r97,_r166;max.u32 _r106,_r167,1;mov.b32 _r796,0;_L18: .pragma "nounroll";setp.lt.u32 _p70,_r796,_r100;selp.b32 _r169,0,_r103,_p70;add.s32 _r170,_r169,_r796;cvt.u64.u32 _d112,_r170;
+add.s64 _d111,_d5,_d112;add.s64 _d110,_d3,_d112;ld.global.u8 _r168,[_d110];st.global.u8 [_d111],_r168;add.s32 _r796,_r796,1;setp.eq.b32 _p71,_r106,_r796;@_p71 bra _L17;bra.uni _L18;_L15:
+setp.eq.b32 _p75,_r97,_r103;@_p75 bra _L17;sub.s32 _r105,_r97,_r103;mov.b32 _r795,0;_L19: .pragma "nounroll";setp.lt.u32 _p76,_r795,_r100;selp.b32 _r174,0,_r103,_p76;add.s32 _r175,_r174,_r795;
+cvt.u64.u32 _d119,_r175;add.s64 _d118,_d5,_d119;add.s64 _d117,_d3,_d119;ld.global.u64 _d116,[_d117];st.global.u64 [_d118],_d116;add.s32 _r795,_r795,8;setp.lt.u32 _p77,_r795,_r105;@_p77 bra _L19;
+bra.uni _L17;_L16: setp.eq.b32 _p72,_r97,_r103;@_p72 bra _L17;sub.s32 _r107,_r97,_r103;mov.b32 _r797,0;_L20: .pragma "nounroll";setp.lt.u32 _p73,_r797,_r100;selp.b32 _r172,0,_r103,_p73;
+add.s32 _r173,_r172,_r797;cvt.u64.u32 _d115,_r173;add.s64 _d114,_d5,_d115;add.s64 _d113,_d3,_d115;ld.global.u32 _r171,[_d113];st.global.u32 [_d114],_r171;add.s32 _r797,_r797,4;
+setp.lt.u32 _p74,_r797,_r107;@_p74 bra _L20;_L17: setp.ne.b32 _p78,_r96,0;@_p78 bra _L21;bra.uni _L22;_L21: setp.gt.s32 _p79,_r102,15;@_p79 bra _L23;bra.uni _L24;_L23: cvt.u64.u32 _d107,_r100;
+add.s64 _d503,_d5,_d107;add.s64 _d53,_d3,_d107;cvt.u32.u64 _r110,_d53;add.s32 _r176,_r99,_r98;cvt.u64.u32 _d120,_r176;min.u64 _d121,_d59,_d120;add.s64 _d122,_d3,_d121;and.b64 _d123,_d122,-16;
+add.s64 _d502,_d123,16;min.u32 _r177,_r176,_r97;sub.s32 _r178,_r97,_r177;min.u32 _r179,_r178,_r101;sub.s32 _r180,_r97,_r179;sub.s32 _r181,_r180,_r177;and.b32 _r182,_r181,-16;add.s32 _r811,_r182,-16;
+bra.uni _L25;_L26: add.s64 _d126,_d503,16;shf.r.wrap.b32 _r189,_r820,_r819,_r187;shf.r.wrap.b32 _r190,_r819,_r818,_r187;shf.r.wrap.b32 _r191,_r818,_r817,_r187;shf.r.wrap.b32 _r192,_r817,_r816,_r187;
+st.global.v4.u32 [_d126],{_r189,_r190,_r191,_r192};_L27: add.s64 _d503,_d503,32;add.s64 _d502,_d502,32;add.s32 _r112,_r811,-32;add.s32 _r193,_r811,-16;setp.gt.s32 _p85,_r193,0;mov.b32 _r811,_r112;
+@_p85 bra _L25;bra.uni _L24;_L25: .pragma "nounroll";add.s32 _r111,_r811,16;setp.gt.s32 _p80,_r111,0;mov.b32 _r837,0;mov.b32 _r831,_r837;mov.b32 _r832,_r837;mov.b32 _r833,_r837;mov.b32 _r834,_r837;
+mov.b32 _r835,_r837;mov.b32 _r836,_r837;mov.b32 _r825,_r837;mov.b32 _r830,_r837;@_p80 bra _L28;bra.uni _L29;_L28: add.s64 _d124,_d502,-16;ld.global.v4.u32 {_r830,_r825,_r836,_r835},[_d124];
+ld.global.v4.u32 {_r834,_r833,_r832,_r831},[_d502];_L29: setp.lt.s32 _p81,_r111,17;mov.b32 _r114,_r837;mov.b32 _r115,_r837;mov.b32 _r116,_r837;mov.b32 _r117,_r837;mov.b32 _r118,_r837;
+mov.b32 _r119,_r837;mov.b32 _r820,_r837;@_p81 bra _L30;ld.global.v4.u32 {_r820,_r119,_r118,_r117},[_d502];add.s64 _d125,_d502,16;ld.global.v4.u32 {_r116,_r115,_r114,_r837},[_d125];_L30:
+and.b32 _r120,_r110,8;setp.eq.b32 _p82,_r120,0;mov.b32 _r821,_r833;mov.b32 _r822,_r834;mov.b32 _r823,_r835;mov.b32 _r824,_r836;@_p82 bra _L31;mov.b32 _r821,_r831;mov.b32 _r822,_r832;
+mov.b32 _r823,_r833;mov.b32 _r824,_r834;mov.b32 _r825,_r835;mov.b32 _r830,_r836;_L31: and.b32 _r113,_r110,4;setp.eq.b32 _p83,_r113,0;mov.b32 _r826,_r822;mov.b32 _r827,_r823;mov.b32 _r828,_r824;
+mov.b32 _r829,_r825;@_p83 bra _L32;mov.b32 _r826,_r821;mov.b32 _r827,_r822;mov.b32 _r828,_r823;mov.b32 _r829,_r824;mov.b32 _r830,_r825;_L32: shl.b32 _r188,_r110,3;and.b32 _r187,_r188,24;
+shf.r.wrap.b32 _r183,_r830,_r829,_r187;shf.r.wrap.b32 _r184,_r829,_r828,_r187;shf.r.wrap.b32 _r185,_r828,_r827,_r187;shf.r.wrap.b32 _r186,_r827,_r826,_r187;
+st.global.v4.u32 [_d503],{_r183,_r184,_r185,_r186};setp.gt.s32 _p84,_r811,0;@_p84 bra _L33;bra.uni _L27;_L33: mov.b32 _r812,_r115;mov.b32 _r813,_r116;mov.b32 _r814,_r117;mov.b32 _r815,_r118;
+@_p82 bra _L34;mov.b32 _r812,_r837;mov.b32 _r813,_r114;mov.b32 _r814,_r115;mov.b32 _r815,_r116;mov.b32 _r119,_r117;mov.b32 _r820,_r118;_L34: mov.b32 _r816,_r813;mov.b32 _r817,_r814;
+mov.b32 _r818,_r815;mov.b32 _r819,_r119;@_p83 bra _L26;mov.b32 _r816,_r812;mov.b32 _r817,_r813;mov.b32 _r818,_r814;mov.b32 _r819,_r815;mov.b32 _r820,_r119;bra.uni _L26;_L22: setp.lt.s32 _p86,_r102,16;
+@_p86 bra _L24;add.s32 _r194,_r99,_r98;cvt.u64.u32 _d127,_r194;min.u64 _d54,_d59,_d127;min.u32 _r195,_r194,_r97;sub.s32 _r196,_r97,_r195;min.u32 _r197,_r196,_r101;sub.s32 _r198,_r97,_r197;
+sub.s32 _r199,_r198,_r195;and.b32 _r200,_r199,-16;add.s32 _r798,_r200,-48;mov.b64 _d500,_d3;mov.b64 _d501,_d5;bra.uni _L35;_L36: add.s64 _d501,_d501,64;add.s64 _d500,_d500,64;add.s32 _r109,_r798,-64;
+add.s32 _r207,_r798,-16;setp.gt.s32 _p93,_r207,0;mov.b32 _r798,_r109;@_p93 bra _L35;bra.uni _L24;_L35: .pragma "nounroll";add.s64 _d128,_d54,_d500;add.s32 _r108,_r798,48;
+ld.global.v4.u32 {_r201,_r202,_r203,_r204},[_d128];setp.gt.s32 _p87,_r108,16;mov.b32 _r803,0;mov.b32 _r799,_r803;mov.b32 _r800,_r803;mov.b32 _r801,_r803;mov.b32 _r802,_r803;@_p87 bra _L37;
+bra.uni _L38;_L37: add.s64 _d129,_d128,16;ld.global.v4.u32 {_r799,_r800,_r801,_r802},[_d129];_L38: setp.lt.s32 _p88,_r108,33;mov.b32 _r804,_r803;mov.b32 _r805,_r803;mov.b32 _r806,_r803;@_p88 bra _L39;
+add.s64 _d130,_d128,32;ld.global.v4.u32 {_r803,_r804,_r805,_r806},[_d130];_L39: setp.lt.s32 _p89,_r108,49;mov.b32 _r807,0;mov.b32 _r808,_r807;mov.b32 _r809,_r807;mov.b32 _r810,_r807;@_p89 bra _L40;
+add.s64 _d131,_d128,48;ld.global.v4.u32 {_r807,_r808,_r809,_r810},[_d131];_L40: add.s64 _d55,_d54,_d501;st.global.v4.u32 [_d55],{_r201,_r202,_r203,_r204};add.s32 _r205,_r798,32;
+setp.gt.s32 _p90,_r205,0;@_p90 bra _L41;bra.uni _L42;_L41: add.s64 _d132,_d55,16;st.global.v4.u32 [_d132],{_r799,_r800,_r801,_r802};_L42: add.s32 _r206,_r798,16;setp.lt.s32 _p91,_r206,1;
+@_p91 bra _L43;add.s64 _d133,_d55,32;st.global.v4.u32 [_d133],{_r803,_r804,_r805,_r806};_L43: setp.lt.s32 _p92,_r798,1;@_p92 bra _L36;add.s64 _d134,_d55,48;
+st.global.v4.u32 [_d134],{_r807,_r808,_r809,_r810};bra.uni _L36;_L24: sub.s64 _d59,_d59,_d52;setp.eq.b64 _p94,_d59,0;@_p94 bra _L11;add.s64 _d5,_d5,_d52;add.s64 _d3,_d3,_d52;bra.uni _L13;_L10:
+cvt.u64.u32 _d98,_r794;shl.b64 _d99,_d98,32;or.b64 _d504,_d99,1;bra.uni _L44;_L12: setp.lt.s64 _p61,_d59,1;@_p61 bra _L11;bra.uni _L45;_L11: selp.b64 _d504,256,0,_p7;_L44:
+{ .reg .b32 tmp; mov.b64 {tmp,_r208},_d504; }and.b64 _d135,_d504,1;setp.ne.b64 _p95,_d135,0;and.b64 _d136,_d504,257;setp.eq.b64 _p96,_d136,0;selp.b32 _r850,_r208,26,_p95;mov.b64 _d487,0;
+mov.b32 _r748,0;mov.b64 _d5,_d487;mov.b32 _r749,_r748;mov.b64 _d488,_d487;mov.b64 _d59,_d487;@_p96 bra _L6;bra.uni _L4;_L6: setp.eq.b64 _p97,_d59,0;@_p97 bra _L46;add.s64 _d137,_d94,536;
+mov.b32 _r209,1;st.relaxed.gpu.global.u32 [_d137],_r209;_L46: setp.ne.b64 _p98,_d59,0;shr.u32 _r210,_r748,6;and.b32 _r211,_r210,1;setp.ne.b32 _p99,_r211,0;mov.b32 _r850,16;and.pred _p100,_p99,_p98;
+@_p100 bra _L4;cvt.u16.u32 _s3,_r122;and.b16 _s1,_s3,1;_L47: .pragma "nounroll";min.u64 _d7,_d59,1073741824;setp.ne.b64 _p101,_d59,0;@_p101 bra _L48;bra.uni _L49;_L48: activemask.b32 _r13;
+popc.b32 _r12,_r13;setp.lt.u32 _p110,_r12,2;@_p110 bra _L50;or.b64 _d141,_d94,1;match.any.sync.b64 _r11,_d141,_r13;popc.b32 _r12,_r11;mov.b32 _r13,_r11;_L50: setp.gt.u32 _p111,_r12,1;
+setp.eq.b32 _p361,_r13,0;cvt.u32.u64 _r738,_d487;cvt.u32.u64 _r739,_d7;cvt.u32.u64 _r740,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r741},_d5; }cvt.u32.u64 _r742,_d488;
+{ .reg .b32 tmp; mov.b64 {tmp,_r743},_d488; }prmt.b32 _r744,_r749,0,0x123U;@_p111 bra _L51;selp.b32 _r9,-1,0,_p101;add.s64 _d249,_d94,128;ld.global.v4.u32 {_r324,_r325,_r326,_r327},[_d249];
+add.s64 _d250,_d94,144;ld.global.v4.u32 {_r328,_r329,_r330,_r331},[_d250];add.s64 _d251,_d94,160;ld.global.v4.u32 {_r20,_r21,_r22,_r332},[_d251];cvt.u64.u32 _d254,_r324;cvt.u64.u32 _d255,_r325;
+shl.b64 _d256,_d255,32;or.b64 _d12,_d256,_d254;cvt.u64.u32 _d257,_r326;cvt.u64.u32 _d258,_r327;shl.b64 _d259,_d258,32;or.b64 _d13,_d259,_d257;cvt.u64.u32 _d260,_r328;cvt.u64.u32 _d261,_r329;
+shl.b64 _d262,_d261,32;or.b64 _d14,_d262,_d260;cvt.u64.u32 _d263,_r330;cvt.u64.u32 _d264,_r331;shl.b64 _d265,_d264,32;or.b64 _d15,_d265,_d263;mov.u32 _r333,%%lanemask_lt; shr.u32 _r333,_r333,31;
+cvt.u64.u32 _d8,_r333;or.b64 _d253,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d252,[_d94],_d253;ld.acquire.gpu.global.u64 _d16,[_d97];{ .reg .b32 tmp; mov.b64 {tmp,_r751},_d252; }
+cvt.u32.u64 _r334,_d252;setp.eq.b32 _p153,_r334,0;xor.b16 _s14,_s1,1;selp.b16 _s15,1,0,_p153;setp.gt.u64 _p154,_d16,4294967295;cvt.u32.u64 _r335,_d16;add.s32 _r336,_r20,_r9;sub.s32 _r337,_r336,_r751;
+add.s32 _r338,_r337,_r335;setp.lt.s32 _p155,_r338,0;or.pred _p156,_p154,_p155;@_p156 bra _L52;shr.u64 _d9,_d252,32;add.s32 _r586,_r20,-1;and.b32 _r14,_r586,_r751;mul.wide.u32 _d405,_r14,64;
+add.s64 _d402,_d12,_d405;prmt.b32 _r582,_r739,0,0x123U;prmt.b32 _r583,_r738,0,0x123U;prmt.b32 _r584,_r741,0,0x123U;prmt.b32 _r585,_r740,0,0x123U;shl.b32 _r587,_r751,8;and.b32 _r588,_r587,16776960;
+or.b32 _r589,_r588,16;shl.b32 _r590,_r21,8;or.b32 _r591,_r590,3;prmt.b32 _r576,_r589,0,0x123U;prmt.b32 _r577,_r591,0,0x123U;mov.b32 _r578,134217728;mov.b32 _r579,0;
+st.global.v4.u32 [_d402],{_r576,_r577,_r578,_r579};add.s64 _d403,_d402,16;prmt.b32 _r580,_r743,0,0x123U;prmt.b32 _r581,_r742,0,0x123U;st.global.v4.u32 [_d403],{_r580,_r581,_r744,_r579};
+add.s64 _d404,_d402,32;st.global.v4.u32 [_d404],{_r582,_r583,_r584,_r585};and.b16 _s12,_s14,_s15;setp.eq.b16 _p294,_s12,0;cvt.u32.u64 _r745,_d9;shr.u32 _r746,_r14,5;and.b32 _r747,_r22,1;
+@_p294 bra _L53;and.b64 _d406,_d252,-4294967296;add.s64 _d10,_d406,4294967304;or.b64 _d408,_d10,1;atom.relaxed.gpu.global.cas.b64 _d407,[_d94],_d10,_d408;setp.eq.b32 _p295,_r747,0;@_p295 bra _L54;
+bra.uni _L55;_L54: fence.acq_rel.gpu;bra.uni _L56;_L49: ld.relaxed.gpu.global.u64 _d138,[_d94];ld.relaxed.gpu.global.u64 _d139,[_d97];{ .reg .b32 tmp; mov.b64 {tmp,_r212},_d139; }
+setp.gt.u64 _p105,_d139,111669149695;selp.b32 _r10,24,_r212,_p105;setp.eq.b32 _p106,_r10,0;@_p106 bra _L57;mov.b32 _r750,7;setp.eq.b32 _p107,_r10,10;@_p107 bra _L58;setp.ne.b32 _p108,_r10,6;
+@_p108 bra _L59;bra.uni _L58;_L59: mov.b32 _r750,_r10;bra.uni _L58;_L51: setp.eq.b32 _p112,_r13,-1;add.s64 _d142,_d94,128;ld.global.v4.u32 {_r213,_r214,_r215,_r216},[_d142];add.s64 _d143,_d94,144;
+ld.global.v4.u32 {_r217,_r218,_r219,_r220},[_d143];add.s64 _d144,_d94,160;ld.global.v4.u32 {_r20,_r21,_r22,_r221},[_d144];cvt.u64.u32 _d145,_r213;cvt.u64.u32 _d146,_r214;shl.b64 _d147,_d146,32;
+or.b64 _d12,_d147,_d145;cvt.u64.u32 _d148,_r215;cvt.u64.u32 _d149,_r216;shl.b64 _d150,_d149,32;or.b64 _d13,_d150,_d148;cvt.u64.u32 _d151,_r217;cvt.u64.u32 _d152,_r218;shl.b64 _d153,_d152,32;
+or.b64 _d14,_d153,_d151;cvt.u64.u32 _d154,_r219;cvt.u64.u32 _d155,_r220;shl.b64 _d156,_d155,32;or.b64 _d15,_d156,_d154;mov.u32 _r222,%%lanemask_lt;xor.b16 _s13,_s1,1;@_p112 bra _L60;
+and.b32 _r58,_r222,_r13;setp.ne.b32 _p113,_r58,0;mov.b64 _d16,0;mov.b64 _d497,_d16;@_p113 bra _L61;cvt.u64.u32 _d158,_r12;mul.lo.s64 _d159,_d158,4294967304;
+mov.u32 _r223,%%lanemask_lt; shr.u32 _r223,_r223,31;cvt.u64.u32 _d160,_r223;or.b64 _d157,_d159,_d160;atom.relaxed.gpu.global.add.u64 _d497,[_d94],_d157;ld.acquire.gpu.global.u64 _d16,[_d97];_L61:
+cvt.u32.u16 _r225,_s13;{ .reg .pred vote; setp.ne.u32 vote,_r225,0; vote.sync.ballot.b32 _r224,vote,_r13; }{ .reg .b32 tmp; mov.b64 {tmp,_r60},_d497; }mov.b32 _r777,32;@_p361 bra _L62;
+add.s32 _r226,_r13,-1;not.b32 _r227,_r13;and.b32 _r228,_r227,_r226;popc.b32 _r777,_r228;_L62: setp.ne.b32 _p114,_r224,0;setp.eq.b32 _p115,_r58,0;shfl.sync.idx.b32 _r751,_r60,_r777,31,_r13;
+cvt.u32.u64 _r231,_d497;setp.eq.b32 _p116,_r231,0;selp.b16 _s14,1,0,_p114;selp.b16 _s15,1,0,_p116;bar.warp.sync _r13;setp.gt.u64 _p117,_d16,4294967295;cvt.u32.u64 _r232,_d16;add.s32 _r233,_r20,_r232;
+add.s32 _r234,_r12,_r751;sub.s32 _r235,_r233,_r234;setp.lt.s32 _p118,_r235,0;or.pred _p119,_p117,_p118;and.pred _p120,_p115,_p119;selp.b32 _r230,1,0,_p120;
+{ .reg .pred vote; setp.ne.u32 vote,_r230,0; vote.sync.ballot.b32 _r229,vote,_r13; }setp.eq.b32 _p121,_r229,0;@_p121 bra _L63;bra.uni _L52;_L63: popc.b32 _r59,_r58;add.s32 _r245,_r59,_r751;
+add.s32 _r66,_r20,-1;and.b32 _r246,_r245,_r66;mul.wide.u32 _d164,_r246,64;add.s64 _d161,_d12,_d164;add.s32 _r247,_r59,1;setp.eq.b32 _p122,_r247,_r12;selp.b32 _r238,134217728,0,_p122;
+prmt.b32 _r241,_r739,0,0x123U;prmt.b32 _r242,_r738,0,0x123U;prmt.b32 _r243,_r741,0,0x123U;prmt.b32 _r244,_r740,0,0x123U;shl.b32 _r248,_r245,8;and.b32 _r249,_r248,16776960;or.b32 _r250,_r249,16;
+shl.b32 _r251,_r21,8;or.b32 _r252,_r251,3;prmt.b32 _r236,_r250,0,0x123U;prmt.b32 _r237,_r252,0,0x123U;mov.b32 _r780,0;st.global.v4.u32 [_d161],{_r236,_r237,_r238,_r780};add.s64 _d162,_d161,16;
+prmt.b32 _r239,_r743,0,0x123U;prmt.b32 _r240,_r742,0,0x123U;st.global.v4.u32 [_d162],{_r239,_r240,_r744,_r780};add.s64 _d163,_d161,32;st.global.v4.u32 [_d163],{_r241,_r242,_r243,_r244};
+bar.warp.sync _r13;mov.pred _p367,0;@_p113 bra _L64;neg.s32 _r61,_r12;and.b16 _s4,_s14,_s15;setp.ne.b16 _p123,_s4,0;and.b32 _r730,_r61,31;and.b32 _r731,_r751,31;and.b32 _r732,_r751,_r66;
+add.s32 _r733,_r751,32;and.b32 _r734,_r22,1;@_p123 bra _L65;bra.uni _L66;_L65: cvt.u64.u32 _d165,_r751;shl.b64 _d166,_d165,32;cvt.u64.u32 _d41,_r12;mad.lo.s64 _d42,_d41,4294967304,_d166;
+or.b64 _d168,_d42,1;atom.relaxed.gpu.global.cas.b64 _d167,[_d94],_d42,_d168;setp.eq.b32 _p124,_r734,0;@_p124 bra _L67;bra.uni _L68;_L67: fence.acq_rel.gpu;bra.uni _L69;_L60: setp.ne.b32 _p133,_r222,0;
+mov.b64 _d16,0;mov.b64 _d496,_d16;@_p133 bra _L70;mov.u32 _r273,%%lanemask_lt; shr.u32 _r273,_r273,31;cvt.u64.u32 _d206,_r273;or.b64 _d205,_d206,137438953728;
+atom.relaxed.gpu.global.add.u64 _d496,[_d94],_d205;ld.acquire.gpu.global.u64 _d16,[_d97];_L70: setp.eq.b32 _p134,_r222,0;cvt.u32.u16 _r275,_s13;mov.b32 _r279,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r275,0; vote.sync.ballot.b32 _r274,vote,_r279; }setp.ne.b32 _p135,_r274,0;{ .reg .b32 tmp; mov.b64 {tmp,_r276},_d496; }mov.b32 _r780,0;
+shfl.sync.idx.b32 _r751,_r276,_r780,31,_r279;cvt.u32.u64 _r280,_d496;setp.eq.b32 _p136,_r280,0;selp.b16 _s14,1,0,_p135;selp.b16 _s15,1,0,_p136;bar.warp.sync _r279;setp.gt.u64 _p137,_d16,4294967295;
+cvt.u32.u64 _r281,_d16;add.s32 _r282,_r20,_r281;sub.s32 _r283,_r282,_r751;add.s32 _r284,_r283,-32;setp.lt.s32 _p138,_r284,0;or.pred _p139,_p137,_p138;and.pred _p140,_p134,_p139;
+selp.b32 _r278,1,0,_p140;{ .reg .pred vote; setp.ne.u32 vote,_r278,0; vote.sync.ballot.b32 _r277,vote,_r279; }setp.eq.b32 _p141,_r277,0;@_p141 bra _L71;_L52: mov.u32 _r339,%%lanemask_lt;
+and.b32 _r15,_r339,_r13;popc.b32 _r16,_r15;mov.b32 _r340,0;mov.pred _p367,0;mov.pred _p364,_p367;mov.b32 _r17,_r340;bra.uni _L72;_L73: bar.warp.sync _r13;@_p157 bra _L74;_L75: add.s32 _r17,_r19,_r17;
+setp.eq.b32 _p286,_r17,_r12;@_p286 bra _L76;_L72: .pragma "nounroll";sub.s32 _r341,_r12,_r17;min.u32 _r18,_r20,_r341;min.u32 _r19,_r18,32;setp.eq.b32 _p157,_r15,0;mov.b32 _r774,_r340;@_p157 bra _L77;
+bra.uni _L78;_L77: setp.lt.u64 _p158,_d16,4294967296;cvt.u32.u64 _r342,_d16;sub.s32 _r343,_r751,_r20;add.s32 _r344,_r343,_r17;add.s32 _r24,_r344,_r19;sub.s32 _r345,_r342,_r24;
+setp.gt.s32 _p159,_r345,-1;and.pred _p160,_p158,_p159;mov.b32 _r774,_r340;@_p160 bra _L78;mov.b32 _r753,0;bra.uni _L79;_L80: and.b32 _r515,_r773,8;setp.eq.b32 _p258,_r515,0;mov.b32 _r753,_r773;
+@_p258 bra _L79;bra.uni _L81;_L79: .pragma "nounroll";ld.b64 _d267,[_d94+192];ld.b64 _d268,[_d267];ld.relaxed.gpu.global.u64 _d266,[_d94];cvt.u32.u64 _r346,_d266;shr.u32 _r347,_r346,3;
+setp.ne.b32 _p161,_r347,0;{ .reg .b32 tmp; mov.b64 {tmp,_r348},_d266; }sub.s32 _r349,_r348,_r347;and.b32 _r350,_r349,31;setp.eq.b32 _p162,_r350,0;selp.b32 _r351,-31,0,_p162;
+selp.b32 _r352,_r351,0,_p161;add.s32 _r353,_r24,_r347;sub.s32 _r354,_r348,_r353;add.s32 _r355,_r354,_r352;setp.gt.s32 _p163,_r355,-1;mov.b32 _r766,26;@_p163 bra _L82;ld.b64 _d18,[_d94+136];
+ld.v2.b64 {_d19,_d20},[_d94+144];ld.v4.b32 {_r25,_r26,_r27,_r356},[_d94+160];mov.b64 _d270,2;atom.release.gpu.global.or.b64 _d269,[_d94],_d270;and.b64 _d271,_d269,2;setp.ne.b64 _p164,_d271,0;
+@_p164 bra _L82;and.b64 _d272,_d269,1;setp.ne.b64 _p165,_d272,0;not.pred _p166,_p165;@_p166 bra _L83;mov.u64 _d489,%%globaltimer;ld.relaxed.gpu.global.u64 _d273,[_d94];and.b64 _d274,_d273,1;
+setp.ne.b64 _p167,_d274,0;not.pred _p168,_p167;@_p168 bra _L83;bra.uni _L84;_L83: mov.b64 _d286,3;atom.acquire.gpu.global.xor.b64 _d285,[_d94],_d286;{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d285; }
+cvt.u32.u64 _r359,_d285;shr.u32 _r360,_r359,3;sub.s32 _r29,_r28,_r360;shr.u64 _d287,_d285,2;and.b64 _d288,_d287,1;setp.ne.b64 _p179,_d288,0;setp.eq.b32 _p180,_r360,0;or.pred _p181,_p179,_p180;
+mov.b32 _r759,_r29;@_p181 bra _L85;bra.uni _L86;_L85: setp.eq.b32 _p212,_r759,_r29;@_p212 bra _L87;and.b32 _r49,_r27,1;setp.eq.b32 _p213,_r49,0;@_p213 bra _L88;bra.uni _L89;_L88: fence.acq_rel.gpu;
+bra.uni _L90;_L91: setp.eq.b32 _p210,_r756,0;@_p210 bra _L85;add.s32 _r759,_r756,_r759;sub.s32 _r757,_r759,_r28;_L92: setp.lt.s32 _p211,_r757,0;@_p211 bra _L86;bra.uni _L85;_L86: .pragma "nounroll";
+add.s32 _r31,_r25,-1;and.b32 _r361,_r759,_r31;shr.u32 _r362,_r361,5;mul.wide.u32 _d305,_r362,8;add.s64 _d290,_d18,_d305;ld.relaxed.gpu.global.u64 _d289,[_d290];add.s32 _r363,_r759,32;
+and.b32 _r364,_r363,_r31;shr.u32 _r365,_r364,5;mul.wide.u32 _d306,_r365,8;add.s64 _d292,_d18,_d306;ld.relaxed.gpu.global.u64 _d291,[_d292];add.s32 _r366,_r759,64;and.b32 _r367,_r366,_r31;
+shr.u32 _r368,_r367,5;mul.wide.u32 _d307,_r368,8;add.s64 _d294,_d18,_d307;ld.relaxed.gpu.global.u64 _d293,[_d294];add.s32 _r369,_r759,96;and.b32 _r370,_r369,_r31;shr.u32 _r371,_r370,5;
+mul.wide.u32 _d308,_r371,8;add.s64 _d296,_d18,_d308;ld.relaxed.gpu.global.u64 _d295,[_d296];add.s32 _r372,_r759,128;and.b32 _r373,_r372,_r31;shr.u32 _r374,_r373,5;mul.wide.u32 _d309,_r374,8;
+add.s64 _d298,_d18,_d309;ld.relaxed.gpu.global.u64 _d297,[_d298];add.s32 _r375,_r759,160;and.b32 _r376,_r375,_r31;shr.u32 _r377,_r376,5;mul.wide.u32 _d310,_r377,8;add.s64 _d300,_d18,_d310;
+ld.relaxed.gpu.global.u64 _d299,[_d300];add.s32 _r378,_r759,192;and.b32 _r379,_r378,_r31;shr.u32 _r380,_r379,5;mul.wide.u32 _d311,_r380,8;add.s64 _d302,_d18,_d311;
+ld.relaxed.gpu.global.u64 _d301,[_d302];add.s32 _r381,_r759,224;and.b32 _r382,_r381,_r31;shr.u32 _r383,_r382,5;mul.wide.u32 _d312,_r383,8;add.s64 _d304,_d18,_d312;
+ld.relaxed.gpu.global.u64 _d303,[_d304];cvt.u32.u64 _r384,_d289;max.u32 _r39,_r25,32;and.b32 _r385,_r759,_r39;setp.ne.b32 _p182,_r385,0;selp.b32 _r386,-1,0,_p182;xor.b32 _r387,_r384,_r386;
+and.b32 _r388,_r759,31;shr.u32 _r389,_r387,_r388;not.b32 _r40,_r389;setp.eq.b32 _p183,_r40,0;mov.b32 _r755,32;@_p183 bra _L93;add.s32 _r390,_r40,-1;not.b32 _r391,_r40;and.b32 _r392,_r391,_r390;
+popc.b32 _r755,_r392;_L93: and.b32 _r38,_r759,-32;add.s32 _r759,_r755,_r759;sub.s32 _r393,_r759,_r38;add.s32 _r394,_r393,-32;setp.lt.s32 _p184,_r394,0;@_p184 bra _L94;cvt.u32.u64 _r395,_d291;
+and.b32 _r396,_r759,_r39;setp.ne.b32 _p185,_r396,0;selp.b32 _r397,-1,0,_p185;xor.b32 _r398,_r395,_r397;and.b32 _r399,_r759,31;shr.u32 _r400,_r398,_r399;not.b32 _r42,_r400;setp.eq.b32 _p186,_r42,0;
+mov.b32 _r758,32;@_p186 bra _L95;add.s32 _r401,_r42,-1;not.b32 _r402,_r42;and.b32 _r403,_r402,_r401;popc.b32 _r758,_r403;_L95: add.s32 _r759,_r758,_r759;_L94: sub.s32 _r404,_r759,_r38;
+add.s32 _r405,_r404,-64;setp.lt.s32 _p187,_r405,0;@_p187 bra _L96;cvt.u32.u64 _r32,_d293;and.b32 _r406,_r759,_r39;setp.ne.b32 _p188,_r406,0;selp.b32 _r407,-1,0,_p188;xor.b32 _r408,_r32,_r407;
+and.b32 _r409,_r759,31;shr.u32 _r410,_r408,_r409;not.b32 _r43,_r410;setp.eq.b32 _p189,_r43,0;mov.b32 _r760,32;@_p189 bra _L97;add.s32 _r411,_r43,-1;not.b32 _r412,_r43;and.b32 _r413,_r412,_r411;
+popc.b32 _r760,_r413;_L97: add.s32 _r759,_r760,_r759;_L96: sub.s32 _r414,_r759,_r38;add.s32 _r415,_r414,-96;setp.lt.s32 _p190,_r415,0;@_p190 bra _L98;cvt.u32.u64 _r33,_d295;and.b32 _r416,_r759,_r39;
+setp.ne.b32 _p191,_r416,0;selp.b32 _r417,-1,0,_p191;xor.b32 _r418,_r33,_r417;and.b32 _r419,_r759,31;shr.u32 _r420,_r418,_r419;not.b32 _r44,_r420;setp.eq.b32 _p192,_r44,0;mov.b32 _r761,32;
+@_p192 bra _L99;add.s32 _r421,_r44,-1;not.b32 _r422,_r44;and.b32 _r423,_r422,_r421;popc.b32 _r761,_r423;_L99: add.s32 _r759,_r761,_r759;_L98: sub.s32 _r424,_r759,_r38;add.s32 _r425,_r424,-128;
+setp.lt.s32 _p193,_r425,0;@_p193 bra _L100;cvt.u32.u64 _r34,_d297;and.b32 _r426,_r759,_r39;setp.ne.b32 _p194,_r426,0;selp.b32 _r427,-1,0,_p194;xor.b32 _r428,_r34,_r427;and.b32 _r429,_r759,31;
+shr.u32 _r430,_r428,_r429;not.b32 _r45,_r430;setp.eq.b32 _p195,_r45,0;mov.b32 _r762,32;@_p195 bra _L101;add.s32 _r431,_r45,-1;not.b32 _r432,_r45;and.b32 _r433,_r432,_r431;popc.b32 _r762,_r433;_L101:
+add.s32 _r759,_r762,_r759;_L100: sub.s32 _r434,_r759,_r38;add.s32 _r435,_r434,-160;setp.lt.s32 _p196,_r435,0;@_p196 bra _L102;cvt.u32.u64 _r35,_d299;and.b32 _r436,_r759,_r39;setp.ne.b32 _p197,_r436,0;
+selp.b32 _r437,-1,0,_p197;xor.b32 _r438,_r35,_r437;and.b32 _r439,_r759,31;shr.u32 _r440,_r438,_r439;not.b32 _r46,_r440;setp.eq.b32 _p198,_r46,0;mov.b32 _r763,32;@_p198 bra _L103;add.s32 _r441,_r46,-1;
+not.b32 _r442,_r46;and.b32 _r443,_r442,_r441;popc.b32 _r763,_r443;_L103: add.s32 _r759,_r763,_r759;_L102: sub.s32 _r444,_r759,_r38;add.s32 _r445,_r444,-192;setp.lt.s32 _p199,_r445,0;@_p199 bra _L104;
+cvt.u32.u64 _r36,_d301;and.b32 _r446,_r759,_r39;setp.ne.b32 _p200,_r446,0;selp.b32 _r447,-1,0,_p200;xor.b32 _r448,_r36,_r447;and.b32 _r449,_r759,31;shr.u32 _r450,_r448,_r449;not.b32 _r47,_r450;
+setp.eq.b32 _p201,_r47,0;mov.b32 _r764,32;@_p201 bra _L105;add.s32 _r451,_r47,-1;not.b32 _r452,_r47;and.b32 _r453,_r452,_r451;popc.b32 _r764,_r453;_L105: add.s32 _r759,_r764,_r759;_L104:
+sub.s32 _r454,_r759,_r38;add.s32 _r455,_r454,-224;setp.lt.s32 _p202,_r455,0;@_p202 bra _L106;cvt.u32.u64 _r37,_d303;and.b32 _r456,_r759,_r39;setp.ne.b32 _p203,_r456,0;selp.b32 _r457,-1,0,_p203;
+xor.b32 _r458,_r37,_r457;and.b32 _r459,_r759,31;shr.u32 _r460,_r458,_r459;not.b32 _r48,_r460;setp.eq.b32 _p204,_r48,0;mov.b32 _r765,32;@_p204 bra _L107;add.s32 _r461,_r48,-1;not.b32 _r462,_r48;
+and.b32 _r463,_r462,_r461;popc.b32 _r765,_r463;_L107: add.s32 _r759,_r765,_r759;_L106: add.s32 _r464,_r38,256;setp.ne.b32 _p205,_r759,_r464;sub.s32 _r757,_r759,_r28;setp.lt.s32 _p206,_r757,0;
+and.pred _p207,_p205,_p206;@_p207 bra _L108;bra.uni _L92;_L108: and.b32 _r465,_r759,31;or.b32 _r466,_r465,32;mov.b64 _d316,1;shl.b64 _d315,_d316,_r466;and.b32 _r467,_r759,_r31;shr.u32 _r468,_r467,5;
+mul.wide.u32 _d317,_r468,8;add.s64 _d314,_d18,_d317;atom.relaxed.gpu.global.or.b64 _d313,[_d314],_d315;and.b32 _r469,_r759,_r39;setp.ne.b32 _p208,_r469,0;cvt.u32.u64 _r470,_d313;
+selp.b32 _r471,-1,0,_p208;xor.b32 _r472,_r470,_r471;shr.u32 _r473,_r472,_r465;not.b32 _r41,_r473;setp.eq.b32 _p209,_r41,0;mov.b32 _r756,32;@_p209 bra _L91;add.s32 _r474,_r41,-1;not.b32 _r475,_r41;
+and.b32 _r476,_r475,_r474;popc.b32 _r756,_r476;bra.uni _L91;_L84: mov.b32 _r754,0;bra.uni _L109;_L110: ld.relaxed.gpu.global.u64 _d280,[_d94];and.b64 _d281,_d280,1;setp.ne.b64 _p172,_d281,0;
+not.pred _p173,_p172;@_p173 bra _L83;_L109: .pragma "nounroll";mov.u64 _d21,%%globaltimer;sub.s64 _d22,_d21,_d489;ld.b64 _d275,[_d94+192];ld.b64 _d276,[_d275];shr.u64 _d277,_d276,3;
+setp.le.u64 _p169,_d22,_d277;@_p169 bra _L111;add.s32 _r754,_r754,1;setp.eq.b32 _p170,_r754,8;mov.b64 _d489,_d21;@_p170 bra _L112;_L111: setp.gt.u64 _p171,_d22,32000;@_p171 bra _L113;bra.uni _L110;
+_L113: shr.u64 _d278,_d22,7;min.u64 _d279,_d278,4000;cvt.u32.u64 _r357,_d279;nanosleep.u32 _r357;bra.uni _L110;_L89: fence.acq_rel.sys;_L90: and.b32 _r478,_r759,65535;prmt.b32 _r477,_r478,0,0x123U;
+st.relaxed.sys.global.u32 [_d19],_r477;setp.eq.b64 _p214,_d20,0;@_p214 bra _L87;@_p213 bra _L114;bra.uni _L115;_L114: fence.acq_rel.gpu;bra.uni _L116;_L115: fence.acq_rel.sys;_L116:
+shr.u32 _r479,_r477,8;prmt.b32 _r480,_r26,0,0x123U;shr.u32 _r481,_r480,8;cvt.u64.u32 _d319,_r481;shl.b64 _d320,_d319,32;cvt.u64.u32 _d321,_r479;or.b64 _d318,_d320,_d321;
+st.mmio.relaxed.sys.global.u64 [_d20],_d318;_L87: sub.s32 _r483,_r759,_r29;mul.wide.u32 _d324,_r483,8;not.b64 _d325,_d324;mov.u32 _r482,%%lanemask_lt; shr.u32 _r482,_r482,31;cvt.u64.u32 _d326,_r482;
+or.b64 _d323,_d326,_d325;atom.release.gpu.global.add.u64 _d322,[_d94],_d323;_L82: shr.u64 _d17,_d268,3;ld.b64 _d25,[_d94+192];mov.pred _p365,0;mov.u64 _d327,%%globaltimer;_L117: .pragma "nounroll";
+setp.ne.b32 _p215,_r766,26;mov.b32 _r769,_r766;@_p215 bra _L118;ld.acquire.gpu.global.u64 _d493,[_d97];setp.gt.u64 _p216,_d493,4294967295;cvt.u32.u64 _r484,_d493;sub.s32 _r767,_r484,_r24;
+setp.gt.s32 _p217,_r767,-1;or.pred _p218,_p216,_p217;@_p218 bra _L119;ld.b32 _r485,[_d94+168];and.b32 _r50,_r485,1;setp.eq.b32 _p219,_r50,0;add.s64 _d335,_d94,520;@_p219 bra _L120;bra.uni _L121;_L120:
+ld.b64 _d26,[_d94+176];add.s64 _d328,_d26,60;ld.acquire.sys.global.u32 _r489,[_d328];prmt.b32 _r51,_r489,0,0x123U;and.b32 _r490,_r51,240;setp.ne.b32 _p222,_r490,208;@_p222 bra _L122;
+add.s64 _d333,_d26,52;ld.relaxed.sys.global.u32 _r492,[_d333];ld.b64 _d27,[_d94+248];setp.eq.b64 _p224,_d27,0;@_p224 bra _L123;ld.acquire.sys.global.u32 _r494,[_d27];setp.ne.b32 _p225,_r494,0;
+mov.b64 _d491,34359738368;@_p225 bra _L124;_L123: shr.u32 _r493,_r492,24;cvt.u16.u32 _s2,_r493;add.s16 _s9,_s2,-18;setp.lt.u16 _p226,_s9,2;@_p226 bra _L125;mov.b64 _d491,34359738368;
+setp.eq.b16 _p227,_s2,240;@_p227 bra _L124;setp.ne.b16 _p228,_s2,21;@_p228 bra _L126;bra.uni _L124;_L126: mov.b64 _d491,30064771072;bra.uni _L124;_L121: ld.relaxed.gpu.global.u32 _r486,[_d335];
+setp.eq.b32 _p220,_r486,0;@_p220 bra _L127;bra.uni _L128;_L127: mov.b32 _r488,1;atom.relaxed.gpu.global.or.b32 _r487,[_d335],_r488;setp.eq.b32 _p221,_r487,0;@_p221 bra _L120;bra.uni _L128;_L122:
+add.s32 _r491,_r51,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s6},_r491; }cvt.u16.u64 _s7,_d493;setp.eq.b16 _p223,_s6,_s7;@_p223 bra _L129;sub.s16 _s8,_s6,_s7;cvt.u64.u16 _d329,_s8;
+add.s64 _d330,_d493,_d329;and.b64 _d332,_d330,4294967295;atom.release.gpu.global.cas.b64 _d331,[_d97],_d493,_d332;bra.uni _L129;_L125: mov.b64 _d491,38654705664;_L124:
+ld.relaxed.gpu.global.u64 _d492,[_d97];_L130: .pragma "nounroll";setp.gt.u64 _p229,_d492,4294967295;@_p229 bra _L129;or.b64 _d334,_d492,_d491;atom.release.gpu.global.cas.b64 _d28,[_d97],_d492,_d334;
+setp.eq.b64 _p230,_d28,_d492;mov.b64 _d492,_d28;@_p230 bra _L129;bra.uni _L130;_L129: @_p219 bra _L128;mov.b32 _r495,0;st.relaxed.gpu.global.u32 [_d335],_r495;_L128:
+ld.acquire.gpu.global.u64 _d493,[_d97];cvt.u32.u64 _r496,_d493;sub.s32 _r767,_r496,_r24;_L119: setp.lt.u64 _p231,_d493,4294967296;setp.lt.s32 _p232,_r767,0;mov.b32 _r769,26;and.pred _p233,_p231,_p232;
+@_p233 bra _L118;{ .reg .b32 tmp; mov.b64 {tmp,_r497},_d493; }setp.gt.u64 _p234,_d493,111669149695;selp.b32 _r52,24,_r497,_p234;mov.b32 _r768,7;setp.eq.b32 _p235,_r52,10;@_p235 bra _L131;
+setp.eq.b32 _p236,_r52,6;@_p236 bra _L131;setp.ne.b32 _p237,_r52,0;@_p237 bra _L132;mov.b32 _r768,26;bra.uni _L131;_L132: mov.b32 _r768,_r52;_L131: setp.eq.b32 _p238,_r768,26;
+selp.b32 _r769,0,_r768,_p238;_L118: setp.ne.b32 _p239,_r769,26;or.pred _p240,_p365,_p239;selp.b32 _r770,_r769,6,_p239;@_p240 bra _L133;mov.u64 _d336,%%globaltimer;sub.s64 _d29,_d336,_d327;
+min.u64 _d337,_d17,3000;setp.gt.u64 _p241,_d337,_d29;@_p241 bra _L134;shr.u64 _d338,_d336,17;cvt.u32.u64 _r498,_d338;or.b32 _r502,_r498,1;add.s64 _d339,_d25,32;ld.relaxed.gpu.global.u32 _r501,[_d339];
+sub.s32 _r499,_r501,_r502;setp.lt.u32 _p242,_r499,3;@_p242 bra _L134;setp.ne.b32 _p243,_r501,0;@_p243 bra _L135;bra.uni _L136;_L135: atom.relaxed.gpu.global.cas.b32 _r500,[_d339],_r501,_r502;
+setp.eq.b32 _p244,_r500,_r501;@_p244 bra _L136;bra.uni _L134;_L136: ld.b64 _d30,[_d25+24];setp.eq.b64 _p245,_d30,0;mov.pred _p366,0;@_p245 bra _L137;ld.relaxed.sys.global.u32 _r503,[_d30];
+setp.ne.b32 _p366,_r503,0;_L137: setp.eq.b32 _p246,_r501,0;xor.pred _p247,_p246,_p366;not.pred _p248,_p247;@_p248 bra _L138;selp.b32 _r504,0,_r502,_p366;st.relaxed.gpu.global.u32 [_d339],_r504;_L138:
+mov.b32 _r770,10;@_p366 bra _L133;_L134: setp.ge.u64 _p365,_d29,_d17;setp.lt.u64 _p249,_d29,32001;@_p249 bra _L117;shr.u64 _d340,_d29,7;min.u64 _d341,_d340,4000;cvt.u32.u64 _r505,_d341;
+nanosleep.u32 _r505;bra.uni _L117;_L133: setp.eq.b32 _p251,_r770,6;@_p251 bra _L139;bra.uni _L140;_L139: ld.b64 _d342,[_d94+184];setp.eq.b64 _p253,_d342,0;mov.b32 _r772,0;mov.b32 _r771,_r772;
+@_p253 bra _L141;ld.relaxed.sys.global.u32 _r771,[_d342];_L141: ld.b64 _d343,[_d94+192];ld.b64 _d344,[_d343+8];setp.eq.b64 _p254,_d344,0;@_p254 bra _L142;ld.relaxed.sys.global.u32 _r506,[_d344];
+shl.b32 _r507,_r506,4;and.b32 _r772,_r507,65520;_L142: ld.acquire.gpu.global.u64 _d345,[_d97];cvt.u32.u64 _r508,_d345;add.s32 _r509,_r771,_r508;shl.b32 _r510,_r509,16;or.b32 _r773,_r510,_r772;
+xor.b32 _r511,_r773,_r753;setp.gt.u32 _p255,_r511,65535;@_p255 bra _L80;setp.gt.u32 _p256,_r511,15;or.pred _p257,_p254,_p256;and.b32 _r512,_r753,15;selp.b32 _r513,1,0,_p257;add.s32 _r514,_r512,_r513;
+or.b32 _r773,_r514,_r773;bra.uni _L80;_L112: ld.relaxed.gpu.global.u64 _d490,[_d97];_L143: .pragma "nounroll";shr.u64 _d23,_d490,32;setp.ne.b64 _p174,_d23,0;@_p174 bra _L144;
+or.b64 _d282,_d490,25769803776;atom.release.gpu.global.cas.b64 _d24,[_d97],_d490,_d282;setp.eq.b64 _p178,_d24,_d490;mov.b32 _r766,6;mov.b64 _d490,_d24;@_p178 bra _L145;bra.uni _L143;_L144:
+cvt.u32.u64 _r358,_d23;setp.gt.u64 _p175,_d490,111669149695;selp.b32 _r30,24,_r358,_p175;mov.b32 _r766,7;setp.eq.b32 _p176,_r30,6;@_p176 bra _L145;setp.eq.b32 _p177,_r30,10;@_p177 bra _L145;
+mov.b32 _r766,_r30;_L145: mov.b64 _d284,4;atom.relaxed.gpu.global.or.b64 _d283,[_d94],_d284;bra.uni _L82;_L74: add.s32 _r54,_r17,_r751;and.b16 _s10,_s15,_s14;setp.ne.b16 _p269,_s10,0;
+setp.eq.b32 _p270,_r17,0;and.pred _p271,_p269,_p270;and.b32 _r735,_r22,1;neg.s32 _r736,_r19;add.s32 _r737,_r20,-1;setp.lt.u32 _p362,_r18,2;@_p271 bra _L146;bra.uni _L147;_L146: cvt.u64.u32 _d355,_r54;
+shl.b64 _d356,_d355,32;cvt.u64.u32 _d33,_r19;mad.lo.s64 _d34,_d33,4294967304,_d356;or.b64 _d358,_d34,1;atom.relaxed.gpu.global.cas.b64 _d357,[_d94],_d34,_d358;setp.eq.b32 _p274,_r735,0;
+@_p274 bra _L148;bra.uni _L149;_L148: fence.acq_rel.gpu;bra.uni _L150;_L147: setp.ne.b32 _p272,_r735,0;not.pred _p273,_p272;@_p273 bra _L151;bra.uni _L152;_L151: fence.acq_rel.gpu;bra.uni _L153;_L140:
+setp.eq.b32 _p252,_r770,0;@_p252 bra _L154;bra.uni _L81;_L154: mov.b32 _r774,0;bra.uni _L155;_L81: setp.gt.u32 _p250,_r770,25;selp.b32 _r774,24,_r770,_p250;ld.relaxed.gpu.global.u64 _d494,[_d97];
+_L156: .pragma "nounroll";shr.u64 _d31,_d494,32;setp.ne.b64 _p259,_d31,0;@_p259 bra _L157;cvt.u64.u32 _d347,_r774;shl.b64 _d348,_d347,32;or.b64 _d346,_d494,_d348;
+atom.release.gpu.global.cas.b64 _d32,[_d97],_d494,_d346;setp.eq.b64 _p263,_d32,_d494;mov.b64 _d494,_d32;@_p263 bra _L158;bra.uni _L156;_L149: fence.acq_rel.sys;_L150: setp.ne.b64 _p275,_d357,_d34;
+@_p275 bra _L153;and.b32 _r554,_r736,31;mov.b32 _r555,-1;shr.u32 _r556,_r555,_r554;cvt.u64.u32 _d380,_r556;and.b32 _r557,_r751,31;shl.b64 _d381,_d380,_r557;shr.u64 _d386,_d381,32;
+and.b32 _r558,_r737,_r751;shr.u32 _r559,_r558,5;mul.wide.u32 _d382,_r559,8;add.s64 _d378,_d13,_d382;and.b64 _d379,_d381,4294967295;atom.relaxed.gpu.global.xor.b64 _d377,[_d378],_d379;
+setp.eq.b64 _p283,_d386,0;or.pred _p284,_p362,_p283;@_p284 bra _L159;add.s32 _r560,_r751,32;and.b32 _r561,_r737,_r560;shr.u32 _r562,_r561,5;mul.wide.u32 _d383,_r562,8;add.s64 _d385,_d13,_d383;
+atom.relaxed.gpu.global.xor.b64 _d384,[_d385],_d386;_L159: { .reg .b32 tmp; mov.b64 {tmp,_r564},_d34; }and.b32 _r565,_r564,65535;prmt.b32 _r563,_r565,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r563;
+setp.eq.b64 _p285,_d15,0;@_p285 bra _L160;@_p274 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L152: fence.acq_rel.sys;_L153: and.b32 _r543,_r736,31;mov.b32 _r544,-1;
+shr.u32 _r545,_r544,_r543;cvt.u64.u32 _d362,_r545;and.b32 _r546,_r54,31;shl.b64 _d35,_d362,_r546;shr.u64 _d363,_d35,32;and.b32 _r547,_r737,_r54;shr.u32 _r548,_r547,5;mul.wide.u32 _d364,_r548,8;
+add.s64 _d360,_d13,_d364;and.b64 _d361,_d35,4294967295;atom.relaxed.gpu.global.xor.b64 _d359,[_d360],_d361;setp.eq.b64 _p276,_d363,0;or.pred _p277,_p362,_p276;add.s32 _r549,_r54,32;
+and.b32 _r550,_r737,_r549;shr.u32 _r551,_r550,5;mul.wide.u32 _d365,_r551,8;add.s64 _d373,_d13,_d365;mov.b32 _r775,0;@_p277 bra _L164;atom.relaxed.gpu.global.xor.b64 _d366,[_d373],_d363;
+{ .reg .b32 tmp; mov.b64 {tmp,_r775},_d366; }_L164: shr.u64 _d367,_d359,32;and.b64 _d368,_d367,_d35;setp.ne.b64 _p278,_d368,0;@_p278 bra _L165;bra.uni _L166;_L165: shl.b64 _d369,_d368,32;
+not.b64 _d371,_d369;atom.relaxed.gpu.global.and.b64 _d370,[_d360],_d371;_L166: cvt.u32.u64 _r552,_d363;and.b32 _r56,_r775,_r552;setp.eq.b32 _p279,_r56,0;@_p279 bra _L167;cvt.u64.u32 _d375,_r56;
+shl.b64 _d376,_d375,32;not.b64 _d374,_d376;atom.relaxed.gpu.global.and.b64 _d372,[_d373],_d374;_L167: cvt.u32.u64 _r55,_d368;or.b32 _r553,_r56,_r55;setp.ne.b32 _p280,_r553,0;and.b16 _s11,_s14,1;
+setp.ne.b16 _p281,_s11,0;or.pred _p282,_p280,_p281;or.pred _p367,_p367,_p282;bra.uni _L75;_L157: cvt.u32.u64 _r516,_d31;setp.gt.u64 _p260,_d494,111669149695;selp.b32 _r53,24,_r516,_p260;
+mov.b32 _r774,7;setp.eq.b32 _p261,_r53,6;@_p261 bra _L158;setp.eq.b32 _p262,_r53,10;@_p262 bra _L158;mov.b32 _r774,_r53;_L158: mov.b64 _d350,4;atom.relaxed.gpu.global.or.b64 _d349,[_d94],_d350;_L155:
+ld.v2.b64 {_d12,_d13},[_d94+128];ld.v2.b64 {_d14,_d15},[_d94+144];ld.v4.b32 {_r20,_r21,_r22,_r517},[_d94+160];cvt.u64.u32 _d16,_r24;mov.pred _p364,-1;_L78: bar.warp.sync _r13;mov.b32 _r752,32;
+@_p361 bra _L168;add.s32 _r518,_r13,-1;not.b32 _r519,_r13;and.b32 _r520,_r519,_r518;popc.b32 _r752,_r520;_L168: shfl.sync.idx.b32 _r521,_r774,_r752,31,_r13;setp.gt.u32 _p264,_r521,25;
+selp.b32 _r23,24,_r521,_p264;setp.eq.b32 _p265,_r23,0;@_p265 bra _L169;bra.uni _L170;_L169: sub.s32 _r522,_r16,_r17;setp.lt.u32 _p267,_r522,_r19;@_p267 bra _L171;bra.uni _L73;_L171:
+add.s32 _r533,_r19,_r17;add.s32 _r534,_r16,_r751;add.s32 _r535,_r20,-1;and.b32 _r536,_r534,_r535;mul.wide.u32 _d354,_r536,64;add.s64 _d351,_d12,_d354;add.s32 _r537,_r16,1;
+setp.eq.b32 _p268,_r537,_r533;selp.b32 _r525,134217728,0,_p268;prmt.b32 _r529,_r739,0,0x123U;prmt.b32 _r530,_r738,0,0x123U;prmt.b32 _r531,_r741,0,0x123U;prmt.b32 _r532,_r740,0,0x123U;
+shl.b32 _r538,_r534,8;and.b32 _r539,_r538,16776960;or.b32 _r540,_r539,16;shl.b32 _r541,_r21,8;or.b32 _r542,_r541,3;prmt.b32 _r523,_r540,0,0x123U;prmt.b32 _r524,_r542,0,0x123U;mov.b32 _r526,0;
+st.global.v4.u32 [_d351],{_r523,_r524,_r525,_r526};add.s64 _d352,_d351,16;prmt.b32 _r527,_r743,0,0x123U;prmt.b32 _r528,_r742,0,0x123U;st.global.v4.u32 [_d352],{_r527,_r528,_r744,_r526};
+add.s64 _d353,_d351,32;st.global.v4.u32 [_d353],{_r529,_r530,_r531,_r532};bra.uni _L73;_L162: fence.acq_rel.sys;_L163: shr.u32 _r566,_r563,8;prmt.b32 _r567,_r21,0,0x123U;shr.u32 _r568,_r567,8;
+cvt.u64.u32 _d388,_r568;shl.b64 _d389,_d388,32;cvt.u64.u32 _d390,_r566;or.b64 _d387,_d389,_d390;st.mmio.relaxed.sys.global.u64 [_d15],_d387;_L160: shl.b64 _d393,_d33,3;not.b64 _d394,_d393;
+mov.u32 _r569,%%lanemask_lt; shr.u32 _r569,_r569,31;cvt.u64.u32 _d395,_r569;or.b64 _d392,_d395,_d394;atom.release.gpu.global.add.u64 _d391,[_d94],_d392;bra.uni _L75;_L170: setp.lt.u32 _p266,_r16,_r17;
+selp.b32 _r780,0,_r23,_p266;bra.uni _L64;_L76: selp.b32 _r571,1,0,_p364;{ .reg .pred vote; setp.ne.u32 vote,_r571,0; vote.sync.ballot.b32 _r570,vote,_r13; }setp.eq.b32 _p287,_r570,0;mov.b32 _r780,0;
+@_p287 bra _L64;ld.b32 _r572,[_d94+240];setp.eq.b32 _p288,_r572,0;@_p288 bra _L64;mov.u64 _d495,%%globaltimer;add.s64 _d401,_d94,532;ld.relaxed.gpu.global.u32 _r573,[_d401];setp.eq.b32 _p289,_r573,0;
+@_p289 bra _L64;mov.b32 _r776,0;bra.uni _L172;_L173: ld.relaxed.gpu.global.u32 _r575,[_d401];setp.eq.b32 _p293,_r575,0;mov.b32 _r780,0;@_p293 bra _L64;_L172: .pragma "nounroll";
+mov.u64 _d36,%%globaltimer;sub.s64 _d37,_d36,_d495;ld.b64 _d396,[_d94+192];ld.b64 _d397,[_d396];shr.u64 _d398,_d397,3;setp.le.u64 _p290,_d37,_d398;@_p290 bra _L174;add.s32 _r776,_r776,1;
+setp.eq.b32 _p291,_r776,8;mov.b32 _r780,0;mov.b64 _d495,_d36;@_p291 bra _L64;_L174: setp.gt.u64 _p292,_d37,32000;@_p292 bra _L175;bra.uni _L173;_L175: shr.u64 _d399,_d37,7;min.u64 _d400,_d399,4000;
+cvt.u32.u64 _r574,_d400;nanosleep.u32 _r574;bra.uni _L173;_L57: mov.b32 _r750,26;_L58: and.b64 _d140,_d138,4294967288;setp.ne.b64 _p102,_d140,0;setp.ne.b32 _p103,_r729,0;not.pred _p104,_p103;
+and.pred _p367,_p102,_p104;setp.eq.b32 _p109,_r750,26;selp.b32 _r780,0,_r750,_p109;bra.uni _L64;_L53: setp.ne.b32 _p298,_r747,0;not.pred _p299,_p298;@_p299 bra _L176;bra.uni _L177;_L176:
+fence.acq_rel.gpu;bra.uni _L178;_L55: fence.acq_rel.sys;_L56: setp.ne.b64 _p296,_d407,_d10;@_p296 bra _L178;and.b32 _r593,_r745,31;mov.b64 _d412,1;shl.b64 _d411,_d412,_r593;mul.wide.u32 _d413,_r746,8;
+add.s64 _d410,_d13,_d413;atom.relaxed.gpu.global.xor.b64 _d409,[_d410],_d411;{ .reg .b32 tmp; mov.b64 {tmp,_r594},_d10; }and.b32 _r595,_r594,65535;prmt.b32 _r592,_r595,0,0x123U;
+st.relaxed.sys.global.u32 [_d14],_r592;setp.eq.b64 _p297,_d15,0;@_p297 bra _L179;@_p295 bra _L180;bra.uni _L181;_L180: fence.acq_rel.gpu;bra.uni _L182;_L71: popc.b32 _r57,_r222;
+add.s32 _r294,_r57,_r751;add.s32 _r62,_r20,-1;and.b32 _r295,_r294,_r62;mul.wide.u32 _d210,_r295,64;add.s64 _d207,_d12,_d210;setp.eq.b32 _p142,_r57,31;selp.b32 _r287,134217728,0,_p142;
+prmt.b32 _r290,_r739,0,0x123U;prmt.b32 _r291,_r738,0,0x123U;prmt.b32 _r292,_r741,0,0x123U;prmt.b32 _r293,_r740,0,0x123U;shl.b32 _r296,_r294,8;and.b32 _r297,_r296,16776960;or.b32 _r298,_r297,16;
+shl.b32 _r299,_r21,8;or.b32 _r300,_r299,3;prmt.b32 _r285,_r298,0,0x123U;prmt.b32 _r286,_r300,0,0x123U;st.global.v4.u32 [_d207],{_r285,_r286,_r287,_r780};add.s64 _d208,_d207,16;
+prmt.b32 _r288,_r743,0,0x123U;prmt.b32 _r289,_r742,0,0x123U;st.global.v4.u32 [_d208],{_r288,_r289,_r744,_r780};add.s64 _d209,_d207,32;st.global.v4.u32 [_d209],{_r290,_r291,_r292,_r293};
+bar.warp.sync _r279;mov.pred _p367,0;@_p133 bra _L64;and.b16 _s5,_s14,_s15;setp.ne.b16 _p143,_s5,0;@_p143 bra _L183;bra.uni _L184;_L183: cvt.u64.u32 _d211,_r751;shl.b64 _d212,_d211,32;
+add.s64 _d38,_d212,137438953728;or.b64 _d214,_d38,1;atom.relaxed.gpu.global.cas.b64 _d213,[_d94],_d38,_d214;and.b32 _r63,_r22,1;setp.eq.b32 _p144,_r63,0;@_p144 bra _L185;bra.uni _L186;_L185:
+fence.acq_rel.gpu;bra.uni _L187;_L177: fence.acq_rel.sys;_L178: and.b32 _r599,_r745,31;mov.b64 _d422,1;shl.b64 _d421,_d422,_r599;mul.wide.u32 _d423,_r746,8;add.s64 _d427,_d13,_d423;
+atom.relaxed.gpu.global.xor.b64 _d420,[_d427],_d421;shr.u64 _d424,_d420,32;and.b64 _d11,_d424,_d421;setp.eq.b64 _p300,_d11,0;@_p300 bra _L188;shl.b64 _d425,_d11,32;not.b64 _d428,_d425;
+atom.relaxed.gpu.global.and.b64 _d426,[_d427],_d428;_L188: setp.eq.b16 _p301,_s1,0;setp.ne.b64 _p302,_d11,0;or.pred _p367,_p301,_p302;mov.b32 _r780,0;bra.uni _L64;_L181: fence.acq_rel.sys;_L182:
+shr.u32 _r596,_r592,8;prmt.b32 _r597,_r21,0,0x123U;shr.u32 _r598,_r597,8;cvt.u64.u32 _d415,_r598;shl.b64 _d416,_d415,32;cvt.u64.u32 _d417,_r596;or.b64 _d414,_d416,_d417;
+st.mmio.relaxed.sys.global.u64 [_d15],_d414;_L179: or.b64 _d419,_d8,-9;atom.release.gpu.global.add.u64 _d418,[_d94],_d419;mov.pred _p367,0;mov.b32 _r780,0;bra.uni _L64;_L66: setp.ne.b32 _p128,_r734,0;
+not.pred _p129,_p128;@_p129 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L68: fence.acq_rel.sys;_L69: setp.ne.b64 _p125,_d167,_d42;@_p125 bra _L191;mov.b32 _r253,-1;
+shr.u32 _r254,_r253,_r730;cvt.u64.u32 _d172,_r254;shl.b64 _d173,_d172,_r731;shr.u64 _d178,_d173,32;shr.u32 _r255,_r732,5;mul.wide.u32 _d174,_r255,8;add.s64 _d170,_d13,_d174;
+and.b64 _d171,_d173,4294967295;atom.relaxed.gpu.global.xor.b64 _d169,[_d170],_d171;setp.eq.b64 _p126,_d178,0;@_p126 bra _L192;and.b32 _r256,_r733,_r66;shr.u32 _r257,_r256,5;mul.wide.u32 _d175,_r257,8;
+add.s64 _d177,_d13,_d175;atom.relaxed.gpu.global.xor.b64 _d176,[_d177],_d178;_L192: { .reg .b32 tmp; mov.b64 {tmp,_r259},_d42; }and.b32 _r260,_r259,65535;prmt.b32 _r258,_r260,0,0x123U;
+st.relaxed.sys.global.u32 [_d14],_r258;setp.eq.b64 _p127,_d15,0;@_p127 bra _L193;@_p124 bra _L194;bra.uni _L195;_L194: fence.acq_rel.gpu;bra.uni _L196;_L184: and.b32 _r314,_r22,1;
+setp.ne.b32 _p148,_r314,0;not.pred _p149,_p148;@_p149 bra _L197;bra.uni _L198;_L197: fence.acq_rel.gpu;bra.uni _L199;_L186: fence.acq_rel.sys;_L187: setp.ne.b64 _p145,_d213,_d38;@_p145 bra _L199;
+and.b32 _r301,_r751,31;mov.b64 _d218,4294967295;shl.b64 _d219,_d218,_r301;shr.u64 _d224,_d219,32;and.b32 _r302,_r751,_r62;shr.u32 _r303,_r302,5;mul.wide.u32 _d220,_r303,8;add.s64 _d216,_d13,_d220;
+and.b64 _d217,_d219,4294967295;atom.relaxed.gpu.global.xor.b64 _d215,[_d216],_d217;setp.eq.b64 _p146,_d224,0;@_p146 bra _L200;add.s32 _r304,_r751,32;and.b32 _r305,_r304,_r62;shr.u32 _r306,_r305,5;
+mul.wide.u32 _d221,_r306,8;add.s64 _d223,_d13,_d221;atom.relaxed.gpu.global.xor.b64 _d222,[_d223],_d224;_L200: { .reg .b32 tmp; mov.b64 {tmp,_r308},_d38; }and.b32 _r309,_r308,65535;
+prmt.b32 _r307,_r309,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r307;setp.eq.b64 _p147,_d15,0;@_p147 bra _L201;@_p144 bra _L202;bra.uni _L203;_L202: fence.acq_rel.gpu;bra.uni _L204;_L190:
+fence.acq_rel.sys;_L191: mov.b32 _r265,-1;shr.u32 _r266,_r265,_r730;cvt.u64.u32 _d191,_r266;shl.b64 _d43,_d191,_r731;shr.u64 _d44,_d43,32;shr.u32 _r267,_r732,5;mul.wide.u32 _d192,_r267,8;
+add.s64 _d189,_d13,_d192;and.b64 _d190,_d43,4294967295;atom.relaxed.gpu.global.xor.b64 _d188,[_d189],_d190;setp.eq.b64 _p130,_d44,0;and.b32 _r268,_r733,_r66;shr.u32 _r269,_r268,5;
+mul.wide.u32 _d193,_r269,8;add.s64 _d201,_d13,_d193;mov.b32 _r779,0;@_p130 bra _L205;atom.relaxed.gpu.global.xor.b64 _d194,[_d201],_d44;{ .reg .b32 tmp; mov.b64 {tmp,_r779},_d194; }_L205:
+shr.u64 _d195,_d188,32;and.b64 _d196,_d195,_d43;setp.ne.b64 _p131,_d196,0;@_p131 bra _L206;bra.uni _L207;_L206: shl.b64 _d197,_d196,32;not.b64 _d199,_d197;
+atom.relaxed.gpu.global.and.b64 _d198,[_d189],_d199;_L207: cvt.u32.u64 _r270,_d44;and.b32 _r68,_r779,_r270;setp.eq.b32 _p132,_r68,0;@_p132 bra _L208;cvt.u64.u32 _d203,_r68;shl.b64 _d204,_d203,32;
+not.b64 _d202,_d204;atom.relaxed.gpu.global.and.b64 _d200,[_d201],_d202;_L208: cvt.u32.u64 _r67,_d196;or.b32 _r271,_r68,_r67;or.b32 _r272,_r271,_r224;setp.ne.b32 _p367,_r272,0;mov.b32 _r780,0;
+bra.uni _L64;_L198: fence.acq_rel.sys;_L199: and.b32 _r315,_r751,31;mov.b64 _d235,4294967295;shl.b64 _d39,_d235,_r315;shr.u64 _d40,_d39,32;and.b32 _r316,_r751,_r62;shr.u32 _r317,_r316,5;
+mul.wide.u32 _d236,_r317,8;add.s64 _d233,_d13,_d236;and.b64 _d234,_d39,4294967295;atom.relaxed.gpu.global.xor.b64 _d232,[_d233],_d234;setp.eq.b64 _p150,_d40,0;add.s32 _r318,_r751,32;
+and.b32 _r319,_r318,_r62;shr.u32 _r320,_r319,5;mul.wide.u32 _d237,_r320,8;add.s64 _d245,_d13,_d237;mov.b32 _r778,0;@_p150 bra _L209;atom.relaxed.gpu.global.xor.b64 _d238,[_d245],_d40;
+{ .reg .b32 tmp; mov.b64 {tmp,_r778},_d238; }_L209: shr.u64 _d239,_d232,32;and.b64 _d240,_d239,_d39;setp.ne.b64 _p151,_d240,0;@_p151 bra _L210;bra.uni _L211;_L210: shl.b64 _d241,_d240,32;
+not.b64 _d243,_d241;atom.relaxed.gpu.global.and.b64 _d242,[_d233],_d243;_L211: cvt.u32.u64 _r321,_d40;and.b32 _r65,_r778,_r321;setp.eq.b32 _p152,_r65,0;@_p152 bra _L212;cvt.u64.u32 _d247,_r65;
+shl.b64 _d248,_d247,32;not.b64 _d246,_d248;atom.relaxed.gpu.global.and.b64 _d244,[_d245],_d246;_L212: cvt.u32.u64 _r64,_d240;or.b32 _r322,_r65,_r64;or.b32 _r323,_r322,_r274;setp.ne.b32 _p367,_r323,0;
+mov.b32 _r780,0;bra.uni _L64;_L195: fence.acq_rel.sys;_L196: shr.u32 _r261,_r258,8;prmt.b32 _r262,_r21,0,0x123U;shr.u32 _r263,_r262,8;cvt.u64.u32 _d180,_r263;shl.b64 _d181,_d180,32;
+cvt.u64.u32 _d182,_r261;or.b64 _d179,_d181,_d182;st.mmio.relaxed.sys.global.u64 [_d15],_d179;_L193: shl.b64 _d185,_d41,3;not.b64 _d186,_d185;mov.u32 _r264,%%lanemask_lt; shr.u32 _r264,_r264,31;
+cvt.u64.u32 _d187,_r264;or.b64 _d184,_d187,_d186;atom.release.gpu.global.add.u64 _d183,[_d94],_d184;bra.uni _L64;_L203: fence.acq_rel.sys;_L204: shr.u32 _r310,_r307,8;prmt.b32 _r311,_r21,0,0x123U;
+shr.u32 _r312,_r311,8;cvt.u64.u32 _d226,_r312;shl.b64 _d227,_d226,32;cvt.u64.u32 _d228,_r310;or.b64 _d225,_d227,_d228;st.mmio.relaxed.sys.global.u64 [_d15],_d225;_L201:
+mov.u32 _r313,%%lanemask_lt; shr.u32 _r313,_r313,31;cvt.u64.u32 _d231,_r313;or.b64 _d230,_d231,-257;atom.release.gpu.global.add.u64 _d229,[_d94],_d230;_L64: setp.eq.b32 _p303,_r780,0;
+and.pred _p304,_p303,_p367;selp.b32 _r793,26,_r780,_p303;not.pred _p305,_p304;@_p305 bra _L213;ld.b64 _d45,[_d94+136];ld.v2.b64 {_d46,_d47},[_d94+144];ld.v4.b32 {_r69,_r70,_r71,_r600},[_d94+160];
+mov.b64 _d430,2;atom.release.gpu.global.or.b64 _d429,[_d94],_d430;and.b64 _d431,_d429,2;setp.ne.b64 _p306,_d431,0;mov.b32 _r793,26;@_p306 bra _L213;and.b64 _d432,_d429,1;setp.ne.b64 _p307,_d432,0;
+not.pred _p308,_p307;@_p308 bra _L214;mov.u64 _d498,%%globaltimer;ld.relaxed.gpu.global.u64 _d433,[_d94];and.b64 _d434,_d433,1;setp.ne.b64 _p309,_d434,0;not.pred _p310,_p309;@_p310 bra _L214;
+bra.uni _L215;_L214: mov.b64 _d446,3;atom.acquire.gpu.global.xor.b64 _d445,[_d94],_d446;{ .reg .b32 tmp; mov.b64 {tmp,_r72},_d445; }cvt.u32.u64 _r603,_d445;shr.u32 _r604,_r603,3;
+sub.s32 _r73,_r72,_r604;shr.u64 _d447,_d445,2;and.b64 _d448,_d447,1;setp.ne.b64 _p321,_d448,0;setp.eq.b32 _p322,_r604,0;or.pred _p323,_p321,_p322;mov.b32 _r786,_r73;@_p323 bra _L216;bra.uni _L217;
+_L216: setp.eq.b32 _p354,_r786,_r73;@_p354 bra _L218;and.b32 _r93,_r71,1;setp.eq.b32 _p355,_r93,0;@_p355 bra _L219;bra.uni _L220;_L219: fence.acq_rel.gpu;bra.uni _L221;_L222: setp.lt.s32 _p353,_r784,0;
+@_p353 bra _L217;bra.uni _L216;_L217: .pragma "nounroll";add.s32 _r75,_r69,-1;and.b32 _r605,_r786,_r75;shr.u32 _r606,_r605,5;mul.wide.u32 _d465,_r606,8;add.s64 _d450,_d45,_d465;
+ld.relaxed.gpu.global.u64 _d449,[_d450];add.s32 _r607,_r786,32;and.b32 _r608,_r607,_r75;shr.u32 _r609,_r608,5;mul.wide.u32 _d466,_r609,8;add.s64 _d452,_d45,_d466;
+ld.relaxed.gpu.global.u64 _d451,[_d452];add.s32 _r610,_r786,64;and.b32 _r611,_r610,_r75;shr.u32 _r612,_r611,5;mul.wide.u32 _d467,_r612,8;add.s64 _d454,_d45,_d467;
+ld.relaxed.gpu.global.u64 _d453,[_d454];add.s32 _r613,_r786,96;and.b32 _r614,_r613,_r75;shr.u32 _r615,_r614,5;mul.wide.u32 _d468,_r615,8;add.s64 _d456,_d45,_d468;
+ld.relaxed.gpu.global.u64 _d455,[_d456];add.s32 _r616,_r786,128;and.b32 _r617,_r616,_r75;shr.u32 _r618,_r617,5;mul.wide.u32 _d469,_r618,8;add.s64 _d458,_d45,_d469;
+ld.relaxed.gpu.global.u64 _d457,[_d458];add.s32 _r619,_r786,160;and.b32 _r620,_r619,_r75;shr.u32 _r621,_r620,5;mul.wide.u32 _d470,_r621,8;add.s64 _d460,_d45,_d470;
+ld.relaxed.gpu.global.u64 _d459,[_d460];add.s32 _r622,_r786,192;and.b32 _r623,_r622,_r75;shr.u32 _r624,_r623,5;mul.wide.u32 _d471,_r624,8;add.s64 _d462,_d45,_d471;
+ld.relaxed.gpu.global.u64 _d461,[_d462];add.s32 _r625,_r786,224;and.b32 _r626,_r625,_r75;shr.u32 _r627,_r626,5;mul.wide.u32 _d472,_r627,8;add.s64 _d464,_d45,_d472;
+ld.relaxed.gpu.global.u64 _d463,[_d464];cvt.u32.u64 _r628,_d449;max.u32 _r83,_r69,32;and.b32 _r629,_r786,_r83;setp.ne.b32 _p324,_r629,0;selp.b32 _r630,-1,0,_p324;xor.b32 _r631,_r628,_r630;
+and.b32 _r632,_r786,31;shr.u32 _r633,_r631,_r632;not.b32 _r84,_r633;setp.eq.b32 _p325,_r84,0;mov.b32 _r782,32;@_p325 bra _L223;add.s32 _r634,_r84,-1;not.b32 _r635,_r84;and.b32 _r636,_r635,_r634;
+popc.b32 _r782,_r636;_L223: and.b32 _r82,_r786,-32;add.s32 _r786,_r782,_r786;sub.s32 _r637,_r786,_r82;add.s32 _r638,_r637,-32;setp.lt.s32 _p326,_r638,0;@_p326 bra _L224;cvt.u32.u64 _r639,_d451;
+and.b32 _r640,_r786,_r83;setp.ne.b32 _p327,_r640,0;selp.b32 _r641,-1,0,_p327;xor.b32 _r642,_r639,_r641;and.b32 _r643,_r786,31;shr.u32 _r644,_r642,_r643;not.b32 _r86,_r644;setp.eq.b32 _p328,_r86,0;
+mov.b32 _r785,32;@_p328 bra _L225;add.s32 _r645,_r86,-1;not.b32 _r646,_r86;and.b32 _r647,_r646,_r645;popc.b32 _r785,_r647;_L225: add.s32 _r786,_r785,_r786;_L224: sub.s32 _r648,_r786,_r82;
+add.s32 _r649,_r648,-64;setp.lt.s32 _p329,_r649,0;@_p329 bra _L226;cvt.u32.u64 _r76,_d453;and.b32 _r650,_r786,_r83;setp.ne.b32 _p330,_r650,0;selp.b32 _r651,-1,0,_p330;xor.b32 _r652,_r76,_r651;
+and.b32 _r653,_r786,31;shr.u32 _r654,_r652,_r653;not.b32 _r87,_r654;setp.eq.b32 _p331,_r87,0;mov.b32 _r787,32;@_p331 bra _L227;add.s32 _r655,_r87,-1;not.b32 _r656,_r87;and.b32 _r657,_r656,_r655;
+popc.b32 _r787,_r657;_L227: add.s32 _r786,_r787,_r786;_L226: sub.s32 _r658,_r786,_r82;add.s32 _r659,_r658,-96;setp.lt.s32 _p332,_r659,0;@_p332 bra _L228;cvt.u32.u64 _r77,_d455;
+and.b32 _r660,_r786,_r83;setp.ne.b32 _p333,_r660,0;selp.b32 _r661,-1,0,_p333;xor.b32 _r662,_r77,_r661;and.b32 _r663,_r786,31;shr.u32 _r664,_r662,_r663;not.b32 _r88,_r664;setp.eq.b32 _p334,_r88,0;
+mov.b32 _r788,32;@_p334 bra _L229;add.s32 _r665,_r88,-1;not.b32 _r666,_r88;and.b32 _r667,_r666,_r665;popc.b32 _r788,_r667;_L229: add.s32 _r786,_r788,_r786;_L228: sub.s32 _r668,_r786,_r82;
+add.s32 _r669,_r668,-128;setp.lt.s32 _p335,_r669,0;@_p335 bra _L230;cvt.u32.u64 _r78,_d457;and.b32 _r670,_r786,_r83;setp.ne.b32 _p336,_r670,0;selp.b32 _r671,-1,0,_p336;xor.b32 _r672,_r78,_r671;
+and.b32 _r673,_r786,31;shr.u32 _r674,_r672,_r673;not.b32 _r89,_r674;setp.eq.b32 _p337,_r89,0;mov.b32 _r789,32;@_p337 bra _L231;add.s32 _r675,_r89,-1;not.b32 _r676,_r89;and.b32 _r677,_r676,_r675;
+popc.b32 _r789,_r677;_L231: add.s32 _r786,_r789,_r786;_L230: sub.s32 _r678,_r786,_r82;add.s32 _r679,_r678,-160;setp.lt.s32 _p338,_r679,0;@_p338 bra _L232;cvt.u32.u64 _r79,_d459;
+and.b32 _r680,_r786,_r83;setp.ne.b32 _p339,_r680,0;selp.b32 _r681,-1,0,_p339;xor.b32 _r682,_r79,_r681;and.b32 _r683,_r786,31;shr.u32 _r684,_r682,_r683;not.b32 _r90,_r684;setp.eq.b32 _p340,_r90,0;
+mov.b32 _r790,32;@_p340 bra _L233;add.s32 _r685,_r90,-1;not.b32 _r686,_r90;and.b32 _r687,_r686,_r685;popc.b32 _r790,_r687;_L233: add.s32 _r786,_r790,_r786;_L232: sub.s32 _r688,_r786,_r82;
+add.s32 _r689,_r688,-192;setp.lt.s32 _p341,_r689,0;@_p341 bra _L234;cvt.u32.u64 _r80,_d461;and.b32 _r690,_r786,_r83;setp.ne.b32 _p342,_r690,0;selp.b32 _r691,-1,0,_p342;xor.b32 _r692,_r80,_r691;
+and.b32 _r693,_r786,31;shr.u32 _r694,_r692,_r693;not.b32 _r91,_r694;setp.eq.b32 _p343,_r91,0;mov.b32 _r791,32;@_p343 bra _L235;add.s32 _r695,_r91,-1;not.b32 _r696,_r91;and.b32 _r697,_r696,_r695;
+popc.b32 _r791,_r697;_L235: add.s32 _r786,_r791,_r786;_L234: sub.s32 _r698,_r786,_r82;add.s32 _r699,_r698,-224;setp.lt.s32 _p344,_r699,0;@_p344 bra _L236;cvt.u32.u64 _r81,_d463;
+and.b32 _r700,_r786,_r83;setp.ne.b32 _p345,_r700,0;selp.b32 _r701,-1,0,_p345;xor.b32 _r702,_r81,_r701;and.b32 _r703,_r786,31;shr.u32 _r704,_r702,_r703;not.b32 _r92,_r704;setp.eq.b32 _p346,_r92,0;
+mov.b32 _r792,32;@_p346 bra _L237;add.s32 _r705,_r92,-1;not.b32 _r706,_r92;and.b32 _r707,_r706,_r705;popc.b32 _r792,_r707;_L237: add.s32 _r786,_r792,_r786;_L236: add.s32 _r708,_r82,256;
+setp.ne.b32 _p347,_r786,_r708;sub.s32 _r784,_r786,_r72;setp.lt.s32 _p348,_r784,0;and.pred _p349,_p347,_p348;@_p349 bra _L238;bra.uni _L222;_L238: and.b32 _r709,_r786,31;or.b32 _r710,_r709,32;
+mov.b64 _d476,1;shl.b64 _d475,_d476,_r710;and.b32 _r711,_r786,_r75;shr.u32 _r712,_r711,5;mul.wide.u32 _d477,_r712,8;add.s64 _d474,_d45,_d477;atom.relaxed.gpu.global.or.b64 _d473,[_d474],_d475;
+and.b32 _r713,_r786,_r83;setp.ne.b32 _p350,_r713,0;cvt.u32.u64 _r714,_d473;selp.b32 _r715,-1,0,_p350;xor.b32 _r716,_r714,_r715;shr.u32 _r717,_r716,_r709;not.b32 _r85,_r717;setp.eq.b32 _p351,_r85,0;
+mov.b32 _r783,32;@_p351 bra _L239;add.s32 _r718,_r85,-1;not.b32 _r719,_r85;and.b32 _r720,_r719,_r718;popc.b32 _r783,_r720;_L239: setp.eq.b32 _p352,_r783,0;@_p352 bra _L216;add.s32 _r786,_r783,_r786;
+sub.s32 _r784,_r786,_r72;bra.uni _L222;_L215: mov.b32 _r781,0;bra.uni _L240;_L241: ld.relaxed.gpu.global.u64 _d440,[_d94];and.b64 _d441,_d440,1;setp.ne.b64 _p314,_d441,0;not.pred _p315,_p314;
+@_p315 bra _L214;_L240: .pragma "nounroll";mov.u64 _d48,%%globaltimer;sub.s64 _d49,_d48,_d498;ld.b64 _d435,[_d94+192];ld.b64 _d436,[_d435];shr.u64 _d437,_d436,3;setp.le.u64 _p311,_d49,_d437;
+@_p311 bra _L242;add.s32 _r781,_r781,1;setp.eq.b32 _p312,_r781,8;mov.b64 _d498,_d48;@_p312 bra _L243;_L242: setp.gt.u64 _p313,_d49,32000;@_p313 bra _L244;bra.uni _L241;_L244: shr.u64 _d438,_d49,7;
+min.u64 _d439,_d438,4000;cvt.u32.u64 _r601,_d439;nanosleep.u32 _r601;bra.uni _L241;_L220: fence.acq_rel.sys;_L221: and.b32 _r722,_r786,65535;prmt.b32 _r721,_r722,0,0x123U;
+st.relaxed.sys.global.u32 [_d46],_r721;setp.eq.b64 _p356,_d47,0;@_p356 bra _L218;@_p355 bra _L245;bra.uni _L246;_L245: fence.acq_rel.gpu;bra.uni _L247;_L246: fence.acq_rel.sys;_L247:
+shr.u32 _r723,_r721,8;prmt.b32 _r724,_r70,0,0x123U;shr.u32 _r725,_r724,8;cvt.u64.u32 _d479,_r725;shl.b64 _d480,_d479,32;cvt.u64.u32 _d481,_r723;or.b64 _d478,_d480,_d481;
+st.mmio.relaxed.sys.global.u64 [_d47],_d478;_L218: sub.s32 _r727,_r786,_r73;mul.wide.u32 _d484,_r727,8;not.b64 _d485,_d484;mov.u32 _r726,%%lanemask_lt; shr.u32 _r726,_r726,31;cvt.u64.u32 _d486,_r726;
+or.b64 _d483,_d486,_d485;atom.release.gpu.global.add.u64 _d482,[_d94],_d483;_L213: setp.ne.b32 _p357,_r793,26;setp.eq.b32 _p358,_r793,26;selp.b32 _r850,0,_r793,_p358;@_p357 bra _L4;
+sub.s64 _d59,_d59,_d7;setp.eq.b64 _p359,_d59,0;mov.b32 _r850,26;@_p359 bra _L4;add.s64 _d5,_d5,_d7;add.s64 _d488,_d488,_d7;bra.uni _L47;_L243: ld.relaxed.gpu.global.u64 _d499,[_d97];_L248:
+.pragma "nounroll";shr.u64 _d50,_d499,32;setp.ne.b64 _p316,_d50,0;@_p316 bra _L249;or.b64 _d442,_d499,25769803776;atom.release.gpu.global.cas.b64 _d51,[_d97],_d499,_d442;setp.eq.b64 _p320,_d51,_d499;
+mov.b32 _r793,6;mov.b64 _d499,_d51;@_p320 bra _L250;bra.uni _L248;_L249: cvt.u32.u64 _r602,_d50;setp.gt.u64 _p317,_d499,111669149695;selp.b32 _r74,24,_r602,_p317;mov.b32 _r793,7;
+setp.eq.b32 _p318,_r74,6;@_p318 bra _L250;setp.eq.b32 _p319,_r74,10;@_p319 bra _L250;mov.b32 _r793,_r74;_L250: mov.b64 _d444,4;atom.relaxed.gpu.global.or.b64 _d443,[_d94],_d444;bra.uni _L213;_L251:
+add.s64 _d5,_d5,64;mov.b64 _d5,_d5;add.s64 _d3,_d3,64;mov.b64 _d3,_d3;add.s64 _d56,_d59,-64;setp.gt.u64 _p65,_d59,64;mov.b64 _d59,_d56;@_p65 bra _L45;bra.uni _L11;_L45: .pragma "nounroll";
+ld.global.v4.u32 {_r147,_r148,_r149,_r150},[_d3];setp.gt.u64 _p62,_d59,16;mov.b32 _r842,0;mov.b32 _r838,_r842;mov.b32 _r839,_r842;mov.b32 _r840,_r842;mov.b32 _r841,_r842;@_p62 bra _L252;bra.uni _L253;
+_L252: add.s64 _d100,_d3,16;ld.global.v4.u32 {_r838,_r839,_r840,_r841},[_d100];_L253: setp.lt.u64 _p63,_d59,33;mov.b32 _r843,_r842;mov.b32 _r844,_r842;mov.b32 _r845,_r842;@_p63 bra _L254;
+add.s64 _d101,_d3,32;ld.global.v4.u32 {_r842,_r843,_r844,_r845},[_d101];_L254: setp.lt.u64 _p64,_d59,49;mov.b32 _r846,0;mov.b32 _r847,_r846;mov.b32 _r848,_r846;mov.b32 _r849,_r846;@_p64 bra _L255;
+add.s64 _d102,_d3,48;ld.global.v4.u32 {_r846,_r847,_r848,_r849},[_d102];_L255: st.global.v4.u32 [_d5],{_r147,_r148,_r149,_r150};@_p62 bra _L256;bra.uni _L257;_L256: add.s64 _d103,_d5,16;
+st.global.v4.u32 [_d103],{_r838,_r839,_r840,_r841};_L257: @_p63 bra _L258;add.s64 _d104,_d5,32;st.global.v4.u32 [_d104],{_r842,_r843,_r844,_r845};_L258: @_p64 bra _L251;add.s64 _d105,_d5,48;
+st.global.v4.u32 [_d105],{_r846,_r847,_r848,_r849};bra.uni _L251;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1870,435 +1208,269 @@ mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_get_warp(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<526>;.reg .b16 _s<11>;.reg .b32 _r<1191>;.reg .b64 _d<622>;mov.b64 _d107,%1;mov.b64 _d98,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r178,1;mov.b32 _r179,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r178,0; vote.sync.ballot.b32 _r1,vote,_r179; }bar.warp.sync _r1;and.b64 _d92,_d2,-72057594037927936;setp.eq.b64 _p10,_d92,3314649325744685056;
-setp.ne.b64 _p11,_d98,0;and.pred _p1,_p10,_p11;and.b64 _d93,_d1,-72057594037927936;setp.eq.b64 _p12,_d93,3242591731706757120;setp.ne.b64 _p13,_d107,0;and.pred _p2,_p12,_p13;and.pred _p14,_p2,_p1;
-not.pred _p15,_p14;@_p15 bra _L0;mov.b32 _r177,%9;mov.b32 _r176,%8;mov.b64 _d91,%7;mov.b64 _d90,%6;mov.b64 _d89,%3;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];add.s64 _d101,_d98,16;
-ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d98,32;ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d100; }
-ld.relaxed.gpu.global.v2.u64 {_d105,_d106},[_d107];add.s64 _d109,_d107,16;ld.relaxed.gpu.global.v2.u64 {_d108,_d8},[_d109];{ .reg .b32 tmp; mov.b64 {tmp,_r1041},_d8; }add.s64 _d587,_d96,_d90;
-setp.eq.b64 _p20,_d102,0;add.s64 _d3,_d102,_d90;selp.b64 _d4,0,_d3,_p20;add.s64 _d5,_d105,_d89;xor.b64 _d110,_d2,_d1;and.b64 _d6,_d110,281470681743360;setp.eq.b64 _p21,_d6,0;shr.u64 _d111,_d100,40;
-cvt.u32.u64 _r3,_d111;cvt.u32.u64 _r4,_d2;setp.eq.b32 _p22,_r3,_r4;setp.ge.u64 _p23,_d97,_d90;sub.s64 _d112,_d97,_d90;setp.le.u64 _p24,_d91,_d112;and.pred _p3,_p23,_p24;cvt.u32.u64 _r5,_d1;
-shr.u64 _d113,_d8,39;cvt.u32.u64 _r6,_d113;shl.b32 _r7,_r5,1;setp.eq.b32 _p25,_r6,_r7;setp.ge.u64 _p26,_d106,_d89;sub.s64 _d114,_d106,_d89;setp.le.u64 _p27,_d91,_d114;and.pred _p28,_p26,_p27;
-and.pred _p4,_p28,_p25;shr.u64 _d115,_d2,48;cvt.u32.u64 _r187,_d115;and.b32 _r8,_r187,255;setp.le.u32 _p29,_r176,_r8;or.b64 _d116,_d587,_d91;or.b64 _d117,_d116,_d4;or.b64 _d118,_d117,_d5;
-and.b32 _r9,_r177,2;setp.eq.b32 _p30,_r9,0;and.b64 _d119,_d118,15;setp.eq.b64 _p31,_d119,0;or.pred _p5,_p30,_p31;setp.lt.u32 _p32,_r177,4;and.pred _p33,_p32,_p5;and.pred _p34,_p3,_p33;
-and.pred _p35,_p22,_p34;and.pred _p36,_p4,_p35;and.pred _p37,_p21,_p36;and.pred _p38,_p29,_p37;setp.ne.b64 _p39,_d102,0;and.b32 _r188,_r2,40;setp.eq.b32 _p40,_r188,0;or.pred _p6,_p39,_p40;
-and.pred _p41,_p6,_p38;not.pred _p42,_p41;selp.b32 _r186,1,0,_p42;{ .reg .pred vote; setp.ne.u32 vote,_r186,0; vote.sync.ballot.b32 _r185,vote,_r1; }setp.eq.b32 _p43,_r185,0;@_p43 bra _L1;
-selp.b32 _r191,26,4,_p5;selp.b32 _r192,_r191,1,_p32;shr.u32 _r193,_r1041,8;setp.eq.b32 _p44,_r193,_r5;selp.b32 _r194,3,1,_p25;selp.b32 _r195,_r194,2,_p44;selp.b32 _r196,26,3,_p3;
-selp.b32 _r197,_r196,2,_p22;selp.b32 _r198,_r197,1,_p21;setp.eq.b32 _p45,_r198,26;selp.b32 _r199,26,5,_p29;selp.b32 _r200,_r199,_r195,_p4;selp.b32 _r201,_r200,_r198,_p45;setp.eq.b32 _p46,_r201,26;
-selp.b32 _r10,_r192,_r201,_p46;selp.b32 _r202,26,25,_p6;setp.eq.b32 _p47,_r10,26;selp.b32 _r1040,_r202,_r10,_p47;setp.ne.b32 _p48,_r1040,26;selp.b32 _r190,1,0,_p48;
-{ .reg .pred vote; setp.ne.u32 vote,_r190,0; vote.sync.ballot.b32 _r189,vote,_r1; }setp.eq.b32 _p49,_r189,0;@_p49 bra _L2;selp.b32 _r203,2,25,_p6;selp.b32 _r208,_r203,_r10,_p47;setp.eq.b32 _p50,_r1,0;
-mov.b32 _r1039,32;@_p50 bra _L3;add.s32 _r204,_r1,-1;not.b32 _r205,_r1;and.b32 _r206,_r205,_r204;popc.b32 _r1039,_r206;_L3: shfl.sync.idx.b32 _r207,_r208,_r1039,31,_r1;setp.gt.u32 _p51,_r207,25;
-selp.b32 _r1040,24,_r207,_p51;_L2: setp.eq.b32 _p52,_r1040,26;selp.b32 _r1190,0,_r1040,_p52;bra.uni _L4;_L0: shr.u64 _d94,_d1,59;setp.ne.b64 _p16,_d94,0;setp.ne.b64 _p17,_d94,5;shr.u64 _d95,_d2,59;
-setp.ne.b64 _p18,_d95,0;setp.ne.b64 _p19,_d95,5;selp.b32 _r180,11,1,_p18;selp.b32 _r181,_r180,1,_p19;selp.b32 _r182,11,1,_p16;selp.b32 _r183,_r182,1,_p17;selp.b32 _r184,0,_r183,_p2;
-selp.b32 _r1190,_r184,_r181,_p1;_L4: setp.eq.b32 _p518,_r1190,26;selp.b32 _r1032,0,_r1190,_p518;mov.b32 _v0,_r1032;bra _end;_L1: and.b32 _r209,_r2,16;setp.eq.b32 _p53,_r209,0;mov.b32 _r1190,26;
-mov.pred _p519,-1;@_p53 bra _L5;add.s64 _d120,_d103,_d90;sub.s64 _d121,_d120,_d5;setp.eq.b64 _p54,_d120,_d5;abs.s64 _d122,_d121;setp.ge.u64 _p55,_d122,_d91;or.pred _p519,_p54,_p55;
-selp.b32 _r1190,26,1,_p519;_L5: not.pred _p56,_p519;@_p56 bra _L4;cvt.u32.u64 _r11,_d100;mul.wide.u32 _d123,_r176,640;add.s64 _d7,_d99,_d123;setp.ne.b64 _p57,_d4,0;@_p57 bra _L6;bra.uni _L7;_L6:
-mov.u32 _r210,%%lanemask_lt;and.b32 _r137,_r210,_r1;setp.ne.b32 _p58,_r137,0;mov.b32 _r1123,0;@_p58 bra _L8;add.s64 _d125,_d7,384;ld.relaxed.gpu.global.u64 _d124,[_d125];
-{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d124; }setp.gt.u64 _p59,_d124,111669149695;selp.b32 _r212,24,_r211,_p59;setp.eq.b32 _p60,_r212,0;ld.relaxed.gpu.global.u64 _d126,[_d7];
-and.b64 _d127,_d126,4294967288;setp.eq.b64 _p61,_d127,0;and.b32 _r213,_r177,1;setp.ne.b32 _p62,_r213,0;or.pred _p63,_p62,_p61;and.pred _p64,_p60,_p63;selp.b32 _r1123,1,0,_p64;_L8:
-{ .reg .pred vote; setp.ne.u32 vote,_r1123,0; vote.sync.ballot.b32 _r214,vote,_r1; }setp.ne.b32 _p65,_r214,0;@_p65 bra _L9;bra.uni _L10;_L9: and.b32 _r136,_r177,4;setp.ne.b32 _p74,_r136,0;
-@_p74 bra _L11;popc.b32 _r138,_r137;setp.ne.b32 _p75,_r9,0;@_p75 bra _L12;setp.ne.b32 _p84,_r1,-1;@_p84 bra _L13;bra.uni _L14;_L13: shl.b32 _r1036,_r138,2;shl.b32 _r1038,_r138,3;popc.b32 _r164,_r1;
-shl.b32 _r165,_r164,2;shl.b32 _r166,_r164,3;mul.wide.u32 _d80,_r138,16;mul.wide.u32 _d81,_r164,16;_L15: .pragma "nounroll";min.u64 _d82,_d91,1073741824;sub.s64 _d138,_d3,_d5;cvt.u32.u64 _r229,_d138;
-and.b32 _r167,_r229,15;cvt.u32.u64 _r168,_d82;cvt.u32.u64 _r230,_d5;neg.s32 _r231,_r230;and.b32 _r169,_r231,15;setp.lt.u32 _p85,_r169,_r167;selp.b32 _r170,16,0,_p85;or.b32 _r232,_r170,_r169;
-min.u32 _r171,_r232,_r168;sub.s32 _r233,_r168,_r171;neg.s32 _r234,_r229;and.b32 _r235,_r234,15;max.u32 _r236,_r233,_r235;sub.s32 _r237,_r236,_r235;shr.u32 _r172,_r237,4;and.b32 _r173,_r237,-16;
-or.b64 _d140,_d82,_d3;or.b64 _d141,_d140,_d5;cvt.u32.u64 _r174,_d141;and.b32 _r238,_r174,7;setp.eq.b32 _p86,_r238,0;sub.s32 _r1035,_r168,_r173;@_p86 bra _L16;and.b32 _r239,_r174,3;
-setp.eq.b32 _p87,_r239,0;@_p87 bra _L17;setp.ge.u32 _p88,_r138,_r1035;mov.b32 _r1164,_r138;@_p88 bra _L18;_L19: .pragma "nounroll";setp.lt.u32 _p89,_r1164,_r171;selp.b32 _r241,0,_r173,_p89;
-add.s32 _r242,_r241,_r1164;cvt.u64.u32 _d144,_r242;add.s64 _d143,_d5,_d144;add.s64 _d142,_d3,_d144;ld.global.u8 _r240,[_d142];st.global.u8 [_d143],_r240;add.s32 _r1164,_r1164,_r164;
-setp.lt.u32 _p90,_r1164,_r1035;@_p90 bra _L19;bra.uni _L18;_L16: setp.ge.u32 _p94,_r1038,_r1035;@_p94 bra _L18;mov.b32 _r1163,_r1038;_L20: .pragma "nounroll";setp.lt.u32 _p95,_r1163,_r171;
-selp.b32 _r246,0,_r173,_p95;add.s32 _r247,_r246,_r1163;cvt.u64.u32 _d151,_r247;add.s64 _d150,_d5,_d151;add.s64 _d149,_d3,_d151;ld.global.u64 _d148,[_d149];st.global.u64 [_d150],_d148;
-add.s32 _r1163,_r1163,_r166;setp.lt.u32 _p96,_r1163,_r1035;@_p96 bra _L20;bra.uni _L18;_L17: setp.ge.u32 _p91,_r1036,_r1035;@_p91 bra _L18;mov.b32 _r1165,_r1036;_L21: .pragma "nounroll";
-setp.lt.u32 _p92,_r1165,_r171;selp.b32 _r244,0,_r173,_p92;add.s32 _r245,_r244,_r1165;cvt.u64.u32 _d147,_r245;add.s64 _d146,_d5,_d147;add.s64 _d145,_d3,_d147;ld.global.u32 _r243,[_d145];
-st.global.u32 [_d146],_r243;add.s32 _r1165,_r1165,_r165;setp.lt.u32 _p93,_r1165,_r1035;@_p93 bra _L21;_L18: setp.ne.b32 _p97,_r167,0;shl.b32 _r1033,_r164,4;sub.s32 _r1034,_r172,_r138;@_p97 bra _L22;
-bra.uni _L23;_L22: shl.b32 _r1167,_r1034,4;setp.gt.s32 _p98,_r1167,0;@_p98 bra _L24;bra.uni _L25;_L24: cvt.u64.u32 _d139,_r171;add.s64 _d83,_d3,_d139;cvt.u32.u64 _r175,_d83;add.s32 _r248,_r170,_r169;
-cvt.u64.u32 _d152,_r248;min.u64 _d153,_d91,_d152;add.s64 _d84,_d5,_d153;add.s64 _d154,_d3,_d153;and.b64 _d85,_d154,-16;mov.b64 _d614,_d80;bra.uni _L26;_L27: add.s64 _d86,_d84,_d614;
-shl.b32 _r262,_r175,3;and.b32 _r258,_r262,24;shf.r.wrap.b32 _r257,_r1177,_r1176,_r258;shf.r.wrap.b32 _r259,_r1176,_r1175,_r258;shf.r.wrap.b32 _r260,_r1175,_r1174,_r258;
-shf.r.wrap.b32 _r261,_r1174,_r1173,_r258;st.global.v4.u32 [_d86],{_r257,_r259,_r260,_r261};sub.s32 _r1167,_r1167,_r1033;add.s64 _d614,_d614,_d81;setp.gt.s32 _p101,_r1167,0;@_p101 bra _L26;
-bra.uni _L25;_L26: .pragma "nounroll";add.s64 _d155,_d85,_d614;ld.global.v4.u32 {_r1177,_r1172,_r249,_r250},[_d155];add.s64 _d156,_d155,16;ld.global.v4.u32 {_r251,_r252,_r253,_r254},[_d156];
-and.b32 _r255,_r175,8;setp.eq.b32 _p99,_r255,0;mov.b32 _r1168,_r252;mov.b32 _r1169,_r251;mov.b32 _r1170,_r250;mov.b32 _r1171,_r249;@_p99 bra _L28;mov.b32 _r1168,_r254;mov.b32 _r1169,_r253;
-mov.b32 _r1170,_r252;mov.b32 _r1171,_r251;mov.b32 _r1172,_r250;mov.b32 _r1177,_r249;_L28: and.b32 _r256,_r175,4;setp.eq.b32 _p100,_r256,0;mov.b32 _r1173,_r1169;mov.b32 _r1174,_r1170;
-mov.b32 _r1175,_r1171;mov.b32 _r1176,_r1172;@_p100 bra _L27;mov.b32 _r1173,_r1168;mov.b32 _r1174,_r1169;mov.b32 _r1175,_r1170;mov.b32 _r1176,_r1171;mov.b32 _r1177,_r1172;bra.uni _L27;_L23:
-shl.b32 _r1166,_r1034,4;setp.lt.s32 _p102,_r1166,1;@_p102 bra _L25;add.s32 _r263,_r170,_r169;cvt.u64.u32 _d157,_r263;min.u64 _d158,_d91,_d157;add.s64 _d613,_d80,_d158;_L29: .pragma "nounroll";
-add.s64 _d160,_d5,_d613;add.s64 _d159,_d3,_d613;ld.global.v4.u32 {_r264,_r265,_r266,_r267},[_d159];st.global.v4.u32 [_d160],{_r264,_r265,_r266,_r267};sub.s32 _r1166,_r1166,_r1033;
-add.s64 _d613,_d613,_d81;setp.gt.s32 _p103,_r1166,0;@_p103 bra _L29;_L25: sub.s64 _d91,_d91,_d82;setp.eq.b64 _p104,_d91,0;@_p104 bra _L11;add.s64 _d5,_d5,_d82;add.s64 _d3,_d3,_d82;bra.uni _L15;_L10:
-mov.b32 _r1125,0;@_p58 bra _L30;add.s64 _d129,_d7,384;ld.relaxed.gpu.global.u64 _d128,[_d129];{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d128; }setp.gt.u64 _p66,_d128,111669149695;
-selp.b32 _r139,24,_r215,_p66;mov.b32 _r1124,7;setp.eq.b32 _p67,_r139,10;@_p67 bra _L31;setp.eq.b32 _p68,_r139,6;@_p68 bra _L31;setp.ne.b32 _p69,_r139,0;@_p69 bra _L32;mov.b32 _r1124,26;bra.uni _L31;
-_L12: setp.ne.b32 _p76,_r1,-1;mul.wide.u32 _d585,_r138,16;@_p76 bra _L33;bra.uni _L34;_L33: sub.s64 _d620,_d91,_d585;setp.lt.s64 _p77,_d620,1;@_p77 bra _L11;popc.b32 _r220,_r1;
-mul.wide.u32 _d88,_r220,16;add.s64 _d619,_d4,_d585;add.s64 _d618,_d5,_d585;_L35: .pragma "nounroll";ld.global.v4.u32 {_r221,_r222,_r223,_r224},[_d619];
-st.global.v4.u32 [_d618],{_r221,_r222,_r223,_r224};add.s64 _d618,_d618,_d88;mov.b64 _d618,_d618;add.s64 _d619,_d619,_d88;mov.b64 _d619,_d619;sub.s64 _d620,_d620,_d88;setp.gt.s64 _p78,_d620,0;
-@_p78 bra _L35;bra.uni _L11;_L14: mul.wide.u32 _d75,_r138,16;_L36: .pragma "nounroll";min.u64 _d76,_d91,1073741824;sub.s64 _d161,_d3,_d5;cvt.u32.u64 _r268,_d161;and.b32 _r141,_r268,15;
-cvt.u32.u64 _r142,_d76;cvt.u32.u64 _r269,_d5;neg.s32 _r270,_r269;and.b32 _r143,_r270,15;setp.lt.u32 _p105,_r143,_r141;selp.b32 _r144,16,0,_p105;or.b32 _r271,_r144,_r143;min.u32 _r145,_r271,_r142;
-sub.s32 _r272,_r142,_r145;neg.s32 _r273,_r268;and.b32 _r274,_r273,15;max.u32 _r275,_r272,_r274;sub.s32 _r276,_r275,_r274;and.b32 _r147,_r276,-16;or.b64 _d163,_d76,_d3;or.b64 _d164,_d163,_d5;
-cvt.u32.u64 _r148,_d164;and.b32 _r277,_r148,7;setp.eq.b32 _p106,_r277,0;@_p106 bra _L37;and.b32 _r278,_r148,3;setp.eq.b32 _p107,_r278,0;@_p107 bra _L38;sub.s32 _r149,_r142,_r147;
-setp.ge.u32 _p108,_r138,_r149;mov.b32 _r1128,_r138;@_p108 bra _L39;_L40: .pragma "nounroll";setp.lt.u32 _p109,_r1128,_r145;selp.b32 _r280,0,_r147,_p109;add.s32 _r281,_r280,_r1128;
-cvt.u64.u32 _d167,_r281;add.s64 _d166,_d5,_d167;add.s64 _d165,_d3,_d167;ld.global.u8 _r279,[_d165];st.global.u8 [_d166],_r279;add.s32 _r1128,_r1128,32;setp.lt.u32 _p110,_r1128,_r149;@_p110 bra _L40;
-bra.uni _L39;_L37: shl.b32 _r1127,_r138,3;sub.s32 _r150,_r142,_r147;setp.ge.u32 _p114,_r1127,_r150;@_p114 bra _L39;_L41: .pragma "nounroll";setp.lt.u32 _p115,_r1127,_r145;selp.b32 _r285,0,_r147,_p115;
-add.s32 _r286,_r285,_r1127;cvt.u64.u32 _d174,_r286;add.s64 _d173,_d5,_d174;add.s64 _d172,_d3,_d174;ld.global.u64 _d171,[_d172];st.global.u64 [_d173],_d171;add.s32 _r1127,_r1127,256;
-setp.lt.u32 _p116,_r1127,_r150;@_p116 bra _L41;bra.uni _L39;_L38: shl.b32 _r1129,_r138,2;sub.s32 _r151,_r142,_r147;setp.ge.u32 _p111,_r1129,_r151;@_p111 bra _L39;_L42: .pragma "nounroll";
-setp.lt.u32 _p112,_r1129,_r145;selp.b32 _r283,0,_r147,_p112;add.s32 _r284,_r283,_r1129;cvt.u64.u32 _d170,_r284;add.s64 _d169,_d5,_d170;add.s64 _d168,_d3,_d170;ld.global.u32 _r282,[_d168];
-st.global.u32 [_d169],_r282;add.s32 _r1129,_r1129,128;setp.lt.u32 _p113,_r1129,_r151;@_p113 bra _L42;_L39: shr.u32 _r146,_r276,4;setp.ne.b32 _p117,_r141,0;sub.s32 _r1037,_r146,_r138;@_p117 bra _L43;
-bra.uni _L44;_L43: shl.b32 _r1143,_r1037,4;setp.gt.s32 _p118,_r1143,0;@_p118 bra _L45;bra.uni _L46;_L45: cvt.u64.u32 _d162,_r145;add.s64 _d77,_d3,_d162;cvt.u32.u64 _r153,_d77;
-add.s32 _r287,_r144,_r143;cvt.u64.u32 _d175,_r287;min.u64 _d176,_d91,_d175;add.s64 _d612,_d5,_d176;add.s64 _d177,_d3,_d176;and.b64 _d611,_d177,-16;bra.uni _L47;_L48: add.s64 _d182,_d79,512;
-shf.r.wrap.b32 _r300,_r1152,_r1151,_r298;shf.r.wrap.b32 _r301,_r1151,_r1150,_r298;shf.r.wrap.b32 _r302,_r1150,_r1149,_r298;shf.r.wrap.b32 _r303,_r1149,_r1148,_r298;
-st.global.v4.u32 [_d182],{_r300,_r301,_r302,_r303};_L49: add.s32 _r154,_r1143,-1024;add.s64 _d612,_d612,1024;add.s64 _d611,_d611,1024;setp.gt.u32 _p122,_r1143,1024;mov.b32 _r1143,_r154;
-@_p122 bra _L47;bra.uni _L46;_L47: .pragma "nounroll";add.s64 _d178,_d75,_d611;ld.global.v4.u32 {_r1162,_r1157,_r288,_r289},[_d178];add.s64 _d179,_d178,16;
-ld.global.v4.u32 {_r290,_r291,_r292,_r293},[_d179];setp.gt.u32 _p119,_r1143,512;mov.b32 _r1152,0;mov.b32 _r156,_r1152;mov.b32 _r157,_r1152;mov.b32 _r158,_r1152;mov.b32 _r159,_r1152;
-mov.b32 _r160,_r1152;mov.b32 _r161,_r1152;mov.b32 _r162,_r1152;@_p119 bra _L50;bra.uni _L51;_L50: add.s64 _d180,_d178,512;ld.global.v4.u32 {_r1152,_r156,_r157,_r158},[_d180];add.s64 _d181,_d178,528;
-ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d181];_L51: and.b32 _r163,_r153,8;setp.eq.b32 _p120,_r163,0;mov.b32 _r1153,_r291;mov.b32 _r1154,_r290;mov.b32 _r1155,_r289;mov.b32 _r1156,_r288;
-@_p120 bra _L52;mov.b32 _r1153,_r293;mov.b32 _r1154,_r292;mov.b32 _r1155,_r291;mov.b32 _r1156,_r290;mov.b32 _r1157,_r289;mov.b32 _r1162,_r288;_L52: and.b32 _r155,_r153,4;setp.eq.b32 _p121,_r155,0;
-mov.b32 _r1158,_r1154;mov.b32 _r1159,_r1155;mov.b32 _r1160,_r1156;mov.b32 _r1161,_r1157;@_p121 bra _L53;mov.b32 _r1158,_r1153;mov.b32 _r1159,_r1154;mov.b32 _r1160,_r1155;mov.b32 _r1161,_r1156;
-mov.b32 _r1162,_r1157;_L53: add.s64 _d79,_d75,_d612;shl.b32 _r299,_r153,3;and.b32 _r298,_r299,24;shf.r.wrap.b32 _r294,_r1162,_r1161,_r298;shf.r.wrap.b32 _r295,_r1161,_r1160,_r298;
-shf.r.wrap.b32 _r296,_r1160,_r1159,_r298;shf.r.wrap.b32 _r297,_r1159,_r1158,_r298;st.global.v4.u32 [_d79],{_r294,_r295,_r296,_r297};@_p119 bra _L54;bra.uni _L49;_L54: mov.b32 _r1144,_r160;
-mov.b32 _r1145,_r159;mov.b32 _r1146,_r158;mov.b32 _r1147,_r157;@_p120 bra _L55;mov.b32 _r1144,_r162;mov.b32 _r1145,_r161;mov.b32 _r1146,_r160;mov.b32 _r1147,_r159;mov.b32 _r156,_r158;
-mov.b32 _r1152,_r157;_L55: mov.b32 _r1148,_r1145;mov.b32 _r1149,_r1146;mov.b32 _r1150,_r1147;mov.b32 _r1151,_r156;@_p121 bra _L48;mov.b32 _r1148,_r1144;mov.b32 _r1149,_r1145;mov.b32 _r1150,_r1146;
-mov.b32 _r1151,_r1147;mov.b32 _r1152,_r156;bra.uni _L48;_L44: shl.b32 _r1130,_r1037,4;setp.lt.s32 _p123,_r1130,1;@_p123 bra _L46;add.s32 _r304,_r144,_r143;cvt.u64.u32 _d183,_r304;
-min.u64 _d184,_d91,_d183;add.s64 _d610,_d5,_d184;add.s64 _d609,_d3,_d184;bra.uni _L56;_L57: add.s32 _r152,_r1130,-2048;add.s64 _d610,_d610,2048;add.s64 _d609,_d609,2048;setp.gt.u32 _p127,_r1130,2048;
-mov.b32 _r1130,_r152;@_p127 bra _L56;bra.uni _L46;_L56: .pragma "nounroll";add.s64 _d185,_d75,_d609;ld.global.v4.u32 {_r305,_r306,_r307,_r308},[_d185];setp.gt.u32 _p124,_r1130,512;mov.b32 _r1135,0;
-mov.b32 _r1131,_r1135;mov.b32 _r1132,_r1135;mov.b32 _r1133,_r1135;mov.b32 _r1134,_r1135;@_p124 bra _L58;bra.uni _L59;_L58: add.s64 _d186,_d185,512;
-ld.global.v4.u32 {_r1131,_r1132,_r1133,_r1134},[_d186];_L59: setp.lt.u32 _p125,_r1130,1025;mov.b32 _r1136,_r1135;mov.b32 _r1137,_r1135;mov.b32 _r1138,_r1135;@_p125 bra _L60;add.s64 _d187,_d185,1024;
-ld.global.v4.u32 {_r1135,_r1136,_r1137,_r1138},[_d187];_L60: setp.lt.u32 _p126,_r1130,1537;mov.b32 _r1139,0;mov.b32 _r1140,_r1139;mov.b32 _r1141,_r1139;mov.b32 _r1142,_r1139;@_p126 bra _L61;
-add.s64 _d188,_d185,1536;ld.global.v4.u32 {_r1139,_r1140,_r1141,_r1142},[_d188];_L61: add.s64 _d78,_d75,_d610;st.global.v4.u32 [_d78],{_r305,_r306,_r307,_r308};@_p124 bra _L62;bra.uni _L63;_L62:
-add.s64 _d189,_d78,512;st.global.v4.u32 [_d189],{_r1131,_r1132,_r1133,_r1134};_L63: @_p125 bra _L64;add.s64 _d190,_d78,1024;st.global.v4.u32 [_d190],{_r1135,_r1136,_r1137,_r1138};_L64: @_p126 bra _L57;
-add.s64 _d191,_d78,1536;st.global.v4.u32 [_d191],{_r1139,_r1140,_r1141,_r1142};bra.uni _L57;_L46: sub.s64 _d91,_d91,_d76;setp.eq.b64 _p128,_d91,0;@_p128 bra _L11;add.s64 _d5,_d5,_d76;
-add.s64 _d3,_d3,_d76;bra.uni _L36;_L34: sub.s64 _d617,_d91,_d585;setp.lt.s64 _p79,_d617,1;@_p79 bra _L11;add.s64 _d616,_d4,_d585;add.s64 _d615,_d5,_d585;bra.uni _L65;_L66: add.s64 _d615,_d615,2048;
-mov.b64 _d615,_d615;add.s64 _d616,_d616,2048;mov.b64 _d616,_d616;add.s64 _d87,_d617,-2048;setp.gt.u64 _p83,_d617,2048;mov.b64 _d617,_d87;@_p83 bra _L65;bra.uni _L11;_L65: .pragma "nounroll";
-ld.global.v4.u32 {_r225,_r226,_r227,_r228},[_d616];setp.gt.u64 _p80,_d617,512;mov.b32 _r1182,0;mov.b32 _r1178,_r1182;mov.b32 _r1179,_r1182;mov.b32 _r1180,_r1182;mov.b32 _r1181,_r1182;@_p80 bra _L67;
-bra.uni _L68;_L67: add.s64 _d132,_d616,512;ld.global.v4.u32 {_r1178,_r1179,_r1180,_r1181},[_d132];_L68: setp.lt.u64 _p81,_d617,1025;mov.b32 _r1183,_r1182;mov.b32 _r1184,_r1182;mov.b32 _r1185,_r1182;
-@_p81 bra _L69;add.s64 _d133,_d616,1024;ld.global.v4.u32 {_r1182,_r1183,_r1184,_r1185},[_d133];_L69: setp.lt.u64 _p82,_d617,1537;mov.b32 _r1186,0;mov.b32 _r1187,_r1186;mov.b32 _r1188,_r1186;
-mov.b32 _r1189,_r1186;@_p82 bra _L70;add.s64 _d134,_d616,1536;ld.global.v4.u32 {_r1186,_r1187,_r1188,_r1189},[_d134];_L70: st.global.v4.u32 [_d615],{_r225,_r226,_r227,_r228};@_p80 bra _L71;
-bra.uni _L72;_L71: add.s64 _d135,_d615,512;st.global.v4.u32 [_d135],{_r1178,_r1179,_r1180,_r1181};_L72: @_p81 bra _L73;add.s64 _d136,_d615,1024;st.global.v4.u32 [_d136],{_r1182,_r1183,_r1184,_r1185};
-_L73: @_p82 bra _L66;add.s64 _d137,_d615,1536;st.global.v4.u32 [_d137],{_r1186,_r1187,_r1188,_r1189};bra.uni _L66;_L11: setp.eq.b32 _p129,_r214,0;bar.warp.sync _r1;selp.b64 _d621,0,256,_p129;
-bra.uni _L74;_L32: mov.b32 _r1124,_r139;_L31: setp.eq.b32 _p70,_r1124,26;selp.b32 _r1125,0,_r1124,_p70;_L30: bar.warp.sync _r1;setp.eq.b32 _p71,_r1,0;mov.b32 _r1126,32;@_p71 bra _L75;
-add.s32 _r216,_r1,-1;not.b32 _r217,_r1;and.b32 _r218,_r217,_r216;popc.b32 _r1126,_r218;_L75: shfl.sync.idx.b32 _r219,_r1125,_r1126,31,_r1;setp.gt.u32 _p72,_r219,25;selp.b32 _r140,24,_r219,_p72;
-setp.eq.b32 _p73,_r140,0;@_p73 bra _L9;cvt.u64.u32 _d130,_r140;shl.b64 _d131,_d130,32;or.b64 _d621,_d131,1;_L74: { .reg .b32 tmp; mov.b64 {tmp,_r309},_d621; }and.b64 _d192,_d621,1;
-setp.ne.b64 _p130,_d192,0;and.b64 _d193,_d621,257;setp.eq.b64 _p131,_d193,0;selp.b32 _r1190,_r309,26,_p130;mov.b64 _d8,0;mov.b32 _r1041,0;mov.b64 _d5,_d8;mov.b32 _r11,_r1041;mov.b64 _d587,_d8;
-mov.b64 _d91,_d8;@_p131 bra _L7;bra.uni _L4;_L7: setp.ne.b64 _p132,_d91,0;@_p132 bra _L76;bra.uni _L77;_L76: mov.u32 _r310,%%lanemask_lt;and.b32 _r311,_r310,_r1;setp.ne.b32 _p133,_r311,0;
-@_p133 bra _L77;add.s64 _d194,_d7,536;mov.b32 _r312,1;st.relaxed.gpu.global.u32 [_d194],_r312;_L77: and.b32 _r12,_r177,1;setp.gt.u64 _p134,_d91,1073741824;shr.u32 _r313,_r1041,6;and.b32 _r314,_r313,1;
-setp.ne.b32 _p135,_r314,0;or.pred _p136,_p135,_p134;add.s64 _d586,_d7,520;mov.b64 _d588,_d91;@_p136 bra _L78;bra.uni _L79;_L78: and.b32 _r13,_r1041,64;setp.ne.b32 _p137,_r13,0;
-and.pred _p138,_p137,_p132;mov.b32 _r1190,16;@_p138 bra _L4;min.u64 _d588,_d91,1073741824;setp.lt.u64 _p139,_d91,1073741825;@_p139 bra _L79;bra.uni _L80;_L79: mov.u32 _r672,%%lanemask_lt;
-and.b32 _r673,_r672,_r1;setp.ne.b32 _p326,_r673,0;mov.b32 _r1081,0;@_p326 bra _L81;setp.ne.b64 _p327,_d588,0;@_p327 bra _L82;bra.uni _L83;_L82: add.s64 _d387,_d7,128;
-ld.global.v4.u32 {_r674,_r675,_r676,_r677},[_d387];add.s64 _d388,_d7,144;ld.global.v4.u32 {_r678,_r679,_r680,_r681},[_d388];add.s64 _d389,_d7,160;ld.global.v4.u32 {_r1043,_r17,_r18,_r682},[_d389];
-cvt.u64.u32 _d394,_r674;cvt.u64.u32 _d395,_r675;shl.b64 _d396,_d395,32;or.b64 _d589,_d396,_d394;cvt.u64.u32 _d397,_r676;cvt.u64.u32 _d398,_r677;shl.b64 _d399,_d398,32;or.b64 _d12,_d399,_d397;
-cvt.u64.u32 _d400,_r678;cvt.u64.u32 _d401,_r679;shl.b64 _d402,_d401,32;or.b64 _d13,_d402,_d400;cvt.u64.u32 _d403,_r680;cvt.u64.u32 _d404,_r681;shl.b64 _d405,_d404,32;or.b64 _d14,_d405,_d403;
-mov.u32 _r683,%%lanemask_lt; shr.u32 _r683,_r683,31;cvt.u64.u32 _d9,_r683;or.b64 _d391,_d9,4294967304;atom.relaxed.gpu.global.add.u64 _d390,[_d7],_d391;add.s64 _d393,_d7,384;
-ld.acquire.gpu.global.u64 _d392,[_d393];{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d390; }setp.gt.u64 _p328,_d392,4294967295;cvt.u32.u64 _r684,_d392;sub.s32 _r685,_r15,_r1043;add.s32 _r16,_r685,1;
-sub.s32 _r686,_r684,_r16;setp.lt.s32 _p329,_r686,0;or.pred _p8,_p328,_p329;mov.b32 _r1065,0;not.pred _p330,_p8;@_p330 bra _L84;mov.b32 _r1044,0;bra.uni _L85;_L80: .pragma "nounroll";
-mov.u32 _r315,%%lanemask_lt;and.b32 _r316,_r315,_r1;setp.ne.b32 _p140,_r316,0;mov.b32 _r1121,0;@_p140 bra _L86;add.s64 _d195,_d7,128;ld.global.v4.u32 {_r317,_r318,_r319,_r320},[_d195];
-add.s64 _d196,_d7,144;ld.global.v4.u32 {_r321,_r322,_r323,_r324},[_d196];add.s64 _d197,_d7,160;ld.global.v4.u32 {_r1083,_r78,_r79,_r325},[_d197];cvt.u64.u32 _d202,_r317;cvt.u64.u32 _d203,_r318;
-shl.b64 _d204,_d203,32;or.b64 _d599,_d204,_d202;cvt.u64.u32 _d205,_r319;cvt.u64.u32 _d206,_r320;shl.b64 _d207,_d206,32;or.b64 _d45,_d207,_d205;cvt.u64.u32 _d208,_r321;cvt.u64.u32 _d209,_r322;
-shl.b64 _d210,_d209,32;or.b64 _d46,_d210,_d208;cvt.u64.u32 _d211,_r323;cvt.u64.u32 _d212,_r324;shl.b64 _d213,_d212,32;or.b64 _d47,_d213,_d211;mov.u32 _r326,%%lanemask_lt; shr.u32 _r326,_r326,31;
-cvt.u64.u32 _d42,_r326;or.b64 _d199,_d42,4294967304;atom.relaxed.gpu.global.add.u64 _d198,[_d7],_d199;add.s64 _d201,_d7,384;ld.acquire.gpu.global.u64 _d200,[_d201];
-{ .reg .b32 tmp; mov.b64 {tmp,_r75},_d198; }setp.gt.u64 _p141,_d200,4294967295;cvt.u32.u64 _r327,_d200;sub.s32 _r76,_r75,_r1083;add.s32 _r77,_r76,1;sub.s32 _r328,_r327,_r77;setp.lt.s32 _p142,_r328,0;
-or.pred _p9,_p141,_p142;mov.b32 _r1105,0;not.pred _p143,_p9;@_p143 bra _L87;mov.b32 _r1084,0;bra.uni _L88;_L89: and.b32 _r498,_r1104,8;setp.eq.b32 _p241,_r498,0;mov.b32 _r1084,_r1104;@_p241 bra _L88;
-bra.uni _L90;_L88: .pragma "nounroll";ld.b64 _d215,[_d7+192];ld.b64 _d216,[_d215];ld.relaxed.gpu.global.u64 _d214,[_d7];cvt.u32.u64 _r329,_d214;shr.u32 _r330,_r329,3;setp.ne.b32 _p144,_r330,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r331},_d214; }sub.s32 _r332,_r331,_r330;and.b32 _r333,_r332,31;setp.eq.b32 _p145,_r333,0;selp.b32 _r334,-31,0,_p145;selp.b32 _r335,_r334,0,_p144;not.b32 _r336,_r76;
-add.s32 _r337,_r331,_r336;sub.s32 _r338,_r337,_r330;add.s32 _r339,_r338,_r335;setp.gt.s32 _p146,_r339,-1;mov.b32 _r1097,26;@_p146 bra _L91;ld.b64 _d49,[_d7+136];ld.v2.b64 {_d50,_d51},[_d7+144];
-ld.v4.b32 {_r80,_r81,_r82,_r340},[_d7+160];mov.b64 _d218,2;atom.release.gpu.global.or.b64 _d217,[_d7],_d218;and.b64 _d219,_d217,2;setp.ne.b64 _p147,_d219,0;@_p147 bra _L91;and.b64 _d220,_d217,1;
-setp.ne.b64 _p148,_d220,0;not.pred _p149,_p148;@_p149 bra _L92;mov.u64 _d600,%%globaltimer;ld.relaxed.gpu.global.u64 _d221,[_d7];and.b64 _d222,_d221,1;setp.ne.b64 _p150,_d222,0;not.pred _p151,_p150;
-@_p151 bra _L92;bra.uni _L93;_L92: mov.b64 _d234,3;atom.acquire.gpu.global.xor.b64 _d233,[_d7],_d234;{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d233; }cvt.u32.u64 _r343,_d233;shr.u32 _r344,_r343,3;
-sub.s32 _r84,_r83,_r344;shr.u64 _d235,_d233,2;and.b64 _d236,_d235,1;setp.ne.b64 _p162,_d236,0;setp.eq.b32 _p163,_r344,0;or.pred _p164,_p162,_p163;mov.b32 _r1090,_r84;@_p164 bra _L94;bra.uni _L95;_L94:
-setp.eq.b32 _p195,_r1090,_r84;@_p195 bra _L96;and.b32 _r104,_r82,1;setp.eq.b32 _p196,_r104,0;@_p196 bra _L97;bra.uni _L98;_L97: fence.acq_rel.gpu;bra.uni _L99;_L100: setp.eq.b32 _p193,_r1087,0;
-@_p193 bra _L94;add.s32 _r1090,_r1087,_r1090;sub.s32 _r1088,_r1090,_r83;_L101: setp.lt.s32 _p194,_r1088,0;@_p194 bra _L95;bra.uni _L94;_L95: .pragma "nounroll";add.s32 _r86,_r80,-1;
-and.b32 _r345,_r1090,_r86;shr.u32 _r346,_r345,5;mul.wide.u32 _d253,_r346,8;add.s64 _d238,_d49,_d253;ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r347,_r1090,32;and.b32 _r348,_r347,_r86;
-shr.u32 _r349,_r348,5;mul.wide.u32 _d254,_r349,8;add.s64 _d240,_d49,_d254;ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r350,_r1090,64;and.b32 _r351,_r350,_r86;shr.u32 _r352,_r351,5;
-mul.wide.u32 _d255,_r352,8;add.s64 _d242,_d49,_d255;ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r353,_r1090,96;and.b32 _r354,_r353,_r86;shr.u32 _r355,_r354,5;mul.wide.u32 _d256,_r355,8;
-add.s64 _d244,_d49,_d256;ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r356,_r1090,128;and.b32 _r357,_r356,_r86;shr.u32 _r358,_r357,5;mul.wide.u32 _d257,_r358,8;add.s64 _d246,_d49,_d257;
-ld.relaxed.gpu.global.u64 _d245,[_d246];add.s32 _r359,_r1090,160;and.b32 _r360,_r359,_r86;shr.u32 _r361,_r360,5;mul.wide.u32 _d258,_r361,8;add.s64 _d248,_d49,_d258;
-ld.relaxed.gpu.global.u64 _d247,[_d248];add.s32 _r362,_r1090,192;and.b32 _r363,_r362,_r86;shr.u32 _r364,_r363,5;mul.wide.u32 _d259,_r364,8;add.s64 _d250,_d49,_d259;
-ld.relaxed.gpu.global.u64 _d249,[_d250];add.s32 _r365,_r1090,224;and.b32 _r366,_r365,_r86;shr.u32 _r367,_r366,5;mul.wide.u32 _d260,_r367,8;add.s64 _d252,_d49,_d260;
-ld.relaxed.gpu.global.u64 _d251,[_d252];cvt.u32.u64 _r368,_d237;max.u32 _r94,_r80,32;and.b32 _r369,_r1090,_r94;setp.ne.b32 _p165,_r369,0;selp.b32 _r370,-1,0,_p165;xor.b32 _r371,_r368,_r370;
-and.b32 _r372,_r1090,31;shr.u32 _r373,_r371,_r372;not.b32 _r95,_r373;setp.eq.b32 _p166,_r95,0;mov.b32 _r1086,32;@_p166 bra _L102;add.s32 _r374,_r95,-1;not.b32 _r375,_r95;and.b32 _r376,_r375,_r374;
-popc.b32 _r1086,_r376;_L102: and.b32 _r93,_r1090,-32;add.s32 _r1090,_r1086,_r1090;sub.s32 _r377,_r1090,_r93;add.s32 _r378,_r377,-32;setp.lt.s32 _p167,_r378,0;@_p167 bra _L103;cvt.u32.u64 _r379,_d239;
-and.b32 _r380,_r1090,_r94;setp.ne.b32 _p168,_r380,0;selp.b32 _r381,-1,0,_p168;xor.b32 _r382,_r379,_r381;and.b32 _r383,_r1090,31;shr.u32 _r384,_r382,_r383;not.b32 _r97,_r384;setp.eq.b32 _p169,_r97,0;
-mov.b32 _r1089,32;@_p169 bra _L104;add.s32 _r385,_r97,-1;not.b32 _r386,_r97;and.b32 _r387,_r386,_r385;popc.b32 _r1089,_r387;_L104: add.s32 _r1090,_r1089,_r1090;_L103: sub.s32 _r388,_r1090,_r93;
-add.s32 _r389,_r388,-64;setp.lt.s32 _p170,_r389,0;@_p170 bra _L105;cvt.u32.u64 _r87,_d241;and.b32 _r390,_r1090,_r94;setp.ne.b32 _p171,_r390,0;selp.b32 _r391,-1,0,_p171;xor.b32 _r392,_r87,_r391;
-and.b32 _r393,_r1090,31;shr.u32 _r394,_r392,_r393;not.b32 _r98,_r394;setp.eq.b32 _p172,_r98,0;mov.b32 _r1091,32;@_p172 bra _L106;add.s32 _r395,_r98,-1;not.b32 _r396,_r98;and.b32 _r397,_r396,_r395;
-popc.b32 _r1091,_r397;_L106: add.s32 _r1090,_r1091,_r1090;_L105: sub.s32 _r398,_r1090,_r93;add.s32 _r399,_r398,-96;setp.lt.s32 _p173,_r399,0;@_p173 bra _L107;cvt.u32.u64 _r88,_d243;
-and.b32 _r400,_r1090,_r94;setp.ne.b32 _p174,_r400,0;selp.b32 _r401,-1,0,_p174;xor.b32 _r402,_r88,_r401;and.b32 _r403,_r1090,31;shr.u32 _r404,_r402,_r403;not.b32 _r99,_r404;setp.eq.b32 _p175,_r99,0;
-mov.b32 _r1092,32;@_p175 bra _L108;add.s32 _r405,_r99,-1;not.b32 _r406,_r99;and.b32 _r407,_r406,_r405;popc.b32 _r1092,_r407;_L108: add.s32 _r1090,_r1092,_r1090;_L107: sub.s32 _r408,_r1090,_r93;
-add.s32 _r409,_r408,-128;setp.lt.s32 _p176,_r409,0;@_p176 bra _L109;cvt.u32.u64 _r89,_d245;and.b32 _r410,_r1090,_r94;setp.ne.b32 _p177,_r410,0;selp.b32 _r411,-1,0,_p177;xor.b32 _r412,_r89,_r411;
-and.b32 _r413,_r1090,31;shr.u32 _r414,_r412,_r413;not.b32 _r100,_r414;setp.eq.b32 _p178,_r100,0;mov.b32 _r1093,32;@_p178 bra _L110;add.s32 _r415,_r100,-1;not.b32 _r416,_r100;and.b32 _r417,_r416,_r415;
-popc.b32 _r1093,_r417;_L110: add.s32 _r1090,_r1093,_r1090;_L109: sub.s32 _r418,_r1090,_r93;add.s32 _r419,_r418,-160;setp.lt.s32 _p179,_r419,0;@_p179 bra _L111;cvt.u32.u64 _r90,_d247;
-and.b32 _r420,_r1090,_r94;setp.ne.b32 _p180,_r420,0;selp.b32 _r421,-1,0,_p180;xor.b32 _r422,_r90,_r421;and.b32 _r423,_r1090,31;shr.u32 _r424,_r422,_r423;not.b32 _r101,_r424;setp.eq.b32 _p181,_r101,0;
-mov.b32 _r1094,32;@_p181 bra _L112;add.s32 _r425,_r101,-1;not.b32 _r426,_r101;and.b32 _r427,_r426,_r425;popc.b32 _r1094,_r427;_L112: add.s32 _r1090,_r1094,_r1090;_L111: sub.s32 _r428,_r1090,_r93;
-add.s32 _r429,_r428,-192;setp.lt.s32 _p182,_r429,0;@_p182 bra _L113;cvt.u32.u64 _r91,_d249;and.b32 _r430,_r1090,_r94;setp.ne.b32 _p183,_r430,0;selp.b32 _r431,-1,0,_p183;xor.b32 _r432,_r91,_r431;
-and.b32 _r433,_r1090,31;shr.u32 _r434,_r432,_r433;not.b32 _r102,_r434;setp.eq.b32 _p184,_r102,0;mov.b32 _r1095,32;@_p184 bra _L114;add.s32 _r435,_r102,-1;not.b32 _r436,_r102;and.b32 _r437,_r436,_r435;
-popc.b32 _r1095,_r437;_L114: add.s32 _r1090,_r1095,_r1090;_L113: sub.s32 _r438,_r1090,_r93;add.s32 _r439,_r438,-224;setp.lt.s32 _p185,_r439,0;@_p185 bra _L115;cvt.u32.u64 _r92,_d251;
-and.b32 _r440,_r1090,_r94;setp.ne.b32 _p186,_r440,0;selp.b32 _r441,-1,0,_p186;xor.b32 _r442,_r92,_r441;and.b32 _r443,_r1090,31;shr.u32 _r444,_r442,_r443;not.b32 _r103,_r444;setp.eq.b32 _p187,_r103,0;
-mov.b32 _r1096,32;@_p187 bra _L116;add.s32 _r445,_r103,-1;not.b32 _r446,_r103;and.b32 _r447,_r446,_r445;popc.b32 _r1096,_r447;_L116: add.s32 _r1090,_r1096,_r1090;_L115: add.s32 _r448,_r93,256;
-setp.ne.b32 _p188,_r1090,_r448;sub.s32 _r1088,_r1090,_r83;setp.lt.s32 _p189,_r1088,0;and.pred _p190,_p188,_p189;@_p190 bra _L117;bra.uni _L101;_L117: and.b32 _r449,_r1090,31;or.b32 _r450,_r449,32;
-mov.b64 _d264,1;shl.b64 _d263,_d264,_r450;and.b32 _r451,_r1090,_r86;shr.u32 _r452,_r451,5;mul.wide.u32 _d265,_r452,8;add.s64 _d262,_d49,_d265;atom.relaxed.gpu.global.or.b64 _d261,[_d262],_d263;
-and.b32 _r453,_r1090,_r94;setp.ne.b32 _p191,_r453,0;cvt.u32.u64 _r454,_d261;selp.b32 _r455,-1,0,_p191;xor.b32 _r456,_r454,_r455;shr.u32 _r457,_r456,_r449;not.b32 _r96,_r457;setp.eq.b32 _p192,_r96,0;
-mov.b32 _r1087,32;@_p192 bra _L100;add.s32 _r458,_r96,-1;not.b32 _r459,_r96;and.b32 _r460,_r459,_r458;popc.b32 _r1087,_r460;bra.uni _L100;_L93: mov.b32 _r1085,0;bra.uni _L118;_L119:
-ld.relaxed.gpu.global.u64 _d228,[_d7];and.b64 _d229,_d228,1;setp.ne.b64 _p155,_d229,0;not.pred _p156,_p155;@_p156 bra _L92;_L118: .pragma "nounroll";mov.u64 _d52,%%globaltimer;sub.s64 _d53,_d52,_d600;
-ld.b64 _d223,[_d7+192];ld.b64 _d224,[_d223];shr.u64 _d225,_d224,3;setp.le.u64 _p152,_d53,_d225;@_p152 bra _L120;add.s32 _r1085,_r1085,1;setp.eq.b32 _p153,_r1085,8;mov.b64 _d600,_d52;@_p153 bra _L121;
-_L120: setp.gt.u64 _p154,_d53,32000;@_p154 bra _L122;bra.uni _L119;_L122: shr.u64 _d226,_d53,7;min.u64 _d227,_d226,4000;cvt.u32.u64 _r341,_d227;nanosleep.u32 _r341;bra.uni _L119;_L98:
-fence.acq_rel.sys;_L99: and.b32 _r462,_r1090,65535;prmt.b32 _r461,_r462,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r461;setp.eq.b64 _p197,_d51,0;@_p197 bra _L96;@_p196 bra _L123;bra.uni _L124;_L123:
-fence.acq_rel.gpu;bra.uni _L125;_L124: fence.acq_rel.sys;_L125: shr.u32 _r463,_r461,8;prmt.b32 _r464,_r81,0,0x123U;shr.u32 _r465,_r464,8;cvt.u64.u32 _d267,_r465;shl.b64 _d268,_d267,32;
-cvt.u64.u32 _d269,_r463;or.b64 _d266,_d268,_d269;st.mmio.relaxed.sys.global.u64 [_d51],_d266;_L96: sub.s32 _r466,_r1090,_r84;mul.wide.u32 _d272,_r466,8;not.b64 _d273,_d272;or.b64 _d271,_d273,_d42;
-atom.release.gpu.global.add.u64 _d270,[_d7],_d271;_L91: shr.u64 _d48,_d216,3;ld.b64 _d56,[_d7+192];mov.pred _p523,0;mov.u64 _d274,%%globaltimer;_L126: .pragma "nounroll";setp.ne.b32 _p198,_r1097,26;
-mov.b32 _r1100,_r1097;@_p198 bra _L127;ld.acquire.gpu.global.u64 _d604,[_d201];setp.gt.u64 _p199,_d604,4294967295;cvt.u32.u64 _r467,_d604;sub.s32 _r1098,_r467,_r77;setp.gt.s32 _p200,_r1098,-1;
-or.pred _p201,_p199,_p200;@_p201 bra _L128;ld.b32 _r468,[_d7+168];and.b32 _r105,_r468,1;setp.eq.b32 _p202,_r105,0;@_p202 bra _L129;bra.uni _L130;_L129: ld.b64 _d57,[_d7+176];add.s64 _d275,_d57,60;
-ld.acquire.sys.global.u32 _r472,[_d275];prmt.b32 _r106,_r472,0,0x123U;and.b32 _r473,_r106,240;setp.ne.b32 _p205,_r473,208;@_p205 bra _L131;add.s64 _d280,_d57,52;
-ld.relaxed.sys.global.u32 _r475,[_d280];ld.b64 _d58,[_d7+248];setp.eq.b64 _p207,_d58,0;@_p207 bra _L132;ld.acquire.sys.global.u32 _r477,[_d58];setp.ne.b32 _p208,_r477,0;mov.b64 _d602,34359738368;
-@_p208 bra _L133;_L132: shr.u32 _r476,_r475,24;cvt.u16.u32 _s2,_r476;add.s16 _s6,_s2,-18;setp.lt.u16 _p209,_s6,2;@_p209 bra _L134;mov.b64 _d602,34359738368;setp.eq.b16 _p210,_s2,240;@_p210 bra _L133;
-setp.ne.b16 _p211,_s2,21;@_p211 bra _L135;bra.uni _L133;_L135: mov.b64 _d602,30064771072;bra.uni _L133;_L130: ld.relaxed.gpu.global.u32 _r469,[_d586];setp.eq.b32 _p203,_r469,0;@_p203 bra _L136;
-bra.uni _L137;_L136: mov.b32 _r471,1;atom.relaxed.gpu.global.or.b32 _r470,[_d586],_r471;setp.eq.b32 _p204,_r470,0;@_p204 bra _L129;bra.uni _L137;_L131: add.s32 _r474,_r106,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r474; }cvt.u16.u64 _s4,_d604;setp.eq.b16 _p206,_s3,_s4;@_p206 bra _L138;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d276,_s5;add.s64 _d277,_d604,_d276;
-and.b64 _d279,_d277,4294967295;atom.release.gpu.global.cas.b64 _d278,[_d201],_d604,_d279;bra.uni _L138;_L134: mov.b64 _d602,38654705664;_L133: ld.relaxed.gpu.global.u64 _d603,[_d201];_L139:
-.pragma "nounroll";setp.gt.u64 _p212,_d603,4294967295;@_p212 bra _L138;or.b64 _d281,_d603,_d602;atom.release.gpu.global.cas.b64 _d59,[_d201],_d603,_d281;setp.eq.b64 _p213,_d59,_d603;
-mov.b64 _d603,_d59;@_p213 bra _L138;bra.uni _L139;_L138: @_p202 bra _L137;mov.b32 _r478,0;st.relaxed.gpu.global.u32 [_d586],_r478;_L137: ld.acquire.gpu.global.u64 _d604,[_d201];
-cvt.u32.u64 _r479,_d604;sub.s32 _r1098,_r479,_r77;_L128: setp.lt.u64 _p214,_d604,4294967296;setp.lt.s32 _p215,_r1098,0;mov.b32 _r1100,26;and.pred _p216,_p214,_p215;@_p216 bra _L127;
-{ .reg .b32 tmp; mov.b64 {tmp,_r480},_d604; }setp.gt.u64 _p217,_d604,111669149695;selp.b32 _r107,24,_r480,_p217;mov.b32 _r1099,7;setp.eq.b32 _p218,_r107,10;@_p218 bra _L140;setp.eq.b32 _p219,_r107,6;
-@_p219 bra _L140;setp.ne.b32 _p220,_r107,0;@_p220 bra _L141;mov.b32 _r1099,26;bra.uni _L140;_L141: mov.b32 _r1099,_r107;_L140: setp.eq.b32 _p221,_r1099,26;selp.b32 _r1100,0,_r1099,_p221;_L127:
-setp.ne.b32 _p222,_r1100,26;or.pred _p223,_p523,_p222;selp.b32 _r1101,_r1100,6,_p222;@_p223 bra _L142;mov.u64 _d282,%%globaltimer;sub.s64 _d60,_d282,_d274;min.u64 _d283,_d48,3000;
-setp.gt.u64 _p224,_d283,_d60;@_p224 bra _L143;shr.u64 _d284,_d282,17;cvt.u32.u64 _r481,_d284;or.b32 _r485,_r481,1;add.s64 _d285,_d56,32;ld.relaxed.gpu.global.u32 _r484,[_d285];
-sub.s32 _r482,_r484,_r485;setp.lt.u32 _p225,_r482,3;@_p225 bra _L143;setp.ne.b32 _p226,_r484,0;@_p226 bra _L144;bra.uni _L145;_L144: atom.relaxed.gpu.global.cas.b32 _r483,[_d285],_r484,_r485;
-setp.eq.b32 _p227,_r483,_r484;@_p227 bra _L145;bra.uni _L143;_L145: ld.b64 _d61,[_d56+24];setp.eq.b64 _p228,_d61,0;mov.pred _p524,0;@_p228 bra _L146;ld.relaxed.sys.global.u32 _r486,[_d61];
-setp.ne.b32 _p524,_r486,0;_L146: setp.eq.b32 _p229,_r484,0;xor.pred _p230,_p229,_p524;not.pred _p231,_p230;@_p231 bra _L147;selp.b32 _r487,0,_r485,_p524;st.relaxed.gpu.global.u32 [_d285],_r487;_L147:
-mov.b32 _r1101,10;@_p524 bra _L142;_L143: setp.ge.u64 _p523,_d60,_d48;setp.lt.u64 _p232,_d60,32001;@_p232 bra _L126;shr.u64 _d286,_d60,7;min.u64 _d287,_d286,4000;cvt.u32.u64 _r488,_d287;
-nanosleep.u32 _r488;bra.uni _L126;_L142: setp.eq.b32 _p234,_r1101,6;@_p234 bra _L148;bra.uni _L149;_L148: ld.b64 _d288,[_d7+184];setp.eq.b64 _p236,_d288,0;mov.b32 _r1103,0;mov.b32 _r1102,_r1103;
-@_p236 bra _L150;ld.relaxed.sys.global.u32 _r1102,[_d288];_L150: ld.b64 _d289,[_d7+192];ld.b64 _d290,[_d289+8];setp.eq.b64 _p237,_d290,0;@_p237 bra _L151;ld.relaxed.sys.global.u32 _r489,[_d290];
-shl.b32 _r490,_r489,4;and.b32 _r1103,_r490,65520;_L151: ld.acquire.gpu.global.u64 _d291,[_d201];cvt.u32.u64 _r491,_d291;add.s32 _r492,_r1102,_r491;shl.b32 _r493,_r492,16;or.b32 _r1104,_r493,_r1103;
-xor.b32 _r494,_r1104,_r1084;setp.gt.u32 _p238,_r494,65535;@_p238 bra _L89;setp.gt.u32 _p239,_r494,15;or.pred _p240,_p237,_p239;and.b32 _r495,_r1084,15;selp.b32 _r496,1,0,_p240;
-add.s32 _r497,_r495,_r496;or.b32 _r1104,_r497,_r1104;bra.uni _L89;_L121: ld.relaxed.gpu.global.u64 _d601,[_d201];_L152: .pragma "nounroll";shr.u64 _d54,_d601,32;setp.ne.b64 _p157,_d54,0;
-@_p157 bra _L153;or.b64 _d230,_d601,25769803776;atom.release.gpu.global.cas.b64 _d55,[_d201],_d601,_d230;setp.eq.b64 _p161,_d55,_d601;mov.b32 _r1097,6;mov.b64 _d601,_d55;@_p161 bra _L154;
-bra.uni _L152;_L153: cvt.u32.u64 _r342,_d54;setp.gt.u64 _p158,_d601,111669149695;selp.b32 _r85,24,_r342,_p158;mov.b32 _r1097,7;setp.eq.b32 _p159,_r85,6;@_p159 bra _L154;setp.eq.b32 _p160,_r85,10;
-@_p160 bra _L154;mov.b32 _r1097,_r85;_L154: mov.b64 _d232,4;atom.relaxed.gpu.global.or.b64 _d231,[_d7],_d232;bra.uni _L91;_L149: setp.eq.b32 _p235,_r1101,0;@_p235 bra _L155;bra.uni _L90;_L155:
-mov.b32 _r1105,0;bra.uni _L156;_L90: setp.gt.u32 _p233,_r1101,25;selp.b32 _r1105,24,_r1101,_p233;ld.relaxed.gpu.global.u64 _d605,[_d201];_L157: .pragma "nounroll";shr.u64 _d62,_d605,32;
-setp.ne.b64 _p242,_d62,0;@_p242 bra _L158;cvt.u64.u32 _d293,_r1105;shl.b64 _d294,_d293,32;or.b64 _d292,_d605,_d294;atom.release.gpu.global.cas.b64 _d63,[_d201],_d605,_d292;
-setp.eq.b64 _p246,_d63,_d605;mov.b64 _d605,_d63;@_p246 bra _L159;bra.uni _L157;_L158: cvt.u32.u64 _r499,_d62;setp.gt.u64 _p243,_d605,111669149695;selp.b32 _r108,24,_r499,_p243;mov.b32 _r1105,7;
-setp.eq.b32 _p244,_r108,6;@_p244 bra _L159;setp.eq.b32 _p245,_r108,10;@_p245 bra _L159;mov.b32 _r1105,_r108;_L159: mov.b64 _d296,4;atom.relaxed.gpu.global.or.b64 _d295,[_d7],_d296;_L156:
-ld.v2.b64 {_d599,_d45},[_d7+128];ld.v2.b64 {_d46,_d47},[_d7+144];ld.v4.b32 {_r1083,_r78,_r79,_r500},[_d7+160];_L87: setp.gt.u32 _p247,_r1105,25;selp.b32 _r1107,24,_r1105,_p247;
-setp.eq.b32 _p248,_r1107,0;mov.pred _p525,0;@_p248 bra _L160;bra.uni _L161;_L160: shr.u64 _d43,_d198,32;and.b64 _d44,_d198,4294967295;setp.eq.b64 _p249,_d44,0;add.s32 _r512,_r1083,-1;
-and.b32 _r109,_r512,_r75;mul.wide.u32 _d300,_r109,64;add.s64 _d297,_d599,_d300;cvt.u32.u64 _r513,_d8;cvt.u32.u64 _r514,_d588;cvt.u32.u64 _r515,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r516},_d5; }
-prmt.b32 _r508,_r514,0,0x123U;prmt.b32 _r509,_r513,0,0x123U;prmt.b32 _r510,_r516,0,0x123U;prmt.b32 _r511,_r515,0,0x123U;shl.b32 _r517,_r75,8;and.b32 _r518,_r517,16776960;or.b32 _r519,_r518,16;
-cvt.u32.u64 _r520,_d587;{ .reg .b32 tmp; mov.b64 {tmp,_r521},_d587; }shl.b32 _r522,_r78,8;or.b32 _r523,_r522,3;prmt.b32 _r501,_r519,0,0x123U;prmt.b32 _r502,_r523,0,0x123U;mov.b32 _r503,134217728;
-mov.b32 _r504,0;st.global.v4.u32 [_d297],{_r501,_r502,_r503,_r504};add.s64 _d298,_d297,16;prmt.b32 _r505,_r521,0,0x123U;prmt.b32 _r506,_r520,0,0x123U;prmt.b32 _r507,_r11,0,0x123U;
-st.global.v4.u32 [_d298],{_r505,_r506,_r507,_r504};add.s64 _d299,_d297,32;st.global.v4.u32 [_d299],{_r508,_r509,_r510,_r511};setp.eq.b32 _p250,_r12,0;and.pred _p251,_p250,_p249;@_p251 bra _L162;
-and.b32 _r533,_r79,1;setp.ne.b32 _p255,_r533,0;not.pred _p256,_p255;@_p256 bra _L163;bra.uni _L164;_L163: fence.acq_rel.gpu;bra.uni _L165;_L162: and.b64 _d301,_d198,-4294967296;
-add.s64 _d64,_d301,4294967304;or.b64 _d303,_d64,1;atom.relaxed.gpu.global.cas.b64 _d302,[_d7],_d64,_d303;and.b32 _r110,_r79,1;setp.eq.b32 _p252,_r110,0;@_p252 bra _L166;bra.uni _L167;_L166:
-fence.acq_rel.gpu;bra.uni _L168;_L164: fence.acq_rel.sys;bra.uni _L165;_L167: fence.acq_rel.sys;_L168: setp.ne.b64 _p253,_d302,_d64;@_p253 bra _L165;cvt.u32.u64 _r525,_d43;and.b32 _r526,_r525,31;
-mov.b64 _d307,1;shl.b64 _d306,_d307,_r526;shr.u32 _r527,_r109,5;mul.wide.u32 _d308,_r527,8;add.s64 _d305,_d45,_d308;atom.relaxed.gpu.global.xor.b64 _d304,[_d305],_d306;
-{ .reg .b32 tmp; mov.b64 {tmp,_r528},_d64; }and.b32 _r529,_r528,65535;prmt.b32 _r524,_r529,0,0x123U;st.relaxed.sys.global.u32 [_d46],_r524;setp.eq.b64 _p254,_d47,0;@_p254 bra _L169;@_p252 bra _L170;
-bra.uni _L171;_L170: fence.acq_rel.gpu;bra.uni _L172;_L165: cvt.u32.u64 _r534,_d43;and.b32 _r535,_r534,31;mov.b64 _d318,1;shl.b64 _d317,_d318,_r535;shr.u32 _r536,_r109,5;mul.wide.u32 _d319,_r536,8;
-add.s64 _d316,_d45,_d319;atom.relaxed.gpu.global.xor.b64 _d315,[_d316],_d317;shr.u64 _d320,_d315,32;and.b64 _d65,_d320,_d317;setp.ne.b64 _p257,_d65,0;@_p257 bra _L173;bra.uni _L174;_L173:
-shl.b64 _d321,_d65,32;not.b64 _d323,_d321;atom.relaxed.gpu.global.and.b64 _d322,[_d316],_d323;_L174: or.pred _p525,_p250,_p257;bra.uni _L175;_L171: fence.acq_rel.sys;_L172: shr.u32 _r530,_r524,8;
-prmt.b32 _r531,_r78,0,0x123U;shr.u32 _r532,_r531,8;cvt.u64.u32 _d310,_r532;shl.b64 _d311,_d310,32;cvt.u64.u32 _d312,_r530;or.b64 _d309,_d311,_d312;st.mmio.relaxed.sys.global.u64 [_d47],_d309;_L169:
-or.b64 _d314,_d42,-9;atom.release.gpu.global.add.u64 _d313,[_d7],_d314;mov.pred _p525,0;_L175: mov.b32 _r1107,0;@_p143 bra _L161;ld.b32 _r537,[_d7+240];setp.eq.b32 _p258,_r537,0;@_p258 bra _L161;
-mov.u64 _d606,%%globaltimer;add.s64 _d329,_d7,532;ld.relaxed.gpu.global.u32 _r538,[_d329];setp.eq.b32 _p259,_r538,0;@_p259 bra _L161;mov.b32 _r1106,0;bra.uni _L176;_L177:
-ld.relaxed.gpu.global.u32 _r540,[_d329];setp.eq.b32 _p263,_r540,0;mov.b32 _r1107,0;@_p263 bra _L161;_L176: .pragma "nounroll";mov.u64 _d66,%%globaltimer;sub.s64 _d67,_d66,_d606;ld.b64 _d324,[_d7+192];
-ld.b64 _d325,[_d324];shr.u64 _d326,_d325,3;setp.le.u64 _p260,_d67,_d326;@_p260 bra _L178;add.s32 _r1106,_r1106,1;setp.eq.b32 _p261,_r1106,8;mov.b32 _r1107,0;mov.b64 _d606,_d66;@_p261 bra _L161;_L178:
-setp.gt.u64 _p262,_d67,32000;@_p262 bra _L179;bra.uni _L177;_L179: shr.u64 _d327,_d67,7;min.u64 _d328,_d327,4000;cvt.u32.u64 _r539,_d328;nanosleep.u32 _r539;bra.uni _L177;_L161:
-setp.eq.b32 _p264,_r1107,0;setp.eq.b32 _p265,_r1107,26;or.pred _p266,_p264,_p265;and.pred _p267,_p266,_p525;selp.b32 _r1120,26,_r1107,_p264;not.pred _p268,_p267;@_p268 bra _L180;ld.b64 _d68,[_d7+136];
-ld.v2.b64 {_d69,_d70},[_d7+144];ld.v4.b32 {_r111,_r112,_r113,_r541},[_d7+160];mov.b64 _d331,2;atom.release.gpu.global.or.b64 _d330,[_d7],_d331;and.b64 _d332,_d330,2;setp.ne.b64 _p269,_d332,0;
-mov.b32 _r1120,26;@_p269 bra _L180;and.b64 _d333,_d330,1;setp.ne.b64 _p270,_d333,0;not.pred _p271,_p270;@_p271 bra _L181;mov.u64 _d607,%%globaltimer;ld.relaxed.gpu.global.u64 _d334,[_d7];
-and.b64 _d335,_d334,1;setp.ne.b64 _p272,_d335,0;not.pred _p273,_p272;@_p273 bra _L181;bra.uni _L182;_L181: mov.b64 _d347,3;atom.acquire.gpu.global.xor.b64 _d346,[_d7],_d347;
-{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d346; }cvt.u32.u64 _r544,_d346;shr.u32 _r545,_r544,3;sub.s32 _r115,_r114,_r545;shr.u64 _d348,_d346,2;and.b64 _d349,_d348,1;setp.ne.b64 _p284,_d349,0;
-setp.eq.b32 _p285,_r545,0;or.pred _p286,_p284,_p285;mov.b32 _r1113,_r115;@_p286 bra _L183;bra.uni _L184;_L183: setp.eq.b32 _p317,_r1113,_r115;@_p317 bra _L185;and.b32 _r135,_r113,1;
-setp.eq.b32 _p318,_r135,0;@_p318 bra _L186;bra.uni _L187;_L186: fence.acq_rel.gpu;bra.uni _L188;_L189: setp.lt.s32 _p316,_r1111,0;@_p316 bra _L184;bra.uni _L183;_L184: .pragma "nounroll";
-add.s32 _r117,_r111,-1;and.b32 _r546,_r1113,_r117;shr.u32 _r547,_r546,5;mul.wide.u32 _d366,_r547,8;add.s64 _d351,_d68,_d366;ld.relaxed.gpu.global.u64 _d350,[_d351];add.s32 _r548,_r1113,32;
-and.b32 _r549,_r548,_r117;shr.u32 _r550,_r549,5;mul.wide.u32 _d367,_r550,8;add.s64 _d353,_d68,_d367;ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r551,_r1113,64;and.b32 _r552,_r551,_r117;
-shr.u32 _r553,_r552,5;mul.wide.u32 _d368,_r553,8;add.s64 _d355,_d68,_d368;ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r554,_r1113,96;and.b32 _r555,_r554,_r117;shr.u32 _r556,_r555,5;
-mul.wide.u32 _d369,_r556,8;add.s64 _d357,_d68,_d369;ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r557,_r1113,128;and.b32 _r558,_r557,_r117;shr.u32 _r559,_r558,5;mul.wide.u32 _d370,_r559,8;
-add.s64 _d359,_d68,_d370;ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r560,_r1113,160;and.b32 _r561,_r560,_r117;shr.u32 _r562,_r561,5;mul.wide.u32 _d371,_r562,8;add.s64 _d361,_d68,_d371;
-ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r563,_r1113,192;and.b32 _r564,_r563,_r117;shr.u32 _r565,_r564,5;mul.wide.u32 _d372,_r565,8;add.s64 _d363,_d68,_d372;
-ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r566,_r1113,224;and.b32 _r567,_r566,_r117;shr.u32 _r568,_r567,5;mul.wide.u32 _d373,_r568,8;add.s64 _d365,_d68,_d373;
-ld.relaxed.gpu.global.u64 _d364,[_d365];cvt.u32.u64 _r569,_d350;max.u32 _r125,_r111,32;and.b32 _r570,_r1113,_r125;setp.ne.b32 _p287,_r570,0;selp.b32 _r571,-1,0,_p287;xor.b32 _r572,_r569,_r571;
-and.b32 _r573,_r1113,31;shr.u32 _r574,_r572,_r573;not.b32 _r126,_r574;setp.eq.b32 _p288,_r126,0;mov.b32 _r1109,32;@_p288 bra _L190;add.s32 _r575,_r126,-1;not.b32 _r576,_r126;and.b32 _r577,_r576,_r575;
-popc.b32 _r1109,_r577;_L190: and.b32 _r124,_r1113,-32;add.s32 _r1113,_r1109,_r1113;sub.s32 _r578,_r1113,_r124;add.s32 _r579,_r578,-32;setp.lt.s32 _p289,_r579,0;@_p289 bra _L191;
-cvt.u32.u64 _r580,_d352;and.b32 _r581,_r1113,_r125;setp.ne.b32 _p290,_r581,0;selp.b32 _r582,-1,0,_p290;xor.b32 _r583,_r580,_r582;and.b32 _r584,_r1113,31;shr.u32 _r585,_r583,_r584;not.b32 _r128,_r585;
-setp.eq.b32 _p291,_r128,0;mov.b32 _r1112,32;@_p291 bra _L192;add.s32 _r586,_r128,-1;not.b32 _r587,_r128;and.b32 _r588,_r587,_r586;popc.b32 _r1112,_r588;_L192: add.s32 _r1113,_r1112,_r1113;_L191:
-sub.s32 _r589,_r1113,_r124;add.s32 _r590,_r589,-64;setp.lt.s32 _p292,_r590,0;@_p292 bra _L193;cvt.u32.u64 _r118,_d354;and.b32 _r591,_r1113,_r125;setp.ne.b32 _p293,_r591,0;selp.b32 _r592,-1,0,_p293;
-xor.b32 _r593,_r118,_r592;and.b32 _r594,_r1113,31;shr.u32 _r595,_r593,_r594;not.b32 _r129,_r595;setp.eq.b32 _p294,_r129,0;mov.b32 _r1114,32;@_p294 bra _L194;add.s32 _r596,_r129,-1;not.b32 _r597,_r129;
-and.b32 _r598,_r597,_r596;popc.b32 _r1114,_r598;_L194: add.s32 _r1113,_r1114,_r1113;_L193: sub.s32 _r599,_r1113,_r124;add.s32 _r600,_r599,-96;setp.lt.s32 _p295,_r600,0;@_p295 bra _L195;
-cvt.u32.u64 _r119,_d356;and.b32 _r601,_r1113,_r125;setp.ne.b32 _p296,_r601,0;selp.b32 _r602,-1,0,_p296;xor.b32 _r603,_r119,_r602;and.b32 _r604,_r1113,31;shr.u32 _r605,_r603,_r604;not.b32 _r130,_r605;
-setp.eq.b32 _p297,_r130,0;mov.b32 _r1115,32;@_p297 bra _L196;add.s32 _r606,_r130,-1;not.b32 _r607,_r130;and.b32 _r608,_r607,_r606;popc.b32 _r1115,_r608;_L196: add.s32 _r1113,_r1115,_r1113;_L195:
-sub.s32 _r609,_r1113,_r124;add.s32 _r610,_r609,-128;setp.lt.s32 _p298,_r610,0;@_p298 bra _L197;cvt.u32.u64 _r120,_d358;and.b32 _r611,_r1113,_r125;setp.ne.b32 _p299,_r611,0;selp.b32 _r612,-1,0,_p299;
-xor.b32 _r613,_r120,_r612;and.b32 _r614,_r1113,31;shr.u32 _r615,_r613,_r614;not.b32 _r131,_r615;setp.eq.b32 _p300,_r131,0;mov.b32 _r1116,32;@_p300 bra _L198;add.s32 _r616,_r131,-1;not.b32 _r617,_r131;
-and.b32 _r618,_r617,_r616;popc.b32 _r1116,_r618;_L198: add.s32 _r1113,_r1116,_r1113;_L197: sub.s32 _r619,_r1113,_r124;add.s32 _r620,_r619,-160;setp.lt.s32 _p301,_r620,0;@_p301 bra _L199;
-cvt.u32.u64 _r121,_d360;and.b32 _r621,_r1113,_r125;setp.ne.b32 _p302,_r621,0;selp.b32 _r622,-1,0,_p302;xor.b32 _r623,_r121,_r622;and.b32 _r624,_r1113,31;shr.u32 _r625,_r623,_r624;not.b32 _r132,_r625;
-setp.eq.b32 _p303,_r132,0;mov.b32 _r1117,32;@_p303 bra _L200;add.s32 _r626,_r132,-1;not.b32 _r627,_r132;and.b32 _r628,_r627,_r626;popc.b32 _r1117,_r628;_L200: add.s32 _r1113,_r1117,_r1113;_L199:
-sub.s32 _r629,_r1113,_r124;add.s32 _r630,_r629,-192;setp.lt.s32 _p304,_r630,0;@_p304 bra _L201;cvt.u32.u64 _r122,_d362;and.b32 _r631,_r1113,_r125;setp.ne.b32 _p305,_r631,0;selp.b32 _r632,-1,0,_p305;
-xor.b32 _r633,_r122,_r632;and.b32 _r634,_r1113,31;shr.u32 _r635,_r633,_r634;not.b32 _r133,_r635;setp.eq.b32 _p306,_r133,0;mov.b32 _r1118,32;@_p306 bra _L202;add.s32 _r636,_r133,-1;not.b32 _r637,_r133;
-and.b32 _r638,_r637,_r636;popc.b32 _r1118,_r638;_L202: add.s32 _r1113,_r1118,_r1113;_L201: sub.s32 _r639,_r1113,_r124;add.s32 _r640,_r639,-224;setp.lt.s32 _p307,_r640,0;@_p307 bra _L203;
-cvt.u32.u64 _r123,_d364;and.b32 _r641,_r1113,_r125;setp.ne.b32 _p308,_r641,0;selp.b32 _r642,-1,0,_p308;xor.b32 _r643,_r123,_r642;and.b32 _r644,_r1113,31;shr.u32 _r645,_r643,_r644;not.b32 _r134,_r645;
-setp.eq.b32 _p309,_r134,0;mov.b32 _r1119,32;@_p309 bra _L204;add.s32 _r646,_r134,-1;not.b32 _r647,_r134;and.b32 _r648,_r647,_r646;popc.b32 _r1119,_r648;_L204: add.s32 _r1113,_r1119,_r1113;_L203:
-add.s32 _r649,_r124,256;setp.ne.b32 _p310,_r1113,_r649;sub.s32 _r1111,_r1113,_r114;setp.lt.s32 _p311,_r1111,0;and.pred _p312,_p310,_p311;@_p312 bra _L205;bra.uni _L189;_L205: and.b32 _r650,_r1113,31;
-or.b32 _r651,_r650,32;mov.b64 _d377,1;shl.b64 _d376,_d377,_r651;and.b32 _r652,_r1113,_r117;shr.u32 _r653,_r652,5;mul.wide.u32 _d378,_r653,8;add.s64 _d375,_d68,_d378;
-atom.relaxed.gpu.global.or.b64 _d374,[_d375],_d376;and.b32 _r654,_r1113,_r125;setp.ne.b32 _p313,_r654,0;cvt.u32.u64 _r655,_d374;selp.b32 _r656,-1,0,_p313;xor.b32 _r657,_r655,_r656;
-shr.u32 _r658,_r657,_r650;not.b32 _r127,_r658;setp.eq.b32 _p314,_r127,0;mov.b32 _r1110,32;@_p314 bra _L206;add.s32 _r659,_r127,-1;not.b32 _r660,_r127;and.b32 _r661,_r660,_r659;popc.b32 _r1110,_r661;
-_L206: setp.eq.b32 _p315,_r1110,0;@_p315 bra _L183;add.s32 _r1113,_r1110,_r1113;sub.s32 _r1111,_r1113,_r114;bra.uni _L189;_L182: mov.b32 _r1108,0;bra.uni _L207;_L208:
-ld.relaxed.gpu.global.u64 _d341,[_d7];and.b64 _d342,_d341,1;setp.ne.b64 _p277,_d342,0;not.pred _p278,_p277;@_p278 bra _L181;_L207: .pragma "nounroll";mov.u64 _d71,%%globaltimer;
-sub.s64 _d72,_d71,_d607;ld.b64 _d336,[_d7+192];ld.b64 _d337,[_d336];shr.u64 _d338,_d337,3;setp.le.u64 _p274,_d72,_d338;@_p274 bra _L209;add.s32 _r1108,_r1108,1;setp.eq.b32 _p275,_r1108,8;
-mov.b64 _d607,_d71;@_p275 bra _L210;_L209: setp.gt.u64 _p276,_d72,32000;@_p276 bra _L211;bra.uni _L208;_L211: shr.u64 _d339,_d72,7;min.u64 _d340,_d339,4000;cvt.u32.u64 _r542,_d340;nanosleep.u32 _r542;
-bra.uni _L208;_L187: fence.acq_rel.sys;_L188: and.b32 _r663,_r1113,65535;prmt.b32 _r662,_r663,0,0x123U;st.relaxed.sys.global.u32 [_d69],_r662;setp.eq.b64 _p319,_d70,0;@_p319 bra _L185;
-@_p318 bra _L212;bra.uni _L213;_L212: fence.acq_rel.gpu;bra.uni _L214;_L213: fence.acq_rel.sys;_L214: shr.u32 _r664,_r662,8;prmt.b32 _r665,_r112,0,0x123U;shr.u32 _r666,_r665,8;cvt.u64.u32 _d380,_r666;
-shl.b64 _d381,_d380,32;cvt.u64.u32 _d382,_r664;or.b64 _d379,_d381,_d382;st.mmio.relaxed.sys.global.u64 [_d70],_d379;_L185: sub.s32 _r667,_r1113,_r115;mul.wide.u32 _d385,_r667,8;not.b64 _d386,_d385;
-or.b64 _d384,_d386,_d42;atom.release.gpu.global.add.u64 _d383,[_d7],_d384;_L180: setp.eq.b32 _p320,_r1120,26;selp.b32 _r1121,0,_r1120,_p320;_L86: bar.warp.sync _r1;setp.eq.b32 _p321,_r1,0;
-mov.b32 _r1122,32;@_p321 bra _L215;add.s32 _r668,_r1,-1;not.b32 _r669,_r1;and.b32 _r670,_r669,_r668;popc.b32 _r1122,_r670;_L215: shfl.sync.idx.b32 _r671,_r1121,_r1122,31,_r1;
-setp.gt.u32 _p322,_r671,25;selp.b32 _r1190,24,_r671,_p322;setp.ne.b32 _p323,_r1190,0;@_p323 bra _L4;sub.s64 _d91,_d91,_d588;add.s64 _d5,_d5,_d588;add.s64 _d587,_d587,_d588;
-min.u64 _d588,_d91,1073741824;setp.lt.u64 _p324,_d91,1073741825;@_p324 bra _L79;bra.uni _L80;_L210: ld.relaxed.gpu.global.u64 _d608,[_d201];_L216: .pragma "nounroll";shr.u64 _d73,_d608,32;
-setp.ne.b64 _p279,_d73,0;@_p279 bra _L217;or.b64 _d343,_d608,25769803776;atom.release.gpu.global.cas.b64 _d74,[_d201],_d608,_d343;setp.eq.b64 _p283,_d74,_d608;mov.b32 _r1120,6;mov.b64 _d608,_d74;
-@_p283 bra _L218;bra.uni _L216;_L217: cvt.u32.u64 _r543,_d73;setp.gt.u64 _p280,_d608,111669149695;selp.b32 _r116,24,_r543,_p280;mov.b32 _r1120,7;setp.eq.b32 _p281,_r116,6;@_p281 bra _L218;
-setp.eq.b32 _p282,_r116,10;@_p282 bra _L218;mov.b32 _r1120,_r116;_L218: mov.b64 _d345,4;atom.relaxed.gpu.global.or.b64 _d344,[_d7],_d345;bra.uni _L180;_L219: and.b32 _r855,_r1064,8;
-setp.eq.b32 _p428,_r855,0;mov.b32 _r1044,_r1064;@_p428 bra _L85;bra.uni _L220;_L85: .pragma "nounroll";ld.b64 _d407,[_d7+192];ld.b64 _d408,[_d407];ld.relaxed.gpu.global.u64 _d406,[_d7];
-cvt.u32.u64 _r687,_d406;shr.u32 _r688,_r687,3;setp.ne.b32 _p331,_r688,0;{ .reg .b32 tmp; mov.b64 {tmp,_r689},_d406; }sub.s32 _r690,_r689,_r688;and.b32 _r691,_r690,31;setp.eq.b32 _p332,_r691,0;
-selp.b32 _r692,-31,0,_p332;selp.b32 _r693,_r692,0,_p331;add.s32 _r694,_r16,_r688;sub.s32 _r695,_r689,_r694;add.s32 _r696,_r695,_r693;setp.gt.s32 _p333,_r696,-1;mov.b32 _r1057,26;@_p333 bra _L221;
-ld.b64 _d16,[_d7+136];ld.v2.b64 {_d17,_d18},[_d7+144];ld.v4.b32 {_r19,_r20,_r21,_r697},[_d7+160];mov.b64 _d410,2;atom.release.gpu.global.or.b64 _d409,[_d7],_d410;and.b64 _d411,_d409,2;
-setp.ne.b64 _p334,_d411,0;@_p334 bra _L221;and.b64 _d412,_d409,1;setp.ne.b64 _p335,_d412,0;not.pred _p336,_p335;@_p336 bra _L222;mov.u64 _d590,%%globaltimer;ld.relaxed.gpu.global.u64 _d413,[_d7];
-and.b64 _d414,_d413,1;setp.ne.b64 _p337,_d414,0;not.pred _p338,_p337;@_p338 bra _L222;bra.uni _L223;_L222: mov.b64 _d426,3;atom.acquire.gpu.global.xor.b64 _d425,[_d7],_d426;
-{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d425; }cvt.u32.u64 _r700,_d425;shr.u32 _r701,_r700,3;sub.s32 _r23,_r22,_r701;shr.u64 _d427,_d425,2;and.b64 _d428,_d427,1;setp.ne.b64 _p349,_d428,0;
-setp.eq.b32 _p350,_r701,0;or.pred _p351,_p349,_p350;mov.b32 _r1050,_r23;@_p351 bra _L224;bra.uni _L225;_L224: setp.eq.b32 _p382,_r1050,_r23;@_p382 bra _L226;and.b32 _r43,_r21,1;
-setp.eq.b32 _p383,_r43,0;@_p383 bra _L227;bra.uni _L228;_L227: fence.acq_rel.gpu;bra.uni _L229;_L230: setp.lt.s32 _p381,_r1048,0;@_p381 bra _L225;bra.uni _L224;_L225: .pragma "nounroll";
-add.s32 _r25,_r19,-1;and.b32 _r702,_r1050,_r25;shr.u32 _r703,_r702,5;mul.wide.u32 _d445,_r703,8;add.s64 _d430,_d16,_d445;ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r704,_r1050,32;
-and.b32 _r705,_r704,_r25;shr.u32 _r706,_r705,5;mul.wide.u32 _d446,_r706,8;add.s64 _d432,_d16,_d446;ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r707,_r1050,64;and.b32 _r708,_r707,_r25;
-shr.u32 _r709,_r708,5;mul.wide.u32 _d447,_r709,8;add.s64 _d434,_d16,_d447;ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r710,_r1050,96;and.b32 _r711,_r710,_r25;shr.u32 _r712,_r711,5;
-mul.wide.u32 _d448,_r712,8;add.s64 _d436,_d16,_d448;ld.relaxed.gpu.global.u64 _d435,[_d436];add.s32 _r713,_r1050,128;and.b32 _r714,_r713,_r25;shr.u32 _r715,_r714,5;mul.wide.u32 _d449,_r715,8;
-add.s64 _d438,_d16,_d449;ld.relaxed.gpu.global.u64 _d437,[_d438];add.s32 _r716,_r1050,160;and.b32 _r717,_r716,_r25;shr.u32 _r718,_r717,5;mul.wide.u32 _d450,_r718,8;add.s64 _d440,_d16,_d450;
-ld.relaxed.gpu.global.u64 _d439,[_d440];add.s32 _r719,_r1050,192;and.b32 _r720,_r719,_r25;shr.u32 _r721,_r720,5;mul.wide.u32 _d451,_r721,8;add.s64 _d442,_d16,_d451;
-ld.relaxed.gpu.global.u64 _d441,[_d442];add.s32 _r722,_r1050,224;and.b32 _r723,_r722,_r25;shr.u32 _r724,_r723,5;mul.wide.u32 _d452,_r724,8;add.s64 _d444,_d16,_d452;
-ld.relaxed.gpu.global.u64 _d443,[_d444];cvt.u32.u64 _r725,_d429;max.u32 _r33,_r19,32;and.b32 _r726,_r1050,_r33;setp.ne.b32 _p352,_r726,0;selp.b32 _r727,-1,0,_p352;xor.b32 _r728,_r725,_r727;
-and.b32 _r729,_r1050,31;shr.u32 _r730,_r728,_r729;not.b32 _r34,_r730;setp.eq.b32 _p353,_r34,0;mov.b32 _r1046,32;@_p353 bra _L231;add.s32 _r731,_r34,-1;not.b32 _r732,_r34;and.b32 _r733,_r732,_r731;
-popc.b32 _r1046,_r733;_L231: and.b32 _r32,_r1050,-32;add.s32 _r1050,_r1046,_r1050;sub.s32 _r734,_r1050,_r32;add.s32 _r735,_r734,-32;setp.lt.s32 _p354,_r735,0;@_p354 bra _L232;cvt.u32.u64 _r736,_d431;
-and.b32 _r737,_r1050,_r33;setp.ne.b32 _p355,_r737,0;selp.b32 _r738,-1,0,_p355;xor.b32 _r739,_r736,_r738;and.b32 _r740,_r1050,31;shr.u32 _r741,_r739,_r740;not.b32 _r36,_r741;setp.eq.b32 _p356,_r36,0;
-mov.b32 _r1049,32;@_p356 bra _L233;add.s32 _r742,_r36,-1;not.b32 _r743,_r36;and.b32 _r744,_r743,_r742;popc.b32 _r1049,_r744;_L233: add.s32 _r1050,_r1049,_r1050;_L232: sub.s32 _r745,_r1050,_r32;
-add.s32 _r746,_r745,-64;setp.lt.s32 _p357,_r746,0;@_p357 bra _L234;cvt.u32.u64 _r26,_d433;and.b32 _r747,_r1050,_r33;setp.ne.b32 _p358,_r747,0;selp.b32 _r748,-1,0,_p358;xor.b32 _r749,_r26,_r748;
-and.b32 _r750,_r1050,31;shr.u32 _r751,_r749,_r750;not.b32 _r37,_r751;setp.eq.b32 _p359,_r37,0;mov.b32 _r1051,32;@_p359 bra _L235;add.s32 _r752,_r37,-1;not.b32 _r753,_r37;and.b32 _r754,_r753,_r752;
-popc.b32 _r1051,_r754;_L235: add.s32 _r1050,_r1051,_r1050;_L234: sub.s32 _r755,_r1050,_r32;add.s32 _r756,_r755,-96;setp.lt.s32 _p360,_r756,0;@_p360 bra _L236;cvt.u32.u64 _r27,_d435;
-and.b32 _r757,_r1050,_r33;setp.ne.b32 _p361,_r757,0;selp.b32 _r758,-1,0,_p361;xor.b32 _r759,_r27,_r758;and.b32 _r760,_r1050,31;shr.u32 _r761,_r759,_r760;not.b32 _r38,_r761;setp.eq.b32 _p362,_r38,0;
-mov.b32 _r1052,32;@_p362 bra _L237;add.s32 _r762,_r38,-1;not.b32 _r763,_r38;and.b32 _r764,_r763,_r762;popc.b32 _r1052,_r764;_L237: add.s32 _r1050,_r1052,_r1050;_L236: sub.s32 _r765,_r1050,_r32;
-add.s32 _r766,_r765,-128;setp.lt.s32 _p363,_r766,0;@_p363 bra _L238;cvt.u32.u64 _r28,_d437;and.b32 _r767,_r1050,_r33;setp.ne.b32 _p364,_r767,0;selp.b32 _r768,-1,0,_p364;xor.b32 _r769,_r28,_r768;
-and.b32 _r770,_r1050,31;shr.u32 _r771,_r769,_r770;not.b32 _r39,_r771;setp.eq.b32 _p365,_r39,0;mov.b32 _r1053,32;@_p365 bra _L239;add.s32 _r772,_r39,-1;not.b32 _r773,_r39;and.b32 _r774,_r773,_r772;
-popc.b32 _r1053,_r774;_L239: add.s32 _r1050,_r1053,_r1050;_L238: sub.s32 _r775,_r1050,_r32;add.s32 _r776,_r775,-160;setp.lt.s32 _p366,_r776,0;@_p366 bra _L240;cvt.u32.u64 _r29,_d439;
-and.b32 _r777,_r1050,_r33;setp.ne.b32 _p367,_r777,0;selp.b32 _r778,-1,0,_p367;xor.b32 _r779,_r29,_r778;and.b32 _r780,_r1050,31;shr.u32 _r781,_r779,_r780;not.b32 _r40,_r781;setp.eq.b32 _p368,_r40,0;
-mov.b32 _r1054,32;@_p368 bra _L241;add.s32 _r782,_r40,-1;not.b32 _r783,_r40;and.b32 _r784,_r783,_r782;popc.b32 _r1054,_r784;_L241: add.s32 _r1050,_r1054,_r1050;_L240: sub.s32 _r785,_r1050,_r32;
-add.s32 _r786,_r785,-192;setp.lt.s32 _p369,_r786,0;@_p369 bra _L242;cvt.u32.u64 _r30,_d441;and.b32 _r787,_r1050,_r33;setp.ne.b32 _p370,_r787,0;selp.b32 _r788,-1,0,_p370;xor.b32 _r789,_r30,_r788;
-and.b32 _r790,_r1050,31;shr.u32 _r791,_r789,_r790;not.b32 _r41,_r791;setp.eq.b32 _p371,_r41,0;mov.b32 _r1055,32;@_p371 bra _L243;add.s32 _r792,_r41,-1;not.b32 _r793,_r41;and.b32 _r794,_r793,_r792;
-popc.b32 _r1055,_r794;_L243: add.s32 _r1050,_r1055,_r1050;_L242: sub.s32 _r795,_r1050,_r32;add.s32 _r796,_r795,-224;setp.lt.s32 _p372,_r796,0;@_p372 bra _L244;cvt.u32.u64 _r31,_d443;
-and.b32 _r797,_r1050,_r33;setp.ne.b32 _p373,_r797,0;selp.b32 _r798,-1,0,_p373;xor.b32 _r799,_r31,_r798;and.b32 _r800,_r1050,31;shr.u32 _r801,_r799,_r800;not.b32 _r42,_r801;setp.eq.b32 _p374,_r42,0;
-mov.b32 _r1056,32;@_p374 bra _L245;add.s32 _r802,_r42,-1;not.b32 _r803,_r42;and.b32 _r804,_r803,_r802;popc.b32 _r1056,_r804;_L245: add.s32 _r1050,_r1056,_r1050;_L244: add.s32 _r805,_r32,256;
-setp.ne.b32 _p375,_r1050,_r805;sub.s32 _r1048,_r1050,_r22;setp.lt.s32 _p376,_r1048,0;and.pred _p377,_p375,_p376;@_p377 bra _L246;bra.uni _L230;_L246: and.b32 _r806,_r1050,31;or.b32 _r807,_r806,32;
-mov.b64 _d456,1;shl.b64 _d455,_d456,_r807;and.b32 _r808,_r1050,_r25;shr.u32 _r809,_r808,5;mul.wide.u32 _d457,_r809,8;add.s64 _d454,_d16,_d457;atom.relaxed.gpu.global.or.b64 _d453,[_d454],_d455;
-and.b32 _r810,_r1050,_r33;setp.ne.b32 _p378,_r810,0;cvt.u32.u64 _r811,_d453;selp.b32 _r812,-1,0,_p378;xor.b32 _r813,_r811,_r812;shr.u32 _r814,_r813,_r806;not.b32 _r35,_r814;setp.eq.b32 _p379,_r35,0;
-mov.b32 _r1047,32;@_p379 bra _L247;add.s32 _r815,_r35,-1;not.b32 _r816,_r35;and.b32 _r817,_r816,_r815;popc.b32 _r1047,_r817;_L247: setp.eq.b32 _p380,_r1047,0;@_p380 bra _L224;
-add.s32 _r1050,_r1047,_r1050;sub.s32 _r1048,_r1050,_r22;bra.uni _L230;_L223: mov.b32 _r1045,0;bra.uni _L248;_L249: ld.relaxed.gpu.global.u64 _d420,[_d7];and.b64 _d421,_d420,1;
-setp.ne.b64 _p342,_d421,0;not.pred _p343,_p342;@_p343 bra _L222;_L248: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d590;ld.b64 _d415,[_d7+192];ld.b64 _d416,[_d415];
-shr.u64 _d417,_d416,3;setp.le.u64 _p339,_d20,_d417;@_p339 bra _L250;add.s32 _r1045,_r1045,1;setp.eq.b32 _p340,_r1045,8;mov.b64 _d590,_d19;@_p340 bra _L251;_L250: setp.gt.u64 _p341,_d20,32000;
-@_p341 bra _L252;bra.uni _L249;_L252: shr.u64 _d418,_d20,7;min.u64 _d419,_d418,4000;cvt.u32.u64 _r698,_d419;nanosleep.u32 _r698;bra.uni _L249;_L228: fence.acq_rel.sys;_L229: and.b32 _r819,_r1050,65535;
-prmt.b32 _r818,_r819,0,0x123U;st.relaxed.sys.global.u32 [_d17],_r818;setp.eq.b64 _p384,_d18,0;@_p384 bra _L226;@_p383 bra _L253;bra.uni _L254;_L253: fence.acq_rel.gpu;bra.uni _L255;_L254:
-fence.acq_rel.sys;_L255: shr.u32 _r820,_r818,8;prmt.b32 _r821,_r20,0,0x123U;shr.u32 _r822,_r821,8;cvt.u64.u32 _d459,_r822;shl.b64 _d460,_d459,32;cvt.u64.u32 _d461,_r820;or.b64 _d458,_d460,_d461;
-st.mmio.relaxed.sys.global.u64 [_d18],_d458;_L226: sub.s32 _r823,_r1050,_r23;mul.wide.u32 _d464,_r823,8;not.b64 _d465,_d464;or.b64 _d463,_d465,_d9;atom.release.gpu.global.add.u64 _d462,[_d7],_d463;
-_L221: shr.u64 _d15,_d408,3;ld.b64 _d23,[_d7+192];mov.pred _p520,0;mov.u64 _d466,%%globaltimer;_L256: .pragma "nounroll";setp.ne.b32 _p385,_r1057,26;mov.b32 _r1060,_r1057;@_p385 bra _L257;
-ld.acquire.gpu.global.u64 _d594,[_d393];setp.gt.u64 _p386,_d594,4294967295;cvt.u32.u64 _r824,_d594;sub.s32 _r1058,_r824,_r16;setp.gt.s32 _p387,_r1058,-1;or.pred _p388,_p386,_p387;@_p388 bra _L258;
-ld.b32 _r825,[_d7+168];and.b32 _r44,_r825,1;setp.eq.b32 _p389,_r44,0;@_p389 bra _L259;bra.uni _L260;_L259: ld.b64 _d24,[_d7+176];add.s64 _d467,_d24,60;ld.acquire.sys.global.u32 _r829,[_d467];
-prmt.b32 _r45,_r829,0,0x123U;and.b32 _r830,_r45,240;setp.ne.b32 _p392,_r830,208;@_p392 bra _L261;add.s64 _d472,_d24,52;ld.relaxed.sys.global.u32 _r832,[_d472];ld.b64 _d25,[_d7+248];
-setp.eq.b64 _p394,_d25,0;@_p394 bra _L262;ld.acquire.sys.global.u32 _r834,[_d25];setp.ne.b32 _p395,_r834,0;mov.b64 _d592,34359738368;@_p395 bra _L263;_L262: shr.u32 _r833,_r832,24;
-cvt.u16.u32 _s1,_r833;add.s16 _s10,_s1,-18;setp.lt.u16 _p396,_s10,2;@_p396 bra _L264;mov.b64 _d592,34359738368;setp.eq.b16 _p397,_s1,240;@_p397 bra _L263;setp.ne.b16 _p398,_s1,21;@_p398 bra _L265;
-bra.uni _L263;_L265: mov.b64 _d592,30064771072;bra.uni _L263;_L260: ld.relaxed.gpu.global.u32 _r826,[_d586];setp.eq.b32 _p390,_r826,0;@_p390 bra _L266;bra.uni _L267;_L266: mov.b32 _r828,1;
-atom.relaxed.gpu.global.or.b32 _r827,[_d586],_r828;setp.eq.b32 _p391,_r827,0;@_p391 bra _L259;bra.uni _L267;_L261: add.s32 _r831,_r45,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r831; }
-cvt.u16.u64 _s8,_d594;setp.eq.b16 _p393,_s7,_s8;@_p393 bra _L268;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d468,_s9;add.s64 _d469,_d594,_d468;and.b64 _d471,_d469,4294967295;
-atom.release.gpu.global.cas.b64 _d470,[_d393],_d594,_d471;bra.uni _L268;_L264: mov.b64 _d592,38654705664;_L263: ld.relaxed.gpu.global.u64 _d593,[_d393];_L269: .pragma "nounroll";
-setp.gt.u64 _p399,_d593,4294967295;@_p399 bra _L268;or.b64 _d473,_d593,_d592;atom.release.gpu.global.cas.b64 _d26,[_d393],_d593,_d473;setp.eq.b64 _p400,_d26,_d593;mov.b64 _d593,_d26;@_p400 bra _L268;
-bra.uni _L269;_L268: @_p389 bra _L267;mov.b32 _r835,0;st.relaxed.gpu.global.u32 [_d586],_r835;_L267: ld.acquire.gpu.global.u64 _d594,[_d393];cvt.u32.u64 _r836,_d594;sub.s32 _r1058,_r836,_r16;_L258:
-setp.lt.u64 _p401,_d594,4294967296;setp.lt.s32 _p402,_r1058,0;mov.b32 _r1060,26;and.pred _p403,_p401,_p402;@_p403 bra _L257;{ .reg .b32 tmp; mov.b64 {tmp,_r837},_d594; }
-setp.gt.u64 _p404,_d594,111669149695;selp.b32 _r46,24,_r837,_p404;mov.b32 _r1059,7;setp.eq.b32 _p405,_r46,10;@_p405 bra _L270;setp.eq.b32 _p406,_r46,6;@_p406 bra _L270;setp.ne.b32 _p407,_r46,0;
-@_p407 bra _L271;mov.b32 _r1059,26;bra.uni _L270;_L271: mov.b32 _r1059,_r46;_L270: setp.eq.b32 _p408,_r1059,26;selp.b32 _r1060,0,_r1059,_p408;_L257: setp.ne.b32 _p409,_r1060,26;
-or.pred _p410,_p520,_p409;selp.b32 _r1061,_r1060,6,_p409;@_p410 bra _L272;mov.u64 _d474,%%globaltimer;sub.s64 _d27,_d474,_d466;min.u64 _d475,_d15,3000;setp.gt.u64 _p411,_d475,_d27;@_p411 bra _L273;
-shr.u64 _d476,_d474,17;cvt.u32.u64 _r838,_d476;or.b32 _r842,_r838,1;add.s64 _d477,_d23,32;ld.relaxed.gpu.global.u32 _r841,[_d477];sub.s32 _r839,_r841,_r842;setp.lt.u32 _p412,_r839,3;@_p412 bra _L273;
-setp.ne.b32 _p413,_r841,0;@_p413 bra _L274;bra.uni _L275;_L274: atom.relaxed.gpu.global.cas.b32 _r840,[_d477],_r841,_r842;setp.eq.b32 _p414,_r840,_r841;@_p414 bra _L275;bra.uni _L273;_L275:
-ld.b64 _d28,[_d23+24];setp.eq.b64 _p415,_d28,0;mov.pred _p521,0;@_p415 bra _L276;ld.relaxed.sys.global.u32 _r843,[_d28];setp.ne.b32 _p521,_r843,0;_L276: setp.eq.b32 _p416,_r841,0;
-xor.pred _p417,_p416,_p521;not.pred _p418,_p417;@_p418 bra _L277;selp.b32 _r844,0,_r842,_p521;st.relaxed.gpu.global.u32 [_d477],_r844;_L277: mov.b32 _r1061,10;@_p521 bra _L272;_L273:
-setp.ge.u64 _p520,_d27,_d15;setp.lt.u64 _p419,_d27,32001;@_p419 bra _L256;shr.u64 _d478,_d27,7;min.u64 _d479,_d478,4000;cvt.u32.u64 _r845,_d479;nanosleep.u32 _r845;bra.uni _L256;_L272:
-setp.eq.b32 _p421,_r1061,6;@_p421 bra _L278;bra.uni _L279;_L278: ld.b64 _d480,[_d7+184];setp.eq.b64 _p423,_d480,0;mov.b32 _r1063,0;mov.b32 _r1062,_r1063;@_p423 bra _L280;
-ld.relaxed.sys.global.u32 _r1062,[_d480];_L280: ld.b64 _d481,[_d7+192];ld.b64 _d482,[_d481+8];setp.eq.b64 _p424,_d482,0;@_p424 bra _L281;ld.relaxed.sys.global.u32 _r846,[_d482];shl.b32 _r847,_r846,4;
-and.b32 _r1063,_r847,65520;_L281: ld.acquire.gpu.global.u64 _d483,[_d393];cvt.u32.u64 _r848,_d483;add.s32 _r849,_r1062,_r848;shl.b32 _r850,_r849,16;or.b32 _r1064,_r850,_r1063;
-xor.b32 _r851,_r1064,_r1044;setp.gt.u32 _p425,_r851,65535;@_p425 bra _L219;setp.gt.u32 _p426,_r851,15;or.pred _p427,_p424,_p426;and.b32 _r852,_r1044,15;selp.b32 _r853,1,0,_p427;
-add.s32 _r854,_r852,_r853;or.b32 _r1064,_r854,_r1064;bra.uni _L219;_L251: ld.relaxed.gpu.global.u64 _d591,[_d393];_L282: .pragma "nounroll";shr.u64 _d21,_d591,32;setp.ne.b64 _p344,_d21,0;
-@_p344 bra _L283;or.b64 _d422,_d591,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d393],_d591,_d422;setp.eq.b64 _p348,_d22,_d591;mov.b32 _r1057,6;mov.b64 _d591,_d22;@_p348 bra _L284;
-bra.uni _L282;_L283: cvt.u32.u64 _r699,_d21;setp.gt.u64 _p345,_d591,111669149695;selp.b32 _r24,24,_r699,_p345;mov.b32 _r1057,7;setp.eq.b32 _p346,_r24,6;@_p346 bra _L284;setp.eq.b32 _p347,_r24,10;
-@_p347 bra _L284;mov.b32 _r1057,_r24;_L284: mov.b64 _d424,4;atom.relaxed.gpu.global.or.b64 _d423,[_d7],_d424;bra.uni _L221;_L83: setp.ne.b32 _p325,_r12,0;not.pred _p7,_p325;
-ld.relaxed.gpu.global.u64 _d522,[_d7];and.b64 _d525,_d522,4294967288;setp.ne.b64 _p452,_d525,0;add.s64 _d524,_d7,384;ld.relaxed.gpu.global.u64 _d523,[_d524];
-{ .reg .b32 tmp; mov.b64 {tmp,_r898},_d523; }setp.gt.u64 _p453,_d523,111669149695;selp.b32 _r14,24,_r898,_p453;setp.eq.b32 _p454,_r14,0;@_p454 bra _L285;mov.b32 _r1042,7;setp.eq.b32 _p455,_r14,10;
-@_p455 bra _L286;setp.ne.b32 _p456,_r14,6;@_p456 bra _L287;bra.uni _L286;_L287: mov.b32 _r1042,_r14;bra.uni _L286;_L279: setp.eq.b32 _p422,_r1061,0;@_p422 bra _L288;bra.uni _L220;_L288:
-mov.b32 _r1065,0;bra.uni _L289;_L220: setp.gt.u32 _p420,_r1061,25;selp.b32 _r1065,24,_r1061,_p420;ld.relaxed.gpu.global.u64 _d595,[_d393];_L290: .pragma "nounroll";shr.u64 _d29,_d595,32;
-setp.ne.b64 _p429,_d29,0;@_p429 bra _L291;cvt.u64.u32 _d485,_r1065;shl.b64 _d486,_d485,32;or.b64 _d484,_d595,_d486;atom.release.gpu.global.cas.b64 _d30,[_d393],_d595,_d484;
-setp.eq.b64 _p433,_d30,_d595;mov.b64 _d595,_d30;@_p433 bra _L292;bra.uni _L290;_L291: cvt.u32.u64 _r856,_d29;setp.gt.u64 _p430,_d595,111669149695;selp.b32 _r47,24,_r856,_p430;mov.b32 _r1065,7;
-setp.eq.b32 _p431,_r47,6;@_p431 bra _L292;setp.eq.b32 _p432,_r47,10;@_p432 bra _L292;mov.b32 _r1065,_r47;_L292: mov.b64 _d488,4;atom.relaxed.gpu.global.or.b64 _d487,[_d7],_d488;_L289:
-ld.v2.b64 {_d589,_d12},[_d7+128];ld.v2.b64 {_d13,_d14},[_d7+144];ld.v4.b32 {_r1043,_r17,_r18,_r857},[_d7+160];_L84: setp.gt.u32 _p434,_r1065,25;selp.b32 _r1067,24,_r1065,_p434;
-setp.eq.b32 _p435,_r1067,0;mov.pred _p522,0;@_p435 bra _L293;bra.uni _L294;_L293: shr.u64 _d10,_d390,32;and.b64 _d11,_d390,4294967295;setp.eq.b64 _p436,_d11,0;setp.eq.b32 _p437,_r12,0;
-add.s32 _r869,_r1043,-1;and.b32 _r48,_r869,_r15;mul.wide.u32 _d492,_r48,64;add.s64 _d489,_d589,_d492;cvt.u32.u64 _r870,_d8;cvt.u32.u64 _r871,_d588;cvt.u32.u64 _r872,_d5;
-{ .reg .b32 tmp; mov.b64 {tmp,_r873},_d5; }prmt.b32 _r865,_r871,0,0x123U;prmt.b32 _r866,_r870,0,0x123U;prmt.b32 _r867,_r873,0,0x123U;prmt.b32 _r868,_r872,0,0x123U;shl.b32 _r874,_r15,8;
-and.b32 _r875,_r874,16776960;or.b32 _r876,_r875,16;cvt.u32.u64 _r877,_d587;{ .reg .b32 tmp; mov.b64 {tmp,_r878},_d587; }shl.b32 _r879,_r17,8;or.b32 _r880,_r879,3;prmt.b32 _r858,_r876,0,0x123U;
-prmt.b32 _r859,_r880,0,0x123U;mov.b32 _r860,134217728;mov.b32 _r861,0;st.global.v4.u32 [_d489],{_r858,_r859,_r860,_r861};add.s64 _d490,_d489,16;prmt.b32 _r862,_r878,0,0x123U;
-prmt.b32 _r863,_r877,0,0x123U;prmt.b32 _r864,_r11,0,0x123U;st.global.v4.u32 [_d490],{_r862,_r863,_r864,_r861};add.s64 _d491,_d489,32;st.global.v4.u32 [_d491],{_r865,_r866,_r867,_r868};
-and.pred _p438,_p436,_p437;@_p438 bra _L295;bra.uni _L296;_L295: and.b64 _d493,_d390,-4294967296;add.s64 _d31,_d493,4294967304;or.b64 _d495,_d31,1;
-atom.relaxed.gpu.global.cas.b64 _d494,[_d7],_d31,_d495;and.b32 _r49,_r18,1;setp.eq.b32 _p441,_r49,0;@_p441 bra _L297;bra.uni _L298;_L297: fence.acq_rel.gpu;bra.uni _L299;_L296: and.b32 _r881,_r18,1;
-setp.ne.b32 _p439,_r881,0;not.pred _p440,_p439;@_p440 bra _L300;bra.uni _L301;_L300: fence.acq_rel.gpu;bra.uni _L302;_L285: mov.b32 _r1042,26;_L286: and.pred _p522,_p452,_p7;
-setp.eq.b32 _p457,_r1042,26;selp.b32 _r1067,0,_r1042,_p457;bra.uni _L294;_L298: fence.acq_rel.sys;_L299: setp.ne.b64 _p442,_d494,_d31;@_p442 bra _L302;cvt.u32.u64 _r886,_d10;and.b32 _r887,_r886,31;
-mov.b64 _d508,1;shl.b64 _d507,_d508,_r887;shr.u32 _r888,_r48,5;mul.wide.u32 _d509,_r888,8;add.s64 _d506,_d12,_d509;atom.relaxed.gpu.global.xor.b64 _d505,[_d506],_d507;
-{ .reg .b32 tmp; mov.b64 {tmp,_r889},_d31; }and.b32 _r890,_r889,65535;prmt.b32 _r885,_r890,0,0x123U;st.relaxed.sys.global.u32 [_d13],_r885;setp.eq.b64 _p445,_d14,0;@_p445 bra _L303;@_p441 bra _L304;
-bra.uni _L305;_L304: fence.acq_rel.gpu;bra.uni _L306;_L301: fence.acq_rel.sys;_L302: cvt.u32.u64 _r882,_d10;and.b32 _r883,_r882,31;mov.b64 _d498,1;shl.b64 _d497,_d498,_r883;shr.u32 _r884,_r48,5;
-mul.wide.u32 _d499,_r884,8;add.s64 _d503,_d12,_d499;atom.relaxed.gpu.global.xor.b64 _d496,[_d503],_d497;shr.u64 _d500,_d496,32;and.b64 _d32,_d500,_d497;setp.eq.b64 _p443,_d32,0;@_p443 bra _L307;
-shl.b64 _d501,_d32,32;not.b64 _d504,_d501;atom.relaxed.gpu.global.and.b64 _d502,[_d503],_d504;_L307: setp.ne.b64 _p444,_d32,0;or.pred _p522,_p437,_p444;bra.uni _L308;_L305: fence.acq_rel.sys;_L306:
-shr.u32 _r891,_r885,8;prmt.b32 _r892,_r17,0,0x123U;shr.u32 _r893,_r892,8;cvt.u64.u32 _d511,_r893;shl.b64 _d512,_d511,32;cvt.u64.u32 _d513,_r891;or.b64 _d510,_d512,_d513;
-st.mmio.relaxed.sys.global.u64 [_d14],_d510;_L303: or.b64 _d515,_d9,-9;atom.release.gpu.global.add.u64 _d514,[_d7],_d515;mov.pred _p522,0;_L308: mov.b32 _r1067,0;@_p330 bra _L294;
-ld.b32 _r894,[_d7+240];setp.eq.b32 _p446,_r894,0;@_p446 bra _L294;mov.u64 _d596,%%globaltimer;add.s64 _d521,_d7,532;ld.relaxed.gpu.global.u32 _r895,[_d521];setp.eq.b32 _p447,_r895,0;@_p447 bra _L294;
-mov.b32 _r1066,0;bra.uni _L309;_L310: ld.relaxed.gpu.global.u32 _r897,[_d521];setp.eq.b32 _p451,_r897,0;mov.b32 _r1067,0;@_p451 bra _L294;_L309: .pragma "nounroll";mov.u64 _d33,%%globaltimer;
-sub.s64 _d34,_d33,_d596;ld.b64 _d516,[_d7+192];ld.b64 _d517,[_d516];shr.u64 _d518,_d517,3;setp.le.u64 _p448,_d34,_d518;@_p448 bra _L311;add.s32 _r1066,_r1066,1;setp.eq.b32 _p449,_r1066,8;
-mov.b32 _r1067,0;mov.b64 _d596,_d33;@_p449 bra _L294;_L311: setp.gt.u64 _p450,_d34,32000;@_p450 bra _L312;bra.uni _L310;_L312: shr.u64 _d519,_d34,7;min.u64 _d520,_d519,4000;cvt.u32.u64 _r896,_d520;
-nanosleep.u32 _r896;bra.uni _L310;_L294: setp.eq.b32 _p458,_r1067,0;setp.eq.b32 _p459,_r1067,26;or.pred _p460,_p458,_p459;and.pred _p461,_p460,_p522;selp.b32 _r1080,26,_r1067,_p458;
-not.pred _p462,_p461;@_p462 bra _L313;ld.b64 _d35,[_d7+136];ld.v2.b64 {_d36,_d37},[_d7+144];ld.v4.b32 {_r50,_r51,_r52,_r899},[_d7+160];mov.b64 _d527,2;atom.release.gpu.global.or.b64 _d526,[_d7],_d527;
-and.b64 _d528,_d526,2;setp.ne.b64 _p463,_d528,0;mov.b32 _r1080,26;@_p463 bra _L313;and.b64 _d529,_d526,1;setp.ne.b64 _p464,_d529,0;not.pred _p465,_p464;@_p465 bra _L314;mov.u64 _d597,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d530,[_d7];and.b64 _d531,_d530,1;setp.ne.b64 _p466,_d531,0;not.pred _p467,_p466;@_p467 bra _L314;bra.uni _L315;_L314: mov.b64 _d544,3;
-atom.acquire.gpu.global.xor.b64 _d543,[_d7],_d544;{ .reg .b32 tmp; mov.b64 {tmp,_r53},_d543; }cvt.u32.u64 _r902,_d543;shr.u32 _r903,_r902,3;sub.s32 _r54,_r53,_r903;shr.u64 _d545,_d543,2;
-and.b64 _d546,_d545,1;setp.ne.b64 _p478,_d546,0;setp.eq.b32 _p479,_r903,0;or.pred _p480,_p478,_p479;mov.b32 _r1073,_r54;@_p480 bra _L316;bra.uni _L317;_L316: setp.eq.b32 _p511,_r1073,_r54;
-@_p511 bra _L318;and.b32 _r74,_r52,1;setp.eq.b32 _p512,_r74,0;@_p512 bra _L319;bra.uni _L320;_L319: fence.acq_rel.gpu;bra.uni _L321;_L322: setp.eq.b32 _p509,_r1070,0;@_p509 bra _L316;
-add.s32 _r1073,_r1070,_r1073;sub.s32 _r1071,_r1073,_r53;_L323: setp.lt.s32 _p510,_r1071,0;@_p510 bra _L317;bra.uni _L316;_L317: .pragma "nounroll";add.s32 _r56,_r50,-1;and.b32 _r904,_r1073,_r56;
-shr.u32 _r905,_r904,5;mul.wide.u32 _d563,_r905,8;add.s64 _d548,_d35,_d563;ld.relaxed.gpu.global.u64 _d547,[_d548];add.s32 _r906,_r1073,32;and.b32 _r907,_r906,_r56;shr.u32 _r908,_r907,5;
-mul.wide.u32 _d564,_r908,8;add.s64 _d550,_d35,_d564;ld.relaxed.gpu.global.u64 _d549,[_d550];add.s32 _r909,_r1073,64;and.b32 _r910,_r909,_r56;shr.u32 _r911,_r910,5;mul.wide.u32 _d565,_r911,8;
-add.s64 _d552,_d35,_d565;ld.relaxed.gpu.global.u64 _d551,[_d552];add.s32 _r912,_r1073,96;and.b32 _r913,_r912,_r56;shr.u32 _r914,_r913,5;mul.wide.u32 _d566,_r914,8;add.s64 _d554,_d35,_d566;
-ld.relaxed.gpu.global.u64 _d553,[_d554];add.s32 _r915,_r1073,128;and.b32 _r916,_r915,_r56;shr.u32 _r917,_r916,5;mul.wide.u32 _d567,_r917,8;add.s64 _d556,_d35,_d567;
-ld.relaxed.gpu.global.u64 _d555,[_d556];add.s32 _r918,_r1073,160;and.b32 _r919,_r918,_r56;shr.u32 _r920,_r919,5;mul.wide.u32 _d568,_r920,8;add.s64 _d558,_d35,_d568;
-ld.relaxed.gpu.global.u64 _d557,[_d558];add.s32 _r921,_r1073,192;and.b32 _r922,_r921,_r56;shr.u32 _r923,_r922,5;mul.wide.u32 _d569,_r923,8;add.s64 _d560,_d35,_d569;
-ld.relaxed.gpu.global.u64 _d559,[_d560];add.s32 _r924,_r1073,224;and.b32 _r925,_r924,_r56;shr.u32 _r926,_r925,5;mul.wide.u32 _d570,_r926,8;add.s64 _d562,_d35,_d570;
-ld.relaxed.gpu.global.u64 _d561,[_d562];cvt.u32.u64 _r927,_d547;max.u32 _r64,_r50,32;and.b32 _r928,_r1073,_r64;setp.ne.b32 _p481,_r928,0;selp.b32 _r929,-1,0,_p481;xor.b32 _r930,_r927,_r929;
-and.b32 _r931,_r1073,31;shr.u32 _r932,_r930,_r931;not.b32 _r65,_r932;setp.eq.b32 _p482,_r65,0;mov.b32 _r1069,32;@_p482 bra _L324;add.s32 _r933,_r65,-1;not.b32 _r934,_r65;and.b32 _r935,_r934,_r933;
-popc.b32 _r1069,_r935;_L324: and.b32 _r63,_r1073,-32;add.s32 _r1073,_r1069,_r1073;sub.s32 _r936,_r1073,_r63;add.s32 _r937,_r936,-32;setp.lt.s32 _p483,_r937,0;@_p483 bra _L325;cvt.u32.u64 _r938,_d549;
-and.b32 _r939,_r1073,_r64;setp.ne.b32 _p484,_r939,0;selp.b32 _r940,-1,0,_p484;xor.b32 _r941,_r938,_r940;and.b32 _r942,_r1073,31;shr.u32 _r943,_r941,_r942;not.b32 _r67,_r943;setp.eq.b32 _p485,_r67,0;
-mov.b32 _r1072,32;@_p485 bra _L326;add.s32 _r944,_r67,-1;not.b32 _r945,_r67;and.b32 _r946,_r945,_r944;popc.b32 _r1072,_r946;_L326: add.s32 _r1073,_r1072,_r1073;_L325: sub.s32 _r947,_r1073,_r63;
-add.s32 _r948,_r947,-64;setp.lt.s32 _p486,_r948,0;@_p486 bra _L327;cvt.u32.u64 _r57,_d551;and.b32 _r949,_r1073,_r64;setp.ne.b32 _p487,_r949,0;selp.b32 _r950,-1,0,_p487;xor.b32 _r951,_r57,_r950;
-and.b32 _r952,_r1073,31;shr.u32 _r953,_r951,_r952;not.b32 _r68,_r953;setp.eq.b32 _p488,_r68,0;mov.b32 _r1074,32;@_p488 bra _L328;add.s32 _r954,_r68,-1;not.b32 _r955,_r68;and.b32 _r956,_r955,_r954;
-popc.b32 _r1074,_r956;_L328: add.s32 _r1073,_r1074,_r1073;_L327: sub.s32 _r957,_r1073,_r63;add.s32 _r958,_r957,-96;setp.lt.s32 _p489,_r958,0;@_p489 bra _L329;cvt.u32.u64 _r58,_d553;
-and.b32 _r959,_r1073,_r64;setp.ne.b32 _p490,_r959,0;selp.b32 _r960,-1,0,_p490;xor.b32 _r961,_r58,_r960;and.b32 _r962,_r1073,31;shr.u32 _r963,_r961,_r962;not.b32 _r69,_r963;setp.eq.b32 _p491,_r69,0;
-mov.b32 _r1075,32;@_p491 bra _L330;add.s32 _r964,_r69,-1;not.b32 _r965,_r69;and.b32 _r966,_r965,_r964;popc.b32 _r1075,_r966;_L330: add.s32 _r1073,_r1075,_r1073;_L329: sub.s32 _r967,_r1073,_r63;
-add.s32 _r968,_r967,-128;setp.lt.s32 _p492,_r968,0;@_p492 bra _L331;cvt.u32.u64 _r59,_d555;and.b32 _r969,_r1073,_r64;setp.ne.b32 _p493,_r969,0;selp.b32 _r970,-1,0,_p493;xor.b32 _r971,_r59,_r970;
-and.b32 _r972,_r1073,31;shr.u32 _r973,_r971,_r972;not.b32 _r70,_r973;setp.eq.b32 _p494,_r70,0;mov.b32 _r1076,32;@_p494 bra _L332;add.s32 _r974,_r70,-1;not.b32 _r975,_r70;and.b32 _r976,_r975,_r974;
-popc.b32 _r1076,_r976;_L332: add.s32 _r1073,_r1076,_r1073;_L331: sub.s32 _r977,_r1073,_r63;add.s32 _r978,_r977,-160;setp.lt.s32 _p495,_r978,0;@_p495 bra _L333;cvt.u32.u64 _r60,_d557;
-and.b32 _r979,_r1073,_r64;setp.ne.b32 _p496,_r979,0;selp.b32 _r980,-1,0,_p496;xor.b32 _r981,_r60,_r980;and.b32 _r982,_r1073,31;shr.u32 _r983,_r981,_r982;not.b32 _r71,_r983;setp.eq.b32 _p497,_r71,0;
-mov.b32 _r1077,32;@_p497 bra _L334;add.s32 _r984,_r71,-1;not.b32 _r985,_r71;and.b32 _r986,_r985,_r984;popc.b32 _r1077,_r986;_L334: add.s32 _r1073,_r1077,_r1073;_L333: sub.s32 _r987,_r1073,_r63;
-add.s32 _r988,_r987,-192;setp.lt.s32 _p498,_r988,0;@_p498 bra _L335;cvt.u32.u64 _r61,_d559;and.b32 _r989,_r1073,_r64;setp.ne.b32 _p499,_r989,0;selp.b32 _r990,-1,0,_p499;xor.b32 _r991,_r61,_r990;
-and.b32 _r992,_r1073,31;shr.u32 _r993,_r991,_r992;not.b32 _r72,_r993;setp.eq.b32 _p500,_r72,0;mov.b32 _r1078,32;@_p500 bra _L336;add.s32 _r994,_r72,-1;not.b32 _r995,_r72;and.b32 _r996,_r995,_r994;
-popc.b32 _r1078,_r996;_L336: add.s32 _r1073,_r1078,_r1073;_L335: sub.s32 _r997,_r1073,_r63;add.s32 _r998,_r997,-224;setp.lt.s32 _p501,_r998,0;@_p501 bra _L337;cvt.u32.u64 _r62,_d561;
-and.b32 _r999,_r1073,_r64;setp.ne.b32 _p502,_r999,0;selp.b32 _r1000,-1,0,_p502;xor.b32 _r1001,_r62,_r1000;and.b32 _r1002,_r1073,31;shr.u32 _r1003,_r1001,_r1002;not.b32 _r73,_r1003;
-setp.eq.b32 _p503,_r73,0;mov.b32 _r1079,32;@_p503 bra _L338;add.s32 _r1004,_r73,-1;not.b32 _r1005,_r73;and.b32 _r1006,_r1005,_r1004;popc.b32 _r1079,_r1006;_L338: add.s32 _r1073,_r1079,_r1073;_L337:
-add.s32 _r1007,_r63,256;setp.ne.b32 _p504,_r1073,_r1007;sub.s32 _r1071,_r1073,_r53;setp.lt.s32 _p505,_r1071,0;and.pred _p506,_p504,_p505;@_p506 bra _L339;bra.uni _L323;_L339: and.b32 _r1008,_r1073,31;
-or.b32 _r1009,_r1008,32;mov.b64 _d574,1;shl.b64 _d573,_d574,_r1009;and.b32 _r1010,_r1073,_r56;shr.u32 _r1011,_r1010,5;mul.wide.u32 _d575,_r1011,8;add.s64 _d572,_d35,_d575;
-atom.relaxed.gpu.global.or.b64 _d571,[_d572],_d573;and.b32 _r1012,_r1073,_r64;setp.ne.b32 _p507,_r1012,0;cvt.u32.u64 _r1013,_d571;selp.b32 _r1014,-1,0,_p507;xor.b32 _r1015,_r1013,_r1014;
-shr.u32 _r1016,_r1015,_r1008;not.b32 _r66,_r1016;setp.eq.b32 _p508,_r66,0;mov.b32 _r1070,32;@_p508 bra _L322;add.s32 _r1017,_r66,-1;not.b32 _r1018,_r66;and.b32 _r1019,_r1018,_r1017;
-popc.b32 _r1070,_r1019;bra.uni _L322;_L315: mov.b32 _r1068,0;bra.uni _L340;_L341: ld.relaxed.gpu.global.u64 _d537,[_d7];and.b64 _d538,_d537,1;setp.ne.b64 _p471,_d538,0;not.pred _p472,_p471;
-@_p472 bra _L314;_L340: .pragma "nounroll";mov.u64 _d38,%%globaltimer;sub.s64 _d39,_d38,_d597;ld.b64 _d532,[_d7+192];ld.b64 _d533,[_d532];shr.u64 _d534,_d533,3;setp.le.u64 _p468,_d39,_d534;
-@_p468 bra _L342;add.s32 _r1068,_r1068,1;setp.eq.b32 _p469,_r1068,8;mov.b64 _d597,_d38;@_p469 bra _L343;_L342: setp.gt.u64 _p470,_d39,32000;@_p470 bra _L344;bra.uni _L341;_L344: shr.u64 _d535,_d39,7;
-min.u64 _d536,_d535,4000;cvt.u32.u64 _r900,_d536;nanosleep.u32 _r900;bra.uni _L341;_L320: fence.acq_rel.sys;_L321: and.b32 _r1021,_r1073,65535;prmt.b32 _r1020,_r1021,0,0x123U;
-st.relaxed.sys.global.u32 [_d36],_r1020;setp.eq.b64 _p513,_d37,0;@_p513 bra _L318;@_p512 bra _L345;bra.uni _L346;_L345: fence.acq_rel.gpu;bra.uni _L347;_L346: fence.acq_rel.sys;_L347:
-shr.u32 _r1022,_r1020,8;prmt.b32 _r1023,_r51,0,0x123U;shr.u32 _r1024,_r1023,8;cvt.u64.u32 _d577,_r1024;shl.b64 _d578,_d577,32;cvt.u64.u32 _d579,_r1022;or.b64 _d576,_d578,_d579;
-st.mmio.relaxed.sys.global.u64 [_d37],_d576;_L318: sub.s32 _r1026,_r1073,_r54;mul.wide.u32 _d582,_r1026,8;not.b64 _d583,_d582;mov.u32 _r1025,%%lanemask_lt; shr.u32 _r1025,_r1025,31;
-cvt.u64.u32 _d584,_r1025;or.b64 _d581,_d584,_d583;atom.release.gpu.global.add.u64 _d580,[_d7],_d581;_L313: setp.eq.b32 _p514,_r1080,26;selp.b32 _r1081,0,_r1080,_p514;_L81: bar.warp.sync _r1;
-setp.eq.b32 _p515,_r1,0;mov.b32 _r1082,32;@_p515 bra _L348;add.s32 _r1027,_r1,-1;not.b32 _r1028,_r1;and.b32 _r1029,_r1028,_r1027;popc.b32 _r1082,_r1029;_L348:
-shfl.sync.idx.b32 _r1030,_r1081,_r1082,31,_r1;setp.gt.u32 _p516,_r1030,25;selp.b32 _r1031,24,_r1030,_p516;setp.eq.b32 _p517,_r1031,0;selp.b32 _r1190,26,_r1031,_p517;bra.uni _L4;_L343:
-add.s64 _d539,_d7,384;ld.relaxed.gpu.global.u64 _d598,[_d539];_L349: .pragma "nounroll";shr.u64 _d40,_d598,32;setp.ne.b64 _p473,_d40,0;@_p473 bra _L350;or.b64 _d540,_d598,25769803776;
-atom.release.gpu.global.cas.b64 _d41,[_d539],_d598,_d540;setp.eq.b64 _p477,_d41,_d598;mov.b32 _r1080,6;mov.b64 _d598,_d41;@_p477 bra _L351;bra.uni _L349;_L350: cvt.u32.u64 _r901,_d40;
-setp.gt.u64 _p474,_d598,111669149695;selp.b32 _r55,24,_r901,_p474;mov.b32 _r1080,7;setp.eq.b32 _p475,_r55,6;@_p475 bra _L351;setp.eq.b32 _p476,_r55,10;@_p476 bra _L351;mov.b32 _r1080,_r55;_L351:
-mov.b64 _d542,4;atom.relaxed.gpu.global.or.b64 _d541,[_d7],_d542;bra.uni _L313;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<333>;.reg .b16 _s<6>;.reg .b32 _r<731>;.reg .b64 _d<383>;mov.b64 _d73,%1;mov.b64 _d64,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r114,1;mov.b32 _r115,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r114,0; vote.sync.ballot.b32 _r1,vote,_r115; }bar.warp.sync _r1;and.b64 _d58,_d2,-72057594037927936;setp.eq.b64 _p8,_d58,3314649325744685056;
+setp.ne.b64 _p9,_d64,0;and.pred _p1,_p8,_p9;and.b64 _d59,_d1,-72057594037927936;setp.eq.b64 _p10,_d59,3242591731706757120;setp.ne.b64 _p11,_d73,0;and.pred _p2,_p10,_p11;and.pred _p12,_p2,_p1;
+not.pred _p13,_p12;@_p13 bra _L0;mov.b32 _r113,%9;mov.b32 _r112,%8;mov.b64 _d57,%7;mov.b64 _d56,%6;mov.b64 _d55,%3;ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];add.s64 _d67,_d64,16;
+ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];add.s64 _d70,_d64,32;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d66; }
+ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d75,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d358},[_d75];{ .reg .b32 tmp; mov.b64 {tmp,_r621},_d358; }add.s64 _d359,_d62,_d56;
+setp.eq.b64 _p18,_d68,0;add.s64 _d3,_d68,_d56;selp.b64 _d4,0,_d3,_p18;add.s64 _d5,_d71,_d55;xor.b64 _d76,_d2,_d1;and.b64 _d6,_d76,281470681743360;setp.eq.b64 _p19,_d6,0;shr.u64 _d77,_d66,40;
+cvt.u32.u64 _r3,_d77;cvt.u32.u64 _r4,_d2;setp.eq.b32 _p20,_r3,_r4;setp.ge.u64 _p21,_d63,_d56;sub.s64 _d78,_d63,_d56;setp.le.u64 _p22,_d57,_d78;and.pred _p3,_p21,_p22;cvt.u32.u64 _r5,_d1;
+shr.u64 _d79,_d358,39;cvt.u32.u64 _r6,_d79;shl.b32 _r7,_r5,1;setp.eq.b32 _p23,_r6,_r7;setp.ge.u64 _p24,_d72,_d55;sub.s64 _d80,_d72,_d55;setp.le.u64 _p25,_d57,_d80;and.pred _p26,_p24,_p25;
+and.pred _p4,_p26,_p23;shr.u64 _d81,_d2,48;cvt.u32.u64 _r123,_d81;and.b32 _r8,_r123,255;setp.le.u32 _p27,_r112,_r8;or.b64 _d82,_d359,_d57;or.b64 _d83,_d82,_d4;or.b64 _d84,_d83,_d5;and.b32 _r9,_r113,2;
+setp.eq.b32 _p28,_r9,0;and.b64 _d85,_d84,15;setp.eq.b64 _p29,_d85,0;or.pred _p5,_p28,_p29;setp.lt.u32 _p30,_r113,4;and.pred _p31,_p30,_p5;and.pred _p32,_p3,_p31;and.pred _p33,_p20,_p32;
+and.pred _p34,_p4,_p33;and.pred _p35,_p19,_p34;and.pred _p36,_p27,_p35;setp.ne.b64 _p37,_d68,0;and.b32 _r124,_r2,40;setp.eq.b32 _p38,_r124,0;or.pred _p6,_p37,_p38;and.pred _p39,_p6,_p36;
+not.pred _p40,_p39;selp.b32 _r122,1,0,_p40;{ .reg .pred vote; setp.ne.u32 vote,_r122,0; vote.sync.ballot.b32 _r121,vote,_r1; }setp.eq.b32 _p41,_r121,0;setp.eq.b32 _p328,_r1,0;@_p41 bra _L1;
+selp.b32 _r127,26,4,_p5;selp.b32 _r128,_r127,1,_p30;shr.u32 _r129,_r621,8;setp.eq.b32 _p42,_r129,_r5;selp.b32 _r130,3,1,_p23;selp.b32 _r131,_r130,2,_p42;selp.b32 _r132,26,3,_p3;
+selp.b32 _r133,_r132,2,_p20;selp.b32 _r134,_r133,1,_p19;setp.eq.b32 _p43,_r134,26;selp.b32 _r135,26,5,_p27;selp.b32 _r136,_r135,_r131,_p4;selp.b32 _r137,_r136,_r134,_p43;setp.eq.b32 _p44,_r137,26;
+selp.b32 _r10,_r128,_r137,_p44;selp.b32 _r138,26,25,_p6;setp.eq.b32 _p45,_r10,26;selp.b32 _r619,_r138,_r10,_p45;setp.ne.b32 _p46,_r619,26;selp.b32 _r126,1,0,_p46;
+{ .reg .pred vote; setp.ne.u32 vote,_r126,0; vote.sync.ballot.b32 _r125,vote,_r1; }setp.eq.b32 _p47,_r125,0;@_p47 bra _L2;selp.b32 _r139,2,25,_p6;selp.b32 _r144,_r139,_r10,_p45;mov.b32 _r618,32;
+@_p328 bra _L3;add.s32 _r140,_r1,-1;not.b32 _r141,_r1;and.b32 _r142,_r141,_r140;popc.b32 _r618,_r142;_L3: shfl.sync.idx.b32 _r143,_r144,_r618,31,_r1;setp.gt.u32 _p48,_r143,25;
+selp.b32 _r619,24,_r143,_p48;_L2: setp.eq.b32 _p49,_r619,26;selp.b32 _r730,0,_r619,_p49;bra.uni _L4;_L0: shr.u64 _d60,_d1,59;setp.ne.b64 _p14,_d60,0;setp.ne.b64 _p15,_d60,5;shr.u64 _d61,_d2,59;
+setp.ne.b64 _p16,_d61,0;setp.ne.b64 _p17,_d61,5;selp.b32 _r116,11,1,_p16;selp.b32 _r117,_r116,1,_p17;selp.b32 _r118,11,1,_p14;selp.b32 _r119,_r118,1,_p15;selp.b32 _r120,0,_r119,_p2;
+selp.b32 _r730,_r120,_r117,_p1;_L4: setp.eq.b32 _p327,_r730,26;selp.b32 _r611,0,_r730,_p327;mov.b32 _v0,_r611;bra _end;_L1: and.b32 _r145,_r2,16;setp.eq.b32 _p50,_r145,0;mov.b32 _r730,26;
+mov.pred _p329,-1;@_p50 bra _L5;add.s64 _d86,_d69,_d56;sub.s64 _d87,_d86,_d5;setp.eq.b64 _p51,_d86,_d5;abs.s64 _d88,_d87;setp.ge.u64 _p52,_d88,_d57;or.pred _p329,_p51,_p52;selp.b32 _r730,26,1,_p329;
+_L5: not.pred _p53,_p329;@_p53 bra _L4;cvt.u32.u64 _r620,_d66;mul.wide.u32 _d89,_r112,640;add.s64 _d92,_d65,_d89;setp.ne.b64 _p54,_d4,0;and.b32 _r617,_r113,1;add.s64 _d257,_d92,384;@_p54 bra _L6;
+bra.uni _L7;_L6: mov.u32 _r146,%%lanemask_lt;and.b32 _r73,_r146,_r1;setp.ne.b32 _p55,_r73,0;mov.b32 _r663,0;@_p55 bra _L8;ld.relaxed.gpu.global.u64 _d90,[_d257];
+{ .reg .b32 tmp; mov.b64 {tmp,_r147},_d90; }setp.gt.u64 _p56,_d90,111669149695;selp.b32 _r148,24,_r147,_p56;setp.eq.b32 _p57,_r148,0;ld.relaxed.gpu.global.u64 _d91,[_d92];and.b64 _d93,_d91,4294967288;
+setp.eq.b64 _p58,_d93,0;setp.ne.b32 _p59,_r617,0;or.pred _p60,_p59,_p58;and.pred _p61,_p57,_p60;selp.b32 _r663,1,0,_p61;_L8:
+{ .reg .pred vote; setp.ne.u32 vote,_r663,0; vote.sync.ballot.b32 _r149,vote,_r1; }setp.ne.b32 _p62,_r149,0;@_p62 bra _L9;bra.uni _L10;_L9: and.b32 _r72,_r113,4;setp.ne.b32 _p70,_r72,0;@_p70 bra _L11;
+popc.b32 _r74,_r73;setp.ne.b32 _p71,_r9,0;@_p71 bra _L12;setp.ne.b32 _p80,_r1,-1;@_p80 bra _L13;bra.uni _L14;_L13: shl.b32 _r613,_r74,2;shl.b32 _r615,_r74,3;popc.b32 _r97,_r1;shl.b32 _r98,_r97,2;
+shl.b32 _r99,_r97,3;mul.wide.u32 _d46,_r74,16;mul.wide.u32 _d47,_r97,16;_L15: .pragma "nounroll";min.u64 _d48,_d57,1073741824;sub.s64 _d103,_d3,_d5;cvt.u32.u64 _r164,_d103;and.b32 _r100,_r164,15;
+cvt.u32.u64 _r101,_d48;cvt.u32.u64 _r165,_d5;neg.s32 _r166,_r165;and.b32 _r102,_r166,15;setp.lt.u32 _p81,_r102,_r100;selp.b32 _r103,16,0,_p81;or.b32 _r167,_r103,_r102;min.u32 _r104,_r167,_r101;
+sub.s32 _r168,_r101,_r104;neg.s32 _r169,_r164;and.b32 _r170,_r169,15;max.u32 _r171,_r168,_r170;sub.s32 _r172,_r171,_r170;and.b32 _r106,_r172,-16;or.b64 _d105,_d48,_d3;or.b64 _d106,_d105,_d5;
+cvt.u32.u64 _r107,_d106;and.b32 _r173,_r107,7;setp.eq.b32 _p82,_r173,0;@_p82 bra _L16;and.b32 _r174,_r107,3;setp.eq.b32 _p83,_r174,0;sub.s32 _r612,_r101,_r106;@_p83 bra _L17;
+setp.ge.u32 _p84,_r74,_r612;mov.b32 _r704,_r74;@_p84 bra _L18;_L19: .pragma "nounroll";setp.lt.u32 _p85,_r704,_r104;selp.b32 _r176,0,_r106,_p85;add.s32 _r177,_r176,_r704;cvt.u64.u32 _d109,_r177;
+add.s64 _d108,_d5,_d109;add.s64 _d107,_d3,_d109;ld.global.u8 _r175,[_d107];st.global.u8 [_d108],_r175;add.s32 _r704,_r704,_r97;setp.lt.u32 _p86,_r704,_r612;@_p86 bra _L19;bra.uni _L18;_L16:
+sub.s32 _r108,_r101,_r106;setp.ge.u32 _p90,_r615,_r108;@_p90 bra _L18;mov.b32 _r703,_r615;_L20: .pragma "nounroll";setp.lt.u32 _p91,_r703,_r104;selp.b32 _r181,0,_r106,_p91;add.s32 _r182,_r181,_r703;
+cvt.u64.u32 _d116,_r182;add.s64 _d115,_d5,_d116;add.s64 _d114,_d3,_d116;ld.global.u64 _d113,[_d114];st.global.u64 [_d115],_d113;add.s32 _r703,_r703,_r99;setp.lt.u32 _p92,_r703,_r108;@_p92 bra _L20;
+bra.uni _L18;_L17: setp.ge.u32 _p87,_r613,_r612;@_p87 bra _L18;mov.b32 _r705,_r613;_L21: .pragma "nounroll";setp.lt.u32 _p88,_r705,_r104;selp.b32 _r179,0,_r106,_p88;add.s32 _r180,_r179,_r705;
+cvt.u64.u32 _d112,_r180;add.s64 _d111,_d5,_d112;add.s64 _d110,_d3,_d112;ld.global.u32 _r178,[_d110];st.global.u32 [_d111],_r178;add.s32 _r705,_r705,_r98;setp.lt.u32 _p89,_r705,_r612;@_p89 bra _L21;
+_L18: shr.u32 _r105,_r172,4;setp.ne.b32 _p93,_r100,0;@_p93 bra _L22;bra.uni _L23;_L22: sub.s32 _r183,_r105,_r74;shl.b32 _r707,_r183,4;setp.gt.s32 _p94,_r707,0;@_p94 bra _L24;bra.uni _L25;_L24:
+cvt.u64.u32 _d104,_r104;add.s64 _d49,_d3,_d104;cvt.u32.u64 _r110,_d49;shl.b32 _r111,_r97,4;add.s32 _r184,_r103,_r102;cvt.u64.u32 _d117,_r184;min.u64 _d118,_d57,_d117;add.s64 _d50,_d5,_d118;
+add.s64 _d119,_d3,_d118;and.b64 _d51,_d119,-16;mov.b64 _d375,_d46;bra.uni _L26;_L27: add.s64 _d52,_d50,_d375;shl.b32 _r198,_r110,3;and.b32 _r194,_r198,24;shf.r.wrap.b32 _r193,_r717,_r716,_r194;
+shf.r.wrap.b32 _r195,_r716,_r715,_r194;shf.r.wrap.b32 _r196,_r715,_r714,_r194;shf.r.wrap.b32 _r197,_r714,_r713,_r194;st.global.v4.u32 [_d52],{_r193,_r195,_r196,_r197};sub.s32 _r707,_r707,_r111;
+add.s64 _d375,_d375,_d47;setp.gt.s32 _p97,_r707,0;@_p97 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";add.s64 _d120,_d51,_d375;ld.global.v4.u32 {_r717,_r712,_r185,_r186},[_d120];
+add.s64 _d121,_d120,16;ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d121];and.b32 _r191,_r110,8;setp.eq.b32 _p95,_r191,0;mov.b32 _r708,_r188;mov.b32 _r709,_r187;mov.b32 _r710,_r186;
+mov.b32 _r711,_r185;@_p95 bra _L28;mov.b32 _r708,_r190;mov.b32 _r709,_r189;mov.b32 _r710,_r188;mov.b32 _r711,_r187;mov.b32 _r712,_r186;mov.b32 _r717,_r185;_L28: and.b32 _r192,_r110,4;
+setp.eq.b32 _p96,_r192,0;mov.b32 _r713,_r709;mov.b32 _r714,_r710;mov.b32 _r715,_r711;mov.b32 _r716,_r712;@_p96 bra _L27;mov.b32 _r713,_r708;mov.b32 _r714,_r709;mov.b32 _r715,_r710;mov.b32 _r716,_r711;
+mov.b32 _r717,_r712;bra.uni _L27;_L23: sub.s32 _r199,_r105,_r74;shl.b32 _r706,_r199,4;setp.lt.s32 _p98,_r706,1;@_p98 bra _L25;shl.b32 _r109,_r97,4;add.s32 _r200,_r103,_r102;cvt.u64.u32 _d122,_r200;
+min.u64 _d123,_d57,_d122;add.s64 _d374,_d46,_d123;_L29: .pragma "nounroll";add.s64 _d125,_d5,_d374;add.s64 _d124,_d3,_d374;ld.global.v4.u32 {_r201,_r202,_r203,_r204},[_d124];
+st.global.v4.u32 [_d125],{_r201,_r202,_r203,_r204};sub.s32 _r706,_r706,_r109;add.s64 _d374,_d374,_d47;setp.gt.s32 _p99,_r706,0;@_p99 bra _L29;_L25: sub.s64 _d57,_d57,_d48;setp.eq.b64 _p100,_d57,0;
+@_p100 bra _L11;add.s64 _d5,_d5,_d48;add.s64 _d3,_d3,_d48;bra.uni _L15;_L10: mov.b32 _r665,0;@_p55 bra _L30;ld.relaxed.gpu.global.u64 _d94,[_d257];{ .reg .b32 tmp; mov.b64 {tmp,_r150},_d94; }
+setp.gt.u64 _p63,_d94,111669149695;selp.b32 _r75,24,_r150,_p63;mov.b32 _r664,7;setp.eq.b32 _p64,_r75,10;@_p64 bra _L31;setp.eq.b32 _p65,_r75,6;@_p65 bra _L31;setp.ne.b32 _p66,_r75,0;@_p66 bra _L32;
+mov.b32 _r664,26;bra.uni _L31;_L12: setp.ne.b32 _p72,_r1,-1;mul.wide.u32 _d357,_r74,16;@_p72 bra _L33;bra.uni _L34;_L33: sub.s64 _d381,_d57,_d357;setp.lt.s64 _p73,_d381,1;@_p73 bra _L11;
+popc.b32 _r155,_r1;mul.wide.u32 _d54,_r155,16;add.s64 _d380,_d4,_d357;add.s64 _d379,_d5,_d357;_L35: .pragma "nounroll";ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d380];
+st.global.v4.u32 [_d379],{_r156,_r157,_r158,_r159};add.s64 _d379,_d379,_d54;mov.b64 _d379,_d379;add.s64 _d380,_d380,_d54;mov.b64 _d380,_d380;sub.s64 _d381,_d381,_d54;setp.gt.s64 _p74,_d381,0;
+@_p74 bra _L35;bra.uni _L11;_L14: mul.wide.u32 _d41,_r74,16;_L36: .pragma "nounroll";min.u64 _d42,_d57,1073741824;sub.s64 _d126,_d3,_d5;cvt.u32.u64 _r205,_d126;and.b32 _r77,_r205,15;
+cvt.u32.u64 _r78,_d42;cvt.u32.u64 _r206,_d5;neg.s32 _r207,_r206;and.b32 _r79,_r207,15;setp.lt.u32 _p101,_r79,_r77;selp.b32 _r80,16,0,_p101;or.b32 _r208,_r80,_r79;min.u32 _r81,_r208,_r78;
+sub.s32 _r209,_r78,_r81;neg.s32 _r210,_r205;and.b32 _r211,_r210,15;max.u32 _r212,_r209,_r211;sub.s32 _r213,_r212,_r211;and.b32 _r83,_r213,-16;or.b64 _d128,_d42,_d3;or.b64 _d129,_d128,_d5;
+cvt.u32.u64 _r84,_d129;and.b32 _r214,_r84,7;setp.eq.b32 _p102,_r214,0;sub.s32 _r616,_r78,_r83;@_p102 bra _L37;and.b32 _r215,_r84,3;setp.eq.b32 _p103,_r215,0;@_p103 bra _L38;
+setp.ge.u32 _p104,_r74,_r616;mov.b32 _r668,_r74;@_p104 bra _L39;_L40: .pragma "nounroll";setp.lt.u32 _p105,_r668,_r81;selp.b32 _r217,0,_r83,_p105;add.s32 _r218,_r217,_r668;cvt.u64.u32 _d132,_r218;
+add.s64 _d131,_d5,_d132;add.s64 _d130,_d3,_d132;ld.global.u8 _r216,[_d130];st.global.u8 [_d131],_r216;add.s32 _r668,_r668,32;setp.lt.u32 _p106,_r668,_r616;@_p106 bra _L40;bra.uni _L39;_L37:
+shl.b32 _r667,_r74,3;setp.ge.u32 _p110,_r667,_r616;@_p110 bra _L39;_L41: .pragma "nounroll";setp.lt.u32 _p111,_r667,_r81;selp.b32 _r222,0,_r83,_p111;add.s32 _r223,_r222,_r667;cvt.u64.u32 _d139,_r223;
+add.s64 _d138,_d5,_d139;add.s64 _d137,_d3,_d139;ld.global.u64 _d136,[_d137];st.global.u64 [_d138],_d136;add.s32 _r667,_r667,256;setp.lt.u32 _p112,_r667,_r616;@_p112 bra _L41;bra.uni _L39;_L38:
+shl.b32 _r669,_r74,2;setp.ge.u32 _p107,_r669,_r616;@_p107 bra _L39;_L42: .pragma "nounroll";setp.lt.u32 _p108,_r669,_r81;selp.b32 _r220,0,_r83,_p108;add.s32 _r221,_r220,_r669;cvt.u64.u32 _d135,_r221;
+add.s64 _d134,_d5,_d135;add.s64 _d133,_d3,_d135;ld.global.u32 _r219,[_d133];st.global.u32 [_d134],_r219;add.s32 _r669,_r669,128;setp.lt.u32 _p109,_r669,_r616;@_p109 bra _L42;_L39: shr.u32 _r82,_r213,4;
+setp.ne.b32 _p113,_r77,0;sub.s32 _r614,_r82,_r74;@_p113 bra _L43;bra.uni _L44;_L43: shl.b32 _r683,_r614,4;setp.gt.s32 _p114,_r683,0;@_p114 bra _L45;bra.uni _L46;_L45: cvt.u64.u32 _d127,_r81;
+add.s64 _d43,_d3,_d127;cvt.u32.u64 _r86,_d43;add.s32 _r224,_r80,_r79;cvt.u64.u32 _d140,_r224;min.u64 _d141,_d57,_d140;add.s64 _d373,_d5,_d141;add.s64 _d142,_d3,_d141;and.b64 _d372,_d142,-16;
+bra.uni _L47;_L48: add.s64 _d147,_d45,512;shf.r.wrap.b32 _r237,_r692,_r691,_r235;shf.r.wrap.b32 _r238,_r691,_r690,_r235;shf.r.wrap.b32 _r239,_r690,_r689,_r235;shf.r.wrap.b32 _r240,_r689,_r688,_r235;
+st.global.v4.u32 [_d147],{_r237,_r238,_r239,_r240};_L49: add.s32 _r87,_r683,-1024;add.s64 _d373,_d373,1024;add.s64 _d372,_d372,1024;setp.gt.u32 _p118,_r683,1024;mov.b32 _r683,_r87;@_p118 bra _L47;
+bra.uni _L46;_L47: .pragma "nounroll";add.s64 _d143,_d41,_d372;ld.global.v4.u32 {_r702,_r697,_r225,_r226},[_d143];add.s64 _d144,_d143,16;ld.global.v4.u32 {_r227,_r228,_r229,_r230},[_d144];
+setp.gt.u32 _p115,_r683,512;mov.b32 _r692,0;mov.b32 _r89,_r692;mov.b32 _r90,_r692;mov.b32 _r91,_r692;mov.b32 _r92,_r692;mov.b32 _r93,_r692;mov.b32 _r94,_r692;mov.b32 _r95,_r692;@_p115 bra _L50;
+bra.uni _L51;_L50: add.s64 _d145,_d143,512;ld.global.v4.u32 {_r692,_r89,_r90,_r91},[_d145];add.s64 _d146,_d143,528;ld.global.v4.u32 {_r92,_r93,_r94,_r95},[_d146];_L51: and.b32 _r96,_r86,8;
+setp.eq.b32 _p116,_r96,0;mov.b32 _r693,_r228;mov.b32 _r694,_r227;mov.b32 _r695,_r226;mov.b32 _r696,_r225;@_p116 bra _L52;mov.b32 _r693,_r230;mov.b32 _r694,_r229;mov.b32 _r695,_r228;
+mov.b32 _r696,_r227;mov.b32 _r697,_r226;mov.b32 _r702,_r225;_L52: and.b32 _r88,_r86,4;setp.eq.b32 _p117,_r88,0;mov.b32 _r698,_r694;mov.b32 _r699,_r695;mov.b32 _r700,_r696;mov.b32 _r701,_r697;
+@_p117 bra _L53;mov.b32 _r698,_r693;mov.b32 _r699,_r694;mov.b32 _r700,_r695;mov.b32 _r701,_r696;mov.b32 _r702,_r697;_L53: add.s64 _d45,_d41,_d373;shl.b32 _r236,_r86,3;and.b32 _r235,_r236,24;
+shf.r.wrap.b32 _r231,_r702,_r701,_r235;shf.r.wrap.b32 _r232,_r701,_r700,_r235;shf.r.wrap.b32 _r233,_r700,_r699,_r235;shf.r.wrap.b32 _r234,_r699,_r698,_r235;
+st.global.v4.u32 [_d45],{_r231,_r232,_r233,_r234};@_p115 bra _L54;bra.uni _L49;_L54: mov.b32 _r684,_r93;mov.b32 _r685,_r92;mov.b32 _r686,_r91;mov.b32 _r687,_r90;@_p116 bra _L55;mov.b32 _r684,_r95;
+mov.b32 _r685,_r94;mov.b32 _r686,_r93;mov.b32 _r687,_r92;mov.b32 _r89,_r91;mov.b32 _r692,_r90;_L55: mov.b32 _r688,_r685;mov.b32 _r689,_r686;mov.b32 _r690,_r687;mov.b32 _r691,_r89;@_p117 bra _L48;
+mov.b32 _r688,_r684;mov.b32 _r689,_r685;mov.b32 _r690,_r686;mov.b32 _r691,_r687;mov.b32 _r692,_r89;bra.uni _L48;_L44: shl.b32 _r670,_r614,4;setp.lt.s32 _p119,_r670,1;@_p119 bra _L46;
+add.s32 _r241,_r80,_r79;cvt.u64.u32 _d148,_r241;min.u64 _d149,_d57,_d148;add.s64 _d371,_d5,_d149;add.s64 _d370,_d3,_d149;bra.uni _L56;_L57: add.s32 _r85,_r670,-2048;add.s64 _d371,_d371,2048;
+add.s64 _d370,_d370,2048;setp.gt.u32 _p123,_r670,2048;mov.b32 _r670,_r85;@_p123 bra _L56;bra.uni _L46;_L56: .pragma "nounroll";add.s64 _d150,_d41,_d370;
+ld.global.v4.u32 {_r242,_r243,_r244,_r245},[_d150];setp.gt.u32 _p120,_r670,512;mov.b32 _r675,0;mov.b32 _r671,_r675;mov.b32 _r672,_r675;mov.b32 _r673,_r675;mov.b32 _r674,_r675;@_p120 bra _L58;
+bra.uni _L59;_L58: add.s64 _d151,_d150,512;ld.global.v4.u32 {_r671,_r672,_r673,_r674},[_d151];_L59: setp.lt.u32 _p121,_r670,1025;mov.b32 _r676,_r675;mov.b32 _r677,_r675;mov.b32 _r678,_r675;
+@_p121 bra _L60;add.s64 _d152,_d150,1024;ld.global.v4.u32 {_r675,_r676,_r677,_r678},[_d152];_L60: setp.lt.u32 _p122,_r670,1537;mov.b32 _r679,0;mov.b32 _r680,_r679;mov.b32 _r681,_r679;
+mov.b32 _r682,_r679;@_p122 bra _L61;add.s64 _d153,_d150,1536;ld.global.v4.u32 {_r679,_r680,_r681,_r682},[_d153];_L61: add.s64 _d44,_d41,_d371;st.global.v4.u32 [_d44],{_r242,_r243,_r244,_r245};
+@_p120 bra _L62;bra.uni _L63;_L62: add.s64 _d154,_d44,512;st.global.v4.u32 [_d154],{_r671,_r672,_r673,_r674};_L63: @_p121 bra _L64;add.s64 _d155,_d44,1024;
+st.global.v4.u32 [_d155],{_r675,_r676,_r677,_r678};_L64: @_p122 bra _L57;add.s64 _d156,_d44,1536;st.global.v4.u32 [_d156],{_r679,_r680,_r681,_r682};bra.uni _L57;_L46: sub.s64 _d57,_d57,_d42;
+setp.eq.b64 _p124,_d57,0;@_p124 bra _L11;add.s64 _d5,_d5,_d42;add.s64 _d3,_d3,_d42;bra.uni _L36;_L34: sub.s64 _d378,_d57,_d357;setp.lt.s64 _p75,_d378,1;@_p75 bra _L11;add.s64 _d377,_d4,_d357;
+add.s64 _d376,_d5,_d357;bra.uni _L65;_L66: add.s64 _d376,_d376,2048;mov.b64 _d376,_d376;add.s64 _d377,_d377,2048;mov.b64 _d377,_d377;add.s64 _d53,_d378,-2048;setp.gt.u64 _p79,_d378,2048;
+mov.b64 _d378,_d53;@_p79 bra _L65;bra.uni _L11;_L65: .pragma "nounroll";ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d377];setp.gt.u64 _p76,_d378,512;mov.b32 _r722,0;mov.b32 _r718,_r722;
+mov.b32 _r719,_r722;mov.b32 _r720,_r722;mov.b32 _r721,_r722;@_p76 bra _L67;bra.uni _L68;_L67: add.s64 _d97,_d377,512;ld.global.v4.u32 {_r718,_r719,_r720,_r721},[_d97];_L68: setp.lt.u64 _p77,_d378,1025;
+mov.b32 _r723,_r722;mov.b32 _r724,_r722;mov.b32 _r725,_r722;@_p77 bra _L69;add.s64 _d98,_d377,1024;ld.global.v4.u32 {_r722,_r723,_r724,_r725},[_d98];_L69: setp.lt.u64 _p78,_d378,1537;mov.b32 _r726,0;
+mov.b32 _r727,_r726;mov.b32 _r728,_r726;mov.b32 _r729,_r726;@_p78 bra _L70;add.s64 _d99,_d377,1536;ld.global.v4.u32 {_r726,_r727,_r728,_r729},[_d99];_L70:
+st.global.v4.u32 [_d376],{_r160,_r161,_r162,_r163};@_p76 bra _L71;bra.uni _L72;_L71: add.s64 _d100,_d376,512;st.global.v4.u32 [_d100],{_r718,_r719,_r720,_r721};_L72: @_p77 bra _L73;
+add.s64 _d101,_d376,1024;st.global.v4.u32 [_d101],{_r722,_r723,_r724,_r725};_L73: @_p78 bra _L66;add.s64 _d102,_d376,1536;st.global.v4.u32 [_d102],{_r726,_r727,_r728,_r729};bra.uni _L66;_L11:
+setp.eq.b32 _p125,_r149,0;bar.warp.sync _r1;selp.b64 _d382,0,256,_p125;bra.uni _L74;_L32: mov.b32 _r664,_r75;_L31: setp.eq.b32 _p67,_r664,26;selp.b32 _r665,0,_r664,_p67;_L30: bar.warp.sync _r1;
+mov.b32 _r666,32;@_p328 bra _L75;add.s32 _r151,_r1,-1;not.b32 _r152,_r1;and.b32 _r153,_r152,_r151;popc.b32 _r666,_r153;_L75: shfl.sync.idx.b32 _r154,_r665,_r666,31,_r1;setp.gt.u32 _p68,_r154,25;
+selp.b32 _r76,24,_r154,_p68;setp.eq.b32 _p69,_r76,0;@_p69 bra _L9;cvt.u64.u32 _d95,_r76;shl.b64 _d96,_d95,32;or.b64 _d382,_d96,1;_L74: { .reg .b32 tmp; mov.b64 {tmp,_r246},_d382; }
+and.b64 _d157,_d382,1;setp.ne.b64 _p126,_d157,0;and.b64 _d158,_d382,257;setp.eq.b64 _p127,_d158,0;selp.b32 _r730,_r246,26,_p126;mov.b32 _r620,0;mov.b64 _d57,0;mov.b64 _d359,_d57;mov.b64 _d5,_d57;
+mov.b64 _d358,_d57;mov.b32 _r621,_r620;@_p127 bra _L7;bra.uni _L4;_L7: setp.eq.b64 _p128,_d57,0;@_p128 bra _L76;mov.u32 _r247,%%lanemask_lt;and.b32 _r248,_r247,_r1;setp.eq.b32 _p129,_r248,0;
+@_p129 bra _L77;bra.uni _L76;_L77: add.s64 _d159,_d92,536;mov.b32 _r249,1;st.relaxed.gpu.global.u32 [_d159],_r249;_L76: setp.ne.b64 _p130,_d57,0;shr.u32 _r250,_r621,6;and.b32 _r251,_r250,1;
+setp.ne.b32 _p131,_r251,0;mov.b32 _r730,16;and.pred _p132,_p130,_p131;@_p132 bra _L4;_L78: .pragma "nounroll";min.u64 _d7,_d57,1073741824;mov.u32 _r252,%%lanemask_lt;and.b32 _r253,_r252,_r1;
+setp.ne.b32 _p133,_r253,0;mov.b32 _r661,0;@_p133 bra _L79;setp.ne.b64 _p134,_d57,0;@_p134 bra _L80;bra.uni _L81;_L80: add.s64 _d160,_d92,128;ld.global.v4.u32 {_r254,_r255,_r256,_r257},[_d160];
+add.s64 _d161,_d92,144;ld.global.v4.u32 {_r258,_r259,_r260,_r261},[_d161];add.s64 _d162,_d92,160;ld.global.v4.u32 {_r623,_r14,_r15,_r262},[_d162];cvt.u64.u32 _d166,_r254;cvt.u64.u32 _d167,_r255;
+shl.b64 _d168,_d167,32;or.b64 _d360,_d168,_d166;cvt.u64.u32 _d169,_r256;cvt.u64.u32 _d170,_r257;shl.b64 _d171,_d170,32;or.b64 _d11,_d171,_d169;cvt.u64.u32 _d172,_r258;cvt.u64.u32 _d173,_r259;
+shl.b64 _d174,_d173,32;or.b64 _d12,_d174,_d172;cvt.u64.u32 _d175,_r260;cvt.u64.u32 _d176,_r261;shl.b64 _d177,_d176,32;or.b64 _d13,_d177,_d175;mov.u32 _r263,%%lanemask_lt; shr.u32 _r263,_r263,31;
+cvt.u64.u32 _d8,_r263;or.b64 _d164,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d163,[_d92],_d164;ld.acquire.gpu.global.u64 _d165,[_d257];{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d163; }
+setp.gt.u64 _p135,_d165,4294967295;cvt.u32.u64 _r264,_d165;sub.s32 _r265,_r12,_r623;add.s32 _r13,_r265,1;sub.s32 _r266,_r264,_r13;setp.lt.s32 _p136,_r266,0;or.pred _p7,_p135,_p136;mov.b32 _r645,0;
+not.pred _p137,_p7;@_p137 bra _L82;mov.b32 _r624,0;bra.uni _L83;_L84: and.b32 _r435,_r644,8;setp.eq.b32 _p235,_r435,0;mov.b32 _r624,_r644;@_p235 bra _L83;bra.uni _L85;_L83: .pragma "nounroll";
+ld.b64 _d179,[_d92+192];ld.b64 _d180,[_d179];ld.relaxed.gpu.global.u64 _d178,[_d92];cvt.u32.u64 _r267,_d178;shr.u32 _r268,_r267,3;setp.ne.b32 _p138,_r268,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r269},_d178; }sub.s32 _r270,_r269,_r268;and.b32 _r271,_r270,31;setp.eq.b32 _p139,_r271,0;selp.b32 _r272,-31,0,_p139;selp.b32 _r273,_r272,0,_p138;
+add.s32 _r274,_r13,_r268;sub.s32 _r275,_r269,_r274;add.s32 _r276,_r275,_r273;setp.gt.s32 _p140,_r276,-1;mov.b32 _r637,26;@_p140 bra _L86;ld.b64 _d15,[_d92+136];ld.v2.b64 {_d16,_d17},[_d92+144];
+ld.v4.b32 {_r16,_r17,_r18,_r277},[_d92+160];mov.b64 _d182,2;atom.release.gpu.global.or.b64 _d181,[_d92],_d182;and.b64 _d183,_d181,2;setp.ne.b64 _p141,_d183,0;@_p141 bra _L86;and.b64 _d184,_d181,1;
+setp.ne.b64 _p142,_d184,0;not.pred _p143,_p142;@_p143 bra _L87;mov.u64 _d361,%%globaltimer;ld.relaxed.gpu.global.u64 _d185,[_d92];and.b64 _d186,_d185,1;setp.ne.b64 _p144,_d186,0;not.pred _p145,_p144;
+@_p145 bra _L87;bra.uni _L88;_L87: mov.b64 _d198,3;atom.acquire.gpu.global.xor.b64 _d197,[_d92],_d198;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d197; }cvt.u32.u64 _r280,_d197;shr.u32 _r281,_r280,3;
+sub.s32 _r20,_r19,_r281;shr.u64 _d199,_d197,2;and.b64 _d200,_d199,1;setp.ne.b64 _p156,_d200,0;setp.eq.b32 _p157,_r281,0;or.pred _p158,_p156,_p157;mov.b32 _r630,_r20;@_p158 bra _L89;bra.uni _L90;_L89:
+setp.eq.b32 _p189,_r630,_r20;@_p189 bra _L91;and.b32 _r40,_r18,1;setp.eq.b32 _p190,_r40,0;@_p190 bra _L92;bra.uni _L93;_L92: fence.acq_rel.gpu;bra.uni _L94;_L95: setp.eq.b32 _p187,_r627,0;
+@_p187 bra _L89;add.s32 _r630,_r627,_r630;sub.s32 _r628,_r630,_r19;_L96: setp.lt.s32 _p188,_r628,0;@_p188 bra _L90;bra.uni _L89;_L90: .pragma "nounroll";add.s32 _r22,_r16,-1;and.b32 _r282,_r630,_r22;
+shr.u32 _r283,_r282,5;mul.wide.u32 _d217,_r283,8;add.s64 _d202,_d15,_d217;ld.relaxed.gpu.global.u64 _d201,[_d202];add.s32 _r284,_r630,32;and.b32 _r285,_r284,_r22;shr.u32 _r286,_r285,5;
+mul.wide.u32 _d218,_r286,8;add.s64 _d204,_d15,_d218;ld.relaxed.gpu.global.u64 _d203,[_d204];add.s32 _r287,_r630,64;and.b32 _r288,_r287,_r22;shr.u32 _r289,_r288,5;mul.wide.u32 _d219,_r289,8;
+add.s64 _d206,_d15,_d219;ld.relaxed.gpu.global.u64 _d205,[_d206];add.s32 _r290,_r630,96;and.b32 _r291,_r290,_r22;shr.u32 _r292,_r291,5;mul.wide.u32 _d220,_r292,8;add.s64 _d208,_d15,_d220;
+ld.relaxed.gpu.global.u64 _d207,[_d208];add.s32 _r293,_r630,128;and.b32 _r294,_r293,_r22;shr.u32 _r295,_r294,5;mul.wide.u32 _d221,_r295,8;add.s64 _d210,_d15,_d221;
+ld.relaxed.gpu.global.u64 _d209,[_d210];add.s32 _r296,_r630,160;and.b32 _r297,_r296,_r22;shr.u32 _r298,_r297,5;mul.wide.u32 _d222,_r298,8;add.s64 _d212,_d15,_d222;
+ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r299,_r630,192;and.b32 _r300,_r299,_r22;shr.u32 _r301,_r300,5;mul.wide.u32 _d223,_r301,8;add.s64 _d214,_d15,_d223;
+ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r302,_r630,224;and.b32 _r303,_r302,_r22;shr.u32 _r304,_r303,5;mul.wide.u32 _d224,_r304,8;add.s64 _d216,_d15,_d224;
+ld.relaxed.gpu.global.u64 _d215,[_d216];cvt.u32.u64 _r305,_d201;max.u32 _r30,_r16,32;and.b32 _r306,_r630,_r30;setp.ne.b32 _p159,_r306,0;selp.b32 _r307,-1,0,_p159;xor.b32 _r308,_r305,_r307;
+and.b32 _r309,_r630,31;shr.u32 _r310,_r308,_r309;not.b32 _r31,_r310;setp.eq.b32 _p160,_r31,0;mov.b32 _r626,32;@_p160 bra _L97;add.s32 _r311,_r31,-1;not.b32 _r312,_r31;and.b32 _r313,_r312,_r311;
+popc.b32 _r626,_r313;_L97: and.b32 _r29,_r630,-32;add.s32 _r630,_r626,_r630;sub.s32 _r314,_r630,_r29;add.s32 _r315,_r314,-32;setp.lt.s32 _p161,_r315,0;@_p161 bra _L98;cvt.u32.u64 _r316,_d203;
+and.b32 _r317,_r630,_r30;setp.ne.b32 _p162,_r317,0;selp.b32 _r318,-1,0,_p162;xor.b32 _r319,_r316,_r318;and.b32 _r320,_r630,31;shr.u32 _r321,_r319,_r320;not.b32 _r33,_r321;setp.eq.b32 _p163,_r33,0;
+mov.b32 _r629,32;@_p163 bra _L99;add.s32 _r322,_r33,-1;not.b32 _r323,_r33;and.b32 _r324,_r323,_r322;popc.b32 _r629,_r324;_L99: add.s32 _r630,_r629,_r630;_L98: sub.s32 _r325,_r630,_r29;
+add.s32 _r326,_r325,-64;setp.lt.s32 _p164,_r326,0;@_p164 bra _L100;cvt.u32.u64 _r23,_d205;and.b32 _r327,_r630,_r30;setp.ne.b32 _p165,_r327,0;selp.b32 _r328,-1,0,_p165;xor.b32 _r329,_r23,_r328;
+and.b32 _r330,_r630,31;shr.u32 _r331,_r329,_r330;not.b32 _r34,_r331;setp.eq.b32 _p166,_r34,0;mov.b32 _r631,32;@_p166 bra _L101;add.s32 _r332,_r34,-1;not.b32 _r333,_r34;and.b32 _r334,_r333,_r332;
+popc.b32 _r631,_r334;_L101: add.s32 _r630,_r631,_r630;_L100: sub.s32 _r335,_r630,_r29;add.s32 _r336,_r335,-96;setp.lt.s32 _p167,_r336,0;@_p167 bra _L102;cvt.u32.u64 _r24,_d207;
+and.b32 _r337,_r630,_r30;setp.ne.b32 _p168,_r337,0;selp.b32 _r338,-1,0,_p168;xor.b32 _r339,_r24,_r338;and.b32 _r340,_r630,31;shr.u32 _r341,_r339,_r340;not.b32 _r35,_r341;setp.eq.b32 _p169,_r35,0;
+mov.b32 _r632,32;@_p169 bra _L103;add.s32 _r342,_r35,-1;not.b32 _r343,_r35;and.b32 _r344,_r343,_r342;popc.b32 _r632,_r344;_L103: add.s32 _r630,_r632,_r630;_L102: sub.s32 _r345,_r630,_r29;
+add.s32 _r346,_r345,-128;setp.lt.s32 _p170,_r346,0;@_p170 bra _L104;cvt.u32.u64 _r25,_d209;and.b32 _r347,_r630,_r30;setp.ne.b32 _p171,_r347,0;selp.b32 _r348,-1,0,_p171;xor.b32 _r349,_r25,_r348;
+and.b32 _r350,_r630,31;shr.u32 _r351,_r349,_r350;not.b32 _r36,_r351;setp.eq.b32 _p172,_r36,0;mov.b32 _r633,32;@_p172 bra _L105;add.s32 _r352,_r36,-1;not.b32 _r353,_r36;and.b32 _r354,_r353,_r352;
+popc.b32 _r633,_r354;_L105: add.s32 _r630,_r633,_r630;_L104: sub.s32 _r355,_r630,_r29;add.s32 _r356,_r355,-160;setp.lt.s32 _p173,_r356,0;@_p173 bra _L106;cvt.u32.u64 _r26,_d211;
+and.b32 _r357,_r630,_r30;setp.ne.b32 _p174,_r357,0;selp.b32 _r358,-1,0,_p174;xor.b32 _r359,_r26,_r358;and.b32 _r360,_r630,31;shr.u32 _r361,_r359,_r360;not.b32 _r37,_r361;setp.eq.b32 _p175,_r37,0;
+mov.b32 _r634,32;@_p175 bra _L107;add.s32 _r362,_r37,-1;not.b32 _r363,_r37;and.b32 _r364,_r363,_r362;popc.b32 _r634,_r364;_L107: add.s32 _r630,_r634,_r630;_L106: sub.s32 _r365,_r630,_r29;
+add.s32 _r366,_r365,-192;setp.lt.s32 _p176,_r366,0;@_p176 bra _L108;cvt.u32.u64 _r27,_d213;and.b32 _r367,_r630,_r30;setp.ne.b32 _p177,_r367,0;selp.b32 _r368,-1,0,_p177;xor.b32 _r369,_r27,_r368;
+and.b32 _r370,_r630,31;shr.u32 _r371,_r369,_r370;not.b32 _r38,_r371;setp.eq.b32 _p178,_r38,0;mov.b32 _r635,32;@_p178 bra _L109;add.s32 _r372,_r38,-1;not.b32 _r373,_r38;and.b32 _r374,_r373,_r372;
+popc.b32 _r635,_r374;_L109: add.s32 _r630,_r635,_r630;_L108: sub.s32 _r375,_r630,_r29;add.s32 _r376,_r375,-224;setp.lt.s32 _p179,_r376,0;@_p179 bra _L110;cvt.u32.u64 _r28,_d215;
+and.b32 _r377,_r630,_r30;setp.ne.b32 _p180,_r377,0;selp.b32 _r378,-1,0,_p180;xor.b32 _r379,_r28,_r378;and.b32 _r380,_r630,31;shr.u32 _r381,_r379,_r380;not.b32 _r39,_r381;setp.eq.b32 _p181,_r39,0;
+mov.b32 _r636,32;@_p181 bra _L111;add.s32 _r382,_r39,-1;not.b32 _r383,_r39;and.b32 _r384,_r383,_r382;popc.b32 _r636,_r384;_L111: add.s32 _r630,_r636,_r630;_L110: add.s32 _r385,_r29,256;
+setp.ne.b32 _p182,_r630,_r385;sub.s32 _r628,_r630,_r19;setp.lt.s32 _p183,_r628,0;and.pred _p184,_p182,_p183;@_p184 bra _L112;bra.uni _L96;_L112: and.b32 _r386,_r630,31;or.b32 _r387,_r386,32;
+mov.b64 _d228,1;shl.b64 _d227,_d228,_r387;and.b32 _r388,_r630,_r22;shr.u32 _r389,_r388,5;mul.wide.u32 _d229,_r389,8;add.s64 _d226,_d15,_d229;atom.relaxed.gpu.global.or.b64 _d225,[_d226],_d227;
+and.b32 _r390,_r630,_r30;setp.ne.b32 _p185,_r390,0;cvt.u32.u64 _r391,_d225;selp.b32 _r392,-1,0,_p185;xor.b32 _r393,_r391,_r392;shr.u32 _r394,_r393,_r386;not.b32 _r32,_r394;setp.eq.b32 _p186,_r32,0;
+mov.b32 _r627,32;@_p186 bra _L95;add.s32 _r395,_r32,-1;not.b32 _r396,_r32;and.b32 _r397,_r396,_r395;popc.b32 _r627,_r397;bra.uni _L95;_L88: mov.b32 _r625,0;bra.uni _L113;_L114:
+ld.relaxed.gpu.global.u64 _d192,[_d92];and.b64 _d193,_d192,1;setp.ne.b64 _p149,_d193,0;not.pred _p150,_p149;@_p150 bra _L87;_L113: .pragma "nounroll";mov.u64 _d18,%%globaltimer;
+sub.s64 _d19,_d18,_d361;ld.b64 _d187,[_d92+192];ld.b64 _d188,[_d187];shr.u64 _d189,_d188,3;setp.le.u64 _p146,_d19,_d189;@_p146 bra _L115;add.s32 _r625,_r625,1;setp.eq.b32 _p147,_r625,8;
+mov.b64 _d361,_d18;@_p147 bra _L116;_L115: setp.gt.u64 _p148,_d19,32000;@_p148 bra _L117;bra.uni _L114;_L117: shr.u64 _d190,_d19,7;min.u64 _d191,_d190,4000;cvt.u32.u64 _r278,_d191;nanosleep.u32 _r278;
+bra.uni _L114;_L93: fence.acq_rel.sys;_L94: and.b32 _r399,_r630,65535;prmt.b32 _r398,_r399,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r398;setp.eq.b64 _p191,_d17,0;@_p191 bra _L91;@_p190 bra _L118;
+bra.uni _L119;_L118: fence.acq_rel.gpu;bra.uni _L120;_L119: fence.acq_rel.sys;_L120: shr.u32 _r400,_r398,8;prmt.b32 _r401,_r17,0,0x123U;shr.u32 _r402,_r401,8;cvt.u64.u32 _d231,_r402;
+shl.b64 _d232,_d231,32;cvt.u64.u32 _d233,_r400;or.b64 _d230,_d232,_d233;st.mmio.relaxed.sys.global.u64 [_d17],_d230;_L91: sub.s32 _r403,_r630,_r20;mul.wide.u32 _d236,_r403,8;not.b64 _d237,_d236;
+or.b64 _d235,_d237,_d8;atom.release.gpu.global.add.u64 _d234,[_d92],_d235;_L86: shr.u64 _d14,_d180,3;ld.b64 _d22,[_d92+192];mov.pred _p330,0;mov.u64 _d238,%%globaltimer;_L121: .pragma "nounroll";
+setp.ne.b32 _p192,_r637,26;mov.b32 _r640,_r637;@_p192 bra _L122;ld.acquire.gpu.global.u64 _d365,[_d257];setp.gt.u64 _p193,_d365,4294967295;cvt.u32.u64 _r404,_d365;sub.s32 _r638,_r404,_r13;
+setp.gt.s32 _p194,_r638,-1;or.pred _p195,_p193,_p194;@_p195 bra _L123;ld.b32 _r405,[_d92+168];and.b32 _r41,_r405,1;setp.eq.b32 _p196,_r41,0;add.s64 _d246,_d92,520;@_p196 bra _L124;bra.uni _L125;_L124:
+ld.b64 _d23,[_d92+176];add.s64 _d239,_d23,60;ld.acquire.sys.global.u32 _r409,[_d239];prmt.b32 _r42,_r409,0,0x123U;and.b32 _r410,_r42,240;setp.ne.b32 _p199,_r410,208;@_p199 bra _L126;
+add.s64 _d244,_d23,52;ld.relaxed.sys.global.u32 _r412,[_d244];ld.b64 _d24,[_d92+248];setp.eq.b64 _p201,_d24,0;@_p201 bra _L127;ld.acquire.sys.global.u32 _r414,[_d24];setp.ne.b32 _p202,_r414,0;
+mov.b64 _d363,34359738368;@_p202 bra _L128;_L127: shr.u32 _r413,_r412,24;cvt.u16.u32 _s1,_r413;add.s16 _s5,_s1,-18;setp.lt.u16 _p203,_s5,2;@_p203 bra _L129;mov.b64 _d363,34359738368;
+setp.eq.b16 _p204,_s1,240;@_p204 bra _L128;setp.ne.b16 _p205,_s1,21;@_p205 bra _L130;bra.uni _L128;_L130: mov.b64 _d363,30064771072;bra.uni _L128;_L125: ld.relaxed.gpu.global.u32 _r406,[_d246];
+setp.eq.b32 _p197,_r406,0;@_p197 bra _L131;bra.uni _L132;_L131: mov.b32 _r408,1;atom.relaxed.gpu.global.or.b32 _r407,[_d246],_r408;setp.eq.b32 _p198,_r407,0;@_p198 bra _L124;bra.uni _L132;_L126:
+add.s32 _r411,_r42,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r411; }cvt.u16.u64 _s3,_d365;setp.eq.b16 _p200,_s2,_s3;@_p200 bra _L133;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d240,_s4;
+add.s64 _d241,_d365,_d240;and.b64 _d243,_d241,4294967295;atom.release.gpu.global.cas.b64 _d242,[_d257],_d365,_d243;bra.uni _L133;_L129: mov.b64 _d363,38654705664;_L128:
+ld.relaxed.gpu.global.u64 _d364,[_d257];_L134: .pragma "nounroll";setp.gt.u64 _p206,_d364,4294967295;@_p206 bra _L133;or.b64 _d245,_d364,_d363;atom.release.gpu.global.cas.b64 _d25,[_d257],_d364,_d245;
+setp.eq.b64 _p207,_d25,_d364;mov.b64 _d364,_d25;@_p207 bra _L133;bra.uni _L134;_L133: @_p196 bra _L132;mov.b32 _r415,0;st.relaxed.gpu.global.u32 [_d246],_r415;_L132:
+ld.acquire.gpu.global.u64 _d365,[_d257];cvt.u32.u64 _r416,_d365;sub.s32 _r638,_r416,_r13;_L123: setp.lt.u64 _p208,_d365,4294967296;setp.lt.s32 _p209,_r638,0;mov.b32 _r640,26;
+and.pred _p210,_p208,_p209;@_p210 bra _L122;{ .reg .b32 tmp; mov.b64 {tmp,_r417},_d365; }setp.gt.u64 _p211,_d365,111669149695;selp.b32 _r43,24,_r417,_p211;mov.b32 _r639,7;setp.eq.b32 _p212,_r43,10;
+@_p212 bra _L135;setp.eq.b32 _p213,_r43,6;@_p213 bra _L135;setp.ne.b32 _p214,_r43,0;@_p214 bra _L136;mov.b32 _r639,26;bra.uni _L135;_L136: mov.b32 _r639,_r43;_L135: setp.eq.b32 _p215,_r639,26;
+selp.b32 _r640,0,_r639,_p215;_L122: setp.ne.b32 _p216,_r640,26;or.pred _p217,_p330,_p216;selp.b32 _r641,_r640,6,_p216;@_p217 bra _L137;mov.u64 _d247,%%globaltimer;sub.s64 _d26,_d247,_d238;
+min.u64 _d248,_d14,3000;setp.gt.u64 _p218,_d248,_d26;@_p218 bra _L138;shr.u64 _d249,_d247,17;cvt.u32.u64 _r418,_d249;or.b32 _r422,_r418,1;add.s64 _d250,_d22,32;ld.relaxed.gpu.global.u32 _r421,[_d250];
+sub.s32 _r419,_r421,_r422;setp.lt.u32 _p219,_r419,3;@_p219 bra _L138;setp.ne.b32 _p220,_r421,0;@_p220 bra _L139;bra.uni _L140;_L139: atom.relaxed.gpu.global.cas.b32 _r420,[_d250],_r421,_r422;
+setp.eq.b32 _p221,_r420,_r421;@_p221 bra _L140;bra.uni _L138;_L140: ld.b64 _d27,[_d22+24];setp.eq.b64 _p222,_d27,0;mov.pred _p331,0;@_p222 bra _L141;ld.relaxed.sys.global.u32 _r423,[_d27];
+setp.ne.b32 _p331,_r423,0;_L141: setp.eq.b32 _p223,_r421,0;xor.pred _p224,_p223,_p331;not.pred _p225,_p224;@_p225 bra _L142;selp.b32 _r424,0,_r422,_p331;st.relaxed.gpu.global.u32 [_d250],_r424;_L142:
+mov.b32 _r641,10;@_p331 bra _L137;_L138: setp.ge.u64 _p330,_d26,_d14;setp.lt.u64 _p226,_d26,32001;@_p226 bra _L121;shr.u64 _d251,_d26,7;min.u64 _d252,_d251,4000;cvt.u32.u64 _r425,_d252;
+nanosleep.u32 _r425;bra.uni _L121;_L137: setp.eq.b32 _p228,_r641,6;@_p228 bra _L143;bra.uni _L144;_L143: ld.b64 _d253,[_d92+184];setp.eq.b64 _p230,_d253,0;mov.b32 _r643,0;mov.b32 _r642,_r643;
+@_p230 bra _L145;ld.relaxed.sys.global.u32 _r642,[_d253];_L145: ld.b64 _d254,[_d92+192];ld.b64 _d255,[_d254+8];setp.eq.b64 _p231,_d255,0;@_p231 bra _L146;ld.relaxed.sys.global.u32 _r426,[_d255];
+shl.b32 _r427,_r426,4;and.b32 _r643,_r427,65520;_L146: ld.acquire.gpu.global.u64 _d256,[_d257];cvt.u32.u64 _r428,_d256;add.s32 _r429,_r642,_r428;shl.b32 _r430,_r429,16;or.b32 _r644,_r430,_r643;
+xor.b32 _r431,_r644,_r624;setp.gt.u32 _p232,_r431,65535;@_p232 bra _L84;setp.gt.u32 _p233,_r431,15;or.pred _p234,_p231,_p233;and.b32 _r432,_r624,15;selp.b32 _r433,1,0,_p234;add.s32 _r434,_r432,_r433;
+or.b32 _r644,_r434,_r644;bra.uni _L84;_L116: ld.relaxed.gpu.global.u64 _d362,[_d257];_L147: .pragma "nounroll";shr.u64 _d20,_d362,32;setp.ne.b64 _p151,_d20,0;@_p151 bra _L148;
+or.b64 _d194,_d362,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d257],_d362,_d194;setp.eq.b64 _p155,_d21,_d362;mov.b32 _r637,6;mov.b64 _d362,_d21;@_p155 bra _L149;bra.uni _L147;_L148:
+cvt.u32.u64 _r279,_d20;setp.gt.u64 _p152,_d362,111669149695;selp.b32 _r21,24,_r279,_p152;mov.b32 _r637,7;setp.eq.b32 _p153,_r21,6;@_p153 bra _L149;setp.eq.b32 _p154,_r21,10;@_p154 bra _L149;
+mov.b32 _r637,_r21;_L149: mov.b64 _d196,4;atom.relaxed.gpu.global.or.b64 _d195,[_d92],_d196;bra.uni _L86;_L81: ld.relaxed.gpu.global.u64 _d296,[_d92];ld.relaxed.gpu.global.u64 _d297,[_d257];
+{ .reg .b32 tmp; mov.b64 {tmp,_r478},_d297; }setp.gt.u64 _p262,_d297,111669149695;selp.b32 _r11,24,_r478,_p262;setp.eq.b32 _p263,_r11,0;@_p263 bra _L150;mov.b32 _r622,7;setp.eq.b32 _p264,_r11,10;
+@_p264 bra _L151;setp.ne.b32 _p265,_r11,6;@_p265 bra _L152;bra.uni _L151;_L152: mov.b32 _r622,_r11;bra.uni _L151;_L144: setp.eq.b32 _p229,_r641,0;@_p229 bra _L153;bra.uni _L85;_L153: mov.b32 _r645,0;
+bra.uni _L154;_L85: setp.gt.u32 _p227,_r641,25;selp.b32 _r645,24,_r641,_p227;ld.relaxed.gpu.global.u64 _d366,[_d257];_L155: .pragma "nounroll";shr.u64 _d28,_d366,32;setp.ne.b64 _p236,_d28,0;
+@_p236 bra _L156;cvt.u64.u32 _d259,_r645;shl.b64 _d260,_d259,32;or.b64 _d258,_d366,_d260;atom.release.gpu.global.cas.b64 _d29,[_d257],_d366,_d258;setp.eq.b64 _p240,_d29,_d366;mov.b64 _d366,_d29;
+@_p240 bra _L157;bra.uni _L155;_L156: cvt.u32.u64 _r436,_d28;setp.gt.u64 _p237,_d366,111669149695;selp.b32 _r44,24,_r436,_p237;mov.b32 _r645,7;setp.eq.b32 _p238,_r44,6;@_p238 bra _L157;
+setp.eq.b32 _p239,_r44,10;@_p239 bra _L157;mov.b32 _r645,_r44;_L157: mov.b64 _d262,4;atom.relaxed.gpu.global.or.b64 _d261,[_d92],_d262;_L154: ld.v2.b64 {_d360,_d11},[_d92+128];
+ld.v2.b64 {_d12,_d13},[_d92+144];ld.v4.b32 {_r623,_r14,_r15,_r437},[_d92+160];_L82: setp.gt.u32 _p241,_r645,25;selp.b32 _r647,24,_r645,_p241;setp.eq.b32 _p242,_r647,0;mov.pred _p332,0;
+@_p242 bra _L158;bra.uni _L159;_L158: shr.u64 _d9,_d163,32;and.b64 _d10,_d163,4294967295;setp.eq.b64 _p243,_d10,0;setp.eq.b32 _p244,_r617,0;add.s32 _r449,_r623,-1;and.b32 _r45,_r449,_r12;
+mul.wide.u32 _d266,_r45,64;add.s64 _d263,_d360,_d266;cvt.u32.u64 _r450,_d358;cvt.u32.u64 _r451,_d7;cvt.u32.u64 _r452,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r453},_d5; }prmt.b32 _r445,_r451,0,0x123U;
+prmt.b32 _r446,_r450,0,0x123U;prmt.b32 _r447,_r453,0,0x123U;prmt.b32 _r448,_r452,0,0x123U;shl.b32 _r454,_r12,8;and.b32 _r455,_r454,16776960;or.b32 _r456,_r455,16;cvt.u32.u64 _r457,_d359;
+{ .reg .b32 tmp; mov.b64 {tmp,_r458},_d359; }shl.b32 _r459,_r14,8;or.b32 _r460,_r459,3;prmt.b32 _r438,_r456,0,0x123U;prmt.b32 _r439,_r460,0,0x123U;mov.b32 _r440,134217728;mov.b32 _r441,0;
+st.global.v4.u32 [_d263],{_r438,_r439,_r440,_r441};add.s64 _d264,_d263,16;prmt.b32 _r442,_r458,0,0x123U;prmt.b32 _r443,_r457,0,0x123U;prmt.b32 _r444,_r620,0,0x123U;
+st.global.v4.u32 [_d264],{_r442,_r443,_r444,_r441};add.s64 _d265,_d263,32;st.global.v4.u32 [_d265],{_r445,_r446,_r447,_r448};and.pred _p245,_p244,_p243;@_p245 bra _L160;bra.uni _L161;_L160:
+and.b64 _d267,_d163,-4294967296;add.s64 _d30,_d267,4294967304;or.b64 _d269,_d30,1;atom.relaxed.gpu.global.cas.b64 _d268,[_d92],_d30,_d269;and.b32 _r46,_r15,1;setp.eq.b32 _p248,_r46,0;@_p248 bra _L162;
+bra.uni _L163;_L162: fence.acq_rel.gpu;bra.uni _L164;_L161: and.b32 _r461,_r15,1;setp.ne.b32 _p246,_r461,0;not.pred _p247,_p246;@_p247 bra _L165;bra.uni _L166;_L165: fence.acq_rel.gpu;bra.uni _L167;
+_L150: mov.b32 _r622,26;_L151: and.b64 _d298,_d296,4294967288;setp.ne.b64 _p259,_d298,0;setp.ne.b32 _p260,_r617,0;not.pred _p261,_p260;and.pred _p332,_p259,_p261;setp.eq.b32 _p266,_r622,26;
+selp.b32 _r647,0,_r622,_p266;bra.uni _L159;_L163: fence.acq_rel.sys;_L164: setp.ne.b64 _p249,_d268,_d30;@_p249 bra _L167;cvt.u32.u64 _r466,_d9;and.b32 _r467,_r466,31;mov.b64 _d282,1;
+shl.b64 _d281,_d282,_r467;shr.u32 _r468,_r45,5;mul.wide.u32 _d283,_r468,8;add.s64 _d280,_d11,_d283;atom.relaxed.gpu.global.xor.b64 _d279,[_d280],_d281;{ .reg .b32 tmp; mov.b64 {tmp,_r469},_d30; }
+and.b32 _r470,_r469,65535;prmt.b32 _r465,_r470,0,0x123U;st.relaxed.sys.global.u32 [_d12],_r465;setp.eq.b64 _p252,_d13,0;@_p252 bra _L168;@_p248 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;
+bra.uni _L171;_L166: fence.acq_rel.sys;_L167: cvt.u32.u64 _r462,_d9;and.b32 _r463,_r462,31;mov.b64 _d272,1;shl.b64 _d271,_d272,_r463;shr.u32 _r464,_r45,5;mul.wide.u32 _d273,_r464,8;
+add.s64 _d277,_d11,_d273;atom.relaxed.gpu.global.xor.b64 _d270,[_d277],_d271;shr.u64 _d274,_d270,32;and.b64 _d31,_d274,_d271;setp.eq.b64 _p250,_d31,0;@_p250 bra _L172;shl.b64 _d275,_d31,32;
+not.b64 _d278,_d275;atom.relaxed.gpu.global.and.b64 _d276,[_d277],_d278;_L172: setp.ne.b64 _p251,_d31,0;or.pred _p332,_p244,_p251;bra.uni _L173;_L170: fence.acq_rel.sys;_L171: shr.u32 _r471,_r465,8;
+prmt.b32 _r472,_r14,0,0x123U;shr.u32 _r473,_r472,8;cvt.u64.u32 _d285,_r473;shl.b64 _d286,_d285,32;cvt.u64.u32 _d287,_r471;or.b64 _d284,_d286,_d287;st.mmio.relaxed.sys.global.u64 [_d13],_d284;_L168:
+or.b64 _d289,_d8,-9;atom.release.gpu.global.add.u64 _d288,[_d92],_d289;mov.pred _p332,0;_L173: mov.b32 _r647,0;@_p137 bra _L159;ld.b32 _r474,[_d92+240];setp.eq.b32 _p253,_r474,0;@_p253 bra _L159;
+mov.u64 _d367,%%globaltimer;add.s64 _d295,_d92,532;ld.relaxed.gpu.global.u32 _r475,[_d295];setp.eq.b32 _p254,_r475,0;@_p254 bra _L159;mov.b32 _r646,0;bra.uni _L174;_L175:
+ld.relaxed.gpu.global.u32 _r477,[_d295];setp.eq.b32 _p258,_r477,0;mov.b32 _r647,0;@_p258 bra _L159;_L174: .pragma "nounroll";mov.u64 _d32,%%globaltimer;sub.s64 _d33,_d32,_d367;ld.b64 _d290,[_d92+192];
+ld.b64 _d291,[_d290];shr.u64 _d292,_d291,3;setp.le.u64 _p255,_d33,_d292;@_p255 bra _L176;add.s32 _r646,_r646,1;setp.eq.b32 _p256,_r646,8;mov.b32 _r647,0;mov.b64 _d367,_d32;@_p256 bra _L159;_L176:
+setp.gt.u64 _p257,_d33,32000;@_p257 bra _L177;bra.uni _L175;_L177: shr.u64 _d293,_d33,7;min.u64 _d294,_d293,4000;cvt.u32.u64 _r476,_d294;nanosleep.u32 _r476;bra.uni _L175;_L159:
+setp.eq.b32 _p267,_r647,0;setp.eq.b32 _p268,_r647,26;or.pred _p269,_p267,_p268;and.pred _p270,_p269,_p332;selp.b32 _r660,26,_r647,_p267;not.pred _p271,_p270;@_p271 bra _L178;ld.b64 _d34,[_d92+136];
+ld.v2.b64 {_d35,_d36},[_d92+144];ld.v4.b32 {_r47,_r48,_r49,_r479},[_d92+160];mov.b64 _d300,2;atom.release.gpu.global.or.b64 _d299,[_d92],_d300;and.b64 _d301,_d299,2;setp.ne.b64 _p272,_d301,0;
+mov.b32 _r660,26;@_p272 bra _L178;and.b64 _d302,_d299,1;setp.ne.b64 _p273,_d302,0;not.pred _p274,_p273;@_p274 bra _L179;mov.u64 _d368,%%globaltimer;ld.relaxed.gpu.global.u64 _d303,[_d92];
+and.b64 _d304,_d303,1;setp.ne.b64 _p275,_d304,0;not.pred _p276,_p275;@_p276 bra _L179;bra.uni _L180;_L179: mov.b64 _d316,3;atom.acquire.gpu.global.xor.b64 _d315,[_d92],_d316;
+{ .reg .b32 tmp; mov.b64 {tmp,_r50},_d315; }cvt.u32.u64 _r482,_d315;shr.u32 _r483,_r482,3;sub.s32 _r51,_r50,_r483;shr.u64 _d317,_d315,2;and.b64 _d318,_d317,1;setp.ne.b64 _p287,_d318,0;
+setp.eq.b32 _p288,_r483,0;or.pred _p289,_p287,_p288;mov.b32 _r653,_r51;@_p289 bra _L181;bra.uni _L182;_L181: setp.eq.b32 _p320,_r653,_r51;@_p320 bra _L183;and.b32 _r71,_r49,1;setp.eq.b32 _p321,_r71,0;
+@_p321 bra _L184;bra.uni _L185;_L184: fence.acq_rel.gpu;bra.uni _L186;_L187: setp.lt.s32 _p319,_r651,0;@_p319 bra _L182;bra.uni _L181;_L182: .pragma "nounroll";add.s32 _r53,_r47,-1;
+and.b32 _r484,_r653,_r53;shr.u32 _r485,_r484,5;mul.wide.u32 _d335,_r485,8;add.s64 _d320,_d34,_d335;ld.relaxed.gpu.global.u64 _d319,[_d320];add.s32 _r486,_r653,32;and.b32 _r487,_r486,_r53;
+shr.u32 _r488,_r487,5;mul.wide.u32 _d336,_r488,8;add.s64 _d322,_d34,_d336;ld.relaxed.gpu.global.u64 _d321,[_d322];add.s32 _r489,_r653,64;and.b32 _r490,_r489,_r53;shr.u32 _r491,_r490,5;
+mul.wide.u32 _d337,_r491,8;add.s64 _d324,_d34,_d337;ld.relaxed.gpu.global.u64 _d323,[_d324];add.s32 _r492,_r653,96;and.b32 _r493,_r492,_r53;shr.u32 _r494,_r493,5;mul.wide.u32 _d338,_r494,8;
+add.s64 _d326,_d34,_d338;ld.relaxed.gpu.global.u64 _d325,[_d326];add.s32 _r495,_r653,128;and.b32 _r496,_r495,_r53;shr.u32 _r497,_r496,5;mul.wide.u32 _d339,_r497,8;add.s64 _d328,_d34,_d339;
+ld.relaxed.gpu.global.u64 _d327,[_d328];add.s32 _r498,_r653,160;and.b32 _r499,_r498,_r53;shr.u32 _r500,_r499,5;mul.wide.u32 _d340,_r500,8;add.s64 _d330,_d34,_d340;
+ld.relaxed.gpu.global.u64 _d329,[_d330];add.s32 _r501,_r653,192;and.b32 _r502,_r501,_r53;shr.u32 _r503,_r502,5;mul.wide.u32 _d341,_r503,8;add.s64 _d332,_d34,_d341;
+ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r504,_r653,224;and.b32 _r505,_r504,_r53;shr.u32 _r506,_r505,5;mul.wide.u32 _d342,_r506,8;add.s64 _d334,_d34,_d342;
+ld.relaxed.gpu.global.u64 _d333,[_d334];cvt.u32.u64 _r507,_d319;max.u32 _r61,_r47,32;and.b32 _r508,_r653,_r61;setp.ne.b32 _p290,_r508,0;selp.b32 _r509,-1,0,_p290;xor.b32 _r510,_r507,_r509;
+and.b32 _r511,_r653,31;shr.u32 _r512,_r510,_r511;not.b32 _r62,_r512;setp.eq.b32 _p291,_r62,0;mov.b32 _r649,32;@_p291 bra _L188;add.s32 _r513,_r62,-1;not.b32 _r514,_r62;and.b32 _r515,_r514,_r513;
+popc.b32 _r649,_r515;_L188: and.b32 _r60,_r653,-32;add.s32 _r653,_r649,_r653;sub.s32 _r516,_r653,_r60;add.s32 _r517,_r516,-32;setp.lt.s32 _p292,_r517,0;@_p292 bra _L189;cvt.u32.u64 _r518,_d321;
+and.b32 _r519,_r653,_r61;setp.ne.b32 _p293,_r519,0;selp.b32 _r520,-1,0,_p293;xor.b32 _r521,_r518,_r520;and.b32 _r522,_r653,31;shr.u32 _r523,_r521,_r522;not.b32 _r64,_r523;setp.eq.b32 _p294,_r64,0;
+mov.b32 _r652,32;@_p294 bra _L190;add.s32 _r524,_r64,-1;not.b32 _r525,_r64;and.b32 _r526,_r525,_r524;popc.b32 _r652,_r526;_L190: add.s32 _r653,_r652,_r653;_L189: sub.s32 _r527,_r653,_r60;
+add.s32 _r528,_r527,-64;setp.lt.s32 _p295,_r528,0;@_p295 bra _L191;cvt.u32.u64 _r54,_d323;and.b32 _r529,_r653,_r61;setp.ne.b32 _p296,_r529,0;selp.b32 _r530,-1,0,_p296;xor.b32 _r531,_r54,_r530;
+and.b32 _r532,_r653,31;shr.u32 _r533,_r531,_r532;not.b32 _r65,_r533;setp.eq.b32 _p297,_r65,0;mov.b32 _r654,32;@_p297 bra _L192;add.s32 _r534,_r65,-1;not.b32 _r535,_r65;and.b32 _r536,_r535,_r534;
+popc.b32 _r654,_r536;_L192: add.s32 _r653,_r654,_r653;_L191: sub.s32 _r537,_r653,_r60;add.s32 _r538,_r537,-96;setp.lt.s32 _p298,_r538,0;@_p298 bra _L193;cvt.u32.u64 _r55,_d325;
+and.b32 _r539,_r653,_r61;setp.ne.b32 _p299,_r539,0;selp.b32 _r540,-1,0,_p299;xor.b32 _r541,_r55,_r540;and.b32 _r542,_r653,31;shr.u32 _r543,_r541,_r542;not.b32 _r66,_r543;setp.eq.b32 _p300,_r66,0;
+mov.b32 _r655,32;@_p300 bra _L194;add.s32 _r544,_r66,-1;not.b32 _r545,_r66;and.b32 _r546,_r545,_r544;popc.b32 _r655,_r546;_L194: add.s32 _r653,_r655,_r653;_L193: sub.s32 _r547,_r653,_r60;
+add.s32 _r548,_r547,-128;setp.lt.s32 _p301,_r548,0;@_p301 bra _L195;cvt.u32.u64 _r56,_d327;and.b32 _r549,_r653,_r61;setp.ne.b32 _p302,_r549,0;selp.b32 _r550,-1,0,_p302;xor.b32 _r551,_r56,_r550;
+and.b32 _r552,_r653,31;shr.u32 _r553,_r551,_r552;not.b32 _r67,_r553;setp.eq.b32 _p303,_r67,0;mov.b32 _r656,32;@_p303 bra _L196;add.s32 _r554,_r67,-1;not.b32 _r555,_r67;and.b32 _r556,_r555,_r554;
+popc.b32 _r656,_r556;_L196: add.s32 _r653,_r656,_r653;_L195: sub.s32 _r557,_r653,_r60;add.s32 _r558,_r557,-160;setp.lt.s32 _p304,_r558,0;@_p304 bra _L197;cvt.u32.u64 _r57,_d329;
+and.b32 _r559,_r653,_r61;setp.ne.b32 _p305,_r559,0;selp.b32 _r560,-1,0,_p305;xor.b32 _r561,_r57,_r560;and.b32 _r562,_r653,31;shr.u32 _r563,_r561,_r562;not.b32 _r68,_r563;setp.eq.b32 _p306,_r68,0;
+mov.b32 _r657,32;@_p306 bra _L198;add.s32 _r564,_r68,-1;not.b32 _r565,_r68;and.b32 _r566,_r565,_r564;popc.b32 _r657,_r566;_L198: add.s32 _r653,_r657,_r653;_L197: sub.s32 _r567,_r653,_r60;
+add.s32 _r568,_r567,-192;setp.lt.s32 _p307,_r568,0;@_p307 bra _L199;cvt.u32.u64 _r58,_d331;and.b32 _r569,_r653,_r61;setp.ne.b32 _p308,_r569,0;selp.b32 _r570,-1,0,_p308;xor.b32 _r571,_r58,_r570;
+and.b32 _r572,_r653,31;shr.u32 _r573,_r571,_r572;not.b32 _r69,_r573;setp.eq.b32 _p309,_r69,0;mov.b32 _r658,32;@_p309 bra _L200;add.s32 _r574,_r69,-1;not.b32 _r575,_r69;and.b32 _r576,_r575,_r574;
+popc.b32 _r658,_r576;_L200: add.s32 _r653,_r658,_r653;_L199: sub.s32 _r577,_r653,_r60;add.s32 _r578,_r577,-224;setp.lt.s32 _p310,_r578,0;@_p310 bra _L201;cvt.u32.u64 _r59,_d333;
+and.b32 _r579,_r653,_r61;setp.ne.b32 _p311,_r579,0;selp.b32 _r580,-1,0,_p311;xor.b32 _r581,_r59,_r580;and.b32 _r582,_r653,31;shr.u32 _r583,_r581,_r582;not.b32 _r70,_r583;setp.eq.b32 _p312,_r70,0;
+mov.b32 _r659,32;@_p312 bra _L202;add.s32 _r584,_r70,-1;not.b32 _r585,_r70;and.b32 _r586,_r585,_r584;popc.b32 _r659,_r586;_L202: add.s32 _r653,_r659,_r653;_L201: add.s32 _r587,_r60,256;
+setp.ne.b32 _p313,_r653,_r587;sub.s32 _r651,_r653,_r50;setp.lt.s32 _p314,_r651,0;and.pred _p315,_p313,_p314;@_p315 bra _L203;bra.uni _L187;_L203: and.b32 _r588,_r653,31;or.b32 _r589,_r588,32;
+mov.b64 _d346,1;shl.b64 _d345,_d346,_r589;and.b32 _r590,_r653,_r53;shr.u32 _r591,_r590,5;mul.wide.u32 _d347,_r591,8;add.s64 _d344,_d34,_d347;atom.relaxed.gpu.global.or.b64 _d343,[_d344],_d345;
+and.b32 _r592,_r653,_r61;setp.ne.b32 _p316,_r592,0;cvt.u32.u64 _r593,_d343;selp.b32 _r594,-1,0,_p316;xor.b32 _r595,_r593,_r594;shr.u32 _r596,_r595,_r588;not.b32 _r63,_r596;setp.eq.b32 _p317,_r63,0;
+mov.b32 _r650,32;@_p317 bra _L204;add.s32 _r597,_r63,-1;not.b32 _r598,_r63;and.b32 _r599,_r598,_r597;popc.b32 _r650,_r599;_L204: setp.eq.b32 _p318,_r650,0;@_p318 bra _L181;add.s32 _r653,_r650,_r653;
+sub.s32 _r651,_r653,_r50;bra.uni _L187;_L180: mov.b32 _r648,0;bra.uni _L205;_L206: ld.relaxed.gpu.global.u64 _d310,[_d92];and.b64 _d311,_d310,1;setp.ne.b64 _p280,_d311,0;not.pred _p281,_p280;
+@_p281 bra _L179;_L205: .pragma "nounroll";mov.u64 _d37,%%globaltimer;sub.s64 _d38,_d37,_d368;ld.b64 _d305,[_d92+192];ld.b64 _d306,[_d305];shr.u64 _d307,_d306,3;setp.le.u64 _p277,_d38,_d307;
+@_p277 bra _L207;add.s32 _r648,_r648,1;setp.eq.b32 _p278,_r648,8;mov.b64 _d368,_d37;@_p278 bra _L208;_L207: setp.gt.u64 _p279,_d38,32000;@_p279 bra _L209;bra.uni _L206;_L209: shr.u64 _d308,_d38,7;
+min.u64 _d309,_d308,4000;cvt.u32.u64 _r480,_d309;nanosleep.u32 _r480;bra.uni _L206;_L185: fence.acq_rel.sys;_L186: and.b32 _r601,_r653,65535;prmt.b32 _r600,_r601,0,0x123U;
+st.relaxed.sys.global.u32 [_d35],_r600;setp.eq.b64 _p322,_d36,0;@_p322 bra _L183;@_p321 bra _L210;bra.uni _L211;_L210: fence.acq_rel.gpu;bra.uni _L212;_L211: fence.acq_rel.sys;_L212:
+shr.u32 _r602,_r600,8;prmt.b32 _r603,_r48,0,0x123U;shr.u32 _r604,_r603,8;cvt.u64.u32 _d349,_r604;shl.b64 _d350,_d349,32;cvt.u64.u32 _d351,_r602;or.b64 _d348,_d350,_d351;
+st.mmio.relaxed.sys.global.u64 [_d36],_d348;_L183: sub.s32 _r606,_r653,_r51;mul.wide.u32 _d354,_r606,8;not.b64 _d355,_d354;mov.u32 _r605,%%lanemask_lt; shr.u32 _r605,_r605,31;cvt.u64.u32 _d356,_r605;
+or.b64 _d353,_d356,_d355;atom.release.gpu.global.add.u64 _d352,[_d92],_d353;_L178: setp.eq.b32 _p323,_r660,26;selp.b32 _r661,0,_r660,_p323;_L79: bar.warp.sync _r1;mov.b32 _r662,32;@_p328 bra _L213;
+add.s32 _r607,_r1,-1;not.b32 _r608,_r1;and.b32 _r609,_r608,_r607;popc.b32 _r662,_r609;_L213: shfl.sync.idx.b32 _r610,_r661,_r662,31,_r1;setp.gt.u32 _p324,_r610,25;selp.b32 _r730,24,_r610,_p324;
+setp.ne.b32 _p325,_r730,0;@_p325 bra _L4;sub.s64 _d57,_d57,_d7;setp.eq.b64 _p326,_d57,0;mov.b32 _r730,26;@_p326 bra _L4;add.s64 _d5,_d5,_d7;add.s64 _d359,_d359,_d7;bra.uni _L78;_L208:
+ld.relaxed.gpu.global.u64 _d369,[_d257];_L214: .pragma "nounroll";shr.u64 _d39,_d369,32;setp.ne.b64 _p282,_d39,0;@_p282 bra _L215;or.b64 _d312,_d369,25769803776;
+atom.release.gpu.global.cas.b64 _d40,[_d257],_d369,_d312;setp.eq.b64 _p286,_d40,_d369;mov.b32 _r660,6;mov.b64 _d369,_d40;@_p286 bra _L216;bra.uni _L214;_L215: cvt.u32.u64 _r481,_d39;
+setp.gt.u64 _p283,_d369,111669149695;selp.b32 _r52,24,_r481,_p283;mov.b32 _r660,7;setp.eq.b32 _p284,_r52,6;@_p284 bra _L216;setp.eq.b32 _p285,_r52,10;@_p285 bra _L216;mov.b32 _r660,_r52;_L216:
+mov.b64 _d314,4;atom.relaxed.gpu.global.or.b64 _d313,[_d92],_d314;bra.uni _L178;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2308,437 +1480,269 @@ mov.b64 _d542,4;atom.relaxed.gpu.global.or.b64 _d541,[_d7],_d542;bra.uni _L313;_
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_get_block(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<511>;.reg .b16 _s<11>;.reg .b32 _r<1170>;.reg .b64 _d<601>;mov.b64 _d105,%1;mov.b64 _d1,%2;mov.b64 _d96,%4;mov.b64 _d2,%5;mov.u32 _r176,%11;setp.ne.b32 _p10,_r176,0;
-mov.u32 _r177,%%ntid.x;mov.u32 _r178,%%ntid.y;mov.u32 _r179,%%tid.z;mov.u32 _r180,%%tid.y;mad.lo.s32 _r183,_r179,_r178,_r180;mov.u32 _r181,%%tid.x;mad.lo.s32 _r1,_r183,_r177,_r181;
-mul.lo.s32 _r184,_r178,_r177;mov.u32 _r182,%%ntid.z;mul.lo.s32 _r2,_r184,_r182;@_p10 bra _L0;bra.uni _L1;_L0: and.b32 _r186,_r1,-128;sub.s32 _r187,_r2,_r186;min.u32 _r5,_r187,128;and.b32 _r188,_r5,31;
-setp.eq.b32 _p11,_r188,0;and.b32 _r189,_r5,224;add.s32 _r190,_r189,32;selp.b32 _r6,_r5,_r190,_p11;shr.u32 _r191,_r1,7;sub.s32 _r7,15,_r191;and.b32 _r1039,_r1,127;mov.u32 _r185,%10;
-shl.b32 _r192,_r191,2;add.s32 _r4,_r192,_r185;bra.uni _L2;_L1: mov.b32 _r193,1;mov.b32 _r6,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r5,_r6,_r6,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p12,_r5,_r2;mov.b32 _r1039,_r1;@_p12 bra _L3;mov.b32 _r195,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r193,0; vote.sync.ballot.b32 _r194,vote,_r195; }mov.u32 _r196,%%lanemask_lt;and.b32 _r197,_r196,_r194;popc.b32 _r1039,_r197;setp.eq.b32 _p13,_r2,0;@_p13 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r200,0;mov.b32 _r1037,_r200;mov.b32 _r1038,_r200;_L4: .pragma "nounroll";setp.eq.b32 _p14,_r3,_r1038;selp.b32 _r199,1,0,_p14;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r200,0;@part barrier.red.popc.u32 _r198,_r200,_r200,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.lt.u32 _p15,_r1038,_r3;
-selp.b32 _r201,_r198,0,_p15;add.s32 _r1039,_r201,_r1039;add.s32 _r1038,_r1038,1;add.s32 _r1037,_r1037,32;setp.lt.u32 _p16,_r1037,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r7,_r6;_L2:
-mov.b32 _r203,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r203,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r202,_r7,_r6,vote; @!part barrier.red.popc.u32 _r202,0,vote; }
-and.b64 _d90,_d2,-72057594037927936;setp.eq.b64 _p17,_d90,3314649325744685056;setp.ne.b64 _p18,_d96,0;and.pred _p1,_p17,_p18;and.b64 _d91,_d1,-72057594037927936;
-setp.eq.b64 _p19,_d91,3242591731706757120;setp.ne.b64 _p20,_d105,0;and.pred _p2,_p19,_p20;and.pred _p21,_p2,_p1;not.pred _p22,_p21;@_p22 bra _L5;mov.b32 _r175,%9;mov.b32 _r174,%8;mov.b64 _d89,%7;
-mov.b64 _d88,%6;mov.b64 _d87,%3;ld.relaxed.gpu.global.v2.u64 {_d94,_d95},[_d96];add.s64 _d99,_d96,16;ld.relaxed.gpu.global.v2.u64 {_d97,_d98},[_d99];add.s64 _d102,_d96,32;
-ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d102];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d98; }ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d107,_d105,16;
-ld.relaxed.gpu.global.v2.u64 {_d106,_d7},[_d107];{ .reg .b32 tmp; mov.b64 {tmp,_r1041},_d7; }add.s64 _d562,_d94,_d88;setp.eq.b64 _p27,_d100,0;add.s64 _d3,_d100,_d88;selp.b64 _d4,0,_d3,_p27;
-add.s64 _d563,_d103,_d87;xor.b64 _d108,_d2,_d1;and.b64 _d5,_d108,281470681743360;setp.eq.b64 _p28,_d5,0;shr.u64 _d109,_d98,40;cvt.u32.u64 _r9,_d109;cvt.u32.u64 _r10,_d2;setp.eq.b32 _p29,_r9,_r10;
-setp.ge.u64 _p30,_d95,_d88;sub.s64 _d110,_d95,_d88;setp.le.u64 _p31,_d89,_d110;and.pred _p3,_p30,_p31;cvt.u32.u64 _r11,_d1;shr.u64 _d111,_d7,39;cvt.u32.u64 _r12,_d111;shl.b32 _r13,_r11,1;
-setp.eq.b32 _p32,_r12,_r13;setp.ge.u64 _p33,_d104,_d87;sub.s64 _d112,_d104,_d87;setp.le.u64 _p34,_d89,_d112;and.pred _p35,_p33,_p34;and.pred _p4,_p35,_p32;shr.u64 _d113,_d2,48;cvt.u32.u64 _r211,_d113;
-and.b32 _r14,_r211,255;setp.le.u32 _p36,_r174,_r14;or.b64 _d114,_d562,_d89;or.b64 _d115,_d114,_d4;or.b64 _d116,_d115,_d563;and.b32 _r15,_r175,2;setp.eq.b32 _p37,_r15,0;and.b64 _d117,_d116,15;
-setp.eq.b64 _p38,_d117,0;or.pred _p5,_p37,_p38;setp.lt.u32 _p39,_r175,4;and.pred _p40,_p39,_p5;and.pred _p41,_p3,_p40;and.pred _p42,_p29,_p41;and.pred _p43,_p4,_p42;and.pred _p44,_p28,_p43;
-and.pred _p45,_p36,_p44;setp.ne.b64 _p46,_d100,0;and.b32 _r212,_r8,40;setp.eq.b32 _p47,_r212,0;or.pred _p6,_p46,_p47;and.pred _p48,_p6,_p45;not.pred _p49,_p48;selp.b32 _r210,1,0,_p49;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r210,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r209,_r7,_r6,vote; @!part barrier.red.popc.u32 _r209,0,vote; }setp.eq.b32 _p50,_r209,0;
-@_p50 bra _L6;selp.b32 _r215,26,4,_p5;selp.b32 _r216,_r215,1,_p39;shr.u32 _r217,_r1041,8;setp.eq.b32 _p51,_r217,_r11;selp.b32 _r218,3,1,_p32;selp.b32 _r219,_r218,2,_p51;selp.b32 _r220,26,3,_p3;
-selp.b32 _r221,_r220,2,_p29;selp.b32 _r222,_r221,1,_p28;setp.eq.b32 _p52,_r222,26;selp.b32 _r223,26,5,_p36;selp.b32 _r224,_r223,_r219,_p4;selp.b32 _r225,_r224,_r222,_p52;setp.eq.b32 _p53,_r225,26;
-selp.b32 _r16,_r216,_r225,_p53;selp.b32 _r226,26,25,_p6;setp.eq.b32 _p54,_r16,26;selp.b32 _r1040,_r226,_r16,_p54;setp.ne.b32 _p55,_r1040,26;selp.b32 _r214,1,0,_p55;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r214,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r213,_r7,_r6,vote; @!part barrier.red.popc.u32 _r213,0,vote; }setp.eq.b32 _p56,_r213,0;
-@_p56 bra _L7;setp.ne.b32 _p57,_r1039,0;@_p57 bra _L8;selp.b32 _r227,2,25,_p6;selp.b32 _r228,_r227,_r16,_p54;st.shared.u32 [_r4],_r228;_L8: mov.b32 _r230,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r229,_r7,_r6,vote; @!part barrier.red.popc.u32 _r229,0,vote; }ld.shared.u32 _r231,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r232,_r7,_r6,vote; @!part barrier.red.popc.u32 _r232,0,vote; }setp.gt.u32 _p58,_r231,25;
-selp.b32 _r1040,24,_r231,_p58;_L7: setp.eq.b32 _p59,_r1040,26;selp.b32 _r1169,0,_r1040,_p59;bra.uni _L9;_L5: shr.u64 _d92,_d1,59;setp.ne.b64 _p23,_d92,0;setp.ne.b64 _p24,_d92,5;shr.u64 _d93,_d2,59;
-setp.ne.b64 _p25,_d93,0;setp.ne.b64 _p26,_d93,5;selp.b32 _r204,11,1,_p25;selp.b32 _r205,_r204,1,_p26;selp.b32 _r206,11,1,_p23;selp.b32 _r207,_r206,1,_p24;selp.b32 _r208,0,_r207,_p2;
-selp.b32 _r1169,_r208,_r205,_p1;_L9: setp.eq.b32 _p503,_r1169,26;selp.b32 _r1032,0,_r1169,_p503;mov.b32 _v0,_r1032;bra _end;_L6: and.b32 _r233,_r8,16;setp.eq.b32 _p60,_r233,0;mov.b32 _r1169,26;
-mov.pred _p504,-1;@_p60 bra _L10;add.s64 _d118,_d101,_d88;sub.s64 _d119,_d118,_d563;setp.eq.b64 _p61,_d118,_d563;abs.s64 _d120,_d119;setp.ge.u64 _p62,_d120,_d89;or.pred _p504,_p61,_p62;
-selp.b32 _r1169,26,1,_p504;_L10: not.pred _p63,_p504;@_p63 bra _L9;cvt.u32.u64 _r17,_d98;mul.wide.u32 _d121,_r174,640;add.s64 _d6,_d97,_d121;setp.ne.b64 _p64,_d4,0;@_p64 bra _L11;bra.uni _L12;_L11:
-setp.ne.b32 _p65,_r1039,0;mov.b32 _r1119,0;@_p65 bra _L13;add.s64 _d123,_d6,384;ld.relaxed.gpu.global.u64 _d122,[_d123];{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d122; }
-setp.gt.u64 _p66,_d122,111669149695;selp.b32 _r235,24,_r234,_p66;setp.eq.b32 _p67,_r235,0;ld.relaxed.gpu.global.u64 _d124,[_d6];and.b64 _d125,_d124,4294967288;setp.eq.b64 _p68,_d125,0;
-and.b32 _r236,_r175,1;setp.ne.b32 _p69,_r236,0;or.pred _p70,_p69,_p68;and.pred _p71,_p67,_p70;selp.b32 _r1119,1,0,_p71;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r1119,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r237,_r7,_r6,vote; @!part barrier.red.popc.u32 _r237,0,vote; }setp.ne.b32 _p72,_r237,0;@_p72 bra _L14;bra.uni _L15;_L14: and.b32 _r142,_r175,4;setp.ne.b32 _p80,_r142,0;
-@_p80 bra _L16;setp.ne.b32 _p81,_r15,0;shl.b32 _r1033,_r5,5;mul.lo.s32 _r1036,_r5,48;@_p81 bra _L17;shl.b32 _r145,_r1039,2;shl.b32 _r146,_r5,2;shl.b32 _r147,_r1039,3;shl.b32 _r148,_r5,3;
-shl.b32 _r254,_r1039,4;cvt.u64.u32 _d74,_r254;shl.b32 _r255,_r5,4;cvt.u64.u32 _d75,_r255;mul.wide.u32 _d76,_r255,2;neg.s32 _r149,_r255;mul.wide.u32 _d77,_r255,4;mul.wide.u32 _d78,_r255,3;
-shl.b32 _r150,_r5,6;mul.lo.s32 _r151,_r5,-48;neg.s32 _r152,_r1033;_L18: .pragma "nounroll";min.u64 _d79,_d89,1073741824;sub.s64 _d137,_d3,_d563;cvt.u32.u64 _r256,_d137;and.b32 _r153,_r256,15;
-cvt.u32.u64 _r154,_d79;cvt.u32.u64 _r257,_d563;neg.s32 _r258,_r257;and.b32 _r155,_r258,15;setp.lt.u32 _p87,_r155,_r153;selp.b32 _r156,16,0,_p87;or.b32 _r259,_r156,_r155;min.u32 _r157,_r259,_r154;
-sub.s32 _r260,_r154,_r157;neg.s32 _r261,_r256;and.b32 _r262,_r261,15;max.u32 _r263,_r260,_r262;sub.s32 _r264,_r263,_r262;and.b32 _r159,_r264,-16;or.b64 _d139,_d79,_d3;or.b64 _d140,_d139,_d563;
-cvt.u32.u64 _r160,_d140;and.b32 _r265,_r160,7;setp.eq.b32 _p88,_r265,0;@_p88 bra _L19;and.b32 _r266,_r160,3;setp.eq.b32 _p89,_r266,0;sub.s32 _r1034,_r154,_r159;@_p89 bra _L20;
-setp.ge.u32 _p90,_r1039,_r1034;mov.b32 _r1122,_r1039;@_p90 bra _L21;_L22: .pragma "nounroll";setp.lt.u32 _p91,_r1122,_r157;selp.b32 _r268,0,_r159,_p91;add.s32 _r269,_r268,_r1122;
-cvt.u64.u32 _d143,_r269;add.s64 _d142,_d563,_d143;add.s64 _d141,_d3,_d143;ld.global.u8 _r267,[_d141];st.global.u8 [_d142],_r267;add.s32 _r1122,_r1122,_r5;setp.lt.u32 _p92,_r1122,_r1034;@_p92 bra _L22;
-bra.uni _L21;_L19: sub.s32 _r161,_r154,_r159;setp.ge.u32 _p96,_r147,_r161;@_p96 bra _L21;mov.b32 _r1121,_r147;_L23: .pragma "nounroll";setp.lt.u32 _p97,_r1121,_r157;selp.b32 _r273,0,_r159,_p97;
-add.s32 _r274,_r273,_r1121;cvt.u64.u32 _d150,_r274;add.s64 _d149,_d563,_d150;add.s64 _d148,_d3,_d150;ld.global.u64 _d147,[_d148];st.global.u64 [_d149],_d147;add.s32 _r1121,_r1121,_r148;
-setp.lt.u32 _p98,_r1121,_r161;@_p98 bra _L23;bra.uni _L21;_L20: setp.ge.u32 _p93,_r145,_r1034;@_p93 bra _L21;mov.b32 _r1123,_r145;_L24: .pragma "nounroll";setp.lt.u32 _p94,_r1123,_r157;
-selp.b32 _r271,0,_r159,_p94;add.s32 _r272,_r271,_r1123;cvt.u64.u32 _d146,_r272;add.s64 _d145,_d563,_d146;add.s64 _d144,_d3,_d146;ld.global.u32 _r270,[_d144];st.global.u32 [_d145],_r270;
-add.s32 _r1123,_r1123,_r146;setp.lt.u32 _p95,_r1123,_r1034;@_p95 bra _L24;_L21: shr.u32 _r158,_r264,4;setp.ne.b32 _p99,_r153,0;cvt.u32.u64 _r1035,_d75;@_p99 bra _L25;bra.uni _L26;_L25:
-sub.s32 _r275,_r158,_r1039;shl.b32 _r1137,_r275,4;setp.gt.s32 _p100,_r1137,0;@_p100 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d138,_r157;add.s64 _d80,_d3,_d138;cvt.u32.u64 _r162,_d80;
-add.s32 _r276,_r156,_r155;cvt.u64.u32 _d151,_r276;min.u64 _d152,_d89,_d151;add.s64 _d596,_d563,_d152;add.s64 _d595,_d596,_d75;add.s64 _d153,_d3,_d152;and.b64 _d594,_d153,-16;add.s64 _d593,_d75,_d594;
-bra.uni _L29;_L30: add.s64 _d158,_d74,_d595;shf.r.wrap.b32 _r290,_r1146,_r1145,_r287;shf.r.wrap.b32 _r291,_r1145,_r1144,_r287;shf.r.wrap.b32 _r292,_r1144,_r1143,_r287;
-shf.r.wrap.b32 _r293,_r1143,_r1142,_r287;st.global.v4.u32 [_d158],{_r290,_r291,_r292,_r293};_L31: add.s64 _d596,_d596,_d76;add.s64 _d595,_d595,_d76;add.s64 _d594,_d594,_d76;add.s64 _d593,_d593,_d76;
-sub.s32 _r1137,_r1137,_r1033;setp.gt.s32 _p105,_r1137,0;@_p105 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s64 _d154,_d74,_d594;ld.global.v4.u32 {_r1156,_r1151,_r277,_r278},[_d154];
-add.s64 _d155,_d154,16;ld.global.v4.u32 {_r279,_r280,_r281,_r282},[_d155];setp.gt.s32 _p101,_r1137,_r1035;mov.b32 _r164,0;mov.b32 _r165,_r164;mov.b32 _r166,_r164;mov.b32 _r167,_r164;
-mov.b32 _r168,_r164;mov.b32 _r169,_r164;mov.b32 _r170,_r164;mov.b32 _r1146,_r164;@_p101 bra _L32;bra.uni _L33;_L32: add.s64 _d156,_d74,_d593;ld.global.v4.u32 {_r1146,_r170,_r169,_r168},[_d156];
-add.s64 _d157,_d156,16;ld.global.v4.u32 {_r167,_r166,_r165,_r164},[_d157];_L33: and.b32 _r171,_r162,8;setp.eq.b32 _p102,_r171,0;mov.b32 _r1147,_r280;mov.b32 _r1148,_r279;mov.b32 _r1149,_r278;
-mov.b32 _r1150,_r277;@_p102 bra _L34;mov.b32 _r1147,_r282;mov.b32 _r1148,_r281;mov.b32 _r1149,_r280;mov.b32 _r1150,_r279;mov.b32 _r1151,_r278;mov.b32 _r1156,_r277;_L34: and.b32 _r163,_r162,4;
-setp.eq.b32 _p103,_r163,0;mov.b32 _r1152,_r1148;mov.b32 _r1153,_r1149;mov.b32 _r1154,_r1150;mov.b32 _r1155,_r1151;@_p103 bra _L35;mov.b32 _r1152,_r1147;mov.b32 _r1153,_r1148;mov.b32 _r1154,_r1149;
-mov.b32 _r1155,_r1150;mov.b32 _r1156,_r1151;_L35: add.s64 _d82,_d74,_d596;shl.b32 _r288,_r162,3;and.b32 _r287,_r288,24;shf.r.wrap.b32 _r283,_r1156,_r1155,_r287;
-shf.r.wrap.b32 _r284,_r1155,_r1154,_r287;shf.r.wrap.b32 _r285,_r1154,_r1153,_r287;shf.r.wrap.b32 _r286,_r1153,_r1152,_r287;st.global.v4.u32 [_d82],{_r283,_r284,_r285,_r286};add.s32 _r289,_r149,_r1137;
-setp.gt.s32 _p104,_r289,0;@_p104 bra _L36;bra.uni _L31;_L36: mov.b32 _r1138,_r166;mov.b32 _r1139,_r167;mov.b32 _r1140,_r168;mov.b32 _r1141,_r169;@_p102 bra _L37;mov.b32 _r1138,_r164;
-mov.b32 _r1139,_r165;mov.b32 _r1140,_r166;mov.b32 _r1141,_r167;mov.b32 _r170,_r168;mov.b32 _r1146,_r169;_L37: mov.b32 _r1142,_r1139;mov.b32 _r1143,_r1140;mov.b32 _r1144,_r1141;mov.b32 _r1145,_r170;
-@_p103 bra _L30;mov.b32 _r1142,_r1138;mov.b32 _r1143,_r1139;mov.b32 _r1144,_r1140;mov.b32 _r1145,_r1141;mov.b32 _r1146,_r170;bra.uni _L30;_L26: sub.s32 _r294,_r158,_r1039;shl.b32 _r1124,_r294,4;
-setp.lt.s32 _p106,_r1124,1;@_p106 bra _L28;add.s32 _r295,_r156,_r155;cvt.u64.u32 _d159,_r295;min.u64 _d160,_d89,_d159;add.s64 _d592,_d563,_d160;add.s64 _d591,_d592,_d78;add.s64 _d590,_d592,_d76;
-add.s64 _d589,_d592,_d75;add.s64 _d588,_d3,_d160;add.s64 _d587,_d588,_d78;add.s64 _d586,_d588,_d76;add.s64 _d585,_d588,_d75;bra.uni _L38;_L39: add.s64 _d592,_d592,_d77;add.s64 _d591,_d591,_d77;
-add.s64 _d590,_d590,_d77;add.s64 _d589,_d589,_d77;add.s64 _d588,_d588,_d77;add.s64 _d587,_d587,_d77;add.s64 _d586,_d586,_d77;add.s64 _d585,_d585,_d77;sub.s32 _r1124,_r1124,_r150;
-setp.gt.s32 _p113,_r1124,0;@_p113 bra _L38;bra.uni _L28;_L38: .pragma "nounroll";add.s64 _d161,_d74,_d588;ld.global.v4.u32 {_r296,_r297,_r298,_r299},[_d161];setp.gt.s32 _p107,_r1124,_r1035;
-mov.b32 _r1129,0;mov.b32 _r1125,_r1129;mov.b32 _r1126,_r1129;mov.b32 _r1127,_r1129;mov.b32 _r1128,_r1129;@_p107 bra _L40;bra.uni _L41;_L40: add.s64 _d162,_d74,_d585;
-ld.global.v4.u32 {_r1125,_r1126,_r1127,_r1128},[_d162];_L41: setp.le.s32 _p108,_r1124,_r1033;mov.b32 _r1130,_r1129;mov.b32 _r1131,_r1129;mov.b32 _r1132,_r1129;@_p108 bra _L42;add.s64 _d163,_d74,_d586;
-ld.global.v4.u32 {_r1129,_r1130,_r1131,_r1132},[_d163];_L42: setp.le.s32 _p109,_r1124,_r1036;mov.b32 _r1133,0;mov.b32 _r1134,_r1133;mov.b32 _r1135,_r1133;mov.b32 _r1136,_r1133;@_p109 bra _L43;
-add.s64 _d164,_d74,_d587;ld.global.v4.u32 {_r1133,_r1134,_r1135,_r1136},[_d164];_L43: add.s64 _d81,_d74,_d592;st.global.v4.u32 [_d81],{_r296,_r297,_r298,_r299};add.s32 _r300,_r149,_r1124;
-setp.gt.s32 _p110,_r300,0;@_p110 bra _L44;bra.uni _L45;_L44: add.s64 _d165,_d74,_d589;st.global.v4.u32 [_d165],{_r1125,_r1126,_r1127,_r1128};_L45: add.s32 _r301,_r152,_r1124;setp.lt.s32 _p111,_r301,1;
-@_p111 bra _L46;add.s64 _d166,_d74,_d590;st.global.v4.u32 [_d166],{_r1129,_r1130,_r1131,_r1132};_L46: add.s32 _r302,_r151,_r1124;setp.lt.s32 _p112,_r302,1;@_p112 bra _L39;add.s64 _d167,_d74,_d591;
-st.global.v4.u32 [_d167],{_r1133,_r1134,_r1135,_r1136};bra.uni _L39;_L28: sub.s64 _d89,_d89,_d79;setp.eq.b64 _p114,_d89,0;@_p114 bra _L16;add.s64 _d563,_d563,_d79;add.s64 _d3,_d3,_d79;bra.uni _L18;
-_L15: @_p65 bra _L47;bra.uni _L48;_L47: mov.b32 _r239,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r238,_r7,_r6,vote; @!part barrier.red.popc.u32 _r238,0,vote; }bra.uni _L49;_L17: shl.b32 _r249,_r1039,4;cvt.u64.u32 _d84,_r249;sub.s64 _d599,_d89,_d84;
-setp.lt.s64 _p82,_d599,1;@_p82 bra _L16;shl.b32 _r248,_r5,4;cvt.u64.u32 _d83,_r248;add.s64 _d598,_d4,_d84;add.s64 _d597,_d563,_d84;shl.b64 _d85,_d83,2;bra.uni _L50;_L51: add.s64 _d597,_d136,_d83;
-mov.b64 _d597,_d597;add.s64 _d598,_d598,_d85;mov.b64 _d598,_d598;sub.s64 _d599,_d599,_d85;setp.gt.s64 _p86,_d599,0;@_p86 bra _L50;bra.uni _L16;_L50: .pragma "nounroll";cvt.u32.u64 _r172,_d83;
-min.u64 _d130,_d599,1073741824;cvt.u32.u64 _r173,_d130;ld.global.v4.u32 {_r250,_r251,_r252,_r253},[_d598];setp.lt.u32 _p83,_r172,_r173;mov.b32 _r1161,0;mov.b32 _r1157,_r1161;mov.b32 _r1158,_r1161;
-mov.b32 _r1159,_r1161;mov.b32 _r1160,_r1161;@_p83 bra _L52;bra.uni _L53;_L52: add.s64 _d131,_d598,_d83;ld.global.v4.u32 {_r1157,_r1158,_r1159,_r1160},[_d131];_L53: setp.ge.u32 _p84,_r1033,_r173;
-mov.b32 _r1162,_r1161;mov.b32 _r1163,_r1161;mov.b32 _r1164,_r1161;@_p84 bra _L54;shl.b64 _d133,_d83,1;add.s64 _d132,_d133,_d598;ld.global.v4.u32 {_r1161,_r1162,_r1163,_r1164},[_d132];_L54:
-setp.ge.u32 _p85,_r1036,_r173;mov.b32 _r1165,0;mov.b32 _r1166,_r1165;mov.b32 _r1167,_r1165;mov.b32 _r1168,_r1165;@_p85 bra _L55;mad.lo.s64 _d134,_d83,3,_d598;
-ld.global.v4.u32 {_r1165,_r1166,_r1167,_r1168},[_d134];_L55: st.global.v4.u32 [_d597],{_r250,_r251,_r252,_r253};add.s64 _d86,_d597,_d83;@_p83 bra _L56;bra.uni _L57;_L56:
-st.global.v4.u32 [_d86],{_r1157,_r1158,_r1159,_r1160};_L57: add.s64 _d135,_d86,_d83;@_p84 bra _L58;st.global.v4.u32 [_d135],{_r1161,_r1162,_r1163,_r1164};_L58: add.s64 _d136,_d135,_d83;@_p85 bra _L51;
-st.global.v4.u32 [_d136],{_r1165,_r1166,_r1167,_r1168};bra.uni _L51;_L16: setp.eq.b32 _p115,_r237,0;mov.b32 _r304,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r304,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r303,_r7,_r6,vote; @!part barrier.red.popc.u32 _r303,0,vote; }selp.b64 _d600,0,256,_p115;bra.uni _L59;_L48: add.s64 _d127,_d6,384;ld.relaxed.gpu.global.u64 _d126,[_d127];
-{ .reg .b32 tmp; mov.b64 {tmp,_r240},_d126; }setp.gt.u64 _p73,_d126,111669149695;selp.b32 _r143,24,_r240,_p73;mov.b32 _r1120,7;setp.eq.b32 _p74,_r143,10;@_p74 bra _L60;setp.eq.b32 _p75,_r143,6;
-@_p75 bra _L60;setp.ne.b32 _p76,_r143,0;@_p76 bra _L61;mov.b32 _r1120,26;bra.uni _L60;_L61: mov.b32 _r1120,_r143;_L60: mov.b32 _r242,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r242,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r241,_r7,_r6,vote; @!part barrier.red.popc.u32 _r241,0,vote; }setp.eq.b32 _p77,_r1120,26;
-selp.b32 _r243,0,_r1120,_p77;st.shared.u32 [_r4],_r243;_L49: mov.b32 _r245,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r245,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r244,_r7,_r6,vote; @!part barrier.red.popc.u32 _r244,0,vote; }ld.shared.u32 _r246,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r245,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r247,_r7,_r6,vote; @!part barrier.red.popc.u32 _r247,0,vote; }setp.gt.u32 _p78,_r246,25;selp.b32 _r144,24,_r246,_p78;setp.eq.b32 _p79,_r144,0;@_p79 bra _L14;
-cvt.u64.u32 _d128,_r144;shl.b64 _d129,_d128,32;or.b64 _d600,_d129,1;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r305},_d600; }and.b64 _d168,_d600,1;setp.ne.b64 _p116,_d168,0;and.b64 _d169,_d600,257;
-setp.eq.b64 _p117,_d169,0;selp.b32 _r1169,_r305,26,_p116;mov.b64 _d7,0;mov.b32 _r1041,0;mov.b64 _d563,_d7;mov.b32 _r17,_r1041;mov.b64 _d562,_d7;mov.b64 _d89,_d7;@_p117 bra _L12;bra.uni _L9;_L12:
-setp.ne.b64 _p118,_d89,0;setp.eq.b32 _p119,_r1039,0;and.pred _p120,_p118,_p119;@_p120 bra _L62;bra.uni _L63;_L62: add.s64 _d170,_d6,536;mov.b32 _r306,1;st.relaxed.gpu.global.u32 [_d170],_r306;_L63:
-and.b32 _r18,_r175,1;setp.gt.u64 _p121,_d89,1073741824;shr.u32 _r307,_r1041,6;and.b32 _r308,_r307,1;setp.ne.b32 _p122,_r308,0;or.pred _p123,_p122,_p121;add.s64 _d561,_d6,520;mov.b64 _d564,_d89;
-@_p123 bra _L64;bra.uni _L65;_L64: and.b32 _r19,_r1041,64;setp.ne.b32 _p124,_r19,0;and.pred _p125,_p124,_p118;mov.b32 _r1169,16;@_p125 bra _L9;min.u64 _d564,_d89,1073741824;
-setp.lt.u64 _p126,_d89,1073741825;@_p126 bra _L65;bra.uni _L66;_L65: setp.ne.b32 _p311,_r1039,0;@_p311 bra _L67;bra.uni _L68;_L67: mov.b32 _r670,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r670,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r669,_r7,_r6,vote; @!part barrier.red.popc.u32 _r669,0,vote; }bra.uni _L69;_L66: .pragma "nounroll";
-setp.ne.b32 _p127,_r1039,0;@_p127 bra _L70;bra.uni _L71;_L70: mov.b32 _r310,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r310,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r309,_r7,_r6,vote; @!part barrier.red.popc.u32 _r309,0,vote; }bra.uni _L72;_L71: add.s64 _d171,_d6,128;ld.global.v4.u32 {_r311,_r312,_r313,_r314},[_d171];
-add.s64 _d172,_d6,144;ld.global.v4.u32 {_r315,_r316,_r317,_r318},[_d172];add.s64 _d173,_d6,160;ld.global.v4.u32 {_r1081,_r84,_r85,_r319},[_d173];cvt.u64.u32 _d178,_r311;cvt.u64.u32 _d179,_r312;
-shl.b64 _d180,_d179,32;or.b64 _d575,_d180,_d178;cvt.u64.u32 _d181,_r313;cvt.u64.u32 _d182,_r314;shl.b64 _d183,_d182,32;or.b64 _d44,_d183,_d181;cvt.u64.u32 _d184,_r315;cvt.u64.u32 _d185,_r316;
-shl.b64 _d186,_d185,32;or.b64 _d45,_d186,_d184;cvt.u64.u32 _d187,_r317;cvt.u64.u32 _d188,_r318;shl.b64 _d189,_d188,32;or.b64 _d46,_d189,_d187;mov.u32 _r320,%%lanemask_lt; shr.u32 _r320,_r320,31;
-cvt.u64.u32 _d41,_r320;or.b64 _d175,_d41,4294967304;atom.relaxed.gpu.global.add.u64 _d174,[_d6],_d175;add.s64 _d177,_d6,384;ld.acquire.gpu.global.u64 _d176,[_d177];
-{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d174; }setp.gt.u64 _p128,_d176,4294967295;cvt.u32.u64 _r321,_d176;sub.s32 _r82,_r81,_r1081;add.s32 _r83,_r82,1;sub.s32 _r322,_r321,_r83;setp.lt.s32 _p129,_r322,0;
-or.pred _p9,_p128,_p129;mov.b32 _r1103,0;not.pred _p130,_p9;@_p130 bra _L73;mov.b32 _r1082,0;bra.uni _L74;_L75: and.b32 _r492,_r1102,8;setp.eq.b32 _p228,_r492,0;mov.b32 _r1082,_r1102;@_p228 bra _L74;
-bra.uni _L76;_L74: .pragma "nounroll";ld.b64 _d191,[_d6+192];ld.b64 _d192,[_d191];ld.relaxed.gpu.global.u64 _d190,[_d6];cvt.u32.u64 _r323,_d190;shr.u32 _r324,_r323,3;setp.ne.b32 _p131,_r324,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r325},_d190; }sub.s32 _r326,_r325,_r324;and.b32 _r327,_r326,31;setp.eq.b32 _p132,_r327,0;selp.b32 _r328,-31,0,_p132;selp.b32 _r329,_r328,0,_p131;not.b32 _r330,_r82;
-add.s32 _r331,_r325,_r330;sub.s32 _r332,_r331,_r324;add.s32 _r333,_r332,_r329;setp.gt.s32 _p133,_r333,-1;mov.b32 _r1095,26;@_p133 bra _L77;ld.b64 _d48,[_d6+136];ld.v2.b64 {_d49,_d50},[_d6+144];
-ld.v4.b32 {_r86,_r87,_r88,_r334},[_d6+160];mov.b64 _d194,2;atom.release.gpu.global.or.b64 _d193,[_d6],_d194;and.b64 _d195,_d193,2;setp.ne.b64 _p134,_d195,0;@_p134 bra _L77;and.b64 _d196,_d193,1;
-setp.ne.b64 _p135,_d196,0;not.pred _p136,_p135;@_p136 bra _L78;mov.u64 _d576,%%globaltimer;ld.relaxed.gpu.global.u64 _d197,[_d6];and.b64 _d198,_d197,1;setp.ne.b64 _p137,_d198,0;not.pred _p138,_p137;
-@_p138 bra _L78;bra.uni _L79;_L78: mov.b64 _d210,3;atom.acquire.gpu.global.xor.b64 _d209,[_d6],_d210;{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d209; }cvt.u32.u64 _r337,_d209;shr.u32 _r338,_r337,3;
-sub.s32 _r90,_r89,_r338;shr.u64 _d211,_d209,2;and.b64 _d212,_d211,1;setp.ne.b64 _p149,_d212,0;setp.eq.b32 _p150,_r338,0;or.pred _p151,_p149,_p150;mov.b32 _r1088,_r90;@_p151 bra _L80;bra.uni _L81;_L80:
-setp.eq.b32 _p182,_r1088,_r90;@_p182 bra _L82;and.b32 _r110,_r88,1;setp.eq.b32 _p183,_r110,0;@_p183 bra _L83;bra.uni _L84;_L83: fence.acq_rel.gpu;bra.uni _L85;_L86: setp.eq.b32 _p180,_r1085,0;
-@_p180 bra _L80;add.s32 _r1088,_r1085,_r1088;sub.s32 _r1086,_r1088,_r89;_L87: setp.lt.s32 _p181,_r1086,0;@_p181 bra _L81;bra.uni _L80;_L81: .pragma "nounroll";add.s32 _r92,_r86,-1;
-and.b32 _r339,_r1088,_r92;shr.u32 _r340,_r339,5;mul.wide.u32 _d229,_r340,8;add.s64 _d214,_d48,_d229;ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r341,_r1088,32;and.b32 _r342,_r341,_r92;
-shr.u32 _r343,_r342,5;mul.wide.u32 _d230,_r343,8;add.s64 _d216,_d48,_d230;ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r344,_r1088,64;and.b32 _r345,_r344,_r92;shr.u32 _r346,_r345,5;
-mul.wide.u32 _d231,_r346,8;add.s64 _d218,_d48,_d231;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r347,_r1088,96;and.b32 _r348,_r347,_r92;shr.u32 _r349,_r348,5;mul.wide.u32 _d232,_r349,8;
-add.s64 _d220,_d48,_d232;ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r350,_r1088,128;and.b32 _r351,_r350,_r92;shr.u32 _r352,_r351,5;mul.wide.u32 _d233,_r352,8;add.s64 _d222,_d48,_d233;
-ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r353,_r1088,160;and.b32 _r354,_r353,_r92;shr.u32 _r355,_r354,5;mul.wide.u32 _d234,_r355,8;add.s64 _d224,_d48,_d234;
-ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r356,_r1088,192;and.b32 _r357,_r356,_r92;shr.u32 _r358,_r357,5;mul.wide.u32 _d235,_r358,8;add.s64 _d226,_d48,_d235;
-ld.relaxed.gpu.global.u64 _d225,[_d226];add.s32 _r359,_r1088,224;and.b32 _r360,_r359,_r92;shr.u32 _r361,_r360,5;mul.wide.u32 _d236,_r361,8;add.s64 _d228,_d48,_d236;
-ld.relaxed.gpu.global.u64 _d227,[_d228];cvt.u32.u64 _r362,_d213;max.u32 _r100,_r86,32;and.b32 _r363,_r1088,_r100;setp.ne.b32 _p152,_r363,0;selp.b32 _r364,-1,0,_p152;xor.b32 _r365,_r362,_r364;
-and.b32 _r366,_r1088,31;shr.u32 _r367,_r365,_r366;not.b32 _r101,_r367;setp.eq.b32 _p153,_r101,0;mov.b32 _r1084,32;@_p153 bra _L88;add.s32 _r368,_r101,-1;not.b32 _r369,_r101;and.b32 _r370,_r369,_r368;
-popc.b32 _r1084,_r370;_L88: and.b32 _r99,_r1088,-32;add.s32 _r1088,_r1084,_r1088;sub.s32 _r371,_r1088,_r99;add.s32 _r372,_r371,-32;setp.lt.s32 _p154,_r372,0;@_p154 bra _L89;cvt.u32.u64 _r373,_d215;
-and.b32 _r374,_r1088,_r100;setp.ne.b32 _p155,_r374,0;selp.b32 _r375,-1,0,_p155;xor.b32 _r376,_r373,_r375;and.b32 _r377,_r1088,31;shr.u32 _r378,_r376,_r377;not.b32 _r103,_r378;
-setp.eq.b32 _p156,_r103,0;mov.b32 _r1087,32;@_p156 bra _L90;add.s32 _r379,_r103,-1;not.b32 _r380,_r103;and.b32 _r381,_r380,_r379;popc.b32 _r1087,_r381;_L90: add.s32 _r1088,_r1087,_r1088;_L89:
-sub.s32 _r382,_r1088,_r99;add.s32 _r383,_r382,-64;setp.lt.s32 _p157,_r383,0;@_p157 bra _L91;cvt.u32.u64 _r93,_d217;and.b32 _r384,_r1088,_r100;setp.ne.b32 _p158,_r384,0;selp.b32 _r385,-1,0,_p158;
-xor.b32 _r386,_r93,_r385;and.b32 _r387,_r1088,31;shr.u32 _r388,_r386,_r387;not.b32 _r104,_r388;setp.eq.b32 _p159,_r104,0;mov.b32 _r1089,32;@_p159 bra _L92;add.s32 _r389,_r104,-1;not.b32 _r390,_r104;
-and.b32 _r391,_r390,_r389;popc.b32 _r1089,_r391;_L92: add.s32 _r1088,_r1089,_r1088;_L91: sub.s32 _r392,_r1088,_r99;add.s32 _r393,_r392,-96;setp.lt.s32 _p160,_r393,0;@_p160 bra _L93;
-cvt.u32.u64 _r94,_d219;and.b32 _r394,_r1088,_r100;setp.ne.b32 _p161,_r394,0;selp.b32 _r395,-1,0,_p161;xor.b32 _r396,_r94,_r395;and.b32 _r397,_r1088,31;shr.u32 _r398,_r396,_r397;not.b32 _r105,_r398;
-setp.eq.b32 _p162,_r105,0;mov.b32 _r1090,32;@_p162 bra _L94;add.s32 _r399,_r105,-1;not.b32 _r400,_r105;and.b32 _r401,_r400,_r399;popc.b32 _r1090,_r401;_L94: add.s32 _r1088,_r1090,_r1088;_L93:
-sub.s32 _r402,_r1088,_r99;add.s32 _r403,_r402,-128;setp.lt.s32 _p163,_r403,0;@_p163 bra _L95;cvt.u32.u64 _r95,_d221;and.b32 _r404,_r1088,_r100;setp.ne.b32 _p164,_r404,0;selp.b32 _r405,-1,0,_p164;
-xor.b32 _r406,_r95,_r405;and.b32 _r407,_r1088,31;shr.u32 _r408,_r406,_r407;not.b32 _r106,_r408;setp.eq.b32 _p165,_r106,0;mov.b32 _r1091,32;@_p165 bra _L96;add.s32 _r409,_r106,-1;not.b32 _r410,_r106;
-and.b32 _r411,_r410,_r409;popc.b32 _r1091,_r411;_L96: add.s32 _r1088,_r1091,_r1088;_L95: sub.s32 _r412,_r1088,_r99;add.s32 _r413,_r412,-160;setp.lt.s32 _p166,_r413,0;@_p166 bra _L97;
-cvt.u32.u64 _r96,_d223;and.b32 _r414,_r1088,_r100;setp.ne.b32 _p167,_r414,0;selp.b32 _r415,-1,0,_p167;xor.b32 _r416,_r96,_r415;and.b32 _r417,_r1088,31;shr.u32 _r418,_r416,_r417;not.b32 _r107,_r418;
-setp.eq.b32 _p168,_r107,0;mov.b32 _r1092,32;@_p168 bra _L98;add.s32 _r419,_r107,-1;not.b32 _r420,_r107;and.b32 _r421,_r420,_r419;popc.b32 _r1092,_r421;_L98: add.s32 _r1088,_r1092,_r1088;_L97:
-sub.s32 _r422,_r1088,_r99;add.s32 _r423,_r422,-192;setp.lt.s32 _p169,_r423,0;@_p169 bra _L99;cvt.u32.u64 _r97,_d225;and.b32 _r424,_r1088,_r100;setp.ne.b32 _p170,_r424,0;selp.b32 _r425,-1,0,_p170;
-xor.b32 _r426,_r97,_r425;and.b32 _r427,_r1088,31;shr.u32 _r428,_r426,_r427;not.b32 _r108,_r428;setp.eq.b32 _p171,_r108,0;mov.b32 _r1093,32;@_p171 bra _L100;add.s32 _r429,_r108,-1;not.b32 _r430,_r108;
-and.b32 _r431,_r430,_r429;popc.b32 _r1093,_r431;_L100: add.s32 _r1088,_r1093,_r1088;_L99: sub.s32 _r432,_r1088,_r99;add.s32 _r433,_r432,-224;setp.lt.s32 _p172,_r433,0;@_p172 bra _L101;
-cvt.u32.u64 _r98,_d227;and.b32 _r434,_r1088,_r100;setp.ne.b32 _p173,_r434,0;selp.b32 _r435,-1,0,_p173;xor.b32 _r436,_r98,_r435;and.b32 _r437,_r1088,31;shr.u32 _r438,_r436,_r437;not.b32 _r109,_r438;
-setp.eq.b32 _p174,_r109,0;mov.b32 _r1094,32;@_p174 bra _L102;add.s32 _r439,_r109,-1;not.b32 _r440,_r109;and.b32 _r441,_r440,_r439;popc.b32 _r1094,_r441;_L102: add.s32 _r1088,_r1094,_r1088;_L101:
-add.s32 _r442,_r99,256;setp.ne.b32 _p175,_r1088,_r442;sub.s32 _r1086,_r1088,_r89;setp.lt.s32 _p176,_r1086,0;and.pred _p177,_p175,_p176;@_p177 bra _L103;bra.uni _L87;_L103: and.b32 _r443,_r1088,31;
-or.b32 _r444,_r443,32;mov.b64 _d240,1;shl.b64 _d239,_d240,_r444;and.b32 _r445,_r1088,_r92;shr.u32 _r446,_r445,5;mul.wide.u32 _d241,_r446,8;add.s64 _d238,_d48,_d241;
-atom.relaxed.gpu.global.or.b64 _d237,[_d238],_d239;and.b32 _r447,_r1088,_r100;setp.ne.b32 _p178,_r447,0;cvt.u32.u64 _r448,_d237;selp.b32 _r449,-1,0,_p178;xor.b32 _r450,_r448,_r449;
-shr.u32 _r451,_r450,_r443;not.b32 _r102,_r451;setp.eq.b32 _p179,_r102,0;mov.b32 _r1085,32;@_p179 bra _L86;add.s32 _r452,_r102,-1;not.b32 _r453,_r102;and.b32 _r454,_r453,_r452;popc.b32 _r1085,_r454;
-bra.uni _L86;_L79: mov.b32 _r1083,0;bra.uni _L104;_L105: ld.relaxed.gpu.global.u64 _d204,[_d6];and.b64 _d205,_d204,1;setp.ne.b64 _p142,_d205,0;not.pred _p143,_p142;@_p143 bra _L78;_L104:
-.pragma "nounroll";mov.u64 _d51,%%globaltimer;sub.s64 _d52,_d51,_d576;ld.b64 _d199,[_d6+192];ld.b64 _d200,[_d199];shr.u64 _d201,_d200,3;setp.le.u64 _p139,_d52,_d201;@_p139 bra _L106;
-add.s32 _r1083,_r1083,1;setp.eq.b32 _p140,_r1083,8;mov.b64 _d576,_d51;@_p140 bra _L107;_L106: setp.gt.u64 _p141,_d52,32000;@_p141 bra _L108;bra.uni _L105;_L108: shr.u64 _d202,_d52,7;
-min.u64 _d203,_d202,4000;cvt.u32.u64 _r335,_d203;nanosleep.u32 _r335;bra.uni _L105;_L84: fence.acq_rel.sys;_L85: and.b32 _r456,_r1088,65535;prmt.b32 _r455,_r456,0,0x123U;
-st.relaxed.sys.global.u32 [_d49],_r455;setp.eq.b64 _p184,_d50,0;@_p184 bra _L82;@_p183 bra _L109;bra.uni _L110;_L109: fence.acq_rel.gpu;bra.uni _L111;_L110: fence.acq_rel.sys;_L111:
-shr.u32 _r457,_r455,8;prmt.b32 _r458,_r87,0,0x123U;shr.u32 _r459,_r458,8;cvt.u64.u32 _d243,_r459;shl.b64 _d244,_d243,32;cvt.u64.u32 _d245,_r457;or.b64 _d242,_d244,_d245;
-st.mmio.relaxed.sys.global.u64 [_d50],_d242;_L82: sub.s32 _r460,_r1088,_r90;mul.wide.u32 _d248,_r460,8;not.b64 _d249,_d248;or.b64 _d247,_d249,_d41;atom.release.gpu.global.add.u64 _d246,[_d6],_d247;
-_L77: shr.u64 _d47,_d192,3;ld.b64 _d55,[_d6+192];mov.pred _p508,0;mov.u64 _d250,%%globaltimer;_L112: .pragma "nounroll";setp.ne.b32 _p185,_r1095,26;mov.b32 _r1098,_r1095;@_p185 bra _L113;
-ld.acquire.gpu.global.u64 _d580,[_d177];setp.gt.u64 _p186,_d580,4294967295;cvt.u32.u64 _r461,_d580;sub.s32 _r1096,_r461,_r83;setp.gt.s32 _p187,_r1096,-1;or.pred _p188,_p186,_p187;@_p188 bra _L114;
-ld.b32 _r462,[_d6+168];and.b32 _r111,_r462,1;setp.eq.b32 _p189,_r111,0;@_p189 bra _L115;bra.uni _L116;_L115: ld.b64 _d56,[_d6+176];add.s64 _d251,_d56,60;ld.acquire.sys.global.u32 _r466,[_d251];
-prmt.b32 _r112,_r466,0,0x123U;and.b32 _r467,_r112,240;setp.ne.b32 _p192,_r467,208;@_p192 bra _L117;add.s64 _d256,_d56,52;ld.relaxed.sys.global.u32 _r469,[_d256];ld.b64 _d57,[_d6+248];
-setp.eq.b64 _p194,_d57,0;@_p194 bra _L118;ld.acquire.sys.global.u32 _r471,[_d57];setp.ne.b32 _p195,_r471,0;mov.b64 _d578,34359738368;@_p195 bra _L119;_L118: shr.u32 _r470,_r469,24;
-cvt.u16.u32 _s2,_r470;add.s16 _s6,_s2,-18;setp.lt.u16 _p196,_s6,2;@_p196 bra _L120;mov.b64 _d578,34359738368;setp.eq.b16 _p197,_s2,240;@_p197 bra _L119;setp.ne.b16 _p198,_s2,21;@_p198 bra _L121;
-bra.uni _L119;_L121: mov.b64 _d578,30064771072;bra.uni _L119;_L116: ld.relaxed.gpu.global.u32 _r463,[_d561];setp.eq.b32 _p190,_r463,0;@_p190 bra _L122;bra.uni _L123;_L122: mov.b32 _r465,1;
-atom.relaxed.gpu.global.or.b32 _r464,[_d561],_r465;setp.eq.b32 _p191,_r464,0;@_p191 bra _L115;bra.uni _L123;_L117: add.s32 _r468,_r112,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r468; }
-cvt.u16.u64 _s4,_d580;setp.eq.b16 _p193,_s3,_s4;@_p193 bra _L124;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d252,_s5;add.s64 _d253,_d580,_d252;and.b64 _d255,_d253,4294967295;
-atom.release.gpu.global.cas.b64 _d254,[_d177],_d580,_d255;bra.uni _L124;_L120: mov.b64 _d578,38654705664;_L119: ld.relaxed.gpu.global.u64 _d579,[_d177];_L125: .pragma "nounroll";
-setp.gt.u64 _p199,_d579,4294967295;@_p199 bra _L124;or.b64 _d257,_d579,_d578;atom.release.gpu.global.cas.b64 _d58,[_d177],_d579,_d257;setp.eq.b64 _p200,_d58,_d579;mov.b64 _d579,_d58;@_p200 bra _L124;
-bra.uni _L125;_L124: @_p189 bra _L123;mov.b32 _r472,0;st.relaxed.gpu.global.u32 [_d561],_r472;_L123: ld.acquire.gpu.global.u64 _d580,[_d177];cvt.u32.u64 _r473,_d580;sub.s32 _r1096,_r473,_r83;_L114:
-setp.lt.u64 _p201,_d580,4294967296;setp.lt.s32 _p202,_r1096,0;mov.b32 _r1098,26;and.pred _p203,_p201,_p202;@_p203 bra _L113;{ .reg .b32 tmp; mov.b64 {tmp,_r474},_d580; }
-setp.gt.u64 _p204,_d580,111669149695;selp.b32 _r113,24,_r474,_p204;mov.b32 _r1097,7;setp.eq.b32 _p205,_r113,10;@_p205 bra _L126;setp.eq.b32 _p206,_r113,6;@_p206 bra _L126;setp.ne.b32 _p207,_r113,0;
-@_p207 bra _L127;mov.b32 _r1097,26;bra.uni _L126;_L127: mov.b32 _r1097,_r113;_L126: setp.eq.b32 _p208,_r1097,26;selp.b32 _r1098,0,_r1097,_p208;_L113: setp.ne.b32 _p209,_r1098,26;
-or.pred _p210,_p508,_p209;selp.b32 _r1099,_r1098,6,_p209;@_p210 bra _L128;mov.u64 _d258,%%globaltimer;sub.s64 _d59,_d258,_d250;min.u64 _d259,_d47,3000;setp.gt.u64 _p211,_d259,_d59;@_p211 bra _L129;
-shr.u64 _d260,_d258,17;cvt.u32.u64 _r475,_d260;or.b32 _r479,_r475,1;add.s64 _d261,_d55,32;ld.relaxed.gpu.global.u32 _r478,[_d261];sub.s32 _r476,_r478,_r479;setp.lt.u32 _p212,_r476,3;@_p212 bra _L129;
-setp.ne.b32 _p213,_r478,0;@_p213 bra _L130;bra.uni _L131;_L130: atom.relaxed.gpu.global.cas.b32 _r477,[_d261],_r478,_r479;setp.eq.b32 _p214,_r477,_r478;@_p214 bra _L131;bra.uni _L129;_L131:
-ld.b64 _d60,[_d55+24];setp.eq.b64 _p215,_d60,0;mov.pred _p509,0;@_p215 bra _L132;ld.relaxed.sys.global.u32 _r480,[_d60];setp.ne.b32 _p509,_r480,0;_L132: setp.eq.b32 _p216,_r478,0;
-xor.pred _p217,_p216,_p509;not.pred _p218,_p217;@_p218 bra _L133;selp.b32 _r481,0,_r479,_p509;st.relaxed.gpu.global.u32 [_d261],_r481;_L133: mov.b32 _r1099,10;@_p509 bra _L128;_L129:
-setp.ge.u64 _p508,_d59,_d47;setp.lt.u64 _p219,_d59,32001;@_p219 bra _L112;shr.u64 _d262,_d59,7;min.u64 _d263,_d262,4000;cvt.u32.u64 _r482,_d263;nanosleep.u32 _r482;bra.uni _L112;_L128:
-setp.eq.b32 _p221,_r1099,6;@_p221 bra _L134;bra.uni _L135;_L134: ld.b64 _d264,[_d6+184];setp.eq.b64 _p223,_d264,0;mov.b32 _r1101,0;mov.b32 _r1100,_r1101;@_p223 bra _L136;
-ld.relaxed.sys.global.u32 _r1100,[_d264];_L136: ld.b64 _d265,[_d6+192];ld.b64 _d266,[_d265+8];setp.eq.b64 _p224,_d266,0;@_p224 bra _L137;ld.relaxed.sys.global.u32 _r483,[_d266];shl.b32 _r484,_r483,4;
-and.b32 _r1101,_r484,65520;_L137: ld.acquire.gpu.global.u64 _d267,[_d177];cvt.u32.u64 _r485,_d267;add.s32 _r486,_r1100,_r485;shl.b32 _r487,_r486,16;or.b32 _r1102,_r487,_r1101;
-xor.b32 _r488,_r1102,_r1082;setp.gt.u32 _p225,_r488,65535;@_p225 bra _L75;setp.gt.u32 _p226,_r488,15;or.pred _p227,_p224,_p226;and.b32 _r489,_r1082,15;selp.b32 _r490,1,0,_p227;
-add.s32 _r491,_r489,_r490;or.b32 _r1102,_r491,_r1102;bra.uni _L75;_L107: ld.relaxed.gpu.global.u64 _d577,[_d177];_L138: .pragma "nounroll";shr.u64 _d53,_d577,32;setp.ne.b64 _p144,_d53,0;
-@_p144 bra _L139;or.b64 _d206,_d577,25769803776;atom.release.gpu.global.cas.b64 _d54,[_d177],_d577,_d206;setp.eq.b64 _p148,_d54,_d577;mov.b32 _r1095,6;mov.b64 _d577,_d54;@_p148 bra _L140;
-bra.uni _L138;_L139: cvt.u32.u64 _r336,_d53;setp.gt.u64 _p145,_d577,111669149695;selp.b32 _r91,24,_r336,_p145;mov.b32 _r1095,7;setp.eq.b32 _p146,_r91,6;@_p146 bra _L140;setp.eq.b32 _p147,_r91,10;
-@_p147 bra _L140;mov.b32 _r1095,_r91;_L140: mov.b64 _d208,4;atom.relaxed.gpu.global.or.b64 _d207,[_d6],_d208;bra.uni _L77;_L135: setp.eq.b32 _p222,_r1099,0;@_p222 bra _L141;bra.uni _L76;_L141:
-mov.b32 _r1103,0;bra.uni _L142;_L76: setp.gt.u32 _p220,_r1099,25;selp.b32 _r1103,24,_r1099,_p220;ld.relaxed.gpu.global.u64 _d581,[_d177];_L143: .pragma "nounroll";shr.u64 _d61,_d581,32;
-setp.ne.b64 _p229,_d61,0;@_p229 bra _L144;cvt.u64.u32 _d269,_r1103;shl.b64 _d270,_d269,32;or.b64 _d268,_d581,_d270;atom.release.gpu.global.cas.b64 _d62,[_d177],_d581,_d268;
-setp.eq.b64 _p233,_d62,_d581;mov.b64 _d581,_d62;@_p233 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r493,_d61;setp.gt.u64 _p230,_d581,111669149695;selp.b32 _r114,24,_r493,_p230;mov.b32 _r1103,7;
-setp.eq.b32 _p231,_r114,6;@_p231 bra _L145;setp.eq.b32 _p232,_r114,10;@_p232 bra _L145;mov.b32 _r1103,_r114;_L145: mov.b64 _d272,4;atom.relaxed.gpu.global.or.b64 _d271,[_d6],_d272;_L142:
-ld.v2.b64 {_d575,_d44},[_d6+128];ld.v2.b64 {_d45,_d46},[_d6+144];ld.v4.b32 {_r1081,_r84,_r85,_r494},[_d6+160];_L73: setp.gt.u32 _p234,_r1103,25;selp.b32 _r1105,24,_r1103,_p234;
-setp.eq.b32 _p235,_r1105,0;mov.pred _p510,0;@_p235 bra _L146;bra.uni _L147;_L146: shr.u64 _d42,_d174,32;and.b64 _d43,_d174,4294967295;setp.eq.b64 _p236,_d43,0;add.s32 _r506,_r1081,-1;
-and.b32 _r115,_r506,_r81;mul.wide.u32 _d276,_r115,64;add.s64 _d273,_d575,_d276;cvt.u32.u64 _r507,_d7;cvt.u32.u64 _r508,_d564;cvt.u32.u64 _r509,_d563;{ .reg .b32 tmp; mov.b64 {tmp,_r510},_d563; }
-prmt.b32 _r502,_r508,0,0x123U;prmt.b32 _r503,_r507,0,0x123U;prmt.b32 _r504,_r510,0,0x123U;prmt.b32 _r505,_r509,0,0x123U;shl.b32 _r511,_r81,8;and.b32 _r512,_r511,16776960;or.b32 _r513,_r512,16;
-cvt.u32.u64 _r514,_d562;{ .reg .b32 tmp; mov.b64 {tmp,_r515},_d562; }shl.b32 _r516,_r84,8;or.b32 _r517,_r516,3;prmt.b32 _r495,_r513,0,0x123U;prmt.b32 _r496,_r517,0,0x123U;mov.b32 _r497,134217728;
-mov.b32 _r498,0;st.global.v4.u32 [_d273],{_r495,_r496,_r497,_r498};add.s64 _d274,_d273,16;prmt.b32 _r499,_r515,0,0x123U;prmt.b32 _r500,_r514,0,0x123U;prmt.b32 _r501,_r17,0,0x123U;
-st.global.v4.u32 [_d274],{_r499,_r500,_r501,_r498};add.s64 _d275,_d273,32;st.global.v4.u32 [_d275],{_r502,_r503,_r504,_r505};setp.eq.b32 _p237,_r18,0;and.pred _p238,_p237,_p236;@_p238 bra _L148;
-and.b32 _r527,_r85,1;setp.ne.b32 _p242,_r527,0;not.pred _p243,_p242;@_p243 bra _L149;bra.uni _L150;_L149: fence.acq_rel.gpu;bra.uni _L151;_L148: and.b64 _d277,_d174,-4294967296;
-add.s64 _d63,_d277,4294967304;or.b64 _d279,_d63,1;atom.relaxed.gpu.global.cas.b64 _d278,[_d6],_d63,_d279;and.b32 _r116,_r85,1;setp.eq.b32 _p239,_r116,0;@_p239 bra _L152;bra.uni _L153;_L152:
-fence.acq_rel.gpu;bra.uni _L154;_L150: fence.acq_rel.sys;bra.uni _L151;_L153: fence.acq_rel.sys;_L154: setp.ne.b64 _p240,_d278,_d63;@_p240 bra _L151;cvt.u32.u64 _r519,_d42;and.b32 _r520,_r519,31;
-mov.b64 _d283,1;shl.b64 _d282,_d283,_r520;shr.u32 _r521,_r115,5;mul.wide.u32 _d284,_r521,8;add.s64 _d281,_d44,_d284;atom.relaxed.gpu.global.xor.b64 _d280,[_d281],_d282;
-{ .reg .b32 tmp; mov.b64 {tmp,_r522},_d63; }and.b32 _r523,_r522,65535;prmt.b32 _r518,_r523,0,0x123U;st.relaxed.sys.global.u32 [_d45],_r518;setp.eq.b64 _p241,_d46,0;@_p241 bra _L155;@_p239 bra _L156;
-bra.uni _L157;_L156: fence.acq_rel.gpu;bra.uni _L158;_L151: cvt.u32.u64 _r528,_d42;and.b32 _r529,_r528,31;mov.b64 _d294,1;shl.b64 _d293,_d294,_r529;shr.u32 _r530,_r115,5;mul.wide.u32 _d295,_r530,8;
-add.s64 _d292,_d44,_d295;atom.relaxed.gpu.global.xor.b64 _d291,[_d292],_d293;shr.u64 _d296,_d291,32;and.b64 _d64,_d296,_d293;setp.ne.b64 _p244,_d64,0;@_p244 bra _L159;bra.uni _L160;_L159:
-shl.b64 _d297,_d64,32;not.b64 _d299,_d297;atom.relaxed.gpu.global.and.b64 _d298,[_d292],_d299;_L160: or.pred _p510,_p237,_p244;bra.uni _L161;_L157: fence.acq_rel.sys;_L158: shr.u32 _r524,_r518,8;
-prmt.b32 _r525,_r84,0,0x123U;shr.u32 _r526,_r525,8;cvt.u64.u32 _d286,_r526;shl.b64 _d287,_d286,32;cvt.u64.u32 _d288,_r524;or.b64 _d285,_d287,_d288;st.mmio.relaxed.sys.global.u64 [_d46],_d285;_L155:
-or.b64 _d290,_d41,-9;atom.release.gpu.global.add.u64 _d289,[_d6],_d290;mov.pred _p510,0;_L161: mov.b32 _r1105,0;@_p130 bra _L147;ld.b32 _r531,[_d6+240];setp.eq.b32 _p245,_r531,0;@_p245 bra _L147;
-mov.u64 _d582,%%globaltimer;add.s64 _d305,_d6,532;ld.relaxed.gpu.global.u32 _r532,[_d305];setp.eq.b32 _p246,_r532,0;@_p246 bra _L147;mov.b32 _r1104,0;bra.uni _L162;_L163:
-ld.relaxed.gpu.global.u32 _r534,[_d305];setp.eq.b32 _p250,_r534,0;mov.b32 _r1105,0;@_p250 bra _L147;_L162: .pragma "nounroll";mov.u64 _d65,%%globaltimer;sub.s64 _d66,_d65,_d582;ld.b64 _d300,[_d6+192];
-ld.b64 _d301,[_d300];shr.u64 _d302,_d301,3;setp.le.u64 _p247,_d66,_d302;@_p247 bra _L164;add.s32 _r1104,_r1104,1;setp.eq.b32 _p248,_r1104,8;mov.b32 _r1105,0;mov.b64 _d582,_d65;@_p248 bra _L147;_L164:
-setp.gt.u64 _p249,_d66,32000;@_p249 bra _L165;bra.uni _L163;_L165: shr.u64 _d303,_d66,7;min.u64 _d304,_d303,4000;cvt.u32.u64 _r533,_d304;nanosleep.u32 _r533;bra.uni _L163;_L147:
-setp.eq.b32 _p251,_r1105,0;setp.eq.b32 _p252,_r1105,26;or.pred _p253,_p251,_p252;and.pred _p254,_p253,_p510;selp.b32 _r1118,26,_r1105,_p251;not.pred _p255,_p254;@_p255 bra _L166;ld.b64 _d67,[_d6+136];
-ld.v2.b64 {_d68,_d69},[_d6+144];ld.v4.b32 {_r117,_r118,_r119,_r535},[_d6+160];mov.b64 _d307,2;atom.release.gpu.global.or.b64 _d306,[_d6],_d307;and.b64 _d308,_d306,2;setp.ne.b64 _p256,_d308,0;
-mov.b32 _r1118,26;@_p256 bra _L166;and.b64 _d309,_d306,1;setp.ne.b64 _p257,_d309,0;not.pred _p258,_p257;@_p258 bra _L167;mov.u64 _d583,%%globaltimer;ld.relaxed.gpu.global.u64 _d310,[_d6];
-and.b64 _d311,_d310,1;setp.ne.b64 _p259,_d311,0;not.pred _p260,_p259;@_p260 bra _L167;bra.uni _L168;_L167: mov.b64 _d323,3;atom.acquire.gpu.global.xor.b64 _d322,[_d6],_d323;
-{ .reg .b32 tmp; mov.b64 {tmp,_r120},_d322; }cvt.u32.u64 _r538,_d322;shr.u32 _r539,_r538,3;sub.s32 _r121,_r120,_r539;shr.u64 _d324,_d322,2;and.b64 _d325,_d324,1;setp.ne.b64 _p271,_d325,0;
-setp.eq.b32 _p272,_r539,0;or.pred _p273,_p271,_p272;mov.b32 _r1111,_r121;@_p273 bra _L169;bra.uni _L170;_L169: setp.eq.b32 _p304,_r1111,_r121;@_p304 bra _L171;and.b32 _r141,_r119,1;
-setp.eq.b32 _p305,_r141,0;@_p305 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;_L175: setp.lt.s32 _p303,_r1109,0;@_p303 bra _L170;bra.uni _L169;_L170: .pragma "nounroll";
-add.s32 _r123,_r117,-1;and.b32 _r540,_r1111,_r123;shr.u32 _r541,_r540,5;mul.wide.u32 _d342,_r541,8;add.s64 _d327,_d67,_d342;ld.relaxed.gpu.global.u64 _d326,[_d327];add.s32 _r542,_r1111,32;
-and.b32 _r543,_r542,_r123;shr.u32 _r544,_r543,5;mul.wide.u32 _d343,_r544,8;add.s64 _d329,_d67,_d343;ld.relaxed.gpu.global.u64 _d328,[_d329];add.s32 _r545,_r1111,64;and.b32 _r546,_r545,_r123;
-shr.u32 _r547,_r546,5;mul.wide.u32 _d344,_r547,8;add.s64 _d331,_d67,_d344;ld.relaxed.gpu.global.u64 _d330,[_d331];add.s32 _r548,_r1111,96;and.b32 _r549,_r548,_r123;shr.u32 _r550,_r549,5;
-mul.wide.u32 _d345,_r550,8;add.s64 _d333,_d67,_d345;ld.relaxed.gpu.global.u64 _d332,[_d333];add.s32 _r551,_r1111,128;and.b32 _r552,_r551,_r123;shr.u32 _r553,_r552,5;mul.wide.u32 _d346,_r553,8;
-add.s64 _d335,_d67,_d346;ld.relaxed.gpu.global.u64 _d334,[_d335];add.s32 _r554,_r1111,160;and.b32 _r555,_r554,_r123;shr.u32 _r556,_r555,5;mul.wide.u32 _d347,_r556,8;add.s64 _d337,_d67,_d347;
-ld.relaxed.gpu.global.u64 _d336,[_d337];add.s32 _r557,_r1111,192;and.b32 _r558,_r557,_r123;shr.u32 _r559,_r558,5;mul.wide.u32 _d348,_r559,8;add.s64 _d339,_d67,_d348;
-ld.relaxed.gpu.global.u64 _d338,[_d339];add.s32 _r560,_r1111,224;and.b32 _r561,_r560,_r123;shr.u32 _r562,_r561,5;mul.wide.u32 _d349,_r562,8;add.s64 _d341,_d67,_d349;
-ld.relaxed.gpu.global.u64 _d340,[_d341];cvt.u32.u64 _r563,_d326;max.u32 _r131,_r117,32;and.b32 _r564,_r1111,_r131;setp.ne.b32 _p274,_r564,0;selp.b32 _r565,-1,0,_p274;xor.b32 _r566,_r563,_r565;
-and.b32 _r567,_r1111,31;shr.u32 _r568,_r566,_r567;not.b32 _r132,_r568;setp.eq.b32 _p275,_r132,0;mov.b32 _r1107,32;@_p275 bra _L176;add.s32 _r569,_r132,-1;not.b32 _r570,_r132;and.b32 _r571,_r570,_r569;
-popc.b32 _r1107,_r571;_L176: and.b32 _r130,_r1111,-32;add.s32 _r1111,_r1107,_r1111;sub.s32 _r572,_r1111,_r130;add.s32 _r573,_r572,-32;setp.lt.s32 _p276,_r573,0;@_p276 bra _L177;
-cvt.u32.u64 _r574,_d328;and.b32 _r575,_r1111,_r131;setp.ne.b32 _p277,_r575,0;selp.b32 _r576,-1,0,_p277;xor.b32 _r577,_r574,_r576;and.b32 _r578,_r1111,31;shr.u32 _r579,_r577,_r578;not.b32 _r134,_r579;
-setp.eq.b32 _p278,_r134,0;mov.b32 _r1110,32;@_p278 bra _L178;add.s32 _r580,_r134,-1;not.b32 _r581,_r134;and.b32 _r582,_r581,_r580;popc.b32 _r1110,_r582;_L178: add.s32 _r1111,_r1110,_r1111;_L177:
-sub.s32 _r583,_r1111,_r130;add.s32 _r584,_r583,-64;setp.lt.s32 _p279,_r584,0;@_p279 bra _L179;cvt.u32.u64 _r124,_d330;and.b32 _r585,_r1111,_r131;setp.ne.b32 _p280,_r585,0;selp.b32 _r586,-1,0,_p280;
-xor.b32 _r587,_r124,_r586;and.b32 _r588,_r1111,31;shr.u32 _r589,_r587,_r588;not.b32 _r135,_r589;setp.eq.b32 _p281,_r135,0;mov.b32 _r1112,32;@_p281 bra _L180;add.s32 _r590,_r135,-1;not.b32 _r591,_r135;
-and.b32 _r592,_r591,_r590;popc.b32 _r1112,_r592;_L180: add.s32 _r1111,_r1112,_r1111;_L179: sub.s32 _r593,_r1111,_r130;add.s32 _r594,_r593,-96;setp.lt.s32 _p282,_r594,0;@_p282 bra _L181;
-cvt.u32.u64 _r125,_d332;and.b32 _r595,_r1111,_r131;setp.ne.b32 _p283,_r595,0;selp.b32 _r596,-1,0,_p283;xor.b32 _r597,_r125,_r596;and.b32 _r598,_r1111,31;shr.u32 _r599,_r597,_r598;not.b32 _r136,_r599;
-setp.eq.b32 _p284,_r136,0;mov.b32 _r1113,32;@_p284 bra _L182;add.s32 _r600,_r136,-1;not.b32 _r601,_r136;and.b32 _r602,_r601,_r600;popc.b32 _r1113,_r602;_L182: add.s32 _r1111,_r1113,_r1111;_L181:
-sub.s32 _r603,_r1111,_r130;add.s32 _r604,_r603,-128;setp.lt.s32 _p285,_r604,0;@_p285 bra _L183;cvt.u32.u64 _r126,_d334;and.b32 _r605,_r1111,_r131;setp.ne.b32 _p286,_r605,0;selp.b32 _r606,-1,0,_p286;
-xor.b32 _r607,_r126,_r606;and.b32 _r608,_r1111,31;shr.u32 _r609,_r607,_r608;not.b32 _r137,_r609;setp.eq.b32 _p287,_r137,0;mov.b32 _r1114,32;@_p287 bra _L184;add.s32 _r610,_r137,-1;not.b32 _r611,_r137;
-and.b32 _r612,_r611,_r610;popc.b32 _r1114,_r612;_L184: add.s32 _r1111,_r1114,_r1111;_L183: sub.s32 _r613,_r1111,_r130;add.s32 _r614,_r613,-160;setp.lt.s32 _p288,_r614,0;@_p288 bra _L185;
-cvt.u32.u64 _r127,_d336;and.b32 _r615,_r1111,_r131;setp.ne.b32 _p289,_r615,0;selp.b32 _r616,-1,0,_p289;xor.b32 _r617,_r127,_r616;and.b32 _r618,_r1111,31;shr.u32 _r619,_r617,_r618;not.b32 _r138,_r619;
-setp.eq.b32 _p290,_r138,0;mov.b32 _r1115,32;@_p290 bra _L186;add.s32 _r620,_r138,-1;not.b32 _r621,_r138;and.b32 _r622,_r621,_r620;popc.b32 _r1115,_r622;_L186: add.s32 _r1111,_r1115,_r1111;_L185:
-sub.s32 _r623,_r1111,_r130;add.s32 _r624,_r623,-192;setp.lt.s32 _p291,_r624,0;@_p291 bra _L187;cvt.u32.u64 _r128,_d338;and.b32 _r625,_r1111,_r131;setp.ne.b32 _p292,_r625,0;selp.b32 _r626,-1,0,_p292;
-xor.b32 _r627,_r128,_r626;and.b32 _r628,_r1111,31;shr.u32 _r629,_r627,_r628;not.b32 _r139,_r629;setp.eq.b32 _p293,_r139,0;mov.b32 _r1116,32;@_p293 bra _L188;add.s32 _r630,_r139,-1;not.b32 _r631,_r139;
-and.b32 _r632,_r631,_r630;popc.b32 _r1116,_r632;_L188: add.s32 _r1111,_r1116,_r1111;_L187: sub.s32 _r633,_r1111,_r130;add.s32 _r634,_r633,-224;setp.lt.s32 _p294,_r634,0;@_p294 bra _L189;
-cvt.u32.u64 _r129,_d340;and.b32 _r635,_r1111,_r131;setp.ne.b32 _p295,_r635,0;selp.b32 _r636,-1,0,_p295;xor.b32 _r637,_r129,_r636;and.b32 _r638,_r1111,31;shr.u32 _r639,_r637,_r638;not.b32 _r140,_r639;
-setp.eq.b32 _p296,_r140,0;mov.b32 _r1117,32;@_p296 bra _L190;add.s32 _r640,_r140,-1;not.b32 _r641,_r140;and.b32 _r642,_r641,_r640;popc.b32 _r1117,_r642;_L190: add.s32 _r1111,_r1117,_r1111;_L189:
-add.s32 _r643,_r130,256;setp.ne.b32 _p297,_r1111,_r643;sub.s32 _r1109,_r1111,_r120;setp.lt.s32 _p298,_r1109,0;and.pred _p299,_p297,_p298;@_p299 bra _L191;bra.uni _L175;_L191: and.b32 _r644,_r1111,31;
-or.b32 _r645,_r644,32;mov.b64 _d353,1;shl.b64 _d352,_d353,_r645;and.b32 _r646,_r1111,_r123;shr.u32 _r647,_r646,5;mul.wide.u32 _d354,_r647,8;add.s64 _d351,_d67,_d354;
-atom.relaxed.gpu.global.or.b64 _d350,[_d351],_d352;and.b32 _r648,_r1111,_r131;setp.ne.b32 _p300,_r648,0;cvt.u32.u64 _r649,_d350;selp.b32 _r650,-1,0,_p300;xor.b32 _r651,_r649,_r650;
-shr.u32 _r652,_r651,_r644;not.b32 _r133,_r652;setp.eq.b32 _p301,_r133,0;mov.b32 _r1108,32;@_p301 bra _L192;add.s32 _r653,_r133,-1;not.b32 _r654,_r133;and.b32 _r655,_r654,_r653;popc.b32 _r1108,_r655;
-_L192: setp.eq.b32 _p302,_r1108,0;@_p302 bra _L169;add.s32 _r1111,_r1108,_r1111;sub.s32 _r1109,_r1111,_r120;bra.uni _L175;_L168: mov.b32 _r1106,0;bra.uni _L193;_L194:
-ld.relaxed.gpu.global.u64 _d317,[_d6];and.b64 _d318,_d317,1;setp.ne.b64 _p264,_d318,0;not.pred _p265,_p264;@_p265 bra _L167;_L193: .pragma "nounroll";mov.u64 _d70,%%globaltimer;
-sub.s64 _d71,_d70,_d583;ld.b64 _d312,[_d6+192];ld.b64 _d313,[_d312];shr.u64 _d314,_d313,3;setp.le.u64 _p261,_d71,_d314;@_p261 bra _L195;add.s32 _r1106,_r1106,1;setp.eq.b32 _p262,_r1106,8;
-mov.b64 _d583,_d70;@_p262 bra _L196;_L195: setp.gt.u64 _p263,_d71,32000;@_p263 bra _L197;bra.uni _L194;_L197: shr.u64 _d315,_d71,7;min.u64 _d316,_d315,4000;cvt.u32.u64 _r536,_d316;nanosleep.u32 _r536;
-bra.uni _L194;_L173: fence.acq_rel.sys;_L174: and.b32 _r657,_r1111,65535;prmt.b32 _r656,_r657,0,0x123U;st.relaxed.sys.global.u32 [_d68],_r656;setp.eq.b64 _p306,_d69,0;@_p306 bra _L171;
-@_p305 bra _L198;bra.uni _L199;_L198: fence.acq_rel.gpu;bra.uni _L200;_L199: fence.acq_rel.sys;_L200: shr.u32 _r658,_r656,8;prmt.b32 _r659,_r118,0,0x123U;shr.u32 _r660,_r659,8;cvt.u64.u32 _d356,_r660;
-shl.b64 _d357,_d356,32;cvt.u64.u32 _d358,_r658;or.b64 _d355,_d357,_d358;st.mmio.relaxed.sys.global.u64 [_d69],_d355;_L171: sub.s32 _r661,_r1111,_r121;mul.wide.u32 _d361,_r661,8;not.b64 _d362,_d361;
-or.b64 _d360,_d362,_d41;atom.release.gpu.global.add.u64 _d359,[_d6],_d360;_L166: mov.b32 _r663,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r663,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r662,_r7,_r6,vote; @!part barrier.red.popc.u32 _r662,0,vote; }setp.eq.b32 _p307,_r1118,26;selp.b32 _r664,0,_r1118,_p307;st.shared.u32 [_r4],_r664;_L72: mov.b32 _r666,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r666,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r665,_r7,_r6,vote; @!part barrier.red.popc.u32 _r665,0,vote; }ld.shared.u32 _r667,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r666,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r668,_r7,_r6,vote; @!part barrier.red.popc.u32 _r668,0,vote; }setp.gt.u32 _p308,_r667,25;
-selp.b32 _r1169,24,_r667,_p308;setp.ne.b32 _p309,_r1169,0;@_p309 bra _L9;sub.s64 _d89,_d89,_d564;add.s64 _d563,_d563,_d564;add.s64 _d562,_d562,_d564;min.u64 _d564,_d89,1073741824;
-setp.lt.u64 _p310,_d89,1073741825;@_p310 bra _L65;bra.uni _L66;_L196: ld.relaxed.gpu.global.u64 _d584,[_d177];_L201: .pragma "nounroll";shr.u64 _d72,_d584,32;setp.ne.b64 _p266,_d72,0;@_p266 bra _L202;
-or.b64 _d319,_d584,25769803776;atom.release.gpu.global.cas.b64 _d73,[_d177],_d584,_d319;setp.eq.b64 _p270,_d73,_d584;mov.b32 _r1118,6;mov.b64 _d584,_d73;@_p270 bra _L203;bra.uni _L201;_L202:
-cvt.u32.u64 _r537,_d72;setp.gt.u64 _p267,_d584,111669149695;selp.b32 _r122,24,_r537,_p267;mov.b32 _r1118,7;setp.eq.b32 _p268,_r122,6;@_p268 bra _L203;setp.eq.b32 _p269,_r122,10;@_p269 bra _L203;
-mov.b32 _r1118,_r122;_L203: mov.b64 _d321,4;atom.relaxed.gpu.global.or.b64 _d320,[_d6],_d321;bra.uni _L166;_L68: setp.ne.b64 _p313,_d564,0;@_p313 bra _L204;bra.uni _L205;_L204: add.s64 _d363,_d6,128;
-ld.global.v4.u32 {_r671,_r672,_r673,_r674},[_d363];add.s64 _d364,_d6,144;ld.global.v4.u32 {_r675,_r676,_r677,_r678},[_d364];add.s64 _d365,_d6,160;ld.global.v4.u32 {_r1043,_r23,_r24,_r679},[_d365];
-cvt.u64.u32 _d370,_r671;cvt.u64.u32 _d371,_r672;shl.b64 _d372,_d371,32;or.b64 _d565,_d372,_d370;cvt.u64.u32 _d373,_r673;cvt.u64.u32 _d374,_r674;shl.b64 _d375,_d374,32;or.b64 _d11,_d375,_d373;
-cvt.u64.u32 _d376,_r675;cvt.u64.u32 _d377,_r676;shl.b64 _d378,_d377,32;or.b64 _d12,_d378,_d376;cvt.u64.u32 _d379,_r677;cvt.u64.u32 _d380,_r678;shl.b64 _d381,_d380,32;or.b64 _d13,_d381,_d379;
-mov.u32 _r680,%%lanemask_lt; shr.u32 _r680,_r680,31;cvt.u64.u32 _d8,_r680;or.b64 _d367,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d366,[_d6],_d367;add.s64 _d369,_d6,384;
-ld.acquire.gpu.global.u64 _d368,[_d369];{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d366; }setp.gt.u64 _p314,_d368,4294967295;cvt.u32.u64 _r681,_d368;sub.s32 _r682,_r21,_r1043;add.s32 _r22,_r682,1;
-sub.s32 _r683,_r681,_r22;setp.lt.s32 _p315,_r683,0;or.pred _p8,_p314,_p315;mov.b32 _r1065,0;not.pred _p316,_p8;@_p316 bra _L206;mov.b32 _r1044,0;bra.uni _L207;_L208: and.b32 _r852,_r1064,8;
-setp.eq.b32 _p414,_r852,0;mov.b32 _r1044,_r1064;@_p414 bra _L207;bra.uni _L209;_L207: .pragma "nounroll";ld.b64 _d383,[_d6+192];ld.b64 _d384,[_d383];ld.relaxed.gpu.global.u64 _d382,[_d6];
-cvt.u32.u64 _r684,_d382;shr.u32 _r685,_r684,3;setp.ne.b32 _p317,_r685,0;{ .reg .b32 tmp; mov.b64 {tmp,_r686},_d382; }sub.s32 _r687,_r686,_r685;and.b32 _r688,_r687,31;setp.eq.b32 _p318,_r688,0;
-selp.b32 _r689,-31,0,_p318;selp.b32 _r690,_r689,0,_p317;add.s32 _r691,_r22,_r685;sub.s32 _r692,_r686,_r691;add.s32 _r693,_r692,_r690;setp.gt.s32 _p319,_r693,-1;mov.b32 _r1057,26;@_p319 bra _L210;
-ld.b64 _d15,[_d6+136];ld.v2.b64 {_d16,_d17},[_d6+144];ld.v4.b32 {_r25,_r26,_r27,_r694},[_d6+160];mov.b64 _d386,2;atom.release.gpu.global.or.b64 _d385,[_d6],_d386;and.b64 _d387,_d385,2;
-setp.ne.b64 _p320,_d387,0;@_p320 bra _L210;and.b64 _d388,_d385,1;setp.ne.b64 _p321,_d388,0;not.pred _p322,_p321;@_p322 bra _L211;mov.u64 _d566,%%globaltimer;ld.relaxed.gpu.global.u64 _d389,[_d6];
-and.b64 _d390,_d389,1;setp.ne.b64 _p323,_d390,0;not.pred _p324,_p323;@_p324 bra _L211;bra.uni _L212;_L211: mov.b64 _d402,3;atom.acquire.gpu.global.xor.b64 _d401,[_d6],_d402;
-{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d401; }cvt.u32.u64 _r697,_d401;shr.u32 _r698,_r697,3;sub.s32 _r29,_r28,_r698;shr.u64 _d403,_d401,2;and.b64 _d404,_d403,1;setp.ne.b64 _p335,_d404,0;
-setp.eq.b32 _p336,_r698,0;or.pred _p337,_p335,_p336;mov.b32 _r1050,_r29;@_p337 bra _L213;bra.uni _L214;_L213: setp.eq.b32 _p368,_r1050,_r29;@_p368 bra _L215;and.b32 _r49,_r27,1;
-setp.eq.b32 _p369,_r49,0;@_p369 bra _L216;bra.uni _L217;_L216: fence.acq_rel.gpu;bra.uni _L218;_L219: setp.lt.s32 _p367,_r1048,0;@_p367 bra _L214;bra.uni _L213;_L214: .pragma "nounroll";
-add.s32 _r31,_r25,-1;and.b32 _r699,_r1050,_r31;shr.u32 _r700,_r699,5;mul.wide.u32 _d421,_r700,8;add.s64 _d406,_d15,_d421;ld.relaxed.gpu.global.u64 _d405,[_d406];add.s32 _r701,_r1050,32;
-and.b32 _r702,_r701,_r31;shr.u32 _r703,_r702,5;mul.wide.u32 _d422,_r703,8;add.s64 _d408,_d15,_d422;ld.relaxed.gpu.global.u64 _d407,[_d408];add.s32 _r704,_r1050,64;and.b32 _r705,_r704,_r31;
-shr.u32 _r706,_r705,5;mul.wide.u32 _d423,_r706,8;add.s64 _d410,_d15,_d423;ld.relaxed.gpu.global.u64 _d409,[_d410];add.s32 _r707,_r1050,96;and.b32 _r708,_r707,_r31;shr.u32 _r709,_r708,5;
-mul.wide.u32 _d424,_r709,8;add.s64 _d412,_d15,_d424;ld.relaxed.gpu.global.u64 _d411,[_d412];add.s32 _r710,_r1050,128;and.b32 _r711,_r710,_r31;shr.u32 _r712,_r711,5;mul.wide.u32 _d425,_r712,8;
-add.s64 _d414,_d15,_d425;ld.relaxed.gpu.global.u64 _d413,[_d414];add.s32 _r713,_r1050,160;and.b32 _r714,_r713,_r31;shr.u32 _r715,_r714,5;mul.wide.u32 _d426,_r715,8;add.s64 _d416,_d15,_d426;
-ld.relaxed.gpu.global.u64 _d415,[_d416];add.s32 _r716,_r1050,192;and.b32 _r717,_r716,_r31;shr.u32 _r718,_r717,5;mul.wide.u32 _d427,_r718,8;add.s64 _d418,_d15,_d427;
-ld.relaxed.gpu.global.u64 _d417,[_d418];add.s32 _r719,_r1050,224;and.b32 _r720,_r719,_r31;shr.u32 _r721,_r720,5;mul.wide.u32 _d428,_r721,8;add.s64 _d420,_d15,_d428;
-ld.relaxed.gpu.global.u64 _d419,[_d420];cvt.u32.u64 _r722,_d405;max.u32 _r39,_r25,32;and.b32 _r723,_r1050,_r39;setp.ne.b32 _p338,_r723,0;selp.b32 _r724,-1,0,_p338;xor.b32 _r725,_r722,_r724;
-and.b32 _r726,_r1050,31;shr.u32 _r727,_r725,_r726;not.b32 _r40,_r727;setp.eq.b32 _p339,_r40,0;mov.b32 _r1046,32;@_p339 bra _L220;add.s32 _r728,_r40,-1;not.b32 _r729,_r40;and.b32 _r730,_r729,_r728;
-popc.b32 _r1046,_r730;_L220: and.b32 _r38,_r1050,-32;add.s32 _r1050,_r1046,_r1050;sub.s32 _r731,_r1050,_r38;add.s32 _r732,_r731,-32;setp.lt.s32 _p340,_r732,0;@_p340 bra _L221;cvt.u32.u64 _r733,_d407;
-and.b32 _r734,_r1050,_r39;setp.ne.b32 _p341,_r734,0;selp.b32 _r735,-1,0,_p341;xor.b32 _r736,_r733,_r735;and.b32 _r737,_r1050,31;shr.u32 _r738,_r736,_r737;not.b32 _r42,_r738;setp.eq.b32 _p342,_r42,0;
-mov.b32 _r1049,32;@_p342 bra _L222;add.s32 _r739,_r42,-1;not.b32 _r740,_r42;and.b32 _r741,_r740,_r739;popc.b32 _r1049,_r741;_L222: add.s32 _r1050,_r1049,_r1050;_L221: sub.s32 _r742,_r1050,_r38;
-add.s32 _r743,_r742,-64;setp.lt.s32 _p343,_r743,0;@_p343 bra _L223;cvt.u32.u64 _r32,_d409;and.b32 _r744,_r1050,_r39;setp.ne.b32 _p344,_r744,0;selp.b32 _r745,-1,0,_p344;xor.b32 _r746,_r32,_r745;
-and.b32 _r747,_r1050,31;shr.u32 _r748,_r746,_r747;not.b32 _r43,_r748;setp.eq.b32 _p345,_r43,0;mov.b32 _r1051,32;@_p345 bra _L224;add.s32 _r749,_r43,-1;not.b32 _r750,_r43;and.b32 _r751,_r750,_r749;
-popc.b32 _r1051,_r751;_L224: add.s32 _r1050,_r1051,_r1050;_L223: sub.s32 _r752,_r1050,_r38;add.s32 _r753,_r752,-96;setp.lt.s32 _p346,_r753,0;@_p346 bra _L225;cvt.u32.u64 _r33,_d411;
-and.b32 _r754,_r1050,_r39;setp.ne.b32 _p347,_r754,0;selp.b32 _r755,-1,0,_p347;xor.b32 _r756,_r33,_r755;and.b32 _r757,_r1050,31;shr.u32 _r758,_r756,_r757;not.b32 _r44,_r758;setp.eq.b32 _p348,_r44,0;
-mov.b32 _r1052,32;@_p348 bra _L226;add.s32 _r759,_r44,-1;not.b32 _r760,_r44;and.b32 _r761,_r760,_r759;popc.b32 _r1052,_r761;_L226: add.s32 _r1050,_r1052,_r1050;_L225: sub.s32 _r762,_r1050,_r38;
-add.s32 _r763,_r762,-128;setp.lt.s32 _p349,_r763,0;@_p349 bra _L227;cvt.u32.u64 _r34,_d413;and.b32 _r764,_r1050,_r39;setp.ne.b32 _p350,_r764,0;selp.b32 _r765,-1,0,_p350;xor.b32 _r766,_r34,_r765;
-and.b32 _r767,_r1050,31;shr.u32 _r768,_r766,_r767;not.b32 _r45,_r768;setp.eq.b32 _p351,_r45,0;mov.b32 _r1053,32;@_p351 bra _L228;add.s32 _r769,_r45,-1;not.b32 _r770,_r45;and.b32 _r771,_r770,_r769;
-popc.b32 _r1053,_r771;_L228: add.s32 _r1050,_r1053,_r1050;_L227: sub.s32 _r772,_r1050,_r38;add.s32 _r773,_r772,-160;setp.lt.s32 _p352,_r773,0;@_p352 bra _L229;cvt.u32.u64 _r35,_d415;
-and.b32 _r774,_r1050,_r39;setp.ne.b32 _p353,_r774,0;selp.b32 _r775,-1,0,_p353;xor.b32 _r776,_r35,_r775;and.b32 _r777,_r1050,31;shr.u32 _r778,_r776,_r777;not.b32 _r46,_r778;setp.eq.b32 _p354,_r46,0;
-mov.b32 _r1054,32;@_p354 bra _L230;add.s32 _r779,_r46,-1;not.b32 _r780,_r46;and.b32 _r781,_r780,_r779;popc.b32 _r1054,_r781;_L230: add.s32 _r1050,_r1054,_r1050;_L229: sub.s32 _r782,_r1050,_r38;
-add.s32 _r783,_r782,-192;setp.lt.s32 _p355,_r783,0;@_p355 bra _L231;cvt.u32.u64 _r36,_d417;and.b32 _r784,_r1050,_r39;setp.ne.b32 _p356,_r784,0;selp.b32 _r785,-1,0,_p356;xor.b32 _r786,_r36,_r785;
-and.b32 _r787,_r1050,31;shr.u32 _r788,_r786,_r787;not.b32 _r47,_r788;setp.eq.b32 _p357,_r47,0;mov.b32 _r1055,32;@_p357 bra _L232;add.s32 _r789,_r47,-1;not.b32 _r790,_r47;and.b32 _r791,_r790,_r789;
-popc.b32 _r1055,_r791;_L232: add.s32 _r1050,_r1055,_r1050;_L231: sub.s32 _r792,_r1050,_r38;add.s32 _r793,_r792,-224;setp.lt.s32 _p358,_r793,0;@_p358 bra _L233;cvt.u32.u64 _r37,_d419;
-and.b32 _r794,_r1050,_r39;setp.ne.b32 _p359,_r794,0;selp.b32 _r795,-1,0,_p359;xor.b32 _r796,_r37,_r795;and.b32 _r797,_r1050,31;shr.u32 _r798,_r796,_r797;not.b32 _r48,_r798;setp.eq.b32 _p360,_r48,0;
-mov.b32 _r1056,32;@_p360 bra _L234;add.s32 _r799,_r48,-1;not.b32 _r800,_r48;and.b32 _r801,_r800,_r799;popc.b32 _r1056,_r801;_L234: add.s32 _r1050,_r1056,_r1050;_L233: add.s32 _r802,_r38,256;
-setp.ne.b32 _p361,_r1050,_r802;sub.s32 _r1048,_r1050,_r28;setp.lt.s32 _p362,_r1048,0;and.pred _p363,_p361,_p362;@_p363 bra _L235;bra.uni _L219;_L235: and.b32 _r803,_r1050,31;or.b32 _r804,_r803,32;
-mov.b64 _d432,1;shl.b64 _d431,_d432,_r804;and.b32 _r805,_r1050,_r31;shr.u32 _r806,_r805,5;mul.wide.u32 _d433,_r806,8;add.s64 _d430,_d15,_d433;atom.relaxed.gpu.global.or.b64 _d429,[_d430],_d431;
-and.b32 _r807,_r1050,_r39;setp.ne.b32 _p364,_r807,0;cvt.u32.u64 _r808,_d429;selp.b32 _r809,-1,0,_p364;xor.b32 _r810,_r808,_r809;shr.u32 _r811,_r810,_r803;not.b32 _r41,_r811;setp.eq.b32 _p365,_r41,0;
-mov.b32 _r1047,32;@_p365 bra _L236;add.s32 _r812,_r41,-1;not.b32 _r813,_r41;and.b32 _r814,_r813,_r812;popc.b32 _r1047,_r814;_L236: setp.eq.b32 _p366,_r1047,0;@_p366 bra _L213;
-add.s32 _r1050,_r1047,_r1050;sub.s32 _r1048,_r1050,_r28;bra.uni _L219;_L212: mov.b32 _r1045,0;bra.uni _L237;_L238: ld.relaxed.gpu.global.u64 _d396,[_d6];and.b64 _d397,_d396,1;
-setp.ne.b64 _p328,_d397,0;not.pred _p329,_p328;@_p329 bra _L211;_L237: .pragma "nounroll";mov.u64 _d18,%%globaltimer;sub.s64 _d19,_d18,_d566;ld.b64 _d391,[_d6+192];ld.b64 _d392,[_d391];
-shr.u64 _d393,_d392,3;setp.le.u64 _p325,_d19,_d393;@_p325 bra _L239;add.s32 _r1045,_r1045,1;setp.eq.b32 _p326,_r1045,8;mov.b64 _d566,_d18;@_p326 bra _L240;_L239: setp.gt.u64 _p327,_d19,32000;
-@_p327 bra _L241;bra.uni _L238;_L241: shr.u64 _d394,_d19,7;min.u64 _d395,_d394,4000;cvt.u32.u64 _r695,_d395;nanosleep.u32 _r695;bra.uni _L238;_L217: fence.acq_rel.sys;_L218: and.b32 _r816,_r1050,65535;
-prmt.b32 _r815,_r816,0,0x123U;st.relaxed.sys.global.u32 [_d16],_r815;setp.eq.b64 _p370,_d17,0;@_p370 bra _L215;@_p369 bra _L242;bra.uni _L243;_L242: fence.acq_rel.gpu;bra.uni _L244;_L243:
-fence.acq_rel.sys;_L244: shr.u32 _r817,_r815,8;prmt.b32 _r818,_r26,0,0x123U;shr.u32 _r819,_r818,8;cvt.u64.u32 _d435,_r819;shl.b64 _d436,_d435,32;cvt.u64.u32 _d437,_r817;or.b64 _d434,_d436,_d437;
-st.mmio.relaxed.sys.global.u64 [_d17],_d434;_L215: sub.s32 _r820,_r1050,_r29;mul.wide.u32 _d440,_r820,8;not.b64 _d441,_d440;or.b64 _d439,_d441,_d8;atom.release.gpu.global.add.u64 _d438,[_d6],_d439;
-_L210: shr.u64 _d14,_d384,3;ld.b64 _d22,[_d6+192];mov.pred _p505,0;mov.u64 _d442,%%globaltimer;_L245: .pragma "nounroll";setp.ne.b32 _p371,_r1057,26;mov.b32 _r1060,_r1057;@_p371 bra _L246;
-ld.acquire.gpu.global.u64 _d570,[_d369];setp.gt.u64 _p372,_d570,4294967295;cvt.u32.u64 _r821,_d570;sub.s32 _r1058,_r821,_r22;setp.gt.s32 _p373,_r1058,-1;or.pred _p374,_p372,_p373;@_p374 bra _L247;
-ld.b32 _r822,[_d6+168];and.b32 _r50,_r822,1;setp.eq.b32 _p375,_r50,0;@_p375 bra _L248;bra.uni _L249;_L248: ld.b64 _d23,[_d6+176];add.s64 _d443,_d23,60;ld.acquire.sys.global.u32 _r826,[_d443];
-prmt.b32 _r51,_r826,0,0x123U;and.b32 _r827,_r51,240;setp.ne.b32 _p378,_r827,208;@_p378 bra _L250;add.s64 _d448,_d23,52;ld.relaxed.sys.global.u32 _r829,[_d448];ld.b64 _d24,[_d6+248];
-setp.eq.b64 _p380,_d24,0;@_p380 bra _L251;ld.acquire.sys.global.u32 _r831,[_d24];setp.ne.b32 _p381,_r831,0;mov.b64 _d568,34359738368;@_p381 bra _L252;_L251: shr.u32 _r830,_r829,24;
-cvt.u16.u32 _s1,_r830;add.s16 _s10,_s1,-18;setp.lt.u16 _p382,_s10,2;@_p382 bra _L253;mov.b64 _d568,34359738368;setp.eq.b16 _p383,_s1,240;@_p383 bra _L252;setp.ne.b16 _p384,_s1,21;@_p384 bra _L254;
-bra.uni _L252;_L254: mov.b64 _d568,30064771072;bra.uni _L252;_L249: ld.relaxed.gpu.global.u32 _r823,[_d561];setp.eq.b32 _p376,_r823,0;@_p376 bra _L255;bra.uni _L256;_L255: mov.b32 _r825,1;
-atom.relaxed.gpu.global.or.b32 _r824,[_d561],_r825;setp.eq.b32 _p377,_r824,0;@_p377 bra _L248;bra.uni _L256;_L250: add.s32 _r828,_r51,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r828; }
-cvt.u16.u64 _s8,_d570;setp.eq.b16 _p379,_s7,_s8;@_p379 bra _L257;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d444,_s9;add.s64 _d445,_d570,_d444;and.b64 _d447,_d445,4294967295;
-atom.release.gpu.global.cas.b64 _d446,[_d369],_d570,_d447;bra.uni _L257;_L253: mov.b64 _d568,38654705664;_L252: ld.relaxed.gpu.global.u64 _d569,[_d369];_L258: .pragma "nounroll";
-setp.gt.u64 _p385,_d569,4294967295;@_p385 bra _L257;or.b64 _d449,_d569,_d568;atom.release.gpu.global.cas.b64 _d25,[_d369],_d569,_d449;setp.eq.b64 _p386,_d25,_d569;mov.b64 _d569,_d25;@_p386 bra _L257;
-bra.uni _L258;_L257: @_p375 bra _L256;mov.b32 _r832,0;st.relaxed.gpu.global.u32 [_d561],_r832;_L256: ld.acquire.gpu.global.u64 _d570,[_d369];cvt.u32.u64 _r833,_d570;sub.s32 _r1058,_r833,_r22;_L247:
-setp.lt.u64 _p387,_d570,4294967296;setp.lt.s32 _p388,_r1058,0;mov.b32 _r1060,26;and.pred _p389,_p387,_p388;@_p389 bra _L246;{ .reg .b32 tmp; mov.b64 {tmp,_r834},_d570; }
-setp.gt.u64 _p390,_d570,111669149695;selp.b32 _r52,24,_r834,_p390;mov.b32 _r1059,7;setp.eq.b32 _p391,_r52,10;@_p391 bra _L259;setp.eq.b32 _p392,_r52,6;@_p392 bra _L259;setp.ne.b32 _p393,_r52,0;
-@_p393 bra _L260;mov.b32 _r1059,26;bra.uni _L259;_L260: mov.b32 _r1059,_r52;_L259: setp.eq.b32 _p394,_r1059,26;selp.b32 _r1060,0,_r1059,_p394;_L246: setp.ne.b32 _p395,_r1060,26;
-or.pred _p396,_p505,_p395;selp.b32 _r1061,_r1060,6,_p395;@_p396 bra _L261;mov.u64 _d450,%%globaltimer;sub.s64 _d26,_d450,_d442;min.u64 _d451,_d14,3000;setp.gt.u64 _p397,_d451,_d26;@_p397 bra _L262;
-shr.u64 _d452,_d450,17;cvt.u32.u64 _r835,_d452;or.b32 _r839,_r835,1;add.s64 _d453,_d22,32;ld.relaxed.gpu.global.u32 _r838,[_d453];sub.s32 _r836,_r838,_r839;setp.lt.u32 _p398,_r836,3;@_p398 bra _L262;
-setp.ne.b32 _p399,_r838,0;@_p399 bra _L263;bra.uni _L264;_L263: atom.relaxed.gpu.global.cas.b32 _r837,[_d453],_r838,_r839;setp.eq.b32 _p400,_r837,_r838;@_p400 bra _L264;bra.uni _L262;_L264:
-ld.b64 _d27,[_d22+24];setp.eq.b64 _p401,_d27,0;mov.pred _p506,0;@_p401 bra _L265;ld.relaxed.sys.global.u32 _r840,[_d27];setp.ne.b32 _p506,_r840,0;_L265: setp.eq.b32 _p402,_r838,0;
-xor.pred _p403,_p402,_p506;not.pred _p404,_p403;@_p404 bra _L266;selp.b32 _r841,0,_r839,_p506;st.relaxed.gpu.global.u32 [_d453],_r841;_L266: mov.b32 _r1061,10;@_p506 bra _L261;_L262:
-setp.ge.u64 _p505,_d26,_d14;setp.lt.u64 _p405,_d26,32001;@_p405 bra _L245;shr.u64 _d454,_d26,7;min.u64 _d455,_d454,4000;cvt.u32.u64 _r842,_d455;nanosleep.u32 _r842;bra.uni _L245;_L261:
-setp.eq.b32 _p407,_r1061,6;@_p407 bra _L267;bra.uni _L268;_L267: ld.b64 _d456,[_d6+184];setp.eq.b64 _p409,_d456,0;mov.b32 _r1063,0;mov.b32 _r1062,_r1063;@_p409 bra _L269;
-ld.relaxed.sys.global.u32 _r1062,[_d456];_L269: ld.b64 _d457,[_d6+192];ld.b64 _d458,[_d457+8];setp.eq.b64 _p410,_d458,0;@_p410 bra _L270;ld.relaxed.sys.global.u32 _r843,[_d458];shl.b32 _r844,_r843,4;
-and.b32 _r1063,_r844,65520;_L270: ld.acquire.gpu.global.u64 _d459,[_d369];cvt.u32.u64 _r845,_d459;add.s32 _r846,_r1062,_r845;shl.b32 _r847,_r846,16;or.b32 _r1064,_r847,_r1063;
-xor.b32 _r848,_r1064,_r1044;setp.gt.u32 _p411,_r848,65535;@_p411 bra _L208;setp.gt.u32 _p412,_r848,15;or.pred _p413,_p410,_p412;and.b32 _r849,_r1044,15;selp.b32 _r850,1,0,_p413;
-add.s32 _r851,_r849,_r850;or.b32 _r1064,_r851,_r1064;bra.uni _L208;_L240: ld.relaxed.gpu.global.u64 _d567,[_d369];_L271: .pragma "nounroll";shr.u64 _d20,_d567,32;setp.ne.b64 _p330,_d20,0;
-@_p330 bra _L272;or.b64 _d398,_d567,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d369],_d567,_d398;setp.eq.b64 _p334,_d21,_d567;mov.b32 _r1057,6;mov.b64 _d567,_d21;@_p334 bra _L273;
-bra.uni _L271;_L272: cvt.u32.u64 _r696,_d20;setp.gt.u64 _p331,_d567,111669149695;selp.b32 _r30,24,_r696,_p331;mov.b32 _r1057,7;setp.eq.b32 _p332,_r30,6;@_p332 bra _L273;setp.eq.b32 _p333,_r30,10;
-@_p333 bra _L273;mov.b32 _r1057,_r30;_L273: mov.b64 _d400,4;atom.relaxed.gpu.global.or.b64 _d399,[_d6],_d400;bra.uni _L210;_L205: setp.ne.b32 _p312,_r18,0;not.pred _p7,_p312;
-ld.relaxed.gpu.global.u64 _d498,[_d6];and.b64 _d501,_d498,4294967288;setp.ne.b64 _p438,_d501,0;add.s64 _d500,_d6,384;ld.relaxed.gpu.global.u64 _d499,[_d500];
-{ .reg .b32 tmp; mov.b64 {tmp,_r895},_d499; }setp.gt.u64 _p439,_d499,111669149695;selp.b32 _r20,24,_r895,_p439;setp.eq.b32 _p440,_r20,0;@_p440 bra _L274;mov.b32 _r1042,7;setp.eq.b32 _p441,_r20,10;
-@_p441 bra _L275;setp.ne.b32 _p442,_r20,6;@_p442 bra _L276;bra.uni _L275;_L276: mov.b32 _r1042,_r20;bra.uni _L275;_L268: setp.eq.b32 _p408,_r1061,0;@_p408 bra _L277;bra.uni _L209;_L277:
-mov.b32 _r1065,0;bra.uni _L278;_L209: setp.gt.u32 _p406,_r1061,25;selp.b32 _r1065,24,_r1061,_p406;ld.relaxed.gpu.global.u64 _d571,[_d369];_L279: .pragma "nounroll";shr.u64 _d28,_d571,32;
-setp.ne.b64 _p415,_d28,0;@_p415 bra _L280;cvt.u64.u32 _d461,_r1065;shl.b64 _d462,_d461,32;or.b64 _d460,_d571,_d462;atom.release.gpu.global.cas.b64 _d29,[_d369],_d571,_d460;
-setp.eq.b64 _p419,_d29,_d571;mov.b64 _d571,_d29;@_p419 bra _L281;bra.uni _L279;_L280: cvt.u32.u64 _r853,_d28;setp.gt.u64 _p416,_d571,111669149695;selp.b32 _r53,24,_r853,_p416;mov.b32 _r1065,7;
-setp.eq.b32 _p417,_r53,6;@_p417 bra _L281;setp.eq.b32 _p418,_r53,10;@_p418 bra _L281;mov.b32 _r1065,_r53;_L281: mov.b64 _d464,4;atom.relaxed.gpu.global.or.b64 _d463,[_d6],_d464;_L278:
-ld.v2.b64 {_d565,_d11},[_d6+128];ld.v2.b64 {_d12,_d13},[_d6+144];ld.v4.b32 {_r1043,_r23,_r24,_r854},[_d6+160];_L206: setp.gt.u32 _p420,_r1065,25;selp.b32 _r1067,24,_r1065,_p420;
-setp.eq.b32 _p421,_r1067,0;mov.pred _p507,0;@_p421 bra _L282;bra.uni _L283;_L282: shr.u64 _d9,_d366,32;and.b64 _d10,_d366,4294967295;setp.eq.b64 _p422,_d10,0;setp.eq.b32 _p423,_r18,0;
-add.s32 _r866,_r1043,-1;and.b32 _r54,_r866,_r21;mul.wide.u32 _d468,_r54,64;add.s64 _d465,_d565,_d468;cvt.u32.u64 _r867,_d7;cvt.u32.u64 _r868,_d564;cvt.u32.u64 _r869,_d563;
-{ .reg .b32 tmp; mov.b64 {tmp,_r870},_d563; }prmt.b32 _r862,_r868,0,0x123U;prmt.b32 _r863,_r867,0,0x123U;prmt.b32 _r864,_r870,0,0x123U;prmt.b32 _r865,_r869,0,0x123U;shl.b32 _r871,_r21,8;
-and.b32 _r872,_r871,16776960;or.b32 _r873,_r872,16;cvt.u32.u64 _r874,_d562;{ .reg .b32 tmp; mov.b64 {tmp,_r875},_d562; }shl.b32 _r876,_r23,8;or.b32 _r877,_r876,3;prmt.b32 _r855,_r873,0,0x123U;
-prmt.b32 _r856,_r877,0,0x123U;mov.b32 _r857,134217728;mov.b32 _r858,0;st.global.v4.u32 [_d465],{_r855,_r856,_r857,_r858};add.s64 _d466,_d465,16;prmt.b32 _r859,_r875,0,0x123U;
-prmt.b32 _r860,_r874,0,0x123U;prmt.b32 _r861,_r17,0,0x123U;st.global.v4.u32 [_d466],{_r859,_r860,_r861,_r858};add.s64 _d467,_d465,32;st.global.v4.u32 [_d467],{_r862,_r863,_r864,_r865};
-and.pred _p424,_p422,_p423;@_p424 bra _L284;bra.uni _L285;_L284: and.b64 _d469,_d366,-4294967296;add.s64 _d30,_d469,4294967304;or.b64 _d471,_d30,1;
-atom.relaxed.gpu.global.cas.b64 _d470,[_d6],_d30,_d471;and.b32 _r55,_r24,1;setp.eq.b32 _p427,_r55,0;@_p427 bra _L286;bra.uni _L287;_L286: fence.acq_rel.gpu;bra.uni _L288;_L285: and.b32 _r878,_r24,1;
-setp.ne.b32 _p425,_r878,0;not.pred _p426,_p425;@_p426 bra _L289;bra.uni _L290;_L289: fence.acq_rel.gpu;bra.uni _L291;_L274: mov.b32 _r1042,26;_L275: and.pred _p507,_p438,_p7;
-setp.eq.b32 _p443,_r1042,26;selp.b32 _r1067,0,_r1042,_p443;bra.uni _L283;_L287: fence.acq_rel.sys;_L288: setp.ne.b64 _p428,_d470,_d30;@_p428 bra _L291;cvt.u32.u64 _r883,_d9;and.b32 _r884,_r883,31;
-mov.b64 _d484,1;shl.b64 _d483,_d484,_r884;shr.u32 _r885,_r54,5;mul.wide.u32 _d485,_r885,8;add.s64 _d482,_d11,_d485;atom.relaxed.gpu.global.xor.b64 _d481,[_d482],_d483;
-{ .reg .b32 tmp; mov.b64 {tmp,_r886},_d30; }and.b32 _r887,_r886,65535;prmt.b32 _r882,_r887,0,0x123U;st.relaxed.sys.global.u32 [_d12],_r882;setp.eq.b64 _p431,_d13,0;@_p431 bra _L292;@_p427 bra _L293;
-bra.uni _L294;_L293: fence.acq_rel.gpu;bra.uni _L295;_L290: fence.acq_rel.sys;_L291: cvt.u32.u64 _r879,_d9;and.b32 _r880,_r879,31;mov.b64 _d474,1;shl.b64 _d473,_d474,_r880;shr.u32 _r881,_r54,5;
-mul.wide.u32 _d475,_r881,8;add.s64 _d479,_d11,_d475;atom.relaxed.gpu.global.xor.b64 _d472,[_d479],_d473;shr.u64 _d476,_d472,32;and.b64 _d31,_d476,_d473;setp.eq.b64 _p429,_d31,0;@_p429 bra _L296;
-shl.b64 _d477,_d31,32;not.b64 _d480,_d477;atom.relaxed.gpu.global.and.b64 _d478,[_d479],_d480;_L296: setp.ne.b64 _p430,_d31,0;or.pred _p507,_p423,_p430;bra.uni _L297;_L294: fence.acq_rel.sys;_L295:
-shr.u32 _r888,_r882,8;prmt.b32 _r889,_r23,0,0x123U;shr.u32 _r890,_r889,8;cvt.u64.u32 _d487,_r890;shl.b64 _d488,_d487,32;cvt.u64.u32 _d489,_r888;or.b64 _d486,_d488,_d489;
-st.mmio.relaxed.sys.global.u64 [_d13],_d486;_L292: or.b64 _d491,_d8,-9;atom.release.gpu.global.add.u64 _d490,[_d6],_d491;mov.pred _p507,0;_L297: mov.b32 _r1067,0;@_p316 bra _L283;
-ld.b32 _r891,[_d6+240];setp.eq.b32 _p432,_r891,0;@_p432 bra _L283;mov.u64 _d572,%%globaltimer;add.s64 _d497,_d6,532;ld.relaxed.gpu.global.u32 _r892,[_d497];setp.eq.b32 _p433,_r892,0;@_p433 bra _L283;
-mov.b32 _r1066,0;bra.uni _L298;_L299: ld.relaxed.gpu.global.u32 _r894,[_d497];setp.eq.b32 _p437,_r894,0;mov.b32 _r1067,0;@_p437 bra _L283;_L298: .pragma "nounroll";mov.u64 _d32,%%globaltimer;
-sub.s64 _d33,_d32,_d572;ld.b64 _d492,[_d6+192];ld.b64 _d493,[_d492];shr.u64 _d494,_d493,3;setp.le.u64 _p434,_d33,_d494;@_p434 bra _L300;add.s32 _r1066,_r1066,1;setp.eq.b32 _p435,_r1066,8;
-mov.b32 _r1067,0;mov.b64 _d572,_d32;@_p435 bra _L283;_L300: setp.gt.u64 _p436,_d33,32000;@_p436 bra _L301;bra.uni _L299;_L301: shr.u64 _d495,_d33,7;min.u64 _d496,_d495,4000;cvt.u32.u64 _r893,_d496;
-nanosleep.u32 _r893;bra.uni _L299;_L283: setp.eq.b32 _p444,_r1067,0;setp.eq.b32 _p445,_r1067,26;or.pred _p446,_p444,_p445;and.pred _p447,_p446,_p507;selp.b32 _r1080,26,_r1067,_p444;
-not.pred _p448,_p447;@_p448 bra _L302;ld.b64 _d34,[_d6+136];ld.v2.b64 {_d35,_d36},[_d6+144];ld.v4.b32 {_r56,_r57,_r58,_r896},[_d6+160];mov.b64 _d503,2;atom.release.gpu.global.or.b64 _d502,[_d6],_d503;
-and.b64 _d504,_d502,2;setp.ne.b64 _p449,_d504,0;mov.b32 _r1080,26;@_p449 bra _L302;and.b64 _d505,_d502,1;setp.ne.b64 _p450,_d505,0;not.pred _p451,_p450;@_p451 bra _L303;mov.u64 _d573,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d506,[_d6];and.b64 _d507,_d506,1;setp.ne.b64 _p452,_d507,0;not.pred _p453,_p452;@_p453 bra _L303;bra.uni _L304;_L303: mov.b64 _d520,3;
-atom.acquire.gpu.global.xor.b64 _d519,[_d6],_d520;{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d519; }cvt.u32.u64 _r899,_d519;shr.u32 _r900,_r899,3;sub.s32 _r60,_r59,_r900;shr.u64 _d521,_d519,2;
-and.b64 _d522,_d521,1;setp.ne.b64 _p464,_d522,0;setp.eq.b32 _p465,_r900,0;or.pred _p466,_p464,_p465;mov.b32 _r1073,_r60;@_p466 bra _L305;bra.uni _L306;_L305: setp.eq.b32 _p497,_r1073,_r60;
-@_p497 bra _L307;and.b32 _r80,_r58,1;setp.eq.b32 _p498,_r80,0;@_p498 bra _L308;bra.uni _L309;_L308: fence.acq_rel.gpu;bra.uni _L310;_L311: setp.eq.b32 _p495,_r1070,0;@_p495 bra _L305;
-add.s32 _r1073,_r1070,_r1073;sub.s32 _r1071,_r1073,_r59;_L312: setp.lt.s32 _p496,_r1071,0;@_p496 bra _L306;bra.uni _L305;_L306: .pragma "nounroll";add.s32 _r62,_r56,-1;and.b32 _r901,_r1073,_r62;
-shr.u32 _r902,_r901,5;mul.wide.u32 _d539,_r902,8;add.s64 _d524,_d34,_d539;ld.relaxed.gpu.global.u64 _d523,[_d524];add.s32 _r903,_r1073,32;and.b32 _r904,_r903,_r62;shr.u32 _r905,_r904,5;
-mul.wide.u32 _d540,_r905,8;add.s64 _d526,_d34,_d540;ld.relaxed.gpu.global.u64 _d525,[_d526];add.s32 _r906,_r1073,64;and.b32 _r907,_r906,_r62;shr.u32 _r908,_r907,5;mul.wide.u32 _d541,_r908,8;
-add.s64 _d528,_d34,_d541;ld.relaxed.gpu.global.u64 _d527,[_d528];add.s32 _r909,_r1073,96;and.b32 _r910,_r909,_r62;shr.u32 _r911,_r910,5;mul.wide.u32 _d542,_r911,8;add.s64 _d530,_d34,_d542;
-ld.relaxed.gpu.global.u64 _d529,[_d530];add.s32 _r912,_r1073,128;and.b32 _r913,_r912,_r62;shr.u32 _r914,_r913,5;mul.wide.u32 _d543,_r914,8;add.s64 _d532,_d34,_d543;
-ld.relaxed.gpu.global.u64 _d531,[_d532];add.s32 _r915,_r1073,160;and.b32 _r916,_r915,_r62;shr.u32 _r917,_r916,5;mul.wide.u32 _d544,_r917,8;add.s64 _d534,_d34,_d544;
-ld.relaxed.gpu.global.u64 _d533,[_d534];add.s32 _r918,_r1073,192;and.b32 _r919,_r918,_r62;shr.u32 _r920,_r919,5;mul.wide.u32 _d545,_r920,8;add.s64 _d536,_d34,_d545;
-ld.relaxed.gpu.global.u64 _d535,[_d536];add.s32 _r921,_r1073,224;and.b32 _r922,_r921,_r62;shr.u32 _r923,_r922,5;mul.wide.u32 _d546,_r923,8;add.s64 _d538,_d34,_d546;
-ld.relaxed.gpu.global.u64 _d537,[_d538];cvt.u32.u64 _r924,_d523;max.u32 _r70,_r56,32;and.b32 _r925,_r1073,_r70;setp.ne.b32 _p467,_r925,0;selp.b32 _r926,-1,0,_p467;xor.b32 _r927,_r924,_r926;
-and.b32 _r928,_r1073,31;shr.u32 _r929,_r927,_r928;not.b32 _r71,_r929;setp.eq.b32 _p468,_r71,0;mov.b32 _r1069,32;@_p468 bra _L313;add.s32 _r930,_r71,-1;not.b32 _r931,_r71;and.b32 _r932,_r931,_r930;
-popc.b32 _r1069,_r932;_L313: and.b32 _r69,_r1073,-32;add.s32 _r1073,_r1069,_r1073;sub.s32 _r933,_r1073,_r69;add.s32 _r934,_r933,-32;setp.lt.s32 _p469,_r934,0;@_p469 bra _L314;cvt.u32.u64 _r935,_d525;
-and.b32 _r936,_r1073,_r70;setp.ne.b32 _p470,_r936,0;selp.b32 _r937,-1,0,_p470;xor.b32 _r938,_r935,_r937;and.b32 _r939,_r1073,31;shr.u32 _r940,_r938,_r939;not.b32 _r73,_r940;setp.eq.b32 _p471,_r73,0;
-mov.b32 _r1072,32;@_p471 bra _L315;add.s32 _r941,_r73,-1;not.b32 _r942,_r73;and.b32 _r943,_r942,_r941;popc.b32 _r1072,_r943;_L315: add.s32 _r1073,_r1072,_r1073;_L314: sub.s32 _r944,_r1073,_r69;
-add.s32 _r945,_r944,-64;setp.lt.s32 _p472,_r945,0;@_p472 bra _L316;cvt.u32.u64 _r63,_d527;and.b32 _r946,_r1073,_r70;setp.ne.b32 _p473,_r946,0;selp.b32 _r947,-1,0,_p473;xor.b32 _r948,_r63,_r947;
-and.b32 _r949,_r1073,31;shr.u32 _r950,_r948,_r949;not.b32 _r74,_r950;setp.eq.b32 _p474,_r74,0;mov.b32 _r1074,32;@_p474 bra _L317;add.s32 _r951,_r74,-1;not.b32 _r952,_r74;and.b32 _r953,_r952,_r951;
-popc.b32 _r1074,_r953;_L317: add.s32 _r1073,_r1074,_r1073;_L316: sub.s32 _r954,_r1073,_r69;add.s32 _r955,_r954,-96;setp.lt.s32 _p475,_r955,0;@_p475 bra _L318;cvt.u32.u64 _r64,_d529;
-and.b32 _r956,_r1073,_r70;setp.ne.b32 _p476,_r956,0;selp.b32 _r957,-1,0,_p476;xor.b32 _r958,_r64,_r957;and.b32 _r959,_r1073,31;shr.u32 _r960,_r958,_r959;not.b32 _r75,_r960;setp.eq.b32 _p477,_r75,0;
-mov.b32 _r1075,32;@_p477 bra _L319;add.s32 _r961,_r75,-1;not.b32 _r962,_r75;and.b32 _r963,_r962,_r961;popc.b32 _r1075,_r963;_L319: add.s32 _r1073,_r1075,_r1073;_L318: sub.s32 _r964,_r1073,_r69;
-add.s32 _r965,_r964,-128;setp.lt.s32 _p478,_r965,0;@_p478 bra _L320;cvt.u32.u64 _r65,_d531;and.b32 _r966,_r1073,_r70;setp.ne.b32 _p479,_r966,0;selp.b32 _r967,-1,0,_p479;xor.b32 _r968,_r65,_r967;
-and.b32 _r969,_r1073,31;shr.u32 _r970,_r968,_r969;not.b32 _r76,_r970;setp.eq.b32 _p480,_r76,0;mov.b32 _r1076,32;@_p480 bra _L321;add.s32 _r971,_r76,-1;not.b32 _r972,_r76;and.b32 _r973,_r972,_r971;
-popc.b32 _r1076,_r973;_L321: add.s32 _r1073,_r1076,_r1073;_L320: sub.s32 _r974,_r1073,_r69;add.s32 _r975,_r974,-160;setp.lt.s32 _p481,_r975,0;@_p481 bra _L322;cvt.u32.u64 _r66,_d533;
-and.b32 _r976,_r1073,_r70;setp.ne.b32 _p482,_r976,0;selp.b32 _r977,-1,0,_p482;xor.b32 _r978,_r66,_r977;and.b32 _r979,_r1073,31;shr.u32 _r980,_r978,_r979;not.b32 _r77,_r980;setp.eq.b32 _p483,_r77,0;
-mov.b32 _r1077,32;@_p483 bra _L323;add.s32 _r981,_r77,-1;not.b32 _r982,_r77;and.b32 _r983,_r982,_r981;popc.b32 _r1077,_r983;_L323: add.s32 _r1073,_r1077,_r1073;_L322: sub.s32 _r984,_r1073,_r69;
-add.s32 _r985,_r984,-192;setp.lt.s32 _p484,_r985,0;@_p484 bra _L324;cvt.u32.u64 _r67,_d535;and.b32 _r986,_r1073,_r70;setp.ne.b32 _p485,_r986,0;selp.b32 _r987,-1,0,_p485;xor.b32 _r988,_r67,_r987;
-and.b32 _r989,_r1073,31;shr.u32 _r990,_r988,_r989;not.b32 _r78,_r990;setp.eq.b32 _p486,_r78,0;mov.b32 _r1078,32;@_p486 bra _L325;add.s32 _r991,_r78,-1;not.b32 _r992,_r78;and.b32 _r993,_r992,_r991;
-popc.b32 _r1078,_r993;_L325: add.s32 _r1073,_r1078,_r1073;_L324: sub.s32 _r994,_r1073,_r69;add.s32 _r995,_r994,-224;setp.lt.s32 _p487,_r995,0;@_p487 bra _L326;cvt.u32.u64 _r68,_d537;
-and.b32 _r996,_r1073,_r70;setp.ne.b32 _p488,_r996,0;selp.b32 _r997,-1,0,_p488;xor.b32 _r998,_r68,_r997;and.b32 _r999,_r1073,31;shr.u32 _r1000,_r998,_r999;not.b32 _r79,_r1000;setp.eq.b32 _p489,_r79,0;
-mov.b32 _r1079,32;@_p489 bra _L327;add.s32 _r1001,_r79,-1;not.b32 _r1002,_r79;and.b32 _r1003,_r1002,_r1001;popc.b32 _r1079,_r1003;_L327: add.s32 _r1073,_r1079,_r1073;_L326: add.s32 _r1004,_r69,256;
-setp.ne.b32 _p490,_r1073,_r1004;sub.s32 _r1071,_r1073,_r59;setp.lt.s32 _p491,_r1071,0;and.pred _p492,_p490,_p491;@_p492 bra _L328;bra.uni _L312;_L328: and.b32 _r1005,_r1073,31;or.b32 _r1006,_r1005,32;
-mov.b64 _d550,1;shl.b64 _d549,_d550,_r1006;and.b32 _r1007,_r1073,_r62;shr.u32 _r1008,_r1007,5;mul.wide.u32 _d551,_r1008,8;add.s64 _d548,_d34,_d551;atom.relaxed.gpu.global.or.b64 _d547,[_d548],_d549;
-and.b32 _r1009,_r1073,_r70;setp.ne.b32 _p493,_r1009,0;cvt.u32.u64 _r1010,_d547;selp.b32 _r1011,-1,0,_p493;xor.b32 _r1012,_r1010,_r1011;shr.u32 _r1013,_r1012,_r1005;not.b32 _r72,_r1013;
-setp.eq.b32 _p494,_r72,0;mov.b32 _r1070,32;@_p494 bra _L311;add.s32 _r1014,_r72,-1;not.b32 _r1015,_r72;and.b32 _r1016,_r1015,_r1014;popc.b32 _r1070,_r1016;bra.uni _L311;_L304: mov.b32 _r1068,0;
-bra.uni _L329;_L330: ld.relaxed.gpu.global.u64 _d513,[_d6];and.b64 _d514,_d513,1;setp.ne.b64 _p457,_d514,0;not.pred _p458,_p457;@_p458 bra _L303;_L329: .pragma "nounroll";mov.u64 _d37,%%globaltimer;
-sub.s64 _d38,_d37,_d573;ld.b64 _d508,[_d6+192];ld.b64 _d509,[_d508];shr.u64 _d510,_d509,3;setp.le.u64 _p454,_d38,_d510;@_p454 bra _L331;add.s32 _r1068,_r1068,1;setp.eq.b32 _p455,_r1068,8;
-mov.b64 _d573,_d37;@_p455 bra _L332;_L331: setp.gt.u64 _p456,_d38,32000;@_p456 bra _L333;bra.uni _L330;_L333: shr.u64 _d511,_d38,7;min.u64 _d512,_d511,4000;cvt.u32.u64 _r897,_d512;nanosleep.u32 _r897;
-bra.uni _L330;_L309: fence.acq_rel.sys;_L310: and.b32 _r1018,_r1073,65535;prmt.b32 _r1017,_r1018,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r1017;setp.eq.b64 _p499,_d36,0;@_p499 bra _L307;
-@_p498 bra _L334;bra.uni _L335;_L334: fence.acq_rel.gpu;bra.uni _L336;_L335: fence.acq_rel.sys;_L336: shr.u32 _r1019,_r1017,8;prmt.b32 _r1020,_r57,0,0x123U;shr.u32 _r1021,_r1020,8;
-cvt.u64.u32 _d553,_r1021;shl.b64 _d554,_d553,32;cvt.u64.u32 _d555,_r1019;or.b64 _d552,_d554,_d555;st.mmio.relaxed.sys.global.u64 [_d36],_d552;_L307: sub.s32 _r1023,_r1073,_r60;
-mul.wide.u32 _d558,_r1023,8;not.b64 _d559,_d558;mov.u32 _r1022,%%lanemask_lt; shr.u32 _r1022,_r1022,31;cvt.u64.u32 _d560,_r1022;or.b64 _d557,_d560,_d559;
-atom.release.gpu.global.add.u64 _d556,[_d6],_d557;_L302: mov.b32 _r1025,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1025,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r1024,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1024,0,vote; }setp.eq.b32 _p500,_r1080,26;selp.b32 _r1026,0,_r1080,_p500;st.shared.u32 [_r4],_r1026;_L69: mov.b32 _r1028,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1028,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r1027,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1027,0,vote; }ld.shared.u32 _r1029,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1028,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r1030,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1030,0,vote; }setp.gt.u32 _p501,_r1029,25;
-selp.b32 _r1031,24,_r1029,_p501;setp.eq.b32 _p502,_r1031,0;selp.b32 _r1169,26,_r1031,_p502;bra.uni _L9;_L332: add.s64 _d515,_d6,384;ld.relaxed.gpu.global.u64 _d574,[_d515];_L337: .pragma "nounroll";
-shr.u64 _d39,_d574,32;setp.ne.b64 _p459,_d39,0;@_p459 bra _L338;or.b64 _d516,_d574,25769803776;atom.release.gpu.global.cas.b64 _d40,[_d515],_d574,_d516;setp.eq.b64 _p463,_d40,_d574;mov.b32 _r1080,6;
-mov.b64 _d574,_d40;@_p463 bra _L339;bra.uni _L337;_L338: cvt.u32.u64 _r898,_d39;setp.gt.u64 _p460,_d574,111669149695;selp.b32 _r61,24,_r898,_p460;mov.b32 _r1080,7;setp.eq.b32 _p461,_r61,6;
-@_p461 bra _L339;setp.eq.b32 _p462,_r61,10;@_p462 bra _L339;mov.b32 _r1080,_r61;_L339: mov.b64 _d518,4;atom.relaxed.gpu.global.or.b64 _d517,[_d6],_d518;bra.uni _L302;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<318>;.reg .b16 _s<6>;.reg .b32 _r<709>;.reg .b64 _d<362>;mov.b64 _d72,%1;mov.b64 _d1,%2;mov.b64 _d63,%4;mov.b64 _d2,%5;mov.u32 _r114,%11;setp.ne.b32 _p8,_r114,0;
+mov.u32 _r115,%%ntid.x;mov.u32 _r116,%%ntid.y;mov.u32 _r117,%%tid.z;mov.u32 _r118,%%tid.y;mad.lo.s32 _r121,_r117,_r116,_r118;mov.u32 _r119,%%tid.x;mad.lo.s32 _r1,_r121,_r115,_r119;
+mul.lo.s32 _r122,_r116,_r115;mov.u32 _r120,%%ntid.z;mul.lo.s32 _r2,_r122,_r120;@_p8 bra _L0;bra.uni _L1;_L0: and.b32 _r124,_r1,-128;sub.s32 _r125,_r2,_r124;min.u32 _r5,_r125,128;and.b32 _r126,_r5,31;
+setp.eq.b32 _p9,_r126,0;and.b32 _r127,_r5,224;add.s32 _r128,_r127,32;selp.b32 _r6,_r5,_r128,_p9;shr.u32 _r129,_r1,7;sub.s32 _r7,15,_r129;and.b32 _r615,_r1,127;mov.u32 _r123,%10;shl.b32 _r130,_r129,2;
+add.s32 _r4,_r130,_r123;bra.uni _L2;_L1: mov.b32 _r131,1;mov.b32 _r6,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r131,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r5,_r6,_r6,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p10,_r5,_r2;mov.b32 _r615,_r1;@_p10 bra _L3;mov.b32 _r133,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r131,0; vote.sync.ballot.b32 _r132,vote,_r133; }mov.u32 _r134,%%lanemask_lt;and.b32 _r135,_r134,_r132;popc.b32 _r615,_r135;setp.eq.b32 _p11,_r2,0;@_p11 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r138,0;mov.b32 _r613,_r138;mov.b32 _r614,_r138;_L4: .pragma "nounroll";setp.eq.b32 _p12,_r3,_r614;selp.b32 _r137,1,0,_p12;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r138,0;@part barrier.red.popc.u32 _r136,_r138,_r138,vote; @!part barrier.red.popc.u32 _r136,0,vote; }setp.lt.u32 _p13,_r614,_r3;
+selp.b32 _r139,_r136,0,_p13;add.s32 _r615,_r139,_r615;add.s32 _r614,_r614,1;add.s32 _r613,_r613,32;setp.lt.u32 _p14,_r613,_r2;@_p14 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r7,_r6;_L2: mov.b32 _r141,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r141,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r140,_r7,_r6,vote; @!part barrier.red.popc.u32 _r140,0,vote; }and.b64 _d57,_d2,-72057594037927936;
+setp.eq.b64 _p15,_d57,3314649325744685056;setp.ne.b64 _p16,_d63,0;and.pred _p1,_p15,_p16;and.b64 _d58,_d1,-72057594037927936;setp.eq.b64 _p17,_d58,3242591731706757120;setp.ne.b64 _p18,_d72,0;
+and.pred _p2,_p17,_p18;and.pred _p19,_p2,_p1;not.pred _p20,_p19;@_p20 bra _L5;mov.b32 _r113,%9;mov.b32 _r112,%8;mov.b64 _d56,%7;mov.b64 _d55,%6;mov.b64 _d54,%3;
+ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d63,16;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d63,32;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];
+{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d65; }ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d74,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d335},[_d74];
+{ .reg .b32 tmp; mov.b64 {tmp,_r618},_d335; }add.s64 _d334,_d61,_d55;setp.eq.b64 _p25,_d67,0;add.s64 _d3,_d67,_d55;selp.b64 _d4,0,_d3,_p25;add.s64 _d5,_d70,_d54;xor.b64 _d75,_d2,_d1;
+and.b64 _d6,_d75,281470681743360;setp.eq.b64 _p26,_d6,0;shr.u64 _d76,_d65,40;cvt.u32.u64 _r9,_d76;cvt.u32.u64 _r10,_d2;setp.eq.b32 _p27,_r9,_r10;setp.ge.u64 _p28,_d62,_d55;sub.s64 _d77,_d62,_d55;
+setp.le.u64 _p29,_d56,_d77;and.pred _p3,_p28,_p29;cvt.u32.u64 _r11,_d1;shr.u64 _d78,_d335,39;cvt.u32.u64 _r12,_d78;shl.b32 _r13,_r11,1;setp.eq.b32 _p30,_r12,_r13;setp.ge.u64 _p31,_d71,_d54;
+sub.s64 _d79,_d71,_d54;setp.le.u64 _p32,_d56,_d79;and.pred _p33,_p31,_p32;and.pred _p4,_p33,_p30;shr.u64 _d80,_d2,48;cvt.u32.u64 _r149,_d80;and.b32 _r14,_r149,255;setp.le.u32 _p34,_r112,_r14;
+or.b64 _d81,_d334,_d56;or.b64 _d82,_d81,_d4;or.b64 _d83,_d82,_d5;and.b32 _r15,_r113,2;setp.eq.b32 _p35,_r15,0;and.b64 _d84,_d83,15;setp.eq.b64 _p36,_d84,0;or.pred _p5,_p35,_p36;
+setp.lt.u32 _p37,_r113,4;and.pred _p38,_p37,_p5;and.pred _p39,_p3,_p38;and.pred _p40,_p27,_p39;and.pred _p41,_p4,_p40;and.pred _p42,_p26,_p41;and.pred _p43,_p34,_p42;setp.ne.b64 _p44,_d67,0;
+and.b32 _r150,_r8,40;setp.eq.b32 _p45,_r150,0;or.pred _p6,_p44,_p45;and.pred _p46,_p6,_p43;not.pred _p47,_p46;selp.b32 _r148,1,0,_p47;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r147,_r7,_r6,vote; @!part barrier.red.popc.u32 _r147,0,vote; }setp.eq.b32 _p48,_r147,0;
+setp.ne.b32 _p313,_r615,0;@_p48 bra _L6;selp.b32 _r153,26,4,_p5;selp.b32 _r154,_r153,1,_p37;shr.u32 _r155,_r618,8;setp.eq.b32 _p49,_r155,_r11;selp.b32 _r156,3,1,_p30;selp.b32 _r157,_r156,2,_p49;
+selp.b32 _r158,26,3,_p3;selp.b32 _r159,_r158,2,_p27;selp.b32 _r160,_r159,1,_p26;setp.eq.b32 _p50,_r160,26;selp.b32 _r161,26,5,_p34;selp.b32 _r162,_r161,_r157,_p4;selp.b32 _r163,_r162,_r160,_p50;
+setp.eq.b32 _p51,_r163,26;selp.b32 _r16,_r154,_r163,_p51;selp.b32 _r164,26,25,_p6;setp.eq.b32 _p52,_r16,26;selp.b32 _r616,_r164,_r16,_p52;setp.ne.b32 _p53,_r616,26;selp.b32 _r152,1,0,_p53;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r152,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r151,_r7,_r6,vote; @!part barrier.red.popc.u32 _r151,0,vote; }setp.eq.b32 _p54,_r151,0;
+@_p54 bra _L7;@_p313 bra _L8;selp.b32 _r165,2,25,_p6;selp.b32 _r166,_r165,_r16,_p52;st.shared.u32 [_r4],_r166;_L8: mov.b32 _r168,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r167,_r7,_r6,vote; @!part barrier.red.popc.u32 _r167,0,vote; }ld.shared.u32 _r169,[_r4];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r170,_r7,_r6,vote; @!part barrier.red.popc.u32 _r170,0,vote; }setp.gt.u32 _p55,_r169,25;
+selp.b32 _r616,24,_r169,_p55;_L7: setp.eq.b32 _p56,_r616,26;selp.b32 _r708,0,_r616,_p56;bra.uni _L9;_L5: shr.u64 _d59,_d1,59;setp.ne.b64 _p21,_d59,0;setp.ne.b64 _p22,_d59,5;shr.u64 _d60,_d2,59;
+setp.ne.b64 _p23,_d60,0;setp.ne.b64 _p24,_d60,5;selp.b32 _r142,11,1,_p23;selp.b32 _r143,_r142,1,_p24;selp.b32 _r144,11,1,_p21;selp.b32 _r145,_r144,1,_p22;selp.b32 _r146,0,_r145,_p2;
+selp.b32 _r708,_r146,_r143,_p1;_L9: setp.eq.b32 _p312,_r708,26;selp.b32 _r608,0,_r708,_p312;mov.b32 _v0,_r608;bra _end;_L6: and.b32 _r171,_r8,16;setp.eq.b32 _p57,_r171,0;mov.b32 _r708,26;
+mov.pred _p314,-1;@_p57 bra _L10;add.s64 _d85,_d68,_d55;sub.s64 _d86,_d85,_d5;setp.eq.b64 _p58,_d85,_d5;abs.s64 _d87,_d86;setp.ge.u64 _p59,_d87,_d56;or.pred _p314,_p58,_p59;selp.b32 _r708,26,1,_p314;
+_L10: not.pred _p60,_p314;@_p60 bra _L9;cvt.u32.u64 _r617,_d65;mul.wide.u32 _d88,_r112,640;add.s64 _d91,_d64,_d88;setp.ne.b64 _p61,_d4,0;and.b32 _r612,_r113,1;add.s64 _d234,_d91,384;@_p61 bra _L11;
+bra.uni _L12;_L11: mov.b32 _r658,0;@_p313 bra _L13;ld.relaxed.gpu.global.u64 _d89,[_d234];{ .reg .b32 tmp; mov.b64 {tmp,_r172},_d89; }setp.gt.u64 _p62,_d89,111669149695;selp.b32 _r173,24,_r172,_p62;
+setp.eq.b32 _p63,_r173,0;ld.relaxed.gpu.global.u64 _d90,[_d91];and.b64 _d92,_d90,4294967288;setp.eq.b64 _p64,_d92,0;setp.ne.b32 _p65,_r612,0;or.pred _p66,_p65,_p64;and.pred _p67,_p63,_p66;
+selp.b32 _r658,1,0,_p67;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r658,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r174,_r7,_r6,vote; @!part barrier.red.popc.u32 _r174,0,vote; }
+setp.ne.b32 _p68,_r174,0;@_p68 bra _L14;bra.uni _L15;_L14: and.b32 _r78,_r113,4;setp.ne.b32 _p76,_r78,0;@_p76 bra _L16;setp.ne.b32 _p77,_r15,0;shl.b32 _r609,_r5,5;mul.lo.s32 _r611,_r5,48;
+@_p77 bra _L17;shl.b32 _r81,_r615,2;shl.b32 _r82,_r5,2;shl.b32 _r83,_r615,3;shl.b32 _r84,_r5,3;shl.b32 _r191,_r615,4;cvt.u64.u32 _d41,_r191;shl.b32 _r192,_r5,4;cvt.u64.u32 _d42,_r192;
+mul.wide.u32 _d43,_r192,2;neg.s32 _r85,_r192;mul.wide.u32 _d44,_r192,4;mul.wide.u32 _d45,_r192,3;shl.b32 _r86,_r5,6;mul.lo.s32 _r87,_r5,-48;neg.s32 _r88,_r609;_L18: .pragma "nounroll";
+min.u64 _d46,_d56,1073741824;sub.s64 _d103,_d3,_d5;cvt.u32.u64 _r193,_d103;and.b32 _r89,_r193,15;cvt.u32.u64 _r90,_d46;cvt.u32.u64 _r194,_d5;neg.s32 _r195,_r194;and.b32 _r91,_r195,15;
+setp.lt.u32 _p83,_r91,_r89;selp.b32 _r92,16,0,_p83;or.b32 _r196,_r92,_r91;min.u32 _r93,_r196,_r90;sub.s32 _r197,_r90,_r93;neg.s32 _r198,_r193;and.b32 _r199,_r198,15;max.u32 _r200,_r197,_r199;
+sub.s32 _r201,_r200,_r199;and.b32 _r95,_r201,-16;or.b64 _d105,_d46,_d3;or.b64 _d106,_d105,_d5;cvt.u32.u64 _r96,_d106;and.b32 _r202,_r96,7;setp.eq.b32 _p84,_r202,0;@_p84 bra _L19;and.b32 _r203,_r96,3;
+setp.eq.b32 _p85,_r203,0;@_p85 bra _L20;sub.s32 _r97,_r90,_r95;setp.ge.u32 _p86,_r615,_r97;mov.b32 _r661,_r615;@_p86 bra _L21;_L22: .pragma "nounroll";setp.lt.u32 _p87,_r661,_r93;
+selp.b32 _r205,0,_r95,_p87;add.s32 _r206,_r205,_r661;cvt.u64.u32 _d109,_r206;add.s64 _d108,_d5,_d109;add.s64 _d107,_d3,_d109;ld.global.u8 _r204,[_d107];st.global.u8 [_d108],_r204;
+add.s32 _r661,_r661,_r5;setp.lt.u32 _p88,_r661,_r97;@_p88 bra _L22;bra.uni _L21;_L19: sub.s32 _r98,_r90,_r95;setp.ge.u32 _p92,_r83,_r98;@_p92 bra _L21;mov.b32 _r660,_r83;_L23: .pragma "nounroll";
+setp.lt.u32 _p93,_r660,_r93;selp.b32 _r210,0,_r95,_p93;add.s32 _r211,_r210,_r660;cvt.u64.u32 _d116,_r211;add.s64 _d115,_d5,_d116;add.s64 _d114,_d3,_d116;ld.global.u64 _d113,[_d114];
+st.global.u64 [_d115],_d113;add.s32 _r660,_r660,_r84;setp.lt.u32 _p94,_r660,_r98;@_p94 bra _L23;bra.uni _L21;_L20: sub.s32 _r99,_r90,_r95;setp.ge.u32 _p89,_r81,_r99;@_p89 bra _L21;mov.b32 _r662,_r81;
+_L24: .pragma "nounroll";setp.lt.u32 _p90,_r662,_r93;selp.b32 _r208,0,_r95,_p90;add.s32 _r209,_r208,_r662;cvt.u64.u32 _d112,_r209;add.s64 _d111,_d5,_d112;add.s64 _d110,_d3,_d112;
+ld.global.u32 _r207,[_d110];st.global.u32 [_d111],_r207;add.s32 _r662,_r662,_r82;setp.lt.u32 _p91,_r662,_r99;@_p91 bra _L24;_L21: shr.u32 _r94,_r201,4;setp.ne.b32 _p95,_r89,0;cvt.u32.u64 _r610,_d42;
+@_p95 bra _L25;bra.uni _L26;_L25: sub.s32 _r212,_r94,_r615;shl.b32 _r676,_r212,4;setp.gt.s32 _p96,_r676,0;@_p96 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d104,_r93;add.s64 _d47,_d3,_d104;
+cvt.u32.u64 _r100,_d47;add.s32 _r213,_r92,_r91;cvt.u64.u32 _d117,_r213;min.u64 _d118,_d56,_d117;add.s64 _d357,_d5,_d118;add.s64 _d356,_d357,_d42;add.s64 _d119,_d3,_d118;and.b64 _d355,_d119,-16;
+add.s64 _d354,_d42,_d355;bra.uni _L29;_L30: add.s64 _d124,_d41,_d356;shf.r.wrap.b32 _r227,_r685,_r684,_r224;shf.r.wrap.b32 _r228,_r684,_r683,_r224;shf.r.wrap.b32 _r229,_r683,_r682,_r224;
+shf.r.wrap.b32 _r230,_r682,_r681,_r224;st.global.v4.u32 [_d124],{_r227,_r228,_r229,_r230};_L31: add.s64 _d357,_d357,_d43;add.s64 _d356,_d356,_d43;add.s64 _d355,_d355,_d43;add.s64 _d354,_d354,_d43;
+sub.s32 _r676,_r676,_r609;setp.gt.s32 _p101,_r676,0;@_p101 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s64 _d120,_d41,_d355;ld.global.v4.u32 {_r695,_r690,_r214,_r215},[_d120];
+add.s64 _d121,_d120,16;ld.global.v4.u32 {_r216,_r217,_r218,_r219},[_d121];setp.gt.s32 _p97,_r676,_r610;mov.b32 _r102,0;mov.b32 _r103,_r102;mov.b32 _r104,_r102;mov.b32 _r105,_r102;mov.b32 _r106,_r102;
+mov.b32 _r107,_r102;mov.b32 _r108,_r102;mov.b32 _r685,_r102;@_p97 bra _L32;bra.uni _L33;_L32: add.s64 _d122,_d41,_d354;ld.global.v4.u32 {_r685,_r108,_r107,_r106},[_d122];add.s64 _d123,_d122,16;
+ld.global.v4.u32 {_r105,_r104,_r103,_r102},[_d123];_L33: and.b32 _r109,_r100,8;setp.eq.b32 _p98,_r109,0;mov.b32 _r686,_r217;mov.b32 _r687,_r216;mov.b32 _r688,_r215;mov.b32 _r689,_r214;@_p98 bra _L34;
+mov.b32 _r686,_r219;mov.b32 _r687,_r218;mov.b32 _r688,_r217;mov.b32 _r689,_r216;mov.b32 _r690,_r215;mov.b32 _r695,_r214;_L34: and.b32 _r101,_r100,4;setp.eq.b32 _p99,_r101,0;mov.b32 _r691,_r687;
+mov.b32 _r692,_r688;mov.b32 _r693,_r689;mov.b32 _r694,_r690;@_p99 bra _L35;mov.b32 _r691,_r686;mov.b32 _r692,_r687;mov.b32 _r693,_r688;mov.b32 _r694,_r689;mov.b32 _r695,_r690;_L35:
+add.s64 _d49,_d41,_d357;shl.b32 _r225,_r100,3;and.b32 _r224,_r225,24;shf.r.wrap.b32 _r220,_r695,_r694,_r224;shf.r.wrap.b32 _r221,_r694,_r693,_r224;shf.r.wrap.b32 _r222,_r693,_r692,_r224;
+shf.r.wrap.b32 _r223,_r692,_r691,_r224;st.global.v4.u32 [_d49],{_r220,_r221,_r222,_r223};add.s32 _r226,_r85,_r676;setp.gt.s32 _p100,_r226,0;@_p100 bra _L36;bra.uni _L31;_L36: mov.b32 _r677,_r104;
+mov.b32 _r678,_r105;mov.b32 _r679,_r106;mov.b32 _r680,_r107;@_p98 bra _L37;mov.b32 _r677,_r102;mov.b32 _r678,_r103;mov.b32 _r679,_r104;mov.b32 _r680,_r105;mov.b32 _r108,_r106;mov.b32 _r685,_r107;_L37:
+mov.b32 _r681,_r678;mov.b32 _r682,_r679;mov.b32 _r683,_r680;mov.b32 _r684,_r108;@_p99 bra _L30;mov.b32 _r681,_r677;mov.b32 _r682,_r678;mov.b32 _r683,_r679;mov.b32 _r684,_r680;mov.b32 _r685,_r108;
+bra.uni _L30;_L26: sub.s32 _r231,_r94,_r615;shl.b32 _r663,_r231,4;setp.lt.s32 _p102,_r663,1;@_p102 bra _L28;add.s32 _r232,_r92,_r91;cvt.u64.u32 _d125,_r232;min.u64 _d126,_d56,_d125;
+add.s64 _d353,_d5,_d126;add.s64 _d352,_d353,_d45;add.s64 _d351,_d353,_d43;add.s64 _d350,_d353,_d42;add.s64 _d349,_d3,_d126;add.s64 _d348,_d349,_d45;add.s64 _d347,_d349,_d43;add.s64 _d346,_d349,_d42;
+bra.uni _L38;_L39: add.s64 _d353,_d353,_d44;add.s64 _d352,_d352,_d44;add.s64 _d351,_d351,_d44;add.s64 _d350,_d350,_d44;add.s64 _d349,_d349,_d44;add.s64 _d348,_d348,_d44;add.s64 _d347,_d347,_d44;
+add.s64 _d346,_d346,_d44;sub.s32 _r663,_r663,_r86;setp.gt.s32 _p109,_r663,0;@_p109 bra _L38;bra.uni _L28;_L38: .pragma "nounroll";add.s64 _d127,_d41,_d349;
+ld.global.v4.u32 {_r233,_r234,_r235,_r236},[_d127];setp.gt.s32 _p103,_r663,_r610;mov.b32 _r668,0;mov.b32 _r664,_r668;mov.b32 _r665,_r668;mov.b32 _r666,_r668;mov.b32 _r667,_r668;@_p103 bra _L40;
+bra.uni _L41;_L40: add.s64 _d128,_d41,_d346;ld.global.v4.u32 {_r664,_r665,_r666,_r667},[_d128];_L41: setp.le.s32 _p104,_r663,_r609;mov.b32 _r669,_r668;mov.b32 _r670,_r668;mov.b32 _r671,_r668;
+@_p104 bra _L42;add.s64 _d129,_d41,_d347;ld.global.v4.u32 {_r668,_r669,_r670,_r671},[_d129];_L42: setp.le.s32 _p105,_r663,_r611;mov.b32 _r672,0;mov.b32 _r673,_r672;mov.b32 _r674,_r672;
+mov.b32 _r675,_r672;@_p105 bra _L43;add.s64 _d130,_d41,_d348;ld.global.v4.u32 {_r672,_r673,_r674,_r675},[_d130];_L43: add.s64 _d48,_d41,_d353;st.global.v4.u32 [_d48],{_r233,_r234,_r235,_r236};
+add.s32 _r237,_r85,_r663;setp.gt.s32 _p106,_r237,0;@_p106 bra _L44;bra.uni _L45;_L44: add.s64 _d131,_d41,_d350;st.global.v4.u32 [_d131],{_r664,_r665,_r666,_r667};_L45: add.s32 _r238,_r88,_r663;
+setp.lt.s32 _p107,_r238,1;@_p107 bra _L46;add.s64 _d132,_d41,_d351;st.global.v4.u32 [_d132],{_r668,_r669,_r670,_r671};_L46: add.s32 _r239,_r87,_r663;setp.lt.s32 _p108,_r239,1;@_p108 bra _L39;
+add.s64 _d133,_d41,_d352;st.global.v4.u32 [_d133],{_r672,_r673,_r674,_r675};bra.uni _L39;_L28: sub.s64 _d56,_d56,_d46;setp.eq.b64 _p110,_d56,0;@_p110 bra _L16;add.s64 _d5,_d5,_d46;
+add.s64 _d3,_d3,_d46;bra.uni _L18;_L15: @_p313 bra _L47;bra.uni _L48;_L47: mov.b32 _r176,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r176,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r175,_r7,_r6,vote; @!part barrier.red.popc.u32 _r175,0,vote; }bra.uni _L49;_L17: shl.b32 _r186,_r615,4;cvt.u64.u32 _d51,_r186;sub.s64 _d360,_d56,_d51;
+setp.lt.s64 _p78,_d360,1;@_p78 bra _L16;shl.b32 _r185,_r5,4;cvt.u64.u32 _d50,_r185;add.s64 _d359,_d4,_d51;add.s64 _d358,_d5,_d51;shl.b64 _d52,_d50,2;bra.uni _L50;_L51: add.s64 _d358,_d102,_d50;
+mov.b64 _d358,_d358;add.s64 _d359,_d359,_d52;mov.b64 _d359,_d359;sub.s64 _d360,_d360,_d52;setp.gt.s64 _p82,_d360,0;@_p82 bra _L50;bra.uni _L16;_L50: .pragma "nounroll";cvt.u32.u64 _r110,_d50;
+min.u64 _d96,_d360,1073741824;cvt.u32.u64 _r111,_d96;ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d359];setp.lt.u32 _p79,_r110,_r111;mov.b32 _r700,0;mov.b32 _r696,_r700;mov.b32 _r697,_r700;
+mov.b32 _r698,_r700;mov.b32 _r699,_r700;@_p79 bra _L52;bra.uni _L53;_L52: add.s64 _d97,_d359,_d50;ld.global.v4.u32 {_r696,_r697,_r698,_r699},[_d97];_L53: setp.ge.u32 _p80,_r609,_r111;
+mov.b32 _r701,_r700;mov.b32 _r702,_r700;mov.b32 _r703,_r700;@_p80 bra _L54;shl.b64 _d99,_d50,1;add.s64 _d98,_d99,_d359;ld.global.v4.u32 {_r700,_r701,_r702,_r703},[_d98];_L54:
+setp.ge.u32 _p81,_r611,_r111;mov.b32 _r704,0;mov.b32 _r705,_r704;mov.b32 _r706,_r704;mov.b32 _r707,_r704;@_p81 bra _L55;mad.lo.s64 _d100,_d50,3,_d359;
+ld.global.v4.u32 {_r704,_r705,_r706,_r707},[_d100];_L55: st.global.v4.u32 [_d358],{_r187,_r188,_r189,_r190};add.s64 _d53,_d358,_d50;@_p79 bra _L56;bra.uni _L57;_L56:
+st.global.v4.u32 [_d53],{_r696,_r697,_r698,_r699};_L57: add.s64 _d101,_d53,_d50;@_p80 bra _L58;st.global.v4.u32 [_d101],{_r700,_r701,_r702,_r703};_L58: add.s64 _d102,_d101,_d50;@_p81 bra _L51;
+st.global.v4.u32 [_d102],{_r704,_r705,_r706,_r707};bra.uni _L51;_L16: setp.eq.b32 _p111,_r174,0;mov.b32 _r241,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r240,_r7,_r6,vote; @!part barrier.red.popc.u32 _r240,0,vote; }selp.b64 _d361,0,256,_p111;bra.uni _L59;_L48: ld.relaxed.gpu.global.u64 _d93,[_d234];
+{ .reg .b32 tmp; mov.b64 {tmp,_r177},_d93; }setp.gt.u64 _p69,_d93,111669149695;selp.b32 _r79,24,_r177,_p69;mov.b32 _r659,7;setp.eq.b32 _p70,_r79,10;@_p70 bra _L60;setp.eq.b32 _p71,_r79,6;
+@_p71 bra _L60;setp.ne.b32 _p72,_r79,0;@_p72 bra _L61;mov.b32 _r659,26;bra.uni _L60;_L61: mov.b32 _r659,_r79;_L60: mov.b32 _r179,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r179,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r178,_r7,_r6,vote; @!part barrier.red.popc.u32 _r178,0,vote; }setp.eq.b32 _p73,_r659,26;
+selp.b32 _r180,0,_r659,_p73;st.shared.u32 [_r4],_r180;_L49: mov.b32 _r182,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r182,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r181,_r7,_r6,vote; @!part barrier.red.popc.u32 _r181,0,vote; }ld.shared.u32 _r183,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r182,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r184,_r7,_r6,vote; @!part barrier.red.popc.u32 _r184,0,vote; }setp.gt.u32 _p74,_r183,25;selp.b32 _r80,24,_r183,_p74;setp.eq.b32 _p75,_r80,0;@_p75 bra _L14;
+cvt.u64.u32 _d94,_r80;shl.b64 _d95,_d94,32;or.b64 _d361,_d95,1;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r242},_d361; }and.b64 _d134,_d361,1;setp.ne.b64 _p112,_d134,0;and.b64 _d135,_d361,257;
+setp.eq.b64 _p113,_d135,0;selp.b32 _r708,_r242,26,_p112;mov.b32 _r617,0;mov.b64 _d56,0;mov.b64 _d334,_d56;mov.b64 _d5,_d56;mov.b64 _d335,_d56;mov.b32 _r618,_r617;@_p113 bra _L12;bra.uni _L9;_L12:
+setp.ne.b64 _p114,_d56,0;setp.eq.b32 _p115,_r615,0;and.pred _p116,_p114,_p115;@_p116 bra _L62;bra.uni _L63;_L62: add.s64 _d136,_d91,536;mov.b32 _r243,1;st.relaxed.gpu.global.u32 [_d136],_r243;_L63:
+shr.u32 _r244,_r618,6;and.b32 _r245,_r244,1;setp.ne.b32 _p117,_r245,0;mov.b32 _r708,16;and.pred _p118,_p114,_p117;@_p118 bra _L9;_L64: .pragma "nounroll";min.u64 _d7,_d56,1073741824;@_p313 bra _L65;
+bra.uni _L66;_L65: mov.b32 _r247,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r247,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r246,_r7,_r6,vote; @!part barrier.red.popc.u32 _r246,0,vote; }
+bra.uni _L67;_L66: setp.ne.b64 _p119,_d56,0;@_p119 bra _L68;bra.uni _L69;_L68: add.s64 _d137,_d91,128;ld.global.v4.u32 {_r248,_r249,_r250,_r251},[_d137];add.s64 _d138,_d91,144;
+ld.global.v4.u32 {_r252,_r253,_r254,_r255},[_d138];add.s64 _d139,_d91,160;ld.global.v4.u32 {_r620,_r20,_r21,_r256},[_d139];cvt.u64.u32 _d143,_r248;cvt.u64.u32 _d144,_r249;shl.b64 _d145,_d144,32;
+or.b64 _d336,_d145,_d143;cvt.u64.u32 _d146,_r250;cvt.u64.u32 _d147,_r251;shl.b64 _d148,_d147,32;or.b64 _d11,_d148,_d146;cvt.u64.u32 _d149,_r252;cvt.u64.u32 _d150,_r253;shl.b64 _d151,_d150,32;
+or.b64 _d12,_d151,_d149;cvt.u64.u32 _d152,_r254;cvt.u64.u32 _d153,_r255;shl.b64 _d154,_d153,32;or.b64 _d13,_d154,_d152;mov.u32 _r257,%%lanemask_lt; shr.u32 _r257,_r257,31;cvt.u64.u32 _d8,_r257;
+or.b64 _d141,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d140,[_d91],_d141;ld.acquire.gpu.global.u64 _d142,[_d234];{ .reg .b32 tmp; mov.b64 {tmp,_r18},_d140; }setp.gt.u64 _p120,_d142,4294967295;
+cvt.u32.u64 _r258,_d142;sub.s32 _r259,_r18,_r620;add.s32 _r19,_r259,1;sub.s32 _r260,_r258,_r19;setp.lt.s32 _p121,_r260,0;or.pred _p7,_p120,_p121;mov.b32 _r642,0;not.pred _p122,_p7;@_p122 bra _L70;
+mov.b32 _r621,0;bra.uni _L71;_L72: and.b32 _r429,_r641,8;setp.eq.b32 _p220,_r429,0;mov.b32 _r621,_r641;@_p220 bra _L71;bra.uni _L73;_L71: .pragma "nounroll";ld.b64 _d156,[_d91+192];
+ld.b64 _d157,[_d156];ld.relaxed.gpu.global.u64 _d155,[_d91];cvt.u32.u64 _r261,_d155;shr.u32 _r262,_r261,3;setp.ne.b32 _p123,_r262,0;{ .reg .b32 tmp; mov.b64 {tmp,_r263},_d155; }
+sub.s32 _r264,_r263,_r262;and.b32 _r265,_r264,31;setp.eq.b32 _p124,_r265,0;selp.b32 _r266,-31,0,_p124;selp.b32 _r267,_r266,0,_p123;add.s32 _r268,_r19,_r262;sub.s32 _r269,_r263,_r268;
+add.s32 _r270,_r269,_r267;setp.gt.s32 _p125,_r270,-1;mov.b32 _r634,26;@_p125 bra _L74;ld.b64 _d15,[_d91+136];ld.v2.b64 {_d16,_d17},[_d91+144];ld.v4.b32 {_r22,_r23,_r24,_r271},[_d91+160];
+mov.b64 _d159,2;atom.release.gpu.global.or.b64 _d158,[_d91],_d159;and.b64 _d160,_d158,2;setp.ne.b64 _p126,_d160,0;@_p126 bra _L74;and.b64 _d161,_d158,1;setp.ne.b64 _p127,_d161,0;not.pred _p128,_p127;
+@_p128 bra _L75;mov.u64 _d337,%%globaltimer;ld.relaxed.gpu.global.u64 _d162,[_d91];and.b64 _d163,_d162,1;setp.ne.b64 _p129,_d163,0;not.pred _p130,_p129;@_p130 bra _L75;bra.uni _L76;_L75:
+mov.b64 _d175,3;atom.acquire.gpu.global.xor.b64 _d174,[_d91],_d175;{ .reg .b32 tmp; mov.b64 {tmp,_r25},_d174; }cvt.u32.u64 _r274,_d174;shr.u32 _r275,_r274,3;sub.s32 _r26,_r25,_r275;
+shr.u64 _d176,_d174,2;and.b64 _d177,_d176,1;setp.ne.b64 _p141,_d177,0;setp.eq.b32 _p142,_r275,0;or.pred _p143,_p141,_p142;mov.b32 _r627,_r26;@_p143 bra _L77;bra.uni _L78;_L77:
+setp.eq.b32 _p174,_r627,_r26;@_p174 bra _L79;and.b32 _r46,_r24,1;setp.eq.b32 _p175,_r46,0;@_p175 bra _L80;bra.uni _L81;_L80: fence.acq_rel.gpu;bra.uni _L82;_L83: setp.eq.b32 _p172,_r624,0;
+@_p172 bra _L77;add.s32 _r627,_r624,_r627;sub.s32 _r625,_r627,_r25;_L84: setp.lt.s32 _p173,_r625,0;@_p173 bra _L78;bra.uni _L77;_L78: .pragma "nounroll";add.s32 _r28,_r22,-1;and.b32 _r276,_r627,_r28;
+shr.u32 _r277,_r276,5;mul.wide.u32 _d194,_r277,8;add.s64 _d179,_d15,_d194;ld.relaxed.gpu.global.u64 _d178,[_d179];add.s32 _r278,_r627,32;and.b32 _r279,_r278,_r28;shr.u32 _r280,_r279,5;
+mul.wide.u32 _d195,_r280,8;add.s64 _d181,_d15,_d195;ld.relaxed.gpu.global.u64 _d180,[_d181];add.s32 _r281,_r627,64;and.b32 _r282,_r281,_r28;shr.u32 _r283,_r282,5;mul.wide.u32 _d196,_r283,8;
+add.s64 _d183,_d15,_d196;ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r284,_r627,96;and.b32 _r285,_r284,_r28;shr.u32 _r286,_r285,5;mul.wide.u32 _d197,_r286,8;add.s64 _d185,_d15,_d197;
+ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r287,_r627,128;and.b32 _r288,_r287,_r28;shr.u32 _r289,_r288,5;mul.wide.u32 _d198,_r289,8;add.s64 _d187,_d15,_d198;
+ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r290,_r627,160;and.b32 _r291,_r290,_r28;shr.u32 _r292,_r291,5;mul.wide.u32 _d199,_r292,8;add.s64 _d189,_d15,_d199;
+ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r293,_r627,192;and.b32 _r294,_r293,_r28;shr.u32 _r295,_r294,5;mul.wide.u32 _d200,_r295,8;add.s64 _d191,_d15,_d200;
+ld.relaxed.gpu.global.u64 _d190,[_d191];add.s32 _r296,_r627,224;and.b32 _r297,_r296,_r28;shr.u32 _r298,_r297,5;mul.wide.u32 _d201,_r298,8;add.s64 _d193,_d15,_d201;
+ld.relaxed.gpu.global.u64 _d192,[_d193];cvt.u32.u64 _r299,_d178;max.u32 _r36,_r22,32;and.b32 _r300,_r627,_r36;setp.ne.b32 _p144,_r300,0;selp.b32 _r301,-1,0,_p144;xor.b32 _r302,_r299,_r301;
+and.b32 _r303,_r627,31;shr.u32 _r304,_r302,_r303;not.b32 _r37,_r304;setp.eq.b32 _p145,_r37,0;mov.b32 _r623,32;@_p145 bra _L85;add.s32 _r305,_r37,-1;not.b32 _r306,_r37;and.b32 _r307,_r306,_r305;
+popc.b32 _r623,_r307;_L85: and.b32 _r35,_r627,-32;add.s32 _r627,_r623,_r627;sub.s32 _r308,_r627,_r35;add.s32 _r309,_r308,-32;setp.lt.s32 _p146,_r309,0;@_p146 bra _L86;cvt.u32.u64 _r310,_d180;
+and.b32 _r311,_r627,_r36;setp.ne.b32 _p147,_r311,0;selp.b32 _r312,-1,0,_p147;xor.b32 _r313,_r310,_r312;and.b32 _r314,_r627,31;shr.u32 _r315,_r313,_r314;not.b32 _r39,_r315;setp.eq.b32 _p148,_r39,0;
+mov.b32 _r626,32;@_p148 bra _L87;add.s32 _r316,_r39,-1;not.b32 _r317,_r39;and.b32 _r318,_r317,_r316;popc.b32 _r626,_r318;_L87: add.s32 _r627,_r626,_r627;_L86: sub.s32 _r319,_r627,_r35;
+add.s32 _r320,_r319,-64;setp.lt.s32 _p149,_r320,0;@_p149 bra _L88;cvt.u32.u64 _r29,_d182;and.b32 _r321,_r627,_r36;setp.ne.b32 _p150,_r321,0;selp.b32 _r322,-1,0,_p150;xor.b32 _r323,_r29,_r322;
+and.b32 _r324,_r627,31;shr.u32 _r325,_r323,_r324;not.b32 _r40,_r325;setp.eq.b32 _p151,_r40,0;mov.b32 _r628,32;@_p151 bra _L89;add.s32 _r326,_r40,-1;not.b32 _r327,_r40;and.b32 _r328,_r327,_r326;
+popc.b32 _r628,_r328;_L89: add.s32 _r627,_r628,_r627;_L88: sub.s32 _r329,_r627,_r35;add.s32 _r330,_r329,-96;setp.lt.s32 _p152,_r330,0;@_p152 bra _L90;cvt.u32.u64 _r30,_d184;and.b32 _r331,_r627,_r36;
+setp.ne.b32 _p153,_r331,0;selp.b32 _r332,-1,0,_p153;xor.b32 _r333,_r30,_r332;and.b32 _r334,_r627,31;shr.u32 _r335,_r333,_r334;not.b32 _r41,_r335;setp.eq.b32 _p154,_r41,0;mov.b32 _r629,32;
+@_p154 bra _L91;add.s32 _r336,_r41,-1;not.b32 _r337,_r41;and.b32 _r338,_r337,_r336;popc.b32 _r629,_r338;_L91: add.s32 _r627,_r629,_r627;_L90: sub.s32 _r339,_r627,_r35;add.s32 _r340,_r339,-128;
+setp.lt.s32 _p155,_r340,0;@_p155 bra _L92;cvt.u32.u64 _r31,_d186;and.b32 _r341,_r627,_r36;setp.ne.b32 _p156,_r341,0;selp.b32 _r342,-1,0,_p156;xor.b32 _r343,_r31,_r342;and.b32 _r344,_r627,31;
+shr.u32 _r345,_r343,_r344;not.b32 _r42,_r345;setp.eq.b32 _p157,_r42,0;mov.b32 _r630,32;@_p157 bra _L93;add.s32 _r346,_r42,-1;not.b32 _r347,_r42;and.b32 _r348,_r347,_r346;popc.b32 _r630,_r348;_L93:
+add.s32 _r627,_r630,_r627;_L92: sub.s32 _r349,_r627,_r35;add.s32 _r350,_r349,-160;setp.lt.s32 _p158,_r350,0;@_p158 bra _L94;cvt.u32.u64 _r32,_d188;and.b32 _r351,_r627,_r36;setp.ne.b32 _p159,_r351,0;
+selp.b32 _r352,-1,0,_p159;xor.b32 _r353,_r32,_r352;and.b32 _r354,_r627,31;shr.u32 _r355,_r353,_r354;not.b32 _r43,_r355;setp.eq.b32 _p160,_r43,0;mov.b32 _r631,32;@_p160 bra _L95;add.s32 _r356,_r43,-1;
+not.b32 _r357,_r43;and.b32 _r358,_r357,_r356;popc.b32 _r631,_r358;_L95: add.s32 _r627,_r631,_r627;_L94: sub.s32 _r359,_r627,_r35;add.s32 _r360,_r359,-192;setp.lt.s32 _p161,_r360,0;@_p161 bra _L96;
+cvt.u32.u64 _r33,_d190;and.b32 _r361,_r627,_r36;setp.ne.b32 _p162,_r361,0;selp.b32 _r362,-1,0,_p162;xor.b32 _r363,_r33,_r362;and.b32 _r364,_r627,31;shr.u32 _r365,_r363,_r364;not.b32 _r44,_r365;
+setp.eq.b32 _p163,_r44,0;mov.b32 _r632,32;@_p163 bra _L97;add.s32 _r366,_r44,-1;not.b32 _r367,_r44;and.b32 _r368,_r367,_r366;popc.b32 _r632,_r368;_L97: add.s32 _r627,_r632,_r627;_L96:
+sub.s32 _r369,_r627,_r35;add.s32 _r370,_r369,-224;setp.lt.s32 _p164,_r370,0;@_p164 bra _L98;cvt.u32.u64 _r34,_d192;and.b32 _r371,_r627,_r36;setp.ne.b32 _p165,_r371,0;selp.b32 _r372,-1,0,_p165;
+xor.b32 _r373,_r34,_r372;and.b32 _r374,_r627,31;shr.u32 _r375,_r373,_r374;not.b32 _r45,_r375;setp.eq.b32 _p166,_r45,0;mov.b32 _r633,32;@_p166 bra _L99;add.s32 _r376,_r45,-1;not.b32 _r377,_r45;
+and.b32 _r378,_r377,_r376;popc.b32 _r633,_r378;_L99: add.s32 _r627,_r633,_r627;_L98: add.s32 _r379,_r35,256;setp.ne.b32 _p167,_r627,_r379;sub.s32 _r625,_r627,_r25;setp.lt.s32 _p168,_r625,0;
+and.pred _p169,_p167,_p168;@_p169 bra _L100;bra.uni _L84;_L100: and.b32 _r380,_r627,31;or.b32 _r381,_r380,32;mov.b64 _d205,1;shl.b64 _d204,_d205,_r381;and.b32 _r382,_r627,_r28;shr.u32 _r383,_r382,5;
+mul.wide.u32 _d206,_r383,8;add.s64 _d203,_d15,_d206;atom.relaxed.gpu.global.or.b64 _d202,[_d203],_d204;and.b32 _r384,_r627,_r36;setp.ne.b32 _p170,_r384,0;cvt.u32.u64 _r385,_d202;
+selp.b32 _r386,-1,0,_p170;xor.b32 _r387,_r385,_r386;shr.u32 _r388,_r387,_r380;not.b32 _r38,_r388;setp.eq.b32 _p171,_r38,0;mov.b32 _r624,32;@_p171 bra _L83;add.s32 _r389,_r38,-1;not.b32 _r390,_r38;
+and.b32 _r391,_r390,_r389;popc.b32 _r624,_r391;bra.uni _L83;_L76: mov.b32 _r622,0;bra.uni _L101;_L102: ld.relaxed.gpu.global.u64 _d169,[_d91];and.b64 _d170,_d169,1;setp.ne.b64 _p134,_d170,0;
+not.pred _p135,_p134;@_p135 bra _L75;_L101: .pragma "nounroll";mov.u64 _d18,%%globaltimer;sub.s64 _d19,_d18,_d337;ld.b64 _d164,[_d91+192];ld.b64 _d165,[_d164];shr.u64 _d166,_d165,3;
+setp.le.u64 _p131,_d19,_d166;@_p131 bra _L103;add.s32 _r622,_r622,1;setp.eq.b32 _p132,_r622,8;mov.b64 _d337,_d18;@_p132 bra _L104;_L103: setp.gt.u64 _p133,_d19,32000;@_p133 bra _L105;bra.uni _L102;
+_L105: shr.u64 _d167,_d19,7;min.u64 _d168,_d167,4000;cvt.u32.u64 _r272,_d168;nanosleep.u32 _r272;bra.uni _L102;_L81: fence.acq_rel.sys;_L82: and.b32 _r393,_r627,65535;prmt.b32 _r392,_r393,0,0x123U;
+st.relaxed.sys.global.u32 [_d16],_r392;setp.eq.b64 _p176,_d17,0;@_p176 bra _L79;@_p175 bra _L106;bra.uni _L107;_L106: fence.acq_rel.gpu;bra.uni _L108;_L107: fence.acq_rel.sys;_L108:
+shr.u32 _r394,_r392,8;prmt.b32 _r395,_r23,0,0x123U;shr.u32 _r396,_r395,8;cvt.u64.u32 _d208,_r396;shl.b64 _d209,_d208,32;cvt.u64.u32 _d210,_r394;or.b64 _d207,_d209,_d210;
+st.mmio.relaxed.sys.global.u64 [_d17],_d207;_L79: sub.s32 _r397,_r627,_r26;mul.wide.u32 _d213,_r397,8;not.b64 _d214,_d213;or.b64 _d212,_d214,_d8;atom.release.gpu.global.add.u64 _d211,[_d91],_d212;
+_L74: shr.u64 _d14,_d157,3;ld.b64 _d22,[_d91+192];mov.pred _p315,0;mov.u64 _d215,%%globaltimer;_L109: .pragma "nounroll";setp.ne.b32 _p177,_r634,26;mov.b32 _r637,_r634;@_p177 bra _L110;
+ld.acquire.gpu.global.u64 _d341,[_d234];setp.gt.u64 _p178,_d341,4294967295;cvt.u32.u64 _r398,_d341;sub.s32 _r635,_r398,_r19;setp.gt.s32 _p179,_r635,-1;or.pred _p180,_p178,_p179;@_p180 bra _L111;
+ld.b32 _r399,[_d91+168];and.b32 _r47,_r399,1;setp.eq.b32 _p181,_r47,0;add.s64 _d223,_d91,520;@_p181 bra _L112;bra.uni _L113;_L112: ld.b64 _d23,[_d91+176];add.s64 _d216,_d23,60;
+ld.acquire.sys.global.u32 _r403,[_d216];prmt.b32 _r48,_r403,0,0x123U;and.b32 _r404,_r48,240;setp.ne.b32 _p184,_r404,208;@_p184 bra _L114;add.s64 _d221,_d23,52;ld.relaxed.sys.global.u32 _r406,[_d221];
+ld.b64 _d24,[_d91+248];setp.eq.b64 _p186,_d24,0;@_p186 bra _L115;ld.acquire.sys.global.u32 _r408,[_d24];setp.ne.b32 _p187,_r408,0;mov.b64 _d339,34359738368;@_p187 bra _L116;_L115:
+shr.u32 _r407,_r406,24;cvt.u16.u32 _s1,_r407;add.s16 _s5,_s1,-18;setp.lt.u16 _p188,_s5,2;@_p188 bra _L117;mov.b64 _d339,34359738368;setp.eq.b16 _p189,_s1,240;@_p189 bra _L116;setp.ne.b16 _p190,_s1,21;
+@_p190 bra _L118;bra.uni _L116;_L118: mov.b64 _d339,30064771072;bra.uni _L116;_L113: ld.relaxed.gpu.global.u32 _r400,[_d223];setp.eq.b32 _p182,_r400,0;@_p182 bra _L119;bra.uni _L120;_L119:
+mov.b32 _r402,1;atom.relaxed.gpu.global.or.b32 _r401,[_d223],_r402;setp.eq.b32 _p183,_r401,0;@_p183 bra _L112;bra.uni _L120;_L114: add.s32 _r405,_r48,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r405; }
+cvt.u16.u64 _s3,_d341;setp.eq.b16 _p185,_s2,_s3;@_p185 bra _L121;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d217,_s4;add.s64 _d218,_d341,_d217;and.b64 _d220,_d218,4294967295;
+atom.release.gpu.global.cas.b64 _d219,[_d234],_d341,_d220;bra.uni _L121;_L117: mov.b64 _d339,38654705664;_L116: ld.relaxed.gpu.global.u64 _d340,[_d234];_L122: .pragma "nounroll";
+setp.gt.u64 _p191,_d340,4294967295;@_p191 bra _L121;or.b64 _d222,_d340,_d339;atom.release.gpu.global.cas.b64 _d25,[_d234],_d340,_d222;setp.eq.b64 _p192,_d25,_d340;mov.b64 _d340,_d25;@_p192 bra _L121;
+bra.uni _L122;_L121: @_p181 bra _L120;mov.b32 _r409,0;st.relaxed.gpu.global.u32 [_d223],_r409;_L120: ld.acquire.gpu.global.u64 _d341,[_d234];cvt.u32.u64 _r410,_d341;sub.s32 _r635,_r410,_r19;_L111:
+setp.lt.u64 _p193,_d341,4294967296;setp.lt.s32 _p194,_r635,0;mov.b32 _r637,26;and.pred _p195,_p193,_p194;@_p195 bra _L110;{ .reg .b32 tmp; mov.b64 {tmp,_r411},_d341; }
+setp.gt.u64 _p196,_d341,111669149695;selp.b32 _r49,24,_r411,_p196;mov.b32 _r636,7;setp.eq.b32 _p197,_r49,10;@_p197 bra _L123;setp.eq.b32 _p198,_r49,6;@_p198 bra _L123;setp.ne.b32 _p199,_r49,0;
+@_p199 bra _L124;mov.b32 _r636,26;bra.uni _L123;_L124: mov.b32 _r636,_r49;_L123: setp.eq.b32 _p200,_r636,26;selp.b32 _r637,0,_r636,_p200;_L110: setp.ne.b32 _p201,_r637,26;or.pred _p202,_p315,_p201;
+selp.b32 _r638,_r637,6,_p201;@_p202 bra _L125;mov.u64 _d224,%%globaltimer;sub.s64 _d26,_d224,_d215;min.u64 _d225,_d14,3000;setp.gt.u64 _p203,_d225,_d26;@_p203 bra _L126;shr.u64 _d226,_d224,17;
+cvt.u32.u64 _r412,_d226;or.b32 _r416,_r412,1;add.s64 _d227,_d22,32;ld.relaxed.gpu.global.u32 _r415,[_d227];sub.s32 _r413,_r415,_r416;setp.lt.u32 _p204,_r413,3;@_p204 bra _L126;
+setp.ne.b32 _p205,_r415,0;@_p205 bra _L127;bra.uni _L128;_L127: atom.relaxed.gpu.global.cas.b32 _r414,[_d227],_r415,_r416;setp.eq.b32 _p206,_r414,_r415;@_p206 bra _L128;bra.uni _L126;_L128:
+ld.b64 _d27,[_d22+24];setp.eq.b64 _p207,_d27,0;mov.pred _p316,0;@_p207 bra _L129;ld.relaxed.sys.global.u32 _r417,[_d27];setp.ne.b32 _p316,_r417,0;_L129: setp.eq.b32 _p208,_r415,0;
+xor.pred _p209,_p208,_p316;not.pred _p210,_p209;@_p210 bra _L130;selp.b32 _r418,0,_r416,_p316;st.relaxed.gpu.global.u32 [_d227],_r418;_L130: mov.b32 _r638,10;@_p316 bra _L125;_L126:
+setp.ge.u64 _p315,_d26,_d14;setp.lt.u64 _p211,_d26,32001;@_p211 bra _L109;shr.u64 _d228,_d26,7;min.u64 _d229,_d228,4000;cvt.u32.u64 _r419,_d229;nanosleep.u32 _r419;bra.uni _L109;_L125:
+setp.eq.b32 _p213,_r638,6;@_p213 bra _L131;bra.uni _L132;_L131: ld.b64 _d230,[_d91+184];setp.eq.b64 _p215,_d230,0;mov.b32 _r640,0;mov.b32 _r639,_r640;@_p215 bra _L133;
+ld.relaxed.sys.global.u32 _r639,[_d230];_L133: ld.b64 _d231,[_d91+192];ld.b64 _d232,[_d231+8];setp.eq.b64 _p216,_d232,0;@_p216 bra _L134;ld.relaxed.sys.global.u32 _r420,[_d232];shl.b32 _r421,_r420,4;
+and.b32 _r640,_r421,65520;_L134: ld.acquire.gpu.global.u64 _d233,[_d234];cvt.u32.u64 _r422,_d233;add.s32 _r423,_r639,_r422;shl.b32 _r424,_r423,16;or.b32 _r641,_r424,_r640;xor.b32 _r425,_r641,_r621;
+setp.gt.u32 _p217,_r425,65535;@_p217 bra _L72;setp.gt.u32 _p218,_r425,15;or.pred _p219,_p216,_p218;and.b32 _r426,_r621,15;selp.b32 _r427,1,0,_p219;add.s32 _r428,_r426,_r427;or.b32 _r641,_r428,_r641;
+bra.uni _L72;_L104: ld.relaxed.gpu.global.u64 _d338,[_d234];_L135: .pragma "nounroll";shr.u64 _d20,_d338,32;setp.ne.b64 _p136,_d20,0;@_p136 bra _L136;or.b64 _d171,_d338,25769803776;
+atom.release.gpu.global.cas.b64 _d21,[_d234],_d338,_d171;setp.eq.b64 _p140,_d21,_d338;mov.b32 _r634,6;mov.b64 _d338,_d21;@_p140 bra _L137;bra.uni _L135;_L136: cvt.u32.u64 _r273,_d20;
+setp.gt.u64 _p137,_d338,111669149695;selp.b32 _r27,24,_r273,_p137;mov.b32 _r634,7;setp.eq.b32 _p138,_r27,6;@_p138 bra _L137;setp.eq.b32 _p139,_r27,10;@_p139 bra _L137;mov.b32 _r634,_r27;_L137:
+mov.b64 _d173,4;atom.relaxed.gpu.global.or.b64 _d172,[_d91],_d173;bra.uni _L74;_L69: ld.relaxed.gpu.global.u64 _d273,[_d91];ld.relaxed.gpu.global.u64 _d274,[_d234];
+{ .reg .b32 tmp; mov.b64 {tmp,_r472},_d274; }setp.gt.u64 _p247,_d274,111669149695;selp.b32 _r17,24,_r472,_p247;setp.eq.b32 _p248,_r17,0;@_p248 bra _L138;mov.b32 _r619,7;setp.eq.b32 _p249,_r17,10;
+@_p249 bra _L139;setp.ne.b32 _p250,_r17,6;@_p250 bra _L140;bra.uni _L139;_L140: mov.b32 _r619,_r17;bra.uni _L139;_L132: setp.eq.b32 _p214,_r638,0;@_p214 bra _L141;bra.uni _L73;_L141: mov.b32 _r642,0;
+bra.uni _L142;_L73: setp.gt.u32 _p212,_r638,25;selp.b32 _r642,24,_r638,_p212;ld.relaxed.gpu.global.u64 _d342,[_d234];_L143: .pragma "nounroll";shr.u64 _d28,_d342,32;setp.ne.b64 _p221,_d28,0;
+@_p221 bra _L144;cvt.u64.u32 _d236,_r642;shl.b64 _d237,_d236,32;or.b64 _d235,_d342,_d237;atom.release.gpu.global.cas.b64 _d29,[_d234],_d342,_d235;setp.eq.b64 _p225,_d29,_d342;mov.b64 _d342,_d29;
+@_p225 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r430,_d28;setp.gt.u64 _p222,_d342,111669149695;selp.b32 _r50,24,_r430,_p222;mov.b32 _r642,7;setp.eq.b32 _p223,_r50,6;@_p223 bra _L145;
+setp.eq.b32 _p224,_r50,10;@_p224 bra _L145;mov.b32 _r642,_r50;_L145: mov.b64 _d239,4;atom.relaxed.gpu.global.or.b64 _d238,[_d91],_d239;_L142: ld.v2.b64 {_d336,_d11},[_d91+128];
+ld.v2.b64 {_d12,_d13},[_d91+144];ld.v4.b32 {_r620,_r20,_r21,_r431},[_d91+160];_L70: setp.gt.u32 _p226,_r642,25;selp.b32 _r644,24,_r642,_p226;setp.eq.b32 _p227,_r644,0;mov.pred _p317,0;
+@_p227 bra _L146;bra.uni _L147;_L146: shr.u64 _d9,_d140,32;and.b64 _d10,_d140,4294967295;setp.eq.b64 _p228,_d10,0;setp.eq.b32 _p229,_r612,0;add.s32 _r443,_r620,-1;and.b32 _r51,_r443,_r18;
+mul.wide.u32 _d243,_r51,64;add.s64 _d240,_d336,_d243;cvt.u32.u64 _r444,_d335;cvt.u32.u64 _r445,_d7;cvt.u32.u64 _r446,_d5;{ .reg .b32 tmp; mov.b64 {tmp,_r447},_d5; }prmt.b32 _r439,_r445,0,0x123U;
+prmt.b32 _r440,_r444,0,0x123U;prmt.b32 _r441,_r447,0,0x123U;prmt.b32 _r442,_r446,0,0x123U;shl.b32 _r448,_r18,8;and.b32 _r449,_r448,16776960;or.b32 _r450,_r449,16;cvt.u32.u64 _r451,_d334;
+{ .reg .b32 tmp; mov.b64 {tmp,_r452},_d334; }shl.b32 _r453,_r20,8;or.b32 _r454,_r453,3;prmt.b32 _r432,_r450,0,0x123U;prmt.b32 _r433,_r454,0,0x123U;mov.b32 _r434,134217728;mov.b32 _r435,0;
+st.global.v4.u32 [_d240],{_r432,_r433,_r434,_r435};add.s64 _d241,_d240,16;prmt.b32 _r436,_r452,0,0x123U;prmt.b32 _r437,_r451,0,0x123U;prmt.b32 _r438,_r617,0,0x123U;
+st.global.v4.u32 [_d241],{_r436,_r437,_r438,_r435};add.s64 _d242,_d240,32;st.global.v4.u32 [_d242],{_r439,_r440,_r441,_r442};and.pred _p230,_p229,_p228;@_p230 bra _L148;bra.uni _L149;_L148:
+and.b64 _d244,_d140,-4294967296;add.s64 _d30,_d244,4294967304;or.b64 _d246,_d30,1;atom.relaxed.gpu.global.cas.b64 _d245,[_d91],_d30,_d246;and.b32 _r52,_r21,1;setp.eq.b32 _p233,_r52,0;@_p233 bra _L150;
+bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L149: and.b32 _r455,_r21,1;setp.ne.b32 _p231,_r455,0;not.pred _p232,_p231;@_p232 bra _L153;bra.uni _L154;_L153: fence.acq_rel.gpu;bra.uni _L155;
+_L138: mov.b32 _r619,26;_L139: and.b64 _d275,_d273,4294967288;setp.ne.b64 _p244,_d275,0;setp.ne.b32 _p245,_r612,0;not.pred _p246,_p245;and.pred _p317,_p244,_p246;setp.eq.b32 _p251,_r619,26;
+selp.b32 _r644,0,_r619,_p251;bra.uni _L147;_L151: fence.acq_rel.sys;_L152: setp.ne.b64 _p234,_d245,_d30;@_p234 bra _L155;cvt.u32.u64 _r460,_d9;and.b32 _r461,_r460,31;mov.b64 _d259,1;
+shl.b64 _d258,_d259,_r461;shr.u32 _r462,_r51,5;mul.wide.u32 _d260,_r462,8;add.s64 _d257,_d11,_d260;atom.relaxed.gpu.global.xor.b64 _d256,[_d257],_d258;{ .reg .b32 tmp; mov.b64 {tmp,_r463},_d30; }
+and.b32 _r464,_r463,65535;prmt.b32 _r459,_r464,0,0x123U;st.relaxed.sys.global.u32 [_d12],_r459;setp.eq.b64 _p237,_d13,0;@_p237 bra _L156;@_p233 bra _L157;bra.uni _L158;_L157: fence.acq_rel.gpu;
+bra.uni _L159;_L154: fence.acq_rel.sys;_L155: cvt.u32.u64 _r456,_d9;and.b32 _r457,_r456,31;mov.b64 _d249,1;shl.b64 _d248,_d249,_r457;shr.u32 _r458,_r51,5;mul.wide.u32 _d250,_r458,8;
+add.s64 _d254,_d11,_d250;atom.relaxed.gpu.global.xor.b64 _d247,[_d254],_d248;shr.u64 _d251,_d247,32;and.b64 _d31,_d251,_d248;setp.eq.b64 _p235,_d31,0;@_p235 bra _L160;shl.b64 _d252,_d31,32;
+not.b64 _d255,_d252;atom.relaxed.gpu.global.and.b64 _d253,[_d254],_d255;_L160: setp.ne.b64 _p236,_d31,0;or.pred _p317,_p229,_p236;bra.uni _L161;_L158: fence.acq_rel.sys;_L159: shr.u32 _r465,_r459,8;
+prmt.b32 _r466,_r20,0,0x123U;shr.u32 _r467,_r466,8;cvt.u64.u32 _d262,_r467;shl.b64 _d263,_d262,32;cvt.u64.u32 _d264,_r465;or.b64 _d261,_d263,_d264;st.mmio.relaxed.sys.global.u64 [_d13],_d261;_L156:
+or.b64 _d266,_d8,-9;atom.release.gpu.global.add.u64 _d265,[_d91],_d266;mov.pred _p317,0;_L161: mov.b32 _r644,0;@_p122 bra _L147;ld.b32 _r468,[_d91+240];setp.eq.b32 _p238,_r468,0;@_p238 bra _L147;
+mov.u64 _d343,%%globaltimer;add.s64 _d272,_d91,532;ld.relaxed.gpu.global.u32 _r469,[_d272];setp.eq.b32 _p239,_r469,0;@_p239 bra _L147;mov.b32 _r643,0;bra.uni _L162;_L163:
+ld.relaxed.gpu.global.u32 _r471,[_d272];setp.eq.b32 _p243,_r471,0;mov.b32 _r644,0;@_p243 bra _L147;_L162: .pragma "nounroll";mov.u64 _d32,%%globaltimer;sub.s64 _d33,_d32,_d343;ld.b64 _d267,[_d91+192];
+ld.b64 _d268,[_d267];shr.u64 _d269,_d268,3;setp.le.u64 _p240,_d33,_d269;@_p240 bra _L164;add.s32 _r643,_r643,1;setp.eq.b32 _p241,_r643,8;mov.b32 _r644,0;mov.b64 _d343,_d32;@_p241 bra _L147;_L164:
+setp.gt.u64 _p242,_d33,32000;@_p242 bra _L165;bra.uni _L163;_L165: shr.u64 _d270,_d33,7;min.u64 _d271,_d270,4000;cvt.u32.u64 _r470,_d271;nanosleep.u32 _r470;bra.uni _L163;_L147:
+setp.eq.b32 _p252,_r644,0;setp.eq.b32 _p253,_r644,26;or.pred _p254,_p252,_p253;and.pred _p255,_p254,_p317;selp.b32 _r657,26,_r644,_p252;not.pred _p256,_p255;@_p256 bra _L166;ld.b64 _d34,[_d91+136];
+ld.v2.b64 {_d35,_d36},[_d91+144];ld.v4.b32 {_r53,_r54,_r55,_r473},[_d91+160];mov.b64 _d277,2;atom.release.gpu.global.or.b64 _d276,[_d91],_d277;and.b64 _d278,_d276,2;setp.ne.b64 _p257,_d278,0;
+mov.b32 _r657,26;@_p257 bra _L166;and.b64 _d279,_d276,1;setp.ne.b64 _p258,_d279,0;not.pred _p259,_p258;@_p259 bra _L167;mov.u64 _d344,%%globaltimer;ld.relaxed.gpu.global.u64 _d280,[_d91];
+and.b64 _d281,_d280,1;setp.ne.b64 _p260,_d281,0;not.pred _p261,_p260;@_p261 bra _L167;bra.uni _L168;_L167: mov.b64 _d293,3;atom.acquire.gpu.global.xor.b64 _d292,[_d91],_d293;
+{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d292; }cvt.u32.u64 _r476,_d292;shr.u32 _r477,_r476,3;sub.s32 _r57,_r56,_r477;shr.u64 _d294,_d292,2;and.b64 _d295,_d294,1;setp.ne.b64 _p272,_d295,0;
+setp.eq.b32 _p273,_r477,0;or.pred _p274,_p272,_p273;mov.b32 _r650,_r57;@_p274 bra _L169;bra.uni _L170;_L169: setp.eq.b32 _p305,_r650,_r57;@_p305 bra _L171;and.b32 _r77,_r55,1;setp.eq.b32 _p306,_r77,0;
+@_p306 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;_L175: setp.lt.s32 _p304,_r648,0;@_p304 bra _L170;bra.uni _L169;_L170: .pragma "nounroll";add.s32 _r59,_r53,-1;
+and.b32 _r478,_r650,_r59;shr.u32 _r479,_r478,5;mul.wide.u32 _d312,_r479,8;add.s64 _d297,_d34,_d312;ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r480,_r650,32;and.b32 _r481,_r480,_r59;
+shr.u32 _r482,_r481,5;mul.wide.u32 _d313,_r482,8;add.s64 _d299,_d34,_d313;ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r483,_r650,64;and.b32 _r484,_r483,_r59;shr.u32 _r485,_r484,5;
+mul.wide.u32 _d314,_r485,8;add.s64 _d301,_d34,_d314;ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r486,_r650,96;and.b32 _r487,_r486,_r59;shr.u32 _r488,_r487,5;mul.wide.u32 _d315,_r488,8;
+add.s64 _d303,_d34,_d315;ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r489,_r650,128;and.b32 _r490,_r489,_r59;shr.u32 _r491,_r490,5;mul.wide.u32 _d316,_r491,8;add.s64 _d305,_d34,_d316;
+ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r492,_r650,160;and.b32 _r493,_r492,_r59;shr.u32 _r494,_r493,5;mul.wide.u32 _d317,_r494,8;add.s64 _d307,_d34,_d317;
+ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r495,_r650,192;and.b32 _r496,_r495,_r59;shr.u32 _r497,_r496,5;mul.wide.u32 _d318,_r497,8;add.s64 _d309,_d34,_d318;
+ld.relaxed.gpu.global.u64 _d308,[_d309];add.s32 _r498,_r650,224;and.b32 _r499,_r498,_r59;shr.u32 _r500,_r499,5;mul.wide.u32 _d319,_r500,8;add.s64 _d311,_d34,_d319;
+ld.relaxed.gpu.global.u64 _d310,[_d311];cvt.u32.u64 _r501,_d296;max.u32 _r67,_r53,32;and.b32 _r502,_r650,_r67;setp.ne.b32 _p275,_r502,0;selp.b32 _r503,-1,0,_p275;xor.b32 _r504,_r501,_r503;
+and.b32 _r505,_r650,31;shr.u32 _r506,_r504,_r505;not.b32 _r68,_r506;setp.eq.b32 _p276,_r68,0;mov.b32 _r646,32;@_p276 bra _L176;add.s32 _r507,_r68,-1;not.b32 _r508,_r68;and.b32 _r509,_r508,_r507;
+popc.b32 _r646,_r509;_L176: and.b32 _r66,_r650,-32;add.s32 _r650,_r646,_r650;sub.s32 _r510,_r650,_r66;add.s32 _r511,_r510,-32;setp.lt.s32 _p277,_r511,0;@_p277 bra _L177;cvt.u32.u64 _r512,_d298;
+and.b32 _r513,_r650,_r67;setp.ne.b32 _p278,_r513,0;selp.b32 _r514,-1,0,_p278;xor.b32 _r515,_r512,_r514;and.b32 _r516,_r650,31;shr.u32 _r517,_r515,_r516;not.b32 _r70,_r517;setp.eq.b32 _p279,_r70,0;
+mov.b32 _r649,32;@_p279 bra _L178;add.s32 _r518,_r70,-1;not.b32 _r519,_r70;and.b32 _r520,_r519,_r518;popc.b32 _r649,_r520;_L178: add.s32 _r650,_r649,_r650;_L177: sub.s32 _r521,_r650,_r66;
+add.s32 _r522,_r521,-64;setp.lt.s32 _p280,_r522,0;@_p280 bra _L179;cvt.u32.u64 _r60,_d300;and.b32 _r523,_r650,_r67;setp.ne.b32 _p281,_r523,0;selp.b32 _r524,-1,0,_p281;xor.b32 _r525,_r60,_r524;
+and.b32 _r526,_r650,31;shr.u32 _r527,_r525,_r526;not.b32 _r71,_r527;setp.eq.b32 _p282,_r71,0;mov.b32 _r651,32;@_p282 bra _L180;add.s32 _r528,_r71,-1;not.b32 _r529,_r71;and.b32 _r530,_r529,_r528;
+popc.b32 _r651,_r530;_L180: add.s32 _r650,_r651,_r650;_L179: sub.s32 _r531,_r650,_r66;add.s32 _r532,_r531,-96;setp.lt.s32 _p283,_r532,0;@_p283 bra _L181;cvt.u32.u64 _r61,_d302;
+and.b32 _r533,_r650,_r67;setp.ne.b32 _p284,_r533,0;selp.b32 _r534,-1,0,_p284;xor.b32 _r535,_r61,_r534;and.b32 _r536,_r650,31;shr.u32 _r537,_r535,_r536;not.b32 _r72,_r537;setp.eq.b32 _p285,_r72,0;
+mov.b32 _r652,32;@_p285 bra _L182;add.s32 _r538,_r72,-1;not.b32 _r539,_r72;and.b32 _r540,_r539,_r538;popc.b32 _r652,_r540;_L182: add.s32 _r650,_r652,_r650;_L181: sub.s32 _r541,_r650,_r66;
+add.s32 _r542,_r541,-128;setp.lt.s32 _p286,_r542,0;@_p286 bra _L183;cvt.u32.u64 _r62,_d304;and.b32 _r543,_r650,_r67;setp.ne.b32 _p287,_r543,0;selp.b32 _r544,-1,0,_p287;xor.b32 _r545,_r62,_r544;
+and.b32 _r546,_r650,31;shr.u32 _r547,_r545,_r546;not.b32 _r73,_r547;setp.eq.b32 _p288,_r73,0;mov.b32 _r653,32;@_p288 bra _L184;add.s32 _r548,_r73,-1;not.b32 _r549,_r73;and.b32 _r550,_r549,_r548;
+popc.b32 _r653,_r550;_L184: add.s32 _r650,_r653,_r650;_L183: sub.s32 _r551,_r650,_r66;add.s32 _r552,_r551,-160;setp.lt.s32 _p289,_r552,0;@_p289 bra _L185;cvt.u32.u64 _r63,_d306;
+and.b32 _r553,_r650,_r67;setp.ne.b32 _p290,_r553,0;selp.b32 _r554,-1,0,_p290;xor.b32 _r555,_r63,_r554;and.b32 _r556,_r650,31;shr.u32 _r557,_r555,_r556;not.b32 _r74,_r557;setp.eq.b32 _p291,_r74,0;
+mov.b32 _r654,32;@_p291 bra _L186;add.s32 _r558,_r74,-1;not.b32 _r559,_r74;and.b32 _r560,_r559,_r558;popc.b32 _r654,_r560;_L186: add.s32 _r650,_r654,_r650;_L185: sub.s32 _r561,_r650,_r66;
+add.s32 _r562,_r561,-192;setp.lt.s32 _p292,_r562,0;@_p292 bra _L187;cvt.u32.u64 _r64,_d308;and.b32 _r563,_r650,_r67;setp.ne.b32 _p293,_r563,0;selp.b32 _r564,-1,0,_p293;xor.b32 _r565,_r64,_r564;
+and.b32 _r566,_r650,31;shr.u32 _r567,_r565,_r566;not.b32 _r75,_r567;setp.eq.b32 _p294,_r75,0;mov.b32 _r655,32;@_p294 bra _L188;add.s32 _r568,_r75,-1;not.b32 _r569,_r75;and.b32 _r570,_r569,_r568;
+popc.b32 _r655,_r570;_L188: add.s32 _r650,_r655,_r650;_L187: sub.s32 _r571,_r650,_r66;add.s32 _r572,_r571,-224;setp.lt.s32 _p295,_r572,0;@_p295 bra _L189;cvt.u32.u64 _r65,_d310;
+and.b32 _r573,_r650,_r67;setp.ne.b32 _p296,_r573,0;selp.b32 _r574,-1,0,_p296;xor.b32 _r575,_r65,_r574;and.b32 _r576,_r650,31;shr.u32 _r577,_r575,_r576;not.b32 _r76,_r577;setp.eq.b32 _p297,_r76,0;
+mov.b32 _r656,32;@_p297 bra _L190;add.s32 _r578,_r76,-1;not.b32 _r579,_r76;and.b32 _r580,_r579,_r578;popc.b32 _r656,_r580;_L190: add.s32 _r650,_r656,_r650;_L189: add.s32 _r581,_r66,256;
+setp.ne.b32 _p298,_r650,_r581;sub.s32 _r648,_r650,_r56;setp.lt.s32 _p299,_r648,0;and.pred _p300,_p298,_p299;@_p300 bra _L191;bra.uni _L175;_L191: and.b32 _r582,_r650,31;or.b32 _r583,_r582,32;
+mov.b64 _d323,1;shl.b64 _d322,_d323,_r583;and.b32 _r584,_r650,_r59;shr.u32 _r585,_r584,5;mul.wide.u32 _d324,_r585,8;add.s64 _d321,_d34,_d324;atom.relaxed.gpu.global.or.b64 _d320,[_d321],_d322;
+and.b32 _r586,_r650,_r67;setp.ne.b32 _p301,_r586,0;cvt.u32.u64 _r587,_d320;selp.b32 _r588,-1,0,_p301;xor.b32 _r589,_r587,_r588;shr.u32 _r590,_r589,_r582;not.b32 _r69,_r590;setp.eq.b32 _p302,_r69,0;
+mov.b32 _r647,32;@_p302 bra _L192;add.s32 _r591,_r69,-1;not.b32 _r592,_r69;and.b32 _r593,_r592,_r591;popc.b32 _r647,_r593;_L192: setp.eq.b32 _p303,_r647,0;@_p303 bra _L169;add.s32 _r650,_r647,_r650;
+sub.s32 _r648,_r650,_r56;bra.uni _L175;_L168: mov.b32 _r645,0;bra.uni _L193;_L194: ld.relaxed.gpu.global.u64 _d287,[_d91];and.b64 _d288,_d287,1;setp.ne.b64 _p265,_d288,0;not.pred _p266,_p265;
+@_p266 bra _L167;_L193: .pragma "nounroll";mov.u64 _d37,%%globaltimer;sub.s64 _d38,_d37,_d344;ld.b64 _d282,[_d91+192];ld.b64 _d283,[_d282];shr.u64 _d284,_d283,3;setp.le.u64 _p262,_d38,_d284;
+@_p262 bra _L195;add.s32 _r645,_r645,1;setp.eq.b32 _p263,_r645,8;mov.b64 _d344,_d37;@_p263 bra _L196;_L195: setp.gt.u64 _p264,_d38,32000;@_p264 bra _L197;bra.uni _L194;_L197: shr.u64 _d285,_d38,7;
+min.u64 _d286,_d285,4000;cvt.u32.u64 _r474,_d286;nanosleep.u32 _r474;bra.uni _L194;_L173: fence.acq_rel.sys;_L174: and.b32 _r595,_r650,65535;prmt.b32 _r594,_r595,0,0x123U;
+st.relaxed.sys.global.u32 [_d35],_r594;setp.eq.b64 _p307,_d36,0;@_p307 bra _L171;@_p306 bra _L198;bra.uni _L199;_L198: fence.acq_rel.gpu;bra.uni _L200;_L199: fence.acq_rel.sys;_L200:
+shr.u32 _r596,_r594,8;prmt.b32 _r597,_r54,0,0x123U;shr.u32 _r598,_r597,8;cvt.u64.u32 _d326,_r598;shl.b64 _d327,_d326,32;cvt.u64.u32 _d328,_r596;or.b64 _d325,_d327,_d328;
+st.mmio.relaxed.sys.global.u64 [_d36],_d325;_L171: sub.s32 _r600,_r650,_r57;mul.wide.u32 _d331,_r600,8;not.b64 _d332,_d331;mov.u32 _r599,%%lanemask_lt; shr.u32 _r599,_r599,31;cvt.u64.u32 _d333,_r599;
+or.b64 _d330,_d333,_d332;atom.release.gpu.global.add.u64 _d329,[_d91],_d330;_L166: mov.b32 _r602,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r602,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r601,_r7,_r6,vote; @!part barrier.red.popc.u32 _r601,0,vote; }setp.eq.b32 _p308,_r657,26;selp.b32 _r603,0,_r657,_p308;st.shared.u32 [_r4],_r603;_L67: mov.b32 _r605,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r605,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r604,_r7,_r6,vote; @!part barrier.red.popc.u32 _r604,0,vote; }ld.shared.u32 _r606,[_r4];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r605,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r607,_r7,_r6,vote; @!part barrier.red.popc.u32 _r607,0,vote; }setp.gt.u32 _p309,_r606,25;
+selp.b32 _r708,24,_r606,_p309;setp.ne.b32 _p310,_r708,0;@_p310 bra _L9;sub.s64 _d56,_d56,_d7;setp.eq.b64 _p311,_d56,0;mov.b32 _r708,26;@_p311 bra _L9;add.s64 _d5,_d5,_d7;add.s64 _d334,_d334,_d7;
+bra.uni _L64;_L196: ld.relaxed.gpu.global.u64 _d345,[_d234];_L201: .pragma "nounroll";shr.u64 _d39,_d345,32;setp.ne.b64 _p267,_d39,0;@_p267 bra _L202;or.b64 _d289,_d345,25769803776;
+atom.release.gpu.global.cas.b64 _d40,[_d234],_d345,_d289;setp.eq.b64 _p271,_d40,_d345;mov.b32 _r657,6;mov.b64 _d345,_d40;@_p271 bra _L203;bra.uni _L201;_L202: cvt.u32.u64 _r475,_d39;
+setp.gt.u64 _p268,_d345,111669149695;selp.b32 _r58,24,_r475,_p268;mov.b32 _r657,7;setp.eq.b32 _p269,_r58,6;@_p269 bra _L203;setp.eq.b32 _p270,_r58,10;@_p270 bra _L203;mov.b32 _r657,_r58;_L203:
+mov.b64 _d291,4;atom.relaxed.gpu.global.or.b64 _d290,[_d91],_d291;bra.uni _L166;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

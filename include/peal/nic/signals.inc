@@ -2,910 +2,733 @@
 
 PEAL_DEVICE peal_status_t peal_put_signal(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<1006>;.reg .b16 _s<29>;.reg .b32 _r<2496>;.reg .b64 _d<1251>;mov.b32 _r317,%11;mov.b32 _r2495,1;setp.eq.b32 _p18,_r317,1;@_p18 bra _L0;mov.pred _p1,0;mov.pred _p988,-1;
-setp.ne.b32 _p19,_r317,0;@_p19 bra _L1;mov.b32 _r2495,0;mov.pred _p1,-1;mov.pred _p988,0;bra.uni _L1;_L0: mov.pred _p988,0;mov.pred _p1,_p988;_L1: @_p988 bra _L2;mov.b64 _d168,%1;mov.b64 _d1,%2;
-mov.b64 _d177,%4;mov.b64 _d2,%5;mov.b64 _d182,%8;mov.b64 _d3,%9;and.b64 _d160,_d1,-72057594037927936;setp.eq.b64 _p20,_d160,3314649325744685056;setp.ne.b64 _p21,_d168,0;and.pred _p2,_p20,_p21;
-and.b64 _d161,_d2,-72057594037927936;setp.eq.b64 _p22,_d161,3242591731706757120;setp.ne.b64 _p23,_d177,0;and.pred _p3,_p22,_p23;and.pred _p24,_p2,_p3;and.b64 _d162,_d3,-72057594037927936;
-setp.eq.b64 _p25,_d162,3314649325744685056;setp.ne.b64 _p26,_d182,0;and.pred _p4,_p25,_p26;and.pred _p27,_p24,_p4;not.pred _p28,_p27;@_p28 bra _L3;mov.b32 _r319,%14;mov.b32 _r318,%13;
-mov.b64 _d159,%12;mov.b64 _d158,%10;mov.b64 _d18,%7;mov.b64 _d157,%6;mov.b64 _d156,%3;ld.relaxed.gpu.global.v2.u64 {_d166,_d167},[_d168];add.s64 _d171,_d168,16;
-ld.relaxed.gpu.global.v2.u64 {_d169,_d170},[_d171];add.s64 _d174,_d168,32;ld.relaxed.gpu.global.v2.u64 {_d172,_d173},[_d174];{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d170; }
-ld.relaxed.gpu.global.v2.u64 {_d175,_d176},[_d177];add.s64 _d179,_d177,16;ld.relaxed.gpu.global.v2.u64 {_d178,_d1213},[_d179];ld.relaxed.gpu.global.v2.u64 {_d180,_d181},[_d182];add.s64 _d185,_d182,16;
-ld.relaxed.gpu.global.v2.u64 {_d183,_d184},[_d185];add.s64 _d188,_d182,32;ld.relaxed.gpu.global.v2.u64 {_d186,_d187},[_d188];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d184; }and.b32 _r329,_r2495,1;
-setp.ne.b32 _p5,_r329,0;add.s64 _d4,_d180,_d158;setp.eq.b64 _p36,_d186,0;add.s64 _d189,_d186,_d158;selp.b64 _d5,0,_d189,_p36;setp.eq.b64 _p37,_d172,0;add.s64 _d6,_d172,_d156;selp.b64 _d7,0,_d6,_p37;
-add.s64 _d20,_d175,_d157;xor.b64 _d190,_d2,_d1;and.b64 _d8,_d190,281470681743360;setp.eq.b64 _p38,_d8,0;shr.u64 _d191,_d170,40;cvt.u32.u64 _r4,_d191;cvt.u32.u64 _r5,_d1;setp.eq.b32 _p39,_r4,_r5;
-shr.u64 _d192,_d1,48;cvt.u32.u64 _r330,_d192;and.b32 _r6,_r330,255;setp.le.u32 _p40,_r318,_r6;shr.u64 _d193,_d1213,40;cvt.u32.u64 _r7,_d193;cvt.u32.u64 _r8,_d2;setp.eq.b32 _p41,_r7,_r8;
-setp.ge.u64 _p42,_d176,_d157;sub.s64 _d9,_d176,_d157;setp.gt.u64 _p43,_d9,7;and.pred _p44,_p42,_p43;and.pred _p45,_p44,_p41;and.pred _p46,_p39,_p45;and.pred _p47,_p38,_p46;and.pred _p48,_p40,_p47;
-setp.eq.b64 _p49,_d18,8;or.b64 _d10,_d7,_d20;and.b64 _d194,_d10,7;setp.eq.b64 _p50,_d194,0;and.pred _p6,_p49,_p50;setp.ne.b64 _p51,_d7,0;and.pred _p52,_p51,_p48;and.pred _p53,_p6,_p52;
-and.b32 _r2277,_r3,34;setp.ge.u64 _p985,_d167,_d156;setp.ge.u64 _p986,_d181,_d158;setp.ne.b64 _p987,_d183,_d169;@_p53 bra _L4;bra.uni _L5;_L4: mul.wide.u32 _d201,_r318,640;add.s64 _d198,_d169,_d201;
-ld.global.u64 _d195,[_d20];add.s64 _d196,_d198,260;ld.relaxed.gpu.global.u32 _r331,[_d196];ld.relaxed.gpu.global.u64 _d197,[_d198];add.s64 _d200,_d198,384;ld.acquire.gpu.global.u64 _d199,[_d200];
-setp.lt.u64 _p54,_d199,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r332},_d197; }cvt.u32.u64 _r333,_d199;sub.s32 _r334,_r333,_r332;setp.gt.s32 _p55,_r334,-1;and.pred _p56,_p54,_p55;
-setp.eq.b32 _p57,_r331,0;and.b32 _r9,_r3,4;setp.eq.b32 _p58,_r9,0;or.pred _p59,_p58,_p57;and.pred _p60,_p59,_p56;setp.eq.b32 _p61,_r2277,2;and.pred _p62,_p61,_p60;shr.u32 _r2281,_r1,7;
-shl.b32 _r335,_r4,1;setp.eq.b32 _p63,_r2281,_r335;sub.s64 _d1206,_d167,_d156;setp.gt.u64 _p64,_d1206,7;and.pred _p65,_p985,_p64;and.pred _p66,_p65,_p63;and.pred _p67,_p66,_p62;and.b64 _d1205,_d4,7;
-setp.eq.b64 _p68,_d1205,0;cvt.u32.u64 _r2280,_d3;shr.u32 _r2279,_r3,7;shl.b32 _r2278,_r2280,1;setp.eq.b32 _p69,_r2279,_r2278;sub.s64 _d1204,_d181,_d158;setp.gt.u64 _p70,_d1204,7;
-and.pred _p71,_p986,_p70;and.pred _p72,_p71,_p69;and.pred _p73,_p72,_p68;and.pred _p74,_p73,_p67;not.pred _p75,_p74;or.pred _p76,_p987,_p75;setp.gt.u32 _p77,_r319,1;or.pred _p78,_p77,_p76;
-@_p78 bra _L6;st.global.u64 [_d7],_d195;@_p58 bra _L7;bra.uni _L8;_L7: fence.acq_rel.sys;bra.uni _L9;_L3: shr.u64 _d163,_d3,59;setp.ne.b64 _p29,_d163,0;setp.ne.b64 _p30,_d163,5;shr.u64 _d164,_d2,59;
-setp.ne.b64 _p31,_d164,0;setp.ne.b64 _p32,_d164,5;shr.u64 _d165,_d1,59;setp.ne.b64 _p33,_d165,0;setp.ne.b64 _p34,_d165,5;selp.b32 _r320,11,1,_p33;selp.b32 _r321,_r320,1,_p34;selp.b32 _r322,11,1,_p31;
-selp.b32 _r323,_r322,1,_p32;selp.b32 _r324,11,1,_p29;selp.b32 _r325,_r324,1,_p30;selp.b32 _r326,26,_r325,_p4;selp.b32 _r327,_r326,_r323,_p3;selp.b32 _r328,_r327,_r321,_p2;setp.eq.b32 _p35,_r328,26;
-selp.b32 _r2495,0,_r328,_p35;bra.uni _L2;_L5: shr.u32 _r2281,_r1,7;sub.s64 _d1206,_d167,_d156;and.b64 _d1205,_d4,7;cvt.u32.u64 _r2280,_d3;shr.u32 _r2279,_r3,7;sub.s64 _d1204,_d181,_d158;
-shl.b32 _r2278,_r2280,1;_L6: add.s64 _d19,_d166,_d156;shl.b32 _r336,_r5,1;setp.eq.b32 _p79,_r2281,_r336;setp.le.u64 _p80,_d18,_d1206;and.pred _p81,_p985,_p80;and.pred _p7,_p81,_p79;
-setp.le.u64 _p82,_d18,_d9;and.pred _p8,_p42,_p82;setp.eq.b64 _p83,_d1205,0;setp.eq.b32 _p85,_r2279,_r2278;setp.gt.u64 _p86,_d1204,7;and.pred _p87,_p986,_p86;and.pred _p9,_p87,_p85;
-and.pred _p10,_p9,_p83;setp.eq.b64 _p990,_d183,_d169;and.b32 _r341,_r3,32;setp.eq.b32 _p88,_r341,0;or.pred _p89,_p990,_p88;or.pred _p989,_p987,_p88;add.s64 _d11,_d183,264;@_p89 bra _L10;
-ld.relaxed.gpu.global.u64 _d202,[_d11];and.b64 _d203,_d202,-2;setp.eq.b64 _p990,_d203,_d169;mov.pred _p989,0;_L10: or.b64 _d204,_d10,_d18;or.b64 _d205,_d204,_d19;and.b32 _r13,_r319,2;
-setp.eq.b32 _p90,_r13,0;and.b64 _d206,_d205,15;setp.eq.b64 _p91,_d206,0;or.pred _p92,_p90,_p91;setp.lt.u32 _p93,_r319,8;and.pred _p94,_p93,_p92;and.pred _p95,_p94,_p10;and.pred _p96,_p95,_p990;
-and.pred _p97,_p8,_p96;and.pred _p98,_p41,_p97;and.pred _p99,_p7,_p98;and.pred _p100,_p38,_p99;and.pred _p101,_p40,_p100;setp.ne.b64 _p102,_d172,0;and.b32 _r343,_r1,40;setp.eq.b32 _p103,_r343,0;
-or.pred _p11,_p102,_p103;and.pred _p104,_p11,_p101;setp.eq.b32 _p105,_r2277,2;and.b32 _r344,_r3,40;setp.eq.b32 _p106,_r344,0;or.pred _p12,_p106,_p105;and.pred _p107,_p12,_p104;not.pred _p108,_p107;
-@_p108 bra _L11;and.b32 _r354,_r1,16;setp.eq.b32 _p116,_r354,0;mov.b32 _r2495,26;mov.pred _p991,-1;@_p116 bra _L12;add.s64 _d209,_d173,_d156;sub.s64 _d210,_d209,_d20;setp.eq.b64 _p117,_d209,_d20;
-abs.s64 _d211,_d210;setp.ge.u64 _p118,_d211,_d18;or.pred _p991,_p117,_p118;selp.b32 _r2495,26,1,_p991;_L12: not.pred _p119,_p991;@_p119 bra _L2;cvt.u32.u64 _r2338,_d170;
-{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d1213; }setp.eq.b64 _p120,_d7,0;mul.wide.u32 _d212,_r318,640;add.s64 _d12,_d169,_d212;mov.pred _p992,0;and.b32 _r2276,_r3,4;@_p120 bra _L13;and.b32 _r16,_r319,4;
-setp.eq.b32 _p121,_r16,0;and.pred _p13,_p121,_p6;mov.b64 _d1207,0;not.pred _p122,_p13;@_p122 bra _L14;ld.global.u64 _d1207,[_d20];_L14: add.s64 _d213,_d12,260;ld.relaxed.gpu.global.u32 _r355,[_d213];
-ld.relaxed.gpu.global.u64 _d214,[_d12];add.s64 _d217,_d12,384;ld.acquire.gpu.global.u64 _d215,[_d217];setp.lt.u64 _p123,_d215,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r356},_d214; }
-cvt.u32.u64 _r357,_d215;sub.s32 _r358,_r357,_r356;setp.gt.s32 _p124,_r358,-1;and.pred _p125,_p123,_p124;setp.eq.b32 _p126,_r355,0;setp.eq.b32 _p127,_r2276,0;or.pred _p128,_p127,_p126;
-and.pred _p14,_p128,_p125;@_p14 bra _L15;ld.relaxed.gpu.global.u64 _d216,[_d217];{ .reg .b32 tmp; mov.b64 {tmp,_r359},_d216; }setp.gt.u64 _p129,_d216,111669149695;selp.b32 _r17,24,_r359,_p129;
-mov.b32 _r2282,7;setp.eq.b32 _p130,_r17,10;@_p130 bra _L16;setp.eq.b32 _p131,_r17,6;@_p131 bra _L16;setp.ne.b32 _p132,_r17,0;@_p132 bra _L17;mov.b32 _r2282,26;bra.uni _L16;_L11: shr.u32 _r339,_r3,8;
-selp.b32 _r337,3,1,_p79;selp.b32 _r338,26,3,_p8;setp.eq.b32 _p84,_r339,_r2280;selp.b32 _r340,3,1,_p85;selp.b32 _r10,_r337,2,_p39;selp.b32 _r11,_r338,2,_p41;selp.b32 _r12,_r340,2,_p84;
-selp.b32 _r342,26,4,_p92;selp.b32 _r14,_r342,1,_p93;setp.eq.b64 _p109,_d183,_d169;selp.b32 _r345,_r11,_r10,_p7;selp.b32 _r346,_r345,1,_p38;setp.eq.b32 _p110,_r346,26;selp.b32 _r347,26,4,_p83;
-selp.b32 _r348,_r347,_r12,_p9;selp.b32 _r349,_r348,5,_p40;selp.b32 _r15,_r349,_r346,_p110;or.pred _p111,_p109,_p989;selp.b32 _r2494,26,1,_p109;@_p111 bra _L18;ld.relaxed.gpu.global.u64 _d207,[_d11];
-and.b64 _d208,_d207,-2;setp.eq.b64 _p112,_d208,_d169;selp.b32 _r2494,26,1,_p112;_L18: setp.eq.b32 _p113,_r15,26;selp.b32 _r350,_r2494,_r15,_p113;setp.eq.b32 _p114,_r350,26;
-selp.b32 _r351,_r14,_r350,_p114;setp.eq.b32 _p115,_r351,26;selp.b32 _r352,0,25,_p12;selp.b32 _r353,_r352,25,_p11;selp.b32 _r2495,_r353,_r351,_p115;bra.uni _L2;_L8: fence.acq_rel.gpu;_L9: @_p5 bra _L19;
-bra.uni _L20;_L19: atom.relaxed.sys.global.add.u64 _d1194,[_d5],_d159;bra.uni _L21;_L20: st.relaxed.sys.global.u64 [_d5],_d159;_L21: add.s64 _d1195,_d198,512;mov.b64 _d1196,0;
-st.relaxed.gpu.global.u64 [_d1195],_d1196;mov.b32 _r2495,26;bra.uni _L2;_L17: mov.b32 _r2282,_r17;_L16: setp.ne.b32 _p133,_r2282,26;@_p133 bra _L22;_L15: @_p13 bra _L23;bra.uni _L24;_L23:
-st.global.u64 [_d7],_d1207;bra.uni _L25;_L24: @_p121 bra _L26;bra.uni _L25;_L26: setp.ne.b32 _p134,_r13,0;@_p134 bra _L27;_L28: .pragma "nounroll";min.u64 _d13,_d18,1073741824;sub.s64 _d226,_d20,_d6;
-cvt.u32.u64 _r364,_d226;and.b32 _r18,_r364,15;cvt.u32.u64 _r19,_d13;cvt.u32.u64 _r365,_d6;neg.s32 _r366,_r365;and.b32 _r20,_r366,15;setp.lt.u32 _p140,_r20,_r18;selp.b32 _r21,16,0,_p140;
-or.b32 _r367,_r21,_r20;min.u32 _r22,_r367,_r19;sub.s32 _r368,_r19,_r22;neg.s32 _r369,_r364;and.b32 _r23,_r369,15;max.u32 _r370,_r368,_r23;sub.s32 _r24,_r370,_r23;and.b32 _r25,_r24,-16;
-or.b64 _d228,_d13,_d20;or.b64 _d229,_d228,_d6;cvt.u32.u64 _r26,_d229;and.b32 _r371,_r26,7;setp.ne.b32 _p141,_r371,0;@_p141 bra _L29;bra.uni _L30;_L29: and.b32 _r372,_r26,3;setp.eq.b32 _p142,_r372,0;
-setp.eq.b32 _p984,_r19,_r25;@_p142 bra _L31;@_p984 bra _L32;add.s32 _r373,_r21,_r20;min.u32 _r374,_r373,_r19;sub.s32 _r375,_r19,_r374;min.u32 _r376,_r375,_r23;add.s32 _r377,_r376,_r374;
-sub.s32 _r378,_r19,_r377;and.b32 _r379,_r378,-16;sub.s32 _r380,_r19,_r379;max.u32 _r28,_r380,1;mov.b32 _r2284,0;_L33: .pragma "nounroll";setp.lt.u32 _p143,_r2284,_r22;selp.b32 _r382,0,_r25,_p143;
-add.s32 _r383,_r382,_r2284;cvt.u64.u32 _d232,_r383;add.s64 _d231,_d6,_d232;add.s64 _d230,_d20,_d232;ld.global.u8 _r381,[_d230];st.global.u8 [_d231],_r381;add.s32 _r2284,_r2284,1;
-setp.eq.b32 _p144,_r28,_r2284;@_p144 bra _L32;bra.uni _L33;_L30: setp.eq.b32 _p147,_r19,_r25;@_p147 bra _L32;sub.s32 _r27,_r19,_r25;mov.b32 _r2283,0;_L34: .pragma "nounroll";
-setp.lt.u32 _p148,_r2283,_r22;selp.b32 _r387,0,_r25,_p148;add.s32 _r388,_r387,_r2283;cvt.u64.u32 _d239,_r388;add.s64 _d238,_d6,_d239;add.s64 _d237,_d20,_d239;ld.global.u64 _d236,[_d237];
-st.global.u64 [_d238],_d236;add.s32 _r2283,_r2283,8;setp.lt.u32 _p149,_r2283,_r27;@_p149 bra _L34;bra.uni _L32;_L31: @_p984 bra _L32;sub.s32 _r29,_r19,_r25;mov.b32 _r2285,0;_L35: .pragma "nounroll";
-setp.lt.u32 _p145,_r2285,_r22;selp.b32 _r385,0,_r25,_p145;add.s32 _r386,_r385,_r2285;cvt.u64.u32 _d235,_r386;add.s64 _d234,_d6,_d235;add.s64 _d233,_d20,_d235;ld.global.u32 _r384,[_d233];
-st.global.u32 [_d234],_r384;add.s32 _r2285,_r2285,4;setp.lt.u32 _p146,_r2285,_r29;@_p146 bra _L35;_L32: setp.ne.b32 _p150,_r18,0;@_p150 bra _L36;bra.uni _L37;_L36: setp.gt.s32 _p151,_r24,15;
-@_p151 bra _L38;bra.uni _L39;_L38: cvt.u64.u32 _d227,_r22;add.s64 _d1211,_d6,_d227;add.s64 _d14,_d20,_d227;cvt.u32.u64 _r32,_d14;add.s32 _r389,_r21,_r20;cvt.u64.u32 _d240,_r389;
-min.u64 _d241,_d18,_d240;add.s64 _d242,_d20,_d241;and.b64 _d243,_d242,-16;add.s64 _d1210,_d243,16;min.u32 _r390,_r389,_r19;sub.s32 _r391,_r19,_r390;min.u32 _r392,_r391,_r23;sub.s32 _r393,_r19,_r392;
-sub.s32 _r394,_r393,_r390;and.b32 _r395,_r394,-16;add.s32 _r2299,_r395,-16;bra.uni _L40;_L41: add.s64 _d246,_d1211,16;shf.r.wrap.b32 _r402,_r2308,_r2307,_r400;shf.r.wrap.b32 _r403,_r2307,_r2306,_r400;
-shf.r.wrap.b32 _r404,_r2306,_r2305,_r400;shf.r.wrap.b32 _r405,_r2305,_r2304,_r400;st.global.v4.u32 [_d246],{_r402,_r403,_r404,_r405};_L42: add.s64 _d1211,_d1211,32;add.s64 _d1210,_d1210,32;
-add.s32 _r34,_r2299,-32;add.s32 _r406,_r2299,-16;setp.gt.s32 _p157,_r406,0;mov.b32 _r2299,_r34;@_p157 bra _L40;bra.uni _L39;_L40: .pragma "nounroll";add.s32 _r33,_r2299,16;setp.gt.s32 _p152,_r33,0;
-mov.b32 _r2325,0;mov.b32 _r2319,_r2325;mov.b32 _r2320,_r2325;mov.b32 _r2321,_r2325;mov.b32 _r2322,_r2325;mov.b32 _r2323,_r2325;mov.b32 _r2324,_r2325;mov.b32 _r2313,_r2325;mov.b32 _r2318,_r2325;
-@_p152 bra _L43;bra.uni _L44;_L43: add.s64 _d244,_d1210,-16;ld.global.v4.u32 {_r2318,_r2313,_r2324,_r2323},[_d244];ld.global.v4.u32 {_r2322,_r2321,_r2320,_r2319},[_d1210];_L44:
-setp.lt.s32 _p153,_r33,17;mov.b32 _r36,_r2325;mov.b32 _r37,_r2325;mov.b32 _r38,_r2325;mov.b32 _r39,_r2325;mov.b32 _r40,_r2325;mov.b32 _r41,_r2325;mov.b32 _r2308,_r2325;@_p153 bra _L45;
-ld.global.v4.u32 {_r2308,_r41,_r40,_r39},[_d1210];add.s64 _d245,_d1210,16;ld.global.v4.u32 {_r38,_r37,_r36,_r2325},[_d245];_L45: and.b32 _r42,_r32,8;setp.eq.b32 _p154,_r42,0;mov.b32 _r2309,_r2321;
-mov.b32 _r2310,_r2322;mov.b32 _r2311,_r2323;mov.b32 _r2312,_r2324;@_p154 bra _L46;mov.b32 _r2309,_r2319;mov.b32 _r2310,_r2320;mov.b32 _r2311,_r2321;mov.b32 _r2312,_r2322;mov.b32 _r2313,_r2323;
-mov.b32 _r2318,_r2324;_L46: and.b32 _r35,_r32,4;setp.eq.b32 _p155,_r35,0;mov.b32 _r2314,_r2310;mov.b32 _r2315,_r2311;mov.b32 _r2316,_r2312;mov.b32 _r2317,_r2313;@_p155 bra _L47;mov.b32 _r2314,_r2309;
-mov.b32 _r2315,_r2310;mov.b32 _r2316,_r2311;mov.b32 _r2317,_r2312;mov.b32 _r2318,_r2313;_L47: shl.b32 _r401,_r32,3;and.b32 _r400,_r401,24;shf.r.wrap.b32 _r396,_r2318,_r2317,_r400;
-shf.r.wrap.b32 _r397,_r2317,_r2316,_r400;shf.r.wrap.b32 _r398,_r2316,_r2315,_r400;shf.r.wrap.b32 _r399,_r2315,_r2314,_r400;st.global.v4.u32 [_d1211],{_r396,_r397,_r398,_r399};
-setp.gt.s32 _p156,_r2299,0;@_p156 bra _L48;bra.uni _L42;_L48: mov.b32 _r2300,_r37;mov.b32 _r2301,_r38;mov.b32 _r2302,_r39;mov.b32 _r2303,_r40;@_p154 bra _L49;mov.b32 _r2300,_r2325;mov.b32 _r2301,_r36;
-mov.b32 _r2302,_r37;mov.b32 _r2303,_r38;mov.b32 _r41,_r39;mov.b32 _r2308,_r40;_L49: mov.b32 _r2304,_r2301;mov.b32 _r2305,_r2302;mov.b32 _r2306,_r2303;mov.b32 _r2307,_r41;@_p155 bra _L41;
-mov.b32 _r2304,_r2300;mov.b32 _r2305,_r2301;mov.b32 _r2306,_r2302;mov.b32 _r2307,_r2303;mov.b32 _r2308,_r41;bra.uni _L41;_L37: setp.lt.s32 _p158,_r24,16;@_p158 bra _L39;add.s32 _r407,_r21,_r20;
-cvt.u64.u32 _d247,_r407;min.u64 _d15,_d18,_d247;min.u32 _r408,_r407,_r19;sub.s32 _r409,_r19,_r408;min.u32 _r410,_r409,_r23;sub.s32 _r411,_r19,_r410;sub.s32 _r412,_r411,_r408;and.b32 _r413,_r412,-16;
-add.s32 _r2286,_r413,-48;mov.b64 _d1208,_d20;mov.b64 _d1209,_d6;bra.uni _L50;_L51: add.s64 _d1209,_d1209,64;add.s64 _d1208,_d1208,64;add.s32 _r31,_r2286,-64;add.s32 _r420,_r2286,-16;
-setp.gt.s32 _p165,_r420,0;mov.b32 _r2286,_r31;@_p165 bra _L50;bra.uni _L39;_L50: .pragma "nounroll";add.s64 _d248,_d15,_d1208;add.s32 _r30,_r2286,48;ld.global.v4.u32 {_r414,_r415,_r416,_r417},[_d248];
-setp.gt.s32 _p159,_r30,16;mov.b32 _r2291,0;mov.b32 _r2287,_r2291;mov.b32 _r2288,_r2291;mov.b32 _r2289,_r2291;mov.b32 _r2290,_r2291;@_p159 bra _L52;bra.uni _L53;_L52: add.s64 _d249,_d248,16;
-ld.global.v4.u32 {_r2287,_r2288,_r2289,_r2290},[_d249];_L53: setp.lt.s32 _p160,_r30,33;mov.b32 _r2292,_r2291;mov.b32 _r2293,_r2291;mov.b32 _r2294,_r2291;@_p160 bra _L54;add.s64 _d250,_d248,32;
-ld.global.v4.u32 {_r2291,_r2292,_r2293,_r2294},[_d250];_L54: setp.lt.s32 _p161,_r30,49;mov.b32 _r2295,0;mov.b32 _r2296,_r2295;mov.b32 _r2297,_r2295;mov.b32 _r2298,_r2295;@_p161 bra _L55;
-add.s64 _d251,_d248,48;ld.global.v4.u32 {_r2295,_r2296,_r2297,_r2298},[_d251];_L55: add.s64 _d16,_d15,_d1209;st.global.v4.u32 [_d16],{_r414,_r415,_r416,_r417};add.s32 _r418,_r2286,32;
-setp.gt.s32 _p162,_r418,0;@_p162 bra _L56;bra.uni _L57;_L56: add.s64 _d252,_d16,16;st.global.v4.u32 [_d252],{_r2287,_r2288,_r2289,_r2290};_L57: add.s32 _r419,_r2286,16;setp.lt.s32 _p163,_r419,1;
-@_p163 bra _L58;add.s64 _d253,_d16,32;st.global.v4.u32 [_d253],{_r2291,_r2292,_r2293,_r2294};_L58: setp.lt.s32 _p164,_r2286,1;@_p164 bra _L51;add.s64 _d254,_d16,48;
-st.global.v4.u32 [_d254],{_r2295,_r2296,_r2297,_r2298};bra.uni _L51;_L39: sub.s64 _d18,_d18,_d13;setp.eq.b64 _p166,_d18,0;@_p166 bra _L25;add.s64 _d6,_d6,_d13;add.s64 _d20,_d20,_d13;bra.uni _L28;_L22:
-cvt.u64.u32 _d218,_r2282;shl.b64 _d219,_d218,32;or.b64 _d1212,_d219,1;bra.uni _L59;_L27: setp.lt.s64 _p135,_d18,1;@_p135 bra _L25;bra.uni _L60;_L25: selp.b64 _d1212,256,0,_p14;_L59:
-{ .reg .b32 tmp; mov.b64 {tmp,_r2495},_d1212; }and.b64 _d255,_d1212,1;setp.ne.b64 _p167,_d255,0;@_p167 bra _L2;shr.u64 _d256,_d1212,8;and.b64 _d257,_d256,1;setp.ne.b64 _p992,_d257,0;mov.b64 _d20,0;
-mov.b32 _r43,0;mov.b64 _d1213,_d20;mov.b32 _r2338,_r43;mov.b64 _d19,_d20;mov.b64 _d18,_d20;_L13: cvt.u32.u64 _r2,_d184;and.b32 _r44,_r3,2;shr.u32 _r421,_r3,1;and.b32 _r422,_r421,1;
-setp.ne.b32 _p168,_r422,0;setp.eq.b64 _p169,_d18,0;and.pred _p170,_p168,_p169;setp.ne.b32 _p983,_r44,0;add.s64 _d1203,_d12,520;@_p170 bra _L61;and.b32 _r46,_r319,1;setp.lt.u64 _p171,_d18,1073741825;
-and.b32 _r423,_r43,65;setp.eq.b32 _p172,_r423,0;and.pred _p173,_p172,_p171;add.s64 _d1199,_d12,128;add.s64 _d1200,_d12,144;add.s64 _d1201,_d12,160;add.s64 _d1202,_d12,384;cvt.u32.u64 _r2270,_d1213;
-prmt.b32 _r2271,_r2338,0,0x123U;mov.b64 _d21,_d18;@_p173 bra _L62;shr.u32 _r424,_r43,6;and.b32 _r425,_r424,1;setp.ne.b32 _p174,_r425,0;setp.ne.b64 _p175,_d18,0;and.pred _p176,_p174,_p175;
-mov.b32 _r2495,16;@_p176 bra _L63;and.b32 _r47,_r43,1;setp.eq.b32 _p177,_r47,0;@_p177 bra _L64;ld.b32 _r426,[_d12+168];and.b32 _r427,_r426,1;setp.ne.b32 _p178,_r427,0;not.pred _p179,_p178;
-@_p179 bra _L65;bra.uni _L64;_L65: fence.acq_rel.sys;_L64: min.u64 _d21,_d18,1073741824;@_p171 bra _L62;bra.uni _L66;_L62: setp.ne.b64 _p363,_d21,0;selp.b32 _r48,1,0,_p363;mov.b32 _r49,_r48;
-@_p983 bra _L67;add.s64 _d446,_d12,256;ld.relaxed.gpu.global.u32 _r777,[_d446];selp.b32 _r778,1,0,_p1;add.s32 _r779,_r777,_r778;setp.gt.u32 _p364,_r779,1;selp.b32 _r780,3,1,_p364;
-add.s32 _r49,_r780,_r48;_L67: setp.ne.b32 _p365,_r49,0;@_p365 bra _L68;bra.uni _L69;_L68: @_p983 bra _L70;ld.b32 _r781,[_d12+168];and.b32 _r782,_r781,1;setp.ne.b32 _p366,_r782,0;not.pred _p367,_p366;
-@_p367 bra _L71;bra.uni _L70;_L71: fence.acq_rel.sys;_L70: activemask.b32 _r52;add.s32 _r783,_r52,-1;and.b32 _r784,_r52,_r783;setp.eq.b32 _p368,_r784,0;cvt.u64.u32 _d1198,_r49;@_p368 bra _L72;
-or.b64 _d447,_d1198,_d12;match.any.sync.b64 _r785,_d447,_r52;setp.gt.u32 _p369,_r49,2;mov.b32 _r52,_r785;@_p369 bra _L73;bra.uni _L72;_L73: mov.u32 _r786,%%lanemask_lt;add.s32 _r52,_r786,1;_L72:
-prmt.b32 _r45,_r2,0,0x123U;neg.s32 _r50,_r49;popc.b32 _r53,_r52;setp.lt.u32 _p370,_r53,2;setp.eq.b32 _p982,_r52,0;add.s64 _d1197,_d12,536;cvt.u32.u64 _r2261,_d159;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2262},_d159; }cvt.u32.u64 _r2263,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r2264},_d4; }cvt.u32.u64 _r2265,_d21;cvt.u32.u64 _r2266,_d20;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2267},_d20; }cvt.u32.u64 _r2268,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r2269},_d19; }@_p370 bra _L74;bra.uni _L75;_L74:
-ld.global.v4.u32 {_r1033,_r1034,_r1035,_r1036},[_d1199];ld.global.v4.u32 {_r1037,_r1038,_r1039,_r1040},[_d1200];ld.global.v4.u32 {_r70,_r71,_r72,_r1041},[_d1201];cvt.u64.u32 _d586,_r1033;
-cvt.u64.u32 _d587,_r1034;shl.b64 _d588,_d587,32;or.b64 _d28,_d588,_d586;cvt.u64.u32 _d589,_r1035;cvt.u64.u32 _d590,_r1036;shl.b64 _d591,_d590,32;or.b64 _d29,_d591,_d589;cvt.u64.u32 _d592,_r1037;
-cvt.u64.u32 _d593,_r1038;shl.b64 _d594,_d593,32;or.b64 _d30,_d594,_d592;cvt.u64.u32 _d595,_r1039;cvt.u64.u32 _d596,_r1040;shl.b64 _d597,_d596,32;or.b64 _d31,_d597,_d595;
-mul.lo.s64 _d22,_d1198,4294967304;mov.u32 _r1042,%%lanemask_lt; shr.u32 _r1042,_r1042,31;cvt.u64.u32 _d23,_r1042;or.b64 _d585,_d22,_d23;atom.relaxed.gpu.global.add.u64 _d584,[_d12],_d585;
-ld.acquire.gpu.global.u64 _d32,[_d1202];{ .reg .b32 tmp; mov.b64 {tmp,_r2343},_d584; }cvt.u32.u64 _r1043,_d584;setp.eq.b32 _p432,_r1043,0;cvt.u16.u32 _s11,_r46;xor.b16 _s27,_s11,1;
-selp.b16 _s28,1,0,_p432;setp.gt.u64 _p433,_d32,4294967295;cvt.u32.u64 _r1044,_d32;add.s32 _r1045,_r49,_r2343;sub.s32 _r1046,_r70,_r1045;add.s32 _r1047,_r1046,_r1044;setp.lt.s32 _p434,_r1047,0;
-or.pred _p435,_p433,_p434;@_p435 bra _L76;shr.u64 _d24,_d584,32;add.s32 _r54,_r70,-1;shl.b32 _r2340,_r2343,8;add.s32 _r55,_r49,-1;mov.b32 _r2341,0;bra.uni _L77;_L78: add.s64 _d6,_d6,64;
-mov.b64 _d6,_d6;add.s64 _d20,_d20,64;mov.b64 _d20,_d20;add.s64 _d17,_d18,-64;setp.gt.u64 _p139,_d18,64;mov.b64 _d18,_d17;@_p139 bra _L60;bra.uni _L25;_L60: .pragma "nounroll";
-ld.global.v4.u32 {_r360,_r361,_r362,_r363},[_d20];setp.gt.u64 _p136,_d18,16;mov.b32 _r2330,0;mov.b32 _r2326,_r2330;mov.b32 _r2327,_r2330;mov.b32 _r2328,_r2330;mov.b32 _r2329,_r2330;@_p136 bra _L79;
-bra.uni _L80;_L79: add.s64 _d220,_d20,16;ld.global.v4.u32 {_r2326,_r2327,_r2328,_r2329},[_d220];_L80: setp.lt.u64 _p137,_d18,33;mov.b32 _r2331,_r2330;mov.b32 _r2332,_r2330;mov.b32 _r2333,_r2330;
-@_p137 bra _L81;add.s64 _d221,_d20,32;ld.global.v4.u32 {_r2330,_r2331,_r2332,_r2333},[_d221];_L81: setp.lt.u64 _p138,_d18,49;mov.b32 _r2334,0;mov.b32 _r2335,_r2334;mov.b32 _r2336,_r2334;
-mov.b32 _r2337,_r2334;@_p138 bra _L82;add.s64 _d222,_d20,48;ld.global.v4.u32 {_r2334,_r2335,_r2336,_r2337},[_d222];_L82: st.global.v4.u32 [_d6],{_r360,_r361,_r362,_r363};@_p136 bra _L83;bra.uni _L84;
-_L83: add.s64 _d223,_d6,16;st.global.v4.u32 [_d223],{_r2326,_r2327,_r2328,_r2329};_L84: @_p137 bra _L85;add.s64 _d224,_d6,32;st.global.v4.u32 [_d224],{_r2330,_r2331,_r2332,_r2333};_L85:
-@_p138 bra _L78;add.s64 _d225,_d6,48;st.global.v4.u32 [_d225],{_r2334,_r2335,_r2336,_r2337};bra.uni _L78;_L66: .pragma "nounroll";ld.global.v4.u32 {_r428,_r429,_r430,_r431},[_d1199];
-ld.global.v4.u32 {_r432,_r433,_r434,_r435},[_d1200];ld.global.v4.u32 {_r2392,_r163,_r162,_r436},[_d1201];cvt.u64.u32 _d261,_r428;cvt.u64.u32 _d262,_r429;shl.b64 _d263,_d262,32;
-or.b64 _d1225,_d263,_d261;cvt.u64.u32 _d264,_r430;cvt.u64.u32 _d265,_r431;shl.b64 _d266,_d265,32;or.b64 _d75,_d266,_d264;cvt.u64.u32 _d267,_r432;cvt.u64.u32 _d268,_r433;shl.b64 _d269,_d268,32;
-or.b64 _d74,_d269,_d267;cvt.u64.u32 _d270,_r434;cvt.u64.u32 _d271,_r435;shl.b64 _d272,_d271,32;or.b64 _d73,_d272,_d270;mov.u32 _r437,%%lanemask_lt; shr.u32 _r437,_r437,31;cvt.u64.u32 _d70,_r437;
-or.b64 _d259,_d70,4294967304;atom.relaxed.gpu.global.add.u64 _d258,[_d12],_d259;ld.acquire.gpu.global.u64 _d260,[_d1202];{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d258; }
-setp.gt.u64 _p180,_d260,4294967295;cvt.u32.u64 _r438,_d260;sub.s32 _r160,_r159,_r2392;add.s32 _r161,_r160,1;sub.s32 _r439,_r438,_r161;setp.lt.s32 _p181,_r439,0;or.pred _p16,_p180,_p181;
-mov.b32 _r2414,0;not.pred _p182,_p16;@_p182 bra _L86;mov.b32 _r2393,0;bra.uni _L87;_L88: and.b32 _r609,_r2413,8;setp.eq.b32 _p280,_r609,0;mov.b32 _r2393,_r2413;@_p280 bra _L87;bra.uni _L89;_L87:
-.pragma "nounroll";ld.b64 _d274,[_d12+192];ld.b64 _d275,[_d274];ld.relaxed.gpu.global.u64 _d273,[_d12];cvt.u32.u64 _r440,_d273;shr.u32 _r441,_r440,3;setp.ne.b32 _p183,_r441,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r442},_d273; }sub.s32 _r443,_r442,_r441;and.b32 _r444,_r443,31;setp.eq.b32 _p184,_r444,0;selp.b32 _r445,-31,0,_p184;selp.b32 _r446,_r445,0,_p183;not.b32 _r447,_r160;
-add.s32 _r448,_r442,_r447;sub.s32 _r449,_r448,_r441;add.s32 _r450,_r449,_r446;setp.gt.s32 _p185,_r450,-1;mov.b32 _r2406,26;@_p185 bra _L90;ld.b64 _d77,[_d12+136];ld.v2.b64 {_d78,_d79},[_d12+144];
-ld.v4.b32 {_r164,_r165,_r166,_r451},[_d12+160];mov.b64 _d277,2;atom.release.gpu.global.or.b64 _d276,[_d12],_d277;and.b64 _d278,_d276,2;setp.ne.b64 _p186,_d278,0;@_p186 bra _L90;and.b64 _d279,_d276,1;
-setp.ne.b64 _p187,_d279,0;not.pred _p188,_p187;@_p188 bra _L91;mov.u64 _d1226,%%globaltimer;ld.relaxed.gpu.global.u64 _d280,[_d12];and.b64 _d281,_d280,1;setp.ne.b64 _p189,_d281,0;not.pred _p190,_p189;
-@_p190 bra _L91;bra.uni _L92;_L91: mov.b64 _d293,3;atom.acquire.gpu.global.xor.b64 _d292,[_d12],_d293;{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d292; }cvt.u32.u64 _r454,_d292;shr.u32 _r455,_r454,3;
-sub.s32 _r168,_r167,_r455;shr.u64 _d294,_d292,2;and.b64 _d295,_d294,1;setp.ne.b64 _p201,_d295,0;setp.eq.b32 _p202,_r455,0;or.pred _p203,_p201,_p202;mov.b32 _r2399,_r168;@_p203 bra _L93;bra.uni _L94;
-_L93: setp.eq.b32 _p234,_r2399,_r168;@_p234 bra _L95;and.b32 _r188,_r166,1;setp.eq.b32 _p235,_r188,0;@_p235 bra _L96;bra.uni _L97;_L96: fence.acq_rel.gpu;bra.uni _L98;_L99: setp.eq.b32 _p232,_r2396,0;
-@_p232 bra _L93;add.s32 _r2399,_r2396,_r2399;sub.s32 _r2397,_r2399,_r167;_L100: setp.lt.s32 _p233,_r2397,0;@_p233 bra _L94;bra.uni _L93;_L94: .pragma "nounroll";add.s32 _r170,_r164,-1;
-and.b32 _r456,_r2399,_r170;shr.u32 _r457,_r456,5;mul.wide.u32 _d312,_r457,8;add.s64 _d297,_d77,_d312;ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r458,_r2399,32;and.b32 _r459,_r458,_r170;
-shr.u32 _r460,_r459,5;mul.wide.u32 _d313,_r460,8;add.s64 _d299,_d77,_d313;ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r461,_r2399,64;and.b32 _r462,_r461,_r170;shr.u32 _r463,_r462,5;
-mul.wide.u32 _d314,_r463,8;add.s64 _d301,_d77,_d314;ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r464,_r2399,96;and.b32 _r465,_r464,_r170;shr.u32 _r466,_r465,5;mul.wide.u32 _d315,_r466,8;
-add.s64 _d303,_d77,_d315;ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r467,_r2399,128;and.b32 _r468,_r467,_r170;shr.u32 _r469,_r468,5;mul.wide.u32 _d316,_r469,8;add.s64 _d305,_d77,_d316;
-ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r470,_r2399,160;and.b32 _r471,_r470,_r170;shr.u32 _r472,_r471,5;mul.wide.u32 _d317,_r472,8;add.s64 _d307,_d77,_d317;
-ld.relaxed.gpu.global.u64 _d306,[_d307];add.s32 _r473,_r2399,192;and.b32 _r474,_r473,_r170;shr.u32 _r475,_r474,5;mul.wide.u32 _d318,_r475,8;add.s64 _d309,_d77,_d318;
-ld.relaxed.gpu.global.u64 _d308,[_d309];add.s32 _r476,_r2399,224;and.b32 _r477,_r476,_r170;shr.u32 _r478,_r477,5;mul.wide.u32 _d319,_r478,8;add.s64 _d311,_d77,_d319;
-ld.relaxed.gpu.global.u64 _d310,[_d311];cvt.u32.u64 _r479,_d296;max.u32 _r178,_r164,32;and.b32 _r480,_r2399,_r178;setp.ne.b32 _p204,_r480,0;selp.b32 _r481,-1,0,_p204;xor.b32 _r482,_r479,_r481;
-and.b32 _r483,_r2399,31;shr.u32 _r484,_r482,_r483;not.b32 _r179,_r484;setp.eq.b32 _p205,_r179,0;mov.b32 _r2395,32;@_p205 bra _L101;add.s32 _r485,_r179,-1;not.b32 _r486,_r179;and.b32 _r487,_r486,_r485;
-popc.b32 _r2395,_r487;_L101: and.b32 _r177,_r2399,-32;add.s32 _r2399,_r2395,_r2399;sub.s32 _r488,_r2399,_r177;add.s32 _r489,_r488,-32;setp.lt.s32 _p206,_r489,0;@_p206 bra _L102;
-cvt.u32.u64 _r490,_d298;and.b32 _r491,_r2399,_r178;setp.ne.b32 _p207,_r491,0;selp.b32 _r492,-1,0,_p207;xor.b32 _r493,_r490,_r492;and.b32 _r494,_r2399,31;shr.u32 _r495,_r493,_r494;not.b32 _r181,_r495;
-setp.eq.b32 _p208,_r181,0;mov.b32 _r2398,32;@_p208 bra _L103;add.s32 _r496,_r181,-1;not.b32 _r497,_r181;and.b32 _r498,_r497,_r496;popc.b32 _r2398,_r498;_L103: add.s32 _r2399,_r2398,_r2399;_L102:
-sub.s32 _r499,_r2399,_r177;add.s32 _r500,_r499,-64;setp.lt.s32 _p209,_r500,0;@_p209 bra _L104;cvt.u32.u64 _r171,_d300;and.b32 _r501,_r2399,_r178;setp.ne.b32 _p210,_r501,0;selp.b32 _r502,-1,0,_p210;
-xor.b32 _r503,_r171,_r502;and.b32 _r504,_r2399,31;shr.u32 _r505,_r503,_r504;not.b32 _r182,_r505;setp.eq.b32 _p211,_r182,0;mov.b32 _r2400,32;@_p211 bra _L105;add.s32 _r506,_r182,-1;not.b32 _r507,_r182;
-and.b32 _r508,_r507,_r506;popc.b32 _r2400,_r508;_L105: add.s32 _r2399,_r2400,_r2399;_L104: sub.s32 _r509,_r2399,_r177;add.s32 _r510,_r509,-96;setp.lt.s32 _p212,_r510,0;@_p212 bra _L106;
-cvt.u32.u64 _r172,_d302;and.b32 _r511,_r2399,_r178;setp.ne.b32 _p213,_r511,0;selp.b32 _r512,-1,0,_p213;xor.b32 _r513,_r172,_r512;and.b32 _r514,_r2399,31;shr.u32 _r515,_r513,_r514;not.b32 _r183,_r515;
-setp.eq.b32 _p214,_r183,0;mov.b32 _r2401,32;@_p214 bra _L107;add.s32 _r516,_r183,-1;not.b32 _r517,_r183;and.b32 _r518,_r517,_r516;popc.b32 _r2401,_r518;_L107: add.s32 _r2399,_r2401,_r2399;_L106:
-sub.s32 _r519,_r2399,_r177;add.s32 _r520,_r519,-128;setp.lt.s32 _p215,_r520,0;@_p215 bra _L108;cvt.u32.u64 _r173,_d304;and.b32 _r521,_r2399,_r178;setp.ne.b32 _p216,_r521,0;selp.b32 _r522,-1,0,_p216;
-xor.b32 _r523,_r173,_r522;and.b32 _r524,_r2399,31;shr.u32 _r525,_r523,_r524;not.b32 _r184,_r525;setp.eq.b32 _p217,_r184,0;mov.b32 _r2402,32;@_p217 bra _L109;add.s32 _r526,_r184,-1;not.b32 _r527,_r184;
-and.b32 _r528,_r527,_r526;popc.b32 _r2402,_r528;_L109: add.s32 _r2399,_r2402,_r2399;_L108: sub.s32 _r529,_r2399,_r177;add.s32 _r530,_r529,-160;setp.lt.s32 _p218,_r530,0;@_p218 bra _L110;
-cvt.u32.u64 _r174,_d306;and.b32 _r531,_r2399,_r178;setp.ne.b32 _p219,_r531,0;selp.b32 _r532,-1,0,_p219;xor.b32 _r533,_r174,_r532;and.b32 _r534,_r2399,31;shr.u32 _r535,_r533,_r534;not.b32 _r185,_r535;
-setp.eq.b32 _p220,_r185,0;mov.b32 _r2403,32;@_p220 bra _L111;add.s32 _r536,_r185,-1;not.b32 _r537,_r185;and.b32 _r538,_r537,_r536;popc.b32 _r2403,_r538;_L111: add.s32 _r2399,_r2403,_r2399;_L110:
-sub.s32 _r539,_r2399,_r177;add.s32 _r540,_r539,-192;setp.lt.s32 _p221,_r540,0;@_p221 bra _L112;cvt.u32.u64 _r175,_d308;and.b32 _r541,_r2399,_r178;setp.ne.b32 _p222,_r541,0;selp.b32 _r542,-1,0,_p222;
-xor.b32 _r543,_r175,_r542;and.b32 _r544,_r2399,31;shr.u32 _r545,_r543,_r544;not.b32 _r186,_r545;setp.eq.b32 _p223,_r186,0;mov.b32 _r2404,32;@_p223 bra _L113;add.s32 _r546,_r186,-1;not.b32 _r547,_r186;
-and.b32 _r548,_r547,_r546;popc.b32 _r2404,_r548;_L113: add.s32 _r2399,_r2404,_r2399;_L112: sub.s32 _r549,_r2399,_r177;add.s32 _r550,_r549,-224;setp.lt.s32 _p224,_r550,0;@_p224 bra _L114;
-cvt.u32.u64 _r176,_d310;and.b32 _r551,_r2399,_r178;setp.ne.b32 _p225,_r551,0;selp.b32 _r552,-1,0,_p225;xor.b32 _r553,_r176,_r552;and.b32 _r554,_r2399,31;shr.u32 _r555,_r553,_r554;not.b32 _r187,_r555;
-setp.eq.b32 _p226,_r187,0;mov.b32 _r2405,32;@_p226 bra _L115;add.s32 _r556,_r187,-1;not.b32 _r557,_r187;and.b32 _r558,_r557,_r556;popc.b32 _r2405,_r558;_L115: add.s32 _r2399,_r2405,_r2399;_L114:
-add.s32 _r559,_r177,256;setp.ne.b32 _p227,_r2399,_r559;sub.s32 _r2397,_r2399,_r167;setp.lt.s32 _p228,_r2397,0;and.pred _p229,_p227,_p228;@_p229 bra _L116;bra.uni _L100;_L116: and.b32 _r560,_r2399,31;
-or.b32 _r561,_r560,32;mov.b64 _d323,1;shl.b64 _d322,_d323,_r561;and.b32 _r562,_r2399,_r170;shr.u32 _r563,_r562,5;mul.wide.u32 _d324,_r563,8;add.s64 _d321,_d77,_d324;
-atom.relaxed.gpu.global.or.b64 _d320,[_d321],_d322;and.b32 _r564,_r2399,_r178;setp.ne.b32 _p230,_r564,0;cvt.u32.u64 _r565,_d320;selp.b32 _r566,-1,0,_p230;xor.b32 _r567,_r565,_r566;
-shr.u32 _r568,_r567,_r560;not.b32 _r180,_r568;setp.eq.b32 _p231,_r180,0;mov.b32 _r2396,32;@_p231 bra _L99;add.s32 _r569,_r180,-1;not.b32 _r570,_r180;and.b32 _r571,_r570,_r569;popc.b32 _r2396,_r571;
-bra.uni _L99;_L92: mov.b32 _r2394,0;bra.uni _L117;_L118: ld.relaxed.gpu.global.u64 _d287,[_d12];and.b64 _d288,_d287,1;setp.ne.b64 _p194,_d288,0;not.pred _p195,_p194;@_p195 bra _L91;_L117:
-.pragma "nounroll";mov.u64 _d80,%%globaltimer;sub.s64 _d81,_d80,_d1226;ld.b64 _d282,[_d12+192];ld.b64 _d283,[_d282];shr.u64 _d284,_d283,3;setp.le.u64 _p191,_d81,_d284;@_p191 bra _L119;
-add.s32 _r2394,_r2394,1;setp.eq.b32 _p192,_r2394,8;mov.b64 _d1226,_d80;@_p192 bra _L120;_L119: setp.gt.u64 _p193,_d81,32000;@_p193 bra _L121;bra.uni _L118;_L121: shr.u64 _d285,_d81,7;
-min.u64 _d286,_d285,4000;cvt.u32.u64 _r452,_d286;nanosleep.u32 _r452;bra.uni _L118;_L97: fence.acq_rel.sys;_L98: and.b32 _r573,_r2399,65535;prmt.b32 _r572,_r573,0,0x123U;
-st.relaxed.sys.global.u32 [_d78],_r572;setp.eq.b64 _p236,_d79,0;@_p236 bra _L95;@_p235 bra _L122;bra.uni _L123;_L122: fence.acq_rel.gpu;bra.uni _L124;_L123: fence.acq_rel.sys;_L124:
-shr.u32 _r574,_r572,8;prmt.b32 _r575,_r165,0,0x123U;shr.u32 _r576,_r575,8;cvt.u64.u32 _d326,_r576;shl.b64 _d327,_d326,32;cvt.u64.u32 _d328,_r574;or.b64 _d325,_d327,_d328;
-st.mmio.relaxed.sys.global.u64 [_d79],_d325;_L95: sub.s32 _r577,_r2399,_r168;mul.wide.u32 _d331,_r577,8;not.b64 _d332,_d331;or.b64 _d330,_d332,_d70;atom.release.gpu.global.add.u64 _d329,[_d12],_d330;
-_L90: shr.u64 _d76,_d275,3;ld.b64 _d84,[_d12+192];mov.pred _p997,0;mov.u64 _d333,%%globaltimer;_L125: .pragma "nounroll";setp.ne.b32 _p237,_r2406,26;mov.b32 _r2409,_r2406;@_p237 bra _L126;
-ld.acquire.gpu.global.u64 _d1230,[_d1202];setp.gt.u64 _p238,_d1230,4294967295;cvt.u32.u64 _r578,_d1230;sub.s32 _r2407,_r578,_r161;setp.gt.s32 _p239,_r2407,-1;or.pred _p240,_p238,_p239;
-@_p240 bra _L127;ld.b32 _r579,[_d12+168];and.b32 _r189,_r579,1;setp.eq.b32 _p241,_r189,0;@_p241 bra _L128;bra.uni _L129;_L128: ld.b64 _d85,[_d12+176];add.s64 _d334,_d85,60;
-ld.acquire.sys.global.u32 _r583,[_d334];prmt.b32 _r190,_r583,0,0x123U;and.b32 _r584,_r190,240;setp.ne.b32 _p244,_r584,208;@_p244 bra _L130;add.s64 _d339,_d85,52;
-ld.relaxed.sys.global.u32 _r586,[_d339];ld.b64 _d86,[_d12+248];setp.eq.b64 _p246,_d86,0;@_p246 bra _L131;ld.acquire.sys.global.u32 _r588,[_d86];setp.ne.b32 _p247,_r588,0;mov.b64 _d1228,34359738368;
-@_p247 bra _L132;_L131: shr.u32 _r587,_r586,24;cvt.u16.u32 _s2,_r587;add.s16 _s8,_s2,-18;setp.lt.u16 _p248,_s8,2;@_p248 bra _L133;mov.b64 _d1228,34359738368;setp.eq.b16 _p249,_s2,240;@_p249 bra _L132;
-setp.ne.b16 _p250,_s2,21;@_p250 bra _L134;bra.uni _L132;_L134: mov.b64 _d1228,30064771072;bra.uni _L132;_L129: ld.relaxed.gpu.global.u32 _r580,[_d1203];setp.eq.b32 _p242,_r580,0;@_p242 bra _L135;
-bra.uni _L136;_L135: mov.b32 _r582,1;atom.relaxed.gpu.global.or.b32 _r581,[_d1203],_r582;setp.eq.b32 _p243,_r581,0;@_p243 bra _L128;bra.uni _L136;_L130: add.s32 _r585,_r190,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r585; }cvt.u16.u64 _s6,_d1230;setp.eq.b16 _p245,_s5,_s6;@_p245 bra _L137;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d335,_s7;add.s64 _d336,_d1230,_d335;
-and.b64 _d338,_d336,4294967295;atom.release.gpu.global.cas.b64 _d337,[_d1202],_d1230,_d338;bra.uni _L137;_L133: mov.b64 _d1228,38654705664;_L132: ld.relaxed.gpu.global.u64 _d1229,[_d1202];_L138:
-.pragma "nounroll";setp.gt.u64 _p251,_d1229,4294967295;@_p251 bra _L137;or.b64 _d340,_d1229,_d1228;atom.release.gpu.global.cas.b64 _d87,[_d1202],_d1229,_d340;setp.eq.b64 _p252,_d87,_d1229;
-mov.b64 _d1229,_d87;@_p252 bra _L137;bra.uni _L138;_L137: @_p241 bra _L136;mov.b32 _r589,0;st.relaxed.gpu.global.u32 [_d1203],_r589;_L136: ld.acquire.gpu.global.u64 _d1230,[_d1202];
-cvt.u32.u64 _r590,_d1230;sub.s32 _r2407,_r590,_r161;_L127: setp.lt.u64 _p253,_d1230,4294967296;setp.lt.s32 _p254,_r2407,0;mov.b32 _r2409,26;and.pred _p255,_p253,_p254;@_p255 bra _L126;
-{ .reg .b32 tmp; mov.b64 {tmp,_r591},_d1230; }setp.gt.u64 _p256,_d1230,111669149695;selp.b32 _r191,24,_r591,_p256;mov.b32 _r2408,7;setp.eq.b32 _p257,_r191,10;@_p257 bra _L139;
-setp.eq.b32 _p258,_r191,6;@_p258 bra _L139;setp.ne.b32 _p259,_r191,0;@_p259 bra _L140;mov.b32 _r2408,26;bra.uni _L139;_L140: mov.b32 _r2408,_r191;_L139: setp.eq.b32 _p260,_r2408,26;
-selp.b32 _r2409,0,_r2408,_p260;_L126: setp.ne.b32 _p261,_r2409,26;or.pred _p262,_p997,_p261;selp.b32 _r2410,_r2409,6,_p261;@_p262 bra _L141;mov.u64 _d341,%%globaltimer;sub.s64 _d88,_d341,_d333;
-min.u64 _d342,_d76,3000;setp.gt.u64 _p263,_d342,_d88;@_p263 bra _L142;shr.u64 _d343,_d341,17;cvt.u32.u64 _r592,_d343;or.b32 _r596,_r592,1;add.s64 _d344,_d84,32;ld.relaxed.gpu.global.u32 _r595,[_d344];
-sub.s32 _r593,_r595,_r596;setp.lt.u32 _p264,_r593,3;@_p264 bra _L142;setp.ne.b32 _p265,_r595,0;@_p265 bra _L143;bra.uni _L144;_L143: atom.relaxed.gpu.global.cas.b32 _r594,[_d344],_r595,_r596;
-setp.eq.b32 _p266,_r594,_r595;@_p266 bra _L144;bra.uni _L142;_L144: ld.b64 _d89,[_d84+24];setp.eq.b64 _p267,_d89,0;mov.pred _p998,0;@_p267 bra _L145;ld.relaxed.sys.global.u32 _r597,[_d89];
-setp.ne.b32 _p998,_r597,0;_L145: setp.eq.b32 _p268,_r595,0;xor.pred _p269,_p268,_p998;not.pred _p270,_p269;@_p270 bra _L146;selp.b32 _r598,0,_r596,_p998;st.relaxed.gpu.global.u32 [_d344],_r598;_L146:
-mov.b32 _r2410,10;@_p998 bra _L141;_L142: setp.ge.u64 _p997,_d88,_d76;setp.lt.u64 _p271,_d88,32001;@_p271 bra _L125;shr.u64 _d345,_d88,7;min.u64 _d346,_d345,4000;cvt.u32.u64 _r599,_d346;
-nanosleep.u32 _r599;bra.uni _L125;_L141: setp.eq.b32 _p273,_r2410,6;@_p273 bra _L147;bra.uni _L148;_L147: ld.b64 _d347,[_d12+184];setp.eq.b64 _p275,_d347,0;mov.b32 _r2412,0;mov.b32 _r2411,_r2412;
-@_p275 bra _L149;ld.relaxed.sys.global.u32 _r2411,[_d347];_L149: ld.b64 _d348,[_d12+192];ld.b64 _d349,[_d348+8];setp.eq.b64 _p276,_d349,0;@_p276 bra _L150;ld.relaxed.sys.global.u32 _r600,[_d349];
-shl.b32 _r601,_r600,4;and.b32 _r2412,_r601,65520;_L150: ld.acquire.gpu.global.u64 _d350,[_d1202];cvt.u32.u64 _r602,_d350;add.s32 _r603,_r2411,_r602;shl.b32 _r604,_r603,16;or.b32 _r2413,_r604,_r2412;
-xor.b32 _r605,_r2413,_r2393;setp.gt.u32 _p277,_r605,65535;@_p277 bra _L88;setp.gt.u32 _p278,_r605,15;or.pred _p279,_p276,_p278;and.b32 _r606,_r2393,15;selp.b32 _r607,1,0,_p279;
-add.s32 _r608,_r606,_r607;or.b32 _r2413,_r608,_r2413;bra.uni _L88;_L120: ld.relaxed.gpu.global.u64 _d1227,[_d1202];_L151: .pragma "nounroll";shr.u64 _d82,_d1227,32;setp.ne.b64 _p196,_d82,0;
-@_p196 bra _L152;or.b64 _d289,_d1227,25769803776;atom.release.gpu.global.cas.b64 _d83,[_d1202],_d1227,_d289;setp.eq.b64 _p200,_d83,_d1227;mov.b32 _r2406,6;mov.b64 _d1227,_d83;@_p200 bra _L153;
-bra.uni _L151;_L152: cvt.u32.u64 _r453,_d82;setp.gt.u64 _p197,_d1227,111669149695;selp.b32 _r169,24,_r453,_p197;mov.b32 _r2406,7;setp.eq.b32 _p198,_r169,6;@_p198 bra _L153;setp.eq.b32 _p199,_r169,10;
-@_p199 bra _L153;mov.b32 _r2406,_r169;_L153: mov.b64 _d291,4;atom.relaxed.gpu.global.or.b64 _d290,[_d12],_d291;bra.uni _L90;_L148: setp.eq.b32 _p274,_r2410,0;@_p274 bra _L154;bra.uni _L89;_L154:
-mov.b32 _r2414,0;bra.uni _L155;_L89: setp.gt.u32 _p272,_r2410,25;selp.b32 _r2414,24,_r2410,_p272;ld.relaxed.gpu.global.u64 _d1231,[_d1202];_L156: .pragma "nounroll";shr.u64 _d90,_d1231,32;
-setp.ne.b64 _p281,_d90,0;@_p281 bra _L157;cvt.u64.u32 _d352,_r2414;shl.b64 _d353,_d352,32;or.b64 _d351,_d1231,_d353;atom.release.gpu.global.cas.b64 _d91,[_d1202],_d1231,_d351;
-setp.eq.b64 _p285,_d91,_d1231;mov.b64 _d1231,_d91;@_p285 bra _L158;bra.uni _L156;_L157: cvt.u32.u64 _r610,_d90;setp.gt.u64 _p282,_d1231,111669149695;selp.b32 _r192,24,_r610,_p282;mov.b32 _r2414,7;
-setp.eq.b32 _p283,_r192,6;@_p283 bra _L158;setp.eq.b32 _p284,_r192,10;@_p284 bra _L158;mov.b32 _r2414,_r192;_L158: mov.b64 _d355,4;atom.relaxed.gpu.global.or.b64 _d354,[_d12],_d355;_L155:
-ld.v2.b64 {_d1225,_d75},[_d12+128];ld.v2.b64 {_d74,_d73},[_d12+144];ld.v4.b32 {_r2392,_r163,_r162,_r611},[_d12+160];_L86: setp.gt.u32 _p286,_r2414,25;selp.b32 _r2416,24,_r2414,_p286;
-setp.eq.b32 _p287,_r2416,0;mov.pred _p999,0;@_p287 bra _L159;bra.uni _L160;_L159: shr.u64 _d71,_d258,32;and.b64 _d72,_d258,4294967295;setp.eq.b64 _p288,_d72,0;add.s32 _r622,_r2392,-1;
-and.b32 _r193,_r622,_r159;mul.wide.u32 _d359,_r193,64;add.s64 _d356,_d1225,_d359;cvt.u32.u64 _r623,_d21;cvt.u32.u64 _r624,_d20;{ .reg .b32 tmp; mov.b64 {tmp,_r625},_d20; }
-prmt.b32 _r618,_r623,0,0x123U;prmt.b32 _r619,_r2270,0,0x123U;prmt.b32 _r620,_r625,0,0x123U;prmt.b32 _r621,_r624,0,0x123U;shl.b32 _r626,_r159,8;and.b32 _r627,_r626,16776960;or.b32 _r628,_r627,8;
-cvt.u32.u64 _r629,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r630},_d19; }shl.b32 _r631,_r163,8;or.b32 _r632,_r631,3;prmt.b32 _r612,_r628,0,0x123U;prmt.b32 _r613,_r632,0,0x123U;mov.b32 _r614,134217728;
-mov.b32 _r615,0;st.global.v4.u32 [_d356],{_r612,_r613,_r614,_r615};add.s64 _d357,_d356,16;prmt.b32 _r616,_r630,0,0x123U;prmt.b32 _r617,_r629,0,0x123U;
-st.global.v4.u32 [_d357],{_r616,_r617,_r2271,_r615};add.s64 _d358,_d356,32;st.global.v4.u32 [_d358],{_r618,_r619,_r620,_r621};setp.eq.b32 _p289,_r46,0;and.pred _p290,_p289,_p288;@_p290 bra _L161;
-and.b32 _r642,_r162,1;setp.ne.b32 _p294,_r642,0;not.pred _p295,_p294;@_p295 bra _L162;bra.uni _L163;_L162: fence.acq_rel.gpu;bra.uni _L164;_L161: and.b64 _d360,_d258,-4294967296;
-add.s64 _d92,_d360,4294967304;or.b64 _d362,_d92,1;atom.relaxed.gpu.global.cas.b64 _d361,[_d12],_d92,_d362;and.b32 _r194,_r162,1;setp.eq.b32 _p291,_r194,0;@_p291 bra _L165;bra.uni _L166;_L165:
-fence.acq_rel.gpu;bra.uni _L167;_L163: fence.acq_rel.sys;bra.uni _L164;_L166: fence.acq_rel.sys;_L167: setp.ne.b64 _p292,_d361,_d92;@_p292 bra _L164;cvt.u32.u64 _r634,_d71;and.b32 _r635,_r634,31;
-mov.b64 _d366,1;shl.b64 _d365,_d366,_r635;shr.u32 _r636,_r193,5;mul.wide.u32 _d367,_r636,8;add.s64 _d364,_d75,_d367;atom.relaxed.gpu.global.xor.b64 _d363,[_d364],_d365;
-{ .reg .b32 tmp; mov.b64 {tmp,_r637},_d92; }and.b32 _r638,_r637,65535;prmt.b32 _r633,_r638,0,0x123U;st.relaxed.sys.global.u32 [_d74],_r633;setp.eq.b64 _p293,_d73,0;@_p293 bra _L168;@_p291 bra _L169;
-bra.uni _L170;_L169: fence.acq_rel.gpu;bra.uni _L171;_L164: cvt.u32.u64 _r643,_d71;and.b32 _r644,_r643,31;mov.b64 _d377,1;shl.b64 _d376,_d377,_r644;shr.u32 _r645,_r193,5;mul.wide.u32 _d378,_r645,8;
-add.s64 _d375,_d75,_d378;atom.relaxed.gpu.global.xor.b64 _d374,[_d375],_d376;shr.u64 _d379,_d374,32;and.b64 _d93,_d379,_d376;setp.ne.b64 _p296,_d93,0;@_p296 bra _L172;bra.uni _L173;_L172:
-shl.b64 _d380,_d93,32;not.b64 _d382,_d380;atom.relaxed.gpu.global.and.b64 _d381,[_d375],_d382;_L173: or.pred _p999,_p289,_p296;bra.uni _L174;_L170: fence.acq_rel.sys;_L171: shr.u32 _r639,_r633,8;
-prmt.b32 _r640,_r163,0,0x123U;shr.u32 _r641,_r640,8;cvt.u64.u32 _d369,_r641;shl.b64 _d370,_d369,32;cvt.u64.u32 _d371,_r639;or.b64 _d368,_d370,_d371;st.mmio.relaxed.sys.global.u64 [_d73],_d368;_L168:
-or.b64 _d373,_d70,-9;atom.release.gpu.global.add.u64 _d372,[_d12],_d373;mov.pred _p999,0;_L174: mov.b32 _r2416,0;@_p182 bra _L160;ld.b32 _r646,[_d12+240];setp.eq.b32 _p297,_r646,0;@_p297 bra _L160;
-mov.u64 _d1232,%%globaltimer;add.s64 _d388,_d12,532;ld.relaxed.gpu.global.u32 _r647,[_d388];setp.eq.b32 _p298,_r647,0;@_p298 bra _L160;mov.b32 _r2415,0;bra.uni _L175;_L176:
-ld.relaxed.gpu.global.u32 _r649,[_d388];setp.eq.b32 _p302,_r649,0;mov.b32 _r2416,0;@_p302 bra _L160;_L175: .pragma "nounroll";mov.u64 _d94,%%globaltimer;sub.s64 _d95,_d94,_d1232;
-ld.b64 _d383,[_d12+192];ld.b64 _d384,[_d383];shr.u64 _d385,_d384,3;setp.le.u64 _p299,_d95,_d385;@_p299 bra _L177;add.s32 _r2415,_r2415,1;setp.eq.b32 _p300,_r2415,8;mov.b32 _r2416,0;
-mov.b64 _d1232,_d94;@_p300 bra _L160;_L177: setp.gt.u64 _p301,_d95,32000;@_p301 bra _L178;bra.uni _L176;_L178: shr.u64 _d386,_d95,7;min.u64 _d387,_d386,4000;cvt.u32.u64 _r648,_d387;
-nanosleep.u32 _r648;bra.uni _L176;_L160: setp.eq.b32 _p303,_r2416,0;setp.eq.b32 _p304,_r2416,26;or.pred _p305,_p303,_p304;and.pred _p306,_p305,_p999;selp.b32 _r2429,26,_r2416,_p303;
-not.pred _p307,_p306;@_p307 bra _L179;ld.b64 _d96,[_d12+136];ld.v2.b64 {_d97,_d98},[_d12+144];ld.v4.b32 {_r195,_r196,_r197,_r650},[_d12+160];mov.b64 _d390,2;
-atom.release.gpu.global.or.b64 _d389,[_d12],_d390;and.b64 _d391,_d389,2;setp.ne.b64 _p308,_d391,0;mov.b32 _r2429,26;@_p308 bra _L179;and.b64 _d392,_d389,1;setp.ne.b64 _p309,_d392,0;
-not.pred _p310,_p309;@_p310 bra _L180;mov.u64 _d1233,%%globaltimer;ld.relaxed.gpu.global.u64 _d393,[_d12];and.b64 _d394,_d393,1;setp.ne.b64 _p311,_d394,0;not.pred _p312,_p311;@_p312 bra _L180;
-bra.uni _L181;_L180: mov.b64 _d406,3;atom.acquire.gpu.global.xor.b64 _d405,[_d12],_d406;{ .reg .b32 tmp; mov.b64 {tmp,_r198},_d405; }cvt.u32.u64 _r653,_d405;shr.u32 _r654,_r653,3;
-sub.s32 _r199,_r198,_r654;shr.u64 _d407,_d405,2;and.b64 _d408,_d407,1;setp.ne.b64 _p323,_d408,0;setp.eq.b32 _p324,_r654,0;or.pred _p325,_p323,_p324;mov.b32 _r2422,_r199;@_p325 bra _L182;bra.uni _L183;
-_L182: setp.eq.b32 _p356,_r2422,_r199;@_p356 bra _L184;and.b32 _r219,_r197,1;setp.eq.b32 _p357,_r219,0;@_p357 bra _L185;bra.uni _L186;_L185: fence.acq_rel.gpu;bra.uni _L187;_L188:
-setp.lt.s32 _p355,_r2420,0;@_p355 bra _L183;bra.uni _L182;_L183: .pragma "nounroll";add.s32 _r201,_r195,-1;and.b32 _r655,_r2422,_r201;shr.u32 _r656,_r655,5;mul.wide.u32 _d425,_r656,8;
-add.s64 _d410,_d96,_d425;ld.relaxed.gpu.global.u64 _d409,[_d410];add.s32 _r657,_r2422,32;and.b32 _r658,_r657,_r201;shr.u32 _r659,_r658,5;mul.wide.u32 _d426,_r659,8;add.s64 _d412,_d96,_d426;
-ld.relaxed.gpu.global.u64 _d411,[_d412];add.s32 _r660,_r2422,64;and.b32 _r661,_r660,_r201;shr.u32 _r662,_r661,5;mul.wide.u32 _d427,_r662,8;add.s64 _d414,_d96,_d427;
-ld.relaxed.gpu.global.u64 _d413,[_d414];add.s32 _r663,_r2422,96;and.b32 _r664,_r663,_r201;shr.u32 _r665,_r664,5;mul.wide.u32 _d428,_r665,8;add.s64 _d416,_d96,_d428;
-ld.relaxed.gpu.global.u64 _d415,[_d416];add.s32 _r666,_r2422,128;and.b32 _r667,_r666,_r201;shr.u32 _r668,_r667,5;mul.wide.u32 _d429,_r668,8;add.s64 _d418,_d96,_d429;
-ld.relaxed.gpu.global.u64 _d417,[_d418];add.s32 _r669,_r2422,160;and.b32 _r670,_r669,_r201;shr.u32 _r671,_r670,5;mul.wide.u32 _d430,_r671,8;add.s64 _d420,_d96,_d430;
-ld.relaxed.gpu.global.u64 _d419,[_d420];add.s32 _r672,_r2422,192;and.b32 _r673,_r672,_r201;shr.u32 _r674,_r673,5;mul.wide.u32 _d431,_r674,8;add.s64 _d422,_d96,_d431;
-ld.relaxed.gpu.global.u64 _d421,[_d422];add.s32 _r675,_r2422,224;and.b32 _r676,_r675,_r201;shr.u32 _r677,_r676,5;mul.wide.u32 _d432,_r677,8;add.s64 _d424,_d96,_d432;
-ld.relaxed.gpu.global.u64 _d423,[_d424];cvt.u32.u64 _r678,_d409;max.u32 _r209,_r195,32;and.b32 _r679,_r2422,_r209;setp.ne.b32 _p326,_r679,0;selp.b32 _r680,-1,0,_p326;xor.b32 _r681,_r678,_r680;
-and.b32 _r682,_r2422,31;shr.u32 _r683,_r681,_r682;not.b32 _r210,_r683;setp.eq.b32 _p327,_r210,0;mov.b32 _r2418,32;@_p327 bra _L189;add.s32 _r684,_r210,-1;not.b32 _r685,_r210;and.b32 _r686,_r685,_r684;
-popc.b32 _r2418,_r686;_L189: and.b32 _r208,_r2422,-32;add.s32 _r2422,_r2418,_r2422;sub.s32 _r687,_r2422,_r208;add.s32 _r688,_r687,-32;setp.lt.s32 _p328,_r688,0;@_p328 bra _L190;
-cvt.u32.u64 _r689,_d411;and.b32 _r690,_r2422,_r209;setp.ne.b32 _p329,_r690,0;selp.b32 _r691,-1,0,_p329;xor.b32 _r692,_r689,_r691;and.b32 _r693,_r2422,31;shr.u32 _r694,_r692,_r693;not.b32 _r212,_r694;
-setp.eq.b32 _p330,_r212,0;mov.b32 _r2421,32;@_p330 bra _L191;add.s32 _r695,_r212,-1;not.b32 _r696,_r212;and.b32 _r697,_r696,_r695;popc.b32 _r2421,_r697;_L191: add.s32 _r2422,_r2421,_r2422;_L190:
-sub.s32 _r698,_r2422,_r208;add.s32 _r699,_r698,-64;setp.lt.s32 _p331,_r699,0;@_p331 bra _L192;cvt.u32.u64 _r202,_d413;and.b32 _r700,_r2422,_r209;setp.ne.b32 _p332,_r700,0;selp.b32 _r701,-1,0,_p332;
-xor.b32 _r702,_r202,_r701;and.b32 _r703,_r2422,31;shr.u32 _r704,_r702,_r703;not.b32 _r213,_r704;setp.eq.b32 _p333,_r213,0;mov.b32 _r2423,32;@_p333 bra _L193;add.s32 _r705,_r213,-1;not.b32 _r706,_r213;
-and.b32 _r707,_r706,_r705;popc.b32 _r2423,_r707;_L193: add.s32 _r2422,_r2423,_r2422;_L192: sub.s32 _r708,_r2422,_r208;add.s32 _r709,_r708,-96;setp.lt.s32 _p334,_r709,0;@_p334 bra _L194;
-cvt.u32.u64 _r203,_d415;and.b32 _r710,_r2422,_r209;setp.ne.b32 _p335,_r710,0;selp.b32 _r711,-1,0,_p335;xor.b32 _r712,_r203,_r711;and.b32 _r713,_r2422,31;shr.u32 _r714,_r712,_r713;not.b32 _r214,_r714;
-setp.eq.b32 _p336,_r214,0;mov.b32 _r2424,32;@_p336 bra _L195;add.s32 _r715,_r214,-1;not.b32 _r716,_r214;and.b32 _r717,_r716,_r715;popc.b32 _r2424,_r717;_L195: add.s32 _r2422,_r2424,_r2422;_L194:
-sub.s32 _r718,_r2422,_r208;add.s32 _r719,_r718,-128;setp.lt.s32 _p337,_r719,0;@_p337 bra _L196;cvt.u32.u64 _r204,_d417;and.b32 _r720,_r2422,_r209;setp.ne.b32 _p338,_r720,0;selp.b32 _r721,-1,0,_p338;
-xor.b32 _r722,_r204,_r721;and.b32 _r723,_r2422,31;shr.u32 _r724,_r722,_r723;not.b32 _r215,_r724;setp.eq.b32 _p339,_r215,0;mov.b32 _r2425,32;@_p339 bra _L197;add.s32 _r725,_r215,-1;not.b32 _r726,_r215;
-and.b32 _r727,_r726,_r725;popc.b32 _r2425,_r727;_L197: add.s32 _r2422,_r2425,_r2422;_L196: sub.s32 _r728,_r2422,_r208;add.s32 _r729,_r728,-160;setp.lt.s32 _p340,_r729,0;@_p340 bra _L198;
-cvt.u32.u64 _r205,_d419;and.b32 _r730,_r2422,_r209;setp.ne.b32 _p341,_r730,0;selp.b32 _r731,-1,0,_p341;xor.b32 _r732,_r205,_r731;and.b32 _r733,_r2422,31;shr.u32 _r734,_r732,_r733;not.b32 _r216,_r734;
-setp.eq.b32 _p342,_r216,0;mov.b32 _r2426,32;@_p342 bra _L199;add.s32 _r735,_r216,-1;not.b32 _r736,_r216;and.b32 _r737,_r736,_r735;popc.b32 _r2426,_r737;_L199: add.s32 _r2422,_r2426,_r2422;_L198:
-sub.s32 _r738,_r2422,_r208;add.s32 _r739,_r738,-192;setp.lt.s32 _p343,_r739,0;@_p343 bra _L200;cvt.u32.u64 _r206,_d421;and.b32 _r740,_r2422,_r209;setp.ne.b32 _p344,_r740,0;selp.b32 _r741,-1,0,_p344;
-xor.b32 _r742,_r206,_r741;and.b32 _r743,_r2422,31;shr.u32 _r744,_r742,_r743;not.b32 _r217,_r744;setp.eq.b32 _p345,_r217,0;mov.b32 _r2427,32;@_p345 bra _L201;add.s32 _r745,_r217,-1;not.b32 _r746,_r217;
-and.b32 _r747,_r746,_r745;popc.b32 _r2427,_r747;_L201: add.s32 _r2422,_r2427,_r2422;_L200: sub.s32 _r748,_r2422,_r208;add.s32 _r749,_r748,-224;setp.lt.s32 _p346,_r749,0;@_p346 bra _L202;
-cvt.u32.u64 _r207,_d423;and.b32 _r750,_r2422,_r209;setp.ne.b32 _p347,_r750,0;selp.b32 _r751,-1,0,_p347;xor.b32 _r752,_r207,_r751;and.b32 _r753,_r2422,31;shr.u32 _r754,_r752,_r753;not.b32 _r218,_r754;
-setp.eq.b32 _p348,_r218,0;mov.b32 _r2428,32;@_p348 bra _L203;add.s32 _r755,_r218,-1;not.b32 _r756,_r218;and.b32 _r757,_r756,_r755;popc.b32 _r2428,_r757;_L203: add.s32 _r2422,_r2428,_r2422;_L202:
-add.s32 _r758,_r208,256;setp.ne.b32 _p349,_r2422,_r758;sub.s32 _r2420,_r2422,_r198;setp.lt.s32 _p350,_r2420,0;and.pred _p351,_p349,_p350;@_p351 bra _L204;bra.uni _L188;_L204: and.b32 _r759,_r2422,31;
-or.b32 _r760,_r759,32;mov.b64 _d436,1;shl.b64 _d435,_d436,_r760;and.b32 _r761,_r2422,_r201;shr.u32 _r762,_r761,5;mul.wide.u32 _d437,_r762,8;add.s64 _d434,_d96,_d437;
-atom.relaxed.gpu.global.or.b64 _d433,[_d434],_d435;and.b32 _r763,_r2422,_r209;setp.ne.b32 _p352,_r763,0;cvt.u32.u64 _r764,_d433;selp.b32 _r765,-1,0,_p352;xor.b32 _r766,_r764,_r765;
-shr.u32 _r767,_r766,_r759;not.b32 _r211,_r767;setp.eq.b32 _p353,_r211,0;mov.b32 _r2419,32;@_p353 bra _L205;add.s32 _r768,_r211,-1;not.b32 _r769,_r211;and.b32 _r770,_r769,_r768;popc.b32 _r2419,_r770;
-_L205: setp.eq.b32 _p354,_r2419,0;@_p354 bra _L182;add.s32 _r2422,_r2419,_r2422;sub.s32 _r2420,_r2422,_r198;bra.uni _L188;_L181: mov.b32 _r2417,0;bra.uni _L206;_L207:
-ld.relaxed.gpu.global.u64 _d400,[_d12];and.b64 _d401,_d400,1;setp.ne.b64 _p316,_d401,0;not.pred _p317,_p316;@_p317 bra _L180;_L206: .pragma "nounroll";mov.u64 _d99,%%globaltimer;
-sub.s64 _d100,_d99,_d1233;ld.b64 _d395,[_d12+192];ld.b64 _d396,[_d395];shr.u64 _d397,_d396,3;setp.le.u64 _p313,_d100,_d397;@_p313 bra _L208;add.s32 _r2417,_r2417,1;setp.eq.b32 _p314,_r2417,8;
-mov.b64 _d1233,_d99;@_p314 bra _L209;_L208: setp.gt.u64 _p315,_d100,32000;@_p315 bra _L210;bra.uni _L207;_L210: shr.u64 _d398,_d100,7;min.u64 _d399,_d398,4000;cvt.u32.u64 _r651,_d399;
-nanosleep.u32 _r651;bra.uni _L207;_L186: fence.acq_rel.sys;_L187: and.b32 _r772,_r2422,65535;prmt.b32 _r771,_r772,0,0x123U;st.relaxed.sys.global.u32 [_d97],_r771;setp.eq.b64 _p358,_d98,0;
-@_p358 bra _L184;@_p357 bra _L211;bra.uni _L212;_L211: fence.acq_rel.gpu;bra.uni _L213;_L212: fence.acq_rel.sys;_L213: shr.u32 _r773,_r771,8;prmt.b32 _r774,_r196,0,0x123U;shr.u32 _r775,_r774,8;
-cvt.u64.u32 _d439,_r775;shl.b64 _d440,_d439,32;cvt.u64.u32 _d441,_r773;or.b64 _d438,_d440,_d441;st.mmio.relaxed.sys.global.u64 [_d98],_d438;_L184: sub.s32 _r776,_r2422,_r199;
-mul.wide.u32 _d444,_r776,8;not.b64 _d445,_d444;or.b64 _d443,_d445,_d70;atom.release.gpu.global.add.u64 _d442,[_d12],_d443;_L179: setp.ne.b32 _p359,_r2429,26;@_p359 bra _L214;sub.s64 _d18,_d18,_d21;
-add.s64 _d20,_d20,_d21;add.s64 _d19,_d19,_d21;min.u64 _d21,_d18,1073741824;setp.lt.u64 _p361,_d18,1073741825;@_p361 bra _L62;bra.uni _L66;_L209: ld.relaxed.gpu.global.u64 _d1234,[_d1202];_L215:
-.pragma "nounroll";shr.u64 _d101,_d1234,32;setp.ne.b64 _p318,_d101,0;@_p318 bra _L216;or.b64 _d402,_d1234,25769803776;atom.release.gpu.global.cas.b64 _d102,[_d1202],_d1234,_d402;
-setp.eq.b64 _p322,_d102,_d1234;mov.b32 _r2429,6;mov.b64 _d1234,_d102;@_p322 bra _L217;bra.uni _L215;_L216: cvt.u32.u64 _r652,_d101;setp.gt.u64 _p319,_d1234,111669149695;selp.b32 _r200,24,_r652,_p319;
-mov.b32 _r2429,7;setp.eq.b32 _p320,_r200,6;@_p320 bra _L217;setp.eq.b32 _p321,_r200,10;@_p321 bra _L217;mov.b32 _r2429,_r200;_L217: mov.b64 _d404,4;atom.relaxed.gpu.global.or.b64 _d403,[_d12],_d404;
-bra.uni _L179;_L218: prmt.b32 _r1425,_r2265,0,0x123U;prmt.b32 _r1426,_r2270,0,0x123U;prmt.b32 _r1427,_r2267,0,0x123U;prmt.b32 _r1428,_r2266,0,0x123U;and.b32 _r1429,_r2340,16776960;
-or.b32 _r1430,_r1429,8;shl.b32 _r1431,_r71,8;or.b32 _r1432,_r1431,3;prmt.b32 _r1419,_r1430,0,0x123U;prmt.b32 _r1420,_r1432,0,0x123U;shl.b32 _r1421,_r56,24;mov.b32 _r1422,0;
-st.global.v4.u32 [_d25],{_r1419,_r1420,_r1421,_r1422};add.s64 _d761,_d25,16;prmt.b32 _r1423,_r2269,0,0x123U;prmt.b32 _r1424,_r2268,0,0x123U;st.global.v4.u32 [_d761],{_r1423,_r1424,_r2271,_r1422};
-add.s64 _d762,_d25,32;st.global.v4.u32 [_d762],{_r1425,_r1426,_r1427,_r1428};_L219: add.s32 _r2341,_r2341,1;add.s32 _r2340,_r2340,256;setp.ne.b32 _p591,_r49,_r2341;@_p591 bra _L77;bra.uni _L220;_L77:
-.pragma "nounroll";add.s32 _r1352,_r2343,_r2341;setp.eq.b32 _p583,_r55,_r2341;selp.b32 _r56,8,0,_p583;and.b32 _r1353,_r1352,_r54;mul.wide.u32 _d746,_r1353,64;add.s64 _d25,_d28,_d746;
-setp.lt.u32 _p584,_r2341,_r48;or.pred _p585,_p983,_p584;@_p585 bra _L218;add.s32 _r57,_r50,_r2341;setp.ne.b32 _p586,_r57,-1;@_p586 bra _L221;bra.uni _L222;_L221: ld.b32 _r1365,[_d12+240];
-add.s32 _r1366,_r57,_r1365;add.s32 _r1367,_r1366,1;ld.b64 _d749,[_d12+232];mul.wide.u32 _d750,_r1367,32;add.s64 _d751,_d749,_d750;ld.b64 _d752,[_d751];ld.b64 _d753,[_d751+8];
-ld.v2.b32 {_r1368,_r1369},[_d751+16];ld.b32 _r1370,[_d751+24];setp.eq.b32 _p587,_r1370,0;cvt.u32.u64 _r1371,_d753;{ .reg .b32 tmp; mov.b64 {tmp,_r1372},_d753; }prmt.b32 _r1362,_r1369,0,0x123U;
-prmt.b32 _r1363,_r1372,0,0x123U;prmt.b32 _r1364,_r1371,0,0x123U;and.b32 _r1373,_r2340,16776960;selp.b32 _r1374,16,8,_p587;or.b32 _r1375,_r1374,_r1373;cvt.u32.u64 _r1376,_d752;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1377},_d752; }shl.b32 _r1378,_r71,8;or.b32 _r1379,_r1378,3;prmt.b32 _r1354,_r1375,0,0x123U;prmt.b32 _r1355,_r1379,0,0x123U;shl.b32 _r1380,_r56,24;
-or.b32 _r1381,_r1380,-2147483648;selp.b32 _r1356,_r1380,_r1381,_p587;mov.b32 _r1357,0;st.global.v4.u32 [_d25],{_r1354,_r1355,_r1356,_r1357};add.s64 _d747,_d25,16;prmt.b32 _r1358,_r1377,0,0x123U;
-prmt.b32 _r1359,_r1376,0,0x123U;prmt.b32 _r1360,_r1368,0,0x123U;st.global.v4.u32 [_d747],{_r1358,_r1359,_r1360,_r1357};add.s64 _d748,_d25,32;mov.b32 _r1361,134217728;
-st.global.v4.u32 [_d748],{_r1361,_r1362,_r1363,_r1364};bra.uni _L219;_L222: @_p1 bra _L223;bra.uni _L224;_L223: and.b32 _r1414,_r2340,16776960;or.b32 _r1415,_r1414,8;shl.b32 _r1416,_r71,8;
-or.b32 _r1417,_r1416,3;prmt.b32 _r1407,_r1415,0,0x123U;prmt.b32 _r1408,_r1417,0,0x123U;shl.b32 _r1418,_r56,24;or.b32 _r1409,_r1418,-2147483648;mov.b32 _r1410,0;
-st.global.v4.u32 [_d25],{_r1407,_r1408,_r1409,_r1410};add.s64 _d759,_d25,16;prmt.b32 _r1411,_r2264,0,0x123U;prmt.b32 _r1412,_r2263,0,0x123U;st.global.v4.u32 [_d759],{_r1411,_r1412,_r45,_r1410};
-add.s64 _d760,_d25,32;mov.b32 _r1413,134217856;st.global.v4.u32 [_d760],{_r1413,_r2261,_r2262,_r1410};bra.uni _L219;_L224: setp.ne.b32 _p588,_r48,_r2341;ld.b64 _d757,[_d12+216];
-ld.b32 _r1395,[_d12+224];ld.relaxed.gpu.global.u32 _r1382,[_d1197];setp.ne.b32 _p589,_r1382,0;ld.b32 _r1396,[_d12+240];setp.eq.b32 _p590,_r1396,0;selp.b32 _r1397,128,0,_p590;
-selp.b32 _r1398,128,_r1397,_p589;selp.b32 _r1399,128,_r1398,_p588;or.b32 _r1400,_r1399,_r56;prmt.b32 _r1389,_r2262,0,0x123U;prmt.b32 _r1390,_r2261,0,0x123U;and.b32 _r1401,_r2340,16776960;
-or.b32 _r1402,_r1401,18;shl.b32 _r1403,_r71,8;or.b32 _r1404,_r1403,4;prmt.b32 _r1383,_r1402,0,0x123U;prmt.b32 _r1384,_r1404,0,0x123U;shl.b32 _r1385,_r1400,24;mov.b32 _r1386,0;
-st.global.v4.u32 [_d25],{_r1383,_r1384,_r1385,_r1386};add.s64 _d754,_d25,16;prmt.b32 _r1387,_r2264,0,0x123U;prmt.b32 _r1388,_r2263,0,0x123U;st.global.v4.u32 [_d754],{_r1387,_r1388,_r45,_r1386};
-add.s64 _d755,_d25,32;st.global.v4.u32 [_d755],{_r1389,_r1390,_r1386,_r1386};add.s64 _d756,_d25,48;add.s64 _d758,_d757,256;cvt.u32.u64 _r1405,_d758;prmt.b32 _r1394,_r1405,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1406},_d758; }prmt.b32 _r1393,_r1406,0,0x123U;prmt.b32 _r1392,_r1395,0,0x123U;mov.b32 _r1391,134217728;st.global.v4.u32 [_d756],{_r1391,_r1392,_r1393,_r1394};
-bra.uni _L219;_L69: setp.ne.b32 _p362,_r46,0;not.pred _p15,_p362;ld.relaxed.gpu.global.u64 _d802,[_d12];and.b64 _d804,_d802,4294967288;setp.ne.b64 _p608,_d804,0;
-ld.relaxed.gpu.global.u64 _d803,[_d1202];{ .reg .b32 tmp; mov.b64 {tmp,_r1462},_d803; }setp.gt.u64 _p609,_d803,111669149695;selp.b32 _r51,24,_r1462,_p609;setp.eq.b32 _p610,_r51,0;@_p610 bra _L225;
-mov.b32 _r2339,7;setp.eq.b32 _p611,_r51,6;@_p611 bra _L226;setp.eq.b32 _p612,_r51,10;@_p612 bra _L226;mov.b32 _r2339,_r51;bra.uni _L226;_L75: setp.eq.b32 _p371,_r52,-1;
-ld.global.v4.u32 {_r787,_r788,_r789,_r790},[_d1199];ld.global.v4.u32 {_r791,_r792,_r793,_r794},[_d1200];ld.global.v4.u32 {_r70,_r71,_r72,_r795},[_d1201];cvt.u64.u32 _d448,_r787;
-cvt.u64.u32 _d449,_r788;shl.b64 _d450,_d449,32;or.b64 _d28,_d450,_d448;cvt.u64.u32 _d451,_r789;cvt.u64.u32 _d452,_r790;shl.b64 _d453,_d452,32;or.b64 _d29,_d453,_d451;cvt.u64.u32 _d454,_r791;
-cvt.u64.u32 _d455,_r792;shl.b64 _d456,_d455,32;or.b64 _d30,_d456,_d454;cvt.u64.u32 _d457,_r793;cvt.u64.u32 _d458,_r794;shl.b64 _d459,_d458,32;or.b64 _d31,_d459,_d457;mov.u32 _r796,%%lanemask_lt;
-shl.b32 _r2259,_r71,8;@_p371 bra _L227;and.b32 _r113,_r796,_r52;setp.ne.b32 _p372,_r113,0;mul.lo.s32 _r115,_r53,_r49;mov.b64 _d32,0;mov.b64 _d1222,_d32;@_p372 bra _L228;cvt.u64.u32 _d461,_r115;
-mul.lo.s64 _d462,_d461,4294967304;mov.u32 _r797,%%lanemask_lt; shr.u32 _r797,_r797,31;cvt.u64.u32 _d463,_r797;or.b64 _d460,_d462,_d463;atom.relaxed.gpu.global.add.u64 _d1222,[_d12],_d460;
-ld.acquire.gpu.global.u64 _d32,[_d1202];_L228: xor.b32 _r799,_r46,1;{ .reg .pred vote; setp.ne.u32 vote,_r799,0; vote.sync.ballot.b32 _r798,vote,_r52; }{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d1222; }
-mov.b32 _r2371,32;@_p982 bra _L229;add.s32 _r800,_r52,-1;not.b32 _r801,_r52;and.b32 _r802,_r801,_r800;popc.b32 _r2371,_r802;_L229: setp.ne.b32 _p373,_r798,0;setp.eq.b32 _p374,_r113,0;
-shfl.sync.idx.b32 _r2343,_r116,_r2371,31,_r52;cvt.u32.u64 _r805,_d1222;setp.eq.b32 _p375,_r805,0;selp.b16 _s27,1,0,_p373;selp.b16 _s28,1,0,_p375;bar.warp.sync _r52;setp.gt.u64 _p376,_d32,4294967295;
-cvt.u32.u64 _r806,_d32;add.s32 _r807,_r70,_r806;add.s32 _r808,_r115,_r2343;sub.s32 _r809,_r807,_r808;setp.lt.s32 _p377,_r809,0;setp.gt.u32 _p378,_r115,32;or.pred _p379,_p376,_p378;
-or.pred _p380,_p379,_p377;and.pred _p381,_p374,_p380;selp.b32 _r804,1,0,_p381;{ .reg .pred vote; setp.ne.u32 vote,_r804,0; vote.sync.ballot.b32 _r803,vote,_r52; }setp.eq.b32 _p382,_r803,0;
-@_p382 bra _L230;bra.uni _L76;_L230: popc.b32 _r114,_r113;neg.s32 _r117,_r115;add.s32 _r126,_r70,-1;sub.s32 _r810,_r53,_r114;mad.lo.s32 _r127,_r49,_r810,-1;mad.lo.s32 _r128,_r114,_r49,_r2343;
-shl.b32 _r2375,_r128,8;mov.b32 _r2376,0;bra.uni _L231;_L232: prmt.b32 _r881,_r2265,0,0x123U;prmt.b32 _r882,_r2270,0,0x123U;prmt.b32 _r883,_r2267,0,0x123U;prmt.b32 _r884,_r2266,0,0x123U;
-and.b32 _r885,_r2375,16776960;or.b32 _r886,_r885,8;or.b32 _r887,_r2259,3;prmt.b32 _r875,_r886,0,0x123U;prmt.b32 _r876,_r887,0,0x123U;shl.b32 _r877,_r129,24;mov.b32 _r878,0;
-st.global.v4.u32 [_d59],{_r875,_r876,_r877,_r878};add.s64 _d479,_d59,16;prmt.b32 _r879,_r2269,0,0x123U;prmt.b32 _r880,_r2268,0,0x123U;st.global.v4.u32 [_d479],{_r879,_r880,_r2271,_r878};
-add.s64 _d480,_d59,32;st.global.v4.u32 [_d480],{_r881,_r882,_r883,_r884};_L233: add.s32 _r2376,_r2376,1;add.s32 _r2375,_r2375,256;add.s32 _r888,_r50,_r2376;setp.ne.b32 _p391,_r888,0;@_p391 bra _L231;
-bra.uni _L234;_L231: .pragma "nounroll";add.s32 _r811,_r128,_r2376;setp.eq.b32 _p383,_r127,_r2376;selp.b32 _r129,8,0,_p383;and.b32 _r812,_r811,_r126;mul.wide.u32 _d464,_r812,64;
-add.s64 _d59,_d28,_d464;setp.lt.u32 _p384,_r2376,_r48;or.pred _p385,_p983,_p384;@_p385 bra _L232;add.s32 _r130,_r50,_r2376;setp.ne.b32 _p386,_r130,-1;@_p386 bra _L235;bra.uni _L236;_L235:
-ld.b32 _r824,[_d12+240];add.s32 _r825,_r130,_r824;add.s32 _r826,_r825,1;ld.b64 _d467,[_d12+232];mul.wide.u32 _d468,_r826,32;add.s64 _d469,_d467,_d468;ld.b64 _d470,[_d469];ld.b64 _d471,[_d469+8];
-ld.v2.b32 {_r827,_r828},[_d469+16];ld.b32 _r829,[_d469+24];setp.eq.b32 _p387,_r829,0;cvt.u32.u64 _r830,_d471;{ .reg .b32 tmp; mov.b64 {tmp,_r831},_d471; }prmt.b32 _r821,_r828,0,0x123U;
-prmt.b32 _r822,_r831,0,0x123U;prmt.b32 _r823,_r830,0,0x123U;and.b32 _r832,_r2375,16776960;selp.b32 _r833,16,8,_p387;or.b32 _r834,_r833,_r832;cvt.u32.u64 _r835,_d470;
-{ .reg .b32 tmp; mov.b64 {tmp,_r836},_d470; }or.b32 _r837,_r2259,3;prmt.b32 _r813,_r834,0,0x123U;prmt.b32 _r814,_r837,0,0x123U;shl.b32 _r838,_r129,24;or.b32 _r839,_r838,-2147483648;
-selp.b32 _r815,_r838,_r839,_p387;mov.b32 _r816,0;st.global.v4.u32 [_d59],{_r813,_r814,_r815,_r816};add.s64 _d465,_d59,16;prmt.b32 _r817,_r836,0,0x123U;prmt.b32 _r818,_r835,0,0x123U;
-prmt.b32 _r819,_r827,0,0x123U;st.global.v4.u32 [_d465],{_r817,_r818,_r819,_r816};add.s64 _d466,_d59,32;mov.b32 _r820,134217728;st.global.v4.u32 [_d466],{_r820,_r821,_r822,_r823};bra.uni _L233;_L236:
-@_p1 bra _L237;bra.uni _L238;_L237: and.b32 _r871,_r2375,16776960;or.b32 _r872,_r871,8;or.b32 _r873,_r2259,3;prmt.b32 _r864,_r872,0,0x123U;prmt.b32 _r865,_r873,0,0x123U;shl.b32 _r874,_r129,24;
-or.b32 _r866,_r874,-2147483648;mov.b32 _r867,0;st.global.v4.u32 [_d59],{_r864,_r865,_r866,_r867};add.s64 _d477,_d59,16;prmt.b32 _r868,_r2264,0,0x123U;prmt.b32 _r869,_r2263,0,0x123U;
-st.global.v4.u32 [_d477],{_r868,_r869,_r45,_r867};add.s64 _d478,_d59,32;mov.b32 _r870,134217856;st.global.v4.u32 [_d478],{_r870,_r2261,_r2262,_r867};bra.uni _L233;_L238: setp.ne.b32 _p388,_r48,_r2376;
-ld.b64 _d475,[_d12+216];ld.b32 _r853,[_d12+224];ld.relaxed.gpu.global.u32 _r840,[_d1197];setp.ne.b32 _p389,_r840,0;ld.b32 _r854,[_d12+240];setp.eq.b32 _p390,_r854,0;selp.b32 _r855,128,0,_p390;
-selp.b32 _r856,128,_r855,_p389;selp.b32 _r857,128,_r856,_p388;or.b32 _r858,_r857,_r129;prmt.b32 _r847,_r2262,0,0x123U;prmt.b32 _r848,_r2261,0,0x123U;and.b32 _r859,_r2375,16776960;
-or.b32 _r860,_r859,18;or.b32 _r861,_r2259,4;prmt.b32 _r841,_r860,0,0x123U;prmt.b32 _r842,_r861,0,0x123U;shl.b32 _r843,_r858,24;mov.b32 _r844,0;st.global.v4.u32 [_d59],{_r841,_r842,_r843,_r844};
-add.s64 _d472,_d59,16;prmt.b32 _r845,_r2264,0,0x123U;prmt.b32 _r846,_r2263,0,0x123U;st.global.v4.u32 [_d472],{_r845,_r846,_r45,_r844};add.s64 _d473,_d59,32;
-st.global.v4.u32 [_d473],{_r847,_r848,_r844,_r844};add.s64 _d474,_d59,48;add.s64 _d476,_d475,256;cvt.u32.u64 _r862,_d476;prmt.b32 _r852,_r862,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r863},_d476; }
-prmt.b32 _r851,_r863,0,0x123U;prmt.b32 _r850,_r853,0,0x123U;mov.b32 _r849,134217728;st.global.v4.u32 [_d474],{_r849,_r850,_r851,_r852};bra.uni _L233;_L220: and.b16 _s18,_s27,_s28;
-setp.ne.b16 _p592,_s18,0;@_p592 bra _L239;bra.uni _L240;_L239: and.b64 _d763,_d584,-4294967296;add.s64 _d26,_d763,_d22;or.b64 _d765,_d26,1;atom.relaxed.gpu.global.cas.b64 _d764,[_d12],_d26,_d765;
-and.b32 _r58,_r72,1;setp.eq.b32 _p593,_r58,0;@_p593 bra _L241;bra.uni _L242;_L241: fence.acq_rel.gpu;bra.uni _L243;_L227: setp.ne.b32 _p402,_r796,0;shl.b32 _r112,_r49,5;mov.b64 _d32,0;
-mov.b64 _d1221,_d32;@_p402 bra _L244;cvt.u64.u32 _d523,_r112;mul.lo.s64 _d524,_d523,4294967304;mov.u32 _r918,%%lanemask_lt; shr.u32 _r918,_r918,31;cvt.u64.u32 _d525,_r918;or.b64 _d522,_d524,_d525;
-atom.relaxed.gpu.global.add.u64 _d1221,[_d12],_d522;ld.acquire.gpu.global.u64 _d32,[_d1202];_L244: setp.eq.b32 _p403,_r796,0;xor.b32 _r920,_r46,1;mov.b32 _r921,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r920,0; vote.sync.ballot.b32 _r919,vote,_r921; }setp.ne.b32 _p404,_r919,0;{ .reg .b32 tmp; mov.b64 {tmp,_r922},_d1221; }mov.b32 _r2373,0;
-shfl.sync.idx.b32 _r2343,_r922,_r2373,31,_r921;cvt.u32.u64 _r925,_d1221;setp.eq.b32 _p405,_r925,0;selp.b16 _s27,1,0,_p404;selp.b16 _s28,1,0,_p405;bar.warp.sync _r921;setp.gt.u64 _p406,_d32,4294967295;
-cvt.u32.u64 _r926,_d32;add.s32 _r927,_r70,_r926;add.s32 _r928,_r112,_r2343;sub.s32 _r929,_r927,_r928;setp.lt.s32 _p407,_r929,0;or.pred _p408,_p406,_p407;setp.ne.b32 _p409,_r49,1;
-or.pred _p410,_p409,_p408;and.pred _p411,_p403,_p410;selp.b32 _r924,1,0,_p411;{ .reg .pred vote; setp.ne.u32 vote,_r924,0; vote.sync.ballot.b32 _r923,vote,_r921; }setp.eq.b32 _p412,_r923,0;
-@_p412 bra _L245;_L76: mul.lo.s32 _r61,_r53,_r49;mov.u32 _r1048,%%lanemask_lt;and.b32 _r62,_r1048,_r52;popc.b32 _r1050,_r62;mul.lo.s32 _r63,_r1050,_r49;not.b32 _r64,_r63;add.s32 _r65,_r2343,_r63;
-shl.b32 _r66,_r65,8;mov.b32 _r1049,0;mov.pred _p996,0;mov.pred _p993,_p996;mov.b32 _r67,_r1049;bra.uni _L246;_L247: bar.warp.sync _r52;@_p436 bra _L248;_L249: add.s32 _r67,_r69,_r67;
-setp.eq.b32 _p575,_r67,_r61;@_p575 bra _L250;_L246: .pragma "nounroll";sub.s32 _r1051,_r61,_r67;min.u32 _r68,_r70,_r1051;min.u32 _r69,_r68,32;setp.eq.b32 _p436,_r62,0;mov.b32 _r2366,_r1049;
-@_p436 bra _L251;bra.uni _L252;_L251: setp.lt.u64 _p437,_d32,4294967296;cvt.u32.u64 _r1052,_d32;sub.s32 _r1053,_r2343,_r70;add.s32 _r1054,_r1053,_r67;add.s32 _r74,_r1054,_r69;
-sub.s32 _r1055,_r1052,_r74;setp.gt.s32 _p438,_r1055,-1;and.pred _p439,_p437,_p438;mov.b32 _r2366,_r1049;@_p439 bra _L252;mov.b32 _r2345,0;bra.uni _L253;_L254: and.b32 _r1225,_r2365,8;
-setp.eq.b32 _p537,_r1225,0;mov.b32 _r2345,_r2365;@_p537 bra _L253;bra.uni _L255;_L253: .pragma "nounroll";ld.b64 _d599,[_d12+192];ld.b64 _d600,[_d599];ld.relaxed.gpu.global.u64 _d598,[_d12];
-cvt.u32.u64 _r1056,_d598;shr.u32 _r1057,_r1056,3;setp.ne.b32 _p440,_r1057,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1058},_d598; }sub.s32 _r1059,_r1058,_r1057;and.b32 _r1060,_r1059,31;
-setp.eq.b32 _p441,_r1060,0;selp.b32 _r1061,-31,0,_p441;selp.b32 _r1062,_r1061,0,_p440;add.s32 _r1063,_r74,_r1057;sub.s32 _r1064,_r1058,_r1063;add.s32 _r1065,_r1064,_r1062;setp.gt.s32 _p442,_r1065,-1;
-mov.b32 _r2358,26;@_p442 bra _L256;ld.b64 _d34,[_d12+136];ld.v2.b64 {_d35,_d36},[_d12+144];ld.v4.b32 {_r75,_r76,_r77,_r1066},[_d12+160];mov.b64 _d602,2;
-atom.release.gpu.global.or.b64 _d601,[_d12],_d602;and.b64 _d603,_d601,2;setp.ne.b64 _p443,_d603,0;@_p443 bra _L256;and.b64 _d604,_d601,1;setp.ne.b64 _p444,_d604,0;not.pred _p445,_p444;
-@_p445 bra _L257;mov.u64 _d1214,%%globaltimer;ld.relaxed.gpu.global.u64 _d605,[_d12];and.b64 _d606,_d605,1;setp.ne.b64 _p446,_d606,0;not.pred _p447,_p446;@_p447 bra _L257;bra.uni _L258;_L257:
-mov.b64 _d618,3;atom.acquire.gpu.global.xor.b64 _d617,[_d12],_d618;{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d617; }cvt.u32.u64 _r1069,_d617;shr.u32 _r1070,_r1069,3;sub.s32 _r79,_r78,_r1070;
-shr.u64 _d619,_d617,2;and.b64 _d620,_d619,1;setp.ne.b64 _p458,_d620,0;setp.eq.b32 _p459,_r1070,0;or.pred _p460,_p458,_p459;mov.b32 _r2351,_r79;@_p460 bra _L259;bra.uni _L260;_L259:
-setp.eq.b32 _p491,_r2351,_r79;@_p491 bra _L261;and.b32 _r99,_r77,1;setp.eq.b32 _p492,_r99,0;@_p492 bra _L262;bra.uni _L263;_L262: fence.acq_rel.gpu;bra.uni _L264;_L265: setp.lt.s32 _p490,_r2349,0;
-@_p490 bra _L260;bra.uni _L259;_L260: .pragma "nounroll";add.s32 _r81,_r75,-1;and.b32 _r1071,_r2351,_r81;shr.u32 _r1072,_r1071,5;mul.wide.u32 _d637,_r1072,8;add.s64 _d622,_d34,_d637;
-ld.relaxed.gpu.global.u64 _d621,[_d622];add.s32 _r1073,_r2351,32;and.b32 _r1074,_r1073,_r81;shr.u32 _r1075,_r1074,5;mul.wide.u32 _d638,_r1075,8;add.s64 _d624,_d34,_d638;
-ld.relaxed.gpu.global.u64 _d623,[_d624];add.s32 _r1076,_r2351,64;and.b32 _r1077,_r1076,_r81;shr.u32 _r1078,_r1077,5;mul.wide.u32 _d639,_r1078,8;add.s64 _d626,_d34,_d639;
-ld.relaxed.gpu.global.u64 _d625,[_d626];add.s32 _r1079,_r2351,96;and.b32 _r1080,_r1079,_r81;shr.u32 _r1081,_r1080,5;mul.wide.u32 _d640,_r1081,8;add.s64 _d628,_d34,_d640;
-ld.relaxed.gpu.global.u64 _d627,[_d628];add.s32 _r1082,_r2351,128;and.b32 _r1083,_r1082,_r81;shr.u32 _r1084,_r1083,5;mul.wide.u32 _d641,_r1084,8;add.s64 _d630,_d34,_d641;
-ld.relaxed.gpu.global.u64 _d629,[_d630];add.s32 _r1085,_r2351,160;and.b32 _r1086,_r1085,_r81;shr.u32 _r1087,_r1086,5;mul.wide.u32 _d642,_r1087,8;add.s64 _d632,_d34,_d642;
-ld.relaxed.gpu.global.u64 _d631,[_d632];add.s32 _r1088,_r2351,192;and.b32 _r1089,_r1088,_r81;shr.u32 _r1090,_r1089,5;mul.wide.u32 _d643,_r1090,8;add.s64 _d634,_d34,_d643;
-ld.relaxed.gpu.global.u64 _d633,[_d634];add.s32 _r1091,_r2351,224;and.b32 _r1092,_r1091,_r81;shr.u32 _r1093,_r1092,5;mul.wide.u32 _d644,_r1093,8;add.s64 _d636,_d34,_d644;
-ld.relaxed.gpu.global.u64 _d635,[_d636];cvt.u32.u64 _r1094,_d621;max.u32 _r89,_r75,32;and.b32 _r1095,_r2351,_r89;setp.ne.b32 _p461,_r1095,0;selp.b32 _r1096,-1,0,_p461;xor.b32 _r1097,_r1094,_r1096;
-and.b32 _r1098,_r2351,31;shr.u32 _r1099,_r1097,_r1098;not.b32 _r90,_r1099;setp.eq.b32 _p462,_r90,0;mov.b32 _r2347,32;@_p462 bra _L266;add.s32 _r1100,_r90,-1;not.b32 _r1101,_r90;
-and.b32 _r1102,_r1101,_r1100;popc.b32 _r2347,_r1102;_L266: and.b32 _r88,_r2351,-32;add.s32 _r2351,_r2347,_r2351;sub.s32 _r1103,_r2351,_r88;add.s32 _r1104,_r1103,-32;setp.lt.s32 _p463,_r1104,0;
-@_p463 bra _L267;cvt.u32.u64 _r1105,_d623;and.b32 _r1106,_r2351,_r89;setp.ne.b32 _p464,_r1106,0;selp.b32 _r1107,-1,0,_p464;xor.b32 _r1108,_r1105,_r1107;and.b32 _r1109,_r2351,31;
-shr.u32 _r1110,_r1108,_r1109;not.b32 _r92,_r1110;setp.eq.b32 _p465,_r92,0;mov.b32 _r2350,32;@_p465 bra _L268;add.s32 _r1111,_r92,-1;not.b32 _r1112,_r92;and.b32 _r1113,_r1112,_r1111;
-popc.b32 _r2350,_r1113;_L268: add.s32 _r2351,_r2350,_r2351;_L267: sub.s32 _r1114,_r2351,_r88;add.s32 _r1115,_r1114,-64;setp.lt.s32 _p466,_r1115,0;@_p466 bra _L269;cvt.u32.u64 _r82,_d625;
-and.b32 _r1116,_r2351,_r89;setp.ne.b32 _p467,_r1116,0;selp.b32 _r1117,-1,0,_p467;xor.b32 _r1118,_r82,_r1117;and.b32 _r1119,_r2351,31;shr.u32 _r1120,_r1118,_r1119;not.b32 _r93,_r1120;
-setp.eq.b32 _p468,_r93,0;mov.b32 _r2352,32;@_p468 bra _L270;add.s32 _r1121,_r93,-1;not.b32 _r1122,_r93;and.b32 _r1123,_r1122,_r1121;popc.b32 _r2352,_r1123;_L270: add.s32 _r2351,_r2352,_r2351;_L269:
-sub.s32 _r1124,_r2351,_r88;add.s32 _r1125,_r1124,-96;setp.lt.s32 _p469,_r1125,0;@_p469 bra _L271;cvt.u32.u64 _r83,_d627;and.b32 _r1126,_r2351,_r89;setp.ne.b32 _p470,_r1126,0;
-selp.b32 _r1127,-1,0,_p470;xor.b32 _r1128,_r83,_r1127;and.b32 _r1129,_r2351,31;shr.u32 _r1130,_r1128,_r1129;not.b32 _r94,_r1130;setp.eq.b32 _p471,_r94,0;mov.b32 _r2353,32;@_p471 bra _L272;
-add.s32 _r1131,_r94,-1;not.b32 _r1132,_r94;and.b32 _r1133,_r1132,_r1131;popc.b32 _r2353,_r1133;_L272: add.s32 _r2351,_r2353,_r2351;_L271: sub.s32 _r1134,_r2351,_r88;add.s32 _r1135,_r1134,-128;
-setp.lt.s32 _p472,_r1135,0;@_p472 bra _L273;cvt.u32.u64 _r84,_d629;and.b32 _r1136,_r2351,_r89;setp.ne.b32 _p473,_r1136,0;selp.b32 _r1137,-1,0,_p473;xor.b32 _r1138,_r84,_r1137;and.b32 _r1139,_r2351,31;
-shr.u32 _r1140,_r1138,_r1139;not.b32 _r95,_r1140;setp.eq.b32 _p474,_r95,0;mov.b32 _r2354,32;@_p474 bra _L274;add.s32 _r1141,_r95,-1;not.b32 _r1142,_r95;and.b32 _r1143,_r1142,_r1141;
-popc.b32 _r2354,_r1143;_L274: add.s32 _r2351,_r2354,_r2351;_L273: sub.s32 _r1144,_r2351,_r88;add.s32 _r1145,_r1144,-160;setp.lt.s32 _p475,_r1145,0;@_p475 bra _L275;cvt.u32.u64 _r85,_d631;
-and.b32 _r1146,_r2351,_r89;setp.ne.b32 _p476,_r1146,0;selp.b32 _r1147,-1,0,_p476;xor.b32 _r1148,_r85,_r1147;and.b32 _r1149,_r2351,31;shr.u32 _r1150,_r1148,_r1149;not.b32 _r96,_r1150;
-setp.eq.b32 _p477,_r96,0;mov.b32 _r2355,32;@_p477 bra _L276;add.s32 _r1151,_r96,-1;not.b32 _r1152,_r96;and.b32 _r1153,_r1152,_r1151;popc.b32 _r2355,_r1153;_L276: add.s32 _r2351,_r2355,_r2351;_L275:
-sub.s32 _r1154,_r2351,_r88;add.s32 _r1155,_r1154,-192;setp.lt.s32 _p478,_r1155,0;@_p478 bra _L277;cvt.u32.u64 _r86,_d633;and.b32 _r1156,_r2351,_r89;setp.ne.b32 _p479,_r1156,0;
-selp.b32 _r1157,-1,0,_p479;xor.b32 _r1158,_r86,_r1157;and.b32 _r1159,_r2351,31;shr.u32 _r1160,_r1158,_r1159;not.b32 _r97,_r1160;setp.eq.b32 _p480,_r97,0;mov.b32 _r2356,32;@_p480 bra _L278;
-add.s32 _r1161,_r97,-1;not.b32 _r1162,_r97;and.b32 _r1163,_r1162,_r1161;popc.b32 _r2356,_r1163;_L278: add.s32 _r2351,_r2356,_r2351;_L277: sub.s32 _r1164,_r2351,_r88;add.s32 _r1165,_r1164,-224;
-setp.lt.s32 _p481,_r1165,0;@_p481 bra _L279;cvt.u32.u64 _r87,_d635;and.b32 _r1166,_r2351,_r89;setp.ne.b32 _p482,_r1166,0;selp.b32 _r1167,-1,0,_p482;xor.b32 _r1168,_r87,_r1167;and.b32 _r1169,_r2351,31;
-shr.u32 _r1170,_r1168,_r1169;not.b32 _r98,_r1170;setp.eq.b32 _p483,_r98,0;mov.b32 _r2357,32;@_p483 bra _L280;add.s32 _r1171,_r98,-1;not.b32 _r1172,_r98;and.b32 _r1173,_r1172,_r1171;
-popc.b32 _r2357,_r1173;_L280: add.s32 _r2351,_r2357,_r2351;_L279: add.s32 _r1174,_r88,256;setp.ne.b32 _p484,_r2351,_r1174;sub.s32 _r2349,_r2351,_r78;setp.lt.s32 _p485,_r2349,0;
-and.pred _p486,_p484,_p485;@_p486 bra _L281;bra.uni _L265;_L281: and.b32 _r1175,_r2351,31;or.b32 _r1176,_r1175,32;mov.b64 _d648,1;shl.b64 _d647,_d648,_r1176;and.b32 _r1177,_r2351,_r81;
-shr.u32 _r1178,_r1177,5;mul.wide.u32 _d649,_r1178,8;add.s64 _d646,_d34,_d649;atom.relaxed.gpu.global.or.b64 _d645,[_d646],_d647;and.b32 _r1179,_r2351,_r89;setp.ne.b32 _p487,_r1179,0;
-cvt.u32.u64 _r1180,_d645;selp.b32 _r1181,-1,0,_p487;xor.b32 _r1182,_r1180,_r1181;shr.u32 _r1183,_r1182,_r1175;not.b32 _r91,_r1183;setp.eq.b32 _p488,_r91,0;mov.b32 _r2348,32;@_p488 bra _L282;
-add.s32 _r1184,_r91,-1;not.b32 _r1185,_r91;and.b32 _r1186,_r1185,_r1184;popc.b32 _r2348,_r1186;_L282: setp.eq.b32 _p489,_r2348,0;@_p489 bra _L259;add.s32 _r2351,_r2348,_r2351;
-sub.s32 _r2349,_r2351,_r78;bra.uni _L265;_L258: mov.b32 _r2346,0;bra.uni _L283;_L284: ld.relaxed.gpu.global.u64 _d612,[_d12];and.b64 _d613,_d612,1;setp.ne.b64 _p451,_d613,0;not.pred _p452,_p451;
-@_p452 bra _L257;_L283: .pragma "nounroll";mov.u64 _d37,%%globaltimer;sub.s64 _d38,_d37,_d1214;ld.b64 _d607,[_d12+192];ld.b64 _d608,[_d607];shr.u64 _d609,_d608,3;setp.le.u64 _p448,_d38,_d609;
-@_p448 bra _L285;add.s32 _r2346,_r2346,1;setp.eq.b32 _p449,_r2346,8;mov.b64 _d1214,_d37;@_p449 bra _L286;_L285: setp.gt.u64 _p450,_d38,32000;@_p450 bra _L287;bra.uni _L284;_L287: shr.u64 _d610,_d38,7;
-min.u64 _d611,_d610,4000;cvt.u32.u64 _r1067,_d611;nanosleep.u32 _r1067;bra.uni _L284;_L263: fence.acq_rel.sys;_L264: and.b32 _r1188,_r2351,65535;prmt.b32 _r1187,_r1188,0,0x123U;
-st.relaxed.sys.global.u32 [_d35],_r1187;setp.eq.b64 _p493,_d36,0;@_p493 bra _L261;@_p492 bra _L288;bra.uni _L289;_L288: fence.acq_rel.gpu;bra.uni _L290;_L289: fence.acq_rel.sys;_L290:
-shr.u32 _r1189,_r1187,8;prmt.b32 _r1190,_r76,0,0x123U;shr.u32 _r1191,_r1190,8;cvt.u64.u32 _d651,_r1191;shl.b64 _d652,_d651,32;cvt.u64.u32 _d653,_r1189;or.b64 _d650,_d652,_d653;
-st.mmio.relaxed.sys.global.u64 [_d36],_d650;_L261: sub.s32 _r1193,_r2351,_r79;mul.wide.u32 _d656,_r1193,8;not.b64 _d657,_d656;mov.u32 _r1192,%%lanemask_lt; shr.u32 _r1192,_r1192,31;
-cvt.u64.u32 _d658,_r1192;or.b64 _d655,_d658,_d657;atom.release.gpu.global.add.u64 _d654,[_d12],_d655;_L256: shr.u64 _d33,_d600,3;ld.b64 _d41,[_d12+192];mov.pred _p994,0;mov.u64 _d659,%%globaltimer;
-_L291: .pragma "nounroll";setp.ne.b32 _p494,_r2358,26;mov.b32 _r2361,_r2358;@_p494 bra _L292;ld.acquire.gpu.global.u64 _d1218,[_d1202];setp.gt.u64 _p495,_d1218,4294967295;cvt.u32.u64 _r1194,_d1218;
-sub.s32 _r2359,_r1194,_r74;setp.gt.s32 _p496,_r2359,-1;or.pred _p497,_p495,_p496;@_p497 bra _L293;ld.b32 _r1195,[_d12+168];and.b32 _r100,_r1195,1;setp.eq.b32 _p498,_r100,0;@_p498 bra _L294;
-bra.uni _L295;_L294: ld.b64 _d42,[_d12+176];add.s64 _d660,_d42,60;ld.acquire.sys.global.u32 _r1199,[_d660];prmt.b32 _r101,_r1199,0,0x123U;and.b32 _r1200,_r101,240;setp.ne.b32 _p501,_r1200,208;
-@_p501 bra _L296;add.s64 _d665,_d42,52;ld.relaxed.sys.global.u32 _r1202,[_d665];ld.b64 _d43,[_d12+248];setp.eq.b64 _p503,_d43,0;@_p503 bra _L297;ld.acquire.sys.global.u32 _r1204,[_d43];
-setp.ne.b32 _p504,_r1204,0;mov.b64 _d1216,34359738368;@_p504 bra _L298;_L297: shr.u32 _r1203,_r1202,24;cvt.u16.u32 _s1,_r1203;add.s16 _s15,_s1,-18;setp.lt.u16 _p505,_s15,2;@_p505 bra _L299;
-mov.b64 _d1216,34359738368;setp.eq.b16 _p506,_s1,240;@_p506 bra _L298;setp.ne.b16 _p507,_s1,21;@_p507 bra _L300;bra.uni _L298;_L300: mov.b64 _d1216,30064771072;bra.uni _L298;_L295:
-ld.relaxed.gpu.global.u32 _r1196,[_d1203];setp.eq.b32 _p499,_r1196,0;@_p499 bra _L301;bra.uni _L302;_L301: mov.b32 _r1198,1;atom.relaxed.gpu.global.or.b32 _r1197,[_d1203],_r1198;
-setp.eq.b32 _p500,_r1197,0;@_p500 bra _L294;bra.uni _L302;_L296: add.s32 _r1201,_r101,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r1201; }cvt.u16.u64 _s13,_d1218;setp.eq.b16 _p502,_s12,_s13;
-@_p502 bra _L303;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d661,_s14;add.s64 _d662,_d1218,_d661;and.b64 _d664,_d662,4294967295;atom.release.gpu.global.cas.b64 _d663,[_d1202],_d1218,_d664;bra.uni _L303;
-_L299: mov.b64 _d1216,38654705664;_L298: ld.relaxed.gpu.global.u64 _d1217,[_d1202];_L304: .pragma "nounroll";setp.gt.u64 _p508,_d1217,4294967295;@_p508 bra _L303;or.b64 _d666,_d1217,_d1216;
-atom.release.gpu.global.cas.b64 _d44,[_d1202],_d1217,_d666;setp.eq.b64 _p509,_d44,_d1217;mov.b64 _d1217,_d44;@_p509 bra _L303;bra.uni _L304;_L303: @_p498 bra _L302;mov.b32 _r1205,0;
-st.relaxed.gpu.global.u32 [_d1203],_r1205;_L302: ld.acquire.gpu.global.u64 _d1218,[_d1202];cvt.u32.u64 _r1206,_d1218;sub.s32 _r2359,_r1206,_r74;_L293: setp.lt.u64 _p510,_d1218,4294967296;
-setp.lt.s32 _p511,_r2359,0;mov.b32 _r2361,26;and.pred _p512,_p510,_p511;@_p512 bra _L292;{ .reg .b32 tmp; mov.b64 {tmp,_r1207},_d1218; }setp.gt.u64 _p513,_d1218,111669149695;
-selp.b32 _r102,24,_r1207,_p513;mov.b32 _r2360,7;setp.eq.b32 _p514,_r102,10;@_p514 bra _L305;setp.eq.b32 _p515,_r102,6;@_p515 bra _L305;setp.ne.b32 _p516,_r102,0;@_p516 bra _L306;mov.b32 _r2360,26;
-bra.uni _L305;_L306: mov.b32 _r2360,_r102;_L305: setp.eq.b32 _p517,_r2360,26;selp.b32 _r2361,0,_r2360,_p517;_L292: setp.ne.b32 _p518,_r2361,26;or.pred _p519,_p994,_p518;selp.b32 _r2362,_r2361,6,_p518;
-@_p519 bra _L307;mov.u64 _d667,%%globaltimer;sub.s64 _d45,_d667,_d659;min.u64 _d668,_d33,3000;setp.gt.u64 _p520,_d668,_d45;@_p520 bra _L308;shr.u64 _d669,_d667,17;cvt.u32.u64 _r1208,_d669;
-or.b32 _r1212,_r1208,1;add.s64 _d670,_d41,32;ld.relaxed.gpu.global.u32 _r1211,[_d670];sub.s32 _r1209,_r1211,_r1212;setp.lt.u32 _p521,_r1209,3;@_p521 bra _L308;setp.ne.b32 _p522,_r1211,0;
-@_p522 bra _L309;bra.uni _L310;_L309: atom.relaxed.gpu.global.cas.b32 _r1210,[_d670],_r1211,_r1212;setp.eq.b32 _p523,_r1210,_r1211;@_p523 bra _L310;bra.uni _L308;_L310: ld.b64 _d46,[_d41+24];
-setp.eq.b64 _p524,_d46,0;mov.pred _p995,0;@_p524 bra _L311;ld.relaxed.sys.global.u32 _r1213,[_d46];setp.ne.b32 _p995,_r1213,0;_L311: setp.eq.b32 _p525,_r1211,0;xor.pred _p526,_p525,_p995;
-not.pred _p527,_p526;@_p527 bra _L312;selp.b32 _r1214,0,_r1212,_p995;st.relaxed.gpu.global.u32 [_d670],_r1214;_L312: mov.b32 _r2362,10;@_p995 bra _L307;_L308: setp.ge.u64 _p994,_d45,_d33;
-setp.lt.u64 _p528,_d45,32001;@_p528 bra _L291;shr.u64 _d671,_d45,7;min.u64 _d672,_d671,4000;cvt.u32.u64 _r1215,_d672;nanosleep.u32 _r1215;bra.uni _L291;_L307: setp.eq.b32 _p530,_r2362,6;
-@_p530 bra _L313;bra.uni _L314;_L313: ld.b64 _d673,[_d12+184];setp.eq.b64 _p532,_d673,0;mov.b32 _r2364,0;mov.b32 _r2363,_r2364;@_p532 bra _L315;ld.relaxed.sys.global.u32 _r2363,[_d673];_L315:
-ld.b64 _d674,[_d12+192];ld.b64 _d675,[_d674+8];setp.eq.b64 _p533,_d675,0;@_p533 bra _L316;ld.relaxed.sys.global.u32 _r1216,[_d675];shl.b32 _r1217,_r1216,4;and.b32 _r2364,_r1217,65520;_L316:
-ld.acquire.gpu.global.u64 _d676,[_d1202];cvt.u32.u64 _r1218,_d676;add.s32 _r1219,_r2363,_r1218;shl.b32 _r1220,_r1219,16;or.b32 _r2365,_r1220,_r2364;xor.b32 _r1221,_r2365,_r2345;
-setp.gt.u32 _p534,_r1221,65535;@_p534 bra _L254;setp.gt.u32 _p535,_r1221,15;or.pred _p536,_p533,_p535;and.b32 _r1222,_r2345,15;selp.b32 _r1223,1,0,_p536;add.s32 _r1224,_r1222,_r1223;
-or.b32 _r2365,_r1224,_r2365;bra.uni _L254;_L286: ld.relaxed.gpu.global.u64 _d1215,[_d1202];_L317: .pragma "nounroll";shr.u64 _d39,_d1215,32;setp.ne.b64 _p453,_d39,0;@_p453 bra _L318;
-or.b64 _d614,_d1215,25769803776;atom.release.gpu.global.cas.b64 _d40,[_d1202],_d1215,_d614;setp.eq.b64 _p457,_d40,_d1215;mov.b32 _r2358,6;mov.b64 _d1215,_d40;@_p457 bra _L319;bra.uni _L317;_L318:
-cvt.u32.u64 _r1068,_d39;setp.gt.u64 _p454,_d1215,111669149695;selp.b32 _r80,24,_r1068,_p454;mov.b32 _r2358,7;setp.eq.b32 _p455,_r80,6;@_p455 bra _L319;setp.eq.b32 _p456,_r80,10;@_p456 bra _L319;
-mov.b32 _r2358,_r80;_L319: mov.b64 _d616,4;atom.relaxed.gpu.global.or.b64 _d615,[_d12],_d616;bra.uni _L256;_L248: add.s32 _r107,_r67,_r2343;and.b16 _s16,_s28,_s27;setp.ne.b16 _p556,_s16,0;
-setp.eq.b32 _p557,_r67,0;and.pred _p558,_p556,_p557;@_p558 bra _L320;bra.uni _L321;_L320: cvt.u64.u32 _d699,_r107;shl.b64 _d700,_d699,32;cvt.u64.u32 _d50,_r69;mad.lo.s64 _d51,_d50,4294967304,_d700;
-or.b64 _d702,_d51,1;atom.relaxed.gpu.global.cas.b64 _d701,[_d12],_d51,_d702;and.b32 _r108,_r72,1;setp.eq.b32 _p561,_r108,0;@_p561 bra _L322;bra.uni _L323;_L322: fence.acq_rel.gpu;bra.uni _L324;_L321:
-and.b32 _r1316,_r72,1;setp.ne.b32 _p559,_r1316,0;not.pred _p560,_p559;@_p560 bra _L325;bra.uni _L326;_L325: fence.acq_rel.gpu;bra.uni _L327;_L314: setp.eq.b32 _p531,_r2362,0;@_p531 bra _L328;
-bra.uni _L255;_L328: mov.b32 _r2366,0;bra.uni _L329;_L255: setp.gt.u32 _p529,_r2362,25;selp.b32 _r2366,24,_r2362,_p529;ld.relaxed.gpu.global.u64 _d1219,[_d1202];_L330: .pragma "nounroll";
-shr.u64 _d47,_d1219,32;setp.ne.b64 _p538,_d47,0;@_p538 bra _L331;cvt.u64.u32 _d678,_r2366;shl.b64 _d679,_d678,32;or.b64 _d677,_d1219,_d679;atom.release.gpu.global.cas.b64 _d48,[_d1202],_d1219,_d677;
-setp.eq.b64 _p542,_d48,_d1219;mov.b64 _d1219,_d48;@_p542 bra _L332;bra.uni _L330;_L323: fence.acq_rel.sys;_L324: setp.ne.b64 _p562,_d701,_d51;@_p562 bra _L327;neg.s32 _r1329,_r69;
-and.b32 _r1330,_r1329,31;mov.b32 _r1331,-1;shr.u32 _r1332,_r1331,_r1330;cvt.u64.u32 _d724,_r1332;and.b32 _r1333,_r2343,31;shl.b64 _d725,_d724,_r1333;shr.u64 _d730,_d725,32;
-and.b32 _r1334,_r2260,_r2343;shr.u32 _r1335,_r1334,5;mul.wide.u32 _d726,_r1335,8;add.s64 _d722,_d29,_d726;and.b64 _d723,_d725,4294967295;atom.relaxed.gpu.global.xor.b64 _d721,[_d722],_d723;
-setp.lt.u32 _p571,_r68,2;setp.eq.b64 _p572,_d730,0;or.pred _p573,_p571,_p572;@_p573 bra _L333;add.s32 _r1336,_r2343,32;and.b32 _r1337,_r2260,_r1336;shr.u32 _r1338,_r1337,5;mul.wide.u32 _d727,_r1338,8;
-add.s64 _d729,_d29,_d727;atom.relaxed.gpu.global.xor.b64 _d728,[_d729],_d730;_L333: { .reg .b32 tmp; mov.b64 {tmp,_r1340},_d51; }and.b32 _r1341,_r1340,65535;prmt.b32 _r1339,_r1341,0,0x123U;
-st.relaxed.sys.global.u32 [_d30],_r1339;setp.eq.b64 _p574,_d31,0;@_p574 bra _L334;@_p561 bra _L335;bra.uni _L336;_L335: fence.acq_rel.gpu;bra.uni _L337;_L326: fence.acq_rel.sys;_L327:
-neg.s32 _r1317,_r69;and.b32 _r1318,_r1317,31;mov.b32 _r1319,-1;shr.u32 _r1320,_r1319,_r1318;cvt.u64.u32 _d706,_r1320;and.b32 _r1321,_r107,31;shl.b64 _d52,_d706,_r1321;shr.u64 _d707,_d52,32;
-and.b32 _r1322,_r2260,_r107;shr.u32 _r1323,_r1322,5;mul.wide.u32 _d708,_r1323,8;add.s64 _d704,_d29,_d708;and.b64 _d705,_d52,4294967295;atom.relaxed.gpu.global.xor.b64 _d703,[_d704],_d705;
-setp.lt.u32 _p563,_r68,2;setp.eq.b64 _p564,_d707,0;or.pred _p565,_p563,_p564;add.s32 _r1324,_r107,32;and.b32 _r1325,_r2260,_r1324;shr.u32 _r1326,_r1325,5;mul.wide.u32 _d709,_r1326,8;
-add.s64 _d717,_d29,_d709;mov.b32 _r2369,0;@_p565 bra _L338;atom.relaxed.gpu.global.xor.b64 _d710,[_d717],_d707;{ .reg .b32 tmp; mov.b64 {tmp,_r2369},_d710; }_L338: shr.u64 _d711,_d703,32;
-and.b64 _d712,_d711,_d52;setp.ne.b64 _p566,_d712,0;@_p566 bra _L339;bra.uni _L340;_L339: shl.b64 _d713,_d712,32;not.b64 _d715,_d713;atom.relaxed.gpu.global.and.b64 _d714,[_d704],_d715;_L340:
-cvt.u32.u64 _r1327,_d707;and.b32 _r110,_r2369,_r1327;setp.eq.b32 _p567,_r110,0;@_p567 bra _L341;cvt.u64.u32 _d719,_r110;shl.b64 _d720,_d719,32;not.b64 _d718,_d720;
-atom.relaxed.gpu.global.and.b64 _d716,[_d717],_d718;_L341: cvt.u32.u64 _r109,_d712;or.b32 _r1328,_r110,_r109;setp.ne.b32 _p568,_r1328,0;and.b16 _s17,_s27,1;setp.ne.b16 _p569,_s17,0;
-or.pred _p570,_p568,_p569;or.pred _p996,_p996,_p570;bra.uni _L249;_L331: cvt.u32.u64 _r1226,_d47;setp.gt.u64 _p539,_d1219,111669149695;selp.b32 _r103,24,_r1226,_p539;mov.b32 _r2366,7;
-setp.eq.b32 _p540,_r103,6;@_p540 bra _L332;setp.eq.b32 _p541,_r103,10;@_p541 bra _L332;mov.b32 _r2366,_r103;_L332: mov.b64 _d681,4;atom.relaxed.gpu.global.or.b64 _d680,[_d12],_d681;_L329:
-ld.v2.b64 {_d28,_d29},[_d12+128];ld.v2.b64 {_d30,_d31},[_d12+144];ld.v4.b32 {_r70,_r71,_r72,_r1227},[_d12+160];cvt.u64.u32 _d32,_r74;mov.pred _p993,-1;_L252: bar.warp.sync _r52;mov.b32 _r2344,32;
-@_p982 bra _L342;add.s32 _r1228,_r52,-1;not.b32 _r1229,_r52;and.b32 _r1230,_r1229,_r1228;popc.b32 _r2344,_r1230;_L342: shfl.sync.idx.b32 _r1231,_r2366,_r2344,31,_r52;setp.gt.u32 _p543,_r1231,25;
-selp.b32 _r73,24,_r1231,_p543;setp.eq.b32 _p544,_r73,0;@_p544 bra _L343;bra.uni _L344;_L343: sub.s32 _r1232,_r63,_r67;setp.lt.u32 _p546,_r1232,_r69;add.s32 _r2260,_r70,-1;@_p546 bra _L345;
-bra.uni _L247;_L345: add.s32 _r1233,_r64,_r67;add.s32 _r104,_r1233,_r69;mov.b32 _r2368,0;mov.b32 _r2367,_r66;bra.uni _L346;_L347: prmt.b32 _r1307,_r2265,0,0x123U;prmt.b32 _r1308,_r2270,0,0x123U;
-prmt.b32 _r1309,_r2267,0,0x123U;prmt.b32 _r1310,_r2266,0,0x123U;and.b32 _r1311,_r2367,16776960;or.b32 _r1312,_r1311,8;shl.b32 _r1313,_r71,8;or.b32 _r1314,_r1313,3;prmt.b32 _r1301,_r1312,0,0x123U;
-prmt.b32 _r1302,_r1314,0,0x123U;shl.b32 _r1303,_r105,24;mov.b32 _r1304,0;st.global.v4.u32 [_d49],{_r1301,_r1302,_r1303,_r1304};add.s64 _d697,_d49,16;prmt.b32 _r1305,_r2269,0,0x123U;
-prmt.b32 _r1306,_r2268,0,0x123U;st.global.v4.u32 [_d697],{_r1305,_r1306,_r2271,_r1304};add.s64 _d698,_d49,32;st.global.v4.u32 [_d698],{_r1307,_r1308,_r1309,_r1310};_L348: add.s32 _r2368,_r2368,1;
-add.s32 _r2367,_r2367,256;add.s32 _r1315,_r50,_r2368;setp.ne.b32 _p555,_r1315,0;@_p555 bra _L346;bra.uni _L247;_L346: .pragma "nounroll";add.s32 _r1234,_r65,_r2368;setp.eq.b32 _p547,_r104,_r2368;
-selp.b32 _r105,8,0,_p547;and.b32 _r1235,_r1234,_r2260;mul.wide.u32 _d682,_r1235,64;add.s64 _d49,_d28,_d682;setp.lt.u32 _p548,_r2368,_r48;or.pred _p549,_p983,_p548;@_p549 bra _L347;
-add.s32 _r106,_r50,_r2368;setp.ne.b32 _p550,_r106,-1;@_p550 bra _L349;bra.uni _L350;_L349: ld.b32 _r1247,[_d12+240];add.s32 _r1248,_r106,_r1247;add.s32 _r1249,_r1248,1;ld.b64 _d685,[_d12+232];
-mul.wide.u32 _d686,_r1249,32;add.s64 _d687,_d685,_d686;ld.b64 _d688,[_d687];ld.b64 _d689,[_d687+8];ld.v2.b32 {_r1250,_r1251},[_d687+16];ld.b32 _r1252,[_d687+24];setp.eq.b32 _p551,_r1252,0;
-cvt.u32.u64 _r1253,_d689;{ .reg .b32 tmp; mov.b64 {tmp,_r1254},_d689; }prmt.b32 _r1244,_r1251,0,0x123U;prmt.b32 _r1245,_r1254,0,0x123U;prmt.b32 _r1246,_r1253,0,0x123U;and.b32 _r1255,_r2367,16776960;
-selp.b32 _r1256,16,8,_p551;or.b32 _r1257,_r1256,_r1255;cvt.u32.u64 _r1258,_d688;{ .reg .b32 tmp; mov.b64 {tmp,_r1259},_d688; }shl.b32 _r1260,_r71,8;or.b32 _r1261,_r1260,3;
-prmt.b32 _r1236,_r1257,0,0x123U;prmt.b32 _r1237,_r1261,0,0x123U;shl.b32 _r1262,_r105,24;or.b32 _r1263,_r1262,-2147483648;selp.b32 _r1238,_r1262,_r1263,_p551;mov.b32 _r1239,0;
-st.global.v4.u32 [_d49],{_r1236,_r1237,_r1238,_r1239};add.s64 _d683,_d49,16;prmt.b32 _r1240,_r1259,0,0x123U;prmt.b32 _r1241,_r1258,0,0x123U;prmt.b32 _r1242,_r1250,0,0x123U;
-st.global.v4.u32 [_d683],{_r1240,_r1241,_r1242,_r1239};add.s64 _d684,_d49,32;mov.b32 _r1243,134217728;st.global.v4.u32 [_d684],{_r1243,_r1244,_r1245,_r1246};bra.uni _L348;_L350: @_p1 bra _L351;
-bra.uni _L352;_L351: and.b32 _r1296,_r2367,16776960;or.b32 _r1297,_r1296,8;shl.b32 _r1298,_r71,8;or.b32 _r1299,_r1298,3;prmt.b32 _r1289,_r1297,0,0x123U;prmt.b32 _r1290,_r1299,0,0x123U;
-shl.b32 _r1300,_r105,24;or.b32 _r1291,_r1300,-2147483648;mov.b32 _r1292,0;st.global.v4.u32 [_d49],{_r1289,_r1290,_r1291,_r1292};add.s64 _d695,_d49,16;prmt.b32 _r1293,_r2264,0,0x123U;
-prmt.b32 _r1294,_r2263,0,0x123U;st.global.v4.u32 [_d695],{_r1293,_r1294,_r45,_r1292};add.s64 _d696,_d49,32;mov.b32 _r1295,134217856;st.global.v4.u32 [_d696],{_r1295,_r2261,_r2262,_r1292};
-bra.uni _L348;_L352: setp.ne.b32 _p552,_r48,_r2368;ld.b64 _d693,[_d12+216];ld.b32 _r1277,[_d12+224];ld.relaxed.gpu.global.u32 _r1264,[_d1197];setp.ne.b32 _p553,_r1264,0;ld.b32 _r1278,[_d12+240];
-setp.eq.b32 _p554,_r1278,0;selp.b32 _r1279,128,0,_p554;selp.b32 _r1280,128,_r1279,_p553;selp.b32 _r1281,128,_r1280,_p552;or.b32 _r1282,_r1281,_r105;prmt.b32 _r1271,_r2262,0,0x123U;
-prmt.b32 _r1272,_r2261,0,0x123U;and.b32 _r1283,_r2367,16776960;or.b32 _r1284,_r1283,18;shl.b32 _r1285,_r71,8;or.b32 _r1286,_r1285,4;prmt.b32 _r1265,_r1284,0,0x123U;prmt.b32 _r1266,_r1286,0,0x123U;
-shl.b32 _r1267,_r1282,24;mov.b32 _r1268,0;st.global.v4.u32 [_d49],{_r1265,_r1266,_r1267,_r1268};add.s64 _d690,_d49,16;prmt.b32 _r1269,_r2264,0,0x123U;prmt.b32 _r1270,_r2263,0,0x123U;
-st.global.v4.u32 [_d690],{_r1269,_r1270,_r45,_r1268};add.s64 _d691,_d49,32;st.global.v4.u32 [_d691],{_r1271,_r1272,_r1268,_r1268};add.s64 _d692,_d49,48;add.s64 _d694,_d693,256;
-cvt.u32.u64 _r1287,_d694;prmt.b32 _r1276,_r1287,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1288},_d694; }prmt.b32 _r1275,_r1288,0,0x123U;prmt.b32 _r1274,_r1277,0,0x123U;mov.b32 _r1273,134217728;
-st.global.v4.u32 [_d692],{_r1273,_r1274,_r1275,_r1276};bra.uni _L348;_L336: fence.acq_rel.sys;_L337: shr.u32 _r1342,_r1339,8;prmt.b32 _r1343,_r71,0,0x123U;shr.u32 _r1344,_r1343,8;
-cvt.u64.u32 _d732,_r1344;shl.b64 _d733,_d732,32;cvt.u64.u32 _d734,_r1342;or.b64 _d731,_d733,_d734;st.mmio.relaxed.sys.global.u64 [_d31],_d731;_L334: shl.b64 _d737,_d50,3;not.b64 _d738,_d737;
-mov.u32 _r1345,%%lanemask_lt; shr.u32 _r1345,_r1345,31;cvt.u64.u32 _d739,_r1345;or.b64 _d736,_d739,_d738;atom.release.gpu.global.add.u64 _d735,[_d12],_d736;bra.uni _L249;_L344:
-setp.lt.u32 _p545,_r63,_r67;selp.b32 _r2378,0,_r73,_p545;bra.uni _L353;_L250: selp.b32 _r1347,1,0,_p993;{ .reg .pred vote; setp.ne.u32 vote,_r1347,0; vote.sync.ballot.b32 _r1346,vote,_r52; }
-setp.eq.b32 _p576,_r1346,0;mov.b32 _r2378,0;@_p576 bra _L353;ld.b32 _r1348,[_d12+240];setp.eq.b32 _p577,_r1348,0;@_p577 bra _L353;mov.u64 _d1220,%%globaltimer;add.s64 _d745,_d12,532;
-ld.relaxed.gpu.global.u32 _r1349,[_d745];setp.eq.b32 _p578,_r1349,0;@_p578 bra _L353;mov.b32 _r2370,0;bra.uni _L354;_L355: ld.relaxed.gpu.global.u32 _r1351,[_d745];setp.eq.b32 _p582,_r1351,0;
-mov.b32 _r2378,0;@_p582 bra _L353;_L354: .pragma "nounroll";mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d1220;ld.b64 _d740,[_d12+192];ld.b64 _d741,[_d740];shr.u64 _d742,_d741,3;
-setp.le.u64 _p579,_d54,_d742;@_p579 bra _L356;add.s32 _r2370,_r2370,1;setp.eq.b32 _p580,_r2370,8;mov.b32 _r2378,0;mov.b64 _d1220,_d53;@_p580 bra _L353;_L356: setp.gt.u64 _p581,_d54,32000;
-@_p581 bra _L357;bra.uni _L355;_L357: shr.u64 _d743,_d54,7;min.u64 _d744,_d743,4000;cvt.u32.u64 _r1350,_d744;nanosleep.u32 _r1350;bra.uni _L355;_L225: mov.b32 _r2339,26;_L226:
-and.pred _p996,_p608,_p15;setp.eq.b32 _p613,_r2339,26;selp.b32 _r2378,0,_r2339,_p613;bra.uni _L353;_L214: setp.lt.u32 _p360,_r2429,26;selp.b32 _r2495,_r2429,24,_p360;bra.uni _L63;_L234:
-bar.warp.sync _r52;mov.pred _p996,0;mov.b32 _r2378,0;@_p372 bra _L353;and.b16 _s9,_s27,_s28;setp.ne.b16 _p392,_s9,0;@_p392 bra _L358;bra.uni _L359;_L358: cvt.u64.u32 _d481,_r2343;
-shl.b64 _d482,_d481,32;cvt.u64.u32 _d60,_r115;mad.lo.s64 _d61,_d60,4294967304,_d482;or.b64 _d484,_d61,1;atom.relaxed.gpu.global.cas.b64 _d483,[_d12],_d61,_d484;and.b32 _r131,_r72,1;
-setp.eq.b32 _p393,_r131,0;@_p393 bra _L360;bra.uni _L361;_L360: fence.acq_rel.gpu;bra.uni _L362;_L240: and.b32 _r1449,_r72,1;setp.ne.b32 _p599,_r1449,0;not.pred _p600,_p599;@_p600 bra _L363;
-bra.uni _L364;_L363: fence.acq_rel.gpu;bra.uni _L365;_L242: fence.acq_rel.sys;_L243: setp.ne.b64 _p594,_d764,_d26;@_p594 bra _L365;and.b32 _r1433,_r50,31;mov.b32 _r1434,-1;
-shr.u32 _r1435,_r1434,_r1433;cvt.u64.u32 _d769,_r1435;cvt.u32.u64 _r1436,_d24;and.b32 _r1437,_r1436,31;shl.b64 _d770,_d769,_r1437;shr.u64 _d775,_d770,32;and.b32 _r1438,_r54,_r2343;
-shr.u32 _r1439,_r1438,5;mul.wide.u32 _d771,_r1439,8;add.s64 _d767,_d29,_d771;and.b64 _d768,_d770,4294967295;atom.relaxed.gpu.global.xor.b64 _d766,[_d767],_d768;setp.eq.b32 _p595,_r49,1;
-setp.eq.b64 _p596,_d775,0;or.pred _p597,_p595,_p596;@_p597 bra _L366;add.s32 _r1440,_r2343,32;and.b32 _r1441,_r1440,_r54;shr.u32 _r1442,_r1441,5;mul.wide.u32 _d772,_r1442,8;add.s64 _d774,_d29,_d772;
-atom.relaxed.gpu.global.xor.b64 _d773,[_d774],_d775;_L366: { .reg .b32 tmp; mov.b64 {tmp,_r1444},_d26; }and.b32 _r1445,_r1444,65535;prmt.b32 _r1443,_r1445,0,0x123U;
-st.relaxed.sys.global.u32 [_d30],_r1443;setp.eq.b64 _p598,_d31,0;@_p598 bra _L367;@_p593 bra _L368;bra.uni _L369;_L368: fence.acq_rel.gpu;bra.uni _L370;_L245: popc.b32 _r111,_r796;
-add.s32 _r118,_r70,-1;sub.s32 _r930,32,_r111;mad.lo.s32 _r119,_r49,_r930,-1;mad.lo.s32 _r120,_r111,_r49,_r2343;shl.b32 _r2372,_r120,8;bra.uni _L371;_L372: prmt.b32 _r1001,_r2265,0,0x123U;
-prmt.b32 _r1002,_r2270,0,0x123U;prmt.b32 _r1003,_r2267,0,0x123U;prmt.b32 _r1004,_r2266,0,0x123U;and.b32 _r1005,_r2372,16776960;or.b32 _r1006,_r1005,8;or.b32 _r1007,_r2259,3;
-prmt.b32 _r995,_r1006,0,0x123U;prmt.b32 _r996,_r1007,0,0x123U;shl.b32 _r997,_r121,24;mov.b32 _r998,0;st.global.v4.u32 [_d55],{_r995,_r996,_r997,_r998};add.s64 _d541,_d55,16;
-prmt.b32 _r999,_r2269,0,0x123U;prmt.b32 _r1000,_r2268,0,0x123U;st.global.v4.u32 [_d541],{_r999,_r1000,_r2271,_r998};add.s64 _d542,_d55,32;st.global.v4.u32 [_d542],{_r1001,_r1002,_r1003,_r1004};_L373:
-add.s32 _r2373,_r2373,1;add.s32 _r2372,_r2372,256;add.s32 _r1008,_r50,_r2373;setp.ne.b32 _p421,_r1008,0;@_p421 bra _L371;bra.uni _L374;_L371: .pragma "nounroll";add.s32 _r931,_r120,_r2373;
-setp.eq.b32 _p413,_r119,_r2373;selp.b32 _r121,8,0,_p413;and.b32 _r932,_r931,_r118;mul.wide.u32 _d526,_r932,64;add.s64 _d55,_d28,_d526;setp.lt.u32 _p414,_r2373,_r48;or.pred _p415,_p983,_p414;
-@_p415 bra _L372;add.s32 _r122,_r50,_r2373;setp.ne.b32 _p416,_r122,-1;@_p416 bra _L375;bra.uni _L376;_L375: ld.b32 _r944,[_d12+240];add.s32 _r945,_r122,_r944;add.s32 _r946,_r945,1;
-ld.b64 _d529,[_d12+232];mul.wide.u32 _d530,_r946,32;add.s64 _d531,_d529,_d530;ld.b64 _d532,[_d531];ld.b64 _d533,[_d531+8];ld.v2.b32 {_r947,_r948},[_d531+16];ld.b32 _r949,[_d531+24];
-setp.eq.b32 _p417,_r949,0;cvt.u32.u64 _r950,_d533;{ .reg .b32 tmp; mov.b64 {tmp,_r951},_d533; }prmt.b32 _r941,_r948,0,0x123U;prmt.b32 _r942,_r951,0,0x123U;prmt.b32 _r943,_r950,0,0x123U;
-and.b32 _r952,_r2372,16776960;selp.b32 _r953,16,8,_p417;or.b32 _r954,_r953,_r952;cvt.u32.u64 _r955,_d532;{ .reg .b32 tmp; mov.b64 {tmp,_r956},_d532; }or.b32 _r957,_r2259,3;
-prmt.b32 _r933,_r954,0,0x123U;prmt.b32 _r934,_r957,0,0x123U;shl.b32 _r958,_r121,24;or.b32 _r959,_r958,-2147483648;selp.b32 _r935,_r958,_r959,_p417;mov.b32 _r936,0;
-st.global.v4.u32 [_d55],{_r933,_r934,_r935,_r936};add.s64 _d527,_d55,16;prmt.b32 _r937,_r956,0,0x123U;prmt.b32 _r938,_r955,0,0x123U;prmt.b32 _r939,_r947,0,0x123U;
-st.global.v4.u32 [_d527],{_r937,_r938,_r939,_r936};add.s64 _d528,_d55,32;mov.b32 _r940,134217728;st.global.v4.u32 [_d528],{_r940,_r941,_r942,_r943};bra.uni _L373;_L376: @_p1 bra _L377;bra.uni _L378;
-_L377: and.b32 _r991,_r2372,16776960;or.b32 _r992,_r991,8;or.b32 _r993,_r2259,3;prmt.b32 _r984,_r992,0,0x123U;prmt.b32 _r985,_r993,0,0x123U;shl.b32 _r994,_r121,24;or.b32 _r986,_r994,-2147483648;
-mov.b32 _r987,0;st.global.v4.u32 [_d55],{_r984,_r985,_r986,_r987};add.s64 _d539,_d55,16;prmt.b32 _r988,_r2264,0,0x123U;prmt.b32 _r989,_r2263,0,0x123U;st.global.v4.u32 [_d539],{_r988,_r989,_r45,_r987};
-add.s64 _d540,_d55,32;mov.b32 _r990,134217856;st.global.v4.u32 [_d540],{_r990,_r2261,_r2262,_r987};bra.uni _L373;_L378: setp.ne.b32 _p418,_r48,_r2373;ld.b64 _d537,[_d12+216];ld.b32 _r973,[_d12+224];
-ld.relaxed.gpu.global.u32 _r960,[_d1197];setp.ne.b32 _p419,_r960,0;ld.b32 _r974,[_d12+240];setp.eq.b32 _p420,_r974,0;selp.b32 _r975,128,0,_p420;selp.b32 _r976,128,_r975,_p419;
-selp.b32 _r977,128,_r976,_p418;or.b32 _r978,_r977,_r121;prmt.b32 _r967,_r2262,0,0x123U;prmt.b32 _r968,_r2261,0,0x123U;and.b32 _r979,_r2372,16776960;or.b32 _r980,_r979,18;or.b32 _r981,_r2259,4;
-prmt.b32 _r961,_r980,0,0x123U;prmt.b32 _r962,_r981,0,0x123U;shl.b32 _r963,_r978,24;mov.b32 _r964,0;st.global.v4.u32 [_d55],{_r961,_r962,_r963,_r964};add.s64 _d534,_d55,16;
-prmt.b32 _r965,_r2264,0,0x123U;prmt.b32 _r966,_r2263,0,0x123U;st.global.v4.u32 [_d534],{_r965,_r966,_r45,_r964};add.s64 _d535,_d55,32;st.global.v4.u32 [_d535],{_r967,_r968,_r964,_r964};
-add.s64 _d536,_d55,48;add.s64 _d538,_d537,256;cvt.u32.u64 _r982,_d538;prmt.b32 _r972,_r982,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r983},_d538; }prmt.b32 _r971,_r983,0,0x123U;
-prmt.b32 _r970,_r973,0,0x123U;mov.b32 _r969,134217728;st.global.v4.u32 [_d536],{_r969,_r970,_r971,_r972};bra.uni _L373;_L374: mov.b32 _r1009,-1;bar.warp.sync _r1009;mov.pred _p996,0;mov.b32 _r2378,0;
-@_p402 bra _L353;and.b16 _s10,_s27,_s28;setp.ne.b16 _p422,_s10,0;@_p422 bra _L379;bra.uni _L380;_L379: cvt.u64.u32 _d543,_r2343;shl.b64 _d544,_d543,32;cvt.u64.u32 _d56,_r112;
-mad.lo.s64 _d57,_d56,4294967304,_d544;or.b64 _d546,_d57,1;atom.relaxed.gpu.global.cas.b64 _d545,[_d12],_d57,_d546;and.b32 _r123,_r72,1;setp.eq.b32 _p423,_r123,0;@_p423 bra _L381;bra.uni _L382;_L381:
-fence.acq_rel.gpu;bra.uni _L383;_L364: fence.acq_rel.sys;_L365: and.b32 _r1450,_r50,31;mov.b32 _r1451,-1;shr.u32 _r1452,_r1451,_r1450;cvt.u64.u32 _d787,_r1452;cvt.u32.u64 _r1453,_d24;
-and.b32 _r1454,_r1453,31;shl.b64 _d27,_d787,_r1454;shr.u64 _d791,_d27,32;and.b32 _r1455,_r54,_r2343;shr.u32 _r1456,_r1455,5;mul.wide.u32 _d788,_r1456,8;add.s64 _d785,_d29,_d788;
-and.b64 _d786,_d27,4294967295;atom.relaxed.gpu.global.xor.b64 _d784,[_d785],_d786;setp.eq.b32 _p601,_r49,1;setp.eq.b64 _p602,_d791,0;or.pred _p603,_p601,_p602;add.s32 _r1457,_r2343,32;
-and.b32 _r1458,_r1457,_r54;shr.u32 _r1459,_r1458,5;mul.wide.u32 _d789,_r1459,8;add.s64 _d798,_d29,_d789;mov.b32 _r2342,0;@_p603 bra _L384;atom.relaxed.gpu.global.xor.b64 _d790,[_d798],_d791;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2342},_d790; }_L384: cvt.u32.u64 _r1460,_d791;shr.u64 _d792,_d784,32;and.b64 _d793,_d792,_d27;and.b32 _r60,_r2342,_r1460;setp.ne.b64 _p604,_d793,0;@_p604 bra _L385;
-bra.uni _L386;_L385: shl.b64 _d794,_d793,32;not.b64 _d796,_d794;atom.relaxed.gpu.global.and.b64 _d795,[_d785],_d796;_L386: cvt.u32.u64 _r59,_d793;setp.eq.b32 _p605,_r60,0;@_p605 bra _L387;
-cvt.u64.u32 _d800,_r60;shl.b64 _d801,_d800,32;not.b64 _d799,_d801;atom.relaxed.gpu.global.and.b64 _d797,[_d798],_d799;_L387: setp.eq.b32 _p606,_r46,0;or.b32 _r1461,_r60,_r59;
-setp.ne.b32 _p607,_r1461,0;or.pred _p996,_p606,_p607;mov.b32 _r2378,0;bra.uni _L353;_L369: fence.acq_rel.sys;_L370: shr.u32 _r1446,_r1443,8;prmt.b32 _r1447,_r71,0,0x123U;shr.u32 _r1448,_r1447,8;
-cvt.u64.u32 _d777,_r1448;shl.b64 _d778,_d777,32;cvt.u64.u32 _d779,_r1446;or.b64 _d776,_d778,_d779;st.mmio.relaxed.sys.global.u64 [_d31],_d776;_L367: shl.b64 _d782,_d1198,3;not.b64 _d783,_d782;
-or.b64 _d781,_d23,_d783;atom.release.gpu.global.add.u64 _d780,[_d12],_d781;mov.pred _p996,0;mov.b32 _r2378,0;bra.uni _L353;_L359: and.b32 _r905,_r72,1;setp.ne.b32 _p397,_r905,0;not.pred _p398,_p397;
-@_p398 bra _L388;bra.uni _L389;_L388: fence.acq_rel.gpu;bra.uni _L390;_L361: fence.acq_rel.sys;_L362: setp.ne.b64 _p394,_d483,_d61;@_p394 bra _L390;and.b32 _r889,_r117,31;mov.b32 _r890,-1;
-shr.u32 _r891,_r890,_r889;cvt.u64.u32 _d488,_r891;and.b32 _r892,_r2343,31;shl.b64 _d489,_d488,_r892;shr.u64 _d494,_d489,32;and.b32 _r893,_r2343,_r126;shr.u32 _r894,_r893,5;mul.wide.u32 _d490,_r894,8;
-add.s64 _d486,_d29,_d490;and.b64 _d487,_d489,4294967295;atom.relaxed.gpu.global.xor.b64 _d485,[_d486],_d487;setp.eq.b64 _p395,_d494,0;@_p395 bra _L391;add.s32 _r895,_r2343,32;
-and.b32 _r896,_r895,_r126;shr.u32 _r897,_r896,5;mul.wide.u32 _d491,_r897,8;add.s64 _d493,_d29,_d491;atom.relaxed.gpu.global.xor.b64 _d492,[_d493],_d494;_L391:
-{ .reg .b32 tmp; mov.b64 {tmp,_r899},_d61; }and.b32 _r900,_r899,65535;prmt.b32 _r898,_r900,0,0x123U;st.relaxed.sys.global.u32 [_d30],_r898;setp.eq.b64 _p396,_d31,0;@_p396 bra _L392;@_p393 bra _L393;
-bra.uni _L394;_L393: fence.acq_rel.gpu;bra.uni _L395;_L380: and.b32 _r1023,_r72,1;setp.ne.b32 _p427,_r1023,0;not.pred _p428,_p427;@_p428 bra _L396;bra.uni _L397;_L396: fence.acq_rel.gpu;bra.uni _L398;
-_L382: fence.acq_rel.sys;_L383: setp.ne.b64 _p424,_d545,_d57;@_p424 bra _L398;and.b32 _r1010,_r2343,31;mov.b64 _d550,4294967295;shl.b64 _d551,_d550,_r1010;shr.u64 _d556,_d551,32;
-and.b32 _r1011,_r2343,_r118;shr.u32 _r1012,_r1011,5;mul.wide.u32 _d552,_r1012,8;add.s64 _d548,_d29,_d552;and.b64 _d549,_d551,4294967295;atom.relaxed.gpu.global.xor.b64 _d547,[_d548],_d549;
-setp.eq.b64 _p425,_d556,0;@_p425 bra _L399;add.s32 _r1013,_r2343,32;and.b32 _r1014,_r1013,_r118;shr.u32 _r1015,_r1014,5;mul.wide.u32 _d553,_r1015,8;add.s64 _d555,_d29,_d553;
-atom.relaxed.gpu.global.xor.b64 _d554,[_d555],_d556;_L399: { .reg .b32 tmp; mov.b64 {tmp,_r1017},_d57; }and.b32 _r1018,_r1017,65535;prmt.b32 _r1016,_r1018,0,0x123U;
-st.relaxed.sys.global.u32 [_d30],_r1016;setp.eq.b64 _p426,_d31,0;@_p426 bra _L400;@_p423 bra _L401;bra.uni _L402;_L401: fence.acq_rel.gpu;bra.uni _L403;_L389: fence.acq_rel.sys;_L390:
-and.b32 _r906,_r117,31;mov.b32 _r907,-1;shr.u32 _r908,_r907,_r906;cvt.u64.u32 _d507,_r908;and.b32 _r909,_r2343,31;shl.b64 _d62,_d507,_r909;shr.u64 _d511,_d62,32;and.b32 _r910,_r2343,_r126;
-shr.u32 _r911,_r910,5;mul.wide.u32 _d508,_r911,8;add.s64 _d505,_d29,_d508;and.b64 _d506,_d62,4294967295;atom.relaxed.gpu.global.xor.b64 _d504,[_d505],_d506;setp.eq.b64 _p399,_d511,0;
-add.s32 _r912,_r2343,32;and.b32 _r913,_r912,_r126;shr.u32 _r914,_r913,5;mul.wide.u32 _d509,_r914,8;add.s64 _d518,_d29,_d509;mov.b32 _r2377,0;@_p399 bra _L404;
-atom.relaxed.gpu.global.xor.b64 _d510,[_d518],_d511;{ .reg .b32 tmp; mov.b64 {tmp,_r2377},_d510; }_L404: cvt.u32.u64 _r915,_d511;shr.u64 _d512,_d504,32;and.b64 _d513,_d512,_d62;
-and.b32 _r133,_r2377,_r915;setp.ne.b64 _p400,_d513,0;@_p400 bra _L405;bra.uni _L406;_L405: shl.b64 _d514,_d513,32;not.b64 _d516,_d514;atom.relaxed.gpu.global.and.b64 _d515,[_d505],_d516;_L406:
-cvt.u32.u64 _r132,_d513;setp.eq.b32 _p401,_r133,0;@_p401 bra _L407;cvt.u64.u32 _d520,_r133;shl.b64 _d521,_d520,32;not.b64 _d519,_d521;atom.relaxed.gpu.global.and.b64 _d517,[_d518],_d519;_L407:
-or.b32 _r916,_r133,_r132;or.b32 _r917,_r916,_r798;setp.ne.b32 _p996,_r917,0;mov.b32 _r2378,0;bra.uni _L353;_L397: fence.acq_rel.sys;_L398: and.b32 _r1024,_r2343,31;mov.b64 _d569,4294967295;
-shl.b64 _d58,_d569,_r1024;shr.u64 _d573,_d58,32;and.b32 _r1025,_r2343,_r118;shr.u32 _r1026,_r1025,5;mul.wide.u32 _d570,_r1026,8;add.s64 _d567,_d29,_d570;and.b64 _d568,_d58,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d566,[_d567],_d568;setp.eq.b64 _p429,_d573,0;add.s32 _r1027,_r2343,32;and.b32 _r1028,_r1027,_r118;shr.u32 _r1029,_r1028,5;mul.wide.u32 _d571,_r1029,8;
-add.s64 _d580,_d29,_d571;mov.b32 _r2374,0;@_p429 bra _L408;atom.relaxed.gpu.global.xor.b64 _d572,[_d580],_d573;{ .reg .b32 tmp; mov.b64 {tmp,_r2374},_d572; }_L408: cvt.u32.u64 _r1030,_d573;
-shr.u64 _d574,_d566,32;and.b64 _d575,_d574,_d58;and.b32 _r125,_r2374,_r1030;setp.ne.b64 _p430,_d575,0;@_p430 bra _L409;bra.uni _L410;_L409: shl.b64 _d576,_d575,32;not.b64 _d578,_d576;
-atom.relaxed.gpu.global.and.b64 _d577,[_d567],_d578;_L410: cvt.u32.u64 _r124,_d575;setp.eq.b32 _p431,_r125,0;@_p431 bra _L411;cvt.u64.u32 _d582,_r125;shl.b64 _d583,_d582,32;not.b64 _d581,_d583;
-atom.relaxed.gpu.global.and.b64 _d579,[_d580],_d581;_L411: or.b32 _r1031,_r125,_r124;or.b32 _r1032,_r1031,_r919;setp.ne.b32 _p996,_r1032,0;mov.b32 _r2378,0;bra.uni _L353;_L394: fence.acq_rel.sys;
-_L395: shr.u32 _r901,_r898,8;prmt.b32 _r902,_r71,0,0x123U;shr.u32 _r903,_r902,8;cvt.u64.u32 _d496,_r903;shl.b64 _d497,_d496,32;cvt.u64.u32 _d498,_r901;or.b64 _d495,_d497,_d498;
-st.mmio.relaxed.sys.global.u64 [_d31],_d495;_L392: shl.b64 _d501,_d60,3;not.b64 _d502,_d501;mov.u32 _r904,%%lanemask_lt; shr.u32 _r904,_r904,31;cvt.u64.u32 _d503,_r904;or.b64 _d500,_d503,_d502;
-atom.release.gpu.global.add.u64 _d499,[_d12],_d500;bra.uni _L353;_L402: fence.acq_rel.sys;_L403: shr.u32 _r1019,_r1016,8;prmt.b32 _r1020,_r71,0,0x123U;shr.u32 _r1021,_r1020,8;cvt.u64.u32 _d558,_r1021;
-shl.b64 _d559,_d558,32;cvt.u64.u32 _d560,_r1019;or.b64 _d557,_d559,_d560;st.mmio.relaxed.sys.global.u64 [_d31],_d557;_L400: shl.b64 _d563,_d56,3;not.b64 _d564,_d563;
-mov.u32 _r1022,%%lanemask_lt; shr.u32 _r1022,_r1022,31;cvt.u64.u32 _d565,_r1022;or.b64 _d562,_d565,_d564;atom.release.gpu.global.add.u64 _d561,[_d12],_d562;_L353: setp.eq.b32 _p614,_r2378,0;
-and.pred _p615,_p614,_p996;selp.b32 _r2391,26,_r2378,_p614;not.pred _p616,_p615;@_p616 bra _L412;ld.b64 _d63,[_d12+136];ld.v2.b64 {_d64,_d65},[_d12+144];
-ld.v4.b32 {_r134,_r135,_r136,_r1463},[_d12+160];mov.b64 _d806,2;atom.release.gpu.global.or.b64 _d805,[_d12],_d806;and.b64 _d807,_d805,2;setp.ne.b64 _p617,_d807,0;mov.b32 _r2391,26;@_p617 bra _L412;
-and.b64 _d808,_d805,1;setp.ne.b64 _p618,_d808,0;not.pred _p619,_p618;@_p619 bra _L413;mov.u64 _d1223,%%globaltimer;ld.relaxed.gpu.global.u64 _d809,[_d12];and.b64 _d810,_d809,1;
-setp.ne.b64 _p620,_d810,0;not.pred _p621,_p620;@_p621 bra _L413;bra.uni _L414;_L413: mov.b64 _d822,3;atom.acquire.gpu.global.xor.b64 _d821,[_d12],_d822;{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d821; }
-cvt.u32.u64 _r1466,_d821;shr.u32 _r1467,_r1466,3;sub.s32 _r138,_r137,_r1467;shr.u64 _d823,_d821,2;and.b64 _d824,_d823,1;setp.ne.b64 _p632,_d824,0;setp.eq.b32 _p633,_r1467,0;or.pred _p634,_p632,_p633;
-mov.b32 _r2384,_r138;@_p634 bra _L415;bra.uni _L416;_L415: setp.eq.b32 _p665,_r2384,_r138;@_p665 bra _L417;and.b32 _r158,_r136,1;setp.eq.b32 _p666,_r158,0;@_p666 bra _L418;bra.uni _L419;_L418:
-fence.acq_rel.gpu;bra.uni _L420;_L421: setp.eq.b32 _p663,_r2381,0;@_p663 bra _L415;add.s32 _r2384,_r2381,_r2384;sub.s32 _r2382,_r2384,_r137;_L422: setp.lt.s32 _p664,_r2382,0;@_p664 bra _L416;
-bra.uni _L415;_L416: .pragma "nounroll";add.s32 _r140,_r134,-1;and.b32 _r1468,_r2384,_r140;shr.u32 _r1469,_r1468,5;mul.wide.u32 _d841,_r1469,8;add.s64 _d826,_d63,_d841;
-ld.relaxed.gpu.global.u64 _d825,[_d826];add.s32 _r1470,_r2384,32;and.b32 _r1471,_r1470,_r140;shr.u32 _r1472,_r1471,5;mul.wide.u32 _d842,_r1472,8;add.s64 _d828,_d63,_d842;
-ld.relaxed.gpu.global.u64 _d827,[_d828];add.s32 _r1473,_r2384,64;and.b32 _r1474,_r1473,_r140;shr.u32 _r1475,_r1474,5;mul.wide.u32 _d843,_r1475,8;add.s64 _d830,_d63,_d843;
-ld.relaxed.gpu.global.u64 _d829,[_d830];add.s32 _r1476,_r2384,96;and.b32 _r1477,_r1476,_r140;shr.u32 _r1478,_r1477,5;mul.wide.u32 _d844,_r1478,8;add.s64 _d832,_d63,_d844;
-ld.relaxed.gpu.global.u64 _d831,[_d832];add.s32 _r1479,_r2384,128;and.b32 _r1480,_r1479,_r140;shr.u32 _r1481,_r1480,5;mul.wide.u32 _d845,_r1481,8;add.s64 _d834,_d63,_d845;
-ld.relaxed.gpu.global.u64 _d833,[_d834];add.s32 _r1482,_r2384,160;and.b32 _r1483,_r1482,_r140;shr.u32 _r1484,_r1483,5;mul.wide.u32 _d846,_r1484,8;add.s64 _d836,_d63,_d846;
-ld.relaxed.gpu.global.u64 _d835,[_d836];add.s32 _r1485,_r2384,192;and.b32 _r1486,_r1485,_r140;shr.u32 _r1487,_r1486,5;mul.wide.u32 _d847,_r1487,8;add.s64 _d838,_d63,_d847;
-ld.relaxed.gpu.global.u64 _d837,[_d838];add.s32 _r1488,_r2384,224;and.b32 _r1489,_r1488,_r140;shr.u32 _r1490,_r1489,5;mul.wide.u32 _d848,_r1490,8;add.s64 _d840,_d63,_d848;
-ld.relaxed.gpu.global.u64 _d839,[_d840];cvt.u32.u64 _r1491,_d825;max.u32 _r148,_r134,32;and.b32 _r1492,_r2384,_r148;setp.ne.b32 _p635,_r1492,0;selp.b32 _r1493,-1,0,_p635;xor.b32 _r1494,_r1491,_r1493;
-and.b32 _r1495,_r2384,31;shr.u32 _r1496,_r1494,_r1495;not.b32 _r149,_r1496;setp.eq.b32 _p636,_r149,0;mov.b32 _r2380,32;@_p636 bra _L423;add.s32 _r1497,_r149,-1;not.b32 _r1498,_r149;
-and.b32 _r1499,_r1498,_r1497;popc.b32 _r2380,_r1499;_L423: and.b32 _r147,_r2384,-32;add.s32 _r2384,_r2380,_r2384;sub.s32 _r1500,_r2384,_r147;add.s32 _r1501,_r1500,-32;setp.lt.s32 _p637,_r1501,0;
-@_p637 bra _L424;cvt.u32.u64 _r1502,_d827;and.b32 _r1503,_r2384,_r148;setp.ne.b32 _p638,_r1503,0;selp.b32 _r1504,-1,0,_p638;xor.b32 _r1505,_r1502,_r1504;and.b32 _r1506,_r2384,31;
-shr.u32 _r1507,_r1505,_r1506;not.b32 _r151,_r1507;setp.eq.b32 _p639,_r151,0;mov.b32 _r2383,32;@_p639 bra _L425;add.s32 _r1508,_r151,-1;not.b32 _r1509,_r151;and.b32 _r1510,_r1509,_r1508;
-popc.b32 _r2383,_r1510;_L425: add.s32 _r2384,_r2383,_r2384;_L424: sub.s32 _r1511,_r2384,_r147;add.s32 _r1512,_r1511,-64;setp.lt.s32 _p640,_r1512,0;@_p640 bra _L426;cvt.u32.u64 _r141,_d829;
-and.b32 _r1513,_r2384,_r148;setp.ne.b32 _p641,_r1513,0;selp.b32 _r1514,-1,0,_p641;xor.b32 _r1515,_r141,_r1514;and.b32 _r1516,_r2384,31;shr.u32 _r1517,_r1515,_r1516;not.b32 _r152,_r1517;
-setp.eq.b32 _p642,_r152,0;mov.b32 _r2385,32;@_p642 bra _L427;add.s32 _r1518,_r152,-1;not.b32 _r1519,_r152;and.b32 _r1520,_r1519,_r1518;popc.b32 _r2385,_r1520;_L427: add.s32 _r2384,_r2385,_r2384;_L426:
-sub.s32 _r1521,_r2384,_r147;add.s32 _r1522,_r1521,-96;setp.lt.s32 _p643,_r1522,0;@_p643 bra _L428;cvt.u32.u64 _r142,_d831;and.b32 _r1523,_r2384,_r148;setp.ne.b32 _p644,_r1523,0;
-selp.b32 _r1524,-1,0,_p644;xor.b32 _r1525,_r142,_r1524;and.b32 _r1526,_r2384,31;shr.u32 _r1527,_r1525,_r1526;not.b32 _r153,_r1527;setp.eq.b32 _p645,_r153,0;mov.b32 _r2386,32;@_p645 bra _L429;
-add.s32 _r1528,_r153,-1;not.b32 _r1529,_r153;and.b32 _r1530,_r1529,_r1528;popc.b32 _r2386,_r1530;_L429: add.s32 _r2384,_r2386,_r2384;_L428: sub.s32 _r1531,_r2384,_r147;add.s32 _r1532,_r1531,-128;
-setp.lt.s32 _p646,_r1532,0;@_p646 bra _L430;cvt.u32.u64 _r143,_d833;and.b32 _r1533,_r2384,_r148;setp.ne.b32 _p647,_r1533,0;selp.b32 _r1534,-1,0,_p647;xor.b32 _r1535,_r143,_r1534;
-and.b32 _r1536,_r2384,31;shr.u32 _r1537,_r1535,_r1536;not.b32 _r154,_r1537;setp.eq.b32 _p648,_r154,0;mov.b32 _r2387,32;@_p648 bra _L431;add.s32 _r1538,_r154,-1;not.b32 _r1539,_r154;
-and.b32 _r1540,_r1539,_r1538;popc.b32 _r2387,_r1540;_L431: add.s32 _r2384,_r2387,_r2384;_L430: sub.s32 _r1541,_r2384,_r147;add.s32 _r1542,_r1541,-160;setp.lt.s32 _p649,_r1542,0;@_p649 bra _L432;
-cvt.u32.u64 _r144,_d835;and.b32 _r1543,_r2384,_r148;setp.ne.b32 _p650,_r1543,0;selp.b32 _r1544,-1,0,_p650;xor.b32 _r1545,_r144,_r1544;and.b32 _r1546,_r2384,31;shr.u32 _r1547,_r1545,_r1546;
-not.b32 _r155,_r1547;setp.eq.b32 _p651,_r155,0;mov.b32 _r2388,32;@_p651 bra _L433;add.s32 _r1548,_r155,-1;not.b32 _r1549,_r155;and.b32 _r1550,_r1549,_r1548;popc.b32 _r2388,_r1550;_L433:
-add.s32 _r2384,_r2388,_r2384;_L432: sub.s32 _r1551,_r2384,_r147;add.s32 _r1552,_r1551,-192;setp.lt.s32 _p652,_r1552,0;@_p652 bra _L434;cvt.u32.u64 _r145,_d837;and.b32 _r1553,_r2384,_r148;
-setp.ne.b32 _p653,_r1553,0;selp.b32 _r1554,-1,0,_p653;xor.b32 _r1555,_r145,_r1554;and.b32 _r1556,_r2384,31;shr.u32 _r1557,_r1555,_r1556;not.b32 _r156,_r1557;setp.eq.b32 _p654,_r156,0;
-mov.b32 _r2389,32;@_p654 bra _L435;add.s32 _r1558,_r156,-1;not.b32 _r1559,_r156;and.b32 _r1560,_r1559,_r1558;popc.b32 _r2389,_r1560;_L435: add.s32 _r2384,_r2389,_r2384;_L434:
-sub.s32 _r1561,_r2384,_r147;add.s32 _r1562,_r1561,-224;setp.lt.s32 _p655,_r1562,0;@_p655 bra _L436;cvt.u32.u64 _r146,_d839;and.b32 _r1563,_r2384,_r148;setp.ne.b32 _p656,_r1563,0;
-selp.b32 _r1564,-1,0,_p656;xor.b32 _r1565,_r146,_r1564;and.b32 _r1566,_r2384,31;shr.u32 _r1567,_r1565,_r1566;not.b32 _r157,_r1567;setp.eq.b32 _p657,_r157,0;mov.b32 _r2390,32;@_p657 bra _L437;
-add.s32 _r1568,_r157,-1;not.b32 _r1569,_r157;and.b32 _r1570,_r1569,_r1568;popc.b32 _r2390,_r1570;_L437: add.s32 _r2384,_r2390,_r2384;_L436: add.s32 _r1571,_r147,256;setp.ne.b32 _p658,_r2384,_r1571;
-sub.s32 _r2382,_r2384,_r137;setp.lt.s32 _p659,_r2382,0;and.pred _p660,_p658,_p659;@_p660 bra _L438;bra.uni _L422;_L438: and.b32 _r1572,_r2384,31;or.b32 _r1573,_r1572,32;mov.b64 _d852,1;
-shl.b64 _d851,_d852,_r1573;and.b32 _r1574,_r2384,_r140;shr.u32 _r1575,_r1574,5;mul.wide.u32 _d853,_r1575,8;add.s64 _d850,_d63,_d853;atom.relaxed.gpu.global.or.b64 _d849,[_d850],_d851;
-and.b32 _r1576,_r2384,_r148;setp.ne.b32 _p661,_r1576,0;cvt.u32.u64 _r1577,_d849;selp.b32 _r1578,-1,0,_p661;xor.b32 _r1579,_r1577,_r1578;shr.u32 _r1580,_r1579,_r1572;not.b32 _r150,_r1580;
-setp.eq.b32 _p662,_r150,0;mov.b32 _r2381,32;@_p662 bra _L421;add.s32 _r1581,_r150,-1;not.b32 _r1582,_r150;and.b32 _r1583,_r1582,_r1581;popc.b32 _r2381,_r1583;bra.uni _L421;_L414: mov.b32 _r2379,0;
-bra.uni _L439;_L440: ld.relaxed.gpu.global.u64 _d816,[_d12];and.b64 _d817,_d816,1;setp.ne.b64 _p625,_d817,0;not.pred _p626,_p625;@_p626 bra _L413;_L439: .pragma "nounroll";mov.u64 _d66,%%globaltimer;
-sub.s64 _d67,_d66,_d1223;ld.b64 _d811,[_d12+192];ld.b64 _d812,[_d811];shr.u64 _d813,_d812,3;setp.le.u64 _p622,_d67,_d813;@_p622 bra _L441;add.s32 _r2379,_r2379,1;setp.eq.b32 _p623,_r2379,8;
-mov.b64 _d1223,_d66;@_p623 bra _L442;_L441: setp.gt.u64 _p624,_d67,32000;@_p624 bra _L443;bra.uni _L440;_L443: shr.u64 _d814,_d67,7;min.u64 _d815,_d814,4000;cvt.u32.u64 _r1464,_d815;
-nanosleep.u32 _r1464;bra.uni _L440;_L419: fence.acq_rel.sys;_L420: and.b32 _r1585,_r2384,65535;prmt.b32 _r1584,_r1585,0,0x123U;st.relaxed.sys.global.u32 [_d64],_r1584;setp.eq.b64 _p667,_d65,0;
-@_p667 bra _L417;@_p666 bra _L444;bra.uni _L445;_L444: fence.acq_rel.gpu;bra.uni _L446;_L445: fence.acq_rel.sys;_L446: shr.u32 _r1586,_r1584,8;prmt.b32 _r1587,_r135,0,0x123U;shr.u32 _r1588,_r1587,8;
-cvt.u64.u32 _d855,_r1588;shl.b64 _d856,_d855,32;cvt.u64.u32 _d857,_r1586;or.b64 _d854,_d856,_d857;st.mmio.relaxed.sys.global.u64 [_d65],_d854;_L417: sub.s32 _r1590,_r2384,_r138;
-mul.wide.u32 _d860,_r1590,8;not.b64 _d861,_d860;mov.u32 _r1589,%%lanemask_lt; shr.u32 _r1589,_r1589,31;cvt.u64.u32 _d862,_r1589;or.b64 _d859,_d862,_d861;
-atom.release.gpu.global.add.u64 _d858,[_d12],_d859;_L412: setp.eq.b32 _p668,_r2391,26;selp.b32 _r1591,0,_r2391,_p668;setp.lt.u32 _p669,_r1591,26;selp.b32 _r1592,_r1591,24,_p669;
-selp.b32 _r2495,26,_r1592,_p668;_L63: setp.eq.b32 _p670,_r44,0;setp.ne.b32 _p671,_r2495,26;or.pred _p672,_p670,_p671;@_p672 bra _L2;_L61: and.pred _p673,_p983,_p992;@_p673 bra _L447;bra.uni _L448;
-_L447: setp.eq.b32 _p978,_r2276,0;@_p978 bra _L449;bra.uni _L450;_L449: fence.acq_rel.sys;bra.uni _L451;_L448: setp.eq.b32 _p674,_r44,0;mov.pred _p1000,0;@_p674 bra _L452;add.s64 _d863,_d12,260;
-setp.eq.b32 _p675,_r2276,0;ld.relaxed.gpu.global.u32 _r1593,[_d863];setp.ne.b32 _p676,_r1593,0;or.pred _p1000,_p675,_p676;_L452: mov.b32 _r2493,26;@_p674 bra _L453;
-ld.relaxed.gpu.global.u64 _d864,[_d12];{ .reg .b32 tmp; mov.b64 {tmp,_r220},_d864; }add.s64 _d945,_d12,384;ld.acquire.gpu.global.u64 _d865,[_d945];setp.lt.u64 _p677,_d865,4294967296;
-cvt.u32.u64 _r1594,_d865;sub.s32 _r1595,_r1594,_r220;setp.gt.s32 _p678,_r1595,-1;and.pred _p679,_p677,_p678;@_p679 bra _L453;mov.b32 _r2430,0;bra.uni _L454;_L455: and.b32 _r1765,_r2450,8;
-setp.eq.b32 _p777,_r1765,0;mov.b32 _r2430,_r2450;@_p777 bra _L454;bra.uni _L456;_L454: .pragma "nounroll";ld.b64 _d867,[_d12+192];ld.b64 _d868,[_d867];ld.relaxed.gpu.global.u64 _d866,[_d12];
-cvt.u32.u64 _r1596,_d866;shr.u32 _r1597,_r1596,3;setp.ne.b32 _p680,_r1597,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1598},_d866; }sub.s32 _r1599,_r1598,_r1597;and.b32 _r1600,_r1599,31;
-setp.eq.b32 _p681,_r1600,0;selp.b32 _r1601,-31,0,_p681;selp.b32 _r1602,_r1601,0,_p680;add.s32 _r1603,_r1597,_r220;sub.s32 _r1604,_r1598,_r1603;add.s32 _r1605,_r1604,_r1602;setp.gt.s32 _p682,_r1605,-1;
-mov.b32 _r2443,26;@_p682 bra _L457;ld.b64 _d104,[_d12+136];ld.v2.b64 {_d105,_d106},[_d12+144];ld.v4.b32 {_r221,_r222,_r223,_r1606},[_d12+160];mov.b64 _d870,2;
-atom.release.gpu.global.or.b64 _d869,[_d12],_d870;and.b64 _d871,_d869,2;setp.ne.b64 _p683,_d871,0;@_p683 bra _L457;and.b64 _d872,_d869,1;setp.ne.b64 _p684,_d872,0;not.pred _p685,_p684;
-@_p685 bra _L458;mov.u64 _d1235,%%globaltimer;ld.relaxed.gpu.global.u64 _d873,[_d12];and.b64 _d874,_d873,1;setp.ne.b64 _p686,_d874,0;not.pred _p687,_p686;@_p687 bra _L458;bra.uni _L459;_L458:
-mov.b64 _d886,3;atom.acquire.gpu.global.xor.b64 _d885,[_d12],_d886;{ .reg .b32 tmp; mov.b64 {tmp,_r224},_d885; }cvt.u32.u64 _r1609,_d885;shr.u32 _r1610,_r1609,3;sub.s32 _r225,_r224,_r1610;
-shr.u64 _d887,_d885,2;and.b64 _d888,_d887,1;setp.ne.b64 _p698,_d888,0;setp.eq.b32 _p699,_r1610,0;or.pred _p700,_p698,_p699;mov.b32 _r2436,_r225;@_p700 bra _L460;bra.uni _L461;_L460:
-setp.eq.b32 _p731,_r2436,_r225;@_p731 bra _L462;and.b32 _r245,_r223,1;setp.eq.b32 _p732,_r245,0;@_p732 bra _L463;bra.uni _L464;_L463: fence.acq_rel.gpu;bra.uni _L465;_L466: setp.lt.s32 _p730,_r2434,0;
-@_p730 bra _L461;bra.uni _L460;_L461: .pragma "nounroll";add.s32 _r227,_r221,-1;and.b32 _r1611,_r2436,_r227;shr.u32 _r1612,_r1611,5;mul.wide.u32 _d905,_r1612,8;add.s64 _d890,_d104,_d905;
-ld.relaxed.gpu.global.u64 _d889,[_d890];add.s32 _r1613,_r2436,32;and.b32 _r1614,_r1613,_r227;shr.u32 _r1615,_r1614,5;mul.wide.u32 _d906,_r1615,8;add.s64 _d892,_d104,_d906;
-ld.relaxed.gpu.global.u64 _d891,[_d892];add.s32 _r1616,_r2436,64;and.b32 _r1617,_r1616,_r227;shr.u32 _r1618,_r1617,5;mul.wide.u32 _d907,_r1618,8;add.s64 _d894,_d104,_d907;
-ld.relaxed.gpu.global.u64 _d893,[_d894];add.s32 _r1619,_r2436,96;and.b32 _r1620,_r1619,_r227;shr.u32 _r1621,_r1620,5;mul.wide.u32 _d908,_r1621,8;add.s64 _d896,_d104,_d908;
-ld.relaxed.gpu.global.u64 _d895,[_d896];add.s32 _r1622,_r2436,128;and.b32 _r1623,_r1622,_r227;shr.u32 _r1624,_r1623,5;mul.wide.u32 _d909,_r1624,8;add.s64 _d898,_d104,_d909;
-ld.relaxed.gpu.global.u64 _d897,[_d898];add.s32 _r1625,_r2436,160;and.b32 _r1626,_r1625,_r227;shr.u32 _r1627,_r1626,5;mul.wide.u32 _d910,_r1627,8;add.s64 _d900,_d104,_d910;
-ld.relaxed.gpu.global.u64 _d899,[_d900];add.s32 _r1628,_r2436,192;and.b32 _r1629,_r1628,_r227;shr.u32 _r1630,_r1629,5;mul.wide.u32 _d911,_r1630,8;add.s64 _d902,_d104,_d911;
-ld.relaxed.gpu.global.u64 _d901,[_d902];add.s32 _r1631,_r2436,224;and.b32 _r1632,_r1631,_r227;shr.u32 _r1633,_r1632,5;mul.wide.u32 _d912,_r1633,8;add.s64 _d904,_d104,_d912;
-ld.relaxed.gpu.global.u64 _d903,[_d904];cvt.u32.u64 _r1634,_d889;max.u32 _r235,_r221,32;and.b32 _r1635,_r2436,_r235;setp.ne.b32 _p701,_r1635,0;selp.b32 _r1636,-1,0,_p701;xor.b32 _r1637,_r1634,_r1636;
-and.b32 _r1638,_r2436,31;shr.u32 _r1639,_r1637,_r1638;not.b32 _r236,_r1639;setp.eq.b32 _p702,_r236,0;mov.b32 _r2432,32;@_p702 bra _L467;add.s32 _r1640,_r236,-1;not.b32 _r1641,_r236;
-and.b32 _r1642,_r1641,_r1640;popc.b32 _r2432,_r1642;_L467: and.b32 _r234,_r2436,-32;add.s32 _r2436,_r2432,_r2436;sub.s32 _r1643,_r2436,_r234;add.s32 _r1644,_r1643,-32;setp.lt.s32 _p703,_r1644,0;
-@_p703 bra _L468;cvt.u32.u64 _r1645,_d891;and.b32 _r1646,_r2436,_r235;setp.ne.b32 _p704,_r1646,0;selp.b32 _r1647,-1,0,_p704;xor.b32 _r1648,_r1645,_r1647;and.b32 _r1649,_r2436,31;
-shr.u32 _r1650,_r1648,_r1649;not.b32 _r238,_r1650;setp.eq.b32 _p705,_r238,0;mov.b32 _r2435,32;@_p705 bra _L469;add.s32 _r1651,_r238,-1;not.b32 _r1652,_r238;and.b32 _r1653,_r1652,_r1651;
-popc.b32 _r2435,_r1653;_L469: add.s32 _r2436,_r2435,_r2436;_L468: sub.s32 _r1654,_r2436,_r234;add.s32 _r1655,_r1654,-64;setp.lt.s32 _p706,_r1655,0;@_p706 bra _L470;cvt.u32.u64 _r228,_d893;
-and.b32 _r1656,_r2436,_r235;setp.ne.b32 _p707,_r1656,0;selp.b32 _r1657,-1,0,_p707;xor.b32 _r1658,_r228,_r1657;and.b32 _r1659,_r2436,31;shr.u32 _r1660,_r1658,_r1659;not.b32 _r239,_r1660;
-setp.eq.b32 _p708,_r239,0;mov.b32 _r2437,32;@_p708 bra _L471;add.s32 _r1661,_r239,-1;not.b32 _r1662,_r239;and.b32 _r1663,_r1662,_r1661;popc.b32 _r2437,_r1663;_L471: add.s32 _r2436,_r2437,_r2436;_L470:
-sub.s32 _r1664,_r2436,_r234;add.s32 _r1665,_r1664,-96;setp.lt.s32 _p709,_r1665,0;@_p709 bra _L472;cvt.u32.u64 _r229,_d895;and.b32 _r1666,_r2436,_r235;setp.ne.b32 _p710,_r1666,0;
-selp.b32 _r1667,-1,0,_p710;xor.b32 _r1668,_r229,_r1667;and.b32 _r1669,_r2436,31;shr.u32 _r1670,_r1668,_r1669;not.b32 _r240,_r1670;setp.eq.b32 _p711,_r240,0;mov.b32 _r2438,32;@_p711 bra _L473;
-add.s32 _r1671,_r240,-1;not.b32 _r1672,_r240;and.b32 _r1673,_r1672,_r1671;popc.b32 _r2438,_r1673;_L473: add.s32 _r2436,_r2438,_r2436;_L472: sub.s32 _r1674,_r2436,_r234;add.s32 _r1675,_r1674,-128;
-setp.lt.s32 _p712,_r1675,0;@_p712 bra _L474;cvt.u32.u64 _r230,_d897;and.b32 _r1676,_r2436,_r235;setp.ne.b32 _p713,_r1676,0;selp.b32 _r1677,-1,0,_p713;xor.b32 _r1678,_r230,_r1677;
-and.b32 _r1679,_r2436,31;shr.u32 _r1680,_r1678,_r1679;not.b32 _r241,_r1680;setp.eq.b32 _p714,_r241,0;mov.b32 _r2439,32;@_p714 bra _L475;add.s32 _r1681,_r241,-1;not.b32 _r1682,_r241;
-and.b32 _r1683,_r1682,_r1681;popc.b32 _r2439,_r1683;_L475: add.s32 _r2436,_r2439,_r2436;_L474: sub.s32 _r1684,_r2436,_r234;add.s32 _r1685,_r1684,-160;setp.lt.s32 _p715,_r1685,0;@_p715 bra _L476;
-cvt.u32.u64 _r231,_d899;and.b32 _r1686,_r2436,_r235;setp.ne.b32 _p716,_r1686,0;selp.b32 _r1687,-1,0,_p716;xor.b32 _r1688,_r231,_r1687;and.b32 _r1689,_r2436,31;shr.u32 _r1690,_r1688,_r1689;
-not.b32 _r242,_r1690;setp.eq.b32 _p717,_r242,0;mov.b32 _r2440,32;@_p717 bra _L477;add.s32 _r1691,_r242,-1;not.b32 _r1692,_r242;and.b32 _r1693,_r1692,_r1691;popc.b32 _r2440,_r1693;_L477:
-add.s32 _r2436,_r2440,_r2436;_L476: sub.s32 _r1694,_r2436,_r234;add.s32 _r1695,_r1694,-192;setp.lt.s32 _p718,_r1695,0;@_p718 bra _L478;cvt.u32.u64 _r232,_d901;and.b32 _r1696,_r2436,_r235;
-setp.ne.b32 _p719,_r1696,0;selp.b32 _r1697,-1,0,_p719;xor.b32 _r1698,_r232,_r1697;and.b32 _r1699,_r2436,31;shr.u32 _r1700,_r1698,_r1699;not.b32 _r243,_r1700;setp.eq.b32 _p720,_r243,0;
-mov.b32 _r2441,32;@_p720 bra _L479;add.s32 _r1701,_r243,-1;not.b32 _r1702,_r243;and.b32 _r1703,_r1702,_r1701;popc.b32 _r2441,_r1703;_L479: add.s32 _r2436,_r2441,_r2436;_L478:
-sub.s32 _r1704,_r2436,_r234;add.s32 _r1705,_r1704,-224;setp.lt.s32 _p721,_r1705,0;@_p721 bra _L480;cvt.u32.u64 _r233,_d903;and.b32 _r1706,_r2436,_r235;setp.ne.b32 _p722,_r1706,0;
-selp.b32 _r1707,-1,0,_p722;xor.b32 _r1708,_r233,_r1707;and.b32 _r1709,_r2436,31;shr.u32 _r1710,_r1708,_r1709;not.b32 _r244,_r1710;setp.eq.b32 _p723,_r244,0;mov.b32 _r2442,32;@_p723 bra _L481;
-add.s32 _r1711,_r244,-1;not.b32 _r1712,_r244;and.b32 _r1713,_r1712,_r1711;popc.b32 _r2442,_r1713;_L481: add.s32 _r2436,_r2442,_r2436;_L480: add.s32 _r1714,_r234,256;setp.ne.b32 _p724,_r2436,_r1714;
-sub.s32 _r2434,_r2436,_r224;setp.lt.s32 _p725,_r2434,0;and.pred _p726,_p724,_p725;@_p726 bra _L482;bra.uni _L466;_L482: and.b32 _r1715,_r2436,31;or.b32 _r1716,_r1715,32;mov.b64 _d916,1;
-shl.b64 _d915,_d916,_r1716;and.b32 _r1717,_r2436,_r227;shr.u32 _r1718,_r1717,5;mul.wide.u32 _d917,_r1718,8;add.s64 _d914,_d104,_d917;atom.relaxed.gpu.global.or.b64 _d913,[_d914],_d915;
-and.b32 _r1719,_r2436,_r235;setp.ne.b32 _p727,_r1719,0;cvt.u32.u64 _r1720,_d913;selp.b32 _r1721,-1,0,_p727;xor.b32 _r1722,_r1720,_r1721;shr.u32 _r1723,_r1722,_r1715;not.b32 _r237,_r1723;
-setp.eq.b32 _p728,_r237,0;mov.b32 _r2433,32;@_p728 bra _L483;add.s32 _r1724,_r237,-1;not.b32 _r1725,_r237;and.b32 _r1726,_r1725,_r1724;popc.b32 _r2433,_r1726;_L483: setp.eq.b32 _p729,_r2433,0;
-@_p729 bra _L460;add.s32 _r2436,_r2433,_r2436;sub.s32 _r2434,_r2436,_r224;bra.uni _L466;_L459: mov.b32 _r2431,0;bra.uni _L484;_L485: ld.relaxed.gpu.global.u64 _d880,[_d12];and.b64 _d881,_d880,1;
-setp.ne.b64 _p691,_d881,0;not.pred _p692,_p691;@_p692 bra _L458;_L484: .pragma "nounroll";mov.u64 _d107,%%globaltimer;sub.s64 _d108,_d107,_d1235;ld.b64 _d875,[_d12+192];ld.b64 _d876,[_d875];
-shr.u64 _d877,_d876,3;setp.le.u64 _p688,_d108,_d877;@_p688 bra _L486;add.s32 _r2431,_r2431,1;setp.eq.b32 _p689,_r2431,8;mov.b64 _d1235,_d107;@_p689 bra _L487;_L486: setp.gt.u64 _p690,_d108,32000;
-@_p690 bra _L488;bra.uni _L485;_L488: shr.u64 _d878,_d108,7;min.u64 _d879,_d878,4000;cvt.u32.u64 _r1607,_d879;nanosleep.u32 _r1607;bra.uni _L485;_L464: fence.acq_rel.sys;_L465:
-and.b32 _r1728,_r2436,65535;prmt.b32 _r1727,_r1728,0,0x123U;st.relaxed.sys.global.u32 [_d105],_r1727;setp.eq.b64 _p733,_d106,0;@_p733 bra _L462;@_p732 bra _L489;bra.uni _L490;_L489: fence.acq_rel.gpu;
-bra.uni _L491;_L490: fence.acq_rel.sys;_L491: shr.u32 _r1729,_r1727,8;prmt.b32 _r1730,_r222,0,0x123U;shr.u32 _r1731,_r1730,8;cvt.u64.u32 _d919,_r1731;shl.b64 _d920,_d919,32;cvt.u64.u32 _d921,_r1729;
-or.b64 _d918,_d920,_d921;st.mmio.relaxed.sys.global.u64 [_d106],_d918;_L462: sub.s32 _r1733,_r2436,_r225;mul.wide.u32 _d924,_r1733,8;not.b64 _d925,_d924;
-mov.u32 _r1732,%%lanemask_lt; shr.u32 _r1732,_r1732,31;cvt.u64.u32 _d926,_r1732;or.b64 _d923,_d926,_d925;atom.release.gpu.global.add.u64 _d922,[_d12],_d923;_L457: shr.u64 _d103,_d868,3;
-ld.b64 _d111,[_d12+192];mov.pred _p1001,0;mov.u64 _d927,%%globaltimer;_L492: .pragma "nounroll";setp.ne.b32 _p734,_r2443,26;mov.b32 _r2446,_r2443;@_p734 bra _L493;
-ld.acquire.gpu.global.u64 _d1239,[_d945];setp.gt.u64 _p735,_d1239,4294967295;cvt.u32.u64 _r1734,_d1239;sub.s32 _r2444,_r1734,_r220;setp.gt.s32 _p736,_r2444,-1;or.pred _p737,_p735,_p736;
-@_p737 bra _L494;ld.b32 _r1735,[_d12+168];and.b32 _r246,_r1735,1;setp.eq.b32 _p738,_r246,0;@_p738 bra _L495;bra.uni _L496;_L495: ld.b64 _d112,[_d12+176];add.s64 _d928,_d112,60;
-ld.acquire.sys.global.u32 _r1739,[_d928];prmt.b32 _r247,_r1739,0,0x123U;and.b32 _r1740,_r247,240;setp.ne.b32 _p741,_r1740,208;@_p741 bra _L497;add.s64 _d933,_d112,52;
-ld.relaxed.sys.global.u32 _r1742,[_d933];ld.b64 _d113,[_d12+248];setp.eq.b64 _p743,_d113,0;@_p743 bra _L498;ld.acquire.sys.global.u32 _r1744,[_d113];setp.ne.b32 _p744,_r1744,0;
-mov.b64 _d1237,34359738368;@_p744 bra _L499;_L498: shr.u32 _r1743,_r1742,24;cvt.u16.u32 _s3,_r1743;add.s16 _s22,_s3,-18;setp.lt.u16 _p745,_s22,2;@_p745 bra _L500;mov.b64 _d1237,34359738368;
-setp.eq.b16 _p746,_s3,240;@_p746 bra _L499;setp.ne.b16 _p747,_s3,21;@_p747 bra _L501;bra.uni _L499;_L501: mov.b64 _d1237,30064771072;bra.uni _L499;_L496: ld.relaxed.gpu.global.u32 _r1736,[_d1203];
-setp.eq.b32 _p739,_r1736,0;@_p739 bra _L502;bra.uni _L503;_L502: mov.b32 _r1738,1;atom.relaxed.gpu.global.or.b32 _r1737,[_d1203],_r1738;setp.eq.b32 _p740,_r1737,0;@_p740 bra _L495;bra.uni _L503;_L497:
-add.s32 _r1741,_r247,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s19},_r1741; }cvt.u16.u64 _s20,_d1239;setp.eq.b16 _p742,_s19,_s20;@_p742 bra _L504;sub.s16 _s21,_s19,_s20;cvt.u64.u16 _d929,_s21;
-add.s64 _d930,_d1239,_d929;and.b64 _d932,_d930,4294967295;atom.release.gpu.global.cas.b64 _d931,[_d945],_d1239,_d932;bra.uni _L504;_L500: mov.b64 _d1237,38654705664;_L499:
-ld.relaxed.gpu.global.u64 _d1238,[_d945];_L505: .pragma "nounroll";setp.gt.u64 _p748,_d1238,4294967295;@_p748 bra _L504;or.b64 _d934,_d1238,_d1237;
-atom.release.gpu.global.cas.b64 _d114,[_d945],_d1238,_d934;setp.eq.b64 _p749,_d114,_d1238;mov.b64 _d1238,_d114;@_p749 bra _L504;bra.uni _L505;_L504: @_p738 bra _L503;mov.b32 _r1745,0;
-st.relaxed.gpu.global.u32 [_d1203],_r1745;_L503: ld.acquire.gpu.global.u64 _d1239,[_d945];cvt.u32.u64 _r1746,_d1239;sub.s32 _r2444,_r1746,_r220;_L494: setp.lt.u64 _p750,_d1239,4294967296;
-setp.lt.s32 _p751,_r2444,0;mov.b32 _r2446,26;and.pred _p752,_p750,_p751;@_p752 bra _L493;{ .reg .b32 tmp; mov.b64 {tmp,_r1747},_d1239; }setp.gt.u64 _p753,_d1239,111669149695;
-selp.b32 _r248,24,_r1747,_p753;mov.b32 _r2445,7;setp.eq.b32 _p754,_r248,10;@_p754 bra _L506;setp.eq.b32 _p755,_r248,6;@_p755 bra _L506;setp.ne.b32 _p756,_r248,0;@_p756 bra _L507;mov.b32 _r2445,26;
-bra.uni _L506;_L507: mov.b32 _r2445,_r248;_L506: setp.eq.b32 _p757,_r2445,26;selp.b32 _r2446,0,_r2445,_p757;_L493: setp.ne.b32 _p758,_r2446,26;or.pred _p759,_p1001,_p758;
-selp.b32 _r2447,_r2446,6,_p758;@_p759 bra _L508;mov.u64 _d935,%%globaltimer;sub.s64 _d115,_d935,_d927;min.u64 _d936,_d103,3000;setp.gt.u64 _p760,_d936,_d115;@_p760 bra _L509;shr.u64 _d937,_d935,17;
-cvt.u32.u64 _r1748,_d937;or.b32 _r1752,_r1748,1;add.s64 _d938,_d111,32;ld.relaxed.gpu.global.u32 _r1751,[_d938];sub.s32 _r1749,_r1751,_r1752;setp.lt.u32 _p761,_r1749,3;@_p761 bra _L509;
-setp.ne.b32 _p762,_r1751,0;@_p762 bra _L510;bra.uni _L511;_L510: atom.relaxed.gpu.global.cas.b32 _r1750,[_d938],_r1751,_r1752;setp.eq.b32 _p763,_r1750,_r1751;@_p763 bra _L511;bra.uni _L509;_L511:
-ld.b64 _d116,[_d111+24];setp.eq.b64 _p764,_d116,0;mov.pred _p1002,0;@_p764 bra _L512;ld.relaxed.sys.global.u32 _r1753,[_d116];setp.ne.b32 _p1002,_r1753,0;_L512: setp.eq.b32 _p765,_r1751,0;
-xor.pred _p766,_p765,_p1002;not.pred _p767,_p766;@_p767 bra _L513;selp.b32 _r1754,0,_r1752,_p1002;st.relaxed.gpu.global.u32 [_d938],_r1754;_L513: mov.b32 _r2447,10;@_p1002 bra _L508;_L509:
-setp.ge.u64 _p1001,_d115,_d103;setp.lt.u64 _p768,_d115,32001;@_p768 bra _L492;shr.u64 _d939,_d115,7;min.u64 _d940,_d939,4000;cvt.u32.u64 _r1755,_d940;nanosleep.u32 _r1755;bra.uni _L492;_L508:
-setp.eq.b32 _p770,_r2447,6;@_p770 bra _L514;bra.uni _L515;_L514: ld.b64 _d941,[_d12+184];setp.eq.b64 _p772,_d941,0;mov.b32 _r2449,0;mov.b32 _r2448,_r2449;@_p772 bra _L516;
-ld.relaxed.sys.global.u32 _r2448,[_d941];_L516: ld.b64 _d942,[_d12+192];ld.b64 _d943,[_d942+8];setp.eq.b64 _p773,_d943,0;@_p773 bra _L517;ld.relaxed.sys.global.u32 _r1756,[_d943];
-shl.b32 _r1757,_r1756,4;and.b32 _r2449,_r1757,65520;_L517: ld.acquire.gpu.global.u64 _d944,[_d945];cvt.u32.u64 _r1758,_d944;add.s32 _r1759,_r2448,_r1758;shl.b32 _r1760,_r1759,16;
-or.b32 _r2450,_r1760,_r2449;xor.b32 _r1761,_r2450,_r2430;setp.gt.u32 _p774,_r1761,65535;@_p774 bra _L455;setp.gt.u32 _p775,_r1761,15;or.pred _p776,_p773,_p775;and.b32 _r1762,_r2430,15;
-selp.b32 _r1763,1,0,_p776;add.s32 _r1764,_r1762,_r1763;or.b32 _r2450,_r1764,_r2450;bra.uni _L455;_L487: ld.relaxed.gpu.global.u64 _d1236,[_d945];_L518: .pragma "nounroll";shr.u64 _d109,_d1236,32;
-setp.ne.b64 _p693,_d109,0;@_p693 bra _L519;or.b64 _d882,_d1236,25769803776;atom.release.gpu.global.cas.b64 _d110,[_d945],_d1236,_d882;setp.eq.b64 _p697,_d110,_d1236;mov.b32 _r2443,6;
-mov.b64 _d1236,_d110;@_p697 bra _L520;bra.uni _L518;_L519: cvt.u32.u64 _r1608,_d109;setp.gt.u64 _p694,_d1236,111669149695;selp.b32 _r226,24,_r1608,_p694;mov.b32 _r2443,7;setp.eq.b32 _p695,_r226,6;
-@_p695 bra _L520;setp.eq.b32 _p696,_r226,10;@_p696 bra _L520;mov.b32 _r2443,_r226;_L520: mov.b64 _d884,4;atom.relaxed.gpu.global.or.b64 _d883,[_d12],_d884;bra.uni _L457;_L450: fence.acq_rel.gpu;_L451:
-@_p5 bra _L521;bra.uni _L522;_L521: atom.relaxed.sys.global.add.u64 _d1191,[_d5],_d159;bra.uni _L523;_L522: st.relaxed.sys.global.u64 [_d5],_d159;_L523: add.s64 _d1192,_d12,512;mov.b64 _d1193,0;
-st.relaxed.gpu.global.u64 [_d1192],_d1193;mov.b32 _r2493,26;bra.uni _L524;_L515: setp.eq.b32 _p771,_r2447,0;@_p771 bra _L525;bra.uni _L456;_L525: mov.b32 _r2451,0;bra.uni _L526;_L456:
-setp.gt.u32 _p769,_r2447,25;selp.b32 _r2451,24,_r2447,_p769;ld.relaxed.gpu.global.u64 _d1240,[_d945];_L527: .pragma "nounroll";shr.u64 _d117,_d1240,32;setp.ne.b64 _p778,_d117,0;@_p778 bra _L528;
-cvt.u64.u32 _d947,_r2451;shl.b64 _d948,_d947,32;or.b64 _d946,_d1240,_d948;atom.release.gpu.global.cas.b64 _d118,[_d945],_d1240,_d946;setp.eq.b64 _p782,_d118,_d1240;mov.b64 _d1240,_d118;
-@_p782 bra _L529;bra.uni _L527;_L528: cvt.u32.u64 _r1766,_d117;setp.gt.u64 _p779,_d1240,111669149695;selp.b32 _r249,24,_r1766,_p779;mov.b32 _r2451,7;setp.eq.b32 _p780,_r249,6;@_p780 bra _L529;
-setp.eq.b32 _p781,_r249,10;@_p781 bra _L529;mov.b32 _r2451,_r249;_L529: mov.b64 _d950,4;atom.relaxed.gpu.global.or.b64 _d949,[_d12],_d950;_L526: setp.eq.b32 _p783,_r2451,0;
-selp.b32 _r2493,26,_r2451,_p783;_L453: setp.ne.b32 _p784,_r2493,26;@_p784 bra _L524;@_p983 bra _L530;bra.uni _L531;_L530: @_p1000 bra _L532;bra.uni _L533;_L532: fence.acq_rel.sys;bra.uni _L534;_L531:
-add.s64 _d951,_d12,256;ld.relaxed.gpu.global.u32 _r1767,[_d951];selp.b32 _r1768,1,0,_p1;add.s32 _r250,_r1767,_r1768;setp.lt.u32 _p785,_r250,2;selp.b32 _r251,1,3,_p785;ld.b32 _r1769,[_d12+168];
-and.b32 _r1770,_r1769,1;setp.ne.b32 _p786,_r1770,0;@_p786 bra _L535;fence.acq_rel.sys;_L535: add.s64 _d952,_d12,128;ld.global.v4.u32 {_r1771,_r1772,_r1773,_r1774},[_d952];add.s64 _d953,_d12,144;
-ld.global.v4.u32 {_r1775,_r1776,_r1777,_r1778},[_d953];add.s64 _d954,_d12,160;ld.global.v4.u32 {_r254,_r255,_r2452,_r1779},[_d954];cvt.u64.u32 _d959,_r1771;cvt.u64.u32 _d960,_r1772;
-shl.b64 _d961,_d960,32;or.b64 _d1241,_d961,_d959;cvt.u64.u32 _d962,_r1773;cvt.u64.u32 _d963,_r1774;shl.b64 _d964,_d963,32;or.b64 _d124,_d964,_d962;cvt.u64.u32 _d965,_r1775;cvt.u64.u32 _d966,_r1776;
-shl.b64 _d967,_d966,32;or.b64 _d125,_d967,_d965;cvt.u64.u32 _d968,_r1777;cvt.u64.u32 _d969,_r1778;shl.b64 _d970,_d969,32;or.b64 _d126,_d970,_d968;cvt.u64.u32 _d119,_r251;
-mul.lo.s64 _d120,_d119,4294967304;mov.u32 _r1780,%%lanemask_lt; shr.u32 _r1780,_r1780,31;cvt.u64.u32 _d121,_r1780;or.b64 _d956,_d120,_d121;atom.relaxed.gpu.global.add.u64 _d955,[_d12],_d956;
-add.s64 _d958,_d12,384;ld.acquire.gpu.global.u64 _d957,[_d958];{ .reg .b32 tmp; mov.b64 {tmp,_r252},_d955; }setp.gt.u64 _p787,_d957,4294967295;cvt.u32.u64 _r1781,_d957;sub.s32 _r1782,_r252,_r254;
-add.s32 _r253,_r1782,_r251;sub.s32 _r1783,_r1781,_r253;setp.lt.s32 _p788,_r1783,0;or.pred _p17,_p787,_p788;mov.b32 _r2474,0;not.pred _p789,_p17;@_p789 bra _L536;mov.b32 _r2453,0;bra.uni _L537;_L538:
-and.b32 _r1952,_r2473,8;setp.eq.b32 _p887,_r1952,0;mov.b32 _r2453,_r2473;@_p887 bra _L537;bra.uni _L539;_L537: .pragma "nounroll";ld.b64 _d972,[_d12+192];ld.b64 _d973,[_d972];
-ld.relaxed.gpu.global.u64 _d971,[_d12];cvt.u32.u64 _r1784,_d971;shr.u32 _r1785,_r1784,3;setp.ne.b32 _p790,_r1785,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1786},_d971; }sub.s32 _r1787,_r1786,_r1785;
-and.b32 _r1788,_r1787,31;setp.eq.b32 _p791,_r1788,0;selp.b32 _r1789,-31,0,_p791;selp.b32 _r1790,_r1789,0,_p790;add.s32 _r1791,_r253,_r1785;sub.s32 _r1792,_r1786,_r1791;add.s32 _r1793,_r1792,_r1790;
-setp.gt.s32 _p792,_r1793,-1;mov.b32 _r2466,26;@_p792 bra _L540;ld.b64 _d128,[_d12+136];ld.v2.b64 {_d129,_d130},[_d12+144];ld.v4.b32 {_r256,_r257,_r258,_r1794},[_d12+160];mov.b64 _d975,2;
-atom.release.gpu.global.or.b64 _d974,[_d12],_d975;and.b64 _d976,_d974,2;setp.ne.b64 _p793,_d976,0;@_p793 bra _L540;and.b64 _d977,_d974,1;setp.ne.b64 _p794,_d977,0;not.pred _p795,_p794;
-@_p795 bra _L541;mov.u64 _d1242,%%globaltimer;ld.relaxed.gpu.global.u64 _d978,[_d12];and.b64 _d979,_d978,1;setp.ne.b64 _p796,_d979,0;not.pred _p797,_p796;@_p797 bra _L541;bra.uni _L542;_L541:
-mov.b64 _d991,3;atom.acquire.gpu.global.xor.b64 _d990,[_d12],_d991;{ .reg .b32 tmp; mov.b64 {tmp,_r259},_d990; }cvt.u32.u64 _r1797,_d990;shr.u32 _r1798,_r1797,3;sub.s32 _r260,_r259,_r1798;
-shr.u64 _d992,_d990,2;and.b64 _d993,_d992,1;setp.ne.b64 _p808,_d993,0;setp.eq.b32 _p809,_r1798,0;or.pred _p810,_p808,_p809;mov.b32 _r2459,_r260;@_p810 bra _L543;bra.uni _L544;_L543:
-setp.eq.b32 _p841,_r2459,_r260;@_p841 bra _L545;and.b32 _r280,_r258,1;setp.eq.b32 _p842,_r280,0;@_p842 bra _L546;bra.uni _L547;_L546: fence.acq_rel.gpu;bra.uni _L548;_L549: setp.lt.s32 _p840,_r2457,0;
-@_p840 bra _L544;bra.uni _L543;_L544: .pragma "nounroll";add.s32 _r262,_r256,-1;and.b32 _r1799,_r2459,_r262;shr.u32 _r1800,_r1799,5;mul.wide.u32 _d1010,_r1800,8;add.s64 _d995,_d128,_d1010;
-ld.relaxed.gpu.global.u64 _d994,[_d995];add.s32 _r1801,_r2459,32;and.b32 _r1802,_r1801,_r262;shr.u32 _r1803,_r1802,5;mul.wide.u32 _d1011,_r1803,8;add.s64 _d997,_d128,_d1011;
-ld.relaxed.gpu.global.u64 _d996,[_d997];add.s32 _r1804,_r2459,64;and.b32 _r1805,_r1804,_r262;shr.u32 _r1806,_r1805,5;mul.wide.u32 _d1012,_r1806,8;add.s64 _d999,_d128,_d1012;
-ld.relaxed.gpu.global.u64 _d998,[_d999];add.s32 _r1807,_r2459,96;and.b32 _r1808,_r1807,_r262;shr.u32 _r1809,_r1808,5;mul.wide.u32 _d1013,_r1809,8;add.s64 _d1001,_d128,_d1013;
-ld.relaxed.gpu.global.u64 _d1000,[_d1001];add.s32 _r1810,_r2459,128;and.b32 _r1811,_r1810,_r262;shr.u32 _r1812,_r1811,5;mul.wide.u32 _d1014,_r1812,8;add.s64 _d1003,_d128,_d1014;
-ld.relaxed.gpu.global.u64 _d1002,[_d1003];add.s32 _r1813,_r2459,160;and.b32 _r1814,_r1813,_r262;shr.u32 _r1815,_r1814,5;mul.wide.u32 _d1015,_r1815,8;add.s64 _d1005,_d128,_d1015;
-ld.relaxed.gpu.global.u64 _d1004,[_d1005];add.s32 _r1816,_r2459,192;and.b32 _r1817,_r1816,_r262;shr.u32 _r1818,_r1817,5;mul.wide.u32 _d1016,_r1818,8;add.s64 _d1007,_d128,_d1016;
-ld.relaxed.gpu.global.u64 _d1006,[_d1007];add.s32 _r1819,_r2459,224;and.b32 _r1820,_r1819,_r262;shr.u32 _r1821,_r1820,5;mul.wide.u32 _d1017,_r1821,8;add.s64 _d1009,_d128,_d1017;
-ld.relaxed.gpu.global.u64 _d1008,[_d1009];cvt.u32.u64 _r1822,_d994;max.u32 _r270,_r256,32;and.b32 _r1823,_r2459,_r270;setp.ne.b32 _p811,_r1823,0;selp.b32 _r1824,-1,0,_p811;
-xor.b32 _r1825,_r1822,_r1824;and.b32 _r1826,_r2459,31;shr.u32 _r1827,_r1825,_r1826;not.b32 _r271,_r1827;setp.eq.b32 _p812,_r271,0;mov.b32 _r2455,32;@_p812 bra _L550;add.s32 _r1828,_r271,-1;
-not.b32 _r1829,_r271;and.b32 _r1830,_r1829,_r1828;popc.b32 _r2455,_r1830;_L550: and.b32 _r269,_r2459,-32;add.s32 _r2459,_r2455,_r2459;sub.s32 _r1831,_r2459,_r269;add.s32 _r1832,_r1831,-32;
-setp.lt.s32 _p813,_r1832,0;@_p813 bra _L551;cvt.u32.u64 _r1833,_d996;and.b32 _r1834,_r2459,_r270;setp.ne.b32 _p814,_r1834,0;selp.b32 _r1835,-1,0,_p814;xor.b32 _r1836,_r1833,_r1835;
-and.b32 _r1837,_r2459,31;shr.u32 _r1838,_r1836,_r1837;not.b32 _r273,_r1838;setp.eq.b32 _p815,_r273,0;mov.b32 _r2458,32;@_p815 bra _L552;add.s32 _r1839,_r273,-1;not.b32 _r1840,_r273;
-and.b32 _r1841,_r1840,_r1839;popc.b32 _r2458,_r1841;_L552: add.s32 _r2459,_r2458,_r2459;_L551: sub.s32 _r1842,_r2459,_r269;add.s32 _r1843,_r1842,-64;setp.lt.s32 _p816,_r1843,0;@_p816 bra _L553;
-cvt.u32.u64 _r263,_d998;and.b32 _r1844,_r2459,_r270;setp.ne.b32 _p817,_r1844,0;selp.b32 _r1845,-1,0,_p817;xor.b32 _r1846,_r263,_r1845;and.b32 _r1847,_r2459,31;shr.u32 _r1848,_r1846,_r1847;
-not.b32 _r274,_r1848;setp.eq.b32 _p818,_r274,0;mov.b32 _r2460,32;@_p818 bra _L554;add.s32 _r1849,_r274,-1;not.b32 _r1850,_r274;and.b32 _r1851,_r1850,_r1849;popc.b32 _r2460,_r1851;_L554:
-add.s32 _r2459,_r2460,_r2459;_L553: sub.s32 _r1852,_r2459,_r269;add.s32 _r1853,_r1852,-96;setp.lt.s32 _p819,_r1853,0;@_p819 bra _L555;cvt.u32.u64 _r264,_d1000;and.b32 _r1854,_r2459,_r270;
-setp.ne.b32 _p820,_r1854,0;selp.b32 _r1855,-1,0,_p820;xor.b32 _r1856,_r264,_r1855;and.b32 _r1857,_r2459,31;shr.u32 _r1858,_r1856,_r1857;not.b32 _r275,_r1858;setp.eq.b32 _p821,_r275,0;
-mov.b32 _r2461,32;@_p821 bra _L556;add.s32 _r1859,_r275,-1;not.b32 _r1860,_r275;and.b32 _r1861,_r1860,_r1859;popc.b32 _r2461,_r1861;_L556: add.s32 _r2459,_r2461,_r2459;_L555:
-sub.s32 _r1862,_r2459,_r269;add.s32 _r1863,_r1862,-128;setp.lt.s32 _p822,_r1863,0;@_p822 bra _L557;cvt.u32.u64 _r265,_d1002;and.b32 _r1864,_r2459,_r270;setp.ne.b32 _p823,_r1864,0;
-selp.b32 _r1865,-1,0,_p823;xor.b32 _r1866,_r265,_r1865;and.b32 _r1867,_r2459,31;shr.u32 _r1868,_r1866,_r1867;not.b32 _r276,_r1868;setp.eq.b32 _p824,_r276,0;mov.b32 _r2462,32;@_p824 bra _L558;
-add.s32 _r1869,_r276,-1;not.b32 _r1870,_r276;and.b32 _r1871,_r1870,_r1869;popc.b32 _r2462,_r1871;_L558: add.s32 _r2459,_r2462,_r2459;_L557: sub.s32 _r1872,_r2459,_r269;add.s32 _r1873,_r1872,-160;
-setp.lt.s32 _p825,_r1873,0;@_p825 bra _L559;cvt.u32.u64 _r266,_d1004;and.b32 _r1874,_r2459,_r270;setp.ne.b32 _p826,_r1874,0;selp.b32 _r1875,-1,0,_p826;xor.b32 _r1876,_r266,_r1875;
-and.b32 _r1877,_r2459,31;shr.u32 _r1878,_r1876,_r1877;not.b32 _r277,_r1878;setp.eq.b32 _p827,_r277,0;mov.b32 _r2463,32;@_p827 bra _L560;add.s32 _r1879,_r277,-1;not.b32 _r1880,_r277;
-and.b32 _r1881,_r1880,_r1879;popc.b32 _r2463,_r1881;_L560: add.s32 _r2459,_r2463,_r2459;_L559: sub.s32 _r1882,_r2459,_r269;add.s32 _r1883,_r1882,-192;setp.lt.s32 _p828,_r1883,0;@_p828 bra _L561;
-cvt.u32.u64 _r267,_d1006;and.b32 _r1884,_r2459,_r270;setp.ne.b32 _p829,_r1884,0;selp.b32 _r1885,-1,0,_p829;xor.b32 _r1886,_r267,_r1885;and.b32 _r1887,_r2459,31;shr.u32 _r1888,_r1886,_r1887;
-not.b32 _r278,_r1888;setp.eq.b32 _p830,_r278,0;mov.b32 _r2464,32;@_p830 bra _L562;add.s32 _r1889,_r278,-1;not.b32 _r1890,_r278;and.b32 _r1891,_r1890,_r1889;popc.b32 _r2464,_r1891;_L562:
-add.s32 _r2459,_r2464,_r2459;_L561: sub.s32 _r1892,_r2459,_r269;add.s32 _r1893,_r1892,-224;setp.lt.s32 _p831,_r1893,0;@_p831 bra _L563;cvt.u32.u64 _r268,_d1008;and.b32 _r1894,_r2459,_r270;
-setp.ne.b32 _p832,_r1894,0;selp.b32 _r1895,-1,0,_p832;xor.b32 _r1896,_r268,_r1895;and.b32 _r1897,_r2459,31;shr.u32 _r1898,_r1896,_r1897;not.b32 _r279,_r1898;setp.eq.b32 _p833,_r279,0;
-mov.b32 _r2465,32;@_p833 bra _L564;add.s32 _r1899,_r279,-1;not.b32 _r1900,_r279;and.b32 _r1901,_r1900,_r1899;popc.b32 _r2465,_r1901;_L564: add.s32 _r2459,_r2465,_r2459;_L563: add.s32 _r1902,_r269,256;
-setp.ne.b32 _p834,_r2459,_r1902;sub.s32 _r2457,_r2459,_r259;setp.lt.s32 _p835,_r2457,0;and.pred _p836,_p834,_p835;@_p836 bra _L565;bra.uni _L549;_L565: and.b32 _r1903,_r2459,31;
-or.b32 _r1904,_r1903,32;mov.b64 _d1021,1;shl.b64 _d1020,_d1021,_r1904;and.b32 _r1905,_r2459,_r262;shr.u32 _r1906,_r1905,5;mul.wide.u32 _d1022,_r1906,8;add.s64 _d1019,_d128,_d1022;
-atom.relaxed.gpu.global.or.b64 _d1018,[_d1019],_d1020;and.b32 _r1907,_r2459,_r270;setp.ne.b32 _p837,_r1907,0;cvt.u32.u64 _r1908,_d1018;selp.b32 _r1909,-1,0,_p837;xor.b32 _r1910,_r1908,_r1909;
-shr.u32 _r1911,_r1910,_r1903;not.b32 _r272,_r1911;setp.eq.b32 _p838,_r272,0;mov.b32 _r2456,32;@_p838 bra _L566;add.s32 _r1912,_r272,-1;not.b32 _r1913,_r272;and.b32 _r1914,_r1913,_r1912;
-popc.b32 _r2456,_r1914;_L566: setp.eq.b32 _p839,_r2456,0;@_p839 bra _L543;add.s32 _r2459,_r2456,_r2459;sub.s32 _r2457,_r2459,_r259;bra.uni _L549;_L542: mov.b32 _r2454,0;bra.uni _L567;_L568:
-ld.relaxed.gpu.global.u64 _d985,[_d12];and.b64 _d986,_d985,1;setp.ne.b64 _p801,_d986,0;not.pred _p802,_p801;@_p802 bra _L541;_L567: .pragma "nounroll";mov.u64 _d131,%%globaltimer;
-sub.s64 _d132,_d131,_d1242;ld.b64 _d980,[_d12+192];ld.b64 _d981,[_d980];shr.u64 _d982,_d981,3;setp.le.u64 _p798,_d132,_d982;@_p798 bra _L569;add.s32 _r2454,_r2454,1;setp.eq.b32 _p799,_r2454,8;
-mov.b64 _d1242,_d131;@_p799 bra _L570;_L569: setp.gt.u64 _p800,_d132,32000;@_p800 bra _L571;bra.uni _L568;_L571: shr.u64 _d983,_d132,7;min.u64 _d984,_d983,4000;cvt.u32.u64 _r1795,_d984;
-nanosleep.u32 _r1795;bra.uni _L568;_L547: fence.acq_rel.sys;_L548: and.b32 _r1916,_r2459,65535;prmt.b32 _r1915,_r1916,0,0x123U;st.relaxed.sys.global.u32 [_d129],_r1915;setp.eq.b64 _p843,_d130,0;
-@_p843 bra _L545;@_p842 bra _L572;bra.uni _L573;_L572: fence.acq_rel.gpu;bra.uni _L574;_L573: fence.acq_rel.sys;_L574: shr.u32 _r1917,_r1915,8;prmt.b32 _r1918,_r257,0,0x123U;shr.u32 _r1919,_r1918,8;
-cvt.u64.u32 _d1024,_r1919;shl.b64 _d1025,_d1024,32;cvt.u64.u32 _d1026,_r1917;or.b64 _d1023,_d1025,_d1026;st.mmio.relaxed.sys.global.u64 [_d130],_d1023;_L545: sub.s32 _r1920,_r2459,_r260;
-mul.wide.u32 _d1029,_r1920,8;not.b64 _d1030,_d1029;or.b64 _d1028,_d1030,_d121;atom.release.gpu.global.add.u64 _d1027,[_d12],_d1028;_L540: shr.u64 _d127,_d973,3;ld.b64 _d135,[_d12+192];
-mov.pred _p1003,0;mov.u64 _d1031,%%globaltimer;_L575: .pragma "nounroll";setp.ne.b32 _p844,_r2466,26;mov.b32 _r2469,_r2466;@_p844 bra _L576;ld.acquire.gpu.global.u64 _d1246,[_d958];
-setp.gt.u64 _p845,_d1246,4294967295;cvt.u32.u64 _r1921,_d1246;sub.s32 _r2467,_r1921,_r253;setp.gt.s32 _p846,_r2467,-1;or.pred _p847,_p845,_p846;@_p847 bra _L577;ld.b32 _r1922,[_d12+168];
-and.b32 _r281,_r1922,1;setp.eq.b32 _p848,_r281,0;@_p848 bra _L578;bra.uni _L579;_L578: ld.b64 _d136,[_d12+176];add.s64 _d1032,_d136,60;ld.acquire.sys.global.u32 _r1926,[_d1032];
-prmt.b32 _r282,_r1926,0,0x123U;and.b32 _r1927,_r282,240;setp.ne.b32 _p851,_r1927,208;@_p851 bra _L580;add.s64 _d1037,_d136,52;ld.relaxed.sys.global.u32 _r1929,[_d1037];ld.b64 _d137,[_d12+248];
-setp.eq.b64 _p853,_d137,0;@_p853 bra _L581;ld.acquire.sys.global.u32 _r1931,[_d137];setp.ne.b32 _p854,_r1931,0;mov.b64 _d1244,34359738368;@_p854 bra _L582;_L581: shr.u32 _r1930,_r1929,24;
-cvt.u16.u32 _s4,_r1930;add.s16 _s26,_s4,-18;setp.lt.u16 _p855,_s26,2;@_p855 bra _L583;mov.b64 _d1244,34359738368;setp.eq.b16 _p856,_s4,240;@_p856 bra _L582;setp.ne.b16 _p857,_s4,21;@_p857 bra _L584;
-bra.uni _L582;_L584: mov.b64 _d1244,30064771072;bra.uni _L582;_L579: ld.relaxed.gpu.global.u32 _r1923,[_d1203];setp.eq.b32 _p849,_r1923,0;@_p849 bra _L585;bra.uni _L586;_L585: mov.b32 _r1925,1;
-atom.relaxed.gpu.global.or.b32 _r1924,[_d1203],_r1925;setp.eq.b32 _p850,_r1924,0;@_p850 bra _L578;bra.uni _L586;_L580: add.s32 _r1928,_r282,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s23},_r1928; }
-cvt.u16.u64 _s24,_d1246;setp.eq.b16 _p852,_s23,_s24;@_p852 bra _L587;sub.s16 _s25,_s23,_s24;cvt.u64.u16 _d1033,_s25;add.s64 _d1034,_d1246,_d1033;and.b64 _d1036,_d1034,4294967295;
-atom.release.gpu.global.cas.b64 _d1035,[_d958],_d1246,_d1036;bra.uni _L587;_L583: mov.b64 _d1244,38654705664;_L582: ld.relaxed.gpu.global.u64 _d1245,[_d958];_L588: .pragma "nounroll";
-setp.gt.u64 _p858,_d1245,4294967295;@_p858 bra _L587;or.b64 _d1038,_d1245,_d1244;atom.release.gpu.global.cas.b64 _d138,[_d958],_d1245,_d1038;setp.eq.b64 _p859,_d138,_d1245;mov.b64 _d1245,_d138;
-@_p859 bra _L587;bra.uni _L588;_L587: @_p848 bra _L586;mov.b32 _r1932,0;st.relaxed.gpu.global.u32 [_d1203],_r1932;_L586: ld.acquire.gpu.global.u64 _d1246,[_d958];cvt.u32.u64 _r1933,_d1246;
-sub.s32 _r2467,_r1933,_r253;_L577: setp.lt.u64 _p860,_d1246,4294967296;setp.lt.s32 _p861,_r2467,0;mov.b32 _r2469,26;and.pred _p862,_p860,_p861;@_p862 bra _L576;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1934},_d1246; }setp.gt.u64 _p863,_d1246,111669149695;selp.b32 _r283,24,_r1934,_p863;mov.b32 _r2468,7;setp.eq.b32 _p864,_r283,10;@_p864 bra _L589;
-setp.eq.b32 _p865,_r283,6;@_p865 bra _L589;setp.ne.b32 _p866,_r283,0;@_p866 bra _L590;mov.b32 _r2468,26;bra.uni _L589;_L590: mov.b32 _r2468,_r283;_L589: setp.eq.b32 _p867,_r2468,26;
-selp.b32 _r2469,0,_r2468,_p867;_L576: setp.ne.b32 _p868,_r2469,26;or.pred _p869,_p1003,_p868;selp.b32 _r2470,_r2469,6,_p868;@_p869 bra _L591;mov.u64 _d1039,%%globaltimer;sub.s64 _d139,_d1039,_d1031;
-min.u64 _d1040,_d127,3000;setp.gt.u64 _p870,_d1040,_d139;@_p870 bra _L592;shr.u64 _d1041,_d1039,17;cvt.u32.u64 _r1935,_d1041;or.b32 _r1939,_r1935,1;add.s64 _d1042,_d135,32;
-ld.relaxed.gpu.global.u32 _r1938,[_d1042];sub.s32 _r1936,_r1938,_r1939;setp.lt.u32 _p871,_r1936,3;@_p871 bra _L592;setp.ne.b32 _p872,_r1938,0;@_p872 bra _L593;bra.uni _L594;_L593:
-atom.relaxed.gpu.global.cas.b32 _r1937,[_d1042],_r1938,_r1939;setp.eq.b32 _p873,_r1937,_r1938;@_p873 bra _L594;bra.uni _L592;_L594: ld.b64 _d140,[_d135+24];setp.eq.b64 _p874,_d140,0;mov.pred _p1004,0;
-@_p874 bra _L595;ld.relaxed.sys.global.u32 _r1940,[_d140];setp.ne.b32 _p1004,_r1940,0;_L595: setp.eq.b32 _p875,_r1938,0;xor.pred _p876,_p875,_p1004;not.pred _p877,_p876;@_p877 bra _L596;
-selp.b32 _r1941,0,_r1939,_p1004;st.relaxed.gpu.global.u32 [_d1042],_r1941;_L596: mov.b32 _r2470,10;@_p1004 bra _L591;_L592: setp.ge.u64 _p1003,_d139,_d127;setp.lt.u64 _p878,_d139,32001;
-@_p878 bra _L575;shr.u64 _d1043,_d139,7;min.u64 _d1044,_d1043,4000;cvt.u32.u64 _r1942,_d1044;nanosleep.u32 _r1942;bra.uni _L575;_L591: setp.eq.b32 _p880,_r2470,6;@_p880 bra _L597;bra.uni _L598;_L597:
-ld.b64 _d1045,[_d12+184];setp.eq.b64 _p882,_d1045,0;mov.b32 _r2472,0;mov.b32 _r2471,_r2472;@_p882 bra _L599;ld.relaxed.sys.global.u32 _r2471,[_d1045];_L599: ld.b64 _d1046,[_d12+192];
-ld.b64 _d1047,[_d1046+8];setp.eq.b64 _p883,_d1047,0;@_p883 bra _L600;ld.relaxed.sys.global.u32 _r1943,[_d1047];shl.b32 _r1944,_r1943,4;and.b32 _r2472,_r1944,65520;_L600:
-ld.acquire.gpu.global.u64 _d1048,[_d958];cvt.u32.u64 _r1945,_d1048;add.s32 _r1946,_r2471,_r1945;shl.b32 _r1947,_r1946,16;or.b32 _r2473,_r1947,_r2472;xor.b32 _r1948,_r2473,_r2453;
-setp.gt.u32 _p884,_r1948,65535;@_p884 bra _L538;setp.gt.u32 _p885,_r1948,15;or.pred _p886,_p883,_p885;and.b32 _r1949,_r2453,15;selp.b32 _r1950,1,0,_p886;add.s32 _r1951,_r1949,_r1950;
-or.b32 _r2473,_r1951,_r2473;bra.uni _L538;_L570: ld.relaxed.gpu.global.u64 _d1243,[_d958];_L601: .pragma "nounroll";shr.u64 _d133,_d1243,32;setp.ne.b64 _p803,_d133,0;@_p803 bra _L602;
-or.b64 _d987,_d1243,25769803776;atom.release.gpu.global.cas.b64 _d134,[_d958],_d1243,_d987;setp.eq.b64 _p807,_d134,_d1243;mov.b32 _r2466,6;mov.b64 _d1243,_d134;@_p807 bra _L603;bra.uni _L601;_L602:
-cvt.u32.u64 _r1796,_d133;setp.gt.u64 _p804,_d1243,111669149695;selp.b32 _r261,24,_r1796,_p804;mov.b32 _r2466,7;setp.eq.b32 _p805,_r261,6;@_p805 bra _L603;setp.eq.b32 _p806,_r261,10;@_p806 bra _L603;
-mov.b32 _r2466,_r261;_L603: mov.b64 _d989,4;atom.relaxed.gpu.global.or.b64 _d988,[_d12],_d989;bra.uni _L540;_L533: fence.acq_rel.gpu;_L534: @_p5 bra _L604;bra.uni _L605;_L604:
-atom.relaxed.sys.global.add.u64 _d1188,[_d5],_d159;bra.uni _L606;_L605: st.relaxed.sys.global.u64 [_d5],_d159;_L606: add.s64 _d1189,_d12,512;mov.b64 _d1190,0;st.relaxed.gpu.global.u64 [_d1189],_d1190;
-mov.b32 _r2493,26;bra.uni _L524;_L598: setp.eq.b32 _p881,_r2470,0;@_p881 bra _L607;bra.uni _L539;_L607: mov.b32 _r2474,0;bra.uni _L608;_L539: setp.gt.u32 _p879,_r2470,25;
-selp.b32 _r2474,24,_r2470,_p879;ld.relaxed.gpu.global.u64 _d1247,[_d958];_L609: .pragma "nounroll";shr.u64 _d141,_d1247,32;setp.ne.b64 _p888,_d141,0;@_p888 bra _L610;cvt.u64.u32 _d1050,_r2474;
-shl.b64 _d1051,_d1050,32;or.b64 _d1049,_d1247,_d1051;atom.release.gpu.global.cas.b64 _d142,[_d958],_d1247,_d1049;setp.eq.b64 _p892,_d142,_d1247;mov.b64 _d1247,_d142;@_p892 bra _L611;bra.uni _L609;
-_L610: cvt.u32.u64 _r1953,_d141;setp.gt.u64 _p889,_d1247,111669149695;selp.b32 _r284,24,_r1953,_p889;mov.b32 _r2474,7;setp.eq.b32 _p890,_r284,6;@_p890 bra _L611;setp.eq.b32 _p891,_r284,10;
-@_p891 bra _L611;mov.b32 _r2474,_r284;_L611: mov.b64 _d1053,4;atom.relaxed.gpu.global.or.b64 _d1052,[_d12],_d1053;_L608: ld.v2.b64 {_d1241,_d124},[_d12+128];ld.v2.b64 {_d125,_d126},[_d12+144];
-ld.v4.b32 {_r254,_r255,_r2452,_r1954},[_d12+160];_L536: setp.gt.u32 _p893,_r2474,25;selp.b32 _r2480,24,_r2474,_p893;setp.eq.b32 _p894,_r2480,0;mov.pred _p1005,0;@_p894 bra _L612;bra.uni _L613;_L612:
-shl.b32 _r2272,_r255,8;add.s32 _r2476,_r254,-1;@_p785 bra _L614;bra.uni _L615;_L614: mov.b32 _r2477,0;_L616: shr.u64 _d122,_d955,32;and.b64 _d123,_d955,4294967295;add.s32 _r288,_r2477,_r252;
-add.s32 _r2029,_r2477,1;setp.eq.b32 _p901,_r2029,_r251;selp.b32 _r289,8,0,_p901;and.b32 _r2030,_r288,_r2476;mul.wide.u32 _d1070,_r2030,64;add.s64 _d144,_d1241,_d1070;not.b32 _r2031,_r2477;
-add.s32 _r290,_r251,_r2031;setp.eq.b32 _p902,_r290,0;@_p902 bra _L617;ld.b32 _r2043,[_d12+240];sub.s32 _r2044,_r2043,_r290;ld.b64 _d1073,[_d12+232];mul.wide.u32 _d1074,_r2044,32;
-add.s64 _d1075,_d1073,_d1074;ld.b64 _d1076,[_d1075];ld.b64 _d1077,[_d1075+8];ld.v2.b32 {_r2045,_r2046},[_d1075+16];ld.b32 _r2047,[_d1075+24];setp.eq.b32 _p903,_r2047,0;cvt.u32.u64 _r2048,_d1077;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2049},_d1077; }prmt.b32 _r2040,_r2046,0,0x123U;prmt.b32 _r2041,_r2049,0,0x123U;prmt.b32 _r2042,_r2048,0,0x123U;shl.b32 _r2050,_r288,8;and.b32 _r2051,_r2050,16776960;
-selp.b32 _r2052,16,8,_p903;or.b32 _r2053,_r2052,_r2051;cvt.u32.u64 _r2054,_d1076;{ .reg .b32 tmp; mov.b64 {tmp,_r2055},_d1076; }or.b32 _r2056,_r2272,3;prmt.b32 _r2032,_r2053,0,0x123U;
-prmt.b32 _r2033,_r2056,0,0x123U;shl.b32 _r2057,_r289,24;or.b32 _r2058,_r2057,-2147483648;selp.b32 _r2034,_r2057,_r2058,_p903;mov.b32 _r2035,0;st.global.v4.u32 [_d144],{_r2032,_r2033,_r2034,_r2035};
-add.s64 _d1071,_d144,16;prmt.b32 _r2036,_r2055,0,0x123U;prmt.b32 _r2037,_r2054,0,0x123U;prmt.b32 _r2038,_r2045,0,0x123U;st.global.v4.u32 [_d1071],{_r2036,_r2037,_r2038,_r2035};add.s64 _d1072,_d144,32;
-mov.b32 _r2039,134217728;st.global.v4.u32 [_d1072],{_r2039,_r2040,_r2041,_r2042};bra.uni _L618;_L615: sub.s32 _r285,1,_r251;shl.b32 _r2475,_r252,8;mov.b32 _r2477,0;bra.uni _L619;_L620:
-ld.b32 _r1968,[_d12+240];add.s32 _r1969,_r286,_r1968;ld.b64 _d1057,[_d12+232];mul.wide.u32 _d1058,_r1969,32;add.s64 _d1059,_d1057,_d1058;ld.b64 _d1060,[_d1059];ld.b64 _d1061,[_d1059+8];
-ld.v2.b32 {_r1970,_r1971},[_d1059+16];ld.b32 _r1972,[_d1059+24];setp.eq.b32 _p897,_r1972,0;cvt.u32.u64 _r1973,_d1061;{ .reg .b32 tmp; mov.b64 {tmp,_r1974},_d1061; }prmt.b32 _r1965,_r1971,0,0x123U;
-prmt.b32 _r1966,_r1974,0,0x123U;prmt.b32 _r1967,_r1973,0,0x123U;and.b32 _r1975,_r2475,16776960;selp.b32 _r1976,16,8,_p897;or.b32 _r1977,_r1976,_r1975;cvt.u32.u64 _r1978,_d1060;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1979},_d1060; }or.b32 _r1980,_r2272,3;prmt.b32 _r1957,_r1977,0,0x123U;prmt.b32 _r1958,_r1980,0,0x123U;shl.b32 _r1981,_r287,24;or.b32 _r1982,_r1981,-2147483648;
-selp.b32 _r1959,_r1981,_r1982,_p897;mov.b32 _r1960,0;st.global.v4.u32 [_d143],{_r1957,_r1958,_r1959,_r1960};add.s64 _d1055,_d143,16;prmt.b32 _r1961,_r1979,0,0x123U;prmt.b32 _r1962,_r1978,0,0x123U;
-prmt.b32 _r1963,_r1970,0,0x123U;st.global.v4.u32 [_d1055],{_r1961,_r1962,_r1963,_r1960};add.s64 _d1056,_d143,32;mov.b32 _r1964,134217728;st.global.v4.u32 [_d1056],{_r1964,_r1965,_r1966,_r1967};_L621:
-add.s32 _r2477,_r2477,1;add.s32 _r2028,_r285,_r2477;add.s32 _r2475,_r2475,256;setp.ne.b32 _p900,_r2028,0;@_p900 bra _L619;bra.uni _L616;_L619: .pragma "nounroll";add.s32 _r286,_r285,_r2477;
-add.s32 _r1955,_r252,_r2477;setp.ne.b32 _p895,_r286,0;setp.eq.b32 _p896,_r286,0;selp.b32 _r287,8,0,_p896;and.b32 _r1956,_r1955,_r2476;mul.wide.u32 _d1054,_r1956,64;add.s64 _d143,_d1241,_d1054;
-@_p895 bra _L620;@_p5 bra _L622;bra.uni _L623;_L622: ld.b64 _d1068,[_d12+216];ld.b32 _r2013,[_d12+224];add.s64 _d1064,_d12,536;ld.relaxed.gpu.global.u32 _r1999,[_d1064];ld.b32 _r2014,[_d12+240];
-setp.eq.b32 _p898,_r2014,0;or.b32 _r2015,_r1999,_r2477;setp.ne.b32 _p899,_r2015,0;selp.b32 _r2016,128,0,_p898;selp.b32 _r2017,128,_r2016,_p899;or.b32 _r2018,_r2017,_r287;cvt.u32.u64 _r2019,_d159;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2020},_d159; }prmt.b32 _r2007,_r2020,0,0x123U;prmt.b32 _r2008,_r2019,0,0x123U;and.b32 _r2021,_r2475,16776960;or.b32 _r2022,_r2021,18;cvt.u32.u64 _r2023,_d4;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2024},_d4; }or.b32 _r2025,_r2272,4;prmt.b32 _r2000,_r2022,0,0x123U;prmt.b32 _r2001,_r2025,0,0x123U;shl.b32 _r2002,_r2018,24;mov.b32 _r2003,0;
-st.global.v4.u32 [_d143],{_r2000,_r2001,_r2002,_r2003};add.s64 _d1065,_d143,16;prmt.b32 _r2004,_r2024,0,0x123U;prmt.b32 _r2005,_r2023,0,0x123U;prmt.b32 _r2006,_r2,0,0x123U;
-st.global.v4.u32 [_d1065],{_r2004,_r2005,_r2006,_r2003};add.s64 _d1066,_d143,32;st.global.v4.u32 [_d1066],{_r2007,_r2008,_r2003,_r2003};add.s64 _d1067,_d143,48;add.s64 _d1069,_d1068,256;
-cvt.u32.u64 _r2026,_d1069;prmt.b32 _r2012,_r2026,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r2027},_d1069; }prmt.b32 _r2011,_r2027,0,0x123U;prmt.b32 _r2010,_r2013,0,0x123U;mov.b32 _r2009,134217728;
-st.global.v4.u32 [_d1067],{_r2009,_r2010,_r2011,_r2012};bra.uni _L621;_L623: cvt.u32.u64 _r1991,_d159;{ .reg .b32 tmp; mov.b64 {tmp,_r1992},_d159; }and.b32 _r1993,_r2475,16776960;
-or.b32 _r1994,_r1993,8;cvt.u32.u64 _r1995,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r1996},_d4; }or.b32 _r1997,_r2272,3;prmt.b32 _r1983,_r1994,0,0x123U;prmt.b32 _r1984,_r1997,0,0x123U;
-shl.b32 _r1998,_r287,24;or.b32 _r1985,_r1998,-2147483648;mov.b32 _r1986,0;st.global.v4.u32 [_d143],{_r1983,_r1984,_r1985,_r1986};add.s64 _d1062,_d143,16;prmt.b32 _r1987,_r1996,0,0x123U;
-prmt.b32 _r1988,_r1995,0,0x123U;prmt.b32 _r1989,_r2,0,0x123U;st.global.v4.u32 [_d1062],{_r1987,_r1988,_r1989,_r1986};add.s64 _d1063,_d143,32;mov.b32 _r1990,134217856;
-st.global.v4.u32 [_d1063],{_r1990,_r1991,_r1992,_r1986};bra.uni _L621;_L617: @_p5 bra _L624;bra.uni _L625;_L624: ld.b64 _d1084,[_d12+216];ld.b32 _r2090,[_d12+224];add.s64 _d1080,_d12,536;
-ld.relaxed.gpu.global.u32 _r2076,[_d1080];ld.b32 _r2091,[_d12+240];setp.eq.b32 _p904,_r2091,0;or.b32 _r2092,_r2076,_r2477;setp.ne.b32 _p905,_r2092,0;selp.b32 _r2093,128,0,_p904;
-selp.b32 _r2094,128,_r2093,_p905;or.b32 _r2095,_r2094,_r289;cvt.u32.u64 _r2096,_d159;{ .reg .b32 tmp; mov.b64 {tmp,_r2097},_d159; }prmt.b32 _r2084,_r2097,0,0x123U;prmt.b32 _r2085,_r2096,0,0x123U;
-shl.b32 _r2098,_r288,8;and.b32 _r2099,_r2098,16776960;or.b32 _r2100,_r2099,18;cvt.u32.u64 _r2101,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r2102},_d4; }or.b32 _r2103,_r2272,4;prmt.b32 _r2077,_r2100,0,0x123U;
-prmt.b32 _r2078,_r2103,0,0x123U;shl.b32 _r2079,_r2095,24;mov.b32 _r2080,0;st.global.v4.u32 [_d144],{_r2077,_r2078,_r2079,_r2080};add.s64 _d1081,_d144,16;prmt.b32 _r2081,_r2102,0,0x123U;
-prmt.b32 _r2082,_r2101,0,0x123U;prmt.b32 _r2083,_r2,0,0x123U;st.global.v4.u32 [_d1081],{_r2081,_r2082,_r2083,_r2080};add.s64 _d1082,_d144,32;st.global.v4.u32 [_d1082],{_r2084,_r2085,_r2080,_r2080};
-add.s64 _d1083,_d144,48;add.s64 _d1085,_d1084,256;cvt.u32.u64 _r2104,_d1085;prmt.b32 _r2089,_r2104,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r2105},_d1085; }prmt.b32 _r2088,_r2105,0,0x123U;
-prmt.b32 _r2087,_r2090,0,0x123U;mov.b32 _r2086,134217728;st.global.v4.u32 [_d1083],{_r2086,_r2087,_r2088,_r2089};bra.uni _L618;_L442: ld.relaxed.gpu.global.u64 _d1224,[_d1202];_L626:
-.pragma "nounroll";shr.u64 _d68,_d1224,32;setp.ne.b64 _p627,_d68,0;@_p627 bra _L627;or.b64 _d818,_d1224,25769803776;atom.release.gpu.global.cas.b64 _d69,[_d1202],_d1224,_d818;
-setp.eq.b64 _p631,_d69,_d1224;mov.b32 _r2391,6;mov.b64 _d1224,_d69;@_p631 bra _L628;bra.uni _L626;_L625: cvt.u32.u64 _r2067,_d159;{ .reg .b32 tmp; mov.b64 {tmp,_r2068},_d159; }shl.b32 _r2069,_r288,8;
-and.b32 _r2070,_r2069,16776960;or.b32 _r2071,_r2070,8;cvt.u32.u64 _r2072,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r2073},_d4; }or.b32 _r2074,_r2272,3;prmt.b32 _r2059,_r2071,0,0x123U;
-prmt.b32 _r2060,_r2074,0,0x123U;shl.b32 _r2075,_r289,24;or.b32 _r2061,_r2075,-2147483648;mov.b32 _r2062,0;st.global.v4.u32 [_d144],{_r2059,_r2060,_r2061,_r2062};add.s64 _d1078,_d144,16;
-prmt.b32 _r2063,_r2073,0,0x123U;prmt.b32 _r2064,_r2072,0,0x123U;prmt.b32 _r2065,_r2,0,0x123U;st.global.v4.u32 [_d1078],{_r2063,_r2064,_r2065,_r2062};add.s64 _d1079,_d144,32;mov.b32 _r2066,134217856;
-st.global.v4.u32 [_d1079],{_r2066,_r2067,_r2068,_r2062};_L618: setp.eq.b64 _p906,_d123,0;and.b32 _r2273,_r2452,1;cvt.u32.u64 _r2274,_d122;add.s32 _r2275,_r252,32;@_p906 bra _L629;
-setp.ne.b32 _p907,_r2273,0;not.pred _p908,_p907;@_p908 bra _L630;bra.uni _L631;_L630: fence.acq_rel.gpu;bra.uni _L632;_L629: and.b64 _d1086,_d955,-4294967296;add.s64 _d145,_d1086,_d120;
-or.b64 _d1088,_d145,1;atom.relaxed.gpu.global.cas.b64 _d1087,[_d12],_d145,_d1088;setp.eq.b32 _p909,_r2273,0;@_p909 bra _L633;bra.uni _L634;_L633: fence.acq_rel.gpu;bra.uni _L635;_L631:
-fence.acq_rel.sys;bra.uni _L632;_L634: fence.acq_rel.sys;_L635: setp.ne.b64 _p910,_d1087,_d145;@_p910 bra _L632;selp.b64 _d1110,1,7,_p785;and.b32 _r2113,_r2274,31;shl.b64 _d1111,_d1110,_r2113;
-shr.u64 _d1116,_d1111,32;add.s32 _r2114,_r254,-1;and.b32 _r2115,_r2114,_r252;shr.u32 _r2116,_r2115,5;mul.wide.u32 _d1112,_r2116,8;add.s64 _d1108,_d124,_d1112;and.b64 _d1109,_d1111,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d1107,[_d1108],_d1109;setp.eq.b64 _p915,_d1116,0;or.pred _p916,_p785,_p915;@_p916 bra _L636;and.b32 _r2117,_r2114,_r2275;shr.u32 _r2118,_r2117,5;
-mul.wide.u32 _d1113,_r2118,8;add.s64 _d1115,_d124,_d1113;atom.relaxed.gpu.global.xor.b64 _d1114,[_d1115],_d1116;_L636: { .reg .b32 tmp; mov.b64 {tmp,_r2120},_d145; }and.b32 _r2121,_r2120,65535;
-prmt.b32 _r2119,_r2121,0,0x123U;st.relaxed.sys.global.u32 [_d125],_r2119;setp.eq.b64 _p917,_d126,0;@_p917 bra _L637;@_p909 bra _L638;bra.uni _L639;_L638: fence.acq_rel.gpu;bra.uni _L640;_L632:
-selp.b64 _d1092,1,7,_p785;and.b32 _r2106,_r2274,31;shl.b64 _d146,_d1092,_r2106;shr.u64 _d1096,_d146,32;add.s32 _r2107,_r254,-1;and.b32 _r2108,_r2107,_r252;shr.u32 _r2109,_r2108,5;
-mul.wide.u32 _d1093,_r2109,8;add.s64 _d1090,_d124,_d1093;and.b64 _d1091,_d146,4294967295;atom.relaxed.gpu.global.xor.b64 _d1089,[_d1090],_d1091;setp.eq.b64 _p911,_d1096,0;or.pred _p912,_p785,_p911;
-and.b32 _r2110,_r2107,_r2275;shr.u32 _r2111,_r2110,5;mul.wide.u32 _d1094,_r2111,8;add.s64 _d1103,_d124,_d1094;mov.b32 _r2478,0;@_p912 bra _L641;atom.relaxed.gpu.global.xor.b64 _d1095,[_d1103],_d1096;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2478},_d1095; }_L641: cvt.u32.u64 _r2112,_d1096;shr.u64 _d1097,_d1089,32;and.b64 _d1098,_d1097,_d146;and.b32 _r291,_r2478,_r2112;setp.ne.b64 _p913,_d1098,0;
-@_p913 bra _L642;bra.uni _L643;_L642: shl.b64 _d1099,_d1098,32;not.b64 _d1101,_d1099;atom.relaxed.gpu.global.and.b64 _d1100,[_d1090],_d1101;_L643: setp.eq.b32 _p914,_r291,0;mov.pred _p1005,-1;
-@_p914 bra _L644;cvt.u64.u32 _d1105,_r291;shl.b64 _d1106,_d1105,32;not.b64 _d1104,_d1106;atom.relaxed.gpu.global.and.b64 _d1102,[_d1103],_d1104;bra.uni _L644;_L627: cvt.u32.u64 _r1465,_d68;
-setp.gt.u64 _p628,_d1224,111669149695;selp.b32 _r139,24,_r1465,_p628;mov.b32 _r2391,7;setp.eq.b32 _p629,_r139,6;@_p629 bra _L628;setp.eq.b32 _p630,_r139,10;@_p630 bra _L628;mov.b32 _r2391,_r139;_L628:
-mov.b64 _d820,4;atom.relaxed.gpu.global.or.b64 _d819,[_d12],_d820;bra.uni _L412;_L639: fence.acq_rel.sys;_L640: shr.u32 _r2122,_r2119,8;prmt.b32 _r2123,_r255,0,0x123U;shr.u32 _r2124,_r2123,8;
-cvt.u64.u32 _d1118,_r2124;shl.b64 _d1119,_d1118,32;cvt.u64.u32 _d1120,_r2122;or.b64 _d1117,_d1119,_d1120;st.mmio.relaxed.sys.global.u64 [_d126],_d1117;_L637: shl.b64 _d1123,_d119,3;
-not.b64 _d1124,_d1123;or.b64 _d1122,_d121,_d1124;atom.release.gpu.global.add.u64 _d1121,[_d12],_d1122;mov.pred _p1005,0;_L644: mov.b32 _r2480,0;@_p789 bra _L613;ld.b32 _r2125,[_d12+240];
-setp.eq.b32 _p918,_r2125,0;@_p918 bra _L613;mov.u64 _d1248,%%globaltimer;add.s64 _d1130,_d12,532;ld.relaxed.gpu.global.u32 _r2126,[_d1130];setp.eq.b32 _p919,_r2126,0;@_p919 bra _L613;mov.b32 _r2479,0;
-bra.uni _L645;_L646: ld.relaxed.gpu.global.u32 _r2128,[_d1130];setp.eq.b32 _p923,_r2128,0;mov.b32 _r2480,0;@_p923 bra _L613;_L645: .pragma "nounroll";mov.u64 _d147,%%globaltimer;
-sub.s64 _d148,_d147,_d1248;ld.b64 _d1125,[_d12+192];ld.b64 _d1126,[_d1125];shr.u64 _d1127,_d1126,3;setp.le.u64 _p920,_d148,_d1127;@_p920 bra _L647;add.s32 _r2479,_r2479,1;setp.eq.b32 _p921,_r2479,8;
-mov.b32 _r2480,0;mov.b64 _d1248,_d147;@_p921 bra _L613;_L647: setp.gt.u64 _p922,_d148,32000;@_p922 bra _L648;bra.uni _L646;_L648: shr.u64 _d1128,_d148,7;min.u64 _d1129,_d1128,4000;
-cvt.u32.u64 _r2127,_d1129;nanosleep.u32 _r2127;bra.uni _L646;_L613: setp.eq.b32 _p924,_r2480,0;and.pred _p925,_p924,_p1005;selp.b32 _r2493,26,_r2480,_p924;not.pred _p926,_p925;@_p926 bra _L524;
-ld.b64 _d149,[_d12+136];ld.v2.b64 {_d150,_d151},[_d12+144];ld.v4.b32 {_r292,_r293,_r294,_r2129},[_d12+160];mov.b64 _d1132,2;atom.release.gpu.global.or.b64 _d1131,[_d12],_d1132;and.b64 _d1133,_d1131,2;
-setp.ne.b64 _p927,_d1133,0;mov.b32 _r2493,26;@_p927 bra _L524;and.b64 _d1134,_d1131,1;setp.ne.b64 _p928,_d1134,0;not.pred _p929,_p928;@_p929 bra _L649;mov.u64 _d1249,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d1135,[_d12];and.b64 _d1136,_d1135,1;setp.ne.b64 _p930,_d1136,0;not.pred _p931,_p930;@_p931 bra _L649;bra.uni _L650;_L649: mov.b64 _d1148,3;
-atom.acquire.gpu.global.xor.b64 _d1147,[_d12],_d1148;{ .reg .b32 tmp; mov.b64 {tmp,_r295},_d1147; }cvt.u32.u64 _r2132,_d1147;shr.u32 _r2133,_r2132,3;sub.s32 _r296,_r295,_r2133;shr.u64 _d1149,_d1147,2;
-and.b64 _d1150,_d1149,1;setp.ne.b64 _p942,_d1150,0;setp.eq.b32 _p943,_r2133,0;or.pred _p944,_p942,_p943;mov.b32 _r2486,_r296;@_p944 bra _L651;bra.uni _L652;_L651: setp.eq.b32 _p975,_r2486,_r296;
-@_p975 bra _L653;and.b32 _r316,_r294,1;setp.eq.b32 _p976,_r316,0;@_p976 bra _L654;bra.uni _L655;_L654: fence.acq_rel.gpu;bra.uni _L656;_L657: setp.lt.s32 _p974,_r2484,0;@_p974 bra _L652;bra.uni _L651;
-_L652: .pragma "nounroll";add.s32 _r298,_r292,-1;and.b32 _r2134,_r2486,_r298;shr.u32 _r2135,_r2134,5;mul.wide.u32 _d1167,_r2135,8;add.s64 _d1152,_d149,_d1167;ld.relaxed.gpu.global.u64 _d1151,[_d1152];
-add.s32 _r2136,_r2486,32;and.b32 _r2137,_r2136,_r298;shr.u32 _r2138,_r2137,5;mul.wide.u32 _d1168,_r2138,8;add.s64 _d1154,_d149,_d1168;ld.relaxed.gpu.global.u64 _d1153,[_d1154];
-add.s32 _r2139,_r2486,64;and.b32 _r2140,_r2139,_r298;shr.u32 _r2141,_r2140,5;mul.wide.u32 _d1169,_r2141,8;add.s64 _d1156,_d149,_d1169;ld.relaxed.gpu.global.u64 _d1155,[_d1156];
-add.s32 _r2142,_r2486,96;and.b32 _r2143,_r2142,_r298;shr.u32 _r2144,_r2143,5;mul.wide.u32 _d1170,_r2144,8;add.s64 _d1158,_d149,_d1170;ld.relaxed.gpu.global.u64 _d1157,[_d1158];
-add.s32 _r2145,_r2486,128;and.b32 _r2146,_r2145,_r298;shr.u32 _r2147,_r2146,5;mul.wide.u32 _d1171,_r2147,8;add.s64 _d1160,_d149,_d1171;ld.relaxed.gpu.global.u64 _d1159,[_d1160];
-add.s32 _r2148,_r2486,160;and.b32 _r2149,_r2148,_r298;shr.u32 _r2150,_r2149,5;mul.wide.u32 _d1172,_r2150,8;add.s64 _d1162,_d149,_d1172;ld.relaxed.gpu.global.u64 _d1161,[_d1162];
-add.s32 _r2151,_r2486,192;and.b32 _r2152,_r2151,_r298;shr.u32 _r2153,_r2152,5;mul.wide.u32 _d1173,_r2153,8;add.s64 _d1164,_d149,_d1173;ld.relaxed.gpu.global.u64 _d1163,[_d1164];
-add.s32 _r2154,_r2486,224;and.b32 _r2155,_r2154,_r298;shr.u32 _r2156,_r2155,5;mul.wide.u32 _d1174,_r2156,8;add.s64 _d1166,_d149,_d1174;ld.relaxed.gpu.global.u64 _d1165,[_d1166];
-cvt.u32.u64 _r2157,_d1151;max.u32 _r306,_r292,32;and.b32 _r2158,_r2486,_r306;setp.ne.b32 _p945,_r2158,0;selp.b32 _r2159,-1,0,_p945;xor.b32 _r2160,_r2157,_r2159;and.b32 _r2161,_r2486,31;
-shr.u32 _r2162,_r2160,_r2161;not.b32 _r307,_r2162;setp.eq.b32 _p946,_r307,0;mov.b32 _r2482,32;@_p946 bra _L658;add.s32 _r2163,_r307,-1;not.b32 _r2164,_r307;and.b32 _r2165,_r2164,_r2163;
-popc.b32 _r2482,_r2165;_L658: and.b32 _r305,_r2486,-32;add.s32 _r2486,_r2482,_r2486;sub.s32 _r2166,_r2486,_r305;add.s32 _r2167,_r2166,-32;setp.lt.s32 _p947,_r2167,0;@_p947 bra _L659;
-cvt.u32.u64 _r2168,_d1153;and.b32 _r2169,_r2486,_r306;setp.ne.b32 _p948,_r2169,0;selp.b32 _r2170,-1,0,_p948;xor.b32 _r2171,_r2168,_r2170;and.b32 _r2172,_r2486,31;shr.u32 _r2173,_r2171,_r2172;
-not.b32 _r309,_r2173;setp.eq.b32 _p949,_r309,0;mov.b32 _r2485,32;@_p949 bra _L660;add.s32 _r2174,_r309,-1;not.b32 _r2175,_r309;and.b32 _r2176,_r2175,_r2174;popc.b32 _r2485,_r2176;_L660:
-add.s32 _r2486,_r2485,_r2486;_L659: sub.s32 _r2177,_r2486,_r305;add.s32 _r2178,_r2177,-64;setp.lt.s32 _p950,_r2178,0;@_p950 bra _L661;cvt.u32.u64 _r299,_d1155;and.b32 _r2179,_r2486,_r306;
-setp.ne.b32 _p951,_r2179,0;selp.b32 _r2180,-1,0,_p951;xor.b32 _r2181,_r299,_r2180;and.b32 _r2182,_r2486,31;shr.u32 _r2183,_r2181,_r2182;not.b32 _r310,_r2183;setp.eq.b32 _p952,_r310,0;
-mov.b32 _r2487,32;@_p952 bra _L662;add.s32 _r2184,_r310,-1;not.b32 _r2185,_r310;and.b32 _r2186,_r2185,_r2184;popc.b32 _r2487,_r2186;_L662: add.s32 _r2486,_r2487,_r2486;_L661:
-sub.s32 _r2187,_r2486,_r305;add.s32 _r2188,_r2187,-96;setp.lt.s32 _p953,_r2188,0;@_p953 bra _L663;cvt.u32.u64 _r300,_d1157;and.b32 _r2189,_r2486,_r306;setp.ne.b32 _p954,_r2189,0;
-selp.b32 _r2190,-1,0,_p954;xor.b32 _r2191,_r300,_r2190;and.b32 _r2192,_r2486,31;shr.u32 _r2193,_r2191,_r2192;not.b32 _r311,_r2193;setp.eq.b32 _p955,_r311,0;mov.b32 _r2488,32;@_p955 bra _L664;
-add.s32 _r2194,_r311,-1;not.b32 _r2195,_r311;and.b32 _r2196,_r2195,_r2194;popc.b32 _r2488,_r2196;_L664: add.s32 _r2486,_r2488,_r2486;_L663: sub.s32 _r2197,_r2486,_r305;add.s32 _r2198,_r2197,-128;
-setp.lt.s32 _p956,_r2198,0;@_p956 bra _L665;cvt.u32.u64 _r301,_d1159;and.b32 _r2199,_r2486,_r306;setp.ne.b32 _p957,_r2199,0;selp.b32 _r2200,-1,0,_p957;xor.b32 _r2201,_r301,_r2200;
-and.b32 _r2202,_r2486,31;shr.u32 _r2203,_r2201,_r2202;not.b32 _r312,_r2203;setp.eq.b32 _p958,_r312,0;mov.b32 _r2489,32;@_p958 bra _L666;add.s32 _r2204,_r312,-1;not.b32 _r2205,_r312;
-and.b32 _r2206,_r2205,_r2204;popc.b32 _r2489,_r2206;_L666: add.s32 _r2486,_r2489,_r2486;_L665: sub.s32 _r2207,_r2486,_r305;add.s32 _r2208,_r2207,-160;setp.lt.s32 _p959,_r2208,0;@_p959 bra _L667;
-cvt.u32.u64 _r302,_d1161;and.b32 _r2209,_r2486,_r306;setp.ne.b32 _p960,_r2209,0;selp.b32 _r2210,-1,0,_p960;xor.b32 _r2211,_r302,_r2210;and.b32 _r2212,_r2486,31;shr.u32 _r2213,_r2211,_r2212;
-not.b32 _r313,_r2213;setp.eq.b32 _p961,_r313,0;mov.b32 _r2490,32;@_p961 bra _L668;add.s32 _r2214,_r313,-1;not.b32 _r2215,_r313;and.b32 _r2216,_r2215,_r2214;popc.b32 _r2490,_r2216;_L668:
-add.s32 _r2486,_r2490,_r2486;_L667: sub.s32 _r2217,_r2486,_r305;add.s32 _r2218,_r2217,-192;setp.lt.s32 _p962,_r2218,0;@_p962 bra _L669;cvt.u32.u64 _r303,_d1163;and.b32 _r2219,_r2486,_r306;
-setp.ne.b32 _p963,_r2219,0;selp.b32 _r2220,-1,0,_p963;xor.b32 _r2221,_r303,_r2220;and.b32 _r2222,_r2486,31;shr.u32 _r2223,_r2221,_r2222;not.b32 _r314,_r2223;setp.eq.b32 _p964,_r314,0;
-mov.b32 _r2491,32;@_p964 bra _L670;add.s32 _r2224,_r314,-1;not.b32 _r2225,_r314;and.b32 _r2226,_r2225,_r2224;popc.b32 _r2491,_r2226;_L670: add.s32 _r2486,_r2491,_r2486;_L669:
-sub.s32 _r2227,_r2486,_r305;add.s32 _r2228,_r2227,-224;setp.lt.s32 _p965,_r2228,0;@_p965 bra _L671;cvt.u32.u64 _r304,_d1165;and.b32 _r2229,_r2486,_r306;setp.ne.b32 _p966,_r2229,0;
-selp.b32 _r2230,-1,0,_p966;xor.b32 _r2231,_r304,_r2230;and.b32 _r2232,_r2486,31;shr.u32 _r2233,_r2231,_r2232;not.b32 _r315,_r2233;setp.eq.b32 _p967,_r315,0;mov.b32 _r2492,32;@_p967 bra _L672;
-add.s32 _r2234,_r315,-1;not.b32 _r2235,_r315;and.b32 _r2236,_r2235,_r2234;popc.b32 _r2492,_r2236;_L672: add.s32 _r2486,_r2492,_r2486;_L671: add.s32 _r2237,_r305,256;setp.ne.b32 _p968,_r2486,_r2237;
-sub.s32 _r2484,_r2486,_r295;setp.lt.s32 _p969,_r2484,0;and.pred _p970,_p968,_p969;@_p970 bra _L673;bra.uni _L657;_L673: and.b32 _r2238,_r2486,31;or.b32 _r2239,_r2238,32;mov.b64 _d1178,1;
-shl.b64 _d1177,_d1178,_r2239;and.b32 _r2240,_r2486,_r298;shr.u32 _r2241,_r2240,5;mul.wide.u32 _d1179,_r2241,8;add.s64 _d1176,_d149,_d1179;atom.relaxed.gpu.global.or.b64 _d1175,[_d1176],_d1177;
-and.b32 _r2242,_r2486,_r306;setp.ne.b32 _p971,_r2242,0;cvt.u32.u64 _r2243,_d1175;selp.b32 _r2244,-1,0,_p971;xor.b32 _r2245,_r2243,_r2244;shr.u32 _r2246,_r2245,_r2238;not.b32 _r308,_r2246;
-setp.eq.b32 _p972,_r308,0;mov.b32 _r2483,32;@_p972 bra _L674;add.s32 _r2247,_r308,-1;not.b32 _r2248,_r308;and.b32 _r2249,_r2248,_r2247;popc.b32 _r2483,_r2249;_L674: setp.eq.b32 _p973,_r2483,0;
-@_p973 bra _L651;add.s32 _r2486,_r2483,_r2486;sub.s32 _r2484,_r2486,_r295;bra.uni _L657;_L650: mov.b32 _r2481,0;bra.uni _L675;_L676: ld.relaxed.gpu.global.u64 _d1142,[_d12];and.b64 _d1143,_d1142,1;
-setp.ne.b64 _p935,_d1143,0;not.pred _p936,_p935;@_p936 bra _L649;_L675: .pragma "nounroll";mov.u64 _d152,%%globaltimer;sub.s64 _d153,_d152,_d1249;ld.b64 _d1137,[_d12+192];ld.b64 _d1138,[_d1137];
-shr.u64 _d1139,_d1138,3;setp.le.u64 _p932,_d153,_d1139;@_p932 bra _L677;add.s32 _r2481,_r2481,1;setp.eq.b32 _p933,_r2481,8;mov.b64 _d1249,_d152;@_p933 bra _L678;_L677: setp.gt.u64 _p934,_d153,32000;
-@_p934 bra _L679;bra.uni _L676;_L679: shr.u64 _d1140,_d153,7;min.u64 _d1141,_d1140,4000;cvt.u32.u64 _r2130,_d1141;nanosleep.u32 _r2130;bra.uni _L676;_L655: fence.acq_rel.sys;_L656:
-and.b32 _r2251,_r2486,65535;prmt.b32 _r2250,_r2251,0,0x123U;st.relaxed.sys.global.u32 [_d150],_r2250;setp.eq.b64 _p977,_d151,0;@_p977 bra _L653;@_p976 bra _L680;bra.uni _L681;_L680: fence.acq_rel.gpu;
-bra.uni _L682;_L681: fence.acq_rel.sys;_L682: shr.u32 _r2252,_r2250,8;prmt.b32 _r2253,_r293,0,0x123U;shr.u32 _r2254,_r2253,8;cvt.u64.u32 _d1181,_r2254;shl.b64 _d1182,_d1181,32;
-cvt.u64.u32 _d1183,_r2252;or.b64 _d1180,_d1182,_d1183;st.mmio.relaxed.sys.global.u64 [_d151],_d1180;_L653: sub.s32 _r2255,_r2486,_r296;mul.wide.u32 _d1186,_r2255,8;not.b64 _d1187,_d1186;
-or.b64 _d1185,_d1187,_d121;atom.release.gpu.global.add.u64 _d1184,[_d12],_d1185;_L524: setp.eq.b32 _p979,_r2493,26;selp.b32 _r2256,0,_r2493,_p979;setp.lt.u32 _p980,_r2256,26;
-selp.b32 _r2257,_r2256,24,_p980;selp.b32 _r2495,26,_r2257,_p979;_L2: setp.eq.b32 _p981,_r2495,26;selp.b32 _r2258,0,_r2495,_p981;mov.b32 _v0,_r2258;bra _end;_L678:
-ld.relaxed.gpu.global.u64 _d1250,[_d958];_L683: .pragma "nounroll";shr.u64 _d154,_d1250,32;setp.ne.b64 _p937,_d154,0;@_p937 bra _L684;or.b64 _d1144,_d1250,25769803776;
-atom.release.gpu.global.cas.b64 _d155,[_d958],_d1250,_d1144;setp.eq.b64 _p941,_d155,_d1250;mov.b32 _r2493,6;mov.b64 _d1250,_d155;@_p941 bra _L685;bra.uni _L683;_L684: cvt.u32.u64 _r2131,_d154;
-setp.gt.u64 _p938,_d1250,111669149695;selp.b32 _r297,24,_r2131,_p938;mov.b32 _r2493,7;setp.eq.b32 _p939,_r297,6;@_p939 bra _L685;setp.eq.b32 _p940,_r297,10;@_p940 bra _L685;mov.b32 _r2493,_r297;_L685:
-mov.b64 _d1146,4;atom.relaxed.gpu.global.or.b64 _d1145,[_d12],_d1146;bra.uni _L524;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<817>;.reg .b16 _s<26>;.reg .b32 _r<2019>;.reg .b64 _d<1012>;mov.b32 _r253,%11;mov.b32 _r2018,1;setp.eq.b32 _p17,_r253,1;@_p17 bra _L0;mov.pred _p1,0;mov.pred _p802,-1;
+setp.ne.b32 _p18,_r253,0;@_p18 bra _L1;mov.b32 _r2018,0;mov.pred _p1,-1;mov.pred _p802,0;bra.uni _L1;_L0: mov.pred _p802,0;mov.pred _p1,_p802;_L1: @_p802 bra _L2;mov.b64 _d138,%1;mov.b64 _d1,%2;
+mov.b64 _d147,%4;mov.b64 _d2,%5;mov.b64 _d152,%8;mov.b64 _d3,%9;and.b64 _d130,_d1,-72057594037927936;setp.eq.b64 _p19,_d130,3314649325744685056;setp.ne.b64 _p20,_d138,0;and.pred _p2,_p19,_p20;
+and.b64 _d131,_d2,-72057594037927936;setp.eq.b64 _p21,_d131,3242591731706757120;setp.ne.b64 _p22,_d147,0;and.pred _p3,_p21,_p22;and.pred _p23,_p2,_p3;and.b64 _d132,_d3,-72057594037927936;
+setp.eq.b64 _p24,_d132,3314649325744685056;setp.ne.b64 _p25,_d152,0;and.pred _p4,_p24,_p25;and.pred _p26,_p23,_p4;not.pred _p27,_p26;@_p27 bra _L3;mov.b32 _r255,%14;mov.b32 _r254,%13;
+mov.b64 _d129,%12;mov.b64 _d128,%10;mov.b64 _d127,%7;mov.b64 _d126,%6;mov.b64 _d125,%3;ld.relaxed.gpu.global.v2.u64 {_d136,_d137},[_d138];add.s64 _d141,_d138,16;
+ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];add.s64 _d144,_d138,32;ld.relaxed.gpu.global.v2.u64 {_d142,_d143},[_d144];{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d140; }
+ld.relaxed.gpu.global.v2.u64 {_d145,_d146},[_d147];add.s64 _d149,_d147,16;ld.relaxed.gpu.global.v2.u64 {_d148,_d983},[_d149];ld.relaxed.gpu.global.v2.u64 {_d150,_d151},[_d152];add.s64 _d155,_d152,16;
+ld.relaxed.gpu.global.v2.u64 {_d153,_d154},[_d155];add.s64 _d158,_d152,32;ld.relaxed.gpu.global.v2.u64 {_d156,_d157},[_d158];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d154; }and.b32 _r265,_r2018,1;
+setp.ne.b32 _p5,_r265,0;add.s64 _d4,_d150,_d128;setp.eq.b64 _p35,_d156,0;add.s64 _d159,_d156,_d128;selp.b64 _d5,0,_d159,_p35;setp.eq.b64 _p36,_d142,0;add.s64 _d6,_d142,_d125;selp.b64 _d7,0,_d6,_p36;
+add.s64 _d8,_d145,_d126;xor.b64 _d160,_d2,_d1;and.b64 _d9,_d160,281470681743360;setp.eq.b64 _p37,_d9,0;shr.u64 _d161,_d140,40;cvt.u32.u64 _r4,_d161;cvt.u32.u64 _r5,_d1;setp.eq.b32 _p38,_r4,_r5;
+shr.u64 _d162,_d1,48;cvt.u32.u64 _r266,_d162;and.b32 _r6,_r266,255;setp.le.u32 _p39,_r254,_r6;shr.u64 _d163,_d983,40;cvt.u32.u64 _r7,_d163;cvt.u32.u64 _r8,_d2;setp.eq.b32 _p40,_r7,_r8;
+setp.ge.u64 _p41,_d146,_d126;sub.s64 _d10,_d146,_d126;setp.gt.u64 _p42,_d10,7;and.pred _p43,_p41,_p42;and.pred _p44,_p43,_p40;and.pred _p45,_p38,_p44;and.pred _p46,_p37,_p45;and.pred _p47,_p39,_p46;
+setp.eq.b64 _p48,_d127,8;or.b64 _d11,_d7,_d8;and.b64 _d164,_d11,7;setp.eq.b64 _p49,_d164,0;and.pred _p6,_p48,_p49;setp.ne.b64 _p50,_d7,0;and.pred _p51,_p50,_p47;and.pred _p52,_p6,_p51;
+and.b32 _r1838,_r3,34;setp.ge.u64 _p799,_d137,_d125;setp.ge.u64 _p800,_d151,_d128;setp.ne.b64 _p801,_d153,_d139;@_p52 bra _L4;bra.uni _L5;_L4: mul.wide.u32 _d171,_r254,640;add.s64 _d168,_d139,_d171;
+ld.global.u64 _d165,[_d8];add.s64 _d166,_d168,260;ld.relaxed.gpu.global.u32 _r267,[_d166];ld.relaxed.gpu.global.u64 _d167,[_d168];add.s64 _d170,_d168,384;ld.acquire.gpu.global.u64 _d169,[_d170];
+setp.lt.u64 _p53,_d169,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r268},_d167; }cvt.u32.u64 _r269,_d169;sub.s32 _r270,_r269,_r268;setp.gt.s32 _p54,_r270,-1;and.pred _p55,_p53,_p54;
+setp.eq.b32 _p56,_r267,0;and.b32 _r9,_r3,4;setp.eq.b32 _p57,_r9,0;or.pred _p58,_p57,_p56;and.pred _p59,_p58,_p55;setp.eq.b32 _p60,_r1838,2;and.pred _p61,_p60,_p59;shr.u32 _r1842,_r1,7;
+shl.b32 _r271,_r4,1;setp.eq.b32 _p62,_r1842,_r271;sub.s64 _d976,_d137,_d125;setp.gt.u64 _p63,_d976,7;and.pred _p64,_p799,_p63;and.pred _p65,_p64,_p62;and.pred _p66,_p65,_p61;and.b64 _d975,_d4,7;
+setp.eq.b64 _p67,_d975,0;cvt.u32.u64 _r1841,_d3;shr.u32 _r1840,_r3,7;shl.b32 _r1839,_r1841,1;setp.eq.b32 _p68,_r1840,_r1839;sub.s64 _d974,_d151,_d128;setp.gt.u64 _p69,_d974,7;and.pred _p70,_p800,_p69;
+and.pred _p71,_p70,_p68;and.pred _p72,_p71,_p67;and.pred _p73,_p72,_p66;not.pred _p74,_p73;or.pred _p75,_p801,_p74;setp.gt.u32 _p76,_r255,1;or.pred _p77,_p76,_p75;@_p77 bra _L6;
+st.global.u64 [_d7],_d165;@_p57 bra _L7;bra.uni _L8;_L7: fence.acq_rel.sys;bra.uni _L9;_L3: shr.u64 _d133,_d3,59;setp.ne.b64 _p28,_d133,0;setp.ne.b64 _p29,_d133,5;shr.u64 _d134,_d2,59;
+setp.ne.b64 _p30,_d134,0;setp.ne.b64 _p31,_d134,5;shr.u64 _d135,_d1,59;setp.ne.b64 _p32,_d135,0;setp.ne.b64 _p33,_d135,5;selp.b32 _r256,11,1,_p32;selp.b32 _r257,_r256,1,_p33;selp.b32 _r258,11,1,_p30;
+selp.b32 _r259,_r258,1,_p31;selp.b32 _r260,11,1,_p28;selp.b32 _r261,_r260,1,_p29;selp.b32 _r262,26,_r261,_p4;selp.b32 _r263,_r262,_r259,_p3;selp.b32 _r264,_r263,_r257,_p2;setp.eq.b32 _p34,_r264,26;
+selp.b32 _r2018,0,_r264,_p34;bra.uni _L2;_L5: shr.u32 _r1842,_r1,7;sub.s64 _d976,_d137,_d125;and.b64 _d975,_d4,7;cvt.u32.u64 _r1841,_d3;shr.u32 _r1840,_r3,7;sub.s64 _d974,_d151,_d128;
+shl.b32 _r1839,_r1841,1;_L6: add.s64 _d984,_d136,_d125;shl.b32 _r272,_r5,1;setp.eq.b32 _p78,_r1842,_r272;setp.le.u64 _p79,_d127,_d976;and.pred _p80,_p799,_p79;and.pred _p7,_p80,_p78;
+setp.le.u64 _p81,_d127,_d10;and.pred _p8,_p41,_p81;setp.eq.b64 _p82,_d975,0;setp.eq.b32 _p84,_r1840,_r1839;setp.gt.u64 _p85,_d974,7;and.pred _p86,_p800,_p85;and.pred _p9,_p86,_p84;
+and.pred _p10,_p9,_p82;setp.eq.b64 _p804,_d153,_d139;and.b32 _r277,_r3,32;setp.eq.b32 _p87,_r277,0;or.pred _p88,_p804,_p87;or.pred _p803,_p801,_p87;add.s64 _d12,_d153,264;@_p88 bra _L10;
+ld.relaxed.gpu.global.u64 _d172,[_d12];and.b64 _d173,_d172,-2;setp.eq.b64 _p804,_d173,_d139;mov.pred _p803,0;_L10: or.b64 _d174,_d11,_d127;or.b64 _d175,_d174,_d984;and.b32 _r13,_r255,2;
+setp.eq.b32 _p89,_r13,0;and.b64 _d176,_d175,15;setp.eq.b64 _p90,_d176,0;or.pred _p91,_p89,_p90;setp.lt.u32 _p92,_r255,8;and.pred _p93,_p92,_p91;and.pred _p94,_p93,_p10;and.pred _p95,_p94,_p804;
+and.pred _p96,_p8,_p95;and.pred _p97,_p40,_p96;and.pred _p98,_p7,_p97;and.pred _p99,_p37,_p98;and.pred _p100,_p39,_p99;setp.ne.b64 _p101,_d142,0;and.b32 _r279,_r1,40;setp.eq.b32 _p102,_r279,0;
+or.pred _p11,_p101,_p102;and.pred _p103,_p11,_p100;setp.eq.b32 _p104,_r1838,2;and.b32 _r280,_r3,40;setp.eq.b32 _p105,_r280,0;or.pred _p12,_p105,_p104;and.pred _p106,_p12,_p103;not.pred _p107,_p106;
+@_p107 bra _L11;and.b32 _r290,_r1,16;setp.eq.b32 _p115,_r290,0;mov.b32 _r2018,26;mov.pred _p805,-1;@_p115 bra _L12;add.s64 _d179,_d143,_d125;sub.s64 _d180,_d179,_d8;setp.eq.b64 _p116,_d179,_d8;
+abs.s64 _d181,_d180;setp.ge.u64 _p117,_d181,_d127;or.pred _p805,_p116,_p117;selp.b32 _r2018,26,1,_p805;_L12: not.pred _p118,_p805;@_p118 bra _L2;cvt.u32.u64 _r1899,_d140;
+{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d983; }setp.eq.b64 _p119,_d7,0;mul.wide.u32 _d182,_r254,640;add.s64 _d13,_d139,_d182;mov.pred _p806,0;add.s64 _d973,_d13,384;@_p119 bra _L13;and.b32 _r16,_r255,4;
+setp.eq.b32 _p120,_r16,0;and.pred _p13,_p120,_p6;mov.b64 _d977,0;not.pred _p121,_p13;@_p121 bra _L14;ld.global.u64 _d977,[_d8];_L14: add.s64 _d183,_d13,260;ld.relaxed.gpu.global.u32 _r291,[_d183];
+ld.relaxed.gpu.global.u64 _d184,[_d13];ld.acquire.gpu.global.u64 _d185,[_d973];setp.lt.u64 _p122,_d185,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r292},_d184; }cvt.u32.u64 _r293,_d185;
+sub.s32 _r294,_r293,_r292;setp.gt.s32 _p123,_r294,-1;and.pred _p124,_p122,_p123;setp.eq.b32 _p125,_r291,0;and.b32 _r295,_r3,4;setp.eq.b32 _p126,_r295,0;or.pred _p127,_p126,_p125;
+and.pred _p14,_p127,_p124;@_p14 bra _L15;ld.relaxed.gpu.global.u64 _d186,[_d973];{ .reg .b32 tmp; mov.b64 {tmp,_r296},_d186; }setp.gt.u64 _p128,_d186,111669149695;selp.b32 _r17,24,_r296,_p128;
+mov.b32 _r1843,7;setp.eq.b32 _p129,_r17,10;@_p129 bra _L16;setp.eq.b32 _p130,_r17,6;@_p130 bra _L16;setp.ne.b32 _p131,_r17,0;@_p131 bra _L17;mov.b32 _r1843,26;bra.uni _L16;_L11: shr.u32 _r275,_r3,8;
+selp.b32 _r273,3,1,_p78;selp.b32 _r274,26,3,_p8;setp.eq.b32 _p83,_r275,_r1841;selp.b32 _r276,3,1,_p84;selp.b32 _r10,_r273,2,_p38;selp.b32 _r11,_r274,2,_p40;selp.b32 _r12,_r276,2,_p83;
+selp.b32 _r278,26,4,_p91;selp.b32 _r14,_r278,1,_p92;setp.eq.b64 _p108,_d153,_d139;selp.b32 _r281,_r11,_r10,_p7;selp.b32 _r282,_r281,1,_p37;setp.eq.b32 _p109,_r282,26;selp.b32 _r283,26,4,_p82;
+selp.b32 _r284,_r283,_r12,_p9;selp.b32 _r285,_r284,5,_p39;selp.b32 _r15,_r285,_r282,_p109;or.pred _p110,_p108,_p803;selp.b32 _r2017,26,1,_p108;@_p110 bra _L18;ld.relaxed.gpu.global.u64 _d177,[_d12];
+and.b64 _d178,_d177,-2;setp.eq.b64 _p111,_d178,_d139;selp.b32 _r2017,26,1,_p111;_L18: setp.eq.b32 _p112,_r15,26;selp.b32 _r286,_r2017,_r15,_p112;setp.eq.b32 _p113,_r286,26;
+selp.b32 _r287,_r14,_r286,_p113;setp.eq.b32 _p114,_r287,26;selp.b32 _r288,0,25,_p12;selp.b32 _r289,_r288,25,_p11;selp.b32 _r2018,_r289,_r287,_p114;bra.uni _L2;_L8: fence.acq_rel.gpu;_L9: @_p5 bra _L19;
+bra.uni _L20;_L19: atom.relaxed.sys.global.add.u64 _d964,[_d5],_d129;bra.uni _L21;_L20: st.relaxed.sys.global.u64 [_d5],_d129;_L21: add.s64 _d965,_d168,512;mov.b64 _d966,0;
+st.relaxed.gpu.global.u64 [_d965],_d966;mov.b32 _r2018,26;bra.uni _L2;_L17: mov.b32 _r1843,_r17;_L16: setp.ne.b32 _p132,_r1843,26;@_p132 bra _L22;_L15: @_p13 bra _L23;bra.uni _L24;_L23:
+st.global.u64 [_d7],_d977;bra.uni _L25;_L24: @_p120 bra _L26;bra.uni _L25;_L26: setp.ne.b32 _p133,_r13,0;@_p133 bra _L27;_L28: .pragma "nounroll";min.u64 _d14,_d127,1073741824;sub.s64 _d195,_d8,_d6;
+cvt.u32.u64 _r301,_d195;and.b32 _r18,_r301,15;cvt.u32.u64 _r19,_d14;cvt.u32.u64 _r302,_d6;neg.s32 _r303,_r302;and.b32 _r20,_r303,15;setp.lt.u32 _p139,_r20,_r18;selp.b32 _r21,16,0,_p139;
+or.b32 _r304,_r21,_r20;min.u32 _r22,_r304,_r19;sub.s32 _r305,_r19,_r22;neg.s32 _r306,_r301;and.b32 _r23,_r306,15;max.u32 _r307,_r305,_r23;sub.s32 _r24,_r307,_r23;and.b32 _r25,_r24,-16;
+or.b64 _d197,_d14,_d8;or.b64 _d198,_d197,_d6;cvt.u32.u64 _r26,_d198;and.b32 _r308,_r26,7;setp.ne.b32 _p140,_r308,0;@_p140 bra _L29;bra.uni _L30;_L29: and.b32 _r309,_r26,3;setp.eq.b32 _p141,_r309,0;
+setp.eq.b32 _p798,_r19,_r25;@_p141 bra _L31;@_p798 bra _L32;add.s32 _r310,_r21,_r20;min.u32 _r311,_r310,_r19;sub.s32 _r312,_r19,_r311;min.u32 _r313,_r312,_r23;add.s32 _r314,_r313,_r311;
+sub.s32 _r315,_r19,_r314;and.b32 _r316,_r315,-16;sub.s32 _r317,_r19,_r316;max.u32 _r28,_r317,1;mov.b32 _r1845,0;_L33: .pragma "nounroll";setp.lt.u32 _p142,_r1845,_r22;selp.b32 _r319,0,_r25,_p142;
+add.s32 _r320,_r319,_r1845;cvt.u64.u32 _d201,_r320;add.s64 _d200,_d6,_d201;add.s64 _d199,_d8,_d201;ld.global.u8 _r318,[_d199];st.global.u8 [_d200],_r318;add.s32 _r1845,_r1845,1;
+setp.eq.b32 _p143,_r28,_r1845;@_p143 bra _L32;bra.uni _L33;_L30: setp.eq.b32 _p146,_r19,_r25;@_p146 bra _L32;sub.s32 _r27,_r19,_r25;mov.b32 _r1844,0;_L34: .pragma "nounroll";
+setp.lt.u32 _p147,_r1844,_r22;selp.b32 _r324,0,_r25,_p147;add.s32 _r325,_r324,_r1844;cvt.u64.u32 _d208,_r325;add.s64 _d207,_d6,_d208;add.s64 _d206,_d8,_d208;ld.global.u64 _d205,[_d206];
+st.global.u64 [_d207],_d205;add.s32 _r1844,_r1844,8;setp.lt.u32 _p148,_r1844,_r27;@_p148 bra _L34;bra.uni _L32;_L31: @_p798 bra _L32;sub.s32 _r29,_r19,_r25;mov.b32 _r1846,0;_L35: .pragma "nounroll";
+setp.lt.u32 _p144,_r1846,_r22;selp.b32 _r322,0,_r25,_p144;add.s32 _r323,_r322,_r1846;cvt.u64.u32 _d204,_r323;add.s64 _d203,_d6,_d204;add.s64 _d202,_d8,_d204;ld.global.u32 _r321,[_d202];
+st.global.u32 [_d203],_r321;add.s32 _r1846,_r1846,4;setp.lt.u32 _p145,_r1846,_r29;@_p145 bra _L35;_L32: setp.ne.b32 _p149,_r18,0;@_p149 bra _L36;bra.uni _L37;_L36: setp.gt.s32 _p150,_r24,15;
+@_p150 bra _L38;bra.uni _L39;_L38: cvt.u64.u32 _d196,_r22;add.s64 _d981,_d6,_d196;add.s64 _d15,_d8,_d196;cvt.u32.u64 _r32,_d15;add.s32 _r326,_r21,_r20;cvt.u64.u32 _d209,_r326;
+min.u64 _d210,_d127,_d209;add.s64 _d211,_d8,_d210;and.b64 _d212,_d211,-16;add.s64 _d980,_d212,16;min.u32 _r327,_r326,_r19;sub.s32 _r328,_r19,_r327;min.u32 _r329,_r328,_r23;sub.s32 _r330,_r19,_r329;
+sub.s32 _r331,_r330,_r327;and.b32 _r332,_r331,-16;add.s32 _r1860,_r332,-16;bra.uni _L40;_L41: add.s64 _d215,_d981,16;shf.r.wrap.b32 _r339,_r1869,_r1868,_r337;shf.r.wrap.b32 _r340,_r1868,_r1867,_r337;
+shf.r.wrap.b32 _r341,_r1867,_r1866,_r337;shf.r.wrap.b32 _r342,_r1866,_r1865,_r337;st.global.v4.u32 [_d215],{_r339,_r340,_r341,_r342};_L42: add.s64 _d981,_d981,32;add.s64 _d980,_d980,32;
+add.s32 _r34,_r1860,-32;add.s32 _r343,_r1860,-16;setp.gt.s32 _p156,_r343,0;mov.b32 _r1860,_r34;@_p156 bra _L40;bra.uni _L39;_L40: .pragma "nounroll";add.s32 _r33,_r1860,16;setp.gt.s32 _p151,_r33,0;
+mov.b32 _r1886,0;mov.b32 _r1880,_r1886;mov.b32 _r1881,_r1886;mov.b32 _r1882,_r1886;mov.b32 _r1883,_r1886;mov.b32 _r1884,_r1886;mov.b32 _r1885,_r1886;mov.b32 _r1874,_r1886;mov.b32 _r1879,_r1886;
+@_p151 bra _L43;bra.uni _L44;_L43: add.s64 _d213,_d980,-16;ld.global.v4.u32 {_r1879,_r1874,_r1885,_r1884},[_d213];ld.global.v4.u32 {_r1883,_r1882,_r1881,_r1880},[_d980];_L44: setp.lt.s32 _p152,_r33,17;
+mov.b32 _r36,_r1886;mov.b32 _r37,_r1886;mov.b32 _r38,_r1886;mov.b32 _r39,_r1886;mov.b32 _r40,_r1886;mov.b32 _r41,_r1886;mov.b32 _r1869,_r1886;@_p152 bra _L45;
+ld.global.v4.u32 {_r1869,_r41,_r40,_r39},[_d980];add.s64 _d214,_d980,16;ld.global.v4.u32 {_r38,_r37,_r36,_r1886},[_d214];_L45: and.b32 _r42,_r32,8;setp.eq.b32 _p153,_r42,0;mov.b32 _r1870,_r1882;
+mov.b32 _r1871,_r1883;mov.b32 _r1872,_r1884;mov.b32 _r1873,_r1885;@_p153 bra _L46;mov.b32 _r1870,_r1880;mov.b32 _r1871,_r1881;mov.b32 _r1872,_r1882;mov.b32 _r1873,_r1883;mov.b32 _r1874,_r1884;
+mov.b32 _r1879,_r1885;_L46: and.b32 _r35,_r32,4;setp.eq.b32 _p154,_r35,0;mov.b32 _r1875,_r1871;mov.b32 _r1876,_r1872;mov.b32 _r1877,_r1873;mov.b32 _r1878,_r1874;@_p154 bra _L47;mov.b32 _r1875,_r1870;
+mov.b32 _r1876,_r1871;mov.b32 _r1877,_r1872;mov.b32 _r1878,_r1873;mov.b32 _r1879,_r1874;_L47: shl.b32 _r338,_r32,3;and.b32 _r337,_r338,24;shf.r.wrap.b32 _r333,_r1879,_r1878,_r337;
+shf.r.wrap.b32 _r334,_r1878,_r1877,_r337;shf.r.wrap.b32 _r335,_r1877,_r1876,_r337;shf.r.wrap.b32 _r336,_r1876,_r1875,_r337;st.global.v4.u32 [_d981],{_r333,_r334,_r335,_r336};
+setp.gt.s32 _p155,_r1860,0;@_p155 bra _L48;bra.uni _L42;_L48: mov.b32 _r1861,_r37;mov.b32 _r1862,_r38;mov.b32 _r1863,_r39;mov.b32 _r1864,_r40;@_p153 bra _L49;mov.b32 _r1861,_r1886;mov.b32 _r1862,_r36;
+mov.b32 _r1863,_r37;mov.b32 _r1864,_r38;mov.b32 _r41,_r39;mov.b32 _r1869,_r40;_L49: mov.b32 _r1865,_r1862;mov.b32 _r1866,_r1863;mov.b32 _r1867,_r1864;mov.b32 _r1868,_r41;@_p154 bra _L41;
+mov.b32 _r1865,_r1861;mov.b32 _r1866,_r1862;mov.b32 _r1867,_r1863;mov.b32 _r1868,_r1864;mov.b32 _r1869,_r41;bra.uni _L41;_L37: setp.lt.s32 _p157,_r24,16;@_p157 bra _L39;add.s32 _r344,_r21,_r20;
+cvt.u64.u32 _d216,_r344;min.u64 _d16,_d127,_d216;min.u32 _r345,_r344,_r19;sub.s32 _r346,_r19,_r345;min.u32 _r347,_r346,_r23;sub.s32 _r348,_r19,_r347;sub.s32 _r349,_r348,_r345;and.b32 _r350,_r349,-16;
+add.s32 _r1847,_r350,-48;mov.b64 _d978,_d8;mov.b64 _d979,_d6;bra.uni _L50;_L51: add.s64 _d979,_d979,64;add.s64 _d978,_d978,64;add.s32 _r31,_r1847,-64;add.s32 _r357,_r1847,-16;
+setp.gt.s32 _p164,_r357,0;mov.b32 _r1847,_r31;@_p164 bra _L50;bra.uni _L39;_L50: .pragma "nounroll";add.s64 _d217,_d16,_d978;add.s32 _r30,_r1847,48;ld.global.v4.u32 {_r351,_r352,_r353,_r354},[_d217];
+setp.gt.s32 _p158,_r30,16;mov.b32 _r1852,0;mov.b32 _r1848,_r1852;mov.b32 _r1849,_r1852;mov.b32 _r1850,_r1852;mov.b32 _r1851,_r1852;@_p158 bra _L52;bra.uni _L53;_L52: add.s64 _d218,_d217,16;
+ld.global.v4.u32 {_r1848,_r1849,_r1850,_r1851},[_d218];_L53: setp.lt.s32 _p159,_r30,33;mov.b32 _r1853,_r1852;mov.b32 _r1854,_r1852;mov.b32 _r1855,_r1852;@_p159 bra _L54;add.s64 _d219,_d217,32;
+ld.global.v4.u32 {_r1852,_r1853,_r1854,_r1855},[_d219];_L54: setp.lt.s32 _p160,_r30,49;mov.b32 _r1856,0;mov.b32 _r1857,_r1856;mov.b32 _r1858,_r1856;mov.b32 _r1859,_r1856;@_p160 bra _L55;
+add.s64 _d220,_d217,48;ld.global.v4.u32 {_r1856,_r1857,_r1858,_r1859},[_d220];_L55: add.s64 _d17,_d16,_d979;st.global.v4.u32 [_d17],{_r351,_r352,_r353,_r354};add.s32 _r355,_r1847,32;
+setp.gt.s32 _p161,_r355,0;@_p161 bra _L56;bra.uni _L57;_L56: add.s64 _d221,_d17,16;st.global.v4.u32 [_d221],{_r1848,_r1849,_r1850,_r1851};_L57: add.s32 _r356,_r1847,16;setp.lt.s32 _p162,_r356,1;
+@_p162 bra _L58;add.s64 _d222,_d17,32;st.global.v4.u32 [_d222],{_r1852,_r1853,_r1854,_r1855};_L58: setp.lt.s32 _p163,_r1847,1;@_p163 bra _L51;add.s64 _d223,_d17,48;
+st.global.v4.u32 [_d223],{_r1856,_r1857,_r1858,_r1859};bra.uni _L51;_L39: sub.s64 _d127,_d127,_d14;setp.eq.b64 _p165,_d127,0;@_p165 bra _L25;add.s64 _d6,_d6,_d14;add.s64 _d8,_d8,_d14;bra.uni _L28;
+_L22: cvt.u64.u32 _d187,_r1843;shl.b64 _d188,_d187,32;or.b64 _d982,_d188,1;bra.uni _L59;_L27: setp.lt.s64 _p134,_d127,1;@_p134 bra _L25;bra.uni _L60;_L25: selp.b64 _d982,256,0,_p14;_L59:
+{ .reg .b32 tmp; mov.b64 {tmp,_r2018},_d982; }and.b64 _d224,_d982,1;setp.ne.b64 _p166,_d224,0;@_p166 bra _L2;shr.u64 _d225,_d982,8;and.b64 _d226,_d225,1;setp.ne.b64 _p806,_d226,0;mov.b64 _d8,0;
+mov.b32 _r43,0;mov.b64 _d983,_d8;mov.b32 _r1899,_r43;mov.b64 _d984,_d8;mov.b64 _d127,_d8;_L13: cvt.u32.u64 _r2,_d154;and.b32 _r44,_r3,2;shr.u32 _r358,_r3,1;and.b32 _r359,_r358,1;
+setp.ne.b32 _p167,_r359,0;setp.eq.b64 _p168,_d127,0;and.pred _p169,_p167,_p168;setp.ne.b32 _p797,_r44,0;add.s64 _d967,_d13,256;selp.b32 _r1829,1,0,_p1;add.s64 _d968,_d13,128;add.s64 _d969,_d13,144;
+add.s64 _d970,_d13,160;cvt.u32.u64 _r1830,_d129;{ .reg .b32 tmp; mov.b64 {tmp,_r1831},_d129; }cvt.u32.u64 _r1832,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r1833},_d4; }add.s64 _d971,_d13,536;
+add.s64 _d972,_d13,520;@_p169 bra _L61;and.b32 _r360,_r43,65;setp.eq.b32 _p170,_r360,0;@_p170 bra _L62;shr.u32 _r361,_r43,6;and.b32 _r362,_r361,1;setp.ne.b32 _p171,_r362,0;setp.ne.b64 _p172,_d127,0;
+and.pred _p173,_p171,_p172;mov.b32 _r2018,16;@_p173 bra _L63;bra.uni _L64;_L63: setp.eq.b32 _p482,_r44,0;setp.ne.b32 _p483,_r2018,26;or.pred _p484,_p482,_p483;@_p484 bra _L2;_L61:
+and.pred _p485,_p797,_p806;@_p485 bra _L65;bra.uni _L66;_L65: and.b32 _r1804,_r3,4;setp.eq.b32 _p790,_r1804,0;@_p790 bra _L67;bra.uni _L68;_L67: fence.acq_rel.sys;bra.uni _L69;_L70: add.s64 _d6,_d6,64;
+mov.b64 _d6,_d6;add.s64 _d8,_d8,64;mov.b64 _d8,_d8;add.s64 _d18,_d127,-64;setp.gt.u64 _p138,_d127,64;mov.b64 _d127,_d18;@_p138 bra _L60;bra.uni _L25;_L60: .pragma "nounroll";
+ld.global.v4.u32 {_r297,_r298,_r299,_r300},[_d8];setp.gt.u64 _p135,_d127,16;mov.b32 _r1891,0;mov.b32 _r1887,_r1891;mov.b32 _r1888,_r1891;mov.b32 _r1889,_r1891;mov.b32 _r1890,_r1891;@_p135 bra _L71;
+bra.uni _L72;_L71: add.s64 _d189,_d8,16;ld.global.v4.u32 {_r1887,_r1888,_r1889,_r1890},[_d189];_L72: setp.lt.u64 _p136,_d127,33;mov.b32 _r1892,_r1891;mov.b32 _r1893,_r1891;mov.b32 _r1894,_r1891;
+@_p136 bra _L73;add.s64 _d190,_d8,32;ld.global.v4.u32 {_r1891,_r1892,_r1893,_r1894},[_d190];_L73: setp.lt.u64 _p137,_d127,49;mov.b32 _r1895,0;mov.b32 _r1896,_r1895;mov.b32 _r1897,_r1895;
+mov.b32 _r1898,_r1895;@_p137 bra _L74;add.s64 _d191,_d8,48;ld.global.v4.u32 {_r1895,_r1896,_r1897,_r1898},[_d191];_L74: st.global.v4.u32 [_d6],{_r297,_r298,_r299,_r300};@_p135 bra _L75;bra.uni _L76;
+_L75: add.s64 _d192,_d6,16;st.global.v4.u32 [_d192],{_r1887,_r1888,_r1889,_r1890};_L76: @_p136 bra _L77;add.s64 _d193,_d6,32;st.global.v4.u32 [_d193],{_r1891,_r1892,_r1893,_r1894};_L77:
+@_p137 bra _L70;add.s64 _d194,_d6,48;st.global.v4.u32 [_d194],{_r1895,_r1896,_r1897,_r1898};bra.uni _L70;_L66: setp.eq.b32 _p486,_r44,0;mov.pred _p811,0;@_p486 bra _L78;and.b32 _r155,_r3,4;
+add.s64 _d641,_d13,260;setp.eq.b32 _p487,_r155,0;ld.relaxed.gpu.global.u32 _r1158,[_d641];setp.ne.b32 _p488,_r1158,0;or.pred _p811,_p487,_p488;_L78: mov.b32 _r2016,26;@_p486 bra _L79;
+ld.relaxed.gpu.global.u64 _d642,[_d13];{ .reg .b32 tmp; mov.b64 {tmp,_r156},_d642; }ld.acquire.gpu.global.u64 _d643,[_d973];setp.lt.u64 _p489,_d643,4294967296;cvt.u32.u64 _r1159,_d643;
+sub.s32 _r1160,_r1159,_r156;setp.gt.s32 _p490,_r1160,-1;and.pred _p491,_p489,_p490;@_p491 bra _L79;mov.b32 _r1953,0;bra.uni _L80;_L81: and.b32 _r1330,_r1973,8;setp.eq.b32 _p589,_r1330,0;
+mov.b32 _r1953,_r1973;@_p589 bra _L80;bra.uni _L82;_L80: .pragma "nounroll";ld.b64 _d645,[_d13+192];ld.b64 _d646,[_d645];ld.relaxed.gpu.global.u64 _d644,[_d13];cvt.u32.u64 _r1161,_d644;
+shr.u32 _r1162,_r1161,3;setp.ne.b32 _p492,_r1162,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1163},_d644; }sub.s32 _r1164,_r1163,_r1162;and.b32 _r1165,_r1164,31;setp.eq.b32 _p493,_r1165,0;
+selp.b32 _r1166,-31,0,_p493;selp.b32 _r1167,_r1166,0,_p492;add.s32 _r1168,_r1162,_r156;sub.s32 _r1169,_r1163,_r1168;add.s32 _r1170,_r1169,_r1167;setp.gt.s32 _p494,_r1170,-1;mov.b32 _r1966,26;
+@_p494 bra _L83;ld.b64 _d73,[_d13+136];ld.v2.b64 {_d74,_d75},[_d13+144];ld.v4.b32 {_r157,_r158,_r159,_r1171},[_d13+160];mov.b64 _d648,2;atom.release.gpu.global.or.b64 _d647,[_d13],_d648;
+and.b64 _d649,_d647,2;setp.ne.b64 _p495,_d649,0;@_p495 bra _L83;and.b64 _d650,_d647,1;setp.ne.b64 _p496,_d650,0;not.pred _p497,_p496;@_p497 bra _L84;mov.u64 _d996,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d651,[_d13];and.b64 _d652,_d651,1;setp.ne.b64 _p498,_d652,0;not.pred _p499,_p498;@_p499 bra _L84;bra.uni _L85;_L84: mov.b64 _d664,3;
+atom.acquire.gpu.global.xor.b64 _d663,[_d13],_d664;{ .reg .b32 tmp; mov.b64 {tmp,_r160},_d663; }cvt.u32.u64 _r1174,_d663;shr.u32 _r1175,_r1174,3;sub.s32 _r161,_r160,_r1175;shr.u64 _d665,_d663,2;
+and.b64 _d666,_d665,1;setp.ne.b64 _p510,_d666,0;setp.eq.b32 _p511,_r1175,0;or.pred _p512,_p510,_p511;mov.b32 _r1959,_r161;@_p512 bra _L86;bra.uni _L87;_L86: setp.eq.b32 _p543,_r1959,_r161;
+@_p543 bra _L88;and.b32 _r181,_r159,1;setp.eq.b32 _p544,_r181,0;@_p544 bra _L89;bra.uni _L90;_L89: fence.acq_rel.gpu;bra.uni _L91;_L92: setp.lt.s32 _p542,_r1957,0;@_p542 bra _L87;bra.uni _L86;_L87:
+.pragma "nounroll";add.s32 _r163,_r157,-1;and.b32 _r1176,_r1959,_r163;shr.u32 _r1177,_r1176,5;mul.wide.u32 _d683,_r1177,8;add.s64 _d668,_d73,_d683;ld.relaxed.gpu.global.u64 _d667,[_d668];
+add.s32 _r1178,_r1959,32;and.b32 _r1179,_r1178,_r163;shr.u32 _r1180,_r1179,5;mul.wide.u32 _d684,_r1180,8;add.s64 _d670,_d73,_d684;ld.relaxed.gpu.global.u64 _d669,[_d670];add.s32 _r1181,_r1959,64;
+and.b32 _r1182,_r1181,_r163;shr.u32 _r1183,_r1182,5;mul.wide.u32 _d685,_r1183,8;add.s64 _d672,_d73,_d685;ld.relaxed.gpu.global.u64 _d671,[_d672];add.s32 _r1184,_r1959,96;and.b32 _r1185,_r1184,_r163;
+shr.u32 _r1186,_r1185,5;mul.wide.u32 _d686,_r1186,8;add.s64 _d674,_d73,_d686;ld.relaxed.gpu.global.u64 _d673,[_d674];add.s32 _r1187,_r1959,128;and.b32 _r1188,_r1187,_r163;shr.u32 _r1189,_r1188,5;
+mul.wide.u32 _d687,_r1189,8;add.s64 _d676,_d73,_d687;ld.relaxed.gpu.global.u64 _d675,[_d676];add.s32 _r1190,_r1959,160;and.b32 _r1191,_r1190,_r163;shr.u32 _r1192,_r1191,5;mul.wide.u32 _d688,_r1192,8;
+add.s64 _d678,_d73,_d688;ld.relaxed.gpu.global.u64 _d677,[_d678];add.s32 _r1193,_r1959,192;and.b32 _r1194,_r1193,_r163;shr.u32 _r1195,_r1194,5;mul.wide.u32 _d689,_r1195,8;add.s64 _d680,_d73,_d689;
+ld.relaxed.gpu.global.u64 _d679,[_d680];add.s32 _r1196,_r1959,224;and.b32 _r1197,_r1196,_r163;shr.u32 _r1198,_r1197,5;mul.wide.u32 _d690,_r1198,8;add.s64 _d682,_d73,_d690;
+ld.relaxed.gpu.global.u64 _d681,[_d682];cvt.u32.u64 _r1199,_d667;max.u32 _r171,_r157,32;and.b32 _r1200,_r1959,_r171;setp.ne.b32 _p513,_r1200,0;selp.b32 _r1201,-1,0,_p513;xor.b32 _r1202,_r1199,_r1201;
+and.b32 _r1203,_r1959,31;shr.u32 _r1204,_r1202,_r1203;not.b32 _r172,_r1204;setp.eq.b32 _p514,_r172,0;mov.b32 _r1955,32;@_p514 bra _L93;add.s32 _r1205,_r172,-1;not.b32 _r1206,_r172;
+and.b32 _r1207,_r1206,_r1205;popc.b32 _r1955,_r1207;_L93: and.b32 _r170,_r1959,-32;add.s32 _r1959,_r1955,_r1959;sub.s32 _r1208,_r1959,_r170;add.s32 _r1209,_r1208,-32;setp.lt.s32 _p515,_r1209,0;
+@_p515 bra _L94;cvt.u32.u64 _r1210,_d669;and.b32 _r1211,_r1959,_r171;setp.ne.b32 _p516,_r1211,0;selp.b32 _r1212,-1,0,_p516;xor.b32 _r1213,_r1210,_r1212;and.b32 _r1214,_r1959,31;
+shr.u32 _r1215,_r1213,_r1214;not.b32 _r174,_r1215;setp.eq.b32 _p517,_r174,0;mov.b32 _r1958,32;@_p517 bra _L95;add.s32 _r1216,_r174,-1;not.b32 _r1217,_r174;and.b32 _r1218,_r1217,_r1216;
+popc.b32 _r1958,_r1218;_L95: add.s32 _r1959,_r1958,_r1959;_L94: sub.s32 _r1219,_r1959,_r170;add.s32 _r1220,_r1219,-64;setp.lt.s32 _p518,_r1220,0;@_p518 bra _L96;cvt.u32.u64 _r164,_d671;
+and.b32 _r1221,_r1959,_r171;setp.ne.b32 _p519,_r1221,0;selp.b32 _r1222,-1,0,_p519;xor.b32 _r1223,_r164,_r1222;and.b32 _r1224,_r1959,31;shr.u32 _r1225,_r1223,_r1224;not.b32 _r175,_r1225;
+setp.eq.b32 _p520,_r175,0;mov.b32 _r1960,32;@_p520 bra _L97;add.s32 _r1226,_r175,-1;not.b32 _r1227,_r175;and.b32 _r1228,_r1227,_r1226;popc.b32 _r1960,_r1228;_L97: add.s32 _r1959,_r1960,_r1959;_L96:
+sub.s32 _r1229,_r1959,_r170;add.s32 _r1230,_r1229,-96;setp.lt.s32 _p521,_r1230,0;@_p521 bra _L98;cvt.u32.u64 _r165,_d673;and.b32 _r1231,_r1959,_r171;setp.ne.b32 _p522,_r1231,0;
+selp.b32 _r1232,-1,0,_p522;xor.b32 _r1233,_r165,_r1232;and.b32 _r1234,_r1959,31;shr.u32 _r1235,_r1233,_r1234;not.b32 _r176,_r1235;setp.eq.b32 _p523,_r176,0;mov.b32 _r1961,32;@_p523 bra _L99;
+add.s32 _r1236,_r176,-1;not.b32 _r1237,_r176;and.b32 _r1238,_r1237,_r1236;popc.b32 _r1961,_r1238;_L99: add.s32 _r1959,_r1961,_r1959;_L98: sub.s32 _r1239,_r1959,_r170;add.s32 _r1240,_r1239,-128;
+setp.lt.s32 _p524,_r1240,0;@_p524 bra _L100;cvt.u32.u64 _r166,_d675;and.b32 _r1241,_r1959,_r171;setp.ne.b32 _p525,_r1241,0;selp.b32 _r1242,-1,0,_p525;xor.b32 _r1243,_r166,_r1242;
+and.b32 _r1244,_r1959,31;shr.u32 _r1245,_r1243,_r1244;not.b32 _r177,_r1245;setp.eq.b32 _p526,_r177,0;mov.b32 _r1962,32;@_p526 bra _L101;add.s32 _r1246,_r177,-1;not.b32 _r1247,_r177;
+and.b32 _r1248,_r1247,_r1246;popc.b32 _r1962,_r1248;_L101: add.s32 _r1959,_r1962,_r1959;_L100: sub.s32 _r1249,_r1959,_r170;add.s32 _r1250,_r1249,-160;setp.lt.s32 _p527,_r1250,0;@_p527 bra _L102;
+cvt.u32.u64 _r167,_d677;and.b32 _r1251,_r1959,_r171;setp.ne.b32 _p528,_r1251,0;selp.b32 _r1252,-1,0,_p528;xor.b32 _r1253,_r167,_r1252;and.b32 _r1254,_r1959,31;shr.u32 _r1255,_r1253,_r1254;
+not.b32 _r178,_r1255;setp.eq.b32 _p529,_r178,0;mov.b32 _r1963,32;@_p529 bra _L103;add.s32 _r1256,_r178,-1;not.b32 _r1257,_r178;and.b32 _r1258,_r1257,_r1256;popc.b32 _r1963,_r1258;_L103:
+add.s32 _r1959,_r1963,_r1959;_L102: sub.s32 _r1259,_r1959,_r170;add.s32 _r1260,_r1259,-192;setp.lt.s32 _p530,_r1260,0;@_p530 bra _L104;cvt.u32.u64 _r168,_d679;and.b32 _r1261,_r1959,_r171;
+setp.ne.b32 _p531,_r1261,0;selp.b32 _r1262,-1,0,_p531;xor.b32 _r1263,_r168,_r1262;and.b32 _r1264,_r1959,31;shr.u32 _r1265,_r1263,_r1264;not.b32 _r179,_r1265;setp.eq.b32 _p532,_r179,0;
+mov.b32 _r1964,32;@_p532 bra _L105;add.s32 _r1266,_r179,-1;not.b32 _r1267,_r179;and.b32 _r1268,_r1267,_r1266;popc.b32 _r1964,_r1268;_L105: add.s32 _r1959,_r1964,_r1959;_L104:
+sub.s32 _r1269,_r1959,_r170;add.s32 _r1270,_r1269,-224;setp.lt.s32 _p533,_r1270,0;@_p533 bra _L106;cvt.u32.u64 _r169,_d681;and.b32 _r1271,_r1959,_r171;setp.ne.b32 _p534,_r1271,0;
+selp.b32 _r1272,-1,0,_p534;xor.b32 _r1273,_r169,_r1272;and.b32 _r1274,_r1959,31;shr.u32 _r1275,_r1273,_r1274;not.b32 _r180,_r1275;setp.eq.b32 _p535,_r180,0;mov.b32 _r1965,32;@_p535 bra _L107;
+add.s32 _r1276,_r180,-1;not.b32 _r1277,_r180;and.b32 _r1278,_r1277,_r1276;popc.b32 _r1965,_r1278;_L107: add.s32 _r1959,_r1965,_r1959;_L106: add.s32 _r1279,_r170,256;setp.ne.b32 _p536,_r1959,_r1279;
+sub.s32 _r1957,_r1959,_r160;setp.lt.s32 _p537,_r1957,0;and.pred _p538,_p536,_p537;@_p538 bra _L108;bra.uni _L92;_L108: and.b32 _r1280,_r1959,31;or.b32 _r1281,_r1280,32;mov.b64 _d694,1;
+shl.b64 _d693,_d694,_r1281;and.b32 _r1282,_r1959,_r163;shr.u32 _r1283,_r1282,5;mul.wide.u32 _d695,_r1283,8;add.s64 _d692,_d73,_d695;atom.relaxed.gpu.global.or.b64 _d691,[_d692],_d693;
+and.b32 _r1284,_r1959,_r171;setp.ne.b32 _p539,_r1284,0;cvt.u32.u64 _r1285,_d691;selp.b32 _r1286,-1,0,_p539;xor.b32 _r1287,_r1285,_r1286;shr.u32 _r1288,_r1287,_r1280;not.b32 _r173,_r1288;
+setp.eq.b32 _p540,_r173,0;mov.b32 _r1956,32;@_p540 bra _L109;add.s32 _r1289,_r173,-1;not.b32 _r1290,_r173;and.b32 _r1291,_r1290,_r1289;popc.b32 _r1956,_r1291;_L109: setp.eq.b32 _p541,_r1956,0;
+@_p541 bra _L86;add.s32 _r1959,_r1956,_r1959;sub.s32 _r1957,_r1959,_r160;bra.uni _L92;_L85: mov.b32 _r1954,0;bra.uni _L110;_L111: ld.relaxed.gpu.global.u64 _d658,[_d13];and.b64 _d659,_d658,1;
+setp.ne.b64 _p503,_d659,0;not.pred _p504,_p503;@_p504 bra _L84;_L110: .pragma "nounroll";mov.u64 _d76,%%globaltimer;sub.s64 _d77,_d76,_d996;ld.b64 _d653,[_d13+192];ld.b64 _d654,[_d653];
+shr.u64 _d655,_d654,3;setp.le.u64 _p500,_d77,_d655;@_p500 bra _L112;add.s32 _r1954,_r1954,1;setp.eq.b32 _p501,_r1954,8;mov.b64 _d996,_d76;@_p501 bra _L113;_L112: setp.gt.u64 _p502,_d77,32000;
+@_p502 bra _L114;bra.uni _L111;_L114: shr.u64 _d656,_d77,7;min.u64 _d657,_d656,4000;cvt.u32.u64 _r1172,_d657;nanosleep.u32 _r1172;bra.uni _L111;_L90: fence.acq_rel.sys;_L91:
+and.b32 _r1293,_r1959,65535;prmt.b32 _r1292,_r1293,0,0x123U;st.relaxed.sys.global.u32 [_d74],_r1292;setp.eq.b64 _p545,_d75,0;@_p545 bra _L88;@_p544 bra _L115;bra.uni _L116;_L115: fence.acq_rel.gpu;
+bra.uni _L117;_L116: fence.acq_rel.sys;_L117: shr.u32 _r1294,_r1292,8;prmt.b32 _r1295,_r158,0,0x123U;shr.u32 _r1296,_r1295,8;cvt.u64.u32 _d697,_r1296;shl.b64 _d698,_d697,32;cvt.u64.u32 _d699,_r1294;
+or.b64 _d696,_d698,_d699;st.mmio.relaxed.sys.global.u64 [_d75],_d696;_L88: sub.s32 _r1298,_r1959,_r161;mul.wide.u32 _d702,_r1298,8;not.b64 _d703,_d702;
+mov.u32 _r1297,%%lanemask_lt; shr.u32 _r1297,_r1297,31;cvt.u64.u32 _d704,_r1297;or.b64 _d701,_d704,_d703;atom.release.gpu.global.add.u64 _d700,[_d13],_d701;_L83: shr.u64 _d72,_d646,3;
+ld.b64 _d80,[_d13+192];mov.pred _p812,0;mov.u64 _d705,%%globaltimer;_L118: .pragma "nounroll";setp.ne.b32 _p546,_r1966,26;mov.b32 _r1969,_r1966;@_p546 bra _L119;
+ld.acquire.gpu.global.u64 _d1000,[_d973];setp.gt.u64 _p547,_d1000,4294967295;cvt.u32.u64 _r1299,_d1000;sub.s32 _r1967,_r1299,_r156;setp.gt.s32 _p548,_r1967,-1;or.pred _p549,_p547,_p548;
+@_p549 bra _L120;ld.b32 _r1300,[_d13+168];and.b32 _r182,_r1300,1;setp.eq.b32 _p550,_r182,0;@_p550 bra _L121;bra.uni _L122;_L121: ld.b64 _d81,[_d13+176];add.s64 _d706,_d81,60;
+ld.acquire.sys.global.u32 _r1304,[_d706];prmt.b32 _r183,_r1304,0,0x123U;and.b32 _r1305,_r183,240;setp.ne.b32 _p553,_r1305,208;@_p553 bra _L123;add.s64 _d711,_d81,52;
+ld.relaxed.sys.global.u32 _r1307,[_d711];ld.b64 _d82,[_d13+248];setp.eq.b64 _p555,_d82,0;@_p555 bra _L124;ld.acquire.sys.global.u32 _r1309,[_d82];setp.ne.b32 _p556,_r1309,0;mov.b64 _d998,34359738368;
+@_p556 bra _L125;_L124: shr.u32 _r1308,_r1307,24;cvt.u16.u32 _s3,_r1308;add.s16 _s18,_s3,-18;setp.lt.u16 _p557,_s18,2;@_p557 bra _L126;mov.b64 _d998,34359738368;setp.eq.b16 _p558,_s3,240;
+@_p558 bra _L125;setp.ne.b16 _p559,_s3,21;@_p559 bra _L127;bra.uni _L125;_L127: mov.b64 _d998,30064771072;bra.uni _L125;_L122: ld.relaxed.gpu.global.u32 _r1301,[_d972];setp.eq.b32 _p551,_r1301,0;
+@_p551 bra _L128;bra.uni _L129;_L128: mov.b32 _r1303,1;atom.relaxed.gpu.global.or.b32 _r1302,[_d972],_r1303;setp.eq.b32 _p552,_r1302,0;@_p552 bra _L121;bra.uni _L129;_L123: add.s32 _r1306,_r183,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s15},_r1306; }cvt.u16.u64 _s16,_d1000;setp.eq.b16 _p554,_s15,_s16;@_p554 bra _L130;sub.s16 _s17,_s15,_s16;cvt.u64.u16 _d707,_s17;add.s64 _d708,_d1000,_d707;
+and.b64 _d710,_d708,4294967295;atom.release.gpu.global.cas.b64 _d709,[_d973],_d1000,_d710;bra.uni _L130;_L126: mov.b64 _d998,38654705664;_L125: ld.relaxed.gpu.global.u64 _d999,[_d973];_L131:
+.pragma "nounroll";setp.gt.u64 _p560,_d999,4294967295;@_p560 bra _L130;or.b64 _d712,_d999,_d998;atom.release.gpu.global.cas.b64 _d83,[_d973],_d999,_d712;setp.eq.b64 _p561,_d83,_d999;
+mov.b64 _d999,_d83;@_p561 bra _L130;bra.uni _L131;_L130: @_p550 bra _L129;mov.b32 _r1310,0;st.relaxed.gpu.global.u32 [_d972],_r1310;_L129: ld.acquire.gpu.global.u64 _d1000,[_d973];
+cvt.u32.u64 _r1311,_d1000;sub.s32 _r1967,_r1311,_r156;_L120: setp.lt.u64 _p562,_d1000,4294967296;setp.lt.s32 _p563,_r1967,0;mov.b32 _r1969,26;and.pred _p564,_p562,_p563;@_p564 bra _L119;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1312},_d1000; }setp.gt.u64 _p565,_d1000,111669149695;selp.b32 _r184,24,_r1312,_p565;mov.b32 _r1968,7;setp.eq.b32 _p566,_r184,10;@_p566 bra _L132;
+setp.eq.b32 _p567,_r184,6;@_p567 bra _L132;setp.ne.b32 _p568,_r184,0;@_p568 bra _L133;mov.b32 _r1968,26;bra.uni _L132;_L133: mov.b32 _r1968,_r184;_L132: setp.eq.b32 _p569,_r1968,26;
+selp.b32 _r1969,0,_r1968,_p569;_L119: setp.ne.b32 _p570,_r1969,26;or.pred _p571,_p812,_p570;selp.b32 _r1970,_r1969,6,_p570;@_p571 bra _L134;mov.u64 _d713,%%globaltimer;sub.s64 _d84,_d713,_d705;
+min.u64 _d714,_d72,3000;setp.gt.u64 _p572,_d714,_d84;@_p572 bra _L135;shr.u64 _d715,_d713,17;cvt.u32.u64 _r1313,_d715;or.b32 _r1317,_r1313,1;add.s64 _d716,_d80,32;
+ld.relaxed.gpu.global.u32 _r1316,[_d716];sub.s32 _r1314,_r1316,_r1317;setp.lt.u32 _p573,_r1314,3;@_p573 bra _L135;setp.ne.b32 _p574,_r1316,0;@_p574 bra _L136;bra.uni _L137;_L136:
+atom.relaxed.gpu.global.cas.b32 _r1315,[_d716],_r1316,_r1317;setp.eq.b32 _p575,_r1315,_r1316;@_p575 bra _L137;bra.uni _L135;_L137: ld.b64 _d85,[_d80+24];setp.eq.b64 _p576,_d85,0;mov.pred _p813,0;
+@_p576 bra _L138;ld.relaxed.sys.global.u32 _r1318,[_d85];setp.ne.b32 _p813,_r1318,0;_L138: setp.eq.b32 _p577,_r1316,0;xor.pred _p578,_p577,_p813;not.pred _p579,_p578;@_p579 bra _L139;
+selp.b32 _r1319,0,_r1317,_p813;st.relaxed.gpu.global.u32 [_d716],_r1319;_L139: mov.b32 _r1970,10;@_p813 bra _L134;_L135: setp.ge.u64 _p812,_d84,_d72;setp.lt.u64 _p580,_d84,32001;@_p580 bra _L118;
+shr.u64 _d717,_d84,7;min.u64 _d718,_d717,4000;cvt.u32.u64 _r1320,_d718;nanosleep.u32 _r1320;bra.uni _L118;_L134: setp.eq.b32 _p582,_r1970,6;@_p582 bra _L140;bra.uni _L141;_L140:
+ld.b64 _d719,[_d13+184];setp.eq.b64 _p584,_d719,0;mov.b32 _r1972,0;mov.b32 _r1971,_r1972;@_p584 bra _L142;ld.relaxed.sys.global.u32 _r1971,[_d719];_L142: ld.b64 _d720,[_d13+192];
+ld.b64 _d721,[_d720+8];setp.eq.b64 _p585,_d721,0;@_p585 bra _L143;ld.relaxed.sys.global.u32 _r1321,[_d721];shl.b32 _r1322,_r1321,4;and.b32 _r1972,_r1322,65520;_L143:
+ld.acquire.gpu.global.u64 _d722,[_d973];cvt.u32.u64 _r1323,_d722;add.s32 _r1324,_r1971,_r1323;shl.b32 _r1325,_r1324,16;or.b32 _r1973,_r1325,_r1972;xor.b32 _r1326,_r1973,_r1953;
+setp.gt.u32 _p586,_r1326,65535;@_p586 bra _L81;setp.gt.u32 _p587,_r1326,15;or.pred _p588,_p585,_p587;and.b32 _r1327,_r1953,15;selp.b32 _r1328,1,0,_p588;add.s32 _r1329,_r1327,_r1328;
+or.b32 _r1973,_r1329,_r1973;bra.uni _L81;_L113: ld.relaxed.gpu.global.u64 _d997,[_d973];_L144: .pragma "nounroll";shr.u64 _d78,_d997,32;setp.ne.b64 _p505,_d78,0;@_p505 bra _L145;
+or.b64 _d660,_d997,25769803776;atom.release.gpu.global.cas.b64 _d79,[_d973],_d997,_d660;setp.eq.b64 _p509,_d79,_d997;mov.b32 _r1966,6;mov.b64 _d997,_d79;@_p509 bra _L146;bra.uni _L144;_L145:
+cvt.u32.u64 _r1173,_d78;setp.gt.u64 _p506,_d997,111669149695;selp.b32 _r162,24,_r1173,_p506;mov.b32 _r1966,7;setp.eq.b32 _p507,_r162,6;@_p507 bra _L146;setp.eq.b32 _p508,_r162,10;@_p508 bra _L146;
+mov.b32 _r1966,_r162;_L146: mov.b64 _d662,4;atom.relaxed.gpu.global.or.b64 _d661,[_d13],_d662;bra.uni _L83;_L68: fence.acq_rel.gpu;_L69: @_p5 bra _L147;bra.uni _L148;_L147:
+atom.relaxed.sys.global.add.u64 _d961,[_d5],_d129;bra.uni _L149;_L148: st.relaxed.sys.global.u64 [_d5],_d129;_L149: add.s64 _d962,_d13,512;mov.b64 _d963,0;st.relaxed.gpu.global.u64 [_d962],_d963;
+mov.b32 _r2016,26;bra.uni _L150;_L64: and.b32 _r46,_r43,1;setp.eq.b32 _p174,_r46,0;@_p174 bra _L62;ld.b32 _r363,[_d13+168];and.b32 _r364,_r363,1;setp.ne.b32 _p175,_r364,0;@_p175 bra _L62;
+fence.acq_rel.sys;_L62: prmt.b32 _r45,_r2,0,0x123U;cvt.u16.u32 _s5,_r255;and.b16 _s1,_s5,1;_L151: .pragma "nounroll";setp.gt.u64 _p176,_d127,1073741824;or.pred _p15,_p797,_p176;
+setp.ne.b64 _p177,_d127,0;selp.b32 _r47,1,0,_p177;mov.b32 _r48,_r47;@_p15 bra _L152;ld.relaxed.gpu.global.u32 _r365,[_d967];add.s32 _r366,_r365,_r1829;setp.gt.u32 _p178,_r366,1;
+selp.b32 _r367,3,1,_p178;add.s32 _r48,_r367,_r47;_L152: min.u64 _d19,_d127,1073741824;setp.ne.b32 _p179,_r48,0;@_p179 bra _L153;bra.uni _L154;_L153: @_p15 bra _L155;ld.b32 _r368,[_d13+168];
+and.b32 _r369,_r368,1;setp.ne.b32 _p180,_r369,0;@_p180 bra _L155;fence.acq_rel.sys;_L155: activemask.b32 _r51;add.s32 _r370,_r51,-1;and.b32 _r371,_r51,_r370;setp.eq.b32 _p181,_r371,0;@_p181 bra _L156;
+cvt.u64.u32 _d228,_r48;or.b64 _d227,_d228,_d13;match.any.sync.b64 _r372,_d227,_r51;setp.gt.u32 _p182,_r48,2;mov.b32 _r51,_r372;@_p182 bra _L157;bra.uni _L156;_L157: mov.u32 _r373,%%lanemask_lt;
+add.s32 _r51,_r373,1;_L156: neg.s32 _r49,_r48;popc.b32 _r52,_r51;setp.lt.u32 _p183,_r52,2;setp.eq.b32 _p794,_r51,0;cvt.u32.u64 _r1817,_d983;cvt.u32.u64 _r1818,_d19;cvt.u32.u64 _r1819,_d8;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1820},_d8; }cvt.u32.u64 _r1821,_d984;{ .reg .b32 tmp; mov.b64 {tmp,_r1822},_d984; }prmt.b32 _r1823,_r1899,0,0x123U;@_p183 bra _L158;bra.uni _L159;_L158:
+ld.global.v4.u32 {_r611,_r612,_r613,_r614},[_d968];ld.global.v4.u32 {_r615,_r616,_r617,_r618},[_d969];ld.global.v4.u32 {_r68,_r69,_r70,_r619},[_d970];cvt.u64.u32 _d365,_r611;cvt.u64.u32 _d366,_r612;
+shl.b64 _d367,_d366,32;or.b64 _d28,_d367,_d365;cvt.u64.u32 _d368,_r613;cvt.u64.u32 _d369,_r614;shl.b64 _d370,_d369,32;or.b64 _d29,_d370,_d368;cvt.u64.u32 _d371,_r615;cvt.u64.u32 _d372,_r616;
+shl.b64 _d373,_d372,32;or.b64 _d30,_d373,_d371;cvt.u64.u32 _d374,_r617;cvt.u64.u32 _d375,_r618;shl.b64 _d376,_d375,32;or.b64 _d31,_d376,_d374;cvt.u64.u32 _d20,_r48;mul.lo.s64 _d21,_d20,4294967304;
+mov.u32 _r620,%%lanemask_lt; shr.u32 _r620,_r620,31;cvt.u64.u32 _d22,_r620;or.b64 _d364,_d21,_d22;atom.relaxed.gpu.global.add.u64 _d363,[_d13],_d364;ld.acquire.gpu.global.u64 _d32,[_d973];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1904},_d363; }cvt.u32.u64 _r621,_d363;setp.eq.b32 _p245,_r621,0;xor.b16 _s24,_s1,1;selp.b16 _s25,1,0,_p245;setp.gt.u64 _p246,_d32,4294967295;cvt.u32.u64 _r622,_d32;
+add.s32 _r623,_r48,_r1904;sub.s32 _r624,_r68,_r623;add.s32 _r625,_r624,_r622;setp.lt.s32 _p247,_r625,0;or.pred _p248,_p246,_p247;@_p248 bra _L160;shr.u64 _d23,_d363,32;add.s32 _r53,_r68,-1;
+shl.b32 _r1901,_r1904,8;add.s32 _r54,_r48,-1;mov.b32 _r1902,0;bra.uni _L161;_L162: prmt.b32 _r1000,_r1818,0,0x123U;prmt.b32 _r1001,_r1817,0,0x123U;prmt.b32 _r1002,_r1820,0,0x123U;
+prmt.b32 _r1003,_r1819,0,0x123U;and.b32 _r1004,_r1901,16776960;or.b32 _r1005,_r1004,8;shl.b32 _r1006,_r69,8;or.b32 _r1007,_r1006,3;prmt.b32 _r994,_r1005,0,0x123U;prmt.b32 _r995,_r1007,0,0x123U;
+shl.b32 _r996,_r55,24;mov.b32 _r997,0;st.global.v4.u32 [_d24],{_r994,_r995,_r996,_r997};add.s64 _d540,_d24,16;prmt.b32 _r998,_r1822,0,0x123U;prmt.b32 _r999,_r1821,0,0x123U;
+st.global.v4.u32 [_d540],{_r998,_r999,_r1823,_r997};add.s64 _d541,_d24,32;st.global.v4.u32 [_d541],{_r1000,_r1001,_r1002,_r1003};_L163: add.s32 _r1902,_r1902,1;add.s32 _r1901,_r1901,256;
+setp.ne.b32 _p402,_r48,_r1902;@_p402 bra _L161;bra.uni _L164;_L161: .pragma "nounroll";add.s32 _r927,_r1904,_r1902;setp.eq.b32 _p394,_r54,_r1902;selp.b32 _r55,8,0,_p394;and.b32 _r928,_r927,_r53;
+mul.wide.u32 _d525,_r928,64;add.s64 _d24,_d28,_d525;setp.lt.u32 _p395,_r1902,_r47;or.pred _p396,_p797,_p395;@_p396 bra _L162;add.s32 _r56,_r49,_r1902;setp.ne.b32 _p397,_r56,-1;@_p397 bra _L165;
+bra.uni _L166;_L165: ld.b32 _r940,[_d13+240];add.s32 _r941,_r56,_r940;add.s32 _r942,_r941,1;ld.b64 _d528,[_d13+232];mul.wide.u32 _d529,_r942,32;add.s64 _d530,_d528,_d529;ld.b64 _d531,[_d530];
+ld.b64 _d532,[_d530+8];ld.v2.b32 {_r943,_r944},[_d530+16];ld.b32 _r945,[_d530+24];setp.eq.b32 _p398,_r945,0;cvt.u32.u64 _r946,_d532;{ .reg .b32 tmp; mov.b64 {tmp,_r947},_d532; }
+prmt.b32 _r937,_r944,0,0x123U;prmt.b32 _r938,_r947,0,0x123U;prmt.b32 _r939,_r946,0,0x123U;and.b32 _r948,_r1901,16776960;selp.b32 _r949,16,8,_p398;or.b32 _r950,_r949,_r948;cvt.u32.u64 _r951,_d531;
+{ .reg .b32 tmp; mov.b64 {tmp,_r952},_d531; }shl.b32 _r953,_r69,8;or.b32 _r954,_r953,3;prmt.b32 _r929,_r950,0,0x123U;prmt.b32 _r930,_r954,0,0x123U;shl.b32 _r955,_r55,24;or.b32 _r956,_r955,-2147483648;
+selp.b32 _r931,_r955,_r956,_p398;mov.b32 _r932,0;st.global.v4.u32 [_d24],{_r929,_r930,_r931,_r932};add.s64 _d526,_d24,16;prmt.b32 _r933,_r952,0,0x123U;prmt.b32 _r934,_r951,0,0x123U;
+prmt.b32 _r935,_r943,0,0x123U;st.global.v4.u32 [_d526],{_r933,_r934,_r935,_r932};add.s64 _d527,_d24,32;mov.b32 _r936,134217728;st.global.v4.u32 [_d527],{_r936,_r937,_r938,_r939};bra.uni _L163;_L166:
+@_p1 bra _L167;bra.uni _L168;_L167: and.b32 _r989,_r1901,16776960;or.b32 _r990,_r989,8;shl.b32 _r991,_r69,8;or.b32 _r992,_r991,3;prmt.b32 _r982,_r990,0,0x123U;prmt.b32 _r983,_r992,0,0x123U;
+shl.b32 _r993,_r55,24;or.b32 _r984,_r993,-2147483648;mov.b32 _r985,0;st.global.v4.u32 [_d24],{_r982,_r983,_r984,_r985};add.s64 _d538,_d24,16;prmt.b32 _r986,_r1833,0,0x123U;
+prmt.b32 _r987,_r1832,0,0x123U;st.global.v4.u32 [_d538],{_r986,_r987,_r45,_r985};add.s64 _d539,_d24,32;mov.b32 _r988,134217856;st.global.v4.u32 [_d539],{_r988,_r1830,_r1831,_r985};bra.uni _L163;_L168:
+setp.ne.b32 _p399,_r47,_r1902;ld.b64 _d536,[_d13+216];ld.b32 _r970,[_d13+224];ld.relaxed.gpu.global.u32 _r957,[_d971];setp.ne.b32 _p400,_r957,0;ld.b32 _r971,[_d13+240];setp.eq.b32 _p401,_r971,0;
+selp.b32 _r972,128,0,_p401;selp.b32 _r973,128,_r972,_p400;selp.b32 _r974,128,_r973,_p399;or.b32 _r975,_r974,_r55;prmt.b32 _r964,_r1831,0,0x123U;prmt.b32 _r965,_r1830,0,0x123U;
+and.b32 _r976,_r1901,16776960;or.b32 _r977,_r976,18;shl.b32 _r978,_r69,8;or.b32 _r979,_r978,4;prmt.b32 _r958,_r977,0,0x123U;prmt.b32 _r959,_r979,0,0x123U;shl.b32 _r960,_r975,24;mov.b32 _r961,0;
+st.global.v4.u32 [_d24],{_r958,_r959,_r960,_r961};add.s64 _d533,_d24,16;prmt.b32 _r962,_r1833,0,0x123U;prmt.b32 _r963,_r1832,0,0x123U;st.global.v4.u32 [_d533],{_r962,_r963,_r45,_r961};
+add.s64 _d534,_d24,32;st.global.v4.u32 [_d534],{_r964,_r965,_r961,_r961};add.s64 _d535,_d24,48;add.s64 _d537,_d536,256;cvt.u32.u64 _r980,_d537;prmt.b32 _r969,_r980,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r981},_d537; }prmt.b32 _r968,_r981,0,0x123U;prmt.b32 _r967,_r970,0,0x123U;mov.b32 _r966,134217728;st.global.v4.u32 [_d535],{_r966,_r967,_r968,_r969};bra.uni _L163;_L154:
+ld.relaxed.gpu.global.u64 _d580,[_d13];ld.relaxed.gpu.global.u64 _d581,[_d973];{ .reg .b32 tmp; mov.b64 {tmp,_r1029},_d581; }setp.gt.u64 _p420,_d581,111669149695;selp.b32 _r50,24,_r1029,_p420;
+setp.eq.b32 _p421,_r50,0;@_p421 bra _L169;mov.b32 _r1900,7;setp.eq.b32 _p422,_r50,6;@_p422 bra _L170;setp.eq.b32 _p423,_r50,10;@_p423 bra _L170;mov.b32 _r1900,_r50;bra.uni _L170;_L159:
+setp.eq.b32 _p184,_r51,-1;ld.global.v4.u32 {_r374,_r375,_r376,_r377},[_d968];ld.global.v4.u32 {_r378,_r379,_r380,_r381},[_d969];ld.global.v4.u32 {_r68,_r69,_r70,_r382},[_d970];cvt.u64.u32 _d229,_r374;
+cvt.u64.u32 _d230,_r375;shl.b64 _d231,_d230,32;or.b64 _d28,_d231,_d229;cvt.u64.u32 _d232,_r376;cvt.u64.u32 _d233,_r377;shl.b64 _d234,_d233,32;or.b64 _d29,_d234,_d232;cvt.u64.u32 _d235,_r378;
+cvt.u64.u32 _d236,_r379;shl.b64 _d237,_d236,32;or.b64 _d30,_d237,_d235;cvt.u64.u32 _d238,_r380;cvt.u64.u32 _d239,_r381;shl.b64 _d240,_d239,32;or.b64 _d31,_d240,_d238;mov.u32 _r383,%%lanemask_lt;
+xor.b16 _s23,_s1,1;shl.b32 _r1813,_r69,8;@_p184 bra _L171;and.b32 _r110,_r383,_r51;setp.ne.b32 _p185,_r110,0;mul.lo.s32 _r112,_r52,_r48;mov.b64 _d32,0;mov.b64 _d993,_d32;@_p185 bra _L172;
+cvt.u64.u32 _d242,_r112;mul.lo.s64 _d243,_d242,4294967304;mov.u32 _r384,%%lanemask_lt; shr.u32 _r384,_r384,31;cvt.u64.u32 _d244,_r384;or.b64 _d241,_d243,_d244;
+atom.relaxed.gpu.global.add.u64 _d993,[_d13],_d241;ld.acquire.gpu.global.u64 _d32,[_d973];_L172: cvt.u32.u16 _r386,_s23;
+{ .reg .pred vote; setp.ne.u32 vote,_r386,0; vote.sync.ballot.b32 _r385,vote,_r51; }{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d993; }mov.b32 _r1932,32;@_p794 bra _L173;add.s32 _r387,_r51,-1;
+not.b32 _r388,_r51;and.b32 _r389,_r388,_r387;popc.b32 _r1932,_r389;_L173: setp.ne.b32 _p186,_r385,0;setp.eq.b32 _p187,_r110,0;shfl.sync.idx.b32 _r1904,_r113,_r1932,31,_r51;cvt.u32.u64 _r392,_d993;
+setp.eq.b32 _p188,_r392,0;selp.b16 _s24,1,0,_p186;selp.b16 _s25,1,0,_p188;bar.warp.sync _r51;setp.gt.u64 _p189,_d32,4294967295;cvt.u32.u64 _r393,_d32;add.s32 _r394,_r68,_r393;
+add.s32 _r395,_r112,_r1904;sub.s32 _r396,_r394,_r395;setp.lt.s32 _p190,_r396,0;setp.gt.u32 _p191,_r112,32;or.pred _p192,_p189,_p191;or.pred _p193,_p192,_p190;and.pred _p194,_p187,_p193;
+selp.b32 _r391,1,0,_p194;{ .reg .pred vote; setp.ne.u32 vote,_r391,0; vote.sync.ballot.b32 _r390,vote,_r51; }setp.eq.b32 _p195,_r390,0;@_p195 bra _L174;bra.uni _L160;_L174: popc.b32 _r111,_r110;
+neg.s32 _r114,_r112;add.s32 _r123,_r68,-1;sub.s32 _r397,_r52,_r111;mad.lo.s32 _r124,_r48,_r397,-1;mad.lo.s32 _r125,_r111,_r48,_r1904;shl.b32 _r1936,_r125,8;mov.b32 _r1937,0;bra.uni _L175;_L176:
+prmt.b32 _r468,_r1818,0,0x123U;prmt.b32 _r469,_r1817,0,0x123U;prmt.b32 _r470,_r1820,0,0x123U;prmt.b32 _r471,_r1819,0,0x123U;and.b32 _r472,_r1936,16776960;or.b32 _r473,_r472,8;or.b32 _r474,_r1813,3;
+prmt.b32 _r462,_r473,0,0x123U;prmt.b32 _r463,_r474,0,0x123U;shl.b32 _r464,_r126,24;mov.b32 _r465,0;st.global.v4.u32 [_d60],{_r462,_r463,_r464,_r465};add.s64 _d260,_d60,16;
+prmt.b32 _r466,_r1822,0,0x123U;prmt.b32 _r467,_r1821,0,0x123U;st.global.v4.u32 [_d260],{_r466,_r467,_r1823,_r465};add.s64 _d261,_d60,32;st.global.v4.u32 [_d261],{_r468,_r469,_r470,_r471};_L177:
+add.s32 _r1937,_r1937,1;add.s32 _r1936,_r1936,256;add.s32 _r475,_r49,_r1937;setp.ne.b32 _p204,_r475,0;@_p204 bra _L175;bra.uni _L178;_L175: .pragma "nounroll";add.s32 _r398,_r125,_r1937;
+setp.eq.b32 _p196,_r124,_r1937;selp.b32 _r126,8,0,_p196;and.b32 _r399,_r398,_r123;mul.wide.u32 _d245,_r399,64;add.s64 _d60,_d28,_d245;setp.lt.u32 _p197,_r1937,_r47;or.pred _p198,_p797,_p197;
+@_p198 bra _L176;add.s32 _r127,_r49,_r1937;setp.ne.b32 _p199,_r127,-1;@_p199 bra _L179;bra.uni _L180;_L179: ld.b32 _r411,[_d13+240];add.s32 _r412,_r127,_r411;add.s32 _r413,_r412,1;
+ld.b64 _d248,[_d13+232];mul.wide.u32 _d249,_r413,32;add.s64 _d250,_d248,_d249;ld.b64 _d251,[_d250];ld.b64 _d252,[_d250+8];ld.v2.b32 {_r414,_r415},[_d250+16];ld.b32 _r416,[_d250+24];
+setp.eq.b32 _p200,_r416,0;cvt.u32.u64 _r417,_d252;{ .reg .b32 tmp; mov.b64 {tmp,_r418},_d252; }prmt.b32 _r408,_r415,0,0x123U;prmt.b32 _r409,_r418,0,0x123U;prmt.b32 _r410,_r417,0,0x123U;
+and.b32 _r419,_r1936,16776960;selp.b32 _r420,16,8,_p200;or.b32 _r421,_r420,_r419;cvt.u32.u64 _r422,_d251;{ .reg .b32 tmp; mov.b64 {tmp,_r423},_d251; }or.b32 _r424,_r1813,3;
+prmt.b32 _r400,_r421,0,0x123U;prmt.b32 _r401,_r424,0,0x123U;shl.b32 _r425,_r126,24;or.b32 _r426,_r425,-2147483648;selp.b32 _r402,_r425,_r426,_p200;mov.b32 _r403,0;
+st.global.v4.u32 [_d60],{_r400,_r401,_r402,_r403};add.s64 _d246,_d60,16;prmt.b32 _r404,_r423,0,0x123U;prmt.b32 _r405,_r422,0,0x123U;prmt.b32 _r406,_r414,0,0x123U;
+st.global.v4.u32 [_d246],{_r404,_r405,_r406,_r403};add.s64 _d247,_d60,32;mov.b32 _r407,134217728;st.global.v4.u32 [_d247],{_r407,_r408,_r409,_r410};bra.uni _L177;_L180: @_p1 bra _L181;bra.uni _L182;
+_L181: and.b32 _r458,_r1936,16776960;or.b32 _r459,_r458,8;or.b32 _r460,_r1813,3;prmt.b32 _r451,_r459,0,0x123U;prmt.b32 _r452,_r460,0,0x123U;shl.b32 _r461,_r126,24;or.b32 _r453,_r461,-2147483648;
+mov.b32 _r454,0;st.global.v4.u32 [_d60],{_r451,_r452,_r453,_r454};add.s64 _d258,_d60,16;prmt.b32 _r455,_r1833,0,0x123U;prmt.b32 _r456,_r1832,0,0x123U;st.global.v4.u32 [_d258],{_r455,_r456,_r45,_r454};
+add.s64 _d259,_d60,32;mov.b32 _r457,134217856;st.global.v4.u32 [_d259],{_r457,_r1830,_r1831,_r454};bra.uni _L177;_L182: setp.ne.b32 _p201,_r47,_r1937;ld.b64 _d256,[_d13+216];ld.b32 _r440,[_d13+224];
+ld.relaxed.gpu.global.u32 _r427,[_d971];setp.ne.b32 _p202,_r427,0;ld.b32 _r441,[_d13+240];setp.eq.b32 _p203,_r441,0;selp.b32 _r442,128,0,_p203;selp.b32 _r443,128,_r442,_p202;
+selp.b32 _r444,128,_r443,_p201;or.b32 _r445,_r444,_r126;prmt.b32 _r434,_r1831,0,0x123U;prmt.b32 _r435,_r1830,0,0x123U;and.b32 _r446,_r1936,16776960;or.b32 _r447,_r446,18;or.b32 _r448,_r1813,4;
+prmt.b32 _r428,_r447,0,0x123U;prmt.b32 _r429,_r448,0,0x123U;shl.b32 _r430,_r445,24;mov.b32 _r431,0;st.global.v4.u32 [_d60],{_r428,_r429,_r430,_r431};add.s64 _d253,_d60,16;
+prmt.b32 _r432,_r1833,0,0x123U;prmt.b32 _r433,_r1832,0,0x123U;st.global.v4.u32 [_d253],{_r432,_r433,_r45,_r431};add.s64 _d254,_d60,32;st.global.v4.u32 [_d254],{_r434,_r435,_r431,_r431};
+add.s64 _d255,_d60,48;add.s64 _d257,_d256,256;cvt.u32.u64 _r449,_d257;prmt.b32 _r439,_r449,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r450},_d257; }prmt.b32 _r438,_r450,0,0x123U;
+prmt.b32 _r437,_r440,0,0x123U;mov.b32 _r436,134217728;st.global.v4.u32 [_d255],{_r436,_r437,_r438,_r439};bra.uni _L177;_L164: and.b16 _s14,_s24,_s25;setp.ne.b16 _p403,_s14,0;and.b32 _r1824,_r49,31;
+cvt.u32.u64 _r1825,_d23;and.b32 _r1826,_r53,_r1904;setp.eq.b32 _p796,_r48,1;add.s32 _r1827,_r1904,32;and.b32 _r1828,_r70,1;@_p403 bra _L183;bra.uni _L184;_L183: and.b64 _d542,_d363,-4294967296;
+add.s64 _d25,_d542,_d21;or.b64 _d544,_d25,1;atom.relaxed.gpu.global.cas.b64 _d543,[_d13],_d25,_d544;setp.eq.b32 _p404,_r1828,0;@_p404 bra _L185;bra.uni _L186;_L185: fence.acq_rel.gpu;bra.uni _L187;
+_L171: setp.ne.b32 _p215,_r383,0;shl.b32 _r109,_r48,5;mov.b64 _d32,0;mov.b64 _d992,_d32;@_p215 bra _L188;cvt.u64.u32 _d303,_r109;mul.lo.s64 _d304,_d303,4294967304;
+mov.u32 _r496,%%lanemask_lt; shr.u32 _r496,_r496,31;cvt.u64.u32 _d305,_r496;or.b64 _d302,_d304,_d305;atom.relaxed.gpu.global.add.u64 _d992,[_d13],_d302;ld.acquire.gpu.global.u64 _d32,[_d973];_L188:
+setp.eq.b32 _p216,_r383,0;cvt.u32.u16 _r498,_s23;mov.b32 _r499,-1;{ .reg .pred vote; setp.ne.u32 vote,_r498,0; vote.sync.ballot.b32 _r497,vote,_r499; }setp.ne.b32 _p217,_r497,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r500},_d992; }mov.b32 _r1934,0;shfl.sync.idx.b32 _r1904,_r500,_r1934,31,_r499;cvt.u32.u64 _r503,_d992;setp.eq.b32 _p218,_r503,0;selp.b16 _s24,1,0,_p217;
+selp.b16 _s25,1,0,_p218;bar.warp.sync _r499;setp.gt.u64 _p219,_d32,4294967295;cvt.u32.u64 _r504,_d32;add.s32 _r505,_r68,_r504;add.s32 _r506,_r109,_r1904;sub.s32 _r507,_r505,_r506;
+setp.lt.s32 _p220,_r507,0;or.pred _p221,_p219,_p220;setp.ne.b32 _p222,_r48,1;or.pred _p223,_p222,_p221;and.pred _p224,_p216,_p223;selp.b32 _r502,1,0,_p224;
+{ .reg .pred vote; setp.ne.u32 vote,_r502,0; vote.sync.ballot.b32 _r501,vote,_r499; }setp.eq.b32 _p225,_r501,0;@_p225 bra _L189;_L160: mul.lo.s32 _r59,_r52,_r48;mov.u32 _r626,%%lanemask_lt;
+and.b32 _r60,_r626,_r51;popc.b32 _r628,_r60;mul.lo.s32 _r61,_r628,_r48;not.b32 _r62,_r61;add.s32 _r63,_r1904,_r61;shl.b32 _r64,_r63,8;mov.b32 _r627,0;mov.pred _p810,0;mov.pred _p807,_p810;
+mov.b32 _r65,_r627;bra.uni _L190;_L191: bar.warp.sync _r51;@_p249 bra _L192;_L193: add.s32 _r65,_r67,_r65;setp.eq.b32 _p386,_r65,_r59;@_p386 bra _L194;_L190: .pragma "nounroll";
+sub.s32 _r629,_r59,_r65;min.u32 _r66,_r68,_r629;min.u32 _r67,_r66,32;setp.eq.b32 _p249,_r60,0;mov.b32 _r1927,_r627;@_p249 bra _L195;bra.uni _L196;_L195: setp.lt.u64 _p250,_d32,4294967296;
+cvt.u32.u64 _r630,_d32;sub.s32 _r631,_r1904,_r68;add.s32 _r632,_r631,_r65;add.s32 _r72,_r632,_r67;sub.s32 _r633,_r630,_r72;setp.gt.s32 _p251,_r633,-1;and.pred _p252,_p250,_p251;mov.b32 _r1927,_r627;
+@_p252 bra _L196;mov.b32 _r1906,0;bra.uni _L197;_L198: and.b32 _r803,_r1926,8;setp.eq.b32 _p350,_r803,0;mov.b32 _r1906,_r1926;@_p350 bra _L197;bra.uni _L199;_L197: .pragma "nounroll";
+ld.b64 _d378,[_d13+192];ld.b64 _d379,[_d378];ld.relaxed.gpu.global.u64 _d377,[_d13];cvt.u32.u64 _r634,_d377;shr.u32 _r635,_r634,3;setp.ne.b32 _p253,_r635,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r636},_d377; }sub.s32 _r637,_r636,_r635;and.b32 _r638,_r637,31;setp.eq.b32 _p254,_r638,0;selp.b32 _r639,-31,0,_p254;selp.b32 _r640,_r639,0,_p253;
+add.s32 _r641,_r72,_r635;sub.s32 _r642,_r636,_r641;add.s32 _r643,_r642,_r640;setp.gt.s32 _p255,_r643,-1;mov.b32 _r1919,26;@_p255 bra _L200;ld.b64 _d34,[_d13+136];ld.v2.b64 {_d35,_d36},[_d13+144];
+ld.v4.b32 {_r73,_r74,_r75,_r644},[_d13+160];mov.b64 _d381,2;atom.release.gpu.global.or.b64 _d380,[_d13],_d381;and.b64 _d382,_d380,2;setp.ne.b64 _p256,_d382,0;@_p256 bra _L200;and.b64 _d383,_d380,1;
+setp.ne.b64 _p257,_d383,0;not.pred _p258,_p257;@_p258 bra _L201;mov.u64 _d985,%%globaltimer;ld.relaxed.gpu.global.u64 _d384,[_d13];and.b64 _d385,_d384,1;setp.ne.b64 _p259,_d385,0;not.pred _p260,_p259;
+@_p260 bra _L201;bra.uni _L202;_L201: mov.b64 _d397,3;atom.acquire.gpu.global.xor.b64 _d396,[_d13],_d397;{ .reg .b32 tmp; mov.b64 {tmp,_r76},_d396; }cvt.u32.u64 _r647,_d396;shr.u32 _r648,_r647,3;
+sub.s32 _r77,_r76,_r648;shr.u64 _d398,_d396,2;and.b64 _d399,_d398,1;setp.ne.b64 _p271,_d399,0;setp.eq.b32 _p272,_r648,0;or.pred _p273,_p271,_p272;mov.b32 _r1912,_r77;@_p273 bra _L203;bra.uni _L204;
+_L203: setp.eq.b32 _p304,_r1912,_r77;@_p304 bra _L205;and.b32 _r97,_r75,1;setp.eq.b32 _p305,_r97,0;@_p305 bra _L206;bra.uni _L207;_L206: fence.acq_rel.gpu;bra.uni _L208;_L209:
+setp.eq.b32 _p302,_r1909,0;@_p302 bra _L203;add.s32 _r1912,_r1909,_r1912;sub.s32 _r1910,_r1912,_r76;_L210: setp.lt.s32 _p303,_r1910,0;@_p303 bra _L204;bra.uni _L203;_L204: .pragma "nounroll";
+add.s32 _r79,_r73,-1;and.b32 _r649,_r1912,_r79;shr.u32 _r650,_r649,5;mul.wide.u32 _d416,_r650,8;add.s64 _d401,_d34,_d416;ld.relaxed.gpu.global.u64 _d400,[_d401];add.s32 _r651,_r1912,32;
+and.b32 _r652,_r651,_r79;shr.u32 _r653,_r652,5;mul.wide.u32 _d417,_r653,8;add.s64 _d403,_d34,_d417;ld.relaxed.gpu.global.u64 _d402,[_d403];add.s32 _r654,_r1912,64;and.b32 _r655,_r654,_r79;
+shr.u32 _r656,_r655,5;mul.wide.u32 _d418,_r656,8;add.s64 _d405,_d34,_d418;ld.relaxed.gpu.global.u64 _d404,[_d405];add.s32 _r657,_r1912,96;and.b32 _r658,_r657,_r79;shr.u32 _r659,_r658,5;
+mul.wide.u32 _d419,_r659,8;add.s64 _d407,_d34,_d419;ld.relaxed.gpu.global.u64 _d406,[_d407];add.s32 _r660,_r1912,128;and.b32 _r661,_r660,_r79;shr.u32 _r662,_r661,5;mul.wide.u32 _d420,_r662,8;
+add.s64 _d409,_d34,_d420;ld.relaxed.gpu.global.u64 _d408,[_d409];add.s32 _r663,_r1912,160;and.b32 _r664,_r663,_r79;shr.u32 _r665,_r664,5;mul.wide.u32 _d421,_r665,8;add.s64 _d411,_d34,_d421;
+ld.relaxed.gpu.global.u64 _d410,[_d411];add.s32 _r666,_r1912,192;and.b32 _r667,_r666,_r79;shr.u32 _r668,_r667,5;mul.wide.u32 _d422,_r668,8;add.s64 _d413,_d34,_d422;
+ld.relaxed.gpu.global.u64 _d412,[_d413];add.s32 _r669,_r1912,224;and.b32 _r670,_r669,_r79;shr.u32 _r671,_r670,5;mul.wide.u32 _d423,_r671,8;add.s64 _d415,_d34,_d423;
+ld.relaxed.gpu.global.u64 _d414,[_d415];cvt.u32.u64 _r672,_d400;max.u32 _r87,_r73,32;and.b32 _r673,_r1912,_r87;setp.ne.b32 _p274,_r673,0;selp.b32 _r674,-1,0,_p274;xor.b32 _r675,_r672,_r674;
+and.b32 _r676,_r1912,31;shr.u32 _r677,_r675,_r676;not.b32 _r88,_r677;setp.eq.b32 _p275,_r88,0;mov.b32 _r1908,32;@_p275 bra _L211;add.s32 _r678,_r88,-1;not.b32 _r679,_r88;and.b32 _r680,_r679,_r678;
+popc.b32 _r1908,_r680;_L211: and.b32 _r86,_r1912,-32;add.s32 _r1912,_r1908,_r1912;sub.s32 _r681,_r1912,_r86;add.s32 _r682,_r681,-32;setp.lt.s32 _p276,_r682,0;@_p276 bra _L212;cvt.u32.u64 _r683,_d402;
+and.b32 _r684,_r1912,_r87;setp.ne.b32 _p277,_r684,0;selp.b32 _r685,-1,0,_p277;xor.b32 _r686,_r683,_r685;and.b32 _r687,_r1912,31;shr.u32 _r688,_r686,_r687;not.b32 _r90,_r688;setp.eq.b32 _p278,_r90,0;
+mov.b32 _r1911,32;@_p278 bra _L213;add.s32 _r689,_r90,-1;not.b32 _r690,_r90;and.b32 _r691,_r690,_r689;popc.b32 _r1911,_r691;_L213: add.s32 _r1912,_r1911,_r1912;_L212: sub.s32 _r692,_r1912,_r86;
+add.s32 _r693,_r692,-64;setp.lt.s32 _p279,_r693,0;@_p279 bra _L214;cvt.u32.u64 _r80,_d404;and.b32 _r694,_r1912,_r87;setp.ne.b32 _p280,_r694,0;selp.b32 _r695,-1,0,_p280;xor.b32 _r696,_r80,_r695;
+and.b32 _r697,_r1912,31;shr.u32 _r698,_r696,_r697;not.b32 _r91,_r698;setp.eq.b32 _p281,_r91,0;mov.b32 _r1913,32;@_p281 bra _L215;add.s32 _r699,_r91,-1;not.b32 _r700,_r91;and.b32 _r701,_r700,_r699;
+popc.b32 _r1913,_r701;_L215: add.s32 _r1912,_r1913,_r1912;_L214: sub.s32 _r702,_r1912,_r86;add.s32 _r703,_r702,-96;setp.lt.s32 _p282,_r703,0;@_p282 bra _L216;cvt.u32.u64 _r81,_d406;
+and.b32 _r704,_r1912,_r87;setp.ne.b32 _p283,_r704,0;selp.b32 _r705,-1,0,_p283;xor.b32 _r706,_r81,_r705;and.b32 _r707,_r1912,31;shr.u32 _r708,_r706,_r707;not.b32 _r92,_r708;setp.eq.b32 _p284,_r92,0;
+mov.b32 _r1914,32;@_p284 bra _L217;add.s32 _r709,_r92,-1;not.b32 _r710,_r92;and.b32 _r711,_r710,_r709;popc.b32 _r1914,_r711;_L217: add.s32 _r1912,_r1914,_r1912;_L216: sub.s32 _r712,_r1912,_r86;
+add.s32 _r713,_r712,-128;setp.lt.s32 _p285,_r713,0;@_p285 bra _L218;cvt.u32.u64 _r82,_d408;and.b32 _r714,_r1912,_r87;setp.ne.b32 _p286,_r714,0;selp.b32 _r715,-1,0,_p286;xor.b32 _r716,_r82,_r715;
+and.b32 _r717,_r1912,31;shr.u32 _r718,_r716,_r717;not.b32 _r93,_r718;setp.eq.b32 _p287,_r93,0;mov.b32 _r1915,32;@_p287 bra _L219;add.s32 _r719,_r93,-1;not.b32 _r720,_r93;and.b32 _r721,_r720,_r719;
+popc.b32 _r1915,_r721;_L219: add.s32 _r1912,_r1915,_r1912;_L218: sub.s32 _r722,_r1912,_r86;add.s32 _r723,_r722,-160;setp.lt.s32 _p288,_r723,0;@_p288 bra _L220;cvt.u32.u64 _r83,_d410;
+and.b32 _r724,_r1912,_r87;setp.ne.b32 _p289,_r724,0;selp.b32 _r725,-1,0,_p289;xor.b32 _r726,_r83,_r725;and.b32 _r727,_r1912,31;shr.u32 _r728,_r726,_r727;not.b32 _r94,_r728;setp.eq.b32 _p290,_r94,0;
+mov.b32 _r1916,32;@_p290 bra _L221;add.s32 _r729,_r94,-1;not.b32 _r730,_r94;and.b32 _r731,_r730,_r729;popc.b32 _r1916,_r731;_L221: add.s32 _r1912,_r1916,_r1912;_L220: sub.s32 _r732,_r1912,_r86;
+add.s32 _r733,_r732,-192;setp.lt.s32 _p291,_r733,0;@_p291 bra _L222;cvt.u32.u64 _r84,_d412;and.b32 _r734,_r1912,_r87;setp.ne.b32 _p292,_r734,0;selp.b32 _r735,-1,0,_p292;xor.b32 _r736,_r84,_r735;
+and.b32 _r737,_r1912,31;shr.u32 _r738,_r736,_r737;not.b32 _r95,_r738;setp.eq.b32 _p293,_r95,0;mov.b32 _r1917,32;@_p293 bra _L223;add.s32 _r739,_r95,-1;not.b32 _r740,_r95;and.b32 _r741,_r740,_r739;
+popc.b32 _r1917,_r741;_L223: add.s32 _r1912,_r1917,_r1912;_L222: sub.s32 _r742,_r1912,_r86;add.s32 _r743,_r742,-224;setp.lt.s32 _p294,_r743,0;@_p294 bra _L224;cvt.u32.u64 _r85,_d414;
+and.b32 _r744,_r1912,_r87;setp.ne.b32 _p295,_r744,0;selp.b32 _r745,-1,0,_p295;xor.b32 _r746,_r85,_r745;and.b32 _r747,_r1912,31;shr.u32 _r748,_r746,_r747;not.b32 _r96,_r748;setp.eq.b32 _p296,_r96,0;
+mov.b32 _r1918,32;@_p296 bra _L225;add.s32 _r749,_r96,-1;not.b32 _r750,_r96;and.b32 _r751,_r750,_r749;popc.b32 _r1918,_r751;_L225: add.s32 _r1912,_r1918,_r1912;_L224: add.s32 _r752,_r86,256;
+setp.ne.b32 _p297,_r1912,_r752;sub.s32 _r1910,_r1912,_r76;setp.lt.s32 _p298,_r1910,0;and.pred _p299,_p297,_p298;@_p299 bra _L226;bra.uni _L210;_L226: and.b32 _r753,_r1912,31;or.b32 _r754,_r753,32;
+mov.b64 _d427,1;shl.b64 _d426,_d427,_r754;and.b32 _r755,_r1912,_r79;shr.u32 _r756,_r755,5;mul.wide.u32 _d428,_r756,8;add.s64 _d425,_d34,_d428;atom.relaxed.gpu.global.or.b64 _d424,[_d425],_d426;
+and.b32 _r757,_r1912,_r87;setp.ne.b32 _p300,_r757,0;cvt.u32.u64 _r758,_d424;selp.b32 _r759,-1,0,_p300;xor.b32 _r760,_r758,_r759;shr.u32 _r761,_r760,_r753;not.b32 _r89,_r761;setp.eq.b32 _p301,_r89,0;
+mov.b32 _r1909,32;@_p301 bra _L209;add.s32 _r762,_r89,-1;not.b32 _r763,_r89;and.b32 _r764,_r763,_r762;popc.b32 _r1909,_r764;bra.uni _L209;_L202: mov.b32 _r1907,0;bra.uni _L227;_L228:
+ld.relaxed.gpu.global.u64 _d391,[_d13];and.b64 _d392,_d391,1;setp.ne.b64 _p264,_d392,0;not.pred _p265,_p264;@_p265 bra _L201;_L227: .pragma "nounroll";mov.u64 _d37,%%globaltimer;
+sub.s64 _d38,_d37,_d985;ld.b64 _d386,[_d13+192];ld.b64 _d387,[_d386];shr.u64 _d388,_d387,3;setp.le.u64 _p261,_d38,_d388;@_p261 bra _L229;add.s32 _r1907,_r1907,1;setp.eq.b32 _p262,_r1907,8;
+mov.b64 _d985,_d37;@_p262 bra _L230;_L229: setp.gt.u64 _p263,_d38,32000;@_p263 bra _L231;bra.uni _L228;_L231: shr.u64 _d389,_d38,7;min.u64 _d390,_d389,4000;cvt.u32.u64 _r645,_d390;nanosleep.u32 _r645;
+bra.uni _L228;_L207: fence.acq_rel.sys;_L208: and.b32 _r766,_r1912,65535;prmt.b32 _r765,_r766,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r765;setp.eq.b64 _p306,_d36,0;@_p306 bra _L205;
+@_p305 bra _L232;bra.uni _L233;_L232: fence.acq_rel.gpu;bra.uni _L234;_L233: fence.acq_rel.sys;_L234: shr.u32 _r767,_r765,8;prmt.b32 _r768,_r74,0,0x123U;shr.u32 _r769,_r768,8;cvt.u64.u32 _d430,_r769;
+shl.b64 _d431,_d430,32;cvt.u64.u32 _d432,_r767;or.b64 _d429,_d431,_d432;st.mmio.relaxed.sys.global.u64 [_d36],_d429;_L205: sub.s32 _r771,_r1912,_r77;mul.wide.u32 _d435,_r771,8;not.b64 _d436,_d435;
+mov.u32 _r770,%%lanemask_lt; shr.u32 _r770,_r770,31;cvt.u64.u32 _d437,_r770;or.b64 _d434,_d437,_d436;atom.release.gpu.global.add.u64 _d433,[_d13],_d434;_L200: shr.u64 _d33,_d379,3;
+ld.b64 _d41,[_d13+192];mov.pred _p808,0;mov.u64 _d438,%%globaltimer;_L235: .pragma "nounroll";setp.ne.b32 _p307,_r1919,26;mov.b32 _r1922,_r1919;@_p307 bra _L236;
+ld.acquire.gpu.global.u64 _d989,[_d973];setp.gt.u64 _p308,_d989,4294967295;cvt.u32.u64 _r772,_d989;sub.s32 _r1920,_r772,_r72;setp.gt.s32 _p309,_r1920,-1;or.pred _p310,_p308,_p309;@_p310 bra _L237;
+ld.b32 _r773,[_d13+168];and.b32 _r98,_r773,1;setp.eq.b32 _p311,_r98,0;@_p311 bra _L238;bra.uni _L239;_L238: ld.b64 _d42,[_d13+176];add.s64 _d439,_d42,60;ld.acquire.sys.global.u32 _r777,[_d439];
+prmt.b32 _r99,_r777,0,0x123U;and.b32 _r778,_r99,240;setp.ne.b32 _p314,_r778,208;@_p314 bra _L240;add.s64 _d444,_d42,52;ld.relaxed.sys.global.u32 _r780,[_d444];ld.b64 _d43,[_d13+248];
+setp.eq.b64 _p316,_d43,0;@_p316 bra _L241;ld.acquire.sys.global.u32 _r782,[_d43];setp.ne.b32 _p317,_r782,0;mov.b64 _d987,34359738368;@_p317 bra _L242;_L241: shr.u32 _r781,_r780,24;
+cvt.u16.u32 _s2,_r781;add.s16 _s11,_s2,-18;setp.lt.u16 _p318,_s11,2;@_p318 bra _L243;mov.b64 _d987,34359738368;setp.eq.b16 _p319,_s2,240;@_p319 bra _L242;setp.ne.b16 _p320,_s2,21;@_p320 bra _L244;
+bra.uni _L242;_L244: mov.b64 _d987,30064771072;bra.uni _L242;_L239: ld.relaxed.gpu.global.u32 _r774,[_d972];setp.eq.b32 _p312,_r774,0;@_p312 bra _L245;bra.uni _L246;_L245: mov.b32 _r776,1;
+atom.relaxed.gpu.global.or.b32 _r775,[_d972],_r776;setp.eq.b32 _p313,_r775,0;@_p313 bra _L238;bra.uni _L246;_L240: add.s32 _r779,_r99,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r779; }
+cvt.u16.u64 _s9,_d989;setp.eq.b16 _p315,_s8,_s9;@_p315 bra _L247;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d440,_s10;add.s64 _d441,_d989,_d440;and.b64 _d443,_d441,4294967295;
+atom.release.gpu.global.cas.b64 _d442,[_d973],_d989,_d443;bra.uni _L247;_L243: mov.b64 _d987,38654705664;_L242: ld.relaxed.gpu.global.u64 _d988,[_d973];_L248: .pragma "nounroll";
+setp.gt.u64 _p321,_d988,4294967295;@_p321 bra _L247;or.b64 _d445,_d988,_d987;atom.release.gpu.global.cas.b64 _d44,[_d973],_d988,_d445;setp.eq.b64 _p322,_d44,_d988;mov.b64 _d988,_d44;@_p322 bra _L247;
+bra.uni _L248;_L247: @_p311 bra _L246;mov.b32 _r783,0;st.relaxed.gpu.global.u32 [_d972],_r783;_L246: ld.acquire.gpu.global.u64 _d989,[_d973];cvt.u32.u64 _r784,_d989;sub.s32 _r1920,_r784,_r72;_L237:
+setp.lt.u64 _p323,_d989,4294967296;setp.lt.s32 _p324,_r1920,0;mov.b32 _r1922,26;and.pred _p325,_p323,_p324;@_p325 bra _L236;{ .reg .b32 tmp; mov.b64 {tmp,_r785},_d989; }
+setp.gt.u64 _p326,_d989,111669149695;selp.b32 _r100,24,_r785,_p326;mov.b32 _r1921,7;setp.eq.b32 _p327,_r100,10;@_p327 bra _L249;setp.eq.b32 _p328,_r100,6;@_p328 bra _L249;setp.ne.b32 _p329,_r100,0;
+@_p329 bra _L250;mov.b32 _r1921,26;bra.uni _L249;_L250: mov.b32 _r1921,_r100;_L249: setp.eq.b32 _p330,_r1921,26;selp.b32 _r1922,0,_r1921,_p330;_L236: setp.ne.b32 _p331,_r1922,26;
+or.pred _p332,_p808,_p331;selp.b32 _r1923,_r1922,6,_p331;@_p332 bra _L251;mov.u64 _d446,%%globaltimer;sub.s64 _d45,_d446,_d438;min.u64 _d447,_d33,3000;setp.gt.u64 _p333,_d447,_d45;@_p333 bra _L252;
+shr.u64 _d448,_d446,17;cvt.u32.u64 _r786,_d448;or.b32 _r790,_r786,1;add.s64 _d449,_d41,32;ld.relaxed.gpu.global.u32 _r789,[_d449];sub.s32 _r787,_r789,_r790;setp.lt.u32 _p334,_r787,3;@_p334 bra _L252;
+setp.ne.b32 _p335,_r789,0;@_p335 bra _L253;bra.uni _L254;_L253: atom.relaxed.gpu.global.cas.b32 _r788,[_d449],_r789,_r790;setp.eq.b32 _p336,_r788,_r789;@_p336 bra _L254;bra.uni _L252;_L254:
+ld.b64 _d46,[_d41+24];setp.eq.b64 _p337,_d46,0;mov.pred _p809,0;@_p337 bra _L255;ld.relaxed.sys.global.u32 _r791,[_d46];setp.ne.b32 _p809,_r791,0;_L255: setp.eq.b32 _p338,_r789,0;
+xor.pred _p339,_p338,_p809;not.pred _p340,_p339;@_p340 bra _L256;selp.b32 _r792,0,_r790,_p809;st.relaxed.gpu.global.u32 [_d449],_r792;_L256: mov.b32 _r1923,10;@_p809 bra _L251;_L252:
+setp.ge.u64 _p808,_d45,_d33;setp.lt.u64 _p341,_d45,32001;@_p341 bra _L235;shr.u64 _d450,_d45,7;min.u64 _d451,_d450,4000;cvt.u32.u64 _r793,_d451;nanosleep.u32 _r793;bra.uni _L235;_L251:
+setp.eq.b32 _p343,_r1923,6;@_p343 bra _L257;bra.uni _L258;_L257: ld.b64 _d452,[_d13+184];setp.eq.b64 _p345,_d452,0;mov.b32 _r1925,0;mov.b32 _r1924,_r1925;@_p345 bra _L259;
+ld.relaxed.sys.global.u32 _r1924,[_d452];_L259: ld.b64 _d453,[_d13+192];ld.b64 _d454,[_d453+8];setp.eq.b64 _p346,_d454,0;@_p346 bra _L260;ld.relaxed.sys.global.u32 _r794,[_d454];shl.b32 _r795,_r794,4;
+and.b32 _r1925,_r795,65520;_L260: ld.acquire.gpu.global.u64 _d455,[_d973];cvt.u32.u64 _r796,_d455;add.s32 _r797,_r1924,_r796;shl.b32 _r798,_r797,16;or.b32 _r1926,_r798,_r1925;
+xor.b32 _r799,_r1926,_r1906;setp.gt.u32 _p347,_r799,65535;@_p347 bra _L198;setp.gt.u32 _p348,_r799,15;or.pred _p349,_p346,_p348;and.b32 _r800,_r1906,15;selp.b32 _r801,1,0,_p349;
+add.s32 _r802,_r800,_r801;or.b32 _r1926,_r802,_r1926;bra.uni _L198;_L230: ld.relaxed.gpu.global.u64 _d986,[_d973];_L261: .pragma "nounroll";shr.u64 _d39,_d986,32;setp.ne.b64 _p266,_d39,0;
+@_p266 bra _L262;or.b64 _d393,_d986,25769803776;atom.release.gpu.global.cas.b64 _d40,[_d973],_d986,_d393;setp.eq.b64 _p270,_d40,_d986;mov.b32 _r1919,6;mov.b64 _d986,_d40;@_p270 bra _L263;
+bra.uni _L261;_L262: cvt.u32.u64 _r646,_d39;setp.gt.u64 _p267,_d986,111669149695;selp.b32 _r78,24,_r646,_p267;mov.b32 _r1919,7;setp.eq.b32 _p268,_r78,6;@_p268 bra _L263;setp.eq.b32 _p269,_r78,10;
+@_p269 bra _L263;mov.b32 _r1919,_r78;_L263: mov.b64 _d395,4;atom.relaxed.gpu.global.or.b64 _d394,[_d13],_d395;bra.uni _L200;_L192: add.s32 _r105,_r65,_r1904;and.b16 _s12,_s25,_s24;
+setp.ne.b16 _p369,_s12,0;setp.eq.b32 _p370,_r65,0;and.pred _p371,_p369,_p370;and.b32 _r1814,_r70,1;neg.s32 _r1815,_r67;setp.lt.u32 _p795,_r66,2;@_p371 bra _L264;bra.uni _L265;_L264:
+cvt.u64.u32 _d478,_r105;shl.b64 _d479,_d478,32;cvt.u64.u32 _d50,_r67;mad.lo.s64 _d51,_d50,4294967304,_d479;or.b64 _d481,_d51,1;atom.relaxed.gpu.global.cas.b64 _d480,[_d13],_d51,_d481;
+setp.eq.b32 _p374,_r1814,0;@_p374 bra _L266;bra.uni _L267;_L266: fence.acq_rel.gpu;bra.uni _L268;_L265: setp.ne.b32 _p372,_r1814,0;not.pred _p373,_p372;@_p373 bra _L269;bra.uni _L270;_L269:
+fence.acq_rel.gpu;bra.uni _L271;_L258: setp.eq.b32 _p344,_r1923,0;@_p344 bra _L272;bra.uni _L199;_L272: mov.b32 _r1927,0;bra.uni _L273;_L199: setp.gt.u32 _p342,_r1923,25;
+selp.b32 _r1927,24,_r1923,_p342;ld.relaxed.gpu.global.u64 _d990,[_d973];_L274: .pragma "nounroll";shr.u64 _d47,_d990,32;setp.ne.b64 _p351,_d47,0;@_p351 bra _L275;cvt.u64.u32 _d457,_r1927;
+shl.b64 _d458,_d457,32;or.b64 _d456,_d990,_d458;atom.release.gpu.global.cas.b64 _d48,[_d973],_d990,_d456;setp.eq.b64 _p355,_d48,_d990;mov.b64 _d990,_d48;@_p355 bra _L276;bra.uni _L274;_L267:
+fence.acq_rel.sys;_L268: setp.ne.b64 _p375,_d480,_d51;@_p375 bra _L271;and.b32 _r905,_r1815,31;mov.b32 _r906,-1;shr.u32 _r907,_r906,_r905;cvt.u64.u32 _d503,_r907;and.b32 _r908,_r1904,31;
+shl.b64 _d504,_d503,_r908;shr.u64 _d509,_d504,32;and.b32 _r909,_r1816,_r1904;shr.u32 _r910,_r909,5;mul.wide.u32 _d505,_r910,8;add.s64 _d501,_d29,_d505;and.b64 _d502,_d504,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d500,[_d501],_d502;setp.eq.b64 _p383,_d509,0;or.pred _p384,_p795,_p383;@_p384 bra _L277;add.s32 _r911,_r1904,32;and.b32 _r912,_r1816,_r911;shr.u32 _r913,_r912,5;
+mul.wide.u32 _d506,_r913,8;add.s64 _d508,_d29,_d506;atom.relaxed.gpu.global.xor.b64 _d507,[_d508],_d509;_L277: { .reg .b32 tmp; mov.b64 {tmp,_r915},_d51; }and.b32 _r916,_r915,65535;
+prmt.b32 _r914,_r916,0,0x123U;st.relaxed.sys.global.u32 [_d30],_r914;setp.eq.b64 _p385,_d31,0;@_p385 bra _L278;@_p374 bra _L279;bra.uni _L280;_L279: fence.acq_rel.gpu;bra.uni _L281;_L270:
+fence.acq_rel.sys;_L271: and.b32 _r894,_r1815,31;mov.b32 _r895,-1;shr.u32 _r896,_r895,_r894;cvt.u64.u32 _d485,_r896;and.b32 _r897,_r105,31;shl.b64 _d52,_d485,_r897;shr.u64 _d486,_d52,32;
+and.b32 _r898,_r1816,_r105;shr.u32 _r899,_r898,5;mul.wide.u32 _d487,_r899,8;add.s64 _d483,_d29,_d487;and.b64 _d484,_d52,4294967295;atom.relaxed.gpu.global.xor.b64 _d482,[_d483],_d484;
+setp.eq.b64 _p376,_d486,0;or.pred _p377,_p795,_p376;add.s32 _r900,_r105,32;and.b32 _r901,_r1816,_r900;shr.u32 _r902,_r901,5;mul.wide.u32 _d488,_r902,8;add.s64 _d496,_d29,_d488;mov.b32 _r1930,0;
+@_p377 bra _L282;atom.relaxed.gpu.global.xor.b64 _d489,[_d496],_d486;{ .reg .b32 tmp; mov.b64 {tmp,_r1930},_d489; }_L282: shr.u64 _d490,_d482,32;and.b64 _d491,_d490,_d52;setp.ne.b64 _p378,_d491,0;
+@_p378 bra _L283;bra.uni _L284;_L283: shl.b64 _d492,_d491,32;not.b64 _d494,_d492;atom.relaxed.gpu.global.and.b64 _d493,[_d483],_d494;_L284: cvt.u32.u64 _r903,_d486;and.b32 _r107,_r1930,_r903;
+setp.eq.b32 _p379,_r107,0;@_p379 bra _L285;cvt.u64.u32 _d498,_r107;shl.b64 _d499,_d498,32;not.b64 _d497,_d499;atom.relaxed.gpu.global.and.b64 _d495,[_d496],_d497;_L285: cvt.u32.u64 _r106,_d491;
+or.b32 _r904,_r107,_r106;setp.ne.b32 _p380,_r904,0;and.b16 _s13,_s24,1;setp.ne.b16 _p381,_s13,0;or.pred _p382,_p380,_p381;or.pred _p810,_p810,_p382;bra.uni _L193;_L275: cvt.u32.u64 _r804,_d47;
+setp.gt.u64 _p352,_d990,111669149695;selp.b32 _r101,24,_r804,_p352;mov.b32 _r1927,7;setp.eq.b32 _p353,_r101,6;@_p353 bra _L276;setp.eq.b32 _p354,_r101,10;@_p354 bra _L276;mov.b32 _r1927,_r101;_L276:
+mov.b64 _d460,4;atom.relaxed.gpu.global.or.b64 _d459,[_d13],_d460;_L273: ld.v2.b64 {_d28,_d29},[_d13+128];ld.v2.b64 {_d30,_d31},[_d13+144];ld.v4.b32 {_r68,_r69,_r70,_r805},[_d13+160];
+cvt.u64.u32 _d32,_r72;mov.pred _p807,-1;_L196: bar.warp.sync _r51;mov.b32 _r1905,32;@_p794 bra _L286;add.s32 _r806,_r51,-1;not.b32 _r807,_r51;and.b32 _r808,_r807,_r806;popc.b32 _r1905,_r808;_L286:
+shfl.sync.idx.b32 _r809,_r1927,_r1905,31,_r51;setp.gt.u32 _p356,_r809,25;selp.b32 _r71,24,_r809,_p356;setp.eq.b32 _p357,_r71,0;@_p357 bra _L287;bra.uni _L288;_L287: sub.s32 _r810,_r61,_r65;
+setp.lt.u32 _p359,_r810,_r67;add.s32 _r1816,_r68,-1;@_p359 bra _L289;bra.uni _L191;_L289: add.s32 _r811,_r62,_r65;add.s32 _r102,_r811,_r67;mov.b32 _r1929,0;mov.b32 _r1928,_r64;bra.uni _L290;_L291:
+prmt.b32 _r885,_r1818,0,0x123U;prmt.b32 _r886,_r1817,0,0x123U;prmt.b32 _r887,_r1820,0,0x123U;prmt.b32 _r888,_r1819,0,0x123U;and.b32 _r889,_r1928,16776960;or.b32 _r890,_r889,8;shl.b32 _r891,_r69,8;
+or.b32 _r892,_r891,3;prmt.b32 _r879,_r890,0,0x123U;prmt.b32 _r880,_r892,0,0x123U;shl.b32 _r881,_r103,24;mov.b32 _r882,0;st.global.v4.u32 [_d49],{_r879,_r880,_r881,_r882};add.s64 _d476,_d49,16;
+prmt.b32 _r883,_r1822,0,0x123U;prmt.b32 _r884,_r1821,0,0x123U;st.global.v4.u32 [_d476],{_r883,_r884,_r1823,_r882};add.s64 _d477,_d49,32;st.global.v4.u32 [_d477],{_r885,_r886,_r887,_r888};_L292:
+add.s32 _r1929,_r1929,1;add.s32 _r1928,_r1928,256;add.s32 _r893,_r49,_r1929;setp.ne.b32 _p368,_r893,0;@_p368 bra _L290;bra.uni _L191;_L290: .pragma "nounroll";add.s32 _r812,_r63,_r1929;
+setp.eq.b32 _p360,_r102,_r1929;selp.b32 _r103,8,0,_p360;and.b32 _r813,_r812,_r1816;mul.wide.u32 _d461,_r813,64;add.s64 _d49,_d28,_d461;setp.lt.u32 _p361,_r1929,_r47;or.pred _p362,_p797,_p361;
+@_p362 bra _L291;add.s32 _r104,_r49,_r1929;setp.ne.b32 _p363,_r104,-1;@_p363 bra _L293;bra.uni _L294;_L293: ld.b32 _r825,[_d13+240];add.s32 _r826,_r104,_r825;add.s32 _r827,_r826,1;
+ld.b64 _d464,[_d13+232];mul.wide.u32 _d465,_r827,32;add.s64 _d466,_d464,_d465;ld.b64 _d467,[_d466];ld.b64 _d468,[_d466+8];ld.v2.b32 {_r828,_r829},[_d466+16];ld.b32 _r830,[_d466+24];
+setp.eq.b32 _p364,_r830,0;cvt.u32.u64 _r831,_d468;{ .reg .b32 tmp; mov.b64 {tmp,_r832},_d468; }prmt.b32 _r822,_r829,0,0x123U;prmt.b32 _r823,_r832,0,0x123U;prmt.b32 _r824,_r831,0,0x123U;
+and.b32 _r833,_r1928,16776960;selp.b32 _r834,16,8,_p364;or.b32 _r835,_r834,_r833;cvt.u32.u64 _r836,_d467;{ .reg .b32 tmp; mov.b64 {tmp,_r837},_d467; }shl.b32 _r838,_r69,8;or.b32 _r839,_r838,3;
+prmt.b32 _r814,_r835,0,0x123U;prmt.b32 _r815,_r839,0,0x123U;shl.b32 _r840,_r103,24;or.b32 _r841,_r840,-2147483648;selp.b32 _r816,_r840,_r841,_p364;mov.b32 _r817,0;
+st.global.v4.u32 [_d49],{_r814,_r815,_r816,_r817};add.s64 _d462,_d49,16;prmt.b32 _r818,_r837,0,0x123U;prmt.b32 _r819,_r836,0,0x123U;prmt.b32 _r820,_r828,0,0x123U;
+st.global.v4.u32 [_d462],{_r818,_r819,_r820,_r817};add.s64 _d463,_d49,32;mov.b32 _r821,134217728;st.global.v4.u32 [_d463],{_r821,_r822,_r823,_r824};bra.uni _L292;_L294: @_p1 bra _L295;bra.uni _L296;
+_L295: and.b32 _r874,_r1928,16776960;or.b32 _r875,_r874,8;shl.b32 _r876,_r69,8;or.b32 _r877,_r876,3;prmt.b32 _r867,_r875,0,0x123U;prmt.b32 _r868,_r877,0,0x123U;shl.b32 _r878,_r103,24;
+or.b32 _r869,_r878,-2147483648;mov.b32 _r870,0;st.global.v4.u32 [_d49],{_r867,_r868,_r869,_r870};add.s64 _d474,_d49,16;prmt.b32 _r871,_r1833,0,0x123U;prmt.b32 _r872,_r1832,0,0x123U;
+st.global.v4.u32 [_d474],{_r871,_r872,_r45,_r870};add.s64 _d475,_d49,32;mov.b32 _r873,134217856;st.global.v4.u32 [_d475],{_r873,_r1830,_r1831,_r870};bra.uni _L292;_L296: setp.ne.b32 _p365,_r47,_r1929;
+ld.b64 _d472,[_d13+216];ld.b32 _r855,[_d13+224];ld.relaxed.gpu.global.u32 _r842,[_d971];setp.ne.b32 _p366,_r842,0;ld.b32 _r856,[_d13+240];setp.eq.b32 _p367,_r856,0;selp.b32 _r857,128,0,_p367;
+selp.b32 _r858,128,_r857,_p366;selp.b32 _r859,128,_r858,_p365;or.b32 _r860,_r859,_r103;prmt.b32 _r849,_r1831,0,0x123U;prmt.b32 _r850,_r1830,0,0x123U;and.b32 _r861,_r1928,16776960;
+or.b32 _r862,_r861,18;shl.b32 _r863,_r69,8;or.b32 _r864,_r863,4;prmt.b32 _r843,_r862,0,0x123U;prmt.b32 _r844,_r864,0,0x123U;shl.b32 _r845,_r860,24;mov.b32 _r846,0;
+st.global.v4.u32 [_d49],{_r843,_r844,_r845,_r846};add.s64 _d469,_d49,16;prmt.b32 _r847,_r1833,0,0x123U;prmt.b32 _r848,_r1832,0,0x123U;st.global.v4.u32 [_d469],{_r847,_r848,_r45,_r846};
+add.s64 _d470,_d49,32;st.global.v4.u32 [_d470],{_r849,_r850,_r846,_r846};add.s64 _d471,_d49,48;add.s64 _d473,_d472,256;cvt.u32.u64 _r865,_d473;prmt.b32 _r854,_r865,0,0x123U;
+{ .reg .b32 tmp; mov.b64 {tmp,_r866},_d473; }prmt.b32 _r853,_r866,0,0x123U;prmt.b32 _r852,_r855,0,0x123U;mov.b32 _r851,134217728;st.global.v4.u32 [_d471],{_r851,_r852,_r853,_r854};bra.uni _L292;_L280:
+fence.acq_rel.sys;_L281: shr.u32 _r917,_r914,8;prmt.b32 _r918,_r69,0,0x123U;shr.u32 _r919,_r918,8;cvt.u64.u32 _d511,_r919;shl.b64 _d512,_d511,32;cvt.u64.u32 _d513,_r917;or.b64 _d510,_d512,_d513;
+st.mmio.relaxed.sys.global.u64 [_d31],_d510;_L278: shl.b64 _d516,_d50,3;not.b64 _d517,_d516;mov.u32 _r920,%%lanemask_lt; shr.u32 _r920,_r920,31;cvt.u64.u32 _d518,_r920;or.b64 _d515,_d518,_d517;
+atom.release.gpu.global.add.u64 _d514,[_d13],_d515;bra.uni _L193;_L288: setp.lt.u32 _p358,_r61,_r65;selp.b32 _r1939,0,_r71,_p358;bra.uni _L297;_L194: selp.b32 _r922,1,0,_p807;
+{ .reg .pred vote; setp.ne.u32 vote,_r922,0; vote.sync.ballot.b32 _r921,vote,_r51; }setp.eq.b32 _p387,_r921,0;mov.b32 _r1939,0;@_p387 bra _L297;ld.b32 _r923,[_d13+240];setp.eq.b32 _p388,_r923,0;
+@_p388 bra _L297;mov.u64 _d991,%%globaltimer;add.s64 _d524,_d13,532;ld.relaxed.gpu.global.u32 _r924,[_d524];setp.eq.b32 _p389,_r924,0;@_p389 bra _L297;mov.b32 _r1931,0;bra.uni _L298;_L299:
+ld.relaxed.gpu.global.u32 _r926,[_d524];setp.eq.b32 _p393,_r926,0;mov.b32 _r1939,0;@_p393 bra _L297;_L298: .pragma "nounroll";mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d991;
+ld.b64 _d519,[_d13+192];ld.b64 _d520,[_d519];shr.u64 _d521,_d520,3;setp.le.u64 _p390,_d54,_d521;@_p390 bra _L300;add.s32 _r1931,_r1931,1;setp.eq.b32 _p391,_r1931,8;mov.b32 _r1939,0;mov.b64 _d991,_d53;
+@_p391 bra _L297;_L300: setp.gt.u64 _p392,_d54,32000;@_p392 bra _L301;bra.uni _L299;_L301: shr.u64 _d522,_d54,7;min.u64 _d523,_d522,4000;cvt.u32.u64 _r925,_d523;nanosleep.u32 _r925;bra.uni _L299;
+_L169: mov.b32 _r1900,26;_L170: and.b64 _d582,_d580,4294967288;setp.ne.b64 _p417,_d582,0;and.b32 _r1028,_r255,1;setp.ne.b32 _p418,_r1028,0;not.pred _p419,_p418;and.pred _p810,_p417,_p419;
+setp.eq.b32 _p424,_r1900,26;selp.b32 _r1939,0,_r1900,_p424;bra.uni _L297;_L178: bar.warp.sync _r51;mov.b32 _r1939,0;mov.pred _p810,0;@_p185 bra _L297;and.b16 _s6,_s24,_s25;setp.ne.b16 _p205,_s6,0;
+and.b32 _r1808,_r114,31;and.b32 _r1809,_r1904,31;and.b32 _r1810,_r1904,_r123;add.s32 _r1811,_r1904,32;and.b32 _r1812,_r70,1;@_p205 bra _L302;bra.uni _L303;_L302: cvt.u64.u32 _d262,_r1904;
+shl.b64 _d263,_d262,32;cvt.u64.u32 _d61,_r112;mad.lo.s64 _d62,_d61,4294967304,_d263;or.b64 _d265,_d62,1;atom.relaxed.gpu.global.cas.b64 _d264,[_d13],_d62,_d265;setp.eq.b32 _p206,_r1812,0;
+@_p206 bra _L304;bra.uni _L305;_L304: fence.acq_rel.gpu;bra.uni _L306;_L184: setp.ne.b32 _p409,_r1828,0;not.pred _p410,_p409;@_p410 bra _L307;bra.uni _L308;_L307: fence.acq_rel.gpu;bra.uni _L309;
+_L186: fence.acq_rel.sys;_L187: setp.ne.b64 _p405,_d543,_d25;@_p405 bra _L309;mov.b32 _r1008,-1;shr.u32 _r1009,_r1008,_r1824;cvt.u64.u32 _d548,_r1009;and.b32 _r1010,_r1825,31;
+shl.b64 _d549,_d548,_r1010;shr.u64 _d554,_d549,32;shr.u32 _r1011,_r1826,5;mul.wide.u32 _d550,_r1011,8;add.s64 _d546,_d29,_d550;and.b64 _d547,_d549,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d545,[_d546],_d547;setp.eq.b64 _p406,_d554,0;or.pred _p407,_p796,_p406;@_p407 bra _L310;and.b32 _r1012,_r1827,_r53;shr.u32 _r1013,_r1012,5;mul.wide.u32 _d551,_r1013,8;
+add.s64 _d553,_d29,_d551;atom.relaxed.gpu.global.xor.b64 _d552,[_d553],_d554;_L310: { .reg .b32 tmp; mov.b64 {tmp,_r1015},_d25; }and.b32 _r1016,_r1015,65535;prmt.b32 _r1014,_r1016,0,0x123U;
+st.relaxed.sys.global.u32 [_d30],_r1014;setp.eq.b64 _p408,_d31,0;@_p408 bra _L311;@_p404 bra _L312;bra.uni _L313;_L312: fence.acq_rel.gpu;bra.uni _L314;_L189: popc.b32 _r108,_r383;
+add.s32 _r115,_r68,-1;sub.s32 _r508,32,_r108;mad.lo.s32 _r116,_r48,_r508,-1;mad.lo.s32 _r117,_r108,_r48,_r1904;shl.b32 _r1933,_r117,8;bra.uni _L315;_L316: prmt.b32 _r579,_r1818,0,0x123U;
+prmt.b32 _r580,_r1817,0,0x123U;prmt.b32 _r581,_r1820,0,0x123U;prmt.b32 _r582,_r1819,0,0x123U;and.b32 _r583,_r1933,16776960;or.b32 _r584,_r583,8;or.b32 _r585,_r1813,3;prmt.b32 _r573,_r584,0,0x123U;
+prmt.b32 _r574,_r585,0,0x123U;shl.b32 _r575,_r118,24;mov.b32 _r576,0;st.global.v4.u32 [_d55],{_r573,_r574,_r575,_r576};add.s64 _d321,_d55,16;prmt.b32 _r577,_r1822,0,0x123U;
+prmt.b32 _r578,_r1821,0,0x123U;st.global.v4.u32 [_d321],{_r577,_r578,_r1823,_r576};add.s64 _d322,_d55,32;st.global.v4.u32 [_d322],{_r579,_r580,_r581,_r582};_L317: add.s32 _r1934,_r1934,1;
+add.s32 _r1933,_r1933,256;add.s32 _r586,_r49,_r1934;setp.ne.b32 _p234,_r586,0;@_p234 bra _L315;bra.uni _L318;_L315: .pragma "nounroll";add.s32 _r509,_r117,_r1934;setp.eq.b32 _p226,_r116,_r1934;
+selp.b32 _r118,8,0,_p226;and.b32 _r510,_r509,_r115;mul.wide.u32 _d306,_r510,64;add.s64 _d55,_d28,_d306;setp.lt.u32 _p227,_r1934,_r47;or.pred _p228,_p797,_p227;@_p228 bra _L316;
+add.s32 _r119,_r49,_r1934;setp.ne.b32 _p229,_r119,-1;@_p229 bra _L319;bra.uni _L320;_L319: ld.b32 _r522,[_d13+240];add.s32 _r523,_r119,_r522;add.s32 _r524,_r523,1;ld.b64 _d309,[_d13+232];
+mul.wide.u32 _d310,_r524,32;add.s64 _d311,_d309,_d310;ld.b64 _d312,[_d311];ld.b64 _d313,[_d311+8];ld.v2.b32 {_r525,_r526},[_d311+16];ld.b32 _r527,[_d311+24];setp.eq.b32 _p230,_r527,0;
+cvt.u32.u64 _r528,_d313;{ .reg .b32 tmp; mov.b64 {tmp,_r529},_d313; }prmt.b32 _r519,_r526,0,0x123U;prmt.b32 _r520,_r529,0,0x123U;prmt.b32 _r521,_r528,0,0x123U;and.b32 _r530,_r1933,16776960;
+selp.b32 _r531,16,8,_p230;or.b32 _r532,_r531,_r530;cvt.u32.u64 _r533,_d312;{ .reg .b32 tmp; mov.b64 {tmp,_r534},_d312; }or.b32 _r535,_r1813,3;prmt.b32 _r511,_r532,0,0x123U;
+prmt.b32 _r512,_r535,0,0x123U;shl.b32 _r536,_r118,24;or.b32 _r537,_r536,-2147483648;selp.b32 _r513,_r536,_r537,_p230;mov.b32 _r514,0;st.global.v4.u32 [_d55],{_r511,_r512,_r513,_r514};
+add.s64 _d307,_d55,16;prmt.b32 _r515,_r534,0,0x123U;prmt.b32 _r516,_r533,0,0x123U;prmt.b32 _r517,_r525,0,0x123U;st.global.v4.u32 [_d307],{_r515,_r516,_r517,_r514};add.s64 _d308,_d55,32;
+mov.b32 _r518,134217728;st.global.v4.u32 [_d308],{_r518,_r519,_r520,_r521};bra.uni _L317;_L320: @_p1 bra _L321;bra.uni _L322;_L321: and.b32 _r569,_r1933,16776960;or.b32 _r570,_r569,8;
+or.b32 _r571,_r1813,3;prmt.b32 _r562,_r570,0,0x123U;prmt.b32 _r563,_r571,0,0x123U;shl.b32 _r572,_r118,24;or.b32 _r564,_r572,-2147483648;mov.b32 _r565,0;
+st.global.v4.u32 [_d55],{_r562,_r563,_r564,_r565};add.s64 _d319,_d55,16;prmt.b32 _r566,_r1833,0,0x123U;prmt.b32 _r567,_r1832,0,0x123U;st.global.v4.u32 [_d319],{_r566,_r567,_r45,_r565};
+add.s64 _d320,_d55,32;mov.b32 _r568,134217856;st.global.v4.u32 [_d320],{_r568,_r1830,_r1831,_r565};bra.uni _L317;_L322: setp.ne.b32 _p231,_r47,_r1934;ld.b64 _d317,[_d13+216];ld.b32 _r551,[_d13+224];
+ld.relaxed.gpu.global.u32 _r538,[_d971];setp.ne.b32 _p232,_r538,0;ld.b32 _r552,[_d13+240];setp.eq.b32 _p233,_r552,0;selp.b32 _r553,128,0,_p233;selp.b32 _r554,128,_r553,_p232;
+selp.b32 _r555,128,_r554,_p231;or.b32 _r556,_r555,_r118;prmt.b32 _r545,_r1831,0,0x123U;prmt.b32 _r546,_r1830,0,0x123U;and.b32 _r557,_r1933,16776960;or.b32 _r558,_r557,18;or.b32 _r559,_r1813,4;
+prmt.b32 _r539,_r558,0,0x123U;prmt.b32 _r540,_r559,0,0x123U;shl.b32 _r541,_r556,24;mov.b32 _r542,0;st.global.v4.u32 [_d55],{_r539,_r540,_r541,_r542};add.s64 _d314,_d55,16;
+prmt.b32 _r543,_r1833,0,0x123U;prmt.b32 _r544,_r1832,0,0x123U;st.global.v4.u32 [_d314],{_r543,_r544,_r45,_r542};add.s64 _d315,_d55,32;st.global.v4.u32 [_d315],{_r545,_r546,_r542,_r542};
+add.s64 _d316,_d55,48;add.s64 _d318,_d317,256;cvt.u32.u64 _r560,_d318;prmt.b32 _r550,_r560,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r561},_d318; }prmt.b32 _r549,_r561,0,0x123U;
+prmt.b32 _r548,_r551,0,0x123U;mov.b32 _r547,134217728;st.global.v4.u32 [_d316],{_r547,_r548,_r549,_r550};bra.uni _L317;_L318: mov.b32 _r587,-1;bar.warp.sync _r587;mov.b32 _r1939,0;mov.pred _p810,0;
+@_p215 bra _L297;and.b16 _s7,_s24,_s25;setp.ne.b16 _p235,_s7,0;@_p235 bra _L323;bra.uni _L324;_L323: cvt.u64.u32 _d323,_r1904;shl.b64 _d324,_d323,32;cvt.u64.u32 _d56,_r109;
+mad.lo.s64 _d57,_d56,4294967304,_d324;or.b64 _d326,_d57,1;atom.relaxed.gpu.global.cas.b64 _d325,[_d13],_d57,_d326;and.b32 _r120,_r70,1;setp.eq.b32 _p236,_r120,0;@_p236 bra _L325;bra.uni _L326;_L325:
+fence.acq_rel.gpu;bra.uni _L327;_L308: fence.acq_rel.sys;_L309: mov.b32 _r1020,-1;shr.u32 _r1021,_r1020,_r1824;cvt.u64.u32 _d566,_r1021;and.b32 _r1022,_r1825,31;shl.b64 _d26,_d566,_r1022;
+shr.u64 _d27,_d26,32;shr.u32 _r1023,_r1826,5;mul.wide.u32 _d567,_r1023,8;add.s64 _d564,_d29,_d567;and.b64 _d565,_d26,4294967295;atom.relaxed.gpu.global.xor.b64 _d563,[_d564],_d565;
+setp.eq.b64 _p411,_d27,0;or.pred _p412,_p796,_p411;and.b32 _r1024,_r1827,_r53;shr.u32 _r1025,_r1024,5;mul.wide.u32 _d568,_r1025,8;add.s64 _d576,_d29,_d568;mov.b32 _r1903,0;@_p412 bra _L328;
+atom.relaxed.gpu.global.xor.b64 _d569,[_d576],_d27;{ .reg .b32 tmp; mov.b64 {tmp,_r1903},_d569; }_L328: shr.u64 _d570,_d563,32;and.b64 _d571,_d570,_d26;setp.ne.b64 _p413,_d571,0;@_p413 bra _L329;
+bra.uni _L330;_L329: shl.b64 _d572,_d571,32;not.b64 _d574,_d572;atom.relaxed.gpu.global.and.b64 _d573,[_d564],_d574;_L330: cvt.u32.u64 _r1026,_d27;and.b32 _r58,_r1903,_r1026;setp.eq.b32 _p414,_r58,0;
+@_p414 bra _L331;cvt.u64.u32 _d578,_r58;shl.b64 _d579,_d578,32;not.b64 _d577,_d579;atom.relaxed.gpu.global.and.b64 _d575,[_d576],_d577;_L331: cvt.u32.u64 _r57,_d571;setp.eq.b16 _p415,_s1,0;
+or.b32 _r1027,_r58,_r57;setp.ne.b32 _p416,_r1027,0;or.pred _p810,_p415,_p416;mov.b32 _r1939,0;bra.uni _L297;_L313: fence.acq_rel.sys;_L314: shr.u32 _r1017,_r1014,8;prmt.b32 _r1018,_r69,0,0x123U;
+shr.u32 _r1019,_r1018,8;cvt.u64.u32 _d556,_r1019;shl.b64 _d557,_d556,32;cvt.u64.u32 _d558,_r1017;or.b64 _d555,_d557,_d558;st.mmio.relaxed.sys.global.u64 [_d31],_d555;_L311: shl.b64 _d561,_d20,3;
+not.b64 _d562,_d561;or.b64 _d560,_d22,_d562;atom.release.gpu.global.add.u64 _d559,[_d13],_d560;mov.b32 _r1939,0;mov.pred _p810,0;bra.uni _L297;_L303: setp.ne.b32 _p210,_r1812,0;not.pred _p211,_p210;
+@_p211 bra _L332;bra.uni _L333;_L332: fence.acq_rel.gpu;bra.uni _L334;_L305: fence.acq_rel.sys;_L306: setp.ne.b64 _p207,_d264,_d62;@_p207 bra _L334;mov.b32 _r476,-1;shr.u32 _r477,_r476,_r1808;
+cvt.u64.u32 _d269,_r477;shl.b64 _d270,_d269,_r1809;shr.u64 _d275,_d270,32;shr.u32 _r478,_r1810,5;mul.wide.u32 _d271,_r478,8;add.s64 _d267,_d29,_d271;and.b64 _d268,_d270,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d266,[_d267],_d268;setp.eq.b64 _p208,_d275,0;@_p208 bra _L335;and.b32 _r479,_r1811,_r123;shr.u32 _r480,_r479,5;mul.wide.u32 _d272,_r480,8;add.s64 _d274,_d29,_d272;
+atom.relaxed.gpu.global.xor.b64 _d273,[_d274],_d275;_L335: { .reg .b32 tmp; mov.b64 {tmp,_r482},_d62; }and.b32 _r483,_r482,65535;prmt.b32 _r481,_r483,0,0x123U;st.relaxed.sys.global.u32 [_d30],_r481;
+setp.eq.b64 _p209,_d31,0;@_p209 bra _L336;@_p206 bra _L337;bra.uni _L338;_L337: fence.acq_rel.gpu;bra.uni _L339;_L324: and.b32 _r601,_r70,1;setp.ne.b32 _p240,_r601,0;not.pred _p241,_p240;
+@_p241 bra _L340;bra.uni _L341;_L340: fence.acq_rel.gpu;bra.uni _L342;_L326: fence.acq_rel.sys;_L327: setp.ne.b64 _p237,_d325,_d57;@_p237 bra _L342;and.b32 _r588,_r1904,31;mov.b64 _d330,4294967295;
+shl.b64 _d331,_d330,_r588;shr.u64 _d336,_d331,32;and.b32 _r589,_r1904,_r115;shr.u32 _r590,_r589,5;mul.wide.u32 _d332,_r590,8;add.s64 _d328,_d29,_d332;and.b64 _d329,_d331,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d327,[_d328],_d329;setp.eq.b64 _p238,_d336,0;@_p238 bra _L343;add.s32 _r591,_r1904,32;and.b32 _r592,_r591,_r115;shr.u32 _r593,_r592,5;mul.wide.u32 _d333,_r593,8;
+add.s64 _d335,_d29,_d333;atom.relaxed.gpu.global.xor.b64 _d334,[_d335],_d336;_L343: { .reg .b32 tmp; mov.b64 {tmp,_r595},_d57; }and.b32 _r596,_r595,65535;prmt.b32 _r594,_r596,0,0x123U;
+st.relaxed.sys.global.u32 [_d30],_r594;setp.eq.b64 _p239,_d31,0;@_p239 bra _L344;@_p236 bra _L345;bra.uni _L346;_L345: fence.acq_rel.gpu;bra.uni _L347;_L333: fence.acq_rel.sys;_L334: mov.b32 _r488,-1;
+shr.u32 _r489,_r488,_r1808;cvt.u64.u32 _d288,_r489;shl.b64 _d63,_d288,_r1809;shr.u64 _d64,_d63,32;shr.u32 _r490,_r1810,5;mul.wide.u32 _d289,_r490,8;add.s64 _d286,_d29,_d289;
+and.b64 _d287,_d63,4294967295;atom.relaxed.gpu.global.xor.b64 _d285,[_d286],_d287;setp.eq.b64 _p212,_d64,0;and.b32 _r491,_r1811,_r123;shr.u32 _r492,_r491,5;mul.wide.u32 _d290,_r492,8;
+add.s64 _d298,_d29,_d290;mov.b32 _r1938,0;@_p212 bra _L348;atom.relaxed.gpu.global.xor.b64 _d291,[_d298],_d64;{ .reg .b32 tmp; mov.b64 {tmp,_r1938},_d291; }_L348: shr.u64 _d292,_d285,32;
+and.b64 _d293,_d292,_d63;setp.ne.b64 _p213,_d293,0;@_p213 bra _L349;bra.uni _L350;_L349: shl.b64 _d294,_d293,32;not.b64 _d296,_d294;atom.relaxed.gpu.global.and.b64 _d295,[_d286],_d296;_L350:
+cvt.u32.u64 _r493,_d64;and.b32 _r129,_r1938,_r493;setp.eq.b32 _p214,_r129,0;@_p214 bra _L351;cvt.u64.u32 _d300,_r129;shl.b64 _d301,_d300,32;not.b64 _d299,_d301;
+atom.relaxed.gpu.global.and.b64 _d297,[_d298],_d299;_L351: cvt.u32.u64 _r128,_d293;or.b32 _r494,_r129,_r128;or.b32 _r495,_r494,_r385;setp.ne.b32 _p810,_r495,0;mov.b32 _r1939,0;bra.uni _L297;_L341:
+fence.acq_rel.sys;_L342: and.b32 _r602,_r1904,31;mov.b64 _d349,4294967295;shl.b64 _d58,_d349,_r602;shr.u64 _d59,_d58,32;and.b32 _r603,_r1904,_r115;shr.u32 _r604,_r603,5;mul.wide.u32 _d350,_r604,8;
+add.s64 _d347,_d29,_d350;and.b64 _d348,_d58,4294967295;atom.relaxed.gpu.global.xor.b64 _d346,[_d347],_d348;setp.eq.b64 _p242,_d59,0;add.s32 _r605,_r1904,32;and.b32 _r606,_r605,_r115;
+shr.u32 _r607,_r606,5;mul.wide.u32 _d351,_r607,8;add.s64 _d359,_d29,_d351;mov.b32 _r1935,0;@_p242 bra _L352;atom.relaxed.gpu.global.xor.b64 _d352,[_d359],_d59;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1935},_d352; }_L352: shr.u64 _d353,_d346,32;and.b64 _d354,_d353,_d58;setp.ne.b64 _p243,_d354,0;@_p243 bra _L353;bra.uni _L354;_L353: shl.b64 _d355,_d354,32;
+not.b64 _d357,_d355;atom.relaxed.gpu.global.and.b64 _d356,[_d347],_d357;_L354: cvt.u32.u64 _r608,_d59;and.b32 _r122,_r1935,_r608;setp.eq.b32 _p244,_r122,0;@_p244 bra _L355;cvt.u64.u32 _d361,_r122;
+shl.b64 _d362,_d361,32;not.b64 _d360,_d362;atom.relaxed.gpu.global.and.b64 _d358,[_d359],_d360;_L355: cvt.u32.u64 _r121,_d354;or.b32 _r609,_r122,_r121;or.b32 _r610,_r609,_r497;
+setp.ne.b32 _p810,_r610,0;mov.b32 _r1939,0;bra.uni _L297;_L338: fence.acq_rel.sys;_L339: shr.u32 _r484,_r481,8;prmt.b32 _r485,_r69,0,0x123U;shr.u32 _r486,_r485,8;cvt.u64.u32 _d277,_r486;
+shl.b64 _d278,_d277,32;cvt.u64.u32 _d279,_r484;or.b64 _d276,_d278,_d279;st.mmio.relaxed.sys.global.u64 [_d31],_d276;_L336: shl.b64 _d282,_d61,3;not.b64 _d283,_d282;
+mov.u32 _r487,%%lanemask_lt; shr.u32 _r487,_r487,31;cvt.u64.u32 _d284,_r487;or.b64 _d281,_d284,_d283;atom.release.gpu.global.add.u64 _d280,[_d13],_d281;bra.uni _L297;_L346: fence.acq_rel.sys;_L347:
+shr.u32 _r597,_r594,8;prmt.b32 _r598,_r69,0,0x123U;shr.u32 _r599,_r598,8;cvt.u64.u32 _d338,_r599;shl.b64 _d339,_d338,32;cvt.u64.u32 _d340,_r597;or.b64 _d337,_d339,_d340;
+st.mmio.relaxed.sys.global.u64 [_d31],_d337;_L344: shl.b64 _d343,_d56,3;not.b64 _d344,_d343;mov.u32 _r600,%%lanemask_lt; shr.u32 _r600,_r600,31;cvt.u64.u32 _d345,_r600;or.b64 _d342,_d345,_d344;
+atom.release.gpu.global.add.u64 _d341,[_d13],_d342;_L297: setp.eq.b32 _p425,_r1939,0;and.pred _p426,_p425,_p810;selp.b32 _r1952,26,_r1939,_p425;not.pred _p427,_p426;@_p427 bra _L356;
+ld.b64 _d65,[_d13+136];ld.v2.b64 {_d66,_d67},[_d13+144];ld.v4.b32 {_r130,_r131,_r132,_r1030},[_d13+160];mov.b64 _d584,2;atom.release.gpu.global.or.b64 _d583,[_d13],_d584;and.b64 _d585,_d583,2;
+setp.ne.b64 _p428,_d585,0;mov.b32 _r1952,26;@_p428 bra _L356;and.b64 _d586,_d583,1;setp.ne.b64 _p429,_d586,0;not.pred _p430,_p429;@_p430 bra _L357;mov.u64 _d994,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d587,[_d13];and.b64 _d588,_d587,1;setp.ne.b64 _p431,_d588,0;not.pred _p432,_p431;@_p432 bra _L357;bra.uni _L358;_L357: mov.b64 _d600,3;
+atom.acquire.gpu.global.xor.b64 _d599,[_d13],_d600;{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d599; }cvt.u32.u64 _r1033,_d599;shr.u32 _r1034,_r1033,3;sub.s32 _r134,_r133,_r1034;shr.u64 _d601,_d599,2;
+and.b64 _d602,_d601,1;setp.ne.b64 _p443,_d602,0;setp.eq.b32 _p444,_r1034,0;or.pred _p445,_p443,_p444;mov.b32 _r1945,_r134;@_p445 bra _L359;bra.uni _L360;_L359: setp.eq.b32 _p476,_r1945,_r134;
+@_p476 bra _L361;and.b32 _r154,_r132,1;setp.eq.b32 _p477,_r154,0;@_p477 bra _L362;bra.uni _L363;_L362: fence.acq_rel.gpu;bra.uni _L364;_L365: setp.lt.s32 _p475,_r1943,0;@_p475 bra _L360;bra.uni _L359;
+_L360: .pragma "nounroll";add.s32 _r136,_r130,-1;and.b32 _r1035,_r1945,_r136;shr.u32 _r1036,_r1035,5;mul.wide.u32 _d619,_r1036,8;add.s64 _d604,_d65,_d619;ld.relaxed.gpu.global.u64 _d603,[_d604];
+add.s32 _r1037,_r1945,32;and.b32 _r1038,_r1037,_r136;shr.u32 _r1039,_r1038,5;mul.wide.u32 _d620,_r1039,8;add.s64 _d606,_d65,_d620;ld.relaxed.gpu.global.u64 _d605,[_d606];add.s32 _r1040,_r1945,64;
+and.b32 _r1041,_r1040,_r136;shr.u32 _r1042,_r1041,5;mul.wide.u32 _d621,_r1042,8;add.s64 _d608,_d65,_d621;ld.relaxed.gpu.global.u64 _d607,[_d608];add.s32 _r1043,_r1945,96;and.b32 _r1044,_r1043,_r136;
+shr.u32 _r1045,_r1044,5;mul.wide.u32 _d622,_r1045,8;add.s64 _d610,_d65,_d622;ld.relaxed.gpu.global.u64 _d609,[_d610];add.s32 _r1046,_r1945,128;and.b32 _r1047,_r1046,_r136;shr.u32 _r1048,_r1047,5;
+mul.wide.u32 _d623,_r1048,8;add.s64 _d612,_d65,_d623;ld.relaxed.gpu.global.u64 _d611,[_d612];add.s32 _r1049,_r1945,160;and.b32 _r1050,_r1049,_r136;shr.u32 _r1051,_r1050,5;mul.wide.u32 _d624,_r1051,8;
+add.s64 _d614,_d65,_d624;ld.relaxed.gpu.global.u64 _d613,[_d614];add.s32 _r1052,_r1945,192;and.b32 _r1053,_r1052,_r136;shr.u32 _r1054,_r1053,5;mul.wide.u32 _d625,_r1054,8;add.s64 _d616,_d65,_d625;
+ld.relaxed.gpu.global.u64 _d615,[_d616];add.s32 _r1055,_r1945,224;and.b32 _r1056,_r1055,_r136;shr.u32 _r1057,_r1056,5;mul.wide.u32 _d626,_r1057,8;add.s64 _d618,_d65,_d626;
+ld.relaxed.gpu.global.u64 _d617,[_d618];cvt.u32.u64 _r1058,_d603;max.u32 _r144,_r130,32;and.b32 _r1059,_r1945,_r144;setp.ne.b32 _p446,_r1059,0;selp.b32 _r1060,-1,0,_p446;xor.b32 _r1061,_r1058,_r1060;
+and.b32 _r1062,_r1945,31;shr.u32 _r1063,_r1061,_r1062;not.b32 _r145,_r1063;setp.eq.b32 _p447,_r145,0;mov.b32 _r1941,32;@_p447 bra _L366;add.s32 _r1064,_r145,-1;not.b32 _r1065,_r145;
+and.b32 _r1066,_r1065,_r1064;popc.b32 _r1941,_r1066;_L366: and.b32 _r143,_r1945,-32;add.s32 _r1945,_r1941,_r1945;sub.s32 _r1067,_r1945,_r143;add.s32 _r1068,_r1067,-32;setp.lt.s32 _p448,_r1068,0;
+@_p448 bra _L367;cvt.u32.u64 _r1069,_d605;and.b32 _r1070,_r1945,_r144;setp.ne.b32 _p449,_r1070,0;selp.b32 _r1071,-1,0,_p449;xor.b32 _r1072,_r1069,_r1071;and.b32 _r1073,_r1945,31;
+shr.u32 _r1074,_r1072,_r1073;not.b32 _r147,_r1074;setp.eq.b32 _p450,_r147,0;mov.b32 _r1944,32;@_p450 bra _L368;add.s32 _r1075,_r147,-1;not.b32 _r1076,_r147;and.b32 _r1077,_r1076,_r1075;
+popc.b32 _r1944,_r1077;_L368: add.s32 _r1945,_r1944,_r1945;_L367: sub.s32 _r1078,_r1945,_r143;add.s32 _r1079,_r1078,-64;setp.lt.s32 _p451,_r1079,0;@_p451 bra _L369;cvt.u32.u64 _r137,_d607;
+and.b32 _r1080,_r1945,_r144;setp.ne.b32 _p452,_r1080,0;selp.b32 _r1081,-1,0,_p452;xor.b32 _r1082,_r137,_r1081;and.b32 _r1083,_r1945,31;shr.u32 _r1084,_r1082,_r1083;not.b32 _r148,_r1084;
+setp.eq.b32 _p453,_r148,0;mov.b32 _r1946,32;@_p453 bra _L370;add.s32 _r1085,_r148,-1;not.b32 _r1086,_r148;and.b32 _r1087,_r1086,_r1085;popc.b32 _r1946,_r1087;_L370: add.s32 _r1945,_r1946,_r1945;_L369:
+sub.s32 _r1088,_r1945,_r143;add.s32 _r1089,_r1088,-96;setp.lt.s32 _p454,_r1089,0;@_p454 bra _L371;cvt.u32.u64 _r138,_d609;and.b32 _r1090,_r1945,_r144;setp.ne.b32 _p455,_r1090,0;
+selp.b32 _r1091,-1,0,_p455;xor.b32 _r1092,_r138,_r1091;and.b32 _r1093,_r1945,31;shr.u32 _r1094,_r1092,_r1093;not.b32 _r149,_r1094;setp.eq.b32 _p456,_r149,0;mov.b32 _r1947,32;@_p456 bra _L372;
+add.s32 _r1095,_r149,-1;not.b32 _r1096,_r149;and.b32 _r1097,_r1096,_r1095;popc.b32 _r1947,_r1097;_L372: add.s32 _r1945,_r1947,_r1945;_L371: sub.s32 _r1098,_r1945,_r143;add.s32 _r1099,_r1098,-128;
+setp.lt.s32 _p457,_r1099,0;@_p457 bra _L373;cvt.u32.u64 _r139,_d611;and.b32 _r1100,_r1945,_r144;setp.ne.b32 _p458,_r1100,0;selp.b32 _r1101,-1,0,_p458;xor.b32 _r1102,_r139,_r1101;
+and.b32 _r1103,_r1945,31;shr.u32 _r1104,_r1102,_r1103;not.b32 _r150,_r1104;setp.eq.b32 _p459,_r150,0;mov.b32 _r1948,32;@_p459 bra _L374;add.s32 _r1105,_r150,-1;not.b32 _r1106,_r150;
+and.b32 _r1107,_r1106,_r1105;popc.b32 _r1948,_r1107;_L374: add.s32 _r1945,_r1948,_r1945;_L373: sub.s32 _r1108,_r1945,_r143;add.s32 _r1109,_r1108,-160;setp.lt.s32 _p460,_r1109,0;@_p460 bra _L375;
+cvt.u32.u64 _r140,_d613;and.b32 _r1110,_r1945,_r144;setp.ne.b32 _p461,_r1110,0;selp.b32 _r1111,-1,0,_p461;xor.b32 _r1112,_r140,_r1111;and.b32 _r1113,_r1945,31;shr.u32 _r1114,_r1112,_r1113;
+not.b32 _r151,_r1114;setp.eq.b32 _p462,_r151,0;mov.b32 _r1949,32;@_p462 bra _L376;add.s32 _r1115,_r151,-1;not.b32 _r1116,_r151;and.b32 _r1117,_r1116,_r1115;popc.b32 _r1949,_r1117;_L376:
+add.s32 _r1945,_r1949,_r1945;_L375: sub.s32 _r1118,_r1945,_r143;add.s32 _r1119,_r1118,-192;setp.lt.s32 _p463,_r1119,0;@_p463 bra _L377;cvt.u32.u64 _r141,_d615;and.b32 _r1120,_r1945,_r144;
+setp.ne.b32 _p464,_r1120,0;selp.b32 _r1121,-1,0,_p464;xor.b32 _r1122,_r141,_r1121;and.b32 _r1123,_r1945,31;shr.u32 _r1124,_r1122,_r1123;not.b32 _r152,_r1124;setp.eq.b32 _p465,_r152,0;
+mov.b32 _r1950,32;@_p465 bra _L378;add.s32 _r1125,_r152,-1;not.b32 _r1126,_r152;and.b32 _r1127,_r1126,_r1125;popc.b32 _r1950,_r1127;_L378: add.s32 _r1945,_r1950,_r1945;_L377:
+sub.s32 _r1128,_r1945,_r143;add.s32 _r1129,_r1128,-224;setp.lt.s32 _p466,_r1129,0;@_p466 bra _L379;cvt.u32.u64 _r142,_d617;and.b32 _r1130,_r1945,_r144;setp.ne.b32 _p467,_r1130,0;
+selp.b32 _r1131,-1,0,_p467;xor.b32 _r1132,_r142,_r1131;and.b32 _r1133,_r1945,31;shr.u32 _r1134,_r1132,_r1133;not.b32 _r153,_r1134;setp.eq.b32 _p468,_r153,0;mov.b32 _r1951,32;@_p468 bra _L380;
+add.s32 _r1135,_r153,-1;not.b32 _r1136,_r153;and.b32 _r1137,_r1136,_r1135;popc.b32 _r1951,_r1137;_L380: add.s32 _r1945,_r1951,_r1945;_L379: add.s32 _r1138,_r143,256;setp.ne.b32 _p469,_r1945,_r1138;
+sub.s32 _r1943,_r1945,_r133;setp.lt.s32 _p470,_r1943,0;and.pred _p471,_p469,_p470;@_p471 bra _L381;bra.uni _L365;_L381: and.b32 _r1139,_r1945,31;or.b32 _r1140,_r1139,32;mov.b64 _d630,1;
+shl.b64 _d629,_d630,_r1140;and.b32 _r1141,_r1945,_r136;shr.u32 _r1142,_r1141,5;mul.wide.u32 _d631,_r1142,8;add.s64 _d628,_d65,_d631;atom.relaxed.gpu.global.or.b64 _d627,[_d628],_d629;
+and.b32 _r1143,_r1945,_r144;setp.ne.b32 _p472,_r1143,0;cvt.u32.u64 _r1144,_d627;selp.b32 _r1145,-1,0,_p472;xor.b32 _r1146,_r1144,_r1145;shr.u32 _r1147,_r1146,_r1139;not.b32 _r146,_r1147;
+setp.eq.b32 _p473,_r146,0;mov.b32 _r1942,32;@_p473 bra _L382;add.s32 _r1148,_r146,-1;not.b32 _r1149,_r146;and.b32 _r1150,_r1149,_r1148;popc.b32 _r1942,_r1150;_L382: setp.eq.b32 _p474,_r1942,0;
+@_p474 bra _L359;add.s32 _r1945,_r1942,_r1945;sub.s32 _r1943,_r1945,_r133;bra.uni _L365;_L358: mov.b32 _r1940,0;bra.uni _L383;_L384: ld.relaxed.gpu.global.u64 _d594,[_d13];and.b64 _d595,_d594,1;
+setp.ne.b64 _p436,_d595,0;not.pred _p437,_p436;@_p437 bra _L357;_L383: .pragma "nounroll";mov.u64 _d68,%%globaltimer;sub.s64 _d69,_d68,_d994;ld.b64 _d589,[_d13+192];ld.b64 _d590,[_d589];
+shr.u64 _d591,_d590,3;setp.le.u64 _p433,_d69,_d591;@_p433 bra _L385;add.s32 _r1940,_r1940,1;setp.eq.b32 _p434,_r1940,8;mov.b64 _d994,_d68;@_p434 bra _L386;_L385: setp.gt.u64 _p435,_d69,32000;
+@_p435 bra _L387;bra.uni _L384;_L387: shr.u64 _d592,_d69,7;min.u64 _d593,_d592,4000;cvt.u32.u64 _r1031,_d593;nanosleep.u32 _r1031;bra.uni _L384;_L363: fence.acq_rel.sys;_L364:
+and.b32 _r1152,_r1945,65535;prmt.b32 _r1151,_r1152,0,0x123U;st.relaxed.sys.global.u32 [_d66],_r1151;setp.eq.b64 _p478,_d67,0;@_p478 bra _L361;@_p477 bra _L388;bra.uni _L389;_L388: fence.acq_rel.gpu;
+bra.uni _L390;_L389: fence.acq_rel.sys;_L390: shr.u32 _r1153,_r1151,8;prmt.b32 _r1154,_r131,0,0x123U;shr.u32 _r1155,_r1154,8;cvt.u64.u32 _d633,_r1155;shl.b64 _d634,_d633,32;cvt.u64.u32 _d635,_r1153;
+or.b64 _d632,_d634,_d635;st.mmio.relaxed.sys.global.u64 [_d67],_d632;_L361: sub.s32 _r1157,_r1945,_r134;mul.wide.u32 _d638,_r1157,8;not.b64 _d639,_d638;
+mov.u32 _r1156,%%lanemask_lt; shr.u32 _r1156,_r1156,31;cvt.u64.u32 _d640,_r1156;or.b64 _d637,_d640,_d639;atom.release.gpu.global.add.u64 _d636,[_d13],_d637;_L356: setp.ne.b32 _p479,_r1952,26;
+setp.eq.b32 _p480,_r1952,26;selp.b32 _r2018,0,_r1952,_p480;@_p479 bra _L63;sub.s64 _d127,_d127,_d19;setp.eq.b64 _p481,_d127,0;mov.b32 _r2018,26;@_p481 bra _L63;add.s64 _d8,_d8,_d19;
+add.s64 _d984,_d984,_d19;bra.uni _L151;_L386: ld.relaxed.gpu.global.u64 _d995,[_d973];_L391: .pragma "nounroll";shr.u64 _d70,_d995,32;setp.ne.b64 _p438,_d70,0;@_p438 bra _L392;
+or.b64 _d596,_d995,25769803776;atom.release.gpu.global.cas.b64 _d71,[_d973],_d995,_d596;setp.eq.b64 _p442,_d71,_d995;mov.b32 _r1952,6;mov.b64 _d995,_d71;@_p442 bra _L393;bra.uni _L391;_L392:
+cvt.u32.u64 _r1032,_d70;setp.gt.u64 _p439,_d995,111669149695;selp.b32 _r135,24,_r1032,_p439;mov.b32 _r1952,7;setp.eq.b32 _p440,_r135,6;@_p440 bra _L393;setp.eq.b32 _p441,_r135,10;@_p441 bra _L393;
+mov.b32 _r1952,_r135;_L393: mov.b64 _d598,4;atom.relaxed.gpu.global.or.b64 _d597,[_d13],_d598;bra.uni _L356;_L141: setp.eq.b32 _p583,_r1970,0;@_p583 bra _L394;bra.uni _L82;_L394: mov.b32 _r1974,0;
+bra.uni _L395;_L82: setp.gt.u32 _p581,_r1970,25;selp.b32 _r1974,24,_r1970,_p581;ld.relaxed.gpu.global.u64 _d1001,[_d973];_L396: .pragma "nounroll";shr.u64 _d86,_d1001,32;setp.ne.b64 _p590,_d86,0;
+@_p590 bra _L397;cvt.u64.u32 _d724,_r1974;shl.b64 _d725,_d724,32;or.b64 _d723,_d1001,_d725;atom.release.gpu.global.cas.b64 _d87,[_d973],_d1001,_d723;setp.eq.b64 _p594,_d87,_d1001;mov.b64 _d1001,_d87;
+@_p594 bra _L398;bra.uni _L396;_L397: cvt.u32.u64 _r1331,_d86;setp.gt.u64 _p591,_d1001,111669149695;selp.b32 _r185,24,_r1331,_p591;mov.b32 _r1974,7;setp.eq.b32 _p592,_r185,6;@_p592 bra _L398;
+setp.eq.b32 _p593,_r185,10;@_p593 bra _L398;mov.b32 _r1974,_r185;_L398: mov.b64 _d727,4;atom.relaxed.gpu.global.or.b64 _d726,[_d13],_d727;_L395: setp.eq.b32 _p595,_r1974,0;
+selp.b32 _r2016,26,_r1974,_p595;_L79: setp.ne.b32 _p596,_r2016,26;@_p596 bra _L150;@_p797 bra _L399;bra.uni _L400;_L399: @_p811 bra _L401;bra.uni _L402;_L401: fence.acq_rel.sys;bra.uni _L403;_L400:
+ld.relaxed.gpu.global.u32 _r1332,[_d967];add.s32 _r186,_r1332,_r1829;setp.lt.u32 _p597,_r186,2;selp.b32 _r187,1,3,_p597;ld.b32 _r1333,[_d13+168];and.b32 _r1334,_r1333,1;setp.ne.b32 _p598,_r1334,0;
+@_p598 bra _L404;fence.acq_rel.sys;_L404: ld.global.v4.u32 {_r1335,_r1336,_r1337,_r1338},[_d968];ld.global.v4.u32 {_r1339,_r1340,_r1341,_r1342},[_d969];
+ld.global.v4.u32 {_r190,_r191,_r1975,_r1343},[_d970];cvt.u64.u32 _d731,_r1335;cvt.u64.u32 _d732,_r1336;shl.b64 _d733,_d732,32;or.b64 _d1002,_d733,_d731;cvt.u64.u32 _d734,_r1337;
+cvt.u64.u32 _d735,_r1338;shl.b64 _d736,_d735,32;or.b64 _d93,_d736,_d734;cvt.u64.u32 _d737,_r1339;cvt.u64.u32 _d738,_r1340;shl.b64 _d739,_d738,32;or.b64 _d94,_d739,_d737;cvt.u64.u32 _d740,_r1341;
+cvt.u64.u32 _d741,_r1342;shl.b64 _d742,_d741,32;or.b64 _d95,_d742,_d740;cvt.u64.u32 _d88,_r187;mul.lo.s64 _d89,_d88,4294967304;mov.u32 _r1344,%%lanemask_lt; shr.u32 _r1344,_r1344,31;
+cvt.u64.u32 _d90,_r1344;or.b64 _d729,_d89,_d90;atom.relaxed.gpu.global.add.u64 _d728,[_d13],_d729;ld.acquire.gpu.global.u64 _d730,[_d973];{ .reg .b32 tmp; mov.b64 {tmp,_r188},_d728; }
+setp.gt.u64 _p599,_d730,4294967295;cvt.u32.u64 _r1345,_d730;sub.s32 _r1346,_r188,_r190;add.s32 _r189,_r1346,_r187;sub.s32 _r1347,_r1345,_r189;setp.lt.s32 _p600,_r1347,0;or.pred _p16,_p599,_p600;
+mov.b32 _r1997,0;not.pred _p601,_p16;@_p601 bra _L405;mov.b32 _r1976,0;bra.uni _L406;_L407: and.b32 _r1516,_r1996,8;setp.eq.b32 _p699,_r1516,0;mov.b32 _r1976,_r1996;@_p699 bra _L406;bra.uni _L408;
+_L406: .pragma "nounroll";ld.b64 _d744,[_d13+192];ld.b64 _d745,[_d744];ld.relaxed.gpu.global.u64 _d743,[_d13];cvt.u32.u64 _r1348,_d743;shr.u32 _r1349,_r1348,3;setp.ne.b32 _p602,_r1349,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1350},_d743; }sub.s32 _r1351,_r1350,_r1349;and.b32 _r1352,_r1351,31;setp.eq.b32 _p603,_r1352,0;selp.b32 _r1353,-31,0,_p603;selp.b32 _r1354,_r1353,0,_p602;
+add.s32 _r1355,_r189,_r1349;sub.s32 _r1356,_r1350,_r1355;add.s32 _r1357,_r1356,_r1354;setp.gt.s32 _p604,_r1357,-1;mov.b32 _r1989,26;@_p604 bra _L409;ld.b64 _d97,[_d13+136];
+ld.v2.b64 {_d98,_d99},[_d13+144];ld.v4.b32 {_r192,_r193,_r194,_r1358},[_d13+160];mov.b64 _d747,2;atom.release.gpu.global.or.b64 _d746,[_d13],_d747;and.b64 _d748,_d746,2;setp.ne.b64 _p605,_d748,0;
+@_p605 bra _L409;and.b64 _d749,_d746,1;setp.ne.b64 _p606,_d749,0;not.pred _p607,_p606;@_p607 bra _L410;mov.u64 _d1003,%%globaltimer;ld.relaxed.gpu.global.u64 _d750,[_d13];and.b64 _d751,_d750,1;
+setp.ne.b64 _p608,_d751,0;not.pred _p609,_p608;@_p609 bra _L410;bra.uni _L411;_L410: mov.b64 _d763,3;atom.acquire.gpu.global.xor.b64 _d762,[_d13],_d763;{ .reg .b32 tmp; mov.b64 {tmp,_r195},_d762; }
+cvt.u32.u64 _r1361,_d762;shr.u32 _r1362,_r1361,3;sub.s32 _r196,_r195,_r1362;shr.u64 _d764,_d762,2;and.b64 _d765,_d764,1;setp.ne.b64 _p620,_d765,0;setp.eq.b32 _p621,_r1362,0;or.pred _p622,_p620,_p621;
+mov.b32 _r1982,_r196;@_p622 bra _L412;bra.uni _L413;_L412: setp.eq.b32 _p653,_r1982,_r196;@_p653 bra _L414;and.b32 _r216,_r194,1;setp.eq.b32 _p654,_r216,0;@_p654 bra _L415;bra.uni _L416;_L415:
+fence.acq_rel.gpu;bra.uni _L417;_L418: setp.lt.s32 _p652,_r1980,0;@_p652 bra _L413;bra.uni _L412;_L413: .pragma "nounroll";add.s32 _r198,_r192,-1;and.b32 _r1363,_r1982,_r198;shr.u32 _r1364,_r1363,5;
+mul.wide.u32 _d782,_r1364,8;add.s64 _d767,_d97,_d782;ld.relaxed.gpu.global.u64 _d766,[_d767];add.s32 _r1365,_r1982,32;and.b32 _r1366,_r1365,_r198;shr.u32 _r1367,_r1366,5;mul.wide.u32 _d783,_r1367,8;
+add.s64 _d769,_d97,_d783;ld.relaxed.gpu.global.u64 _d768,[_d769];add.s32 _r1368,_r1982,64;and.b32 _r1369,_r1368,_r198;shr.u32 _r1370,_r1369,5;mul.wide.u32 _d784,_r1370,8;add.s64 _d771,_d97,_d784;
+ld.relaxed.gpu.global.u64 _d770,[_d771];add.s32 _r1371,_r1982,96;and.b32 _r1372,_r1371,_r198;shr.u32 _r1373,_r1372,5;mul.wide.u32 _d785,_r1373,8;add.s64 _d773,_d97,_d785;
+ld.relaxed.gpu.global.u64 _d772,[_d773];add.s32 _r1374,_r1982,128;and.b32 _r1375,_r1374,_r198;shr.u32 _r1376,_r1375,5;mul.wide.u32 _d786,_r1376,8;add.s64 _d775,_d97,_d786;
+ld.relaxed.gpu.global.u64 _d774,[_d775];add.s32 _r1377,_r1982,160;and.b32 _r1378,_r1377,_r198;shr.u32 _r1379,_r1378,5;mul.wide.u32 _d787,_r1379,8;add.s64 _d777,_d97,_d787;
+ld.relaxed.gpu.global.u64 _d776,[_d777];add.s32 _r1380,_r1982,192;and.b32 _r1381,_r1380,_r198;shr.u32 _r1382,_r1381,5;mul.wide.u32 _d788,_r1382,8;add.s64 _d779,_d97,_d788;
+ld.relaxed.gpu.global.u64 _d778,[_d779];add.s32 _r1383,_r1982,224;and.b32 _r1384,_r1383,_r198;shr.u32 _r1385,_r1384,5;mul.wide.u32 _d789,_r1385,8;add.s64 _d781,_d97,_d789;
+ld.relaxed.gpu.global.u64 _d780,[_d781];cvt.u32.u64 _r1386,_d766;max.u32 _r206,_r192,32;and.b32 _r1387,_r1982,_r206;setp.ne.b32 _p623,_r1387,0;selp.b32 _r1388,-1,0,_p623;xor.b32 _r1389,_r1386,_r1388;
+and.b32 _r1390,_r1982,31;shr.u32 _r1391,_r1389,_r1390;not.b32 _r207,_r1391;setp.eq.b32 _p624,_r207,0;mov.b32 _r1978,32;@_p624 bra _L419;add.s32 _r1392,_r207,-1;not.b32 _r1393,_r207;
+and.b32 _r1394,_r1393,_r1392;popc.b32 _r1978,_r1394;_L419: and.b32 _r205,_r1982,-32;add.s32 _r1982,_r1978,_r1982;sub.s32 _r1395,_r1982,_r205;add.s32 _r1396,_r1395,-32;setp.lt.s32 _p625,_r1396,0;
+@_p625 bra _L420;cvt.u32.u64 _r1397,_d768;and.b32 _r1398,_r1982,_r206;setp.ne.b32 _p626,_r1398,0;selp.b32 _r1399,-1,0,_p626;xor.b32 _r1400,_r1397,_r1399;and.b32 _r1401,_r1982,31;
+shr.u32 _r1402,_r1400,_r1401;not.b32 _r209,_r1402;setp.eq.b32 _p627,_r209,0;mov.b32 _r1981,32;@_p627 bra _L421;add.s32 _r1403,_r209,-1;not.b32 _r1404,_r209;and.b32 _r1405,_r1404,_r1403;
+popc.b32 _r1981,_r1405;_L421: add.s32 _r1982,_r1981,_r1982;_L420: sub.s32 _r1406,_r1982,_r205;add.s32 _r1407,_r1406,-64;setp.lt.s32 _p628,_r1407,0;@_p628 bra _L422;cvt.u32.u64 _r199,_d770;
+and.b32 _r1408,_r1982,_r206;setp.ne.b32 _p629,_r1408,0;selp.b32 _r1409,-1,0,_p629;xor.b32 _r1410,_r199,_r1409;and.b32 _r1411,_r1982,31;shr.u32 _r1412,_r1410,_r1411;not.b32 _r210,_r1412;
+setp.eq.b32 _p630,_r210,0;mov.b32 _r1983,32;@_p630 bra _L423;add.s32 _r1413,_r210,-1;not.b32 _r1414,_r210;and.b32 _r1415,_r1414,_r1413;popc.b32 _r1983,_r1415;_L423: add.s32 _r1982,_r1983,_r1982;_L422:
+sub.s32 _r1416,_r1982,_r205;add.s32 _r1417,_r1416,-96;setp.lt.s32 _p631,_r1417,0;@_p631 bra _L424;cvt.u32.u64 _r200,_d772;and.b32 _r1418,_r1982,_r206;setp.ne.b32 _p632,_r1418,0;
+selp.b32 _r1419,-1,0,_p632;xor.b32 _r1420,_r200,_r1419;and.b32 _r1421,_r1982,31;shr.u32 _r1422,_r1420,_r1421;not.b32 _r211,_r1422;setp.eq.b32 _p633,_r211,0;mov.b32 _r1984,32;@_p633 bra _L425;
+add.s32 _r1423,_r211,-1;not.b32 _r1424,_r211;and.b32 _r1425,_r1424,_r1423;popc.b32 _r1984,_r1425;_L425: add.s32 _r1982,_r1984,_r1982;_L424: sub.s32 _r1426,_r1982,_r205;add.s32 _r1427,_r1426,-128;
+setp.lt.s32 _p634,_r1427,0;@_p634 bra _L426;cvt.u32.u64 _r201,_d774;and.b32 _r1428,_r1982,_r206;setp.ne.b32 _p635,_r1428,0;selp.b32 _r1429,-1,0,_p635;xor.b32 _r1430,_r201,_r1429;
+and.b32 _r1431,_r1982,31;shr.u32 _r1432,_r1430,_r1431;not.b32 _r212,_r1432;setp.eq.b32 _p636,_r212,0;mov.b32 _r1985,32;@_p636 bra _L427;add.s32 _r1433,_r212,-1;not.b32 _r1434,_r212;
+and.b32 _r1435,_r1434,_r1433;popc.b32 _r1985,_r1435;_L427: add.s32 _r1982,_r1985,_r1982;_L426: sub.s32 _r1436,_r1982,_r205;add.s32 _r1437,_r1436,-160;setp.lt.s32 _p637,_r1437,0;@_p637 bra _L428;
+cvt.u32.u64 _r202,_d776;and.b32 _r1438,_r1982,_r206;setp.ne.b32 _p638,_r1438,0;selp.b32 _r1439,-1,0,_p638;xor.b32 _r1440,_r202,_r1439;and.b32 _r1441,_r1982,31;shr.u32 _r1442,_r1440,_r1441;
+not.b32 _r213,_r1442;setp.eq.b32 _p639,_r213,0;mov.b32 _r1986,32;@_p639 bra _L429;add.s32 _r1443,_r213,-1;not.b32 _r1444,_r213;and.b32 _r1445,_r1444,_r1443;popc.b32 _r1986,_r1445;_L429:
+add.s32 _r1982,_r1986,_r1982;_L428: sub.s32 _r1446,_r1982,_r205;add.s32 _r1447,_r1446,-192;setp.lt.s32 _p640,_r1447,0;@_p640 bra _L430;cvt.u32.u64 _r203,_d778;and.b32 _r1448,_r1982,_r206;
+setp.ne.b32 _p641,_r1448,0;selp.b32 _r1449,-1,0,_p641;xor.b32 _r1450,_r203,_r1449;and.b32 _r1451,_r1982,31;shr.u32 _r1452,_r1450,_r1451;not.b32 _r214,_r1452;setp.eq.b32 _p642,_r214,0;
+mov.b32 _r1987,32;@_p642 bra _L431;add.s32 _r1453,_r214,-1;not.b32 _r1454,_r214;and.b32 _r1455,_r1454,_r1453;popc.b32 _r1987,_r1455;_L431: add.s32 _r1982,_r1987,_r1982;_L430:
+sub.s32 _r1456,_r1982,_r205;add.s32 _r1457,_r1456,-224;setp.lt.s32 _p643,_r1457,0;@_p643 bra _L432;cvt.u32.u64 _r204,_d780;and.b32 _r1458,_r1982,_r206;setp.ne.b32 _p644,_r1458,0;
+selp.b32 _r1459,-1,0,_p644;xor.b32 _r1460,_r204,_r1459;and.b32 _r1461,_r1982,31;shr.u32 _r1462,_r1460,_r1461;not.b32 _r215,_r1462;setp.eq.b32 _p645,_r215,0;mov.b32 _r1988,32;@_p645 bra _L433;
+add.s32 _r1463,_r215,-1;not.b32 _r1464,_r215;and.b32 _r1465,_r1464,_r1463;popc.b32 _r1988,_r1465;_L433: add.s32 _r1982,_r1988,_r1982;_L432: add.s32 _r1466,_r205,256;setp.ne.b32 _p646,_r1982,_r1466;
+sub.s32 _r1980,_r1982,_r195;setp.lt.s32 _p647,_r1980,0;and.pred _p648,_p646,_p647;@_p648 bra _L434;bra.uni _L418;_L434: and.b32 _r1467,_r1982,31;or.b32 _r1468,_r1467,32;mov.b64 _d793,1;
+shl.b64 _d792,_d793,_r1468;and.b32 _r1469,_r1982,_r198;shr.u32 _r1470,_r1469,5;mul.wide.u32 _d794,_r1470,8;add.s64 _d791,_d97,_d794;atom.relaxed.gpu.global.or.b64 _d790,[_d791],_d792;
+and.b32 _r1471,_r1982,_r206;setp.ne.b32 _p649,_r1471,0;cvt.u32.u64 _r1472,_d790;selp.b32 _r1473,-1,0,_p649;xor.b32 _r1474,_r1472,_r1473;shr.u32 _r1475,_r1474,_r1467;not.b32 _r208,_r1475;
+setp.eq.b32 _p650,_r208,0;mov.b32 _r1979,32;@_p650 bra _L435;add.s32 _r1476,_r208,-1;not.b32 _r1477,_r208;and.b32 _r1478,_r1477,_r1476;popc.b32 _r1979,_r1478;_L435: setp.eq.b32 _p651,_r1979,0;
+@_p651 bra _L412;add.s32 _r1982,_r1979,_r1982;sub.s32 _r1980,_r1982,_r195;bra.uni _L418;_L411: mov.b32 _r1977,0;bra.uni _L436;_L437: ld.relaxed.gpu.global.u64 _d757,[_d13];and.b64 _d758,_d757,1;
+setp.ne.b64 _p613,_d758,0;not.pred _p614,_p613;@_p614 bra _L410;_L436: .pragma "nounroll";mov.u64 _d100,%%globaltimer;sub.s64 _d101,_d100,_d1003;ld.b64 _d752,[_d13+192];ld.b64 _d753,[_d752];
+shr.u64 _d754,_d753,3;setp.le.u64 _p610,_d101,_d754;@_p610 bra _L438;add.s32 _r1977,_r1977,1;setp.eq.b32 _p611,_r1977,8;mov.b64 _d1003,_d100;@_p611 bra _L439;_L438: setp.gt.u64 _p612,_d101,32000;
+@_p612 bra _L440;bra.uni _L437;_L440: shr.u64 _d755,_d101,7;min.u64 _d756,_d755,4000;cvt.u32.u64 _r1359,_d756;nanosleep.u32 _r1359;bra.uni _L437;_L416: fence.acq_rel.sys;_L417:
+and.b32 _r1480,_r1982,65535;prmt.b32 _r1479,_r1480,0,0x123U;st.relaxed.sys.global.u32 [_d98],_r1479;setp.eq.b64 _p655,_d99,0;@_p655 bra _L414;@_p654 bra _L441;bra.uni _L442;_L441: fence.acq_rel.gpu;
+bra.uni _L443;_L442: fence.acq_rel.sys;_L443: shr.u32 _r1481,_r1479,8;prmt.b32 _r1482,_r193,0,0x123U;shr.u32 _r1483,_r1482,8;cvt.u64.u32 _d796,_r1483;shl.b64 _d797,_d796,32;cvt.u64.u32 _d798,_r1481;
+or.b64 _d795,_d797,_d798;st.mmio.relaxed.sys.global.u64 [_d99],_d795;_L414: sub.s32 _r1484,_r1982,_r196;mul.wide.u32 _d801,_r1484,8;not.b64 _d802,_d801;or.b64 _d800,_d802,_d90;
+atom.release.gpu.global.add.u64 _d799,[_d13],_d800;_L409: shr.u64 _d96,_d745,3;ld.b64 _d104,[_d13+192];mov.pred _p814,0;mov.u64 _d803,%%globaltimer;_L444: .pragma "nounroll";
+setp.ne.b32 _p656,_r1989,26;mov.b32 _r1992,_r1989;@_p656 bra _L445;ld.acquire.gpu.global.u64 _d1007,[_d973];setp.gt.u64 _p657,_d1007,4294967295;cvt.u32.u64 _r1485,_d1007;sub.s32 _r1990,_r1485,_r189;
+setp.gt.s32 _p658,_r1990,-1;or.pred _p659,_p657,_p658;@_p659 bra _L446;ld.b32 _r1486,[_d13+168];and.b32 _r217,_r1486,1;setp.eq.b32 _p660,_r217,0;@_p660 bra _L447;bra.uni _L448;_L447:
+ld.b64 _d105,[_d13+176];add.s64 _d804,_d105,60;ld.acquire.sys.global.u32 _r1490,[_d804];prmt.b32 _r218,_r1490,0,0x123U;and.b32 _r1491,_r218,240;setp.ne.b32 _p663,_r1491,208;@_p663 bra _L449;
+add.s64 _d809,_d105,52;ld.relaxed.sys.global.u32 _r1493,[_d809];ld.b64 _d106,[_d13+248];setp.eq.b64 _p665,_d106,0;@_p665 bra _L450;ld.acquire.sys.global.u32 _r1495,[_d106];setp.ne.b32 _p666,_r1495,0;
+mov.b64 _d1005,34359738368;@_p666 bra _L451;_L450: shr.u32 _r1494,_r1493,24;cvt.u16.u32 _s4,_r1494;add.s16 _s22,_s4,-18;setp.lt.u16 _p667,_s22,2;@_p667 bra _L452;mov.b64 _d1005,34359738368;
+setp.eq.b16 _p668,_s4,240;@_p668 bra _L451;setp.ne.b16 _p669,_s4,21;@_p669 bra _L453;bra.uni _L451;_L453: mov.b64 _d1005,30064771072;bra.uni _L451;_L448: ld.relaxed.gpu.global.u32 _r1487,[_d972];
+setp.eq.b32 _p661,_r1487,0;@_p661 bra _L454;bra.uni _L455;_L454: mov.b32 _r1489,1;atom.relaxed.gpu.global.or.b32 _r1488,[_d972],_r1489;setp.eq.b32 _p662,_r1488,0;@_p662 bra _L447;bra.uni _L455;_L449:
+add.s32 _r1492,_r218,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s19},_r1492; }cvt.u16.u64 _s20,_d1007;setp.eq.b16 _p664,_s19,_s20;@_p664 bra _L456;sub.s16 _s21,_s19,_s20;cvt.u64.u16 _d805,_s21;
+add.s64 _d806,_d1007,_d805;and.b64 _d808,_d806,4294967295;atom.release.gpu.global.cas.b64 _d807,[_d973],_d1007,_d808;bra.uni _L456;_L452: mov.b64 _d1005,38654705664;_L451:
+ld.relaxed.gpu.global.u64 _d1006,[_d973];_L457: .pragma "nounroll";setp.gt.u64 _p670,_d1006,4294967295;@_p670 bra _L456;or.b64 _d810,_d1006,_d1005;
+atom.release.gpu.global.cas.b64 _d107,[_d973],_d1006,_d810;setp.eq.b64 _p671,_d107,_d1006;mov.b64 _d1006,_d107;@_p671 bra _L456;bra.uni _L457;_L456: @_p660 bra _L455;mov.b32 _r1496,0;
+st.relaxed.gpu.global.u32 [_d972],_r1496;_L455: ld.acquire.gpu.global.u64 _d1007,[_d973];cvt.u32.u64 _r1497,_d1007;sub.s32 _r1990,_r1497,_r189;_L446: setp.lt.u64 _p672,_d1007,4294967296;
+setp.lt.s32 _p673,_r1990,0;mov.b32 _r1992,26;and.pred _p674,_p672,_p673;@_p674 bra _L445;{ .reg .b32 tmp; mov.b64 {tmp,_r1498},_d1007; }setp.gt.u64 _p675,_d1007,111669149695;
+selp.b32 _r219,24,_r1498,_p675;mov.b32 _r1991,7;setp.eq.b32 _p676,_r219,10;@_p676 bra _L458;setp.eq.b32 _p677,_r219,6;@_p677 bra _L458;setp.ne.b32 _p678,_r219,0;@_p678 bra _L459;mov.b32 _r1991,26;
+bra.uni _L458;_L459: mov.b32 _r1991,_r219;_L458: setp.eq.b32 _p679,_r1991,26;selp.b32 _r1992,0,_r1991,_p679;_L445: setp.ne.b32 _p680,_r1992,26;or.pred _p681,_p814,_p680;selp.b32 _r1993,_r1992,6,_p680;
+@_p681 bra _L460;mov.u64 _d811,%%globaltimer;sub.s64 _d108,_d811,_d803;min.u64 _d812,_d96,3000;setp.gt.u64 _p682,_d812,_d108;@_p682 bra _L461;shr.u64 _d813,_d811,17;cvt.u32.u64 _r1499,_d813;
+or.b32 _r1503,_r1499,1;add.s64 _d814,_d104,32;ld.relaxed.gpu.global.u32 _r1502,[_d814];sub.s32 _r1500,_r1502,_r1503;setp.lt.u32 _p683,_r1500,3;@_p683 bra _L461;setp.ne.b32 _p684,_r1502,0;
+@_p684 bra _L462;bra.uni _L463;_L462: atom.relaxed.gpu.global.cas.b32 _r1501,[_d814],_r1502,_r1503;setp.eq.b32 _p685,_r1501,_r1502;@_p685 bra _L463;bra.uni _L461;_L463: ld.b64 _d109,[_d104+24];
+setp.eq.b64 _p686,_d109,0;mov.pred _p815,0;@_p686 bra _L464;ld.relaxed.sys.global.u32 _r1504,[_d109];setp.ne.b32 _p815,_r1504,0;_L464: setp.eq.b32 _p687,_r1502,0;xor.pred _p688,_p687,_p815;
+not.pred _p689,_p688;@_p689 bra _L465;selp.b32 _r1505,0,_r1503,_p815;st.relaxed.gpu.global.u32 [_d814],_r1505;_L465: mov.b32 _r1993,10;@_p815 bra _L460;_L461: setp.ge.u64 _p814,_d108,_d96;
+setp.lt.u64 _p690,_d108,32001;@_p690 bra _L444;shr.u64 _d815,_d108,7;min.u64 _d816,_d815,4000;cvt.u32.u64 _r1506,_d816;nanosleep.u32 _r1506;bra.uni _L444;_L460: setp.eq.b32 _p692,_r1993,6;
+@_p692 bra _L466;bra.uni _L467;_L466: ld.b64 _d817,[_d13+184];setp.eq.b64 _p694,_d817,0;mov.b32 _r1995,0;mov.b32 _r1994,_r1995;@_p694 bra _L468;ld.relaxed.sys.global.u32 _r1994,[_d817];_L468:
+ld.b64 _d818,[_d13+192];ld.b64 _d819,[_d818+8];setp.eq.b64 _p695,_d819,0;@_p695 bra _L469;ld.relaxed.sys.global.u32 _r1507,[_d819];shl.b32 _r1508,_r1507,4;and.b32 _r1995,_r1508,65520;_L469:
+ld.acquire.gpu.global.u64 _d820,[_d973];cvt.u32.u64 _r1509,_d820;add.s32 _r1510,_r1994,_r1509;shl.b32 _r1511,_r1510,16;or.b32 _r1996,_r1511,_r1995;xor.b32 _r1512,_r1996,_r1976;
+setp.gt.u32 _p696,_r1512,65535;@_p696 bra _L407;setp.gt.u32 _p697,_r1512,15;or.pred _p698,_p695,_p697;and.b32 _r1513,_r1976,15;selp.b32 _r1514,1,0,_p698;add.s32 _r1515,_r1513,_r1514;
+or.b32 _r1996,_r1515,_r1996;bra.uni _L407;_L439: ld.relaxed.gpu.global.u64 _d1004,[_d973];_L470: .pragma "nounroll";shr.u64 _d102,_d1004,32;setp.ne.b64 _p615,_d102,0;@_p615 bra _L471;
+or.b64 _d759,_d1004,25769803776;atom.release.gpu.global.cas.b64 _d103,[_d973],_d1004,_d759;setp.eq.b64 _p619,_d103,_d1004;mov.b32 _r1989,6;mov.b64 _d1004,_d103;@_p619 bra _L472;bra.uni _L470;_L471:
+cvt.u32.u64 _r1360,_d102;setp.gt.u64 _p616,_d1004,111669149695;selp.b32 _r197,24,_r1360,_p616;mov.b32 _r1989,7;setp.eq.b32 _p617,_r197,6;@_p617 bra _L472;setp.eq.b32 _p618,_r197,10;@_p618 bra _L472;
+mov.b32 _r1989,_r197;_L472: mov.b64 _d761,4;atom.relaxed.gpu.global.or.b64 _d760,[_d13],_d761;bra.uni _L409;_L402: fence.acq_rel.gpu;_L403: @_p5 bra _L473;bra.uni _L474;_L473:
+atom.relaxed.sys.global.add.u64 _d958,[_d5],_d129;bra.uni _L475;_L474: st.relaxed.sys.global.u64 [_d5],_d129;_L475: add.s64 _d959,_d13,512;mov.b64 _d960,0;st.relaxed.gpu.global.u64 [_d959],_d960;
+mov.b32 _r2016,26;bra.uni _L150;_L467: setp.eq.b32 _p693,_r1993,0;@_p693 bra _L476;bra.uni _L408;_L476: mov.b32 _r1997,0;bra.uni _L477;_L408: setp.gt.u32 _p691,_r1993,25;
+selp.b32 _r1997,24,_r1993,_p691;ld.relaxed.gpu.global.u64 _d1008,[_d973];_L478: .pragma "nounroll";shr.u64 _d110,_d1008,32;setp.ne.b64 _p700,_d110,0;@_p700 bra _L479;cvt.u64.u32 _d822,_r1997;
+shl.b64 _d823,_d822,32;or.b64 _d821,_d1008,_d823;atom.release.gpu.global.cas.b64 _d111,[_d973],_d1008,_d821;setp.eq.b64 _p704,_d111,_d1008;mov.b64 _d1008,_d111;@_p704 bra _L480;bra.uni _L478;_L479:
+cvt.u32.u64 _r1517,_d110;setp.gt.u64 _p701,_d1008,111669149695;selp.b32 _r220,24,_r1517,_p701;mov.b32 _r1997,7;setp.eq.b32 _p702,_r220,6;@_p702 bra _L480;setp.eq.b32 _p703,_r220,10;@_p703 bra _L480;
+mov.b32 _r1997,_r220;_L480: mov.b64 _d825,4;atom.relaxed.gpu.global.or.b64 _d824,[_d13],_d825;_L477: ld.v2.b64 {_d1002,_d93},[_d13+128];ld.v2.b64 {_d94,_d95},[_d13+144];
+ld.v4.b32 {_r190,_r191,_r1975,_r1518},[_d13+160];_L405: setp.gt.u32 _p705,_r1997,25;selp.b32 _r2003,24,_r1997,_p705;setp.eq.b32 _p706,_r2003,0;mov.pred _p816,0;@_p706 bra _L481;bra.uni _L482;_L481:
+shl.b32 _r1834,_r191,8;add.s32 _r1999,_r190,-1;@_p597 bra _L483;bra.uni _L484;_L483: mov.b32 _r2000,0;_L485: shr.u64 _d91,_d728,32;and.b64 _d92,_d728,4294967295;add.s32 _r224,_r2000,_r188;
+add.s32 _r1585,_r2000,1;setp.eq.b32 _p713,_r1585,_r187;selp.b32 _r225,8,0,_p713;and.b32 _r1586,_r224,_r1999;mul.wide.u32 _d841,_r1586,64;add.s64 _d113,_d1002,_d841;not.b32 _r1587,_r2000;
+add.s32 _r226,_r187,_r1587;setp.eq.b32 _p714,_r226,0;@_p714 bra _L486;ld.b32 _r1599,[_d13+240];sub.s32 _r1600,_r1599,_r226;ld.b64 _d844,[_d13+232];mul.wide.u32 _d845,_r1600,32;
+add.s64 _d846,_d844,_d845;ld.b64 _d847,[_d846];ld.b64 _d848,[_d846+8];ld.v2.b32 {_r1601,_r1602},[_d846+16];ld.b32 _r1603,[_d846+24];setp.eq.b32 _p715,_r1603,0;cvt.u32.u64 _r1604,_d848;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1605},_d848; }prmt.b32 _r1596,_r1602,0,0x123U;prmt.b32 _r1597,_r1605,0,0x123U;prmt.b32 _r1598,_r1604,0,0x123U;shl.b32 _r1606,_r224,8;and.b32 _r1607,_r1606,16776960;
+selp.b32 _r1608,16,8,_p715;or.b32 _r1609,_r1608,_r1607;cvt.u32.u64 _r1610,_d847;{ .reg .b32 tmp; mov.b64 {tmp,_r1611},_d847; }or.b32 _r1612,_r1834,3;prmt.b32 _r1588,_r1609,0,0x123U;
+prmt.b32 _r1589,_r1612,0,0x123U;shl.b32 _r1613,_r225,24;or.b32 _r1614,_r1613,-2147483648;selp.b32 _r1590,_r1613,_r1614,_p715;mov.b32 _r1591,0;st.global.v4.u32 [_d113],{_r1588,_r1589,_r1590,_r1591};
+add.s64 _d842,_d113,16;prmt.b32 _r1592,_r1611,0,0x123U;prmt.b32 _r1593,_r1610,0,0x123U;prmt.b32 _r1594,_r1601,0,0x123U;st.global.v4.u32 [_d842],{_r1592,_r1593,_r1594,_r1591};add.s64 _d843,_d113,32;
+mov.b32 _r1595,134217728;st.global.v4.u32 [_d843],{_r1595,_r1596,_r1597,_r1598};bra.uni _L487;_L484: sub.s32 _r221,1,_r187;shl.b32 _r1998,_r188,8;mov.b32 _r2000,0;bra.uni _L488;_L489:
+ld.b32 _r1532,[_d13+240];add.s32 _r1533,_r222,_r1532;ld.b64 _d829,[_d13+232];mul.wide.u32 _d830,_r1533,32;add.s64 _d831,_d829,_d830;ld.b64 _d832,[_d831];ld.b64 _d833,[_d831+8];
+ld.v2.b32 {_r1534,_r1535},[_d831+16];ld.b32 _r1536,[_d831+24];setp.eq.b32 _p709,_r1536,0;cvt.u32.u64 _r1537,_d833;{ .reg .b32 tmp; mov.b64 {tmp,_r1538},_d833; }prmt.b32 _r1529,_r1535,0,0x123U;
+prmt.b32 _r1530,_r1538,0,0x123U;prmt.b32 _r1531,_r1537,0,0x123U;and.b32 _r1539,_r1998,16776960;selp.b32 _r1540,16,8,_p709;or.b32 _r1541,_r1540,_r1539;cvt.u32.u64 _r1542,_d832;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1543},_d832; }or.b32 _r1544,_r1834,3;prmt.b32 _r1521,_r1541,0,0x123U;prmt.b32 _r1522,_r1544,0,0x123U;shl.b32 _r1545,_r223,24;or.b32 _r1546,_r1545,-2147483648;
+selp.b32 _r1523,_r1545,_r1546,_p709;mov.b32 _r1524,0;st.global.v4.u32 [_d112],{_r1521,_r1522,_r1523,_r1524};add.s64 _d827,_d112,16;prmt.b32 _r1525,_r1543,0,0x123U;prmt.b32 _r1526,_r1542,0,0x123U;
+prmt.b32 _r1527,_r1534,0,0x123U;st.global.v4.u32 [_d827],{_r1525,_r1526,_r1527,_r1524};add.s64 _d828,_d112,32;mov.b32 _r1528,134217728;st.global.v4.u32 [_d828],{_r1528,_r1529,_r1530,_r1531};_L490:
+add.s32 _r2000,_r2000,1;add.s32 _r1584,_r221,_r2000;add.s32 _r1998,_r1998,256;setp.ne.b32 _p712,_r1584,0;@_p712 bra _L488;bra.uni _L485;_L488: .pragma "nounroll";add.s32 _r222,_r221,_r2000;
+add.s32 _r1519,_r188,_r2000;setp.ne.b32 _p707,_r222,0;setp.eq.b32 _p708,_r222,0;selp.b32 _r223,8,0,_p708;and.b32 _r1520,_r1519,_r1999;mul.wide.u32 _d826,_r1520,64;add.s64 _d112,_d1002,_d826;
+@_p707 bra _L489;@_p5 bra _L491;bra.uni _L492;_L491: ld.b64 _d839,[_d13+216];ld.b32 _r1573,[_d13+224];ld.relaxed.gpu.global.u32 _r1559,[_d971];ld.b32 _r1574,[_d13+240];setp.eq.b32 _p710,_r1574,0;
+or.b32 _r1575,_r1559,_r2000;setp.ne.b32 _p711,_r1575,0;selp.b32 _r1576,128,0,_p710;selp.b32 _r1577,128,_r1576,_p711;or.b32 _r1578,_r1577,_r223;prmt.b32 _r1567,_r1831,0,0x123U;
+prmt.b32 _r1568,_r1830,0,0x123U;and.b32 _r1579,_r1998,16776960;or.b32 _r1580,_r1579,18;or.b32 _r1581,_r1834,4;prmt.b32 _r1560,_r1580,0,0x123U;prmt.b32 _r1561,_r1581,0,0x123U;shl.b32 _r1562,_r1578,24;
+mov.b32 _r1563,0;st.global.v4.u32 [_d112],{_r1560,_r1561,_r1562,_r1563};add.s64 _d836,_d112,16;prmt.b32 _r1564,_r1833,0,0x123U;prmt.b32 _r1565,_r1832,0,0x123U;prmt.b32 _r1566,_r2,0,0x123U;
+st.global.v4.u32 [_d836],{_r1564,_r1565,_r1566,_r1563};add.s64 _d837,_d112,32;st.global.v4.u32 [_d837],{_r1567,_r1568,_r1563,_r1563};add.s64 _d838,_d112,48;add.s64 _d840,_d839,256;
+cvt.u32.u64 _r1582,_d840;prmt.b32 _r1572,_r1582,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1583},_d840; }prmt.b32 _r1571,_r1583,0,0x123U;prmt.b32 _r1570,_r1573,0,0x123U;mov.b32 _r1569,134217728;
+st.global.v4.u32 [_d838],{_r1569,_r1570,_r1571,_r1572};bra.uni _L490;_L492: and.b32 _r1555,_r1998,16776960;or.b32 _r1556,_r1555,8;or.b32 _r1557,_r1834,3;prmt.b32 _r1547,_r1556,0,0x123U;
+prmt.b32 _r1548,_r1557,0,0x123U;shl.b32 _r1558,_r223,24;or.b32 _r1549,_r1558,-2147483648;mov.b32 _r1550,0;st.global.v4.u32 [_d112],{_r1547,_r1548,_r1549,_r1550};add.s64 _d834,_d112,16;
+prmt.b32 _r1551,_r1833,0,0x123U;prmt.b32 _r1552,_r1832,0,0x123U;prmt.b32 _r1553,_r2,0,0x123U;st.global.v4.u32 [_d834],{_r1551,_r1552,_r1553,_r1550};add.s64 _d835,_d112,32;mov.b32 _r1554,134217856;
+st.global.v4.u32 [_d835],{_r1554,_r1830,_r1831,_r1550};bra.uni _L490;_L486: @_p5 bra _L493;bra.uni _L494;_L493: ld.b64 _d854,[_d13+216];ld.b32 _r1642,[_d13+224];
+ld.relaxed.gpu.global.u32 _r1628,[_d971];ld.b32 _r1643,[_d13+240];setp.eq.b32 _p716,_r1643,0;or.b32 _r1644,_r1628,_r2000;setp.ne.b32 _p717,_r1644,0;selp.b32 _r1645,128,0,_p716;
+selp.b32 _r1646,128,_r1645,_p717;or.b32 _r1647,_r1646,_r225;prmt.b32 _r1636,_r1831,0,0x123U;prmt.b32 _r1637,_r1830,0,0x123U;shl.b32 _r1648,_r224,8;and.b32 _r1649,_r1648,16776960;
+or.b32 _r1650,_r1649,18;or.b32 _r1651,_r1834,4;prmt.b32 _r1629,_r1650,0,0x123U;prmt.b32 _r1630,_r1651,0,0x123U;shl.b32 _r1631,_r1647,24;mov.b32 _r1632,0;
+st.global.v4.u32 [_d113],{_r1629,_r1630,_r1631,_r1632};add.s64 _d851,_d113,16;prmt.b32 _r1633,_r1833,0,0x123U;prmt.b32 _r1634,_r1832,0,0x123U;prmt.b32 _r1635,_r2,0,0x123U;
+st.global.v4.u32 [_d851],{_r1633,_r1634,_r1635,_r1632};add.s64 _d852,_d113,32;st.global.v4.u32 [_d852],{_r1636,_r1637,_r1632,_r1632};add.s64 _d853,_d113,48;add.s64 _d855,_d854,256;
+cvt.u32.u64 _r1652,_d855;prmt.b32 _r1641,_r1652,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1653},_d855; }prmt.b32 _r1640,_r1653,0,0x123U;prmt.b32 _r1639,_r1642,0,0x123U;mov.b32 _r1638,134217728;
+st.global.v4.u32 [_d853],{_r1638,_r1639,_r1640,_r1641};bra.uni _L487;_L494: shl.b32 _r1623,_r224,8;and.b32 _r1624,_r1623,16776960;or.b32 _r1625,_r1624,8;or.b32 _r1626,_r1834,3;
+prmt.b32 _r1615,_r1625,0,0x123U;prmt.b32 _r1616,_r1626,0,0x123U;shl.b32 _r1627,_r225,24;or.b32 _r1617,_r1627,-2147483648;mov.b32 _r1618,0;st.global.v4.u32 [_d113],{_r1615,_r1616,_r1617,_r1618};
+add.s64 _d849,_d113,16;prmt.b32 _r1619,_r1833,0,0x123U;prmt.b32 _r1620,_r1832,0,0x123U;prmt.b32 _r1621,_r2,0,0x123U;st.global.v4.u32 [_d849],{_r1619,_r1620,_r1621,_r1618};add.s64 _d850,_d113,32;
+mov.b32 _r1622,134217856;st.global.v4.u32 [_d850],{_r1622,_r1830,_r1831,_r1618};_L487: setp.eq.b64 _p718,_d92,0;and.b32 _r1835,_r1975,1;cvt.u32.u64 _r1836,_d91;add.s32 _r1837,_r188,32;
+@_p718 bra _L495;setp.ne.b32 _p719,_r1835,0;not.pred _p720,_p719;@_p720 bra _L496;bra.uni _L497;_L496: fence.acq_rel.gpu;bra.uni _L498;_L495: and.b64 _d856,_d728,-4294967296;add.s64 _d114,_d856,_d89;
+or.b64 _d858,_d114,1;atom.relaxed.gpu.global.cas.b64 _d857,[_d13],_d114,_d858;setp.eq.b32 _p721,_r1835,0;@_p721 bra _L499;bra.uni _L500;_L499: fence.acq_rel.gpu;bra.uni _L501;_L497: fence.acq_rel.sys;
+bra.uni _L498;_L500: fence.acq_rel.sys;_L501: setp.ne.b64 _p722,_d857,_d114;@_p722 bra _L498;selp.b64 _d880,1,7,_p597;and.b32 _r1661,_r1836,31;shl.b64 _d881,_d880,_r1661;shr.u64 _d886,_d881,32;
+add.s32 _r1662,_r190,-1;and.b32 _r1663,_r1662,_r188;shr.u32 _r1664,_r1663,5;mul.wide.u32 _d882,_r1664,8;add.s64 _d878,_d93,_d882;and.b64 _d879,_d881,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d877,[_d878],_d879;setp.eq.b64 _p727,_d886,0;or.pred _p728,_p597,_p727;@_p728 bra _L502;and.b32 _r1665,_r1662,_r1837;shr.u32 _r1666,_r1665,5;
+mul.wide.u32 _d883,_r1666,8;add.s64 _d885,_d93,_d883;atom.relaxed.gpu.global.xor.b64 _d884,[_d885],_d886;_L502: { .reg .b32 tmp; mov.b64 {tmp,_r1668},_d114; }and.b32 _r1669,_r1668,65535;
+prmt.b32 _r1667,_r1669,0,0x123U;st.relaxed.sys.global.u32 [_d94],_r1667;setp.eq.b64 _p729,_d95,0;@_p729 bra _L503;@_p721 bra _L504;bra.uni _L505;_L504: fence.acq_rel.gpu;bra.uni _L506;_L498:
+selp.b64 _d862,1,7,_p597;and.b32 _r1654,_r1836,31;shl.b64 _d115,_d862,_r1654;shr.u64 _d866,_d115,32;add.s32 _r1655,_r190,-1;and.b32 _r1656,_r1655,_r188;shr.u32 _r1657,_r1656,5;
+mul.wide.u32 _d863,_r1657,8;add.s64 _d860,_d93,_d863;and.b64 _d861,_d115,4294967295;atom.relaxed.gpu.global.xor.b64 _d859,[_d860],_d861;setp.eq.b64 _p723,_d866,0;or.pred _p724,_p597,_p723;
+and.b32 _r1658,_r1655,_r1837;shr.u32 _r1659,_r1658,5;mul.wide.u32 _d864,_r1659,8;add.s64 _d873,_d93,_d864;mov.b32 _r2001,0;@_p724 bra _L507;atom.relaxed.gpu.global.xor.b64 _d865,[_d873],_d866;
+{ .reg .b32 tmp; mov.b64 {tmp,_r2001},_d865; }_L507: cvt.u32.u64 _r1660,_d866;shr.u64 _d867,_d859,32;and.b64 _d868,_d867,_d115;and.b32 _r227,_r2001,_r1660;setp.ne.b64 _p725,_d868,0;@_p725 bra _L508;
+bra.uni _L509;_L508: shl.b64 _d869,_d868,32;not.b64 _d871,_d869;atom.relaxed.gpu.global.and.b64 _d870,[_d860],_d871;_L509: setp.eq.b32 _p726,_r227,0;mov.pred _p816,-1;@_p726 bra _L510;
+cvt.u64.u32 _d875,_r227;shl.b64 _d876,_d875,32;not.b64 _d874,_d876;atom.relaxed.gpu.global.and.b64 _d872,[_d873],_d874;bra.uni _L510;_L505: fence.acq_rel.sys;_L506: shr.u32 _r1670,_r1667,8;
+prmt.b32 _r1671,_r191,0,0x123U;shr.u32 _r1672,_r1671,8;cvt.u64.u32 _d888,_r1672;shl.b64 _d889,_d888,32;cvt.u64.u32 _d890,_r1670;or.b64 _d887,_d889,_d890;st.mmio.relaxed.sys.global.u64 [_d95],_d887;
+_L503: shl.b64 _d893,_d88,3;not.b64 _d894,_d893;or.b64 _d892,_d90,_d894;atom.release.gpu.global.add.u64 _d891,[_d13],_d892;mov.pred _p816,0;_L510: mov.b32 _r2003,0;@_p601 bra _L482;
+ld.b32 _r1673,[_d13+240];setp.eq.b32 _p730,_r1673,0;@_p730 bra _L482;mov.u64 _d1009,%%globaltimer;add.s64 _d900,_d13,532;ld.relaxed.gpu.global.u32 _r1674,[_d900];setp.eq.b32 _p731,_r1674,0;
+@_p731 bra _L482;mov.b32 _r2002,0;bra.uni _L511;_L512: ld.relaxed.gpu.global.u32 _r1676,[_d900];setp.eq.b32 _p735,_r1676,0;mov.b32 _r2003,0;@_p735 bra _L482;_L511: .pragma "nounroll";
+mov.u64 _d116,%%globaltimer;sub.s64 _d117,_d116,_d1009;ld.b64 _d895,[_d13+192];ld.b64 _d896,[_d895];shr.u64 _d897,_d896,3;setp.le.u64 _p732,_d117,_d897;@_p732 bra _L513;add.s32 _r2002,_r2002,1;
+setp.eq.b32 _p733,_r2002,8;mov.b32 _r2003,0;mov.b64 _d1009,_d116;@_p733 bra _L482;_L513: setp.gt.u64 _p734,_d117,32000;@_p734 bra _L514;bra.uni _L512;_L514: shr.u64 _d898,_d117,7;
+min.u64 _d899,_d898,4000;cvt.u32.u64 _r1675,_d899;nanosleep.u32 _r1675;bra.uni _L512;_L482: setp.eq.b32 _p736,_r2003,0;and.pred _p737,_p736,_p816;selp.b32 _r2016,26,_r2003,_p736;not.pred _p738,_p737;
+@_p738 bra _L150;ld.b64 _d118,[_d13+136];ld.v2.b64 {_d119,_d120},[_d13+144];ld.v4.b32 {_r228,_r229,_r230,_r1677},[_d13+160];mov.b64 _d902,2;atom.release.gpu.global.or.b64 _d901,[_d13],_d902;
+and.b64 _d903,_d901,2;setp.ne.b64 _p739,_d903,0;mov.b32 _r2016,26;@_p739 bra _L150;and.b64 _d904,_d901,1;setp.ne.b64 _p740,_d904,0;not.pred _p741,_p740;@_p741 bra _L515;mov.u64 _d1010,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d905,[_d13];and.b64 _d906,_d905,1;setp.ne.b64 _p742,_d906,0;not.pred _p743,_p742;@_p743 bra _L515;bra.uni _L516;_L515: mov.b64 _d918,3;
+atom.acquire.gpu.global.xor.b64 _d917,[_d13],_d918;{ .reg .b32 tmp; mov.b64 {tmp,_r231},_d917; }cvt.u32.u64 _r1680,_d917;shr.u32 _r1681,_r1680,3;sub.s32 _r232,_r231,_r1681;shr.u64 _d919,_d917,2;
+and.b64 _d920,_d919,1;setp.ne.b64 _p754,_d920,0;setp.eq.b32 _p755,_r1681,0;or.pred _p756,_p754,_p755;mov.b32 _r2009,_r232;@_p756 bra _L517;bra.uni _L518;_L517: setp.eq.b32 _p787,_r2009,_r232;
+@_p787 bra _L519;and.b32 _r252,_r230,1;setp.eq.b32 _p788,_r252,0;@_p788 bra _L520;bra.uni _L521;_L520: fence.acq_rel.gpu;bra.uni _L522;_L523: setp.eq.b32 _p785,_r2006,0;@_p785 bra _L517;
+add.s32 _r2009,_r2006,_r2009;sub.s32 _r2007,_r2009,_r231;_L524: setp.lt.s32 _p786,_r2007,0;@_p786 bra _L518;bra.uni _L517;_L518: .pragma "nounroll";add.s32 _r234,_r228,-1;and.b32 _r1682,_r2009,_r234;
+shr.u32 _r1683,_r1682,5;mul.wide.u32 _d937,_r1683,8;add.s64 _d922,_d118,_d937;ld.relaxed.gpu.global.u64 _d921,[_d922];add.s32 _r1684,_r2009,32;and.b32 _r1685,_r1684,_r234;shr.u32 _r1686,_r1685,5;
+mul.wide.u32 _d938,_r1686,8;add.s64 _d924,_d118,_d938;ld.relaxed.gpu.global.u64 _d923,[_d924];add.s32 _r1687,_r2009,64;and.b32 _r1688,_r1687,_r234;shr.u32 _r1689,_r1688,5;mul.wide.u32 _d939,_r1689,8;
+add.s64 _d926,_d118,_d939;ld.relaxed.gpu.global.u64 _d925,[_d926];add.s32 _r1690,_r2009,96;and.b32 _r1691,_r1690,_r234;shr.u32 _r1692,_r1691,5;mul.wide.u32 _d940,_r1692,8;add.s64 _d928,_d118,_d940;
+ld.relaxed.gpu.global.u64 _d927,[_d928];add.s32 _r1693,_r2009,128;and.b32 _r1694,_r1693,_r234;shr.u32 _r1695,_r1694,5;mul.wide.u32 _d941,_r1695,8;add.s64 _d930,_d118,_d941;
+ld.relaxed.gpu.global.u64 _d929,[_d930];add.s32 _r1696,_r2009,160;and.b32 _r1697,_r1696,_r234;shr.u32 _r1698,_r1697,5;mul.wide.u32 _d942,_r1698,8;add.s64 _d932,_d118,_d942;
+ld.relaxed.gpu.global.u64 _d931,[_d932];add.s32 _r1699,_r2009,192;and.b32 _r1700,_r1699,_r234;shr.u32 _r1701,_r1700,5;mul.wide.u32 _d943,_r1701,8;add.s64 _d934,_d118,_d943;
+ld.relaxed.gpu.global.u64 _d933,[_d934];add.s32 _r1702,_r2009,224;and.b32 _r1703,_r1702,_r234;shr.u32 _r1704,_r1703,5;mul.wide.u32 _d944,_r1704,8;add.s64 _d936,_d118,_d944;
+ld.relaxed.gpu.global.u64 _d935,[_d936];cvt.u32.u64 _r1705,_d921;max.u32 _r242,_r228,32;and.b32 _r1706,_r2009,_r242;setp.ne.b32 _p757,_r1706,0;selp.b32 _r1707,-1,0,_p757;xor.b32 _r1708,_r1705,_r1707;
+and.b32 _r1709,_r2009,31;shr.u32 _r1710,_r1708,_r1709;not.b32 _r243,_r1710;setp.eq.b32 _p758,_r243,0;mov.b32 _r2005,32;@_p758 bra _L525;add.s32 _r1711,_r243,-1;not.b32 _r1712,_r243;
+and.b32 _r1713,_r1712,_r1711;popc.b32 _r2005,_r1713;_L525: and.b32 _r241,_r2009,-32;add.s32 _r2009,_r2005,_r2009;sub.s32 _r1714,_r2009,_r241;add.s32 _r1715,_r1714,-32;setp.lt.s32 _p759,_r1715,0;
+@_p759 bra _L526;cvt.u32.u64 _r1716,_d923;and.b32 _r1717,_r2009,_r242;setp.ne.b32 _p760,_r1717,0;selp.b32 _r1718,-1,0,_p760;xor.b32 _r1719,_r1716,_r1718;and.b32 _r1720,_r2009,31;
+shr.u32 _r1721,_r1719,_r1720;not.b32 _r245,_r1721;setp.eq.b32 _p761,_r245,0;mov.b32 _r2008,32;@_p761 bra _L527;add.s32 _r1722,_r245,-1;not.b32 _r1723,_r245;and.b32 _r1724,_r1723,_r1722;
+popc.b32 _r2008,_r1724;_L527: add.s32 _r2009,_r2008,_r2009;_L526: sub.s32 _r1725,_r2009,_r241;add.s32 _r1726,_r1725,-64;setp.lt.s32 _p762,_r1726,0;@_p762 bra _L528;cvt.u32.u64 _r235,_d925;
+and.b32 _r1727,_r2009,_r242;setp.ne.b32 _p763,_r1727,0;selp.b32 _r1728,-1,0,_p763;xor.b32 _r1729,_r235,_r1728;and.b32 _r1730,_r2009,31;shr.u32 _r1731,_r1729,_r1730;not.b32 _r246,_r1731;
+setp.eq.b32 _p764,_r246,0;mov.b32 _r2010,32;@_p764 bra _L529;add.s32 _r1732,_r246,-1;not.b32 _r1733,_r246;and.b32 _r1734,_r1733,_r1732;popc.b32 _r2010,_r1734;_L529: add.s32 _r2009,_r2010,_r2009;_L528:
+sub.s32 _r1735,_r2009,_r241;add.s32 _r1736,_r1735,-96;setp.lt.s32 _p765,_r1736,0;@_p765 bra _L530;cvt.u32.u64 _r236,_d927;and.b32 _r1737,_r2009,_r242;setp.ne.b32 _p766,_r1737,0;
+selp.b32 _r1738,-1,0,_p766;xor.b32 _r1739,_r236,_r1738;and.b32 _r1740,_r2009,31;shr.u32 _r1741,_r1739,_r1740;not.b32 _r247,_r1741;setp.eq.b32 _p767,_r247,0;mov.b32 _r2011,32;@_p767 bra _L531;
+add.s32 _r1742,_r247,-1;not.b32 _r1743,_r247;and.b32 _r1744,_r1743,_r1742;popc.b32 _r2011,_r1744;_L531: add.s32 _r2009,_r2011,_r2009;_L530: sub.s32 _r1745,_r2009,_r241;add.s32 _r1746,_r1745,-128;
+setp.lt.s32 _p768,_r1746,0;@_p768 bra _L532;cvt.u32.u64 _r237,_d929;and.b32 _r1747,_r2009,_r242;setp.ne.b32 _p769,_r1747,0;selp.b32 _r1748,-1,0,_p769;xor.b32 _r1749,_r237,_r1748;
+and.b32 _r1750,_r2009,31;shr.u32 _r1751,_r1749,_r1750;not.b32 _r248,_r1751;setp.eq.b32 _p770,_r248,0;mov.b32 _r2012,32;@_p770 bra _L533;add.s32 _r1752,_r248,-1;not.b32 _r1753,_r248;
+and.b32 _r1754,_r1753,_r1752;popc.b32 _r2012,_r1754;_L533: add.s32 _r2009,_r2012,_r2009;_L532: sub.s32 _r1755,_r2009,_r241;add.s32 _r1756,_r1755,-160;setp.lt.s32 _p771,_r1756,0;@_p771 bra _L534;
+cvt.u32.u64 _r238,_d931;and.b32 _r1757,_r2009,_r242;setp.ne.b32 _p772,_r1757,0;selp.b32 _r1758,-1,0,_p772;xor.b32 _r1759,_r238,_r1758;and.b32 _r1760,_r2009,31;shr.u32 _r1761,_r1759,_r1760;
+not.b32 _r249,_r1761;setp.eq.b32 _p773,_r249,0;mov.b32 _r2013,32;@_p773 bra _L535;add.s32 _r1762,_r249,-1;not.b32 _r1763,_r249;and.b32 _r1764,_r1763,_r1762;popc.b32 _r2013,_r1764;_L535:
+add.s32 _r2009,_r2013,_r2009;_L534: sub.s32 _r1765,_r2009,_r241;add.s32 _r1766,_r1765,-192;setp.lt.s32 _p774,_r1766,0;@_p774 bra _L536;cvt.u32.u64 _r239,_d933;and.b32 _r1767,_r2009,_r242;
+setp.ne.b32 _p775,_r1767,0;selp.b32 _r1768,-1,0,_p775;xor.b32 _r1769,_r239,_r1768;and.b32 _r1770,_r2009,31;shr.u32 _r1771,_r1769,_r1770;not.b32 _r250,_r1771;setp.eq.b32 _p776,_r250,0;
+mov.b32 _r2014,32;@_p776 bra _L537;add.s32 _r1772,_r250,-1;not.b32 _r1773,_r250;and.b32 _r1774,_r1773,_r1772;popc.b32 _r2014,_r1774;_L537: add.s32 _r2009,_r2014,_r2009;_L536:
+sub.s32 _r1775,_r2009,_r241;add.s32 _r1776,_r1775,-224;setp.lt.s32 _p777,_r1776,0;@_p777 bra _L538;cvt.u32.u64 _r240,_d935;and.b32 _r1777,_r2009,_r242;setp.ne.b32 _p778,_r1777,0;
+selp.b32 _r1778,-1,0,_p778;xor.b32 _r1779,_r240,_r1778;and.b32 _r1780,_r2009,31;shr.u32 _r1781,_r1779,_r1780;not.b32 _r251,_r1781;setp.eq.b32 _p779,_r251,0;mov.b32 _r2015,32;@_p779 bra _L539;
+add.s32 _r1782,_r251,-1;not.b32 _r1783,_r251;and.b32 _r1784,_r1783,_r1782;popc.b32 _r2015,_r1784;_L539: add.s32 _r2009,_r2015,_r2009;_L538: add.s32 _r1785,_r241,256;setp.ne.b32 _p780,_r2009,_r1785;
+sub.s32 _r2007,_r2009,_r231;setp.lt.s32 _p781,_r2007,0;and.pred _p782,_p780,_p781;@_p782 bra _L540;bra.uni _L524;_L540: and.b32 _r1786,_r2009,31;or.b32 _r1787,_r1786,32;mov.b64 _d948,1;
+shl.b64 _d947,_d948,_r1787;and.b32 _r1788,_r2009,_r234;shr.u32 _r1789,_r1788,5;mul.wide.u32 _d949,_r1789,8;add.s64 _d946,_d118,_d949;atom.relaxed.gpu.global.or.b64 _d945,[_d946],_d947;
+and.b32 _r1790,_r2009,_r242;setp.ne.b32 _p783,_r1790,0;cvt.u32.u64 _r1791,_d945;selp.b32 _r1792,-1,0,_p783;xor.b32 _r1793,_r1791,_r1792;shr.u32 _r1794,_r1793,_r1786;not.b32 _r244,_r1794;
+setp.eq.b32 _p784,_r244,0;mov.b32 _r2006,32;@_p784 bra _L523;add.s32 _r1795,_r244,-1;not.b32 _r1796,_r244;and.b32 _r1797,_r1796,_r1795;popc.b32 _r2006,_r1797;bra.uni _L523;_L516: mov.b32 _r2004,0;
+bra.uni _L541;_L542: ld.relaxed.gpu.global.u64 _d912,[_d13];and.b64 _d913,_d912,1;setp.ne.b64 _p747,_d913,0;not.pred _p748,_p747;@_p748 bra _L515;_L541: .pragma "nounroll";mov.u64 _d121,%%globaltimer;
+sub.s64 _d122,_d121,_d1010;ld.b64 _d907,[_d13+192];ld.b64 _d908,[_d907];shr.u64 _d909,_d908,3;setp.le.u64 _p744,_d122,_d909;@_p744 bra _L543;add.s32 _r2004,_r2004,1;setp.eq.b32 _p745,_r2004,8;
+mov.b64 _d1010,_d121;@_p745 bra _L544;_L543: setp.gt.u64 _p746,_d122,32000;@_p746 bra _L545;bra.uni _L542;_L545: shr.u64 _d910,_d122,7;min.u64 _d911,_d910,4000;cvt.u32.u64 _r1678,_d911;
+nanosleep.u32 _r1678;bra.uni _L542;_L521: fence.acq_rel.sys;_L522: and.b32 _r1799,_r2009,65535;prmt.b32 _r1798,_r1799,0,0x123U;st.relaxed.sys.global.u32 [_d119],_r1798;setp.eq.b64 _p789,_d120,0;
+@_p789 bra _L519;@_p788 bra _L546;bra.uni _L547;_L546: fence.acq_rel.gpu;bra.uni _L548;_L547: fence.acq_rel.sys;_L548: shr.u32 _r1800,_r1798,8;prmt.b32 _r1801,_r229,0,0x123U;shr.u32 _r1802,_r1801,8;
+cvt.u64.u32 _d951,_r1802;shl.b64 _d952,_d951,32;cvt.u64.u32 _d953,_r1800;or.b64 _d950,_d952,_d953;st.mmio.relaxed.sys.global.u64 [_d120],_d950;_L519: sub.s32 _r1803,_r2009,_r232;
+mul.wide.u32 _d956,_r1803,8;not.b64 _d957,_d956;or.b64 _d955,_d957,_d90;atom.release.gpu.global.add.u64 _d954,[_d13],_d955;_L150: setp.eq.b32 _p791,_r2016,26;selp.b32 _r1805,0,_r2016,_p791;
+setp.lt.u32 _p792,_r1805,26;selp.b32 _r1806,_r1805,24,_p792;selp.b32 _r2018,26,_r1806,_p791;_L2: setp.eq.b32 _p793,_r2018,26;selp.b32 _r1807,0,_r2018,_p793;mov.b32 _v0,_r1807;bra _end;_L544:
+ld.relaxed.gpu.global.u64 _d1011,[_d973];_L549: .pragma "nounroll";shr.u64 _d123,_d1011,32;setp.ne.b64 _p749,_d123,0;@_p749 bra _L550;or.b64 _d914,_d1011,25769803776;
+atom.release.gpu.global.cas.b64 _d124,[_d973],_d1011,_d914;setp.eq.b64 _p753,_d124,_d1011;mov.b32 _r2016,6;mov.b64 _d1011,_d124;@_p753 bra _L551;bra.uni _L549;_L550: cvt.u32.u64 _r1679,_d123;
+setp.gt.u64 _p750,_d1011,111669149695;selp.b32 _r233,24,_r1679,_p750;mov.b32 _r2016,7;setp.eq.b32 _p751,_r233,6;@_p751 bra _L551;setp.eq.b32 _p752,_r233,10;@_p752 bra _L551;mov.b32 _r2016,_r233;_L551:
+mov.b64 _d916,4;atom.relaxed.gpu.global.or.b64 _d915,[_d13],_d916;bra.uni _L150;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -914,785 +737,612 @@ mov.b64 _d1146,4;atom.relaxed.gpu.global.or.b64 _d1145,[_d12],_d1146;bra.uni _L5
 
 PEAL_DEVICE peal_status_t peal_put_signal_warp(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<910>;.reg .b16 _s<21>;.reg .b32 _r<2159>;.reg .b64 _d<1081>;mov.b32 _r291,%11;mov.b32 _r1936,1;setp.eq.b32 _p16,_r291,1;@_p16 bra _L0;mov.pred _p892,0;mov.pred _p891,-1;
-setp.ne.b32 _p17,_r291,0;@_p17 bra _L1;mov.b32 _r1936,0;mov.pred _p892,-1;mov.pred _p891,0;bra.uni _L1;_L0: mov.pred _p891,0;mov.pred _p892,_p891;_L1: mov.b32 _r2158,_r1936;@_p891 bra _L2;
-mov.b64 _d161,%1;mov.b64 _d1,%2;mov.b64 _d170,%4;mov.b64 _d2,%5;mov.b64 _d175,%8;mov.b64 _d3,%9;mov.b32 _r294,1;mov.b32 _r295,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r294,0; vote.sync.ballot.b32 _r1,vote,_r295; }bar.warp.sync _r1;and.b64 _d153,_d1,-72057594037927936;setp.eq.b64 _p18,_d153,3314649325744685056;
-setp.ne.b64 _p19,_d161,0;and.pred _p1,_p18,_p19;and.b64 _d154,_d2,-72057594037927936;setp.eq.b64 _p20,_d154,3242591731706757120;setp.ne.b64 _p21,_d170,0;and.pred _p2,_p20,_p21;and.pred _p22,_p1,_p2;
-and.b64 _d155,_d3,-72057594037927936;setp.eq.b64 _p23,_d155,3314649325744685056;setp.ne.b64 _p24,_d175,0;and.pred _p3,_p23,_p24;and.pred _p25,_p22,_p3;not.pred _p26,_p25;@_p26 bra _L3;
-mov.b32 _r293,%14;mov.b32 _r292,%13;mov.b64 _d151,%10;mov.b64 _d26,%7;mov.b64 _d150,%6;mov.b64 _d149,%3;ld.relaxed.gpu.global.v2.u64 {_d159,_d160},[_d161];add.s64 _d164,_d161,16;
-ld.relaxed.gpu.global.v2.u64 {_d162,_d163},[_d164];add.s64 _d167,_d161,32;ld.relaxed.gpu.global.v2.u64 {_d165,_d166},[_d167];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d163; }
-ld.relaxed.gpu.global.v2.u64 {_d168,_d169},[_d170];add.s64 _d172,_d170,16;ld.relaxed.gpu.global.v2.u64 {_d171,_d1041},[_d172];ld.relaxed.gpu.global.v2.u64 {_d173,_d174},[_d175];add.s64 _d178,_d175,16;
-ld.relaxed.gpu.global.v2.u64 {_d176,_d177},[_d178];add.s64 _d181,_d175,32;ld.relaxed.gpu.global.v2.u64 {_d179,_d180},[_d181];{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d177; }add.s64 _d4,_d173,_d151;
-add.s64 _d1042,_d159,_d149;setp.eq.b64 _p35,_d165,0;add.s64 _d6,_d165,_d149;selp.b64 _d7,0,_d6,_p35;add.s64 _d1043,_d168,_d150;xor.b64 _d183,_d2,_d1;and.b64 _d8,_d183,281470681743360;
-cvt.u32.u64 _r307,_d1;shr.u64 _d185,_d1,48;cvt.u32.u64 _r308,_d185;and.b32 _r5,_r308,255;shr.u64 _d186,_d1041,40;cvt.u32.u64 _r6,_d186;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p36,_r6,_r7;
-setp.ge.u64 _p37,_d169,_d150;sub.s64 _d187,_d169,_d150;shr.u64 _d188,_d163,39;cvt.u32.u64 _r309,_d188;shl.b32 _r310,_r307,1;setp.eq.b32 _p39,_r309,_r310;setp.ge.u64 _p40,_d160,_d149;
-sub.s64 _d189,_d160,_d149;setp.le.u64 _p41,_d26,_d189;and.pred _p42,_p40,_p41;and.pred _p5,_p42,_p39;setp.le.u64 _p43,_d26,_d187;and.pred _p6,_p37,_p43;and.b64 _d9,_d4,7;setp.eq.b64 _p44,_d9,0;
-cvt.u32.u64 _r314,_d3;shr.u32 _r315,_r4,7;shl.b32 _r316,_r314,1;setp.eq.b32 _p46,_r315,_r316;setp.ge.u64 _p47,_d174,_d151;sub.s64 _d190,_d174,_d151;setp.gt.u64 _p48,_d190,7;and.pred _p49,_p47,_p48;
-and.pred _p7,_p49,_p46;and.pred _p8,_p7,_p44;setp.ne.b64 _p50,_d176,_d162;setp.eq.b64 _p894,_d176,_d162;and.b32 _r318,_r4,32;setp.eq.b32 _p51,_r318,0;or.pred _p52,_p894,_p51;or.pred _p893,_p50,_p51;
-add.s64 _d10,_d176,264;@_p52 bra _L4;ld.relaxed.gpu.global.u64 _d191,[_d10];and.b64 _d192,_d191,-2;setp.eq.b64 _p894,_d192,_d162;mov.pred _p893,0;_L4: setp.le.u32 _p53,_r292,_r5;
-setp.eq.b64 _p54,_d8,0;or.b64 _d193,_d1042,_d26;or.b64 _d194,_d193,_d7;or.b64 _d195,_d194,_d1043;and.b32 _r11,_r293,2;setp.eq.b32 _p55,_r11,0;and.b64 _d196,_d195,15;setp.eq.b64 _p56,_d196,0;
-or.pred _p57,_p55,_p56;setp.lt.u32 _p58,_r293,8;and.pred _p59,_p58,_p57;and.pred _p60,_p59,_p8;and.pred _p61,_p60,_p894;and.pred _p62,_p6,_p61;and.pred _p63,_p36,_p62;and.pred _p64,_p5,_p63;
-and.pred _p65,_p54,_p64;and.pred _p66,_p53,_p65;setp.ne.b64 _p67,_d165,0;and.b32 _r322,_r2,40;setp.eq.b32 _p68,_r322,0;or.pred _p9,_p67,_p68;and.pred _p69,_p9,_p66;and.b32 _r323,_r4,34;
-setp.eq.b32 _p70,_r323,2;and.b32 _r324,_r4,40;setp.eq.b32 _p71,_r324,0;or.pred _p10,_p71,_p70;and.pred _p72,_p10,_p69;not.pred _p73,_p72;selp.b32 _r320,1,0,_p73;
-{ .reg .pred vote; setp.ne.u32 vote,_r320,0; vote.sync.ballot.b32 _r319,vote,_r1; }setp.ne.b32 _p74,_r319,0;@_p74 bra _L5;bra.uni _L6;_L5: shr.u64 _d184,_d163,40;cvt.u32.u64 _r306,_d184;
-shr.u32 _r313,_r4,8;setp.eq.b32 _p38,_r306,_r307;selp.b32 _r311,3,1,_p39;selp.b32 _r312,26,3,_p6;setp.eq.b32 _p45,_r313,_r314;selp.b32 _r317,3,1,_p46;selp.b32 _r8,_r311,2,_p38;
-selp.b32 _r9,_r312,2,_p36;selp.b32 _r10,_r317,2,_p45;selp.b32 _r321,26,4,_p57;selp.b32 _r12,_r321,1,_p58;setp.eq.b64 _p75,_d176,_d162;selp.b32 _r325,_r9,_r8,_p5;selp.b32 _r326,_r325,1,_p54;
-setp.eq.b32 _p76,_r326,26;selp.b32 _r327,26,4,_p44;selp.b32 _r328,_r327,_r10,_p7;selp.b32 _r329,_r328,5,_p53;selp.b32 _r13,_r329,_r326,_p76;or.pred _p77,_p75,_p893;selp.b32 _r2155,26,1,_p75;
-@_p77 bra _L7;ld.relaxed.gpu.global.u64 _d197,[_d10];and.b64 _d198,_d197,-2;setp.eq.b64 _p78,_d198,_d162;selp.b32 _r2155,26,1,_p78;_L7: setp.eq.b32 _p79,_r13,26;selp.b32 _r332,_r2155,_r13,_p79;
-setp.eq.b32 _p80,_r332,26;selp.b32 _r290,_r12,_r332,_p80;setp.eq.b32 _p81,_r290,26;and.pred _p15,_p9,_p10;selp.b32 _r333,26,25,_p15;selp.b32 _r2157,_r333,_r290,_p81;setp.ne.b32 _p82,_r2157,26;
-selp.b32 _r331,1,0,_p82;{ .reg .pred vote; setp.ne.u32 vote,_r331,0; vote.sync.ballot.b32 _r330,vote,_r1; }setp.eq.b32 _p83,_r330,0;@_p83 bra _L8;selp.b32 _r334,2,25,_p15;
-selp.b32 _r339,_r334,_r290,_p81;setp.eq.b32 _p84,_r1,0;mov.b32 _r2156,32;@_p84 bra _L9;add.s32 _r335,_r1,-1;not.b32 _r336,_r1;and.b32 _r337,_r336,_r335;popc.b32 _r2156,_r337;_L9:
-shfl.sync.idx.b32 _r338,_r339,_r2156,31,_r1;setp.gt.u32 _p85,_r338,25;selp.b32 _r2157,24,_r338,_p85;_L8: setp.eq.b32 _p86,_r2157,26;selp.b32 _r2158,0,_r2157,_p86;bra.uni _L2;_L3: shr.u64 _d156,_d3,59;
-setp.ne.b64 _p27,_d156,0;setp.ne.b64 _p28,_d156,5;shr.u64 _d157,_d2,59;setp.ne.b64 _p29,_d157,0;setp.ne.b64 _p30,_d157,5;shr.u64 _d158,_d1,59;setp.ne.b64 _p31,_d158,0;setp.ne.b64 _p32,_d158,5;
-selp.b32 _r296,11,1,_p31;selp.b32 _r297,_r296,1,_p32;selp.b32 _r298,11,1,_p29;selp.b32 _r299,_r298,1,_p30;selp.b32 _r300,11,1,_p27;selp.b32 _r301,_r300,1,_p28;selp.b32 _r302,26,_r301,_p3;
-selp.b32 _r303,_r302,_r299,_p2;selp.b32 _r304,_r303,_r297,_p1;setp.eq.b32 _p33,_r304,26;selp.b32 _r2158,0,_r304,_p33;_L2: setp.eq.b32 _p890,_r2158,26;selp.b32 _r1922,0,_r2158,_p890;mov.b32 _v0,_r1922;
-bra _end;_L6: and.b32 _r340,_r2,16;setp.eq.b32 _p87,_r340,0;mov.b32 _r2158,26;mov.pred _p895,-1;@_p87 bra _L10;add.s64 _d199,_d166,_d149;sub.s64 _d200,_d199,_d1043;setp.eq.b64 _p88,_d199,_d1043;
-abs.s64 _d201,_d200;setp.ge.u64 _p89,_d201,_d26;or.pred _p895,_p88,_p89;selp.b32 _r2158,26,1,_p895;_L10: not.pred _p90,_p895;@_p90 bra _L2;cvt.u32.u64 _r2004,_d163;
-{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d1041; }mul.wide.u32 _d202,_r292,640;add.s64 _d11,_d162,_d202;setp.eq.b64 _p91,_d7,0;mov.pred _p896,0;@_p91 bra _L11;mov.u32 _r341,%%lanemask_lt;
-and.b32 _r15,_r341,_r1;setp.ne.b32 _p92,_r15,0;mov.b32 _r1937,0;@_p92 bra _L12;add.s64 _d203,_d11,260;ld.relaxed.gpu.global.u32 _r342,[_d203];ld.relaxed.gpu.global.u64 _d204,[_d11];
-add.s64 _d206,_d11,384;ld.acquire.gpu.global.u64 _d205,[_d206];setp.lt.u64 _p93,_d205,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r343},_d204; }cvt.u32.u64 _r344,_d205;sub.s32 _r345,_r344,_r343;
-setp.gt.s32 _p94,_r345,-1;and.pred _p95,_p93,_p94;setp.eq.b32 _p96,_r342,0;and.b32 _r346,_r4,4;setp.eq.b32 _p97,_r346,0;or.pred _p98,_p97,_p96;and.pred _p99,_p98,_p95;selp.b32 _r1937,1,0,_p99;_L12:
-{ .reg .pred vote; setp.ne.u32 vote,_r1937,0; vote.sync.ballot.b32 _r347,vote,_r1; }setp.ne.b32 _p100,_r347,0;@_p100 bra _L13;bra.uni _L14;_L13: and.b32 _r14,_r293,4;setp.ne.b32 _p109,_r14,0;
-@_p109 bra _L15;popc.b32 _r16,_r15;setp.ne.b32 _p110,_r11,0;@_p110 bra _L16;setp.ne.b32 _p119,_r1,-1;@_p119 bra _L17;bra.uni _L18;_L17: shl.b32 _r1925,_r16,2;shl.b32 _r1927,_r16,3;popc.b32 _r42,_r1;
-shl.b32 _r43,_r42,2;shl.b32 _r44,_r42,3;mul.wide.u32 _d17,_r16,16;mul.wide.u32 _d18,_r42,16;_L19: .pragma "nounroll";min.u64 _d19,_d26,1073741824;sub.s64 _d217,_d1043,_d6;cvt.u32.u64 _r362,_d217;
-and.b32 _r45,_r362,15;cvt.u32.u64 _r46,_d19;cvt.u32.u64 _r363,_d6;neg.s32 _r364,_r363;and.b32 _r47,_r364,15;setp.lt.u32 _p120,_r47,_r45;selp.b32 _r48,16,0,_p120;or.b32 _r365,_r48,_r47;
-min.u32 _r49,_r365,_r46;sub.s32 _r366,_r46,_r49;neg.s32 _r367,_r362;and.b32 _r368,_r367,15;max.u32 _r369,_r366,_r368;sub.s32 _r370,_r369,_r368;shr.u32 _r50,_r370,4;and.b32 _r51,_r370,-16;
-or.b64 _d219,_d19,_d1043;or.b64 _d220,_d219,_d6;cvt.u32.u64 _r52,_d220;and.b32 _r371,_r52,7;setp.eq.b32 _p121,_r371,0;@_p121 bra _L20;and.b32 _r372,_r52,3;setp.eq.b32 _p122,_r372,0;@_p122 bra _L21;
-sub.s32 _r53,_r46,_r51;setp.ge.u32 _p123,_r16,_r53;mov.b32 _r1978,_r16;@_p123 bra _L22;_L23: .pragma "nounroll";setp.lt.u32 _p124,_r1978,_r49;selp.b32 _r374,0,_r51,_p124;add.s32 _r375,_r374,_r1978;
-cvt.u64.u32 _d223,_r375;add.s64 _d222,_d6,_d223;add.s64 _d221,_d1043,_d223;ld.global.u8 _r373,[_d221];st.global.u8 [_d222],_r373;add.s32 _r1978,_r1978,_r42;setp.lt.u32 _p125,_r1978,_r53;
-@_p125 bra _L23;bra.uni _L22;_L20: sub.s32 _r54,_r46,_r51;setp.ge.u32 _p129,_r1927,_r54;@_p129 bra _L22;mov.b32 _r1977,_r1927;_L24: .pragma "nounroll";setp.lt.u32 _p130,_r1977,_r49;
-selp.b32 _r379,0,_r51,_p130;add.s32 _r380,_r379,_r1977;cvt.u64.u32 _d230,_r380;add.s64 _d229,_d6,_d230;add.s64 _d228,_d1043,_d230;ld.global.u64 _d227,[_d228];st.global.u64 [_d229],_d227;
-add.s32 _r1977,_r1977,_r44;setp.lt.u32 _p131,_r1977,_r54;@_p131 bra _L24;bra.uni _L22;_L21: sub.s32 _r55,_r46,_r51;setp.ge.u32 _p126,_r1925,_r55;@_p126 bra _L22;mov.b32 _r1979,_r1925;_L25:
-.pragma "nounroll";setp.lt.u32 _p127,_r1979,_r49;selp.b32 _r377,0,_r51,_p127;add.s32 _r378,_r377,_r1979;cvt.u64.u32 _d226,_r378;add.s64 _d225,_d6,_d226;add.s64 _d224,_d1043,_d226;
-ld.global.u32 _r376,[_d224];st.global.u32 [_d225],_r376;add.s32 _r1979,_r1979,_r43;setp.lt.u32 _p128,_r1979,_r55;@_p128 bra _L25;_L22: setp.ne.b32 _p132,_r45,0;shl.b32 _r1923,_r42,4;
-sub.s32 _r1924,_r50,_r16;@_p132 bra _L26;bra.uni _L27;_L26: shl.b32 _r1981,_r1924,4;setp.gt.s32 _p133,_r1981,0;@_p133 bra _L28;bra.uni _L29;_L28: cvt.u64.u32 _d218,_r49;add.s64 _d20,_d1043,_d218;
-cvt.u32.u64 _r56,_d20;add.s32 _r381,_r48,_r47;cvt.u64.u32 _d231,_r381;min.u64 _d232,_d26,_d231;add.s64 _d21,_d6,_d232;add.s64 _d233,_d1043,_d232;and.b64 _d22,_d233,-16;mov.b64 _d1033,_d17;
-bra.uni _L30;_L31: add.s64 _d23,_d21,_d1033;shl.b32 _r395,_r56,3;and.b32 _r391,_r395,24;shf.r.wrap.b32 _r390,_r1991,_r1990,_r391;shf.r.wrap.b32 _r392,_r1990,_r1989,_r391;
-shf.r.wrap.b32 _r393,_r1989,_r1988,_r391;shf.r.wrap.b32 _r394,_r1988,_r1987,_r391;st.global.v4.u32 [_d23],{_r390,_r392,_r393,_r394};sub.s32 _r1981,_r1981,_r1923;add.s64 _d1033,_d1033,_d18;
-setp.gt.s32 _p136,_r1981,0;@_p136 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";add.s64 _d234,_d22,_d1033;ld.global.v4.u32 {_r1991,_r1986,_r382,_r383},[_d234];add.s64 _d235,_d234,16;
-ld.global.v4.u32 {_r384,_r385,_r386,_r387},[_d235];and.b32 _r388,_r56,8;setp.eq.b32 _p134,_r388,0;mov.b32 _r1982,_r385;mov.b32 _r1983,_r384;mov.b32 _r1984,_r383;mov.b32 _r1985,_r382;@_p134 bra _L32;
-mov.b32 _r1982,_r387;mov.b32 _r1983,_r386;mov.b32 _r1984,_r385;mov.b32 _r1985,_r384;mov.b32 _r1986,_r383;mov.b32 _r1991,_r382;_L32: and.b32 _r389,_r56,4;setp.eq.b32 _p135,_r389,0;
-mov.b32 _r1987,_r1983;mov.b32 _r1988,_r1984;mov.b32 _r1989,_r1985;mov.b32 _r1990,_r1986;@_p135 bra _L31;mov.b32 _r1987,_r1982;mov.b32 _r1988,_r1983;mov.b32 _r1989,_r1984;mov.b32 _r1990,_r1985;
-mov.b32 _r1991,_r1986;bra.uni _L31;_L27: shl.b32 _r1980,_r1924,4;setp.lt.s32 _p137,_r1980,1;@_p137 bra _L29;add.s32 _r396,_r48,_r47;cvt.u64.u32 _d236,_r396;min.u64 _d237,_d26,_d236;
-add.s64 _d1032,_d17,_d237;_L33: .pragma "nounroll";add.s64 _d239,_d6,_d1032;add.s64 _d238,_d1043,_d1032;ld.global.v4.u32 {_r397,_r398,_r399,_r400},[_d238];
-st.global.v4.u32 [_d239],{_r397,_r398,_r399,_r400};sub.s32 _r1980,_r1980,_r1923;add.s64 _d1032,_d1032,_d18;setp.gt.s32 _p138,_r1980,0;@_p138 bra _L33;_L29: sub.s64 _d26,_d26,_d19;
-setp.eq.b64 _p139,_d26,0;@_p139 bra _L15;add.s64 _d6,_d6,_d19;add.s64 _d1043,_d1043,_d19;bra.uni _L19;_L14: mov.b32 _r1939,0;@_p92 bra _L34;add.s64 _d208,_d11,384;
-ld.relaxed.gpu.global.u64 _d207,[_d208];{ .reg .b32 tmp; mov.b64 {tmp,_r348},_d207; }setp.gt.u64 _p101,_d207,111669149695;selp.b32 _r17,24,_r348,_p101;mov.b32 _r1938,7;setp.eq.b32 _p102,_r17,10;
-@_p102 bra _L35;setp.eq.b32 _p103,_r17,6;@_p103 bra _L35;setp.ne.b32 _p104,_r17,0;@_p104 bra _L36;mov.b32 _r1938,26;bra.uni _L35;_L16: setp.ne.b32 _p111,_r1,-1;mul.wide.u32 _d1026,_r16,16;
-@_p111 bra _L37;bra.uni _L38;_L37: sub.s64 _d1039,_d26,_d1026;setp.lt.s64 _p112,_d1039,1;@_p112 bra _L15;popc.b32 _r353,_r1;mul.wide.u32 _d25,_r353,16;add.s64 _d1038,_d1043,_d1026;
-add.s64 _d1037,_d7,_d1026;_L39: .pragma "nounroll";ld.global.v4.u32 {_r354,_r355,_r356,_r357},[_d1038];st.global.v4.u32 [_d1037],{_r354,_r355,_r356,_r357};add.s64 _d1037,_d1037,_d25;
-mov.b64 _d1037,_d1037;add.s64 _d1038,_d1038,_d25;mov.b64 _d1038,_d1038;sub.s64 _d1039,_d1039,_d25;setp.gt.s64 _p113,_d1039,0;@_p113 bra _L39;bra.uni _L15;_L18: mul.wide.u32 _d12,_r16,16;_L40:
-.pragma "nounroll";min.u64 _d13,_d26,1073741824;sub.s64 _d240,_d1043,_d6;cvt.u32.u64 _r401,_d240;and.b32 _r19,_r401,15;cvt.u32.u64 _r20,_d13;cvt.u32.u64 _r402,_d6;neg.s32 _r403,_r402;
-and.b32 _r21,_r403,15;setp.lt.u32 _p140,_r21,_r19;selp.b32 _r22,16,0,_p140;or.b32 _r404,_r22,_r21;min.u32 _r23,_r404,_r20;sub.s32 _r405,_r20,_r23;neg.s32 _r406,_r401;and.b32 _r407,_r406,15;
-max.u32 _r408,_r405,_r407;sub.s32 _r409,_r408,_r407;and.b32 _r25,_r409,-16;or.b64 _d242,_d13,_d1043;or.b64 _d243,_d242,_d6;cvt.u32.u64 _r26,_d243;and.b32 _r410,_r26,7;setp.eq.b32 _p141,_r410,0;
-@_p141 bra _L41;and.b32 _r411,_r26,3;setp.eq.b32 _p142,_r411,0;@_p142 bra _L42;sub.s32 _r27,_r20,_r25;setp.ge.u32 _p143,_r16,_r27;mov.b32 _r1942,_r16;@_p143 bra _L43;_L44: .pragma "nounroll";
-setp.lt.u32 _p144,_r1942,_r23;selp.b32 _r413,0,_r25,_p144;add.s32 _r414,_r413,_r1942;cvt.u64.u32 _d246,_r414;add.s64 _d245,_d6,_d246;add.s64 _d244,_d1043,_d246;ld.global.u8 _r412,[_d244];
-st.global.u8 [_d245],_r412;add.s32 _r1942,_r1942,32;setp.lt.u32 _p145,_r1942,_r27;@_p145 bra _L44;bra.uni _L43;_L41: shl.b32 _r1941,_r16,3;sub.s32 _r28,_r20,_r25;setp.ge.u32 _p149,_r1941,_r28;
-@_p149 bra _L43;_L45: .pragma "nounroll";setp.lt.u32 _p150,_r1941,_r23;selp.b32 _r418,0,_r25,_p150;add.s32 _r419,_r418,_r1941;cvt.u64.u32 _d253,_r419;add.s64 _d252,_d6,_d253;
-add.s64 _d251,_d1043,_d253;ld.global.u64 _d250,[_d251];st.global.u64 [_d252],_d250;add.s32 _r1941,_r1941,256;setp.lt.u32 _p151,_r1941,_r28;@_p151 bra _L45;bra.uni _L43;_L42: shl.b32 _r1943,_r16,2;
-sub.s32 _r29,_r20,_r25;setp.ge.u32 _p146,_r1943,_r29;@_p146 bra _L43;_L46: .pragma "nounroll";setp.lt.u32 _p147,_r1943,_r23;selp.b32 _r416,0,_r25,_p147;add.s32 _r417,_r416,_r1943;
-cvt.u64.u32 _d249,_r417;add.s64 _d248,_d6,_d249;add.s64 _d247,_d1043,_d249;ld.global.u32 _r415,[_d247];st.global.u32 [_d248],_r415;add.s32 _r1943,_r1943,128;setp.lt.u32 _p148,_r1943,_r29;
-@_p148 bra _L46;_L43: shr.u32 _r24,_r409,4;setp.ne.b32 _p152,_r19,0;sub.s32 _r1926,_r24,_r16;@_p152 bra _L47;bra.uni _L48;_L47: shl.b32 _r1957,_r1926,4;setp.gt.s32 _p153,_r1957,0;@_p153 bra _L49;
-bra.uni _L50;_L49: cvt.u64.u32 _d241,_r23;add.s64 _d14,_d1043,_d241;cvt.u32.u64 _r31,_d14;add.s32 _r420,_r22,_r21;cvt.u64.u32 _d254,_r420;min.u64 _d255,_d26,_d254;add.s64 _d1031,_d6,_d255;
-add.s64 _d256,_d1043,_d255;and.b64 _d1030,_d256,-16;bra.uni _L51;_L52: add.s64 _d261,_d16,512;shf.r.wrap.b32 _r433,_r1966,_r1965,_r431;shf.r.wrap.b32 _r434,_r1965,_r1964,_r431;
-shf.r.wrap.b32 _r435,_r1964,_r1963,_r431;shf.r.wrap.b32 _r436,_r1963,_r1962,_r431;st.global.v4.u32 [_d261],{_r433,_r434,_r435,_r436};_L53: add.s32 _r32,_r1957,-1024;add.s64 _d1031,_d1031,1024;
-add.s64 _d1030,_d1030,1024;setp.gt.u32 _p157,_r1957,1024;mov.b32 _r1957,_r32;@_p157 bra _L51;bra.uni _L50;_L51: .pragma "nounroll";add.s64 _d257,_d12,_d1030;
-ld.global.v4.u32 {_r1976,_r1971,_r421,_r422},[_d257];add.s64 _d258,_d257,16;ld.global.v4.u32 {_r423,_r424,_r425,_r426},[_d258];setp.gt.u32 _p154,_r1957,512;mov.b32 _r1966,0;mov.b32 _r34,_r1966;
-mov.b32 _r35,_r1966;mov.b32 _r36,_r1966;mov.b32 _r37,_r1966;mov.b32 _r38,_r1966;mov.b32 _r39,_r1966;mov.b32 _r40,_r1966;@_p154 bra _L54;bra.uni _L55;_L54: add.s64 _d259,_d257,512;
-ld.global.v4.u32 {_r1966,_r34,_r35,_r36},[_d259];add.s64 _d260,_d257,528;ld.global.v4.u32 {_r37,_r38,_r39,_r40},[_d260];_L55: and.b32 _r41,_r31,8;setp.eq.b32 _p155,_r41,0;mov.b32 _r1967,_r424;
-mov.b32 _r1968,_r423;mov.b32 _r1969,_r422;mov.b32 _r1970,_r421;@_p155 bra _L56;mov.b32 _r1967,_r426;mov.b32 _r1968,_r425;mov.b32 _r1969,_r424;mov.b32 _r1970,_r423;mov.b32 _r1971,_r422;
-mov.b32 _r1976,_r421;_L56: and.b32 _r33,_r31,4;setp.eq.b32 _p156,_r33,0;mov.b32 _r1972,_r1968;mov.b32 _r1973,_r1969;mov.b32 _r1974,_r1970;mov.b32 _r1975,_r1971;@_p156 bra _L57;mov.b32 _r1972,_r1967;
-mov.b32 _r1973,_r1968;mov.b32 _r1974,_r1969;mov.b32 _r1975,_r1970;mov.b32 _r1976,_r1971;_L57: add.s64 _d16,_d12,_d1031;shl.b32 _r432,_r31,3;and.b32 _r431,_r432,24;
-shf.r.wrap.b32 _r427,_r1976,_r1975,_r431;shf.r.wrap.b32 _r428,_r1975,_r1974,_r431;shf.r.wrap.b32 _r429,_r1974,_r1973,_r431;shf.r.wrap.b32 _r430,_r1973,_r1972,_r431;
-st.global.v4.u32 [_d16],{_r427,_r428,_r429,_r430};@_p154 bra _L58;bra.uni _L53;_L58: mov.b32 _r1958,_r38;mov.b32 _r1959,_r37;mov.b32 _r1960,_r36;mov.b32 _r1961,_r35;@_p155 bra _L59;
-mov.b32 _r1958,_r40;mov.b32 _r1959,_r39;mov.b32 _r1960,_r38;mov.b32 _r1961,_r37;mov.b32 _r34,_r36;mov.b32 _r1966,_r35;_L59: mov.b32 _r1962,_r1959;mov.b32 _r1963,_r1960;mov.b32 _r1964,_r1961;
-mov.b32 _r1965,_r34;@_p156 bra _L52;mov.b32 _r1962,_r1958;mov.b32 _r1963,_r1959;mov.b32 _r1964,_r1960;mov.b32 _r1965,_r1961;mov.b32 _r1966,_r34;bra.uni _L52;_L48: shl.b32 _r1944,_r1926,4;
-setp.lt.s32 _p158,_r1944,1;@_p158 bra _L50;add.s32 _r437,_r22,_r21;cvt.u64.u32 _d262,_r437;min.u64 _d263,_d26,_d262;add.s64 _d1029,_d6,_d263;add.s64 _d1028,_d1043,_d263;bra.uni _L60;_L61:
-add.s32 _r30,_r1944,-2048;add.s64 _d1029,_d1029,2048;add.s64 _d1028,_d1028,2048;setp.gt.u32 _p162,_r1944,2048;mov.b32 _r1944,_r30;@_p162 bra _L60;bra.uni _L50;_L60: .pragma "nounroll";
-add.s64 _d264,_d12,_d1028;ld.global.v4.u32 {_r438,_r439,_r440,_r441},[_d264];setp.gt.u32 _p159,_r1944,512;mov.b32 _r1949,0;mov.b32 _r1945,_r1949;mov.b32 _r1946,_r1949;mov.b32 _r1947,_r1949;
-mov.b32 _r1948,_r1949;@_p159 bra _L62;bra.uni _L63;_L62: add.s64 _d265,_d264,512;ld.global.v4.u32 {_r1945,_r1946,_r1947,_r1948},[_d265];_L63: setp.lt.u32 _p160,_r1944,1025;mov.b32 _r1950,_r1949;
-mov.b32 _r1951,_r1949;mov.b32 _r1952,_r1949;@_p160 bra _L64;add.s64 _d266,_d264,1024;ld.global.v4.u32 {_r1949,_r1950,_r1951,_r1952},[_d266];_L64: setp.lt.u32 _p161,_r1944,1537;mov.b32 _r1953,0;
-mov.b32 _r1954,_r1953;mov.b32 _r1955,_r1953;mov.b32 _r1956,_r1953;@_p161 bra _L65;add.s64 _d267,_d264,1536;ld.global.v4.u32 {_r1953,_r1954,_r1955,_r1956},[_d267];_L65: add.s64 _d15,_d12,_d1029;
-st.global.v4.u32 [_d15],{_r438,_r439,_r440,_r441};@_p159 bra _L66;bra.uni _L67;_L66: add.s64 _d268,_d15,512;st.global.v4.u32 [_d268],{_r1945,_r1946,_r1947,_r1948};_L67: @_p160 bra _L68;
-add.s64 _d269,_d15,1024;st.global.v4.u32 [_d269],{_r1949,_r1950,_r1951,_r1952};_L68: @_p161 bra _L61;add.s64 _d270,_d15,1536;st.global.v4.u32 [_d270],{_r1953,_r1954,_r1955,_r1956};bra.uni _L61;_L50:
-sub.s64 _d26,_d26,_d13;setp.eq.b64 _p163,_d26,0;@_p163 bra _L15;add.s64 _d6,_d6,_d13;add.s64 _d1043,_d1043,_d13;bra.uni _L40;_L38: sub.s64 _d1036,_d26,_d1026;setp.lt.s64 _p114,_d1036,1;
-@_p114 bra _L15;add.s64 _d1035,_d1043,_d1026;add.s64 _d1034,_d7,_d1026;bra.uni _L69;_L70: add.s64 _d1034,_d1034,2048;mov.b64 _d1034,_d1034;add.s64 _d1035,_d1035,2048;mov.b64 _d1035,_d1035;
-add.s64 _d24,_d1036,-2048;setp.gt.u64 _p118,_d1036,2048;mov.b64 _d1036,_d24;@_p118 bra _L69;bra.uni _L15;_L69: .pragma "nounroll";ld.global.v4.u32 {_r358,_r359,_r360,_r361},[_d1035];
-setp.gt.u64 _p115,_d1036,512;mov.b32 _r1996,0;mov.b32 _r1992,_r1996;mov.b32 _r1993,_r1996;mov.b32 _r1994,_r1996;mov.b32 _r1995,_r1996;@_p115 bra _L71;bra.uni _L72;_L71: add.s64 _d211,_d1035,512;
-ld.global.v4.u32 {_r1992,_r1993,_r1994,_r1995},[_d211];_L72: setp.lt.u64 _p116,_d1036,1025;mov.b32 _r1997,_r1996;mov.b32 _r1998,_r1996;mov.b32 _r1999,_r1996;@_p116 bra _L73;add.s64 _d212,_d1035,1024;
-ld.global.v4.u32 {_r1996,_r1997,_r1998,_r1999},[_d212];_L73: setp.lt.u64 _p117,_d1036,1537;mov.b32 _r2000,0;mov.b32 _r2001,_r2000;mov.b32 _r2002,_r2000;mov.b32 _r2003,_r2000;@_p117 bra _L74;
-add.s64 _d213,_d1035,1536;ld.global.v4.u32 {_r2000,_r2001,_r2002,_r2003},[_d213];_L74: st.global.v4.u32 [_d1034],{_r358,_r359,_r360,_r361};@_p115 bra _L75;bra.uni _L76;_L75: add.s64 _d214,_d1034,512;
-st.global.v4.u32 [_d214],{_r1992,_r1993,_r1994,_r1995};_L76: @_p116 bra _L77;add.s64 _d215,_d1034,1024;st.global.v4.u32 [_d215],{_r1996,_r1997,_r1998,_r1999};_L77: @_p117 bra _L70;
-add.s64 _d216,_d1034,1536;st.global.v4.u32 [_d216],{_r2000,_r2001,_r2002,_r2003};bra.uni _L70;_L15: setp.eq.b32 _p164,_r347,0;bar.warp.sync _r1;selp.b64 _d1040,0,256,_p164;bra.uni _L78;_L36:
-mov.b32 _r1938,_r17;_L35: setp.eq.b32 _p105,_r1938,26;selp.b32 _r1939,0,_r1938,_p105;_L34: bar.warp.sync _r1;setp.eq.b32 _p106,_r1,0;mov.b32 _r1940,32;@_p106 bra _L79;add.s32 _r349,_r1,-1;
-not.b32 _r350,_r1;and.b32 _r351,_r350,_r349;popc.b32 _r1940,_r351;_L79: shfl.sync.idx.b32 _r352,_r1939,_r1940,31,_r1;setp.gt.u32 _p107,_r352,25;selp.b32 _r18,24,_r352,_p107;setp.eq.b32 _p108,_r18,0;
-@_p108 bra _L13;cvt.u64.u32 _d209,_r18;shl.b64 _d210,_d209,32;or.b64 _d1040,_d210,1;_L78: { .reg .b32 tmp; mov.b64 {tmp,_r2158},_d1040; }and.b64 _d271,_d1040,1;setp.ne.b64 _p165,_d271,0;
-@_p165 bra _L2;shr.u64 _d272,_d1040,8;and.b64 _d273,_d272,1;setp.ne.b64 _p896,_d273,0;mov.b64 _d26,0;mov.b32 _r57,0;mov.b64 _d1041,_d26;mov.b64 _d1043,_d26;mov.b32 _r2004,_r57;mov.b64 _d1042,_d26;
-_L11: and.b32 _r58,_r4,2;setp.ne.b32 _p166,_r58,0;mov.pred _p897,-1;@_p166 bra _L80;mov.b32 _r443,0;{ .reg .pred vote; setp.ne.u32 vote,_r443,0; vote.sync.ballot.b32 _r442,vote,_r1; }
-setp.ne.b32 _p897,_r442,0;_L80: mov.b64 _d152,%12;cvt.u32.u64 _r3,_d177;setp.eq.b64 _p167,_d26,0;and.pred _p168,_p167,_p897;add.s64 _d1027,_d11,520;@_p168 bra _L81;and.b32 _r60,_r293,1;
-setp.lt.u64 _p169,_d26,1073741825;and.b32 _r444,_r57,65;setp.eq.b32 _p170,_r444,0;and.pred _p171,_p170,_p169;cvt.u32.u64 _r1928,_d1041;prmt.b32 _r1929,_r2004,0,0x123U;mov.b64 _d1044,_d26;
-@_p171 bra _L82;shr.u32 _r445,_r57,6;and.b32 _r446,_r445,1;setp.ne.b32 _p172,_r446,0;setp.ne.b64 _p173,_d26,0;and.pred _p174,_p172,_p173;mov.b32 _r2158,16;@_p174 bra _L83;and.b32 _r61,_r57,1;
-setp.eq.b32 _p175,_r61,0;@_p175 bra _L84;mov.u32 _r447,%%lanemask_lt;and.b32 _r448,_r447,_r1;setp.eq.b32 _p176,_r448,0;@_p176 bra _L85;bra.uni _L84;_L85: ld.b32 _r449,[_d11+168];and.b32 _r450,_r449,1;
-setp.ne.b32 _p177,_r450,0;@_p177 bra _L84;fence.acq_rel.sys;_L84: min.u64 _d1044,_d26,1073741824;@_p169 bra _L82;bra.uni _L86;_L82: mov.u32 _r806,%%lanemask_lt;and.b32 _r807,_r806,_r1;
-setp.ne.b32 _p364,_r807,0;mov.b32 _r2047,0;@_p364 bra _L87;setp.ne.b64 _p365,_d1044,0;selp.b32 _r62,1,0,_p365;mov.b32 _r63,_r62;@_p897 bra _L88;add.s64 _d466,_d11,256;
-ld.relaxed.gpu.global.u32 _r808,[_d466];selp.b32 _r809,1,0,_p892;add.s32 _r810,_r808,_r809;setp.gt.u32 _p366,_r810,1;selp.b32 _r811,3,1,_p366;add.s32 _r63,_r811,_r62;_L88: setp.ne.b32 _p367,_r63,0;
-@_p367 bra _L89;bra.uni _L90;_L89: @_p897 bra _L91;ld.b32 _r812,[_d11+168];and.b32 _r813,_r812,1;setp.ne.b32 _p368,_r813,0;not.pred _p369,_p368;@_p369 bra _L92;bra.uni _L91;_L92: fence.acq_rel.sys;
-_L91: add.s64 _d467,_d11,128;ld.global.v4.u32 {_r814,_r815,_r816,_r817},[_d467];add.s64 _d468,_d11,144;ld.global.v4.u32 {_r818,_r819,_r820,_r821},[_d468];add.s64 _d469,_d11,160;
-ld.global.v4.u32 {_r2006,_r67,_r68,_r822},[_d469];cvt.u64.u32 _d474,_r814;cvt.u64.u32 _d475,_r815;shl.b64 _d476,_d475,32;or.b64 _d1045,_d476,_d474;cvt.u64.u32 _d477,_r816;cvt.u64.u32 _d478,_r817;
-shl.b64 _d479,_d478,32;or.b64 _d32,_d479,_d477;cvt.u64.u32 _d480,_r818;cvt.u64.u32 _d481,_r819;shl.b64 _d482,_d481,32;or.b64 _d33,_d482,_d480;cvt.u64.u32 _d483,_r820;cvt.u64.u32 _d484,_r821;
-shl.b64 _d485,_d484,32;or.b64 _d34,_d485,_d483;cvt.u64.u32 _d27,_r63;mul.lo.s64 _d28,_d27,4294967304;mov.u32 _r823,%%lanemask_lt; shr.u32 _r823,_r823,31;cvt.u64.u32 _d29,_r823;or.b64 _d471,_d28,_d29;
-atom.relaxed.gpu.global.add.u64 _d470,[_d11],_d471;add.s64 _d473,_d11,384;ld.acquire.gpu.global.u64 _d472,[_d473];{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d470; }setp.gt.u64 _p370,_d472,4294967295;
-cvt.u32.u64 _r824,_d472;sub.s32 _r825,_r65,_r2006;add.s32 _r66,_r825,_r63;sub.s32 _r826,_r824,_r66;setp.lt.s32 _p371,_r826,0;or.pred _p12,_p370,_p371;mov.b32 _r2028,0;not.pred _p372,_p12;
-@_p372 bra _L93;mov.b32 _r2007,0;bra.uni _L94;_L86: .pragma "nounroll";mov.u32 _r451,%%lanemask_lt;and.b32 _r452,_r451,_r1;setp.ne.b32 _p178,_r452,0;mov.b32 _r2087,0;@_p178 bra _L95;
-add.s64 _d274,_d11,128;ld.global.v4.u32 {_r453,_r454,_r455,_r456},[_d274];add.s64 _d275,_d11,144;ld.global.v4.u32 {_r457,_r458,_r459,_r460},[_d275];add.s64 _d276,_d11,160;
-ld.global.v4.u32 {_r2049,_r134,_r135,_r461},[_d276];cvt.u64.u32 _d281,_r453;cvt.u64.u32 _d282,_r454;shl.b64 _d283,_d282,32;or.b64 _d1055,_d283,_d281;cvt.u64.u32 _d284,_r455;cvt.u64.u32 _d285,_r456;
-shl.b64 _d286,_d285,32;or.b64 _d66,_d286,_d284;cvt.u64.u32 _d287,_r457;cvt.u64.u32 _d288,_r458;shl.b64 _d289,_d288,32;or.b64 _d67,_d289,_d287;cvt.u64.u32 _d290,_r459;cvt.u64.u32 _d291,_r460;
-shl.b64 _d292,_d291,32;or.b64 _d68,_d292,_d290;mov.u32 _r462,%%lanemask_lt; shr.u32 _r462,_r462,31;cvt.u64.u32 _d63,_r462;or.b64 _d278,_d63,4294967304;
-atom.relaxed.gpu.global.add.u64 _d277,[_d11],_d278;add.s64 _d280,_d11,384;ld.acquire.gpu.global.u64 _d279,[_d280];{ .reg .b32 tmp; mov.b64 {tmp,_r131},_d277; }setp.gt.u64 _p179,_d279,4294967295;
-cvt.u32.u64 _r463,_d279;sub.s32 _r132,_r131,_r2049;add.s32 _r133,_r132,1;sub.s32 _r464,_r463,_r133;setp.lt.s32 _p180,_r464,0;or.pred _p13,_p179,_p180;mov.b32 _r2071,0;not.pred _p181,_p13;
-@_p181 bra _L96;mov.b32 _r2050,0;bra.uni _L97;_L98: and.b32 _r634,_r2070,8;setp.eq.b32 _p279,_r634,0;mov.b32 _r2050,_r2070;@_p279 bra _L97;bra.uni _L99;_L97: .pragma "nounroll";
-ld.b64 _d294,[_d11+192];ld.b64 _d295,[_d294];ld.relaxed.gpu.global.u64 _d293,[_d11];cvt.u32.u64 _r465,_d293;shr.u32 _r466,_r465,3;setp.ne.b32 _p182,_r466,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r467},_d293; }sub.s32 _r468,_r467,_r466;and.b32 _r469,_r468,31;setp.eq.b32 _p183,_r469,0;selp.b32 _r470,-31,0,_p183;selp.b32 _r471,_r470,0,_p182;not.b32 _r472,_r132;
-add.s32 _r473,_r467,_r472;sub.s32 _r474,_r473,_r466;add.s32 _r475,_r474,_r471;setp.gt.s32 _p184,_r475,-1;mov.b32 _r2063,26;@_p184 bra _L100;ld.b64 _d70,[_d11+136];ld.v2.b64 {_d71,_d72},[_d11+144];
-ld.v4.b32 {_r136,_r137,_r138,_r476},[_d11+160];mov.b64 _d297,2;atom.release.gpu.global.or.b64 _d296,[_d11],_d297;and.b64 _d298,_d296,2;setp.ne.b64 _p185,_d298,0;@_p185 bra _L100;and.b64 _d299,_d296,1;
-setp.ne.b64 _p186,_d299,0;not.pred _p187,_p186;@_p187 bra _L101;mov.u64 _d1056,%%globaltimer;ld.relaxed.gpu.global.u64 _d300,[_d11];and.b64 _d301,_d300,1;setp.ne.b64 _p188,_d301,0;
-not.pred _p189,_p188;@_p189 bra _L101;bra.uni _L102;_L101: mov.b64 _d313,3;atom.acquire.gpu.global.xor.b64 _d312,[_d11],_d313;{ .reg .b32 tmp; mov.b64 {tmp,_r139},_d312; }cvt.u32.u64 _r479,_d312;
-shr.u32 _r480,_r479,3;sub.s32 _r140,_r139,_r480;shr.u64 _d314,_d312,2;and.b64 _d315,_d314,1;setp.ne.b64 _p200,_d315,0;setp.eq.b32 _p201,_r480,0;or.pred _p202,_p200,_p201;mov.b32 _r2056,_r140;
-@_p202 bra _L103;bra.uni _L104;_L103: setp.eq.b32 _p233,_r2056,_r140;@_p233 bra _L105;and.b32 _r160,_r138,1;setp.eq.b32 _p234,_r160,0;@_p234 bra _L106;bra.uni _L107;_L106: fence.acq_rel.gpu;
-bra.uni _L108;_L109: setp.eq.b32 _p231,_r2053,0;@_p231 bra _L103;add.s32 _r2056,_r2053,_r2056;sub.s32 _r2054,_r2056,_r139;_L110: setp.lt.s32 _p232,_r2054,0;@_p232 bra _L104;bra.uni _L103;_L104:
-.pragma "nounroll";add.s32 _r142,_r136,-1;and.b32 _r481,_r2056,_r142;shr.u32 _r482,_r481,5;mul.wide.u32 _d332,_r482,8;add.s64 _d317,_d70,_d332;ld.relaxed.gpu.global.u64 _d316,[_d317];
-add.s32 _r483,_r2056,32;and.b32 _r484,_r483,_r142;shr.u32 _r485,_r484,5;mul.wide.u32 _d333,_r485,8;add.s64 _d319,_d70,_d333;ld.relaxed.gpu.global.u64 _d318,[_d319];add.s32 _r486,_r2056,64;
-and.b32 _r487,_r486,_r142;shr.u32 _r488,_r487,5;mul.wide.u32 _d334,_r488,8;add.s64 _d321,_d70,_d334;ld.relaxed.gpu.global.u64 _d320,[_d321];add.s32 _r489,_r2056,96;and.b32 _r490,_r489,_r142;
-shr.u32 _r491,_r490,5;mul.wide.u32 _d335,_r491,8;add.s64 _d323,_d70,_d335;ld.relaxed.gpu.global.u64 _d322,[_d323];add.s32 _r492,_r2056,128;and.b32 _r493,_r492,_r142;shr.u32 _r494,_r493,5;
-mul.wide.u32 _d336,_r494,8;add.s64 _d325,_d70,_d336;ld.relaxed.gpu.global.u64 _d324,[_d325];add.s32 _r495,_r2056,160;and.b32 _r496,_r495,_r142;shr.u32 _r497,_r496,5;mul.wide.u32 _d337,_r497,8;
-add.s64 _d327,_d70,_d337;ld.relaxed.gpu.global.u64 _d326,[_d327];add.s32 _r498,_r2056,192;and.b32 _r499,_r498,_r142;shr.u32 _r500,_r499,5;mul.wide.u32 _d338,_r500,8;add.s64 _d329,_d70,_d338;
-ld.relaxed.gpu.global.u64 _d328,[_d329];add.s32 _r501,_r2056,224;and.b32 _r502,_r501,_r142;shr.u32 _r503,_r502,5;mul.wide.u32 _d339,_r503,8;add.s64 _d331,_d70,_d339;
-ld.relaxed.gpu.global.u64 _d330,[_d331];cvt.u32.u64 _r504,_d316;max.u32 _r150,_r136,32;and.b32 _r505,_r2056,_r150;setp.ne.b32 _p203,_r505,0;selp.b32 _r506,-1,0,_p203;xor.b32 _r507,_r504,_r506;
-and.b32 _r508,_r2056,31;shr.u32 _r509,_r507,_r508;not.b32 _r151,_r509;setp.eq.b32 _p204,_r151,0;mov.b32 _r2052,32;@_p204 bra _L111;add.s32 _r510,_r151,-1;not.b32 _r511,_r151;and.b32 _r512,_r511,_r510;
-popc.b32 _r2052,_r512;_L111: and.b32 _r149,_r2056,-32;add.s32 _r2056,_r2052,_r2056;sub.s32 _r513,_r2056,_r149;add.s32 _r514,_r513,-32;setp.lt.s32 _p205,_r514,0;@_p205 bra _L112;
-cvt.u32.u64 _r515,_d318;and.b32 _r516,_r2056,_r150;setp.ne.b32 _p206,_r516,0;selp.b32 _r517,-1,0,_p206;xor.b32 _r518,_r515,_r517;and.b32 _r519,_r2056,31;shr.u32 _r520,_r518,_r519;not.b32 _r153,_r520;
-setp.eq.b32 _p207,_r153,0;mov.b32 _r2055,32;@_p207 bra _L113;add.s32 _r521,_r153,-1;not.b32 _r522,_r153;and.b32 _r523,_r522,_r521;popc.b32 _r2055,_r523;_L113: add.s32 _r2056,_r2055,_r2056;_L112:
-sub.s32 _r524,_r2056,_r149;add.s32 _r525,_r524,-64;setp.lt.s32 _p208,_r525,0;@_p208 bra _L114;cvt.u32.u64 _r143,_d320;and.b32 _r526,_r2056,_r150;setp.ne.b32 _p209,_r526,0;selp.b32 _r527,-1,0,_p209;
-xor.b32 _r528,_r143,_r527;and.b32 _r529,_r2056,31;shr.u32 _r530,_r528,_r529;not.b32 _r154,_r530;setp.eq.b32 _p210,_r154,0;mov.b32 _r2057,32;@_p210 bra _L115;add.s32 _r531,_r154,-1;not.b32 _r532,_r154;
-and.b32 _r533,_r532,_r531;popc.b32 _r2057,_r533;_L115: add.s32 _r2056,_r2057,_r2056;_L114: sub.s32 _r534,_r2056,_r149;add.s32 _r535,_r534,-96;setp.lt.s32 _p211,_r535,0;@_p211 bra _L116;
-cvt.u32.u64 _r144,_d322;and.b32 _r536,_r2056,_r150;setp.ne.b32 _p212,_r536,0;selp.b32 _r537,-1,0,_p212;xor.b32 _r538,_r144,_r537;and.b32 _r539,_r2056,31;shr.u32 _r540,_r538,_r539;not.b32 _r155,_r540;
-setp.eq.b32 _p213,_r155,0;mov.b32 _r2058,32;@_p213 bra _L117;add.s32 _r541,_r155,-1;not.b32 _r542,_r155;and.b32 _r543,_r542,_r541;popc.b32 _r2058,_r543;_L117: add.s32 _r2056,_r2058,_r2056;_L116:
-sub.s32 _r544,_r2056,_r149;add.s32 _r545,_r544,-128;setp.lt.s32 _p214,_r545,0;@_p214 bra _L118;cvt.u32.u64 _r145,_d324;and.b32 _r546,_r2056,_r150;setp.ne.b32 _p215,_r546,0;selp.b32 _r547,-1,0,_p215;
-xor.b32 _r548,_r145,_r547;and.b32 _r549,_r2056,31;shr.u32 _r550,_r548,_r549;not.b32 _r156,_r550;setp.eq.b32 _p216,_r156,0;mov.b32 _r2059,32;@_p216 bra _L119;add.s32 _r551,_r156,-1;not.b32 _r552,_r156;
-and.b32 _r553,_r552,_r551;popc.b32 _r2059,_r553;_L119: add.s32 _r2056,_r2059,_r2056;_L118: sub.s32 _r554,_r2056,_r149;add.s32 _r555,_r554,-160;setp.lt.s32 _p217,_r555,0;@_p217 bra _L120;
-cvt.u32.u64 _r146,_d326;and.b32 _r556,_r2056,_r150;setp.ne.b32 _p218,_r556,0;selp.b32 _r557,-1,0,_p218;xor.b32 _r558,_r146,_r557;and.b32 _r559,_r2056,31;shr.u32 _r560,_r558,_r559;not.b32 _r157,_r560;
-setp.eq.b32 _p219,_r157,0;mov.b32 _r2060,32;@_p219 bra _L121;add.s32 _r561,_r157,-1;not.b32 _r562,_r157;and.b32 _r563,_r562,_r561;popc.b32 _r2060,_r563;_L121: add.s32 _r2056,_r2060,_r2056;_L120:
-sub.s32 _r564,_r2056,_r149;add.s32 _r565,_r564,-192;setp.lt.s32 _p220,_r565,0;@_p220 bra _L122;cvt.u32.u64 _r147,_d328;and.b32 _r566,_r2056,_r150;setp.ne.b32 _p221,_r566,0;selp.b32 _r567,-1,0,_p221;
-xor.b32 _r568,_r147,_r567;and.b32 _r569,_r2056,31;shr.u32 _r570,_r568,_r569;not.b32 _r158,_r570;setp.eq.b32 _p222,_r158,0;mov.b32 _r2061,32;@_p222 bra _L123;add.s32 _r571,_r158,-1;not.b32 _r572,_r158;
-and.b32 _r573,_r572,_r571;popc.b32 _r2061,_r573;_L123: add.s32 _r2056,_r2061,_r2056;_L122: sub.s32 _r574,_r2056,_r149;add.s32 _r575,_r574,-224;setp.lt.s32 _p223,_r575,0;@_p223 bra _L124;
-cvt.u32.u64 _r148,_d330;and.b32 _r576,_r2056,_r150;setp.ne.b32 _p224,_r576,0;selp.b32 _r577,-1,0,_p224;xor.b32 _r578,_r148,_r577;and.b32 _r579,_r2056,31;shr.u32 _r580,_r578,_r579;not.b32 _r159,_r580;
-setp.eq.b32 _p225,_r159,0;mov.b32 _r2062,32;@_p225 bra _L125;add.s32 _r581,_r159,-1;not.b32 _r582,_r159;and.b32 _r583,_r582,_r581;popc.b32 _r2062,_r583;_L125: add.s32 _r2056,_r2062,_r2056;_L124:
-add.s32 _r584,_r149,256;setp.ne.b32 _p226,_r2056,_r584;sub.s32 _r2054,_r2056,_r139;setp.lt.s32 _p227,_r2054,0;and.pred _p228,_p226,_p227;@_p228 bra _L126;bra.uni _L110;_L126: and.b32 _r585,_r2056,31;
-or.b32 _r586,_r585,32;mov.b64 _d343,1;shl.b64 _d342,_d343,_r586;and.b32 _r587,_r2056,_r142;shr.u32 _r588,_r587,5;mul.wide.u32 _d344,_r588,8;add.s64 _d341,_d70,_d344;
-atom.relaxed.gpu.global.or.b64 _d340,[_d341],_d342;and.b32 _r589,_r2056,_r150;setp.ne.b32 _p229,_r589,0;cvt.u32.u64 _r590,_d340;selp.b32 _r591,-1,0,_p229;xor.b32 _r592,_r590,_r591;
-shr.u32 _r593,_r592,_r585;not.b32 _r152,_r593;setp.eq.b32 _p230,_r152,0;mov.b32 _r2053,32;@_p230 bra _L109;add.s32 _r594,_r152,-1;not.b32 _r595,_r152;and.b32 _r596,_r595,_r594;popc.b32 _r2053,_r596;
-bra.uni _L109;_L102: mov.b32 _r2051,0;bra.uni _L127;_L128: ld.relaxed.gpu.global.u64 _d307,[_d11];and.b64 _d308,_d307,1;setp.ne.b64 _p193,_d308,0;not.pred _p194,_p193;@_p194 bra _L101;_L127:
-.pragma "nounroll";mov.u64 _d73,%%globaltimer;sub.s64 _d74,_d73,_d1056;ld.b64 _d302,[_d11+192];ld.b64 _d303,[_d302];shr.u64 _d304,_d303,3;setp.le.u64 _p190,_d74,_d304;@_p190 bra _L129;
-add.s32 _r2051,_r2051,1;setp.eq.b32 _p191,_r2051,8;mov.b64 _d1056,_d73;@_p191 bra _L130;_L129: setp.gt.u64 _p192,_d74,32000;@_p192 bra _L131;bra.uni _L128;_L131: shr.u64 _d305,_d74,7;
-min.u64 _d306,_d305,4000;cvt.u32.u64 _r477,_d306;nanosleep.u32 _r477;bra.uni _L128;_L107: fence.acq_rel.sys;_L108: and.b32 _r598,_r2056,65535;prmt.b32 _r597,_r598,0,0x123U;
-st.relaxed.sys.global.u32 [_d71],_r597;setp.eq.b64 _p235,_d72,0;@_p235 bra _L105;@_p234 bra _L132;bra.uni _L133;_L132: fence.acq_rel.gpu;bra.uni _L134;_L133: fence.acq_rel.sys;_L134:
-shr.u32 _r599,_r597,8;prmt.b32 _r600,_r137,0,0x123U;shr.u32 _r601,_r600,8;cvt.u64.u32 _d346,_r601;shl.b64 _d347,_d346,32;cvt.u64.u32 _d348,_r599;or.b64 _d345,_d347,_d348;
-st.mmio.relaxed.sys.global.u64 [_d72],_d345;_L105: sub.s32 _r602,_r2056,_r140;mul.wide.u32 _d351,_r602,8;not.b64 _d352,_d351;or.b64 _d350,_d352,_d63;atom.release.gpu.global.add.u64 _d349,[_d11],_d350;
-_L100: shr.u64 _d69,_d295,3;ld.b64 _d77,[_d11+192];mov.pred _p901,0;mov.u64 _d353,%%globaltimer;_L135: .pragma "nounroll";setp.ne.b32 _p236,_r2063,26;mov.b32 _r2066,_r2063;@_p236 bra _L136;
-ld.acquire.gpu.global.u64 _d1060,[_d280];setp.gt.u64 _p237,_d1060,4294967295;cvt.u32.u64 _r603,_d1060;sub.s32 _r2064,_r603,_r133;setp.gt.s32 _p238,_r2064,-1;or.pred _p239,_p237,_p238;@_p239 bra _L137;
-ld.b32 _r604,[_d11+168];and.b32 _r161,_r604,1;setp.eq.b32 _p240,_r161,0;@_p240 bra _L138;bra.uni _L139;_L138: ld.b64 _d78,[_d11+176];add.s64 _d354,_d78,60;ld.acquire.sys.global.u32 _r608,[_d354];
-prmt.b32 _r162,_r608,0,0x123U;and.b32 _r609,_r162,240;setp.ne.b32 _p243,_r609,208;@_p243 bra _L140;add.s64 _d359,_d78,52;ld.relaxed.sys.global.u32 _r611,[_d359];ld.b64 _d79,[_d11+248];
-setp.eq.b64 _p245,_d79,0;@_p245 bra _L141;ld.acquire.sys.global.u32 _r613,[_d79];setp.ne.b32 _p246,_r613,0;mov.b64 _d1058,34359738368;@_p246 bra _L142;_L141: shr.u32 _r612,_r611,24;
-cvt.u16.u32 _s2,_r612;add.s16 _s8,_s2,-18;setp.lt.u16 _p247,_s8,2;@_p247 bra _L143;mov.b64 _d1058,34359738368;setp.eq.b16 _p248,_s2,240;@_p248 bra _L142;setp.ne.b16 _p249,_s2,21;@_p249 bra _L144;
-bra.uni _L142;_L144: mov.b64 _d1058,30064771072;bra.uni _L142;_L139: ld.relaxed.gpu.global.u32 _r605,[_d1027];setp.eq.b32 _p241,_r605,0;@_p241 bra _L145;bra.uni _L146;_L145: mov.b32 _r607,1;
-atom.relaxed.gpu.global.or.b32 _r606,[_d1027],_r607;setp.eq.b32 _p242,_r606,0;@_p242 bra _L138;bra.uni _L146;_L140: add.s32 _r610,_r162,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r610; }
-cvt.u16.u64 _s6,_d1060;setp.eq.b16 _p244,_s5,_s6;@_p244 bra _L147;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d355,_s7;add.s64 _d356,_d1060,_d355;and.b64 _d358,_d356,4294967295;
-atom.release.gpu.global.cas.b64 _d357,[_d280],_d1060,_d358;bra.uni _L147;_L143: mov.b64 _d1058,38654705664;_L142: ld.relaxed.gpu.global.u64 _d1059,[_d280];_L148: .pragma "nounroll";
-setp.gt.u64 _p250,_d1059,4294967295;@_p250 bra _L147;or.b64 _d360,_d1059,_d1058;atom.release.gpu.global.cas.b64 _d80,[_d280],_d1059,_d360;setp.eq.b64 _p251,_d80,_d1059;mov.b64 _d1059,_d80;
-@_p251 bra _L147;bra.uni _L148;_L147: @_p240 bra _L146;mov.b32 _r614,0;st.relaxed.gpu.global.u32 [_d1027],_r614;_L146: ld.acquire.gpu.global.u64 _d1060,[_d280];cvt.u32.u64 _r615,_d1060;
-sub.s32 _r2064,_r615,_r133;_L137: setp.lt.u64 _p252,_d1060,4294967296;setp.lt.s32 _p253,_r2064,0;mov.b32 _r2066,26;and.pred _p254,_p252,_p253;@_p254 bra _L136;
-{ .reg .b32 tmp; mov.b64 {tmp,_r616},_d1060; }setp.gt.u64 _p255,_d1060,111669149695;selp.b32 _r163,24,_r616,_p255;mov.b32 _r2065,7;setp.eq.b32 _p256,_r163,10;@_p256 bra _L149;
-setp.eq.b32 _p257,_r163,6;@_p257 bra _L149;setp.ne.b32 _p258,_r163,0;@_p258 bra _L150;mov.b32 _r2065,26;bra.uni _L149;_L150: mov.b32 _r2065,_r163;_L149: setp.eq.b32 _p259,_r2065,26;
-selp.b32 _r2066,0,_r2065,_p259;_L136: setp.ne.b32 _p260,_r2066,26;or.pred _p261,_p901,_p260;selp.b32 _r2067,_r2066,6,_p260;@_p261 bra _L151;mov.u64 _d361,%%globaltimer;sub.s64 _d81,_d361,_d353;
-min.u64 _d362,_d69,3000;setp.gt.u64 _p262,_d362,_d81;@_p262 bra _L152;shr.u64 _d363,_d361,17;cvt.u32.u64 _r617,_d363;or.b32 _r621,_r617,1;add.s64 _d364,_d77,32;ld.relaxed.gpu.global.u32 _r620,[_d364];
-sub.s32 _r618,_r620,_r621;setp.lt.u32 _p263,_r618,3;@_p263 bra _L152;setp.ne.b32 _p264,_r620,0;@_p264 bra _L153;bra.uni _L154;_L153: atom.relaxed.gpu.global.cas.b32 _r619,[_d364],_r620,_r621;
-setp.eq.b32 _p265,_r619,_r620;@_p265 bra _L154;bra.uni _L152;_L154: ld.b64 _d82,[_d77+24];setp.eq.b64 _p266,_d82,0;mov.pred _p902,0;@_p266 bra _L155;ld.relaxed.sys.global.u32 _r622,[_d82];
-setp.ne.b32 _p902,_r622,0;_L155: setp.eq.b32 _p267,_r620,0;xor.pred _p268,_p267,_p902;not.pred _p269,_p268;@_p269 bra _L156;selp.b32 _r623,0,_r621,_p902;st.relaxed.gpu.global.u32 [_d364],_r623;_L156:
-mov.b32 _r2067,10;@_p902 bra _L151;_L152: setp.ge.u64 _p901,_d81,_d69;setp.lt.u64 _p270,_d81,32001;@_p270 bra _L135;shr.u64 _d365,_d81,7;min.u64 _d366,_d365,4000;cvt.u32.u64 _r624,_d366;
-nanosleep.u32 _r624;bra.uni _L135;_L151: setp.eq.b32 _p272,_r2067,6;@_p272 bra _L157;bra.uni _L158;_L157: ld.b64 _d367,[_d11+184];setp.eq.b64 _p274,_d367,0;mov.b32 _r2069,0;mov.b32 _r2068,_r2069;
-@_p274 bra _L159;ld.relaxed.sys.global.u32 _r2068,[_d367];_L159: ld.b64 _d368,[_d11+192];ld.b64 _d369,[_d368+8];setp.eq.b64 _p275,_d369,0;@_p275 bra _L160;ld.relaxed.sys.global.u32 _r625,[_d369];
-shl.b32 _r626,_r625,4;and.b32 _r2069,_r626,65520;_L160: ld.acquire.gpu.global.u64 _d370,[_d280];cvt.u32.u64 _r627,_d370;add.s32 _r628,_r2068,_r627;shl.b32 _r629,_r628,16;or.b32 _r2070,_r629,_r2069;
-xor.b32 _r630,_r2070,_r2050;setp.gt.u32 _p276,_r630,65535;@_p276 bra _L98;setp.gt.u32 _p277,_r630,15;or.pred _p278,_p275,_p277;and.b32 _r631,_r2050,15;selp.b32 _r632,1,0,_p278;
-add.s32 _r633,_r631,_r632;or.b32 _r2070,_r633,_r2070;bra.uni _L98;_L130: ld.relaxed.gpu.global.u64 _d1057,[_d280];_L161: .pragma "nounroll";shr.u64 _d75,_d1057,32;setp.ne.b64 _p195,_d75,0;
-@_p195 bra _L162;or.b64 _d309,_d1057,25769803776;atom.release.gpu.global.cas.b64 _d76,[_d280],_d1057,_d309;setp.eq.b64 _p199,_d76,_d1057;mov.b32 _r2063,6;mov.b64 _d1057,_d76;@_p199 bra _L163;
-bra.uni _L161;_L162: cvt.u32.u64 _r478,_d75;setp.gt.u64 _p196,_d1057,111669149695;selp.b32 _r141,24,_r478,_p196;mov.b32 _r2063,7;setp.eq.b32 _p197,_r141,6;@_p197 bra _L163;setp.eq.b32 _p198,_r141,10;
-@_p198 bra _L163;mov.b32 _r2063,_r141;_L163: mov.b64 _d311,4;atom.relaxed.gpu.global.or.b64 _d310,[_d11],_d311;bra.uni _L100;_L158: setp.eq.b32 _p273,_r2067,0;@_p273 bra _L164;bra.uni _L99;_L164:
-mov.b32 _r2071,0;bra.uni _L165;_L99: setp.gt.u32 _p271,_r2067,25;selp.b32 _r2071,24,_r2067,_p271;ld.relaxed.gpu.global.u64 _d1061,[_d280];_L166: .pragma "nounroll";shr.u64 _d83,_d1061,32;
-setp.ne.b64 _p280,_d83,0;@_p280 bra _L167;cvt.u64.u32 _d372,_r2071;shl.b64 _d373,_d372,32;or.b64 _d371,_d1061,_d373;atom.release.gpu.global.cas.b64 _d84,[_d280],_d1061,_d371;
-setp.eq.b64 _p284,_d84,_d1061;mov.b64 _d1061,_d84;@_p284 bra _L168;bra.uni _L166;_L167: cvt.u32.u64 _r635,_d83;setp.gt.u64 _p281,_d1061,111669149695;selp.b32 _r164,24,_r635,_p281;mov.b32 _r2071,7;
-setp.eq.b32 _p282,_r164,6;@_p282 bra _L168;setp.eq.b32 _p283,_r164,10;@_p283 bra _L168;mov.b32 _r2071,_r164;_L168: mov.b64 _d375,4;atom.relaxed.gpu.global.or.b64 _d374,[_d11],_d375;_L165:
-ld.v2.b64 {_d1055,_d66},[_d11+128];ld.v2.b64 {_d67,_d68},[_d11+144];ld.v4.b32 {_r2049,_r134,_r135,_r636},[_d11+160];_L96: setp.gt.u32 _p285,_r2071,25;selp.b32 _r2073,24,_r2071,_p285;
-setp.eq.b32 _p286,_r2073,0;mov.pred _p903,0;@_p286 bra _L169;bra.uni _L170;_L169: shr.u64 _d64,_d277,32;and.b64 _d65,_d277,4294967295;setp.eq.b64 _p287,_d65,0;add.s32 _r647,_r2049,-1;
-and.b32 _r165,_r647,_r131;mul.wide.u32 _d379,_r165,64;add.s64 _d376,_d1055,_d379;cvt.u32.u64 _r648,_d1044;cvt.u32.u64 _r649,_d1043;{ .reg .b32 tmp; mov.b64 {tmp,_r650},_d1043; }
-prmt.b32 _r643,_r648,0,0x123U;prmt.b32 _r644,_r1928,0,0x123U;prmt.b32 _r645,_r650,0,0x123U;prmt.b32 _r646,_r649,0,0x123U;shl.b32 _r651,_r131,8;and.b32 _r652,_r651,16776960;or.b32 _r653,_r652,8;
-cvt.u32.u64 _r654,_d1042;{ .reg .b32 tmp; mov.b64 {tmp,_r655},_d1042; }shl.b32 _r656,_r134,8;or.b32 _r657,_r656,3;prmt.b32 _r637,_r653,0,0x123U;prmt.b32 _r638,_r657,0,0x123U;mov.b32 _r639,134217728;
-mov.b32 _r640,0;st.global.v4.u32 [_d376],{_r637,_r638,_r639,_r640};add.s64 _d377,_d376,16;prmt.b32 _r641,_r655,0,0x123U;prmt.b32 _r642,_r654,0,0x123U;
-st.global.v4.u32 [_d377],{_r641,_r642,_r1929,_r640};add.s64 _d378,_d376,32;st.global.v4.u32 [_d378],{_r643,_r644,_r645,_r646};setp.eq.b32 _p288,_r60,0;and.pred _p289,_p288,_p287;@_p289 bra _L171;
-and.b32 _r667,_r135,1;setp.ne.b32 _p293,_r667,0;not.pred _p294,_p293;@_p294 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;_L171: and.b64 _d380,_d277,-4294967296;
-add.s64 _d85,_d380,4294967304;or.b64 _d382,_d85,1;atom.relaxed.gpu.global.cas.b64 _d381,[_d11],_d85,_d382;and.b32 _r166,_r135,1;setp.eq.b32 _p290,_r166,0;@_p290 bra _L175;bra.uni _L176;_L175:
-fence.acq_rel.gpu;bra.uni _L177;_L173: fence.acq_rel.sys;bra.uni _L174;_L176: fence.acq_rel.sys;_L177: setp.ne.b64 _p291,_d381,_d85;@_p291 bra _L174;cvt.u32.u64 _r659,_d64;and.b32 _r660,_r659,31;
-mov.b64 _d386,1;shl.b64 _d385,_d386,_r660;shr.u32 _r661,_r165,5;mul.wide.u32 _d387,_r661,8;add.s64 _d384,_d66,_d387;atom.relaxed.gpu.global.xor.b64 _d383,[_d384],_d385;
-{ .reg .b32 tmp; mov.b64 {tmp,_r662},_d85; }and.b32 _r663,_r662,65535;prmt.b32 _r658,_r663,0,0x123U;st.relaxed.sys.global.u32 [_d67],_r658;setp.eq.b64 _p292,_d68,0;@_p292 bra _L178;@_p290 bra _L179;
-bra.uni _L180;_L179: fence.acq_rel.gpu;bra.uni _L181;_L174: cvt.u32.u64 _r668,_d64;and.b32 _r669,_r668,31;mov.b64 _d397,1;shl.b64 _d396,_d397,_r669;shr.u32 _r670,_r165,5;mul.wide.u32 _d398,_r670,8;
-add.s64 _d395,_d66,_d398;atom.relaxed.gpu.global.xor.b64 _d394,[_d395],_d396;shr.u64 _d399,_d394,32;and.b64 _d86,_d399,_d396;setp.ne.b64 _p295,_d86,0;@_p295 bra _L182;bra.uni _L183;_L182:
-shl.b64 _d400,_d86,32;not.b64 _d402,_d400;atom.relaxed.gpu.global.and.b64 _d401,[_d395],_d402;_L183: or.pred _p903,_p288,_p295;bra.uni _L184;_L180: fence.acq_rel.sys;_L181: shr.u32 _r664,_r658,8;
-prmt.b32 _r665,_r134,0,0x123U;shr.u32 _r666,_r665,8;cvt.u64.u32 _d389,_r666;shl.b64 _d390,_d389,32;cvt.u64.u32 _d391,_r664;or.b64 _d388,_d390,_d391;st.mmio.relaxed.sys.global.u64 [_d68],_d388;_L178:
-or.b64 _d393,_d63,-9;atom.release.gpu.global.add.u64 _d392,[_d11],_d393;mov.pred _p903,0;_L184: mov.b32 _r2073,0;@_p181 bra _L170;ld.b32 _r671,[_d11+240];setp.eq.b32 _p296,_r671,0;@_p296 bra _L170;
-mov.u64 _d1062,%%globaltimer;add.s64 _d408,_d11,532;ld.relaxed.gpu.global.u32 _r672,[_d408];setp.eq.b32 _p297,_r672,0;@_p297 bra _L170;mov.b32 _r2072,0;bra.uni _L185;_L186:
-ld.relaxed.gpu.global.u32 _r674,[_d408];setp.eq.b32 _p301,_r674,0;mov.b32 _r2073,0;@_p301 bra _L170;_L185: .pragma "nounroll";mov.u64 _d87,%%globaltimer;sub.s64 _d88,_d87,_d1062;
-ld.b64 _d403,[_d11+192];ld.b64 _d404,[_d403];shr.u64 _d405,_d404,3;setp.le.u64 _p298,_d88,_d405;@_p298 bra _L187;add.s32 _r2072,_r2072,1;setp.eq.b32 _p299,_r2072,8;mov.b32 _r2073,0;
-mov.b64 _d1062,_d87;@_p299 bra _L170;_L187: setp.gt.u64 _p300,_d88,32000;@_p300 bra _L188;bra.uni _L186;_L188: shr.u64 _d406,_d88,7;min.u64 _d407,_d406,4000;cvt.u32.u64 _r673,_d407;
-nanosleep.u32 _r673;bra.uni _L186;_L170: setp.eq.b32 _p302,_r2073,0;setp.eq.b32 _p303,_r2073,26;or.pred _p304,_p302,_p303;and.pred _p305,_p304,_p903;selp.b32 _r2086,26,_r2073,_p302;
-not.pred _p306,_p305;@_p306 bra _L189;ld.b64 _d89,[_d11+136];ld.v2.b64 {_d90,_d91},[_d11+144];ld.v4.b32 {_r167,_r168,_r169,_r675},[_d11+160];mov.b64 _d410,2;
-atom.release.gpu.global.or.b64 _d409,[_d11],_d410;and.b64 _d411,_d409,2;setp.ne.b64 _p307,_d411,0;mov.b32 _r2086,26;@_p307 bra _L189;and.b64 _d412,_d409,1;setp.ne.b64 _p308,_d412,0;
-not.pred _p309,_p308;@_p309 bra _L190;mov.u64 _d1063,%%globaltimer;ld.relaxed.gpu.global.u64 _d413,[_d11];and.b64 _d414,_d413,1;setp.ne.b64 _p310,_d414,0;not.pred _p311,_p310;@_p311 bra _L190;
-bra.uni _L191;_L190: mov.b64 _d426,3;atom.acquire.gpu.global.xor.b64 _d425,[_d11],_d426;{ .reg .b32 tmp; mov.b64 {tmp,_r170},_d425; }cvt.u32.u64 _r678,_d425;shr.u32 _r679,_r678,3;
-sub.s32 _r171,_r170,_r679;shr.u64 _d427,_d425,2;and.b64 _d428,_d427,1;setp.ne.b64 _p322,_d428,0;setp.eq.b32 _p323,_r679,0;or.pred _p324,_p322,_p323;mov.b32 _r2079,_r171;@_p324 bra _L192;bra.uni _L193;
-_L192: setp.eq.b32 _p355,_r2079,_r171;@_p355 bra _L194;and.b32 _r191,_r169,1;setp.eq.b32 _p356,_r191,0;@_p356 bra _L195;bra.uni _L196;_L195: fence.acq_rel.gpu;bra.uni _L197;_L198:
-setp.lt.s32 _p354,_r2077,0;@_p354 bra _L193;bra.uni _L192;_L193: .pragma "nounroll";add.s32 _r173,_r167,-1;and.b32 _r680,_r2079,_r173;shr.u32 _r681,_r680,5;mul.wide.u32 _d445,_r681,8;
-add.s64 _d430,_d89,_d445;ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r682,_r2079,32;and.b32 _r683,_r682,_r173;shr.u32 _r684,_r683,5;mul.wide.u32 _d446,_r684,8;add.s64 _d432,_d89,_d446;
-ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r685,_r2079,64;and.b32 _r686,_r685,_r173;shr.u32 _r687,_r686,5;mul.wide.u32 _d447,_r687,8;add.s64 _d434,_d89,_d447;
-ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r688,_r2079,96;and.b32 _r689,_r688,_r173;shr.u32 _r690,_r689,5;mul.wide.u32 _d448,_r690,8;add.s64 _d436,_d89,_d448;
-ld.relaxed.gpu.global.u64 _d435,[_d436];add.s32 _r691,_r2079,128;and.b32 _r692,_r691,_r173;shr.u32 _r693,_r692,5;mul.wide.u32 _d449,_r693,8;add.s64 _d438,_d89,_d449;
-ld.relaxed.gpu.global.u64 _d437,[_d438];add.s32 _r694,_r2079,160;and.b32 _r695,_r694,_r173;shr.u32 _r696,_r695,5;mul.wide.u32 _d450,_r696,8;add.s64 _d440,_d89,_d450;
-ld.relaxed.gpu.global.u64 _d439,[_d440];add.s32 _r697,_r2079,192;and.b32 _r698,_r697,_r173;shr.u32 _r699,_r698,5;mul.wide.u32 _d451,_r699,8;add.s64 _d442,_d89,_d451;
-ld.relaxed.gpu.global.u64 _d441,[_d442];add.s32 _r700,_r2079,224;and.b32 _r701,_r700,_r173;shr.u32 _r702,_r701,5;mul.wide.u32 _d452,_r702,8;add.s64 _d444,_d89,_d452;
-ld.relaxed.gpu.global.u64 _d443,[_d444];cvt.u32.u64 _r703,_d429;max.u32 _r181,_r167,32;and.b32 _r704,_r2079,_r181;setp.ne.b32 _p325,_r704,0;selp.b32 _r705,-1,0,_p325;xor.b32 _r706,_r703,_r705;
-and.b32 _r707,_r2079,31;shr.u32 _r708,_r706,_r707;not.b32 _r182,_r708;setp.eq.b32 _p326,_r182,0;mov.b32 _r2075,32;@_p326 bra _L199;add.s32 _r709,_r182,-1;not.b32 _r710,_r182;and.b32 _r711,_r710,_r709;
-popc.b32 _r2075,_r711;_L199: and.b32 _r180,_r2079,-32;add.s32 _r2079,_r2075,_r2079;sub.s32 _r712,_r2079,_r180;add.s32 _r713,_r712,-32;setp.lt.s32 _p327,_r713,0;@_p327 bra _L200;
-cvt.u32.u64 _r714,_d431;and.b32 _r715,_r2079,_r181;setp.ne.b32 _p328,_r715,0;selp.b32 _r716,-1,0,_p328;xor.b32 _r717,_r714,_r716;and.b32 _r718,_r2079,31;shr.u32 _r719,_r717,_r718;not.b32 _r184,_r719;
-setp.eq.b32 _p329,_r184,0;mov.b32 _r2078,32;@_p329 bra _L201;add.s32 _r720,_r184,-1;not.b32 _r721,_r184;and.b32 _r722,_r721,_r720;popc.b32 _r2078,_r722;_L201: add.s32 _r2079,_r2078,_r2079;_L200:
-sub.s32 _r723,_r2079,_r180;add.s32 _r724,_r723,-64;setp.lt.s32 _p330,_r724,0;@_p330 bra _L202;cvt.u32.u64 _r174,_d433;and.b32 _r725,_r2079,_r181;setp.ne.b32 _p331,_r725,0;selp.b32 _r726,-1,0,_p331;
-xor.b32 _r727,_r174,_r726;and.b32 _r728,_r2079,31;shr.u32 _r729,_r727,_r728;not.b32 _r185,_r729;setp.eq.b32 _p332,_r185,0;mov.b32 _r2080,32;@_p332 bra _L203;add.s32 _r730,_r185,-1;not.b32 _r731,_r185;
-and.b32 _r732,_r731,_r730;popc.b32 _r2080,_r732;_L203: add.s32 _r2079,_r2080,_r2079;_L202: sub.s32 _r733,_r2079,_r180;add.s32 _r734,_r733,-96;setp.lt.s32 _p333,_r734,0;@_p333 bra _L204;
-cvt.u32.u64 _r175,_d435;and.b32 _r735,_r2079,_r181;setp.ne.b32 _p334,_r735,0;selp.b32 _r736,-1,0,_p334;xor.b32 _r737,_r175,_r736;and.b32 _r738,_r2079,31;shr.u32 _r739,_r737,_r738;not.b32 _r186,_r739;
-setp.eq.b32 _p335,_r186,0;mov.b32 _r2081,32;@_p335 bra _L205;add.s32 _r740,_r186,-1;not.b32 _r741,_r186;and.b32 _r742,_r741,_r740;popc.b32 _r2081,_r742;_L205: add.s32 _r2079,_r2081,_r2079;_L204:
-sub.s32 _r743,_r2079,_r180;add.s32 _r744,_r743,-128;setp.lt.s32 _p336,_r744,0;@_p336 bra _L206;cvt.u32.u64 _r176,_d437;and.b32 _r745,_r2079,_r181;setp.ne.b32 _p337,_r745,0;selp.b32 _r746,-1,0,_p337;
-xor.b32 _r747,_r176,_r746;and.b32 _r748,_r2079,31;shr.u32 _r749,_r747,_r748;not.b32 _r187,_r749;setp.eq.b32 _p338,_r187,0;mov.b32 _r2082,32;@_p338 bra _L207;add.s32 _r750,_r187,-1;not.b32 _r751,_r187;
-and.b32 _r752,_r751,_r750;popc.b32 _r2082,_r752;_L207: add.s32 _r2079,_r2082,_r2079;_L206: sub.s32 _r753,_r2079,_r180;add.s32 _r754,_r753,-160;setp.lt.s32 _p339,_r754,0;@_p339 bra _L208;
-cvt.u32.u64 _r177,_d439;and.b32 _r755,_r2079,_r181;setp.ne.b32 _p340,_r755,0;selp.b32 _r756,-1,0,_p340;xor.b32 _r757,_r177,_r756;and.b32 _r758,_r2079,31;shr.u32 _r759,_r757,_r758;not.b32 _r188,_r759;
-setp.eq.b32 _p341,_r188,0;mov.b32 _r2083,32;@_p341 bra _L209;add.s32 _r760,_r188,-1;not.b32 _r761,_r188;and.b32 _r762,_r761,_r760;popc.b32 _r2083,_r762;_L209: add.s32 _r2079,_r2083,_r2079;_L208:
-sub.s32 _r763,_r2079,_r180;add.s32 _r764,_r763,-192;setp.lt.s32 _p342,_r764,0;@_p342 bra _L210;cvt.u32.u64 _r178,_d441;and.b32 _r765,_r2079,_r181;setp.ne.b32 _p343,_r765,0;selp.b32 _r766,-1,0,_p343;
-xor.b32 _r767,_r178,_r766;and.b32 _r768,_r2079,31;shr.u32 _r769,_r767,_r768;not.b32 _r189,_r769;setp.eq.b32 _p344,_r189,0;mov.b32 _r2084,32;@_p344 bra _L211;add.s32 _r770,_r189,-1;not.b32 _r771,_r189;
-and.b32 _r772,_r771,_r770;popc.b32 _r2084,_r772;_L211: add.s32 _r2079,_r2084,_r2079;_L210: sub.s32 _r773,_r2079,_r180;add.s32 _r774,_r773,-224;setp.lt.s32 _p345,_r774,0;@_p345 bra _L212;
-cvt.u32.u64 _r179,_d443;and.b32 _r775,_r2079,_r181;setp.ne.b32 _p346,_r775,0;selp.b32 _r776,-1,0,_p346;xor.b32 _r777,_r179,_r776;and.b32 _r778,_r2079,31;shr.u32 _r779,_r777,_r778;not.b32 _r190,_r779;
-setp.eq.b32 _p347,_r190,0;mov.b32 _r2085,32;@_p347 bra _L213;add.s32 _r780,_r190,-1;not.b32 _r781,_r190;and.b32 _r782,_r781,_r780;popc.b32 _r2085,_r782;_L213: add.s32 _r2079,_r2085,_r2079;_L212:
-add.s32 _r783,_r180,256;setp.ne.b32 _p348,_r2079,_r783;sub.s32 _r2077,_r2079,_r170;setp.lt.s32 _p349,_r2077,0;and.pred _p350,_p348,_p349;@_p350 bra _L214;bra.uni _L198;_L214: and.b32 _r784,_r2079,31;
-or.b32 _r785,_r784,32;mov.b64 _d456,1;shl.b64 _d455,_d456,_r785;and.b32 _r786,_r2079,_r173;shr.u32 _r787,_r786,5;mul.wide.u32 _d457,_r787,8;add.s64 _d454,_d89,_d457;
-atom.relaxed.gpu.global.or.b64 _d453,[_d454],_d455;and.b32 _r788,_r2079,_r181;setp.ne.b32 _p351,_r788,0;cvt.u32.u64 _r789,_d453;selp.b32 _r790,-1,0,_p351;xor.b32 _r791,_r789,_r790;
-shr.u32 _r792,_r791,_r784;not.b32 _r183,_r792;setp.eq.b32 _p352,_r183,0;mov.b32 _r2076,32;@_p352 bra _L215;add.s32 _r793,_r183,-1;not.b32 _r794,_r183;and.b32 _r795,_r794,_r793;popc.b32 _r2076,_r795;
-_L215: setp.eq.b32 _p353,_r2076,0;@_p353 bra _L192;add.s32 _r2079,_r2076,_r2079;sub.s32 _r2077,_r2079,_r170;bra.uni _L198;_L191: mov.b32 _r2074,0;bra.uni _L216;_L217:
-ld.relaxed.gpu.global.u64 _d420,[_d11];and.b64 _d421,_d420,1;setp.ne.b64 _p315,_d421,0;not.pred _p316,_p315;@_p316 bra _L190;_L216: .pragma "nounroll";mov.u64 _d92,%%globaltimer;
-sub.s64 _d93,_d92,_d1063;ld.b64 _d415,[_d11+192];ld.b64 _d416,[_d415];shr.u64 _d417,_d416,3;setp.le.u64 _p312,_d93,_d417;@_p312 bra _L218;add.s32 _r2074,_r2074,1;setp.eq.b32 _p313,_r2074,8;
-mov.b64 _d1063,_d92;@_p313 bra _L219;_L218: setp.gt.u64 _p314,_d93,32000;@_p314 bra _L220;bra.uni _L217;_L220: shr.u64 _d418,_d93,7;min.u64 _d419,_d418,4000;cvt.u32.u64 _r676,_d419;
-nanosleep.u32 _r676;bra.uni _L217;_L196: fence.acq_rel.sys;_L197: and.b32 _r797,_r2079,65535;prmt.b32 _r796,_r797,0,0x123U;st.relaxed.sys.global.u32 [_d90],_r796;setp.eq.b64 _p357,_d91,0;
-@_p357 bra _L194;@_p356 bra _L221;bra.uni _L222;_L221: fence.acq_rel.gpu;bra.uni _L223;_L222: fence.acq_rel.sys;_L223: shr.u32 _r798,_r796,8;prmt.b32 _r799,_r168,0,0x123U;shr.u32 _r800,_r799,8;
-cvt.u64.u32 _d459,_r800;shl.b64 _d460,_d459,32;cvt.u64.u32 _d461,_r798;or.b64 _d458,_d460,_d461;st.mmio.relaxed.sys.global.u64 [_d91],_d458;_L194: sub.s32 _r801,_r2079,_r171;
-mul.wide.u32 _d464,_r801,8;not.b64 _d465,_d464;or.b64 _d463,_d465,_d63;atom.release.gpu.global.add.u64 _d462,[_d11],_d463;_L189: setp.eq.b32 _p358,_r2086,26;selp.b32 _r2087,0,_r2086,_p358;_L95:
-bar.warp.sync _r1;setp.eq.b32 _p359,_r1,0;mov.b32 _r2088,32;@_p359 bra _L224;add.s32 _r802,_r1,-1;not.b32 _r803,_r1;and.b32 _r804,_r803,_r802;popc.b32 _r2088,_r804;_L224:
-shfl.sync.idx.b32 _r805,_r2087,_r2088,31,_r1;setp.gt.u32 _p360,_r805,25;selp.b32 _r2158,24,_r805,_p360;setp.ne.b32 _p361,_r2158,0;@_p361 bra _L83;sub.s64 _d26,_d26,_d1044;add.s64 _d1043,_d1043,_d1044;
-add.s64 _d1042,_d1042,_d1044;min.u64 _d1044,_d26,1073741824;setp.lt.u64 _p362,_d26,1073741825;@_p362 bra _L82;bra.uni _L86;_L219: ld.relaxed.gpu.global.u64 _d1064,[_d280];_L225: .pragma "nounroll";
-shr.u64 _d94,_d1064,32;setp.ne.b64 _p317,_d94,0;@_p317 bra _L226;or.b64 _d422,_d1064,25769803776;atom.release.gpu.global.cas.b64 _d95,[_d280],_d1064,_d422;setp.eq.b64 _p321,_d95,_d1064;
-mov.b32 _r2086,6;mov.b64 _d1064,_d95;@_p321 bra _L227;bra.uni _L225;_L226: cvt.u32.u64 _r677,_d94;setp.gt.u64 _p318,_d1064,111669149695;selp.b32 _r172,24,_r677,_p318;mov.b32 _r2086,7;
-setp.eq.b32 _p319,_r172,6;@_p319 bra _L227;setp.eq.b32 _p320,_r172,10;@_p320 bra _L227;mov.b32 _r2086,_r172;_L227: mov.b64 _d424,4;atom.relaxed.gpu.global.or.b64 _d423,[_d11],_d424;bra.uni _L189;
-_L228: and.b32 _r995,_r2027,8;setp.eq.b32 _p470,_r995,0;mov.b32 _r2007,_r2027;@_p470 bra _L94;bra.uni _L229;_L94: .pragma "nounroll";ld.b64 _d487,[_d11+192];ld.b64 _d488,[_d487];
-ld.relaxed.gpu.global.u64 _d486,[_d11];cvt.u32.u64 _r827,_d486;shr.u32 _r828,_r827,3;setp.ne.b32 _p373,_r828,0;{ .reg .b32 tmp; mov.b64 {tmp,_r829},_d486; }sub.s32 _r830,_r829,_r828;
-and.b32 _r831,_r830,31;setp.eq.b32 _p374,_r831,0;selp.b32 _r832,-31,0,_p374;selp.b32 _r833,_r832,0,_p373;add.s32 _r834,_r66,_r828;sub.s32 _r835,_r829,_r834;add.s32 _r836,_r835,_r833;
-setp.gt.s32 _p375,_r836,-1;mov.b32 _r2020,26;@_p375 bra _L230;ld.b64 _d36,[_d11+136];ld.v2.b64 {_d37,_d38},[_d11+144];ld.v4.b32 {_r72,_r73,_r74,_r837},[_d11+160];mov.b64 _d490,2;
-atom.release.gpu.global.or.b64 _d489,[_d11],_d490;and.b64 _d491,_d489,2;setp.ne.b64 _p376,_d491,0;@_p376 bra _L230;and.b64 _d492,_d489,1;setp.ne.b64 _p377,_d492,0;not.pred _p378,_p377;
-@_p378 bra _L231;mov.u64 _d1046,%%globaltimer;ld.relaxed.gpu.global.u64 _d493,[_d11];and.b64 _d494,_d493,1;setp.ne.b64 _p379,_d494,0;not.pred _p380,_p379;@_p380 bra _L231;bra.uni _L232;_L231:
-mov.b64 _d506,3;atom.acquire.gpu.global.xor.b64 _d505,[_d11],_d506;{ .reg .b32 tmp; mov.b64 {tmp,_r75},_d505; }cvt.u32.u64 _r840,_d505;shr.u32 _r841,_r840,3;sub.s32 _r76,_r75,_r841;
-shr.u64 _d507,_d505,2;and.b64 _d508,_d507,1;setp.ne.b64 _p391,_d508,0;setp.eq.b32 _p392,_r841,0;or.pred _p393,_p391,_p392;mov.b32 _r2013,_r76;@_p393 bra _L233;bra.uni _L234;_L233:
-setp.eq.b32 _p424,_r2013,_r76;@_p424 bra _L235;and.b32 _r96,_r74,1;setp.eq.b32 _p425,_r96,0;@_p425 bra _L236;bra.uni _L237;_L236: fence.acq_rel.gpu;bra.uni _L238;_L239: setp.lt.s32 _p423,_r2011,0;
-@_p423 bra _L234;bra.uni _L233;_L234: .pragma "nounroll";add.s32 _r78,_r72,-1;and.b32 _r842,_r2013,_r78;shr.u32 _r843,_r842,5;mul.wide.u32 _d525,_r843,8;add.s64 _d510,_d36,_d525;
-ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r844,_r2013,32;and.b32 _r845,_r844,_r78;shr.u32 _r846,_r845,5;mul.wide.u32 _d526,_r846,8;add.s64 _d512,_d36,_d526;
-ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r847,_r2013,64;and.b32 _r848,_r847,_r78;shr.u32 _r849,_r848,5;mul.wide.u32 _d527,_r849,8;add.s64 _d514,_d36,_d527;
-ld.relaxed.gpu.global.u64 _d513,[_d514];add.s32 _r850,_r2013,96;and.b32 _r851,_r850,_r78;shr.u32 _r852,_r851,5;mul.wide.u32 _d528,_r852,8;add.s64 _d516,_d36,_d528;
-ld.relaxed.gpu.global.u64 _d515,[_d516];add.s32 _r853,_r2013,128;and.b32 _r854,_r853,_r78;shr.u32 _r855,_r854,5;mul.wide.u32 _d529,_r855,8;add.s64 _d518,_d36,_d529;
-ld.relaxed.gpu.global.u64 _d517,[_d518];add.s32 _r856,_r2013,160;and.b32 _r857,_r856,_r78;shr.u32 _r858,_r857,5;mul.wide.u32 _d530,_r858,8;add.s64 _d520,_d36,_d530;
-ld.relaxed.gpu.global.u64 _d519,[_d520];add.s32 _r859,_r2013,192;and.b32 _r860,_r859,_r78;shr.u32 _r861,_r860,5;mul.wide.u32 _d531,_r861,8;add.s64 _d522,_d36,_d531;
-ld.relaxed.gpu.global.u64 _d521,[_d522];add.s32 _r862,_r2013,224;and.b32 _r863,_r862,_r78;shr.u32 _r864,_r863,5;mul.wide.u32 _d532,_r864,8;add.s64 _d524,_d36,_d532;
-ld.relaxed.gpu.global.u64 _d523,[_d524];cvt.u32.u64 _r865,_d509;max.u32 _r86,_r72,32;and.b32 _r866,_r2013,_r86;setp.ne.b32 _p394,_r866,0;selp.b32 _r867,-1,0,_p394;xor.b32 _r868,_r865,_r867;
-and.b32 _r869,_r2013,31;shr.u32 _r870,_r868,_r869;not.b32 _r87,_r870;setp.eq.b32 _p395,_r87,0;mov.b32 _r2009,32;@_p395 bra _L240;add.s32 _r871,_r87,-1;not.b32 _r872,_r87;and.b32 _r873,_r872,_r871;
-popc.b32 _r2009,_r873;_L240: and.b32 _r85,_r2013,-32;add.s32 _r2013,_r2009,_r2013;sub.s32 _r874,_r2013,_r85;add.s32 _r875,_r874,-32;setp.lt.s32 _p396,_r875,0;@_p396 bra _L241;cvt.u32.u64 _r876,_d511;
-and.b32 _r877,_r2013,_r86;setp.ne.b32 _p397,_r877,0;selp.b32 _r878,-1,0,_p397;xor.b32 _r879,_r876,_r878;and.b32 _r880,_r2013,31;shr.u32 _r881,_r879,_r880;not.b32 _r89,_r881;setp.eq.b32 _p398,_r89,0;
-mov.b32 _r2012,32;@_p398 bra _L242;add.s32 _r882,_r89,-1;not.b32 _r883,_r89;and.b32 _r884,_r883,_r882;popc.b32 _r2012,_r884;_L242: add.s32 _r2013,_r2012,_r2013;_L241: sub.s32 _r885,_r2013,_r85;
-add.s32 _r886,_r885,-64;setp.lt.s32 _p399,_r886,0;@_p399 bra _L243;cvt.u32.u64 _r79,_d513;and.b32 _r887,_r2013,_r86;setp.ne.b32 _p400,_r887,0;selp.b32 _r888,-1,0,_p400;xor.b32 _r889,_r79,_r888;
-and.b32 _r890,_r2013,31;shr.u32 _r891,_r889,_r890;not.b32 _r90,_r891;setp.eq.b32 _p401,_r90,0;mov.b32 _r2014,32;@_p401 bra _L244;add.s32 _r892,_r90,-1;not.b32 _r893,_r90;and.b32 _r894,_r893,_r892;
-popc.b32 _r2014,_r894;_L244: add.s32 _r2013,_r2014,_r2013;_L243: sub.s32 _r895,_r2013,_r85;add.s32 _r896,_r895,-96;setp.lt.s32 _p402,_r896,0;@_p402 bra _L245;cvt.u32.u64 _r80,_d515;
-and.b32 _r897,_r2013,_r86;setp.ne.b32 _p403,_r897,0;selp.b32 _r898,-1,0,_p403;xor.b32 _r899,_r80,_r898;and.b32 _r900,_r2013,31;shr.u32 _r901,_r899,_r900;not.b32 _r91,_r901;setp.eq.b32 _p404,_r91,0;
-mov.b32 _r2015,32;@_p404 bra _L246;add.s32 _r902,_r91,-1;not.b32 _r903,_r91;and.b32 _r904,_r903,_r902;popc.b32 _r2015,_r904;_L246: add.s32 _r2013,_r2015,_r2013;_L245: sub.s32 _r905,_r2013,_r85;
-add.s32 _r906,_r905,-128;setp.lt.s32 _p405,_r906,0;@_p405 bra _L247;cvt.u32.u64 _r81,_d517;and.b32 _r907,_r2013,_r86;setp.ne.b32 _p406,_r907,0;selp.b32 _r908,-1,0,_p406;xor.b32 _r909,_r81,_r908;
-and.b32 _r910,_r2013,31;shr.u32 _r911,_r909,_r910;not.b32 _r92,_r911;setp.eq.b32 _p407,_r92,0;mov.b32 _r2016,32;@_p407 bra _L248;add.s32 _r912,_r92,-1;not.b32 _r913,_r92;and.b32 _r914,_r913,_r912;
-popc.b32 _r2016,_r914;_L248: add.s32 _r2013,_r2016,_r2013;_L247: sub.s32 _r915,_r2013,_r85;add.s32 _r916,_r915,-160;setp.lt.s32 _p408,_r916,0;@_p408 bra _L249;cvt.u32.u64 _r82,_d519;
-and.b32 _r917,_r2013,_r86;setp.ne.b32 _p409,_r917,0;selp.b32 _r918,-1,0,_p409;xor.b32 _r919,_r82,_r918;and.b32 _r920,_r2013,31;shr.u32 _r921,_r919,_r920;not.b32 _r93,_r921;setp.eq.b32 _p410,_r93,0;
-mov.b32 _r2017,32;@_p410 bra _L250;add.s32 _r922,_r93,-1;not.b32 _r923,_r93;and.b32 _r924,_r923,_r922;popc.b32 _r2017,_r924;_L250: add.s32 _r2013,_r2017,_r2013;_L249: sub.s32 _r925,_r2013,_r85;
-add.s32 _r926,_r925,-192;setp.lt.s32 _p411,_r926,0;@_p411 bra _L251;cvt.u32.u64 _r83,_d521;and.b32 _r927,_r2013,_r86;setp.ne.b32 _p412,_r927,0;selp.b32 _r928,-1,0,_p412;xor.b32 _r929,_r83,_r928;
-and.b32 _r930,_r2013,31;shr.u32 _r931,_r929,_r930;not.b32 _r94,_r931;setp.eq.b32 _p413,_r94,0;mov.b32 _r2018,32;@_p413 bra _L252;add.s32 _r932,_r94,-1;not.b32 _r933,_r94;and.b32 _r934,_r933,_r932;
-popc.b32 _r2018,_r934;_L252: add.s32 _r2013,_r2018,_r2013;_L251: sub.s32 _r935,_r2013,_r85;add.s32 _r936,_r935,-224;setp.lt.s32 _p414,_r936,0;@_p414 bra _L253;cvt.u32.u64 _r84,_d523;
-and.b32 _r937,_r2013,_r86;setp.ne.b32 _p415,_r937,0;selp.b32 _r938,-1,0,_p415;xor.b32 _r939,_r84,_r938;and.b32 _r940,_r2013,31;shr.u32 _r941,_r939,_r940;not.b32 _r95,_r941;setp.eq.b32 _p416,_r95,0;
-mov.b32 _r2019,32;@_p416 bra _L254;add.s32 _r942,_r95,-1;not.b32 _r943,_r95;and.b32 _r944,_r943,_r942;popc.b32 _r2019,_r944;_L254: add.s32 _r2013,_r2019,_r2013;_L253: add.s32 _r945,_r85,256;
-setp.ne.b32 _p417,_r2013,_r945;sub.s32 _r2011,_r2013,_r75;setp.lt.s32 _p418,_r2011,0;and.pred _p419,_p417,_p418;@_p419 bra _L255;bra.uni _L239;_L255: and.b32 _r946,_r2013,31;or.b32 _r947,_r946,32;
-mov.b64 _d536,1;shl.b64 _d535,_d536,_r947;and.b32 _r948,_r2013,_r78;shr.u32 _r949,_r948,5;mul.wide.u32 _d537,_r949,8;add.s64 _d534,_d36,_d537;atom.relaxed.gpu.global.or.b64 _d533,[_d534],_d535;
-and.b32 _r950,_r2013,_r86;setp.ne.b32 _p420,_r950,0;cvt.u32.u64 _r951,_d533;selp.b32 _r952,-1,0,_p420;xor.b32 _r953,_r951,_r952;shr.u32 _r954,_r953,_r946;not.b32 _r88,_r954;setp.eq.b32 _p421,_r88,0;
-mov.b32 _r2010,32;@_p421 bra _L256;add.s32 _r955,_r88,-1;not.b32 _r956,_r88;and.b32 _r957,_r956,_r955;popc.b32 _r2010,_r957;_L256: setp.eq.b32 _p422,_r2010,0;@_p422 bra _L233;
-add.s32 _r2013,_r2010,_r2013;sub.s32 _r2011,_r2013,_r75;bra.uni _L239;_L232: mov.b32 _r2008,0;bra.uni _L257;_L258: ld.relaxed.gpu.global.u64 _d500,[_d11];and.b64 _d501,_d500,1;
-setp.ne.b64 _p384,_d501,0;not.pred _p385,_p384;@_p385 bra _L231;_L257: .pragma "nounroll";mov.u64 _d39,%%globaltimer;sub.s64 _d40,_d39,_d1046;ld.b64 _d495,[_d11+192];ld.b64 _d496,[_d495];
-shr.u64 _d497,_d496,3;setp.le.u64 _p381,_d40,_d497;@_p381 bra _L259;add.s32 _r2008,_r2008,1;setp.eq.b32 _p382,_r2008,8;mov.b64 _d1046,_d39;@_p382 bra _L260;_L259: setp.gt.u64 _p383,_d40,32000;
-@_p383 bra _L261;bra.uni _L258;_L261: shr.u64 _d498,_d40,7;min.u64 _d499,_d498,4000;cvt.u32.u64 _r838,_d499;nanosleep.u32 _r838;bra.uni _L258;_L237: fence.acq_rel.sys;_L238: and.b32 _r959,_r2013,65535;
-prmt.b32 _r958,_r959,0,0x123U;st.relaxed.sys.global.u32 [_d37],_r958;setp.eq.b64 _p426,_d38,0;@_p426 bra _L235;@_p425 bra _L262;bra.uni _L263;_L262: fence.acq_rel.gpu;bra.uni _L264;_L263:
-fence.acq_rel.sys;_L264: shr.u32 _r960,_r958,8;prmt.b32 _r961,_r73,0,0x123U;shr.u32 _r962,_r961,8;cvt.u64.u32 _d539,_r962;shl.b64 _d540,_d539,32;cvt.u64.u32 _d541,_r960;or.b64 _d538,_d540,_d541;
-st.mmio.relaxed.sys.global.u64 [_d38],_d538;_L235: sub.s32 _r963,_r2013,_r76;mul.wide.u32 _d544,_r963,8;not.b64 _d545,_d544;or.b64 _d543,_d545,_d29;atom.release.gpu.global.add.u64 _d542,[_d11],_d543;
-_L230: shr.u64 _d35,_d488,3;ld.b64 _d43,[_d11+192];mov.pred _p898,0;mov.u64 _d546,%%globaltimer;_L265: .pragma "nounroll";setp.ne.b32 _p427,_r2020,26;mov.b32 _r2023,_r2020;@_p427 bra _L266;
-ld.acquire.gpu.global.u64 _d1050,[_d473];setp.gt.u64 _p428,_d1050,4294967295;cvt.u32.u64 _r964,_d1050;sub.s32 _r2021,_r964,_r66;setp.gt.s32 _p429,_r2021,-1;or.pred _p430,_p428,_p429;@_p430 bra _L267;
-ld.b32 _r965,[_d11+168];and.b32 _r97,_r965,1;setp.eq.b32 _p431,_r97,0;@_p431 bra _L268;bra.uni _L269;_L268: ld.b64 _d44,[_d11+176];add.s64 _d547,_d44,60;ld.acquire.sys.global.u32 _r969,[_d547];
-prmt.b32 _r98,_r969,0,0x123U;and.b32 _r970,_r98,240;setp.ne.b32 _p434,_r970,208;@_p434 bra _L270;add.s64 _d552,_d44,52;ld.relaxed.sys.global.u32 _r972,[_d552];ld.b64 _d45,[_d11+248];
-setp.eq.b64 _p436,_d45,0;@_p436 bra _L271;ld.acquire.sys.global.u32 _r974,[_d45];setp.ne.b32 _p437,_r974,0;mov.b64 _d1048,34359738368;@_p437 bra _L272;_L271: shr.u32 _r973,_r972,24;
-cvt.u16.u32 _s1,_r973;add.s16 _s12,_s1,-18;setp.lt.u16 _p438,_s12,2;@_p438 bra _L273;mov.b64 _d1048,34359738368;setp.eq.b16 _p439,_s1,240;@_p439 bra _L272;setp.ne.b16 _p440,_s1,21;@_p440 bra _L274;
-bra.uni _L272;_L274: mov.b64 _d1048,30064771072;bra.uni _L272;_L269: ld.relaxed.gpu.global.u32 _r966,[_d1027];setp.eq.b32 _p432,_r966,0;@_p432 bra _L275;bra.uni _L276;_L275: mov.b32 _r968,1;
-atom.relaxed.gpu.global.or.b32 _r967,[_d1027],_r968;setp.eq.b32 _p433,_r967,0;@_p433 bra _L268;bra.uni _L276;_L270: add.s32 _r971,_r98,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r971; }
-cvt.u16.u64 _s10,_d1050;setp.eq.b16 _p435,_s9,_s10;@_p435 bra _L277;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d548,_s11;add.s64 _d549,_d1050,_d548;and.b64 _d551,_d549,4294967295;
-atom.release.gpu.global.cas.b64 _d550,[_d473],_d1050,_d551;bra.uni _L277;_L273: mov.b64 _d1048,38654705664;_L272: ld.relaxed.gpu.global.u64 _d1049,[_d473];_L278: .pragma "nounroll";
-setp.gt.u64 _p441,_d1049,4294967295;@_p441 bra _L277;or.b64 _d553,_d1049,_d1048;atom.release.gpu.global.cas.b64 _d46,[_d473],_d1049,_d553;setp.eq.b64 _p442,_d46,_d1049;mov.b64 _d1049,_d46;
-@_p442 bra _L277;bra.uni _L278;_L277: @_p431 bra _L276;mov.b32 _r975,0;st.relaxed.gpu.global.u32 [_d1027],_r975;_L276: ld.acquire.gpu.global.u64 _d1050,[_d473];cvt.u32.u64 _r976,_d1050;
-sub.s32 _r2021,_r976,_r66;_L267: setp.lt.u64 _p443,_d1050,4294967296;setp.lt.s32 _p444,_r2021,0;mov.b32 _r2023,26;and.pred _p445,_p443,_p444;@_p445 bra _L266;
-{ .reg .b32 tmp; mov.b64 {tmp,_r977},_d1050; }setp.gt.u64 _p446,_d1050,111669149695;selp.b32 _r99,24,_r977,_p446;mov.b32 _r2022,7;setp.eq.b32 _p447,_r99,10;@_p447 bra _L279;setp.eq.b32 _p448,_r99,6;
-@_p448 bra _L279;setp.ne.b32 _p449,_r99,0;@_p449 bra _L280;mov.b32 _r2022,26;bra.uni _L279;_L280: mov.b32 _r2022,_r99;_L279: setp.eq.b32 _p450,_r2022,26;selp.b32 _r2023,0,_r2022,_p450;_L266:
-setp.ne.b32 _p451,_r2023,26;or.pred _p452,_p898,_p451;selp.b32 _r2024,_r2023,6,_p451;@_p452 bra _L281;mov.u64 _d554,%%globaltimer;sub.s64 _d47,_d554,_d546;min.u64 _d555,_d35,3000;
-setp.gt.u64 _p453,_d555,_d47;@_p453 bra _L282;shr.u64 _d556,_d554,17;cvt.u32.u64 _r978,_d556;or.b32 _r982,_r978,1;add.s64 _d557,_d43,32;ld.relaxed.gpu.global.u32 _r981,[_d557];
-sub.s32 _r979,_r981,_r982;setp.lt.u32 _p454,_r979,3;@_p454 bra _L282;setp.ne.b32 _p455,_r981,0;@_p455 bra _L283;bra.uni _L284;_L283: atom.relaxed.gpu.global.cas.b32 _r980,[_d557],_r981,_r982;
-setp.eq.b32 _p456,_r980,_r981;@_p456 bra _L284;bra.uni _L282;_L284: ld.b64 _d48,[_d43+24];setp.eq.b64 _p457,_d48,0;mov.pred _p899,0;@_p457 bra _L285;ld.relaxed.sys.global.u32 _r983,[_d48];
-setp.ne.b32 _p899,_r983,0;_L285: setp.eq.b32 _p458,_r981,0;xor.pred _p459,_p458,_p899;not.pred _p460,_p459;@_p460 bra _L286;selp.b32 _r984,0,_r982,_p899;st.relaxed.gpu.global.u32 [_d557],_r984;_L286:
-mov.b32 _r2024,10;@_p899 bra _L281;_L282: setp.ge.u64 _p898,_d47,_d35;setp.lt.u64 _p461,_d47,32001;@_p461 bra _L265;shr.u64 _d558,_d47,7;min.u64 _d559,_d558,4000;cvt.u32.u64 _r985,_d559;
-nanosleep.u32 _r985;bra.uni _L265;_L281: setp.eq.b32 _p463,_r2024,6;@_p463 bra _L287;bra.uni _L288;_L287: ld.b64 _d560,[_d11+184];setp.eq.b64 _p465,_d560,0;mov.b32 _r2026,0;mov.b32 _r2025,_r2026;
-@_p465 bra _L289;ld.relaxed.sys.global.u32 _r2025,[_d560];_L289: ld.b64 _d561,[_d11+192];ld.b64 _d562,[_d561+8];setp.eq.b64 _p466,_d562,0;@_p466 bra _L290;ld.relaxed.sys.global.u32 _r986,[_d562];
-shl.b32 _r987,_r986,4;and.b32 _r2026,_r987,65520;_L290: ld.acquire.gpu.global.u64 _d563,[_d473];cvt.u32.u64 _r988,_d563;add.s32 _r989,_r2025,_r988;shl.b32 _r990,_r989,16;or.b32 _r2027,_r990,_r2026;
-xor.b32 _r991,_r2027,_r2007;setp.gt.u32 _p467,_r991,65535;@_p467 bra _L228;setp.gt.u32 _p468,_r991,15;or.pred _p469,_p466,_p468;and.b32 _r992,_r2007,15;selp.b32 _r993,1,0,_p469;
-add.s32 _r994,_r992,_r993;or.b32 _r2027,_r994,_r2027;bra.uni _L228;_L260: ld.relaxed.gpu.global.u64 _d1047,[_d473];_L291: .pragma "nounroll";shr.u64 _d41,_d1047,32;setp.ne.b64 _p386,_d41,0;
-@_p386 bra _L292;or.b64 _d502,_d1047,25769803776;atom.release.gpu.global.cas.b64 _d42,[_d473],_d1047,_d502;setp.eq.b64 _p390,_d42,_d1047;mov.b32 _r2020,6;mov.b64 _d1047,_d42;@_p390 bra _L293;
-bra.uni _L291;_L292: cvt.u32.u64 _r839,_d41;setp.gt.u64 _p387,_d1047,111669149695;selp.b32 _r77,24,_r839,_p387;mov.b32 _r2020,7;setp.eq.b32 _p388,_r77,6;@_p388 bra _L293;setp.eq.b32 _p389,_r77,10;
-@_p389 bra _L293;mov.b32 _r2020,_r77;_L293: mov.b64 _d504,4;atom.relaxed.gpu.global.or.b64 _d503,[_d11],_d504;bra.uni _L230;_L90: setp.ne.b32 _p363,_r60,0;not.pred _p11,_p363;
-ld.relaxed.gpu.global.u64 _d632,[_d11];and.b64 _d635,_d632,4294967288;setp.ne.b64 _p510,_d635,0;add.s64 _d634,_d11,384;ld.relaxed.gpu.global.u64 _d633,[_d634];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1125},_d633; }setp.gt.u64 _p511,_d633,111669149695;selp.b32 _r64,24,_r1125,_p511;setp.eq.b32 _p512,_r64,0;@_p512 bra _L294;mov.b32 _r2005,7;setp.eq.b32 _p513,_r64,6;
-@_p513 bra _L295;setp.eq.b32 _p514,_r64,10;@_p514 bra _L295;mov.b32 _r2005,_r64;bra.uni _L295;_L288: setp.eq.b32 _p464,_r2024,0;@_p464 bra _L296;bra.uni _L229;_L296: mov.b32 _r2028,0;bra.uni _L297;
-_L229: setp.gt.u32 _p462,_r2024,25;selp.b32 _r2028,24,_r2024,_p462;ld.relaxed.gpu.global.u64 _d1051,[_d473];_L298: .pragma "nounroll";shr.u64 _d49,_d1051,32;setp.ne.b64 _p471,_d49,0;@_p471 bra _L299;
-cvt.u64.u32 _d565,_r2028;shl.b64 _d566,_d565,32;or.b64 _d564,_d1051,_d566;atom.release.gpu.global.cas.b64 _d50,[_d473],_d1051,_d564;setp.eq.b64 _p475,_d50,_d1051;mov.b64 _d1051,_d50;@_p475 bra _L300;
-bra.uni _L298;_L299: cvt.u32.u64 _r996,_d49;setp.gt.u64 _p472,_d1051,111669149695;selp.b32 _r100,24,_r996,_p472;mov.b32 _r2028,7;setp.eq.b32 _p473,_r100,6;@_p473 bra _L300;setp.eq.b32 _p474,_r100,10;
-@_p474 bra _L300;mov.b32 _r2028,_r100;_L300: mov.b64 _d568,4;atom.relaxed.gpu.global.or.b64 _d567,[_d11],_d568;_L297: ld.v2.b64 {_d1045,_d32},[_d11+128];ld.v2.b64 {_d33,_d34},[_d11+144];
-ld.v4.b32 {_r2006,_r67,_r68,_r997},[_d11+160];_L93: setp.gt.u32 _p476,_r2028,25;selp.b32 _r2033,24,_r2028,_p476;setp.ne.b32 _p477,_r2033,0;mov.pred _p900,0;@_p477 bra _L301;prmt.b32 _r59,_r3,0,0x123U;
-shr.u64 _d30,_d470,32;and.b64 _d31,_d470,4294967295;add.s32 _r69,_r2006,-1;neg.s32 _r70,_r63;shl.b32 _r2029,_r65,8;add.s32 _r71,_r63,-1;mov.b32 _r2030,0;bra.uni _L302;_L303: cvt.u32.u64 _r1083,_d1044;
-cvt.u32.u64 _r1084,_d1043;{ .reg .b32 tmp; mov.b64 {tmp,_r1085},_d1043; }prmt.b32 _r1079,_r1083,0,0x123U;prmt.b32 _r1080,_r1928,0,0x123U;prmt.b32 _r1081,_r1085,0,0x123U;
-prmt.b32 _r1082,_r1084,0,0x123U;and.b32 _r1086,_r2029,16776960;or.b32 _r1087,_r1086,8;cvt.u32.u64 _r1088,_d1042;{ .reg .b32 tmp; mov.b64 {tmp,_r1089},_d1042; }shl.b32 _r1090,_r67,8;
-or.b32 _r1091,_r1090,3;prmt.b32 _r1073,_r1087,0,0x123U;prmt.b32 _r1074,_r1091,0,0x123U;shl.b32 _r1075,_r101,24;mov.b32 _r1076,0;st.global.v4.u32 [_d51],{_r1073,_r1074,_r1075,_r1076};
-add.s64 _d585,_d51,16;prmt.b32 _r1077,_r1089,0,0x123U;prmt.b32 _r1078,_r1088,0,0x123U;st.global.v4.u32 [_d585],{_r1077,_r1078,_r1929,_r1076};add.s64 _d586,_d51,32;
-st.global.v4.u32 [_d586],{_r1079,_r1080,_r1081,_r1082};_L304: add.s32 _r2030,_r2030,1;add.s32 _r2029,_r2029,256;setp.ne.b32 _p486,_r63,_r2030;@_p486 bra _L302;bra.uni _L305;_L302: .pragma "nounroll";
-add.s32 _r998,_r65,_r2030;setp.eq.b32 _p478,_r71,_r2030;selp.b32 _r101,8,0,_p478;and.b32 _r999,_r998,_r69;mul.wide.u32 _d569,_r999,64;add.s64 _d51,_d1045,_d569;setp.lt.u32 _p479,_r2030,_r62;
-or.pred _p480,_p897,_p479;@_p480 bra _L303;add.s32 _r102,_r70,_r2030;setp.ne.b32 _p481,_r102,-1;@_p481 bra _L306;bra.uni _L307;_L306: ld.b32 _r1011,[_d11+240];add.s32 _r1012,_r102,_r1011;
-add.s32 _r1013,_r1012,1;ld.b64 _d572,[_d11+232];mul.wide.u32 _d573,_r1013,32;add.s64 _d574,_d572,_d573;ld.b64 _d575,[_d574];ld.b64 _d576,[_d574+8];ld.v2.b32 {_r1014,_r1015},[_d574+16];
-ld.b32 _r1016,[_d574+24];setp.eq.b32 _p482,_r1016,0;cvt.u32.u64 _r1017,_d576;{ .reg .b32 tmp; mov.b64 {tmp,_r1018},_d576; }prmt.b32 _r1008,_r1015,0,0x123U;prmt.b32 _r1009,_r1018,0,0x123U;
-prmt.b32 _r1010,_r1017,0,0x123U;and.b32 _r1019,_r2029,16776960;selp.b32 _r1020,16,8,_p482;or.b32 _r1021,_r1020,_r1019;cvt.u32.u64 _r1022,_d575;{ .reg .b32 tmp; mov.b64 {tmp,_r1023},_d575; }
-shl.b32 _r1024,_r67,8;or.b32 _r1025,_r1024,3;prmt.b32 _r1000,_r1021,0,0x123U;prmt.b32 _r1001,_r1025,0,0x123U;shl.b32 _r1026,_r101,24;or.b32 _r1027,_r1026,-2147483648;
-selp.b32 _r1002,_r1026,_r1027,_p482;mov.b32 _r1003,0;st.global.v4.u32 [_d51],{_r1000,_r1001,_r1002,_r1003};add.s64 _d570,_d51,16;prmt.b32 _r1004,_r1023,0,0x123U;prmt.b32 _r1005,_r1022,0,0x123U;
-prmt.b32 _r1006,_r1014,0,0x123U;st.global.v4.u32 [_d570],{_r1004,_r1005,_r1006,_r1003};add.s64 _d571,_d51,32;mov.b32 _r1007,134217728;st.global.v4.u32 [_d571],{_r1007,_r1008,_r1009,_r1010};
-bra.uni _L304;_L307: @_p892 bra _L308;bra.uni _L309;_L308: cvt.u32.u64 _r1064,_d152;{ .reg .b32 tmp; mov.b64 {tmp,_r1065},_d152; }and.b32 _r1066,_r2029,16776960;or.b32 _r1067,_r1066,8;
-cvt.u32.u64 _r1068,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r1069},_d4; }shl.b32 _r1070,_r67,8;or.b32 _r1071,_r1070,3;prmt.b32 _r1057,_r1067,0,0x123U;prmt.b32 _r1058,_r1071,0,0x123U;shl.b32 _r1072,_r101,24;
-or.b32 _r1059,_r1072,-2147483648;mov.b32 _r1060,0;st.global.v4.u32 [_d51],{_r1057,_r1058,_r1059,_r1060};add.s64 _d583,_d51,16;prmt.b32 _r1061,_r1069,0,0x123U;prmt.b32 _r1062,_r1068,0,0x123U;
-st.global.v4.u32 [_d583],{_r1061,_r1062,_r59,_r1060};add.s64 _d584,_d51,32;mov.b32 _r1063,134217856;st.global.v4.u32 [_d584],{_r1063,_r1064,_r1065,_r1060};bra.uni _L304;_L309:
-setp.ne.b32 _p483,_r62,_r2030;ld.b64 _d581,[_d11+216];ld.b32 _r1041,[_d11+224];add.s64 _d577,_d11,536;ld.relaxed.gpu.global.u32 _r1028,[_d577];setp.ne.b32 _p484,_r1028,0;ld.b32 _r1042,[_d11+240];
-setp.eq.b32 _p485,_r1042,0;selp.b32 _r1043,128,0,_p485;selp.b32 _r1044,128,_r1043,_p484;selp.b32 _r1045,128,_r1044,_p483;or.b32 _r1046,_r1045,_r101;cvt.u32.u64 _r1047,_d152;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1048},_d152; }prmt.b32 _r1035,_r1048,0,0x123U;prmt.b32 _r1036,_r1047,0,0x123U;and.b32 _r1049,_r2029,16776960;or.b32 _r1050,_r1049,18;cvt.u32.u64 _r1051,_d4;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1052},_d4; }shl.b32 _r1053,_r67,8;or.b32 _r1054,_r1053,4;prmt.b32 _r1029,_r1050,0,0x123U;prmt.b32 _r1030,_r1054,0,0x123U;shl.b32 _r1031,_r1046,24;mov.b32 _r1032,0;
-st.global.v4.u32 [_d51],{_r1029,_r1030,_r1031,_r1032};add.s64 _d578,_d51,16;prmt.b32 _r1033,_r1052,0,0x123U;prmt.b32 _r1034,_r1051,0,0x123U;st.global.v4.u32 [_d578],{_r1033,_r1034,_r59,_r1032};
-add.s64 _d579,_d51,32;st.global.v4.u32 [_d579],{_r1035,_r1036,_r1032,_r1032};add.s64 _d580,_d51,48;add.s64 _d582,_d581,256;cvt.u32.u64 _r1055,_d582;prmt.b32 _r1040,_r1055,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1056},_d582; }prmt.b32 _r1039,_r1056,0,0x123U;prmt.b32 _r1038,_r1041,0,0x123U;mov.b32 _r1037,134217728;st.global.v4.u32 [_d580],{_r1037,_r1038,_r1039,_r1040};
-bra.uni _L304;_L305: setp.eq.b64 _p487,_d31,0;setp.eq.b32 _p488,_r60,0;and.pred _p489,_p487,_p488;@_p489 bra _L310;bra.uni _L311;_L310: and.b64 _d587,_d470,-4294967296;add.s64 _d52,_d587,_d28;
-or.b64 _d589,_d52,1;atom.relaxed.gpu.global.cas.b64 _d588,[_d11],_d52,_d589;and.b32 _r103,_r68,1;setp.eq.b32 _p492,_r103,0;@_p492 bra _L312;bra.uni _L313;_L312: fence.acq_rel.gpu;bra.uni _L314;_L311:
-and.b32 _r1092,_r68,1;setp.ne.b32 _p490,_r1092,0;not.pred _p491,_p490;@_p491 bra _L315;bra.uni _L316;_L315: fence.acq_rel.gpu;bra.uni _L317;_L294: mov.b32 _r2005,26;_L295: and.pred _p900,_p510,_p11;
-setp.eq.b32 _p515,_r2005,26;selp.b32 _r2033,0,_r2005,_p515;bra.uni _L301;_L313: fence.acq_rel.sys;_L314: setp.ne.b64 _p493,_d588,_d52;@_p493 bra _L317;and.b32 _r1105,_r70,31;mov.b32 _r1106,-1;
-shr.u32 _r1107,_r1106,_r1105;cvt.u64.u32 _d611,_r1107;cvt.u32.u64 _r1108,_d30;and.b32 _r1109,_r1108,31;shl.b64 _d612,_d611,_r1109;shr.u64 _d617,_d612,32;and.b32 _r1110,_r69,_r65;
-shr.u32 _r1111,_r1110,5;mul.wide.u32 _d613,_r1111,8;add.s64 _d609,_d32,_d613;and.b64 _d610,_d612,4294967295;atom.relaxed.gpu.global.xor.b64 _d608,[_d609],_d610;setp.eq.b32 _p500,_r63,1;
-setp.eq.b64 _p501,_d617,0;or.pred _p502,_p500,_p501;@_p502 bra _L318;add.s32 _r1112,_r65,32;and.b32 _r1113,_r69,_r1112;shr.u32 _r1114,_r1113,5;mul.wide.u32 _d614,_r1114,8;add.s64 _d616,_d32,_d614;
-atom.relaxed.gpu.global.xor.b64 _d615,[_d616],_d617;_L318: { .reg .b32 tmp; mov.b64 {tmp,_r1116},_d52; }and.b32 _r1117,_r1116,65535;prmt.b32 _r1115,_r1117,0,0x123U;
-st.relaxed.sys.global.u32 [_d33],_r1115;setp.eq.b64 _p503,_d34,0;@_p503 bra _L319;@_p492 bra _L320;bra.uni _L321;_L320: fence.acq_rel.gpu;bra.uni _L322;_L316: fence.acq_rel.sys;_L317:
-and.b32 _r1093,_r70,31;mov.b32 _r1094,-1;shr.u32 _r1095,_r1094,_r1093;cvt.u64.u32 _d593,_r1095;cvt.u32.u64 _r1096,_d30;and.b32 _r1097,_r1096,31;shl.b64 _d53,_d593,_r1097;shr.u64 _d597,_d53,32;
-and.b32 _r1098,_r69,_r65;shr.u32 _r1099,_r1098,5;mul.wide.u32 _d594,_r1099,8;add.s64 _d591,_d32,_d594;and.b64 _d592,_d53,4294967295;atom.relaxed.gpu.global.xor.b64 _d590,[_d591],_d592;
-setp.eq.b32 _p494,_r63,1;setp.eq.b64 _p495,_d597,0;or.pred _p496,_p494,_p495;add.s32 _r1100,_r65,32;and.b32 _r1101,_r69,_r1100;shr.u32 _r1102,_r1101,5;mul.wide.u32 _d595,_r1102,8;
-add.s64 _d604,_d32,_d595;mov.b32 _r2031,0;@_p496 bra _L323;atom.relaxed.gpu.global.xor.b64 _d596,[_d604],_d597;{ .reg .b32 tmp; mov.b64 {tmp,_r2031},_d596; }_L323: cvt.u32.u64 _r1103,_d597;
-shr.u64 _d598,_d590,32;and.b64 _d599,_d598,_d53;and.b32 _r105,_r2031,_r1103;setp.ne.b64 _p497,_d599,0;@_p497 bra _L324;bra.uni _L325;_L324: shl.b64 _d600,_d599,32;not.b64 _d602,_d600;
-atom.relaxed.gpu.global.and.b64 _d601,[_d591],_d602;_L325: cvt.u32.u64 _r104,_d599;setp.eq.b32 _p498,_r105,0;@_p498 bra _L326;cvt.u64.u32 _d606,_r105;shl.b64 _d607,_d606,32;not.b64 _d605,_d607;
-atom.relaxed.gpu.global.and.b64 _d603,[_d604],_d605;_L326: or.b32 _r1104,_r105,_r104;setp.ne.b32 _p499,_r1104,0;or.pred _p900,_p488,_p499;bra.uni _L327;_L321: fence.acq_rel.sys;_L322:
-shr.u32 _r1118,_r1115,8;prmt.b32 _r1119,_r67,0,0x123U;shr.u32 _r1120,_r1119,8;cvt.u64.u32 _d619,_r1120;shl.b64 _d620,_d619,32;cvt.u64.u32 _d621,_r1118;or.b64 _d618,_d620,_d621;
-st.mmio.relaxed.sys.global.u64 [_d34],_d618;_L319: shl.b64 _d624,_d27,3;not.b64 _d625,_d624;or.b64 _d623,_d29,_d625;atom.release.gpu.global.add.u64 _d622,[_d11],_d623;mov.pred _p900,0;_L327:
-mov.b32 _r2033,0;@_p372 bra _L301;ld.b32 _r1121,[_d11+240];setp.eq.b32 _p504,_r1121,0;@_p504 bra _L301;mov.u64 _d1052,%%globaltimer;add.s64 _d631,_d11,532;ld.relaxed.gpu.global.u32 _r1122,[_d631];
-setp.eq.b32 _p505,_r1122,0;@_p505 bra _L301;mov.b32 _r2032,0;bra.uni _L328;_L329: ld.relaxed.gpu.global.u32 _r1124,[_d631];setp.eq.b32 _p509,_r1124,0;mov.b32 _r2033,0;@_p509 bra _L301;_L328:
-.pragma "nounroll";mov.u64 _d54,%%globaltimer;sub.s64 _d55,_d54,_d1052;ld.b64 _d626,[_d11+192];ld.b64 _d627,[_d626];shr.u64 _d628,_d627,3;setp.le.u64 _p506,_d55,_d628;@_p506 bra _L330;
-add.s32 _r2032,_r2032,1;setp.eq.b32 _p507,_r2032,8;mov.b32 _r2033,0;mov.b64 _d1052,_d54;@_p507 bra _L301;_L330: setp.gt.u64 _p508,_d55,32000;@_p508 bra _L331;bra.uni _L329;_L331: shr.u64 _d629,_d55,7;
-min.u64 _d630,_d629,4000;cvt.u32.u64 _r1123,_d630;nanosleep.u32 _r1123;bra.uni _L329;_L301: setp.eq.b32 _p516,_r2033,0;setp.eq.b32 _p517,_r2033,26;or.pred _p518,_p516,_p517;and.pred _p519,_p518,_p900;
-selp.b32 _r2046,26,_r2033,_p516;not.pred _p520,_p519;@_p520 bra _L332;ld.b64 _d56,[_d11+136];ld.v2.b64 {_d57,_d58},[_d11+144];ld.v4.b32 {_r106,_r107,_r108,_r1126},[_d11+160];mov.b64 _d637,2;
-atom.release.gpu.global.or.b64 _d636,[_d11],_d637;and.b64 _d638,_d636,2;setp.ne.b64 _p521,_d638,0;mov.b32 _r2046,26;@_p521 bra _L332;and.b64 _d639,_d636,1;setp.ne.b64 _p522,_d639,0;
-not.pred _p523,_p522;@_p523 bra _L333;mov.u64 _d1053,%%globaltimer;ld.relaxed.gpu.global.u64 _d640,[_d11];and.b64 _d641,_d640,1;setp.ne.b64 _p524,_d641,0;not.pred _p525,_p524;@_p525 bra _L333;
-bra.uni _L334;_L333: mov.b64 _d654,3;atom.acquire.gpu.global.xor.b64 _d653,[_d11],_d654;{ .reg .b32 tmp; mov.b64 {tmp,_r109},_d653; }cvt.u32.u64 _r1129,_d653;shr.u32 _r1130,_r1129,3;
-sub.s32 _r110,_r109,_r1130;shr.u64 _d655,_d653,2;and.b64 _d656,_d655,1;setp.ne.b64 _p536,_d656,0;setp.eq.b32 _p537,_r1130,0;or.pred _p538,_p536,_p537;mov.b32 _r2039,_r110;@_p538 bra _L335;
-bra.uni _L336;_L335: setp.eq.b32 _p569,_r2039,_r110;@_p569 bra _L337;and.b32 _r130,_r108,1;setp.eq.b32 _p570,_r130,0;@_p570 bra _L338;bra.uni _L339;_L338: fence.acq_rel.gpu;bra.uni _L340;_L341:
-setp.eq.b32 _p567,_r2036,0;@_p567 bra _L335;add.s32 _r2039,_r2036,_r2039;sub.s32 _r2037,_r2039,_r109;_L342: setp.lt.s32 _p568,_r2037,0;@_p568 bra _L336;bra.uni _L335;_L336: .pragma "nounroll";
-add.s32 _r112,_r106,-1;and.b32 _r1131,_r2039,_r112;shr.u32 _r1132,_r1131,5;mul.wide.u32 _d673,_r1132,8;add.s64 _d658,_d56,_d673;ld.relaxed.gpu.global.u64 _d657,[_d658];add.s32 _r1133,_r2039,32;
-and.b32 _r1134,_r1133,_r112;shr.u32 _r1135,_r1134,5;mul.wide.u32 _d674,_r1135,8;add.s64 _d660,_d56,_d674;ld.relaxed.gpu.global.u64 _d659,[_d660];add.s32 _r1136,_r2039,64;and.b32 _r1137,_r1136,_r112;
-shr.u32 _r1138,_r1137,5;mul.wide.u32 _d675,_r1138,8;add.s64 _d662,_d56,_d675;ld.relaxed.gpu.global.u64 _d661,[_d662];add.s32 _r1139,_r2039,96;and.b32 _r1140,_r1139,_r112;shr.u32 _r1141,_r1140,5;
-mul.wide.u32 _d676,_r1141,8;add.s64 _d664,_d56,_d676;ld.relaxed.gpu.global.u64 _d663,[_d664];add.s32 _r1142,_r2039,128;and.b32 _r1143,_r1142,_r112;shr.u32 _r1144,_r1143,5;mul.wide.u32 _d677,_r1144,8;
-add.s64 _d666,_d56,_d677;ld.relaxed.gpu.global.u64 _d665,[_d666];add.s32 _r1145,_r2039,160;and.b32 _r1146,_r1145,_r112;shr.u32 _r1147,_r1146,5;mul.wide.u32 _d678,_r1147,8;add.s64 _d668,_d56,_d678;
-ld.relaxed.gpu.global.u64 _d667,[_d668];add.s32 _r1148,_r2039,192;and.b32 _r1149,_r1148,_r112;shr.u32 _r1150,_r1149,5;mul.wide.u32 _d679,_r1150,8;add.s64 _d670,_d56,_d679;
-ld.relaxed.gpu.global.u64 _d669,[_d670];add.s32 _r1151,_r2039,224;and.b32 _r1152,_r1151,_r112;shr.u32 _r1153,_r1152,5;mul.wide.u32 _d680,_r1153,8;add.s64 _d672,_d56,_d680;
-ld.relaxed.gpu.global.u64 _d671,[_d672];cvt.u32.u64 _r1154,_d657;max.u32 _r120,_r106,32;and.b32 _r1155,_r2039,_r120;setp.ne.b32 _p539,_r1155,0;selp.b32 _r1156,-1,0,_p539;xor.b32 _r1157,_r1154,_r1156;
-and.b32 _r1158,_r2039,31;shr.u32 _r1159,_r1157,_r1158;not.b32 _r121,_r1159;setp.eq.b32 _p540,_r121,0;mov.b32 _r2035,32;@_p540 bra _L343;add.s32 _r1160,_r121,-1;not.b32 _r1161,_r121;
-and.b32 _r1162,_r1161,_r1160;popc.b32 _r2035,_r1162;_L343: and.b32 _r119,_r2039,-32;add.s32 _r2039,_r2035,_r2039;sub.s32 _r1163,_r2039,_r119;add.s32 _r1164,_r1163,-32;setp.lt.s32 _p541,_r1164,0;
-@_p541 bra _L344;cvt.u32.u64 _r1165,_d659;and.b32 _r1166,_r2039,_r120;setp.ne.b32 _p542,_r1166,0;selp.b32 _r1167,-1,0,_p542;xor.b32 _r1168,_r1165,_r1167;and.b32 _r1169,_r2039,31;
-shr.u32 _r1170,_r1168,_r1169;not.b32 _r123,_r1170;setp.eq.b32 _p543,_r123,0;mov.b32 _r2038,32;@_p543 bra _L345;add.s32 _r1171,_r123,-1;not.b32 _r1172,_r123;and.b32 _r1173,_r1172,_r1171;
-popc.b32 _r2038,_r1173;_L345: add.s32 _r2039,_r2038,_r2039;_L344: sub.s32 _r1174,_r2039,_r119;add.s32 _r1175,_r1174,-64;setp.lt.s32 _p544,_r1175,0;@_p544 bra _L346;cvt.u32.u64 _r113,_d661;
-and.b32 _r1176,_r2039,_r120;setp.ne.b32 _p545,_r1176,0;selp.b32 _r1177,-1,0,_p545;xor.b32 _r1178,_r113,_r1177;and.b32 _r1179,_r2039,31;shr.u32 _r1180,_r1178,_r1179;not.b32 _r124,_r1180;
-setp.eq.b32 _p546,_r124,0;mov.b32 _r2040,32;@_p546 bra _L347;add.s32 _r1181,_r124,-1;not.b32 _r1182,_r124;and.b32 _r1183,_r1182,_r1181;popc.b32 _r2040,_r1183;_L347: add.s32 _r2039,_r2040,_r2039;_L346:
-sub.s32 _r1184,_r2039,_r119;add.s32 _r1185,_r1184,-96;setp.lt.s32 _p547,_r1185,0;@_p547 bra _L348;cvt.u32.u64 _r114,_d663;and.b32 _r1186,_r2039,_r120;setp.ne.b32 _p548,_r1186,0;
-selp.b32 _r1187,-1,0,_p548;xor.b32 _r1188,_r114,_r1187;and.b32 _r1189,_r2039,31;shr.u32 _r1190,_r1188,_r1189;not.b32 _r125,_r1190;setp.eq.b32 _p549,_r125,0;mov.b32 _r2041,32;@_p549 bra _L349;
-add.s32 _r1191,_r125,-1;not.b32 _r1192,_r125;and.b32 _r1193,_r1192,_r1191;popc.b32 _r2041,_r1193;_L349: add.s32 _r2039,_r2041,_r2039;_L348: sub.s32 _r1194,_r2039,_r119;add.s32 _r1195,_r1194,-128;
-setp.lt.s32 _p550,_r1195,0;@_p550 bra _L350;cvt.u32.u64 _r115,_d665;and.b32 _r1196,_r2039,_r120;setp.ne.b32 _p551,_r1196,0;selp.b32 _r1197,-1,0,_p551;xor.b32 _r1198,_r115,_r1197;
-and.b32 _r1199,_r2039,31;shr.u32 _r1200,_r1198,_r1199;not.b32 _r126,_r1200;setp.eq.b32 _p552,_r126,0;mov.b32 _r2042,32;@_p552 bra _L351;add.s32 _r1201,_r126,-1;not.b32 _r1202,_r126;
-and.b32 _r1203,_r1202,_r1201;popc.b32 _r2042,_r1203;_L351: add.s32 _r2039,_r2042,_r2039;_L350: sub.s32 _r1204,_r2039,_r119;add.s32 _r1205,_r1204,-160;setp.lt.s32 _p553,_r1205,0;@_p553 bra _L352;
-cvt.u32.u64 _r116,_d667;and.b32 _r1206,_r2039,_r120;setp.ne.b32 _p554,_r1206,0;selp.b32 _r1207,-1,0,_p554;xor.b32 _r1208,_r116,_r1207;and.b32 _r1209,_r2039,31;shr.u32 _r1210,_r1208,_r1209;
-not.b32 _r127,_r1210;setp.eq.b32 _p555,_r127,0;mov.b32 _r2043,32;@_p555 bra _L353;add.s32 _r1211,_r127,-1;not.b32 _r1212,_r127;and.b32 _r1213,_r1212,_r1211;popc.b32 _r2043,_r1213;_L353:
-add.s32 _r2039,_r2043,_r2039;_L352: sub.s32 _r1214,_r2039,_r119;add.s32 _r1215,_r1214,-192;setp.lt.s32 _p556,_r1215,0;@_p556 bra _L354;cvt.u32.u64 _r117,_d669;and.b32 _r1216,_r2039,_r120;
-setp.ne.b32 _p557,_r1216,0;selp.b32 _r1217,-1,0,_p557;xor.b32 _r1218,_r117,_r1217;and.b32 _r1219,_r2039,31;shr.u32 _r1220,_r1218,_r1219;not.b32 _r128,_r1220;setp.eq.b32 _p558,_r128,0;
-mov.b32 _r2044,32;@_p558 bra _L355;add.s32 _r1221,_r128,-1;not.b32 _r1222,_r128;and.b32 _r1223,_r1222,_r1221;popc.b32 _r2044,_r1223;_L355: add.s32 _r2039,_r2044,_r2039;_L354:
-sub.s32 _r1224,_r2039,_r119;add.s32 _r1225,_r1224,-224;setp.lt.s32 _p559,_r1225,0;@_p559 bra _L356;cvt.u32.u64 _r118,_d671;and.b32 _r1226,_r2039,_r120;setp.ne.b32 _p560,_r1226,0;
-selp.b32 _r1227,-1,0,_p560;xor.b32 _r1228,_r118,_r1227;and.b32 _r1229,_r2039,31;shr.u32 _r1230,_r1228,_r1229;not.b32 _r129,_r1230;setp.eq.b32 _p561,_r129,0;mov.b32 _r2045,32;@_p561 bra _L357;
-add.s32 _r1231,_r129,-1;not.b32 _r1232,_r129;and.b32 _r1233,_r1232,_r1231;popc.b32 _r2045,_r1233;_L357: add.s32 _r2039,_r2045,_r2039;_L356: add.s32 _r1234,_r119,256;setp.ne.b32 _p562,_r2039,_r1234;
-sub.s32 _r2037,_r2039,_r109;setp.lt.s32 _p563,_r2037,0;and.pred _p564,_p562,_p563;@_p564 bra _L358;bra.uni _L342;_L358: and.b32 _r1235,_r2039,31;or.b32 _r1236,_r1235,32;mov.b64 _d684,1;
-shl.b64 _d683,_d684,_r1236;and.b32 _r1237,_r2039,_r112;shr.u32 _r1238,_r1237,5;mul.wide.u32 _d685,_r1238,8;add.s64 _d682,_d56,_d685;atom.relaxed.gpu.global.or.b64 _d681,[_d682],_d683;
-and.b32 _r1239,_r2039,_r120;setp.ne.b32 _p565,_r1239,0;cvt.u32.u64 _r1240,_d681;selp.b32 _r1241,-1,0,_p565;xor.b32 _r1242,_r1240,_r1241;shr.u32 _r1243,_r1242,_r1235;not.b32 _r122,_r1243;
-setp.eq.b32 _p566,_r122,0;mov.b32 _r2036,32;@_p566 bra _L341;add.s32 _r1244,_r122,-1;not.b32 _r1245,_r122;and.b32 _r1246,_r1245,_r1244;popc.b32 _r2036,_r1246;bra.uni _L341;_L334: mov.b32 _r2034,0;
-bra.uni _L359;_L360: ld.relaxed.gpu.global.u64 _d647,[_d11];and.b64 _d648,_d647,1;setp.ne.b64 _p529,_d648,0;not.pred _p530,_p529;@_p530 bra _L333;_L359: .pragma "nounroll";mov.u64 _d59,%%globaltimer;
-sub.s64 _d60,_d59,_d1053;ld.b64 _d642,[_d11+192];ld.b64 _d643,[_d642];shr.u64 _d644,_d643,3;setp.le.u64 _p526,_d60,_d644;@_p526 bra _L361;add.s32 _r2034,_r2034,1;setp.eq.b32 _p527,_r2034,8;
-mov.b64 _d1053,_d59;@_p527 bra _L362;_L361: setp.gt.u64 _p528,_d60,32000;@_p528 bra _L363;bra.uni _L360;_L363: shr.u64 _d645,_d60,7;min.u64 _d646,_d645,4000;cvt.u32.u64 _r1127,_d646;
-nanosleep.u32 _r1127;bra.uni _L360;_L339: fence.acq_rel.sys;_L340: and.b32 _r1248,_r2039,65535;prmt.b32 _r1247,_r1248,0,0x123U;st.relaxed.sys.global.u32 [_d57],_r1247;setp.eq.b64 _p571,_d58,0;
-@_p571 bra _L337;@_p570 bra _L364;bra.uni _L365;_L364: fence.acq_rel.gpu;bra.uni _L366;_L365: fence.acq_rel.sys;_L366: shr.u32 _r1249,_r1247,8;prmt.b32 _r1250,_r107,0,0x123U;shr.u32 _r1251,_r1250,8;
-cvt.u64.u32 _d687,_r1251;shl.b64 _d688,_d687,32;cvt.u64.u32 _d689,_r1249;or.b64 _d686,_d688,_d689;st.mmio.relaxed.sys.global.u64 [_d58],_d686;_L337: sub.s32 _r1253,_r2039,_r110;
-mul.wide.u32 _d692,_r1253,8;not.b64 _d693,_d692;mov.u32 _r1252,%%lanemask_lt; shr.u32 _r1252,_r1252,31;cvt.u64.u32 _d694,_r1252;or.b64 _d691,_d694,_d693;
-atom.release.gpu.global.add.u64 _d690,[_d11],_d691;_L332: setp.eq.b32 _p572,_r2046,26;selp.b32 _r2047,0,_r2046,_p572;_L87: bar.warp.sync _r1;setp.eq.b32 _p573,_r1,0;mov.b32 _r2048,32;@_p573 bra _L367;
-add.s32 _r1254,_r1,-1;not.b32 _r1255,_r1;and.b32 _r1256,_r1255,_r1254;popc.b32 _r2048,_r1256;_L367: shfl.sync.idx.b32 _r1257,_r2047,_r2048,31,_r1;setp.gt.u32 _p574,_r1257,25;
-selp.b32 _r1258,24,_r1257,_p574;setp.eq.b32 _p575,_r1258,0;selp.b32 _r2158,26,_r1258,_p575;_L83: setp.ne.b32 _p576,_r2158,26;not.pred _p577,_p897;or.pred _p578,_p577,_p576;@_p578 bra _L2;_L81:
-mov.u32 _r1259,%%lanemask_lt;and.b32 _r1260,_r1259,_r1;setp.ne.b32 _p579,_r1260,0;mov.b32 _r2153,0;@_p579 bra _L368;and.b32 _r305,_r1936,1;setp.eq.b64 _p34,_d179,0;add.s64 _d182,_d179,_d151;
-setp.ne.b32 _p4,_r305,0;selp.b64 _d5,0,_d182,_p34;and.pred _p580,_p166,_p896;@_p580 bra _L369;bra.uni _L370;_L369: and.b32 _r1916,_r4,4;setp.eq.b32 _p885,_r1916,0;@_p885 bra _L371;bra.uni _L372;_L371:
-fence.acq_rel.sys;bra.uni _L373;_L370: setp.eq.b32 _p581,_r58,0;mov.pred _p904,0;@_p581 bra _L374;and.b32 _r192,_r4,4;add.s64 _d695,_d11,260;setp.eq.b32 _p582,_r192,0;
-ld.relaxed.gpu.global.u32 _r1261,[_d695];setp.ne.b32 _p583,_r1261,0;or.pred _p904,_p582,_p583;_L374: mov.b32 _r2152,26;@_p581 bra _L375;ld.relaxed.gpu.global.u64 _d696,[_d11];
-{ .reg .b32 tmp; mov.b64 {tmp,_r193},_d696; }add.s64 _d777,_d11,384;ld.acquire.gpu.global.u64 _d697,[_d777];setp.lt.u64 _p584,_d697,4294967296;cvt.u32.u64 _r1262,_d697;sub.s32 _r1263,_r1262,_r193;
-setp.gt.s32 _p585,_r1263,-1;and.pred _p586,_p584,_p585;@_p586 bra _L375;mov.b32 _r2089,0;bra.uni _L376;_L377: and.b32 _r1433,_r2109,8;setp.eq.b32 _p684,_r1433,0;mov.b32 _r2089,_r2109;@_p684 bra _L376;
-bra.uni _L378;_L376: .pragma "nounroll";ld.b64 _d699,[_d11+192];ld.b64 _d700,[_d699];ld.relaxed.gpu.global.u64 _d698,[_d11];cvt.u32.u64 _r1264,_d698;shr.u32 _r1265,_r1264,3;setp.ne.b32 _p587,_r1265,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1266},_d698; }sub.s32 _r1267,_r1266,_r1265;and.b32 _r1268,_r1267,31;setp.eq.b32 _p588,_r1268,0;selp.b32 _r1269,-31,0,_p588;selp.b32 _r1270,_r1269,0,_p587;
-add.s32 _r1271,_r1265,_r193;sub.s32 _r1272,_r1266,_r1271;add.s32 _r1273,_r1272,_r1270;setp.gt.s32 _p589,_r1273,-1;mov.b32 _r2102,26;@_p589 bra _L379;ld.b64 _d97,[_d11+136];
-ld.v2.b64 {_d98,_d99},[_d11+144];ld.v4.b32 {_r194,_r195,_r196,_r1274},[_d11+160];mov.b64 _d702,2;atom.release.gpu.global.or.b64 _d701,[_d11],_d702;and.b64 _d703,_d701,2;setp.ne.b64 _p590,_d703,0;
-@_p590 bra _L379;and.b64 _d704,_d701,1;setp.ne.b64 _p591,_d704,0;not.pred _p592,_p591;@_p592 bra _L380;mov.u64 _d1065,%%globaltimer;ld.relaxed.gpu.global.u64 _d705,[_d11];and.b64 _d706,_d705,1;
-setp.ne.b64 _p593,_d706,0;not.pred _p594,_p593;@_p594 bra _L380;bra.uni _L381;_L380: mov.b64 _d718,3;atom.acquire.gpu.global.xor.b64 _d717,[_d11],_d718;{ .reg .b32 tmp; mov.b64 {tmp,_r197},_d717; }
-cvt.u32.u64 _r1277,_d717;shr.u32 _r1278,_r1277,3;sub.s32 _r198,_r197,_r1278;shr.u64 _d719,_d717,2;and.b64 _d720,_d719,1;setp.ne.b64 _p605,_d720,0;setp.eq.b32 _p606,_r1278,0;or.pred _p607,_p605,_p606;
-mov.b32 _r2095,_r198;@_p607 bra _L382;bra.uni _L383;_L382: setp.eq.b32 _p638,_r2095,_r198;@_p638 bra _L384;and.b32 _r218,_r196,1;setp.eq.b32 _p639,_r218,0;@_p639 bra _L385;bra.uni _L386;_L385:
-fence.acq_rel.gpu;bra.uni _L387;_L388: setp.lt.s32 _p637,_r2093,0;@_p637 bra _L383;bra.uni _L382;_L383: .pragma "nounroll";add.s32 _r200,_r194,-1;and.b32 _r1279,_r2095,_r200;shr.u32 _r1280,_r1279,5;
-mul.wide.u32 _d737,_r1280,8;add.s64 _d722,_d97,_d737;ld.relaxed.gpu.global.u64 _d721,[_d722];add.s32 _r1281,_r2095,32;and.b32 _r1282,_r1281,_r200;shr.u32 _r1283,_r1282,5;mul.wide.u32 _d738,_r1283,8;
-add.s64 _d724,_d97,_d738;ld.relaxed.gpu.global.u64 _d723,[_d724];add.s32 _r1284,_r2095,64;and.b32 _r1285,_r1284,_r200;shr.u32 _r1286,_r1285,5;mul.wide.u32 _d739,_r1286,8;add.s64 _d726,_d97,_d739;
-ld.relaxed.gpu.global.u64 _d725,[_d726];add.s32 _r1287,_r2095,96;and.b32 _r1288,_r1287,_r200;shr.u32 _r1289,_r1288,5;mul.wide.u32 _d740,_r1289,8;add.s64 _d728,_d97,_d740;
-ld.relaxed.gpu.global.u64 _d727,[_d728];add.s32 _r1290,_r2095,128;and.b32 _r1291,_r1290,_r200;shr.u32 _r1292,_r1291,5;mul.wide.u32 _d741,_r1292,8;add.s64 _d730,_d97,_d741;
-ld.relaxed.gpu.global.u64 _d729,[_d730];add.s32 _r1293,_r2095,160;and.b32 _r1294,_r1293,_r200;shr.u32 _r1295,_r1294,5;mul.wide.u32 _d742,_r1295,8;add.s64 _d732,_d97,_d742;
-ld.relaxed.gpu.global.u64 _d731,[_d732];add.s32 _r1296,_r2095,192;and.b32 _r1297,_r1296,_r200;shr.u32 _r1298,_r1297,5;mul.wide.u32 _d743,_r1298,8;add.s64 _d734,_d97,_d743;
-ld.relaxed.gpu.global.u64 _d733,[_d734];add.s32 _r1299,_r2095,224;and.b32 _r1300,_r1299,_r200;shr.u32 _r1301,_r1300,5;mul.wide.u32 _d744,_r1301,8;add.s64 _d736,_d97,_d744;
-ld.relaxed.gpu.global.u64 _d735,[_d736];cvt.u32.u64 _r1302,_d721;max.u32 _r208,_r194,32;and.b32 _r1303,_r2095,_r208;setp.ne.b32 _p608,_r1303,0;selp.b32 _r1304,-1,0,_p608;xor.b32 _r1305,_r1302,_r1304;
-and.b32 _r1306,_r2095,31;shr.u32 _r1307,_r1305,_r1306;not.b32 _r209,_r1307;setp.eq.b32 _p609,_r209,0;mov.b32 _r2091,32;@_p609 bra _L389;add.s32 _r1308,_r209,-1;not.b32 _r1309,_r209;
-and.b32 _r1310,_r1309,_r1308;popc.b32 _r2091,_r1310;_L389: and.b32 _r207,_r2095,-32;add.s32 _r2095,_r2091,_r2095;sub.s32 _r1311,_r2095,_r207;add.s32 _r1312,_r1311,-32;setp.lt.s32 _p610,_r1312,0;
-@_p610 bra _L390;cvt.u32.u64 _r1313,_d723;and.b32 _r1314,_r2095,_r208;setp.ne.b32 _p611,_r1314,0;selp.b32 _r1315,-1,0,_p611;xor.b32 _r1316,_r1313,_r1315;and.b32 _r1317,_r2095,31;
-shr.u32 _r1318,_r1316,_r1317;not.b32 _r211,_r1318;setp.eq.b32 _p612,_r211,0;mov.b32 _r2094,32;@_p612 bra _L391;add.s32 _r1319,_r211,-1;not.b32 _r1320,_r211;and.b32 _r1321,_r1320,_r1319;
-popc.b32 _r2094,_r1321;_L391: add.s32 _r2095,_r2094,_r2095;_L390: sub.s32 _r1322,_r2095,_r207;add.s32 _r1323,_r1322,-64;setp.lt.s32 _p613,_r1323,0;@_p613 bra _L392;cvt.u32.u64 _r201,_d725;
-and.b32 _r1324,_r2095,_r208;setp.ne.b32 _p614,_r1324,0;selp.b32 _r1325,-1,0,_p614;xor.b32 _r1326,_r201,_r1325;and.b32 _r1327,_r2095,31;shr.u32 _r1328,_r1326,_r1327;not.b32 _r212,_r1328;
-setp.eq.b32 _p615,_r212,0;mov.b32 _r2096,32;@_p615 bra _L393;add.s32 _r1329,_r212,-1;not.b32 _r1330,_r212;and.b32 _r1331,_r1330,_r1329;popc.b32 _r2096,_r1331;_L393: add.s32 _r2095,_r2096,_r2095;_L392:
-sub.s32 _r1332,_r2095,_r207;add.s32 _r1333,_r1332,-96;setp.lt.s32 _p616,_r1333,0;@_p616 bra _L394;cvt.u32.u64 _r202,_d727;and.b32 _r1334,_r2095,_r208;setp.ne.b32 _p617,_r1334,0;
-selp.b32 _r1335,-1,0,_p617;xor.b32 _r1336,_r202,_r1335;and.b32 _r1337,_r2095,31;shr.u32 _r1338,_r1336,_r1337;not.b32 _r213,_r1338;setp.eq.b32 _p618,_r213,0;mov.b32 _r2097,32;@_p618 bra _L395;
-add.s32 _r1339,_r213,-1;not.b32 _r1340,_r213;and.b32 _r1341,_r1340,_r1339;popc.b32 _r2097,_r1341;_L395: add.s32 _r2095,_r2097,_r2095;_L394: sub.s32 _r1342,_r2095,_r207;add.s32 _r1343,_r1342,-128;
-setp.lt.s32 _p619,_r1343,0;@_p619 bra _L396;cvt.u32.u64 _r203,_d729;and.b32 _r1344,_r2095,_r208;setp.ne.b32 _p620,_r1344,0;selp.b32 _r1345,-1,0,_p620;xor.b32 _r1346,_r203,_r1345;
-and.b32 _r1347,_r2095,31;shr.u32 _r1348,_r1346,_r1347;not.b32 _r214,_r1348;setp.eq.b32 _p621,_r214,0;mov.b32 _r2098,32;@_p621 bra _L397;add.s32 _r1349,_r214,-1;not.b32 _r1350,_r214;
-and.b32 _r1351,_r1350,_r1349;popc.b32 _r2098,_r1351;_L397: add.s32 _r2095,_r2098,_r2095;_L396: sub.s32 _r1352,_r2095,_r207;add.s32 _r1353,_r1352,-160;setp.lt.s32 _p622,_r1353,0;@_p622 bra _L398;
-cvt.u32.u64 _r204,_d731;and.b32 _r1354,_r2095,_r208;setp.ne.b32 _p623,_r1354,0;selp.b32 _r1355,-1,0,_p623;xor.b32 _r1356,_r204,_r1355;and.b32 _r1357,_r2095,31;shr.u32 _r1358,_r1356,_r1357;
-not.b32 _r215,_r1358;setp.eq.b32 _p624,_r215,0;mov.b32 _r2099,32;@_p624 bra _L399;add.s32 _r1359,_r215,-1;not.b32 _r1360,_r215;and.b32 _r1361,_r1360,_r1359;popc.b32 _r2099,_r1361;_L399:
-add.s32 _r2095,_r2099,_r2095;_L398: sub.s32 _r1362,_r2095,_r207;add.s32 _r1363,_r1362,-192;setp.lt.s32 _p625,_r1363,0;@_p625 bra _L400;cvt.u32.u64 _r205,_d733;and.b32 _r1364,_r2095,_r208;
-setp.ne.b32 _p626,_r1364,0;selp.b32 _r1365,-1,0,_p626;xor.b32 _r1366,_r205,_r1365;and.b32 _r1367,_r2095,31;shr.u32 _r1368,_r1366,_r1367;not.b32 _r216,_r1368;setp.eq.b32 _p627,_r216,0;
-mov.b32 _r2100,32;@_p627 bra _L401;add.s32 _r1369,_r216,-1;not.b32 _r1370,_r216;and.b32 _r1371,_r1370,_r1369;popc.b32 _r2100,_r1371;_L401: add.s32 _r2095,_r2100,_r2095;_L400:
-sub.s32 _r1372,_r2095,_r207;add.s32 _r1373,_r1372,-224;setp.lt.s32 _p628,_r1373,0;@_p628 bra _L402;cvt.u32.u64 _r206,_d735;and.b32 _r1374,_r2095,_r208;setp.ne.b32 _p629,_r1374,0;
-selp.b32 _r1375,-1,0,_p629;xor.b32 _r1376,_r206,_r1375;and.b32 _r1377,_r2095,31;shr.u32 _r1378,_r1376,_r1377;not.b32 _r217,_r1378;setp.eq.b32 _p630,_r217,0;mov.b32 _r2101,32;@_p630 bra _L403;
-add.s32 _r1379,_r217,-1;not.b32 _r1380,_r217;and.b32 _r1381,_r1380,_r1379;popc.b32 _r2101,_r1381;_L403: add.s32 _r2095,_r2101,_r2095;_L402: add.s32 _r1382,_r207,256;setp.ne.b32 _p631,_r2095,_r1382;
-sub.s32 _r2093,_r2095,_r197;setp.lt.s32 _p632,_r2093,0;and.pred _p633,_p631,_p632;@_p633 bra _L404;bra.uni _L388;_L404: and.b32 _r1383,_r2095,31;or.b32 _r1384,_r1383,32;mov.b64 _d748,1;
-shl.b64 _d747,_d748,_r1384;and.b32 _r1385,_r2095,_r200;shr.u32 _r1386,_r1385,5;mul.wide.u32 _d749,_r1386,8;add.s64 _d746,_d97,_d749;atom.relaxed.gpu.global.or.b64 _d745,[_d746],_d747;
-and.b32 _r1387,_r2095,_r208;setp.ne.b32 _p634,_r1387,0;cvt.u32.u64 _r1388,_d745;selp.b32 _r1389,-1,0,_p634;xor.b32 _r1390,_r1388,_r1389;shr.u32 _r1391,_r1390,_r1383;not.b32 _r210,_r1391;
-setp.eq.b32 _p635,_r210,0;mov.b32 _r2092,32;@_p635 bra _L405;add.s32 _r1392,_r210,-1;not.b32 _r1393,_r210;and.b32 _r1394,_r1393,_r1392;popc.b32 _r2092,_r1394;_L405: setp.eq.b32 _p636,_r2092,0;
-@_p636 bra _L382;add.s32 _r2095,_r2092,_r2095;sub.s32 _r2093,_r2095,_r197;bra.uni _L388;_L381: mov.b32 _r2090,0;bra.uni _L406;_L407: ld.relaxed.gpu.global.u64 _d712,[_d11];and.b64 _d713,_d712,1;
-setp.ne.b64 _p598,_d713,0;not.pred _p599,_p598;@_p599 bra _L380;_L406: .pragma "nounroll";mov.u64 _d100,%%globaltimer;sub.s64 _d101,_d100,_d1065;ld.b64 _d707,[_d11+192];ld.b64 _d708,[_d707];
-shr.u64 _d709,_d708,3;setp.le.u64 _p595,_d101,_d709;@_p595 bra _L408;add.s32 _r2090,_r2090,1;setp.eq.b32 _p596,_r2090,8;mov.b64 _d1065,_d100;@_p596 bra _L409;_L408: setp.gt.u64 _p597,_d101,32000;
-@_p597 bra _L410;bra.uni _L407;_L410: shr.u64 _d710,_d101,7;min.u64 _d711,_d710,4000;cvt.u32.u64 _r1275,_d711;nanosleep.u32 _r1275;bra.uni _L407;_L386: fence.acq_rel.sys;_L387:
-and.b32 _r1396,_r2095,65535;prmt.b32 _r1395,_r1396,0,0x123U;st.relaxed.sys.global.u32 [_d98],_r1395;setp.eq.b64 _p640,_d99,0;@_p640 bra _L384;@_p639 bra _L411;bra.uni _L412;_L411: fence.acq_rel.gpu;
-bra.uni _L413;_L412: fence.acq_rel.sys;_L413: shr.u32 _r1397,_r1395,8;prmt.b32 _r1398,_r195,0,0x123U;shr.u32 _r1399,_r1398,8;cvt.u64.u32 _d751,_r1399;shl.b64 _d752,_d751,32;cvt.u64.u32 _d753,_r1397;
-or.b64 _d750,_d752,_d753;st.mmio.relaxed.sys.global.u64 [_d99],_d750;_L384: sub.s32 _r1401,_r2095,_r198;mul.wide.u32 _d756,_r1401,8;not.b64 _d757,_d756;
-mov.u32 _r1400,%%lanemask_lt; shr.u32 _r1400,_r1400,31;cvt.u64.u32 _d758,_r1400;or.b64 _d755,_d758,_d757;atom.release.gpu.global.add.u64 _d754,[_d11],_d755;_L379: shr.u64 _d96,_d700,3;
-ld.b64 _d104,[_d11+192];mov.pred _p905,0;mov.u64 _d759,%%globaltimer;_L414: .pragma "nounroll";setp.ne.b32 _p641,_r2102,26;mov.b32 _r2105,_r2102;@_p641 bra _L415;
-ld.acquire.gpu.global.u64 _d1069,[_d777];setp.gt.u64 _p642,_d1069,4294967295;cvt.u32.u64 _r1402,_d1069;sub.s32 _r2103,_r1402,_r193;setp.gt.s32 _p643,_r2103,-1;or.pred _p644,_p642,_p643;
-@_p644 bra _L416;ld.b32 _r1403,[_d11+168];and.b32 _r219,_r1403,1;setp.eq.b32 _p645,_r219,0;@_p645 bra _L417;bra.uni _L418;_L417: ld.b64 _d105,[_d11+176];add.s64 _d760,_d105,60;
-ld.acquire.sys.global.u32 _r1407,[_d760];prmt.b32 _r220,_r1407,0,0x123U;and.b32 _r1408,_r220,240;setp.ne.b32 _p648,_r1408,208;@_p648 bra _L419;add.s64 _d765,_d105,52;
-ld.relaxed.sys.global.u32 _r1410,[_d765];ld.b64 _d106,[_d11+248];setp.eq.b64 _p650,_d106,0;@_p650 bra _L420;ld.acquire.sys.global.u32 _r1412,[_d106];setp.ne.b32 _p651,_r1412,0;
-mov.b64 _d1067,34359738368;@_p651 bra _L421;_L420: shr.u32 _r1411,_r1410,24;cvt.u16.u32 _s3,_r1411;add.s16 _s16,_s3,-18;setp.lt.u16 _p652,_s16,2;@_p652 bra _L422;mov.b64 _d1067,34359738368;
-setp.eq.b16 _p653,_s3,240;@_p653 bra _L421;setp.ne.b16 _p654,_s3,21;@_p654 bra _L423;bra.uni _L421;_L423: mov.b64 _d1067,30064771072;bra.uni _L421;_L418: ld.relaxed.gpu.global.u32 _r1404,[_d1027];
-setp.eq.b32 _p646,_r1404,0;@_p646 bra _L424;bra.uni _L425;_L424: mov.b32 _r1406,1;atom.relaxed.gpu.global.or.b32 _r1405,[_d1027],_r1406;setp.eq.b32 _p647,_r1405,0;@_p647 bra _L417;bra.uni _L425;_L419:
-add.s32 _r1409,_r220,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r1409; }cvt.u16.u64 _s14,_d1069;setp.eq.b16 _p649,_s13,_s14;@_p649 bra _L426;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d761,_s15;
-add.s64 _d762,_d1069,_d761;and.b64 _d764,_d762,4294967295;atom.release.gpu.global.cas.b64 _d763,[_d777],_d1069,_d764;bra.uni _L426;_L422: mov.b64 _d1067,38654705664;_L421:
-ld.relaxed.gpu.global.u64 _d1068,[_d777];_L427: .pragma "nounroll";setp.gt.u64 _p655,_d1068,4294967295;@_p655 bra _L426;or.b64 _d766,_d1068,_d1067;
-atom.release.gpu.global.cas.b64 _d107,[_d777],_d1068,_d766;setp.eq.b64 _p656,_d107,_d1068;mov.b64 _d1068,_d107;@_p656 bra _L426;bra.uni _L427;_L426: @_p645 bra _L425;mov.b32 _r1413,0;
-st.relaxed.gpu.global.u32 [_d1027],_r1413;_L425: ld.acquire.gpu.global.u64 _d1069,[_d777];cvt.u32.u64 _r1414,_d1069;sub.s32 _r2103,_r1414,_r193;_L416: setp.lt.u64 _p657,_d1069,4294967296;
-setp.lt.s32 _p658,_r2103,0;mov.b32 _r2105,26;and.pred _p659,_p657,_p658;@_p659 bra _L415;{ .reg .b32 tmp; mov.b64 {tmp,_r1415},_d1069; }setp.gt.u64 _p660,_d1069,111669149695;
-selp.b32 _r221,24,_r1415,_p660;mov.b32 _r2104,7;setp.eq.b32 _p661,_r221,10;@_p661 bra _L428;setp.eq.b32 _p662,_r221,6;@_p662 bra _L428;setp.ne.b32 _p663,_r221,0;@_p663 bra _L429;mov.b32 _r2104,26;
-bra.uni _L428;_L429: mov.b32 _r2104,_r221;_L428: setp.eq.b32 _p664,_r2104,26;selp.b32 _r2105,0,_r2104,_p664;_L415: setp.ne.b32 _p665,_r2105,26;or.pred _p666,_p905,_p665;selp.b32 _r2106,_r2105,6,_p665;
-@_p666 bra _L430;mov.u64 _d767,%%globaltimer;sub.s64 _d108,_d767,_d759;min.u64 _d768,_d96,3000;setp.gt.u64 _p667,_d768,_d108;@_p667 bra _L431;shr.u64 _d769,_d767,17;cvt.u32.u64 _r1416,_d769;
-or.b32 _r1420,_r1416,1;add.s64 _d770,_d104,32;ld.relaxed.gpu.global.u32 _r1419,[_d770];sub.s32 _r1417,_r1419,_r1420;setp.lt.u32 _p668,_r1417,3;@_p668 bra _L431;setp.ne.b32 _p669,_r1419,0;
-@_p669 bra _L432;bra.uni _L433;_L432: atom.relaxed.gpu.global.cas.b32 _r1418,[_d770],_r1419,_r1420;setp.eq.b32 _p670,_r1418,_r1419;@_p670 bra _L433;bra.uni _L431;_L433: ld.b64 _d109,[_d104+24];
-setp.eq.b64 _p671,_d109,0;mov.pred _p906,0;@_p671 bra _L434;ld.relaxed.sys.global.u32 _r1421,[_d109];setp.ne.b32 _p906,_r1421,0;_L434: setp.eq.b32 _p672,_r1419,0;xor.pred _p673,_p672,_p906;
-not.pred _p674,_p673;@_p674 bra _L435;selp.b32 _r1422,0,_r1420,_p906;st.relaxed.gpu.global.u32 [_d770],_r1422;_L435: mov.b32 _r2106,10;@_p906 bra _L430;_L431: setp.ge.u64 _p905,_d108,_d96;
-setp.lt.u64 _p675,_d108,32001;@_p675 bra _L414;shr.u64 _d771,_d108,7;min.u64 _d772,_d771,4000;cvt.u32.u64 _r1423,_d772;nanosleep.u32 _r1423;bra.uni _L414;_L430: setp.eq.b32 _p677,_r2106,6;
-@_p677 bra _L436;bra.uni _L437;_L436: ld.b64 _d773,[_d11+184];setp.eq.b64 _p679,_d773,0;mov.b32 _r2108,0;mov.b32 _r2107,_r2108;@_p679 bra _L438;ld.relaxed.sys.global.u32 _r2107,[_d773];_L438:
-ld.b64 _d774,[_d11+192];ld.b64 _d775,[_d774+8];setp.eq.b64 _p680,_d775,0;@_p680 bra _L439;ld.relaxed.sys.global.u32 _r1424,[_d775];shl.b32 _r1425,_r1424,4;and.b32 _r2108,_r1425,65520;_L439:
-ld.acquire.gpu.global.u64 _d776,[_d777];cvt.u32.u64 _r1426,_d776;add.s32 _r1427,_r2107,_r1426;shl.b32 _r1428,_r1427,16;or.b32 _r2109,_r1428,_r2108;xor.b32 _r1429,_r2109,_r2089;
-setp.gt.u32 _p681,_r1429,65535;@_p681 bra _L377;setp.gt.u32 _p682,_r1429,15;or.pred _p683,_p680,_p682;and.b32 _r1430,_r2089,15;selp.b32 _r1431,1,0,_p683;add.s32 _r1432,_r1430,_r1431;
-or.b32 _r2109,_r1432,_r2109;bra.uni _L377;_L409: ld.relaxed.gpu.global.u64 _d1066,[_d777];_L440: .pragma "nounroll";shr.u64 _d102,_d1066,32;setp.ne.b64 _p600,_d102,0;@_p600 bra _L441;
-or.b64 _d714,_d1066,25769803776;atom.release.gpu.global.cas.b64 _d103,[_d777],_d1066,_d714;setp.eq.b64 _p604,_d103,_d1066;mov.b32 _r2102,6;mov.b64 _d1066,_d103;@_p604 bra _L442;bra.uni _L440;_L441:
-cvt.u32.u64 _r1276,_d102;setp.gt.u64 _p601,_d1066,111669149695;selp.b32 _r199,24,_r1276,_p601;mov.b32 _r2102,7;setp.eq.b32 _p602,_r199,6;@_p602 bra _L442;setp.eq.b32 _p603,_r199,10;@_p603 bra _L442;
-mov.b32 _r2102,_r199;_L442: mov.b64 _d716,4;atom.relaxed.gpu.global.or.b64 _d715,[_d11],_d716;bra.uni _L379;_L372: fence.acq_rel.gpu;_L373: @_p4 bra _L443;bra.uni _L444;_L443:
-atom.relaxed.sys.global.add.u64 _d1023,[_d5],_d152;bra.uni _L445;_L444: st.relaxed.sys.global.u64 [_d5],_d152;_L445: add.s64 _d1024,_d11,512;mov.b64 _d1025,0;st.relaxed.gpu.global.u64 [_d1024],_d1025;
-mov.b32 _r2152,26;bra.uni _L446;_L437: setp.eq.b32 _p678,_r2106,0;@_p678 bra _L447;bra.uni _L378;_L447: mov.b32 _r2110,0;bra.uni _L448;_L378: setp.gt.u32 _p676,_r2106,25;
-selp.b32 _r2110,24,_r2106,_p676;ld.relaxed.gpu.global.u64 _d1070,[_d777];_L449: .pragma "nounroll";shr.u64 _d110,_d1070,32;setp.ne.b64 _p685,_d110,0;@_p685 bra _L450;cvt.u64.u32 _d779,_r2110;
-shl.b64 _d780,_d779,32;or.b64 _d778,_d1070,_d780;atom.release.gpu.global.cas.b64 _d111,[_d777],_d1070,_d778;setp.eq.b64 _p689,_d111,_d1070;mov.b64 _d1070,_d111;@_p689 bra _L451;bra.uni _L449;_L450:
-cvt.u32.u64 _r1434,_d110;setp.gt.u64 _p686,_d1070,111669149695;selp.b32 _r222,24,_r1434,_p686;mov.b32 _r2110,7;setp.eq.b32 _p687,_r222,6;@_p687 bra _L451;setp.eq.b32 _p688,_r222,10;@_p688 bra _L451;
-mov.b32 _r2110,_r222;_L451: mov.b64 _d782,4;atom.relaxed.gpu.global.or.b64 _d781,[_d11],_d782;_L448: setp.eq.b32 _p690,_r2110,0;selp.b32 _r2152,26,_r2110,_p690;_L375: setp.ne.b32 _p691,_r2152,26;
-@_p691 bra _L446;@_p166 bra _L452;bra.uni _L453;_L452: @_p904 bra _L454;bra.uni _L455;_L454: fence.acq_rel.sys;bra.uni _L456;_L453: add.s64 _d783,_d11,256;ld.relaxed.gpu.global.u32 _r1435,[_d783];
-selp.b32 _r1436,1,0,_p892;add.s32 _r223,_r1435,_r1436;setp.lt.u32 _p692,_r223,2;selp.b32 _r224,1,3,_p692;ld.b32 _r1437,[_d11+168];and.b32 _r1438,_r1437,1;setp.ne.b32 _p693,_r1438,0;@_p693 bra _L457;
-fence.acq_rel.sys;_L457: add.s64 _d784,_d11,128;ld.global.v4.u32 {_r1439,_r1440,_r1441,_r1442},[_d784];add.s64 _d785,_d11,144;ld.global.v4.u32 {_r1443,_r1444,_r1445,_r1446},[_d785];
-add.s64 _d786,_d11,160;ld.global.v4.u32 {_r227,_r228,_r2111,_r1447},[_d786];cvt.u64.u32 _d791,_r1439;cvt.u64.u32 _d792,_r1440;shl.b64 _d793,_d792,32;or.b64 _d1071,_d793,_d791;cvt.u64.u32 _d794,_r1441;
-cvt.u64.u32 _d795,_r1442;shl.b64 _d796,_d795,32;or.b64 _d117,_d796,_d794;cvt.u64.u32 _d797,_r1443;cvt.u64.u32 _d798,_r1444;shl.b64 _d799,_d798,32;or.b64 _d118,_d799,_d797;cvt.u64.u32 _d800,_r1445;
-cvt.u64.u32 _d801,_r1446;shl.b64 _d802,_d801,32;or.b64 _d119,_d802,_d800;cvt.u64.u32 _d112,_r224;mul.lo.s64 _d113,_d112,4294967304;mov.u32 _r1448,%%lanemask_lt; shr.u32 _r1448,_r1448,31;
-cvt.u64.u32 _d114,_r1448;or.b64 _d788,_d113,_d114;atom.relaxed.gpu.global.add.u64 _d787,[_d11],_d788;add.s64 _d790,_d11,384;ld.acquire.gpu.global.u64 _d789,[_d790];
-{ .reg .b32 tmp; mov.b64 {tmp,_r225},_d787; }setp.gt.u64 _p694,_d789,4294967295;cvt.u32.u64 _r1449,_d789;sub.s32 _r1450,_r225,_r227;add.s32 _r226,_r1450,_r224;sub.s32 _r1451,_r1449,_r226;
-setp.lt.s32 _p695,_r1451,0;or.pred _p14,_p694,_p695;mov.b32 _r2133,0;not.pred _p696,_p14;@_p696 bra _L458;mov.b32 _r2112,0;bra.uni _L459;_L460: and.b32 _r1620,_r2132,8;setp.eq.b32 _p794,_r1620,0;
-mov.b32 _r2112,_r2132;@_p794 bra _L459;bra.uni _L461;_L459: .pragma "nounroll";ld.b64 _d804,[_d11+192];ld.b64 _d805,[_d804];ld.relaxed.gpu.global.u64 _d803,[_d11];cvt.u32.u64 _r1452,_d803;
-shr.u32 _r1453,_r1452,3;setp.ne.b32 _p697,_r1453,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1454},_d803; }sub.s32 _r1455,_r1454,_r1453;and.b32 _r1456,_r1455,31;setp.eq.b32 _p698,_r1456,0;
-selp.b32 _r1457,-31,0,_p698;selp.b32 _r1458,_r1457,0,_p697;add.s32 _r1459,_r226,_r1453;sub.s32 _r1460,_r1454,_r1459;add.s32 _r1461,_r1460,_r1458;setp.gt.s32 _p699,_r1461,-1;mov.b32 _r2125,26;
-@_p699 bra _L462;ld.b64 _d121,[_d11+136];ld.v2.b64 {_d122,_d123},[_d11+144];ld.v4.b32 {_r229,_r230,_r231,_r1462},[_d11+160];mov.b64 _d807,2;atom.release.gpu.global.or.b64 _d806,[_d11],_d807;
-and.b64 _d808,_d806,2;setp.ne.b64 _p700,_d808,0;@_p700 bra _L462;and.b64 _d809,_d806,1;setp.ne.b64 _p701,_d809,0;not.pred _p702,_p701;@_p702 bra _L463;mov.u64 _d1072,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d810,[_d11];and.b64 _d811,_d810,1;setp.ne.b64 _p703,_d811,0;not.pred _p704,_p703;@_p704 bra _L463;bra.uni _L464;_L463: mov.b64 _d823,3;
-atom.acquire.gpu.global.xor.b64 _d822,[_d11],_d823;{ .reg .b32 tmp; mov.b64 {tmp,_r232},_d822; }cvt.u32.u64 _r1465,_d822;shr.u32 _r1466,_r1465,3;sub.s32 _r233,_r232,_r1466;shr.u64 _d824,_d822,2;
-and.b64 _d825,_d824,1;setp.ne.b64 _p715,_d825,0;setp.eq.b32 _p716,_r1466,0;or.pred _p717,_p715,_p716;mov.b32 _r2118,_r233;@_p717 bra _L465;bra.uni _L466;_L465: setp.eq.b32 _p748,_r2118,_r233;
-@_p748 bra _L467;and.b32 _r253,_r231,1;setp.eq.b32 _p749,_r253,0;@_p749 bra _L468;bra.uni _L469;_L468: fence.acq_rel.gpu;bra.uni _L470;_L471: setp.lt.s32 _p747,_r2116,0;@_p747 bra _L466;bra.uni _L465;
-_L466: .pragma "nounroll";add.s32 _r235,_r229,-1;and.b32 _r1467,_r2118,_r235;shr.u32 _r1468,_r1467,5;mul.wide.u32 _d842,_r1468,8;add.s64 _d827,_d121,_d842;ld.relaxed.gpu.global.u64 _d826,[_d827];
-add.s32 _r1469,_r2118,32;and.b32 _r1470,_r1469,_r235;shr.u32 _r1471,_r1470,5;mul.wide.u32 _d843,_r1471,8;add.s64 _d829,_d121,_d843;ld.relaxed.gpu.global.u64 _d828,[_d829];add.s32 _r1472,_r2118,64;
-and.b32 _r1473,_r1472,_r235;shr.u32 _r1474,_r1473,5;mul.wide.u32 _d844,_r1474,8;add.s64 _d831,_d121,_d844;ld.relaxed.gpu.global.u64 _d830,[_d831];add.s32 _r1475,_r2118,96;and.b32 _r1476,_r1475,_r235;
-shr.u32 _r1477,_r1476,5;mul.wide.u32 _d845,_r1477,8;add.s64 _d833,_d121,_d845;ld.relaxed.gpu.global.u64 _d832,[_d833];add.s32 _r1478,_r2118,128;and.b32 _r1479,_r1478,_r235;shr.u32 _r1480,_r1479,5;
-mul.wide.u32 _d846,_r1480,8;add.s64 _d835,_d121,_d846;ld.relaxed.gpu.global.u64 _d834,[_d835];add.s32 _r1481,_r2118,160;and.b32 _r1482,_r1481,_r235;shr.u32 _r1483,_r1482,5;mul.wide.u32 _d847,_r1483,8;
-add.s64 _d837,_d121,_d847;ld.relaxed.gpu.global.u64 _d836,[_d837];add.s32 _r1484,_r2118,192;and.b32 _r1485,_r1484,_r235;shr.u32 _r1486,_r1485,5;mul.wide.u32 _d848,_r1486,8;add.s64 _d839,_d121,_d848;
-ld.relaxed.gpu.global.u64 _d838,[_d839];add.s32 _r1487,_r2118,224;and.b32 _r1488,_r1487,_r235;shr.u32 _r1489,_r1488,5;mul.wide.u32 _d849,_r1489,8;add.s64 _d841,_d121,_d849;
-ld.relaxed.gpu.global.u64 _d840,[_d841];cvt.u32.u64 _r1490,_d826;max.u32 _r243,_r229,32;and.b32 _r1491,_r2118,_r243;setp.ne.b32 _p718,_r1491,0;selp.b32 _r1492,-1,0,_p718;xor.b32 _r1493,_r1490,_r1492;
-and.b32 _r1494,_r2118,31;shr.u32 _r1495,_r1493,_r1494;not.b32 _r244,_r1495;setp.eq.b32 _p719,_r244,0;mov.b32 _r2114,32;@_p719 bra _L472;add.s32 _r1496,_r244,-1;not.b32 _r1497,_r244;
-and.b32 _r1498,_r1497,_r1496;popc.b32 _r2114,_r1498;_L472: and.b32 _r242,_r2118,-32;add.s32 _r2118,_r2114,_r2118;sub.s32 _r1499,_r2118,_r242;add.s32 _r1500,_r1499,-32;setp.lt.s32 _p720,_r1500,0;
-@_p720 bra _L473;cvt.u32.u64 _r1501,_d828;and.b32 _r1502,_r2118,_r243;setp.ne.b32 _p721,_r1502,0;selp.b32 _r1503,-1,0,_p721;xor.b32 _r1504,_r1501,_r1503;and.b32 _r1505,_r2118,31;
-shr.u32 _r1506,_r1504,_r1505;not.b32 _r246,_r1506;setp.eq.b32 _p722,_r246,0;mov.b32 _r2117,32;@_p722 bra _L474;add.s32 _r1507,_r246,-1;not.b32 _r1508,_r246;and.b32 _r1509,_r1508,_r1507;
-popc.b32 _r2117,_r1509;_L474: add.s32 _r2118,_r2117,_r2118;_L473: sub.s32 _r1510,_r2118,_r242;add.s32 _r1511,_r1510,-64;setp.lt.s32 _p723,_r1511,0;@_p723 bra _L475;cvt.u32.u64 _r236,_d830;
-and.b32 _r1512,_r2118,_r243;setp.ne.b32 _p724,_r1512,0;selp.b32 _r1513,-1,0,_p724;xor.b32 _r1514,_r236,_r1513;and.b32 _r1515,_r2118,31;shr.u32 _r1516,_r1514,_r1515;not.b32 _r247,_r1516;
-setp.eq.b32 _p725,_r247,0;mov.b32 _r2119,32;@_p725 bra _L476;add.s32 _r1517,_r247,-1;not.b32 _r1518,_r247;and.b32 _r1519,_r1518,_r1517;popc.b32 _r2119,_r1519;_L476: add.s32 _r2118,_r2119,_r2118;_L475:
-sub.s32 _r1520,_r2118,_r242;add.s32 _r1521,_r1520,-96;setp.lt.s32 _p726,_r1521,0;@_p726 bra _L477;cvt.u32.u64 _r237,_d832;and.b32 _r1522,_r2118,_r243;setp.ne.b32 _p727,_r1522,0;
-selp.b32 _r1523,-1,0,_p727;xor.b32 _r1524,_r237,_r1523;and.b32 _r1525,_r2118,31;shr.u32 _r1526,_r1524,_r1525;not.b32 _r248,_r1526;setp.eq.b32 _p728,_r248,0;mov.b32 _r2120,32;@_p728 bra _L478;
-add.s32 _r1527,_r248,-1;not.b32 _r1528,_r248;and.b32 _r1529,_r1528,_r1527;popc.b32 _r2120,_r1529;_L478: add.s32 _r2118,_r2120,_r2118;_L477: sub.s32 _r1530,_r2118,_r242;add.s32 _r1531,_r1530,-128;
-setp.lt.s32 _p729,_r1531,0;@_p729 bra _L479;cvt.u32.u64 _r238,_d834;and.b32 _r1532,_r2118,_r243;setp.ne.b32 _p730,_r1532,0;selp.b32 _r1533,-1,0,_p730;xor.b32 _r1534,_r238,_r1533;
-and.b32 _r1535,_r2118,31;shr.u32 _r1536,_r1534,_r1535;not.b32 _r249,_r1536;setp.eq.b32 _p731,_r249,0;mov.b32 _r2121,32;@_p731 bra _L480;add.s32 _r1537,_r249,-1;not.b32 _r1538,_r249;
-and.b32 _r1539,_r1538,_r1537;popc.b32 _r2121,_r1539;_L480: add.s32 _r2118,_r2121,_r2118;_L479: sub.s32 _r1540,_r2118,_r242;add.s32 _r1541,_r1540,-160;setp.lt.s32 _p732,_r1541,0;@_p732 bra _L481;
-cvt.u32.u64 _r239,_d836;and.b32 _r1542,_r2118,_r243;setp.ne.b32 _p733,_r1542,0;selp.b32 _r1543,-1,0,_p733;xor.b32 _r1544,_r239,_r1543;and.b32 _r1545,_r2118,31;shr.u32 _r1546,_r1544,_r1545;
-not.b32 _r250,_r1546;setp.eq.b32 _p734,_r250,0;mov.b32 _r2122,32;@_p734 bra _L482;add.s32 _r1547,_r250,-1;not.b32 _r1548,_r250;and.b32 _r1549,_r1548,_r1547;popc.b32 _r2122,_r1549;_L482:
-add.s32 _r2118,_r2122,_r2118;_L481: sub.s32 _r1550,_r2118,_r242;add.s32 _r1551,_r1550,-192;setp.lt.s32 _p735,_r1551,0;@_p735 bra _L483;cvt.u32.u64 _r240,_d838;and.b32 _r1552,_r2118,_r243;
-setp.ne.b32 _p736,_r1552,0;selp.b32 _r1553,-1,0,_p736;xor.b32 _r1554,_r240,_r1553;and.b32 _r1555,_r2118,31;shr.u32 _r1556,_r1554,_r1555;not.b32 _r251,_r1556;setp.eq.b32 _p737,_r251,0;
-mov.b32 _r2123,32;@_p737 bra _L484;add.s32 _r1557,_r251,-1;not.b32 _r1558,_r251;and.b32 _r1559,_r1558,_r1557;popc.b32 _r2123,_r1559;_L484: add.s32 _r2118,_r2123,_r2118;_L483:
-sub.s32 _r1560,_r2118,_r242;add.s32 _r1561,_r1560,-224;setp.lt.s32 _p738,_r1561,0;@_p738 bra _L485;cvt.u32.u64 _r241,_d840;and.b32 _r1562,_r2118,_r243;setp.ne.b32 _p739,_r1562,0;
-selp.b32 _r1563,-1,0,_p739;xor.b32 _r1564,_r241,_r1563;and.b32 _r1565,_r2118,31;shr.u32 _r1566,_r1564,_r1565;not.b32 _r252,_r1566;setp.eq.b32 _p740,_r252,0;mov.b32 _r2124,32;@_p740 bra _L486;
-add.s32 _r1567,_r252,-1;not.b32 _r1568,_r252;and.b32 _r1569,_r1568,_r1567;popc.b32 _r2124,_r1569;_L486: add.s32 _r2118,_r2124,_r2118;_L485: add.s32 _r1570,_r242,256;setp.ne.b32 _p741,_r2118,_r1570;
-sub.s32 _r2116,_r2118,_r232;setp.lt.s32 _p742,_r2116,0;and.pred _p743,_p741,_p742;@_p743 bra _L487;bra.uni _L471;_L487: and.b32 _r1571,_r2118,31;or.b32 _r1572,_r1571,32;mov.b64 _d853,1;
-shl.b64 _d852,_d853,_r1572;and.b32 _r1573,_r2118,_r235;shr.u32 _r1574,_r1573,5;mul.wide.u32 _d854,_r1574,8;add.s64 _d851,_d121,_d854;atom.relaxed.gpu.global.or.b64 _d850,[_d851],_d852;
-and.b32 _r1575,_r2118,_r243;setp.ne.b32 _p744,_r1575,0;cvt.u32.u64 _r1576,_d850;selp.b32 _r1577,-1,0,_p744;xor.b32 _r1578,_r1576,_r1577;shr.u32 _r1579,_r1578,_r1571;not.b32 _r245,_r1579;
-setp.eq.b32 _p745,_r245,0;mov.b32 _r2115,32;@_p745 bra _L488;add.s32 _r1580,_r245,-1;not.b32 _r1581,_r245;and.b32 _r1582,_r1581,_r1580;popc.b32 _r2115,_r1582;_L488: setp.eq.b32 _p746,_r2115,0;
-@_p746 bra _L465;add.s32 _r2118,_r2115,_r2118;sub.s32 _r2116,_r2118,_r232;bra.uni _L471;_L464: mov.b32 _r2113,0;bra.uni _L489;_L490: ld.relaxed.gpu.global.u64 _d817,[_d11];and.b64 _d818,_d817,1;
-setp.ne.b64 _p708,_d818,0;not.pred _p709,_p708;@_p709 bra _L463;_L489: .pragma "nounroll";mov.u64 _d124,%%globaltimer;sub.s64 _d125,_d124,_d1072;ld.b64 _d812,[_d11+192];ld.b64 _d813,[_d812];
-shr.u64 _d814,_d813,3;setp.le.u64 _p705,_d125,_d814;@_p705 bra _L491;add.s32 _r2113,_r2113,1;setp.eq.b32 _p706,_r2113,8;mov.b64 _d1072,_d124;@_p706 bra _L492;_L491: setp.gt.u64 _p707,_d125,32000;
-@_p707 bra _L493;bra.uni _L490;_L493: shr.u64 _d815,_d125,7;min.u64 _d816,_d815,4000;cvt.u32.u64 _r1463,_d816;nanosleep.u32 _r1463;bra.uni _L490;_L469: fence.acq_rel.sys;_L470:
-and.b32 _r1584,_r2118,65535;prmt.b32 _r1583,_r1584,0,0x123U;st.relaxed.sys.global.u32 [_d122],_r1583;setp.eq.b64 _p750,_d123,0;@_p750 bra _L467;@_p749 bra _L494;bra.uni _L495;_L494: fence.acq_rel.gpu;
-bra.uni _L496;_L495: fence.acq_rel.sys;_L496: shr.u32 _r1585,_r1583,8;prmt.b32 _r1586,_r230,0,0x123U;shr.u32 _r1587,_r1586,8;cvt.u64.u32 _d856,_r1587;shl.b64 _d857,_d856,32;cvt.u64.u32 _d858,_r1585;
-or.b64 _d855,_d857,_d858;st.mmio.relaxed.sys.global.u64 [_d123],_d855;_L467: sub.s32 _r1588,_r2118,_r233;mul.wide.u32 _d861,_r1588,8;not.b64 _d862,_d861;or.b64 _d860,_d862,_d114;
-atom.release.gpu.global.add.u64 _d859,[_d11],_d860;_L462: shr.u64 _d120,_d805,3;ld.b64 _d128,[_d11+192];mov.pred _p907,0;mov.u64 _d863,%%globaltimer;_L497: .pragma "nounroll";
-setp.ne.b32 _p751,_r2125,26;mov.b32 _r2128,_r2125;@_p751 bra _L498;ld.acquire.gpu.global.u64 _d1076,[_d790];setp.gt.u64 _p752,_d1076,4294967295;cvt.u32.u64 _r1589,_d1076;sub.s32 _r2126,_r1589,_r226;
-setp.gt.s32 _p753,_r2126,-1;or.pred _p754,_p752,_p753;@_p754 bra _L499;ld.b32 _r1590,[_d11+168];and.b32 _r254,_r1590,1;setp.eq.b32 _p755,_r254,0;@_p755 bra _L500;bra.uni _L501;_L500:
-ld.b64 _d129,[_d11+176];add.s64 _d864,_d129,60;ld.acquire.sys.global.u32 _r1594,[_d864];prmt.b32 _r255,_r1594,0,0x123U;and.b32 _r1595,_r255,240;setp.ne.b32 _p758,_r1595,208;@_p758 bra _L502;
-add.s64 _d869,_d129,52;ld.relaxed.sys.global.u32 _r1597,[_d869];ld.b64 _d130,[_d11+248];setp.eq.b64 _p760,_d130,0;@_p760 bra _L503;ld.acquire.sys.global.u32 _r1599,[_d130];setp.ne.b32 _p761,_r1599,0;
-mov.b64 _d1074,34359738368;@_p761 bra _L504;_L503: shr.u32 _r1598,_r1597,24;cvt.u16.u32 _s4,_r1598;add.s16 _s20,_s4,-18;setp.lt.u16 _p762,_s20,2;@_p762 bra _L505;mov.b64 _d1074,34359738368;
-setp.eq.b16 _p763,_s4,240;@_p763 bra _L504;setp.ne.b16 _p764,_s4,21;@_p764 bra _L506;bra.uni _L504;_L506: mov.b64 _d1074,30064771072;bra.uni _L504;_L501: ld.relaxed.gpu.global.u32 _r1591,[_d1027];
-setp.eq.b32 _p756,_r1591,0;@_p756 bra _L507;bra.uni _L508;_L507: mov.b32 _r1593,1;atom.relaxed.gpu.global.or.b32 _r1592,[_d1027],_r1593;setp.eq.b32 _p757,_r1592,0;@_p757 bra _L500;bra.uni _L508;_L502:
-add.s32 _r1596,_r255,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1596; }cvt.u16.u64 _s18,_d1076;setp.eq.b16 _p759,_s17,_s18;@_p759 bra _L509;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d865,_s19;
-add.s64 _d866,_d1076,_d865;and.b64 _d868,_d866,4294967295;atom.release.gpu.global.cas.b64 _d867,[_d790],_d1076,_d868;bra.uni _L509;_L505: mov.b64 _d1074,38654705664;_L504:
-ld.relaxed.gpu.global.u64 _d1075,[_d790];_L510: .pragma "nounroll";setp.gt.u64 _p765,_d1075,4294967295;@_p765 bra _L509;or.b64 _d870,_d1075,_d1074;
-atom.release.gpu.global.cas.b64 _d131,[_d790],_d1075,_d870;setp.eq.b64 _p766,_d131,_d1075;mov.b64 _d1075,_d131;@_p766 bra _L509;bra.uni _L510;_L509: @_p755 bra _L508;mov.b32 _r1600,0;
-st.relaxed.gpu.global.u32 [_d1027],_r1600;_L508: ld.acquire.gpu.global.u64 _d1076,[_d790];cvt.u32.u64 _r1601,_d1076;sub.s32 _r2126,_r1601,_r226;_L499: setp.lt.u64 _p767,_d1076,4294967296;
-setp.lt.s32 _p768,_r2126,0;mov.b32 _r2128,26;and.pred _p769,_p767,_p768;@_p769 bra _L498;{ .reg .b32 tmp; mov.b64 {tmp,_r1602},_d1076; }setp.gt.u64 _p770,_d1076,111669149695;
-selp.b32 _r256,24,_r1602,_p770;mov.b32 _r2127,7;setp.eq.b32 _p771,_r256,10;@_p771 bra _L511;setp.eq.b32 _p772,_r256,6;@_p772 bra _L511;setp.ne.b32 _p773,_r256,0;@_p773 bra _L512;mov.b32 _r2127,26;
-bra.uni _L511;_L512: mov.b32 _r2127,_r256;_L511: setp.eq.b32 _p774,_r2127,26;selp.b32 _r2128,0,_r2127,_p774;_L498: setp.ne.b32 _p775,_r2128,26;or.pred _p776,_p907,_p775;selp.b32 _r2129,_r2128,6,_p775;
-@_p776 bra _L513;mov.u64 _d871,%%globaltimer;sub.s64 _d132,_d871,_d863;min.u64 _d872,_d120,3000;setp.gt.u64 _p777,_d872,_d132;@_p777 bra _L514;shr.u64 _d873,_d871,17;cvt.u32.u64 _r1603,_d873;
-or.b32 _r1607,_r1603,1;add.s64 _d874,_d128,32;ld.relaxed.gpu.global.u32 _r1606,[_d874];sub.s32 _r1604,_r1606,_r1607;setp.lt.u32 _p778,_r1604,3;@_p778 bra _L514;setp.ne.b32 _p779,_r1606,0;
-@_p779 bra _L515;bra.uni _L516;_L515: atom.relaxed.gpu.global.cas.b32 _r1605,[_d874],_r1606,_r1607;setp.eq.b32 _p780,_r1605,_r1606;@_p780 bra _L516;bra.uni _L514;_L516: ld.b64 _d133,[_d128+24];
-setp.eq.b64 _p781,_d133,0;mov.pred _p908,0;@_p781 bra _L517;ld.relaxed.sys.global.u32 _r1608,[_d133];setp.ne.b32 _p908,_r1608,0;_L517: setp.eq.b32 _p782,_r1606,0;xor.pred _p783,_p782,_p908;
-not.pred _p784,_p783;@_p784 bra _L518;selp.b32 _r1609,0,_r1607,_p908;st.relaxed.gpu.global.u32 [_d874],_r1609;_L518: mov.b32 _r2129,10;@_p908 bra _L513;_L514: setp.ge.u64 _p907,_d132,_d120;
-setp.lt.u64 _p785,_d132,32001;@_p785 bra _L497;shr.u64 _d875,_d132,7;min.u64 _d876,_d875,4000;cvt.u32.u64 _r1610,_d876;nanosleep.u32 _r1610;bra.uni _L497;_L513: setp.eq.b32 _p787,_r2129,6;
-@_p787 bra _L519;bra.uni _L520;_L519: ld.b64 _d877,[_d11+184];setp.eq.b64 _p789,_d877,0;mov.b32 _r2131,0;mov.b32 _r2130,_r2131;@_p789 bra _L521;ld.relaxed.sys.global.u32 _r2130,[_d877];_L521:
-ld.b64 _d878,[_d11+192];ld.b64 _d879,[_d878+8];setp.eq.b64 _p790,_d879,0;@_p790 bra _L522;ld.relaxed.sys.global.u32 _r1611,[_d879];shl.b32 _r1612,_r1611,4;and.b32 _r2131,_r1612,65520;_L522:
-ld.acquire.gpu.global.u64 _d880,[_d790];cvt.u32.u64 _r1613,_d880;add.s32 _r1614,_r2130,_r1613;shl.b32 _r1615,_r1614,16;or.b32 _r2132,_r1615,_r2131;xor.b32 _r1616,_r2132,_r2112;
-setp.gt.u32 _p791,_r1616,65535;@_p791 bra _L460;setp.gt.u32 _p792,_r1616,15;or.pred _p793,_p790,_p792;and.b32 _r1617,_r2112,15;selp.b32 _r1618,1,0,_p793;add.s32 _r1619,_r1617,_r1618;
-or.b32 _r2132,_r1619,_r2132;bra.uni _L460;_L492: ld.relaxed.gpu.global.u64 _d1073,[_d790];_L523: .pragma "nounroll";shr.u64 _d126,_d1073,32;setp.ne.b64 _p710,_d126,0;@_p710 bra _L524;
-or.b64 _d819,_d1073,25769803776;atom.release.gpu.global.cas.b64 _d127,[_d790],_d1073,_d819;setp.eq.b64 _p714,_d127,_d1073;mov.b32 _r2125,6;mov.b64 _d1073,_d127;@_p714 bra _L525;bra.uni _L523;_L524:
-cvt.u32.u64 _r1464,_d126;setp.gt.u64 _p711,_d1073,111669149695;selp.b32 _r234,24,_r1464,_p711;mov.b32 _r2125,7;setp.eq.b32 _p712,_r234,6;@_p712 bra _L525;setp.eq.b32 _p713,_r234,10;@_p713 bra _L525;
-mov.b32 _r2125,_r234;_L525: mov.b64 _d821,4;atom.relaxed.gpu.global.or.b64 _d820,[_d11],_d821;bra.uni _L462;_L455: fence.acq_rel.gpu;_L456: @_p4 bra _L526;bra.uni _L527;_L526:
-atom.relaxed.sys.global.add.u64 _d1020,[_d5],_d152;bra.uni _L528;_L527: st.relaxed.sys.global.u64 [_d5],_d152;_L528: add.s64 _d1021,_d11,512;mov.b64 _d1022,0;st.relaxed.gpu.global.u64 [_d1021],_d1022;
-mov.b32 _r2152,26;bra.uni _L446;_L520: setp.eq.b32 _p788,_r2129,0;@_p788 bra _L529;bra.uni _L461;_L529: mov.b32 _r2133,0;bra.uni _L530;_L461: setp.gt.u32 _p786,_r2129,25;
-selp.b32 _r2133,24,_r2129,_p786;ld.relaxed.gpu.global.u64 _d1077,[_d790];_L531: .pragma "nounroll";shr.u64 _d134,_d1077,32;setp.ne.b64 _p795,_d134,0;@_p795 bra _L532;cvt.u64.u32 _d882,_r2133;
-shl.b64 _d883,_d882,32;or.b64 _d881,_d1077,_d883;atom.release.gpu.global.cas.b64 _d135,[_d790],_d1077,_d881;setp.eq.b64 _p799,_d135,_d1077;mov.b64 _d1077,_d135;@_p799 bra _L533;bra.uni _L531;_L532:
-cvt.u32.u64 _r1621,_d134;setp.gt.u64 _p796,_d1077,111669149695;selp.b32 _r257,24,_r1621,_p796;mov.b32 _r2133,7;setp.eq.b32 _p797,_r257,6;@_p797 bra _L533;setp.eq.b32 _p798,_r257,10;@_p798 bra _L533;
-mov.b32 _r2133,_r257;_L533: mov.b64 _d885,4;atom.relaxed.gpu.global.or.b64 _d884,[_d11],_d885;_L530: ld.v2.b64 {_d1071,_d117},[_d11+128];ld.v2.b64 {_d118,_d119},[_d11+144];
-ld.v4.b32 {_r227,_r228,_r2111,_r1622},[_d11+160];_L458: setp.gt.u32 _p800,_r2133,25;selp.b32 _r2139,24,_r2133,_p800;setp.eq.b32 _p801,_r2139,0;mov.pred _p909,0;@_p801 bra _L534;bra.uni _L535;_L534:
-shl.b32 _r1930,_r228,8;add.s32 _r2135,_r227,-1;cvt.u32.u64 _r1934,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r1935},_d4; }@_p692 bra _L536;bra.uni _L537;_L536: mov.b32 _r2136,0;_L538: shr.u64 _d115,_d787,32;
-and.b64 _d116,_d787,4294967295;add.s32 _r261,_r2136,_r225;add.s32 _r1693,_r2136,1;setp.eq.b32 _p808,_r1693,_r224;selp.b32 _r262,8,0,_p808;and.b32 _r1694,_r261,_r2135;mul.wide.u32 _d902,_r1694,64;
-add.s64 _d137,_d1071,_d902;not.b32 _r1695,_r2136;add.s32 _r263,_r224,_r1695;setp.eq.b32 _p809,_r263,0;@_p809 bra _L539;ld.b32 _r1707,[_d11+240];sub.s32 _r1708,_r1707,_r263;ld.b64 _d905,[_d11+232];
-mul.wide.u32 _d906,_r1708,32;add.s64 _d907,_d905,_d906;ld.b64 _d908,[_d907];ld.b64 _d909,[_d907+8];ld.v2.b32 {_r1709,_r1710},[_d907+16];ld.b32 _r1711,[_d907+24];setp.eq.b32 _p810,_r1711,0;
-cvt.u32.u64 _r1712,_d909;{ .reg .b32 tmp; mov.b64 {tmp,_r1713},_d909; }prmt.b32 _r1704,_r1710,0,0x123U;prmt.b32 _r1705,_r1713,0,0x123U;prmt.b32 _r1706,_r1712,0,0x123U;shl.b32 _r1714,_r261,8;
-and.b32 _r1715,_r1714,16776960;selp.b32 _r1716,16,8,_p810;or.b32 _r1717,_r1716,_r1715;cvt.u32.u64 _r1718,_d908;{ .reg .b32 tmp; mov.b64 {tmp,_r1719},_d908; }or.b32 _r1720,_r1930,3;
-prmt.b32 _r1696,_r1717,0,0x123U;prmt.b32 _r1697,_r1720,0,0x123U;shl.b32 _r1721,_r262,24;or.b32 _r1722,_r1721,-2147483648;selp.b32 _r1698,_r1721,_r1722,_p810;mov.b32 _r1699,0;
-st.global.v4.u32 [_d137],{_r1696,_r1697,_r1698,_r1699};add.s64 _d903,_d137,16;prmt.b32 _r1700,_r1719,0,0x123U;prmt.b32 _r1701,_r1718,0,0x123U;prmt.b32 _r1702,_r1709,0,0x123U;
-st.global.v4.u32 [_d903],{_r1700,_r1701,_r1702,_r1699};add.s64 _d904,_d137,32;mov.b32 _r1703,134217728;st.global.v4.u32 [_d904],{_r1703,_r1704,_r1705,_r1706};bra.uni _L540;_L537: sub.s32 _r258,1,_r224;
-shl.b32 _r2134,_r225,8;mov.b32 _r2136,0;bra.uni _L541;_L542: ld.b32 _r1636,[_d11+240];add.s32 _r1637,_r259,_r1636;ld.b64 _d889,[_d11+232];mul.wide.u32 _d890,_r1637,32;add.s64 _d891,_d889,_d890;
-ld.b64 _d892,[_d891];ld.b64 _d893,[_d891+8];ld.v2.b32 {_r1638,_r1639},[_d891+16];ld.b32 _r1640,[_d891+24];setp.eq.b32 _p804,_r1640,0;cvt.u32.u64 _r1641,_d893;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1642},_d893; }prmt.b32 _r1633,_r1639,0,0x123U;prmt.b32 _r1634,_r1642,0,0x123U;prmt.b32 _r1635,_r1641,0,0x123U;and.b32 _r1643,_r2134,16776960;selp.b32 _r1644,16,8,_p804;
-or.b32 _r1645,_r1644,_r1643;cvt.u32.u64 _r1646,_d892;{ .reg .b32 tmp; mov.b64 {tmp,_r1647},_d892; }or.b32 _r1648,_r1930,3;prmt.b32 _r1625,_r1645,0,0x123U;prmt.b32 _r1626,_r1648,0,0x123U;
-shl.b32 _r1649,_r260,24;or.b32 _r1650,_r1649,-2147483648;selp.b32 _r1627,_r1649,_r1650,_p804;mov.b32 _r1628,0;st.global.v4.u32 [_d136],{_r1625,_r1626,_r1627,_r1628};add.s64 _d887,_d136,16;
-prmt.b32 _r1629,_r1647,0,0x123U;prmt.b32 _r1630,_r1646,0,0x123U;prmt.b32 _r1631,_r1638,0,0x123U;st.global.v4.u32 [_d887],{_r1629,_r1630,_r1631,_r1628};add.s64 _d888,_d136,32;mov.b32 _r1632,134217728;
-st.global.v4.u32 [_d888],{_r1632,_r1633,_r1634,_r1635};_L543: add.s32 _r2136,_r2136,1;add.s32 _r1692,_r258,_r2136;add.s32 _r2134,_r2134,256;setp.ne.b32 _p807,_r1692,0;@_p807 bra _L541;bra.uni _L538;
-_L541: .pragma "nounroll";add.s32 _r259,_r258,_r2136;add.s32 _r1623,_r225,_r2136;setp.ne.b32 _p802,_r259,0;setp.eq.b32 _p803,_r259,0;selp.b32 _r260,8,0,_p803;and.b32 _r1624,_r1623,_r2135;
-mul.wide.u32 _d886,_r1624,64;add.s64 _d136,_d1071,_d886;@_p802 bra _L542;@_p4 bra _L544;bra.uni _L545;_L544: ld.b64 _d900,[_d11+216];ld.b32 _r1679,[_d11+224];add.s64 _d896,_d11,536;
-ld.relaxed.gpu.global.u32 _r1665,[_d896];ld.b32 _r1680,[_d11+240];setp.eq.b32 _p805,_r1680,0;or.b32 _r1681,_r1665,_r2136;setp.ne.b32 _p806,_r1681,0;selp.b32 _r1682,128,0,_p805;
-selp.b32 _r1683,128,_r1682,_p806;or.b32 _r1684,_r1683,_r260;cvt.u32.u64 _r1685,_d152;{ .reg .b32 tmp; mov.b64 {tmp,_r1686},_d152; }prmt.b32 _r1673,_r1686,0,0x123U;prmt.b32 _r1674,_r1685,0,0x123U;
-and.b32 _r1687,_r2134,16776960;or.b32 _r1688,_r1687,18;or.b32 _r1689,_r1930,4;prmt.b32 _r1666,_r1688,0,0x123U;prmt.b32 _r1667,_r1689,0,0x123U;shl.b32 _r1668,_r1684,24;mov.b32 _r1669,0;
-st.global.v4.u32 [_d136],{_r1666,_r1667,_r1668,_r1669};add.s64 _d897,_d136,16;prmt.b32 _r1670,_r1935,0,0x123U;prmt.b32 _r1671,_r1934,0,0x123U;prmt.b32 _r1672,_r3,0,0x123U;
-st.global.v4.u32 [_d897],{_r1670,_r1671,_r1672,_r1669};add.s64 _d898,_d136,32;st.global.v4.u32 [_d898],{_r1673,_r1674,_r1669,_r1669};add.s64 _d899,_d136,48;add.s64 _d901,_d900,256;
-cvt.u32.u64 _r1690,_d901;prmt.b32 _r1678,_r1690,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1691},_d901; }prmt.b32 _r1677,_r1691,0,0x123U;prmt.b32 _r1676,_r1679,0,0x123U;mov.b32 _r1675,134217728;
-st.global.v4.u32 [_d899],{_r1675,_r1676,_r1677,_r1678};bra.uni _L543;_L545: cvt.u32.u64 _r1659,_d152;{ .reg .b32 tmp; mov.b64 {tmp,_r1660},_d152; }and.b32 _r1661,_r2134,16776960;
-or.b32 _r1662,_r1661,8;or.b32 _r1663,_r1930,3;prmt.b32 _r1651,_r1662,0,0x123U;prmt.b32 _r1652,_r1663,0,0x123U;shl.b32 _r1664,_r260,24;or.b32 _r1653,_r1664,-2147483648;mov.b32 _r1654,0;
-st.global.v4.u32 [_d136],{_r1651,_r1652,_r1653,_r1654};add.s64 _d894,_d136,16;prmt.b32 _r1655,_r1935,0,0x123U;prmt.b32 _r1656,_r1934,0,0x123U;prmt.b32 _r1657,_r3,0,0x123U;
-st.global.v4.u32 [_d894],{_r1655,_r1656,_r1657,_r1654};add.s64 _d895,_d136,32;mov.b32 _r1658,134217856;st.global.v4.u32 [_d895],{_r1658,_r1659,_r1660,_r1654};bra.uni _L543;_L539: @_p4 bra _L546;
-bra.uni _L547;_L546: ld.b64 _d916,[_d11+216];ld.b32 _r1752,[_d11+224];add.s64 _d912,_d11,536;ld.relaxed.gpu.global.u32 _r1738,[_d912];ld.b32 _r1753,[_d11+240];setp.eq.b32 _p811,_r1753,0;
-or.b32 _r1754,_r1738,_r2136;setp.ne.b32 _p812,_r1754,0;selp.b32 _r1755,128,0,_p811;selp.b32 _r1756,128,_r1755,_p812;or.b32 _r1757,_r1756,_r262;cvt.u32.u64 _r1758,_d152;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1759},_d152; }prmt.b32 _r1746,_r1759,0,0x123U;prmt.b32 _r1747,_r1758,0,0x123U;shl.b32 _r1760,_r261,8;and.b32 _r1761,_r1760,16776960;or.b32 _r1762,_r1761,18;
-or.b32 _r1763,_r1930,4;prmt.b32 _r1739,_r1762,0,0x123U;prmt.b32 _r1740,_r1763,0,0x123U;shl.b32 _r1741,_r1757,24;mov.b32 _r1742,0;st.global.v4.u32 [_d137],{_r1739,_r1740,_r1741,_r1742};
-add.s64 _d913,_d137,16;prmt.b32 _r1743,_r1935,0,0x123U;prmt.b32 _r1744,_r1934,0,0x123U;prmt.b32 _r1745,_r3,0,0x123U;st.global.v4.u32 [_d913],{_r1743,_r1744,_r1745,_r1742};add.s64 _d914,_d137,32;
-st.global.v4.u32 [_d914],{_r1746,_r1747,_r1742,_r1742};add.s64 _d915,_d137,48;add.s64 _d917,_d916,256;cvt.u32.u64 _r1764,_d917;prmt.b32 _r1751,_r1764,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1765},_d917; }prmt.b32 _r1750,_r1765,0,0x123U;prmt.b32 _r1749,_r1752,0,0x123U;mov.b32 _r1748,134217728;st.global.v4.u32 [_d915],{_r1748,_r1749,_r1750,_r1751};
-bra.uni _L540;_L362: add.s64 _d649,_d11,384;ld.relaxed.gpu.global.u64 _d1054,[_d649];_L548: .pragma "nounroll";shr.u64 _d61,_d1054,32;setp.ne.b64 _p531,_d61,0;@_p531 bra _L549;
-or.b64 _d650,_d1054,25769803776;atom.release.gpu.global.cas.b64 _d62,[_d649],_d1054,_d650;setp.eq.b64 _p535,_d62,_d1054;mov.b32 _r2046,6;mov.b64 _d1054,_d62;@_p535 bra _L550;bra.uni _L548;_L547:
-cvt.u32.u64 _r1731,_d152;{ .reg .b32 tmp; mov.b64 {tmp,_r1732},_d152; }shl.b32 _r1733,_r261,8;and.b32 _r1734,_r1733,16776960;or.b32 _r1735,_r1734,8;or.b32 _r1736,_r1930,3;
-prmt.b32 _r1723,_r1735,0,0x123U;prmt.b32 _r1724,_r1736,0,0x123U;shl.b32 _r1737,_r262,24;or.b32 _r1725,_r1737,-2147483648;mov.b32 _r1726,0;st.global.v4.u32 [_d137],{_r1723,_r1724,_r1725,_r1726};
-add.s64 _d910,_d137,16;prmt.b32 _r1727,_r1935,0,0x123U;prmt.b32 _r1728,_r1934,0,0x123U;prmt.b32 _r1729,_r3,0,0x123U;st.global.v4.u32 [_d910],{_r1727,_r1728,_r1729,_r1726};add.s64 _d911,_d137,32;
-mov.b32 _r1730,134217856;st.global.v4.u32 [_d911],{_r1730,_r1731,_r1732,_r1726};_L540: setp.eq.b64 _p813,_d116,0;and.b32 _r1931,_r2111,1;cvt.u32.u64 _r1932,_d115;add.s32 _r1933,_r225,32;
-@_p813 bra _L551;setp.ne.b32 _p814,_r1931,0;not.pred _p815,_p814;@_p815 bra _L552;bra.uni _L553;_L552: fence.acq_rel.gpu;bra.uni _L554;_L551: and.b64 _d918,_d787,-4294967296;add.s64 _d138,_d918,_d113;
-or.b64 _d920,_d138,1;atom.relaxed.gpu.global.cas.b64 _d919,[_d11],_d138,_d920;setp.eq.b32 _p816,_r1931,0;@_p816 bra _L555;bra.uni _L556;_L555: fence.acq_rel.gpu;bra.uni _L557;_L553: fence.acq_rel.sys;
-bra.uni _L554;_L556: fence.acq_rel.sys;_L557: setp.ne.b64 _p817,_d919,_d138;@_p817 bra _L554;selp.b64 _d942,1,7,_p692;and.b32 _r1773,_r1932,31;shl.b64 _d943,_d942,_r1773;shr.u64 _d948,_d943,32;
-add.s32 _r1774,_r227,-1;and.b32 _r1775,_r1774,_r225;shr.u32 _r1776,_r1775,5;mul.wide.u32 _d944,_r1776,8;add.s64 _d940,_d117,_d944;and.b64 _d941,_d943,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d939,[_d940],_d941;setp.eq.b64 _p822,_d948,0;or.pred _p823,_p692,_p822;@_p823 bra _L558;and.b32 _r1777,_r1774,_r1933;shr.u32 _r1778,_r1777,5;
-mul.wide.u32 _d945,_r1778,8;add.s64 _d947,_d117,_d945;atom.relaxed.gpu.global.xor.b64 _d946,[_d947],_d948;_L558: { .reg .b32 tmp; mov.b64 {tmp,_r1780},_d138; }and.b32 _r1781,_r1780,65535;
-prmt.b32 _r1779,_r1781,0,0x123U;st.relaxed.sys.global.u32 [_d118],_r1779;setp.eq.b64 _p824,_d119,0;@_p824 bra _L559;@_p816 bra _L560;bra.uni _L561;_L560: fence.acq_rel.gpu;bra.uni _L562;_L554:
-selp.b64 _d924,1,7,_p692;and.b32 _r1766,_r1932,31;shl.b64 _d139,_d924,_r1766;shr.u64 _d928,_d139,32;add.s32 _r1767,_r227,-1;and.b32 _r1768,_r1767,_r225;shr.u32 _r1769,_r1768,5;
-mul.wide.u32 _d925,_r1769,8;add.s64 _d922,_d117,_d925;and.b64 _d923,_d139,4294967295;atom.relaxed.gpu.global.xor.b64 _d921,[_d922],_d923;setp.eq.b64 _p818,_d928,0;or.pred _p819,_p692,_p818;
-and.b32 _r1770,_r1767,_r1933;shr.u32 _r1771,_r1770,5;mul.wide.u32 _d926,_r1771,8;add.s64 _d935,_d117,_d926;mov.b32 _r2137,0;@_p819 bra _L563;atom.relaxed.gpu.global.xor.b64 _d927,[_d935],_d928;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2137},_d927; }_L563: cvt.u32.u64 _r1772,_d928;shr.u64 _d929,_d921,32;and.b64 _d930,_d929,_d139;and.b32 _r264,_r2137,_r1772;setp.ne.b64 _p820,_d930,0;@_p820 bra _L564;
-bra.uni _L565;_L564: shl.b64 _d931,_d930,32;not.b64 _d933,_d931;atom.relaxed.gpu.global.and.b64 _d932,[_d922],_d933;_L565: setp.eq.b32 _p821,_r264,0;mov.pred _p909,-1;@_p821 bra _L566;
-cvt.u64.u32 _d937,_r264;shl.b64 _d938,_d937,32;not.b64 _d936,_d938;atom.relaxed.gpu.global.and.b64 _d934,[_d935],_d936;bra.uni _L566;_L549: cvt.u32.u64 _r1128,_d61;
-setp.gt.u64 _p532,_d1054,111669149695;selp.b32 _r111,24,_r1128,_p532;mov.b32 _r2046,7;setp.eq.b32 _p533,_r111,6;@_p533 bra _L550;setp.eq.b32 _p534,_r111,10;@_p534 bra _L550;mov.b32 _r2046,_r111;_L550:
-mov.b64 _d652,4;atom.relaxed.gpu.global.or.b64 _d651,[_d11],_d652;bra.uni _L332;_L561: fence.acq_rel.sys;_L562: shr.u32 _r1782,_r1779,8;prmt.b32 _r1783,_r228,0,0x123U;shr.u32 _r1784,_r1783,8;
-cvt.u64.u32 _d950,_r1784;shl.b64 _d951,_d950,32;cvt.u64.u32 _d952,_r1782;or.b64 _d949,_d951,_d952;st.mmio.relaxed.sys.global.u64 [_d119],_d949;_L559: shl.b64 _d955,_d112,3;not.b64 _d956,_d955;
-or.b64 _d954,_d114,_d956;atom.release.gpu.global.add.u64 _d953,[_d11],_d954;mov.pred _p909,0;_L566: mov.b32 _r2139,0;@_p696 bra _L535;ld.b32 _r1785,[_d11+240];setp.eq.b32 _p825,_r1785,0;
-@_p825 bra _L535;mov.u64 _d1078,%%globaltimer;add.s64 _d962,_d11,532;ld.relaxed.gpu.global.u32 _r1786,[_d962];setp.eq.b32 _p826,_r1786,0;@_p826 bra _L535;mov.b32 _r2138,0;bra.uni _L567;_L568:
-ld.relaxed.gpu.global.u32 _r1788,[_d962];setp.eq.b32 _p830,_r1788,0;mov.b32 _r2139,0;@_p830 bra _L535;_L567: .pragma "nounroll";mov.u64 _d140,%%globaltimer;sub.s64 _d141,_d140,_d1078;
-ld.b64 _d957,[_d11+192];ld.b64 _d958,[_d957];shr.u64 _d959,_d958,3;setp.le.u64 _p827,_d141,_d959;@_p827 bra _L569;add.s32 _r2138,_r2138,1;setp.eq.b32 _p828,_r2138,8;mov.b32 _r2139,0;
-mov.b64 _d1078,_d140;@_p828 bra _L535;_L569: setp.gt.u64 _p829,_d141,32000;@_p829 bra _L570;bra.uni _L568;_L570: shr.u64 _d960,_d141,7;min.u64 _d961,_d960,4000;cvt.u32.u64 _r1787,_d961;
-nanosleep.u32 _r1787;bra.uni _L568;_L535: setp.eq.b32 _p831,_r2139,0;and.pred _p832,_p831,_p909;selp.b32 _r2152,26,_r2139,_p831;not.pred _p833,_p832;@_p833 bra _L446;ld.b64 _d142,[_d11+136];
-ld.v2.b64 {_d143,_d144},[_d11+144];ld.v4.b32 {_r265,_r266,_r267,_r1789},[_d11+160];mov.b64 _d964,2;atom.release.gpu.global.or.b64 _d963,[_d11],_d964;and.b64 _d965,_d963,2;setp.ne.b64 _p834,_d965,0;
-mov.b32 _r2152,26;@_p834 bra _L446;and.b64 _d966,_d963,1;setp.ne.b64 _p835,_d966,0;not.pred _p836,_p835;@_p836 bra _L571;mov.u64 _d1079,%%globaltimer;ld.relaxed.gpu.global.u64 _d967,[_d11];
-and.b64 _d968,_d967,1;setp.ne.b64 _p837,_d968,0;not.pred _p838,_p837;@_p838 bra _L571;bra.uni _L572;_L571: mov.b64 _d980,3;atom.acquire.gpu.global.xor.b64 _d979,[_d11],_d980;
-{ .reg .b32 tmp; mov.b64 {tmp,_r268},_d979; }cvt.u32.u64 _r1792,_d979;shr.u32 _r1793,_r1792,3;sub.s32 _r269,_r268,_r1793;shr.u64 _d981,_d979,2;and.b64 _d982,_d981,1;setp.ne.b64 _p849,_d982,0;
-setp.eq.b32 _p850,_r1793,0;or.pred _p851,_p849,_p850;mov.b32 _r2145,_r269;@_p851 bra _L573;bra.uni _L574;_L573: setp.eq.b32 _p882,_r2145,_r269;@_p882 bra _L575;and.b32 _r289,_r267,1;
-setp.eq.b32 _p883,_r289,0;@_p883 bra _L576;bra.uni _L577;_L576: fence.acq_rel.gpu;bra.uni _L578;_L579: setp.lt.s32 _p881,_r2143,0;@_p881 bra _L574;bra.uni _L573;_L574: .pragma "nounroll";
-add.s32 _r271,_r265,-1;and.b32 _r1794,_r2145,_r271;shr.u32 _r1795,_r1794,5;mul.wide.u32 _d999,_r1795,8;add.s64 _d984,_d142,_d999;ld.relaxed.gpu.global.u64 _d983,[_d984];add.s32 _r1796,_r2145,32;
-and.b32 _r1797,_r1796,_r271;shr.u32 _r1798,_r1797,5;mul.wide.u32 _d1000,_r1798,8;add.s64 _d986,_d142,_d1000;ld.relaxed.gpu.global.u64 _d985,[_d986];add.s32 _r1799,_r2145,64;
-and.b32 _r1800,_r1799,_r271;shr.u32 _r1801,_r1800,5;mul.wide.u32 _d1001,_r1801,8;add.s64 _d988,_d142,_d1001;ld.relaxed.gpu.global.u64 _d987,[_d988];add.s32 _r1802,_r2145,96;
-and.b32 _r1803,_r1802,_r271;shr.u32 _r1804,_r1803,5;mul.wide.u32 _d1002,_r1804,8;add.s64 _d990,_d142,_d1002;ld.relaxed.gpu.global.u64 _d989,[_d990];add.s32 _r1805,_r2145,128;
-and.b32 _r1806,_r1805,_r271;shr.u32 _r1807,_r1806,5;mul.wide.u32 _d1003,_r1807,8;add.s64 _d992,_d142,_d1003;ld.relaxed.gpu.global.u64 _d991,[_d992];add.s32 _r1808,_r2145,160;
-and.b32 _r1809,_r1808,_r271;shr.u32 _r1810,_r1809,5;mul.wide.u32 _d1004,_r1810,8;add.s64 _d994,_d142,_d1004;ld.relaxed.gpu.global.u64 _d993,[_d994];add.s32 _r1811,_r2145,192;
-and.b32 _r1812,_r1811,_r271;shr.u32 _r1813,_r1812,5;mul.wide.u32 _d1005,_r1813,8;add.s64 _d996,_d142,_d1005;ld.relaxed.gpu.global.u64 _d995,[_d996];add.s32 _r1814,_r2145,224;
-and.b32 _r1815,_r1814,_r271;shr.u32 _r1816,_r1815,5;mul.wide.u32 _d1006,_r1816,8;add.s64 _d998,_d142,_d1006;ld.relaxed.gpu.global.u64 _d997,[_d998];cvt.u32.u64 _r1817,_d983;max.u32 _r279,_r265,32;
-and.b32 _r1818,_r2145,_r279;setp.ne.b32 _p852,_r1818,0;selp.b32 _r1819,-1,0,_p852;xor.b32 _r1820,_r1817,_r1819;and.b32 _r1821,_r2145,31;shr.u32 _r1822,_r1820,_r1821;not.b32 _r280,_r1822;
-setp.eq.b32 _p853,_r280,0;mov.b32 _r2141,32;@_p853 bra _L580;add.s32 _r1823,_r280,-1;not.b32 _r1824,_r280;and.b32 _r1825,_r1824,_r1823;popc.b32 _r2141,_r1825;_L580: and.b32 _r278,_r2145,-32;
-add.s32 _r2145,_r2141,_r2145;sub.s32 _r1826,_r2145,_r278;add.s32 _r1827,_r1826,-32;setp.lt.s32 _p854,_r1827,0;@_p854 bra _L581;cvt.u32.u64 _r1828,_d985;and.b32 _r1829,_r2145,_r279;
-setp.ne.b32 _p855,_r1829,0;selp.b32 _r1830,-1,0,_p855;xor.b32 _r1831,_r1828,_r1830;and.b32 _r1832,_r2145,31;shr.u32 _r1833,_r1831,_r1832;not.b32 _r282,_r1833;setp.eq.b32 _p856,_r282,0;
-mov.b32 _r2144,32;@_p856 bra _L582;add.s32 _r1834,_r282,-1;not.b32 _r1835,_r282;and.b32 _r1836,_r1835,_r1834;popc.b32 _r2144,_r1836;_L582: add.s32 _r2145,_r2144,_r2145;_L581:
-sub.s32 _r1837,_r2145,_r278;add.s32 _r1838,_r1837,-64;setp.lt.s32 _p857,_r1838,0;@_p857 bra _L583;cvt.u32.u64 _r272,_d987;and.b32 _r1839,_r2145,_r279;setp.ne.b32 _p858,_r1839,0;
-selp.b32 _r1840,-1,0,_p858;xor.b32 _r1841,_r272,_r1840;and.b32 _r1842,_r2145,31;shr.u32 _r1843,_r1841,_r1842;not.b32 _r283,_r1843;setp.eq.b32 _p859,_r283,0;mov.b32 _r2146,32;@_p859 bra _L584;
-add.s32 _r1844,_r283,-1;not.b32 _r1845,_r283;and.b32 _r1846,_r1845,_r1844;popc.b32 _r2146,_r1846;_L584: add.s32 _r2145,_r2146,_r2145;_L583: sub.s32 _r1847,_r2145,_r278;add.s32 _r1848,_r1847,-96;
-setp.lt.s32 _p860,_r1848,0;@_p860 bra _L585;cvt.u32.u64 _r273,_d989;and.b32 _r1849,_r2145,_r279;setp.ne.b32 _p861,_r1849,0;selp.b32 _r1850,-1,0,_p861;xor.b32 _r1851,_r273,_r1850;
-and.b32 _r1852,_r2145,31;shr.u32 _r1853,_r1851,_r1852;not.b32 _r284,_r1853;setp.eq.b32 _p862,_r284,0;mov.b32 _r2147,32;@_p862 bra _L586;add.s32 _r1854,_r284,-1;not.b32 _r1855,_r284;
-and.b32 _r1856,_r1855,_r1854;popc.b32 _r2147,_r1856;_L586: add.s32 _r2145,_r2147,_r2145;_L585: sub.s32 _r1857,_r2145,_r278;add.s32 _r1858,_r1857,-128;setp.lt.s32 _p863,_r1858,0;@_p863 bra _L587;
-cvt.u32.u64 _r274,_d991;and.b32 _r1859,_r2145,_r279;setp.ne.b32 _p864,_r1859,0;selp.b32 _r1860,-1,0,_p864;xor.b32 _r1861,_r274,_r1860;and.b32 _r1862,_r2145,31;shr.u32 _r1863,_r1861,_r1862;
-not.b32 _r285,_r1863;setp.eq.b32 _p865,_r285,0;mov.b32 _r2148,32;@_p865 bra _L588;add.s32 _r1864,_r285,-1;not.b32 _r1865,_r285;and.b32 _r1866,_r1865,_r1864;popc.b32 _r2148,_r1866;_L588:
-add.s32 _r2145,_r2148,_r2145;_L587: sub.s32 _r1867,_r2145,_r278;add.s32 _r1868,_r1867,-160;setp.lt.s32 _p866,_r1868,0;@_p866 bra _L589;cvt.u32.u64 _r275,_d993;and.b32 _r1869,_r2145,_r279;
-setp.ne.b32 _p867,_r1869,0;selp.b32 _r1870,-1,0,_p867;xor.b32 _r1871,_r275,_r1870;and.b32 _r1872,_r2145,31;shr.u32 _r1873,_r1871,_r1872;not.b32 _r286,_r1873;setp.eq.b32 _p868,_r286,0;
-mov.b32 _r2149,32;@_p868 bra _L590;add.s32 _r1874,_r286,-1;not.b32 _r1875,_r286;and.b32 _r1876,_r1875,_r1874;popc.b32 _r2149,_r1876;_L590: add.s32 _r2145,_r2149,_r2145;_L589:
-sub.s32 _r1877,_r2145,_r278;add.s32 _r1878,_r1877,-192;setp.lt.s32 _p869,_r1878,0;@_p869 bra _L591;cvt.u32.u64 _r276,_d995;and.b32 _r1879,_r2145,_r279;setp.ne.b32 _p870,_r1879,0;
-selp.b32 _r1880,-1,0,_p870;xor.b32 _r1881,_r276,_r1880;and.b32 _r1882,_r2145,31;shr.u32 _r1883,_r1881,_r1882;not.b32 _r287,_r1883;setp.eq.b32 _p871,_r287,0;mov.b32 _r2150,32;@_p871 bra _L592;
-add.s32 _r1884,_r287,-1;not.b32 _r1885,_r287;and.b32 _r1886,_r1885,_r1884;popc.b32 _r2150,_r1886;_L592: add.s32 _r2145,_r2150,_r2145;_L591: sub.s32 _r1887,_r2145,_r278;add.s32 _r1888,_r1887,-224;
-setp.lt.s32 _p872,_r1888,0;@_p872 bra _L593;cvt.u32.u64 _r277,_d997;and.b32 _r1889,_r2145,_r279;setp.ne.b32 _p873,_r1889,0;selp.b32 _r1890,-1,0,_p873;xor.b32 _r1891,_r277,_r1890;
-and.b32 _r1892,_r2145,31;shr.u32 _r1893,_r1891,_r1892;not.b32 _r288,_r1893;setp.eq.b32 _p874,_r288,0;mov.b32 _r2151,32;@_p874 bra _L594;add.s32 _r1894,_r288,-1;not.b32 _r1895,_r288;
-and.b32 _r1896,_r1895,_r1894;popc.b32 _r2151,_r1896;_L594: add.s32 _r2145,_r2151,_r2145;_L593: add.s32 _r1897,_r278,256;setp.ne.b32 _p875,_r2145,_r1897;sub.s32 _r2143,_r2145,_r268;
-setp.lt.s32 _p876,_r2143,0;and.pred _p877,_p875,_p876;@_p877 bra _L595;bra.uni _L579;_L595: and.b32 _r1898,_r2145,31;or.b32 _r1899,_r1898,32;mov.b64 _d1010,1;shl.b64 _d1009,_d1010,_r1899;
-and.b32 _r1900,_r2145,_r271;shr.u32 _r1901,_r1900,5;mul.wide.u32 _d1011,_r1901,8;add.s64 _d1008,_d142,_d1011;atom.relaxed.gpu.global.or.b64 _d1007,[_d1008],_d1009;and.b32 _r1902,_r2145,_r279;
-setp.ne.b32 _p878,_r1902,0;cvt.u32.u64 _r1903,_d1007;selp.b32 _r1904,-1,0,_p878;xor.b32 _r1905,_r1903,_r1904;shr.u32 _r1906,_r1905,_r1898;not.b32 _r281,_r1906;setp.eq.b32 _p879,_r281,0;
-mov.b32 _r2142,32;@_p879 bra _L596;add.s32 _r1907,_r281,-1;not.b32 _r1908,_r281;and.b32 _r1909,_r1908,_r1907;popc.b32 _r2142,_r1909;_L596: setp.eq.b32 _p880,_r2142,0;@_p880 bra _L573;
-add.s32 _r2145,_r2142,_r2145;sub.s32 _r2143,_r2145,_r268;bra.uni _L579;_L572: mov.b32 _r2140,0;bra.uni _L597;_L598: ld.relaxed.gpu.global.u64 _d974,[_d11];and.b64 _d975,_d974,1;
-setp.ne.b64 _p842,_d975,0;not.pred _p843,_p842;@_p843 bra _L571;_L597: .pragma "nounroll";mov.u64 _d145,%%globaltimer;sub.s64 _d146,_d145,_d1079;ld.b64 _d969,[_d11+192];ld.b64 _d970,[_d969];
-shr.u64 _d971,_d970,3;setp.le.u64 _p839,_d146,_d971;@_p839 bra _L599;add.s32 _r2140,_r2140,1;setp.eq.b32 _p840,_r2140,8;mov.b64 _d1079,_d145;@_p840 bra _L600;_L599: setp.gt.u64 _p841,_d146,32000;
-@_p841 bra _L601;bra.uni _L598;_L601: shr.u64 _d972,_d146,7;min.u64 _d973,_d972,4000;cvt.u32.u64 _r1790,_d973;nanosleep.u32 _r1790;bra.uni _L598;_L577: fence.acq_rel.sys;_L578:
-and.b32 _r1911,_r2145,65535;prmt.b32 _r1910,_r1911,0,0x123U;st.relaxed.sys.global.u32 [_d143],_r1910;setp.eq.b64 _p884,_d144,0;@_p884 bra _L575;@_p883 bra _L602;bra.uni _L603;_L602: fence.acq_rel.gpu;
-bra.uni _L604;_L603: fence.acq_rel.sys;_L604: shr.u32 _r1912,_r1910,8;prmt.b32 _r1913,_r266,0,0x123U;shr.u32 _r1914,_r1913,8;cvt.u64.u32 _d1013,_r1914;shl.b64 _d1014,_d1013,32;
-cvt.u64.u32 _d1015,_r1912;or.b64 _d1012,_d1014,_d1015;st.mmio.relaxed.sys.global.u64 [_d144],_d1012;_L575: sub.s32 _r1915,_r2145,_r269;mul.wide.u32 _d1018,_r1915,8;not.b64 _d1019,_d1018;
-or.b64 _d1017,_d1019,_d114;atom.release.gpu.global.add.u64 _d1016,[_d11],_d1017;_L446: setp.eq.b32 _p886,_r2152,26;selp.b32 _r2153,0,_r2152,_p886;_L368: bar.warp.sync _r1;setp.eq.b32 _p887,_r1,0;
-mov.b32 _r2154,32;@_p887 bra _L605;add.s32 _r1917,_r1,-1;not.b32 _r1918,_r1;and.b32 _r1919,_r1918,_r1917;popc.b32 _r2154,_r1919;_L605: shfl.sync.idx.b32 _r1920,_r2153,_r2154,31,_r1;
-setp.gt.u32 _p888,_r1920,25;selp.b32 _r1921,24,_r1920,_p888;setp.eq.b32 _p889,_r1921,0;selp.b32 _r2158,26,_r1921,_p889;bra.uni _L2;_L600: ld.relaxed.gpu.global.u64 _d1080,[_d790];_L606:
-.pragma "nounroll";shr.u64 _d147,_d1080,32;setp.ne.b64 _p844,_d147,0;@_p844 bra _L607;or.b64 _d976,_d1080,25769803776;atom.release.gpu.global.cas.b64 _d148,[_d790],_d1080,_d976;
-setp.eq.b64 _p848,_d148,_d1080;mov.b32 _r2152,6;mov.b64 _d1080,_d148;@_p848 bra _L608;bra.uni _L606;_L607: cvt.u32.u64 _r1791,_d147;setp.gt.u64 _p845,_d1080,111669149695;
-selp.b32 _r270,24,_r1791,_p845;mov.b32 _r2152,7;setp.eq.b32 _p846,_r270,6;@_p846 bra _L608;setp.eq.b32 _p847,_r270,10;@_p847 bra _L608;mov.b32 _r2152,_r270;_L608: mov.b64 _d978,4;
-atom.relaxed.gpu.global.or.b64 _d977,[_d11],_d978;bra.uni _L446;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<718>;.reg .b16 _s<16>;.reg .b32 _r<1693>;.reg .b64 _d<840>;mov.b32 _r227,%11;mov.b32 _r1510,1;setp.eq.b32 _p15,_r227,1;@_p15 bra _L0;mov.pred _p703,0;mov.pred _p702,-1;
+setp.ne.b32 _p16,_r227,0;@_p16 bra _L1;mov.b32 _r1510,0;mov.pred _p703,-1;mov.pred _p702,0;bra.uni _L1;_L0: mov.pred _p702,0;mov.pred _p703,_p702;_L1: mov.b32 _r1692,_r1510;@_p702 bra _L2;
+mov.b64 _d130,%1;mov.b64 _d1,%2;mov.b64 _d139,%4;mov.b64 _d2,%5;mov.b64 _d144,%8;mov.b64 _d3,%9;mov.b32 _r230,1;mov.b32 _r231,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r230,0; vote.sync.ballot.b32 _r1,vote,_r231; }bar.warp.sync _r1;and.b64 _d122,_d1,-72057594037927936;setp.eq.b64 _p17,_d122,3314649325744685056;
+setp.ne.b64 _p18,_d130,0;and.pred _p1,_p17,_p18;and.b64 _d123,_d2,-72057594037927936;setp.eq.b64 _p19,_d123,3242591731706757120;setp.ne.b64 _p20,_d139,0;and.pred _p2,_p19,_p20;and.pred _p21,_p1,_p2;
+and.b64 _d124,_d3,-72057594037927936;setp.eq.b64 _p22,_d124,3314649325744685056;setp.ne.b64 _p23,_d144,0;and.pred _p3,_p22,_p23;and.pred _p24,_p21,_p3;not.pred _p25,_p24;@_p25 bra _L3;
+mov.b32 _r229,%14;mov.b32 _r228,%13;mov.b64 _d120,%10;mov.b64 _d119,%7;mov.b64 _d118,%6;mov.b64 _d117,%3;ld.relaxed.gpu.global.v2.u64 {_d128,_d129},[_d130];add.s64 _d133,_d130,16;
+ld.relaxed.gpu.global.v2.u64 {_d131,_d132},[_d133];add.s64 _d136,_d130,32;ld.relaxed.gpu.global.v2.u64 {_d134,_d135},[_d136];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d132; }
+ld.relaxed.gpu.global.v2.u64 {_d137,_d138},[_d139];add.s64 _d141,_d139,16;ld.relaxed.gpu.global.v2.u64 {_d140,_d812},[_d141];ld.relaxed.gpu.global.v2.u64 {_d142,_d143},[_d144];add.s64 _d147,_d144,16;
+ld.relaxed.gpu.global.v2.u64 {_d145,_d146},[_d147];add.s64 _d150,_d144,32;ld.relaxed.gpu.global.v2.u64 {_d148,_d149},[_d150];{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d146; }add.s64 _d4,_d142,_d120;
+add.s64 _d813,_d128,_d117;setp.eq.b64 _p34,_d134,0;add.s64 _d6,_d134,_d117;selp.b64 _d7,0,_d6,_p34;add.s64 _d8,_d137,_d118;xor.b64 _d152,_d2,_d1;and.b64 _d9,_d152,281470681743360;
+cvt.u32.u64 _r243,_d1;shr.u64 _d154,_d1,48;cvt.u32.u64 _r244,_d154;and.b32 _r5,_r244,255;shr.u64 _d155,_d812,40;cvt.u32.u64 _r6,_d155;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p35,_r6,_r7;
+setp.ge.u64 _p36,_d138,_d118;sub.s64 _d156,_d138,_d118;shr.u64 _d157,_d132,39;cvt.u32.u64 _r245,_d157;shl.b32 _r246,_r243,1;setp.eq.b32 _p38,_r245,_r246;setp.ge.u64 _p39,_d129,_d117;
+sub.s64 _d158,_d129,_d117;setp.le.u64 _p40,_d119,_d158;and.pred _p41,_p39,_p40;and.pred _p5,_p41,_p38;setp.le.u64 _p42,_d119,_d156;and.pred _p6,_p36,_p42;and.b64 _d10,_d4,7;setp.eq.b64 _p43,_d10,0;
+cvt.u32.u64 _r250,_d3;shr.u32 _r251,_r4,7;shl.b32 _r252,_r250,1;setp.eq.b32 _p45,_r251,_r252;setp.ge.u64 _p46,_d143,_d120;sub.s64 _d159,_d143,_d120;setp.gt.u64 _p47,_d159,7;and.pred _p48,_p46,_p47;
+and.pred _p7,_p48,_p45;and.pred _p8,_p7,_p43;setp.ne.b64 _p49,_d145,_d131;setp.eq.b64 _p705,_d145,_d131;and.b32 _r254,_r4,32;setp.eq.b32 _p50,_r254,0;or.pred _p51,_p705,_p50;or.pred _p704,_p49,_p50;
+add.s64 _d11,_d145,264;@_p51 bra _L4;ld.relaxed.gpu.global.u64 _d160,[_d11];and.b64 _d161,_d160,-2;setp.eq.b64 _p705,_d161,_d131;mov.pred _p704,0;_L4: setp.le.u32 _p52,_r228,_r5;
+setp.eq.b64 _p53,_d9,0;or.b64 _d162,_d813,_d119;or.b64 _d163,_d162,_d7;or.b64 _d164,_d163,_d8;and.b32 _r11,_r229,2;setp.eq.b32 _p54,_r11,0;and.b64 _d165,_d164,15;setp.eq.b64 _p55,_d165,0;
+or.pred _p56,_p54,_p55;setp.lt.u32 _p57,_r229,8;and.pred _p58,_p57,_p56;and.pred _p59,_p58,_p8;and.pred _p60,_p59,_p705;and.pred _p61,_p6,_p60;and.pred _p62,_p35,_p61;and.pred _p63,_p5,_p62;
+and.pred _p64,_p53,_p63;and.pred _p65,_p52,_p64;setp.ne.b64 _p66,_d134,0;and.b32 _r258,_r2,40;setp.eq.b32 _p67,_r258,0;or.pred _p9,_p66,_p67;and.pred _p68,_p9,_p65;and.b32 _r259,_r4,34;
+setp.eq.b32 _p69,_r259,2;and.b32 _r260,_r4,40;setp.eq.b32 _p70,_r260,0;or.pred _p10,_p70,_p69;and.pred _p71,_p10,_p68;not.pred _p72,_p71;selp.b32 _r256,1,0,_p72;
+{ .reg .pred vote; setp.ne.u32 vote,_r256,0; vote.sync.ballot.b32 _r255,vote,_r1; }setp.ne.b32 _p73,_r255,0;setp.eq.b32 _p701,_r1,0;@_p73 bra _L5;bra.uni _L6;_L5: shr.u64 _d153,_d132,40;
+cvt.u32.u64 _r242,_d153;shr.u32 _r249,_r4,8;setp.eq.b32 _p37,_r242,_r243;selp.b32 _r247,3,1,_p38;selp.b32 _r248,26,3,_p6;setp.eq.b32 _p44,_r249,_r250;selp.b32 _r253,3,1,_p45;selp.b32 _r8,_r247,2,_p37;
+selp.b32 _r9,_r248,2,_p35;selp.b32 _r10,_r253,2,_p44;selp.b32 _r257,26,4,_p56;selp.b32 _r12,_r257,1,_p57;setp.eq.b64 _p74,_d145,_d131;selp.b32 _r261,_r9,_r8,_p5;selp.b32 _r262,_r261,1,_p53;
+setp.eq.b32 _p75,_r262,26;selp.b32 _r263,26,4,_p43;selp.b32 _r264,_r263,_r10,_p7;selp.b32 _r265,_r264,5,_p52;selp.b32 _r13,_r265,_r262,_p75;or.pred _p76,_p74,_p704;selp.b32 _r1689,26,1,_p74;
+@_p76 bra _L7;ld.relaxed.gpu.global.u64 _d166,[_d11];and.b64 _d167,_d166,-2;setp.eq.b64 _p77,_d167,_d131;selp.b32 _r1689,26,1,_p77;_L7: setp.eq.b32 _p78,_r13,26;selp.b32 _r268,_r1689,_r13,_p78;
+setp.eq.b32 _p79,_r268,26;selp.b32 _r226,_r12,_r268,_p79;setp.eq.b32 _p80,_r226,26;and.pred _p14,_p9,_p10;selp.b32 _r269,26,25,_p14;selp.b32 _r1691,_r269,_r226,_p80;setp.ne.b32 _p81,_r1691,26;
+selp.b32 _r267,1,0,_p81;{ .reg .pred vote; setp.ne.u32 vote,_r267,0; vote.sync.ballot.b32 _r266,vote,_r1; }setp.eq.b32 _p82,_r266,0;@_p82 bra _L8;selp.b32 _r270,2,25,_p14;
+selp.b32 _r275,_r270,_r226,_p80;mov.b32 _r1690,32;@_p701 bra _L9;add.s32 _r271,_r1,-1;not.b32 _r272,_r1;and.b32 _r273,_r272,_r271;popc.b32 _r1690,_r273;_L9: shfl.sync.idx.b32 _r274,_r275,_r1690,31,_r1;
+setp.gt.u32 _p83,_r274,25;selp.b32 _r1691,24,_r274,_p83;_L8: setp.eq.b32 _p84,_r1691,26;selp.b32 _r1692,0,_r1691,_p84;bra.uni _L2;_L3: shr.u64 _d125,_d3,59;setp.ne.b64 _p26,_d125,0;
+setp.ne.b64 _p27,_d125,5;shr.u64 _d126,_d2,59;setp.ne.b64 _p28,_d126,0;setp.ne.b64 _p29,_d126,5;shr.u64 _d127,_d1,59;setp.ne.b64 _p30,_d127,0;setp.ne.b64 _p31,_d127,5;selp.b32 _r232,11,1,_p30;
+selp.b32 _r233,_r232,1,_p31;selp.b32 _r234,11,1,_p28;selp.b32 _r235,_r234,1,_p29;selp.b32 _r236,11,1,_p26;selp.b32 _r237,_r236,1,_p27;selp.b32 _r238,26,_r237,_p3;selp.b32 _r239,_r238,_r235,_p2;
+selp.b32 _r240,_r239,_r233,_p1;setp.eq.b32 _p32,_r240,26;selp.b32 _r1692,0,_r240,_p32;_L2: setp.eq.b32 _p700,_r1692,26;selp.b32 _r1496,0,_r1692,_p700;mov.b32 _v0,_r1496;bra _end;_L6:
+and.b32 _r276,_r2,16;setp.eq.b32 _p85,_r276,0;mov.b32 _r1692,26;mov.pred _p706,-1;@_p85 bra _L10;add.s64 _d168,_d135,_d117;sub.s64 _d169,_d168,_d8;setp.eq.b64 _p86,_d168,_d8;abs.s64 _d170,_d169;
+setp.ge.u64 _p87,_d170,_d119;or.pred _p706,_p86,_p87;selp.b32 _r1692,26,1,_p706;_L10: not.pred _p88,_p706;@_p88 bra _L2;cvt.u32.u64 _r1579,_d132;{ .reg .b32 tmp; mov.b64 {tmp,_r1578},_d812; }
+mul.wide.u32 _d171,_r228,640;add.s64 _d12,_d131,_d171;setp.eq.b64 _p89,_d7,0;mov.pred _p707,0;@_p89 bra _L11;mov.u32 _r277,%%lanemask_lt;and.b32 _r15,_r277,_r1;setp.ne.b32 _p90,_r15,0;
+mov.b32 _r1511,0;@_p90 bra _L12;add.s64 _d172,_d12,260;ld.relaxed.gpu.global.u32 _r278,[_d172];ld.relaxed.gpu.global.u64 _d173,[_d12];add.s64 _d175,_d12,384;ld.acquire.gpu.global.u64 _d174,[_d175];
+setp.lt.u64 _p91,_d174,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d173; }cvt.u32.u64 _r280,_d174;sub.s32 _r281,_r280,_r279;setp.gt.s32 _p92,_r281,-1;and.pred _p93,_p91,_p92;
+setp.eq.b32 _p94,_r278,0;and.b32 _r282,_r4,4;setp.eq.b32 _p95,_r282,0;or.pred _p96,_p95,_p94;and.pred _p97,_p96,_p93;selp.b32 _r1511,1,0,_p97;_L12:
+{ .reg .pred vote; setp.ne.u32 vote,_r1511,0; vote.sync.ballot.b32 _r283,vote,_r1; }setp.ne.b32 _p98,_r283,0;@_p98 bra _L13;bra.uni _L14;_L13: and.b32 _r14,_r229,4;setp.ne.b32 _p106,_r14,0;
+@_p106 bra _L15;popc.b32 _r16,_r15;setp.ne.b32 _p107,_r11,0;@_p107 bra _L16;setp.ne.b32 _p116,_r1,-1;@_p116 bra _L17;bra.uni _L18;_L17: shl.b32 _r1498,_r16,2;shl.b32 _r1500,_r16,3;popc.b32 _r40,_r1;
+shl.b32 _r41,_r40,2;shl.b32 _r42,_r40,3;mul.wide.u32 _d18,_r16,16;mul.wide.u32 _d19,_r40,16;_L19: .pragma "nounroll";min.u64 _d20,_d119,1073741824;sub.s64 _d186,_d8,_d6;cvt.u32.u64 _r298,_d186;
+and.b32 _r43,_r298,15;cvt.u32.u64 _r44,_d20;cvt.u32.u64 _r299,_d6;neg.s32 _r300,_r299;and.b32 _r45,_r300,15;setp.lt.u32 _p117,_r45,_r43;selp.b32 _r46,16,0,_p117;or.b32 _r301,_r46,_r45;
+min.u32 _r47,_r301,_r44;sub.s32 _r302,_r44,_r47;neg.s32 _r303,_r298;and.b32 _r304,_r303,15;max.u32 _r305,_r302,_r304;sub.s32 _r306,_r305,_r304;and.b32 _r49,_r306,-16;or.b64 _d188,_d20,_d8;
+or.b64 _d189,_d188,_d6;cvt.u32.u64 _r50,_d189;and.b32 _r307,_r50,7;setp.eq.b32 _p118,_r307,0;@_p118 bra _L20;and.b32 _r308,_r50,3;setp.eq.b32 _p119,_r308,0;sub.s32 _r1497,_r44,_r49;@_p119 bra _L21;
+setp.ge.u32 _p120,_r16,_r1497;mov.b32 _r1552,_r16;@_p120 bra _L22;_L23: .pragma "nounroll";setp.lt.u32 _p121,_r1552,_r47;selp.b32 _r310,0,_r49,_p121;add.s32 _r311,_r310,_r1552;cvt.u64.u32 _d192,_r311;
+add.s64 _d191,_d6,_d192;add.s64 _d190,_d8,_d192;ld.global.u8 _r309,[_d190];st.global.u8 [_d191],_r309;add.s32 _r1552,_r1552,_r40;setp.lt.u32 _p122,_r1552,_r1497;@_p122 bra _L23;bra.uni _L22;_L20:
+sub.s32 _r51,_r44,_r49;setp.ge.u32 _p126,_r1500,_r51;@_p126 bra _L22;mov.b32 _r1551,_r1500;_L24: .pragma "nounroll";setp.lt.u32 _p127,_r1551,_r47;selp.b32 _r315,0,_r49,_p127;
+add.s32 _r316,_r315,_r1551;cvt.u64.u32 _d199,_r316;add.s64 _d198,_d6,_d199;add.s64 _d197,_d8,_d199;ld.global.u64 _d196,[_d197];st.global.u64 [_d198],_d196;add.s32 _r1551,_r1551,_r42;
+setp.lt.u32 _p128,_r1551,_r51;@_p128 bra _L24;bra.uni _L22;_L21: setp.ge.u32 _p123,_r1498,_r1497;@_p123 bra _L22;mov.b32 _r1553,_r1498;_L25: .pragma "nounroll";setp.lt.u32 _p124,_r1553,_r47;
+selp.b32 _r313,0,_r49,_p124;add.s32 _r314,_r313,_r1553;cvt.u64.u32 _d195,_r314;add.s64 _d194,_d6,_d195;add.s64 _d193,_d8,_d195;ld.global.u32 _r312,[_d193];st.global.u32 [_d194],_r312;
+add.s32 _r1553,_r1553,_r41;setp.lt.u32 _p125,_r1553,_r1497;@_p125 bra _L25;_L22: shr.u32 _r48,_r306,4;setp.ne.b32 _p129,_r43,0;@_p129 bra _L26;bra.uni _L27;_L26: sub.s32 _r317,_r48,_r16;
+shl.b32 _r1555,_r317,4;setp.gt.s32 _p130,_r1555,0;@_p130 bra _L28;bra.uni _L29;_L28: cvt.u64.u32 _d187,_r47;add.s64 _d21,_d8,_d187;cvt.u32.u64 _r53,_d21;shl.b32 _r54,_r40,4;add.s32 _r318,_r46,_r45;
+cvt.u64.u32 _d200,_r318;min.u64 _d201,_d119,_d200;add.s64 _d22,_d6,_d201;add.s64 _d202,_d8,_d201;and.b64 _d23,_d202,-16;mov.b64 _d804,_d18;bra.uni _L30;_L31: add.s64 _d24,_d22,_d804;
+shl.b32 _r332,_r53,3;and.b32 _r328,_r332,24;shf.r.wrap.b32 _r327,_r1565,_r1564,_r328;shf.r.wrap.b32 _r329,_r1564,_r1563,_r328;shf.r.wrap.b32 _r330,_r1563,_r1562,_r328;
+shf.r.wrap.b32 _r331,_r1562,_r1561,_r328;st.global.v4.u32 [_d24],{_r327,_r329,_r330,_r331};sub.s32 _r1555,_r1555,_r54;add.s64 _d804,_d804,_d19;setp.gt.s32 _p133,_r1555,0;@_p133 bra _L30;bra.uni _L29;
+_L30: .pragma "nounroll";add.s64 _d203,_d23,_d804;ld.global.v4.u32 {_r1565,_r1560,_r319,_r320},[_d203];add.s64 _d204,_d203,16;ld.global.v4.u32 {_r321,_r322,_r323,_r324},[_d204];and.b32 _r325,_r53,8;
+setp.eq.b32 _p131,_r325,0;mov.b32 _r1556,_r322;mov.b32 _r1557,_r321;mov.b32 _r1558,_r320;mov.b32 _r1559,_r319;@_p131 bra _L32;mov.b32 _r1556,_r324;mov.b32 _r1557,_r323;mov.b32 _r1558,_r322;
+mov.b32 _r1559,_r321;mov.b32 _r1560,_r320;mov.b32 _r1565,_r319;_L32: and.b32 _r326,_r53,4;setp.eq.b32 _p132,_r326,0;mov.b32 _r1561,_r1557;mov.b32 _r1562,_r1558;mov.b32 _r1563,_r1559;
+mov.b32 _r1564,_r1560;@_p132 bra _L31;mov.b32 _r1561,_r1556;mov.b32 _r1562,_r1557;mov.b32 _r1563,_r1558;mov.b32 _r1564,_r1559;mov.b32 _r1565,_r1560;bra.uni _L31;_L27: sub.s32 _r333,_r48,_r16;
+shl.b32 _r1554,_r333,4;setp.lt.s32 _p134,_r1554,1;@_p134 bra _L29;shl.b32 _r52,_r40,4;add.s32 _r334,_r46,_r45;cvt.u64.u32 _d205,_r334;min.u64 _d206,_d119,_d205;add.s64 _d803,_d18,_d206;_L33:
+.pragma "nounroll";add.s64 _d208,_d6,_d803;add.s64 _d207,_d8,_d803;ld.global.v4.u32 {_r335,_r336,_r337,_r338},[_d207];st.global.v4.u32 [_d208],{_r335,_r336,_r337,_r338};sub.s32 _r1554,_r1554,_r52;
+add.s64 _d803,_d803,_d19;setp.gt.s32 _p135,_r1554,0;@_p135 bra _L33;_L29: sub.s64 _d119,_d119,_d20;setp.eq.b64 _p136,_d119,0;@_p136 bra _L15;add.s64 _d6,_d6,_d20;add.s64 _d8,_d8,_d20;bra.uni _L19;
+_L14: mov.b32 _r1513,0;@_p90 bra _L34;add.s64 _d177,_d12,384;ld.relaxed.gpu.global.u64 _d176,[_d177];{ .reg .b32 tmp; mov.b64 {tmp,_r284},_d176; }setp.gt.u64 _p99,_d176,111669149695;
+selp.b32 _r17,24,_r284,_p99;mov.b32 _r1512,7;setp.eq.b32 _p100,_r17,10;@_p100 bra _L35;setp.eq.b32 _p101,_r17,6;@_p101 bra _L35;setp.ne.b32 _p102,_r17,0;@_p102 bra _L36;mov.b32 _r1512,26;bra.uni _L35;
+_L16: setp.ne.b32 _p108,_r1,-1;mul.wide.u32 _d792,_r16,16;@_p108 bra _L37;bra.uni _L38;_L37: sub.s64 _d810,_d119,_d792;setp.lt.s64 _p109,_d810,1;@_p109 bra _L15;popc.b32 _r289,_r1;
+mul.wide.u32 _d26,_r289,16;add.s64 _d809,_d8,_d792;add.s64 _d808,_d7,_d792;_L39: .pragma "nounroll";ld.global.v4.u32 {_r290,_r291,_r292,_r293},[_d809];
+st.global.v4.u32 [_d808],{_r290,_r291,_r292,_r293};add.s64 _d808,_d808,_d26;mov.b64 _d808,_d808;add.s64 _d809,_d809,_d26;mov.b64 _d809,_d809;sub.s64 _d810,_d810,_d26;setp.gt.s64 _p110,_d810,0;
+@_p110 bra _L39;bra.uni _L15;_L18: mul.wide.u32 _d13,_r16,16;_L40: .pragma "nounroll";min.u64 _d14,_d119,1073741824;sub.s64 _d209,_d8,_d6;cvt.u32.u64 _r339,_d209;and.b32 _r19,_r339,15;
+cvt.u32.u64 _r20,_d14;cvt.u32.u64 _r340,_d6;neg.s32 _r341,_r340;and.b32 _r21,_r341,15;setp.lt.u32 _p137,_r21,_r19;selp.b32 _r22,16,0,_p137;or.b32 _r342,_r22,_r21;min.u32 _r23,_r342,_r20;
+sub.s32 _r343,_r20,_r23;neg.s32 _r344,_r339;and.b32 _r345,_r344,15;max.u32 _r346,_r343,_r345;sub.s32 _r347,_r346,_r345;and.b32 _r25,_r347,-16;or.b64 _d211,_d14,_d8;or.b64 _d212,_d211,_d6;
+cvt.u32.u64 _r26,_d212;and.b32 _r348,_r26,7;setp.eq.b32 _p138,_r348,0;@_p138 bra _L41;and.b32 _r349,_r26,3;setp.eq.b32 _p139,_r349,0;sub.s32 _r1499,_r20,_r25;@_p139 bra _L42;
+setp.ge.u32 _p140,_r16,_r1499;mov.b32 _r1516,_r16;@_p140 bra _L43;_L44: .pragma "nounroll";setp.lt.u32 _p141,_r1516,_r23;selp.b32 _r351,0,_r25,_p141;add.s32 _r352,_r351,_r1516;cvt.u64.u32 _d215,_r352;
+add.s64 _d214,_d6,_d215;add.s64 _d213,_d8,_d215;ld.global.u8 _r350,[_d213];st.global.u8 [_d214],_r350;add.s32 _r1516,_r1516,32;setp.lt.u32 _p142,_r1516,_r1499;@_p142 bra _L44;bra.uni _L43;_L41:
+shl.b32 _r1515,_r16,3;sub.s32 _r27,_r20,_r25;setp.ge.u32 _p146,_r1515,_r27;@_p146 bra _L43;_L45: .pragma "nounroll";setp.lt.u32 _p147,_r1515,_r23;selp.b32 _r356,0,_r25,_p147;
+add.s32 _r357,_r356,_r1515;cvt.u64.u32 _d222,_r357;add.s64 _d221,_d6,_d222;add.s64 _d220,_d8,_d222;ld.global.u64 _d219,[_d220];st.global.u64 [_d221],_d219;add.s32 _r1515,_r1515,256;
+setp.lt.u32 _p148,_r1515,_r27;@_p148 bra _L45;bra.uni _L43;_L42: shl.b32 _r1517,_r16,2;setp.ge.u32 _p143,_r1517,_r1499;@_p143 bra _L43;_L46: .pragma "nounroll";setp.lt.u32 _p144,_r1517,_r23;
+selp.b32 _r354,0,_r25,_p144;add.s32 _r355,_r354,_r1517;cvt.u64.u32 _d218,_r355;add.s64 _d217,_d6,_d218;add.s64 _d216,_d8,_d218;ld.global.u32 _r353,[_d216];st.global.u32 [_d217],_r353;
+add.s32 _r1517,_r1517,128;setp.lt.u32 _p145,_r1517,_r1499;@_p145 bra _L46;_L43: shr.u32 _r24,_r347,4;setp.ne.b32 _p149,_r19,0;@_p149 bra _L47;bra.uni _L48;_L47: sub.s32 _r358,_r24,_r16;
+shl.b32 _r1531,_r358,4;setp.gt.s32 _p150,_r1531,0;@_p150 bra _L49;bra.uni _L50;_L49: cvt.u64.u32 _d210,_r23;add.s64 _d15,_d8,_d210;cvt.u32.u64 _r29,_d15;add.s32 _r359,_r22,_r21;
+cvt.u64.u32 _d223,_r359;min.u64 _d224,_d119,_d223;add.s64 _d802,_d6,_d224;add.s64 _d225,_d8,_d224;and.b64 _d801,_d225,-16;bra.uni _L51;_L52: add.s64 _d230,_d17,512;
+shf.r.wrap.b32 _r372,_r1540,_r1539,_r370;shf.r.wrap.b32 _r373,_r1539,_r1538,_r370;shf.r.wrap.b32 _r374,_r1538,_r1537,_r370;shf.r.wrap.b32 _r375,_r1537,_r1536,_r370;
+st.global.v4.u32 [_d230],{_r372,_r373,_r374,_r375};_L53: add.s32 _r30,_r1531,-1024;add.s64 _d802,_d802,1024;add.s64 _d801,_d801,1024;setp.gt.u32 _p154,_r1531,1024;mov.b32 _r1531,_r30;@_p154 bra _L51;
+bra.uni _L50;_L51: .pragma "nounroll";add.s64 _d226,_d13,_d801;ld.global.v4.u32 {_r1550,_r1545,_r360,_r361},[_d226];add.s64 _d227,_d226,16;ld.global.v4.u32 {_r362,_r363,_r364,_r365},[_d227];
+setp.gt.u32 _p151,_r1531,512;mov.b32 _r1540,0;mov.b32 _r32,_r1540;mov.b32 _r33,_r1540;mov.b32 _r34,_r1540;mov.b32 _r35,_r1540;mov.b32 _r36,_r1540;mov.b32 _r37,_r1540;mov.b32 _r38,_r1540;
+@_p151 bra _L54;bra.uni _L55;_L54: add.s64 _d228,_d226,512;ld.global.v4.u32 {_r1540,_r32,_r33,_r34},[_d228];add.s64 _d229,_d226,528;ld.global.v4.u32 {_r35,_r36,_r37,_r38},[_d229];_L55:
+and.b32 _r39,_r29,8;setp.eq.b32 _p152,_r39,0;mov.b32 _r1541,_r363;mov.b32 _r1542,_r362;mov.b32 _r1543,_r361;mov.b32 _r1544,_r360;@_p152 bra _L56;mov.b32 _r1541,_r365;mov.b32 _r1542,_r364;
+mov.b32 _r1543,_r363;mov.b32 _r1544,_r362;mov.b32 _r1545,_r361;mov.b32 _r1550,_r360;_L56: and.b32 _r31,_r29,4;setp.eq.b32 _p153,_r31,0;mov.b32 _r1546,_r1542;mov.b32 _r1547,_r1543;
+mov.b32 _r1548,_r1544;mov.b32 _r1549,_r1545;@_p153 bra _L57;mov.b32 _r1546,_r1541;mov.b32 _r1547,_r1542;mov.b32 _r1548,_r1543;mov.b32 _r1549,_r1544;mov.b32 _r1550,_r1545;_L57: add.s64 _d17,_d13,_d802;
+shl.b32 _r371,_r29,3;and.b32 _r370,_r371,24;shf.r.wrap.b32 _r366,_r1550,_r1549,_r370;shf.r.wrap.b32 _r367,_r1549,_r1548,_r370;shf.r.wrap.b32 _r368,_r1548,_r1547,_r370;
+shf.r.wrap.b32 _r369,_r1547,_r1546,_r370;st.global.v4.u32 [_d17],{_r366,_r367,_r368,_r369};@_p151 bra _L58;bra.uni _L53;_L58: mov.b32 _r1532,_r36;mov.b32 _r1533,_r35;mov.b32 _r1534,_r34;
+mov.b32 _r1535,_r33;@_p152 bra _L59;mov.b32 _r1532,_r38;mov.b32 _r1533,_r37;mov.b32 _r1534,_r36;mov.b32 _r1535,_r35;mov.b32 _r32,_r34;mov.b32 _r1540,_r33;_L59: mov.b32 _r1536,_r1533;
+mov.b32 _r1537,_r1534;mov.b32 _r1538,_r1535;mov.b32 _r1539,_r32;@_p153 bra _L52;mov.b32 _r1536,_r1532;mov.b32 _r1537,_r1533;mov.b32 _r1538,_r1534;mov.b32 _r1539,_r1535;mov.b32 _r1540,_r32;
+bra.uni _L52;_L48: sub.s32 _r376,_r24,_r16;shl.b32 _r1518,_r376,4;setp.lt.s32 _p155,_r1518,1;@_p155 bra _L50;add.s32 _r377,_r22,_r21;cvt.u64.u32 _d231,_r377;min.u64 _d232,_d119,_d231;
+add.s64 _d800,_d6,_d232;add.s64 _d799,_d8,_d232;bra.uni _L60;_L61: add.s32 _r28,_r1518,-2048;add.s64 _d800,_d800,2048;add.s64 _d799,_d799,2048;setp.gt.u32 _p159,_r1518,2048;mov.b32 _r1518,_r28;
+@_p159 bra _L60;bra.uni _L50;_L60: .pragma "nounroll";add.s64 _d233,_d13,_d799;ld.global.v4.u32 {_r378,_r379,_r380,_r381},[_d233];setp.gt.u32 _p156,_r1518,512;mov.b32 _r1523,0;mov.b32 _r1519,_r1523;
+mov.b32 _r1520,_r1523;mov.b32 _r1521,_r1523;mov.b32 _r1522,_r1523;@_p156 bra _L62;bra.uni _L63;_L62: add.s64 _d234,_d233,512;ld.global.v4.u32 {_r1519,_r1520,_r1521,_r1522},[_d234];_L63:
+setp.lt.u32 _p157,_r1518,1025;mov.b32 _r1524,_r1523;mov.b32 _r1525,_r1523;mov.b32 _r1526,_r1523;@_p157 bra _L64;add.s64 _d235,_d233,1024;ld.global.v4.u32 {_r1523,_r1524,_r1525,_r1526},[_d235];_L64:
+setp.lt.u32 _p158,_r1518,1537;mov.b32 _r1527,0;mov.b32 _r1528,_r1527;mov.b32 _r1529,_r1527;mov.b32 _r1530,_r1527;@_p158 bra _L65;add.s64 _d236,_d233,1536;
+ld.global.v4.u32 {_r1527,_r1528,_r1529,_r1530},[_d236];_L65: add.s64 _d16,_d13,_d800;st.global.v4.u32 [_d16],{_r378,_r379,_r380,_r381};@_p156 bra _L66;bra.uni _L67;_L66: add.s64 _d237,_d16,512;
+st.global.v4.u32 [_d237],{_r1519,_r1520,_r1521,_r1522};_L67: @_p157 bra _L68;add.s64 _d238,_d16,1024;st.global.v4.u32 [_d238],{_r1523,_r1524,_r1525,_r1526};_L68: @_p158 bra _L61;
+add.s64 _d239,_d16,1536;st.global.v4.u32 [_d239],{_r1527,_r1528,_r1529,_r1530};bra.uni _L61;_L50: sub.s64 _d119,_d119,_d14;setp.eq.b64 _p160,_d119,0;@_p160 bra _L15;add.s64 _d6,_d6,_d14;
+add.s64 _d8,_d8,_d14;bra.uni _L40;_L38: sub.s64 _d807,_d119,_d792;setp.lt.s64 _p111,_d807,1;@_p111 bra _L15;add.s64 _d806,_d8,_d792;add.s64 _d805,_d7,_d792;bra.uni _L69;_L70: add.s64 _d805,_d805,2048;
+mov.b64 _d805,_d805;add.s64 _d806,_d806,2048;mov.b64 _d806,_d806;add.s64 _d25,_d807,-2048;setp.gt.u64 _p115,_d807,2048;mov.b64 _d807,_d25;@_p115 bra _L69;bra.uni _L15;_L69: .pragma "nounroll";
+ld.global.v4.u32 {_r294,_r295,_r296,_r297},[_d806];setp.gt.u64 _p112,_d807,512;mov.b32 _r1570,0;mov.b32 _r1566,_r1570;mov.b32 _r1567,_r1570;mov.b32 _r1568,_r1570;mov.b32 _r1569,_r1570;@_p112 bra _L71;
+bra.uni _L72;_L71: add.s64 _d180,_d806,512;ld.global.v4.u32 {_r1566,_r1567,_r1568,_r1569},[_d180];_L72: setp.lt.u64 _p113,_d807,1025;mov.b32 _r1571,_r1570;mov.b32 _r1572,_r1570;mov.b32 _r1573,_r1570;
+@_p113 bra _L73;add.s64 _d181,_d806,1024;ld.global.v4.u32 {_r1570,_r1571,_r1572,_r1573},[_d181];_L73: setp.lt.u64 _p114,_d807,1537;mov.b32 _r1574,0;mov.b32 _r1575,_r1574;mov.b32 _r1576,_r1574;
+mov.b32 _r1577,_r1574;@_p114 bra _L74;add.s64 _d182,_d806,1536;ld.global.v4.u32 {_r1574,_r1575,_r1576,_r1577},[_d182];_L74: st.global.v4.u32 [_d805],{_r294,_r295,_r296,_r297};@_p112 bra _L75;
+bra.uni _L76;_L75: add.s64 _d183,_d805,512;st.global.v4.u32 [_d183],{_r1566,_r1567,_r1568,_r1569};_L76: @_p113 bra _L77;add.s64 _d184,_d805,1024;st.global.v4.u32 [_d184],{_r1570,_r1571,_r1572,_r1573};
+_L77: @_p114 bra _L70;add.s64 _d185,_d805,1536;st.global.v4.u32 [_d185],{_r1574,_r1575,_r1576,_r1577};bra.uni _L70;_L15: setp.eq.b32 _p161,_r283,0;bar.warp.sync _r1;selp.b64 _d811,0,256,_p161;
+bra.uni _L78;_L36: mov.b32 _r1512,_r17;_L35: setp.eq.b32 _p103,_r1512,26;selp.b32 _r1513,0,_r1512,_p103;_L34: bar.warp.sync _r1;mov.b32 _r1514,32;@_p701 bra _L79;add.s32 _r285,_r1,-1;
+not.b32 _r286,_r1;and.b32 _r287,_r286,_r285;popc.b32 _r1514,_r287;_L79: shfl.sync.idx.b32 _r288,_r1513,_r1514,31,_r1;setp.gt.u32 _p104,_r288,25;selp.b32 _r18,24,_r288,_p104;setp.eq.b32 _p105,_r18,0;
+@_p105 bra _L13;cvt.u64.u32 _d178,_r18;shl.b64 _d179,_d178,32;or.b64 _d811,_d179,1;_L78: { .reg .b32 tmp; mov.b64 {tmp,_r1692},_d811; }and.b64 _d240,_d811,1;setp.ne.b64 _p162,_d240,0;@_p162 bra _L2;
+shr.u64 _d241,_d811,8;and.b64 _d242,_d241,1;setp.ne.b64 _p707,_d242,0;mov.b64 _d812,0;mov.b32 _r1578,0;mov.b64 _d8,_d812;mov.b32 _r1579,_r1578;mov.b64 _d813,_d812;mov.b64 _d119,_d812;_L11:
+mov.b64 _d121,%12;and.b32 _r55,_r4,2;setp.ne.b32 _p163,_r55,0;mov.pred _p708,-1;@_p163 bra _L80;mov.b32 _r383,0;{ .reg .pred vote; setp.ne.u32 vote,_r383,0; vote.sync.ballot.b32 _r382,vote,_r1; }
+setp.ne.b32 _p708,_r382,0;_L80: cvt.u32.u64 _r3,_d146;setp.eq.b64 _p164,_d119,0;and.pred _p165,_p164,_p708;add.s64 _d793,_d12,256;selp.b32 _r1504,1,0,_p703;add.s64 _d794,_d12,128;
+add.s64 _d795,_d12,144;add.s64 _d796,_d12,160;cvt.u32.u64 _r1505,_d121;{ .reg .b32 tmp; mov.b64 {tmp,_r1506},_d121; }add.s64 _d797,_d12,536;add.s64 _d798,_d12,520;@_p165 bra _L81;
+and.b32 _r384,_r1578,65;setp.eq.b32 _p166,_r384,0;@_p166 bra _L82;shr.u32 _r385,_r1578,6;and.b32 _r386,_r385,1;setp.ne.b32 _p167,_r386,0;setp.ne.b64 _p168,_d119,0;and.pred _p169,_p167,_p168;
+mov.b32 _r1692,16;@_p169 bra _L83;bra.uni _L84;_L83: setp.ne.b32 _p387,_r1692,26;not.pred _p388,_p708;or.pred _p389,_p388,_p387;@_p389 bra _L2;_L81: mov.u32 _r837,%%lanemask_lt;
+and.b32 _r838,_r837,_r1;setp.ne.b32 _p390,_r838,0;mov.b32 _r1687,0;@_p390 bra _L85;and.b32 _r241,_r1510,1;setp.eq.b64 _p33,_d148,0;add.s64 _d151,_d148,_d120;setp.ne.b32 _p4,_r241,0;
+selp.b64 _d5,0,_d151,_p33;and.pred _p391,_p163,_p707;@_p391 bra _L86;bra.uni _L87;_L86: and.b32 _r1490,_r4,4;setp.eq.b32 _p696,_r1490,0;@_p696 bra _L88;bra.uni _L89;_L88: fence.acq_rel.sys;
+bra.uni _L90;_L84: and.b32 _r56,_r1578,1;setp.eq.b32 _p170,_r56,0;@_p170 bra _L82;mov.u32 _r387,%%lanemask_lt;and.b32 _r388,_r387,_r1;setp.ne.b32 _p171,_r388,0;@_p171 bra _L82;ld.b32 _r389,[_d12+168];
+and.b32 _r390,_r389,1;setp.ne.b32 _p172,_r390,0;@_p172 bra _L82;fence.acq_rel.sys;_L82: prmt.b32 _r619,_r3,0,0x123U;_L91: .pragma "nounroll";min.u64 _d27,_d119,1073741824;mov.u32 _r391,%%lanemask_lt;
+and.b32 _r392,_r391,_r1;setp.ne.b32 _p174,_r392,0;mov.b32 _r1622,0;@_p174 bra _L92;setp.gt.u64 _p173,_d119,1073741824;or.pred _p11,_p708,_p173;setp.ne.b64 _p175,_d119,0;selp.b32 _r57,1,0,_p175;
+mov.b32 _r58,_r57;@_p11 bra _L93;ld.relaxed.gpu.global.u32 _r393,[_d793];add.s32 _r394,_r393,_r1504;setp.gt.u32 _p176,_r394,1;selp.b32 _r395,3,1,_p176;add.s32 _r58,_r395,_r57;_L93:
+setp.ne.b32 _p177,_r58,0;and.b32 _r1503,_r229,1;@_p177 bra _L94;bra.uni _L95;_L94: @_p11 bra _L96;ld.b32 _r396,[_d12+168];and.b32 _r397,_r396,1;setp.ne.b32 _p178,_r397,0;@_p178 bra _L96;
+fence.acq_rel.sys;_L96: ld.global.v4.u32 {_r398,_r399,_r400,_r401},[_d794];ld.global.v4.u32 {_r402,_r403,_r404,_r405},[_d795];ld.global.v4.u32 {_r1581,_r62,_r63,_r406},[_d796];cvt.u64.u32 _d247,_r398;
+cvt.u64.u32 _d248,_r399;shl.b64 _d249,_d248,32;or.b64 _d814,_d249,_d247;cvt.u64.u32 _d250,_r400;cvt.u64.u32 _d251,_r401;shl.b64 _d252,_d251,32;or.b64 _d33,_d252,_d250;cvt.u64.u32 _d253,_r402;
+cvt.u64.u32 _d254,_r403;shl.b64 _d255,_d254,32;or.b64 _d34,_d255,_d253;cvt.u64.u32 _d256,_r404;cvt.u64.u32 _d257,_r405;shl.b64 _d258,_d257,32;or.b64 _d35,_d258,_d256;cvt.u64.u32 _d28,_r58;
+mul.lo.s64 _d29,_d28,4294967304;mov.u32 _r407,%%lanemask_lt; shr.u32 _r407,_r407,31;cvt.u64.u32 _d30,_r407;or.b64 _d244,_d29,_d30;atom.relaxed.gpu.global.add.u64 _d243,[_d12],_d244;
+add.s64 _d246,_d12,384;ld.acquire.gpu.global.u64 _d245,[_d246];{ .reg .b32 tmp; mov.b64 {tmp,_r60},_d243; }setp.gt.u64 _p179,_d245,4294967295;cvt.u32.u64 _r408,_d245;sub.s32 _r409,_r60,_r1581;
+add.s32 _r61,_r409,_r58;sub.s32 _r410,_r408,_r61;setp.lt.s32 _p180,_r410,0;or.pred _p12,_p179,_p180;mov.b32 _r1603,0;not.pred _p181,_p12;@_p181 bra _L97;mov.b32 _r1582,0;bra.uni _L98;_L99:
+and.b32 _r579,_r1602,8;setp.eq.b32 _p279,_r579,0;mov.b32 _r1582,_r1602;@_p279 bra _L98;bra.uni _L100;_L98: .pragma "nounroll";ld.b64 _d260,[_d12+192];ld.b64 _d261,[_d260];
+ld.relaxed.gpu.global.u64 _d259,[_d12];cvt.u32.u64 _r411,_d259;shr.u32 _r412,_r411,3;setp.ne.b32 _p182,_r412,0;{ .reg .b32 tmp; mov.b64 {tmp,_r413},_d259; }sub.s32 _r414,_r413,_r412;
+and.b32 _r415,_r414,31;setp.eq.b32 _p183,_r415,0;selp.b32 _r416,-31,0,_p183;selp.b32 _r417,_r416,0,_p182;add.s32 _r418,_r61,_r412;sub.s32 _r419,_r413,_r418;add.s32 _r420,_r419,_r417;
+setp.gt.s32 _p184,_r420,-1;mov.b32 _r1595,26;@_p184 bra _L101;ld.b64 _d37,[_d12+136];ld.v2.b64 {_d38,_d39},[_d12+144];ld.v4.b32 {_r67,_r68,_r69,_r421},[_d12+160];mov.b64 _d263,2;
+atom.release.gpu.global.or.b64 _d262,[_d12],_d263;and.b64 _d264,_d262,2;setp.ne.b64 _p185,_d264,0;@_p185 bra _L101;and.b64 _d265,_d262,1;setp.ne.b64 _p186,_d265,0;not.pred _p187,_p186;
+@_p187 bra _L102;mov.u64 _d815,%%globaltimer;ld.relaxed.gpu.global.u64 _d266,[_d12];and.b64 _d267,_d266,1;setp.ne.b64 _p188,_d267,0;not.pred _p189,_p188;@_p189 bra _L102;bra.uni _L103;_L102:
+mov.b64 _d279,3;atom.acquire.gpu.global.xor.b64 _d278,[_d12],_d279;{ .reg .b32 tmp; mov.b64 {tmp,_r70},_d278; }cvt.u32.u64 _r424,_d278;shr.u32 _r425,_r424,3;sub.s32 _r71,_r70,_r425;
+shr.u64 _d280,_d278,2;and.b64 _d281,_d280,1;setp.ne.b64 _p200,_d281,0;setp.eq.b32 _p201,_r425,0;or.pred _p202,_p200,_p201;mov.b32 _r1588,_r71;@_p202 bra _L104;bra.uni _L105;_L104:
+setp.eq.b32 _p233,_r1588,_r71;@_p233 bra _L106;and.b32 _r91,_r69,1;setp.eq.b32 _p234,_r91,0;@_p234 bra _L107;bra.uni _L108;_L107: fence.acq_rel.gpu;bra.uni _L109;_L110: setp.eq.b32 _p231,_r1585,0;
+@_p231 bra _L104;add.s32 _r1588,_r1585,_r1588;sub.s32 _r1586,_r1588,_r70;_L111: setp.lt.s32 _p232,_r1586,0;@_p232 bra _L105;bra.uni _L104;_L105: .pragma "nounroll";add.s32 _r73,_r67,-1;
+and.b32 _r426,_r1588,_r73;shr.u32 _r427,_r426,5;mul.wide.u32 _d298,_r427,8;add.s64 _d283,_d37,_d298;ld.relaxed.gpu.global.u64 _d282,[_d283];add.s32 _r428,_r1588,32;and.b32 _r429,_r428,_r73;
+shr.u32 _r430,_r429,5;mul.wide.u32 _d299,_r430,8;add.s64 _d285,_d37,_d299;ld.relaxed.gpu.global.u64 _d284,[_d285];add.s32 _r431,_r1588,64;and.b32 _r432,_r431,_r73;shr.u32 _r433,_r432,5;
+mul.wide.u32 _d300,_r433,8;add.s64 _d287,_d37,_d300;ld.relaxed.gpu.global.u64 _d286,[_d287];add.s32 _r434,_r1588,96;and.b32 _r435,_r434,_r73;shr.u32 _r436,_r435,5;mul.wide.u32 _d301,_r436,8;
+add.s64 _d289,_d37,_d301;ld.relaxed.gpu.global.u64 _d288,[_d289];add.s32 _r437,_r1588,128;and.b32 _r438,_r437,_r73;shr.u32 _r439,_r438,5;mul.wide.u32 _d302,_r439,8;add.s64 _d291,_d37,_d302;
+ld.relaxed.gpu.global.u64 _d290,[_d291];add.s32 _r440,_r1588,160;and.b32 _r441,_r440,_r73;shr.u32 _r442,_r441,5;mul.wide.u32 _d303,_r442,8;add.s64 _d293,_d37,_d303;
+ld.relaxed.gpu.global.u64 _d292,[_d293];add.s32 _r443,_r1588,192;and.b32 _r444,_r443,_r73;shr.u32 _r445,_r444,5;mul.wide.u32 _d304,_r445,8;add.s64 _d295,_d37,_d304;
+ld.relaxed.gpu.global.u64 _d294,[_d295];add.s32 _r446,_r1588,224;and.b32 _r447,_r446,_r73;shr.u32 _r448,_r447,5;mul.wide.u32 _d305,_r448,8;add.s64 _d297,_d37,_d305;
+ld.relaxed.gpu.global.u64 _d296,[_d297];cvt.u32.u64 _r449,_d282;max.u32 _r81,_r67,32;and.b32 _r450,_r1588,_r81;setp.ne.b32 _p203,_r450,0;selp.b32 _r451,-1,0,_p203;xor.b32 _r452,_r449,_r451;
+and.b32 _r453,_r1588,31;shr.u32 _r454,_r452,_r453;not.b32 _r82,_r454;setp.eq.b32 _p204,_r82,0;mov.b32 _r1584,32;@_p204 bra _L112;add.s32 _r455,_r82,-1;not.b32 _r456,_r82;and.b32 _r457,_r456,_r455;
+popc.b32 _r1584,_r457;_L112: and.b32 _r80,_r1588,-32;add.s32 _r1588,_r1584,_r1588;sub.s32 _r458,_r1588,_r80;add.s32 _r459,_r458,-32;setp.lt.s32 _p205,_r459,0;@_p205 bra _L113;cvt.u32.u64 _r460,_d284;
+and.b32 _r461,_r1588,_r81;setp.ne.b32 _p206,_r461,0;selp.b32 _r462,-1,0,_p206;xor.b32 _r463,_r460,_r462;and.b32 _r464,_r1588,31;shr.u32 _r465,_r463,_r464;not.b32 _r84,_r465;setp.eq.b32 _p207,_r84,0;
+mov.b32 _r1587,32;@_p207 bra _L114;add.s32 _r466,_r84,-1;not.b32 _r467,_r84;and.b32 _r468,_r467,_r466;popc.b32 _r1587,_r468;_L114: add.s32 _r1588,_r1587,_r1588;_L113: sub.s32 _r469,_r1588,_r80;
+add.s32 _r470,_r469,-64;setp.lt.s32 _p208,_r470,0;@_p208 bra _L115;cvt.u32.u64 _r74,_d286;and.b32 _r471,_r1588,_r81;setp.ne.b32 _p209,_r471,0;selp.b32 _r472,-1,0,_p209;xor.b32 _r473,_r74,_r472;
+and.b32 _r474,_r1588,31;shr.u32 _r475,_r473,_r474;not.b32 _r85,_r475;setp.eq.b32 _p210,_r85,0;mov.b32 _r1589,32;@_p210 bra _L116;add.s32 _r476,_r85,-1;not.b32 _r477,_r85;and.b32 _r478,_r477,_r476;
+popc.b32 _r1589,_r478;_L116: add.s32 _r1588,_r1589,_r1588;_L115: sub.s32 _r479,_r1588,_r80;add.s32 _r480,_r479,-96;setp.lt.s32 _p211,_r480,0;@_p211 bra _L117;cvt.u32.u64 _r75,_d288;
+and.b32 _r481,_r1588,_r81;setp.ne.b32 _p212,_r481,0;selp.b32 _r482,-1,0,_p212;xor.b32 _r483,_r75,_r482;and.b32 _r484,_r1588,31;shr.u32 _r485,_r483,_r484;not.b32 _r86,_r485;setp.eq.b32 _p213,_r86,0;
+mov.b32 _r1590,32;@_p213 bra _L118;add.s32 _r486,_r86,-1;not.b32 _r487,_r86;and.b32 _r488,_r487,_r486;popc.b32 _r1590,_r488;_L118: add.s32 _r1588,_r1590,_r1588;_L117: sub.s32 _r489,_r1588,_r80;
+add.s32 _r490,_r489,-128;setp.lt.s32 _p214,_r490,0;@_p214 bra _L119;cvt.u32.u64 _r76,_d290;and.b32 _r491,_r1588,_r81;setp.ne.b32 _p215,_r491,0;selp.b32 _r492,-1,0,_p215;xor.b32 _r493,_r76,_r492;
+and.b32 _r494,_r1588,31;shr.u32 _r495,_r493,_r494;not.b32 _r87,_r495;setp.eq.b32 _p216,_r87,0;mov.b32 _r1591,32;@_p216 bra _L120;add.s32 _r496,_r87,-1;not.b32 _r497,_r87;and.b32 _r498,_r497,_r496;
+popc.b32 _r1591,_r498;_L120: add.s32 _r1588,_r1591,_r1588;_L119: sub.s32 _r499,_r1588,_r80;add.s32 _r500,_r499,-160;setp.lt.s32 _p217,_r500,0;@_p217 bra _L121;cvt.u32.u64 _r77,_d292;
+and.b32 _r501,_r1588,_r81;setp.ne.b32 _p218,_r501,0;selp.b32 _r502,-1,0,_p218;xor.b32 _r503,_r77,_r502;and.b32 _r504,_r1588,31;shr.u32 _r505,_r503,_r504;not.b32 _r88,_r505;setp.eq.b32 _p219,_r88,0;
+mov.b32 _r1592,32;@_p219 bra _L122;add.s32 _r506,_r88,-1;not.b32 _r507,_r88;and.b32 _r508,_r507,_r506;popc.b32 _r1592,_r508;_L122: add.s32 _r1588,_r1592,_r1588;_L121: sub.s32 _r509,_r1588,_r80;
+add.s32 _r510,_r509,-192;setp.lt.s32 _p220,_r510,0;@_p220 bra _L123;cvt.u32.u64 _r78,_d294;and.b32 _r511,_r1588,_r81;setp.ne.b32 _p221,_r511,0;selp.b32 _r512,-1,0,_p221;xor.b32 _r513,_r78,_r512;
+and.b32 _r514,_r1588,31;shr.u32 _r515,_r513,_r514;not.b32 _r89,_r515;setp.eq.b32 _p222,_r89,0;mov.b32 _r1593,32;@_p222 bra _L124;add.s32 _r516,_r89,-1;not.b32 _r517,_r89;and.b32 _r518,_r517,_r516;
+popc.b32 _r1593,_r518;_L124: add.s32 _r1588,_r1593,_r1588;_L123: sub.s32 _r519,_r1588,_r80;add.s32 _r520,_r519,-224;setp.lt.s32 _p223,_r520,0;@_p223 bra _L125;cvt.u32.u64 _r79,_d296;
+and.b32 _r521,_r1588,_r81;setp.ne.b32 _p224,_r521,0;selp.b32 _r522,-1,0,_p224;xor.b32 _r523,_r79,_r522;and.b32 _r524,_r1588,31;shr.u32 _r525,_r523,_r524;not.b32 _r90,_r525;setp.eq.b32 _p225,_r90,0;
+mov.b32 _r1594,32;@_p225 bra _L126;add.s32 _r526,_r90,-1;not.b32 _r527,_r90;and.b32 _r528,_r527,_r526;popc.b32 _r1594,_r528;_L126: add.s32 _r1588,_r1594,_r1588;_L125: add.s32 _r529,_r80,256;
+setp.ne.b32 _p226,_r1588,_r529;sub.s32 _r1586,_r1588,_r70;setp.lt.s32 _p227,_r1586,0;and.pred _p228,_p226,_p227;@_p228 bra _L127;bra.uni _L111;_L127: and.b32 _r530,_r1588,31;or.b32 _r531,_r530,32;
+mov.b64 _d309,1;shl.b64 _d308,_d309,_r531;and.b32 _r532,_r1588,_r73;shr.u32 _r533,_r532,5;mul.wide.u32 _d310,_r533,8;add.s64 _d307,_d37,_d310;atom.relaxed.gpu.global.or.b64 _d306,[_d307],_d308;
+and.b32 _r534,_r1588,_r81;setp.ne.b32 _p229,_r534,0;cvt.u32.u64 _r535,_d306;selp.b32 _r536,-1,0,_p229;xor.b32 _r537,_r535,_r536;shr.u32 _r538,_r537,_r530;not.b32 _r83,_r538;setp.eq.b32 _p230,_r83,0;
+mov.b32 _r1585,32;@_p230 bra _L110;add.s32 _r539,_r83,-1;not.b32 _r540,_r83;and.b32 _r541,_r540,_r539;popc.b32 _r1585,_r541;bra.uni _L110;_L103: mov.b32 _r1583,0;bra.uni _L128;_L129:
+ld.relaxed.gpu.global.u64 _d273,[_d12];and.b64 _d274,_d273,1;setp.ne.b64 _p193,_d274,0;not.pred _p194,_p193;@_p194 bra _L102;_L128: .pragma "nounroll";mov.u64 _d40,%%globaltimer;
+sub.s64 _d41,_d40,_d815;ld.b64 _d268,[_d12+192];ld.b64 _d269,[_d268];shr.u64 _d270,_d269,3;setp.le.u64 _p190,_d41,_d270;@_p190 bra _L130;add.s32 _r1583,_r1583,1;setp.eq.b32 _p191,_r1583,8;
+mov.b64 _d815,_d40;@_p191 bra _L131;_L130: setp.gt.u64 _p192,_d41,32000;@_p192 bra _L132;bra.uni _L129;_L132: shr.u64 _d271,_d41,7;min.u64 _d272,_d271,4000;cvt.u32.u64 _r422,_d272;nanosleep.u32 _r422;
+bra.uni _L129;_L108: fence.acq_rel.sys;_L109: and.b32 _r543,_r1588,65535;prmt.b32 _r542,_r543,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r542;setp.eq.b64 _p235,_d39,0;@_p235 bra _L106;
+@_p234 bra _L133;bra.uni _L134;_L133: fence.acq_rel.gpu;bra.uni _L135;_L134: fence.acq_rel.sys;_L135: shr.u32 _r544,_r542,8;prmt.b32 _r545,_r68,0,0x123U;shr.u32 _r546,_r545,8;cvt.u64.u32 _d312,_r546;
+shl.b64 _d313,_d312,32;cvt.u64.u32 _d314,_r544;or.b64 _d311,_d313,_d314;st.mmio.relaxed.sys.global.u64 [_d39],_d311;_L106: sub.s32 _r547,_r1588,_r71;mul.wide.u32 _d317,_r547,8;not.b64 _d318,_d317;
+or.b64 _d316,_d318,_d30;atom.release.gpu.global.add.u64 _d315,[_d12],_d316;_L101: shr.u64 _d36,_d261,3;ld.b64 _d44,[_d12+192];mov.pred _p709,0;mov.u64 _d319,%%globaltimer;_L136: .pragma "nounroll";
+setp.ne.b32 _p236,_r1595,26;mov.b32 _r1598,_r1595;@_p236 bra _L137;ld.acquire.gpu.global.u64 _d819,[_d246];setp.gt.u64 _p237,_d819,4294967295;cvt.u32.u64 _r548,_d819;sub.s32 _r1596,_r548,_r61;
+setp.gt.s32 _p238,_r1596,-1;or.pred _p239,_p237,_p238;@_p239 bra _L138;ld.b32 _r549,[_d12+168];and.b32 _r92,_r549,1;setp.eq.b32 _p240,_r92,0;@_p240 bra _L139;bra.uni _L140;_L139:
+ld.b64 _d45,[_d12+176];add.s64 _d320,_d45,60;ld.acquire.sys.global.u32 _r553,[_d320];prmt.b32 _r93,_r553,0,0x123U;and.b32 _r554,_r93,240;setp.ne.b32 _p243,_r554,208;@_p243 bra _L141;
+add.s64 _d325,_d45,52;ld.relaxed.sys.global.u32 _r556,[_d325];ld.b64 _d46,[_d12+248];setp.eq.b64 _p245,_d46,0;@_p245 bra _L142;ld.acquire.sys.global.u32 _r558,[_d46];setp.ne.b32 _p246,_r558,0;
+mov.b64 _d817,34359738368;@_p246 bra _L143;_L142: shr.u32 _r557,_r556,24;cvt.u16.u32 _s1,_r557;add.s16 _s7,_s1,-18;setp.lt.u16 _p247,_s7,2;@_p247 bra _L144;mov.b64 _d817,34359738368;
+setp.eq.b16 _p248,_s1,240;@_p248 bra _L143;setp.ne.b16 _p249,_s1,21;@_p249 bra _L145;bra.uni _L143;_L145: mov.b64 _d817,30064771072;bra.uni _L143;_L140: ld.relaxed.gpu.global.u32 _r550,[_d798];
+setp.eq.b32 _p241,_r550,0;@_p241 bra _L146;bra.uni _L147;_L146: mov.b32 _r552,1;atom.relaxed.gpu.global.or.b32 _r551,[_d798],_r552;setp.eq.b32 _p242,_r551,0;@_p242 bra _L139;bra.uni _L147;_L141:
+add.s32 _r555,_r93,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r555; }cvt.u16.u64 _s5,_d819;setp.eq.b16 _p244,_s4,_s5;@_p244 bra _L148;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d321,_s6;
+add.s64 _d322,_d819,_d321;and.b64 _d324,_d322,4294967295;atom.release.gpu.global.cas.b64 _d323,[_d246],_d819,_d324;bra.uni _L148;_L144: mov.b64 _d817,38654705664;_L143:
+ld.relaxed.gpu.global.u64 _d818,[_d246];_L149: .pragma "nounroll";setp.gt.u64 _p250,_d818,4294967295;@_p250 bra _L148;or.b64 _d326,_d818,_d817;atom.release.gpu.global.cas.b64 _d47,[_d246],_d818,_d326;
+setp.eq.b64 _p251,_d47,_d818;mov.b64 _d818,_d47;@_p251 bra _L148;bra.uni _L149;_L148: @_p240 bra _L147;mov.b32 _r559,0;st.relaxed.gpu.global.u32 [_d798],_r559;_L147:
+ld.acquire.gpu.global.u64 _d819,[_d246];cvt.u32.u64 _r560,_d819;sub.s32 _r1596,_r560,_r61;_L138: setp.lt.u64 _p252,_d819,4294967296;setp.lt.s32 _p253,_r1596,0;mov.b32 _r1598,26;
+and.pred _p254,_p252,_p253;@_p254 bra _L137;{ .reg .b32 tmp; mov.b64 {tmp,_r561},_d819; }setp.gt.u64 _p255,_d819,111669149695;selp.b32 _r94,24,_r561,_p255;mov.b32 _r1597,7;setp.eq.b32 _p256,_r94,10;
+@_p256 bra _L150;setp.eq.b32 _p257,_r94,6;@_p257 bra _L150;setp.ne.b32 _p258,_r94,0;@_p258 bra _L151;mov.b32 _r1597,26;bra.uni _L150;_L151: mov.b32 _r1597,_r94;_L150: setp.eq.b32 _p259,_r1597,26;
+selp.b32 _r1598,0,_r1597,_p259;_L137: setp.ne.b32 _p260,_r1598,26;or.pred _p261,_p709,_p260;selp.b32 _r1599,_r1598,6,_p260;@_p261 bra _L152;mov.u64 _d327,%%globaltimer;sub.s64 _d48,_d327,_d319;
+min.u64 _d328,_d36,3000;setp.gt.u64 _p262,_d328,_d48;@_p262 bra _L153;shr.u64 _d329,_d327,17;cvt.u32.u64 _r562,_d329;or.b32 _r566,_r562,1;add.s64 _d330,_d44,32;ld.relaxed.gpu.global.u32 _r565,[_d330];
+sub.s32 _r563,_r565,_r566;setp.lt.u32 _p263,_r563,3;@_p263 bra _L153;setp.ne.b32 _p264,_r565,0;@_p264 bra _L154;bra.uni _L155;_L154: atom.relaxed.gpu.global.cas.b32 _r564,[_d330],_r565,_r566;
+setp.eq.b32 _p265,_r564,_r565;@_p265 bra _L155;bra.uni _L153;_L155: ld.b64 _d49,[_d44+24];setp.eq.b64 _p266,_d49,0;mov.pred _p710,0;@_p266 bra _L156;ld.relaxed.sys.global.u32 _r567,[_d49];
+setp.ne.b32 _p710,_r567,0;_L156: setp.eq.b32 _p267,_r565,0;xor.pred _p268,_p267,_p710;not.pred _p269,_p268;@_p269 bra _L157;selp.b32 _r568,0,_r566,_p710;st.relaxed.gpu.global.u32 [_d330],_r568;_L157:
+mov.b32 _r1599,10;@_p710 bra _L152;_L153: setp.ge.u64 _p709,_d48,_d36;setp.lt.u64 _p270,_d48,32001;@_p270 bra _L136;shr.u64 _d331,_d48,7;min.u64 _d332,_d331,4000;cvt.u32.u64 _r569,_d332;
+nanosleep.u32 _r569;bra.uni _L136;_L152: setp.eq.b32 _p272,_r1599,6;@_p272 bra _L158;bra.uni _L159;_L158: ld.b64 _d333,[_d12+184];setp.eq.b64 _p274,_d333,0;mov.b32 _r1601,0;mov.b32 _r1600,_r1601;
+@_p274 bra _L160;ld.relaxed.sys.global.u32 _r1600,[_d333];_L160: ld.b64 _d334,[_d12+192];ld.b64 _d335,[_d334+8];setp.eq.b64 _p275,_d335,0;@_p275 bra _L161;ld.relaxed.sys.global.u32 _r570,[_d335];
+shl.b32 _r571,_r570,4;and.b32 _r1601,_r571,65520;_L161: ld.acquire.gpu.global.u64 _d336,[_d246];cvt.u32.u64 _r572,_d336;add.s32 _r573,_r1600,_r572;shl.b32 _r574,_r573,16;or.b32 _r1602,_r574,_r1601;
+xor.b32 _r575,_r1602,_r1582;setp.gt.u32 _p276,_r575,65535;@_p276 bra _L99;setp.gt.u32 _p277,_r575,15;or.pred _p278,_p275,_p277;and.b32 _r576,_r1582,15;selp.b32 _r577,1,0,_p278;
+add.s32 _r578,_r576,_r577;or.b32 _r1602,_r578,_r1602;bra.uni _L99;_L131: ld.relaxed.gpu.global.u64 _d816,[_d246];_L162: .pragma "nounroll";shr.u64 _d42,_d816,32;setp.ne.b64 _p195,_d42,0;
+@_p195 bra _L163;or.b64 _d275,_d816,25769803776;atom.release.gpu.global.cas.b64 _d43,[_d246],_d816,_d275;setp.eq.b64 _p199,_d43,_d816;mov.b32 _r1595,6;mov.b64 _d816,_d43;@_p199 bra _L164;
+bra.uni _L162;_L163: cvt.u32.u64 _r423,_d42;setp.gt.u64 _p196,_d816,111669149695;selp.b32 _r72,24,_r423,_p196;mov.b32 _r1595,7;setp.eq.b32 _p197,_r72,6;@_p197 bra _L164;setp.eq.b32 _p198,_r72,10;
+@_p198 bra _L164;mov.b32 _r1595,_r72;_L164: mov.b64 _d277,4;atom.relaxed.gpu.global.or.b64 _d276,[_d12],_d277;bra.uni _L101;_L95: ld.relaxed.gpu.global.u64 _d404,[_d12];add.s64 _d406,_d12,384;
+ld.relaxed.gpu.global.u64 _d405,[_d406];{ .reg .b32 tmp; mov.b64 {tmp,_r704},_d405; }setp.gt.u64 _p322,_d405,111669149695;selp.b32 _r59,24,_r704,_p322;setp.eq.b32 _p323,_r59,0;@_p323 bra _L165;
+mov.b32 _r1580,7;setp.eq.b32 _p324,_r59,6;@_p324 bra _L166;setp.eq.b32 _p325,_r59,10;@_p325 bra _L166;mov.b32 _r1580,_r59;bra.uni _L166;_L159: setp.eq.b32 _p273,_r1599,0;@_p273 bra _L167;
+bra.uni _L100;_L167: mov.b32 _r1603,0;bra.uni _L168;_L100: setp.gt.u32 _p271,_r1599,25;selp.b32 _r1603,24,_r1599,_p271;ld.relaxed.gpu.global.u64 _d820,[_d246];_L169: .pragma "nounroll";
+shr.u64 _d50,_d820,32;setp.ne.b64 _p280,_d50,0;@_p280 bra _L170;cvt.u64.u32 _d338,_r1603;shl.b64 _d339,_d338,32;or.b64 _d337,_d820,_d339;atom.release.gpu.global.cas.b64 _d51,[_d246],_d820,_d337;
+setp.eq.b64 _p284,_d51,_d820;mov.b64 _d820,_d51;@_p284 bra _L171;bra.uni _L169;_L170: cvt.u32.u64 _r580,_d50;setp.gt.u64 _p281,_d820,111669149695;selp.b32 _r95,24,_r580,_p281;mov.b32 _r1603,7;
+setp.eq.b32 _p282,_r95,6;@_p282 bra _L171;setp.eq.b32 _p283,_r95,10;@_p283 bra _L171;mov.b32 _r1603,_r95;_L171: mov.b64 _d341,4;atom.relaxed.gpu.global.or.b64 _d340,[_d12],_d341;_L168:
+ld.v2.b64 {_d814,_d33},[_d12+128];ld.v2.b64 {_d34,_d35},[_d12+144];ld.v4.b32 {_r1581,_r62,_r63,_r581},[_d12+160];_L97: setp.gt.u32 _p285,_r1603,25;selp.b32 _r1608,24,_r1603,_p285;
+setp.ne.b32 _p286,_r1608,0;mov.pred _p711,0;@_p286 bra _L172;shr.u64 _d31,_d243,32;and.b64 _d32,_d243,4294967295;add.s32 _r64,_r1581,-1;neg.s32 _r65,_r58;shl.b32 _r1604,_r60,8;add.s32 _r66,_r58,-1;
+mov.b32 _r1605,0;bra.uni _L173;_L174: cvt.u32.u64 _r661,_d812;cvt.u32.u64 _r662,_d27;cvt.u32.u64 _r663,_d8;{ .reg .b32 tmp; mov.b64 {tmp,_r664},_d8; }prmt.b32 _r657,_r662,0,0x123U;
+prmt.b32 _r658,_r661,0,0x123U;prmt.b32 _r659,_r664,0,0x123U;prmt.b32 _r660,_r663,0,0x123U;and.b32 _r665,_r1604,16776960;or.b32 _r666,_r665,8;cvt.u32.u64 _r667,_d813;
+{ .reg .b32 tmp; mov.b64 {tmp,_r668},_d813; }shl.b32 _r669,_r62,8;or.b32 _r670,_r669,3;prmt.b32 _r650,_r666,0,0x123U;prmt.b32 _r651,_r670,0,0x123U;shl.b32 _r652,_r96,24;mov.b32 _r653,0;
+st.global.v4.u32 [_d52],{_r650,_r651,_r652,_r653};add.s64 _d357,_d52,16;prmt.b32 _r654,_r668,0,0x123U;prmt.b32 _r655,_r667,0,0x123U;prmt.b32 _r656,_r1579,0,0x123U;
+st.global.v4.u32 [_d357],{_r654,_r655,_r656,_r653};add.s64 _d358,_d52,32;st.global.v4.u32 [_d358],{_r657,_r658,_r659,_r660};_L175: add.s32 _r1605,_r1605,1;add.s32 _r1604,_r1604,256;
+setp.ne.b32 _p295,_r58,_r1605;@_p295 bra _L173;bra.uni _L176;_L173: .pragma "nounroll";add.s32 _r582,_r60,_r1605;setp.eq.b32 _p287,_r66,_r1605;selp.b32 _r96,8,0,_p287;and.b32 _r583,_r582,_r64;
+mul.wide.u32 _d342,_r583,64;add.s64 _d52,_d814,_d342;setp.lt.u32 _p288,_r1605,_r57;or.pred _p289,_p708,_p288;@_p289 bra _L174;add.s32 _r97,_r65,_r1605;setp.ne.b32 _p290,_r97,-1;@_p290 bra _L177;
+bra.uni _L178;_L177: ld.b32 _r595,[_d12+240];add.s32 _r596,_r97,_r595;add.s32 _r597,_r596,1;ld.b64 _d345,[_d12+232];mul.wide.u32 _d346,_r597,32;add.s64 _d347,_d345,_d346;ld.b64 _d348,[_d347];
+ld.b64 _d349,[_d347+8];ld.v2.b32 {_r598,_r599},[_d347+16];ld.b32 _r600,[_d347+24];setp.eq.b32 _p291,_r600,0;cvt.u32.u64 _r601,_d349;{ .reg .b32 tmp; mov.b64 {tmp,_r602},_d349; }
+prmt.b32 _r592,_r599,0,0x123U;prmt.b32 _r593,_r602,0,0x123U;prmt.b32 _r594,_r601,0,0x123U;and.b32 _r603,_r1604,16776960;selp.b32 _r604,16,8,_p291;or.b32 _r605,_r604,_r603;cvt.u32.u64 _r606,_d348;
+{ .reg .b32 tmp; mov.b64 {tmp,_r607},_d348; }shl.b32 _r608,_r62,8;or.b32 _r609,_r608,3;prmt.b32 _r584,_r605,0,0x123U;prmt.b32 _r585,_r609,0,0x123U;shl.b32 _r610,_r96,24;or.b32 _r611,_r610,-2147483648;
+selp.b32 _r586,_r610,_r611,_p291;mov.b32 _r587,0;st.global.v4.u32 [_d52],{_r584,_r585,_r586,_r587};add.s64 _d343,_d52,16;prmt.b32 _r588,_r607,0,0x123U;prmt.b32 _r589,_r606,0,0x123U;
+prmt.b32 _r590,_r598,0,0x123U;st.global.v4.u32 [_d343],{_r588,_r589,_r590,_r587};add.s64 _d344,_d52,32;mov.b32 _r591,134217728;st.global.v4.u32 [_d344],{_r591,_r592,_r593,_r594};bra.uni _L175;_L178:
+cvt.u32.u64 _r1501,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r1502},_d4; }@_p703 bra _L179;bra.uni _L180;_L179: and.b32 _r645,_r1604,16776960;or.b32 _r646,_r645,8;shl.b32 _r647,_r62,8;or.b32 _r648,_r647,3;
+prmt.b32 _r638,_r646,0,0x123U;prmt.b32 _r639,_r648,0,0x123U;shl.b32 _r649,_r96,24;or.b32 _r640,_r649,-2147483648;mov.b32 _r641,0;st.global.v4.u32 [_d52],{_r638,_r639,_r640,_r641};
+add.s64 _d355,_d52,16;prmt.b32 _r642,_r1502,0,0x123U;prmt.b32 _r643,_r1501,0,0x123U;st.global.v4.u32 [_d355],{_r642,_r643,_r619,_r641};add.s64 _d356,_d52,32;mov.b32 _r644,134217856;
+st.global.v4.u32 [_d356],{_r644,_r1505,_r1506,_r641};bra.uni _L175;_L180: setp.ne.b32 _p292,_r57,_r1605;ld.b64 _d353,[_d12+216];ld.b32 _r626,[_d12+224];ld.relaxed.gpu.global.u32 _r612,[_d797];
+setp.ne.b32 _p293,_r612,0;ld.b32 _r627,[_d12+240];setp.eq.b32 _p294,_r627,0;selp.b32 _r628,128,0,_p294;selp.b32 _r629,128,_r628,_p293;selp.b32 _r630,128,_r629,_p292;or.b32 _r631,_r630,_r96;
+prmt.b32 _r620,_r1506,0,0x123U;prmt.b32 _r621,_r1505,0,0x123U;and.b32 _r632,_r1604,16776960;or.b32 _r633,_r632,18;shl.b32 _r634,_r62,8;or.b32 _r635,_r634,4;prmt.b32 _r613,_r633,0,0x123U;
+prmt.b32 _r614,_r635,0,0x123U;shl.b32 _r615,_r631,24;mov.b32 _r616,0;st.global.v4.u32 [_d52],{_r613,_r614,_r615,_r616};add.s64 _d350,_d52,16;prmt.b32 _r617,_r1502,0,0x123U;
+prmt.b32 _r618,_r1501,0,0x123U;st.global.v4.u32 [_d350],{_r617,_r618,_r619,_r616};add.s64 _d351,_d52,32;st.global.v4.u32 [_d351],{_r620,_r621,_r616,_r616};add.s64 _d352,_d52,48;
+add.s64 _d354,_d353,256;cvt.u32.u64 _r636,_d354;prmt.b32 _r625,_r636,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r637},_d354; }prmt.b32 _r624,_r637,0,0x123U;prmt.b32 _r623,_r626,0,0x123U;
+mov.b32 _r622,134217728;st.global.v4.u32 [_d352],{_r622,_r623,_r624,_r625};bra.uni _L175;_L176: setp.eq.b64 _p296,_d32,0;setp.eq.b32 _p297,_r1503,0;and.pred _p298,_p297,_p296;@_p298 bra _L181;
+bra.uni _L182;_L181: and.b64 _d359,_d243,-4294967296;add.s64 _d53,_d359,_d29;or.b64 _d361,_d53,1;atom.relaxed.gpu.global.cas.b64 _d360,[_d12],_d53,_d361;and.b32 _r98,_r63,1;setp.eq.b32 _p301,_r98,0;
+@_p301 bra _L183;bra.uni _L184;_L183: fence.acq_rel.gpu;bra.uni _L185;_L182: and.b32 _r671,_r63,1;setp.ne.b32 _p299,_r671,0;not.pred _p300,_p299;@_p300 bra _L186;bra.uni _L187;_L186: fence.acq_rel.gpu;
+bra.uni _L188;_L165: mov.b32 _r1580,26;_L166: and.b64 _d407,_d404,4294967288;setp.ne.b64 _p319,_d407,0;setp.ne.b32 _p320,_r1503,0;not.pred _p321,_p320;and.pred _p711,_p319,_p321;
+setp.eq.b32 _p326,_r1580,26;selp.b32 _r1608,0,_r1580,_p326;bra.uni _L172;_L184: fence.acq_rel.sys;_L185: setp.ne.b64 _p302,_d360,_d53;@_p302 bra _L188;and.b32 _r684,_r65,31;mov.b32 _r685,-1;
+shr.u32 _r686,_r685,_r684;cvt.u64.u32 _d383,_r686;cvt.u32.u64 _r687,_d31;and.b32 _r688,_r687,31;shl.b64 _d384,_d383,_r688;shr.u64 _d389,_d384,32;and.b32 _r689,_r64,_r60;shr.u32 _r690,_r689,5;
+mul.wide.u32 _d385,_r690,8;add.s64 _d381,_d33,_d385;and.b64 _d382,_d384,4294967295;atom.relaxed.gpu.global.xor.b64 _d380,[_d381],_d382;setp.eq.b32 _p309,_r58,1;setp.eq.b64 _p310,_d389,0;
+or.pred _p311,_p309,_p310;@_p311 bra _L189;add.s32 _r691,_r60,32;and.b32 _r692,_r64,_r691;shr.u32 _r693,_r692,5;mul.wide.u32 _d386,_r693,8;add.s64 _d388,_d33,_d386;
+atom.relaxed.gpu.global.xor.b64 _d387,[_d388],_d389;_L189: { .reg .b32 tmp; mov.b64 {tmp,_r695},_d53; }and.b32 _r696,_r695,65535;prmt.b32 _r694,_r696,0,0x123U;st.relaxed.sys.global.u32 [_d34],_r694;
+setp.eq.b64 _p312,_d35,0;@_p312 bra _L190;@_p301 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L187: fence.acq_rel.sys;_L188: and.b32 _r672,_r65,31;mov.b32 _r673,-1;
+shr.u32 _r674,_r673,_r672;cvt.u64.u32 _d365,_r674;cvt.u32.u64 _r675,_d31;and.b32 _r676,_r675,31;shl.b64 _d54,_d365,_r676;shr.u64 _d366,_d54,32;and.b32 _r677,_r64,_r60;shr.u32 _r678,_r677,5;
+mul.wide.u32 _d367,_r678,8;add.s64 _d363,_d33,_d367;and.b64 _d364,_d54,4294967295;atom.relaxed.gpu.global.xor.b64 _d362,[_d363],_d364;setp.eq.b32 _p303,_r58,1;setp.eq.b64 _p304,_d366,0;
+or.pred _p305,_p303,_p304;add.s32 _r679,_r60,32;and.b32 _r680,_r64,_r679;shr.u32 _r681,_r680,5;mul.wide.u32 _d368,_r681,8;add.s64 _d376,_d33,_d368;mov.b32 _r1606,0;@_p305 bra _L194;
+atom.relaxed.gpu.global.xor.b64 _d369,[_d376],_d366;{ .reg .b32 tmp; mov.b64 {tmp,_r1606},_d369; }_L194: shr.u64 _d370,_d362,32;and.b64 _d371,_d370,_d54;setp.ne.b64 _p306,_d371,0;@_p306 bra _L195;
+bra.uni _L196;_L195: shl.b64 _d372,_d371,32;not.b64 _d374,_d372;atom.relaxed.gpu.global.and.b64 _d373,[_d363],_d374;_L196: cvt.u32.u64 _r682,_d366;and.b32 _r100,_r1606,_r682;setp.eq.b32 _p307,_r100,0;
+@_p307 bra _L197;cvt.u64.u32 _d378,_r100;shl.b64 _d379,_d378,32;not.b64 _d377,_d379;atom.relaxed.gpu.global.and.b64 _d375,[_d376],_d377;_L197: cvt.u32.u64 _r99,_d371;or.b32 _r683,_r100,_r99;
+setp.ne.b32 _p308,_r683,0;or.pred _p711,_p297,_p308;bra.uni _L198;_L192: fence.acq_rel.sys;_L193: shr.u32 _r697,_r694,8;prmt.b32 _r698,_r62,0,0x123U;shr.u32 _r699,_r698,8;cvt.u64.u32 _d391,_r699;
+shl.b64 _d392,_d391,32;cvt.u64.u32 _d393,_r697;or.b64 _d390,_d392,_d393;st.mmio.relaxed.sys.global.u64 [_d35],_d390;_L190: shl.b64 _d396,_d28,3;not.b64 _d397,_d396;or.b64 _d395,_d30,_d397;
+atom.release.gpu.global.add.u64 _d394,[_d12],_d395;mov.pred _p711,0;_L198: mov.b32 _r1608,0;@_p181 bra _L172;ld.b32 _r700,[_d12+240];setp.eq.b32 _p313,_r700,0;@_p313 bra _L172;
+mov.u64 _d821,%%globaltimer;add.s64 _d403,_d12,532;ld.relaxed.gpu.global.u32 _r701,[_d403];setp.eq.b32 _p314,_r701,0;@_p314 bra _L172;mov.b32 _r1607,0;bra.uni _L199;_L200:
+ld.relaxed.gpu.global.u32 _r703,[_d403];setp.eq.b32 _p318,_r703,0;mov.b32 _r1608,0;@_p318 bra _L172;_L199: .pragma "nounroll";mov.u64 _d55,%%globaltimer;sub.s64 _d56,_d55,_d821;
+ld.b64 _d398,[_d12+192];ld.b64 _d399,[_d398];shr.u64 _d400,_d399,3;setp.le.u64 _p315,_d56,_d400;@_p315 bra _L201;add.s32 _r1607,_r1607,1;setp.eq.b32 _p316,_r1607,8;mov.b32 _r1608,0;mov.b64 _d821,_d55;
+@_p316 bra _L172;_L201: setp.gt.u64 _p317,_d56,32000;@_p317 bra _L202;bra.uni _L200;_L202: shr.u64 _d401,_d56,7;min.u64 _d402,_d401,4000;cvt.u32.u64 _r702,_d402;nanosleep.u32 _r702;bra.uni _L200;
+_L172: setp.eq.b32 _p327,_r1608,0;setp.eq.b32 _p328,_r1608,26;or.pred _p329,_p327,_p328;and.pred _p330,_p329,_p711;selp.b32 _r1621,26,_r1608,_p327;not.pred _p331,_p330;@_p331 bra _L203;
+ld.b64 _d57,[_d12+136];ld.v2.b64 {_d58,_d59},[_d12+144];ld.v4.b32 {_r101,_r102,_r103,_r705},[_d12+160];mov.b64 _d409,2;atom.release.gpu.global.or.b64 _d408,[_d12],_d409;and.b64 _d410,_d408,2;
+setp.ne.b64 _p332,_d410,0;mov.b32 _r1621,26;@_p332 bra _L203;and.b64 _d411,_d408,1;setp.ne.b64 _p333,_d411,0;not.pred _p334,_p333;@_p334 bra _L204;mov.u64 _d822,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d412,[_d12];and.b64 _d413,_d412,1;setp.ne.b64 _p335,_d413,0;not.pred _p336,_p335;@_p336 bra _L204;bra.uni _L205;_L204: mov.b64 _d426,3;
+atom.acquire.gpu.global.xor.b64 _d425,[_d12],_d426;{ .reg .b32 tmp; mov.b64 {tmp,_r104},_d425; }cvt.u32.u64 _r708,_d425;shr.u32 _r709,_r708,3;sub.s32 _r105,_r104,_r709;shr.u64 _d427,_d425,2;
+and.b64 _d428,_d427,1;setp.ne.b64 _p347,_d428,0;setp.eq.b32 _p348,_r709,0;or.pred _p349,_p347,_p348;mov.b32 _r1614,_r105;@_p349 bra _L206;bra.uni _L207;_L206: setp.eq.b32 _p380,_r1614,_r105;
+@_p380 bra _L208;and.b32 _r125,_r103,1;setp.eq.b32 _p381,_r125,0;@_p381 bra _L209;bra.uni _L210;_L209: fence.acq_rel.gpu;bra.uni _L211;_L212: setp.lt.s32 _p379,_r1612,0;@_p379 bra _L207;bra.uni _L206;
+_L207: .pragma "nounroll";add.s32 _r107,_r101,-1;and.b32 _r710,_r1614,_r107;shr.u32 _r711,_r710,5;mul.wide.u32 _d445,_r711,8;add.s64 _d430,_d57,_d445;ld.relaxed.gpu.global.u64 _d429,[_d430];
+add.s32 _r712,_r1614,32;and.b32 _r713,_r712,_r107;shr.u32 _r714,_r713,5;mul.wide.u32 _d446,_r714,8;add.s64 _d432,_d57,_d446;ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r715,_r1614,64;
+and.b32 _r716,_r715,_r107;shr.u32 _r717,_r716,5;mul.wide.u32 _d447,_r717,8;add.s64 _d434,_d57,_d447;ld.relaxed.gpu.global.u64 _d433,[_d434];add.s32 _r718,_r1614,96;and.b32 _r719,_r718,_r107;
+shr.u32 _r720,_r719,5;mul.wide.u32 _d448,_r720,8;add.s64 _d436,_d57,_d448;ld.relaxed.gpu.global.u64 _d435,[_d436];add.s32 _r721,_r1614,128;and.b32 _r722,_r721,_r107;shr.u32 _r723,_r722,5;
+mul.wide.u32 _d449,_r723,8;add.s64 _d438,_d57,_d449;ld.relaxed.gpu.global.u64 _d437,[_d438];add.s32 _r724,_r1614,160;and.b32 _r725,_r724,_r107;shr.u32 _r726,_r725,5;mul.wide.u32 _d450,_r726,8;
+add.s64 _d440,_d57,_d450;ld.relaxed.gpu.global.u64 _d439,[_d440];add.s32 _r727,_r1614,192;and.b32 _r728,_r727,_r107;shr.u32 _r729,_r728,5;mul.wide.u32 _d451,_r729,8;add.s64 _d442,_d57,_d451;
+ld.relaxed.gpu.global.u64 _d441,[_d442];add.s32 _r730,_r1614,224;and.b32 _r731,_r730,_r107;shr.u32 _r732,_r731,5;mul.wide.u32 _d452,_r732,8;add.s64 _d444,_d57,_d452;
+ld.relaxed.gpu.global.u64 _d443,[_d444];cvt.u32.u64 _r733,_d429;max.u32 _r115,_r101,32;and.b32 _r734,_r1614,_r115;setp.ne.b32 _p350,_r734,0;selp.b32 _r735,-1,0,_p350;xor.b32 _r736,_r733,_r735;
+and.b32 _r737,_r1614,31;shr.u32 _r738,_r736,_r737;not.b32 _r116,_r738;setp.eq.b32 _p351,_r116,0;mov.b32 _r1610,32;@_p351 bra _L213;add.s32 _r739,_r116,-1;not.b32 _r740,_r116;and.b32 _r741,_r740,_r739;
+popc.b32 _r1610,_r741;_L213: and.b32 _r114,_r1614,-32;add.s32 _r1614,_r1610,_r1614;sub.s32 _r742,_r1614,_r114;add.s32 _r743,_r742,-32;setp.lt.s32 _p352,_r743,0;@_p352 bra _L214;
+cvt.u32.u64 _r744,_d431;and.b32 _r745,_r1614,_r115;setp.ne.b32 _p353,_r745,0;selp.b32 _r746,-1,0,_p353;xor.b32 _r747,_r744,_r746;and.b32 _r748,_r1614,31;shr.u32 _r749,_r747,_r748;not.b32 _r118,_r749;
+setp.eq.b32 _p354,_r118,0;mov.b32 _r1613,32;@_p354 bra _L215;add.s32 _r750,_r118,-1;not.b32 _r751,_r118;and.b32 _r752,_r751,_r750;popc.b32 _r1613,_r752;_L215: add.s32 _r1614,_r1613,_r1614;_L214:
+sub.s32 _r753,_r1614,_r114;add.s32 _r754,_r753,-64;setp.lt.s32 _p355,_r754,0;@_p355 bra _L216;cvt.u32.u64 _r108,_d433;and.b32 _r755,_r1614,_r115;setp.ne.b32 _p356,_r755,0;selp.b32 _r756,-1,0,_p356;
+xor.b32 _r757,_r108,_r756;and.b32 _r758,_r1614,31;shr.u32 _r759,_r757,_r758;not.b32 _r119,_r759;setp.eq.b32 _p357,_r119,0;mov.b32 _r1615,32;@_p357 bra _L217;add.s32 _r760,_r119,-1;not.b32 _r761,_r119;
+and.b32 _r762,_r761,_r760;popc.b32 _r1615,_r762;_L217: add.s32 _r1614,_r1615,_r1614;_L216: sub.s32 _r763,_r1614,_r114;add.s32 _r764,_r763,-96;setp.lt.s32 _p358,_r764,0;@_p358 bra _L218;
+cvt.u32.u64 _r109,_d435;and.b32 _r765,_r1614,_r115;setp.ne.b32 _p359,_r765,0;selp.b32 _r766,-1,0,_p359;xor.b32 _r767,_r109,_r766;and.b32 _r768,_r1614,31;shr.u32 _r769,_r767,_r768;not.b32 _r120,_r769;
+setp.eq.b32 _p360,_r120,0;mov.b32 _r1616,32;@_p360 bra _L219;add.s32 _r770,_r120,-1;not.b32 _r771,_r120;and.b32 _r772,_r771,_r770;popc.b32 _r1616,_r772;_L219: add.s32 _r1614,_r1616,_r1614;_L218:
+sub.s32 _r773,_r1614,_r114;add.s32 _r774,_r773,-128;setp.lt.s32 _p361,_r774,0;@_p361 bra _L220;cvt.u32.u64 _r110,_d437;and.b32 _r775,_r1614,_r115;setp.ne.b32 _p362,_r775,0;selp.b32 _r776,-1,0,_p362;
+xor.b32 _r777,_r110,_r776;and.b32 _r778,_r1614,31;shr.u32 _r779,_r777,_r778;not.b32 _r121,_r779;setp.eq.b32 _p363,_r121,0;mov.b32 _r1617,32;@_p363 bra _L221;add.s32 _r780,_r121,-1;not.b32 _r781,_r121;
+and.b32 _r782,_r781,_r780;popc.b32 _r1617,_r782;_L221: add.s32 _r1614,_r1617,_r1614;_L220: sub.s32 _r783,_r1614,_r114;add.s32 _r784,_r783,-160;setp.lt.s32 _p364,_r784,0;@_p364 bra _L222;
+cvt.u32.u64 _r111,_d439;and.b32 _r785,_r1614,_r115;setp.ne.b32 _p365,_r785,0;selp.b32 _r786,-1,0,_p365;xor.b32 _r787,_r111,_r786;and.b32 _r788,_r1614,31;shr.u32 _r789,_r787,_r788;not.b32 _r122,_r789;
+setp.eq.b32 _p366,_r122,0;mov.b32 _r1618,32;@_p366 bra _L223;add.s32 _r790,_r122,-1;not.b32 _r791,_r122;and.b32 _r792,_r791,_r790;popc.b32 _r1618,_r792;_L223: add.s32 _r1614,_r1618,_r1614;_L222:
+sub.s32 _r793,_r1614,_r114;add.s32 _r794,_r793,-192;setp.lt.s32 _p367,_r794,0;@_p367 bra _L224;cvt.u32.u64 _r112,_d441;and.b32 _r795,_r1614,_r115;setp.ne.b32 _p368,_r795,0;selp.b32 _r796,-1,0,_p368;
+xor.b32 _r797,_r112,_r796;and.b32 _r798,_r1614,31;shr.u32 _r799,_r797,_r798;not.b32 _r123,_r799;setp.eq.b32 _p369,_r123,0;mov.b32 _r1619,32;@_p369 bra _L225;add.s32 _r800,_r123,-1;not.b32 _r801,_r123;
+and.b32 _r802,_r801,_r800;popc.b32 _r1619,_r802;_L225: add.s32 _r1614,_r1619,_r1614;_L224: sub.s32 _r803,_r1614,_r114;add.s32 _r804,_r803,-224;setp.lt.s32 _p370,_r804,0;@_p370 bra _L226;
+cvt.u32.u64 _r113,_d443;and.b32 _r805,_r1614,_r115;setp.ne.b32 _p371,_r805,0;selp.b32 _r806,-1,0,_p371;xor.b32 _r807,_r113,_r806;and.b32 _r808,_r1614,31;shr.u32 _r809,_r807,_r808;not.b32 _r124,_r809;
+setp.eq.b32 _p372,_r124,0;mov.b32 _r1620,32;@_p372 bra _L227;add.s32 _r810,_r124,-1;not.b32 _r811,_r124;and.b32 _r812,_r811,_r810;popc.b32 _r1620,_r812;_L227: add.s32 _r1614,_r1620,_r1614;_L226:
+add.s32 _r813,_r114,256;setp.ne.b32 _p373,_r1614,_r813;sub.s32 _r1612,_r1614,_r104;setp.lt.s32 _p374,_r1612,0;and.pred _p375,_p373,_p374;@_p375 bra _L228;bra.uni _L212;_L228: and.b32 _r814,_r1614,31;
+or.b32 _r815,_r814,32;mov.b64 _d456,1;shl.b64 _d455,_d456,_r815;and.b32 _r816,_r1614,_r107;shr.u32 _r817,_r816,5;mul.wide.u32 _d457,_r817,8;add.s64 _d454,_d57,_d457;
+atom.relaxed.gpu.global.or.b64 _d453,[_d454],_d455;and.b32 _r818,_r1614,_r115;setp.ne.b32 _p376,_r818,0;cvt.u32.u64 _r819,_d453;selp.b32 _r820,-1,0,_p376;xor.b32 _r821,_r819,_r820;
+shr.u32 _r822,_r821,_r814;not.b32 _r117,_r822;setp.eq.b32 _p377,_r117,0;mov.b32 _r1611,32;@_p377 bra _L229;add.s32 _r823,_r117,-1;not.b32 _r824,_r117;and.b32 _r825,_r824,_r823;popc.b32 _r1611,_r825;
+_L229: setp.eq.b32 _p378,_r1611,0;@_p378 bra _L206;add.s32 _r1614,_r1611,_r1614;sub.s32 _r1612,_r1614,_r104;bra.uni _L212;_L205: mov.b32 _r1609,0;bra.uni _L230;_L231:
+ld.relaxed.gpu.global.u64 _d419,[_d12];and.b64 _d420,_d419,1;setp.ne.b64 _p340,_d420,0;not.pred _p341,_p340;@_p341 bra _L204;_L230: .pragma "nounroll";mov.u64 _d60,%%globaltimer;
+sub.s64 _d61,_d60,_d822;ld.b64 _d414,[_d12+192];ld.b64 _d415,[_d414];shr.u64 _d416,_d415,3;setp.le.u64 _p337,_d61,_d416;@_p337 bra _L232;add.s32 _r1609,_r1609,1;setp.eq.b32 _p338,_r1609,8;
+mov.b64 _d822,_d60;@_p338 bra _L233;_L232: setp.gt.u64 _p339,_d61,32000;@_p339 bra _L234;bra.uni _L231;_L234: shr.u64 _d417,_d61,7;min.u64 _d418,_d417,4000;cvt.u32.u64 _r706,_d418;nanosleep.u32 _r706;
+bra.uni _L231;_L210: fence.acq_rel.sys;_L211: and.b32 _r827,_r1614,65535;prmt.b32 _r826,_r827,0,0x123U;st.relaxed.sys.global.u32 [_d58],_r826;setp.eq.b64 _p382,_d59,0;@_p382 bra _L208;
+@_p381 bra _L235;bra.uni _L236;_L235: fence.acq_rel.gpu;bra.uni _L237;_L236: fence.acq_rel.sys;_L237: shr.u32 _r828,_r826,8;prmt.b32 _r829,_r102,0,0x123U;shr.u32 _r830,_r829,8;cvt.u64.u32 _d459,_r830;
+shl.b64 _d460,_d459,32;cvt.u64.u32 _d461,_r828;or.b64 _d458,_d460,_d461;st.mmio.relaxed.sys.global.u64 [_d59],_d458;_L208: sub.s32 _r832,_r1614,_r105;mul.wide.u32 _d464,_r832,8;not.b64 _d465,_d464;
+mov.u32 _r831,%%lanemask_lt; shr.u32 _r831,_r831,31;cvt.u64.u32 _d466,_r831;or.b64 _d463,_d466,_d465;atom.release.gpu.global.add.u64 _d462,[_d12],_d463;_L203: setp.eq.b32 _p383,_r1621,26;
+selp.b32 _r1622,0,_r1621,_p383;_L92: bar.warp.sync _r1;mov.b32 _r1623,32;@_p701 bra _L238;add.s32 _r833,_r1,-1;not.b32 _r834,_r1;and.b32 _r835,_r834,_r833;popc.b32 _r1623,_r835;_L238:
+shfl.sync.idx.b32 _r836,_r1622,_r1623,31,_r1;setp.gt.u32 _p384,_r836,25;selp.b32 _r1692,24,_r836,_p384;setp.ne.b32 _p385,_r1692,0;@_p385 bra _L83;sub.s64 _d119,_d119,_d27;setp.eq.b64 _p386,_d119,0;
+mov.b32 _r1692,26;@_p386 bra _L83;add.s64 _d8,_d8,_d27;add.s64 _d813,_d813,_d27;bra.uni _L91;_L233: add.s64 _d421,_d12,384;ld.relaxed.gpu.global.u64 _d823,[_d421];_L239: .pragma "nounroll";
+shr.u64 _d62,_d823,32;setp.ne.b64 _p342,_d62,0;@_p342 bra _L240;or.b64 _d422,_d823,25769803776;atom.release.gpu.global.cas.b64 _d63,[_d421],_d823,_d422;setp.eq.b64 _p346,_d63,_d823;mov.b32 _r1621,6;
+mov.b64 _d823,_d63;@_p346 bra _L241;bra.uni _L239;_L240: cvt.u32.u64 _r707,_d62;setp.gt.u64 _p343,_d823,111669149695;selp.b32 _r106,24,_r707,_p343;mov.b32 _r1621,7;setp.eq.b32 _p344,_r106,6;
+@_p344 bra _L241;setp.eq.b32 _p345,_r106,10;@_p345 bra _L241;mov.b32 _r1621,_r106;_L241: mov.b64 _d424,4;atom.relaxed.gpu.global.or.b64 _d423,[_d12],_d424;bra.uni _L203;_L87: setp.eq.b32 _p392,_r55,0;
+mov.pred _p712,0;@_p392 bra _L242;and.b32 _r126,_r4,4;add.s64 _d467,_d12,260;setp.eq.b32 _p393,_r126,0;ld.relaxed.gpu.global.u32 _r839,[_d467];setp.ne.b32 _p394,_r839,0;or.pred _p712,_p393,_p394;
+_L242: mov.b32 _r1686,26;@_p392 bra _L243;ld.relaxed.gpu.global.u64 _d468,[_d12];{ .reg .b32 tmp; mov.b64 {tmp,_r127},_d468; }add.s64 _d549,_d12,384;ld.acquire.gpu.global.u64 _d469,[_d549];
+setp.lt.u64 _p395,_d469,4294967296;cvt.u32.u64 _r840,_d469;sub.s32 _r841,_r840,_r127;setp.gt.s32 _p396,_r841,-1;and.pred _p397,_p395,_p396;@_p397 bra _L243;mov.b32 _r1624,0;bra.uni _L244;_L245:
+and.b32 _r1011,_r1644,8;setp.eq.b32 _p495,_r1011,0;mov.b32 _r1624,_r1644;@_p495 bra _L244;bra.uni _L246;_L244: .pragma "nounroll";ld.b64 _d471,[_d12+192];ld.b64 _d472,[_d471];
+ld.relaxed.gpu.global.u64 _d470,[_d12];cvt.u32.u64 _r842,_d470;shr.u32 _r843,_r842,3;setp.ne.b32 _p398,_r843,0;{ .reg .b32 tmp; mov.b64 {tmp,_r844},_d470; }sub.s32 _r845,_r844,_r843;
+and.b32 _r846,_r845,31;setp.eq.b32 _p399,_r846,0;selp.b32 _r847,-31,0,_p399;selp.b32 _r848,_r847,0,_p398;add.s32 _r849,_r843,_r127;sub.s32 _r850,_r844,_r849;add.s32 _r851,_r850,_r848;
+setp.gt.s32 _p400,_r851,-1;mov.b32 _r1637,26;@_p400 bra _L247;ld.b64 _d65,[_d12+136];ld.v2.b64 {_d66,_d67},[_d12+144];ld.v4.b32 {_r128,_r129,_r130,_r852},[_d12+160];mov.b64 _d474,2;
+atom.release.gpu.global.or.b64 _d473,[_d12],_d474;and.b64 _d475,_d473,2;setp.ne.b64 _p401,_d475,0;@_p401 bra _L247;and.b64 _d476,_d473,1;setp.ne.b64 _p402,_d476,0;not.pred _p403,_p402;
+@_p403 bra _L248;mov.u64 _d824,%%globaltimer;ld.relaxed.gpu.global.u64 _d477,[_d12];and.b64 _d478,_d477,1;setp.ne.b64 _p404,_d478,0;not.pred _p405,_p404;@_p405 bra _L248;bra.uni _L249;_L248:
+mov.b64 _d490,3;atom.acquire.gpu.global.xor.b64 _d489,[_d12],_d490;{ .reg .b32 tmp; mov.b64 {tmp,_r131},_d489; }cvt.u32.u64 _r855,_d489;shr.u32 _r856,_r855,3;sub.s32 _r132,_r131,_r856;
+shr.u64 _d491,_d489,2;and.b64 _d492,_d491,1;setp.ne.b64 _p416,_d492,0;setp.eq.b32 _p417,_r856,0;or.pred _p418,_p416,_p417;mov.b32 _r1630,_r132;@_p418 bra _L250;bra.uni _L251;_L250:
+setp.eq.b32 _p449,_r1630,_r132;@_p449 bra _L252;and.b32 _r152,_r130,1;setp.eq.b32 _p450,_r152,0;@_p450 bra _L253;bra.uni _L254;_L253: fence.acq_rel.gpu;bra.uni _L255;_L256: setp.lt.s32 _p448,_r1628,0;
+@_p448 bra _L251;bra.uni _L250;_L251: .pragma "nounroll";add.s32 _r134,_r128,-1;and.b32 _r857,_r1630,_r134;shr.u32 _r858,_r857,5;mul.wide.u32 _d509,_r858,8;add.s64 _d494,_d65,_d509;
+ld.relaxed.gpu.global.u64 _d493,[_d494];add.s32 _r859,_r1630,32;and.b32 _r860,_r859,_r134;shr.u32 _r861,_r860,5;mul.wide.u32 _d510,_r861,8;add.s64 _d496,_d65,_d510;
+ld.relaxed.gpu.global.u64 _d495,[_d496];add.s32 _r862,_r1630,64;and.b32 _r863,_r862,_r134;shr.u32 _r864,_r863,5;mul.wide.u32 _d511,_r864,8;add.s64 _d498,_d65,_d511;
+ld.relaxed.gpu.global.u64 _d497,[_d498];add.s32 _r865,_r1630,96;and.b32 _r866,_r865,_r134;shr.u32 _r867,_r866,5;mul.wide.u32 _d512,_r867,8;add.s64 _d500,_d65,_d512;
+ld.relaxed.gpu.global.u64 _d499,[_d500];add.s32 _r868,_r1630,128;and.b32 _r869,_r868,_r134;shr.u32 _r870,_r869,5;mul.wide.u32 _d513,_r870,8;add.s64 _d502,_d65,_d513;
+ld.relaxed.gpu.global.u64 _d501,[_d502];add.s32 _r871,_r1630,160;and.b32 _r872,_r871,_r134;shr.u32 _r873,_r872,5;mul.wide.u32 _d514,_r873,8;add.s64 _d504,_d65,_d514;
+ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r874,_r1630,192;and.b32 _r875,_r874,_r134;shr.u32 _r876,_r875,5;mul.wide.u32 _d515,_r876,8;add.s64 _d506,_d65,_d515;
+ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r877,_r1630,224;and.b32 _r878,_r877,_r134;shr.u32 _r879,_r878,5;mul.wide.u32 _d516,_r879,8;add.s64 _d508,_d65,_d516;
+ld.relaxed.gpu.global.u64 _d507,[_d508];cvt.u32.u64 _r880,_d493;max.u32 _r142,_r128,32;and.b32 _r881,_r1630,_r142;setp.ne.b32 _p419,_r881,0;selp.b32 _r882,-1,0,_p419;xor.b32 _r883,_r880,_r882;
+and.b32 _r884,_r1630,31;shr.u32 _r885,_r883,_r884;not.b32 _r143,_r885;setp.eq.b32 _p420,_r143,0;mov.b32 _r1626,32;@_p420 bra _L257;add.s32 _r886,_r143,-1;not.b32 _r887,_r143;and.b32 _r888,_r887,_r886;
+popc.b32 _r1626,_r888;_L257: and.b32 _r141,_r1630,-32;add.s32 _r1630,_r1626,_r1630;sub.s32 _r889,_r1630,_r141;add.s32 _r890,_r889,-32;setp.lt.s32 _p421,_r890,0;@_p421 bra _L258;
+cvt.u32.u64 _r891,_d495;and.b32 _r892,_r1630,_r142;setp.ne.b32 _p422,_r892,0;selp.b32 _r893,-1,0,_p422;xor.b32 _r894,_r891,_r893;and.b32 _r895,_r1630,31;shr.u32 _r896,_r894,_r895;not.b32 _r145,_r896;
+setp.eq.b32 _p423,_r145,0;mov.b32 _r1629,32;@_p423 bra _L259;add.s32 _r897,_r145,-1;not.b32 _r898,_r145;and.b32 _r899,_r898,_r897;popc.b32 _r1629,_r899;_L259: add.s32 _r1630,_r1629,_r1630;_L258:
+sub.s32 _r900,_r1630,_r141;add.s32 _r901,_r900,-64;setp.lt.s32 _p424,_r901,0;@_p424 bra _L260;cvt.u32.u64 _r135,_d497;and.b32 _r902,_r1630,_r142;setp.ne.b32 _p425,_r902,0;selp.b32 _r903,-1,0,_p425;
+xor.b32 _r904,_r135,_r903;and.b32 _r905,_r1630,31;shr.u32 _r906,_r904,_r905;not.b32 _r146,_r906;setp.eq.b32 _p426,_r146,0;mov.b32 _r1631,32;@_p426 bra _L261;add.s32 _r907,_r146,-1;not.b32 _r908,_r146;
+and.b32 _r909,_r908,_r907;popc.b32 _r1631,_r909;_L261: add.s32 _r1630,_r1631,_r1630;_L260: sub.s32 _r910,_r1630,_r141;add.s32 _r911,_r910,-96;setp.lt.s32 _p427,_r911,0;@_p427 bra _L262;
+cvt.u32.u64 _r136,_d499;and.b32 _r912,_r1630,_r142;setp.ne.b32 _p428,_r912,0;selp.b32 _r913,-1,0,_p428;xor.b32 _r914,_r136,_r913;and.b32 _r915,_r1630,31;shr.u32 _r916,_r914,_r915;not.b32 _r147,_r916;
+setp.eq.b32 _p429,_r147,0;mov.b32 _r1632,32;@_p429 bra _L263;add.s32 _r917,_r147,-1;not.b32 _r918,_r147;and.b32 _r919,_r918,_r917;popc.b32 _r1632,_r919;_L263: add.s32 _r1630,_r1632,_r1630;_L262:
+sub.s32 _r920,_r1630,_r141;add.s32 _r921,_r920,-128;setp.lt.s32 _p430,_r921,0;@_p430 bra _L264;cvt.u32.u64 _r137,_d501;and.b32 _r922,_r1630,_r142;setp.ne.b32 _p431,_r922,0;selp.b32 _r923,-1,0,_p431;
+xor.b32 _r924,_r137,_r923;and.b32 _r925,_r1630,31;shr.u32 _r926,_r924,_r925;not.b32 _r148,_r926;setp.eq.b32 _p432,_r148,0;mov.b32 _r1633,32;@_p432 bra _L265;add.s32 _r927,_r148,-1;not.b32 _r928,_r148;
+and.b32 _r929,_r928,_r927;popc.b32 _r1633,_r929;_L265: add.s32 _r1630,_r1633,_r1630;_L264: sub.s32 _r930,_r1630,_r141;add.s32 _r931,_r930,-160;setp.lt.s32 _p433,_r931,0;@_p433 bra _L266;
+cvt.u32.u64 _r138,_d503;and.b32 _r932,_r1630,_r142;setp.ne.b32 _p434,_r932,0;selp.b32 _r933,-1,0,_p434;xor.b32 _r934,_r138,_r933;and.b32 _r935,_r1630,31;shr.u32 _r936,_r934,_r935;not.b32 _r149,_r936;
+setp.eq.b32 _p435,_r149,0;mov.b32 _r1634,32;@_p435 bra _L267;add.s32 _r937,_r149,-1;not.b32 _r938,_r149;and.b32 _r939,_r938,_r937;popc.b32 _r1634,_r939;_L267: add.s32 _r1630,_r1634,_r1630;_L266:
+sub.s32 _r940,_r1630,_r141;add.s32 _r941,_r940,-192;setp.lt.s32 _p436,_r941,0;@_p436 bra _L268;cvt.u32.u64 _r139,_d505;and.b32 _r942,_r1630,_r142;setp.ne.b32 _p437,_r942,0;selp.b32 _r943,-1,0,_p437;
+xor.b32 _r944,_r139,_r943;and.b32 _r945,_r1630,31;shr.u32 _r946,_r944,_r945;not.b32 _r150,_r946;setp.eq.b32 _p438,_r150,0;mov.b32 _r1635,32;@_p438 bra _L269;add.s32 _r947,_r150,-1;not.b32 _r948,_r150;
+and.b32 _r949,_r948,_r947;popc.b32 _r1635,_r949;_L269: add.s32 _r1630,_r1635,_r1630;_L268: sub.s32 _r950,_r1630,_r141;add.s32 _r951,_r950,-224;setp.lt.s32 _p439,_r951,0;@_p439 bra _L270;
+cvt.u32.u64 _r140,_d507;and.b32 _r952,_r1630,_r142;setp.ne.b32 _p440,_r952,0;selp.b32 _r953,-1,0,_p440;xor.b32 _r954,_r140,_r953;and.b32 _r955,_r1630,31;shr.u32 _r956,_r954,_r955;not.b32 _r151,_r956;
+setp.eq.b32 _p441,_r151,0;mov.b32 _r1636,32;@_p441 bra _L271;add.s32 _r957,_r151,-1;not.b32 _r958,_r151;and.b32 _r959,_r958,_r957;popc.b32 _r1636,_r959;_L271: add.s32 _r1630,_r1636,_r1630;_L270:
+add.s32 _r960,_r141,256;setp.ne.b32 _p442,_r1630,_r960;sub.s32 _r1628,_r1630,_r131;setp.lt.s32 _p443,_r1628,0;and.pred _p444,_p442,_p443;@_p444 bra _L272;bra.uni _L256;_L272: and.b32 _r961,_r1630,31;
+or.b32 _r962,_r961,32;mov.b64 _d520,1;shl.b64 _d519,_d520,_r962;and.b32 _r963,_r1630,_r134;shr.u32 _r964,_r963,5;mul.wide.u32 _d521,_r964,8;add.s64 _d518,_d65,_d521;
+atom.relaxed.gpu.global.or.b64 _d517,[_d518],_d519;and.b32 _r965,_r1630,_r142;setp.ne.b32 _p445,_r965,0;cvt.u32.u64 _r966,_d517;selp.b32 _r967,-1,0,_p445;xor.b32 _r968,_r966,_r967;
+shr.u32 _r969,_r968,_r961;not.b32 _r144,_r969;setp.eq.b32 _p446,_r144,0;mov.b32 _r1627,32;@_p446 bra _L273;add.s32 _r970,_r144,-1;not.b32 _r971,_r144;and.b32 _r972,_r971,_r970;popc.b32 _r1627,_r972;
+_L273: setp.eq.b32 _p447,_r1627,0;@_p447 bra _L250;add.s32 _r1630,_r1627,_r1630;sub.s32 _r1628,_r1630,_r131;bra.uni _L256;_L249: mov.b32 _r1625,0;bra.uni _L274;_L275:
+ld.relaxed.gpu.global.u64 _d484,[_d12];and.b64 _d485,_d484,1;setp.ne.b64 _p409,_d485,0;not.pred _p410,_p409;@_p410 bra _L248;_L274: .pragma "nounroll";mov.u64 _d68,%%globaltimer;
+sub.s64 _d69,_d68,_d824;ld.b64 _d479,[_d12+192];ld.b64 _d480,[_d479];shr.u64 _d481,_d480,3;setp.le.u64 _p406,_d69,_d481;@_p406 bra _L276;add.s32 _r1625,_r1625,1;setp.eq.b32 _p407,_r1625,8;
+mov.b64 _d824,_d68;@_p407 bra _L277;_L276: setp.gt.u64 _p408,_d69,32000;@_p408 bra _L278;bra.uni _L275;_L278: shr.u64 _d482,_d69,7;min.u64 _d483,_d482,4000;cvt.u32.u64 _r853,_d483;nanosleep.u32 _r853;
+bra.uni _L275;_L254: fence.acq_rel.sys;_L255: and.b32 _r974,_r1630,65535;prmt.b32 _r973,_r974,0,0x123U;st.relaxed.sys.global.u32 [_d66],_r973;setp.eq.b64 _p451,_d67,0;@_p451 bra _L252;
+@_p450 bra _L279;bra.uni _L280;_L279: fence.acq_rel.gpu;bra.uni _L281;_L280: fence.acq_rel.sys;_L281: shr.u32 _r975,_r973,8;prmt.b32 _r976,_r129,0,0x123U;shr.u32 _r977,_r976,8;cvt.u64.u32 _d523,_r977;
+shl.b64 _d524,_d523,32;cvt.u64.u32 _d525,_r975;or.b64 _d522,_d524,_d525;st.mmio.relaxed.sys.global.u64 [_d67],_d522;_L252: sub.s32 _r979,_r1630,_r132;mul.wide.u32 _d528,_r979,8;not.b64 _d529,_d528;
+mov.u32 _r978,%%lanemask_lt; shr.u32 _r978,_r978,31;cvt.u64.u32 _d530,_r978;or.b64 _d527,_d530,_d529;atom.release.gpu.global.add.u64 _d526,[_d12],_d527;_L247: shr.u64 _d64,_d472,3;
+ld.b64 _d72,[_d12+192];mov.pred _p713,0;mov.u64 _d531,%%globaltimer;_L282: .pragma "nounroll";setp.ne.b32 _p452,_r1637,26;mov.b32 _r1640,_r1637;@_p452 bra _L283;
+ld.acquire.gpu.global.u64 _d828,[_d549];setp.gt.u64 _p453,_d828,4294967295;cvt.u32.u64 _r980,_d828;sub.s32 _r1638,_r980,_r127;setp.gt.s32 _p454,_r1638,-1;or.pred _p455,_p453,_p454;@_p455 bra _L284;
+ld.b32 _r981,[_d12+168];and.b32 _r153,_r981,1;setp.eq.b32 _p456,_r153,0;@_p456 bra _L285;bra.uni _L286;_L285: ld.b64 _d73,[_d12+176];add.s64 _d532,_d73,60;ld.acquire.sys.global.u32 _r985,[_d532];
+prmt.b32 _r154,_r985,0,0x123U;and.b32 _r986,_r154,240;setp.ne.b32 _p459,_r986,208;@_p459 bra _L287;add.s64 _d537,_d73,52;ld.relaxed.sys.global.u32 _r988,[_d537];ld.b64 _d74,[_d12+248];
+setp.eq.b64 _p461,_d74,0;@_p461 bra _L288;ld.acquire.sys.global.u32 _r990,[_d74];setp.ne.b32 _p462,_r990,0;mov.b64 _d826,34359738368;@_p462 bra _L289;_L288: shr.u32 _r989,_r988,24;
+cvt.u16.u32 _s2,_r989;add.s16 _s11,_s2,-18;setp.lt.u16 _p463,_s11,2;@_p463 bra _L290;mov.b64 _d826,34359738368;setp.eq.b16 _p464,_s2,240;@_p464 bra _L289;setp.ne.b16 _p465,_s2,21;@_p465 bra _L291;
+bra.uni _L289;_L291: mov.b64 _d826,30064771072;bra.uni _L289;_L286: ld.relaxed.gpu.global.u32 _r982,[_d798];setp.eq.b32 _p457,_r982,0;@_p457 bra _L292;bra.uni _L293;_L292: mov.b32 _r984,1;
+atom.relaxed.gpu.global.or.b32 _r983,[_d798],_r984;setp.eq.b32 _p458,_r983,0;@_p458 bra _L285;bra.uni _L293;_L287: add.s32 _r987,_r154,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r987; }
+cvt.u16.u64 _s9,_d828;setp.eq.b16 _p460,_s8,_s9;@_p460 bra _L294;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d533,_s10;add.s64 _d534,_d828,_d533;and.b64 _d536,_d534,4294967295;
+atom.release.gpu.global.cas.b64 _d535,[_d549],_d828,_d536;bra.uni _L294;_L290: mov.b64 _d826,38654705664;_L289: ld.relaxed.gpu.global.u64 _d827,[_d549];_L295: .pragma "nounroll";
+setp.gt.u64 _p466,_d827,4294967295;@_p466 bra _L294;or.b64 _d538,_d827,_d826;atom.release.gpu.global.cas.b64 _d75,[_d549],_d827,_d538;setp.eq.b64 _p467,_d75,_d827;mov.b64 _d827,_d75;@_p467 bra _L294;
+bra.uni _L295;_L294: @_p456 bra _L293;mov.b32 _r991,0;st.relaxed.gpu.global.u32 [_d798],_r991;_L293: ld.acquire.gpu.global.u64 _d828,[_d549];cvt.u32.u64 _r992,_d828;sub.s32 _r1638,_r992,_r127;_L284:
+setp.lt.u64 _p468,_d828,4294967296;setp.lt.s32 _p469,_r1638,0;mov.b32 _r1640,26;and.pred _p470,_p468,_p469;@_p470 bra _L283;{ .reg .b32 tmp; mov.b64 {tmp,_r993},_d828; }
+setp.gt.u64 _p471,_d828,111669149695;selp.b32 _r155,24,_r993,_p471;mov.b32 _r1639,7;setp.eq.b32 _p472,_r155,10;@_p472 bra _L296;setp.eq.b32 _p473,_r155,6;@_p473 bra _L296;setp.ne.b32 _p474,_r155,0;
+@_p474 bra _L297;mov.b32 _r1639,26;bra.uni _L296;_L297: mov.b32 _r1639,_r155;_L296: setp.eq.b32 _p475,_r1639,26;selp.b32 _r1640,0,_r1639,_p475;_L283: setp.ne.b32 _p476,_r1640,26;
+or.pred _p477,_p713,_p476;selp.b32 _r1641,_r1640,6,_p476;@_p477 bra _L298;mov.u64 _d539,%%globaltimer;sub.s64 _d76,_d539,_d531;min.u64 _d540,_d64,3000;setp.gt.u64 _p478,_d540,_d76;@_p478 bra _L299;
+shr.u64 _d541,_d539,17;cvt.u32.u64 _r994,_d541;or.b32 _r998,_r994,1;add.s64 _d542,_d72,32;ld.relaxed.gpu.global.u32 _r997,[_d542];sub.s32 _r995,_r997,_r998;setp.lt.u32 _p479,_r995,3;@_p479 bra _L299;
+setp.ne.b32 _p480,_r997,0;@_p480 bra _L300;bra.uni _L301;_L300: atom.relaxed.gpu.global.cas.b32 _r996,[_d542],_r997,_r998;setp.eq.b32 _p481,_r996,_r997;@_p481 bra _L301;bra.uni _L299;_L301:
+ld.b64 _d77,[_d72+24];setp.eq.b64 _p482,_d77,0;mov.pred _p714,0;@_p482 bra _L302;ld.relaxed.sys.global.u32 _r999,[_d77];setp.ne.b32 _p714,_r999,0;_L302: setp.eq.b32 _p483,_r997,0;
+xor.pred _p484,_p483,_p714;not.pred _p485,_p484;@_p485 bra _L303;selp.b32 _r1000,0,_r998,_p714;st.relaxed.gpu.global.u32 [_d542],_r1000;_L303: mov.b32 _r1641,10;@_p714 bra _L298;_L299:
+setp.ge.u64 _p713,_d76,_d64;setp.lt.u64 _p486,_d76,32001;@_p486 bra _L282;shr.u64 _d543,_d76,7;min.u64 _d544,_d543,4000;cvt.u32.u64 _r1001,_d544;nanosleep.u32 _r1001;bra.uni _L282;_L298:
+setp.eq.b32 _p488,_r1641,6;@_p488 bra _L304;bra.uni _L305;_L304: ld.b64 _d545,[_d12+184];setp.eq.b64 _p490,_d545,0;mov.b32 _r1643,0;mov.b32 _r1642,_r1643;@_p490 bra _L306;
+ld.relaxed.sys.global.u32 _r1642,[_d545];_L306: ld.b64 _d546,[_d12+192];ld.b64 _d547,[_d546+8];setp.eq.b64 _p491,_d547,0;@_p491 bra _L307;ld.relaxed.sys.global.u32 _r1002,[_d547];
+shl.b32 _r1003,_r1002,4;and.b32 _r1643,_r1003,65520;_L307: ld.acquire.gpu.global.u64 _d548,[_d549];cvt.u32.u64 _r1004,_d548;add.s32 _r1005,_r1642,_r1004;shl.b32 _r1006,_r1005,16;
+or.b32 _r1644,_r1006,_r1643;xor.b32 _r1007,_r1644,_r1624;setp.gt.u32 _p492,_r1007,65535;@_p492 bra _L245;setp.gt.u32 _p493,_r1007,15;or.pred _p494,_p491,_p493;and.b32 _r1008,_r1624,15;
+selp.b32 _r1009,1,0,_p494;add.s32 _r1010,_r1008,_r1009;or.b32 _r1644,_r1010,_r1644;bra.uni _L245;_L277: ld.relaxed.gpu.global.u64 _d825,[_d549];_L308: .pragma "nounroll";shr.u64 _d70,_d825,32;
+setp.ne.b64 _p411,_d70,0;@_p411 bra _L309;or.b64 _d486,_d825,25769803776;atom.release.gpu.global.cas.b64 _d71,[_d549],_d825,_d486;setp.eq.b64 _p415,_d71,_d825;mov.b32 _r1637,6;mov.b64 _d825,_d71;
+@_p415 bra _L310;bra.uni _L308;_L309: cvt.u32.u64 _r854,_d70;setp.gt.u64 _p412,_d825,111669149695;selp.b32 _r133,24,_r854,_p412;mov.b32 _r1637,7;setp.eq.b32 _p413,_r133,6;@_p413 bra _L310;
+setp.eq.b32 _p414,_r133,10;@_p414 bra _L310;mov.b32 _r1637,_r133;_L310: mov.b64 _d488,4;atom.relaxed.gpu.global.or.b64 _d487,[_d12],_d488;bra.uni _L247;_L89: fence.acq_rel.gpu;_L90: @_p4 bra _L311;
+bra.uni _L312;_L311: atom.relaxed.sys.global.add.u64 _d789,[_d5],_d121;bra.uni _L313;_L312: st.relaxed.sys.global.u64 [_d5],_d121;_L313: add.s64 _d790,_d12,512;mov.b64 _d791,0;
+st.relaxed.gpu.global.u64 [_d790],_d791;mov.b32 _r1686,26;bra.uni _L314;_L305: setp.eq.b32 _p489,_r1641,0;@_p489 bra _L315;bra.uni _L246;_L315: mov.b32 _r1645,0;bra.uni _L316;_L246:
+setp.gt.u32 _p487,_r1641,25;selp.b32 _r1645,24,_r1641,_p487;ld.relaxed.gpu.global.u64 _d829,[_d549];_L317: .pragma "nounroll";shr.u64 _d78,_d829,32;setp.ne.b64 _p496,_d78,0;@_p496 bra _L318;
+cvt.u64.u32 _d551,_r1645;shl.b64 _d552,_d551,32;or.b64 _d550,_d829,_d552;atom.release.gpu.global.cas.b64 _d79,[_d549],_d829,_d550;setp.eq.b64 _p500,_d79,_d829;mov.b64 _d829,_d79;@_p500 bra _L319;
+bra.uni _L317;_L318: cvt.u32.u64 _r1012,_d78;setp.gt.u64 _p497,_d829,111669149695;selp.b32 _r156,24,_r1012,_p497;mov.b32 _r1645,7;setp.eq.b32 _p498,_r156,6;@_p498 bra _L319;setp.eq.b32 _p499,_r156,10;
+@_p499 bra _L319;mov.b32 _r1645,_r156;_L319: mov.b64 _d554,4;atom.relaxed.gpu.global.or.b64 _d553,[_d12],_d554;_L316: setp.eq.b32 _p501,_r1645,0;selp.b32 _r1686,26,_r1645,_p501;_L243:
+setp.ne.b32 _p502,_r1686,26;@_p502 bra _L314;@_p163 bra _L320;bra.uni _L321;_L320: @_p712 bra _L322;bra.uni _L323;_L322: fence.acq_rel.sys;bra.uni _L324;_L321: ld.relaxed.gpu.global.u32 _r1013,[_d793];
+add.s32 _r157,_r1013,_r1504;setp.lt.u32 _p503,_r157,2;selp.b32 _r158,1,3,_p503;ld.b32 _r1014,[_d12+168];and.b32 _r1015,_r1014,1;setp.ne.b32 _p504,_r1015,0;@_p504 bra _L325;fence.acq_rel.sys;_L325:
+ld.global.v4.u32 {_r1016,_r1017,_r1018,_r1019},[_d794];ld.global.v4.u32 {_r1020,_r1021,_r1022,_r1023},[_d795];ld.global.v4.u32 {_r161,_r162,_r163,_r1024},[_d796];cvt.u64.u32 _d559,_r1016;
+cvt.u64.u32 _d560,_r1017;shl.b64 _d561,_d560,32;or.b64 _d830,_d561,_d559;cvt.u64.u32 _d562,_r1018;cvt.u64.u32 _d563,_r1019;shl.b64 _d564,_d563,32;or.b64 _d85,_d564,_d562;cvt.u64.u32 _d565,_r1020;
+cvt.u64.u32 _d566,_r1021;shl.b64 _d567,_d566,32;or.b64 _d86,_d567,_d565;cvt.u64.u32 _d568,_r1022;cvt.u64.u32 _d569,_r1023;shl.b64 _d570,_d569,32;or.b64 _d87,_d570,_d568;cvt.u64.u32 _d80,_r158;
+mul.lo.s64 _d81,_d80,4294967304;mov.u32 _r1025,%%lanemask_lt; shr.u32 _r1025,_r1025,31;cvt.u64.u32 _d82,_r1025;or.b64 _d556,_d81,_d82;atom.relaxed.gpu.global.add.u64 _d555,[_d12],_d556;
+add.s64 _d558,_d12,384;ld.acquire.gpu.global.u64 _d557,[_d558];{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d555; }setp.gt.u64 _p505,_d557,4294967295;cvt.u32.u64 _r1026,_d557;sub.s32 _r1027,_r159,_r161;
+add.s32 _r160,_r1027,_r158;sub.s32 _r1028,_r1026,_r160;setp.lt.s32 _p506,_r1028,0;or.pred _p13,_p505,_p506;mov.b32 _r1667,0;not.pred _p507,_p13;@_p507 bra _L326;mov.b32 _r1646,0;bra.uni _L327;_L328:
+and.b32 _r1197,_r1666,8;setp.eq.b32 _p605,_r1197,0;mov.b32 _r1646,_r1666;@_p605 bra _L327;bra.uni _L329;_L327: .pragma "nounroll";ld.b64 _d572,[_d12+192];ld.b64 _d573,[_d572];
+ld.relaxed.gpu.global.u64 _d571,[_d12];cvt.u32.u64 _r1029,_d571;shr.u32 _r1030,_r1029,3;setp.ne.b32 _p508,_r1030,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1031},_d571; }sub.s32 _r1032,_r1031,_r1030;
+and.b32 _r1033,_r1032,31;setp.eq.b32 _p509,_r1033,0;selp.b32 _r1034,-31,0,_p509;selp.b32 _r1035,_r1034,0,_p508;add.s32 _r1036,_r160,_r1030;sub.s32 _r1037,_r1031,_r1036;add.s32 _r1038,_r1037,_r1035;
+setp.gt.s32 _p510,_r1038,-1;mov.b32 _r1659,26;@_p510 bra _L330;ld.b64 _d89,[_d12+136];ld.v2.b64 {_d90,_d91},[_d12+144];ld.v4.b32 {_r164,_r165,_r166,_r1039},[_d12+160];mov.b64 _d575,2;
+atom.release.gpu.global.or.b64 _d574,[_d12],_d575;and.b64 _d576,_d574,2;setp.ne.b64 _p511,_d576,0;@_p511 bra _L330;and.b64 _d577,_d574,1;setp.ne.b64 _p512,_d577,0;not.pred _p513,_p512;
+@_p513 bra _L331;mov.u64 _d831,%%globaltimer;ld.relaxed.gpu.global.u64 _d578,[_d12];and.b64 _d579,_d578,1;setp.ne.b64 _p514,_d579,0;not.pred _p515,_p514;@_p515 bra _L331;bra.uni _L332;_L331:
+mov.b64 _d591,3;atom.acquire.gpu.global.xor.b64 _d590,[_d12],_d591;{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d590; }cvt.u32.u64 _r1042,_d590;shr.u32 _r1043,_r1042,3;sub.s32 _r168,_r167,_r1043;
+shr.u64 _d592,_d590,2;and.b64 _d593,_d592,1;setp.ne.b64 _p526,_d593,0;setp.eq.b32 _p527,_r1043,0;or.pred _p528,_p526,_p527;mov.b32 _r1652,_r168;@_p528 bra _L333;bra.uni _L334;_L333:
+setp.eq.b32 _p559,_r1652,_r168;@_p559 bra _L335;and.b32 _r188,_r166,1;setp.eq.b32 _p560,_r188,0;@_p560 bra _L336;bra.uni _L337;_L336: fence.acq_rel.gpu;bra.uni _L338;_L339: setp.lt.s32 _p558,_r1650,0;
+@_p558 bra _L334;bra.uni _L333;_L334: .pragma "nounroll";add.s32 _r170,_r164,-1;and.b32 _r1044,_r1652,_r170;shr.u32 _r1045,_r1044,5;mul.wide.u32 _d610,_r1045,8;add.s64 _d595,_d89,_d610;
+ld.relaxed.gpu.global.u64 _d594,[_d595];add.s32 _r1046,_r1652,32;and.b32 _r1047,_r1046,_r170;shr.u32 _r1048,_r1047,5;mul.wide.u32 _d611,_r1048,8;add.s64 _d597,_d89,_d611;
+ld.relaxed.gpu.global.u64 _d596,[_d597];add.s32 _r1049,_r1652,64;and.b32 _r1050,_r1049,_r170;shr.u32 _r1051,_r1050,5;mul.wide.u32 _d612,_r1051,8;add.s64 _d599,_d89,_d612;
+ld.relaxed.gpu.global.u64 _d598,[_d599];add.s32 _r1052,_r1652,96;and.b32 _r1053,_r1052,_r170;shr.u32 _r1054,_r1053,5;mul.wide.u32 _d613,_r1054,8;add.s64 _d601,_d89,_d613;
+ld.relaxed.gpu.global.u64 _d600,[_d601];add.s32 _r1055,_r1652,128;and.b32 _r1056,_r1055,_r170;shr.u32 _r1057,_r1056,5;mul.wide.u32 _d614,_r1057,8;add.s64 _d603,_d89,_d614;
+ld.relaxed.gpu.global.u64 _d602,[_d603];add.s32 _r1058,_r1652,160;and.b32 _r1059,_r1058,_r170;shr.u32 _r1060,_r1059,5;mul.wide.u32 _d615,_r1060,8;add.s64 _d605,_d89,_d615;
+ld.relaxed.gpu.global.u64 _d604,[_d605];add.s32 _r1061,_r1652,192;and.b32 _r1062,_r1061,_r170;shr.u32 _r1063,_r1062,5;mul.wide.u32 _d616,_r1063,8;add.s64 _d607,_d89,_d616;
+ld.relaxed.gpu.global.u64 _d606,[_d607];add.s32 _r1064,_r1652,224;and.b32 _r1065,_r1064,_r170;shr.u32 _r1066,_r1065,5;mul.wide.u32 _d617,_r1066,8;add.s64 _d609,_d89,_d617;
+ld.relaxed.gpu.global.u64 _d608,[_d609];cvt.u32.u64 _r1067,_d594;max.u32 _r178,_r164,32;and.b32 _r1068,_r1652,_r178;setp.ne.b32 _p529,_r1068,0;selp.b32 _r1069,-1,0,_p529;xor.b32 _r1070,_r1067,_r1069;
+and.b32 _r1071,_r1652,31;shr.u32 _r1072,_r1070,_r1071;not.b32 _r179,_r1072;setp.eq.b32 _p530,_r179,0;mov.b32 _r1648,32;@_p530 bra _L340;add.s32 _r1073,_r179,-1;not.b32 _r1074,_r179;
+and.b32 _r1075,_r1074,_r1073;popc.b32 _r1648,_r1075;_L340: and.b32 _r177,_r1652,-32;add.s32 _r1652,_r1648,_r1652;sub.s32 _r1076,_r1652,_r177;add.s32 _r1077,_r1076,-32;setp.lt.s32 _p531,_r1077,0;
+@_p531 bra _L341;cvt.u32.u64 _r1078,_d596;and.b32 _r1079,_r1652,_r178;setp.ne.b32 _p532,_r1079,0;selp.b32 _r1080,-1,0,_p532;xor.b32 _r1081,_r1078,_r1080;and.b32 _r1082,_r1652,31;
+shr.u32 _r1083,_r1081,_r1082;not.b32 _r181,_r1083;setp.eq.b32 _p533,_r181,0;mov.b32 _r1651,32;@_p533 bra _L342;add.s32 _r1084,_r181,-1;not.b32 _r1085,_r181;and.b32 _r1086,_r1085,_r1084;
+popc.b32 _r1651,_r1086;_L342: add.s32 _r1652,_r1651,_r1652;_L341: sub.s32 _r1087,_r1652,_r177;add.s32 _r1088,_r1087,-64;setp.lt.s32 _p534,_r1088,0;@_p534 bra _L343;cvt.u32.u64 _r171,_d598;
+and.b32 _r1089,_r1652,_r178;setp.ne.b32 _p535,_r1089,0;selp.b32 _r1090,-1,0,_p535;xor.b32 _r1091,_r171,_r1090;and.b32 _r1092,_r1652,31;shr.u32 _r1093,_r1091,_r1092;not.b32 _r182,_r1093;
+setp.eq.b32 _p536,_r182,0;mov.b32 _r1653,32;@_p536 bra _L344;add.s32 _r1094,_r182,-1;not.b32 _r1095,_r182;and.b32 _r1096,_r1095,_r1094;popc.b32 _r1653,_r1096;_L344: add.s32 _r1652,_r1653,_r1652;_L343:
+sub.s32 _r1097,_r1652,_r177;add.s32 _r1098,_r1097,-96;setp.lt.s32 _p537,_r1098,0;@_p537 bra _L345;cvt.u32.u64 _r172,_d600;and.b32 _r1099,_r1652,_r178;setp.ne.b32 _p538,_r1099,0;
+selp.b32 _r1100,-1,0,_p538;xor.b32 _r1101,_r172,_r1100;and.b32 _r1102,_r1652,31;shr.u32 _r1103,_r1101,_r1102;not.b32 _r183,_r1103;setp.eq.b32 _p539,_r183,0;mov.b32 _r1654,32;@_p539 bra _L346;
+add.s32 _r1104,_r183,-1;not.b32 _r1105,_r183;and.b32 _r1106,_r1105,_r1104;popc.b32 _r1654,_r1106;_L346: add.s32 _r1652,_r1654,_r1652;_L345: sub.s32 _r1107,_r1652,_r177;add.s32 _r1108,_r1107,-128;
+setp.lt.s32 _p540,_r1108,0;@_p540 bra _L347;cvt.u32.u64 _r173,_d602;and.b32 _r1109,_r1652,_r178;setp.ne.b32 _p541,_r1109,0;selp.b32 _r1110,-1,0,_p541;xor.b32 _r1111,_r173,_r1110;
+and.b32 _r1112,_r1652,31;shr.u32 _r1113,_r1111,_r1112;not.b32 _r184,_r1113;setp.eq.b32 _p542,_r184,0;mov.b32 _r1655,32;@_p542 bra _L348;add.s32 _r1114,_r184,-1;not.b32 _r1115,_r184;
+and.b32 _r1116,_r1115,_r1114;popc.b32 _r1655,_r1116;_L348: add.s32 _r1652,_r1655,_r1652;_L347: sub.s32 _r1117,_r1652,_r177;add.s32 _r1118,_r1117,-160;setp.lt.s32 _p543,_r1118,0;@_p543 bra _L349;
+cvt.u32.u64 _r174,_d604;and.b32 _r1119,_r1652,_r178;setp.ne.b32 _p544,_r1119,0;selp.b32 _r1120,-1,0,_p544;xor.b32 _r1121,_r174,_r1120;and.b32 _r1122,_r1652,31;shr.u32 _r1123,_r1121,_r1122;
+not.b32 _r185,_r1123;setp.eq.b32 _p545,_r185,0;mov.b32 _r1656,32;@_p545 bra _L350;add.s32 _r1124,_r185,-1;not.b32 _r1125,_r185;and.b32 _r1126,_r1125,_r1124;popc.b32 _r1656,_r1126;_L350:
+add.s32 _r1652,_r1656,_r1652;_L349: sub.s32 _r1127,_r1652,_r177;add.s32 _r1128,_r1127,-192;setp.lt.s32 _p546,_r1128,0;@_p546 bra _L351;cvt.u32.u64 _r175,_d606;and.b32 _r1129,_r1652,_r178;
+setp.ne.b32 _p547,_r1129,0;selp.b32 _r1130,-1,0,_p547;xor.b32 _r1131,_r175,_r1130;and.b32 _r1132,_r1652,31;shr.u32 _r1133,_r1131,_r1132;not.b32 _r186,_r1133;setp.eq.b32 _p548,_r186,0;
+mov.b32 _r1657,32;@_p548 bra _L352;add.s32 _r1134,_r186,-1;not.b32 _r1135,_r186;and.b32 _r1136,_r1135,_r1134;popc.b32 _r1657,_r1136;_L352: add.s32 _r1652,_r1657,_r1652;_L351:
+sub.s32 _r1137,_r1652,_r177;add.s32 _r1138,_r1137,-224;setp.lt.s32 _p549,_r1138,0;@_p549 bra _L353;cvt.u32.u64 _r176,_d608;and.b32 _r1139,_r1652,_r178;setp.ne.b32 _p550,_r1139,0;
+selp.b32 _r1140,-1,0,_p550;xor.b32 _r1141,_r176,_r1140;and.b32 _r1142,_r1652,31;shr.u32 _r1143,_r1141,_r1142;not.b32 _r187,_r1143;setp.eq.b32 _p551,_r187,0;mov.b32 _r1658,32;@_p551 bra _L354;
+add.s32 _r1144,_r187,-1;not.b32 _r1145,_r187;and.b32 _r1146,_r1145,_r1144;popc.b32 _r1658,_r1146;_L354: add.s32 _r1652,_r1658,_r1652;_L353: add.s32 _r1147,_r177,256;setp.ne.b32 _p552,_r1652,_r1147;
+sub.s32 _r1650,_r1652,_r167;setp.lt.s32 _p553,_r1650,0;and.pred _p554,_p552,_p553;@_p554 bra _L355;bra.uni _L339;_L355: and.b32 _r1148,_r1652,31;or.b32 _r1149,_r1148,32;mov.b64 _d621,1;
+shl.b64 _d620,_d621,_r1149;and.b32 _r1150,_r1652,_r170;shr.u32 _r1151,_r1150,5;mul.wide.u32 _d622,_r1151,8;add.s64 _d619,_d89,_d622;atom.relaxed.gpu.global.or.b64 _d618,[_d619],_d620;
+and.b32 _r1152,_r1652,_r178;setp.ne.b32 _p555,_r1152,0;cvt.u32.u64 _r1153,_d618;selp.b32 _r1154,-1,0,_p555;xor.b32 _r1155,_r1153,_r1154;shr.u32 _r1156,_r1155,_r1148;not.b32 _r180,_r1156;
+setp.eq.b32 _p556,_r180,0;mov.b32 _r1649,32;@_p556 bra _L356;add.s32 _r1157,_r180,-1;not.b32 _r1158,_r180;and.b32 _r1159,_r1158,_r1157;popc.b32 _r1649,_r1159;_L356: setp.eq.b32 _p557,_r1649,0;
+@_p557 bra _L333;add.s32 _r1652,_r1649,_r1652;sub.s32 _r1650,_r1652,_r167;bra.uni _L339;_L332: mov.b32 _r1647,0;bra.uni _L357;_L358: ld.relaxed.gpu.global.u64 _d585,[_d12];and.b64 _d586,_d585,1;
+setp.ne.b64 _p519,_d586,0;not.pred _p520,_p519;@_p520 bra _L331;_L357: .pragma "nounroll";mov.u64 _d92,%%globaltimer;sub.s64 _d93,_d92,_d831;ld.b64 _d580,[_d12+192];ld.b64 _d581,[_d580];
+shr.u64 _d582,_d581,3;setp.le.u64 _p516,_d93,_d582;@_p516 bra _L359;add.s32 _r1647,_r1647,1;setp.eq.b32 _p517,_r1647,8;mov.b64 _d831,_d92;@_p517 bra _L360;_L359: setp.gt.u64 _p518,_d93,32000;
+@_p518 bra _L361;bra.uni _L358;_L361: shr.u64 _d583,_d93,7;min.u64 _d584,_d583,4000;cvt.u32.u64 _r1040,_d584;nanosleep.u32 _r1040;bra.uni _L358;_L337: fence.acq_rel.sys;_L338:
+and.b32 _r1161,_r1652,65535;prmt.b32 _r1160,_r1161,0,0x123U;st.relaxed.sys.global.u32 [_d90],_r1160;setp.eq.b64 _p561,_d91,0;@_p561 bra _L335;@_p560 bra _L362;bra.uni _L363;_L362: fence.acq_rel.gpu;
+bra.uni _L364;_L363: fence.acq_rel.sys;_L364: shr.u32 _r1162,_r1160,8;prmt.b32 _r1163,_r165,0,0x123U;shr.u32 _r1164,_r1163,8;cvt.u64.u32 _d624,_r1164;shl.b64 _d625,_d624,32;cvt.u64.u32 _d626,_r1162;
+or.b64 _d623,_d625,_d626;st.mmio.relaxed.sys.global.u64 [_d91],_d623;_L335: sub.s32 _r1165,_r1652,_r168;mul.wide.u32 _d629,_r1165,8;not.b64 _d630,_d629;or.b64 _d628,_d630,_d82;
+atom.release.gpu.global.add.u64 _d627,[_d12],_d628;_L330: shr.u64 _d88,_d573,3;ld.b64 _d96,[_d12+192];mov.pred _p715,0;mov.u64 _d631,%%globaltimer;_L365: .pragma "nounroll";
+setp.ne.b32 _p562,_r1659,26;mov.b32 _r1662,_r1659;@_p562 bra _L366;ld.acquire.gpu.global.u64 _d835,[_d558];setp.gt.u64 _p563,_d835,4294967295;cvt.u32.u64 _r1166,_d835;sub.s32 _r1660,_r1166,_r160;
+setp.gt.s32 _p564,_r1660,-1;or.pred _p565,_p563,_p564;@_p565 bra _L367;ld.b32 _r1167,[_d12+168];and.b32 _r189,_r1167,1;setp.eq.b32 _p566,_r189,0;@_p566 bra _L368;bra.uni _L369;_L368:
+ld.b64 _d97,[_d12+176];add.s64 _d632,_d97,60;ld.acquire.sys.global.u32 _r1171,[_d632];prmt.b32 _r190,_r1171,0,0x123U;and.b32 _r1172,_r190,240;setp.ne.b32 _p569,_r1172,208;@_p569 bra _L370;
+add.s64 _d637,_d97,52;ld.relaxed.sys.global.u32 _r1174,[_d637];ld.b64 _d98,[_d12+248];setp.eq.b64 _p571,_d98,0;@_p571 bra _L371;ld.acquire.sys.global.u32 _r1176,[_d98];setp.ne.b32 _p572,_r1176,0;
+mov.b64 _d833,34359738368;@_p572 bra _L372;_L371: shr.u32 _r1175,_r1174,24;cvt.u16.u32 _s3,_r1175;add.s16 _s15,_s3,-18;setp.lt.u16 _p573,_s15,2;@_p573 bra _L373;mov.b64 _d833,34359738368;
+setp.eq.b16 _p574,_s3,240;@_p574 bra _L372;setp.ne.b16 _p575,_s3,21;@_p575 bra _L374;bra.uni _L372;_L374: mov.b64 _d833,30064771072;bra.uni _L372;_L369: ld.relaxed.gpu.global.u32 _r1168,[_d798];
+setp.eq.b32 _p567,_r1168,0;@_p567 bra _L375;bra.uni _L376;_L375: mov.b32 _r1170,1;atom.relaxed.gpu.global.or.b32 _r1169,[_d798],_r1170;setp.eq.b32 _p568,_r1169,0;@_p568 bra _L368;bra.uni _L376;_L370:
+add.s32 _r1173,_r190,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r1173; }cvt.u16.u64 _s13,_d835;setp.eq.b16 _p570,_s12,_s13;@_p570 bra _L377;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d633,_s14;
+add.s64 _d634,_d835,_d633;and.b64 _d636,_d634,4294967295;atom.release.gpu.global.cas.b64 _d635,[_d558],_d835,_d636;bra.uni _L377;_L373: mov.b64 _d833,38654705664;_L372:
+ld.relaxed.gpu.global.u64 _d834,[_d558];_L378: .pragma "nounroll";setp.gt.u64 _p576,_d834,4294967295;@_p576 bra _L377;or.b64 _d638,_d834,_d833;atom.release.gpu.global.cas.b64 _d99,[_d558],_d834,_d638;
+setp.eq.b64 _p577,_d99,_d834;mov.b64 _d834,_d99;@_p577 bra _L377;bra.uni _L378;_L377: @_p566 bra _L376;mov.b32 _r1177,0;st.relaxed.gpu.global.u32 [_d798],_r1177;_L376:
+ld.acquire.gpu.global.u64 _d835,[_d558];cvt.u32.u64 _r1178,_d835;sub.s32 _r1660,_r1178,_r160;_L367: setp.lt.u64 _p578,_d835,4294967296;setp.lt.s32 _p579,_r1660,0;mov.b32 _r1662,26;
+and.pred _p580,_p578,_p579;@_p580 bra _L366;{ .reg .b32 tmp; mov.b64 {tmp,_r1179},_d835; }setp.gt.u64 _p581,_d835,111669149695;selp.b32 _r191,24,_r1179,_p581;mov.b32 _r1661,7;
+setp.eq.b32 _p582,_r191,10;@_p582 bra _L379;setp.eq.b32 _p583,_r191,6;@_p583 bra _L379;setp.ne.b32 _p584,_r191,0;@_p584 bra _L380;mov.b32 _r1661,26;bra.uni _L379;_L380: mov.b32 _r1661,_r191;_L379:
+setp.eq.b32 _p585,_r1661,26;selp.b32 _r1662,0,_r1661,_p585;_L366: setp.ne.b32 _p586,_r1662,26;or.pred _p587,_p715,_p586;selp.b32 _r1663,_r1662,6,_p586;@_p587 bra _L381;mov.u64 _d639,%%globaltimer;
+sub.s64 _d100,_d639,_d631;min.u64 _d640,_d88,3000;setp.gt.u64 _p588,_d640,_d100;@_p588 bra _L382;shr.u64 _d641,_d639,17;cvt.u32.u64 _r1180,_d641;or.b32 _r1184,_r1180,1;add.s64 _d642,_d96,32;
+ld.relaxed.gpu.global.u32 _r1183,[_d642];sub.s32 _r1181,_r1183,_r1184;setp.lt.u32 _p589,_r1181,3;@_p589 bra _L382;setp.ne.b32 _p590,_r1183,0;@_p590 bra _L383;bra.uni _L384;_L383:
+atom.relaxed.gpu.global.cas.b32 _r1182,[_d642],_r1183,_r1184;setp.eq.b32 _p591,_r1182,_r1183;@_p591 bra _L384;bra.uni _L382;_L384: ld.b64 _d101,[_d96+24];setp.eq.b64 _p592,_d101,0;mov.pred _p716,0;
+@_p592 bra _L385;ld.relaxed.sys.global.u32 _r1185,[_d101];setp.ne.b32 _p716,_r1185,0;_L385: setp.eq.b32 _p593,_r1183,0;xor.pred _p594,_p593,_p716;not.pred _p595,_p594;@_p595 bra _L386;
+selp.b32 _r1186,0,_r1184,_p716;st.relaxed.gpu.global.u32 [_d642],_r1186;_L386: mov.b32 _r1663,10;@_p716 bra _L381;_L382: setp.ge.u64 _p715,_d100,_d88;setp.lt.u64 _p596,_d100,32001;@_p596 bra _L365;
+shr.u64 _d643,_d100,7;min.u64 _d644,_d643,4000;cvt.u32.u64 _r1187,_d644;nanosleep.u32 _r1187;bra.uni _L365;_L381: setp.eq.b32 _p598,_r1663,6;@_p598 bra _L387;bra.uni _L388;_L387:
+ld.b64 _d645,[_d12+184];setp.eq.b64 _p600,_d645,0;mov.b32 _r1665,0;mov.b32 _r1664,_r1665;@_p600 bra _L389;ld.relaxed.sys.global.u32 _r1664,[_d645];_L389: ld.b64 _d646,[_d12+192];
+ld.b64 _d647,[_d646+8];setp.eq.b64 _p601,_d647,0;@_p601 bra _L390;ld.relaxed.sys.global.u32 _r1188,[_d647];shl.b32 _r1189,_r1188,4;and.b32 _r1665,_r1189,65520;_L390:
+ld.acquire.gpu.global.u64 _d648,[_d558];cvt.u32.u64 _r1190,_d648;add.s32 _r1191,_r1664,_r1190;shl.b32 _r1192,_r1191,16;or.b32 _r1666,_r1192,_r1665;xor.b32 _r1193,_r1666,_r1646;
+setp.gt.u32 _p602,_r1193,65535;@_p602 bra _L328;setp.gt.u32 _p603,_r1193,15;or.pred _p604,_p601,_p603;and.b32 _r1194,_r1646,15;selp.b32 _r1195,1,0,_p604;add.s32 _r1196,_r1194,_r1195;
+or.b32 _r1666,_r1196,_r1666;bra.uni _L328;_L360: ld.relaxed.gpu.global.u64 _d832,[_d558];_L391: .pragma "nounroll";shr.u64 _d94,_d832,32;setp.ne.b64 _p521,_d94,0;@_p521 bra _L392;
+or.b64 _d587,_d832,25769803776;atom.release.gpu.global.cas.b64 _d95,[_d558],_d832,_d587;setp.eq.b64 _p525,_d95,_d832;mov.b32 _r1659,6;mov.b64 _d832,_d95;@_p525 bra _L393;bra.uni _L391;_L392:
+cvt.u32.u64 _r1041,_d94;setp.gt.u64 _p522,_d832,111669149695;selp.b32 _r169,24,_r1041,_p522;mov.b32 _r1659,7;setp.eq.b32 _p523,_r169,6;@_p523 bra _L393;setp.eq.b32 _p524,_r169,10;@_p524 bra _L393;
+mov.b32 _r1659,_r169;_L393: mov.b64 _d589,4;atom.relaxed.gpu.global.or.b64 _d588,[_d12],_d589;bra.uni _L330;_L323: fence.acq_rel.gpu;_L324: @_p4 bra _L394;bra.uni _L395;_L394:
+atom.relaxed.sys.global.add.u64 _d786,[_d5],_d121;bra.uni _L396;_L395: st.relaxed.sys.global.u64 [_d5],_d121;_L396: add.s64 _d787,_d12,512;mov.b64 _d788,0;st.relaxed.gpu.global.u64 [_d787],_d788;
+mov.b32 _r1686,26;bra.uni _L314;_L388: setp.eq.b32 _p599,_r1663,0;@_p599 bra _L397;bra.uni _L329;_L397: mov.b32 _r1667,0;bra.uni _L398;_L329: setp.gt.u32 _p597,_r1663,25;
+selp.b32 _r1667,24,_r1663,_p597;ld.relaxed.gpu.global.u64 _d836,[_d558];_L399: .pragma "nounroll";shr.u64 _d102,_d836,32;setp.ne.b64 _p606,_d102,0;@_p606 bra _L400;cvt.u64.u32 _d650,_r1667;
+shl.b64 _d651,_d650,32;or.b64 _d649,_d836,_d651;atom.release.gpu.global.cas.b64 _d103,[_d558],_d836,_d649;setp.eq.b64 _p610,_d103,_d836;mov.b64 _d836,_d103;@_p610 bra _L401;bra.uni _L399;_L400:
+cvt.u32.u64 _r1198,_d102;setp.gt.u64 _p607,_d836,111669149695;selp.b32 _r192,24,_r1198,_p607;mov.b32 _r1667,7;setp.eq.b32 _p608,_r192,6;@_p608 bra _L401;setp.eq.b32 _p609,_r192,10;@_p609 bra _L401;
+mov.b32 _r1667,_r192;_L401: mov.b64 _d653,4;atom.relaxed.gpu.global.or.b64 _d652,[_d12],_d653;_L398: ld.v2.b64 {_d830,_d85},[_d12+128];ld.v2.b64 {_d86,_d87},[_d12+144];
+ld.v4.b32 {_r161,_r162,_r163,_r1199},[_d12+160];_L326: setp.gt.u32 _p611,_r1667,25;selp.b32 _r1673,24,_r1667,_p611;setp.eq.b32 _p612,_r1673,0;mov.pred _p717,0;@_p612 bra _L402;bra.uni _L403;_L402:
+shl.b32 _r1507,_r162,8;add.s32 _r1669,_r161,-1;cvt.u32.u64 _r1508,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r1509},_d4; }@_p503 bra _L404;bra.uni _L405;_L404: mov.b32 _r1670,0;_L406:
+and.b64 _d84,_d555,4294967295;add.s32 _r196,_r1670,_r159;add.s32 _r1266,_r1670,1;setp.eq.b32 _p619,_r1266,_r158;selp.b32 _r197,8,0,_p619;and.b32 _r1267,_r196,_r1669;mul.wide.u32 _d669,_r1267,64;
+add.s64 _d105,_d830,_d669;not.b32 _r1268,_r1670;add.s32 _r198,_r158,_r1268;setp.eq.b32 _p620,_r198,0;@_p620 bra _L407;ld.b32 _r1280,[_d12+240];sub.s32 _r1281,_r1280,_r198;ld.b64 _d672,[_d12+232];
+mul.wide.u32 _d673,_r1281,32;add.s64 _d674,_d672,_d673;ld.b64 _d675,[_d674];ld.b64 _d676,[_d674+8];ld.v2.b32 {_r1282,_r1283},[_d674+16];ld.b32 _r1284,[_d674+24];setp.eq.b32 _p621,_r1284,0;
+cvt.u32.u64 _r1285,_d676;{ .reg .b32 tmp; mov.b64 {tmp,_r1286},_d676; }prmt.b32 _r1277,_r1283,0,0x123U;prmt.b32 _r1278,_r1286,0,0x123U;prmt.b32 _r1279,_r1285,0,0x123U;shl.b32 _r1287,_r196,8;
+and.b32 _r1288,_r1287,16776960;selp.b32 _r1289,16,8,_p621;or.b32 _r1290,_r1289,_r1288;cvt.u32.u64 _r1291,_d675;{ .reg .b32 tmp; mov.b64 {tmp,_r1292},_d675; }or.b32 _r1293,_r1507,3;
+prmt.b32 _r1269,_r1290,0,0x123U;prmt.b32 _r1270,_r1293,0,0x123U;shl.b32 _r1294,_r197,24;or.b32 _r1295,_r1294,-2147483648;selp.b32 _r1271,_r1294,_r1295,_p621;mov.b32 _r1272,0;
+st.global.v4.u32 [_d105],{_r1269,_r1270,_r1271,_r1272};add.s64 _d670,_d105,16;prmt.b32 _r1273,_r1292,0,0x123U;prmt.b32 _r1274,_r1291,0,0x123U;prmt.b32 _r1275,_r1282,0,0x123U;
+st.global.v4.u32 [_d670],{_r1273,_r1274,_r1275,_r1272};add.s64 _d671,_d105,32;mov.b32 _r1276,134217728;st.global.v4.u32 [_d671],{_r1276,_r1277,_r1278,_r1279};bra.uni _L408;_L405: sub.s32 _r193,1,_r158;
+shl.b32 _r1668,_r159,8;mov.b32 _r1670,0;bra.uni _L409;_L410: ld.b32 _r1213,[_d12+240];add.s32 _r1214,_r194,_r1213;ld.b64 _d657,[_d12+232];mul.wide.u32 _d658,_r1214,32;add.s64 _d659,_d657,_d658;
+ld.b64 _d660,[_d659];ld.b64 _d661,[_d659+8];ld.v2.b32 {_r1215,_r1216},[_d659+16];ld.b32 _r1217,[_d659+24];setp.eq.b32 _p615,_r1217,0;cvt.u32.u64 _r1218,_d661;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1219},_d661; }prmt.b32 _r1210,_r1216,0,0x123U;prmt.b32 _r1211,_r1219,0,0x123U;prmt.b32 _r1212,_r1218,0,0x123U;and.b32 _r1220,_r1668,16776960;selp.b32 _r1221,16,8,_p615;
+or.b32 _r1222,_r1221,_r1220;cvt.u32.u64 _r1223,_d660;{ .reg .b32 tmp; mov.b64 {tmp,_r1224},_d660; }or.b32 _r1225,_r1507,3;prmt.b32 _r1202,_r1222,0,0x123U;prmt.b32 _r1203,_r1225,0,0x123U;
+shl.b32 _r1226,_r195,24;or.b32 _r1227,_r1226,-2147483648;selp.b32 _r1204,_r1226,_r1227,_p615;mov.b32 _r1205,0;st.global.v4.u32 [_d104],{_r1202,_r1203,_r1204,_r1205};add.s64 _d655,_d104,16;
+prmt.b32 _r1206,_r1224,0,0x123U;prmt.b32 _r1207,_r1223,0,0x123U;prmt.b32 _r1208,_r1215,0,0x123U;st.global.v4.u32 [_d655],{_r1206,_r1207,_r1208,_r1205};add.s64 _d656,_d104,32;mov.b32 _r1209,134217728;
+st.global.v4.u32 [_d656],{_r1209,_r1210,_r1211,_r1212};_L411: add.s32 _r1670,_r1670,1;add.s32 _r1265,_r193,_r1670;add.s32 _r1668,_r1668,256;setp.ne.b32 _p618,_r1265,0;@_p618 bra _L409;bra.uni _L406;
+_L409: .pragma "nounroll";add.s32 _r194,_r193,_r1670;add.s32 _r1200,_r159,_r1670;setp.ne.b32 _p613,_r194,0;setp.eq.b32 _p614,_r194,0;selp.b32 _r195,8,0,_p614;and.b32 _r1201,_r1200,_r1669;
+mul.wide.u32 _d654,_r1201,64;add.s64 _d104,_d830,_d654;@_p613 bra _L410;@_p4 bra _L412;bra.uni _L413;_L412: ld.b64 _d667,[_d12+216];ld.b32 _r1254,[_d12+224];ld.relaxed.gpu.global.u32 _r1240,[_d797];
+ld.b32 _r1255,[_d12+240];setp.eq.b32 _p616,_r1255,0;or.b32 _r1256,_r1240,_r1670;setp.ne.b32 _p617,_r1256,0;selp.b32 _r1257,128,0,_p616;selp.b32 _r1258,128,_r1257,_p617;or.b32 _r1259,_r1258,_r195;
+prmt.b32 _r1248,_r1506,0,0x123U;prmt.b32 _r1249,_r1505,0,0x123U;and.b32 _r1260,_r1668,16776960;or.b32 _r1261,_r1260,18;or.b32 _r1262,_r1507,4;prmt.b32 _r1241,_r1261,0,0x123U;
+prmt.b32 _r1242,_r1262,0,0x123U;shl.b32 _r1243,_r1259,24;mov.b32 _r1244,0;st.global.v4.u32 [_d104],{_r1241,_r1242,_r1243,_r1244};add.s64 _d664,_d104,16;prmt.b32 _r1245,_r1509,0,0x123U;
+prmt.b32 _r1246,_r1508,0,0x123U;prmt.b32 _r1247,_r3,0,0x123U;st.global.v4.u32 [_d664],{_r1245,_r1246,_r1247,_r1244};add.s64 _d665,_d104,32;st.global.v4.u32 [_d665],{_r1248,_r1249,_r1244,_r1244};
+add.s64 _d666,_d104,48;add.s64 _d668,_d667,256;cvt.u32.u64 _r1263,_d668;prmt.b32 _r1253,_r1263,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1264},_d668; }prmt.b32 _r1252,_r1264,0,0x123U;
+prmt.b32 _r1251,_r1254,0,0x123U;mov.b32 _r1250,134217728;st.global.v4.u32 [_d666],{_r1250,_r1251,_r1252,_r1253};bra.uni _L411;_L413: and.b32 _r1236,_r1668,16776960;or.b32 _r1237,_r1236,8;
+or.b32 _r1238,_r1507,3;prmt.b32 _r1228,_r1237,0,0x123U;prmt.b32 _r1229,_r1238,0,0x123U;shl.b32 _r1239,_r195,24;or.b32 _r1230,_r1239,-2147483648;mov.b32 _r1231,0;
+st.global.v4.u32 [_d104],{_r1228,_r1229,_r1230,_r1231};add.s64 _d662,_d104,16;prmt.b32 _r1232,_r1509,0,0x123U;prmt.b32 _r1233,_r1508,0,0x123U;prmt.b32 _r1234,_r3,0,0x123U;
+st.global.v4.u32 [_d662],{_r1232,_r1233,_r1234,_r1231};add.s64 _d663,_d104,32;mov.b32 _r1235,134217856;st.global.v4.u32 [_d663],{_r1235,_r1505,_r1506,_r1231};bra.uni _L411;_L407: @_p4 bra _L414;
+bra.uni _L415;_L414: ld.b64 _d682,[_d12+216];ld.b32 _r1323,[_d12+224];ld.relaxed.gpu.global.u32 _r1309,[_d797];ld.b32 _r1324,[_d12+240];setp.eq.b32 _p622,_r1324,0;or.b32 _r1325,_r1309,_r1670;
+setp.ne.b32 _p623,_r1325,0;selp.b32 _r1326,128,0,_p622;selp.b32 _r1327,128,_r1326,_p623;or.b32 _r1328,_r1327,_r197;prmt.b32 _r1317,_r1506,0,0x123U;prmt.b32 _r1318,_r1505,0,0x123U;
+shl.b32 _r1329,_r196,8;and.b32 _r1330,_r1329,16776960;or.b32 _r1331,_r1330,18;or.b32 _r1332,_r1507,4;prmt.b32 _r1310,_r1331,0,0x123U;prmt.b32 _r1311,_r1332,0,0x123U;shl.b32 _r1312,_r1328,24;
+mov.b32 _r1313,0;st.global.v4.u32 [_d105],{_r1310,_r1311,_r1312,_r1313};add.s64 _d679,_d105,16;prmt.b32 _r1314,_r1509,0,0x123U;prmt.b32 _r1315,_r1508,0,0x123U;prmt.b32 _r1316,_r3,0,0x123U;
+st.global.v4.u32 [_d679],{_r1314,_r1315,_r1316,_r1313};add.s64 _d680,_d105,32;st.global.v4.u32 [_d680],{_r1317,_r1318,_r1313,_r1313};add.s64 _d681,_d105,48;add.s64 _d683,_d682,256;
+cvt.u32.u64 _r1333,_d683;prmt.b32 _r1322,_r1333,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1334},_d683; }prmt.b32 _r1321,_r1334,0,0x123U;prmt.b32 _r1320,_r1323,0,0x123U;mov.b32 _r1319,134217728;
+st.global.v4.u32 [_d681],{_r1319,_r1320,_r1321,_r1322};bra.uni _L408;_L415: shl.b32 _r1304,_r196,8;and.b32 _r1305,_r1304,16776960;or.b32 _r1306,_r1305,8;or.b32 _r1307,_r1507,3;
+prmt.b32 _r1296,_r1306,0,0x123U;prmt.b32 _r1297,_r1307,0,0x123U;shl.b32 _r1308,_r197,24;or.b32 _r1298,_r1308,-2147483648;mov.b32 _r1299,0;st.global.v4.u32 [_d105],{_r1296,_r1297,_r1298,_r1299};
+add.s64 _d677,_d105,16;prmt.b32 _r1300,_r1509,0,0x123U;prmt.b32 _r1301,_r1508,0,0x123U;prmt.b32 _r1302,_r3,0,0x123U;st.global.v4.u32 [_d677],{_r1300,_r1301,_r1302,_r1299};add.s64 _d678,_d105,32;
+mov.b32 _r1303,134217856;st.global.v4.u32 [_d678],{_r1303,_r1505,_r1506,_r1299};_L408: shr.u64 _d83,_d555,32;setp.eq.b64 _p624,_d84,0;@_p624 bra _L416;and.b32 _r1335,_r163,1;
+setp.ne.b32 _p625,_r1335,0;not.pred _p626,_p625;@_p626 bra _L417;bra.uni _L418;_L417: fence.acq_rel.gpu;bra.uni _L419;_L416: and.b64 _d684,_d555,-4294967296;add.s64 _d106,_d684,_d81;
+or.b64 _d686,_d106,1;atom.relaxed.gpu.global.cas.b64 _d685,[_d12],_d106,_d686;and.b32 _r199,_r163,1;setp.eq.b32 _p627,_r199,0;@_p627 bra _L420;bra.uni _L421;_L420: fence.acq_rel.gpu;bra.uni _L422;
+_L418: fence.acq_rel.sys;bra.uni _L419;_L421: fence.acq_rel.sys;_L422: setp.ne.b64 _p628,_d685,_d106;@_p628 bra _L419;selp.b64 _d708,1,7,_p503;cvt.u32.u64 _r1345,_d83;and.b32 _r1346,_r1345,31;
+shl.b64 _d709,_d708,_r1346;shr.u64 _d714,_d709,32;add.s32 _r1347,_r161,-1;and.b32 _r1348,_r1347,_r159;shr.u32 _r1349,_r1348,5;mul.wide.u32 _d710,_r1349,8;add.s64 _d706,_d85,_d710;
+and.b64 _d707,_d709,4294967295;atom.relaxed.gpu.global.xor.b64 _d705,[_d706],_d707;setp.eq.b64 _p633,_d714,0;or.pred _p634,_p503,_p633;@_p634 bra _L423;add.s32 _r1350,_r159,32;
+and.b32 _r1351,_r1347,_r1350;shr.u32 _r1352,_r1351,5;mul.wide.u32 _d711,_r1352,8;add.s64 _d713,_d85,_d711;atom.relaxed.gpu.global.xor.b64 _d712,[_d713],_d714;_L423:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1354},_d106; }and.b32 _r1355,_r1354,65535;prmt.b32 _r1353,_r1355,0,0x123U;st.relaxed.sys.global.u32 [_d86],_r1353;setp.eq.b64 _p635,_d87,0;@_p635 bra _L424;
+@_p627 bra _L425;bra.uni _L426;_L425: fence.acq_rel.gpu;bra.uni _L427;_L419: selp.b64 _d690,1,7,_p503;cvt.u32.u64 _r1336,_d83;and.b32 _r1337,_r1336,31;shl.b64 _d107,_d690,_r1337;
+shr.u64 _d694,_d107,32;add.s32 _r1338,_r161,-1;and.b32 _r1339,_r1338,_r159;shr.u32 _r1340,_r1339,5;mul.wide.u32 _d691,_r1340,8;add.s64 _d688,_d85,_d691;and.b64 _d689,_d107,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d687,[_d688],_d689;setp.eq.b64 _p629,_d694,0;or.pred _p630,_p503,_p629;add.s32 _r1341,_r159,32;and.b32 _r1342,_r1338,_r1341;shr.u32 _r1343,_r1342,5;
+mul.wide.u32 _d692,_r1343,8;add.s64 _d701,_d85,_d692;mov.b32 _r1671,0;@_p630 bra _L428;atom.relaxed.gpu.global.xor.b64 _d693,[_d701],_d694;{ .reg .b32 tmp; mov.b64 {tmp,_r1671},_d693; }_L428:
+cvt.u32.u64 _r1344,_d694;shr.u64 _d695,_d687,32;and.b64 _d696,_d695,_d107;and.b32 _r200,_r1671,_r1344;setp.ne.b64 _p631,_d696,0;@_p631 bra _L429;bra.uni _L430;_L429: shl.b64 _d697,_d696,32;
+not.b64 _d699,_d697;atom.relaxed.gpu.global.and.b64 _d698,[_d688],_d699;_L430: setp.eq.b32 _p632,_r200,0;mov.pred _p717,-1;@_p632 bra _L431;cvt.u64.u32 _d703,_r200;shl.b64 _d704,_d703,32;
+not.b64 _d702,_d704;atom.relaxed.gpu.global.and.b64 _d700,[_d701],_d702;bra.uni _L431;_L426: fence.acq_rel.sys;_L427: shr.u32 _r1356,_r1353,8;prmt.b32 _r1357,_r162,0,0x123U;shr.u32 _r1358,_r1357,8;
+cvt.u64.u32 _d716,_r1358;shl.b64 _d717,_d716,32;cvt.u64.u32 _d718,_r1356;or.b64 _d715,_d717,_d718;st.mmio.relaxed.sys.global.u64 [_d87],_d715;_L424: shl.b64 _d721,_d80,3;not.b64 _d722,_d721;
+or.b64 _d720,_d82,_d722;atom.release.gpu.global.add.u64 _d719,[_d12],_d720;mov.pred _p717,0;_L431: mov.b32 _r1673,0;@_p507 bra _L403;ld.b32 _r1359,[_d12+240];setp.eq.b32 _p636,_r1359,0;
+@_p636 bra _L403;mov.u64 _d837,%%globaltimer;add.s64 _d728,_d12,532;ld.relaxed.gpu.global.u32 _r1360,[_d728];setp.eq.b32 _p637,_r1360,0;@_p637 bra _L403;mov.b32 _r1672,0;bra.uni _L432;_L433:
+ld.relaxed.gpu.global.u32 _r1362,[_d728];setp.eq.b32 _p641,_r1362,0;mov.b32 _r1673,0;@_p641 bra _L403;_L432: .pragma "nounroll";mov.u64 _d108,%%globaltimer;sub.s64 _d109,_d108,_d837;
+ld.b64 _d723,[_d12+192];ld.b64 _d724,[_d723];shr.u64 _d725,_d724,3;setp.le.u64 _p638,_d109,_d725;@_p638 bra _L434;add.s32 _r1672,_r1672,1;setp.eq.b32 _p639,_r1672,8;mov.b32 _r1673,0;
+mov.b64 _d837,_d108;@_p639 bra _L403;_L434: setp.gt.u64 _p640,_d109,32000;@_p640 bra _L435;bra.uni _L433;_L435: shr.u64 _d726,_d109,7;min.u64 _d727,_d726,4000;cvt.u32.u64 _r1361,_d727;
+nanosleep.u32 _r1361;bra.uni _L433;_L403: setp.eq.b32 _p642,_r1673,0;and.pred _p643,_p642,_p717;selp.b32 _r1686,26,_r1673,_p642;not.pred _p644,_p643;@_p644 bra _L314;ld.b64 _d110,[_d12+136];
+ld.v2.b64 {_d111,_d112},[_d12+144];ld.v4.b32 {_r201,_r202,_r203,_r1363},[_d12+160];mov.b64 _d730,2;atom.release.gpu.global.or.b64 _d729,[_d12],_d730;and.b64 _d731,_d729,2;setp.ne.b64 _p645,_d731,0;
+mov.b32 _r1686,26;@_p645 bra _L314;and.b64 _d732,_d729,1;setp.ne.b64 _p646,_d732,0;not.pred _p647,_p646;@_p647 bra _L436;mov.u64 _d838,%%globaltimer;ld.relaxed.gpu.global.u64 _d733,[_d12];
+and.b64 _d734,_d733,1;setp.ne.b64 _p648,_d734,0;not.pred _p649,_p648;@_p649 bra _L436;bra.uni _L437;_L436: mov.b64 _d746,3;atom.acquire.gpu.global.xor.b64 _d745,[_d12],_d746;
+{ .reg .b32 tmp; mov.b64 {tmp,_r204},_d745; }cvt.u32.u64 _r1366,_d745;shr.u32 _r1367,_r1366,3;sub.s32 _r205,_r204,_r1367;shr.u64 _d747,_d745,2;and.b64 _d748,_d747,1;setp.ne.b64 _p660,_d748,0;
+setp.eq.b32 _p661,_r1367,0;or.pred _p662,_p660,_p661;mov.b32 _r1679,_r205;@_p662 bra _L438;bra.uni _L439;_L438: setp.eq.b32 _p693,_r1679,_r205;@_p693 bra _L440;and.b32 _r225,_r203,1;
+setp.eq.b32 _p694,_r225,0;@_p694 bra _L441;bra.uni _L442;_L441: fence.acq_rel.gpu;bra.uni _L443;_L444: setp.eq.b32 _p691,_r1676,0;@_p691 bra _L438;add.s32 _r1679,_r1676,_r1679;
+sub.s32 _r1677,_r1679,_r204;_L445: setp.lt.s32 _p692,_r1677,0;@_p692 bra _L439;bra.uni _L438;_L439: .pragma "nounroll";add.s32 _r207,_r201,-1;and.b32 _r1368,_r1679,_r207;shr.u32 _r1369,_r1368,5;
+mul.wide.u32 _d765,_r1369,8;add.s64 _d750,_d110,_d765;ld.relaxed.gpu.global.u64 _d749,[_d750];add.s32 _r1370,_r1679,32;and.b32 _r1371,_r1370,_r207;shr.u32 _r1372,_r1371,5;mul.wide.u32 _d766,_r1372,8;
+add.s64 _d752,_d110,_d766;ld.relaxed.gpu.global.u64 _d751,[_d752];add.s32 _r1373,_r1679,64;and.b32 _r1374,_r1373,_r207;shr.u32 _r1375,_r1374,5;mul.wide.u32 _d767,_r1375,8;add.s64 _d754,_d110,_d767;
+ld.relaxed.gpu.global.u64 _d753,[_d754];add.s32 _r1376,_r1679,96;and.b32 _r1377,_r1376,_r207;shr.u32 _r1378,_r1377,5;mul.wide.u32 _d768,_r1378,8;add.s64 _d756,_d110,_d768;
+ld.relaxed.gpu.global.u64 _d755,[_d756];add.s32 _r1379,_r1679,128;and.b32 _r1380,_r1379,_r207;shr.u32 _r1381,_r1380,5;mul.wide.u32 _d769,_r1381,8;add.s64 _d758,_d110,_d769;
+ld.relaxed.gpu.global.u64 _d757,[_d758];add.s32 _r1382,_r1679,160;and.b32 _r1383,_r1382,_r207;shr.u32 _r1384,_r1383,5;mul.wide.u32 _d770,_r1384,8;add.s64 _d760,_d110,_d770;
+ld.relaxed.gpu.global.u64 _d759,[_d760];add.s32 _r1385,_r1679,192;and.b32 _r1386,_r1385,_r207;shr.u32 _r1387,_r1386,5;mul.wide.u32 _d771,_r1387,8;add.s64 _d762,_d110,_d771;
+ld.relaxed.gpu.global.u64 _d761,[_d762];add.s32 _r1388,_r1679,224;and.b32 _r1389,_r1388,_r207;shr.u32 _r1390,_r1389,5;mul.wide.u32 _d772,_r1390,8;add.s64 _d764,_d110,_d772;
+ld.relaxed.gpu.global.u64 _d763,[_d764];cvt.u32.u64 _r1391,_d749;max.u32 _r215,_r201,32;and.b32 _r1392,_r1679,_r215;setp.ne.b32 _p663,_r1392,0;selp.b32 _r1393,-1,0,_p663;xor.b32 _r1394,_r1391,_r1393;
+and.b32 _r1395,_r1679,31;shr.u32 _r1396,_r1394,_r1395;not.b32 _r216,_r1396;setp.eq.b32 _p664,_r216,0;mov.b32 _r1675,32;@_p664 bra _L446;add.s32 _r1397,_r216,-1;not.b32 _r1398,_r216;
+and.b32 _r1399,_r1398,_r1397;popc.b32 _r1675,_r1399;_L446: and.b32 _r214,_r1679,-32;add.s32 _r1679,_r1675,_r1679;sub.s32 _r1400,_r1679,_r214;add.s32 _r1401,_r1400,-32;setp.lt.s32 _p665,_r1401,0;
+@_p665 bra _L447;cvt.u32.u64 _r1402,_d751;and.b32 _r1403,_r1679,_r215;setp.ne.b32 _p666,_r1403,0;selp.b32 _r1404,-1,0,_p666;xor.b32 _r1405,_r1402,_r1404;and.b32 _r1406,_r1679,31;
+shr.u32 _r1407,_r1405,_r1406;not.b32 _r218,_r1407;setp.eq.b32 _p667,_r218,0;mov.b32 _r1678,32;@_p667 bra _L448;add.s32 _r1408,_r218,-1;not.b32 _r1409,_r218;and.b32 _r1410,_r1409,_r1408;
+popc.b32 _r1678,_r1410;_L448: add.s32 _r1679,_r1678,_r1679;_L447: sub.s32 _r1411,_r1679,_r214;add.s32 _r1412,_r1411,-64;setp.lt.s32 _p668,_r1412,0;@_p668 bra _L449;cvt.u32.u64 _r208,_d753;
+and.b32 _r1413,_r1679,_r215;setp.ne.b32 _p669,_r1413,0;selp.b32 _r1414,-1,0,_p669;xor.b32 _r1415,_r208,_r1414;and.b32 _r1416,_r1679,31;shr.u32 _r1417,_r1415,_r1416;not.b32 _r219,_r1417;
+setp.eq.b32 _p670,_r219,0;mov.b32 _r1680,32;@_p670 bra _L450;add.s32 _r1418,_r219,-1;not.b32 _r1419,_r219;and.b32 _r1420,_r1419,_r1418;popc.b32 _r1680,_r1420;_L450: add.s32 _r1679,_r1680,_r1679;_L449:
+sub.s32 _r1421,_r1679,_r214;add.s32 _r1422,_r1421,-96;setp.lt.s32 _p671,_r1422,0;@_p671 bra _L451;cvt.u32.u64 _r209,_d755;and.b32 _r1423,_r1679,_r215;setp.ne.b32 _p672,_r1423,0;
+selp.b32 _r1424,-1,0,_p672;xor.b32 _r1425,_r209,_r1424;and.b32 _r1426,_r1679,31;shr.u32 _r1427,_r1425,_r1426;not.b32 _r220,_r1427;setp.eq.b32 _p673,_r220,0;mov.b32 _r1681,32;@_p673 bra _L452;
+add.s32 _r1428,_r220,-1;not.b32 _r1429,_r220;and.b32 _r1430,_r1429,_r1428;popc.b32 _r1681,_r1430;_L452: add.s32 _r1679,_r1681,_r1679;_L451: sub.s32 _r1431,_r1679,_r214;add.s32 _r1432,_r1431,-128;
+setp.lt.s32 _p674,_r1432,0;@_p674 bra _L453;cvt.u32.u64 _r210,_d757;and.b32 _r1433,_r1679,_r215;setp.ne.b32 _p675,_r1433,0;selp.b32 _r1434,-1,0,_p675;xor.b32 _r1435,_r210,_r1434;
+and.b32 _r1436,_r1679,31;shr.u32 _r1437,_r1435,_r1436;not.b32 _r221,_r1437;setp.eq.b32 _p676,_r221,0;mov.b32 _r1682,32;@_p676 bra _L454;add.s32 _r1438,_r221,-1;not.b32 _r1439,_r221;
+and.b32 _r1440,_r1439,_r1438;popc.b32 _r1682,_r1440;_L454: add.s32 _r1679,_r1682,_r1679;_L453: sub.s32 _r1441,_r1679,_r214;add.s32 _r1442,_r1441,-160;setp.lt.s32 _p677,_r1442,0;@_p677 bra _L455;
+cvt.u32.u64 _r211,_d759;and.b32 _r1443,_r1679,_r215;setp.ne.b32 _p678,_r1443,0;selp.b32 _r1444,-1,0,_p678;xor.b32 _r1445,_r211,_r1444;and.b32 _r1446,_r1679,31;shr.u32 _r1447,_r1445,_r1446;
+not.b32 _r222,_r1447;setp.eq.b32 _p679,_r222,0;mov.b32 _r1683,32;@_p679 bra _L456;add.s32 _r1448,_r222,-1;not.b32 _r1449,_r222;and.b32 _r1450,_r1449,_r1448;popc.b32 _r1683,_r1450;_L456:
+add.s32 _r1679,_r1683,_r1679;_L455: sub.s32 _r1451,_r1679,_r214;add.s32 _r1452,_r1451,-192;setp.lt.s32 _p680,_r1452,0;@_p680 bra _L457;cvt.u32.u64 _r212,_d761;and.b32 _r1453,_r1679,_r215;
+setp.ne.b32 _p681,_r1453,0;selp.b32 _r1454,-1,0,_p681;xor.b32 _r1455,_r212,_r1454;and.b32 _r1456,_r1679,31;shr.u32 _r1457,_r1455,_r1456;not.b32 _r223,_r1457;setp.eq.b32 _p682,_r223,0;
+mov.b32 _r1684,32;@_p682 bra _L458;add.s32 _r1458,_r223,-1;not.b32 _r1459,_r223;and.b32 _r1460,_r1459,_r1458;popc.b32 _r1684,_r1460;_L458: add.s32 _r1679,_r1684,_r1679;_L457:
+sub.s32 _r1461,_r1679,_r214;add.s32 _r1462,_r1461,-224;setp.lt.s32 _p683,_r1462,0;@_p683 bra _L459;cvt.u32.u64 _r213,_d763;and.b32 _r1463,_r1679,_r215;setp.ne.b32 _p684,_r1463,0;
+selp.b32 _r1464,-1,0,_p684;xor.b32 _r1465,_r213,_r1464;and.b32 _r1466,_r1679,31;shr.u32 _r1467,_r1465,_r1466;not.b32 _r224,_r1467;setp.eq.b32 _p685,_r224,0;mov.b32 _r1685,32;@_p685 bra _L460;
+add.s32 _r1468,_r224,-1;not.b32 _r1469,_r224;and.b32 _r1470,_r1469,_r1468;popc.b32 _r1685,_r1470;_L460: add.s32 _r1679,_r1685,_r1679;_L459: add.s32 _r1471,_r214,256;setp.ne.b32 _p686,_r1679,_r1471;
+sub.s32 _r1677,_r1679,_r204;setp.lt.s32 _p687,_r1677,0;and.pred _p688,_p686,_p687;@_p688 bra _L461;bra.uni _L445;_L461: and.b32 _r1472,_r1679,31;or.b32 _r1473,_r1472,32;mov.b64 _d776,1;
+shl.b64 _d775,_d776,_r1473;and.b32 _r1474,_r1679,_r207;shr.u32 _r1475,_r1474,5;mul.wide.u32 _d777,_r1475,8;add.s64 _d774,_d110,_d777;atom.relaxed.gpu.global.or.b64 _d773,[_d774],_d775;
+and.b32 _r1476,_r1679,_r215;setp.ne.b32 _p689,_r1476,0;cvt.u32.u64 _r1477,_d773;selp.b32 _r1478,-1,0,_p689;xor.b32 _r1479,_r1477,_r1478;shr.u32 _r1480,_r1479,_r1472;not.b32 _r217,_r1480;
+setp.eq.b32 _p690,_r217,0;mov.b32 _r1676,32;@_p690 bra _L444;add.s32 _r1481,_r217,-1;not.b32 _r1482,_r217;and.b32 _r1483,_r1482,_r1481;popc.b32 _r1676,_r1483;bra.uni _L444;_L437: mov.b32 _r1674,0;
+bra.uni _L462;_L463: ld.relaxed.gpu.global.u64 _d740,[_d12];and.b64 _d741,_d740,1;setp.ne.b64 _p653,_d741,0;not.pred _p654,_p653;@_p654 bra _L436;_L462: .pragma "nounroll";mov.u64 _d113,%%globaltimer;
+sub.s64 _d114,_d113,_d838;ld.b64 _d735,[_d12+192];ld.b64 _d736,[_d735];shr.u64 _d737,_d736,3;setp.le.u64 _p650,_d114,_d737;@_p650 bra _L464;add.s32 _r1674,_r1674,1;setp.eq.b32 _p651,_r1674,8;
+mov.b64 _d838,_d113;@_p651 bra _L465;_L464: setp.gt.u64 _p652,_d114,32000;@_p652 bra _L466;bra.uni _L463;_L466: shr.u64 _d738,_d114,7;min.u64 _d739,_d738,4000;cvt.u32.u64 _r1364,_d739;
+nanosleep.u32 _r1364;bra.uni _L463;_L442: fence.acq_rel.sys;_L443: and.b32 _r1485,_r1679,65535;prmt.b32 _r1484,_r1485,0,0x123U;st.relaxed.sys.global.u32 [_d111],_r1484;setp.eq.b64 _p695,_d112,0;
+@_p695 bra _L440;@_p694 bra _L467;bra.uni _L468;_L467: fence.acq_rel.gpu;bra.uni _L469;_L468: fence.acq_rel.sys;_L469: shr.u32 _r1486,_r1484,8;prmt.b32 _r1487,_r202,0,0x123U;shr.u32 _r1488,_r1487,8;
+cvt.u64.u32 _d779,_r1488;shl.b64 _d780,_d779,32;cvt.u64.u32 _d781,_r1486;or.b64 _d778,_d780,_d781;st.mmio.relaxed.sys.global.u64 [_d112],_d778;_L440: sub.s32 _r1489,_r1679,_r205;
+mul.wide.u32 _d784,_r1489,8;not.b64 _d785,_d784;or.b64 _d783,_d785,_d82;atom.release.gpu.global.add.u64 _d782,[_d12],_d783;_L314: setp.eq.b32 _p697,_r1686,26;selp.b32 _r1687,0,_r1686,_p697;_L85:
+bar.warp.sync _r1;mov.b32 _r1688,32;@_p701 bra _L470;add.s32 _r1491,_r1,-1;not.b32 _r1492,_r1;and.b32 _r1493,_r1492,_r1491;popc.b32 _r1688,_r1493;_L470: shfl.sync.idx.b32 _r1494,_r1687,_r1688,31,_r1;
+setp.gt.u32 _p698,_r1494,25;selp.b32 _r1495,24,_r1494,_p698;setp.eq.b32 _p699,_r1495,0;selp.b32 _r1692,26,_r1495,_p699;bra.uni _L2;_L465: ld.relaxed.gpu.global.u64 _d839,[_d558];_L471:
+.pragma "nounroll";shr.u64 _d115,_d839,32;setp.ne.b64 _p655,_d115,0;@_p655 bra _L472;or.b64 _d742,_d839,25769803776;atom.release.gpu.global.cas.b64 _d116,[_d558],_d839,_d742;
+setp.eq.b64 _p659,_d116,_d839;mov.b32 _r1686,6;mov.b64 _d839,_d116;@_p659 bra _L473;bra.uni _L471;_L472: cvt.u32.u64 _r1365,_d115;setp.gt.u64 _p656,_d839,111669149695;selp.b32 _r206,24,_r1365,_p656;
+mov.b32 _r1686,7;setp.eq.b32 _p657,_r206,6;@_p657 bra _L473;setp.eq.b32 _p658,_r206,10;@_p658 bra _L473;mov.b32 _r1686,_r206;_L473: mov.b64 _d744,4;atom.relaxed.gpu.global.or.b64 _d743,[_d12],_d744;
+bra.uni _L314;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1702,791 +1352,615 @@ atom.relaxed.gpu.global.or.b64 _d977,[_d11],_d978;bra.uni _L446;_end: mov.b32 %0
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_signal_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<894>;.reg .b16 _s<21>;.reg .b32 _r<2135>;.reg .b64 _d<1060>;mov.b32 _r285,%11;mov.b32 _r1933,1;setp.eq.b32 _p16,_r285,1;@_p16 bra _L0;mov.pred _p876,0;mov.pred _p875,-1;
-setp.ne.b32 _p17,_r285,0;@_p17 bra _L1;mov.b32 _r1933,0;mov.pred _p876,-1;mov.pred _p875,0;bra.uni _L1;_L0: mov.pred _p875,0;mov.pred _p876,_p875;_L1: mov.b32 _r2134,_r1933;@_p875 bra _L2;
-mov.b64 _d160,%1;mov.b64 _d1,%2;mov.b64 _d169,%4;mov.b64 _d2,%5;mov.b64 _d174,%8;mov.b64 _d3,%9;mov.u32 _r288,%16;setp.ne.b32 _p18,_r288,0;mov.u32 _r289,%%ntid.x;mov.u32 _r290,%%ntid.y;
-mov.u32 _r291,%%tid.z;mov.u32 _r292,%%tid.y;mad.lo.s32 _r295,_r291,_r290,_r292;mov.u32 _r293,%%tid.x;mad.lo.s32 _r1,_r295,_r289,_r293;mul.lo.s32 _r296,_r290,_r289;mov.u32 _r294,%%ntid.z;
-mul.lo.s32 _r2,_r296,_r294;@_p18 bra _L3;bra.uni _L4;_L3: and.b32 _r298,_r1,-128;sub.s32 _r299,_r2,_r298;min.u32 _r5,_r299,128;and.b32 _r300,_r5,31;setp.eq.b32 _p19,_r300,0;and.b32 _r301,_r5,224;
-add.s32 _r302,_r301,32;selp.b32 _r6,_r5,_r302,_p19;shr.u32 _r303,_r1,7;sub.s32 _r7,15,_r303;and.b32 _r1936,_r1,127;mov.u32 _r297,%15;shl.b32 _r304,_r303,2;add.s32 _r4,_r304,_r297;bra.uni _L5;_L4:
-mov.b32 _r305,1;mov.b32 _r6,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r305,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r5,_r6,_r6,vote; @!part barrier.red.popc.u32 _r5,0,vote; }
-setp.eq.b32 _p20,_r5,_r2;mov.b32 _r1936,_r1;@_p20 bra _L6;mov.b32 _r307,-1;{ .reg .pred vote; setp.ne.u32 vote,_r305,0; vote.sync.ballot.b32 _r306,vote,_r307; }mov.u32 _r308,%%lanemask_lt;
-and.b32 _r309,_r308,_r306;popc.b32 _r1936,_r309;setp.eq.b32 _p21,_r2,0;@_p21 bra _L6;shr.u32 _r3,_r1,5;mov.b32 _r312,0;mov.b32 _r1934,_r312;mov.b32 _r1935,_r312;_L7: .pragma "nounroll";
-setp.eq.b32 _p22,_r3,_r1935;selp.b32 _r311,1,0,_p22;{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r312,0;
-@part barrier.red.popc.u32 _r310,_r312,_r312,vote; @!part barrier.red.popc.u32 _r310,0,vote; }setp.lt.u32 _p23,_r1935,_r3;selp.b32 _r313,_r310,0,_p23;add.s32 _r1936,_r313,_r1936;
-add.s32 _r1935,_r1935,1;add.s32 _r1934,_r1934,32;setp.lt.u32 _p24,_r1934,_r2;@_p24 bra _L7;_L6: mov.u32 _r4,%15;mov.b32 _r7,_r6;_L5: mov.b32 _r315,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r315,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r314,_r7,_r6,vote; @!part barrier.red.popc.u32 _r314,0,vote; }and.b64 _d152,_d1,-72057594037927936;
-setp.eq.b64 _p25,_d152,3314649325744685056;setp.ne.b64 _p26,_d160,0;and.pred _p1,_p25,_p26;and.b64 _d153,_d2,-72057594037927936;setp.eq.b64 _p27,_d153,3242591731706757120;setp.ne.b64 _p28,_d169,0;
-and.pred _p2,_p27,_p28;and.pred _p29,_p1,_p2;and.b64 _d154,_d3,-72057594037927936;setp.eq.b64 _p30,_d154,3314649325744685056;setp.ne.b64 _p31,_d174,0;and.pred _p3,_p30,_p31;and.pred _p32,_p29,_p3;
-not.pred _p33,_p32;@_p33 bra _L8;mov.b32 _r287,%14;mov.b32 _r286,%13;mov.b64 _d150,%10;mov.b64 _d25,%7;mov.b64 _d149,%6;mov.b64 _d148,%3;ld.relaxed.gpu.global.v2.u64 {_d158,_d159},[_d160];
-add.s64 _d163,_d160,16;ld.relaxed.gpu.global.v2.u64 {_d161,_d162},[_d163];add.s64 _d166,_d160,32;ld.relaxed.gpu.global.v2.u64 {_d164,_d165},[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d162; }
-ld.relaxed.gpu.global.v2.u64 {_d167,_d168},[_d169];add.s64 _d171,_d169,16;ld.relaxed.gpu.global.v2.u64 {_d170,_d1020},[_d171];ld.relaxed.gpu.global.v2.u64 {_d172,_d173},[_d174];add.s64 _d177,_d174,16;
-ld.relaxed.gpu.global.v2.u64 {_d175,_d176},[_d177];add.s64 _d180,_d174,32;ld.relaxed.gpu.global.v2.u64 {_d178,_d179},[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d176; }add.s64 _d4,_d172,_d150;
-add.s64 _d1021,_d158,_d148;setp.eq.b64 _p42,_d164,0;add.s64 _d6,_d164,_d148;selp.b64 _d7,0,_d6,_p42;add.s64 _d1022,_d167,_d149;xor.b64 _d182,_d2,_d1;and.b64 _d8,_d182,281470681743360;
-cvt.u32.u64 _r327,_d1;shr.u64 _d184,_d1,48;cvt.u32.u64 _r328,_d184;and.b32 _r11,_r328,255;shr.u64 _d185,_d1020,40;cvt.u32.u64 _r12,_d185;cvt.u32.u64 _r13,_d2;setp.eq.b32 _p43,_r12,_r13;
-setp.ge.u64 _p44,_d168,_d149;sub.s64 _d186,_d168,_d149;shr.u64 _d187,_d162,39;cvt.u32.u64 _r329,_d187;shl.b32 _r330,_r327,1;setp.eq.b32 _p46,_r329,_r330;setp.ge.u64 _p47,_d159,_d148;
-sub.s64 _d188,_d159,_d148;setp.le.u64 _p48,_d25,_d188;and.pred _p49,_p47,_p48;and.pred _p5,_p49,_p46;setp.le.u64 _p50,_d25,_d186;and.pred _p6,_p44,_p50;and.b64 _d9,_d4,7;setp.eq.b64 _p51,_d9,0;
-cvt.u32.u64 _r334,_d3;shr.u32 _r335,_r10,7;shl.b32 _r336,_r334,1;setp.eq.b32 _p53,_r335,_r336;setp.ge.u64 _p54,_d173,_d150;sub.s64 _d189,_d173,_d150;setp.gt.u64 _p55,_d189,7;and.pred _p56,_p54,_p55;
-and.pred _p7,_p56,_p53;and.pred _p8,_p7,_p51;setp.ne.b64 _p57,_d175,_d161;setp.eq.b64 _p878,_d175,_d161;and.b32 _r338,_r10,32;setp.eq.b32 _p58,_r338,0;or.pred _p59,_p878,_p58;or.pred _p877,_p57,_p58;
-add.s64 _d10,_d175,264;@_p59 bra _L9;ld.relaxed.gpu.global.u64 _d190,[_d10];and.b64 _d191,_d190,-2;setp.eq.b64 _p878,_d191,_d161;mov.pred _p877,0;_L9: setp.le.u32 _p60,_r286,_r11;
-setp.eq.b64 _p61,_d8,0;or.b64 _d192,_d1021,_d25;or.b64 _d193,_d192,_d7;or.b64 _d194,_d193,_d1022;and.b32 _r17,_r287,2;setp.eq.b32 _p62,_r17,0;and.b64 _d195,_d194,15;setp.eq.b64 _p63,_d195,0;
-or.pred _p64,_p62,_p63;setp.lt.u32 _p65,_r287,8;and.pred _p66,_p65,_p64;and.pred _p67,_p66,_p8;and.pred _p68,_p67,_p878;and.pred _p69,_p6,_p68;and.pred _p70,_p43,_p69;and.pred _p71,_p5,_p70;
-and.pred _p72,_p61,_p71;and.pred _p73,_p60,_p72;setp.ne.b64 _p74,_d164,0;and.b32 _r342,_r8,40;setp.eq.b32 _p75,_r342,0;or.pred _p9,_p74,_p75;and.pred _p76,_p9,_p73;and.b32 _r343,_r10,34;
-setp.eq.b32 _p77,_r343,2;and.b32 _r344,_r10,40;setp.eq.b32 _p78,_r344,0;or.pred _p10,_p78,_p77;and.pred _p79,_p10,_p76;not.pred _p80,_p79;selp.b32 _r340,1,0,_p80;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r340,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r339,_r7,_r6,vote; @!part barrier.red.popc.u32 _r339,0,vote; }setp.ne.b32 _p81,_r339,0;
-@_p81 bra _L10;bra.uni _L11;_L10: shr.u64 _d183,_d162,40;cvt.u32.u64 _r326,_d183;shr.u32 _r333,_r10,8;setp.eq.b32 _p45,_r326,_r327;selp.b32 _r331,3,1,_p46;selp.b32 _r332,26,3,_p6;
-setp.eq.b32 _p52,_r333,_r334;selp.b32 _r337,3,1,_p53;selp.b32 _r14,_r331,2,_p45;selp.b32 _r15,_r332,2,_p43;selp.b32 _r16,_r337,2,_p52;selp.b32 _r341,26,4,_p64;selp.b32 _r18,_r341,1,_p65;
-setp.eq.b64 _p82,_d175,_d161;selp.b32 _r345,_r15,_r14,_p5;selp.b32 _r346,_r345,1,_p61;setp.eq.b32 _p83,_r346,26;selp.b32 _r347,26,4,_p51;selp.b32 _r348,_r347,_r16,_p7;selp.b32 _r349,_r348,5,_p60;
-selp.b32 _r19,_r349,_r346,_p83;or.pred _p84,_p82,_p877;selp.b32 _r2132,26,1,_p82;@_p84 bra _L12;ld.relaxed.gpu.global.u64 _d196,[_d10];and.b64 _d197,_d196,-2;setp.eq.b64 _p85,_d197,_d161;
-selp.b32 _r2132,26,1,_p85;_L12: setp.eq.b32 _p86,_r19,26;selp.b32 _r352,_r2132,_r19,_p86;setp.eq.b32 _p87,_r352,26;selp.b32 _r284,_r18,_r352,_p87;setp.eq.b32 _p88,_r284,26;and.pred _p15,_p9,_p10;
-selp.b32 _r353,26,25,_p15;selp.b32 _r2133,_r353,_r284,_p88;setp.ne.b32 _p89,_r2133,26;selp.b32 _r351,1,0,_p89;{ .reg .pred vote,part; setp.ne.u32 vote,_r351,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r350,_r7,_r6,vote; @!part barrier.red.popc.u32 _r350,0,vote; }setp.eq.b32 _p90,_r350,0;@_p90 bra _L13;setp.ne.b32 _p91,_r1936,0;@_p91 bra _L14;selp.b32 _r354,2,25,_p15;
-selp.b32 _r355,_r354,_r284,_p88;st.shared.u32 [_r4],_r355;_L14: mov.b32 _r357,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r357,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r356,_r7,_r6,vote; @!part barrier.red.popc.u32 _r356,0,vote; }ld.shared.u32 _r358,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r357,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r359,_r7,_r6,vote; @!part barrier.red.popc.u32 _r359,0,vote; }setp.gt.u32 _p92,_r358,25;selp.b32 _r2133,24,_r358,_p92;_L13: setp.eq.b32 _p93,_r2133,26;
-selp.b32 _r2134,0,_r2133,_p93;bra.uni _L2;_L8: shr.u64 _d155,_d3,59;setp.ne.b64 _p34,_d155,0;setp.ne.b64 _p35,_d155,5;shr.u64 _d156,_d2,59;setp.ne.b64 _p36,_d156,0;setp.ne.b64 _p37,_d156,5;
-shr.u64 _d157,_d1,59;setp.ne.b64 _p38,_d157,0;setp.ne.b64 _p39,_d157,5;selp.b32 _r316,11,1,_p38;selp.b32 _r317,_r316,1,_p39;selp.b32 _r318,11,1,_p36;selp.b32 _r319,_r318,1,_p37;
-selp.b32 _r320,11,1,_p34;selp.b32 _r321,_r320,1,_p35;selp.b32 _r322,26,_r321,_p3;selp.b32 _r323,_r322,_r319,_p2;selp.b32 _r324,_r323,_r317,_p1;setp.eq.b32 _p40,_r324,26;selp.b32 _r2134,0,_r324,_p40;
-_L2: setp.eq.b32 _p874,_r2134,26;selp.b32 _r1919,0,_r2134,_p874;mov.b32 _v0,_r1919;bra _end;_L11: and.b32 _r360,_r8,16;setp.eq.b32 _p94,_r360,0;mov.b32 _r2134,26;mov.pred _p879,-1;@_p94 bra _L15;
-add.s64 _d198,_d165,_d148;sub.s64 _d199,_d198,_d1022;setp.eq.b64 _p95,_d198,_d1022;abs.s64 _d200,_d199;setp.ge.u64 _p96,_d200,_d25;or.pred _p879,_p95,_p96;selp.b32 _r2134,26,1,_p879;_L15:
-not.pred _p97,_p879;@_p97 bra _L2;cvt.u32.u64 _r1987,_d162;{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d1020; }mul.wide.u32 _d201,_r286,640;add.s64 _d11,_d161,_d201;setp.eq.b64 _p98,_d7,0;mov.pred _p880,0;
-@_p98 bra _L16;setp.ne.b32 _p99,_r1936,0;mov.b32 _r1937,0;@_p99 bra _L17;add.s64 _d202,_d11,260;ld.relaxed.gpu.global.u32 _r361,[_d202];ld.relaxed.gpu.global.u64 _d203,[_d11];add.s64 _d205,_d11,384;
-ld.acquire.gpu.global.u64 _d204,[_d205];setp.lt.u64 _p100,_d204,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r362},_d203; }cvt.u32.u64 _r363,_d204;sub.s32 _r364,_r363,_r362;setp.gt.s32 _p101,_r364,-1;
-and.pred _p102,_p100,_p101;setp.eq.b32 _p103,_r361,0;and.b32 _r365,_r10,4;setp.eq.b32 _p104,_r365,0;or.pred _p105,_p104,_p103;and.pred _p106,_p105,_p102;selp.b32 _r1937,1,0,_p106;_L17:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1937,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r366,_r7,_r6,vote; @!part barrier.red.popc.u32 _r366,0,vote; }setp.ne.b32 _p107,_r366,0;
-@_p107 bra _L18;bra.uni _L19;_L18: and.b32 _r20,_r287,4;setp.ne.b32 _p115,_r20,0;@_p115 bra _L20;setp.ne.b32 _p116,_r17,0;shl.b32 _r1920,_r5,5;mul.lo.s32 _r1923,_r5,48;@_p116 bra _L21;
-shl.b32 _r23,_r1936,2;shl.b32 _r24,_r5,2;shl.b32 _r25,_r1936,3;shl.b32 _r26,_r5,3;shl.b32 _r383,_r1936,4;cvt.u64.u32 _d12,_r383;shl.b32 _r384,_r5,4;cvt.u64.u32 _d13,_r384;mul.wide.u32 _d14,_r384,2;
-neg.s32 _r27,_r384;mul.wide.u32 _d15,_r384,4;mul.wide.u32 _d16,_r384,3;shl.b32 _r28,_r5,6;mul.lo.s32 _r29,_r5,-48;neg.s32 _r30,_r1920;_L22: .pragma "nounroll";min.u64 _d17,_d25,1073741824;
-sub.s64 _d217,_d1022,_d6;cvt.u32.u64 _r385,_d217;and.b32 _r31,_r385,15;cvt.u32.u64 _r32,_d17;cvt.u32.u64 _r386,_d6;neg.s32 _r387,_r386;and.b32 _r33,_r387,15;setp.lt.u32 _p122,_r33,_r31;
-selp.b32 _r34,16,0,_p122;or.b32 _r388,_r34,_r33;min.u32 _r35,_r388,_r32;sub.s32 _r389,_r32,_r35;neg.s32 _r390,_r385;and.b32 _r391,_r390,15;max.u32 _r392,_r389,_r391;sub.s32 _r393,_r392,_r391;
-and.b32 _r37,_r393,-16;or.b64 _d219,_d17,_d1022;or.b64 _d220,_d219,_d6;cvt.u32.u64 _r38,_d220;and.b32 _r394,_r38,7;setp.eq.b32 _p123,_r394,0;sub.s32 _r1924,_r32,_r37;@_p123 bra _L23;
-and.b32 _r395,_r38,3;setp.eq.b32 _p124,_r395,0;@_p124 bra _L24;setp.ge.u32 _p125,_r1936,_r1924;mov.b32 _r1940,_r1936;@_p125 bra _L25;_L26: .pragma "nounroll";setp.lt.u32 _p126,_r1940,_r35;
-selp.b32 _r397,0,_r37,_p126;add.s32 _r398,_r397,_r1940;cvt.u64.u32 _d223,_r398;add.s64 _d222,_d6,_d223;add.s64 _d221,_d1022,_d223;ld.global.u8 _r396,[_d221];st.global.u8 [_d222],_r396;
-add.s32 _r1940,_r1940,_r5;setp.lt.u32 _p127,_r1940,_r1924;@_p127 bra _L26;bra.uni _L25;_L23: setp.ge.u32 _p131,_r25,_r1924;@_p131 bra _L25;mov.b32 _r1939,_r25;_L27: .pragma "nounroll";
-setp.lt.u32 _p132,_r1939,_r35;selp.b32 _r402,0,_r37,_p132;add.s32 _r403,_r402,_r1939;cvt.u64.u32 _d230,_r403;add.s64 _d229,_d6,_d230;add.s64 _d228,_d1022,_d230;ld.global.u64 _d227,[_d228];
-st.global.u64 [_d229],_d227;add.s32 _r1939,_r1939,_r26;setp.lt.u32 _p133,_r1939,_r1924;@_p133 bra _L27;bra.uni _L25;_L24: setp.ge.u32 _p128,_r23,_r1924;@_p128 bra _L25;mov.b32 _r1941,_r23;_L28:
-.pragma "nounroll";setp.lt.u32 _p129,_r1941,_r35;selp.b32 _r400,0,_r37,_p129;add.s32 _r401,_r400,_r1941;cvt.u64.u32 _d226,_r401;add.s64 _d225,_d6,_d226;add.s64 _d224,_d1022,_d226;
-ld.global.u32 _r399,[_d224];st.global.u32 [_d225],_r399;add.s32 _r1941,_r1941,_r24;setp.lt.u32 _p130,_r1941,_r1924;@_p130 bra _L28;_L25: shr.u32 _r36,_r393,4;setp.ne.b32 _p134,_r31,0;
-sub.s32 _r1921,_r36,_r1936;cvt.u32.u64 _r1922,_d13;@_p134 bra _L29;bra.uni _L30;_L29: shl.b32 _r1955,_r1921,4;setp.gt.s32 _p135,_r1955,0;@_p135 bra _L31;bra.uni _L32;_L31: cvt.u64.u32 _d218,_r35;
-add.s64 _d18,_d1022,_d218;cvt.u32.u64 _r39,_d18;add.s32 _r404,_r34,_r33;cvt.u64.u32 _d231,_r404;min.u64 _d232,_d25,_d231;add.s64 _d1015,_d6,_d232;add.s64 _d1014,_d1015,_d13;add.s64 _d233,_d1022,_d232;
-and.b64 _d1013,_d233,-16;add.s64 _d1012,_d13,_d1013;bra.uni _L33;_L34: add.s64 _d238,_d12,_d1014;shf.r.wrap.b32 _r418,_r1964,_r1963,_r415;shf.r.wrap.b32 _r419,_r1963,_r1962,_r415;
-shf.r.wrap.b32 _r420,_r1962,_r1961,_r415;shf.r.wrap.b32 _r421,_r1961,_r1960,_r415;st.global.v4.u32 [_d238],{_r418,_r419,_r420,_r421};_L35: add.s64 _d1015,_d1015,_d14;add.s64 _d1014,_d1014,_d14;
-add.s64 _d1013,_d1013,_d14;add.s64 _d1012,_d1012,_d14;sub.s32 _r1955,_r1955,_r1920;setp.gt.s32 _p140,_r1955,0;@_p140 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s64 _d234,_d12,_d1013;
-ld.global.v4.u32 {_r1974,_r1969,_r405,_r406},[_d234];add.s64 _d235,_d234,16;ld.global.v4.u32 {_r407,_r408,_r409,_r410},[_d235];setp.gt.s32 _p136,_r1955,_r1922;mov.b32 _r41,0;mov.b32 _r42,_r41;
-mov.b32 _r43,_r41;mov.b32 _r44,_r41;mov.b32 _r45,_r41;mov.b32 _r46,_r41;mov.b32 _r47,_r41;mov.b32 _r1964,_r41;@_p136 bra _L36;bra.uni _L37;_L36: add.s64 _d236,_d12,_d1012;
-ld.global.v4.u32 {_r1964,_r47,_r46,_r45},[_d236];add.s64 _d237,_d236,16;ld.global.v4.u32 {_r44,_r43,_r42,_r41},[_d237];_L37: and.b32 _r48,_r39,8;setp.eq.b32 _p137,_r48,0;mov.b32 _r1965,_r408;
-mov.b32 _r1966,_r407;mov.b32 _r1967,_r406;mov.b32 _r1968,_r405;@_p137 bra _L38;mov.b32 _r1965,_r410;mov.b32 _r1966,_r409;mov.b32 _r1967,_r408;mov.b32 _r1968,_r407;mov.b32 _r1969,_r406;
-mov.b32 _r1974,_r405;_L38: and.b32 _r40,_r39,4;setp.eq.b32 _p138,_r40,0;mov.b32 _r1970,_r1966;mov.b32 _r1971,_r1967;mov.b32 _r1972,_r1968;mov.b32 _r1973,_r1969;@_p138 bra _L39;mov.b32 _r1970,_r1965;
-mov.b32 _r1971,_r1966;mov.b32 _r1972,_r1967;mov.b32 _r1973,_r1968;mov.b32 _r1974,_r1969;_L39: add.s64 _d20,_d12,_d1015;shl.b32 _r416,_r39,3;and.b32 _r415,_r416,24;
-shf.r.wrap.b32 _r411,_r1974,_r1973,_r415;shf.r.wrap.b32 _r412,_r1973,_r1972,_r415;shf.r.wrap.b32 _r413,_r1972,_r1971,_r415;shf.r.wrap.b32 _r414,_r1971,_r1970,_r415;
-st.global.v4.u32 [_d20],{_r411,_r412,_r413,_r414};add.s32 _r417,_r27,_r1955;setp.gt.s32 _p139,_r417,0;@_p139 bra _L40;bra.uni _L35;_L40: mov.b32 _r1956,_r43;mov.b32 _r1957,_r44;mov.b32 _r1958,_r45;
-mov.b32 _r1959,_r46;@_p137 bra _L41;mov.b32 _r1956,_r41;mov.b32 _r1957,_r42;mov.b32 _r1958,_r43;mov.b32 _r1959,_r44;mov.b32 _r47,_r45;mov.b32 _r1964,_r46;_L41: mov.b32 _r1960,_r1957;
-mov.b32 _r1961,_r1958;mov.b32 _r1962,_r1959;mov.b32 _r1963,_r47;@_p138 bra _L34;mov.b32 _r1960,_r1956;mov.b32 _r1961,_r1957;mov.b32 _r1962,_r1958;mov.b32 _r1963,_r1959;mov.b32 _r1964,_r47;
-bra.uni _L34;_L30: shl.b32 _r1942,_r1921,4;setp.lt.s32 _p141,_r1942,1;@_p141 bra _L32;add.s32 _r422,_r34,_r33;cvt.u64.u32 _d239,_r422;min.u64 _d240,_d25,_d239;add.s64 _d1011,_d6,_d240;
-add.s64 _d1010,_d1011,_d16;add.s64 _d1009,_d1011,_d14;add.s64 _d1008,_d1011,_d13;add.s64 _d1007,_d1022,_d240;add.s64 _d1006,_d1007,_d16;add.s64 _d1005,_d1007,_d14;add.s64 _d1004,_d1007,_d13;
-bra.uni _L42;_L43: add.s64 _d1011,_d1011,_d15;add.s64 _d1010,_d1010,_d15;add.s64 _d1009,_d1009,_d15;add.s64 _d1008,_d1008,_d15;add.s64 _d1007,_d1007,_d15;add.s64 _d1006,_d1006,_d15;
-add.s64 _d1005,_d1005,_d15;add.s64 _d1004,_d1004,_d15;sub.s32 _r1942,_r1942,_r28;setp.gt.s32 _p148,_r1942,0;@_p148 bra _L42;bra.uni _L32;_L42: .pragma "nounroll";add.s64 _d241,_d12,_d1007;
-ld.global.v4.u32 {_r423,_r424,_r425,_r426},[_d241];setp.gt.s32 _p142,_r1942,_r1922;mov.b32 _r1947,0;mov.b32 _r1943,_r1947;mov.b32 _r1944,_r1947;mov.b32 _r1945,_r1947;mov.b32 _r1946,_r1947;
-@_p142 bra _L44;bra.uni _L45;_L44: add.s64 _d242,_d12,_d1004;ld.global.v4.u32 {_r1943,_r1944,_r1945,_r1946},[_d242];_L45: setp.le.s32 _p143,_r1942,_r1920;mov.b32 _r1948,_r1947;mov.b32 _r1949,_r1947;
-mov.b32 _r1950,_r1947;@_p143 bra _L46;add.s64 _d243,_d12,_d1005;ld.global.v4.u32 {_r1947,_r1948,_r1949,_r1950},[_d243];_L46: setp.le.s32 _p144,_r1942,_r1923;mov.b32 _r1951,0;mov.b32 _r1952,_r1951;
-mov.b32 _r1953,_r1951;mov.b32 _r1954,_r1951;@_p144 bra _L47;add.s64 _d244,_d12,_d1006;ld.global.v4.u32 {_r1951,_r1952,_r1953,_r1954},[_d244];_L47: add.s64 _d19,_d12,_d1011;
-st.global.v4.u32 [_d19],{_r423,_r424,_r425,_r426};add.s32 _r427,_r27,_r1942;setp.gt.s32 _p145,_r427,0;@_p145 bra _L48;bra.uni _L49;_L48: add.s64 _d245,_d12,_d1008;
-st.global.v4.u32 [_d245],{_r1943,_r1944,_r1945,_r1946};_L49: add.s32 _r428,_r30,_r1942;setp.lt.s32 _p146,_r428,1;@_p146 bra _L50;add.s64 _d246,_d12,_d1009;
-st.global.v4.u32 [_d246],{_r1947,_r1948,_r1949,_r1950};_L50: add.s32 _r429,_r29,_r1942;setp.lt.s32 _p147,_r429,1;@_p147 bra _L43;add.s64 _d247,_d12,_d1010;
-st.global.v4.u32 [_d247],{_r1951,_r1952,_r1953,_r1954};bra.uni _L43;_L32: sub.s64 _d25,_d25,_d17;setp.eq.b64 _p149,_d25,0;@_p149 bra _L20;add.s64 _d6,_d6,_d17;add.s64 _d1022,_d1022,_d17;bra.uni _L22;
-_L19: @_p99 bra _L51;bra.uni _L52;_L51: mov.b32 _r368,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r368,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r367,_r7,_r6,vote; @!part barrier.red.popc.u32 _r367,0,vote; }bra.uni _L53;_L21: shl.b32 _r378,_r1936,4;cvt.u64.u32 _d22,_r378;sub.s64 _d1018,_d25,_d22;
-setp.lt.s64 _p117,_d1018,1;@_p117 bra _L20;shl.b32 _r377,_r5,4;cvt.u64.u32 _d21,_r377;add.s64 _d1017,_d1022,_d22;add.s64 _d1016,_d7,_d22;shl.b64 _d23,_d21,2;bra.uni _L54;_L55:
-add.s64 _d1016,_d216,_d21;mov.b64 _d1016,_d1016;add.s64 _d1017,_d1017,_d23;mov.b64 _d1017,_d1017;sub.s64 _d1018,_d1018,_d23;setp.gt.s64 _p121,_d1018,0;@_p121 bra _L54;bra.uni _L20;_L54:
-.pragma "nounroll";cvt.u32.u64 _r49,_d21;min.u64 _d210,_d1018,1073741824;cvt.u32.u64 _r50,_d210;ld.global.v4.u32 {_r379,_r380,_r381,_r382},[_d1017];setp.lt.u32 _p118,_r49,_r50;mov.b32 _r1979,0;
-mov.b32 _r1975,_r1979;mov.b32 _r1976,_r1979;mov.b32 _r1977,_r1979;mov.b32 _r1978,_r1979;@_p118 bra _L56;bra.uni _L57;_L56: add.s64 _d211,_d1017,_d21;
-ld.global.v4.u32 {_r1975,_r1976,_r1977,_r1978},[_d211];_L57: setp.ge.u32 _p119,_r1920,_r50;mov.b32 _r1980,_r1979;mov.b32 _r1981,_r1979;mov.b32 _r1982,_r1979;@_p119 bra _L58;shl.b64 _d213,_d21,1;
-add.s64 _d212,_d213,_d1017;ld.global.v4.u32 {_r1979,_r1980,_r1981,_r1982},[_d212];_L58: setp.ge.u32 _p120,_r1923,_r50;mov.b32 _r1983,0;mov.b32 _r1984,_r1983;mov.b32 _r1985,_r1983;
-mov.b32 _r1986,_r1983;@_p120 bra _L59;mad.lo.s64 _d214,_d21,3,_d1017;ld.global.v4.u32 {_r1983,_r1984,_r1985,_r1986},[_d214];_L59: st.global.v4.u32 [_d1016],{_r379,_r380,_r381,_r382};
-add.s64 _d24,_d1016,_d21;@_p118 bra _L60;bra.uni _L61;_L60: st.global.v4.u32 [_d24],{_r1975,_r1976,_r1977,_r1978};_L61: add.s64 _d215,_d24,_d21;@_p119 bra _L62;
-st.global.v4.u32 [_d215],{_r1979,_r1980,_r1981,_r1982};_L62: add.s64 _d216,_d215,_d21;@_p120 bra _L55;st.global.v4.u32 [_d216],{_r1983,_r1984,_r1985,_r1986};bra.uni _L55;_L20:
-setp.eq.b32 _p150,_r366,0;mov.b32 _r431,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r431,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r430,_r7,_r6,vote; @!part barrier.red.popc.u32 _r430,0,vote; }selp.b64 _d1019,0,256,_p150;bra.uni _L63;_L52: add.s64 _d207,_d11,384;ld.relaxed.gpu.global.u64 _d206,[_d207];
-{ .reg .b32 tmp; mov.b64 {tmp,_r369},_d206; }setp.gt.u64 _p108,_d206,111669149695;selp.b32 _r21,24,_r369,_p108;mov.b32 _r1938,7;setp.eq.b32 _p109,_r21,10;@_p109 bra _L64;setp.eq.b32 _p110,_r21,6;
-@_p110 bra _L64;setp.ne.b32 _p111,_r21,0;@_p111 bra _L65;mov.b32 _r1938,26;bra.uni _L64;_L65: mov.b32 _r1938,_r21;_L64: mov.b32 _r371,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r371,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r370,_r7,_r6,vote; @!part barrier.red.popc.u32 _r370,0,vote; }setp.eq.b32 _p112,_r1938,26;
-selp.b32 _r372,0,_r1938,_p112;st.shared.u32 [_r4],_r372;_L53: mov.b32 _r374,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r374,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r373,_r7,_r6,vote; @!part barrier.red.popc.u32 _r373,0,vote; }ld.shared.u32 _r375,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r374,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r376,_r7,_r6,vote; @!part barrier.red.popc.u32 _r376,0,vote; }setp.gt.u32 _p113,_r375,25;selp.b32 _r22,24,_r375,_p113;setp.eq.b32 _p114,_r22,0;@_p114 bra _L18;
-cvt.u64.u32 _d208,_r22;shl.b64 _d209,_d208,32;or.b64 _d1019,_d209,1;_L63: { .reg .b32 tmp; mov.b64 {tmp,_r2134},_d1019; }and.b64 _d248,_d1019,1;setp.ne.b64 _p151,_d248,0;@_p151 bra _L2;
-shr.u64 _d249,_d1019,8;and.b64 _d250,_d249,1;setp.ne.b64 _p880,_d250,0;mov.b64 _d25,0;mov.b32 _r51,0;mov.b64 _d1020,_d25;mov.b64 _d1022,_d25;mov.b32 _r1987,_r51;mov.b64 _d1021,_d25;_L16:
-and.b32 _r52,_r10,2;setp.ne.b32 _p152,_r52,0;mov.pred _p881,-1;@_p152 bra _L66;mov.b32 _r433,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r433,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r432,_r7,_r6,vote; @!part barrier.red.popc.u32 _r432,0,vote; }setp.ne.b32 _p881,_r432,0;_L66: mov.b64 _d151,%12;cvt.u32.u64 _r9,_d176;setp.eq.b64 _p153,_d25,0;
-and.pred _p154,_p153,_p881;add.s64 _d1003,_d11,520;@_p154 bra _L67;and.b32 _r54,_r287,1;setp.lt.u64 _p155,_d25,1073741825;and.b32 _r434,_r51,65;setp.eq.b32 _p156,_r434,0;and.pred _p157,_p156,_p155;
-cvt.u32.u64 _r1925,_d1020;prmt.b32 _r1926,_r1987,0,0x123U;mov.b64 _d1023,_d25;@_p157 bra _L68;shr.u32 _r435,_r51,6;and.b32 _r436,_r435,1;setp.ne.b32 _p158,_r436,0;setp.ne.b64 _p159,_d25,0;
-and.pred _p160,_p158,_p159;mov.b32 _r2134,16;@_p160 bra _L69;and.b32 _r55,_r51,1;setp.ne.b32 _p161,_r55,0;setp.eq.b32 _p162,_r1936,0;and.pred _p163,_p161,_p162;@_p163 bra _L70;bra.uni _L71;_L70:
-ld.b32 _r437,[_d11+168];and.b32 _r438,_r437,1;setp.ne.b32 _p164,_r438,0;@_p164 bra _L71;fence.acq_rel.sys;_L71: min.u64 _d1023,_d25,1073741824;@_p155 bra _L68;bra.uni _L72;_L68:
-setp.ne.b32 _p350,_r1936,0;@_p350 bra _L73;bra.uni _L74;_L73: mov.b32 _r794,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r794,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r793,_r7,_r6,vote; @!part barrier.red.popc.u32 _r793,0,vote; }bra.uni _L75;_L72: .pragma "nounroll";setp.ne.b32 _p165,_r1936,0;@_p165 bra _L76;bra.uni _L77;_L76:
-mov.b32 _r440,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r440,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r439,_r7,_r6,vote; @!part barrier.red.popc.u32 _r439,0,vote; }bra.uni _L78;_L77:
-add.s64 _d251,_d11,128;ld.global.v4.u32 {_r441,_r442,_r443,_r444},[_d251];add.s64 _d252,_d11,144;ld.global.v4.u32 {_r445,_r446,_r447,_r448},[_d252];add.s64 _d253,_d11,160;
-ld.global.v4.u32 {_r2030,_r128,_r129,_r449},[_d253];cvt.u64.u32 _d258,_r441;cvt.u64.u32 _d259,_r442;shl.b64 _d260,_d259,32;or.b64 _d1034,_d260,_d258;cvt.u64.u32 _d261,_r443;cvt.u64.u32 _d262,_r444;
-shl.b64 _d263,_d262,32;or.b64 _d65,_d263,_d261;cvt.u64.u32 _d264,_r445;cvt.u64.u32 _d265,_r446;shl.b64 _d266,_d265,32;or.b64 _d66,_d266,_d264;cvt.u64.u32 _d267,_r447;cvt.u64.u32 _d268,_r448;
-shl.b64 _d269,_d268,32;or.b64 _d67,_d269,_d267;mov.u32 _r450,%%lanemask_lt; shr.u32 _r450,_r450,31;cvt.u64.u32 _d62,_r450;or.b64 _d255,_d62,4294967304;
-atom.relaxed.gpu.global.add.u64 _d254,[_d11],_d255;add.s64 _d257,_d11,384;ld.acquire.gpu.global.u64 _d256,[_d257];{ .reg .b32 tmp; mov.b64 {tmp,_r125},_d254; }setp.gt.u64 _p166,_d256,4294967295;
-cvt.u32.u64 _r451,_d256;sub.s32 _r126,_r125,_r2030;add.s32 _r127,_r126,1;sub.s32 _r452,_r451,_r127;setp.lt.s32 _p167,_r452,0;or.pred _p13,_p166,_p167;mov.b32 _r2052,0;not.pred _p168,_p13;
-@_p168 bra _L79;mov.b32 _r2031,0;bra.uni _L80;_L81: and.b32 _r622,_r2051,8;setp.eq.b32 _p266,_r622,0;mov.b32 _r2031,_r2051;@_p266 bra _L80;bra.uni _L82;_L80: .pragma "nounroll";
-ld.b64 _d271,[_d11+192];ld.b64 _d272,[_d271];ld.relaxed.gpu.global.u64 _d270,[_d11];cvt.u32.u64 _r453,_d270;shr.u32 _r454,_r453,3;setp.ne.b32 _p169,_r454,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r455},_d270; }sub.s32 _r456,_r455,_r454;and.b32 _r457,_r456,31;setp.eq.b32 _p170,_r457,0;selp.b32 _r458,-31,0,_p170;selp.b32 _r459,_r458,0,_p169;not.b32 _r460,_r126;
-add.s32 _r461,_r455,_r460;sub.s32 _r462,_r461,_r454;add.s32 _r463,_r462,_r459;setp.gt.s32 _p171,_r463,-1;mov.b32 _r2044,26;@_p171 bra _L83;ld.b64 _d69,[_d11+136];ld.v2.b64 {_d70,_d71},[_d11+144];
-ld.v4.b32 {_r130,_r131,_r132,_r464},[_d11+160];mov.b64 _d274,2;atom.release.gpu.global.or.b64 _d273,[_d11],_d274;and.b64 _d275,_d273,2;setp.ne.b64 _p172,_d275,0;@_p172 bra _L83;and.b64 _d276,_d273,1;
-setp.ne.b64 _p173,_d276,0;not.pred _p174,_p173;@_p174 bra _L84;mov.u64 _d1035,%%globaltimer;ld.relaxed.gpu.global.u64 _d277,[_d11];and.b64 _d278,_d277,1;setp.ne.b64 _p175,_d278,0;not.pred _p176,_p175;
-@_p176 bra _L84;bra.uni _L85;_L84: mov.b64 _d290,3;atom.acquire.gpu.global.xor.b64 _d289,[_d11],_d290;{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d289; }cvt.u32.u64 _r467,_d289;shr.u32 _r468,_r467,3;
-sub.s32 _r134,_r133,_r468;shr.u64 _d291,_d289,2;and.b64 _d292,_d291,1;setp.ne.b64 _p187,_d292,0;setp.eq.b32 _p188,_r468,0;or.pred _p189,_p187,_p188;mov.b32 _r2037,_r134;@_p189 bra _L86;bra.uni _L87;
-_L86: setp.eq.b32 _p220,_r2037,_r134;@_p220 bra _L88;and.b32 _r154,_r132,1;setp.eq.b32 _p221,_r154,0;@_p221 bra _L89;bra.uni _L90;_L89: fence.acq_rel.gpu;bra.uni _L91;_L92: setp.lt.s32 _p219,_r2035,0;
-@_p219 bra _L87;bra.uni _L86;_L87: .pragma "nounroll";add.s32 _r136,_r130,-1;and.b32 _r469,_r2037,_r136;shr.u32 _r470,_r469,5;mul.wide.u32 _d309,_r470,8;add.s64 _d294,_d69,_d309;
-ld.relaxed.gpu.global.u64 _d293,[_d294];add.s32 _r471,_r2037,32;and.b32 _r472,_r471,_r136;shr.u32 _r473,_r472,5;mul.wide.u32 _d310,_r473,8;add.s64 _d296,_d69,_d310;
-ld.relaxed.gpu.global.u64 _d295,[_d296];add.s32 _r474,_r2037,64;and.b32 _r475,_r474,_r136;shr.u32 _r476,_r475,5;mul.wide.u32 _d311,_r476,8;add.s64 _d298,_d69,_d311;
-ld.relaxed.gpu.global.u64 _d297,[_d298];add.s32 _r477,_r2037,96;and.b32 _r478,_r477,_r136;shr.u32 _r479,_r478,5;mul.wide.u32 _d312,_r479,8;add.s64 _d300,_d69,_d312;
-ld.relaxed.gpu.global.u64 _d299,[_d300];add.s32 _r480,_r2037,128;and.b32 _r481,_r480,_r136;shr.u32 _r482,_r481,5;mul.wide.u32 _d313,_r482,8;add.s64 _d302,_d69,_d313;
-ld.relaxed.gpu.global.u64 _d301,[_d302];add.s32 _r483,_r2037,160;and.b32 _r484,_r483,_r136;shr.u32 _r485,_r484,5;mul.wide.u32 _d314,_r485,8;add.s64 _d304,_d69,_d314;
-ld.relaxed.gpu.global.u64 _d303,[_d304];add.s32 _r486,_r2037,192;and.b32 _r487,_r486,_r136;shr.u32 _r488,_r487,5;mul.wide.u32 _d315,_r488,8;add.s64 _d306,_d69,_d315;
-ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r489,_r2037,224;and.b32 _r490,_r489,_r136;shr.u32 _r491,_r490,5;mul.wide.u32 _d316,_r491,8;add.s64 _d308,_d69,_d316;
-ld.relaxed.gpu.global.u64 _d307,[_d308];cvt.u32.u64 _r492,_d293;max.u32 _r144,_r130,32;and.b32 _r493,_r2037,_r144;setp.ne.b32 _p190,_r493,0;selp.b32 _r494,-1,0,_p190;xor.b32 _r495,_r492,_r494;
-and.b32 _r496,_r2037,31;shr.u32 _r497,_r495,_r496;not.b32 _r145,_r497;setp.eq.b32 _p191,_r145,0;mov.b32 _r2033,32;@_p191 bra _L93;add.s32 _r498,_r145,-1;not.b32 _r499,_r145;and.b32 _r500,_r499,_r498;
-popc.b32 _r2033,_r500;_L93: and.b32 _r143,_r2037,-32;add.s32 _r2037,_r2033,_r2037;sub.s32 _r501,_r2037,_r143;add.s32 _r502,_r501,-32;setp.lt.s32 _p192,_r502,0;@_p192 bra _L94;cvt.u32.u64 _r503,_d295;
-and.b32 _r504,_r2037,_r144;setp.ne.b32 _p193,_r504,0;selp.b32 _r505,-1,0,_p193;xor.b32 _r506,_r503,_r505;and.b32 _r507,_r2037,31;shr.u32 _r508,_r506,_r507;not.b32 _r147,_r508;
-setp.eq.b32 _p194,_r147,0;mov.b32 _r2036,32;@_p194 bra _L95;add.s32 _r509,_r147,-1;not.b32 _r510,_r147;and.b32 _r511,_r510,_r509;popc.b32 _r2036,_r511;_L95: add.s32 _r2037,_r2036,_r2037;_L94:
-sub.s32 _r512,_r2037,_r143;add.s32 _r513,_r512,-64;setp.lt.s32 _p195,_r513,0;@_p195 bra _L96;cvt.u32.u64 _r137,_d297;and.b32 _r514,_r2037,_r144;setp.ne.b32 _p196,_r514,0;selp.b32 _r515,-1,0,_p196;
-xor.b32 _r516,_r137,_r515;and.b32 _r517,_r2037,31;shr.u32 _r518,_r516,_r517;not.b32 _r148,_r518;setp.eq.b32 _p197,_r148,0;mov.b32 _r2038,32;@_p197 bra _L97;add.s32 _r519,_r148,-1;not.b32 _r520,_r148;
-and.b32 _r521,_r520,_r519;popc.b32 _r2038,_r521;_L97: add.s32 _r2037,_r2038,_r2037;_L96: sub.s32 _r522,_r2037,_r143;add.s32 _r523,_r522,-96;setp.lt.s32 _p198,_r523,0;@_p198 bra _L98;
-cvt.u32.u64 _r138,_d299;and.b32 _r524,_r2037,_r144;setp.ne.b32 _p199,_r524,0;selp.b32 _r525,-1,0,_p199;xor.b32 _r526,_r138,_r525;and.b32 _r527,_r2037,31;shr.u32 _r528,_r526,_r527;not.b32 _r149,_r528;
-setp.eq.b32 _p200,_r149,0;mov.b32 _r2039,32;@_p200 bra _L99;add.s32 _r529,_r149,-1;not.b32 _r530,_r149;and.b32 _r531,_r530,_r529;popc.b32 _r2039,_r531;_L99: add.s32 _r2037,_r2039,_r2037;_L98:
-sub.s32 _r532,_r2037,_r143;add.s32 _r533,_r532,-128;setp.lt.s32 _p201,_r533,0;@_p201 bra _L100;cvt.u32.u64 _r139,_d301;and.b32 _r534,_r2037,_r144;setp.ne.b32 _p202,_r534,0;selp.b32 _r535,-1,0,_p202;
-xor.b32 _r536,_r139,_r535;and.b32 _r537,_r2037,31;shr.u32 _r538,_r536,_r537;not.b32 _r150,_r538;setp.eq.b32 _p203,_r150,0;mov.b32 _r2040,32;@_p203 bra _L101;add.s32 _r539,_r150,-1;not.b32 _r540,_r150;
-and.b32 _r541,_r540,_r539;popc.b32 _r2040,_r541;_L101: add.s32 _r2037,_r2040,_r2037;_L100: sub.s32 _r542,_r2037,_r143;add.s32 _r543,_r542,-160;setp.lt.s32 _p204,_r543,0;@_p204 bra _L102;
-cvt.u32.u64 _r140,_d303;and.b32 _r544,_r2037,_r144;setp.ne.b32 _p205,_r544,0;selp.b32 _r545,-1,0,_p205;xor.b32 _r546,_r140,_r545;and.b32 _r547,_r2037,31;shr.u32 _r548,_r546,_r547;not.b32 _r151,_r548;
-setp.eq.b32 _p206,_r151,0;mov.b32 _r2041,32;@_p206 bra _L103;add.s32 _r549,_r151,-1;not.b32 _r550,_r151;and.b32 _r551,_r550,_r549;popc.b32 _r2041,_r551;_L103: add.s32 _r2037,_r2041,_r2037;_L102:
-sub.s32 _r552,_r2037,_r143;add.s32 _r553,_r552,-192;setp.lt.s32 _p207,_r553,0;@_p207 bra _L104;cvt.u32.u64 _r141,_d305;and.b32 _r554,_r2037,_r144;setp.ne.b32 _p208,_r554,0;selp.b32 _r555,-1,0,_p208;
-xor.b32 _r556,_r141,_r555;and.b32 _r557,_r2037,31;shr.u32 _r558,_r556,_r557;not.b32 _r152,_r558;setp.eq.b32 _p209,_r152,0;mov.b32 _r2042,32;@_p209 bra _L105;add.s32 _r559,_r152,-1;not.b32 _r560,_r152;
-and.b32 _r561,_r560,_r559;popc.b32 _r2042,_r561;_L105: add.s32 _r2037,_r2042,_r2037;_L104: sub.s32 _r562,_r2037,_r143;add.s32 _r563,_r562,-224;setp.lt.s32 _p210,_r563,0;@_p210 bra _L106;
-cvt.u32.u64 _r142,_d307;and.b32 _r564,_r2037,_r144;setp.ne.b32 _p211,_r564,0;selp.b32 _r565,-1,0,_p211;xor.b32 _r566,_r142,_r565;and.b32 _r567,_r2037,31;shr.u32 _r568,_r566,_r567;not.b32 _r153,_r568;
-setp.eq.b32 _p212,_r153,0;mov.b32 _r2043,32;@_p212 bra _L107;add.s32 _r569,_r153,-1;not.b32 _r570,_r153;and.b32 _r571,_r570,_r569;popc.b32 _r2043,_r571;_L107: add.s32 _r2037,_r2043,_r2037;_L106:
-add.s32 _r572,_r143,256;setp.ne.b32 _p213,_r2037,_r572;sub.s32 _r2035,_r2037,_r133;setp.lt.s32 _p214,_r2035,0;and.pred _p215,_p213,_p214;@_p215 bra _L108;bra.uni _L92;_L108: and.b32 _r573,_r2037,31;
-or.b32 _r574,_r573,32;mov.b64 _d320,1;shl.b64 _d319,_d320,_r574;and.b32 _r575,_r2037,_r136;shr.u32 _r576,_r575,5;mul.wide.u32 _d321,_r576,8;add.s64 _d318,_d69,_d321;
-atom.relaxed.gpu.global.or.b64 _d317,[_d318],_d319;and.b32 _r577,_r2037,_r144;setp.ne.b32 _p216,_r577,0;cvt.u32.u64 _r578,_d317;selp.b32 _r579,-1,0,_p216;xor.b32 _r580,_r578,_r579;
-shr.u32 _r581,_r580,_r573;not.b32 _r146,_r581;setp.eq.b32 _p217,_r146,0;mov.b32 _r2034,32;@_p217 bra _L109;add.s32 _r582,_r146,-1;not.b32 _r583,_r146;and.b32 _r584,_r583,_r582;popc.b32 _r2034,_r584;
-_L109: setp.eq.b32 _p218,_r2034,0;@_p218 bra _L86;add.s32 _r2037,_r2034,_r2037;sub.s32 _r2035,_r2037,_r133;bra.uni _L92;_L85: mov.b32 _r2032,0;bra.uni _L110;_L111:
-ld.relaxed.gpu.global.u64 _d284,[_d11];and.b64 _d285,_d284,1;setp.ne.b64 _p180,_d285,0;not.pred _p181,_p180;@_p181 bra _L84;_L110: .pragma "nounroll";mov.u64 _d72,%%globaltimer;
-sub.s64 _d73,_d72,_d1035;ld.b64 _d279,[_d11+192];ld.b64 _d280,[_d279];shr.u64 _d281,_d280,3;setp.le.u64 _p177,_d73,_d281;@_p177 bra _L112;add.s32 _r2032,_r2032,1;setp.eq.b32 _p178,_r2032,8;
-mov.b64 _d1035,_d72;@_p178 bra _L113;_L112: setp.gt.u64 _p179,_d73,32000;@_p179 bra _L114;bra.uni _L111;_L114: shr.u64 _d282,_d73,7;min.u64 _d283,_d282,4000;cvt.u32.u64 _r465,_d283;
-nanosleep.u32 _r465;bra.uni _L111;_L90: fence.acq_rel.sys;_L91: and.b32 _r586,_r2037,65535;prmt.b32 _r585,_r586,0,0x123U;st.relaxed.sys.global.u32 [_d70],_r585;setp.eq.b64 _p222,_d71,0;
-@_p222 bra _L88;@_p221 bra _L115;bra.uni _L116;_L115: fence.acq_rel.gpu;bra.uni _L117;_L116: fence.acq_rel.sys;_L117: shr.u32 _r587,_r585,8;prmt.b32 _r588,_r131,0,0x123U;shr.u32 _r589,_r588,8;
-cvt.u64.u32 _d323,_r589;shl.b64 _d324,_d323,32;cvt.u64.u32 _d325,_r587;or.b64 _d322,_d324,_d325;st.mmio.relaxed.sys.global.u64 [_d71],_d322;_L88: sub.s32 _r590,_r2037,_r134;mul.wide.u32 _d328,_r590,8;
-not.b64 _d329,_d328;or.b64 _d327,_d329,_d62;atom.release.gpu.global.add.u64 _d326,[_d11],_d327;_L83: shr.u64 _d68,_d272,3;ld.b64 _d76,[_d11+192];mov.pred _p885,0;mov.u64 _d330,%%globaltimer;_L118:
-.pragma "nounroll";setp.ne.b32 _p223,_r2044,26;mov.b32 _r2047,_r2044;@_p223 bra _L119;ld.acquire.gpu.global.u64 _d1039,[_d257];setp.gt.u64 _p224,_d1039,4294967295;cvt.u32.u64 _r591,_d1039;
-sub.s32 _r2045,_r591,_r127;setp.gt.s32 _p225,_r2045,-1;or.pred _p226,_p224,_p225;@_p226 bra _L120;ld.b32 _r592,[_d11+168];and.b32 _r155,_r592,1;setp.eq.b32 _p227,_r155,0;@_p227 bra _L121;
-bra.uni _L122;_L121: ld.b64 _d77,[_d11+176];add.s64 _d331,_d77,60;ld.acquire.sys.global.u32 _r596,[_d331];prmt.b32 _r156,_r596,0,0x123U;and.b32 _r597,_r156,240;setp.ne.b32 _p230,_r597,208;
-@_p230 bra _L123;add.s64 _d336,_d77,52;ld.relaxed.sys.global.u32 _r599,[_d336];ld.b64 _d78,[_d11+248];setp.eq.b64 _p232,_d78,0;@_p232 bra _L124;ld.acquire.sys.global.u32 _r601,[_d78];
-setp.ne.b32 _p233,_r601,0;mov.b64 _d1037,34359738368;@_p233 bra _L125;_L124: shr.u32 _r600,_r599,24;cvt.u16.u32 _s2,_r600;add.s16 _s8,_s2,-18;setp.lt.u16 _p234,_s8,2;@_p234 bra _L126;
-mov.b64 _d1037,34359738368;setp.eq.b16 _p235,_s2,240;@_p235 bra _L125;setp.ne.b16 _p236,_s2,21;@_p236 bra _L127;bra.uni _L125;_L127: mov.b64 _d1037,30064771072;bra.uni _L125;_L122:
-ld.relaxed.gpu.global.u32 _r593,[_d1003];setp.eq.b32 _p228,_r593,0;@_p228 bra _L128;bra.uni _L129;_L128: mov.b32 _r595,1;atom.relaxed.gpu.global.or.b32 _r594,[_d1003],_r595;setp.eq.b32 _p229,_r594,0;
-@_p229 bra _L121;bra.uni _L129;_L123: add.s32 _r598,_r156,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r598; }cvt.u16.u64 _s6,_d1039;setp.eq.b16 _p231,_s5,_s6;@_p231 bra _L130;sub.s16 _s7,_s5,_s6;
-cvt.u64.u16 _d332,_s7;add.s64 _d333,_d1039,_d332;and.b64 _d335,_d333,4294967295;atom.release.gpu.global.cas.b64 _d334,[_d257],_d1039,_d335;bra.uni _L130;_L126: mov.b64 _d1037,38654705664;_L125:
-ld.relaxed.gpu.global.u64 _d1038,[_d257];_L131: .pragma "nounroll";setp.gt.u64 _p237,_d1038,4294967295;@_p237 bra _L130;or.b64 _d337,_d1038,_d1037;
-atom.release.gpu.global.cas.b64 _d79,[_d257],_d1038,_d337;setp.eq.b64 _p238,_d79,_d1038;mov.b64 _d1038,_d79;@_p238 bra _L130;bra.uni _L131;_L130: @_p227 bra _L129;mov.b32 _r602,0;
-st.relaxed.gpu.global.u32 [_d1003],_r602;_L129: ld.acquire.gpu.global.u64 _d1039,[_d257];cvt.u32.u64 _r603,_d1039;sub.s32 _r2045,_r603,_r127;_L120: setp.lt.u64 _p239,_d1039,4294967296;
-setp.lt.s32 _p240,_r2045,0;mov.b32 _r2047,26;and.pred _p241,_p239,_p240;@_p241 bra _L119;{ .reg .b32 tmp; mov.b64 {tmp,_r604},_d1039; }setp.gt.u64 _p242,_d1039,111669149695;
-selp.b32 _r157,24,_r604,_p242;mov.b32 _r2046,7;setp.eq.b32 _p243,_r157,10;@_p243 bra _L132;setp.eq.b32 _p244,_r157,6;@_p244 bra _L132;setp.ne.b32 _p245,_r157,0;@_p245 bra _L133;mov.b32 _r2046,26;
-bra.uni _L132;_L133: mov.b32 _r2046,_r157;_L132: setp.eq.b32 _p246,_r2046,26;selp.b32 _r2047,0,_r2046,_p246;_L119: setp.ne.b32 _p247,_r2047,26;or.pred _p248,_p885,_p247;selp.b32 _r2048,_r2047,6,_p247;
-@_p248 bra _L134;mov.u64 _d338,%%globaltimer;sub.s64 _d80,_d338,_d330;min.u64 _d339,_d68,3000;setp.gt.u64 _p249,_d339,_d80;@_p249 bra _L135;shr.u64 _d340,_d338,17;cvt.u32.u64 _r605,_d340;
-or.b32 _r609,_r605,1;add.s64 _d341,_d76,32;ld.relaxed.gpu.global.u32 _r608,[_d341];sub.s32 _r606,_r608,_r609;setp.lt.u32 _p250,_r606,3;@_p250 bra _L135;setp.ne.b32 _p251,_r608,0;@_p251 bra _L136;
-bra.uni _L137;_L136: atom.relaxed.gpu.global.cas.b32 _r607,[_d341],_r608,_r609;setp.eq.b32 _p252,_r607,_r608;@_p252 bra _L137;bra.uni _L135;_L137: ld.b64 _d81,[_d76+24];setp.eq.b64 _p253,_d81,0;
-mov.pred _p886,0;@_p253 bra _L138;ld.relaxed.sys.global.u32 _r610,[_d81];setp.ne.b32 _p886,_r610,0;_L138: setp.eq.b32 _p254,_r608,0;xor.pred _p255,_p254,_p886;not.pred _p256,_p255;@_p256 bra _L139;
-selp.b32 _r611,0,_r609,_p886;st.relaxed.gpu.global.u32 [_d341],_r611;_L139: mov.b32 _r2048,10;@_p886 bra _L134;_L135: setp.ge.u64 _p885,_d80,_d68;setp.lt.u64 _p257,_d80,32001;@_p257 bra _L118;
-shr.u64 _d342,_d80,7;min.u64 _d343,_d342,4000;cvt.u32.u64 _r612,_d343;nanosleep.u32 _r612;bra.uni _L118;_L134: setp.eq.b32 _p259,_r2048,6;@_p259 bra _L140;bra.uni _L141;_L140: ld.b64 _d344,[_d11+184];
-setp.eq.b64 _p261,_d344,0;mov.b32 _r2050,0;mov.b32 _r2049,_r2050;@_p261 bra _L142;ld.relaxed.sys.global.u32 _r2049,[_d344];_L142: ld.b64 _d345,[_d11+192];ld.b64 _d346,[_d345+8];
-setp.eq.b64 _p262,_d346,0;@_p262 bra _L143;ld.relaxed.sys.global.u32 _r613,[_d346];shl.b32 _r614,_r613,4;and.b32 _r2050,_r614,65520;_L143: ld.acquire.gpu.global.u64 _d347,[_d257];
-cvt.u32.u64 _r615,_d347;add.s32 _r616,_r2049,_r615;shl.b32 _r617,_r616,16;or.b32 _r2051,_r617,_r2050;xor.b32 _r618,_r2051,_r2031;setp.gt.u32 _p263,_r618,65535;@_p263 bra _L81;
-setp.gt.u32 _p264,_r618,15;or.pred _p265,_p262,_p264;and.b32 _r619,_r2031,15;selp.b32 _r620,1,0,_p265;add.s32 _r621,_r619,_r620;or.b32 _r2051,_r621,_r2051;bra.uni _L81;_L113:
-ld.relaxed.gpu.global.u64 _d1036,[_d257];_L144: .pragma "nounroll";shr.u64 _d74,_d1036,32;setp.ne.b64 _p182,_d74,0;@_p182 bra _L145;or.b64 _d286,_d1036,25769803776;
-atom.release.gpu.global.cas.b64 _d75,[_d257],_d1036,_d286;setp.eq.b64 _p186,_d75,_d1036;mov.b32 _r2044,6;mov.b64 _d1036,_d75;@_p186 bra _L146;bra.uni _L144;_L145: cvt.u32.u64 _r466,_d74;
-setp.gt.u64 _p183,_d1036,111669149695;selp.b32 _r135,24,_r466,_p183;mov.b32 _r2044,7;setp.eq.b32 _p184,_r135,6;@_p184 bra _L146;setp.eq.b32 _p185,_r135,10;@_p185 bra _L146;mov.b32 _r2044,_r135;_L146:
-mov.b64 _d288,4;atom.relaxed.gpu.global.or.b64 _d287,[_d11],_d288;bra.uni _L83;_L141: setp.eq.b32 _p260,_r2048,0;@_p260 bra _L147;bra.uni _L82;_L147: mov.b32 _r2052,0;bra.uni _L148;_L82:
-setp.gt.u32 _p258,_r2048,25;selp.b32 _r2052,24,_r2048,_p258;ld.relaxed.gpu.global.u64 _d1040,[_d257];_L149: .pragma "nounroll";shr.u64 _d82,_d1040,32;setp.ne.b64 _p267,_d82,0;@_p267 bra _L150;
-cvt.u64.u32 _d349,_r2052;shl.b64 _d350,_d349,32;or.b64 _d348,_d1040,_d350;atom.release.gpu.global.cas.b64 _d83,[_d257],_d1040,_d348;setp.eq.b64 _p271,_d83,_d1040;mov.b64 _d1040,_d83;@_p271 bra _L151;
-bra.uni _L149;_L150: cvt.u32.u64 _r623,_d82;setp.gt.u64 _p268,_d1040,111669149695;selp.b32 _r158,24,_r623,_p268;mov.b32 _r2052,7;setp.eq.b32 _p269,_r158,6;@_p269 bra _L151;setp.eq.b32 _p270,_r158,10;
-@_p270 bra _L151;mov.b32 _r2052,_r158;_L151: mov.b64 _d352,4;atom.relaxed.gpu.global.or.b64 _d351,[_d11],_d352;_L148: ld.v2.b64 {_d1034,_d65},[_d11+128];ld.v2.b64 {_d66,_d67},[_d11+144];
-ld.v4.b32 {_r2030,_r128,_r129,_r624},[_d11+160];_L79: setp.gt.u32 _p272,_r2052,25;selp.b32 _r2054,24,_r2052,_p272;setp.eq.b32 _p273,_r2054,0;mov.pred _p887,0;@_p273 bra _L152;bra.uni _L153;_L152:
-shr.u64 _d63,_d254,32;and.b64 _d64,_d254,4294967295;setp.eq.b64 _p274,_d64,0;add.s32 _r635,_r2030,-1;and.b32 _r159,_r635,_r125;mul.wide.u32 _d356,_r159,64;add.s64 _d353,_d1034,_d356;
-cvt.u32.u64 _r636,_d1023;cvt.u32.u64 _r637,_d1022;{ .reg .b32 tmp; mov.b64 {tmp,_r638},_d1022; }prmt.b32 _r631,_r636,0,0x123U;prmt.b32 _r632,_r1925,0,0x123U;prmt.b32 _r633,_r638,0,0x123U;
-prmt.b32 _r634,_r637,0,0x123U;shl.b32 _r639,_r125,8;and.b32 _r640,_r639,16776960;or.b32 _r641,_r640,8;cvt.u32.u64 _r642,_d1021;{ .reg .b32 tmp; mov.b64 {tmp,_r643},_d1021; }shl.b32 _r644,_r128,8;
-or.b32 _r645,_r644,3;prmt.b32 _r625,_r641,0,0x123U;prmt.b32 _r626,_r645,0,0x123U;mov.b32 _r627,134217728;mov.b32 _r628,0;st.global.v4.u32 [_d353],{_r625,_r626,_r627,_r628};add.s64 _d354,_d353,16;
-prmt.b32 _r629,_r643,0,0x123U;prmt.b32 _r630,_r642,0,0x123U;st.global.v4.u32 [_d354],{_r629,_r630,_r1926,_r628};add.s64 _d355,_d353,32;st.global.v4.u32 [_d355],{_r631,_r632,_r633,_r634};
-setp.eq.b32 _p275,_r54,0;and.pred _p276,_p275,_p274;cvt.u32.u64 _r1927,_d63;shr.u32 _r1928,_r159,5;@_p276 bra _L154;and.b32 _r653,_r129,1;setp.ne.b32 _p280,_r653,0;not.pred _p281,_p280;
-@_p281 bra _L155;bra.uni _L156;_L155: fence.acq_rel.gpu;bra.uni _L157;_L154: and.b64 _d357,_d254,-4294967296;add.s64 _d84,_d357,4294967304;or.b64 _d359,_d84,1;
-atom.relaxed.gpu.global.cas.b64 _d358,[_d11],_d84,_d359;and.b32 _r160,_r129,1;setp.eq.b32 _p277,_r160,0;@_p277 bra _L158;bra.uni _L159;_L158: fence.acq_rel.gpu;bra.uni _L160;_L156: fence.acq_rel.sys;
-bra.uni _L157;_L159: fence.acq_rel.sys;_L160: setp.ne.b64 _p278,_d358,_d84;@_p278 bra _L157;and.b32 _r647,_r1927,31;mov.b64 _d363,1;shl.b64 _d362,_d363,_r647;mul.wide.u32 _d364,_r1928,8;
-add.s64 _d361,_d65,_d364;atom.relaxed.gpu.global.xor.b64 _d360,[_d361],_d362;{ .reg .b32 tmp; mov.b64 {tmp,_r648},_d84; }and.b32 _r649,_r648,65535;prmt.b32 _r646,_r649,0,0x123U;
-st.relaxed.sys.global.u32 [_d66],_r646;setp.eq.b64 _p279,_d67,0;@_p279 bra _L161;@_p277 bra _L162;bra.uni _L163;_L162: fence.acq_rel.gpu;bra.uni _L164;_L157: and.b32 _r654,_r1927,31;mov.b64 _d374,1;
-shl.b64 _d373,_d374,_r654;mul.wide.u32 _d375,_r1928,8;add.s64 _d372,_d65,_d375;atom.relaxed.gpu.global.xor.b64 _d371,[_d372],_d373;shr.u64 _d376,_d371,32;and.b64 _d85,_d376,_d373;
-setp.ne.b64 _p282,_d85,0;@_p282 bra _L165;bra.uni _L166;_L165: shl.b64 _d377,_d85,32;not.b64 _d379,_d377;atom.relaxed.gpu.global.and.b64 _d378,[_d372],_d379;_L166: or.pred _p887,_p275,_p282;
-bra.uni _L167;_L163: fence.acq_rel.sys;_L164: shr.u32 _r650,_r646,8;prmt.b32 _r651,_r128,0,0x123U;shr.u32 _r652,_r651,8;cvt.u64.u32 _d366,_r652;shl.b64 _d367,_d366,32;cvt.u64.u32 _d368,_r650;
-or.b64 _d365,_d367,_d368;st.mmio.relaxed.sys.global.u64 [_d67],_d365;_L161: or.b64 _d370,_d62,-9;atom.release.gpu.global.add.u64 _d369,[_d11],_d370;mov.pred _p887,0;_L167: mov.b32 _r2054,0;
-@_p168 bra _L153;ld.b32 _r655,[_d11+240];setp.eq.b32 _p283,_r655,0;@_p283 bra _L153;mov.u64 _d1041,%%globaltimer;add.s64 _d385,_d11,532;ld.relaxed.gpu.global.u32 _r656,[_d385];
-setp.eq.b32 _p284,_r656,0;@_p284 bra _L153;mov.b32 _r2053,0;bra.uni _L168;_L169: ld.relaxed.gpu.global.u32 _r658,[_d385];setp.eq.b32 _p288,_r658,0;mov.b32 _r2054,0;@_p288 bra _L153;_L168:
-.pragma "nounroll";mov.u64 _d86,%%globaltimer;sub.s64 _d87,_d86,_d1041;ld.b64 _d380,[_d11+192];ld.b64 _d381,[_d380];shr.u64 _d382,_d381,3;setp.le.u64 _p285,_d87,_d382;@_p285 bra _L170;
-add.s32 _r2053,_r2053,1;setp.eq.b32 _p286,_r2053,8;mov.b32 _r2054,0;mov.b64 _d1041,_d86;@_p286 bra _L153;_L170: setp.gt.u64 _p287,_d87,32000;@_p287 bra _L171;bra.uni _L169;_L171: shr.u64 _d383,_d87,7;
-min.u64 _d384,_d383,4000;cvt.u32.u64 _r657,_d384;nanosleep.u32 _r657;bra.uni _L169;_L153: setp.eq.b32 _p289,_r2054,0;setp.eq.b32 _p290,_r2054,26;or.pred _p291,_p289,_p290;and.pred _p292,_p291,_p887;
-selp.b32 _r2067,26,_r2054,_p289;not.pred _p293,_p292;@_p293 bra _L172;ld.b64 _d88,[_d11+136];ld.v2.b64 {_d89,_d90},[_d11+144];ld.v4.b32 {_r161,_r162,_r163,_r659},[_d11+160];mov.b64 _d387,2;
-atom.release.gpu.global.or.b64 _d386,[_d11],_d387;and.b64 _d388,_d386,2;setp.ne.b64 _p294,_d388,0;mov.b32 _r2067,26;@_p294 bra _L172;and.b64 _d389,_d386,1;setp.ne.b64 _p295,_d389,0;
-not.pred _p296,_p295;@_p296 bra _L173;mov.u64 _d1042,%%globaltimer;ld.relaxed.gpu.global.u64 _d390,[_d11];and.b64 _d391,_d390,1;setp.ne.b64 _p297,_d391,0;not.pred _p298,_p297;@_p298 bra _L173;
-bra.uni _L174;_L173: mov.b64 _d403,3;atom.acquire.gpu.global.xor.b64 _d402,[_d11],_d403;{ .reg .b32 tmp; mov.b64 {tmp,_r164},_d402; }cvt.u32.u64 _r662,_d402;shr.u32 _r663,_r662,3;
-sub.s32 _r165,_r164,_r663;shr.u64 _d404,_d402,2;and.b64 _d405,_d404,1;setp.ne.b64 _p309,_d405,0;setp.eq.b32 _p310,_r663,0;or.pred _p311,_p309,_p310;mov.b32 _r2060,_r165;@_p311 bra _L175;bra.uni _L176;
-_L175: setp.eq.b32 _p342,_r2060,_r165;@_p342 bra _L177;and.b32 _r185,_r163,1;setp.eq.b32 _p343,_r185,0;@_p343 bra _L178;bra.uni _L179;_L178: fence.acq_rel.gpu;bra.uni _L180;_L181:
-setp.lt.s32 _p341,_r2058,0;@_p341 bra _L176;bra.uni _L175;_L176: .pragma "nounroll";add.s32 _r167,_r161,-1;and.b32 _r664,_r2060,_r167;shr.u32 _r665,_r664,5;mul.wide.u32 _d422,_r665,8;
-add.s64 _d407,_d88,_d422;ld.relaxed.gpu.global.u64 _d406,[_d407];add.s32 _r666,_r2060,32;and.b32 _r667,_r666,_r167;shr.u32 _r668,_r667,5;mul.wide.u32 _d423,_r668,8;add.s64 _d409,_d88,_d423;
-ld.relaxed.gpu.global.u64 _d408,[_d409];add.s32 _r669,_r2060,64;and.b32 _r670,_r669,_r167;shr.u32 _r671,_r670,5;mul.wide.u32 _d424,_r671,8;add.s64 _d411,_d88,_d424;
-ld.relaxed.gpu.global.u64 _d410,[_d411];add.s32 _r672,_r2060,96;and.b32 _r673,_r672,_r167;shr.u32 _r674,_r673,5;mul.wide.u32 _d425,_r674,8;add.s64 _d413,_d88,_d425;
-ld.relaxed.gpu.global.u64 _d412,[_d413];add.s32 _r675,_r2060,128;and.b32 _r676,_r675,_r167;shr.u32 _r677,_r676,5;mul.wide.u32 _d426,_r677,8;add.s64 _d415,_d88,_d426;
-ld.relaxed.gpu.global.u64 _d414,[_d415];add.s32 _r678,_r2060,160;and.b32 _r679,_r678,_r167;shr.u32 _r680,_r679,5;mul.wide.u32 _d427,_r680,8;add.s64 _d417,_d88,_d427;
-ld.relaxed.gpu.global.u64 _d416,[_d417];add.s32 _r681,_r2060,192;and.b32 _r682,_r681,_r167;shr.u32 _r683,_r682,5;mul.wide.u32 _d428,_r683,8;add.s64 _d419,_d88,_d428;
-ld.relaxed.gpu.global.u64 _d418,[_d419];add.s32 _r684,_r2060,224;and.b32 _r685,_r684,_r167;shr.u32 _r686,_r685,5;mul.wide.u32 _d429,_r686,8;add.s64 _d421,_d88,_d429;
-ld.relaxed.gpu.global.u64 _d420,[_d421];cvt.u32.u64 _r687,_d406;max.u32 _r175,_r161,32;and.b32 _r688,_r2060,_r175;setp.ne.b32 _p312,_r688,0;selp.b32 _r689,-1,0,_p312;xor.b32 _r690,_r687,_r689;
-and.b32 _r691,_r2060,31;shr.u32 _r692,_r690,_r691;not.b32 _r176,_r692;setp.eq.b32 _p313,_r176,0;mov.b32 _r2056,32;@_p313 bra _L182;add.s32 _r693,_r176,-1;not.b32 _r694,_r176;and.b32 _r695,_r694,_r693;
-popc.b32 _r2056,_r695;_L182: and.b32 _r174,_r2060,-32;add.s32 _r2060,_r2056,_r2060;sub.s32 _r696,_r2060,_r174;add.s32 _r697,_r696,-32;setp.lt.s32 _p314,_r697,0;@_p314 bra _L183;
-cvt.u32.u64 _r698,_d408;and.b32 _r699,_r2060,_r175;setp.ne.b32 _p315,_r699,0;selp.b32 _r700,-1,0,_p315;xor.b32 _r701,_r698,_r700;and.b32 _r702,_r2060,31;shr.u32 _r703,_r701,_r702;not.b32 _r178,_r703;
-setp.eq.b32 _p316,_r178,0;mov.b32 _r2059,32;@_p316 bra _L184;add.s32 _r704,_r178,-1;not.b32 _r705,_r178;and.b32 _r706,_r705,_r704;popc.b32 _r2059,_r706;_L184: add.s32 _r2060,_r2059,_r2060;_L183:
-sub.s32 _r707,_r2060,_r174;add.s32 _r708,_r707,-64;setp.lt.s32 _p317,_r708,0;@_p317 bra _L185;cvt.u32.u64 _r168,_d410;and.b32 _r709,_r2060,_r175;setp.ne.b32 _p318,_r709,0;selp.b32 _r710,-1,0,_p318;
-xor.b32 _r711,_r168,_r710;and.b32 _r712,_r2060,31;shr.u32 _r713,_r711,_r712;not.b32 _r179,_r713;setp.eq.b32 _p319,_r179,0;mov.b32 _r2061,32;@_p319 bra _L186;add.s32 _r714,_r179,-1;not.b32 _r715,_r179;
-and.b32 _r716,_r715,_r714;popc.b32 _r2061,_r716;_L186: add.s32 _r2060,_r2061,_r2060;_L185: sub.s32 _r717,_r2060,_r174;add.s32 _r718,_r717,-96;setp.lt.s32 _p320,_r718,0;@_p320 bra _L187;
-cvt.u32.u64 _r169,_d412;and.b32 _r719,_r2060,_r175;setp.ne.b32 _p321,_r719,0;selp.b32 _r720,-1,0,_p321;xor.b32 _r721,_r169,_r720;and.b32 _r722,_r2060,31;shr.u32 _r723,_r721,_r722;not.b32 _r180,_r723;
-setp.eq.b32 _p322,_r180,0;mov.b32 _r2062,32;@_p322 bra _L188;add.s32 _r724,_r180,-1;not.b32 _r725,_r180;and.b32 _r726,_r725,_r724;popc.b32 _r2062,_r726;_L188: add.s32 _r2060,_r2062,_r2060;_L187:
-sub.s32 _r727,_r2060,_r174;add.s32 _r728,_r727,-128;setp.lt.s32 _p323,_r728,0;@_p323 bra _L189;cvt.u32.u64 _r170,_d414;and.b32 _r729,_r2060,_r175;setp.ne.b32 _p324,_r729,0;selp.b32 _r730,-1,0,_p324;
-xor.b32 _r731,_r170,_r730;and.b32 _r732,_r2060,31;shr.u32 _r733,_r731,_r732;not.b32 _r181,_r733;setp.eq.b32 _p325,_r181,0;mov.b32 _r2063,32;@_p325 bra _L190;add.s32 _r734,_r181,-1;not.b32 _r735,_r181;
-and.b32 _r736,_r735,_r734;popc.b32 _r2063,_r736;_L190: add.s32 _r2060,_r2063,_r2060;_L189: sub.s32 _r737,_r2060,_r174;add.s32 _r738,_r737,-160;setp.lt.s32 _p326,_r738,0;@_p326 bra _L191;
-cvt.u32.u64 _r171,_d416;and.b32 _r739,_r2060,_r175;setp.ne.b32 _p327,_r739,0;selp.b32 _r740,-1,0,_p327;xor.b32 _r741,_r171,_r740;and.b32 _r742,_r2060,31;shr.u32 _r743,_r741,_r742;not.b32 _r182,_r743;
-setp.eq.b32 _p328,_r182,0;mov.b32 _r2064,32;@_p328 bra _L192;add.s32 _r744,_r182,-1;not.b32 _r745,_r182;and.b32 _r746,_r745,_r744;popc.b32 _r2064,_r746;_L192: add.s32 _r2060,_r2064,_r2060;_L191:
-sub.s32 _r747,_r2060,_r174;add.s32 _r748,_r747,-192;setp.lt.s32 _p329,_r748,0;@_p329 bra _L193;cvt.u32.u64 _r172,_d418;and.b32 _r749,_r2060,_r175;setp.ne.b32 _p330,_r749,0;selp.b32 _r750,-1,0,_p330;
-xor.b32 _r751,_r172,_r750;and.b32 _r752,_r2060,31;shr.u32 _r753,_r751,_r752;not.b32 _r183,_r753;setp.eq.b32 _p331,_r183,0;mov.b32 _r2065,32;@_p331 bra _L194;add.s32 _r754,_r183,-1;not.b32 _r755,_r183;
-and.b32 _r756,_r755,_r754;popc.b32 _r2065,_r756;_L194: add.s32 _r2060,_r2065,_r2060;_L193: sub.s32 _r757,_r2060,_r174;add.s32 _r758,_r757,-224;setp.lt.s32 _p332,_r758,0;@_p332 bra _L195;
-cvt.u32.u64 _r173,_d420;and.b32 _r759,_r2060,_r175;setp.ne.b32 _p333,_r759,0;selp.b32 _r760,-1,0,_p333;xor.b32 _r761,_r173,_r760;and.b32 _r762,_r2060,31;shr.u32 _r763,_r761,_r762;not.b32 _r184,_r763;
-setp.eq.b32 _p334,_r184,0;mov.b32 _r2066,32;@_p334 bra _L196;add.s32 _r764,_r184,-1;not.b32 _r765,_r184;and.b32 _r766,_r765,_r764;popc.b32 _r2066,_r766;_L196: add.s32 _r2060,_r2066,_r2060;_L195:
-add.s32 _r767,_r174,256;setp.ne.b32 _p335,_r2060,_r767;sub.s32 _r2058,_r2060,_r164;setp.lt.s32 _p336,_r2058,0;and.pred _p337,_p335,_p336;@_p337 bra _L197;bra.uni _L181;_L197: and.b32 _r768,_r2060,31;
-or.b32 _r769,_r768,32;mov.b64 _d433,1;shl.b64 _d432,_d433,_r769;and.b32 _r770,_r2060,_r167;shr.u32 _r771,_r770,5;mul.wide.u32 _d434,_r771,8;add.s64 _d431,_d88,_d434;
-atom.relaxed.gpu.global.or.b64 _d430,[_d431],_d432;and.b32 _r772,_r2060,_r175;setp.ne.b32 _p338,_r772,0;cvt.u32.u64 _r773,_d430;selp.b32 _r774,-1,0,_p338;xor.b32 _r775,_r773,_r774;
-shr.u32 _r776,_r775,_r768;not.b32 _r177,_r776;setp.eq.b32 _p339,_r177,0;mov.b32 _r2057,32;@_p339 bra _L198;add.s32 _r777,_r177,-1;not.b32 _r778,_r177;and.b32 _r779,_r778,_r777;popc.b32 _r2057,_r779;
-_L198: setp.eq.b32 _p340,_r2057,0;@_p340 bra _L175;add.s32 _r2060,_r2057,_r2060;sub.s32 _r2058,_r2060,_r164;bra.uni _L181;_L174: mov.b32 _r2055,0;bra.uni _L199;_L200:
-ld.relaxed.gpu.global.u64 _d397,[_d11];and.b64 _d398,_d397,1;setp.ne.b64 _p302,_d398,0;not.pred _p303,_p302;@_p303 bra _L173;_L199: .pragma "nounroll";mov.u64 _d91,%%globaltimer;
-sub.s64 _d92,_d91,_d1042;ld.b64 _d392,[_d11+192];ld.b64 _d393,[_d392];shr.u64 _d394,_d393,3;setp.le.u64 _p299,_d92,_d394;@_p299 bra _L201;add.s32 _r2055,_r2055,1;setp.eq.b32 _p300,_r2055,8;
-mov.b64 _d1042,_d91;@_p300 bra _L202;_L201: setp.gt.u64 _p301,_d92,32000;@_p301 bra _L203;bra.uni _L200;_L203: shr.u64 _d395,_d92,7;min.u64 _d396,_d395,4000;cvt.u32.u64 _r660,_d396;
-nanosleep.u32 _r660;bra.uni _L200;_L179: fence.acq_rel.sys;_L180: and.b32 _r781,_r2060,65535;prmt.b32 _r780,_r781,0,0x123U;st.relaxed.sys.global.u32 [_d89],_r780;setp.eq.b64 _p344,_d90,0;
-@_p344 bra _L177;@_p343 bra _L204;bra.uni _L205;_L204: fence.acq_rel.gpu;bra.uni _L206;_L205: fence.acq_rel.sys;_L206: shr.u32 _r782,_r780,8;prmt.b32 _r783,_r162,0,0x123U;shr.u32 _r784,_r783,8;
-cvt.u64.u32 _d436,_r784;shl.b64 _d437,_d436,32;cvt.u64.u32 _d438,_r782;or.b64 _d435,_d437,_d438;st.mmio.relaxed.sys.global.u64 [_d90],_d435;_L177: sub.s32 _r785,_r2060,_r165;
-mul.wide.u32 _d441,_r785,8;not.b64 _d442,_d441;or.b64 _d440,_d442,_d62;atom.release.gpu.global.add.u64 _d439,[_d11],_d440;_L172: mov.b32 _r787,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r787,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r786,_r7,_r6,vote; @!part barrier.red.popc.u32 _r786,0,vote; }setp.eq.b32 _p345,_r2067,26;
-selp.b32 _r788,0,_r2067,_p345;st.shared.u32 [_r4],_r788;_L78: mov.b32 _r790,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r790,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r789,_r7,_r6,vote; @!part barrier.red.popc.u32 _r789,0,vote; }ld.shared.u32 _r791,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r790,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r792,_r7,_r6,vote; @!part barrier.red.popc.u32 _r792,0,vote; }setp.gt.u32 _p346,_r791,25;selp.b32 _r2134,24,_r791,_p346;setp.ne.b32 _p347,_r2134,0;@_p347 bra _L69;
-sub.s64 _d25,_d25,_d1023;add.s64 _d1022,_d1022,_d1023;add.s64 _d1021,_d1021,_d1023;min.u64 _d1023,_d25,1073741824;setp.lt.u64 _p348,_d25,1073741825;@_p348 bra _L68;bra.uni _L72;_L202:
-ld.relaxed.gpu.global.u64 _d1043,[_d257];_L207: .pragma "nounroll";shr.u64 _d93,_d1043,32;setp.ne.b64 _p304,_d93,0;@_p304 bra _L208;or.b64 _d399,_d1043,25769803776;
-atom.release.gpu.global.cas.b64 _d94,[_d257],_d1043,_d399;setp.eq.b64 _p308,_d94,_d1043;mov.b32 _r2067,6;mov.b64 _d1043,_d94;@_p308 bra _L209;bra.uni _L207;_L208: cvt.u32.u64 _r661,_d93;
-setp.gt.u64 _p305,_d1043,111669149695;selp.b32 _r166,24,_r661,_p305;mov.b32 _r2067,7;setp.eq.b32 _p306,_r166,6;@_p306 bra _L209;setp.eq.b32 _p307,_r166,10;@_p307 bra _L209;mov.b32 _r2067,_r166;_L209:
-mov.b64 _d401,4;atom.relaxed.gpu.global.or.b64 _d400,[_d11],_d401;bra.uni _L172;_L74: setp.ne.b64 _p351,_d1023,0;selp.b32 _r56,1,0,_p351;mov.b32 _r57,_r56;@_p881 bra _L210;add.s64 _d443,_d11,256;
-ld.relaxed.gpu.global.u32 _r795,[_d443];selp.b32 _r796,1,0,_p876;add.s32 _r797,_r795,_r796;setp.gt.u32 _p352,_r797,1;selp.b32 _r798,3,1,_p352;add.s32 _r57,_r798,_r56;_L210: setp.ne.b32 _p353,_r57,0;
-@_p353 bra _L211;bra.uni _L212;_L211: @_p881 bra _L213;ld.b32 _r799,[_d11+168];and.b32 _r800,_r799,1;setp.ne.b32 _p354,_r800,0;not.pred _p355,_p354;@_p355 bra _L214;bra.uni _L213;_L214:
-fence.acq_rel.sys;_L213: add.s64 _d444,_d11,128;ld.global.v4.u32 {_r801,_r802,_r803,_r804},[_d444];add.s64 _d445,_d11,144;ld.global.v4.u32 {_r805,_r806,_r807,_r808},[_d445];add.s64 _d446,_d11,160;
-ld.global.v4.u32 {_r1989,_r61,_r62,_r809},[_d446];cvt.u64.u32 _d451,_r801;cvt.u64.u32 _d452,_r802;shl.b64 _d453,_d452,32;or.b64 _d1024,_d453,_d451;cvt.u64.u32 _d454,_r803;cvt.u64.u32 _d455,_r804;
-shl.b64 _d456,_d455,32;or.b64 _d31,_d456,_d454;cvt.u64.u32 _d457,_r805;cvt.u64.u32 _d458,_r806;shl.b64 _d459,_d458,32;or.b64 _d32,_d459,_d457;cvt.u64.u32 _d460,_r807;cvt.u64.u32 _d461,_r808;
-shl.b64 _d462,_d461,32;or.b64 _d33,_d462,_d460;cvt.u64.u32 _d26,_r57;mul.lo.s64 _d27,_d26,4294967304;mov.u32 _r810,%%lanemask_lt; shr.u32 _r810,_r810,31;cvt.u64.u32 _d28,_r810;or.b64 _d448,_d27,_d28;
-atom.relaxed.gpu.global.add.u64 _d447,[_d11],_d448;add.s64 _d450,_d11,384;ld.acquire.gpu.global.u64 _d449,[_d450];{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d447; }setp.gt.u64 _p356,_d449,4294967295;
-cvt.u32.u64 _r811,_d449;sub.s32 _r812,_r59,_r1989;add.s32 _r60,_r812,_r57;sub.s32 _r813,_r811,_r60;setp.lt.s32 _p357,_r813,0;or.pred _p12,_p356,_p357;mov.b32 _r2011,0;not.pred _p358,_p12;
-@_p358 bra _L215;mov.b32 _r1990,0;bra.uni _L216;_L217: and.b32 _r982,_r2010,8;setp.eq.b32 _p456,_r982,0;mov.b32 _r1990,_r2010;@_p456 bra _L216;bra.uni _L218;_L216: .pragma "nounroll";
-ld.b64 _d464,[_d11+192];ld.b64 _d465,[_d464];ld.relaxed.gpu.global.u64 _d463,[_d11];cvt.u32.u64 _r814,_d463;shr.u32 _r815,_r814,3;setp.ne.b32 _p359,_r815,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r816},_d463; }sub.s32 _r817,_r816,_r815;and.b32 _r818,_r817,31;setp.eq.b32 _p360,_r818,0;selp.b32 _r819,-31,0,_p360;selp.b32 _r820,_r819,0,_p359;
-add.s32 _r821,_r60,_r815;sub.s32 _r822,_r816,_r821;add.s32 _r823,_r822,_r820;setp.gt.s32 _p361,_r823,-1;mov.b32 _r2003,26;@_p361 bra _L219;ld.b64 _d35,[_d11+136];ld.v2.b64 {_d36,_d37},[_d11+144];
-ld.v4.b32 {_r66,_r67,_r68,_r824},[_d11+160];mov.b64 _d467,2;atom.release.gpu.global.or.b64 _d466,[_d11],_d467;and.b64 _d468,_d466,2;setp.ne.b64 _p362,_d468,0;@_p362 bra _L219;and.b64 _d469,_d466,1;
-setp.ne.b64 _p363,_d469,0;not.pred _p364,_p363;@_p364 bra _L220;mov.u64 _d1025,%%globaltimer;ld.relaxed.gpu.global.u64 _d470,[_d11];and.b64 _d471,_d470,1;setp.ne.b64 _p365,_d471,0;
-not.pred _p366,_p365;@_p366 bra _L220;bra.uni _L221;_L220: mov.b64 _d483,3;atom.acquire.gpu.global.xor.b64 _d482,[_d11],_d483;{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d482; }cvt.u32.u64 _r827,_d482;
-shr.u32 _r828,_r827,3;sub.s32 _r70,_r69,_r828;shr.u64 _d484,_d482,2;and.b64 _d485,_d484,1;setp.ne.b64 _p377,_d485,0;setp.eq.b32 _p378,_r828,0;or.pred _p379,_p377,_p378;mov.b32 _r1996,_r70;
-@_p379 bra _L222;bra.uni _L223;_L222: setp.eq.b32 _p410,_r1996,_r70;@_p410 bra _L224;and.b32 _r90,_r68,1;setp.eq.b32 _p411,_r90,0;@_p411 bra _L225;bra.uni _L226;_L225: fence.acq_rel.gpu;bra.uni _L227;
-_L228: setp.lt.s32 _p409,_r1994,0;@_p409 bra _L223;bra.uni _L222;_L223: .pragma "nounroll";add.s32 _r72,_r66,-1;and.b32 _r829,_r1996,_r72;shr.u32 _r830,_r829,5;mul.wide.u32 _d502,_r830,8;
-add.s64 _d487,_d35,_d502;ld.relaxed.gpu.global.u64 _d486,[_d487];add.s32 _r831,_r1996,32;and.b32 _r832,_r831,_r72;shr.u32 _r833,_r832,5;mul.wide.u32 _d503,_r833,8;add.s64 _d489,_d35,_d503;
-ld.relaxed.gpu.global.u64 _d488,[_d489];add.s32 _r834,_r1996,64;and.b32 _r835,_r834,_r72;shr.u32 _r836,_r835,5;mul.wide.u32 _d504,_r836,8;add.s64 _d491,_d35,_d504;
-ld.relaxed.gpu.global.u64 _d490,[_d491];add.s32 _r837,_r1996,96;and.b32 _r838,_r837,_r72;shr.u32 _r839,_r838,5;mul.wide.u32 _d505,_r839,8;add.s64 _d493,_d35,_d505;
-ld.relaxed.gpu.global.u64 _d492,[_d493];add.s32 _r840,_r1996,128;and.b32 _r841,_r840,_r72;shr.u32 _r842,_r841,5;mul.wide.u32 _d506,_r842,8;add.s64 _d495,_d35,_d506;
-ld.relaxed.gpu.global.u64 _d494,[_d495];add.s32 _r843,_r1996,160;and.b32 _r844,_r843,_r72;shr.u32 _r845,_r844,5;mul.wide.u32 _d507,_r845,8;add.s64 _d497,_d35,_d507;
-ld.relaxed.gpu.global.u64 _d496,[_d497];add.s32 _r846,_r1996,192;and.b32 _r847,_r846,_r72;shr.u32 _r848,_r847,5;mul.wide.u32 _d508,_r848,8;add.s64 _d499,_d35,_d508;
-ld.relaxed.gpu.global.u64 _d498,[_d499];add.s32 _r849,_r1996,224;and.b32 _r850,_r849,_r72;shr.u32 _r851,_r850,5;mul.wide.u32 _d509,_r851,8;add.s64 _d501,_d35,_d509;
-ld.relaxed.gpu.global.u64 _d500,[_d501];cvt.u32.u64 _r852,_d486;max.u32 _r80,_r66,32;and.b32 _r853,_r1996,_r80;setp.ne.b32 _p380,_r853,0;selp.b32 _r854,-1,0,_p380;xor.b32 _r855,_r852,_r854;
-and.b32 _r856,_r1996,31;shr.u32 _r857,_r855,_r856;not.b32 _r81,_r857;setp.eq.b32 _p381,_r81,0;mov.b32 _r1992,32;@_p381 bra _L229;add.s32 _r858,_r81,-1;not.b32 _r859,_r81;and.b32 _r860,_r859,_r858;
-popc.b32 _r1992,_r860;_L229: and.b32 _r79,_r1996,-32;add.s32 _r1996,_r1992,_r1996;sub.s32 _r861,_r1996,_r79;add.s32 _r862,_r861,-32;setp.lt.s32 _p382,_r862,0;@_p382 bra _L230;cvt.u32.u64 _r863,_d488;
-and.b32 _r864,_r1996,_r80;setp.ne.b32 _p383,_r864,0;selp.b32 _r865,-1,0,_p383;xor.b32 _r866,_r863,_r865;and.b32 _r867,_r1996,31;shr.u32 _r868,_r866,_r867;not.b32 _r83,_r868;setp.eq.b32 _p384,_r83,0;
-mov.b32 _r1995,32;@_p384 bra _L231;add.s32 _r869,_r83,-1;not.b32 _r870,_r83;and.b32 _r871,_r870,_r869;popc.b32 _r1995,_r871;_L231: add.s32 _r1996,_r1995,_r1996;_L230: sub.s32 _r872,_r1996,_r79;
-add.s32 _r873,_r872,-64;setp.lt.s32 _p385,_r873,0;@_p385 bra _L232;cvt.u32.u64 _r73,_d490;and.b32 _r874,_r1996,_r80;setp.ne.b32 _p386,_r874,0;selp.b32 _r875,-1,0,_p386;xor.b32 _r876,_r73,_r875;
-and.b32 _r877,_r1996,31;shr.u32 _r878,_r876,_r877;not.b32 _r84,_r878;setp.eq.b32 _p387,_r84,0;mov.b32 _r1997,32;@_p387 bra _L233;add.s32 _r879,_r84,-1;not.b32 _r880,_r84;and.b32 _r881,_r880,_r879;
-popc.b32 _r1997,_r881;_L233: add.s32 _r1996,_r1997,_r1996;_L232: sub.s32 _r882,_r1996,_r79;add.s32 _r883,_r882,-96;setp.lt.s32 _p388,_r883,0;@_p388 bra _L234;cvt.u32.u64 _r74,_d492;
-and.b32 _r884,_r1996,_r80;setp.ne.b32 _p389,_r884,0;selp.b32 _r885,-1,0,_p389;xor.b32 _r886,_r74,_r885;and.b32 _r887,_r1996,31;shr.u32 _r888,_r886,_r887;not.b32 _r85,_r888;setp.eq.b32 _p390,_r85,0;
-mov.b32 _r1998,32;@_p390 bra _L235;add.s32 _r889,_r85,-1;not.b32 _r890,_r85;and.b32 _r891,_r890,_r889;popc.b32 _r1998,_r891;_L235: add.s32 _r1996,_r1998,_r1996;_L234: sub.s32 _r892,_r1996,_r79;
-add.s32 _r893,_r892,-128;setp.lt.s32 _p391,_r893,0;@_p391 bra _L236;cvt.u32.u64 _r75,_d494;and.b32 _r894,_r1996,_r80;setp.ne.b32 _p392,_r894,0;selp.b32 _r895,-1,0,_p392;xor.b32 _r896,_r75,_r895;
-and.b32 _r897,_r1996,31;shr.u32 _r898,_r896,_r897;not.b32 _r86,_r898;setp.eq.b32 _p393,_r86,0;mov.b32 _r1999,32;@_p393 bra _L237;add.s32 _r899,_r86,-1;not.b32 _r900,_r86;and.b32 _r901,_r900,_r899;
-popc.b32 _r1999,_r901;_L237: add.s32 _r1996,_r1999,_r1996;_L236: sub.s32 _r902,_r1996,_r79;add.s32 _r903,_r902,-160;setp.lt.s32 _p394,_r903,0;@_p394 bra _L238;cvt.u32.u64 _r76,_d496;
-and.b32 _r904,_r1996,_r80;setp.ne.b32 _p395,_r904,0;selp.b32 _r905,-1,0,_p395;xor.b32 _r906,_r76,_r905;and.b32 _r907,_r1996,31;shr.u32 _r908,_r906,_r907;not.b32 _r87,_r908;setp.eq.b32 _p396,_r87,0;
-mov.b32 _r2000,32;@_p396 bra _L239;add.s32 _r909,_r87,-1;not.b32 _r910,_r87;and.b32 _r911,_r910,_r909;popc.b32 _r2000,_r911;_L239: add.s32 _r1996,_r2000,_r1996;_L238: sub.s32 _r912,_r1996,_r79;
-add.s32 _r913,_r912,-192;setp.lt.s32 _p397,_r913,0;@_p397 bra _L240;cvt.u32.u64 _r77,_d498;and.b32 _r914,_r1996,_r80;setp.ne.b32 _p398,_r914,0;selp.b32 _r915,-1,0,_p398;xor.b32 _r916,_r77,_r915;
-and.b32 _r917,_r1996,31;shr.u32 _r918,_r916,_r917;not.b32 _r88,_r918;setp.eq.b32 _p399,_r88,0;mov.b32 _r2001,32;@_p399 bra _L241;add.s32 _r919,_r88,-1;not.b32 _r920,_r88;and.b32 _r921,_r920,_r919;
-popc.b32 _r2001,_r921;_L241: add.s32 _r1996,_r2001,_r1996;_L240: sub.s32 _r922,_r1996,_r79;add.s32 _r923,_r922,-224;setp.lt.s32 _p400,_r923,0;@_p400 bra _L242;cvt.u32.u64 _r78,_d500;
-and.b32 _r924,_r1996,_r80;setp.ne.b32 _p401,_r924,0;selp.b32 _r925,-1,0,_p401;xor.b32 _r926,_r78,_r925;and.b32 _r927,_r1996,31;shr.u32 _r928,_r926,_r927;not.b32 _r89,_r928;setp.eq.b32 _p402,_r89,0;
-mov.b32 _r2002,32;@_p402 bra _L243;add.s32 _r929,_r89,-1;not.b32 _r930,_r89;and.b32 _r931,_r930,_r929;popc.b32 _r2002,_r931;_L243: add.s32 _r1996,_r2002,_r1996;_L242: add.s32 _r932,_r79,256;
-setp.ne.b32 _p403,_r1996,_r932;sub.s32 _r1994,_r1996,_r69;setp.lt.s32 _p404,_r1994,0;and.pred _p405,_p403,_p404;@_p405 bra _L244;bra.uni _L228;_L244: and.b32 _r933,_r1996,31;or.b32 _r934,_r933,32;
-mov.b64 _d513,1;shl.b64 _d512,_d513,_r934;and.b32 _r935,_r1996,_r72;shr.u32 _r936,_r935,5;mul.wide.u32 _d514,_r936,8;add.s64 _d511,_d35,_d514;atom.relaxed.gpu.global.or.b64 _d510,[_d511],_d512;
-and.b32 _r937,_r1996,_r80;setp.ne.b32 _p406,_r937,0;cvt.u32.u64 _r938,_d510;selp.b32 _r939,-1,0,_p406;xor.b32 _r940,_r938,_r939;shr.u32 _r941,_r940,_r933;not.b32 _r82,_r941;setp.eq.b32 _p407,_r82,0;
-mov.b32 _r1993,32;@_p407 bra _L245;add.s32 _r942,_r82,-1;not.b32 _r943,_r82;and.b32 _r944,_r943,_r942;popc.b32 _r1993,_r944;_L245: setp.eq.b32 _p408,_r1993,0;@_p408 bra _L222;
-add.s32 _r1996,_r1993,_r1996;sub.s32 _r1994,_r1996,_r69;bra.uni _L228;_L221: mov.b32 _r1991,0;bra.uni _L246;_L247: ld.relaxed.gpu.global.u64 _d477,[_d11];and.b64 _d478,_d477,1;
-setp.ne.b64 _p370,_d478,0;not.pred _p371,_p370;@_p371 bra _L220;_L246: .pragma "nounroll";mov.u64 _d38,%%globaltimer;sub.s64 _d39,_d38,_d1025;ld.b64 _d472,[_d11+192];ld.b64 _d473,[_d472];
-shr.u64 _d474,_d473,3;setp.le.u64 _p367,_d39,_d474;@_p367 bra _L248;add.s32 _r1991,_r1991,1;setp.eq.b32 _p368,_r1991,8;mov.b64 _d1025,_d38;@_p368 bra _L249;_L248: setp.gt.u64 _p369,_d39,32000;
-@_p369 bra _L250;bra.uni _L247;_L250: shr.u64 _d475,_d39,7;min.u64 _d476,_d475,4000;cvt.u32.u64 _r825,_d476;nanosleep.u32 _r825;bra.uni _L247;_L226: fence.acq_rel.sys;_L227: and.b32 _r946,_r1996,65535;
-prmt.b32 _r945,_r946,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r945;setp.eq.b64 _p412,_d37,0;@_p412 bra _L224;@_p411 bra _L251;bra.uni _L252;_L251: fence.acq_rel.gpu;bra.uni _L253;_L252:
-fence.acq_rel.sys;_L253: shr.u32 _r947,_r945,8;prmt.b32 _r948,_r67,0,0x123U;shr.u32 _r949,_r948,8;cvt.u64.u32 _d516,_r949;shl.b64 _d517,_d516,32;cvt.u64.u32 _d518,_r947;or.b64 _d515,_d517,_d518;
-st.mmio.relaxed.sys.global.u64 [_d37],_d515;_L224: sub.s32 _r950,_r1996,_r70;mul.wide.u32 _d521,_r950,8;not.b64 _d522,_d521;or.b64 _d520,_d522,_d28;atom.release.gpu.global.add.u64 _d519,[_d11],_d520;
-_L219: shr.u64 _d34,_d465,3;ld.b64 _d42,[_d11+192];mov.pred _p882,0;mov.u64 _d523,%%globaltimer;_L254: .pragma "nounroll";setp.ne.b32 _p413,_r2003,26;mov.b32 _r2006,_r2003;@_p413 bra _L255;
-ld.acquire.gpu.global.u64 _d1029,[_d450];setp.gt.u64 _p414,_d1029,4294967295;cvt.u32.u64 _r951,_d1029;sub.s32 _r2004,_r951,_r60;setp.gt.s32 _p415,_r2004,-1;or.pred _p416,_p414,_p415;@_p416 bra _L256;
-ld.b32 _r952,[_d11+168];and.b32 _r91,_r952,1;setp.eq.b32 _p417,_r91,0;@_p417 bra _L257;bra.uni _L258;_L257: ld.b64 _d43,[_d11+176];add.s64 _d524,_d43,60;ld.acquire.sys.global.u32 _r956,[_d524];
-prmt.b32 _r92,_r956,0,0x123U;and.b32 _r957,_r92,240;setp.ne.b32 _p420,_r957,208;@_p420 bra _L259;add.s64 _d529,_d43,52;ld.relaxed.sys.global.u32 _r959,[_d529];ld.b64 _d44,[_d11+248];
-setp.eq.b64 _p422,_d44,0;@_p422 bra _L260;ld.acquire.sys.global.u32 _r961,[_d44];setp.ne.b32 _p423,_r961,0;mov.b64 _d1027,34359738368;@_p423 bra _L261;_L260: shr.u32 _r960,_r959,24;
-cvt.u16.u32 _s1,_r960;add.s16 _s12,_s1,-18;setp.lt.u16 _p424,_s12,2;@_p424 bra _L262;mov.b64 _d1027,34359738368;setp.eq.b16 _p425,_s1,240;@_p425 bra _L261;setp.ne.b16 _p426,_s1,21;@_p426 bra _L263;
-bra.uni _L261;_L263: mov.b64 _d1027,30064771072;bra.uni _L261;_L258: ld.relaxed.gpu.global.u32 _r953,[_d1003];setp.eq.b32 _p418,_r953,0;@_p418 bra _L264;bra.uni _L265;_L264: mov.b32 _r955,1;
-atom.relaxed.gpu.global.or.b32 _r954,[_d1003],_r955;setp.eq.b32 _p419,_r954,0;@_p419 bra _L257;bra.uni _L265;_L259: add.s32 _r958,_r92,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r958; }
-cvt.u16.u64 _s10,_d1029;setp.eq.b16 _p421,_s9,_s10;@_p421 bra _L266;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d525,_s11;add.s64 _d526,_d1029,_d525;and.b64 _d528,_d526,4294967295;
-atom.release.gpu.global.cas.b64 _d527,[_d450],_d1029,_d528;bra.uni _L266;_L262: mov.b64 _d1027,38654705664;_L261: ld.relaxed.gpu.global.u64 _d1028,[_d450];_L267: .pragma "nounroll";
-setp.gt.u64 _p427,_d1028,4294967295;@_p427 bra _L266;or.b64 _d530,_d1028,_d1027;atom.release.gpu.global.cas.b64 _d45,[_d450],_d1028,_d530;setp.eq.b64 _p428,_d45,_d1028;mov.b64 _d1028,_d45;
-@_p428 bra _L266;bra.uni _L267;_L266: @_p417 bra _L265;mov.b32 _r962,0;st.relaxed.gpu.global.u32 [_d1003],_r962;_L265: ld.acquire.gpu.global.u64 _d1029,[_d450];cvt.u32.u64 _r963,_d1029;
-sub.s32 _r2004,_r963,_r60;_L256: setp.lt.u64 _p429,_d1029,4294967296;setp.lt.s32 _p430,_r2004,0;mov.b32 _r2006,26;and.pred _p431,_p429,_p430;@_p431 bra _L255;
-{ .reg .b32 tmp; mov.b64 {tmp,_r964},_d1029; }setp.gt.u64 _p432,_d1029,111669149695;selp.b32 _r93,24,_r964,_p432;mov.b32 _r2005,7;setp.eq.b32 _p433,_r93,10;@_p433 bra _L268;setp.eq.b32 _p434,_r93,6;
-@_p434 bra _L268;setp.ne.b32 _p435,_r93,0;@_p435 bra _L269;mov.b32 _r2005,26;bra.uni _L268;_L269: mov.b32 _r2005,_r93;_L268: setp.eq.b32 _p436,_r2005,26;selp.b32 _r2006,0,_r2005,_p436;_L255:
-setp.ne.b32 _p437,_r2006,26;or.pred _p438,_p882,_p437;selp.b32 _r2007,_r2006,6,_p437;@_p438 bra _L270;mov.u64 _d531,%%globaltimer;sub.s64 _d46,_d531,_d523;min.u64 _d532,_d34,3000;
-setp.gt.u64 _p439,_d532,_d46;@_p439 bra _L271;shr.u64 _d533,_d531,17;cvt.u32.u64 _r965,_d533;or.b32 _r969,_r965,1;add.s64 _d534,_d42,32;ld.relaxed.gpu.global.u32 _r968,[_d534];
-sub.s32 _r966,_r968,_r969;setp.lt.u32 _p440,_r966,3;@_p440 bra _L271;setp.ne.b32 _p441,_r968,0;@_p441 bra _L272;bra.uni _L273;_L272: atom.relaxed.gpu.global.cas.b32 _r967,[_d534],_r968,_r969;
-setp.eq.b32 _p442,_r967,_r968;@_p442 bra _L273;bra.uni _L271;_L273: ld.b64 _d47,[_d42+24];setp.eq.b64 _p443,_d47,0;mov.pred _p883,0;@_p443 bra _L274;ld.relaxed.sys.global.u32 _r970,[_d47];
-setp.ne.b32 _p883,_r970,0;_L274: setp.eq.b32 _p444,_r968,0;xor.pred _p445,_p444,_p883;not.pred _p446,_p445;@_p446 bra _L275;selp.b32 _r971,0,_r969,_p883;st.relaxed.gpu.global.u32 [_d534],_r971;_L275:
-mov.b32 _r2007,10;@_p883 bra _L270;_L271: setp.ge.u64 _p882,_d46,_d34;setp.lt.u64 _p447,_d46,32001;@_p447 bra _L254;shr.u64 _d535,_d46,7;min.u64 _d536,_d535,4000;cvt.u32.u64 _r972,_d536;
-nanosleep.u32 _r972;bra.uni _L254;_L270: setp.eq.b32 _p449,_r2007,6;@_p449 bra _L276;bra.uni _L277;_L276: ld.b64 _d537,[_d11+184];setp.eq.b64 _p451,_d537,0;mov.b32 _r2009,0;mov.b32 _r2008,_r2009;
-@_p451 bra _L278;ld.relaxed.sys.global.u32 _r2008,[_d537];_L278: ld.b64 _d538,[_d11+192];ld.b64 _d539,[_d538+8];setp.eq.b64 _p452,_d539,0;@_p452 bra _L279;ld.relaxed.sys.global.u32 _r973,[_d539];
-shl.b32 _r974,_r973,4;and.b32 _r2009,_r974,65520;_L279: ld.acquire.gpu.global.u64 _d540,[_d450];cvt.u32.u64 _r975,_d540;add.s32 _r976,_r2008,_r975;shl.b32 _r977,_r976,16;or.b32 _r2010,_r977,_r2009;
-xor.b32 _r978,_r2010,_r1990;setp.gt.u32 _p453,_r978,65535;@_p453 bra _L217;setp.gt.u32 _p454,_r978,15;or.pred _p455,_p452,_p454;and.b32 _r979,_r1990,15;selp.b32 _r980,1,0,_p455;
-add.s32 _r981,_r979,_r980;or.b32 _r2010,_r981,_r2010;bra.uni _L217;_L249: ld.relaxed.gpu.global.u64 _d1026,[_d450];_L280: .pragma "nounroll";shr.u64 _d40,_d1026,32;setp.ne.b64 _p372,_d40,0;
-@_p372 bra _L281;or.b64 _d479,_d1026,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d450],_d1026,_d479;setp.eq.b64 _p376,_d41,_d1026;mov.b32 _r2003,6;mov.b64 _d1026,_d41;@_p376 bra _L282;
-bra.uni _L280;_L281: cvt.u32.u64 _r826,_d40;setp.gt.u64 _p373,_d1026,111669149695;selp.b32 _r71,24,_r826,_p373;mov.b32 _r2003,7;setp.eq.b32 _p374,_r71,6;@_p374 bra _L282;setp.eq.b32 _p375,_r71,10;
-@_p375 bra _L282;mov.b32 _r2003,_r71;_L282: mov.b64 _d481,4;atom.relaxed.gpu.global.or.b64 _d480,[_d11],_d481;bra.uni _L219;_L212: setp.ne.b32 _p349,_r54,0;not.pred _p11,_p349;
-ld.relaxed.gpu.global.u64 _d609,[_d11];and.b64 _d612,_d609,4294967288;setp.ne.b64 _p496,_d612,0;add.s64 _d611,_d11,384;ld.relaxed.gpu.global.u64 _d610,[_d611];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1112},_d610; }setp.gt.u64 _p497,_d610,111669149695;selp.b32 _r58,24,_r1112,_p497;setp.eq.b32 _p498,_r58,0;@_p498 bra _L283;mov.b32 _r1988,7;setp.eq.b32 _p499,_r58,6;
-@_p499 bra _L284;setp.eq.b32 _p500,_r58,10;@_p500 bra _L284;mov.b32 _r1988,_r58;bra.uni _L284;_L277: setp.eq.b32 _p450,_r2007,0;@_p450 bra _L285;bra.uni _L218;_L285: mov.b32 _r2011,0;bra.uni _L286;
-_L218: setp.gt.u32 _p448,_r2007,25;selp.b32 _r2011,24,_r2007,_p448;ld.relaxed.gpu.global.u64 _d1030,[_d450];_L287: .pragma "nounroll";shr.u64 _d48,_d1030,32;setp.ne.b64 _p457,_d48,0;@_p457 bra _L288;
-cvt.u64.u32 _d542,_r2011;shl.b64 _d543,_d542,32;or.b64 _d541,_d1030,_d543;atom.release.gpu.global.cas.b64 _d49,[_d450],_d1030,_d541;setp.eq.b64 _p461,_d49,_d1030;mov.b64 _d1030,_d49;@_p461 bra _L289;
-bra.uni _L287;_L288: cvt.u32.u64 _r983,_d48;setp.gt.u64 _p458,_d1030,111669149695;selp.b32 _r94,24,_r983,_p458;mov.b32 _r2011,7;setp.eq.b32 _p459,_r94,6;@_p459 bra _L289;setp.eq.b32 _p460,_r94,10;
-@_p460 bra _L289;mov.b32 _r2011,_r94;_L289: mov.b64 _d545,4;atom.relaxed.gpu.global.or.b64 _d544,[_d11],_d545;_L286: ld.v2.b64 {_d1024,_d31},[_d11+128];ld.v2.b64 {_d32,_d33},[_d11+144];
-ld.v4.b32 {_r1989,_r61,_r62,_r984},[_d11+160];_L215: setp.gt.u32 _p462,_r2011,25;selp.b32 _r2016,24,_r2011,_p462;setp.ne.b32 _p463,_r2016,0;mov.pred _p884,0;@_p463 bra _L290;
-prmt.b32 _r53,_r9,0,0x123U;shr.u64 _d29,_d447,32;and.b64 _d30,_d447,4294967295;add.s32 _r63,_r1989,-1;neg.s32 _r64,_r57;shl.b32 _r2012,_r59,8;add.s32 _r65,_r57,-1;mov.b32 _r2013,0;bra.uni _L291;_L292:
-cvt.u32.u64 _r1070,_d1023;cvt.u32.u64 _r1071,_d1022;{ .reg .b32 tmp; mov.b64 {tmp,_r1072},_d1022; }prmt.b32 _r1066,_r1070,0,0x123U;prmt.b32 _r1067,_r1925,0,0x123U;prmt.b32 _r1068,_r1072,0,0x123U;
-prmt.b32 _r1069,_r1071,0,0x123U;and.b32 _r1073,_r2012,16776960;or.b32 _r1074,_r1073,8;cvt.u32.u64 _r1075,_d1021;{ .reg .b32 tmp; mov.b64 {tmp,_r1076},_d1021; }shl.b32 _r1077,_r61,8;
-or.b32 _r1078,_r1077,3;prmt.b32 _r1060,_r1074,0,0x123U;prmt.b32 _r1061,_r1078,0,0x123U;shl.b32 _r1062,_r95,24;mov.b32 _r1063,0;st.global.v4.u32 [_d50],{_r1060,_r1061,_r1062,_r1063};
-add.s64 _d562,_d50,16;prmt.b32 _r1064,_r1076,0,0x123U;prmt.b32 _r1065,_r1075,0,0x123U;st.global.v4.u32 [_d562],{_r1064,_r1065,_r1926,_r1063};add.s64 _d563,_d50,32;
-st.global.v4.u32 [_d563],{_r1066,_r1067,_r1068,_r1069};_L293: add.s32 _r2013,_r2013,1;add.s32 _r2012,_r2012,256;setp.ne.b32 _p472,_r57,_r2013;@_p472 bra _L291;bra.uni _L294;_L291: .pragma "nounroll";
-add.s32 _r985,_r59,_r2013;setp.eq.b32 _p464,_r65,_r2013;selp.b32 _r95,8,0,_p464;and.b32 _r986,_r985,_r63;mul.wide.u32 _d546,_r986,64;add.s64 _d50,_d1024,_d546;setp.lt.u32 _p465,_r2013,_r56;
-or.pred _p466,_p881,_p465;@_p466 bra _L292;add.s32 _r96,_r64,_r2013;setp.ne.b32 _p467,_r96,-1;@_p467 bra _L295;bra.uni _L296;_L295: ld.b32 _r998,[_d11+240];add.s32 _r999,_r96,_r998;
-add.s32 _r1000,_r999,1;ld.b64 _d549,[_d11+232];mul.wide.u32 _d550,_r1000,32;add.s64 _d551,_d549,_d550;ld.b64 _d552,[_d551];ld.b64 _d553,[_d551+8];ld.v2.b32 {_r1001,_r1002},[_d551+16];
-ld.b32 _r1003,[_d551+24];setp.eq.b32 _p468,_r1003,0;cvt.u32.u64 _r1004,_d553;{ .reg .b32 tmp; mov.b64 {tmp,_r1005},_d553; }prmt.b32 _r995,_r1002,0,0x123U;prmt.b32 _r996,_r1005,0,0x123U;
-prmt.b32 _r997,_r1004,0,0x123U;and.b32 _r1006,_r2012,16776960;selp.b32 _r1007,16,8,_p468;or.b32 _r1008,_r1007,_r1006;cvt.u32.u64 _r1009,_d552;{ .reg .b32 tmp; mov.b64 {tmp,_r1010},_d552; }
-shl.b32 _r1011,_r61,8;or.b32 _r1012,_r1011,3;prmt.b32 _r987,_r1008,0,0x123U;prmt.b32 _r988,_r1012,0,0x123U;shl.b32 _r1013,_r95,24;or.b32 _r1014,_r1013,-2147483648;selp.b32 _r989,_r1013,_r1014,_p468;
-mov.b32 _r990,0;st.global.v4.u32 [_d50],{_r987,_r988,_r989,_r990};add.s64 _d547,_d50,16;prmt.b32 _r991,_r1010,0,0x123U;prmt.b32 _r992,_r1009,0,0x123U;prmt.b32 _r993,_r1001,0,0x123U;
-st.global.v4.u32 [_d547],{_r991,_r992,_r993,_r990};add.s64 _d548,_d50,32;mov.b32 _r994,134217728;st.global.v4.u32 [_d548],{_r994,_r995,_r996,_r997};bra.uni _L293;_L296: @_p876 bra _L297;bra.uni _L298;
-_L297: cvt.u32.u64 _r1051,_d151;{ .reg .b32 tmp; mov.b64 {tmp,_r1052},_d151; }and.b32 _r1053,_r2012,16776960;or.b32 _r1054,_r1053,8;cvt.u32.u64 _r1055,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r1056},_d4; }
-shl.b32 _r1057,_r61,8;or.b32 _r1058,_r1057,3;prmt.b32 _r1044,_r1054,0,0x123U;prmt.b32 _r1045,_r1058,0,0x123U;shl.b32 _r1059,_r95,24;or.b32 _r1046,_r1059,-2147483648;mov.b32 _r1047,0;
-st.global.v4.u32 [_d50],{_r1044,_r1045,_r1046,_r1047};add.s64 _d560,_d50,16;prmt.b32 _r1048,_r1056,0,0x123U;prmt.b32 _r1049,_r1055,0,0x123U;st.global.v4.u32 [_d560],{_r1048,_r1049,_r53,_r1047};
-add.s64 _d561,_d50,32;mov.b32 _r1050,134217856;st.global.v4.u32 [_d561],{_r1050,_r1051,_r1052,_r1047};bra.uni _L293;_L298: setp.ne.b32 _p469,_r56,_r2013;ld.b64 _d558,[_d11+216];
-ld.b32 _r1028,[_d11+224];add.s64 _d554,_d11,536;ld.relaxed.gpu.global.u32 _r1015,[_d554];setp.ne.b32 _p470,_r1015,0;ld.b32 _r1029,[_d11+240];setp.eq.b32 _p471,_r1029,0;selp.b32 _r1030,128,0,_p471;
-selp.b32 _r1031,128,_r1030,_p470;selp.b32 _r1032,128,_r1031,_p469;or.b32 _r1033,_r1032,_r95;cvt.u32.u64 _r1034,_d151;{ .reg .b32 tmp; mov.b64 {tmp,_r1035},_d151; }prmt.b32 _r1022,_r1035,0,0x123U;
-prmt.b32 _r1023,_r1034,0,0x123U;and.b32 _r1036,_r2012,16776960;or.b32 _r1037,_r1036,18;cvt.u32.u64 _r1038,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r1039},_d4; }shl.b32 _r1040,_r61,8;or.b32 _r1041,_r1040,4;
-prmt.b32 _r1016,_r1037,0,0x123U;prmt.b32 _r1017,_r1041,0,0x123U;shl.b32 _r1018,_r1033,24;mov.b32 _r1019,0;st.global.v4.u32 [_d50],{_r1016,_r1017,_r1018,_r1019};add.s64 _d555,_d50,16;
-prmt.b32 _r1020,_r1039,0,0x123U;prmt.b32 _r1021,_r1038,0,0x123U;st.global.v4.u32 [_d555],{_r1020,_r1021,_r53,_r1019};add.s64 _d556,_d50,32;st.global.v4.u32 [_d556],{_r1022,_r1023,_r1019,_r1019};
-add.s64 _d557,_d50,48;add.s64 _d559,_d558,256;cvt.u32.u64 _r1042,_d559;prmt.b32 _r1027,_r1042,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1043},_d559; }prmt.b32 _r1026,_r1043,0,0x123U;
-prmt.b32 _r1025,_r1028,0,0x123U;mov.b32 _r1024,134217728;st.global.v4.u32 [_d557],{_r1024,_r1025,_r1026,_r1027};bra.uni _L293;_L294: setp.eq.b64 _p473,_d30,0;setp.eq.b32 _p474,_r54,0;
-and.pred _p475,_p473,_p474;@_p475 bra _L299;bra.uni _L300;_L299: and.b64 _d564,_d447,-4294967296;add.s64 _d51,_d564,_d27;or.b64 _d566,_d51,1;atom.relaxed.gpu.global.cas.b64 _d565,[_d11],_d51,_d566;
-and.b32 _r97,_r62,1;setp.eq.b32 _p478,_r97,0;@_p478 bra _L301;bra.uni _L302;_L301: fence.acq_rel.gpu;bra.uni _L303;_L300: and.b32 _r1079,_r62,1;setp.ne.b32 _p476,_r1079,0;not.pred _p477,_p476;
-@_p477 bra _L304;bra.uni _L305;_L304: fence.acq_rel.gpu;bra.uni _L306;_L283: mov.b32 _r1988,26;_L284: and.pred _p884,_p496,_p11;setp.eq.b32 _p501,_r1988,26;selp.b32 _r2016,0,_r1988,_p501;
-bra.uni _L290;_L302: fence.acq_rel.sys;_L303: setp.ne.b64 _p479,_d565,_d51;@_p479 bra _L306;and.b32 _r1092,_r64,31;mov.b32 _r1093,-1;shr.u32 _r1094,_r1093,_r1092;cvt.u64.u32 _d588,_r1094;
-cvt.u32.u64 _r1095,_d29;and.b32 _r1096,_r1095,31;shl.b64 _d589,_d588,_r1096;shr.u64 _d594,_d589,32;and.b32 _r1097,_r63,_r59;shr.u32 _r1098,_r1097,5;mul.wide.u32 _d590,_r1098,8;
-add.s64 _d586,_d31,_d590;and.b64 _d587,_d589,4294967295;atom.relaxed.gpu.global.xor.b64 _d585,[_d586],_d587;setp.eq.b32 _p486,_r57,1;setp.eq.b64 _p487,_d594,0;or.pred _p488,_p486,_p487;
-@_p488 bra _L307;add.s32 _r1099,_r59,32;and.b32 _r1100,_r63,_r1099;shr.u32 _r1101,_r1100,5;mul.wide.u32 _d591,_r1101,8;add.s64 _d593,_d31,_d591;atom.relaxed.gpu.global.xor.b64 _d592,[_d593],_d594;
-_L307: { .reg .b32 tmp; mov.b64 {tmp,_r1103},_d51; }and.b32 _r1104,_r1103,65535;prmt.b32 _r1102,_r1104,0,0x123U;st.relaxed.sys.global.u32 [_d32],_r1102;setp.eq.b64 _p489,_d33,0;@_p489 bra _L308;
-@_p478 bra _L309;bra.uni _L310;_L309: fence.acq_rel.gpu;bra.uni _L311;_L305: fence.acq_rel.sys;_L306: and.b32 _r1080,_r64,31;mov.b32 _r1081,-1;shr.u32 _r1082,_r1081,_r1080;cvt.u64.u32 _d570,_r1082;
-cvt.u32.u64 _r1083,_d29;and.b32 _r1084,_r1083,31;shl.b64 _d52,_d570,_r1084;shr.u64 _d574,_d52,32;and.b32 _r1085,_r63,_r59;shr.u32 _r1086,_r1085,5;mul.wide.u32 _d571,_r1086,8;add.s64 _d568,_d31,_d571;
-and.b64 _d569,_d52,4294967295;atom.relaxed.gpu.global.xor.b64 _d567,[_d568],_d569;setp.eq.b32 _p480,_r57,1;setp.eq.b64 _p481,_d574,0;or.pred _p482,_p480,_p481;add.s32 _r1087,_r59,32;
-and.b32 _r1088,_r63,_r1087;shr.u32 _r1089,_r1088,5;mul.wide.u32 _d572,_r1089,8;add.s64 _d581,_d31,_d572;mov.b32 _r2014,0;@_p482 bra _L312;atom.relaxed.gpu.global.xor.b64 _d573,[_d581],_d574;
-{ .reg .b32 tmp; mov.b64 {tmp,_r2014},_d573; }_L312: cvt.u32.u64 _r1090,_d574;shr.u64 _d575,_d567,32;and.b64 _d576,_d575,_d52;and.b32 _r99,_r2014,_r1090;setp.ne.b64 _p483,_d576,0;@_p483 bra _L313;
-bra.uni _L314;_L313: shl.b64 _d577,_d576,32;not.b64 _d579,_d577;atom.relaxed.gpu.global.and.b64 _d578,[_d568],_d579;_L314: cvt.u32.u64 _r98,_d576;setp.eq.b32 _p484,_r99,0;@_p484 bra _L315;
-cvt.u64.u32 _d583,_r99;shl.b64 _d584,_d583,32;not.b64 _d582,_d584;atom.relaxed.gpu.global.and.b64 _d580,[_d581],_d582;_L315: or.b32 _r1091,_r99,_r98;setp.ne.b32 _p485,_r1091,0;
-or.pred _p884,_p474,_p485;bra.uni _L316;_L310: fence.acq_rel.sys;_L311: shr.u32 _r1105,_r1102,8;prmt.b32 _r1106,_r61,0,0x123U;shr.u32 _r1107,_r1106,8;cvt.u64.u32 _d596,_r1107;shl.b64 _d597,_d596,32;
-cvt.u64.u32 _d598,_r1105;or.b64 _d595,_d597,_d598;st.mmio.relaxed.sys.global.u64 [_d33],_d595;_L308: shl.b64 _d601,_d26,3;not.b64 _d602,_d601;or.b64 _d600,_d28,_d602;
-atom.release.gpu.global.add.u64 _d599,[_d11],_d600;mov.pred _p884,0;_L316: mov.b32 _r2016,0;@_p358 bra _L290;ld.b32 _r1108,[_d11+240];setp.eq.b32 _p490,_r1108,0;@_p490 bra _L290;
-mov.u64 _d1031,%%globaltimer;add.s64 _d608,_d11,532;ld.relaxed.gpu.global.u32 _r1109,[_d608];setp.eq.b32 _p491,_r1109,0;@_p491 bra _L290;mov.b32 _r2015,0;bra.uni _L317;_L318:
-ld.relaxed.gpu.global.u32 _r1111,[_d608];setp.eq.b32 _p495,_r1111,0;mov.b32 _r2016,0;@_p495 bra _L290;_L317: .pragma "nounroll";mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d1031;
-ld.b64 _d603,[_d11+192];ld.b64 _d604,[_d603];shr.u64 _d605,_d604,3;setp.le.u64 _p492,_d54,_d605;@_p492 bra _L319;add.s32 _r2015,_r2015,1;setp.eq.b32 _p493,_r2015,8;mov.b32 _r2016,0;
-mov.b64 _d1031,_d53;@_p493 bra _L290;_L319: setp.gt.u64 _p494,_d54,32000;@_p494 bra _L320;bra.uni _L318;_L320: shr.u64 _d606,_d54,7;min.u64 _d607,_d606,4000;cvt.u32.u64 _r1110,_d607;
-nanosleep.u32 _r1110;bra.uni _L318;_L290: setp.eq.b32 _p502,_r2016,0;setp.eq.b32 _p503,_r2016,26;or.pred _p504,_p502,_p503;and.pred _p505,_p504,_p884;selp.b32 _r2029,26,_r2016,_p502;
-not.pred _p506,_p505;@_p506 bra _L321;ld.b64 _d55,[_d11+136];ld.v2.b64 {_d56,_d57},[_d11+144];ld.v4.b32 {_r100,_r101,_r102,_r1113},[_d11+160];mov.b64 _d614,2;
-atom.release.gpu.global.or.b64 _d613,[_d11],_d614;and.b64 _d615,_d613,2;setp.ne.b64 _p507,_d615,0;mov.b32 _r2029,26;@_p507 bra _L321;and.b64 _d616,_d613,1;setp.ne.b64 _p508,_d616,0;
-not.pred _p509,_p508;@_p509 bra _L322;mov.u64 _d1032,%%globaltimer;ld.relaxed.gpu.global.u64 _d617,[_d11];and.b64 _d618,_d617,1;setp.ne.b64 _p510,_d618,0;not.pred _p511,_p510;@_p511 bra _L322;
-bra.uni _L323;_L322: mov.b64 _d631,3;atom.acquire.gpu.global.xor.b64 _d630,[_d11],_d631;{ .reg .b32 tmp; mov.b64 {tmp,_r103},_d630; }cvt.u32.u64 _r1116,_d630;shr.u32 _r1117,_r1116,3;
-sub.s32 _r104,_r103,_r1117;shr.u64 _d632,_d630,2;and.b64 _d633,_d632,1;setp.ne.b64 _p522,_d633,0;setp.eq.b32 _p523,_r1117,0;or.pred _p524,_p522,_p523;mov.b32 _r2022,_r104;@_p524 bra _L324;
-bra.uni _L325;_L324: setp.eq.b32 _p555,_r2022,_r104;@_p555 bra _L326;and.b32 _r124,_r102,1;setp.eq.b32 _p556,_r124,0;@_p556 bra _L327;bra.uni _L328;_L327: fence.acq_rel.gpu;bra.uni _L329;_L330:
-setp.lt.s32 _p554,_r2020,0;@_p554 bra _L325;bra.uni _L324;_L325: .pragma "nounroll";add.s32 _r106,_r100,-1;and.b32 _r1118,_r2022,_r106;shr.u32 _r1119,_r1118,5;mul.wide.u32 _d650,_r1119,8;
-add.s64 _d635,_d55,_d650;ld.relaxed.gpu.global.u64 _d634,[_d635];add.s32 _r1120,_r2022,32;and.b32 _r1121,_r1120,_r106;shr.u32 _r1122,_r1121,5;mul.wide.u32 _d651,_r1122,8;add.s64 _d637,_d55,_d651;
-ld.relaxed.gpu.global.u64 _d636,[_d637];add.s32 _r1123,_r2022,64;and.b32 _r1124,_r1123,_r106;shr.u32 _r1125,_r1124,5;mul.wide.u32 _d652,_r1125,8;add.s64 _d639,_d55,_d652;
-ld.relaxed.gpu.global.u64 _d638,[_d639];add.s32 _r1126,_r2022,96;and.b32 _r1127,_r1126,_r106;shr.u32 _r1128,_r1127,5;mul.wide.u32 _d653,_r1128,8;add.s64 _d641,_d55,_d653;
-ld.relaxed.gpu.global.u64 _d640,[_d641];add.s32 _r1129,_r2022,128;and.b32 _r1130,_r1129,_r106;shr.u32 _r1131,_r1130,5;mul.wide.u32 _d654,_r1131,8;add.s64 _d643,_d55,_d654;
-ld.relaxed.gpu.global.u64 _d642,[_d643];add.s32 _r1132,_r2022,160;and.b32 _r1133,_r1132,_r106;shr.u32 _r1134,_r1133,5;mul.wide.u32 _d655,_r1134,8;add.s64 _d645,_d55,_d655;
-ld.relaxed.gpu.global.u64 _d644,[_d645];add.s32 _r1135,_r2022,192;and.b32 _r1136,_r1135,_r106;shr.u32 _r1137,_r1136,5;mul.wide.u32 _d656,_r1137,8;add.s64 _d647,_d55,_d656;
-ld.relaxed.gpu.global.u64 _d646,[_d647];add.s32 _r1138,_r2022,224;and.b32 _r1139,_r1138,_r106;shr.u32 _r1140,_r1139,5;mul.wide.u32 _d657,_r1140,8;add.s64 _d649,_d55,_d657;
-ld.relaxed.gpu.global.u64 _d648,[_d649];cvt.u32.u64 _r1141,_d634;max.u32 _r114,_r100,32;and.b32 _r1142,_r2022,_r114;setp.ne.b32 _p525,_r1142,0;selp.b32 _r1143,-1,0,_p525;xor.b32 _r1144,_r1141,_r1143;
-and.b32 _r1145,_r2022,31;shr.u32 _r1146,_r1144,_r1145;not.b32 _r115,_r1146;setp.eq.b32 _p526,_r115,0;mov.b32 _r2018,32;@_p526 bra _L331;add.s32 _r1147,_r115,-1;not.b32 _r1148,_r115;
-and.b32 _r1149,_r1148,_r1147;popc.b32 _r2018,_r1149;_L331: and.b32 _r113,_r2022,-32;add.s32 _r2022,_r2018,_r2022;sub.s32 _r1150,_r2022,_r113;add.s32 _r1151,_r1150,-32;setp.lt.s32 _p527,_r1151,0;
-@_p527 bra _L332;cvt.u32.u64 _r1152,_d636;and.b32 _r1153,_r2022,_r114;setp.ne.b32 _p528,_r1153,0;selp.b32 _r1154,-1,0,_p528;xor.b32 _r1155,_r1152,_r1154;and.b32 _r1156,_r2022,31;
-shr.u32 _r1157,_r1155,_r1156;not.b32 _r117,_r1157;setp.eq.b32 _p529,_r117,0;mov.b32 _r2021,32;@_p529 bra _L333;add.s32 _r1158,_r117,-1;not.b32 _r1159,_r117;and.b32 _r1160,_r1159,_r1158;
-popc.b32 _r2021,_r1160;_L333: add.s32 _r2022,_r2021,_r2022;_L332: sub.s32 _r1161,_r2022,_r113;add.s32 _r1162,_r1161,-64;setp.lt.s32 _p530,_r1162,0;@_p530 bra _L334;cvt.u32.u64 _r107,_d638;
-and.b32 _r1163,_r2022,_r114;setp.ne.b32 _p531,_r1163,0;selp.b32 _r1164,-1,0,_p531;xor.b32 _r1165,_r107,_r1164;and.b32 _r1166,_r2022,31;shr.u32 _r1167,_r1165,_r1166;not.b32 _r118,_r1167;
-setp.eq.b32 _p532,_r118,0;mov.b32 _r2023,32;@_p532 bra _L335;add.s32 _r1168,_r118,-1;not.b32 _r1169,_r118;and.b32 _r1170,_r1169,_r1168;popc.b32 _r2023,_r1170;_L335: add.s32 _r2022,_r2023,_r2022;_L334:
-sub.s32 _r1171,_r2022,_r113;add.s32 _r1172,_r1171,-96;setp.lt.s32 _p533,_r1172,0;@_p533 bra _L336;cvt.u32.u64 _r108,_d640;and.b32 _r1173,_r2022,_r114;setp.ne.b32 _p534,_r1173,0;
-selp.b32 _r1174,-1,0,_p534;xor.b32 _r1175,_r108,_r1174;and.b32 _r1176,_r2022,31;shr.u32 _r1177,_r1175,_r1176;not.b32 _r119,_r1177;setp.eq.b32 _p535,_r119,0;mov.b32 _r2024,32;@_p535 bra _L337;
-add.s32 _r1178,_r119,-1;not.b32 _r1179,_r119;and.b32 _r1180,_r1179,_r1178;popc.b32 _r2024,_r1180;_L337: add.s32 _r2022,_r2024,_r2022;_L336: sub.s32 _r1181,_r2022,_r113;add.s32 _r1182,_r1181,-128;
-setp.lt.s32 _p536,_r1182,0;@_p536 bra _L338;cvt.u32.u64 _r109,_d642;and.b32 _r1183,_r2022,_r114;setp.ne.b32 _p537,_r1183,0;selp.b32 _r1184,-1,0,_p537;xor.b32 _r1185,_r109,_r1184;
-and.b32 _r1186,_r2022,31;shr.u32 _r1187,_r1185,_r1186;not.b32 _r120,_r1187;setp.eq.b32 _p538,_r120,0;mov.b32 _r2025,32;@_p538 bra _L339;add.s32 _r1188,_r120,-1;not.b32 _r1189,_r120;
-and.b32 _r1190,_r1189,_r1188;popc.b32 _r2025,_r1190;_L339: add.s32 _r2022,_r2025,_r2022;_L338: sub.s32 _r1191,_r2022,_r113;add.s32 _r1192,_r1191,-160;setp.lt.s32 _p539,_r1192,0;@_p539 bra _L340;
-cvt.u32.u64 _r110,_d644;and.b32 _r1193,_r2022,_r114;setp.ne.b32 _p540,_r1193,0;selp.b32 _r1194,-1,0,_p540;xor.b32 _r1195,_r110,_r1194;and.b32 _r1196,_r2022,31;shr.u32 _r1197,_r1195,_r1196;
-not.b32 _r121,_r1197;setp.eq.b32 _p541,_r121,0;mov.b32 _r2026,32;@_p541 bra _L341;add.s32 _r1198,_r121,-1;not.b32 _r1199,_r121;and.b32 _r1200,_r1199,_r1198;popc.b32 _r2026,_r1200;_L341:
-add.s32 _r2022,_r2026,_r2022;_L340: sub.s32 _r1201,_r2022,_r113;add.s32 _r1202,_r1201,-192;setp.lt.s32 _p542,_r1202,0;@_p542 bra _L342;cvt.u32.u64 _r111,_d646;and.b32 _r1203,_r2022,_r114;
-setp.ne.b32 _p543,_r1203,0;selp.b32 _r1204,-1,0,_p543;xor.b32 _r1205,_r111,_r1204;and.b32 _r1206,_r2022,31;shr.u32 _r1207,_r1205,_r1206;not.b32 _r122,_r1207;setp.eq.b32 _p544,_r122,0;
-mov.b32 _r2027,32;@_p544 bra _L343;add.s32 _r1208,_r122,-1;not.b32 _r1209,_r122;and.b32 _r1210,_r1209,_r1208;popc.b32 _r2027,_r1210;_L343: add.s32 _r2022,_r2027,_r2022;_L342:
-sub.s32 _r1211,_r2022,_r113;add.s32 _r1212,_r1211,-224;setp.lt.s32 _p545,_r1212,0;@_p545 bra _L344;cvt.u32.u64 _r112,_d648;and.b32 _r1213,_r2022,_r114;setp.ne.b32 _p546,_r1213,0;
-selp.b32 _r1214,-1,0,_p546;xor.b32 _r1215,_r112,_r1214;and.b32 _r1216,_r2022,31;shr.u32 _r1217,_r1215,_r1216;not.b32 _r123,_r1217;setp.eq.b32 _p547,_r123,0;mov.b32 _r2028,32;@_p547 bra _L345;
-add.s32 _r1218,_r123,-1;not.b32 _r1219,_r123;and.b32 _r1220,_r1219,_r1218;popc.b32 _r2028,_r1220;_L345: add.s32 _r2022,_r2028,_r2022;_L344: add.s32 _r1221,_r113,256;setp.ne.b32 _p548,_r2022,_r1221;
-sub.s32 _r2020,_r2022,_r103;setp.lt.s32 _p549,_r2020,0;and.pred _p550,_p548,_p549;@_p550 bra _L346;bra.uni _L330;_L346: and.b32 _r1222,_r2022,31;or.b32 _r1223,_r1222,32;mov.b64 _d661,1;
-shl.b64 _d660,_d661,_r1223;and.b32 _r1224,_r2022,_r106;shr.u32 _r1225,_r1224,5;mul.wide.u32 _d662,_r1225,8;add.s64 _d659,_d55,_d662;atom.relaxed.gpu.global.or.b64 _d658,[_d659],_d660;
-and.b32 _r1226,_r2022,_r114;setp.ne.b32 _p551,_r1226,0;cvt.u32.u64 _r1227,_d658;selp.b32 _r1228,-1,0,_p551;xor.b32 _r1229,_r1227,_r1228;shr.u32 _r1230,_r1229,_r1222;not.b32 _r116,_r1230;
-setp.eq.b32 _p552,_r116,0;mov.b32 _r2019,32;@_p552 bra _L347;add.s32 _r1231,_r116,-1;not.b32 _r1232,_r116;and.b32 _r1233,_r1232,_r1231;popc.b32 _r2019,_r1233;_L347: setp.eq.b32 _p553,_r2019,0;
-@_p553 bra _L324;add.s32 _r2022,_r2019,_r2022;sub.s32 _r2020,_r2022,_r103;bra.uni _L330;_L323: mov.b32 _r2017,0;bra.uni _L348;_L349: ld.relaxed.gpu.global.u64 _d624,[_d11];and.b64 _d625,_d624,1;
-setp.ne.b64 _p515,_d625,0;not.pred _p516,_p515;@_p516 bra _L322;_L348: .pragma "nounroll";mov.u64 _d58,%%globaltimer;sub.s64 _d59,_d58,_d1032;ld.b64 _d619,[_d11+192];ld.b64 _d620,[_d619];
-shr.u64 _d621,_d620,3;setp.le.u64 _p512,_d59,_d621;@_p512 bra _L350;add.s32 _r2017,_r2017,1;setp.eq.b32 _p513,_r2017,8;mov.b64 _d1032,_d58;@_p513 bra _L351;_L350: setp.gt.u64 _p514,_d59,32000;
-@_p514 bra _L352;bra.uni _L349;_L352: shr.u64 _d622,_d59,7;min.u64 _d623,_d622,4000;cvt.u32.u64 _r1114,_d623;nanosleep.u32 _r1114;bra.uni _L349;_L328: fence.acq_rel.sys;_L329:
-and.b32 _r1235,_r2022,65535;prmt.b32 _r1234,_r1235,0,0x123U;st.relaxed.sys.global.u32 [_d56],_r1234;setp.eq.b64 _p557,_d57,0;@_p557 bra _L326;@_p556 bra _L353;bra.uni _L354;_L353: fence.acq_rel.gpu;
-bra.uni _L355;_L354: fence.acq_rel.sys;_L355: shr.u32 _r1236,_r1234,8;prmt.b32 _r1237,_r101,0,0x123U;shr.u32 _r1238,_r1237,8;cvt.u64.u32 _d664,_r1238;shl.b64 _d665,_d664,32;cvt.u64.u32 _d666,_r1236;
-or.b64 _d663,_d665,_d666;st.mmio.relaxed.sys.global.u64 [_d57],_d663;_L326: sub.s32 _r1240,_r2022,_r104;mul.wide.u32 _d669,_r1240,8;not.b64 _d670,_d669;
-mov.u32 _r1239,%%lanemask_lt; shr.u32 _r1239,_r1239,31;cvt.u64.u32 _d671,_r1239;or.b64 _d668,_d671,_d670;atom.release.gpu.global.add.u64 _d667,[_d11],_d668;_L321: mov.b32 _r1242,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1242,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r1241,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1241,0,vote; }setp.eq.b32 _p558,_r2029,26;
-selp.b32 _r1243,0,_r2029,_p558;st.shared.u32 [_r4],_r1243;_L75: mov.b32 _r1245,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1245,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r1244,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1244,0,vote; }ld.shared.u32 _r1246,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r1245,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r1247,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1247,0,vote; }setp.gt.u32 _p559,_r1246,25;selp.b32 _r1248,24,_r1246,_p559;setp.eq.b32 _p560,_r1248,0;
-selp.b32 _r2134,26,_r1248,_p560;_L69: setp.ne.b32 _p561,_r2134,26;not.pred _p562,_p881;or.pred _p563,_p562,_p561;@_p563 bra _L2;_L67: setp.ne.b32 _p564,_r1936,0;@_p564 bra _L356;bra.uni _L357;_L356:
-mov.b32 _r1250,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1250,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r1249,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1249,0,vote; }bra.uni _L358;
-_L357: and.b32 _r325,_r1933,1;setp.eq.b64 _p41,_d178,0;add.s64 _d181,_d178,_d150;setp.ne.b32 _p4,_r325,0;selp.b64 _d5,0,_d181,_p41;and.pred _p565,_p152,_p880;@_p565 bra _L359;bra.uni _L360;_L359:
-and.b32 _r1910,_r10,4;setp.eq.b32 _p870,_r1910,0;@_p870 bra _L361;bra.uni _L362;_L361: fence.acq_rel.sys;bra.uni _L363;_L360: setp.eq.b32 _p566,_r52,0;mov.pred _p888,0;@_p566 bra _L364;
-and.b32 _r186,_r10,4;add.s64 _d672,_d11,260;setp.eq.b32 _p567,_r186,0;ld.relaxed.gpu.global.u32 _r1251,[_d672];setp.ne.b32 _p568,_r1251,0;or.pred _p888,_p567,_p568;_L364: mov.b32 _r2131,26;
-@_p566 bra _L365;ld.relaxed.gpu.global.u64 _d673,[_d11];{ .reg .b32 tmp; mov.b64 {tmp,_r187},_d673; }add.s64 _d754,_d11,384;ld.acquire.gpu.global.u64 _d674,[_d754];setp.lt.u64 _p569,_d674,4294967296;
-cvt.u32.u64 _r1252,_d674;sub.s32 _r1253,_r1252,_r187;setp.gt.s32 _p570,_r1253,-1;and.pred _p571,_p569,_p570;@_p571 bra _L365;mov.b32 _r2068,0;bra.uni _L366;_L367: and.b32 _r1423,_r2088,8;
-setp.eq.b32 _p669,_r1423,0;mov.b32 _r2068,_r2088;@_p669 bra _L366;bra.uni _L368;_L366: .pragma "nounroll";ld.b64 _d676,[_d11+192];ld.b64 _d677,[_d676];ld.relaxed.gpu.global.u64 _d675,[_d11];
-cvt.u32.u64 _r1254,_d675;shr.u32 _r1255,_r1254,3;setp.ne.b32 _p572,_r1255,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1256},_d675; }sub.s32 _r1257,_r1256,_r1255;and.b32 _r1258,_r1257,31;
-setp.eq.b32 _p573,_r1258,0;selp.b32 _r1259,-31,0,_p573;selp.b32 _r1260,_r1259,0,_p572;add.s32 _r1261,_r1255,_r187;sub.s32 _r1262,_r1256,_r1261;add.s32 _r1263,_r1262,_r1260;setp.gt.s32 _p574,_r1263,-1;
-mov.b32 _r2081,26;@_p574 bra _L369;ld.b64 _d96,[_d11+136];ld.v2.b64 {_d97,_d98},[_d11+144];ld.v4.b32 {_r188,_r189,_r190,_r1264},[_d11+160];mov.b64 _d679,2;
-atom.release.gpu.global.or.b64 _d678,[_d11],_d679;and.b64 _d680,_d678,2;setp.ne.b64 _p575,_d680,0;@_p575 bra _L369;and.b64 _d681,_d678,1;setp.ne.b64 _p576,_d681,0;not.pred _p577,_p576;
-@_p577 bra _L370;mov.u64 _d1044,%%globaltimer;ld.relaxed.gpu.global.u64 _d682,[_d11];and.b64 _d683,_d682,1;setp.ne.b64 _p578,_d683,0;not.pred _p579,_p578;@_p579 bra _L370;bra.uni _L371;_L370:
-mov.b64 _d695,3;atom.acquire.gpu.global.xor.b64 _d694,[_d11],_d695;{ .reg .b32 tmp; mov.b64 {tmp,_r191},_d694; }cvt.u32.u64 _r1267,_d694;shr.u32 _r1268,_r1267,3;sub.s32 _r192,_r191,_r1268;
-shr.u64 _d696,_d694,2;and.b64 _d697,_d696,1;setp.ne.b64 _p590,_d697,0;setp.eq.b32 _p591,_r1268,0;or.pred _p592,_p590,_p591;mov.b32 _r2074,_r192;@_p592 bra _L372;bra.uni _L373;_L372:
-setp.eq.b32 _p623,_r2074,_r192;@_p623 bra _L374;and.b32 _r212,_r190,1;setp.eq.b32 _p624,_r212,0;@_p624 bra _L375;bra.uni _L376;_L375: fence.acq_rel.gpu;bra.uni _L377;_L378: setp.lt.s32 _p622,_r2072,0;
-@_p622 bra _L373;bra.uni _L372;_L373: .pragma "nounroll";add.s32 _r194,_r188,-1;and.b32 _r1269,_r2074,_r194;shr.u32 _r1270,_r1269,5;mul.wide.u32 _d714,_r1270,8;add.s64 _d699,_d96,_d714;
-ld.relaxed.gpu.global.u64 _d698,[_d699];add.s32 _r1271,_r2074,32;and.b32 _r1272,_r1271,_r194;shr.u32 _r1273,_r1272,5;mul.wide.u32 _d715,_r1273,8;add.s64 _d701,_d96,_d715;
-ld.relaxed.gpu.global.u64 _d700,[_d701];add.s32 _r1274,_r2074,64;and.b32 _r1275,_r1274,_r194;shr.u32 _r1276,_r1275,5;mul.wide.u32 _d716,_r1276,8;add.s64 _d703,_d96,_d716;
-ld.relaxed.gpu.global.u64 _d702,[_d703];add.s32 _r1277,_r2074,96;and.b32 _r1278,_r1277,_r194;shr.u32 _r1279,_r1278,5;mul.wide.u32 _d717,_r1279,8;add.s64 _d705,_d96,_d717;
-ld.relaxed.gpu.global.u64 _d704,[_d705];add.s32 _r1280,_r2074,128;and.b32 _r1281,_r1280,_r194;shr.u32 _r1282,_r1281,5;mul.wide.u32 _d718,_r1282,8;add.s64 _d707,_d96,_d718;
-ld.relaxed.gpu.global.u64 _d706,[_d707];add.s32 _r1283,_r2074,160;and.b32 _r1284,_r1283,_r194;shr.u32 _r1285,_r1284,5;mul.wide.u32 _d719,_r1285,8;add.s64 _d709,_d96,_d719;
-ld.relaxed.gpu.global.u64 _d708,[_d709];add.s32 _r1286,_r2074,192;and.b32 _r1287,_r1286,_r194;shr.u32 _r1288,_r1287,5;mul.wide.u32 _d720,_r1288,8;add.s64 _d711,_d96,_d720;
-ld.relaxed.gpu.global.u64 _d710,[_d711];add.s32 _r1289,_r2074,224;and.b32 _r1290,_r1289,_r194;shr.u32 _r1291,_r1290,5;mul.wide.u32 _d721,_r1291,8;add.s64 _d713,_d96,_d721;
-ld.relaxed.gpu.global.u64 _d712,[_d713];cvt.u32.u64 _r1292,_d698;max.u32 _r202,_r188,32;and.b32 _r1293,_r2074,_r202;setp.ne.b32 _p593,_r1293,0;selp.b32 _r1294,-1,0,_p593;xor.b32 _r1295,_r1292,_r1294;
-and.b32 _r1296,_r2074,31;shr.u32 _r1297,_r1295,_r1296;not.b32 _r203,_r1297;setp.eq.b32 _p594,_r203,0;mov.b32 _r2070,32;@_p594 bra _L379;add.s32 _r1298,_r203,-1;not.b32 _r1299,_r203;
-and.b32 _r1300,_r1299,_r1298;popc.b32 _r2070,_r1300;_L379: and.b32 _r201,_r2074,-32;add.s32 _r2074,_r2070,_r2074;sub.s32 _r1301,_r2074,_r201;add.s32 _r1302,_r1301,-32;setp.lt.s32 _p595,_r1302,0;
-@_p595 bra _L380;cvt.u32.u64 _r1303,_d700;and.b32 _r1304,_r2074,_r202;setp.ne.b32 _p596,_r1304,0;selp.b32 _r1305,-1,0,_p596;xor.b32 _r1306,_r1303,_r1305;and.b32 _r1307,_r2074,31;
-shr.u32 _r1308,_r1306,_r1307;not.b32 _r205,_r1308;setp.eq.b32 _p597,_r205,0;mov.b32 _r2073,32;@_p597 bra _L381;add.s32 _r1309,_r205,-1;not.b32 _r1310,_r205;and.b32 _r1311,_r1310,_r1309;
-popc.b32 _r2073,_r1311;_L381: add.s32 _r2074,_r2073,_r2074;_L380: sub.s32 _r1312,_r2074,_r201;add.s32 _r1313,_r1312,-64;setp.lt.s32 _p598,_r1313,0;@_p598 bra _L382;cvt.u32.u64 _r195,_d702;
-and.b32 _r1314,_r2074,_r202;setp.ne.b32 _p599,_r1314,0;selp.b32 _r1315,-1,0,_p599;xor.b32 _r1316,_r195,_r1315;and.b32 _r1317,_r2074,31;shr.u32 _r1318,_r1316,_r1317;not.b32 _r206,_r1318;
-setp.eq.b32 _p600,_r206,0;mov.b32 _r2075,32;@_p600 bra _L383;add.s32 _r1319,_r206,-1;not.b32 _r1320,_r206;and.b32 _r1321,_r1320,_r1319;popc.b32 _r2075,_r1321;_L383: add.s32 _r2074,_r2075,_r2074;_L382:
-sub.s32 _r1322,_r2074,_r201;add.s32 _r1323,_r1322,-96;setp.lt.s32 _p601,_r1323,0;@_p601 bra _L384;cvt.u32.u64 _r196,_d704;and.b32 _r1324,_r2074,_r202;setp.ne.b32 _p602,_r1324,0;
-selp.b32 _r1325,-1,0,_p602;xor.b32 _r1326,_r196,_r1325;and.b32 _r1327,_r2074,31;shr.u32 _r1328,_r1326,_r1327;not.b32 _r207,_r1328;setp.eq.b32 _p603,_r207,0;mov.b32 _r2076,32;@_p603 bra _L385;
-add.s32 _r1329,_r207,-1;not.b32 _r1330,_r207;and.b32 _r1331,_r1330,_r1329;popc.b32 _r2076,_r1331;_L385: add.s32 _r2074,_r2076,_r2074;_L384: sub.s32 _r1332,_r2074,_r201;add.s32 _r1333,_r1332,-128;
-setp.lt.s32 _p604,_r1333,0;@_p604 bra _L386;cvt.u32.u64 _r197,_d706;and.b32 _r1334,_r2074,_r202;setp.ne.b32 _p605,_r1334,0;selp.b32 _r1335,-1,0,_p605;xor.b32 _r1336,_r197,_r1335;
-and.b32 _r1337,_r2074,31;shr.u32 _r1338,_r1336,_r1337;not.b32 _r208,_r1338;setp.eq.b32 _p606,_r208,0;mov.b32 _r2077,32;@_p606 bra _L387;add.s32 _r1339,_r208,-1;not.b32 _r1340,_r208;
-and.b32 _r1341,_r1340,_r1339;popc.b32 _r2077,_r1341;_L387: add.s32 _r2074,_r2077,_r2074;_L386: sub.s32 _r1342,_r2074,_r201;add.s32 _r1343,_r1342,-160;setp.lt.s32 _p607,_r1343,0;@_p607 bra _L388;
-cvt.u32.u64 _r198,_d708;and.b32 _r1344,_r2074,_r202;setp.ne.b32 _p608,_r1344,0;selp.b32 _r1345,-1,0,_p608;xor.b32 _r1346,_r198,_r1345;and.b32 _r1347,_r2074,31;shr.u32 _r1348,_r1346,_r1347;
-not.b32 _r209,_r1348;setp.eq.b32 _p609,_r209,0;mov.b32 _r2078,32;@_p609 bra _L389;add.s32 _r1349,_r209,-1;not.b32 _r1350,_r209;and.b32 _r1351,_r1350,_r1349;popc.b32 _r2078,_r1351;_L389:
-add.s32 _r2074,_r2078,_r2074;_L388: sub.s32 _r1352,_r2074,_r201;add.s32 _r1353,_r1352,-192;setp.lt.s32 _p610,_r1353,0;@_p610 bra _L390;cvt.u32.u64 _r199,_d710;and.b32 _r1354,_r2074,_r202;
-setp.ne.b32 _p611,_r1354,0;selp.b32 _r1355,-1,0,_p611;xor.b32 _r1356,_r199,_r1355;and.b32 _r1357,_r2074,31;shr.u32 _r1358,_r1356,_r1357;not.b32 _r210,_r1358;setp.eq.b32 _p612,_r210,0;
-mov.b32 _r2079,32;@_p612 bra _L391;add.s32 _r1359,_r210,-1;not.b32 _r1360,_r210;and.b32 _r1361,_r1360,_r1359;popc.b32 _r2079,_r1361;_L391: add.s32 _r2074,_r2079,_r2074;_L390:
-sub.s32 _r1362,_r2074,_r201;add.s32 _r1363,_r1362,-224;setp.lt.s32 _p613,_r1363,0;@_p613 bra _L392;cvt.u32.u64 _r200,_d712;and.b32 _r1364,_r2074,_r202;setp.ne.b32 _p614,_r1364,0;
-selp.b32 _r1365,-1,0,_p614;xor.b32 _r1366,_r200,_r1365;and.b32 _r1367,_r2074,31;shr.u32 _r1368,_r1366,_r1367;not.b32 _r211,_r1368;setp.eq.b32 _p615,_r211,0;mov.b32 _r2080,32;@_p615 bra _L393;
-add.s32 _r1369,_r211,-1;not.b32 _r1370,_r211;and.b32 _r1371,_r1370,_r1369;popc.b32 _r2080,_r1371;_L393: add.s32 _r2074,_r2080,_r2074;_L392: add.s32 _r1372,_r201,256;setp.ne.b32 _p616,_r2074,_r1372;
-sub.s32 _r2072,_r2074,_r191;setp.lt.s32 _p617,_r2072,0;and.pred _p618,_p616,_p617;@_p618 bra _L394;bra.uni _L378;_L394: and.b32 _r1373,_r2074,31;or.b32 _r1374,_r1373,32;mov.b64 _d725,1;
-shl.b64 _d724,_d725,_r1374;and.b32 _r1375,_r2074,_r194;shr.u32 _r1376,_r1375,5;mul.wide.u32 _d726,_r1376,8;add.s64 _d723,_d96,_d726;atom.relaxed.gpu.global.or.b64 _d722,[_d723],_d724;
-and.b32 _r1377,_r2074,_r202;setp.ne.b32 _p619,_r1377,0;cvt.u32.u64 _r1378,_d722;selp.b32 _r1379,-1,0,_p619;xor.b32 _r1380,_r1378,_r1379;shr.u32 _r1381,_r1380,_r1373;not.b32 _r204,_r1381;
-setp.eq.b32 _p620,_r204,0;mov.b32 _r2071,32;@_p620 bra _L395;add.s32 _r1382,_r204,-1;not.b32 _r1383,_r204;and.b32 _r1384,_r1383,_r1382;popc.b32 _r2071,_r1384;_L395: setp.eq.b32 _p621,_r2071,0;
-@_p621 bra _L372;add.s32 _r2074,_r2071,_r2074;sub.s32 _r2072,_r2074,_r191;bra.uni _L378;_L371: mov.b32 _r2069,0;bra.uni _L396;_L397: ld.relaxed.gpu.global.u64 _d689,[_d11];and.b64 _d690,_d689,1;
-setp.ne.b64 _p583,_d690,0;not.pred _p584,_p583;@_p584 bra _L370;_L396: .pragma "nounroll";mov.u64 _d99,%%globaltimer;sub.s64 _d100,_d99,_d1044;ld.b64 _d684,[_d11+192];ld.b64 _d685,[_d684];
-shr.u64 _d686,_d685,3;setp.le.u64 _p580,_d100,_d686;@_p580 bra _L398;add.s32 _r2069,_r2069,1;setp.eq.b32 _p581,_r2069,8;mov.b64 _d1044,_d99;@_p581 bra _L399;_L398: setp.gt.u64 _p582,_d100,32000;
-@_p582 bra _L400;bra.uni _L397;_L400: shr.u64 _d687,_d100,7;min.u64 _d688,_d687,4000;cvt.u32.u64 _r1265,_d688;nanosleep.u32 _r1265;bra.uni _L397;_L376: fence.acq_rel.sys;_L377:
-and.b32 _r1386,_r2074,65535;prmt.b32 _r1385,_r1386,0,0x123U;st.relaxed.sys.global.u32 [_d97],_r1385;setp.eq.b64 _p625,_d98,0;@_p625 bra _L374;@_p624 bra _L401;bra.uni _L402;_L401: fence.acq_rel.gpu;
-bra.uni _L403;_L402: fence.acq_rel.sys;_L403: shr.u32 _r1387,_r1385,8;prmt.b32 _r1388,_r189,0,0x123U;shr.u32 _r1389,_r1388,8;cvt.u64.u32 _d728,_r1389;shl.b64 _d729,_d728,32;cvt.u64.u32 _d730,_r1387;
-or.b64 _d727,_d729,_d730;st.mmio.relaxed.sys.global.u64 [_d98],_d727;_L374: sub.s32 _r1391,_r2074,_r192;mul.wide.u32 _d733,_r1391,8;not.b64 _d734,_d733;
-mov.u32 _r1390,%%lanemask_lt; shr.u32 _r1390,_r1390,31;cvt.u64.u32 _d735,_r1390;or.b64 _d732,_d735,_d734;atom.release.gpu.global.add.u64 _d731,[_d11],_d732;_L369: shr.u64 _d95,_d677,3;
-ld.b64 _d103,[_d11+192];mov.pred _p889,0;mov.u64 _d736,%%globaltimer;_L404: .pragma "nounroll";setp.ne.b32 _p626,_r2081,26;mov.b32 _r2084,_r2081;@_p626 bra _L405;
-ld.acquire.gpu.global.u64 _d1048,[_d754];setp.gt.u64 _p627,_d1048,4294967295;cvt.u32.u64 _r1392,_d1048;sub.s32 _r2082,_r1392,_r187;setp.gt.s32 _p628,_r2082,-1;or.pred _p629,_p627,_p628;
-@_p629 bra _L406;ld.b32 _r1393,[_d11+168];and.b32 _r213,_r1393,1;setp.eq.b32 _p630,_r213,0;@_p630 bra _L407;bra.uni _L408;_L407: ld.b64 _d104,[_d11+176];add.s64 _d737,_d104,60;
-ld.acquire.sys.global.u32 _r1397,[_d737];prmt.b32 _r214,_r1397,0,0x123U;and.b32 _r1398,_r214,240;setp.ne.b32 _p633,_r1398,208;@_p633 bra _L409;add.s64 _d742,_d104,52;
-ld.relaxed.sys.global.u32 _r1400,[_d742];ld.b64 _d105,[_d11+248];setp.eq.b64 _p635,_d105,0;@_p635 bra _L410;ld.acquire.sys.global.u32 _r1402,[_d105];setp.ne.b32 _p636,_r1402,0;
-mov.b64 _d1046,34359738368;@_p636 bra _L411;_L410: shr.u32 _r1401,_r1400,24;cvt.u16.u32 _s3,_r1401;add.s16 _s16,_s3,-18;setp.lt.u16 _p637,_s16,2;@_p637 bra _L412;mov.b64 _d1046,34359738368;
-setp.eq.b16 _p638,_s3,240;@_p638 bra _L411;setp.ne.b16 _p639,_s3,21;@_p639 bra _L413;bra.uni _L411;_L413: mov.b64 _d1046,30064771072;bra.uni _L411;_L408: ld.relaxed.gpu.global.u32 _r1394,[_d1003];
-setp.eq.b32 _p631,_r1394,0;@_p631 bra _L414;bra.uni _L415;_L414: mov.b32 _r1396,1;atom.relaxed.gpu.global.or.b32 _r1395,[_d1003],_r1396;setp.eq.b32 _p632,_r1395,0;@_p632 bra _L407;bra.uni _L415;_L409:
-add.s32 _r1399,_r214,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r1399; }cvt.u16.u64 _s14,_d1048;setp.eq.b16 _p634,_s13,_s14;@_p634 bra _L416;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d738,_s15;
-add.s64 _d739,_d1048,_d738;and.b64 _d741,_d739,4294967295;atom.release.gpu.global.cas.b64 _d740,[_d754],_d1048,_d741;bra.uni _L416;_L412: mov.b64 _d1046,38654705664;_L411:
-ld.relaxed.gpu.global.u64 _d1047,[_d754];_L417: .pragma "nounroll";setp.gt.u64 _p640,_d1047,4294967295;@_p640 bra _L416;or.b64 _d743,_d1047,_d1046;
-atom.release.gpu.global.cas.b64 _d106,[_d754],_d1047,_d743;setp.eq.b64 _p641,_d106,_d1047;mov.b64 _d1047,_d106;@_p641 bra _L416;bra.uni _L417;_L416: @_p630 bra _L415;mov.b32 _r1403,0;
-st.relaxed.gpu.global.u32 [_d1003],_r1403;_L415: ld.acquire.gpu.global.u64 _d1048,[_d754];cvt.u32.u64 _r1404,_d1048;sub.s32 _r2082,_r1404,_r187;_L406: setp.lt.u64 _p642,_d1048,4294967296;
-setp.lt.s32 _p643,_r2082,0;mov.b32 _r2084,26;and.pred _p644,_p642,_p643;@_p644 bra _L405;{ .reg .b32 tmp; mov.b64 {tmp,_r1405},_d1048; }setp.gt.u64 _p645,_d1048,111669149695;
-selp.b32 _r215,24,_r1405,_p645;mov.b32 _r2083,7;setp.eq.b32 _p646,_r215,10;@_p646 bra _L418;setp.eq.b32 _p647,_r215,6;@_p647 bra _L418;setp.ne.b32 _p648,_r215,0;@_p648 bra _L419;mov.b32 _r2083,26;
-bra.uni _L418;_L419: mov.b32 _r2083,_r215;_L418: setp.eq.b32 _p649,_r2083,26;selp.b32 _r2084,0,_r2083,_p649;_L405: setp.ne.b32 _p650,_r2084,26;or.pred _p651,_p889,_p650;selp.b32 _r2085,_r2084,6,_p650;
-@_p651 bra _L420;mov.u64 _d744,%%globaltimer;sub.s64 _d107,_d744,_d736;min.u64 _d745,_d95,3000;setp.gt.u64 _p652,_d745,_d107;@_p652 bra _L421;shr.u64 _d746,_d744,17;cvt.u32.u64 _r1406,_d746;
-or.b32 _r1410,_r1406,1;add.s64 _d747,_d103,32;ld.relaxed.gpu.global.u32 _r1409,[_d747];sub.s32 _r1407,_r1409,_r1410;setp.lt.u32 _p653,_r1407,3;@_p653 bra _L421;setp.ne.b32 _p654,_r1409,0;
-@_p654 bra _L422;bra.uni _L423;_L422: atom.relaxed.gpu.global.cas.b32 _r1408,[_d747],_r1409,_r1410;setp.eq.b32 _p655,_r1408,_r1409;@_p655 bra _L423;bra.uni _L421;_L423: ld.b64 _d108,[_d103+24];
-setp.eq.b64 _p656,_d108,0;mov.pred _p890,0;@_p656 bra _L424;ld.relaxed.sys.global.u32 _r1411,[_d108];setp.ne.b32 _p890,_r1411,0;_L424: setp.eq.b32 _p657,_r1409,0;xor.pred _p658,_p657,_p890;
-not.pred _p659,_p658;@_p659 bra _L425;selp.b32 _r1412,0,_r1410,_p890;st.relaxed.gpu.global.u32 [_d747],_r1412;_L425: mov.b32 _r2085,10;@_p890 bra _L420;_L421: setp.ge.u64 _p889,_d107,_d95;
-setp.lt.u64 _p660,_d107,32001;@_p660 bra _L404;shr.u64 _d748,_d107,7;min.u64 _d749,_d748,4000;cvt.u32.u64 _r1413,_d749;nanosleep.u32 _r1413;bra.uni _L404;_L420: setp.eq.b32 _p662,_r2085,6;
-@_p662 bra _L426;bra.uni _L427;_L426: ld.b64 _d750,[_d11+184];setp.eq.b64 _p664,_d750,0;mov.b32 _r2087,0;mov.b32 _r2086,_r2087;@_p664 bra _L428;ld.relaxed.sys.global.u32 _r2086,[_d750];_L428:
-ld.b64 _d751,[_d11+192];ld.b64 _d752,[_d751+8];setp.eq.b64 _p665,_d752,0;@_p665 bra _L429;ld.relaxed.sys.global.u32 _r1414,[_d752];shl.b32 _r1415,_r1414,4;and.b32 _r2087,_r1415,65520;_L429:
-ld.acquire.gpu.global.u64 _d753,[_d754];cvt.u32.u64 _r1416,_d753;add.s32 _r1417,_r2086,_r1416;shl.b32 _r1418,_r1417,16;or.b32 _r2088,_r1418,_r2087;xor.b32 _r1419,_r2088,_r2068;
-setp.gt.u32 _p666,_r1419,65535;@_p666 bra _L367;setp.gt.u32 _p667,_r1419,15;or.pred _p668,_p665,_p667;and.b32 _r1420,_r2068,15;selp.b32 _r1421,1,0,_p668;add.s32 _r1422,_r1420,_r1421;
-or.b32 _r2088,_r1422,_r2088;bra.uni _L367;_L399: ld.relaxed.gpu.global.u64 _d1045,[_d754];_L430: .pragma "nounroll";shr.u64 _d101,_d1045,32;setp.ne.b64 _p585,_d101,0;@_p585 bra _L431;
-or.b64 _d691,_d1045,25769803776;atom.release.gpu.global.cas.b64 _d102,[_d754],_d1045,_d691;setp.eq.b64 _p589,_d102,_d1045;mov.b32 _r2081,6;mov.b64 _d1045,_d102;@_p589 bra _L432;bra.uni _L430;_L431:
-cvt.u32.u64 _r1266,_d101;setp.gt.u64 _p586,_d1045,111669149695;selp.b32 _r193,24,_r1266,_p586;mov.b32 _r2081,7;setp.eq.b32 _p587,_r193,6;@_p587 bra _L432;setp.eq.b32 _p588,_r193,10;@_p588 bra _L432;
-mov.b32 _r2081,_r193;_L432: mov.b64 _d693,4;atom.relaxed.gpu.global.or.b64 _d692,[_d11],_d693;bra.uni _L369;_L362: fence.acq_rel.gpu;_L363: @_p4 bra _L433;bra.uni _L434;_L433:
-atom.relaxed.sys.global.add.u64 _d1000,[_d5],_d151;bra.uni _L435;_L434: st.relaxed.sys.global.u64 [_d5],_d151;_L435: add.s64 _d1001,_d11,512;mov.b64 _d1002,0;st.relaxed.gpu.global.u64 [_d1001],_d1002;
-mov.b32 _r2131,26;bra.uni _L436;_L427: setp.eq.b32 _p663,_r2085,0;@_p663 bra _L437;bra.uni _L368;_L437: mov.b32 _r2089,0;bra.uni _L438;_L368: setp.gt.u32 _p661,_r2085,25;
-selp.b32 _r2089,24,_r2085,_p661;ld.relaxed.gpu.global.u64 _d1049,[_d754];_L439: .pragma "nounroll";shr.u64 _d109,_d1049,32;setp.ne.b64 _p670,_d109,0;@_p670 bra _L440;cvt.u64.u32 _d756,_r2089;
-shl.b64 _d757,_d756,32;or.b64 _d755,_d1049,_d757;atom.release.gpu.global.cas.b64 _d110,[_d754],_d1049,_d755;setp.eq.b64 _p674,_d110,_d1049;mov.b64 _d1049,_d110;@_p674 bra _L441;bra.uni _L439;_L440:
-cvt.u32.u64 _r1424,_d109;setp.gt.u64 _p671,_d1049,111669149695;selp.b32 _r216,24,_r1424,_p671;mov.b32 _r2089,7;setp.eq.b32 _p672,_r216,6;@_p672 bra _L441;setp.eq.b32 _p673,_r216,10;@_p673 bra _L441;
-mov.b32 _r2089,_r216;_L441: mov.b64 _d759,4;atom.relaxed.gpu.global.or.b64 _d758,[_d11],_d759;_L438: setp.eq.b32 _p675,_r2089,0;selp.b32 _r2131,26,_r2089,_p675;_L365: setp.ne.b32 _p676,_r2131,26;
-@_p676 bra _L436;@_p152 bra _L442;bra.uni _L443;_L442: @_p888 bra _L444;bra.uni _L445;_L444: fence.acq_rel.sys;bra.uni _L446;_L443: add.s64 _d760,_d11,256;ld.relaxed.gpu.global.u32 _r1425,[_d760];
-selp.b32 _r1426,1,0,_p876;add.s32 _r217,_r1425,_r1426;setp.lt.u32 _p677,_r217,2;selp.b32 _r218,1,3,_p677;ld.b32 _r1427,[_d11+168];and.b32 _r1428,_r1427,1;setp.ne.b32 _p678,_r1428,0;@_p678 bra _L447;
-fence.acq_rel.sys;_L447: add.s64 _d761,_d11,128;ld.global.v4.u32 {_r1429,_r1430,_r1431,_r1432},[_d761];add.s64 _d762,_d11,144;ld.global.v4.u32 {_r1433,_r1434,_r1435,_r1436},[_d762];
-add.s64 _d763,_d11,160;ld.global.v4.u32 {_r221,_r222,_r2090,_r1437},[_d763];cvt.u64.u32 _d768,_r1429;cvt.u64.u32 _d769,_r1430;shl.b64 _d770,_d769,32;or.b64 _d1050,_d770,_d768;cvt.u64.u32 _d771,_r1431;
-cvt.u64.u32 _d772,_r1432;shl.b64 _d773,_d772,32;or.b64 _d116,_d773,_d771;cvt.u64.u32 _d774,_r1433;cvt.u64.u32 _d775,_r1434;shl.b64 _d776,_d775,32;or.b64 _d117,_d776,_d774;cvt.u64.u32 _d777,_r1435;
-cvt.u64.u32 _d778,_r1436;shl.b64 _d779,_d778,32;or.b64 _d118,_d779,_d777;cvt.u64.u32 _d111,_r218;mul.lo.s64 _d112,_d111,4294967304;mov.u32 _r1438,%%lanemask_lt; shr.u32 _r1438,_r1438,31;
-cvt.u64.u32 _d113,_r1438;or.b64 _d765,_d112,_d113;atom.relaxed.gpu.global.add.u64 _d764,[_d11],_d765;add.s64 _d767,_d11,384;ld.acquire.gpu.global.u64 _d766,[_d767];
-{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d764; }setp.gt.u64 _p679,_d766,4294967295;cvt.u32.u64 _r1439,_d766;sub.s32 _r1440,_r219,_r221;add.s32 _r220,_r1440,_r218;sub.s32 _r1441,_r1439,_r220;
-setp.lt.s32 _p680,_r1441,0;or.pred _p14,_p679,_p680;mov.b32 _r2112,0;not.pred _p681,_p14;@_p681 bra _L448;mov.b32 _r2091,0;bra.uni _L449;_L450: and.b32 _r1610,_r2111,8;setp.eq.b32 _p779,_r1610,0;
-mov.b32 _r2091,_r2111;@_p779 bra _L449;bra.uni _L451;_L449: .pragma "nounroll";ld.b64 _d781,[_d11+192];ld.b64 _d782,[_d781];ld.relaxed.gpu.global.u64 _d780,[_d11];cvt.u32.u64 _r1442,_d780;
-shr.u32 _r1443,_r1442,3;setp.ne.b32 _p682,_r1443,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1444},_d780; }sub.s32 _r1445,_r1444,_r1443;and.b32 _r1446,_r1445,31;setp.eq.b32 _p683,_r1446,0;
-selp.b32 _r1447,-31,0,_p683;selp.b32 _r1448,_r1447,0,_p682;add.s32 _r1449,_r220,_r1443;sub.s32 _r1450,_r1444,_r1449;add.s32 _r1451,_r1450,_r1448;setp.gt.s32 _p684,_r1451,-1;mov.b32 _r2104,26;
-@_p684 bra _L452;ld.b64 _d120,[_d11+136];ld.v2.b64 {_d121,_d122},[_d11+144];ld.v4.b32 {_r223,_r224,_r225,_r1452},[_d11+160];mov.b64 _d784,2;atom.release.gpu.global.or.b64 _d783,[_d11],_d784;
-and.b64 _d785,_d783,2;setp.ne.b64 _p685,_d785,0;@_p685 bra _L452;and.b64 _d786,_d783,1;setp.ne.b64 _p686,_d786,0;not.pred _p687,_p686;@_p687 bra _L453;mov.u64 _d1051,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d787,[_d11];and.b64 _d788,_d787,1;setp.ne.b64 _p688,_d788,0;not.pred _p689,_p688;@_p689 bra _L453;bra.uni _L454;_L453: mov.b64 _d800,3;
-atom.acquire.gpu.global.xor.b64 _d799,[_d11],_d800;{ .reg .b32 tmp; mov.b64 {tmp,_r226},_d799; }cvt.u32.u64 _r1455,_d799;shr.u32 _r1456,_r1455,3;sub.s32 _r227,_r226,_r1456;shr.u64 _d801,_d799,2;
-and.b64 _d802,_d801,1;setp.ne.b64 _p700,_d802,0;setp.eq.b32 _p701,_r1456,0;or.pred _p702,_p700,_p701;mov.b32 _r2097,_r227;@_p702 bra _L455;bra.uni _L456;_L455: setp.eq.b32 _p733,_r2097,_r227;
-@_p733 bra _L457;and.b32 _r247,_r225,1;setp.eq.b32 _p734,_r247,0;@_p734 bra _L458;bra.uni _L459;_L458: fence.acq_rel.gpu;bra.uni _L460;_L461: setp.lt.s32 _p732,_r2095,0;@_p732 bra _L456;bra.uni _L455;
-_L456: .pragma "nounroll";add.s32 _r229,_r223,-1;and.b32 _r1457,_r2097,_r229;shr.u32 _r1458,_r1457,5;mul.wide.u32 _d819,_r1458,8;add.s64 _d804,_d120,_d819;ld.relaxed.gpu.global.u64 _d803,[_d804];
-add.s32 _r1459,_r2097,32;and.b32 _r1460,_r1459,_r229;shr.u32 _r1461,_r1460,5;mul.wide.u32 _d820,_r1461,8;add.s64 _d806,_d120,_d820;ld.relaxed.gpu.global.u64 _d805,[_d806];add.s32 _r1462,_r2097,64;
-and.b32 _r1463,_r1462,_r229;shr.u32 _r1464,_r1463,5;mul.wide.u32 _d821,_r1464,8;add.s64 _d808,_d120,_d821;ld.relaxed.gpu.global.u64 _d807,[_d808];add.s32 _r1465,_r2097,96;and.b32 _r1466,_r1465,_r229;
-shr.u32 _r1467,_r1466,5;mul.wide.u32 _d822,_r1467,8;add.s64 _d810,_d120,_d822;ld.relaxed.gpu.global.u64 _d809,[_d810];add.s32 _r1468,_r2097,128;and.b32 _r1469,_r1468,_r229;shr.u32 _r1470,_r1469,5;
-mul.wide.u32 _d823,_r1470,8;add.s64 _d812,_d120,_d823;ld.relaxed.gpu.global.u64 _d811,[_d812];add.s32 _r1471,_r2097,160;and.b32 _r1472,_r1471,_r229;shr.u32 _r1473,_r1472,5;mul.wide.u32 _d824,_r1473,8;
-add.s64 _d814,_d120,_d824;ld.relaxed.gpu.global.u64 _d813,[_d814];add.s32 _r1474,_r2097,192;and.b32 _r1475,_r1474,_r229;shr.u32 _r1476,_r1475,5;mul.wide.u32 _d825,_r1476,8;add.s64 _d816,_d120,_d825;
-ld.relaxed.gpu.global.u64 _d815,[_d816];add.s32 _r1477,_r2097,224;and.b32 _r1478,_r1477,_r229;shr.u32 _r1479,_r1478,5;mul.wide.u32 _d826,_r1479,8;add.s64 _d818,_d120,_d826;
-ld.relaxed.gpu.global.u64 _d817,[_d818];cvt.u32.u64 _r1480,_d803;max.u32 _r237,_r223,32;and.b32 _r1481,_r2097,_r237;setp.ne.b32 _p703,_r1481,0;selp.b32 _r1482,-1,0,_p703;xor.b32 _r1483,_r1480,_r1482;
-and.b32 _r1484,_r2097,31;shr.u32 _r1485,_r1483,_r1484;not.b32 _r238,_r1485;setp.eq.b32 _p704,_r238,0;mov.b32 _r2093,32;@_p704 bra _L462;add.s32 _r1486,_r238,-1;not.b32 _r1487,_r238;
-and.b32 _r1488,_r1487,_r1486;popc.b32 _r2093,_r1488;_L462: and.b32 _r236,_r2097,-32;add.s32 _r2097,_r2093,_r2097;sub.s32 _r1489,_r2097,_r236;add.s32 _r1490,_r1489,-32;setp.lt.s32 _p705,_r1490,0;
-@_p705 bra _L463;cvt.u32.u64 _r1491,_d805;and.b32 _r1492,_r2097,_r237;setp.ne.b32 _p706,_r1492,0;selp.b32 _r1493,-1,0,_p706;xor.b32 _r1494,_r1491,_r1493;and.b32 _r1495,_r2097,31;
-shr.u32 _r1496,_r1494,_r1495;not.b32 _r240,_r1496;setp.eq.b32 _p707,_r240,0;mov.b32 _r2096,32;@_p707 bra _L464;add.s32 _r1497,_r240,-1;not.b32 _r1498,_r240;and.b32 _r1499,_r1498,_r1497;
-popc.b32 _r2096,_r1499;_L464: add.s32 _r2097,_r2096,_r2097;_L463: sub.s32 _r1500,_r2097,_r236;add.s32 _r1501,_r1500,-64;setp.lt.s32 _p708,_r1501,0;@_p708 bra _L465;cvt.u32.u64 _r230,_d807;
-and.b32 _r1502,_r2097,_r237;setp.ne.b32 _p709,_r1502,0;selp.b32 _r1503,-1,0,_p709;xor.b32 _r1504,_r230,_r1503;and.b32 _r1505,_r2097,31;shr.u32 _r1506,_r1504,_r1505;not.b32 _r241,_r1506;
-setp.eq.b32 _p710,_r241,0;mov.b32 _r2098,32;@_p710 bra _L466;add.s32 _r1507,_r241,-1;not.b32 _r1508,_r241;and.b32 _r1509,_r1508,_r1507;popc.b32 _r2098,_r1509;_L466: add.s32 _r2097,_r2098,_r2097;_L465:
-sub.s32 _r1510,_r2097,_r236;add.s32 _r1511,_r1510,-96;setp.lt.s32 _p711,_r1511,0;@_p711 bra _L467;cvt.u32.u64 _r231,_d809;and.b32 _r1512,_r2097,_r237;setp.ne.b32 _p712,_r1512,0;
-selp.b32 _r1513,-1,0,_p712;xor.b32 _r1514,_r231,_r1513;and.b32 _r1515,_r2097,31;shr.u32 _r1516,_r1514,_r1515;not.b32 _r242,_r1516;setp.eq.b32 _p713,_r242,0;mov.b32 _r2099,32;@_p713 bra _L468;
-add.s32 _r1517,_r242,-1;not.b32 _r1518,_r242;and.b32 _r1519,_r1518,_r1517;popc.b32 _r2099,_r1519;_L468: add.s32 _r2097,_r2099,_r2097;_L467: sub.s32 _r1520,_r2097,_r236;add.s32 _r1521,_r1520,-128;
-setp.lt.s32 _p714,_r1521,0;@_p714 bra _L469;cvt.u32.u64 _r232,_d811;and.b32 _r1522,_r2097,_r237;setp.ne.b32 _p715,_r1522,0;selp.b32 _r1523,-1,0,_p715;xor.b32 _r1524,_r232,_r1523;
-and.b32 _r1525,_r2097,31;shr.u32 _r1526,_r1524,_r1525;not.b32 _r243,_r1526;setp.eq.b32 _p716,_r243,0;mov.b32 _r2100,32;@_p716 bra _L470;add.s32 _r1527,_r243,-1;not.b32 _r1528,_r243;
-and.b32 _r1529,_r1528,_r1527;popc.b32 _r2100,_r1529;_L470: add.s32 _r2097,_r2100,_r2097;_L469: sub.s32 _r1530,_r2097,_r236;add.s32 _r1531,_r1530,-160;setp.lt.s32 _p717,_r1531,0;@_p717 bra _L471;
-cvt.u32.u64 _r233,_d813;and.b32 _r1532,_r2097,_r237;setp.ne.b32 _p718,_r1532,0;selp.b32 _r1533,-1,0,_p718;xor.b32 _r1534,_r233,_r1533;and.b32 _r1535,_r2097,31;shr.u32 _r1536,_r1534,_r1535;
-not.b32 _r244,_r1536;setp.eq.b32 _p719,_r244,0;mov.b32 _r2101,32;@_p719 bra _L472;add.s32 _r1537,_r244,-1;not.b32 _r1538,_r244;and.b32 _r1539,_r1538,_r1537;popc.b32 _r2101,_r1539;_L472:
-add.s32 _r2097,_r2101,_r2097;_L471: sub.s32 _r1540,_r2097,_r236;add.s32 _r1541,_r1540,-192;setp.lt.s32 _p720,_r1541,0;@_p720 bra _L473;cvt.u32.u64 _r234,_d815;and.b32 _r1542,_r2097,_r237;
-setp.ne.b32 _p721,_r1542,0;selp.b32 _r1543,-1,0,_p721;xor.b32 _r1544,_r234,_r1543;and.b32 _r1545,_r2097,31;shr.u32 _r1546,_r1544,_r1545;not.b32 _r245,_r1546;setp.eq.b32 _p722,_r245,0;
-mov.b32 _r2102,32;@_p722 bra _L474;add.s32 _r1547,_r245,-1;not.b32 _r1548,_r245;and.b32 _r1549,_r1548,_r1547;popc.b32 _r2102,_r1549;_L474: add.s32 _r2097,_r2102,_r2097;_L473:
-sub.s32 _r1550,_r2097,_r236;add.s32 _r1551,_r1550,-224;setp.lt.s32 _p723,_r1551,0;@_p723 bra _L475;cvt.u32.u64 _r235,_d817;and.b32 _r1552,_r2097,_r237;setp.ne.b32 _p724,_r1552,0;
-selp.b32 _r1553,-1,0,_p724;xor.b32 _r1554,_r235,_r1553;and.b32 _r1555,_r2097,31;shr.u32 _r1556,_r1554,_r1555;not.b32 _r246,_r1556;setp.eq.b32 _p725,_r246,0;mov.b32 _r2103,32;@_p725 bra _L476;
-add.s32 _r1557,_r246,-1;not.b32 _r1558,_r246;and.b32 _r1559,_r1558,_r1557;popc.b32 _r2103,_r1559;_L476: add.s32 _r2097,_r2103,_r2097;_L475: add.s32 _r1560,_r236,256;setp.ne.b32 _p726,_r2097,_r1560;
-sub.s32 _r2095,_r2097,_r226;setp.lt.s32 _p727,_r2095,0;and.pred _p728,_p726,_p727;@_p728 bra _L477;bra.uni _L461;_L477: and.b32 _r1561,_r2097,31;or.b32 _r1562,_r1561,32;mov.b64 _d830,1;
-shl.b64 _d829,_d830,_r1562;and.b32 _r1563,_r2097,_r229;shr.u32 _r1564,_r1563,5;mul.wide.u32 _d831,_r1564,8;add.s64 _d828,_d120,_d831;atom.relaxed.gpu.global.or.b64 _d827,[_d828],_d829;
-and.b32 _r1565,_r2097,_r237;setp.ne.b32 _p729,_r1565,0;cvt.u32.u64 _r1566,_d827;selp.b32 _r1567,-1,0,_p729;xor.b32 _r1568,_r1566,_r1567;shr.u32 _r1569,_r1568,_r1561;not.b32 _r239,_r1569;
-setp.eq.b32 _p730,_r239,0;mov.b32 _r2094,32;@_p730 bra _L478;add.s32 _r1570,_r239,-1;not.b32 _r1571,_r239;and.b32 _r1572,_r1571,_r1570;popc.b32 _r2094,_r1572;_L478: setp.eq.b32 _p731,_r2094,0;
-@_p731 bra _L455;add.s32 _r2097,_r2094,_r2097;sub.s32 _r2095,_r2097,_r226;bra.uni _L461;_L454: mov.b32 _r2092,0;bra.uni _L479;_L480: ld.relaxed.gpu.global.u64 _d794,[_d11];and.b64 _d795,_d794,1;
-setp.ne.b64 _p693,_d795,0;not.pred _p694,_p693;@_p694 bra _L453;_L479: .pragma "nounroll";mov.u64 _d123,%%globaltimer;sub.s64 _d124,_d123,_d1051;ld.b64 _d789,[_d11+192];ld.b64 _d790,[_d789];
-shr.u64 _d791,_d790,3;setp.le.u64 _p690,_d124,_d791;@_p690 bra _L481;add.s32 _r2092,_r2092,1;setp.eq.b32 _p691,_r2092,8;mov.b64 _d1051,_d123;@_p691 bra _L482;_L481: setp.gt.u64 _p692,_d124,32000;
-@_p692 bra _L483;bra.uni _L480;_L483: shr.u64 _d792,_d124,7;min.u64 _d793,_d792,4000;cvt.u32.u64 _r1453,_d793;nanosleep.u32 _r1453;bra.uni _L480;_L459: fence.acq_rel.sys;_L460:
-and.b32 _r1574,_r2097,65535;prmt.b32 _r1573,_r1574,0,0x123U;st.relaxed.sys.global.u32 [_d121],_r1573;setp.eq.b64 _p735,_d122,0;@_p735 bra _L457;@_p734 bra _L484;bra.uni _L485;_L484: fence.acq_rel.gpu;
-bra.uni _L486;_L485: fence.acq_rel.sys;_L486: shr.u32 _r1575,_r1573,8;prmt.b32 _r1576,_r224,0,0x123U;shr.u32 _r1577,_r1576,8;cvt.u64.u32 _d833,_r1577;shl.b64 _d834,_d833,32;cvt.u64.u32 _d835,_r1575;
-or.b64 _d832,_d834,_d835;st.mmio.relaxed.sys.global.u64 [_d122],_d832;_L457: sub.s32 _r1578,_r2097,_r227;mul.wide.u32 _d838,_r1578,8;not.b64 _d839,_d838;or.b64 _d837,_d839,_d113;
-atom.release.gpu.global.add.u64 _d836,[_d11],_d837;_L452: shr.u64 _d119,_d782,3;ld.b64 _d127,[_d11+192];mov.pred _p891,0;mov.u64 _d840,%%globaltimer;_L487: .pragma "nounroll";
-setp.ne.b32 _p736,_r2104,26;mov.b32 _r2107,_r2104;@_p736 bra _L488;ld.acquire.gpu.global.u64 _d1055,[_d767];setp.gt.u64 _p737,_d1055,4294967295;cvt.u32.u64 _r1579,_d1055;sub.s32 _r2105,_r1579,_r220;
-setp.gt.s32 _p738,_r2105,-1;or.pred _p739,_p737,_p738;@_p739 bra _L489;ld.b32 _r1580,[_d11+168];and.b32 _r248,_r1580,1;setp.eq.b32 _p740,_r248,0;@_p740 bra _L490;bra.uni _L491;_L490:
-ld.b64 _d128,[_d11+176];add.s64 _d841,_d128,60;ld.acquire.sys.global.u32 _r1584,[_d841];prmt.b32 _r249,_r1584,0,0x123U;and.b32 _r1585,_r249,240;setp.ne.b32 _p743,_r1585,208;@_p743 bra _L492;
-add.s64 _d846,_d128,52;ld.relaxed.sys.global.u32 _r1587,[_d846];ld.b64 _d129,[_d11+248];setp.eq.b64 _p745,_d129,0;@_p745 bra _L493;ld.acquire.sys.global.u32 _r1589,[_d129];setp.ne.b32 _p746,_r1589,0;
-mov.b64 _d1053,34359738368;@_p746 bra _L494;_L493: shr.u32 _r1588,_r1587,24;cvt.u16.u32 _s4,_r1588;add.s16 _s20,_s4,-18;setp.lt.u16 _p747,_s20,2;@_p747 bra _L495;mov.b64 _d1053,34359738368;
-setp.eq.b16 _p748,_s4,240;@_p748 bra _L494;setp.ne.b16 _p749,_s4,21;@_p749 bra _L496;bra.uni _L494;_L496: mov.b64 _d1053,30064771072;bra.uni _L494;_L491: ld.relaxed.gpu.global.u32 _r1581,[_d1003];
-setp.eq.b32 _p741,_r1581,0;@_p741 bra _L497;bra.uni _L498;_L497: mov.b32 _r1583,1;atom.relaxed.gpu.global.or.b32 _r1582,[_d1003],_r1583;setp.eq.b32 _p742,_r1582,0;@_p742 bra _L490;bra.uni _L498;_L492:
-add.s32 _r1586,_r249,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1586; }cvt.u16.u64 _s18,_d1055;setp.eq.b16 _p744,_s17,_s18;@_p744 bra _L499;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d842,_s19;
-add.s64 _d843,_d1055,_d842;and.b64 _d845,_d843,4294967295;atom.release.gpu.global.cas.b64 _d844,[_d767],_d1055,_d845;bra.uni _L499;_L495: mov.b64 _d1053,38654705664;_L494:
-ld.relaxed.gpu.global.u64 _d1054,[_d767];_L500: .pragma "nounroll";setp.gt.u64 _p750,_d1054,4294967295;@_p750 bra _L499;or.b64 _d847,_d1054,_d1053;
-atom.release.gpu.global.cas.b64 _d130,[_d767],_d1054,_d847;setp.eq.b64 _p751,_d130,_d1054;mov.b64 _d1054,_d130;@_p751 bra _L499;bra.uni _L500;_L499: @_p740 bra _L498;mov.b32 _r1590,0;
-st.relaxed.gpu.global.u32 [_d1003],_r1590;_L498: ld.acquire.gpu.global.u64 _d1055,[_d767];cvt.u32.u64 _r1591,_d1055;sub.s32 _r2105,_r1591,_r220;_L489: setp.lt.u64 _p752,_d1055,4294967296;
-setp.lt.s32 _p753,_r2105,0;mov.b32 _r2107,26;and.pred _p754,_p752,_p753;@_p754 bra _L488;{ .reg .b32 tmp; mov.b64 {tmp,_r1592},_d1055; }setp.gt.u64 _p755,_d1055,111669149695;
-selp.b32 _r250,24,_r1592,_p755;mov.b32 _r2106,7;setp.eq.b32 _p756,_r250,10;@_p756 bra _L501;setp.eq.b32 _p757,_r250,6;@_p757 bra _L501;setp.ne.b32 _p758,_r250,0;@_p758 bra _L502;mov.b32 _r2106,26;
-bra.uni _L501;_L502: mov.b32 _r2106,_r250;_L501: setp.eq.b32 _p759,_r2106,26;selp.b32 _r2107,0,_r2106,_p759;_L488: setp.ne.b32 _p760,_r2107,26;or.pred _p761,_p891,_p760;selp.b32 _r2108,_r2107,6,_p760;
-@_p761 bra _L503;mov.u64 _d848,%%globaltimer;sub.s64 _d131,_d848,_d840;min.u64 _d849,_d119,3000;setp.gt.u64 _p762,_d849,_d131;@_p762 bra _L504;shr.u64 _d850,_d848,17;cvt.u32.u64 _r1593,_d850;
-or.b32 _r1597,_r1593,1;add.s64 _d851,_d127,32;ld.relaxed.gpu.global.u32 _r1596,[_d851];sub.s32 _r1594,_r1596,_r1597;setp.lt.u32 _p763,_r1594,3;@_p763 bra _L504;setp.ne.b32 _p764,_r1596,0;
-@_p764 bra _L505;bra.uni _L506;_L505: atom.relaxed.gpu.global.cas.b32 _r1595,[_d851],_r1596,_r1597;setp.eq.b32 _p765,_r1595,_r1596;@_p765 bra _L506;bra.uni _L504;_L506: ld.b64 _d132,[_d127+24];
-setp.eq.b64 _p766,_d132,0;mov.pred _p892,0;@_p766 bra _L507;ld.relaxed.sys.global.u32 _r1598,[_d132];setp.ne.b32 _p892,_r1598,0;_L507: setp.eq.b32 _p767,_r1596,0;xor.pred _p768,_p767,_p892;
-not.pred _p769,_p768;@_p769 bra _L508;selp.b32 _r1599,0,_r1597,_p892;st.relaxed.gpu.global.u32 [_d851],_r1599;_L508: mov.b32 _r2108,10;@_p892 bra _L503;_L504: setp.ge.u64 _p891,_d131,_d119;
-setp.lt.u64 _p770,_d131,32001;@_p770 bra _L487;shr.u64 _d852,_d131,7;min.u64 _d853,_d852,4000;cvt.u32.u64 _r1600,_d853;nanosleep.u32 _r1600;bra.uni _L487;_L503: setp.eq.b32 _p772,_r2108,6;
-@_p772 bra _L509;bra.uni _L510;_L509: ld.b64 _d854,[_d11+184];setp.eq.b64 _p774,_d854,0;mov.b32 _r2110,0;mov.b32 _r2109,_r2110;@_p774 bra _L511;ld.relaxed.sys.global.u32 _r2109,[_d854];_L511:
-ld.b64 _d855,[_d11+192];ld.b64 _d856,[_d855+8];setp.eq.b64 _p775,_d856,0;@_p775 bra _L512;ld.relaxed.sys.global.u32 _r1601,[_d856];shl.b32 _r1602,_r1601,4;and.b32 _r2110,_r1602,65520;_L512:
-ld.acquire.gpu.global.u64 _d857,[_d767];cvt.u32.u64 _r1603,_d857;add.s32 _r1604,_r2109,_r1603;shl.b32 _r1605,_r1604,16;or.b32 _r2111,_r1605,_r2110;xor.b32 _r1606,_r2111,_r2091;
-setp.gt.u32 _p776,_r1606,65535;@_p776 bra _L450;setp.gt.u32 _p777,_r1606,15;or.pred _p778,_p775,_p777;and.b32 _r1607,_r2091,15;selp.b32 _r1608,1,0,_p778;add.s32 _r1609,_r1607,_r1608;
-or.b32 _r2111,_r1609,_r2111;bra.uni _L450;_L482: ld.relaxed.gpu.global.u64 _d1052,[_d767];_L513: .pragma "nounroll";shr.u64 _d125,_d1052,32;setp.ne.b64 _p695,_d125,0;@_p695 bra _L514;
-or.b64 _d796,_d1052,25769803776;atom.release.gpu.global.cas.b64 _d126,[_d767],_d1052,_d796;setp.eq.b64 _p699,_d126,_d1052;mov.b32 _r2104,6;mov.b64 _d1052,_d126;@_p699 bra _L515;bra.uni _L513;_L514:
-cvt.u32.u64 _r1454,_d125;setp.gt.u64 _p696,_d1052,111669149695;selp.b32 _r228,24,_r1454,_p696;mov.b32 _r2104,7;setp.eq.b32 _p697,_r228,6;@_p697 bra _L515;setp.eq.b32 _p698,_r228,10;@_p698 bra _L515;
-mov.b32 _r2104,_r228;_L515: mov.b64 _d798,4;atom.relaxed.gpu.global.or.b64 _d797,[_d11],_d798;bra.uni _L452;_L445: fence.acq_rel.gpu;_L446: @_p4 bra _L516;bra.uni _L517;_L516:
-atom.relaxed.sys.global.add.u64 _d997,[_d5],_d151;bra.uni _L518;_L517: st.relaxed.sys.global.u64 [_d5],_d151;_L518: add.s64 _d998,_d11,512;mov.b64 _d999,0;st.relaxed.gpu.global.u64 [_d998],_d999;
-mov.b32 _r2131,26;bra.uni _L436;_L510: setp.eq.b32 _p773,_r2108,0;@_p773 bra _L519;bra.uni _L451;_L519: mov.b32 _r2112,0;bra.uni _L520;_L451: setp.gt.u32 _p771,_r2108,25;
-selp.b32 _r2112,24,_r2108,_p771;ld.relaxed.gpu.global.u64 _d1056,[_d767];_L521: .pragma "nounroll";shr.u64 _d133,_d1056,32;setp.ne.b64 _p780,_d133,0;@_p780 bra _L522;cvt.u64.u32 _d859,_r2112;
-shl.b64 _d860,_d859,32;or.b64 _d858,_d1056,_d860;atom.release.gpu.global.cas.b64 _d134,[_d767],_d1056,_d858;setp.eq.b64 _p784,_d134,_d1056;mov.b64 _d1056,_d134;@_p784 bra _L523;bra.uni _L521;_L522:
-cvt.u32.u64 _r1611,_d133;setp.gt.u64 _p781,_d1056,111669149695;selp.b32 _r251,24,_r1611,_p781;mov.b32 _r2112,7;setp.eq.b32 _p782,_r251,6;@_p782 bra _L523;setp.eq.b32 _p783,_r251,10;@_p783 bra _L523;
-mov.b32 _r2112,_r251;_L523: mov.b64 _d862,4;atom.relaxed.gpu.global.or.b64 _d861,[_d11],_d862;_L520: ld.v2.b64 {_d1050,_d116},[_d11+128];ld.v2.b64 {_d117,_d118},[_d11+144];
-ld.v4.b32 {_r221,_r222,_r2090,_r1612},[_d11+160];_L448: setp.gt.u32 _p785,_r2112,25;selp.b32 _r2118,24,_r2112,_p785;setp.eq.b32 _p786,_r2118,0;mov.pred _p893,0;@_p786 bra _L524;bra.uni _L525;_L524:
-shl.b32 _r1929,_r222,8;add.s32 _r2114,_r221,-1;cvt.u32.u64 _r1931,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r1932},_d4; }@_p677 bra _L526;bra.uni _L527;_L526: mov.b32 _r2115,0;_L528:
-and.b64 _d115,_d764,4294967295;add.s32 _r255,_r2115,_r219;add.s32 _r1683,_r2115,1;setp.eq.b32 _p793,_r1683,_r218;selp.b32 _r256,8,0,_p793;and.b32 _r1684,_r255,_r2114;mul.wide.u32 _d879,_r1684,64;
-add.s64 _d136,_d1050,_d879;not.b32 _r1685,_r2115;add.s32 _r257,_r218,_r1685;setp.eq.b32 _p794,_r257,0;@_p794 bra _L529;ld.b32 _r1697,[_d11+240];sub.s32 _r1698,_r1697,_r257;ld.b64 _d882,[_d11+232];
-mul.wide.u32 _d883,_r1698,32;add.s64 _d884,_d882,_d883;ld.b64 _d885,[_d884];ld.b64 _d886,[_d884+8];ld.v2.b32 {_r1699,_r1700},[_d884+16];ld.b32 _r1701,[_d884+24];setp.eq.b32 _p795,_r1701,0;
-cvt.u32.u64 _r1702,_d886;{ .reg .b32 tmp; mov.b64 {tmp,_r1703},_d886; }prmt.b32 _r1694,_r1700,0,0x123U;prmt.b32 _r1695,_r1703,0,0x123U;prmt.b32 _r1696,_r1702,0,0x123U;shl.b32 _r1704,_r255,8;
-and.b32 _r1705,_r1704,16776960;selp.b32 _r1706,16,8,_p795;or.b32 _r1707,_r1706,_r1705;cvt.u32.u64 _r1708,_d885;{ .reg .b32 tmp; mov.b64 {tmp,_r1709},_d885; }or.b32 _r1710,_r1929,3;
-prmt.b32 _r1686,_r1707,0,0x123U;prmt.b32 _r1687,_r1710,0,0x123U;shl.b32 _r1711,_r256,24;or.b32 _r1712,_r1711,-2147483648;selp.b32 _r1688,_r1711,_r1712,_p795;mov.b32 _r1689,0;
-st.global.v4.u32 [_d136],{_r1686,_r1687,_r1688,_r1689};add.s64 _d880,_d136,16;prmt.b32 _r1690,_r1709,0,0x123U;prmt.b32 _r1691,_r1708,0,0x123U;prmt.b32 _r1692,_r1699,0,0x123U;
-st.global.v4.u32 [_d880],{_r1690,_r1691,_r1692,_r1689};add.s64 _d881,_d136,32;mov.b32 _r1693,134217728;st.global.v4.u32 [_d881],{_r1693,_r1694,_r1695,_r1696};bra.uni _L530;_L527: sub.s32 _r252,1,_r218;
-shl.b32 _r2113,_r219,8;mov.b32 _r2115,0;bra.uni _L531;_L532: ld.b32 _r1626,[_d11+240];add.s32 _r1627,_r253,_r1626;ld.b64 _d866,[_d11+232];mul.wide.u32 _d867,_r1627,32;add.s64 _d868,_d866,_d867;
-ld.b64 _d869,[_d868];ld.b64 _d870,[_d868+8];ld.v2.b32 {_r1628,_r1629},[_d868+16];ld.b32 _r1630,[_d868+24];setp.eq.b32 _p789,_r1630,0;cvt.u32.u64 _r1631,_d870;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1632},_d870; }prmt.b32 _r1623,_r1629,0,0x123U;prmt.b32 _r1624,_r1632,0,0x123U;prmt.b32 _r1625,_r1631,0,0x123U;and.b32 _r1633,_r2113,16776960;selp.b32 _r1634,16,8,_p789;
-or.b32 _r1635,_r1634,_r1633;cvt.u32.u64 _r1636,_d869;{ .reg .b32 tmp; mov.b64 {tmp,_r1637},_d869; }or.b32 _r1638,_r1929,3;prmt.b32 _r1615,_r1635,0,0x123U;prmt.b32 _r1616,_r1638,0,0x123U;
-shl.b32 _r1639,_r254,24;or.b32 _r1640,_r1639,-2147483648;selp.b32 _r1617,_r1639,_r1640,_p789;mov.b32 _r1618,0;st.global.v4.u32 [_d135],{_r1615,_r1616,_r1617,_r1618};add.s64 _d864,_d135,16;
-prmt.b32 _r1619,_r1637,0,0x123U;prmt.b32 _r1620,_r1636,0,0x123U;prmt.b32 _r1621,_r1628,0,0x123U;st.global.v4.u32 [_d864],{_r1619,_r1620,_r1621,_r1618};add.s64 _d865,_d135,32;mov.b32 _r1622,134217728;
-st.global.v4.u32 [_d865],{_r1622,_r1623,_r1624,_r1625};_L533: add.s32 _r2115,_r2115,1;add.s32 _r1682,_r252,_r2115;add.s32 _r2113,_r2113,256;setp.ne.b32 _p792,_r1682,0;@_p792 bra _L531;bra.uni _L528;
-_L531: .pragma "nounroll";add.s32 _r253,_r252,_r2115;add.s32 _r1613,_r219,_r2115;setp.ne.b32 _p787,_r253,0;setp.eq.b32 _p788,_r253,0;selp.b32 _r254,8,0,_p788;and.b32 _r1614,_r1613,_r2114;
-mul.wide.u32 _d863,_r1614,64;add.s64 _d135,_d1050,_d863;@_p787 bra _L532;@_p4 bra _L534;bra.uni _L535;_L534: ld.b64 _d877,[_d11+216];ld.b32 _r1669,[_d11+224];add.s64 _d873,_d11,536;
-ld.relaxed.gpu.global.u32 _r1655,[_d873];ld.b32 _r1670,[_d11+240];setp.eq.b32 _p790,_r1670,0;or.b32 _r1671,_r1655,_r2115;setp.ne.b32 _p791,_r1671,0;selp.b32 _r1672,128,0,_p790;
-selp.b32 _r1673,128,_r1672,_p791;or.b32 _r1674,_r1673,_r254;cvt.u32.u64 _r1675,_d151;{ .reg .b32 tmp; mov.b64 {tmp,_r1676},_d151; }prmt.b32 _r1663,_r1676,0,0x123U;prmt.b32 _r1664,_r1675,0,0x123U;
-and.b32 _r1677,_r2113,16776960;or.b32 _r1678,_r1677,18;or.b32 _r1679,_r1929,4;prmt.b32 _r1656,_r1678,0,0x123U;prmt.b32 _r1657,_r1679,0,0x123U;shl.b32 _r1658,_r1674,24;mov.b32 _r1659,0;
-st.global.v4.u32 [_d135],{_r1656,_r1657,_r1658,_r1659};add.s64 _d874,_d135,16;prmt.b32 _r1660,_r1932,0,0x123U;prmt.b32 _r1661,_r1931,0,0x123U;prmt.b32 _r1662,_r9,0,0x123U;
-st.global.v4.u32 [_d874],{_r1660,_r1661,_r1662,_r1659};add.s64 _d875,_d135,32;st.global.v4.u32 [_d875],{_r1663,_r1664,_r1659,_r1659};add.s64 _d876,_d135,48;add.s64 _d878,_d877,256;
-cvt.u32.u64 _r1680,_d878;prmt.b32 _r1668,_r1680,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1681},_d878; }prmt.b32 _r1667,_r1681,0,0x123U;prmt.b32 _r1666,_r1669,0,0x123U;mov.b32 _r1665,134217728;
-st.global.v4.u32 [_d876],{_r1665,_r1666,_r1667,_r1668};bra.uni _L533;_L535: cvt.u32.u64 _r1649,_d151;{ .reg .b32 tmp; mov.b64 {tmp,_r1650},_d151; }and.b32 _r1651,_r2113,16776960;
-or.b32 _r1652,_r1651,8;or.b32 _r1653,_r1929,3;prmt.b32 _r1641,_r1652,0,0x123U;prmt.b32 _r1642,_r1653,0,0x123U;shl.b32 _r1654,_r254,24;or.b32 _r1643,_r1654,-2147483648;mov.b32 _r1644,0;
-st.global.v4.u32 [_d135],{_r1641,_r1642,_r1643,_r1644};add.s64 _d871,_d135,16;prmt.b32 _r1645,_r1932,0,0x123U;prmt.b32 _r1646,_r1931,0,0x123U;prmt.b32 _r1647,_r9,0,0x123U;
-st.global.v4.u32 [_d871],{_r1645,_r1646,_r1647,_r1644};add.s64 _d872,_d135,32;mov.b32 _r1648,134217856;st.global.v4.u32 [_d872],{_r1648,_r1649,_r1650,_r1644};bra.uni _L533;_L529: @_p4 bra _L536;
-bra.uni _L537;_L536: ld.b64 _d893,[_d11+216];ld.b32 _r1742,[_d11+224];add.s64 _d889,_d11,536;ld.relaxed.gpu.global.u32 _r1728,[_d889];ld.b32 _r1743,[_d11+240];setp.eq.b32 _p796,_r1743,0;
-or.b32 _r1744,_r1728,_r2115;setp.ne.b32 _p797,_r1744,0;selp.b32 _r1745,128,0,_p796;selp.b32 _r1746,128,_r1745,_p797;or.b32 _r1747,_r1746,_r256;cvt.u32.u64 _r1748,_d151;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1749},_d151; }prmt.b32 _r1736,_r1749,0,0x123U;prmt.b32 _r1737,_r1748,0,0x123U;shl.b32 _r1750,_r255,8;and.b32 _r1751,_r1750,16776960;or.b32 _r1752,_r1751,18;
-or.b32 _r1753,_r1929,4;prmt.b32 _r1729,_r1752,0,0x123U;prmt.b32 _r1730,_r1753,0,0x123U;shl.b32 _r1731,_r1747,24;mov.b32 _r1732,0;st.global.v4.u32 [_d136],{_r1729,_r1730,_r1731,_r1732};
-add.s64 _d890,_d136,16;prmt.b32 _r1733,_r1932,0,0x123U;prmt.b32 _r1734,_r1931,0,0x123U;prmt.b32 _r1735,_r9,0,0x123U;st.global.v4.u32 [_d890],{_r1733,_r1734,_r1735,_r1732};add.s64 _d891,_d136,32;
-st.global.v4.u32 [_d891],{_r1736,_r1737,_r1732,_r1732};add.s64 _d892,_d136,48;add.s64 _d894,_d893,256;cvt.u32.u64 _r1754,_d894;prmt.b32 _r1741,_r1754,0,0x123U;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1755},_d894; }prmt.b32 _r1740,_r1755,0,0x123U;prmt.b32 _r1739,_r1742,0,0x123U;mov.b32 _r1738,134217728;st.global.v4.u32 [_d892],{_r1738,_r1739,_r1740,_r1741};
-bra.uni _L530;_L351: add.s64 _d626,_d11,384;ld.relaxed.gpu.global.u64 _d1033,[_d626];_L538: .pragma "nounroll";shr.u64 _d60,_d1033,32;setp.ne.b64 _p517,_d60,0;@_p517 bra _L539;
-or.b64 _d627,_d1033,25769803776;atom.release.gpu.global.cas.b64 _d61,[_d626],_d1033,_d627;setp.eq.b64 _p521,_d61,_d1033;mov.b32 _r2029,6;mov.b64 _d1033,_d61;@_p521 bra _L540;bra.uni _L538;_L537:
-cvt.u32.u64 _r1721,_d151;{ .reg .b32 tmp; mov.b64 {tmp,_r1722},_d151; }shl.b32 _r1723,_r255,8;and.b32 _r1724,_r1723,16776960;or.b32 _r1725,_r1724,8;or.b32 _r1726,_r1929,3;
-prmt.b32 _r1713,_r1725,0,0x123U;prmt.b32 _r1714,_r1726,0,0x123U;shl.b32 _r1727,_r256,24;or.b32 _r1715,_r1727,-2147483648;mov.b32 _r1716,0;st.global.v4.u32 [_d136],{_r1713,_r1714,_r1715,_r1716};
-add.s64 _d887,_d136,16;prmt.b32 _r1717,_r1932,0,0x123U;prmt.b32 _r1718,_r1931,0,0x123U;prmt.b32 _r1719,_r9,0,0x123U;st.global.v4.u32 [_d887],{_r1717,_r1718,_r1719,_r1716};add.s64 _d888,_d136,32;
-mov.b32 _r1720,134217856;st.global.v4.u32 [_d888],{_r1720,_r1721,_r1722,_r1716};_L530: shr.u64 _d114,_d764,32;setp.eq.b64 _p798,_d115,0;and.b32 _r1930,_r2090,1;@_p798 bra _L541;
-setp.ne.b32 _p799,_r1930,0;not.pred _p800,_p799;@_p800 bra _L542;bra.uni _L543;_L542: fence.acq_rel.gpu;bra.uni _L544;_L541: and.b64 _d895,_d764,-4294967296;add.s64 _d137,_d895,_d112;
-or.b64 _d897,_d137,1;atom.relaxed.gpu.global.cas.b64 _d896,[_d11],_d137,_d897;setp.eq.b32 _p801,_r1930,0;@_p801 bra _L545;bra.uni _L546;_L545: fence.acq_rel.gpu;bra.uni _L547;_L543: fence.acq_rel.sys;
-bra.uni _L544;_L546: fence.acq_rel.sys;_L547: setp.ne.b64 _p802,_d896,_d137;@_p802 bra _L544;selp.b64 _d919,1,7,_p677;cvt.u32.u64 _r1765,_d114;and.b32 _r1766,_r1765,31;shl.b64 _d920,_d919,_r1766;
-shr.u64 _d925,_d920,32;add.s32 _r1767,_r221,-1;and.b32 _r1768,_r1767,_r219;shr.u32 _r1769,_r1768,5;mul.wide.u32 _d921,_r1769,8;add.s64 _d917,_d116,_d921;and.b64 _d918,_d920,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d916,[_d917],_d918;setp.eq.b64 _p807,_d925,0;or.pred _p808,_p677,_p807;@_p808 bra _L548;add.s32 _r1770,_r219,32;and.b32 _r1771,_r1767,_r1770;shr.u32 _r1772,_r1771,5;
-mul.wide.u32 _d922,_r1772,8;add.s64 _d924,_d116,_d922;atom.relaxed.gpu.global.xor.b64 _d923,[_d924],_d925;_L548: { .reg .b32 tmp; mov.b64 {tmp,_r1774},_d137; }and.b32 _r1775,_r1774,65535;
-prmt.b32 _r1773,_r1775,0,0x123U;st.relaxed.sys.global.u32 [_d117],_r1773;setp.eq.b64 _p809,_d118,0;@_p809 bra _L549;@_p801 bra _L550;bra.uni _L551;_L550: fence.acq_rel.gpu;bra.uni _L552;_L544:
-selp.b64 _d901,1,7,_p677;cvt.u32.u64 _r1756,_d114;and.b32 _r1757,_r1756,31;shl.b64 _d138,_d901,_r1757;shr.u64 _d905,_d138,32;add.s32 _r1758,_r221,-1;and.b32 _r1759,_r1758,_r219;
-shr.u32 _r1760,_r1759,5;mul.wide.u32 _d902,_r1760,8;add.s64 _d899,_d116,_d902;and.b64 _d900,_d138,4294967295;atom.relaxed.gpu.global.xor.b64 _d898,[_d899],_d900;setp.eq.b64 _p803,_d905,0;
-or.pred _p804,_p677,_p803;add.s32 _r1761,_r219,32;and.b32 _r1762,_r1758,_r1761;shr.u32 _r1763,_r1762,5;mul.wide.u32 _d903,_r1763,8;add.s64 _d912,_d116,_d903;mov.b32 _r2116,0;@_p804 bra _L553;
-atom.relaxed.gpu.global.xor.b64 _d904,[_d912],_d905;{ .reg .b32 tmp; mov.b64 {tmp,_r2116},_d904; }_L553: cvt.u32.u64 _r1764,_d905;shr.u64 _d906,_d898,32;and.b64 _d907,_d906,_d138;
-and.b32 _r258,_r2116,_r1764;setp.ne.b64 _p805,_d907,0;@_p805 bra _L554;bra.uni _L555;_L554: shl.b64 _d908,_d907,32;not.b64 _d910,_d908;atom.relaxed.gpu.global.and.b64 _d909,[_d899],_d910;_L555:
-setp.eq.b32 _p806,_r258,0;mov.pred _p893,-1;@_p806 bra _L556;cvt.u64.u32 _d914,_r258;shl.b64 _d915,_d914,32;not.b64 _d913,_d915;atom.relaxed.gpu.global.and.b64 _d911,[_d912],_d913;bra.uni _L556;_L539:
-cvt.u32.u64 _r1115,_d60;setp.gt.u64 _p518,_d1033,111669149695;selp.b32 _r105,24,_r1115,_p518;mov.b32 _r2029,7;setp.eq.b32 _p519,_r105,6;@_p519 bra _L540;setp.eq.b32 _p520,_r105,10;@_p520 bra _L540;
-mov.b32 _r2029,_r105;_L540: mov.b64 _d629,4;atom.relaxed.gpu.global.or.b64 _d628,[_d11],_d629;bra.uni _L321;_L551: fence.acq_rel.sys;_L552: shr.u32 _r1776,_r1773,8;prmt.b32 _r1777,_r222,0,0x123U;
-shr.u32 _r1778,_r1777,8;cvt.u64.u32 _d927,_r1778;shl.b64 _d928,_d927,32;cvt.u64.u32 _d929,_r1776;or.b64 _d926,_d928,_d929;st.mmio.relaxed.sys.global.u64 [_d118],_d926;_L549: shl.b64 _d932,_d111,3;
-not.b64 _d933,_d932;or.b64 _d931,_d113,_d933;atom.release.gpu.global.add.u64 _d930,[_d11],_d931;mov.pred _p893,0;_L556: mov.b32 _r2118,0;@_p681 bra _L525;ld.b32 _r1779,[_d11+240];
-setp.eq.b32 _p810,_r1779,0;@_p810 bra _L525;mov.u64 _d1057,%%globaltimer;add.s64 _d939,_d11,532;ld.relaxed.gpu.global.u32 _r1780,[_d939];setp.eq.b32 _p811,_r1780,0;@_p811 bra _L525;mov.b32 _r2117,0;
-bra.uni _L557;_L558: ld.relaxed.gpu.global.u32 _r1782,[_d939];setp.eq.b32 _p815,_r1782,0;mov.b32 _r2118,0;@_p815 bra _L525;_L557: .pragma "nounroll";mov.u64 _d139,%%globaltimer;
-sub.s64 _d140,_d139,_d1057;ld.b64 _d934,[_d11+192];ld.b64 _d935,[_d934];shr.u64 _d936,_d935,3;setp.le.u64 _p812,_d140,_d936;@_p812 bra _L559;add.s32 _r2117,_r2117,1;setp.eq.b32 _p813,_r2117,8;
-mov.b32 _r2118,0;mov.b64 _d1057,_d139;@_p813 bra _L525;_L559: setp.gt.u64 _p814,_d140,32000;@_p814 bra _L560;bra.uni _L558;_L560: shr.u64 _d937,_d140,7;min.u64 _d938,_d937,4000;
-cvt.u32.u64 _r1781,_d938;nanosleep.u32 _r1781;bra.uni _L558;_L525: setp.eq.b32 _p816,_r2118,0;and.pred _p817,_p816,_p893;selp.b32 _r2131,26,_r2118,_p816;not.pred _p818,_p817;@_p818 bra _L436;
-ld.b64 _d141,[_d11+136];ld.v2.b64 {_d142,_d143},[_d11+144];ld.v4.b32 {_r259,_r260,_r261,_r1783},[_d11+160];mov.b64 _d941,2;atom.release.gpu.global.or.b64 _d940,[_d11],_d941;and.b64 _d942,_d940,2;
-setp.ne.b64 _p819,_d942,0;mov.b32 _r2131,26;@_p819 bra _L436;and.b64 _d943,_d940,1;setp.ne.b64 _p820,_d943,0;not.pred _p821,_p820;@_p821 bra _L561;mov.u64 _d1058,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d944,[_d11];and.b64 _d945,_d944,1;setp.ne.b64 _p822,_d945,0;not.pred _p823,_p822;@_p823 bra _L561;bra.uni _L562;_L561: mov.b64 _d957,3;
-atom.acquire.gpu.global.xor.b64 _d956,[_d11],_d957;{ .reg .b32 tmp; mov.b64 {tmp,_r262},_d956; }cvt.u32.u64 _r1786,_d956;shr.u32 _r1787,_r1786,3;sub.s32 _r263,_r262,_r1787;shr.u64 _d958,_d956,2;
-and.b64 _d959,_d958,1;setp.ne.b64 _p834,_d959,0;setp.eq.b32 _p835,_r1787,0;or.pred _p836,_p834,_p835;mov.b32 _r2124,_r263;@_p836 bra _L563;bra.uni _L564;_L563: setp.eq.b32 _p867,_r2124,_r263;
-@_p867 bra _L565;and.b32 _r283,_r261,1;setp.eq.b32 _p868,_r283,0;@_p868 bra _L566;bra.uni _L567;_L566: fence.acq_rel.gpu;bra.uni _L568;_L569: setp.eq.b32 _p865,_r2121,0;@_p865 bra _L563;
-add.s32 _r2124,_r2121,_r2124;sub.s32 _r2122,_r2124,_r262;_L570: setp.lt.s32 _p866,_r2122,0;@_p866 bra _L564;bra.uni _L563;_L564: .pragma "nounroll";add.s32 _r265,_r259,-1;and.b32 _r1788,_r2124,_r265;
-shr.u32 _r1789,_r1788,5;mul.wide.u32 _d976,_r1789,8;add.s64 _d961,_d141,_d976;ld.relaxed.gpu.global.u64 _d960,[_d961];add.s32 _r1790,_r2124,32;and.b32 _r1791,_r1790,_r265;shr.u32 _r1792,_r1791,5;
-mul.wide.u32 _d977,_r1792,8;add.s64 _d963,_d141,_d977;ld.relaxed.gpu.global.u64 _d962,[_d963];add.s32 _r1793,_r2124,64;and.b32 _r1794,_r1793,_r265;shr.u32 _r1795,_r1794,5;mul.wide.u32 _d978,_r1795,8;
-add.s64 _d965,_d141,_d978;ld.relaxed.gpu.global.u64 _d964,[_d965];add.s32 _r1796,_r2124,96;and.b32 _r1797,_r1796,_r265;shr.u32 _r1798,_r1797,5;mul.wide.u32 _d979,_r1798,8;add.s64 _d967,_d141,_d979;
-ld.relaxed.gpu.global.u64 _d966,[_d967];add.s32 _r1799,_r2124,128;and.b32 _r1800,_r1799,_r265;shr.u32 _r1801,_r1800,5;mul.wide.u32 _d980,_r1801,8;add.s64 _d969,_d141,_d980;
-ld.relaxed.gpu.global.u64 _d968,[_d969];add.s32 _r1802,_r2124,160;and.b32 _r1803,_r1802,_r265;shr.u32 _r1804,_r1803,5;mul.wide.u32 _d981,_r1804,8;add.s64 _d971,_d141,_d981;
-ld.relaxed.gpu.global.u64 _d970,[_d971];add.s32 _r1805,_r2124,192;and.b32 _r1806,_r1805,_r265;shr.u32 _r1807,_r1806,5;mul.wide.u32 _d982,_r1807,8;add.s64 _d973,_d141,_d982;
-ld.relaxed.gpu.global.u64 _d972,[_d973];add.s32 _r1808,_r2124,224;and.b32 _r1809,_r1808,_r265;shr.u32 _r1810,_r1809,5;mul.wide.u32 _d983,_r1810,8;add.s64 _d975,_d141,_d983;
-ld.relaxed.gpu.global.u64 _d974,[_d975];cvt.u32.u64 _r1811,_d960;max.u32 _r273,_r259,32;and.b32 _r1812,_r2124,_r273;setp.ne.b32 _p837,_r1812,0;selp.b32 _r1813,-1,0,_p837;xor.b32 _r1814,_r1811,_r1813;
-and.b32 _r1815,_r2124,31;shr.u32 _r1816,_r1814,_r1815;not.b32 _r274,_r1816;setp.eq.b32 _p838,_r274,0;mov.b32 _r2120,32;@_p838 bra _L571;add.s32 _r1817,_r274,-1;not.b32 _r1818,_r274;
-and.b32 _r1819,_r1818,_r1817;popc.b32 _r2120,_r1819;_L571: and.b32 _r272,_r2124,-32;add.s32 _r2124,_r2120,_r2124;sub.s32 _r1820,_r2124,_r272;add.s32 _r1821,_r1820,-32;setp.lt.s32 _p839,_r1821,0;
-@_p839 bra _L572;cvt.u32.u64 _r1822,_d962;and.b32 _r1823,_r2124,_r273;setp.ne.b32 _p840,_r1823,0;selp.b32 _r1824,-1,0,_p840;xor.b32 _r1825,_r1822,_r1824;and.b32 _r1826,_r2124,31;
-shr.u32 _r1827,_r1825,_r1826;not.b32 _r276,_r1827;setp.eq.b32 _p841,_r276,0;mov.b32 _r2123,32;@_p841 bra _L573;add.s32 _r1828,_r276,-1;not.b32 _r1829,_r276;and.b32 _r1830,_r1829,_r1828;
-popc.b32 _r2123,_r1830;_L573: add.s32 _r2124,_r2123,_r2124;_L572: sub.s32 _r1831,_r2124,_r272;add.s32 _r1832,_r1831,-64;setp.lt.s32 _p842,_r1832,0;@_p842 bra _L574;cvt.u32.u64 _r266,_d964;
-and.b32 _r1833,_r2124,_r273;setp.ne.b32 _p843,_r1833,0;selp.b32 _r1834,-1,0,_p843;xor.b32 _r1835,_r266,_r1834;and.b32 _r1836,_r2124,31;shr.u32 _r1837,_r1835,_r1836;not.b32 _r277,_r1837;
-setp.eq.b32 _p844,_r277,0;mov.b32 _r2125,32;@_p844 bra _L575;add.s32 _r1838,_r277,-1;not.b32 _r1839,_r277;and.b32 _r1840,_r1839,_r1838;popc.b32 _r2125,_r1840;_L575: add.s32 _r2124,_r2125,_r2124;_L574:
-sub.s32 _r1841,_r2124,_r272;add.s32 _r1842,_r1841,-96;setp.lt.s32 _p845,_r1842,0;@_p845 bra _L576;cvt.u32.u64 _r267,_d966;and.b32 _r1843,_r2124,_r273;setp.ne.b32 _p846,_r1843,0;
-selp.b32 _r1844,-1,0,_p846;xor.b32 _r1845,_r267,_r1844;and.b32 _r1846,_r2124,31;shr.u32 _r1847,_r1845,_r1846;not.b32 _r278,_r1847;setp.eq.b32 _p847,_r278,0;mov.b32 _r2126,32;@_p847 bra _L577;
-add.s32 _r1848,_r278,-1;not.b32 _r1849,_r278;and.b32 _r1850,_r1849,_r1848;popc.b32 _r2126,_r1850;_L577: add.s32 _r2124,_r2126,_r2124;_L576: sub.s32 _r1851,_r2124,_r272;add.s32 _r1852,_r1851,-128;
-setp.lt.s32 _p848,_r1852,0;@_p848 bra _L578;cvt.u32.u64 _r268,_d968;and.b32 _r1853,_r2124,_r273;setp.ne.b32 _p849,_r1853,0;selp.b32 _r1854,-1,0,_p849;xor.b32 _r1855,_r268,_r1854;
-and.b32 _r1856,_r2124,31;shr.u32 _r1857,_r1855,_r1856;not.b32 _r279,_r1857;setp.eq.b32 _p850,_r279,0;mov.b32 _r2127,32;@_p850 bra _L579;add.s32 _r1858,_r279,-1;not.b32 _r1859,_r279;
-and.b32 _r1860,_r1859,_r1858;popc.b32 _r2127,_r1860;_L579: add.s32 _r2124,_r2127,_r2124;_L578: sub.s32 _r1861,_r2124,_r272;add.s32 _r1862,_r1861,-160;setp.lt.s32 _p851,_r1862,0;@_p851 bra _L580;
-cvt.u32.u64 _r269,_d970;and.b32 _r1863,_r2124,_r273;setp.ne.b32 _p852,_r1863,0;selp.b32 _r1864,-1,0,_p852;xor.b32 _r1865,_r269,_r1864;and.b32 _r1866,_r2124,31;shr.u32 _r1867,_r1865,_r1866;
-not.b32 _r280,_r1867;setp.eq.b32 _p853,_r280,0;mov.b32 _r2128,32;@_p853 bra _L581;add.s32 _r1868,_r280,-1;not.b32 _r1869,_r280;and.b32 _r1870,_r1869,_r1868;popc.b32 _r2128,_r1870;_L581:
-add.s32 _r2124,_r2128,_r2124;_L580: sub.s32 _r1871,_r2124,_r272;add.s32 _r1872,_r1871,-192;setp.lt.s32 _p854,_r1872,0;@_p854 bra _L582;cvt.u32.u64 _r270,_d972;and.b32 _r1873,_r2124,_r273;
-setp.ne.b32 _p855,_r1873,0;selp.b32 _r1874,-1,0,_p855;xor.b32 _r1875,_r270,_r1874;and.b32 _r1876,_r2124,31;shr.u32 _r1877,_r1875,_r1876;not.b32 _r281,_r1877;setp.eq.b32 _p856,_r281,0;
-mov.b32 _r2129,32;@_p856 bra _L583;add.s32 _r1878,_r281,-1;not.b32 _r1879,_r281;and.b32 _r1880,_r1879,_r1878;popc.b32 _r2129,_r1880;_L583: add.s32 _r2124,_r2129,_r2124;_L582:
-sub.s32 _r1881,_r2124,_r272;add.s32 _r1882,_r1881,-224;setp.lt.s32 _p857,_r1882,0;@_p857 bra _L584;cvt.u32.u64 _r271,_d974;and.b32 _r1883,_r2124,_r273;setp.ne.b32 _p858,_r1883,0;
-selp.b32 _r1884,-1,0,_p858;xor.b32 _r1885,_r271,_r1884;and.b32 _r1886,_r2124,31;shr.u32 _r1887,_r1885,_r1886;not.b32 _r282,_r1887;setp.eq.b32 _p859,_r282,0;mov.b32 _r2130,32;@_p859 bra _L585;
-add.s32 _r1888,_r282,-1;not.b32 _r1889,_r282;and.b32 _r1890,_r1889,_r1888;popc.b32 _r2130,_r1890;_L585: add.s32 _r2124,_r2130,_r2124;_L584: add.s32 _r1891,_r272,256;setp.ne.b32 _p860,_r2124,_r1891;
-sub.s32 _r2122,_r2124,_r262;setp.lt.s32 _p861,_r2122,0;and.pred _p862,_p860,_p861;@_p862 bra _L586;bra.uni _L570;_L586: and.b32 _r1892,_r2124,31;or.b32 _r1893,_r1892,32;mov.b64 _d987,1;
-shl.b64 _d986,_d987,_r1893;and.b32 _r1894,_r2124,_r265;shr.u32 _r1895,_r1894,5;mul.wide.u32 _d988,_r1895,8;add.s64 _d985,_d141,_d988;atom.relaxed.gpu.global.or.b64 _d984,[_d985],_d986;
-and.b32 _r1896,_r2124,_r273;setp.ne.b32 _p863,_r1896,0;cvt.u32.u64 _r1897,_d984;selp.b32 _r1898,-1,0,_p863;xor.b32 _r1899,_r1897,_r1898;shr.u32 _r1900,_r1899,_r1892;not.b32 _r275,_r1900;
-setp.eq.b32 _p864,_r275,0;mov.b32 _r2121,32;@_p864 bra _L569;add.s32 _r1901,_r275,-1;not.b32 _r1902,_r275;and.b32 _r1903,_r1902,_r1901;popc.b32 _r2121,_r1903;bra.uni _L569;_L562: mov.b32 _r2119,0;
-bra.uni _L587;_L588: ld.relaxed.gpu.global.u64 _d951,[_d11];and.b64 _d952,_d951,1;setp.ne.b64 _p827,_d952,0;not.pred _p828,_p827;@_p828 bra _L561;_L587: .pragma "nounroll";mov.u64 _d144,%%globaltimer;
-sub.s64 _d145,_d144,_d1058;ld.b64 _d946,[_d11+192];ld.b64 _d947,[_d946];shr.u64 _d948,_d947,3;setp.le.u64 _p824,_d145,_d948;@_p824 bra _L589;add.s32 _r2119,_r2119,1;setp.eq.b32 _p825,_r2119,8;
-mov.b64 _d1058,_d144;@_p825 bra _L590;_L589: setp.gt.u64 _p826,_d145,32000;@_p826 bra _L591;bra.uni _L588;_L591: shr.u64 _d949,_d145,7;min.u64 _d950,_d949,4000;cvt.u32.u64 _r1784,_d950;
-nanosleep.u32 _r1784;bra.uni _L588;_L567: fence.acq_rel.sys;_L568: and.b32 _r1905,_r2124,65535;prmt.b32 _r1904,_r1905,0,0x123U;st.relaxed.sys.global.u32 [_d142],_r1904;setp.eq.b64 _p869,_d143,0;
-@_p869 bra _L565;@_p868 bra _L592;bra.uni _L593;_L592: fence.acq_rel.gpu;bra.uni _L594;_L593: fence.acq_rel.sys;_L594: shr.u32 _r1906,_r1904,8;prmt.b32 _r1907,_r260,0,0x123U;shr.u32 _r1908,_r1907,8;
-cvt.u64.u32 _d990,_r1908;shl.b64 _d991,_d990,32;cvt.u64.u32 _d992,_r1906;or.b64 _d989,_d991,_d992;st.mmio.relaxed.sys.global.u64 [_d143],_d989;_L565: sub.s32 _r1909,_r2124,_r263;
-mul.wide.u32 _d995,_r1909,8;not.b64 _d996,_d995;or.b64 _d994,_d996,_d113;atom.release.gpu.global.add.u64 _d993,[_d11],_d994;_L436: mov.b32 _r1912,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1912,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r1911,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1911,0,vote; }setp.eq.b32 _p871,_r2131,26;
-selp.b32 _r1913,0,_r2131,_p871;st.shared.u32 [_r4],_r1913;_L358: mov.b32 _r1915,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1915,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r1914,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1914,0,vote; }ld.shared.u32 _r1916,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r1915,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r1917,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1917,0,vote; }setp.gt.u32 _p872,_r1916,25;selp.b32 _r1918,24,_r1916,_p872;setp.eq.b32 _p873,_r1918,0;
-selp.b32 _r2134,26,_r1918,_p873;bra.uni _L2;_L590: ld.relaxed.gpu.global.u64 _d1059,[_d767];_L595: .pragma "nounroll";shr.u64 _d146,_d1059,32;setp.ne.b64 _p829,_d146,0;@_p829 bra _L596;
-or.b64 _d953,_d1059,25769803776;atom.release.gpu.global.cas.b64 _d147,[_d767],_d1059,_d953;setp.eq.b64 _p833,_d147,_d1059;mov.b32 _r2131,6;mov.b64 _d1059,_d147;@_p833 bra _L597;bra.uni _L595;_L596:
-cvt.u32.u64 _r1785,_d146;setp.gt.u64 _p830,_d1059,111669149695;selp.b32 _r264,24,_r1785,_p830;mov.b32 _r2131,7;setp.eq.b32 _p831,_r264,6;@_p831 bra _L597;setp.eq.b32 _p832,_r264,10;@_p832 bra _L597;
-mov.b32 _r2131,_r264;_L597: mov.b64 _d955,4;atom.relaxed.gpu.global.or.b64 _d954,[_d11],_d955;bra.uni _L436;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<702>;.reg .b16 _s<16>;.reg .b32 _r<1670>;.reg .b64 _d<819>;mov.b32 _r226,%11;mov.b32 _r1506,1;setp.eq.b32 _p15,_r226,1;@_p15 bra _L0;mov.pred _p687,0;mov.pred _p686,-1;
+setp.ne.b32 _p16,_r226,0;@_p16 bra _L1;mov.b32 _r1506,0;mov.pred _p687,-1;mov.pred _p686,0;bra.uni _L1;_L0: mov.pred _p686,0;mov.pred _p687,_p686;_L1: mov.b32 _r1669,_r1506;@_p686 bra _L2;
+mov.b64 _d127,%1;mov.b64 _d1,%2;mov.b64 _d136,%4;mov.b64 _d2,%5;mov.b64 _d141,%8;mov.b64 _d3,%9;mov.u32 _r229,%16;setp.ne.b32 _p17,_r229,0;mov.u32 _r230,%%ntid.x;mov.u32 _r231,%%ntid.y;
+mov.u32 _r232,%%tid.z;mov.u32 _r233,%%tid.y;mad.lo.s32 _r236,_r232,_r231,_r233;mov.u32 _r234,%%tid.x;mad.lo.s32 _r1,_r236,_r230,_r234;mul.lo.s32 _r237,_r231,_r230;mov.u32 _r235,%%ntid.z;
+mul.lo.s32 _r2,_r237,_r235;@_p17 bra _L3;bra.uni _L4;_L3: and.b32 _r239,_r1,-128;sub.s32 _r240,_r2,_r239;min.u32 _r5,_r240,128;and.b32 _r241,_r5,31;setp.eq.b32 _p18,_r241,0;and.b32 _r242,_r5,224;
+add.s32 _r243,_r242,32;selp.b32 _r6,_r5,_r243,_p18;shr.u32 _r244,_r1,7;sub.s32 _r7,15,_r244;and.b32 _r1509,_r1,127;mov.u32 _r238,%15;shl.b32 _r245,_r244,2;add.s32 _r4,_r245,_r238;bra.uni _L5;_L4:
+mov.b32 _r246,1;mov.b32 _r6,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r246,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r5,_r6,_r6,vote; @!part barrier.red.popc.u32 _r5,0,vote; }
+setp.eq.b32 _p19,_r5,_r2;mov.b32 _r1509,_r1;@_p19 bra _L6;mov.b32 _r248,-1;{ .reg .pred vote; setp.ne.u32 vote,_r246,0; vote.sync.ballot.b32 _r247,vote,_r248; }mov.u32 _r249,%%lanemask_lt;
+and.b32 _r250,_r249,_r247;popc.b32 _r1509,_r250;setp.eq.b32 _p20,_r2,0;@_p20 bra _L6;shr.u32 _r3,_r1,5;mov.b32 _r253,0;mov.b32 _r1507,_r253;mov.b32 _r1508,_r253;_L7: .pragma "nounroll";
+setp.eq.b32 _p21,_r3,_r1508;selp.b32 _r252,1,0,_p21;{ .reg .pred vote,part; setp.ne.u32 vote,_r252,0; setp.ne.u32 part,_r253,0;
+@part barrier.red.popc.u32 _r251,_r253,_r253,vote; @!part barrier.red.popc.u32 _r251,0,vote; }setp.lt.u32 _p22,_r1508,_r3;selp.b32 _r254,_r251,0,_p22;add.s32 _r1509,_r254,_r1509;
+add.s32 _r1508,_r1508,1;add.s32 _r1507,_r1507,32;setp.lt.u32 _p23,_r1507,_r2;@_p23 bra _L7;_L6: mov.u32 _r4,%15;mov.b32 _r7,_r6;_L5: mov.b32 _r256,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r256,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r255,_r7,_r6,vote; @!part barrier.red.popc.u32 _r255,0,vote; }and.b64 _d119,_d1,-72057594037927936;
+setp.eq.b64 _p24,_d119,3314649325744685056;setp.ne.b64 _p25,_d127,0;and.pred _p1,_p24,_p25;and.b64 _d120,_d2,-72057594037927936;setp.eq.b64 _p26,_d120,3242591731706757120;setp.ne.b64 _p27,_d136,0;
+and.pred _p2,_p26,_p27;and.pred _p28,_p1,_p2;and.b64 _d121,_d3,-72057594037927936;setp.eq.b64 _p29,_d121,3314649325744685056;setp.ne.b64 _p30,_d141,0;and.pred _p3,_p29,_p30;and.pred _p31,_p28,_p3;
+not.pred _p32,_p31;@_p32 bra _L8;mov.b32 _r228,%14;mov.b32 _r227,%13;mov.b64 _d117,%10;mov.b64 _d790,%7;mov.b64 _d116,%6;mov.b64 _d115,%3;ld.relaxed.gpu.global.v2.u64 {_d125,_d126},[_d127];
+add.s64 _d130,_d127,16;ld.relaxed.gpu.global.v2.u64 {_d128,_d129},[_d130];add.s64 _d133,_d127,32;ld.relaxed.gpu.global.v2.u64 {_d131,_d132},[_d133];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d129; }
+ld.relaxed.gpu.global.v2.u64 {_d134,_d135},[_d136];add.s64 _d138,_d136,16;ld.relaxed.gpu.global.v2.u64 {_d137,_d789},[_d138];ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];add.s64 _d144,_d141,16;
+ld.relaxed.gpu.global.v2.u64 {_d142,_d143},[_d144];add.s64 _d147,_d141,32;ld.relaxed.gpu.global.v2.u64 {_d145,_d146},[_d147];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d143; }add.s64 _d4,_d139,_d117;
+add.s64 _d791,_d125,_d115;setp.eq.b64 _p41,_d131,0;add.s64 _d6,_d131,_d115;selp.b64 _d7,0,_d6,_p41;add.s64 _d792,_d134,_d116;xor.b64 _d149,_d2,_d1;and.b64 _d8,_d149,281470681743360;
+cvt.u32.u64 _r268,_d1;shr.u64 _d151,_d1,48;cvt.u32.u64 _r269,_d151;and.b32 _r11,_r269,255;shr.u64 _d152,_d789,40;cvt.u32.u64 _r12,_d152;cvt.u32.u64 _r13,_d2;setp.eq.b32 _p42,_r12,_r13;
+setp.ge.u64 _p43,_d135,_d116;sub.s64 _d153,_d135,_d116;shr.u64 _d154,_d129,39;cvt.u32.u64 _r270,_d154;shl.b32 _r271,_r268,1;setp.eq.b32 _p45,_r270,_r271;setp.ge.u64 _p46,_d126,_d115;
+sub.s64 _d155,_d126,_d115;setp.le.u64 _p47,_d790,_d155;and.pred _p48,_p46,_p47;and.pred _p5,_p48,_p45;setp.le.u64 _p49,_d790,_d153;and.pred _p6,_p43,_p49;and.b64 _d9,_d4,7;setp.eq.b64 _p50,_d9,0;
+cvt.u32.u64 _r275,_d3;shr.u32 _r276,_r10,7;shl.b32 _r277,_r275,1;setp.eq.b32 _p52,_r276,_r277;setp.ge.u64 _p53,_d140,_d117;sub.s64 _d156,_d140,_d117;setp.gt.u64 _p54,_d156,7;and.pred _p55,_p53,_p54;
+and.pred _p7,_p55,_p52;and.pred _p8,_p7,_p50;setp.ne.b64 _p56,_d142,_d128;setp.eq.b64 _p689,_d142,_d128;and.b32 _r279,_r10,32;setp.eq.b32 _p57,_r279,0;or.pred _p58,_p689,_p57;or.pred _p688,_p56,_p57;
+add.s64 _d10,_d142,264;@_p58 bra _L9;ld.relaxed.gpu.global.u64 _d157,[_d10];and.b64 _d158,_d157,-2;setp.eq.b64 _p689,_d158,_d128;mov.pred _p688,0;_L9: setp.le.u32 _p59,_r227,_r11;
+setp.eq.b64 _p60,_d8,0;or.b64 _d159,_d791,_d790;or.b64 _d160,_d159,_d7;or.b64 _d161,_d160,_d792;and.b32 _r17,_r228,2;setp.eq.b32 _p61,_r17,0;and.b64 _d162,_d161,15;setp.eq.b64 _p62,_d162,0;
+or.pred _p63,_p61,_p62;setp.lt.u32 _p64,_r228,8;and.pred _p65,_p64,_p63;and.pred _p66,_p65,_p8;and.pred _p67,_p66,_p689;and.pred _p68,_p6,_p67;and.pred _p69,_p42,_p68;and.pred _p70,_p5,_p69;
+and.pred _p71,_p60,_p70;and.pred _p72,_p59,_p71;setp.ne.b64 _p73,_d131,0;and.b32 _r283,_r8,40;setp.eq.b32 _p74,_r283,0;or.pred _p9,_p73,_p74;and.pred _p75,_p9,_p72;and.b32 _r284,_r10,34;
+setp.eq.b32 _p76,_r284,2;and.b32 _r285,_r10,40;setp.eq.b32 _p77,_r285,0;or.pred _p10,_p77,_p76;and.pred _p78,_p10,_p75;not.pred _p79,_p78;selp.b32 _r281,1,0,_p79;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r281,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r280,_r7,_r6,vote; @!part barrier.red.popc.u32 _r280,0,vote; }setp.ne.b32 _p80,_r280,0;
+setp.ne.b32 _p685,_r1509,0;@_p80 bra _L10;bra.uni _L11;_L10: shr.u64 _d150,_d129,40;cvt.u32.u64 _r267,_d150;shr.u32 _r274,_r10,8;setp.eq.b32 _p44,_r267,_r268;selp.b32 _r272,3,1,_p45;
+selp.b32 _r273,26,3,_p6;setp.eq.b32 _p51,_r274,_r275;selp.b32 _r278,3,1,_p52;selp.b32 _r14,_r272,2,_p44;selp.b32 _r15,_r273,2,_p42;selp.b32 _r16,_r278,2,_p51;selp.b32 _r282,26,4,_p63;
+selp.b32 _r18,_r282,1,_p64;setp.eq.b64 _p81,_d142,_d128;selp.b32 _r286,_r15,_r14,_p5;selp.b32 _r287,_r286,1,_p60;setp.eq.b32 _p82,_r287,26;selp.b32 _r288,26,4,_p50;selp.b32 _r289,_r288,_r16,_p7;
+selp.b32 _r290,_r289,5,_p59;selp.b32 _r19,_r290,_r287,_p82;or.pred _p83,_p81,_p688;selp.b32 _r1667,26,1,_p81;@_p83 bra _L12;ld.relaxed.gpu.global.u64 _d163,[_d10];and.b64 _d164,_d163,-2;
+setp.eq.b64 _p84,_d164,_d128;selp.b32 _r1667,26,1,_p84;_L12: setp.eq.b32 _p85,_r19,26;selp.b32 _r293,_r1667,_r19,_p85;setp.eq.b32 _p86,_r293,26;selp.b32 _r225,_r18,_r293,_p86;
+setp.eq.b32 _p87,_r225,26;and.pred _p14,_p9,_p10;selp.b32 _r294,26,25,_p14;selp.b32 _r1668,_r294,_r225,_p87;setp.ne.b32 _p88,_r1668,26;selp.b32 _r292,1,0,_p88;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r292,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r291,_r7,_r6,vote; @!part barrier.red.popc.u32 _r291,0,vote; }setp.eq.b32 _p89,_r291,0;
+@_p89 bra _L13;@_p685 bra _L14;selp.b32 _r295,2,25,_p14;selp.b32 _r296,_r295,_r225,_p87;st.shared.u32 [_r4],_r296;_L14: mov.b32 _r298,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r298,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r297,_r7,_r6,vote; @!part barrier.red.popc.u32 _r297,0,vote; }ld.shared.u32 _r299,[_r4];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r298,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r300,_r7,_r6,vote; @!part barrier.red.popc.u32 _r300,0,vote; }setp.gt.u32 _p90,_r299,25;
+selp.b32 _r1668,24,_r299,_p90;_L13: setp.eq.b32 _p91,_r1668,26;selp.b32 _r1669,0,_r1668,_p91;bra.uni _L2;_L8: shr.u64 _d122,_d3,59;setp.ne.b64 _p33,_d122,0;setp.ne.b64 _p34,_d122,5;
+shr.u64 _d123,_d2,59;setp.ne.b64 _p35,_d123,0;setp.ne.b64 _p36,_d123,5;shr.u64 _d124,_d1,59;setp.ne.b64 _p37,_d124,0;setp.ne.b64 _p38,_d124,5;selp.b32 _r257,11,1,_p37;selp.b32 _r258,_r257,1,_p38;
+selp.b32 _r259,11,1,_p35;selp.b32 _r260,_r259,1,_p36;selp.b32 _r261,11,1,_p33;selp.b32 _r262,_r261,1,_p34;selp.b32 _r263,26,_r262,_p3;selp.b32 _r264,_r263,_r260,_p2;selp.b32 _r265,_r264,_r258,_p1;
+setp.eq.b32 _p39,_r265,26;selp.b32 _r1669,0,_r265,_p39;_L2: setp.eq.b32 _p684,_r1669,26;selp.b32 _r1493,0,_r1669,_p684;mov.b32 _v0,_r1493;bra _end;_L11: and.b32 _r301,_r8,16;setp.eq.b32 _p92,_r301,0;
+mov.b32 _r1669,26;mov.pred _p690,-1;@_p92 bra _L15;add.s64 _d165,_d132,_d115;sub.s64 _d166,_d165,_d792;setp.eq.b64 _p93,_d165,_d792;abs.s64 _d167,_d166;setp.ge.u64 _p94,_d167,_d790;
+or.pred _p690,_p93,_p94;selp.b32 _r1669,26,1,_p690;_L15: not.pred _p95,_p690;@_p95 bra _L2;cvt.u32.u64 _r1560,_d129;{ .reg .b32 tmp; mov.b64 {tmp,_r1561},_d789; }mul.wide.u32 _d168,_r227,640;
+add.s64 _d11,_d128,_d168;setp.eq.b64 _p96,_d7,0;mov.pred _p691,0;@_p96 bra _L16;mov.b32 _r1510,0;@_p685 bra _L17;add.s64 _d169,_d11,260;ld.relaxed.gpu.global.u32 _r302,[_d169];
+ld.relaxed.gpu.global.u64 _d170,[_d11];add.s64 _d172,_d11,384;ld.acquire.gpu.global.u64 _d171,[_d172];setp.lt.u64 _p97,_d171,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r303},_d170; }
+cvt.u32.u64 _r304,_d171;sub.s32 _r305,_r304,_r303;setp.gt.s32 _p98,_r305,-1;and.pred _p99,_p97,_p98;setp.eq.b32 _p100,_r302,0;and.b32 _r306,_r10,4;setp.eq.b32 _p101,_r306,0;or.pred _p102,_p101,_p100;
+and.pred _p103,_p102,_p99;selp.b32 _r1510,1,0,_p103;_L17: { .reg .pred vote,part; setp.ne.u32 vote,_r1510,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r307,_r7,_r6,vote; @!part barrier.red.popc.u32 _r307,0,vote; }setp.ne.b32 _p104,_r307,0;@_p104 bra _L18;bra.uni _L19;_L18: and.b32 _r20,_r228,4;setp.ne.b32 _p112,_r20,0;
+@_p112 bra _L20;setp.ne.b32 _p113,_r17,0;shl.b32 _r1494,_r5,5;mul.lo.s32 _r1496,_r5,48;@_p113 bra _L21;shl.b32 _r23,_r1509,2;shl.b32 _r24,_r5,2;shl.b32 _r25,_r1509,3;shl.b32 _r26,_r5,3;
+shl.b32 _r324,_r1509,4;cvt.u64.u32 _d12,_r324;shl.b32 _r325,_r5,4;cvt.u64.u32 _d13,_r325;mul.wide.u32 _d14,_r325,2;neg.s32 _r27,_r325;mul.wide.u32 _d15,_r325,4;mul.wide.u32 _d16,_r325,3;
+shl.b32 _r28,_r5,6;mul.lo.s32 _r29,_r5,-48;neg.s32 _r30,_r1494;_L22: .pragma "nounroll";min.u64 _d17,_d790,1073741824;sub.s64 _d184,_d792,_d6;cvt.u32.u64 _r326,_d184;and.b32 _r31,_r326,15;
+cvt.u32.u64 _r32,_d17;cvt.u32.u64 _r327,_d6;neg.s32 _r328,_r327;and.b32 _r33,_r328,15;setp.lt.u32 _p119,_r33,_r31;selp.b32 _r34,16,0,_p119;or.b32 _r329,_r34,_r33;min.u32 _r35,_r329,_r32;
+sub.s32 _r330,_r32,_r35;neg.s32 _r331,_r326;and.b32 _r332,_r331,15;max.u32 _r333,_r330,_r332;sub.s32 _r334,_r333,_r332;and.b32 _r37,_r334,-16;or.b64 _d186,_d17,_d792;or.b64 _d187,_d186,_d6;
+cvt.u32.u64 _r38,_d187;and.b32 _r335,_r38,7;setp.eq.b32 _p120,_r335,0;@_p120 bra _L23;and.b32 _r336,_r38,3;setp.eq.b32 _p121,_r336,0;@_p121 bra _L24;sub.s32 _r39,_r32,_r37;
+setp.ge.u32 _p122,_r1509,_r39;mov.b32 _r1513,_r1509;@_p122 bra _L25;_L26: .pragma "nounroll";setp.lt.u32 _p123,_r1513,_r35;selp.b32 _r338,0,_r37,_p123;add.s32 _r339,_r338,_r1513;
+cvt.u64.u32 _d190,_r339;add.s64 _d189,_d6,_d190;add.s64 _d188,_d792,_d190;ld.global.u8 _r337,[_d188];st.global.u8 [_d189],_r337;add.s32 _r1513,_r1513,_r5;setp.lt.u32 _p124,_r1513,_r39;@_p124 bra _L26;
+bra.uni _L25;_L23: sub.s32 _r40,_r32,_r37;setp.ge.u32 _p128,_r25,_r40;@_p128 bra _L25;mov.b32 _r1512,_r25;_L27: .pragma "nounroll";setp.lt.u32 _p129,_r1512,_r35;selp.b32 _r343,0,_r37,_p129;
+add.s32 _r344,_r343,_r1512;cvt.u64.u32 _d197,_r344;add.s64 _d196,_d6,_d197;add.s64 _d195,_d792,_d197;ld.global.u64 _d194,[_d195];st.global.u64 [_d196],_d194;add.s32 _r1512,_r1512,_r26;
+setp.lt.u32 _p130,_r1512,_r40;@_p130 bra _L27;bra.uni _L25;_L24: sub.s32 _r41,_r32,_r37;setp.ge.u32 _p125,_r23,_r41;@_p125 bra _L25;mov.b32 _r1514,_r23;_L28: .pragma "nounroll";
+setp.lt.u32 _p126,_r1514,_r35;selp.b32 _r341,0,_r37,_p126;add.s32 _r342,_r341,_r1514;cvt.u64.u32 _d193,_r342;add.s64 _d192,_d6,_d193;add.s64 _d191,_d792,_d193;ld.global.u32 _r340,[_d191];
+st.global.u32 [_d192],_r340;add.s32 _r1514,_r1514,_r24;setp.lt.u32 _p127,_r1514,_r41;@_p127 bra _L28;_L25: shr.u32 _r36,_r334,4;setp.ne.b32 _p131,_r31,0;cvt.u32.u64 _r1495,_d13;@_p131 bra _L29;
+bra.uni _L30;_L29: sub.s32 _r345,_r36,_r1509;shl.b32 _r1528,_r345,4;setp.gt.s32 _p132,_r1528,0;@_p132 bra _L31;bra.uni _L32;_L31: cvt.u64.u32 _d185,_r35;add.s64 _d18,_d792,_d185;cvt.u32.u64 _r42,_d18;
+add.s32 _r346,_r34,_r33;cvt.u64.u32 _d198,_r346;min.u64 _d199,_d790,_d198;add.s64 _d784,_d6,_d199;add.s64 _d783,_d784,_d13;add.s64 _d200,_d792,_d199;and.b64 _d782,_d200,-16;add.s64 _d781,_d13,_d782;
+bra.uni _L33;_L34: add.s64 _d205,_d12,_d783;shf.r.wrap.b32 _r360,_r1537,_r1536,_r357;shf.r.wrap.b32 _r361,_r1536,_r1535,_r357;shf.r.wrap.b32 _r362,_r1535,_r1534,_r357;
+shf.r.wrap.b32 _r363,_r1534,_r1533,_r357;st.global.v4.u32 [_d205],{_r360,_r361,_r362,_r363};_L35: add.s64 _d784,_d784,_d14;add.s64 _d783,_d783,_d14;add.s64 _d782,_d782,_d14;add.s64 _d781,_d781,_d14;
+sub.s32 _r1528,_r1528,_r1494;setp.gt.s32 _p137,_r1528,0;@_p137 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s64 _d201,_d12,_d782;ld.global.v4.u32 {_r1547,_r1542,_r347,_r348},[_d201];
+add.s64 _d202,_d201,16;ld.global.v4.u32 {_r349,_r350,_r351,_r352},[_d202];setp.gt.s32 _p133,_r1528,_r1495;mov.b32 _r44,0;mov.b32 _r45,_r44;mov.b32 _r46,_r44;mov.b32 _r47,_r44;mov.b32 _r48,_r44;
+mov.b32 _r49,_r44;mov.b32 _r50,_r44;mov.b32 _r1537,_r44;@_p133 bra _L36;bra.uni _L37;_L36: add.s64 _d203,_d12,_d781;ld.global.v4.u32 {_r1537,_r50,_r49,_r48},[_d203];add.s64 _d204,_d203,16;
+ld.global.v4.u32 {_r47,_r46,_r45,_r44},[_d204];_L37: and.b32 _r51,_r42,8;setp.eq.b32 _p134,_r51,0;mov.b32 _r1538,_r350;mov.b32 _r1539,_r349;mov.b32 _r1540,_r348;mov.b32 _r1541,_r347;@_p134 bra _L38;
+mov.b32 _r1538,_r352;mov.b32 _r1539,_r351;mov.b32 _r1540,_r350;mov.b32 _r1541,_r349;mov.b32 _r1542,_r348;mov.b32 _r1547,_r347;_L38: and.b32 _r43,_r42,4;setp.eq.b32 _p135,_r43,0;mov.b32 _r1543,_r1539;
+mov.b32 _r1544,_r1540;mov.b32 _r1545,_r1541;mov.b32 _r1546,_r1542;@_p135 bra _L39;mov.b32 _r1543,_r1538;mov.b32 _r1544,_r1539;mov.b32 _r1545,_r1540;mov.b32 _r1546,_r1541;mov.b32 _r1547,_r1542;_L39:
+add.s64 _d20,_d12,_d784;shl.b32 _r358,_r42,3;and.b32 _r357,_r358,24;shf.r.wrap.b32 _r353,_r1547,_r1546,_r357;shf.r.wrap.b32 _r354,_r1546,_r1545,_r357;shf.r.wrap.b32 _r355,_r1545,_r1544,_r357;
+shf.r.wrap.b32 _r356,_r1544,_r1543,_r357;st.global.v4.u32 [_d20],{_r353,_r354,_r355,_r356};add.s32 _r359,_r27,_r1528;setp.gt.s32 _p136,_r359,0;@_p136 bra _L40;bra.uni _L35;_L40: mov.b32 _r1529,_r46;
+mov.b32 _r1530,_r47;mov.b32 _r1531,_r48;mov.b32 _r1532,_r49;@_p134 bra _L41;mov.b32 _r1529,_r44;mov.b32 _r1530,_r45;mov.b32 _r1531,_r46;mov.b32 _r1532,_r47;mov.b32 _r50,_r48;mov.b32 _r1537,_r49;_L41:
+mov.b32 _r1533,_r1530;mov.b32 _r1534,_r1531;mov.b32 _r1535,_r1532;mov.b32 _r1536,_r50;@_p135 bra _L34;mov.b32 _r1533,_r1529;mov.b32 _r1534,_r1530;mov.b32 _r1535,_r1531;mov.b32 _r1536,_r1532;
+mov.b32 _r1537,_r50;bra.uni _L34;_L30: sub.s32 _r364,_r36,_r1509;shl.b32 _r1515,_r364,4;setp.lt.s32 _p138,_r1515,1;@_p138 bra _L32;add.s32 _r365,_r34,_r33;cvt.u64.u32 _d206,_r365;
+min.u64 _d207,_d790,_d206;add.s64 _d780,_d6,_d207;add.s64 _d779,_d780,_d16;add.s64 _d778,_d780,_d14;add.s64 _d777,_d780,_d13;add.s64 _d776,_d792,_d207;add.s64 _d775,_d776,_d16;
+add.s64 _d774,_d776,_d14;add.s64 _d773,_d776,_d13;bra.uni _L42;_L43: add.s64 _d780,_d780,_d15;add.s64 _d779,_d779,_d15;add.s64 _d778,_d778,_d15;add.s64 _d777,_d777,_d15;add.s64 _d776,_d776,_d15;
+add.s64 _d775,_d775,_d15;add.s64 _d774,_d774,_d15;add.s64 _d773,_d773,_d15;sub.s32 _r1515,_r1515,_r28;setp.gt.s32 _p145,_r1515,0;@_p145 bra _L42;bra.uni _L32;_L42: .pragma "nounroll";
+add.s64 _d208,_d12,_d776;ld.global.v4.u32 {_r366,_r367,_r368,_r369},[_d208];setp.gt.s32 _p139,_r1515,_r1495;mov.b32 _r1520,0;mov.b32 _r1516,_r1520;mov.b32 _r1517,_r1520;mov.b32 _r1518,_r1520;
+mov.b32 _r1519,_r1520;@_p139 bra _L44;bra.uni _L45;_L44: add.s64 _d209,_d12,_d773;ld.global.v4.u32 {_r1516,_r1517,_r1518,_r1519},[_d209];_L45: setp.le.s32 _p140,_r1515,_r1494;mov.b32 _r1521,_r1520;
+mov.b32 _r1522,_r1520;mov.b32 _r1523,_r1520;@_p140 bra _L46;add.s64 _d210,_d12,_d774;ld.global.v4.u32 {_r1520,_r1521,_r1522,_r1523},[_d210];_L46: setp.le.s32 _p141,_r1515,_r1496;mov.b32 _r1524,0;
+mov.b32 _r1525,_r1524;mov.b32 _r1526,_r1524;mov.b32 _r1527,_r1524;@_p141 bra _L47;add.s64 _d211,_d12,_d775;ld.global.v4.u32 {_r1524,_r1525,_r1526,_r1527},[_d211];_L47: add.s64 _d19,_d12,_d780;
+st.global.v4.u32 [_d19],{_r366,_r367,_r368,_r369};add.s32 _r370,_r27,_r1515;setp.gt.s32 _p142,_r370,0;@_p142 bra _L48;bra.uni _L49;_L48: add.s64 _d212,_d12,_d777;
+st.global.v4.u32 [_d212],{_r1516,_r1517,_r1518,_r1519};_L49: add.s32 _r371,_r30,_r1515;setp.lt.s32 _p143,_r371,1;@_p143 bra _L50;add.s64 _d213,_d12,_d778;
+st.global.v4.u32 [_d213],{_r1520,_r1521,_r1522,_r1523};_L50: add.s32 _r372,_r29,_r1515;setp.lt.s32 _p144,_r372,1;@_p144 bra _L43;add.s64 _d214,_d12,_d779;
+st.global.v4.u32 [_d214],{_r1524,_r1525,_r1526,_r1527};bra.uni _L43;_L32: sub.s64 _d790,_d790,_d17;setp.eq.b64 _p146,_d790,0;@_p146 bra _L20;add.s64 _d6,_d6,_d17;add.s64 _d792,_d792,_d17;bra.uni _L22;
+_L19: @_p685 bra _L51;bra.uni _L52;_L51: mov.b32 _r309,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r309,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r308,_r7,_r6,vote; @!part barrier.red.popc.u32 _r308,0,vote; }bra.uni _L53;_L21: shl.b32 _r319,_r1509,4;cvt.u64.u32 _d22,_r319;sub.s64 _d787,_d790,_d22;
+setp.lt.s64 _p114,_d787,1;@_p114 bra _L20;shl.b32 _r318,_r5,4;cvt.u64.u32 _d21,_r318;add.s64 _d786,_d792,_d22;add.s64 _d785,_d7,_d22;shl.b64 _d23,_d21,2;bra.uni _L54;_L55: add.s64 _d785,_d183,_d21;
+mov.b64 _d785,_d785;add.s64 _d786,_d786,_d23;mov.b64 _d786,_d786;sub.s64 _d787,_d787,_d23;setp.gt.s64 _p118,_d787,0;@_p118 bra _L54;bra.uni _L20;_L54: .pragma "nounroll";cvt.u32.u64 _r52,_d21;
+min.u64 _d177,_d787,1073741824;cvt.u32.u64 _r53,_d177;ld.global.v4.u32 {_r320,_r321,_r322,_r323},[_d786];setp.lt.u32 _p115,_r52,_r53;mov.b32 _r1552,0;mov.b32 _r1548,_r1552;mov.b32 _r1549,_r1552;
+mov.b32 _r1550,_r1552;mov.b32 _r1551,_r1552;@_p115 bra _L56;bra.uni _L57;_L56: add.s64 _d178,_d786,_d21;ld.global.v4.u32 {_r1548,_r1549,_r1550,_r1551},[_d178];_L57: setp.ge.u32 _p116,_r1494,_r53;
+mov.b32 _r1553,_r1552;mov.b32 _r1554,_r1552;mov.b32 _r1555,_r1552;@_p116 bra _L58;shl.b64 _d180,_d21,1;add.s64 _d179,_d180,_d786;ld.global.v4.u32 {_r1552,_r1553,_r1554,_r1555},[_d179];_L58:
+setp.ge.u32 _p117,_r1496,_r53;mov.b32 _r1556,0;mov.b32 _r1557,_r1556;mov.b32 _r1558,_r1556;mov.b32 _r1559,_r1556;@_p117 bra _L59;mad.lo.s64 _d181,_d21,3,_d786;
+ld.global.v4.u32 {_r1556,_r1557,_r1558,_r1559},[_d181];_L59: st.global.v4.u32 [_d785],{_r320,_r321,_r322,_r323};add.s64 _d24,_d785,_d21;@_p115 bra _L60;bra.uni _L61;_L60:
+st.global.v4.u32 [_d24],{_r1548,_r1549,_r1550,_r1551};_L61: add.s64 _d182,_d24,_d21;@_p116 bra _L62;st.global.v4.u32 [_d182],{_r1552,_r1553,_r1554,_r1555};_L62: add.s64 _d183,_d182,_d21;
+@_p117 bra _L55;st.global.v4.u32 [_d183],{_r1556,_r1557,_r1558,_r1559};bra.uni _L55;_L20: setp.eq.b32 _p147,_r307,0;mov.b32 _r374,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r374,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r373,_r7,_r6,vote; @!part barrier.red.popc.u32 _r373,0,vote; }selp.b64 _d788,0,256,_p147;
+bra.uni _L63;_L52: add.s64 _d174,_d11,384;ld.relaxed.gpu.global.u64 _d173,[_d174];{ .reg .b32 tmp; mov.b64 {tmp,_r310},_d173; }setp.gt.u64 _p105,_d173,111669149695;selp.b32 _r21,24,_r310,_p105;
+mov.b32 _r1511,7;setp.eq.b32 _p106,_r21,10;@_p106 bra _L64;setp.eq.b32 _p107,_r21,6;@_p107 bra _L64;setp.ne.b32 _p108,_r21,0;@_p108 bra _L65;mov.b32 _r1511,26;bra.uni _L64;_L65: mov.b32 _r1511,_r21;
+_L64: mov.b32 _r312,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r311,_r7,_r6,vote; @!part barrier.red.popc.u32 _r311,0,vote; }
+setp.eq.b32 _p109,_r1511,26;selp.b32 _r313,0,_r1511,_p109;st.shared.u32 [_r4],_r313;_L53: mov.b32 _r315,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r315,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r314,_r7,_r6,vote; @!part barrier.red.popc.u32 _r314,0,vote; }ld.shared.u32 _r316,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r315,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r317,_r7,_r6,vote; @!part barrier.red.popc.u32 _r317,0,vote; }setp.gt.u32 _p110,_r316,25;selp.b32 _r22,24,_r316,_p110;setp.eq.b32 _p111,_r22,0;@_p111 bra _L18;
+cvt.u64.u32 _d175,_r22;shl.b64 _d176,_d175,32;or.b64 _d788,_d176,1;_L63: { .reg .b32 tmp; mov.b64 {tmp,_r1669},_d788; }and.b64 _d215,_d788,1;setp.ne.b64 _p148,_d215,0;@_p148 bra _L2;
+shr.u64 _d216,_d788,8;and.b64 _d217,_d216,1;setp.ne.b64 _p691,_d217,0;mov.b32 _r1560,0;mov.b64 _d792,0;mov.b64 _d791,_d792;mov.b64 _d790,_d792;mov.b64 _d789,_d792;mov.b32 _r1561,_r1560;_L16:
+mov.b64 _d118,%12;and.b32 _r54,_r10,2;setp.ne.b32 _p149,_r54,0;mov.pred _p692,-1;@_p149 bra _L66;mov.b32 _r376,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r376,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r375,_r7,_r6,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.ne.b32 _p692,_r375,0;_L66: cvt.u32.u64 _r9,_d143;setp.eq.b64 _p150,_d790,0;and.pred _p151,_p150,_p692;
+add.s64 _d767,_d11,256;selp.b32 _r1500,1,0,_p687;add.s64 _d768,_d11,128;add.s64 _d769,_d11,144;add.s64 _d770,_d11,160;cvt.u32.u64 _r1501,_d118;{ .reg .b32 tmp; mov.b64 {tmp,_r1502},_d118; }
+add.s64 _d771,_d11,536;add.s64 _d772,_d11,520;@_p151 bra _L67;and.b32 _r377,_r1561,65;setp.eq.b32 _p152,_r377,0;@_p152 bra _L68;shr.u32 _r378,_r1561,6;and.b32 _r379,_r378,1;setp.ne.b32 _p153,_r379,0;
+setp.ne.b64 _p154,_d790,0;and.pred _p155,_p154,_p153;mov.b32 _r1669,16;@_p155 bra _L69;bra.uni _L70;_L69: setp.ne.b32 _p372,_r1669,26;not.pred _p373,_p692;or.pred _p374,_p373,_p372;@_p374 bra _L2;
+_L67: @_p685 bra _L71;bra.uni _L72;_L71: mov.b32 _r832,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r832,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r831,_r7,_r6,vote; @!part barrier.red.popc.u32 _r831,0,vote; }bra.uni _L73;_L72: and.b32 _r266,_r1506,1;setp.eq.b64 _p40,_d145,0;add.s64 _d148,_d145,_d117;
+setp.ne.b32 _p4,_r266,0;selp.b64 _d5,0,_d148,_p40;and.pred _p375,_p149,_p691;@_p375 bra _L74;bra.uni _L75;_L74: and.b32 _r1484,_r10,4;setp.eq.b32 _p680,_r1484,0;@_p680 bra _L76;bra.uni _L77;_L76:
+fence.acq_rel.sys;bra.uni _L78;_L70: and.b32 _r55,_r1561,1;setp.eq.b32 _p156,_r55,0;or.pred _p157,_p156,_p685;@_p157 bra _L68;ld.b32 _r380,[_d11+168];and.b32 _r381,_r380,1;setp.ne.b32 _p158,_r381,0;
+@_p158 bra _L68;fence.acq_rel.sys;_L68: prmt.b32 _r610,_r9,0,0x123U;_L79: .pragma "nounroll";min.u64 _d25,_d790,1073741824;@_p685 bra _L80;bra.uni _L81;_L80: mov.b32 _r383,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r383,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r382,_r7,_r6,vote; @!part barrier.red.popc.u32 _r382,0,vote; }bra.uni _L82;_L81:
+setp.gt.u64 _p159,_d790,1073741824;or.pred _p11,_p692,_p159;setp.ne.b64 _p160,_d790,0;selp.b32 _r56,1,0,_p160;mov.b32 _r57,_r56;@_p11 bra _L83;ld.relaxed.gpu.global.u32 _r384,[_d767];
+add.s32 _r385,_r384,_r1500;setp.gt.u32 _p161,_r385,1;selp.b32 _r386,3,1,_p161;add.s32 _r57,_r386,_r56;_L83: setp.ne.b32 _p162,_r57,0;and.b32 _r1499,_r228,1;@_p162 bra _L84;bra.uni _L85;_L84:
+@_p11 bra _L86;ld.b32 _r387,[_d11+168];and.b32 _r388,_r387,1;setp.ne.b32 _p163,_r388,0;@_p163 bra _L86;fence.acq_rel.sys;_L86: ld.global.v4.u32 {_r389,_r390,_r391,_r392},[_d768];
+ld.global.v4.u32 {_r393,_r394,_r395,_r396},[_d769];ld.global.v4.u32 {_r1563,_r61,_r62,_r397},[_d770];cvt.u64.u32 _d222,_r389;cvt.u64.u32 _d223,_r390;shl.b64 _d224,_d223,32;or.b64 _d793,_d224,_d222;
+cvt.u64.u32 _d225,_r391;cvt.u64.u32 _d226,_r392;shl.b64 _d227,_d226,32;or.b64 _d31,_d227,_d225;cvt.u64.u32 _d228,_r393;cvt.u64.u32 _d229,_r394;shl.b64 _d230,_d229,32;or.b64 _d32,_d230,_d228;
+cvt.u64.u32 _d231,_r395;cvt.u64.u32 _d232,_r396;shl.b64 _d233,_d232,32;or.b64 _d33,_d233,_d231;cvt.u64.u32 _d26,_r57;mul.lo.s64 _d27,_d26,4294967304;
+mov.u32 _r398,%%lanemask_lt; shr.u32 _r398,_r398,31;cvt.u64.u32 _d28,_r398;or.b64 _d219,_d27,_d28;atom.relaxed.gpu.global.add.u64 _d218,[_d11],_d219;add.s64 _d221,_d11,384;
+ld.acquire.gpu.global.u64 _d220,[_d221];{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d218; }setp.gt.u64 _p164,_d220,4294967295;cvt.u32.u64 _r399,_d220;sub.s32 _r400,_r59,_r1563;add.s32 _r60,_r400,_r57;
+sub.s32 _r401,_r399,_r60;setp.lt.s32 _p165,_r401,0;or.pred _p12,_p164,_p165;mov.b32 _r1585,0;not.pred _p166,_p12;@_p166 bra _L87;mov.b32 _r1564,0;bra.uni _L88;_L89: and.b32 _r570,_r1584,8;
+setp.eq.b32 _p264,_r570,0;mov.b32 _r1564,_r1584;@_p264 bra _L88;bra.uni _L90;_L88: .pragma "nounroll";ld.b64 _d235,[_d11+192];ld.b64 _d236,[_d235];ld.relaxed.gpu.global.u64 _d234,[_d11];
+cvt.u32.u64 _r402,_d234;shr.u32 _r403,_r402,3;setp.ne.b32 _p167,_r403,0;{ .reg .b32 tmp; mov.b64 {tmp,_r404},_d234; }sub.s32 _r405,_r404,_r403;and.b32 _r406,_r405,31;setp.eq.b32 _p168,_r406,0;
+selp.b32 _r407,-31,0,_p168;selp.b32 _r408,_r407,0,_p167;add.s32 _r409,_r60,_r403;sub.s32 _r410,_r404,_r409;add.s32 _r411,_r410,_r408;setp.gt.s32 _p169,_r411,-1;mov.b32 _r1577,26;@_p169 bra _L91;
+ld.b64 _d35,[_d11+136];ld.v2.b64 {_d36,_d37},[_d11+144];ld.v4.b32 {_r66,_r67,_r68,_r412},[_d11+160];mov.b64 _d238,2;atom.release.gpu.global.or.b64 _d237,[_d11],_d238;and.b64 _d239,_d237,2;
+setp.ne.b64 _p170,_d239,0;@_p170 bra _L91;and.b64 _d240,_d237,1;setp.ne.b64 _p171,_d240,0;not.pred _p172,_p171;@_p172 bra _L92;mov.u64 _d794,%%globaltimer;ld.relaxed.gpu.global.u64 _d241,[_d11];
+and.b64 _d242,_d241,1;setp.ne.b64 _p173,_d242,0;not.pred _p174,_p173;@_p174 bra _L92;bra.uni _L93;_L92: mov.b64 _d254,3;atom.acquire.gpu.global.xor.b64 _d253,[_d11],_d254;
+{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d253; }cvt.u32.u64 _r415,_d253;shr.u32 _r416,_r415,3;sub.s32 _r70,_r69,_r416;shr.u64 _d255,_d253,2;and.b64 _d256,_d255,1;setp.ne.b64 _p185,_d256,0;
+setp.eq.b32 _p186,_r416,0;or.pred _p187,_p185,_p186;mov.b32 _r1570,_r70;@_p187 bra _L94;bra.uni _L95;_L94: setp.eq.b32 _p218,_r1570,_r70;@_p218 bra _L96;and.b32 _r90,_r68,1;setp.eq.b32 _p219,_r90,0;
+@_p219 bra _L97;bra.uni _L98;_L97: fence.acq_rel.gpu;bra.uni _L99;_L100: setp.eq.b32 _p216,_r1567,0;@_p216 bra _L94;add.s32 _r1570,_r1567,_r1570;sub.s32 _r1568,_r1570,_r69;_L101:
+setp.lt.s32 _p217,_r1568,0;@_p217 bra _L95;bra.uni _L94;_L95: .pragma "nounroll";add.s32 _r72,_r66,-1;and.b32 _r417,_r1570,_r72;shr.u32 _r418,_r417,5;mul.wide.u32 _d273,_r418,8;
+add.s64 _d258,_d35,_d273;ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r419,_r1570,32;and.b32 _r420,_r419,_r72;shr.u32 _r421,_r420,5;mul.wide.u32 _d274,_r421,8;add.s64 _d260,_d35,_d274;
+ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r422,_r1570,64;and.b32 _r423,_r422,_r72;shr.u32 _r424,_r423,5;mul.wide.u32 _d275,_r424,8;add.s64 _d262,_d35,_d275;
+ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r425,_r1570,96;and.b32 _r426,_r425,_r72;shr.u32 _r427,_r426,5;mul.wide.u32 _d276,_r427,8;add.s64 _d264,_d35,_d276;
+ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r428,_r1570,128;and.b32 _r429,_r428,_r72;shr.u32 _r430,_r429,5;mul.wide.u32 _d277,_r430,8;add.s64 _d266,_d35,_d277;
+ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r431,_r1570,160;and.b32 _r432,_r431,_r72;shr.u32 _r433,_r432,5;mul.wide.u32 _d278,_r433,8;add.s64 _d268,_d35,_d278;
+ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r434,_r1570,192;and.b32 _r435,_r434,_r72;shr.u32 _r436,_r435,5;mul.wide.u32 _d279,_r436,8;add.s64 _d270,_d35,_d279;
+ld.relaxed.gpu.global.u64 _d269,[_d270];add.s32 _r437,_r1570,224;and.b32 _r438,_r437,_r72;shr.u32 _r439,_r438,5;mul.wide.u32 _d280,_r439,8;add.s64 _d272,_d35,_d280;
+ld.relaxed.gpu.global.u64 _d271,[_d272];cvt.u32.u64 _r440,_d257;max.u32 _r80,_r66,32;and.b32 _r441,_r1570,_r80;setp.ne.b32 _p188,_r441,0;selp.b32 _r442,-1,0,_p188;xor.b32 _r443,_r440,_r442;
+and.b32 _r444,_r1570,31;shr.u32 _r445,_r443,_r444;not.b32 _r81,_r445;setp.eq.b32 _p189,_r81,0;mov.b32 _r1566,32;@_p189 bra _L102;add.s32 _r446,_r81,-1;not.b32 _r447,_r81;and.b32 _r448,_r447,_r446;
+popc.b32 _r1566,_r448;_L102: and.b32 _r79,_r1570,-32;add.s32 _r1570,_r1566,_r1570;sub.s32 _r449,_r1570,_r79;add.s32 _r450,_r449,-32;setp.lt.s32 _p190,_r450,0;@_p190 bra _L103;cvt.u32.u64 _r451,_d259;
+and.b32 _r452,_r1570,_r80;setp.ne.b32 _p191,_r452,0;selp.b32 _r453,-1,0,_p191;xor.b32 _r454,_r451,_r453;and.b32 _r455,_r1570,31;shr.u32 _r456,_r454,_r455;not.b32 _r83,_r456;setp.eq.b32 _p192,_r83,0;
+mov.b32 _r1569,32;@_p192 bra _L104;add.s32 _r457,_r83,-1;not.b32 _r458,_r83;and.b32 _r459,_r458,_r457;popc.b32 _r1569,_r459;_L104: add.s32 _r1570,_r1569,_r1570;_L103: sub.s32 _r460,_r1570,_r79;
+add.s32 _r461,_r460,-64;setp.lt.s32 _p193,_r461,0;@_p193 bra _L105;cvt.u32.u64 _r73,_d261;and.b32 _r462,_r1570,_r80;setp.ne.b32 _p194,_r462,0;selp.b32 _r463,-1,0,_p194;xor.b32 _r464,_r73,_r463;
+and.b32 _r465,_r1570,31;shr.u32 _r466,_r464,_r465;not.b32 _r84,_r466;setp.eq.b32 _p195,_r84,0;mov.b32 _r1571,32;@_p195 bra _L106;add.s32 _r467,_r84,-1;not.b32 _r468,_r84;and.b32 _r469,_r468,_r467;
+popc.b32 _r1571,_r469;_L106: add.s32 _r1570,_r1571,_r1570;_L105: sub.s32 _r470,_r1570,_r79;add.s32 _r471,_r470,-96;setp.lt.s32 _p196,_r471,0;@_p196 bra _L107;cvt.u32.u64 _r74,_d263;
+and.b32 _r472,_r1570,_r80;setp.ne.b32 _p197,_r472,0;selp.b32 _r473,-1,0,_p197;xor.b32 _r474,_r74,_r473;and.b32 _r475,_r1570,31;shr.u32 _r476,_r474,_r475;not.b32 _r85,_r476;setp.eq.b32 _p198,_r85,0;
+mov.b32 _r1572,32;@_p198 bra _L108;add.s32 _r477,_r85,-1;not.b32 _r478,_r85;and.b32 _r479,_r478,_r477;popc.b32 _r1572,_r479;_L108: add.s32 _r1570,_r1572,_r1570;_L107: sub.s32 _r480,_r1570,_r79;
+add.s32 _r481,_r480,-128;setp.lt.s32 _p199,_r481,0;@_p199 bra _L109;cvt.u32.u64 _r75,_d265;and.b32 _r482,_r1570,_r80;setp.ne.b32 _p200,_r482,0;selp.b32 _r483,-1,0,_p200;xor.b32 _r484,_r75,_r483;
+and.b32 _r485,_r1570,31;shr.u32 _r486,_r484,_r485;not.b32 _r86,_r486;setp.eq.b32 _p201,_r86,0;mov.b32 _r1573,32;@_p201 bra _L110;add.s32 _r487,_r86,-1;not.b32 _r488,_r86;and.b32 _r489,_r488,_r487;
+popc.b32 _r1573,_r489;_L110: add.s32 _r1570,_r1573,_r1570;_L109: sub.s32 _r490,_r1570,_r79;add.s32 _r491,_r490,-160;setp.lt.s32 _p202,_r491,0;@_p202 bra _L111;cvt.u32.u64 _r76,_d267;
+and.b32 _r492,_r1570,_r80;setp.ne.b32 _p203,_r492,0;selp.b32 _r493,-1,0,_p203;xor.b32 _r494,_r76,_r493;and.b32 _r495,_r1570,31;shr.u32 _r496,_r494,_r495;not.b32 _r87,_r496;setp.eq.b32 _p204,_r87,0;
+mov.b32 _r1574,32;@_p204 bra _L112;add.s32 _r497,_r87,-1;not.b32 _r498,_r87;and.b32 _r499,_r498,_r497;popc.b32 _r1574,_r499;_L112: add.s32 _r1570,_r1574,_r1570;_L111: sub.s32 _r500,_r1570,_r79;
+add.s32 _r501,_r500,-192;setp.lt.s32 _p205,_r501,0;@_p205 bra _L113;cvt.u32.u64 _r77,_d269;and.b32 _r502,_r1570,_r80;setp.ne.b32 _p206,_r502,0;selp.b32 _r503,-1,0,_p206;xor.b32 _r504,_r77,_r503;
+and.b32 _r505,_r1570,31;shr.u32 _r506,_r504,_r505;not.b32 _r88,_r506;setp.eq.b32 _p207,_r88,0;mov.b32 _r1575,32;@_p207 bra _L114;add.s32 _r507,_r88,-1;not.b32 _r508,_r88;and.b32 _r509,_r508,_r507;
+popc.b32 _r1575,_r509;_L114: add.s32 _r1570,_r1575,_r1570;_L113: sub.s32 _r510,_r1570,_r79;add.s32 _r511,_r510,-224;setp.lt.s32 _p208,_r511,0;@_p208 bra _L115;cvt.u32.u64 _r78,_d271;
+and.b32 _r512,_r1570,_r80;setp.ne.b32 _p209,_r512,0;selp.b32 _r513,-1,0,_p209;xor.b32 _r514,_r78,_r513;and.b32 _r515,_r1570,31;shr.u32 _r516,_r514,_r515;not.b32 _r89,_r516;setp.eq.b32 _p210,_r89,0;
+mov.b32 _r1576,32;@_p210 bra _L116;add.s32 _r517,_r89,-1;not.b32 _r518,_r89;and.b32 _r519,_r518,_r517;popc.b32 _r1576,_r519;_L116: add.s32 _r1570,_r1576,_r1570;_L115: add.s32 _r520,_r79,256;
+setp.ne.b32 _p211,_r1570,_r520;sub.s32 _r1568,_r1570,_r69;setp.lt.s32 _p212,_r1568,0;and.pred _p213,_p211,_p212;@_p213 bra _L117;bra.uni _L101;_L117: and.b32 _r521,_r1570,31;or.b32 _r522,_r521,32;
+mov.b64 _d284,1;shl.b64 _d283,_d284,_r522;and.b32 _r523,_r1570,_r72;shr.u32 _r524,_r523,5;mul.wide.u32 _d285,_r524,8;add.s64 _d282,_d35,_d285;atom.relaxed.gpu.global.or.b64 _d281,[_d282],_d283;
+and.b32 _r525,_r1570,_r80;setp.ne.b32 _p214,_r525,0;cvt.u32.u64 _r526,_d281;selp.b32 _r527,-1,0,_p214;xor.b32 _r528,_r526,_r527;shr.u32 _r529,_r528,_r521;not.b32 _r82,_r529;setp.eq.b32 _p215,_r82,0;
+mov.b32 _r1567,32;@_p215 bra _L100;add.s32 _r530,_r82,-1;not.b32 _r531,_r82;and.b32 _r532,_r531,_r530;popc.b32 _r1567,_r532;bra.uni _L100;_L93: mov.b32 _r1565,0;bra.uni _L118;_L119:
+ld.relaxed.gpu.global.u64 _d248,[_d11];and.b64 _d249,_d248,1;setp.ne.b64 _p178,_d249,0;not.pred _p179,_p178;@_p179 bra _L92;_L118: .pragma "nounroll";mov.u64 _d38,%%globaltimer;
+sub.s64 _d39,_d38,_d794;ld.b64 _d243,[_d11+192];ld.b64 _d244,[_d243];shr.u64 _d245,_d244,3;setp.le.u64 _p175,_d39,_d245;@_p175 bra _L120;add.s32 _r1565,_r1565,1;setp.eq.b32 _p176,_r1565,8;
+mov.b64 _d794,_d38;@_p176 bra _L121;_L120: setp.gt.u64 _p177,_d39,32000;@_p177 bra _L122;bra.uni _L119;_L122: shr.u64 _d246,_d39,7;min.u64 _d247,_d246,4000;cvt.u32.u64 _r413,_d247;nanosleep.u32 _r413;
+bra.uni _L119;_L98: fence.acq_rel.sys;_L99: and.b32 _r534,_r1570,65535;prmt.b32 _r533,_r534,0,0x123U;st.relaxed.sys.global.u32 [_d36],_r533;setp.eq.b64 _p220,_d37,0;@_p220 bra _L96;@_p219 bra _L123;
+bra.uni _L124;_L123: fence.acq_rel.gpu;bra.uni _L125;_L124: fence.acq_rel.sys;_L125: shr.u32 _r535,_r533,8;prmt.b32 _r536,_r67,0,0x123U;shr.u32 _r537,_r536,8;cvt.u64.u32 _d287,_r537;
+shl.b64 _d288,_d287,32;cvt.u64.u32 _d289,_r535;or.b64 _d286,_d288,_d289;st.mmio.relaxed.sys.global.u64 [_d37],_d286;_L96: sub.s32 _r538,_r1570,_r70;mul.wide.u32 _d292,_r538,8;not.b64 _d293,_d292;
+or.b64 _d291,_d293,_d28;atom.release.gpu.global.add.u64 _d290,[_d11],_d291;_L91: shr.u64 _d34,_d236,3;ld.b64 _d42,[_d11+192];mov.pred _p693,0;mov.u64 _d294,%%globaltimer;_L126: .pragma "nounroll";
+setp.ne.b32 _p221,_r1577,26;mov.b32 _r1580,_r1577;@_p221 bra _L127;ld.acquire.gpu.global.u64 _d798,[_d221];setp.gt.u64 _p222,_d798,4294967295;cvt.u32.u64 _r539,_d798;sub.s32 _r1578,_r539,_r60;
+setp.gt.s32 _p223,_r1578,-1;or.pred _p224,_p222,_p223;@_p224 bra _L128;ld.b32 _r540,[_d11+168];and.b32 _r91,_r540,1;setp.eq.b32 _p225,_r91,0;@_p225 bra _L129;bra.uni _L130;_L129:
+ld.b64 _d43,[_d11+176];add.s64 _d295,_d43,60;ld.acquire.sys.global.u32 _r544,[_d295];prmt.b32 _r92,_r544,0,0x123U;and.b32 _r545,_r92,240;setp.ne.b32 _p228,_r545,208;@_p228 bra _L131;
+add.s64 _d300,_d43,52;ld.relaxed.sys.global.u32 _r547,[_d300];ld.b64 _d44,[_d11+248];setp.eq.b64 _p230,_d44,0;@_p230 bra _L132;ld.acquire.sys.global.u32 _r549,[_d44];setp.ne.b32 _p231,_r549,0;
+mov.b64 _d796,34359738368;@_p231 bra _L133;_L132: shr.u32 _r548,_r547,24;cvt.u16.u32 _s1,_r548;add.s16 _s7,_s1,-18;setp.lt.u16 _p232,_s7,2;@_p232 bra _L134;mov.b64 _d796,34359738368;
+setp.eq.b16 _p233,_s1,240;@_p233 bra _L133;setp.ne.b16 _p234,_s1,21;@_p234 bra _L135;bra.uni _L133;_L135: mov.b64 _d796,30064771072;bra.uni _L133;_L130: ld.relaxed.gpu.global.u32 _r541,[_d772];
+setp.eq.b32 _p226,_r541,0;@_p226 bra _L136;bra.uni _L137;_L136: mov.b32 _r543,1;atom.relaxed.gpu.global.or.b32 _r542,[_d772],_r543;setp.eq.b32 _p227,_r542,0;@_p227 bra _L129;bra.uni _L137;_L131:
+add.s32 _r546,_r92,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r546; }cvt.u16.u64 _s5,_d798;setp.eq.b16 _p229,_s4,_s5;@_p229 bra _L138;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d296,_s6;
+add.s64 _d297,_d798,_d296;and.b64 _d299,_d297,4294967295;atom.release.gpu.global.cas.b64 _d298,[_d221],_d798,_d299;bra.uni _L138;_L134: mov.b64 _d796,38654705664;_L133:
+ld.relaxed.gpu.global.u64 _d797,[_d221];_L139: .pragma "nounroll";setp.gt.u64 _p235,_d797,4294967295;@_p235 bra _L138;or.b64 _d301,_d797,_d796;atom.release.gpu.global.cas.b64 _d45,[_d221],_d797,_d301;
+setp.eq.b64 _p236,_d45,_d797;mov.b64 _d797,_d45;@_p236 bra _L138;bra.uni _L139;_L138: @_p225 bra _L137;mov.b32 _r550,0;st.relaxed.gpu.global.u32 [_d772],_r550;_L137:
+ld.acquire.gpu.global.u64 _d798,[_d221];cvt.u32.u64 _r551,_d798;sub.s32 _r1578,_r551,_r60;_L128: setp.lt.u64 _p237,_d798,4294967296;setp.lt.s32 _p238,_r1578,0;mov.b32 _r1580,26;
+and.pred _p239,_p237,_p238;@_p239 bra _L127;{ .reg .b32 tmp; mov.b64 {tmp,_r552},_d798; }setp.gt.u64 _p240,_d798,111669149695;selp.b32 _r93,24,_r552,_p240;mov.b32 _r1579,7;setp.eq.b32 _p241,_r93,10;
+@_p241 bra _L140;setp.eq.b32 _p242,_r93,6;@_p242 bra _L140;setp.ne.b32 _p243,_r93,0;@_p243 bra _L141;mov.b32 _r1579,26;bra.uni _L140;_L141: mov.b32 _r1579,_r93;_L140: setp.eq.b32 _p244,_r1579,26;
+selp.b32 _r1580,0,_r1579,_p244;_L127: setp.ne.b32 _p245,_r1580,26;or.pred _p246,_p693,_p245;selp.b32 _r1581,_r1580,6,_p245;@_p246 bra _L142;mov.u64 _d302,%%globaltimer;sub.s64 _d46,_d302,_d294;
+min.u64 _d303,_d34,3000;setp.gt.u64 _p247,_d303,_d46;@_p247 bra _L143;shr.u64 _d304,_d302,17;cvt.u32.u64 _r553,_d304;or.b32 _r557,_r553,1;add.s64 _d305,_d42,32;ld.relaxed.gpu.global.u32 _r556,[_d305];
+sub.s32 _r554,_r556,_r557;setp.lt.u32 _p248,_r554,3;@_p248 bra _L143;setp.ne.b32 _p249,_r556,0;@_p249 bra _L144;bra.uni _L145;_L144: atom.relaxed.gpu.global.cas.b32 _r555,[_d305],_r556,_r557;
+setp.eq.b32 _p250,_r555,_r556;@_p250 bra _L145;bra.uni _L143;_L145: ld.b64 _d47,[_d42+24];setp.eq.b64 _p251,_d47,0;mov.pred _p694,0;@_p251 bra _L146;ld.relaxed.sys.global.u32 _r558,[_d47];
+setp.ne.b32 _p694,_r558,0;_L146: setp.eq.b32 _p252,_r556,0;xor.pred _p253,_p252,_p694;not.pred _p254,_p253;@_p254 bra _L147;selp.b32 _r559,0,_r557,_p694;st.relaxed.gpu.global.u32 [_d305],_r559;_L147:
+mov.b32 _r1581,10;@_p694 bra _L142;_L143: setp.ge.u64 _p693,_d46,_d34;setp.lt.u64 _p255,_d46,32001;@_p255 bra _L126;shr.u64 _d306,_d46,7;min.u64 _d307,_d306,4000;cvt.u32.u64 _r560,_d307;
+nanosleep.u32 _r560;bra.uni _L126;_L142: setp.eq.b32 _p257,_r1581,6;@_p257 bra _L148;bra.uni _L149;_L148: ld.b64 _d308,[_d11+184];setp.eq.b64 _p259,_d308,0;mov.b32 _r1583,0;mov.b32 _r1582,_r1583;
+@_p259 bra _L150;ld.relaxed.sys.global.u32 _r1582,[_d308];_L150: ld.b64 _d309,[_d11+192];ld.b64 _d310,[_d309+8];setp.eq.b64 _p260,_d310,0;@_p260 bra _L151;ld.relaxed.sys.global.u32 _r561,[_d310];
+shl.b32 _r562,_r561,4;and.b32 _r1583,_r562,65520;_L151: ld.acquire.gpu.global.u64 _d311,[_d221];cvt.u32.u64 _r563,_d311;add.s32 _r564,_r1582,_r563;shl.b32 _r565,_r564,16;or.b32 _r1584,_r565,_r1583;
+xor.b32 _r566,_r1584,_r1564;setp.gt.u32 _p261,_r566,65535;@_p261 bra _L89;setp.gt.u32 _p262,_r566,15;or.pred _p263,_p260,_p262;and.b32 _r567,_r1564,15;selp.b32 _r568,1,0,_p263;
+add.s32 _r569,_r567,_r568;or.b32 _r1584,_r569,_r1584;bra.uni _L89;_L121: ld.relaxed.gpu.global.u64 _d795,[_d221];_L152: .pragma "nounroll";shr.u64 _d40,_d795,32;setp.ne.b64 _p180,_d40,0;
+@_p180 bra _L153;or.b64 _d250,_d795,25769803776;atom.release.gpu.global.cas.b64 _d41,[_d221],_d795,_d250;setp.eq.b64 _p184,_d41,_d795;mov.b32 _r1577,6;mov.b64 _d795,_d41;@_p184 bra _L154;
+bra.uni _L152;_L153: cvt.u32.u64 _r414,_d40;setp.gt.u64 _p181,_d795,111669149695;selp.b32 _r71,24,_r414,_p181;mov.b32 _r1577,7;setp.eq.b32 _p182,_r71,6;@_p182 bra _L154;setp.eq.b32 _p183,_r71,10;
+@_p183 bra _L154;mov.b32 _r1577,_r71;_L154: mov.b64 _d252,4;atom.relaxed.gpu.global.or.b64 _d251,[_d11],_d252;bra.uni _L91;_L85: ld.relaxed.gpu.global.u64 _d379,[_d11];add.s64 _d381,_d11,384;
+ld.relaxed.gpu.global.u64 _d380,[_d381];{ .reg .b32 tmp; mov.b64 {tmp,_r695},_d380; }setp.gt.u64 _p307,_d380,111669149695;selp.b32 _r58,24,_r695,_p307;setp.eq.b32 _p308,_r58,0;@_p308 bra _L155;
+mov.b32 _r1562,7;setp.eq.b32 _p309,_r58,6;@_p309 bra _L156;setp.eq.b32 _p310,_r58,10;@_p310 bra _L156;mov.b32 _r1562,_r58;bra.uni _L156;_L149: setp.eq.b32 _p258,_r1581,0;@_p258 bra _L157;bra.uni _L90;
+_L157: mov.b32 _r1585,0;bra.uni _L158;_L90: setp.gt.u32 _p256,_r1581,25;selp.b32 _r1585,24,_r1581,_p256;ld.relaxed.gpu.global.u64 _d799,[_d221];_L159: .pragma "nounroll";shr.u64 _d48,_d799,32;
+setp.ne.b64 _p265,_d48,0;@_p265 bra _L160;cvt.u64.u32 _d313,_r1585;shl.b64 _d314,_d313,32;or.b64 _d312,_d799,_d314;atom.release.gpu.global.cas.b64 _d49,[_d221],_d799,_d312;
+setp.eq.b64 _p269,_d49,_d799;mov.b64 _d799,_d49;@_p269 bra _L161;bra.uni _L159;_L160: cvt.u32.u64 _r571,_d48;setp.gt.u64 _p266,_d799,111669149695;selp.b32 _r94,24,_r571,_p266;mov.b32 _r1585,7;
+setp.eq.b32 _p267,_r94,6;@_p267 bra _L161;setp.eq.b32 _p268,_r94,10;@_p268 bra _L161;mov.b32 _r1585,_r94;_L161: mov.b64 _d316,4;atom.relaxed.gpu.global.or.b64 _d315,[_d11],_d316;_L158:
+ld.v2.b64 {_d793,_d31},[_d11+128];ld.v2.b64 {_d32,_d33},[_d11+144];ld.v4.b32 {_r1563,_r61,_r62,_r572},[_d11+160];_L87: setp.gt.u32 _p270,_r1585,25;selp.b32 _r1590,24,_r1585,_p270;
+setp.ne.b32 _p271,_r1590,0;mov.pred _p695,0;@_p271 bra _L162;shr.u64 _d29,_d218,32;and.b64 _d30,_d218,4294967295;add.s32 _r63,_r1563,-1;neg.s32 _r64,_r57;shl.b32 _r1586,_r59,8;add.s32 _r65,_r57,-1;
+mov.b32 _r1587,0;bra.uni _L163;_L164: cvt.u32.u64 _r652,_d789;cvt.u32.u64 _r653,_d25;cvt.u32.u64 _r654,_d792;{ .reg .b32 tmp; mov.b64 {tmp,_r655},_d792; }prmt.b32 _r648,_r653,0,0x123U;
+prmt.b32 _r649,_r652,0,0x123U;prmt.b32 _r650,_r655,0,0x123U;prmt.b32 _r651,_r654,0,0x123U;and.b32 _r656,_r1586,16776960;or.b32 _r657,_r656,8;cvt.u32.u64 _r658,_d791;
+{ .reg .b32 tmp; mov.b64 {tmp,_r659},_d791; }shl.b32 _r660,_r61,8;or.b32 _r661,_r660,3;prmt.b32 _r641,_r657,0,0x123U;prmt.b32 _r642,_r661,0,0x123U;shl.b32 _r643,_r95,24;mov.b32 _r644,0;
+st.global.v4.u32 [_d50],{_r641,_r642,_r643,_r644};add.s64 _d332,_d50,16;prmt.b32 _r645,_r659,0,0x123U;prmt.b32 _r646,_r658,0,0x123U;prmt.b32 _r647,_r1560,0,0x123U;
+st.global.v4.u32 [_d332],{_r645,_r646,_r647,_r644};add.s64 _d333,_d50,32;st.global.v4.u32 [_d333],{_r648,_r649,_r650,_r651};_L165: add.s32 _r1587,_r1587,1;add.s32 _r1586,_r1586,256;
+setp.ne.b32 _p280,_r57,_r1587;@_p280 bra _L163;bra.uni _L166;_L163: .pragma "nounroll";add.s32 _r573,_r59,_r1587;setp.eq.b32 _p272,_r65,_r1587;selp.b32 _r95,8,0,_p272;and.b32 _r574,_r573,_r63;
+mul.wide.u32 _d317,_r574,64;add.s64 _d50,_d793,_d317;setp.lt.u32 _p273,_r1587,_r56;or.pred _p274,_p692,_p273;@_p274 bra _L164;add.s32 _r96,_r64,_r1587;setp.ne.b32 _p275,_r96,-1;@_p275 bra _L167;
+bra.uni _L168;_L167: ld.b32 _r586,[_d11+240];add.s32 _r587,_r96,_r586;add.s32 _r588,_r587,1;ld.b64 _d320,[_d11+232];mul.wide.u32 _d321,_r588,32;add.s64 _d322,_d320,_d321;ld.b64 _d323,[_d322];
+ld.b64 _d324,[_d322+8];ld.v2.b32 {_r589,_r590},[_d322+16];ld.b32 _r591,[_d322+24];setp.eq.b32 _p276,_r591,0;cvt.u32.u64 _r592,_d324;{ .reg .b32 tmp; mov.b64 {tmp,_r593},_d324; }
+prmt.b32 _r583,_r590,0,0x123U;prmt.b32 _r584,_r593,0,0x123U;prmt.b32 _r585,_r592,0,0x123U;and.b32 _r594,_r1586,16776960;selp.b32 _r595,16,8,_p276;or.b32 _r596,_r595,_r594;cvt.u32.u64 _r597,_d323;
+{ .reg .b32 tmp; mov.b64 {tmp,_r598},_d323; }shl.b32 _r599,_r61,8;or.b32 _r600,_r599,3;prmt.b32 _r575,_r596,0,0x123U;prmt.b32 _r576,_r600,0,0x123U;shl.b32 _r601,_r95,24;or.b32 _r602,_r601,-2147483648;
+selp.b32 _r577,_r601,_r602,_p276;mov.b32 _r578,0;st.global.v4.u32 [_d50],{_r575,_r576,_r577,_r578};add.s64 _d318,_d50,16;prmt.b32 _r579,_r598,0,0x123U;prmt.b32 _r580,_r597,0,0x123U;
+prmt.b32 _r581,_r589,0,0x123U;st.global.v4.u32 [_d318],{_r579,_r580,_r581,_r578};add.s64 _d319,_d50,32;mov.b32 _r582,134217728;st.global.v4.u32 [_d319],{_r582,_r583,_r584,_r585};bra.uni _L165;_L168:
+cvt.u32.u64 _r1497,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r1498},_d4; }@_p687 bra _L169;bra.uni _L170;_L169: and.b32 _r636,_r1586,16776960;or.b32 _r637,_r636,8;shl.b32 _r638,_r61,8;or.b32 _r639,_r638,3;
+prmt.b32 _r629,_r637,0,0x123U;prmt.b32 _r630,_r639,0,0x123U;shl.b32 _r640,_r95,24;or.b32 _r631,_r640,-2147483648;mov.b32 _r632,0;st.global.v4.u32 [_d50],{_r629,_r630,_r631,_r632};
+add.s64 _d330,_d50,16;prmt.b32 _r633,_r1498,0,0x123U;prmt.b32 _r634,_r1497,0,0x123U;st.global.v4.u32 [_d330],{_r633,_r634,_r610,_r632};add.s64 _d331,_d50,32;mov.b32 _r635,134217856;
+st.global.v4.u32 [_d331],{_r635,_r1501,_r1502,_r632};bra.uni _L165;_L170: setp.ne.b32 _p277,_r56,_r1587;ld.b64 _d328,[_d11+216];ld.b32 _r617,[_d11+224];ld.relaxed.gpu.global.u32 _r603,[_d771];
+setp.ne.b32 _p278,_r603,0;ld.b32 _r618,[_d11+240];setp.eq.b32 _p279,_r618,0;selp.b32 _r619,128,0,_p279;selp.b32 _r620,128,_r619,_p278;selp.b32 _r621,128,_r620,_p277;or.b32 _r622,_r621,_r95;
+prmt.b32 _r611,_r1502,0,0x123U;prmt.b32 _r612,_r1501,0,0x123U;and.b32 _r623,_r1586,16776960;or.b32 _r624,_r623,18;shl.b32 _r625,_r61,8;or.b32 _r626,_r625,4;prmt.b32 _r604,_r624,0,0x123U;
+prmt.b32 _r605,_r626,0,0x123U;shl.b32 _r606,_r622,24;mov.b32 _r607,0;st.global.v4.u32 [_d50],{_r604,_r605,_r606,_r607};add.s64 _d325,_d50,16;prmt.b32 _r608,_r1498,0,0x123U;
+prmt.b32 _r609,_r1497,0,0x123U;st.global.v4.u32 [_d325],{_r608,_r609,_r610,_r607};add.s64 _d326,_d50,32;st.global.v4.u32 [_d326],{_r611,_r612,_r607,_r607};add.s64 _d327,_d50,48;
+add.s64 _d329,_d328,256;cvt.u32.u64 _r627,_d329;prmt.b32 _r616,_r627,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r628},_d329; }prmt.b32 _r615,_r628,0,0x123U;prmt.b32 _r614,_r617,0,0x123U;
+mov.b32 _r613,134217728;st.global.v4.u32 [_d327],{_r613,_r614,_r615,_r616};bra.uni _L165;_L166: setp.eq.b64 _p281,_d30,0;setp.eq.b32 _p282,_r1499,0;and.pred _p283,_p282,_p281;@_p283 bra _L171;
+bra.uni _L172;_L171: and.b64 _d334,_d218,-4294967296;add.s64 _d51,_d334,_d27;or.b64 _d336,_d51,1;atom.relaxed.gpu.global.cas.b64 _d335,[_d11],_d51,_d336;and.b32 _r97,_r62,1;setp.eq.b32 _p286,_r97,0;
+@_p286 bra _L173;bra.uni _L174;_L173: fence.acq_rel.gpu;bra.uni _L175;_L172: and.b32 _r662,_r62,1;setp.ne.b32 _p284,_r662,0;not.pred _p285,_p284;@_p285 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;
+bra.uni _L178;_L155: mov.b32 _r1562,26;_L156: and.b64 _d382,_d379,4294967288;setp.ne.b64 _p304,_d382,0;setp.ne.b32 _p305,_r1499,0;not.pred _p306,_p305;and.pred _p695,_p304,_p306;
+setp.eq.b32 _p311,_r1562,26;selp.b32 _r1590,0,_r1562,_p311;bra.uni _L162;_L174: fence.acq_rel.sys;_L175: setp.ne.b64 _p287,_d335,_d51;@_p287 bra _L178;and.b32 _r675,_r64,31;mov.b32 _r676,-1;
+shr.u32 _r677,_r676,_r675;cvt.u64.u32 _d358,_r677;cvt.u32.u64 _r678,_d29;and.b32 _r679,_r678,31;shl.b64 _d359,_d358,_r679;shr.u64 _d364,_d359,32;and.b32 _r680,_r63,_r59;shr.u32 _r681,_r680,5;
+mul.wide.u32 _d360,_r681,8;add.s64 _d356,_d31,_d360;and.b64 _d357,_d359,4294967295;atom.relaxed.gpu.global.xor.b64 _d355,[_d356],_d357;setp.eq.b32 _p294,_r57,1;setp.eq.b64 _p295,_d364,0;
+or.pred _p296,_p294,_p295;@_p296 bra _L179;add.s32 _r682,_r59,32;and.b32 _r683,_r63,_r682;shr.u32 _r684,_r683,5;mul.wide.u32 _d361,_r684,8;add.s64 _d363,_d31,_d361;
+atom.relaxed.gpu.global.xor.b64 _d362,[_d363],_d364;_L179: { .reg .b32 tmp; mov.b64 {tmp,_r686},_d51; }and.b32 _r687,_r686,65535;prmt.b32 _r685,_r687,0,0x123U;st.relaxed.sys.global.u32 [_d32],_r685;
+setp.eq.b64 _p297,_d33,0;@_p297 bra _L180;@_p286 bra _L181;bra.uni _L182;_L181: fence.acq_rel.gpu;bra.uni _L183;_L177: fence.acq_rel.sys;_L178: and.b32 _r663,_r64,31;mov.b32 _r664,-1;
+shr.u32 _r665,_r664,_r663;cvt.u64.u32 _d340,_r665;cvt.u32.u64 _r666,_d29;and.b32 _r667,_r666,31;shl.b64 _d52,_d340,_r667;shr.u64 _d341,_d52,32;and.b32 _r668,_r63,_r59;shr.u32 _r669,_r668,5;
+mul.wide.u32 _d342,_r669,8;add.s64 _d338,_d31,_d342;and.b64 _d339,_d52,4294967295;atom.relaxed.gpu.global.xor.b64 _d337,[_d338],_d339;setp.eq.b32 _p288,_r57,1;setp.eq.b64 _p289,_d341,0;
+or.pred _p290,_p288,_p289;add.s32 _r670,_r59,32;and.b32 _r671,_r63,_r670;shr.u32 _r672,_r671,5;mul.wide.u32 _d343,_r672,8;add.s64 _d351,_d31,_d343;mov.b32 _r1588,0;@_p290 bra _L184;
+atom.relaxed.gpu.global.xor.b64 _d344,[_d351],_d341;{ .reg .b32 tmp; mov.b64 {tmp,_r1588},_d344; }_L184: shr.u64 _d345,_d337,32;and.b64 _d346,_d345,_d52;setp.ne.b64 _p291,_d346,0;@_p291 bra _L185;
+bra.uni _L186;_L185: shl.b64 _d347,_d346,32;not.b64 _d349,_d347;atom.relaxed.gpu.global.and.b64 _d348,[_d338],_d349;_L186: cvt.u32.u64 _r673,_d341;and.b32 _r99,_r1588,_r673;setp.eq.b32 _p292,_r99,0;
+@_p292 bra _L187;cvt.u64.u32 _d353,_r99;shl.b64 _d354,_d353,32;not.b64 _d352,_d354;atom.relaxed.gpu.global.and.b64 _d350,[_d351],_d352;_L187: cvt.u32.u64 _r98,_d346;or.b32 _r674,_r99,_r98;
+setp.ne.b32 _p293,_r674,0;or.pred _p695,_p282,_p293;bra.uni _L188;_L182: fence.acq_rel.sys;_L183: shr.u32 _r688,_r685,8;prmt.b32 _r689,_r61,0,0x123U;shr.u32 _r690,_r689,8;cvt.u64.u32 _d366,_r690;
+shl.b64 _d367,_d366,32;cvt.u64.u32 _d368,_r688;or.b64 _d365,_d367,_d368;st.mmio.relaxed.sys.global.u64 [_d33],_d365;_L180: shl.b64 _d371,_d26,3;not.b64 _d372,_d371;or.b64 _d370,_d28,_d372;
+atom.release.gpu.global.add.u64 _d369,[_d11],_d370;mov.pred _p695,0;_L188: mov.b32 _r1590,0;@_p166 bra _L162;ld.b32 _r691,[_d11+240];setp.eq.b32 _p298,_r691,0;@_p298 bra _L162;
+mov.u64 _d800,%%globaltimer;add.s64 _d378,_d11,532;ld.relaxed.gpu.global.u32 _r692,[_d378];setp.eq.b32 _p299,_r692,0;@_p299 bra _L162;mov.b32 _r1589,0;bra.uni _L189;_L190:
+ld.relaxed.gpu.global.u32 _r694,[_d378];setp.eq.b32 _p303,_r694,0;mov.b32 _r1590,0;@_p303 bra _L162;_L189: .pragma "nounroll";mov.u64 _d53,%%globaltimer;sub.s64 _d54,_d53,_d800;
+ld.b64 _d373,[_d11+192];ld.b64 _d374,[_d373];shr.u64 _d375,_d374,3;setp.le.u64 _p300,_d54,_d375;@_p300 bra _L191;add.s32 _r1589,_r1589,1;setp.eq.b32 _p301,_r1589,8;mov.b32 _r1590,0;mov.b64 _d800,_d53;
+@_p301 bra _L162;_L191: setp.gt.u64 _p302,_d54,32000;@_p302 bra _L192;bra.uni _L190;_L192: shr.u64 _d376,_d54,7;min.u64 _d377,_d376,4000;cvt.u32.u64 _r693,_d377;nanosleep.u32 _r693;bra.uni _L190;
+_L162: setp.eq.b32 _p312,_r1590,0;setp.eq.b32 _p313,_r1590,26;or.pred _p314,_p312,_p313;and.pred _p315,_p314,_p695;selp.b32 _r1603,26,_r1590,_p312;not.pred _p316,_p315;@_p316 bra _L193;
+ld.b64 _d55,[_d11+136];ld.v2.b64 {_d56,_d57},[_d11+144];ld.v4.b32 {_r100,_r101,_r102,_r696},[_d11+160];mov.b64 _d384,2;atom.release.gpu.global.or.b64 _d383,[_d11],_d384;and.b64 _d385,_d383,2;
+setp.ne.b64 _p317,_d385,0;mov.b32 _r1603,26;@_p317 bra _L193;and.b64 _d386,_d383,1;setp.ne.b64 _p318,_d386,0;not.pred _p319,_p318;@_p319 bra _L194;mov.u64 _d801,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d387,[_d11];and.b64 _d388,_d387,1;setp.ne.b64 _p320,_d388,0;not.pred _p321,_p320;@_p321 bra _L194;bra.uni _L195;_L194: mov.b64 _d401,3;
+atom.acquire.gpu.global.xor.b64 _d400,[_d11],_d401;{ .reg .b32 tmp; mov.b64 {tmp,_r103},_d400; }cvt.u32.u64 _r699,_d400;shr.u32 _r700,_r699,3;sub.s32 _r104,_r103,_r700;shr.u64 _d402,_d400,2;
+and.b64 _d403,_d402,1;setp.ne.b64 _p332,_d403,0;setp.eq.b32 _p333,_r700,0;or.pred _p334,_p332,_p333;mov.b32 _r1596,_r104;@_p334 bra _L196;bra.uni _L197;_L196: setp.eq.b32 _p365,_r1596,_r104;
+@_p365 bra _L198;and.b32 _r124,_r102,1;setp.eq.b32 _p366,_r124,0;@_p366 bra _L199;bra.uni _L200;_L199: fence.acq_rel.gpu;bra.uni _L201;_L202: setp.lt.s32 _p364,_r1594,0;@_p364 bra _L197;bra.uni _L196;
+_L197: .pragma "nounroll";add.s32 _r106,_r100,-1;and.b32 _r701,_r1596,_r106;shr.u32 _r702,_r701,5;mul.wide.u32 _d420,_r702,8;add.s64 _d405,_d55,_d420;ld.relaxed.gpu.global.u64 _d404,[_d405];
+add.s32 _r703,_r1596,32;and.b32 _r704,_r703,_r106;shr.u32 _r705,_r704,5;mul.wide.u32 _d421,_r705,8;add.s64 _d407,_d55,_d421;ld.relaxed.gpu.global.u64 _d406,[_d407];add.s32 _r706,_r1596,64;
+and.b32 _r707,_r706,_r106;shr.u32 _r708,_r707,5;mul.wide.u32 _d422,_r708,8;add.s64 _d409,_d55,_d422;ld.relaxed.gpu.global.u64 _d408,[_d409];add.s32 _r709,_r1596,96;and.b32 _r710,_r709,_r106;
+shr.u32 _r711,_r710,5;mul.wide.u32 _d423,_r711,8;add.s64 _d411,_d55,_d423;ld.relaxed.gpu.global.u64 _d410,[_d411];add.s32 _r712,_r1596,128;and.b32 _r713,_r712,_r106;shr.u32 _r714,_r713,5;
+mul.wide.u32 _d424,_r714,8;add.s64 _d413,_d55,_d424;ld.relaxed.gpu.global.u64 _d412,[_d413];add.s32 _r715,_r1596,160;and.b32 _r716,_r715,_r106;shr.u32 _r717,_r716,5;mul.wide.u32 _d425,_r717,8;
+add.s64 _d415,_d55,_d425;ld.relaxed.gpu.global.u64 _d414,[_d415];add.s32 _r718,_r1596,192;and.b32 _r719,_r718,_r106;shr.u32 _r720,_r719,5;mul.wide.u32 _d426,_r720,8;add.s64 _d417,_d55,_d426;
+ld.relaxed.gpu.global.u64 _d416,[_d417];add.s32 _r721,_r1596,224;and.b32 _r722,_r721,_r106;shr.u32 _r723,_r722,5;mul.wide.u32 _d427,_r723,8;add.s64 _d419,_d55,_d427;
+ld.relaxed.gpu.global.u64 _d418,[_d419];cvt.u32.u64 _r724,_d404;max.u32 _r114,_r100,32;and.b32 _r725,_r1596,_r114;setp.ne.b32 _p335,_r725,0;selp.b32 _r726,-1,0,_p335;xor.b32 _r727,_r724,_r726;
+and.b32 _r728,_r1596,31;shr.u32 _r729,_r727,_r728;not.b32 _r115,_r729;setp.eq.b32 _p336,_r115,0;mov.b32 _r1592,32;@_p336 bra _L203;add.s32 _r730,_r115,-1;not.b32 _r731,_r115;and.b32 _r732,_r731,_r730;
+popc.b32 _r1592,_r732;_L203: and.b32 _r113,_r1596,-32;add.s32 _r1596,_r1592,_r1596;sub.s32 _r733,_r1596,_r113;add.s32 _r734,_r733,-32;setp.lt.s32 _p337,_r734,0;@_p337 bra _L204;
+cvt.u32.u64 _r735,_d406;and.b32 _r736,_r1596,_r114;setp.ne.b32 _p338,_r736,0;selp.b32 _r737,-1,0,_p338;xor.b32 _r738,_r735,_r737;and.b32 _r739,_r1596,31;shr.u32 _r740,_r738,_r739;not.b32 _r117,_r740;
+setp.eq.b32 _p339,_r117,0;mov.b32 _r1595,32;@_p339 bra _L205;add.s32 _r741,_r117,-1;not.b32 _r742,_r117;and.b32 _r743,_r742,_r741;popc.b32 _r1595,_r743;_L205: add.s32 _r1596,_r1595,_r1596;_L204:
+sub.s32 _r744,_r1596,_r113;add.s32 _r745,_r744,-64;setp.lt.s32 _p340,_r745,0;@_p340 bra _L206;cvt.u32.u64 _r107,_d408;and.b32 _r746,_r1596,_r114;setp.ne.b32 _p341,_r746,0;selp.b32 _r747,-1,0,_p341;
+xor.b32 _r748,_r107,_r747;and.b32 _r749,_r1596,31;shr.u32 _r750,_r748,_r749;not.b32 _r118,_r750;setp.eq.b32 _p342,_r118,0;mov.b32 _r1597,32;@_p342 bra _L207;add.s32 _r751,_r118,-1;not.b32 _r752,_r118;
+and.b32 _r753,_r752,_r751;popc.b32 _r1597,_r753;_L207: add.s32 _r1596,_r1597,_r1596;_L206: sub.s32 _r754,_r1596,_r113;add.s32 _r755,_r754,-96;setp.lt.s32 _p343,_r755,0;@_p343 bra _L208;
+cvt.u32.u64 _r108,_d410;and.b32 _r756,_r1596,_r114;setp.ne.b32 _p344,_r756,0;selp.b32 _r757,-1,0,_p344;xor.b32 _r758,_r108,_r757;and.b32 _r759,_r1596,31;shr.u32 _r760,_r758,_r759;not.b32 _r119,_r760;
+setp.eq.b32 _p345,_r119,0;mov.b32 _r1598,32;@_p345 bra _L209;add.s32 _r761,_r119,-1;not.b32 _r762,_r119;and.b32 _r763,_r762,_r761;popc.b32 _r1598,_r763;_L209: add.s32 _r1596,_r1598,_r1596;_L208:
+sub.s32 _r764,_r1596,_r113;add.s32 _r765,_r764,-128;setp.lt.s32 _p346,_r765,0;@_p346 bra _L210;cvt.u32.u64 _r109,_d412;and.b32 _r766,_r1596,_r114;setp.ne.b32 _p347,_r766,0;selp.b32 _r767,-1,0,_p347;
+xor.b32 _r768,_r109,_r767;and.b32 _r769,_r1596,31;shr.u32 _r770,_r768,_r769;not.b32 _r120,_r770;setp.eq.b32 _p348,_r120,0;mov.b32 _r1599,32;@_p348 bra _L211;add.s32 _r771,_r120,-1;not.b32 _r772,_r120;
+and.b32 _r773,_r772,_r771;popc.b32 _r1599,_r773;_L211: add.s32 _r1596,_r1599,_r1596;_L210: sub.s32 _r774,_r1596,_r113;add.s32 _r775,_r774,-160;setp.lt.s32 _p349,_r775,0;@_p349 bra _L212;
+cvt.u32.u64 _r110,_d414;and.b32 _r776,_r1596,_r114;setp.ne.b32 _p350,_r776,0;selp.b32 _r777,-1,0,_p350;xor.b32 _r778,_r110,_r777;and.b32 _r779,_r1596,31;shr.u32 _r780,_r778,_r779;not.b32 _r121,_r780;
+setp.eq.b32 _p351,_r121,0;mov.b32 _r1600,32;@_p351 bra _L213;add.s32 _r781,_r121,-1;not.b32 _r782,_r121;and.b32 _r783,_r782,_r781;popc.b32 _r1600,_r783;_L213: add.s32 _r1596,_r1600,_r1596;_L212:
+sub.s32 _r784,_r1596,_r113;add.s32 _r785,_r784,-192;setp.lt.s32 _p352,_r785,0;@_p352 bra _L214;cvt.u32.u64 _r111,_d416;and.b32 _r786,_r1596,_r114;setp.ne.b32 _p353,_r786,0;selp.b32 _r787,-1,0,_p353;
+xor.b32 _r788,_r111,_r787;and.b32 _r789,_r1596,31;shr.u32 _r790,_r788,_r789;not.b32 _r122,_r790;setp.eq.b32 _p354,_r122,0;mov.b32 _r1601,32;@_p354 bra _L215;add.s32 _r791,_r122,-1;not.b32 _r792,_r122;
+and.b32 _r793,_r792,_r791;popc.b32 _r1601,_r793;_L215: add.s32 _r1596,_r1601,_r1596;_L214: sub.s32 _r794,_r1596,_r113;add.s32 _r795,_r794,-224;setp.lt.s32 _p355,_r795,0;@_p355 bra _L216;
+cvt.u32.u64 _r112,_d418;and.b32 _r796,_r1596,_r114;setp.ne.b32 _p356,_r796,0;selp.b32 _r797,-1,0,_p356;xor.b32 _r798,_r112,_r797;and.b32 _r799,_r1596,31;shr.u32 _r800,_r798,_r799;not.b32 _r123,_r800;
+setp.eq.b32 _p357,_r123,0;mov.b32 _r1602,32;@_p357 bra _L217;add.s32 _r801,_r123,-1;not.b32 _r802,_r123;and.b32 _r803,_r802,_r801;popc.b32 _r1602,_r803;_L217: add.s32 _r1596,_r1602,_r1596;_L216:
+add.s32 _r804,_r113,256;setp.ne.b32 _p358,_r1596,_r804;sub.s32 _r1594,_r1596,_r103;setp.lt.s32 _p359,_r1594,0;and.pred _p360,_p358,_p359;@_p360 bra _L218;bra.uni _L202;_L218: and.b32 _r805,_r1596,31;
+or.b32 _r806,_r805,32;mov.b64 _d431,1;shl.b64 _d430,_d431,_r806;and.b32 _r807,_r1596,_r106;shr.u32 _r808,_r807,5;mul.wide.u32 _d432,_r808,8;add.s64 _d429,_d55,_d432;
+atom.relaxed.gpu.global.or.b64 _d428,[_d429],_d430;and.b32 _r809,_r1596,_r114;setp.ne.b32 _p361,_r809,0;cvt.u32.u64 _r810,_d428;selp.b32 _r811,-1,0,_p361;xor.b32 _r812,_r810,_r811;
+shr.u32 _r813,_r812,_r805;not.b32 _r116,_r813;setp.eq.b32 _p362,_r116,0;mov.b32 _r1593,32;@_p362 bra _L219;add.s32 _r814,_r116,-1;not.b32 _r815,_r116;and.b32 _r816,_r815,_r814;popc.b32 _r1593,_r816;
+_L219: setp.eq.b32 _p363,_r1593,0;@_p363 bra _L196;add.s32 _r1596,_r1593,_r1596;sub.s32 _r1594,_r1596,_r103;bra.uni _L202;_L195: mov.b32 _r1591,0;bra.uni _L220;_L221:
+ld.relaxed.gpu.global.u64 _d394,[_d11];and.b64 _d395,_d394,1;setp.ne.b64 _p325,_d395,0;not.pred _p326,_p325;@_p326 bra _L194;_L220: .pragma "nounroll";mov.u64 _d58,%%globaltimer;
+sub.s64 _d59,_d58,_d801;ld.b64 _d389,[_d11+192];ld.b64 _d390,[_d389];shr.u64 _d391,_d390,3;setp.le.u64 _p322,_d59,_d391;@_p322 bra _L222;add.s32 _r1591,_r1591,1;setp.eq.b32 _p323,_r1591,8;
+mov.b64 _d801,_d58;@_p323 bra _L223;_L222: setp.gt.u64 _p324,_d59,32000;@_p324 bra _L224;bra.uni _L221;_L224: shr.u64 _d392,_d59,7;min.u64 _d393,_d392,4000;cvt.u32.u64 _r697,_d393;nanosleep.u32 _r697;
+bra.uni _L221;_L200: fence.acq_rel.sys;_L201: and.b32 _r818,_r1596,65535;prmt.b32 _r817,_r818,0,0x123U;st.relaxed.sys.global.u32 [_d56],_r817;setp.eq.b64 _p367,_d57,0;@_p367 bra _L198;
+@_p366 bra _L225;bra.uni _L226;_L225: fence.acq_rel.gpu;bra.uni _L227;_L226: fence.acq_rel.sys;_L227: shr.u32 _r819,_r817,8;prmt.b32 _r820,_r101,0,0x123U;shr.u32 _r821,_r820,8;cvt.u64.u32 _d434,_r821;
+shl.b64 _d435,_d434,32;cvt.u64.u32 _d436,_r819;or.b64 _d433,_d435,_d436;st.mmio.relaxed.sys.global.u64 [_d57],_d433;_L198: sub.s32 _r823,_r1596,_r104;mul.wide.u32 _d439,_r823,8;not.b64 _d440,_d439;
+mov.u32 _r822,%%lanemask_lt; shr.u32 _r822,_r822,31;cvt.u64.u32 _d441,_r822;or.b64 _d438,_d441,_d440;atom.release.gpu.global.add.u64 _d437,[_d11],_d438;_L193: mov.b32 _r825,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r825,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r824,_r7,_r6,vote; @!part barrier.red.popc.u32 _r824,0,vote; }setp.eq.b32 _p368,_r1603,26;
+selp.b32 _r826,0,_r1603,_p368;st.shared.u32 [_r4],_r826;_L82: mov.b32 _r828,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r828,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r827,_r7,_r6,vote; @!part barrier.red.popc.u32 _r827,0,vote; }ld.shared.u32 _r829,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r828,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r830,_r7,_r6,vote; @!part barrier.red.popc.u32 _r830,0,vote; }setp.gt.u32 _p369,_r829,25;selp.b32 _r1669,24,_r829,_p369;setp.ne.b32 _p370,_r1669,0;@_p370 bra _L69;
+sub.s64 _d790,_d790,_d25;setp.eq.b64 _p371,_d790,0;mov.b32 _r1669,26;@_p371 bra _L69;add.s64 _d792,_d792,_d25;add.s64 _d791,_d791,_d25;bra.uni _L79;_L223: add.s64 _d396,_d11,384;
+ld.relaxed.gpu.global.u64 _d802,[_d396];_L228: .pragma "nounroll";shr.u64 _d60,_d802,32;setp.ne.b64 _p327,_d60,0;@_p327 bra _L229;or.b64 _d397,_d802,25769803776;
+atom.release.gpu.global.cas.b64 _d61,[_d396],_d802,_d397;setp.eq.b64 _p331,_d61,_d802;mov.b32 _r1603,6;mov.b64 _d802,_d61;@_p331 bra _L230;bra.uni _L228;_L229: cvt.u32.u64 _r698,_d60;
+setp.gt.u64 _p328,_d802,111669149695;selp.b32 _r105,24,_r698,_p328;mov.b32 _r1603,7;setp.eq.b32 _p329,_r105,6;@_p329 bra _L230;setp.eq.b32 _p330,_r105,10;@_p330 bra _L230;mov.b32 _r1603,_r105;_L230:
+mov.b64 _d399,4;atom.relaxed.gpu.global.or.b64 _d398,[_d11],_d399;bra.uni _L193;_L75: setp.eq.b32 _p376,_r54,0;mov.pred _p696,0;@_p376 bra _L231;and.b32 _r125,_r10,4;add.s64 _d442,_d11,260;
+setp.eq.b32 _p377,_r125,0;ld.relaxed.gpu.global.u32 _r833,[_d442];setp.ne.b32 _p378,_r833,0;or.pred _p696,_p377,_p378;_L231: mov.b32 _r1666,26;@_p376 bra _L232;ld.relaxed.gpu.global.u64 _d443,[_d11];
+{ .reg .b32 tmp; mov.b64 {tmp,_r126},_d443; }add.s64 _d524,_d11,384;ld.acquire.gpu.global.u64 _d444,[_d524];setp.lt.u64 _p379,_d444,4294967296;cvt.u32.u64 _r834,_d444;sub.s32 _r835,_r834,_r126;
+setp.gt.s32 _p380,_r835,-1;and.pred _p381,_p379,_p380;@_p381 bra _L232;mov.b32 _r1604,0;bra.uni _L233;_L234: and.b32 _r1005,_r1624,8;setp.eq.b32 _p479,_r1005,0;mov.b32 _r1604,_r1624;@_p479 bra _L233;
+bra.uni _L235;_L233: .pragma "nounroll";ld.b64 _d446,[_d11+192];ld.b64 _d447,[_d446];ld.relaxed.gpu.global.u64 _d445,[_d11];cvt.u32.u64 _r836,_d445;shr.u32 _r837,_r836,3;setp.ne.b32 _p382,_r837,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r838},_d445; }sub.s32 _r839,_r838,_r837;and.b32 _r840,_r839,31;setp.eq.b32 _p383,_r840,0;selp.b32 _r841,-31,0,_p383;selp.b32 _r842,_r841,0,_p382;
+add.s32 _r843,_r837,_r126;sub.s32 _r844,_r838,_r843;add.s32 _r845,_r844,_r842;setp.gt.s32 _p384,_r845,-1;mov.b32 _r1617,26;@_p384 bra _L236;ld.b64 _d63,[_d11+136];ld.v2.b64 {_d64,_d65},[_d11+144];
+ld.v4.b32 {_r127,_r128,_r129,_r846},[_d11+160];mov.b64 _d449,2;atom.release.gpu.global.or.b64 _d448,[_d11],_d449;and.b64 _d450,_d448,2;setp.ne.b64 _p385,_d450,0;@_p385 bra _L236;and.b64 _d451,_d448,1;
+setp.ne.b64 _p386,_d451,0;not.pred _p387,_p386;@_p387 bra _L237;mov.u64 _d803,%%globaltimer;ld.relaxed.gpu.global.u64 _d452,[_d11];and.b64 _d453,_d452,1;setp.ne.b64 _p388,_d453,0;not.pred _p389,_p388;
+@_p389 bra _L237;bra.uni _L238;_L237: mov.b64 _d465,3;atom.acquire.gpu.global.xor.b64 _d464,[_d11],_d465;{ .reg .b32 tmp; mov.b64 {tmp,_r130},_d464; }cvt.u32.u64 _r849,_d464;shr.u32 _r850,_r849,3;
+sub.s32 _r131,_r130,_r850;shr.u64 _d466,_d464,2;and.b64 _d467,_d466,1;setp.ne.b64 _p400,_d467,0;setp.eq.b32 _p401,_r850,0;or.pred _p402,_p400,_p401;mov.b32 _r1610,_r131;@_p402 bra _L239;bra.uni _L240;
+_L239: setp.eq.b32 _p433,_r1610,_r131;@_p433 bra _L241;and.b32 _r151,_r129,1;setp.eq.b32 _p434,_r151,0;@_p434 bra _L242;bra.uni _L243;_L242: fence.acq_rel.gpu;bra.uni _L244;_L245:
+setp.lt.s32 _p432,_r1608,0;@_p432 bra _L240;bra.uni _L239;_L240: .pragma "nounroll";add.s32 _r133,_r127,-1;and.b32 _r851,_r1610,_r133;shr.u32 _r852,_r851,5;mul.wide.u32 _d484,_r852,8;
+add.s64 _d469,_d63,_d484;ld.relaxed.gpu.global.u64 _d468,[_d469];add.s32 _r853,_r1610,32;and.b32 _r854,_r853,_r133;shr.u32 _r855,_r854,5;mul.wide.u32 _d485,_r855,8;add.s64 _d471,_d63,_d485;
+ld.relaxed.gpu.global.u64 _d470,[_d471];add.s32 _r856,_r1610,64;and.b32 _r857,_r856,_r133;shr.u32 _r858,_r857,5;mul.wide.u32 _d486,_r858,8;add.s64 _d473,_d63,_d486;
+ld.relaxed.gpu.global.u64 _d472,[_d473];add.s32 _r859,_r1610,96;and.b32 _r860,_r859,_r133;shr.u32 _r861,_r860,5;mul.wide.u32 _d487,_r861,8;add.s64 _d475,_d63,_d487;
+ld.relaxed.gpu.global.u64 _d474,[_d475];add.s32 _r862,_r1610,128;and.b32 _r863,_r862,_r133;shr.u32 _r864,_r863,5;mul.wide.u32 _d488,_r864,8;add.s64 _d477,_d63,_d488;
+ld.relaxed.gpu.global.u64 _d476,[_d477];add.s32 _r865,_r1610,160;and.b32 _r866,_r865,_r133;shr.u32 _r867,_r866,5;mul.wide.u32 _d489,_r867,8;add.s64 _d479,_d63,_d489;
+ld.relaxed.gpu.global.u64 _d478,[_d479];add.s32 _r868,_r1610,192;and.b32 _r869,_r868,_r133;shr.u32 _r870,_r869,5;mul.wide.u32 _d490,_r870,8;add.s64 _d481,_d63,_d490;
+ld.relaxed.gpu.global.u64 _d480,[_d481];add.s32 _r871,_r1610,224;and.b32 _r872,_r871,_r133;shr.u32 _r873,_r872,5;mul.wide.u32 _d491,_r873,8;add.s64 _d483,_d63,_d491;
+ld.relaxed.gpu.global.u64 _d482,[_d483];cvt.u32.u64 _r874,_d468;max.u32 _r141,_r127,32;and.b32 _r875,_r1610,_r141;setp.ne.b32 _p403,_r875,0;selp.b32 _r876,-1,0,_p403;xor.b32 _r877,_r874,_r876;
+and.b32 _r878,_r1610,31;shr.u32 _r879,_r877,_r878;not.b32 _r142,_r879;setp.eq.b32 _p404,_r142,0;mov.b32 _r1606,32;@_p404 bra _L246;add.s32 _r880,_r142,-1;not.b32 _r881,_r142;and.b32 _r882,_r881,_r880;
+popc.b32 _r1606,_r882;_L246: and.b32 _r140,_r1610,-32;add.s32 _r1610,_r1606,_r1610;sub.s32 _r883,_r1610,_r140;add.s32 _r884,_r883,-32;setp.lt.s32 _p405,_r884,0;@_p405 bra _L247;
+cvt.u32.u64 _r885,_d470;and.b32 _r886,_r1610,_r141;setp.ne.b32 _p406,_r886,0;selp.b32 _r887,-1,0,_p406;xor.b32 _r888,_r885,_r887;and.b32 _r889,_r1610,31;shr.u32 _r890,_r888,_r889;not.b32 _r144,_r890;
+setp.eq.b32 _p407,_r144,0;mov.b32 _r1609,32;@_p407 bra _L248;add.s32 _r891,_r144,-1;not.b32 _r892,_r144;and.b32 _r893,_r892,_r891;popc.b32 _r1609,_r893;_L248: add.s32 _r1610,_r1609,_r1610;_L247:
+sub.s32 _r894,_r1610,_r140;add.s32 _r895,_r894,-64;setp.lt.s32 _p408,_r895,0;@_p408 bra _L249;cvt.u32.u64 _r134,_d472;and.b32 _r896,_r1610,_r141;setp.ne.b32 _p409,_r896,0;selp.b32 _r897,-1,0,_p409;
+xor.b32 _r898,_r134,_r897;and.b32 _r899,_r1610,31;shr.u32 _r900,_r898,_r899;not.b32 _r145,_r900;setp.eq.b32 _p410,_r145,0;mov.b32 _r1611,32;@_p410 bra _L250;add.s32 _r901,_r145,-1;not.b32 _r902,_r145;
+and.b32 _r903,_r902,_r901;popc.b32 _r1611,_r903;_L250: add.s32 _r1610,_r1611,_r1610;_L249: sub.s32 _r904,_r1610,_r140;add.s32 _r905,_r904,-96;setp.lt.s32 _p411,_r905,0;@_p411 bra _L251;
+cvt.u32.u64 _r135,_d474;and.b32 _r906,_r1610,_r141;setp.ne.b32 _p412,_r906,0;selp.b32 _r907,-1,0,_p412;xor.b32 _r908,_r135,_r907;and.b32 _r909,_r1610,31;shr.u32 _r910,_r908,_r909;not.b32 _r146,_r910;
+setp.eq.b32 _p413,_r146,0;mov.b32 _r1612,32;@_p413 bra _L252;add.s32 _r911,_r146,-1;not.b32 _r912,_r146;and.b32 _r913,_r912,_r911;popc.b32 _r1612,_r913;_L252: add.s32 _r1610,_r1612,_r1610;_L251:
+sub.s32 _r914,_r1610,_r140;add.s32 _r915,_r914,-128;setp.lt.s32 _p414,_r915,0;@_p414 bra _L253;cvt.u32.u64 _r136,_d476;and.b32 _r916,_r1610,_r141;setp.ne.b32 _p415,_r916,0;selp.b32 _r917,-1,0,_p415;
+xor.b32 _r918,_r136,_r917;and.b32 _r919,_r1610,31;shr.u32 _r920,_r918,_r919;not.b32 _r147,_r920;setp.eq.b32 _p416,_r147,0;mov.b32 _r1613,32;@_p416 bra _L254;add.s32 _r921,_r147,-1;not.b32 _r922,_r147;
+and.b32 _r923,_r922,_r921;popc.b32 _r1613,_r923;_L254: add.s32 _r1610,_r1613,_r1610;_L253: sub.s32 _r924,_r1610,_r140;add.s32 _r925,_r924,-160;setp.lt.s32 _p417,_r925,0;@_p417 bra _L255;
+cvt.u32.u64 _r137,_d478;and.b32 _r926,_r1610,_r141;setp.ne.b32 _p418,_r926,0;selp.b32 _r927,-1,0,_p418;xor.b32 _r928,_r137,_r927;and.b32 _r929,_r1610,31;shr.u32 _r930,_r928,_r929;not.b32 _r148,_r930;
+setp.eq.b32 _p419,_r148,0;mov.b32 _r1614,32;@_p419 bra _L256;add.s32 _r931,_r148,-1;not.b32 _r932,_r148;and.b32 _r933,_r932,_r931;popc.b32 _r1614,_r933;_L256: add.s32 _r1610,_r1614,_r1610;_L255:
+sub.s32 _r934,_r1610,_r140;add.s32 _r935,_r934,-192;setp.lt.s32 _p420,_r935,0;@_p420 bra _L257;cvt.u32.u64 _r138,_d480;and.b32 _r936,_r1610,_r141;setp.ne.b32 _p421,_r936,0;selp.b32 _r937,-1,0,_p421;
+xor.b32 _r938,_r138,_r937;and.b32 _r939,_r1610,31;shr.u32 _r940,_r938,_r939;not.b32 _r149,_r940;setp.eq.b32 _p422,_r149,0;mov.b32 _r1615,32;@_p422 bra _L258;add.s32 _r941,_r149,-1;not.b32 _r942,_r149;
+and.b32 _r943,_r942,_r941;popc.b32 _r1615,_r943;_L258: add.s32 _r1610,_r1615,_r1610;_L257: sub.s32 _r944,_r1610,_r140;add.s32 _r945,_r944,-224;setp.lt.s32 _p423,_r945,0;@_p423 bra _L259;
+cvt.u32.u64 _r139,_d482;and.b32 _r946,_r1610,_r141;setp.ne.b32 _p424,_r946,0;selp.b32 _r947,-1,0,_p424;xor.b32 _r948,_r139,_r947;and.b32 _r949,_r1610,31;shr.u32 _r950,_r948,_r949;not.b32 _r150,_r950;
+setp.eq.b32 _p425,_r150,0;mov.b32 _r1616,32;@_p425 bra _L260;add.s32 _r951,_r150,-1;not.b32 _r952,_r150;and.b32 _r953,_r952,_r951;popc.b32 _r1616,_r953;_L260: add.s32 _r1610,_r1616,_r1610;_L259:
+add.s32 _r954,_r140,256;setp.ne.b32 _p426,_r1610,_r954;sub.s32 _r1608,_r1610,_r130;setp.lt.s32 _p427,_r1608,0;and.pred _p428,_p426,_p427;@_p428 bra _L261;bra.uni _L245;_L261: and.b32 _r955,_r1610,31;
+or.b32 _r956,_r955,32;mov.b64 _d495,1;shl.b64 _d494,_d495,_r956;and.b32 _r957,_r1610,_r133;shr.u32 _r958,_r957,5;mul.wide.u32 _d496,_r958,8;add.s64 _d493,_d63,_d496;
+atom.relaxed.gpu.global.or.b64 _d492,[_d493],_d494;and.b32 _r959,_r1610,_r141;setp.ne.b32 _p429,_r959,0;cvt.u32.u64 _r960,_d492;selp.b32 _r961,-1,0,_p429;xor.b32 _r962,_r960,_r961;
+shr.u32 _r963,_r962,_r955;not.b32 _r143,_r963;setp.eq.b32 _p430,_r143,0;mov.b32 _r1607,32;@_p430 bra _L262;add.s32 _r964,_r143,-1;not.b32 _r965,_r143;and.b32 _r966,_r965,_r964;popc.b32 _r1607,_r966;
+_L262: setp.eq.b32 _p431,_r1607,0;@_p431 bra _L239;add.s32 _r1610,_r1607,_r1610;sub.s32 _r1608,_r1610,_r130;bra.uni _L245;_L238: mov.b32 _r1605,0;bra.uni _L263;_L264:
+ld.relaxed.gpu.global.u64 _d459,[_d11];and.b64 _d460,_d459,1;setp.ne.b64 _p393,_d460,0;not.pred _p394,_p393;@_p394 bra _L237;_L263: .pragma "nounroll";mov.u64 _d66,%%globaltimer;
+sub.s64 _d67,_d66,_d803;ld.b64 _d454,[_d11+192];ld.b64 _d455,[_d454];shr.u64 _d456,_d455,3;setp.le.u64 _p390,_d67,_d456;@_p390 bra _L265;add.s32 _r1605,_r1605,1;setp.eq.b32 _p391,_r1605,8;
+mov.b64 _d803,_d66;@_p391 bra _L266;_L265: setp.gt.u64 _p392,_d67,32000;@_p392 bra _L267;bra.uni _L264;_L267: shr.u64 _d457,_d67,7;min.u64 _d458,_d457,4000;cvt.u32.u64 _r847,_d458;nanosleep.u32 _r847;
+bra.uni _L264;_L243: fence.acq_rel.sys;_L244: and.b32 _r968,_r1610,65535;prmt.b32 _r967,_r968,0,0x123U;st.relaxed.sys.global.u32 [_d64],_r967;setp.eq.b64 _p435,_d65,0;@_p435 bra _L241;
+@_p434 bra _L268;bra.uni _L269;_L268: fence.acq_rel.gpu;bra.uni _L270;_L269: fence.acq_rel.sys;_L270: shr.u32 _r969,_r967,8;prmt.b32 _r970,_r128,0,0x123U;shr.u32 _r971,_r970,8;cvt.u64.u32 _d498,_r971;
+shl.b64 _d499,_d498,32;cvt.u64.u32 _d500,_r969;or.b64 _d497,_d499,_d500;st.mmio.relaxed.sys.global.u64 [_d65],_d497;_L241: sub.s32 _r973,_r1610,_r131;mul.wide.u32 _d503,_r973,8;not.b64 _d504,_d503;
+mov.u32 _r972,%%lanemask_lt; shr.u32 _r972,_r972,31;cvt.u64.u32 _d505,_r972;or.b64 _d502,_d505,_d504;atom.release.gpu.global.add.u64 _d501,[_d11],_d502;_L236: shr.u64 _d62,_d447,3;
+ld.b64 _d70,[_d11+192];mov.pred _p697,0;mov.u64 _d506,%%globaltimer;_L271: .pragma "nounroll";setp.ne.b32 _p436,_r1617,26;mov.b32 _r1620,_r1617;@_p436 bra _L272;
+ld.acquire.gpu.global.u64 _d807,[_d524];setp.gt.u64 _p437,_d807,4294967295;cvt.u32.u64 _r974,_d807;sub.s32 _r1618,_r974,_r126;setp.gt.s32 _p438,_r1618,-1;or.pred _p439,_p437,_p438;@_p439 bra _L273;
+ld.b32 _r975,[_d11+168];and.b32 _r152,_r975,1;setp.eq.b32 _p440,_r152,0;@_p440 bra _L274;bra.uni _L275;_L274: ld.b64 _d71,[_d11+176];add.s64 _d507,_d71,60;ld.acquire.sys.global.u32 _r979,[_d507];
+prmt.b32 _r153,_r979,0,0x123U;and.b32 _r980,_r153,240;setp.ne.b32 _p443,_r980,208;@_p443 bra _L276;add.s64 _d512,_d71,52;ld.relaxed.sys.global.u32 _r982,[_d512];ld.b64 _d72,[_d11+248];
+setp.eq.b64 _p445,_d72,0;@_p445 bra _L277;ld.acquire.sys.global.u32 _r984,[_d72];setp.ne.b32 _p446,_r984,0;mov.b64 _d805,34359738368;@_p446 bra _L278;_L277: shr.u32 _r983,_r982,24;
+cvt.u16.u32 _s2,_r983;add.s16 _s11,_s2,-18;setp.lt.u16 _p447,_s11,2;@_p447 bra _L279;mov.b64 _d805,34359738368;setp.eq.b16 _p448,_s2,240;@_p448 bra _L278;setp.ne.b16 _p449,_s2,21;@_p449 bra _L280;
+bra.uni _L278;_L280: mov.b64 _d805,30064771072;bra.uni _L278;_L275: ld.relaxed.gpu.global.u32 _r976,[_d772];setp.eq.b32 _p441,_r976,0;@_p441 bra _L281;bra.uni _L282;_L281: mov.b32 _r978,1;
+atom.relaxed.gpu.global.or.b32 _r977,[_d772],_r978;setp.eq.b32 _p442,_r977,0;@_p442 bra _L274;bra.uni _L282;_L276: add.s32 _r981,_r153,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r981; }
+cvt.u16.u64 _s9,_d807;setp.eq.b16 _p444,_s8,_s9;@_p444 bra _L283;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d508,_s10;add.s64 _d509,_d807,_d508;and.b64 _d511,_d509,4294967295;
+atom.release.gpu.global.cas.b64 _d510,[_d524],_d807,_d511;bra.uni _L283;_L279: mov.b64 _d805,38654705664;_L278: ld.relaxed.gpu.global.u64 _d806,[_d524];_L284: .pragma "nounroll";
+setp.gt.u64 _p450,_d806,4294967295;@_p450 bra _L283;or.b64 _d513,_d806,_d805;atom.release.gpu.global.cas.b64 _d73,[_d524],_d806,_d513;setp.eq.b64 _p451,_d73,_d806;mov.b64 _d806,_d73;@_p451 bra _L283;
+bra.uni _L284;_L283: @_p440 bra _L282;mov.b32 _r985,0;st.relaxed.gpu.global.u32 [_d772],_r985;_L282: ld.acquire.gpu.global.u64 _d807,[_d524];cvt.u32.u64 _r986,_d807;sub.s32 _r1618,_r986,_r126;_L273:
+setp.lt.u64 _p452,_d807,4294967296;setp.lt.s32 _p453,_r1618,0;mov.b32 _r1620,26;and.pred _p454,_p452,_p453;@_p454 bra _L272;{ .reg .b32 tmp; mov.b64 {tmp,_r987},_d807; }
+setp.gt.u64 _p455,_d807,111669149695;selp.b32 _r154,24,_r987,_p455;mov.b32 _r1619,7;setp.eq.b32 _p456,_r154,10;@_p456 bra _L285;setp.eq.b32 _p457,_r154,6;@_p457 bra _L285;setp.ne.b32 _p458,_r154,0;
+@_p458 bra _L286;mov.b32 _r1619,26;bra.uni _L285;_L286: mov.b32 _r1619,_r154;_L285: setp.eq.b32 _p459,_r1619,26;selp.b32 _r1620,0,_r1619,_p459;_L272: setp.ne.b32 _p460,_r1620,26;
+or.pred _p461,_p697,_p460;selp.b32 _r1621,_r1620,6,_p460;@_p461 bra _L287;mov.u64 _d514,%%globaltimer;sub.s64 _d74,_d514,_d506;min.u64 _d515,_d62,3000;setp.gt.u64 _p462,_d515,_d74;@_p462 bra _L288;
+shr.u64 _d516,_d514,17;cvt.u32.u64 _r988,_d516;or.b32 _r992,_r988,1;add.s64 _d517,_d70,32;ld.relaxed.gpu.global.u32 _r991,[_d517];sub.s32 _r989,_r991,_r992;setp.lt.u32 _p463,_r989,3;@_p463 bra _L288;
+setp.ne.b32 _p464,_r991,0;@_p464 bra _L289;bra.uni _L290;_L289: atom.relaxed.gpu.global.cas.b32 _r990,[_d517],_r991,_r992;setp.eq.b32 _p465,_r990,_r991;@_p465 bra _L290;bra.uni _L288;_L290:
+ld.b64 _d75,[_d70+24];setp.eq.b64 _p466,_d75,0;mov.pred _p698,0;@_p466 bra _L291;ld.relaxed.sys.global.u32 _r993,[_d75];setp.ne.b32 _p698,_r993,0;_L291: setp.eq.b32 _p467,_r991,0;
+xor.pred _p468,_p467,_p698;not.pred _p469,_p468;@_p469 bra _L292;selp.b32 _r994,0,_r992,_p698;st.relaxed.gpu.global.u32 [_d517],_r994;_L292: mov.b32 _r1621,10;@_p698 bra _L287;_L288:
+setp.ge.u64 _p697,_d74,_d62;setp.lt.u64 _p470,_d74,32001;@_p470 bra _L271;shr.u64 _d518,_d74,7;min.u64 _d519,_d518,4000;cvt.u32.u64 _r995,_d519;nanosleep.u32 _r995;bra.uni _L271;_L287:
+setp.eq.b32 _p472,_r1621,6;@_p472 bra _L293;bra.uni _L294;_L293: ld.b64 _d520,[_d11+184];setp.eq.b64 _p474,_d520,0;mov.b32 _r1623,0;mov.b32 _r1622,_r1623;@_p474 bra _L295;
+ld.relaxed.sys.global.u32 _r1622,[_d520];_L295: ld.b64 _d521,[_d11+192];ld.b64 _d522,[_d521+8];setp.eq.b64 _p475,_d522,0;@_p475 bra _L296;ld.relaxed.sys.global.u32 _r996,[_d522];shl.b32 _r997,_r996,4;
+and.b32 _r1623,_r997,65520;_L296: ld.acquire.gpu.global.u64 _d523,[_d524];cvt.u32.u64 _r998,_d523;add.s32 _r999,_r1622,_r998;shl.b32 _r1000,_r999,16;or.b32 _r1624,_r1000,_r1623;
+xor.b32 _r1001,_r1624,_r1604;setp.gt.u32 _p476,_r1001,65535;@_p476 bra _L234;setp.gt.u32 _p477,_r1001,15;or.pred _p478,_p475,_p477;and.b32 _r1002,_r1604,15;selp.b32 _r1003,1,0,_p478;
+add.s32 _r1004,_r1002,_r1003;or.b32 _r1624,_r1004,_r1624;bra.uni _L234;_L266: ld.relaxed.gpu.global.u64 _d804,[_d524];_L297: .pragma "nounroll";shr.u64 _d68,_d804,32;setp.ne.b64 _p395,_d68,0;
+@_p395 bra _L298;or.b64 _d461,_d804,25769803776;atom.release.gpu.global.cas.b64 _d69,[_d524],_d804,_d461;setp.eq.b64 _p399,_d69,_d804;mov.b32 _r1617,6;mov.b64 _d804,_d69;@_p399 bra _L299;
+bra.uni _L297;_L298: cvt.u32.u64 _r848,_d68;setp.gt.u64 _p396,_d804,111669149695;selp.b32 _r132,24,_r848,_p396;mov.b32 _r1617,7;setp.eq.b32 _p397,_r132,6;@_p397 bra _L299;setp.eq.b32 _p398,_r132,10;
+@_p398 bra _L299;mov.b32 _r1617,_r132;_L299: mov.b64 _d463,4;atom.relaxed.gpu.global.or.b64 _d462,[_d11],_d463;bra.uni _L236;_L77: fence.acq_rel.gpu;_L78: @_p4 bra _L300;bra.uni _L301;_L300:
+atom.relaxed.sys.global.add.u64 _d764,[_d5],_d118;bra.uni _L302;_L301: st.relaxed.sys.global.u64 [_d5],_d118;_L302: add.s64 _d765,_d11,512;mov.b64 _d766,0;st.relaxed.gpu.global.u64 [_d765],_d766;
+mov.b32 _r1666,26;bra.uni _L303;_L294: setp.eq.b32 _p473,_r1621,0;@_p473 bra _L304;bra.uni _L235;_L304: mov.b32 _r1625,0;bra.uni _L305;_L235: setp.gt.u32 _p471,_r1621,25;
+selp.b32 _r1625,24,_r1621,_p471;ld.relaxed.gpu.global.u64 _d808,[_d524];_L306: .pragma "nounroll";shr.u64 _d76,_d808,32;setp.ne.b64 _p480,_d76,0;@_p480 bra _L307;cvt.u64.u32 _d526,_r1625;
+shl.b64 _d527,_d526,32;or.b64 _d525,_d808,_d527;atom.release.gpu.global.cas.b64 _d77,[_d524],_d808,_d525;setp.eq.b64 _p484,_d77,_d808;mov.b64 _d808,_d77;@_p484 bra _L308;bra.uni _L306;_L307:
+cvt.u32.u64 _r1006,_d76;setp.gt.u64 _p481,_d808,111669149695;selp.b32 _r155,24,_r1006,_p481;mov.b32 _r1625,7;setp.eq.b32 _p482,_r155,6;@_p482 bra _L308;setp.eq.b32 _p483,_r155,10;@_p483 bra _L308;
+mov.b32 _r1625,_r155;_L308: mov.b64 _d529,4;atom.relaxed.gpu.global.or.b64 _d528,[_d11],_d529;_L305: setp.eq.b32 _p485,_r1625,0;selp.b32 _r1666,26,_r1625,_p485;_L232: setp.ne.b32 _p486,_r1666,26;
+@_p486 bra _L303;@_p149 bra _L309;bra.uni _L310;_L309: @_p696 bra _L311;bra.uni _L312;_L311: fence.acq_rel.sys;bra.uni _L313;_L310: ld.relaxed.gpu.global.u32 _r1007,[_d767];
+add.s32 _r156,_r1007,_r1500;setp.lt.u32 _p487,_r156,2;selp.b32 _r157,1,3,_p487;ld.b32 _r1008,[_d11+168];and.b32 _r1009,_r1008,1;setp.ne.b32 _p488,_r1009,0;@_p488 bra _L314;fence.acq_rel.sys;_L314:
+ld.global.v4.u32 {_r1010,_r1011,_r1012,_r1013},[_d768];ld.global.v4.u32 {_r1014,_r1015,_r1016,_r1017},[_d769];ld.global.v4.u32 {_r160,_r161,_r162,_r1018},[_d770];cvt.u64.u32 _d534,_r1010;
+cvt.u64.u32 _d535,_r1011;shl.b64 _d536,_d535,32;or.b64 _d809,_d536,_d534;cvt.u64.u32 _d537,_r1012;cvt.u64.u32 _d538,_r1013;shl.b64 _d539,_d538,32;or.b64 _d83,_d539,_d537;cvt.u64.u32 _d540,_r1014;
+cvt.u64.u32 _d541,_r1015;shl.b64 _d542,_d541,32;or.b64 _d84,_d542,_d540;cvt.u64.u32 _d543,_r1016;cvt.u64.u32 _d544,_r1017;shl.b64 _d545,_d544,32;or.b64 _d85,_d545,_d543;cvt.u64.u32 _d78,_r157;
+mul.lo.s64 _d79,_d78,4294967304;mov.u32 _r1019,%%lanemask_lt; shr.u32 _r1019,_r1019,31;cvt.u64.u32 _d80,_r1019;or.b64 _d531,_d79,_d80;atom.relaxed.gpu.global.add.u64 _d530,[_d11],_d531;
+add.s64 _d533,_d11,384;ld.acquire.gpu.global.u64 _d532,[_d533];{ .reg .b32 tmp; mov.b64 {tmp,_r158},_d530; }setp.gt.u64 _p489,_d532,4294967295;cvt.u32.u64 _r1020,_d532;sub.s32 _r1021,_r158,_r160;
+add.s32 _r159,_r1021,_r157;sub.s32 _r1022,_r1020,_r159;setp.lt.s32 _p490,_r1022,0;or.pred _p13,_p489,_p490;mov.b32 _r1647,0;not.pred _p491,_p13;@_p491 bra _L315;mov.b32 _r1626,0;bra.uni _L316;_L317:
+and.b32 _r1191,_r1646,8;setp.eq.b32 _p589,_r1191,0;mov.b32 _r1626,_r1646;@_p589 bra _L316;bra.uni _L318;_L316: .pragma "nounroll";ld.b64 _d547,[_d11+192];ld.b64 _d548,[_d547];
+ld.relaxed.gpu.global.u64 _d546,[_d11];cvt.u32.u64 _r1023,_d546;shr.u32 _r1024,_r1023,3;setp.ne.b32 _p492,_r1024,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1025},_d546; }sub.s32 _r1026,_r1025,_r1024;
+and.b32 _r1027,_r1026,31;setp.eq.b32 _p493,_r1027,0;selp.b32 _r1028,-31,0,_p493;selp.b32 _r1029,_r1028,0,_p492;add.s32 _r1030,_r159,_r1024;sub.s32 _r1031,_r1025,_r1030;add.s32 _r1032,_r1031,_r1029;
+setp.gt.s32 _p494,_r1032,-1;mov.b32 _r1639,26;@_p494 bra _L319;ld.b64 _d87,[_d11+136];ld.v2.b64 {_d88,_d89},[_d11+144];ld.v4.b32 {_r163,_r164,_r165,_r1033},[_d11+160];mov.b64 _d550,2;
+atom.release.gpu.global.or.b64 _d549,[_d11],_d550;and.b64 _d551,_d549,2;setp.ne.b64 _p495,_d551,0;@_p495 bra _L319;and.b64 _d552,_d549,1;setp.ne.b64 _p496,_d552,0;not.pred _p497,_p496;
+@_p497 bra _L320;mov.u64 _d810,%%globaltimer;ld.relaxed.gpu.global.u64 _d553,[_d11];and.b64 _d554,_d553,1;setp.ne.b64 _p498,_d554,0;not.pred _p499,_p498;@_p499 bra _L320;bra.uni _L321;_L320:
+mov.b64 _d566,3;atom.acquire.gpu.global.xor.b64 _d565,[_d11],_d566;{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d565; }cvt.u32.u64 _r1036,_d565;shr.u32 _r1037,_r1036,3;sub.s32 _r167,_r166,_r1037;
+shr.u64 _d567,_d565,2;and.b64 _d568,_d567,1;setp.ne.b64 _p510,_d568,0;setp.eq.b32 _p511,_r1037,0;or.pred _p512,_p510,_p511;mov.b32 _r1632,_r167;@_p512 bra _L322;bra.uni _L323;_L322:
+setp.eq.b32 _p543,_r1632,_r167;@_p543 bra _L324;and.b32 _r187,_r165,1;setp.eq.b32 _p544,_r187,0;@_p544 bra _L325;bra.uni _L326;_L325: fence.acq_rel.gpu;bra.uni _L327;_L328: setp.lt.s32 _p542,_r1630,0;
+@_p542 bra _L323;bra.uni _L322;_L323: .pragma "nounroll";add.s32 _r169,_r163,-1;and.b32 _r1038,_r1632,_r169;shr.u32 _r1039,_r1038,5;mul.wide.u32 _d585,_r1039,8;add.s64 _d570,_d87,_d585;
+ld.relaxed.gpu.global.u64 _d569,[_d570];add.s32 _r1040,_r1632,32;and.b32 _r1041,_r1040,_r169;shr.u32 _r1042,_r1041,5;mul.wide.u32 _d586,_r1042,8;add.s64 _d572,_d87,_d586;
+ld.relaxed.gpu.global.u64 _d571,[_d572];add.s32 _r1043,_r1632,64;and.b32 _r1044,_r1043,_r169;shr.u32 _r1045,_r1044,5;mul.wide.u32 _d587,_r1045,8;add.s64 _d574,_d87,_d587;
+ld.relaxed.gpu.global.u64 _d573,[_d574];add.s32 _r1046,_r1632,96;and.b32 _r1047,_r1046,_r169;shr.u32 _r1048,_r1047,5;mul.wide.u32 _d588,_r1048,8;add.s64 _d576,_d87,_d588;
+ld.relaxed.gpu.global.u64 _d575,[_d576];add.s32 _r1049,_r1632,128;and.b32 _r1050,_r1049,_r169;shr.u32 _r1051,_r1050,5;mul.wide.u32 _d589,_r1051,8;add.s64 _d578,_d87,_d589;
+ld.relaxed.gpu.global.u64 _d577,[_d578];add.s32 _r1052,_r1632,160;and.b32 _r1053,_r1052,_r169;shr.u32 _r1054,_r1053,5;mul.wide.u32 _d590,_r1054,8;add.s64 _d580,_d87,_d590;
+ld.relaxed.gpu.global.u64 _d579,[_d580];add.s32 _r1055,_r1632,192;and.b32 _r1056,_r1055,_r169;shr.u32 _r1057,_r1056,5;mul.wide.u32 _d591,_r1057,8;add.s64 _d582,_d87,_d591;
+ld.relaxed.gpu.global.u64 _d581,[_d582];add.s32 _r1058,_r1632,224;and.b32 _r1059,_r1058,_r169;shr.u32 _r1060,_r1059,5;mul.wide.u32 _d592,_r1060,8;add.s64 _d584,_d87,_d592;
+ld.relaxed.gpu.global.u64 _d583,[_d584];cvt.u32.u64 _r1061,_d569;max.u32 _r177,_r163,32;and.b32 _r1062,_r1632,_r177;setp.ne.b32 _p513,_r1062,0;selp.b32 _r1063,-1,0,_p513;xor.b32 _r1064,_r1061,_r1063;
+and.b32 _r1065,_r1632,31;shr.u32 _r1066,_r1064,_r1065;not.b32 _r178,_r1066;setp.eq.b32 _p514,_r178,0;mov.b32 _r1628,32;@_p514 bra _L329;add.s32 _r1067,_r178,-1;not.b32 _r1068,_r178;
+and.b32 _r1069,_r1068,_r1067;popc.b32 _r1628,_r1069;_L329: and.b32 _r176,_r1632,-32;add.s32 _r1632,_r1628,_r1632;sub.s32 _r1070,_r1632,_r176;add.s32 _r1071,_r1070,-32;setp.lt.s32 _p515,_r1071,0;
+@_p515 bra _L330;cvt.u32.u64 _r1072,_d571;and.b32 _r1073,_r1632,_r177;setp.ne.b32 _p516,_r1073,0;selp.b32 _r1074,-1,0,_p516;xor.b32 _r1075,_r1072,_r1074;and.b32 _r1076,_r1632,31;
+shr.u32 _r1077,_r1075,_r1076;not.b32 _r180,_r1077;setp.eq.b32 _p517,_r180,0;mov.b32 _r1631,32;@_p517 bra _L331;add.s32 _r1078,_r180,-1;not.b32 _r1079,_r180;and.b32 _r1080,_r1079,_r1078;
+popc.b32 _r1631,_r1080;_L331: add.s32 _r1632,_r1631,_r1632;_L330: sub.s32 _r1081,_r1632,_r176;add.s32 _r1082,_r1081,-64;setp.lt.s32 _p518,_r1082,0;@_p518 bra _L332;cvt.u32.u64 _r170,_d573;
+and.b32 _r1083,_r1632,_r177;setp.ne.b32 _p519,_r1083,0;selp.b32 _r1084,-1,0,_p519;xor.b32 _r1085,_r170,_r1084;and.b32 _r1086,_r1632,31;shr.u32 _r1087,_r1085,_r1086;not.b32 _r181,_r1087;
+setp.eq.b32 _p520,_r181,0;mov.b32 _r1633,32;@_p520 bra _L333;add.s32 _r1088,_r181,-1;not.b32 _r1089,_r181;and.b32 _r1090,_r1089,_r1088;popc.b32 _r1633,_r1090;_L333: add.s32 _r1632,_r1633,_r1632;_L332:
+sub.s32 _r1091,_r1632,_r176;add.s32 _r1092,_r1091,-96;setp.lt.s32 _p521,_r1092,0;@_p521 bra _L334;cvt.u32.u64 _r171,_d575;and.b32 _r1093,_r1632,_r177;setp.ne.b32 _p522,_r1093,0;
+selp.b32 _r1094,-1,0,_p522;xor.b32 _r1095,_r171,_r1094;and.b32 _r1096,_r1632,31;shr.u32 _r1097,_r1095,_r1096;not.b32 _r182,_r1097;setp.eq.b32 _p523,_r182,0;mov.b32 _r1634,32;@_p523 bra _L335;
+add.s32 _r1098,_r182,-1;not.b32 _r1099,_r182;and.b32 _r1100,_r1099,_r1098;popc.b32 _r1634,_r1100;_L335: add.s32 _r1632,_r1634,_r1632;_L334: sub.s32 _r1101,_r1632,_r176;add.s32 _r1102,_r1101,-128;
+setp.lt.s32 _p524,_r1102,0;@_p524 bra _L336;cvt.u32.u64 _r172,_d577;and.b32 _r1103,_r1632,_r177;setp.ne.b32 _p525,_r1103,0;selp.b32 _r1104,-1,0,_p525;xor.b32 _r1105,_r172,_r1104;
+and.b32 _r1106,_r1632,31;shr.u32 _r1107,_r1105,_r1106;not.b32 _r183,_r1107;setp.eq.b32 _p526,_r183,0;mov.b32 _r1635,32;@_p526 bra _L337;add.s32 _r1108,_r183,-1;not.b32 _r1109,_r183;
+and.b32 _r1110,_r1109,_r1108;popc.b32 _r1635,_r1110;_L337: add.s32 _r1632,_r1635,_r1632;_L336: sub.s32 _r1111,_r1632,_r176;add.s32 _r1112,_r1111,-160;setp.lt.s32 _p527,_r1112,0;@_p527 bra _L338;
+cvt.u32.u64 _r173,_d579;and.b32 _r1113,_r1632,_r177;setp.ne.b32 _p528,_r1113,0;selp.b32 _r1114,-1,0,_p528;xor.b32 _r1115,_r173,_r1114;and.b32 _r1116,_r1632,31;shr.u32 _r1117,_r1115,_r1116;
+not.b32 _r184,_r1117;setp.eq.b32 _p529,_r184,0;mov.b32 _r1636,32;@_p529 bra _L339;add.s32 _r1118,_r184,-1;not.b32 _r1119,_r184;and.b32 _r1120,_r1119,_r1118;popc.b32 _r1636,_r1120;_L339:
+add.s32 _r1632,_r1636,_r1632;_L338: sub.s32 _r1121,_r1632,_r176;add.s32 _r1122,_r1121,-192;setp.lt.s32 _p530,_r1122,0;@_p530 bra _L340;cvt.u32.u64 _r174,_d581;and.b32 _r1123,_r1632,_r177;
+setp.ne.b32 _p531,_r1123,0;selp.b32 _r1124,-1,0,_p531;xor.b32 _r1125,_r174,_r1124;and.b32 _r1126,_r1632,31;shr.u32 _r1127,_r1125,_r1126;not.b32 _r185,_r1127;setp.eq.b32 _p532,_r185,0;
+mov.b32 _r1637,32;@_p532 bra _L341;add.s32 _r1128,_r185,-1;not.b32 _r1129,_r185;and.b32 _r1130,_r1129,_r1128;popc.b32 _r1637,_r1130;_L341: add.s32 _r1632,_r1637,_r1632;_L340:
+sub.s32 _r1131,_r1632,_r176;add.s32 _r1132,_r1131,-224;setp.lt.s32 _p533,_r1132,0;@_p533 bra _L342;cvt.u32.u64 _r175,_d583;and.b32 _r1133,_r1632,_r177;setp.ne.b32 _p534,_r1133,0;
+selp.b32 _r1134,-1,0,_p534;xor.b32 _r1135,_r175,_r1134;and.b32 _r1136,_r1632,31;shr.u32 _r1137,_r1135,_r1136;not.b32 _r186,_r1137;setp.eq.b32 _p535,_r186,0;mov.b32 _r1638,32;@_p535 bra _L343;
+add.s32 _r1138,_r186,-1;not.b32 _r1139,_r186;and.b32 _r1140,_r1139,_r1138;popc.b32 _r1638,_r1140;_L343: add.s32 _r1632,_r1638,_r1632;_L342: add.s32 _r1141,_r176,256;setp.ne.b32 _p536,_r1632,_r1141;
+sub.s32 _r1630,_r1632,_r166;setp.lt.s32 _p537,_r1630,0;and.pred _p538,_p536,_p537;@_p538 bra _L344;bra.uni _L328;_L344: and.b32 _r1142,_r1632,31;or.b32 _r1143,_r1142,32;mov.b64 _d596,1;
+shl.b64 _d595,_d596,_r1143;and.b32 _r1144,_r1632,_r169;shr.u32 _r1145,_r1144,5;mul.wide.u32 _d597,_r1145,8;add.s64 _d594,_d87,_d597;atom.relaxed.gpu.global.or.b64 _d593,[_d594],_d595;
+and.b32 _r1146,_r1632,_r177;setp.ne.b32 _p539,_r1146,0;cvt.u32.u64 _r1147,_d593;selp.b32 _r1148,-1,0,_p539;xor.b32 _r1149,_r1147,_r1148;shr.u32 _r1150,_r1149,_r1142;not.b32 _r179,_r1150;
+setp.eq.b32 _p540,_r179,0;mov.b32 _r1629,32;@_p540 bra _L345;add.s32 _r1151,_r179,-1;not.b32 _r1152,_r179;and.b32 _r1153,_r1152,_r1151;popc.b32 _r1629,_r1153;_L345: setp.eq.b32 _p541,_r1629,0;
+@_p541 bra _L322;add.s32 _r1632,_r1629,_r1632;sub.s32 _r1630,_r1632,_r166;bra.uni _L328;_L321: mov.b32 _r1627,0;bra.uni _L346;_L347: ld.relaxed.gpu.global.u64 _d560,[_d11];and.b64 _d561,_d560,1;
+setp.ne.b64 _p503,_d561,0;not.pred _p504,_p503;@_p504 bra _L320;_L346: .pragma "nounroll";mov.u64 _d90,%%globaltimer;sub.s64 _d91,_d90,_d810;ld.b64 _d555,[_d11+192];ld.b64 _d556,[_d555];
+shr.u64 _d557,_d556,3;setp.le.u64 _p500,_d91,_d557;@_p500 bra _L348;add.s32 _r1627,_r1627,1;setp.eq.b32 _p501,_r1627,8;mov.b64 _d810,_d90;@_p501 bra _L349;_L348: setp.gt.u64 _p502,_d91,32000;
+@_p502 bra _L350;bra.uni _L347;_L350: shr.u64 _d558,_d91,7;min.u64 _d559,_d558,4000;cvt.u32.u64 _r1034,_d559;nanosleep.u32 _r1034;bra.uni _L347;_L326: fence.acq_rel.sys;_L327:
+and.b32 _r1155,_r1632,65535;prmt.b32 _r1154,_r1155,0,0x123U;st.relaxed.sys.global.u32 [_d88],_r1154;setp.eq.b64 _p545,_d89,0;@_p545 bra _L324;@_p544 bra _L351;bra.uni _L352;_L351: fence.acq_rel.gpu;
+bra.uni _L353;_L352: fence.acq_rel.sys;_L353: shr.u32 _r1156,_r1154,8;prmt.b32 _r1157,_r164,0,0x123U;shr.u32 _r1158,_r1157,8;cvt.u64.u32 _d599,_r1158;shl.b64 _d600,_d599,32;cvt.u64.u32 _d601,_r1156;
+or.b64 _d598,_d600,_d601;st.mmio.relaxed.sys.global.u64 [_d89],_d598;_L324: sub.s32 _r1159,_r1632,_r167;mul.wide.u32 _d604,_r1159,8;not.b64 _d605,_d604;or.b64 _d603,_d605,_d80;
+atom.release.gpu.global.add.u64 _d602,[_d11],_d603;_L319: shr.u64 _d86,_d548,3;ld.b64 _d94,[_d11+192];mov.pred _p699,0;mov.u64 _d606,%%globaltimer;_L354: .pragma "nounroll";
+setp.ne.b32 _p546,_r1639,26;mov.b32 _r1642,_r1639;@_p546 bra _L355;ld.acquire.gpu.global.u64 _d814,[_d533];setp.gt.u64 _p547,_d814,4294967295;cvt.u32.u64 _r1160,_d814;sub.s32 _r1640,_r1160,_r159;
+setp.gt.s32 _p548,_r1640,-1;or.pred _p549,_p547,_p548;@_p549 bra _L356;ld.b32 _r1161,[_d11+168];and.b32 _r188,_r1161,1;setp.eq.b32 _p550,_r188,0;@_p550 bra _L357;bra.uni _L358;_L357:
+ld.b64 _d95,[_d11+176];add.s64 _d607,_d95,60;ld.acquire.sys.global.u32 _r1165,[_d607];prmt.b32 _r189,_r1165,0,0x123U;and.b32 _r1166,_r189,240;setp.ne.b32 _p553,_r1166,208;@_p553 bra _L359;
+add.s64 _d612,_d95,52;ld.relaxed.sys.global.u32 _r1168,[_d612];ld.b64 _d96,[_d11+248];setp.eq.b64 _p555,_d96,0;@_p555 bra _L360;ld.acquire.sys.global.u32 _r1170,[_d96];setp.ne.b32 _p556,_r1170,0;
+mov.b64 _d812,34359738368;@_p556 bra _L361;_L360: shr.u32 _r1169,_r1168,24;cvt.u16.u32 _s3,_r1169;add.s16 _s15,_s3,-18;setp.lt.u16 _p557,_s15,2;@_p557 bra _L362;mov.b64 _d812,34359738368;
+setp.eq.b16 _p558,_s3,240;@_p558 bra _L361;setp.ne.b16 _p559,_s3,21;@_p559 bra _L363;bra.uni _L361;_L363: mov.b64 _d812,30064771072;bra.uni _L361;_L358: ld.relaxed.gpu.global.u32 _r1162,[_d772];
+setp.eq.b32 _p551,_r1162,0;@_p551 bra _L364;bra.uni _L365;_L364: mov.b32 _r1164,1;atom.relaxed.gpu.global.or.b32 _r1163,[_d772],_r1164;setp.eq.b32 _p552,_r1163,0;@_p552 bra _L357;bra.uni _L365;_L359:
+add.s32 _r1167,_r189,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r1167; }cvt.u16.u64 _s13,_d814;setp.eq.b16 _p554,_s12,_s13;@_p554 bra _L366;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d608,_s14;
+add.s64 _d609,_d814,_d608;and.b64 _d611,_d609,4294967295;atom.release.gpu.global.cas.b64 _d610,[_d533],_d814,_d611;bra.uni _L366;_L362: mov.b64 _d812,38654705664;_L361:
+ld.relaxed.gpu.global.u64 _d813,[_d533];_L367: .pragma "nounroll";setp.gt.u64 _p560,_d813,4294967295;@_p560 bra _L366;or.b64 _d613,_d813,_d812;atom.release.gpu.global.cas.b64 _d97,[_d533],_d813,_d613;
+setp.eq.b64 _p561,_d97,_d813;mov.b64 _d813,_d97;@_p561 bra _L366;bra.uni _L367;_L366: @_p550 bra _L365;mov.b32 _r1171,0;st.relaxed.gpu.global.u32 [_d772],_r1171;_L365:
+ld.acquire.gpu.global.u64 _d814,[_d533];cvt.u32.u64 _r1172,_d814;sub.s32 _r1640,_r1172,_r159;_L356: setp.lt.u64 _p562,_d814,4294967296;setp.lt.s32 _p563,_r1640,0;mov.b32 _r1642,26;
+and.pred _p564,_p562,_p563;@_p564 bra _L355;{ .reg .b32 tmp; mov.b64 {tmp,_r1173},_d814; }setp.gt.u64 _p565,_d814,111669149695;selp.b32 _r190,24,_r1173,_p565;mov.b32 _r1641,7;
+setp.eq.b32 _p566,_r190,10;@_p566 bra _L368;setp.eq.b32 _p567,_r190,6;@_p567 bra _L368;setp.ne.b32 _p568,_r190,0;@_p568 bra _L369;mov.b32 _r1641,26;bra.uni _L368;_L369: mov.b32 _r1641,_r190;_L368:
+setp.eq.b32 _p569,_r1641,26;selp.b32 _r1642,0,_r1641,_p569;_L355: setp.ne.b32 _p570,_r1642,26;or.pred _p571,_p699,_p570;selp.b32 _r1643,_r1642,6,_p570;@_p571 bra _L370;mov.u64 _d614,%%globaltimer;
+sub.s64 _d98,_d614,_d606;min.u64 _d615,_d86,3000;setp.gt.u64 _p572,_d615,_d98;@_p572 bra _L371;shr.u64 _d616,_d614,17;cvt.u32.u64 _r1174,_d616;or.b32 _r1178,_r1174,1;add.s64 _d617,_d94,32;
+ld.relaxed.gpu.global.u32 _r1177,[_d617];sub.s32 _r1175,_r1177,_r1178;setp.lt.u32 _p573,_r1175,3;@_p573 bra _L371;setp.ne.b32 _p574,_r1177,0;@_p574 bra _L372;bra.uni _L373;_L372:
+atom.relaxed.gpu.global.cas.b32 _r1176,[_d617],_r1177,_r1178;setp.eq.b32 _p575,_r1176,_r1177;@_p575 bra _L373;bra.uni _L371;_L373: ld.b64 _d99,[_d94+24];setp.eq.b64 _p576,_d99,0;mov.pred _p700,0;
+@_p576 bra _L374;ld.relaxed.sys.global.u32 _r1179,[_d99];setp.ne.b32 _p700,_r1179,0;_L374: setp.eq.b32 _p577,_r1177,0;xor.pred _p578,_p577,_p700;not.pred _p579,_p578;@_p579 bra _L375;
+selp.b32 _r1180,0,_r1178,_p700;st.relaxed.gpu.global.u32 [_d617],_r1180;_L375: mov.b32 _r1643,10;@_p700 bra _L370;_L371: setp.ge.u64 _p699,_d98,_d86;setp.lt.u64 _p580,_d98,32001;@_p580 bra _L354;
+shr.u64 _d618,_d98,7;min.u64 _d619,_d618,4000;cvt.u32.u64 _r1181,_d619;nanosleep.u32 _r1181;bra.uni _L354;_L370: setp.eq.b32 _p582,_r1643,6;@_p582 bra _L376;bra.uni _L377;_L376:
+ld.b64 _d620,[_d11+184];setp.eq.b64 _p584,_d620,0;mov.b32 _r1645,0;mov.b32 _r1644,_r1645;@_p584 bra _L378;ld.relaxed.sys.global.u32 _r1644,[_d620];_L378: ld.b64 _d621,[_d11+192];
+ld.b64 _d622,[_d621+8];setp.eq.b64 _p585,_d622,0;@_p585 bra _L379;ld.relaxed.sys.global.u32 _r1182,[_d622];shl.b32 _r1183,_r1182,4;and.b32 _r1645,_r1183,65520;_L379:
+ld.acquire.gpu.global.u64 _d623,[_d533];cvt.u32.u64 _r1184,_d623;add.s32 _r1185,_r1644,_r1184;shl.b32 _r1186,_r1185,16;or.b32 _r1646,_r1186,_r1645;xor.b32 _r1187,_r1646,_r1626;
+setp.gt.u32 _p586,_r1187,65535;@_p586 bra _L317;setp.gt.u32 _p587,_r1187,15;or.pred _p588,_p585,_p587;and.b32 _r1188,_r1626,15;selp.b32 _r1189,1,0,_p588;add.s32 _r1190,_r1188,_r1189;
+or.b32 _r1646,_r1190,_r1646;bra.uni _L317;_L349: ld.relaxed.gpu.global.u64 _d811,[_d533];_L380: .pragma "nounroll";shr.u64 _d92,_d811,32;setp.ne.b64 _p505,_d92,0;@_p505 bra _L381;
+or.b64 _d562,_d811,25769803776;atom.release.gpu.global.cas.b64 _d93,[_d533],_d811,_d562;setp.eq.b64 _p509,_d93,_d811;mov.b32 _r1639,6;mov.b64 _d811,_d93;@_p509 bra _L382;bra.uni _L380;_L381:
+cvt.u32.u64 _r1035,_d92;setp.gt.u64 _p506,_d811,111669149695;selp.b32 _r168,24,_r1035,_p506;mov.b32 _r1639,7;setp.eq.b32 _p507,_r168,6;@_p507 bra _L382;setp.eq.b32 _p508,_r168,10;@_p508 bra _L382;
+mov.b32 _r1639,_r168;_L382: mov.b64 _d564,4;atom.relaxed.gpu.global.or.b64 _d563,[_d11],_d564;bra.uni _L319;_L312: fence.acq_rel.gpu;_L313: @_p4 bra _L383;bra.uni _L384;_L383:
+atom.relaxed.sys.global.add.u64 _d761,[_d5],_d118;bra.uni _L385;_L384: st.relaxed.sys.global.u64 [_d5],_d118;_L385: add.s64 _d762,_d11,512;mov.b64 _d763,0;st.relaxed.gpu.global.u64 [_d762],_d763;
+mov.b32 _r1666,26;bra.uni _L303;_L377: setp.eq.b32 _p583,_r1643,0;@_p583 bra _L386;bra.uni _L318;_L386: mov.b32 _r1647,0;bra.uni _L387;_L318: setp.gt.u32 _p581,_r1643,25;
+selp.b32 _r1647,24,_r1643,_p581;ld.relaxed.gpu.global.u64 _d815,[_d533];_L388: .pragma "nounroll";shr.u64 _d100,_d815,32;setp.ne.b64 _p590,_d100,0;@_p590 bra _L389;cvt.u64.u32 _d625,_r1647;
+shl.b64 _d626,_d625,32;or.b64 _d624,_d815,_d626;atom.release.gpu.global.cas.b64 _d101,[_d533],_d815,_d624;setp.eq.b64 _p594,_d101,_d815;mov.b64 _d815,_d101;@_p594 bra _L390;bra.uni _L388;_L389:
+cvt.u32.u64 _r1192,_d100;setp.gt.u64 _p591,_d815,111669149695;selp.b32 _r191,24,_r1192,_p591;mov.b32 _r1647,7;setp.eq.b32 _p592,_r191,6;@_p592 bra _L390;setp.eq.b32 _p593,_r191,10;@_p593 bra _L390;
+mov.b32 _r1647,_r191;_L390: mov.b64 _d628,4;atom.relaxed.gpu.global.or.b64 _d627,[_d11],_d628;_L387: ld.v2.b64 {_d809,_d83},[_d11+128];ld.v2.b64 {_d84,_d85},[_d11+144];
+ld.v4.b32 {_r160,_r161,_r162,_r1193},[_d11+160];_L315: setp.gt.u32 _p595,_r1647,25;selp.b32 _r1653,24,_r1647,_p595;setp.eq.b32 _p596,_r1653,0;mov.pred _p701,0;@_p596 bra _L391;bra.uni _L392;_L391:
+shl.b32 _r1503,_r161,8;add.s32 _r1649,_r160,-1;cvt.u32.u64 _r1504,_d4;{ .reg .b32 tmp; mov.b64 {tmp,_r1505},_d4; }@_p487 bra _L393;bra.uni _L394;_L393: mov.b32 _r1650,0;_L395:
+and.b64 _d82,_d530,4294967295;add.s32 _r195,_r1650,_r158;add.s32 _r1260,_r1650,1;setp.eq.b32 _p603,_r1260,_r157;selp.b32 _r196,8,0,_p603;and.b32 _r1261,_r195,_r1649;mul.wide.u32 _d644,_r1261,64;
+add.s64 _d103,_d809,_d644;not.b32 _r1262,_r1650;add.s32 _r197,_r157,_r1262;setp.eq.b32 _p604,_r197,0;@_p604 bra _L396;ld.b32 _r1274,[_d11+240];sub.s32 _r1275,_r1274,_r197;ld.b64 _d647,[_d11+232];
+mul.wide.u32 _d648,_r1275,32;add.s64 _d649,_d647,_d648;ld.b64 _d650,[_d649];ld.b64 _d651,[_d649+8];ld.v2.b32 {_r1276,_r1277},[_d649+16];ld.b32 _r1278,[_d649+24];setp.eq.b32 _p605,_r1278,0;
+cvt.u32.u64 _r1279,_d651;{ .reg .b32 tmp; mov.b64 {tmp,_r1280},_d651; }prmt.b32 _r1271,_r1277,0,0x123U;prmt.b32 _r1272,_r1280,0,0x123U;prmt.b32 _r1273,_r1279,0,0x123U;shl.b32 _r1281,_r195,8;
+and.b32 _r1282,_r1281,16776960;selp.b32 _r1283,16,8,_p605;or.b32 _r1284,_r1283,_r1282;cvt.u32.u64 _r1285,_d650;{ .reg .b32 tmp; mov.b64 {tmp,_r1286},_d650; }or.b32 _r1287,_r1503,3;
+prmt.b32 _r1263,_r1284,0,0x123U;prmt.b32 _r1264,_r1287,0,0x123U;shl.b32 _r1288,_r196,24;or.b32 _r1289,_r1288,-2147483648;selp.b32 _r1265,_r1288,_r1289,_p605;mov.b32 _r1266,0;
+st.global.v4.u32 [_d103],{_r1263,_r1264,_r1265,_r1266};add.s64 _d645,_d103,16;prmt.b32 _r1267,_r1286,0,0x123U;prmt.b32 _r1268,_r1285,0,0x123U;prmt.b32 _r1269,_r1276,0,0x123U;
+st.global.v4.u32 [_d645],{_r1267,_r1268,_r1269,_r1266};add.s64 _d646,_d103,32;mov.b32 _r1270,134217728;st.global.v4.u32 [_d646],{_r1270,_r1271,_r1272,_r1273};bra.uni _L397;_L394: sub.s32 _r192,1,_r157;
+shl.b32 _r1648,_r158,8;mov.b32 _r1650,0;bra.uni _L398;_L399: ld.b32 _r1207,[_d11+240];add.s32 _r1208,_r193,_r1207;ld.b64 _d632,[_d11+232];mul.wide.u32 _d633,_r1208,32;add.s64 _d634,_d632,_d633;
+ld.b64 _d635,[_d634];ld.b64 _d636,[_d634+8];ld.v2.b32 {_r1209,_r1210},[_d634+16];ld.b32 _r1211,[_d634+24];setp.eq.b32 _p599,_r1211,0;cvt.u32.u64 _r1212,_d636;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1213},_d636; }prmt.b32 _r1204,_r1210,0,0x123U;prmt.b32 _r1205,_r1213,0,0x123U;prmt.b32 _r1206,_r1212,0,0x123U;and.b32 _r1214,_r1648,16776960;selp.b32 _r1215,16,8,_p599;
+or.b32 _r1216,_r1215,_r1214;cvt.u32.u64 _r1217,_d635;{ .reg .b32 tmp; mov.b64 {tmp,_r1218},_d635; }or.b32 _r1219,_r1503,3;prmt.b32 _r1196,_r1216,0,0x123U;prmt.b32 _r1197,_r1219,0,0x123U;
+shl.b32 _r1220,_r194,24;or.b32 _r1221,_r1220,-2147483648;selp.b32 _r1198,_r1220,_r1221,_p599;mov.b32 _r1199,0;st.global.v4.u32 [_d102],{_r1196,_r1197,_r1198,_r1199};add.s64 _d630,_d102,16;
+prmt.b32 _r1200,_r1218,0,0x123U;prmt.b32 _r1201,_r1217,0,0x123U;prmt.b32 _r1202,_r1209,0,0x123U;st.global.v4.u32 [_d630],{_r1200,_r1201,_r1202,_r1199};add.s64 _d631,_d102,32;mov.b32 _r1203,134217728;
+st.global.v4.u32 [_d631],{_r1203,_r1204,_r1205,_r1206};_L400: add.s32 _r1650,_r1650,1;add.s32 _r1259,_r192,_r1650;add.s32 _r1648,_r1648,256;setp.ne.b32 _p602,_r1259,0;@_p602 bra _L398;bra.uni _L395;
+_L398: .pragma "nounroll";add.s32 _r193,_r192,_r1650;add.s32 _r1194,_r158,_r1650;setp.ne.b32 _p597,_r193,0;setp.eq.b32 _p598,_r193,0;selp.b32 _r194,8,0,_p598;and.b32 _r1195,_r1194,_r1649;
+mul.wide.u32 _d629,_r1195,64;add.s64 _d102,_d809,_d629;@_p597 bra _L399;@_p4 bra _L401;bra.uni _L402;_L401: ld.b64 _d642,[_d11+216];ld.b32 _r1248,[_d11+224];ld.relaxed.gpu.global.u32 _r1234,[_d771];
+ld.b32 _r1249,[_d11+240];setp.eq.b32 _p600,_r1249,0;or.b32 _r1250,_r1234,_r1650;setp.ne.b32 _p601,_r1250,0;selp.b32 _r1251,128,0,_p600;selp.b32 _r1252,128,_r1251,_p601;or.b32 _r1253,_r1252,_r194;
+prmt.b32 _r1242,_r1502,0,0x123U;prmt.b32 _r1243,_r1501,0,0x123U;and.b32 _r1254,_r1648,16776960;or.b32 _r1255,_r1254,18;or.b32 _r1256,_r1503,4;prmt.b32 _r1235,_r1255,0,0x123U;
+prmt.b32 _r1236,_r1256,0,0x123U;shl.b32 _r1237,_r1253,24;mov.b32 _r1238,0;st.global.v4.u32 [_d102],{_r1235,_r1236,_r1237,_r1238};add.s64 _d639,_d102,16;prmt.b32 _r1239,_r1505,0,0x123U;
+prmt.b32 _r1240,_r1504,0,0x123U;prmt.b32 _r1241,_r9,0,0x123U;st.global.v4.u32 [_d639],{_r1239,_r1240,_r1241,_r1238};add.s64 _d640,_d102,32;st.global.v4.u32 [_d640],{_r1242,_r1243,_r1238,_r1238};
+add.s64 _d641,_d102,48;add.s64 _d643,_d642,256;cvt.u32.u64 _r1257,_d643;prmt.b32 _r1247,_r1257,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1258},_d643; }prmt.b32 _r1246,_r1258,0,0x123U;
+prmt.b32 _r1245,_r1248,0,0x123U;mov.b32 _r1244,134217728;st.global.v4.u32 [_d641],{_r1244,_r1245,_r1246,_r1247};bra.uni _L400;_L402: and.b32 _r1230,_r1648,16776960;or.b32 _r1231,_r1230,8;
+or.b32 _r1232,_r1503,3;prmt.b32 _r1222,_r1231,0,0x123U;prmt.b32 _r1223,_r1232,0,0x123U;shl.b32 _r1233,_r194,24;or.b32 _r1224,_r1233,-2147483648;mov.b32 _r1225,0;
+st.global.v4.u32 [_d102],{_r1222,_r1223,_r1224,_r1225};add.s64 _d637,_d102,16;prmt.b32 _r1226,_r1505,0,0x123U;prmt.b32 _r1227,_r1504,0,0x123U;prmt.b32 _r1228,_r9,0,0x123U;
+st.global.v4.u32 [_d637],{_r1226,_r1227,_r1228,_r1225};add.s64 _d638,_d102,32;mov.b32 _r1229,134217856;st.global.v4.u32 [_d638],{_r1229,_r1501,_r1502,_r1225};bra.uni _L400;_L396: @_p4 bra _L403;
+bra.uni _L404;_L403: ld.b64 _d657,[_d11+216];ld.b32 _r1317,[_d11+224];ld.relaxed.gpu.global.u32 _r1303,[_d771];ld.b32 _r1318,[_d11+240];setp.eq.b32 _p606,_r1318,0;or.b32 _r1319,_r1303,_r1650;
+setp.ne.b32 _p607,_r1319,0;selp.b32 _r1320,128,0,_p606;selp.b32 _r1321,128,_r1320,_p607;or.b32 _r1322,_r1321,_r196;prmt.b32 _r1311,_r1502,0,0x123U;prmt.b32 _r1312,_r1501,0,0x123U;
+shl.b32 _r1323,_r195,8;and.b32 _r1324,_r1323,16776960;or.b32 _r1325,_r1324,18;or.b32 _r1326,_r1503,4;prmt.b32 _r1304,_r1325,0,0x123U;prmt.b32 _r1305,_r1326,0,0x123U;shl.b32 _r1306,_r1322,24;
+mov.b32 _r1307,0;st.global.v4.u32 [_d103],{_r1304,_r1305,_r1306,_r1307};add.s64 _d654,_d103,16;prmt.b32 _r1308,_r1505,0,0x123U;prmt.b32 _r1309,_r1504,0,0x123U;prmt.b32 _r1310,_r9,0,0x123U;
+st.global.v4.u32 [_d654],{_r1308,_r1309,_r1310,_r1307};add.s64 _d655,_d103,32;st.global.v4.u32 [_d655],{_r1311,_r1312,_r1307,_r1307};add.s64 _d656,_d103,48;add.s64 _d658,_d657,256;
+cvt.u32.u64 _r1327,_d658;prmt.b32 _r1316,_r1327,0,0x123U;{ .reg .b32 tmp; mov.b64 {tmp,_r1328},_d658; }prmt.b32 _r1315,_r1328,0,0x123U;prmt.b32 _r1314,_r1317,0,0x123U;mov.b32 _r1313,134217728;
+st.global.v4.u32 [_d656],{_r1313,_r1314,_r1315,_r1316};bra.uni _L397;_L404: shl.b32 _r1298,_r195,8;and.b32 _r1299,_r1298,16776960;or.b32 _r1300,_r1299,8;or.b32 _r1301,_r1503,3;
+prmt.b32 _r1290,_r1300,0,0x123U;prmt.b32 _r1291,_r1301,0,0x123U;shl.b32 _r1302,_r196,24;or.b32 _r1292,_r1302,-2147483648;mov.b32 _r1293,0;st.global.v4.u32 [_d103],{_r1290,_r1291,_r1292,_r1293};
+add.s64 _d652,_d103,16;prmt.b32 _r1294,_r1505,0,0x123U;prmt.b32 _r1295,_r1504,0,0x123U;prmt.b32 _r1296,_r9,0,0x123U;st.global.v4.u32 [_d652],{_r1294,_r1295,_r1296,_r1293};add.s64 _d653,_d103,32;
+mov.b32 _r1297,134217856;st.global.v4.u32 [_d653],{_r1297,_r1501,_r1502,_r1293};_L397: shr.u64 _d81,_d530,32;setp.eq.b64 _p608,_d82,0;@_p608 bra _L405;and.b32 _r1329,_r162,1;
+setp.ne.b32 _p609,_r1329,0;not.pred _p610,_p609;@_p610 bra _L406;bra.uni _L407;_L406: fence.acq_rel.gpu;bra.uni _L408;_L405: and.b64 _d659,_d530,-4294967296;add.s64 _d104,_d659,_d79;
+or.b64 _d661,_d104,1;atom.relaxed.gpu.global.cas.b64 _d660,[_d11],_d104,_d661;and.b32 _r198,_r162,1;setp.eq.b32 _p611,_r198,0;@_p611 bra _L409;bra.uni _L410;_L409: fence.acq_rel.gpu;bra.uni _L411;
+_L407: fence.acq_rel.sys;bra.uni _L408;_L410: fence.acq_rel.sys;_L411: setp.ne.b64 _p612,_d660,_d104;@_p612 bra _L408;selp.b64 _d683,1,7,_p487;cvt.u32.u64 _r1339,_d81;and.b32 _r1340,_r1339,31;
+shl.b64 _d684,_d683,_r1340;shr.u64 _d689,_d684,32;add.s32 _r1341,_r160,-1;and.b32 _r1342,_r1341,_r158;shr.u32 _r1343,_r1342,5;mul.wide.u32 _d685,_r1343,8;add.s64 _d681,_d83,_d685;
+and.b64 _d682,_d684,4294967295;atom.relaxed.gpu.global.xor.b64 _d680,[_d681],_d682;setp.eq.b64 _p617,_d689,0;or.pred _p618,_p487,_p617;@_p618 bra _L412;add.s32 _r1344,_r158,32;
+and.b32 _r1345,_r1341,_r1344;shr.u32 _r1346,_r1345,5;mul.wide.u32 _d686,_r1346,8;add.s64 _d688,_d83,_d686;atom.relaxed.gpu.global.xor.b64 _d687,[_d688],_d689;_L412:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1348},_d104; }and.b32 _r1349,_r1348,65535;prmt.b32 _r1347,_r1349,0,0x123U;st.relaxed.sys.global.u32 [_d84],_r1347;setp.eq.b64 _p619,_d85,0;@_p619 bra _L413;
+@_p611 bra _L414;bra.uni _L415;_L414: fence.acq_rel.gpu;bra.uni _L416;_L408: selp.b64 _d665,1,7,_p487;cvt.u32.u64 _r1330,_d81;and.b32 _r1331,_r1330,31;shl.b64 _d105,_d665,_r1331;
+shr.u64 _d669,_d105,32;add.s32 _r1332,_r160,-1;and.b32 _r1333,_r1332,_r158;shr.u32 _r1334,_r1333,5;mul.wide.u32 _d666,_r1334,8;add.s64 _d663,_d83,_d666;and.b64 _d664,_d105,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d662,[_d663],_d664;setp.eq.b64 _p613,_d669,0;or.pred _p614,_p487,_p613;add.s32 _r1335,_r158,32;and.b32 _r1336,_r1332,_r1335;shr.u32 _r1337,_r1336,5;
+mul.wide.u32 _d667,_r1337,8;add.s64 _d676,_d83,_d667;mov.b32 _r1651,0;@_p614 bra _L417;atom.relaxed.gpu.global.xor.b64 _d668,[_d676],_d669;{ .reg .b32 tmp; mov.b64 {tmp,_r1651},_d668; }_L417:
+cvt.u32.u64 _r1338,_d669;shr.u64 _d670,_d662,32;and.b64 _d671,_d670,_d105;and.b32 _r199,_r1651,_r1338;setp.ne.b64 _p615,_d671,0;@_p615 bra _L418;bra.uni _L419;_L418: shl.b64 _d672,_d671,32;
+not.b64 _d674,_d672;atom.relaxed.gpu.global.and.b64 _d673,[_d663],_d674;_L419: setp.eq.b32 _p616,_r199,0;mov.pred _p701,-1;@_p616 bra _L420;cvt.u64.u32 _d678,_r199;shl.b64 _d679,_d678,32;
+not.b64 _d677,_d679;atom.relaxed.gpu.global.and.b64 _d675,[_d676],_d677;bra.uni _L420;_L415: fence.acq_rel.sys;_L416: shr.u32 _r1350,_r1347,8;prmt.b32 _r1351,_r161,0,0x123U;shr.u32 _r1352,_r1351,8;
+cvt.u64.u32 _d691,_r1352;shl.b64 _d692,_d691,32;cvt.u64.u32 _d693,_r1350;or.b64 _d690,_d692,_d693;st.mmio.relaxed.sys.global.u64 [_d85],_d690;_L413: shl.b64 _d696,_d78,3;not.b64 _d697,_d696;
+or.b64 _d695,_d80,_d697;atom.release.gpu.global.add.u64 _d694,[_d11],_d695;mov.pred _p701,0;_L420: mov.b32 _r1653,0;@_p491 bra _L392;ld.b32 _r1353,[_d11+240];setp.eq.b32 _p620,_r1353,0;
+@_p620 bra _L392;mov.u64 _d816,%%globaltimer;add.s64 _d703,_d11,532;ld.relaxed.gpu.global.u32 _r1354,[_d703];setp.eq.b32 _p621,_r1354,0;@_p621 bra _L392;mov.b32 _r1652,0;bra.uni _L421;_L422:
+ld.relaxed.gpu.global.u32 _r1356,[_d703];setp.eq.b32 _p625,_r1356,0;mov.b32 _r1653,0;@_p625 bra _L392;_L421: .pragma "nounroll";mov.u64 _d106,%%globaltimer;sub.s64 _d107,_d106,_d816;
+ld.b64 _d698,[_d11+192];ld.b64 _d699,[_d698];shr.u64 _d700,_d699,3;setp.le.u64 _p622,_d107,_d700;@_p622 bra _L423;add.s32 _r1652,_r1652,1;setp.eq.b32 _p623,_r1652,8;mov.b32 _r1653,0;
+mov.b64 _d816,_d106;@_p623 bra _L392;_L423: setp.gt.u64 _p624,_d107,32000;@_p624 bra _L424;bra.uni _L422;_L424: shr.u64 _d701,_d107,7;min.u64 _d702,_d701,4000;cvt.u32.u64 _r1355,_d702;
+nanosleep.u32 _r1355;bra.uni _L422;_L392: setp.eq.b32 _p626,_r1653,0;and.pred _p627,_p626,_p701;selp.b32 _r1666,26,_r1653,_p626;not.pred _p628,_p627;@_p628 bra _L303;ld.b64 _d108,[_d11+136];
+ld.v2.b64 {_d109,_d110},[_d11+144];ld.v4.b32 {_r200,_r201,_r202,_r1357},[_d11+160];mov.b64 _d705,2;atom.release.gpu.global.or.b64 _d704,[_d11],_d705;and.b64 _d706,_d704,2;setp.ne.b64 _p629,_d706,0;
+mov.b32 _r1666,26;@_p629 bra _L303;and.b64 _d707,_d704,1;setp.ne.b64 _p630,_d707,0;not.pred _p631,_p630;@_p631 bra _L425;mov.u64 _d817,%%globaltimer;ld.relaxed.gpu.global.u64 _d708,[_d11];
+and.b64 _d709,_d708,1;setp.ne.b64 _p632,_d709,0;not.pred _p633,_p632;@_p633 bra _L425;bra.uni _L426;_L425: mov.b64 _d721,3;atom.acquire.gpu.global.xor.b64 _d720,[_d11],_d721;
+{ .reg .b32 tmp; mov.b64 {tmp,_r203},_d720; }cvt.u32.u64 _r1360,_d720;shr.u32 _r1361,_r1360,3;sub.s32 _r204,_r203,_r1361;shr.u64 _d722,_d720,2;and.b64 _d723,_d722,1;setp.ne.b64 _p644,_d723,0;
+setp.eq.b32 _p645,_r1361,0;or.pred _p646,_p644,_p645;mov.b32 _r1659,_r204;@_p646 bra _L427;bra.uni _L428;_L427: setp.eq.b32 _p677,_r1659,_r204;@_p677 bra _L429;and.b32 _r224,_r202,1;
+setp.eq.b32 _p678,_r224,0;@_p678 bra _L430;bra.uni _L431;_L430: fence.acq_rel.gpu;bra.uni _L432;_L433: setp.eq.b32 _p675,_r1656,0;@_p675 bra _L427;add.s32 _r1659,_r1656,_r1659;
+sub.s32 _r1657,_r1659,_r203;_L434: setp.lt.s32 _p676,_r1657,0;@_p676 bra _L428;bra.uni _L427;_L428: .pragma "nounroll";add.s32 _r206,_r200,-1;and.b32 _r1362,_r1659,_r206;shr.u32 _r1363,_r1362,5;
+mul.wide.u32 _d740,_r1363,8;add.s64 _d725,_d108,_d740;ld.relaxed.gpu.global.u64 _d724,[_d725];add.s32 _r1364,_r1659,32;and.b32 _r1365,_r1364,_r206;shr.u32 _r1366,_r1365,5;mul.wide.u32 _d741,_r1366,8;
+add.s64 _d727,_d108,_d741;ld.relaxed.gpu.global.u64 _d726,[_d727];add.s32 _r1367,_r1659,64;and.b32 _r1368,_r1367,_r206;shr.u32 _r1369,_r1368,5;mul.wide.u32 _d742,_r1369,8;add.s64 _d729,_d108,_d742;
+ld.relaxed.gpu.global.u64 _d728,[_d729];add.s32 _r1370,_r1659,96;and.b32 _r1371,_r1370,_r206;shr.u32 _r1372,_r1371,5;mul.wide.u32 _d743,_r1372,8;add.s64 _d731,_d108,_d743;
+ld.relaxed.gpu.global.u64 _d730,[_d731];add.s32 _r1373,_r1659,128;and.b32 _r1374,_r1373,_r206;shr.u32 _r1375,_r1374,5;mul.wide.u32 _d744,_r1375,8;add.s64 _d733,_d108,_d744;
+ld.relaxed.gpu.global.u64 _d732,[_d733];add.s32 _r1376,_r1659,160;and.b32 _r1377,_r1376,_r206;shr.u32 _r1378,_r1377,5;mul.wide.u32 _d745,_r1378,8;add.s64 _d735,_d108,_d745;
+ld.relaxed.gpu.global.u64 _d734,[_d735];add.s32 _r1379,_r1659,192;and.b32 _r1380,_r1379,_r206;shr.u32 _r1381,_r1380,5;mul.wide.u32 _d746,_r1381,8;add.s64 _d737,_d108,_d746;
+ld.relaxed.gpu.global.u64 _d736,[_d737];add.s32 _r1382,_r1659,224;and.b32 _r1383,_r1382,_r206;shr.u32 _r1384,_r1383,5;mul.wide.u32 _d747,_r1384,8;add.s64 _d739,_d108,_d747;
+ld.relaxed.gpu.global.u64 _d738,[_d739];cvt.u32.u64 _r1385,_d724;max.u32 _r214,_r200,32;and.b32 _r1386,_r1659,_r214;setp.ne.b32 _p647,_r1386,0;selp.b32 _r1387,-1,0,_p647;xor.b32 _r1388,_r1385,_r1387;
+and.b32 _r1389,_r1659,31;shr.u32 _r1390,_r1388,_r1389;not.b32 _r215,_r1390;setp.eq.b32 _p648,_r215,0;mov.b32 _r1655,32;@_p648 bra _L435;add.s32 _r1391,_r215,-1;not.b32 _r1392,_r215;
+and.b32 _r1393,_r1392,_r1391;popc.b32 _r1655,_r1393;_L435: and.b32 _r213,_r1659,-32;add.s32 _r1659,_r1655,_r1659;sub.s32 _r1394,_r1659,_r213;add.s32 _r1395,_r1394,-32;setp.lt.s32 _p649,_r1395,0;
+@_p649 bra _L436;cvt.u32.u64 _r1396,_d726;and.b32 _r1397,_r1659,_r214;setp.ne.b32 _p650,_r1397,0;selp.b32 _r1398,-1,0,_p650;xor.b32 _r1399,_r1396,_r1398;and.b32 _r1400,_r1659,31;
+shr.u32 _r1401,_r1399,_r1400;not.b32 _r217,_r1401;setp.eq.b32 _p651,_r217,0;mov.b32 _r1658,32;@_p651 bra _L437;add.s32 _r1402,_r217,-1;not.b32 _r1403,_r217;and.b32 _r1404,_r1403,_r1402;
+popc.b32 _r1658,_r1404;_L437: add.s32 _r1659,_r1658,_r1659;_L436: sub.s32 _r1405,_r1659,_r213;add.s32 _r1406,_r1405,-64;setp.lt.s32 _p652,_r1406,0;@_p652 bra _L438;cvt.u32.u64 _r207,_d728;
+and.b32 _r1407,_r1659,_r214;setp.ne.b32 _p653,_r1407,0;selp.b32 _r1408,-1,0,_p653;xor.b32 _r1409,_r207,_r1408;and.b32 _r1410,_r1659,31;shr.u32 _r1411,_r1409,_r1410;not.b32 _r218,_r1411;
+setp.eq.b32 _p654,_r218,0;mov.b32 _r1660,32;@_p654 bra _L439;add.s32 _r1412,_r218,-1;not.b32 _r1413,_r218;and.b32 _r1414,_r1413,_r1412;popc.b32 _r1660,_r1414;_L439: add.s32 _r1659,_r1660,_r1659;_L438:
+sub.s32 _r1415,_r1659,_r213;add.s32 _r1416,_r1415,-96;setp.lt.s32 _p655,_r1416,0;@_p655 bra _L440;cvt.u32.u64 _r208,_d730;and.b32 _r1417,_r1659,_r214;setp.ne.b32 _p656,_r1417,0;
+selp.b32 _r1418,-1,0,_p656;xor.b32 _r1419,_r208,_r1418;and.b32 _r1420,_r1659,31;shr.u32 _r1421,_r1419,_r1420;not.b32 _r219,_r1421;setp.eq.b32 _p657,_r219,0;mov.b32 _r1661,32;@_p657 bra _L441;
+add.s32 _r1422,_r219,-1;not.b32 _r1423,_r219;and.b32 _r1424,_r1423,_r1422;popc.b32 _r1661,_r1424;_L441: add.s32 _r1659,_r1661,_r1659;_L440: sub.s32 _r1425,_r1659,_r213;add.s32 _r1426,_r1425,-128;
+setp.lt.s32 _p658,_r1426,0;@_p658 bra _L442;cvt.u32.u64 _r209,_d732;and.b32 _r1427,_r1659,_r214;setp.ne.b32 _p659,_r1427,0;selp.b32 _r1428,-1,0,_p659;xor.b32 _r1429,_r209,_r1428;
+and.b32 _r1430,_r1659,31;shr.u32 _r1431,_r1429,_r1430;not.b32 _r220,_r1431;setp.eq.b32 _p660,_r220,0;mov.b32 _r1662,32;@_p660 bra _L443;add.s32 _r1432,_r220,-1;not.b32 _r1433,_r220;
+and.b32 _r1434,_r1433,_r1432;popc.b32 _r1662,_r1434;_L443: add.s32 _r1659,_r1662,_r1659;_L442: sub.s32 _r1435,_r1659,_r213;add.s32 _r1436,_r1435,-160;setp.lt.s32 _p661,_r1436,0;@_p661 bra _L444;
+cvt.u32.u64 _r210,_d734;and.b32 _r1437,_r1659,_r214;setp.ne.b32 _p662,_r1437,0;selp.b32 _r1438,-1,0,_p662;xor.b32 _r1439,_r210,_r1438;and.b32 _r1440,_r1659,31;shr.u32 _r1441,_r1439,_r1440;
+not.b32 _r221,_r1441;setp.eq.b32 _p663,_r221,0;mov.b32 _r1663,32;@_p663 bra _L445;add.s32 _r1442,_r221,-1;not.b32 _r1443,_r221;and.b32 _r1444,_r1443,_r1442;popc.b32 _r1663,_r1444;_L445:
+add.s32 _r1659,_r1663,_r1659;_L444: sub.s32 _r1445,_r1659,_r213;add.s32 _r1446,_r1445,-192;setp.lt.s32 _p664,_r1446,0;@_p664 bra _L446;cvt.u32.u64 _r211,_d736;and.b32 _r1447,_r1659,_r214;
+setp.ne.b32 _p665,_r1447,0;selp.b32 _r1448,-1,0,_p665;xor.b32 _r1449,_r211,_r1448;and.b32 _r1450,_r1659,31;shr.u32 _r1451,_r1449,_r1450;not.b32 _r222,_r1451;setp.eq.b32 _p666,_r222,0;
+mov.b32 _r1664,32;@_p666 bra _L447;add.s32 _r1452,_r222,-1;not.b32 _r1453,_r222;and.b32 _r1454,_r1453,_r1452;popc.b32 _r1664,_r1454;_L447: add.s32 _r1659,_r1664,_r1659;_L446:
+sub.s32 _r1455,_r1659,_r213;add.s32 _r1456,_r1455,-224;setp.lt.s32 _p667,_r1456,0;@_p667 bra _L448;cvt.u32.u64 _r212,_d738;and.b32 _r1457,_r1659,_r214;setp.ne.b32 _p668,_r1457,0;
+selp.b32 _r1458,-1,0,_p668;xor.b32 _r1459,_r212,_r1458;and.b32 _r1460,_r1659,31;shr.u32 _r1461,_r1459,_r1460;not.b32 _r223,_r1461;setp.eq.b32 _p669,_r223,0;mov.b32 _r1665,32;@_p669 bra _L449;
+add.s32 _r1462,_r223,-1;not.b32 _r1463,_r223;and.b32 _r1464,_r1463,_r1462;popc.b32 _r1665,_r1464;_L449: add.s32 _r1659,_r1665,_r1659;_L448: add.s32 _r1465,_r213,256;setp.ne.b32 _p670,_r1659,_r1465;
+sub.s32 _r1657,_r1659,_r203;setp.lt.s32 _p671,_r1657,0;and.pred _p672,_p670,_p671;@_p672 bra _L450;bra.uni _L434;_L450: and.b32 _r1466,_r1659,31;or.b32 _r1467,_r1466,32;mov.b64 _d751,1;
+shl.b64 _d750,_d751,_r1467;and.b32 _r1468,_r1659,_r206;shr.u32 _r1469,_r1468,5;mul.wide.u32 _d752,_r1469,8;add.s64 _d749,_d108,_d752;atom.relaxed.gpu.global.or.b64 _d748,[_d749],_d750;
+and.b32 _r1470,_r1659,_r214;setp.ne.b32 _p673,_r1470,0;cvt.u32.u64 _r1471,_d748;selp.b32 _r1472,-1,0,_p673;xor.b32 _r1473,_r1471,_r1472;shr.u32 _r1474,_r1473,_r1466;not.b32 _r216,_r1474;
+setp.eq.b32 _p674,_r216,0;mov.b32 _r1656,32;@_p674 bra _L433;add.s32 _r1475,_r216,-1;not.b32 _r1476,_r216;and.b32 _r1477,_r1476,_r1475;popc.b32 _r1656,_r1477;bra.uni _L433;_L426: mov.b32 _r1654,0;
+bra.uni _L451;_L452: ld.relaxed.gpu.global.u64 _d715,[_d11];and.b64 _d716,_d715,1;setp.ne.b64 _p637,_d716,0;not.pred _p638,_p637;@_p638 bra _L425;_L451: .pragma "nounroll";mov.u64 _d111,%%globaltimer;
+sub.s64 _d112,_d111,_d817;ld.b64 _d710,[_d11+192];ld.b64 _d711,[_d710];shr.u64 _d712,_d711,3;setp.le.u64 _p634,_d112,_d712;@_p634 bra _L453;add.s32 _r1654,_r1654,1;setp.eq.b32 _p635,_r1654,8;
+mov.b64 _d817,_d111;@_p635 bra _L454;_L453: setp.gt.u64 _p636,_d112,32000;@_p636 bra _L455;bra.uni _L452;_L455: shr.u64 _d713,_d112,7;min.u64 _d714,_d713,4000;cvt.u32.u64 _r1358,_d714;
+nanosleep.u32 _r1358;bra.uni _L452;_L431: fence.acq_rel.sys;_L432: and.b32 _r1479,_r1659,65535;prmt.b32 _r1478,_r1479,0,0x123U;st.relaxed.sys.global.u32 [_d109],_r1478;setp.eq.b64 _p679,_d110,0;
+@_p679 bra _L429;@_p678 bra _L456;bra.uni _L457;_L456: fence.acq_rel.gpu;bra.uni _L458;_L457: fence.acq_rel.sys;_L458: shr.u32 _r1480,_r1478,8;prmt.b32 _r1481,_r201,0,0x123U;shr.u32 _r1482,_r1481,8;
+cvt.u64.u32 _d754,_r1482;shl.b64 _d755,_d754,32;cvt.u64.u32 _d756,_r1480;or.b64 _d753,_d755,_d756;st.mmio.relaxed.sys.global.u64 [_d110],_d753;_L429: sub.s32 _r1483,_r1659,_r204;
+mul.wide.u32 _d759,_r1483,8;not.b64 _d760,_d759;or.b64 _d758,_d760,_d80;atom.release.gpu.global.add.u64 _d757,[_d11],_d758;_L303: mov.b32 _r1486,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1486,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r1485,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1485,0,vote; }setp.eq.b32 _p681,_r1666,26;
+selp.b32 _r1487,0,_r1666,_p681;st.shared.u32 [_r4],_r1487;_L73: mov.b32 _r1489,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1489,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r1488,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1488,0,vote; }ld.shared.u32 _r1490,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r1489,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r1491,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1491,0,vote; }setp.gt.u32 _p682,_r1490,25;selp.b32 _r1492,24,_r1490,_p682;setp.eq.b32 _p683,_r1492,0;
+selp.b32 _r1669,26,_r1492,_p683;bra.uni _L2;_L454: ld.relaxed.gpu.global.u64 _d818,[_d533];_L459: .pragma "nounroll";shr.u64 _d113,_d818,32;setp.ne.b64 _p639,_d113,0;@_p639 bra _L460;
+or.b64 _d717,_d818,25769803776;atom.release.gpu.global.cas.b64 _d114,[_d533],_d818,_d717;setp.eq.b64 _p643,_d114,_d818;mov.b32 _r1666,6;mov.b64 _d818,_d114;@_p643 bra _L461;bra.uni _L459;_L460:
+cvt.u32.u64 _r1359,_d113;setp.gt.u64 _p640,_d818,111669149695;selp.b32 _r205,24,_r1359,_p640;mov.b32 _r1666,7;setp.eq.b32 _p641,_r205,6;@_p641 bra _L461;setp.eq.b32 _p642,_r205,10;@_p642 bra _L461;
+mov.b32 _r1666,_r205;_L461: mov.b64 _d719,4;atom.relaxed.gpu.global.or.b64 _d718,[_d11],_d719;bra.uni _L303;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -32,8 +32,8 @@ impl Held {
 
 /// What a collective call makes.
 pub enum Made {
-    Group(Communicator),
-    Window(Window),
+    Group(Arc<Communicator>),
+    Window(Box<Window>),
 }
 
 /// A context's collective calls, each of which runs on a thread of its own.
@@ -56,13 +56,13 @@ impl Collective {
             all.copy_from_slice(&answers.recv().map_err(|_| Status::Internal)?);
             Ok(())
         };
-        collective.start(move || Communicator::new(&context, rank, size, all_gather).map(Made::Group));
+        collective.start(move || Communicator::new(&context, rank, size, all_gather).map(Arc::new).map(Made::Group));
         collective
     }
 
     pub fn start_window(&mut self, bytes: u64) {
         let group = self.group.upgrade().expect("a group that has formed");
-        self.start(move || group.alloc_window(bytes).map(Made::Window));
+        self.start(move || group.alloc_window(bytes).map(Box::new).map(Made::Window));
     }
 
     fn start(&mut self, call: impl FnOnce() -> Result<Made> + Send + 'static) {

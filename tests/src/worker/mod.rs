@@ -255,8 +255,8 @@ impl Worker {
             return Ok(Gathering::Part(part));
         }
         let group = match collective.finish()? {
-            Made::Group(group) => Arc::new(group),
-            Made::Window(window) => return Ok(self.keep_window(window)),
+            Made::Group(group) => group,
+            Made::Window(window) => return Ok(self.keep_window(*window)),
         };
         collective.group = Arc::downgrade(&group);
         let peers = (0..group.connections().len()).map(|rank| self.keep_connection(Held::OfGroup(group.clone(), rank)));

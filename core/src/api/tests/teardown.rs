@@ -181,6 +181,23 @@ fn every_byte_arrives_or_is_reported_on_the_fake_nic() {
 }
 
 #[test]
+fn a_write_that_a_nic_has_acknowledged_lands_before_its_target_has_ended() {
+    let rig = Rig::new();
+    let [a, b] = [(); 2].map(|()| rig.context(&[]));
+    let (peer, target) = (a.connect(&b.address()).unwrap(), registered(&b, Memory::LEN));
+    let (to, memory) = (peer.import(&target.key().unwrap()).unwrap(), Memory(target.as_ptr()));
+    // The write is carried out, and its flush read is not.
+    rig.fabric.fall_silent_after(1);
+    to.put_value(0, 7, 8, 0, PROMPT).unwrap();
+    assert_eq!(peer.flush(0, Duration::from_millis(200)).unwrap_err().status(), Status::TimedOut);
+    assert_eq!(memory.read()[0], 0);
+    target.destroy().unwrap();
+    assert_eq!(memory.read()[0], 7);
+    rig.fabric.set_silent(false);
+    assert_eq!(peer.disconnect(), Ok(()));
+}
+
+#[test]
 fn a_release_does_not_overtake_a_put_that_is_held_up() {
     let (a, b) = pair(Path::Loopback);
     let (peer, mut target) = (a.connect(&b.address()).unwrap(), registered(&b, 8));

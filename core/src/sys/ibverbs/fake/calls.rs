@@ -189,7 +189,8 @@ impl Verbs for Fabric {
         if state.objects.values().any(|(_, parents)| parents.contains(&object)) {
             state.violations.push(format!("a {kind:?} was destroyed before what depends on it"));
         }
-        state.held.retain(|held| held.region != object);
+        // An acknowledged write is already on its way over PCIe, where nothing can recall it.
+        state.land_writes(|held| held.region == object);
         state.regions.remove(&object);
         state.pairs.remove(&object);
         Ok(())

@@ -158,8 +158,12 @@ impl FabricState {
 
     /// A read flushes the writes that are in flight to the same kind of memory.
     fn push_writes(&mut self, read: FakeRange) {
-        for held in self.held.extract_if(.., |held| held.on_gpu == read.on_gpu) {
-            // SAFETY: a held write is dropped with its registration.
+        self.land_writes(|held| held.on_gpu == read.on_gpu);
+    }
+
+    pub(super) fn land_writes(&mut self, is_due: impl FnMut(&mut HeldWrite) -> bool) {
+        for held in self.held.extract_if(.., is_due) {
+            // SAFETY: a held write lands, at the latest, when its registration ends.
             unsafe { place(held.address, held.bytes.as_ptr(), held.bytes.len()) };
         }
     }
