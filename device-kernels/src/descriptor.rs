@@ -139,7 +139,7 @@ impl HandleEncoder {
     }
 }
 
-/// The handle of the group or the window whose [tables](crate::group) are in this region.
+/// The handle of the group or the window whose tables are in this region.
 pub fn group_handle(LocalHandle { descriptor, tag }: LocalHandle) -> GroupHandle {
     GroupHandle { descriptor, tag: tag ^ (HandleKind::Local as u64 ^ HandleKind::Group as u64) << 56 }
 }

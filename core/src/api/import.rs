@@ -60,8 +60,8 @@ impl Import {
         Self::open(peer, key, why_never_mapped, true)
     }
 
-    /// For a barrier's counters. They are written after a flush and hold no payload, so importing them does not turn on
-    /// flush-before-signal. They are not the user's memory, so `PEAL_MAPPED=yes` does not require a mapping.
+    /// For a barrier's counters. They are written after a flush and hold no payload, so importing them turns on neither
+    /// flush-before-signal nor fences of system scope. They are not the user's memory, so `PEAL_MAPPED=yes` does not require a mapping.
     pub(super) fn for_barrier(peer: &Connection, key: &[u8]) -> Result<Self> {
         Self::open(peer, key, peer.session.why_never_mapped, false).map_err(|error| error.during("importing a key"))
     }
@@ -129,7 +129,7 @@ impl Import {
         remote.handles = session.admit_import(number, id, |flags| {
             let RemoteAccess { address, key: remote_key } = session.endpoint.import(&region)?;
             remote.remote_key = remote_key;
-            remote.describe(&key, id, flags, address)
+            remote.describe(&key, id, flags, address, may_hold_data)
         })?;
         Ok(remote)
     }
@@ -177,6 +177,7 @@ impl Import {
         id: Id,
         session_flags: DescriptorFlags,
         address: u64,
+        may_hold_data: bool,
     ) -> Result<PerSide<RemoteHandle>> {
         let has_gpu_scope =
             !self.session.runtime.config.system_scope && self.mapping.as_ref().is_some_and(Mapping::same_gpu);
@@ -195,7 +196,7 @@ impl Import {
                 .fold(session_flags, |flags, (flag, is_set)| if is_set { flags | flag } else { flags });
             let descriptor =
                 Descriptor { address, length: key.length, key: self.remote_key, mapped, alias, ..Default::default() };
-            side.describe_import(id, self.session.slot.index, flags, descriptor)
+            side.describe_import(id, self.session.slot.index, flags, descriptor, may_hold_data)
         })
     }
 

@@ -211,17 +211,18 @@ impl QueueSet {
         }
     }
 
-    /// Describes an import from `peer`, but for its `owner`. If it is mapped outside this GPU, all of the peer's mapped
-    /// signals take a system-scope fence from now on.
+    /// Describes an import from `peer`, but for its `owner`. If it `may_hold_data` and is mapped outside this GPU,
+    /// all of the peer's mapped signals take a system-scope fence from now on.
     pub fn describe_import(
         &self,
         id: Id,
         peer: u32,
         flags: DescriptorFlags,
         descriptor: Descriptor,
+        may_hold_data: bool,
     ) -> Result<RemoteHandle> {
         let leaves_gpu = self.is_on_gpu() && descriptor.mapped != 0 && !flags.contains(DescriptorFlags::SAME_GPU);
-        if leaves_gpu && !self.needs_sys_fence(peer).load(Ordering::Acquire) {
+        if may_hold_data && leaves_gpu && !self.needs_sys_fence(peer).load(Ordering::Acquire) {
             self.channels()
                 .try_for_each(|channel| self.set_field(peer, channel, Queue::NEEDS_SYS_FENCE_OFFSET, &[1]))?;
             self.needs_sys_fence(peer).store(true, Ordering::Release);

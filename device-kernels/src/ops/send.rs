@@ -96,13 +96,16 @@ pub(super) unsafe fn send<T: Team>(
     mut ring_db: bool,
 ) -> Result<(), Status> {
     let mut payload_mode = PayloadMode::InPlace;
+    let mut fragment = Fragment { bytes: transfer.bytes as u32, ..transfer.first_fragment() };
     if transfer.opcode == Opcode::Read && transfer.bytes != 0 && team.leads() {
         queue.note_get();
     }
     let is_from_host = (transfer.opcode == Opcode::Write) & transfer.local.has(DescriptorFlags::CONSUMER_READS);
-    // Fast path: skip these choices when the NIC can read the source. One thread has no other warps to hide this
-    // latency.
-    let is_unusual = transfer.local.has(DescriptorFlags::NIC_REFUSED) | is_from_host;
+    // Fast path: skip staging and splitting when the NIC can read the source. One thread has no other warps to hide
+    // this latency.
+    let is_unusual = transfer.local.has(DescriptorFlags::NIC_REFUSED)
+        | is_from_host
+        | (transfer.bytes > u64::from(MAX_REQUEST_BYTES));
     if transfer.remote.has(DescriptorFlags::STAGED | DescriptorFlags::TWO_PATHS) | is_unusual {
         if transfer.local.has(DescriptorFlags::NIC_REFUSED)
             & !transfer.remote.has(DescriptorFlags::STAGED)
@@ -116,62 +119,79 @@ pub(super) unsafe fn send<T: Team>(
         payload_mode = transfer.payload_mode::<T>();
         // A deferred WQE would hold a staging chunk that a thread on another channel may be waiting for.
         ring_db |= (payload_mode == PayloadMode::Staged) | transfer.remote.never_defers();
-    }
-    loop {
-        let mut fragment = transfer.first_fragment();
-        if payload_mode == PayloadMode::Staged {
-            fragment.bytes = fragment.bytes.min(CHUNK_BYTES - fragment.address as u32 % 16);
-            // SAFETY: the bytes are part of the checked local span.
-            unsafe { stage(team, queue, &mut fragment) }?;
-        }
-        transfer.bytes -= u64::from(fragment.bytes);
-        let has_signal = signal.is_some() & (transfer.bytes == 0);
-        team.by_leader(
-            #[inline(always)]
-            || {
-                let data_wqes = u32::from(fragment.bytes != 0);
-                let count = match signal {
-                    Some(signal) if has_signal => data_wqes + signal.wqe_count(queue),
-                    _ => data_wqes,
-                };
-                let posted = if count == 0 {
-                    let must_publish = queue.has_backlog() && ring_db;
-                    PostOutcome { status: Status::of(queue.check()), end: 0, must_publish }
-                } else {
-                    if has_signal {
-                        queue.fence_sys_before_post();
-                    }
-                    queue.post(
+        loop {
+            fragment = transfer.first_fragment();
+            if payload_mode == PayloadMode::Staged {
+                fragment.bytes = fragment.bytes.min(CHUNK_BYTES - fragment.address as u32 % 16);
+                // SAFETY: the bytes are part of the checked local span.
+                unsafe { stage(team, queue, &mut fragment) }?;
+            }
+            if u64::from(fragment.bytes) == transfer.bytes {
+                break;
+            }
+            // Earlier fragments have this separate post, so that the last fragment, which is nearly always the only
+            // one, is posted outside the loop.
+            team.by_leader(
+                #[inline(always)]
+                || {
+                    let posted = queue.post(
                         team.paths(),
-                        T::ALONE,
-                        count,
+                        false,
+                        1,
                         ring_db,
                         #[inline(always)]
-                        |slot| match signal {
-                            Some(signal) if slot.nth >= data_wqes => {
-                                signal.fill(slot, (data_wqes, count), queue, RESULT_CELLS)
-                            }
-                            _ if payload_mode == PayloadMode::Inline => {
-                                let (address, bytes) = (fragment.address, sys::not_before(fragment.bytes));
-                                // SAFETY: the bytes are whole, aligned words of the checked local span.
-                                let words = unsafe { inline_words(address, bytes) };
-                                let operands = Operands::Inline { words, bytes };
-                                slot.fill(Opcode::Write, WqeFlags::empty(), &transfer.remote, operands);
-                            }
-                            _ => fragment.fill(slot, &transfer),
-                        },
-                    )
-                };
-                // SAFETY: the fragment was staged above if `payload_mode` says so.
-                unsafe { fragment.conclude(queue, payload_mode, posted) }
-            },
-        )?;
-        if transfer.bytes == 0 {
-            return Ok(());
+                        |slot| fragment.fill(slot, &transfer),
+                    );
+                    // SAFETY: the fragment was staged above if `payload_mode` says so.
+                    unsafe { fragment.conclude(queue, payload_mode, posted) }
+                },
+            )?;
+            transfer.bytes -= u64::from(fragment.bytes);
+            transfer.local.address += u64::from(fragment.bytes);
+            transfer.remote.address += u64::from(fragment.bytes);
         }
-        transfer.local.address += u64::from(fragment.bytes);
-        transfer.remote.address += u64::from(fragment.bytes);
     }
+    team.by_leader(
+        #[inline(always)]
+        || {
+            let data_wqes = u32::from(fragment.bytes != 0);
+            let count = if let Some(signal) = signal { data_wqes + signal.wqe_count(queue) } else { data_wqes };
+            let posted = if count == 0 {
+                let must_publish = queue.has_backlog() && ring_db;
+                PostOutcome { status: Status::of(queue.check()), end: 0, must_publish }
+            } else {
+                if signal.is_some() {
+                    queue.fence_sys_before_post();
+                }
+                queue.post(
+                    team.paths(),
+                    T::ALONE,
+                    count,
+                    ring_db,
+                    #[inline(always)]
+                    |slot| match signal {
+                        Some(signal) if slot.nth >= data_wqes => {
+                            signal.fill(slot, (data_wqes, count), queue, RESULT_CELLS)
+                        }
+                        _ if payload_mode == PayloadMode::Inline => {
+                            let (address, bytes) = (fragment.address, sys::not_before(fragment.bytes));
+                            // SAFETY: the bytes are whole, aligned words of the checked local span.
+                            let words = unsafe { inline_words(address, bytes) };
+                            slot.fill(
+                                Opcode::Write,
+                                WqeFlags::empty(),
+                                &transfer.remote,
+                                Operands::Inline { words, bytes },
+                            );
+                        }
+                        _ => fragment.fill(slot, &transfer),
+                    },
+                )
+            };
+            // SAFETY: as above.
+            unsafe { fragment.conclude(queue, payload_mode, posted) }
+        },
+    )
 }
 
 /// # Safety
