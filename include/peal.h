@@ -32,6 +32,16 @@ typedef peal_detail::declared<void(int(int64_t)), long long>::type int64_t;
 #define PEAL_NO_IMMEDIATE_COMPLETION 2
 
 /**
+ * Room for any context's name, with its final zero.
+ */
+#define PEAL_NAME_SIZE 256
+
+/**
+ * The most bytes in a notification.
+ */
+#define PEAL_MAX_NOTIFICATION 65536
+
+/**
  * Changes whenever a structure that device code reads does, so that a kernel built from another release's header is
  * refused.
  */
@@ -270,6 +280,47 @@ typedef uint32_t peal_path_t;
 #endif // __cplusplus
 
 /**
+ * What a failed wait was part of. The numbers never change, and later releases may add more.
+ */
+enum peal_wait_kind_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+    /**
+     * A wait for one signal.
+     */
+    PEAL_WAIT_KIND_SIGNAL = 1,
+    /**
+     * A wait for any of several signals. The record has the last of them.
+     */
+    PEAL_WAIT_KIND_ANY_SIGNAL = 2,
+    /**
+     * A wait for a packet. The values are flags.
+     */
+    PEAL_WAIT_KIND_PACKET = 3,
+    /**
+     * A barrier. The record has the first rank that had not arrived, and the values count barriers.
+     */
+    PEAL_WAIT_KIND_BARRIER = 4,
+    /**
+     * A flush. The values count the channel's requests.
+     */
+    PEAL_WAIT_KIND_FLUSH = 5,
+    /**
+     * A post that waited for room, for earlier requests or for an answer. The values are as for a flush.
+     */
+    PEAL_WAIT_KIND_POST = 6,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum peal_wait_kind_t peal_wait_kind_t;
+#else
+typedef uint32_t peal_wait_kind_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+/**
  * How a wait compares a signal, on the left, with its value. Both are unsigned.
  */
 enum peal_cmp_t
@@ -344,7 +395,7 @@ enum peal_list_protocol_t
 #endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
  {
     /**
-     * One batch, with no copy in between: mapped copies and one wait, or a NIC's requests behind few doorbells.
+     * One batch, with no copy in between: one launch, a run of mapped copies, or a NIC's requests behind few doorbells.
      */
     PEAL_LIST_PROTOCOL_BATCH = 1,
     /**
@@ -496,6 +547,12 @@ typedef struct peal_import_t peal_import_t;
 typedef struct peal_pool_t peal_pool_t;
 
 /**
+ * Pages of this rank's regions, or of one peer's, that transfers name by their indices. It keeps no region or import
+ * alive: once one has ended, its transfers give `PEAL_STALE_HANDLE`. Any threads may use it at once.
+ */
+typedef struct peal_prepared_t peal_prepared_t;
+
+/**
  * Memory of this rank that operations can name. Any threads may use it at once, but for `peal_deregister`.
  */
 typedef struct peal_region_t peal_region_t;
@@ -504,6 +561,11 @@ typedef struct peal_region_t peal_region_t;
  * This rank's share of a window: a region of its own, and an import of each rank's. Any threads may use it at once.
  */
 typedef struct peal_win_t peal_win_t;
+
+/**
+ * Frees what keeps a region's memory allocated. It may run on one of peal's threads, so it must not call peal.
+ */
+typedef void (*peal_release_t)(void *argument);
 
 /**
  * Names one of this rank's regions. Opaque; all zeros is no region. It may be copied freely and used from any
@@ -591,7 +653,7 @@ typedef struct peal_host_element_t {
 typedef void (*peal_list_callback_t)(peal_status_t status, void *argument);
 
 /**
- * How a list or a strided put is posted. All zeros is channel 0, the best protocol, and no signal or callback, so
+ * How a list is posted. All zeros is channel 0, the best protocol, and no signal, callback or notification, so
  * start from `{0}` or name the fields that differ.
  */
 typedef struct peal_list_options_t {
@@ -632,9 +694,18 @@ typedef struct peal_list_options_t {
      */
     void *argument;
     /**
+     * Null, or bytes that are copied, and sent as a notification once the data and the signal are there. The list is
+     * complete when they are in the peer's mailbox, for which it waits to have room.
+     */
+    const void *notification;
+    /**
+     * How many those are: at most `PEAL_MAX_NOTIFICATION`.
+     */
+    size_t notification_size;
+    /**
      * Zeros. Later releases put fields here, for which zero means what this release does.
      */
-    uint64_t reserved[4];
+    uint64_t reserved[2];
 } peal_list_options_t;
 
 /**
@@ -655,7 +726,7 @@ typedef struct peal_posted_t {
      */
     peal_list_protocol_t protocol;
     /**
-     * Whether its sources are still in use. If so its callback will run, and `request` needs `peal_request_release`.
+     * Whether it has yet to complete. If so its callback will run, and `request` needs `peal_request_release`.
      */
     bool pending;
     /**
@@ -667,6 +738,227 @@ typedef struct peal_posted_t {
      */
     uint64_t reserved[4];
 } peal_posted_t;
+
+/**
+ * One get of a host's list. It will never gain a field.
+ */
+typedef struct peal_host_get_element_t {
+    /**
+     * The local region.
+     */
+    const struct peal_region_t *dst;
+    /**
+     * Where the bytes go in it.
+     */
+    uint64_t dst_offset;
+    /**
+     * The peer's region.
+     */
+    const struct peal_import_t *src;
+    /**
+     * Where the bytes are in it.
+     */
+    uint64_t src_offset;
+    /**
+     * How many there are. An element of none is checked, and skipped.
+     */
+    uint64_t bytes;
+} peal_host_get_element_t;
+
+/**
+ * A page of one of this rank's regions. It will never gain a field.
+ */
+typedef struct peal_local_page_t {
+    /**
+     * The region.
+     */
+    const struct peal_region_t *region;
+    /**
+     * Where the page starts in it.
+     */
+    uint64_t offset;
+    /**
+     * The page's length.
+     */
+    uint64_t bytes;
+} peal_local_page_t;
+
+/**
+ * A page of a peer's region. It will never gain a field.
+ */
+typedef struct peal_remote_page_t {
+    /**
+     * The region.
+     */
+    const struct peal_import_t *imported;
+    /**
+     * Where the page starts in it.
+     */
+    uint64_t offset;
+    /**
+     * The page's length.
+     */
+    uint64_t bytes;
+} peal_remote_page_t;
+
+/**
+ * What a transfer has moved, and how long it took.
+ */
+typedef struct peal_request_stats_t {
+    /**
+     * The bytes of all its elements.
+     */
+    uint64_t bytes;
+    /**
+     * How many of its elements are not empty.
+     */
+    uint64_t elements;
+    /**
+     * From the start of its call until all of it was in the queue, or copied. It is 0 until then.
+     */
+    uint64_t posted_ns;
+    /**
+     * From the start of its call until progress found it complete. It is 0 until then.
+     */
+    uint64_t completed_ns;
+    /**
+     * Later releases put fields here.
+     */
+    uint64_t reserved[4];
+} peal_request_stats_t;
+
+/**
+ * A context that has connected to this one.
+ */
+typedef struct peal_peer_info_t {
+    /**
+     * Its `peal_context_id`.
+     */
+    uint64_t id;
+    /**
+     * How many of this context's regions it may have mapped.
+     */
+    uint32_t mapped_regions;
+    /**
+     * Whether it has been evicted. It is listed until it disconnects or ends.
+     */
+    bool evicted;
+    /**
+     * Its name.
+     */
+    char name[PEAL_NAME_SIZE];
+    /**
+     * Later releases put fields here.
+     */
+    uint64_t reserved[4];
+} peal_peer_info_t;
+
+/**
+ * A notification that has been taken.
+ */
+typedef struct peal_notification_t {
+    /**
+     * How many bytes it has.
+     */
+    size_t size;
+    /**
+     * Its sender's `peal_context_id`.
+     */
+    uint64_t sender_id;
+    /**
+     * Its sender's name.
+     */
+    char sender[PEAL_NAME_SIZE];
+} peal_notification_t;
+
+/**
+ * A wait that has failed, in a kernel or in a host thread.
+ */
+typedef struct peal_failed_wait_t {
+    /**
+     * What it was part of.
+     */
+    peal_wait_kind_t operation;
+    /**
+     * How it failed.
+     */
+    peal_status_t status;
+    /**
+     * The index of its block in the grid, x first; or -1 for a host thread.
+     */
+    int64_t block;
+    /**
+     * The id of the peer that it waited for, or 0 if it named none that is still connected.
+     */
+    uint64_t peer_id;
+    /**
+     * That peer's number in its group, or -1.
+     */
+    int32_t rank;
+    /**
+     * The channel of a flush or a post, or else `PEAL_ALL_CHANNELS`.
+     */
+    uint32_t channel;
+    /**
+     * The first byte of the region that it polled, or null.
+     */
+    const void *region;
+    /**
+     * Where the word is in that region.
+     */
+    uint64_t offset;
+    /**
+     * The value that it was given.
+     */
+    uint64_t wanted;
+    /**
+     * The last value that it read.
+     */
+    uint64_t seen;
+    /**
+     * How `seen` had to compare with `wanted`.
+     */
+    peal_cmp_t compare;
+    /**
+     * The peer's name, or an empty one.
+     */
+    char peer[PEAL_NAME_SIZE];
+    /**
+     * Later releases put fields here.
+     */
+    uint64_t reserved[4];
+} peal_failed_wait_t;
+
+/**
+ * What has gone over one channel to one peer, from kernels and from host threads together. A mapped operation makes no
+ * request. So mapped operations, and the bytes of `mlx5`'s, count only in the host's lists.
+ */
+typedef struct peal_counters_t {
+    /**
+     * Work requests that have been posted. It is right if it is read once in every 2^32 of them.
+     */
+    uint64_t posted;
+    /**
+     * Those that have completed.
+     */
+    uint64_t completed;
+    /**
+     * Those that are deferred now, and have not been rung.
+     */
+    uint64_t deferred;
+    /**
+     * The bytes of the puts and gets that have been sent.
+     */
+    uint64_t bytes;
+    /**
+     * For how long posts, flushes and lists have waited for the peer, summed over their callers.
+     */
+    uint64_t stalled_ns;
+    /**
+     * Later releases put fields here.
+     */
+    uint64_t reserved[4];
+} peal_counters_t;
 
 /**
  * Takes one message, which is valid during the call. It is called from any thread, the library's own too, and from
@@ -721,6 +1013,32 @@ typedef struct peal_list_element_t {
     uint64_t bytes;
 } peal_list_element_t;
 
+/**
+ * One get of a list. It will never gain a field.
+ */
+typedef struct peal_get_element_t {
+    /**
+     * The local region.
+     */
+    struct peal_local_t dst;
+    /**
+     * Where the bytes go in it.
+     */
+    uint64_t dst_offset;
+    /**
+     * The peer's region. All of a list's belong to one peer.
+     */
+    struct peal_remote_t src;
+    /**
+     * Where the bytes are in it.
+     */
+    uint64_t src_offset;
+    /**
+     * How many there are. An element of none is checked, and skipped.
+     */
+    uint64_t bytes;
+} peal_get_element_t;
+
 /* ---- The host side: link with -lpeal. ----
  *
  * Failure. A function that can fail returns a status, and peal_last_error() names the cause. A null pointer, where the
@@ -734,7 +1052,9 @@ typedef struct peal_list_element_t {
  * it. Otherwise any thread may call any function at any time, unless the function or the type says not. In a forked
  * child, destroying an inherited object does nothing, and any other call on it gives PEAL_STALE_HANDLE.
  *
- * Streams. A null stream is the default one: the thread's own in code built with --default-stream per-thread.
+ * Streams. A stream-ordered operation counts as a kernel's, and can be captured in a graph. Bad arguments fail in its
+ * call; for later failures see peal_stream_take_failure(). A null stream is the default one: the thread's own in code
+ * built with --default-stream per-thread.
  *
  * Results of variable size take `buffer`, `capacity` and `size`. `size` gets the result's size in bytes. A null buffer
  * with capacity 0 asks for only that. A buffer that is too small is left alone, and gives PEAL_OUT_OF_RANGE.
@@ -868,6 +1188,28 @@ peal_status_t peal_register(const peal_context_t *context,
                             void *pointer,
                             uint64_t bytes,
                             peal_region_t **region);
+
+/**
+ * `peal_register`, for memory that stays valid until `release` is called. The region may then be destroyed at any time:
+ * `release` is called once, with `argument`, when no operation and no peer can touch the memory; or before this returns,
+ * if it fails. If another process still has the memory mapped when the context ends, it is never called.
+ */
+peal_status_t peal_register_owned(const peal_context_t *context,
+                                  void *pointer,
+                                  uint64_t bytes,
+                                  peal_release_t release,
+                                  void *argument,
+                                  peal_region_t **region);
+
+/**
+ * Gives the context's region that holds these bytes, and their `offset` in it, which may be null. Of several such regions
+ * it gives the one that starts last. With none it gives null, and `PEAL_OUT_OF_RANGE`.
+ */
+peal_status_t peal_find_region(const peal_context_t *context,
+                               const void *pointer,
+                               uint64_t bytes,
+                               peal_region_t **region,
+                               uint64_t *offset);
 
 /**
  * Revokes the region's key, makes its handles stale, and delivers this rank's operations that use it. It returns
@@ -1227,11 +1569,21 @@ peal_status_t peal_host_signal_reset(const peal_region_t *signal, uint64_t offse
 
 /**
  * Makes `count` puts to one peer from a host thread, in no order. Every element is checked before any is sent, so an
- * invalid list sends nothing. The list and the options are not kept. `options` and `posted` may be null; with no
- * `posted`, the sources may be reused after `peal_host_flush`, or the callback.
+ * invalid list sends nothing. It does not wait for the peer: what does not fit in the queue is posted later, ahead of the
+ * channel's later signals. The list and the options are not kept. `options` and `posted` may be null; with no `posted`,
+ * the sources may be reused after `peal_host_flush`, or the callback.
  */
 peal_status_t peal_host_put_list(const peal_connection_t *connection,
                                  const peal_host_element_t *elements,
+                                 size_t count,
+                                 const peal_list_options_t *options,
+                                 peal_posted_t *posted);
+
+/**
+ * Makes `count` gets from one peer, as `peal_host_put_list` makes puts. The bytes are there when the list is complete.
+ */
+peal_status_t peal_host_get_list(const peal_connection_t *connection,
+                                 const peal_host_get_element_t *elements,
                                  size_t count,
                                  const peal_list_options_t *options,
                                  peal_posted_t *posted);
@@ -1251,7 +1603,41 @@ peal_status_t peal_host_put_strided(const peal_import_t *dst,
                                     peal_posted_t *posted);
 
 /**
- * Completes the context's requests whose sources are free or whose channel has failed, and runs their callbacks on
+ * Prepares a list of this rank's pages. The array is not kept. End the list with `peal_prepared_destroy`.
+ */
+peal_status_t peal_prepare_local(const peal_context_t *context,
+                                 const peal_local_page_t *pages,
+                                 uint32_t count,
+                                 peal_prepared_t **prepared);
+
+/**
+ * The same for a list of one peer's pages.
+ */
+peal_status_t peal_prepare_remote(const peal_connection_t *connection,
+                                  const peal_remote_page_t *pages,
+                                  uint32_t count,
+                                  peal_prepared_t **prepared);
+
+/**
+ * Ends a prepared list. The host's transfers that were started with it go on. On a GPU it waits for running kernels.
+ */
+peal_status_t peal_prepared_destroy(peal_prepared_t *prepared);
+
+/**
+ * Copies page `src_indices[i]` of `src` to page `dst_indices[i]` of `dst`, for each `i` below `count`. Those two have one
+ * length. It is `peal_host_put_list` if `dst` is a peer's list, and `peal_host_get_list` if `src` is. The indices are not
+ * kept.
+ */
+peal_status_t peal_host_transfer(const peal_prepared_t *dst,
+                                 const uint32_t *dst_indices,
+                                 const peal_prepared_t *src,
+                                 const uint32_t *src_indices,
+                                 uint32_t count,
+                                 const peal_list_options_t *options,
+                                 peal_posted_t *posted);
+
+/**
+ * Completes the context's requests that are done or whose channel has failed, and runs their callbacks on
  * this thread. `completed` may be null. It never waits, and data moves without it. Several threads may call at once.
  */
 peal_status_t peal_progress(const peal_context_t *context, size_t *completed);
@@ -1268,15 +1654,28 @@ peal_status_t peal_request_test(const peal_request_t *request);
 peal_status_t peal_request_wait(const peal_request_t *request, uint64_t timeout_ns);
 
 /**
+ * Calls `peal_progress` until one of an array's requests has completed, and gives the outcome of the first that has.
+ * `index` takes its position, or `count` if there is none. Empty holders are skipped. Timing out harms nothing.
+ */
+peal_status_t peal_request_wait_any(const peal_request_t *requests,
+                                    size_t count,
+                                    uint64_t timeout_ns,
+                                    size_t *index);
+
+/**
+ * Gives a request's size, and its times so far. To be sure of a request, post with `PEAL_NO_IMMEDIATE_COMPLETION`.
+ */
+peal_status_t peal_request_stats(const peal_request_t *request, peal_request_stats_t *stats);
+
+/**
  * Gives a request back to its context, and leaves none in its place. One that is pending is not cancelled: its
  * callback still runs, at the latest when the context ends.
  */
 peal_status_t peal_request_release(peal_request_t *request);
 
 /**
- * Queues `peal_put_signal` on `stream`: a `cudaStream_t` of the context's GPU, or null for the default stream. It
- * counts as a kernel's operation, and can be captured in a graph. The stream goes on once the source is free. Keep its
- * regions until it has run. Bad arguments fail here; for later failures see `peal_stream_take_failure`.
+ * Queues `peal_put_signal` on `stream`: a `cudaStream_t` of the context's GPU, or null for the default stream. The
+ * stream goes on once the source is free. Keep its regions until it has run.
  */
 peal_status_t peal_stream_put_signal(const peal_import_t *dst,
                                      uint64_t dst_offset,
@@ -1291,9 +1690,44 @@ peal_status_t peal_stream_put_signal(const peal_import_t *dst,
                                      void *stream);
 
 /**
- * Holds `stream` until one of this rank's signals compares as asked, and applies arrivals meanwhile. It can be
- * captured in a graph. Keep the region until it has run. If it times out the stream goes on: see
- * `peal_stream_take_failure`.
+ * Queues `peal_get` on `stream`, which goes on once the bytes are there. Keep its regions until it has run.
+ */
+peal_status_t peal_stream_get(const peal_region_t *dst,
+                              uint64_t dst_offset,
+                              const peal_import_t *src,
+                              uint64_t src_offset,
+                              uint64_t bytes,
+                              uint32_t channel,
+                              void *stream);
+
+/**
+ * Queues `peal_host_transfer` on `stream`, which goes on once a put's sources are free, or a get's bytes are there. The
+ * indices are in GPU, managed or pinned memory, and are read when it runs: earlier kernels may write them, and each replay
+ * of a graph may have others. If one is invalid, nothing moves: see `peal_stream_take_failure`. `options` may be null, and
+ * sets only a channel and a signal. Keep the lists, their regions and the indices until it has run.
+ */
+peal_status_t peal_stream_transfer(const peal_prepared_t *dst,
+                                   const uint32_t *dst_indices,
+                                   const peal_prepared_t *src,
+                                   const uint32_t *src_indices,
+                                   uint32_t count,
+                                   const peal_list_options_t *options,
+                                   void *stream);
+
+/**
+ * Queues an update of a peer's signal on `stream`, after all that earlier kernels posted on the channel. An add is right
+ * on every replay of a graph. Keep the import until it has run.
+ */
+peal_status_t peal_stream_signal(const peal_import_t *signal,
+                                 uint64_t offset,
+                                 peal_signal_op_t op,
+                                 uint64_t value,
+                                 uint32_t channel,
+                                 void *stream);
+
+/**
+ * Holds `stream` until one of this rank's signals compares as asked, and applies arrivals meanwhile. Keep the region
+ * until it has run. If it times out the stream goes on: see `peal_stream_take_failure`.
  */
 peal_status_t peal_stream_wait_signal(const peal_region_t *signal,
                                       uint64_t offset,
@@ -1303,10 +1737,125 @@ peal_status_t peal_stream_wait_signal(const peal_region_t *signal,
                                       void *stream);
 
 /**
+ * A `peal_stream_wait_signal` that is right on every replay of a graph. Each time it runs, it adds `step` to a count at
+ * `count_offset` of the same region, and waits until the signal has reached that count. The count is a word that starts
+ * equal to the signal, and that nothing else uses.
+ */
+peal_status_t peal_stream_wait_count(const peal_region_t *signal,
+                                     uint64_t offset,
+                                     uint64_t count_offset,
+                                     uint64_t step,
+                                     uint64_t timeout_ns,
+                                     void *stream);
+
+/**
+ * Queues `peal_flush` on `stream`. Keep the connection until it has run.
+ */
+peal_status_t peal_stream_flush(const peal_connection_t *connection,
+                                uint32_t channel,
+                                uint64_t timeout_ns,
+                                void *stream);
+
+/**
+ * Queues the kernels' barrier with this number on `stream`. It is right on every replay of a graph. Keep the group until
+ * it has run.
+ */
+peal_status_t peal_stream_barrier(const peal_communicator_t *communicator,
+                                  uint32_t number,
+                                  uint64_t timeout_ns,
+                                  void *stream);
+
+/**
  * Returns, and forgets, the first failure of a stream-ordered operation that has run. Until then each stream-ordered
- * call and `peal_context_destroy` return it, and puts that are queued already send nothing. It is logged as an error.
+ * call and `peal_context_destroy` return it, and those that are queued already move nothing. It is logged as an error.
  */
 peal_status_t peal_stream_take_failure(const peal_context_t *context);
+
+/**
+ * What peers know the context by: the setting `name`. Names need not be unique. The string lives as long as the context.
+ * It is null if `context` is.
+ */
+const char *peal_context_name(const peal_context_t *context);
+
+/**
+ * A number that tells the context from every other, a restarted one of the same name too. It is 0 if `context` is null.
+ */
+uint64_t peal_context_id(const peal_context_t *context);
+
+/**
+ * The peer's name, in a string that lives as long as the connection. It is null if `connection` is.
+ */
+const char *peal_connection_peer_name(const peal_connection_t *connection);
+
+/**
+ * The peer's `peal_context_id`. It is 0 if `connection` is null.
+ */
+uint64_t peal_connection_peer_id(const peal_connection_t *connection);
+
+/**
+ * Copies out the contexts that are connected to this one now. Their size is variable, and counts elements.
+ */
+peal_status_t peal_context_peers(const peal_context_t *context,
+                                 peal_peer_info_t *buffer,
+                                 size_t capacity,
+                                 size_t *size);
+
+/**
+ * Cuts off a peer that has connected to the context, even one that is stopped. On return nothing more of that peer's
+ * arrives by any queued path or NIC, notifications included, and it cannot connect again. Its imports by those paths hold
+ * no region any longer. A mapping cannot be taken away: the peer's calls fail once it runs again and hears of this, but
+ * until it releases its mappings or ends, it may store through them, and they hold their regions.
+ */
+peal_status_t peal_context_evict(const peal_context_t *context,
+                                 uint64_t id);
+
+/**
+ * Sends up to `PEAL_MAX_NOTIFICATION` bytes to the peer's mailbox, without waiting. They are not kept. It gives
+ * `PEAL_BUSY`, and sends nothing, while the mailbox is full. For one that follows data, see `peal_list_options_t`.
+ */
+peal_status_t peal_notify(const peal_connection_t *connection, const void *data, size_t size);
+
+/**
+ * Moves the context's next notification into `buffer`, or gives `PEAL_BUSY` if there is none. It never waits. Each
+ * connection's come in order, and connections take turns. One that is longer than `capacity` stays, and gives
+ * `PEAL_OUT_OF_RANGE`.
+ */
+peal_status_t peal_take_notification(const peal_context_t *context,
+                                     void *buffer,
+                                     size_t capacity,
+                                     peal_notification_t *notification);
+
+/**
+ * Copies out the last 16 waits of host threads that have failed, and then those of the GPU's, each oldest first. Their
+ * size is variable, and counts elements. A wait with a timeout of 0 leaves no record.
+ */
+peal_status_t peal_context_failed_waits(const peal_context_t *context,
+                                        peal_failed_wait_t *buffer,
+                                        size_t capacity,
+                                        size_t *size);
+
+/**
+ * Copies out, as a string, why this rank may be stuck: a line for each failed wait, and one for each peer that has
+ * failed, does not answer, or has deferred posts that were never rung. It asks every peer, and gives them half a second
+ * to answer. Its size is variable, counts the final zero, and may differ from call to call.
+ */
+peal_status_t peal_context_diagnose(const peal_context_t *context, char *buffer, size_t capacity, size_t *size);
+
+/**
+ * Gives the counters of one of the connection's channels.
+ */
+peal_status_t peal_connection_counters(const peal_connection_t *connection,
+                                       uint32_t channel,
+                                       peal_counters_t *counters);
+
+/**
+ * Copies out the counters of all the context's connections, as a string of JSON. Its size is variable, counts the final
+ * zero, and may differ from call to call.
+ */
+peal_status_t peal_context_counters_json(const peal_context_t *context,
+                                         char *buffer,
+                                         size_t capacity,
+                                         size_t *size);
 
 /**
  * Delays each request from now on. Like every `peal_fault_` function, it is for testing kernels, returns
@@ -1407,8 +1956,20 @@ static inline void *peal_per_thread_stream_(void *stream) { return stream ? stre
 #define peal_stream_put_signal(dst, dst_offset, src, src_offset, bytes, signal, offset, op, value, channel, stream) \
     peal_stream_put_signal(dst, dst_offset, src, src_offset, bytes, signal, offset, op, value, channel, \
                            peal_per_thread_stream_(stream))
+#define peal_stream_get(dst, dst_offset, src, src_offset, bytes, channel, stream) \
+    peal_stream_get(dst, dst_offset, src, src_offset, bytes, channel, peal_per_thread_stream_(stream))
+#define peal_stream_transfer(dst, dst_indices, src, src_indices, count, options, stream) \
+    peal_stream_transfer(dst, dst_indices, src, src_indices, count, options, peal_per_thread_stream_(stream))
+#define peal_stream_signal(signal, offset, op, value, channel, stream) \
+    peal_stream_signal(signal, offset, op, value, channel, peal_per_thread_stream_(stream))
 #define peal_stream_wait_signal(signal, offset, compare, value, timeout_ns, stream) \
     peal_stream_wait_signal(signal, offset, compare, value, timeout_ns, peal_per_thread_stream_(stream))
+#define peal_stream_wait_count(signal, offset, count_offset, step, timeout_ns, stream) \
+    peal_stream_wait_count(signal, offset, count_offset, step, timeout_ns, peal_per_thread_stream_(stream))
+#define peal_stream_flush(connection, channel, timeout_ns, stream) \
+    peal_stream_flush(connection, channel, timeout_ns, peal_per_thread_stream_(stream))
+#define peal_stream_barrier(communicator, number, timeout_ns, stream) \
+    peal_stream_barrier(communicator, number, timeout_ns, peal_per_thread_stream_(stream))
 #define peal_pool_alloc(pool, bytes, stream, pointer) peal_pool_alloc(pool, bytes, peal_per_thread_stream_(stream), pointer)
 #define peal_pool_free(pool, pointer, stream) peal_pool_free(pool, pointer, peal_per_thread_stream_(stream))
 #endif
@@ -1431,8 +1992,8 @@ static inline void *peal_per_thread_stream_(void *stream) { return stream ? stre
  * uses barrier 15 - n.
  *
  * Failure is a status, never a trap, and peal_last_error() knows nothing of it; peal_connection_check() tells the host
- * of a failed channel. Every wait has a deadline: its own, or for a post the setting `timeout`, which counts only time in
- * which the peer makes no progress. */
+ * of a failed channel, and peal_context_diagnose() of a failed wait. Every wait has a deadline: its own, or for a post
+ * the setting `timeout`, which counts only time in which the peer makes no progress. */
 #ifdef __CUDACC__
 #define PEAL_DEVICE __device__ __forceinline__
 
@@ -1747,6 +2308,14 @@ PEAL_DEVICE peal_status_t peal_put_list_signal(const peal_list_element_t *elemen
 PEAL_DEVICE peal_status_t peal_put_list_signal_warp(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
 PEAL_DEVICE peal_status_t peal_put_list_signal_block(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
 PEAL_DEVICE peal_status_t peal_put_list_signal_warpgroup(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags);
+
+/**
+ * Makes `count` gets from one peer, as `peal_put_list` makes puts. The bytes are there after a flush.
+ */
+PEAL_DEVICE peal_status_t peal_get_list(const peal_get_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_get_list_warp(const peal_get_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_get_list_block(const peal_get_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_get_list_warpgroup(const peal_get_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags);
 
 /**
  * Puts `count` elements of `bytes` each, whose starts are a stride apart. Strides are in bytes, and the peer's is

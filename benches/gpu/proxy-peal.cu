@@ -23,7 +23,8 @@ template <unsigned COUNT> struct Links {
 
 // The last block receives. The time runs from the first put until it has seen every sender's signal.
 template <Level level, unsigned BYTES, unsigned LINKS>
-__global__ void __launch_bounds__(THREADS) stream(const __grid_constant__ Links<LINKS> links, unsigned puts_per_link, Outcome *outcome) {
+__global__ void __launch_bounds__(THREADS)
+    stream(const __grid_constant__ Links<LINKS> links, unsigned puts_per_link, Outcome *outcome) {
     cooperative_groups::this_grid().sync();
     constexpr unsigned TEAM = unsigned(level), CHANNELS = SENDERS / LINKS;
     if (blockIdx.x == SENDERS) {

@@ -4,6 +4,7 @@ use std::array;
 use std::ptr::null;
 
 use peal_device::internals::descriptor::{Descriptor, DescriptorFlags, HandleEncoder, gen_flags};
+use peal_device::internals::failure_log::FailureLog;
 use peal_device::internals::queue::{Links, Queue, RESULT_CELLS, Ring, RingFlags, initial_ready_bits, ready_words};
 use peal_device::internals::staging::StagingPool;
 use peal_device::internals::sys::{Line, Word32, Word64};
@@ -119,6 +120,7 @@ impl Model {
                 idle_hook: None,
                 idle_argument: null(),
                 staging,
+                failures: FailureLog::new(null()),
             },
             import: descriptor(remote_base, remote_key, at_home!(queue), DescriptorFlags::empty()),
             region: descriptor(

@@ -2,15 +2,16 @@
 
 #[cfg(all(feature = "std", not(loom)))]
 pub use crate::api::internals::{
-    c_callback, context_with_first_index, describe_path, gpu_of, import_all, import_queued, join_group, make_window,
-    only, put_each, real_cause, window_from_parts, window_into_parts, with_proxy_paused,
+    bounced_pieces, c_callback, context_of, context_with_first_index, describe_path, find_c_object, get_each, gpu_of,
+    import_all, import_queued, join_group, make_window, only, prepare_local, prepare_remote, put_each, real_cause,
+    set_c_object, window_from_parts, window_into_parts, with_proxy_paused,
 };
 #[cfg(feature = "alloc")]
 pub use crate::proto::wire;
 #[cfg(not(loom))]
 pub use crate::proto::{devx, layout};
 #[cfg(feature = "alloc")]
-pub use crate::proto::{identity::Identity, path::c_name};
+pub use crate::proto::{identity::Identity, path::c_name, text::MAX_NAME};
 #[cfg(all(feature = "std", not(loom)))]
 pub use crate::sys::page_size;
 

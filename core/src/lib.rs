@@ -9,7 +9,7 @@
 //!
 //! # Threads
 //!
-//! These types, and [`Request`], [`Faults`], [`Pool`], [`Config`] and [`Error`], are `Send` and `Sync`. Any threads may
+//! These types, and [`PreparedList`], [`Request`], [`Faults`], [`Pool`], [`Config`] and [`Error`], are `Send` and `Sync`. Any threads may
 //! call their `&self` methods at once. As in kernels, the bytes that an operation reads or writes are its own until a
 //! flush or a signal has ordered others after it. Operations that overlap anyway leave each byte with one of its
 //! values.
@@ -74,8 +74,8 @@ pub mod internals;
 mod seeded;
 
 pub use peal_device::{
-    ALL_CHANNELS, Compare, GroupHandle, ListElement, LocalHandle, PeerHandle, RemoteHandle, SignalOp, Status, Strides,
-    WindowHandle,
+    ALL_CHANNELS, Compare, GetElement, GroupHandle, ListElement, LocalHandle, PeerHandle, RemoteHandle, SignalOp,
+    Status, Strides, WaitKind, WindowHandle,
 };
 #[cfg(feature = "alloc")]
 use proto::identity::Identity;
@@ -86,20 +86,28 @@ pub use proto::{
     error::{Error, Result},
     list_protocol::ListProtocol,
     path::Path,
+    wire::notification::MAX_NOTIFICATION,
     wire::share::MemoryKind,
 };
 #[cfg(all(feature = "std", not(loom)))]
 pub use {
     api::{
-        Callback, Capability, CapabilityKind, Communicator, Connection, Context, Failure, Flags, HostElement, Import,
-        ListOptions, Posted, Region, Request, Window, probe, probe_path, self_test,
+        Capability, CapabilityKind, Communicator, Connection, Context, Flags, HostElement, HostGetElement, Import,
+        ListOptions, Peer, Posted, PreparedList, Region, Request, Window, probe, probe_path, self_test,
     },
+    control::Notification,
     memory::{Backing, ImportedAllocation, ImportedPool, Pool, PoolOptions},
+    runtime::{
+        counters::Counters,
+        failed_waits::FailedWait,
+        failure::Failure,
+        requests::{Callback, RequestStats},
+    },
     sys::cuda::{RawPool, RawStream, Shareable, ShareableRef, Sharing},
     transport::Faults,
 };
 
 #[cfg(all(feature = "std", not(loom)))]
 static_assertions::assert_impl_all!(
-    (Context, Region, Connection, Import, Communicator, Window, Request, Faults, Pool, Config, Error): Send, Sync
+    (Context, Region, Connection, Import, Communicator, Window, PreparedList, Request, Faults, Pool, Config, Error): Send, Sync
 );

@@ -2,17 +2,29 @@
 //!
 //! Each export is listed by name, so that the compiler can report the code that nothing uses.
 
-pub use crate::ops::put_queued;
 pub use crate::team::Sealed;
 
 pub mod copy {
     pub use crate::copy::write_value;
 }
 
+pub mod copy_list {
+    pub use crate::copy_list::{CopyCounters, CopyElement, CopyList, LaunchWords, Page, PageSelection, launch_state};
+}
+
 pub mod descriptor {
     pub use crate::descriptor::{
         Descriptor, DescriptorFlags, HandleEncoder, LAST_GENERATION, LAYOUT, gen_flags, group_handle,
     };
+}
+
+pub mod failure_log {
+    pub use crate::failure_log::{Awaited, FAILURE_RECORDS, FailureLog, FailureRecord};
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+pub mod feed {
+    pub use crate::ops::{Direction, can_signal_at_once, try_post_piece};
 }
 
 pub mod group {
@@ -39,7 +51,7 @@ pub mod staging {
 }
 
 pub mod stream {
-    pub use crate::stream::{StreamPut, StreamWait};
+    pub use crate::ops::{StreamFinish, StreamPages, StreamPut, StreamWait};
 }
 
 pub mod sys {

@@ -1,10 +1,11 @@
 //! The library's own kernels. None stays resident, which would hang `cudaDeviceSynchronize`.
 
+use crate::copy_list::{CopyCounters, CopyList, LaunchWords};
 use crate::inbox::{Counts, Inbox};
+use crate::ops::{StreamFinish, StreamPages, StreamPut, StreamWait};
 use crate::queue::Queue;
-use crate::stream::{StreamPut, StreamWait};
 use crate::sys::{self, Order, Word32};
-use crate::{Block, PathSet, Status, Team};
+use crate::{Block, GroupHandle, Status, Team, Thread, Warp};
 
 /// How long the delivery kernel spins for more entries. Another launch would cost about as much.
 const SPIN_NS: u64 = 30_000;
@@ -48,73 +49,25 @@ pub unsafe extern "ptx-kernel" fn peal_deliver(inbox: *const Inbox, number: u32)
     }
 }
 
-/// Keeps the first failure where the host can read it.
-#[inline(always)]
-fn report(team: Block, failure: &Word32, outcome: Result<(), Status>) {
-    if let Err(status) = outcome
-        && team.leads()
-        && failure.load(Order::SysRelaxed) == 0
-    {
-        failure.store(status as u32, Order::SysRelaxed);
-    }
-}
-
-/// Whether an earlier operation has failed. Its stream may then hold old data, which must not go out.
-#[inline(always)]
-fn has_failed(team: Block, failure: &Word32) -> bool {
-    team.any(team.leads() && failure.load(Order::SysRelaxed) != 0)
-}
-
-/// Puts one slice for each block, and ends once the source may be reused.
+/// Makes the copies of a host's mapped list, a slice for each warp at a time.
 ///
 /// # Safety
-/// The crate's contract, and `failure` is valid.
+/// As for [`CopyList::copy_slices`]. Both pointers are valid, and no other launch uses the counters meanwhile.
 #[unsafe(no_mangle)]
-pub unsafe extern "ptx-kernel" fn peal_run_put(put: StreamPut, slice: u64, failure: *const Word32) {
-    // SAFETY: every thread of the block runs this, and `failure` is valid.
-    let (team, failure, at) = unsafe { (Block::live(), &*failure, u64::from(sys::block_index()) * slice) };
-    let StreamPut { dst, dst_offset, src, src_offset, bytes, channel, lends_source, .. } = put;
-    if has_failed(team, failure) {
-        return;
-    }
-    // SAFETY: the crate's contract covers the handles, and a put that succeeds has checked the import and the channel.
+pub unsafe extern "ptx-kernel" fn peal_copy_list(
+    list: CopyList,
+    counters: *const CopyCounters,
+    words: *const LaunchWords,
+) {
+    // SAFETY: every thread of the block runs this, and the caller upholds this function's contract.
     unsafe {
-        let mut outcome =
-            crate::put(team, dst, dst_offset + at, src, src_offset + at, slice.min(bytes - at), channel, 0);
-        if outcome.is_ok() && lends_source != 0 && team.leads() {
-            let queue = dst.read().queue(channel);
-            outcome = queue.finish_or_fail(PathSet::All, queue.reserved()).into_result();
+        let (block, counters, words) = (Block::live(), &*counters, &*words);
+        if block.any(block.leads() && counters.may_start(words)) {
+            list.copy_slices(Warp::live(), counters, words);
         }
-        report(team, failure, outcome);
-    }
-}
-
-/// A put with signal, whose source no proxy or NIC reads after the post. It runs as one block.
-///
-/// # Safety
-/// The crate's contract, and `failure` is valid.
-#[unsafe(no_mangle)]
-pub unsafe extern "ptx-kernel" fn peal_run_put_signal(put: StreamPut, failure: *const Word32) {
-    let StreamPut { dst, dst_offset, src, src_offset, bytes, signal, signal_offset, value, op, channel, .. } = put;
-    // SAFETY: the caller upholds this function's contract.
-    unsafe {
-        let (team, failure) = (Block::live(), &*failure);
-        if !has_failed(team, failure) {
-            let outcome = crate::put_signal(
-                team,
-                dst,
-                dst_offset,
-                src,
-                src_offset,
-                bytes,
-                signal,
-                signal_offset,
-                op,
-                value,
-                channel,
-                0,
-            );
-            report(team, failure, outcome);
+        block.sync();
+        if block.leads() {
+            counters.end_block(sys::block_count());
         }
     }
 }
@@ -129,14 +82,92 @@ pub unsafe extern "ptx-kernel" fn peal_ring_doorbell(queue: *const Queue) {
     _ = unsafe { &*queue }.publish();
 }
 
+/// Keeps the first failure where the host can read it.
+#[inline(always)]
+fn report(team: impl Team, failure: &Word32, outcome: Result<(), Status>) {
+    if let Err(status) = outcome
+        && team.leads()
+        && failure.load(Order::SysRelaxed) == 0
+    {
+        failure.store(status as u32, Order::SysRelaxed);
+    }
+}
+
+/// Runs an operation unless an earlier one has failed. Its stream may then hold old data, which must not go out.
+///
+/// # Safety
+/// Every thread of the block calls, and `failure` is valid.
+#[inline(always)]
+unsafe fn unless_failed(failure: *const Word32, operation: impl FnOnce(Block, &Word32)) {
+    // SAFETY: the caller upholds this function's contract.
+    let (block, failure) = unsafe { (Block::live(), &*failure) };
+    if !block.any(block.leads() && failure.load(Order::SysRelaxed) != 0) {
+        operation(block, failure);
+    }
+}
+
+/// Defines a kernel that runs `$outcome` in each block unless an earlier operation has failed, and reports for `$team`.
+macro_rules! stream_kernels {
+    ($($(#[$doc:meta])+ fn $name:ident($($argument:ident: $type:ty),+) |$block:ident| $team:expr => $outcome:expr;)+) => {$(
+        $(#[$doc])+
+        ///
+        /// # Safety
+        /// As for the method that it calls, and `failure` is valid.
+        #[unsafe(no_mangle)]
+        pub unsafe extern "ptx-kernel" fn $name($($argument: $type,)+ failure: *const Word32) {
+            // SAFETY: every thread of the block runs this, and the caller upholds this function's contract.
+            unsafe {
+                unless_failed(
+                    failure,
+                    #[inline(always)]
+                    |$block, failure| report($team, failure, $outcome),
+                )
+            }
+        }
+    )+};
+}
+
+/// The caller's index in the grid, and the grid's size, in units of so many threads.
+#[inline(always)]
+fn grid_position(block: Block, unit: u32) -> (u32, u32) {
+    let per_block = block.size() / unit;
+    (sys::block_index() * per_block + block.rank() / unit, sys::block_count() * per_block)
+}
+
+stream_kernels! {
+    /// Puts or gets one slice for each block.
+    fn peal_run_put(put: StreamPut, slice: u64) |block| block => {
+        put.move_slice(block, u64::from(sys::block_index()) * slice, slice)
+    };
+    /// A put with signal, whose source no proxy or NIC reads after the post. It runs as one block.
+    fn peal_run_put_signal(put: StreamPut) |block| block => put.put_signal(block);
+    /// Checks all the pairs of a transfer's pages, before the next kernel moves any.
+    fn peal_check_pages(pages: StreamPages) |block| Thread => {
+        let (nth, step) = grid_position(block, 1);
+        pages.check(nth, step)
+    };
+    /// Moves a slice of a page for each warp at a time.
+    fn peal_move_pages(pages: StreamPages) |block| Warp::live() => {
+        let (item, step) = grid_position(block, 32);
+        pages.move_slices(Warp::live(), item, step)
+    };
+    /// Flushes, signals, or both. It runs as one block.
+    fn peal_run_finish(finish: StreamFinish) |block| block => finish.run(block);
+    /// A barrier. It runs as one block.
+    fn peal_run_barrier(group: GroupHandle, number: u32, timeout_ns: u64) |block| block => {
+        crate::numbered_barrier(block, group, number, timeout_ns)
+    };
+}
+
 /// Waits for a signal, and applies the inbox meanwhile. It runs as one block.
 ///
 /// # Safety
 /// The crate's contract, and `failure` is valid.
 #[unsafe(no_mangle)]
 pub unsafe extern "ptx-kernel" fn peal_run_wait(wait: StreamWait, failure: *const Word32) {
-    // SAFETY: every thread of the block runs this.
-    let (team, StreamWait { signal, offset, value, timeout_ns, compare }) = (unsafe { Block::live() }, wait);
-    // SAFETY: the caller upholds this function's contract.
-    unsafe { report(team, &*failure, crate::wait_signal(team, signal, offset, compare, value, timeout_ns).map(drop)) }
+    // SAFETY: every thread of the block runs this, and the caller upholds this function's contract.
+    unsafe {
+        let block = Block::live();
+        report(block, &*failure, wait.run(block));
+    }
 }

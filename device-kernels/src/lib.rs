@@ -30,7 +30,9 @@ extern crate std;
 #[cfg(all(target_arch = "nvptx64", feature = "c-api"))]
 mod c_api;
 mod copy;
+mod copy_list;
 mod descriptor;
+mod failure_log;
 mod group;
 mod handle;
 mod inbox;
@@ -43,19 +45,19 @@ mod paths;
 mod queue;
 mod staging;
 mod status;
-mod stream;
 mod sys;
 mod team;
 mod wait;
 mod wqe;
 
+pub use failure_log::WaitKind;
 pub use group::{BARRIERS, WindowHandle};
 pub use handle::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle};
 pub use ops::{
-    ALIGNED, ALL_CHANNELS, Compare, DEFER, FOREVER, IN_PLACE, ListElement, LocalView, OneThread, RemoteView, Signal,
-    SignalOp, Strides, barrier, compare_swap, fetch_add, flush, flush_group, get, numbered_barrier, peer_pointer, put,
-    put_list, put_signal, put_strided, put_value, put_value_signal, signal_add, signal_read, signal_reset, signal_set,
-    wait_any, wait_signal, wait_signal_from_peer, wait_signal_from_window,
+    ALIGNED, ALL_CHANNELS, Compare, DEFER, FOREVER, GetElement, IN_PLACE, ListElement, LocalView, OneThread,
+    RemoteView, Signal, SignalOp, Strides, barrier, compare_swap, fetch_add, flush, flush_group, get, get_list,
+    numbered_barrier, peer_pointer, put, put_list, put_signal, put_strided, put_value, put_value_signal, signal_add,
+    signal_read, signal_reset, signal_set, wait_any, wait_signal, wait_signal_from_peer, wait_signal_from_window,
 };
 pub use paths::{PathSet, WithPaths};
 pub use status::Status;

@@ -1,6 +1,7 @@
 //! The one loop behind every wait. It has a deadline, and it applies the inbox, so a waiting thread always gets its
 //! data.
 
+use crate::failure_log::{Awaited, FailureLog};
 use crate::inbox::{Arrival, Counts, Inbox};
 use crate::staging::StagingPool;
 use crate::sys::{self, IdleHook, Order, Word32};
@@ -33,6 +34,8 @@ pub struct DeviceContext {
     pub idle_argument: *const (),
     /// The staging pool, which is needed if any queue is staged.
     pub staging: StagingPool,
+    /// Where waits that fail leave their records.
+    pub failures: FailureLog,
 }
 
 /// The flag with which the host aborts every wait. It is in host memory, since a driver copy can stall behind the very
@@ -79,7 +82,7 @@ const OWN_BATCH: u64 = 1 << 62;
 const PEER_BATCH: u64 = 1 << 63;
 
 /// The spin phase, which a leader runs before [`wait`]. While the inbox is quiet it polls only `is_met`, and takes that
-/// time off `timeout_ns`. Returns whether `is_met` became true.
+/// time off `timeout_ns`, but for its last nanosecond. Returns whether `is_met` became true.
 #[inline(always)]
 pub fn spin(context: &DeviceContext, timeout_ns: &mut u64, mut is_met: impl FnMut() -> bool) -> bool {
     // Loom models skip the spin phase.
@@ -91,7 +94,7 @@ pub fn spin(context: &DeviceContext, timeout_ns: &mut u64, mut is_met: impl FnMu
     let started = sys::now_ns();
     // SAFETY: a context's inbox lives as long as the context.
     let is_quiet = unsafe { context.inbox.as_ref() }.is_some_and(|inbox| inbox.is_quiet(started));
-    let allowed_ns = if is_quiet { SPIN_NS.min(*timeout_ns) } else { 0 };
+    let allowed_ns = if is_quiet { SPIN_NS.min(timeout_ns.saturating_sub(1)) } else { 0 };
     *timeout_ns -= allowed_ns;
     while sys::now_ns() - started < allowed_ns {
         if is_met() {
@@ -125,9 +128,21 @@ pub fn wait(
     context: &DeviceContext,
     peer_inbox: &*const Inbox,
     timeout_ns: u64,
+    poll: impl FnMut() -> Option<Status>,
+) -> Status {
+    wait_since(sys::now_ns(), team, context, peer_inbox, timeout_ns, poll)
+}
+
+/// A [`wait`] that began at `started`.
+#[inline(always)]
+pub(crate) fn wait_since(
+    started: u64,
+    team: impl Team,
+    context: &DeviceContext,
+    peer_inbox: &*const Inbox,
+    timeout_ns: u64,
     mut poll: impl FnMut() -> Option<Status>,
 ) -> Status {
-    let started = sys::now_ns();
     let mut expired = false;
     let mut peer_poller = PeerInboxPoller::NEW;
     loop {
@@ -163,13 +178,15 @@ pub fn wait(
 }
 
 /// Waits until the leader finds what a peer has written to this rank's memory, and returns with the team synchronised.
-/// `poll` is told whether it may take its time, and then should also look for a reason to give up.
+/// `poll` is told whether it may take its time, and then should also look for a reason to give up. If the wait
+/// fails, and was more than a single poll, the leader records what `describe` gives.
 #[inline(always)]
 pub(crate) fn wait_for_arrival(
     team: impl Team,
     context: &DeviceContext,
     mut timeout_ns: u64,
     mut poll: impl FnMut(bool) -> Option<Status>,
+    describe: impl FnOnce() -> Awaited,
 ) -> Result<(), Status> {
     /// The host fails a lost peer's queues with a driver copy, which may have to wait for this very kernel. So looking
     /// for a loss reads the queues' CQEs, which is slow.
@@ -182,7 +199,7 @@ pub(crate) fn wait_for_arrival(
         return Ok(());
     }
     let mut polls = 0_u32;
-    wait(
+    let status = wait(
         team,
         context,
         &core::ptr::null(),
@@ -192,8 +209,11 @@ pub(crate) fn wait_for_arrival(
             polls = polls.wrapping_add(1);
             poll(polls.is_multiple_of(POLLS_PER_LOOK))
         },
-    )
-    .into_result()
+    );
+    if (status != Status::Ok) & (timeout_ns != 0) & team.leads() {
+        context.failures.record(status, describe());
+    }
+    status.into_result()
 }
 
 /// The leader's loop: polls until the wait is over or there is a slice to apply. It keeps an empty inbox locked while

@@ -79,7 +79,7 @@ fn a_waiter_spins_only_if_the_inbox_has_long_been_empty_and_was_just_polled() {
     };
 
     assert_eq!(left_after_spin(MS), MS, "nobody has polled yet");
-    assert!(ever_leaves(MS, MS - 30_000) && ever_leaves(7, 0));
+    assert!(ever_leaves(MS, MS - 30_000) && ever_leaves(7, 1));
     assert!(!inbox.is_quiet(now_ns() + 2 * MS), "a poll holds for too long");
 
     // SAFETY: the word outlives the inbox's use.

@@ -123,12 +123,59 @@ fn check_buffer(name: &str, pointer: *const c_void, size: usize) -> Result<()> {
 /// # Safety
 /// `pointer` is null, or `size` readable bytes that outlive the result.
 pub unsafe fn bytes<'a>(name: &str, pointer: *const c_void, size: usize) -> Result<&'a [u8]> {
-    if size == 0 {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { array(name, pointer.cast(), size) }
+}
+
+/// # Safety
+/// `pointer` is null, or `count` readable values that outlive the result.
+pub unsafe fn array<'a, T>(name: &str, pointer: *const T, count: usize) -> Result<&'a [T]> {
+    if count == 0 {
         return Ok(&[]);
+    } else if !pointer.is_aligned() {
+        return Err(Error::new(Status::Misaligned, format_args!("the argument `{name}` is not aligned for its type")));
     }
-    check_buffer(name, pointer, size)?;
-    // SAFETY: the pointer is not null, so it has `size` readable bytes, and `size` fits an `isize`.
-    Ok(unsafe { slice::from_raw_parts(pointer.cast(), size) })
+    check_buffer(name, pointer.cast(), count.saturating_mul(size_of::<T>()))?;
+    // SAFETY: the pointer is aligned and not null, so it has `count` readable values, whose size fits an `isize`.
+    Ok(unsafe { slice::from_raw_parts(pointer, count) })
+}
+
+/// Hands out an array by the header's rule for results of variable size, counted in elements.
+///
+/// # Safety
+/// `buffer` is null, or has room for `capacity` values.
+pub unsafe fn copy_out<T>(
+    values: &[T],
+    buffer: *mut T,
+    capacity: usize,
+    size: Option<&mut MaybeUninit<usize>>,
+) -> Result<()> {
+    let needed = *required!(size).write(values.len());
+    if buffer.is_null() {
+        return if capacity == 0 { Ok(()) } else { Err(null("buffer")) };
+    }
+    if capacity < needed {
+        let unit = if size_of::<T>() == 1 { "bytes" } else { "elements" };
+        let message = format!("the buffer holds {capacity} {unit}, and the result has {needed}");
+        return Err(Error::new(Status::OutOfRange, message));
+    }
+    // SAFETY: `buffer` has room for `capacity` values, which is at least `needed`, and `values` are ours.
+    unsafe { ptr::copy_nonoverlapping(values.as_ptr().cast::<u8>(), buffer.cast(), size_of_val(values)) };
+    Ok(())
+}
+
+/// Hands out text by the same rule, with a final zero.
+///
+/// # Safety
+/// `buffer` is null, or `capacity` writable bytes.
+pub unsafe fn copy_text_out(
+    text: &str,
+    buffer: *mut c_char,
+    capacity: usize,
+    size: Option<&mut MaybeUninit<usize>>,
+) -> Result<()> {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { copy_out(c_string(text).as_bytes_with_nul(), buffer.cast(), capacity, size) }
 }
 
 /// # Safety
@@ -141,29 +188,6 @@ pub unsafe fn bytes_mut<'a>(name: &str, pointer: *mut c_void, size: usize) -> Re
     // SAFETY: the pointer is not null, so it has `size` writable bytes that nothing else uses, and `size` fits an
     // `isize`.
     Ok(unsafe { slice::from_raw_parts_mut(pointer.cast(), size) })
-}
-
-/// Hands out bytes by the header's rule for results of variable size.
-///
-/// # Safety
-/// `buffer` is null, or `capacity` writable bytes.
-pub unsafe fn copy_out(
-    value: &[u8],
-    buffer: *mut c_void,
-    capacity: usize,
-    size: Option<&mut MaybeUninit<usize>>,
-) -> Result<()> {
-    let needed = *required!(size).write(value.len());
-    if buffer.is_null() {
-        return if capacity == 0 { Ok(()) } else { Err(null("buffer")) };
-    }
-    if capacity < needed {
-        let message = format!("the buffer holds {capacity} bytes, and the result has {needed}");
-        return Err(Error::new(Status::OutOfRange, message));
-    }
-    // SAFETY: `buffer` has `capacity` writable bytes, which is at least `needed`, and `value` is ours.
-    unsafe { ptr::copy_nonoverlapping(value.as_ptr(), buffer.cast(), needed) };
-    Ok(())
 }
 
 #[cfg(test)]

@@ -1,11 +1,11 @@
 //! Settings.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::c_char;
 use std::mem::MaybeUninit;
 
 use peal::{Config, Status};
 
-use crate::boundary::{c_string, copy_out, create, destroy, dropped, guard, text};
+use crate::boundary::{copy_text_out, create, destroy, dropped, guard, text};
 
 /// Settings for the contexts that are made with it. While a thread sets one, no other may use the object.
 pub struct peal_config_t(pub(crate) Config);
@@ -44,8 +44,5 @@ pub unsafe extern "C" fn peal_config_get(
     size: Option<&mut MaybeUninit<usize>>,
 ) -> Status {
     // SAFETY: `name` is null or a C string, and the buffer is null or has `capacity` writable bytes.
-    guard(|| unsafe {
-        let value = c_string(&required!(config).0.get(text("name", name)?)?);
-        copy_out(value.as_bytes_with_nul(), buffer.cast::<c_void>(), capacity, size)
-    })
+    guard(|| unsafe { copy_text_out(&required!(config).0.get(text("name", name)?)?, buffer, capacity, size) })
 }

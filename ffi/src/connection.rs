@@ -14,7 +14,7 @@ use crate::library::PathCode;
 
 /// This rank's channels to one peer. It is one-way: the peer needs no connection of its own to be a target. Any threads
 /// may use it at once.
-pub struct peal_connection_t(pub(crate) Held, Reasons);
+pub struct peal_connection_t(pub(crate) Held, Reasons, pub(crate) CString);
 
 /// Why each path was passed over, by the path's number.
 type Reasons = Vec<Option<CString>>;
@@ -22,7 +22,8 @@ type Reasons = Vec<Option<CString>>;
 impl From<Held> for peal_connection_t {
     fn from(peer: Held) -> Self {
         let why_not = Path::ALL.iter().map(|&path| peer.why_not(path).map(c_string)).collect();
-        Self(peer, why_not)
+        let name = c_string(peer.peer_name());
+        Self(peer, why_not, name)
     }
 }
 

@@ -1,16 +1,16 @@
 //! Contexts.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::{CString, c_char, c_void};
 use std::mem::MaybeUninit;
 
 use peal::{Config, Context, Error, Result, Status};
 use peal_device::internals::descriptor::LAYOUT;
 
-use crate::boundary::{c_string, copy_out, create, destroy, guard, text};
+use crate::boundary::{c_string, copy_out, copy_text_out, create, destroy, guard, text};
 use crate::config::peal_config_t;
 
 /// One rank: a GPU, or the CPU. A process may hold several. Any threads may use it at once.
-pub struct peal_context_t(pub(crate) Context);
+pub struct peal_context_t(pub(crate) Context, pub(crate) CString);
 
 /// Makes a context, on the thread's current GPU unless `config` names a device. A null `config` means the defaults and
 /// the environment's `PEAL_` variables. It may wait for running kernels. End it with `peal_context_destroy`.
@@ -50,7 +50,9 @@ pub unsafe extern "C" fn peal_context_create_checked(
 
 fn new_context(config: Option<&peal_config_t>) -> Result<peal_context_t> {
     let config = config.map_or_else(Config::from_env, |config| Ok(config.0.clone()))?;
-    Context::new(&config).map(peal_context_t)
+    let context = Context::new(&config)?;
+    let name = c_string(context.name());
+    Ok(peal_context_t(context, name))
 }
 
 /// Ends a context, once every kernel that holds one of its handles has ended. Its regions, connections and imports
@@ -84,7 +86,7 @@ pub unsafe extern "C" fn peal_context_address(
     size: Option<&mut MaybeUninit<usize>>,
 ) -> Status {
     // SAFETY: `buffer` is null, or has `capacity` writable bytes.
-    guard(|| unsafe { copy_out(&required!(context).0.address(), buffer, capacity, size) })
+    guard(|| unsafe { copy_out(&required!(context).0.address(), buffer.cast(), capacity, size) })
 }
 
 /// Copies out the same address as a string of one line, for a file, a variable or a terminal. Its size is variable, and
@@ -96,11 +98,8 @@ pub unsafe extern "C" fn peal_context_address_text(
     capacity: usize,
     size: Option<&mut MaybeUninit<usize>>,
 ) -> Status {
-    guard(|| {
-        let text = c_string(&required!(context).0.address_text());
-        // SAFETY: `buffer` is null, or has `capacity` writable bytes.
-        unsafe { copy_out(text.as_bytes_with_nul(), buffer.cast(), capacity, size) }
-    })
+    // SAFETY: `buffer` is null, or has `capacity` writable bytes.
+    guard(|| unsafe { copy_text_out(&required!(context).0.address_text(), buffer, capacity, size) })
 }
 
 /// Makes each of the context's waits, running or later, in kernels and on the host, return `PEAL_ABORTED`, until

@@ -22,7 +22,13 @@ pub mod window;
 
 pub mod host;
 pub mod list;
+pub mod prepared;
+pub mod request;
 pub mod stream;
+
+pub mod peers;
+
+pub mod diagnosis;
 
 pub mod faults;
 pub mod logging;

@@ -1,18 +1,19 @@
-//! List and strided puts as host threads call them, and their requests.
+//! Lists and strided puts as host threads call them.
 
 use std::ffi::c_void;
 use std::mem::MaybeUninit;
-use std::time::Duration;
 
-use peal::internals::{c_callback, put_each};
-use peal::{Error, HostElement, ListOptions, ListProtocol, Posted, Request, Result, SignalOp, Status, Strides};
+use peal::internals::{c_callback, get_each, put_each};
+use peal::{
+    Error, HostElement, HostGetElement, ListOptions, ListProtocol, Posted, Request, Result, SignalOp, Status, Strides,
+};
 
-use crate::boundary::{give, guard, null, unknown};
+use crate::boundary::{bytes, guard, null, unknown};
 use crate::connection::peal_connection_t;
-use crate::context::peal_context_t;
 use crate::host::SignalOpCode;
 use crate::import::peal_import_t;
 use crate::region::peal_region_t;
+use crate::request::peal_request_t;
 
 /// A `ListProtocol` that has yet to be checked, or 0. The header shows it as `peal_list_protocol_t`.
 pub type ListProtocolCode = u32;
@@ -38,7 +39,22 @@ pub struct peal_host_element_t {
     pub bytes: u64,
 }
 
-/// How a list or a strided put is posted. All zeros is channel 0, the best protocol, and no signal or callback, so
+/// One get of a host's list. It will never gain a field.
+#[repr(C)]
+pub struct peal_host_get_element_t {
+    /// The local region.
+    pub dst: *const peal_region_t,
+    /// Where the bytes go in it.
+    pub dst_offset: u64,
+    /// The peer's region.
+    pub src: *const peal_import_t,
+    /// Where the bytes are in it.
+    pub src_offset: u64,
+    /// How many there are. An element of none is checked, and skipped.
+    pub bytes: u64,
+}
+
+/// How a list is posted. All zeros is channel 0, the best protocol, and no signal, callback or notification, so
 /// start from `{0}` or name the fields that differ.
 #[repr(C)]
 pub struct peal_list_options_t {
@@ -60,16 +76,13 @@ pub struct peal_list_options_t {
     pub callback: peal_list_callback_t,
     /// The callback's argument.
     pub argument: *mut c_void,
+    /// Null, or bytes that are copied, and sent as a notification once the data and the signal are there. The list is
+    /// complete when they are in the peer's mailbox, for which it waits to have room.
+    pub notification: *const c_void,
+    /// How many those are: at most `PEAL_MAX_NOTIFICATION`.
+    pub notification_size: usize,
     /// Zeros. Later releases put fields here, for which zero means what this release does.
-    pub reserved: [u64; 4],
-}
-
-/// Holds a request, in the caller's memory, so that posting allocates nothing. Opaque; all zeros is no request. It may
-/// be moved, but not copied. Any threads may test it or wait for it at once; no other may use it while one releases it.
-#[repr(C)]
-pub struct peal_request_t {
-    held: u64,
-    words: [u64; 7],
+    pub reserved: [u64; 2],
 }
 
 /// What became of a list or a strided put that was posted.
@@ -77,7 +90,7 @@ pub struct peal_request_t {
 pub struct peal_posted_t {
     /// The protocol that carries it.
     pub protocol: ListProtocolCode,
-    /// Whether its sources are still in use. If so its callback will run, and `request` needs `peal_request_release`.
+    /// Whether it has yet to complete. If so its callback will run, and `request` needs `peal_request_release`.
     pub pending: bool,
     /// Its request, or none.
     pub request: peal_request_t,
@@ -85,30 +98,12 @@ pub struct peal_posted_t {
     pub reserved: [u64; 4],
 }
 
-const _: () = assert!(size_of::<Request>() <= size_of::<[u64; 7]>() && align_of::<Request>() <= align_of::<u64>());
-
-impl peal_request_t {
-    fn new(request: Option<Request>) -> Self {
-        let mut holder = Self { held: request.is_some().into(), words: [0; 7] };
-        if let Some(request) = request {
-            // SAFETY: the words have the size and alignment of a request.
-            unsafe { holder.words.as_mut_ptr().cast::<Request>().write(request) };
-        }
-        holder
-    }
-
-    fn get(&self) -> Option<&Request> {
-        // SAFETY: `new` put a request in the words, and the header's contract leaves them alone.
-        (self.held != 0).then(|| unsafe { &*self.words.as_ptr().cast() })
-    }
-}
-
 /// # Safety
-/// The signal is null or a live import, and any thread may call the callback with its argument until the request has
-/// completed.
-unsafe fn options_of(given: Option<&peal_list_options_t>) -> Result<ListOptions<'_>> {
+/// The signal is null or a live import, the notification is null or has its size, and any thread may call the callback
+/// with its argument until the request has completed.
+pub(crate) unsafe fn options_of(given: Option<&peal_list_options_t>) -> Result<ListOptions<'_>> {
     let Some(given) = given else { return Ok(ListOptions::default()) };
-    if given.reserved != [0; 4] {
+    if given.reserved != [0; 2] {
         let why = "`reserved` in the options is not zeros: they were not cleared, or are a later release's";
         return Err(Error::new(Status::InvalidArgument, why));
     }
@@ -127,6 +122,10 @@ unsafe fn options_of(given: Option<&peal_list_options_t>) -> Result<ListOptions<
         let op = SignalOp::from_code(given.signal_op).map_err(|_| unknown("signal_op", given.signal_op))?;
         options = options.signal(&signal.remote, given.signal_offset, op, given.signal_value);
     }
+    if !given.notification.is_null() || given.notification_size != 0 {
+        // SAFETY: the notification is null, or has that many readable bytes.
+        options = options.notification(unsafe { bytes("notification", given.notification, given.notification_size) }?);
+    }
     if let Some(function) = given.callback {
         // SAFETY: any thread may call the callback with its argument, until the request has completed.
         options = options.callback(unsafe { c_callback(function, given.argument) });
@@ -135,7 +134,7 @@ unsafe fn options_of(given: Option<&peal_list_options_t>) -> Result<ListOptions<
 }
 
 /// Runs the body of a function that posts. On failure `out` holds no request.
-fn post(out: Option<&mut MaybeUninit<peal_posted_t>>, body: impl FnOnce() -> Result<Posted>) -> Status {
+pub(crate) fn post(out: Option<&mut MaybeUninit<peal_posted_t>>, body: impl FnOnce() -> Result<Posted>) -> Status {
     let posted = |protocol, request: Option<Request>| peal_posted_t {
         protocol,
         pending: request.is_some(),
@@ -153,8 +152,9 @@ fn post(out: Option<&mut MaybeUninit<peal_posted_t>>, body: impl FnOnce() -> Res
 }
 
 /// Makes `count` puts to one peer from a host thread, in no order. Every element is checked before any is sent, so an
-/// invalid list sends nothing. The list and the options are not kept. `options` and `posted` may be null; with no
-/// `posted`, the sources may be reused after `peal_host_flush`, or the callback.
+/// invalid list sends nothing. It does not wait for the peer: what does not fit in the queue is posted later, ahead of the
+/// channel's later signals. The list and the options are not kept. `options` and `posted` may be null; with no `posted`,
+/// the sources may be reused after `peal_host_flush`, or the callback.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_host_put_list(
     connection: Option<&peal_connection_t>,
@@ -175,8 +175,33 @@ pub unsafe extern "C" fn peal_host_put_list(
         let peal_host_element_t { dst_offset, src_offset, bytes, .. } = *given;
         Ok(HostElement { dst: &required!(dst).remote, dst_offset, src: &required!(src).region, src_offset, bytes })
     };
-    // SAFETY: the options' signal is null or live, and any thread may call their callback.
+    // SAFETY: the options' pointers are null or valid, and any thread may call their callback.
     post(posted, || put_each(&required!(connection).0, count, element, unsafe { options_of(options) }?))
+}
+
+/// Makes `count` gets from one peer, as `peal_host_put_list` makes puts. The bytes are there when the list is complete.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_host_get_list(
+    connection: Option<&peal_connection_t>,
+    elements: *const peal_host_get_element_t,
+    count: usize,
+    options: Option<&peal_list_options_t>,
+    posted: Option<&mut MaybeUninit<peal_posted_t>>,
+) -> Status {
+    let element = |nth| {
+        if elements.is_null() {
+            return Err(null("elements"));
+        }
+        // SAFETY: `elements` has `count` entries, `nth` is below that, and each entry's pointers are null or live.
+        let (given, dst, src) = unsafe {
+            let given = &*elements.add(nth);
+            (given, given.dst.as_ref(), given.src.as_ref())
+        };
+        let peal_host_get_element_t { dst_offset, src_offset, bytes, .. } = *given;
+        Ok(HostGetElement { dst: &required!(dst).region, dst_offset, src: &required!(src).remote, src_offset, bytes })
+    };
+    // SAFETY: the options' pointers are null or valid, and any thread may call their callback.
+    post(posted, || get_each(&required!(connection).0, count, element, unsafe { options_of(options) }?))
 }
 
 /// `peal_put_strided` from a host thread, with the options and results of `peal_host_put_list`.
@@ -194,53 +219,8 @@ pub unsafe extern "C" fn peal_host_put_strided(
     posted: Option<&mut MaybeUninit<peal_posted_t>>,
 ) -> Status {
     post(posted, || {
-        // SAFETY: the options' signal is null or live, and any thread may call their callback.
+        // SAFETY: the options' pointers are null or valid, and any thread may call their callback.
         let (strides, options) = (Strides { dst_stride, src_stride, bytes, count }, unsafe { options_of(options) }?);
         required!(dst).remote.put_strided(dst_offset, &required!(src).region, src_offset, strides, options)
-    })
-}
-
-/// Completes the context's requests whose sources are free or whose channel has failed, and runs their callbacks on
-/// this thread. `completed` may be null. It never waits, and data moves without it. Several threads may call at once.
-#[unsafe(no_mangle)]
-pub extern "C" fn peal_progress(
-    context: Option<&peal_context_t>,
-    completed: Option<&mut MaybeUninit<usize>>,
-) -> Status {
-    guard(|| {
-        give(completed, required!(context).0.progress());
-        Ok(())
-    })
-}
-
-/// Gives a request's outcome, or `PEAL_BUSY` until it has completed. It makes no progress. No request is `PEAL_OK`.
-#[unsafe(no_mangle)]
-pub extern "C" fn peal_request_test(request: Option<&peal_request_t>) -> Status {
-    let mut is_pending = false;
-    // Polling must not allocate, so a pending request leaves no message.
-    let status = guard(|| {
-        let outcome = required!(request).get().map_or(Some(Ok(())), Request::outcome);
-        is_pending = outcome.is_none();
-        outcome.unwrap_or(Ok(()))
-    });
-    if is_pending { Status::Busy } else { status }
-}
-
-/// Calls `peal_progress` until the request has completed, and gives its outcome. Timing out harms nothing. No callback
-/// may release the request meanwhile.
-#[unsafe(no_mangle)]
-pub extern "C" fn peal_request_wait(request: Option<&peal_request_t>, timeout_ns: u64) -> Status {
-    guard(|| required!(request).get().map_or(Ok(()), |request| request.wait(Duration::from_nanos(timeout_ns))))
-}
-
-/// Gives a request back to its context, and leaves none in its place. One that is pending is not cancelled: its
-/// callback still runs, at the latest when the context ends.
-#[unsafe(no_mangle)]
-pub extern "C" fn peal_request_release(request: Option<&mut peal_request_t>) -> Status {
-    guard(|| {
-        let holder = std::mem::replace(required!(request), peal_request_t::new(None));
-        // SAFETY: the holder has been replaced by an empty one, so this is the only copy of the request.
-        drop(holder.get().map(|request| unsafe { std::ptr::read(request) }));
-        Ok(())
     })
 }

@@ -4,9 +4,10 @@ use std::ffi::{CString, c_char, c_void};
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use peal::{LocalHandle, MemoryKind, Region, Status};
+use peal::internals::{find_c_object, set_c_object};
+use peal::{Error, LocalHandle, MemoryKind, Region, Result, Status};
 
-use crate::boundary::{bytes as readable, bytes_mut, c_string, copy_out, create, destroy, guard, lend};
+use crate::boundary::{bytes as readable, bytes_mut, c_string, copy_out, create, destroy, give, guard, lend};
 use crate::context::peal_context_t;
 
 /// Memory of this rank that operations can name. Any threads may use it at once, but for `peal_deregister`.
@@ -21,6 +22,22 @@ pub(crate) fn wrap(region: Region) -> peal_region_t {
     peal_region_t { backing, why_no_gdrcopy: region.why_no_gdrcopy().map(|why| c_string(&why.to_string())), region }
 }
 
+impl peal_region_t {
+    /// Lets `peal_find_region` give its address, which must not change again.
+    pub(crate) fn make_findable(&self) {
+        set_c_object(&self.region, ptr::from_ref(self) as usize);
+    }
+}
+
+type RegionOut<'a> = Option<&'a mut MaybeUninit<Option<Box<peal_region_t>>>>;
+
+fn create_region(mut out: RegionOut, make: impl FnOnce() -> Result<Region>) -> Status {
+    let status = create("region", out.as_deref_mut(), || make().map(wrap));
+    // SAFETY: `create` has written to `out`.
+    out.and_then(|out| unsafe { out.assume_init_ref() }.as_ref()).inspect(|region| region.make_findable());
+    status
+}
+
 /// Allocates a region of zeros that peers on this host can map: GPU memory on a GPU context, else host memory. End it
 /// with `peal_region_destroy`.
 #[unsafe(no_mangle)]
@@ -29,7 +46,7 @@ pub extern "C" fn peal_alloc(
     bytes: u64,
     region: Option<&mut MaybeUninit<Option<Box<peal_region_t>>>>,
 ) -> Status {
-    create("region", region, || required!(context).0.alloc(bytes).map(wrap))
+    create_region(region, || required!(context).0.alloc(bytes))
 }
 
 /// Allocates a region of zeros in host memory, which is pinned on a GPU context. End it with `peal_region_destroy`.
@@ -39,7 +56,7 @@ pub extern "C" fn peal_alloc_host(
     bytes: u64,
     region: Option<&mut MaybeUninit<Option<Box<peal_region_t>>>>,
 ) -> Status {
-    create("region", region, || required!(context).0.alloc_host(bytes).map(wrap))
+    create_region(region, || required!(context).0.alloc_host(bytes))
 }
 
 /// Makes a region of the caller's GPU or host memory, which may be part of an allocation. The memory must stay valid
@@ -53,7 +70,58 @@ pub unsafe extern "C" fn peal_register(
     region: Option<&mut MaybeUninit<Option<Box<peal_region_t>>>>,
 ) -> Status {
     // SAFETY: the application keeps the memory allocated until the region and its imports are gone.
-    create("region", region, || unsafe { required!(context).0.register(pointer.cast(), bytes) }.map(wrap))
+    create_region(region, || unsafe { required!(context).0.register(pointer.cast(), bytes) })
+}
+
+/// Frees what keeps a region's memory allocated. It may run on one of peal's threads, so it must not call peal.
+pub type peal_release_t = Option<unsafe extern "C" fn(argument: *mut c_void)>;
+
+/// Calls the function with its argument when it is dropped.
+struct Release(unsafe extern "C" fn(*mut c_void), usize);
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        // SAFETY: the caller of `peal_register_owned` lets any thread make this call once.
+        unsafe { (self.0)(self.1 as *mut c_void) }
+    }
+}
+
+/// `peal_register`, for memory that stays valid until `release` is called. The region may then be destroyed at any time:
+/// `release` is called once, with `argument`, when no operation and no peer can touch the memory; or before this returns,
+/// if it fails. If another process still has the memory mapped when the context ends, it is never called.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_register_owned(
+    context: Option<&peal_context_t>,
+    pointer: *mut c_void,
+    bytes: u64,
+    release: peal_release_t,
+    argument: *mut c_void,
+    region: Option<&mut MaybeUninit<Option<Box<peal_region_t>>>>,
+) -> Status {
+    let release = release.map(|function| Release(function, argument as usize));
+    // SAFETY: the application keeps the memory allocated until its function is called.
+    create_region(region, || unsafe { required!(context).0.register_owned(pointer.cast(), bytes, required!(release)) })
+}
+
+/// Gives the context's region that holds these bytes, and their `offset` in it, which may be null. Of several such regions
+/// it gives the one that starts last. With none it gives null, and `PEAL_OUT_OF_RANGE`.
+#[unsafe(no_mangle)]
+pub extern "C" fn peal_find_region(
+    context: Option<&peal_context_t>,
+    pointer: *const c_void,
+    bytes: u64,
+    region: Option<&mut MaybeUninit<*mut peal_region_t>>,
+    offset: Option<&mut MaybeUninit<u64>>,
+) -> Status {
+    guard(|| {
+        let region = required!(region).write(ptr::null_mut());
+        let found = find_c_object(&required!(context).0, pointer as u64, bytes)?.filter(|(object, _)| *object != 0);
+        let none = || Error::new(Status::OutOfRange, format_args!("no region holds the {bytes} bytes at {pointer:p}"));
+        let (object, at) = found.ok_or_else(none)?;
+        *region = object as *mut peal_region_t;
+        give(offset, at);
+        Ok(())
+    })
 }
 
 /// Revokes the region's key, makes its handles stale, and delivers this rank's operations that use it. It returns
@@ -129,7 +197,7 @@ pub unsafe extern "C" fn peal_region_key(
     size: Option<&mut MaybeUninit<usize>>,
 ) -> Status {
     // SAFETY: `buffer` is null, or has `capacity` writable bytes.
-    guard(|| unsafe { copy_out(&required!(region).region.key()?, buffer, capacity, size) })
+    guard(|| unsafe { copy_out(&required!(region).region.key()?, buffer.cast(), capacity, size) })
 }
 
 /// Copies host memory into the region, whatever its kind. It does not wait for running kernels.

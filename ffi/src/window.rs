@@ -21,17 +21,20 @@ pub struct peal_win_t {
 
 fn make(
     communicator: Option<&peal_communicator_t>,
-    win: Option<&mut MaybeUninit<Option<Box<peal_win_t>>>>,
+    mut win: Option<&mut MaybeUninit<Option<Box<peal_win_t>>>>,
     region: impl FnOnce(&Context) -> Result<Region>,
 ) -> Status {
     if win.is_none() {
         // The other ranks are still told.
         return guard(|| make_window(&required!(communicator).0, |_| Err(null("win"))).map(drop));
     }
-    create("win", win, || {
+    let status = create("win", win.as_deref_mut(), || {
         let (handle, table, imports, region) = window_into_parts(make_window(&required!(communicator).0, region)?);
         Ok(peal_win_t { handle, table, imports: imports.into_iter().map(Into::into).collect(), region: wrap(region) })
-    })
+    });
+    // SAFETY: `create` has written to `win`.
+    win.and_then(|win| unsafe { win.assume_init_ref() }.as_ref()).inspect(|win| win.region.make_findable());
+    status
 }
 
 /// Makes a window of zeros, with `bytes` on this rank, as `peal_alloc` does. Every rank calls this, each with a size of

@@ -33,7 +33,7 @@ fn succeed(command: &mut Command) -> Output {
 /// Builds `c/NAME.c`. Tests run at once, so each has a file of its own.
 fn build(name: &str, link: Link) -> PathBuf {
     let test = std::thread::current().name().unwrap_or("main").to_owned();
-    let program = Path::new(SCRATCH).join(format!("{test}-{name}-{link:?}"));
+    let program = Path::new(SCRATCH).join(format!("{test}-{}-{link:?}", name.replace('/', "-")));
     let mut cc = Command::new("cc");
     cc.current_dir(PACKAGE).args(["-std=c11", "-g", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-I../include"]);
     cc.arg(format!("tests/c/{name}.c")).arg("-pthread").arg("-o").arg(&program);
@@ -95,6 +95,23 @@ fn lists_complete_through_requests_and_callbacks() {
 }
 
 #[test]
+fn an_engines_calls_work() {
+    passes_in_silence("engine", Link::Shared);
+}
+
+#[test]
+fn host_calls_are_ranges_for_a_profiler() {
+    let profiler = Path::new(SCRATCH).join("libprofiler.so");
+    succeed(
+        Command::new("cc").current_dir(PACKAGE).args(["-shared", "-fPIC", "tests/c/profiler.c", "-o"]).arg(&profiler),
+    );
+    let output = succeed(command(build("lists", Link::Shared)).env("NVTX_INJECTION64_PATH", profiler));
+    let ranges = String::from_utf8(output.stderr).unwrap();
+    assert!(ranges.contains("[peal put_list][peal wait_signal][peal request wait]"), "{ranges}");
+    assert_eq!(ranges.matches('[').count(), ranges.matches(']').count());
+}
+
+#[test]
 fn a_fork_and_the_applications_signals_are_left_alone() {
     passes_in_silence("guest", Link::Shared);
 }
@@ -104,6 +121,18 @@ fn a_fork_and_the_applications_signals_are_left_alone() {
 fn a_null_stream_is_the_threads_own_where_the_caller_asks_for_that() {
     let output = succeed(command(build("per_thread_stream", Link::Shared)).env_remove("PEAL_DEVICE"));
     print!("{}", String::from_utf8_lossy(&output.stdout));
+}
+
+/// A GPU bundle runs it on a GPU.
+#[test]
+fn the_example_of_a_kv_pull_replaces_its_prefill_rank() {
+    let program = build("../../../examples/kv_pull", Link::Shared);
+    for (mapped, path) in [("try", "mapped"), ("no", "tcp")] {
+        let output = succeed(command(&program).env("PEAL_MAPPED", mapped));
+        let output = String::from_utf8(output.stdout).unwrap();
+        assert!(output.contains("prefill-0 is lost") && output.contains(&format!("prefill-1 over {path}")), "{output}");
+        assert!(output.ends_with("16 requests arrived whole\n"), "{output}");
+    }
 }
 
 #[test]
@@ -126,7 +155,7 @@ fn valgrind_finds_no_error_and_no_leak() {
     if Command::new(&program).arg("--version").output().is_err() {
         return println!("SKIP valgrind_finds_no_error_and_no_leak: valgrind is not installed");
     }
-    for name in ["operations", "bad_input", "faults", "lists"] {
+    for name in ["operations", "bad_input", "faults", "lists", "engine"] {
         let mut valgrind = command(&program);
         // Waits spin, so they need fair scheduling. Rust keeps only an interior pointer to the main thread's record.
         valgrind.args(["--error-exitcode=99", "--fair-sched=yes", "--leak-check=full", "--show-possibly-lost=no"]);

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use peal::Status;
-use peal_test_kernels::{Level, Report, Shape};
+use peal_test_kernels::{Level, Report, Shape, Step};
 
 use crate::program::{Line, Program};
 use crate::protocol::Command;
@@ -44,7 +44,7 @@ impl<'a> Rank<'a> {
         self.start_teams(teams(level, 1), |_, program| write(program))
     }
 
-    /// Queues puts with signals, waits, and fills with zeros, on the rank's stream.
+    /// Queues operations, and fills with zeros, on the rank's stream.
     #[track_caller]
     pub fn enqueue(&self, write: impl FnOnce(&mut Program)) {
         self.try_enqueue(write).unwrap();
@@ -52,10 +52,32 @@ impl<'a> Rank<'a> {
 
     #[track_caller]
     pub fn try_enqueue(&self, write: impl FnOnce(&mut Program)) -> Result<(), Status> {
+        let steps = self.steps(write);
+        self.site.try_call(Command::Enqueue { context: self.context, steps }).map_err(|refusal| refusal.status())
+    }
+
+    #[track_caller]
+    fn steps(&self, write: impl FnOnce(&mut Program)) -> Vec<Step> {
         let mut program = Program { lines: Vec::new(), patience: self.fixture.patience(), window: 0 };
         write(&mut program);
-        let steps = program.lines.iter().map(|line| line.step).collect();
-        self.site.try_call(Command::Enqueue { context: self.context, steps }).map_err(|refusal| refusal.status())
+        program.lines.iter().map(|line| line.step).collect()
+    }
+
+    /// Captures operations in a graph, which [`Rank::replay`] queues on the rank's stream.
+    #[track_caller]
+    pub fn capture(&self, write: impl FnOnce(&mut Program)) {
+        self.site.call(Command::Capture { context: self.context, steps: self.steps(write) })
+    }
+
+    #[track_caller]
+    pub fn replay(&self) {
+        self.site.call(Command::Replay(self.context))
+    }
+
+    /// Prepares the pages of each of these lists, for the rest of the case.
+    #[track_caller]
+    pub fn prepare(&self, write: impl FnOnce(&mut Program)) {
+        self.steps(write).into_iter().for_each(|step| self.site.call(Command::Prepare(Box::new(step))));
     }
 
     /// Waits for the rank's stream, and takes its failure.

@@ -43,9 +43,21 @@ impl Line {
         self
     }
 
-    /// The peer that a wait names.
-    pub fn sent_by(&mut self, peer: RawHandle) -> &mut Self {
+    /// The peer that a wait names, or that the host's list goes to.
+    pub fn peer(&mut self, peer: RawHandle) -> &mut Self {
         self.step.remote.handle = peer;
+        self
+    }
+
+    /// Whether the host's list goes as a transfer between prepared lists.
+    pub fn prepared(&mut self, is_prepared: bool) -> &mut Self {
+        self.step.mode = is_prepared.into();
+        self
+    }
+
+    /// The notification of the host's list, or how many pages a stream's takes.
+    pub fn value(&mut self, value: impl Into<Series>) -> &mut Self {
+        self.step.value = value.into();
         self
     }
 
@@ -76,7 +88,7 @@ impl Line {
         self
     }
 
-    /// The signal that a list or a strided put adds 1 to.
+    /// The signal that a list or a strided put adds 1 to, or the count of a stream's wait.
     pub fn signal(&mut self, place: Place) -> &mut Self {
         self.step.signal = place;
         self
@@ -139,6 +151,21 @@ impl Program {
     #[track_caller]
     pub fn put_list(&mut self, list: Place, count: u64) -> &mut Line {
         self.add(Op::PutList, Step { local: list, bytes: count, ..Step::default() })
+    }
+
+    #[track_caller]
+    pub fn get_list(&mut self, list: Place, count: u64) -> &mut Line {
+        self.add(Op::GetList, Step { local: list, bytes: count, ..Step::default() })
+    }
+
+    #[track_caller]
+    pub fn notify(&mut self, peer: RawHandle, value: impl Into<Series>) -> &mut Line {
+        self.add(Op::Notify, Step { value: value.into(), ..Step::default() }).peer(peer)
+    }
+
+    #[track_caller]
+    pub fn take_notification(&mut self, any_region: Place) -> &mut Line {
+        self.add_wait(Op::TakeNotification, Step { local: any_region, ..Step::default() })
     }
 
     #[track_caller]

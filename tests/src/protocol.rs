@@ -107,6 +107,24 @@ pub enum Command {
         context: u32,
         steps: Vec<Step>,
     },
+    /// Captures steps on the context's stream in a graph, which [`Command::Replay`] then launches there.
+    Capture {
+        context: u32,
+        steps: Vec<Step>,
+    },
+    Replay(u32),
+    /// Prepares the two lists for the step of a list, and keeps them for all steps with that list.
+    Prepare(Box<Step>),
+    /// `u64`: the pieces of the context's copies that went through host memory.
+    CountBounced(u32),
+    /// `Vec<(String, bool, usize)>`: each peer's name, whether it is evicted, and how many regions it has mapped.
+    Peers(u32),
+    /// Evicts the context's peer of that name.
+    Evict(u32, String),
+    /// `String`.
+    Diagnose(u32),
+    /// `[u64; 4]`: a channel's requests that are posted, completed and deferred, and its bytes.
+    Counters(RawHandle, u32),
     /// Waits for the context's stream, and takes its failure.
     Drain {
         context: u32,

@@ -167,6 +167,19 @@ impl<'a> Rank<'a> {
         self.site.call(Command::IsObstructed)
     }
 
+    /// Writes a list into a new region, as kernels read it: each element's destination, source and length.
+    #[track_caller]
+    pub fn store_list(&self, memory: Memory, elements: &[(Place, Place, u64)]) -> Region<'a> {
+        let list = self.zeros_in(memory, 56 * elements.len() as u64);
+        list.write_list(elements);
+        list
+    }
+
+    #[track_caller]
+    pub fn diagnose(&self) -> String {
+        self.site.call(Command::Diagnose(self.context))
+    }
+
     /// Polls until `done`, and fails the case if that takes too long.
     #[track_caller]
     pub fn eventually(&self, what: &str, mut done: impl FnMut() -> bool) {
@@ -282,6 +295,20 @@ impl Region<'_> {
     #[track_caller]
     pub fn word(&self, offset: u64) -> u64 {
         self.words(offset, 1)[0]
+    }
+
+    #[track_caller]
+    pub fn write_list(&self, elements: &[(Place, Place, u64)]) {
+        let words = elements.iter().flat_map(|(to, from, bytes)| {
+            [to.handle[0], to.handle[1], to.offset.first, from.handle[0], from.handle[1], from.offset.first, *bytes]
+        });
+        self.write(words.flat_map(u64::to_ne_bytes).collect());
+    }
+
+    /// Writes from its first byte on.
+    #[track_caller]
+    pub fn write(&self, bytes: Vec<u8>) {
+        self.rank.site.call(Command::Write { region: self.handle, offset: 0, bytes })
     }
 
     #[track_caller]

@@ -4,18 +4,17 @@ use std::sync::Arc;
 
 use super::{Import, Region};
 use crate::runtime::exports::Memory;
+use crate::runtime::session::Session;
 use crate::transport::Caps;
-use crate::{Error, Path, Result, Status};
+use crate::{Error, Path, RemoteHandle, Result, Status};
 
 impl Import {
     /// Checks a range that is to be read, or with `is_written` changed.
     pub(super) fn check_range(&self, offset: u64, bytes: u64, is_written: bool) -> Result<()> {
         self.session.runtime.owner.check()?;
         // SAFETY: the handle is the host's own, of an import that keeps its context alive.
-        if unsafe { peal_device::peer_pointer(self.handles.host, 0, 0) } == Err(Status::StaleHandle) {
-            let why = "the import is stale: its owner has revoked the key, or its connection was destroyed";
-            return Err(Error::new(Status::StaleHandle, why));
-        } else if offset.checked_add(bytes).is_none_or(|end| end > self.len()) {
+        unsafe { check_live(self.handles.host) }?;
+        if offset.checked_add(bytes).is_none_or(|end| end > self.len()) {
             let why = format_args!("{bytes} bytes at offset {offset} leave the peer's region of {} bytes", self.len());
             return Err(Error::new(Status::OutOfRange, why));
         } else if is_written && self.is_read_only {
@@ -84,6 +83,27 @@ impl Import {
         }
         region.memory().map(Memory::note_use).map(|()| region.handles.host)
     }
+}
+
+impl Session {
+    pub(super) fn check_channel(&self, channel: u32) -> Result<()> {
+        if channel >= self.runtime.config.channels {
+            return Err(self.explain(Status::BadChannel, channel, self.path));
+        }
+        Ok(())
+    }
+}
+
+/// # Safety
+/// The handle is for host threads, and its context is alive.
+#[inline]
+pub(super) unsafe fn check_live(import: RemoteHandle) -> Result<()> {
+    // SAFETY: the caller upholds this function's contract.
+    if unsafe { peal_device::peer_pointer(import, 0, 0) } == Err(Status::StaleHandle) {
+        let why = "the import is stale: its owner has revoked the key, or its connection was destroyed";
+        return Err(Error::new(Status::StaleHandle, why));
+    }
+    Ok(())
 }
 
 pub(super) fn check_value_length(bytes: u32) -> Result<()> {

@@ -7,12 +7,13 @@ use std::time::{Duration, Instant};
 
 use peal_device::internals::descriptor::group_handle;
 use peal_device::internals::group::{BarrierState, MEMBERS_OFFSET, Member};
-use peal_device::{BARRIERS, GroupHandle, Thread};
+use peal_device::{ALL_CHANNELS, BARRIERS, GroupHandle, Thread, WaitKind};
 
 use super::{Connection, Context, Import, Region};
 use crate::proto::text::Escaped;
 use crate::proto::wire::Address;
 use crate::runtime::work_queue::log_failure;
+use crate::sys::profiler;
 use crate::sys::stopwatch::nanoseconds;
 use crate::sys::sync::Mutex;
 use crate::transport::{Caps, PROVIDERS};
@@ -233,6 +234,7 @@ impl Communicator {
         let widened = if listens { context.control().listen_on_all_interfaces() } else { Ok(()) };
         let addresses = collective.gather(widened.map(|()| context.address()))?;
         let peers = connect_all(context, &mut collective, &addresses)?;
+        (0..).zip(&peers).for_each(|(rank, peer)| _ = peer.session.rank.set(rank));
         let host_barrier = Mutex::new(Barrier::new(rank, &peers, &mut collective, 1, false)?);
         let kernel_barrier = Barrier::new(rank, &peers, &mut collective, BARRIERS, context.gpu().is_some())?;
         Ok(Self { rank, collective: Mutex::new(collective), host_barrier, kernel_barrier, peers })
@@ -280,9 +282,15 @@ impl Communicator {
     /// it by then, so they may not see what was posted in between.
     pub fn barrier(&self, timeout: Duration) -> Result<()> {
         self.peers[0].session.runtime.owner.check()?;
-        let (barrier, started) = (self.host_barrier.lock(), Instant::now());
+        let (barrier, started, _range) = (self.host_barrier.lock(), Instant::now(), profiler::range("barrier"));
+        let mut left = timeout;
+        for Connection { session, .. } in &self.peers {
+            let lost = || session.lost_list(ALL_CHANNELS).map_or(Ok(()), |(_, status)| Err(status));
+            let posted = session.await_lists_for_flush(ALL_CHANNELS, &mut left).and_then(|()| lost());
+            posted.map_err(|status| session.explain(status, ALL_CHANNELS, session.path).during("in a barrier"))?;
+        }
         // SAFETY: the handle is this group's, for host threads, and the lock lets in one at a time.
-        let outcome = unsafe { peal_device::barrier(Thread, barrier.handle, nanoseconds(timeout)) };
+        let outcome = unsafe { peal_device::barrier(Thread, barrier.handle, nanoseconds(left)) };
         self.peers[0].session.runtime.proxy.wake_if_sleeping();
         if outcome.is_ok() {
             // This rank may exit next, so its own arrival must not stay queued. A rank that is lost by now has already
@@ -296,7 +304,12 @@ impl Communicator {
                 Some((failure, rank)) => {
                     Error::new(status, format_args!("channel {} to rank {rank}: {}", failure.channel, failure.message))
                 }
-                None => status.into(),
+                None => {
+                    let waits = self.peers[0].context.sessions().failed_waits(false).into_iter();
+                    let own = waits.rev().find(|wait| matches!(wait.operation, WaitKind::Barrier | WaitKind::Flush));
+                    let own = own.filter(|wait| wait.status == status && !left.is_zero());
+                    own.map_or_else(|| status.into(), |wait| Error::new(status, wait))
+                }
             }
             .during("in a barrier")
         })

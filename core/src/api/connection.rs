@@ -13,7 +13,9 @@ use crate::runtime::connect::connect;
 use crate::runtime::drain::Drain;
 use crate::runtime::failure::{Failure, deliver};
 use crate::runtime::session::Session;
+use crate::runtime::transfer::Used;
 use crate::runtime::work_queue::log_failure;
+use crate::sys::profiler;
 use crate::sys::stopwatch::nanoseconds;
 use crate::sys::sync::Mutex;
 use crate::transport::Faults;
@@ -36,8 +38,10 @@ impl Connection {
     pub(super) fn connect(context: &Context, address: &Address, no_nic: Option<&str>) -> Result<Self> {
         let runtime = context.runtime();
         runtime.owner.check()?;
+        let _range = profiler::range("connect");
         let session = connect(context.sessions(), context.control(), address, no_nic)?;
         let handles = runtime.sides.try_map(|side| side.peer(session.slot.index).describe(&**side, session.slot))?;
+        _ = session.handles.set(handles);
         session.set_open(true);
         let (address, fallback, is_linked) = (address.clone(), OnceLock::new(), Mutex::new(false));
         Ok(Self { session, handles, address, fallback, is_linked, context: context.clone() })
@@ -89,6 +93,7 @@ impl Connection {
 
     /// Imports one of the peer's regions from its key. It is mapped if it can be, and [`Import::path`] tells.
     pub fn import(&self, key: &[u8]) -> Result<Import> {
+        let _range = profiler::range("import");
         Import::new(self, key, self.session.why_never_mapped).map_err(|error| error.during("importing a key"))
     }
 
@@ -97,9 +102,14 @@ impl Connection {
     /// If the peer is lost, the one flush of operations that had all arrived before then still succeeds.
     pub fn flush(&self, channel: u32, timeout: Duration) -> Result<()> {
         self.session.runtime.owner.check()?;
-        self.session.wakeup.activate_outbound(self.session.slot.index);
-        // SAFETY: the handle is this peer's, which keeps its context alive.
-        unsafe { peal_device::flush(Thread, self.handles.host, channel, nanoseconds(timeout)) }.map_err(|status| {
+        let (_range, mut left) = (profiler::range("flush"), timeout);
+        let flushed = self.session.await_lists_for_flush(channel, &mut left).and_then(|()| {
+            self.session.wakeup.activate_outbound(self.session.slot.index);
+            // SAFETY: the handle is this peer's, which keeps its context alive.
+            unsafe { peal_device::flush(Thread, self.handles.host, channel, nanoseconds(left)) }?;
+            self.session.lost_list(channel).map_or(Ok(()), |(_, status)| Err(status))
+        });
+        flushed.map_err(|status| {
             let has_failed = |session: &&Arc<Session>| session.has_failed_on_host(channel);
             let session = self.sessions().find(has_failed).unwrap_or(&self.session);
             session.explain(status, channel, session.path).during("flushing")
@@ -136,10 +146,13 @@ impl Connection {
         let sessions = peers.iter().flat_map(Self::sessions);
         let open: Vec<_> =
             sessions.filter(|session| session.is_open() && !session.runtime.owner.is_ancestor()).cloned().collect();
-        let delivered = deliver(&open);
-        if let Some(Self { context, .. }) = peers.first() {
-            open.iter().for_each(|session| context.requests().note_successes(session));
-        }
+        let Some(Self { context, .. }) = peers.first().filter(|_| !open.is_empty()) else { return Ok(()) };
+        let _range = profiler::range("disconnect");
+        let delivered = deliver(context.transfers(), &open);
+        // Imports and prepared lists do not borrow their connection, so another thread may have started a list since.
+        context.end(|| open.iter().for_each(|session| session.set_open(false)));
+        context.transfers().settle_or_fail(Used::Sessions(&open));
+        open.iter().for_each(|session| context.runtime().requests.note_successes(session));
         let ended = open.iter().map(|session| session.disconnect()).fold(Ok(()), Result::and);
         delivered.and(ended).map_err(|error| error.during("disconnecting"))
     }

@@ -2,15 +2,15 @@
 
 use std::cell::Cell;
 
-use peal_device::internals::put_queued;
 use peal_device::{
-    ListElement, SignalOp, Status, Team, Thread, compare_swap, fetch_add, get, put, put_signal, put_value, signal_add,
-    signal_set,
+    SignalOp, Status, Thread, compare_swap, fetch_add, get, put, put_signal, put_value, signal_add, signal_set,
 };
 
 use super::checks::check_value_length;
 use super::{Import, Region};
-use crate::{Error, Result};
+use crate::Result;
+use crate::runtime::host_team::{CopyKind, HostTeam};
+use crate::sys::profiler;
 
 bitflags::bitflags! {
     /// How an operation is posted.
@@ -26,77 +26,35 @@ bitflags::bitflags! {
     }
 }
 
-/// The team of a host thread that operates on GPU memory, through GDRCopy or the driver. Unlike the proxy, the calling
-/// thread may block in the driver.
-#[derive(Clone, Copy)]
-struct HostGpuAccess<'a> {
-    remote: &'a Import,
-    local: Option<&'a Region>,
-    is_get: bool,
-    /// Keeps the full error, because the device crate passes on only a status.
-    error: &'a Cell<Option<Error>>,
-}
-
-impl HostGpuAccess<'_> {
-    fn report(self, outcome: Result<()>) -> Result<(), Status> {
-        outcome.map_err(|error| {
-            let status = error.status();
-            self.error.set(Some(error));
-            status
-        })
-    }
-
+impl Import {
+    /// Makes a copy of an operation that has GPU memory at either end: through GDRCopy, the driver or a kernel.
+    ///
     /// # Safety
-    /// `from` is valid for reads and `to` for writes of `bytes`, and the ranges do not overlap.
-    unsafe fn copy_by_driver(self, to: u64, from: u64, bytes: u64) -> Result<()> {
-        // SAFETY: both ranges are valid for `bytes`, and do not overlap.
-        unsafe { self.remote.context.gpu().ok_or(Status::Internal)?.copy(to, from, bytes) }
-    }
-}
-
-impl peal_device::internals::Sealed for HostGpuAccess<'_> {}
-
-impl Team for HostGpuAccess<'_> {
-    const ALONE: bool = true;
-    const ADDRESSES_MEMORY: bool = false;
-
-    fn rank(self) -> u32 {
-        0
-    }
-
-    fn size(self) -> u32 {
-        1
-    }
-
-    fn sync(self) {}
-
-    fn any(self, vote: bool) -> bool {
-        vote
-    }
-
-    fn share(self, value: u32) -> u32 {
-        value
-    }
-
-    unsafe fn copy(self, to: u64, from: u64, bytes: u64) -> Result<(), Status> {
-        // SAFETY: the caller passes checked ranges of the local region and the mapping, in the operation's direction.
-        self.report(unsafe {
-            match self.local.filter(|_| self.remote.mapped.cpu != 0) {
-                Some(local) if self.is_get => local.copy_in(to, from, bytes),
-                Some(local) => local.copy_out(from, to, bytes),
-                None => self.copy_by_driver(to, from, bytes),
+    /// The ranges are checked, and are those that `kind` says, in the direction of a put or a get.
+    unsafe fn copy_for(
+        &self,
+        local: Option<&Region>,
+        is_get: bool,
+        kind: CopyKind,
+        [to, from, bytes]: [u64; 3],
+    ) -> Result<()> {
+        let runtime = &self.session.runtime;
+        // SAFETY: the caller upholds this function's contract.
+        unsafe {
+            match (kind, local) {
+                (CopyKind::Staged, Some(local)) => local.copy_out(from, to, bytes),
+                (CopyKind::Mapped, Some(local)) if self.mapped.cpu != 0 && is_get => local.copy_in(to, from, bytes),
+                (CopyKind::Mapped, Some(local)) if self.mapped.cpu != 0 => local.copy_out(from, to, bytes),
+                (CopyKind::Mapped, Some(local)) if local.start.cpu == 0 => runtime.copier()?.copy(to, from, bytes),
+                _ => runtime.gpu.as_ref().ok_or(Status::Internal)?.copy(to, from, bytes),
             }
-        })
+        }
     }
 
-    unsafe fn stage(self, to: u64, from: u64, bytes: u32) -> Result<(), Status> {
-        // SAFETY: the caller passes a checked range of the local region, and a chunk of the host's staging.
-        self.report(unsafe { self.local.ok_or(Status::Internal)?.copy_out(from, to, bytes.into()) })
-    }
-
-    unsafe fn write_value(self, to: u64, value: u64, bytes: u32) -> Result<(), Status> {
-        // SAFETY: the caller passes a checked range of the mapping, of at most eight bytes.
-        self.report(unsafe { self.copy_by_driver(to, (&raw const value) as u64, bytes.into()) })
+    /// Holds a signal or an atomic until the lists that were started on its channel have been posted.
+    #[inline]
+    fn follow_lists(&self, channel: u32) -> Result<()> {
+        self.session.runtime.owner.check().and_then(|()| self.session.await_lists_for_signal(channel))
     }
 }
 
@@ -107,15 +65,17 @@ macro_rules! operate {
         $operation:ident($($argument:expr),*)
     ) => {{
         $remote.session.runtime.owner.check()?;
+        let _range = profiler::range(stringify!($operation));
         let (local, error): (Option<&Region>, _) = ($local, Cell::new(None));
         let is_on_gpu = |cpu: u64, gpu: u64| cpu == 0 && gpu != 0;
         let must_reach = is_on_gpu($remote.mapped.cpu, $remote.mapped.gpu)
             || local.is_some_and(|local| is_on_gpu(local.start.cpu, local.start.gpu));
         // SAFETY: the handles are the host's own, of objects that are borrowed here and keep their contexts alive.
+        // The team is given only checked ranges.
         let outcome = unsafe {
             if must_reach {
-                let team = HostGpuAccess { remote: $remote, local, is_get: $is_get, error: &error };
-                $operation(team, $($argument),*)
+                let copy = |kind, to, from, bytes| $remote.copy_for(local, $is_get, kind, [to, from, bytes]);
+                $operation(HostTeam::new(&copy, &error), $($argument),*)
             } else {
                 $operation(Thread, $($argument),*)
             }
@@ -160,29 +120,6 @@ impl Import {
         )
     }
 
-    /// A [put](Import::put) that takes the peer's queued path even if this import is mapped.
-    pub(super) fn put_queued(
-        &self,
-        dst_offset: u64,
-        src: &Region,
-        src_offset: u64,
-        bytes: u64,
-        channel: u32,
-        flags: Flags,
-    ) -> Result<()> {
-        let element =
-            ListElement { dst: self.handles.host, dst_offset, src: self.local_handle(src)?, src_offset, bytes };
-        operate!(
-            self,
-            Some(src),
-            false,
-            channel,
-            flags,
-            self.check_copy(dst_offset, src, src_offset, bytes, false),
-            put_queued(element, channel, flags.bits())
-        )
-    }
-
     /// A [put](Import::put), then one update of a signal of the same peer, which is seen only after the last byte.
     #[allow(clippy::too_many_arguments, reason = "they are the device operation's, in its order")]
     pub fn put_signal(
@@ -199,6 +136,7 @@ impl Import {
         flags: Flags,
     ) -> Result<()> {
         let (to, from, word) = (self.handles.host, self.local_handle(src)?, signal.handles.host);
+        self.follow_lists(channel)?;
         operate!(
             self,
             Some(src),
@@ -226,6 +164,7 @@ impl Import {
 
     /// Adds `value` to a signal, after every put and get before it on the channel.
     pub fn signal_add(&self, offset: u64, value: u64, channel: u32, flags: Flags) -> Result<()> {
+        self.follow_lists(channel)?;
         operate!(
             self,
             None,
@@ -239,6 +178,7 @@ impl Import {
 
     /// Stores `value` in a signal, after every put and get before it on the channel.
     pub fn signal_set(&self, offset: u64, value: u64, channel: u32, flags: Flags) -> Result<()> {
+        self.follow_lists(channel)?;
         operate!(
             self,
             None,
@@ -252,6 +192,7 @@ impl Import {
 
     /// Adds `value` to a word, and waits for what it held.
     pub fn fetch_add(&self, offset: u64, value: u64, channel: u32) -> Result<u64> {
+        self.follow_lists(channel)?;
         operate!(
             self,
             None,
@@ -265,6 +206,7 @@ impl Import {
 
     /// Stores `value` in a word if it holds `expected`, and waits for what it held.
     pub fn compare_swap(&self, offset: u64, expected: u64, value: u64, channel: u32) -> Result<u64> {
+        self.follow_lists(channel)?;
         operate!(
             self,
             None,

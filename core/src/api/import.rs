@@ -4,6 +4,7 @@ use std::fmt;
 use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use peal_device::RemoteHandle;
 use peal_device::internals::descriptor::{Descriptor, DescriptorFlags};
@@ -21,6 +22,7 @@ use crate::queues::PerSide;
 use crate::runtime::drain::Drain;
 use crate::runtime::exports::{Memory, proof_of};
 use crate::runtime::session::Session;
+use crate::runtime::transfer::Used;
 use crate::runtime::work_queue::log_failure;
 use crate::transport::{Caps, RemoteAccess, RemoteRegion};
 use crate::{Error, Mode, Path, Result, Status};
@@ -45,6 +47,8 @@ pub struct Import {
     has_mapped_atomics: bool,
     pub(super) is_read_only: bool,
     why_not_mapped: Option<String>,
+    /// Set when its release begins. Prepared lists share it.
+    pub(super) has_ended: Arc<AtomicBool>,
     /// The steps that `undo` must reverse, in the order in which it does.
     id: Option<Id>,
     mapping: Option<Mapping>,
@@ -61,7 +65,8 @@ impl Import {
     }
 
     /// For a barrier's counters. They are written after a flush and hold no payload, so importing them turns on neither
-    /// flush-before-signal nor fences of system scope. They are not the user's memory, so `PEAL_MAPPED=yes` does not require a mapping.
+    /// flush-before-signal nor fences of system scope. They are not the user's memory, so
+    /// `PEAL_MAPPED=yes` does not require a mapping.
     pub(super) fn for_barrier(peer: &Connection, key: &[u8]) -> Result<Self> {
         Self::open(peer, key, peer.session.why_never_mapped, false).map_err(|error| error.during("importing a key"))
     }
@@ -87,6 +92,7 @@ impl Import {
             has_mapped_atomics: false,
             is_read_only: key.share.is_read_only,
             why_not_mapped: None,
+            has_ended: Arc::default(),
             id: None,
             mapping: None,
             local_peer_memory: None,
@@ -236,6 +242,7 @@ impl Import {
 
     /// Makes its handles stale, and lets the owner deregister the region. What was posted before still goes out,
     /// deferred or not, and the owner learns of the release only after it. This waits for that unless the peer stalls.
+    /// For a list that has yet to be posted it waits as a post would, and fails its channel after the setting `timeout`.
     pub fn release(mut self) -> Result<()> {
         self.undo()
     }
@@ -245,6 +252,10 @@ impl Import {
         if self.session.runtime.owner.is_ancestor() {
             std::mem::forget((self.session.clone(), self.mapping.take(), self.local_peer_memory.take()));
             return Ok(());
+        }
+        if self.id.is_some() {
+            self.context.end(|| self.has_ended.store(true, Ordering::Relaxed));
+            self.context.transfers().settle_or_fail(Used::Import(&self.session, self.handles.host));
         }
         let retired = self.id.take().map_or(Ok(()), |id| {
             self.session.update_imports(|imports| imports.retire(self.region, id))?;

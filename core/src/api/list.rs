@@ -1,16 +1,16 @@
-//! The host's list and strided puts.
-
-use std::sync::Arc;
+//! The host's list and strided transfers.
 
 use peal_device::{Signal, SignalOp, Strides};
 
 use super::checks::overlap;
-use super::request::{Callback, Request};
-use super::{Connection, Context, Flags, Import, Region};
-use crate::proto::list_protocol::{CopyEngines, SelectionInput};
+use super::elements::{Elements, Pair, Ranges};
+use super::request::Request;
+use super::start::ListCall;
+use super::{Connection, Import, Region};
+use crate::runtime::requests::Callback;
 use crate::runtime::session::Session;
-use crate::transport::Caps;
-use crate::{Error, ListProtocol, Path, Result, Status};
+use crate::sys::profiler;
+use crate::{Error, ListProtocol, Result, Status};
 
 /// One put of a host's list. It will never gain a field.
 #[derive(Clone, Copy, Debug)]
@@ -27,15 +27,39 @@ pub struct HostElement<'a> {
     pub bytes: u64,
 }
 
-/// How a list or a strided put is posted. The default is channel 0, the best protocol, and no signal or callback.
+/// One get of a host's list. It will never gain a field.
+#[derive(Clone, Copy, Debug)]
+pub struct HostGetElement<'a> {
+    /// The local region.
+    pub dst: &'a Region,
+    /// Where the bytes go in it.
+    pub dst_offset: u64,
+    /// The peer's region.
+    pub src: &'a Import,
+    /// Where the bytes are in it.
+    pub src_offset: u64,
+    /// How many there are. An element of none is checked, and skipped.
+    pub bytes: u64,
+}
+
+impl<'a> HostGetElement<'a> {
+    /// The put between the same two ranges.
+    pub(super) fn as_put(self) -> HostElement<'a> {
+        let Self { dst, dst_offset, src, src_offset, bytes } = self;
+        HostElement { dst: src, dst_offset: src_offset, src: dst, src_offset: dst_offset, bytes }
+    }
+}
+
+/// How a list is posted. The default is channel 0, the best protocol, and no signal, notification or callback.
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct ListOptions<'a> {
-    channel: u32,
-    signal: Option<(&'a Import, Signal)>,
-    protocol: Option<ListProtocol>,
-    callback: Option<Callback>,
-    needs_request: bool,
+    pub(super) channel: u32,
+    pub(super) signal: Option<(&'a Import, Signal)>,
+    pub(super) notification: Option<&'a [u8]>,
+    pub(super) protocol: Option<ListProtocol>,
+    pub(super) callback: Option<Callback>,
+    pub(super) needs_request: bool,
 }
 
 impl<'a> ListOptions<'a> {
@@ -47,6 +71,12 @@ impl<'a> ListOptions<'a> {
     /// Updates a signal of the same peer, once, after the last byte.
     pub fn signal(self, signal: &'a Import, offset: u64, op: SignalOp, value: u64) -> Self {
         Self { signal: Some((signal, Signal { remote: signal.handles.host, offset, op, value })), ..self }
+    }
+
+    /// Sends the peer a [notification](Connection::notify) once the data and the signal are there. The bytes are copied.
+    /// The list is complete when they are in the peer's mailbox, for which it waits to have room.
+    pub fn notification(self, bytes: &'a [u8]) -> Self {
+        Self { notification: Some(bytes), ..self }
     }
 
     /// Uses this protocol, or fails with [`Status::Unsupported`] and sends nothing.
@@ -65,19 +95,21 @@ impl<'a> ListOptions<'a> {
     }
 }
 
-/// A list or a strided put that has been posted.
+/// A list or a strided put that has been started.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Posted {
     /// The protocol that carries it.
     pub protocol: ListProtocol,
-    /// `None` if it is complete: its sources may be reused. Only a flush or a signal shows that it has arrived.
+    /// `None` if it is complete: a put's sources may be reused, and a get's bytes are there. Only a flush, a signal or a
+    /// notification shows that a put has arrived.
     pub request: Option<Request>,
 }
 
 impl Connection {
     /// Makes many puts to this peer, in no order. Every element is checked before any is sent, so an invalid list sends
-    /// nothing. Like any post it waits for room in a full queue.
+    /// nothing. It does not wait for the peer: what does not fit in the queue is posted later, ahead of the channel's
+    /// later signals.
     ///
     /// ```
     /// use peal::{Compare, HostElement, ListOptions, ListProtocol, SignalOp};
@@ -96,23 +128,27 @@ impl Connection {
     /// # Ok::<(), peal::Error>(())
     /// ```
     pub fn put_list(&self, elements: &[HostElement], options: ListOptions) -> Result<Posted> {
-        self.put_each(elements.len(), |nth| Ok(elements[nth]), options)
+        self.transfer_each(elements.len(), false, |nth| Ok(elements[nth]), options)
     }
 
-    /// The same, for a list that is kept in another form.
-    pub(super) fn put_each<'a>(
+    /// Makes many gets from this peer, as [`Connection::put_list`] makes puts. The bytes are there when it is complete.
+    pub fn get_list(&self, elements: &[HostGetElement], options: ListOptions) -> Result<Posted> {
+        self.transfer_each(elements.len(), true, |nth| Ok(elements[nth].as_put()), options)
+    }
+
+    /// Either of those, for a list that is kept in another form. For a get too, each element's `dst` is the import.
+    pub(super) fn transfer_each<'a>(
         &self,
         count: usize,
+        is_get: bool,
         element: impl Fn(usize) -> Result<HostElement<'a>>,
         options: ListOptions,
     ) -> Result<Posted> {
-        let most = self.context.config().list_length;
-        if count > most as usize {
-            let why = format_args!("put_list: it has {count} elements, and PEAL_LIST_LENGTH is {most}");
-            return Err(Error::new(Status::LimitReached, why));
-        }
-        let list = List { context: &self.context, session: &self.session, count, element };
-        list.put(options).map_err(|error| error.during("put_list"))
+        let name = if is_get { "get_list" } else { "put_list" };
+        let (_range, session) = (profiler::range(name), &*self.session);
+        let call = ListCall::new(&self.context, &self.session, is_get, options);
+        call.and_then(|call| call.start(&Listed { session, count, is_get, element }))
+            .map_err(|error| error.during(name))
     }
 }
 
@@ -126,28 +162,30 @@ impl Import {
         strides: Strides,
         options: ListOptions,
     ) -> Result<Posted> {
-        let extents = strides.extents().map_err(|status| {
-            let fault = if status == Status::OutOfRange { "span over 2^64 bytes" } else { "overlap at the peer" };
-            Error::new(status, format_args!("put_strided: the elements of {strides:?} {fault}"))
-        })?;
-        let is_inside = self.check_range(dst_offset, extents.0, true).is_ok();
-        let distance = src.locate(src_offset, extents.1 as usize).ok().and_then(|here| self.distance(dst_offset, here));
-        if is_inside && distance.is_some_and(|distance| strides.overlap(distance)) {
-            return Err(overlap().during("put_strided"));
-        }
-        let Strides { dst_stride, src_stride, bytes, count } = strides.merged();
-        let element = |nth: usize| {
-            let dst_offset = dst_offset.saturating_add(nth as u64 * dst_stride);
-            let src_offset = src_offset.saturating_add(nth as u64 * src_stride);
-            Ok(HostElement { dst: self, dst_offset, src, src_offset, bytes })
+        let _range = profiler::range("put_strided");
+        let put = || {
+            let extents = strides.extents().map_err(|status| {
+                let fault = if status == Status::OutOfRange { "span over 2^64 bytes" } else { "overlap at the peer" };
+                Error::new(status, format_args!("the elements of {strides:?} {fault}"))
+            })?;
+            let call = ListCall::new(&self.context, &self.session.primary(), false, options)?;
+            self.check_copy(dst_offset, src, src_offset, 0, false)?;
+            self.check_range(dst_offset, extents.0, true).map_err(|error| error.during("the destination"))?;
+            let here = src.locate(src_offset, extents.1 as usize).map_err(|error| error.during("the source"))?;
+            if self.distance(dst_offset, here).is_some_and(|distance| strides.overlap(distance)) {
+                return Err(overlap());
+            }
+            let (pair, strides) = (Pair::new(self.end_of_list(), src.end_of_list()?), strides.merged());
+            let first = Ranges { remote: dst_offset, local: src_offset, bytes: extents.0.min(strides.bytes) };
+            self.check_copy(dst_offset, src, src_offset, first.bytes, false)?;
+            call.start_strided(&pair, first, [strides.dst_stride, strides.src_stride], strides.count)
         };
-        let list = List { context: &self.context, session: &self.session, count: count as usize, element };
-        list.put(options).map_err(|error| error.during("put_strided"))
+        put().map_err(|error| error.during("put_strided"))
     }
 }
 
 impl Session {
-    fn check_owns(&self, import: &Import) -> Result<()> {
+    pub(super) fn check_owns(&self, import: &Import) -> Result<()> {
         if std::ptr::eq(self, &*import.session) || self.has_same_peer(&import.session) {
             return Ok(());
         }
@@ -155,126 +193,45 @@ impl Session {
     }
 }
 
-impl HostElement<'_> {
-    /// Checks it, and returns where its source is for host threads.
-    fn check(&self, session: &Session) -> Result<u64> {
-        let Self { dst, dst_offset, src, src_offset, bytes } = *self;
-        session.check_owns(dst)?;
-        dst.check_copy(dst_offset, src, src_offset, bytes, false)
-    }
-
-    fn copy_engine(&self) -> CopyEngines {
-        match self.dst.path() {
-            Path::Mapped if self.dst.mapped.cpu != 0 && self.src.start.cpu != 0 => CopyEngines::CPU,
-            Path::Mapped => CopyEngines::DRIVER,
-            _ if self.dst.session.has(Caps::ZERO_COPY) => CopyEngines::NIC,
-            _ => CopyEngines::MESSAGES,
-        }
-    }
-}
-
-struct List<'a, F> {
-    context: &'a Context,
-    session: &'a Arc<Session>,
+struct Listed<'a, F> {
+    session: &'a Session,
     count: usize,
+    is_get: bool,
     element: F,
 }
 
-impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> List<'_, F> {
-    /// The elements that are not empty, each with the address of its source; and an error for any that is invalid.
-    fn elements(&self) -> impl Iterator<Item = Result<(HostElement<'e>, u64)>> {
-        let checked = |nth| {
-            let found = (self.element)(nth).and_then(|element| Ok((element, element.check(self.session)?)));
-            found.map_err(|error| error.during(format_args!("element {nth}")))
-        };
-        (0..self.count).map(checked).filter(|found| !matches!(found, Ok((HostElement { bytes: 0, .. }, _))))
+impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> Listed<'_, F> {
+    /// Checks all of an element, and words what is wrong with it.
+    fn check(&self, HostElement { dst, dst_offset, src, src_offset, bytes }: HostElement) -> Result<Pair> {
+        self.session.check_owns(dst)?;
+        dst.check_copy(dst_offset, src, src_offset, bytes, self.is_get)?;
+        Ok(Pair::new(dst.end_of_list(), src.end_of_list()?))
+    }
+}
+
+impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> Elements for Listed<'_, F> {
+    fn count(&self) -> usize {
+        self.count
     }
 
-    fn put(&self, options: ListOptions) -> Result<Posted> {
-        let ListOptions { channel, signal, protocol, callback, needs_request } = options;
-        let (mut session, config) = (self.session, self.context.config());
-        session.runtime.owner.check()?;
-        if channel >= config.channels {
-            return Err(session.explain(Status::BadChannel, channel, session.path));
-        }
-        if let Some((import, signal)) = signal {
-            let checked = session.check_owns(import).and_then(|()| import.check_word(signal.offset));
-            checked.map_err(|error| error.during("the signal"))?;
-        }
-        let (mut engines, mut has_host_source, mut fallback) = (CopyEngines::empty(), false, None);
-        for found in self.elements() {
-            let (element, _) = found?;
-            engines |= element.copy_engine();
-            has_host_source |= element.src.start.cpu != 0;
-            fallback = fallback.or(Some(&element.dst.session).filter(|other| !Arc::ptr_eq(other, self.session)));
-        }
-        // A `Request` tracks one queue: the fallback's, if any element goes by messages.
-        let by_nic = fallback
-            .filter(|_| engines.contains(CopyEngines::MESSAGES))
-            .map(|fallback| std::mem::replace(&mut session, fallback));
-        let selection = SelectionInput {
-            engines,
-            path: session.path,
-            has_messages: session.has(Caps::ACTIVE_MESSAGES),
-            may_emulate: config.list_emulation,
-        };
-        let protocol = selection.choose(protocol)?;
-        let is_mapped =
-            !engines.intersects(CopyEngines::NIC | CopyEngines::MESSAGES) && protocol != ListProtocol::Emulation;
-        let path = if is_mapped && !engines.is_empty() { Path::Mapped } else { session.path };
-        let (queue, explain) = (session.host_queue(channel), |status| session.explain(status, channel, path));
-        queue.check().map_err(explain)?;
-
-        // Whether the sources stay in use after the call. Mapped copies and the staging of GPU bytes end within it.
-        let lends =
-            if protocol == ListProtocol::Emulation { has_host_source } else { engines.contains(CopyEngines::NIC) };
-        let request = (lends || needs_request).then(|| Request::reserve(self.context, session, channel)).transpose()?;
-        self.send(protocol, engines, channel)?;
-        if let Some(by_nic) = by_nic {
-            let queue = by_nic.host_queue(channel);
-            queue
-                .finish_or_fail(peal_device::PathSet::All, queue.reserved())
-                .into_result()
-                .map_err(|status| by_nic.explain(status, channel, by_nic.path))?;
-        }
-        match signal {
-            Some((to, Signal { offset, op: SignalOp::Set, value, .. })) => {
-                to.signal_set(offset, value, channel, Flags::DEFER)?;
+    #[inline]
+    fn check_each(&self, mut visit: impl FnMut(&Pair, Ranges) -> bool) -> Result<bool> {
+        let mut last: Option<(&Import, &Region, Pair)> = None;
+        for nth in 0..self.count {
+            let named = |error: Error| error.during(format_args!("element {nth}"));
+            let element @ HostElement { dst, src, bytes, .. } = (self.element)(nth).map_err(named)?;
+            let ranges = Ranges { remote: element.dst_offset, local: element.src_offset, bytes };
+            let is_same = |(import, region, pair): &(&Import, &Region, Pair)| {
+                std::ptr::eq(*import, dst) & std::ptr::eq(*region, src) & pair.holds(ranges) & !pair.lacks_mr()
+            };
+            let (_, _, pair) = match &mut last {
+                Some(known) if is_same(known) => known,
+                last => last.insert((dst, src, self.check(element).map_err(named)?)),
+            };
+            if bytes != 0 && !visit(pair, ranges) {
+                return Ok(false);
             }
-            Some((to, Signal { offset, value, .. })) => to.signal_add(offset, value, channel, Flags::DEFER)?,
-            None => {}
         }
-        // Read `end` before ringing, so that the doorbell covers every WQE that the request waits for, including other
-        // threads' deferred ones.
-        let end = queue.unfinished();
-        if end.is_some() {
-            queue.publish().map_err(explain)?;
-            session.wakeup.wake_for(session.slot.index);
-        }
-        let end = end.filter(|_| lends);
-        let request = request.filter(|_| needs_request || end.is_some());
-        Ok(Posted { protocol, request: request.map(|request| request.start(end, callback)) })
-    }
-
-    fn send(&self, protocol: ListProtocol, engines: CopyEngines, channel: u32) -> Result<()> {
-        if protocol == ListProtocol::Batch && engines == CopyEngines::DRIVER {
-            let copies = self.elements().map(|found| {
-                let (HostElement { dst, dst_offset, bytes, .. }, from) = found?;
-                if dst.path() != Path::Mapped {
-                    return Err(Error::new(Status::InvalidArgument, "the list changed during the call"));
-                }
-                Ok((dst.mapped.for_threads(false) + dst_offset, from, bytes))
-            });
-            // SAFETY: both ends of each copy are checked, in regions and mappings that are borrowed for the call.
-            return unsafe { self.context.gpu().ok_or(Status::Internal)?.copy_all(copies) };
-        }
-        // Ring every half queue, so that the consumer works on one half while the other is written.
-        let batch = if protocol == ListProtocol::PerElement { 1 } else { self.context.config().queue_depth / 2 };
-        (1_u64..).zip(self.elements()).try_for_each(|(nth, found)| {
-            let (HostElement { dst, dst_offset, src, src_offset, bytes }, _) = found?;
-            let flags = if nth.is_multiple_of(batch.into()) { Flags::empty() } else { Flags::DEFER };
-            let put = if protocol == ListProtocol::Emulation { Import::put_queued } else { Import::put };
-            put(dst, dst_offset, src, src_offset, bytes, channel, flags)
-        })
+        Ok(true)
     }
 }

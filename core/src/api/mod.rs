@@ -4,14 +4,20 @@ mod abort;
 mod checks;
 mod communicator;
 mod connection;
+mod diagnosis;
+mod elements;
 mod host_ops;
 mod import;
 pub(crate) mod internals;
 mod list;
+mod peers;
+mod prepared;
 mod probe;
 mod region;
 mod request;
 mod self_test;
+mod signals;
+mod start;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -19,38 +25,39 @@ mod trial;
 mod window;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
 pub use communicator::Communicator;
 pub use connection::Connection;
 pub use host_ops::Flags;
 pub use import::Import;
-pub use list::{HostElement, ListOptions, Posted};
+pub use list::{HostElement, HostGetElement, ListOptions, Posted};
+pub use peers::Peer;
+pub use prepared::PreparedList;
 pub use probe::{Capability, CapabilityKind, probe, probe_path};
 pub use region::Region;
-pub use request::{Callback, Request};
+pub use request::Request;
 pub use self_test::self_test;
 pub use window::Window;
-
-use self::request::Requests;
 
 use crate::control::{Control, TcpSetting};
 use crate::memory::{MemoryBlock, Registration};
 use crate::proto::wire::Address;
 use crate::runtime::Runtime;
-pub use crate::runtime::failure::Failure;
 use crate::runtime::failure::deliver;
 use crate::runtime::inbound::ControlHandler;
 use crate::runtime::session::Sessions;
+use crate::runtime::transfer::Transfer;
+use crate::runtime::transfers::Transfers;
 use crate::runtime::work_queue::WorkQueue;
 use crate::sys::cuda::{self, Driver, Gpu};
 use crate::sys::gdrcopy::Gdr;
 use crate::sys::ibverbs;
 use crate::sys::ibverbs::Verbs;
-use crate::sys::limits;
 use crate::sys::thread::Worker;
+use crate::sys::{limits, profiler};
 use crate::transport::{Caps, PROVIDERS};
-use crate::{Config, Error, Mode, Path, Result, Status};
+use crate::{Config, Error, LocalHandle, Mode, Path, Result, Status};
 
 /// The alignment that `cudaMalloc` guarantees, so that peal's allocations can replace its.
 const ALLOC_ALIGNMENT: u64 = 256;
@@ -71,8 +78,13 @@ struct ContextInner {
     _proxy_threads: Vec<Worker>,
     runtime: Arc<Runtime>,
     sessions: Arc<Sessions>,
-    requests: Requests,
+    transfers: Arc<Transfers>,
+    handler: Arc<ControlHandler>,
+    /// A prepared list does not borrow its objects. So a transfer holds this from its check that they are alive until it
+    /// has started, and an object takes it to say that it ends.
+    endings: RwLock<()>,
     /// `None` only while it ends.
+    lists_thread: Option<Worker>,
     control: Option<Control>,
     work_thread: Option<Worker>,
 }
@@ -132,17 +144,20 @@ impl Context {
     ) -> Result<Self> {
         let (work_queue, jobs) = WorkQueue::new();
         let runtime = Arc::new(Runtime::new(config, gpu, gdr, verbs, work_queue, first_index)?);
-        let (sessions, requests) = (Sessions::new(runtime.clone()), Requests::new(config.requests)?);
+        let (sessions, transfers) = (Sessions::new(runtime.clone()), Transfers::new(&runtime)?);
         // The threads start after the large allocations, because a thread that starts without memory aborts the
         // process.
         let (work_thread, proxy_threads) = (runtime.work_queue.start(jobs)?, runtime.proxy.start()?);
-        let control =
-            Control::start(runtime.identity, config, tcp_setting(config), Arc::new(ControlHandler::new(&sessions)))?;
+        let (lists_thread, handler) = (Some(transfers.start()?), Arc::new(ControlHandler::new(&sessions)));
+        let control = Control::start(runtime.identity, config, tcp_setting(config), handler.clone())?;
         let (control, work_thread) = (Some(control), Some(work_thread));
         Ok(Self(Arc::new(ContextInner {
             runtime,
             sessions,
-            requests,
+            transfers,
+            handler,
+            endings: RwLock::default(),
+            lists_thread,
             control,
             work_thread,
             _proxy_threads: proxy_threads,
@@ -157,8 +172,24 @@ impl Context {
         &self.0.sessions
     }
 
-    fn requests(&self) -> &Requests {
-        &self.0.requests
+    fn transfers(&self) -> &Transfers {
+        &self.0.transfers
+    }
+
+    /// Leaves a transfer to the lists' thread.
+    fn queue_transfer(&self, transfer: Transfer, request: u32) {
+        self.0.transfers.add(transfer, request);
+        self.0.lists_thread.iter().for_each(Worker::unpark);
+    }
+
+    fn hold_off_endings(&self) -> Result<RwLockReadGuard<'_, ()>> {
+        self.runtime().owner.check().map(|()| self.0.endings.read().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Has `mark` say that an object ends, while no prepared list is starting a transfer.
+    fn end(&self, mark: impl FnOnce()) {
+        let _alone = self.0.endings.write();
+        mark();
     }
 
     pub(crate) fn control(&self) -> &Control {
@@ -236,13 +267,14 @@ impl Context {
 
     fn adopt(&self, allocate: impl Fn() -> Result<MemoryBlock>) -> Result<Region> {
         self.runtime().owner.check()?;
+        let _range = profiler::range("alloc");
         let block = match allocate() {
             Err(error) if error.status() == Status::OutOfMemory && self.runtime().exports.free_leftovers() => {
                 allocate()
             }
             block => block,
         }?;
-        Region::new(self, Registration::from_block(self.gpu(), block)?)
+        Region::new(self, Registration::from_block(self.gpu(), block)?, &mut None)
     }
 
     /// Makes a region of memory that the caller has: host memory, or any kind on this context's GPU. If some of it is
@@ -253,9 +285,36 @@ impl Context {
     /// succeeds, or else until this context and every import of the region are gone. Operations read and write it at
     /// any time until then, so no Rust reference may cover bytes that one is using.
     pub unsafe fn register(&self, start: *mut u8, bytes: u64) -> Result<Region> {
+        // SAFETY: the caller upholds this function's contract.
+        unsafe { self.register_with(start, bytes, &mut None) }
+    }
+
+    /// Makes a region of memory that `owner` keeps allocated. The region may then end at any time: `owner` is dropped
+    /// once no operation and no peer can touch the memory, on any thread. It is dropped at once if this fails. If
+    /// another process still has the memory mapped when the context ends, it is never dropped.
+    ///
+    /// # Safety
+    /// The memory stays allocated, with the same protection, for as long as `owner` lives. Operations read and write it
+    /// at any time until then, so no Rust reference may cover bytes that one is using.
+    pub unsafe fn register_owned(&self, start: *mut u8, bytes: u64, owner: impl Send + 'static) -> Result<Region> {
+        // SAFETY: the region's memory keeps the owner until it has released its registration.
+        unsafe { self.register_with(start, bytes, &mut Some(Box::new(owner))) }
+    }
+
+    /// # Safety
+    /// The memory stays allocated until the region has released its registration.
+    unsafe fn register_with(&self, start: *mut u8, bytes: u64, owner: &mut Option<Box<dyn Send>>) -> Result<Region> {
         self.runtime().owner.check()?;
-        // SAFETY: the memory stays allocated until the region has released its registration.
-        Region::new(self, unsafe { Registration::new(self.gpu(), start as u64, bytes) }?)
+        let _range = profiler::range("register");
+        // SAFETY: the caller upholds this function's contract.
+        Region::new(self, unsafe { Registration::new(self.gpu(), start as u64, bytes) }?, owner)
+    }
+
+    /// The [handle](Region::handle) of a region that holds these bytes, and their offset in it. Of several such regions,
+    /// it is the one that starts last.
+    pub fn find_region(&self, address: *const u8, bytes: u64) -> Option<(LocalHandle, u64)> {
+        self.runtime().owner.check().ok()?;
+        self.runtime().exports.find_range(address as u64, bytes).map(|(region, offset)| (region.handle, offset))
     }
 
     /// Delivers what has been posted on the connections that are left, and lets go of the context. It fails if an
@@ -265,7 +324,7 @@ impl Context {
         if self.runtime().owner.is_ancestor() {
             return Ok(());
         }
-        let delivered = deliver(&self.sessions().open());
+        let delivered = deliver(self.transfers(), &self.sessions().open());
         self.check_streams().and(delivered).map_err(|error| error.during("destroying a context"))
     }
 }
@@ -308,7 +367,8 @@ impl Drop for ContextInner {
             kernels.failure.log_once();
         }
         // Every peer is gone, so this completes every request.
-        self.requests.progress();
+        self.lists_thread = None;
+        self.runtime.requests.progress();
         // Send delayed acknowledgements now: a peer reads none once its control connection has closed.
         self.runtime.proxy.progress_once();
         self.control = None;

@@ -3,26 +3,27 @@
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
 
+use peal_device::LocalHandle;
 use peal_device::internals::descriptor::{Descriptor, DescriptorFlags};
-use peal_device::{Compare, LocalHandle, Thread};
 
 use super::Context;
-use super::checks::check_aligned;
 use crate::memory::Registration;
 use crate::proto::error::Refusal;
 use crate::proto::layout::Id;
+use crate::proto::revocation::LONG_TIMEOUT;
 use crate::proto::wire::Token;
 use crate::proto::wire::key::{Key, KeyFlags};
 use crate::proxy::{Addresses, RegionInfo, region_number};
 use crate::queues::PerSide;
 use crate::runtime::Runtime;
-use crate::runtime::exports::{self, Memory, Offer, proof_of};
+use crate::runtime::exports::{self, Findable, Memory, Offer, proof_of};
+use crate::runtime::transfer::Used;
 use crate::runtime::withdrawal::{withdraw, withdraw_later};
 use crate::sys::gdrcopy::{self, GpuRange, ShortCopy};
+use crate::sys::profiler;
 use crate::sys::shared_copy::copy_shared;
-use crate::sys::stopwatch::nanoseconds;
+use crate::sys::sync::Mutex;
 use crate::{Backing, Error, MemoryKind, Result, Status};
 
 /// GDRCopy beats the driver up to about these sizes; its reads cross PCIe a line at a time.
@@ -61,7 +62,12 @@ fn select_short_copy(runtime: &Runtime, registration: &Registration) -> Result<O
 }
 
 impl Region {
-    pub(super) fn new(context: &Context, registration: Registration) -> Result<Self> {
+    /// `owner` keeps the memory allocated, if peal is to.
+    pub(super) fn new(
+        context: &Context,
+        registration: Registration,
+        owner: &mut Option<Box<dyn Send>>,
+    ) -> Result<Self> {
         let (runtime, secret) = (context.runtime(), u128::from_le_bytes(Token::random()?.0));
         let start = Addresses { cpu: registration.cpu_addr().unwrap_or(0), gpu: registration.gpu_addr().unwrap_or(0) };
         let (address, len, kind) = (registration.addr(), registration.len(), registration.kind());
@@ -73,7 +79,8 @@ impl Region {
             Err(Refusal::Skip(why)) => Err(why).inspect_err(|why| log::warn!("{why}")),
             Err(Refusal::Fatal(error)) => return Err(error),
         };
-        let memory = Arc::new(Memory { mrs, short_copy, registration, may_be_posted: false.into() });
+        let (may_be_posted, has_ended, owner) = (false.into(), Arc::default(), owner.take().map(Mutex::new));
+        let memory = Arc::new(Memory { mrs, short_copy, registration, may_be_posted, has_ended, owner });
         let id = runtime.exports.insert(memory.clone())?;
         let (lkeys, alias) =
             (memory.mrs().iter().map(|mr| mr.lkey()).collect(), runtime.transports.gdaki_lkey(memory.mrs()));
@@ -95,7 +102,21 @@ impl Region {
                 Descriptor { address, length: len, key, ..Default::default() },
             )
         })?;
+        region.set_findable(0);
         Ok(region)
+    }
+
+    /// Lets [`Context::find_region`] find it. `c_object` is the address of the object that C has for it, or 0.
+    pub(super) fn set_findable(&self, c_object: usize) {
+        let findable = Findable { len: self.len, handle: *self.handles.for_kernels(), c_object };
+        self.context.runtime().exports.set_findable(self.address, self.id, Some(findable));
+    }
+
+    /// Keeps look-ups and prepared lists from it, and gives what its transfers use.
+    fn begin_ending(&self, memory: &Memory) -> Used<'static> {
+        self.context.runtime().exports.set_findable(self.address, self.id, None);
+        self.context.end(|| memory.has_ended.store(true, Ordering::Relaxed));
+        Used::Region(self.handles.host)
     }
 
     /// The handle by which the context's kernels name this region.
@@ -244,54 +265,6 @@ impl Region {
         Ok(())
     }
 
-    pub(super) fn check_signal(&self, offset: u64) -> Result<()> {
-        check_aligned(self.locate(offset, 8)?, offset)
-    }
-
-    /// Reads a signal in the region. The data that came before its value is readable.
-    pub fn signal_read(&self, offset: u64) -> Result<u64> {
-        self.check_signal(offset)?;
-        if self.start.cpu != 0 {
-            // SAFETY: the handle is this region's, which keeps its context alive, and is host memory.
-            return Ok(unsafe { peal_device::signal_read(self.handles.host, offset) }?);
-        }
-        let mut word = [0_u64];
-        self.read(offset, zerocopy::IntoBytes::as_mut_bytes(&mut word[..])).map(|()| word[0])
-    }
-
-    /// Sets a signal in the region to 0. No peer may be updating it.
-    pub fn signal_reset(&self, offset: u64) -> Result<()> {
-        check_aligned(self.locate_writable(offset, 8)?, offset)?;
-        if self.start.cpu == 0 {
-            return self.write(offset, &[0; 8]);
-        }
-        // SAFETY: as in `signal_read`.
-        Ok(unsafe { peal_device::signal_reset(self.handles.host, offset) }?)
-    }
-
-    /// Waits until a signal in the region compares as asked, and returns the value that it saw. Timing out harms
-    /// nothing.
-    pub fn wait_signal(&self, offset: u64, compare: Compare, value: u64, timeout: Duration) -> Result<u64> {
-        self.check_signal(offset)?;
-        let timeout_ns = nanoseconds(timeout);
-        if self.start.cpu != 0 {
-            // SAFETY: as in `signal_read`.
-            return Ok(unsafe {
-                peal_device::wait_signal(Thread, self.handles.host, offset, compare, value, timeout_ns)
-            }?);
-        }
-        let (runtime, started) = (self.context.runtime(), Instant::now());
-        loop {
-            let (waited_ns, seen) = (nanoseconds(started.elapsed()), self.signal_read(offset)?);
-            match () {
-                () if compare.holds(seen, value) => return Ok(seen),
-                () if runtime.aborted.load(Ordering::Relaxed) => return Err(Status::Aborted.into()),
-                () if waited_ns >= timeout_ns => return Err(Status::TimedOut.into()),
-                () => runtime.proxy.idle(waited_ns),
-            }
-        }
-    }
-
     /// Revokes the key, makes the handles stale and releases the memory, which is freed if peal allocated it. It first
     /// delivers this rank's operations that use the region, deferred ones too.
     ///
@@ -304,7 +277,14 @@ impl Region {
             return Ok(());
         }
         self.context.runtime().owner.check()?;
-        self.revoke().and_then(|()| self.withdraw()).map_err(|error| error.during("deregistering a region"))
+        let _range = profiler::range("deregister");
+        let withdrawn = self.revoke().and_then(|()| {
+            if !self.context.transfers().settle(self.begin_ending(self.memory()?), LONG_TIMEOUT) {
+                return Err(Error::new(Status::Busy, "a list that uses it waits for a peer that makes no progress"));
+            }
+            self.withdraw()
+        });
+        withdrawn.map_err(|error| error.during("deregistering a region"))
     }
 
     fn revoke(&self) -> Result<()> {
@@ -323,7 +303,7 @@ impl Region {
     /// Ends the region, whatever its peers do, and revokes its key. This rank's operations that use it are delivered.
     ///
     /// Memory that peal allocated is freed when its last importer has let go; on a context with a GPU, when another
-    /// region or the context ends after that. Registered memory is the caller's again if this succeeds: peers that
+    /// region or the context ends after that. So is [an owner](Context::register_owned) dropped. Other memory is the caller's again if this succeeds: peers that
     /// reach it through a queue are cut off. It fails with [`Status::Busy`] if a peer may still have it mapped after
     /// a short wait, or an operation that uses it is stalled. The memory must then outlast the context and those
     /// imports.
@@ -334,7 +314,8 @@ impl Region {
     fn end(&mut self, waits_for_mappings: bool) -> Result<()> {
         let (runtime, number) = (self.context.runtime().clone(), region_number(self.id));
         let Ok(memory) = self.memory() else { return Ok(()) };
-        let is_ours = memory.registration.block().is_some();
+        let (is_ours, _range) = (memory.is_ours(), profiler::range("region destroy"));
+        self.context.transfers().settle_or_fail(self.begin_ending(memory));
         let ended = match self.revoke() {
             Err(busy) if is_ours => Err(busy),
             _ => runtime.exports.holds.check_unmapped(number, waits_for_mappings).and_then(|()| self.withdraw()),

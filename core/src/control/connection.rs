@@ -2,13 +2,16 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use super::control_socket::{ControlSocket, SocketKind};
+use super::control_socket::{ControlSocket, SocketKind, evicted};
 use super::handler::{Grant, Handler, MAX_DESCRIPTORS};
+use super::mailbox::Mailbox;
 use super::reader::Reader;
-use super::state::{ControlState, OutboundState, check_extra, out_of_turn};
+use super::state::{ControlState, InboundState, OutboundState, check_extra, out_of_turn};
 use crate::proto::wire::Token;
 use crate::proto::wire::control::{Hello, Message, VERSION};
+use crate::proto::wire::notification::Notice;
 use crate::{Error, Identity, Result, Status};
 
 pub(super) enum ConnectionRole {
@@ -19,8 +22,25 @@ pub(super) enum ConnectionRole {
     Inbound {
         slot: u32,
         nonce: Token,
+        state: Arc<InboundState>,
     },
     Outbound(Arc<OutboundState>),
+}
+
+impl ConnectionRole {
+    fn handle_notice(&self, shared: &ControlState, notice: Notice) -> Result<()> {
+        match (self, notice) {
+            // With no receipt, an evicted sender takes its notification for lost.
+            (Self::Inbound { state, .. }, Notice::Notify(_)) if state.is_evicted.load(Ordering::Relaxed) => Ok(()),
+            (Self::Inbound { state, .. }, Notice::Notify(bytes)) => {
+                shared.mailboxes.deliver(&state.mailbox, &state.link, bytes)
+            }
+            (Self::Outbound(session), Notice::Receipt { received, taken }) => {
+                session.flow.lock().note_receipt(received, taken)
+            }
+            _ => Err(out_of_turn()),
+        }
+    }
 }
 
 /// What came of one step.
@@ -79,14 +99,25 @@ impl ControlConnection {
             ConnectionRole::Inbound { .. } if self.link.is_congested() => return Ok(Step::Blocked),
             _ => {}
         }
-        let Some(message) = self.reader.message(self.link.socket.as_fd())? else { return Ok(Step::Blocked) };
-        match (&self.role, message) {
-            (ConnectionRole::Admitted, Message::Hello { from, hello }) => {
-                return self.open(shared, handler, from, hello).map_err(|error| self.refuse(error));
+        let Some(body) = self.reader.body(self.link.socket.as_fd())? else { return Ok(Step::Blocked) };
+        if let Some(notice) = Notice::decode(body) {
+            return self.role.handle_notice(shared, notice).map(|()| Step::Progressed);
+        }
+        match (&self.role, Message::decode(body)?) {
+            (ConnectionRole::Admitted, Message::Hello { from, name, hello }) => {
+                return self.open(shared, handler, (from, &name), hello).map_err(|error| self.refuse(error));
             }
             (ConnectionRole::Admitted, Message::Attach { nonce }) => {
                 return Ok(Step::Attach(nonce));
             }
+            (ConnectionRole::Admitted, _) => return Err(out_of_turn()),
+            (role, Message::Probe { number }) => {
+                self.link.send(&Message::Alive { number });
+                if let ConnectionRole::Outbound(session) = role {
+                    handler.probed(session.id, number);
+                }
+            }
+            (_, Message::Alive { number }) => self.link.probe.lock().note_alive(number),
             (&ConnectionRole::Inbound { slot, .. }, message) => self.respond(handler, slot, message)?,
             (ConnectionRole::Outbound(session), message) => handle_reply(session, &mut self.reader, handler, message)?,
             _ => return Err(out_of_turn()),
@@ -113,18 +144,30 @@ impl ControlConnection {
         Ok(Step::Admitted)
     }
 
-    fn open(&mut self, shared: &ControlState, handler: &dyn Handler, from: Identity, hello: Hello) -> Result<Step> {
+    fn open(
+        &mut self,
+        shared: &ControlState,
+        handler: &dyn Handler,
+        (from, name): (Identity, &str),
+        hello: Hello,
+    ) -> Result<Step> {
         let nonce = Token::random()?;
         self.link.expire_when_silent(shared.peer_timeout)?;
+        shared.check_not_evicted(from)?;
+        shared.mailboxes.check_room().and_then(|()| self.reader.reserve())?;
+        let mailbox = Mailbox::new(from, name, &self.link)?;
+        let state = Arc::new(InboundState { link: self.link.clone(), mailbox, is_evicted: false.into() });
         let welcome = handler.accept(from, hello)?;
         let slot = welcome.slot;
         // From here on, closing the connection calls `inbound_closed`.
-        self.role = ConnectionRole::Inbound { slot, nonce };
+        self.role = ConnectionRole::Inbound { slot, nonce, state: state.clone() };
         check_extra(&welcome.extra)?;
         // The welcome is queued before the slot is published, so that no revoke overtakes it. It is sent afterwards, so
         // that no revoke is missed.
-        self.link.queue_with(&[], &Message::Welcome { nonce, welcome });
-        shared.inbound.lock().insert(slot, self.link.clone());
+        self.link.queue_with(&[], &Message::Welcome { nonce, name: shared.name.clone(), welcome });
+        let mut inbound = shared.inbound.lock();
+        shared.check_not_evicted(from)?;
+        inbound.insert(slot, state);
         Ok(Step::Opened)
     }
 
@@ -139,6 +182,9 @@ impl ControlConnection {
             },
             Message::Release { region } => handler.release(slot, region),
             Message::RevokeAcknowledged { region } => handler.revoke_acknowledged(slot, region),
+            Message::Deferred { number, channel, count } => {
+                self.link.probe.lock().note_deferred(number, channel, count)
+            }
             Message::Heartbeat => {}
             _ => return Err(out_of_turn()),
         }
@@ -182,7 +228,9 @@ fn handle_reply(session: &OutboundState, reader: &mut Reader, handler: &dyn Hand
         }
         Message::Refused { request, error } => drop(session.answer(request, Err(error))),
         Message::Revoke { region } => handler.revoked(session.id, region),
-        Message::Descriptors | Message::Heartbeat => {}
+        // The socket stays open, so that the responder learns when this context has released its mappings.
+        Message::Evicted if session.end(&evicted()) => handler.outbound_lost(session.id, evicted()),
+        Message::Evicted | Message::Descriptors | Message::Heartbeat => {}
         _ => return Err(out_of_turn()),
     }
     Ok(())

@@ -12,7 +12,9 @@ use rustix::io::Errno;
 use rustix::net::{self, SendAncillaryBuffer, SendAncillaryMessage, SendFlags, Shutdown, sockopt};
 use zerocopy::FromZeros;
 
+use super::probe::ProbeState;
 use crate::proto::wire::control::Message;
+use crate::proto::wire::notification::Notice;
 use crate::sys::sync::Mutex;
 use crate::{Error, Status};
 
@@ -48,25 +50,37 @@ pub(super) struct ControlSocket {
     pub socket: OwnedFd,
     pub transport: SocketKind,
     output: Mutex<Output>,
+    pub probe: Mutex<ProbeState>,
 }
 
 impl ControlSocket {
     pub fn new(socket: OwnedFd, transport: SocketKind) -> Self {
-        Self { socket, transport, output: Mutex::new(Output::default()) }
+        Self { socket, transport, output: Mutex::new(Output::default()), probe: Mutex::default() }
     }
 
     /// Sends what the socket takes now, and leaves the rest to the control thread. A failure ends the link.
     pub fn send(&self, message: &Message) {
-        self.send_encoded(&message.encode());
+        self.send_encoded(&[&message.encode()]);
     }
 
-    fn send_encoded(&self, message: &[u8]) {
+    /// The same, which allocates nothing while the queue stays within [`ControlSocket::reserve`].
+    pub fn send_notice(&self, notice: Notice) {
+        let (head, tail) = notice.encode();
+        self.send_encoded(&[&head, tail]);
+    }
+
+    /// Makes room in the queue for so many bytes.
+    pub fn reserve(&self, bytes: usize) -> crate::Result<()> {
+        Ok(self.output.lock().bytes.try_reserve(bytes)?)
+    }
+
+    fn send_encoded(&self, parts: &[&[u8]]) {
         let mut output = self.output.lock();
         if output.failure.is_some() {
             return;
         }
         let was_idle = output.bytes.is_empty();
-        output.bytes.extend(message);
+        parts.iter().for_each(|&part| output.bytes.extend(part));
         if output.bytes.len() > MAX_QUEUED {
             self.end(&mut output, Error::new(Status::PeerLost, "the peer has stopped reading its control connection"));
         } else if was_idle {
@@ -155,7 +169,7 @@ impl ControlSocket {
             self.end(&mut output, broken(Errno::TIMEDOUT));
         }
         drop(output);
-        self.send_encoded(&Message::HEARTBEAT);
+        self.send_encoded(&[&Message::HEARTBEAT]);
     }
 
     /// Leaves detecting a silent link to [`ControlSocket::tick`], if the kernel has the `TCP_INFO` fields for that.
@@ -199,6 +213,11 @@ pub(crate) fn heartbeat_period(peer_timeout: Duration) -> Duration {
 /// Whether a session ended because its link went silent. The data path will then bring no more replies either.
 pub(crate) fn is_silence(cause: &Error) -> bool {
     *cause == broken(Errno::TIMEDOUT)
+}
+
+/// What an initiator is told when its responder evicts it.
+pub(crate) fn evicted() -> Error {
+    Error::new(Status::PeerLost, "the peer has evicted this context")
 }
 
 /// Why a session ended, given what its socket reported.

@@ -39,6 +39,9 @@ pub trait Handler: Send + Sync + 'static {
     /// The responder revoked a region. This can come while [`Outbound::import`](super::Outbound::import) of that region
     /// has yet to return.
     fn revoked(&self, outbound: u64, region: u32);
+    /// The responder asks what this context holds back. [`Outbound::tell_deferred`](super::Outbound::tell_deferred)
+    /// answers.
+    fn probed(&self, _outbound: u64, _number: u64) {}
     /// A heartbeat of an outbound session, for checking the link that its data takes.
     fn tick(&self, _outbound: u64) {}
     /// A session that was not dropped has ended. This can come before [`Control::connect`](super::Control::connect) has

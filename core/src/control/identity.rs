@@ -53,3 +53,9 @@ fn boot_id() -> Option<u128> {
     let text = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
     u128::from_str_radix(&text.trim().replace('-', ""), 16).ok()
 }
+
+/// The name of a context that was given none.
+pub(super) fn default_name(identity: Identity) -> String {
+    let host = rustix::system::uname().nodename().to_string_lossy().replace(char::is_control, "");
+    format!("{host}:{}:{}", std::process::id(), identity.context)
+}

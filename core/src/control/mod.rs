@@ -1,4 +1,4 @@
-//! The control connection: wire-up, imports with their file descriptors, revocation, and noticing a peer's end.
+//! The control connection: wire-up, imports with their file descriptors, revocation, notifications, and noticing a peer's end.
 //!
 //! A session is one-way. [`Control::connect`] makes this context its initiator; the other context's control thread
 //! accepts it, given the token, and is its responder. Two contexts that send to each other have two sessions.
@@ -11,7 +11,9 @@ mod handler;
 mod identity;
 mod interfaces;
 mod listener;
+mod mailbox;
 mod outbound;
+mod probe;
 mod reactor;
 mod reader;
 mod socket;
@@ -23,14 +25,17 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 
-pub(crate) use control_socket::{heartbeat_period, is_silence};
+pub(crate) use control_socket::{evicted, heartbeat_period, is_silence};
 pub use handler::{Grant, Handler};
+pub use mailbox::Notification;
 pub use outbound::Outbound;
+pub use probe::Probe;
 
 use self::folder::Folder;
 use self::listener::{Listener, new_socket_name};
+use self::mailbox::Mailboxes;
 use self::reactor::Reactor;
-use self::state::{ControlState, ReactorCommand, check_extra};
+use self::state::{ControlState, InboundState, ReactorCommand, check_extra};
 use crate::proto::config::Listen;
 use crate::proto::text::Escaped;
 use crate::proto::wire::control::Message;
@@ -92,11 +97,14 @@ impl Control {
         let (commands, inbox) = mpsc::channel();
         let shared = Arc::new(ControlState {
             identity,
+            name: config.name.clone().unwrap_or_else(|| identity::default_name(identity)),
             token,
             connect_timeout: config.connect_timeout,
             peer_timeout: config.peer_timeout,
             folder,
             inbound: Mutex::new(HashMap::new()),
+            evicted: Mutex::default(),
+            mailboxes: Mailboxes::new(config.peers as usize)?,
             commands,
             waker: waker.clone(),
             tcp_variable,
@@ -145,10 +153,69 @@ impl Control {
     /// Tells the session in `slot` that a region is revoked, without waiting. If the session has ended,
     /// [`Handler::inbound_closed`] is the answer.
     pub fn revoke(&self, slot: u32, region: u32) {
-        let link = self.shared.inbound.lock().get(&slot).cloned();
-        if let Some(link) = link {
-            link.send(&Message::Revoke { region });
+        let session = self.shared.inbound.lock().get(&slot).cloned();
+        if let Some(session) = session {
+            session.link.send(&Message::Revoke { region });
         }
+    }
+
+    /// The context's name.
+    pub fn name(&self) -> &str {
+        &self.shared.name
+    }
+
+    /// The inbound sessions, by slot.
+    pub fn initiators(&self) -> Vec<Initiator> {
+        let inbound = self.shared.inbound.lock();
+        let mut all = Vec::from_iter(inbound.iter().map(|(&slot, state)| Initiator { slot, state: state.clone() }));
+        all.sort_by_key(|initiator| initiator.slot);
+        all
+    }
+
+    /// Tells a context's sessions that they are served no more, ignores their later notifications, and refuses new ones.
+    /// Says whether it has any, or was evicted before.
+    pub fn evict(&self, id: u64) -> bool {
+        let (inbound, mut evicted) = (self.shared.inbound.lock(), self.shared.evicted.lock());
+        for state in inbound.values().filter(|state| state.mailbox.identity.id() == id) {
+            evicted.insert(id);
+            state.is_evicted.store(true, Ordering::Relaxed);
+            state.link.send(&Message::Evicted);
+        }
+        evicted.contains(&id)
+    }
+
+    /// Moves the next notification into `buffer`, if there is one.
+    pub fn take_notification(&self, buffer: &mut [u8]) -> Result<Option<Notification>> {
+        self.shared.mailboxes.take(buffer)
+    }
+}
+
+/// The peer of an inbound session.
+pub struct Initiator {
+    /// The session's slot, which another may have once this one has ended.
+    pub slot: u32,
+    state: Arc<InboundState>,
+}
+
+impl Initiator {
+    /// Who it is.
+    pub fn identity(&self) -> Identity {
+        self.state.mailbox.identity
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.state.mailbox.name
+    }
+
+    /// Whether [`Control::evict`] was called for it.
+    pub fn is_evicted(&self) -> bool {
+        self.state.is_evicted.load(Ordering::Relaxed)
+    }
+
+    /// Asks whether it still runs, and what it holds back.
+    pub fn probe(&self) -> Probe {
+        Probe::send(&self.state.link)
     }
 }
 

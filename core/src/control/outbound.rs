@@ -7,8 +7,10 @@ use std::sync::{Arc, mpsc};
 use super::control_socket::{ControlSocket, SocketKind};
 use super::dial::{Answer, DialRoute, dial};
 use super::handler::Grant;
+use super::probe::Probe;
 use super::state::{ControlState, OutboundState, ReactorCommand, out_of_turn};
 use crate::proto::wire::control::{Hello, Message, Welcome};
+use crate::proto::wire::notification::WINDOW;
 use crate::proto::wire::{Address, Token};
 use crate::sys::stopwatch::Stopwatch;
 use crate::sys::sync::Mutex;
@@ -21,6 +23,7 @@ pub struct Outbound {
     address: Address,
     route: DialRoute,
     nonce: Token,
+    name: String,
     why_no_fds: Option<String>,
 }
 
@@ -32,21 +35,59 @@ impl Outbound {
         hello: Hello,
         needs_ticks: bool,
     ) -> Result<(Self, Welcome)> {
-        let opening = Message::Hello { from: shared.identity, hello };
+        let opening = Message::Hello { from: shared.identity, name: shared.name.clone(), hello };
         let Answer { socket, route, message, failures } =
             dial(shared, address, &DialRoute::all(shared, address), &opening)?;
-        let Message::Welcome { nonce, welcome } = message else { return Err(out_of_turn()) };
+        let Message::Welcome { nonce, name, welcome } = message else { return Err(out_of_turn()) };
         let link = Arc::new(ControlSocket::new(socket, route.transport()));
         link.expire_when_silent(shared.peer_timeout)?;
-        let session = Arc::new(OutboundState { id, link, needs_ticks, requests: Mutex::default() });
+        // A notification takes a byte more in the socket than in the mailbox.
+        link.reserve(WINDOW + WINDOW / 4)?;
+        let session =
+            Arc::new(OutboundState { id, link, needs_ticks, requests: Mutex::default(), flow: Mutex::default() });
         shared.command(ReactorCommand::Adopt(session.clone()))?;
         let why_no_fds = (route.transport() == SocketKind::Tcp).then(|| explain_tcp(shared, address, &failures));
-        Ok((Self { shared: shared.clone(), session, address: address.clone(), route, nonce, why_no_fds }, welcome))
+        Ok((
+            Self { shared: shared.clone(), session, address: address.clone(), route, nonce, name, why_no_fds },
+            welcome,
+        ))
     }
 
     /// The number by which the handler knows this session. A context never uses one twice.
     pub fn id(&self) -> u64 {
         self.session.id
+    }
+
+    /// The responder's name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Sends a notification, unless the responder's mailbox is full. Gives what the first of
+    /// [`Outbound::notifications`] reaches when it is there.
+    pub fn notify(&self, bytes: &[u8]) -> Option<u64> {
+        self.session.flow.lock().send(&self.session.link, bytes)
+    }
+
+    /// A measure of the notifications that the responder has received, and of those that were sent.
+    pub fn notifications(&self) -> (u64, u64) {
+        let flow = self.session.flow.lock();
+        (flow.received, flow.sent)
+    }
+
+    /// Asks whether the responder still runs.
+    pub fn probe(&self) -> Probe {
+        Probe::send(&self.session.link)
+    }
+
+    /// Answers [`Handler::probed`](super::Handler::probed), without waiting.
+    pub fn tell_deferred(&self, number: u64, channel: u32, count: u32) {
+        self.session.link.send(&Message::Deferred { number, channel, count });
+    }
+
+    /// Whether the session is lost. Unlike [`Outbound::check`], it allocates nothing.
+    pub fn has_ended(&self) -> bool {
+        self.session.requests.lock().ended.is_some()
     }
 
     /// Why imports bring no file descriptors, which only a Unix socket carries, and the remedy.

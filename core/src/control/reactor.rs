@@ -246,7 +246,7 @@ impl Reactor {
 
     fn attach(&mut self, id: usize, wanted: Token) {
         let slot = self.connections.values().find_map(|connection| match connection.role {
-            ConnectionRole::Inbound { slot, nonce } if nonce == wanted => Some(slot),
+            ConnectionRole::Inbound { slot, nonce, .. } if nonce == wanted => Some(slot),
             _ => None,
         });
         let Some(connection) = self.remove(id) else { return };

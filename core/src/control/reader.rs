@@ -9,7 +9,7 @@ use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 
 use super::control_socket::{DESCRIPTOR_BATCH, broken};
 use super::handler::MAX_DESCRIPTORS;
-use crate::proto::wire::control::{HEADER_LEN, Message, Preamble};
+use crate::proto::wire::control::{HEADER_LEN, MAX_MESSAGE, Message, Preamble};
 use crate::{Error, Result, Status};
 
 /// Each read gives `None` until all its bytes have come.
@@ -40,7 +40,17 @@ impl Reader {
         preamble.map(Some).ok_or_else(|| Error::new(Status::BadAddress, "it does not speak peal's protocol"))
     }
 
+    /// Makes room for the longest message, so that no later read allocates.
+    pub fn reserve(&mut self) -> Result<()> {
+        Ok(self.buffer.try_reserve_exact((HEADER_LEN + MAX_MESSAGE).saturating_sub(self.buffer.len()))?)
+    }
+
     pub fn message(&mut self, socket: BorrowedFd<'_>) -> Result<Option<Message>> {
+        self.body(socket)?.map(Message::decode).transpose()
+    }
+
+    /// The bytes of a message that follow its length.
+    pub fn body(&mut self, socket: BorrowedFd<'_>) -> Result<Option<&[u8]>> {
         if !self.fill(socket, HEADER_LEN)? {
             return Ok(None);
         }
@@ -49,7 +59,7 @@ impl Reader {
             return Ok(None);
         }
         self.filled = 0;
-        Message::decode(&self.buffer[HEADER_LEN..end]).map(Some)
+        Ok(Some(&self.buffer[HEADER_LEN..end]))
     }
 
     fn fill(&mut self, socket: BorrowedFd<'_>, len: usize) -> Result<bool> {

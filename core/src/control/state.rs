@@ -1,15 +1,17 @@
 //! What the application's threads share with the control thread.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::mpsc::{self, SyncSender};
 use std::time::Duration;
 
-use super::control_socket::ControlSocket;
+use super::control_socket::{ControlSocket, evicted};
 use super::folder::Folder;
 use super::handler::Grant;
 use super::listener::Listener;
+use super::mailbox::{Flow, Mailbox, Mailboxes};
 use crate::proto::wire::Token;
 use crate::proto::wire::control::MAX_EXTRA;
 use crate::sys::fork::Owner;
@@ -24,13 +26,17 @@ pub(super) enum ReactorCommand {
 /// What callers and the control thread both use.
 pub(super) struct ControlState {
     pub identity: Identity,
+    pub name: String,
     pub token: Token,
     pub connect_timeout: Duration,
     pub peer_timeout: Duration,
     /// The variable that turns a context's TCP listener off.
     pub tcp_variable: String,
     pub folder: Option<Arc<Folder>>,
-    pub inbound: Mutex<HashMap<u32, Arc<ControlSocket>>>,
+    pub inbound: Mutex<HashMap<u32, Arc<InboundState>>>,
+    /// The ids of the contexts that have been evicted. Its lock comes after that of `inbound`.
+    pub evicted: Mutex<HashSet<u64>>,
+    pub mailboxes: Mailboxes,
     pub commands: mpsc::Sender<ReactorCommand>,
     pub waker: Arc<mio::Waker>,
     /// A forked child has neither the sockets nor the thread, and may have copied a lock that was held.
@@ -38,10 +44,21 @@ pub(super) struct ControlState {
 }
 
 impl ControlState {
+    pub fn check_not_evicted(&self, identity: Identity) -> Result<()> {
+        if self.evicted.lock().contains(&identity.id()) { Err(evicted()) } else { Ok(()) }
+    }
+
     pub fn command(&self, command: ReactorCommand) -> Result<()> {
         self.commands.send(command).map_err(|_| Error::new(Status::Internal, "the control thread has ended"))?;
         Ok(self.waker.wake()?)
     }
+}
+
+/// What the application's threads use of an inbound session.
+pub(super) struct InboundState {
+    pub link: Arc<ControlSocket>,
+    pub mailbox: Arc<Mailbox>,
+    pub is_evicted: AtomicBool,
 }
 
 pub(super) type ImportReply = Result<Grant<OwnedFd>>;
@@ -60,6 +77,7 @@ pub(super) struct OutboundState {
     /// Whether the handler checks its data path at each heartbeat.
     pub needs_ticks: bool,
     pub requests: Mutex<PendingImports>,
+    pub flow: Mutex<Flow>,
 }
 
 impl OutboundState {

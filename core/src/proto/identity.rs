@@ -10,3 +10,10 @@ pub struct Identity {
     /// Counts the contexts of that process.
     pub context: u64,
 }
+
+impl Identity {
+    /// The number by which an application names it. It is as good as unique, since `process` is random.
+    pub fn id(&self) -> u64 {
+        (self.process as u64).wrapping_add(self.context)
+    }
+}

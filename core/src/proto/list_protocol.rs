@@ -9,7 +9,7 @@ use crate::{Error, Path, Result, Status};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ListProtocol {
-    /// One batch, with no copy in between: mapped copies and one wait, or a NIC's requests behind few doorbells.
+    /// One batch, with no copy in between: one launch, a run of mapped copies, or a NIC's requests behind few doorbells.
     Batch = 1,
     /// A put of its own for each element, with no copy in between.
     PerElement = 2,
@@ -21,10 +21,10 @@ bitflags::bitflags! {
     /// What would move a list's elements if each were a put of its own.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub struct CopyEngines: u8 {
-        /// The calling thread, between mapped ranges of host memory.
+        /// A host thread, between mapped ranges that are both in host memory, or that a kernel cannot both reach.
         const CPU = 1;
-        /// The CUDA driver, between mapped ranges of which one is a GPU's.
-        const DRIVER = 2;
+        /// A kernel, between mapped ranges of which one is a GPU's.
+        const KERNEL = 2;
         /// An RDMA NIC.
         const NIC = 4;
         /// The two proxies, by messages.
@@ -98,18 +98,18 @@ mod tests {
 
     #[test]
     fn the_choice_follows_the_table() {
-        let [cpu, driver, nic, messages] =
-            [CopyEngines::CPU, CopyEngines::DRIVER, CopyEngines::NIC, CopyEngines::MESSAGES];
+        let [cpu, kernel, nic, messages] =
+            [CopyEngines::CPU, CopyEngines::KERNEL, CopyEngines::NIC, CopyEngines::MESSAGES];
         // What can be forced, the best first.
         let table: [(_, _, _, &[_]); 11] = [
             (CopyEngines::empty(), Path::Tcp, false, &[Batch, PerElement]),
             (cpu, Path::Loopback, true, &[Batch, PerElement, Emulation]),
-            (driver, Path::Tcp, false, &[Batch, PerElement]),
-            (cpu | driver, Path::Tcp, true, &[PerElement, Emulation]),
+            (kernel, Path::Tcp, false, &[Batch, PerElement]),
+            (cpu | kernel, Path::Tcp, true, &[PerElement, Emulation]),
             (cpu, Path::Verbs, true, &[Batch, PerElement]),
             (nic, Path::Verbs, true, &[Batch, PerElement]),
             (nic, Path::Mlx5, true, &[Batch, PerElement]),
-            (nic | driver, Path::Verbs, true, &[PerElement]),
+            (nic | kernel, Path::Verbs, true, &[PerElement]),
             (messages, Path::Tcp, true, &[Emulation]),
             (messages | cpu, Path::Loopback, true, &[Emulation]),
             (messages, Path::Tcp, false, &[]),

@@ -2,6 +2,14 @@
 
 use core::fmt::{self, Write};
 
+/// The most bytes in a context's name.
+pub const MAX_NAME: usize = 255;
+
+/// Whether it may name a context: one line, of UTF-8 that is not empty or too long.
+pub(crate) fn is_name(text: &str) -> bool {
+    (1..=MAX_NAME).contains(&text.len()) && !text.contains(char::is_control)
+}
+
 /// Shows untrusted bytes as one line of printable ASCII, of bounded length.
 pub(crate) struct Escaped<'a>(&'a [u8]);
 

@@ -137,6 +137,15 @@ impl Proxy {
         self.shard(slot).lock().remove_outbound(SessionToken::outbound(slot)).map(ClosedTask)
     }
 
+    /// The bytes that have been sent from a peer slot's send queues of one channel.
+    pub fn bytes_sent(&self, slot: u32, channel: u32) -> u64 {
+        let mut bytes = 0;
+        self.shard(slot).lock().with_task(SessionToken::outbound(slot), |task, _| {
+            bytes = task.send_queues().iter().filter(|sq| sq.end.channel() == channel).map(|sq| sq.bytes).sum();
+        });
+        bytes
+    }
+
     /// Stops serving a peer.
     pub fn remove_inbound(&self, slot: u32) {
         self.shard(slot).lock().remove_inbound(SessionToken::inbound(slot));
@@ -151,6 +160,19 @@ impl Proxy {
     /// Whether the GPU applies all that has arrived within `timeout`.
     pub fn drain_inbox(&self, timeout: Duration) -> bool {
         self.wait_until(timeout, TaskSet::is_inbox_drained)
+    }
+
+    /// The same for what has arrived until now at the shard that serves a slot, whatever comes later.
+    pub fn apply_arrivals(&self, slot: u32, timeout: Duration) -> bool {
+        let (shard, started) = (self.shard(slot), Instant::now());
+        let written = shard.lock().inbox_marks().1;
+        while shard.lock().inbox_marks().0 < written {
+            if started.elapsed() >= timeout {
+                return false;
+            }
+            std::thread::sleep(SHORT_SLEEP);
+        }
+        true
     }
 
     /// Waits for each shard in turn.

@@ -39,11 +39,13 @@ pub(crate) struct SqReader {
     /// The producer index, as last read from the doorbell record.
     pub db_index: u32,
     pub has_failed: bool,
+    /// The bytes of all the puts and gets that have been sent.
+    pub bytes: u64,
 }
 
 impl SqReader {
     pub fn new(end: ConsumerEnd, start: u32) -> Self {
-        Self { end, next: start, offset: 0, db_index: start, has_failed: false }
+        Self { end, next: start, offset: 0, db_index: start, has_failed: false, bytes: 0 }
     }
 
     /// Whether the doorbell record covers a WQE that has not been read.

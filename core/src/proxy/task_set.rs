@@ -163,6 +163,11 @@ impl TaskSet {
         self.count == 0 && self.closing.is_empty() && self.is_inbox_drained()
     }
 
+    /// How many inbox entries have been applied, and how many written.
+    pub fn inbox_marks(&self) -> (u64, u64) {
+        (self.state.applied(), self.state.written())
+    }
+
     pub fn is_inbox_drained(&self) -> bool {
         self.state.applied() == self.state.written()
     }

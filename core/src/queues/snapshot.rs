@@ -19,8 +19,10 @@ pub(crate) struct QueueSnapshot {
     pub is_reported: bool,
     /// Whether a successful flush has covered all of its WQEs.
     pub is_flushed: bool,
-    /// Whether any WQE still waits for a doorbell.
-    pub has_backlog: bool,
+    /// How many WQEs still wait for a doorbell.
+    pub backlog: u32,
+    /// For how long posts and flushes have waited for the consumer.
+    pub stalled_ns: u64,
     ring: Ring,
 }
 
@@ -36,7 +38,7 @@ impl QueueSet {
     pub fn snapshots(&self, peer: u32) -> Result<Vec<QueueSnapshot>> {
         self.inspect(peer, |queue| {
             let ((ring, completion, mut finished), mut failure) = (queue.parts(), queue.failure());
-            let (reserved, has_backlog) = (queue.reserved(), queue.has_backlog());
+            let (reserved, backlog, stalled_ns) = (queue.reserved(), queue.backlog(), queue.stalled_ns());
             if finished != reserved {
                 // SAFETY: a CQE lies in the same memory as its ring.
                 let entry = unsafe {
@@ -49,7 +51,7 @@ impl QueueSet {
                 failure = failure.or(entry.error.map(|syndrome| syndrome.status()));
             }
             let (is_reported, is_flushed) = (queue.is_reported(), queue.is_flushed(reserved));
-            Ok(QueueSnapshot { reserved, finished, failure, is_reported, is_flushed, has_backlog, ring })
+            Ok(QueueSnapshot { reserved, finished, failure, is_reported, is_flushed, backlog, stalled_ns, ring })
         })
     }
 

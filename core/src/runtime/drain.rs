@@ -13,7 +13,7 @@ use crate::Result;
 use crate::sys::stopwatch::{Stopwatch, nanoseconds};
 
 /// The longest that a drain waits for a stalled peer while the context's waits are aborted.
-const WHILE_ABORTED: Duration = Duration::from_secs(1);
+pub(super) const WHILE_ABORTED: Duration = Duration::from_secs(1);
 /// How long one poll of a deferred drain blocks the work queue.
 const TURN: Duration = Duration::from_millis(2);
 
@@ -43,7 +43,7 @@ impl Drain {
                 for (channel, queue) in side.snapshots(session.slot.index)?.iter().enumerate() {
                     let Some(end) = side.end_of_last(queue, &is_wanted)? else { continue };
                     ends.push((channel, end));
-                    if queue.has_backlog {
+                    if queue.backlog != 0 {
                         session.ring(on_gpu, channel as u32)?;
                     }
                 }

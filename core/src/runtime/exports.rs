@@ -1,10 +1,11 @@
 //! The export table: the memory of each of this context's regions, and the key that was given out for it.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use peal_device::LocalHandle;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
@@ -31,6 +32,10 @@ pub(crate) struct Memory {
     pub registration: Registration,
     /// Whether an operation has named it, or a handle has been given out. Only then can a queue hold a WQE for it.
     pub may_be_posted: AtomicBool,
+    /// Set when its region begins to end. Prepared lists share it.
+    pub has_ended: Arc<AtomicBool>,
+    /// What keeps the application's memory allocated, if peal was given that. Dropped last.
+    pub owner: Option<Mutex<Box<dyn Send>>>,
 }
 
 impl Memory {
@@ -45,6 +50,17 @@ impl Memory {
         if !self.may_be_posted.load(Ordering::Relaxed) {
             self.may_be_posted.store(true, Ordering::Relaxed);
         }
+    }
+
+    /// Whether peal decides when the memory is freed.
+    pub fn is_ours(&self) -> bool {
+        self.registration.block().is_some() || self.owner.is_some()
+    }
+
+    /// Whether releasing it may wait for running kernels, and hold up every driver copy meanwhile.
+    pub fn release_may_wait(&self) -> bool {
+        let Self { registration, .. } = self;
+        registration.gpu_addr().is_some() && (self.owner.is_none() || registration.cpu_addr().is_some())
     }
 
     fn release(self) -> Result<()> {
@@ -99,8 +115,21 @@ struct ExportEntry {
     offer: Option<Offer>,
 }
 
+/// A region that can be found by an address.
+#[derive(Clone, Copy)]
+pub(crate) struct Findable {
+    pub len: u64,
+    /// The handle for the context's kernels.
+    pub handle: LocalHandle,
+    /// The address of the object that C has for it, or 0.
+    pub c_object: usize,
+}
+
 struct ExportTable {
     ids: Ids,
+    /// The regions that have not begun to end, by their addresses and numbers; and the longest that there has been.
+    by_address: BTreeMap<(u64, u32), Findable>,
+    longest: u64,
     /// By their numbers.
     exports: HashMap<u32, ExportEntry>,
     /// The memory of abandoned regions that have been withdrawn. On a GPU, freeing waits for running kernels and blocks
@@ -117,6 +146,8 @@ impl Exports {
     pub fn new(config: &Config) -> Result<Self> {
         let table = ExportTable {
             ids: Ids::new(config.regions, "PEAL_REGIONS")?,
+            by_address: BTreeMap::new(),
+            longest: 0,
             exports: HashMap::new(),
             leftovers: Vec::new(),
         };
@@ -129,6 +160,37 @@ impl Exports {
         table.exports.insert(region_number(id), ExportEntry { id, memory, offer: None });
         self.holds.update(|holds| holds.insert(region_number(id)));
         Ok(id)
+    }
+
+    /// Lets a region be found by its addresses, or with `None` no longer.
+    pub fn set_findable(&self, start: u64, id: Id, region: Option<Findable>) {
+        let (mut table, key) = (self.table.lock(), (start, region_number(id)));
+        table.longest = table.longest.max(region.map_or(0, |region| region.len));
+        _ = if let Some(region) = region {
+            table.by_address.insert(key, region)
+        } else {
+            table.by_address.remove(&key)
+        };
+    }
+
+    /// The region that holds a range, and where the range starts in it. Of several, it is the one that starts last.
+    pub fn find_range(&self, address: u64, bytes: u64) -> Option<(Findable, u64)> {
+        let (table, end) = (self.table.lock(), address.checked_add(bytes.max(1))?);
+        let mut near = table.by_address.range((address.saturating_sub(table.longest), 0)..=(address, u32::MAX)).rev();
+        let ((start, number), region) = near.find(|((start, _), region)| end <= start + region.len)?;
+        table.exports.get(number)?.memory.note_use();
+        Some((*region, address - start))
+    }
+
+    /// The address of a region that holds a word of the GPU's threads or the host's, and the word's offset.
+    pub fn locate_word(&self, word: u64, on_gpu: bool) -> Option<(u64, u64)> {
+        self.table.lock().exports.values().find_map(|ExportEntry { memory, .. }| {
+            let registration = &memory.registration;
+            let start = if on_gpu { registration.gpu_addr()? } else { registration.addr() };
+            word.checked_sub(start)
+                .filter(|&offset| offset < registration.len())
+                .map(|offset| (registration.addr(), offset))
+        })
     }
 
     /// Records a key that is being given out, unless the region is revoked.
@@ -185,8 +247,8 @@ impl Exports {
     }
 
     /// Keeps memory for [`Exports::free_leftovers`].
-    pub fn leave_over(&self, memory: Option<Arc<Memory>>) {
-        self.table.lock().leftovers.extend(memory);
+    pub fn leave_over(&self, memory: Arc<Memory>) {
+        self.table.lock().leftovers.push(memory);
     }
 
     /// Frees what abandoned regions have left, and says whether there was any.
@@ -200,6 +262,12 @@ impl Exports {
     /// Empties the table, when the context ends.
     pub fn take_all(&self) -> Vec<Arc<Memory>> {
         let ExportTable { exports, leftovers, .. } = &mut *self.table.lock();
+        let is_mapped = |number| self.holds.update(|holds| holds.is_mapped_elsewhere(number));
+        for (_, export) in exports.extract_if(|&number, export| export.memory.owner.is_some() && is_mapped(number)) {
+            // Its owner would reuse it under that process's stores.
+            log::warn!("another process still has a region mapped, so its owner is not released");
+            std::mem::forget(export);
+        }
         exports.drain().map(|(_, export)| export.memory).chain(leftovers.drain(..)).collect()
     }
 }

@@ -8,9 +8,10 @@ use super::local_peer::LocalPeer;
 use super::resources::Runtime;
 use super::session::Sessions;
 use super::withdrawal::withdraw_later;
-use crate::control::{Grant, Handler, Hello, Welcome, is_silence};
+use crate::control::{Grant, Handler, Hello, Welcome, evicted, is_silence};
 use crate::proto::config::MOST_CHANNELS;
 use crate::proto::error::{Attempt, Refusal};
+use crate::proto::revocation::LONG_TIMEOUT;
 use crate::proto::wire::Token;
 use crate::sys::sync::Mutex;
 use crate::transport::{Caps, Inbound};
@@ -18,8 +19,10 @@ use crate::{Error, Identity, Mode, Result, Status};
 
 /// An accepted session.
 struct InboundSession {
+    identity: Identity,
     peer: InboundPeer,
-    inbound: Box<dyn Inbound>,
+    /// `None` once it is evicted.
+    inbound: Option<Box<dyn Inbound>>,
 }
 
 pub(crate) struct ControlHandler {
@@ -59,7 +62,25 @@ impl ControlHandler {
             is_in_process: from.process == runtime.identity.process,
             is_on_host: from.host == runtime.identity.host,
         };
-        Ok((InboundSession { peer, inbound }, welcome))
+        Ok((InboundSession { identity: from, peer, inbound: Some(inbound) }, welcome))
+    }
+
+    /// Stops serving a context's sessions, and waits until what they had sent is in place. Unlike the rest, it runs on
+    /// the application's thread. Their slots stay theirs until they close, and so do their mappings' holds.
+    pub fn evict(&self, id: u64) -> Result<()> {
+        let (runtime, mut slots) = (&self.runtime, Vec::new());
+        for (slot, session) in (0..).zip(self.inbound.lock().iter_mut()) {
+            let Some(session) = session.as_mut().filter(|session| session.identity.id() == id) else { continue };
+            session.inbound = None;
+            runtime.proxy.regions.forget_session(slot);
+            let unused = runtime.exports.holds.update(|holds| holds.forget_queued_holds(slot));
+            unused.into_iter().for_each(|region| withdraw_later(&self.outbound, region));
+            slots.push(slot);
+        }
+        if slots.into_iter().all(|slot| runtime.proxy.apply_arrivals(slot, LONG_TIMEOUT)) {
+            return Ok(());
+        }
+        Err(Error::new(Status::Busy, "the peer is cut off, but the GPU has yet to apply what it sent before"))
     }
 }
 
@@ -90,7 +111,8 @@ impl Handler for ControlHandler {
 
     fn import(&self, slot: u32, region: u32, secret: u128) -> Result<Grant<Arc<OwnedFd>>> {
         let inbound = self.inbound.lock();
-        let session = inbound[slot as usize].as_ref().ok_or(Status::Internal)?;
+        let session =
+            inbound[slot as usize].as_ref().filter(|session| session.inbound.is_some()).ok_or_else(evicted)?;
         let (id, grant) = self.runtime.exports.import(slot, &session.peer, region, secret)?;
         self.runtime.proxy.regions.admit(id, slot);
         Ok(grant)
@@ -109,8 +131,8 @@ impl Handler for ControlHandler {
     }
 
     fn data_stream(&self, slot: u32, stream: OwnedFd) {
-        if let Some(session) = &mut self.inbound.lock()[slot as usize] {
-            session.inbound.attach(stream);
+        if let Some(InboundSession { inbound: Some(inbound), .. }) = &mut self.inbound.lock()[slot as usize] {
+            inbound.attach(stream);
         }
     }
 
@@ -128,6 +150,14 @@ impl Handler for ControlHandler {
         self.outbound.later(outbound, move |session| session.update_imports(|imports| imports.revoked(region)));
     }
 
+    fn probed(&self, outbound: u64, number: u64) {
+        self.outbound.later(outbound, move |session| {
+            let (channel, count) = session.first_unrung(true)?.unwrap_or_default();
+            session.outbound.tell_deferred(number, channel, count);
+            Ok(())
+        });
+    }
+
     fn tick(&self, outbound: u64) {
         if let Some(endpoint) = self.outbound.endpoint(outbound) {
             endpoint.keepalive();
@@ -137,7 +167,7 @@ impl Handler for ControlHandler {
     fn outbound_lost(&self, outbound: u64, error: Error) {
         let Some(endpoint) = self.outbound.endpoint(outbound) else { return };
         // The end of the control connection can overtake the peer's last replies.
-        if !is_silence(&error) && endpoint.peer_ended(&error) {
+        if !is_silence(&error) && error != evicted() && endpoint.peer_ended(&error) {
             return;
         }
         // Waiters learn of it at once, even while the work queue is held up in the CUDA driver.

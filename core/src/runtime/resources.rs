@@ -2,16 +2,21 @@
 
 use std::cell::LazyCell;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use peal_device::internals::sys::Order;
 
+use super::copier::Copier;
 use super::exports::Exports;
+use super::feed::FeedElement;
+use super::list_memory::ListMemory;
+use super::requests::Requests;
 use super::slots::Slots;
 use super::stream_kernels::StreamKernels;
 use super::work_queue::WorkQueue;
 use crate::memory::cache::Limits;
 use crate::memory::{Mapper, SharedFile};
+use crate::proto::wire::notification::MAX_NOTIFICATION;
 use crate::proxy::{GpuParts, InboxMemory, Proxy};
 use crate::queues::{Ids, PerSide, QueueSet};
 use crate::sys::cuda::{Gpu, Module};
@@ -21,7 +26,7 @@ use crate::sys::ibverbs::Verbs;
 use crate::sys::stopwatch::nanoseconds;
 use crate::sys::sync::Mutex;
 use crate::transport::{Env, PROVIDERS, SendQueues, Transports};
-use crate::{Config, Identity, Result};
+use crate::{Config, Identity, Result, Status};
 
 const KERNELS: &str = include_str!("../sys/cuda/kernels.ptx");
 
@@ -38,6 +43,12 @@ pub(crate) struct Runtime {
     pub sides: PerSide<Arc<QueueSet>>,
     pub inbox: Option<Arc<InboxMemory>>,
     pub stream_kernels: Option<StreamKernels>,
+    copier: Option<Copier>,
+    pub requests: Requests,
+    /// Holds the lists and notifications that wait to be posted.
+    pub list_memory: Arc<ListMemory>,
+    /// How many lists have outlasted their calls, and have yet to be posted whole.
+    pub unposted_lists: AtomicU32,
     pub mapper: Mapper,
     /// Holds what a CPU rank allocates.
     pub host_file: SharedFile,
@@ -62,7 +73,7 @@ impl Runtime {
         let side = |on| QueueSet::new(config, on, gpu.is_some(), identity.context as u16).map(Arc::new);
         let sides = PerSide { host: side(None)?, gpu: gpu.as_ref().map(|gpu| side(Some(gpu))).transpose()? };
         let inbox = gpu.as_ref().map(|gpu| InboxMemory::new(gpu, config).map(Arc::new)).transpose()?;
-        let mut stream_kernels = None;
+        let (mut stream_kernels, mut copier, requests) = (None, None, config.requests as usize);
         let parts = match (&gpu, &sides.gpu, &inbox) {
             (Some(gpu), Some(side), Some(inbox)) => {
                 // Load the kernels now: loading one at its first launch would wait for the running kernel that depends
@@ -70,6 +81,7 @@ impl Runtime {
                 // SAFETY: the image is PTX text.
                 let module = unsafe { Module::load(gpu, KERNELS.as_bytes()) }?;
                 let failure = stream_kernels.insert(StreamKernels::new(gpu, &module)?).failure.clone();
+                copier = Some(Copier::new(gpu, module.kernel("peal_copy_list")?, requests)?);
                 let gpu_side = side.clone();
                 let tick = Box::new(move || {
                     let heartbeat = gpu_side.memory.heartbeat();
@@ -89,6 +101,7 @@ impl Runtime {
         let (queues, ibverbs) = (SendQueues { sides, proxy, first_index }, LazyCell::new(ibverbs));
         let ibverbs = &|| (*ibverbs).clone();
         let env = Env { config, gpu: gpu.as_ref(), queues: &queues, ibverbs, domains: Vec::new() };
+        let list_bytes = u64::from(config.list_length) * size_of::<FeedElement>() as u64 + MAX_NOTIFICATION as u64;
         Ok(Self {
             config: config.clone(),
             identity,
@@ -103,12 +116,27 @@ impl Runtime {
             sides: queues.sides,
             inbox,
             stream_kernels,
+            copier,
+            requests: Requests::new(requests)?,
+            list_memory: ListMemory::new(None, list_bytes, 2 * requests)?,
+            unposted_lists: AtomicU32::new(0),
             gdr,
             work_queue,
             exports: Arc::new(Exports::new(config)?),
             import_ids: Mutex::new(Ids::new(config.imports, "PEAL_IMPORTS")?),
             aborted: AtomicBool::new(false),
         })
+    }
+
+    /// It exists if there is a GPU.
+    pub fn copier(&self) -> Result<&Copier> {
+        Ok(self.copier.as_ref().ok_or(Status::Internal)?)
+    }
+
+    #[inline]
+    pub fn has_unposted_lists(&self) -> bool {
+        // Pairs with the release by the thread that posted the last of them.
+        self.unposted_lists.load(Ordering::Acquire) != 0
     }
 
     pub fn send_queues(&self) -> SendQueues {

@@ -1,12 +1,15 @@
 //! An outbound session: what a connection and its imports share, and what becomes of it when things end.
 
 use std::collections::{HashMap, HashSet};
+use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
+use peal_device::PeerHandle;
 use peal_device::internals::descriptor::DescriptorFlags;
 use peal_device::internals::queue::Queue;
 
+use super::list_order::ChannelLists;
 use super::local_peer::LocalPeer;
 use super::resources::Runtime;
 use super::slots::Retired;
@@ -17,7 +20,7 @@ use crate::proto::layout::Id;
 use crate::proto::revocation::{ImporterAction, ImporterState};
 use crate::proto::wire::key::Key;
 use crate::proxy::{AsyncError, ErrorSink, Wakeup};
-use crate::queues::DescriptorTable;
+use crate::queues::{DescriptorTable, PerSide};
 use crate::sys::sync::Mutex;
 use crate::transport::{Caps, Endpoint, Provider};
 use crate::{Error, Identity, Path, Result, Status};
@@ -130,8 +133,17 @@ pub(crate) struct Session {
     /// Why nothing of this peer is mapped, if a setting says so.
     pub why_never_mapped: Option<&'static str>,
     pub causes: Arc<Mutex<Causes>>,
-    /// If this is the fallback of a session through a NIC, the id of that session.
-    primary: OnceLock<u64>,
+    /// If this is the fallback of a session through a NIC, the id of that session, and its lists.
+    primary: OnceLock<(u64, Arc<[ChannelLists]>)>,
+    /// The other of those two sessions.
+    twin: OnceLock<Weak<Session>>,
+    lists: Arc<[ChannelLists]>,
+    /// Set once its queues are open.
+    pub handles: OnceLock<PerSide<PeerHandle>>,
+    /// The peer's number, if this is a group's connection.
+    pub rank: OnceLock<u32>,
+    /// For each of its queues, the count of posts when that was last read.
+    pub posts_counted: Mutex<Vec<u64>>,
     is_open: AtomicBool,
     /// Held while descriptors change, so that a revocation cannot slip past an import.
     imports: Mutex<Imports>,
@@ -174,6 +186,11 @@ impl Session {
             why_never_mapped,
             causes,
             primary: OnceLock::new(),
+            twin: OnceLock::new(),
+            lists: (0..runtime.config.channels).map(|_| ChannelLists::default()).collect(),
+            handles: OnceLock::new(),
+            rank: OnceLock::new(),
+            posts_counted: Mutex::default(),
             is_open: AtomicBool::new(false),
             imports: Mutex::default(),
             _cache: runtime.mapper.connect(identity),
@@ -208,15 +225,37 @@ impl Session {
 
     /// Whether both belong to one connection.
     pub fn has_same_peer(&self, other: &Self) -> bool {
-        let connection = |session: &Self| session.primary.get().copied().unwrap_or(session.outbound.id());
+        let connection = |session: &Self| session.primary.get().map_or(session.outbound.id(), |(id, _)| *id);
         Arc::ptr_eq(&self.runtime, &other.runtime) && connection(self) == connection(other)
     }
 
+    /// The host's lists on a channel of its connection.
+    #[inline]
+    pub fn lists(&self, channel: u32) -> &ChannelLists {
+        &self.primary.get().map_or(&self.lists, |(_, lists)| lists)[channel as usize]
+    }
+
+    /// Its connection's other session, if that has two.
+    #[inline]
+    pub fn twin(&self) -> Option<Arc<Self>> {
+        self.twin.get()?.upgrade()
+    }
+
+    pub fn is_fallback(&self) -> bool {
+        self.primary.get().is_some()
+    }
+
+    /// Its connection's first session, or itself once that has ended.
+    pub fn primary(self: &Arc<Self>) -> Arc<Self> {
+        self.twin().filter(|_| self.is_fallback()).unwrap_or_else(|| self.clone())
+    }
+
     /// Gives each channel a second queue: that of a new session by messages with the same peer.
-    pub fn adopt_fallback(&self, fallback: &Self) -> Result<()> {
+    pub fn adopt_fallback(self: &Arc<Self>, fallback: &Arc<Self>) -> Result<()> {
         let sides = &self.runtime.sides;
         sides.try_each(|side| side.link_twins(self.slot.index, fallback.slot.index))?;
-        _ = fallback.primary.set(self.outbound.id());
+        _ = fallback.primary.set((self.outbound.id(), self.lists.clone()));
+        _ = (self.twin.set(Arc::downgrade(fallback)), fallback.twin.set(Arc::downgrade(self)));
         fallback.imports.lock().flags = DescriptorFlags::TWO_PATHS;
         let mut imports = self.imports.lock();
         imports.flags = DescriptorFlags::TWO_PATHS;
@@ -286,6 +325,25 @@ impl Session {
     ) -> Result<T> {
         let Imports { state, flags } = &mut *self.imports.lock();
         state.admit(region, id).and_then(|()| describe(*flags))
+    }
+}
+
+/// How messages name a peer: by its rank if it has one, and by its name.
+pub(crate) struct PeerLabel<'a>(pub Option<u32>, pub &'a str);
+
+impl fmt::Display for PeerLabel<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            Some(rank) => write!(f, "rank {rank} ({:?})", self.1),
+            None => write!(f, "peer {:?}", self.1),
+        }
+    }
+}
+
+impl Session {
+    pub fn label(&self) -> PeerLabel<'_> {
+        let rank = self.rank.get().copied().or_else(|| self.twin()?.rank.get().copied());
+        PeerLabel(rank, self.outbound.name())
     }
 }
 

@@ -47,10 +47,9 @@ pub(crate) fn withdraw_later(sessions: &Arc<Sessions>, number: u32) {
         if !runtime.proxy.try_remove_region(id, Duration::ZERO) {
             return Ok(false);
         }
-        let memory = runtime.exports.remove(id);
-        match runtime.gpu {
-            Some(_) => runtime.exports.leave_over(memory),
-            None => release(memory)?,
+        match runtime.exports.remove(id) {
+            Some(memory) if memory.release_may_wait() => runtime.exports.leave_over(memory),
+            memory => release(memory)?,
         }
         Ok(true)
     };

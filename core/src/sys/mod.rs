@@ -6,6 +6,7 @@ pub(crate) mod gdrcopy;
 pub(crate) mod ibverbs;
 pub(crate) mod limits;
 pub(crate) mod mlx5dv;
+pub(crate) mod profiler;
 pub(crate) mod rendezvous;
 pub(crate) mod shared_copy;
 pub(crate) mod stopwatch;

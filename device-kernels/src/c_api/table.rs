@@ -8,8 +8,8 @@ use core::ffi::c_void;
 
 use super::{CompareCode, PATHS, SignalOpCode, answer, block_or_warpgroup};
 use crate::{
-    Compare, GroupHandle, ListElement, LocalHandle, LocalView, PeerHandle, RemoteHandle, RemoteView, Signal, SignalOp,
-    Status, Strides, Team, Thread, Warp, WindowHandle,
+    Compare, GetElement, GroupHandle, ListElement, LocalHandle, LocalView, PeerHandle, RemoteHandle, RemoteView,
+    Signal, SignalOp, Status, Strides, Team, Thread, Warp, WindowHandle,
 };
 
 /// A row has the thread function's comment, the three names, the arguments, and a body in which `team()` gives the
@@ -262,6 +262,13 @@ operations! {
         let Ok(op) = SignalOp::from_code(op) else { return Status::InvalidArgument };
         let signal = Some(Signal { remote: signal, offset: signal_offset, op, value });
         Status::of(crate::put_list(team(), elements, count, signal, channel, flags))
+    }
+
+    /// Makes `count` gets from one peer, as `peal_put_list` makes puts. The bytes are there after a flush.
+    fn peal_get_list, peal_get_list_warp, peal_get_list_block(
+        elements: *const GetElement, count: u32, channel: u32, flags: u32,
+    ) |team| {
+        Status::of(crate::get_list(team(), elements, count, None, channel, flags))
     }
 
     /// Puts `count` elements of `bytes` each, whose starts are a stride apart. Strides are in bytes, and the peer's is

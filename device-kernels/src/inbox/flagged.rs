@@ -40,10 +40,10 @@ impl FlaggedEntry {
     /// Writes the copy of a batch. `flag` differs from that of the last copy, and is set for the first.
     pub(super) fn store(&self, flag: bool, [start, end]: [Counts; 2], value: (u64, u64, u32), signal: Atomic) {
         let ((to, value, bytes), [target, operand, _, kind]) = (value, signal.words());
-        let tops = (value >> 63) * VALUE_TOP | (operand >> 63) * OPERAND_TOP;
+        let tops = ((value >> 63) * VALUE_TOP) | ((operand >> 63) * OPERAND_TOP);
         let first = start.0 | u64::from(bytes) << BYTES_SHIFT | kind << KIND_SHIFT | tops | IS_VALID;
         for (words, pair) in self.0.iter().zip([[first, end.0], [to, value], [target, operand]]) {
-            sys::store_pair(words, pair.map(|word| word & !FLAG | u64::from(flag) * FLAG));
+            sys::store_pair(words, pair.map(|word| word & !FLAG | (u64::from(flag) * FLAG)));
         }
     }
 

@@ -4,13 +4,14 @@ use super::atomic::Update;
 use super::flush::{flush_idle_channels, flush_members};
 use super::spread::settle;
 use crate::descriptor::{DescriptorFlags, require};
+use crate::failure_log::{Awaited, WaitKind};
 use crate::group::{BARRIERS, BarrierState, MEMBERS_OFFSET, Members};
 use crate::inbox::AtomicOp;
 use crate::queue::RESULT_CELLS;
 use crate::sys::{self, Order, Word64};
 use crate::team::flushing;
 use crate::wait::{DeviceContext, wait_for_arrival};
-use crate::{GroupHandle, Status, Team};
+use crate::{Compare, GroupHandle, Status, Team};
 
 /// The low bits of a word of [`BarrierState::steps`], and what finishing a barrier adds to it.
 const ENTERED: u64 = 1;
@@ -105,10 +106,15 @@ impl Barrier<'_> {
     }
 
     #[inline(always)]
+    fn arrival(&self, rank: u32) -> &Word64 {
+        // SAFETY: there is a word for each number and rank, for as long as the group lives.
+        unsafe { &*self.state.arrivals.add(self.index(rank) as usize) }
+    }
+
+    #[inline(always)]
     fn has_arrived(self, rank: u32, count: u64) -> bool {
-        // SAFETY: there is a word for each number and rank, for as long as the group lives. The load pairs with the
-        // fence in that rank's `announce`.
-        unsafe { &*self.state.arrivals.add(self.index(rank) as usize) }.load(Order::SysAcquire) >= count
+        // Pairs with the fence in that rank's `announce`.
+        self.arrival(rank).load(Order::SysAcquire) >= count
     }
 
     /// Flushes the idle channels but for the fence, and tells the whole team what else there is.
@@ -148,7 +154,7 @@ impl Barrier<'_> {
         let is_announced = *steps & ANNOUNCED != 0;
         if survey.is_busy {
             // SAFETY: the table is live.
-            unsafe { flush_members(team, self.members, is_announced, deadline) }?;
+            unsafe { flush_members(team, self.members, is_announced, (deadline, timeout_ns != 0)) }?;
             team.sync();
         }
         let announced = if is_announced { Ok(()) } else { self.announce(team, survey, count) };
@@ -232,6 +238,17 @@ impl Barrier<'_> {
                     rank += 1;
                 }
                 (next == self.members.size).then_some(Status::Ok)
+            },
+            #[inline(always)]
+            || {
+                let mut rank = 0;
+                while rank + 1 < self.members.size && self.has_arrived(rank, count) {
+                    rank += 1;
+                }
+                let word = self.arrival(rank);
+                let awaited = Awaited::signal(word, Compare::Ge, count, word.load(Order::SysRelaxed));
+                // SAFETY: the rank is in the table, whose handles belong to a live context.
+                unsafe { Awaited { kind: WaitKind::Barrier, ..awaited }.naming_peer(self.members.at(rank).peer) }
             },
         )
     }

@@ -1,6 +1,7 @@
 //! The flush: waiting for posted operations to complete.
 
 use crate::descriptor::{DescriptorFlags, DescriptorSnapshot, require};
+use crate::failure_log::WaitKind;
 use crate::group::{MEMBERS_OFFSET, Members};
 use crate::queue::{Flushed, Glance, Queue};
 use crate::sys;
@@ -9,6 +10,9 @@ use crate::{GroupHandle, PeerHandle, Status, Team};
 
 /// As the channel of a [`flush`]: every channel of the peer.
 pub const ALL_CHANNELS: u32 = u32::MAX;
+
+/// When a flush ends, and whether its failure is recorded.
+type Deadline = (u64, bool);
 
 /// Waits until everything posted before it on the channel is visible at the peer, its sources may be reused and its
 /// gets are readable; or returns the channel's first failure. Timing out harms nothing.
@@ -19,6 +23,22 @@ pub const ALL_CHANNELS: u32 = u32::MAX;
 /// See [the crate's contract](crate#safety).
 #[inline(always)]
 pub unsafe fn flush(team: impl Team, peer: PeerHandle, channel: u32, timeout_ns: u64) -> Result<(), Status> {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { flush_recording(team, peer, channel, timeout_ns, timeout_ns != 0) }
+}
+
+/// A [`flush`] that leaves a record of its failure if `is_recorded`.
+///
+/// # Safety
+/// See [the crate's contract](crate#safety).
+#[inline(always)]
+pub(super) unsafe fn flush_recording(
+    team: impl Team,
+    peer: PeerHandle,
+    channel: u32,
+    timeout_ns: u64,
+    is_recorded: bool,
+) -> Result<(), Status> {
     team.sync();
     peer.check_kind()?;
     // SAFETY: the caller upholds this function's contract.
@@ -29,7 +49,7 @@ pub unsafe fn flush(team: impl Team, peer: PeerHandle, channel: u32, timeout_ns:
     let busy = if first == last { u32::MAX } else { unsafe { share_busy_channels(team, &peer) } };
     fence_for_flush(team);
     // SAFETY: the peer was found live, and has every channel up to `last`.
-    unsafe { flush_channels(team, &peer, (first, last), busy, sys::now_ns().saturating_add(timeout_ns)) }
+    unsafe { flush_channels(team, &peer, (first, last), busy, (sys::now_ns().saturating_add(timeout_ns), is_recorded)) }
 }
 
 /// Flushes every channel to every rank of a group, or returns the first failure. Timing out harms nothing.
@@ -45,7 +65,7 @@ pub unsafe fn flush_group(team: impl Team, group: GroupHandle, timeout_ns: u64) 
         let table = group.read();
         team.agree(table.check_live())?;
         let members = Members::new(table.span(0).address, table.length(), MEMBERS_OFFSET);
-        flush_members(team, members, false, sys::now_ns().saturating_add(timeout_ns))?;
+        flush_members(team, members, false, (sys::now_ns().saturating_add(timeout_ns), timeout_ns != 0))?;
     }
     team.sync();
     fence_for_flush(team);
@@ -111,7 +131,7 @@ pub(super) unsafe fn flush_members(
     team: impl Team,
     members: Members,
     may_be_lost: bool,
-    deadline: u64,
+    deadline: Deadline,
 ) -> Result<(), Status> {
     let mut first = 0;
     while first < members.size {
@@ -174,7 +194,7 @@ unsafe fn flush_channels(
     peer: &DescriptorSnapshot,
     (mut channel, last): (u32, u32),
     busy: u32,
-    deadline: u64,
+    (deadline, is_recorded): Deadline,
 ) -> Result<(), Status> {
     // The host may set the flag between two threads' reads of it.
     let has_twins = team.any(peer.has(DescriptorFlags::TWO_PATHS));
@@ -186,6 +206,9 @@ unsafe fn flush_channels(
             let queue = if is_on_twin { queue.twin() } else { queue };
             let (status, found) = flush_queue(flushing(team), queue, || deadline.saturating_sub(sys::now_ns()));
             if status != Status::Ok && team.any(found == Flushed::Failed) {
+                if is_recorded & team.leads() {
+                    queue.record_failure(WaitKind::Flush, status);
+                }
                 return Err(status);
             }
             worst = worst.max(found);

@@ -1,10 +1,9 @@
-//! The list put: many puts to one peer, checked as one.
+//! Lists: many puts to one peer, or many gets from it, checked as one.
 
 use static_assertions::assert_eq_size;
 
-use super::send::{Transfer, send};
+use super::check_flags;
 use super::spread::{LANE_BYTES, Signal, conclude, settle, spread};
-use super::{check_flags, rings_db};
 use crate::descriptor::DescriptorSnapshot;
 use crate::wqe::Opcode;
 use crate::{LocalHandle, RemoteHandle, Status, Team};
@@ -27,25 +26,75 @@ pub struct ListElement {
 
 assert_eq_size!(ListElement, [u64; 7]);
 
+/// One get of a list. It will never gain a field.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct GetElement {
+    /// The local region.
+    pub dst: LocalHandle,
+    /// Where the bytes go in it.
+    pub dst_offset: u64,
+    /// The peer's region. All of a list's belong to one peer.
+    pub src: RemoteHandle,
+    /// Where the bytes are in it.
+    pub src_offset: u64,
+    /// How many there are. An element of none is checked, and skipped.
+    pub bytes: u64,
+}
+
+/// An element of either kind of list.
+trait Element: Copy {
+    const OPCODE: Opcode;
+
+    /// The put between the same two ranges.
+    fn as_put(self) -> ListElement;
+}
+
+impl Element for ListElement {
+    const OPCODE: Opcode = Opcode::Write;
+
+    #[inline(always)]
+    fn as_put(self) -> Self {
+        self
+    }
+}
+
+impl Element for GetElement {
+    const OPCODE: Opcode = Opcode::Read;
+
+    #[inline(always)]
+    fn as_put(self) -> ListElement {
+        let Self { dst, dst_offset, src, src_offset, bytes } = self;
+        ListElement { dst: src, dst_offset: src_offset, src: dst, src_offset: dst_offset, bytes }
+    }
+}
+
 impl ListElement {
     /// # Safety
     /// The crate's contract covers the element's handles, and `first` is an import.
     #[inline(always)]
-    unsafe fn check(&self, first: &DescriptorSnapshot) -> Result<(), Status> {
+    unsafe fn check(&self, first: &DescriptorSnapshot, opcode: Opcode) -> Result<(), Status> {
         self.dst.check_kind().and(self.src.check_kind())?;
         // SAFETY: the crate's contract, and both `dst` and `first` are imports.
         unsafe {
             let (dst, src) = (self.dst.read().within(first.paths), self.src.read());
-            self.check_spans(&dst, &src).and(dst.check_same_peer(first)).and(dst.check_data_path())
+            self.check_spans(&dst, &src, opcode).and(dst.check_same_peer(first)).and(dst.check_data_path())
         }
     }
 
+    /// Checks its two ranges, for a put or for the get between them.
     #[inline(always)]
-    fn check_spans(&self, dst: &DescriptorSnapshot, src: &DescriptorSnapshot) -> Result<(), Status> {
-        dst.check_same_context(src)
-            .and(dst.check_write(self.dst_offset, self.bytes))
-            .and(src.check_read(self.src_offset, self.bytes))
-            .and(dst.check_apart(self.dst_offset, src, self.src_offset, self.bytes))
+    pub(super) fn check_spans(
+        &self,
+        remote: &DescriptorSnapshot,
+        local: &DescriptorSnapshot,
+        opcode: Opcode,
+    ) -> Result<(), Status> {
+        remote
+            .check_same_context(local)
+            .and(remote.check_access(self.dst_offset, self.bytes, opcode == Opcode::Write))
+            .and(local.check_access(self.src_offset, self.bytes, opcode == Opcode::Read))
+            .and(remote.check_apart(self.dst_offset, local, self.src_offset, self.bytes))
     }
 }
 
@@ -54,16 +103,16 @@ impl ListElement {
 /// # Safety
 /// `elements` has `count` readable elements, at least one, and the crate's contract covers every handle.
 #[inline(always)]
-unsafe fn check_share(
+unsafe fn check_share<E: Element>(
     team: impl Team,
-    (elements, count): (*const ListElement, u32),
+    (elements, count): (*const E, u32),
     signal: Option<Signal>,
     channel: u32,
     has_long: &mut bool,
 ) -> Result<(), Status> {
     // SAFETY: the list has `count` elements; the crate's contract covers their handles.
     unsafe {
-        let first = (*elements).dst;
+        let first = (*elements).as_put().dst;
         first.check_kind()?;
         let first = first.read().within(team.paths());
         first.check_live().and(first.check_channel(channel))?;
@@ -72,8 +121,8 @@ unsafe fn check_share(
         }
         let mut nth = team.rank();
         while nth < count {
-            let element = *elements.add(nth as usize);
-            element.check(&first)?;
+            let element = (*elements.add(nth as usize)).as_put();
+            element.check(&first, E::OPCODE)?;
             *has_long |= element.bytes > LANE_BYTES;
             nth = nth.saturating_add(team.size());
         }
@@ -100,6 +149,37 @@ pub unsafe fn put_list(
     channel: u32,
     flags: u32,
 ) -> Result<(), Status> {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { post_list(team, (elements, count), signal, channel, flags) }
+}
+
+/// Makes `count` gets from one peer, as [`put_list`] makes puts. The bytes are there after a [`flush`](crate::flush).
+///
+/// # Safety
+/// As for [`put_list`].
+#[inline(always)]
+pub unsafe fn get_list(
+    team: impl Team,
+    elements: *const GetElement,
+    count: u32,
+    signal: Option<Signal>,
+    channel: u32,
+    flags: u32,
+) -> Result<(), Status> {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { post_list(team, (elements, count), signal, channel, flags) }
+}
+
+/// # Safety
+/// As for [`put_list`].
+#[inline(always)]
+unsafe fn post_list<E: Element>(
+    team: impl Team,
+    (elements, count): (*const E, u32),
+    signal: Option<Signal>,
+    channel: u32,
+    flags: u32,
+) -> Result<(), Status> {
     // The team may have written the list.
     team.sync();
     check_flags(flags)?;
@@ -108,7 +188,7 @@ pub unsafe fn put_list(
     unsafe {
         if count != 0 {
             // `is_aligned` counts the bits of a `usize`, which rust-cuda compiles to a trap.
-            if elements.is_null() || !elements.addr().is_multiple_of(align_of::<ListElement>()) {
+            if elements.is_null() || !elements.addr().is_multiple_of(align_of::<E>()) {
                 return Err(Status::InvalidArgument);
             }
             let mut has_long = false;
@@ -117,33 +197,15 @@ pub unsafe fn put_list(
                 team,
                 count,
                 !team.any(has_long),
-                channel,
+                (E::OPCODE, channel),
                 #[inline(always)]
-                |nth| *elements.add(nth as usize),
+                |nth| (*elements.add(nth as usize)).as_put(),
             );
             settle(team, sent)?;
-            dst = (*elements).dst;
+            dst = (*elements).as_put().dst;
         } else if signal.is_none() {
             return Ok(());
         }
         conclude(team, dst, signal, channel, flags)
-    }
-}
-
-/// Puts one element through the peer's queue, even if its import is mapped.
-///
-/// # Safety
-/// See [the crate's contract](crate#safety). The import's descriptor has the key that the peer's queued path needs.
-#[inline(always)]
-pub unsafe fn put_queued(team: impl Team, element: ListElement, channel: u32, flags: u32) -> Result<(), Status> {
-    team.sync();
-    element.dst.check_kind().and(element.src.check_kind())?;
-    // SAFETY: the crate's contract covers the handles; the rest acts on checked spans, in a synchronised team.
-    unsafe {
-        let (dst, src) = (element.dst.read(), element.src.read());
-        team.agree(element.check_spans(&dst, &src).and(dst.check_channel(channel)).and(check_flags(flags)))?;
-        let (remote, local) = (dst.span(element.dst_offset), src.span(element.src_offset));
-        let transfer = Transfer { opcode: Opcode::Write, remote, local, bytes: element.bytes };
-        send(team, dst.queue(channel), transfer, None, rings_db(flags))
     }
 }

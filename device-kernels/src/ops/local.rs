@@ -1,6 +1,7 @@
 //! The operations that need no queue: on this rank's own signals, and on pointers into mapped peers.
 
 use crate::descriptor::require;
+use crate::failure_log::{Awaited, WaitKind};
 use crate::sys::{self, Order, Word64};
 use crate::wait::{DeviceContext, apply_unserved, wait_for_arrival};
 use crate::{LocalHandle, RemoteHandle, Status, Team, Thread};
@@ -122,6 +123,8 @@ pub unsafe fn wait_signal(
             seen = word.load(Order::SysAcquire);
             compare.holds(seen, value).then_some(Status::Ok)
         },
+        #[inline(always)]
+        || Awaited::signal(word, compare, value, word.load(Order::SysRelaxed)),
     )?;
     Ok(team.share_wide(seen))
 }
@@ -168,6 +171,11 @@ pub unsafe fn wait_any(
                 left &= left - 1;
             }
             None
+        },
+        #[inline(always)]
+        || {
+            let seen = last_word.load(Order::SysRelaxed);
+            Awaited { kind: WaitKind::AnySignal, ..Awaited::signal(last_word, compare, value, seen) }
         },
     )?;
     Ok(team.share(index))

@@ -2,6 +2,8 @@
 
 mod atomic;
 mod barrier;
+#[cfg(not(target_arch = "nvptx64"))]
+mod feed;
 mod flush;
 mod list;
 mod local;
@@ -9,6 +11,7 @@ mod packet;
 mod send;
 mod shared;
 mod spread;
+mod stream;
 mod strided;
 mod transfer;
 mod view;
@@ -16,11 +19,14 @@ mod wait_from;
 
 pub use atomic::{SignalOp, compare_swap, fetch_add, signal_add, signal_set};
 pub use barrier::{barrier, numbered_barrier};
+#[cfg(not(target_arch = "nvptx64"))]
+pub use feed::{Direction, can_signal_at_once, try_post_piece};
 pub use flush::{ALL_CHANNELS, flush, flush_group};
-pub use list::{ListElement, put_list, put_queued};
+pub use list::{GetElement, ListElement, get_list, put_list};
 pub use local::{Compare, peer_pointer, signal_read, signal_reset, wait_any, wait_signal};
 pub use packet::OneThread;
 pub use spread::Signal;
+pub use stream::{StreamFinish, StreamPages, StreamPut, StreamWait};
 pub use strided::{Strides, put_strided};
 pub use transfer::{get, put, put_signal, put_value, put_value_signal};
 pub use view::{LocalView, RemoteView};

@@ -6,9 +6,10 @@
 use super::view::{LocalView, RemoteView};
 use super::{DEFER, check_flags};
 use crate::descriptor::require;
+use crate::failure_log::{Awaited, WaitKind};
 use crate::sys::{self, Word64, join, split};
 use crate::wait::wait_for_arrival;
-use crate::{Status, Team, Thread, WithPaths};
+use crate::{Compare, Status, Team, Thread, WithPaths};
 
 const PACKET_BYTES: u64 = 16;
 
@@ -94,8 +95,20 @@ impl LocalView {
         region
             .check_read(offset, PACKET_BYTES)
             .and(require(address.is_multiple_of(PACKET_BYTES), Status::Misaligned))?;
-        // SAFETY: the region was found live.
-        wait_for_arrival(thread, unsafe { region.context() }, timeout_ns, |_| has_come(address).then_some(Status::Ok))?;
+        // SAFETY: the region was found live, and the packet is checked.
+        let (context, word) = unsafe { (region.context(), &*(address as *const Word64)) };
+        wait_for_arrival(
+            thread,
+            context,
+            timeout_ns,
+            #[inline(always)]
+            |_| has_come(address).then_some(Status::Ok),
+            #[inline(always)]
+            || {
+                let seen = word.load(sys::Order::SysRelaxed) >> 32;
+                Awaited { kind: WaitKind::Packet, ..Awaited::signal(word, Compare::Eq, flag.into(), seen) }
+            },
+        )?;
         Ok(value)
     }
 }

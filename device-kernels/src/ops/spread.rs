@@ -1,14 +1,15 @@
-//! What list puts and strided puts share: dividing the elements among a team, and the signal after the last one.
+//! What lists and strided puts share: dividing the elements among a team, and the signal after the last one.
 
 use super::atomic::{SignalOp, signal};
-use super::{DEFER, put, rings_db};
+use super::transfer::transfer;
+use super::{DEFER, rings_db};
+use crate::copy_list::slice_of;
 use crate::descriptor::DescriptorSnapshot;
+use crate::wqe::Opcode;
 use crate::{ListElement, RemoteHandle, Status, Team, Warp};
 
 /// One lane puts an element of up to this length, and a whole warp puts a longer one.
 pub(super) const LANE_BYTES: u64 = 64;
-/// When a team has warps to spare, it cuts elements into slices that are multiples of this.
-const SLICE_BYTES: u64 = 4096;
 const WARP_LOG2: u32 = 5;
 
 /// One update of a peer's signal, which is seen only after the last byte of the put that carries it.
@@ -125,13 +126,11 @@ impl WorkRange {
     /// Where an item's slice starts in an element of `bytes`, and its length, which may be 0.
     #[inline(always)]
     fn slice(&self, item: u32, bytes: u64) -> (u64, u64) {
-        let each = ((bytes >> self.slices_log2) | (SLICE_BYTES - 1)).wrapping_add(1);
-        let start = each.wrapping_mul(u64::from(item & ((1 << self.slices_log2) - 1))).min(bytes);
-        (start, each.min(bytes - start))
+        slice_of(item, self.slices_log2, bytes)
     }
 }
 
-/// Puts `count` checked elements, deferred. Returns this thread's outcome, with the team not synchronised.
+/// Puts or gets `count` checked elements, deferred. Returns this thread's outcome, with the team not synchronised.
 ///
 /// # Safety
 /// The crate's contract covers the elements, and the team is synchronised.
@@ -140,12 +139,12 @@ pub(super) unsafe fn spread<T: Team>(
     team: T,
     count: u32,
     are_short: bool,
-    channel: u32,
+    (opcode, channel): (Opcode, u32),
     element: impl Fn(u32) -> ListElement,
 ) -> Result<(), Status> {
     if T::ALONE {
         // SAFETY: the caller upholds this function's contract.
-        return unsafe { put_items(team, WorkRange::new(0..1, 1, 0, count), channel, element) };
+        return unsafe { post_items(team, WorkRange::new(0..1, 1, 0, count), (opcode, channel), element) };
     }
     // SAFETY: the whole team is here, with equal arguments.
     let warp = if are_short { Warp::own_lane() } else { unsafe { Warp::live() } };
@@ -154,16 +153,16 @@ pub(super) unsafe fn spread<T: Team>(
     let work_range =
         WorkRange::new(first..first + tile.size(), team.size(), if are_short { 0 } else { WARP_LOG2 }, count);
     // SAFETY: the caller upholds this function's contract.
-    unsafe { put_items(tile.with_paths(team.paths()), work_range, channel, element) }
+    unsafe { post_items(tile.with_paths(team.paths()), work_range, (opcode, channel), element) }
 }
 
 /// # Safety
 /// The crate's contract covers the elements, and every thread of the tile calls with equal arguments.
 #[inline(always)]
-unsafe fn put_items(
+unsafe fn post_items(
     tile: impl Team,
     work_range: WorkRange,
-    channel: u32,
+    (opcode, channel): (Opcode, u32),
     element: impl Fn(u32) -> ListElement,
 ) -> Result<(), Status> {
     let mut item = work_range.first;
@@ -173,7 +172,7 @@ unsafe fn put_items(
         if bytes != 0 {
             let (there, here) = (dst_offset.wrapping_add(start), src_offset.wrapping_add(start));
             // SAFETY: the caller upholds this function's contract.
-            unsafe { put(tile, dst, there, src, here, bytes, channel, DEFER) }?;
+            unsafe { transfer(tile, opcode, (dst, there), (src, here), bytes, channel, DEFER) }?;
         }
         item = item.saturating_add(work_range.step);
     }

@@ -7,6 +7,7 @@ use super::spread::{LANE_BYTES, Signal, conclude, settle, spread};
 use crate::copy::{CopyShare, VECTOR};
 use crate::descriptor::DescriptorFlags;
 use crate::sys::{self, Unit};
+use crate::wqe::Opcode;
 use crate::{ListElement, LocalHandle, RemoteHandle, Status, Team};
 
 const LOADS_IN_FLIGHT: usize = 4;
@@ -222,7 +223,7 @@ pub unsafe fn put_strided<T: Team>(
                 team,
                 count,
                 bytes <= LANE_BYTES,
-                channel,
+                (Opcode::Write, channel),
                 #[inline(always)]
                 |nth| ListElement {
                     dst,

@@ -82,7 +82,7 @@ unsafe fn copy_mapped<T: Team>(
 /// # Safety
 /// See [the crate's contract](crate#safety).
 #[inline(always)]
-unsafe fn transfer(
+pub(super) unsafe fn transfer(
     team: impl Team,
     opcode: Opcode,
     (remote, remote_offset): (RemoteHandle, u64),
@@ -106,11 +106,14 @@ unsafe fn transfer(
             check_copy_flags(flags, opcode == Opcode::Write, transfer.alignment()),
             remote.check_data_path(),
         );
-        remote.check_apart(remote_offset, &local, local_offset, bytes)?;
         let queue = remote.queue(channel);
-        let is_clear = || queue.check().is_ok() & !(queue.has_backlog() & rings_db(flags));
-        if transfer.remote.is_mapped() && copy_mapped(team, queue, &mut transfer, flags, is_clear)? {
-            return Ok(());
+        // A post to another process passes both with one branch.
+        if transfer.remote.is_mapped() | remote.has(DescriptorFlags::HAS_ALIAS) {
+            remote.check_apart(remote_offset, &local, local_offset, bytes)?;
+            let is_clear = || queue.check().is_ok() & !(queue.has_backlog() & rings_db(flags));
+            if transfer.remote.is_mapped() && copy_mapped(team, queue, &mut transfer, flags, is_clear)? {
+                return Ok(());
+            }
         }
         send(team, queue, transfer, None, rings_db(flags))
     }

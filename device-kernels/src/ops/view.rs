@@ -147,7 +147,7 @@ impl RemoteView {
         // Pairs with the acquire of whoever waits on the word: every mapped put before this is in place. Its scope does
         // not depend on the look, so the look's loads overlap it.
         sys::fence(self.queues & SAME_GPU == 0);
-        let (glance, is_far) = (glance.not_before(), sys::not_before(is_far.into()) != 0);
+        let (glance, is_far) = (glance.not_before(), sys::not_before(is_far) != 0);
         if is_far & (self.queues & SAME_GPU != 0) {
             // Pairs with the same acquire, for earlier puts to this peer's memory outside the GPU.
             sys::fence(true);
@@ -243,7 +243,7 @@ impl RemoteView {
         // SAFETY: the ranges, the signal and the channel are checked, and the team is synchronised.
         unsafe {
             let queue = self.queue(channel);
-            let look = if team.leads() { look_at(queue) } else { (Glance::IDLE, false) };
+            let look = if team.leads() { look_at(queue) } else { (Glance::IDLE, 0) };
             let copied = copy_word_or_more(team, to, from, bytes, flags);
             // The leader's fence now covers every thread's stores.
             team.sync();
@@ -371,12 +371,13 @@ impl RemoteView {
     }
 }
 
-/// A glance at a queue, and whether mapped puts to its peer may have left the GPU.
-type Look = (Glance, bool);
+/// A glance at a queue, and a word that is not 0 if mapped puts to its peer may have left the GPU. Making that a
+/// `bool` would wait for its load.
+type Look = (Glance, u32);
 
 #[inline(always)]
 fn look_at(queue: &Queue) -> Look {
-    (queue.glance(), queue.needs_sys_fence())
+    (queue.glance(), queue.sys_fence_word())
 }
 
 /// Returns whether it worked.

@@ -2,6 +2,7 @@
 
 use super::local::check;
 use crate::descriptor::{have_same_context, require};
+use crate::failure_log::Awaited;
 use crate::group::Members;
 use crate::sys::Order;
 use crate::wait::wait_for_arrival;
@@ -35,6 +36,7 @@ unsafe fn wait_while(
     (compare, value): (Compare, u64),
     timeout_ns: u64,
     check_senders: impl Fn() -> Result<(), Status>,
+    suspect: impl FnOnce() -> PeerHandle,
 ) -> Result<u64, Status> {
     // SAFETY: the caller upholds this function's contract.
     let (word, context) = unsafe { check(team, signal, offset, false) }?;
@@ -50,6 +52,11 @@ unsafe fn wait_while(
             // Pairs with the fence before each update of a signal.
             seen = word.load(Order::SysAcquire);
             if compare.holds(seen, value) { Some(Status::Ok) } else { senders.err() }
+        },
+        #[inline(always)]
+        || {
+            // SAFETY: the caller upholds this function's contract.
+            unsafe { Awaited::signal(word, compare, value, word.load(Order::SysRelaxed)).naming_peer(suspect()) }
         },
     )?;
     Ok(team.share_wide(seen))
@@ -81,6 +88,7 @@ pub unsafe fn wait_signal_from_peer(
             timeout_ns,
             #[inline(always)]
             || check_connected(peer),
+            || peer,
         )
     }
 }
@@ -116,6 +124,8 @@ pub unsafe fn wait_signal_from_window(
                 }
                 Ok(())
             },
+            // The host knows which ranks are lost.
+            PeerHandle::default,
         )
     }
 }

@@ -82,8 +82,9 @@ impl Queue {
         self.claims.flush_end.store(self.reserved(), Order::Relaxed);
     }
 
+    /// Whether a NIC consumes it, so that a flush must end with flush WQEs.
     #[inline(always)]
-    pub(crate) fn has_flush_wqes(&self) -> bool {
+    pub fn has_flush_wqes(&self) -> bool {
         self.nic.flush_wqe_count != 0
     }
 

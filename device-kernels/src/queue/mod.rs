@@ -131,6 +131,8 @@ struct Claims {
     is_reported: Word32,
     /// `[1:32][the index that the last flush reached:32]`, or 0 after a mapped signal.
     flushed: Word64,
+    /// See [`Queue::stalled_ns`].
+    stalled_ns: Word64,
 }
 
 // SAFETY: posting threads share a queue by design; the pointers never change, and all else is atomic.
@@ -185,7 +187,12 @@ impl Queue {
     /// Whether a mapped put to this peer may have gone where a fence of the GPU's scope does not reach.
     #[inline(always)]
     pub fn needs_sys_fence(&self) -> bool {
-        self.needs_sys_fence.load(Order::Relaxed) != 0
+        self.sys_fence_word() != 0
+    }
+
+    #[inline(always)]
+    pub(crate) fn sys_fence_word(&self) -> u32 {
+        self.needs_sys_fence.load(Order::Relaxed)
     }
 
     #[inline(always)]

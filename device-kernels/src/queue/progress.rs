@@ -2,10 +2,14 @@
 
 use super::Queue;
 use super::state::{FAILED, QueueState};
-use crate::sys::{Order, before, join, split};
+use crate::failure_log::{Awaited, WaitKind};
+use crate::sys::{self, Order, before, join, split};
 use crate::team::posting;
-use crate::wait::wait;
-use crate::{PathSet, Status, Team, Thread};
+use crate::wait::wait_since;
+use crate::{Compare, PathSet, Status, Team, Thread};
+
+/// A shorter wait is not counted as a stall. Many threads make those, and would contend for the counter.
+const STALL_NS: u64 = 50_000;
 
 /// A value loaded from [`Queue::progress`].
 #[derive(Clone, Copy)]
@@ -138,7 +142,34 @@ impl Queue {
     /// Waits as a team for something that only this queue's consumer can bring about. The leader polls.
     #[inline(always)]
     pub(crate) fn wait(&self, team: impl Team, timeout_ns: u64, poll: impl FnMut() -> Option<Status>) -> Status {
-        wait(team, self.context(), &self.links.peer_inbox, timeout_ns, poll)
+        let started = sys::now_ns();
+        let status = wait_since(started, team, self.context(), &self.links.peer_inbox, timeout_ns, poll);
+        let waited = sys::now_ns() - started;
+        if team.leads() & (waited >= STALL_NS) {
+            self.claims.stalled_ns.fetch_add(waited, Order::Relaxed);
+        }
+        status
+    }
+
+    /// For how long posts and flushes have waited for the consumer, summed over their teams.
+    pub fn stalled_ns(&self) -> u64 {
+        self.claims.stalled_ns.load(Order::Relaxed)
+    }
+
+    /// Leaves a record that a wait for the consumer has failed.
+    #[inline(always)]
+    pub(crate) fn record_failure(&self, kind: WaitKind, status: Status) {
+        let (wanted, seen) = (self.reserved().into(), self.progress().done().into());
+        let queue = core::ptr::from_ref(self) as u64;
+        self.context().failures.record(status, Awaited { kind, queue, word: 0, compare: Compare::Ge, wanted, seen });
+    }
+
+    /// Whether so many WQEs can be posted without waiting, unless another thread posts first.
+    #[cfg(not(target_arch = "nvptx64"))]
+    #[inline]
+    pub fn has_room(&self, count: u32) -> Result<bool, Status> {
+        let outcome = self.outcome(self.reserved().wrapping_add(count).wrapping_sub(self.ring.depth));
+        outcome.map_or(Ok(false), |status| status.into_result().map(|()| true))
     }
 
     /// Rings the doorbell for the WQEs below the leader's `end`, and waits until they have completed.

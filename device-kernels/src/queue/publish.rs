@@ -46,7 +46,13 @@ impl Queue {
     /// Whether any reserved slot has yet to be rung.
     #[inline(always)]
     pub fn has_backlog(&self) -> bool {
-        QueueState(self.state.load(Order::Relaxed)).backlog() != 0
+        self.backlog() != 0
+    }
+
+    /// How many reserved slots have yet to be rung.
+    #[inline(always)]
+    pub fn backlog(&self) -> u32 {
+        QueueState(self.state.load(Order::Relaxed)).backlog()
     }
 }
 

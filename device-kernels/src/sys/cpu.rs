@@ -250,3 +250,8 @@ pub fn fence_before_bulk_copy() {}
 /// It is never called, since [`can_bulk_copy`] is false.
 #[inline(always)]
 pub unsafe fn bulk_copy(_to: u64, _from: u64, _bytes: u32) {}
+
+#[inline(always)]
+pub fn block_index() -> u32 {
+    0
+}

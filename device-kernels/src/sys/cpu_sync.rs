@@ -83,6 +83,11 @@ pub fn fence(_system: bool) {
     atomic::fence(Ordering::AcqRel);
 }
 
+#[inline(always)]
+pub fn fence_seq_cst() {
+    atomic::fence(Ordering::SeqCst);
+}
+
 // The crate has no `std` and no dependency on `libc`, so that any kernel crate can use it.
 unsafe extern "C" {
     fn clock_gettime(clock: c_int, seconds_and_nanoseconds: *mut [c_long; 2]) -> c_int;

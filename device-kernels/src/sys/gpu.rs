@@ -170,11 +170,17 @@ pub fn block_position() -> (u32, u32) {
     (index, width * height * special!("ntid.z"))
 }
 
-/// The caller's block, in a grid of one dimension.
-#[cfg(feature = "kernels")]
+/// The caller's block, counted along x first.
 #[inline(always)]
 pub fn block_index() -> u32 {
-    special!("ctaid.x")
+    let (x, y, z): (u32, u32, u32) = (special!("ctaid.x"), special!("ctaid.y"), special!("ctaid.z"));
+    x.wrapping_add(z.wrapping_mul(special!("nctaid.y")).wrapping_add(y).wrapping_mul(block_count()))
+}
+
+/// How many blocks the grid has along x.
+#[inline(always)]
+pub fn block_count() -> u32 {
+    special!("nctaid.x")
 }
 
 /// The lanes that happen to run this instruction together. Each copy of it finds lanes of its own, and all of those

@@ -140,6 +140,13 @@ pub fn fence(system: bool) {
     unsafe { if system { asm!("fence.acq_rel.sys;") } else { asm!("fence.acq_rel.gpu;") } }
 }
 
+/// A fence for the whole system that also keeps earlier stores ahead of later loads.
+#[inline(always)]
+pub fn fence_seq_cst() {
+    // SAFETY: a fence has no operands.
+    unsafe { asm!("fence.sc.sys;") }
+}
+
 /// Nanoseconds on a clock that never goes back.
 #[inline(always)]
 pub fn now_ns() -> u64 {

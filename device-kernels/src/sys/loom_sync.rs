@@ -125,6 +125,13 @@ pub fn fence(system: bool) {
     }
 }
 
+#[track_caller]
+pub fn fence_seq_cst() {
+    if fault_here().is_none() {
+        atomic::fence(Ordering::SeqCst);
+    }
+}
+
 pub fn now_ns() -> u64 {
     model::pauses()
 }

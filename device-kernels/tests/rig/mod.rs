@@ -6,6 +6,7 @@ mod lanes;
 
 use std::ptr::null;
 
+use peal_device::internals::failure_log::FailureLog;
 use peal_device::internals::queue::{
     Links, Queue, RESULT_CELLS, Ring, RingFlags, WqeSlot, initial_ready_bits, ready_words,
 };
@@ -58,6 +59,7 @@ pub fn context(timeout_ns: u64) -> DeviceContext {
         idle_hook: None,
         idle_argument: null(),
         staging,
+        failures: FailureLog::new(null()),
     }
 }
 

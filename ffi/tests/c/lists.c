@@ -54,7 +54,7 @@ static void refusals(pair_t pair) {
     for (int i = 0; i < 3; i++) {
         FAILS(peal_host_put_list(pair.connection, list, 1, &bad[i], NULL), PEAL_INVALID_ARGUMENT, "cannot be");
     }
-    peal_list_options_t of_a_later_release = {.reserved = {0, 0, 0, 1}};
+    peal_list_options_t of_a_later_release = {.reserved = {0, 1}};
     FAILS(peal_host_put_list(pair.connection, list, 1, &of_a_later_release, NULL), PEAL_INVALID_ARGUMENT, "`reserved`");
     FAILS(peal_host_put_strided(pair.imported, 1000, 1, pair.ours, 0, 2, 2, 2, NULL, NULL), PEAL_INVALID_ARGUMENT,
           "overlap");

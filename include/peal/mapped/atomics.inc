@@ -4,98 +4,107 @@ PEAL_DEVICE peal_status_t peal_fetch_add(peal_remote_t dst, uint64_t offset, uin
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<133>;.reg .b16 _s<6>;.reg .b32 _r<248>;.reg .b64 _d<140>;mov.b64 _d26,%3;mov.b64 _d1,%4;
-shr.u64 _d22,_d1,59;setp.ne.b64 _p2,_d22,5;setp.ne.b64 _p3,_d22,0;selp.b32 _r33,11,1,_p3;selp.b32 _r246,_r33,1,_p2;and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p4,_d23,3314649325744685056;
-setp.eq.b64 _p5,_d26,0;mov.b64 _d139,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r32,%7;mov.b64 _d20,%5;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d26,16;
-ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d26,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];add.s64 _d33,_d24,_d20;and.b64 _d34,_d33,7;setp.eq.b64 _p7,_d34,0;
-shr.u64 _d35,_d28,40;cvt.u32.u64 _r34,_d35;cvt.u32.u64 _r35,_d1;setp.eq.b32 _p8,_r34,_r35;shr.u64 _d36,_d28,39;cvt.u32.u64 _r36,_d36;shl.b32 _r37,_r35,1;setp.eq.b32 _p9,_r36,_r37;
-selp.b32 _r38,3,1,_p9;setp.ge.u64 _p10,_d25,_d20;sub.s64 _d37,_d25,_d20;setp.gt.u64 _p11,_d37,7;selp.b32 _r39,_r38,2,_p8;shr.u64 _d38,_d1,48;cvt.u32.u64 _r40,_d38;and.b32 _r41,_r40,255;
-setp.gt.u32 _p12,_r32,_r41;selp.b32 _r42,5,26,_p12;selp.b32 _r43,_r42,4,_p7;selp.b32 _r44,_r43,_r39,_p9;selp.b32 _r45,_r44,_r39,_p11;selp.b32 _r246,_r45,_r39,_p10;setp.ne.b32 _p13,_r246,26;
-@_p13 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d28; }and.b32 _r46,_r1,34;setp.ne.b32 _p14,_r46,2;mov.b32 _r246,25;@_p14 bra _L0;mul.wide.u32 _d42,_r32,640;add.s64 _d2,_d27,_d42;
-add.s64 _d39,_d2,260;ld.relaxed.gpu.global.u32 _r47,[_d39];ld.relaxed.gpu.global.u64 _d40,[_d2];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d40; }add.s64 _d124,_d2,384;ld.acquire.gpu.global.u64 _d41,[_d124];
-setp.lt.u64 _p18,_d41,4294967296;cvt.u32.u64 _r49,_d41;sub.s32 _r50,_r49,_r2;setp.gt.s32 _p19,_r50,-1;mov.b32 _r246,26;and.pred _p20,_p18,_p19;@_p20 bra _L1;mov.b32 _r224,0;bra.uni _L2;_L3:
-and.b32 _r220,_r244,8;setp.eq.b32 _p118,_r220,0;mov.b32 _r224,_r244;@_p118 bra _L2;bra.uni _L4;_L2: .pragma "nounroll";ld.b64 _d45,[_d2+192];ld.b64 _d46,[_d45];ld.relaxed.gpu.global.u64 _d44,[_d2];
-cvt.u32.u64 _r51,_d44;shr.u32 _r52,_r51,3;setp.ne.b32 _p21,_r52,0;{ .reg .b32 tmp; mov.b64 {tmp,_r53},_d44; }sub.s32 _r54,_r53,_r52;and.b32 _r55,_r54,31;setp.eq.b32 _p22,_r55,0;
-selp.b32 _r56,-31,0,_p22;selp.b32 _r57,_r56,0,_p21;add.s32 _r58,_r52,_r2;sub.s32 _r59,_r53,_r58;add.s32 _r60,_r59,_r57;setp.gt.s32 _p23,_r60,-1;mov.b32 _r237,26;@_p23 bra _L5;ld.b64 _d5,[_d2+136];
-ld.v2.b64 {_d6,_d7},[_d2+144];ld.v4.b32 {_r3,_r4,_r5,_r61},[_d2+160];mov.b64 _d48,2;atom.release.gpu.global.or.b64 _d47,[_d2],_d48;and.b64 _d49,_d47,2;setp.ne.b64 _p24,_d49,0;@_p24 bra _L5;
-and.b64 _d50,_d47,1;setp.ne.b64 _p25,_d50,0;not.pred _p26,_p25;@_p26 bra _L6;mov.u64 _d133,%%globaltimer;ld.relaxed.gpu.global.u64 _d51,[_d2];and.b64 _d52,_d51,1;setp.ne.b64 _p27,_d52,0;
-not.pred _p28,_p27;@_p28 bra _L6;bra.uni _L7;_L6: mov.b64 _d64,3;atom.acquire.gpu.global.xor.b64 _d63,[_d2],_d64;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d63; }cvt.u32.u64 _r64,_d63;shr.u32 _r65,_r64,3;
-sub.s32 _r7,_r6,_r65;shr.u64 _d65,_d63,2;and.b64 _d66,_d65,1;setp.ne.b64 _p39,_d66,0;setp.eq.b32 _p40,_r65,0;or.pred _p41,_p39,_p40;mov.b32 _r230,_r7;@_p41 bra _L8;bra.uni _L9;_L8:
-setp.eq.b32 _p72,_r230,_r7;@_p72 bra _L10;and.b32 _r27,_r5,1;setp.eq.b32 _p73,_r27,0;@_p73 bra _L11;bra.uni _L12;_L11: fence.acq_rel.gpu;bra.uni _L13;_L14: setp.eq.b32 _p70,_r227,0;@_p70 bra _L8;
-add.s32 _r230,_r227,_r230;sub.s32 _r228,_r230,_r6;_L15: setp.lt.s32 _p71,_r228,0;@_p71 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r66,_r230,_r9;shr.u32 _r67,_r66,5;
-mul.wide.u32 _d83,_r67,8;add.s64 _d68,_d5,_d83;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r68,_r230,32;and.b32 _r69,_r68,_r9;shr.u32 _r70,_r69,5;mul.wide.u32 _d84,_r70,8;add.s64 _d70,_d5,_d84;
-ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r71,_r230,64;and.b32 _r72,_r71,_r9;shr.u32 _r73,_r72,5;mul.wide.u32 _d85,_r73,8;add.s64 _d72,_d5,_d85;ld.relaxed.gpu.global.u64 _d71,[_d72];
-add.s32 _r74,_r230,96;and.b32 _r75,_r74,_r9;shr.u32 _r76,_r75,5;mul.wide.u32 _d86,_r76,8;add.s64 _d74,_d5,_d86;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r77,_r230,128;and.b32 _r78,_r77,_r9;
-shr.u32 _r79,_r78,5;mul.wide.u32 _d87,_r79,8;add.s64 _d76,_d5,_d87;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r80,_r230,160;and.b32 _r81,_r80,_r9;shr.u32 _r82,_r81,5;mul.wide.u32 _d88,_r82,8;
-add.s64 _d78,_d5,_d88;ld.relaxed.gpu.global.u64 _d77,[_d78];add.s32 _r83,_r230,192;and.b32 _r84,_r83,_r9;shr.u32 _r85,_r84,5;mul.wide.u32 _d89,_r85,8;add.s64 _d80,_d5,_d89;
-ld.relaxed.gpu.global.u64 _d79,[_d80];add.s32 _r86,_r230,224;and.b32 _r87,_r86,_r9;shr.u32 _r88,_r87,5;mul.wide.u32 _d90,_r88,8;add.s64 _d82,_d5,_d90;ld.relaxed.gpu.global.u64 _d81,[_d82];
-cvt.u32.u64 _r89,_d67;max.u32 _r17,_r3,32;and.b32 _r90,_r230,_r17;setp.ne.b32 _p42,_r90,0;selp.b32 _r91,-1,0,_p42;xor.b32 _r92,_r89,_r91;and.b32 _r93,_r230,31;shr.u32 _r94,_r92,_r93;not.b32 _r18,_r94;
-setp.eq.b32 _p43,_r18,0;mov.b32 _r226,32;@_p43 bra _L16;add.s32 _r95,_r18,-1;not.b32 _r96,_r18;and.b32 _r97,_r96,_r95;popc.b32 _r226,_r97;_L16: and.b32 _r16,_r230,-32;add.s32 _r230,_r226,_r230;
-sub.s32 _r98,_r230,_r16;add.s32 _r99,_r98,-32;setp.lt.s32 _p44,_r99,0;@_p44 bra _L17;cvt.u32.u64 _r100,_d69;and.b32 _r101,_r230,_r17;setp.ne.b32 _p45,_r101,0;selp.b32 _r102,-1,0,_p45;
-xor.b32 _r103,_r100,_r102;and.b32 _r104,_r230,31;shr.u32 _r105,_r103,_r104;not.b32 _r20,_r105;setp.eq.b32 _p46,_r20,0;mov.b32 _r229,32;@_p46 bra _L18;add.s32 _r106,_r20,-1;not.b32 _r107,_r20;
-and.b32 _r108,_r107,_r106;popc.b32 _r229,_r108;_L18: add.s32 _r230,_r229,_r230;_L17: sub.s32 _r109,_r230,_r16;add.s32 _r110,_r109,-64;setp.lt.s32 _p47,_r110,0;@_p47 bra _L19;cvt.u32.u64 _r10,_d71;
-and.b32 _r111,_r230,_r17;setp.ne.b32 _p48,_r111,0;selp.b32 _r112,-1,0,_p48;xor.b32 _r113,_r10,_r112;and.b32 _r114,_r230,31;shr.u32 _r115,_r113,_r114;not.b32 _r21,_r115;setp.eq.b32 _p49,_r21,0;
-mov.b32 _r231,32;@_p49 bra _L20;add.s32 _r116,_r21,-1;not.b32 _r117,_r21;and.b32 _r118,_r117,_r116;popc.b32 _r231,_r118;_L20: add.s32 _r230,_r231,_r230;_L19: sub.s32 _r119,_r230,_r16;
-add.s32 _r120,_r119,-96;setp.lt.s32 _p50,_r120,0;@_p50 bra _L21;cvt.u32.u64 _r11,_d73;and.b32 _r121,_r230,_r17;setp.ne.b32 _p51,_r121,0;selp.b32 _r122,-1,0,_p51;xor.b32 _r123,_r11,_r122;
-and.b32 _r124,_r230,31;shr.u32 _r125,_r123,_r124;not.b32 _r22,_r125;setp.eq.b32 _p52,_r22,0;mov.b32 _r232,32;@_p52 bra _L22;add.s32 _r126,_r22,-1;not.b32 _r127,_r22;and.b32 _r128,_r127,_r126;
-popc.b32 _r232,_r128;_L22: add.s32 _r230,_r232,_r230;_L21: sub.s32 _r129,_r230,_r16;add.s32 _r130,_r129,-128;setp.lt.s32 _p53,_r130,0;@_p53 bra _L23;cvt.u32.u64 _r12,_d75;and.b32 _r131,_r230,_r17;
-setp.ne.b32 _p54,_r131,0;selp.b32 _r132,-1,0,_p54;xor.b32 _r133,_r12,_r132;and.b32 _r134,_r230,31;shr.u32 _r135,_r133,_r134;not.b32 _r23,_r135;setp.eq.b32 _p55,_r23,0;mov.b32 _r233,32;@_p55 bra _L24;
-add.s32 _r136,_r23,-1;not.b32 _r137,_r23;and.b32 _r138,_r137,_r136;popc.b32 _r233,_r138;_L24: add.s32 _r230,_r233,_r230;_L23: sub.s32 _r139,_r230,_r16;add.s32 _r140,_r139,-160;
-setp.lt.s32 _p56,_r140,0;@_p56 bra _L25;cvt.u32.u64 _r13,_d77;and.b32 _r141,_r230,_r17;setp.ne.b32 _p57,_r141,0;selp.b32 _r142,-1,0,_p57;xor.b32 _r143,_r13,_r142;and.b32 _r144,_r230,31;
-shr.u32 _r145,_r143,_r144;not.b32 _r24,_r145;setp.eq.b32 _p58,_r24,0;mov.b32 _r234,32;@_p58 bra _L26;add.s32 _r146,_r24,-1;not.b32 _r147,_r24;and.b32 _r148,_r147,_r146;popc.b32 _r234,_r148;_L26:
-add.s32 _r230,_r234,_r230;_L25: sub.s32 _r149,_r230,_r16;add.s32 _r150,_r149,-192;setp.lt.s32 _p59,_r150,0;@_p59 bra _L27;cvt.u32.u64 _r14,_d79;and.b32 _r151,_r230,_r17;setp.ne.b32 _p60,_r151,0;
-selp.b32 _r152,-1,0,_p60;xor.b32 _r153,_r14,_r152;and.b32 _r154,_r230,31;shr.u32 _r155,_r153,_r154;not.b32 _r25,_r155;setp.eq.b32 _p61,_r25,0;mov.b32 _r235,32;@_p61 bra _L28;add.s32 _r156,_r25,-1;
-not.b32 _r157,_r25;and.b32 _r158,_r157,_r156;popc.b32 _r235,_r158;_L28: add.s32 _r230,_r235,_r230;_L27: sub.s32 _r159,_r230,_r16;add.s32 _r160,_r159,-224;setp.lt.s32 _p62,_r160,0;@_p62 bra _L29;
-cvt.u32.u64 _r15,_d81;and.b32 _r161,_r230,_r17;setp.ne.b32 _p63,_r161,0;selp.b32 _r162,-1,0,_p63;xor.b32 _r163,_r15,_r162;and.b32 _r164,_r230,31;shr.u32 _r165,_r163,_r164;not.b32 _r26,_r165;
-setp.eq.b32 _p64,_r26,0;mov.b32 _r236,32;@_p64 bra _L30;add.s32 _r166,_r26,-1;not.b32 _r167,_r26;and.b32 _r168,_r167,_r166;popc.b32 _r236,_r168;_L30: add.s32 _r230,_r236,_r230;_L29:
-add.s32 _r169,_r16,256;setp.ne.b32 _p65,_r230,_r169;sub.s32 _r228,_r230,_r6;setp.lt.s32 _p66,_r228,0;and.pred _p67,_p65,_p66;@_p67 bra _L31;bra.uni _L15;_L31: and.b32 _r170,_r230,31;
-or.b32 _r171,_r170,32;mov.b64 _d94,1;shl.b64 _d93,_d94,_r171;and.b32 _r172,_r230,_r9;shr.u32 _r173,_r172,5;mul.wide.u32 _d95,_r173,8;add.s64 _d92,_d5,_d95;
-atom.relaxed.gpu.global.or.b64 _d91,[_d92],_d93;and.b32 _r174,_r230,_r17;setp.ne.b32 _p68,_r174,0;cvt.u32.u64 _r175,_d91;selp.b32 _r176,-1,0,_p68;xor.b32 _r177,_r175,_r176;shr.u32 _r178,_r177,_r170;
-not.b32 _r19,_r178;setp.eq.b32 _p69,_r19,0;mov.b32 _r227,32;@_p69 bra _L14;add.s32 _r179,_r19,-1;not.b32 _r180,_r19;and.b32 _r181,_r180,_r179;popc.b32 _r227,_r181;bra.uni _L14;_L7: mov.b32 _r225,0;
-bra.uni _L32;_L33: ld.relaxed.gpu.global.u64 _d58,[_d2];and.b64 _d59,_d58,1;setp.ne.b64 _p32,_d59,0;not.pred _p33,_p32;@_p33 bra _L6;_L32: .pragma "nounroll";mov.u64 _d8,%%globaltimer;
-sub.s64 _d9,_d8,_d133;ld.b64 _d53,[_d2+192];ld.b64 _d54,[_d53];shr.u64 _d55,_d54,3;setp.le.u64 _p29,_d9,_d55;@_p29 bra _L34;add.s32 _r225,_r225,1;setp.eq.b32 _p30,_r225,8;mov.b64 _d133,_d8;
-@_p30 bra _L35;_L34: setp.gt.u64 _p31,_d9,32000;@_p31 bra _L36;bra.uni _L33;_L36: shr.u64 _d56,_d9,7;min.u64 _d57,_d56,4000;cvt.u32.u64 _r62,_d57;nanosleep.u32 _r62;bra.uni _L33;_L12:
-fence.acq_rel.sys;_L13: and.b32 _r183,_r230,65535;prmt.b32 _r182,_r183,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r182;setp.eq.b64 _p74,_d7,0;@_p74 bra _L10;@_p73 bra _L37;bra.uni _L38;_L37:
-fence.acq_rel.gpu;bra.uni _L39;_L38: fence.acq_rel.sys;_L39: shr.u32 _r184,_r182,8;prmt.b32 _r185,_r4,0,0x123U;shr.u32 _r186,_r185,8;cvt.u64.u32 _d97,_r186;shl.b64 _d98,_d97,32;cvt.u64.u32 _d99,_r184;
-or.b64 _d96,_d98,_d99;st.mmio.relaxed.sys.global.u64 [_d7],_d96;_L10: sub.s32 _r188,_r230,_r7;mul.wide.u32 _d102,_r188,8;not.b64 _d103,_d102;mov.u32 _r187,%%lanemask_lt; shr.u32 _r187,_r187,31;
-cvt.u64.u32 _d104,_r187;or.b64 _d101,_d104,_d103;atom.release.gpu.global.add.u64 _d100,[_d2],_d101;_L5: shr.u64 _d4,_d46,3;ld.b64 _d12,[_d2+192];mov.pred _p131,0;mov.u64 _d105,%%globaltimer;_L40:
-.pragma "nounroll";setp.ne.b32 _p75,_r237,26;mov.b32 _r240,_r237;@_p75 bra _L41;ld.acquire.gpu.global.u64 _d137,[_d124];setp.gt.u64 _p76,_d137,4294967295;cvt.u32.u64 _r189,_d137;
-sub.s32 _r238,_r189,_r2;setp.gt.s32 _p77,_r238,-1;or.pred _p78,_p76,_p77;@_p78 bra _L42;ld.b32 _r190,[_d2+168];and.b32 _r28,_r190,1;setp.eq.b32 _p79,_r28,0;add.s64 _d113,_d2,520;@_p79 bra _L43;
-bra.uni _L44;_L43: ld.b64 _d13,[_d2+176];add.s64 _d106,_d13,60;ld.acquire.sys.global.u32 _r194,[_d106];prmt.b32 _r29,_r194,0,0x123U;and.b32 _r195,_r29,240;setp.ne.b32 _p82,_r195,208;@_p82 bra _L45;
-add.s64 _d111,_d13,52;ld.relaxed.sys.global.u32 _r197,[_d111];ld.b64 _d14,[_d2+248];setp.eq.b64 _p84,_d14,0;@_p84 bra _L46;ld.acquire.sys.global.u32 _r199,[_d14];setp.ne.b32 _p85,_r199,0;
-mov.b64 _d135,34359738368;@_p85 bra _L47;_L46: shr.u32 _r198,_r197,24;cvt.u16.u32 _s1,_r198;add.s16 _s5,_s1,-18;setp.lt.u16 _p86,_s5,2;@_p86 bra _L48;mov.b64 _d135,34359738368;
-setp.eq.b16 _p87,_s1,240;@_p87 bra _L47;setp.ne.b16 _p88,_s1,21;@_p88 bra _L49;bra.uni _L47;_L49: mov.b64 _d135,30064771072;bra.uni _L47;_L44: ld.relaxed.gpu.global.u32 _r191,[_d113];
-setp.eq.b32 _p80,_r191,0;@_p80 bra _L50;bra.uni _L51;_L50: mov.b32 _r193,1;atom.relaxed.gpu.global.or.b32 _r192,[_d113],_r193;setp.eq.b32 _p81,_r192,0;@_p81 bra _L43;bra.uni _L51;_L45:
-add.s32 _r196,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r196; }cvt.u16.u64 _s3,_d137;setp.eq.b16 _p83,_s2,_s3;@_p83 bra _L52;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d107,_s4;add.s64 _d108,_d137,_d107;
-and.b64 _d110,_d108,4294967295;atom.release.gpu.global.cas.b64 _d109,[_d124],_d137,_d110;bra.uni _L52;_L48: mov.b64 _d135,38654705664;_L47: ld.relaxed.gpu.global.u64 _d136,[_d124];_L53:
-.pragma "nounroll";setp.gt.u64 _p89,_d136,4294967295;@_p89 bra _L52;or.b64 _d112,_d136,_d135;atom.release.gpu.global.cas.b64 _d15,[_d124],_d136,_d112;setp.eq.b64 _p90,_d15,_d136;mov.b64 _d136,_d15;
-@_p90 bra _L52;bra.uni _L53;_L52: @_p79 bra _L51;mov.b32 _r200,0;st.relaxed.gpu.global.u32 [_d113],_r200;_L51: ld.acquire.gpu.global.u64 _d137,[_d124];cvt.u32.u64 _r201,_d137;sub.s32 _r238,_r201,_r2;
-_L42: setp.lt.u64 _p91,_d137,4294967296;setp.lt.s32 _p92,_r238,0;mov.b32 _r240,26;and.pred _p93,_p91,_p92;@_p93 bra _L41;{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d137; }
-setp.gt.u64 _p94,_d137,111669149695;selp.b32 _r30,24,_r202,_p94;mov.b32 _r239,7;setp.eq.b32 _p95,_r30,10;@_p95 bra _L54;setp.eq.b32 _p96,_r30,6;@_p96 bra _L54;setp.ne.b32 _p97,_r30,0;@_p97 bra _L55;
-mov.b32 _r239,26;bra.uni _L54;_L55: mov.b32 _r239,_r30;_L54: setp.eq.b32 _p98,_r239,26;selp.b32 _r240,0,_r239,_p98;_L41: setp.ne.b32 _p99,_r240,26;or.pred _p100,_p131,_p99;selp.b32 _r241,_r240,6,_p99;
-@_p100 bra _L56;mov.u64 _d114,%%globaltimer;sub.s64 _d16,_d114,_d105;min.u64 _d115,_d4,3000;setp.gt.u64 _p101,_d115,_d16;@_p101 bra _L57;shr.u64 _d116,_d114,17;cvt.u32.u64 _r203,_d116;
-or.b32 _r207,_r203,1;add.s64 _d117,_d12,32;ld.relaxed.gpu.global.u32 _r206,[_d117];sub.s32 _r204,_r206,_r207;setp.lt.u32 _p102,_r204,3;@_p102 bra _L57;setp.ne.b32 _p103,_r206,0;@_p103 bra _L58;
-bra.uni _L59;_L58: atom.relaxed.gpu.global.cas.b32 _r205,[_d117],_r206,_r207;setp.eq.b32 _p104,_r205,_r206;@_p104 bra _L59;bra.uni _L57;_L59: ld.b64 _d17,[_d12+24];setp.eq.b64 _p105,_d17,0;
-mov.pred _p132,0;@_p105 bra _L60;ld.relaxed.sys.global.u32 _r208,[_d17];setp.ne.b32 _p132,_r208,0;_L60: setp.eq.b32 _p106,_r206,0;xor.pred _p107,_p106,_p132;not.pred _p108,_p107;@_p108 bra _L61;
-selp.b32 _r209,0,_r207,_p132;st.relaxed.gpu.global.u32 [_d117],_r209;_L61: mov.b32 _r241,10;@_p132 bra _L56;_L57: setp.ge.u64 _p131,_d16,_d4;setp.lt.u64 _p109,_d16,32001;@_p109 bra _L40;
-shr.u64 _d118,_d16,7;min.u64 _d119,_d118,4000;cvt.u32.u64 _r210,_d119;nanosleep.u32 _r210;bra.uni _L40;_L56: setp.eq.b32 _p111,_r241,6;@_p111 bra _L62;bra.uni _L63;_L62: ld.b64 _d120,[_d2+184];
-setp.eq.b64 _p113,_d120,0;mov.b32 _r243,0;mov.b32 _r242,_r243;@_p113 bra _L64;ld.relaxed.sys.global.u32 _r242,[_d120];_L64: ld.b64 _d121,[_d2+192];ld.b64 _d122,[_d121+8];setp.eq.b64 _p114,_d122,0;
-@_p114 bra _L65;ld.relaxed.sys.global.u32 _r211,[_d122];shl.b32 _r212,_r211,4;and.b32 _r243,_r212,65520;_L65: ld.acquire.gpu.global.u64 _d123,[_d124];cvt.u32.u64 _r213,_d123;add.s32 _r214,_r242,_r213;
-shl.b32 _r215,_r214,16;or.b32 _r244,_r215,_r243;xor.b32 _r216,_r244,_r224;setp.gt.u32 _p115,_r216,65535;@_p115 bra _L3;setp.gt.u32 _p116,_r216,15;or.pred _p117,_p114,_p116;and.b32 _r217,_r224,15;
-selp.b32 _r218,1,0,_p117;add.s32 _r219,_r217,_r218;or.b32 _r244,_r219,_r244;bra.uni _L3;_L35: ld.relaxed.gpu.global.u64 _d134,[_d124];_L66: .pragma "nounroll";shr.u64 _d10,_d134,32;
-setp.ne.b64 _p34,_d10,0;@_p34 bra _L67;or.b64 _d60,_d134,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d124],_d134,_d60;setp.eq.b64 _p38,_d11,_d134;mov.b32 _r237,6;mov.b64 _d134,_d11;
-@_p38 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r63,_d10;setp.gt.u64 _p35,_d134,111669149695;selp.b32 _r8,24,_r63,_p35;mov.b32 _r237,7;setp.eq.b32 _p36,_r8,6;@_p36 bra _L68;setp.eq.b32 _p37,_r8,10;
-@_p37 bra _L68;mov.b32 _r237,_r8;_L68: mov.b64 _d62,4;atom.relaxed.gpu.global.or.b64 _d61,[_d2],_d62;bra.uni _L5;_L63: setp.eq.b32 _p112,_r241,0;@_p112 bra _L69;bra.uni _L4;_L69: mov.b32 _r245,0;
-bra.uni _L70;_L4: setp.gt.u32 _p110,_r241,25;selp.b32 _r245,24,_r241,_p110;ld.relaxed.gpu.global.u64 _d138,[_d124];_L71: .pragma "nounroll";shr.u64 _d18,_d138,32;setp.ne.b64 _p119,_d18,0;
-@_p119 bra _L72;cvt.u64.u32 _d126,_r245;shl.b64 _d127,_d126,32;or.b64 _d125,_d138,_d127;atom.release.gpu.global.cas.b64 _d19,[_d124],_d138,_d125;setp.eq.b64 _p123,_d19,_d138;mov.b64 _d138,_d19;
-@_p123 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r221,_d18;setp.gt.u64 _p120,_d138,111669149695;selp.b32 _r31,24,_r221,_p120;mov.b32 _r245,7;setp.eq.b32 _p121,_r31,6;@_p121 bra _L73;
-setp.eq.b32 _p122,_r31,10;@_p122 bra _L73;mov.b32 _r245,_r31;_L73: mov.b64 _d129,4;atom.relaxed.gpu.global.or.b64 _d128,[_d2],_d129;_L70: setp.eq.b32 _p124,_r245,0;selp.b32 _r246,26,_r245,_p124;_L1:
-setp.ne.b32 _p125,_r246,26;@_p125 bra _L0;and.b32 _r48,_r1,4;setp.eq.b64 _p15,_d30,0;add.s64 _d43,_d30,_d20;setp.eq.b32 _p16,_r48,0;setp.ne.b32 _p17,_r47,0;mov.b64 _d21,%6;selp.b64 _d3,0,_d43,_p15;
-or.pred _p1,_p16,_p17;@_p1 bra _L74;bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76: atom.relaxed.sys.global.add.u64 _d139,[_d3],_d21;add.s64 _d130,_d2,512;
-mov.b64 _d131,0;st.relaxed.gpu.global.u64 [_d130],_d131;@_p1 bra _L77;bra.uni _L78;_L77: fence.acq_rel.sys;mov.b32 _r246,26;bra.uni _L0;_L78: fence.acq_rel.gpu;mov.b32 _r246,26;_L0:
-setp.ne.b32 _p126,_r246,26;setp.eq.b32 _p127,_r246,26;selp.b32 _r222,0,_r246,_p127;setp.lt.u32 _p128,_r222,26;selp.b32 _r247,_r222,24,_p128;@_p126 bra _L79;mov.b64 _d132,%8;setp.eq.b64 _p129,_d132,0;
-mov.b32 _r247,26;@_p129 bra _L79;mov.b64 _out,_d139;mov.b32 _wrote,1;_L79: setp.eq.b32 _p130,_r247,26;selp.b32 _r223,0,_r247,_p130;mov.b32 _v0,_r223;_end: mov.b32 %0,_v0;mov.b64 %1,_out;
-mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<137>;.reg .b16 _s<6>;.reg .b32 _r<268>;.reg .b64 _d<169>;mov.b64 _d27,%3;mov.b64 _d1,%4;
+shr.u64 _d23,_d1,59;setp.ne.b64 _p2,_d23,5;setp.ne.b64 _p3,_d23,0;selp.b32 _r34,11,1,_p3;selp.b32 _r266,_r34,1,_p2;and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p4,_d24,3314649325744685056;
+setp.eq.b64 _p5,_d27,0;mov.b64 _d168,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r33,%7;mov.b64 _d21,%5;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;
+ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];add.s64 _d34,_d25,_d21;and.b64 _d35,_d34,7;setp.eq.b64 _p7,_d35,0;
+shr.u64 _d36,_d29,40;cvt.u32.u64 _r35,_d36;cvt.u32.u64 _r36,_d1;setp.eq.b32 _p8,_r35,_r36;shr.u64 _d37,_d29,39;cvt.u32.u64 _r37,_d37;shl.b32 _r38,_r36,1;setp.eq.b32 _p9,_r37,_r38;
+selp.b32 _r39,3,1,_p9;setp.ge.u64 _p10,_d26,_d21;sub.s64 _d38,_d26,_d21;setp.gt.u64 _p11,_d38,7;selp.b32 _r40,_r39,2,_p8;shr.u64 _d39,_d1,48;cvt.u32.u64 _r41,_d39;and.b32 _r42,_r41,255;
+setp.gt.u32 _p12,_r33,_r42;selp.b32 _r43,5,26,_p12;selp.b32 _r44,_r43,4,_p7;selp.b32 _r45,_r44,_r40,_p9;selp.b32 _r46,_r45,_r40,_p11;selp.b32 _r266,_r46,_r40,_p10;setp.ne.b32 _p13,_r266,26;
+@_p13 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d29; }and.b32 _r47,_r1,34;setp.ne.b32 _p14,_r47,2;mov.b32 _r266,25;@_p14 bra _L0;mul.wide.u32 _d43,_r33,640;add.s64 _d3,_d28,_d43;
+add.s64 _d40,_d3,260;ld.relaxed.gpu.global.u32 _r48,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d41; }add.s64 _d131,_d3,384;ld.acquire.gpu.global.u64 _d42,[_d131];
+setp.lt.u64 _p18,_d42,4294967296;cvt.u32.u64 _r50,_d42;sub.s32 _r51,_r50,_r2;setp.gt.s32 _p19,_r51,-1;mov.b32 _r266,26;and.pred _p20,_p18,_p19;@_p20 bra _L1;cvt.u64.u32 _d2,_r33;
+mad.lo.s64 _d139,_d2,640,_d28;mov.b32 _r243,0;mov.b64 _d161,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d45,[_d3];cvt.u32.u64 _r52,_d45;shr.u32 _r53,_r52,3;setp.ne.b32 _p21,_r53,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r54},_d45; }sub.s32 _r55,_r54,_r53;and.b32 _r56,_r55,31;setp.eq.b32 _p22,_r56,0;selp.b32 _r57,-31,0,_p22;selp.b32 _r58,_r57,0,_p21;add.s32 _r59,_r53,_r2;
+sub.s32 _r60,_r54,_r59;add.s32 _r61,_r60,_r58;setp.gt.s32 _p23,_r61,-1;mov.b32 _r256,26;@_p23 bra _L3;ld.b64 _d5,[_d3+136];ld.v2.b64 {_d6,_d7},[_d3+144];ld.v4.b32 {_r3,_r4,_r5,_r62},[_d3+160];
+mov.b64 _d47,2;atom.release.gpu.global.or.b64 _d46,[_d3],_d47;and.b64 _d48,_d46,2;setp.ne.b64 _p24,_d48,0;@_p24 bra _L3;and.b64 _d49,_d46,1;setp.ne.b64 _p25,_d49,0;not.pred _p26,_p25;@_p26 bra _L4;
+mov.u64 _d162,%%globaltimer;ld.relaxed.gpu.global.u64 _d50,[_d3];and.b64 _d51,_d50,1;setp.ne.b64 _p27,_d51,0;not.pred _p28,_p27;@_p28 bra _L4;bra.uni _L5;_L4: mov.b64 _d63,3;
+atom.acquire.gpu.global.xor.b64 _d62,[_d3],_d63;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d62; }cvt.u32.u64 _r65,_d62;shr.u32 _r66,_r65,3;sub.s32 _r7,_r6,_r66;shr.u64 _d64,_d62,2;and.b64 _d65,_d64,1;
+setp.ne.b64 _p39,_d65,0;setp.eq.b32 _p40,_r66,0;or.pred _p41,_p39,_p40;mov.b32 _r249,_r7;@_p41 bra _L6;bra.uni _L7;_L6: setp.eq.b32 _p72,_r249,_r7;@_p72 bra _L8;and.b32 _r27,_r5,1;
+setp.eq.b32 _p73,_r27,0;@_p73 bra _L9;bra.uni _L10;_L9: fence.acq_rel.gpu;bra.uni _L11;_L12: setp.eq.b32 _p70,_r246,0;@_p70 bra _L6;add.s32 _r249,_r246,_r249;sub.s32 _r247,_r249,_r6;_L13:
+setp.lt.s32 _p71,_r247,0;@_p71 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r67,_r249,_r9;shr.u32 _r68,_r67,5;mul.wide.u32 _d82,_r68,8;add.s64 _d67,_d5,_d82;
+ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r69,_r249,32;and.b32 _r70,_r69,_r9;shr.u32 _r71,_r70,5;mul.wide.u32 _d83,_r71,8;add.s64 _d69,_d5,_d83;ld.relaxed.gpu.global.u64 _d68,[_d69];
+add.s32 _r72,_r249,64;and.b32 _r73,_r72,_r9;shr.u32 _r74,_r73,5;mul.wide.u32 _d84,_r74,8;add.s64 _d71,_d5,_d84;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r75,_r249,96;and.b32 _r76,_r75,_r9;
+shr.u32 _r77,_r76,5;mul.wide.u32 _d85,_r77,8;add.s64 _d73,_d5,_d85;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r78,_r249,128;and.b32 _r79,_r78,_r9;shr.u32 _r80,_r79,5;mul.wide.u32 _d86,_r80,8;
+add.s64 _d75,_d5,_d86;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r81,_r249,160;and.b32 _r82,_r81,_r9;shr.u32 _r83,_r82,5;mul.wide.u32 _d87,_r83,8;add.s64 _d77,_d5,_d87;
+ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r84,_r249,192;and.b32 _r85,_r84,_r9;shr.u32 _r86,_r85,5;mul.wide.u32 _d88,_r86,8;add.s64 _d79,_d5,_d88;ld.relaxed.gpu.global.u64 _d78,[_d79];
+add.s32 _r87,_r249,224;and.b32 _r88,_r87,_r9;shr.u32 _r89,_r88,5;mul.wide.u32 _d89,_r89,8;add.s64 _d81,_d5,_d89;ld.relaxed.gpu.global.u64 _d80,[_d81];cvt.u32.u64 _r90,_d66;max.u32 _r17,_r3,32;
+and.b32 _r91,_r249,_r17;setp.ne.b32 _p42,_r91,0;selp.b32 _r92,-1,0,_p42;xor.b32 _r93,_r90,_r92;and.b32 _r94,_r249,31;shr.u32 _r95,_r93,_r94;not.b32 _r18,_r95;setp.eq.b32 _p43,_r18,0;mov.b32 _r245,32;
+@_p43 bra _L14;add.s32 _r96,_r18,-1;not.b32 _r97,_r18;and.b32 _r98,_r97,_r96;popc.b32 _r245,_r98;_L14: and.b32 _r16,_r249,-32;add.s32 _r249,_r245,_r249;sub.s32 _r99,_r249,_r16;add.s32 _r100,_r99,-32;
+setp.lt.s32 _p44,_r100,0;@_p44 bra _L15;cvt.u32.u64 _r101,_d68;and.b32 _r102,_r249,_r17;setp.ne.b32 _p45,_r102,0;selp.b32 _r103,-1,0,_p45;xor.b32 _r104,_r101,_r103;and.b32 _r105,_r249,31;
+shr.u32 _r106,_r104,_r105;not.b32 _r20,_r106;setp.eq.b32 _p46,_r20,0;mov.b32 _r248,32;@_p46 bra _L16;add.s32 _r107,_r20,-1;not.b32 _r108,_r20;and.b32 _r109,_r108,_r107;popc.b32 _r248,_r109;_L16:
+add.s32 _r249,_r248,_r249;_L15: sub.s32 _r110,_r249,_r16;add.s32 _r111,_r110,-64;setp.lt.s32 _p47,_r111,0;@_p47 bra _L17;cvt.u32.u64 _r10,_d70;and.b32 _r112,_r249,_r17;setp.ne.b32 _p48,_r112,0;
+selp.b32 _r113,-1,0,_p48;xor.b32 _r114,_r10,_r113;and.b32 _r115,_r249,31;shr.u32 _r116,_r114,_r115;not.b32 _r21,_r116;setp.eq.b32 _p49,_r21,0;mov.b32 _r250,32;@_p49 bra _L18;add.s32 _r117,_r21,-1;
+not.b32 _r118,_r21;and.b32 _r119,_r118,_r117;popc.b32 _r250,_r119;_L18: add.s32 _r249,_r250,_r249;_L17: sub.s32 _r120,_r249,_r16;add.s32 _r121,_r120,-96;setp.lt.s32 _p50,_r121,0;@_p50 bra _L19;
+cvt.u32.u64 _r11,_d72;and.b32 _r122,_r249,_r17;setp.ne.b32 _p51,_r122,0;selp.b32 _r123,-1,0,_p51;xor.b32 _r124,_r11,_r123;and.b32 _r125,_r249,31;shr.u32 _r126,_r124,_r125;not.b32 _r22,_r126;
+setp.eq.b32 _p52,_r22,0;mov.b32 _r251,32;@_p52 bra _L20;add.s32 _r127,_r22,-1;not.b32 _r128,_r22;and.b32 _r129,_r128,_r127;popc.b32 _r251,_r129;_L20: add.s32 _r249,_r251,_r249;_L19:
+sub.s32 _r130,_r249,_r16;add.s32 _r131,_r130,-128;setp.lt.s32 _p53,_r131,0;@_p53 bra _L21;cvt.u32.u64 _r12,_d74;and.b32 _r132,_r249,_r17;setp.ne.b32 _p54,_r132,0;selp.b32 _r133,-1,0,_p54;
+xor.b32 _r134,_r12,_r133;and.b32 _r135,_r249,31;shr.u32 _r136,_r134,_r135;not.b32 _r23,_r136;setp.eq.b32 _p55,_r23,0;mov.b32 _r252,32;@_p55 bra _L22;add.s32 _r137,_r23,-1;not.b32 _r138,_r23;
+and.b32 _r139,_r138,_r137;popc.b32 _r252,_r139;_L22: add.s32 _r249,_r252,_r249;_L21: sub.s32 _r140,_r249,_r16;add.s32 _r141,_r140,-160;setp.lt.s32 _p56,_r141,0;@_p56 bra _L23;cvt.u32.u64 _r13,_d76;
+and.b32 _r142,_r249,_r17;setp.ne.b32 _p57,_r142,0;selp.b32 _r143,-1,0,_p57;xor.b32 _r144,_r13,_r143;and.b32 _r145,_r249,31;shr.u32 _r146,_r144,_r145;not.b32 _r24,_r146;setp.eq.b32 _p58,_r24,0;
+mov.b32 _r253,32;@_p58 bra _L24;add.s32 _r147,_r24,-1;not.b32 _r148,_r24;and.b32 _r149,_r148,_r147;popc.b32 _r253,_r149;_L24: add.s32 _r249,_r253,_r249;_L23: sub.s32 _r150,_r249,_r16;
+add.s32 _r151,_r150,-192;setp.lt.s32 _p59,_r151,0;@_p59 bra _L25;cvt.u32.u64 _r14,_d78;and.b32 _r152,_r249,_r17;setp.ne.b32 _p60,_r152,0;selp.b32 _r153,-1,0,_p60;xor.b32 _r154,_r14,_r153;
+and.b32 _r155,_r249,31;shr.u32 _r156,_r154,_r155;not.b32 _r25,_r156;setp.eq.b32 _p61,_r25,0;mov.b32 _r254,32;@_p61 bra _L26;add.s32 _r157,_r25,-1;not.b32 _r158,_r25;and.b32 _r159,_r158,_r157;
+popc.b32 _r254,_r159;_L26: add.s32 _r249,_r254,_r249;_L25: sub.s32 _r160,_r249,_r16;add.s32 _r161,_r160,-224;setp.lt.s32 _p62,_r161,0;@_p62 bra _L27;cvt.u32.u64 _r15,_d80;and.b32 _r162,_r249,_r17;
+setp.ne.b32 _p63,_r162,0;selp.b32 _r163,-1,0,_p63;xor.b32 _r164,_r15,_r163;and.b32 _r165,_r249,31;shr.u32 _r166,_r164,_r165;not.b32 _r26,_r166;setp.eq.b32 _p64,_r26,0;mov.b32 _r255,32;@_p64 bra _L28;
+add.s32 _r167,_r26,-1;not.b32 _r168,_r26;and.b32 _r169,_r168,_r167;popc.b32 _r255,_r169;_L28: add.s32 _r249,_r255,_r249;_L27: add.s32 _r170,_r16,256;setp.ne.b32 _p65,_r249,_r170;
+sub.s32 _r247,_r249,_r6;setp.lt.s32 _p66,_r247,0;and.pred _p67,_p65,_p66;@_p67 bra _L29;bra.uni _L13;_L29: and.b32 _r171,_r249,31;or.b32 _r172,_r171,32;mov.b64 _d93,1;shl.b64 _d92,_d93,_r172;
+and.b32 _r173,_r249,_r9;shr.u32 _r174,_r173,5;mul.wide.u32 _d94,_r174,8;add.s64 _d91,_d5,_d94;atom.relaxed.gpu.global.or.b64 _d90,[_d91],_d92;and.b32 _r175,_r249,_r17;setp.ne.b32 _p68,_r175,0;
+cvt.u32.u64 _r176,_d90;selp.b32 _r177,-1,0,_p68;xor.b32 _r178,_r176,_r177;shr.u32 _r179,_r178,_r171;not.b32 _r19,_r179;setp.eq.b32 _p69,_r19,0;mov.b32 _r246,32;@_p69 bra _L12;add.s32 _r180,_r19,-1;
+not.b32 _r181,_r19;and.b32 _r182,_r181,_r180;popc.b32 _r246,_r182;bra.uni _L12;_L5: mov.b32 _r244,0;bra.uni _L30;_L31: ld.relaxed.gpu.global.u64 _d57,[_d3];and.b64 _d58,_d57,1;setp.ne.b64 _p32,_d58,0;
+not.pred _p33,_p32;@_p33 bra _L4;_L30: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d162;ld.b64 _d52,[_d3+192];ld.b64 _d53,[_d52];shr.u64 _d54,_d53,3;setp.le.u64 _p29,_d9,_d54;
+@_p29 bra _L32;add.s32 _r244,_r244,1;setp.eq.b32 _p30,_r244,8;mov.b64 _d162,_d8;@_p30 bra _L33;_L32: setp.gt.u64 _p31,_d9,32000;@_p31 bra _L34;bra.uni _L31;_L34: shr.u64 _d55,_d9,7;
+min.u64 _d56,_d55,4000;cvt.u32.u64 _r63,_d56;nanosleep.u32 _r63;bra.uni _L31;_L10: fence.acq_rel.sys;_L11: and.b32 _r184,_r249,65535;prmt.b32 _r183,_r184,0,0x123U;
+st.relaxed.sys.global.u32 [_d6],_r183;setp.eq.b64 _p74,_d7,0;@_p74 bra _L8;@_p73 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L36: fence.acq_rel.sys;_L37: shr.u32 _r185,_r183,8;
+prmt.b32 _r186,_r4,0,0x123U;shr.u32 _r187,_r186,8;cvt.u64.u32 _d96,_r187;shl.b64 _d97,_d96,32;cvt.u64.u32 _d98,_r185;or.b64 _d95,_d97,_d98;st.mmio.relaxed.sys.global.u64 [_d7],_d95;_L8:
+sub.s32 _r189,_r249,_r7;mul.wide.u32 _d101,_r189,8;not.b64 _d102,_d101;mov.u32 _r188,%%lanemask_lt; shr.u32 _r188,_r188,31;cvt.u64.u32 _d103,_r188;or.b64 _d100,_d103,_d102;
+atom.release.gpu.global.add.u64 _d99,[_d3],_d100;_L3: mov.u64 _d104,%%globaltimer;ld.b64 _d12,[_d3+192];mov.pred _p135,0;_L38: .pragma "nounroll";setp.ne.b32 _p75,_r256,26;mov.b32 _r259,_r256;
+@_p75 bra _L39;ld.acquire.gpu.global.u64 _d166,[_d131];setp.gt.u64 _p76,_d166,4294967295;cvt.u32.u64 _r190,_d166;sub.s32 _r257,_r190,_r2;setp.gt.s32 _p77,_r257,-1;or.pred _p78,_p76,_p77;
+@_p78 bra _L40;ld.b32 _r191,[_d3+168];and.b32 _r28,_r191,1;setp.eq.b32 _p79,_r28,0;add.s64 _d112,_d3,528;@_p79 bra _L41;bra.uni _L42;_L41: ld.b64 _d13,[_d3+176];add.s64 _d105,_d13,60;
+ld.acquire.sys.global.u32 _r195,[_d105];prmt.b32 _r29,_r195,0,0x123U;and.b32 _r196,_r29,240;setp.ne.b32 _p82,_r196,208;@_p82 bra _L43;add.s64 _d110,_d13,52;ld.relaxed.sys.global.u32 _r198,[_d110];
+ld.b64 _d14,[_d3+248];setp.eq.b64 _p84,_d14,0;@_p84 bra _L44;ld.acquire.sys.global.u32 _r200,[_d14];setp.ne.b32 _p85,_r200,0;mov.b64 _d164,34359738368;@_p85 bra _L45;_L44: shr.u32 _r199,_r198,24;
+cvt.u16.u32 _s1,_r199;add.s16 _s5,_s1,-18;setp.lt.u16 _p86,_s5,2;@_p86 bra _L46;mov.b64 _d164,34359738368;setp.eq.b16 _p87,_s1,240;@_p87 bra _L45;setp.ne.b16 _p88,_s1,21;@_p88 bra _L47;bra.uni _L45;
+_L47: mov.b64 _d164,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r192,[_d112];setp.eq.b32 _p80,_r192,0;@_p80 bra _L48;bra.uni _L49;_L48: mov.b32 _r194,1;
+atom.relaxed.gpu.global.or.b32 _r193,[_d112],_r194;setp.eq.b32 _p81,_r193,0;@_p81 bra _L41;bra.uni _L49;_L43: add.s32 _r197,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r197; }cvt.u16.u64 _s3,_d166;
+setp.eq.b16 _p83,_s2,_s3;@_p83 bra _L50;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d106,_s4;add.s64 _d107,_d166,_d106;and.b64 _d109,_d107,4294967295;atom.release.gpu.global.cas.b64 _d108,[_d131],_d166,_d109;
+bra.uni _L50;_L46: mov.b64 _d164,38654705664;_L45: ld.relaxed.gpu.global.u64 _d165,[_d131];_L51: .pragma "nounroll";setp.gt.u64 _p89,_d165,4294967295;@_p89 bra _L50;or.b64 _d111,_d165,_d164;
+atom.release.gpu.global.cas.b64 _d15,[_d131],_d165,_d111;setp.eq.b64 _p90,_d15,_d165;mov.b64 _d165,_d15;@_p90 bra _L50;bra.uni _L51;_L50: @_p79 bra _L49;mov.b32 _r201,0;
+st.relaxed.gpu.global.u32 [_d112],_r201;_L49: ld.acquire.gpu.global.u64 _d166,[_d131];cvt.u32.u64 _r202,_d166;sub.s32 _r257,_r202,_r2;_L40: setp.lt.u64 _p91,_d166,4294967296;setp.lt.s32 _p92,_r257,0;
+mov.b32 _r259,26;and.pred _p93,_p91,_p92;@_p93 bra _L39;{ .reg .b32 tmp; mov.b64 {tmp,_r203},_d166; }setp.gt.u64 _p94,_d166,111669149695;selp.b32 _r30,24,_r203,_p94;mov.b32 _r258,7;
+setp.eq.b32 _p95,_r30,10;@_p95 bra _L52;setp.eq.b32 _p96,_r30,6;@_p96 bra _L52;setp.ne.b32 _p97,_r30,0;@_p97 bra _L53;mov.b32 _r258,26;bra.uni _L52;_L53: mov.b32 _r258,_r30;_L52:
+setp.eq.b32 _p98,_r258,26;selp.b32 _r259,0,_r258,_p98;_L39: setp.ne.b32 _p99,_r259,26;or.pred _p100,_p135,_p99;selp.b32 _r260,_r259,6,_p99;@_p100 bra _L54;mov.u64 _d113,%%globaltimer;
+sub.s64 _d16,_d113,_d104;min.u64 _d114,_d161,3000;setp.gt.u64 _p101,_d114,_d16;@_p101 bra _L55;shr.u64 _d115,_d113,17;cvt.u32.u64 _r204,_d115;or.b32 _r208,_r204,1;add.s64 _d116,_d12,32;
+ld.relaxed.gpu.global.u32 _r207,[_d116];sub.s32 _r205,_r207,_r208;setp.lt.u32 _p102,_r205,3;@_p102 bra _L55;setp.ne.b32 _p103,_r207,0;@_p103 bra _L56;bra.uni _L57;_L56:
+atom.relaxed.gpu.global.cas.b32 _r206,[_d116],_r207,_r208;setp.eq.b32 _p104,_r206,_r207;@_p104 bra _L57;bra.uni _L55;_L57: ld.b64 _d17,[_d12+24];setp.eq.b64 _p105,_d17,0;mov.pred _p136,0;
+@_p105 bra _L58;ld.relaxed.sys.global.u32 _r209,[_d17];setp.ne.b32 _p136,_r209,0;_L58: setp.eq.b32 _p106,_r207,0;xor.pred _p107,_p106,_p136;not.pred _p108,_p107;@_p108 bra _L59;
+selp.b32 _r210,0,_r208,_p136;st.relaxed.gpu.global.u32 [_d116],_r210;_L59: mov.b32 _r260,10;@_p136 bra _L54;_L55: setp.ge.u64 _p135,_d16,_d161;setp.lt.u64 _p109,_d16,32001;@_p109 bra _L38;
+shr.u64 _d117,_d16,7;min.u64 _d118,_d117,4000;cvt.u32.u64 _r211,_d118;nanosleep.u32 _r211;bra.uni _L38;_L54: mov.u64 _d119,%%globaltimer;sub.s64 _d122,_d119,_d104;setp.lt.u64 _p111,_d122,50000;
+@_p111 bra _L60;add.s64 _d121,_d3,520;atom.relaxed.gpu.global.add.u64 _d120,[_d121],_d122;_L60: setp.gt.u32 _p110,_r260,25;selp.b32 _r264,24,_r260,_p110;setp.eq.b32 _p112,_r264,0;mov.b32 _r265,0;
+@_p112 bra _L61;ld.b64 _d123,[_d3+184];setp.eq.b64 _p113,_d123,0;mov.b32 _r262,0;mov.b32 _r261,_r262;@_p113 bra _L62;ld.relaxed.sys.global.u32 _r261,[_d123];_L62: ld.b64 _d124,[_d3+192];
+ld.b64 _d125,[_d124+8];setp.eq.b64 _p114,_d125,0;@_p114 bra _L63;ld.relaxed.sys.global.u32 _r212,[_d125];shl.b32 _r213,_r212,4;and.b32 _r262,_r213,65520;_L63: ld.acquire.gpu.global.u64 _d126,[_d131];
+cvt.u32.u64 _r214,_d126;add.s32 _r215,_r261,_r214;shl.b32 _r216,_r215,17;or.b32 _r217,_r216,_r262;or.b32 _r263,_r217,65536;xor.b32 _r218,_r263,_r243;setp.gt.u32 _p115,_r218,65535;@_p115 bra _L64;
+setp.gt.u32 _p116,_r218,15;or.pred _p117,_p114,_p116;and.b32 _r219,_r243,15;selp.b32 _r220,1,0,_p117;add.s32 _r221,_r219,_r220;or.b32 _r263,_r221,_r263;_L64: shr.u32 _r222,_r263,3;
+and.b32 _r223,_r222,1;setp.ne.b32 _p118,_r223,0;setp.ne.b32 _p119,_r264,6;or.pred _p120,_p119,_p118;@_p120 bra _L65;ld.b64 _d127,[_d3+192];ld.b64 _d128,[_d127];shr.u64 _d161,_d128,3;
+mov.b32 _r243,_r263;bra.uni _L2;_L33: ld.relaxed.gpu.global.u64 _d163,[_d131];_L66: .pragma "nounroll";shr.u64 _d10,_d163,32;setp.ne.b64 _p34,_d10,0;@_p34 bra _L67;or.b64 _d59,_d163,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d131],_d163,_d59;setp.eq.b64 _p38,_d11,_d163;mov.b32 _r256,6;mov.b64 _d163,_d11;@_p38 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r64,_d10;
+setp.gt.u64 _p35,_d163,111669149695;selp.b32 _r8,24,_r64,_p35;mov.b32 _r256,7;setp.eq.b32 _p36,_r8,6;@_p36 bra _L68;setp.eq.b32 _p37,_r8,10;@_p37 bra _L68;mov.b32 _r256,_r8;_L68: mov.b64 _d61,4;
+atom.relaxed.gpu.global.or.b64 _d60,[_d3],_d61;bra.uni _L3;_L65: ld.relaxed.gpu.global.u64 _d129,[_d3];ld.acquire.gpu.global.u64 _d130,[_d131];ld.b64 _d18,[_d3+192];ld.b64 _d132,[_d18+96];
+setp.eq.b64 _p121,_d132,0;@_p121 bra _L69;add.s64 _d133,_d18,104;mov.b32 _r225,1;atom.relaxed.gpu.global.add.u32 _r224,[_d133],_r225;and.b32 _r31,_r224,15;shl.b32 _r227,_r225,_r31;
+add.s64 _d146,_d18,108;atom.acquire.gpu.global.or.b32 _r226,[_d146],_r227;and.b32 _r228,_r227,_r226;setp.ne.b32 _p122,_r228,0;@_p122 bra _L69;shr.u64 _d142,_d129,32;and.b64 _d144,_d130,4294967295;
+ld.b64 _d147,[_d18+96];mul.wide.u32 _d148,_r31,64;add.s64 _d134,_d147,_d148;mov.b64 _d135,0;st.relaxed.sys.global.u64 [_d134],_d135;fence.acq_rel.sys;shl.b32 _r236,_r264,16;or.b32 _r237,_r236,774;
+mov.u32 _r229,%%ctaid.x;mov.u32 _r230,%%ctaid.y;mov.u32 _r231,%%ctaid.z;mov.u32 _r232,%%nctaid.y;mad.lo.s32 _r238,_r232,_r231,_r230;mov.u32 _r233,%%nctaid.x;mad.lo.s32 _r239,_r238,_r233,_r229;
+cvt.u64.u32 _d149,_r239;shl.b64 _d150,_d149,32;cvt.u64.u32 _d151,_r237;or.b64 _d137,_d150,_d151;add.s64 _d136,_d134,8;st.relaxed.sys.global.u64 [_d136],_d137;add.s64 _d138,_d134,16;
+st.relaxed.sys.global.u64 [_d138],_d139;add.s64 _d140,_d134,24;st.relaxed.sys.global.u64 [_d140],_d135;add.s64 _d141,_d134,32;st.relaxed.sys.global.u64 [_d141],_d142;add.s64 _d143,_d134,40;
+st.relaxed.sys.global.u64 [_d143],_d144;cvt.u64.u32 _d152,_r224;add.s64 _d145,_d152,1;st.release.sys.global.u64 [_d134],_d145;not.b32 _r235,_r227;atom.release.gpu.global.and.b32 _r234,[_d146],_r235;
+_L69: ld.relaxed.gpu.global.u64 _d167,[_d131];_L70: .pragma "nounroll";shr.u64 _d19,_d167,32;setp.ne.b64 _p123,_d19,0;@_p123 bra _L71;cvt.u64.u32 _d154,_r264;shl.b64 _d155,_d154,32;
+or.b64 _d153,_d167,_d155;atom.release.gpu.global.cas.b64 _d20,[_d131],_d167,_d153;setp.eq.b64 _p127,_d20,_d167;mov.b64 _d167,_d20;@_p127 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r240,_d19;
+setp.gt.u64 _p124,_d167,111669149695;selp.b32 _r32,24,_r240,_p124;mov.b32 _r264,7;setp.eq.b32 _p125,_r32,6;@_p125 bra _L72;setp.eq.b32 _p126,_r32,10;@_p126 bra _L72;mov.b32 _r264,_r32;_L72:
+mov.b64 _d157,4;atom.relaxed.gpu.global.or.b64 _d156,[_d3],_d157;mov.b32 _r265,_r264;_L61: setp.eq.b32 _p128,_r265,0;selp.b32 _r266,26,_r265,_p128;_L1: setp.ne.b32 _p129,_r266,26;@_p129 bra _L0;
+and.b32 _r49,_r1,4;setp.eq.b64 _p15,_d31,0;add.s64 _d44,_d31,_d21;setp.eq.b32 _p16,_r49,0;setp.ne.b32 _p17,_r48,0;mov.b64 _d22,%6;selp.b64 _d4,0,_d44,_p15;or.pred _p1,_p16,_p17;@_p1 bra _L73;
+bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75: atom.relaxed.sys.global.add.u64 _d168,[_d4],_d22;add.s64 _d158,_d3,512;mov.b64 _d159,0;
+st.relaxed.gpu.global.u64 [_d158],_d159;@_p1 bra _L76;bra.uni _L77;_L76: fence.acq_rel.sys;mov.b32 _r266,26;bra.uni _L0;_L77: fence.acq_rel.gpu;mov.b32 _r266,26;_L0: setp.ne.b32 _p130,_r266,26;
+setp.eq.b32 _p131,_r266,26;selp.b32 _r241,0,_r266,_p131;setp.lt.u32 _p132,_r241,26;selp.b32 _r267,_r241,24,_p132;@_p130 bra _L78;mov.b64 _d160,%8;setp.eq.b64 _p133,_d160,0;mov.b32 _r267,26;
+@_p133 bra _L78;mov.b64 _out,_d168;mov.b32 _wrote,1;_L78: setp.eq.b32 _p134,_r267,26;selp.b32 _r242,0,_r267,_p134;mov.b32 _v0,_r242;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr))
         : "memory");
@@ -107,102 +116,111 @@ PEAL_DEVICE peal_status_t peal_fetch_add_warp(peal_remote_t dst, uint64_t offset
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<135>;.reg .b16 _s<6>;.reg .b32 _r<262>;.reg .b64 _d<144>;mov.b32 _r34,1;mov.b32 _r35,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r34,0; vote.sync.ballot.b32 _r1,vote,_r35; }bar.warp.sync _r1;mov.u32 _r36,%%lanemask_lt;and.b32 _r37,_r36,_r1;setp.ne.b32 _p2,_r37,0;mov.b32 _r259,0;
-mov.b64 _d143,0;@_p2 bra _L0;mov.b64 _d26,%3;mov.b64 _d1,%4;shr.u64 _d22,_d1,59;setp.ne.b64 _p3,_d22,5;setp.ne.b64 _p4,_d22,0;selp.b32 _r38,11,1,_p4;selp.b32 _r258,_r38,1,_p3;
-and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p5,_d23,3314649325744685056;setp.eq.b64 _p6,_d26,0;mov.b64 _d143,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r33,%7;mov.b64 _d20,%5;
-ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d26,16;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d26,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];
-add.s64 _d33,_d24,_d20;and.b64 _d34,_d33,7;setp.eq.b64 _p8,_d34,0;shr.u64 _d35,_d28,40;cvt.u32.u64 _r39,_d35;cvt.u32.u64 _r40,_d1;setp.eq.b32 _p9,_r39,_r40;shr.u64 _d36,_d28,39;cvt.u32.u64 _r41,_d36;
-shl.b32 _r42,_r40,1;setp.eq.b32 _p10,_r41,_r42;selp.b32 _r43,3,1,_p10;setp.ge.u64 _p11,_d25,_d20;sub.s64 _d37,_d25,_d20;setp.gt.u64 _p12,_d37,7;selp.b32 _r44,_r43,2,_p9;shr.u64 _d38,_d1,48;
-cvt.u32.u64 _r45,_d38;and.b32 _r46,_r45,255;setp.gt.u32 _p13,_r33,_r46;selp.b32 _r47,5,26,_p13;selp.b32 _r48,_r47,4,_p8;selp.b32 _r49,_r48,_r44,_p10;selp.b32 _r50,_r49,_r44,_p12;
-selp.b32 _r258,_r50,_r44,_p11;setp.ne.b32 _p14,_r258,26;@_p14 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d28; }and.b32 _r51,_r2,34;setp.ne.b32 _p15,_r51,2;mov.b32 _r258,25;@_p15 bra _L1;
-mul.wide.u32 _d42,_r33,640;add.s64 _d2,_d27,_d42;add.s64 _d39,_d2,260;ld.relaxed.gpu.global.u32 _r52,[_d39];ld.relaxed.gpu.global.u64 _d40,[_d2];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d40; }
-add.s64 _d124,_d2,384;ld.acquire.gpu.global.u64 _d41,[_d124];setp.lt.u64 _p19,_d41,4294967296;cvt.u32.u64 _r54,_d41;sub.s32 _r55,_r54,_r3;setp.gt.s32 _p20,_r55,-1;mov.b32 _r258,26;
-and.pred _p21,_p19,_p20;@_p21 bra _L2;mov.b32 _r236,0;bra.uni _L3;_L4: and.b32 _r225,_r256,8;setp.eq.b32 _p119,_r225,0;mov.b32 _r236,_r256;@_p119 bra _L3;bra.uni _L5;_L3: .pragma "nounroll";
-ld.b64 _d45,[_d2+192];ld.b64 _d46,[_d45];ld.relaxed.gpu.global.u64 _d44,[_d2];cvt.u32.u64 _r56,_d44;shr.u32 _r57,_r56,3;setp.ne.b32 _p22,_r57,0;{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d44; }
-sub.s32 _r59,_r58,_r57;and.b32 _r60,_r59,31;setp.eq.b32 _p23,_r60,0;selp.b32 _r61,-31,0,_p23;selp.b32 _r62,_r61,0,_p22;add.s32 _r63,_r57,_r3;sub.s32 _r64,_r58,_r63;add.s32 _r65,_r64,_r62;
-setp.gt.s32 _p24,_r65,-1;mov.b32 _r249,26;@_p24 bra _L6;ld.b64 _d5,[_d2+136];ld.v2.b64 {_d6,_d7},[_d2+144];ld.v4.b32 {_r4,_r5,_r6,_r66},[_d2+160];mov.b64 _d48,2;
-atom.release.gpu.global.or.b64 _d47,[_d2],_d48;and.b64 _d49,_d47,2;setp.ne.b64 _p25,_d49,0;@_p25 bra _L6;and.b64 _d50,_d47,1;setp.ne.b64 _p26,_d50,0;not.pred _p27,_p26;@_p27 bra _L7;
-mov.u64 _d137,%%globaltimer;ld.relaxed.gpu.global.u64 _d51,[_d2];and.b64 _d52,_d51,1;setp.ne.b64 _p28,_d52,0;not.pred _p29,_p28;@_p29 bra _L7;bra.uni _L8;_L7: mov.b64 _d64,3;
-atom.acquire.gpu.global.xor.b64 _d63,[_d2],_d64;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d63; }cvt.u32.u64 _r69,_d63;shr.u32 _r70,_r69,3;sub.s32 _r8,_r7,_r70;shr.u64 _d65,_d63,2;and.b64 _d66,_d65,1;
-setp.ne.b64 _p40,_d66,0;setp.eq.b32 _p41,_r70,0;or.pred _p42,_p40,_p41;mov.b32 _r242,_r8;@_p42 bra _L9;bra.uni _L10;_L9: setp.eq.b32 _p73,_r242,_r8;@_p73 bra _L11;and.b32 _r28,_r6,1;
-setp.eq.b32 _p74,_r28,0;@_p74 bra _L12;bra.uni _L13;_L12: fence.acq_rel.gpu;bra.uni _L14;_L15: setp.eq.b32 _p71,_r239,0;@_p71 bra _L9;add.s32 _r242,_r239,_r242;sub.s32 _r240,_r242,_r7;_L16:
-setp.lt.s32 _p72,_r240,0;@_p72 bra _L10;bra.uni _L9;_L10: .pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r71,_r242,_r10;shr.u32 _r72,_r71,5;mul.wide.u32 _d83,_r72,8;add.s64 _d68,_d5,_d83;
-ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r73,_r242,32;and.b32 _r74,_r73,_r10;shr.u32 _r75,_r74,5;mul.wide.u32 _d84,_r75,8;add.s64 _d70,_d5,_d84;ld.relaxed.gpu.global.u64 _d69,[_d70];
-add.s32 _r76,_r242,64;and.b32 _r77,_r76,_r10;shr.u32 _r78,_r77,5;mul.wide.u32 _d85,_r78,8;add.s64 _d72,_d5,_d85;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r79,_r242,96;and.b32 _r80,_r79,_r10;
-shr.u32 _r81,_r80,5;mul.wide.u32 _d86,_r81,8;add.s64 _d74,_d5,_d86;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r82,_r242,128;and.b32 _r83,_r82,_r10;shr.u32 _r84,_r83,5;mul.wide.u32 _d87,_r84,8;
-add.s64 _d76,_d5,_d87;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r85,_r242,160;and.b32 _r86,_r85,_r10;shr.u32 _r87,_r86,5;mul.wide.u32 _d88,_r87,8;add.s64 _d78,_d5,_d88;
-ld.relaxed.gpu.global.u64 _d77,[_d78];add.s32 _r88,_r242,192;and.b32 _r89,_r88,_r10;shr.u32 _r90,_r89,5;mul.wide.u32 _d89,_r90,8;add.s64 _d80,_d5,_d89;ld.relaxed.gpu.global.u64 _d79,[_d80];
-add.s32 _r91,_r242,224;and.b32 _r92,_r91,_r10;shr.u32 _r93,_r92,5;mul.wide.u32 _d90,_r93,8;add.s64 _d82,_d5,_d90;ld.relaxed.gpu.global.u64 _d81,[_d82];cvt.u32.u64 _r94,_d67;max.u32 _r18,_r4,32;
-and.b32 _r95,_r242,_r18;setp.ne.b32 _p43,_r95,0;selp.b32 _r96,-1,0,_p43;xor.b32 _r97,_r94,_r96;and.b32 _r98,_r242,31;shr.u32 _r99,_r97,_r98;not.b32 _r19,_r99;setp.eq.b32 _p44,_r19,0;mov.b32 _r238,32;
-@_p44 bra _L17;add.s32 _r100,_r19,-1;not.b32 _r101,_r19;and.b32 _r102,_r101,_r100;popc.b32 _r238,_r102;_L17: and.b32 _r17,_r242,-32;add.s32 _r242,_r238,_r242;sub.s32 _r103,_r242,_r17;
-add.s32 _r104,_r103,-32;setp.lt.s32 _p45,_r104,0;@_p45 bra _L18;cvt.u32.u64 _r105,_d69;and.b32 _r106,_r242,_r18;setp.ne.b32 _p46,_r106,0;selp.b32 _r107,-1,0,_p46;xor.b32 _r108,_r105,_r107;
-and.b32 _r109,_r242,31;shr.u32 _r110,_r108,_r109;not.b32 _r21,_r110;setp.eq.b32 _p47,_r21,0;mov.b32 _r241,32;@_p47 bra _L19;add.s32 _r111,_r21,-1;not.b32 _r112,_r21;and.b32 _r113,_r112,_r111;
-popc.b32 _r241,_r113;_L19: add.s32 _r242,_r241,_r242;_L18: sub.s32 _r114,_r242,_r17;add.s32 _r115,_r114,-64;setp.lt.s32 _p48,_r115,0;@_p48 bra _L20;cvt.u32.u64 _r11,_d71;and.b32 _r116,_r242,_r18;
-setp.ne.b32 _p49,_r116,0;selp.b32 _r117,-1,0,_p49;xor.b32 _r118,_r11,_r117;and.b32 _r119,_r242,31;shr.u32 _r120,_r118,_r119;not.b32 _r22,_r120;setp.eq.b32 _p50,_r22,0;mov.b32 _r243,32;@_p50 bra _L21;
-add.s32 _r121,_r22,-1;not.b32 _r122,_r22;and.b32 _r123,_r122,_r121;popc.b32 _r243,_r123;_L21: add.s32 _r242,_r243,_r242;_L20: sub.s32 _r124,_r242,_r17;add.s32 _r125,_r124,-96;setp.lt.s32 _p51,_r125,0;
-@_p51 bra _L22;cvt.u32.u64 _r12,_d73;and.b32 _r126,_r242,_r18;setp.ne.b32 _p52,_r126,0;selp.b32 _r127,-1,0,_p52;xor.b32 _r128,_r12,_r127;and.b32 _r129,_r242,31;shr.u32 _r130,_r128,_r129;
-not.b32 _r23,_r130;setp.eq.b32 _p53,_r23,0;mov.b32 _r244,32;@_p53 bra _L23;add.s32 _r131,_r23,-1;not.b32 _r132,_r23;and.b32 _r133,_r132,_r131;popc.b32 _r244,_r133;_L23: add.s32 _r242,_r244,_r242;_L22:
-sub.s32 _r134,_r242,_r17;add.s32 _r135,_r134,-128;setp.lt.s32 _p54,_r135,0;@_p54 bra _L24;cvt.u32.u64 _r13,_d75;and.b32 _r136,_r242,_r18;setp.ne.b32 _p55,_r136,0;selp.b32 _r137,-1,0,_p55;
-xor.b32 _r138,_r13,_r137;and.b32 _r139,_r242,31;shr.u32 _r140,_r138,_r139;not.b32 _r24,_r140;setp.eq.b32 _p56,_r24,0;mov.b32 _r245,32;@_p56 bra _L25;add.s32 _r141,_r24,-1;not.b32 _r142,_r24;
-and.b32 _r143,_r142,_r141;popc.b32 _r245,_r143;_L25: add.s32 _r242,_r245,_r242;_L24: sub.s32 _r144,_r242,_r17;add.s32 _r145,_r144,-160;setp.lt.s32 _p57,_r145,0;@_p57 bra _L26;cvt.u32.u64 _r14,_d77;
-and.b32 _r146,_r242,_r18;setp.ne.b32 _p58,_r146,0;selp.b32 _r147,-1,0,_p58;xor.b32 _r148,_r14,_r147;and.b32 _r149,_r242,31;shr.u32 _r150,_r148,_r149;not.b32 _r25,_r150;setp.eq.b32 _p59,_r25,0;
-mov.b32 _r246,32;@_p59 bra _L27;add.s32 _r151,_r25,-1;not.b32 _r152,_r25;and.b32 _r153,_r152,_r151;popc.b32 _r246,_r153;_L27: add.s32 _r242,_r246,_r242;_L26: sub.s32 _r154,_r242,_r17;
-add.s32 _r155,_r154,-192;setp.lt.s32 _p60,_r155,0;@_p60 bra _L28;cvt.u32.u64 _r15,_d79;and.b32 _r156,_r242,_r18;setp.ne.b32 _p61,_r156,0;selp.b32 _r157,-1,0,_p61;xor.b32 _r158,_r15,_r157;
-and.b32 _r159,_r242,31;shr.u32 _r160,_r158,_r159;not.b32 _r26,_r160;setp.eq.b32 _p62,_r26,0;mov.b32 _r247,32;@_p62 bra _L29;add.s32 _r161,_r26,-1;not.b32 _r162,_r26;and.b32 _r163,_r162,_r161;
-popc.b32 _r247,_r163;_L29: add.s32 _r242,_r247,_r242;_L28: sub.s32 _r164,_r242,_r17;add.s32 _r165,_r164,-224;setp.lt.s32 _p63,_r165,0;@_p63 bra _L30;cvt.u32.u64 _r16,_d81;and.b32 _r166,_r242,_r18;
-setp.ne.b32 _p64,_r166,0;selp.b32 _r167,-1,0,_p64;xor.b32 _r168,_r16,_r167;and.b32 _r169,_r242,31;shr.u32 _r170,_r168,_r169;not.b32 _r27,_r170;setp.eq.b32 _p65,_r27,0;mov.b32 _r248,32;@_p65 bra _L31;
-add.s32 _r171,_r27,-1;not.b32 _r172,_r27;and.b32 _r173,_r172,_r171;popc.b32 _r248,_r173;_L31: add.s32 _r242,_r248,_r242;_L30: add.s32 _r174,_r17,256;setp.ne.b32 _p66,_r242,_r174;
-sub.s32 _r240,_r242,_r7;setp.lt.s32 _p67,_r240,0;and.pred _p68,_p66,_p67;@_p68 bra _L32;bra.uni _L16;_L32: and.b32 _r175,_r242,31;or.b32 _r176,_r175,32;mov.b64 _d94,1;shl.b64 _d93,_d94,_r176;
-and.b32 _r177,_r242,_r10;shr.u32 _r178,_r177,5;mul.wide.u32 _d95,_r178,8;add.s64 _d92,_d5,_d95;atom.relaxed.gpu.global.or.b64 _d91,[_d92],_d93;and.b32 _r179,_r242,_r18;setp.ne.b32 _p69,_r179,0;
-cvt.u32.u64 _r180,_d91;selp.b32 _r181,-1,0,_p69;xor.b32 _r182,_r180,_r181;shr.u32 _r183,_r182,_r175;not.b32 _r20,_r183;setp.eq.b32 _p70,_r20,0;mov.b32 _r239,32;@_p70 bra _L15;add.s32 _r184,_r20,-1;
-not.b32 _r185,_r20;and.b32 _r186,_r185,_r184;popc.b32 _r239,_r186;bra.uni _L15;_L8: mov.b32 _r237,0;bra.uni _L33;_L34: ld.relaxed.gpu.global.u64 _d58,[_d2];and.b64 _d59,_d58,1;setp.ne.b64 _p33,_d59,0;
-not.pred _p34,_p33;@_p34 bra _L7;_L33: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d137;ld.b64 _d53,[_d2+192];ld.b64 _d54,[_d53];shr.u64 _d55,_d54,3;setp.le.u64 _p30,_d9,_d55;
-@_p30 bra _L35;add.s32 _r237,_r237,1;setp.eq.b32 _p31,_r237,8;mov.b64 _d137,_d8;@_p31 bra _L36;_L35: setp.gt.u64 _p32,_d9,32000;@_p32 bra _L37;bra.uni _L34;_L37: shr.u64 _d56,_d9,7;
-min.u64 _d57,_d56,4000;cvt.u32.u64 _r67,_d57;nanosleep.u32 _r67;bra.uni _L34;_L13: fence.acq_rel.sys;_L14: and.b32 _r188,_r242,65535;prmt.b32 _r187,_r188,0,0x123U;
-st.relaxed.sys.global.u32 [_d6],_r187;setp.eq.b64 _p75,_d7,0;@_p75 bra _L11;@_p74 bra _L38;bra.uni _L39;_L38: fence.acq_rel.gpu;bra.uni _L40;_L39: fence.acq_rel.sys;_L40: shr.u32 _r189,_r187,8;
-prmt.b32 _r190,_r5,0,0x123U;shr.u32 _r191,_r190,8;cvt.u64.u32 _d97,_r191;shl.b64 _d98,_d97,32;cvt.u64.u32 _d99,_r189;or.b64 _d96,_d98,_d99;st.mmio.relaxed.sys.global.u64 [_d7],_d96;_L11:
-sub.s32 _r193,_r242,_r8;mul.wide.u32 _d102,_r193,8;not.b64 _d103,_d102;mov.u32 _r192,%%lanemask_lt; shr.u32 _r192,_r192,31;cvt.u64.u32 _d104,_r192;or.b64 _d101,_d104,_d103;
-atom.release.gpu.global.add.u64 _d100,[_d2],_d101;_L6: shr.u64 _d4,_d46,3;ld.b64 _d12,[_d2+192];mov.pred _p133,0;mov.u64 _d105,%%globaltimer;_L41: .pragma "nounroll";setp.ne.b32 _p76,_r249,26;
-mov.b32 _r252,_r249;@_p76 bra _L42;ld.acquire.gpu.global.u64 _d141,[_d124];setp.gt.u64 _p77,_d141,4294967295;cvt.u32.u64 _r194,_d141;sub.s32 _r250,_r194,_r3;setp.gt.s32 _p78,_r250,-1;
-or.pred _p79,_p77,_p78;@_p79 bra _L43;ld.b32 _r195,[_d2+168];and.b32 _r29,_r195,1;setp.eq.b32 _p80,_r29,0;add.s64 _d113,_d2,520;@_p80 bra _L44;bra.uni _L45;_L44: ld.b64 _d13,[_d2+176];
-add.s64 _d106,_d13,60;ld.acquire.sys.global.u32 _r199,[_d106];prmt.b32 _r30,_r199,0,0x123U;and.b32 _r200,_r30,240;setp.ne.b32 _p83,_r200,208;@_p83 bra _L46;add.s64 _d111,_d13,52;
-ld.relaxed.sys.global.u32 _r202,[_d111];ld.b64 _d14,[_d2+248];setp.eq.b64 _p85,_d14,0;@_p85 bra _L47;ld.acquire.sys.global.u32 _r204,[_d14];setp.ne.b32 _p86,_r204,0;mov.b64 _d139,34359738368;
-@_p86 bra _L48;_L47: shr.u32 _r203,_r202,24;cvt.u16.u32 _s1,_r203;add.s16 _s5,_s1,-18;setp.lt.u16 _p87,_s5,2;@_p87 bra _L49;mov.b64 _d139,34359738368;setp.eq.b16 _p88,_s1,240;@_p88 bra _L48;
-setp.ne.b16 _p89,_s1,21;@_p89 bra _L50;bra.uni _L48;_L50: mov.b64 _d139,30064771072;bra.uni _L48;_L45: ld.relaxed.gpu.global.u32 _r196,[_d113];setp.eq.b32 _p81,_r196,0;@_p81 bra _L51;bra.uni _L52;
-_L51: mov.b32 _r198,1;atom.relaxed.gpu.global.or.b32 _r197,[_d113],_r198;setp.eq.b32 _p82,_r197,0;@_p82 bra _L44;bra.uni _L52;_L46: add.s32 _r201,_r30,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r201; }
-cvt.u16.u64 _s3,_d141;setp.eq.b16 _p84,_s2,_s3;@_p84 bra _L53;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d107,_s4;add.s64 _d108,_d141,_d107;and.b64 _d110,_d108,4294967295;
-atom.release.gpu.global.cas.b64 _d109,[_d124],_d141,_d110;bra.uni _L53;_L49: mov.b64 _d139,38654705664;_L48: ld.relaxed.gpu.global.u64 _d140,[_d124];_L54: .pragma "nounroll";
-setp.gt.u64 _p90,_d140,4294967295;@_p90 bra _L53;or.b64 _d112,_d140,_d139;atom.release.gpu.global.cas.b64 _d15,[_d124],_d140,_d112;setp.eq.b64 _p91,_d15,_d140;mov.b64 _d140,_d15;@_p91 bra _L53;
-bra.uni _L54;_L53: @_p80 bra _L52;mov.b32 _r205,0;st.relaxed.gpu.global.u32 [_d113],_r205;_L52: ld.acquire.gpu.global.u64 _d141,[_d124];cvt.u32.u64 _r206,_d141;sub.s32 _r250,_r206,_r3;_L43:
-setp.lt.u64 _p92,_d141,4294967296;setp.lt.s32 _p93,_r250,0;mov.b32 _r252,26;and.pred _p94,_p92,_p93;@_p94 bra _L42;{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d141; }setp.gt.u64 _p95,_d141,111669149695;
-selp.b32 _r31,24,_r207,_p95;mov.b32 _r251,7;setp.eq.b32 _p96,_r31,10;@_p96 bra _L55;setp.eq.b32 _p97,_r31,6;@_p97 bra _L55;setp.ne.b32 _p98,_r31,0;@_p98 bra _L56;mov.b32 _r251,26;bra.uni _L55;_L56:
-mov.b32 _r251,_r31;_L55: setp.eq.b32 _p99,_r251,26;selp.b32 _r252,0,_r251,_p99;_L42: setp.ne.b32 _p100,_r252,26;or.pred _p101,_p133,_p100;selp.b32 _r253,_r252,6,_p100;@_p101 bra _L57;
-mov.u64 _d114,%%globaltimer;sub.s64 _d16,_d114,_d105;min.u64 _d115,_d4,3000;setp.gt.u64 _p102,_d115,_d16;@_p102 bra _L58;shr.u64 _d116,_d114,17;cvt.u32.u64 _r208,_d116;or.b32 _r212,_r208,1;
-add.s64 _d117,_d12,32;ld.relaxed.gpu.global.u32 _r211,[_d117];sub.s32 _r209,_r211,_r212;setp.lt.u32 _p103,_r209,3;@_p103 bra _L58;setp.ne.b32 _p104,_r211,0;@_p104 bra _L59;bra.uni _L60;_L59:
-atom.relaxed.gpu.global.cas.b32 _r210,[_d117],_r211,_r212;setp.eq.b32 _p105,_r210,_r211;@_p105 bra _L60;bra.uni _L58;_L60: ld.b64 _d17,[_d12+24];setp.eq.b64 _p106,_d17,0;mov.pred _p134,0;
-@_p106 bra _L61;ld.relaxed.sys.global.u32 _r213,[_d17];setp.ne.b32 _p134,_r213,0;_L61: setp.eq.b32 _p107,_r211,0;xor.pred _p108,_p107,_p134;not.pred _p109,_p108;@_p109 bra _L62;
-selp.b32 _r214,0,_r212,_p134;st.relaxed.gpu.global.u32 [_d117],_r214;_L62: mov.b32 _r253,10;@_p134 bra _L57;_L58: setp.ge.u64 _p133,_d16,_d4;setp.lt.u64 _p110,_d16,32001;@_p110 bra _L41;
-shr.u64 _d118,_d16,7;min.u64 _d119,_d118,4000;cvt.u32.u64 _r215,_d119;nanosleep.u32 _r215;bra.uni _L41;_L57: setp.eq.b32 _p112,_r253,6;@_p112 bra _L63;bra.uni _L64;_L63: ld.b64 _d120,[_d2+184];
-setp.eq.b64 _p114,_d120,0;mov.b32 _r255,0;mov.b32 _r254,_r255;@_p114 bra _L65;ld.relaxed.sys.global.u32 _r254,[_d120];_L65: ld.b64 _d121,[_d2+192];ld.b64 _d122,[_d121+8];setp.eq.b64 _p115,_d122,0;
-@_p115 bra _L66;ld.relaxed.sys.global.u32 _r216,[_d122];shl.b32 _r217,_r216,4;and.b32 _r255,_r217,65520;_L66: ld.acquire.gpu.global.u64 _d123,[_d124];cvt.u32.u64 _r218,_d123;add.s32 _r219,_r254,_r218;
-shl.b32 _r220,_r219,16;or.b32 _r256,_r220,_r255;xor.b32 _r221,_r256,_r236;setp.gt.u32 _p116,_r221,65535;@_p116 bra _L4;setp.gt.u32 _p117,_r221,15;or.pred _p118,_p115,_p117;and.b32 _r222,_r236,15;
-selp.b32 _r223,1,0,_p118;add.s32 _r224,_r222,_r223;or.b32 _r256,_r224,_r256;bra.uni _L4;_L36: ld.relaxed.gpu.global.u64 _d138,[_d124];_L67: .pragma "nounroll";shr.u64 _d10,_d138,32;
-setp.ne.b64 _p35,_d10,0;@_p35 bra _L68;or.b64 _d60,_d138,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d124],_d138,_d60;setp.eq.b64 _p39,_d11,_d138;mov.b32 _r249,6;mov.b64 _d138,_d11;
-@_p39 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r68,_d10;setp.gt.u64 _p36,_d138,111669149695;selp.b32 _r9,24,_r68,_p36;mov.b32 _r249,7;setp.eq.b32 _p37,_r9,6;@_p37 bra _L69;setp.eq.b32 _p38,_r9,10;
-@_p38 bra _L69;mov.b32 _r249,_r9;_L69: mov.b64 _d62,4;atom.relaxed.gpu.global.or.b64 _d61,[_d2],_d62;bra.uni _L6;_L64: setp.eq.b32 _p113,_r253,0;@_p113 bra _L70;bra.uni _L5;_L70: mov.b32 _r257,0;
-bra.uni _L71;_L5: setp.gt.u32 _p111,_r253,25;selp.b32 _r257,24,_r253,_p111;ld.relaxed.gpu.global.u64 _d142,[_d124];_L72: .pragma "nounroll";shr.u64 _d18,_d142,32;setp.ne.b64 _p120,_d18,0;
-@_p120 bra _L73;cvt.u64.u32 _d126,_r257;shl.b64 _d127,_d126,32;or.b64 _d125,_d142,_d127;atom.release.gpu.global.cas.b64 _d19,[_d124],_d142,_d125;setp.eq.b64 _p124,_d19,_d142;mov.b64 _d142,_d19;
-@_p124 bra _L74;bra.uni _L72;_L73: cvt.u32.u64 _r226,_d18;setp.gt.u64 _p121,_d142,111669149695;selp.b32 _r32,24,_r226,_p121;mov.b32 _r257,7;setp.eq.b32 _p122,_r32,6;@_p122 bra _L74;
-setp.eq.b32 _p123,_r32,10;@_p123 bra _L74;mov.b32 _r257,_r32;_L74: mov.b64 _d129,4;atom.relaxed.gpu.global.or.b64 _d128,[_d2],_d129;_L71: setp.eq.b32 _p125,_r257,0;selp.b32 _r258,26,_r257,_p125;_L2:
-setp.ne.b32 _p126,_r258,26;@_p126 bra _L1;and.b32 _r53,_r2,4;setp.eq.b64 _p16,_d30,0;add.s64 _d43,_d30,_d20;setp.eq.b32 _p17,_r53,0;setp.ne.b32 _p18,_r52,0;mov.b64 _d21,%6;selp.b64 _d3,0,_d43,_p16;
-or.pred _p1,_p17,_p18;@_p1 bra _L75;bra.uni _L76;_L75: fence.acq_rel.sys;bra.uni _L77;_L76: fence.acq_rel.gpu;_L77: atom.relaxed.sys.global.add.u64 _d143,[_d3],_d21;add.s64 _d130,_d2,512;
-mov.b64 _d131,0;st.relaxed.gpu.global.u64 [_d130],_d131;@_p1 bra _L78;bra.uni _L79;_L78: fence.acq_rel.sys;mov.b32 _r258,26;bra.uni _L1;_L79: fence.acq_rel.gpu;mov.b32 _r258,26;_L1:
-setp.eq.b32 _p127,_r258,26;selp.b32 _r259,0,_r258,_p127;_L0: bar.warp.sync _r1;setp.eq.b32 _p128,_r1,0;mov.b32 _r260,32;@_p128 bra _L80;add.s32 _r227,_r1,-1;not.b32 _r228,_r1;
-and.b32 _r229,_r228,_r227;popc.b32 _r260,_r229;_L80: shfl.sync.idx.b32 _r230,_r259,_r260,31,_r1;setp.gt.u32 _p129,_r230,25;selp.b32 _r261,24,_r230,_p129;setp.ne.b32 _p130,_r261,0;@_p130 bra _L81;
-mov.b64 _d135,%8;cvt.u32.u64 _r232,_d143;{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d143; }shfl.sync.idx.b32 _r231,_r232,_r260,31,_r1;shfl.sync.idx.b32 _r233,_r234,_r260,31,_r1;setp.eq.b64 _p131,_d135,0;
-mov.b32 _r261,26;@_p131 bra _L81;cvt.u64.u32 _d132,_r233;shl.b64 _d133,_d132,32;cvt.u64.u32 _d134,_r231;or.b64 _d136,_d133,_d134;mov.b64 _out,_d136;mov.b32 _wrote,1;_L81: setp.eq.b32 _p132,_r261,26;
-selp.b32 _r235,0,_r261,_p132;mov.b32 _v0,_r235;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<139>;.reg .b16 _s<6>;.reg .b32 _r<282>;.reg .b64 _d<173>;mov.b32 _r35,1;mov.b32 _r36,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r35,0; vote.sync.ballot.b32 _r1,vote,_r36; }bar.warp.sync _r1;mov.u32 _r37,%%lanemask_lt;and.b32 _r38,_r37,_r1;setp.ne.b32 _p2,_r38,0;mov.b32 _r279,0;
+mov.b64 _d172,0;@_p2 bra _L0;mov.b64 _d27,%3;mov.b64 _d1,%4;shr.u64 _d23,_d1,59;setp.ne.b64 _p3,_d23,5;setp.ne.b64 _p4,_d23,0;selp.b32 _r39,11,1,_p4;selp.b32 _r278,_r39,1,_p3;
+and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p5,_d24,3314649325744685056;setp.eq.b64 _p6,_d27,0;mov.b64 _d172,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r34,%7;mov.b64 _d21,%5;
+ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
+add.s64 _d34,_d25,_d21;and.b64 _d35,_d34,7;setp.eq.b64 _p8,_d35,0;shr.u64 _d36,_d29,40;cvt.u32.u64 _r40,_d36;cvt.u32.u64 _r41,_d1;setp.eq.b32 _p9,_r40,_r41;shr.u64 _d37,_d29,39;cvt.u32.u64 _r42,_d37;
+shl.b32 _r43,_r41,1;setp.eq.b32 _p10,_r42,_r43;selp.b32 _r44,3,1,_p10;setp.ge.u64 _p11,_d26,_d21;sub.s64 _d38,_d26,_d21;setp.gt.u64 _p12,_d38,7;selp.b32 _r45,_r44,2,_p9;shr.u64 _d39,_d1,48;
+cvt.u32.u64 _r46,_d39;and.b32 _r47,_r46,255;setp.gt.u32 _p13,_r34,_r47;selp.b32 _r48,5,26,_p13;selp.b32 _r49,_r48,4,_p8;selp.b32 _r50,_r49,_r45,_p10;selp.b32 _r51,_r50,_r45,_p12;
+selp.b32 _r278,_r51,_r45,_p11;setp.ne.b32 _p14,_r278,26;@_p14 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d29; }and.b32 _r52,_r2,34;setp.ne.b32 _p15,_r52,2;mov.b32 _r278,25;@_p15 bra _L1;
+mul.wide.u32 _d43,_r34,640;add.s64 _d3,_d28,_d43;add.s64 _d40,_d3,260;ld.relaxed.gpu.global.u32 _r53,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d41; }
+add.s64 _d131,_d3,384;ld.acquire.gpu.global.u64 _d42,[_d131];setp.lt.u64 _p19,_d42,4294967296;cvt.u32.u64 _r55,_d42;sub.s32 _r56,_r55,_r3;setp.gt.s32 _p20,_r56,-1;mov.b32 _r278,26;
+and.pred _p21,_p19,_p20;@_p21 bra _L2;cvt.u64.u32 _d2,_r34;mad.lo.s64 _d139,_d2,640,_d28;mov.b32 _r255,0;mov.b64 _d165,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d45,[_d3];
+cvt.u32.u64 _r57,_d45;shr.u32 _r58,_r57,3;setp.ne.b32 _p22,_r58,0;{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d45; }sub.s32 _r60,_r59,_r58;and.b32 _r61,_r60,31;setp.eq.b32 _p23,_r61,0;
+selp.b32 _r62,-31,0,_p23;selp.b32 _r63,_r62,0,_p22;add.s32 _r64,_r58,_r3;sub.s32 _r65,_r59,_r64;add.s32 _r66,_r65,_r63;setp.gt.s32 _p24,_r66,-1;mov.b32 _r268,26;@_p24 bra _L4;ld.b64 _d5,[_d3+136];
+ld.v2.b64 {_d6,_d7},[_d3+144];ld.v4.b32 {_r4,_r5,_r6,_r67},[_d3+160];mov.b64 _d47,2;atom.release.gpu.global.or.b64 _d46,[_d3],_d47;and.b64 _d48,_d46,2;setp.ne.b64 _p25,_d48,0;@_p25 bra _L4;
+and.b64 _d49,_d46,1;setp.ne.b64 _p26,_d49,0;not.pred _p27,_p26;@_p27 bra _L5;mov.u64 _d166,%%globaltimer;ld.relaxed.gpu.global.u64 _d50,[_d3];and.b64 _d51,_d50,1;setp.ne.b64 _p28,_d51,0;
+not.pred _p29,_p28;@_p29 bra _L5;bra.uni _L6;_L5: mov.b64 _d63,3;atom.acquire.gpu.global.xor.b64 _d62,[_d3],_d63;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d62; }cvt.u32.u64 _r70,_d62;shr.u32 _r71,_r70,3;
+sub.s32 _r8,_r7,_r71;shr.u64 _d64,_d62,2;and.b64 _d65,_d64,1;setp.ne.b64 _p40,_d65,0;setp.eq.b32 _p41,_r71,0;or.pred _p42,_p40,_p41;mov.b32 _r261,_r8;@_p42 bra _L7;bra.uni _L8;_L7:
+setp.eq.b32 _p73,_r261,_r8;@_p73 bra _L9;and.b32 _r28,_r6,1;setp.eq.b32 _p74,_r28,0;@_p74 bra _L10;bra.uni _L11;_L10: fence.acq_rel.gpu;bra.uni _L12;_L13: setp.eq.b32 _p71,_r258,0;@_p71 bra _L7;
+add.s32 _r261,_r258,_r261;sub.s32 _r259,_r261,_r7;_L14: setp.lt.s32 _p72,_r259,0;@_p72 bra _L8;bra.uni _L7;_L8: .pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r72,_r261,_r10;shr.u32 _r73,_r72,5;
+mul.wide.u32 _d82,_r73,8;add.s64 _d67,_d5,_d82;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r74,_r261,32;and.b32 _r75,_r74,_r10;shr.u32 _r76,_r75,5;mul.wide.u32 _d83,_r76,8;add.s64 _d69,_d5,_d83;
+ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r77,_r261,64;and.b32 _r78,_r77,_r10;shr.u32 _r79,_r78,5;mul.wide.u32 _d84,_r79,8;add.s64 _d71,_d5,_d84;ld.relaxed.gpu.global.u64 _d70,[_d71];
+add.s32 _r80,_r261,96;and.b32 _r81,_r80,_r10;shr.u32 _r82,_r81,5;mul.wide.u32 _d85,_r82,8;add.s64 _d73,_d5,_d85;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r83,_r261,128;and.b32 _r84,_r83,_r10;
+shr.u32 _r85,_r84,5;mul.wide.u32 _d86,_r85,8;add.s64 _d75,_d5,_d86;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r86,_r261,160;and.b32 _r87,_r86,_r10;shr.u32 _r88,_r87,5;mul.wide.u32 _d87,_r88,8;
+add.s64 _d77,_d5,_d87;ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r89,_r261,192;and.b32 _r90,_r89,_r10;shr.u32 _r91,_r90,5;mul.wide.u32 _d88,_r91,8;add.s64 _d79,_d5,_d88;
+ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r92,_r261,224;and.b32 _r93,_r92,_r10;shr.u32 _r94,_r93,5;mul.wide.u32 _d89,_r94,8;add.s64 _d81,_d5,_d89;ld.relaxed.gpu.global.u64 _d80,[_d81];
+cvt.u32.u64 _r95,_d66;max.u32 _r18,_r4,32;and.b32 _r96,_r261,_r18;setp.ne.b32 _p43,_r96,0;selp.b32 _r97,-1,0,_p43;xor.b32 _r98,_r95,_r97;and.b32 _r99,_r261,31;shr.u32 _r100,_r98,_r99;
+not.b32 _r19,_r100;setp.eq.b32 _p44,_r19,0;mov.b32 _r257,32;@_p44 bra _L15;add.s32 _r101,_r19,-1;not.b32 _r102,_r19;and.b32 _r103,_r102,_r101;popc.b32 _r257,_r103;_L15: and.b32 _r17,_r261,-32;
+add.s32 _r261,_r257,_r261;sub.s32 _r104,_r261,_r17;add.s32 _r105,_r104,-32;setp.lt.s32 _p45,_r105,0;@_p45 bra _L16;cvt.u32.u64 _r106,_d68;and.b32 _r107,_r261,_r18;setp.ne.b32 _p46,_r107,0;
+selp.b32 _r108,-1,0,_p46;xor.b32 _r109,_r106,_r108;and.b32 _r110,_r261,31;shr.u32 _r111,_r109,_r110;not.b32 _r21,_r111;setp.eq.b32 _p47,_r21,0;mov.b32 _r260,32;@_p47 bra _L17;add.s32 _r112,_r21,-1;
+not.b32 _r113,_r21;and.b32 _r114,_r113,_r112;popc.b32 _r260,_r114;_L17: add.s32 _r261,_r260,_r261;_L16: sub.s32 _r115,_r261,_r17;add.s32 _r116,_r115,-64;setp.lt.s32 _p48,_r116,0;@_p48 bra _L18;
+cvt.u32.u64 _r11,_d70;and.b32 _r117,_r261,_r18;setp.ne.b32 _p49,_r117,0;selp.b32 _r118,-1,0,_p49;xor.b32 _r119,_r11,_r118;and.b32 _r120,_r261,31;shr.u32 _r121,_r119,_r120;not.b32 _r22,_r121;
+setp.eq.b32 _p50,_r22,0;mov.b32 _r262,32;@_p50 bra _L19;add.s32 _r122,_r22,-1;not.b32 _r123,_r22;and.b32 _r124,_r123,_r122;popc.b32 _r262,_r124;_L19: add.s32 _r261,_r262,_r261;_L18:
+sub.s32 _r125,_r261,_r17;add.s32 _r126,_r125,-96;setp.lt.s32 _p51,_r126,0;@_p51 bra _L20;cvt.u32.u64 _r12,_d72;and.b32 _r127,_r261,_r18;setp.ne.b32 _p52,_r127,0;selp.b32 _r128,-1,0,_p52;
+xor.b32 _r129,_r12,_r128;and.b32 _r130,_r261,31;shr.u32 _r131,_r129,_r130;not.b32 _r23,_r131;setp.eq.b32 _p53,_r23,0;mov.b32 _r263,32;@_p53 bra _L21;add.s32 _r132,_r23,-1;not.b32 _r133,_r23;
+and.b32 _r134,_r133,_r132;popc.b32 _r263,_r134;_L21: add.s32 _r261,_r263,_r261;_L20: sub.s32 _r135,_r261,_r17;add.s32 _r136,_r135,-128;setp.lt.s32 _p54,_r136,0;@_p54 bra _L22;cvt.u32.u64 _r13,_d74;
+and.b32 _r137,_r261,_r18;setp.ne.b32 _p55,_r137,0;selp.b32 _r138,-1,0,_p55;xor.b32 _r139,_r13,_r138;and.b32 _r140,_r261,31;shr.u32 _r141,_r139,_r140;not.b32 _r24,_r141;setp.eq.b32 _p56,_r24,0;
+mov.b32 _r264,32;@_p56 bra _L23;add.s32 _r142,_r24,-1;not.b32 _r143,_r24;and.b32 _r144,_r143,_r142;popc.b32 _r264,_r144;_L23: add.s32 _r261,_r264,_r261;_L22: sub.s32 _r145,_r261,_r17;
+add.s32 _r146,_r145,-160;setp.lt.s32 _p57,_r146,0;@_p57 bra _L24;cvt.u32.u64 _r14,_d76;and.b32 _r147,_r261,_r18;setp.ne.b32 _p58,_r147,0;selp.b32 _r148,-1,0,_p58;xor.b32 _r149,_r14,_r148;
+and.b32 _r150,_r261,31;shr.u32 _r151,_r149,_r150;not.b32 _r25,_r151;setp.eq.b32 _p59,_r25,0;mov.b32 _r265,32;@_p59 bra _L25;add.s32 _r152,_r25,-1;not.b32 _r153,_r25;and.b32 _r154,_r153,_r152;
+popc.b32 _r265,_r154;_L25: add.s32 _r261,_r265,_r261;_L24: sub.s32 _r155,_r261,_r17;add.s32 _r156,_r155,-192;setp.lt.s32 _p60,_r156,0;@_p60 bra _L26;cvt.u32.u64 _r15,_d78;and.b32 _r157,_r261,_r18;
+setp.ne.b32 _p61,_r157,0;selp.b32 _r158,-1,0,_p61;xor.b32 _r159,_r15,_r158;and.b32 _r160,_r261,31;shr.u32 _r161,_r159,_r160;not.b32 _r26,_r161;setp.eq.b32 _p62,_r26,0;mov.b32 _r266,32;@_p62 bra _L27;
+add.s32 _r162,_r26,-1;not.b32 _r163,_r26;and.b32 _r164,_r163,_r162;popc.b32 _r266,_r164;_L27: add.s32 _r261,_r266,_r261;_L26: sub.s32 _r165,_r261,_r17;add.s32 _r166,_r165,-224;
+setp.lt.s32 _p63,_r166,0;@_p63 bra _L28;cvt.u32.u64 _r16,_d80;and.b32 _r167,_r261,_r18;setp.ne.b32 _p64,_r167,0;selp.b32 _r168,-1,0,_p64;xor.b32 _r169,_r16,_r168;and.b32 _r170,_r261,31;
+shr.u32 _r171,_r169,_r170;not.b32 _r27,_r171;setp.eq.b32 _p65,_r27,0;mov.b32 _r267,32;@_p65 bra _L29;add.s32 _r172,_r27,-1;not.b32 _r173,_r27;and.b32 _r174,_r173,_r172;popc.b32 _r267,_r174;_L29:
+add.s32 _r261,_r267,_r261;_L28: add.s32 _r175,_r17,256;setp.ne.b32 _p66,_r261,_r175;sub.s32 _r259,_r261,_r7;setp.lt.s32 _p67,_r259,0;and.pred _p68,_p66,_p67;@_p68 bra _L30;bra.uni _L14;_L30:
+and.b32 _r176,_r261,31;or.b32 _r177,_r176,32;mov.b64 _d93,1;shl.b64 _d92,_d93,_r177;and.b32 _r178,_r261,_r10;shr.u32 _r179,_r178,5;mul.wide.u32 _d94,_r179,8;add.s64 _d91,_d5,_d94;
+atom.relaxed.gpu.global.or.b64 _d90,[_d91],_d92;and.b32 _r180,_r261,_r18;setp.ne.b32 _p69,_r180,0;cvt.u32.u64 _r181,_d90;selp.b32 _r182,-1,0,_p69;xor.b32 _r183,_r181,_r182;shr.u32 _r184,_r183,_r176;
+not.b32 _r20,_r184;setp.eq.b32 _p70,_r20,0;mov.b32 _r258,32;@_p70 bra _L13;add.s32 _r185,_r20,-1;not.b32 _r186,_r20;and.b32 _r187,_r186,_r185;popc.b32 _r258,_r187;bra.uni _L13;_L6: mov.b32 _r256,0;
+bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d57,[_d3];and.b64 _d58,_d57,1;setp.ne.b64 _p33,_d58,0;not.pred _p34,_p33;@_p34 bra _L5;_L31: .pragma "nounroll";mov.u64 _d8,%%globaltimer;
+sub.s64 _d9,_d8,_d166;ld.b64 _d52,[_d3+192];ld.b64 _d53,[_d52];shr.u64 _d54,_d53,3;setp.le.u64 _p30,_d9,_d54;@_p30 bra _L33;add.s32 _r256,_r256,1;setp.eq.b32 _p31,_r256,8;mov.b64 _d166,_d8;
+@_p31 bra _L34;_L33: setp.gt.u64 _p32,_d9,32000;@_p32 bra _L35;bra.uni _L32;_L35: shr.u64 _d55,_d9,7;min.u64 _d56,_d55,4000;cvt.u32.u64 _r68,_d56;nanosleep.u32 _r68;bra.uni _L32;_L11:
+fence.acq_rel.sys;_L12: and.b32 _r189,_r261,65535;prmt.b32 _r188,_r189,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r188;setp.eq.b64 _p75,_d7,0;@_p75 bra _L9;@_p74 bra _L36;bra.uni _L37;_L36:
+fence.acq_rel.gpu;bra.uni _L38;_L37: fence.acq_rel.sys;_L38: shr.u32 _r190,_r188,8;prmt.b32 _r191,_r5,0,0x123U;shr.u32 _r192,_r191,8;cvt.u64.u32 _d96,_r192;shl.b64 _d97,_d96,32;cvt.u64.u32 _d98,_r190;
+or.b64 _d95,_d97,_d98;st.mmio.relaxed.sys.global.u64 [_d7],_d95;_L9: sub.s32 _r194,_r261,_r8;mul.wide.u32 _d101,_r194,8;not.b64 _d102,_d101;mov.u32 _r193,%%lanemask_lt; shr.u32 _r193,_r193,31;
+cvt.u64.u32 _d103,_r193;or.b64 _d100,_d103,_d102;atom.release.gpu.global.add.u64 _d99,[_d3],_d100;_L4: mov.u64 _d104,%%globaltimer;ld.b64 _d12,[_d3+192];mov.pred _p137,0;_L39: .pragma "nounroll";
+setp.ne.b32 _p76,_r268,26;mov.b32 _r271,_r268;@_p76 bra _L40;ld.acquire.gpu.global.u64 _d170,[_d131];setp.gt.u64 _p77,_d170,4294967295;cvt.u32.u64 _r195,_d170;sub.s32 _r269,_r195,_r3;
+setp.gt.s32 _p78,_r269,-1;or.pred _p79,_p77,_p78;@_p79 bra _L41;ld.b32 _r196,[_d3+168];and.b32 _r29,_r196,1;setp.eq.b32 _p80,_r29,0;add.s64 _d112,_d3,528;@_p80 bra _L42;bra.uni _L43;_L42:
+ld.b64 _d13,[_d3+176];add.s64 _d105,_d13,60;ld.acquire.sys.global.u32 _r200,[_d105];prmt.b32 _r30,_r200,0,0x123U;and.b32 _r201,_r30,240;setp.ne.b32 _p83,_r201,208;@_p83 bra _L44;add.s64 _d110,_d13,52;
+ld.relaxed.sys.global.u32 _r203,[_d110];ld.b64 _d14,[_d3+248];setp.eq.b64 _p85,_d14,0;@_p85 bra _L45;ld.acquire.sys.global.u32 _r205,[_d14];setp.ne.b32 _p86,_r205,0;mov.b64 _d168,34359738368;
+@_p86 bra _L46;_L45: shr.u32 _r204,_r203,24;cvt.u16.u32 _s1,_r204;add.s16 _s5,_s1,-18;setp.lt.u16 _p87,_s5,2;@_p87 bra _L47;mov.b64 _d168,34359738368;setp.eq.b16 _p88,_s1,240;@_p88 bra _L46;
+setp.ne.b16 _p89,_s1,21;@_p89 bra _L48;bra.uni _L46;_L48: mov.b64 _d168,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r197,[_d112];setp.eq.b32 _p81,_r197,0;@_p81 bra _L49;bra.uni _L50;
+_L49: mov.b32 _r199,1;atom.relaxed.gpu.global.or.b32 _r198,[_d112],_r199;setp.eq.b32 _p82,_r198,0;@_p82 bra _L42;bra.uni _L50;_L44: add.s32 _r202,_r30,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r202; }
+cvt.u16.u64 _s3,_d170;setp.eq.b16 _p84,_s2,_s3;@_p84 bra _L51;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d106,_s4;add.s64 _d107,_d170,_d106;and.b64 _d109,_d107,4294967295;
+atom.release.gpu.global.cas.b64 _d108,[_d131],_d170,_d109;bra.uni _L51;_L47: mov.b64 _d168,38654705664;_L46: ld.relaxed.gpu.global.u64 _d169,[_d131];_L52: .pragma "nounroll";
+setp.gt.u64 _p90,_d169,4294967295;@_p90 bra _L51;or.b64 _d111,_d169,_d168;atom.release.gpu.global.cas.b64 _d15,[_d131],_d169,_d111;setp.eq.b64 _p91,_d15,_d169;mov.b64 _d169,_d15;@_p91 bra _L51;
+bra.uni _L52;_L51: @_p80 bra _L50;mov.b32 _r206,0;st.relaxed.gpu.global.u32 [_d112],_r206;_L50: ld.acquire.gpu.global.u64 _d170,[_d131];cvt.u32.u64 _r207,_d170;sub.s32 _r269,_r207,_r3;_L41:
+setp.lt.u64 _p92,_d170,4294967296;setp.lt.s32 _p93,_r269,0;mov.b32 _r271,26;and.pred _p94,_p92,_p93;@_p94 bra _L40;{ .reg .b32 tmp; mov.b64 {tmp,_r208},_d170; }setp.gt.u64 _p95,_d170,111669149695;
+selp.b32 _r31,24,_r208,_p95;mov.b32 _r270,7;setp.eq.b32 _p96,_r31,10;@_p96 bra _L53;setp.eq.b32 _p97,_r31,6;@_p97 bra _L53;setp.ne.b32 _p98,_r31,0;@_p98 bra _L54;mov.b32 _r270,26;bra.uni _L53;_L54:
+mov.b32 _r270,_r31;_L53: setp.eq.b32 _p99,_r270,26;selp.b32 _r271,0,_r270,_p99;_L40: setp.ne.b32 _p100,_r271,26;or.pred _p101,_p137,_p100;selp.b32 _r272,_r271,6,_p100;@_p101 bra _L55;
+mov.u64 _d113,%%globaltimer;sub.s64 _d16,_d113,_d104;min.u64 _d114,_d165,3000;setp.gt.u64 _p102,_d114,_d16;@_p102 bra _L56;shr.u64 _d115,_d113,17;cvt.u32.u64 _r209,_d115;or.b32 _r213,_r209,1;
+add.s64 _d116,_d12,32;ld.relaxed.gpu.global.u32 _r212,[_d116];sub.s32 _r210,_r212,_r213;setp.lt.u32 _p103,_r210,3;@_p103 bra _L56;setp.ne.b32 _p104,_r212,0;@_p104 bra _L57;bra.uni _L58;_L57:
+atom.relaxed.gpu.global.cas.b32 _r211,[_d116],_r212,_r213;setp.eq.b32 _p105,_r211,_r212;@_p105 bra _L58;bra.uni _L56;_L58: ld.b64 _d17,[_d12+24];setp.eq.b64 _p106,_d17,0;mov.pred _p138,0;
+@_p106 bra _L59;ld.relaxed.sys.global.u32 _r214,[_d17];setp.ne.b32 _p138,_r214,0;_L59: setp.eq.b32 _p107,_r212,0;xor.pred _p108,_p107,_p138;not.pred _p109,_p108;@_p109 bra _L60;
+selp.b32 _r215,0,_r213,_p138;st.relaxed.gpu.global.u32 [_d116],_r215;_L60: mov.b32 _r272,10;@_p138 bra _L55;_L56: setp.ge.u64 _p137,_d16,_d165;setp.lt.u64 _p110,_d16,32001;@_p110 bra _L39;
+shr.u64 _d117,_d16,7;min.u64 _d118,_d117,4000;cvt.u32.u64 _r216,_d118;nanosleep.u32 _r216;bra.uni _L39;_L55: mov.u64 _d119,%%globaltimer;sub.s64 _d122,_d119,_d104;setp.lt.u64 _p112,_d122,50000;
+@_p112 bra _L61;add.s64 _d121,_d3,520;atom.relaxed.gpu.global.add.u64 _d120,[_d121],_d122;_L61: setp.gt.u32 _p111,_r272,25;selp.b32 _r276,24,_r272,_p111;setp.eq.b32 _p113,_r276,0;mov.b32 _r277,0;
+@_p113 bra _L62;ld.b64 _d123,[_d3+184];setp.eq.b64 _p114,_d123,0;mov.b32 _r274,0;mov.b32 _r273,_r274;@_p114 bra _L63;ld.relaxed.sys.global.u32 _r273,[_d123];_L63: ld.b64 _d124,[_d3+192];
+ld.b64 _d125,[_d124+8];setp.eq.b64 _p115,_d125,0;@_p115 bra _L64;ld.relaxed.sys.global.u32 _r217,[_d125];shl.b32 _r218,_r217,4;and.b32 _r274,_r218,65520;_L64: ld.acquire.gpu.global.u64 _d126,[_d131];
+cvt.u32.u64 _r219,_d126;add.s32 _r220,_r273,_r219;shl.b32 _r221,_r220,17;or.b32 _r222,_r221,_r274;or.b32 _r275,_r222,65536;xor.b32 _r223,_r275,_r255;setp.gt.u32 _p116,_r223,65535;@_p116 bra _L65;
+setp.gt.u32 _p117,_r223,15;or.pred _p118,_p115,_p117;and.b32 _r224,_r255,15;selp.b32 _r225,1,0,_p118;add.s32 _r226,_r224,_r225;or.b32 _r275,_r226,_r275;_L65: shr.u32 _r227,_r275,3;
+and.b32 _r228,_r227,1;setp.ne.b32 _p119,_r228,0;setp.ne.b32 _p120,_r276,6;or.pred _p121,_p120,_p119;@_p121 bra _L66;ld.b64 _d127,[_d3+192];ld.b64 _d128,[_d127];shr.u64 _d165,_d128,3;
+mov.b32 _r255,_r275;bra.uni _L3;_L34: ld.relaxed.gpu.global.u64 _d167,[_d131];_L67: .pragma "nounroll";shr.u64 _d10,_d167,32;setp.ne.b64 _p35,_d10,0;@_p35 bra _L68;or.b64 _d59,_d167,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d131],_d167,_d59;setp.eq.b64 _p39,_d11,_d167;mov.b32 _r268,6;mov.b64 _d167,_d11;@_p39 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r69,_d10;
+setp.gt.u64 _p36,_d167,111669149695;selp.b32 _r9,24,_r69,_p36;mov.b32 _r268,7;setp.eq.b32 _p37,_r9,6;@_p37 bra _L69;setp.eq.b32 _p38,_r9,10;@_p38 bra _L69;mov.b32 _r268,_r9;_L69: mov.b64 _d61,4;
+atom.relaxed.gpu.global.or.b64 _d60,[_d3],_d61;bra.uni _L4;_L66: ld.relaxed.gpu.global.u64 _d129,[_d3];ld.acquire.gpu.global.u64 _d130,[_d131];ld.b64 _d18,[_d3+192];ld.b64 _d132,[_d18+96];
+setp.eq.b64 _p122,_d132,0;@_p122 bra _L70;add.s64 _d133,_d18,104;mov.b32 _r230,1;atom.relaxed.gpu.global.add.u32 _r229,[_d133],_r230;and.b32 _r32,_r229,15;shl.b32 _r232,_r230,_r32;
+add.s64 _d146,_d18,108;atom.acquire.gpu.global.or.b32 _r231,[_d146],_r232;and.b32 _r233,_r232,_r231;setp.ne.b32 _p123,_r233,0;@_p123 bra _L70;shr.u64 _d142,_d129,32;and.b64 _d144,_d130,4294967295;
+ld.b64 _d147,[_d18+96];mul.wide.u32 _d148,_r32,64;add.s64 _d134,_d147,_d148;mov.b64 _d135,0;st.relaxed.sys.global.u64 [_d134],_d135;fence.acq_rel.sys;shl.b32 _r241,_r276,16;or.b32 _r242,_r241,774;
+mov.u32 _r234,%%ctaid.x;mov.u32 _r235,%%ctaid.y;mov.u32 _r236,%%ctaid.z;mov.u32 _r237,%%nctaid.y;mad.lo.s32 _r243,_r237,_r236,_r235;mov.u32 _r238,%%nctaid.x;mad.lo.s32 _r244,_r243,_r238,_r234;
+cvt.u64.u32 _d149,_r244;shl.b64 _d150,_d149,32;cvt.u64.u32 _d151,_r242;or.b64 _d137,_d150,_d151;add.s64 _d136,_d134,8;st.relaxed.sys.global.u64 [_d136],_d137;add.s64 _d138,_d134,16;
+st.relaxed.sys.global.u64 [_d138],_d139;add.s64 _d140,_d134,24;st.relaxed.sys.global.u64 [_d140],_d135;add.s64 _d141,_d134,32;st.relaxed.sys.global.u64 [_d141],_d142;add.s64 _d143,_d134,40;
+st.relaxed.sys.global.u64 [_d143],_d144;cvt.u64.u32 _d152,_r229;add.s64 _d145,_d152,1;st.release.sys.global.u64 [_d134],_d145;not.b32 _r240,_r232;atom.release.gpu.global.and.b32 _r239,[_d146],_r240;
+_L70: ld.relaxed.gpu.global.u64 _d171,[_d131];_L71: .pragma "nounroll";shr.u64 _d19,_d171,32;setp.ne.b64 _p124,_d19,0;@_p124 bra _L72;cvt.u64.u32 _d154,_r276;shl.b64 _d155,_d154,32;
+or.b64 _d153,_d171,_d155;atom.release.gpu.global.cas.b64 _d20,[_d131],_d171,_d153;setp.eq.b64 _p128,_d20,_d171;mov.b64 _d171,_d20;@_p128 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r245,_d19;
+setp.gt.u64 _p125,_d171,111669149695;selp.b32 _r33,24,_r245,_p125;mov.b32 _r276,7;setp.eq.b32 _p126,_r33,6;@_p126 bra _L73;setp.eq.b32 _p127,_r33,10;@_p127 bra _L73;mov.b32 _r276,_r33;_L73:
+mov.b64 _d157,4;atom.relaxed.gpu.global.or.b64 _d156,[_d3],_d157;mov.b32 _r277,_r276;_L62: setp.eq.b32 _p129,_r277,0;selp.b32 _r278,26,_r277,_p129;_L2: setp.ne.b32 _p130,_r278,26;@_p130 bra _L1;
+and.b32 _r54,_r2,4;setp.eq.b64 _p16,_d31,0;add.s64 _d44,_d31,_d21;setp.eq.b32 _p17,_r54,0;setp.ne.b32 _p18,_r53,0;mov.b64 _d22,%6;selp.b64 _d4,0,_d44,_p16;or.pred _p1,_p17,_p18;@_p1 bra _L74;
+bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76: atom.relaxed.sys.global.add.u64 _d172,[_d4],_d22;add.s64 _d158,_d3,512;mov.b64 _d159,0;
+st.relaxed.gpu.global.u64 [_d158],_d159;@_p1 bra _L77;bra.uni _L78;_L77: fence.acq_rel.sys;mov.b32 _r278,26;bra.uni _L1;_L78: fence.acq_rel.gpu;mov.b32 _r278,26;_L1: setp.eq.b32 _p131,_r278,26;
+selp.b32 _r279,0,_r278,_p131;_L0: bar.warp.sync _r1;setp.eq.b32 _p132,_r1,0;mov.b32 _r280,32;@_p132 bra _L79;add.s32 _r246,_r1,-1;not.b32 _r247,_r1;and.b32 _r248,_r247,_r246;popc.b32 _r280,_r248;_L79:
+shfl.sync.idx.b32 _r249,_r279,_r280,31,_r1;setp.gt.u32 _p133,_r249,25;selp.b32 _r281,24,_r249,_p133;setp.ne.b32 _p134,_r281,0;@_p134 bra _L80;mov.b64 _d163,%8;cvt.u32.u64 _r251,_d172;
+{ .reg .b32 tmp; mov.b64 {tmp,_r253},_d172; }shfl.sync.idx.b32 _r250,_r251,_r280,31,_r1;shfl.sync.idx.b32 _r252,_r253,_r280,31,_r1;setp.eq.b64 _p135,_d163,0;mov.b32 _r281,26;@_p135 bra _L80;
+cvt.u64.u32 _d160,_r252;shl.b64 _d161,_d160,32;cvt.u64.u32 _d162,_r250;or.b64 _d164,_d161,_d162;mov.b64 _out,_d164;mov.b32 _wrote,1;_L80: setp.eq.b32 _p136,_r281,26;selp.b32 _r254,0,_r281,_p136;
+mov.b32 _v0,_r254;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr))
         : "memory");
@@ -215,118 +233,127 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_fetch_add_block(peal_re
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<141>;.reg .b16 _s<6>;.reg .b32 _r<301>;.reg .b64 _d<144>;mov.u32 _r36,%10;setp.ne.b32 _p2,_r36,0;
-mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;mov.u32 _r41,%%tid.x;mad.lo.s32 _r1,_r43,_r37,_r41;mul.lo.s32 _r44,_r38,_r37;
-mov.u32 _r42,%%ntid.z;mul.lo.s32 _r2,_r44,_r42;@_p2 bra _L0;bra.uni _L1;_L0: and.b32 _r46,_r1,-128;sub.s32 _r47,_r2,_r46;min.u32 _r48,_r47,128;and.b32 _r49,_r48,31;setp.eq.b32 _p3,_r49,0;
-and.b32 _r50,_r48,224;add.s32 _r51,_r50,32;selp.b32 _r274,_r48,_r51,_p3;shr.u32 _r52,_r1,7;sub.s32 _r275,15,_r52;and.b32 _r272,_r1,127;mov.u32 _r45,%9;shl.b32 _r53,_r52,2;add.s32 _r273,_r53,_r45;
-bra.uni _L2;_L1: mov.b32 _r55,1;mov.b32 _r274,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r274,0;
-@part barrier.red.popc.u32 _r54,_r274,_r274,vote; @!part barrier.red.popc.u32 _r54,0,vote; }setp.eq.b32 _p4,_r54,_r2;mov.b32 _r272,_r1;@_p4 bra _L3;mov.b32 _r57,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r55,0; vote.sync.ballot.b32 _r56,vote,_r57; }mov.u32 _r58,%%lanemask_lt;and.b32 _r59,_r58,_r56;popc.b32 _r272,_r59;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r62,0;mov.b32 _r270,_r62;mov.b32 _r271,_r62;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r271;selp.b32 _r61,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r61,0; setp.ne.u32 part,_r62,0;@part barrier.red.popc.u32 _r60,_r62,_r62,vote; @!part barrier.red.popc.u32 _r60,0,vote; }setp.lt.u32 _p7,_r271,_r3;
-selp.b32 _r63,_r60,0,_p7;add.s32 _r272,_r63,_r272;add.s32 _r271,_r271,1;add.s32 _r270,_r270,32;setp.lt.u32 _p8,_r270,_r2;@_p8 bra _L4;_L3: mov.u32 _r273,%9;mov.b32 _r275,_r274;_L2: mov.b32 _r65,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r65,0; setp.ne.u32 part,_r274,0;@part barrier.red.popc.u32 _r64,_r275,_r274,vote; @!part barrier.red.popc.u32 _r64,0,vote; }setp.ne.b32 _p9,_r272,0;
-mov.b64 _d143,0;mov.b32 _r299,_r65;@_p9 bra _L5;mov.b64 _d26,%3;mov.b64 _d1,%4;shr.u64 _d22,_d1,59;setp.ne.b64 _p10,_d22,5;setp.ne.b64 _p11,_d22,0;selp.b32 _r66,11,1,_p11;selp.b32 _r298,_r66,1,_p10;
-and.b64 _d23,_d1,-72057594037927936;setp.ne.b64 _p12,_d23,3314649325744685056;setp.eq.b64 _p13,_d26,0;mov.b64 _d143,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r35,%7;mov.b64 _d20,%5;
-ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d26,16;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d26,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];
-add.s64 _d33,_d24,_d20;and.b64 _d34,_d33,7;setp.eq.b64 _p15,_d34,0;shr.u64 _d35,_d28,40;cvt.u32.u64 _r67,_d35;cvt.u32.u64 _r68,_d1;setp.eq.b32 _p16,_r67,_r68;shr.u64 _d36,_d28,39;
-cvt.u32.u64 _r69,_d36;shl.b32 _r70,_r68,1;setp.eq.b32 _p17,_r69,_r70;selp.b32 _r71,3,1,_p17;setp.ge.u64 _p18,_d25,_d20;sub.s64 _d37,_d25,_d20;setp.gt.u64 _p19,_d37,7;selp.b32 _r72,_r71,2,_p16;
-shr.u64 _d38,_d1,48;cvt.u32.u64 _r73,_d38;and.b32 _r74,_r73,255;setp.gt.u32 _p20,_r35,_r74;selp.b32 _r75,5,26,_p20;selp.b32 _r76,_r75,4,_p15;selp.b32 _r77,_r76,_r72,_p17;selp.b32 _r78,_r77,_r72,_p19;
-selp.b32 _r298,_r78,_r72,_p18;setp.ne.b32 _p21,_r298,26;@_p21 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d28; }and.b32 _r79,_r4,34;setp.ne.b32 _p22,_r79,2;mov.b32 _r298,25;@_p22 bra _L6;
-mul.wide.u32 _d42,_r35,640;add.s64 _d2,_d27,_d42;add.s64 _d39,_d2,260;ld.relaxed.gpu.global.u32 _r80,[_d39];ld.relaxed.gpu.global.u64 _d40,[_d2];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d40; }
-add.s64 _d124,_d2,384;ld.acquire.gpu.global.u64 _d41,[_d124];setp.lt.u64 _p26,_d41,4294967296;cvt.u32.u64 _r82,_d41;sub.s32 _r83,_r82,_r5;setp.gt.s32 _p27,_r83,-1;mov.b32 _r298,26;
-and.pred _p28,_p26,_p27;@_p28 bra _L7;mov.b32 _r276,0;bra.uni _L8;_L9: and.b32 _r253,_r296,8;setp.eq.b32 _p126,_r253,0;mov.b32 _r276,_r296;@_p126 bra _L8;bra.uni _L10;_L8: .pragma "nounroll";
-ld.b64 _d45,[_d2+192];ld.b64 _d46,[_d45];ld.relaxed.gpu.global.u64 _d44,[_d2];cvt.u32.u64 _r84,_d44;shr.u32 _r85,_r84,3;setp.ne.b32 _p29,_r85,0;{ .reg .b32 tmp; mov.b64 {tmp,_r86},_d44; }
-sub.s32 _r87,_r86,_r85;and.b32 _r88,_r87,31;setp.eq.b32 _p30,_r88,0;selp.b32 _r89,-31,0,_p30;selp.b32 _r90,_r89,0,_p29;add.s32 _r91,_r85,_r5;sub.s32 _r92,_r86,_r91;add.s32 _r93,_r92,_r90;
-setp.gt.s32 _p31,_r93,-1;mov.b32 _r289,26;@_p31 bra _L11;ld.b64 _d5,[_d2+136];ld.v2.b64 {_d6,_d7},[_d2+144];ld.v4.b32 {_r6,_r7,_r8,_r94},[_d2+160];mov.b64 _d48,2;
-atom.release.gpu.global.or.b64 _d47,[_d2],_d48;and.b64 _d49,_d47,2;setp.ne.b64 _p32,_d49,0;@_p32 bra _L11;and.b64 _d50,_d47,1;setp.ne.b64 _p33,_d50,0;not.pred _p34,_p33;@_p34 bra _L12;
-mov.u64 _d137,%%globaltimer;ld.relaxed.gpu.global.u64 _d51,[_d2];and.b64 _d52,_d51,1;setp.ne.b64 _p35,_d52,0;not.pred _p36,_p35;@_p36 bra _L12;bra.uni _L13;_L12: mov.b64 _d64,3;
-atom.acquire.gpu.global.xor.b64 _d63,[_d2],_d64;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d63; }cvt.u32.u64 _r97,_d63;shr.u32 _r98,_r97,3;sub.s32 _r10,_r9,_r98;shr.u64 _d65,_d63,2;and.b64 _d66,_d65,1;
-setp.ne.b64 _p47,_d66,0;setp.eq.b32 _p48,_r98,0;or.pred _p49,_p47,_p48;mov.b32 _r282,_r10;@_p49 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p80,_r282,_r10;@_p80 bra _L16;and.b32 _r30,_r8,1;
-setp.eq.b32 _p81,_r30,0;@_p81 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p78,_r279,0;@_p78 bra _L14;add.s32 _r282,_r279,_r282;sub.s32 _r280,_r282,_r9;_L21:
-setp.lt.s32 _p79,_r280,0;@_p79 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r99,_r282,_r12;shr.u32 _r100,_r99,5;mul.wide.u32 _d83,_r100,8;add.s64 _d68,_d5,_d83;
-ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r101,_r282,32;and.b32 _r102,_r101,_r12;shr.u32 _r103,_r102,5;mul.wide.u32 _d84,_r103,8;add.s64 _d70,_d5,_d84;ld.relaxed.gpu.global.u64 _d69,[_d70];
-add.s32 _r104,_r282,64;and.b32 _r105,_r104,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d85,_r106,8;add.s64 _d72,_d5,_d85;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r107,_r282,96;
-and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d86,_r109,8;add.s64 _d74,_d5,_d86;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r110,_r282,128;and.b32 _r111,_r110,_r12;
-shr.u32 _r112,_r111,5;mul.wide.u32 _d87,_r112,8;add.s64 _d76,_d5,_d87;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r113,_r282,160;and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;
-mul.wide.u32 _d88,_r115,8;add.s64 _d78,_d5,_d88;ld.relaxed.gpu.global.u64 _d77,[_d78];add.s32 _r116,_r282,192;and.b32 _r117,_r116,_r12;shr.u32 _r118,_r117,5;mul.wide.u32 _d89,_r118,8;
-add.s64 _d80,_d5,_d89;ld.relaxed.gpu.global.u64 _d79,[_d80];add.s32 _r119,_r282,224;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;mul.wide.u32 _d90,_r121,8;add.s64 _d82,_d5,_d90;
-ld.relaxed.gpu.global.u64 _d81,[_d82];cvt.u32.u64 _r122,_d67;max.u32 _r20,_r6,32;and.b32 _r123,_r282,_r20;setp.ne.b32 _p50,_r123,0;selp.b32 _r124,-1,0,_p50;xor.b32 _r125,_r122,_r124;
-and.b32 _r126,_r282,31;shr.u32 _r127,_r125,_r126;not.b32 _r21,_r127;setp.eq.b32 _p51,_r21,0;mov.b32 _r278,32;@_p51 bra _L22;add.s32 _r128,_r21,-1;not.b32 _r129,_r21;and.b32 _r130,_r129,_r128;
-popc.b32 _r278,_r130;_L22: and.b32 _r19,_r282,-32;add.s32 _r282,_r278,_r282;sub.s32 _r131,_r282,_r19;add.s32 _r132,_r131,-32;setp.lt.s32 _p52,_r132,0;@_p52 bra _L23;cvt.u32.u64 _r133,_d69;
-and.b32 _r134,_r282,_r20;setp.ne.b32 _p53,_r134,0;selp.b32 _r135,-1,0,_p53;xor.b32 _r136,_r133,_r135;and.b32 _r137,_r282,31;shr.u32 _r138,_r136,_r137;not.b32 _r23,_r138;setp.eq.b32 _p54,_r23,0;
-mov.b32 _r281,32;@_p54 bra _L24;add.s32 _r139,_r23,-1;not.b32 _r140,_r23;and.b32 _r141,_r140,_r139;popc.b32 _r281,_r141;_L24: add.s32 _r282,_r281,_r282;_L23: sub.s32 _r142,_r282,_r19;
-add.s32 _r143,_r142,-64;setp.lt.s32 _p55,_r143,0;@_p55 bra _L25;cvt.u32.u64 _r13,_d71;and.b32 _r144,_r282,_r20;setp.ne.b32 _p56,_r144,0;selp.b32 _r145,-1,0,_p56;xor.b32 _r146,_r13,_r145;
-and.b32 _r147,_r282,31;shr.u32 _r148,_r146,_r147;not.b32 _r24,_r148;setp.eq.b32 _p57,_r24,0;mov.b32 _r283,32;@_p57 bra _L26;add.s32 _r149,_r24,-1;not.b32 _r150,_r24;and.b32 _r151,_r150,_r149;
-popc.b32 _r283,_r151;_L26: add.s32 _r282,_r283,_r282;_L25: sub.s32 _r152,_r282,_r19;add.s32 _r153,_r152,-96;setp.lt.s32 _p58,_r153,0;@_p58 bra _L27;cvt.u32.u64 _r14,_d73;and.b32 _r154,_r282,_r20;
-setp.ne.b32 _p59,_r154,0;selp.b32 _r155,-1,0,_p59;xor.b32 _r156,_r14,_r155;and.b32 _r157,_r282,31;shr.u32 _r158,_r156,_r157;not.b32 _r25,_r158;setp.eq.b32 _p60,_r25,0;mov.b32 _r284,32;@_p60 bra _L28;
-add.s32 _r159,_r25,-1;not.b32 _r160,_r25;and.b32 _r161,_r160,_r159;popc.b32 _r284,_r161;_L28: add.s32 _r282,_r284,_r282;_L27: sub.s32 _r162,_r282,_r19;add.s32 _r163,_r162,-128;
-setp.lt.s32 _p61,_r163,0;@_p61 bra _L29;cvt.u32.u64 _r15,_d75;and.b32 _r164,_r282,_r20;setp.ne.b32 _p62,_r164,0;selp.b32 _r165,-1,0,_p62;xor.b32 _r166,_r15,_r165;and.b32 _r167,_r282,31;
-shr.u32 _r168,_r166,_r167;not.b32 _r26,_r168;setp.eq.b32 _p63,_r26,0;mov.b32 _r285,32;@_p63 bra _L30;add.s32 _r169,_r26,-1;not.b32 _r170,_r26;and.b32 _r171,_r170,_r169;popc.b32 _r285,_r171;_L30:
-add.s32 _r282,_r285,_r282;_L29: sub.s32 _r172,_r282,_r19;add.s32 _r173,_r172,-160;setp.lt.s32 _p64,_r173,0;@_p64 bra _L31;cvt.u32.u64 _r16,_d77;and.b32 _r174,_r282,_r20;setp.ne.b32 _p65,_r174,0;
-selp.b32 _r175,-1,0,_p65;xor.b32 _r176,_r16,_r175;and.b32 _r177,_r282,31;shr.u32 _r178,_r176,_r177;not.b32 _r27,_r178;setp.eq.b32 _p66,_r27,0;mov.b32 _r286,32;@_p66 bra _L32;add.s32 _r179,_r27,-1;
-not.b32 _r180,_r27;and.b32 _r181,_r180,_r179;popc.b32 _r286,_r181;_L32: add.s32 _r282,_r286,_r282;_L31: sub.s32 _r182,_r282,_r19;add.s32 _r183,_r182,-192;setp.lt.s32 _p67,_r183,0;@_p67 bra _L33;
-cvt.u32.u64 _r17,_d79;and.b32 _r184,_r282,_r20;setp.ne.b32 _p68,_r184,0;selp.b32 _r185,-1,0,_p68;xor.b32 _r186,_r17,_r185;and.b32 _r187,_r282,31;shr.u32 _r188,_r186,_r187;not.b32 _r28,_r188;
-setp.eq.b32 _p69,_r28,0;mov.b32 _r287,32;@_p69 bra _L34;add.s32 _r189,_r28,-1;not.b32 _r190,_r28;and.b32 _r191,_r190,_r189;popc.b32 _r287,_r191;_L34: add.s32 _r282,_r287,_r282;_L33:
-sub.s32 _r192,_r282,_r19;add.s32 _r193,_r192,-224;setp.lt.s32 _p70,_r193,0;@_p70 bra _L35;cvt.u32.u64 _r18,_d81;and.b32 _r194,_r282,_r20;setp.ne.b32 _p71,_r194,0;selp.b32 _r195,-1,0,_p71;
-xor.b32 _r196,_r18,_r195;and.b32 _r197,_r282,31;shr.u32 _r198,_r196,_r197;not.b32 _r29,_r198;setp.eq.b32 _p72,_r29,0;mov.b32 _r288,32;@_p72 bra _L36;add.s32 _r199,_r29,-1;not.b32 _r200,_r29;
-and.b32 _r201,_r200,_r199;popc.b32 _r288,_r201;_L36: add.s32 _r282,_r288,_r282;_L35: add.s32 _r202,_r19,256;setp.ne.b32 _p73,_r282,_r202;sub.s32 _r280,_r282,_r9;setp.lt.s32 _p74,_r280,0;
-and.pred _p75,_p73,_p74;@_p75 bra _L37;bra.uni _L21;_L37: and.b32 _r203,_r282,31;or.b32 _r204,_r203,32;mov.b64 _d94,1;shl.b64 _d93,_d94,_r204;and.b32 _r205,_r282,_r12;shr.u32 _r206,_r205,5;
-mul.wide.u32 _d95,_r206,8;add.s64 _d92,_d5,_d95;atom.relaxed.gpu.global.or.b64 _d91,[_d92],_d93;and.b32 _r207,_r282,_r20;setp.ne.b32 _p76,_r207,0;cvt.u32.u64 _r208,_d91;selp.b32 _r209,-1,0,_p76;
-xor.b32 _r210,_r208,_r209;shr.u32 _r211,_r210,_r203;not.b32 _r22,_r211;setp.eq.b32 _p77,_r22,0;mov.b32 _r279,32;@_p77 bra _L20;add.s32 _r212,_r22,-1;not.b32 _r213,_r22;and.b32 _r214,_r213,_r212;
-popc.b32 _r279,_r214;bra.uni _L20;_L13: mov.b32 _r277,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d58,[_d2];and.b64 _d59,_d58,1;setp.ne.b64 _p40,_d59,0;not.pred _p41,_p40;@_p41 bra _L12;_L38:
-.pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d137;ld.b64 _d53,[_d2+192];ld.b64 _d54,[_d53];shr.u64 _d55,_d54,3;setp.le.u64 _p37,_d9,_d55;@_p37 bra _L40;add.s32 _r277,_r277,1;
-setp.eq.b32 _p38,_r277,8;mov.b64 _d137,_d8;@_p38 bra _L41;_L40: setp.gt.u64 _p39,_d9,32000;@_p39 bra _L42;bra.uni _L39;_L42: shr.u64 _d56,_d9,7;min.u64 _d57,_d56,4000;cvt.u32.u64 _r95,_d57;
-nanosleep.u32 _r95;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r216,_r282,65535;prmt.b32 _r215,_r216,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r215;setp.eq.b64 _p82,_d7,0;@_p82 bra _L16;
-@_p81 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r217,_r215,8;prmt.b32 _r218,_r7,0,0x123U;shr.u32 _r219,_r218,8;cvt.u64.u32 _d97,_r219;
-shl.b64 _d98,_d97,32;cvt.u64.u32 _d99,_r217;or.b64 _d96,_d98,_d99;st.mmio.relaxed.sys.global.u64 [_d7],_d96;_L16: sub.s32 _r221,_r282,_r10;mul.wide.u32 _d102,_r221,8;not.b64 _d103,_d102;
-mov.u32 _r220,%%lanemask_lt; shr.u32 _r220,_r220,31;cvt.u64.u32 _d104,_r220;or.b64 _d101,_d104,_d103;atom.release.gpu.global.add.u64 _d100,[_d2],_d101;_L11: shr.u64 _d4,_d46,3;ld.b64 _d12,[_d2+192];
-mov.pred _p139,0;mov.u64 _d105,%%globaltimer;_L46: .pragma "nounroll";setp.ne.b32 _p83,_r289,26;mov.b32 _r292,_r289;@_p83 bra _L47;ld.acquire.gpu.global.u64 _d141,[_d124];
-setp.gt.u64 _p84,_d141,4294967295;cvt.u32.u64 _r222,_d141;sub.s32 _r290,_r222,_r5;setp.gt.s32 _p85,_r290,-1;or.pred _p86,_p84,_p85;@_p86 bra _L48;ld.b32 _r223,[_d2+168];and.b32 _r31,_r223,1;
-setp.eq.b32 _p87,_r31,0;add.s64 _d113,_d2,520;@_p87 bra _L49;bra.uni _L50;_L49: ld.b64 _d13,[_d2+176];add.s64 _d106,_d13,60;ld.acquire.sys.global.u32 _r227,[_d106];prmt.b32 _r32,_r227,0,0x123U;
-and.b32 _r228,_r32,240;setp.ne.b32 _p90,_r228,208;@_p90 bra _L51;add.s64 _d111,_d13,52;ld.relaxed.sys.global.u32 _r230,[_d111];ld.b64 _d14,[_d2+248];setp.eq.b64 _p92,_d14,0;@_p92 bra _L52;
-ld.acquire.sys.global.u32 _r232,[_d14];setp.ne.b32 _p93,_r232,0;mov.b64 _d139,34359738368;@_p93 bra _L53;_L52: shr.u32 _r231,_r230,24;cvt.u16.u32 _s1,_r231;add.s16 _s5,_s1,-18;setp.lt.u16 _p94,_s5,2;
-@_p94 bra _L54;mov.b64 _d139,34359738368;setp.eq.b16 _p95,_s1,240;@_p95 bra _L53;setp.ne.b16 _p96,_s1,21;@_p96 bra _L55;bra.uni _L53;_L55: mov.b64 _d139,30064771072;bra.uni _L53;_L50:
-ld.relaxed.gpu.global.u32 _r224,[_d113];setp.eq.b32 _p88,_r224,0;@_p88 bra _L56;bra.uni _L57;_L56: mov.b32 _r226,1;atom.relaxed.gpu.global.or.b32 _r225,[_d113],_r226;setp.eq.b32 _p89,_r225,0;
-@_p89 bra _L49;bra.uni _L57;_L51: add.s32 _r229,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r229; }cvt.u16.u64 _s3,_d141;setp.eq.b16 _p91,_s2,_s3;@_p91 bra _L58;sub.s16 _s4,_s2,_s3;
-cvt.u64.u16 _d107,_s4;add.s64 _d108,_d141,_d107;and.b64 _d110,_d108,4294967295;atom.release.gpu.global.cas.b64 _d109,[_d124],_d141,_d110;bra.uni _L58;_L54: mov.b64 _d139,38654705664;_L53:
-ld.relaxed.gpu.global.u64 _d140,[_d124];_L59: .pragma "nounroll";setp.gt.u64 _p97,_d140,4294967295;@_p97 bra _L58;or.b64 _d112,_d140,_d139;atom.release.gpu.global.cas.b64 _d15,[_d124],_d140,_d112;
-setp.eq.b64 _p98,_d15,_d140;mov.b64 _d140,_d15;@_p98 bra _L58;bra.uni _L59;_L58: @_p87 bra _L57;mov.b32 _r233,0;st.relaxed.gpu.global.u32 [_d113],_r233;_L57: ld.acquire.gpu.global.u64 _d141,[_d124];
-cvt.u32.u64 _r234,_d141;sub.s32 _r290,_r234,_r5;_L48: setp.lt.u64 _p99,_d141,4294967296;setp.lt.s32 _p100,_r290,0;mov.b32 _r292,26;and.pred _p101,_p99,_p100;@_p101 bra _L47;
-{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d141; }setp.gt.u64 _p102,_d141,111669149695;selp.b32 _r33,24,_r235,_p102;mov.b32 _r291,7;setp.eq.b32 _p103,_r33,10;@_p103 bra _L60;setp.eq.b32 _p104,_r33,6;
-@_p104 bra _L60;setp.ne.b32 _p105,_r33,0;@_p105 bra _L61;mov.b32 _r291,26;bra.uni _L60;_L61: mov.b32 _r291,_r33;_L60: setp.eq.b32 _p106,_r291,26;selp.b32 _r292,0,_r291,_p106;_L47:
-setp.ne.b32 _p107,_r292,26;or.pred _p108,_p139,_p107;selp.b32 _r293,_r292,6,_p107;@_p108 bra _L62;mov.u64 _d114,%%globaltimer;sub.s64 _d16,_d114,_d105;min.u64 _d115,_d4,3000;
-setp.gt.u64 _p109,_d115,_d16;@_p109 bra _L63;shr.u64 _d116,_d114,17;cvt.u32.u64 _r236,_d116;or.b32 _r240,_r236,1;add.s64 _d117,_d12,32;ld.relaxed.gpu.global.u32 _r239,[_d117];
-sub.s32 _r237,_r239,_r240;setp.lt.u32 _p110,_r237,3;@_p110 bra _L63;setp.ne.b32 _p111,_r239,0;@_p111 bra _L64;bra.uni _L65;_L64: atom.relaxed.gpu.global.cas.b32 _r238,[_d117],_r239,_r240;
-setp.eq.b32 _p112,_r238,_r239;@_p112 bra _L65;bra.uni _L63;_L65: ld.b64 _d17,[_d12+24];setp.eq.b64 _p113,_d17,0;mov.pred _p140,0;@_p113 bra _L66;ld.relaxed.sys.global.u32 _r241,[_d17];
-setp.ne.b32 _p140,_r241,0;_L66: setp.eq.b32 _p114,_r239,0;xor.pred _p115,_p114,_p140;not.pred _p116,_p115;@_p116 bra _L67;selp.b32 _r242,0,_r240,_p140;st.relaxed.gpu.global.u32 [_d117],_r242;_L67:
-mov.b32 _r293,10;@_p140 bra _L62;_L63: setp.ge.u64 _p139,_d16,_d4;setp.lt.u64 _p117,_d16,32001;@_p117 bra _L46;shr.u64 _d118,_d16,7;min.u64 _d119,_d118,4000;cvt.u32.u64 _r243,_d119;
-nanosleep.u32 _r243;bra.uni _L46;_L62: setp.eq.b32 _p119,_r293,6;@_p119 bra _L68;bra.uni _L69;_L68: ld.b64 _d120,[_d2+184];setp.eq.b64 _p121,_d120,0;mov.b32 _r295,0;mov.b32 _r294,_r295;
-@_p121 bra _L70;ld.relaxed.sys.global.u32 _r294,[_d120];_L70: ld.b64 _d121,[_d2+192];ld.b64 _d122,[_d121+8];setp.eq.b64 _p122,_d122,0;@_p122 bra _L71;ld.relaxed.sys.global.u32 _r244,[_d122];
-shl.b32 _r245,_r244,4;and.b32 _r295,_r245,65520;_L71: ld.acquire.gpu.global.u64 _d123,[_d124];cvt.u32.u64 _r246,_d123;add.s32 _r247,_r294,_r246;shl.b32 _r248,_r247,16;or.b32 _r296,_r248,_r295;
-xor.b32 _r249,_r296,_r276;setp.gt.u32 _p123,_r249,65535;@_p123 bra _L9;setp.gt.u32 _p124,_r249,15;or.pred _p125,_p122,_p124;and.b32 _r250,_r276,15;selp.b32 _r251,1,0,_p125;add.s32 _r252,_r250,_r251;
-or.b32 _r296,_r252,_r296;bra.uni _L9;_L41: ld.relaxed.gpu.global.u64 _d138,[_d124];_L72: .pragma "nounroll";shr.u64 _d10,_d138,32;setp.ne.b64 _p42,_d10,0;@_p42 bra _L73;or.b64 _d60,_d138,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d124],_d138,_d60;setp.eq.b64 _p46,_d11,_d138;mov.b32 _r289,6;mov.b64 _d138,_d11;@_p46 bra _L74;bra.uni _L72;_L73: cvt.u32.u64 _r96,_d10;
-setp.gt.u64 _p43,_d138,111669149695;selp.b32 _r11,24,_r96,_p43;mov.b32 _r289,7;setp.eq.b32 _p44,_r11,6;@_p44 bra _L74;setp.eq.b32 _p45,_r11,10;@_p45 bra _L74;mov.b32 _r289,_r11;_L74: mov.b64 _d62,4;
-atom.relaxed.gpu.global.or.b64 _d61,[_d2],_d62;bra.uni _L11;_L69: setp.eq.b32 _p120,_r293,0;@_p120 bra _L75;bra.uni _L10;_L75: mov.b32 _r297,0;bra.uni _L76;_L10: setp.gt.u32 _p118,_r293,25;
-selp.b32 _r297,24,_r293,_p118;ld.relaxed.gpu.global.u64 _d142,[_d124];_L77: .pragma "nounroll";shr.u64 _d18,_d142,32;setp.ne.b64 _p127,_d18,0;@_p127 bra _L78;cvt.u64.u32 _d126,_r297;
-shl.b64 _d127,_d126,32;or.b64 _d125,_d142,_d127;atom.release.gpu.global.cas.b64 _d19,[_d124],_d142,_d125;setp.eq.b64 _p131,_d19,_d142;mov.b64 _d142,_d19;@_p131 bra _L79;bra.uni _L77;_L78:
-cvt.u32.u64 _r254,_d18;setp.gt.u64 _p128,_d142,111669149695;selp.b32 _r34,24,_r254,_p128;mov.b32 _r297,7;setp.eq.b32 _p129,_r34,6;@_p129 bra _L79;setp.eq.b32 _p130,_r34,10;@_p130 bra _L79;
-mov.b32 _r297,_r34;_L79: mov.b64 _d129,4;atom.relaxed.gpu.global.or.b64 _d128,[_d2],_d129;_L76: setp.eq.b32 _p132,_r297,0;selp.b32 _r298,26,_r297,_p132;_L7: setp.ne.b32 _p133,_r298,26;@_p133 bra _L6;
-and.b32 _r81,_r4,4;setp.eq.b64 _p23,_d30,0;add.s64 _d43,_d30,_d20;setp.eq.b32 _p24,_r81,0;setp.ne.b32 _p25,_r80,0;mov.b64 _d21,%6;selp.b64 _d3,0,_d43,_p23;or.pred _p1,_p24,_p25;@_p1 bra _L80;
-bra.uni _L81;_L80: fence.acq_rel.sys;bra.uni _L82;_L81: fence.acq_rel.gpu;_L82: atom.relaxed.sys.global.add.u64 _d143,[_d3],_d21;add.s64 _d130,_d2,512;mov.b64 _d131,0;
-st.relaxed.gpu.global.u64 [_d130],_d131;@_p1 bra _L83;bra.uni _L84;_L83: fence.acq_rel.sys;mov.b32 _r298,26;bra.uni _L6;_L84: fence.acq_rel.gpu;mov.b32 _r298,26;_L6: setp.eq.b32 _p134,_r298,26;
-selp.b32 _r299,0,_r298,_p134;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r65,0; setp.ne.u32 part,_r274,0;
-@part barrier.red.popc.u32 _r255,_r275,_r274,vote; @!part barrier.red.popc.u32 _r255,0,vote; }@_p9 bra _L85;st.shared.u32 [_r273],_r299;_L85: mov.b32 _r257,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r257,0; setp.ne.u32 part,_r274,0;@part barrier.red.popc.u32 _r256,_r275,_r274,vote; @!part barrier.red.popc.u32 _r256,0,vote; }ld.shared.u32 _r258,[_r273];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r257,0; setp.ne.u32 part,_r274,0;@part barrier.red.popc.u32 _r259,_r275,_r274,vote; @!part barrier.red.popc.u32 _r259,0,vote; }setp.gt.u32 _p135,_r258,25;
-selp.b32 _r300,24,_r258,_p135;setp.ne.b32 _p136,_r300,0;@_p136 bra _L86;@_p9 bra _L87;cvt.u32.u64 _r260,_d143;st.shared.u32 [_r273],_r260;_L87: mov.b64 _d135,%8;mov.b32 _r266,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r274,0;@part barrier.red.popc.u32 _r261,_r275,_r274,vote; @!part barrier.red.popc.u32 _r261,0,vote; }ld.shared.u32 _r262,[_r273];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r274,0;@part barrier.red.popc.u32 _r263,_r275,_r274,vote; @!part barrier.red.popc.u32 _r263,0,vote; }@_p9 bra _L88;
-{ .reg .b32 tmp; mov.b64 {tmp,_r264},_d143; }st.shared.u32 [_r273],_r264;_L88: { .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r274,0;
-@part barrier.red.popc.u32 _r265,_r275,_r274,vote; @!part barrier.red.popc.u32 _r265,0,vote; }ld.shared.u32 _r267,[_r273];{ .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r274,0;
-@part barrier.red.popc.u32 _r268,_r275,_r274,vote; @!part barrier.red.popc.u32 _r268,0,vote; }setp.eq.b64 _p137,_d135,0;mov.b32 _r300,26;@_p137 bra _L86;cvt.u64.u32 _d132,_r267;shl.b64 _d133,_d132,32;
-cvt.u64.u32 _d134,_r262;or.b64 _d136,_d133,_d134;mov.b64 _out,_d136;mov.b32 _wrote,1;_L86: setp.eq.b32 _p138,_r300,26;selp.b32 _r269,0,_r300,_p138;mov.b32 _v0,_r269;_end: mov.b32 %0,_v0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<145>;.reg .b16 _s<6>;.reg .b32 _r<321>;.reg .b64 _d<173>;mov.u32 _r37,%10;setp.ne.b32 _p2,_r37,0;
+mov.u32 _r38,%%ntid.x;mov.u32 _r39,%%ntid.y;mov.u32 _r40,%%tid.z;mov.u32 _r41,%%tid.y;mad.lo.s32 _r44,_r40,_r39,_r41;mov.u32 _r42,%%tid.x;mad.lo.s32 _r1,_r44,_r38,_r42;mul.lo.s32 _r45,_r39,_r38;
+mov.u32 _r43,%%ntid.z;mul.lo.s32 _r2,_r45,_r43;@_p2 bra _L0;bra.uni _L1;_L0: and.b32 _r47,_r1,-128;sub.s32 _r48,_r2,_r47;min.u32 _r49,_r48,128;and.b32 _r50,_r49,31;setp.eq.b32 _p3,_r50,0;
+and.b32 _r51,_r49,224;add.s32 _r52,_r51,32;selp.b32 _r293,_r49,_r52,_p3;shr.u32 _r53,_r1,7;sub.s32 _r294,15,_r53;and.b32 _r291,_r1,127;mov.u32 _r46,%9;shl.b32 _r54,_r53,2;add.s32 _r292,_r54,_r46;
+bra.uni _L2;_L1: mov.b32 _r56,1;mov.b32 _r293,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r55,_r293,_r293,vote; @!part barrier.red.popc.u32 _r55,0,vote; }setp.eq.b32 _p4,_r55,_r2;mov.b32 _r291,_r1;@_p4 bra _L3;mov.b32 _r58,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r56,0; vote.sync.ballot.b32 _r57,vote,_r58; }mov.u32 _r59,%%lanemask_lt;and.b32 _r60,_r59,_r57;popc.b32 _r291,_r60;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r63,0;mov.b32 _r289,_r63;mov.b32 _r290,_r63;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r290;selp.b32 _r62,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r62,0; setp.ne.u32 part,_r63,0;@part barrier.red.popc.u32 _r61,_r63,_r63,vote; @!part barrier.red.popc.u32 _r61,0,vote; }setp.lt.u32 _p7,_r290,_r3;
+selp.b32 _r64,_r61,0,_p7;add.s32 _r291,_r64,_r291;add.s32 _r290,_r290,1;add.s32 _r289,_r289,32;setp.lt.u32 _p8,_r289,_r2;@_p8 bra _L4;_L3: mov.u32 _r292,%9;mov.b32 _r294,_r293;_L2: mov.b32 _r66,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r66,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r65,_r294,_r293,vote; @!part barrier.red.popc.u32 _r65,0,vote; }setp.ne.b32 _p9,_r291,0;
+mov.b64 _d172,0;mov.b32 _r319,_r66;@_p9 bra _L5;mov.b64 _d27,%3;mov.b64 _d1,%4;shr.u64 _d23,_d1,59;setp.ne.b64 _p10,_d23,5;setp.ne.b64 _p11,_d23,0;selp.b32 _r67,11,1,_p11;selp.b32 _r318,_r67,1,_p10;
+and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p12,_d24,3314649325744685056;setp.eq.b64 _p13,_d27,0;mov.b64 _d172,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r36,%7;mov.b64 _d21,%5;
+ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
+add.s64 _d34,_d25,_d21;and.b64 _d35,_d34,7;setp.eq.b64 _p15,_d35,0;shr.u64 _d36,_d29,40;cvt.u32.u64 _r68,_d36;cvt.u32.u64 _r69,_d1;setp.eq.b32 _p16,_r68,_r69;shr.u64 _d37,_d29,39;
+cvt.u32.u64 _r70,_d37;shl.b32 _r71,_r69,1;setp.eq.b32 _p17,_r70,_r71;selp.b32 _r72,3,1,_p17;setp.ge.u64 _p18,_d26,_d21;sub.s64 _d38,_d26,_d21;setp.gt.u64 _p19,_d38,7;selp.b32 _r73,_r72,2,_p16;
+shr.u64 _d39,_d1,48;cvt.u32.u64 _r74,_d39;and.b32 _r75,_r74,255;setp.gt.u32 _p20,_r36,_r75;selp.b32 _r76,5,26,_p20;selp.b32 _r77,_r76,4,_p15;selp.b32 _r78,_r77,_r73,_p17;selp.b32 _r79,_r78,_r73,_p19;
+selp.b32 _r318,_r79,_r73,_p18;setp.ne.b32 _p21,_r318,26;@_p21 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d29; }and.b32 _r80,_r4,34;setp.ne.b32 _p22,_r80,2;mov.b32 _r318,25;@_p22 bra _L6;
+mul.wide.u32 _d43,_r36,640;add.s64 _d3,_d28,_d43;add.s64 _d40,_d3,260;ld.relaxed.gpu.global.u32 _r81,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d41; }
+add.s64 _d131,_d3,384;ld.acquire.gpu.global.u64 _d42,[_d131];setp.lt.u64 _p26,_d42,4294967296;cvt.u32.u64 _r83,_d42;sub.s32 _r84,_r83,_r5;setp.gt.s32 _p27,_r84,-1;mov.b32 _r318,26;
+and.pred _p28,_p26,_p27;@_p28 bra _L7;cvt.u64.u32 _d2,_r36;mad.lo.s64 _d139,_d2,640,_d28;mov.b32 _r295,0;mov.b64 _d165,100000;_L8: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d45,[_d3];
+cvt.u32.u64 _r85,_d45;shr.u32 _r86,_r85,3;setp.ne.b32 _p29,_r86,0;{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d45; }sub.s32 _r88,_r87,_r86;and.b32 _r89,_r88,31;setp.eq.b32 _p30,_r89,0;
+selp.b32 _r90,-31,0,_p30;selp.b32 _r91,_r90,0,_p29;add.s32 _r92,_r86,_r5;sub.s32 _r93,_r87,_r92;add.s32 _r94,_r93,_r91;setp.gt.s32 _p31,_r94,-1;mov.b32 _r308,26;@_p31 bra _L9;ld.b64 _d5,[_d3+136];
+ld.v2.b64 {_d6,_d7},[_d3+144];ld.v4.b32 {_r6,_r7,_r8,_r95},[_d3+160];mov.b64 _d47,2;atom.release.gpu.global.or.b64 _d46,[_d3],_d47;and.b64 _d48,_d46,2;setp.ne.b64 _p32,_d48,0;@_p32 bra _L9;
+and.b64 _d49,_d46,1;setp.ne.b64 _p33,_d49,0;not.pred _p34,_p33;@_p34 bra _L10;mov.u64 _d166,%%globaltimer;ld.relaxed.gpu.global.u64 _d50,[_d3];and.b64 _d51,_d50,1;setp.ne.b64 _p35,_d51,0;
+not.pred _p36,_p35;@_p36 bra _L10;bra.uni _L11;_L10: mov.b64 _d63,3;atom.acquire.gpu.global.xor.b64 _d62,[_d3],_d63;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d62; }cvt.u32.u64 _r98,_d62;shr.u32 _r99,_r98,3;
+sub.s32 _r10,_r9,_r99;shr.u64 _d64,_d62,2;and.b64 _d65,_d64,1;setp.ne.b64 _p47,_d65,0;setp.eq.b32 _p48,_r99,0;or.pred _p49,_p47,_p48;mov.b32 _r301,_r10;@_p49 bra _L12;bra.uni _L13;_L12:
+setp.eq.b32 _p80,_r301,_r10;@_p80 bra _L14;and.b32 _r30,_r8,1;setp.eq.b32 _p81,_r30,0;@_p81 bra _L15;bra.uni _L16;_L15: fence.acq_rel.gpu;bra.uni _L17;_L18: setp.eq.b32 _p78,_r298,0;@_p78 bra _L12;
+add.s32 _r301,_r298,_r301;sub.s32 _r299,_r301,_r9;_L19: setp.lt.s32 _p79,_r299,0;@_p79 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r100,_r301,_r12;
+shr.u32 _r101,_r100,5;mul.wide.u32 _d82,_r101,8;add.s64 _d67,_d5,_d82;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r102,_r301,32;and.b32 _r103,_r102,_r12;shr.u32 _r104,_r103,5;
+mul.wide.u32 _d83,_r104,8;add.s64 _d69,_d5,_d83;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r105,_r301,64;and.b32 _r106,_r105,_r12;shr.u32 _r107,_r106,5;mul.wide.u32 _d84,_r107,8;
+add.s64 _d71,_d5,_d84;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r108,_r301,96;and.b32 _r109,_r108,_r12;shr.u32 _r110,_r109,5;mul.wide.u32 _d85,_r110,8;add.s64 _d73,_d5,_d85;
+ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r111,_r301,128;and.b32 _r112,_r111,_r12;shr.u32 _r113,_r112,5;mul.wide.u32 _d86,_r113,8;add.s64 _d75,_d5,_d86;ld.relaxed.gpu.global.u64 _d74,[_d75];
+add.s32 _r114,_r301,160;and.b32 _r115,_r114,_r12;shr.u32 _r116,_r115,5;mul.wide.u32 _d87,_r116,8;add.s64 _d77,_d5,_d87;ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r117,_r301,192;
+and.b32 _r118,_r117,_r12;shr.u32 _r119,_r118,5;mul.wide.u32 _d88,_r119,8;add.s64 _d79,_d5,_d88;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r120,_r301,224;and.b32 _r121,_r120,_r12;
+shr.u32 _r122,_r121,5;mul.wide.u32 _d89,_r122,8;add.s64 _d81,_d5,_d89;ld.relaxed.gpu.global.u64 _d80,[_d81];cvt.u32.u64 _r123,_d66;max.u32 _r20,_r6,32;and.b32 _r124,_r301,_r20;
+setp.ne.b32 _p50,_r124,0;selp.b32 _r125,-1,0,_p50;xor.b32 _r126,_r123,_r125;and.b32 _r127,_r301,31;shr.u32 _r128,_r126,_r127;not.b32 _r21,_r128;setp.eq.b32 _p51,_r21,0;mov.b32 _r297,32;@_p51 bra _L20;
+add.s32 _r129,_r21,-1;not.b32 _r130,_r21;and.b32 _r131,_r130,_r129;popc.b32 _r297,_r131;_L20: and.b32 _r19,_r301,-32;add.s32 _r301,_r297,_r301;sub.s32 _r132,_r301,_r19;add.s32 _r133,_r132,-32;
+setp.lt.s32 _p52,_r133,0;@_p52 bra _L21;cvt.u32.u64 _r134,_d68;and.b32 _r135,_r301,_r20;setp.ne.b32 _p53,_r135,0;selp.b32 _r136,-1,0,_p53;xor.b32 _r137,_r134,_r136;and.b32 _r138,_r301,31;
+shr.u32 _r139,_r137,_r138;not.b32 _r23,_r139;setp.eq.b32 _p54,_r23,0;mov.b32 _r300,32;@_p54 bra _L22;add.s32 _r140,_r23,-1;not.b32 _r141,_r23;and.b32 _r142,_r141,_r140;popc.b32 _r300,_r142;_L22:
+add.s32 _r301,_r300,_r301;_L21: sub.s32 _r143,_r301,_r19;add.s32 _r144,_r143,-64;setp.lt.s32 _p55,_r144,0;@_p55 bra _L23;cvt.u32.u64 _r13,_d70;and.b32 _r145,_r301,_r20;setp.ne.b32 _p56,_r145,0;
+selp.b32 _r146,-1,0,_p56;xor.b32 _r147,_r13,_r146;and.b32 _r148,_r301,31;shr.u32 _r149,_r147,_r148;not.b32 _r24,_r149;setp.eq.b32 _p57,_r24,0;mov.b32 _r302,32;@_p57 bra _L24;add.s32 _r150,_r24,-1;
+not.b32 _r151,_r24;and.b32 _r152,_r151,_r150;popc.b32 _r302,_r152;_L24: add.s32 _r301,_r302,_r301;_L23: sub.s32 _r153,_r301,_r19;add.s32 _r154,_r153,-96;setp.lt.s32 _p58,_r154,0;@_p58 bra _L25;
+cvt.u32.u64 _r14,_d72;and.b32 _r155,_r301,_r20;setp.ne.b32 _p59,_r155,0;selp.b32 _r156,-1,0,_p59;xor.b32 _r157,_r14,_r156;and.b32 _r158,_r301,31;shr.u32 _r159,_r157,_r158;not.b32 _r25,_r159;
+setp.eq.b32 _p60,_r25,0;mov.b32 _r303,32;@_p60 bra _L26;add.s32 _r160,_r25,-1;not.b32 _r161,_r25;and.b32 _r162,_r161,_r160;popc.b32 _r303,_r162;_L26: add.s32 _r301,_r303,_r301;_L25:
+sub.s32 _r163,_r301,_r19;add.s32 _r164,_r163,-128;setp.lt.s32 _p61,_r164,0;@_p61 bra _L27;cvt.u32.u64 _r15,_d74;and.b32 _r165,_r301,_r20;setp.ne.b32 _p62,_r165,0;selp.b32 _r166,-1,0,_p62;
+xor.b32 _r167,_r15,_r166;and.b32 _r168,_r301,31;shr.u32 _r169,_r167,_r168;not.b32 _r26,_r169;setp.eq.b32 _p63,_r26,0;mov.b32 _r304,32;@_p63 bra _L28;add.s32 _r170,_r26,-1;not.b32 _r171,_r26;
+and.b32 _r172,_r171,_r170;popc.b32 _r304,_r172;_L28: add.s32 _r301,_r304,_r301;_L27: sub.s32 _r173,_r301,_r19;add.s32 _r174,_r173,-160;setp.lt.s32 _p64,_r174,0;@_p64 bra _L29;cvt.u32.u64 _r16,_d76;
+and.b32 _r175,_r301,_r20;setp.ne.b32 _p65,_r175,0;selp.b32 _r176,-1,0,_p65;xor.b32 _r177,_r16,_r176;and.b32 _r178,_r301,31;shr.u32 _r179,_r177,_r178;not.b32 _r27,_r179;setp.eq.b32 _p66,_r27,0;
+mov.b32 _r305,32;@_p66 bra _L30;add.s32 _r180,_r27,-1;not.b32 _r181,_r27;and.b32 _r182,_r181,_r180;popc.b32 _r305,_r182;_L30: add.s32 _r301,_r305,_r301;_L29: sub.s32 _r183,_r301,_r19;
+add.s32 _r184,_r183,-192;setp.lt.s32 _p67,_r184,0;@_p67 bra _L31;cvt.u32.u64 _r17,_d78;and.b32 _r185,_r301,_r20;setp.ne.b32 _p68,_r185,0;selp.b32 _r186,-1,0,_p68;xor.b32 _r187,_r17,_r186;
+and.b32 _r188,_r301,31;shr.u32 _r189,_r187,_r188;not.b32 _r28,_r189;setp.eq.b32 _p69,_r28,0;mov.b32 _r306,32;@_p69 bra _L32;add.s32 _r190,_r28,-1;not.b32 _r191,_r28;and.b32 _r192,_r191,_r190;
+popc.b32 _r306,_r192;_L32: add.s32 _r301,_r306,_r301;_L31: sub.s32 _r193,_r301,_r19;add.s32 _r194,_r193,-224;setp.lt.s32 _p70,_r194,0;@_p70 bra _L33;cvt.u32.u64 _r18,_d80;and.b32 _r195,_r301,_r20;
+setp.ne.b32 _p71,_r195,0;selp.b32 _r196,-1,0,_p71;xor.b32 _r197,_r18,_r196;and.b32 _r198,_r301,31;shr.u32 _r199,_r197,_r198;not.b32 _r29,_r199;setp.eq.b32 _p72,_r29,0;mov.b32 _r307,32;@_p72 bra _L34;
+add.s32 _r200,_r29,-1;not.b32 _r201,_r29;and.b32 _r202,_r201,_r200;popc.b32 _r307,_r202;_L34: add.s32 _r301,_r307,_r301;_L33: add.s32 _r203,_r19,256;setp.ne.b32 _p73,_r301,_r203;
+sub.s32 _r299,_r301,_r9;setp.lt.s32 _p74,_r299,0;and.pred _p75,_p73,_p74;@_p75 bra _L35;bra.uni _L19;_L35: and.b32 _r204,_r301,31;or.b32 _r205,_r204,32;mov.b64 _d93,1;shl.b64 _d92,_d93,_r205;
+and.b32 _r206,_r301,_r12;shr.u32 _r207,_r206,5;mul.wide.u32 _d94,_r207,8;add.s64 _d91,_d5,_d94;atom.relaxed.gpu.global.or.b64 _d90,[_d91],_d92;and.b32 _r208,_r301,_r20;setp.ne.b32 _p76,_r208,0;
+cvt.u32.u64 _r209,_d90;selp.b32 _r210,-1,0,_p76;xor.b32 _r211,_r209,_r210;shr.u32 _r212,_r211,_r204;not.b32 _r22,_r212;setp.eq.b32 _p77,_r22,0;mov.b32 _r298,32;@_p77 bra _L18;add.s32 _r213,_r22,-1;
+not.b32 _r214,_r22;and.b32 _r215,_r214,_r213;popc.b32 _r298,_r215;bra.uni _L18;_L11: mov.b32 _r296,0;bra.uni _L36;_L37: ld.relaxed.gpu.global.u64 _d57,[_d3];and.b64 _d58,_d57,1;
+setp.ne.b64 _p40,_d58,0;not.pred _p41,_p40;@_p41 bra _L10;_L36: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d166;ld.b64 _d52,[_d3+192];ld.b64 _d53,[_d52];shr.u64 _d54,_d53,3;
+setp.le.u64 _p37,_d9,_d54;@_p37 bra _L38;add.s32 _r296,_r296,1;setp.eq.b32 _p38,_r296,8;mov.b64 _d166,_d8;@_p38 bra _L39;_L38: setp.gt.u64 _p39,_d9,32000;@_p39 bra _L40;bra.uni _L37;_L40:
+shr.u64 _d55,_d9,7;min.u64 _d56,_d55,4000;cvt.u32.u64 _r96,_d56;nanosleep.u32 _r96;bra.uni _L37;_L16: fence.acq_rel.sys;_L17: and.b32 _r217,_r301,65535;prmt.b32 _r216,_r217,0,0x123U;
+st.relaxed.sys.global.u32 [_d6],_r216;setp.eq.b64 _p82,_d7,0;@_p82 bra _L14;@_p81 bra _L41;bra.uni _L42;_L41: fence.acq_rel.gpu;bra.uni _L43;_L42: fence.acq_rel.sys;_L43: shr.u32 _r218,_r216,8;
+prmt.b32 _r219,_r7,0,0x123U;shr.u32 _r220,_r219,8;cvt.u64.u32 _d96,_r220;shl.b64 _d97,_d96,32;cvt.u64.u32 _d98,_r218;or.b64 _d95,_d97,_d98;st.mmio.relaxed.sys.global.u64 [_d7],_d95;_L14:
+sub.s32 _r222,_r301,_r10;mul.wide.u32 _d101,_r222,8;not.b64 _d102,_d101;mov.u32 _r221,%%lanemask_lt; shr.u32 _r221,_r221,31;cvt.u64.u32 _d103,_r221;or.b64 _d100,_d103,_d102;
+atom.release.gpu.global.add.u64 _d99,[_d3],_d100;_L9: mov.u64 _d104,%%globaltimer;ld.b64 _d12,[_d3+192];mov.pred _p143,0;_L44: .pragma "nounroll";setp.ne.b32 _p83,_r308,26;mov.b32 _r311,_r308;
+@_p83 bra _L45;ld.acquire.gpu.global.u64 _d170,[_d131];setp.gt.u64 _p84,_d170,4294967295;cvt.u32.u64 _r223,_d170;sub.s32 _r309,_r223,_r5;setp.gt.s32 _p85,_r309,-1;or.pred _p86,_p84,_p85;
+@_p86 bra _L46;ld.b32 _r224,[_d3+168];and.b32 _r31,_r224,1;setp.eq.b32 _p87,_r31,0;add.s64 _d112,_d3,528;@_p87 bra _L47;bra.uni _L48;_L47: ld.b64 _d13,[_d3+176];add.s64 _d105,_d13,60;
+ld.acquire.sys.global.u32 _r228,[_d105];prmt.b32 _r32,_r228,0,0x123U;and.b32 _r229,_r32,240;setp.ne.b32 _p90,_r229,208;@_p90 bra _L49;add.s64 _d110,_d13,52;ld.relaxed.sys.global.u32 _r231,[_d110];
+ld.b64 _d14,[_d3+248];setp.eq.b64 _p92,_d14,0;@_p92 bra _L50;ld.acquire.sys.global.u32 _r233,[_d14];setp.ne.b32 _p93,_r233,0;mov.b64 _d168,34359738368;@_p93 bra _L51;_L50: shr.u32 _r232,_r231,24;
+cvt.u16.u32 _s1,_r232;add.s16 _s5,_s1,-18;setp.lt.u16 _p94,_s5,2;@_p94 bra _L52;mov.b64 _d168,34359738368;setp.eq.b16 _p95,_s1,240;@_p95 bra _L51;setp.ne.b16 _p96,_s1,21;@_p96 bra _L53;bra.uni _L51;
+_L53: mov.b64 _d168,30064771072;bra.uni _L51;_L48: ld.relaxed.gpu.global.u32 _r225,[_d112];setp.eq.b32 _p88,_r225,0;@_p88 bra _L54;bra.uni _L55;_L54: mov.b32 _r227,1;
+atom.relaxed.gpu.global.or.b32 _r226,[_d112],_r227;setp.eq.b32 _p89,_r226,0;@_p89 bra _L47;bra.uni _L55;_L49: add.s32 _r230,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r230; }cvt.u16.u64 _s3,_d170;
+setp.eq.b16 _p91,_s2,_s3;@_p91 bra _L56;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d106,_s4;add.s64 _d107,_d170,_d106;and.b64 _d109,_d107,4294967295;atom.release.gpu.global.cas.b64 _d108,[_d131],_d170,_d109;
+bra.uni _L56;_L52: mov.b64 _d168,38654705664;_L51: ld.relaxed.gpu.global.u64 _d169,[_d131];_L57: .pragma "nounroll";setp.gt.u64 _p97,_d169,4294967295;@_p97 bra _L56;or.b64 _d111,_d169,_d168;
+atom.release.gpu.global.cas.b64 _d15,[_d131],_d169,_d111;setp.eq.b64 _p98,_d15,_d169;mov.b64 _d169,_d15;@_p98 bra _L56;bra.uni _L57;_L56: @_p87 bra _L55;mov.b32 _r234,0;
+st.relaxed.gpu.global.u32 [_d112],_r234;_L55: ld.acquire.gpu.global.u64 _d170,[_d131];cvt.u32.u64 _r235,_d170;sub.s32 _r309,_r235,_r5;_L46: setp.lt.u64 _p99,_d170,4294967296;setp.lt.s32 _p100,_r309,0;
+mov.b32 _r311,26;and.pred _p101,_p99,_p100;@_p101 bra _L45;{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d170; }setp.gt.u64 _p102,_d170,111669149695;selp.b32 _r33,24,_r236,_p102;mov.b32 _r310,7;
+setp.eq.b32 _p103,_r33,10;@_p103 bra _L58;setp.eq.b32 _p104,_r33,6;@_p104 bra _L58;setp.ne.b32 _p105,_r33,0;@_p105 bra _L59;mov.b32 _r310,26;bra.uni _L58;_L59: mov.b32 _r310,_r33;_L58:
+setp.eq.b32 _p106,_r310,26;selp.b32 _r311,0,_r310,_p106;_L45: setp.ne.b32 _p107,_r311,26;or.pred _p108,_p143,_p107;selp.b32 _r312,_r311,6,_p107;@_p108 bra _L60;mov.u64 _d113,%%globaltimer;
+sub.s64 _d16,_d113,_d104;min.u64 _d114,_d165,3000;setp.gt.u64 _p109,_d114,_d16;@_p109 bra _L61;shr.u64 _d115,_d113,17;cvt.u32.u64 _r237,_d115;or.b32 _r241,_r237,1;add.s64 _d116,_d12,32;
+ld.relaxed.gpu.global.u32 _r240,[_d116];sub.s32 _r238,_r240,_r241;setp.lt.u32 _p110,_r238,3;@_p110 bra _L61;setp.ne.b32 _p111,_r240,0;@_p111 bra _L62;bra.uni _L63;_L62:
+atom.relaxed.gpu.global.cas.b32 _r239,[_d116],_r240,_r241;setp.eq.b32 _p112,_r239,_r240;@_p112 bra _L63;bra.uni _L61;_L63: ld.b64 _d17,[_d12+24];setp.eq.b64 _p113,_d17,0;mov.pred _p144,0;
+@_p113 bra _L64;ld.relaxed.sys.global.u32 _r242,[_d17];setp.ne.b32 _p144,_r242,0;_L64: setp.eq.b32 _p114,_r240,0;xor.pred _p115,_p114,_p144;not.pred _p116,_p115;@_p116 bra _L65;
+selp.b32 _r243,0,_r241,_p144;st.relaxed.gpu.global.u32 [_d116],_r243;_L65: mov.b32 _r312,10;@_p144 bra _L60;_L61: setp.ge.u64 _p143,_d16,_d165;setp.lt.u64 _p117,_d16,32001;@_p117 bra _L44;
+shr.u64 _d117,_d16,7;min.u64 _d118,_d117,4000;cvt.u32.u64 _r244,_d118;nanosleep.u32 _r244;bra.uni _L44;_L60: mov.u64 _d119,%%globaltimer;sub.s64 _d122,_d119,_d104;setp.lt.u64 _p119,_d122,50000;
+@_p119 bra _L66;add.s64 _d121,_d3,520;atom.relaxed.gpu.global.add.u64 _d120,[_d121],_d122;_L66: setp.gt.u32 _p118,_r312,25;selp.b32 _r316,24,_r312,_p118;setp.eq.b32 _p120,_r316,0;mov.b32 _r317,0;
+@_p120 bra _L67;ld.b64 _d123,[_d3+184];setp.eq.b64 _p121,_d123,0;mov.b32 _r314,0;mov.b32 _r313,_r314;@_p121 bra _L68;ld.relaxed.sys.global.u32 _r313,[_d123];_L68: ld.b64 _d124,[_d3+192];
+ld.b64 _d125,[_d124+8];setp.eq.b64 _p122,_d125,0;@_p122 bra _L69;ld.relaxed.sys.global.u32 _r245,[_d125];shl.b32 _r246,_r245,4;and.b32 _r314,_r246,65520;_L69: ld.acquire.gpu.global.u64 _d126,[_d131];
+cvt.u32.u64 _r247,_d126;add.s32 _r248,_r313,_r247;shl.b32 _r249,_r248,17;or.b32 _r250,_r249,_r314;or.b32 _r315,_r250,65536;xor.b32 _r251,_r315,_r295;setp.gt.u32 _p123,_r251,65535;@_p123 bra _L70;
+setp.gt.u32 _p124,_r251,15;or.pred _p125,_p122,_p124;and.b32 _r252,_r295,15;selp.b32 _r253,1,0,_p125;add.s32 _r254,_r252,_r253;or.b32 _r315,_r254,_r315;_L70: shr.u32 _r255,_r315,3;
+and.b32 _r256,_r255,1;setp.ne.b32 _p126,_r256,0;setp.ne.b32 _p127,_r316,6;or.pred _p128,_p127,_p126;@_p128 bra _L71;ld.b64 _d127,[_d3+192];ld.b64 _d128,[_d127];shr.u64 _d165,_d128,3;
+mov.b32 _r295,_r315;bra.uni _L8;_L39: ld.relaxed.gpu.global.u64 _d167,[_d131];_L72: .pragma "nounroll";shr.u64 _d10,_d167,32;setp.ne.b64 _p42,_d10,0;@_p42 bra _L73;or.b64 _d59,_d167,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d131],_d167,_d59;setp.eq.b64 _p46,_d11,_d167;mov.b32 _r308,6;mov.b64 _d167,_d11;@_p46 bra _L74;bra.uni _L72;_L73: cvt.u32.u64 _r97,_d10;
+setp.gt.u64 _p43,_d167,111669149695;selp.b32 _r11,24,_r97,_p43;mov.b32 _r308,7;setp.eq.b32 _p44,_r11,6;@_p44 bra _L74;setp.eq.b32 _p45,_r11,10;@_p45 bra _L74;mov.b32 _r308,_r11;_L74: mov.b64 _d61,4;
+atom.relaxed.gpu.global.or.b64 _d60,[_d3],_d61;bra.uni _L9;_L71: ld.relaxed.gpu.global.u64 _d129,[_d3];ld.acquire.gpu.global.u64 _d130,[_d131];ld.b64 _d18,[_d3+192];ld.b64 _d132,[_d18+96];
+setp.eq.b64 _p129,_d132,0;@_p129 bra _L75;add.s64 _d133,_d18,104;mov.b32 _r258,1;atom.relaxed.gpu.global.add.u32 _r257,[_d133],_r258;and.b32 _r34,_r257,15;shl.b32 _r260,_r258,_r34;
+add.s64 _d146,_d18,108;atom.acquire.gpu.global.or.b32 _r259,[_d146],_r260;and.b32 _r261,_r260,_r259;setp.ne.b32 _p130,_r261,0;@_p130 bra _L75;shr.u64 _d142,_d129,32;and.b64 _d144,_d130,4294967295;
+ld.b64 _d147,[_d18+96];mul.wide.u32 _d148,_r34,64;add.s64 _d134,_d147,_d148;mov.b64 _d135,0;st.relaxed.sys.global.u64 [_d134],_d135;fence.acq_rel.sys;shl.b32 _r269,_r316,16;or.b32 _r270,_r269,774;
+mov.u32 _r262,%%ctaid.x;mov.u32 _r263,%%ctaid.y;mov.u32 _r264,%%ctaid.z;mov.u32 _r265,%%nctaid.y;mad.lo.s32 _r271,_r265,_r264,_r263;mov.u32 _r266,%%nctaid.x;mad.lo.s32 _r272,_r271,_r266,_r262;
+cvt.u64.u32 _d149,_r272;shl.b64 _d150,_d149,32;cvt.u64.u32 _d151,_r270;or.b64 _d137,_d150,_d151;add.s64 _d136,_d134,8;st.relaxed.sys.global.u64 [_d136],_d137;add.s64 _d138,_d134,16;
+st.relaxed.sys.global.u64 [_d138],_d139;add.s64 _d140,_d134,24;st.relaxed.sys.global.u64 [_d140],_d135;add.s64 _d141,_d134,32;st.relaxed.sys.global.u64 [_d141],_d142;add.s64 _d143,_d134,40;
+st.relaxed.sys.global.u64 [_d143],_d144;cvt.u64.u32 _d152,_r257;add.s64 _d145,_d152,1;st.release.sys.global.u64 [_d134],_d145;not.b32 _r268,_r260;atom.release.gpu.global.and.b32 _r267,[_d146],_r268;
+_L75: ld.relaxed.gpu.global.u64 _d171,[_d131];_L76: .pragma "nounroll";shr.u64 _d19,_d171,32;setp.ne.b64 _p131,_d19,0;@_p131 bra _L77;cvt.u64.u32 _d154,_r316;shl.b64 _d155,_d154,32;
+or.b64 _d153,_d171,_d155;atom.release.gpu.global.cas.b64 _d20,[_d131],_d171,_d153;setp.eq.b64 _p135,_d20,_d171;mov.b64 _d171,_d20;@_p135 bra _L78;bra.uni _L76;_L77: cvt.u32.u64 _r273,_d19;
+setp.gt.u64 _p132,_d171,111669149695;selp.b32 _r35,24,_r273,_p132;mov.b32 _r316,7;setp.eq.b32 _p133,_r35,6;@_p133 bra _L78;setp.eq.b32 _p134,_r35,10;@_p134 bra _L78;mov.b32 _r316,_r35;_L78:
+mov.b64 _d157,4;atom.relaxed.gpu.global.or.b64 _d156,[_d3],_d157;mov.b32 _r317,_r316;_L67: setp.eq.b32 _p136,_r317,0;selp.b32 _r318,26,_r317,_p136;_L7: setp.ne.b32 _p137,_r318,26;@_p137 bra _L6;
+and.b32 _r82,_r4,4;setp.eq.b64 _p23,_d31,0;add.s64 _d44,_d31,_d21;setp.eq.b32 _p24,_r82,0;setp.ne.b32 _p25,_r81,0;mov.b64 _d22,%6;selp.b64 _d4,0,_d44,_p23;or.pred _p1,_p24,_p25;@_p1 bra _L79;
+bra.uni _L80;_L79: fence.acq_rel.sys;bra.uni _L81;_L80: fence.acq_rel.gpu;_L81: atom.relaxed.sys.global.add.u64 _d172,[_d4],_d22;add.s64 _d158,_d3,512;mov.b64 _d159,0;
+st.relaxed.gpu.global.u64 [_d158],_d159;@_p1 bra _L82;bra.uni _L83;_L82: fence.acq_rel.sys;mov.b32 _r318,26;bra.uni _L6;_L83: fence.acq_rel.gpu;mov.b32 _r318,26;_L6: setp.eq.b32 _p138,_r318,26;
+selp.b32 _r319,0,_r318,_p138;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r66,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r274,_r294,_r293,vote; @!part barrier.red.popc.u32 _r274,0,vote; }@_p9 bra _L84;st.shared.u32 [_r292],_r319;_L84: mov.b32 _r276,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r276,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r275,_r294,_r293,vote; @!part barrier.red.popc.u32 _r275,0,vote; }ld.shared.u32 _r277,[_r292];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r276,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r278,_r294,_r293,vote; @!part barrier.red.popc.u32 _r278,0,vote; }setp.gt.u32 _p139,_r277,25;
+selp.b32 _r320,24,_r277,_p139;setp.ne.b32 _p140,_r320,0;@_p140 bra _L85;@_p9 bra _L86;cvt.u32.u64 _r279,_d172;st.shared.u32 [_r292],_r279;_L86: mov.b64 _d163,%8;mov.b32 _r285,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r285,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r280,_r294,_r293,vote; @!part barrier.red.popc.u32 _r280,0,vote; }ld.shared.u32 _r281,[_r292];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r285,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r282,_r294,_r293,vote; @!part barrier.red.popc.u32 _r282,0,vote; }@_p9 bra _L87;
+{ .reg .b32 tmp; mov.b64 {tmp,_r283},_d172; }st.shared.u32 [_r292],_r283;_L87: { .reg .pred vote,part; setp.ne.u32 vote,_r285,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r284,_r294,_r293,vote; @!part barrier.red.popc.u32 _r284,0,vote; }ld.shared.u32 _r286,[_r292];{ .reg .pred vote,part; setp.ne.u32 vote,_r285,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r287,_r294,_r293,vote; @!part barrier.red.popc.u32 _r287,0,vote; }setp.eq.b64 _p141,_d163,0;mov.b32 _r320,26;@_p141 bra _L85;cvt.u64.u32 _d160,_r286;shl.b64 _d161,_d160,32;
+cvt.u64.u32 _d162,_r281;or.b64 _d164,_d161,_d162;mov.b64 _out,_d164;mov.b32 _wrote,1;_L85: setp.eq.b32 _p142,_r320,26;selp.b32 _r288,0,_r320,_p142;mov.b32 _v0,_r288;_end: mov.b32 %0,_v0;
 mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -346,98 +373,107 @@ PEAL_DEVICE peal_status_t peal_compare_swap(peal_remote_t dst, uint64_t offset, 
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<133>;.reg .b16 _s<6>;.reg .b32 _r<248>;.reg .b64 _d<141>;mov.b64 _d27,%3;mov.b64 _d1,%4;
-shr.u64 _d23,_d1,59;setp.ne.b64 _p2,_d23,5;setp.ne.b64 _p3,_d23,0;selp.b32 _r33,11,1,_p3;selp.b32 _r246,_r33,1,_p2;and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p4,_d24,3314649325744685056;
-setp.eq.b64 _p5,_d27,0;mov.b64 _d140,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r32,%8;mov.b64 _d20,%5;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;
-ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];add.s64 _d34,_d25,_d20;and.b64 _d35,_d34,7;setp.eq.b64 _p7,_d35,0;
-shr.u64 _d36,_d29,40;cvt.u32.u64 _r34,_d36;cvt.u32.u64 _r35,_d1;setp.eq.b32 _p8,_r34,_r35;shr.u64 _d37,_d29,39;cvt.u32.u64 _r36,_d37;shl.b32 _r37,_r35,1;setp.eq.b32 _p9,_r36,_r37;
-selp.b32 _r38,3,1,_p9;setp.ge.u64 _p10,_d26,_d20;sub.s64 _d38,_d26,_d20;setp.gt.u64 _p11,_d38,7;selp.b32 _r39,_r38,2,_p8;shr.u64 _d39,_d1,48;cvt.u32.u64 _r40,_d39;and.b32 _r41,_r40,255;
-setp.gt.u32 _p12,_r32,_r41;selp.b32 _r42,5,26,_p12;selp.b32 _r43,_r42,4,_p7;selp.b32 _r44,_r43,_r39,_p9;selp.b32 _r45,_r44,_r39,_p11;selp.b32 _r246,_r45,_r39,_p10;setp.ne.b32 _p13,_r246,26;
-@_p13 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d29; }and.b32 _r46,_r1,34;setp.ne.b32 _p14,_r46,2;mov.b32 _r246,25;@_p14 bra _L0;mul.wide.u32 _d43,_r32,640;add.s64 _d2,_d28,_d43;
-add.s64 _d40,_d2,260;ld.relaxed.gpu.global.u32 _r47,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d2];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d41; }add.s64 _d125,_d2,384;ld.acquire.gpu.global.u64 _d42,[_d125];
-setp.lt.u64 _p18,_d42,4294967296;cvt.u32.u64 _r49,_d42;sub.s32 _r50,_r49,_r2;setp.gt.s32 _p19,_r50,-1;mov.b32 _r246,26;and.pred _p20,_p18,_p19;@_p20 bra _L1;mov.b32 _r224,0;bra.uni _L2;_L3:
-and.b32 _r220,_r244,8;setp.eq.b32 _p118,_r220,0;mov.b32 _r224,_r244;@_p118 bra _L2;bra.uni _L4;_L2: .pragma "nounroll";ld.b64 _d46,[_d2+192];ld.b64 _d47,[_d46];ld.relaxed.gpu.global.u64 _d45,[_d2];
-cvt.u32.u64 _r51,_d45;shr.u32 _r52,_r51,3;setp.ne.b32 _p21,_r52,0;{ .reg .b32 tmp; mov.b64 {tmp,_r53},_d45; }sub.s32 _r54,_r53,_r52;and.b32 _r55,_r54,31;setp.eq.b32 _p22,_r55,0;
-selp.b32 _r56,-31,0,_p22;selp.b32 _r57,_r56,0,_p21;add.s32 _r58,_r52,_r2;sub.s32 _r59,_r53,_r58;add.s32 _r60,_r59,_r57;setp.gt.s32 _p23,_r60,-1;mov.b32 _r237,26;@_p23 bra _L5;ld.b64 _d5,[_d2+136];
-ld.v2.b64 {_d6,_d7},[_d2+144];ld.v4.b32 {_r3,_r4,_r5,_r61},[_d2+160];mov.b64 _d49,2;atom.release.gpu.global.or.b64 _d48,[_d2],_d49;and.b64 _d50,_d48,2;setp.ne.b64 _p24,_d50,0;@_p24 bra _L5;
-and.b64 _d51,_d48,1;setp.ne.b64 _p25,_d51,0;not.pred _p26,_p25;@_p26 bra _L6;mov.u64 _d134,%%globaltimer;ld.relaxed.gpu.global.u64 _d52,[_d2];and.b64 _d53,_d52,1;setp.ne.b64 _p27,_d53,0;
-not.pred _p28,_p27;@_p28 bra _L6;bra.uni _L7;_L6: mov.b64 _d65,3;atom.acquire.gpu.global.xor.b64 _d64,[_d2],_d65;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d64; }cvt.u32.u64 _r64,_d64;shr.u32 _r65,_r64,3;
-sub.s32 _r7,_r6,_r65;shr.u64 _d66,_d64,2;and.b64 _d67,_d66,1;setp.ne.b64 _p39,_d67,0;setp.eq.b32 _p40,_r65,0;or.pred _p41,_p39,_p40;mov.b32 _r230,_r7;@_p41 bra _L8;bra.uni _L9;_L8:
-setp.eq.b32 _p72,_r230,_r7;@_p72 bra _L10;and.b32 _r27,_r5,1;setp.eq.b32 _p73,_r27,0;@_p73 bra _L11;bra.uni _L12;_L11: fence.acq_rel.gpu;bra.uni _L13;_L14: setp.eq.b32 _p70,_r227,0;@_p70 bra _L8;
-add.s32 _r230,_r227,_r230;sub.s32 _r228,_r230,_r6;_L15: setp.lt.s32 _p71,_r228,0;@_p71 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r66,_r230,_r9;shr.u32 _r67,_r66,5;
-mul.wide.u32 _d84,_r67,8;add.s64 _d69,_d5,_d84;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r68,_r230,32;and.b32 _r69,_r68,_r9;shr.u32 _r70,_r69,5;mul.wide.u32 _d85,_r70,8;add.s64 _d71,_d5,_d85;
-ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r71,_r230,64;and.b32 _r72,_r71,_r9;shr.u32 _r73,_r72,5;mul.wide.u32 _d86,_r73,8;add.s64 _d73,_d5,_d86;ld.relaxed.gpu.global.u64 _d72,[_d73];
-add.s32 _r74,_r230,96;and.b32 _r75,_r74,_r9;shr.u32 _r76,_r75,5;mul.wide.u32 _d87,_r76,8;add.s64 _d75,_d5,_d87;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r77,_r230,128;and.b32 _r78,_r77,_r9;
-shr.u32 _r79,_r78,5;mul.wide.u32 _d88,_r79,8;add.s64 _d77,_d5,_d88;ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r80,_r230,160;and.b32 _r81,_r80,_r9;shr.u32 _r82,_r81,5;mul.wide.u32 _d89,_r82,8;
-add.s64 _d79,_d5,_d89;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r83,_r230,192;and.b32 _r84,_r83,_r9;shr.u32 _r85,_r84,5;mul.wide.u32 _d90,_r85,8;add.s64 _d81,_d5,_d90;
-ld.relaxed.gpu.global.u64 _d80,[_d81];add.s32 _r86,_r230,224;and.b32 _r87,_r86,_r9;shr.u32 _r88,_r87,5;mul.wide.u32 _d91,_r88,8;add.s64 _d83,_d5,_d91;ld.relaxed.gpu.global.u64 _d82,[_d83];
-cvt.u32.u64 _r89,_d68;max.u32 _r17,_r3,32;and.b32 _r90,_r230,_r17;setp.ne.b32 _p42,_r90,0;selp.b32 _r91,-1,0,_p42;xor.b32 _r92,_r89,_r91;and.b32 _r93,_r230,31;shr.u32 _r94,_r92,_r93;not.b32 _r18,_r94;
-setp.eq.b32 _p43,_r18,0;mov.b32 _r226,32;@_p43 bra _L16;add.s32 _r95,_r18,-1;not.b32 _r96,_r18;and.b32 _r97,_r96,_r95;popc.b32 _r226,_r97;_L16: and.b32 _r16,_r230,-32;add.s32 _r230,_r226,_r230;
-sub.s32 _r98,_r230,_r16;add.s32 _r99,_r98,-32;setp.lt.s32 _p44,_r99,0;@_p44 bra _L17;cvt.u32.u64 _r100,_d70;and.b32 _r101,_r230,_r17;setp.ne.b32 _p45,_r101,0;selp.b32 _r102,-1,0,_p45;
-xor.b32 _r103,_r100,_r102;and.b32 _r104,_r230,31;shr.u32 _r105,_r103,_r104;not.b32 _r20,_r105;setp.eq.b32 _p46,_r20,0;mov.b32 _r229,32;@_p46 bra _L18;add.s32 _r106,_r20,-1;not.b32 _r107,_r20;
-and.b32 _r108,_r107,_r106;popc.b32 _r229,_r108;_L18: add.s32 _r230,_r229,_r230;_L17: sub.s32 _r109,_r230,_r16;add.s32 _r110,_r109,-64;setp.lt.s32 _p47,_r110,0;@_p47 bra _L19;cvt.u32.u64 _r10,_d72;
-and.b32 _r111,_r230,_r17;setp.ne.b32 _p48,_r111,0;selp.b32 _r112,-1,0,_p48;xor.b32 _r113,_r10,_r112;and.b32 _r114,_r230,31;shr.u32 _r115,_r113,_r114;not.b32 _r21,_r115;setp.eq.b32 _p49,_r21,0;
-mov.b32 _r231,32;@_p49 bra _L20;add.s32 _r116,_r21,-1;not.b32 _r117,_r21;and.b32 _r118,_r117,_r116;popc.b32 _r231,_r118;_L20: add.s32 _r230,_r231,_r230;_L19: sub.s32 _r119,_r230,_r16;
-add.s32 _r120,_r119,-96;setp.lt.s32 _p50,_r120,0;@_p50 bra _L21;cvt.u32.u64 _r11,_d74;and.b32 _r121,_r230,_r17;setp.ne.b32 _p51,_r121,0;selp.b32 _r122,-1,0,_p51;xor.b32 _r123,_r11,_r122;
-and.b32 _r124,_r230,31;shr.u32 _r125,_r123,_r124;not.b32 _r22,_r125;setp.eq.b32 _p52,_r22,0;mov.b32 _r232,32;@_p52 bra _L22;add.s32 _r126,_r22,-1;not.b32 _r127,_r22;and.b32 _r128,_r127,_r126;
-popc.b32 _r232,_r128;_L22: add.s32 _r230,_r232,_r230;_L21: sub.s32 _r129,_r230,_r16;add.s32 _r130,_r129,-128;setp.lt.s32 _p53,_r130,0;@_p53 bra _L23;cvt.u32.u64 _r12,_d76;and.b32 _r131,_r230,_r17;
-setp.ne.b32 _p54,_r131,0;selp.b32 _r132,-1,0,_p54;xor.b32 _r133,_r12,_r132;and.b32 _r134,_r230,31;shr.u32 _r135,_r133,_r134;not.b32 _r23,_r135;setp.eq.b32 _p55,_r23,0;mov.b32 _r233,32;@_p55 bra _L24;
-add.s32 _r136,_r23,-1;not.b32 _r137,_r23;and.b32 _r138,_r137,_r136;popc.b32 _r233,_r138;_L24: add.s32 _r230,_r233,_r230;_L23: sub.s32 _r139,_r230,_r16;add.s32 _r140,_r139,-160;
-setp.lt.s32 _p56,_r140,0;@_p56 bra _L25;cvt.u32.u64 _r13,_d78;and.b32 _r141,_r230,_r17;setp.ne.b32 _p57,_r141,0;selp.b32 _r142,-1,0,_p57;xor.b32 _r143,_r13,_r142;and.b32 _r144,_r230,31;
-shr.u32 _r145,_r143,_r144;not.b32 _r24,_r145;setp.eq.b32 _p58,_r24,0;mov.b32 _r234,32;@_p58 bra _L26;add.s32 _r146,_r24,-1;not.b32 _r147,_r24;and.b32 _r148,_r147,_r146;popc.b32 _r234,_r148;_L26:
-add.s32 _r230,_r234,_r230;_L25: sub.s32 _r149,_r230,_r16;add.s32 _r150,_r149,-192;setp.lt.s32 _p59,_r150,0;@_p59 bra _L27;cvt.u32.u64 _r14,_d80;and.b32 _r151,_r230,_r17;setp.ne.b32 _p60,_r151,0;
-selp.b32 _r152,-1,0,_p60;xor.b32 _r153,_r14,_r152;and.b32 _r154,_r230,31;shr.u32 _r155,_r153,_r154;not.b32 _r25,_r155;setp.eq.b32 _p61,_r25,0;mov.b32 _r235,32;@_p61 bra _L28;add.s32 _r156,_r25,-1;
-not.b32 _r157,_r25;and.b32 _r158,_r157,_r156;popc.b32 _r235,_r158;_L28: add.s32 _r230,_r235,_r230;_L27: sub.s32 _r159,_r230,_r16;add.s32 _r160,_r159,-224;setp.lt.s32 _p62,_r160,0;@_p62 bra _L29;
-cvt.u32.u64 _r15,_d82;and.b32 _r161,_r230,_r17;setp.ne.b32 _p63,_r161,0;selp.b32 _r162,-1,0,_p63;xor.b32 _r163,_r15,_r162;and.b32 _r164,_r230,31;shr.u32 _r165,_r163,_r164;not.b32 _r26,_r165;
-setp.eq.b32 _p64,_r26,0;mov.b32 _r236,32;@_p64 bra _L30;add.s32 _r166,_r26,-1;not.b32 _r167,_r26;and.b32 _r168,_r167,_r166;popc.b32 _r236,_r168;_L30: add.s32 _r230,_r236,_r230;_L29:
-add.s32 _r169,_r16,256;setp.ne.b32 _p65,_r230,_r169;sub.s32 _r228,_r230,_r6;setp.lt.s32 _p66,_r228,0;and.pred _p67,_p65,_p66;@_p67 bra _L31;bra.uni _L15;_L31: and.b32 _r170,_r230,31;
-or.b32 _r171,_r170,32;mov.b64 _d95,1;shl.b64 _d94,_d95,_r171;and.b32 _r172,_r230,_r9;shr.u32 _r173,_r172,5;mul.wide.u32 _d96,_r173,8;add.s64 _d93,_d5,_d96;
-atom.relaxed.gpu.global.or.b64 _d92,[_d93],_d94;and.b32 _r174,_r230,_r17;setp.ne.b32 _p68,_r174,0;cvt.u32.u64 _r175,_d92;selp.b32 _r176,-1,0,_p68;xor.b32 _r177,_r175,_r176;shr.u32 _r178,_r177,_r170;
-not.b32 _r19,_r178;setp.eq.b32 _p69,_r19,0;mov.b32 _r227,32;@_p69 bra _L14;add.s32 _r179,_r19,-1;not.b32 _r180,_r19;and.b32 _r181,_r180,_r179;popc.b32 _r227,_r181;bra.uni _L14;_L7: mov.b32 _r225,0;
-bra.uni _L32;_L33: ld.relaxed.gpu.global.u64 _d59,[_d2];and.b64 _d60,_d59,1;setp.ne.b64 _p32,_d60,0;not.pred _p33,_p32;@_p33 bra _L6;_L32: .pragma "nounroll";mov.u64 _d8,%%globaltimer;
-sub.s64 _d9,_d8,_d134;ld.b64 _d54,[_d2+192];ld.b64 _d55,[_d54];shr.u64 _d56,_d55,3;setp.le.u64 _p29,_d9,_d56;@_p29 bra _L34;add.s32 _r225,_r225,1;setp.eq.b32 _p30,_r225,8;mov.b64 _d134,_d8;
-@_p30 bra _L35;_L34: setp.gt.u64 _p31,_d9,32000;@_p31 bra _L36;bra.uni _L33;_L36: shr.u64 _d57,_d9,7;min.u64 _d58,_d57,4000;cvt.u32.u64 _r62,_d58;nanosleep.u32 _r62;bra.uni _L33;_L12:
-fence.acq_rel.sys;_L13: and.b32 _r183,_r230,65535;prmt.b32 _r182,_r183,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r182;setp.eq.b64 _p74,_d7,0;@_p74 bra _L10;@_p73 bra _L37;bra.uni _L38;_L37:
-fence.acq_rel.gpu;bra.uni _L39;_L38: fence.acq_rel.sys;_L39: shr.u32 _r184,_r182,8;prmt.b32 _r185,_r4,0,0x123U;shr.u32 _r186,_r185,8;cvt.u64.u32 _d98,_r186;shl.b64 _d99,_d98,32;
-cvt.u64.u32 _d100,_r184;or.b64 _d97,_d99,_d100;st.mmio.relaxed.sys.global.u64 [_d7],_d97;_L10: sub.s32 _r188,_r230,_r7;mul.wide.u32 _d103,_r188,8;not.b64 _d104,_d103;
-mov.u32 _r187,%%lanemask_lt; shr.u32 _r187,_r187,31;cvt.u64.u32 _d105,_r187;or.b64 _d102,_d105,_d104;atom.release.gpu.global.add.u64 _d101,[_d2],_d102;_L5: shr.u64 _d4,_d47,3;ld.b64 _d12,[_d2+192];
-mov.pred _p131,0;mov.u64 _d106,%%globaltimer;_L40: .pragma "nounroll";setp.ne.b32 _p75,_r237,26;mov.b32 _r240,_r237;@_p75 bra _L41;ld.acquire.gpu.global.u64 _d138,[_d125];
-setp.gt.u64 _p76,_d138,4294967295;cvt.u32.u64 _r189,_d138;sub.s32 _r238,_r189,_r2;setp.gt.s32 _p77,_r238,-1;or.pred _p78,_p76,_p77;@_p78 bra _L42;ld.b32 _r190,[_d2+168];and.b32 _r28,_r190,1;
-setp.eq.b32 _p79,_r28,0;add.s64 _d114,_d2,520;@_p79 bra _L43;bra.uni _L44;_L43: ld.b64 _d13,[_d2+176];add.s64 _d107,_d13,60;ld.acquire.sys.global.u32 _r194,[_d107];prmt.b32 _r29,_r194,0,0x123U;
-and.b32 _r195,_r29,240;setp.ne.b32 _p82,_r195,208;@_p82 bra _L45;add.s64 _d112,_d13,52;ld.relaxed.sys.global.u32 _r197,[_d112];ld.b64 _d14,[_d2+248];setp.eq.b64 _p84,_d14,0;@_p84 bra _L46;
-ld.acquire.sys.global.u32 _r199,[_d14];setp.ne.b32 _p85,_r199,0;mov.b64 _d136,34359738368;@_p85 bra _L47;_L46: shr.u32 _r198,_r197,24;cvt.u16.u32 _s1,_r198;add.s16 _s5,_s1,-18;setp.lt.u16 _p86,_s5,2;
-@_p86 bra _L48;mov.b64 _d136,34359738368;setp.eq.b16 _p87,_s1,240;@_p87 bra _L47;setp.ne.b16 _p88,_s1,21;@_p88 bra _L49;bra.uni _L47;_L49: mov.b64 _d136,30064771072;bra.uni _L47;_L44:
-ld.relaxed.gpu.global.u32 _r191,[_d114];setp.eq.b32 _p80,_r191,0;@_p80 bra _L50;bra.uni _L51;_L50: mov.b32 _r193,1;atom.relaxed.gpu.global.or.b32 _r192,[_d114],_r193;setp.eq.b32 _p81,_r192,0;
-@_p81 bra _L43;bra.uni _L51;_L45: add.s32 _r196,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r196; }cvt.u16.u64 _s3,_d138;setp.eq.b16 _p83,_s2,_s3;@_p83 bra _L52;sub.s16 _s4,_s2,_s3;
-cvt.u64.u16 _d108,_s4;add.s64 _d109,_d138,_d108;and.b64 _d111,_d109,4294967295;atom.release.gpu.global.cas.b64 _d110,[_d125],_d138,_d111;bra.uni _L52;_L48: mov.b64 _d136,38654705664;_L47:
-ld.relaxed.gpu.global.u64 _d137,[_d125];_L53: .pragma "nounroll";setp.gt.u64 _p89,_d137,4294967295;@_p89 bra _L52;or.b64 _d113,_d137,_d136;atom.release.gpu.global.cas.b64 _d15,[_d125],_d137,_d113;
-setp.eq.b64 _p90,_d15,_d137;mov.b64 _d137,_d15;@_p90 bra _L52;bra.uni _L53;_L52: @_p79 bra _L51;mov.b32 _r200,0;st.relaxed.gpu.global.u32 [_d114],_r200;_L51: ld.acquire.gpu.global.u64 _d138,[_d125];
-cvt.u32.u64 _r201,_d138;sub.s32 _r238,_r201,_r2;_L42: setp.lt.u64 _p91,_d138,4294967296;setp.lt.s32 _p92,_r238,0;mov.b32 _r240,26;and.pred _p93,_p91,_p92;@_p93 bra _L41;
-{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d138; }setp.gt.u64 _p94,_d138,111669149695;selp.b32 _r30,24,_r202,_p94;mov.b32 _r239,7;setp.eq.b32 _p95,_r30,10;@_p95 bra _L54;setp.eq.b32 _p96,_r30,6;
-@_p96 bra _L54;setp.ne.b32 _p97,_r30,0;@_p97 bra _L55;mov.b32 _r239,26;bra.uni _L54;_L55: mov.b32 _r239,_r30;_L54: setp.eq.b32 _p98,_r239,26;selp.b32 _r240,0,_r239,_p98;_L41: setp.ne.b32 _p99,_r240,26;
-or.pred _p100,_p131,_p99;selp.b32 _r241,_r240,6,_p99;@_p100 bra _L56;mov.u64 _d115,%%globaltimer;sub.s64 _d16,_d115,_d106;min.u64 _d116,_d4,3000;setp.gt.u64 _p101,_d116,_d16;@_p101 bra _L57;
-shr.u64 _d117,_d115,17;cvt.u32.u64 _r203,_d117;or.b32 _r207,_r203,1;add.s64 _d118,_d12,32;ld.relaxed.gpu.global.u32 _r206,[_d118];sub.s32 _r204,_r206,_r207;setp.lt.u32 _p102,_r204,3;@_p102 bra _L57;
-setp.ne.b32 _p103,_r206,0;@_p103 bra _L58;bra.uni _L59;_L58: atom.relaxed.gpu.global.cas.b32 _r205,[_d118],_r206,_r207;setp.eq.b32 _p104,_r205,_r206;@_p104 bra _L59;bra.uni _L57;_L59:
-ld.b64 _d17,[_d12+24];setp.eq.b64 _p105,_d17,0;mov.pred _p132,0;@_p105 bra _L60;ld.relaxed.sys.global.u32 _r208,[_d17];setp.ne.b32 _p132,_r208,0;_L60: setp.eq.b32 _p106,_r206,0;
-xor.pred _p107,_p106,_p132;not.pred _p108,_p107;@_p108 bra _L61;selp.b32 _r209,0,_r207,_p132;st.relaxed.gpu.global.u32 [_d118],_r209;_L61: mov.b32 _r241,10;@_p132 bra _L56;_L57:
-setp.ge.u64 _p131,_d16,_d4;setp.lt.u64 _p109,_d16,32001;@_p109 bra _L40;shr.u64 _d119,_d16,7;min.u64 _d120,_d119,4000;cvt.u32.u64 _r210,_d120;nanosleep.u32 _r210;bra.uni _L40;_L56:
-setp.eq.b32 _p111,_r241,6;@_p111 bra _L62;bra.uni _L63;_L62: ld.b64 _d121,[_d2+184];setp.eq.b64 _p113,_d121,0;mov.b32 _r243,0;mov.b32 _r242,_r243;@_p113 bra _L64;
-ld.relaxed.sys.global.u32 _r242,[_d121];_L64: ld.b64 _d122,[_d2+192];ld.b64 _d123,[_d122+8];setp.eq.b64 _p114,_d123,0;@_p114 bra _L65;ld.relaxed.sys.global.u32 _r211,[_d123];shl.b32 _r212,_r211,4;
-and.b32 _r243,_r212,65520;_L65: ld.acquire.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r213,_d124;add.s32 _r214,_r242,_r213;shl.b32 _r215,_r214,16;or.b32 _r244,_r215,_r243;xor.b32 _r216,_r244,_r224;
-setp.gt.u32 _p115,_r216,65535;@_p115 bra _L3;setp.gt.u32 _p116,_r216,15;or.pred _p117,_p114,_p116;and.b32 _r217,_r224,15;selp.b32 _r218,1,0,_p117;add.s32 _r219,_r217,_r218;or.b32 _r244,_r219,_r244;
-bra.uni _L3;_L35: ld.relaxed.gpu.global.u64 _d135,[_d125];_L66: .pragma "nounroll";shr.u64 _d10,_d135,32;setp.ne.b64 _p34,_d10,0;@_p34 bra _L67;or.b64 _d61,_d135,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d125],_d135,_d61;setp.eq.b64 _p38,_d11,_d135;mov.b32 _r237,6;mov.b64 _d135,_d11;@_p38 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r63,_d10;
-setp.gt.u64 _p35,_d135,111669149695;selp.b32 _r8,24,_r63,_p35;mov.b32 _r237,7;setp.eq.b32 _p36,_r8,6;@_p36 bra _L68;setp.eq.b32 _p37,_r8,10;@_p37 bra _L68;mov.b32 _r237,_r8;_L68: mov.b64 _d63,4;
-atom.relaxed.gpu.global.or.b64 _d62,[_d2],_d63;bra.uni _L5;_L63: setp.eq.b32 _p112,_r241,0;@_p112 bra _L69;bra.uni _L4;_L69: mov.b32 _r245,0;bra.uni _L70;_L4: setp.gt.u32 _p110,_r241,25;
-selp.b32 _r245,24,_r241,_p110;ld.relaxed.gpu.global.u64 _d139,[_d125];_L71: .pragma "nounroll";shr.u64 _d18,_d139,32;setp.ne.b64 _p119,_d18,0;@_p119 bra _L72;cvt.u64.u32 _d127,_r245;
-shl.b64 _d128,_d127,32;or.b64 _d126,_d139,_d128;atom.release.gpu.global.cas.b64 _d19,[_d125],_d139,_d126;setp.eq.b64 _p123,_d19,_d139;mov.b64 _d139,_d19;@_p123 bra _L73;bra.uni _L71;_L72:
-cvt.u32.u64 _r221,_d18;setp.gt.u64 _p120,_d139,111669149695;selp.b32 _r31,24,_r221,_p120;mov.b32 _r245,7;setp.eq.b32 _p121,_r31,6;@_p121 bra _L73;setp.eq.b32 _p122,_r31,10;@_p122 bra _L73;
-mov.b32 _r245,_r31;_L73: mov.b64 _d130,4;atom.relaxed.gpu.global.or.b64 _d129,[_d2],_d130;_L70: setp.eq.b32 _p124,_r245,0;selp.b32 _r246,26,_r245,_p124;_L1: setp.ne.b32 _p125,_r246,26;@_p125 bra _L0;
-and.b32 _r48,_r1,4;setp.eq.b64 _p15,_d31,0;add.s64 _d44,_d31,_d20;setp.eq.b32 _p16,_r48,0;setp.ne.b32 _p17,_r47,0;mov.b64 _d22,%7;mov.b64 _d21,%6;selp.b64 _d3,0,_d44,_p15;or.pred _p1,_p16,_p17;
-@_p1 bra _L74;bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76: atom.relaxed.sys.global.cas.b64 _d140,[_d3],_d21,_d22;add.s64 _d131,_d2,512;mov.b64 _d132,0;
-st.relaxed.gpu.global.u64 [_d131],_d132;@_p1 bra _L77;bra.uni _L78;_L77: fence.acq_rel.sys;mov.b32 _r246,26;bra.uni _L0;_L78: fence.acq_rel.gpu;mov.b32 _r246,26;_L0: setp.ne.b32 _p126,_r246,26;
-setp.eq.b32 _p127,_r246,26;selp.b32 _r222,0,_r246,_p127;setp.lt.u32 _p128,_r222,26;selp.b32 _r247,_r222,24,_p128;@_p126 bra _L79;mov.b64 _d133,%9;setp.eq.b64 _p129,_d133,0;mov.b32 _r247,26;
-@_p129 bra _L79;mov.b64 _out,_d140;mov.b32 _wrote,1;_L79: setp.eq.b32 _p130,_r247,26;selp.b32 _r223,0,_r247,_p130;mov.b32 _v0,_r223;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<137>;.reg .b16 _s<6>;.reg .b32 _r<268>;.reg .b64 _d<170>;mov.b64 _d28,%3;mov.b64 _d1,%4;
+shr.u64 _d24,_d1,59;setp.ne.b64 _p2,_d24,5;setp.ne.b64 _p3,_d24,0;selp.b32 _r34,11,1,_p3;selp.b32 _r266,_r34,1,_p2;and.b64 _d25,_d1,-72057594037927936;setp.ne.b64 _p4,_d25,3314649325744685056;
+setp.eq.b64 _p5,_d28,0;mov.b64 _d169,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r33,%8;mov.b64 _d21,%5;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d28];add.s64 _d31,_d28,16;
+ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];add.s64 _d34,_d28,32;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];add.s64 _d35,_d26,_d21;and.b64 _d36,_d35,7;setp.eq.b64 _p7,_d36,0;
+shr.u64 _d37,_d30,40;cvt.u32.u64 _r35,_d37;cvt.u32.u64 _r36,_d1;setp.eq.b32 _p8,_r35,_r36;shr.u64 _d38,_d30,39;cvt.u32.u64 _r37,_d38;shl.b32 _r38,_r36,1;setp.eq.b32 _p9,_r37,_r38;
+selp.b32 _r39,3,1,_p9;setp.ge.u64 _p10,_d27,_d21;sub.s64 _d39,_d27,_d21;setp.gt.u64 _p11,_d39,7;selp.b32 _r40,_r39,2,_p8;shr.u64 _d40,_d1,48;cvt.u32.u64 _r41,_d40;and.b32 _r42,_r41,255;
+setp.gt.u32 _p12,_r33,_r42;selp.b32 _r43,5,26,_p12;selp.b32 _r44,_r43,4,_p7;selp.b32 _r45,_r44,_r40,_p9;selp.b32 _r46,_r45,_r40,_p11;selp.b32 _r266,_r46,_r40,_p10;setp.ne.b32 _p13,_r266,26;
+@_p13 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d30; }and.b32 _r47,_r1,34;setp.ne.b32 _p14,_r47,2;mov.b32 _r266,25;@_p14 bra _L0;mul.wide.u32 _d44,_r33,640;add.s64 _d3,_d29,_d44;
+add.s64 _d41,_d3,260;ld.relaxed.gpu.global.u32 _r48,[_d41];ld.relaxed.gpu.global.u64 _d42,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d42; }add.s64 _d132,_d3,384;ld.acquire.gpu.global.u64 _d43,[_d132];
+setp.lt.u64 _p18,_d43,4294967296;cvt.u32.u64 _r50,_d43;sub.s32 _r51,_r50,_r2;setp.gt.s32 _p19,_r51,-1;mov.b32 _r266,26;and.pred _p20,_p18,_p19;@_p20 bra _L1;cvt.u64.u32 _d2,_r33;
+mad.lo.s64 _d140,_d2,640,_d29;mov.b32 _r243,0;mov.b64 _d162,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d46,[_d3];cvt.u32.u64 _r52,_d46;shr.u32 _r53,_r52,3;setp.ne.b32 _p21,_r53,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r54},_d46; }sub.s32 _r55,_r54,_r53;and.b32 _r56,_r55,31;setp.eq.b32 _p22,_r56,0;selp.b32 _r57,-31,0,_p22;selp.b32 _r58,_r57,0,_p21;add.s32 _r59,_r53,_r2;
+sub.s32 _r60,_r54,_r59;add.s32 _r61,_r60,_r58;setp.gt.s32 _p23,_r61,-1;mov.b32 _r256,26;@_p23 bra _L3;ld.b64 _d5,[_d3+136];ld.v2.b64 {_d6,_d7},[_d3+144];ld.v4.b32 {_r3,_r4,_r5,_r62},[_d3+160];
+mov.b64 _d48,2;atom.release.gpu.global.or.b64 _d47,[_d3],_d48;and.b64 _d49,_d47,2;setp.ne.b64 _p24,_d49,0;@_p24 bra _L3;and.b64 _d50,_d47,1;setp.ne.b64 _p25,_d50,0;not.pred _p26,_p25;@_p26 bra _L4;
+mov.u64 _d163,%%globaltimer;ld.relaxed.gpu.global.u64 _d51,[_d3];and.b64 _d52,_d51,1;setp.ne.b64 _p27,_d52,0;not.pred _p28,_p27;@_p28 bra _L4;bra.uni _L5;_L4: mov.b64 _d64,3;
+atom.acquire.gpu.global.xor.b64 _d63,[_d3],_d64;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d63; }cvt.u32.u64 _r65,_d63;shr.u32 _r66,_r65,3;sub.s32 _r7,_r6,_r66;shr.u64 _d65,_d63,2;and.b64 _d66,_d65,1;
+setp.ne.b64 _p39,_d66,0;setp.eq.b32 _p40,_r66,0;or.pred _p41,_p39,_p40;mov.b32 _r249,_r7;@_p41 bra _L6;bra.uni _L7;_L6: setp.eq.b32 _p72,_r249,_r7;@_p72 bra _L8;and.b32 _r27,_r5,1;
+setp.eq.b32 _p73,_r27,0;@_p73 bra _L9;bra.uni _L10;_L9: fence.acq_rel.gpu;bra.uni _L11;_L12: setp.eq.b32 _p70,_r246,0;@_p70 bra _L6;add.s32 _r249,_r246,_r249;sub.s32 _r247,_r249,_r6;_L13:
+setp.lt.s32 _p71,_r247,0;@_p71 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r67,_r249,_r9;shr.u32 _r68,_r67,5;mul.wide.u32 _d83,_r68,8;add.s64 _d68,_d5,_d83;
+ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r69,_r249,32;and.b32 _r70,_r69,_r9;shr.u32 _r71,_r70,5;mul.wide.u32 _d84,_r71,8;add.s64 _d70,_d5,_d84;ld.relaxed.gpu.global.u64 _d69,[_d70];
+add.s32 _r72,_r249,64;and.b32 _r73,_r72,_r9;shr.u32 _r74,_r73,5;mul.wide.u32 _d85,_r74,8;add.s64 _d72,_d5,_d85;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r75,_r249,96;and.b32 _r76,_r75,_r9;
+shr.u32 _r77,_r76,5;mul.wide.u32 _d86,_r77,8;add.s64 _d74,_d5,_d86;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r78,_r249,128;and.b32 _r79,_r78,_r9;shr.u32 _r80,_r79,5;mul.wide.u32 _d87,_r80,8;
+add.s64 _d76,_d5,_d87;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r81,_r249,160;and.b32 _r82,_r81,_r9;shr.u32 _r83,_r82,5;mul.wide.u32 _d88,_r83,8;add.s64 _d78,_d5,_d88;
+ld.relaxed.gpu.global.u64 _d77,[_d78];add.s32 _r84,_r249,192;and.b32 _r85,_r84,_r9;shr.u32 _r86,_r85,5;mul.wide.u32 _d89,_r86,8;add.s64 _d80,_d5,_d89;ld.relaxed.gpu.global.u64 _d79,[_d80];
+add.s32 _r87,_r249,224;and.b32 _r88,_r87,_r9;shr.u32 _r89,_r88,5;mul.wide.u32 _d90,_r89,8;add.s64 _d82,_d5,_d90;ld.relaxed.gpu.global.u64 _d81,[_d82];cvt.u32.u64 _r90,_d67;max.u32 _r17,_r3,32;
+and.b32 _r91,_r249,_r17;setp.ne.b32 _p42,_r91,0;selp.b32 _r92,-1,0,_p42;xor.b32 _r93,_r90,_r92;and.b32 _r94,_r249,31;shr.u32 _r95,_r93,_r94;not.b32 _r18,_r95;setp.eq.b32 _p43,_r18,0;mov.b32 _r245,32;
+@_p43 bra _L14;add.s32 _r96,_r18,-1;not.b32 _r97,_r18;and.b32 _r98,_r97,_r96;popc.b32 _r245,_r98;_L14: and.b32 _r16,_r249,-32;add.s32 _r249,_r245,_r249;sub.s32 _r99,_r249,_r16;add.s32 _r100,_r99,-32;
+setp.lt.s32 _p44,_r100,0;@_p44 bra _L15;cvt.u32.u64 _r101,_d69;and.b32 _r102,_r249,_r17;setp.ne.b32 _p45,_r102,0;selp.b32 _r103,-1,0,_p45;xor.b32 _r104,_r101,_r103;and.b32 _r105,_r249,31;
+shr.u32 _r106,_r104,_r105;not.b32 _r20,_r106;setp.eq.b32 _p46,_r20,0;mov.b32 _r248,32;@_p46 bra _L16;add.s32 _r107,_r20,-1;not.b32 _r108,_r20;and.b32 _r109,_r108,_r107;popc.b32 _r248,_r109;_L16:
+add.s32 _r249,_r248,_r249;_L15: sub.s32 _r110,_r249,_r16;add.s32 _r111,_r110,-64;setp.lt.s32 _p47,_r111,0;@_p47 bra _L17;cvt.u32.u64 _r10,_d71;and.b32 _r112,_r249,_r17;setp.ne.b32 _p48,_r112,0;
+selp.b32 _r113,-1,0,_p48;xor.b32 _r114,_r10,_r113;and.b32 _r115,_r249,31;shr.u32 _r116,_r114,_r115;not.b32 _r21,_r116;setp.eq.b32 _p49,_r21,0;mov.b32 _r250,32;@_p49 bra _L18;add.s32 _r117,_r21,-1;
+not.b32 _r118,_r21;and.b32 _r119,_r118,_r117;popc.b32 _r250,_r119;_L18: add.s32 _r249,_r250,_r249;_L17: sub.s32 _r120,_r249,_r16;add.s32 _r121,_r120,-96;setp.lt.s32 _p50,_r121,0;@_p50 bra _L19;
+cvt.u32.u64 _r11,_d73;and.b32 _r122,_r249,_r17;setp.ne.b32 _p51,_r122,0;selp.b32 _r123,-1,0,_p51;xor.b32 _r124,_r11,_r123;and.b32 _r125,_r249,31;shr.u32 _r126,_r124,_r125;not.b32 _r22,_r126;
+setp.eq.b32 _p52,_r22,0;mov.b32 _r251,32;@_p52 bra _L20;add.s32 _r127,_r22,-1;not.b32 _r128,_r22;and.b32 _r129,_r128,_r127;popc.b32 _r251,_r129;_L20: add.s32 _r249,_r251,_r249;_L19:
+sub.s32 _r130,_r249,_r16;add.s32 _r131,_r130,-128;setp.lt.s32 _p53,_r131,0;@_p53 bra _L21;cvt.u32.u64 _r12,_d75;and.b32 _r132,_r249,_r17;setp.ne.b32 _p54,_r132,0;selp.b32 _r133,-1,0,_p54;
+xor.b32 _r134,_r12,_r133;and.b32 _r135,_r249,31;shr.u32 _r136,_r134,_r135;not.b32 _r23,_r136;setp.eq.b32 _p55,_r23,0;mov.b32 _r252,32;@_p55 bra _L22;add.s32 _r137,_r23,-1;not.b32 _r138,_r23;
+and.b32 _r139,_r138,_r137;popc.b32 _r252,_r139;_L22: add.s32 _r249,_r252,_r249;_L21: sub.s32 _r140,_r249,_r16;add.s32 _r141,_r140,-160;setp.lt.s32 _p56,_r141,0;@_p56 bra _L23;cvt.u32.u64 _r13,_d77;
+and.b32 _r142,_r249,_r17;setp.ne.b32 _p57,_r142,0;selp.b32 _r143,-1,0,_p57;xor.b32 _r144,_r13,_r143;and.b32 _r145,_r249,31;shr.u32 _r146,_r144,_r145;not.b32 _r24,_r146;setp.eq.b32 _p58,_r24,0;
+mov.b32 _r253,32;@_p58 bra _L24;add.s32 _r147,_r24,-1;not.b32 _r148,_r24;and.b32 _r149,_r148,_r147;popc.b32 _r253,_r149;_L24: add.s32 _r249,_r253,_r249;_L23: sub.s32 _r150,_r249,_r16;
+add.s32 _r151,_r150,-192;setp.lt.s32 _p59,_r151,0;@_p59 bra _L25;cvt.u32.u64 _r14,_d79;and.b32 _r152,_r249,_r17;setp.ne.b32 _p60,_r152,0;selp.b32 _r153,-1,0,_p60;xor.b32 _r154,_r14,_r153;
+and.b32 _r155,_r249,31;shr.u32 _r156,_r154,_r155;not.b32 _r25,_r156;setp.eq.b32 _p61,_r25,0;mov.b32 _r254,32;@_p61 bra _L26;add.s32 _r157,_r25,-1;not.b32 _r158,_r25;and.b32 _r159,_r158,_r157;
+popc.b32 _r254,_r159;_L26: add.s32 _r249,_r254,_r249;_L25: sub.s32 _r160,_r249,_r16;add.s32 _r161,_r160,-224;setp.lt.s32 _p62,_r161,0;@_p62 bra _L27;cvt.u32.u64 _r15,_d81;and.b32 _r162,_r249,_r17;
+setp.ne.b32 _p63,_r162,0;selp.b32 _r163,-1,0,_p63;xor.b32 _r164,_r15,_r163;and.b32 _r165,_r249,31;shr.u32 _r166,_r164,_r165;not.b32 _r26,_r166;setp.eq.b32 _p64,_r26,0;mov.b32 _r255,32;@_p64 bra _L28;
+add.s32 _r167,_r26,-1;not.b32 _r168,_r26;and.b32 _r169,_r168,_r167;popc.b32 _r255,_r169;_L28: add.s32 _r249,_r255,_r249;_L27: add.s32 _r170,_r16,256;setp.ne.b32 _p65,_r249,_r170;
+sub.s32 _r247,_r249,_r6;setp.lt.s32 _p66,_r247,0;and.pred _p67,_p65,_p66;@_p67 bra _L29;bra.uni _L13;_L29: and.b32 _r171,_r249,31;or.b32 _r172,_r171,32;mov.b64 _d94,1;shl.b64 _d93,_d94,_r172;
+and.b32 _r173,_r249,_r9;shr.u32 _r174,_r173,5;mul.wide.u32 _d95,_r174,8;add.s64 _d92,_d5,_d95;atom.relaxed.gpu.global.or.b64 _d91,[_d92],_d93;and.b32 _r175,_r249,_r17;setp.ne.b32 _p68,_r175,0;
+cvt.u32.u64 _r176,_d91;selp.b32 _r177,-1,0,_p68;xor.b32 _r178,_r176,_r177;shr.u32 _r179,_r178,_r171;not.b32 _r19,_r179;setp.eq.b32 _p69,_r19,0;mov.b32 _r246,32;@_p69 bra _L12;add.s32 _r180,_r19,-1;
+not.b32 _r181,_r19;and.b32 _r182,_r181,_r180;popc.b32 _r246,_r182;bra.uni _L12;_L5: mov.b32 _r244,0;bra.uni _L30;_L31: ld.relaxed.gpu.global.u64 _d58,[_d3];and.b64 _d59,_d58,1;setp.ne.b64 _p32,_d59,0;
+not.pred _p33,_p32;@_p33 bra _L4;_L30: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d163;ld.b64 _d53,[_d3+192];ld.b64 _d54,[_d53];shr.u64 _d55,_d54,3;setp.le.u64 _p29,_d9,_d55;
+@_p29 bra _L32;add.s32 _r244,_r244,1;setp.eq.b32 _p30,_r244,8;mov.b64 _d163,_d8;@_p30 bra _L33;_L32: setp.gt.u64 _p31,_d9,32000;@_p31 bra _L34;bra.uni _L31;_L34: shr.u64 _d56,_d9,7;
+min.u64 _d57,_d56,4000;cvt.u32.u64 _r63,_d57;nanosleep.u32 _r63;bra.uni _L31;_L10: fence.acq_rel.sys;_L11: and.b32 _r184,_r249,65535;prmt.b32 _r183,_r184,0,0x123U;
+st.relaxed.sys.global.u32 [_d6],_r183;setp.eq.b64 _p74,_d7,0;@_p74 bra _L8;@_p73 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L36: fence.acq_rel.sys;_L37: shr.u32 _r185,_r183,8;
+prmt.b32 _r186,_r4,0,0x123U;shr.u32 _r187,_r186,8;cvt.u64.u32 _d97,_r187;shl.b64 _d98,_d97,32;cvt.u64.u32 _d99,_r185;or.b64 _d96,_d98,_d99;st.mmio.relaxed.sys.global.u64 [_d7],_d96;_L8:
+sub.s32 _r189,_r249,_r7;mul.wide.u32 _d102,_r189,8;not.b64 _d103,_d102;mov.u32 _r188,%%lanemask_lt; shr.u32 _r188,_r188,31;cvt.u64.u32 _d104,_r188;or.b64 _d101,_d104,_d103;
+atom.release.gpu.global.add.u64 _d100,[_d3],_d101;_L3: mov.u64 _d105,%%globaltimer;ld.b64 _d12,[_d3+192];mov.pred _p135,0;_L38: .pragma "nounroll";setp.ne.b32 _p75,_r256,26;mov.b32 _r259,_r256;
+@_p75 bra _L39;ld.acquire.gpu.global.u64 _d167,[_d132];setp.gt.u64 _p76,_d167,4294967295;cvt.u32.u64 _r190,_d167;sub.s32 _r257,_r190,_r2;setp.gt.s32 _p77,_r257,-1;or.pred _p78,_p76,_p77;
+@_p78 bra _L40;ld.b32 _r191,[_d3+168];and.b32 _r28,_r191,1;setp.eq.b32 _p79,_r28,0;add.s64 _d113,_d3,528;@_p79 bra _L41;bra.uni _L42;_L41: ld.b64 _d13,[_d3+176];add.s64 _d106,_d13,60;
+ld.acquire.sys.global.u32 _r195,[_d106];prmt.b32 _r29,_r195,0,0x123U;and.b32 _r196,_r29,240;setp.ne.b32 _p82,_r196,208;@_p82 bra _L43;add.s64 _d111,_d13,52;ld.relaxed.sys.global.u32 _r198,[_d111];
+ld.b64 _d14,[_d3+248];setp.eq.b64 _p84,_d14,0;@_p84 bra _L44;ld.acquire.sys.global.u32 _r200,[_d14];setp.ne.b32 _p85,_r200,0;mov.b64 _d165,34359738368;@_p85 bra _L45;_L44: shr.u32 _r199,_r198,24;
+cvt.u16.u32 _s1,_r199;add.s16 _s5,_s1,-18;setp.lt.u16 _p86,_s5,2;@_p86 bra _L46;mov.b64 _d165,34359738368;setp.eq.b16 _p87,_s1,240;@_p87 bra _L45;setp.ne.b16 _p88,_s1,21;@_p88 bra _L47;bra.uni _L45;
+_L47: mov.b64 _d165,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r192,[_d113];setp.eq.b32 _p80,_r192,0;@_p80 bra _L48;bra.uni _L49;_L48: mov.b32 _r194,1;
+atom.relaxed.gpu.global.or.b32 _r193,[_d113],_r194;setp.eq.b32 _p81,_r193,0;@_p81 bra _L41;bra.uni _L49;_L43: add.s32 _r197,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r197; }cvt.u16.u64 _s3,_d167;
+setp.eq.b16 _p83,_s2,_s3;@_p83 bra _L50;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d107,_s4;add.s64 _d108,_d167,_d107;and.b64 _d110,_d108,4294967295;atom.release.gpu.global.cas.b64 _d109,[_d132],_d167,_d110;
+bra.uni _L50;_L46: mov.b64 _d165,38654705664;_L45: ld.relaxed.gpu.global.u64 _d166,[_d132];_L51: .pragma "nounroll";setp.gt.u64 _p89,_d166,4294967295;@_p89 bra _L50;or.b64 _d112,_d166,_d165;
+atom.release.gpu.global.cas.b64 _d15,[_d132],_d166,_d112;setp.eq.b64 _p90,_d15,_d166;mov.b64 _d166,_d15;@_p90 bra _L50;bra.uni _L51;_L50: @_p79 bra _L49;mov.b32 _r201,0;
+st.relaxed.gpu.global.u32 [_d113],_r201;_L49: ld.acquire.gpu.global.u64 _d167,[_d132];cvt.u32.u64 _r202,_d167;sub.s32 _r257,_r202,_r2;_L40: setp.lt.u64 _p91,_d167,4294967296;setp.lt.s32 _p92,_r257,0;
+mov.b32 _r259,26;and.pred _p93,_p91,_p92;@_p93 bra _L39;{ .reg .b32 tmp; mov.b64 {tmp,_r203},_d167; }setp.gt.u64 _p94,_d167,111669149695;selp.b32 _r30,24,_r203,_p94;mov.b32 _r258,7;
+setp.eq.b32 _p95,_r30,10;@_p95 bra _L52;setp.eq.b32 _p96,_r30,6;@_p96 bra _L52;setp.ne.b32 _p97,_r30,0;@_p97 bra _L53;mov.b32 _r258,26;bra.uni _L52;_L53: mov.b32 _r258,_r30;_L52:
+setp.eq.b32 _p98,_r258,26;selp.b32 _r259,0,_r258,_p98;_L39: setp.ne.b32 _p99,_r259,26;or.pred _p100,_p135,_p99;selp.b32 _r260,_r259,6,_p99;@_p100 bra _L54;mov.u64 _d114,%%globaltimer;
+sub.s64 _d16,_d114,_d105;min.u64 _d115,_d162,3000;setp.gt.u64 _p101,_d115,_d16;@_p101 bra _L55;shr.u64 _d116,_d114,17;cvt.u32.u64 _r204,_d116;or.b32 _r208,_r204,1;add.s64 _d117,_d12,32;
+ld.relaxed.gpu.global.u32 _r207,[_d117];sub.s32 _r205,_r207,_r208;setp.lt.u32 _p102,_r205,3;@_p102 bra _L55;setp.ne.b32 _p103,_r207,0;@_p103 bra _L56;bra.uni _L57;_L56:
+atom.relaxed.gpu.global.cas.b32 _r206,[_d117],_r207,_r208;setp.eq.b32 _p104,_r206,_r207;@_p104 bra _L57;bra.uni _L55;_L57: ld.b64 _d17,[_d12+24];setp.eq.b64 _p105,_d17,0;mov.pred _p136,0;
+@_p105 bra _L58;ld.relaxed.sys.global.u32 _r209,[_d17];setp.ne.b32 _p136,_r209,0;_L58: setp.eq.b32 _p106,_r207,0;xor.pred _p107,_p106,_p136;not.pred _p108,_p107;@_p108 bra _L59;
+selp.b32 _r210,0,_r208,_p136;st.relaxed.gpu.global.u32 [_d117],_r210;_L59: mov.b32 _r260,10;@_p136 bra _L54;_L55: setp.ge.u64 _p135,_d16,_d162;setp.lt.u64 _p109,_d16,32001;@_p109 bra _L38;
+shr.u64 _d118,_d16,7;min.u64 _d119,_d118,4000;cvt.u32.u64 _r211,_d119;nanosleep.u32 _r211;bra.uni _L38;_L54: mov.u64 _d120,%%globaltimer;sub.s64 _d123,_d120,_d105;setp.lt.u64 _p111,_d123,50000;
+@_p111 bra _L60;add.s64 _d122,_d3,520;atom.relaxed.gpu.global.add.u64 _d121,[_d122],_d123;_L60: setp.gt.u32 _p110,_r260,25;selp.b32 _r264,24,_r260,_p110;setp.eq.b32 _p112,_r264,0;mov.b32 _r265,0;
+@_p112 bra _L61;ld.b64 _d124,[_d3+184];setp.eq.b64 _p113,_d124,0;mov.b32 _r262,0;mov.b32 _r261,_r262;@_p113 bra _L62;ld.relaxed.sys.global.u32 _r261,[_d124];_L62: ld.b64 _d125,[_d3+192];
+ld.b64 _d126,[_d125+8];setp.eq.b64 _p114,_d126,0;@_p114 bra _L63;ld.relaxed.sys.global.u32 _r212,[_d126];shl.b32 _r213,_r212,4;and.b32 _r262,_r213,65520;_L63: ld.acquire.gpu.global.u64 _d127,[_d132];
+cvt.u32.u64 _r214,_d127;add.s32 _r215,_r261,_r214;shl.b32 _r216,_r215,17;or.b32 _r217,_r216,_r262;or.b32 _r263,_r217,65536;xor.b32 _r218,_r263,_r243;setp.gt.u32 _p115,_r218,65535;@_p115 bra _L64;
+setp.gt.u32 _p116,_r218,15;or.pred _p117,_p114,_p116;and.b32 _r219,_r243,15;selp.b32 _r220,1,0,_p117;add.s32 _r221,_r219,_r220;or.b32 _r263,_r221,_r263;_L64: shr.u32 _r222,_r263,3;
+and.b32 _r223,_r222,1;setp.ne.b32 _p118,_r223,0;setp.ne.b32 _p119,_r264,6;or.pred _p120,_p119,_p118;@_p120 bra _L65;ld.b64 _d128,[_d3+192];ld.b64 _d129,[_d128];shr.u64 _d162,_d129,3;
+mov.b32 _r243,_r263;bra.uni _L2;_L33: ld.relaxed.gpu.global.u64 _d164,[_d132];_L66: .pragma "nounroll";shr.u64 _d10,_d164,32;setp.ne.b64 _p34,_d10,0;@_p34 bra _L67;or.b64 _d60,_d164,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d132],_d164,_d60;setp.eq.b64 _p38,_d11,_d164;mov.b32 _r256,6;mov.b64 _d164,_d11;@_p38 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r64,_d10;
+setp.gt.u64 _p35,_d164,111669149695;selp.b32 _r8,24,_r64,_p35;mov.b32 _r256,7;setp.eq.b32 _p36,_r8,6;@_p36 bra _L68;setp.eq.b32 _p37,_r8,10;@_p37 bra _L68;mov.b32 _r256,_r8;_L68: mov.b64 _d62,4;
+atom.relaxed.gpu.global.or.b64 _d61,[_d3],_d62;bra.uni _L3;_L65: ld.relaxed.gpu.global.u64 _d130,[_d3];ld.acquire.gpu.global.u64 _d131,[_d132];ld.b64 _d18,[_d3+192];ld.b64 _d133,[_d18+96];
+setp.eq.b64 _p121,_d133,0;@_p121 bra _L69;add.s64 _d134,_d18,104;mov.b32 _r225,1;atom.relaxed.gpu.global.add.u32 _r224,[_d134],_r225;and.b32 _r31,_r224,15;shl.b32 _r227,_r225,_r31;
+add.s64 _d147,_d18,108;atom.acquire.gpu.global.or.b32 _r226,[_d147],_r227;and.b32 _r228,_r227,_r226;setp.ne.b32 _p122,_r228,0;@_p122 bra _L69;shr.u64 _d143,_d130,32;and.b64 _d145,_d131,4294967295;
+ld.b64 _d148,[_d18+96];mul.wide.u32 _d149,_r31,64;add.s64 _d135,_d148,_d149;mov.b64 _d136,0;st.relaxed.sys.global.u64 [_d135],_d136;fence.acq_rel.sys;shl.b32 _r236,_r264,16;or.b32 _r237,_r236,774;
+mov.u32 _r229,%%ctaid.x;mov.u32 _r230,%%ctaid.y;mov.u32 _r231,%%ctaid.z;mov.u32 _r232,%%nctaid.y;mad.lo.s32 _r238,_r232,_r231,_r230;mov.u32 _r233,%%nctaid.x;mad.lo.s32 _r239,_r238,_r233,_r229;
+cvt.u64.u32 _d150,_r239;shl.b64 _d151,_d150,32;cvt.u64.u32 _d152,_r237;or.b64 _d138,_d151,_d152;add.s64 _d137,_d135,8;st.relaxed.sys.global.u64 [_d137],_d138;add.s64 _d139,_d135,16;
+st.relaxed.sys.global.u64 [_d139],_d140;add.s64 _d141,_d135,24;st.relaxed.sys.global.u64 [_d141],_d136;add.s64 _d142,_d135,32;st.relaxed.sys.global.u64 [_d142],_d143;add.s64 _d144,_d135,40;
+st.relaxed.sys.global.u64 [_d144],_d145;cvt.u64.u32 _d153,_r224;add.s64 _d146,_d153,1;st.release.sys.global.u64 [_d135],_d146;not.b32 _r235,_r227;atom.release.gpu.global.and.b32 _r234,[_d147],_r235;
+_L69: ld.relaxed.gpu.global.u64 _d168,[_d132];_L70: .pragma "nounroll";shr.u64 _d19,_d168,32;setp.ne.b64 _p123,_d19,0;@_p123 bra _L71;cvt.u64.u32 _d155,_r264;shl.b64 _d156,_d155,32;
+or.b64 _d154,_d168,_d156;atom.release.gpu.global.cas.b64 _d20,[_d132],_d168,_d154;setp.eq.b64 _p127,_d20,_d168;mov.b64 _d168,_d20;@_p127 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r240,_d19;
+setp.gt.u64 _p124,_d168,111669149695;selp.b32 _r32,24,_r240,_p124;mov.b32 _r264,7;setp.eq.b32 _p125,_r32,6;@_p125 bra _L72;setp.eq.b32 _p126,_r32,10;@_p126 bra _L72;mov.b32 _r264,_r32;_L72:
+mov.b64 _d158,4;atom.relaxed.gpu.global.or.b64 _d157,[_d3],_d158;mov.b32 _r265,_r264;_L61: setp.eq.b32 _p128,_r265,0;selp.b32 _r266,26,_r265,_p128;_L1: setp.ne.b32 _p129,_r266,26;@_p129 bra _L0;
+and.b32 _r49,_r1,4;setp.eq.b64 _p15,_d32,0;add.s64 _d45,_d32,_d21;setp.eq.b32 _p16,_r49,0;setp.ne.b32 _p17,_r48,0;mov.b64 _d23,%7;mov.b64 _d22,%6;selp.b64 _d4,0,_d45,_p15;or.pred _p1,_p16,_p17;
+@_p1 bra _L73;bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75: atom.relaxed.sys.global.cas.b64 _d169,[_d4],_d22,_d23;add.s64 _d159,_d3,512;mov.b64 _d160,0;
+st.relaxed.gpu.global.u64 [_d159],_d160;@_p1 bra _L76;bra.uni _L77;_L76: fence.acq_rel.sys;mov.b32 _r266,26;bra.uni _L0;_L77: fence.acq_rel.gpu;mov.b32 _r266,26;_L0: setp.ne.b32 _p130,_r266,26;
+setp.eq.b32 _p131,_r266,26;selp.b32 _r241,0,_r266,_p131;setp.lt.u32 _p132,_r241,26;selp.b32 _r267,_r241,24,_p132;@_p130 bra _L78;mov.b64 _d161,%9;setp.eq.b64 _p133,_d161,0;mov.b32 _r267,26;
+@_p133 bra _L78;mov.b64 _out,_d169;mov.b32 _wrote,1;_L78: setp.eq.b32 _p134,_r267,26;selp.b32 _r242,0,_r267,_p134;mov.b32 _v0,_r242;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)expected), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr))
         : "memory");
@@ -449,102 +485,111 @@ PEAL_DEVICE peal_status_t peal_compare_swap_warp(peal_remote_t dst, uint64_t off
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<135>;.reg .b16 _s<6>;.reg .b32 _r<262>;.reg .b64 _d<145>;mov.b32 _r34,1;mov.b32 _r35,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r34,0; vote.sync.ballot.b32 _r1,vote,_r35; }bar.warp.sync _r1;mov.u32 _r36,%%lanemask_lt;and.b32 _r37,_r36,_r1;setp.ne.b32 _p2,_r37,0;mov.b32 _r259,0;
-mov.b64 _d144,0;@_p2 bra _L0;mov.b64 _d27,%3;mov.b64 _d1,%4;shr.u64 _d23,_d1,59;setp.ne.b64 _p3,_d23,5;setp.ne.b64 _p4,_d23,0;selp.b32 _r38,11,1,_p4;selp.b32 _r258,_r38,1,_p3;
-and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p5,_d24,3314649325744685056;setp.eq.b64 _p6,_d27,0;mov.b64 _d144,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r33,%8;mov.b64 _d20,%5;
-ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
-add.s64 _d34,_d25,_d20;and.b64 _d35,_d34,7;setp.eq.b64 _p8,_d35,0;shr.u64 _d36,_d29,40;cvt.u32.u64 _r39,_d36;cvt.u32.u64 _r40,_d1;setp.eq.b32 _p9,_r39,_r40;shr.u64 _d37,_d29,39;cvt.u32.u64 _r41,_d37;
-shl.b32 _r42,_r40,1;setp.eq.b32 _p10,_r41,_r42;selp.b32 _r43,3,1,_p10;setp.ge.u64 _p11,_d26,_d20;sub.s64 _d38,_d26,_d20;setp.gt.u64 _p12,_d38,7;selp.b32 _r44,_r43,2,_p9;shr.u64 _d39,_d1,48;
-cvt.u32.u64 _r45,_d39;and.b32 _r46,_r45,255;setp.gt.u32 _p13,_r33,_r46;selp.b32 _r47,5,26,_p13;selp.b32 _r48,_r47,4,_p8;selp.b32 _r49,_r48,_r44,_p10;selp.b32 _r50,_r49,_r44,_p12;
-selp.b32 _r258,_r50,_r44,_p11;setp.ne.b32 _p14,_r258,26;@_p14 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d29; }and.b32 _r51,_r2,34;setp.ne.b32 _p15,_r51,2;mov.b32 _r258,25;@_p15 bra _L1;
-mul.wide.u32 _d43,_r33,640;add.s64 _d2,_d28,_d43;add.s64 _d40,_d2,260;ld.relaxed.gpu.global.u32 _r52,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d2];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d41; }
-add.s64 _d125,_d2,384;ld.acquire.gpu.global.u64 _d42,[_d125];setp.lt.u64 _p19,_d42,4294967296;cvt.u32.u64 _r54,_d42;sub.s32 _r55,_r54,_r3;setp.gt.s32 _p20,_r55,-1;mov.b32 _r258,26;
-and.pred _p21,_p19,_p20;@_p21 bra _L2;mov.b32 _r236,0;bra.uni _L3;_L4: and.b32 _r225,_r256,8;setp.eq.b32 _p119,_r225,0;mov.b32 _r236,_r256;@_p119 bra _L3;bra.uni _L5;_L3: .pragma "nounroll";
-ld.b64 _d46,[_d2+192];ld.b64 _d47,[_d46];ld.relaxed.gpu.global.u64 _d45,[_d2];cvt.u32.u64 _r56,_d45;shr.u32 _r57,_r56,3;setp.ne.b32 _p22,_r57,0;{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d45; }
-sub.s32 _r59,_r58,_r57;and.b32 _r60,_r59,31;setp.eq.b32 _p23,_r60,0;selp.b32 _r61,-31,0,_p23;selp.b32 _r62,_r61,0,_p22;add.s32 _r63,_r57,_r3;sub.s32 _r64,_r58,_r63;add.s32 _r65,_r64,_r62;
-setp.gt.s32 _p24,_r65,-1;mov.b32 _r249,26;@_p24 bra _L6;ld.b64 _d5,[_d2+136];ld.v2.b64 {_d6,_d7},[_d2+144];ld.v4.b32 {_r4,_r5,_r6,_r66},[_d2+160];mov.b64 _d49,2;
-atom.release.gpu.global.or.b64 _d48,[_d2],_d49;and.b64 _d50,_d48,2;setp.ne.b64 _p25,_d50,0;@_p25 bra _L6;and.b64 _d51,_d48,1;setp.ne.b64 _p26,_d51,0;not.pred _p27,_p26;@_p27 bra _L7;
-mov.u64 _d138,%%globaltimer;ld.relaxed.gpu.global.u64 _d52,[_d2];and.b64 _d53,_d52,1;setp.ne.b64 _p28,_d53,0;not.pred _p29,_p28;@_p29 bra _L7;bra.uni _L8;_L7: mov.b64 _d65,3;
-atom.acquire.gpu.global.xor.b64 _d64,[_d2],_d65;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d64; }cvt.u32.u64 _r69,_d64;shr.u32 _r70,_r69,3;sub.s32 _r8,_r7,_r70;shr.u64 _d66,_d64,2;and.b64 _d67,_d66,1;
-setp.ne.b64 _p40,_d67,0;setp.eq.b32 _p41,_r70,0;or.pred _p42,_p40,_p41;mov.b32 _r242,_r8;@_p42 bra _L9;bra.uni _L10;_L9: setp.eq.b32 _p73,_r242,_r8;@_p73 bra _L11;and.b32 _r28,_r6,1;
-setp.eq.b32 _p74,_r28,0;@_p74 bra _L12;bra.uni _L13;_L12: fence.acq_rel.gpu;bra.uni _L14;_L15: setp.eq.b32 _p71,_r239,0;@_p71 bra _L9;add.s32 _r242,_r239,_r242;sub.s32 _r240,_r242,_r7;_L16:
-setp.lt.s32 _p72,_r240,0;@_p72 bra _L10;bra.uni _L9;_L10: .pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r71,_r242,_r10;shr.u32 _r72,_r71,5;mul.wide.u32 _d84,_r72,8;add.s64 _d69,_d5,_d84;
-ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r73,_r242,32;and.b32 _r74,_r73,_r10;shr.u32 _r75,_r74,5;mul.wide.u32 _d85,_r75,8;add.s64 _d71,_d5,_d85;ld.relaxed.gpu.global.u64 _d70,[_d71];
-add.s32 _r76,_r242,64;and.b32 _r77,_r76,_r10;shr.u32 _r78,_r77,5;mul.wide.u32 _d86,_r78,8;add.s64 _d73,_d5,_d86;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r79,_r242,96;and.b32 _r80,_r79,_r10;
-shr.u32 _r81,_r80,5;mul.wide.u32 _d87,_r81,8;add.s64 _d75,_d5,_d87;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r82,_r242,128;and.b32 _r83,_r82,_r10;shr.u32 _r84,_r83,5;mul.wide.u32 _d88,_r84,8;
-add.s64 _d77,_d5,_d88;ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r85,_r242,160;and.b32 _r86,_r85,_r10;shr.u32 _r87,_r86,5;mul.wide.u32 _d89,_r87,8;add.s64 _d79,_d5,_d89;
-ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r88,_r242,192;and.b32 _r89,_r88,_r10;shr.u32 _r90,_r89,5;mul.wide.u32 _d90,_r90,8;add.s64 _d81,_d5,_d90;ld.relaxed.gpu.global.u64 _d80,[_d81];
-add.s32 _r91,_r242,224;and.b32 _r92,_r91,_r10;shr.u32 _r93,_r92,5;mul.wide.u32 _d91,_r93,8;add.s64 _d83,_d5,_d91;ld.relaxed.gpu.global.u64 _d82,[_d83];cvt.u32.u64 _r94,_d68;max.u32 _r18,_r4,32;
-and.b32 _r95,_r242,_r18;setp.ne.b32 _p43,_r95,0;selp.b32 _r96,-1,0,_p43;xor.b32 _r97,_r94,_r96;and.b32 _r98,_r242,31;shr.u32 _r99,_r97,_r98;not.b32 _r19,_r99;setp.eq.b32 _p44,_r19,0;mov.b32 _r238,32;
-@_p44 bra _L17;add.s32 _r100,_r19,-1;not.b32 _r101,_r19;and.b32 _r102,_r101,_r100;popc.b32 _r238,_r102;_L17: and.b32 _r17,_r242,-32;add.s32 _r242,_r238,_r242;sub.s32 _r103,_r242,_r17;
-add.s32 _r104,_r103,-32;setp.lt.s32 _p45,_r104,0;@_p45 bra _L18;cvt.u32.u64 _r105,_d70;and.b32 _r106,_r242,_r18;setp.ne.b32 _p46,_r106,0;selp.b32 _r107,-1,0,_p46;xor.b32 _r108,_r105,_r107;
-and.b32 _r109,_r242,31;shr.u32 _r110,_r108,_r109;not.b32 _r21,_r110;setp.eq.b32 _p47,_r21,0;mov.b32 _r241,32;@_p47 bra _L19;add.s32 _r111,_r21,-1;not.b32 _r112,_r21;and.b32 _r113,_r112,_r111;
-popc.b32 _r241,_r113;_L19: add.s32 _r242,_r241,_r242;_L18: sub.s32 _r114,_r242,_r17;add.s32 _r115,_r114,-64;setp.lt.s32 _p48,_r115,0;@_p48 bra _L20;cvt.u32.u64 _r11,_d72;and.b32 _r116,_r242,_r18;
-setp.ne.b32 _p49,_r116,0;selp.b32 _r117,-1,0,_p49;xor.b32 _r118,_r11,_r117;and.b32 _r119,_r242,31;shr.u32 _r120,_r118,_r119;not.b32 _r22,_r120;setp.eq.b32 _p50,_r22,0;mov.b32 _r243,32;@_p50 bra _L21;
-add.s32 _r121,_r22,-1;not.b32 _r122,_r22;and.b32 _r123,_r122,_r121;popc.b32 _r243,_r123;_L21: add.s32 _r242,_r243,_r242;_L20: sub.s32 _r124,_r242,_r17;add.s32 _r125,_r124,-96;setp.lt.s32 _p51,_r125,0;
-@_p51 bra _L22;cvt.u32.u64 _r12,_d74;and.b32 _r126,_r242,_r18;setp.ne.b32 _p52,_r126,0;selp.b32 _r127,-1,0,_p52;xor.b32 _r128,_r12,_r127;and.b32 _r129,_r242,31;shr.u32 _r130,_r128,_r129;
-not.b32 _r23,_r130;setp.eq.b32 _p53,_r23,0;mov.b32 _r244,32;@_p53 bra _L23;add.s32 _r131,_r23,-1;not.b32 _r132,_r23;and.b32 _r133,_r132,_r131;popc.b32 _r244,_r133;_L23: add.s32 _r242,_r244,_r242;_L22:
-sub.s32 _r134,_r242,_r17;add.s32 _r135,_r134,-128;setp.lt.s32 _p54,_r135,0;@_p54 bra _L24;cvt.u32.u64 _r13,_d76;and.b32 _r136,_r242,_r18;setp.ne.b32 _p55,_r136,0;selp.b32 _r137,-1,0,_p55;
-xor.b32 _r138,_r13,_r137;and.b32 _r139,_r242,31;shr.u32 _r140,_r138,_r139;not.b32 _r24,_r140;setp.eq.b32 _p56,_r24,0;mov.b32 _r245,32;@_p56 bra _L25;add.s32 _r141,_r24,-1;not.b32 _r142,_r24;
-and.b32 _r143,_r142,_r141;popc.b32 _r245,_r143;_L25: add.s32 _r242,_r245,_r242;_L24: sub.s32 _r144,_r242,_r17;add.s32 _r145,_r144,-160;setp.lt.s32 _p57,_r145,0;@_p57 bra _L26;cvt.u32.u64 _r14,_d78;
-and.b32 _r146,_r242,_r18;setp.ne.b32 _p58,_r146,0;selp.b32 _r147,-1,0,_p58;xor.b32 _r148,_r14,_r147;and.b32 _r149,_r242,31;shr.u32 _r150,_r148,_r149;not.b32 _r25,_r150;setp.eq.b32 _p59,_r25,0;
-mov.b32 _r246,32;@_p59 bra _L27;add.s32 _r151,_r25,-1;not.b32 _r152,_r25;and.b32 _r153,_r152,_r151;popc.b32 _r246,_r153;_L27: add.s32 _r242,_r246,_r242;_L26: sub.s32 _r154,_r242,_r17;
-add.s32 _r155,_r154,-192;setp.lt.s32 _p60,_r155,0;@_p60 bra _L28;cvt.u32.u64 _r15,_d80;and.b32 _r156,_r242,_r18;setp.ne.b32 _p61,_r156,0;selp.b32 _r157,-1,0,_p61;xor.b32 _r158,_r15,_r157;
-and.b32 _r159,_r242,31;shr.u32 _r160,_r158,_r159;not.b32 _r26,_r160;setp.eq.b32 _p62,_r26,0;mov.b32 _r247,32;@_p62 bra _L29;add.s32 _r161,_r26,-1;not.b32 _r162,_r26;and.b32 _r163,_r162,_r161;
-popc.b32 _r247,_r163;_L29: add.s32 _r242,_r247,_r242;_L28: sub.s32 _r164,_r242,_r17;add.s32 _r165,_r164,-224;setp.lt.s32 _p63,_r165,0;@_p63 bra _L30;cvt.u32.u64 _r16,_d82;and.b32 _r166,_r242,_r18;
-setp.ne.b32 _p64,_r166,0;selp.b32 _r167,-1,0,_p64;xor.b32 _r168,_r16,_r167;and.b32 _r169,_r242,31;shr.u32 _r170,_r168,_r169;not.b32 _r27,_r170;setp.eq.b32 _p65,_r27,0;mov.b32 _r248,32;@_p65 bra _L31;
-add.s32 _r171,_r27,-1;not.b32 _r172,_r27;and.b32 _r173,_r172,_r171;popc.b32 _r248,_r173;_L31: add.s32 _r242,_r248,_r242;_L30: add.s32 _r174,_r17,256;setp.ne.b32 _p66,_r242,_r174;
-sub.s32 _r240,_r242,_r7;setp.lt.s32 _p67,_r240,0;and.pred _p68,_p66,_p67;@_p68 bra _L32;bra.uni _L16;_L32: and.b32 _r175,_r242,31;or.b32 _r176,_r175,32;mov.b64 _d95,1;shl.b64 _d94,_d95,_r176;
-and.b32 _r177,_r242,_r10;shr.u32 _r178,_r177,5;mul.wide.u32 _d96,_r178,8;add.s64 _d93,_d5,_d96;atom.relaxed.gpu.global.or.b64 _d92,[_d93],_d94;and.b32 _r179,_r242,_r18;setp.ne.b32 _p69,_r179,0;
-cvt.u32.u64 _r180,_d92;selp.b32 _r181,-1,0,_p69;xor.b32 _r182,_r180,_r181;shr.u32 _r183,_r182,_r175;not.b32 _r20,_r183;setp.eq.b32 _p70,_r20,0;mov.b32 _r239,32;@_p70 bra _L15;add.s32 _r184,_r20,-1;
-not.b32 _r185,_r20;and.b32 _r186,_r185,_r184;popc.b32 _r239,_r186;bra.uni _L15;_L8: mov.b32 _r237,0;bra.uni _L33;_L34: ld.relaxed.gpu.global.u64 _d59,[_d2];and.b64 _d60,_d59,1;setp.ne.b64 _p33,_d60,0;
-not.pred _p34,_p33;@_p34 bra _L7;_L33: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d138;ld.b64 _d54,[_d2+192];ld.b64 _d55,[_d54];shr.u64 _d56,_d55,3;setp.le.u64 _p30,_d9,_d56;
-@_p30 bra _L35;add.s32 _r237,_r237,1;setp.eq.b32 _p31,_r237,8;mov.b64 _d138,_d8;@_p31 bra _L36;_L35: setp.gt.u64 _p32,_d9,32000;@_p32 bra _L37;bra.uni _L34;_L37: shr.u64 _d57,_d9,7;
-min.u64 _d58,_d57,4000;cvt.u32.u64 _r67,_d58;nanosleep.u32 _r67;bra.uni _L34;_L13: fence.acq_rel.sys;_L14: and.b32 _r188,_r242,65535;prmt.b32 _r187,_r188,0,0x123U;
-st.relaxed.sys.global.u32 [_d6],_r187;setp.eq.b64 _p75,_d7,0;@_p75 bra _L11;@_p74 bra _L38;bra.uni _L39;_L38: fence.acq_rel.gpu;bra.uni _L40;_L39: fence.acq_rel.sys;_L40: shr.u32 _r189,_r187,8;
-prmt.b32 _r190,_r5,0,0x123U;shr.u32 _r191,_r190,8;cvt.u64.u32 _d98,_r191;shl.b64 _d99,_d98,32;cvt.u64.u32 _d100,_r189;or.b64 _d97,_d99,_d100;st.mmio.relaxed.sys.global.u64 [_d7],_d97;_L11:
-sub.s32 _r193,_r242,_r8;mul.wide.u32 _d103,_r193,8;not.b64 _d104,_d103;mov.u32 _r192,%%lanemask_lt; shr.u32 _r192,_r192,31;cvt.u64.u32 _d105,_r192;or.b64 _d102,_d105,_d104;
-atom.release.gpu.global.add.u64 _d101,[_d2],_d102;_L6: shr.u64 _d4,_d47,3;ld.b64 _d12,[_d2+192];mov.pred _p133,0;mov.u64 _d106,%%globaltimer;_L41: .pragma "nounroll";setp.ne.b32 _p76,_r249,26;
-mov.b32 _r252,_r249;@_p76 bra _L42;ld.acquire.gpu.global.u64 _d142,[_d125];setp.gt.u64 _p77,_d142,4294967295;cvt.u32.u64 _r194,_d142;sub.s32 _r250,_r194,_r3;setp.gt.s32 _p78,_r250,-1;
-or.pred _p79,_p77,_p78;@_p79 bra _L43;ld.b32 _r195,[_d2+168];and.b32 _r29,_r195,1;setp.eq.b32 _p80,_r29,0;add.s64 _d114,_d2,520;@_p80 bra _L44;bra.uni _L45;_L44: ld.b64 _d13,[_d2+176];
-add.s64 _d107,_d13,60;ld.acquire.sys.global.u32 _r199,[_d107];prmt.b32 _r30,_r199,0,0x123U;and.b32 _r200,_r30,240;setp.ne.b32 _p83,_r200,208;@_p83 bra _L46;add.s64 _d112,_d13,52;
-ld.relaxed.sys.global.u32 _r202,[_d112];ld.b64 _d14,[_d2+248];setp.eq.b64 _p85,_d14,0;@_p85 bra _L47;ld.acquire.sys.global.u32 _r204,[_d14];setp.ne.b32 _p86,_r204,0;mov.b64 _d140,34359738368;
-@_p86 bra _L48;_L47: shr.u32 _r203,_r202,24;cvt.u16.u32 _s1,_r203;add.s16 _s5,_s1,-18;setp.lt.u16 _p87,_s5,2;@_p87 bra _L49;mov.b64 _d140,34359738368;setp.eq.b16 _p88,_s1,240;@_p88 bra _L48;
-setp.ne.b16 _p89,_s1,21;@_p89 bra _L50;bra.uni _L48;_L50: mov.b64 _d140,30064771072;bra.uni _L48;_L45: ld.relaxed.gpu.global.u32 _r196,[_d114];setp.eq.b32 _p81,_r196,0;@_p81 bra _L51;bra.uni _L52;
-_L51: mov.b32 _r198,1;atom.relaxed.gpu.global.or.b32 _r197,[_d114],_r198;setp.eq.b32 _p82,_r197,0;@_p82 bra _L44;bra.uni _L52;_L46: add.s32 _r201,_r30,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r201; }
-cvt.u16.u64 _s3,_d142;setp.eq.b16 _p84,_s2,_s3;@_p84 bra _L53;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d108,_s4;add.s64 _d109,_d142,_d108;and.b64 _d111,_d109,4294967295;
-atom.release.gpu.global.cas.b64 _d110,[_d125],_d142,_d111;bra.uni _L53;_L49: mov.b64 _d140,38654705664;_L48: ld.relaxed.gpu.global.u64 _d141,[_d125];_L54: .pragma "nounroll";
-setp.gt.u64 _p90,_d141,4294967295;@_p90 bra _L53;or.b64 _d113,_d141,_d140;atom.release.gpu.global.cas.b64 _d15,[_d125],_d141,_d113;setp.eq.b64 _p91,_d15,_d141;mov.b64 _d141,_d15;@_p91 bra _L53;
-bra.uni _L54;_L53: @_p80 bra _L52;mov.b32 _r205,0;st.relaxed.gpu.global.u32 [_d114],_r205;_L52: ld.acquire.gpu.global.u64 _d142,[_d125];cvt.u32.u64 _r206,_d142;sub.s32 _r250,_r206,_r3;_L43:
-setp.lt.u64 _p92,_d142,4294967296;setp.lt.s32 _p93,_r250,0;mov.b32 _r252,26;and.pred _p94,_p92,_p93;@_p94 bra _L42;{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d142; }setp.gt.u64 _p95,_d142,111669149695;
-selp.b32 _r31,24,_r207,_p95;mov.b32 _r251,7;setp.eq.b32 _p96,_r31,10;@_p96 bra _L55;setp.eq.b32 _p97,_r31,6;@_p97 bra _L55;setp.ne.b32 _p98,_r31,0;@_p98 bra _L56;mov.b32 _r251,26;bra.uni _L55;_L56:
-mov.b32 _r251,_r31;_L55: setp.eq.b32 _p99,_r251,26;selp.b32 _r252,0,_r251,_p99;_L42: setp.ne.b32 _p100,_r252,26;or.pred _p101,_p133,_p100;selp.b32 _r253,_r252,6,_p100;@_p101 bra _L57;
-mov.u64 _d115,%%globaltimer;sub.s64 _d16,_d115,_d106;min.u64 _d116,_d4,3000;setp.gt.u64 _p102,_d116,_d16;@_p102 bra _L58;shr.u64 _d117,_d115,17;cvt.u32.u64 _r208,_d117;or.b32 _r212,_r208,1;
-add.s64 _d118,_d12,32;ld.relaxed.gpu.global.u32 _r211,[_d118];sub.s32 _r209,_r211,_r212;setp.lt.u32 _p103,_r209,3;@_p103 bra _L58;setp.ne.b32 _p104,_r211,0;@_p104 bra _L59;bra.uni _L60;_L59:
-atom.relaxed.gpu.global.cas.b32 _r210,[_d118],_r211,_r212;setp.eq.b32 _p105,_r210,_r211;@_p105 bra _L60;bra.uni _L58;_L60: ld.b64 _d17,[_d12+24];setp.eq.b64 _p106,_d17,0;mov.pred _p134,0;
-@_p106 bra _L61;ld.relaxed.sys.global.u32 _r213,[_d17];setp.ne.b32 _p134,_r213,0;_L61: setp.eq.b32 _p107,_r211,0;xor.pred _p108,_p107,_p134;not.pred _p109,_p108;@_p109 bra _L62;
-selp.b32 _r214,0,_r212,_p134;st.relaxed.gpu.global.u32 [_d118],_r214;_L62: mov.b32 _r253,10;@_p134 bra _L57;_L58: setp.ge.u64 _p133,_d16,_d4;setp.lt.u64 _p110,_d16,32001;@_p110 bra _L41;
-shr.u64 _d119,_d16,7;min.u64 _d120,_d119,4000;cvt.u32.u64 _r215,_d120;nanosleep.u32 _r215;bra.uni _L41;_L57: setp.eq.b32 _p112,_r253,6;@_p112 bra _L63;bra.uni _L64;_L63: ld.b64 _d121,[_d2+184];
-setp.eq.b64 _p114,_d121,0;mov.b32 _r255,0;mov.b32 _r254,_r255;@_p114 bra _L65;ld.relaxed.sys.global.u32 _r254,[_d121];_L65: ld.b64 _d122,[_d2+192];ld.b64 _d123,[_d122+8];setp.eq.b64 _p115,_d123,0;
-@_p115 bra _L66;ld.relaxed.sys.global.u32 _r216,[_d123];shl.b32 _r217,_r216,4;and.b32 _r255,_r217,65520;_L66: ld.acquire.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r218,_d124;add.s32 _r219,_r254,_r218;
-shl.b32 _r220,_r219,16;or.b32 _r256,_r220,_r255;xor.b32 _r221,_r256,_r236;setp.gt.u32 _p116,_r221,65535;@_p116 bra _L4;setp.gt.u32 _p117,_r221,15;or.pred _p118,_p115,_p117;and.b32 _r222,_r236,15;
-selp.b32 _r223,1,0,_p118;add.s32 _r224,_r222,_r223;or.b32 _r256,_r224,_r256;bra.uni _L4;_L36: ld.relaxed.gpu.global.u64 _d139,[_d125];_L67: .pragma "nounroll";shr.u64 _d10,_d139,32;
-setp.ne.b64 _p35,_d10,0;@_p35 bra _L68;or.b64 _d61,_d139,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d125],_d139,_d61;setp.eq.b64 _p39,_d11,_d139;mov.b32 _r249,6;mov.b64 _d139,_d11;
-@_p39 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r68,_d10;setp.gt.u64 _p36,_d139,111669149695;selp.b32 _r9,24,_r68,_p36;mov.b32 _r249,7;setp.eq.b32 _p37,_r9,6;@_p37 bra _L69;setp.eq.b32 _p38,_r9,10;
-@_p38 bra _L69;mov.b32 _r249,_r9;_L69: mov.b64 _d63,4;atom.relaxed.gpu.global.or.b64 _d62,[_d2],_d63;bra.uni _L6;_L64: setp.eq.b32 _p113,_r253,0;@_p113 bra _L70;bra.uni _L5;_L70: mov.b32 _r257,0;
-bra.uni _L71;_L5: setp.gt.u32 _p111,_r253,25;selp.b32 _r257,24,_r253,_p111;ld.relaxed.gpu.global.u64 _d143,[_d125];_L72: .pragma "nounroll";shr.u64 _d18,_d143,32;setp.ne.b64 _p120,_d18,0;
-@_p120 bra _L73;cvt.u64.u32 _d127,_r257;shl.b64 _d128,_d127,32;or.b64 _d126,_d143,_d128;atom.release.gpu.global.cas.b64 _d19,[_d125],_d143,_d126;setp.eq.b64 _p124,_d19,_d143;mov.b64 _d143,_d19;
-@_p124 bra _L74;bra.uni _L72;_L73: cvt.u32.u64 _r226,_d18;setp.gt.u64 _p121,_d143,111669149695;selp.b32 _r32,24,_r226,_p121;mov.b32 _r257,7;setp.eq.b32 _p122,_r32,6;@_p122 bra _L74;
-setp.eq.b32 _p123,_r32,10;@_p123 bra _L74;mov.b32 _r257,_r32;_L74: mov.b64 _d130,4;atom.relaxed.gpu.global.or.b64 _d129,[_d2],_d130;_L71: setp.eq.b32 _p125,_r257,0;selp.b32 _r258,26,_r257,_p125;_L2:
-setp.ne.b32 _p126,_r258,26;@_p126 bra _L1;and.b32 _r53,_r2,4;setp.eq.b64 _p16,_d31,0;add.s64 _d44,_d31,_d20;setp.eq.b32 _p17,_r53,0;setp.ne.b32 _p18,_r52,0;mov.b64 _d22,%7;mov.b64 _d21,%6;
-selp.b64 _d3,0,_d44,_p16;or.pred _p1,_p17,_p18;@_p1 bra _L75;bra.uni _L76;_L75: fence.acq_rel.sys;bra.uni _L77;_L76: fence.acq_rel.gpu;_L77: atom.relaxed.sys.global.cas.b64 _d144,[_d3],_d21,_d22;
-add.s64 _d131,_d2,512;mov.b64 _d132,0;st.relaxed.gpu.global.u64 [_d131],_d132;@_p1 bra _L78;bra.uni _L79;_L78: fence.acq_rel.sys;mov.b32 _r258,26;bra.uni _L1;_L79: fence.acq_rel.gpu;mov.b32 _r258,26;
-_L1: setp.eq.b32 _p127,_r258,26;selp.b32 _r259,0,_r258,_p127;_L0: bar.warp.sync _r1;setp.eq.b32 _p128,_r1,0;mov.b32 _r260,32;@_p128 bra _L80;add.s32 _r227,_r1,-1;not.b32 _r228,_r1;
-and.b32 _r229,_r228,_r227;popc.b32 _r260,_r229;_L80: shfl.sync.idx.b32 _r230,_r259,_r260,31,_r1;setp.gt.u32 _p129,_r230,25;selp.b32 _r261,24,_r230,_p129;setp.ne.b32 _p130,_r261,0;@_p130 bra _L81;
-mov.b64 _d136,%9;cvt.u32.u64 _r232,_d144;{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d144; }shfl.sync.idx.b32 _r231,_r232,_r260,31,_r1;shfl.sync.idx.b32 _r233,_r234,_r260,31,_r1;setp.eq.b64 _p131,_d136,0;
-mov.b32 _r261,26;@_p131 bra _L81;cvt.u64.u32 _d133,_r233;shl.b64 _d134,_d133,32;cvt.u64.u32 _d135,_r231;or.b64 _d137,_d134,_d135;mov.b64 _out,_d137;mov.b32 _wrote,1;_L81: setp.eq.b32 _p132,_r261,26;
-selp.b32 _r235,0,_r261,_p132;mov.b32 _v0,_r235;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<139>;.reg .b16 _s<6>;.reg .b32 _r<282>;.reg .b64 _d<174>;mov.b32 _r35,1;mov.b32 _r36,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r35,0; vote.sync.ballot.b32 _r1,vote,_r36; }bar.warp.sync _r1;mov.u32 _r37,%%lanemask_lt;and.b32 _r38,_r37,_r1;setp.ne.b32 _p2,_r38,0;mov.b32 _r279,0;
+mov.b64 _d173,0;@_p2 bra _L0;mov.b64 _d28,%3;mov.b64 _d1,%4;shr.u64 _d24,_d1,59;setp.ne.b64 _p3,_d24,5;setp.ne.b64 _p4,_d24,0;selp.b32 _r39,11,1,_p4;selp.b32 _r278,_r39,1,_p3;
+and.b64 _d25,_d1,-72057594037927936;setp.ne.b64 _p5,_d25,3314649325744685056;setp.eq.b64 _p6,_d28,0;mov.b64 _d173,0;or.pred _p7,_p5,_p6;@_p7 bra _L1;mov.b32 _r34,%8;mov.b64 _d21,%5;
+ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d28];add.s64 _d31,_d28,16;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];add.s64 _d34,_d28,32;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];
+add.s64 _d35,_d26,_d21;and.b64 _d36,_d35,7;setp.eq.b64 _p8,_d36,0;shr.u64 _d37,_d30,40;cvt.u32.u64 _r40,_d37;cvt.u32.u64 _r41,_d1;setp.eq.b32 _p9,_r40,_r41;shr.u64 _d38,_d30,39;cvt.u32.u64 _r42,_d38;
+shl.b32 _r43,_r41,1;setp.eq.b32 _p10,_r42,_r43;selp.b32 _r44,3,1,_p10;setp.ge.u64 _p11,_d27,_d21;sub.s64 _d39,_d27,_d21;setp.gt.u64 _p12,_d39,7;selp.b32 _r45,_r44,2,_p9;shr.u64 _d40,_d1,48;
+cvt.u32.u64 _r46,_d40;and.b32 _r47,_r46,255;setp.gt.u32 _p13,_r34,_r47;selp.b32 _r48,5,26,_p13;selp.b32 _r49,_r48,4,_p8;selp.b32 _r50,_r49,_r45,_p10;selp.b32 _r51,_r50,_r45,_p12;
+selp.b32 _r278,_r51,_r45,_p11;setp.ne.b32 _p14,_r278,26;@_p14 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d30; }and.b32 _r52,_r2,34;setp.ne.b32 _p15,_r52,2;mov.b32 _r278,25;@_p15 bra _L1;
+mul.wide.u32 _d44,_r34,640;add.s64 _d3,_d29,_d44;add.s64 _d41,_d3,260;ld.relaxed.gpu.global.u32 _r53,[_d41];ld.relaxed.gpu.global.u64 _d42,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d42; }
+add.s64 _d132,_d3,384;ld.acquire.gpu.global.u64 _d43,[_d132];setp.lt.u64 _p19,_d43,4294967296;cvt.u32.u64 _r55,_d43;sub.s32 _r56,_r55,_r3;setp.gt.s32 _p20,_r56,-1;mov.b32 _r278,26;
+and.pred _p21,_p19,_p20;@_p21 bra _L2;cvt.u64.u32 _d2,_r34;mad.lo.s64 _d140,_d2,640,_d29;mov.b32 _r255,0;mov.b64 _d166,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d46,[_d3];
+cvt.u32.u64 _r57,_d46;shr.u32 _r58,_r57,3;setp.ne.b32 _p22,_r58,0;{ .reg .b32 tmp; mov.b64 {tmp,_r59},_d46; }sub.s32 _r60,_r59,_r58;and.b32 _r61,_r60,31;setp.eq.b32 _p23,_r61,0;
+selp.b32 _r62,-31,0,_p23;selp.b32 _r63,_r62,0,_p22;add.s32 _r64,_r58,_r3;sub.s32 _r65,_r59,_r64;add.s32 _r66,_r65,_r63;setp.gt.s32 _p24,_r66,-1;mov.b32 _r268,26;@_p24 bra _L4;ld.b64 _d5,[_d3+136];
+ld.v2.b64 {_d6,_d7},[_d3+144];ld.v4.b32 {_r4,_r5,_r6,_r67},[_d3+160];mov.b64 _d48,2;atom.release.gpu.global.or.b64 _d47,[_d3],_d48;and.b64 _d49,_d47,2;setp.ne.b64 _p25,_d49,0;@_p25 bra _L4;
+and.b64 _d50,_d47,1;setp.ne.b64 _p26,_d50,0;not.pred _p27,_p26;@_p27 bra _L5;mov.u64 _d167,%%globaltimer;ld.relaxed.gpu.global.u64 _d51,[_d3];and.b64 _d52,_d51,1;setp.ne.b64 _p28,_d52,0;
+not.pred _p29,_p28;@_p29 bra _L5;bra.uni _L6;_L5: mov.b64 _d64,3;atom.acquire.gpu.global.xor.b64 _d63,[_d3],_d64;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d63; }cvt.u32.u64 _r70,_d63;shr.u32 _r71,_r70,3;
+sub.s32 _r8,_r7,_r71;shr.u64 _d65,_d63,2;and.b64 _d66,_d65,1;setp.ne.b64 _p40,_d66,0;setp.eq.b32 _p41,_r71,0;or.pred _p42,_p40,_p41;mov.b32 _r261,_r8;@_p42 bra _L7;bra.uni _L8;_L7:
+setp.eq.b32 _p73,_r261,_r8;@_p73 bra _L9;and.b32 _r28,_r6,1;setp.eq.b32 _p74,_r28,0;@_p74 bra _L10;bra.uni _L11;_L10: fence.acq_rel.gpu;bra.uni _L12;_L13: setp.eq.b32 _p71,_r258,0;@_p71 bra _L7;
+add.s32 _r261,_r258,_r261;sub.s32 _r259,_r261,_r7;_L14: setp.lt.s32 _p72,_r259,0;@_p72 bra _L8;bra.uni _L7;_L8: .pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r72,_r261,_r10;shr.u32 _r73,_r72,5;
+mul.wide.u32 _d83,_r73,8;add.s64 _d68,_d5,_d83;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r74,_r261,32;and.b32 _r75,_r74,_r10;shr.u32 _r76,_r75,5;mul.wide.u32 _d84,_r76,8;add.s64 _d70,_d5,_d84;
+ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r77,_r261,64;and.b32 _r78,_r77,_r10;shr.u32 _r79,_r78,5;mul.wide.u32 _d85,_r79,8;add.s64 _d72,_d5,_d85;ld.relaxed.gpu.global.u64 _d71,[_d72];
+add.s32 _r80,_r261,96;and.b32 _r81,_r80,_r10;shr.u32 _r82,_r81,5;mul.wide.u32 _d86,_r82,8;add.s64 _d74,_d5,_d86;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r83,_r261,128;and.b32 _r84,_r83,_r10;
+shr.u32 _r85,_r84,5;mul.wide.u32 _d87,_r85,8;add.s64 _d76,_d5,_d87;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r86,_r261,160;and.b32 _r87,_r86,_r10;shr.u32 _r88,_r87,5;mul.wide.u32 _d88,_r88,8;
+add.s64 _d78,_d5,_d88;ld.relaxed.gpu.global.u64 _d77,[_d78];add.s32 _r89,_r261,192;and.b32 _r90,_r89,_r10;shr.u32 _r91,_r90,5;mul.wide.u32 _d89,_r91,8;add.s64 _d80,_d5,_d89;
+ld.relaxed.gpu.global.u64 _d79,[_d80];add.s32 _r92,_r261,224;and.b32 _r93,_r92,_r10;shr.u32 _r94,_r93,5;mul.wide.u32 _d90,_r94,8;add.s64 _d82,_d5,_d90;ld.relaxed.gpu.global.u64 _d81,[_d82];
+cvt.u32.u64 _r95,_d67;max.u32 _r18,_r4,32;and.b32 _r96,_r261,_r18;setp.ne.b32 _p43,_r96,0;selp.b32 _r97,-1,0,_p43;xor.b32 _r98,_r95,_r97;and.b32 _r99,_r261,31;shr.u32 _r100,_r98,_r99;
+not.b32 _r19,_r100;setp.eq.b32 _p44,_r19,0;mov.b32 _r257,32;@_p44 bra _L15;add.s32 _r101,_r19,-1;not.b32 _r102,_r19;and.b32 _r103,_r102,_r101;popc.b32 _r257,_r103;_L15: and.b32 _r17,_r261,-32;
+add.s32 _r261,_r257,_r261;sub.s32 _r104,_r261,_r17;add.s32 _r105,_r104,-32;setp.lt.s32 _p45,_r105,0;@_p45 bra _L16;cvt.u32.u64 _r106,_d69;and.b32 _r107,_r261,_r18;setp.ne.b32 _p46,_r107,0;
+selp.b32 _r108,-1,0,_p46;xor.b32 _r109,_r106,_r108;and.b32 _r110,_r261,31;shr.u32 _r111,_r109,_r110;not.b32 _r21,_r111;setp.eq.b32 _p47,_r21,0;mov.b32 _r260,32;@_p47 bra _L17;add.s32 _r112,_r21,-1;
+not.b32 _r113,_r21;and.b32 _r114,_r113,_r112;popc.b32 _r260,_r114;_L17: add.s32 _r261,_r260,_r261;_L16: sub.s32 _r115,_r261,_r17;add.s32 _r116,_r115,-64;setp.lt.s32 _p48,_r116,0;@_p48 bra _L18;
+cvt.u32.u64 _r11,_d71;and.b32 _r117,_r261,_r18;setp.ne.b32 _p49,_r117,0;selp.b32 _r118,-1,0,_p49;xor.b32 _r119,_r11,_r118;and.b32 _r120,_r261,31;shr.u32 _r121,_r119,_r120;not.b32 _r22,_r121;
+setp.eq.b32 _p50,_r22,0;mov.b32 _r262,32;@_p50 bra _L19;add.s32 _r122,_r22,-1;not.b32 _r123,_r22;and.b32 _r124,_r123,_r122;popc.b32 _r262,_r124;_L19: add.s32 _r261,_r262,_r261;_L18:
+sub.s32 _r125,_r261,_r17;add.s32 _r126,_r125,-96;setp.lt.s32 _p51,_r126,0;@_p51 bra _L20;cvt.u32.u64 _r12,_d73;and.b32 _r127,_r261,_r18;setp.ne.b32 _p52,_r127,0;selp.b32 _r128,-1,0,_p52;
+xor.b32 _r129,_r12,_r128;and.b32 _r130,_r261,31;shr.u32 _r131,_r129,_r130;not.b32 _r23,_r131;setp.eq.b32 _p53,_r23,0;mov.b32 _r263,32;@_p53 bra _L21;add.s32 _r132,_r23,-1;not.b32 _r133,_r23;
+and.b32 _r134,_r133,_r132;popc.b32 _r263,_r134;_L21: add.s32 _r261,_r263,_r261;_L20: sub.s32 _r135,_r261,_r17;add.s32 _r136,_r135,-128;setp.lt.s32 _p54,_r136,0;@_p54 bra _L22;cvt.u32.u64 _r13,_d75;
+and.b32 _r137,_r261,_r18;setp.ne.b32 _p55,_r137,0;selp.b32 _r138,-1,0,_p55;xor.b32 _r139,_r13,_r138;and.b32 _r140,_r261,31;shr.u32 _r141,_r139,_r140;not.b32 _r24,_r141;setp.eq.b32 _p56,_r24,0;
+mov.b32 _r264,32;@_p56 bra _L23;add.s32 _r142,_r24,-1;not.b32 _r143,_r24;and.b32 _r144,_r143,_r142;popc.b32 _r264,_r144;_L23: add.s32 _r261,_r264,_r261;_L22: sub.s32 _r145,_r261,_r17;
+add.s32 _r146,_r145,-160;setp.lt.s32 _p57,_r146,0;@_p57 bra _L24;cvt.u32.u64 _r14,_d77;and.b32 _r147,_r261,_r18;setp.ne.b32 _p58,_r147,0;selp.b32 _r148,-1,0,_p58;xor.b32 _r149,_r14,_r148;
+and.b32 _r150,_r261,31;shr.u32 _r151,_r149,_r150;not.b32 _r25,_r151;setp.eq.b32 _p59,_r25,0;mov.b32 _r265,32;@_p59 bra _L25;add.s32 _r152,_r25,-1;not.b32 _r153,_r25;and.b32 _r154,_r153,_r152;
+popc.b32 _r265,_r154;_L25: add.s32 _r261,_r265,_r261;_L24: sub.s32 _r155,_r261,_r17;add.s32 _r156,_r155,-192;setp.lt.s32 _p60,_r156,0;@_p60 bra _L26;cvt.u32.u64 _r15,_d79;and.b32 _r157,_r261,_r18;
+setp.ne.b32 _p61,_r157,0;selp.b32 _r158,-1,0,_p61;xor.b32 _r159,_r15,_r158;and.b32 _r160,_r261,31;shr.u32 _r161,_r159,_r160;not.b32 _r26,_r161;setp.eq.b32 _p62,_r26,0;mov.b32 _r266,32;@_p62 bra _L27;
+add.s32 _r162,_r26,-1;not.b32 _r163,_r26;and.b32 _r164,_r163,_r162;popc.b32 _r266,_r164;_L27: add.s32 _r261,_r266,_r261;_L26: sub.s32 _r165,_r261,_r17;add.s32 _r166,_r165,-224;
+setp.lt.s32 _p63,_r166,0;@_p63 bra _L28;cvt.u32.u64 _r16,_d81;and.b32 _r167,_r261,_r18;setp.ne.b32 _p64,_r167,0;selp.b32 _r168,-1,0,_p64;xor.b32 _r169,_r16,_r168;and.b32 _r170,_r261,31;
+shr.u32 _r171,_r169,_r170;not.b32 _r27,_r171;setp.eq.b32 _p65,_r27,0;mov.b32 _r267,32;@_p65 bra _L29;add.s32 _r172,_r27,-1;not.b32 _r173,_r27;and.b32 _r174,_r173,_r172;popc.b32 _r267,_r174;_L29:
+add.s32 _r261,_r267,_r261;_L28: add.s32 _r175,_r17,256;setp.ne.b32 _p66,_r261,_r175;sub.s32 _r259,_r261,_r7;setp.lt.s32 _p67,_r259,0;and.pred _p68,_p66,_p67;@_p68 bra _L30;bra.uni _L14;_L30:
+and.b32 _r176,_r261,31;or.b32 _r177,_r176,32;mov.b64 _d94,1;shl.b64 _d93,_d94,_r177;and.b32 _r178,_r261,_r10;shr.u32 _r179,_r178,5;mul.wide.u32 _d95,_r179,8;add.s64 _d92,_d5,_d95;
+atom.relaxed.gpu.global.or.b64 _d91,[_d92],_d93;and.b32 _r180,_r261,_r18;setp.ne.b32 _p69,_r180,0;cvt.u32.u64 _r181,_d91;selp.b32 _r182,-1,0,_p69;xor.b32 _r183,_r181,_r182;shr.u32 _r184,_r183,_r176;
+not.b32 _r20,_r184;setp.eq.b32 _p70,_r20,0;mov.b32 _r258,32;@_p70 bra _L13;add.s32 _r185,_r20,-1;not.b32 _r186,_r20;and.b32 _r187,_r186,_r185;popc.b32 _r258,_r187;bra.uni _L13;_L6: mov.b32 _r256,0;
+bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d58,[_d3];and.b64 _d59,_d58,1;setp.ne.b64 _p33,_d59,0;not.pred _p34,_p33;@_p34 bra _L5;_L31: .pragma "nounroll";mov.u64 _d8,%%globaltimer;
+sub.s64 _d9,_d8,_d167;ld.b64 _d53,[_d3+192];ld.b64 _d54,[_d53];shr.u64 _d55,_d54,3;setp.le.u64 _p30,_d9,_d55;@_p30 bra _L33;add.s32 _r256,_r256,1;setp.eq.b32 _p31,_r256,8;mov.b64 _d167,_d8;
+@_p31 bra _L34;_L33: setp.gt.u64 _p32,_d9,32000;@_p32 bra _L35;bra.uni _L32;_L35: shr.u64 _d56,_d9,7;min.u64 _d57,_d56,4000;cvt.u32.u64 _r68,_d57;nanosleep.u32 _r68;bra.uni _L32;_L11:
+fence.acq_rel.sys;_L12: and.b32 _r189,_r261,65535;prmt.b32 _r188,_r189,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r188;setp.eq.b64 _p75,_d7,0;@_p75 bra _L9;@_p74 bra _L36;bra.uni _L37;_L36:
+fence.acq_rel.gpu;bra.uni _L38;_L37: fence.acq_rel.sys;_L38: shr.u32 _r190,_r188,8;prmt.b32 _r191,_r5,0,0x123U;shr.u32 _r192,_r191,8;cvt.u64.u32 _d97,_r192;shl.b64 _d98,_d97,32;cvt.u64.u32 _d99,_r190;
+or.b64 _d96,_d98,_d99;st.mmio.relaxed.sys.global.u64 [_d7],_d96;_L9: sub.s32 _r194,_r261,_r8;mul.wide.u32 _d102,_r194,8;not.b64 _d103,_d102;mov.u32 _r193,%%lanemask_lt; shr.u32 _r193,_r193,31;
+cvt.u64.u32 _d104,_r193;or.b64 _d101,_d104,_d103;atom.release.gpu.global.add.u64 _d100,[_d3],_d101;_L4: mov.u64 _d105,%%globaltimer;ld.b64 _d12,[_d3+192];mov.pred _p137,0;_L39: .pragma "nounroll";
+setp.ne.b32 _p76,_r268,26;mov.b32 _r271,_r268;@_p76 bra _L40;ld.acquire.gpu.global.u64 _d171,[_d132];setp.gt.u64 _p77,_d171,4294967295;cvt.u32.u64 _r195,_d171;sub.s32 _r269,_r195,_r3;
+setp.gt.s32 _p78,_r269,-1;or.pred _p79,_p77,_p78;@_p79 bra _L41;ld.b32 _r196,[_d3+168];and.b32 _r29,_r196,1;setp.eq.b32 _p80,_r29,0;add.s64 _d113,_d3,528;@_p80 bra _L42;bra.uni _L43;_L42:
+ld.b64 _d13,[_d3+176];add.s64 _d106,_d13,60;ld.acquire.sys.global.u32 _r200,[_d106];prmt.b32 _r30,_r200,0,0x123U;and.b32 _r201,_r30,240;setp.ne.b32 _p83,_r201,208;@_p83 bra _L44;add.s64 _d111,_d13,52;
+ld.relaxed.sys.global.u32 _r203,[_d111];ld.b64 _d14,[_d3+248];setp.eq.b64 _p85,_d14,0;@_p85 bra _L45;ld.acquire.sys.global.u32 _r205,[_d14];setp.ne.b32 _p86,_r205,0;mov.b64 _d169,34359738368;
+@_p86 bra _L46;_L45: shr.u32 _r204,_r203,24;cvt.u16.u32 _s1,_r204;add.s16 _s5,_s1,-18;setp.lt.u16 _p87,_s5,2;@_p87 bra _L47;mov.b64 _d169,34359738368;setp.eq.b16 _p88,_s1,240;@_p88 bra _L46;
+setp.ne.b16 _p89,_s1,21;@_p89 bra _L48;bra.uni _L46;_L48: mov.b64 _d169,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r197,[_d113];setp.eq.b32 _p81,_r197,0;@_p81 bra _L49;bra.uni _L50;
+_L49: mov.b32 _r199,1;atom.relaxed.gpu.global.or.b32 _r198,[_d113],_r199;setp.eq.b32 _p82,_r198,0;@_p82 bra _L42;bra.uni _L50;_L44: add.s32 _r202,_r30,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r202; }
+cvt.u16.u64 _s3,_d171;setp.eq.b16 _p84,_s2,_s3;@_p84 bra _L51;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d107,_s4;add.s64 _d108,_d171,_d107;and.b64 _d110,_d108,4294967295;
+atom.release.gpu.global.cas.b64 _d109,[_d132],_d171,_d110;bra.uni _L51;_L47: mov.b64 _d169,38654705664;_L46: ld.relaxed.gpu.global.u64 _d170,[_d132];_L52: .pragma "nounroll";
+setp.gt.u64 _p90,_d170,4294967295;@_p90 bra _L51;or.b64 _d112,_d170,_d169;atom.release.gpu.global.cas.b64 _d15,[_d132],_d170,_d112;setp.eq.b64 _p91,_d15,_d170;mov.b64 _d170,_d15;@_p91 bra _L51;
+bra.uni _L52;_L51: @_p80 bra _L50;mov.b32 _r206,0;st.relaxed.gpu.global.u32 [_d113],_r206;_L50: ld.acquire.gpu.global.u64 _d171,[_d132];cvt.u32.u64 _r207,_d171;sub.s32 _r269,_r207,_r3;_L41:
+setp.lt.u64 _p92,_d171,4294967296;setp.lt.s32 _p93,_r269,0;mov.b32 _r271,26;and.pred _p94,_p92,_p93;@_p94 bra _L40;{ .reg .b32 tmp; mov.b64 {tmp,_r208},_d171; }setp.gt.u64 _p95,_d171,111669149695;
+selp.b32 _r31,24,_r208,_p95;mov.b32 _r270,7;setp.eq.b32 _p96,_r31,10;@_p96 bra _L53;setp.eq.b32 _p97,_r31,6;@_p97 bra _L53;setp.ne.b32 _p98,_r31,0;@_p98 bra _L54;mov.b32 _r270,26;bra.uni _L53;_L54:
+mov.b32 _r270,_r31;_L53: setp.eq.b32 _p99,_r270,26;selp.b32 _r271,0,_r270,_p99;_L40: setp.ne.b32 _p100,_r271,26;or.pred _p101,_p137,_p100;selp.b32 _r272,_r271,6,_p100;@_p101 bra _L55;
+mov.u64 _d114,%%globaltimer;sub.s64 _d16,_d114,_d105;min.u64 _d115,_d166,3000;setp.gt.u64 _p102,_d115,_d16;@_p102 bra _L56;shr.u64 _d116,_d114,17;cvt.u32.u64 _r209,_d116;or.b32 _r213,_r209,1;
+add.s64 _d117,_d12,32;ld.relaxed.gpu.global.u32 _r212,[_d117];sub.s32 _r210,_r212,_r213;setp.lt.u32 _p103,_r210,3;@_p103 bra _L56;setp.ne.b32 _p104,_r212,0;@_p104 bra _L57;bra.uni _L58;_L57:
+atom.relaxed.gpu.global.cas.b32 _r211,[_d117],_r212,_r213;setp.eq.b32 _p105,_r211,_r212;@_p105 bra _L58;bra.uni _L56;_L58: ld.b64 _d17,[_d12+24];setp.eq.b64 _p106,_d17,0;mov.pred _p138,0;
+@_p106 bra _L59;ld.relaxed.sys.global.u32 _r214,[_d17];setp.ne.b32 _p138,_r214,0;_L59: setp.eq.b32 _p107,_r212,0;xor.pred _p108,_p107,_p138;not.pred _p109,_p108;@_p109 bra _L60;
+selp.b32 _r215,0,_r213,_p138;st.relaxed.gpu.global.u32 [_d117],_r215;_L60: mov.b32 _r272,10;@_p138 bra _L55;_L56: setp.ge.u64 _p137,_d16,_d166;setp.lt.u64 _p110,_d16,32001;@_p110 bra _L39;
+shr.u64 _d118,_d16,7;min.u64 _d119,_d118,4000;cvt.u32.u64 _r216,_d119;nanosleep.u32 _r216;bra.uni _L39;_L55: mov.u64 _d120,%%globaltimer;sub.s64 _d123,_d120,_d105;setp.lt.u64 _p112,_d123,50000;
+@_p112 bra _L61;add.s64 _d122,_d3,520;atom.relaxed.gpu.global.add.u64 _d121,[_d122],_d123;_L61: setp.gt.u32 _p111,_r272,25;selp.b32 _r276,24,_r272,_p111;setp.eq.b32 _p113,_r276,0;mov.b32 _r277,0;
+@_p113 bra _L62;ld.b64 _d124,[_d3+184];setp.eq.b64 _p114,_d124,0;mov.b32 _r274,0;mov.b32 _r273,_r274;@_p114 bra _L63;ld.relaxed.sys.global.u32 _r273,[_d124];_L63: ld.b64 _d125,[_d3+192];
+ld.b64 _d126,[_d125+8];setp.eq.b64 _p115,_d126,0;@_p115 bra _L64;ld.relaxed.sys.global.u32 _r217,[_d126];shl.b32 _r218,_r217,4;and.b32 _r274,_r218,65520;_L64: ld.acquire.gpu.global.u64 _d127,[_d132];
+cvt.u32.u64 _r219,_d127;add.s32 _r220,_r273,_r219;shl.b32 _r221,_r220,17;or.b32 _r222,_r221,_r274;or.b32 _r275,_r222,65536;xor.b32 _r223,_r275,_r255;setp.gt.u32 _p116,_r223,65535;@_p116 bra _L65;
+setp.gt.u32 _p117,_r223,15;or.pred _p118,_p115,_p117;and.b32 _r224,_r255,15;selp.b32 _r225,1,0,_p118;add.s32 _r226,_r224,_r225;or.b32 _r275,_r226,_r275;_L65: shr.u32 _r227,_r275,3;
+and.b32 _r228,_r227,1;setp.ne.b32 _p119,_r228,0;setp.ne.b32 _p120,_r276,6;or.pred _p121,_p120,_p119;@_p121 bra _L66;ld.b64 _d128,[_d3+192];ld.b64 _d129,[_d128];shr.u64 _d166,_d129,3;
+mov.b32 _r255,_r275;bra.uni _L3;_L34: ld.relaxed.gpu.global.u64 _d168,[_d132];_L67: .pragma "nounroll";shr.u64 _d10,_d168,32;setp.ne.b64 _p35,_d10,0;@_p35 bra _L68;or.b64 _d60,_d168,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d132],_d168,_d60;setp.eq.b64 _p39,_d11,_d168;mov.b32 _r268,6;mov.b64 _d168,_d11;@_p39 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r69,_d10;
+setp.gt.u64 _p36,_d168,111669149695;selp.b32 _r9,24,_r69,_p36;mov.b32 _r268,7;setp.eq.b32 _p37,_r9,6;@_p37 bra _L69;setp.eq.b32 _p38,_r9,10;@_p38 bra _L69;mov.b32 _r268,_r9;_L69: mov.b64 _d62,4;
+atom.relaxed.gpu.global.or.b64 _d61,[_d3],_d62;bra.uni _L4;_L66: ld.relaxed.gpu.global.u64 _d130,[_d3];ld.acquire.gpu.global.u64 _d131,[_d132];ld.b64 _d18,[_d3+192];ld.b64 _d133,[_d18+96];
+setp.eq.b64 _p122,_d133,0;@_p122 bra _L70;add.s64 _d134,_d18,104;mov.b32 _r230,1;atom.relaxed.gpu.global.add.u32 _r229,[_d134],_r230;and.b32 _r32,_r229,15;shl.b32 _r232,_r230,_r32;
+add.s64 _d147,_d18,108;atom.acquire.gpu.global.or.b32 _r231,[_d147],_r232;and.b32 _r233,_r232,_r231;setp.ne.b32 _p123,_r233,0;@_p123 bra _L70;shr.u64 _d143,_d130,32;and.b64 _d145,_d131,4294967295;
+ld.b64 _d148,[_d18+96];mul.wide.u32 _d149,_r32,64;add.s64 _d135,_d148,_d149;mov.b64 _d136,0;st.relaxed.sys.global.u64 [_d135],_d136;fence.acq_rel.sys;shl.b32 _r241,_r276,16;or.b32 _r242,_r241,774;
+mov.u32 _r234,%%ctaid.x;mov.u32 _r235,%%ctaid.y;mov.u32 _r236,%%ctaid.z;mov.u32 _r237,%%nctaid.y;mad.lo.s32 _r243,_r237,_r236,_r235;mov.u32 _r238,%%nctaid.x;mad.lo.s32 _r244,_r243,_r238,_r234;
+cvt.u64.u32 _d150,_r244;shl.b64 _d151,_d150,32;cvt.u64.u32 _d152,_r242;or.b64 _d138,_d151,_d152;add.s64 _d137,_d135,8;st.relaxed.sys.global.u64 [_d137],_d138;add.s64 _d139,_d135,16;
+st.relaxed.sys.global.u64 [_d139],_d140;add.s64 _d141,_d135,24;st.relaxed.sys.global.u64 [_d141],_d136;add.s64 _d142,_d135,32;st.relaxed.sys.global.u64 [_d142],_d143;add.s64 _d144,_d135,40;
+st.relaxed.sys.global.u64 [_d144],_d145;cvt.u64.u32 _d153,_r229;add.s64 _d146,_d153,1;st.release.sys.global.u64 [_d135],_d146;not.b32 _r240,_r232;atom.release.gpu.global.and.b32 _r239,[_d147],_r240;
+_L70: ld.relaxed.gpu.global.u64 _d172,[_d132];_L71: .pragma "nounroll";shr.u64 _d19,_d172,32;setp.ne.b64 _p124,_d19,0;@_p124 bra _L72;cvt.u64.u32 _d155,_r276;shl.b64 _d156,_d155,32;
+or.b64 _d154,_d172,_d156;atom.release.gpu.global.cas.b64 _d20,[_d132],_d172,_d154;setp.eq.b64 _p128,_d20,_d172;mov.b64 _d172,_d20;@_p128 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r245,_d19;
+setp.gt.u64 _p125,_d172,111669149695;selp.b32 _r33,24,_r245,_p125;mov.b32 _r276,7;setp.eq.b32 _p126,_r33,6;@_p126 bra _L73;setp.eq.b32 _p127,_r33,10;@_p127 bra _L73;mov.b32 _r276,_r33;_L73:
+mov.b64 _d158,4;atom.relaxed.gpu.global.or.b64 _d157,[_d3],_d158;mov.b32 _r277,_r276;_L62: setp.eq.b32 _p129,_r277,0;selp.b32 _r278,26,_r277,_p129;_L2: setp.ne.b32 _p130,_r278,26;@_p130 bra _L1;
+and.b32 _r54,_r2,4;setp.eq.b64 _p16,_d32,0;add.s64 _d45,_d32,_d21;setp.eq.b32 _p17,_r54,0;setp.ne.b32 _p18,_r53,0;mov.b64 _d23,%7;mov.b64 _d22,%6;selp.b64 _d4,0,_d45,_p16;or.pred _p1,_p17,_p18;
+@_p1 bra _L74;bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76: atom.relaxed.sys.global.cas.b64 _d173,[_d4],_d22,_d23;add.s64 _d159,_d3,512;mov.b64 _d160,0;
+st.relaxed.gpu.global.u64 [_d159],_d160;@_p1 bra _L77;bra.uni _L78;_L77: fence.acq_rel.sys;mov.b32 _r278,26;bra.uni _L1;_L78: fence.acq_rel.gpu;mov.b32 _r278,26;_L1: setp.eq.b32 _p131,_r278,26;
+selp.b32 _r279,0,_r278,_p131;_L0: bar.warp.sync _r1;setp.eq.b32 _p132,_r1,0;mov.b32 _r280,32;@_p132 bra _L79;add.s32 _r246,_r1,-1;not.b32 _r247,_r1;and.b32 _r248,_r247,_r246;popc.b32 _r280,_r248;_L79:
+shfl.sync.idx.b32 _r249,_r279,_r280,31,_r1;setp.gt.u32 _p133,_r249,25;selp.b32 _r281,24,_r249,_p133;setp.ne.b32 _p134,_r281,0;@_p134 bra _L80;mov.b64 _d164,%9;cvt.u32.u64 _r251,_d173;
+{ .reg .b32 tmp; mov.b64 {tmp,_r253},_d173; }shfl.sync.idx.b32 _r250,_r251,_r280,31,_r1;shfl.sync.idx.b32 _r252,_r253,_r280,31,_r1;setp.eq.b64 _p135,_d164,0;mov.b32 _r281,26;@_p135 bra _L80;
+cvt.u64.u32 _d161,_r252;shl.b64 _d162,_d161,32;cvt.u64.u32 _d163,_r250;or.b64 _d165,_d162,_d163;mov.b64 _out,_d165;mov.b32 _wrote,1;_L80: setp.eq.b32 _p136,_r281,26;selp.b32 _r254,0,_r281,_p136;
+mov.b32 _v0,_r254;_end: mov.b32 %0,_v0;mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)expected), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr))
         : "memory");
@@ -557,118 +602,127 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_compare_swap_block(peal
     unsigned result_;
     unsigned long long out_;
     unsigned wrote_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<141>;.reg .b16 _s<6>;.reg .b32 _r<301>;.reg .b64 _d<145>;mov.u32 _r36,%11;setp.ne.b32 _p2,_r36,0;
-mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;mov.u32 _r41,%%tid.x;mad.lo.s32 _r1,_r43,_r37,_r41;mul.lo.s32 _r44,_r38,_r37;
-mov.u32 _r42,%%ntid.z;mul.lo.s32 _r2,_r44,_r42;@_p2 bra _L0;bra.uni _L1;_L0: and.b32 _r46,_r1,-128;sub.s32 _r47,_r2,_r46;min.u32 _r48,_r47,128;and.b32 _r49,_r48,31;setp.eq.b32 _p3,_r49,0;
-and.b32 _r50,_r48,224;add.s32 _r51,_r50,32;selp.b32 _r274,_r48,_r51,_p3;shr.u32 _r52,_r1,7;sub.s32 _r275,15,_r52;and.b32 _r272,_r1,127;mov.u32 _r45,%10;shl.b32 _r53,_r52,2;add.s32 _r273,_r53,_r45;
-bra.uni _L2;_L1: mov.b32 _r55,1;mov.b32 _r274,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r55,0; setp.ne.u32 part,_r274,0;
-@part barrier.red.popc.u32 _r54,_r274,_r274,vote; @!part barrier.red.popc.u32 _r54,0,vote; }setp.eq.b32 _p4,_r54,_r2;mov.b32 _r272,_r1;@_p4 bra _L3;mov.b32 _r57,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r55,0; vote.sync.ballot.b32 _r56,vote,_r57; }mov.u32 _r58,%%lanemask_lt;and.b32 _r59,_r58,_r56;popc.b32 _r272,_r59;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r62,0;mov.b32 _r270,_r62;mov.b32 _r271,_r62;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r271;selp.b32 _r61,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r61,0; setp.ne.u32 part,_r62,0;@part barrier.red.popc.u32 _r60,_r62,_r62,vote; @!part barrier.red.popc.u32 _r60,0,vote; }setp.lt.u32 _p7,_r271,_r3;
-selp.b32 _r63,_r60,0,_p7;add.s32 _r272,_r63,_r272;add.s32 _r271,_r271,1;add.s32 _r270,_r270,32;setp.lt.u32 _p8,_r270,_r2;@_p8 bra _L4;_L3: mov.u32 _r273,%10;mov.b32 _r275,_r274;_L2: mov.b32 _r65,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r65,0; setp.ne.u32 part,_r274,0;@part barrier.red.popc.u32 _r64,_r275,_r274,vote; @!part barrier.red.popc.u32 _r64,0,vote; }setp.ne.b32 _p9,_r272,0;
-mov.b64 _d144,0;mov.b32 _r299,_r65;@_p9 bra _L5;mov.b64 _d27,%3;mov.b64 _d1,%4;shr.u64 _d23,_d1,59;setp.ne.b64 _p10,_d23,5;setp.ne.b64 _p11,_d23,0;selp.b32 _r66,11,1,_p11;selp.b32 _r298,_r66,1,_p10;
-and.b64 _d24,_d1,-72057594037927936;setp.ne.b64 _p12,_d24,3314649325744685056;setp.eq.b64 _p13,_d27,0;mov.b64 _d144,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r35,%8;mov.b64 _d20,%5;
-ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
-add.s64 _d34,_d25,_d20;and.b64 _d35,_d34,7;setp.eq.b64 _p15,_d35,0;shr.u64 _d36,_d29,40;cvt.u32.u64 _r67,_d36;cvt.u32.u64 _r68,_d1;setp.eq.b32 _p16,_r67,_r68;shr.u64 _d37,_d29,39;
-cvt.u32.u64 _r69,_d37;shl.b32 _r70,_r68,1;setp.eq.b32 _p17,_r69,_r70;selp.b32 _r71,3,1,_p17;setp.ge.u64 _p18,_d26,_d20;sub.s64 _d38,_d26,_d20;setp.gt.u64 _p19,_d38,7;selp.b32 _r72,_r71,2,_p16;
-shr.u64 _d39,_d1,48;cvt.u32.u64 _r73,_d39;and.b32 _r74,_r73,255;setp.gt.u32 _p20,_r35,_r74;selp.b32 _r75,5,26,_p20;selp.b32 _r76,_r75,4,_p15;selp.b32 _r77,_r76,_r72,_p17;selp.b32 _r78,_r77,_r72,_p19;
-selp.b32 _r298,_r78,_r72,_p18;setp.ne.b32 _p21,_r298,26;@_p21 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d29; }and.b32 _r79,_r4,34;setp.ne.b32 _p22,_r79,2;mov.b32 _r298,25;@_p22 bra _L6;
-mul.wide.u32 _d43,_r35,640;add.s64 _d2,_d28,_d43;add.s64 _d40,_d2,260;ld.relaxed.gpu.global.u32 _r80,[_d40];ld.relaxed.gpu.global.u64 _d41,[_d2];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d41; }
-add.s64 _d125,_d2,384;ld.acquire.gpu.global.u64 _d42,[_d125];setp.lt.u64 _p26,_d42,4294967296;cvt.u32.u64 _r82,_d42;sub.s32 _r83,_r82,_r5;setp.gt.s32 _p27,_r83,-1;mov.b32 _r298,26;
-and.pred _p28,_p26,_p27;@_p28 bra _L7;mov.b32 _r276,0;bra.uni _L8;_L9: and.b32 _r253,_r296,8;setp.eq.b32 _p126,_r253,0;mov.b32 _r276,_r296;@_p126 bra _L8;bra.uni _L10;_L8: .pragma "nounroll";
-ld.b64 _d46,[_d2+192];ld.b64 _d47,[_d46];ld.relaxed.gpu.global.u64 _d45,[_d2];cvt.u32.u64 _r84,_d45;shr.u32 _r85,_r84,3;setp.ne.b32 _p29,_r85,0;{ .reg .b32 tmp; mov.b64 {tmp,_r86},_d45; }
-sub.s32 _r87,_r86,_r85;and.b32 _r88,_r87,31;setp.eq.b32 _p30,_r88,0;selp.b32 _r89,-31,0,_p30;selp.b32 _r90,_r89,0,_p29;add.s32 _r91,_r85,_r5;sub.s32 _r92,_r86,_r91;add.s32 _r93,_r92,_r90;
-setp.gt.s32 _p31,_r93,-1;mov.b32 _r289,26;@_p31 bra _L11;ld.b64 _d5,[_d2+136];ld.v2.b64 {_d6,_d7},[_d2+144];ld.v4.b32 {_r6,_r7,_r8,_r94},[_d2+160];mov.b64 _d49,2;
-atom.release.gpu.global.or.b64 _d48,[_d2],_d49;and.b64 _d50,_d48,2;setp.ne.b64 _p32,_d50,0;@_p32 bra _L11;and.b64 _d51,_d48,1;setp.ne.b64 _p33,_d51,0;not.pred _p34,_p33;@_p34 bra _L12;
-mov.u64 _d138,%%globaltimer;ld.relaxed.gpu.global.u64 _d52,[_d2];and.b64 _d53,_d52,1;setp.ne.b64 _p35,_d53,0;not.pred _p36,_p35;@_p36 bra _L12;bra.uni _L13;_L12: mov.b64 _d65,3;
-atom.acquire.gpu.global.xor.b64 _d64,[_d2],_d65;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d64; }cvt.u32.u64 _r97,_d64;shr.u32 _r98,_r97,3;sub.s32 _r10,_r9,_r98;shr.u64 _d66,_d64,2;and.b64 _d67,_d66,1;
-setp.ne.b64 _p47,_d67,0;setp.eq.b32 _p48,_r98,0;or.pred _p49,_p47,_p48;mov.b32 _r282,_r10;@_p49 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p80,_r282,_r10;@_p80 bra _L16;and.b32 _r30,_r8,1;
-setp.eq.b32 _p81,_r30,0;@_p81 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p78,_r279,0;@_p78 bra _L14;add.s32 _r282,_r279,_r282;sub.s32 _r280,_r282,_r9;_L21:
-setp.lt.s32 _p79,_r280,0;@_p79 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r99,_r282,_r12;shr.u32 _r100,_r99,5;mul.wide.u32 _d84,_r100,8;add.s64 _d69,_d5,_d84;
-ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r101,_r282,32;and.b32 _r102,_r101,_r12;shr.u32 _r103,_r102,5;mul.wide.u32 _d85,_r103,8;add.s64 _d71,_d5,_d85;ld.relaxed.gpu.global.u64 _d70,[_d71];
-add.s32 _r104,_r282,64;and.b32 _r105,_r104,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d86,_r106,8;add.s64 _d73,_d5,_d86;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r107,_r282,96;
-and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d87,_r109,8;add.s64 _d75,_d5,_d87;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r110,_r282,128;and.b32 _r111,_r110,_r12;
-shr.u32 _r112,_r111,5;mul.wide.u32 _d88,_r112,8;add.s64 _d77,_d5,_d88;ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r113,_r282,160;and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;
-mul.wide.u32 _d89,_r115,8;add.s64 _d79,_d5,_d89;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s32 _r116,_r282,192;and.b32 _r117,_r116,_r12;shr.u32 _r118,_r117,5;mul.wide.u32 _d90,_r118,8;
-add.s64 _d81,_d5,_d90;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s32 _r119,_r282,224;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;mul.wide.u32 _d91,_r121,8;add.s64 _d83,_d5,_d91;
-ld.relaxed.gpu.global.u64 _d82,[_d83];cvt.u32.u64 _r122,_d68;max.u32 _r20,_r6,32;and.b32 _r123,_r282,_r20;setp.ne.b32 _p50,_r123,0;selp.b32 _r124,-1,0,_p50;xor.b32 _r125,_r122,_r124;
-and.b32 _r126,_r282,31;shr.u32 _r127,_r125,_r126;not.b32 _r21,_r127;setp.eq.b32 _p51,_r21,0;mov.b32 _r278,32;@_p51 bra _L22;add.s32 _r128,_r21,-1;not.b32 _r129,_r21;and.b32 _r130,_r129,_r128;
-popc.b32 _r278,_r130;_L22: and.b32 _r19,_r282,-32;add.s32 _r282,_r278,_r282;sub.s32 _r131,_r282,_r19;add.s32 _r132,_r131,-32;setp.lt.s32 _p52,_r132,0;@_p52 bra _L23;cvt.u32.u64 _r133,_d70;
-and.b32 _r134,_r282,_r20;setp.ne.b32 _p53,_r134,0;selp.b32 _r135,-1,0,_p53;xor.b32 _r136,_r133,_r135;and.b32 _r137,_r282,31;shr.u32 _r138,_r136,_r137;not.b32 _r23,_r138;setp.eq.b32 _p54,_r23,0;
-mov.b32 _r281,32;@_p54 bra _L24;add.s32 _r139,_r23,-1;not.b32 _r140,_r23;and.b32 _r141,_r140,_r139;popc.b32 _r281,_r141;_L24: add.s32 _r282,_r281,_r282;_L23: sub.s32 _r142,_r282,_r19;
-add.s32 _r143,_r142,-64;setp.lt.s32 _p55,_r143,0;@_p55 bra _L25;cvt.u32.u64 _r13,_d72;and.b32 _r144,_r282,_r20;setp.ne.b32 _p56,_r144,0;selp.b32 _r145,-1,0,_p56;xor.b32 _r146,_r13,_r145;
-and.b32 _r147,_r282,31;shr.u32 _r148,_r146,_r147;not.b32 _r24,_r148;setp.eq.b32 _p57,_r24,0;mov.b32 _r283,32;@_p57 bra _L26;add.s32 _r149,_r24,-1;not.b32 _r150,_r24;and.b32 _r151,_r150,_r149;
-popc.b32 _r283,_r151;_L26: add.s32 _r282,_r283,_r282;_L25: sub.s32 _r152,_r282,_r19;add.s32 _r153,_r152,-96;setp.lt.s32 _p58,_r153,0;@_p58 bra _L27;cvt.u32.u64 _r14,_d74;and.b32 _r154,_r282,_r20;
-setp.ne.b32 _p59,_r154,0;selp.b32 _r155,-1,0,_p59;xor.b32 _r156,_r14,_r155;and.b32 _r157,_r282,31;shr.u32 _r158,_r156,_r157;not.b32 _r25,_r158;setp.eq.b32 _p60,_r25,0;mov.b32 _r284,32;@_p60 bra _L28;
-add.s32 _r159,_r25,-1;not.b32 _r160,_r25;and.b32 _r161,_r160,_r159;popc.b32 _r284,_r161;_L28: add.s32 _r282,_r284,_r282;_L27: sub.s32 _r162,_r282,_r19;add.s32 _r163,_r162,-128;
-setp.lt.s32 _p61,_r163,0;@_p61 bra _L29;cvt.u32.u64 _r15,_d76;and.b32 _r164,_r282,_r20;setp.ne.b32 _p62,_r164,0;selp.b32 _r165,-1,0,_p62;xor.b32 _r166,_r15,_r165;and.b32 _r167,_r282,31;
-shr.u32 _r168,_r166,_r167;not.b32 _r26,_r168;setp.eq.b32 _p63,_r26,0;mov.b32 _r285,32;@_p63 bra _L30;add.s32 _r169,_r26,-1;not.b32 _r170,_r26;and.b32 _r171,_r170,_r169;popc.b32 _r285,_r171;_L30:
-add.s32 _r282,_r285,_r282;_L29: sub.s32 _r172,_r282,_r19;add.s32 _r173,_r172,-160;setp.lt.s32 _p64,_r173,0;@_p64 bra _L31;cvt.u32.u64 _r16,_d78;and.b32 _r174,_r282,_r20;setp.ne.b32 _p65,_r174,0;
-selp.b32 _r175,-1,0,_p65;xor.b32 _r176,_r16,_r175;and.b32 _r177,_r282,31;shr.u32 _r178,_r176,_r177;not.b32 _r27,_r178;setp.eq.b32 _p66,_r27,0;mov.b32 _r286,32;@_p66 bra _L32;add.s32 _r179,_r27,-1;
-not.b32 _r180,_r27;and.b32 _r181,_r180,_r179;popc.b32 _r286,_r181;_L32: add.s32 _r282,_r286,_r282;_L31: sub.s32 _r182,_r282,_r19;add.s32 _r183,_r182,-192;setp.lt.s32 _p67,_r183,0;@_p67 bra _L33;
-cvt.u32.u64 _r17,_d80;and.b32 _r184,_r282,_r20;setp.ne.b32 _p68,_r184,0;selp.b32 _r185,-1,0,_p68;xor.b32 _r186,_r17,_r185;and.b32 _r187,_r282,31;shr.u32 _r188,_r186,_r187;not.b32 _r28,_r188;
-setp.eq.b32 _p69,_r28,0;mov.b32 _r287,32;@_p69 bra _L34;add.s32 _r189,_r28,-1;not.b32 _r190,_r28;and.b32 _r191,_r190,_r189;popc.b32 _r287,_r191;_L34: add.s32 _r282,_r287,_r282;_L33:
-sub.s32 _r192,_r282,_r19;add.s32 _r193,_r192,-224;setp.lt.s32 _p70,_r193,0;@_p70 bra _L35;cvt.u32.u64 _r18,_d82;and.b32 _r194,_r282,_r20;setp.ne.b32 _p71,_r194,0;selp.b32 _r195,-1,0,_p71;
-xor.b32 _r196,_r18,_r195;and.b32 _r197,_r282,31;shr.u32 _r198,_r196,_r197;not.b32 _r29,_r198;setp.eq.b32 _p72,_r29,0;mov.b32 _r288,32;@_p72 bra _L36;add.s32 _r199,_r29,-1;not.b32 _r200,_r29;
-and.b32 _r201,_r200,_r199;popc.b32 _r288,_r201;_L36: add.s32 _r282,_r288,_r282;_L35: add.s32 _r202,_r19,256;setp.ne.b32 _p73,_r282,_r202;sub.s32 _r280,_r282,_r9;setp.lt.s32 _p74,_r280,0;
-and.pred _p75,_p73,_p74;@_p75 bra _L37;bra.uni _L21;_L37: and.b32 _r203,_r282,31;or.b32 _r204,_r203,32;mov.b64 _d95,1;shl.b64 _d94,_d95,_r204;and.b32 _r205,_r282,_r12;shr.u32 _r206,_r205,5;
-mul.wide.u32 _d96,_r206,8;add.s64 _d93,_d5,_d96;atom.relaxed.gpu.global.or.b64 _d92,[_d93],_d94;and.b32 _r207,_r282,_r20;setp.ne.b32 _p76,_r207,0;cvt.u32.u64 _r208,_d92;selp.b32 _r209,-1,0,_p76;
-xor.b32 _r210,_r208,_r209;shr.u32 _r211,_r210,_r203;not.b32 _r22,_r211;setp.eq.b32 _p77,_r22,0;mov.b32 _r279,32;@_p77 bra _L20;add.s32 _r212,_r22,-1;not.b32 _r213,_r22;and.b32 _r214,_r213,_r212;
-popc.b32 _r279,_r214;bra.uni _L20;_L13: mov.b32 _r277,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d59,[_d2];and.b64 _d60,_d59,1;setp.ne.b64 _p40,_d60,0;not.pred _p41,_p40;@_p41 bra _L12;_L38:
-.pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d138;ld.b64 _d54,[_d2+192];ld.b64 _d55,[_d54];shr.u64 _d56,_d55,3;setp.le.u64 _p37,_d9,_d56;@_p37 bra _L40;add.s32 _r277,_r277,1;
-setp.eq.b32 _p38,_r277,8;mov.b64 _d138,_d8;@_p38 bra _L41;_L40: setp.gt.u64 _p39,_d9,32000;@_p39 bra _L42;bra.uni _L39;_L42: shr.u64 _d57,_d9,7;min.u64 _d58,_d57,4000;cvt.u32.u64 _r95,_d58;
-nanosleep.u32 _r95;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r216,_r282,65535;prmt.b32 _r215,_r216,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r215;setp.eq.b64 _p82,_d7,0;@_p82 bra _L16;
-@_p81 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r217,_r215,8;prmt.b32 _r218,_r7,0,0x123U;shr.u32 _r219,_r218,8;cvt.u64.u32 _d98,_r219;
-shl.b64 _d99,_d98,32;cvt.u64.u32 _d100,_r217;or.b64 _d97,_d99,_d100;st.mmio.relaxed.sys.global.u64 [_d7],_d97;_L16: sub.s32 _r221,_r282,_r10;mul.wide.u32 _d103,_r221,8;not.b64 _d104,_d103;
-mov.u32 _r220,%%lanemask_lt; shr.u32 _r220,_r220,31;cvt.u64.u32 _d105,_r220;or.b64 _d102,_d105,_d104;atom.release.gpu.global.add.u64 _d101,[_d2],_d102;_L11: shr.u64 _d4,_d47,3;ld.b64 _d12,[_d2+192];
-mov.pred _p139,0;mov.u64 _d106,%%globaltimer;_L46: .pragma "nounroll";setp.ne.b32 _p83,_r289,26;mov.b32 _r292,_r289;@_p83 bra _L47;ld.acquire.gpu.global.u64 _d142,[_d125];
-setp.gt.u64 _p84,_d142,4294967295;cvt.u32.u64 _r222,_d142;sub.s32 _r290,_r222,_r5;setp.gt.s32 _p85,_r290,-1;or.pred _p86,_p84,_p85;@_p86 bra _L48;ld.b32 _r223,[_d2+168];and.b32 _r31,_r223,1;
-setp.eq.b32 _p87,_r31,0;add.s64 _d114,_d2,520;@_p87 bra _L49;bra.uni _L50;_L49: ld.b64 _d13,[_d2+176];add.s64 _d107,_d13,60;ld.acquire.sys.global.u32 _r227,[_d107];prmt.b32 _r32,_r227,0,0x123U;
-and.b32 _r228,_r32,240;setp.ne.b32 _p90,_r228,208;@_p90 bra _L51;add.s64 _d112,_d13,52;ld.relaxed.sys.global.u32 _r230,[_d112];ld.b64 _d14,[_d2+248];setp.eq.b64 _p92,_d14,0;@_p92 bra _L52;
-ld.acquire.sys.global.u32 _r232,[_d14];setp.ne.b32 _p93,_r232,0;mov.b64 _d140,34359738368;@_p93 bra _L53;_L52: shr.u32 _r231,_r230,24;cvt.u16.u32 _s1,_r231;add.s16 _s5,_s1,-18;setp.lt.u16 _p94,_s5,2;
-@_p94 bra _L54;mov.b64 _d140,34359738368;setp.eq.b16 _p95,_s1,240;@_p95 bra _L53;setp.ne.b16 _p96,_s1,21;@_p96 bra _L55;bra.uni _L53;_L55: mov.b64 _d140,30064771072;bra.uni _L53;_L50:
-ld.relaxed.gpu.global.u32 _r224,[_d114];setp.eq.b32 _p88,_r224,0;@_p88 bra _L56;bra.uni _L57;_L56: mov.b32 _r226,1;atom.relaxed.gpu.global.or.b32 _r225,[_d114],_r226;setp.eq.b32 _p89,_r225,0;
-@_p89 bra _L49;bra.uni _L57;_L51: add.s32 _r229,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r229; }cvt.u16.u64 _s3,_d142;setp.eq.b16 _p91,_s2,_s3;@_p91 bra _L58;sub.s16 _s4,_s2,_s3;
-cvt.u64.u16 _d108,_s4;add.s64 _d109,_d142,_d108;and.b64 _d111,_d109,4294967295;atom.release.gpu.global.cas.b64 _d110,[_d125],_d142,_d111;bra.uni _L58;_L54: mov.b64 _d140,38654705664;_L53:
-ld.relaxed.gpu.global.u64 _d141,[_d125];_L59: .pragma "nounroll";setp.gt.u64 _p97,_d141,4294967295;@_p97 bra _L58;or.b64 _d113,_d141,_d140;atom.release.gpu.global.cas.b64 _d15,[_d125],_d141,_d113;
-setp.eq.b64 _p98,_d15,_d141;mov.b64 _d141,_d15;@_p98 bra _L58;bra.uni _L59;_L58: @_p87 bra _L57;mov.b32 _r233,0;st.relaxed.gpu.global.u32 [_d114],_r233;_L57: ld.acquire.gpu.global.u64 _d142,[_d125];
-cvt.u32.u64 _r234,_d142;sub.s32 _r290,_r234,_r5;_L48: setp.lt.u64 _p99,_d142,4294967296;setp.lt.s32 _p100,_r290,0;mov.b32 _r292,26;and.pred _p101,_p99,_p100;@_p101 bra _L47;
-{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d142; }setp.gt.u64 _p102,_d142,111669149695;selp.b32 _r33,24,_r235,_p102;mov.b32 _r291,7;setp.eq.b32 _p103,_r33,10;@_p103 bra _L60;setp.eq.b32 _p104,_r33,6;
-@_p104 bra _L60;setp.ne.b32 _p105,_r33,0;@_p105 bra _L61;mov.b32 _r291,26;bra.uni _L60;_L61: mov.b32 _r291,_r33;_L60: setp.eq.b32 _p106,_r291,26;selp.b32 _r292,0,_r291,_p106;_L47:
-setp.ne.b32 _p107,_r292,26;or.pred _p108,_p139,_p107;selp.b32 _r293,_r292,6,_p107;@_p108 bra _L62;mov.u64 _d115,%%globaltimer;sub.s64 _d16,_d115,_d106;min.u64 _d116,_d4,3000;
-setp.gt.u64 _p109,_d116,_d16;@_p109 bra _L63;shr.u64 _d117,_d115,17;cvt.u32.u64 _r236,_d117;or.b32 _r240,_r236,1;add.s64 _d118,_d12,32;ld.relaxed.gpu.global.u32 _r239,[_d118];
-sub.s32 _r237,_r239,_r240;setp.lt.u32 _p110,_r237,3;@_p110 bra _L63;setp.ne.b32 _p111,_r239,0;@_p111 bra _L64;bra.uni _L65;_L64: atom.relaxed.gpu.global.cas.b32 _r238,[_d118],_r239,_r240;
-setp.eq.b32 _p112,_r238,_r239;@_p112 bra _L65;bra.uni _L63;_L65: ld.b64 _d17,[_d12+24];setp.eq.b64 _p113,_d17,0;mov.pred _p140,0;@_p113 bra _L66;ld.relaxed.sys.global.u32 _r241,[_d17];
-setp.ne.b32 _p140,_r241,0;_L66: setp.eq.b32 _p114,_r239,0;xor.pred _p115,_p114,_p140;not.pred _p116,_p115;@_p116 bra _L67;selp.b32 _r242,0,_r240,_p140;st.relaxed.gpu.global.u32 [_d118],_r242;_L67:
-mov.b32 _r293,10;@_p140 bra _L62;_L63: setp.ge.u64 _p139,_d16,_d4;setp.lt.u64 _p117,_d16,32001;@_p117 bra _L46;shr.u64 _d119,_d16,7;min.u64 _d120,_d119,4000;cvt.u32.u64 _r243,_d120;
-nanosleep.u32 _r243;bra.uni _L46;_L62: setp.eq.b32 _p119,_r293,6;@_p119 bra _L68;bra.uni _L69;_L68: ld.b64 _d121,[_d2+184];setp.eq.b64 _p121,_d121,0;mov.b32 _r295,0;mov.b32 _r294,_r295;
-@_p121 bra _L70;ld.relaxed.sys.global.u32 _r294,[_d121];_L70: ld.b64 _d122,[_d2+192];ld.b64 _d123,[_d122+8];setp.eq.b64 _p122,_d123,0;@_p122 bra _L71;ld.relaxed.sys.global.u32 _r244,[_d123];
-shl.b32 _r245,_r244,4;and.b32 _r295,_r245,65520;_L71: ld.acquire.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r246,_d124;add.s32 _r247,_r294,_r246;shl.b32 _r248,_r247,16;or.b32 _r296,_r248,_r295;
-xor.b32 _r249,_r296,_r276;setp.gt.u32 _p123,_r249,65535;@_p123 bra _L9;setp.gt.u32 _p124,_r249,15;or.pred _p125,_p122,_p124;and.b32 _r250,_r276,15;selp.b32 _r251,1,0,_p125;add.s32 _r252,_r250,_r251;
-or.b32 _r296,_r252,_r296;bra.uni _L9;_L41: ld.relaxed.gpu.global.u64 _d139,[_d125];_L72: .pragma "nounroll";shr.u64 _d10,_d139,32;setp.ne.b64 _p42,_d10,0;@_p42 bra _L73;or.b64 _d61,_d139,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d125],_d139,_d61;setp.eq.b64 _p46,_d11,_d139;mov.b32 _r289,6;mov.b64 _d139,_d11;@_p46 bra _L74;bra.uni _L72;_L73: cvt.u32.u64 _r96,_d10;
-setp.gt.u64 _p43,_d139,111669149695;selp.b32 _r11,24,_r96,_p43;mov.b32 _r289,7;setp.eq.b32 _p44,_r11,6;@_p44 bra _L74;setp.eq.b32 _p45,_r11,10;@_p45 bra _L74;mov.b32 _r289,_r11;_L74: mov.b64 _d63,4;
-atom.relaxed.gpu.global.or.b64 _d62,[_d2],_d63;bra.uni _L11;_L69: setp.eq.b32 _p120,_r293,0;@_p120 bra _L75;bra.uni _L10;_L75: mov.b32 _r297,0;bra.uni _L76;_L10: setp.gt.u32 _p118,_r293,25;
-selp.b32 _r297,24,_r293,_p118;ld.relaxed.gpu.global.u64 _d143,[_d125];_L77: .pragma "nounroll";shr.u64 _d18,_d143,32;setp.ne.b64 _p127,_d18,0;@_p127 bra _L78;cvt.u64.u32 _d127,_r297;
-shl.b64 _d128,_d127,32;or.b64 _d126,_d143,_d128;atom.release.gpu.global.cas.b64 _d19,[_d125],_d143,_d126;setp.eq.b64 _p131,_d19,_d143;mov.b64 _d143,_d19;@_p131 bra _L79;bra.uni _L77;_L78:
-cvt.u32.u64 _r254,_d18;setp.gt.u64 _p128,_d143,111669149695;selp.b32 _r34,24,_r254,_p128;mov.b32 _r297,7;setp.eq.b32 _p129,_r34,6;@_p129 bra _L79;setp.eq.b32 _p130,_r34,10;@_p130 bra _L79;
-mov.b32 _r297,_r34;_L79: mov.b64 _d130,4;atom.relaxed.gpu.global.or.b64 _d129,[_d2],_d130;_L76: setp.eq.b32 _p132,_r297,0;selp.b32 _r298,26,_r297,_p132;_L7: setp.ne.b32 _p133,_r298,26;@_p133 bra _L6;
-and.b32 _r81,_r4,4;setp.eq.b64 _p23,_d31,0;add.s64 _d44,_d31,_d20;setp.eq.b32 _p24,_r81,0;setp.ne.b32 _p25,_r80,0;mov.b64 _d22,%7;mov.b64 _d21,%6;selp.b64 _d3,0,_d44,_p23;or.pred _p1,_p24,_p25;
-@_p1 bra _L80;bra.uni _L81;_L80: fence.acq_rel.sys;bra.uni _L82;_L81: fence.acq_rel.gpu;_L82: atom.relaxed.sys.global.cas.b64 _d144,[_d3],_d21,_d22;add.s64 _d131,_d2,512;mov.b64 _d132,0;
-st.relaxed.gpu.global.u64 [_d131],_d132;@_p1 bra _L83;bra.uni _L84;_L83: fence.acq_rel.sys;mov.b32 _r298,26;bra.uni _L6;_L84: fence.acq_rel.gpu;mov.b32 _r298,26;_L6: setp.eq.b32 _p134,_r298,26;
-selp.b32 _r299,0,_r298,_p134;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r65,0; setp.ne.u32 part,_r274,0;
-@part barrier.red.popc.u32 _r255,_r275,_r274,vote; @!part barrier.red.popc.u32 _r255,0,vote; }@_p9 bra _L85;st.shared.u32 [_r273],_r299;_L85: mov.b32 _r257,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r257,0; setp.ne.u32 part,_r274,0;@part barrier.red.popc.u32 _r256,_r275,_r274,vote; @!part barrier.red.popc.u32 _r256,0,vote; }ld.shared.u32 _r258,[_r273];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r257,0; setp.ne.u32 part,_r274,0;@part barrier.red.popc.u32 _r259,_r275,_r274,vote; @!part barrier.red.popc.u32 _r259,0,vote; }setp.gt.u32 _p135,_r258,25;
-selp.b32 _r300,24,_r258,_p135;setp.ne.b32 _p136,_r300,0;@_p136 bra _L86;@_p9 bra _L87;cvt.u32.u64 _r260,_d144;st.shared.u32 [_r273],_r260;_L87: mov.b64 _d136,%9;mov.b32 _r266,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r274,0;@part barrier.red.popc.u32 _r261,_r275,_r274,vote; @!part barrier.red.popc.u32 _r261,0,vote; }ld.shared.u32 _r262,[_r273];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r274,0;@part barrier.red.popc.u32 _r263,_r275,_r274,vote; @!part barrier.red.popc.u32 _r263,0,vote; }@_p9 bra _L88;
-{ .reg .b32 tmp; mov.b64 {tmp,_r264},_d144; }st.shared.u32 [_r273],_r264;_L88: { .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r274,0;
-@part barrier.red.popc.u32 _r265,_r275,_r274,vote; @!part barrier.red.popc.u32 _r265,0,vote; }ld.shared.u32 _r267,[_r273];{ .reg .pred vote,part; setp.ne.u32 vote,_r266,0; setp.ne.u32 part,_r274,0;
-@part barrier.red.popc.u32 _r268,_r275,_r274,vote; @!part barrier.red.popc.u32 _r268,0,vote; }setp.eq.b64 _p137,_d136,0;mov.b32 _r300,26;@_p137 bra _L86;cvt.u64.u32 _d133,_r267;shl.b64 _d134,_d133,32;
-cvt.u64.u32 _d135,_r262;or.b64 _d137,_d134,_d135;mov.b64 _out,_d137;mov.b32 _wrote,1;_L86: setp.eq.b32 _p138,_r300,26;selp.b32 _r269,0,_r300,_p138;mov.b32 _v0,_r269;_end: mov.b32 %0,_v0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .b64 _out;.reg .b32 _wrote;mov.b64 _out,0;mov.b32 _wrote,0;.reg .pred _p<145>;.reg .b16 _s<6>;.reg .b32 _r<321>;.reg .b64 _d<174>;mov.u32 _r37,%11;setp.ne.b32 _p2,_r37,0;
+mov.u32 _r38,%%ntid.x;mov.u32 _r39,%%ntid.y;mov.u32 _r40,%%tid.z;mov.u32 _r41,%%tid.y;mad.lo.s32 _r44,_r40,_r39,_r41;mov.u32 _r42,%%tid.x;mad.lo.s32 _r1,_r44,_r38,_r42;mul.lo.s32 _r45,_r39,_r38;
+mov.u32 _r43,%%ntid.z;mul.lo.s32 _r2,_r45,_r43;@_p2 bra _L0;bra.uni _L1;_L0: and.b32 _r47,_r1,-128;sub.s32 _r48,_r2,_r47;min.u32 _r49,_r48,128;and.b32 _r50,_r49,31;setp.eq.b32 _p3,_r50,0;
+and.b32 _r51,_r49,224;add.s32 _r52,_r51,32;selp.b32 _r293,_r49,_r52,_p3;shr.u32 _r53,_r1,7;sub.s32 _r294,15,_r53;and.b32 _r291,_r1,127;mov.u32 _r46,%10;shl.b32 _r54,_r53,2;add.s32 _r292,_r54,_r46;
+bra.uni _L2;_L1: mov.b32 _r56,1;mov.b32 _r293,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r56,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r55,_r293,_r293,vote; @!part barrier.red.popc.u32 _r55,0,vote; }setp.eq.b32 _p4,_r55,_r2;mov.b32 _r291,_r1;@_p4 bra _L3;mov.b32 _r58,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r56,0; vote.sync.ballot.b32 _r57,vote,_r58; }mov.u32 _r59,%%lanemask_lt;and.b32 _r60,_r59,_r57;popc.b32 _r291,_r60;setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r63,0;mov.b32 _r289,_r63;mov.b32 _r290,_r63;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r290;selp.b32 _r62,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r62,0; setp.ne.u32 part,_r63,0;@part barrier.red.popc.u32 _r61,_r63,_r63,vote; @!part barrier.red.popc.u32 _r61,0,vote; }setp.lt.u32 _p7,_r290,_r3;
+selp.b32 _r64,_r61,0,_p7;add.s32 _r291,_r64,_r291;add.s32 _r290,_r290,1;add.s32 _r289,_r289,32;setp.lt.u32 _p8,_r289,_r2;@_p8 bra _L4;_L3: mov.u32 _r292,%10;mov.b32 _r294,_r293;_L2: mov.b32 _r66,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r66,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r65,_r294,_r293,vote; @!part barrier.red.popc.u32 _r65,0,vote; }setp.ne.b32 _p9,_r291,0;
+mov.b64 _d173,0;mov.b32 _r319,_r66;@_p9 bra _L5;mov.b64 _d28,%3;mov.b64 _d1,%4;shr.u64 _d24,_d1,59;setp.ne.b64 _p10,_d24,5;setp.ne.b64 _p11,_d24,0;selp.b32 _r67,11,1,_p11;selp.b32 _r318,_r67,1,_p10;
+and.b64 _d25,_d1,-72057594037927936;setp.ne.b64 _p12,_d25,3314649325744685056;setp.eq.b64 _p13,_d28,0;mov.b64 _d173,0;or.pred _p14,_p12,_p13;@_p14 bra _L6;mov.b32 _r36,%8;mov.b64 _d21,%5;
+ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d28];add.s64 _d31,_d28,16;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];add.s64 _d34,_d28,32;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];
+add.s64 _d35,_d26,_d21;and.b64 _d36,_d35,7;setp.eq.b64 _p15,_d36,0;shr.u64 _d37,_d30,40;cvt.u32.u64 _r68,_d37;cvt.u32.u64 _r69,_d1;setp.eq.b32 _p16,_r68,_r69;shr.u64 _d38,_d30,39;
+cvt.u32.u64 _r70,_d38;shl.b32 _r71,_r69,1;setp.eq.b32 _p17,_r70,_r71;selp.b32 _r72,3,1,_p17;setp.ge.u64 _p18,_d27,_d21;sub.s64 _d39,_d27,_d21;setp.gt.u64 _p19,_d39,7;selp.b32 _r73,_r72,2,_p16;
+shr.u64 _d40,_d1,48;cvt.u32.u64 _r74,_d40;and.b32 _r75,_r74,255;setp.gt.u32 _p20,_r36,_r75;selp.b32 _r76,5,26,_p20;selp.b32 _r77,_r76,4,_p15;selp.b32 _r78,_r77,_r73,_p17;selp.b32 _r79,_r78,_r73,_p19;
+selp.b32 _r318,_r79,_r73,_p18;setp.ne.b32 _p21,_r318,26;@_p21 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d30; }and.b32 _r80,_r4,34;setp.ne.b32 _p22,_r80,2;mov.b32 _r318,25;@_p22 bra _L6;
+mul.wide.u32 _d44,_r36,640;add.s64 _d3,_d29,_d44;add.s64 _d41,_d3,260;ld.relaxed.gpu.global.u32 _r81,[_d41];ld.relaxed.gpu.global.u64 _d42,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d42; }
+add.s64 _d132,_d3,384;ld.acquire.gpu.global.u64 _d43,[_d132];setp.lt.u64 _p26,_d43,4294967296;cvt.u32.u64 _r83,_d43;sub.s32 _r84,_r83,_r5;setp.gt.s32 _p27,_r84,-1;mov.b32 _r318,26;
+and.pred _p28,_p26,_p27;@_p28 bra _L7;cvt.u64.u32 _d2,_r36;mad.lo.s64 _d140,_d2,640,_d29;mov.b32 _r295,0;mov.b64 _d166,100000;_L8: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d46,[_d3];
+cvt.u32.u64 _r85,_d46;shr.u32 _r86,_r85,3;setp.ne.b32 _p29,_r86,0;{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d46; }sub.s32 _r88,_r87,_r86;and.b32 _r89,_r88,31;setp.eq.b32 _p30,_r89,0;
+selp.b32 _r90,-31,0,_p30;selp.b32 _r91,_r90,0,_p29;add.s32 _r92,_r86,_r5;sub.s32 _r93,_r87,_r92;add.s32 _r94,_r93,_r91;setp.gt.s32 _p31,_r94,-1;mov.b32 _r308,26;@_p31 bra _L9;ld.b64 _d5,[_d3+136];
+ld.v2.b64 {_d6,_d7},[_d3+144];ld.v4.b32 {_r6,_r7,_r8,_r95},[_d3+160];mov.b64 _d48,2;atom.release.gpu.global.or.b64 _d47,[_d3],_d48;and.b64 _d49,_d47,2;setp.ne.b64 _p32,_d49,0;@_p32 bra _L9;
+and.b64 _d50,_d47,1;setp.ne.b64 _p33,_d50,0;not.pred _p34,_p33;@_p34 bra _L10;mov.u64 _d167,%%globaltimer;ld.relaxed.gpu.global.u64 _d51,[_d3];and.b64 _d52,_d51,1;setp.ne.b64 _p35,_d52,0;
+not.pred _p36,_p35;@_p36 bra _L10;bra.uni _L11;_L10: mov.b64 _d64,3;atom.acquire.gpu.global.xor.b64 _d63,[_d3],_d64;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d63; }cvt.u32.u64 _r98,_d63;shr.u32 _r99,_r98,3;
+sub.s32 _r10,_r9,_r99;shr.u64 _d65,_d63,2;and.b64 _d66,_d65,1;setp.ne.b64 _p47,_d66,0;setp.eq.b32 _p48,_r99,0;or.pred _p49,_p47,_p48;mov.b32 _r301,_r10;@_p49 bra _L12;bra.uni _L13;_L12:
+setp.eq.b32 _p80,_r301,_r10;@_p80 bra _L14;and.b32 _r30,_r8,1;setp.eq.b32 _p81,_r30,0;@_p81 bra _L15;bra.uni _L16;_L15: fence.acq_rel.gpu;bra.uni _L17;_L18: setp.eq.b32 _p78,_r298,0;@_p78 bra _L12;
+add.s32 _r301,_r298,_r301;sub.s32 _r299,_r301,_r9;_L19: setp.lt.s32 _p79,_r299,0;@_p79 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r100,_r301,_r12;
+shr.u32 _r101,_r100,5;mul.wide.u32 _d83,_r101,8;add.s64 _d68,_d5,_d83;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r102,_r301,32;and.b32 _r103,_r102,_r12;shr.u32 _r104,_r103,5;
+mul.wide.u32 _d84,_r104,8;add.s64 _d70,_d5,_d84;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r105,_r301,64;and.b32 _r106,_r105,_r12;shr.u32 _r107,_r106,5;mul.wide.u32 _d85,_r107,8;
+add.s64 _d72,_d5,_d85;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r108,_r301,96;and.b32 _r109,_r108,_r12;shr.u32 _r110,_r109,5;mul.wide.u32 _d86,_r110,8;add.s64 _d74,_d5,_d86;
+ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r111,_r301,128;and.b32 _r112,_r111,_r12;shr.u32 _r113,_r112,5;mul.wide.u32 _d87,_r113,8;add.s64 _d76,_d5,_d87;ld.relaxed.gpu.global.u64 _d75,[_d76];
+add.s32 _r114,_r301,160;and.b32 _r115,_r114,_r12;shr.u32 _r116,_r115,5;mul.wide.u32 _d88,_r116,8;add.s64 _d78,_d5,_d88;ld.relaxed.gpu.global.u64 _d77,[_d78];add.s32 _r117,_r301,192;
+and.b32 _r118,_r117,_r12;shr.u32 _r119,_r118,5;mul.wide.u32 _d89,_r119,8;add.s64 _d80,_d5,_d89;ld.relaxed.gpu.global.u64 _d79,[_d80];add.s32 _r120,_r301,224;and.b32 _r121,_r120,_r12;
+shr.u32 _r122,_r121,5;mul.wide.u32 _d90,_r122,8;add.s64 _d82,_d5,_d90;ld.relaxed.gpu.global.u64 _d81,[_d82];cvt.u32.u64 _r123,_d67;max.u32 _r20,_r6,32;and.b32 _r124,_r301,_r20;
+setp.ne.b32 _p50,_r124,0;selp.b32 _r125,-1,0,_p50;xor.b32 _r126,_r123,_r125;and.b32 _r127,_r301,31;shr.u32 _r128,_r126,_r127;not.b32 _r21,_r128;setp.eq.b32 _p51,_r21,0;mov.b32 _r297,32;@_p51 bra _L20;
+add.s32 _r129,_r21,-1;not.b32 _r130,_r21;and.b32 _r131,_r130,_r129;popc.b32 _r297,_r131;_L20: and.b32 _r19,_r301,-32;add.s32 _r301,_r297,_r301;sub.s32 _r132,_r301,_r19;add.s32 _r133,_r132,-32;
+setp.lt.s32 _p52,_r133,0;@_p52 bra _L21;cvt.u32.u64 _r134,_d69;and.b32 _r135,_r301,_r20;setp.ne.b32 _p53,_r135,0;selp.b32 _r136,-1,0,_p53;xor.b32 _r137,_r134,_r136;and.b32 _r138,_r301,31;
+shr.u32 _r139,_r137,_r138;not.b32 _r23,_r139;setp.eq.b32 _p54,_r23,0;mov.b32 _r300,32;@_p54 bra _L22;add.s32 _r140,_r23,-1;not.b32 _r141,_r23;and.b32 _r142,_r141,_r140;popc.b32 _r300,_r142;_L22:
+add.s32 _r301,_r300,_r301;_L21: sub.s32 _r143,_r301,_r19;add.s32 _r144,_r143,-64;setp.lt.s32 _p55,_r144,0;@_p55 bra _L23;cvt.u32.u64 _r13,_d71;and.b32 _r145,_r301,_r20;setp.ne.b32 _p56,_r145,0;
+selp.b32 _r146,-1,0,_p56;xor.b32 _r147,_r13,_r146;and.b32 _r148,_r301,31;shr.u32 _r149,_r147,_r148;not.b32 _r24,_r149;setp.eq.b32 _p57,_r24,0;mov.b32 _r302,32;@_p57 bra _L24;add.s32 _r150,_r24,-1;
+not.b32 _r151,_r24;and.b32 _r152,_r151,_r150;popc.b32 _r302,_r152;_L24: add.s32 _r301,_r302,_r301;_L23: sub.s32 _r153,_r301,_r19;add.s32 _r154,_r153,-96;setp.lt.s32 _p58,_r154,0;@_p58 bra _L25;
+cvt.u32.u64 _r14,_d73;and.b32 _r155,_r301,_r20;setp.ne.b32 _p59,_r155,0;selp.b32 _r156,-1,0,_p59;xor.b32 _r157,_r14,_r156;and.b32 _r158,_r301,31;shr.u32 _r159,_r157,_r158;not.b32 _r25,_r159;
+setp.eq.b32 _p60,_r25,0;mov.b32 _r303,32;@_p60 bra _L26;add.s32 _r160,_r25,-1;not.b32 _r161,_r25;and.b32 _r162,_r161,_r160;popc.b32 _r303,_r162;_L26: add.s32 _r301,_r303,_r301;_L25:
+sub.s32 _r163,_r301,_r19;add.s32 _r164,_r163,-128;setp.lt.s32 _p61,_r164,0;@_p61 bra _L27;cvt.u32.u64 _r15,_d75;and.b32 _r165,_r301,_r20;setp.ne.b32 _p62,_r165,0;selp.b32 _r166,-1,0,_p62;
+xor.b32 _r167,_r15,_r166;and.b32 _r168,_r301,31;shr.u32 _r169,_r167,_r168;not.b32 _r26,_r169;setp.eq.b32 _p63,_r26,0;mov.b32 _r304,32;@_p63 bra _L28;add.s32 _r170,_r26,-1;not.b32 _r171,_r26;
+and.b32 _r172,_r171,_r170;popc.b32 _r304,_r172;_L28: add.s32 _r301,_r304,_r301;_L27: sub.s32 _r173,_r301,_r19;add.s32 _r174,_r173,-160;setp.lt.s32 _p64,_r174,0;@_p64 bra _L29;cvt.u32.u64 _r16,_d77;
+and.b32 _r175,_r301,_r20;setp.ne.b32 _p65,_r175,0;selp.b32 _r176,-1,0,_p65;xor.b32 _r177,_r16,_r176;and.b32 _r178,_r301,31;shr.u32 _r179,_r177,_r178;not.b32 _r27,_r179;setp.eq.b32 _p66,_r27,0;
+mov.b32 _r305,32;@_p66 bra _L30;add.s32 _r180,_r27,-1;not.b32 _r181,_r27;and.b32 _r182,_r181,_r180;popc.b32 _r305,_r182;_L30: add.s32 _r301,_r305,_r301;_L29: sub.s32 _r183,_r301,_r19;
+add.s32 _r184,_r183,-192;setp.lt.s32 _p67,_r184,0;@_p67 bra _L31;cvt.u32.u64 _r17,_d79;and.b32 _r185,_r301,_r20;setp.ne.b32 _p68,_r185,0;selp.b32 _r186,-1,0,_p68;xor.b32 _r187,_r17,_r186;
+and.b32 _r188,_r301,31;shr.u32 _r189,_r187,_r188;not.b32 _r28,_r189;setp.eq.b32 _p69,_r28,0;mov.b32 _r306,32;@_p69 bra _L32;add.s32 _r190,_r28,-1;not.b32 _r191,_r28;and.b32 _r192,_r191,_r190;
+popc.b32 _r306,_r192;_L32: add.s32 _r301,_r306,_r301;_L31: sub.s32 _r193,_r301,_r19;add.s32 _r194,_r193,-224;setp.lt.s32 _p70,_r194,0;@_p70 bra _L33;cvt.u32.u64 _r18,_d81;and.b32 _r195,_r301,_r20;
+setp.ne.b32 _p71,_r195,0;selp.b32 _r196,-1,0,_p71;xor.b32 _r197,_r18,_r196;and.b32 _r198,_r301,31;shr.u32 _r199,_r197,_r198;not.b32 _r29,_r199;setp.eq.b32 _p72,_r29,0;mov.b32 _r307,32;@_p72 bra _L34;
+add.s32 _r200,_r29,-1;not.b32 _r201,_r29;and.b32 _r202,_r201,_r200;popc.b32 _r307,_r202;_L34: add.s32 _r301,_r307,_r301;_L33: add.s32 _r203,_r19,256;setp.ne.b32 _p73,_r301,_r203;
+sub.s32 _r299,_r301,_r9;setp.lt.s32 _p74,_r299,0;and.pred _p75,_p73,_p74;@_p75 bra _L35;bra.uni _L19;_L35: and.b32 _r204,_r301,31;or.b32 _r205,_r204,32;mov.b64 _d94,1;shl.b64 _d93,_d94,_r205;
+and.b32 _r206,_r301,_r12;shr.u32 _r207,_r206,5;mul.wide.u32 _d95,_r207,8;add.s64 _d92,_d5,_d95;atom.relaxed.gpu.global.or.b64 _d91,[_d92],_d93;and.b32 _r208,_r301,_r20;setp.ne.b32 _p76,_r208,0;
+cvt.u32.u64 _r209,_d91;selp.b32 _r210,-1,0,_p76;xor.b32 _r211,_r209,_r210;shr.u32 _r212,_r211,_r204;not.b32 _r22,_r212;setp.eq.b32 _p77,_r22,0;mov.b32 _r298,32;@_p77 bra _L18;add.s32 _r213,_r22,-1;
+not.b32 _r214,_r22;and.b32 _r215,_r214,_r213;popc.b32 _r298,_r215;bra.uni _L18;_L11: mov.b32 _r296,0;bra.uni _L36;_L37: ld.relaxed.gpu.global.u64 _d58,[_d3];and.b64 _d59,_d58,1;
+setp.ne.b64 _p40,_d59,0;not.pred _p41,_p40;@_p41 bra _L10;_L36: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d167;ld.b64 _d53,[_d3+192];ld.b64 _d54,[_d53];shr.u64 _d55,_d54,3;
+setp.le.u64 _p37,_d9,_d55;@_p37 bra _L38;add.s32 _r296,_r296,1;setp.eq.b32 _p38,_r296,8;mov.b64 _d167,_d8;@_p38 bra _L39;_L38: setp.gt.u64 _p39,_d9,32000;@_p39 bra _L40;bra.uni _L37;_L40:
+shr.u64 _d56,_d9,7;min.u64 _d57,_d56,4000;cvt.u32.u64 _r96,_d57;nanosleep.u32 _r96;bra.uni _L37;_L16: fence.acq_rel.sys;_L17: and.b32 _r217,_r301,65535;prmt.b32 _r216,_r217,0,0x123U;
+st.relaxed.sys.global.u32 [_d6],_r216;setp.eq.b64 _p82,_d7,0;@_p82 bra _L14;@_p81 bra _L41;bra.uni _L42;_L41: fence.acq_rel.gpu;bra.uni _L43;_L42: fence.acq_rel.sys;_L43: shr.u32 _r218,_r216,8;
+prmt.b32 _r219,_r7,0,0x123U;shr.u32 _r220,_r219,8;cvt.u64.u32 _d97,_r220;shl.b64 _d98,_d97,32;cvt.u64.u32 _d99,_r218;or.b64 _d96,_d98,_d99;st.mmio.relaxed.sys.global.u64 [_d7],_d96;_L14:
+sub.s32 _r222,_r301,_r10;mul.wide.u32 _d102,_r222,8;not.b64 _d103,_d102;mov.u32 _r221,%%lanemask_lt; shr.u32 _r221,_r221,31;cvt.u64.u32 _d104,_r221;or.b64 _d101,_d104,_d103;
+atom.release.gpu.global.add.u64 _d100,[_d3],_d101;_L9: mov.u64 _d105,%%globaltimer;ld.b64 _d12,[_d3+192];mov.pred _p143,0;_L44: .pragma "nounroll";setp.ne.b32 _p83,_r308,26;mov.b32 _r311,_r308;
+@_p83 bra _L45;ld.acquire.gpu.global.u64 _d171,[_d132];setp.gt.u64 _p84,_d171,4294967295;cvt.u32.u64 _r223,_d171;sub.s32 _r309,_r223,_r5;setp.gt.s32 _p85,_r309,-1;or.pred _p86,_p84,_p85;
+@_p86 bra _L46;ld.b32 _r224,[_d3+168];and.b32 _r31,_r224,1;setp.eq.b32 _p87,_r31,0;add.s64 _d113,_d3,528;@_p87 bra _L47;bra.uni _L48;_L47: ld.b64 _d13,[_d3+176];add.s64 _d106,_d13,60;
+ld.acquire.sys.global.u32 _r228,[_d106];prmt.b32 _r32,_r228,0,0x123U;and.b32 _r229,_r32,240;setp.ne.b32 _p90,_r229,208;@_p90 bra _L49;add.s64 _d111,_d13,52;ld.relaxed.sys.global.u32 _r231,[_d111];
+ld.b64 _d14,[_d3+248];setp.eq.b64 _p92,_d14,0;@_p92 bra _L50;ld.acquire.sys.global.u32 _r233,[_d14];setp.ne.b32 _p93,_r233,0;mov.b64 _d169,34359738368;@_p93 bra _L51;_L50: shr.u32 _r232,_r231,24;
+cvt.u16.u32 _s1,_r232;add.s16 _s5,_s1,-18;setp.lt.u16 _p94,_s5,2;@_p94 bra _L52;mov.b64 _d169,34359738368;setp.eq.b16 _p95,_s1,240;@_p95 bra _L51;setp.ne.b16 _p96,_s1,21;@_p96 bra _L53;bra.uni _L51;
+_L53: mov.b64 _d169,30064771072;bra.uni _L51;_L48: ld.relaxed.gpu.global.u32 _r225,[_d113];setp.eq.b32 _p88,_r225,0;@_p88 bra _L54;bra.uni _L55;_L54: mov.b32 _r227,1;
+atom.relaxed.gpu.global.or.b32 _r226,[_d113],_r227;setp.eq.b32 _p89,_r226,0;@_p89 bra _L47;bra.uni _L55;_L49: add.s32 _r230,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r230; }cvt.u16.u64 _s3,_d171;
+setp.eq.b16 _p91,_s2,_s3;@_p91 bra _L56;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d107,_s4;add.s64 _d108,_d171,_d107;and.b64 _d110,_d108,4294967295;atom.release.gpu.global.cas.b64 _d109,[_d132],_d171,_d110;
+bra.uni _L56;_L52: mov.b64 _d169,38654705664;_L51: ld.relaxed.gpu.global.u64 _d170,[_d132];_L57: .pragma "nounroll";setp.gt.u64 _p97,_d170,4294967295;@_p97 bra _L56;or.b64 _d112,_d170,_d169;
+atom.release.gpu.global.cas.b64 _d15,[_d132],_d170,_d112;setp.eq.b64 _p98,_d15,_d170;mov.b64 _d170,_d15;@_p98 bra _L56;bra.uni _L57;_L56: @_p87 bra _L55;mov.b32 _r234,0;
+st.relaxed.gpu.global.u32 [_d113],_r234;_L55: ld.acquire.gpu.global.u64 _d171,[_d132];cvt.u32.u64 _r235,_d171;sub.s32 _r309,_r235,_r5;_L46: setp.lt.u64 _p99,_d171,4294967296;setp.lt.s32 _p100,_r309,0;
+mov.b32 _r311,26;and.pred _p101,_p99,_p100;@_p101 bra _L45;{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d171; }setp.gt.u64 _p102,_d171,111669149695;selp.b32 _r33,24,_r236,_p102;mov.b32 _r310,7;
+setp.eq.b32 _p103,_r33,10;@_p103 bra _L58;setp.eq.b32 _p104,_r33,6;@_p104 bra _L58;setp.ne.b32 _p105,_r33,0;@_p105 bra _L59;mov.b32 _r310,26;bra.uni _L58;_L59: mov.b32 _r310,_r33;_L58:
+setp.eq.b32 _p106,_r310,26;selp.b32 _r311,0,_r310,_p106;_L45: setp.ne.b32 _p107,_r311,26;or.pred _p108,_p143,_p107;selp.b32 _r312,_r311,6,_p107;@_p108 bra _L60;mov.u64 _d114,%%globaltimer;
+sub.s64 _d16,_d114,_d105;min.u64 _d115,_d166,3000;setp.gt.u64 _p109,_d115,_d16;@_p109 bra _L61;shr.u64 _d116,_d114,17;cvt.u32.u64 _r237,_d116;or.b32 _r241,_r237,1;add.s64 _d117,_d12,32;
+ld.relaxed.gpu.global.u32 _r240,[_d117];sub.s32 _r238,_r240,_r241;setp.lt.u32 _p110,_r238,3;@_p110 bra _L61;setp.ne.b32 _p111,_r240,0;@_p111 bra _L62;bra.uni _L63;_L62:
+atom.relaxed.gpu.global.cas.b32 _r239,[_d117],_r240,_r241;setp.eq.b32 _p112,_r239,_r240;@_p112 bra _L63;bra.uni _L61;_L63: ld.b64 _d17,[_d12+24];setp.eq.b64 _p113,_d17,0;mov.pred _p144,0;
+@_p113 bra _L64;ld.relaxed.sys.global.u32 _r242,[_d17];setp.ne.b32 _p144,_r242,0;_L64: setp.eq.b32 _p114,_r240,0;xor.pred _p115,_p114,_p144;not.pred _p116,_p115;@_p116 bra _L65;
+selp.b32 _r243,0,_r241,_p144;st.relaxed.gpu.global.u32 [_d117],_r243;_L65: mov.b32 _r312,10;@_p144 bra _L60;_L61: setp.ge.u64 _p143,_d16,_d166;setp.lt.u64 _p117,_d16,32001;@_p117 bra _L44;
+shr.u64 _d118,_d16,7;min.u64 _d119,_d118,4000;cvt.u32.u64 _r244,_d119;nanosleep.u32 _r244;bra.uni _L44;_L60: mov.u64 _d120,%%globaltimer;sub.s64 _d123,_d120,_d105;setp.lt.u64 _p119,_d123,50000;
+@_p119 bra _L66;add.s64 _d122,_d3,520;atom.relaxed.gpu.global.add.u64 _d121,[_d122],_d123;_L66: setp.gt.u32 _p118,_r312,25;selp.b32 _r316,24,_r312,_p118;setp.eq.b32 _p120,_r316,0;mov.b32 _r317,0;
+@_p120 bra _L67;ld.b64 _d124,[_d3+184];setp.eq.b64 _p121,_d124,0;mov.b32 _r314,0;mov.b32 _r313,_r314;@_p121 bra _L68;ld.relaxed.sys.global.u32 _r313,[_d124];_L68: ld.b64 _d125,[_d3+192];
+ld.b64 _d126,[_d125+8];setp.eq.b64 _p122,_d126,0;@_p122 bra _L69;ld.relaxed.sys.global.u32 _r245,[_d126];shl.b32 _r246,_r245,4;and.b32 _r314,_r246,65520;_L69: ld.acquire.gpu.global.u64 _d127,[_d132];
+cvt.u32.u64 _r247,_d127;add.s32 _r248,_r313,_r247;shl.b32 _r249,_r248,17;or.b32 _r250,_r249,_r314;or.b32 _r315,_r250,65536;xor.b32 _r251,_r315,_r295;setp.gt.u32 _p123,_r251,65535;@_p123 bra _L70;
+setp.gt.u32 _p124,_r251,15;or.pred _p125,_p122,_p124;and.b32 _r252,_r295,15;selp.b32 _r253,1,0,_p125;add.s32 _r254,_r252,_r253;or.b32 _r315,_r254,_r315;_L70: shr.u32 _r255,_r315,3;
+and.b32 _r256,_r255,1;setp.ne.b32 _p126,_r256,0;setp.ne.b32 _p127,_r316,6;or.pred _p128,_p127,_p126;@_p128 bra _L71;ld.b64 _d128,[_d3+192];ld.b64 _d129,[_d128];shr.u64 _d166,_d129,3;
+mov.b32 _r295,_r315;bra.uni _L8;_L39: ld.relaxed.gpu.global.u64 _d168,[_d132];_L72: .pragma "nounroll";shr.u64 _d10,_d168,32;setp.ne.b64 _p42,_d10,0;@_p42 bra _L73;or.b64 _d60,_d168,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d132],_d168,_d60;setp.eq.b64 _p46,_d11,_d168;mov.b32 _r308,6;mov.b64 _d168,_d11;@_p46 bra _L74;bra.uni _L72;_L73: cvt.u32.u64 _r97,_d10;
+setp.gt.u64 _p43,_d168,111669149695;selp.b32 _r11,24,_r97,_p43;mov.b32 _r308,7;setp.eq.b32 _p44,_r11,6;@_p44 bra _L74;setp.eq.b32 _p45,_r11,10;@_p45 bra _L74;mov.b32 _r308,_r11;_L74: mov.b64 _d62,4;
+atom.relaxed.gpu.global.or.b64 _d61,[_d3],_d62;bra.uni _L9;_L71: ld.relaxed.gpu.global.u64 _d130,[_d3];ld.acquire.gpu.global.u64 _d131,[_d132];ld.b64 _d18,[_d3+192];ld.b64 _d133,[_d18+96];
+setp.eq.b64 _p129,_d133,0;@_p129 bra _L75;add.s64 _d134,_d18,104;mov.b32 _r258,1;atom.relaxed.gpu.global.add.u32 _r257,[_d134],_r258;and.b32 _r34,_r257,15;shl.b32 _r260,_r258,_r34;
+add.s64 _d147,_d18,108;atom.acquire.gpu.global.or.b32 _r259,[_d147],_r260;and.b32 _r261,_r260,_r259;setp.ne.b32 _p130,_r261,0;@_p130 bra _L75;shr.u64 _d143,_d130,32;and.b64 _d145,_d131,4294967295;
+ld.b64 _d148,[_d18+96];mul.wide.u32 _d149,_r34,64;add.s64 _d135,_d148,_d149;mov.b64 _d136,0;st.relaxed.sys.global.u64 [_d135],_d136;fence.acq_rel.sys;shl.b32 _r269,_r316,16;or.b32 _r270,_r269,774;
+mov.u32 _r262,%%ctaid.x;mov.u32 _r263,%%ctaid.y;mov.u32 _r264,%%ctaid.z;mov.u32 _r265,%%nctaid.y;mad.lo.s32 _r271,_r265,_r264,_r263;mov.u32 _r266,%%nctaid.x;mad.lo.s32 _r272,_r271,_r266,_r262;
+cvt.u64.u32 _d150,_r272;shl.b64 _d151,_d150,32;cvt.u64.u32 _d152,_r270;or.b64 _d138,_d151,_d152;add.s64 _d137,_d135,8;st.relaxed.sys.global.u64 [_d137],_d138;add.s64 _d139,_d135,16;
+st.relaxed.sys.global.u64 [_d139],_d140;add.s64 _d141,_d135,24;st.relaxed.sys.global.u64 [_d141],_d136;add.s64 _d142,_d135,32;st.relaxed.sys.global.u64 [_d142],_d143;add.s64 _d144,_d135,40;
+st.relaxed.sys.global.u64 [_d144],_d145;cvt.u64.u32 _d153,_r257;add.s64 _d146,_d153,1;st.release.sys.global.u64 [_d135],_d146;not.b32 _r268,_r260;atom.release.gpu.global.and.b32 _r267,[_d147],_r268;
+_L75: ld.relaxed.gpu.global.u64 _d172,[_d132];_L76: .pragma "nounroll";shr.u64 _d19,_d172,32;setp.ne.b64 _p131,_d19,0;@_p131 bra _L77;cvt.u64.u32 _d155,_r316;shl.b64 _d156,_d155,32;
+or.b64 _d154,_d172,_d156;atom.release.gpu.global.cas.b64 _d20,[_d132],_d172,_d154;setp.eq.b64 _p135,_d20,_d172;mov.b64 _d172,_d20;@_p135 bra _L78;bra.uni _L76;_L77: cvt.u32.u64 _r273,_d19;
+setp.gt.u64 _p132,_d172,111669149695;selp.b32 _r35,24,_r273,_p132;mov.b32 _r316,7;setp.eq.b32 _p133,_r35,6;@_p133 bra _L78;setp.eq.b32 _p134,_r35,10;@_p134 bra _L78;mov.b32 _r316,_r35;_L78:
+mov.b64 _d158,4;atom.relaxed.gpu.global.or.b64 _d157,[_d3],_d158;mov.b32 _r317,_r316;_L67: setp.eq.b32 _p136,_r317,0;selp.b32 _r318,26,_r317,_p136;_L7: setp.ne.b32 _p137,_r318,26;@_p137 bra _L6;
+and.b32 _r82,_r4,4;setp.eq.b64 _p23,_d32,0;add.s64 _d45,_d32,_d21;setp.eq.b32 _p24,_r82,0;setp.ne.b32 _p25,_r81,0;mov.b64 _d23,%7;mov.b64 _d22,%6;selp.b64 _d4,0,_d45,_p23;or.pred _p1,_p24,_p25;
+@_p1 bra _L79;bra.uni _L80;_L79: fence.acq_rel.sys;bra.uni _L81;_L80: fence.acq_rel.gpu;_L81: atom.relaxed.sys.global.cas.b64 _d173,[_d4],_d22,_d23;add.s64 _d159,_d3,512;mov.b64 _d160,0;
+st.relaxed.gpu.global.u64 [_d159],_d160;@_p1 bra _L82;bra.uni _L83;_L82: fence.acq_rel.sys;mov.b32 _r318,26;bra.uni _L6;_L83: fence.acq_rel.gpu;mov.b32 _r318,26;_L6: setp.eq.b32 _p138,_r318,26;
+selp.b32 _r319,0,_r318,_p138;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r66,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r274,_r294,_r293,vote; @!part barrier.red.popc.u32 _r274,0,vote; }@_p9 bra _L84;st.shared.u32 [_r292],_r319;_L84: mov.b32 _r276,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r276,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r275,_r294,_r293,vote; @!part barrier.red.popc.u32 _r275,0,vote; }ld.shared.u32 _r277,[_r292];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r276,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r278,_r294,_r293,vote; @!part barrier.red.popc.u32 _r278,0,vote; }setp.gt.u32 _p139,_r277,25;
+selp.b32 _r320,24,_r277,_p139;setp.ne.b32 _p140,_r320,0;@_p140 bra _L85;@_p9 bra _L86;cvt.u32.u64 _r279,_d173;st.shared.u32 [_r292],_r279;_L86: mov.b64 _d164,%9;mov.b32 _r285,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r285,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r280,_r294,_r293,vote; @!part barrier.red.popc.u32 _r280,0,vote; }ld.shared.u32 _r281,[_r292];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r285,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r282,_r294,_r293,vote; @!part barrier.red.popc.u32 _r282,0,vote; }@_p9 bra _L87;
+{ .reg .b32 tmp; mov.b64 {tmp,_r283},_d173; }st.shared.u32 [_r292],_r283;_L87: { .reg .pred vote,part; setp.ne.u32 vote,_r285,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r284,_r294,_r293,vote; @!part barrier.red.popc.u32 _r284,0,vote; }ld.shared.u32 _r286,[_r292];{ .reg .pred vote,part; setp.ne.u32 vote,_r285,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r287,_r294,_r293,vote; @!part barrier.red.popc.u32 _r287,0,vote; }setp.eq.b64 _p141,_d164,0;mov.b32 _r320,26;@_p141 bra _L85;cvt.u64.u32 _d161,_r286;shl.b64 _d162,_d161,32;
+cvt.u64.u32 _d163,_r281;or.b64 _d165,_d162,_d163;mov.b64 _out,_d165;mov.b32 _wrote,1;_L85: setp.eq.b32 _p142,_r320,26;selp.b32 _r288,0,_r320,_p142;mov.b32 _v0,_r288;_end: mov.b32 %0,_v0;
 mov.b64 %1,_out;mov.b32 %2,_wrote;})ptx"
         : "=r"(result_), "=l"(out_), "=r"(wrote_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)expected), "l"((unsigned long long)value), "r"((unsigned)channel), "l"((unsigned long long)(old != nullptr)), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)

@@ -2,10 +2,10 @@
 
 PEAL_DEVICE peal_status_t peal_put_list(const peal_list_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<197>;.reg .b32 _r<375>;.reg .b64 _d<234>;mov.b32 _r67,%4;setp.gt.u32 _p6,_r67,1;mov.b32 _r68,1;mov.b32 _r374,_r68;@_p6 bra _L0;mov.b32 _r65,%2;setp.eq.b32 _p7,_r65,0;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<198>;.reg .b32 _r<375>;.reg .b64 _d<234>;mov.b32 _r67,%4;setp.gt.u32 _p6,_r67,1;mov.b32 _r68,1;mov.b32 _r374,_r68;@_p6 bra _L0;mov.b32 _r65,%2;setp.eq.b32 _p7,_r65,0;
 mov.b32 _r374,26;@_p7 bra _L0;mov.b64 _d25,%1;setp.ne.b64 _p8,_d25,0;and.b64 _d26,_d25,7;setp.eq.b64 _p9,_d26,0;and.pred _p10,_p8,_p9;mov.b32 _r374,_r68;@_p10 bra _L1;bra.uni _L0;_L1: mov.b32 _r66,%3;
 ld.b64 _d31,[_d25];ld.b64 _d9,[_d25+8];shr.u64 _d27,_d9,59;setp.ne.b64 _p11,_d27,5;setp.ne.b64 _p12,_d27,0;selp.b32 _r69,11,1,_p12;selp.b32 _r374,_r69,1,_p11;and.b64 _d28,_d9,-72057594037927936;
-setp.ne.b64 _p13,_d28,3314649325744685056;setp.eq.b64 _p14,_d31,0;or.pred _p15,_p14,_p13;@_p15 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];add.s64 _d34,_d31,16;
+setp.ne.b64 _p13,_d28,3314649325744685056;setp.eq.b64 _p14,_d31,0;or.pred _p15,_p13,_p14;@_p15 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];add.s64 _d34,_d31,16;
 ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];add.s64 _d37,_d31,32;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d37];shr.u64 _d38,_d33,40;cvt.u32.u64 _r70,_d38;cvt.u32.u64 _r71,_d9;
 setp.eq.b32 _p16,_r70,_r71;shr.u64 _d39,_d9,48;cvt.u32.u64 _r72,_d39;and.b32 _r73,_r72,255;setp.gt.u32 _p17,_r66,_r73;selp.b32 _r74,5,26,_p17;selp.b32 _r374,_r74,2,_p16;setp.ne.b32 _p18,_r374,26;
 @_p18 bra _L2;add.s32 _r325,_r65,-1;add.s64 _d224,_d25,24;bra.uni _L3;_L4: setp.eq.b32 _p46,_r29,26;selp.b32 _r97,_r327,_r29,_p46;setp.eq.b64 _p47,_d51,0;selp.b32 _r98,25,26,_p47;
@@ -25,8 +25,8 @@ selp.b32 _r90,_r89,2,_p36;selp.b32 _r91,_r90,_r85,_p33;selp.b32 _r92,_r91,_r85,_
 setp.eq.b64 _p43,_d48,_d32;@_p43 bra _L4;and.b32 _r96,_r27,32;setp.eq.b32 _p44,_r96,0;mov.b32 _r327,1;@_p44 bra _L4;add.s64 _d72,_d48,264;ld.relaxed.gpu.global.u64 _d71,[_d72];and.b64 _d73,_d71,-2;
 setp.eq.b64 _p45,_d73,_d32;selp.b32 _r327,26,1,_p45;bra.uni _L4;_L2: setp.ne.b32 _p52,_r374,26;@_p52 bra _L0;mov.b32 _r328,0;bra.uni _L7;_L8: shr.u64 _d81,_d16,59;setp.ne.b64 _p60,_d81,0;
 setp.ne.b64 _p61,_d81,5;shr.u64 _d82,_d14,59;setp.ne.b64 _p62,_d82,0;setp.ne.b64 _p63,_d82,5;selp.b32 _r99,11,1,_p62;selp.b32 _r100,_r99,1,_p63;selp.b32 _r101,11,1,_p60;selp.b32 _r102,_r101,1,_p61;
-selp.b32 _r103,0,_r102,_p2;selp.b32 _r374,_r103,_r100,_p1;_L9: setp.eq.b32 _p130,_r374,26;@_p130 bra _L10;bra.uni _L11;_L10: min.u32 _r178,_r328,-2;add.s32 _r328,_r178,1;setp.lt.u32 _p131,_r328,_r65;
-mov.b32 _r374,26;@_p131 bra _L7;bra.uni _L11;_L7: .pragma "nounroll";mul.wide.u32 _d74,_r328,56;add.s64 _d75,_d25,_d74;ld.b64 _d76,[_d75+48];or.b64 _d77,_d76,4095;add.s64 _d78,_d77,1;
+selp.b32 _r103,0,_r102,_p2;selp.b32 _r374,_r103,_r100,_p1;_L9: setp.eq.b32 _p131,_r374,26;@_p131 bra _L10;bra.uni _L11;_L10: min.u32 _r178,_r328,-2;add.s32 _r328,_r178,1;setp.lt.u32 _p132,_r328,_r65;
+mov.b32 _r374,26;@_p132 bra _L7;bra.uni _L11;_L7: .pragma "nounroll";mul.wide.u32 _d74,_r328,56;add.s64 _d75,_d25,_d74;ld.b64 _d76,[_d75+48];or.b64 _d77,_d76,4095;add.s64 _d78,_d77,1;
 min.u64 _d226,_d76,_d78;setp.ne.b64 _p53,_d226,0;@_p53 bra _L12;bra.uni _L10;_L12: ld.b64 _d85,[_d75];ld.b64 _d14,[_d75+8];ld.b64 _d94,[_d75+24];ld.b64 _d16,[_d75+32];
 and.b64 _d79,_d14,-72057594037927936;setp.eq.b64 _p54,_d79,3314649325744685056;setp.ne.b64 _p55,_d85,0;and.pred _p1,_p54,_p55;and.b64 _d80,_d16,-72057594037927936;
 setp.eq.b64 _p56,_d80,3242591731706757120;setp.ne.b64 _p57,_d94,0;and.pred _p2,_p56,_p57;and.pred _p58,_p1,_p2;not.pred _p59,_p58;@_p59 bra _L8;ld.b64 _d15,[_d75+16];ld.b64 _d17,[_d75+40];
@@ -36,109 +36,110 @@ and.b64 _d19,_d98,281470681743360;setp.eq.b64 _p65,_d19,0;cvt.u32.u64 _r31,_d14;
 sub.s64 _d100,_d84,_d15;setp.le.u64 _p68,_d226,_d100;and.pred _p69,_p67,_p68;and.pred _p3,_p69,_p66;shr.u64 _d101,_d96,40;cvt.u32.u64 _r34,_d101;cvt.u32.u64 _r35,_d16;setp.eq.b32 _p70,_r34,_r35;
 setp.ge.u64 _p71,_d93,_d17;sub.s64 _d102,_d93,_d17;setp.le.u64 _p72,_d226,_d102;and.pred _p4,_p71,_p72;and.pred _p73,_p4,_p70;and.pred _p74,_p3,_p73;shr.u64 _d103,_d14,48;cvt.u32.u64 _r104,_d103;
 and.b32 _r36,_r104,255;setp.le.u32 _p75,_r66,_r36;and.pred _p76,_p65,_p74;and.pred _p77,_p75,_p76;setp.ne.b64 _p78,_d89,0;and.pred _p79,_p78,_p77;@_p79 bra _L13;bra.uni _L14;_L13:
-add.s64 _d227,_d92,_d17;and.b32 _r115,_r30,16;setp.eq.b32 _p83,_r115,0;mov.b32 _r374,26;mov.pred _p196,-1;@_p83 bra _L15;add.s64 _d104,_d90,_d15;sub.s64 _d105,_d104,_d227;setp.eq.b64 _p84,_d104,_d227;
-abs.s64 _d106,_d105;setp.ge.u64 _p85,_d106,_d226;or.pred _p196,_p84,_p85;selp.b32 _r374,26,1,_p196;_L15: not.pred _p86,_p196;@_p86 bra _L9;add.s64 _d18,_d89,_d15;mul.wide.u32 _d107,_r66,640;
-add.s64 _d20,_d86,_d107;setp.eq.b64 _p87,_d226,8;or.b64 _d108,_d227,_d18;and.b64 _d109,_d108,7;setp.eq.b64 _p88,_d109,0;and.pred _p5,_p87,_p88;mov.b64 _d225,0;@_p5 bra _L16;bra.uni _L17;_L16:
-ld.global.u64 _d225,[_d227];_L17: add.s64 _d148,_d20,384;ld.relaxed.gpu.global.u64 _d110,[_d148];{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d110; }setp.gt.u64 _p89,_d110,111669149695;
-selp.b32 _r37,24,_r116,_p89;setp.eq.b32 _p90,_r37,0;ld.relaxed.gpu.global.u64 _d111,[_d20];@_p90 bra _L18;ld.relaxed.gpu.global.u64 _d112,[_d148];{ .reg .b32 tmp; mov.b64 {tmp,_r117},_d112; }
-setp.gt.u64 _p91,_d112,111669149695;selp.b32 _r38,24,_r117,_p91;mov.b32 _r330,7;setp.eq.b32 _p92,_r38,10;@_p92 bra _L19;setp.eq.b32 _p93,_r38,6;@_p93 bra _L19;setp.ne.b32 _p94,_r38,0;@_p94 bra _L20;
-mov.b32 _r330,26;bra.uni _L19;_L14: selp.b32 _r105,26,3,_p4;selp.b32 _r106,_r105,2,_p70;shr.u32 _r107,_r30,8;setp.eq.b32 _p80,_r107,_r31;selp.b32 _r108,3,1,_p66;selp.b32 _r109,_r108,2,_p80;
+add.s64 _d227,_d92,_d17;and.b32 _r115,_r30,16;setp.eq.b32 _p83,_r115,0;mov.b32 _r374,26;mov.pred _p197,-1;@_p83 bra _L15;add.s64 _d105,_d90,_d15;sub.s64 _d106,_d105,_d227;setp.eq.b64 _p84,_d105,_d227;
+abs.s64 _d107,_d106;setp.ge.u64 _p85,_d107,_d226;or.pred _p197,_p84,_p85;selp.b32 _r374,26,1,_p197;_L15: not.pred _p86,_p197;@_p86 bra _L9;add.s64 _d18,_d89,_d15;mul.wide.u32 _d104,_r66,640;
+add.s64 _d20,_d86,_d104;setp.eq.b64 _p87,_d226,8;or.b64 _d108,_d227,_d18;and.b64 _d109,_d108,7;setp.eq.b64 _p88,_d109,0;and.pred _p5,_p87,_p88;mov.b64 _d225,0;not.pred _p89,_p5;@_p89 bra _L16;
+ld.global.u64 _d225,[_d227];_L16: add.s64 _d111,_d20,384;ld.relaxed.gpu.global.u64 _d110,[_d111];{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d110; }setp.gt.u64 _p90,_d110,111669149695;
+selp.b32 _r38,24,_r116,_p90;setp.eq.b32 _p91,_r38,0;ld.relaxed.gpu.global.u64 _d112,[_d20];@_p91 bra _L17;ld.relaxed.gpu.global.u64 _d113,[_d111];{ .reg .b32 tmp; mov.b64 {tmp,_r117},_d113; }
+setp.gt.u64 _p92,_d113,111669149695;selp.b32 _r39,24,_r117,_p92;mov.b32 _r330,7;setp.eq.b32 _p93,_r39,10;@_p93 bra _L18;setp.eq.b32 _p94,_r39,6;@_p94 bra _L18;setp.ne.b32 _p95,_r39,0;@_p95 bra _L19;
+mov.b32 _r330,26;bra.uni _L18;_L14: selp.b32 _r105,26,3,_p4;selp.b32 _r106,_r105,2,_p70;shr.u32 _r107,_r30,8;setp.eq.b32 _p80,_r107,_r31;selp.b32 _r108,3,1,_p66;selp.b32 _r109,_r108,2,_p80;
 selp.b32 _r110,_r106,_r109,_p3;selp.b32 _r111,_r110,1,_p65;setp.eq.b32 _p81,_r111,26;selp.b32 _r112,26,25,_p78;selp.b32 _r113,_r112,5,_p75;selp.b32 _r114,_r113,_r111,_p81;setp.eq.b32 _p82,_r114,26;
-selp.b32 _r374,0,_r114,_p82;bra.uni _L9;_L20: mov.b32 _r330,_r38;_L19: setp.ne.b32 _p95,_r330,26;@_p95 bra _L21;_L18: @_p5 bra _L22;bra.uni _L23;_L22: st.global.u64 [_d18],_d225;_L24:
-selp.b64 _d233,256,0,_p90;bra.uni _L25;_L23: setp.eq.b64 _p64,_d89,0;selp.b64 _d228,0,_d18,_p64;_L26: .pragma "nounroll";min.u64 _d21,_d226,1073741824;sub.s64 _d115,_d227,_d228;
-cvt.u32.u64 _r118,_d115;and.b32 _r39,_r118,15;cvt.u32.u64 _r40,_d21;cvt.u32.u64 _r119,_d228;neg.s32 _r120,_r119;and.b32 _r41,_r120,15;setp.lt.u32 _p96,_r41,_r39;selp.b32 _r42,16,0,_p96;
-or.b32 _r121,_r42,_r41;min.u32 _r43,_r121,_r40;sub.s32 _r122,_r40,_r43;neg.s32 _r123,_r118;and.b32 _r44,_r123,15;max.u32 _r124,_r122,_r44;sub.s32 _r45,_r124,_r44;and.b32 _r46,_r45,-16;
-or.b64 _d117,_d21,_d227;or.b64 _d118,_d117,_d228;cvt.u32.u64 _r47,_d118;and.b32 _r125,_r47,7;setp.ne.b32 _p97,_r125,0;setp.eq.b32 _p195,_r40,_r46;@_p97 bra _L27;bra.uni _L28;_L27: and.b32 _r126,_r47,3;
-setp.eq.b32 _p98,_r126,0;@_p98 bra _L29;@_p195 bra _L30;add.s32 _r127,_r42,_r41;min.u32 _r128,_r127,_r40;sub.s32 _r129,_r40,_r128;min.u32 _r130,_r129,_r44;add.s32 _r131,_r130,_r128;
-sub.s32 _r132,_r40,_r131;and.b32 _r133,_r132,-16;sub.s32 _r134,_r40,_r133;max.u32 _r49,_r134,1;mov.b32 _r332,0;_L31: .pragma "nounroll";setp.lt.u32 _p99,_r332,_r43;selp.b32 _r136,0,_r46,_p99;
-add.s32 _r137,_r136,_r332;cvt.u64.u32 _d121,_r137;add.s64 _d120,_d228,_d121;add.s64 _d119,_d227,_d121;ld.global.u8 _r135,[_d119];st.global.u8 [_d120],_r135;add.s32 _r332,_r332,1;
-setp.eq.b32 _p100,_r49,_r332;@_p100 bra _L30;bra.uni _L31;_L28: @_p195 bra _L30;sub.s32 _r48,_r40,_r46;mov.b32 _r331,0;_L32: .pragma "nounroll";setp.lt.u32 _p103,_r331,_r43;
-selp.b32 _r141,0,_r46,_p103;add.s32 _r142,_r141,_r331;cvt.u64.u32 _d128,_r142;add.s64 _d127,_d228,_d128;add.s64 _d126,_d227,_d128;ld.global.u64 _d125,[_d126];st.global.u64 [_d127],_d125;
-add.s32 _r331,_r331,8;setp.lt.u32 _p104,_r331,_r48;@_p104 bra _L32;bra.uni _L30;_L29: @_p195 bra _L30;sub.s32 _r50,_r40,_r46;mov.b32 _r333,0;_L33: .pragma "nounroll";setp.lt.u32 _p101,_r333,_r43;
-selp.b32 _r139,0,_r46,_p101;add.s32 _r140,_r139,_r333;cvt.u64.u32 _d124,_r140;add.s64 _d123,_d228,_d124;add.s64 _d122,_d227,_d124;ld.global.u32 _r138,[_d122];st.global.u32 [_d123],_r138;
-add.s32 _r333,_r333,4;setp.lt.u32 _p102,_r333,_r50;@_p102 bra _L33;_L30: setp.ne.b32 _p105,_r39,0;@_p105 bra _L34;bra.uni _L35;_L34: setp.gt.s32 _p106,_r45,15;@_p106 bra _L36;bra.uni _L37;_L36:
-cvt.u64.u32 _d116,_r43;add.s64 _d232,_d228,_d116;add.s64 _d22,_d227,_d116;cvt.u32.u64 _r53,_d22;add.s32 _r143,_r42,_r41;cvt.u64.u32 _d129,_r143;min.u64 _d130,_d226,_d129;add.s64 _d131,_d227,_d130;
-and.b64 _d132,_d131,-16;add.s64 _d231,_d132,16;min.u32 _r144,_r143,_r40;sub.s32 _r145,_r40,_r144;min.u32 _r146,_r145,_r44;sub.s32 _r147,_r40,_r146;sub.s32 _r148,_r147,_r144;and.b32 _r149,_r148,-16;
-add.s32 _r347,_r149,-16;bra.uni _L38;_L39: add.s64 _d135,_d232,16;shf.r.wrap.b32 _r156,_r356,_r355,_r154;shf.r.wrap.b32 _r157,_r355,_r354,_r154;shf.r.wrap.b32 _r158,_r354,_r353,_r154;
-shf.r.wrap.b32 _r159,_r353,_r352,_r154;st.global.v4.u32 [_d135],{_r156,_r157,_r158,_r159};_L40: add.s64 _d232,_d232,32;add.s64 _d231,_d231,32;add.s32 _r55,_r347,-32;add.s32 _r160,_r347,-16;
-setp.gt.s32 _p112,_r160,0;mov.b32 _r347,_r55;@_p112 bra _L38;bra.uni _L37;_L38: .pragma "nounroll";add.s32 _r54,_r347,16;setp.gt.s32 _p107,_r54,0;mov.b32 _r373,0;mov.b32 _r367,_r373;
-mov.b32 _r368,_r373;mov.b32 _r369,_r373;mov.b32 _r370,_r373;mov.b32 _r371,_r373;mov.b32 _r372,_r373;mov.b32 _r361,_r373;mov.b32 _r366,_r373;@_p107 bra _L41;bra.uni _L42;_L41: add.s64 _d133,_d231,-16;
-ld.global.v4.u32 {_r366,_r361,_r372,_r371},[_d133];ld.global.v4.u32 {_r370,_r369,_r368,_r367},[_d231];_L42: setp.lt.s32 _p108,_r54,17;mov.b32 _r57,_r373;mov.b32 _r58,_r373;mov.b32 _r59,_r373;
-mov.b32 _r60,_r373;mov.b32 _r61,_r373;mov.b32 _r62,_r373;mov.b32 _r356,_r373;@_p108 bra _L43;ld.global.v4.u32 {_r356,_r62,_r61,_r60},[_d231];add.s64 _d134,_d231,16;
-ld.global.v4.u32 {_r59,_r58,_r57,_r373},[_d134];_L43: and.b32 _r63,_r53,8;setp.eq.b32 _p109,_r63,0;mov.b32 _r357,_r369;mov.b32 _r358,_r370;mov.b32 _r359,_r371;mov.b32 _r360,_r372;@_p109 bra _L44;
-mov.b32 _r357,_r367;mov.b32 _r358,_r368;mov.b32 _r359,_r369;mov.b32 _r360,_r370;mov.b32 _r361,_r371;mov.b32 _r366,_r372;_L44: and.b32 _r56,_r53,4;setp.eq.b32 _p110,_r56,0;mov.b32 _r362,_r358;
-mov.b32 _r363,_r359;mov.b32 _r364,_r360;mov.b32 _r365,_r361;@_p110 bra _L45;mov.b32 _r362,_r357;mov.b32 _r363,_r358;mov.b32 _r364,_r359;mov.b32 _r365,_r360;mov.b32 _r366,_r361;_L45:
-shl.b32 _r155,_r53,3;and.b32 _r154,_r155,24;shf.r.wrap.b32 _r150,_r366,_r365,_r154;shf.r.wrap.b32 _r151,_r365,_r364,_r154;shf.r.wrap.b32 _r152,_r364,_r363,_r154;shf.r.wrap.b32 _r153,_r363,_r362,_r154;
-st.global.v4.u32 [_d232],{_r150,_r151,_r152,_r153};setp.gt.s32 _p111,_r347,0;@_p111 bra _L46;bra.uni _L40;_L46: mov.b32 _r348,_r58;mov.b32 _r349,_r59;mov.b32 _r350,_r60;mov.b32 _r351,_r61;
-@_p109 bra _L47;mov.b32 _r348,_r373;mov.b32 _r349,_r57;mov.b32 _r350,_r58;mov.b32 _r351,_r59;mov.b32 _r62,_r60;mov.b32 _r356,_r61;_L47: mov.b32 _r352,_r349;mov.b32 _r353,_r350;mov.b32 _r354,_r351;
-mov.b32 _r355,_r62;@_p110 bra _L39;mov.b32 _r352,_r348;mov.b32 _r353,_r349;mov.b32 _r354,_r350;mov.b32 _r355,_r351;mov.b32 _r356,_r62;bra.uni _L39;_L35: setp.lt.s32 _p113,_r45,16;@_p113 bra _L37;
-add.s32 _r161,_r42,_r41;cvt.u64.u32 _d136,_r161;min.u64 _d23,_d226,_d136;min.u32 _r162,_r161,_r40;sub.s32 _r163,_r40,_r162;min.u32 _r164,_r163,_r44;sub.s32 _r165,_r40,_r164;sub.s32 _r166,_r165,_r162;
-and.b32 _r167,_r166,-16;add.s32 _r334,_r167,-48;mov.b64 _d229,_d227;mov.b64 _d230,_d228;bra.uni _L48;_L49: add.s64 _d230,_d230,64;add.s64 _d229,_d229,64;add.s32 _r52,_r334,-64;add.s32 _r174,_r334,-16;
-setp.gt.s32 _p120,_r174,0;mov.b32 _r334,_r52;@_p120 bra _L48;bra.uni _L37;_L48: .pragma "nounroll";add.s64 _d137,_d23,_d229;add.s32 _r51,_r334,48;ld.global.v4.u32 {_r168,_r169,_r170,_r171},[_d137];
-setp.gt.s32 _p114,_r51,16;mov.b32 _r339,0;mov.b32 _r335,_r339;mov.b32 _r336,_r339;mov.b32 _r337,_r339;mov.b32 _r338,_r339;@_p114 bra _L50;bra.uni _L51;_L50: add.s64 _d138,_d137,16;
-ld.global.v4.u32 {_r335,_r336,_r337,_r338},[_d138];_L51: setp.lt.s32 _p115,_r51,33;mov.b32 _r340,_r339;mov.b32 _r341,_r339;mov.b32 _r342,_r339;@_p115 bra _L52;add.s64 _d139,_d137,32;
-ld.global.v4.u32 {_r339,_r340,_r341,_r342},[_d139];_L52: setp.lt.s32 _p116,_r51,49;mov.b32 _r343,0;mov.b32 _r344,_r343;mov.b32 _r345,_r343;mov.b32 _r346,_r343;@_p116 bra _L53;add.s64 _d140,_d137,48;
-ld.global.v4.u32 {_r343,_r344,_r345,_r346},[_d140];_L53: add.s64 _d24,_d23,_d230;st.global.v4.u32 [_d24],{_r168,_r169,_r170,_r171};add.s32 _r172,_r334,32;setp.gt.s32 _p117,_r172,0;@_p117 bra _L54;
-bra.uni _L55;_L54: add.s64 _d141,_d24,16;st.global.v4.u32 [_d141],{_r335,_r336,_r337,_r338};_L55: add.s32 _r173,_r334,16;setp.lt.s32 _p118,_r173,1;@_p118 bra _L56;add.s64 _d142,_d24,32;
-st.global.v4.u32 [_d142],{_r339,_r340,_r341,_r342};_L56: setp.lt.s32 _p119,_r334,1;@_p119 bra _L49;add.s64 _d143,_d24,48;st.global.v4.u32 [_d143],{_r343,_r344,_r345,_r346};bra.uni _L49;_L37:
-sub.s64 _d226,_d226,_d21;setp.eq.b64 _p121,_d226,0;@_p121 bra _L24;add.s64 _d228,_d228,_d21;add.s64 _d227,_d227,_d21;bra.uni _L26;_L21: cvt.u64.u32 _d113,_r330;shl.b64 _d114,_d113,32;
-or.b64 _d233,_d114,1;_L25: { .reg .b32 tmp; mov.b64 {tmp,_r175},_d233; }and.b64 _d144,_d233,1;setp.ne.b64 _p122,_d144,0;and.b64 _d145,_d233,257;setp.ne.b64 _p123,_d145,0;selp.b32 _r374,_r175,26,_p122;
-@_p123 bra _L9;ld.relaxed.gpu.global.u64 _d146,[_d20];ld.relaxed.gpu.global.u64 _d147,[_d148];{ .reg .b32 tmp; mov.b64 {tmp,_r176},_d147; }setp.gt.u64 _p124,_d147,111669149695;
-selp.b32 _r64,24,_r176,_p124;setp.eq.b32 _p125,_r64,0;@_p125 bra _L57;mov.b32 _r329,7;setp.eq.b32 _p126,_r64,6;@_p126 bra _L58;setp.eq.b32 _p127,_r64,10;@_p127 bra _L58;mov.b32 _r329,_r64;
-bra.uni _L58;_L57: mov.b32 _r329,26;_L58: setp.eq.b32 _p128,_r329,26;selp.b32 _r177,0,_r329,_p128;setp.eq.b32 _p129,_r177,0;selp.b32 _r374,26,_r177,_p129;bra.uni _L9;_L11: setp.ne.b32 _p132,_r374,26;
-@_p132 bra _L0;ld.b64 _d151,[_d25];ld.b32 _r179,[_d25+8];ld.relaxed.gpu.global.v2.u64 {_d149,_d150},[_d151];add.s64 _d154,_d151,16;ld.relaxed.gpu.global.v2.u64 {_d152,_d153},[_d154];
-add.s64 _d157,_d151,32;ld.relaxed.gpu.global.v2.u64 {_d155,_d156},[_d157];shr.u64 _d158,_d153,40;cvt.u32.u64 _r180,_d158;setp.eq.b32 _p133,_r180,_r179;mov.b32 _r324,2;@_p133 bra _L59;bra.uni _L60;
-_L59: mul.wide.u32 _d161,_r66,640;add.s64 _d1,_d152,_d161;add.s64 _d160,_d1,384;ld.relaxed.gpu.global.u64 _d159,[_d160];{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d159; }
-setp.gt.u64 _p134,_d159,111669149695;selp.b32 _r1,24,_r181,_p134;setp.eq.b32 _p135,_r1,0;@_p135 bra _L61;mov.b32 _r324,7;setp.eq.b32 _p136,_r1,10;@_p136 bra _L62;setp.ne.b32 _p137,_r1,6;
-@_p137 bra _L63;bra.uni _L62;_L63: mov.b32 _r324,_r1;bra.uni _L62;_L61: mov.b32 _r324,26;_L62: setp.eq.b32 _p138,_r324,26;@_p138 bra _L64;bra.uni _L60;_L64: setp.ne.b32 _p139,_r67,0;mov.b32 _r324,26;
-@_p139 bra _L60;bra.uni _L65;_L60: setp.eq.b32 _p192,_r324,26;selp.b32 _r310,0,_r324,_p192;setp.eq.b32 _p193,_r310,0;selp.b32 _r374,26,_r310,_p193;_L0: setp.eq.b32 _p194,_r374,26;
-selp.b32 _r311,0,_r374,_p194;mov.b32 _v0,_r311;bra _end;_L65: ld.relaxed.gpu.global.u64 _d162,[_d1];and.b64 _d163,_d162,4294967288;setp.eq.b64 _p140,_d163,0;@_p140 bra _L60;ld.b64 _d2,[_d1+136];
-ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r2,_r3,_r4,_r182},[_d1+160];mov.b64 _d165,2;atom.release.gpu.global.or.b64 _d164,[_d1],_d165;and.b64 _d166,_d164,2;setp.ne.b64 _p141,_d166,0;@_p141 bra _L60;
-and.b64 _d167,_d164,1;setp.ne.b64 _p142,_d167,0;not.pred _p143,_p142;@_p143 bra _L66;mov.u64 _d222,%%globaltimer;ld.relaxed.gpu.global.u64 _d168,[_d1];and.b64 _d169,_d168,1;setp.ne.b64 _p144,_d169,0;
-not.pred _p145,_p144;@_p145 bra _L66;bra.uni _L67;_L66: mov.b64 _d181,3;atom.acquire.gpu.global.xor.b64 _d180,[_d1],_d181;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d180; }cvt.u32.u64 _r185,_d180;
-shr.u32 _r186,_r185,3;sub.s32 _r6,_r5,_r186;shr.u64 _d182,_d180,2;and.b64 _d183,_d182,1;setp.ne.b64 _p156,_d183,0;setp.eq.b32 _p157,_r186,0;or.pred _p158,_p156,_p157;mov.b32 _r317,_r6;@_p158 bra _L68;
-bra.uni _L69;_L68: setp.eq.b32 _p189,_r317,_r6;@_p189 bra _L70;and.b32 _r26,_r4,1;setp.eq.b32 _p190,_r26,0;@_p190 bra _L71;bra.uni _L72;_L71: fence.acq_rel.gpu;bra.uni _L73;_L74:
-setp.lt.s32 _p188,_r315,0;@_p188 bra _L69;bra.uni _L68;_L69: .pragma "nounroll";add.s32 _r8,_r2,-1;and.b32 _r187,_r317,_r8;shr.u32 _r188,_r187,5;mul.wide.u32 _d200,_r188,8;add.s64 _d185,_d2,_d200;
-ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r189,_r317,32;and.b32 _r190,_r189,_r8;shr.u32 _r191,_r190,5;mul.wide.u32 _d201,_r191,8;add.s64 _d187,_d2,_d201;ld.relaxed.gpu.global.u64 _d186,[_d187];
-add.s32 _r192,_r317,64;and.b32 _r193,_r192,_r8;shr.u32 _r194,_r193,5;mul.wide.u32 _d202,_r194,8;add.s64 _d189,_d2,_d202;ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r195,_r317,96;
-and.b32 _r196,_r195,_r8;shr.u32 _r197,_r196,5;mul.wide.u32 _d203,_r197,8;add.s64 _d191,_d2,_d203;ld.relaxed.gpu.global.u64 _d190,[_d191];add.s32 _r198,_r317,128;and.b32 _r199,_r198,_r8;
-shr.u32 _r200,_r199,5;mul.wide.u32 _d204,_r200,8;add.s64 _d193,_d2,_d204;ld.relaxed.gpu.global.u64 _d192,[_d193];add.s32 _r201,_r317,160;and.b32 _r202,_r201,_r8;shr.u32 _r203,_r202,5;
-mul.wide.u32 _d205,_r203,8;add.s64 _d195,_d2,_d205;ld.relaxed.gpu.global.u64 _d194,[_d195];add.s32 _r204,_r317,192;and.b32 _r205,_r204,_r8;shr.u32 _r206,_r205,5;mul.wide.u32 _d206,_r206,8;
-add.s64 _d197,_d2,_d206;ld.relaxed.gpu.global.u64 _d196,[_d197];add.s32 _r207,_r317,224;and.b32 _r208,_r207,_r8;shr.u32 _r209,_r208,5;mul.wide.u32 _d207,_r209,8;add.s64 _d199,_d2,_d207;
-ld.relaxed.gpu.global.u64 _d198,[_d199];cvt.u32.u64 _r210,_d184;max.u32 _r16,_r2,32;and.b32 _r211,_r317,_r16;setp.ne.b32 _p159,_r211,0;selp.b32 _r212,-1,0,_p159;xor.b32 _r213,_r210,_r212;
-and.b32 _r214,_r317,31;shr.u32 _r215,_r213,_r214;not.b32 _r17,_r215;setp.eq.b32 _p160,_r17,0;mov.b32 _r313,32;@_p160 bra _L75;add.s32 _r216,_r17,-1;not.b32 _r217,_r17;and.b32 _r218,_r217,_r216;
-popc.b32 _r313,_r218;_L75: and.b32 _r15,_r317,-32;add.s32 _r317,_r313,_r317;sub.s32 _r219,_r317,_r15;add.s32 _r220,_r219,-32;setp.lt.s32 _p161,_r220,0;@_p161 bra _L76;cvt.u32.u64 _r221,_d186;
-and.b32 _r222,_r317,_r16;setp.ne.b32 _p162,_r222,0;selp.b32 _r223,-1,0,_p162;xor.b32 _r224,_r221,_r223;and.b32 _r225,_r317,31;shr.u32 _r226,_r224,_r225;not.b32 _r19,_r226;setp.eq.b32 _p163,_r19,0;
-mov.b32 _r316,32;@_p163 bra _L77;add.s32 _r227,_r19,-1;not.b32 _r228,_r19;and.b32 _r229,_r228,_r227;popc.b32 _r316,_r229;_L77: add.s32 _r317,_r316,_r317;_L76: sub.s32 _r230,_r317,_r15;
-add.s32 _r231,_r230,-64;setp.lt.s32 _p164,_r231,0;@_p164 bra _L78;cvt.u32.u64 _r9,_d188;and.b32 _r232,_r317,_r16;setp.ne.b32 _p165,_r232,0;selp.b32 _r233,-1,0,_p165;xor.b32 _r234,_r9,_r233;
-and.b32 _r235,_r317,31;shr.u32 _r236,_r234,_r235;not.b32 _r20,_r236;setp.eq.b32 _p166,_r20,0;mov.b32 _r318,32;@_p166 bra _L79;add.s32 _r237,_r20,-1;not.b32 _r238,_r20;and.b32 _r239,_r238,_r237;
-popc.b32 _r318,_r239;_L79: add.s32 _r317,_r318,_r317;_L78: sub.s32 _r240,_r317,_r15;add.s32 _r241,_r240,-96;setp.lt.s32 _p167,_r241,0;@_p167 bra _L80;cvt.u32.u64 _r10,_d190;and.b32 _r242,_r317,_r16;
-setp.ne.b32 _p168,_r242,0;selp.b32 _r243,-1,0,_p168;xor.b32 _r244,_r10,_r243;and.b32 _r245,_r317,31;shr.u32 _r246,_r244,_r245;not.b32 _r21,_r246;setp.eq.b32 _p169,_r21,0;mov.b32 _r319,32;
-@_p169 bra _L81;add.s32 _r247,_r21,-1;not.b32 _r248,_r21;and.b32 _r249,_r248,_r247;popc.b32 _r319,_r249;_L81: add.s32 _r317,_r319,_r317;_L80: sub.s32 _r250,_r317,_r15;add.s32 _r251,_r250,-128;
-setp.lt.s32 _p170,_r251,0;@_p170 bra _L82;cvt.u32.u64 _r11,_d192;and.b32 _r252,_r317,_r16;setp.ne.b32 _p171,_r252,0;selp.b32 _r253,-1,0,_p171;xor.b32 _r254,_r11,_r253;and.b32 _r255,_r317,31;
-shr.u32 _r256,_r254,_r255;not.b32 _r22,_r256;setp.eq.b32 _p172,_r22,0;mov.b32 _r320,32;@_p172 bra _L83;add.s32 _r257,_r22,-1;not.b32 _r258,_r22;and.b32 _r259,_r258,_r257;popc.b32 _r320,_r259;_L83:
-add.s32 _r317,_r320,_r317;_L82: sub.s32 _r260,_r317,_r15;add.s32 _r261,_r260,-160;setp.lt.s32 _p173,_r261,0;@_p173 bra _L84;cvt.u32.u64 _r12,_d194;and.b32 _r262,_r317,_r16;setp.ne.b32 _p174,_r262,0;
-selp.b32 _r263,-1,0,_p174;xor.b32 _r264,_r12,_r263;and.b32 _r265,_r317,31;shr.u32 _r266,_r264,_r265;not.b32 _r23,_r266;setp.eq.b32 _p175,_r23,0;mov.b32 _r321,32;@_p175 bra _L85;add.s32 _r267,_r23,-1;
-not.b32 _r268,_r23;and.b32 _r269,_r268,_r267;popc.b32 _r321,_r269;_L85: add.s32 _r317,_r321,_r317;_L84: sub.s32 _r270,_r317,_r15;add.s32 _r271,_r270,-192;setp.lt.s32 _p176,_r271,0;@_p176 bra _L86;
-cvt.u32.u64 _r13,_d196;and.b32 _r272,_r317,_r16;setp.ne.b32 _p177,_r272,0;selp.b32 _r273,-1,0,_p177;xor.b32 _r274,_r13,_r273;and.b32 _r275,_r317,31;shr.u32 _r276,_r274,_r275;not.b32 _r24,_r276;
-setp.eq.b32 _p178,_r24,0;mov.b32 _r322,32;@_p178 bra _L87;add.s32 _r277,_r24,-1;not.b32 _r278,_r24;and.b32 _r279,_r278,_r277;popc.b32 _r322,_r279;_L87: add.s32 _r317,_r322,_r317;_L86:
-sub.s32 _r280,_r317,_r15;add.s32 _r281,_r280,-224;setp.lt.s32 _p179,_r281,0;@_p179 bra _L88;cvt.u32.u64 _r14,_d198;and.b32 _r282,_r317,_r16;setp.ne.b32 _p180,_r282,0;selp.b32 _r283,-1,0,_p180;
-xor.b32 _r284,_r14,_r283;and.b32 _r285,_r317,31;shr.u32 _r286,_r284,_r285;not.b32 _r25,_r286;setp.eq.b32 _p181,_r25,0;mov.b32 _r323,32;@_p181 bra _L89;add.s32 _r287,_r25,-1;not.b32 _r288,_r25;
-and.b32 _r289,_r288,_r287;popc.b32 _r323,_r289;_L89: add.s32 _r317,_r323,_r317;_L88: add.s32 _r290,_r15,256;setp.ne.b32 _p182,_r317,_r290;sub.s32 _r315,_r317,_r5;setp.lt.s32 _p183,_r315,0;
-and.pred _p184,_p182,_p183;@_p184 bra _L90;bra.uni _L74;_L90: and.b32 _r291,_r317,31;or.b32 _r292,_r291,32;mov.b64 _d211,1;shl.b64 _d210,_d211,_r292;and.b32 _r293,_r317,_r8;shr.u32 _r294,_r293,5;
-mul.wide.u32 _d212,_r294,8;add.s64 _d209,_d2,_d212;atom.relaxed.gpu.global.or.b64 _d208,[_d209],_d210;and.b32 _r295,_r317,_r16;setp.ne.b32 _p185,_r295,0;cvt.u32.u64 _r296,_d208;
-selp.b32 _r297,-1,0,_p185;xor.b32 _r298,_r296,_r297;shr.u32 _r299,_r298,_r291;not.b32 _r18,_r299;setp.eq.b32 _p186,_r18,0;mov.b32 _r314,32;@_p186 bra _L91;add.s32 _r300,_r18,-1;not.b32 _r301,_r18;
-and.b32 _r302,_r301,_r300;popc.b32 _r314,_r302;_L91: setp.eq.b32 _p187,_r314,0;@_p187 bra _L68;add.s32 _r317,_r314,_r317;sub.s32 _r315,_r317,_r5;bra.uni _L74;_L67: mov.b32 _r312,0;bra.uni _L92;_L93:
-ld.relaxed.gpu.global.u64 _d175,[_d1];and.b64 _d176,_d175,1;setp.ne.b64 _p149,_d176,0;not.pred _p150,_p149;@_p150 bra _L66;_L92: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d222;
-ld.b64 _d170,[_d1+192];ld.b64 _d171,[_d170];shr.u64 _d172,_d171,3;setp.le.u64 _p146,_d6,_d172;@_p146 bra _L94;add.s32 _r312,_r312,1;setp.eq.b32 _p147,_r312,8;mov.b64 _d222,_d5;@_p147 bra _L95;_L94:
-setp.gt.u64 _p148,_d6,32000;@_p148 bra _L96;bra.uni _L93;_L96: shr.u64 _d173,_d6,7;min.u64 _d174,_d173,4000;cvt.u32.u64 _r183,_d174;nanosleep.u32 _r183;bra.uni _L93;_L72: fence.acq_rel.sys;_L73:
-and.b32 _r304,_r317,65535;prmt.b32 _r303,_r304,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r303;setp.eq.b64 _p191,_d4,0;@_p191 bra _L70;@_p190 bra _L97;bra.uni _L98;_L97: fence.acq_rel.gpu;bra.uni _L99;
-_L98: fence.acq_rel.sys;_L99: shr.u32 _r305,_r303,8;prmt.b32 _r306,_r3,0,0x123U;shr.u32 _r307,_r306,8;cvt.u64.u32 _d214,_r307;shl.b64 _d215,_d214,32;cvt.u64.u32 _d216,_r305;or.b64 _d213,_d215,_d216;
-st.mmio.relaxed.sys.global.u64 [_d4],_d213;_L70: sub.s32 _r309,_r317,_r6;mul.wide.u32 _d219,_r309,8;not.b64 _d220,_d219;mov.u32 _r308,%%lanemask_lt; shr.u32 _r308,_r308,31;cvt.u64.u32 _d221,_r308;
-or.b64 _d218,_d221,_d220;atom.release.gpu.global.add.u64 _d217,[_d1],_d218;bra.uni _L60;_L95: ld.relaxed.gpu.global.u64 _d223,[_d160];_L100: .pragma "nounroll";shr.u64 _d7,_d223,32;
-setp.ne.b64 _p151,_d7,0;@_p151 bra _L101;or.b64 _d177,_d223,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d160],_d223,_d177;setp.eq.b64 _p155,_d8,_d223;mov.b32 _r324,6;mov.b64 _d223,_d8;
-@_p155 bra _L102;bra.uni _L100;_L101: cvt.u32.u64 _r184,_d7;setp.gt.u64 _p152,_d223,111669149695;selp.b32 _r7,24,_r184,_p152;mov.b32 _r324,7;setp.eq.b32 _p153,_r7,6;@_p153 bra _L102;
-setp.eq.b32 _p154,_r7,10;@_p154 bra _L102;mov.b32 _r324,_r7;_L102: mov.b64 _d179,4;atom.relaxed.gpu.global.or.b64 _d178,[_d1],_d179;bra.uni _L60;_end: mov.b32 %0,_v0;})ptx"
+selp.b32 _r374,0,_r114,_p82;bra.uni _L9;_L19: mov.b32 _r330,_r39;_L18: setp.ne.b32 _p96,_r330,26;@_p96 bra _L20;_L17: @_p5 bra _L21;bra.uni _L22;_L21: st.global.u64 [_d18],_d225;_L23:
+selp.b64 _d233,256,0,_p91;bra.uni _L24;_L22: setp.eq.b64 _p64,_d89,0;selp.b64 _d228,0,_d18,_p64;_L25: .pragma "nounroll";min.u64 _d21,_d226,1073741824;sub.s64 _d116,_d227,_d228;
+cvt.u32.u64 _r118,_d116;and.b32 _r40,_r118,15;cvt.u32.u64 _r41,_d21;cvt.u32.u64 _r119,_d228;neg.s32 _r120,_r119;and.b32 _r42,_r120,15;setp.lt.u32 _p97,_r42,_r40;selp.b32 _r43,16,0,_p97;
+or.b32 _r121,_r43,_r42;min.u32 _r44,_r121,_r41;sub.s32 _r122,_r41,_r44;neg.s32 _r123,_r118;and.b32 _r45,_r123,15;max.u32 _r124,_r122,_r45;sub.s32 _r46,_r124,_r45;and.b32 _r47,_r46,-16;
+or.b64 _d118,_d21,_d227;or.b64 _d119,_d118,_d228;cvt.u32.u64 _r48,_d119;and.b32 _r125,_r48,7;setp.ne.b32 _p98,_r125,0;setp.eq.b32 _p196,_r41,_r47;@_p98 bra _L26;bra.uni _L27;_L26: and.b32 _r126,_r48,3;
+setp.eq.b32 _p99,_r126,0;@_p99 bra _L28;@_p196 bra _L29;add.s32 _r127,_r43,_r42;min.u32 _r128,_r127,_r41;sub.s32 _r129,_r41,_r128;min.u32 _r130,_r129,_r45;add.s32 _r131,_r130,_r128;
+sub.s32 _r132,_r41,_r131;and.b32 _r133,_r132,-16;sub.s32 _r134,_r41,_r133;max.u32 _r50,_r134,1;mov.b32 _r332,0;_L30: .pragma "nounroll";setp.lt.u32 _p100,_r332,_r44;selp.b32 _r136,0,_r47,_p100;
+add.s32 _r137,_r136,_r332;cvt.u64.u32 _d122,_r137;add.s64 _d121,_d228,_d122;add.s64 _d120,_d227,_d122;ld.global.u8 _r135,[_d120];st.global.u8 [_d121],_r135;add.s32 _r332,_r332,1;
+setp.eq.b32 _p101,_r50,_r332;@_p101 bra _L29;bra.uni _L30;_L27: @_p196 bra _L29;sub.s32 _r49,_r41,_r47;mov.b32 _r331,0;_L31: .pragma "nounroll";setp.lt.u32 _p104,_r331,_r44;
+selp.b32 _r141,0,_r47,_p104;add.s32 _r142,_r141,_r331;cvt.u64.u32 _d129,_r142;add.s64 _d128,_d228,_d129;add.s64 _d127,_d227,_d129;ld.global.u64 _d126,[_d127];st.global.u64 [_d128],_d126;
+add.s32 _r331,_r331,8;setp.lt.u32 _p105,_r331,_r49;@_p105 bra _L31;bra.uni _L29;_L28: @_p196 bra _L29;sub.s32 _r51,_r41,_r47;mov.b32 _r333,0;_L32: .pragma "nounroll";setp.lt.u32 _p102,_r333,_r44;
+selp.b32 _r139,0,_r47,_p102;add.s32 _r140,_r139,_r333;cvt.u64.u32 _d125,_r140;add.s64 _d124,_d228,_d125;add.s64 _d123,_d227,_d125;ld.global.u32 _r138,[_d123];st.global.u32 [_d124],_r138;
+add.s32 _r333,_r333,4;setp.lt.u32 _p103,_r333,_r51;@_p103 bra _L32;_L29: setp.ne.b32 _p106,_r40,0;@_p106 bra _L33;bra.uni _L34;_L33: setp.gt.s32 _p107,_r46,15;@_p107 bra _L35;bra.uni _L36;_L35:
+cvt.u64.u32 _d117,_r44;add.s64 _d232,_d228,_d117;add.s64 _d22,_d227,_d117;cvt.u32.u64 _r54,_d22;add.s32 _r143,_r43,_r42;cvt.u64.u32 _d130,_r143;min.u64 _d131,_d226,_d130;add.s64 _d132,_d227,_d131;
+and.b64 _d133,_d132,-16;add.s64 _d231,_d133,16;min.u32 _r144,_r143,_r41;sub.s32 _r145,_r41,_r144;min.u32 _r146,_r145,_r45;sub.s32 _r147,_r41,_r146;sub.s32 _r148,_r147,_r144;and.b32 _r149,_r148,-16;
+add.s32 _r347,_r149,-16;bra.uni _L37;_L38: add.s64 _d136,_d232,16;shf.r.wrap.b32 _r156,_r356,_r355,_r154;shf.r.wrap.b32 _r157,_r355,_r354,_r154;shf.r.wrap.b32 _r158,_r354,_r353,_r154;
+shf.r.wrap.b32 _r159,_r353,_r352,_r154;st.global.v4.u32 [_d136],{_r156,_r157,_r158,_r159};_L39: add.s64 _d232,_d232,32;add.s64 _d231,_d231,32;add.s32 _r56,_r347,-32;add.s32 _r160,_r347,-16;
+setp.gt.s32 _p113,_r160,0;mov.b32 _r347,_r56;@_p113 bra _L37;bra.uni _L36;_L37: .pragma "nounroll";add.s32 _r55,_r347,16;setp.gt.s32 _p108,_r55,0;mov.b32 _r373,0;mov.b32 _r367,_r373;
+mov.b32 _r368,_r373;mov.b32 _r369,_r373;mov.b32 _r370,_r373;mov.b32 _r371,_r373;mov.b32 _r372,_r373;mov.b32 _r361,_r373;mov.b32 _r366,_r373;@_p108 bra _L40;bra.uni _L41;_L40: add.s64 _d134,_d231,-16;
+ld.global.v4.u32 {_r366,_r361,_r372,_r371},[_d134];ld.global.v4.u32 {_r370,_r369,_r368,_r367},[_d231];_L41: setp.lt.s32 _p109,_r55,17;mov.b32 _r58,_r373;mov.b32 _r59,_r373;mov.b32 _r60,_r373;
+mov.b32 _r61,_r373;mov.b32 _r62,_r373;mov.b32 _r63,_r373;mov.b32 _r356,_r373;@_p109 bra _L42;ld.global.v4.u32 {_r356,_r63,_r62,_r61},[_d231];add.s64 _d135,_d231,16;
+ld.global.v4.u32 {_r60,_r59,_r58,_r373},[_d135];_L42: and.b32 _r64,_r54,8;setp.eq.b32 _p110,_r64,0;mov.b32 _r357,_r369;mov.b32 _r358,_r370;mov.b32 _r359,_r371;mov.b32 _r360,_r372;@_p110 bra _L43;
+mov.b32 _r357,_r367;mov.b32 _r358,_r368;mov.b32 _r359,_r369;mov.b32 _r360,_r370;mov.b32 _r361,_r371;mov.b32 _r366,_r372;_L43: and.b32 _r57,_r54,4;setp.eq.b32 _p111,_r57,0;mov.b32 _r362,_r358;
+mov.b32 _r363,_r359;mov.b32 _r364,_r360;mov.b32 _r365,_r361;@_p111 bra _L44;mov.b32 _r362,_r357;mov.b32 _r363,_r358;mov.b32 _r364,_r359;mov.b32 _r365,_r360;mov.b32 _r366,_r361;_L44:
+shl.b32 _r155,_r54,3;and.b32 _r154,_r155,24;shf.r.wrap.b32 _r150,_r366,_r365,_r154;shf.r.wrap.b32 _r151,_r365,_r364,_r154;shf.r.wrap.b32 _r152,_r364,_r363,_r154;shf.r.wrap.b32 _r153,_r363,_r362,_r154;
+st.global.v4.u32 [_d232],{_r150,_r151,_r152,_r153};setp.gt.s32 _p112,_r347,0;@_p112 bra _L45;bra.uni _L39;_L45: mov.b32 _r348,_r59;mov.b32 _r349,_r60;mov.b32 _r350,_r61;mov.b32 _r351,_r62;
+@_p110 bra _L46;mov.b32 _r348,_r373;mov.b32 _r349,_r58;mov.b32 _r350,_r59;mov.b32 _r351,_r60;mov.b32 _r63,_r61;mov.b32 _r356,_r62;_L46: mov.b32 _r352,_r349;mov.b32 _r353,_r350;mov.b32 _r354,_r351;
+mov.b32 _r355,_r63;@_p111 bra _L38;mov.b32 _r352,_r348;mov.b32 _r353,_r349;mov.b32 _r354,_r350;mov.b32 _r355,_r351;mov.b32 _r356,_r63;bra.uni _L38;_L34: setp.lt.s32 _p114,_r46,16;@_p114 bra _L36;
+add.s32 _r161,_r43,_r42;cvt.u64.u32 _d137,_r161;min.u64 _d23,_d226,_d137;min.u32 _r162,_r161,_r41;sub.s32 _r163,_r41,_r162;min.u32 _r164,_r163,_r45;sub.s32 _r165,_r41,_r164;sub.s32 _r166,_r165,_r162;
+and.b32 _r167,_r166,-16;add.s32 _r334,_r167,-48;mov.b64 _d229,_d227;mov.b64 _d230,_d228;bra.uni _L47;_L48: add.s64 _d230,_d230,64;add.s64 _d229,_d229,64;add.s32 _r53,_r334,-64;add.s32 _r174,_r334,-16;
+setp.gt.s32 _p121,_r174,0;mov.b32 _r334,_r53;@_p121 bra _L47;bra.uni _L36;_L47: .pragma "nounroll";add.s64 _d138,_d23,_d229;add.s32 _r52,_r334,48;ld.global.v4.u32 {_r168,_r169,_r170,_r171},[_d138];
+setp.gt.s32 _p115,_r52,16;mov.b32 _r339,0;mov.b32 _r335,_r339;mov.b32 _r336,_r339;mov.b32 _r337,_r339;mov.b32 _r338,_r339;@_p115 bra _L49;bra.uni _L50;_L49: add.s64 _d139,_d138,16;
+ld.global.v4.u32 {_r335,_r336,_r337,_r338},[_d139];_L50: setp.lt.s32 _p116,_r52,33;mov.b32 _r340,_r339;mov.b32 _r341,_r339;mov.b32 _r342,_r339;@_p116 bra _L51;add.s64 _d140,_d138,32;
+ld.global.v4.u32 {_r339,_r340,_r341,_r342},[_d140];_L51: setp.lt.s32 _p117,_r52,49;mov.b32 _r343,0;mov.b32 _r344,_r343;mov.b32 _r345,_r343;mov.b32 _r346,_r343;@_p117 bra _L52;add.s64 _d141,_d138,48;
+ld.global.v4.u32 {_r343,_r344,_r345,_r346},[_d141];_L52: add.s64 _d24,_d23,_d230;st.global.v4.u32 [_d24],{_r168,_r169,_r170,_r171};add.s32 _r172,_r334,32;setp.gt.s32 _p118,_r172,0;@_p118 bra _L53;
+bra.uni _L54;_L53: add.s64 _d142,_d24,16;st.global.v4.u32 [_d142],{_r335,_r336,_r337,_r338};_L54: add.s32 _r173,_r334,16;setp.lt.s32 _p119,_r173,1;@_p119 bra _L55;add.s64 _d143,_d24,32;
+st.global.v4.u32 [_d143],{_r339,_r340,_r341,_r342};_L55: setp.lt.s32 _p120,_r334,1;@_p120 bra _L48;add.s64 _d144,_d24,48;st.global.v4.u32 [_d144],{_r343,_r344,_r345,_r346};bra.uni _L48;_L36:
+sub.s64 _d226,_d226,_d21;setp.eq.b64 _p122,_d226,0;@_p122 bra _L23;add.s64 _d228,_d228,_d21;add.s64 _d227,_d227,_d21;bra.uni _L25;_L20: cvt.u64.u32 _d114,_r330;shl.b64 _d115,_d114,32;
+or.b64 _d233,_d115,1;_L24: { .reg .b32 tmp; mov.b64 {tmp,_r175},_d233; }and.b64 _d145,_d233,1;setp.ne.b64 _p123,_d145,0;and.b64 _d146,_d233,257;setp.eq.b64 _p124,_d146,0;selp.b32 _r374,_r175,26,_p123;
+@_p124 bra _L56;bra.uni _L9;_L56: ld.relaxed.gpu.global.u64 _d147,[_d20];ld.relaxed.gpu.global.u64 _d148,[_d111];{ .reg .b32 tmp; mov.b64 {tmp,_r176},_d148; }setp.gt.u64 _p125,_d148,111669149695;
+selp.b32 _r37,24,_r176,_p125;setp.eq.b32 _p126,_r37,0;@_p126 bra _L57;mov.b32 _r329,7;setp.eq.b32 _p127,_r37,10;@_p127 bra _L58;setp.ne.b32 _p128,_r37,6;@_p128 bra _L59;bra.uni _L58;_L59:
+mov.b32 _r329,_r37;bra.uni _L58;_L57: mov.b32 _r329,26;_L58: setp.eq.b32 _p129,_r329,26;selp.b32 _r177,0,_r329,_p129;setp.eq.b32 _p130,_r177,0;selp.b32 _r374,26,_r177,_p130;bra.uni _L9;_L11:
+setp.ne.b32 _p133,_r374,26;@_p133 bra _L0;ld.b64 _d151,[_d25];ld.b32 _r179,[_d25+8];ld.relaxed.gpu.global.v2.u64 {_d149,_d150},[_d151];add.s64 _d154,_d151,16;
+ld.relaxed.gpu.global.v2.u64 {_d152,_d153},[_d154];add.s64 _d157,_d151,32;ld.relaxed.gpu.global.v2.u64 {_d155,_d156},[_d157];shr.u64 _d158,_d153,40;cvt.u32.u64 _r180,_d158;
+setp.eq.b32 _p134,_r180,_r179;mov.b32 _r324,2;@_p134 bra _L60;bra.uni _L61;_L60: mul.wide.u32 _d161,_r66,640;add.s64 _d1,_d152,_d161;add.s64 _d160,_d1,384;ld.relaxed.gpu.global.u64 _d159,[_d160];
+{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d159; }setp.gt.u64 _p135,_d159,111669149695;selp.b32 _r1,24,_r181,_p135;setp.eq.b32 _p136,_r1,0;@_p136 bra _L62;mov.b32 _r324,7;setp.eq.b32 _p137,_r1,10;
+@_p137 bra _L63;setp.ne.b32 _p138,_r1,6;@_p138 bra _L64;bra.uni _L63;_L64: mov.b32 _r324,_r1;bra.uni _L63;_L62: mov.b32 _r324,26;_L63: setp.eq.b32 _p139,_r324,26;@_p139 bra _L65;bra.uni _L61;_L65:
+setp.ne.b32 _p140,_r67,0;mov.b32 _r324,26;@_p140 bra _L61;bra.uni _L66;_L61: setp.eq.b32 _p193,_r324,26;selp.b32 _r310,0,_r324,_p193;setp.eq.b32 _p194,_r310,0;selp.b32 _r374,26,_r310,_p194;_L0:
+setp.eq.b32 _p195,_r374,26;selp.b32 _r311,0,_r374,_p195;mov.b32 _v0,_r311;bra _end;_L66: ld.relaxed.gpu.global.u64 _d162,[_d1];and.b64 _d163,_d162,4294967288;setp.eq.b64 _p141,_d163,0;@_p141 bra _L61;
+ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r2,_r3,_r4,_r182},[_d1+160];mov.b64 _d165,2;atom.release.gpu.global.or.b64 _d164,[_d1],_d165;and.b64 _d166,_d164,2;
+setp.ne.b64 _p142,_d166,0;@_p142 bra _L61;and.b64 _d167,_d164,1;setp.ne.b64 _p143,_d167,0;not.pred _p144,_p143;@_p144 bra _L67;mov.u64 _d222,%%globaltimer;ld.relaxed.gpu.global.u64 _d168,[_d1];
+and.b64 _d169,_d168,1;setp.ne.b64 _p145,_d169,0;not.pred _p146,_p145;@_p146 bra _L67;bra.uni _L68;_L67: mov.b64 _d181,3;atom.acquire.gpu.global.xor.b64 _d180,[_d1],_d181;
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d180; }cvt.u32.u64 _r185,_d180;shr.u32 _r186,_r185,3;sub.s32 _r6,_r5,_r186;shr.u64 _d182,_d180,2;and.b64 _d183,_d182,1;setp.ne.b64 _p157,_d183,0;
+setp.eq.b32 _p158,_r186,0;or.pred _p159,_p157,_p158;mov.b32 _r317,_r6;@_p159 bra _L69;bra.uni _L70;_L69: setp.eq.b32 _p190,_r317,_r6;@_p190 bra _L71;and.b32 _r26,_r4,1;setp.eq.b32 _p191,_r26,0;
+@_p191 bra _L72;bra.uni _L73;_L72: fence.acq_rel.gpu;bra.uni _L74;_L75: setp.lt.s32 _p189,_r315,0;@_p189 bra _L70;bra.uni _L69;_L70: .pragma "nounroll";add.s32 _r8,_r2,-1;and.b32 _r187,_r317,_r8;
+shr.u32 _r188,_r187,5;mul.wide.u32 _d200,_r188,8;add.s64 _d185,_d2,_d200;ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r189,_r317,32;and.b32 _r190,_r189,_r8;shr.u32 _r191,_r190,5;
+mul.wide.u32 _d201,_r191,8;add.s64 _d187,_d2,_d201;ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r192,_r317,64;and.b32 _r193,_r192,_r8;shr.u32 _r194,_r193,5;mul.wide.u32 _d202,_r194,8;
+add.s64 _d189,_d2,_d202;ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r195,_r317,96;and.b32 _r196,_r195,_r8;shr.u32 _r197,_r196,5;mul.wide.u32 _d203,_r197,8;add.s64 _d191,_d2,_d203;
+ld.relaxed.gpu.global.u64 _d190,[_d191];add.s32 _r198,_r317,128;and.b32 _r199,_r198,_r8;shr.u32 _r200,_r199,5;mul.wide.u32 _d204,_r200,8;add.s64 _d193,_d2,_d204;
+ld.relaxed.gpu.global.u64 _d192,[_d193];add.s32 _r201,_r317,160;and.b32 _r202,_r201,_r8;shr.u32 _r203,_r202,5;mul.wide.u32 _d205,_r203,8;add.s64 _d195,_d2,_d205;
+ld.relaxed.gpu.global.u64 _d194,[_d195];add.s32 _r204,_r317,192;and.b32 _r205,_r204,_r8;shr.u32 _r206,_r205,5;mul.wide.u32 _d206,_r206,8;add.s64 _d197,_d2,_d206;
+ld.relaxed.gpu.global.u64 _d196,[_d197];add.s32 _r207,_r317,224;and.b32 _r208,_r207,_r8;shr.u32 _r209,_r208,5;mul.wide.u32 _d207,_r209,8;add.s64 _d199,_d2,_d207;
+ld.relaxed.gpu.global.u64 _d198,[_d199];cvt.u32.u64 _r210,_d184;max.u32 _r16,_r2,32;and.b32 _r211,_r317,_r16;setp.ne.b32 _p160,_r211,0;selp.b32 _r212,-1,0,_p160;xor.b32 _r213,_r210,_r212;
+and.b32 _r214,_r317,31;shr.u32 _r215,_r213,_r214;not.b32 _r17,_r215;setp.eq.b32 _p161,_r17,0;mov.b32 _r313,32;@_p161 bra _L76;add.s32 _r216,_r17,-1;not.b32 _r217,_r17;and.b32 _r218,_r217,_r216;
+popc.b32 _r313,_r218;_L76: and.b32 _r15,_r317,-32;add.s32 _r317,_r313,_r317;sub.s32 _r219,_r317,_r15;add.s32 _r220,_r219,-32;setp.lt.s32 _p162,_r220,0;@_p162 bra _L77;cvt.u32.u64 _r221,_d186;
+and.b32 _r222,_r317,_r16;setp.ne.b32 _p163,_r222,0;selp.b32 _r223,-1,0,_p163;xor.b32 _r224,_r221,_r223;and.b32 _r225,_r317,31;shr.u32 _r226,_r224,_r225;not.b32 _r19,_r226;setp.eq.b32 _p164,_r19,0;
+mov.b32 _r316,32;@_p164 bra _L78;add.s32 _r227,_r19,-1;not.b32 _r228,_r19;and.b32 _r229,_r228,_r227;popc.b32 _r316,_r229;_L78: add.s32 _r317,_r316,_r317;_L77: sub.s32 _r230,_r317,_r15;
+add.s32 _r231,_r230,-64;setp.lt.s32 _p165,_r231,0;@_p165 bra _L79;cvt.u32.u64 _r9,_d188;and.b32 _r232,_r317,_r16;setp.ne.b32 _p166,_r232,0;selp.b32 _r233,-1,0,_p166;xor.b32 _r234,_r9,_r233;
+and.b32 _r235,_r317,31;shr.u32 _r236,_r234,_r235;not.b32 _r20,_r236;setp.eq.b32 _p167,_r20,0;mov.b32 _r318,32;@_p167 bra _L80;add.s32 _r237,_r20,-1;not.b32 _r238,_r20;and.b32 _r239,_r238,_r237;
+popc.b32 _r318,_r239;_L80: add.s32 _r317,_r318,_r317;_L79: sub.s32 _r240,_r317,_r15;add.s32 _r241,_r240,-96;setp.lt.s32 _p168,_r241,0;@_p168 bra _L81;cvt.u32.u64 _r10,_d190;and.b32 _r242,_r317,_r16;
+setp.ne.b32 _p169,_r242,0;selp.b32 _r243,-1,0,_p169;xor.b32 _r244,_r10,_r243;and.b32 _r245,_r317,31;shr.u32 _r246,_r244,_r245;not.b32 _r21,_r246;setp.eq.b32 _p170,_r21,0;mov.b32 _r319,32;
+@_p170 bra _L82;add.s32 _r247,_r21,-1;not.b32 _r248,_r21;and.b32 _r249,_r248,_r247;popc.b32 _r319,_r249;_L82: add.s32 _r317,_r319,_r317;_L81: sub.s32 _r250,_r317,_r15;add.s32 _r251,_r250,-128;
+setp.lt.s32 _p171,_r251,0;@_p171 bra _L83;cvt.u32.u64 _r11,_d192;and.b32 _r252,_r317,_r16;setp.ne.b32 _p172,_r252,0;selp.b32 _r253,-1,0,_p172;xor.b32 _r254,_r11,_r253;and.b32 _r255,_r317,31;
+shr.u32 _r256,_r254,_r255;not.b32 _r22,_r256;setp.eq.b32 _p173,_r22,0;mov.b32 _r320,32;@_p173 bra _L84;add.s32 _r257,_r22,-1;not.b32 _r258,_r22;and.b32 _r259,_r258,_r257;popc.b32 _r320,_r259;_L84:
+add.s32 _r317,_r320,_r317;_L83: sub.s32 _r260,_r317,_r15;add.s32 _r261,_r260,-160;setp.lt.s32 _p174,_r261,0;@_p174 bra _L85;cvt.u32.u64 _r12,_d194;and.b32 _r262,_r317,_r16;setp.ne.b32 _p175,_r262,0;
+selp.b32 _r263,-1,0,_p175;xor.b32 _r264,_r12,_r263;and.b32 _r265,_r317,31;shr.u32 _r266,_r264,_r265;not.b32 _r23,_r266;setp.eq.b32 _p176,_r23,0;mov.b32 _r321,32;@_p176 bra _L86;add.s32 _r267,_r23,-1;
+not.b32 _r268,_r23;and.b32 _r269,_r268,_r267;popc.b32 _r321,_r269;_L86: add.s32 _r317,_r321,_r317;_L85: sub.s32 _r270,_r317,_r15;add.s32 _r271,_r270,-192;setp.lt.s32 _p177,_r271,0;@_p177 bra _L87;
+cvt.u32.u64 _r13,_d196;and.b32 _r272,_r317,_r16;setp.ne.b32 _p178,_r272,0;selp.b32 _r273,-1,0,_p178;xor.b32 _r274,_r13,_r273;and.b32 _r275,_r317,31;shr.u32 _r276,_r274,_r275;not.b32 _r24,_r276;
+setp.eq.b32 _p179,_r24,0;mov.b32 _r322,32;@_p179 bra _L88;add.s32 _r277,_r24,-1;not.b32 _r278,_r24;and.b32 _r279,_r278,_r277;popc.b32 _r322,_r279;_L88: add.s32 _r317,_r322,_r317;_L87:
+sub.s32 _r280,_r317,_r15;add.s32 _r281,_r280,-224;setp.lt.s32 _p180,_r281,0;@_p180 bra _L89;cvt.u32.u64 _r14,_d198;and.b32 _r282,_r317,_r16;setp.ne.b32 _p181,_r282,0;selp.b32 _r283,-1,0,_p181;
+xor.b32 _r284,_r14,_r283;and.b32 _r285,_r317,31;shr.u32 _r286,_r284,_r285;not.b32 _r25,_r286;setp.eq.b32 _p182,_r25,0;mov.b32 _r323,32;@_p182 bra _L90;add.s32 _r287,_r25,-1;not.b32 _r288,_r25;
+and.b32 _r289,_r288,_r287;popc.b32 _r323,_r289;_L90: add.s32 _r317,_r323,_r317;_L89: add.s32 _r290,_r15,256;setp.ne.b32 _p183,_r317,_r290;sub.s32 _r315,_r317,_r5;setp.lt.s32 _p184,_r315,0;
+and.pred _p185,_p183,_p184;@_p185 bra _L91;bra.uni _L75;_L91: and.b32 _r291,_r317,31;or.b32 _r292,_r291,32;mov.b64 _d211,1;shl.b64 _d210,_d211,_r292;and.b32 _r293,_r317,_r8;shr.u32 _r294,_r293,5;
+mul.wide.u32 _d212,_r294,8;add.s64 _d209,_d2,_d212;atom.relaxed.gpu.global.or.b64 _d208,[_d209],_d210;and.b32 _r295,_r317,_r16;setp.ne.b32 _p186,_r295,0;cvt.u32.u64 _r296,_d208;
+selp.b32 _r297,-1,0,_p186;xor.b32 _r298,_r296,_r297;shr.u32 _r299,_r298,_r291;not.b32 _r18,_r299;setp.eq.b32 _p187,_r18,0;mov.b32 _r314,32;@_p187 bra _L92;add.s32 _r300,_r18,-1;not.b32 _r301,_r18;
+and.b32 _r302,_r301,_r300;popc.b32 _r314,_r302;_L92: setp.eq.b32 _p188,_r314,0;@_p188 bra _L69;add.s32 _r317,_r314,_r317;sub.s32 _r315,_r317,_r5;bra.uni _L75;_L68: mov.b32 _r312,0;bra.uni _L93;_L94:
+ld.relaxed.gpu.global.u64 _d175,[_d1];and.b64 _d176,_d175,1;setp.ne.b64 _p150,_d176,0;not.pred _p151,_p150;@_p151 bra _L67;_L93: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d222;
+ld.b64 _d170,[_d1+192];ld.b64 _d171,[_d170];shr.u64 _d172,_d171,3;setp.le.u64 _p147,_d6,_d172;@_p147 bra _L95;add.s32 _r312,_r312,1;setp.eq.b32 _p148,_r312,8;mov.b64 _d222,_d5;@_p148 bra _L96;_L95:
+setp.gt.u64 _p149,_d6,32000;@_p149 bra _L97;bra.uni _L94;_L97: shr.u64 _d173,_d6,7;min.u64 _d174,_d173,4000;cvt.u32.u64 _r183,_d174;nanosleep.u32 _r183;bra.uni _L94;_L73: fence.acq_rel.sys;_L74:
+and.b32 _r304,_r317,65535;prmt.b32 _r303,_r304,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r303;setp.eq.b64 _p192,_d4,0;@_p192 bra _L71;@_p191 bra _L98;bra.uni _L99;_L98: fence.acq_rel.gpu;
+bra.uni _L100;_L99: fence.acq_rel.sys;_L100: shr.u32 _r305,_r303,8;prmt.b32 _r306,_r3,0,0x123U;shr.u32 _r307,_r306,8;cvt.u64.u32 _d214,_r307;shl.b64 _d215,_d214,32;cvt.u64.u32 _d216,_r305;
+or.b64 _d213,_d215,_d216;st.mmio.relaxed.sys.global.u64 [_d4],_d213;_L71: sub.s32 _r309,_r317,_r6;mul.wide.u32 _d219,_r309,8;not.b64 _d220,_d219;mov.u32 _r308,%%lanemask_lt; shr.u32 _r308,_r308,31;
+cvt.u64.u32 _d221,_r308;or.b64 _d218,_d221,_d220;atom.release.gpu.global.add.u64 _d217,[_d1],_d218;bra.uni _L61;_L96: ld.relaxed.gpu.global.u64 _d223,[_d160];_L101: .pragma "nounroll";
+shr.u64 _d7,_d223,32;setp.ne.b64 _p152,_d7,0;@_p152 bra _L102;or.b64 _d177,_d223,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d160],_d223,_d177;setp.eq.b64 _p156,_d8,_d223;mov.b32 _r324,6;
+mov.b64 _d223,_d8;@_p156 bra _L103;bra.uni _L101;_L102: cvt.u32.u64 _r184,_d7;setp.gt.u64 _p153,_d223,111669149695;selp.b32 _r7,24,_r184,_p153;mov.b32 _r324,7;setp.eq.b32 _p154,_r7,6;@_p154 bra _L103;
+setp.eq.b32 _p155,_r7,10;@_p155 bra _L103;mov.b32 _r324,_r7;_L103: mov.b64 _d179,4;atom.relaxed.gpu.global.or.b64 _d178,[_d1],_d179;bra.uni _L61;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -147,11 +148,11 @@ setp.eq.b32 _p154,_r7,10;@_p154 bra _L102;mov.b32 _r324,_r7;_L102: mov.b64 _d179
 
 PEAL_DEVICE peal_status_t peal_put_list_warp(const peal_list_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<253>;.reg .b32 _r<505>;.reg .b64 _d<279>;mov.b32 _r79,%4;mov.b32 _r80,1;mov.b32 _r81,-1;{ .reg .pred vote; setp.ne.u32 vote,_r80,0; vote.sync.ballot.b32 _r1,vote,_r81; }
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<253>;.reg .b32 _r<505>;.reg .b64 _d<278>;mov.b32 _r79,%4;mov.b32 _r80,1;mov.b32 _r81,-1;{ .reg .pred vote; setp.ne.u32 vote,_r80,0; vote.sync.ballot.b32 _r1,vote,_r81; }
 bar.warp.sync _r1;setp.gt.u32 _p5,_r79,1;mov.b32 _r504,_r80;@_p5 bra _L0;mov.b32 _r77,%2;setp.eq.b32 _p6,_r77,0;mov.b32 _r504,26;@_p6 bra _L0;mov.b64 _d36,%1;setp.ne.b64 _p7,_d36,0;
 and.b64 _d37,_d36,7;setp.eq.b64 _p8,_d37,0;and.pred _p9,_p7,_p8;mov.b32 _r504,_r80;@_p9 bra _L1;bra.uni _L0;_L1: mov.b32 _r78,%3;ld.b64 _d42,[_d36];ld.b64 _d9,[_d36+8];shr.u64 _d38,_d9,59;
 setp.ne.b64 _p10,_d38,5;setp.ne.b64 _p11,_d38,0;selp.b32 _r82,11,1,_p11;selp.b32 _r504,_r82,1,_p10;and.b64 _d39,_d9,-72057594037927936;setp.ne.b64 _p12,_d39,3314649325744685056;
-setp.eq.b64 _p13,_d42,0;mov.b32 _r437,0;or.pred _p14,_p13,_p12;@_p14 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d42,16;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];
+setp.eq.b64 _p13,_d42,0;mov.b32 _r437,0;or.pred _p14,_p12,_p13;@_p14 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d42,16;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];
 add.s64 _d48,_d42,32;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];shr.u64 _d49,_d44,40;cvt.u32.u64 _r83,_d49;cvt.u32.u64 _r84,_d9;setp.eq.b32 _p15,_r83,_r84;shr.u64 _d50,_d9,48;
 cvt.u32.u64 _r85,_d50;and.b32 _r86,_r85,255;setp.gt.u32 _p16,_r78,_r86;selp.b32 _r87,5,26,_p16;selp.b32 _r504,_r87,2,_p15;setp.ne.b32 _p17,_r504,26;@_p17 bra _L2;mov.u32 _r88,%%lanemask_lt;
 and.b32 _r89,_r88,_r1;popc.b32 _r434,_r89;setp.ge.u32 _p18,_r434,_r77;mov.b32 _r504,26;@_p18 bra _L2;mov.pred _p249,0;_L3: .pragma "nounroll";mul.wide.u32 _d51,_r434,56;add.s64 _d52,_d36,_d51;
@@ -179,159 +180,160 @@ setp.eq.b32 _p56,_r119,0;@_p56 bra _L9;setp.gt.u32 _p57,_r438,25;selp.b32 _r504,
 mov.u32 _r126,%%lanemask_lt;and.b32 _r31,_r126,_r1;popc.b32 _r127,_r31;and.b32 _r32,_r126,_r439;popc.b32 _r33,_r32;sub.s32 _r443,_r127,_r33;popc.b32 _r414,_r439;@_p59 bra _L12;add.s32 _r128,_r443,31;
 shr.u32 _r443,_r128,5;add.s32 _r129,_r442,31;shr.u32 _r442,_r129,5;add.s32 _r130,_r128,_r414;shr.u32 _r131,_r130,5;setp.eq.b32 _p60,_r443,_r131;selp.b32 _r441,0,_r77,_p60;mov.b32 _r440,0;bra.uni _L13;
 _L12: add.s32 _r132,_r77,-1;clz.b32 _r133,_r132;sub.s32 _r134,32,_r133;or.b32 _r135,_r442,1;clz.b32 _r136,_r135;xor.b32 _r137,_r136,31;max.u32 _r138,_r137,_r134;sub.s32 _r440,_r138,_r134;
-setp.eq.b32 _p61,_r439,0;shl.b32 _r139,_r77,_r440;selp.b32 _r441,0,_r139,_p61;_L13: setp.ge.u32 _p62,_r443,_r441;mov.b32 _r140,26;mov.b32 _r504,_r140;@_p62 bra _L14;shl.b32 _r34,_r33,2;
-shl.b32 _r35,_r33,3;mul.wide.u32 _d14,_r33,16;bra.uni _L15;_L16: shr.u64 _d99,_d17,59;setp.ne.b64 _p70,_d99,0;setp.ne.b64 _p71,_d99,5;shr.u64 _d100,_d16,59;setp.ne.b64 _p72,_d100,0;
-setp.ne.b64 _p73,_d100,5;selp.b32 _r146,11,1,_p72;selp.b32 _r147,_r146,1,_p73;selp.b32 _r148,11,1,_p70;selp.b32 _r149,_r148,1,_p71;selp.b32 _r150,0,_r149,_p2;selp.b32 _r504,_r150,_r147,_p1;_L17:
-setp.eq.b32 _p175,_r504,26;@_p175 bra _L18;bra.uni _L14;_L18: not.b32 _r270,_r442;min.u32 _r271,_r443,_r270;add.s32 _r443,_r271,_r442;setp.lt.u32 _p176,_r443,_r441;mov.b32 _r504,_r140;@_p176 bra _L15;
-bra.uni _L14;_L15: .pragma "nounroll";shr.u32 _r141,_r443,_r440;mul.wide.u32 _d87,_r141,56;add.s64 _d15,_d36,_d87;ld.b64 _d88,[_d15+48];shr.u64 _d89,_d88,_r440;or.b64 _d90,_d89,4095;
-add.s64 _d91,_d90,1;mov.b32 _r142,-1;shl.b32 _r143,_r142,_r440;not.b32 _r144,_r143;and.b32 _r145,_r443,_r144;cvt.u64.u32 _d92,_r145;mad.lo.s64 _d93,_d92,_d90,_d92;min.u64 _d18,_d88,_d93;
-sub.s64 _d94,_d88,_d18;min.u64 _d19,_d94,_d91;setp.ne.b64 _p63,_d19,0;@_p63 bra _L19;bra.uni _L18;_L19: ld.b64 _d103,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d112,[_d15+24];ld.b64 _d17,[_d15+32];
-ld.b64 _d95,[_d15+40];ld.b64 _d96,[_d15+16];@_p59 bra _L20;bar.warp.sync _r439;_L20: and.b64 _d97,_d16,-72057594037927936;setp.eq.b64 _p64,_d97,3314649325744685056;setp.ne.b64 _p65,_d103,0;
-and.pred _p1,_p64,_p65;and.b64 _d98,_d17,-72057594037927936;setp.eq.b64 _p66,_d98,3242591731706757120;setp.ne.b64 _p67,_d112,0;and.pred _p2,_p66,_p67;and.pred _p68,_p1,_p2;not.pred _p69,_p68;
-@_p69 bra _L16;add.s64 _d20,_d96,_d18;add.s64 _d21,_d95,_d18;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d106,_d103,16;ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];
-add.s64 _d109,_d103,32;ld.relaxed.gpu.global.v2.u64 {_d107,_d108},[_d109];ld.relaxed.gpu.global.v2.u64 {_d110,_d111},[_d112];add.s64 _d115,_d112,16;ld.relaxed.gpu.global.v2.u64 {_d113,_d114},[_d115];
-setp.eq.b64 _p74,_d107,0;xor.b64 _d117,_d17,_d16;and.b64 _d24,_d117,281470681743360;setp.ne.b64 _p75,_d24,0;cvt.u32.u64 _r152,_d16;shr.u64 _d119,_d105,39;cvt.u32.u64 _r153,_d119;shl.b32 _r154,_r152,1;
-setp.eq.b32 _p77,_r153,_r154;setp.ge.u64 _p78,_d102,_d20;sub.s64 _d120,_d102,_d20;setp.le.u64 _p79,_d19,_d120;and.pred _p80,_p78,_p79;and.pred _p3,_p80,_p77;shr.u64 _d121,_d114,40;
-cvt.u32.u64 _r156,_d121;cvt.u32.u64 _r157,_d17;setp.eq.b32 _p81,_r156,_r157;setp.ge.u64 _p82,_d111,_d21;sub.s64 _d122,_d111,_d21;setp.le.u64 _p83,_d19,_d122;and.pred _p84,_p82,_p83;
-and.pred _p85,_p84,_p81;and.pred _p86,_p3,_p85;not.pred _p87,_p86;shr.u64 _d123,_d16,48;cvt.u32.u64 _r159,_d123;and.b32 _r39,_r159,255;setp.gt.u32 _p88,_r78,_r39;or.pred _p89,_p75,_p87;
-or.pred _p90,_p88,_p89;or.pred _p250,_p74,_p90;@_p59 bra _L21;selp.b32 _r161,1,0,_p250;{ .reg .pred vote; setp.ne.u32 vote,_r161,0; vote.sync.ballot.b32 _r160,vote,_r439; }setp.ne.b32 _p250,_r160,0;
-_L21: @_p250 bra _L22;bra.uni _L23;_L22: shr.u64 _d118,_d105,40;cvt.u32.u64 _r151,_d118;setp.eq.b32 _p76,_r151,_r152;selp.b32 _r155,3,1,_p77;selp.b32 _r37,_r155,2,_p76;selp.b32 _r158,26,3,_p84;
-selp.b32 _r38,_r158,2,_p81;setp.ne.b64 _p165,_d107,0;setp.le.u32 _p166,_r78,_r39;setp.eq.b64 _p167,_d24,0;selp.b32 _r259,_r38,_r37,_p3;selp.b32 _r260,_r259,1,_p167;setp.eq.b32 _p168,_r260,26;
-selp.b32 _r261,26,25,_p165;selp.b32 _r262,_r261,5,_p166;selp.b32 _r445,_r262,_r260,_p168;@_p59 bra _L24;setp.ne.b32 _p169,_r445,26;selp.b32 _r264,1,0,_p169;
-{ .reg .pred vote; setp.ne.u32 vote,_r264,0; vote.sync.ballot.b32 _r263,vote,_r439; }setp.eq.b32 _p170,_r263,0;@_p170 bra _L24;setp.eq.b32 _p171,_r445,26;selp.b32 _r269,2,_r445,_p171;
-setp.eq.b32 _p172,_r439,0;mov.b32 _r444,32;@_p172 bra _L25;add.s32 _r265,_r439,-1;not.b32 _r266,_r439;and.b32 _r267,_r266,_r265;popc.b32 _r444,_r267;_L25: shfl.sync.idx.b32 _r268,_r269,_r444,31,_r439;
-setp.gt.u32 _p173,_r268,25;selp.b32 _r445,24,_r268,_p173;_L24: setp.eq.b32 _p174,_r445,26;selp.b32 _r504,0,_r445,_p174;bra.uni _L17;_L23: { .reg .b32 tmp; mov.b64 {tmp,_r36},_d105; }
-add.s64 _d23,_d110,_d21;and.b32 _r162,_r36,16;setp.eq.b32 _p91,_r162,0;mov.b32 _r504,26;mov.pred _p251,-1;@_p91 bra _L26;add.s64 _d124,_d108,_d20;sub.s64 _d125,_d124,_d23;setp.eq.b64 _p92,_d124,_d23;
-abs.s64 _d126,_d125;setp.ge.u64 _p93,_d126,_d19;or.pred _p251,_p92,_p93;selp.b32 _r504,26,1,_p251;_L26: not.pred _p94,_p251;@_p94 bra _L17;add.s64 _d116,_d107,_d20;selp.b64 _d22,0,_d116,_p74;
-setp.eq.b32 _p95,_r414,1;setp.eq.b64 _p96,_d19,8;and.pred _p97,_p95,_p96;or.b64 _d128,_d22,_d23;and.b64 _d129,_d128,7;setp.eq.b64 _p98,_d129,0;and.pred _p4,_p97,_p98;mov.b64 _d271,0;@_p4 bra _L27;
-bra.uni _L28;_L27: ld.global.u64 _d271,[_d23];_L28: mul.wide.u32 _d127,_r78,640;add.s64 _d25,_d104,_d127;setp.ne.b32 _p99,_r32,0;mov.pred _p252,0;@_p99 bra _L29;add.s64 _d131,_d25,384;
-ld.relaxed.gpu.global.u64 _d130,[_d131];{ .reg .b32 tmp; mov.b64 {tmp,_r163},_d130; }setp.gt.u64 _p100,_d130,111669149695;selp.b32 _r164,24,_r163,_p100;setp.eq.b32 _p252,_r164,0;
-ld.relaxed.gpu.global.u64 _d132,[_d25];_L29: @_p59 bra _L30;selp.b32 _r166,1,0,_p252;{ .reg .pred vote; setp.ne.u32 vote,_r166,0; vote.sync.ballot.b32 _r165,vote,_r439; }setp.ne.b32 _p252,_r165,0;
-_L30: @_p252 bra _L31;mov.b32 _r451,0;@_p99 bra _L32;add.s64 _d134,_d25,384;ld.relaxed.gpu.global.u64 _d133,[_d134];{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d133; }setp.gt.u64 _p101,_d133,111669149695;
-selp.b32 _r42,24,_r167,_p101;mov.b32 _r449,7;setp.eq.b32 _p102,_r42,10;@_p102 bra _L33;setp.eq.b32 _p103,_r42,6;@_p103 bra _L33;setp.ne.b32 _p104,_r42,0;@_p104 bra _L34;mov.b32 _r449,26;bra.uni _L33;
-_L34: mov.b32 _r449,_r42;_L33: setp.eq.b32 _p105,_r449,26;selp.b32 _r451,0,_r449,_p105;_L32: @_p59 bra _L35;bar.warp.sync _r439;setp.eq.b32 _p106,_r439,0;mov.b32 _r450,32;@_p106 bra _L36;
-add.s32 _r168,_r439,-1;not.b32 _r169,_r439;and.b32 _r170,_r169,_r168;popc.b32 _r450,_r170;_L36: shfl.sync.idx.b32 _r43,_r451,_r450,31,_r439;mov.b32 _r451,_r43;_L35: setp.gt.u32 _p107,_r451,25;
-selp.b32 _r44,24,_r451,_p107;setp.ne.b32 _p108,_r44,0;@_p108 bra _L37;bra.uni _L31;_L37: cvt.u64.u32 _d135,_r44;shl.b64 _d136,_d135,32;or.b64 _d278,_d136,1;bra.uni _L38;_L31: @_p4 bra _L39;
-bra.uni _L40;_L39: st.global.u64 [_d22],_d271;bra.uni _L41;_L40: setp.eq.b32 _p109,_r439,-1;@_p109 bra _L42;shl.b32 _r45,_r414,2;shl.b32 _r46,_r414,3;mul.wide.u32 _d26,_r414,16;_L43:
-.pragma "nounroll";min.u64 _d31,_d19,1073741824;sub.s64 _d137,_d23,_d22;cvt.u32.u64 _r171,_d137;and.b32 _r68,_r171,15;cvt.u32.u64 _r69,_d31;cvt.u32.u64 _r172,_d22;neg.s32 _r173,_r172;
-and.b32 _r70,_r173,15;setp.lt.u32 _p110,_r70,_r68;selp.b32 _r71,16,0,_p110;or.b32 _r174,_r71,_r70;min.u32 _r72,_r174,_r69;sub.s32 _r175,_r69,_r72;neg.s32 _r176,_r171;and.b32 _r177,_r176,15;
-max.u32 _r178,_r175,_r177;sub.s32 _r179,_r178,_r177;shr.u32 _r73,_r179,4;and.b32 _r74,_r179,-16;or.b64 _d139,_d31,_d23;or.b64 _d140,_d139,_d22;cvt.u32.u64 _r75,_d140;and.b32 _r180,_r75,7;
-setp.eq.b32 _p111,_r180,0;sub.s32 _r417,_r69,_r74;@_p111 bra _L44;and.b32 _r181,_r75,3;setp.eq.b32 _p112,_r181,0;@_p112 bra _L45;setp.ge.u32 _p113,_r33,_r417;mov.b32 _r489,_r33;@_p113 bra _L46;_L47:
-.pragma "nounroll";setp.lt.u32 _p114,_r489,_r72;selp.b32 _r183,0,_r74,_p114;add.s32 _r184,_r183,_r489;cvt.u64.u32 _d143,_r184;add.s64 _d142,_d22,_d143;add.s64 _d141,_d23,_d143;
-ld.global.u8 _r182,[_d141];st.global.u8 [_d142],_r182;add.s32 _r489,_r489,_r414;setp.lt.u32 _p115,_r489,_r417;@_p115 bra _L47;bra.uni _L46;_L44: setp.ge.u32 _p119,_r35,_r417;@_p119 bra _L46;
-mov.b32 _r488,_r35;_L48: .pragma "nounroll";setp.lt.u32 _p120,_r488,_r72;selp.b32 _r188,0,_r74,_p120;add.s32 _r189,_r188,_r488;cvt.u64.u32 _d150,_r189;add.s64 _d149,_d22,_d150;
-add.s64 _d148,_d23,_d150;ld.global.u64 _d147,[_d148];st.global.u64 [_d149],_d147;add.s32 _r488,_r488,_r46;setp.lt.u32 _p121,_r488,_r417;@_p121 bra _L48;bra.uni _L46;_L45: setp.ge.u32 _p116,_r34,_r417;
-@_p116 bra _L46;mov.b32 _r490,_r34;_L49: .pragma "nounroll";setp.lt.u32 _p117,_r490,_r72;selp.b32 _r186,0,_r74,_p117;add.s32 _r187,_r186,_r490;cvt.u64.u32 _d146,_r187;add.s64 _d145,_d22,_d146;
-add.s64 _d144,_d23,_d146;ld.global.u32 _r185,[_d144];st.global.u32 [_d145],_r185;add.s32 _r490,_r490,_r45;setp.lt.u32 _p118,_r490,_r417;@_p118 bra _L49;_L46: setp.ne.b32 _p122,_r68,0;
-shl.b32 _r415,_r414,4;sub.s32 _r416,_r73,_r33;@_p122 bra _L50;bra.uni _L51;_L50: shl.b32 _r492,_r416,4;setp.gt.s32 _p123,_r492,0;@_p123 bra _L52;bra.uni _L53;_L52: cvt.u64.u32 _d138,_r72;
-add.s64 _d32,_d23,_d138;cvt.u32.u64 _r76,_d32;add.s32 _r190,_r71,_r70;cvt.u64.u32 _d151,_r190;min.u64 _d152,_d19,_d151;add.s64 _d33,_d22,_d152;add.s64 _d153,_d23,_d152;and.b64 _d34,_d153,-16;
-mov.b64 _d277,_d14;bra.uni _L54;_L55: add.s64 _d35,_d33,_d277;shl.b32 _r204,_r76,3;and.b32 _r200,_r204,24;shf.r.wrap.b32 _r199,_r502,_r501,_r200;shf.r.wrap.b32 _r201,_r501,_r500,_r200;
-shf.r.wrap.b32 _r202,_r500,_r499,_r200;shf.r.wrap.b32 _r203,_r499,_r498,_r200;st.global.v4.u32 [_d35],{_r199,_r201,_r202,_r203};sub.s32 _r492,_r492,_r415;add.s64 _d277,_d277,_d26;
-setp.gt.s32 _p126,_r492,0;@_p126 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";add.s64 _d154,_d34,_d277;ld.global.v4.u32 {_r502,_r497,_r191,_r192},[_d154];add.s64 _d155,_d154,16;
-ld.global.v4.u32 {_r193,_r194,_r195,_r196},[_d155];and.b32 _r197,_r76,8;setp.eq.b32 _p124,_r197,0;mov.b32 _r493,_r194;mov.b32 _r494,_r193;mov.b32 _r495,_r192;mov.b32 _r496,_r191;@_p124 bra _L56;
-mov.b32 _r493,_r196;mov.b32 _r494,_r195;mov.b32 _r495,_r194;mov.b32 _r496,_r193;mov.b32 _r497,_r192;mov.b32 _r502,_r191;_L56: and.b32 _r198,_r76,4;setp.eq.b32 _p125,_r198,0;mov.b32 _r498,_r494;
-mov.b32 _r499,_r495;mov.b32 _r500,_r496;mov.b32 _r501,_r497;@_p125 bra _L55;mov.b32 _r498,_r493;mov.b32 _r499,_r494;mov.b32 _r500,_r495;mov.b32 _r501,_r496;mov.b32 _r502,_r497;bra.uni _L55;_L51:
-shl.b32 _r491,_r416,4;setp.lt.s32 _p127,_r491,1;@_p127 bra _L53;add.s32 _r205,_r71,_r70;cvt.u64.u32 _d156,_r205;min.u64 _d157,_d19,_d156;add.s64 _d276,_d14,_d157;_L57: .pragma "nounroll";
-add.s64 _d159,_d22,_d276;add.s64 _d158,_d23,_d276;ld.global.v4.u32 {_r206,_r207,_r208,_r209},[_d158];st.global.v4.u32 [_d159],{_r206,_r207,_r208,_r209};sub.s32 _r491,_r491,_r415;
-add.s64 _d276,_d276,_d26;setp.gt.s32 _p128,_r491,0;@_p128 bra _L57;_L53: sub.s64 _d19,_d19,_d31;setp.eq.b64 _p129,_d19,0;@_p129 bra _L41;add.s64 _d22,_d22,_d31;add.s64 _d23,_d23,_d31;bra.uni _L43;
-_L58: add.s64 _d22,_d22,_d27;add.s64 _d23,_d23,_d27;_L42: .pragma "nounroll";min.u64 _d27,_d19,1073741824;sub.s64 _d160,_d23,_d22;cvt.u32.u64 _r210,_d160;and.b32 _r47,_r210,15;cvt.u32.u64 _r48,_d27;
-cvt.u32.u64 _r211,_d22;neg.s32 _r212,_r211;and.b32 _r49,_r212,15;setp.lt.u32 _p130,_r49,_r47;selp.b32 _r50,16,0,_p130;or.b32 _r213,_r50,_r49;min.u32 _r51,_r213,_r48;sub.s32 _r214,_r48,_r51;
-neg.s32 _r215,_r210;and.b32 _r216,_r215,15;max.u32 _r217,_r214,_r216;sub.s32 _r218,_r217,_r216;and.b32 _r53,_r218,-16;or.b64 _d162,_d27,_d23;or.b64 _d163,_d162,_d22;cvt.u32.u64 _r54,_d163;
-and.b32 _r219,_r54,7;setp.eq.b32 _p131,_r219,0;@_p131 bra _L59;and.b32 _r220,_r54,3;setp.eq.b32 _p132,_r220,0;sub.s32 _r418,_r48,_r53;@_p132 bra _L60;setp.ge.u32 _p133,_r33,_r418;mov.b32 _r453,_r33;
-@_p133 bra _L61;_L62: .pragma "nounroll";setp.lt.u32 _p134,_r453,_r51;selp.b32 _r222,0,_r53,_p134;add.s32 _r223,_r222,_r453;cvt.u64.u32 _d166,_r223;add.s64 _d165,_d22,_d166;add.s64 _d164,_d23,_d166;
-ld.global.u8 _r221,[_d164];st.global.u8 [_d165],_r221;add.s32 _r453,_r453,32;setp.lt.u32 _p135,_r453,_r418;@_p135 bra _L62;bra.uni _L61;_L59: sub.s32 _r55,_r48,_r53;setp.ge.u32 _p139,_r35,_r55;
-@_p139 bra _L61;mov.b32 _r452,_r35;_L63: .pragma "nounroll";setp.lt.u32 _p140,_r452,_r51;selp.b32 _r227,0,_r53,_p140;add.s32 _r228,_r227,_r452;cvt.u64.u32 _d173,_r228;add.s64 _d172,_d22,_d173;
-add.s64 _d171,_d23,_d173;ld.global.u64 _d170,[_d171];st.global.u64 [_d172],_d170;add.s32 _r452,_r452,256;setp.lt.u32 _p141,_r452,_r55;@_p141 bra _L63;bra.uni _L61;_L60: setp.ge.u32 _p136,_r34,_r418;
-@_p136 bra _L61;mov.b32 _r454,_r34;_L64: .pragma "nounroll";setp.lt.u32 _p137,_r454,_r51;selp.b32 _r225,0,_r53,_p137;add.s32 _r226,_r225,_r454;cvt.u64.u32 _d169,_r226;add.s64 _d168,_d22,_d169;
-add.s64 _d167,_d23,_d169;ld.global.u32 _r224,[_d167];st.global.u32 [_d168],_r224;add.s32 _r454,_r454,128;setp.lt.u32 _p138,_r454,_r418;@_p138 bra _L64;_L61: shr.u32 _r52,_r218,4;
-setp.ne.b32 _p142,_r47,0;@_p142 bra _L65;bra.uni _L66;_L65: sub.s32 _r229,_r52,_r33;shl.b32 _r468,_r229,4;setp.gt.s32 _p143,_r468,0;@_p143 bra _L67;bra.uni _L68;_L67: cvt.u64.u32 _d161,_r51;
-add.s64 _d28,_d23,_d161;cvt.u32.u64 _r57,_d28;add.s32 _r230,_r50,_r49;cvt.u64.u32 _d174,_r230;min.u64 _d175,_d19,_d174;add.s64 _d275,_d22,_d175;add.s64 _d176,_d23,_d175;and.b64 _d274,_d176,-16;
-bra.uni _L69;_L70: add.s64 _d181,_d30,512;shf.r.wrap.b32 _r243,_r477,_r476,_r241;shf.r.wrap.b32 _r244,_r476,_r475,_r241;shf.r.wrap.b32 _r245,_r475,_r474,_r241;shf.r.wrap.b32 _r246,_r474,_r473,_r241;
-st.global.v4.u32 [_d181],{_r243,_r244,_r245,_r246};_L71: add.s32 _r58,_r468,-1024;add.s64 _d275,_d275,1024;add.s64 _d274,_d274,1024;setp.gt.u32 _p147,_r468,1024;mov.b32 _r468,_r58;@_p147 bra _L69;
-bra.uni _L68;_L69: .pragma "nounroll";add.s64 _d177,_d14,_d274;ld.global.v4.u32 {_r487,_r482,_r231,_r232},[_d177];add.s64 _d178,_d177,16;ld.global.v4.u32 {_r233,_r234,_r235,_r236},[_d178];
-setp.gt.u32 _p144,_r468,512;mov.b32 _r477,0;mov.b32 _r60,_r477;mov.b32 _r61,_r477;mov.b32 _r62,_r477;mov.b32 _r63,_r477;mov.b32 _r64,_r477;mov.b32 _r65,_r477;mov.b32 _r66,_r477;@_p144 bra _L72;
-bra.uni _L73;_L72: add.s64 _d179,_d177,512;ld.global.v4.u32 {_r477,_r60,_r61,_r62},[_d179];add.s64 _d180,_d177,528;ld.global.v4.u32 {_r63,_r64,_r65,_r66},[_d180];_L73: and.b32 _r67,_r57,8;
-setp.eq.b32 _p145,_r67,0;mov.b32 _r478,_r234;mov.b32 _r479,_r233;mov.b32 _r480,_r232;mov.b32 _r481,_r231;@_p145 bra _L74;mov.b32 _r478,_r236;mov.b32 _r479,_r235;mov.b32 _r480,_r234;
-mov.b32 _r481,_r233;mov.b32 _r482,_r232;mov.b32 _r487,_r231;_L74: and.b32 _r59,_r57,4;setp.eq.b32 _p146,_r59,0;mov.b32 _r483,_r479;mov.b32 _r484,_r480;mov.b32 _r485,_r481;mov.b32 _r486,_r482;
-@_p146 bra _L75;mov.b32 _r483,_r478;mov.b32 _r484,_r479;mov.b32 _r485,_r480;mov.b32 _r486,_r481;mov.b32 _r487,_r482;_L75: add.s64 _d30,_d14,_d275;shl.b32 _r242,_r57,3;and.b32 _r241,_r242,24;
+setp.eq.b32 _p61,_r439,0;shl.b32 _r139,_r77,_r440;selp.b32 _r441,0,_r139,_p61;_L13: setp.ge.u32 _p62,_r443,_r441;mov.b32 _r140,26;mul.wide.u32 _d267,_r78,640;mov.b32 _r504,_r140;@_p62 bra _L14;
+shl.b32 _r34,_r33,2;shl.b32 _r35,_r33,3;mul.wide.u32 _d14,_r33,16;bra.uni _L15;_L16: shr.u64 _d99,_d17,59;setp.ne.b64 _p70,_d99,0;setp.ne.b64 _p71,_d99,5;shr.u64 _d100,_d16,59;
+setp.ne.b64 _p72,_d100,0;setp.ne.b64 _p73,_d100,5;selp.b32 _r146,11,1,_p72;selp.b32 _r147,_r146,1,_p73;selp.b32 _r148,11,1,_p70;selp.b32 _r149,_r148,1,_p71;selp.b32 _r150,0,_r149,_p2;
+selp.b32 _r504,_r150,_r147,_p1;_L17: setp.eq.b32 _p175,_r504,26;@_p175 bra _L18;bra.uni _L14;_L18: not.b32 _r270,_r442;min.u32 _r271,_r443,_r270;add.s32 _r443,_r271,_r442;
+setp.lt.u32 _p176,_r443,_r441;mov.b32 _r504,_r140;@_p176 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";shr.u32 _r141,_r443,_r440;mul.wide.u32 _d87,_r141,56;add.s64 _d15,_d36,_d87;
+ld.b64 _d88,[_d15+48];shr.u64 _d89,_d88,_r440;or.b64 _d90,_d89,4095;add.s64 _d91,_d90,1;mov.b32 _r142,-1;shl.b32 _r143,_r142,_r440;not.b32 _r144,_r143;and.b32 _r145,_r443,_r144;cvt.u64.u32 _d92,_r145;
+mad.lo.s64 _d93,_d92,_d90,_d92;min.u64 _d18,_d88,_d93;sub.s64 _d94,_d88,_d18;min.u64 _d19,_d94,_d91;setp.ne.b64 _p63,_d19,0;@_p63 bra _L19;bra.uni _L18;_L19: ld.b64 _d103,[_d15];ld.b64 _d16,[_d15+8];
+ld.b64 _d112,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d95,[_d15+40];ld.b64 _d96,[_d15+16];@_p59 bra _L20;bar.warp.sync _r439;_L20: and.b64 _d97,_d16,-72057594037927936;
+setp.eq.b64 _p64,_d97,3314649325744685056;setp.ne.b64 _p65,_d103,0;and.pred _p1,_p64,_p65;and.b64 _d98,_d17,-72057594037927936;setp.eq.b64 _p66,_d98,3242591731706757120;setp.ne.b64 _p67,_d112,0;
+and.pred _p2,_p66,_p67;and.pred _p68,_p1,_p2;not.pred _p69,_p68;@_p69 bra _L16;add.s64 _d20,_d96,_d18;add.s64 _d21,_d95,_d18;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d106,_d103,16;
+ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d109,_d103,32;ld.relaxed.gpu.global.v2.u64 {_d107,_d108},[_d109];ld.relaxed.gpu.global.v2.u64 {_d110,_d111},[_d112];add.s64 _d115,_d112,16;
+ld.relaxed.gpu.global.v2.u64 {_d113,_d114},[_d115];setp.eq.b64 _p74,_d107,0;xor.b64 _d117,_d17,_d16;and.b64 _d24,_d117,281470681743360;setp.ne.b64 _p75,_d24,0;cvt.u32.u64 _r152,_d16;
+shr.u64 _d119,_d105,39;cvt.u32.u64 _r153,_d119;shl.b32 _r154,_r152,1;setp.eq.b32 _p77,_r153,_r154;setp.ge.u64 _p78,_d102,_d20;sub.s64 _d120,_d102,_d20;setp.le.u64 _p79,_d19,_d120;
+and.pred _p80,_p78,_p79;and.pred _p3,_p80,_p77;shr.u64 _d121,_d114,40;cvt.u32.u64 _r156,_d121;cvt.u32.u64 _r157,_d17;setp.eq.b32 _p81,_r156,_r157;setp.ge.u64 _p82,_d111,_d21;sub.s64 _d122,_d111,_d21;
+setp.le.u64 _p83,_d19,_d122;and.pred _p84,_p82,_p83;and.pred _p85,_p84,_p81;and.pred _p86,_p3,_p85;not.pred _p87,_p86;shr.u64 _d123,_d16,48;cvt.u32.u64 _r159,_d123;and.b32 _r39,_r159,255;
+setp.gt.u32 _p88,_r78,_r39;or.pred _p89,_p75,_p87;or.pred _p90,_p88,_p89;or.pred _p250,_p74,_p90;@_p59 bra _L21;selp.b32 _r161,1,0,_p250;
+{ .reg .pred vote; setp.ne.u32 vote,_r161,0; vote.sync.ballot.b32 _r160,vote,_r439; }setp.ne.b32 _p250,_r160,0;_L21: @_p250 bra _L22;bra.uni _L23;_L22: shr.u64 _d118,_d105,40;cvt.u32.u64 _r151,_d118;
+setp.eq.b32 _p76,_r151,_r152;selp.b32 _r155,3,1,_p77;selp.b32 _r37,_r155,2,_p76;selp.b32 _r158,26,3,_p84;selp.b32 _r38,_r158,2,_p81;setp.ne.b64 _p165,_d107,0;setp.le.u32 _p166,_r78,_r39;
+setp.eq.b64 _p167,_d24,0;selp.b32 _r259,_r38,_r37,_p3;selp.b32 _r260,_r259,1,_p167;setp.eq.b32 _p168,_r260,26;selp.b32 _r261,26,25,_p165;selp.b32 _r262,_r261,5,_p166;selp.b32 _r445,_r262,_r260,_p168;
+@_p59 bra _L24;setp.ne.b32 _p169,_r445,26;selp.b32 _r264,1,0,_p169;{ .reg .pred vote; setp.ne.u32 vote,_r264,0; vote.sync.ballot.b32 _r263,vote,_r439; }setp.eq.b32 _p170,_r263,0;@_p170 bra _L24;
+setp.eq.b32 _p171,_r445,26;selp.b32 _r269,2,_r445,_p171;setp.eq.b32 _p172,_r439,0;mov.b32 _r444,32;@_p172 bra _L25;add.s32 _r265,_r439,-1;not.b32 _r266,_r439;and.b32 _r267,_r266,_r265;
+popc.b32 _r444,_r267;_L25: shfl.sync.idx.b32 _r268,_r269,_r444,31,_r439;setp.gt.u32 _p173,_r268,25;selp.b32 _r445,24,_r268,_p173;_L24: setp.eq.b32 _p174,_r445,26;selp.b32 _r504,0,_r445,_p174;
+bra.uni _L17;_L23: { .reg .b32 tmp; mov.b64 {tmp,_r36},_d105; }add.s64 _d23,_d110,_d21;and.b32 _r162,_r36,16;setp.eq.b32 _p91,_r162,0;mov.b32 _r504,26;mov.pred _p251,-1;@_p91 bra _L26;
+add.s64 _d124,_d108,_d20;sub.s64 _d125,_d124,_d23;setp.eq.b64 _p92,_d124,_d23;abs.s64 _d126,_d125;setp.ge.u64 _p93,_d126,_d19;or.pred _p251,_p92,_p93;selp.b32 _r504,26,1,_p251;_L26:
+not.pred _p94,_p251;@_p94 bra _L17;add.s64 _d116,_d107,_d20;selp.b64 _d22,0,_d116,_p74;setp.eq.b32 _p95,_r414,1;setp.eq.b64 _p96,_d19,8;and.pred _p97,_p95,_p96;or.b64 _d127,_d22,_d23;
+and.b64 _d128,_d127,7;setp.eq.b64 _p98,_d128,0;and.pred _p4,_p97,_p98;mov.b64 _d270,0;not.pred _p99,_p4;@_p99 bra _L27;ld.global.u64 _d270,[_d23];_L27: add.s64 _d25,_d104,_d267;
+setp.ne.b32 _p100,_r32,0;mov.pred _p252,0;@_p100 bra _L28;add.s64 _d130,_d25,384;ld.relaxed.gpu.global.u64 _d129,[_d130];{ .reg .b32 tmp; mov.b64 {tmp,_r163},_d129; }
+setp.gt.u64 _p101,_d129,111669149695;selp.b32 _r164,24,_r163,_p101;setp.eq.b32 _p252,_r164,0;ld.relaxed.gpu.global.u64 _d131,[_d25];_L28: @_p59 bra _L29;selp.b32 _r166,1,0,_p252;
+{ .reg .pred vote; setp.ne.u32 vote,_r166,0; vote.sync.ballot.b32 _r165,vote,_r439; }setp.ne.b32 _p252,_r165,0;_L29: @_p252 bra _L30;mov.b32 _r451,0;@_p100 bra _L31;add.s64 _d133,_d25,384;
+ld.relaxed.gpu.global.u64 _d132,[_d133];{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d132; }setp.gt.u64 _p102,_d132,111669149695;selp.b32 _r42,24,_r167,_p102;mov.b32 _r449,7;setp.eq.b32 _p103,_r42,10;
+@_p103 bra _L32;setp.eq.b32 _p104,_r42,6;@_p104 bra _L32;setp.ne.b32 _p105,_r42,0;@_p105 bra _L33;mov.b32 _r449,26;bra.uni _L32;_L33: mov.b32 _r449,_r42;_L32: setp.eq.b32 _p106,_r449,26;
+selp.b32 _r451,0,_r449,_p106;_L31: @_p59 bra _L34;bar.warp.sync _r439;setp.eq.b32 _p107,_r439,0;mov.b32 _r450,32;@_p107 bra _L35;add.s32 _r168,_r439,-1;not.b32 _r169,_r439;and.b32 _r170,_r169,_r168;
+popc.b32 _r450,_r170;_L35: shfl.sync.idx.b32 _r43,_r451,_r450,31,_r439;mov.b32 _r451,_r43;_L34: setp.gt.u32 _p108,_r451,25;selp.b32 _r44,24,_r451,_p108;setp.ne.b32 _p109,_r44,0;@_p109 bra _L36;
+bra.uni _L30;_L36: cvt.u64.u32 _d134,_r44;shl.b64 _d135,_d134,32;or.b64 _d277,_d135,1;bra.uni _L37;_L30: @_p4 bra _L38;bra.uni _L39;_L38: st.global.u64 [_d22],_d270;bra.uni _L40;_L39:
+setp.eq.b32 _p110,_r439,-1;@_p110 bra _L41;shl.b32 _r45,_r414,2;shl.b32 _r46,_r414,3;mul.wide.u32 _d26,_r414,16;_L42: .pragma "nounroll";min.u64 _d31,_d19,1073741824;sub.s64 _d136,_d23,_d22;
+cvt.u32.u64 _r171,_d136;and.b32 _r68,_r171,15;cvt.u32.u64 _r69,_d31;cvt.u32.u64 _r172,_d22;neg.s32 _r173,_r172;and.b32 _r70,_r173,15;setp.lt.u32 _p111,_r70,_r68;selp.b32 _r71,16,0,_p111;
+or.b32 _r174,_r71,_r70;min.u32 _r72,_r174,_r69;sub.s32 _r175,_r69,_r72;neg.s32 _r176,_r171;and.b32 _r177,_r176,15;max.u32 _r178,_r175,_r177;sub.s32 _r179,_r178,_r177;shr.u32 _r73,_r179,4;
+and.b32 _r74,_r179,-16;or.b64 _d138,_d31,_d23;or.b64 _d139,_d138,_d22;cvt.u32.u64 _r75,_d139;and.b32 _r180,_r75,7;setp.eq.b32 _p112,_r180,0;sub.s32 _r417,_r69,_r74;@_p112 bra _L43;
+and.b32 _r181,_r75,3;setp.eq.b32 _p113,_r181,0;@_p113 bra _L44;setp.ge.u32 _p114,_r33,_r417;mov.b32 _r489,_r33;@_p114 bra _L45;_L46: .pragma "nounroll";setp.lt.u32 _p115,_r489,_r72;
+selp.b32 _r183,0,_r74,_p115;add.s32 _r184,_r183,_r489;cvt.u64.u32 _d142,_r184;add.s64 _d141,_d22,_d142;add.s64 _d140,_d23,_d142;ld.global.u8 _r182,[_d140];st.global.u8 [_d141],_r182;
+add.s32 _r489,_r489,_r414;setp.lt.u32 _p116,_r489,_r417;@_p116 bra _L46;bra.uni _L45;_L43: setp.ge.u32 _p120,_r35,_r417;@_p120 bra _L45;mov.b32 _r488,_r35;_L47: .pragma "nounroll";
+setp.lt.u32 _p121,_r488,_r72;selp.b32 _r188,0,_r74,_p121;add.s32 _r189,_r188,_r488;cvt.u64.u32 _d149,_r189;add.s64 _d148,_d22,_d149;add.s64 _d147,_d23,_d149;ld.global.u64 _d146,[_d147];
+st.global.u64 [_d148],_d146;add.s32 _r488,_r488,_r46;setp.lt.u32 _p122,_r488,_r417;@_p122 bra _L47;bra.uni _L45;_L44: setp.ge.u32 _p117,_r34,_r417;@_p117 bra _L45;mov.b32 _r490,_r34;_L48:
+.pragma "nounroll";setp.lt.u32 _p118,_r490,_r72;selp.b32 _r186,0,_r74,_p118;add.s32 _r187,_r186,_r490;cvt.u64.u32 _d145,_r187;add.s64 _d144,_d22,_d145;add.s64 _d143,_d23,_d145;
+ld.global.u32 _r185,[_d143];st.global.u32 [_d144],_r185;add.s32 _r490,_r490,_r45;setp.lt.u32 _p119,_r490,_r417;@_p119 bra _L48;_L45: setp.ne.b32 _p123,_r68,0;shl.b32 _r415,_r414,4;
+sub.s32 _r416,_r73,_r33;@_p123 bra _L49;bra.uni _L50;_L49: shl.b32 _r492,_r416,4;setp.gt.s32 _p124,_r492,0;@_p124 bra _L51;bra.uni _L52;_L51: cvt.u64.u32 _d137,_r72;add.s64 _d32,_d23,_d137;
+cvt.u32.u64 _r76,_d32;add.s32 _r190,_r71,_r70;cvt.u64.u32 _d150,_r190;min.u64 _d151,_d19,_d150;add.s64 _d33,_d22,_d151;add.s64 _d152,_d23,_d151;and.b64 _d34,_d152,-16;mov.b64 _d276,_d14;bra.uni _L53;
+_L54: add.s64 _d35,_d33,_d276;shl.b32 _r204,_r76,3;and.b32 _r200,_r204,24;shf.r.wrap.b32 _r199,_r502,_r501,_r200;shf.r.wrap.b32 _r201,_r501,_r500,_r200;shf.r.wrap.b32 _r202,_r500,_r499,_r200;
+shf.r.wrap.b32 _r203,_r499,_r498,_r200;st.global.v4.u32 [_d35],{_r199,_r201,_r202,_r203};sub.s32 _r492,_r492,_r415;add.s64 _d276,_d276,_d26;setp.gt.s32 _p127,_r492,0;@_p127 bra _L53;bra.uni _L52;_L53:
+.pragma "nounroll";add.s64 _d153,_d34,_d276;ld.global.v4.u32 {_r502,_r497,_r191,_r192},[_d153];add.s64 _d154,_d153,16;ld.global.v4.u32 {_r193,_r194,_r195,_r196},[_d154];and.b32 _r197,_r76,8;
+setp.eq.b32 _p125,_r197,0;mov.b32 _r493,_r194;mov.b32 _r494,_r193;mov.b32 _r495,_r192;mov.b32 _r496,_r191;@_p125 bra _L55;mov.b32 _r493,_r196;mov.b32 _r494,_r195;mov.b32 _r495,_r194;
+mov.b32 _r496,_r193;mov.b32 _r497,_r192;mov.b32 _r502,_r191;_L55: and.b32 _r198,_r76,4;setp.eq.b32 _p126,_r198,0;mov.b32 _r498,_r494;mov.b32 _r499,_r495;mov.b32 _r500,_r496;mov.b32 _r501,_r497;
+@_p126 bra _L54;mov.b32 _r498,_r493;mov.b32 _r499,_r494;mov.b32 _r500,_r495;mov.b32 _r501,_r496;mov.b32 _r502,_r497;bra.uni _L54;_L50: shl.b32 _r491,_r416,4;setp.lt.s32 _p128,_r491,1;@_p128 bra _L52;
+add.s32 _r205,_r71,_r70;cvt.u64.u32 _d155,_r205;min.u64 _d156,_d19,_d155;add.s64 _d275,_d14,_d156;_L56: .pragma "nounroll";add.s64 _d158,_d22,_d275;add.s64 _d157,_d23,_d275;
+ld.global.v4.u32 {_r206,_r207,_r208,_r209},[_d157];st.global.v4.u32 [_d158],{_r206,_r207,_r208,_r209};sub.s32 _r491,_r491,_r415;add.s64 _d275,_d275,_d26;setp.gt.s32 _p129,_r491,0;@_p129 bra _L56;_L52:
+sub.s64 _d19,_d19,_d31;setp.eq.b64 _p130,_d19,0;@_p130 bra _L40;add.s64 _d22,_d22,_d31;add.s64 _d23,_d23,_d31;bra.uni _L42;_L57: add.s64 _d22,_d22,_d27;add.s64 _d23,_d23,_d27;_L41: .pragma "nounroll";
+min.u64 _d27,_d19,1073741824;sub.s64 _d159,_d23,_d22;cvt.u32.u64 _r210,_d159;and.b32 _r47,_r210,15;cvt.u32.u64 _r48,_d27;cvt.u32.u64 _r211,_d22;neg.s32 _r212,_r211;and.b32 _r49,_r212,15;
+setp.lt.u32 _p131,_r49,_r47;selp.b32 _r50,16,0,_p131;or.b32 _r213,_r50,_r49;min.u32 _r51,_r213,_r48;sub.s32 _r214,_r48,_r51;neg.s32 _r215,_r210;and.b32 _r216,_r215,15;max.u32 _r217,_r214,_r216;
+sub.s32 _r218,_r217,_r216;and.b32 _r53,_r218,-16;or.b64 _d161,_d27,_d23;or.b64 _d162,_d161,_d22;cvt.u32.u64 _r54,_d162;and.b32 _r219,_r54,7;setp.eq.b32 _p132,_r219,0;@_p132 bra _L58;
+and.b32 _r220,_r54,3;setp.eq.b32 _p133,_r220,0;sub.s32 _r418,_r48,_r53;@_p133 bra _L59;setp.ge.u32 _p134,_r33,_r418;mov.b32 _r453,_r33;@_p134 bra _L60;_L61: .pragma "nounroll";
+setp.lt.u32 _p135,_r453,_r51;selp.b32 _r222,0,_r53,_p135;add.s32 _r223,_r222,_r453;cvt.u64.u32 _d165,_r223;add.s64 _d164,_d22,_d165;add.s64 _d163,_d23,_d165;ld.global.u8 _r221,[_d163];
+st.global.u8 [_d164],_r221;add.s32 _r453,_r453,32;setp.lt.u32 _p136,_r453,_r418;@_p136 bra _L61;bra.uni _L60;_L58: sub.s32 _r55,_r48,_r53;setp.ge.u32 _p140,_r35,_r55;@_p140 bra _L60;
+mov.b32 _r452,_r35;_L62: .pragma "nounroll";setp.lt.u32 _p141,_r452,_r51;selp.b32 _r227,0,_r53,_p141;add.s32 _r228,_r227,_r452;cvt.u64.u32 _d172,_r228;add.s64 _d171,_d22,_d172;
+add.s64 _d170,_d23,_d172;ld.global.u64 _d169,[_d170];st.global.u64 [_d171],_d169;add.s32 _r452,_r452,256;setp.lt.u32 _p142,_r452,_r55;@_p142 bra _L62;bra.uni _L60;_L59: setp.ge.u32 _p137,_r34,_r418;
+@_p137 bra _L60;mov.b32 _r454,_r34;_L63: .pragma "nounroll";setp.lt.u32 _p138,_r454,_r51;selp.b32 _r225,0,_r53,_p138;add.s32 _r226,_r225,_r454;cvt.u64.u32 _d168,_r226;add.s64 _d167,_d22,_d168;
+add.s64 _d166,_d23,_d168;ld.global.u32 _r224,[_d166];st.global.u32 [_d167],_r224;add.s32 _r454,_r454,128;setp.lt.u32 _p139,_r454,_r418;@_p139 bra _L63;_L60: shr.u32 _r52,_r218,4;
+setp.ne.b32 _p143,_r47,0;@_p143 bra _L64;bra.uni _L65;_L64: sub.s32 _r229,_r52,_r33;shl.b32 _r468,_r229,4;setp.gt.s32 _p144,_r468,0;@_p144 bra _L66;bra.uni _L67;_L66: cvt.u64.u32 _d160,_r51;
+add.s64 _d28,_d23,_d160;cvt.u32.u64 _r57,_d28;add.s32 _r230,_r50,_r49;cvt.u64.u32 _d173,_r230;min.u64 _d174,_d19,_d173;add.s64 _d274,_d22,_d174;add.s64 _d175,_d23,_d174;and.b64 _d273,_d175,-16;
+bra.uni _L68;_L69: add.s64 _d180,_d30,512;shf.r.wrap.b32 _r243,_r477,_r476,_r241;shf.r.wrap.b32 _r244,_r476,_r475,_r241;shf.r.wrap.b32 _r245,_r475,_r474,_r241;shf.r.wrap.b32 _r246,_r474,_r473,_r241;
+st.global.v4.u32 [_d180],{_r243,_r244,_r245,_r246};_L70: add.s32 _r58,_r468,-1024;add.s64 _d274,_d274,1024;add.s64 _d273,_d273,1024;setp.gt.u32 _p148,_r468,1024;mov.b32 _r468,_r58;@_p148 bra _L68;
+bra.uni _L67;_L68: .pragma "nounroll";add.s64 _d176,_d14,_d273;ld.global.v4.u32 {_r487,_r482,_r231,_r232},[_d176];add.s64 _d177,_d176,16;ld.global.v4.u32 {_r233,_r234,_r235,_r236},[_d177];
+setp.gt.u32 _p145,_r468,512;mov.b32 _r477,0;mov.b32 _r60,_r477;mov.b32 _r61,_r477;mov.b32 _r62,_r477;mov.b32 _r63,_r477;mov.b32 _r64,_r477;mov.b32 _r65,_r477;mov.b32 _r66,_r477;@_p145 bra _L71;
+bra.uni _L72;_L71: add.s64 _d178,_d176,512;ld.global.v4.u32 {_r477,_r60,_r61,_r62},[_d178];add.s64 _d179,_d176,528;ld.global.v4.u32 {_r63,_r64,_r65,_r66},[_d179];_L72: and.b32 _r67,_r57,8;
+setp.eq.b32 _p146,_r67,0;mov.b32 _r478,_r234;mov.b32 _r479,_r233;mov.b32 _r480,_r232;mov.b32 _r481,_r231;@_p146 bra _L73;mov.b32 _r478,_r236;mov.b32 _r479,_r235;mov.b32 _r480,_r234;
+mov.b32 _r481,_r233;mov.b32 _r482,_r232;mov.b32 _r487,_r231;_L73: and.b32 _r59,_r57,4;setp.eq.b32 _p147,_r59,0;mov.b32 _r483,_r479;mov.b32 _r484,_r480;mov.b32 _r485,_r481;mov.b32 _r486,_r482;
+@_p147 bra _L74;mov.b32 _r483,_r478;mov.b32 _r484,_r479;mov.b32 _r485,_r480;mov.b32 _r486,_r481;mov.b32 _r487,_r482;_L74: add.s64 _d30,_d14,_d274;shl.b32 _r242,_r57,3;and.b32 _r241,_r242,24;
 shf.r.wrap.b32 _r237,_r487,_r486,_r241;shf.r.wrap.b32 _r238,_r486,_r485,_r241;shf.r.wrap.b32 _r239,_r485,_r484,_r241;shf.r.wrap.b32 _r240,_r484,_r483,_r241;
-st.global.v4.u32 [_d30],{_r237,_r238,_r239,_r240};@_p144 bra _L76;bra.uni _L71;_L76: mov.b32 _r469,_r64;mov.b32 _r470,_r63;mov.b32 _r471,_r62;mov.b32 _r472,_r61;@_p145 bra _L77;mov.b32 _r469,_r66;
-mov.b32 _r470,_r65;mov.b32 _r471,_r64;mov.b32 _r472,_r63;mov.b32 _r60,_r62;mov.b32 _r477,_r61;_L77: mov.b32 _r473,_r470;mov.b32 _r474,_r471;mov.b32 _r475,_r472;mov.b32 _r476,_r60;@_p146 bra _L70;
-mov.b32 _r473,_r469;mov.b32 _r474,_r470;mov.b32 _r475,_r471;mov.b32 _r476,_r472;mov.b32 _r477,_r60;bra.uni _L70;_L66: sub.s32 _r247,_r52,_r33;shl.b32 _r455,_r247,4;setp.lt.s32 _p148,_r455,1;
-@_p148 bra _L68;add.s32 _r248,_r50,_r49;cvt.u64.u32 _d182,_r248;min.u64 _d183,_d19,_d182;add.s64 _d273,_d22,_d183;add.s64 _d272,_d23,_d183;bra.uni _L78;_L79: add.s32 _r56,_r455,-2048;
-add.s64 _d273,_d273,2048;add.s64 _d272,_d272,2048;setp.gt.u32 _p152,_r455,2048;mov.b32 _r455,_r56;@_p152 bra _L78;bra.uni _L68;_L78: .pragma "nounroll";add.s64 _d184,_d14,_d272;
-ld.global.v4.u32 {_r249,_r250,_r251,_r252},[_d184];setp.gt.u32 _p149,_r455,512;mov.b32 _r460,0;mov.b32 _r456,_r460;mov.b32 _r457,_r460;mov.b32 _r458,_r460;mov.b32 _r459,_r460;@_p149 bra _L80;
-bra.uni _L81;_L80: add.s64 _d185,_d184,512;ld.global.v4.u32 {_r456,_r457,_r458,_r459},[_d185];_L81: setp.lt.u32 _p150,_r455,1025;mov.b32 _r461,_r460;mov.b32 _r462,_r460;mov.b32 _r463,_r460;
-@_p150 bra _L82;add.s64 _d186,_d184,1024;ld.global.v4.u32 {_r460,_r461,_r462,_r463},[_d186];_L82: setp.lt.u32 _p151,_r455,1537;mov.b32 _r464,0;mov.b32 _r465,_r464;mov.b32 _r466,_r464;
-mov.b32 _r467,_r464;@_p151 bra _L83;add.s64 _d187,_d184,1536;ld.global.v4.u32 {_r464,_r465,_r466,_r467},[_d187];_L83: add.s64 _d29,_d14,_d273;st.global.v4.u32 [_d29],{_r249,_r250,_r251,_r252};
-@_p149 bra _L84;bra.uni _L85;_L84: add.s64 _d188,_d29,512;st.global.v4.u32 [_d188],{_r456,_r457,_r458,_r459};_L85: @_p150 bra _L86;add.s64 _d189,_d29,1024;
-st.global.v4.u32 [_d189],{_r460,_r461,_r462,_r463};_L86: @_p151 bra _L79;add.s64 _d190,_d29,1536;st.global.v4.u32 [_d190],{_r464,_r465,_r466,_r467};bra.uni _L79;_L68: sub.s64 _d19,_d19,_d27;
-setp.eq.b64 _p153,_d19,0;@_p153 bra _L41;bra.uni _L58;_L41: @_p59 bra _L87;bar.warp.sync _r439;_L87: selp.b64 _d278,256,0,_p252;_L38: { .reg .b32 tmp; mov.b64 {tmp,_r253},_d278; }
-and.b64 _d191,_d278,1;setp.ne.b64 _p154,_d191,0;and.b64 _d192,_d278,257;setp.ne.b64 _p155,_d192,0;selp.b32 _r504,_r253,26,_p154;@_p155 bra _L17;setp.eq.b32 _p156,_r32,0;mov.b32 _r448,0;
-@_p156 bra _L88;bra.uni _L89;_L88: ld.relaxed.gpu.global.u64 _d193,[_d25];add.s64 _d195,_d25,384;ld.relaxed.gpu.global.u64 _d194,[_d195];{ .reg .b32 tmp; mov.b64 {tmp,_r254},_d194; }
-setp.gt.u64 _p157,_d194,111669149695;selp.b32 _r40,24,_r254,_p157;mov.b32 _r446,7;setp.eq.b32 _p158,_r40,10;@_p158 bra _L90;setp.eq.b32 _p159,_r40,6;@_p159 bra _L90;setp.ne.b32 _p160,_r40,0;
-@_p160 bra _L91;mov.b32 _r446,26;bra.uni _L90;_L91: mov.b32 _r446,_r40;_L90: setp.eq.b32 _p161,_r446,26;selp.b32 _r448,0,_r446,_p161;_L89: @_p59 bra _L92;bar.warp.sync _r439;setp.eq.b32 _p162,_r439,0;
+st.global.v4.u32 [_d30],{_r237,_r238,_r239,_r240};@_p145 bra _L75;bra.uni _L70;_L75: mov.b32 _r469,_r64;mov.b32 _r470,_r63;mov.b32 _r471,_r62;mov.b32 _r472,_r61;@_p146 bra _L76;mov.b32 _r469,_r66;
+mov.b32 _r470,_r65;mov.b32 _r471,_r64;mov.b32 _r472,_r63;mov.b32 _r60,_r62;mov.b32 _r477,_r61;_L76: mov.b32 _r473,_r470;mov.b32 _r474,_r471;mov.b32 _r475,_r472;mov.b32 _r476,_r60;@_p147 bra _L69;
+mov.b32 _r473,_r469;mov.b32 _r474,_r470;mov.b32 _r475,_r471;mov.b32 _r476,_r472;mov.b32 _r477,_r60;bra.uni _L69;_L65: sub.s32 _r247,_r52,_r33;shl.b32 _r455,_r247,4;setp.lt.s32 _p149,_r455,1;
+@_p149 bra _L67;add.s32 _r248,_r50,_r49;cvt.u64.u32 _d181,_r248;min.u64 _d182,_d19,_d181;add.s64 _d272,_d22,_d182;add.s64 _d271,_d23,_d182;bra.uni _L77;_L78: add.s32 _r56,_r455,-2048;
+add.s64 _d272,_d272,2048;add.s64 _d271,_d271,2048;setp.gt.u32 _p153,_r455,2048;mov.b32 _r455,_r56;@_p153 bra _L77;bra.uni _L67;_L77: .pragma "nounroll";add.s64 _d183,_d14,_d271;
+ld.global.v4.u32 {_r249,_r250,_r251,_r252},[_d183];setp.gt.u32 _p150,_r455,512;mov.b32 _r460,0;mov.b32 _r456,_r460;mov.b32 _r457,_r460;mov.b32 _r458,_r460;mov.b32 _r459,_r460;@_p150 bra _L79;
+bra.uni _L80;_L79: add.s64 _d184,_d183,512;ld.global.v4.u32 {_r456,_r457,_r458,_r459},[_d184];_L80: setp.lt.u32 _p151,_r455,1025;mov.b32 _r461,_r460;mov.b32 _r462,_r460;mov.b32 _r463,_r460;
+@_p151 bra _L81;add.s64 _d185,_d183,1024;ld.global.v4.u32 {_r460,_r461,_r462,_r463},[_d185];_L81: setp.lt.u32 _p152,_r455,1537;mov.b32 _r464,0;mov.b32 _r465,_r464;mov.b32 _r466,_r464;
+mov.b32 _r467,_r464;@_p152 bra _L82;add.s64 _d186,_d183,1536;ld.global.v4.u32 {_r464,_r465,_r466,_r467},[_d186];_L82: add.s64 _d29,_d14,_d272;st.global.v4.u32 [_d29],{_r249,_r250,_r251,_r252};
+@_p150 bra _L83;bra.uni _L84;_L83: add.s64 _d187,_d29,512;st.global.v4.u32 [_d187],{_r456,_r457,_r458,_r459};_L84: @_p151 bra _L85;add.s64 _d188,_d29,1024;
+st.global.v4.u32 [_d188],{_r460,_r461,_r462,_r463};_L85: @_p152 bra _L78;add.s64 _d189,_d29,1536;st.global.v4.u32 [_d189],{_r464,_r465,_r466,_r467};bra.uni _L78;_L67: sub.s64 _d19,_d19,_d27;
+setp.eq.b64 _p154,_d19,0;@_p154 bra _L40;bra.uni _L57;_L40: @_p59 bra _L86;bar.warp.sync _r439;_L86: selp.b64 _d277,256,0,_p252;_L37: { .reg .b32 tmp; mov.b64 {tmp,_r253},_d277; }
+and.b64 _d190,_d277,1;setp.ne.b64 _p155,_d190,0;and.b64 _d191,_d277,257;setp.eq.b64 _p156,_d191,0;selp.b32 _r504,_r253,26,_p155;@_p156 bra _L87;bra.uni _L17;_L87: mov.b32 _r448,0;@_p100 bra _L88;
+ld.relaxed.gpu.global.u64 _d192,[_d25];add.s64 _d194,_d25,384;ld.relaxed.gpu.global.u64 _d193,[_d194];{ .reg .b32 tmp; mov.b64 {tmp,_r254},_d193; }setp.gt.u64 _p157,_d193,111669149695;
+selp.b32 _r40,24,_r254,_p157;setp.eq.b32 _p158,_r40,0;@_p158 bra _L89;mov.b32 _r446,7;setp.eq.b32 _p159,_r40,10;@_p159 bra _L90;setp.ne.b32 _p160,_r40,6;@_p160 bra _L91;bra.uni _L90;_L91:
+mov.b32 _r446,_r40;bra.uni _L90;_L89: mov.b32 _r446,26;_L90: setp.eq.b32 _p161,_r446,26;selp.b32 _r448,0,_r446,_p161;_L88: @_p59 bra _L92;bar.warp.sync _r439;setp.eq.b32 _p162,_r439,0;
 mov.b32 _r447,32;@_p162 bra _L93;add.s32 _r255,_r439,-1;not.b32 _r256,_r439;and.b32 _r257,_r256,_r255;popc.b32 _r447,_r257;_L93: shfl.sync.idx.b32 _r41,_r448,_r447,31,_r439;mov.b32 _r448,_r41;_L92:
 setp.gt.u32 _p163,_r448,25;selp.b32 _r258,24,_r448,_p163;setp.eq.b32 _p164,_r258,0;selp.b32 _r504,26,_r258,_p164;bra.uni _L17;_L14: bar.warp.sync _r1;setp.ne.b32 _p177,_r504,26;
 selp.b32 _r273,1,0,_p177;{ .reg .pred vote; setp.ne.u32 vote,_r273,0; vote.sync.ballot.b32 _r272,vote,_r1; }setp.eq.b32 _p178,_r272,0;@_p178 bra _L94;mov.b32 _r503,0;_L95: .pragma "nounroll";
 add.s32 _r503,_r503,1;setp.eq.b32 _p179,_r504,26;selp.b32 _r276,0,_r504,_p179;setp.eq.b32 _p180,_r503,_r276;selp.b32 _r275,1,0,_p180;
 { .reg .pred vote; setp.ne.u32 vote,_r275,0; vote.sync.ballot.b32 _r274,vote,_r1; }setp.eq.b32 _p181,_r274,0;@_p181 bra _L95;setp.gt.u32 _p182,_r503,25;selp.b32 _r504,24,_r503,_p182;_L94:
-setp.ne.b32 _p183,_r504,26;@_p183 bra _L0;setp.eq.b32 _p184,_r31,0;mov.b32 _r432,0;@_p184 bra _L96;bra.uni _L97;_L96: ld.b32 _r277,[_d36+8];ld.b64 _d198,[_d36];
-ld.relaxed.gpu.global.v2.u64 {_d196,_d197},[_d198];add.s64 _d201,_d198,16;ld.relaxed.gpu.global.v2.u64 {_d199,_d200},[_d201];add.s64 _d204,_d198,32;ld.relaxed.gpu.global.v2.u64 {_d202,_d203},[_d204];
-shr.u64 _d205,_d200,40;cvt.u32.u64 _r278,_d205;setp.ne.b32 _p185,_r278,_r277;mov.b32 _r431,2;@_p185 bra _L98;mul.wide.u32 _d208,_r78,640;add.s64 _d1,_d199,_d208;add.s64 _d207,_d1,384;
-ld.relaxed.gpu.global.u64 _d206,[_d207];{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d206; }setp.gt.u64 _p186,_d206,111669149695;selp.b32 _r2,24,_r279,_p186;setp.eq.b32 _p187,_r2,0;@_p187 bra _L99;
-mov.b32 _r431,7;setp.eq.b32 _p188,_r2,10;@_p188 bra _L100;setp.ne.b32 _p189,_r2,6;@_p189 bra _L101;bra.uni _L100;_L101: mov.b32 _r431,_r2;bra.uni _L100;_L99: mov.b32 _r431,26;_L100:
-setp.eq.b32 _p190,_r431,26;@_p190 bra _L102;bra.uni _L98;_L102: setp.ne.b32 _p191,_r79,0;mov.b32 _r431,26;@_p191 bra _L98;bra.uni _L103;_L98: setp.eq.b32 _p244,_r431,26;selp.b32 _r432,0,_r431,_p244;
-_L97: bar.warp.sync _r1;setp.eq.b32 _p245,_r1,0;mov.b32 _r433,32;@_p245 bra _L104;add.s32 _r408,_r1,-1;not.b32 _r409,_r1;and.b32 _r410,_r409,_r408;popc.b32 _r433,_r410;_L104:
-shfl.sync.idx.b32 _r411,_r432,_r433,31,_r1;setp.gt.u32 _p246,_r411,25;selp.b32 _r412,24,_r411,_p246;setp.eq.b32 _p247,_r412,0;selp.b32 _r504,26,_r412,_p247;_L0: setp.eq.b32 _p248,_r504,26;
-selp.b32 _r413,0,_r504,_p248;mov.b32 _v0,_r413;bra _end;_L103: ld.relaxed.gpu.global.u64 _d209,[_d1];and.b64 _d210,_d209,4294967288;setp.eq.b64 _p192,_d210,0;@_p192 bra _L98;ld.b64 _d2,[_d1+136];
-ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r3,_r4,_r5,_r280},[_d1+160];mov.b64 _d212,2;atom.release.gpu.global.or.b64 _d211,[_d1],_d212;and.b64 _d213,_d211,2;setp.ne.b64 _p193,_d213,0;@_p193 bra _L98;
-and.b64 _d214,_d211,1;setp.ne.b64 _p194,_d214,0;not.pred _p195,_p194;@_p195 bra _L105;mov.u64 _d269,%%globaltimer;ld.relaxed.gpu.global.u64 _d215,[_d1];and.b64 _d216,_d215,1;setp.ne.b64 _p196,_d216,0;
-not.pred _p197,_p196;@_p197 bra _L105;bra.uni _L106;_L105: mov.b64 _d228,3;atom.acquire.gpu.global.xor.b64 _d227,[_d1],_d228;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d227; }cvt.u32.u64 _r283,_d227;
-shr.u32 _r284,_r283,3;sub.s32 _r7,_r6,_r284;shr.u64 _d229,_d227,2;and.b64 _d230,_d229,1;setp.ne.b64 _p208,_d230,0;setp.eq.b32 _p209,_r284,0;or.pred _p210,_p208,_p209;mov.b32 _r424,_r7;
-@_p210 bra _L107;bra.uni _L108;_L107: setp.eq.b32 _p241,_r424,_r7;@_p241 bra _L109;and.b32 _r27,_r5,1;setp.eq.b32 _p242,_r27,0;@_p242 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;
-_L113: setp.eq.b32 _p239,_r421,0;@_p239 bra _L107;add.s32 _r424,_r421,_r424;sub.s32 _r422,_r424,_r6;_L114: setp.lt.s32 _p240,_r422,0;@_p240 bra _L108;bra.uni _L107;_L108: .pragma "nounroll";
-add.s32 _r9,_r3,-1;and.b32 _r285,_r424,_r9;shr.u32 _r286,_r285,5;mul.wide.u32 _d247,_r286,8;add.s64 _d232,_d2,_d247;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r287,_r424,32;
-and.b32 _r288,_r287,_r9;shr.u32 _r289,_r288,5;mul.wide.u32 _d248,_r289,8;add.s64 _d234,_d2,_d248;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r290,_r424,64;and.b32 _r291,_r290,_r9;
-shr.u32 _r292,_r291,5;mul.wide.u32 _d249,_r292,8;add.s64 _d236,_d2,_d249;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r293,_r424,96;and.b32 _r294,_r293,_r9;shr.u32 _r295,_r294,5;
-mul.wide.u32 _d250,_r295,8;add.s64 _d238,_d2,_d250;ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r296,_r424,128;and.b32 _r297,_r296,_r9;shr.u32 _r298,_r297,5;mul.wide.u32 _d251,_r298,8;
-add.s64 _d240,_d2,_d251;ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r299,_r424,160;and.b32 _r300,_r299,_r9;shr.u32 _r301,_r300,5;mul.wide.u32 _d252,_r301,8;add.s64 _d242,_d2,_d252;
-ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r302,_r424,192;and.b32 _r303,_r302,_r9;shr.u32 _r304,_r303,5;mul.wide.u32 _d253,_r304,8;add.s64 _d244,_d2,_d253;
-ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r305,_r424,224;and.b32 _r306,_r305,_r9;shr.u32 _r307,_r306,5;mul.wide.u32 _d254,_r307,8;add.s64 _d246,_d2,_d254;
-ld.relaxed.gpu.global.u64 _d245,[_d246];cvt.u32.u64 _r308,_d231;max.u32 _r17,_r3,32;and.b32 _r309,_r424,_r17;setp.ne.b32 _p211,_r309,0;selp.b32 _r310,-1,0,_p211;xor.b32 _r311,_r308,_r310;
+setp.ne.b32 _p183,_r504,26;@_p183 bra _L0;setp.eq.b32 _p184,_r31,0;mov.b32 _r432,0;@_p184 bra _L96;bra.uni _L97;_L96: ld.b32 _r277,[_d36+8];ld.b64 _d197,[_d36];
+ld.relaxed.gpu.global.v2.u64 {_d195,_d196},[_d197];add.s64 _d200,_d197,16;ld.relaxed.gpu.global.v2.u64 {_d198,_d199},[_d200];add.s64 _d203,_d197,32;ld.relaxed.gpu.global.v2.u64 {_d201,_d202},[_d203];
+shr.u64 _d204,_d199,40;cvt.u32.u64 _r278,_d204;setp.ne.b32 _p185,_r278,_r277;mov.b32 _r431,2;@_p185 bra _L98;add.s64 _d1,_d198,_d267;add.s64 _d206,_d1,384;ld.relaxed.gpu.global.u64 _d205,[_d206];
+{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d205; }setp.gt.u64 _p186,_d205,111669149695;selp.b32 _r2,24,_r279,_p186;setp.eq.b32 _p187,_r2,0;@_p187 bra _L99;mov.b32 _r431,7;setp.eq.b32 _p188,_r2,10;
+@_p188 bra _L100;setp.ne.b32 _p189,_r2,6;@_p189 bra _L101;bra.uni _L100;_L101: mov.b32 _r431,_r2;bra.uni _L100;_L99: mov.b32 _r431,26;_L100: setp.eq.b32 _p190,_r431,26;@_p190 bra _L102;bra.uni _L98;
+_L102: setp.ne.b32 _p191,_r79,0;mov.b32 _r431,26;@_p191 bra _L98;bra.uni _L103;_L98: setp.eq.b32 _p244,_r431,26;selp.b32 _r432,0,_r431,_p244;_L97: bar.warp.sync _r1;setp.eq.b32 _p245,_r1,0;
+mov.b32 _r433,32;@_p245 bra _L104;add.s32 _r408,_r1,-1;not.b32 _r409,_r1;and.b32 _r410,_r409,_r408;popc.b32 _r433,_r410;_L104: shfl.sync.idx.b32 _r411,_r432,_r433,31,_r1;setp.gt.u32 _p246,_r411,25;
+selp.b32 _r412,24,_r411,_p246;setp.eq.b32 _p247,_r412,0;selp.b32 _r504,26,_r412,_p247;_L0: setp.eq.b32 _p248,_r504,26;selp.b32 _r413,0,_r504,_p248;mov.b32 _v0,_r413;bra _end;_L103:
+ld.relaxed.gpu.global.u64 _d207,[_d1];and.b64 _d208,_d207,4294967288;setp.eq.b64 _p192,_d208,0;@_p192 bra _L98;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];
+ld.v4.b32 {_r3,_r4,_r5,_r280},[_d1+160];mov.b64 _d210,2;atom.release.gpu.global.or.b64 _d209,[_d1],_d210;and.b64 _d211,_d209,2;setp.ne.b64 _p193,_d211,0;@_p193 bra _L98;and.b64 _d212,_d209,1;
+setp.ne.b64 _p194,_d212,0;not.pred _p195,_p194;@_p195 bra _L105;mov.u64 _d268,%%globaltimer;ld.relaxed.gpu.global.u64 _d213,[_d1];and.b64 _d214,_d213,1;setp.ne.b64 _p196,_d214,0;not.pred _p197,_p196;
+@_p197 bra _L105;bra.uni _L106;_L105: mov.b64 _d226,3;atom.acquire.gpu.global.xor.b64 _d225,[_d1],_d226;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d225; }cvt.u32.u64 _r283,_d225;shr.u32 _r284,_r283,3;
+sub.s32 _r7,_r6,_r284;shr.u64 _d227,_d225,2;and.b64 _d228,_d227,1;setp.ne.b64 _p208,_d228,0;setp.eq.b32 _p209,_r284,0;or.pred _p210,_p208,_p209;mov.b32 _r424,_r7;@_p210 bra _L107;bra.uni _L108;_L107:
+setp.eq.b32 _p241,_r424,_r7;@_p241 bra _L109;and.b32 _r27,_r5,1;setp.eq.b32 _p242,_r27,0;@_p242 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L113: setp.eq.b32 _p239,_r421,0;
+@_p239 bra _L107;add.s32 _r424,_r421,_r424;sub.s32 _r422,_r424,_r6;_L114: setp.lt.s32 _p240,_r422,0;@_p240 bra _L108;bra.uni _L107;_L108: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r285,_r424,_r9;
+shr.u32 _r286,_r285,5;mul.wide.u32 _d245,_r286,8;add.s64 _d230,_d2,_d245;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r287,_r424,32;and.b32 _r288,_r287,_r9;shr.u32 _r289,_r288,5;
+mul.wide.u32 _d246,_r289,8;add.s64 _d232,_d2,_d246;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r290,_r424,64;and.b32 _r291,_r290,_r9;shr.u32 _r292,_r291,5;mul.wide.u32 _d247,_r292,8;
+add.s64 _d234,_d2,_d247;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r293,_r424,96;and.b32 _r294,_r293,_r9;shr.u32 _r295,_r294,5;mul.wide.u32 _d248,_r295,8;add.s64 _d236,_d2,_d248;
+ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r296,_r424,128;and.b32 _r297,_r296,_r9;shr.u32 _r298,_r297,5;mul.wide.u32 _d249,_r298,8;add.s64 _d238,_d2,_d249;
+ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r299,_r424,160;and.b32 _r300,_r299,_r9;shr.u32 _r301,_r300,5;mul.wide.u32 _d250,_r301,8;add.s64 _d240,_d2,_d250;
+ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r302,_r424,192;and.b32 _r303,_r302,_r9;shr.u32 _r304,_r303,5;mul.wide.u32 _d251,_r304,8;add.s64 _d242,_d2,_d251;
+ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r305,_r424,224;and.b32 _r306,_r305,_r9;shr.u32 _r307,_r306,5;mul.wide.u32 _d252,_r307,8;add.s64 _d244,_d2,_d252;
+ld.relaxed.gpu.global.u64 _d243,[_d244];cvt.u32.u64 _r308,_d229;max.u32 _r17,_r3,32;and.b32 _r309,_r424,_r17;setp.ne.b32 _p211,_r309,0;selp.b32 _r310,-1,0,_p211;xor.b32 _r311,_r308,_r310;
 and.b32 _r312,_r424,31;shr.u32 _r313,_r311,_r312;not.b32 _r18,_r313;setp.eq.b32 _p212,_r18,0;mov.b32 _r420,32;@_p212 bra _L115;add.s32 _r314,_r18,-1;not.b32 _r315,_r18;and.b32 _r316,_r315,_r314;
-popc.b32 _r420,_r316;_L115: and.b32 _r16,_r424,-32;add.s32 _r424,_r420,_r424;sub.s32 _r317,_r424,_r16;add.s32 _r318,_r317,-32;setp.lt.s32 _p213,_r318,0;@_p213 bra _L116;cvt.u32.u64 _r319,_d233;
+popc.b32 _r420,_r316;_L115: and.b32 _r16,_r424,-32;add.s32 _r424,_r420,_r424;sub.s32 _r317,_r424,_r16;add.s32 _r318,_r317,-32;setp.lt.s32 _p213,_r318,0;@_p213 bra _L116;cvt.u32.u64 _r319,_d231;
 and.b32 _r320,_r424,_r17;setp.ne.b32 _p214,_r320,0;selp.b32 _r321,-1,0,_p214;xor.b32 _r322,_r319,_r321;and.b32 _r323,_r424,31;shr.u32 _r324,_r322,_r323;not.b32 _r20,_r324;setp.eq.b32 _p215,_r20,0;
 mov.b32 _r423,32;@_p215 bra _L117;add.s32 _r325,_r20,-1;not.b32 _r326,_r20;and.b32 _r327,_r326,_r325;popc.b32 _r423,_r327;_L117: add.s32 _r424,_r423,_r424;_L116: sub.s32 _r328,_r424,_r16;
-add.s32 _r329,_r328,-64;setp.lt.s32 _p216,_r329,0;@_p216 bra _L118;cvt.u32.u64 _r10,_d235;and.b32 _r330,_r424,_r17;setp.ne.b32 _p217,_r330,0;selp.b32 _r331,-1,0,_p217;xor.b32 _r332,_r10,_r331;
+add.s32 _r329,_r328,-64;setp.lt.s32 _p216,_r329,0;@_p216 bra _L118;cvt.u32.u64 _r10,_d233;and.b32 _r330,_r424,_r17;setp.ne.b32 _p217,_r330,0;selp.b32 _r331,-1,0,_p217;xor.b32 _r332,_r10,_r331;
 and.b32 _r333,_r424,31;shr.u32 _r334,_r332,_r333;not.b32 _r21,_r334;setp.eq.b32 _p218,_r21,0;mov.b32 _r425,32;@_p218 bra _L119;add.s32 _r335,_r21,-1;not.b32 _r336,_r21;and.b32 _r337,_r336,_r335;
-popc.b32 _r425,_r337;_L119: add.s32 _r424,_r425,_r424;_L118: sub.s32 _r338,_r424,_r16;add.s32 _r339,_r338,-96;setp.lt.s32 _p219,_r339,0;@_p219 bra _L120;cvt.u32.u64 _r11,_d237;
+popc.b32 _r425,_r337;_L119: add.s32 _r424,_r425,_r424;_L118: sub.s32 _r338,_r424,_r16;add.s32 _r339,_r338,-96;setp.lt.s32 _p219,_r339,0;@_p219 bra _L120;cvt.u32.u64 _r11,_d235;
 and.b32 _r340,_r424,_r17;setp.ne.b32 _p220,_r340,0;selp.b32 _r341,-1,0,_p220;xor.b32 _r342,_r11,_r341;and.b32 _r343,_r424,31;shr.u32 _r344,_r342,_r343;not.b32 _r22,_r344;setp.eq.b32 _p221,_r22,0;
 mov.b32 _r426,32;@_p221 bra _L121;add.s32 _r345,_r22,-1;not.b32 _r346,_r22;and.b32 _r347,_r346,_r345;popc.b32 _r426,_r347;_L121: add.s32 _r424,_r426,_r424;_L120: sub.s32 _r348,_r424,_r16;
-add.s32 _r349,_r348,-128;setp.lt.s32 _p222,_r349,0;@_p222 bra _L122;cvt.u32.u64 _r12,_d239;and.b32 _r350,_r424,_r17;setp.ne.b32 _p223,_r350,0;selp.b32 _r351,-1,0,_p223;xor.b32 _r352,_r12,_r351;
+add.s32 _r349,_r348,-128;setp.lt.s32 _p222,_r349,0;@_p222 bra _L122;cvt.u32.u64 _r12,_d237;and.b32 _r350,_r424,_r17;setp.ne.b32 _p223,_r350,0;selp.b32 _r351,-1,0,_p223;xor.b32 _r352,_r12,_r351;
 and.b32 _r353,_r424,31;shr.u32 _r354,_r352,_r353;not.b32 _r23,_r354;setp.eq.b32 _p224,_r23,0;mov.b32 _r427,32;@_p224 bra _L123;add.s32 _r355,_r23,-1;not.b32 _r356,_r23;and.b32 _r357,_r356,_r355;
-popc.b32 _r427,_r357;_L123: add.s32 _r424,_r427,_r424;_L122: sub.s32 _r358,_r424,_r16;add.s32 _r359,_r358,-160;setp.lt.s32 _p225,_r359,0;@_p225 bra _L124;cvt.u32.u64 _r13,_d241;
+popc.b32 _r427,_r357;_L123: add.s32 _r424,_r427,_r424;_L122: sub.s32 _r358,_r424,_r16;add.s32 _r359,_r358,-160;setp.lt.s32 _p225,_r359,0;@_p225 bra _L124;cvt.u32.u64 _r13,_d239;
 and.b32 _r360,_r424,_r17;setp.ne.b32 _p226,_r360,0;selp.b32 _r361,-1,0,_p226;xor.b32 _r362,_r13,_r361;and.b32 _r363,_r424,31;shr.u32 _r364,_r362,_r363;not.b32 _r24,_r364;setp.eq.b32 _p227,_r24,0;
 mov.b32 _r428,32;@_p227 bra _L125;add.s32 _r365,_r24,-1;not.b32 _r366,_r24;and.b32 _r367,_r366,_r365;popc.b32 _r428,_r367;_L125: add.s32 _r424,_r428,_r424;_L124: sub.s32 _r368,_r424,_r16;
-add.s32 _r369,_r368,-192;setp.lt.s32 _p228,_r369,0;@_p228 bra _L126;cvt.u32.u64 _r14,_d243;and.b32 _r370,_r424,_r17;setp.ne.b32 _p229,_r370,0;selp.b32 _r371,-1,0,_p229;xor.b32 _r372,_r14,_r371;
+add.s32 _r369,_r368,-192;setp.lt.s32 _p228,_r369,0;@_p228 bra _L126;cvt.u32.u64 _r14,_d241;and.b32 _r370,_r424,_r17;setp.ne.b32 _p229,_r370,0;selp.b32 _r371,-1,0,_p229;xor.b32 _r372,_r14,_r371;
 and.b32 _r373,_r424,31;shr.u32 _r374,_r372,_r373;not.b32 _r25,_r374;setp.eq.b32 _p230,_r25,0;mov.b32 _r429,32;@_p230 bra _L127;add.s32 _r375,_r25,-1;not.b32 _r376,_r25;and.b32 _r377,_r376,_r375;
-popc.b32 _r429,_r377;_L127: add.s32 _r424,_r429,_r424;_L126: sub.s32 _r378,_r424,_r16;add.s32 _r379,_r378,-224;setp.lt.s32 _p231,_r379,0;@_p231 bra _L128;cvt.u32.u64 _r15,_d245;
+popc.b32 _r429,_r377;_L127: add.s32 _r424,_r429,_r424;_L126: sub.s32 _r378,_r424,_r16;add.s32 _r379,_r378,-224;setp.lt.s32 _p231,_r379,0;@_p231 bra _L128;cvt.u32.u64 _r15,_d243;
 and.b32 _r380,_r424,_r17;setp.ne.b32 _p232,_r380,0;selp.b32 _r381,-1,0,_p232;xor.b32 _r382,_r15,_r381;and.b32 _r383,_r424,31;shr.u32 _r384,_r382,_r383;not.b32 _r26,_r384;setp.eq.b32 _p233,_r26,0;
 mov.b32 _r430,32;@_p233 bra _L129;add.s32 _r385,_r26,-1;not.b32 _r386,_r26;and.b32 _r387,_r386,_r385;popc.b32 _r430,_r387;_L129: add.s32 _r424,_r430,_r424;_L128: add.s32 _r388,_r16,256;
 setp.ne.b32 _p234,_r424,_r388;sub.s32 _r422,_r424,_r6;setp.lt.s32 _p235,_r422,0;and.pred _p236,_p234,_p235;@_p236 bra _L130;bra.uni _L114;_L130: and.b32 _r389,_r424,31;or.b32 _r390,_r389,32;
-mov.b64 _d258,1;shl.b64 _d257,_d258,_r390;and.b32 _r391,_r424,_r9;shr.u32 _r392,_r391,5;mul.wide.u32 _d259,_r392,8;add.s64 _d256,_d2,_d259;atom.relaxed.gpu.global.or.b64 _d255,[_d256],_d257;
-and.b32 _r393,_r424,_r17;setp.ne.b32 _p237,_r393,0;cvt.u32.u64 _r394,_d255;selp.b32 _r395,-1,0,_p237;xor.b32 _r396,_r394,_r395;shr.u32 _r397,_r396,_r389;not.b32 _r19,_r397;setp.eq.b32 _p238,_r19,0;
+mov.b64 _d256,1;shl.b64 _d255,_d256,_r390;and.b32 _r391,_r424,_r9;shr.u32 _r392,_r391,5;mul.wide.u32 _d257,_r392,8;add.s64 _d254,_d2,_d257;atom.relaxed.gpu.global.or.b64 _d253,[_d254],_d255;
+and.b32 _r393,_r424,_r17;setp.ne.b32 _p237,_r393,0;cvt.u32.u64 _r394,_d253;selp.b32 _r395,-1,0,_p237;xor.b32 _r396,_r394,_r395;shr.u32 _r397,_r396,_r389;not.b32 _r19,_r397;setp.eq.b32 _p238,_r19,0;
 mov.b32 _r421,32;@_p238 bra _L113;add.s32 _r398,_r19,-1;not.b32 _r399,_r19;and.b32 _r400,_r399,_r398;popc.b32 _r421,_r400;bra.uni _L113;_L106: mov.b32 _r419,0;bra.uni _L131;_L132:
-ld.relaxed.gpu.global.u64 _d222,[_d1];and.b64 _d223,_d222,1;setp.ne.b64 _p201,_d223,0;not.pred _p202,_p201;@_p202 bra _L105;_L131: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d269;
-ld.b64 _d217,[_d1+192];ld.b64 _d218,[_d217];shr.u64 _d219,_d218,3;setp.le.u64 _p198,_d6,_d219;@_p198 bra _L133;add.s32 _r419,_r419,1;setp.eq.b32 _p199,_r419,8;mov.b64 _d269,_d5;@_p199 bra _L134;_L133:
-setp.gt.u64 _p200,_d6,32000;@_p200 bra _L135;bra.uni _L132;_L135: shr.u64 _d220,_d6,7;min.u64 _d221,_d220,4000;cvt.u32.u64 _r281,_d221;nanosleep.u32 _r281;bra.uni _L132;_L111: fence.acq_rel.sys;_L112:
+ld.relaxed.gpu.global.u64 _d220,[_d1];and.b64 _d221,_d220,1;setp.ne.b64 _p201,_d221,0;not.pred _p202,_p201;@_p202 bra _L105;_L131: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d268;
+ld.b64 _d215,[_d1+192];ld.b64 _d216,[_d215];shr.u64 _d217,_d216,3;setp.le.u64 _p198,_d6,_d217;@_p198 bra _L133;add.s32 _r419,_r419,1;setp.eq.b32 _p199,_r419,8;mov.b64 _d268,_d5;@_p199 bra _L134;_L133:
+setp.gt.u64 _p200,_d6,32000;@_p200 bra _L135;bra.uni _L132;_L135: shr.u64 _d218,_d6,7;min.u64 _d219,_d218,4000;cvt.u32.u64 _r281,_d219;nanosleep.u32 _r281;bra.uni _L132;_L111: fence.acq_rel.sys;_L112:
 and.b32 _r402,_r424,65535;prmt.b32 _r401,_r402,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r401;setp.eq.b64 _p243,_d4,0;@_p243 bra _L109;@_p242 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;
-bra.uni _L138;_L137: fence.acq_rel.sys;_L138: shr.u32 _r403,_r401,8;prmt.b32 _r404,_r4,0,0x123U;shr.u32 _r405,_r404,8;cvt.u64.u32 _d261,_r405;shl.b64 _d262,_d261,32;cvt.u64.u32 _d263,_r403;
-or.b64 _d260,_d262,_d263;st.mmio.relaxed.sys.global.u64 [_d4],_d260;_L109: sub.s32 _r407,_r424,_r7;mul.wide.u32 _d266,_r407,8;not.b64 _d267,_d266;mov.u32 _r406,%%lanemask_lt; shr.u32 _r406,_r406,31;
-cvt.u64.u32 _d268,_r406;or.b64 _d265,_d268,_d267;atom.release.gpu.global.add.u64 _d264,[_d1],_d265;bra.uni _L98;_L134: ld.relaxed.gpu.global.u64 _d270,[_d207];_L139: .pragma "nounroll";
-shr.u64 _d7,_d270,32;setp.ne.b64 _p203,_d7,0;@_p203 bra _L140;or.b64 _d224,_d270,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d207],_d270,_d224;setp.eq.b64 _p207,_d8,_d270;mov.b32 _r431,6;
-mov.b64 _d270,_d8;@_p207 bra _L141;bra.uni _L139;_L140: cvt.u32.u64 _r282,_d7;setp.gt.u64 _p204,_d270,111669149695;selp.b32 _r8,24,_r282,_p204;mov.b32 _r431,7;setp.eq.b32 _p205,_r8,6;@_p205 bra _L141;
-setp.eq.b32 _p206,_r8,10;@_p206 bra _L141;mov.b32 _r431,_r8;_L141: mov.b64 _d226,4;atom.relaxed.gpu.global.or.b64 _d225,[_d1],_d226;bra.uni _L98;_end: mov.b32 %0,_v0;})ptx"
+bra.uni _L138;_L137: fence.acq_rel.sys;_L138: shr.u32 _r403,_r401,8;prmt.b32 _r404,_r4,0,0x123U;shr.u32 _r405,_r404,8;cvt.u64.u32 _d259,_r405;shl.b64 _d260,_d259,32;cvt.u64.u32 _d261,_r403;
+or.b64 _d258,_d260,_d261;st.mmio.relaxed.sys.global.u64 [_d4],_d258;_L109: sub.s32 _r407,_r424,_r7;mul.wide.u32 _d264,_r407,8;not.b64 _d265,_d264;mov.u32 _r406,%%lanemask_lt; shr.u32 _r406,_r406,31;
+cvt.u64.u32 _d266,_r406;or.b64 _d263,_d266,_d265;atom.release.gpu.global.add.u64 _d262,[_d1],_d263;bra.uni _L98;_L134: ld.relaxed.gpu.global.u64 _d269,[_d206];_L139: .pragma "nounroll";
+shr.u64 _d7,_d269,32;setp.ne.b64 _p203,_d7,0;@_p203 bra _L140;or.b64 _d222,_d269,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d206],_d269,_d222;setp.eq.b64 _p207,_d8,_d269;mov.b32 _r431,6;
+mov.b64 _d269,_d8;@_p207 bra _L141;bra.uni _L139;_L140: cvt.u32.u64 _r282,_d7;setp.gt.u64 _p204,_d269,111669149695;selp.b32 _r8,24,_r282,_p204;mov.b32 _r431,7;setp.eq.b32 _p205,_r8,6;@_p205 bra _L141;
+setp.eq.b32 _p206,_r8,10;@_p206 bra _L141;mov.b32 _r431,_r8;_L141: mov.b64 _d224,4;atom.relaxed.gpu.global.or.b64 _d223,[_d1],_d224;bra.uni _L98;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -341,7 +343,7 @@ setp.eq.b32 _p206,_r8,10;@_p206 bra _L141;mov.b32 _r431,_r8;_L141: mov.b64 _d226
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_list_block(const peal_list_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<258>;.reg .b32 _r<548>;.reg .b64 _d<279>;mov.b32 _r82,%4;mov.u32 _r83,%6;setp.ne.b32 _p5,_r83,0;mov.u32 _r84,%%ntid.x;mov.u32 _r85,%%ntid.y;mov.u32 _r86,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<258>;.reg .b32 _r<548>;.reg .b64 _d<278>;mov.b32 _r82,%4;mov.u32 _r83,%6;setp.ne.b32 _p5,_r83,0;mov.u32 _r84,%%ntid.x;mov.u32 _r85,%%ntid.y;mov.u32 _r86,%%tid.z;
 mov.u32 _r87,%%tid.y;mad.lo.s32 _r90,_r86,_r85,_r87;mov.u32 _r88,%%tid.x;mad.lo.s32 _r1,_r90,_r84,_r88;mul.lo.s32 _r91,_r85,_r84;mov.u32 _r89,%%ntid.z;mul.lo.s32 _r2,_r91,_r89;@_p5 bra _L0;
 bra.uni _L1;_L0: and.b32 _r93,_r1,-128;sub.s32 _r94,_r2,_r93;min.u32 _r4,_r94,128;and.b32 _r95,_r4,31;setp.eq.b32 _p6,_r95,0;and.b32 _r96,_r4,224;add.s32 _r97,_r96,32;selp.b32 _r464,_r4,_r97,_p6;
 shr.u32 _r98,_r1,7;sub.s32 _r465,15,_r98;and.b32 _r462,_r1,127;mov.u32 _r92,%5;shl.b32 _r99,_r98,2;add.s32 _r463,_r99,_r92;bra.uni _L2;_L1: mov.b32 _r100,1;mov.b32 _r464,0;
@@ -354,7 +356,7 @@ mov.b32 _r465,_r464;_L2: mov.b32 _r110,0;{ .reg .pred vote,part; setp.ne.u32 vot
 @part barrier.red.popc.u32 _r109,_r465,_r464,vote; @!part barrier.red.popc.u32 _r109,0,vote; }setp.gt.u32 _p12,_r82,1;mov.b32 _r111,1;mov.b32 _r547,_r111;@_p12 bra _L5;mov.b32 _r80,%2;
 setp.eq.b32 _p13,_r80,0;mov.b32 _r547,26;@_p13 bra _L5;mov.b64 _d36,%1;setp.ne.b64 _p14,_d36,0;and.b64 _d37,_d36,7;setp.eq.b64 _p15,_d37,0;and.pred _p16,_p14,_p15;mov.b32 _r547,_r111;@_p16 bra _L6;
 bra.uni _L5;_L6: mov.b32 _r81,%3;ld.b64 _d42,[_d36];ld.b64 _d9,[_d36+8];shr.u64 _d38,_d9,59;setp.ne.b64 _p17,_d38,5;setp.ne.b64 _p18,_d38,0;selp.b32 _r113,11,1,_p18;selp.b32 _r547,_r113,1,_p17;
-and.b64 _d39,_d9,-72057594037927936;setp.ne.b64 _p19,_d39,3314649325744685056;setp.eq.b64 _p20,_d42,0;mov.b32 _r112,0;or.pred _p21,_p20,_p19;mov.b32 _r482,_r112;@_p21 bra _L7;
+and.b64 _d39,_d9,-72057594037927936;setp.ne.b64 _p19,_d39,3314649325744685056;setp.eq.b64 _p20,_d42,0;mov.b32 _r112,0;or.pred _p21,_p19,_p20;mov.b32 _r482,_r112;@_p21 bra _L7;
 ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d45,_d42,16;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];add.s64 _d48,_d42,32;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];
 shr.u64 _d49,_d44,40;cvt.u32.u64 _r114,_d49;cvt.u32.u64 _r115,_d9;setp.eq.b32 _p22,_r114,_r115;shr.u64 _d50,_d9,48;cvt.u32.u64 _r116,_d50;and.b32 _r117,_r116,255;setp.gt.u32 _p23,_r81,_r117;
 selp.b32 _r118,5,26,_p23;selp.b32 _r547,_r118,2,_p22;setp.ne.b32 _p24,_r547,26;mov.b32 _r482,_r112;@_p24 bra _L7;setp.ge.u32 _p25,_r462,_r80;mov.b32 _r547,26;mov.b32 _r482,_r112;@_p25 bra _L7;
@@ -386,98 +388,98 @@ and.b32 _r34,_r155,_r484;popc.b32 _r35,_r34;sub.s32 _r486,_r462,_r35;popc.b32 _r
 add.s32 _r158,_r80,-1;clz.b32 _r159,_r158;sub.s32 _r160,32,_r159;or.b32 _r161,_r4,1;clz.b32 _r162,_r161;xor.b32 _r163,_r162,31;max.u32 _r164,_r163,_r160;sub.s32 _r485,_r164,_r160;
 add.s32 _r165,_r156,_r455;shr.u32 _r166,_r165,5;setp.eq.b32 _p254,_r486,_r166;bra.uni _L18;_L17: add.s32 _r167,_r80,-1;clz.b32 _r168,_r167;sub.s32 _r169,32,_r168;or.b32 _r170,_r4,1;
 clz.b32 _r171,_r170;xor.b32 _r172,_r171,31;max.u32 _r173,_r172,_r169;sub.s32 _r485,_r173,_r169;setp.eq.b32 _p254,_r484,0;_L18: shl.b32 _r175,_r80,_r485;selp.b32 _r36,0,_r175,_p254;
-setp.ge.u32 _p67,_r486,_r36;mov.b32 _r174,26;mov.b32 _r547,_r174;@_p67 bra _L19;shl.b32 _r37,_r35,2;shl.b32 _r38,_r35,3;mul.wide.u32 _d14,_r35,16;bra.uni _L20;_L21: shr.u64 _d99,_d17,59;
-setp.ne.b64 _p75,_d99,0;setp.ne.b64 _p76,_d99,5;shr.u64 _d100,_d16,59;setp.ne.b64 _p77,_d100,0;setp.ne.b64 _p78,_d100,5;selp.b32 _r181,11,1,_p77;selp.b32 _r182,_r181,1,_p78;selp.b32 _r183,11,1,_p75;
-selp.b32 _r184,_r183,1,_p76;selp.b32 _r185,0,_r184,_p2;selp.b32 _r547,_r185,_r182,_p1;_L22: setp.eq.b32 _p180,_r547,26;@_p180 bra _L23;bra.uni _L19;_L23: not.b32 _r305,_r4;min.u32 _r306,_r486,_r305;
-add.s32 _r486,_r306,_r4;setp.lt.u32 _p181,_r486,_r36;mov.b32 _r547,_r174;@_p181 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";shr.u32 _r176,_r486,_r485;mul.wide.u32 _d87,_r176,56;
-add.s64 _d15,_d36,_d87;ld.b64 _d88,[_d15+48];shr.u64 _d89,_d88,_r485;or.b64 _d90,_d89,4095;add.s64 _d91,_d90,1;mov.b32 _r177,-1;shl.b32 _r178,_r177,_r485;not.b32 _r179,_r178;and.b32 _r180,_r486,_r179;
-cvt.u64.u32 _d92,_r180;mad.lo.s64 _d93,_d92,_d90,_d92;min.u64 _d18,_d88,_d93;sub.s64 _d94,_d88,_d18;min.u64 _d19,_d94,_d91;setp.ne.b64 _p68,_d19,0;@_p68 bra _L24;bra.uni _L23;_L24: ld.b64 _d103,[_d15];
-ld.b64 _d16,[_d15+8];ld.b64 _d112,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d95,[_d15+40];ld.b64 _d96,[_d15+16];@_p66 bra _L25;bar.warp.sync _r484;_L25: and.b64 _d97,_d16,-72057594037927936;
-setp.eq.b64 _p69,_d97,3314649325744685056;setp.ne.b64 _p70,_d103,0;and.pred _p1,_p69,_p70;and.b64 _d98,_d17,-72057594037927936;setp.eq.b64 _p71,_d98,3242591731706757120;setp.ne.b64 _p72,_d112,0;
-and.pred _p2,_p71,_p72;and.pred _p73,_p1,_p2;not.pred _p74,_p73;@_p74 bra _L21;add.s64 _d20,_d96,_d18;add.s64 _d21,_d95,_d18;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d106,_d103,16;
-ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d109,_d103,32;ld.relaxed.gpu.global.v2.u64 {_d107,_d108},[_d109];ld.relaxed.gpu.global.v2.u64 {_d110,_d111},[_d112];add.s64 _d115,_d112,16;
-ld.relaxed.gpu.global.v2.u64 {_d113,_d114},[_d115];setp.eq.b64 _p79,_d107,0;xor.b64 _d117,_d17,_d16;and.b64 _d24,_d117,281470681743360;setp.ne.b64 _p80,_d24,0;cvt.u32.u64 _r187,_d16;
-shr.u64 _d119,_d105,39;cvt.u32.u64 _r188,_d119;shl.b32 _r189,_r187,1;setp.eq.b32 _p82,_r188,_r189;setp.ge.u64 _p83,_d102,_d20;sub.s64 _d120,_d102,_d20;setp.le.u64 _p84,_d19,_d120;
-and.pred _p85,_p83,_p84;and.pred _p3,_p85,_p82;shr.u64 _d121,_d114,40;cvt.u32.u64 _r191,_d121;cvt.u32.u64 _r192,_d17;setp.eq.b32 _p86,_r191,_r192;setp.ge.u64 _p87,_d111,_d21;sub.s64 _d122,_d111,_d21;
-setp.le.u64 _p88,_d19,_d122;and.pred _p89,_p87,_p88;and.pred _p90,_p89,_p86;and.pred _p91,_p3,_p90;not.pred _p92,_p91;shr.u64 _d123,_d16,48;cvt.u32.u64 _r194,_d123;and.b32 _r42,_r194,255;
-setp.gt.u32 _p93,_r81,_r42;or.pred _p94,_p80,_p92;or.pred _p95,_p93,_p94;or.pred _p255,_p79,_p95;@_p66 bra _L26;selp.b32 _r196,1,0,_p255;
-{ .reg .pred vote; setp.ne.u32 vote,_r196,0; vote.sync.ballot.b32 _r195,vote,_r484; }setp.ne.b32 _p255,_r195,0;_L26: @_p255 bra _L27;bra.uni _L28;_L27: shr.u64 _d118,_d105,40;cvt.u32.u64 _r186,_d118;
-setp.eq.b32 _p81,_r186,_r187;selp.b32 _r190,3,1,_p82;selp.b32 _r40,_r190,2,_p81;selp.b32 _r193,26,3,_p89;selp.b32 _r41,_r193,2,_p86;setp.ne.b64 _p170,_d107,0;setp.le.u32 _p171,_r81,_r42;
-setp.eq.b64 _p172,_d24,0;selp.b32 _r294,_r41,_r40,_p3;selp.b32 _r295,_r294,1,_p172;setp.eq.b32 _p173,_r295,26;selp.b32 _r296,26,25,_p170;selp.b32 _r297,_r296,5,_p171;selp.b32 _r488,_r297,_r295,_p173;
-@_p66 bra _L29;setp.ne.b32 _p174,_r488,26;selp.b32 _r299,1,0,_p174;{ .reg .pred vote; setp.ne.u32 vote,_r299,0; vote.sync.ballot.b32 _r298,vote,_r484; }setp.eq.b32 _p175,_r298,0;@_p175 bra _L29;
-setp.eq.b32 _p176,_r488,26;selp.b32 _r304,2,_r488,_p176;setp.eq.b32 _p177,_r484,0;mov.b32 _r487,32;@_p177 bra _L30;add.s32 _r300,_r484,-1;not.b32 _r301,_r484;and.b32 _r302,_r301,_r300;
-popc.b32 _r487,_r302;_L30: shfl.sync.idx.b32 _r303,_r304,_r487,31,_r484;setp.gt.u32 _p178,_r303,25;selp.b32 _r488,24,_r303,_p178;_L29: setp.eq.b32 _p179,_r488,26;selp.b32 _r547,0,_r488,_p179;
-bra.uni _L22;_L28: { .reg .b32 tmp; mov.b64 {tmp,_r39},_d105; }add.s64 _d23,_d110,_d21;and.b32 _r197,_r39,16;setp.eq.b32 _p96,_r197,0;mov.b32 _r547,26;mov.pred _p256,-1;@_p96 bra _L31;
-add.s64 _d124,_d108,_d20;sub.s64 _d125,_d124,_d23;setp.eq.b64 _p97,_d124,_d23;abs.s64 _d126,_d125;setp.ge.u64 _p98,_d126,_d19;or.pred _p256,_p97,_p98;selp.b32 _r547,26,1,_p256;_L31:
-not.pred _p99,_p256;@_p99 bra _L22;add.s64 _d116,_d107,_d20;selp.b64 _d22,0,_d116,_p79;setp.eq.b32 _p100,_r455,1;setp.eq.b64 _p101,_d19,8;and.pred _p102,_p100,_p101;or.b64 _d128,_d22,_d23;
-and.b64 _d129,_d128,7;setp.eq.b64 _p103,_d129,0;and.pred _p4,_p102,_p103;mov.b64 _d271,0;@_p4 bra _L32;bra.uni _L33;_L32: ld.global.u64 _d271,[_d23];_L33: mul.wide.u32 _d127,_r81,640;
-add.s64 _d25,_d104,_d127;setp.ne.b32 _p104,_r34,0;mov.pred _p257,0;@_p104 bra _L34;add.s64 _d131,_d25,384;ld.relaxed.gpu.global.u64 _d130,[_d131];{ .reg .b32 tmp; mov.b64 {tmp,_r198},_d130; }
-setp.gt.u64 _p105,_d130,111669149695;selp.b32 _r199,24,_r198,_p105;setp.eq.b32 _p257,_r199,0;ld.relaxed.gpu.global.u64 _d132,[_d25];_L34: @_p66 bra _L35;selp.b32 _r201,1,0,_p257;
-{ .reg .pred vote; setp.ne.u32 vote,_r201,0; vote.sync.ballot.b32 _r200,vote,_r484; }setp.ne.b32 _p257,_r200,0;_L35: @_p257 bra _L36;mov.b32 _r494,0;@_p104 bra _L37;add.s64 _d134,_d25,384;
-ld.relaxed.gpu.global.u64 _d133,[_d134];{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d133; }setp.gt.u64 _p106,_d133,111669149695;selp.b32 _r45,24,_r202,_p106;mov.b32 _r492,7;setp.eq.b32 _p107,_r45,10;
-@_p107 bra _L38;setp.eq.b32 _p108,_r45,6;@_p108 bra _L38;setp.ne.b32 _p109,_r45,0;@_p109 bra _L39;mov.b32 _r492,26;bra.uni _L38;_L39: mov.b32 _r492,_r45;_L38: setp.eq.b32 _p110,_r492,26;
-selp.b32 _r494,0,_r492,_p110;_L37: @_p66 bra _L40;bar.warp.sync _r484;setp.eq.b32 _p111,_r484,0;mov.b32 _r493,32;@_p111 bra _L41;add.s32 _r203,_r484,-1;not.b32 _r204,_r484;and.b32 _r205,_r204,_r203;
-popc.b32 _r493,_r205;_L41: shfl.sync.idx.b32 _r46,_r494,_r493,31,_r484;mov.b32 _r494,_r46;_L40: setp.gt.u32 _p112,_r494,25;selp.b32 _r47,24,_r494,_p112;setp.ne.b32 _p113,_r47,0;@_p113 bra _L42;
-bra.uni _L36;_L42: cvt.u64.u32 _d135,_r47;shl.b64 _d136,_d135,32;or.b64 _d278,_d136,1;bra.uni _L43;_L36: @_p4 bra _L44;bra.uni _L45;_L44: st.global.u64 [_d22],_d271;bra.uni _L46;_L45:
-setp.eq.b32 _p114,_r484,-1;@_p114 bra _L47;shl.b32 _r48,_r455,2;shl.b32 _r49,_r455,3;mul.wide.u32 _d26,_r455,16;_L48: .pragma "nounroll";min.u64 _d31,_d19,1073741824;sub.s64 _d137,_d23,_d22;
-cvt.u32.u64 _r206,_d137;and.b32 _r71,_r206,15;cvt.u32.u64 _r72,_d31;cvt.u32.u64 _r207,_d22;neg.s32 _r208,_r207;and.b32 _r73,_r208,15;setp.lt.u32 _p115,_r73,_r71;selp.b32 _r74,16,0,_p115;
+setp.ge.u32 _p67,_r486,_r36;mov.b32 _r174,26;mul.wide.u32 _d267,_r81,640;mov.b32 _r547,_r174;@_p67 bra _L19;shl.b32 _r37,_r35,2;shl.b32 _r38,_r35,3;mul.wide.u32 _d14,_r35,16;bra.uni _L20;_L21:
+shr.u64 _d99,_d17,59;setp.ne.b64 _p75,_d99,0;setp.ne.b64 _p76,_d99,5;shr.u64 _d100,_d16,59;setp.ne.b64 _p77,_d100,0;setp.ne.b64 _p78,_d100,5;selp.b32 _r181,11,1,_p77;selp.b32 _r182,_r181,1,_p78;
+selp.b32 _r183,11,1,_p75;selp.b32 _r184,_r183,1,_p76;selp.b32 _r185,0,_r184,_p2;selp.b32 _r547,_r185,_r182,_p1;_L22: setp.eq.b32 _p180,_r547,26;@_p180 bra _L23;bra.uni _L19;_L23: not.b32 _r305,_r4;
+min.u32 _r306,_r486,_r305;add.s32 _r486,_r306,_r4;setp.lt.u32 _p181,_r486,_r36;mov.b32 _r547,_r174;@_p181 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";shr.u32 _r176,_r486,_r485;
+mul.wide.u32 _d87,_r176,56;add.s64 _d15,_d36,_d87;ld.b64 _d88,[_d15+48];shr.u64 _d89,_d88,_r485;or.b64 _d90,_d89,4095;add.s64 _d91,_d90,1;mov.b32 _r177,-1;shl.b32 _r178,_r177,_r485;
+not.b32 _r179,_r178;and.b32 _r180,_r486,_r179;cvt.u64.u32 _d92,_r180;mad.lo.s64 _d93,_d92,_d90,_d92;min.u64 _d18,_d88,_d93;sub.s64 _d94,_d88,_d18;min.u64 _d19,_d94,_d91;setp.ne.b64 _p68,_d19,0;
+@_p68 bra _L24;bra.uni _L23;_L24: ld.b64 _d103,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d112,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d95,[_d15+40];ld.b64 _d96,[_d15+16];@_p66 bra _L25;bar.warp.sync _r484;
+_L25: and.b64 _d97,_d16,-72057594037927936;setp.eq.b64 _p69,_d97,3314649325744685056;setp.ne.b64 _p70,_d103,0;and.pred _p1,_p69,_p70;and.b64 _d98,_d17,-72057594037927936;
+setp.eq.b64 _p71,_d98,3242591731706757120;setp.ne.b64 _p72,_d112,0;and.pred _p2,_p71,_p72;and.pred _p73,_p1,_p2;not.pred _p74,_p73;@_p74 bra _L21;add.s64 _d20,_d96,_d18;add.s64 _d21,_d95,_d18;
+ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d106,_d103,16;ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d109,_d103,32;ld.relaxed.gpu.global.v2.u64 {_d107,_d108},[_d109];
+ld.relaxed.gpu.global.v2.u64 {_d110,_d111},[_d112];add.s64 _d115,_d112,16;ld.relaxed.gpu.global.v2.u64 {_d113,_d114},[_d115];setp.eq.b64 _p79,_d107,0;xor.b64 _d117,_d17,_d16;
+and.b64 _d24,_d117,281470681743360;setp.ne.b64 _p80,_d24,0;cvt.u32.u64 _r187,_d16;shr.u64 _d119,_d105,39;cvt.u32.u64 _r188,_d119;shl.b32 _r189,_r187,1;setp.eq.b32 _p82,_r188,_r189;
+setp.ge.u64 _p83,_d102,_d20;sub.s64 _d120,_d102,_d20;setp.le.u64 _p84,_d19,_d120;and.pred _p85,_p83,_p84;and.pred _p3,_p85,_p82;shr.u64 _d121,_d114,40;cvt.u32.u64 _r191,_d121;cvt.u32.u64 _r192,_d17;
+setp.eq.b32 _p86,_r191,_r192;setp.ge.u64 _p87,_d111,_d21;sub.s64 _d122,_d111,_d21;setp.le.u64 _p88,_d19,_d122;and.pred _p89,_p87,_p88;and.pred _p90,_p89,_p86;and.pred _p91,_p3,_p90;not.pred _p92,_p91;
+shr.u64 _d123,_d16,48;cvt.u32.u64 _r194,_d123;and.b32 _r42,_r194,255;setp.gt.u32 _p93,_r81,_r42;or.pred _p94,_p80,_p92;or.pred _p95,_p93,_p94;or.pred _p255,_p79,_p95;@_p66 bra _L26;
+selp.b32 _r196,1,0,_p255;{ .reg .pred vote; setp.ne.u32 vote,_r196,0; vote.sync.ballot.b32 _r195,vote,_r484; }setp.ne.b32 _p255,_r195,0;_L26: @_p255 bra _L27;bra.uni _L28;_L27: shr.u64 _d118,_d105,40;
+cvt.u32.u64 _r186,_d118;setp.eq.b32 _p81,_r186,_r187;selp.b32 _r190,3,1,_p82;selp.b32 _r40,_r190,2,_p81;selp.b32 _r193,26,3,_p89;selp.b32 _r41,_r193,2,_p86;setp.ne.b64 _p170,_d107,0;
+setp.le.u32 _p171,_r81,_r42;setp.eq.b64 _p172,_d24,0;selp.b32 _r294,_r41,_r40,_p3;selp.b32 _r295,_r294,1,_p172;setp.eq.b32 _p173,_r295,26;selp.b32 _r296,26,25,_p170;selp.b32 _r297,_r296,5,_p171;
+selp.b32 _r488,_r297,_r295,_p173;@_p66 bra _L29;setp.ne.b32 _p174,_r488,26;selp.b32 _r299,1,0,_p174;{ .reg .pred vote; setp.ne.u32 vote,_r299,0; vote.sync.ballot.b32 _r298,vote,_r484; }
+setp.eq.b32 _p175,_r298,0;@_p175 bra _L29;setp.eq.b32 _p176,_r488,26;selp.b32 _r304,2,_r488,_p176;setp.eq.b32 _p177,_r484,0;mov.b32 _r487,32;@_p177 bra _L30;add.s32 _r300,_r484,-1;not.b32 _r301,_r484;
+and.b32 _r302,_r301,_r300;popc.b32 _r487,_r302;_L30: shfl.sync.idx.b32 _r303,_r304,_r487,31,_r484;setp.gt.u32 _p178,_r303,25;selp.b32 _r488,24,_r303,_p178;_L29: setp.eq.b32 _p179,_r488,26;
+selp.b32 _r547,0,_r488,_p179;bra.uni _L22;_L28: { .reg .b32 tmp; mov.b64 {tmp,_r39},_d105; }add.s64 _d23,_d110,_d21;and.b32 _r197,_r39,16;setp.eq.b32 _p96,_r197,0;mov.b32 _r547,26;mov.pred _p256,-1;
+@_p96 bra _L31;add.s64 _d124,_d108,_d20;sub.s64 _d125,_d124,_d23;setp.eq.b64 _p97,_d124,_d23;abs.s64 _d126,_d125;setp.ge.u64 _p98,_d126,_d19;or.pred _p256,_p97,_p98;selp.b32 _r547,26,1,_p256;_L31:
+not.pred _p99,_p256;@_p99 bra _L22;add.s64 _d116,_d107,_d20;selp.b64 _d22,0,_d116,_p79;setp.eq.b32 _p100,_r455,1;setp.eq.b64 _p101,_d19,8;and.pred _p102,_p100,_p101;or.b64 _d127,_d22,_d23;
+and.b64 _d128,_d127,7;setp.eq.b64 _p103,_d128,0;and.pred _p4,_p102,_p103;mov.b64 _d270,0;not.pred _p104,_p4;@_p104 bra _L32;ld.global.u64 _d270,[_d23];_L32: add.s64 _d25,_d104,_d267;
+setp.ne.b32 _p105,_r34,0;mov.pred _p257,0;@_p105 bra _L33;add.s64 _d130,_d25,384;ld.relaxed.gpu.global.u64 _d129,[_d130];{ .reg .b32 tmp; mov.b64 {tmp,_r198},_d129; }
+setp.gt.u64 _p106,_d129,111669149695;selp.b32 _r199,24,_r198,_p106;setp.eq.b32 _p257,_r199,0;ld.relaxed.gpu.global.u64 _d131,[_d25];_L33: @_p66 bra _L34;selp.b32 _r201,1,0,_p257;
+{ .reg .pred vote; setp.ne.u32 vote,_r201,0; vote.sync.ballot.b32 _r200,vote,_r484; }setp.ne.b32 _p257,_r200,0;_L34: @_p257 bra _L35;mov.b32 _r494,0;@_p105 bra _L36;add.s64 _d133,_d25,384;
+ld.relaxed.gpu.global.u64 _d132,[_d133];{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d132; }setp.gt.u64 _p107,_d132,111669149695;selp.b32 _r45,24,_r202,_p107;mov.b32 _r492,7;setp.eq.b32 _p108,_r45,10;
+@_p108 bra _L37;setp.eq.b32 _p109,_r45,6;@_p109 bra _L37;setp.ne.b32 _p110,_r45,0;@_p110 bra _L38;mov.b32 _r492,26;bra.uni _L37;_L38: mov.b32 _r492,_r45;_L37: setp.eq.b32 _p111,_r492,26;
+selp.b32 _r494,0,_r492,_p111;_L36: @_p66 bra _L39;bar.warp.sync _r484;setp.eq.b32 _p112,_r484,0;mov.b32 _r493,32;@_p112 bra _L40;add.s32 _r203,_r484,-1;not.b32 _r204,_r484;and.b32 _r205,_r204,_r203;
+popc.b32 _r493,_r205;_L40: shfl.sync.idx.b32 _r46,_r494,_r493,31,_r484;mov.b32 _r494,_r46;_L39: setp.gt.u32 _p113,_r494,25;selp.b32 _r47,24,_r494,_p113;setp.ne.b32 _p114,_r47,0;@_p114 bra _L41;
+bra.uni _L35;_L41: cvt.u64.u32 _d134,_r47;shl.b64 _d135,_d134,32;or.b64 _d277,_d135,1;bra.uni _L42;_L35: @_p4 bra _L43;bra.uni _L44;_L43: st.global.u64 [_d22],_d270;bra.uni _L45;_L44:
+setp.eq.b32 _p115,_r484,-1;@_p115 bra _L46;shl.b32 _r48,_r455,2;shl.b32 _r49,_r455,3;mul.wide.u32 _d26,_r455,16;_L47: .pragma "nounroll";min.u64 _d31,_d19,1073741824;sub.s64 _d136,_d23,_d22;
+cvt.u32.u64 _r206,_d136;and.b32 _r71,_r206,15;cvt.u32.u64 _r72,_d31;cvt.u32.u64 _r207,_d22;neg.s32 _r208,_r207;and.b32 _r73,_r208,15;setp.lt.u32 _p116,_r73,_r71;selp.b32 _r74,16,0,_p116;
 or.b32 _r209,_r74,_r73;min.u32 _r75,_r209,_r72;sub.s32 _r210,_r72,_r75;neg.s32 _r211,_r206;and.b32 _r212,_r211,15;max.u32 _r213,_r210,_r212;sub.s32 _r214,_r213,_r212;shr.u32 _r76,_r214,4;
-and.b32 _r77,_r214,-16;or.b64 _d139,_d31,_d23;or.b64 _d140,_d139,_d22;cvt.u32.u64 _r78,_d140;and.b32 _r215,_r78,7;setp.eq.b32 _p116,_r215,0;sub.s32 _r458,_r72,_r77;@_p116 bra _L49;
-and.b32 _r216,_r78,3;setp.eq.b32 _p117,_r216,0;@_p117 bra _L50;setp.ge.u32 _p118,_r35,_r458;mov.b32 _r532,_r35;@_p118 bra _L51;_L52: .pragma "nounroll";setp.lt.u32 _p119,_r532,_r75;
-selp.b32 _r218,0,_r77,_p119;add.s32 _r219,_r218,_r532;cvt.u64.u32 _d143,_r219;add.s64 _d142,_d22,_d143;add.s64 _d141,_d23,_d143;ld.global.u8 _r217,[_d141];st.global.u8 [_d142],_r217;
-add.s32 _r532,_r532,_r455;setp.lt.u32 _p120,_r532,_r458;@_p120 bra _L52;bra.uni _L51;_L49: setp.ge.u32 _p124,_r38,_r458;@_p124 bra _L51;mov.b32 _r531,_r38;_L53: .pragma "nounroll";
-setp.lt.u32 _p125,_r531,_r75;selp.b32 _r223,0,_r77,_p125;add.s32 _r224,_r223,_r531;cvt.u64.u32 _d150,_r224;add.s64 _d149,_d22,_d150;add.s64 _d148,_d23,_d150;ld.global.u64 _d147,[_d148];
-st.global.u64 [_d149],_d147;add.s32 _r531,_r531,_r49;setp.lt.u32 _p126,_r531,_r458;@_p126 bra _L53;bra.uni _L51;_L50: setp.ge.u32 _p121,_r37,_r458;@_p121 bra _L51;mov.b32 _r533,_r37;_L54:
-.pragma "nounroll";setp.lt.u32 _p122,_r533,_r75;selp.b32 _r221,0,_r77,_p122;add.s32 _r222,_r221,_r533;cvt.u64.u32 _d146,_r222;add.s64 _d145,_d22,_d146;add.s64 _d144,_d23,_d146;
-ld.global.u32 _r220,[_d144];st.global.u32 [_d145],_r220;add.s32 _r533,_r533,_r48;setp.lt.u32 _p123,_r533,_r458;@_p123 bra _L54;_L51: setp.ne.b32 _p127,_r71,0;shl.b32 _r456,_r455,4;
-sub.s32 _r457,_r76,_r35;@_p127 bra _L55;bra.uni _L56;_L55: shl.b32 _r535,_r457,4;setp.gt.s32 _p128,_r535,0;@_p128 bra _L57;bra.uni _L58;_L57: cvt.u64.u32 _d138,_r75;add.s64 _d32,_d23,_d138;
-cvt.u32.u64 _r79,_d32;add.s32 _r225,_r74,_r73;cvt.u64.u32 _d151,_r225;min.u64 _d152,_d19,_d151;add.s64 _d33,_d22,_d152;add.s64 _d153,_d23,_d152;and.b64 _d34,_d153,-16;mov.b64 _d277,_d14;bra.uni _L59;
-_L60: add.s64 _d35,_d33,_d277;shl.b32 _r239,_r79,3;and.b32 _r235,_r239,24;shf.r.wrap.b32 _r234,_r545,_r544,_r235;shf.r.wrap.b32 _r236,_r544,_r543,_r235;shf.r.wrap.b32 _r237,_r543,_r542,_r235;
-shf.r.wrap.b32 _r238,_r542,_r541,_r235;st.global.v4.u32 [_d35],{_r234,_r236,_r237,_r238};sub.s32 _r535,_r535,_r456;add.s64 _d277,_d277,_d26;setp.gt.s32 _p131,_r535,0;@_p131 bra _L59;bra.uni _L58;_L59:
-.pragma "nounroll";add.s64 _d154,_d34,_d277;ld.global.v4.u32 {_r545,_r540,_r226,_r227},[_d154];add.s64 _d155,_d154,16;ld.global.v4.u32 {_r228,_r229,_r230,_r231},[_d155];and.b32 _r232,_r79,8;
-setp.eq.b32 _p129,_r232,0;mov.b32 _r536,_r229;mov.b32 _r537,_r228;mov.b32 _r538,_r227;mov.b32 _r539,_r226;@_p129 bra _L61;mov.b32 _r536,_r231;mov.b32 _r537,_r230;mov.b32 _r538,_r229;
-mov.b32 _r539,_r228;mov.b32 _r540,_r227;mov.b32 _r545,_r226;_L61: and.b32 _r233,_r79,4;setp.eq.b32 _p130,_r233,0;mov.b32 _r541,_r537;mov.b32 _r542,_r538;mov.b32 _r543,_r539;mov.b32 _r544,_r540;
-@_p130 bra _L60;mov.b32 _r541,_r536;mov.b32 _r542,_r537;mov.b32 _r543,_r538;mov.b32 _r544,_r539;mov.b32 _r545,_r540;bra.uni _L60;_L56: shl.b32 _r534,_r457,4;setp.lt.s32 _p132,_r534,1;@_p132 bra _L58;
-add.s32 _r240,_r74,_r73;cvt.u64.u32 _d156,_r240;min.u64 _d157,_d19,_d156;add.s64 _d276,_d14,_d157;_L62: .pragma "nounroll";add.s64 _d159,_d22,_d276;add.s64 _d158,_d23,_d276;
-ld.global.v4.u32 {_r241,_r242,_r243,_r244},[_d158];st.global.v4.u32 [_d159],{_r241,_r242,_r243,_r244};sub.s32 _r534,_r534,_r456;add.s64 _d276,_d276,_d26;setp.gt.s32 _p133,_r534,0;@_p133 bra _L62;_L58:
-sub.s64 _d19,_d19,_d31;setp.eq.b64 _p134,_d19,0;@_p134 bra _L46;add.s64 _d22,_d22,_d31;add.s64 _d23,_d23,_d31;bra.uni _L48;_L63: add.s64 _d22,_d22,_d27;add.s64 _d23,_d23,_d27;_L47: .pragma "nounroll";
-min.u64 _d27,_d19,1073741824;sub.s64 _d160,_d23,_d22;cvt.u32.u64 _r245,_d160;and.b32 _r50,_r245,15;cvt.u32.u64 _r51,_d27;cvt.u32.u64 _r246,_d22;neg.s32 _r247,_r246;and.b32 _r52,_r247,15;
-setp.lt.u32 _p135,_r52,_r50;selp.b32 _r53,16,0,_p135;or.b32 _r248,_r53,_r52;min.u32 _r54,_r248,_r51;sub.s32 _r249,_r51,_r54;neg.s32 _r250,_r245;and.b32 _r251,_r250,15;max.u32 _r252,_r249,_r251;
-sub.s32 _r253,_r252,_r251;and.b32 _r56,_r253,-16;or.b64 _d162,_d27,_d23;or.b64 _d163,_d162,_d22;cvt.u32.u64 _r57,_d163;and.b32 _r254,_r57,7;setp.eq.b32 _p136,_r254,0;@_p136 bra _L64;
-and.b32 _r255,_r57,3;setp.eq.b32 _p137,_r255,0;sub.s32 _r459,_r51,_r56;@_p137 bra _L65;setp.ge.u32 _p138,_r35,_r459;mov.b32 _r496,_r35;@_p138 bra _L66;_L67: .pragma "nounroll";
-setp.lt.u32 _p139,_r496,_r54;selp.b32 _r257,0,_r56,_p139;add.s32 _r258,_r257,_r496;cvt.u64.u32 _d166,_r258;add.s64 _d165,_d22,_d166;add.s64 _d164,_d23,_d166;ld.global.u8 _r256,[_d164];
-st.global.u8 [_d165],_r256;add.s32 _r496,_r496,32;setp.lt.u32 _p140,_r496,_r459;@_p140 bra _L67;bra.uni _L66;_L64: sub.s32 _r58,_r51,_r56;setp.ge.u32 _p144,_r38,_r58;@_p144 bra _L66;
-mov.b32 _r495,_r38;_L68: .pragma "nounroll";setp.lt.u32 _p145,_r495,_r54;selp.b32 _r262,0,_r56,_p145;add.s32 _r263,_r262,_r495;cvt.u64.u32 _d173,_r263;add.s64 _d172,_d22,_d173;
-add.s64 _d171,_d23,_d173;ld.global.u64 _d170,[_d171];st.global.u64 [_d172],_d170;add.s32 _r495,_r495,256;setp.lt.u32 _p146,_r495,_r58;@_p146 bra _L68;bra.uni _L66;_L65: setp.ge.u32 _p141,_r37,_r459;
-@_p141 bra _L66;mov.b32 _r497,_r37;_L69: .pragma "nounroll";setp.lt.u32 _p142,_r497,_r54;selp.b32 _r260,0,_r56,_p142;add.s32 _r261,_r260,_r497;cvt.u64.u32 _d169,_r261;add.s64 _d168,_d22,_d169;
-add.s64 _d167,_d23,_d169;ld.global.u32 _r259,[_d167];st.global.u32 [_d168],_r259;add.s32 _r497,_r497,128;setp.lt.u32 _p143,_r497,_r459;@_p143 bra _L69;_L66: shr.u32 _r55,_r253,4;
-setp.ne.b32 _p147,_r50,0;@_p147 bra _L70;bra.uni _L71;_L70: sub.s32 _r264,_r55,_r35;shl.b32 _r511,_r264,4;setp.gt.s32 _p148,_r511,0;@_p148 bra _L72;bra.uni _L73;_L72: cvt.u64.u32 _d161,_r54;
-add.s64 _d28,_d23,_d161;cvt.u32.u64 _r60,_d28;add.s32 _r265,_r53,_r52;cvt.u64.u32 _d174,_r265;min.u64 _d175,_d19,_d174;add.s64 _d275,_d22,_d175;add.s64 _d176,_d23,_d175;and.b64 _d274,_d176,-16;
-bra.uni _L74;_L75: add.s64 _d181,_d30,512;shf.r.wrap.b32 _r278,_r520,_r519,_r276;shf.r.wrap.b32 _r279,_r519,_r518,_r276;shf.r.wrap.b32 _r280,_r518,_r517,_r276;shf.r.wrap.b32 _r281,_r517,_r516,_r276;
-st.global.v4.u32 [_d181],{_r278,_r279,_r280,_r281};_L76: add.s32 _r61,_r511,-1024;add.s64 _d275,_d275,1024;add.s64 _d274,_d274,1024;setp.gt.u32 _p152,_r511,1024;mov.b32 _r511,_r61;@_p152 bra _L74;
-bra.uni _L73;_L74: .pragma "nounroll";add.s64 _d177,_d14,_d274;ld.global.v4.u32 {_r530,_r525,_r266,_r267},[_d177];add.s64 _d178,_d177,16;ld.global.v4.u32 {_r268,_r269,_r270,_r271},[_d178];
-setp.gt.u32 _p149,_r511,512;mov.b32 _r520,0;mov.b32 _r63,_r520;mov.b32 _r64,_r520;mov.b32 _r65,_r520;mov.b32 _r66,_r520;mov.b32 _r67,_r520;mov.b32 _r68,_r520;mov.b32 _r69,_r520;@_p149 bra _L77;
-bra.uni _L78;_L77: add.s64 _d179,_d177,512;ld.global.v4.u32 {_r520,_r63,_r64,_r65},[_d179];add.s64 _d180,_d177,528;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d180];_L78: and.b32 _r70,_r60,8;
-setp.eq.b32 _p150,_r70,0;mov.b32 _r521,_r269;mov.b32 _r522,_r268;mov.b32 _r523,_r267;mov.b32 _r524,_r266;@_p150 bra _L79;mov.b32 _r521,_r271;mov.b32 _r522,_r270;mov.b32 _r523,_r269;
-mov.b32 _r524,_r268;mov.b32 _r525,_r267;mov.b32 _r530,_r266;_L79: and.b32 _r62,_r60,4;setp.eq.b32 _p151,_r62,0;mov.b32 _r526,_r522;mov.b32 _r527,_r523;mov.b32 _r528,_r524;mov.b32 _r529,_r525;
-@_p151 bra _L80;mov.b32 _r526,_r521;mov.b32 _r527,_r522;mov.b32 _r528,_r523;mov.b32 _r529,_r524;mov.b32 _r530,_r525;_L80: add.s64 _d30,_d14,_d275;shl.b32 _r277,_r60,3;and.b32 _r276,_r277,24;
+and.b32 _r77,_r214,-16;or.b64 _d138,_d31,_d23;or.b64 _d139,_d138,_d22;cvt.u32.u64 _r78,_d139;and.b32 _r215,_r78,7;setp.eq.b32 _p117,_r215,0;sub.s32 _r458,_r72,_r77;@_p117 bra _L48;
+and.b32 _r216,_r78,3;setp.eq.b32 _p118,_r216,0;@_p118 bra _L49;setp.ge.u32 _p119,_r35,_r458;mov.b32 _r532,_r35;@_p119 bra _L50;_L51: .pragma "nounroll";setp.lt.u32 _p120,_r532,_r75;
+selp.b32 _r218,0,_r77,_p120;add.s32 _r219,_r218,_r532;cvt.u64.u32 _d142,_r219;add.s64 _d141,_d22,_d142;add.s64 _d140,_d23,_d142;ld.global.u8 _r217,[_d140];st.global.u8 [_d141],_r217;
+add.s32 _r532,_r532,_r455;setp.lt.u32 _p121,_r532,_r458;@_p121 bra _L51;bra.uni _L50;_L48: setp.ge.u32 _p125,_r38,_r458;@_p125 bra _L50;mov.b32 _r531,_r38;_L52: .pragma "nounroll";
+setp.lt.u32 _p126,_r531,_r75;selp.b32 _r223,0,_r77,_p126;add.s32 _r224,_r223,_r531;cvt.u64.u32 _d149,_r224;add.s64 _d148,_d22,_d149;add.s64 _d147,_d23,_d149;ld.global.u64 _d146,[_d147];
+st.global.u64 [_d148],_d146;add.s32 _r531,_r531,_r49;setp.lt.u32 _p127,_r531,_r458;@_p127 bra _L52;bra.uni _L50;_L49: setp.ge.u32 _p122,_r37,_r458;@_p122 bra _L50;mov.b32 _r533,_r37;_L53:
+.pragma "nounroll";setp.lt.u32 _p123,_r533,_r75;selp.b32 _r221,0,_r77,_p123;add.s32 _r222,_r221,_r533;cvt.u64.u32 _d145,_r222;add.s64 _d144,_d22,_d145;add.s64 _d143,_d23,_d145;
+ld.global.u32 _r220,[_d143];st.global.u32 [_d144],_r220;add.s32 _r533,_r533,_r48;setp.lt.u32 _p124,_r533,_r458;@_p124 bra _L53;_L50: setp.ne.b32 _p128,_r71,0;shl.b32 _r456,_r455,4;
+sub.s32 _r457,_r76,_r35;@_p128 bra _L54;bra.uni _L55;_L54: shl.b32 _r535,_r457,4;setp.gt.s32 _p129,_r535,0;@_p129 bra _L56;bra.uni _L57;_L56: cvt.u64.u32 _d137,_r75;add.s64 _d32,_d23,_d137;
+cvt.u32.u64 _r79,_d32;add.s32 _r225,_r74,_r73;cvt.u64.u32 _d150,_r225;min.u64 _d151,_d19,_d150;add.s64 _d33,_d22,_d151;add.s64 _d152,_d23,_d151;and.b64 _d34,_d152,-16;mov.b64 _d276,_d14;bra.uni _L58;
+_L59: add.s64 _d35,_d33,_d276;shl.b32 _r239,_r79,3;and.b32 _r235,_r239,24;shf.r.wrap.b32 _r234,_r545,_r544,_r235;shf.r.wrap.b32 _r236,_r544,_r543,_r235;shf.r.wrap.b32 _r237,_r543,_r542,_r235;
+shf.r.wrap.b32 _r238,_r542,_r541,_r235;st.global.v4.u32 [_d35],{_r234,_r236,_r237,_r238};sub.s32 _r535,_r535,_r456;add.s64 _d276,_d276,_d26;setp.gt.s32 _p132,_r535,0;@_p132 bra _L58;bra.uni _L57;_L58:
+.pragma "nounroll";add.s64 _d153,_d34,_d276;ld.global.v4.u32 {_r545,_r540,_r226,_r227},[_d153];add.s64 _d154,_d153,16;ld.global.v4.u32 {_r228,_r229,_r230,_r231},[_d154];and.b32 _r232,_r79,8;
+setp.eq.b32 _p130,_r232,0;mov.b32 _r536,_r229;mov.b32 _r537,_r228;mov.b32 _r538,_r227;mov.b32 _r539,_r226;@_p130 bra _L60;mov.b32 _r536,_r231;mov.b32 _r537,_r230;mov.b32 _r538,_r229;
+mov.b32 _r539,_r228;mov.b32 _r540,_r227;mov.b32 _r545,_r226;_L60: and.b32 _r233,_r79,4;setp.eq.b32 _p131,_r233,0;mov.b32 _r541,_r537;mov.b32 _r542,_r538;mov.b32 _r543,_r539;mov.b32 _r544,_r540;
+@_p131 bra _L59;mov.b32 _r541,_r536;mov.b32 _r542,_r537;mov.b32 _r543,_r538;mov.b32 _r544,_r539;mov.b32 _r545,_r540;bra.uni _L59;_L55: shl.b32 _r534,_r457,4;setp.lt.s32 _p133,_r534,1;@_p133 bra _L57;
+add.s32 _r240,_r74,_r73;cvt.u64.u32 _d155,_r240;min.u64 _d156,_d19,_d155;add.s64 _d275,_d14,_d156;_L61: .pragma "nounroll";add.s64 _d158,_d22,_d275;add.s64 _d157,_d23,_d275;
+ld.global.v4.u32 {_r241,_r242,_r243,_r244},[_d157];st.global.v4.u32 [_d158],{_r241,_r242,_r243,_r244};sub.s32 _r534,_r534,_r456;add.s64 _d275,_d275,_d26;setp.gt.s32 _p134,_r534,0;@_p134 bra _L61;_L57:
+sub.s64 _d19,_d19,_d31;setp.eq.b64 _p135,_d19,0;@_p135 bra _L45;add.s64 _d22,_d22,_d31;add.s64 _d23,_d23,_d31;bra.uni _L47;_L62: add.s64 _d22,_d22,_d27;add.s64 _d23,_d23,_d27;_L46: .pragma "nounroll";
+min.u64 _d27,_d19,1073741824;sub.s64 _d159,_d23,_d22;cvt.u32.u64 _r245,_d159;and.b32 _r50,_r245,15;cvt.u32.u64 _r51,_d27;cvt.u32.u64 _r246,_d22;neg.s32 _r247,_r246;and.b32 _r52,_r247,15;
+setp.lt.u32 _p136,_r52,_r50;selp.b32 _r53,16,0,_p136;or.b32 _r248,_r53,_r52;min.u32 _r54,_r248,_r51;sub.s32 _r249,_r51,_r54;neg.s32 _r250,_r245;and.b32 _r251,_r250,15;max.u32 _r252,_r249,_r251;
+sub.s32 _r253,_r252,_r251;and.b32 _r56,_r253,-16;or.b64 _d161,_d27,_d23;or.b64 _d162,_d161,_d22;cvt.u32.u64 _r57,_d162;and.b32 _r254,_r57,7;setp.eq.b32 _p137,_r254,0;@_p137 bra _L63;
+and.b32 _r255,_r57,3;setp.eq.b32 _p138,_r255,0;sub.s32 _r459,_r51,_r56;@_p138 bra _L64;setp.ge.u32 _p139,_r35,_r459;mov.b32 _r496,_r35;@_p139 bra _L65;_L66: .pragma "nounroll";
+setp.lt.u32 _p140,_r496,_r54;selp.b32 _r257,0,_r56,_p140;add.s32 _r258,_r257,_r496;cvt.u64.u32 _d165,_r258;add.s64 _d164,_d22,_d165;add.s64 _d163,_d23,_d165;ld.global.u8 _r256,[_d163];
+st.global.u8 [_d164],_r256;add.s32 _r496,_r496,32;setp.lt.u32 _p141,_r496,_r459;@_p141 bra _L66;bra.uni _L65;_L63: sub.s32 _r58,_r51,_r56;setp.ge.u32 _p145,_r38,_r58;@_p145 bra _L65;
+mov.b32 _r495,_r38;_L67: .pragma "nounroll";setp.lt.u32 _p146,_r495,_r54;selp.b32 _r262,0,_r56,_p146;add.s32 _r263,_r262,_r495;cvt.u64.u32 _d172,_r263;add.s64 _d171,_d22,_d172;
+add.s64 _d170,_d23,_d172;ld.global.u64 _d169,[_d170];st.global.u64 [_d171],_d169;add.s32 _r495,_r495,256;setp.lt.u32 _p147,_r495,_r58;@_p147 bra _L67;bra.uni _L65;_L64: setp.ge.u32 _p142,_r37,_r459;
+@_p142 bra _L65;mov.b32 _r497,_r37;_L68: .pragma "nounroll";setp.lt.u32 _p143,_r497,_r54;selp.b32 _r260,0,_r56,_p143;add.s32 _r261,_r260,_r497;cvt.u64.u32 _d168,_r261;add.s64 _d167,_d22,_d168;
+add.s64 _d166,_d23,_d168;ld.global.u32 _r259,[_d166];st.global.u32 [_d167],_r259;add.s32 _r497,_r497,128;setp.lt.u32 _p144,_r497,_r459;@_p144 bra _L68;_L65: shr.u32 _r55,_r253,4;
+setp.ne.b32 _p148,_r50,0;@_p148 bra _L69;bra.uni _L70;_L69: sub.s32 _r264,_r55,_r35;shl.b32 _r511,_r264,4;setp.gt.s32 _p149,_r511,0;@_p149 bra _L71;bra.uni _L72;_L71: cvt.u64.u32 _d160,_r54;
+add.s64 _d28,_d23,_d160;cvt.u32.u64 _r60,_d28;add.s32 _r265,_r53,_r52;cvt.u64.u32 _d173,_r265;min.u64 _d174,_d19,_d173;add.s64 _d274,_d22,_d174;add.s64 _d175,_d23,_d174;and.b64 _d273,_d175,-16;
+bra.uni _L73;_L74: add.s64 _d180,_d30,512;shf.r.wrap.b32 _r278,_r520,_r519,_r276;shf.r.wrap.b32 _r279,_r519,_r518,_r276;shf.r.wrap.b32 _r280,_r518,_r517,_r276;shf.r.wrap.b32 _r281,_r517,_r516,_r276;
+st.global.v4.u32 [_d180],{_r278,_r279,_r280,_r281};_L75: add.s32 _r61,_r511,-1024;add.s64 _d274,_d274,1024;add.s64 _d273,_d273,1024;setp.gt.u32 _p153,_r511,1024;mov.b32 _r511,_r61;@_p153 bra _L73;
+bra.uni _L72;_L73: .pragma "nounroll";add.s64 _d176,_d14,_d273;ld.global.v4.u32 {_r530,_r525,_r266,_r267},[_d176];add.s64 _d177,_d176,16;ld.global.v4.u32 {_r268,_r269,_r270,_r271},[_d177];
+setp.gt.u32 _p150,_r511,512;mov.b32 _r520,0;mov.b32 _r63,_r520;mov.b32 _r64,_r520;mov.b32 _r65,_r520;mov.b32 _r66,_r520;mov.b32 _r67,_r520;mov.b32 _r68,_r520;mov.b32 _r69,_r520;@_p150 bra _L76;
+bra.uni _L77;_L76: add.s64 _d178,_d176,512;ld.global.v4.u32 {_r520,_r63,_r64,_r65},[_d178];add.s64 _d179,_d176,528;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d179];_L77: and.b32 _r70,_r60,8;
+setp.eq.b32 _p151,_r70,0;mov.b32 _r521,_r269;mov.b32 _r522,_r268;mov.b32 _r523,_r267;mov.b32 _r524,_r266;@_p151 bra _L78;mov.b32 _r521,_r271;mov.b32 _r522,_r270;mov.b32 _r523,_r269;
+mov.b32 _r524,_r268;mov.b32 _r525,_r267;mov.b32 _r530,_r266;_L78: and.b32 _r62,_r60,4;setp.eq.b32 _p152,_r62,0;mov.b32 _r526,_r522;mov.b32 _r527,_r523;mov.b32 _r528,_r524;mov.b32 _r529,_r525;
+@_p152 bra _L79;mov.b32 _r526,_r521;mov.b32 _r527,_r522;mov.b32 _r528,_r523;mov.b32 _r529,_r524;mov.b32 _r530,_r525;_L79: add.s64 _d30,_d14,_d274;shl.b32 _r277,_r60,3;and.b32 _r276,_r277,24;
 shf.r.wrap.b32 _r272,_r530,_r529,_r276;shf.r.wrap.b32 _r273,_r529,_r528,_r276;shf.r.wrap.b32 _r274,_r528,_r527,_r276;shf.r.wrap.b32 _r275,_r527,_r526,_r276;
-st.global.v4.u32 [_d30],{_r272,_r273,_r274,_r275};@_p149 bra _L81;bra.uni _L76;_L81: mov.b32 _r512,_r67;mov.b32 _r513,_r66;mov.b32 _r514,_r65;mov.b32 _r515,_r64;@_p150 bra _L82;mov.b32 _r512,_r69;
-mov.b32 _r513,_r68;mov.b32 _r514,_r67;mov.b32 _r515,_r66;mov.b32 _r63,_r65;mov.b32 _r520,_r64;_L82: mov.b32 _r516,_r513;mov.b32 _r517,_r514;mov.b32 _r518,_r515;mov.b32 _r519,_r63;@_p151 bra _L75;
-mov.b32 _r516,_r512;mov.b32 _r517,_r513;mov.b32 _r518,_r514;mov.b32 _r519,_r515;mov.b32 _r520,_r63;bra.uni _L75;_L71: sub.s32 _r282,_r55,_r35;shl.b32 _r498,_r282,4;setp.lt.s32 _p153,_r498,1;
-@_p153 bra _L73;add.s32 _r283,_r53,_r52;cvt.u64.u32 _d182,_r283;min.u64 _d183,_d19,_d182;add.s64 _d273,_d22,_d183;add.s64 _d272,_d23,_d183;bra.uni _L83;_L84: add.s32 _r59,_r498,-2048;
-add.s64 _d273,_d273,2048;add.s64 _d272,_d272,2048;setp.gt.u32 _p157,_r498,2048;mov.b32 _r498,_r59;@_p157 bra _L83;bra.uni _L73;_L83: .pragma "nounroll";add.s64 _d184,_d14,_d272;
-ld.global.v4.u32 {_r284,_r285,_r286,_r287},[_d184];setp.gt.u32 _p154,_r498,512;mov.b32 _r503,0;mov.b32 _r499,_r503;mov.b32 _r500,_r503;mov.b32 _r501,_r503;mov.b32 _r502,_r503;@_p154 bra _L85;
-bra.uni _L86;_L85: add.s64 _d185,_d184,512;ld.global.v4.u32 {_r499,_r500,_r501,_r502},[_d185];_L86: setp.lt.u32 _p155,_r498,1025;mov.b32 _r504,_r503;mov.b32 _r505,_r503;mov.b32 _r506,_r503;
-@_p155 bra _L87;add.s64 _d186,_d184,1024;ld.global.v4.u32 {_r503,_r504,_r505,_r506},[_d186];_L87: setp.lt.u32 _p156,_r498,1537;mov.b32 _r507,0;mov.b32 _r508,_r507;mov.b32 _r509,_r507;
-mov.b32 _r510,_r507;@_p156 bra _L88;add.s64 _d187,_d184,1536;ld.global.v4.u32 {_r507,_r508,_r509,_r510},[_d187];_L88: add.s64 _d29,_d14,_d273;st.global.v4.u32 [_d29],{_r284,_r285,_r286,_r287};
-@_p154 bra _L89;bra.uni _L90;_L89: add.s64 _d188,_d29,512;st.global.v4.u32 [_d188],{_r499,_r500,_r501,_r502};_L90: @_p155 bra _L91;add.s64 _d189,_d29,1024;
-st.global.v4.u32 [_d189],{_r503,_r504,_r505,_r506};_L91: @_p156 bra _L84;add.s64 _d190,_d29,1536;st.global.v4.u32 [_d190],{_r507,_r508,_r509,_r510};bra.uni _L84;_L73: sub.s64 _d19,_d19,_d27;
-setp.eq.b64 _p158,_d19,0;@_p158 bra _L46;bra.uni _L63;_L46: @_p66 bra _L92;bar.warp.sync _r484;_L92: selp.b64 _d278,256,0,_p257;_L43: { .reg .b32 tmp; mov.b64 {tmp,_r288},_d278; }
-and.b64 _d191,_d278,1;setp.ne.b64 _p159,_d191,0;and.b64 _d192,_d278,257;setp.ne.b64 _p160,_d192,0;selp.b32 _r547,_r288,26,_p159;@_p160 bra _L22;setp.eq.b32 _p161,_r34,0;mov.b32 _r491,0;
-@_p161 bra _L93;bra.uni _L94;_L93: ld.relaxed.gpu.global.u64 _d193,[_d25];add.s64 _d195,_d25,384;ld.relaxed.gpu.global.u64 _d194,[_d195];{ .reg .b32 tmp; mov.b64 {tmp,_r289},_d194; }
-setp.gt.u64 _p162,_d194,111669149695;selp.b32 _r43,24,_r289,_p162;mov.b32 _r489,7;setp.eq.b32 _p163,_r43,10;@_p163 bra _L95;setp.eq.b32 _p164,_r43,6;@_p164 bra _L95;setp.ne.b32 _p165,_r43,0;
-@_p165 bra _L96;mov.b32 _r489,26;bra.uni _L95;_L96: mov.b32 _r489,_r43;_L95: setp.eq.b32 _p166,_r489,26;selp.b32 _r491,0,_r489,_p166;_L94: @_p66 bra _L97;bar.warp.sync _r484;setp.eq.b32 _p167,_r484,0;
+st.global.v4.u32 [_d30],{_r272,_r273,_r274,_r275};@_p150 bra _L80;bra.uni _L75;_L80: mov.b32 _r512,_r67;mov.b32 _r513,_r66;mov.b32 _r514,_r65;mov.b32 _r515,_r64;@_p151 bra _L81;mov.b32 _r512,_r69;
+mov.b32 _r513,_r68;mov.b32 _r514,_r67;mov.b32 _r515,_r66;mov.b32 _r63,_r65;mov.b32 _r520,_r64;_L81: mov.b32 _r516,_r513;mov.b32 _r517,_r514;mov.b32 _r518,_r515;mov.b32 _r519,_r63;@_p152 bra _L74;
+mov.b32 _r516,_r512;mov.b32 _r517,_r513;mov.b32 _r518,_r514;mov.b32 _r519,_r515;mov.b32 _r520,_r63;bra.uni _L74;_L70: sub.s32 _r282,_r55,_r35;shl.b32 _r498,_r282,4;setp.lt.s32 _p154,_r498,1;
+@_p154 bra _L72;add.s32 _r283,_r53,_r52;cvt.u64.u32 _d181,_r283;min.u64 _d182,_d19,_d181;add.s64 _d272,_d22,_d182;add.s64 _d271,_d23,_d182;bra.uni _L82;_L83: add.s32 _r59,_r498,-2048;
+add.s64 _d272,_d272,2048;add.s64 _d271,_d271,2048;setp.gt.u32 _p158,_r498,2048;mov.b32 _r498,_r59;@_p158 bra _L82;bra.uni _L72;_L82: .pragma "nounroll";add.s64 _d183,_d14,_d271;
+ld.global.v4.u32 {_r284,_r285,_r286,_r287},[_d183];setp.gt.u32 _p155,_r498,512;mov.b32 _r503,0;mov.b32 _r499,_r503;mov.b32 _r500,_r503;mov.b32 _r501,_r503;mov.b32 _r502,_r503;@_p155 bra _L84;
+bra.uni _L85;_L84: add.s64 _d184,_d183,512;ld.global.v4.u32 {_r499,_r500,_r501,_r502},[_d184];_L85: setp.lt.u32 _p156,_r498,1025;mov.b32 _r504,_r503;mov.b32 _r505,_r503;mov.b32 _r506,_r503;
+@_p156 bra _L86;add.s64 _d185,_d183,1024;ld.global.v4.u32 {_r503,_r504,_r505,_r506},[_d185];_L86: setp.lt.u32 _p157,_r498,1537;mov.b32 _r507,0;mov.b32 _r508,_r507;mov.b32 _r509,_r507;
+mov.b32 _r510,_r507;@_p157 bra _L87;add.s64 _d186,_d183,1536;ld.global.v4.u32 {_r507,_r508,_r509,_r510},[_d186];_L87: add.s64 _d29,_d14,_d272;st.global.v4.u32 [_d29],{_r284,_r285,_r286,_r287};
+@_p155 bra _L88;bra.uni _L89;_L88: add.s64 _d187,_d29,512;st.global.v4.u32 [_d187],{_r499,_r500,_r501,_r502};_L89: @_p156 bra _L90;add.s64 _d188,_d29,1024;
+st.global.v4.u32 [_d188],{_r503,_r504,_r505,_r506};_L90: @_p157 bra _L83;add.s64 _d189,_d29,1536;st.global.v4.u32 [_d189],{_r507,_r508,_r509,_r510};bra.uni _L83;_L72: sub.s64 _d19,_d19,_d27;
+setp.eq.b64 _p159,_d19,0;@_p159 bra _L45;bra.uni _L62;_L45: @_p66 bra _L91;bar.warp.sync _r484;_L91: selp.b64 _d277,256,0,_p257;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r288},_d277; }
+and.b64 _d190,_d277,1;setp.ne.b64 _p160,_d190,0;and.b64 _d191,_d277,257;setp.eq.b64 _p161,_d191,0;selp.b32 _r547,_r288,26,_p160;@_p161 bra _L92;bra.uni _L22;_L92: mov.b32 _r491,0;@_p105 bra _L93;
+ld.relaxed.gpu.global.u64 _d192,[_d25];add.s64 _d194,_d25,384;ld.relaxed.gpu.global.u64 _d193,[_d194];{ .reg .b32 tmp; mov.b64 {tmp,_r289},_d193; }setp.gt.u64 _p162,_d193,111669149695;
+selp.b32 _r43,24,_r289,_p162;setp.eq.b32 _p163,_r43,0;@_p163 bra _L94;mov.b32 _r489,7;setp.eq.b32 _p164,_r43,10;@_p164 bra _L95;setp.ne.b32 _p165,_r43,6;@_p165 bra _L96;bra.uni _L95;_L96:
+mov.b32 _r489,_r43;bra.uni _L95;_L94: mov.b32 _r489,26;_L95: setp.eq.b32 _p166,_r489,26;selp.b32 _r491,0,_r489,_p166;_L93: @_p66 bra _L97;bar.warp.sync _r484;setp.eq.b32 _p167,_r484,0;
 mov.b32 _r490,32;@_p167 bra _L98;add.s32 _r290,_r484,-1;not.b32 _r291,_r484;and.b32 _r292,_r291,_r290;popc.b32 _r490,_r292;_L98: shfl.sync.idx.b32 _r44,_r491,_r490,31,_r484;mov.b32 _r491,_r44;_L97:
 setp.gt.u32 _p168,_r491,25;selp.b32 _r293,24,_r491,_p168;setp.eq.b32 _p169,_r293,0;selp.b32 _r547,26,_r293,_p169;bra.uni _L22;_L19: mov.b32 _r546,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r546,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r307,_r465,_r464,vote; @!part barrier.red.popc.u32 _r307,0,vote; }setp.ne.b32 _p182,_r547,26;
@@ -486,64 +488,64 @@ setp.eq.b32 _p183,_r308,0;@_p183 bra _L99;_L100: .pragma "nounroll";add.s32 _r54
 selp.b32 _r311,1,0,_p185;{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r310,_r465,_r464,vote; @!part barrier.red.popc.u32 _r310,0,vote; }
 setp.eq.b32 _p186,_r310,0;@_p186 bra _L100;setp.gt.u32 _p187,_r546,25;selp.b32 _r547,24,_r546,_p187;_L99: setp.ne.b32 _p188,_r547,26;@_p188 bra _L5;setp.eq.b32 _p189,_r462,0;@_p189 bra _L101;
 mov.b32 _r314,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r314,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r313,_r465,_r464,vote; @!part barrier.red.popc.u32 _r313,0,vote; }bra.uni _L102;
-_L101: ld.b32 _r315,[_d36+8];ld.b64 _d198,[_d36];ld.relaxed.gpu.global.v2.u64 {_d196,_d197},[_d198];add.s64 _d201,_d198,16;ld.relaxed.gpu.global.v2.u64 {_d199,_d200},[_d201];add.s64 _d204,_d198,32;
-ld.relaxed.gpu.global.v2.u64 {_d202,_d203},[_d204];shr.u64 _d205,_d200,40;cvt.u32.u64 _r316,_d205;setp.ne.b32 _p190,_r316,_r315;mov.b32 _r478,2;@_p190 bra _L103;mul.wide.u32 _d208,_r81,640;
-add.s64 _d1,_d199,_d208;add.s64 _d207,_d1,384;ld.relaxed.gpu.global.u64 _d206,[_d207];{ .reg .b32 tmp; mov.b64 {tmp,_r317},_d206; }setp.gt.u64 _p191,_d206,111669149695;selp.b32 _r5,24,_r317,_p191;
-setp.eq.b32 _p192,_r5,0;@_p192 bra _L104;mov.b32 _r478,7;setp.eq.b32 _p193,_r5,10;@_p193 bra _L105;setp.ne.b32 _p194,_r5,6;@_p194 bra _L106;bra.uni _L105;_L106: mov.b32 _r478,_r5;bra.uni _L105;_L104:
-mov.b32 _r478,26;_L105: setp.eq.b32 _p195,_r478,26;@_p195 bra _L107;bra.uni _L103;_L107: setp.ne.b32 _p196,_r82,0;mov.b32 _r478,26;@_p196 bra _L103;bra.uni _L108;_L103: mov.b32 _r447,0;
+_L101: ld.b32 _r315,[_d36+8];ld.b64 _d197,[_d36];ld.relaxed.gpu.global.v2.u64 {_d195,_d196},[_d197];add.s64 _d200,_d197,16;ld.relaxed.gpu.global.v2.u64 {_d198,_d199},[_d200];add.s64 _d203,_d197,32;
+ld.relaxed.gpu.global.v2.u64 {_d201,_d202},[_d203];shr.u64 _d204,_d199,40;cvt.u32.u64 _r316,_d204;setp.ne.b32 _p190,_r316,_r315;mov.b32 _r478,2;@_p190 bra _L103;add.s64 _d1,_d198,_d267;
+add.s64 _d206,_d1,384;ld.relaxed.gpu.global.u64 _d205,[_d206];{ .reg .b32 tmp; mov.b64 {tmp,_r317},_d205; }setp.gt.u64 _p191,_d205,111669149695;selp.b32 _r5,24,_r317,_p191;setp.eq.b32 _p192,_r5,0;
+@_p192 bra _L104;mov.b32 _r478,7;setp.eq.b32 _p193,_r5,10;@_p193 bra _L105;setp.ne.b32 _p194,_r5,6;@_p194 bra _L106;bra.uni _L105;_L106: mov.b32 _r478,_r5;bra.uni _L105;_L104: mov.b32 _r478,26;_L105:
+setp.eq.b32 _p195,_r478,26;@_p195 bra _L107;bra.uni _L103;_L107: setp.ne.b32 _p196,_r82,0;mov.b32 _r478,26;@_p196 bra _L103;bra.uni _L108;_L103: mov.b32 _r447,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r447,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r446,_r465,_r464,vote; @!part barrier.red.popc.u32 _r446,0,vote; }setp.eq.b32 _p249,_r478,26;
 selp.b32 _r448,0,_r478,_p249;st.shared.u32 [_r463],_r448;_L102: mov.b32 _r450,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r450,0; setp.ne.u32 part,_r464,0;
 @part barrier.red.popc.u32 _r449,_r465,_r464,vote; @!part barrier.red.popc.u32 _r449,0,vote; }ld.shared.u32 _r451,[_r463];{ .reg .pred vote,part; setp.ne.u32 vote,_r450,0; setp.ne.u32 part,_r464,0;
 @part barrier.red.popc.u32 _r452,_r465,_r464,vote; @!part barrier.red.popc.u32 _r452,0,vote; }setp.gt.u32 _p250,_r451,25;selp.b32 _r453,24,_r451,_p250;setp.eq.b32 _p251,_r453,0;
-selp.b32 _r547,26,_r453,_p251;_L5: setp.eq.b32 _p252,_r547,26;selp.b32 _r454,0,_r547,_p252;mov.b32 _v0,_r454;bra _end;_L108: ld.relaxed.gpu.global.u64 _d209,[_d1];and.b64 _d210,_d209,4294967288;
-setp.eq.b64 _p197,_d210,0;@_p197 bra _L103;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r6,_r7,_r8,_r318},[_d1+160];mov.b64 _d212,2;atom.release.gpu.global.or.b64 _d211,[_d1],_d212;
-and.b64 _d213,_d211,2;setp.ne.b64 _p198,_d213,0;@_p198 bra _L103;and.b64 _d214,_d211,1;setp.ne.b64 _p199,_d214,0;not.pred _p200,_p199;@_p200 bra _L109;mov.u64 _d269,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d215,[_d1];and.b64 _d216,_d215,1;setp.ne.b64 _p201,_d216,0;not.pred _p202,_p201;@_p202 bra _L109;bra.uni _L110;_L109: mov.b64 _d228,3;
-atom.acquire.gpu.global.xor.b64 _d227,[_d1],_d228;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d227; }cvt.u32.u64 _r321,_d227;shr.u32 _r322,_r321,3;sub.s32 _r10,_r9,_r322;shr.u64 _d229,_d227,2;
-and.b64 _d230,_d229,1;setp.ne.b64 _p213,_d230,0;setp.eq.b32 _p214,_r322,0;or.pred _p215,_p213,_p214;mov.b32 _r471,_r10;@_p215 bra _L111;bra.uni _L112;_L111: setp.eq.b32 _p246,_r471,_r10;
+selp.b32 _r547,26,_r453,_p251;_L5: setp.eq.b32 _p252,_r547,26;selp.b32 _r454,0,_r547,_p252;mov.b32 _v0,_r454;bra _end;_L108: ld.relaxed.gpu.global.u64 _d207,[_d1];and.b64 _d208,_d207,4294967288;
+setp.eq.b64 _p197,_d208,0;@_p197 bra _L103;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r6,_r7,_r8,_r318},[_d1+160];mov.b64 _d210,2;atom.release.gpu.global.or.b64 _d209,[_d1],_d210;
+and.b64 _d211,_d209,2;setp.ne.b64 _p198,_d211,0;@_p198 bra _L103;and.b64 _d212,_d209,1;setp.ne.b64 _p199,_d212,0;not.pred _p200,_p199;@_p200 bra _L109;mov.u64 _d268,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d213,[_d1];and.b64 _d214,_d213,1;setp.ne.b64 _p201,_d214,0;not.pred _p202,_p201;@_p202 bra _L109;bra.uni _L110;_L109: mov.b64 _d226,3;
+atom.acquire.gpu.global.xor.b64 _d225,[_d1],_d226;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d225; }cvt.u32.u64 _r321,_d225;shr.u32 _r322,_r321,3;sub.s32 _r10,_r9,_r322;shr.u64 _d227,_d225,2;
+and.b64 _d228,_d227,1;setp.ne.b64 _p213,_d228,0;setp.eq.b32 _p214,_r322,0;or.pred _p215,_p213,_p214;mov.b32 _r471,_r10;@_p215 bra _L111;bra.uni _L112;_L111: setp.eq.b32 _p246,_r471,_r10;
 @_p246 bra _L113;and.b32 _r30,_r8,1;setp.eq.b32 _p247,_r30,0;@_p247 bra _L114;bra.uni _L115;_L114: fence.acq_rel.gpu;bra.uni _L116;_L117: setp.eq.b32 _p244,_r468,0;@_p244 bra _L111;
 add.s32 _r471,_r468,_r471;sub.s32 _r469,_r471,_r9;_L118: setp.lt.s32 _p245,_r469,0;@_p245 bra _L112;bra.uni _L111;_L112: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r323,_r471,_r12;
-shr.u32 _r324,_r323,5;mul.wide.u32 _d247,_r324,8;add.s64 _d232,_d2,_d247;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r325,_r471,32;and.b32 _r326,_r325,_r12;shr.u32 _r327,_r326,5;
-mul.wide.u32 _d248,_r327,8;add.s64 _d234,_d2,_d248;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r328,_r471,64;and.b32 _r329,_r328,_r12;shr.u32 _r330,_r329,5;mul.wide.u32 _d249,_r330,8;
-add.s64 _d236,_d2,_d249;ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r331,_r471,96;and.b32 _r332,_r331,_r12;shr.u32 _r333,_r332,5;mul.wide.u32 _d250,_r333,8;add.s64 _d238,_d2,_d250;
-ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r334,_r471,128;and.b32 _r335,_r334,_r12;shr.u32 _r336,_r335,5;mul.wide.u32 _d251,_r336,8;add.s64 _d240,_d2,_d251;
-ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r337,_r471,160;and.b32 _r338,_r337,_r12;shr.u32 _r339,_r338,5;mul.wide.u32 _d252,_r339,8;add.s64 _d242,_d2,_d252;
-ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r340,_r471,192;and.b32 _r341,_r340,_r12;shr.u32 _r342,_r341,5;mul.wide.u32 _d253,_r342,8;add.s64 _d244,_d2,_d253;
-ld.relaxed.gpu.global.u64 _d243,[_d244];add.s32 _r343,_r471,224;and.b32 _r344,_r343,_r12;shr.u32 _r345,_r344,5;mul.wide.u32 _d254,_r345,8;add.s64 _d246,_d2,_d254;
-ld.relaxed.gpu.global.u64 _d245,[_d246];cvt.u32.u64 _r346,_d231;max.u32 _r20,_r6,32;and.b32 _r347,_r471,_r20;setp.ne.b32 _p216,_r347,0;selp.b32 _r348,-1,0,_p216;xor.b32 _r349,_r346,_r348;
+shr.u32 _r324,_r323,5;mul.wide.u32 _d245,_r324,8;add.s64 _d230,_d2,_d245;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r325,_r471,32;and.b32 _r326,_r325,_r12;shr.u32 _r327,_r326,5;
+mul.wide.u32 _d246,_r327,8;add.s64 _d232,_d2,_d246;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r328,_r471,64;and.b32 _r329,_r328,_r12;shr.u32 _r330,_r329,5;mul.wide.u32 _d247,_r330,8;
+add.s64 _d234,_d2,_d247;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r331,_r471,96;and.b32 _r332,_r331,_r12;shr.u32 _r333,_r332,5;mul.wide.u32 _d248,_r333,8;add.s64 _d236,_d2,_d248;
+ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r334,_r471,128;and.b32 _r335,_r334,_r12;shr.u32 _r336,_r335,5;mul.wide.u32 _d249,_r336,8;add.s64 _d238,_d2,_d249;
+ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r337,_r471,160;and.b32 _r338,_r337,_r12;shr.u32 _r339,_r338,5;mul.wide.u32 _d250,_r339,8;add.s64 _d240,_d2,_d250;
+ld.relaxed.gpu.global.u64 _d239,[_d240];add.s32 _r340,_r471,192;and.b32 _r341,_r340,_r12;shr.u32 _r342,_r341,5;mul.wide.u32 _d251,_r342,8;add.s64 _d242,_d2,_d251;
+ld.relaxed.gpu.global.u64 _d241,[_d242];add.s32 _r343,_r471,224;and.b32 _r344,_r343,_r12;shr.u32 _r345,_r344,5;mul.wide.u32 _d252,_r345,8;add.s64 _d244,_d2,_d252;
+ld.relaxed.gpu.global.u64 _d243,[_d244];cvt.u32.u64 _r346,_d229;max.u32 _r20,_r6,32;and.b32 _r347,_r471,_r20;setp.ne.b32 _p216,_r347,0;selp.b32 _r348,-1,0,_p216;xor.b32 _r349,_r346,_r348;
 and.b32 _r350,_r471,31;shr.u32 _r351,_r349,_r350;not.b32 _r21,_r351;setp.eq.b32 _p217,_r21,0;mov.b32 _r467,32;@_p217 bra _L119;add.s32 _r352,_r21,-1;not.b32 _r353,_r21;and.b32 _r354,_r353,_r352;
-popc.b32 _r467,_r354;_L119: and.b32 _r19,_r471,-32;add.s32 _r471,_r467,_r471;sub.s32 _r355,_r471,_r19;add.s32 _r356,_r355,-32;setp.lt.s32 _p218,_r356,0;@_p218 bra _L120;cvt.u32.u64 _r357,_d233;
+popc.b32 _r467,_r354;_L119: and.b32 _r19,_r471,-32;add.s32 _r471,_r467,_r471;sub.s32 _r355,_r471,_r19;add.s32 _r356,_r355,-32;setp.lt.s32 _p218,_r356,0;@_p218 bra _L120;cvt.u32.u64 _r357,_d231;
 and.b32 _r358,_r471,_r20;setp.ne.b32 _p219,_r358,0;selp.b32 _r359,-1,0,_p219;xor.b32 _r360,_r357,_r359;and.b32 _r361,_r471,31;shr.u32 _r362,_r360,_r361;not.b32 _r23,_r362;setp.eq.b32 _p220,_r23,0;
 mov.b32 _r470,32;@_p220 bra _L121;add.s32 _r363,_r23,-1;not.b32 _r364,_r23;and.b32 _r365,_r364,_r363;popc.b32 _r470,_r365;_L121: add.s32 _r471,_r470,_r471;_L120: sub.s32 _r366,_r471,_r19;
-add.s32 _r367,_r366,-64;setp.lt.s32 _p221,_r367,0;@_p221 bra _L122;cvt.u32.u64 _r13,_d235;and.b32 _r368,_r471,_r20;setp.ne.b32 _p222,_r368,0;selp.b32 _r369,-1,0,_p222;xor.b32 _r370,_r13,_r369;
+add.s32 _r367,_r366,-64;setp.lt.s32 _p221,_r367,0;@_p221 bra _L122;cvt.u32.u64 _r13,_d233;and.b32 _r368,_r471,_r20;setp.ne.b32 _p222,_r368,0;selp.b32 _r369,-1,0,_p222;xor.b32 _r370,_r13,_r369;
 and.b32 _r371,_r471,31;shr.u32 _r372,_r370,_r371;not.b32 _r24,_r372;setp.eq.b32 _p223,_r24,0;mov.b32 _r472,32;@_p223 bra _L123;add.s32 _r373,_r24,-1;not.b32 _r374,_r24;and.b32 _r375,_r374,_r373;
-popc.b32 _r472,_r375;_L123: add.s32 _r471,_r472,_r471;_L122: sub.s32 _r376,_r471,_r19;add.s32 _r377,_r376,-96;setp.lt.s32 _p224,_r377,0;@_p224 bra _L124;cvt.u32.u64 _r14,_d237;
+popc.b32 _r472,_r375;_L123: add.s32 _r471,_r472,_r471;_L122: sub.s32 _r376,_r471,_r19;add.s32 _r377,_r376,-96;setp.lt.s32 _p224,_r377,0;@_p224 bra _L124;cvt.u32.u64 _r14,_d235;
 and.b32 _r378,_r471,_r20;setp.ne.b32 _p225,_r378,0;selp.b32 _r379,-1,0,_p225;xor.b32 _r380,_r14,_r379;and.b32 _r381,_r471,31;shr.u32 _r382,_r380,_r381;not.b32 _r25,_r382;setp.eq.b32 _p226,_r25,0;
 mov.b32 _r473,32;@_p226 bra _L125;add.s32 _r383,_r25,-1;not.b32 _r384,_r25;and.b32 _r385,_r384,_r383;popc.b32 _r473,_r385;_L125: add.s32 _r471,_r473,_r471;_L124: sub.s32 _r386,_r471,_r19;
-add.s32 _r387,_r386,-128;setp.lt.s32 _p227,_r387,0;@_p227 bra _L126;cvt.u32.u64 _r15,_d239;and.b32 _r388,_r471,_r20;setp.ne.b32 _p228,_r388,0;selp.b32 _r389,-1,0,_p228;xor.b32 _r390,_r15,_r389;
+add.s32 _r387,_r386,-128;setp.lt.s32 _p227,_r387,0;@_p227 bra _L126;cvt.u32.u64 _r15,_d237;and.b32 _r388,_r471,_r20;setp.ne.b32 _p228,_r388,0;selp.b32 _r389,-1,0,_p228;xor.b32 _r390,_r15,_r389;
 and.b32 _r391,_r471,31;shr.u32 _r392,_r390,_r391;not.b32 _r26,_r392;setp.eq.b32 _p229,_r26,0;mov.b32 _r474,32;@_p229 bra _L127;add.s32 _r393,_r26,-1;not.b32 _r394,_r26;and.b32 _r395,_r394,_r393;
-popc.b32 _r474,_r395;_L127: add.s32 _r471,_r474,_r471;_L126: sub.s32 _r396,_r471,_r19;add.s32 _r397,_r396,-160;setp.lt.s32 _p230,_r397,0;@_p230 bra _L128;cvt.u32.u64 _r16,_d241;
+popc.b32 _r474,_r395;_L127: add.s32 _r471,_r474,_r471;_L126: sub.s32 _r396,_r471,_r19;add.s32 _r397,_r396,-160;setp.lt.s32 _p230,_r397,0;@_p230 bra _L128;cvt.u32.u64 _r16,_d239;
 and.b32 _r398,_r471,_r20;setp.ne.b32 _p231,_r398,0;selp.b32 _r399,-1,0,_p231;xor.b32 _r400,_r16,_r399;and.b32 _r401,_r471,31;shr.u32 _r402,_r400,_r401;not.b32 _r27,_r402;setp.eq.b32 _p232,_r27,0;
 mov.b32 _r475,32;@_p232 bra _L129;add.s32 _r403,_r27,-1;not.b32 _r404,_r27;and.b32 _r405,_r404,_r403;popc.b32 _r475,_r405;_L129: add.s32 _r471,_r475,_r471;_L128: sub.s32 _r406,_r471,_r19;
-add.s32 _r407,_r406,-192;setp.lt.s32 _p233,_r407,0;@_p233 bra _L130;cvt.u32.u64 _r17,_d243;and.b32 _r408,_r471,_r20;setp.ne.b32 _p234,_r408,0;selp.b32 _r409,-1,0,_p234;xor.b32 _r410,_r17,_r409;
+add.s32 _r407,_r406,-192;setp.lt.s32 _p233,_r407,0;@_p233 bra _L130;cvt.u32.u64 _r17,_d241;and.b32 _r408,_r471,_r20;setp.ne.b32 _p234,_r408,0;selp.b32 _r409,-1,0,_p234;xor.b32 _r410,_r17,_r409;
 and.b32 _r411,_r471,31;shr.u32 _r412,_r410,_r411;not.b32 _r28,_r412;setp.eq.b32 _p235,_r28,0;mov.b32 _r476,32;@_p235 bra _L131;add.s32 _r413,_r28,-1;not.b32 _r414,_r28;and.b32 _r415,_r414,_r413;
-popc.b32 _r476,_r415;_L131: add.s32 _r471,_r476,_r471;_L130: sub.s32 _r416,_r471,_r19;add.s32 _r417,_r416,-224;setp.lt.s32 _p236,_r417,0;@_p236 bra _L132;cvt.u32.u64 _r18,_d245;
+popc.b32 _r476,_r415;_L131: add.s32 _r471,_r476,_r471;_L130: sub.s32 _r416,_r471,_r19;add.s32 _r417,_r416,-224;setp.lt.s32 _p236,_r417,0;@_p236 bra _L132;cvt.u32.u64 _r18,_d243;
 and.b32 _r418,_r471,_r20;setp.ne.b32 _p237,_r418,0;selp.b32 _r419,-1,0,_p237;xor.b32 _r420,_r18,_r419;and.b32 _r421,_r471,31;shr.u32 _r422,_r420,_r421;not.b32 _r29,_r422;setp.eq.b32 _p238,_r29,0;
 mov.b32 _r477,32;@_p238 bra _L133;add.s32 _r423,_r29,-1;not.b32 _r424,_r29;and.b32 _r425,_r424,_r423;popc.b32 _r477,_r425;_L133: add.s32 _r471,_r477,_r471;_L132: add.s32 _r426,_r19,256;
 setp.ne.b32 _p239,_r471,_r426;sub.s32 _r469,_r471,_r9;setp.lt.s32 _p240,_r469,0;and.pred _p241,_p239,_p240;@_p241 bra _L134;bra.uni _L118;_L134: and.b32 _r427,_r471,31;or.b32 _r428,_r427,32;
-mov.b64 _d258,1;shl.b64 _d257,_d258,_r428;and.b32 _r429,_r471,_r12;shr.u32 _r430,_r429,5;mul.wide.u32 _d259,_r430,8;add.s64 _d256,_d2,_d259;atom.relaxed.gpu.global.or.b64 _d255,[_d256],_d257;
-and.b32 _r431,_r471,_r20;setp.ne.b32 _p242,_r431,0;cvt.u32.u64 _r432,_d255;selp.b32 _r433,-1,0,_p242;xor.b32 _r434,_r432,_r433;shr.u32 _r435,_r434,_r427;not.b32 _r22,_r435;setp.eq.b32 _p243,_r22,0;
+mov.b64 _d256,1;shl.b64 _d255,_d256,_r428;and.b32 _r429,_r471,_r12;shr.u32 _r430,_r429,5;mul.wide.u32 _d257,_r430,8;add.s64 _d254,_d2,_d257;atom.relaxed.gpu.global.or.b64 _d253,[_d254],_d255;
+and.b32 _r431,_r471,_r20;setp.ne.b32 _p242,_r431,0;cvt.u32.u64 _r432,_d253;selp.b32 _r433,-1,0,_p242;xor.b32 _r434,_r432,_r433;shr.u32 _r435,_r434,_r427;not.b32 _r22,_r435;setp.eq.b32 _p243,_r22,0;
 mov.b32 _r468,32;@_p243 bra _L117;add.s32 _r436,_r22,-1;not.b32 _r437,_r22;and.b32 _r438,_r437,_r436;popc.b32 _r468,_r438;bra.uni _L117;_L110: mov.b32 _r466,0;bra.uni _L135;_L136:
-ld.relaxed.gpu.global.u64 _d222,[_d1];and.b64 _d223,_d222,1;setp.ne.b64 _p206,_d223,0;not.pred _p207,_p206;@_p207 bra _L109;_L135: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d269;
-ld.b64 _d217,[_d1+192];ld.b64 _d218,[_d217];shr.u64 _d219,_d218,3;setp.le.u64 _p203,_d6,_d219;@_p203 bra _L137;add.s32 _r466,_r466,1;setp.eq.b32 _p204,_r466,8;mov.b64 _d269,_d5;@_p204 bra _L138;_L137:
-setp.gt.u64 _p205,_d6,32000;@_p205 bra _L139;bra.uni _L136;_L139: shr.u64 _d220,_d6,7;min.u64 _d221,_d220,4000;cvt.u32.u64 _r319,_d221;nanosleep.u32 _r319;bra.uni _L136;_L115: fence.acq_rel.sys;_L116:
+ld.relaxed.gpu.global.u64 _d220,[_d1];and.b64 _d221,_d220,1;setp.ne.b64 _p206,_d221,0;not.pred _p207,_p206;@_p207 bra _L109;_L135: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d268;
+ld.b64 _d215,[_d1+192];ld.b64 _d216,[_d215];shr.u64 _d217,_d216,3;setp.le.u64 _p203,_d6,_d217;@_p203 bra _L137;add.s32 _r466,_r466,1;setp.eq.b32 _p204,_r466,8;mov.b64 _d268,_d5;@_p204 bra _L138;_L137:
+setp.gt.u64 _p205,_d6,32000;@_p205 bra _L139;bra.uni _L136;_L139: shr.u64 _d218,_d6,7;min.u64 _d219,_d218,4000;cvt.u32.u64 _r319,_d219;nanosleep.u32 _r319;bra.uni _L136;_L115: fence.acq_rel.sys;_L116:
 and.b32 _r440,_r471,65535;prmt.b32 _r439,_r440,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r439;setp.eq.b64 _p248,_d4,0;@_p248 bra _L113;@_p247 bra _L140;bra.uni _L141;_L140: fence.acq_rel.gpu;
-bra.uni _L142;_L141: fence.acq_rel.sys;_L142: shr.u32 _r441,_r439,8;prmt.b32 _r442,_r7,0,0x123U;shr.u32 _r443,_r442,8;cvt.u64.u32 _d261,_r443;shl.b64 _d262,_d261,32;cvt.u64.u32 _d263,_r441;
-or.b64 _d260,_d262,_d263;st.mmio.relaxed.sys.global.u64 [_d4],_d260;_L113: sub.s32 _r445,_r471,_r10;mul.wide.u32 _d266,_r445,8;not.b64 _d267,_d266;mov.u32 _r444,%%lanemask_lt; shr.u32 _r444,_r444,31;
-cvt.u64.u32 _d268,_r444;or.b64 _d265,_d268,_d267;atom.release.gpu.global.add.u64 _d264,[_d1],_d265;bra.uni _L103;_L138: ld.relaxed.gpu.global.u64 _d270,[_d207];_L143: .pragma "nounroll";
-shr.u64 _d7,_d270,32;setp.ne.b64 _p208,_d7,0;@_p208 bra _L144;or.b64 _d224,_d270,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d207],_d270,_d224;setp.eq.b64 _p212,_d8,_d270;mov.b32 _r478,6;
-mov.b64 _d270,_d8;@_p212 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r320,_d7;setp.gt.u64 _p209,_d270,111669149695;selp.b32 _r11,24,_r320,_p209;mov.b32 _r478,7;setp.eq.b32 _p210,_r11,6;
-@_p210 bra _L145;setp.eq.b32 _p211,_r11,10;@_p211 bra _L145;mov.b32 _r478,_r11;_L145: mov.b64 _d226,4;atom.relaxed.gpu.global.or.b64 _d225,[_d1],_d226;bra.uni _L103;_end: mov.b32 %0,_v0;})ptx"
+bra.uni _L142;_L141: fence.acq_rel.sys;_L142: shr.u32 _r441,_r439,8;prmt.b32 _r442,_r7,0,0x123U;shr.u32 _r443,_r442,8;cvt.u64.u32 _d259,_r443;shl.b64 _d260,_d259,32;cvt.u64.u32 _d261,_r441;
+or.b64 _d258,_d260,_d261;st.mmio.relaxed.sys.global.u64 [_d4],_d258;_L113: sub.s32 _r445,_r471,_r10;mul.wide.u32 _d264,_r445,8;not.b64 _d265,_d264;mov.u32 _r444,%%lanemask_lt; shr.u32 _r444,_r444,31;
+cvt.u64.u32 _d266,_r444;or.b64 _d263,_d266,_d265;atom.release.gpu.global.add.u64 _d262,[_d1],_d263;bra.uni _L103;_L138: ld.relaxed.gpu.global.u64 _d269,[_d206];_L143: .pragma "nounroll";
+shr.u64 _d7,_d269,32;setp.ne.b64 _p208,_d7,0;@_p208 bra _L144;or.b64 _d222,_d269,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d206],_d269,_d222;setp.eq.b64 _p212,_d8,_d269;mov.b32 _r478,6;
+mov.b64 _d269,_d8;@_p212 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r320,_d7;setp.gt.u64 _p209,_d269,111669149695;selp.b32 _r11,24,_r320,_p209;mov.b32 _r478,7;setp.eq.b32 _p210,_r11,6;
+@_p210 bra _L145;setp.eq.b32 _p211,_r11,10;@_p211 bra _L145;mov.b32 _r478,_r11;_L145: mov.b64 _d224,4;atom.relaxed.gpu.global.or.b64 _d223,[_d1],_d224;bra.uni _L103;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -559,192 +561,202 @@ PEAL_DEVICE peal_status_t peal_put_list_warpgroup(const peal_list_element_t *ele
 
 PEAL_DEVICE peal_status_t peal_put_list_signal(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<285>;.reg .b16 _s<6>;.reg .b32 _r<464>;.reg .b64 _d<307>;mov.b32 _r73,%6;setp.gt.u32 _p9,_r73,1;mov.b32 _r463,1;@_p9 bra _L0;mov.b32 _r75,%9;setp.gt.u32 _p10,_r75,1;
-mov.b32 _r416,1;@_p10 bra _L1;mov.b32 _r74,%8;mov.b64 _d39,%5;mov.b32 _r72,%2;mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p11,_r72,0;@_p11 bra _L2;mov.b64 _d38,%1;setp.ne.b64 _p12,_d38,0;
-and.b64 _d41,_d38,7;setp.eq.b64 _p13,_d41,0;and.pred _p14,_p12,_p13;@_p14 bra _L3;bra.uni _L1;_L3: ld.b64 _d46,[_d38];ld.b64 _d21,[_d38+8];shr.u64 _d42,_d21,59;setp.ne.b64 _p15,_d42,5;
-setp.ne.b64 _p16,_d42,0;selp.b32 _r76,11,1,_p16;selp.b32 _r416,_r76,1,_p15;and.b64 _d43,_d21,-72057594037927936;setp.ne.b64 _p17,_d43,3314649325744685056;setp.eq.b64 _p18,_d46,0;
-or.pred _p19,_p18,_p17;@_p19 bra _L4;ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d46];add.s64 _d49,_d46,16;ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d49];add.s64 _d52,_d46,32;
-ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];shr.u64 _d53,_d48,40;cvt.u32.u64 _r77,_d53;cvt.u32.u64 _r78,_d21;setp.eq.b32 _p20,_r77,_r78;shr.u64 _d54,_d21,48;cvt.u32.u64 _r79,_d54;
-and.b32 _r80,_r79,255;setp.gt.u32 _p21,_r74,_r80;selp.b32 _r81,5,26,_p21;selp.b32 _r416,_r81,2,_p20;setp.ne.b32 _p22,_r416,26;@_p22 bra _L4;shr.u64 _d55,_d2,59;setp.ne.b64 _p23,_d55,5;
-setp.ne.b64 _p24,_d55,0;selp.b32 _r82,11,1,_p24;selp.b32 _r416,_r82,1,_p23;and.b64 _d56,_d2,-72057594037927936;setp.ne.b64 _p25,_d56,3314649325744685056;setp.eq.b64 _p26,_d1,0;or.pred _p27,_p25,_p26;
-@_p27 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d1];add.s64 _d61,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];add.s64 _d64,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];
-{ .reg .b32 tmp; mov.b64 {tmp,_r32},_d60; }add.s64 _d65,_d57,_d39;and.b64 _d22,_d65,7;shr.u64 _d66,_d60,40;cvt.u32.u64 _r83,_d66;cvt.u32.u64 _r84,_d2;setp.eq.b32 _p28,_r83,_r84;shr.u64 _d67,_d60,39;
-cvt.u32.u64 _r85,_d67;shl.b32 _r86,_r84,1;setp.eq.b32 _p29,_r85,_r86;selp.b32 _r87,3,1,_p29;setp.ge.u64 _p30,_d58,_d39;sub.s64 _d68,_d58,_d39;setp.gt.u64 _p31,_d68,7;and.pred _p32,_p30,_p31;
-and.pred _p3,_p32,_p29;selp.b32 _r33,_r87,2,_p28;setp.eq.b64 _p33,_d59,_d47;mov.b32 _r412,26;@_p33 bra _L6;and.b32 _r88,_r32,32;setp.eq.b32 _p34,_r88,0;mov.b32 _r412,1;@_p34 bra _L6;
-add.s64 _d70,_d59,264;ld.relaxed.gpu.global.u64 _d69,[_d70];and.b64 _d71,_d69,-2;setp.eq.b64 _p35,_d71,_d47;selp.b32 _r412,26,1,_p35;_L6: setp.eq.b64 _p36,_d22,0;selp.b32 _r89,_r412,4,_p36;
-selp.b32 _r90,_r89,_r33,_p3;and.b32 _r91,_r32,34;setp.eq.b32 _p37,_r91,2;selp.b32 _r92,26,25,_p37;setp.eq.b32 _p38,_r90,26;selp.b32 _r416,_r92,_r90,_p38;_L5: setp.ne.b32 _p39,_r416,26;@_p39 bra _L4;
-add.s32 _r413,_r72,-1;add.s64 _d297,_d38,24;bra.uni _L7;_L8: setp.eq.b32 _p67,_r36,26;selp.b32 _r115,_r415,_r36,_p67;setp.eq.b64 _p68,_d83,0;selp.b32 _r116,25,26,_p68;setp.eq.b32 _p69,_r115,26;
-selp.b32 _r416,_r116,_r115,_p69;_L9: setp.eq.b32 _p70,_r416,26;setp.ne.b32 _p71,_r413,0;add.s32 _r413,_r413,-1;add.s64 _d297,_d297,56;and.pred _p72,_p70,_p71;@_p72 bra _L7;bra.uni _L4;_L7:
-.pragma "nounroll";ld.b64 _d79,[_d297+-24];ld.b64 _d23,[_d297+-16];ld.b64 _d88,[_d297];ld.b64 _d72,[_d297+8];shr.u64 _d73,_d23,59;setp.ne.b64 _p40,_d73,5;setp.ne.b64 _p41,_d73,0;
-selp.b32 _r93,11,1,_p41;selp.b32 _r94,_r93,1,_p40;and.b64 _d74,_d23,-72057594037927936;setp.eq.b64 _p42,_d74,3314649325744685056;setp.ne.b64 _p43,_d79,0;and.pred _p44,_p42,_p43;shr.u64 _d75,_d72,59;
-setp.ne.b64 _p45,_d75,5;setp.ne.b64 _p46,_d75,0;selp.b32 _r95,11,1,_p46;selp.b32 _r96,_r95,1,_p45;and.b64 _d76,_d72,-72057594037927936;setp.eq.b64 _p47,_d76,3242591731706757120;
-setp.ne.b64 _p48,_d88,0;and.pred _p49,_p47,_p48;selp.b32 _r97,26,_r96,_p49;selp.b32 _r416,_r97,_r94,_p44;and.pred _p50,_p44,_p49;not.pred _p51,_p50;@_p51 bra _L9;ld.b64 _d24,[_d297+-8];
-ld.b64 _d25,[_d297+16];ld.b64 _d26,[_d297+24];ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d79];add.s64 _d82,_d79,16;ld.relaxed.gpu.global.v2.u64 {_d80,_d81},[_d82];add.s64 _d85,_d79,32;
-ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d85];{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d81; }ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d91,_d88,16;
-ld.relaxed.gpu.global.v2.u64 {_d89,_d90},[_d91];and.b32 _r112,_r34,16;setp.eq.b32 _p60,_r112,0;mov.b32 _r415,26;mov.b32 _r414,_r415;@_p60 bra _L10;add.s64 _d99,_d84,_d24;add.s64 _d100,_d86,_d25;
-sub.s64 _d101,_d99,_d100;setp.eq.b64 _p61,_d99,_d100;abs.s64 _d102,_d101;setp.ge.u64 _p62,_d102,_d26;selp.b32 _r113,26,1,_p62;selp.b32 _r414,26,_r113,_p61;_L10: xor.b64 _d92,_d72,_d23;
-and.b64 _d93,_d92,281470681743360;setp.eq.b64 _p52,_d93,0;shr.u64 _d94,_d81,40;cvt.u32.u64 _r98,_d94;cvt.u32.u64 _r99,_d23;setp.eq.b32 _p53,_r98,_r99;shr.u64 _d95,_d81,39;cvt.u32.u64 _r100,_d95;
-shl.b32 _r101,_r99,1;setp.eq.b32 _p54,_r100,_r101;selp.b32 _r102,3,1,_p54;setp.ge.u64 _p55,_d78,_d24;sub.s64 _d96,_d78,_d24;setp.le.u64 _p56,_d26,_d96;selp.b32 _r103,_r102,2,_p53;shr.u64 _d97,_d90,40;
-cvt.u32.u64 _r104,_d97;cvt.u32.u64 _r105,_d72;setp.eq.b32 _p57,_r104,_r105;setp.ge.u64 _p58,_d87,_d25;sub.s64 _d98,_d87,_d25;setp.le.u64 _p59,_d26,_d98;selp.b32 _r106,26,3,_p59;
-selp.b32 _r107,_r106,3,_p58;selp.b32 _r108,_r107,2,_p57;selp.b32 _r109,_r108,_r103,_p54;selp.b32 _r110,_r109,_r103,_p56;selp.b32 _r111,_r110,_r103,_p55;selp.b32 _r35,_r111,1,_p52;
-setp.eq.b32 _p63,_r35,26;selp.b32 _r36,_r414,_r35,_p63;setp.eq.b64 _p64,_d80,_d47;@_p64 bra _L8;and.b32 _r114,_r34,32;setp.eq.b32 _p65,_r114,0;mov.b32 _r415,1;@_p65 bra _L8;add.s64 _d104,_d80,264;
-ld.relaxed.gpu.global.u64 _d103,[_d104];and.b64 _d105,_d103,-2;setp.eq.b64 _p66,_d105,_d47;selp.b32 _r415,26,1,_p66;bra.uni _L8;_L4: setp.ne.b32 _p73,_r416,26;@_p73 bra _L1;mov.b32 _r417,0;
-bra.uni _L11;_L12: shr.u64 _d113,_d29,59;setp.ne.b64 _p81,_d113,0;setp.ne.b64 _p82,_d113,5;shr.u64 _d114,_d27,59;setp.ne.b64 _p83,_d114,0;setp.ne.b64 _p84,_d114,5;selp.b32 _r117,11,1,_p83;
-selp.b32 _r118,_r117,1,_p84;selp.b32 _r119,11,1,_p81;selp.b32 _r120,_r119,1,_p82;selp.b32 _r121,0,_r120,_p5;selp.b32 _r416,_r121,_r118,_p4;_L13: setp.eq.b32 _p151,_r416,26;@_p151 bra _L14;
-bra.uni _L15;_L14: min.u32 _r196,_r417,-2;add.s32 _r417,_r196,1;setp.lt.u32 _p152,_r417,_r72;mov.b32 _r416,26;@_p152 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d106,_r417,56;
-add.s64 _d107,_d38,_d106;ld.b64 _d108,[_d107+48];or.b64 _d109,_d108,4095;add.s64 _d110,_d109,1;min.u64 _d299,_d108,_d110;setp.ne.b64 _p74,_d299,0;@_p74 bra _L16;bra.uni _L14;_L16: ld.b64 _d117,[_d107];
-ld.b64 _d27,[_d107+8];ld.b64 _d126,[_d107+24];ld.b64 _d29,[_d107+32];and.b64 _d111,_d27,-72057594037927936;setp.eq.b64 _p75,_d111,3314649325744685056;setp.ne.b64 _p76,_d117,0;and.pred _p4,_p75,_p76;
-and.b64 _d112,_d29,-72057594037927936;setp.eq.b64 _p77,_d112,3242591731706757120;setp.ne.b64 _p78,_d126,0;and.pred _p5,_p77,_p78;and.pred _p79,_p4,_p5;not.pred _p80,_p79;@_p80 bra _L12;
-ld.b64 _d28,[_d107+16];ld.b64 _d30,[_d107+40];ld.relaxed.gpu.global.v2.u64 {_d115,_d116},[_d117];add.s64 _d120,_d117,16;ld.relaxed.gpu.global.v2.u64 {_d118,_d119},[_d120];add.s64 _d123,_d117,32;
-ld.relaxed.gpu.global.v2.u64 {_d121,_d122},[_d123];{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d119; }ld.relaxed.gpu.global.v2.u64 {_d124,_d125},[_d126];add.s64 _d129,_d126,16;
-ld.relaxed.gpu.global.v2.u64 {_d127,_d128},[_d129];xor.b64 _d130,_d29,_d27;and.b64 _d32,_d130,281470681743360;setp.eq.b64 _p86,_d32,0;cvt.u32.u64 _r38,_d27;shr.u64 _d131,_d119,39;
-cvt.u32.u64 _r39,_d131;shl.b32 _r40,_r38,1;setp.eq.b32 _p87,_r39,_r40;setp.ge.u64 _p88,_d116,_d28;sub.s64 _d132,_d116,_d28;setp.le.u64 _p89,_d299,_d132;and.pred _p90,_p88,_p89;and.pred _p6,_p90,_p87;
-shr.u64 _d133,_d128,40;cvt.u32.u64 _r41,_d133;cvt.u32.u64 _r42,_d29;setp.eq.b32 _p91,_r41,_r42;setp.ge.u64 _p92,_d125,_d30;sub.s64 _d134,_d125,_d30;setp.le.u64 _p93,_d299,_d134;and.pred _p7,_p92,_p93;
-and.pred _p94,_p7,_p91;and.pred _p95,_p6,_p94;shr.u64 _d135,_d27,48;cvt.u32.u64 _r122,_d135;and.b32 _r43,_r122,255;setp.le.u32 _p96,_r74,_r43;and.pred _p97,_p86,_p95;and.pred _p98,_p96,_p97;
-setp.ne.b64 _p99,_d121,0;and.pred _p100,_p99,_p98;@_p100 bra _L17;bra.uni _L18;_L17: add.s64 _d300,_d124,_d30;and.b32 _r133,_r37,16;setp.eq.b32 _p104,_r133,0;mov.b32 _r416,26;mov.pred _p284,-1;
-@_p104 bra _L19;add.s64 _d136,_d122,_d28;sub.s64 _d137,_d136,_d300;setp.eq.b64 _p105,_d136,_d300;abs.s64 _d138,_d137;setp.ge.u64 _p106,_d138,_d299;or.pred _p284,_p105,_p106;selp.b32 _r416,26,1,_p284;
-_L19: not.pred _p107,_p284;@_p107 bra _L13;add.s64 _d31,_d121,_d28;mul.wide.u32 _d139,_r74,640;add.s64 _d33,_d118,_d139;setp.eq.b64 _p108,_d299,8;or.b64 _d140,_d300,_d31;and.b64 _d141,_d140,7;
-setp.eq.b64 _p109,_d141,0;and.pred _p8,_p108,_p109;mov.b64 _d298,0;@_p8 bra _L20;bra.uni _L21;_L20: ld.global.u64 _d298,[_d300];_L21: add.s64 _d180,_d33,384;ld.relaxed.gpu.global.u64 _d142,[_d180];
-{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d142; }setp.gt.u64 _p110,_d142,111669149695;selp.b32 _r44,24,_r134,_p110;setp.eq.b32 _p111,_r44,0;ld.relaxed.gpu.global.u64 _d143,[_d33];@_p111 bra _L22;
-ld.relaxed.gpu.global.u64 _d144,[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d144; }setp.gt.u64 _p112,_d144,111669149695;selp.b32 _r45,24,_r135,_p112;mov.b32 _r419,7;setp.eq.b32 _p113,_r45,10;
-@_p113 bra _L23;setp.eq.b32 _p114,_r45,6;@_p114 bra _L23;setp.ne.b32 _p115,_r45,0;@_p115 bra _L24;mov.b32 _r419,26;bra.uni _L23;_L18: selp.b32 _r123,26,3,_p7;selp.b32 _r124,_r123,2,_p91;
-shr.u32 _r125,_r37,8;setp.eq.b32 _p101,_r125,_r38;selp.b32 _r126,3,1,_p87;selp.b32 _r127,_r126,2,_p101;selp.b32 _r128,_r124,_r127,_p6;selp.b32 _r129,_r128,1,_p86;setp.eq.b32 _p102,_r129,26;
-selp.b32 _r130,26,25,_p99;selp.b32 _r131,_r130,5,_p96;selp.b32 _r132,_r131,_r129,_p102;setp.eq.b32 _p103,_r132,26;selp.b32 _r416,0,_r132,_p103;bra.uni _L13;_L24: mov.b32 _r419,_r45;_L23:
-setp.ne.b32 _p116,_r419,26;@_p116 bra _L25;_L22: @_p8 bra _L26;bra.uni _L27;_L26: st.global.u64 [_d31],_d298;_L28: selp.b64 _d306,256,0,_p111;bra.uni _L29;_L27: setp.eq.b64 _p85,_d121,0;
-selp.b64 _d301,0,_d31,_p85;_L30: .pragma "nounroll";min.u64 _d34,_d299,1073741824;sub.s64 _d147,_d300,_d301;cvt.u32.u64 _r136,_d147;and.b32 _r46,_r136,15;cvt.u32.u64 _r47,_d34;cvt.u32.u64 _r137,_d301;
-neg.s32 _r138,_r137;and.b32 _r48,_r138,15;setp.lt.u32 _p117,_r48,_r46;selp.b32 _r49,16,0,_p117;or.b32 _r139,_r49,_r48;min.u32 _r50,_r139,_r47;sub.s32 _r140,_r47,_r50;neg.s32 _r141,_r136;
-and.b32 _r51,_r141,15;max.u32 _r142,_r140,_r51;sub.s32 _r52,_r142,_r51;and.b32 _r53,_r52,-16;or.b64 _d149,_d34,_d300;or.b64 _d150,_d149,_d301;cvt.u32.u64 _r54,_d150;and.b32 _r143,_r54,7;
-setp.ne.b32 _p118,_r143,0;setp.eq.b32 _p281,_r47,_r53;@_p118 bra _L31;bra.uni _L32;_L31: and.b32 _r144,_r54,3;setp.eq.b32 _p119,_r144,0;@_p119 bra _L33;@_p281 bra _L34;add.s32 _r145,_r49,_r48;
-min.u32 _r146,_r145,_r47;sub.s32 _r147,_r47,_r146;min.u32 _r148,_r147,_r51;add.s32 _r149,_r148,_r146;sub.s32 _r150,_r47,_r149;and.b32 _r151,_r150,-16;sub.s32 _r152,_r47,_r151;max.u32 _r56,_r152,1;
-mov.b32 _r421,0;_L35: .pragma "nounroll";setp.lt.u32 _p120,_r421,_r50;selp.b32 _r154,0,_r53,_p120;add.s32 _r155,_r154,_r421;cvt.u64.u32 _d153,_r155;add.s64 _d152,_d301,_d153;add.s64 _d151,_d300,_d153;
-ld.global.u8 _r153,[_d151];st.global.u8 [_d152],_r153;add.s32 _r421,_r421,1;setp.eq.b32 _p121,_r56,_r421;@_p121 bra _L34;bra.uni _L35;_L32: @_p281 bra _L34;sub.s32 _r55,_r47,_r53;mov.b32 _r420,0;_L36:
-.pragma "nounroll";setp.lt.u32 _p124,_r420,_r50;selp.b32 _r159,0,_r53,_p124;add.s32 _r160,_r159,_r420;cvt.u64.u32 _d160,_r160;add.s64 _d159,_d301,_d160;add.s64 _d158,_d300,_d160;
-ld.global.u64 _d157,[_d158];st.global.u64 [_d159],_d157;add.s32 _r420,_r420,8;setp.lt.u32 _p125,_r420,_r55;@_p125 bra _L36;bra.uni _L34;_L33: @_p281 bra _L34;sub.s32 _r57,_r47,_r53;mov.b32 _r422,0;
-_L37: .pragma "nounroll";setp.lt.u32 _p122,_r422,_r50;selp.b32 _r157,0,_r53,_p122;add.s32 _r158,_r157,_r422;cvt.u64.u32 _d156,_r158;add.s64 _d155,_d301,_d156;add.s64 _d154,_d300,_d156;
-ld.global.u32 _r156,[_d154];st.global.u32 [_d155],_r156;add.s32 _r422,_r422,4;setp.lt.u32 _p123,_r422,_r57;@_p123 bra _L37;_L34: setp.ne.b32 _p126,_r46,0;@_p126 bra _L38;bra.uni _L39;_L38:
-setp.gt.s32 _p127,_r52,15;@_p127 bra _L40;bra.uni _L41;_L40: cvt.u64.u32 _d148,_r50;add.s64 _d305,_d301,_d148;add.s64 _d35,_d300,_d148;cvt.u32.u64 _r60,_d35;add.s32 _r161,_r49,_r48;
-cvt.u64.u32 _d161,_r161;min.u64 _d162,_d299,_d161;add.s64 _d163,_d300,_d162;and.b64 _d164,_d163,-16;add.s64 _d304,_d164,16;min.u32 _r162,_r161,_r47;sub.s32 _r163,_r47,_r162;min.u32 _r164,_r163,_r51;
-sub.s32 _r165,_r47,_r164;sub.s32 _r166,_r165,_r162;and.b32 _r167,_r166,-16;add.s32 _r436,_r167,-16;bra.uni _L42;_L43: add.s64 _d167,_d305,16;shf.r.wrap.b32 _r174,_r445,_r444,_r172;
-shf.r.wrap.b32 _r175,_r444,_r443,_r172;shf.r.wrap.b32 _r176,_r443,_r442,_r172;shf.r.wrap.b32 _r177,_r442,_r441,_r172;st.global.v4.u32 [_d167],{_r174,_r175,_r176,_r177};_L44: add.s64 _d305,_d305,32;
-add.s64 _d304,_d304,32;add.s32 _r62,_r436,-32;add.s32 _r178,_r436,-16;setp.gt.s32 _p133,_r178,0;mov.b32 _r436,_r62;@_p133 bra _L42;bra.uni _L41;_L42: .pragma "nounroll";add.s32 _r61,_r436,16;
-setp.gt.s32 _p128,_r61,0;mov.b32 _r462,0;mov.b32 _r456,_r462;mov.b32 _r457,_r462;mov.b32 _r458,_r462;mov.b32 _r459,_r462;mov.b32 _r460,_r462;mov.b32 _r461,_r462;mov.b32 _r450,_r462;
-mov.b32 _r455,_r462;@_p128 bra _L45;bra.uni _L46;_L45: add.s64 _d165,_d304,-16;ld.global.v4.u32 {_r455,_r450,_r461,_r460},[_d165];ld.global.v4.u32 {_r459,_r458,_r457,_r456},[_d304];_L46:
-setp.lt.s32 _p129,_r61,17;mov.b32 _r64,_r462;mov.b32 _r65,_r462;mov.b32 _r66,_r462;mov.b32 _r67,_r462;mov.b32 _r68,_r462;mov.b32 _r69,_r462;mov.b32 _r445,_r462;@_p129 bra _L47;
-ld.global.v4.u32 {_r445,_r69,_r68,_r67},[_d304];add.s64 _d166,_d304,16;ld.global.v4.u32 {_r66,_r65,_r64,_r462},[_d166];_L47: and.b32 _r70,_r60,8;setp.eq.b32 _p130,_r70,0;mov.b32 _r446,_r458;
-mov.b32 _r447,_r459;mov.b32 _r448,_r460;mov.b32 _r449,_r461;@_p130 bra _L48;mov.b32 _r446,_r456;mov.b32 _r447,_r457;mov.b32 _r448,_r458;mov.b32 _r449,_r459;mov.b32 _r450,_r460;mov.b32 _r455,_r461;
-_L48: and.b32 _r63,_r60,4;setp.eq.b32 _p131,_r63,0;mov.b32 _r451,_r447;mov.b32 _r452,_r448;mov.b32 _r453,_r449;mov.b32 _r454,_r450;@_p131 bra _L49;mov.b32 _r451,_r446;mov.b32 _r452,_r447;
-mov.b32 _r453,_r448;mov.b32 _r454,_r449;mov.b32 _r455,_r450;_L49: shl.b32 _r173,_r60,3;and.b32 _r172,_r173,24;shf.r.wrap.b32 _r168,_r455,_r454,_r172;shf.r.wrap.b32 _r169,_r454,_r453,_r172;
-shf.r.wrap.b32 _r170,_r453,_r452,_r172;shf.r.wrap.b32 _r171,_r452,_r451,_r172;st.global.v4.u32 [_d305],{_r168,_r169,_r170,_r171};setp.gt.s32 _p132,_r436,0;@_p132 bra _L50;bra.uni _L44;_L50:
-mov.b32 _r437,_r65;mov.b32 _r438,_r66;mov.b32 _r439,_r67;mov.b32 _r440,_r68;@_p130 bra _L51;mov.b32 _r437,_r462;mov.b32 _r438,_r64;mov.b32 _r439,_r65;mov.b32 _r440,_r66;mov.b32 _r69,_r67;
-mov.b32 _r445,_r68;_L51: mov.b32 _r441,_r438;mov.b32 _r442,_r439;mov.b32 _r443,_r440;mov.b32 _r444,_r69;@_p131 bra _L43;mov.b32 _r441,_r437;mov.b32 _r442,_r438;mov.b32 _r443,_r439;mov.b32 _r444,_r440;
-mov.b32 _r445,_r69;bra.uni _L43;_L39: setp.lt.s32 _p134,_r52,16;@_p134 bra _L41;add.s32 _r179,_r49,_r48;cvt.u64.u32 _d168,_r179;min.u64 _d36,_d299,_d168;min.u32 _r180,_r179,_r47;
-sub.s32 _r181,_r47,_r180;min.u32 _r182,_r181,_r51;sub.s32 _r183,_r47,_r182;sub.s32 _r184,_r183,_r180;and.b32 _r185,_r184,-16;add.s32 _r423,_r185,-48;mov.b64 _d302,_d300;mov.b64 _d303,_d301;
-bra.uni _L52;_L53: add.s64 _d303,_d303,64;add.s64 _d302,_d302,64;add.s32 _r59,_r423,-64;add.s32 _r192,_r423,-16;setp.gt.s32 _p141,_r192,0;mov.b32 _r423,_r59;@_p141 bra _L52;bra.uni _L41;_L52:
-.pragma "nounroll";add.s64 _d169,_d36,_d302;add.s32 _r58,_r423,48;ld.global.v4.u32 {_r186,_r187,_r188,_r189},[_d169];setp.gt.s32 _p135,_r58,16;mov.b32 _r428,0;mov.b32 _r424,_r428;mov.b32 _r425,_r428;
-mov.b32 _r426,_r428;mov.b32 _r427,_r428;@_p135 bra _L54;bra.uni _L55;_L54: add.s64 _d170,_d169,16;ld.global.v4.u32 {_r424,_r425,_r426,_r427},[_d170];_L55: setp.lt.s32 _p136,_r58,33;
-mov.b32 _r429,_r428;mov.b32 _r430,_r428;mov.b32 _r431,_r428;@_p136 bra _L56;add.s64 _d171,_d169,32;ld.global.v4.u32 {_r428,_r429,_r430,_r431},[_d171];_L56: setp.lt.s32 _p137,_r58,49;mov.b32 _r432,0;
-mov.b32 _r433,_r432;mov.b32 _r434,_r432;mov.b32 _r435,_r432;@_p137 bra _L57;add.s64 _d172,_d169,48;ld.global.v4.u32 {_r432,_r433,_r434,_r435},[_d172];_L57: add.s64 _d37,_d36,_d303;
-st.global.v4.u32 [_d37],{_r186,_r187,_r188,_r189};add.s32 _r190,_r423,32;setp.gt.s32 _p138,_r190,0;@_p138 bra _L58;bra.uni _L59;_L58: add.s64 _d173,_d37,16;
-st.global.v4.u32 [_d173],{_r424,_r425,_r426,_r427};_L59: add.s32 _r191,_r423,16;setp.lt.s32 _p139,_r191,1;@_p139 bra _L60;add.s64 _d174,_d37,32;st.global.v4.u32 [_d174],{_r428,_r429,_r430,_r431};_L60:
-setp.lt.s32 _p140,_r423,1;@_p140 bra _L53;add.s64 _d175,_d37,48;st.global.v4.u32 [_d175],{_r432,_r433,_r434,_r435};bra.uni _L53;_L41: sub.s64 _d299,_d299,_d34;setp.eq.b64 _p142,_d299,0;
-@_p142 bra _L28;add.s64 _d301,_d301,_d34;add.s64 _d300,_d300,_d34;bra.uni _L30;_L25: cvt.u64.u32 _d145,_r419;shl.b64 _d146,_d145,32;or.b64 _d306,_d146,1;_L29:
-{ .reg .b32 tmp; mov.b64 {tmp,_r193},_d306; }and.b64 _d176,_d306,1;setp.ne.b64 _p143,_d176,0;and.b64 _d177,_d306,257;setp.ne.b64 _p144,_d177,0;selp.b32 _r416,_r193,26,_p143;@_p144 bra _L13;
-ld.relaxed.gpu.global.u64 _d178,[_d33];ld.relaxed.gpu.global.u64 _d179,[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r194},_d179; }setp.gt.u64 _p145,_d179,111669149695;selp.b32 _r71,24,_r194,_p145;
-setp.eq.b32 _p146,_r71,0;@_p146 bra _L61;mov.b32 _r418,7;setp.eq.b32 _p147,_r71,6;@_p147 bra _L62;setp.eq.b32 _p148,_r71,10;@_p148 bra _L62;mov.b32 _r418,_r71;bra.uni _L62;_L61: mov.b32 _r418,26;_L62:
-setp.eq.b32 _p149,_r418,26;selp.b32 _r195,0,_r418,_p149;setp.eq.b32 _p150,_r195,0;selp.b32 _r416,26,_r195,_p150;bra.uni _L13;_L15: setp.eq.b32 _p153,_r416,26;@_p153 bra _L2;bra.uni _L1;_L2:
-shr.u64 _d181,_d2,59;setp.ne.b64 _p154,_d181,5;setp.ne.b64 _p155,_d181,0;selp.b32 _r198,11,1,_p155;selp.b32 _r411,_r198,1,_p154;and.b64 _d182,_d2,-72057594037927936;
-setp.ne.b64 _p156,_d182,3314649325744685056;setp.eq.b64 _p157,_d1,0;or.pred _p158,_p156,_p157;@_p158 bra _L63;ld.relaxed.gpu.global.v2.u64 {_d183,_d184},[_d1];add.s64 _d187,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d185,_d186},[_d187];add.s64 _d190,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d188,_d189},[_d190];add.s64 _d191,_d183,_d39;and.b64 _d192,_d191,7;setp.eq.b64 _p159,_d192,0;
-shr.u64 _d193,_d186,40;cvt.u32.u64 _r199,_d193;cvt.u32.u64 _r200,_d2;setp.eq.b32 _p160,_r199,_r200;shr.u64 _d194,_d186,39;cvt.u32.u64 _r201,_d194;shl.b32 _r202,_r200,1;setp.eq.b32 _p161,_r201,_r202;
-selp.b32 _r203,3,1,_p161;setp.ge.u64 _p162,_d184,_d39;sub.s64 _d195,_d184,_d39;setp.gt.u64 _p163,_d195,7;selp.b32 _r204,_r203,2,_p160;shr.u64 _d196,_d2,48;cvt.u32.u64 _r205,_d196;
-and.b32 _r206,_r205,255;setp.gt.u32 _p164,_r74,_r206;selp.b32 _r207,5,26,_p164;selp.b32 _r208,_r207,4,_p159;selp.b32 _r209,_r208,_r204,_p161;selp.b32 _r210,_r209,_r204,_p163;
-selp.b32 _r411,_r210,_r204,_p162;setp.ne.b32 _p165,_r411,26;@_p165 bra _L63;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d186; }and.b32 _r211,_r1,34;setp.ne.b32 _p166,_r211,2;mov.b32 _r411,25;@_p166 bra _L63;
-mul.wide.u32 _d200,_r74,640;add.s64 _d3,_d185,_d200;add.s64 _d197,_d3,260;ld.relaxed.gpu.global.u32 _r212,[_d197];ld.relaxed.gpu.global.u64 _d198,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d198; }
-add.s64 _d282,_d3,384;ld.acquire.gpu.global.u64 _d199,[_d282];setp.lt.u64 _p170,_d199,4294967296;cvt.u32.u64 _r214,_d199;sub.s32 _r215,_r214,_r2;setp.gt.s32 _p171,_r215,-1;mov.b32 _r411,26;
-and.pred _p172,_p170,_p171;@_p172 bra _L64;mov.b32 _r389,0;bra.uni _L65;_L66: and.b32 _r385,_r409,8;setp.eq.b32 _p270,_r385,0;mov.b32 _r389,_r409;@_p270 bra _L65;bra.uni _L67;_L65: .pragma "nounroll";
-ld.b64 _d203,[_d3+192];ld.b64 _d204,[_d203];ld.relaxed.gpu.global.u64 _d202,[_d3];cvt.u32.u64 _r216,_d202;shr.u32 _r217,_r216,3;setp.ne.b32 _p173,_r217,0;{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d202; }
-sub.s32 _r219,_r218,_r217;and.b32 _r220,_r219,31;setp.eq.b32 _p174,_r220,0;selp.b32 _r221,-31,0,_p174;selp.b32 _r222,_r221,0,_p173;add.s32 _r223,_r217,_r2;sub.s32 _r224,_r218,_r223;
-add.s32 _r225,_r224,_r222;setp.gt.s32 _p175,_r225,-1;mov.b32 _r402,26;@_p175 bra _L68;ld.b64 _d6,[_d3+136];ld.v2.b64 {_d7,_d8},[_d3+144];ld.v4.b32 {_r3,_r4,_r5,_r226},[_d3+160];mov.b64 _d206,2;
-atom.release.gpu.global.or.b64 _d205,[_d3],_d206;and.b64 _d207,_d205,2;setp.ne.b64 _p176,_d207,0;@_p176 bra _L68;and.b64 _d208,_d205,1;setp.ne.b64 _p177,_d208,0;not.pred _p178,_p177;@_p178 bra _L69;
-mov.u64 _d291,%%globaltimer;ld.relaxed.gpu.global.u64 _d209,[_d3];and.b64 _d210,_d209,1;setp.ne.b64 _p179,_d210,0;not.pred _p180,_p179;@_p180 bra _L69;bra.uni _L70;_L69: mov.b64 _d222,3;
-atom.acquire.gpu.global.xor.b64 _d221,[_d3],_d222;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d221; }cvt.u32.u64 _r229,_d221;shr.u32 _r230,_r229,3;sub.s32 _r7,_r6,_r230;shr.u64 _d223,_d221,2;
-and.b64 _d224,_d223,1;setp.ne.b64 _p191,_d224,0;setp.eq.b32 _p192,_r230,0;or.pred _p193,_p191,_p192;mov.b32 _r395,_r7;@_p193 bra _L71;bra.uni _L72;_L71: setp.eq.b32 _p224,_r395,_r7;@_p224 bra _L73;
-and.b32 _r27,_r5,1;setp.eq.b32 _p225,_r27,0;@_p225 bra _L74;bra.uni _L75;_L74: fence.acq_rel.gpu;bra.uni _L76;_L77: setp.lt.s32 _p223,_r393,0;@_p223 bra _L72;bra.uni _L71;_L72: .pragma "nounroll";
-add.s32 _r9,_r3,-1;and.b32 _r231,_r395,_r9;shr.u32 _r232,_r231,5;mul.wide.u32 _d241,_r232,8;add.s64 _d226,_d6,_d241;ld.relaxed.gpu.global.u64 _d225,[_d226];add.s32 _r233,_r395,32;
-and.b32 _r234,_r233,_r9;shr.u32 _r235,_r234,5;mul.wide.u32 _d242,_r235,8;add.s64 _d228,_d6,_d242;ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r236,_r395,64;and.b32 _r237,_r236,_r9;
-shr.u32 _r238,_r237,5;mul.wide.u32 _d243,_r238,8;add.s64 _d230,_d6,_d243;ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r239,_r395,96;and.b32 _r240,_r239,_r9;shr.u32 _r241,_r240,5;
-mul.wide.u32 _d244,_r241,8;add.s64 _d232,_d6,_d244;ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r242,_r395,128;and.b32 _r243,_r242,_r9;shr.u32 _r244,_r243,5;mul.wide.u32 _d245,_r244,8;
-add.s64 _d234,_d6,_d245;ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r245,_r395,160;and.b32 _r246,_r245,_r9;shr.u32 _r247,_r246,5;mul.wide.u32 _d246,_r247,8;add.s64 _d236,_d6,_d246;
-ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r248,_r395,192;and.b32 _r249,_r248,_r9;shr.u32 _r250,_r249,5;mul.wide.u32 _d247,_r250,8;add.s64 _d238,_d6,_d247;
-ld.relaxed.gpu.global.u64 _d237,[_d238];add.s32 _r251,_r395,224;and.b32 _r252,_r251,_r9;shr.u32 _r253,_r252,5;mul.wide.u32 _d248,_r253,8;add.s64 _d240,_d6,_d248;
-ld.relaxed.gpu.global.u64 _d239,[_d240];cvt.u32.u64 _r254,_d225;max.u32 _r17,_r3,32;and.b32 _r255,_r395,_r17;setp.ne.b32 _p194,_r255,0;selp.b32 _r256,-1,0,_p194;xor.b32 _r257,_r254,_r256;
-and.b32 _r258,_r395,31;shr.u32 _r259,_r257,_r258;not.b32 _r18,_r259;setp.eq.b32 _p195,_r18,0;mov.b32 _r391,32;@_p195 bra _L78;add.s32 _r260,_r18,-1;not.b32 _r261,_r18;and.b32 _r262,_r261,_r260;
-popc.b32 _r391,_r262;_L78: and.b32 _r16,_r395,-32;add.s32 _r395,_r391,_r395;sub.s32 _r263,_r395,_r16;add.s32 _r264,_r263,-32;setp.lt.s32 _p196,_r264,0;@_p196 bra _L79;cvt.u32.u64 _r265,_d227;
-and.b32 _r266,_r395,_r17;setp.ne.b32 _p197,_r266,0;selp.b32 _r267,-1,0,_p197;xor.b32 _r268,_r265,_r267;and.b32 _r269,_r395,31;shr.u32 _r270,_r268,_r269;not.b32 _r20,_r270;setp.eq.b32 _p198,_r20,0;
-mov.b32 _r394,32;@_p198 bra _L80;add.s32 _r271,_r20,-1;not.b32 _r272,_r20;and.b32 _r273,_r272,_r271;popc.b32 _r394,_r273;_L80: add.s32 _r395,_r394,_r395;_L79: sub.s32 _r274,_r395,_r16;
-add.s32 _r275,_r274,-64;setp.lt.s32 _p199,_r275,0;@_p199 bra _L81;cvt.u32.u64 _r10,_d229;and.b32 _r276,_r395,_r17;setp.ne.b32 _p200,_r276,0;selp.b32 _r277,-1,0,_p200;xor.b32 _r278,_r10,_r277;
-and.b32 _r279,_r395,31;shr.u32 _r280,_r278,_r279;not.b32 _r21,_r280;setp.eq.b32 _p201,_r21,0;mov.b32 _r396,32;@_p201 bra _L82;add.s32 _r281,_r21,-1;not.b32 _r282,_r21;and.b32 _r283,_r282,_r281;
-popc.b32 _r396,_r283;_L82: add.s32 _r395,_r396,_r395;_L81: sub.s32 _r284,_r395,_r16;add.s32 _r285,_r284,-96;setp.lt.s32 _p202,_r285,0;@_p202 bra _L83;cvt.u32.u64 _r11,_d231;and.b32 _r286,_r395,_r17;
-setp.ne.b32 _p203,_r286,0;selp.b32 _r287,-1,0,_p203;xor.b32 _r288,_r11,_r287;and.b32 _r289,_r395,31;shr.u32 _r290,_r288,_r289;not.b32 _r22,_r290;setp.eq.b32 _p204,_r22,0;mov.b32 _r397,32;
-@_p204 bra _L84;add.s32 _r291,_r22,-1;not.b32 _r292,_r22;and.b32 _r293,_r292,_r291;popc.b32 _r397,_r293;_L84: add.s32 _r395,_r397,_r395;_L83: sub.s32 _r294,_r395,_r16;add.s32 _r295,_r294,-128;
-setp.lt.s32 _p205,_r295,0;@_p205 bra _L85;cvt.u32.u64 _r12,_d233;and.b32 _r296,_r395,_r17;setp.ne.b32 _p206,_r296,0;selp.b32 _r297,-1,0,_p206;xor.b32 _r298,_r12,_r297;and.b32 _r299,_r395,31;
-shr.u32 _r300,_r298,_r299;not.b32 _r23,_r300;setp.eq.b32 _p207,_r23,0;mov.b32 _r398,32;@_p207 bra _L86;add.s32 _r301,_r23,-1;not.b32 _r302,_r23;and.b32 _r303,_r302,_r301;popc.b32 _r398,_r303;_L86:
-add.s32 _r395,_r398,_r395;_L85: sub.s32 _r304,_r395,_r16;add.s32 _r305,_r304,-160;setp.lt.s32 _p208,_r305,0;@_p208 bra _L87;cvt.u32.u64 _r13,_d235;and.b32 _r306,_r395,_r17;setp.ne.b32 _p209,_r306,0;
-selp.b32 _r307,-1,0,_p209;xor.b32 _r308,_r13,_r307;and.b32 _r309,_r395,31;shr.u32 _r310,_r308,_r309;not.b32 _r24,_r310;setp.eq.b32 _p210,_r24,0;mov.b32 _r399,32;@_p210 bra _L88;add.s32 _r311,_r24,-1;
-not.b32 _r312,_r24;and.b32 _r313,_r312,_r311;popc.b32 _r399,_r313;_L88: add.s32 _r395,_r399,_r395;_L87: sub.s32 _r314,_r395,_r16;add.s32 _r315,_r314,-192;setp.lt.s32 _p211,_r315,0;@_p211 bra _L89;
-cvt.u32.u64 _r14,_d237;and.b32 _r316,_r395,_r17;setp.ne.b32 _p212,_r316,0;selp.b32 _r317,-1,0,_p212;xor.b32 _r318,_r14,_r317;and.b32 _r319,_r395,31;shr.u32 _r320,_r318,_r319;not.b32 _r25,_r320;
-setp.eq.b32 _p213,_r25,0;mov.b32 _r400,32;@_p213 bra _L90;add.s32 _r321,_r25,-1;not.b32 _r322,_r25;and.b32 _r323,_r322,_r321;popc.b32 _r400,_r323;_L90: add.s32 _r395,_r400,_r395;_L89:
-sub.s32 _r324,_r395,_r16;add.s32 _r325,_r324,-224;setp.lt.s32 _p214,_r325,0;@_p214 bra _L91;cvt.u32.u64 _r15,_d239;and.b32 _r326,_r395,_r17;setp.ne.b32 _p215,_r326,0;selp.b32 _r327,-1,0,_p215;
-xor.b32 _r328,_r15,_r327;and.b32 _r329,_r395,31;shr.u32 _r330,_r328,_r329;not.b32 _r26,_r330;setp.eq.b32 _p216,_r26,0;mov.b32 _r401,32;@_p216 bra _L92;add.s32 _r331,_r26,-1;not.b32 _r332,_r26;
-and.b32 _r333,_r332,_r331;popc.b32 _r401,_r333;_L92: add.s32 _r395,_r401,_r395;_L91: add.s32 _r334,_r16,256;setp.ne.b32 _p217,_r395,_r334;sub.s32 _r393,_r395,_r6;setp.lt.s32 _p218,_r393,0;
-and.pred _p219,_p217,_p218;@_p219 bra _L93;bra.uni _L77;_L93: and.b32 _r335,_r395,31;or.b32 _r336,_r335,32;mov.b64 _d252,1;shl.b64 _d251,_d252,_r336;and.b32 _r337,_r395,_r9;shr.u32 _r338,_r337,5;
-mul.wide.u32 _d253,_r338,8;add.s64 _d250,_d6,_d253;atom.relaxed.gpu.global.or.b64 _d249,[_d250],_d251;and.b32 _r339,_r395,_r17;setp.ne.b32 _p220,_r339,0;cvt.u32.u64 _r340,_d249;
-selp.b32 _r341,-1,0,_p220;xor.b32 _r342,_r340,_r341;shr.u32 _r343,_r342,_r335;not.b32 _r19,_r343;setp.eq.b32 _p221,_r19,0;mov.b32 _r392,32;@_p221 bra _L94;add.s32 _r344,_r19,-1;not.b32 _r345,_r19;
-and.b32 _r346,_r345,_r344;popc.b32 _r392,_r346;_L94: setp.eq.b32 _p222,_r392,0;@_p222 bra _L71;add.s32 _r395,_r392,_r395;sub.s32 _r393,_r395,_r6;bra.uni _L77;_L70: mov.b32 _r390,0;bra.uni _L95;_L96:
-ld.relaxed.gpu.global.u64 _d216,[_d3];and.b64 _d217,_d216,1;setp.ne.b64 _p184,_d217,0;not.pred _p185,_p184;@_p185 bra _L69;_L95: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d291;
-ld.b64 _d211,[_d3+192];ld.b64 _d212,[_d211];shr.u64 _d213,_d212,3;setp.le.u64 _p181,_d10,_d213;@_p181 bra _L97;add.s32 _r390,_r390,1;setp.eq.b32 _p182,_r390,8;mov.b64 _d291,_d9;@_p182 bra _L98;_L97:
-setp.gt.u64 _p183,_d10,32000;@_p183 bra _L99;bra.uni _L96;_L99: shr.u64 _d214,_d10,7;min.u64 _d215,_d214,4000;cvt.u32.u64 _r227,_d215;nanosleep.u32 _r227;bra.uni _L96;_L75: fence.acq_rel.sys;_L76:
-and.b32 _r348,_r395,65535;prmt.b32 _r347,_r348,0,0x123U;st.relaxed.sys.global.u32 [_d7],_r347;setp.eq.b64 _p226,_d8,0;@_p226 bra _L73;@_p225 bra _L100;bra.uni _L101;_L100: fence.acq_rel.gpu;
-bra.uni _L102;_L101: fence.acq_rel.sys;_L102: shr.u32 _r349,_r347,8;prmt.b32 _r350,_r4,0,0x123U;shr.u32 _r351,_r350,8;cvt.u64.u32 _d255,_r351;shl.b64 _d256,_d255,32;cvt.u64.u32 _d257,_r349;
-or.b64 _d254,_d256,_d257;st.mmio.relaxed.sys.global.u64 [_d8],_d254;_L73: sub.s32 _r353,_r395,_r7;mul.wide.u32 _d260,_r353,8;not.b64 _d261,_d260;mov.u32 _r352,%%lanemask_lt; shr.u32 _r352,_r352,31;
-cvt.u64.u32 _d262,_r352;or.b64 _d259,_d262,_d261;atom.release.gpu.global.add.u64 _d258,[_d3],_d259;_L68: shr.u64 _d5,_d204,3;ld.b64 _d13,[_d3+192];mov.pred _p282,0;mov.u64 _d263,%%globaltimer;_L103:
-.pragma "nounroll";setp.ne.b32 _p227,_r402,26;mov.b32 _r405,_r402;@_p227 bra _L104;ld.acquire.gpu.global.u64 _d295,[_d282];setp.gt.u64 _p228,_d295,4294967295;cvt.u32.u64 _r354,_d295;
-sub.s32 _r403,_r354,_r2;setp.gt.s32 _p229,_r403,-1;or.pred _p230,_p228,_p229;@_p230 bra _L105;ld.b32 _r355,[_d3+168];and.b32 _r28,_r355,1;setp.eq.b32 _p231,_r28,0;add.s64 _d271,_d3,520;
-@_p231 bra _L106;bra.uni _L107;_L106: ld.b64 _d14,[_d3+176];add.s64 _d264,_d14,60;ld.acquire.sys.global.u32 _r359,[_d264];prmt.b32 _r29,_r359,0,0x123U;and.b32 _r360,_r29,240;
-setp.ne.b32 _p234,_r360,208;@_p234 bra _L108;add.s64 _d269,_d14,52;ld.relaxed.sys.global.u32 _r362,[_d269];ld.b64 _d15,[_d3+248];setp.eq.b64 _p236,_d15,0;@_p236 bra _L109;
-ld.acquire.sys.global.u32 _r364,[_d15];setp.ne.b32 _p237,_r364,0;mov.b64 _d293,34359738368;@_p237 bra _L110;_L109: shr.u32 _r363,_r362,24;cvt.u16.u32 _s1,_r363;add.s16 _s5,_s1,-18;
-setp.lt.u16 _p238,_s5,2;@_p238 bra _L111;mov.b64 _d293,34359738368;setp.eq.b16 _p239,_s1,240;@_p239 bra _L110;setp.ne.b16 _p240,_s1,21;@_p240 bra _L112;bra.uni _L110;_L112: mov.b64 _d293,30064771072;
-bra.uni _L110;_L107: ld.relaxed.gpu.global.u32 _r356,[_d271];setp.eq.b32 _p232,_r356,0;@_p232 bra _L113;bra.uni _L114;_L113: mov.b32 _r358,1;atom.relaxed.gpu.global.or.b32 _r357,[_d271],_r358;
-setp.eq.b32 _p233,_r357,0;@_p233 bra _L106;bra.uni _L114;_L108: add.s32 _r361,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r361; }cvt.u16.u64 _s3,_d295;setp.eq.b16 _p235,_s2,_s3;@_p235 bra _L115;
-sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d265,_s4;add.s64 _d266,_d295,_d265;and.b64 _d268,_d266,4294967295;atom.release.gpu.global.cas.b64 _d267,[_d282],_d295,_d268;bra.uni _L115;_L111:
-mov.b64 _d293,38654705664;_L110: ld.relaxed.gpu.global.u64 _d294,[_d282];_L116: .pragma "nounroll";setp.gt.u64 _p241,_d294,4294967295;@_p241 bra _L115;or.b64 _d270,_d294,_d293;
-atom.release.gpu.global.cas.b64 _d16,[_d282],_d294,_d270;setp.eq.b64 _p242,_d16,_d294;mov.b64 _d294,_d16;@_p242 bra _L115;bra.uni _L116;_L115: @_p231 bra _L114;mov.b32 _r365,0;
-st.relaxed.gpu.global.u32 [_d271],_r365;_L114: ld.acquire.gpu.global.u64 _d295,[_d282];cvt.u32.u64 _r366,_d295;sub.s32 _r403,_r366,_r2;_L105: setp.lt.u64 _p243,_d295,4294967296;
-setp.lt.s32 _p244,_r403,0;mov.b32 _r405,26;and.pred _p245,_p243,_p244;@_p245 bra _L104;{ .reg .b32 tmp; mov.b64 {tmp,_r367},_d295; }setp.gt.u64 _p246,_d295,111669149695;selp.b32 _r30,24,_r367,_p246;
-mov.b32 _r404,7;setp.eq.b32 _p247,_r30,10;@_p247 bra _L117;setp.eq.b32 _p248,_r30,6;@_p248 bra _L117;setp.ne.b32 _p249,_r30,0;@_p249 bra _L118;mov.b32 _r404,26;bra.uni _L117;_L118: mov.b32 _r404,_r30;
-_L117: setp.eq.b32 _p250,_r404,26;selp.b32 _r405,0,_r404,_p250;_L104: setp.ne.b32 _p251,_r405,26;or.pred _p252,_p282,_p251;selp.b32 _r406,_r405,6,_p251;@_p252 bra _L119;mov.u64 _d272,%%globaltimer;
-sub.s64 _d17,_d272,_d263;min.u64 _d273,_d5,3000;setp.gt.u64 _p253,_d273,_d17;@_p253 bra _L120;shr.u64 _d274,_d272,17;cvt.u32.u64 _r368,_d274;or.b32 _r372,_r368,1;add.s64 _d275,_d13,32;
-ld.relaxed.gpu.global.u32 _r371,[_d275];sub.s32 _r369,_r371,_r372;setp.lt.u32 _p254,_r369,3;@_p254 bra _L120;setp.ne.b32 _p255,_r371,0;@_p255 bra _L121;bra.uni _L122;_L121:
-atom.relaxed.gpu.global.cas.b32 _r370,[_d275],_r371,_r372;setp.eq.b32 _p256,_r370,_r371;@_p256 bra _L122;bra.uni _L120;_L122: ld.b64 _d18,[_d13+24];setp.eq.b64 _p257,_d18,0;mov.pred _p283,0;
-@_p257 bra _L123;ld.relaxed.sys.global.u32 _r373,[_d18];setp.ne.b32 _p283,_r373,0;_L123: setp.eq.b32 _p258,_r371,0;xor.pred _p259,_p258,_p283;not.pred _p260,_p259;@_p260 bra _L124;
-selp.b32 _r374,0,_r372,_p283;st.relaxed.gpu.global.u32 [_d275],_r374;_L124: mov.b32 _r406,10;@_p283 bra _L119;_L120: setp.ge.u64 _p282,_d17,_d5;setp.lt.u64 _p261,_d17,32001;@_p261 bra _L103;
-shr.u64 _d276,_d17,7;min.u64 _d277,_d276,4000;cvt.u32.u64 _r375,_d277;nanosleep.u32 _r375;bra.uni _L103;_L119: setp.eq.b32 _p263,_r406,6;@_p263 bra _L125;bra.uni _L126;_L125: ld.b64 _d278,[_d3+184];
-setp.eq.b64 _p265,_d278,0;mov.b32 _r408,0;mov.b32 _r407,_r408;@_p265 bra _L127;ld.relaxed.sys.global.u32 _r407,[_d278];_L127: ld.b64 _d279,[_d3+192];ld.b64 _d280,[_d279+8];setp.eq.b64 _p266,_d280,0;
-@_p266 bra _L128;ld.relaxed.sys.global.u32 _r376,[_d280];shl.b32 _r377,_r376,4;and.b32 _r408,_r377,65520;_L128: ld.acquire.gpu.global.u64 _d281,[_d282];cvt.u32.u64 _r378,_d281;
-add.s32 _r379,_r407,_r378;shl.b32 _r380,_r379,16;or.b32 _r409,_r380,_r408;xor.b32 _r381,_r409,_r389;setp.gt.u32 _p267,_r381,65535;@_p267 bra _L66;setp.gt.u32 _p268,_r381,15;or.pred _p269,_p266,_p268;
-and.b32 _r382,_r389,15;selp.b32 _r383,1,0,_p269;add.s32 _r384,_r382,_r383;or.b32 _r409,_r384,_r409;bra.uni _L66;_L98: ld.relaxed.gpu.global.u64 _d292,[_d282];_L129: .pragma "nounroll";
-shr.u64 _d11,_d292,32;setp.ne.b64 _p186,_d11,0;@_p186 bra _L130;or.b64 _d218,_d292,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d282],_d292,_d218;setp.eq.b64 _p190,_d12,_d292;mov.b32 _r402,6;
-mov.b64 _d292,_d12;@_p190 bra _L131;bra.uni _L129;_L130: cvt.u32.u64 _r228,_d11;setp.gt.u64 _p187,_d292,111669149695;selp.b32 _r8,24,_r228,_p187;mov.b32 _r402,7;setp.eq.b32 _p188,_r8,6;
-@_p188 bra _L131;setp.eq.b32 _p189,_r8,10;@_p189 bra _L131;mov.b32 _r402,_r8;_L131: mov.b64 _d220,4;atom.relaxed.gpu.global.or.b64 _d219,[_d3],_d220;bra.uni _L68;_L126: setp.eq.b32 _p264,_r406,0;
-@_p264 bra _L132;bra.uni _L67;_L132: mov.b32 _r410,0;bra.uni _L133;_L67: setp.gt.u32 _p262,_r406,25;selp.b32 _r410,24,_r406,_p262;ld.relaxed.gpu.global.u64 _d296,[_d282];_L134: .pragma "nounroll";
-shr.u64 _d19,_d296,32;setp.ne.b64 _p271,_d19,0;@_p271 bra _L135;cvt.u64.u32 _d284,_r410;shl.b64 _d285,_d284,32;or.b64 _d283,_d296,_d285;atom.release.gpu.global.cas.b64 _d20,[_d282],_d296,_d283;
-setp.eq.b64 _p275,_d20,_d296;mov.b64 _d296,_d20;@_p275 bra _L136;bra.uni _L134;_L135: cvt.u32.u64 _r386,_d19;setp.gt.u64 _p272,_d296,111669149695;selp.b32 _r31,24,_r386,_p272;mov.b32 _r410,7;
-setp.eq.b32 _p273,_r31,6;@_p273 bra _L136;setp.eq.b32 _p274,_r31,10;@_p274 bra _L136;mov.b32 _r410,_r31;_L136: mov.b64 _d287,4;atom.relaxed.gpu.global.or.b64 _d286,[_d3],_d287;_L133:
-setp.eq.b32 _p276,_r410,0;selp.b32 _r411,26,_r410,_p276;_L64: setp.ne.b32 _p277,_r411,26;@_p277 bra _L63;and.b32 _r213,_r1,4;and.b32 _r197,_r73,1;setp.eq.b64 _p167,_d188,0;add.s64 _d201,_d188,_d39;
-setp.eq.b32 _p168,_r213,0;setp.ne.b32 _p169,_r212,0;setp.ne.b32 _p1,_r197,0;or.pred _p2,_p168,_p169;@_p2 bra _L137;bra.uni _L138;_L137: fence.acq_rel.sys;bra.uni _L139;_L138: fence.acq_rel.gpu;_L139:
-mov.b64 _d40,%7;selp.b64 _d4,0,_d201,_p167;@_p1 bra _L140;bra.uni _L141;_L140: atom.relaxed.sys.global.add.u64 _d288,[_d4],_d40;bra.uni _L142;_L141: st.relaxed.sys.global.u64 [_d4],_d40;_L142:
-add.s64 _d289,_d3,512;mov.b64 _d290,0;st.relaxed.gpu.global.u64 [_d289],_d290;mov.b32 _r411,26;_L63: setp.eq.b32 _p278,_r411,26;selp.b32 _r387,0,_r411,_p278;setp.lt.u32 _p279,_r387,26;
-selp.b32 _r388,_r387,24,_p279;selp.b32 _r416,26,_r388,_p278;_L1: setp.eq.b32 _p280,_r416,26;selp.b32 _r463,0,_r416,_p280;_L0: mov.b32 _v0,_r463;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<290>;.reg .b16 _s<6>;.reg .b32 _r<484>;.reg .b64 _d<336>;mov.b32 _r74,%6;setp.gt.u32 _p9,_r74,1;mov.b32 _r483,1;@_p9 bra _L0;mov.b32 _r76,%9;setp.gt.u32 _p10,_r76,1;
+mov.b32 _r436,1;@_p10 bra _L1;mov.b32 _r75,%8;mov.b64 _d40,%5;mov.b32 _r73,%2;mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p11,_r73,0;@_p11 bra _L2;mov.b64 _d39,%1;setp.ne.b64 _p12,_d39,0;
+and.b64 _d42,_d39,7;setp.eq.b64 _p13,_d42,0;and.pred _p14,_p12,_p13;@_p14 bra _L3;bra.uni _L1;_L3: ld.b64 _d47,[_d39];ld.b64 _d22,[_d39+8];shr.u64 _d43,_d22,59;setp.ne.b64 _p15,_d43,5;
+setp.ne.b64 _p16,_d43,0;selp.b32 _r77,11,1,_p16;selp.b32 _r436,_r77,1,_p15;and.b64 _d44,_d22,-72057594037927936;setp.ne.b64 _p17,_d44,3314649325744685056;setp.eq.b64 _p18,_d47,0;
+or.pred _p19,_p17,_p18;@_p19 bra _L4;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d50,_d47,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];add.s64 _d53,_d47,32;
+ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];shr.u64 _d54,_d49,40;cvt.u32.u64 _r78,_d54;cvt.u32.u64 _r79,_d22;setp.eq.b32 _p20,_r78,_r79;shr.u64 _d55,_d22,48;cvt.u32.u64 _r80,_d55;
+and.b32 _r81,_r80,255;setp.gt.u32 _p21,_r75,_r81;selp.b32 _r82,5,26,_p21;selp.b32 _r436,_r82,2,_p20;setp.ne.b32 _p22,_r436,26;@_p22 bra _L4;shr.u64 _d56,_d2,59;setp.ne.b64 _p23,_d56,5;
+setp.ne.b64 _p24,_d56,0;selp.b32 _r83,11,1,_p24;selp.b32 _r436,_r83,1,_p23;and.b64 _d57,_d2,-72057594037927936;setp.ne.b64 _p25,_d57,3314649325744685056;setp.eq.b64 _p26,_d1,0;or.pred _p27,_p25,_p26;
+@_p27 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d1];add.s64 _d62,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];
+{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d61; }add.s64 _d66,_d58,_d40;and.b64 _d23,_d66,7;shr.u64 _d67,_d61,40;cvt.u32.u64 _r84,_d67;cvt.u32.u64 _r85,_d2;setp.eq.b32 _p28,_r84,_r85;shr.u64 _d68,_d61,39;
+cvt.u32.u64 _r86,_d68;shl.b32 _r87,_r85,1;setp.eq.b32 _p29,_r86,_r87;selp.b32 _r88,3,1,_p29;setp.ge.u64 _p30,_d59,_d40;sub.s64 _d69,_d59,_d40;setp.gt.u64 _p31,_d69,7;and.pred _p32,_p30,_p31;
+and.pred _p3,_p32,_p29;selp.b32 _r34,_r88,2,_p28;setp.eq.b64 _p33,_d60,_d48;mov.b32 _r432,26;@_p33 bra _L6;and.b32 _r89,_r33,32;setp.eq.b32 _p34,_r89,0;mov.b32 _r432,1;@_p34 bra _L6;
+add.s64 _d71,_d60,264;ld.relaxed.gpu.global.u64 _d70,[_d71];and.b64 _d72,_d70,-2;setp.eq.b64 _p35,_d72,_d48;selp.b32 _r432,26,1,_p35;_L6: setp.eq.b64 _p36,_d23,0;selp.b32 _r90,_r432,4,_p36;
+selp.b32 _r91,_r90,_r34,_p3;and.b32 _r92,_r33,34;setp.eq.b32 _p37,_r92,2;selp.b32 _r93,26,25,_p37;setp.eq.b32 _p38,_r91,26;selp.b32 _r436,_r93,_r91,_p38;_L5: setp.ne.b32 _p39,_r436,26;@_p39 bra _L4;
+add.s32 _r433,_r73,-1;add.s64 _d326,_d39,24;bra.uni _L7;_L8: setp.eq.b32 _p67,_r37,26;selp.b32 _r116,_r435,_r37,_p67;setp.eq.b64 _p68,_d84,0;selp.b32 _r117,25,26,_p68;setp.eq.b32 _p69,_r116,26;
+selp.b32 _r436,_r117,_r116,_p69;_L9: setp.eq.b32 _p70,_r436,26;setp.ne.b32 _p71,_r433,0;add.s32 _r433,_r433,-1;add.s64 _d326,_d326,56;and.pred _p72,_p70,_p71;@_p72 bra _L7;bra.uni _L4;_L7:
+.pragma "nounroll";ld.b64 _d80,[_d326+-24];ld.b64 _d24,[_d326+-16];ld.b64 _d89,[_d326];ld.b64 _d73,[_d326+8];shr.u64 _d74,_d24,59;setp.ne.b64 _p40,_d74,5;setp.ne.b64 _p41,_d74,0;
+selp.b32 _r94,11,1,_p41;selp.b32 _r95,_r94,1,_p40;and.b64 _d75,_d24,-72057594037927936;setp.eq.b64 _p42,_d75,3314649325744685056;setp.ne.b64 _p43,_d80,0;and.pred _p44,_p42,_p43;shr.u64 _d76,_d73,59;
+setp.ne.b64 _p45,_d76,5;setp.ne.b64 _p46,_d76,0;selp.b32 _r96,11,1,_p46;selp.b32 _r97,_r96,1,_p45;and.b64 _d77,_d73,-72057594037927936;setp.eq.b64 _p47,_d77,3242591731706757120;
+setp.ne.b64 _p48,_d89,0;and.pred _p49,_p47,_p48;selp.b32 _r98,26,_r97,_p49;selp.b32 _r436,_r98,_r95,_p44;and.pred _p50,_p44,_p49;not.pred _p51,_p50;@_p51 bra _L9;ld.b64 _d25,[_d326+-8];
+ld.b64 _d26,[_d326+16];ld.b64 _d27,[_d326+24];ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];add.s64 _d83,_d80,16;ld.relaxed.gpu.global.v2.u64 {_d81,_d82},[_d83];add.s64 _d86,_d80,32;
+ld.relaxed.gpu.global.v2.u64 {_d84,_d85},[_d86];{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d82; }ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d89];add.s64 _d92,_d89,16;
+ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];and.b32 _r113,_r35,16;setp.eq.b32 _p60,_r113,0;mov.b32 _r435,26;mov.b32 _r434,_r435;@_p60 bra _L10;add.s64 _d100,_d85,_d25;add.s64 _d101,_d87,_d26;
+sub.s64 _d102,_d100,_d101;setp.eq.b64 _p61,_d100,_d101;abs.s64 _d103,_d102;setp.ge.u64 _p62,_d103,_d27;selp.b32 _r114,26,1,_p62;selp.b32 _r434,26,_r114,_p61;_L10: xor.b64 _d93,_d73,_d24;
+and.b64 _d94,_d93,281470681743360;setp.eq.b64 _p52,_d94,0;shr.u64 _d95,_d82,40;cvt.u32.u64 _r99,_d95;cvt.u32.u64 _r100,_d24;setp.eq.b32 _p53,_r99,_r100;shr.u64 _d96,_d82,39;cvt.u32.u64 _r101,_d96;
+shl.b32 _r102,_r100,1;setp.eq.b32 _p54,_r101,_r102;selp.b32 _r103,3,1,_p54;setp.ge.u64 _p55,_d79,_d25;sub.s64 _d97,_d79,_d25;setp.le.u64 _p56,_d27,_d97;selp.b32 _r104,_r103,2,_p53;
+shr.u64 _d98,_d91,40;cvt.u32.u64 _r105,_d98;cvt.u32.u64 _r106,_d73;setp.eq.b32 _p57,_r105,_r106;setp.ge.u64 _p58,_d88,_d26;sub.s64 _d99,_d88,_d26;setp.le.u64 _p59,_d27,_d99;selp.b32 _r107,26,3,_p59;
+selp.b32 _r108,_r107,3,_p58;selp.b32 _r109,_r108,2,_p57;selp.b32 _r110,_r109,_r104,_p54;selp.b32 _r111,_r110,_r104,_p56;selp.b32 _r112,_r111,_r104,_p55;selp.b32 _r36,_r112,1,_p52;
+setp.eq.b32 _p63,_r36,26;selp.b32 _r37,_r434,_r36,_p63;setp.eq.b64 _p64,_d81,_d48;@_p64 bra _L8;and.b32 _r115,_r35,32;setp.eq.b32 _p65,_r115,0;mov.b32 _r435,1;@_p65 bra _L8;add.s64 _d105,_d81,264;
+ld.relaxed.gpu.global.u64 _d104,[_d105];and.b64 _d106,_d104,-2;setp.eq.b64 _p66,_d106,_d48;selp.b32 _r435,26,1,_p66;bra.uni _L8;_L4: setp.ne.b32 _p73,_r436,26;@_p73 bra _L1;mov.b32 _r437,0;
+bra.uni _L11;_L12: shr.u64 _d114,_d30,59;setp.ne.b64 _p81,_d114,0;setp.ne.b64 _p82,_d114,5;shr.u64 _d115,_d28,59;setp.ne.b64 _p83,_d115,0;setp.ne.b64 _p84,_d115,5;selp.b32 _r118,11,1,_p83;
+selp.b32 _r119,_r118,1,_p84;selp.b32 _r120,11,1,_p81;selp.b32 _r121,_r120,1,_p82;selp.b32 _r122,0,_r121,_p5;selp.b32 _r436,_r122,_r119,_p4;_L13: setp.eq.b32 _p152,_r436,26;@_p152 bra _L14;
+bra.uni _L15;_L14: min.u32 _r197,_r437,-2;add.s32 _r437,_r197,1;setp.lt.u32 _p153,_r437,_r73;mov.b32 _r436,26;@_p153 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d107,_r437,56;
+add.s64 _d108,_d39,_d107;ld.b64 _d109,[_d108+48];or.b64 _d110,_d109,4095;add.s64 _d111,_d110,1;min.u64 _d328,_d109,_d111;setp.ne.b64 _p74,_d328,0;@_p74 bra _L16;bra.uni _L14;_L16: ld.b64 _d118,[_d108];
+ld.b64 _d28,[_d108+8];ld.b64 _d127,[_d108+24];ld.b64 _d30,[_d108+32];and.b64 _d112,_d28,-72057594037927936;setp.eq.b64 _p75,_d112,3314649325744685056;setp.ne.b64 _p76,_d118,0;and.pred _p4,_p75,_p76;
+and.b64 _d113,_d30,-72057594037927936;setp.eq.b64 _p77,_d113,3242591731706757120;setp.ne.b64 _p78,_d127,0;and.pred _p5,_p77,_p78;and.pred _p79,_p4,_p5;not.pred _p80,_p79;@_p80 bra _L12;
+ld.b64 _d29,[_d108+16];ld.b64 _d31,[_d108+40];ld.relaxed.gpu.global.v2.u64 {_d116,_d117},[_d118];add.s64 _d121,_d118,16;ld.relaxed.gpu.global.v2.u64 {_d119,_d120},[_d121];add.s64 _d124,_d118,32;
+ld.relaxed.gpu.global.v2.u64 {_d122,_d123},[_d124];{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d120; }ld.relaxed.gpu.global.v2.u64 {_d125,_d126},[_d127];add.s64 _d130,_d127,16;
+ld.relaxed.gpu.global.v2.u64 {_d128,_d129},[_d130];xor.b64 _d131,_d30,_d28;and.b64 _d33,_d131,281470681743360;setp.eq.b64 _p86,_d33,0;cvt.u32.u64 _r39,_d28;shr.u64 _d132,_d120,39;
+cvt.u32.u64 _r40,_d132;shl.b32 _r41,_r39,1;setp.eq.b32 _p87,_r40,_r41;setp.ge.u64 _p88,_d117,_d29;sub.s64 _d133,_d117,_d29;setp.le.u64 _p89,_d328,_d133;and.pred _p90,_p88,_p89;and.pred _p6,_p90,_p87;
+shr.u64 _d134,_d129,40;cvt.u32.u64 _r42,_d134;cvt.u32.u64 _r43,_d30;setp.eq.b32 _p91,_r42,_r43;setp.ge.u64 _p92,_d126,_d31;sub.s64 _d135,_d126,_d31;setp.le.u64 _p93,_d328,_d135;and.pred _p7,_p92,_p93;
+and.pred _p94,_p7,_p91;and.pred _p95,_p6,_p94;shr.u64 _d136,_d28,48;cvt.u32.u64 _r123,_d136;and.b32 _r44,_r123,255;setp.le.u32 _p96,_r75,_r44;and.pred _p97,_p86,_p95;and.pred _p98,_p96,_p97;
+setp.ne.b64 _p99,_d122,0;and.pred _p100,_p99,_p98;@_p100 bra _L17;bra.uni _L18;_L17: add.s64 _d329,_d125,_d31;and.b32 _r134,_r38,16;setp.eq.b32 _p104,_r134,0;mov.b32 _r436,26;mov.pred _p289,-1;
+@_p104 bra _L19;add.s64 _d138,_d123,_d29;sub.s64 _d139,_d138,_d329;setp.eq.b64 _p105,_d138,_d329;abs.s64 _d140,_d139;setp.ge.u64 _p106,_d140,_d328;or.pred _p289,_p105,_p106;selp.b32 _r436,26,1,_p289;
+_L19: not.pred _p107,_p289;@_p107 bra _L13;add.s64 _d32,_d122,_d29;mul.wide.u32 _d137,_r75,640;add.s64 _d34,_d119,_d137;setp.eq.b64 _p108,_d328,8;or.b64 _d141,_d329,_d32;and.b64 _d142,_d141,7;
+setp.eq.b64 _p109,_d142,0;and.pred _p8,_p108,_p109;mov.b64 _d327,0;not.pred _p110,_p8;@_p110 bra _L20;ld.global.u64 _d327,[_d329];_L20: add.s64 _d144,_d34,384;ld.relaxed.gpu.global.u64 _d143,[_d144];
+{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d143; }setp.gt.u64 _p111,_d143,111669149695;selp.b32 _r46,24,_r135,_p111;setp.eq.b32 _p112,_r46,0;ld.relaxed.gpu.global.u64 _d145,[_d34];@_p112 bra _L21;
+ld.relaxed.gpu.global.u64 _d146,[_d144];{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d146; }setp.gt.u64 _p113,_d146,111669149695;selp.b32 _r47,24,_r136,_p113;mov.b32 _r439,7;setp.eq.b32 _p114,_r47,10;
+@_p114 bra _L22;setp.eq.b32 _p115,_r47,6;@_p115 bra _L22;setp.ne.b32 _p116,_r47,0;@_p116 bra _L23;mov.b32 _r439,26;bra.uni _L22;_L18: selp.b32 _r124,26,3,_p7;selp.b32 _r125,_r124,2,_p91;
+shr.u32 _r126,_r38,8;setp.eq.b32 _p101,_r126,_r39;selp.b32 _r127,3,1,_p87;selp.b32 _r128,_r127,2,_p101;selp.b32 _r129,_r125,_r128,_p6;selp.b32 _r130,_r129,1,_p86;setp.eq.b32 _p102,_r130,26;
+selp.b32 _r131,26,25,_p99;selp.b32 _r132,_r131,5,_p96;selp.b32 _r133,_r132,_r130,_p102;setp.eq.b32 _p103,_r133,26;selp.b32 _r436,0,_r133,_p103;bra.uni _L13;_L23: mov.b32 _r439,_r47;_L22:
+setp.ne.b32 _p117,_r439,26;@_p117 bra _L24;_L21: @_p8 bra _L25;bra.uni _L26;_L25: st.global.u64 [_d32],_d327;_L27: selp.b64 _d335,256,0,_p112;bra.uni _L28;_L26: setp.eq.b64 _p85,_d122,0;
+selp.b64 _d330,0,_d32,_p85;_L29: .pragma "nounroll";min.u64 _d35,_d328,1073741824;sub.s64 _d149,_d329,_d330;cvt.u32.u64 _r137,_d149;and.b32 _r48,_r137,15;cvt.u32.u64 _r49,_d35;cvt.u32.u64 _r138,_d330;
+neg.s32 _r139,_r138;and.b32 _r50,_r139,15;setp.lt.u32 _p118,_r50,_r48;selp.b32 _r51,16,0,_p118;or.b32 _r140,_r51,_r50;min.u32 _r52,_r140,_r49;sub.s32 _r141,_r49,_r52;neg.s32 _r142,_r137;
+and.b32 _r53,_r142,15;max.u32 _r143,_r141,_r53;sub.s32 _r54,_r143,_r53;and.b32 _r55,_r54,-16;or.b64 _d151,_d35,_d329;or.b64 _d152,_d151,_d330;cvt.u32.u64 _r56,_d152;and.b32 _r144,_r56,7;
+setp.ne.b32 _p119,_r144,0;setp.eq.b32 _p286,_r49,_r55;@_p119 bra _L30;bra.uni _L31;_L30: and.b32 _r145,_r56,3;setp.eq.b32 _p120,_r145,0;@_p120 bra _L32;@_p286 bra _L33;add.s32 _r146,_r51,_r50;
+min.u32 _r147,_r146,_r49;sub.s32 _r148,_r49,_r147;min.u32 _r149,_r148,_r53;add.s32 _r150,_r149,_r147;sub.s32 _r151,_r49,_r150;and.b32 _r152,_r151,-16;sub.s32 _r153,_r49,_r152;max.u32 _r58,_r153,1;
+mov.b32 _r441,0;_L34: .pragma "nounroll";setp.lt.u32 _p121,_r441,_r52;selp.b32 _r155,0,_r55,_p121;add.s32 _r156,_r155,_r441;cvt.u64.u32 _d155,_r156;add.s64 _d154,_d330,_d155;add.s64 _d153,_d329,_d155;
+ld.global.u8 _r154,[_d153];st.global.u8 [_d154],_r154;add.s32 _r441,_r441,1;setp.eq.b32 _p122,_r58,_r441;@_p122 bra _L33;bra.uni _L34;_L31: @_p286 bra _L33;sub.s32 _r57,_r49,_r55;mov.b32 _r440,0;_L35:
+.pragma "nounroll";setp.lt.u32 _p125,_r440,_r52;selp.b32 _r160,0,_r55,_p125;add.s32 _r161,_r160,_r440;cvt.u64.u32 _d162,_r161;add.s64 _d161,_d330,_d162;add.s64 _d160,_d329,_d162;
+ld.global.u64 _d159,[_d160];st.global.u64 [_d161],_d159;add.s32 _r440,_r440,8;setp.lt.u32 _p126,_r440,_r57;@_p126 bra _L35;bra.uni _L33;_L32: @_p286 bra _L33;sub.s32 _r59,_r49,_r55;mov.b32 _r442,0;
+_L36: .pragma "nounroll";setp.lt.u32 _p123,_r442,_r52;selp.b32 _r158,0,_r55,_p123;add.s32 _r159,_r158,_r442;cvt.u64.u32 _d158,_r159;add.s64 _d157,_d330,_d158;add.s64 _d156,_d329,_d158;
+ld.global.u32 _r157,[_d156];st.global.u32 [_d157],_r157;add.s32 _r442,_r442,4;setp.lt.u32 _p124,_r442,_r59;@_p124 bra _L36;_L33: setp.ne.b32 _p127,_r48,0;@_p127 bra _L37;bra.uni _L38;_L37:
+setp.gt.s32 _p128,_r54,15;@_p128 bra _L39;bra.uni _L40;_L39: cvt.u64.u32 _d150,_r52;add.s64 _d334,_d330,_d150;add.s64 _d36,_d329,_d150;cvt.u32.u64 _r62,_d36;add.s32 _r162,_r51,_r50;
+cvt.u64.u32 _d163,_r162;min.u64 _d164,_d328,_d163;add.s64 _d165,_d329,_d164;and.b64 _d166,_d165,-16;add.s64 _d333,_d166,16;min.u32 _r163,_r162,_r49;sub.s32 _r164,_r49,_r163;min.u32 _r165,_r164,_r53;
+sub.s32 _r166,_r49,_r165;sub.s32 _r167,_r166,_r163;and.b32 _r168,_r167,-16;add.s32 _r456,_r168,-16;bra.uni _L41;_L42: add.s64 _d169,_d334,16;shf.r.wrap.b32 _r175,_r465,_r464,_r173;
+shf.r.wrap.b32 _r176,_r464,_r463,_r173;shf.r.wrap.b32 _r177,_r463,_r462,_r173;shf.r.wrap.b32 _r178,_r462,_r461,_r173;st.global.v4.u32 [_d169],{_r175,_r176,_r177,_r178};_L43: add.s64 _d334,_d334,32;
+add.s64 _d333,_d333,32;add.s32 _r64,_r456,-32;add.s32 _r179,_r456,-16;setp.gt.s32 _p134,_r179,0;mov.b32 _r456,_r64;@_p134 bra _L41;bra.uni _L40;_L41: .pragma "nounroll";add.s32 _r63,_r456,16;
+setp.gt.s32 _p129,_r63,0;mov.b32 _r482,0;mov.b32 _r476,_r482;mov.b32 _r477,_r482;mov.b32 _r478,_r482;mov.b32 _r479,_r482;mov.b32 _r480,_r482;mov.b32 _r481,_r482;mov.b32 _r470,_r482;
+mov.b32 _r475,_r482;@_p129 bra _L44;bra.uni _L45;_L44: add.s64 _d167,_d333,-16;ld.global.v4.u32 {_r475,_r470,_r481,_r480},[_d167];ld.global.v4.u32 {_r479,_r478,_r477,_r476},[_d333];_L45:
+setp.lt.s32 _p130,_r63,17;mov.b32 _r66,_r482;mov.b32 _r67,_r482;mov.b32 _r68,_r482;mov.b32 _r69,_r482;mov.b32 _r70,_r482;mov.b32 _r71,_r482;mov.b32 _r465,_r482;@_p130 bra _L46;
+ld.global.v4.u32 {_r465,_r71,_r70,_r69},[_d333];add.s64 _d168,_d333,16;ld.global.v4.u32 {_r68,_r67,_r66,_r482},[_d168];_L46: and.b32 _r72,_r62,8;setp.eq.b32 _p131,_r72,0;mov.b32 _r466,_r478;
+mov.b32 _r467,_r479;mov.b32 _r468,_r480;mov.b32 _r469,_r481;@_p131 bra _L47;mov.b32 _r466,_r476;mov.b32 _r467,_r477;mov.b32 _r468,_r478;mov.b32 _r469,_r479;mov.b32 _r470,_r480;mov.b32 _r475,_r481;
+_L47: and.b32 _r65,_r62,4;setp.eq.b32 _p132,_r65,0;mov.b32 _r471,_r467;mov.b32 _r472,_r468;mov.b32 _r473,_r469;mov.b32 _r474,_r470;@_p132 bra _L48;mov.b32 _r471,_r466;mov.b32 _r472,_r467;
+mov.b32 _r473,_r468;mov.b32 _r474,_r469;mov.b32 _r475,_r470;_L48: shl.b32 _r174,_r62,3;and.b32 _r173,_r174,24;shf.r.wrap.b32 _r169,_r475,_r474,_r173;shf.r.wrap.b32 _r170,_r474,_r473,_r173;
+shf.r.wrap.b32 _r171,_r473,_r472,_r173;shf.r.wrap.b32 _r172,_r472,_r471,_r173;st.global.v4.u32 [_d334],{_r169,_r170,_r171,_r172};setp.gt.s32 _p133,_r456,0;@_p133 bra _L49;bra.uni _L43;_L49:
+mov.b32 _r457,_r67;mov.b32 _r458,_r68;mov.b32 _r459,_r69;mov.b32 _r460,_r70;@_p131 bra _L50;mov.b32 _r457,_r482;mov.b32 _r458,_r66;mov.b32 _r459,_r67;mov.b32 _r460,_r68;mov.b32 _r71,_r69;
+mov.b32 _r465,_r70;_L50: mov.b32 _r461,_r458;mov.b32 _r462,_r459;mov.b32 _r463,_r460;mov.b32 _r464,_r71;@_p132 bra _L42;mov.b32 _r461,_r457;mov.b32 _r462,_r458;mov.b32 _r463,_r459;mov.b32 _r464,_r460;
+mov.b32 _r465,_r71;bra.uni _L42;_L38: setp.lt.s32 _p135,_r54,16;@_p135 bra _L40;add.s32 _r180,_r51,_r50;cvt.u64.u32 _d170,_r180;min.u64 _d37,_d328,_d170;min.u32 _r181,_r180,_r49;
+sub.s32 _r182,_r49,_r181;min.u32 _r183,_r182,_r53;sub.s32 _r184,_r49,_r183;sub.s32 _r185,_r184,_r181;and.b32 _r186,_r185,-16;add.s32 _r443,_r186,-48;mov.b64 _d331,_d329;mov.b64 _d332,_d330;
+bra.uni _L51;_L52: add.s64 _d332,_d332,64;add.s64 _d331,_d331,64;add.s32 _r61,_r443,-64;add.s32 _r193,_r443,-16;setp.gt.s32 _p142,_r193,0;mov.b32 _r443,_r61;@_p142 bra _L51;bra.uni _L40;_L51:
+.pragma "nounroll";add.s64 _d171,_d37,_d331;add.s32 _r60,_r443,48;ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d171];setp.gt.s32 _p136,_r60,16;mov.b32 _r448,0;mov.b32 _r444,_r448;mov.b32 _r445,_r448;
+mov.b32 _r446,_r448;mov.b32 _r447,_r448;@_p136 bra _L53;bra.uni _L54;_L53: add.s64 _d172,_d171,16;ld.global.v4.u32 {_r444,_r445,_r446,_r447},[_d172];_L54: setp.lt.s32 _p137,_r60,33;
+mov.b32 _r449,_r448;mov.b32 _r450,_r448;mov.b32 _r451,_r448;@_p137 bra _L55;add.s64 _d173,_d171,32;ld.global.v4.u32 {_r448,_r449,_r450,_r451},[_d173];_L55: setp.lt.s32 _p138,_r60,49;mov.b32 _r452,0;
+mov.b32 _r453,_r452;mov.b32 _r454,_r452;mov.b32 _r455,_r452;@_p138 bra _L56;add.s64 _d174,_d171,48;ld.global.v4.u32 {_r452,_r453,_r454,_r455},[_d174];_L56: add.s64 _d38,_d37,_d332;
+st.global.v4.u32 [_d38],{_r187,_r188,_r189,_r190};add.s32 _r191,_r443,32;setp.gt.s32 _p139,_r191,0;@_p139 bra _L57;bra.uni _L58;_L57: add.s64 _d175,_d38,16;
+st.global.v4.u32 [_d175],{_r444,_r445,_r446,_r447};_L58: add.s32 _r192,_r443,16;setp.lt.s32 _p140,_r192,1;@_p140 bra _L59;add.s64 _d176,_d38,32;st.global.v4.u32 [_d176],{_r448,_r449,_r450,_r451};_L59:
+setp.lt.s32 _p141,_r443,1;@_p141 bra _L52;add.s64 _d177,_d38,48;st.global.v4.u32 [_d177],{_r452,_r453,_r454,_r455};bra.uni _L52;_L40: sub.s64 _d328,_d328,_d35;setp.eq.b64 _p143,_d328,0;
+@_p143 bra _L27;add.s64 _d330,_d330,_d35;add.s64 _d329,_d329,_d35;bra.uni _L29;_L24: cvt.u64.u32 _d147,_r439;shl.b64 _d148,_d147,32;or.b64 _d335,_d148,1;_L28:
+{ .reg .b32 tmp; mov.b64 {tmp,_r194},_d335; }and.b64 _d178,_d335,1;setp.ne.b64 _p144,_d178,0;and.b64 _d179,_d335,257;setp.eq.b64 _p145,_d179,0;selp.b32 _r436,_r194,26,_p144;@_p145 bra _L60;
+bra.uni _L13;_L60: ld.relaxed.gpu.global.u64 _d180,[_d34];ld.relaxed.gpu.global.u64 _d181,[_d144];{ .reg .b32 tmp; mov.b64 {tmp,_r195},_d181; }setp.gt.u64 _p146,_d181,111669149695;
+selp.b32 _r45,24,_r195,_p146;setp.eq.b32 _p147,_r45,0;@_p147 bra _L61;mov.b32 _r438,7;setp.eq.b32 _p148,_r45,10;@_p148 bra _L62;setp.ne.b32 _p149,_r45,6;@_p149 bra _L63;bra.uni _L62;_L63:
+mov.b32 _r438,_r45;bra.uni _L62;_L61: mov.b32 _r438,26;_L62: setp.eq.b32 _p150,_r438,26;selp.b32 _r196,0,_r438,_p150;setp.eq.b32 _p151,_r196,0;selp.b32 _r436,26,_r196,_p151;bra.uni _L13;_L15:
+setp.eq.b32 _p154,_r436,26;@_p154 bra _L2;bra.uni _L1;_L2: shr.u64 _d182,_d2,59;setp.ne.b64 _p155,_d182,5;setp.ne.b64 _p156,_d182,0;selp.b32 _r199,11,1,_p156;selp.b32 _r431,_r199,1,_p155;
+and.b64 _d183,_d2,-72057594037927936;setp.ne.b64 _p157,_d183,3314649325744685056;setp.eq.b64 _p158,_d1,0;or.pred _p159,_p157,_p158;@_p159 bra _L64;ld.relaxed.gpu.global.v2.u64 {_d184,_d185},[_d1];
+add.s64 _d188,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d186,_d187},[_d188];add.s64 _d191,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d189,_d190},[_d191];add.s64 _d192,_d184,_d40;and.b64 _d193,_d192,7;
+setp.eq.b64 _p160,_d193,0;shr.u64 _d194,_d187,40;cvt.u32.u64 _r200,_d194;cvt.u32.u64 _r201,_d2;setp.eq.b32 _p161,_r200,_r201;shr.u64 _d195,_d187,39;cvt.u32.u64 _r202,_d195;shl.b32 _r203,_r201,1;
+setp.eq.b32 _p162,_r202,_r203;selp.b32 _r204,3,1,_p162;setp.ge.u64 _p163,_d185,_d40;sub.s64 _d196,_d185,_d40;setp.gt.u64 _p164,_d196,7;selp.b32 _r205,_r204,2,_p161;shr.u64 _d197,_d2,48;
+cvt.u32.u64 _r206,_d197;and.b32 _r207,_r206,255;setp.gt.u32 _p165,_r75,_r207;selp.b32 _r208,5,26,_p165;selp.b32 _r209,_r208,4,_p160;selp.b32 _r210,_r209,_r205,_p162;selp.b32 _r211,_r210,_r205,_p164;
+selp.b32 _r431,_r211,_r205,_p163;setp.ne.b32 _p166,_r431,26;@_p166 bra _L64;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d187; }and.b32 _r212,_r1,34;setp.ne.b32 _p167,_r212,2;mov.b32 _r431,25;@_p167 bra _L64;
+mul.wide.u32 _d201,_r75,640;add.s64 _d4,_d186,_d201;add.s64 _d198,_d4,260;ld.relaxed.gpu.global.u32 _r213,[_d198];ld.relaxed.gpu.global.u64 _d199,[_d4];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d199; }
+add.s64 _d289,_d4,384;ld.acquire.gpu.global.u64 _d200,[_d289];setp.lt.u64 _p171,_d200,4294967296;cvt.u32.u64 _r215,_d200;sub.s32 _r216,_r215,_r2;setp.gt.s32 _p172,_r216,-1;mov.b32 _r431,26;
+and.pred _p173,_p171,_p172;@_p173 bra _L65;cvt.u64.u32 _d3,_r75;mad.lo.s64 _d297,_d3,640,_d186;mov.b32 _r408,0;mov.b64 _d319,100000;_L66: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d203,[_d4];
+cvt.u32.u64 _r217,_d203;shr.u32 _r218,_r217,3;setp.ne.b32 _p174,_r218,0;{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d203; }sub.s32 _r220,_r219,_r218;and.b32 _r221,_r220,31;setp.eq.b32 _p175,_r221,0;
+selp.b32 _r222,-31,0,_p175;selp.b32 _r223,_r222,0,_p174;add.s32 _r224,_r218,_r2;sub.s32 _r225,_r219,_r224;add.s32 _r226,_r225,_r223;setp.gt.s32 _p176,_r226,-1;mov.b32 _r421,26;@_p176 bra _L67;
+ld.b64 _d6,[_d4+136];ld.v2.b64 {_d7,_d8},[_d4+144];ld.v4.b32 {_r3,_r4,_r5,_r227},[_d4+160];mov.b64 _d205,2;atom.release.gpu.global.or.b64 _d204,[_d4],_d205;and.b64 _d206,_d204,2;
+setp.ne.b64 _p177,_d206,0;@_p177 bra _L67;and.b64 _d207,_d204,1;setp.ne.b64 _p178,_d207,0;not.pred _p179,_p178;@_p179 bra _L68;mov.u64 _d320,%%globaltimer;ld.relaxed.gpu.global.u64 _d208,[_d4];
+and.b64 _d209,_d208,1;setp.ne.b64 _p180,_d209,0;not.pred _p181,_p180;@_p181 bra _L68;bra.uni _L69;_L68: mov.b64 _d221,3;atom.acquire.gpu.global.xor.b64 _d220,[_d4],_d221;
+{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d220; }cvt.u32.u64 _r230,_d220;shr.u32 _r231,_r230,3;sub.s32 _r7,_r6,_r231;shr.u64 _d222,_d220,2;and.b64 _d223,_d222,1;setp.ne.b64 _p192,_d223,0;
+setp.eq.b32 _p193,_r231,0;or.pred _p194,_p192,_p193;mov.b32 _r414,_r7;@_p194 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p225,_r414,_r7;@_p225 bra _L72;and.b32 _r27,_r5,1;setp.eq.b32 _p226,_r27,0;
+@_p226 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.eq.b32 _p223,_r411,0;@_p223 bra _L70;add.s32 _r414,_r411,_r414;sub.s32 _r412,_r414,_r6;_L77: setp.lt.s32 _p224,_r412,0;
+@_p224 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r232,_r414,_r9;shr.u32 _r233,_r232,5;mul.wide.u32 _d240,_r233,8;add.s64 _d225,_d6,_d240;
+ld.relaxed.gpu.global.u64 _d224,[_d225];add.s32 _r234,_r414,32;and.b32 _r235,_r234,_r9;shr.u32 _r236,_r235,5;mul.wide.u32 _d241,_r236,8;add.s64 _d227,_d6,_d241;ld.relaxed.gpu.global.u64 _d226,[_d227];
+add.s32 _r237,_r414,64;and.b32 _r238,_r237,_r9;shr.u32 _r239,_r238,5;mul.wide.u32 _d242,_r239,8;add.s64 _d229,_d6,_d242;ld.relaxed.gpu.global.u64 _d228,[_d229];add.s32 _r240,_r414,96;
+and.b32 _r241,_r240,_r9;shr.u32 _r242,_r241,5;mul.wide.u32 _d243,_r242,8;add.s64 _d231,_d6,_d243;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s32 _r243,_r414,128;and.b32 _r244,_r243,_r9;
+shr.u32 _r245,_r244,5;mul.wide.u32 _d244,_r245,8;add.s64 _d233,_d6,_d244;ld.relaxed.gpu.global.u64 _d232,[_d233];add.s32 _r246,_r414,160;and.b32 _r247,_r246,_r9;shr.u32 _r248,_r247,5;
+mul.wide.u32 _d245,_r248,8;add.s64 _d235,_d6,_d245;ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r249,_r414,192;and.b32 _r250,_r249,_r9;shr.u32 _r251,_r250,5;mul.wide.u32 _d246,_r251,8;
+add.s64 _d237,_d6,_d246;ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r252,_r414,224;and.b32 _r253,_r252,_r9;shr.u32 _r254,_r253,5;mul.wide.u32 _d247,_r254,8;add.s64 _d239,_d6,_d247;
+ld.relaxed.gpu.global.u64 _d238,[_d239];cvt.u32.u64 _r255,_d224;max.u32 _r17,_r3,32;and.b32 _r256,_r414,_r17;setp.ne.b32 _p195,_r256,0;selp.b32 _r257,-1,0,_p195;xor.b32 _r258,_r255,_r257;
+and.b32 _r259,_r414,31;shr.u32 _r260,_r258,_r259;not.b32 _r18,_r260;setp.eq.b32 _p196,_r18,0;mov.b32 _r410,32;@_p196 bra _L78;add.s32 _r261,_r18,-1;not.b32 _r262,_r18;and.b32 _r263,_r262,_r261;
+popc.b32 _r410,_r263;_L78: and.b32 _r16,_r414,-32;add.s32 _r414,_r410,_r414;sub.s32 _r264,_r414,_r16;add.s32 _r265,_r264,-32;setp.lt.s32 _p197,_r265,0;@_p197 bra _L79;cvt.u32.u64 _r266,_d226;
+and.b32 _r267,_r414,_r17;setp.ne.b32 _p198,_r267,0;selp.b32 _r268,-1,0,_p198;xor.b32 _r269,_r266,_r268;and.b32 _r270,_r414,31;shr.u32 _r271,_r269,_r270;not.b32 _r20,_r271;setp.eq.b32 _p199,_r20,0;
+mov.b32 _r413,32;@_p199 bra _L80;add.s32 _r272,_r20,-1;not.b32 _r273,_r20;and.b32 _r274,_r273,_r272;popc.b32 _r413,_r274;_L80: add.s32 _r414,_r413,_r414;_L79: sub.s32 _r275,_r414,_r16;
+add.s32 _r276,_r275,-64;setp.lt.s32 _p200,_r276,0;@_p200 bra _L81;cvt.u32.u64 _r10,_d228;and.b32 _r277,_r414,_r17;setp.ne.b32 _p201,_r277,0;selp.b32 _r278,-1,0,_p201;xor.b32 _r279,_r10,_r278;
+and.b32 _r280,_r414,31;shr.u32 _r281,_r279,_r280;not.b32 _r21,_r281;setp.eq.b32 _p202,_r21,0;mov.b32 _r415,32;@_p202 bra _L82;add.s32 _r282,_r21,-1;not.b32 _r283,_r21;and.b32 _r284,_r283,_r282;
+popc.b32 _r415,_r284;_L82: add.s32 _r414,_r415,_r414;_L81: sub.s32 _r285,_r414,_r16;add.s32 _r286,_r285,-96;setp.lt.s32 _p203,_r286,0;@_p203 bra _L83;cvt.u32.u64 _r11,_d230;and.b32 _r287,_r414,_r17;
+setp.ne.b32 _p204,_r287,0;selp.b32 _r288,-1,0,_p204;xor.b32 _r289,_r11,_r288;and.b32 _r290,_r414,31;shr.u32 _r291,_r289,_r290;not.b32 _r22,_r291;setp.eq.b32 _p205,_r22,0;mov.b32 _r416,32;
+@_p205 bra _L84;add.s32 _r292,_r22,-1;not.b32 _r293,_r22;and.b32 _r294,_r293,_r292;popc.b32 _r416,_r294;_L84: add.s32 _r414,_r416,_r414;_L83: sub.s32 _r295,_r414,_r16;add.s32 _r296,_r295,-128;
+setp.lt.s32 _p206,_r296,0;@_p206 bra _L85;cvt.u32.u64 _r12,_d232;and.b32 _r297,_r414,_r17;setp.ne.b32 _p207,_r297,0;selp.b32 _r298,-1,0,_p207;xor.b32 _r299,_r12,_r298;and.b32 _r300,_r414,31;
+shr.u32 _r301,_r299,_r300;not.b32 _r23,_r301;setp.eq.b32 _p208,_r23,0;mov.b32 _r417,32;@_p208 bra _L86;add.s32 _r302,_r23,-1;not.b32 _r303,_r23;and.b32 _r304,_r303,_r302;popc.b32 _r417,_r304;_L86:
+add.s32 _r414,_r417,_r414;_L85: sub.s32 _r305,_r414,_r16;add.s32 _r306,_r305,-160;setp.lt.s32 _p209,_r306,0;@_p209 bra _L87;cvt.u32.u64 _r13,_d234;and.b32 _r307,_r414,_r17;setp.ne.b32 _p210,_r307,0;
+selp.b32 _r308,-1,0,_p210;xor.b32 _r309,_r13,_r308;and.b32 _r310,_r414,31;shr.u32 _r311,_r309,_r310;not.b32 _r24,_r311;setp.eq.b32 _p211,_r24,0;mov.b32 _r418,32;@_p211 bra _L88;add.s32 _r312,_r24,-1;
+not.b32 _r313,_r24;and.b32 _r314,_r313,_r312;popc.b32 _r418,_r314;_L88: add.s32 _r414,_r418,_r414;_L87: sub.s32 _r315,_r414,_r16;add.s32 _r316,_r315,-192;setp.lt.s32 _p212,_r316,0;@_p212 bra _L89;
+cvt.u32.u64 _r14,_d236;and.b32 _r317,_r414,_r17;setp.ne.b32 _p213,_r317,0;selp.b32 _r318,-1,0,_p213;xor.b32 _r319,_r14,_r318;and.b32 _r320,_r414,31;shr.u32 _r321,_r319,_r320;not.b32 _r25,_r321;
+setp.eq.b32 _p214,_r25,0;mov.b32 _r419,32;@_p214 bra _L90;add.s32 _r322,_r25,-1;not.b32 _r323,_r25;and.b32 _r324,_r323,_r322;popc.b32 _r419,_r324;_L90: add.s32 _r414,_r419,_r414;_L89:
+sub.s32 _r325,_r414,_r16;add.s32 _r326,_r325,-224;setp.lt.s32 _p215,_r326,0;@_p215 bra _L91;cvt.u32.u64 _r15,_d238;and.b32 _r327,_r414,_r17;setp.ne.b32 _p216,_r327,0;selp.b32 _r328,-1,0,_p216;
+xor.b32 _r329,_r15,_r328;and.b32 _r330,_r414,31;shr.u32 _r331,_r329,_r330;not.b32 _r26,_r331;setp.eq.b32 _p217,_r26,0;mov.b32 _r420,32;@_p217 bra _L92;add.s32 _r332,_r26,-1;not.b32 _r333,_r26;
+and.b32 _r334,_r333,_r332;popc.b32 _r420,_r334;_L92: add.s32 _r414,_r420,_r414;_L91: add.s32 _r335,_r16,256;setp.ne.b32 _p218,_r414,_r335;sub.s32 _r412,_r414,_r6;setp.lt.s32 _p219,_r412,0;
+and.pred _p220,_p218,_p219;@_p220 bra _L93;bra.uni _L77;_L93: and.b32 _r336,_r414,31;or.b32 _r337,_r336,32;mov.b64 _d251,1;shl.b64 _d250,_d251,_r337;and.b32 _r338,_r414,_r9;shr.u32 _r339,_r338,5;
+mul.wide.u32 _d252,_r339,8;add.s64 _d249,_d6,_d252;atom.relaxed.gpu.global.or.b64 _d248,[_d249],_d250;and.b32 _r340,_r414,_r17;setp.ne.b32 _p221,_r340,0;cvt.u32.u64 _r341,_d248;
+selp.b32 _r342,-1,0,_p221;xor.b32 _r343,_r341,_r342;shr.u32 _r344,_r343,_r336;not.b32 _r19,_r344;setp.eq.b32 _p222,_r19,0;mov.b32 _r411,32;@_p222 bra _L76;add.s32 _r345,_r19,-1;not.b32 _r346,_r19;
+and.b32 _r347,_r346,_r345;popc.b32 _r411,_r347;bra.uni _L76;_L69: mov.b32 _r409,0;bra.uni _L94;_L95: ld.relaxed.gpu.global.u64 _d215,[_d4];and.b64 _d216,_d215,1;setp.ne.b64 _p185,_d216,0;
+not.pred _p186,_p185;@_p186 bra _L68;_L94: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d320;ld.b64 _d210,[_d4+192];ld.b64 _d211,[_d210];shr.u64 _d212,_d211,3;
+setp.le.u64 _p182,_d10,_d212;@_p182 bra _L96;add.s32 _r409,_r409,1;setp.eq.b32 _p183,_r409,8;mov.b64 _d320,_d9;@_p183 bra _L97;_L96: setp.gt.u64 _p184,_d10,32000;@_p184 bra _L98;bra.uni _L95;_L98:
+shr.u64 _d213,_d10,7;min.u64 _d214,_d213,4000;cvt.u32.u64 _r228,_d214;nanosleep.u32 _r228;bra.uni _L95;_L74: fence.acq_rel.sys;_L75: and.b32 _r349,_r414,65535;prmt.b32 _r348,_r349,0,0x123U;
+st.relaxed.sys.global.u32 [_d7],_r348;setp.eq.b64 _p227,_d8,0;@_p227 bra _L72;@_p226 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r350,_r348,8;
+prmt.b32 _r351,_r4,0,0x123U;shr.u32 _r352,_r351,8;cvt.u64.u32 _d254,_r352;shl.b64 _d255,_d254,32;cvt.u64.u32 _d256,_r350;or.b64 _d253,_d255,_d256;st.mmio.relaxed.sys.global.u64 [_d8],_d253;_L72:
+sub.s32 _r354,_r414,_r7;mul.wide.u32 _d259,_r354,8;not.b64 _d260,_d259;mov.u32 _r353,%%lanemask_lt; shr.u32 _r353,_r353,31;cvt.u64.u32 _d261,_r353;or.b64 _d258,_d261,_d260;
+atom.release.gpu.global.add.u64 _d257,[_d4],_d258;_L67: mov.u64 _d262,%%globaltimer;ld.b64 _d13,[_d4+192];mov.pred _p287,0;_L102: .pragma "nounroll";setp.ne.b32 _p228,_r421,26;mov.b32 _r424,_r421;
+@_p228 bra _L103;ld.acquire.gpu.global.u64 _d324,[_d289];setp.gt.u64 _p229,_d324,4294967295;cvt.u32.u64 _r355,_d324;sub.s32 _r422,_r355,_r2;setp.gt.s32 _p230,_r422,-1;or.pred _p231,_p229,_p230;
+@_p231 bra _L104;ld.b32 _r356,[_d4+168];and.b32 _r28,_r356,1;setp.eq.b32 _p232,_r28,0;add.s64 _d270,_d4,528;@_p232 bra _L105;bra.uni _L106;_L105: ld.b64 _d14,[_d4+176];add.s64 _d263,_d14,60;
+ld.acquire.sys.global.u32 _r360,[_d263];prmt.b32 _r29,_r360,0,0x123U;and.b32 _r361,_r29,240;setp.ne.b32 _p235,_r361,208;@_p235 bra _L107;add.s64 _d268,_d14,52;ld.relaxed.sys.global.u32 _r363,[_d268];
+ld.b64 _d15,[_d4+248];setp.eq.b64 _p237,_d15,0;@_p237 bra _L108;ld.acquire.sys.global.u32 _r365,[_d15];setp.ne.b32 _p238,_r365,0;mov.b64 _d322,34359738368;@_p238 bra _L109;_L108:
+shr.u32 _r364,_r363,24;cvt.u16.u32 _s1,_r364;add.s16 _s5,_s1,-18;setp.lt.u16 _p239,_s5,2;@_p239 bra _L110;mov.b64 _d322,34359738368;setp.eq.b16 _p240,_s1,240;@_p240 bra _L109;setp.ne.b16 _p241,_s1,21;
+@_p241 bra _L111;bra.uni _L109;_L111: mov.b64 _d322,30064771072;bra.uni _L109;_L106: ld.relaxed.gpu.global.u32 _r357,[_d270];setp.eq.b32 _p233,_r357,0;@_p233 bra _L112;bra.uni _L113;_L112:
+mov.b32 _r359,1;atom.relaxed.gpu.global.or.b32 _r358,[_d270],_r359;setp.eq.b32 _p234,_r358,0;@_p234 bra _L105;bra.uni _L113;_L107: add.s32 _r362,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r362; }
+cvt.u16.u64 _s3,_d324;setp.eq.b16 _p236,_s2,_s3;@_p236 bra _L114;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d264,_s4;add.s64 _d265,_d324,_d264;and.b64 _d267,_d265,4294967295;
+atom.release.gpu.global.cas.b64 _d266,[_d289],_d324,_d267;bra.uni _L114;_L110: mov.b64 _d322,38654705664;_L109: ld.relaxed.gpu.global.u64 _d323,[_d289];_L115: .pragma "nounroll";
+setp.gt.u64 _p242,_d323,4294967295;@_p242 bra _L114;or.b64 _d269,_d323,_d322;atom.release.gpu.global.cas.b64 _d16,[_d289],_d323,_d269;setp.eq.b64 _p243,_d16,_d323;mov.b64 _d323,_d16;@_p243 bra _L114;
+bra.uni _L115;_L114: @_p232 bra _L113;mov.b32 _r366,0;st.relaxed.gpu.global.u32 [_d270],_r366;_L113: ld.acquire.gpu.global.u64 _d324,[_d289];cvt.u32.u64 _r367,_d324;sub.s32 _r422,_r367,_r2;_L104:
+setp.lt.u64 _p244,_d324,4294967296;setp.lt.s32 _p245,_r422,0;mov.b32 _r424,26;and.pred _p246,_p244,_p245;@_p246 bra _L103;{ .reg .b32 tmp; mov.b64 {tmp,_r368},_d324; }
+setp.gt.u64 _p247,_d324,111669149695;selp.b32 _r30,24,_r368,_p247;mov.b32 _r423,7;setp.eq.b32 _p248,_r30,10;@_p248 bra _L116;setp.eq.b32 _p249,_r30,6;@_p249 bra _L116;setp.ne.b32 _p250,_r30,0;
+@_p250 bra _L117;mov.b32 _r423,26;bra.uni _L116;_L117: mov.b32 _r423,_r30;_L116: setp.eq.b32 _p251,_r423,26;selp.b32 _r424,0,_r423,_p251;_L103: setp.ne.b32 _p252,_r424,26;or.pred _p253,_p287,_p252;
+selp.b32 _r425,_r424,6,_p252;@_p253 bra _L118;mov.u64 _d271,%%globaltimer;sub.s64 _d17,_d271,_d262;min.u64 _d272,_d319,3000;setp.gt.u64 _p254,_d272,_d17;@_p254 bra _L119;shr.u64 _d273,_d271,17;
+cvt.u32.u64 _r369,_d273;or.b32 _r373,_r369,1;add.s64 _d274,_d13,32;ld.relaxed.gpu.global.u32 _r372,[_d274];sub.s32 _r370,_r372,_r373;setp.lt.u32 _p255,_r370,3;@_p255 bra _L119;
+setp.ne.b32 _p256,_r372,0;@_p256 bra _L120;bra.uni _L121;_L120: atom.relaxed.gpu.global.cas.b32 _r371,[_d274],_r372,_r373;setp.eq.b32 _p257,_r371,_r372;@_p257 bra _L121;bra.uni _L119;_L121:
+ld.b64 _d18,[_d13+24];setp.eq.b64 _p258,_d18,0;mov.pred _p288,0;@_p258 bra _L122;ld.relaxed.sys.global.u32 _r374,[_d18];setp.ne.b32 _p288,_r374,0;_L122: setp.eq.b32 _p259,_r372,0;
+xor.pred _p260,_p259,_p288;not.pred _p261,_p260;@_p261 bra _L123;selp.b32 _r375,0,_r373,_p288;st.relaxed.gpu.global.u32 [_d274],_r375;_L123: mov.b32 _r425,10;@_p288 bra _L118;_L119:
+setp.ge.u64 _p287,_d17,_d319;setp.lt.u64 _p262,_d17,32001;@_p262 bra _L102;shr.u64 _d275,_d17,7;min.u64 _d276,_d275,4000;cvt.u32.u64 _r376,_d276;nanosleep.u32 _r376;bra.uni _L102;_L118:
+mov.u64 _d277,%%globaltimer;sub.s64 _d280,_d277,_d262;setp.lt.u64 _p264,_d280,50000;@_p264 bra _L124;add.s64 _d279,_d4,520;atom.relaxed.gpu.global.add.u64 _d278,[_d279],_d280;_L124:
+setp.gt.u32 _p263,_r425,25;selp.b32 _r429,24,_r425,_p263;setp.eq.b32 _p265,_r429,0;mov.b32 _r430,0;@_p265 bra _L125;ld.b64 _d281,[_d4+184];setp.eq.b64 _p266,_d281,0;mov.b32 _r427,0;
+mov.b32 _r426,_r427;@_p266 bra _L126;ld.relaxed.sys.global.u32 _r426,[_d281];_L126: ld.b64 _d282,[_d4+192];ld.b64 _d283,[_d282+8];setp.eq.b64 _p267,_d283,0;@_p267 bra _L127;
+ld.relaxed.sys.global.u32 _r377,[_d283];shl.b32 _r378,_r377,4;and.b32 _r427,_r378,65520;_L127: ld.acquire.gpu.global.u64 _d284,[_d289];cvt.u32.u64 _r379,_d284;add.s32 _r380,_r426,_r379;
+shl.b32 _r381,_r380,17;or.b32 _r382,_r381,_r427;or.b32 _r428,_r382,65536;xor.b32 _r383,_r428,_r408;setp.gt.u32 _p268,_r383,65535;@_p268 bra _L128;setp.gt.u32 _p269,_r383,15;or.pred _p270,_p267,_p269;
+and.b32 _r384,_r408,15;selp.b32 _r385,1,0,_p270;add.s32 _r386,_r384,_r385;or.b32 _r428,_r386,_r428;_L128: shr.u32 _r387,_r428,3;and.b32 _r388,_r387,1;setp.ne.b32 _p271,_r388,0;
+setp.ne.b32 _p272,_r429,6;or.pred _p273,_p272,_p271;@_p273 bra _L129;ld.b64 _d285,[_d4+192];ld.b64 _d286,[_d285];shr.u64 _d319,_d286,3;mov.b32 _r408,_r428;bra.uni _L66;_L97:
+ld.relaxed.gpu.global.u64 _d321,[_d289];_L130: .pragma "nounroll";shr.u64 _d11,_d321,32;setp.ne.b64 _p187,_d11,0;@_p187 bra _L131;or.b64 _d217,_d321,25769803776;
+atom.release.gpu.global.cas.b64 _d12,[_d289],_d321,_d217;setp.eq.b64 _p191,_d12,_d321;mov.b32 _r421,6;mov.b64 _d321,_d12;@_p191 bra _L132;bra.uni _L130;_L131: cvt.u32.u64 _r229,_d11;
+setp.gt.u64 _p188,_d321,111669149695;selp.b32 _r8,24,_r229,_p188;mov.b32 _r421,7;setp.eq.b32 _p189,_r8,6;@_p189 bra _L132;setp.eq.b32 _p190,_r8,10;@_p190 bra _L132;mov.b32 _r421,_r8;_L132:
+mov.b64 _d219,4;atom.relaxed.gpu.global.or.b64 _d218,[_d4],_d219;bra.uni _L67;_L129: ld.relaxed.gpu.global.u64 _d287,[_d4];ld.acquire.gpu.global.u64 _d288,[_d289];ld.b64 _d19,[_d4+192];
+ld.b64 _d290,[_d19+96];setp.eq.b64 _p274,_d290,0;@_p274 bra _L133;add.s64 _d291,_d19,104;mov.b32 _r390,1;atom.relaxed.gpu.global.add.u32 _r389,[_d291],_r390;and.b32 _r31,_r389,15;
+shl.b32 _r392,_r390,_r31;add.s64 _d304,_d19,108;atom.acquire.gpu.global.or.b32 _r391,[_d304],_r392;and.b32 _r393,_r392,_r391;setp.ne.b32 _p275,_r393,0;@_p275 bra _L133;shr.u64 _d300,_d287,32;
+and.b64 _d302,_d288,4294967295;ld.b64 _d305,[_d19+96];mul.wide.u32 _d306,_r31,64;add.s64 _d292,_d305,_d306;mov.b64 _d293,0;st.relaxed.sys.global.u64 [_d292],_d293;fence.acq_rel.sys;
+shl.b32 _r401,_r429,16;or.b32 _r402,_r401,774;mov.u32 _r394,%%ctaid.x;mov.u32 _r395,%%ctaid.y;mov.u32 _r396,%%ctaid.z;mov.u32 _r397,%%nctaid.y;mad.lo.s32 _r403,_r397,_r396,_r395;
+mov.u32 _r398,%%nctaid.x;mad.lo.s32 _r404,_r403,_r398,_r394;cvt.u64.u32 _d307,_r404;shl.b64 _d308,_d307,32;cvt.u64.u32 _d309,_r402;or.b64 _d295,_d308,_d309;add.s64 _d294,_d292,8;
+st.relaxed.sys.global.u64 [_d294],_d295;add.s64 _d296,_d292,16;st.relaxed.sys.global.u64 [_d296],_d297;add.s64 _d298,_d292,24;st.relaxed.sys.global.u64 [_d298],_d293;add.s64 _d299,_d292,32;
+st.relaxed.sys.global.u64 [_d299],_d300;add.s64 _d301,_d292,40;st.relaxed.sys.global.u64 [_d301],_d302;cvt.u64.u32 _d310,_r389;add.s64 _d303,_d310,1;st.release.sys.global.u64 [_d292],_d303;
+not.b32 _r400,_r392;atom.release.gpu.global.and.b32 _r399,[_d304],_r400;_L133: ld.relaxed.gpu.global.u64 _d325,[_d289];_L134: .pragma "nounroll";shr.u64 _d20,_d325,32;setp.ne.b64 _p276,_d20,0;
+@_p276 bra _L135;cvt.u64.u32 _d312,_r429;shl.b64 _d313,_d312,32;or.b64 _d311,_d325,_d313;atom.release.gpu.global.cas.b64 _d21,[_d289],_d325,_d311;setp.eq.b64 _p280,_d21,_d325;mov.b64 _d325,_d21;
+@_p280 bra _L136;bra.uni _L134;_L135: cvt.u32.u64 _r405,_d20;setp.gt.u64 _p277,_d325,111669149695;selp.b32 _r32,24,_r405,_p277;mov.b32 _r429,7;setp.eq.b32 _p278,_r32,6;@_p278 bra _L136;
+setp.eq.b32 _p279,_r32,10;@_p279 bra _L136;mov.b32 _r429,_r32;_L136: mov.b64 _d315,4;atom.relaxed.gpu.global.or.b64 _d314,[_d4],_d315;mov.b32 _r430,_r429;_L125: setp.eq.b32 _p281,_r430,0;
+selp.b32 _r431,26,_r430,_p281;_L65: setp.ne.b32 _p282,_r431,26;@_p282 bra _L64;and.b32 _r214,_r1,4;and.b32 _r198,_r74,1;setp.eq.b64 _p168,_d189,0;add.s64 _d202,_d189,_d40;setp.eq.b32 _p169,_r214,0;
+setp.ne.b32 _p170,_r213,0;setp.ne.b32 _p1,_r198,0;or.pred _p2,_p169,_p170;@_p2 bra _L137;bra.uni _L138;_L137: fence.acq_rel.sys;bra.uni _L139;_L138: fence.acq_rel.gpu;_L139: mov.b64 _d41,%7;
+selp.b64 _d5,0,_d202,_p168;@_p1 bra _L140;bra.uni _L141;_L140: atom.relaxed.sys.global.add.u64 _d316,[_d5],_d41;bra.uni _L142;_L141: st.relaxed.sys.global.u64 [_d5],_d41;_L142: add.s64 _d317,_d4,512;
+mov.b64 _d318,0;st.relaxed.gpu.global.u64 [_d317],_d318;mov.b32 _r431,26;_L64: setp.eq.b32 _p283,_r431,26;selp.b32 _r406,0,_r431,_p283;setp.lt.u32 _p284,_r406,26;selp.b32 _r407,_r406,24,_p284;
+selp.b32 _r436,26,_r407,_p283;_L1: setp.eq.b32 _p285,_r436,26;selp.b32 _r483,0,_r436,_p285;_L0: mov.b32 _v0,_r483;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -753,243 +765,252 @@ selp.b32 _r388,_r387,24,_p279;selp.b32 _r416,26,_r388,_p278;_L1: setp.eq.b32 _p2
 
 PEAL_DEVICE peal_status_t peal_put_list_signal_warp(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<341>;.reg .b16 _s<6>;.reg .b32 _r<595>;.reg .b64 _d<352>;mov.b32 _r84,%6;setp.gt.u32 _p8,_r84,1;mov.b32 _r594,1;@_p8 bra _L0;mov.b32 _r86,%9;mov.b32 _r527,1;
-mov.b32 _r87,-1;{ .reg .pred vote; setp.ne.u32 vote,_r527,0; vote.sync.ballot.b32 _r1,vote,_r87; }bar.warp.sync _r1;setp.gt.u32 _p9,_r86,1;@_p9 bra _L1;mov.b32 _r85,%8;mov.b64 _d50,%5;mov.b32 _r83,%2;
-mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p10,_r83,0;@_p10 bra _L2;mov.b64 _d49,%1;setp.ne.b64 _p11,_d49,0;and.b64 _d52,_d49,7;setp.eq.b64 _p12,_d52,0;and.pred _p13,_p11,_p12;@_p13 bra _L3;
-bra.uni _L1;_L3: ld.b64 _d57,[_d49];ld.b64 _d21,[_d49+8];shr.u64 _d53,_d21,59;setp.ne.b64 _p14,_d53,5;setp.ne.b64 _p15,_d53,0;selp.b32 _r88,11,1,_p15;selp.b32 _r527,_r88,1,_p14;
-and.b64 _d54,_d21,-72057594037927936;setp.ne.b64 _p16,_d54,3314649325744685056;setp.eq.b64 _p17,_d57,0;mov.b32 _r526,0;or.pred _p18,_p17,_p16;@_p18 bra _L4;
-ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d57,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];
-shr.u64 _d64,_d59,40;cvt.u32.u64 _r89,_d64;cvt.u32.u64 _r90,_d21;setp.eq.b32 _p19,_r89,_r90;shr.u64 _d65,_d21,48;cvt.u32.u64 _r91,_d65;and.b32 _r92,_r91,255;setp.gt.u32 _p20,_r85,_r92;
-selp.b32 _r93,5,26,_p20;selp.b32 _r527,_r93,2,_p19;setp.ne.b32 _p21,_r527,26;@_p21 bra _L4;shr.u64 _d66,_d2,59;setp.ne.b64 _p22,_d66,5;setp.ne.b64 _p23,_d66,0;selp.b32 _r94,11,1,_p23;
-selp.b32 _r527,_r94,1,_p22;and.b64 _d67,_d2,-72057594037927936;setp.ne.b64 _p24,_d67,3314649325744685056;setp.eq.b64 _p25,_d1,0;or.pred _p26,_p24,_p25;@_p26 bra _L5;
-ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d1];add.s64 _d72,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];
-{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d71; }add.s64 _d76,_d68,_d50;and.b64 _d22,_d76,7;shr.u64 _d77,_d71,40;cvt.u32.u64 _r95,_d77;cvt.u32.u64 _r96,_d2;setp.eq.b32 _p27,_r95,_r96;shr.u64 _d78,_d71,39;
-cvt.u32.u64 _r97,_d78;shl.b32 _r98,_r96,1;setp.eq.b32 _p28,_r97,_r98;selp.b32 _r99,3,1,_p28;setp.ge.u64 _p29,_d69,_d50;sub.s64 _d79,_d69,_d50;setp.gt.u64 _p30,_d79,7;and.pred _p31,_p29,_p30;
-and.pred _p3,_p31,_p28;selp.b32 _r34,_r99,2,_p27;setp.eq.b64 _p32,_d70,_d58;mov.b32 _r522,26;@_p32 bra _L6;and.b32 _r100,_r33,32;setp.eq.b32 _p33,_r100,0;mov.b32 _r522,1;@_p33 bra _L6;
-add.s64 _d81,_d70,264;ld.relaxed.gpu.global.u64 _d80,[_d81];and.b64 _d82,_d80,-2;setp.eq.b64 _p34,_d82,_d58;selp.b32 _r522,26,1,_p34;_L6: setp.eq.b64 _p35,_d22,0;selp.b32 _r101,_r522,4,_p35;
-selp.b32 _r102,_r101,_r34,_p3;and.b32 _r103,_r33,34;setp.eq.b32 _p36,_r103,2;selp.b32 _r104,26,25,_p36;setp.eq.b32 _p37,_r102,26;selp.b32 _r527,_r104,_r102,_p37;_L5: setp.ne.b32 _p38,_r527,26;
-@_p38 bra _L4;mov.u32 _r105,%%lanemask_lt;and.b32 _r106,_r105,_r1;popc.b32 _r523,_r106;setp.ge.u32 _p39,_r523,_r83;mov.b32 _r527,26;@_p39 bra _L4;mov.pred _p337,0;_L7: .pragma "nounroll";
-mul.wide.u32 _d83,_r523,56;add.s64 _d84,_d49,_d83;ld.b64 _d92,[_d84];ld.b64 _d23,[_d84+8];ld.b64 _d101,[_d84+24];ld.b64 _d85,[_d84+32];ld.b64 _d26,[_d84+48];shr.u64 _d86,_d23,59;
-setp.ne.b64 _p40,_d86,5;setp.ne.b64 _p41,_d86,0;selp.b32 _r107,11,1,_p41;selp.b32 _r108,_r107,1,_p40;and.b64 _d87,_d23,-72057594037927936;setp.eq.b64 _p42,_d87,3314649325744685056;
-setp.ne.b64 _p43,_d92,0;and.pred _p44,_p42,_p43;shr.u64 _d88,_d85,59;setp.ne.b64 _p45,_d88,5;setp.ne.b64 _p46,_d88,0;selp.b32 _r109,11,1,_p46;selp.b32 _r110,_r109,1,_p45;
-and.b64 _d89,_d85,-72057594037927936;setp.eq.b64 _p47,_d89,3242591731706757120;setp.ne.b64 _p48,_d101,0;and.pred _p49,_p47,_p48;selp.b32 _r111,26,_r110,_p49;selp.b32 _r527,_r111,_r108,_p44;
-and.pred _p50,_p44,_p49;not.pred _p51,_p50;@_p51 bra _L8;ld.b64 _d24,[_d84+16];ld.b64 _d25,[_d84+40];ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d95,_d92,16;
-ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d92,32;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d94; }
-ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d101,16;ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];and.b32 _r126,_r35,16;setp.eq.b32 _p60,_r126,0;mov.b32 _r525,26;
-mov.b32 _r524,_r525;@_p60 bra _L9;add.s64 _d112,_d97,_d24;add.s64 _d113,_d99,_d25;sub.s64 _d114,_d112,_d113;setp.eq.b64 _p61,_d112,_d113;abs.s64 _d115,_d114;setp.ge.u64 _p62,_d115,_d26;
-selp.b32 _r127,26,1,_p62;selp.b32 _r524,26,_r127,_p61;_L9: xor.b64 _d105,_d85,_d23;and.b64 _d106,_d105,281470681743360;setp.eq.b64 _p52,_d106,0;shr.u64 _d107,_d94,40;cvt.u32.u64 _r112,_d107;
-cvt.u32.u64 _r113,_d23;setp.eq.b32 _p53,_r112,_r113;shr.u64 _d108,_d94,39;cvt.u32.u64 _r114,_d108;shl.b32 _r115,_r113,1;setp.eq.b32 _p54,_r114,_r115;selp.b32 _r116,3,1,_p54;setp.ge.u64 _p55,_d91,_d24;
-sub.s64 _d109,_d91,_d24;setp.le.u64 _p56,_d26,_d109;selp.b32 _r117,_r116,2,_p53;shr.u64 _d110,_d103,40;cvt.u32.u64 _r118,_d110;cvt.u32.u64 _r119,_d85;setp.eq.b32 _p57,_r118,_r119;
-setp.ge.u64 _p58,_d100,_d25;sub.s64 _d111,_d100,_d25;setp.le.u64 _p59,_d26,_d111;selp.b32 _r120,26,3,_p59;selp.b32 _r121,_r120,3,_p58;selp.b32 _r122,_r121,2,_p57;selp.b32 _r123,_r122,_r117,_p54;
-selp.b32 _r124,_r123,_r117,_p56;selp.b32 _r125,_r124,_r117,_p55;selp.b32 _r36,_r125,1,_p52;setp.eq.b32 _p63,_r36,26;selp.b32 _r37,_r524,_r36,_p63;setp.eq.b64 _p64,_d93,_d58;@_p64 bra _L10;
-and.b32 _r128,_r35,32;setp.eq.b32 _p65,_r128,0;mov.b32 _r525,1;@_p65 bra _L10;add.s64 _d117,_d93,264;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d118,_d116,-2;setp.eq.b64 _p66,_d118,_d58;
-selp.b32 _r525,26,1,_p66;_L10: setp.eq.b32 _p67,_r37,26;selp.b32 _r129,_r525,_r37,_p67;setp.eq.b64 _p68,_d96,0;selp.b32 _r130,25,26,_p68;setp.eq.b32 _p69,_r129,26;selp.b32 _r527,_r130,_r129,_p69;_L8:
-setp.ne.b32 _p70,_r527,26;@_p70 bra _L11;setp.gt.u64 _p71,_d26,64;or.pred _p337,_p337,_p71;popc.b32 _r131,_r1;not.b32 _r132,_r131;min.u32 _r133,_r523,_r132;add.s32 _r523,_r133,_r131;
-setp.lt.u32 _p72,_r523,_r83;mov.b32 _r527,26;@_p72 bra _L7;_L11: selp.b32 _r526,1,0,_p337;_L4: bar.warp.sync _r1;setp.ne.b32 _p73,_r527,26;selp.b32 _r135,1,0,_p73;
-{ .reg .pred vote; setp.ne.u32 vote,_r135,0; vote.sync.ballot.b32 _r134,vote,_r1; }setp.eq.b32 _p74,_r134,0;@_p74 bra _L12;mov.b32 _r528,0;_L13: .pragma "nounroll";add.s32 _r528,_r528,1;
-setp.eq.b32 _p75,_r527,26;selp.b32 _r138,0,_r527,_p75;setp.eq.b32 _p76,_r528,_r138;selp.b32 _r137,1,0,_p76;{ .reg .pred vote; setp.ne.u32 vote,_r137,0; vote.sync.ballot.b32 _r136,vote,_r1; }
-setp.eq.b32 _p77,_r136,0;@_p77 bra _L13;setp.gt.u32 _p78,_r528,25;selp.b32 _r527,24,_r528,_p78;_L12: setp.ne.b32 _p79,_r527,26;@_p79 bra _L1;
-{ .reg .pred vote; setp.ne.u32 vote,_r526,0; vote.sync.ballot.b32 _r139,vote,_r1; }setp.eq.b32 _p80,_r139,0;@_p80 bra _L14;mov.b32 _r140,1;mov.b32 _r141,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r529,vote,_r141; }bra.uni _L15;_L14: mov.u32 _r142,%%lanemask_lt;add.s32 _r529,_r142,1;_L15: popc.b32 _r532,_r1;
-mov.u32 _r143,%%lanemask_lt;and.b32 _r144,_r143,_r1;popc.b32 _r145,_r144;and.b32 _r38,_r143,_r529;popc.b32 _r39,_r38;sub.s32 _r533,_r145,_r39;popc.b32 _r492,_r529;@_p80 bra _L16;
-add.s32 _r146,_r533,31;shr.u32 _r533,_r146,5;add.s32 _r147,_r532,31;shr.u32 _r532,_r147,5;add.s32 _r148,_r146,_r492;shr.u32 _r149,_r148,5;setp.eq.b32 _p81,_r533,_r149;selp.b32 _r531,0,_r83,_p81;
-mov.b32 _r530,0;bra.uni _L17;_L16: add.s32 _r150,_r83,-1;clz.b32 _r151,_r150;sub.s32 _r152,32,_r151;or.b32 _r153,_r532,1;clz.b32 _r154,_r153;xor.b32 _r155,_r154,31;max.u32 _r156,_r155,_r152;
-sub.s32 _r530,_r156,_r152;setp.eq.b32 _p82,_r529,0;shl.b32 _r157,_r83,_r530;selp.b32 _r531,0,_r157,_p82;_L17: setp.ge.u32 _p83,_r533,_r531;mov.b32 _r158,26;mov.b32 _r527,_r158;@_p83 bra _L18;
-shl.b32 _r40,_r39,2;shl.b32 _r41,_r39,3;mul.wide.u32 _d27,_r39,16;bra.uni _L19;_L20: shr.u64 _d131,_d30,59;setp.ne.b64 _p91,_d131,0;setp.ne.b64 _p92,_d131,5;shr.u64 _d132,_d29,59;
-setp.ne.b64 _p93,_d132,0;setp.ne.b64 _p94,_d132,5;selp.b32 _r164,11,1,_p93;selp.b32 _r165,_r164,1,_p94;selp.b32 _r166,11,1,_p91;selp.b32 _r167,_r166,1,_p92;selp.b32 _r168,0,_r167,_p5;
-selp.b32 _r527,_r168,_r165,_p4;_L21: setp.eq.b32 _p196,_r527,26;@_p196 bra _L22;bra.uni _L18;_L22: not.b32 _r288,_r532;min.u32 _r289,_r533,_r288;add.s32 _r533,_r289,_r532;
-setp.lt.u32 _p197,_r533,_r531;mov.b32 _r527,_r158;@_p197 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";shr.u32 _r159,_r533,_r530;mul.wide.u32 _d119,_r159,56;add.s64 _d28,_d49,_d119;
-ld.b64 _d120,[_d28+48];shr.u64 _d121,_d120,_r530;or.b64 _d122,_d121,4095;add.s64 _d123,_d122,1;mov.b32 _r160,-1;shl.b32 _r161,_r160,_r530;not.b32 _r162,_r161;and.b32 _r163,_r533,_r162;
-cvt.u64.u32 _d124,_r163;mad.lo.s64 _d125,_d124,_d122,_d124;min.u64 _d31,_d120,_d125;sub.s64 _d126,_d120,_d31;min.u64 _d32,_d126,_d123;setp.ne.b64 _p84,_d32,0;@_p84 bra _L23;bra.uni _L22;_L23:
-ld.b64 _d135,[_d28];ld.b64 _d29,[_d28+8];ld.b64 _d144,[_d28+24];ld.b64 _d30,[_d28+32];ld.b64 _d127,[_d28+40];ld.b64 _d128,[_d28+16];@_p80 bra _L24;bar.warp.sync _r529;_L24:
-and.b64 _d129,_d29,-72057594037927936;setp.eq.b64 _p85,_d129,3314649325744685056;setp.ne.b64 _p86,_d135,0;and.pred _p4,_p85,_p86;and.b64 _d130,_d30,-72057594037927936;
-setp.eq.b64 _p87,_d130,3242591731706757120;setp.ne.b64 _p88,_d144,0;and.pred _p5,_p87,_p88;and.pred _p89,_p4,_p5;not.pred _p90,_p89;@_p90 bra _L20;add.s64 _d33,_d128,_d31;add.s64 _d34,_d127,_d31;
-ld.relaxed.gpu.global.v2.u64 {_d133,_d134},[_d135];add.s64 _d138,_d135,16;ld.relaxed.gpu.global.v2.u64 {_d136,_d137},[_d138];add.s64 _d141,_d135,32;ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];
-ld.relaxed.gpu.global.v2.u64 {_d142,_d143},[_d144];add.s64 _d147,_d144,16;ld.relaxed.gpu.global.v2.u64 {_d145,_d146},[_d147];setp.eq.b64 _p95,_d139,0;xor.b64 _d149,_d30,_d29;
-and.b64 _d37,_d149,281470681743360;setp.ne.b64 _p96,_d37,0;cvt.u32.u64 _r170,_d29;shr.u64 _d151,_d137,39;cvt.u32.u64 _r171,_d151;shl.b32 _r172,_r170,1;setp.eq.b32 _p98,_r171,_r172;
-setp.ge.u64 _p99,_d134,_d33;sub.s64 _d152,_d134,_d33;setp.le.u64 _p100,_d32,_d152;and.pred _p101,_p99,_p100;and.pred _p6,_p101,_p98;shr.u64 _d153,_d146,40;cvt.u32.u64 _r174,_d153;
-cvt.u32.u64 _r175,_d30;setp.eq.b32 _p102,_r174,_r175;setp.ge.u64 _p103,_d143,_d34;sub.s64 _d154,_d143,_d34;setp.le.u64 _p104,_d32,_d154;and.pred _p105,_p103,_p104;and.pred _p106,_p105,_p102;
-and.pred _p107,_p6,_p106;not.pred _p108,_p107;shr.u64 _d155,_d29,48;cvt.u32.u64 _r177,_d155;and.b32 _r45,_r177,255;setp.gt.u32 _p109,_r85,_r45;or.pred _p110,_p96,_p108;or.pred _p111,_p109,_p110;
-or.pred _p338,_p95,_p111;@_p80 bra _L25;selp.b32 _r179,1,0,_p338;{ .reg .pred vote; setp.ne.u32 vote,_r179,0; vote.sync.ballot.b32 _r178,vote,_r529; }setp.ne.b32 _p338,_r178,0;_L25: @_p338 bra _L26;
-bra.uni _L27;_L26: shr.u64 _d150,_d137,40;cvt.u32.u64 _r169,_d150;setp.eq.b32 _p97,_r169,_r170;selp.b32 _r173,3,1,_p98;selp.b32 _r43,_r173,2,_p97;selp.b32 _r176,26,3,_p105;selp.b32 _r44,_r176,2,_p102;
-setp.ne.b64 _p186,_d139,0;setp.le.u32 _p187,_r85,_r45;setp.eq.b64 _p188,_d37,0;selp.b32 _r277,_r44,_r43,_p6;selp.b32 _r278,_r277,1,_p188;setp.eq.b32 _p189,_r278,26;selp.b32 _r279,26,25,_p186;
-selp.b32 _r280,_r279,5,_p187;selp.b32 _r535,_r280,_r278,_p189;@_p80 bra _L28;setp.ne.b32 _p190,_r535,26;selp.b32 _r282,1,0,_p190;
-{ .reg .pred vote; setp.ne.u32 vote,_r282,0; vote.sync.ballot.b32 _r281,vote,_r529; }setp.eq.b32 _p191,_r281,0;@_p191 bra _L28;setp.eq.b32 _p192,_r535,26;selp.b32 _r287,2,_r535,_p192;
-setp.eq.b32 _p193,_r529,0;mov.b32 _r534,32;@_p193 bra _L29;add.s32 _r283,_r529,-1;not.b32 _r284,_r529;and.b32 _r285,_r284,_r283;popc.b32 _r534,_r285;_L29: shfl.sync.idx.b32 _r286,_r287,_r534,31,_r529;
-setp.gt.u32 _p194,_r286,25;selp.b32 _r535,24,_r286,_p194;_L28: setp.eq.b32 _p195,_r535,26;selp.b32 _r527,0,_r535,_p195;bra.uni _L21;_L27: { .reg .b32 tmp; mov.b64 {tmp,_r42},_d137; }
-add.s64 _d36,_d142,_d34;and.b32 _r180,_r42,16;setp.eq.b32 _p112,_r180,0;mov.b32 _r527,26;mov.pred _p339,-1;@_p112 bra _L30;add.s64 _d156,_d140,_d33;sub.s64 _d157,_d156,_d36;
-setp.eq.b64 _p113,_d156,_d36;abs.s64 _d158,_d157;setp.ge.u64 _p114,_d158,_d32;or.pred _p339,_p113,_p114;selp.b32 _r527,26,1,_p339;_L30: not.pred _p115,_p339;@_p115 bra _L21;add.s64 _d148,_d139,_d33;
-selp.b64 _d35,0,_d148,_p95;setp.eq.b32 _p116,_r492,1;setp.eq.b64 _p117,_d32,8;and.pred _p118,_p116,_p117;or.b64 _d160,_d35,_d36;and.b64 _d161,_d160,7;setp.eq.b64 _p119,_d161,0;
-and.pred _p7,_p118,_p119;mov.b64 _d344,0;@_p7 bra _L31;bra.uni _L32;_L31: ld.global.u64 _d344,[_d36];_L32: mul.wide.u32 _d159,_r85,640;add.s64 _d38,_d136,_d159;setp.ne.b32 _p120,_r38,0;
-mov.pred _p340,0;@_p120 bra _L33;add.s64 _d163,_d38,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d162; }setp.gt.u64 _p121,_d162,111669149695;
-selp.b32 _r182,24,_r181,_p121;setp.eq.b32 _p340,_r182,0;ld.relaxed.gpu.global.u64 _d164,[_d38];_L33: @_p80 bra _L34;selp.b32 _r184,1,0,_p340;
-{ .reg .pred vote; setp.ne.u32 vote,_r184,0; vote.sync.ballot.b32 _r183,vote,_r529; }setp.ne.b32 _p340,_r183,0;_L34: @_p340 bra _L35;mov.b32 _r541,0;@_p120 bra _L36;add.s64 _d166,_d38,384;
-ld.relaxed.gpu.global.u64 _d165,[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d165; }setp.gt.u64 _p122,_d165,111669149695;selp.b32 _r48,24,_r185,_p122;mov.b32 _r539,7;setp.eq.b32 _p123,_r48,10;
-@_p123 bra _L37;setp.eq.b32 _p124,_r48,6;@_p124 bra _L37;setp.ne.b32 _p125,_r48,0;@_p125 bra _L38;mov.b32 _r539,26;bra.uni _L37;_L38: mov.b32 _r539,_r48;_L37: setp.eq.b32 _p126,_r539,26;
-selp.b32 _r541,0,_r539,_p126;_L36: @_p80 bra _L39;bar.warp.sync _r529;setp.eq.b32 _p127,_r529,0;mov.b32 _r540,32;@_p127 bra _L40;add.s32 _r186,_r529,-1;not.b32 _r187,_r529;and.b32 _r188,_r187,_r186;
-popc.b32 _r540,_r188;_L40: shfl.sync.idx.b32 _r49,_r541,_r540,31,_r529;mov.b32 _r541,_r49;_L39: setp.gt.u32 _p128,_r541,25;selp.b32 _r50,24,_r541,_p128;setp.ne.b32 _p129,_r50,0;@_p129 bra _L41;
-bra.uni _L35;_L41: cvt.u64.u32 _d167,_r50;shl.b64 _d168,_d167,32;or.b64 _d351,_d168,1;bra.uni _L42;_L35: @_p7 bra _L43;bra.uni _L44;_L43: st.global.u64 [_d35],_d344;bra.uni _L45;_L44:
-setp.eq.b32 _p130,_r529,-1;@_p130 bra _L46;shl.b32 _r51,_r492,2;shl.b32 _r52,_r492,3;mul.wide.u32 _d39,_r492,16;_L47: .pragma "nounroll";min.u64 _d44,_d32,1073741824;sub.s64 _d169,_d36,_d35;
-cvt.u32.u64 _r189,_d169;and.b32 _r74,_r189,15;cvt.u32.u64 _r75,_d44;cvt.u32.u64 _r190,_d35;neg.s32 _r191,_r190;and.b32 _r76,_r191,15;setp.lt.u32 _p131,_r76,_r74;selp.b32 _r77,16,0,_p131;
-or.b32 _r192,_r77,_r76;min.u32 _r78,_r192,_r75;sub.s32 _r193,_r75,_r78;neg.s32 _r194,_r189;and.b32 _r195,_r194,15;max.u32 _r196,_r193,_r195;sub.s32 _r197,_r196,_r195;shr.u32 _r79,_r197,4;
-and.b32 _r80,_r197,-16;or.b64 _d171,_d44,_d36;or.b64 _d172,_d171,_d35;cvt.u32.u64 _r81,_d172;and.b32 _r198,_r81,7;setp.eq.b32 _p132,_r198,0;sub.s32 _r495,_r75,_r80;@_p132 bra _L48;
-and.b32 _r199,_r81,3;setp.eq.b32 _p133,_r199,0;@_p133 bra _L49;setp.ge.u32 _p134,_r39,_r495;mov.b32 _r579,_r39;@_p134 bra _L50;_L51: .pragma "nounroll";setp.lt.u32 _p135,_r579,_r78;
-selp.b32 _r201,0,_r80,_p135;add.s32 _r202,_r201,_r579;cvt.u64.u32 _d175,_r202;add.s64 _d174,_d35,_d175;add.s64 _d173,_d36,_d175;ld.global.u8 _r200,[_d173];st.global.u8 [_d174],_r200;
-add.s32 _r579,_r579,_r492;setp.lt.u32 _p136,_r579,_r495;@_p136 bra _L51;bra.uni _L50;_L48: setp.ge.u32 _p140,_r41,_r495;@_p140 bra _L50;mov.b32 _r578,_r41;_L52: .pragma "nounroll";
-setp.lt.u32 _p141,_r578,_r78;selp.b32 _r206,0,_r80,_p141;add.s32 _r207,_r206,_r578;cvt.u64.u32 _d182,_r207;add.s64 _d181,_d35,_d182;add.s64 _d180,_d36,_d182;ld.global.u64 _d179,[_d180];
-st.global.u64 [_d181],_d179;add.s32 _r578,_r578,_r52;setp.lt.u32 _p142,_r578,_r495;@_p142 bra _L52;bra.uni _L50;_L49: setp.ge.u32 _p137,_r40,_r495;@_p137 bra _L50;mov.b32 _r580,_r40;_L53:
-.pragma "nounroll";setp.lt.u32 _p138,_r580,_r78;selp.b32 _r204,0,_r80,_p138;add.s32 _r205,_r204,_r580;cvt.u64.u32 _d178,_r205;add.s64 _d177,_d35,_d178;add.s64 _d176,_d36,_d178;
-ld.global.u32 _r203,[_d176];st.global.u32 [_d177],_r203;add.s32 _r580,_r580,_r51;setp.lt.u32 _p139,_r580,_r495;@_p139 bra _L53;_L50: setp.ne.b32 _p143,_r74,0;shl.b32 _r493,_r492,4;
-sub.s32 _r494,_r79,_r39;@_p143 bra _L54;bra.uni _L55;_L54: shl.b32 _r582,_r494,4;setp.gt.s32 _p144,_r582,0;@_p144 bra _L56;bra.uni _L57;_L56: cvt.u64.u32 _d170,_r78;add.s64 _d45,_d36,_d170;
-cvt.u32.u64 _r82,_d45;add.s32 _r208,_r77,_r76;cvt.u64.u32 _d183,_r208;min.u64 _d184,_d32,_d183;add.s64 _d46,_d35,_d184;add.s64 _d185,_d36,_d184;and.b64 _d47,_d185,-16;mov.b64 _d350,_d27;bra.uni _L58;
-_L59: add.s64 _d48,_d46,_d350;shl.b32 _r222,_r82,3;and.b32 _r218,_r222,24;shf.r.wrap.b32 _r217,_r592,_r591,_r218;shf.r.wrap.b32 _r219,_r591,_r590,_r218;shf.r.wrap.b32 _r220,_r590,_r589,_r218;
-shf.r.wrap.b32 _r221,_r589,_r588,_r218;st.global.v4.u32 [_d48],{_r217,_r219,_r220,_r221};sub.s32 _r582,_r582,_r493;add.s64 _d350,_d350,_d39;setp.gt.s32 _p147,_r582,0;@_p147 bra _L58;bra.uni _L57;_L58:
-.pragma "nounroll";add.s64 _d186,_d47,_d350;ld.global.v4.u32 {_r592,_r587,_r209,_r210},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r211,_r212,_r213,_r214},[_d187];and.b32 _r215,_r82,8;
-setp.eq.b32 _p145,_r215,0;mov.b32 _r583,_r212;mov.b32 _r584,_r211;mov.b32 _r585,_r210;mov.b32 _r586,_r209;@_p145 bra _L60;mov.b32 _r583,_r214;mov.b32 _r584,_r213;mov.b32 _r585,_r212;
-mov.b32 _r586,_r211;mov.b32 _r587,_r210;mov.b32 _r592,_r209;_L60: and.b32 _r216,_r82,4;setp.eq.b32 _p146,_r216,0;mov.b32 _r588,_r584;mov.b32 _r589,_r585;mov.b32 _r590,_r586;mov.b32 _r591,_r587;
-@_p146 bra _L59;mov.b32 _r588,_r583;mov.b32 _r589,_r584;mov.b32 _r590,_r585;mov.b32 _r591,_r586;mov.b32 _r592,_r587;bra.uni _L59;_L55: shl.b32 _r581,_r494,4;setp.lt.s32 _p148,_r581,1;@_p148 bra _L57;
-add.s32 _r223,_r77,_r76;cvt.u64.u32 _d188,_r223;min.u64 _d189,_d32,_d188;add.s64 _d349,_d27,_d189;_L61: .pragma "nounroll";add.s64 _d191,_d35,_d349;add.s64 _d190,_d36,_d349;
-ld.global.v4.u32 {_r224,_r225,_r226,_r227},[_d190];st.global.v4.u32 [_d191],{_r224,_r225,_r226,_r227};sub.s32 _r581,_r581,_r493;add.s64 _d349,_d349,_d39;setp.gt.s32 _p149,_r581,0;@_p149 bra _L61;_L57:
-sub.s64 _d32,_d32,_d44;setp.eq.b64 _p150,_d32,0;@_p150 bra _L45;add.s64 _d35,_d35,_d44;add.s64 _d36,_d36,_d44;bra.uni _L47;_L62: add.s64 _d35,_d35,_d40;add.s64 _d36,_d36,_d40;_L46: .pragma "nounroll";
-min.u64 _d40,_d32,1073741824;sub.s64 _d192,_d36,_d35;cvt.u32.u64 _r228,_d192;and.b32 _r53,_r228,15;cvt.u32.u64 _r54,_d40;cvt.u32.u64 _r229,_d35;neg.s32 _r230,_r229;and.b32 _r55,_r230,15;
-setp.lt.u32 _p151,_r55,_r53;selp.b32 _r56,16,0,_p151;or.b32 _r231,_r56,_r55;min.u32 _r57,_r231,_r54;sub.s32 _r232,_r54,_r57;neg.s32 _r233,_r228;and.b32 _r234,_r233,15;max.u32 _r235,_r232,_r234;
-sub.s32 _r236,_r235,_r234;and.b32 _r59,_r236,-16;or.b64 _d194,_d40,_d36;or.b64 _d195,_d194,_d35;cvt.u32.u64 _r60,_d195;and.b32 _r237,_r60,7;setp.eq.b32 _p152,_r237,0;@_p152 bra _L63;
-and.b32 _r238,_r60,3;setp.eq.b32 _p153,_r238,0;sub.s32 _r496,_r54,_r59;@_p153 bra _L64;setp.ge.u32 _p154,_r39,_r496;mov.b32 _r543,_r39;@_p154 bra _L65;_L66: .pragma "nounroll";
-setp.lt.u32 _p155,_r543,_r57;selp.b32 _r240,0,_r59,_p155;add.s32 _r241,_r240,_r543;cvt.u64.u32 _d198,_r241;add.s64 _d197,_d35,_d198;add.s64 _d196,_d36,_d198;ld.global.u8 _r239,[_d196];
-st.global.u8 [_d197],_r239;add.s32 _r543,_r543,32;setp.lt.u32 _p156,_r543,_r496;@_p156 bra _L66;bra.uni _L65;_L63: sub.s32 _r61,_r54,_r59;setp.ge.u32 _p160,_r41,_r61;@_p160 bra _L65;
-mov.b32 _r542,_r41;_L67: .pragma "nounroll";setp.lt.u32 _p161,_r542,_r57;selp.b32 _r245,0,_r59,_p161;add.s32 _r246,_r245,_r542;cvt.u64.u32 _d205,_r246;add.s64 _d204,_d35,_d205;
-add.s64 _d203,_d36,_d205;ld.global.u64 _d202,[_d203];st.global.u64 [_d204],_d202;add.s32 _r542,_r542,256;setp.lt.u32 _p162,_r542,_r61;@_p162 bra _L67;bra.uni _L65;_L64: setp.ge.u32 _p157,_r40,_r496;
-@_p157 bra _L65;mov.b32 _r544,_r40;_L68: .pragma "nounroll";setp.lt.u32 _p158,_r544,_r57;selp.b32 _r243,0,_r59,_p158;add.s32 _r244,_r243,_r544;cvt.u64.u32 _d201,_r244;add.s64 _d200,_d35,_d201;
-add.s64 _d199,_d36,_d201;ld.global.u32 _r242,[_d199];st.global.u32 [_d200],_r242;add.s32 _r544,_r544,128;setp.lt.u32 _p159,_r544,_r496;@_p159 bra _L68;_L65: shr.u32 _r58,_r236,4;
-setp.ne.b32 _p163,_r53,0;@_p163 bra _L69;bra.uni _L70;_L69: sub.s32 _r247,_r58,_r39;shl.b32 _r558,_r247,4;setp.gt.s32 _p164,_r558,0;@_p164 bra _L71;bra.uni _L72;_L71: cvt.u64.u32 _d193,_r57;
-add.s64 _d41,_d36,_d193;cvt.u32.u64 _r63,_d41;add.s32 _r248,_r56,_r55;cvt.u64.u32 _d206,_r248;min.u64 _d207,_d32,_d206;add.s64 _d348,_d35,_d207;add.s64 _d208,_d36,_d207;and.b64 _d347,_d208,-16;
-bra.uni _L73;_L74: add.s64 _d213,_d43,512;shf.r.wrap.b32 _r261,_r567,_r566,_r259;shf.r.wrap.b32 _r262,_r566,_r565,_r259;shf.r.wrap.b32 _r263,_r565,_r564,_r259;shf.r.wrap.b32 _r264,_r564,_r563,_r259;
-st.global.v4.u32 [_d213],{_r261,_r262,_r263,_r264};_L75: add.s32 _r64,_r558,-1024;add.s64 _d348,_d348,1024;add.s64 _d347,_d347,1024;setp.gt.u32 _p168,_r558,1024;mov.b32 _r558,_r64;@_p168 bra _L73;
-bra.uni _L72;_L73: .pragma "nounroll";add.s64 _d209,_d27,_d347;ld.global.v4.u32 {_r577,_r572,_r249,_r250},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r251,_r252,_r253,_r254},[_d210];
-setp.gt.u32 _p165,_r558,512;mov.b32 _r567,0;mov.b32 _r66,_r567;mov.b32 _r67,_r567;mov.b32 _r68,_r567;mov.b32 _r69,_r567;mov.b32 _r70,_r567;mov.b32 _r71,_r567;mov.b32 _r72,_r567;@_p165 bra _L76;
-bra.uni _L77;_L76: add.s64 _d211,_d209,512;ld.global.v4.u32 {_r567,_r66,_r67,_r68},[_d211];add.s64 _d212,_d209,528;ld.global.v4.u32 {_r69,_r70,_r71,_r72},[_d212];_L77: and.b32 _r73,_r63,8;
-setp.eq.b32 _p166,_r73,0;mov.b32 _r568,_r252;mov.b32 _r569,_r251;mov.b32 _r570,_r250;mov.b32 _r571,_r249;@_p166 bra _L78;mov.b32 _r568,_r254;mov.b32 _r569,_r253;mov.b32 _r570,_r252;
-mov.b32 _r571,_r251;mov.b32 _r572,_r250;mov.b32 _r577,_r249;_L78: and.b32 _r65,_r63,4;setp.eq.b32 _p167,_r65,0;mov.b32 _r573,_r569;mov.b32 _r574,_r570;mov.b32 _r575,_r571;mov.b32 _r576,_r572;
-@_p167 bra _L79;mov.b32 _r573,_r568;mov.b32 _r574,_r569;mov.b32 _r575,_r570;mov.b32 _r576,_r571;mov.b32 _r577,_r572;_L79: add.s64 _d43,_d27,_d348;shl.b32 _r260,_r63,3;and.b32 _r259,_r260,24;
-shf.r.wrap.b32 _r255,_r577,_r576,_r259;shf.r.wrap.b32 _r256,_r576,_r575,_r259;shf.r.wrap.b32 _r257,_r575,_r574,_r259;shf.r.wrap.b32 _r258,_r574,_r573,_r259;
-st.global.v4.u32 [_d43],{_r255,_r256,_r257,_r258};@_p165 bra _L80;bra.uni _L75;_L80: mov.b32 _r559,_r70;mov.b32 _r560,_r69;mov.b32 _r561,_r68;mov.b32 _r562,_r67;@_p166 bra _L81;mov.b32 _r559,_r72;
-mov.b32 _r560,_r71;mov.b32 _r561,_r70;mov.b32 _r562,_r69;mov.b32 _r66,_r68;mov.b32 _r567,_r67;_L81: mov.b32 _r563,_r560;mov.b32 _r564,_r561;mov.b32 _r565,_r562;mov.b32 _r566,_r66;@_p167 bra _L74;
-mov.b32 _r563,_r559;mov.b32 _r564,_r560;mov.b32 _r565,_r561;mov.b32 _r566,_r562;mov.b32 _r567,_r66;bra.uni _L74;_L70: sub.s32 _r265,_r58,_r39;shl.b32 _r545,_r265,4;setp.lt.s32 _p169,_r545,1;
-@_p169 bra _L72;add.s32 _r266,_r56,_r55;cvt.u64.u32 _d214,_r266;min.u64 _d215,_d32,_d214;add.s64 _d346,_d35,_d215;add.s64 _d345,_d36,_d215;bra.uni _L82;_L83: add.s32 _r62,_r545,-2048;
-add.s64 _d346,_d346,2048;add.s64 _d345,_d345,2048;setp.gt.u32 _p173,_r545,2048;mov.b32 _r545,_r62;@_p173 bra _L82;bra.uni _L72;_L82: .pragma "nounroll";add.s64 _d216,_d27,_d345;
-ld.global.v4.u32 {_r267,_r268,_r269,_r270},[_d216];setp.gt.u32 _p170,_r545,512;mov.b32 _r550,0;mov.b32 _r546,_r550;mov.b32 _r547,_r550;mov.b32 _r548,_r550;mov.b32 _r549,_r550;@_p170 bra _L84;
-bra.uni _L85;_L84: add.s64 _d217,_d216,512;ld.global.v4.u32 {_r546,_r547,_r548,_r549},[_d217];_L85: setp.lt.u32 _p171,_r545,1025;mov.b32 _r551,_r550;mov.b32 _r552,_r550;mov.b32 _r553,_r550;
-@_p171 bra _L86;add.s64 _d218,_d216,1024;ld.global.v4.u32 {_r550,_r551,_r552,_r553},[_d218];_L86: setp.lt.u32 _p172,_r545,1537;mov.b32 _r554,0;mov.b32 _r555,_r554;mov.b32 _r556,_r554;
-mov.b32 _r557,_r554;@_p172 bra _L87;add.s64 _d219,_d216,1536;ld.global.v4.u32 {_r554,_r555,_r556,_r557},[_d219];_L87: add.s64 _d42,_d27,_d346;st.global.v4.u32 [_d42],{_r267,_r268,_r269,_r270};
-@_p170 bra _L88;bra.uni _L89;_L88: add.s64 _d220,_d42,512;st.global.v4.u32 [_d220],{_r546,_r547,_r548,_r549};_L89: @_p171 bra _L90;add.s64 _d221,_d42,1024;
-st.global.v4.u32 [_d221],{_r550,_r551,_r552,_r553};_L90: @_p172 bra _L83;add.s64 _d222,_d42,1536;st.global.v4.u32 [_d222],{_r554,_r555,_r556,_r557};bra.uni _L83;_L72: sub.s64 _d32,_d32,_d40;
-setp.eq.b64 _p174,_d32,0;@_p174 bra _L45;bra.uni _L62;_L45: @_p80 bra _L91;bar.warp.sync _r529;_L91: selp.b64 _d351,256,0,_p340;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r271},_d351; }
-and.b64 _d223,_d351,1;setp.ne.b64 _p175,_d223,0;and.b64 _d224,_d351,257;setp.ne.b64 _p176,_d224,0;selp.b32 _r527,_r271,26,_p175;@_p176 bra _L21;setp.eq.b32 _p177,_r38,0;mov.b32 _r538,0;
-@_p177 bra _L92;bra.uni _L93;_L92: ld.relaxed.gpu.global.u64 _d225,[_d38];add.s64 _d227,_d38,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r272},_d226; }
-setp.gt.u64 _p178,_d226,111669149695;selp.b32 _r46,24,_r272,_p178;mov.b32 _r536,7;setp.eq.b32 _p179,_r46,10;@_p179 bra _L94;setp.eq.b32 _p180,_r46,6;@_p180 bra _L94;setp.ne.b32 _p181,_r46,0;
-@_p181 bra _L95;mov.b32 _r536,26;bra.uni _L94;_L95: mov.b32 _r536,_r46;_L94: setp.eq.b32 _p182,_r536,26;selp.b32 _r538,0,_r536,_p182;_L93: @_p80 bra _L96;bar.warp.sync _r529;setp.eq.b32 _p183,_r529,0;
-mov.b32 _r537,32;@_p183 bra _L97;add.s32 _r273,_r529,-1;not.b32 _r274,_r529;and.b32 _r275,_r274,_r273;popc.b32 _r537,_r275;_L97: shfl.sync.idx.b32 _r47,_r538,_r537,31,_r529;mov.b32 _r538,_r47;_L96:
-setp.gt.u32 _p184,_r538,25;selp.b32 _r276,24,_r538,_p184;setp.eq.b32 _p185,_r276,0;selp.b32 _r527,26,_r276,_p185;bra.uni _L21;_L18: bar.warp.sync _r1;setp.ne.b32 _p198,_r527,26;
-selp.b32 _r291,1,0,_p198;{ .reg .pred vote; setp.ne.u32 vote,_r291,0; vote.sync.ballot.b32 _r290,vote,_r1; }setp.eq.b32 _p199,_r290,0;@_p199 bra _L98;mov.b32 _r593,0;_L99: .pragma "nounroll";
-add.s32 _r593,_r593,1;setp.eq.b32 _p200,_r527,26;selp.b32 _r294,0,_r527,_p200;setp.eq.b32 _p201,_r593,_r294;selp.b32 _r293,1,0,_p201;
-{ .reg .pred vote; setp.ne.u32 vote,_r293,0; vote.sync.ballot.b32 _r292,vote,_r1; }setp.eq.b32 _p202,_r292,0;@_p202 bra _L99;setp.gt.u32 _p203,_r593,25;selp.b32 _r527,24,_r593,_p203;_L98:
-setp.eq.b32 _p204,_r527,26;@_p204 bra _L2;bra.uni _L1;_L2: bar.warp.sync _r1;mov.u32 _r295,%%lanemask_lt;and.b32 _r297,_r295,_r1;setp.ne.b32 _p205,_r297,0;mov.b32 _r520,0;@_p205 bra _L100;
-shr.u64 _d228,_d2,59;setp.ne.b64 _p206,_d228,5;setp.ne.b64 _p207,_d228,0;selp.b32 _r298,11,1,_p207;selp.b32 _r519,_r298,1,_p206;and.b64 _d229,_d2,-72057594037927936;
-setp.ne.b64 _p208,_d229,3314649325744685056;setp.eq.b64 _p209,_d1,0;or.pred _p210,_p208,_p209;@_p210 bra _L101;ld.relaxed.gpu.global.v2.u64 {_d230,_d231},[_d1];add.s64 _d234,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d239,_d238,7;setp.eq.b64 _p211,_d239,0;
-shr.u64 _d240,_d233,40;cvt.u32.u64 _r299,_d240;cvt.u32.u64 _r300,_d2;setp.eq.b32 _p212,_r299,_r300;shr.u64 _d241,_d233,39;cvt.u32.u64 _r301,_d241;shl.b32 _r302,_r300,1;setp.eq.b32 _p213,_r301,_r302;
-selp.b32 _r303,3,1,_p213;setp.ge.u64 _p214,_d231,_d50;sub.s64 _d242,_d231,_d50;setp.gt.u64 _p215,_d242,7;selp.b32 _r304,_r303,2,_p212;shr.u64 _d243,_d2,48;cvt.u32.u64 _r305,_d243;
-and.b32 _r306,_r305,255;setp.gt.u32 _p216,_r85,_r306;selp.b32 _r307,5,26,_p216;selp.b32 _r308,_r307,4,_p211;selp.b32 _r309,_r308,_r304,_p213;selp.b32 _r310,_r309,_r304,_p215;
-selp.b32 _r519,_r310,_r304,_p214;setp.ne.b32 _p217,_r519,26;@_p217 bra _L101;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d233; }and.b32 _r311,_r2,34;setp.ne.b32 _p218,_r311,2;mov.b32 _r519,25;
-@_p218 bra _L101;mul.wide.u32 _d247,_r85,640;add.s64 _d3,_d232,_d247;add.s64 _d244,_d3,260;ld.relaxed.gpu.global.u32 _r312,[_d244];ld.relaxed.gpu.global.u64 _d245,[_d3];
-{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d245; }add.s64 _d329,_d3,384;ld.acquire.gpu.global.u64 _d246,[_d329];setp.lt.u64 _p222,_d246,4294967296;cvt.u32.u64 _r314,_d246;sub.s32 _r315,_r314,_r3;
-setp.gt.s32 _p223,_r315,-1;mov.b32 _r519,26;and.pred _p224,_p222,_p223;@_p224 bra _L102;mov.b32 _r497,0;bra.uni _L103;_L104: and.b32 _r485,_r517,8;setp.eq.b32 _p322,_r485,0;mov.b32 _r497,_r517;
-@_p322 bra _L103;bra.uni _L105;_L103: .pragma "nounroll";ld.b64 _d250,[_d3+192];ld.b64 _d251,[_d250];ld.relaxed.gpu.global.u64 _d249,[_d3];cvt.u32.u64 _r316,_d249;shr.u32 _r317,_r316,3;
-setp.ne.b32 _p225,_r317,0;{ .reg .b32 tmp; mov.b64 {tmp,_r318},_d249; }sub.s32 _r319,_r318,_r317;and.b32 _r320,_r319,31;setp.eq.b32 _p226,_r320,0;selp.b32 _r321,-31,0,_p226;
-selp.b32 _r322,_r321,0,_p225;add.s32 _r323,_r317,_r3;sub.s32 _r324,_r318,_r323;add.s32 _r325,_r324,_r322;setp.gt.s32 _p227,_r325,-1;mov.b32 _r510,26;@_p227 bra _L106;ld.b64 _d6,[_d3+136];
-ld.v2.b64 {_d7,_d8},[_d3+144];ld.v4.b32 {_r4,_r5,_r6,_r326},[_d3+160];mov.b64 _d253,2;atom.release.gpu.global.or.b64 _d252,[_d3],_d253;and.b64 _d254,_d252,2;setp.ne.b64 _p228,_d254,0;@_p228 bra _L106;
-and.b64 _d255,_d252,1;setp.ne.b64 _p229,_d255,0;not.pred _p230,_p229;@_p230 bra _L107;mov.u64 _d338,%%globaltimer;ld.relaxed.gpu.global.u64 _d256,[_d3];and.b64 _d257,_d256,1;setp.ne.b64 _p231,_d257,0;
-not.pred _p232,_p231;@_p232 bra _L107;bra.uni _L108;_L107: mov.b64 _d269,3;atom.acquire.gpu.global.xor.b64 _d268,[_d3],_d269;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d268; }cvt.u32.u64 _r329,_d268;
-shr.u32 _r330,_r329,3;sub.s32 _r8,_r7,_r330;shr.u64 _d270,_d268,2;and.b64 _d271,_d270,1;setp.ne.b64 _p243,_d271,0;setp.eq.b32 _p244,_r330,0;or.pred _p245,_p243,_p244;mov.b32 _r503,_r8;
-@_p245 bra _L109;bra.uni _L110;_L109: setp.eq.b32 _p276,_r503,_r8;@_p276 bra _L111;and.b32 _r28,_r6,1;setp.eq.b32 _p277,_r28,0;@_p277 bra _L112;bra.uni _L113;_L112: fence.acq_rel.gpu;bra.uni _L114;
-_L115: setp.lt.s32 _p275,_r501,0;@_p275 bra _L110;bra.uni _L109;_L110: .pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r331,_r503,_r10;shr.u32 _r332,_r331,5;mul.wide.u32 _d288,_r332,8;
-add.s64 _d273,_d6,_d288;ld.relaxed.gpu.global.u64 _d272,[_d273];add.s32 _r333,_r503,32;and.b32 _r334,_r333,_r10;shr.u32 _r335,_r334,5;mul.wide.u32 _d289,_r335,8;add.s64 _d275,_d6,_d289;
-ld.relaxed.gpu.global.u64 _d274,[_d275];add.s32 _r336,_r503,64;and.b32 _r337,_r336,_r10;shr.u32 _r338,_r337,5;mul.wide.u32 _d290,_r338,8;add.s64 _d277,_d6,_d290;
-ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r339,_r503,96;and.b32 _r340,_r339,_r10;shr.u32 _r341,_r340,5;mul.wide.u32 _d291,_r341,8;add.s64 _d279,_d6,_d291;
-ld.relaxed.gpu.global.u64 _d278,[_d279];add.s32 _r342,_r503,128;and.b32 _r343,_r342,_r10;shr.u32 _r344,_r343,5;mul.wide.u32 _d292,_r344,8;add.s64 _d281,_d6,_d292;
-ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r345,_r503,160;and.b32 _r346,_r345,_r10;shr.u32 _r347,_r346,5;mul.wide.u32 _d293,_r347,8;add.s64 _d283,_d6,_d293;
-ld.relaxed.gpu.global.u64 _d282,[_d283];add.s32 _r348,_r503,192;and.b32 _r349,_r348,_r10;shr.u32 _r350,_r349,5;mul.wide.u32 _d294,_r350,8;add.s64 _d285,_d6,_d294;
-ld.relaxed.gpu.global.u64 _d284,[_d285];add.s32 _r351,_r503,224;and.b32 _r352,_r351,_r10;shr.u32 _r353,_r352,5;mul.wide.u32 _d295,_r353,8;add.s64 _d287,_d6,_d295;
-ld.relaxed.gpu.global.u64 _d286,[_d287];cvt.u32.u64 _r354,_d272;max.u32 _r18,_r4,32;and.b32 _r355,_r503,_r18;setp.ne.b32 _p246,_r355,0;selp.b32 _r356,-1,0,_p246;xor.b32 _r357,_r354,_r356;
-and.b32 _r358,_r503,31;shr.u32 _r359,_r357,_r358;not.b32 _r19,_r359;setp.eq.b32 _p247,_r19,0;mov.b32 _r499,32;@_p247 bra _L116;add.s32 _r360,_r19,-1;not.b32 _r361,_r19;and.b32 _r362,_r361,_r360;
-popc.b32 _r499,_r362;_L116: and.b32 _r17,_r503,-32;add.s32 _r503,_r499,_r503;sub.s32 _r363,_r503,_r17;add.s32 _r364,_r363,-32;setp.lt.s32 _p248,_r364,0;@_p248 bra _L117;cvt.u32.u64 _r365,_d274;
-and.b32 _r366,_r503,_r18;setp.ne.b32 _p249,_r366,0;selp.b32 _r367,-1,0,_p249;xor.b32 _r368,_r365,_r367;and.b32 _r369,_r503,31;shr.u32 _r370,_r368,_r369;not.b32 _r21,_r370;setp.eq.b32 _p250,_r21,0;
-mov.b32 _r502,32;@_p250 bra _L118;add.s32 _r371,_r21,-1;not.b32 _r372,_r21;and.b32 _r373,_r372,_r371;popc.b32 _r502,_r373;_L118: add.s32 _r503,_r502,_r503;_L117: sub.s32 _r374,_r503,_r17;
-add.s32 _r375,_r374,-64;setp.lt.s32 _p251,_r375,0;@_p251 bra _L119;cvt.u32.u64 _r11,_d276;and.b32 _r376,_r503,_r18;setp.ne.b32 _p252,_r376,0;selp.b32 _r377,-1,0,_p252;xor.b32 _r378,_r11,_r377;
-and.b32 _r379,_r503,31;shr.u32 _r380,_r378,_r379;not.b32 _r22,_r380;setp.eq.b32 _p253,_r22,0;mov.b32 _r504,32;@_p253 bra _L120;add.s32 _r381,_r22,-1;not.b32 _r382,_r22;and.b32 _r383,_r382,_r381;
-popc.b32 _r504,_r383;_L120: add.s32 _r503,_r504,_r503;_L119: sub.s32 _r384,_r503,_r17;add.s32 _r385,_r384,-96;setp.lt.s32 _p254,_r385,0;@_p254 bra _L121;cvt.u32.u64 _r12,_d278;
-and.b32 _r386,_r503,_r18;setp.ne.b32 _p255,_r386,0;selp.b32 _r387,-1,0,_p255;xor.b32 _r388,_r12,_r387;and.b32 _r389,_r503,31;shr.u32 _r390,_r388,_r389;not.b32 _r23,_r390;setp.eq.b32 _p256,_r23,0;
-mov.b32 _r505,32;@_p256 bra _L122;add.s32 _r391,_r23,-1;not.b32 _r392,_r23;and.b32 _r393,_r392,_r391;popc.b32 _r505,_r393;_L122: add.s32 _r503,_r505,_r503;_L121: sub.s32 _r394,_r503,_r17;
-add.s32 _r395,_r394,-128;setp.lt.s32 _p257,_r395,0;@_p257 bra _L123;cvt.u32.u64 _r13,_d280;and.b32 _r396,_r503,_r18;setp.ne.b32 _p258,_r396,0;selp.b32 _r397,-1,0,_p258;xor.b32 _r398,_r13,_r397;
-and.b32 _r399,_r503,31;shr.u32 _r400,_r398,_r399;not.b32 _r24,_r400;setp.eq.b32 _p259,_r24,0;mov.b32 _r506,32;@_p259 bra _L124;add.s32 _r401,_r24,-1;not.b32 _r402,_r24;and.b32 _r403,_r402,_r401;
-popc.b32 _r506,_r403;_L124: add.s32 _r503,_r506,_r503;_L123: sub.s32 _r404,_r503,_r17;add.s32 _r405,_r404,-160;setp.lt.s32 _p260,_r405,0;@_p260 bra _L125;cvt.u32.u64 _r14,_d282;
-and.b32 _r406,_r503,_r18;setp.ne.b32 _p261,_r406,0;selp.b32 _r407,-1,0,_p261;xor.b32 _r408,_r14,_r407;and.b32 _r409,_r503,31;shr.u32 _r410,_r408,_r409;not.b32 _r25,_r410;setp.eq.b32 _p262,_r25,0;
-mov.b32 _r507,32;@_p262 bra _L126;add.s32 _r411,_r25,-1;not.b32 _r412,_r25;and.b32 _r413,_r412,_r411;popc.b32 _r507,_r413;_L126: add.s32 _r503,_r507,_r503;_L125: sub.s32 _r414,_r503,_r17;
-add.s32 _r415,_r414,-192;setp.lt.s32 _p263,_r415,0;@_p263 bra _L127;cvt.u32.u64 _r15,_d284;and.b32 _r416,_r503,_r18;setp.ne.b32 _p264,_r416,0;selp.b32 _r417,-1,0,_p264;xor.b32 _r418,_r15,_r417;
-and.b32 _r419,_r503,31;shr.u32 _r420,_r418,_r419;not.b32 _r26,_r420;setp.eq.b32 _p265,_r26,0;mov.b32 _r508,32;@_p265 bra _L128;add.s32 _r421,_r26,-1;not.b32 _r422,_r26;and.b32 _r423,_r422,_r421;
-popc.b32 _r508,_r423;_L128: add.s32 _r503,_r508,_r503;_L127: sub.s32 _r424,_r503,_r17;add.s32 _r425,_r424,-224;setp.lt.s32 _p266,_r425,0;@_p266 bra _L129;cvt.u32.u64 _r16,_d286;
-and.b32 _r426,_r503,_r18;setp.ne.b32 _p267,_r426,0;selp.b32 _r427,-1,0,_p267;xor.b32 _r428,_r16,_r427;and.b32 _r429,_r503,31;shr.u32 _r430,_r428,_r429;not.b32 _r27,_r430;setp.eq.b32 _p268,_r27,0;
-mov.b32 _r509,32;@_p268 bra _L130;add.s32 _r431,_r27,-1;not.b32 _r432,_r27;and.b32 _r433,_r432,_r431;popc.b32 _r509,_r433;_L130: add.s32 _r503,_r509,_r503;_L129: add.s32 _r434,_r17,256;
-setp.ne.b32 _p269,_r503,_r434;sub.s32 _r501,_r503,_r7;setp.lt.s32 _p270,_r501,0;and.pred _p271,_p269,_p270;@_p271 bra _L131;bra.uni _L115;_L131: and.b32 _r435,_r503,31;or.b32 _r436,_r435,32;
-mov.b64 _d299,1;shl.b64 _d298,_d299,_r436;and.b32 _r437,_r503,_r10;shr.u32 _r438,_r437,5;mul.wide.u32 _d300,_r438,8;add.s64 _d297,_d6,_d300;atom.relaxed.gpu.global.or.b64 _d296,[_d297],_d298;
-and.b32 _r439,_r503,_r18;setp.ne.b32 _p272,_r439,0;cvt.u32.u64 _r440,_d296;selp.b32 _r441,-1,0,_p272;xor.b32 _r442,_r440,_r441;shr.u32 _r443,_r442,_r435;not.b32 _r20,_r443;setp.eq.b32 _p273,_r20,0;
-mov.b32 _r500,32;@_p273 bra _L132;add.s32 _r444,_r20,-1;not.b32 _r445,_r20;and.b32 _r446,_r445,_r444;popc.b32 _r500,_r446;_L132: setp.eq.b32 _p274,_r500,0;@_p274 bra _L109;add.s32 _r503,_r500,_r503;
-sub.s32 _r501,_r503,_r7;bra.uni _L115;_L108: mov.b32 _r498,0;bra.uni _L133;_L134: ld.relaxed.gpu.global.u64 _d263,[_d3];and.b64 _d264,_d263,1;setp.ne.b64 _p236,_d264,0;not.pred _p237,_p236;
-@_p237 bra _L107;_L133: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d338;ld.b64 _d258,[_d3+192];ld.b64 _d259,[_d258];shr.u64 _d260,_d259,3;setp.le.u64 _p233,_d10,_d260;
-@_p233 bra _L135;add.s32 _r498,_r498,1;setp.eq.b32 _p234,_r498,8;mov.b64 _d338,_d9;@_p234 bra _L136;_L135: setp.gt.u64 _p235,_d10,32000;@_p235 bra _L137;bra.uni _L134;_L137: shr.u64 _d261,_d10,7;
-min.u64 _d262,_d261,4000;cvt.u32.u64 _r327,_d262;nanosleep.u32 _r327;bra.uni _L134;_L113: fence.acq_rel.sys;_L114: and.b32 _r448,_r503,65535;prmt.b32 _r447,_r448,0,0x123U;
-st.relaxed.sys.global.u32 [_d7],_r447;setp.eq.b64 _p278,_d8,0;@_p278 bra _L111;@_p277 bra _L138;bra.uni _L139;_L138: fence.acq_rel.gpu;bra.uni _L140;_L139: fence.acq_rel.sys;_L140:
-shr.u32 _r449,_r447,8;prmt.b32 _r450,_r5,0,0x123U;shr.u32 _r451,_r450,8;cvt.u64.u32 _d302,_r451;shl.b64 _d303,_d302,32;cvt.u64.u32 _d304,_r449;or.b64 _d301,_d303,_d304;
-st.mmio.relaxed.sys.global.u64 [_d8],_d301;_L111: sub.s32 _r453,_r503,_r8;mul.wide.u32 _d307,_r453,8;not.b64 _d308,_d307;mov.u32 _r452,%%lanemask_lt; shr.u32 _r452,_r452,31;cvt.u64.u32 _d309,_r452;
-or.b64 _d306,_d309,_d308;atom.release.gpu.global.add.u64 _d305,[_d3],_d306;_L106: shr.u64 _d5,_d251,3;ld.b64 _d13,[_d3+192];mov.pred _p335,0;mov.u64 _d310,%%globaltimer;_L141: .pragma "nounroll";
-setp.ne.b32 _p279,_r510,26;mov.b32 _r513,_r510;@_p279 bra _L142;ld.acquire.gpu.global.u64 _d342,[_d329];setp.gt.u64 _p280,_d342,4294967295;cvt.u32.u64 _r454,_d342;sub.s32 _r511,_r454,_r3;
-setp.gt.s32 _p281,_r511,-1;or.pred _p282,_p280,_p281;@_p282 bra _L143;ld.b32 _r455,[_d3+168];and.b32 _r29,_r455,1;setp.eq.b32 _p283,_r29,0;add.s64 _d318,_d3,520;@_p283 bra _L144;bra.uni _L145;_L144:
-ld.b64 _d14,[_d3+176];add.s64 _d311,_d14,60;ld.acquire.sys.global.u32 _r459,[_d311];prmt.b32 _r30,_r459,0,0x123U;and.b32 _r460,_r30,240;setp.ne.b32 _p286,_r460,208;@_p286 bra _L146;
-add.s64 _d316,_d14,52;ld.relaxed.sys.global.u32 _r462,[_d316];ld.b64 _d15,[_d3+248];setp.eq.b64 _p288,_d15,0;@_p288 bra _L147;ld.acquire.sys.global.u32 _r464,[_d15];setp.ne.b32 _p289,_r464,0;
-mov.b64 _d340,34359738368;@_p289 bra _L148;_L147: shr.u32 _r463,_r462,24;cvt.u16.u32 _s1,_r463;add.s16 _s5,_s1,-18;setp.lt.u16 _p290,_s5,2;@_p290 bra _L149;mov.b64 _d340,34359738368;
-setp.eq.b16 _p291,_s1,240;@_p291 bra _L148;setp.ne.b16 _p292,_s1,21;@_p292 bra _L150;bra.uni _L148;_L150: mov.b64 _d340,30064771072;bra.uni _L148;_L145: ld.relaxed.gpu.global.u32 _r456,[_d318];
-setp.eq.b32 _p284,_r456,0;@_p284 bra _L151;bra.uni _L152;_L151: mov.b32 _r458,1;atom.relaxed.gpu.global.or.b32 _r457,[_d318],_r458;setp.eq.b32 _p285,_r457,0;@_p285 bra _L144;bra.uni _L152;_L146:
-add.s32 _r461,_r30,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r461; }cvt.u16.u64 _s3,_d342;setp.eq.b16 _p287,_s2,_s3;@_p287 bra _L153;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d312,_s4;
-add.s64 _d313,_d342,_d312;and.b64 _d315,_d313,4294967295;atom.release.gpu.global.cas.b64 _d314,[_d329],_d342,_d315;bra.uni _L153;_L149: mov.b64 _d340,38654705664;_L148:
-ld.relaxed.gpu.global.u64 _d341,[_d329];_L154: .pragma "nounroll";setp.gt.u64 _p293,_d341,4294967295;@_p293 bra _L153;or.b64 _d317,_d341,_d340;atom.release.gpu.global.cas.b64 _d16,[_d329],_d341,_d317;
-setp.eq.b64 _p294,_d16,_d341;mov.b64 _d341,_d16;@_p294 bra _L153;bra.uni _L154;_L153: @_p283 bra _L152;mov.b32 _r465,0;st.relaxed.gpu.global.u32 [_d318],_r465;_L152:
-ld.acquire.gpu.global.u64 _d342,[_d329];cvt.u32.u64 _r466,_d342;sub.s32 _r511,_r466,_r3;_L143: setp.lt.u64 _p295,_d342,4294967296;setp.lt.s32 _p296,_r511,0;mov.b32 _r513,26;and.pred _p297,_p295,_p296;
-@_p297 bra _L142;{ .reg .b32 tmp; mov.b64 {tmp,_r467},_d342; }setp.gt.u64 _p298,_d342,111669149695;selp.b32 _r31,24,_r467,_p298;mov.b32 _r512,7;setp.eq.b32 _p299,_r31,10;@_p299 bra _L155;
-setp.eq.b32 _p300,_r31,6;@_p300 bra _L155;setp.ne.b32 _p301,_r31,0;@_p301 bra _L156;mov.b32 _r512,26;bra.uni _L155;_L156: mov.b32 _r512,_r31;_L155: setp.eq.b32 _p302,_r512,26;
-selp.b32 _r513,0,_r512,_p302;_L142: setp.ne.b32 _p303,_r513,26;or.pred _p304,_p335,_p303;selp.b32 _r514,_r513,6,_p303;@_p304 bra _L157;mov.u64 _d319,%%globaltimer;sub.s64 _d17,_d319,_d310;
-min.u64 _d320,_d5,3000;setp.gt.u64 _p305,_d320,_d17;@_p305 bra _L158;shr.u64 _d321,_d319,17;cvt.u32.u64 _r468,_d321;or.b32 _r472,_r468,1;add.s64 _d322,_d13,32;ld.relaxed.gpu.global.u32 _r471,[_d322];
-sub.s32 _r469,_r471,_r472;setp.lt.u32 _p306,_r469,3;@_p306 bra _L158;setp.ne.b32 _p307,_r471,0;@_p307 bra _L159;bra.uni _L160;_L159: atom.relaxed.gpu.global.cas.b32 _r470,[_d322],_r471,_r472;
-setp.eq.b32 _p308,_r470,_r471;@_p308 bra _L160;bra.uni _L158;_L160: ld.b64 _d18,[_d13+24];setp.eq.b64 _p309,_d18,0;mov.pred _p336,0;@_p309 bra _L161;ld.relaxed.sys.global.u32 _r473,[_d18];
-setp.ne.b32 _p336,_r473,0;_L161: setp.eq.b32 _p310,_r471,0;xor.pred _p311,_p310,_p336;not.pred _p312,_p311;@_p312 bra _L162;selp.b32 _r474,0,_r472,_p336;st.relaxed.gpu.global.u32 [_d322],_r474;_L162:
-mov.b32 _r514,10;@_p336 bra _L157;_L158: setp.ge.u64 _p335,_d17,_d5;setp.lt.u64 _p313,_d17,32001;@_p313 bra _L141;shr.u64 _d323,_d17,7;min.u64 _d324,_d323,4000;cvt.u32.u64 _r475,_d324;
-nanosleep.u32 _r475;bra.uni _L141;_L157: setp.eq.b32 _p315,_r514,6;@_p315 bra _L163;bra.uni _L164;_L163: ld.b64 _d325,[_d3+184];setp.eq.b64 _p317,_d325,0;mov.b32 _r516,0;mov.b32 _r515,_r516;
-@_p317 bra _L165;ld.relaxed.sys.global.u32 _r515,[_d325];_L165: ld.b64 _d326,[_d3+192];ld.b64 _d327,[_d326+8];setp.eq.b64 _p318,_d327,0;@_p318 bra _L166;ld.relaxed.sys.global.u32 _r476,[_d327];
-shl.b32 _r477,_r476,4;and.b32 _r516,_r477,65520;_L166: ld.acquire.gpu.global.u64 _d328,[_d329];cvt.u32.u64 _r478,_d328;add.s32 _r479,_r515,_r478;shl.b32 _r480,_r479,16;or.b32 _r517,_r480,_r516;
-xor.b32 _r481,_r517,_r497;setp.gt.u32 _p319,_r481,65535;@_p319 bra _L104;setp.gt.u32 _p320,_r481,15;or.pred _p321,_p318,_p320;and.b32 _r482,_r497,15;selp.b32 _r483,1,0,_p321;add.s32 _r484,_r482,_r483;
-or.b32 _r517,_r484,_r517;bra.uni _L104;_L136: ld.relaxed.gpu.global.u64 _d339,[_d329];_L167: .pragma "nounroll";shr.u64 _d11,_d339,32;setp.ne.b64 _p238,_d11,0;@_p238 bra _L168;
-or.b64 _d265,_d339,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d329],_d339,_d265;setp.eq.b64 _p242,_d12,_d339;mov.b32 _r510,6;mov.b64 _d339,_d12;@_p242 bra _L169;bra.uni _L167;_L168:
-cvt.u32.u64 _r328,_d11;setp.gt.u64 _p239,_d339,111669149695;selp.b32 _r9,24,_r328,_p239;mov.b32 _r510,7;setp.eq.b32 _p240,_r9,6;@_p240 bra _L169;setp.eq.b32 _p241,_r9,10;@_p241 bra _L169;
-mov.b32 _r510,_r9;_L169: mov.b64 _d267,4;atom.relaxed.gpu.global.or.b64 _d266,[_d3],_d267;bra.uni _L106;_L164: setp.eq.b32 _p316,_r514,0;@_p316 bra _L170;bra.uni _L105;_L170: mov.b32 _r518,0;
-bra.uni _L171;_L105: setp.gt.u32 _p314,_r514,25;selp.b32 _r518,24,_r514,_p314;ld.relaxed.gpu.global.u64 _d343,[_d329];_L172: .pragma "nounroll";shr.u64 _d19,_d343,32;setp.ne.b64 _p323,_d19,0;
-@_p323 bra _L173;cvt.u64.u32 _d331,_r518;shl.b64 _d332,_d331,32;or.b64 _d330,_d343,_d332;atom.release.gpu.global.cas.b64 _d20,[_d329],_d343,_d330;setp.eq.b64 _p327,_d20,_d343;mov.b64 _d343,_d20;
-@_p327 bra _L174;bra.uni _L172;_L173: cvt.u32.u64 _r486,_d19;setp.gt.u64 _p324,_d343,111669149695;selp.b32 _r32,24,_r486,_p324;mov.b32 _r518,7;setp.eq.b32 _p325,_r32,6;@_p325 bra _L174;
-setp.eq.b32 _p326,_r32,10;@_p326 bra _L174;mov.b32 _r518,_r32;_L174: mov.b64 _d334,4;atom.relaxed.gpu.global.or.b64 _d333,[_d3],_d334;_L171: setp.eq.b32 _p328,_r518,0;selp.b32 _r519,26,_r518,_p328;
-_L102: setp.ne.b32 _p329,_r519,26;@_p329 bra _L101;and.b32 _r313,_r2,4;and.b32 _r296,_r84,1;setp.eq.b64 _p219,_d235,0;add.s64 _d248,_d235,_d50;setp.eq.b32 _p220,_r313,0;setp.ne.b32 _p221,_r312,0;
-setp.ne.b32 _p1,_r296,0;or.pred _p2,_p220,_p221;@_p2 bra _L175;bra.uni _L176;_L175: fence.acq_rel.sys;bra.uni _L177;_L176: fence.acq_rel.gpu;_L177: mov.b64 _d51,%7;selp.b64 _d4,0,_d248,_p219;
-@_p1 bra _L178;bra.uni _L179;_L178: atom.relaxed.sys.global.add.u64 _d335,[_d4],_d51;bra.uni _L180;_L179: st.relaxed.sys.global.u64 [_d4],_d51;_L180: add.s64 _d336,_d3,512;mov.b64 _d337,0;
-st.relaxed.gpu.global.u64 [_d336],_d337;mov.b32 _r519,26;_L101: setp.eq.b32 _p330,_r519,26;selp.b32 _r520,0,_r519,_p330;_L100: bar.warp.sync _r1;setp.eq.b32 _p331,_r1,0;mov.b32 _r521,32;
-@_p331 bra _L181;add.s32 _r487,_r1,-1;not.b32 _r488,_r1;and.b32 _r489,_r488,_r487;popc.b32 _r521,_r489;_L181: shfl.sync.idx.b32 _r490,_r520,_r521,31,_r1;setp.gt.u32 _p332,_r490,25;
-selp.b32 _r491,24,_r490,_p332;setp.eq.b32 _p333,_r491,0;selp.b32 _r527,26,_r491,_p333;_L1: setp.eq.b32 _p334,_r527,26;selp.b32 _r594,0,_r527,_p334;_L0: mov.b32 _v0,_r594;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<345>;.reg .b16 _s<6>;.reg .b32 _r<615>;.reg .b64 _d<381>;mov.b32 _r85,%6;setp.gt.u32 _p8,_r85,1;mov.b32 _r614,1;@_p8 bra _L0;mov.b32 _r87,%9;mov.b32 _r547,1;
+mov.b32 _r88,-1;{ .reg .pred vote; setp.ne.u32 vote,_r547,0; vote.sync.ballot.b32 _r1,vote,_r88; }bar.warp.sync _r1;setp.gt.u32 _p9,_r87,1;@_p9 bra _L1;mov.b32 _r86,%8;mov.b64 _d51,%5;mov.b32 _r84,%2;
+mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p10,_r84,0;@_p10 bra _L2;mov.b64 _d50,%1;setp.ne.b64 _p11,_d50,0;and.b64 _d53,_d50,7;setp.eq.b64 _p12,_d53,0;and.pred _p13,_p11,_p12;@_p13 bra _L3;
+bra.uni _L1;_L3: ld.b64 _d58,[_d50];ld.b64 _d22,[_d50+8];shr.u64 _d54,_d22,59;setp.ne.b64 _p14,_d54,5;setp.ne.b64 _p15,_d54,0;selp.b32 _r89,11,1,_p15;selp.b32 _r547,_r89,1,_p14;
+and.b64 _d55,_d22,-72057594037927936;setp.ne.b64 _p16,_d55,3314649325744685056;setp.eq.b64 _p17,_d58,0;mov.b32 _r546,0;or.pred _p18,_p16,_p17;@_p18 bra _L4;
+ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];add.s64 _d61,_d58,16;ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];add.s64 _d64,_d58,32;ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];
+shr.u64 _d65,_d60,40;cvt.u32.u64 _r90,_d65;cvt.u32.u64 _r91,_d22;setp.eq.b32 _p19,_r90,_r91;shr.u64 _d66,_d22,48;cvt.u32.u64 _r92,_d66;and.b32 _r93,_r92,255;setp.gt.u32 _p20,_r86,_r93;
+selp.b32 _r94,5,26,_p20;selp.b32 _r547,_r94,2,_p19;setp.ne.b32 _p21,_r547,26;@_p21 bra _L4;shr.u64 _d67,_d2,59;setp.ne.b64 _p22,_d67,5;setp.ne.b64 _p23,_d67,0;selp.b32 _r95,11,1,_p23;
+selp.b32 _r547,_r95,1,_p22;and.b64 _d68,_d2,-72057594037927936;setp.ne.b64 _p24,_d68,3314649325744685056;setp.eq.b64 _p25,_d1,0;or.pred _p26,_p24,_p25;@_p26 bra _L5;
+ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d1];add.s64 _d73,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];
+{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d72; }add.s64 _d77,_d69,_d51;and.b64 _d23,_d77,7;shr.u64 _d78,_d72,40;cvt.u32.u64 _r96,_d78;cvt.u32.u64 _r97,_d2;setp.eq.b32 _p27,_r96,_r97;shr.u64 _d79,_d72,39;
+cvt.u32.u64 _r98,_d79;shl.b32 _r99,_r97,1;setp.eq.b32 _p28,_r98,_r99;selp.b32 _r100,3,1,_p28;setp.ge.u64 _p29,_d70,_d51;sub.s64 _d80,_d70,_d51;setp.gt.u64 _p30,_d80,7;and.pred _p31,_p29,_p30;
+and.pred _p3,_p31,_p28;selp.b32 _r35,_r100,2,_p27;setp.eq.b64 _p32,_d71,_d59;mov.b32 _r542,26;@_p32 bra _L6;and.b32 _r101,_r34,32;setp.eq.b32 _p33,_r101,0;mov.b32 _r542,1;@_p33 bra _L6;
+add.s64 _d82,_d71,264;ld.relaxed.gpu.global.u64 _d81,[_d82];and.b64 _d83,_d81,-2;setp.eq.b64 _p34,_d83,_d59;selp.b32 _r542,26,1,_p34;_L6: setp.eq.b64 _p35,_d23,0;selp.b32 _r102,_r542,4,_p35;
+selp.b32 _r103,_r102,_r35,_p3;and.b32 _r104,_r34,34;setp.eq.b32 _p36,_r104,2;selp.b32 _r105,26,25,_p36;setp.eq.b32 _p37,_r103,26;selp.b32 _r547,_r105,_r103,_p37;_L5: setp.ne.b32 _p38,_r547,26;
+@_p38 bra _L4;mov.u32 _r106,%%lanemask_lt;and.b32 _r107,_r106,_r1;popc.b32 _r543,_r107;setp.ge.u32 _p39,_r543,_r84;mov.b32 _r547,26;@_p39 bra _L4;mov.pred _p341,0;_L7: .pragma "nounroll";
+mul.wide.u32 _d84,_r543,56;add.s64 _d85,_d50,_d84;ld.b64 _d93,[_d85];ld.b64 _d24,[_d85+8];ld.b64 _d102,[_d85+24];ld.b64 _d86,[_d85+32];ld.b64 _d27,[_d85+48];shr.u64 _d87,_d24,59;
+setp.ne.b64 _p40,_d87,5;setp.ne.b64 _p41,_d87,0;selp.b32 _r108,11,1,_p41;selp.b32 _r109,_r108,1,_p40;and.b64 _d88,_d24,-72057594037927936;setp.eq.b64 _p42,_d88,3314649325744685056;
+setp.ne.b64 _p43,_d93,0;and.pred _p44,_p42,_p43;shr.u64 _d89,_d86,59;setp.ne.b64 _p45,_d89,5;setp.ne.b64 _p46,_d89,0;selp.b32 _r110,11,1,_p46;selp.b32 _r111,_r110,1,_p45;
+and.b64 _d90,_d86,-72057594037927936;setp.eq.b64 _p47,_d90,3242591731706757120;setp.ne.b64 _p48,_d102,0;and.pred _p49,_p47,_p48;selp.b32 _r112,26,_r111,_p49;selp.b32 _r547,_r112,_r109,_p44;
+and.pred _p50,_p44,_p49;not.pred _p51,_p50;@_p51 bra _L8;ld.b64 _d25,[_d85+16];ld.b64 _d26,[_d85+40];ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d93];add.s64 _d96,_d93,16;
+ld.relaxed.gpu.global.v2.u64 {_d94,_d95},[_d96];add.s64 _d99,_d93,32;ld.relaxed.gpu.global.v2.u64 {_d97,_d98},[_d99];{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d95; }
+ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d102,16;ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];and.b32 _r127,_r36,16;setp.eq.b32 _p60,_r127,0;mov.b32 _r545,26;
+mov.b32 _r544,_r545;@_p60 bra _L9;add.s64 _d113,_d98,_d25;add.s64 _d114,_d100,_d26;sub.s64 _d115,_d113,_d114;setp.eq.b64 _p61,_d113,_d114;abs.s64 _d116,_d115;setp.ge.u64 _p62,_d116,_d27;
+selp.b32 _r128,26,1,_p62;selp.b32 _r544,26,_r128,_p61;_L9: xor.b64 _d106,_d86,_d24;and.b64 _d107,_d106,281470681743360;setp.eq.b64 _p52,_d107,0;shr.u64 _d108,_d95,40;cvt.u32.u64 _r113,_d108;
+cvt.u32.u64 _r114,_d24;setp.eq.b32 _p53,_r113,_r114;shr.u64 _d109,_d95,39;cvt.u32.u64 _r115,_d109;shl.b32 _r116,_r114,1;setp.eq.b32 _p54,_r115,_r116;selp.b32 _r117,3,1,_p54;setp.ge.u64 _p55,_d92,_d25;
+sub.s64 _d110,_d92,_d25;setp.le.u64 _p56,_d27,_d110;selp.b32 _r118,_r117,2,_p53;shr.u64 _d111,_d104,40;cvt.u32.u64 _r119,_d111;cvt.u32.u64 _r120,_d86;setp.eq.b32 _p57,_r119,_r120;
+setp.ge.u64 _p58,_d101,_d26;sub.s64 _d112,_d101,_d26;setp.le.u64 _p59,_d27,_d112;selp.b32 _r121,26,3,_p59;selp.b32 _r122,_r121,3,_p58;selp.b32 _r123,_r122,2,_p57;selp.b32 _r124,_r123,_r118,_p54;
+selp.b32 _r125,_r124,_r118,_p56;selp.b32 _r126,_r125,_r118,_p55;selp.b32 _r37,_r126,1,_p52;setp.eq.b32 _p63,_r37,26;selp.b32 _r38,_r544,_r37,_p63;setp.eq.b64 _p64,_d94,_d59;@_p64 bra _L10;
+and.b32 _r129,_r36,32;setp.eq.b32 _p65,_r129,0;mov.b32 _r545,1;@_p65 bra _L10;add.s64 _d118,_d94,264;ld.relaxed.gpu.global.u64 _d117,[_d118];and.b64 _d119,_d117,-2;setp.eq.b64 _p66,_d119,_d59;
+selp.b32 _r545,26,1,_p66;_L10: setp.eq.b32 _p67,_r38,26;selp.b32 _r130,_r545,_r38,_p67;setp.eq.b64 _p68,_d97,0;selp.b32 _r131,25,26,_p68;setp.eq.b32 _p69,_r130,26;selp.b32 _r547,_r131,_r130,_p69;_L8:
+setp.ne.b32 _p70,_r547,26;@_p70 bra _L11;setp.gt.u64 _p71,_d27,64;or.pred _p341,_p341,_p71;popc.b32 _r132,_r1;not.b32 _r133,_r132;min.u32 _r134,_r543,_r133;add.s32 _r543,_r134,_r132;
+setp.lt.u32 _p72,_r543,_r84;mov.b32 _r547,26;@_p72 bra _L7;_L11: selp.b32 _r546,1,0,_p341;_L4: bar.warp.sync _r1;setp.ne.b32 _p73,_r547,26;selp.b32 _r136,1,0,_p73;
+{ .reg .pred vote; setp.ne.u32 vote,_r136,0; vote.sync.ballot.b32 _r135,vote,_r1; }setp.eq.b32 _p74,_r135,0;@_p74 bra _L12;mov.b32 _r548,0;_L13: .pragma "nounroll";add.s32 _r548,_r548,1;
+setp.eq.b32 _p75,_r547,26;selp.b32 _r139,0,_r547,_p75;setp.eq.b32 _p76,_r548,_r139;selp.b32 _r138,1,0,_p76;{ .reg .pred vote; setp.ne.u32 vote,_r138,0; vote.sync.ballot.b32 _r137,vote,_r1; }
+setp.eq.b32 _p77,_r137,0;@_p77 bra _L13;setp.gt.u32 _p78,_r548,25;selp.b32 _r547,24,_r548,_p78;_L12: setp.ne.b32 _p79,_r547,26;@_p79 bra _L1;
+{ .reg .pred vote; setp.ne.u32 vote,_r546,0; vote.sync.ballot.b32 _r140,vote,_r1; }setp.eq.b32 _p80,_r140,0;@_p80 bra _L14;mov.b32 _r141,1;mov.b32 _r142,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r141,0; vote.sync.ballot.b32 _r549,vote,_r142; }bra.uni _L15;_L14: mov.u32 _r143,%%lanemask_lt;add.s32 _r549,_r143,1;_L15: popc.b32 _r552,_r1;
+mov.u32 _r144,%%lanemask_lt;and.b32 _r145,_r144,_r1;popc.b32 _r146,_r145;and.b32 _r39,_r144,_r549;popc.b32 _r40,_r39;sub.s32 _r553,_r146,_r40;popc.b32 _r511,_r549;@_p80 bra _L16;
+add.s32 _r147,_r553,31;shr.u32 _r553,_r147,5;add.s32 _r148,_r552,31;shr.u32 _r552,_r148,5;add.s32 _r149,_r147,_r511;shr.u32 _r150,_r149,5;setp.eq.b32 _p81,_r553,_r150;selp.b32 _r551,0,_r84,_p81;
+mov.b32 _r550,0;bra.uni _L17;_L16: add.s32 _r151,_r84,-1;clz.b32 _r152,_r151;sub.s32 _r153,32,_r152;or.b32 _r154,_r552,1;clz.b32 _r155,_r154;xor.b32 _r156,_r155,31;max.u32 _r157,_r156,_r153;
+sub.s32 _r550,_r157,_r153;setp.eq.b32 _p82,_r549,0;shl.b32 _r158,_r84,_r550;selp.b32 _r551,0,_r158,_p82;_L17: setp.ge.u32 _p83,_r553,_r551;mov.b32 _r159,26;mov.b32 _r547,_r159;@_p83 bra _L18;
+shl.b32 _r41,_r40,2;shl.b32 _r42,_r40,3;mul.wide.u32 _d28,_r40,16;bra.uni _L19;_L20: shr.u64 _d132,_d31,59;setp.ne.b64 _p91,_d132,0;setp.ne.b64 _p92,_d132,5;shr.u64 _d133,_d30,59;
+setp.ne.b64 _p93,_d133,0;setp.ne.b64 _p94,_d133,5;selp.b32 _r165,11,1,_p93;selp.b32 _r166,_r165,1,_p94;selp.b32 _r167,11,1,_p91;selp.b32 _r168,_r167,1,_p92;selp.b32 _r169,0,_r168,_p5;
+selp.b32 _r547,_r169,_r166,_p4;_L21: setp.eq.b32 _p196,_r547,26;@_p196 bra _L22;bra.uni _L18;_L22: not.b32 _r289,_r552;min.u32 _r290,_r553,_r289;add.s32 _r553,_r290,_r552;
+setp.lt.u32 _p197,_r553,_r551;mov.b32 _r547,_r159;@_p197 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";shr.u32 _r160,_r553,_r550;mul.wide.u32 _d120,_r160,56;add.s64 _d29,_d50,_d120;
+ld.b64 _d121,[_d29+48];shr.u64 _d122,_d121,_r550;or.b64 _d123,_d122,4095;add.s64 _d124,_d123,1;mov.b32 _r161,-1;shl.b32 _r162,_r161,_r550;not.b32 _r163,_r162;and.b32 _r164,_r553,_r163;
+cvt.u64.u32 _d125,_r164;mad.lo.s64 _d126,_d125,_d123,_d125;min.u64 _d32,_d121,_d126;sub.s64 _d127,_d121,_d32;min.u64 _d33,_d127,_d124;setp.ne.b64 _p84,_d33,0;@_p84 bra _L23;bra.uni _L22;_L23:
+ld.b64 _d136,[_d29];ld.b64 _d30,[_d29+8];ld.b64 _d145,[_d29+24];ld.b64 _d31,[_d29+32];ld.b64 _d128,[_d29+40];ld.b64 _d129,[_d29+16];@_p80 bra _L24;bar.warp.sync _r549;_L24:
+and.b64 _d130,_d30,-72057594037927936;setp.eq.b64 _p85,_d130,3314649325744685056;setp.ne.b64 _p86,_d136,0;and.pred _p4,_p85,_p86;and.b64 _d131,_d31,-72057594037927936;
+setp.eq.b64 _p87,_d131,3242591731706757120;setp.ne.b64 _p88,_d145,0;and.pred _p5,_p87,_p88;and.pred _p89,_p4,_p5;not.pred _p90,_p89;@_p90 bra _L20;add.s64 _d34,_d129,_d32;add.s64 _d35,_d128,_d32;
+ld.relaxed.gpu.global.v2.u64 {_d134,_d135},[_d136];add.s64 _d139,_d136,16;ld.relaxed.gpu.global.v2.u64 {_d137,_d138},[_d139];add.s64 _d142,_d136,32;ld.relaxed.gpu.global.v2.u64 {_d140,_d141},[_d142];
+ld.relaxed.gpu.global.v2.u64 {_d143,_d144},[_d145];add.s64 _d148,_d145,16;ld.relaxed.gpu.global.v2.u64 {_d146,_d147},[_d148];setp.eq.b64 _p95,_d140,0;xor.b64 _d150,_d31,_d30;
+and.b64 _d38,_d150,281470681743360;setp.ne.b64 _p96,_d38,0;cvt.u32.u64 _r171,_d30;shr.u64 _d152,_d138,39;cvt.u32.u64 _r172,_d152;shl.b32 _r173,_r171,1;setp.eq.b32 _p98,_r172,_r173;
+setp.ge.u64 _p99,_d135,_d34;sub.s64 _d153,_d135,_d34;setp.le.u64 _p100,_d33,_d153;and.pred _p101,_p99,_p100;and.pred _p6,_p101,_p98;shr.u64 _d154,_d147,40;cvt.u32.u64 _r175,_d154;
+cvt.u32.u64 _r176,_d31;setp.eq.b32 _p102,_r175,_r176;setp.ge.u64 _p103,_d144,_d35;sub.s64 _d155,_d144,_d35;setp.le.u64 _p104,_d33,_d155;and.pred _p105,_p103,_p104;and.pred _p106,_p105,_p102;
+and.pred _p107,_p6,_p106;not.pred _p108,_p107;shr.u64 _d156,_d30,48;cvt.u32.u64 _r178,_d156;and.b32 _r46,_r178,255;setp.gt.u32 _p109,_r86,_r46;or.pred _p110,_p96,_p108;or.pred _p111,_p109,_p110;
+or.pred _p342,_p95,_p111;@_p80 bra _L25;selp.b32 _r180,1,0,_p342;{ .reg .pred vote; setp.ne.u32 vote,_r180,0; vote.sync.ballot.b32 _r179,vote,_r549; }setp.ne.b32 _p342,_r179,0;_L25: @_p342 bra _L26;
+bra.uni _L27;_L26: shr.u64 _d151,_d138,40;cvt.u32.u64 _r170,_d151;setp.eq.b32 _p97,_r170,_r171;selp.b32 _r174,3,1,_p98;selp.b32 _r44,_r174,2,_p97;selp.b32 _r177,26,3,_p105;selp.b32 _r45,_r177,2,_p102;
+setp.ne.b64 _p186,_d140,0;setp.le.u32 _p187,_r86,_r46;setp.eq.b64 _p188,_d38,0;selp.b32 _r278,_r45,_r44,_p6;selp.b32 _r279,_r278,1,_p188;setp.eq.b32 _p189,_r279,26;selp.b32 _r280,26,25,_p186;
+selp.b32 _r281,_r280,5,_p187;selp.b32 _r555,_r281,_r279,_p189;@_p80 bra _L28;setp.ne.b32 _p190,_r555,26;selp.b32 _r283,1,0,_p190;
+{ .reg .pred vote; setp.ne.u32 vote,_r283,0; vote.sync.ballot.b32 _r282,vote,_r549; }setp.eq.b32 _p191,_r282,0;@_p191 bra _L28;setp.eq.b32 _p192,_r555,26;selp.b32 _r288,2,_r555,_p192;
+setp.eq.b32 _p193,_r549,0;mov.b32 _r554,32;@_p193 bra _L29;add.s32 _r284,_r549,-1;not.b32 _r285,_r549;and.b32 _r286,_r285,_r284;popc.b32 _r554,_r286;_L29: shfl.sync.idx.b32 _r287,_r288,_r554,31,_r549;
+setp.gt.u32 _p194,_r287,25;selp.b32 _r555,24,_r287,_p194;_L28: setp.eq.b32 _p195,_r555,26;selp.b32 _r547,0,_r555,_p195;bra.uni _L21;_L27: { .reg .b32 tmp; mov.b64 {tmp,_r43},_d138; }
+add.s64 _d37,_d143,_d35;and.b32 _r181,_r43,16;setp.eq.b32 _p112,_r181,0;mov.b32 _r547,26;mov.pred _p343,-1;@_p112 bra _L30;add.s64 _d158,_d141,_d34;sub.s64 _d159,_d158,_d37;
+setp.eq.b64 _p113,_d158,_d37;abs.s64 _d160,_d159;setp.ge.u64 _p114,_d160,_d33;or.pred _p343,_p113,_p114;selp.b32 _r547,26,1,_p343;_L30: not.pred _p115,_p343;@_p115 bra _L21;add.s64 _d149,_d140,_d34;
+selp.b64 _d36,0,_d149,_p95;setp.eq.b32 _p116,_r511,1;setp.eq.b64 _p117,_d33,8;and.pred _p118,_p116,_p117;or.b64 _d161,_d36,_d37;and.b64 _d162,_d161,7;setp.eq.b64 _p119,_d162,0;
+and.pred _p7,_p118,_p119;mov.b64 _d373,0;not.pred _p120,_p7;@_p120 bra _L31;ld.global.u64 _d373,[_d37];_L31: mul.wide.u32 _d157,_r86,640;add.s64 _d39,_d137,_d157;setp.ne.b32 _p121,_r39,0;
+mov.pred _p344,0;@_p121 bra _L32;add.s64 _d164,_d39,384;ld.relaxed.gpu.global.u64 _d163,[_d164];{ .reg .b32 tmp; mov.b64 {tmp,_r182},_d163; }setp.gt.u64 _p122,_d163,111669149695;
+selp.b32 _r183,24,_r182,_p122;setp.eq.b32 _p344,_r183,0;ld.relaxed.gpu.global.u64 _d165,[_d39];_L32: @_p80 bra _L33;selp.b32 _r185,1,0,_p344;
+{ .reg .pred vote; setp.ne.u32 vote,_r185,0; vote.sync.ballot.b32 _r184,vote,_r549; }setp.ne.b32 _p344,_r184,0;_L33: @_p344 bra _L34;mov.b32 _r561,0;@_p121 bra _L35;add.s64 _d167,_d39,384;
+ld.relaxed.gpu.global.u64 _d166,[_d167];{ .reg .b32 tmp; mov.b64 {tmp,_r186},_d166; }setp.gt.u64 _p123,_d166,111669149695;selp.b32 _r49,24,_r186,_p123;mov.b32 _r559,7;setp.eq.b32 _p124,_r49,10;
+@_p124 bra _L36;setp.eq.b32 _p125,_r49,6;@_p125 bra _L36;setp.ne.b32 _p126,_r49,0;@_p126 bra _L37;mov.b32 _r559,26;bra.uni _L36;_L37: mov.b32 _r559,_r49;_L36: setp.eq.b32 _p127,_r559,26;
+selp.b32 _r561,0,_r559,_p127;_L35: @_p80 bra _L38;bar.warp.sync _r549;setp.eq.b32 _p128,_r549,0;mov.b32 _r560,32;@_p128 bra _L39;add.s32 _r187,_r549,-1;not.b32 _r188,_r549;and.b32 _r189,_r188,_r187;
+popc.b32 _r560,_r189;_L39: shfl.sync.idx.b32 _r50,_r561,_r560,31,_r549;mov.b32 _r561,_r50;_L38: setp.gt.u32 _p129,_r561,25;selp.b32 _r51,24,_r561,_p129;setp.ne.b32 _p130,_r51,0;@_p130 bra _L40;
+bra.uni _L34;_L40: cvt.u64.u32 _d168,_r51;shl.b64 _d169,_d168,32;or.b64 _d380,_d169,1;bra.uni _L41;_L34: @_p7 bra _L42;bra.uni _L43;_L42: st.global.u64 [_d36],_d373;bra.uni _L44;_L43:
+setp.eq.b32 _p131,_r549,-1;@_p131 bra _L45;shl.b32 _r52,_r511,2;shl.b32 _r53,_r511,3;mul.wide.u32 _d40,_r511,16;_L46: .pragma "nounroll";min.u64 _d45,_d33,1073741824;sub.s64 _d170,_d37,_d36;
+cvt.u32.u64 _r190,_d170;and.b32 _r75,_r190,15;cvt.u32.u64 _r76,_d45;cvt.u32.u64 _r191,_d36;neg.s32 _r192,_r191;and.b32 _r77,_r192,15;setp.lt.u32 _p132,_r77,_r75;selp.b32 _r78,16,0,_p132;
+or.b32 _r193,_r78,_r77;min.u32 _r79,_r193,_r76;sub.s32 _r194,_r76,_r79;neg.s32 _r195,_r190;and.b32 _r196,_r195,15;max.u32 _r197,_r194,_r196;sub.s32 _r198,_r197,_r196;shr.u32 _r80,_r198,4;
+and.b32 _r81,_r198,-16;or.b64 _d172,_d45,_d37;or.b64 _d173,_d172,_d36;cvt.u32.u64 _r82,_d173;and.b32 _r199,_r82,7;setp.eq.b32 _p133,_r199,0;sub.s32 _r514,_r76,_r81;@_p133 bra _L47;
+and.b32 _r200,_r82,3;setp.eq.b32 _p134,_r200,0;@_p134 bra _L48;setp.ge.u32 _p135,_r40,_r514;mov.b32 _r599,_r40;@_p135 bra _L49;_L50: .pragma "nounroll";setp.lt.u32 _p136,_r599,_r79;
+selp.b32 _r202,0,_r81,_p136;add.s32 _r203,_r202,_r599;cvt.u64.u32 _d176,_r203;add.s64 _d175,_d36,_d176;add.s64 _d174,_d37,_d176;ld.global.u8 _r201,[_d174];st.global.u8 [_d175],_r201;
+add.s32 _r599,_r599,_r511;setp.lt.u32 _p137,_r599,_r514;@_p137 bra _L50;bra.uni _L49;_L47: setp.ge.u32 _p141,_r42,_r514;@_p141 bra _L49;mov.b32 _r598,_r42;_L51: .pragma "nounroll";
+setp.lt.u32 _p142,_r598,_r79;selp.b32 _r207,0,_r81,_p142;add.s32 _r208,_r207,_r598;cvt.u64.u32 _d183,_r208;add.s64 _d182,_d36,_d183;add.s64 _d181,_d37,_d183;ld.global.u64 _d180,[_d181];
+st.global.u64 [_d182],_d180;add.s32 _r598,_r598,_r53;setp.lt.u32 _p143,_r598,_r514;@_p143 bra _L51;bra.uni _L49;_L48: setp.ge.u32 _p138,_r41,_r514;@_p138 bra _L49;mov.b32 _r600,_r41;_L52:
+.pragma "nounroll";setp.lt.u32 _p139,_r600,_r79;selp.b32 _r205,0,_r81,_p139;add.s32 _r206,_r205,_r600;cvt.u64.u32 _d179,_r206;add.s64 _d178,_d36,_d179;add.s64 _d177,_d37,_d179;
+ld.global.u32 _r204,[_d177];st.global.u32 [_d178],_r204;add.s32 _r600,_r600,_r52;setp.lt.u32 _p140,_r600,_r514;@_p140 bra _L52;_L49: setp.ne.b32 _p144,_r75,0;shl.b32 _r512,_r511,4;
+sub.s32 _r513,_r80,_r40;@_p144 bra _L53;bra.uni _L54;_L53: shl.b32 _r602,_r513,4;setp.gt.s32 _p145,_r602,0;@_p145 bra _L55;bra.uni _L56;_L55: cvt.u64.u32 _d171,_r79;add.s64 _d46,_d37,_d171;
+cvt.u32.u64 _r83,_d46;add.s32 _r209,_r78,_r77;cvt.u64.u32 _d184,_r209;min.u64 _d185,_d33,_d184;add.s64 _d47,_d36,_d185;add.s64 _d186,_d37,_d185;and.b64 _d48,_d186,-16;mov.b64 _d379,_d28;bra.uni _L57;
+_L58: add.s64 _d49,_d47,_d379;shl.b32 _r223,_r83,3;and.b32 _r219,_r223,24;shf.r.wrap.b32 _r218,_r612,_r611,_r219;shf.r.wrap.b32 _r220,_r611,_r610,_r219;shf.r.wrap.b32 _r221,_r610,_r609,_r219;
+shf.r.wrap.b32 _r222,_r609,_r608,_r219;st.global.v4.u32 [_d49],{_r218,_r220,_r221,_r222};sub.s32 _r602,_r602,_r512;add.s64 _d379,_d379,_d40;setp.gt.s32 _p148,_r602,0;@_p148 bra _L57;bra.uni _L56;_L57:
+.pragma "nounroll";add.s64 _d187,_d48,_d379;ld.global.v4.u32 {_r612,_r607,_r210,_r211},[_d187];add.s64 _d188,_d187,16;ld.global.v4.u32 {_r212,_r213,_r214,_r215},[_d188];and.b32 _r216,_r83,8;
+setp.eq.b32 _p146,_r216,0;mov.b32 _r603,_r213;mov.b32 _r604,_r212;mov.b32 _r605,_r211;mov.b32 _r606,_r210;@_p146 bra _L59;mov.b32 _r603,_r215;mov.b32 _r604,_r214;mov.b32 _r605,_r213;
+mov.b32 _r606,_r212;mov.b32 _r607,_r211;mov.b32 _r612,_r210;_L59: and.b32 _r217,_r83,4;setp.eq.b32 _p147,_r217,0;mov.b32 _r608,_r604;mov.b32 _r609,_r605;mov.b32 _r610,_r606;mov.b32 _r611,_r607;
+@_p147 bra _L58;mov.b32 _r608,_r603;mov.b32 _r609,_r604;mov.b32 _r610,_r605;mov.b32 _r611,_r606;mov.b32 _r612,_r607;bra.uni _L58;_L54: shl.b32 _r601,_r513,4;setp.lt.s32 _p149,_r601,1;@_p149 bra _L56;
+add.s32 _r224,_r78,_r77;cvt.u64.u32 _d189,_r224;min.u64 _d190,_d33,_d189;add.s64 _d378,_d28,_d190;_L60: .pragma "nounroll";add.s64 _d192,_d36,_d378;add.s64 _d191,_d37,_d378;
+ld.global.v4.u32 {_r225,_r226,_r227,_r228},[_d191];st.global.v4.u32 [_d192],{_r225,_r226,_r227,_r228};sub.s32 _r601,_r601,_r512;add.s64 _d378,_d378,_d40;setp.gt.s32 _p150,_r601,0;@_p150 bra _L60;_L56:
+sub.s64 _d33,_d33,_d45;setp.eq.b64 _p151,_d33,0;@_p151 bra _L44;add.s64 _d36,_d36,_d45;add.s64 _d37,_d37,_d45;bra.uni _L46;_L61: add.s64 _d36,_d36,_d41;add.s64 _d37,_d37,_d41;_L45: .pragma "nounroll";
+min.u64 _d41,_d33,1073741824;sub.s64 _d193,_d37,_d36;cvt.u32.u64 _r229,_d193;and.b32 _r54,_r229,15;cvt.u32.u64 _r55,_d41;cvt.u32.u64 _r230,_d36;neg.s32 _r231,_r230;and.b32 _r56,_r231,15;
+setp.lt.u32 _p152,_r56,_r54;selp.b32 _r57,16,0,_p152;or.b32 _r232,_r57,_r56;min.u32 _r58,_r232,_r55;sub.s32 _r233,_r55,_r58;neg.s32 _r234,_r229;and.b32 _r235,_r234,15;max.u32 _r236,_r233,_r235;
+sub.s32 _r237,_r236,_r235;and.b32 _r60,_r237,-16;or.b64 _d195,_d41,_d37;or.b64 _d196,_d195,_d36;cvt.u32.u64 _r61,_d196;and.b32 _r238,_r61,7;setp.eq.b32 _p153,_r238,0;@_p153 bra _L62;
+and.b32 _r239,_r61,3;setp.eq.b32 _p154,_r239,0;sub.s32 _r515,_r55,_r60;@_p154 bra _L63;setp.ge.u32 _p155,_r40,_r515;mov.b32 _r563,_r40;@_p155 bra _L64;_L65: .pragma "nounroll";
+setp.lt.u32 _p156,_r563,_r58;selp.b32 _r241,0,_r60,_p156;add.s32 _r242,_r241,_r563;cvt.u64.u32 _d199,_r242;add.s64 _d198,_d36,_d199;add.s64 _d197,_d37,_d199;ld.global.u8 _r240,[_d197];
+st.global.u8 [_d198],_r240;add.s32 _r563,_r563,32;setp.lt.u32 _p157,_r563,_r515;@_p157 bra _L65;bra.uni _L64;_L62: sub.s32 _r62,_r55,_r60;setp.ge.u32 _p161,_r42,_r62;@_p161 bra _L64;
+mov.b32 _r562,_r42;_L66: .pragma "nounroll";setp.lt.u32 _p162,_r562,_r58;selp.b32 _r246,0,_r60,_p162;add.s32 _r247,_r246,_r562;cvt.u64.u32 _d206,_r247;add.s64 _d205,_d36,_d206;
+add.s64 _d204,_d37,_d206;ld.global.u64 _d203,[_d204];st.global.u64 [_d205],_d203;add.s32 _r562,_r562,256;setp.lt.u32 _p163,_r562,_r62;@_p163 bra _L66;bra.uni _L64;_L63: setp.ge.u32 _p158,_r41,_r515;
+@_p158 bra _L64;mov.b32 _r564,_r41;_L67: .pragma "nounroll";setp.lt.u32 _p159,_r564,_r58;selp.b32 _r244,0,_r60,_p159;add.s32 _r245,_r244,_r564;cvt.u64.u32 _d202,_r245;add.s64 _d201,_d36,_d202;
+add.s64 _d200,_d37,_d202;ld.global.u32 _r243,[_d200];st.global.u32 [_d201],_r243;add.s32 _r564,_r564,128;setp.lt.u32 _p160,_r564,_r515;@_p160 bra _L67;_L64: shr.u32 _r59,_r237,4;
+setp.ne.b32 _p164,_r54,0;@_p164 bra _L68;bra.uni _L69;_L68: sub.s32 _r248,_r59,_r40;shl.b32 _r578,_r248,4;setp.gt.s32 _p165,_r578,0;@_p165 bra _L70;bra.uni _L71;_L70: cvt.u64.u32 _d194,_r58;
+add.s64 _d42,_d37,_d194;cvt.u32.u64 _r64,_d42;add.s32 _r249,_r57,_r56;cvt.u64.u32 _d207,_r249;min.u64 _d208,_d33,_d207;add.s64 _d377,_d36,_d208;add.s64 _d209,_d37,_d208;and.b64 _d376,_d209,-16;
+bra.uni _L72;_L73: add.s64 _d214,_d44,512;shf.r.wrap.b32 _r262,_r587,_r586,_r260;shf.r.wrap.b32 _r263,_r586,_r585,_r260;shf.r.wrap.b32 _r264,_r585,_r584,_r260;shf.r.wrap.b32 _r265,_r584,_r583,_r260;
+st.global.v4.u32 [_d214],{_r262,_r263,_r264,_r265};_L74: add.s32 _r65,_r578,-1024;add.s64 _d377,_d377,1024;add.s64 _d376,_d376,1024;setp.gt.u32 _p169,_r578,1024;mov.b32 _r578,_r65;@_p169 bra _L72;
+bra.uni _L71;_L72: .pragma "nounroll";add.s64 _d210,_d28,_d376;ld.global.v4.u32 {_r597,_r592,_r250,_r251},[_d210];add.s64 _d211,_d210,16;ld.global.v4.u32 {_r252,_r253,_r254,_r255},[_d211];
+setp.gt.u32 _p166,_r578,512;mov.b32 _r587,0;mov.b32 _r67,_r587;mov.b32 _r68,_r587;mov.b32 _r69,_r587;mov.b32 _r70,_r587;mov.b32 _r71,_r587;mov.b32 _r72,_r587;mov.b32 _r73,_r587;@_p166 bra _L75;
+bra.uni _L76;_L75: add.s64 _d212,_d210,512;ld.global.v4.u32 {_r587,_r67,_r68,_r69},[_d212];add.s64 _d213,_d210,528;ld.global.v4.u32 {_r70,_r71,_r72,_r73},[_d213];_L76: and.b32 _r74,_r64,8;
+setp.eq.b32 _p167,_r74,0;mov.b32 _r588,_r253;mov.b32 _r589,_r252;mov.b32 _r590,_r251;mov.b32 _r591,_r250;@_p167 bra _L77;mov.b32 _r588,_r255;mov.b32 _r589,_r254;mov.b32 _r590,_r253;
+mov.b32 _r591,_r252;mov.b32 _r592,_r251;mov.b32 _r597,_r250;_L77: and.b32 _r66,_r64,4;setp.eq.b32 _p168,_r66,0;mov.b32 _r593,_r589;mov.b32 _r594,_r590;mov.b32 _r595,_r591;mov.b32 _r596,_r592;
+@_p168 bra _L78;mov.b32 _r593,_r588;mov.b32 _r594,_r589;mov.b32 _r595,_r590;mov.b32 _r596,_r591;mov.b32 _r597,_r592;_L78: add.s64 _d44,_d28,_d377;shl.b32 _r261,_r64,3;and.b32 _r260,_r261,24;
+shf.r.wrap.b32 _r256,_r597,_r596,_r260;shf.r.wrap.b32 _r257,_r596,_r595,_r260;shf.r.wrap.b32 _r258,_r595,_r594,_r260;shf.r.wrap.b32 _r259,_r594,_r593,_r260;
+st.global.v4.u32 [_d44],{_r256,_r257,_r258,_r259};@_p166 bra _L79;bra.uni _L74;_L79: mov.b32 _r579,_r71;mov.b32 _r580,_r70;mov.b32 _r581,_r69;mov.b32 _r582,_r68;@_p167 bra _L80;mov.b32 _r579,_r73;
+mov.b32 _r580,_r72;mov.b32 _r581,_r71;mov.b32 _r582,_r70;mov.b32 _r67,_r69;mov.b32 _r587,_r68;_L80: mov.b32 _r583,_r580;mov.b32 _r584,_r581;mov.b32 _r585,_r582;mov.b32 _r586,_r67;@_p168 bra _L73;
+mov.b32 _r583,_r579;mov.b32 _r584,_r580;mov.b32 _r585,_r581;mov.b32 _r586,_r582;mov.b32 _r587,_r67;bra.uni _L73;_L69: sub.s32 _r266,_r59,_r40;shl.b32 _r565,_r266,4;setp.lt.s32 _p170,_r565,1;
+@_p170 bra _L71;add.s32 _r267,_r57,_r56;cvt.u64.u32 _d215,_r267;min.u64 _d216,_d33,_d215;add.s64 _d375,_d36,_d216;add.s64 _d374,_d37,_d216;bra.uni _L81;_L82: add.s32 _r63,_r565,-2048;
+add.s64 _d375,_d375,2048;add.s64 _d374,_d374,2048;setp.gt.u32 _p174,_r565,2048;mov.b32 _r565,_r63;@_p174 bra _L81;bra.uni _L71;_L81: .pragma "nounroll";add.s64 _d217,_d28,_d374;
+ld.global.v4.u32 {_r268,_r269,_r270,_r271},[_d217];setp.gt.u32 _p171,_r565,512;mov.b32 _r570,0;mov.b32 _r566,_r570;mov.b32 _r567,_r570;mov.b32 _r568,_r570;mov.b32 _r569,_r570;@_p171 bra _L83;
+bra.uni _L84;_L83: add.s64 _d218,_d217,512;ld.global.v4.u32 {_r566,_r567,_r568,_r569},[_d218];_L84: setp.lt.u32 _p172,_r565,1025;mov.b32 _r571,_r570;mov.b32 _r572,_r570;mov.b32 _r573,_r570;
+@_p172 bra _L85;add.s64 _d219,_d217,1024;ld.global.v4.u32 {_r570,_r571,_r572,_r573},[_d219];_L85: setp.lt.u32 _p173,_r565,1537;mov.b32 _r574,0;mov.b32 _r575,_r574;mov.b32 _r576,_r574;
+mov.b32 _r577,_r574;@_p173 bra _L86;add.s64 _d220,_d217,1536;ld.global.v4.u32 {_r574,_r575,_r576,_r577},[_d220];_L86: add.s64 _d43,_d28,_d375;st.global.v4.u32 [_d43],{_r268,_r269,_r270,_r271};
+@_p171 bra _L87;bra.uni _L88;_L87: add.s64 _d221,_d43,512;st.global.v4.u32 [_d221],{_r566,_r567,_r568,_r569};_L88: @_p172 bra _L89;add.s64 _d222,_d43,1024;
+st.global.v4.u32 [_d222],{_r570,_r571,_r572,_r573};_L89: @_p173 bra _L82;add.s64 _d223,_d43,1536;st.global.v4.u32 [_d223],{_r574,_r575,_r576,_r577};bra.uni _L82;_L71: sub.s64 _d33,_d33,_d41;
+setp.eq.b64 _p175,_d33,0;@_p175 bra _L44;bra.uni _L61;_L44: @_p80 bra _L90;bar.warp.sync _r549;_L90: selp.b64 _d380,256,0,_p344;_L41: { .reg .b32 tmp; mov.b64 {tmp,_r272},_d380; }
+and.b64 _d224,_d380,1;setp.ne.b64 _p176,_d224,0;and.b64 _d225,_d380,257;setp.eq.b64 _p177,_d225,0;selp.b32 _r547,_r272,26,_p176;@_p177 bra _L91;bra.uni _L21;_L91: mov.b32 _r558,0;@_p121 bra _L92;
+ld.relaxed.gpu.global.u64 _d226,[_d39];add.s64 _d228,_d39,384;ld.relaxed.gpu.global.u64 _d227,[_d228];{ .reg .b32 tmp; mov.b64 {tmp,_r273},_d227; }setp.gt.u64 _p178,_d227,111669149695;
+selp.b32 _r47,24,_r273,_p178;setp.eq.b32 _p179,_r47,0;@_p179 bra _L93;mov.b32 _r556,7;setp.eq.b32 _p180,_r47,10;@_p180 bra _L94;setp.ne.b32 _p181,_r47,6;@_p181 bra _L95;bra.uni _L94;_L95:
+mov.b32 _r556,_r47;bra.uni _L94;_L93: mov.b32 _r556,26;_L94: setp.eq.b32 _p182,_r556,26;selp.b32 _r558,0,_r556,_p182;_L92: @_p80 bra _L96;bar.warp.sync _r549;setp.eq.b32 _p183,_r549,0;
+mov.b32 _r557,32;@_p183 bra _L97;add.s32 _r274,_r549,-1;not.b32 _r275,_r549;and.b32 _r276,_r275,_r274;popc.b32 _r557,_r276;_L97: shfl.sync.idx.b32 _r48,_r558,_r557,31,_r549;mov.b32 _r558,_r48;_L96:
+setp.gt.u32 _p184,_r558,25;selp.b32 _r277,24,_r558,_p184;setp.eq.b32 _p185,_r277,0;selp.b32 _r547,26,_r277,_p185;bra.uni _L21;_L18: bar.warp.sync _r1;setp.ne.b32 _p198,_r547,26;
+selp.b32 _r292,1,0,_p198;{ .reg .pred vote; setp.ne.u32 vote,_r292,0; vote.sync.ballot.b32 _r291,vote,_r1; }setp.eq.b32 _p199,_r291,0;@_p199 bra _L98;mov.b32 _r613,0;_L99: .pragma "nounroll";
+add.s32 _r613,_r613,1;setp.eq.b32 _p200,_r547,26;selp.b32 _r295,0,_r547,_p200;setp.eq.b32 _p201,_r613,_r295;selp.b32 _r294,1,0,_p201;
+{ .reg .pred vote; setp.ne.u32 vote,_r294,0; vote.sync.ballot.b32 _r293,vote,_r1; }setp.eq.b32 _p202,_r293,0;@_p202 bra _L99;setp.gt.u32 _p203,_r613,25;selp.b32 _r547,24,_r613,_p203;_L98:
+setp.eq.b32 _p204,_r547,26;@_p204 bra _L2;bra.uni _L1;_L2: bar.warp.sync _r1;mov.u32 _r296,%%lanemask_lt;and.b32 _r298,_r296,_r1;setp.ne.b32 _p205,_r298,0;mov.b32 _r540,0;@_p205 bra _L100;
+shr.u64 _d229,_d2,59;setp.ne.b64 _p206,_d229,5;setp.ne.b64 _p207,_d229,0;selp.b32 _r299,11,1,_p207;selp.b32 _r539,_r299,1,_p206;and.b64 _d230,_d2,-72057594037927936;
+setp.ne.b64 _p208,_d230,3314649325744685056;setp.eq.b64 _p209,_d1,0;or.pred _p210,_p208,_p209;@_p210 bra _L101;ld.relaxed.gpu.global.v2.u64 {_d231,_d232},[_d1];add.s64 _d235,_d1,16;
+ld.relaxed.gpu.global.v2.u64 {_d233,_d234},[_d235];add.s64 _d238,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d236,_d237},[_d238];add.s64 _d239,_d231,_d51;and.b64 _d240,_d239,7;setp.eq.b64 _p211,_d240,0;
+shr.u64 _d241,_d234,40;cvt.u32.u64 _r300,_d241;cvt.u32.u64 _r301,_d2;setp.eq.b32 _p212,_r300,_r301;shr.u64 _d242,_d234,39;cvt.u32.u64 _r302,_d242;shl.b32 _r303,_r301,1;setp.eq.b32 _p213,_r302,_r303;
+selp.b32 _r304,3,1,_p213;setp.ge.u64 _p214,_d232,_d51;sub.s64 _d243,_d232,_d51;setp.gt.u64 _p215,_d243,7;selp.b32 _r305,_r304,2,_p212;shr.u64 _d244,_d2,48;cvt.u32.u64 _r306,_d244;
+and.b32 _r307,_r306,255;setp.gt.u32 _p216,_r86,_r307;selp.b32 _r308,5,26,_p216;selp.b32 _r309,_r308,4,_p211;selp.b32 _r310,_r309,_r305,_p213;selp.b32 _r311,_r310,_r305,_p215;
+selp.b32 _r539,_r311,_r305,_p214;setp.ne.b32 _p217,_r539,26;@_p217 bra _L101;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d234; }and.b32 _r312,_r2,34;setp.ne.b32 _p218,_r312,2;mov.b32 _r539,25;
+@_p218 bra _L101;mul.wide.u32 _d248,_r86,640;add.s64 _d4,_d233,_d248;add.s64 _d245,_d4,260;ld.relaxed.gpu.global.u32 _r313,[_d245];ld.relaxed.gpu.global.u64 _d246,[_d4];
+{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d246; }add.s64 _d336,_d4,384;ld.acquire.gpu.global.u64 _d247,[_d336];setp.lt.u64 _p222,_d247,4294967296;cvt.u32.u64 _r315,_d247;sub.s32 _r316,_r315,_r3;
+setp.gt.s32 _p223,_r316,-1;mov.b32 _r539,26;and.pred _p224,_p222,_p223;@_p224 bra _L102;cvt.u64.u32 _d3,_r86;mad.lo.s64 _d344,_d3,640,_d233;mov.b32 _r516,0;mov.b64 _d366,100000;_L103:
+.pragma "nounroll";ld.relaxed.gpu.global.u64 _d250,[_d4];cvt.u32.u64 _r317,_d250;shr.u32 _r318,_r317,3;setp.ne.b32 _p225,_r318,0;{ .reg .b32 tmp; mov.b64 {tmp,_r319},_d250; }sub.s32 _r320,_r319,_r318;
+and.b32 _r321,_r320,31;setp.eq.b32 _p226,_r321,0;selp.b32 _r322,-31,0,_p226;selp.b32 _r323,_r322,0,_p225;add.s32 _r324,_r318,_r3;sub.s32 _r325,_r319,_r324;add.s32 _r326,_r325,_r323;
+setp.gt.s32 _p227,_r326,-1;mov.b32 _r529,26;@_p227 bra _L104;ld.b64 _d6,[_d4+136];ld.v2.b64 {_d7,_d8},[_d4+144];ld.v4.b32 {_r4,_r5,_r6,_r327},[_d4+160];mov.b64 _d252,2;
+atom.release.gpu.global.or.b64 _d251,[_d4],_d252;and.b64 _d253,_d251,2;setp.ne.b64 _p228,_d253,0;@_p228 bra _L104;and.b64 _d254,_d251,1;setp.ne.b64 _p229,_d254,0;not.pred _p230,_p229;@_p230 bra _L105;
+mov.u64 _d367,%%globaltimer;ld.relaxed.gpu.global.u64 _d255,[_d4];and.b64 _d256,_d255,1;setp.ne.b64 _p231,_d256,0;not.pred _p232,_p231;@_p232 bra _L105;bra.uni _L106;_L105: mov.b64 _d268,3;
+atom.acquire.gpu.global.xor.b64 _d267,[_d4],_d268;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d267; }cvt.u32.u64 _r330,_d267;shr.u32 _r331,_r330,3;sub.s32 _r8,_r7,_r331;shr.u64 _d269,_d267,2;
+and.b64 _d270,_d269,1;setp.ne.b64 _p243,_d270,0;setp.eq.b32 _p244,_r331,0;or.pred _p245,_p243,_p244;mov.b32 _r522,_r8;@_p245 bra _L107;bra.uni _L108;_L107: setp.eq.b32 _p276,_r522,_r8;
+@_p276 bra _L109;and.b32 _r28,_r6,1;setp.eq.b32 _p277,_r28,0;@_p277 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L113: setp.lt.s32 _p275,_r520,0;@_p275 bra _L108;bra.uni _L107;
+_L108: .pragma "nounroll";add.s32 _r10,_r4,-1;and.b32 _r332,_r522,_r10;shr.u32 _r333,_r332,5;mul.wide.u32 _d287,_r333,8;add.s64 _d272,_d6,_d287;ld.relaxed.gpu.global.u64 _d271,[_d272];
+add.s32 _r334,_r522,32;and.b32 _r335,_r334,_r10;shr.u32 _r336,_r335,5;mul.wide.u32 _d288,_r336,8;add.s64 _d274,_d6,_d288;ld.relaxed.gpu.global.u64 _d273,[_d274];add.s32 _r337,_r522,64;
+and.b32 _r338,_r337,_r10;shr.u32 _r339,_r338,5;mul.wide.u32 _d289,_r339,8;add.s64 _d276,_d6,_d289;ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r340,_r522,96;and.b32 _r341,_r340,_r10;
+shr.u32 _r342,_r341,5;mul.wide.u32 _d290,_r342,8;add.s64 _d278,_d6,_d290;ld.relaxed.gpu.global.u64 _d277,[_d278];add.s32 _r343,_r522,128;and.b32 _r344,_r343,_r10;shr.u32 _r345,_r344,5;
+mul.wide.u32 _d291,_r345,8;add.s64 _d280,_d6,_d291;ld.relaxed.gpu.global.u64 _d279,[_d280];add.s32 _r346,_r522,160;and.b32 _r347,_r346,_r10;shr.u32 _r348,_r347,5;mul.wide.u32 _d292,_r348,8;
+add.s64 _d282,_d6,_d292;ld.relaxed.gpu.global.u64 _d281,[_d282];add.s32 _r349,_r522,192;and.b32 _r350,_r349,_r10;shr.u32 _r351,_r350,5;mul.wide.u32 _d293,_r351,8;add.s64 _d284,_d6,_d293;
+ld.relaxed.gpu.global.u64 _d283,[_d284];add.s32 _r352,_r522,224;and.b32 _r353,_r352,_r10;shr.u32 _r354,_r353,5;mul.wide.u32 _d294,_r354,8;add.s64 _d286,_d6,_d294;
+ld.relaxed.gpu.global.u64 _d285,[_d286];cvt.u32.u64 _r355,_d271;max.u32 _r18,_r4,32;and.b32 _r356,_r522,_r18;setp.ne.b32 _p246,_r356,0;selp.b32 _r357,-1,0,_p246;xor.b32 _r358,_r355,_r357;
+and.b32 _r359,_r522,31;shr.u32 _r360,_r358,_r359;not.b32 _r19,_r360;setp.eq.b32 _p247,_r19,0;mov.b32 _r518,32;@_p247 bra _L114;add.s32 _r361,_r19,-1;not.b32 _r362,_r19;and.b32 _r363,_r362,_r361;
+popc.b32 _r518,_r363;_L114: and.b32 _r17,_r522,-32;add.s32 _r522,_r518,_r522;sub.s32 _r364,_r522,_r17;add.s32 _r365,_r364,-32;setp.lt.s32 _p248,_r365,0;@_p248 bra _L115;cvt.u32.u64 _r366,_d273;
+and.b32 _r367,_r522,_r18;setp.ne.b32 _p249,_r367,0;selp.b32 _r368,-1,0,_p249;xor.b32 _r369,_r366,_r368;and.b32 _r370,_r522,31;shr.u32 _r371,_r369,_r370;not.b32 _r21,_r371;setp.eq.b32 _p250,_r21,0;
+mov.b32 _r521,32;@_p250 bra _L116;add.s32 _r372,_r21,-1;not.b32 _r373,_r21;and.b32 _r374,_r373,_r372;popc.b32 _r521,_r374;_L116: add.s32 _r522,_r521,_r522;_L115: sub.s32 _r375,_r522,_r17;
+add.s32 _r376,_r375,-64;setp.lt.s32 _p251,_r376,0;@_p251 bra _L117;cvt.u32.u64 _r11,_d275;and.b32 _r377,_r522,_r18;setp.ne.b32 _p252,_r377,0;selp.b32 _r378,-1,0,_p252;xor.b32 _r379,_r11,_r378;
+and.b32 _r380,_r522,31;shr.u32 _r381,_r379,_r380;not.b32 _r22,_r381;setp.eq.b32 _p253,_r22,0;mov.b32 _r523,32;@_p253 bra _L118;add.s32 _r382,_r22,-1;not.b32 _r383,_r22;and.b32 _r384,_r383,_r382;
+popc.b32 _r523,_r384;_L118: add.s32 _r522,_r523,_r522;_L117: sub.s32 _r385,_r522,_r17;add.s32 _r386,_r385,-96;setp.lt.s32 _p254,_r386,0;@_p254 bra _L119;cvt.u32.u64 _r12,_d277;
+and.b32 _r387,_r522,_r18;setp.ne.b32 _p255,_r387,0;selp.b32 _r388,-1,0,_p255;xor.b32 _r389,_r12,_r388;and.b32 _r390,_r522,31;shr.u32 _r391,_r389,_r390;not.b32 _r23,_r391;setp.eq.b32 _p256,_r23,0;
+mov.b32 _r524,32;@_p256 bra _L120;add.s32 _r392,_r23,-1;not.b32 _r393,_r23;and.b32 _r394,_r393,_r392;popc.b32 _r524,_r394;_L120: add.s32 _r522,_r524,_r522;_L119: sub.s32 _r395,_r522,_r17;
+add.s32 _r396,_r395,-128;setp.lt.s32 _p257,_r396,0;@_p257 bra _L121;cvt.u32.u64 _r13,_d279;and.b32 _r397,_r522,_r18;setp.ne.b32 _p258,_r397,0;selp.b32 _r398,-1,0,_p258;xor.b32 _r399,_r13,_r398;
+and.b32 _r400,_r522,31;shr.u32 _r401,_r399,_r400;not.b32 _r24,_r401;setp.eq.b32 _p259,_r24,0;mov.b32 _r525,32;@_p259 bra _L122;add.s32 _r402,_r24,-1;not.b32 _r403,_r24;and.b32 _r404,_r403,_r402;
+popc.b32 _r525,_r404;_L122: add.s32 _r522,_r525,_r522;_L121: sub.s32 _r405,_r522,_r17;add.s32 _r406,_r405,-160;setp.lt.s32 _p260,_r406,0;@_p260 bra _L123;cvt.u32.u64 _r14,_d281;
+and.b32 _r407,_r522,_r18;setp.ne.b32 _p261,_r407,0;selp.b32 _r408,-1,0,_p261;xor.b32 _r409,_r14,_r408;and.b32 _r410,_r522,31;shr.u32 _r411,_r409,_r410;not.b32 _r25,_r411;setp.eq.b32 _p262,_r25,0;
+mov.b32 _r526,32;@_p262 bra _L124;add.s32 _r412,_r25,-1;not.b32 _r413,_r25;and.b32 _r414,_r413,_r412;popc.b32 _r526,_r414;_L124: add.s32 _r522,_r526,_r522;_L123: sub.s32 _r415,_r522,_r17;
+add.s32 _r416,_r415,-192;setp.lt.s32 _p263,_r416,0;@_p263 bra _L125;cvt.u32.u64 _r15,_d283;and.b32 _r417,_r522,_r18;setp.ne.b32 _p264,_r417,0;selp.b32 _r418,-1,0,_p264;xor.b32 _r419,_r15,_r418;
+and.b32 _r420,_r522,31;shr.u32 _r421,_r419,_r420;not.b32 _r26,_r421;setp.eq.b32 _p265,_r26,0;mov.b32 _r527,32;@_p265 bra _L126;add.s32 _r422,_r26,-1;not.b32 _r423,_r26;and.b32 _r424,_r423,_r422;
+popc.b32 _r527,_r424;_L126: add.s32 _r522,_r527,_r522;_L125: sub.s32 _r425,_r522,_r17;add.s32 _r426,_r425,-224;setp.lt.s32 _p266,_r426,0;@_p266 bra _L127;cvt.u32.u64 _r16,_d285;
+and.b32 _r427,_r522,_r18;setp.ne.b32 _p267,_r427,0;selp.b32 _r428,-1,0,_p267;xor.b32 _r429,_r16,_r428;and.b32 _r430,_r522,31;shr.u32 _r431,_r429,_r430;not.b32 _r27,_r431;setp.eq.b32 _p268,_r27,0;
+mov.b32 _r528,32;@_p268 bra _L128;add.s32 _r432,_r27,-1;not.b32 _r433,_r27;and.b32 _r434,_r433,_r432;popc.b32 _r528,_r434;_L128: add.s32 _r522,_r528,_r522;_L127: add.s32 _r435,_r17,256;
+setp.ne.b32 _p269,_r522,_r435;sub.s32 _r520,_r522,_r7;setp.lt.s32 _p270,_r520,0;and.pred _p271,_p269,_p270;@_p271 bra _L129;bra.uni _L113;_L129: and.b32 _r436,_r522,31;or.b32 _r437,_r436,32;
+mov.b64 _d298,1;shl.b64 _d297,_d298,_r437;and.b32 _r438,_r522,_r10;shr.u32 _r439,_r438,5;mul.wide.u32 _d299,_r439,8;add.s64 _d296,_d6,_d299;atom.relaxed.gpu.global.or.b64 _d295,[_d296],_d297;
+and.b32 _r440,_r522,_r18;setp.ne.b32 _p272,_r440,0;cvt.u32.u64 _r441,_d295;selp.b32 _r442,-1,0,_p272;xor.b32 _r443,_r441,_r442;shr.u32 _r444,_r443,_r436;not.b32 _r20,_r444;setp.eq.b32 _p273,_r20,0;
+mov.b32 _r519,32;@_p273 bra _L130;add.s32 _r445,_r20,-1;not.b32 _r446,_r20;and.b32 _r447,_r446,_r445;popc.b32 _r519,_r447;_L130: setp.eq.b32 _p274,_r519,0;@_p274 bra _L107;add.s32 _r522,_r519,_r522;
+sub.s32 _r520,_r522,_r7;bra.uni _L113;_L106: mov.b32 _r517,0;bra.uni _L131;_L132: ld.relaxed.gpu.global.u64 _d262,[_d4];and.b64 _d263,_d262,1;setp.ne.b64 _p236,_d263,0;not.pred _p237,_p236;
+@_p237 bra _L105;_L131: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d367;ld.b64 _d257,[_d4+192];ld.b64 _d258,[_d257];shr.u64 _d259,_d258,3;setp.le.u64 _p233,_d10,_d259;
+@_p233 bra _L133;add.s32 _r517,_r517,1;setp.eq.b32 _p234,_r517,8;mov.b64 _d367,_d9;@_p234 bra _L134;_L133: setp.gt.u64 _p235,_d10,32000;@_p235 bra _L135;bra.uni _L132;_L135: shr.u64 _d260,_d10,7;
+min.u64 _d261,_d260,4000;cvt.u32.u64 _r328,_d261;nanosleep.u32 _r328;bra.uni _L132;_L111: fence.acq_rel.sys;_L112: and.b32 _r449,_r522,65535;prmt.b32 _r448,_r449,0,0x123U;
+st.relaxed.sys.global.u32 [_d7],_r448;setp.eq.b64 _p278,_d8,0;@_p278 bra _L109;@_p277 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L137: fence.acq_rel.sys;_L138:
+shr.u32 _r450,_r448,8;prmt.b32 _r451,_r5,0,0x123U;shr.u32 _r452,_r451,8;cvt.u64.u32 _d301,_r452;shl.b64 _d302,_d301,32;cvt.u64.u32 _d303,_r450;or.b64 _d300,_d302,_d303;
+st.mmio.relaxed.sys.global.u64 [_d8],_d300;_L109: sub.s32 _r454,_r522,_r8;mul.wide.u32 _d306,_r454,8;not.b64 _d307,_d306;mov.u32 _r453,%%lanemask_lt; shr.u32 _r453,_r453,31;cvt.u64.u32 _d308,_r453;
+or.b64 _d305,_d308,_d307;atom.release.gpu.global.add.u64 _d304,[_d4],_d305;_L104: mov.u64 _d309,%%globaltimer;ld.b64 _d13,[_d4+192];mov.pred _p339,0;_L139: .pragma "nounroll";
+setp.ne.b32 _p279,_r529,26;mov.b32 _r532,_r529;@_p279 bra _L140;ld.acquire.gpu.global.u64 _d371,[_d336];setp.gt.u64 _p280,_d371,4294967295;cvt.u32.u64 _r455,_d371;sub.s32 _r530,_r455,_r3;
+setp.gt.s32 _p281,_r530,-1;or.pred _p282,_p280,_p281;@_p282 bra _L141;ld.b32 _r456,[_d4+168];and.b32 _r29,_r456,1;setp.eq.b32 _p283,_r29,0;add.s64 _d317,_d4,528;@_p283 bra _L142;bra.uni _L143;_L142:
+ld.b64 _d14,[_d4+176];add.s64 _d310,_d14,60;ld.acquire.sys.global.u32 _r460,[_d310];prmt.b32 _r30,_r460,0,0x123U;and.b32 _r461,_r30,240;setp.ne.b32 _p286,_r461,208;@_p286 bra _L144;
+add.s64 _d315,_d14,52;ld.relaxed.sys.global.u32 _r463,[_d315];ld.b64 _d15,[_d4+248];setp.eq.b64 _p288,_d15,0;@_p288 bra _L145;ld.acquire.sys.global.u32 _r465,[_d15];setp.ne.b32 _p289,_r465,0;
+mov.b64 _d369,34359738368;@_p289 bra _L146;_L145: shr.u32 _r464,_r463,24;cvt.u16.u32 _s1,_r464;add.s16 _s5,_s1,-18;setp.lt.u16 _p290,_s5,2;@_p290 bra _L147;mov.b64 _d369,34359738368;
+setp.eq.b16 _p291,_s1,240;@_p291 bra _L146;setp.ne.b16 _p292,_s1,21;@_p292 bra _L148;bra.uni _L146;_L148: mov.b64 _d369,30064771072;bra.uni _L146;_L143: ld.relaxed.gpu.global.u32 _r457,[_d317];
+setp.eq.b32 _p284,_r457,0;@_p284 bra _L149;bra.uni _L150;_L149: mov.b32 _r459,1;atom.relaxed.gpu.global.or.b32 _r458,[_d317],_r459;setp.eq.b32 _p285,_r458,0;@_p285 bra _L142;bra.uni _L150;_L144:
+add.s32 _r462,_r30,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r462; }cvt.u16.u64 _s3,_d371;setp.eq.b16 _p287,_s2,_s3;@_p287 bra _L151;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d311,_s4;
+add.s64 _d312,_d371,_d311;and.b64 _d314,_d312,4294967295;atom.release.gpu.global.cas.b64 _d313,[_d336],_d371,_d314;bra.uni _L151;_L147: mov.b64 _d369,38654705664;_L146:
+ld.relaxed.gpu.global.u64 _d370,[_d336];_L152: .pragma "nounroll";setp.gt.u64 _p293,_d370,4294967295;@_p293 bra _L151;or.b64 _d316,_d370,_d369;atom.release.gpu.global.cas.b64 _d16,[_d336],_d370,_d316;
+setp.eq.b64 _p294,_d16,_d370;mov.b64 _d370,_d16;@_p294 bra _L151;bra.uni _L152;_L151: @_p283 bra _L150;mov.b32 _r466,0;st.relaxed.gpu.global.u32 [_d317],_r466;_L150:
+ld.acquire.gpu.global.u64 _d371,[_d336];cvt.u32.u64 _r467,_d371;sub.s32 _r530,_r467,_r3;_L141: setp.lt.u64 _p295,_d371,4294967296;setp.lt.s32 _p296,_r530,0;mov.b32 _r532,26;and.pred _p297,_p295,_p296;
+@_p297 bra _L140;{ .reg .b32 tmp; mov.b64 {tmp,_r468},_d371; }setp.gt.u64 _p298,_d371,111669149695;selp.b32 _r31,24,_r468,_p298;mov.b32 _r531,7;setp.eq.b32 _p299,_r31,10;@_p299 bra _L153;
+setp.eq.b32 _p300,_r31,6;@_p300 bra _L153;setp.ne.b32 _p301,_r31,0;@_p301 bra _L154;mov.b32 _r531,26;bra.uni _L153;_L154: mov.b32 _r531,_r31;_L153: setp.eq.b32 _p302,_r531,26;
+selp.b32 _r532,0,_r531,_p302;_L140: setp.ne.b32 _p303,_r532,26;or.pred _p304,_p339,_p303;selp.b32 _r533,_r532,6,_p303;@_p304 bra _L155;mov.u64 _d318,%%globaltimer;sub.s64 _d17,_d318,_d309;
+min.u64 _d319,_d366,3000;setp.gt.u64 _p305,_d319,_d17;@_p305 bra _L156;shr.u64 _d320,_d318,17;cvt.u32.u64 _r469,_d320;or.b32 _r473,_r469,1;add.s64 _d321,_d13,32;
+ld.relaxed.gpu.global.u32 _r472,[_d321];sub.s32 _r470,_r472,_r473;setp.lt.u32 _p306,_r470,3;@_p306 bra _L156;setp.ne.b32 _p307,_r472,0;@_p307 bra _L157;bra.uni _L158;_L157:
+atom.relaxed.gpu.global.cas.b32 _r471,[_d321],_r472,_r473;setp.eq.b32 _p308,_r471,_r472;@_p308 bra _L158;bra.uni _L156;_L158: ld.b64 _d18,[_d13+24];setp.eq.b64 _p309,_d18,0;mov.pred _p340,0;
+@_p309 bra _L159;ld.relaxed.sys.global.u32 _r474,[_d18];setp.ne.b32 _p340,_r474,0;_L159: setp.eq.b32 _p310,_r472,0;xor.pred _p311,_p310,_p340;not.pred _p312,_p311;@_p312 bra _L160;
+selp.b32 _r475,0,_r473,_p340;st.relaxed.gpu.global.u32 [_d321],_r475;_L160: mov.b32 _r533,10;@_p340 bra _L155;_L156: setp.ge.u64 _p339,_d17,_d366;setp.lt.u64 _p313,_d17,32001;@_p313 bra _L139;
+shr.u64 _d322,_d17,7;min.u64 _d323,_d322,4000;cvt.u32.u64 _r476,_d323;nanosleep.u32 _r476;bra.uni _L139;_L155: mov.u64 _d324,%%globaltimer;sub.s64 _d327,_d324,_d309;setp.lt.u64 _p315,_d327,50000;
+@_p315 bra _L161;add.s64 _d326,_d4,520;atom.relaxed.gpu.global.add.u64 _d325,[_d326],_d327;_L161: setp.gt.u32 _p314,_r533,25;selp.b32 _r537,24,_r533,_p314;setp.eq.b32 _p316,_r537,0;mov.b32 _r538,0;
+@_p316 bra _L162;ld.b64 _d328,[_d4+184];setp.eq.b64 _p317,_d328,0;mov.b32 _r535,0;mov.b32 _r534,_r535;@_p317 bra _L163;ld.relaxed.sys.global.u32 _r534,[_d328];_L163: ld.b64 _d329,[_d4+192];
+ld.b64 _d330,[_d329+8];setp.eq.b64 _p318,_d330,0;@_p318 bra _L164;ld.relaxed.sys.global.u32 _r477,[_d330];shl.b32 _r478,_r477,4;and.b32 _r535,_r478,65520;_L164: ld.acquire.gpu.global.u64 _d331,[_d336];
+cvt.u32.u64 _r479,_d331;add.s32 _r480,_r534,_r479;shl.b32 _r481,_r480,17;or.b32 _r482,_r481,_r535;or.b32 _r536,_r482,65536;xor.b32 _r483,_r536,_r516;setp.gt.u32 _p319,_r483,65535;@_p319 bra _L165;
+setp.gt.u32 _p320,_r483,15;or.pred _p321,_p318,_p320;and.b32 _r484,_r516,15;selp.b32 _r485,1,0,_p321;add.s32 _r486,_r484,_r485;or.b32 _r536,_r486,_r536;_L165: shr.u32 _r487,_r536,3;
+and.b32 _r488,_r487,1;setp.ne.b32 _p322,_r488,0;setp.ne.b32 _p323,_r537,6;or.pred _p324,_p323,_p322;@_p324 bra _L166;ld.b64 _d332,[_d4+192];ld.b64 _d333,[_d332];shr.u64 _d366,_d333,3;
+mov.b32 _r516,_r536;bra.uni _L103;_L134: ld.relaxed.gpu.global.u64 _d368,[_d336];_L167: .pragma "nounroll";shr.u64 _d11,_d368,32;setp.ne.b64 _p238,_d11,0;@_p238 bra _L168;
+or.b64 _d264,_d368,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d336],_d368,_d264;setp.eq.b64 _p242,_d12,_d368;mov.b32 _r529,6;mov.b64 _d368,_d12;@_p242 bra _L169;bra.uni _L167;_L168:
+cvt.u32.u64 _r329,_d11;setp.gt.u64 _p239,_d368,111669149695;selp.b32 _r9,24,_r329,_p239;mov.b32 _r529,7;setp.eq.b32 _p240,_r9,6;@_p240 bra _L169;setp.eq.b32 _p241,_r9,10;@_p241 bra _L169;
+mov.b32 _r529,_r9;_L169: mov.b64 _d266,4;atom.relaxed.gpu.global.or.b64 _d265,[_d4],_d266;bra.uni _L104;_L166: ld.relaxed.gpu.global.u64 _d334,[_d4];ld.acquire.gpu.global.u64 _d335,[_d336];
+ld.b64 _d19,[_d4+192];ld.b64 _d337,[_d19+96];setp.eq.b64 _p325,_d337,0;@_p325 bra _L170;add.s64 _d338,_d19,104;mov.b32 _r490,1;atom.relaxed.gpu.global.add.u32 _r489,[_d338],_r490;
+and.b32 _r32,_r489,15;shl.b32 _r492,_r490,_r32;add.s64 _d351,_d19,108;atom.acquire.gpu.global.or.b32 _r491,[_d351],_r492;and.b32 _r493,_r492,_r491;setp.ne.b32 _p326,_r493,0;@_p326 bra _L170;
+shr.u64 _d347,_d334,32;and.b64 _d349,_d335,4294967295;ld.b64 _d352,[_d19+96];mul.wide.u32 _d353,_r32,64;add.s64 _d339,_d352,_d353;mov.b64 _d340,0;st.relaxed.sys.global.u64 [_d339],_d340;
+fence.acq_rel.sys;shl.b32 _r501,_r537,16;or.b32 _r502,_r501,774;mov.u32 _r494,%%ctaid.x;mov.u32 _r495,%%ctaid.y;mov.u32 _r496,%%ctaid.z;mov.u32 _r497,%%nctaid.y;mad.lo.s32 _r503,_r497,_r496,_r495;
+mov.u32 _r498,%%nctaid.x;mad.lo.s32 _r504,_r503,_r498,_r494;cvt.u64.u32 _d354,_r504;shl.b64 _d355,_d354,32;cvt.u64.u32 _d356,_r502;or.b64 _d342,_d355,_d356;add.s64 _d341,_d339,8;
+st.relaxed.sys.global.u64 [_d341],_d342;add.s64 _d343,_d339,16;st.relaxed.sys.global.u64 [_d343],_d344;add.s64 _d345,_d339,24;st.relaxed.sys.global.u64 [_d345],_d340;add.s64 _d346,_d339,32;
+st.relaxed.sys.global.u64 [_d346],_d347;add.s64 _d348,_d339,40;st.relaxed.sys.global.u64 [_d348],_d349;cvt.u64.u32 _d357,_r489;add.s64 _d350,_d357,1;st.release.sys.global.u64 [_d339],_d350;
+not.b32 _r500,_r492;atom.release.gpu.global.and.b32 _r499,[_d351],_r500;_L170: ld.relaxed.gpu.global.u64 _d372,[_d336];_L171: .pragma "nounroll";shr.u64 _d20,_d372,32;setp.ne.b64 _p327,_d20,0;
+@_p327 bra _L172;cvt.u64.u32 _d359,_r537;shl.b64 _d360,_d359,32;or.b64 _d358,_d372,_d360;atom.release.gpu.global.cas.b64 _d21,[_d336],_d372,_d358;setp.eq.b64 _p331,_d21,_d372;mov.b64 _d372,_d21;
+@_p331 bra _L173;bra.uni _L171;_L172: cvt.u32.u64 _r505,_d20;setp.gt.u64 _p328,_d372,111669149695;selp.b32 _r33,24,_r505,_p328;mov.b32 _r537,7;setp.eq.b32 _p329,_r33,6;@_p329 bra _L173;
+setp.eq.b32 _p330,_r33,10;@_p330 bra _L173;mov.b32 _r537,_r33;_L173: mov.b64 _d362,4;atom.relaxed.gpu.global.or.b64 _d361,[_d4],_d362;mov.b32 _r538,_r537;_L162: setp.eq.b32 _p332,_r538,0;
+selp.b32 _r539,26,_r538,_p332;_L102: setp.ne.b32 _p333,_r539,26;@_p333 bra _L101;and.b32 _r314,_r2,4;and.b32 _r297,_r85,1;setp.eq.b64 _p219,_d236,0;add.s64 _d249,_d236,_d51;setp.eq.b32 _p220,_r314,0;
+setp.ne.b32 _p221,_r313,0;setp.ne.b32 _p1,_r297,0;or.pred _p2,_p220,_p221;@_p2 bra _L174;bra.uni _L175;_L174: fence.acq_rel.sys;bra.uni _L176;_L175: fence.acq_rel.gpu;_L176: mov.b64 _d52,%7;
+selp.b64 _d5,0,_d249,_p219;@_p1 bra _L177;bra.uni _L178;_L177: atom.relaxed.sys.global.add.u64 _d363,[_d5],_d52;bra.uni _L179;_L178: st.relaxed.sys.global.u64 [_d5],_d52;_L179: add.s64 _d364,_d4,512;
+mov.b64 _d365,0;st.relaxed.gpu.global.u64 [_d364],_d365;mov.b32 _r539,26;_L101: setp.eq.b32 _p334,_r539,26;selp.b32 _r540,0,_r539,_p334;_L100: bar.warp.sync _r1;setp.eq.b32 _p335,_r1,0;
+mov.b32 _r541,32;@_p335 bra _L180;add.s32 _r506,_r1,-1;not.b32 _r507,_r1;and.b32 _r508,_r507,_r506;popc.b32 _r541,_r508;_L180: shfl.sync.idx.b32 _r509,_r540,_r541,31,_r1;setp.gt.u32 _p336,_r509,25;
+selp.b32 _r510,24,_r509,_p336;setp.eq.b32 _p337,_r510,0;selp.b32 _r547,26,_r510,_p337;_L1: setp.eq.b32 _p338,_r547,26;selp.b32 _r614,0,_r547,_p338;_L0: mov.b32 _v0,_r614;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -999,260 +1020,270 @@ selp.b32 _r491,24,_r490,_p332;setp.eq.b32 _p333,_r491,0;selp.b32 _r527,26,_r491,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_list_signal_block(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<346>;.reg .b16 _s<6>;.reg .b32 _r<637>;.reg .b64 _d<352>;mov.b32 _r88,%6;setp.gt.u32 _p8,_r88,1;mov.b32 _r636,1;@_p8 bra _L0;mov.b32 _r90,%9;mov.u32 _r91,%11;
-setp.ne.b32 _p9,_r91,0;mov.u32 _r92,%%ntid.x;mov.u32 _r93,%%ntid.y;mov.u32 _r94,%%tid.z;mov.u32 _r95,%%tid.y;mad.lo.s32 _r98,_r94,_r93,_r95;mov.u32 _r96,%%tid.x;mad.lo.s32 _r1,_r98,_r92,_r96;
-mul.lo.s32 _r99,_r93,_r92;mov.u32 _r97,%%ntid.z;mul.lo.s32 _r2,_r99,_r97;@_p9 bra _L1;bra.uni _L2;_L1: and.b32 _r101,_r1,-128;sub.s32 _r102,_r2,_r101;min.u32 _r4,_r102,128;and.b32 _r103,_r4,31;
-setp.eq.b32 _p10,_r103,0;and.b32 _r104,_r4,224;add.s32 _r105,_r104,32;selp.b32 _r541,_r4,_r105,_p10;shr.u32 _r106,_r1,7;sub.s32 _r542,15,_r106;and.b32 _r539,_r1,127;mov.u32 _r100,%10;
-shl.b32 _r107,_r106,2;add.s32 _r540,_r107,_r100;bra.uni _L3;_L2: mov.b32 _r108,1;mov.b32 _r541,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r108,0; setp.ne.u32 part,_r541,0;
-@part barrier.red.popc.u32 _r4,_r541,_r541,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p11,_r4,_r2;mov.b32 _r539,_r1;@_p11 bra _L4;mov.b32 _r110,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r108,0; vote.sync.ballot.b32 _r109,vote,_r110; }mov.u32 _r111,%%lanemask_lt;and.b32 _r112,_r111,_r109;popc.b32 _r539,_r112;setp.eq.b32 _p12,_r2,0;@_p12 bra _L4;
-shr.u32 _r3,_r1,5;mov.b32 _r115,0;mov.b32 _r537,_r115;mov.b32 _r538,_r115;_L5: .pragma "nounroll";setp.eq.b32 _p13,_r3,_r538;selp.b32 _r114,1,0,_p13;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r115,0;@part barrier.red.popc.u32 _r113,_r115,_r115,vote; @!part barrier.red.popc.u32 _r113,0,vote; }setp.lt.u32 _p14,_r538,_r3;
-selp.b32 _r116,_r113,0,_p14;add.s32 _r539,_r116,_r539;add.s32 _r538,_r538,1;add.s32 _r537,_r537,32;setp.lt.u32 _p15,_r537,_r2;@_p15 bra _L5;_L4: mov.u32 _r540,%10;mov.b32 _r542,_r541;_L3:
-mov.b32 _r118,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r118,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r117,_r542,_r541,vote; @!part barrier.red.popc.u32 _r117,0,vote; }
-setp.gt.u32 _p16,_r90,1;mov.b32 _r571,1;@_p16 bra _L6;mov.b32 _r89,%8;mov.b64 _d50,%5;mov.b32 _r87,%2;mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p17,_r87,0;@_p17 bra _L7;mov.b64 _d49,%1;
-setp.ne.b64 _p18,_d49,0;and.b64 _d52,_d49,7;setp.eq.b64 _p19,_d52,0;and.pred _p20,_p18,_p19;@_p20 bra _L8;bra.uni _L6;_L8: ld.b64 _d57,[_d49];ld.b64 _d21,[_d49+8];shr.u64 _d53,_d21,59;
-setp.ne.b64 _p21,_d53,5;setp.ne.b64 _p22,_d53,0;selp.b32 _r120,11,1,_p22;selp.b32 _r571,_r120,1,_p21;and.b64 _d54,_d21,-72057594037927936;setp.ne.b64 _p23,_d54,3314649325744685056;
-setp.eq.b64 _p24,_d57,0;mov.b32 _r119,0;or.pred _p25,_p24,_p23;mov.b32 _r570,_r119;@_p25 bra _L9;ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;
-ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d57,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];shr.u64 _d64,_d59,40;cvt.u32.u64 _r121,_d64;cvt.u32.u64 _r122,_d21;
-setp.eq.b32 _p26,_r121,_r122;shr.u64 _d65,_d21,48;cvt.u32.u64 _r123,_d65;and.b32 _r124,_r123,255;setp.gt.u32 _p27,_r89,_r124;selp.b32 _r125,5,26,_p27;selp.b32 _r571,_r125,2,_p26;
-setp.ne.b32 _p28,_r571,26;mov.b32 _r570,_r119;@_p28 bra _L9;shr.u64 _d66,_d2,59;setp.ne.b64 _p29,_d66,5;setp.ne.b64 _p30,_d66,0;selp.b32 _r126,11,1,_p30;selp.b32 _r571,_r126,1,_p29;
-and.b64 _d67,_d2,-72057594037927936;setp.ne.b64 _p31,_d67,3314649325744685056;setp.eq.b64 _p32,_d1,0;or.pred _p33,_p31,_p32;@_p33 bra _L10;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d1];
-add.s64 _d72,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d71; }
-add.s64 _d76,_d68,_d50;and.b64 _d22,_d76,7;shr.u64 _d77,_d71,40;cvt.u32.u64 _r127,_d77;cvt.u32.u64 _r128,_d2;setp.eq.b32 _p34,_r127,_r128;shr.u64 _d78,_d71,39;cvt.u32.u64 _r129,_d78;
-shl.b32 _r130,_r128,1;setp.eq.b32 _p35,_r129,_r130;selp.b32 _r131,3,1,_p35;setp.ge.u64 _p36,_d69,_d50;sub.s64 _d79,_d69,_d50;setp.gt.u64 _p37,_d79,7;and.pred _p38,_p36,_p37;and.pred _p3,_p38,_p35;
-selp.b32 _r37,_r131,2,_p34;setp.eq.b64 _p39,_d70,_d58;mov.b32 _r566,26;@_p39 bra _L11;and.b32 _r132,_r36,32;setp.eq.b32 _p40,_r132,0;mov.b32 _r566,1;@_p40 bra _L11;add.s64 _d81,_d70,264;
-ld.relaxed.gpu.global.u64 _d80,[_d81];and.b64 _d82,_d80,-2;setp.eq.b64 _p41,_d82,_d58;selp.b32 _r566,26,1,_p41;_L11: setp.eq.b64 _p42,_d22,0;selp.b32 _r133,_r566,4,_p42;selp.b32 _r134,_r133,_r37,_p3;
-and.b32 _r135,_r36,34;setp.eq.b32 _p43,_r135,2;selp.b32 _r136,26,25,_p43;setp.eq.b32 _p44,_r134,26;selp.b32 _r571,_r136,_r134,_p44;_L10: setp.ne.b32 _p45,_r571,26;mov.b32 _r570,_r119;@_p45 bra _L9;
-setp.ge.u32 _p46,_r539,_r87;mov.b32 _r571,26;mov.b32 _r570,_r119;@_p46 bra _L9;mov.pred _p341,0;mov.b32 _r567,_r539;_L12: .pragma "nounroll";mul.wide.u32 _d83,_r567,56;add.s64 _d84,_d49,_d83;
-ld.b64 _d92,[_d84];ld.b64 _d23,[_d84+8];ld.b64 _d101,[_d84+24];ld.b64 _d85,[_d84+32];ld.b64 _d26,[_d84+48];shr.u64 _d86,_d23,59;setp.ne.b64 _p47,_d86,5;setp.ne.b64 _p48,_d86,0;
-selp.b32 _r137,11,1,_p48;selp.b32 _r138,_r137,1,_p47;and.b64 _d87,_d23,-72057594037927936;setp.eq.b64 _p49,_d87,3314649325744685056;setp.ne.b64 _p50,_d92,0;and.pred _p51,_p49,_p50;
-shr.u64 _d88,_d85,59;setp.ne.b64 _p52,_d88,5;setp.ne.b64 _p53,_d88,0;selp.b32 _r139,11,1,_p53;selp.b32 _r140,_r139,1,_p52;and.b64 _d89,_d85,-72057594037927936;
-setp.eq.b64 _p54,_d89,3242591731706757120;setp.ne.b64 _p55,_d101,0;and.pred _p56,_p54,_p55;selp.b32 _r141,26,_r140,_p56;selp.b32 _r571,_r141,_r138,_p51;and.pred _p57,_p51,_p56;not.pred _p58,_p57;
-@_p58 bra _L13;ld.b64 _d24,[_d84+16];ld.b64 _d25,[_d84+40];ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d95,_d92,16;ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d92,32;
-ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d94; }ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d101,16;
-ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];and.b32 _r156,_r38,16;setp.eq.b32 _p67,_r156,0;mov.b32 _r569,26;mov.b32 _r568,_r569;@_p67 bra _L14;add.s64 _d112,_d97,_d24;add.s64 _d113,_d99,_d25;
-sub.s64 _d114,_d112,_d113;setp.eq.b64 _p68,_d112,_d113;abs.s64 _d115,_d114;setp.ge.u64 _p69,_d115,_d26;selp.b32 _r157,26,1,_p69;selp.b32 _r568,26,_r157,_p68;_L14: xor.b64 _d105,_d85,_d23;
-and.b64 _d106,_d105,281470681743360;setp.eq.b64 _p59,_d106,0;shr.u64 _d107,_d94,40;cvt.u32.u64 _r142,_d107;cvt.u32.u64 _r143,_d23;setp.eq.b32 _p60,_r142,_r143;shr.u64 _d108,_d94,39;
-cvt.u32.u64 _r144,_d108;shl.b32 _r145,_r143,1;setp.eq.b32 _p61,_r144,_r145;selp.b32 _r146,3,1,_p61;setp.ge.u64 _p62,_d91,_d24;sub.s64 _d109,_d91,_d24;setp.le.u64 _p63,_d26,_d109;
-selp.b32 _r147,_r146,2,_p60;shr.u64 _d110,_d103,40;cvt.u32.u64 _r148,_d110;cvt.u32.u64 _r149,_d85;setp.eq.b32 _p64,_r148,_r149;setp.ge.u64 _p65,_d100,_d25;sub.s64 _d111,_d100,_d25;
-setp.le.u64 _p66,_d26,_d111;selp.b32 _r150,26,3,_p66;selp.b32 _r151,_r150,3,_p65;selp.b32 _r152,_r151,2,_p64;selp.b32 _r153,_r152,_r147,_p61;selp.b32 _r154,_r153,_r147,_p63;
-selp.b32 _r155,_r154,_r147,_p62;selp.b32 _r39,_r155,1,_p59;setp.eq.b32 _p70,_r39,26;selp.b32 _r40,_r568,_r39,_p70;setp.eq.b64 _p71,_d93,_d58;@_p71 bra _L15;and.b32 _r158,_r38,32;
-setp.eq.b32 _p72,_r158,0;mov.b32 _r569,1;@_p72 bra _L15;add.s64 _d117,_d93,264;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d118,_d116,-2;setp.eq.b64 _p73,_d118,_d58;selp.b32 _r569,26,1,_p73;_L15:
-setp.eq.b32 _p74,_r40,26;selp.b32 _r159,_r569,_r40,_p74;setp.eq.b64 _p75,_d96,0;selp.b32 _r160,25,26,_p75;setp.eq.b32 _p76,_r159,26;selp.b32 _r571,_r160,_r159,_p76;_L13: setp.ne.b32 _p77,_r571,26;
-@_p77 bra _L16;setp.gt.u64 _p78,_d26,64;or.pred _p341,_p341,_p78;not.b32 _r161,_r4;min.u32 _r162,_r567,_r161;add.s32 _r567,_r162,_r4;setp.lt.u32 _p79,_r567,_r87;mov.b32 _r571,26;@_p79 bra _L12;_L16:
-selp.b32 _r570,1,0,_p341;_L9: { .reg .pred vote,part; setp.ne.u32 vote,_r119,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r163,_r542,_r541,vote; @!part barrier.red.popc.u32 _r163,0,vote; }
-setp.ne.b32 _p80,_r571,26;selp.b32 _r165,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r165,0; setp.ne.u32 part,_r541,0;
-@part barrier.red.popc.u32 _r164,_r542,_r541,vote; @!part barrier.red.popc.u32 _r164,0,vote; }setp.eq.b32 _p81,_r164,0;@_p81 bra _L17;mov.b32 _r572,0;_L18: .pragma "nounroll";add.s32 _r572,_r572,1;
-setp.eq.b32 _p82,_r571,26;selp.b32 _r168,0,_r571,_p82;setp.eq.b32 _p83,_r572,_r168;selp.b32 _r167,1,0,_p83;{ .reg .pred vote,part; setp.ne.u32 vote,_r167,0; setp.ne.u32 part,_r541,0;
-@part barrier.red.popc.u32 _r166,_r542,_r541,vote; @!part barrier.red.popc.u32 _r166,0,vote; }setp.eq.b32 _p84,_r166,0;@_p84 bra _L18;setp.gt.u32 _p85,_r572,25;selp.b32 _r571,24,_r572,_p85;_L17:
-setp.ne.b32 _p86,_r571,26;@_p86 bra _L6;{ .reg .pred vote,part; setp.ne.u32 vote,_r570,0; setp.ne.u32 part,_r541,0;
-@part barrier.red.popc.u32 _r169,_r542,_r541,vote; @!part barrier.red.popc.u32 _r169,0,vote; }setp.eq.b32 _p87,_r169,0;@_p87 bra _L19;mov.b32 _r170,1;mov.b32 _r171,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r170,0; vote.sync.ballot.b32 _r573,vote,_r171; }bra.uni _L20;_L19: mov.u32 _r172,%%lanemask_lt;add.s32 _r573,_r172,1;_L20: mov.u32 _r173,%%lanemask_lt;
-and.b32 _r41,_r173,_r573;popc.b32 _r42,_r41;sub.s32 _r575,_r539,_r42;popc.b32 _r532,_r573;@_p87 bra _L21;add.s32 _r174,_r575,31;shr.u32 _r575,_r174,5;add.s32 _r175,_r4,31;shr.u32 _r4,_r175,5;
-add.s32 _r176,_r87,-1;clz.b32 _r177,_r176;sub.s32 _r178,32,_r177;or.b32 _r179,_r4,1;clz.b32 _r180,_r179;xor.b32 _r181,_r180,31;max.u32 _r182,_r181,_r178;sub.s32 _r574,_r182,_r178;
-add.s32 _r183,_r174,_r532;shr.u32 _r184,_r183,5;setp.eq.b32 _p342,_r575,_r184;bra.uni _L22;_L21: add.s32 _r185,_r87,-1;clz.b32 _r186,_r185;sub.s32 _r187,32,_r186;or.b32 _r188,_r4,1;
-clz.b32 _r189,_r188;xor.b32 _r190,_r189,31;max.u32 _r191,_r190,_r187;sub.s32 _r574,_r191,_r187;setp.eq.b32 _p342,_r573,0;_L22: shl.b32 _r193,_r87,_r574;selp.b32 _r43,0,_r193,_p342;
-setp.ge.u32 _p88,_r575,_r43;mov.b32 _r192,26;mov.b32 _r571,_r192;@_p88 bra _L23;shl.b32 _r44,_r42,2;shl.b32 _r45,_r42,3;mul.wide.u32 _d27,_r42,16;bra.uni _L24;_L25: shr.u64 _d131,_d30,59;
-setp.ne.b64 _p96,_d131,0;setp.ne.b64 _p97,_d131,5;shr.u64 _d132,_d29,59;setp.ne.b64 _p98,_d132,0;setp.ne.b64 _p99,_d132,5;selp.b32 _r199,11,1,_p98;selp.b32 _r200,_r199,1,_p99;selp.b32 _r201,11,1,_p96;
-selp.b32 _r202,_r201,1,_p97;selp.b32 _r203,0,_r202,_p5;selp.b32 _r571,_r203,_r200,_p4;_L26: setp.eq.b32 _p201,_r571,26;@_p201 bra _L27;bra.uni _L23;_L27: not.b32 _r323,_r4;min.u32 _r324,_r575,_r323;
-add.s32 _r575,_r324,_r4;setp.lt.u32 _p202,_r575,_r43;mov.b32 _r571,_r192;@_p202 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";shr.u32 _r194,_r575,_r574;mul.wide.u32 _d119,_r194,56;
-add.s64 _d28,_d49,_d119;ld.b64 _d120,[_d28+48];shr.u64 _d121,_d120,_r574;or.b64 _d122,_d121,4095;add.s64 _d123,_d122,1;mov.b32 _r195,-1;shl.b32 _r196,_r195,_r574;not.b32 _r197,_r196;
-and.b32 _r198,_r575,_r197;cvt.u64.u32 _d124,_r198;mad.lo.s64 _d125,_d124,_d122,_d124;min.u64 _d31,_d120,_d125;sub.s64 _d126,_d120,_d31;min.u64 _d32,_d126,_d123;setp.ne.b64 _p89,_d32,0;@_p89 bra _L28;
-bra.uni _L27;_L28: ld.b64 _d135,[_d28];ld.b64 _d29,[_d28+8];ld.b64 _d144,[_d28+24];ld.b64 _d30,[_d28+32];ld.b64 _d127,[_d28+40];ld.b64 _d128,[_d28+16];@_p87 bra _L29;bar.warp.sync _r573;_L29:
-and.b64 _d129,_d29,-72057594037927936;setp.eq.b64 _p90,_d129,3314649325744685056;setp.ne.b64 _p91,_d135,0;and.pred _p4,_p90,_p91;and.b64 _d130,_d30,-72057594037927936;
-setp.eq.b64 _p92,_d130,3242591731706757120;setp.ne.b64 _p93,_d144,0;and.pred _p5,_p92,_p93;and.pred _p94,_p4,_p5;not.pred _p95,_p94;@_p95 bra _L25;add.s64 _d33,_d128,_d31;add.s64 _d34,_d127,_d31;
-ld.relaxed.gpu.global.v2.u64 {_d133,_d134},[_d135];add.s64 _d138,_d135,16;ld.relaxed.gpu.global.v2.u64 {_d136,_d137},[_d138];add.s64 _d141,_d135,32;ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];
-ld.relaxed.gpu.global.v2.u64 {_d142,_d143},[_d144];add.s64 _d147,_d144,16;ld.relaxed.gpu.global.v2.u64 {_d145,_d146},[_d147];setp.eq.b64 _p100,_d139,0;xor.b64 _d149,_d30,_d29;
-and.b64 _d37,_d149,281470681743360;setp.ne.b64 _p101,_d37,0;cvt.u32.u64 _r205,_d29;shr.u64 _d151,_d137,39;cvt.u32.u64 _r206,_d151;shl.b32 _r207,_r205,1;setp.eq.b32 _p103,_r206,_r207;
-setp.ge.u64 _p104,_d134,_d33;sub.s64 _d152,_d134,_d33;setp.le.u64 _p105,_d32,_d152;and.pred _p106,_p104,_p105;and.pred _p6,_p106,_p103;shr.u64 _d153,_d146,40;cvt.u32.u64 _r209,_d153;
-cvt.u32.u64 _r210,_d30;setp.eq.b32 _p107,_r209,_r210;setp.ge.u64 _p108,_d143,_d34;sub.s64 _d154,_d143,_d34;setp.le.u64 _p109,_d32,_d154;and.pred _p110,_p108,_p109;and.pred _p111,_p110,_p107;
-and.pred _p112,_p6,_p111;not.pred _p113,_p112;shr.u64 _d155,_d29,48;cvt.u32.u64 _r212,_d155;and.b32 _r49,_r212,255;setp.gt.u32 _p114,_r89,_r49;or.pred _p115,_p101,_p113;or.pred _p116,_p114,_p115;
-or.pred _p343,_p100,_p116;@_p87 bra _L30;selp.b32 _r214,1,0,_p343;{ .reg .pred vote; setp.ne.u32 vote,_r214,0; vote.sync.ballot.b32 _r213,vote,_r573; }setp.ne.b32 _p343,_r213,0;_L30: @_p343 bra _L31;
-bra.uni _L32;_L31: shr.u64 _d150,_d137,40;cvt.u32.u64 _r204,_d150;setp.eq.b32 _p102,_r204,_r205;selp.b32 _r208,3,1,_p103;selp.b32 _r47,_r208,2,_p102;selp.b32 _r211,26,3,_p110;
-selp.b32 _r48,_r211,2,_p107;setp.ne.b64 _p191,_d139,0;setp.le.u32 _p192,_r89,_r49;setp.eq.b64 _p193,_d37,0;selp.b32 _r312,_r48,_r47,_p6;selp.b32 _r313,_r312,1,_p193;setp.eq.b32 _p194,_r313,26;
-selp.b32 _r314,26,25,_p191;selp.b32 _r315,_r314,5,_p192;selp.b32 _r577,_r315,_r313,_p194;@_p87 bra _L33;setp.ne.b32 _p195,_r577,26;selp.b32 _r317,1,0,_p195;
-{ .reg .pred vote; setp.ne.u32 vote,_r317,0; vote.sync.ballot.b32 _r316,vote,_r573; }setp.eq.b32 _p196,_r316,0;@_p196 bra _L33;setp.eq.b32 _p197,_r577,26;selp.b32 _r322,2,_r577,_p197;
-setp.eq.b32 _p198,_r573,0;mov.b32 _r576,32;@_p198 bra _L34;add.s32 _r318,_r573,-1;not.b32 _r319,_r573;and.b32 _r320,_r319,_r318;popc.b32 _r576,_r320;_L34: shfl.sync.idx.b32 _r321,_r322,_r576,31,_r573;
-setp.gt.u32 _p199,_r321,25;selp.b32 _r577,24,_r321,_p199;_L33: setp.eq.b32 _p200,_r577,26;selp.b32 _r571,0,_r577,_p200;bra.uni _L26;_L32: { .reg .b32 tmp; mov.b64 {tmp,_r46},_d137; }
-add.s64 _d36,_d142,_d34;and.b32 _r215,_r46,16;setp.eq.b32 _p117,_r215,0;mov.b32 _r571,26;mov.pred _p344,-1;@_p117 bra _L35;add.s64 _d156,_d140,_d33;sub.s64 _d157,_d156,_d36;
-setp.eq.b64 _p118,_d156,_d36;abs.s64 _d158,_d157;setp.ge.u64 _p119,_d158,_d32;or.pred _p344,_p118,_p119;selp.b32 _r571,26,1,_p344;_L35: not.pred _p120,_p344;@_p120 bra _L26;add.s64 _d148,_d139,_d33;
-selp.b64 _d35,0,_d148,_p100;setp.eq.b32 _p121,_r532,1;setp.eq.b64 _p122,_d32,8;and.pred _p123,_p121,_p122;or.b64 _d160,_d35,_d36;and.b64 _d161,_d160,7;setp.eq.b64 _p124,_d161,0;
-and.pred _p7,_p123,_p124;mov.b64 _d344,0;@_p7 bra _L36;bra.uni _L37;_L36: ld.global.u64 _d344,[_d36];_L37: mul.wide.u32 _d159,_r89,640;add.s64 _d38,_d136,_d159;setp.ne.b32 _p125,_r41,0;
-mov.pred _p345,0;@_p125 bra _L38;add.s64 _d163,_d38,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r216},_d162; }setp.gt.u64 _p126,_d162,111669149695;
-selp.b32 _r217,24,_r216,_p126;setp.eq.b32 _p345,_r217,0;ld.relaxed.gpu.global.u64 _d164,[_d38];_L38: @_p87 bra _L39;selp.b32 _r219,1,0,_p345;
-{ .reg .pred vote; setp.ne.u32 vote,_r219,0; vote.sync.ballot.b32 _r218,vote,_r573; }setp.ne.b32 _p345,_r218,0;_L39: @_p345 bra _L40;mov.b32 _r583,0;@_p125 bra _L41;add.s64 _d166,_d38,384;
-ld.relaxed.gpu.global.u64 _d165,[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r220},_d165; }setp.gt.u64 _p127,_d165,111669149695;selp.b32 _r52,24,_r220,_p127;mov.b32 _r581,7;setp.eq.b32 _p128,_r52,10;
-@_p128 bra _L42;setp.eq.b32 _p129,_r52,6;@_p129 bra _L42;setp.ne.b32 _p130,_r52,0;@_p130 bra _L43;mov.b32 _r581,26;bra.uni _L42;_L43: mov.b32 _r581,_r52;_L42: setp.eq.b32 _p131,_r581,26;
-selp.b32 _r583,0,_r581,_p131;_L41: @_p87 bra _L44;bar.warp.sync _r573;setp.eq.b32 _p132,_r573,0;mov.b32 _r582,32;@_p132 bra _L45;add.s32 _r221,_r573,-1;not.b32 _r222,_r573;and.b32 _r223,_r222,_r221;
-popc.b32 _r582,_r223;_L45: shfl.sync.idx.b32 _r53,_r583,_r582,31,_r573;mov.b32 _r583,_r53;_L44: setp.gt.u32 _p133,_r583,25;selp.b32 _r54,24,_r583,_p133;setp.ne.b32 _p134,_r54,0;@_p134 bra _L46;
-bra.uni _L40;_L46: cvt.u64.u32 _d167,_r54;shl.b64 _d168,_d167,32;or.b64 _d351,_d168,1;bra.uni _L47;_L40: @_p7 bra _L48;bra.uni _L49;_L48: st.global.u64 [_d35],_d344;bra.uni _L50;_L49:
-setp.eq.b32 _p135,_r573,-1;@_p135 bra _L51;shl.b32 _r55,_r532,2;shl.b32 _r56,_r532,3;mul.wide.u32 _d39,_r532,16;_L52: .pragma "nounroll";min.u64 _d44,_d32,1073741824;sub.s64 _d169,_d36,_d35;
-cvt.u32.u64 _r224,_d169;and.b32 _r78,_r224,15;cvt.u32.u64 _r79,_d44;cvt.u32.u64 _r225,_d35;neg.s32 _r226,_r225;and.b32 _r80,_r226,15;setp.lt.u32 _p136,_r80,_r78;selp.b32 _r81,16,0,_p136;
-or.b32 _r227,_r81,_r80;min.u32 _r82,_r227,_r79;sub.s32 _r228,_r79,_r82;neg.s32 _r229,_r224;and.b32 _r230,_r229,15;max.u32 _r231,_r228,_r230;sub.s32 _r232,_r231,_r230;shr.u32 _r83,_r232,4;
-and.b32 _r84,_r232,-16;or.b64 _d171,_d44,_d36;or.b64 _d172,_d171,_d35;cvt.u32.u64 _r85,_d172;and.b32 _r233,_r85,7;setp.eq.b32 _p137,_r233,0;sub.s32 _r535,_r79,_r84;@_p137 bra _L53;
-and.b32 _r234,_r85,3;setp.eq.b32 _p138,_r234,0;@_p138 bra _L54;setp.ge.u32 _p139,_r42,_r535;mov.b32 _r621,_r42;@_p139 bra _L55;_L56: .pragma "nounroll";setp.lt.u32 _p140,_r621,_r82;
-selp.b32 _r236,0,_r84,_p140;add.s32 _r237,_r236,_r621;cvt.u64.u32 _d175,_r237;add.s64 _d174,_d35,_d175;add.s64 _d173,_d36,_d175;ld.global.u8 _r235,[_d173];st.global.u8 [_d174],_r235;
-add.s32 _r621,_r621,_r532;setp.lt.u32 _p141,_r621,_r535;@_p141 bra _L56;bra.uni _L55;_L53: setp.ge.u32 _p145,_r45,_r535;@_p145 bra _L55;mov.b32 _r620,_r45;_L57: .pragma "nounroll";
-setp.lt.u32 _p146,_r620,_r82;selp.b32 _r241,0,_r84,_p146;add.s32 _r242,_r241,_r620;cvt.u64.u32 _d182,_r242;add.s64 _d181,_d35,_d182;add.s64 _d180,_d36,_d182;ld.global.u64 _d179,[_d180];
-st.global.u64 [_d181],_d179;add.s32 _r620,_r620,_r56;setp.lt.u32 _p147,_r620,_r535;@_p147 bra _L57;bra.uni _L55;_L54: setp.ge.u32 _p142,_r44,_r535;@_p142 bra _L55;mov.b32 _r622,_r44;_L58:
-.pragma "nounroll";setp.lt.u32 _p143,_r622,_r82;selp.b32 _r239,0,_r84,_p143;add.s32 _r240,_r239,_r622;cvt.u64.u32 _d178,_r240;add.s64 _d177,_d35,_d178;add.s64 _d176,_d36,_d178;
-ld.global.u32 _r238,[_d176];st.global.u32 [_d177],_r238;add.s32 _r622,_r622,_r55;setp.lt.u32 _p144,_r622,_r535;@_p144 bra _L58;_L55: setp.ne.b32 _p148,_r78,0;shl.b32 _r533,_r532,4;
-sub.s32 _r534,_r83,_r42;@_p148 bra _L59;bra.uni _L60;_L59: shl.b32 _r624,_r534,4;setp.gt.s32 _p149,_r624,0;@_p149 bra _L61;bra.uni _L62;_L61: cvt.u64.u32 _d170,_r82;add.s64 _d45,_d36,_d170;
-cvt.u32.u64 _r86,_d45;add.s32 _r243,_r81,_r80;cvt.u64.u32 _d183,_r243;min.u64 _d184,_d32,_d183;add.s64 _d46,_d35,_d184;add.s64 _d185,_d36,_d184;and.b64 _d47,_d185,-16;mov.b64 _d350,_d27;bra.uni _L63;
-_L64: add.s64 _d48,_d46,_d350;shl.b32 _r257,_r86,3;and.b32 _r253,_r257,24;shf.r.wrap.b32 _r252,_r634,_r633,_r253;shf.r.wrap.b32 _r254,_r633,_r632,_r253;shf.r.wrap.b32 _r255,_r632,_r631,_r253;
-shf.r.wrap.b32 _r256,_r631,_r630,_r253;st.global.v4.u32 [_d48],{_r252,_r254,_r255,_r256};sub.s32 _r624,_r624,_r533;add.s64 _d350,_d350,_d39;setp.gt.s32 _p152,_r624,0;@_p152 bra _L63;bra.uni _L62;_L63:
-.pragma "nounroll";add.s64 _d186,_d47,_d350;ld.global.v4.u32 {_r634,_r629,_r244,_r245},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r246,_r247,_r248,_r249},[_d187];and.b32 _r250,_r86,8;
-setp.eq.b32 _p150,_r250,0;mov.b32 _r625,_r247;mov.b32 _r626,_r246;mov.b32 _r627,_r245;mov.b32 _r628,_r244;@_p150 bra _L65;mov.b32 _r625,_r249;mov.b32 _r626,_r248;mov.b32 _r627,_r247;
-mov.b32 _r628,_r246;mov.b32 _r629,_r245;mov.b32 _r634,_r244;_L65: and.b32 _r251,_r86,4;setp.eq.b32 _p151,_r251,0;mov.b32 _r630,_r626;mov.b32 _r631,_r627;mov.b32 _r632,_r628;mov.b32 _r633,_r629;
-@_p151 bra _L64;mov.b32 _r630,_r625;mov.b32 _r631,_r626;mov.b32 _r632,_r627;mov.b32 _r633,_r628;mov.b32 _r634,_r629;bra.uni _L64;_L60: shl.b32 _r623,_r534,4;setp.lt.s32 _p153,_r623,1;@_p153 bra _L62;
-add.s32 _r258,_r81,_r80;cvt.u64.u32 _d188,_r258;min.u64 _d189,_d32,_d188;add.s64 _d349,_d27,_d189;_L66: .pragma "nounroll";add.s64 _d191,_d35,_d349;add.s64 _d190,_d36,_d349;
-ld.global.v4.u32 {_r259,_r260,_r261,_r262},[_d190];st.global.v4.u32 [_d191],{_r259,_r260,_r261,_r262};sub.s32 _r623,_r623,_r533;add.s64 _d349,_d349,_d39;setp.gt.s32 _p154,_r623,0;@_p154 bra _L66;_L62:
-sub.s64 _d32,_d32,_d44;setp.eq.b64 _p155,_d32,0;@_p155 bra _L50;add.s64 _d35,_d35,_d44;add.s64 _d36,_d36,_d44;bra.uni _L52;_L67: add.s64 _d35,_d35,_d40;add.s64 _d36,_d36,_d40;_L51: .pragma "nounroll";
-min.u64 _d40,_d32,1073741824;sub.s64 _d192,_d36,_d35;cvt.u32.u64 _r263,_d192;and.b32 _r57,_r263,15;cvt.u32.u64 _r58,_d40;cvt.u32.u64 _r264,_d35;neg.s32 _r265,_r264;and.b32 _r59,_r265,15;
-setp.lt.u32 _p156,_r59,_r57;selp.b32 _r60,16,0,_p156;or.b32 _r266,_r60,_r59;min.u32 _r61,_r266,_r58;sub.s32 _r267,_r58,_r61;neg.s32 _r268,_r263;and.b32 _r269,_r268,15;max.u32 _r270,_r267,_r269;
-sub.s32 _r271,_r270,_r269;and.b32 _r63,_r271,-16;or.b64 _d194,_d40,_d36;or.b64 _d195,_d194,_d35;cvt.u32.u64 _r64,_d195;and.b32 _r272,_r64,7;setp.eq.b32 _p157,_r272,0;@_p157 bra _L68;
-and.b32 _r273,_r64,3;setp.eq.b32 _p158,_r273,0;sub.s32 _r536,_r58,_r63;@_p158 bra _L69;setp.ge.u32 _p159,_r42,_r536;mov.b32 _r585,_r42;@_p159 bra _L70;_L71: .pragma "nounroll";
-setp.lt.u32 _p160,_r585,_r61;selp.b32 _r275,0,_r63,_p160;add.s32 _r276,_r275,_r585;cvt.u64.u32 _d198,_r276;add.s64 _d197,_d35,_d198;add.s64 _d196,_d36,_d198;ld.global.u8 _r274,[_d196];
-st.global.u8 [_d197],_r274;add.s32 _r585,_r585,32;setp.lt.u32 _p161,_r585,_r536;@_p161 bra _L71;bra.uni _L70;_L68: sub.s32 _r65,_r58,_r63;setp.ge.u32 _p165,_r45,_r65;@_p165 bra _L70;
-mov.b32 _r584,_r45;_L72: .pragma "nounroll";setp.lt.u32 _p166,_r584,_r61;selp.b32 _r280,0,_r63,_p166;add.s32 _r281,_r280,_r584;cvt.u64.u32 _d205,_r281;add.s64 _d204,_d35,_d205;
-add.s64 _d203,_d36,_d205;ld.global.u64 _d202,[_d203];st.global.u64 [_d204],_d202;add.s32 _r584,_r584,256;setp.lt.u32 _p167,_r584,_r65;@_p167 bra _L72;bra.uni _L70;_L69: setp.ge.u32 _p162,_r44,_r536;
-@_p162 bra _L70;mov.b32 _r586,_r44;_L73: .pragma "nounroll";setp.lt.u32 _p163,_r586,_r61;selp.b32 _r278,0,_r63,_p163;add.s32 _r279,_r278,_r586;cvt.u64.u32 _d201,_r279;add.s64 _d200,_d35,_d201;
-add.s64 _d199,_d36,_d201;ld.global.u32 _r277,[_d199];st.global.u32 [_d200],_r277;add.s32 _r586,_r586,128;setp.lt.u32 _p164,_r586,_r536;@_p164 bra _L73;_L70: shr.u32 _r62,_r271,4;
-setp.ne.b32 _p168,_r57,0;@_p168 bra _L74;bra.uni _L75;_L74: sub.s32 _r282,_r62,_r42;shl.b32 _r600,_r282,4;setp.gt.s32 _p169,_r600,0;@_p169 bra _L76;bra.uni _L77;_L76: cvt.u64.u32 _d193,_r61;
-add.s64 _d41,_d36,_d193;cvt.u32.u64 _r67,_d41;add.s32 _r283,_r60,_r59;cvt.u64.u32 _d206,_r283;min.u64 _d207,_d32,_d206;add.s64 _d348,_d35,_d207;add.s64 _d208,_d36,_d207;and.b64 _d347,_d208,-16;
-bra.uni _L78;_L79: add.s64 _d213,_d43,512;shf.r.wrap.b32 _r296,_r609,_r608,_r294;shf.r.wrap.b32 _r297,_r608,_r607,_r294;shf.r.wrap.b32 _r298,_r607,_r606,_r294;shf.r.wrap.b32 _r299,_r606,_r605,_r294;
-st.global.v4.u32 [_d213],{_r296,_r297,_r298,_r299};_L80: add.s32 _r68,_r600,-1024;add.s64 _d348,_d348,1024;add.s64 _d347,_d347,1024;setp.gt.u32 _p173,_r600,1024;mov.b32 _r600,_r68;@_p173 bra _L78;
-bra.uni _L77;_L78: .pragma "nounroll";add.s64 _d209,_d27,_d347;ld.global.v4.u32 {_r619,_r614,_r284,_r285},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r286,_r287,_r288,_r289},[_d210];
-setp.gt.u32 _p170,_r600,512;mov.b32 _r609,0;mov.b32 _r70,_r609;mov.b32 _r71,_r609;mov.b32 _r72,_r609;mov.b32 _r73,_r609;mov.b32 _r74,_r609;mov.b32 _r75,_r609;mov.b32 _r76,_r609;@_p170 bra _L81;
-bra.uni _L82;_L81: add.s64 _d211,_d209,512;ld.global.v4.u32 {_r609,_r70,_r71,_r72},[_d211];add.s64 _d212,_d209,528;ld.global.v4.u32 {_r73,_r74,_r75,_r76},[_d212];_L82: and.b32 _r77,_r67,8;
-setp.eq.b32 _p171,_r77,0;mov.b32 _r610,_r287;mov.b32 _r611,_r286;mov.b32 _r612,_r285;mov.b32 _r613,_r284;@_p171 bra _L83;mov.b32 _r610,_r289;mov.b32 _r611,_r288;mov.b32 _r612,_r287;
-mov.b32 _r613,_r286;mov.b32 _r614,_r285;mov.b32 _r619,_r284;_L83: and.b32 _r69,_r67,4;setp.eq.b32 _p172,_r69,0;mov.b32 _r615,_r611;mov.b32 _r616,_r612;mov.b32 _r617,_r613;mov.b32 _r618,_r614;
-@_p172 bra _L84;mov.b32 _r615,_r610;mov.b32 _r616,_r611;mov.b32 _r617,_r612;mov.b32 _r618,_r613;mov.b32 _r619,_r614;_L84: add.s64 _d43,_d27,_d348;shl.b32 _r295,_r67,3;and.b32 _r294,_r295,24;
-shf.r.wrap.b32 _r290,_r619,_r618,_r294;shf.r.wrap.b32 _r291,_r618,_r617,_r294;shf.r.wrap.b32 _r292,_r617,_r616,_r294;shf.r.wrap.b32 _r293,_r616,_r615,_r294;
-st.global.v4.u32 [_d43],{_r290,_r291,_r292,_r293};@_p170 bra _L85;bra.uni _L80;_L85: mov.b32 _r601,_r74;mov.b32 _r602,_r73;mov.b32 _r603,_r72;mov.b32 _r604,_r71;@_p171 bra _L86;mov.b32 _r601,_r76;
-mov.b32 _r602,_r75;mov.b32 _r603,_r74;mov.b32 _r604,_r73;mov.b32 _r70,_r72;mov.b32 _r609,_r71;_L86: mov.b32 _r605,_r602;mov.b32 _r606,_r603;mov.b32 _r607,_r604;mov.b32 _r608,_r70;@_p172 bra _L79;
-mov.b32 _r605,_r601;mov.b32 _r606,_r602;mov.b32 _r607,_r603;mov.b32 _r608,_r604;mov.b32 _r609,_r70;bra.uni _L79;_L75: sub.s32 _r300,_r62,_r42;shl.b32 _r587,_r300,4;setp.lt.s32 _p174,_r587,1;
-@_p174 bra _L77;add.s32 _r301,_r60,_r59;cvt.u64.u32 _d214,_r301;min.u64 _d215,_d32,_d214;add.s64 _d346,_d35,_d215;add.s64 _d345,_d36,_d215;bra.uni _L87;_L88: add.s32 _r66,_r587,-2048;
-add.s64 _d346,_d346,2048;add.s64 _d345,_d345,2048;setp.gt.u32 _p178,_r587,2048;mov.b32 _r587,_r66;@_p178 bra _L87;bra.uni _L77;_L87: .pragma "nounroll";add.s64 _d216,_d27,_d345;
-ld.global.v4.u32 {_r302,_r303,_r304,_r305},[_d216];setp.gt.u32 _p175,_r587,512;mov.b32 _r592,0;mov.b32 _r588,_r592;mov.b32 _r589,_r592;mov.b32 _r590,_r592;mov.b32 _r591,_r592;@_p175 bra _L89;
-bra.uni _L90;_L89: add.s64 _d217,_d216,512;ld.global.v4.u32 {_r588,_r589,_r590,_r591},[_d217];_L90: setp.lt.u32 _p176,_r587,1025;mov.b32 _r593,_r592;mov.b32 _r594,_r592;mov.b32 _r595,_r592;
-@_p176 bra _L91;add.s64 _d218,_d216,1024;ld.global.v4.u32 {_r592,_r593,_r594,_r595},[_d218];_L91: setp.lt.u32 _p177,_r587,1537;mov.b32 _r596,0;mov.b32 _r597,_r596;mov.b32 _r598,_r596;
-mov.b32 _r599,_r596;@_p177 bra _L92;add.s64 _d219,_d216,1536;ld.global.v4.u32 {_r596,_r597,_r598,_r599},[_d219];_L92: add.s64 _d42,_d27,_d346;st.global.v4.u32 [_d42],{_r302,_r303,_r304,_r305};
-@_p175 bra _L93;bra.uni _L94;_L93: add.s64 _d220,_d42,512;st.global.v4.u32 [_d220],{_r588,_r589,_r590,_r591};_L94: @_p176 bra _L95;add.s64 _d221,_d42,1024;
-st.global.v4.u32 [_d221],{_r592,_r593,_r594,_r595};_L95: @_p177 bra _L88;add.s64 _d222,_d42,1536;st.global.v4.u32 [_d222],{_r596,_r597,_r598,_r599};bra.uni _L88;_L77: sub.s64 _d32,_d32,_d40;
-setp.eq.b64 _p179,_d32,0;@_p179 bra _L50;bra.uni _L67;_L50: @_p87 bra _L96;bar.warp.sync _r573;_L96: selp.b64 _d351,256,0,_p345;_L47: { .reg .b32 tmp; mov.b64 {tmp,_r306},_d351; }
-and.b64 _d223,_d351,1;setp.ne.b64 _p180,_d223,0;and.b64 _d224,_d351,257;setp.ne.b64 _p181,_d224,0;selp.b32 _r571,_r306,26,_p180;@_p181 bra _L26;setp.eq.b32 _p182,_r41,0;mov.b32 _r580,0;
-@_p182 bra _L97;bra.uni _L98;_L97: ld.relaxed.gpu.global.u64 _d225,[_d38];add.s64 _d227,_d38,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r307},_d226; }
-setp.gt.u64 _p183,_d226,111669149695;selp.b32 _r50,24,_r307,_p183;mov.b32 _r578,7;setp.eq.b32 _p184,_r50,10;@_p184 bra _L99;setp.eq.b32 _p185,_r50,6;@_p185 bra _L99;setp.ne.b32 _p186,_r50,0;
-@_p186 bra _L100;mov.b32 _r578,26;bra.uni _L99;_L100: mov.b32 _r578,_r50;_L99: setp.eq.b32 _p187,_r578,26;selp.b32 _r580,0,_r578,_p187;_L98: @_p87 bra _L101;bar.warp.sync _r573;
-setp.eq.b32 _p188,_r573,0;mov.b32 _r579,32;@_p188 bra _L102;add.s32 _r308,_r573,-1;not.b32 _r309,_r573;and.b32 _r310,_r309,_r308;popc.b32 _r579,_r310;_L102: shfl.sync.idx.b32 _r51,_r580,_r579,31,_r573;
-mov.b32 _r580,_r51;_L101: setp.gt.u32 _p189,_r580,25;selp.b32 _r311,24,_r580,_p189;setp.eq.b32 _p190,_r311,0;selp.b32 _r571,26,_r311,_p190;bra.uni _L26;_L23: mov.b32 _r635,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r635,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r325,_r542,_r541,vote; @!part barrier.red.popc.u32 _r325,0,vote; }setp.ne.b32 _p203,_r571,26;
-selp.b32 _r327,1,0,_p203;{ .reg .pred vote,part; setp.ne.u32 vote,_r327,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r326,_r542,_r541,vote; @!part barrier.red.popc.u32 _r326,0,vote; }
-setp.eq.b32 _p204,_r326,0;@_p204 bra _L103;_L104: .pragma "nounroll";add.s32 _r635,_r635,1;setp.eq.b32 _p205,_r571,26;selp.b32 _r330,0,_r571,_p205;setp.eq.b32 _p206,_r635,_r330;
-selp.b32 _r329,1,0,_p206;{ .reg .pred vote,part; setp.ne.u32 vote,_r329,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r328,_r542,_r541,vote; @!part barrier.red.popc.u32 _r328,0,vote; }
-setp.eq.b32 _p207,_r328,0;@_p207 bra _L104;setp.gt.u32 _p208,_r635,25;selp.b32 _r571,24,_r635,_p208;_L103: setp.eq.b32 _p209,_r571,26;@_p209 bra _L7;bra.uni _L6;_L7: mov.b32 _r332,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r331,_r542,_r541,vote; @!part barrier.red.popc.u32 _r331,0,vote; }setp.ne.b32 _p210,_r539,0;
-@_p210 bra _L105;bra.uni _L106;_L105: { .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r541,0;
-@part barrier.red.popc.u32 _r334,_r542,_r541,vote; @!part barrier.red.popc.u32 _r334,0,vote; }bra.uni _L107;_L106: shr.u64 _d228,_d2,59;setp.ne.b64 _p211,_d228,5;setp.ne.b64 _p212,_d228,0;
-selp.b32 _r335,11,1,_p212;selp.b32 _r565,_r335,1,_p211;and.b64 _d229,_d2,-72057594037927936;setp.ne.b64 _p213,_d229,3314649325744685056;setp.eq.b64 _p214,_d1,0;or.pred _p215,_p213,_p214;
-@_p215 bra _L108;ld.relaxed.gpu.global.v2.u64 {_d230,_d231},[_d1];add.s64 _d234,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d1,32;
-ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d239,_d238,7;setp.eq.b64 _p216,_d239,0;shr.u64 _d240,_d233,40;cvt.u32.u64 _r336,_d240;cvt.u32.u64 _r337,_d2;
-setp.eq.b32 _p217,_r336,_r337;shr.u64 _d241,_d233,39;cvt.u32.u64 _r338,_d241;shl.b32 _r339,_r337,1;setp.eq.b32 _p218,_r338,_r339;selp.b32 _r340,3,1,_p218;setp.ge.u64 _p219,_d231,_d50;
-sub.s64 _d242,_d231,_d50;setp.gt.u64 _p220,_d242,7;selp.b32 _r341,_r340,2,_p217;shr.u64 _d243,_d2,48;cvt.u32.u64 _r342,_d243;and.b32 _r343,_r342,255;setp.gt.u32 _p221,_r89,_r343;
-selp.b32 _r344,5,26,_p221;selp.b32 _r345,_r344,4,_p216;selp.b32 _r346,_r345,_r341,_p218;selp.b32 _r347,_r346,_r341,_p220;selp.b32 _r565,_r347,_r341,_p219;setp.ne.b32 _p222,_r565,26;@_p222 bra _L108;
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d233; }and.b32 _r348,_r5,34;setp.ne.b32 _p223,_r348,2;mov.b32 _r565,25;@_p223 bra _L108;mul.wide.u32 _d247,_r89,640;add.s64 _d3,_d232,_d247;add.s64 _d244,_d3,260;
-ld.relaxed.gpu.global.u32 _r349,[_d244];ld.relaxed.gpu.global.u64 _d245,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d245; }add.s64 _d329,_d3,384;ld.acquire.gpu.global.u64 _d246,[_d329];
-setp.lt.u64 _p227,_d246,4294967296;cvt.u32.u64 _r351,_d246;sub.s32 _r352,_r351,_r6;setp.gt.s32 _p228,_r352,-1;mov.b32 _r565,26;and.pred _p229,_p227,_p228;@_p229 bra _L109;mov.b32 _r543,0;
-bra.uni _L110;_L111: and.b32 _r522,_r563,8;setp.eq.b32 _p327,_r522,0;mov.b32 _r543,_r563;@_p327 bra _L110;bra.uni _L112;_L110: .pragma "nounroll";ld.b64 _d250,[_d3+192];ld.b64 _d251,[_d250];
-ld.relaxed.gpu.global.u64 _d249,[_d3];cvt.u32.u64 _r353,_d249;shr.u32 _r354,_r353,3;setp.ne.b32 _p230,_r354,0;{ .reg .b32 tmp; mov.b64 {tmp,_r355},_d249; }sub.s32 _r356,_r355,_r354;
-and.b32 _r357,_r356,31;setp.eq.b32 _p231,_r357,0;selp.b32 _r358,-31,0,_p231;selp.b32 _r359,_r358,0,_p230;add.s32 _r360,_r354,_r6;sub.s32 _r361,_r355,_r360;add.s32 _r362,_r361,_r359;
-setp.gt.s32 _p232,_r362,-1;mov.b32 _r556,26;@_p232 bra _L113;ld.b64 _d6,[_d3+136];ld.v2.b64 {_d7,_d8},[_d3+144];ld.v4.b32 {_r7,_r8,_r9,_r363},[_d3+160];mov.b64 _d253,2;
-atom.release.gpu.global.or.b64 _d252,[_d3],_d253;and.b64 _d254,_d252,2;setp.ne.b64 _p233,_d254,0;@_p233 bra _L113;and.b64 _d255,_d252,1;setp.ne.b64 _p234,_d255,0;not.pred _p235,_p234;@_p235 bra _L114;
-mov.u64 _d338,%%globaltimer;ld.relaxed.gpu.global.u64 _d256,[_d3];and.b64 _d257,_d256,1;setp.ne.b64 _p236,_d257,0;not.pred _p237,_p236;@_p237 bra _L114;bra.uni _L115;_L114: mov.b64 _d269,3;
-atom.acquire.gpu.global.xor.b64 _d268,[_d3],_d269;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d268; }cvt.u32.u64 _r366,_d268;shr.u32 _r367,_r366,3;sub.s32 _r11,_r10,_r367;shr.u64 _d270,_d268,2;
-and.b64 _d271,_d270,1;setp.ne.b64 _p248,_d271,0;setp.eq.b32 _p249,_r367,0;or.pred _p250,_p248,_p249;mov.b32 _r549,_r11;@_p250 bra _L116;bra.uni _L117;_L116: setp.eq.b32 _p281,_r549,_r11;
-@_p281 bra _L118;and.b32 _r31,_r9,1;setp.eq.b32 _p282,_r31,0;@_p282 bra _L119;bra.uni _L120;_L119: fence.acq_rel.gpu;bra.uni _L121;_L122: setp.lt.s32 _p280,_r547,0;@_p280 bra _L117;bra.uni _L116;
-_L117: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r368,_r549,_r13;shr.u32 _r369,_r368,5;mul.wide.u32 _d288,_r369,8;add.s64 _d273,_d6,_d288;ld.relaxed.gpu.global.u64 _d272,[_d273];
-add.s32 _r370,_r549,32;and.b32 _r371,_r370,_r13;shr.u32 _r372,_r371,5;mul.wide.u32 _d289,_r372,8;add.s64 _d275,_d6,_d289;ld.relaxed.gpu.global.u64 _d274,[_d275];add.s32 _r373,_r549,64;
-and.b32 _r374,_r373,_r13;shr.u32 _r375,_r374,5;mul.wide.u32 _d290,_r375,8;add.s64 _d277,_d6,_d290;ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r376,_r549,96;and.b32 _r377,_r376,_r13;
-shr.u32 _r378,_r377,5;mul.wide.u32 _d291,_r378,8;add.s64 _d279,_d6,_d291;ld.relaxed.gpu.global.u64 _d278,[_d279];add.s32 _r379,_r549,128;and.b32 _r380,_r379,_r13;shr.u32 _r381,_r380,5;
-mul.wide.u32 _d292,_r381,8;add.s64 _d281,_d6,_d292;ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r382,_r549,160;and.b32 _r383,_r382,_r13;shr.u32 _r384,_r383,5;mul.wide.u32 _d293,_r384,8;
-add.s64 _d283,_d6,_d293;ld.relaxed.gpu.global.u64 _d282,[_d283];add.s32 _r385,_r549,192;and.b32 _r386,_r385,_r13;shr.u32 _r387,_r386,5;mul.wide.u32 _d294,_r387,8;add.s64 _d285,_d6,_d294;
-ld.relaxed.gpu.global.u64 _d284,[_d285];add.s32 _r388,_r549,224;and.b32 _r389,_r388,_r13;shr.u32 _r390,_r389,5;mul.wide.u32 _d295,_r390,8;add.s64 _d287,_d6,_d295;
-ld.relaxed.gpu.global.u64 _d286,[_d287];cvt.u32.u64 _r391,_d272;max.u32 _r21,_r7,32;and.b32 _r392,_r549,_r21;setp.ne.b32 _p251,_r392,0;selp.b32 _r393,-1,0,_p251;xor.b32 _r394,_r391,_r393;
-and.b32 _r395,_r549,31;shr.u32 _r396,_r394,_r395;not.b32 _r22,_r396;setp.eq.b32 _p252,_r22,0;mov.b32 _r545,32;@_p252 bra _L123;add.s32 _r397,_r22,-1;not.b32 _r398,_r22;and.b32 _r399,_r398,_r397;
-popc.b32 _r545,_r399;_L123: and.b32 _r20,_r549,-32;add.s32 _r549,_r545,_r549;sub.s32 _r400,_r549,_r20;add.s32 _r401,_r400,-32;setp.lt.s32 _p253,_r401,0;@_p253 bra _L124;cvt.u32.u64 _r402,_d274;
-and.b32 _r403,_r549,_r21;setp.ne.b32 _p254,_r403,0;selp.b32 _r404,-1,0,_p254;xor.b32 _r405,_r402,_r404;and.b32 _r406,_r549,31;shr.u32 _r407,_r405,_r406;not.b32 _r24,_r407;setp.eq.b32 _p255,_r24,0;
-mov.b32 _r548,32;@_p255 bra _L125;add.s32 _r408,_r24,-1;not.b32 _r409,_r24;and.b32 _r410,_r409,_r408;popc.b32 _r548,_r410;_L125: add.s32 _r549,_r548,_r549;_L124: sub.s32 _r411,_r549,_r20;
-add.s32 _r412,_r411,-64;setp.lt.s32 _p256,_r412,0;@_p256 bra _L126;cvt.u32.u64 _r14,_d276;and.b32 _r413,_r549,_r21;setp.ne.b32 _p257,_r413,0;selp.b32 _r414,-1,0,_p257;xor.b32 _r415,_r14,_r414;
-and.b32 _r416,_r549,31;shr.u32 _r417,_r415,_r416;not.b32 _r25,_r417;setp.eq.b32 _p258,_r25,0;mov.b32 _r550,32;@_p258 bra _L127;add.s32 _r418,_r25,-1;not.b32 _r419,_r25;and.b32 _r420,_r419,_r418;
-popc.b32 _r550,_r420;_L127: add.s32 _r549,_r550,_r549;_L126: sub.s32 _r421,_r549,_r20;add.s32 _r422,_r421,-96;setp.lt.s32 _p259,_r422,0;@_p259 bra _L128;cvt.u32.u64 _r15,_d278;
-and.b32 _r423,_r549,_r21;setp.ne.b32 _p260,_r423,0;selp.b32 _r424,-1,0,_p260;xor.b32 _r425,_r15,_r424;and.b32 _r426,_r549,31;shr.u32 _r427,_r425,_r426;not.b32 _r26,_r427;setp.eq.b32 _p261,_r26,0;
-mov.b32 _r551,32;@_p261 bra _L129;add.s32 _r428,_r26,-1;not.b32 _r429,_r26;and.b32 _r430,_r429,_r428;popc.b32 _r551,_r430;_L129: add.s32 _r549,_r551,_r549;_L128: sub.s32 _r431,_r549,_r20;
-add.s32 _r432,_r431,-128;setp.lt.s32 _p262,_r432,0;@_p262 bra _L130;cvt.u32.u64 _r16,_d280;and.b32 _r433,_r549,_r21;setp.ne.b32 _p263,_r433,0;selp.b32 _r434,-1,0,_p263;xor.b32 _r435,_r16,_r434;
-and.b32 _r436,_r549,31;shr.u32 _r437,_r435,_r436;not.b32 _r27,_r437;setp.eq.b32 _p264,_r27,0;mov.b32 _r552,32;@_p264 bra _L131;add.s32 _r438,_r27,-1;not.b32 _r439,_r27;and.b32 _r440,_r439,_r438;
-popc.b32 _r552,_r440;_L131: add.s32 _r549,_r552,_r549;_L130: sub.s32 _r441,_r549,_r20;add.s32 _r442,_r441,-160;setp.lt.s32 _p265,_r442,0;@_p265 bra _L132;cvt.u32.u64 _r17,_d282;
-and.b32 _r443,_r549,_r21;setp.ne.b32 _p266,_r443,0;selp.b32 _r444,-1,0,_p266;xor.b32 _r445,_r17,_r444;and.b32 _r446,_r549,31;shr.u32 _r447,_r445,_r446;not.b32 _r28,_r447;setp.eq.b32 _p267,_r28,0;
-mov.b32 _r553,32;@_p267 bra _L133;add.s32 _r448,_r28,-1;not.b32 _r449,_r28;and.b32 _r450,_r449,_r448;popc.b32 _r553,_r450;_L133: add.s32 _r549,_r553,_r549;_L132: sub.s32 _r451,_r549,_r20;
-add.s32 _r452,_r451,-192;setp.lt.s32 _p268,_r452,0;@_p268 bra _L134;cvt.u32.u64 _r18,_d284;and.b32 _r453,_r549,_r21;setp.ne.b32 _p269,_r453,0;selp.b32 _r454,-1,0,_p269;xor.b32 _r455,_r18,_r454;
-and.b32 _r456,_r549,31;shr.u32 _r457,_r455,_r456;not.b32 _r29,_r457;setp.eq.b32 _p270,_r29,0;mov.b32 _r554,32;@_p270 bra _L135;add.s32 _r458,_r29,-1;not.b32 _r459,_r29;and.b32 _r460,_r459,_r458;
-popc.b32 _r554,_r460;_L135: add.s32 _r549,_r554,_r549;_L134: sub.s32 _r461,_r549,_r20;add.s32 _r462,_r461,-224;setp.lt.s32 _p271,_r462,0;@_p271 bra _L136;cvt.u32.u64 _r19,_d286;
-and.b32 _r463,_r549,_r21;setp.ne.b32 _p272,_r463,0;selp.b32 _r464,-1,0,_p272;xor.b32 _r465,_r19,_r464;and.b32 _r466,_r549,31;shr.u32 _r467,_r465,_r466;not.b32 _r30,_r467;setp.eq.b32 _p273,_r30,0;
-mov.b32 _r555,32;@_p273 bra _L137;add.s32 _r468,_r30,-1;not.b32 _r469,_r30;and.b32 _r470,_r469,_r468;popc.b32 _r555,_r470;_L137: add.s32 _r549,_r555,_r549;_L136: add.s32 _r471,_r20,256;
-setp.ne.b32 _p274,_r549,_r471;sub.s32 _r547,_r549,_r10;setp.lt.s32 _p275,_r547,0;and.pred _p276,_p274,_p275;@_p276 bra _L138;bra.uni _L122;_L138: and.b32 _r472,_r549,31;or.b32 _r473,_r472,32;
-mov.b64 _d299,1;shl.b64 _d298,_d299,_r473;and.b32 _r474,_r549,_r13;shr.u32 _r475,_r474,5;mul.wide.u32 _d300,_r475,8;add.s64 _d297,_d6,_d300;atom.relaxed.gpu.global.or.b64 _d296,[_d297],_d298;
-and.b32 _r476,_r549,_r21;setp.ne.b32 _p277,_r476,0;cvt.u32.u64 _r477,_d296;selp.b32 _r478,-1,0,_p277;xor.b32 _r479,_r477,_r478;shr.u32 _r480,_r479,_r472;not.b32 _r23,_r480;setp.eq.b32 _p278,_r23,0;
-mov.b32 _r546,32;@_p278 bra _L139;add.s32 _r481,_r23,-1;not.b32 _r482,_r23;and.b32 _r483,_r482,_r481;popc.b32 _r546,_r483;_L139: setp.eq.b32 _p279,_r546,0;@_p279 bra _L116;add.s32 _r549,_r546,_r549;
-sub.s32 _r547,_r549,_r10;bra.uni _L122;_L115: mov.b32 _r544,0;bra.uni _L140;_L141: ld.relaxed.gpu.global.u64 _d263,[_d3];and.b64 _d264,_d263,1;setp.ne.b64 _p241,_d264,0;not.pred _p242,_p241;
-@_p242 bra _L114;_L140: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d338;ld.b64 _d258,[_d3+192];ld.b64 _d259,[_d258];shr.u64 _d260,_d259,3;setp.le.u64 _p238,_d10,_d260;
-@_p238 bra _L142;add.s32 _r544,_r544,1;setp.eq.b32 _p239,_r544,8;mov.b64 _d338,_d9;@_p239 bra _L143;_L142: setp.gt.u64 _p240,_d10,32000;@_p240 bra _L144;bra.uni _L141;_L144: shr.u64 _d261,_d10,7;
-min.u64 _d262,_d261,4000;cvt.u32.u64 _r364,_d262;nanosleep.u32 _r364;bra.uni _L141;_L120: fence.acq_rel.sys;_L121: and.b32 _r485,_r549,65535;prmt.b32 _r484,_r485,0,0x123U;
-st.relaxed.sys.global.u32 [_d7],_r484;setp.eq.b64 _p283,_d8,0;@_p283 bra _L118;@_p282 bra _L145;bra.uni _L146;_L145: fence.acq_rel.gpu;bra.uni _L147;_L146: fence.acq_rel.sys;_L147:
-shr.u32 _r486,_r484,8;prmt.b32 _r487,_r8,0,0x123U;shr.u32 _r488,_r487,8;cvt.u64.u32 _d302,_r488;shl.b64 _d303,_d302,32;cvt.u64.u32 _d304,_r486;or.b64 _d301,_d303,_d304;
-st.mmio.relaxed.sys.global.u64 [_d8],_d301;_L118: sub.s32 _r490,_r549,_r11;mul.wide.u32 _d307,_r490,8;not.b64 _d308,_d307;mov.u32 _r489,%%lanemask_lt; shr.u32 _r489,_r489,31;cvt.u64.u32 _d309,_r489;
-or.b64 _d306,_d309,_d308;atom.release.gpu.global.add.u64 _d305,[_d3],_d306;_L113: shr.u64 _d5,_d251,3;ld.b64 _d13,[_d3+192];mov.pred _p339,0;mov.u64 _d310,%%globaltimer;_L148: .pragma "nounroll";
-setp.ne.b32 _p284,_r556,26;mov.b32 _r559,_r556;@_p284 bra _L149;ld.acquire.gpu.global.u64 _d342,[_d329];setp.gt.u64 _p285,_d342,4294967295;cvt.u32.u64 _r491,_d342;sub.s32 _r557,_r491,_r6;
-setp.gt.s32 _p286,_r557,-1;or.pred _p287,_p285,_p286;@_p287 bra _L150;ld.b32 _r492,[_d3+168];and.b32 _r32,_r492,1;setp.eq.b32 _p288,_r32,0;add.s64 _d318,_d3,520;@_p288 bra _L151;bra.uni _L152;_L151:
-ld.b64 _d14,[_d3+176];add.s64 _d311,_d14,60;ld.acquire.sys.global.u32 _r496,[_d311];prmt.b32 _r33,_r496,0,0x123U;and.b32 _r497,_r33,240;setp.ne.b32 _p291,_r497,208;@_p291 bra _L153;
-add.s64 _d316,_d14,52;ld.relaxed.sys.global.u32 _r499,[_d316];ld.b64 _d15,[_d3+248];setp.eq.b64 _p293,_d15,0;@_p293 bra _L154;ld.acquire.sys.global.u32 _r501,[_d15];setp.ne.b32 _p294,_r501,0;
-mov.b64 _d340,34359738368;@_p294 bra _L155;_L154: shr.u32 _r500,_r499,24;cvt.u16.u32 _s1,_r500;add.s16 _s5,_s1,-18;setp.lt.u16 _p295,_s5,2;@_p295 bra _L156;mov.b64 _d340,34359738368;
-setp.eq.b16 _p296,_s1,240;@_p296 bra _L155;setp.ne.b16 _p297,_s1,21;@_p297 bra _L157;bra.uni _L155;_L157: mov.b64 _d340,30064771072;bra.uni _L155;_L152: ld.relaxed.gpu.global.u32 _r493,[_d318];
-setp.eq.b32 _p289,_r493,0;@_p289 bra _L158;bra.uni _L159;_L158: mov.b32 _r495,1;atom.relaxed.gpu.global.or.b32 _r494,[_d318],_r495;setp.eq.b32 _p290,_r494,0;@_p290 bra _L151;bra.uni _L159;_L153:
-add.s32 _r498,_r33,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r498; }cvt.u16.u64 _s3,_d342;setp.eq.b16 _p292,_s2,_s3;@_p292 bra _L160;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d312,_s4;
-add.s64 _d313,_d342,_d312;and.b64 _d315,_d313,4294967295;atom.release.gpu.global.cas.b64 _d314,[_d329],_d342,_d315;bra.uni _L160;_L156: mov.b64 _d340,38654705664;_L155:
-ld.relaxed.gpu.global.u64 _d341,[_d329];_L161: .pragma "nounroll";setp.gt.u64 _p298,_d341,4294967295;@_p298 bra _L160;or.b64 _d317,_d341,_d340;atom.release.gpu.global.cas.b64 _d16,[_d329],_d341,_d317;
-setp.eq.b64 _p299,_d16,_d341;mov.b64 _d341,_d16;@_p299 bra _L160;bra.uni _L161;_L160: @_p288 bra _L159;mov.b32 _r502,0;st.relaxed.gpu.global.u32 [_d318],_r502;_L159:
-ld.acquire.gpu.global.u64 _d342,[_d329];cvt.u32.u64 _r503,_d342;sub.s32 _r557,_r503,_r6;_L150: setp.lt.u64 _p300,_d342,4294967296;setp.lt.s32 _p301,_r557,0;mov.b32 _r559,26;and.pred _p302,_p300,_p301;
-@_p302 bra _L149;{ .reg .b32 tmp; mov.b64 {tmp,_r504},_d342; }setp.gt.u64 _p303,_d342,111669149695;selp.b32 _r34,24,_r504,_p303;mov.b32 _r558,7;setp.eq.b32 _p304,_r34,10;@_p304 bra _L162;
-setp.eq.b32 _p305,_r34,6;@_p305 bra _L162;setp.ne.b32 _p306,_r34,0;@_p306 bra _L163;mov.b32 _r558,26;bra.uni _L162;_L163: mov.b32 _r558,_r34;_L162: setp.eq.b32 _p307,_r558,26;
-selp.b32 _r559,0,_r558,_p307;_L149: setp.ne.b32 _p308,_r559,26;or.pred _p309,_p339,_p308;selp.b32 _r560,_r559,6,_p308;@_p309 bra _L164;mov.u64 _d319,%%globaltimer;sub.s64 _d17,_d319,_d310;
-min.u64 _d320,_d5,3000;setp.gt.u64 _p310,_d320,_d17;@_p310 bra _L165;shr.u64 _d321,_d319,17;cvt.u32.u64 _r505,_d321;or.b32 _r509,_r505,1;add.s64 _d322,_d13,32;ld.relaxed.gpu.global.u32 _r508,[_d322];
-sub.s32 _r506,_r508,_r509;setp.lt.u32 _p311,_r506,3;@_p311 bra _L165;setp.ne.b32 _p312,_r508,0;@_p312 bra _L166;bra.uni _L167;_L166: atom.relaxed.gpu.global.cas.b32 _r507,[_d322],_r508,_r509;
-setp.eq.b32 _p313,_r507,_r508;@_p313 bra _L167;bra.uni _L165;_L167: ld.b64 _d18,[_d13+24];setp.eq.b64 _p314,_d18,0;mov.pred _p340,0;@_p314 bra _L168;ld.relaxed.sys.global.u32 _r510,[_d18];
-setp.ne.b32 _p340,_r510,0;_L168: setp.eq.b32 _p315,_r508,0;xor.pred _p316,_p315,_p340;not.pred _p317,_p316;@_p317 bra _L169;selp.b32 _r511,0,_r509,_p340;st.relaxed.gpu.global.u32 [_d322],_r511;_L169:
-mov.b32 _r560,10;@_p340 bra _L164;_L165: setp.ge.u64 _p339,_d17,_d5;setp.lt.u64 _p318,_d17,32001;@_p318 bra _L148;shr.u64 _d323,_d17,7;min.u64 _d324,_d323,4000;cvt.u32.u64 _r512,_d324;
-nanosleep.u32 _r512;bra.uni _L148;_L164: setp.eq.b32 _p320,_r560,6;@_p320 bra _L170;bra.uni _L171;_L170: ld.b64 _d325,[_d3+184];setp.eq.b64 _p322,_d325,0;mov.b32 _r562,0;mov.b32 _r561,_r562;
-@_p322 bra _L172;ld.relaxed.sys.global.u32 _r561,[_d325];_L172: ld.b64 _d326,[_d3+192];ld.b64 _d327,[_d326+8];setp.eq.b64 _p323,_d327,0;@_p323 bra _L173;ld.relaxed.sys.global.u32 _r513,[_d327];
-shl.b32 _r514,_r513,4;and.b32 _r562,_r514,65520;_L173: ld.acquire.gpu.global.u64 _d328,[_d329];cvt.u32.u64 _r515,_d328;add.s32 _r516,_r561,_r515;shl.b32 _r517,_r516,16;or.b32 _r563,_r517,_r562;
-xor.b32 _r518,_r563,_r543;setp.gt.u32 _p324,_r518,65535;@_p324 bra _L111;setp.gt.u32 _p325,_r518,15;or.pred _p326,_p323,_p325;and.b32 _r519,_r543,15;selp.b32 _r520,1,0,_p326;add.s32 _r521,_r519,_r520;
-or.b32 _r563,_r521,_r563;bra.uni _L111;_L143: ld.relaxed.gpu.global.u64 _d339,[_d329];_L174: .pragma "nounroll";shr.u64 _d11,_d339,32;setp.ne.b64 _p243,_d11,0;@_p243 bra _L175;
-or.b64 _d265,_d339,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d329],_d339,_d265;setp.eq.b64 _p247,_d12,_d339;mov.b32 _r556,6;mov.b64 _d339,_d12;@_p247 bra _L176;bra.uni _L174;_L175:
-cvt.u32.u64 _r365,_d11;setp.gt.u64 _p244,_d339,111669149695;selp.b32 _r12,24,_r365,_p244;mov.b32 _r556,7;setp.eq.b32 _p245,_r12,6;@_p245 bra _L176;setp.eq.b32 _p246,_r12,10;@_p246 bra _L176;
-mov.b32 _r556,_r12;_L176: mov.b64 _d267,4;atom.relaxed.gpu.global.or.b64 _d266,[_d3],_d267;bra.uni _L113;_L171: setp.eq.b32 _p321,_r560,0;@_p321 bra _L177;bra.uni _L112;_L177: mov.b32 _r564,0;
-bra.uni _L178;_L112: setp.gt.u32 _p319,_r560,25;selp.b32 _r564,24,_r560,_p319;ld.relaxed.gpu.global.u64 _d343,[_d329];_L179: .pragma "nounroll";shr.u64 _d19,_d343,32;setp.ne.b64 _p328,_d19,0;
-@_p328 bra _L180;cvt.u64.u32 _d331,_r564;shl.b64 _d332,_d331,32;or.b64 _d330,_d343,_d332;atom.release.gpu.global.cas.b64 _d20,[_d329],_d343,_d330;setp.eq.b64 _p332,_d20,_d343;mov.b64 _d343,_d20;
-@_p332 bra _L181;bra.uni _L179;_L180: cvt.u32.u64 _r523,_d19;setp.gt.u64 _p329,_d343,111669149695;selp.b32 _r35,24,_r523,_p329;mov.b32 _r564,7;setp.eq.b32 _p330,_r35,6;@_p330 bra _L181;
-setp.eq.b32 _p331,_r35,10;@_p331 bra _L181;mov.b32 _r564,_r35;_L181: mov.b64 _d334,4;atom.relaxed.gpu.global.or.b64 _d333,[_d3],_d334;_L178: setp.eq.b32 _p333,_r564,0;selp.b32 _r565,26,_r564,_p333;
-_L109: setp.ne.b32 _p334,_r565,26;@_p334 bra _L108;and.b32 _r350,_r5,4;and.b32 _r333,_r88,1;setp.eq.b64 _p224,_d235,0;add.s64 _d248,_d235,_d50;setp.eq.b32 _p225,_r350,0;setp.ne.b32 _p226,_r349,0;
-setp.ne.b32 _p1,_r333,0;or.pred _p2,_p225,_p226;@_p2 bra _L182;bra.uni _L183;_L182: fence.acq_rel.sys;bra.uni _L184;_L183: fence.acq_rel.gpu;_L184: mov.b64 _d51,%7;selp.b64 _d4,0,_d248,_p224;
-@_p1 bra _L185;bra.uni _L186;_L185: atom.relaxed.sys.global.add.u64 _d335,[_d4],_d51;bra.uni _L187;_L186: st.relaxed.sys.global.u64 [_d4],_d51;_L187: add.s64 _d336,_d3,512;mov.b64 _d337,0;
-st.relaxed.gpu.global.u64 [_d336],_d337;mov.b32 _r565,26;_L108: mov.b32 _r525,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r525,0; setp.ne.u32 part,_r541,0;
-@part barrier.red.popc.u32 _r524,_r542,_r541,vote; @!part barrier.red.popc.u32 _r524,0,vote; }setp.eq.b32 _p335,_r565,26;selp.b32 _r526,0,_r565,_p335;st.shared.u32 [_r540],_r526;_L107: mov.b32 _r528,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r528,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r527,_r542,_r541,vote; @!part barrier.red.popc.u32 _r527,0,vote; }ld.shared.u32 _r529,[_r540];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r528,0; setp.ne.u32 part,_r541,0;@part barrier.red.popc.u32 _r530,_r542,_r541,vote; @!part barrier.red.popc.u32 _r530,0,vote; }setp.gt.u32 _p336,_r529,25;
-selp.b32 _r531,24,_r529,_p336;setp.eq.b32 _p337,_r531,0;selp.b32 _r571,26,_r531,_p337;_L6: setp.eq.b32 _p338,_r571,26;selp.b32 _r636,0,_r571,_p338;_L0: mov.b32 _v0,_r636;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<350>;.reg .b16 _s<6>;.reg .b32 _r<657>;.reg .b64 _d<381>;mov.b32 _r89,%6;setp.gt.u32 _p8,_r89,1;mov.b32 _r656,1;@_p8 bra _L0;mov.b32 _r91,%9;mov.u32 _r92,%11;
+setp.ne.b32 _p9,_r92,0;mov.u32 _r93,%%ntid.x;mov.u32 _r94,%%ntid.y;mov.u32 _r95,%%tid.z;mov.u32 _r96,%%tid.y;mad.lo.s32 _r99,_r95,_r94,_r96;mov.u32 _r97,%%tid.x;mad.lo.s32 _r1,_r99,_r93,_r97;
+mul.lo.s32 _r100,_r94,_r93;mov.u32 _r98,%%ntid.z;mul.lo.s32 _r2,_r100,_r98;@_p9 bra _L1;bra.uni _L2;_L1: and.b32 _r102,_r1,-128;sub.s32 _r103,_r2,_r102;min.u32 _r4,_r103,128;and.b32 _r104,_r4,31;
+setp.eq.b32 _p10,_r104,0;and.b32 _r105,_r4,224;add.s32 _r106,_r105,32;selp.b32 _r560,_r4,_r106,_p10;shr.u32 _r107,_r1,7;sub.s32 _r561,15,_r107;and.b32 _r558,_r1,127;mov.u32 _r101,%10;
+shl.b32 _r108,_r107,2;add.s32 _r559,_r108,_r101;bra.uni _L3;_L2: mov.b32 _r109,1;mov.b32 _r560,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r109,0; setp.ne.u32 part,_r560,0;
+@part barrier.red.popc.u32 _r4,_r560,_r560,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p11,_r4,_r2;mov.b32 _r558,_r1;@_p11 bra _L4;mov.b32 _r111,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r109,0; vote.sync.ballot.b32 _r110,vote,_r111; }mov.u32 _r112,%%lanemask_lt;and.b32 _r113,_r112,_r110;popc.b32 _r558,_r113;setp.eq.b32 _p12,_r2,0;@_p12 bra _L4;
+shr.u32 _r3,_r1,5;mov.b32 _r116,0;mov.b32 _r556,_r116;mov.b32 _r557,_r116;_L5: .pragma "nounroll";setp.eq.b32 _p13,_r3,_r557;selp.b32 _r115,1,0,_p13;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r115,0; setp.ne.u32 part,_r116,0;@part barrier.red.popc.u32 _r114,_r116,_r116,vote; @!part barrier.red.popc.u32 _r114,0,vote; }setp.lt.u32 _p14,_r557,_r3;
+selp.b32 _r117,_r114,0,_p14;add.s32 _r558,_r117,_r558;add.s32 _r557,_r557,1;add.s32 _r556,_r556,32;setp.lt.u32 _p15,_r556,_r2;@_p15 bra _L5;_L4: mov.u32 _r559,%10;mov.b32 _r561,_r560;_L3:
+mov.b32 _r119,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r119,0; setp.ne.u32 part,_r560,0;@part barrier.red.popc.u32 _r118,_r561,_r560,vote; @!part barrier.red.popc.u32 _r118,0,vote; }
+setp.gt.u32 _p16,_r91,1;mov.b32 _r591,1;@_p16 bra _L6;mov.b32 _r90,%8;mov.b64 _d51,%5;mov.b32 _r88,%2;mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p17,_r88,0;@_p17 bra _L7;mov.b64 _d50,%1;
+setp.ne.b64 _p18,_d50,0;and.b64 _d53,_d50,7;setp.eq.b64 _p19,_d53,0;and.pred _p20,_p18,_p19;@_p20 bra _L8;bra.uni _L6;_L8: ld.b64 _d58,[_d50];ld.b64 _d22,[_d50+8];shr.u64 _d54,_d22,59;
+setp.ne.b64 _p21,_d54,5;setp.ne.b64 _p22,_d54,0;selp.b32 _r121,11,1,_p22;selp.b32 _r591,_r121,1,_p21;and.b64 _d55,_d22,-72057594037927936;setp.ne.b64 _p23,_d55,3314649325744685056;
+setp.eq.b64 _p24,_d58,0;mov.b32 _r120,0;or.pred _p25,_p23,_p24;mov.b32 _r590,_r120;@_p25 bra _L9;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];add.s64 _d61,_d58,16;
+ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];add.s64 _d64,_d58,32;ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];shr.u64 _d65,_d60,40;cvt.u32.u64 _r122,_d65;cvt.u32.u64 _r123,_d22;
+setp.eq.b32 _p26,_r122,_r123;shr.u64 _d66,_d22,48;cvt.u32.u64 _r124,_d66;and.b32 _r125,_r124,255;setp.gt.u32 _p27,_r90,_r125;selp.b32 _r126,5,26,_p27;selp.b32 _r591,_r126,2,_p26;
+setp.ne.b32 _p28,_r591,26;mov.b32 _r590,_r120;@_p28 bra _L9;shr.u64 _d67,_d2,59;setp.ne.b64 _p29,_d67,5;setp.ne.b64 _p30,_d67,0;selp.b32 _r127,11,1,_p30;selp.b32 _r591,_r127,1,_p29;
+and.b64 _d68,_d2,-72057594037927936;setp.ne.b64 _p31,_d68,3314649325744685056;setp.eq.b64 _p32,_d1,0;or.pred _p33,_p31,_p32;@_p33 bra _L10;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d1];
+add.s64 _d73,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d72; }
+add.s64 _d77,_d69,_d51;and.b64 _d23,_d77,7;shr.u64 _d78,_d72,40;cvt.u32.u64 _r128,_d78;cvt.u32.u64 _r129,_d2;setp.eq.b32 _p34,_r128,_r129;shr.u64 _d79,_d72,39;cvt.u32.u64 _r130,_d79;
+shl.b32 _r131,_r129,1;setp.eq.b32 _p35,_r130,_r131;selp.b32 _r132,3,1,_p35;setp.ge.u64 _p36,_d70,_d51;sub.s64 _d80,_d70,_d51;setp.gt.u64 _p37,_d80,7;and.pred _p38,_p36,_p37;and.pred _p3,_p38,_p35;
+selp.b32 _r38,_r132,2,_p34;setp.eq.b64 _p39,_d71,_d59;mov.b32 _r586,26;@_p39 bra _L11;and.b32 _r133,_r37,32;setp.eq.b32 _p40,_r133,0;mov.b32 _r586,1;@_p40 bra _L11;add.s64 _d82,_d71,264;
+ld.relaxed.gpu.global.u64 _d81,[_d82];and.b64 _d83,_d81,-2;setp.eq.b64 _p41,_d83,_d59;selp.b32 _r586,26,1,_p41;_L11: setp.eq.b64 _p42,_d23,0;selp.b32 _r134,_r586,4,_p42;selp.b32 _r135,_r134,_r38,_p3;
+and.b32 _r136,_r37,34;setp.eq.b32 _p43,_r136,2;selp.b32 _r137,26,25,_p43;setp.eq.b32 _p44,_r135,26;selp.b32 _r591,_r137,_r135,_p44;_L10: setp.ne.b32 _p45,_r591,26;mov.b32 _r590,_r120;@_p45 bra _L9;
+setp.ge.u32 _p46,_r558,_r88;mov.b32 _r591,26;mov.b32 _r590,_r120;@_p46 bra _L9;mov.pred _p345,0;mov.b32 _r587,_r558;_L12: .pragma "nounroll";mul.wide.u32 _d84,_r587,56;add.s64 _d85,_d50,_d84;
+ld.b64 _d93,[_d85];ld.b64 _d24,[_d85+8];ld.b64 _d102,[_d85+24];ld.b64 _d86,[_d85+32];ld.b64 _d27,[_d85+48];shr.u64 _d87,_d24,59;setp.ne.b64 _p47,_d87,5;setp.ne.b64 _p48,_d87,0;
+selp.b32 _r138,11,1,_p48;selp.b32 _r139,_r138,1,_p47;and.b64 _d88,_d24,-72057594037927936;setp.eq.b64 _p49,_d88,3314649325744685056;setp.ne.b64 _p50,_d93,0;and.pred _p51,_p49,_p50;
+shr.u64 _d89,_d86,59;setp.ne.b64 _p52,_d89,5;setp.ne.b64 _p53,_d89,0;selp.b32 _r140,11,1,_p53;selp.b32 _r141,_r140,1,_p52;and.b64 _d90,_d86,-72057594037927936;
+setp.eq.b64 _p54,_d90,3242591731706757120;setp.ne.b64 _p55,_d102,0;and.pred _p56,_p54,_p55;selp.b32 _r142,26,_r141,_p56;selp.b32 _r591,_r142,_r139,_p51;and.pred _p57,_p51,_p56;not.pred _p58,_p57;
+@_p58 bra _L13;ld.b64 _d25,[_d85+16];ld.b64 _d26,[_d85+40];ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d93];add.s64 _d96,_d93,16;ld.relaxed.gpu.global.v2.u64 {_d94,_d95},[_d96];add.s64 _d99,_d93,32;
+ld.relaxed.gpu.global.v2.u64 {_d97,_d98},[_d99];{ .reg .b32 tmp; mov.b64 {tmp,_r39},_d95; }ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d102,16;
+ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];and.b32 _r157,_r39,16;setp.eq.b32 _p67,_r157,0;mov.b32 _r589,26;mov.b32 _r588,_r589;@_p67 bra _L14;add.s64 _d113,_d98,_d25;add.s64 _d114,_d100,_d26;
+sub.s64 _d115,_d113,_d114;setp.eq.b64 _p68,_d113,_d114;abs.s64 _d116,_d115;setp.ge.u64 _p69,_d116,_d27;selp.b32 _r158,26,1,_p69;selp.b32 _r588,26,_r158,_p68;_L14: xor.b64 _d106,_d86,_d24;
+and.b64 _d107,_d106,281470681743360;setp.eq.b64 _p59,_d107,0;shr.u64 _d108,_d95,40;cvt.u32.u64 _r143,_d108;cvt.u32.u64 _r144,_d24;setp.eq.b32 _p60,_r143,_r144;shr.u64 _d109,_d95,39;
+cvt.u32.u64 _r145,_d109;shl.b32 _r146,_r144,1;setp.eq.b32 _p61,_r145,_r146;selp.b32 _r147,3,1,_p61;setp.ge.u64 _p62,_d92,_d25;sub.s64 _d110,_d92,_d25;setp.le.u64 _p63,_d27,_d110;
+selp.b32 _r148,_r147,2,_p60;shr.u64 _d111,_d104,40;cvt.u32.u64 _r149,_d111;cvt.u32.u64 _r150,_d86;setp.eq.b32 _p64,_r149,_r150;setp.ge.u64 _p65,_d101,_d26;sub.s64 _d112,_d101,_d26;
+setp.le.u64 _p66,_d27,_d112;selp.b32 _r151,26,3,_p66;selp.b32 _r152,_r151,3,_p65;selp.b32 _r153,_r152,2,_p64;selp.b32 _r154,_r153,_r148,_p61;selp.b32 _r155,_r154,_r148,_p63;
+selp.b32 _r156,_r155,_r148,_p62;selp.b32 _r40,_r156,1,_p59;setp.eq.b32 _p70,_r40,26;selp.b32 _r41,_r588,_r40,_p70;setp.eq.b64 _p71,_d94,_d59;@_p71 bra _L15;and.b32 _r159,_r39,32;
+setp.eq.b32 _p72,_r159,0;mov.b32 _r589,1;@_p72 bra _L15;add.s64 _d118,_d94,264;ld.relaxed.gpu.global.u64 _d117,[_d118];and.b64 _d119,_d117,-2;setp.eq.b64 _p73,_d119,_d59;selp.b32 _r589,26,1,_p73;_L15:
+setp.eq.b32 _p74,_r41,26;selp.b32 _r160,_r589,_r41,_p74;setp.eq.b64 _p75,_d97,0;selp.b32 _r161,25,26,_p75;setp.eq.b32 _p76,_r160,26;selp.b32 _r591,_r161,_r160,_p76;_L13: setp.ne.b32 _p77,_r591,26;
+@_p77 bra _L16;setp.gt.u64 _p78,_d27,64;or.pred _p345,_p345,_p78;not.b32 _r162,_r4;min.u32 _r163,_r587,_r162;add.s32 _r587,_r163,_r4;setp.lt.u32 _p79,_r587,_r88;mov.b32 _r591,26;@_p79 bra _L12;_L16:
+selp.b32 _r590,1,0,_p345;_L9: { .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r560,0;@part barrier.red.popc.u32 _r164,_r561,_r560,vote; @!part barrier.red.popc.u32 _r164,0,vote; }
+setp.ne.b32 _p80,_r591,26;selp.b32 _r166,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r166,0; setp.ne.u32 part,_r560,0;
+@part barrier.red.popc.u32 _r165,_r561,_r560,vote; @!part barrier.red.popc.u32 _r165,0,vote; }setp.eq.b32 _p81,_r165,0;@_p81 bra _L17;mov.b32 _r592,0;_L18: .pragma "nounroll";add.s32 _r592,_r592,1;
+setp.eq.b32 _p82,_r591,26;selp.b32 _r169,0,_r591,_p82;setp.eq.b32 _p83,_r592,_r169;selp.b32 _r168,1,0,_p83;{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r560,0;
+@part barrier.red.popc.u32 _r167,_r561,_r560,vote; @!part barrier.red.popc.u32 _r167,0,vote; }setp.eq.b32 _p84,_r167,0;@_p84 bra _L18;setp.gt.u32 _p85,_r592,25;selp.b32 _r591,24,_r592,_p85;_L17:
+setp.ne.b32 _p86,_r591,26;@_p86 bra _L6;{ .reg .pred vote,part; setp.ne.u32 vote,_r590,0; setp.ne.u32 part,_r560,0;
+@part barrier.red.popc.u32 _r170,_r561,_r560,vote; @!part barrier.red.popc.u32 _r170,0,vote; }setp.eq.b32 _p87,_r170,0;@_p87 bra _L19;mov.b32 _r171,1;mov.b32 _r172,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r171,0; vote.sync.ballot.b32 _r593,vote,_r172; }bra.uni _L20;_L19: mov.u32 _r173,%%lanemask_lt;add.s32 _r593,_r173,1;_L20: mov.u32 _r174,%%lanemask_lt;
+and.b32 _r42,_r174,_r593;popc.b32 _r43,_r42;sub.s32 _r595,_r558,_r43;popc.b32 _r551,_r593;@_p87 bra _L21;add.s32 _r175,_r595,31;shr.u32 _r595,_r175,5;add.s32 _r176,_r4,31;shr.u32 _r4,_r176,5;
+add.s32 _r177,_r88,-1;clz.b32 _r178,_r177;sub.s32 _r179,32,_r178;or.b32 _r180,_r4,1;clz.b32 _r181,_r180;xor.b32 _r182,_r181,31;max.u32 _r183,_r182,_r179;sub.s32 _r594,_r183,_r179;
+add.s32 _r184,_r175,_r551;shr.u32 _r185,_r184,5;setp.eq.b32 _p346,_r595,_r185;bra.uni _L22;_L21: add.s32 _r186,_r88,-1;clz.b32 _r187,_r186;sub.s32 _r188,32,_r187;or.b32 _r189,_r4,1;
+clz.b32 _r190,_r189;xor.b32 _r191,_r190,31;max.u32 _r192,_r191,_r188;sub.s32 _r594,_r192,_r188;setp.eq.b32 _p346,_r593,0;_L22: shl.b32 _r194,_r88,_r594;selp.b32 _r44,0,_r194,_p346;
+setp.ge.u32 _p88,_r595,_r44;mov.b32 _r193,26;mov.b32 _r591,_r193;@_p88 bra _L23;shl.b32 _r45,_r43,2;shl.b32 _r46,_r43,3;mul.wide.u32 _d28,_r43,16;bra.uni _L24;_L25: shr.u64 _d132,_d31,59;
+setp.ne.b64 _p96,_d132,0;setp.ne.b64 _p97,_d132,5;shr.u64 _d133,_d30,59;setp.ne.b64 _p98,_d133,0;setp.ne.b64 _p99,_d133,5;selp.b32 _r200,11,1,_p98;selp.b32 _r201,_r200,1,_p99;selp.b32 _r202,11,1,_p96;
+selp.b32 _r203,_r202,1,_p97;selp.b32 _r204,0,_r203,_p5;selp.b32 _r591,_r204,_r201,_p4;_L26: setp.eq.b32 _p201,_r591,26;@_p201 bra _L27;bra.uni _L23;_L27: not.b32 _r324,_r4;min.u32 _r325,_r595,_r324;
+add.s32 _r595,_r325,_r4;setp.lt.u32 _p202,_r595,_r44;mov.b32 _r591,_r193;@_p202 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";shr.u32 _r195,_r595,_r594;mul.wide.u32 _d120,_r195,56;
+add.s64 _d29,_d50,_d120;ld.b64 _d121,[_d29+48];shr.u64 _d122,_d121,_r594;or.b64 _d123,_d122,4095;add.s64 _d124,_d123,1;mov.b32 _r196,-1;shl.b32 _r197,_r196,_r594;not.b32 _r198,_r197;
+and.b32 _r199,_r595,_r198;cvt.u64.u32 _d125,_r199;mad.lo.s64 _d126,_d125,_d123,_d125;min.u64 _d32,_d121,_d126;sub.s64 _d127,_d121,_d32;min.u64 _d33,_d127,_d124;setp.ne.b64 _p89,_d33,0;@_p89 bra _L28;
+bra.uni _L27;_L28: ld.b64 _d136,[_d29];ld.b64 _d30,[_d29+8];ld.b64 _d145,[_d29+24];ld.b64 _d31,[_d29+32];ld.b64 _d128,[_d29+40];ld.b64 _d129,[_d29+16];@_p87 bra _L29;bar.warp.sync _r593;_L29:
+and.b64 _d130,_d30,-72057594037927936;setp.eq.b64 _p90,_d130,3314649325744685056;setp.ne.b64 _p91,_d136,0;and.pred _p4,_p90,_p91;and.b64 _d131,_d31,-72057594037927936;
+setp.eq.b64 _p92,_d131,3242591731706757120;setp.ne.b64 _p93,_d145,0;and.pred _p5,_p92,_p93;and.pred _p94,_p4,_p5;not.pred _p95,_p94;@_p95 bra _L25;add.s64 _d34,_d129,_d32;add.s64 _d35,_d128,_d32;
+ld.relaxed.gpu.global.v2.u64 {_d134,_d135},[_d136];add.s64 _d139,_d136,16;ld.relaxed.gpu.global.v2.u64 {_d137,_d138},[_d139];add.s64 _d142,_d136,32;ld.relaxed.gpu.global.v2.u64 {_d140,_d141},[_d142];
+ld.relaxed.gpu.global.v2.u64 {_d143,_d144},[_d145];add.s64 _d148,_d145,16;ld.relaxed.gpu.global.v2.u64 {_d146,_d147},[_d148];setp.eq.b64 _p100,_d140,0;xor.b64 _d150,_d31,_d30;
+and.b64 _d38,_d150,281470681743360;setp.ne.b64 _p101,_d38,0;cvt.u32.u64 _r206,_d30;shr.u64 _d152,_d138,39;cvt.u32.u64 _r207,_d152;shl.b32 _r208,_r206,1;setp.eq.b32 _p103,_r207,_r208;
+setp.ge.u64 _p104,_d135,_d34;sub.s64 _d153,_d135,_d34;setp.le.u64 _p105,_d33,_d153;and.pred _p106,_p104,_p105;and.pred _p6,_p106,_p103;shr.u64 _d154,_d147,40;cvt.u32.u64 _r210,_d154;
+cvt.u32.u64 _r211,_d31;setp.eq.b32 _p107,_r210,_r211;setp.ge.u64 _p108,_d144,_d35;sub.s64 _d155,_d144,_d35;setp.le.u64 _p109,_d33,_d155;and.pred _p110,_p108,_p109;and.pred _p111,_p110,_p107;
+and.pred _p112,_p6,_p111;not.pred _p113,_p112;shr.u64 _d156,_d30,48;cvt.u32.u64 _r213,_d156;and.b32 _r50,_r213,255;setp.gt.u32 _p114,_r90,_r50;or.pred _p115,_p101,_p113;or.pred _p116,_p114,_p115;
+or.pred _p347,_p100,_p116;@_p87 bra _L30;selp.b32 _r215,1,0,_p347;{ .reg .pred vote; setp.ne.u32 vote,_r215,0; vote.sync.ballot.b32 _r214,vote,_r593; }setp.ne.b32 _p347,_r214,0;_L30: @_p347 bra _L31;
+bra.uni _L32;_L31: shr.u64 _d151,_d138,40;cvt.u32.u64 _r205,_d151;setp.eq.b32 _p102,_r205,_r206;selp.b32 _r209,3,1,_p103;selp.b32 _r48,_r209,2,_p102;selp.b32 _r212,26,3,_p110;
+selp.b32 _r49,_r212,2,_p107;setp.ne.b64 _p191,_d140,0;setp.le.u32 _p192,_r90,_r50;setp.eq.b64 _p193,_d38,0;selp.b32 _r313,_r49,_r48,_p6;selp.b32 _r314,_r313,1,_p193;setp.eq.b32 _p194,_r314,26;
+selp.b32 _r315,26,25,_p191;selp.b32 _r316,_r315,5,_p192;selp.b32 _r597,_r316,_r314,_p194;@_p87 bra _L33;setp.ne.b32 _p195,_r597,26;selp.b32 _r318,1,0,_p195;
+{ .reg .pred vote; setp.ne.u32 vote,_r318,0; vote.sync.ballot.b32 _r317,vote,_r593; }setp.eq.b32 _p196,_r317,0;@_p196 bra _L33;setp.eq.b32 _p197,_r597,26;selp.b32 _r323,2,_r597,_p197;
+setp.eq.b32 _p198,_r593,0;mov.b32 _r596,32;@_p198 bra _L34;add.s32 _r319,_r593,-1;not.b32 _r320,_r593;and.b32 _r321,_r320,_r319;popc.b32 _r596,_r321;_L34: shfl.sync.idx.b32 _r322,_r323,_r596,31,_r593;
+setp.gt.u32 _p199,_r322,25;selp.b32 _r597,24,_r322,_p199;_L33: setp.eq.b32 _p200,_r597,26;selp.b32 _r591,0,_r597,_p200;bra.uni _L26;_L32: { .reg .b32 tmp; mov.b64 {tmp,_r47},_d138; }
+add.s64 _d37,_d143,_d35;and.b32 _r216,_r47,16;setp.eq.b32 _p117,_r216,0;mov.b32 _r591,26;mov.pred _p348,-1;@_p117 bra _L35;add.s64 _d158,_d141,_d34;sub.s64 _d159,_d158,_d37;
+setp.eq.b64 _p118,_d158,_d37;abs.s64 _d160,_d159;setp.ge.u64 _p119,_d160,_d33;or.pred _p348,_p118,_p119;selp.b32 _r591,26,1,_p348;_L35: not.pred _p120,_p348;@_p120 bra _L26;add.s64 _d149,_d140,_d34;
+selp.b64 _d36,0,_d149,_p100;setp.eq.b32 _p121,_r551,1;setp.eq.b64 _p122,_d33,8;and.pred _p123,_p121,_p122;or.b64 _d161,_d36,_d37;and.b64 _d162,_d161,7;setp.eq.b64 _p124,_d162,0;
+and.pred _p7,_p123,_p124;mov.b64 _d373,0;not.pred _p125,_p7;@_p125 bra _L36;ld.global.u64 _d373,[_d37];_L36: mul.wide.u32 _d157,_r90,640;add.s64 _d39,_d137,_d157;setp.ne.b32 _p126,_r42,0;
+mov.pred _p349,0;@_p126 bra _L37;add.s64 _d164,_d39,384;ld.relaxed.gpu.global.u64 _d163,[_d164];{ .reg .b32 tmp; mov.b64 {tmp,_r217},_d163; }setp.gt.u64 _p127,_d163,111669149695;
+selp.b32 _r218,24,_r217,_p127;setp.eq.b32 _p349,_r218,0;ld.relaxed.gpu.global.u64 _d165,[_d39];_L37: @_p87 bra _L38;selp.b32 _r220,1,0,_p349;
+{ .reg .pred vote; setp.ne.u32 vote,_r220,0; vote.sync.ballot.b32 _r219,vote,_r593; }setp.ne.b32 _p349,_r219,0;_L38: @_p349 bra _L39;mov.b32 _r603,0;@_p126 bra _L40;add.s64 _d167,_d39,384;
+ld.relaxed.gpu.global.u64 _d166,[_d167];{ .reg .b32 tmp; mov.b64 {tmp,_r221},_d166; }setp.gt.u64 _p128,_d166,111669149695;selp.b32 _r53,24,_r221,_p128;mov.b32 _r601,7;setp.eq.b32 _p129,_r53,10;
+@_p129 bra _L41;setp.eq.b32 _p130,_r53,6;@_p130 bra _L41;setp.ne.b32 _p131,_r53,0;@_p131 bra _L42;mov.b32 _r601,26;bra.uni _L41;_L42: mov.b32 _r601,_r53;_L41: setp.eq.b32 _p132,_r601,26;
+selp.b32 _r603,0,_r601,_p132;_L40: @_p87 bra _L43;bar.warp.sync _r593;setp.eq.b32 _p133,_r593,0;mov.b32 _r602,32;@_p133 bra _L44;add.s32 _r222,_r593,-1;not.b32 _r223,_r593;and.b32 _r224,_r223,_r222;
+popc.b32 _r602,_r224;_L44: shfl.sync.idx.b32 _r54,_r603,_r602,31,_r593;mov.b32 _r603,_r54;_L43: setp.gt.u32 _p134,_r603,25;selp.b32 _r55,24,_r603,_p134;setp.ne.b32 _p135,_r55,0;@_p135 bra _L45;
+bra.uni _L39;_L45: cvt.u64.u32 _d168,_r55;shl.b64 _d169,_d168,32;or.b64 _d380,_d169,1;bra.uni _L46;_L39: @_p7 bra _L47;bra.uni _L48;_L47: st.global.u64 [_d36],_d373;bra.uni _L49;_L48:
+setp.eq.b32 _p136,_r593,-1;@_p136 bra _L50;shl.b32 _r56,_r551,2;shl.b32 _r57,_r551,3;mul.wide.u32 _d40,_r551,16;_L51: .pragma "nounroll";min.u64 _d45,_d33,1073741824;sub.s64 _d170,_d37,_d36;
+cvt.u32.u64 _r225,_d170;and.b32 _r79,_r225,15;cvt.u32.u64 _r80,_d45;cvt.u32.u64 _r226,_d36;neg.s32 _r227,_r226;and.b32 _r81,_r227,15;setp.lt.u32 _p137,_r81,_r79;selp.b32 _r82,16,0,_p137;
+or.b32 _r228,_r82,_r81;min.u32 _r83,_r228,_r80;sub.s32 _r229,_r80,_r83;neg.s32 _r230,_r225;and.b32 _r231,_r230,15;max.u32 _r232,_r229,_r231;sub.s32 _r233,_r232,_r231;shr.u32 _r84,_r233,4;
+and.b32 _r85,_r233,-16;or.b64 _d172,_d45,_d37;or.b64 _d173,_d172,_d36;cvt.u32.u64 _r86,_d173;and.b32 _r234,_r86,7;setp.eq.b32 _p138,_r234,0;sub.s32 _r554,_r80,_r85;@_p138 bra _L52;
+and.b32 _r235,_r86,3;setp.eq.b32 _p139,_r235,0;@_p139 bra _L53;setp.ge.u32 _p140,_r43,_r554;mov.b32 _r641,_r43;@_p140 bra _L54;_L55: .pragma "nounroll";setp.lt.u32 _p141,_r641,_r83;
+selp.b32 _r237,0,_r85,_p141;add.s32 _r238,_r237,_r641;cvt.u64.u32 _d176,_r238;add.s64 _d175,_d36,_d176;add.s64 _d174,_d37,_d176;ld.global.u8 _r236,[_d174];st.global.u8 [_d175],_r236;
+add.s32 _r641,_r641,_r551;setp.lt.u32 _p142,_r641,_r554;@_p142 bra _L55;bra.uni _L54;_L52: setp.ge.u32 _p146,_r46,_r554;@_p146 bra _L54;mov.b32 _r640,_r46;_L56: .pragma "nounroll";
+setp.lt.u32 _p147,_r640,_r83;selp.b32 _r242,0,_r85,_p147;add.s32 _r243,_r242,_r640;cvt.u64.u32 _d183,_r243;add.s64 _d182,_d36,_d183;add.s64 _d181,_d37,_d183;ld.global.u64 _d180,[_d181];
+st.global.u64 [_d182],_d180;add.s32 _r640,_r640,_r57;setp.lt.u32 _p148,_r640,_r554;@_p148 bra _L56;bra.uni _L54;_L53: setp.ge.u32 _p143,_r45,_r554;@_p143 bra _L54;mov.b32 _r642,_r45;_L57:
+.pragma "nounroll";setp.lt.u32 _p144,_r642,_r83;selp.b32 _r240,0,_r85,_p144;add.s32 _r241,_r240,_r642;cvt.u64.u32 _d179,_r241;add.s64 _d178,_d36,_d179;add.s64 _d177,_d37,_d179;
+ld.global.u32 _r239,[_d177];st.global.u32 [_d178],_r239;add.s32 _r642,_r642,_r56;setp.lt.u32 _p145,_r642,_r554;@_p145 bra _L57;_L54: setp.ne.b32 _p149,_r79,0;shl.b32 _r552,_r551,4;
+sub.s32 _r553,_r84,_r43;@_p149 bra _L58;bra.uni _L59;_L58: shl.b32 _r644,_r553,4;setp.gt.s32 _p150,_r644,0;@_p150 bra _L60;bra.uni _L61;_L60: cvt.u64.u32 _d171,_r83;add.s64 _d46,_d37,_d171;
+cvt.u32.u64 _r87,_d46;add.s32 _r244,_r82,_r81;cvt.u64.u32 _d184,_r244;min.u64 _d185,_d33,_d184;add.s64 _d47,_d36,_d185;add.s64 _d186,_d37,_d185;and.b64 _d48,_d186,-16;mov.b64 _d379,_d28;bra.uni _L62;
+_L63: add.s64 _d49,_d47,_d379;shl.b32 _r258,_r87,3;and.b32 _r254,_r258,24;shf.r.wrap.b32 _r253,_r654,_r653,_r254;shf.r.wrap.b32 _r255,_r653,_r652,_r254;shf.r.wrap.b32 _r256,_r652,_r651,_r254;
+shf.r.wrap.b32 _r257,_r651,_r650,_r254;st.global.v4.u32 [_d49],{_r253,_r255,_r256,_r257};sub.s32 _r644,_r644,_r552;add.s64 _d379,_d379,_d40;setp.gt.s32 _p153,_r644,0;@_p153 bra _L62;bra.uni _L61;_L62:
+.pragma "nounroll";add.s64 _d187,_d48,_d379;ld.global.v4.u32 {_r654,_r649,_r245,_r246},[_d187];add.s64 _d188,_d187,16;ld.global.v4.u32 {_r247,_r248,_r249,_r250},[_d188];and.b32 _r251,_r87,8;
+setp.eq.b32 _p151,_r251,0;mov.b32 _r645,_r248;mov.b32 _r646,_r247;mov.b32 _r647,_r246;mov.b32 _r648,_r245;@_p151 bra _L64;mov.b32 _r645,_r250;mov.b32 _r646,_r249;mov.b32 _r647,_r248;
+mov.b32 _r648,_r247;mov.b32 _r649,_r246;mov.b32 _r654,_r245;_L64: and.b32 _r252,_r87,4;setp.eq.b32 _p152,_r252,0;mov.b32 _r650,_r646;mov.b32 _r651,_r647;mov.b32 _r652,_r648;mov.b32 _r653,_r649;
+@_p152 bra _L63;mov.b32 _r650,_r645;mov.b32 _r651,_r646;mov.b32 _r652,_r647;mov.b32 _r653,_r648;mov.b32 _r654,_r649;bra.uni _L63;_L59: shl.b32 _r643,_r553,4;setp.lt.s32 _p154,_r643,1;@_p154 bra _L61;
+add.s32 _r259,_r82,_r81;cvt.u64.u32 _d189,_r259;min.u64 _d190,_d33,_d189;add.s64 _d378,_d28,_d190;_L65: .pragma "nounroll";add.s64 _d192,_d36,_d378;add.s64 _d191,_d37,_d378;
+ld.global.v4.u32 {_r260,_r261,_r262,_r263},[_d191];st.global.v4.u32 [_d192],{_r260,_r261,_r262,_r263};sub.s32 _r643,_r643,_r552;add.s64 _d378,_d378,_d40;setp.gt.s32 _p155,_r643,0;@_p155 bra _L65;_L61:
+sub.s64 _d33,_d33,_d45;setp.eq.b64 _p156,_d33,0;@_p156 bra _L49;add.s64 _d36,_d36,_d45;add.s64 _d37,_d37,_d45;bra.uni _L51;_L66: add.s64 _d36,_d36,_d41;add.s64 _d37,_d37,_d41;_L50: .pragma "nounroll";
+min.u64 _d41,_d33,1073741824;sub.s64 _d193,_d37,_d36;cvt.u32.u64 _r264,_d193;and.b32 _r58,_r264,15;cvt.u32.u64 _r59,_d41;cvt.u32.u64 _r265,_d36;neg.s32 _r266,_r265;and.b32 _r60,_r266,15;
+setp.lt.u32 _p157,_r60,_r58;selp.b32 _r61,16,0,_p157;or.b32 _r267,_r61,_r60;min.u32 _r62,_r267,_r59;sub.s32 _r268,_r59,_r62;neg.s32 _r269,_r264;and.b32 _r270,_r269,15;max.u32 _r271,_r268,_r270;
+sub.s32 _r272,_r271,_r270;and.b32 _r64,_r272,-16;or.b64 _d195,_d41,_d37;or.b64 _d196,_d195,_d36;cvt.u32.u64 _r65,_d196;and.b32 _r273,_r65,7;setp.eq.b32 _p158,_r273,0;@_p158 bra _L67;
+and.b32 _r274,_r65,3;setp.eq.b32 _p159,_r274,0;sub.s32 _r555,_r59,_r64;@_p159 bra _L68;setp.ge.u32 _p160,_r43,_r555;mov.b32 _r605,_r43;@_p160 bra _L69;_L70: .pragma "nounroll";
+setp.lt.u32 _p161,_r605,_r62;selp.b32 _r276,0,_r64,_p161;add.s32 _r277,_r276,_r605;cvt.u64.u32 _d199,_r277;add.s64 _d198,_d36,_d199;add.s64 _d197,_d37,_d199;ld.global.u8 _r275,[_d197];
+st.global.u8 [_d198],_r275;add.s32 _r605,_r605,32;setp.lt.u32 _p162,_r605,_r555;@_p162 bra _L70;bra.uni _L69;_L67: sub.s32 _r66,_r59,_r64;setp.ge.u32 _p166,_r46,_r66;@_p166 bra _L69;
+mov.b32 _r604,_r46;_L71: .pragma "nounroll";setp.lt.u32 _p167,_r604,_r62;selp.b32 _r281,0,_r64,_p167;add.s32 _r282,_r281,_r604;cvt.u64.u32 _d206,_r282;add.s64 _d205,_d36,_d206;
+add.s64 _d204,_d37,_d206;ld.global.u64 _d203,[_d204];st.global.u64 [_d205],_d203;add.s32 _r604,_r604,256;setp.lt.u32 _p168,_r604,_r66;@_p168 bra _L71;bra.uni _L69;_L68: setp.ge.u32 _p163,_r45,_r555;
+@_p163 bra _L69;mov.b32 _r606,_r45;_L72: .pragma "nounroll";setp.lt.u32 _p164,_r606,_r62;selp.b32 _r279,0,_r64,_p164;add.s32 _r280,_r279,_r606;cvt.u64.u32 _d202,_r280;add.s64 _d201,_d36,_d202;
+add.s64 _d200,_d37,_d202;ld.global.u32 _r278,[_d200];st.global.u32 [_d201],_r278;add.s32 _r606,_r606,128;setp.lt.u32 _p165,_r606,_r555;@_p165 bra _L72;_L69: shr.u32 _r63,_r272,4;
+setp.ne.b32 _p169,_r58,0;@_p169 bra _L73;bra.uni _L74;_L73: sub.s32 _r283,_r63,_r43;shl.b32 _r620,_r283,4;setp.gt.s32 _p170,_r620,0;@_p170 bra _L75;bra.uni _L76;_L75: cvt.u64.u32 _d194,_r62;
+add.s64 _d42,_d37,_d194;cvt.u32.u64 _r68,_d42;add.s32 _r284,_r61,_r60;cvt.u64.u32 _d207,_r284;min.u64 _d208,_d33,_d207;add.s64 _d377,_d36,_d208;add.s64 _d209,_d37,_d208;and.b64 _d376,_d209,-16;
+bra.uni _L77;_L78: add.s64 _d214,_d44,512;shf.r.wrap.b32 _r297,_r629,_r628,_r295;shf.r.wrap.b32 _r298,_r628,_r627,_r295;shf.r.wrap.b32 _r299,_r627,_r626,_r295;shf.r.wrap.b32 _r300,_r626,_r625,_r295;
+st.global.v4.u32 [_d214],{_r297,_r298,_r299,_r300};_L79: add.s32 _r69,_r620,-1024;add.s64 _d377,_d377,1024;add.s64 _d376,_d376,1024;setp.gt.u32 _p174,_r620,1024;mov.b32 _r620,_r69;@_p174 bra _L77;
+bra.uni _L76;_L77: .pragma "nounroll";add.s64 _d210,_d28,_d376;ld.global.v4.u32 {_r639,_r634,_r285,_r286},[_d210];add.s64 _d211,_d210,16;ld.global.v4.u32 {_r287,_r288,_r289,_r290},[_d211];
+setp.gt.u32 _p171,_r620,512;mov.b32 _r629,0;mov.b32 _r71,_r629;mov.b32 _r72,_r629;mov.b32 _r73,_r629;mov.b32 _r74,_r629;mov.b32 _r75,_r629;mov.b32 _r76,_r629;mov.b32 _r77,_r629;@_p171 bra _L80;
+bra.uni _L81;_L80: add.s64 _d212,_d210,512;ld.global.v4.u32 {_r629,_r71,_r72,_r73},[_d212];add.s64 _d213,_d210,528;ld.global.v4.u32 {_r74,_r75,_r76,_r77},[_d213];_L81: and.b32 _r78,_r68,8;
+setp.eq.b32 _p172,_r78,0;mov.b32 _r630,_r288;mov.b32 _r631,_r287;mov.b32 _r632,_r286;mov.b32 _r633,_r285;@_p172 bra _L82;mov.b32 _r630,_r290;mov.b32 _r631,_r289;mov.b32 _r632,_r288;
+mov.b32 _r633,_r287;mov.b32 _r634,_r286;mov.b32 _r639,_r285;_L82: and.b32 _r70,_r68,4;setp.eq.b32 _p173,_r70,0;mov.b32 _r635,_r631;mov.b32 _r636,_r632;mov.b32 _r637,_r633;mov.b32 _r638,_r634;
+@_p173 bra _L83;mov.b32 _r635,_r630;mov.b32 _r636,_r631;mov.b32 _r637,_r632;mov.b32 _r638,_r633;mov.b32 _r639,_r634;_L83: add.s64 _d44,_d28,_d377;shl.b32 _r296,_r68,3;and.b32 _r295,_r296,24;
+shf.r.wrap.b32 _r291,_r639,_r638,_r295;shf.r.wrap.b32 _r292,_r638,_r637,_r295;shf.r.wrap.b32 _r293,_r637,_r636,_r295;shf.r.wrap.b32 _r294,_r636,_r635,_r295;
+st.global.v4.u32 [_d44],{_r291,_r292,_r293,_r294};@_p171 bra _L84;bra.uni _L79;_L84: mov.b32 _r621,_r75;mov.b32 _r622,_r74;mov.b32 _r623,_r73;mov.b32 _r624,_r72;@_p172 bra _L85;mov.b32 _r621,_r77;
+mov.b32 _r622,_r76;mov.b32 _r623,_r75;mov.b32 _r624,_r74;mov.b32 _r71,_r73;mov.b32 _r629,_r72;_L85: mov.b32 _r625,_r622;mov.b32 _r626,_r623;mov.b32 _r627,_r624;mov.b32 _r628,_r71;@_p173 bra _L78;
+mov.b32 _r625,_r621;mov.b32 _r626,_r622;mov.b32 _r627,_r623;mov.b32 _r628,_r624;mov.b32 _r629,_r71;bra.uni _L78;_L74: sub.s32 _r301,_r63,_r43;shl.b32 _r607,_r301,4;setp.lt.s32 _p175,_r607,1;
+@_p175 bra _L76;add.s32 _r302,_r61,_r60;cvt.u64.u32 _d215,_r302;min.u64 _d216,_d33,_d215;add.s64 _d375,_d36,_d216;add.s64 _d374,_d37,_d216;bra.uni _L86;_L87: add.s32 _r67,_r607,-2048;
+add.s64 _d375,_d375,2048;add.s64 _d374,_d374,2048;setp.gt.u32 _p179,_r607,2048;mov.b32 _r607,_r67;@_p179 bra _L86;bra.uni _L76;_L86: .pragma "nounroll";add.s64 _d217,_d28,_d374;
+ld.global.v4.u32 {_r303,_r304,_r305,_r306},[_d217];setp.gt.u32 _p176,_r607,512;mov.b32 _r612,0;mov.b32 _r608,_r612;mov.b32 _r609,_r612;mov.b32 _r610,_r612;mov.b32 _r611,_r612;@_p176 bra _L88;
+bra.uni _L89;_L88: add.s64 _d218,_d217,512;ld.global.v4.u32 {_r608,_r609,_r610,_r611},[_d218];_L89: setp.lt.u32 _p177,_r607,1025;mov.b32 _r613,_r612;mov.b32 _r614,_r612;mov.b32 _r615,_r612;
+@_p177 bra _L90;add.s64 _d219,_d217,1024;ld.global.v4.u32 {_r612,_r613,_r614,_r615},[_d219];_L90: setp.lt.u32 _p178,_r607,1537;mov.b32 _r616,0;mov.b32 _r617,_r616;mov.b32 _r618,_r616;
+mov.b32 _r619,_r616;@_p178 bra _L91;add.s64 _d220,_d217,1536;ld.global.v4.u32 {_r616,_r617,_r618,_r619},[_d220];_L91: add.s64 _d43,_d28,_d375;st.global.v4.u32 [_d43],{_r303,_r304,_r305,_r306};
+@_p176 bra _L92;bra.uni _L93;_L92: add.s64 _d221,_d43,512;st.global.v4.u32 [_d221],{_r608,_r609,_r610,_r611};_L93: @_p177 bra _L94;add.s64 _d222,_d43,1024;
+st.global.v4.u32 [_d222],{_r612,_r613,_r614,_r615};_L94: @_p178 bra _L87;add.s64 _d223,_d43,1536;st.global.v4.u32 [_d223],{_r616,_r617,_r618,_r619};bra.uni _L87;_L76: sub.s64 _d33,_d33,_d41;
+setp.eq.b64 _p180,_d33,0;@_p180 bra _L49;bra.uni _L66;_L49: @_p87 bra _L95;bar.warp.sync _r593;_L95: selp.b64 _d380,256,0,_p349;_L46: { .reg .b32 tmp; mov.b64 {tmp,_r307},_d380; }
+and.b64 _d224,_d380,1;setp.ne.b64 _p181,_d224,0;and.b64 _d225,_d380,257;setp.eq.b64 _p182,_d225,0;selp.b32 _r591,_r307,26,_p181;@_p182 bra _L96;bra.uni _L26;_L96: mov.b32 _r600,0;@_p126 bra _L97;
+ld.relaxed.gpu.global.u64 _d226,[_d39];add.s64 _d228,_d39,384;ld.relaxed.gpu.global.u64 _d227,[_d228];{ .reg .b32 tmp; mov.b64 {tmp,_r308},_d227; }setp.gt.u64 _p183,_d227,111669149695;
+selp.b32 _r51,24,_r308,_p183;setp.eq.b32 _p184,_r51,0;@_p184 bra _L98;mov.b32 _r598,7;setp.eq.b32 _p185,_r51,10;@_p185 bra _L99;setp.ne.b32 _p186,_r51,6;@_p186 bra _L100;bra.uni _L99;_L100:
+mov.b32 _r598,_r51;bra.uni _L99;_L98: mov.b32 _r598,26;_L99: setp.eq.b32 _p187,_r598,26;selp.b32 _r600,0,_r598,_p187;_L97: @_p87 bra _L101;bar.warp.sync _r593;setp.eq.b32 _p188,_r593,0;
+mov.b32 _r599,32;@_p188 bra _L102;add.s32 _r309,_r593,-1;not.b32 _r310,_r593;and.b32 _r311,_r310,_r309;popc.b32 _r599,_r311;_L102: shfl.sync.idx.b32 _r52,_r600,_r599,31,_r593;mov.b32 _r600,_r52;_L101:
+setp.gt.u32 _p189,_r600,25;selp.b32 _r312,24,_r600,_p189;setp.eq.b32 _p190,_r312,0;selp.b32 _r591,26,_r312,_p190;bra.uni _L26;_L23: mov.b32 _r655,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r655,0; setp.ne.u32 part,_r560,0;@part barrier.red.popc.u32 _r326,_r561,_r560,vote; @!part barrier.red.popc.u32 _r326,0,vote; }setp.ne.b32 _p203,_r591,26;
+selp.b32 _r328,1,0,_p203;{ .reg .pred vote,part; setp.ne.u32 vote,_r328,0; setp.ne.u32 part,_r560,0;@part barrier.red.popc.u32 _r327,_r561,_r560,vote; @!part barrier.red.popc.u32 _r327,0,vote; }
+setp.eq.b32 _p204,_r327,0;@_p204 bra _L103;_L104: .pragma "nounroll";add.s32 _r655,_r655,1;setp.eq.b32 _p205,_r591,26;selp.b32 _r331,0,_r591,_p205;setp.eq.b32 _p206,_r655,_r331;
+selp.b32 _r330,1,0,_p206;{ .reg .pred vote,part; setp.ne.u32 vote,_r330,0; setp.ne.u32 part,_r560,0;@part barrier.red.popc.u32 _r329,_r561,_r560,vote; @!part barrier.red.popc.u32 _r329,0,vote; }
+setp.eq.b32 _p207,_r329,0;@_p207 bra _L104;setp.gt.u32 _p208,_r655,25;selp.b32 _r591,24,_r655,_p208;_L103: setp.eq.b32 _p209,_r591,26;@_p209 bra _L7;bra.uni _L6;_L7: mov.b32 _r333,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r333,0; setp.ne.u32 part,_r560,0;@part barrier.red.popc.u32 _r332,_r561,_r560,vote; @!part barrier.red.popc.u32 _r332,0,vote; }setp.ne.b32 _p210,_r558,0;
+@_p210 bra _L105;bra.uni _L106;_L105: { .reg .pred vote,part; setp.ne.u32 vote,_r333,0; setp.ne.u32 part,_r560,0;
+@part barrier.red.popc.u32 _r335,_r561,_r560,vote; @!part barrier.red.popc.u32 _r335,0,vote; }bra.uni _L107;_L106: shr.u64 _d229,_d2,59;setp.ne.b64 _p211,_d229,5;setp.ne.b64 _p212,_d229,0;
+selp.b32 _r336,11,1,_p212;selp.b32 _r585,_r336,1,_p211;and.b64 _d230,_d2,-72057594037927936;setp.ne.b64 _p213,_d230,3314649325744685056;setp.eq.b64 _p214,_d1,0;or.pred _p215,_p213,_p214;
+@_p215 bra _L108;ld.relaxed.gpu.global.v2.u64 {_d231,_d232},[_d1];add.s64 _d235,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d233,_d234},[_d235];add.s64 _d238,_d1,32;
+ld.relaxed.gpu.global.v2.u64 {_d236,_d237},[_d238];add.s64 _d239,_d231,_d51;and.b64 _d240,_d239,7;setp.eq.b64 _p216,_d240,0;shr.u64 _d241,_d234,40;cvt.u32.u64 _r337,_d241;cvt.u32.u64 _r338,_d2;
+setp.eq.b32 _p217,_r337,_r338;shr.u64 _d242,_d234,39;cvt.u32.u64 _r339,_d242;shl.b32 _r340,_r338,1;setp.eq.b32 _p218,_r339,_r340;selp.b32 _r341,3,1,_p218;setp.ge.u64 _p219,_d232,_d51;
+sub.s64 _d243,_d232,_d51;setp.gt.u64 _p220,_d243,7;selp.b32 _r342,_r341,2,_p217;shr.u64 _d244,_d2,48;cvt.u32.u64 _r343,_d244;and.b32 _r344,_r343,255;setp.gt.u32 _p221,_r90,_r344;
+selp.b32 _r345,5,26,_p221;selp.b32 _r346,_r345,4,_p216;selp.b32 _r347,_r346,_r342,_p218;selp.b32 _r348,_r347,_r342,_p220;selp.b32 _r585,_r348,_r342,_p219;setp.ne.b32 _p222,_r585,26;@_p222 bra _L108;
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d234; }and.b32 _r349,_r5,34;setp.ne.b32 _p223,_r349,2;mov.b32 _r585,25;@_p223 bra _L108;mul.wide.u32 _d248,_r90,640;add.s64 _d4,_d233,_d248;add.s64 _d245,_d4,260;
+ld.relaxed.gpu.global.u32 _r350,[_d245];ld.relaxed.gpu.global.u64 _d246,[_d4];{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d246; }add.s64 _d336,_d4,384;ld.acquire.gpu.global.u64 _d247,[_d336];
+setp.lt.u64 _p227,_d247,4294967296;cvt.u32.u64 _r352,_d247;sub.s32 _r353,_r352,_r6;setp.gt.s32 _p228,_r353,-1;mov.b32 _r585,26;and.pred _p229,_p227,_p228;@_p229 bra _L109;cvt.u64.u32 _d3,_r90;
+mad.lo.s64 _d344,_d3,640,_d233;mov.b32 _r562,0;mov.b64 _d366,100000;_L110: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d250,[_d4];cvt.u32.u64 _r354,_d250;shr.u32 _r355,_r354,3;
+setp.ne.b32 _p230,_r355,0;{ .reg .b32 tmp; mov.b64 {tmp,_r356},_d250; }sub.s32 _r357,_r356,_r355;and.b32 _r358,_r357,31;setp.eq.b32 _p231,_r358,0;selp.b32 _r359,-31,0,_p231;
+selp.b32 _r360,_r359,0,_p230;add.s32 _r361,_r355,_r6;sub.s32 _r362,_r356,_r361;add.s32 _r363,_r362,_r360;setp.gt.s32 _p232,_r363,-1;mov.b32 _r575,26;@_p232 bra _L111;ld.b64 _d6,[_d4+136];
+ld.v2.b64 {_d7,_d8},[_d4+144];ld.v4.b32 {_r7,_r8,_r9,_r364},[_d4+160];mov.b64 _d252,2;atom.release.gpu.global.or.b64 _d251,[_d4],_d252;and.b64 _d253,_d251,2;setp.ne.b64 _p233,_d253,0;@_p233 bra _L111;
+and.b64 _d254,_d251,1;setp.ne.b64 _p234,_d254,0;not.pred _p235,_p234;@_p235 bra _L112;mov.u64 _d367,%%globaltimer;ld.relaxed.gpu.global.u64 _d255,[_d4];and.b64 _d256,_d255,1;setp.ne.b64 _p236,_d256,0;
+not.pred _p237,_p236;@_p237 bra _L112;bra.uni _L113;_L112: mov.b64 _d268,3;atom.acquire.gpu.global.xor.b64 _d267,[_d4],_d268;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d267; }cvt.u32.u64 _r367,_d267;
+shr.u32 _r368,_r367,3;sub.s32 _r11,_r10,_r368;shr.u64 _d269,_d267,2;and.b64 _d270,_d269,1;setp.ne.b64 _p248,_d270,0;setp.eq.b32 _p249,_r368,0;or.pred _p250,_p248,_p249;mov.b32 _r568,_r11;
+@_p250 bra _L114;bra.uni _L115;_L114: setp.eq.b32 _p281,_r568,_r11;@_p281 bra _L116;and.b32 _r31,_r9,1;setp.eq.b32 _p282,_r31,0;@_p282 bra _L117;bra.uni _L118;_L117: fence.acq_rel.gpu;bra.uni _L119;
+_L120: setp.lt.s32 _p280,_r566,0;@_p280 bra _L115;bra.uni _L114;_L115: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r369,_r568,_r13;shr.u32 _r370,_r369,5;mul.wide.u32 _d287,_r370,8;
+add.s64 _d272,_d6,_d287;ld.relaxed.gpu.global.u64 _d271,[_d272];add.s32 _r371,_r568,32;and.b32 _r372,_r371,_r13;shr.u32 _r373,_r372,5;mul.wide.u32 _d288,_r373,8;add.s64 _d274,_d6,_d288;
+ld.relaxed.gpu.global.u64 _d273,[_d274];add.s32 _r374,_r568,64;and.b32 _r375,_r374,_r13;shr.u32 _r376,_r375,5;mul.wide.u32 _d289,_r376,8;add.s64 _d276,_d6,_d289;
+ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r377,_r568,96;and.b32 _r378,_r377,_r13;shr.u32 _r379,_r378,5;mul.wide.u32 _d290,_r379,8;add.s64 _d278,_d6,_d290;
+ld.relaxed.gpu.global.u64 _d277,[_d278];add.s32 _r380,_r568,128;and.b32 _r381,_r380,_r13;shr.u32 _r382,_r381,5;mul.wide.u32 _d291,_r382,8;add.s64 _d280,_d6,_d291;
+ld.relaxed.gpu.global.u64 _d279,[_d280];add.s32 _r383,_r568,160;and.b32 _r384,_r383,_r13;shr.u32 _r385,_r384,5;mul.wide.u32 _d292,_r385,8;add.s64 _d282,_d6,_d292;
+ld.relaxed.gpu.global.u64 _d281,[_d282];add.s32 _r386,_r568,192;and.b32 _r387,_r386,_r13;shr.u32 _r388,_r387,5;mul.wide.u32 _d293,_r388,8;add.s64 _d284,_d6,_d293;
+ld.relaxed.gpu.global.u64 _d283,[_d284];add.s32 _r389,_r568,224;and.b32 _r390,_r389,_r13;shr.u32 _r391,_r390,5;mul.wide.u32 _d294,_r391,8;add.s64 _d286,_d6,_d294;
+ld.relaxed.gpu.global.u64 _d285,[_d286];cvt.u32.u64 _r392,_d271;max.u32 _r21,_r7,32;and.b32 _r393,_r568,_r21;setp.ne.b32 _p251,_r393,0;selp.b32 _r394,-1,0,_p251;xor.b32 _r395,_r392,_r394;
+and.b32 _r396,_r568,31;shr.u32 _r397,_r395,_r396;not.b32 _r22,_r397;setp.eq.b32 _p252,_r22,0;mov.b32 _r564,32;@_p252 bra _L121;add.s32 _r398,_r22,-1;not.b32 _r399,_r22;and.b32 _r400,_r399,_r398;
+popc.b32 _r564,_r400;_L121: and.b32 _r20,_r568,-32;add.s32 _r568,_r564,_r568;sub.s32 _r401,_r568,_r20;add.s32 _r402,_r401,-32;setp.lt.s32 _p253,_r402,0;@_p253 bra _L122;cvt.u32.u64 _r403,_d273;
+and.b32 _r404,_r568,_r21;setp.ne.b32 _p254,_r404,0;selp.b32 _r405,-1,0,_p254;xor.b32 _r406,_r403,_r405;and.b32 _r407,_r568,31;shr.u32 _r408,_r406,_r407;not.b32 _r24,_r408;setp.eq.b32 _p255,_r24,0;
+mov.b32 _r567,32;@_p255 bra _L123;add.s32 _r409,_r24,-1;not.b32 _r410,_r24;and.b32 _r411,_r410,_r409;popc.b32 _r567,_r411;_L123: add.s32 _r568,_r567,_r568;_L122: sub.s32 _r412,_r568,_r20;
+add.s32 _r413,_r412,-64;setp.lt.s32 _p256,_r413,0;@_p256 bra _L124;cvt.u32.u64 _r14,_d275;and.b32 _r414,_r568,_r21;setp.ne.b32 _p257,_r414,0;selp.b32 _r415,-1,0,_p257;xor.b32 _r416,_r14,_r415;
+and.b32 _r417,_r568,31;shr.u32 _r418,_r416,_r417;not.b32 _r25,_r418;setp.eq.b32 _p258,_r25,0;mov.b32 _r569,32;@_p258 bra _L125;add.s32 _r419,_r25,-1;not.b32 _r420,_r25;and.b32 _r421,_r420,_r419;
+popc.b32 _r569,_r421;_L125: add.s32 _r568,_r569,_r568;_L124: sub.s32 _r422,_r568,_r20;add.s32 _r423,_r422,-96;setp.lt.s32 _p259,_r423,0;@_p259 bra _L126;cvt.u32.u64 _r15,_d277;
+and.b32 _r424,_r568,_r21;setp.ne.b32 _p260,_r424,0;selp.b32 _r425,-1,0,_p260;xor.b32 _r426,_r15,_r425;and.b32 _r427,_r568,31;shr.u32 _r428,_r426,_r427;not.b32 _r26,_r428;setp.eq.b32 _p261,_r26,0;
+mov.b32 _r570,32;@_p261 bra _L127;add.s32 _r429,_r26,-1;not.b32 _r430,_r26;and.b32 _r431,_r430,_r429;popc.b32 _r570,_r431;_L127: add.s32 _r568,_r570,_r568;_L126: sub.s32 _r432,_r568,_r20;
+add.s32 _r433,_r432,-128;setp.lt.s32 _p262,_r433,0;@_p262 bra _L128;cvt.u32.u64 _r16,_d279;and.b32 _r434,_r568,_r21;setp.ne.b32 _p263,_r434,0;selp.b32 _r435,-1,0,_p263;xor.b32 _r436,_r16,_r435;
+and.b32 _r437,_r568,31;shr.u32 _r438,_r436,_r437;not.b32 _r27,_r438;setp.eq.b32 _p264,_r27,0;mov.b32 _r571,32;@_p264 bra _L129;add.s32 _r439,_r27,-1;not.b32 _r440,_r27;and.b32 _r441,_r440,_r439;
+popc.b32 _r571,_r441;_L129: add.s32 _r568,_r571,_r568;_L128: sub.s32 _r442,_r568,_r20;add.s32 _r443,_r442,-160;setp.lt.s32 _p265,_r443,0;@_p265 bra _L130;cvt.u32.u64 _r17,_d281;
+and.b32 _r444,_r568,_r21;setp.ne.b32 _p266,_r444,0;selp.b32 _r445,-1,0,_p266;xor.b32 _r446,_r17,_r445;and.b32 _r447,_r568,31;shr.u32 _r448,_r446,_r447;not.b32 _r28,_r448;setp.eq.b32 _p267,_r28,0;
+mov.b32 _r572,32;@_p267 bra _L131;add.s32 _r449,_r28,-1;not.b32 _r450,_r28;and.b32 _r451,_r450,_r449;popc.b32 _r572,_r451;_L131: add.s32 _r568,_r572,_r568;_L130: sub.s32 _r452,_r568,_r20;
+add.s32 _r453,_r452,-192;setp.lt.s32 _p268,_r453,0;@_p268 bra _L132;cvt.u32.u64 _r18,_d283;and.b32 _r454,_r568,_r21;setp.ne.b32 _p269,_r454,0;selp.b32 _r455,-1,0,_p269;xor.b32 _r456,_r18,_r455;
+and.b32 _r457,_r568,31;shr.u32 _r458,_r456,_r457;not.b32 _r29,_r458;setp.eq.b32 _p270,_r29,0;mov.b32 _r573,32;@_p270 bra _L133;add.s32 _r459,_r29,-1;not.b32 _r460,_r29;and.b32 _r461,_r460,_r459;
+popc.b32 _r573,_r461;_L133: add.s32 _r568,_r573,_r568;_L132: sub.s32 _r462,_r568,_r20;add.s32 _r463,_r462,-224;setp.lt.s32 _p271,_r463,0;@_p271 bra _L134;cvt.u32.u64 _r19,_d285;
+and.b32 _r464,_r568,_r21;setp.ne.b32 _p272,_r464,0;selp.b32 _r465,-1,0,_p272;xor.b32 _r466,_r19,_r465;and.b32 _r467,_r568,31;shr.u32 _r468,_r466,_r467;not.b32 _r30,_r468;setp.eq.b32 _p273,_r30,0;
+mov.b32 _r574,32;@_p273 bra _L135;add.s32 _r469,_r30,-1;not.b32 _r470,_r30;and.b32 _r471,_r470,_r469;popc.b32 _r574,_r471;_L135: add.s32 _r568,_r574,_r568;_L134: add.s32 _r472,_r20,256;
+setp.ne.b32 _p274,_r568,_r472;sub.s32 _r566,_r568,_r10;setp.lt.s32 _p275,_r566,0;and.pred _p276,_p274,_p275;@_p276 bra _L136;bra.uni _L120;_L136: and.b32 _r473,_r568,31;or.b32 _r474,_r473,32;
+mov.b64 _d298,1;shl.b64 _d297,_d298,_r474;and.b32 _r475,_r568,_r13;shr.u32 _r476,_r475,5;mul.wide.u32 _d299,_r476,8;add.s64 _d296,_d6,_d299;atom.relaxed.gpu.global.or.b64 _d295,[_d296],_d297;
+and.b32 _r477,_r568,_r21;setp.ne.b32 _p277,_r477,0;cvt.u32.u64 _r478,_d295;selp.b32 _r479,-1,0,_p277;xor.b32 _r480,_r478,_r479;shr.u32 _r481,_r480,_r473;not.b32 _r23,_r481;setp.eq.b32 _p278,_r23,0;
+mov.b32 _r565,32;@_p278 bra _L137;add.s32 _r482,_r23,-1;not.b32 _r483,_r23;and.b32 _r484,_r483,_r482;popc.b32 _r565,_r484;_L137: setp.eq.b32 _p279,_r565,0;@_p279 bra _L114;add.s32 _r568,_r565,_r568;
+sub.s32 _r566,_r568,_r10;bra.uni _L120;_L113: mov.b32 _r563,0;bra.uni _L138;_L139: ld.relaxed.gpu.global.u64 _d262,[_d4];and.b64 _d263,_d262,1;setp.ne.b64 _p241,_d263,0;not.pred _p242,_p241;
+@_p242 bra _L112;_L138: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d367;ld.b64 _d257,[_d4+192];ld.b64 _d258,[_d257];shr.u64 _d259,_d258,3;setp.le.u64 _p238,_d10,_d259;
+@_p238 bra _L140;add.s32 _r563,_r563,1;setp.eq.b32 _p239,_r563,8;mov.b64 _d367,_d9;@_p239 bra _L141;_L140: setp.gt.u64 _p240,_d10,32000;@_p240 bra _L142;bra.uni _L139;_L142: shr.u64 _d260,_d10,7;
+min.u64 _d261,_d260,4000;cvt.u32.u64 _r365,_d261;nanosleep.u32 _r365;bra.uni _L139;_L118: fence.acq_rel.sys;_L119: and.b32 _r486,_r568,65535;prmt.b32 _r485,_r486,0,0x123U;
+st.relaxed.sys.global.u32 [_d7],_r485;setp.eq.b64 _p283,_d8,0;@_p283 bra _L116;@_p282 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L144: fence.acq_rel.sys;_L145:
+shr.u32 _r487,_r485,8;prmt.b32 _r488,_r8,0,0x123U;shr.u32 _r489,_r488,8;cvt.u64.u32 _d301,_r489;shl.b64 _d302,_d301,32;cvt.u64.u32 _d303,_r487;or.b64 _d300,_d302,_d303;
+st.mmio.relaxed.sys.global.u64 [_d8],_d300;_L116: sub.s32 _r491,_r568,_r11;mul.wide.u32 _d306,_r491,8;not.b64 _d307,_d306;mov.u32 _r490,%%lanemask_lt; shr.u32 _r490,_r490,31;cvt.u64.u32 _d308,_r490;
+or.b64 _d305,_d308,_d307;atom.release.gpu.global.add.u64 _d304,[_d4],_d305;_L111: mov.u64 _d309,%%globaltimer;ld.b64 _d13,[_d4+192];mov.pred _p343,0;_L146: .pragma "nounroll";
+setp.ne.b32 _p284,_r575,26;mov.b32 _r578,_r575;@_p284 bra _L147;ld.acquire.gpu.global.u64 _d371,[_d336];setp.gt.u64 _p285,_d371,4294967295;cvt.u32.u64 _r492,_d371;sub.s32 _r576,_r492,_r6;
+setp.gt.s32 _p286,_r576,-1;or.pred _p287,_p285,_p286;@_p287 bra _L148;ld.b32 _r493,[_d4+168];and.b32 _r32,_r493,1;setp.eq.b32 _p288,_r32,0;add.s64 _d317,_d4,528;@_p288 bra _L149;bra.uni _L150;_L149:
+ld.b64 _d14,[_d4+176];add.s64 _d310,_d14,60;ld.acquire.sys.global.u32 _r497,[_d310];prmt.b32 _r33,_r497,0,0x123U;and.b32 _r498,_r33,240;setp.ne.b32 _p291,_r498,208;@_p291 bra _L151;
+add.s64 _d315,_d14,52;ld.relaxed.sys.global.u32 _r500,[_d315];ld.b64 _d15,[_d4+248];setp.eq.b64 _p293,_d15,0;@_p293 bra _L152;ld.acquire.sys.global.u32 _r502,[_d15];setp.ne.b32 _p294,_r502,0;
+mov.b64 _d369,34359738368;@_p294 bra _L153;_L152: shr.u32 _r501,_r500,24;cvt.u16.u32 _s1,_r501;add.s16 _s5,_s1,-18;setp.lt.u16 _p295,_s5,2;@_p295 bra _L154;mov.b64 _d369,34359738368;
+setp.eq.b16 _p296,_s1,240;@_p296 bra _L153;setp.ne.b16 _p297,_s1,21;@_p297 bra _L155;bra.uni _L153;_L155: mov.b64 _d369,30064771072;bra.uni _L153;_L150: ld.relaxed.gpu.global.u32 _r494,[_d317];
+setp.eq.b32 _p289,_r494,0;@_p289 bra _L156;bra.uni _L157;_L156: mov.b32 _r496,1;atom.relaxed.gpu.global.or.b32 _r495,[_d317],_r496;setp.eq.b32 _p290,_r495,0;@_p290 bra _L149;bra.uni _L157;_L151:
+add.s32 _r499,_r33,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r499; }cvt.u16.u64 _s3,_d371;setp.eq.b16 _p292,_s2,_s3;@_p292 bra _L158;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d311,_s4;
+add.s64 _d312,_d371,_d311;and.b64 _d314,_d312,4294967295;atom.release.gpu.global.cas.b64 _d313,[_d336],_d371,_d314;bra.uni _L158;_L154: mov.b64 _d369,38654705664;_L153:
+ld.relaxed.gpu.global.u64 _d370,[_d336];_L159: .pragma "nounroll";setp.gt.u64 _p298,_d370,4294967295;@_p298 bra _L158;or.b64 _d316,_d370,_d369;atom.release.gpu.global.cas.b64 _d16,[_d336],_d370,_d316;
+setp.eq.b64 _p299,_d16,_d370;mov.b64 _d370,_d16;@_p299 bra _L158;bra.uni _L159;_L158: @_p288 bra _L157;mov.b32 _r503,0;st.relaxed.gpu.global.u32 [_d317],_r503;_L157:
+ld.acquire.gpu.global.u64 _d371,[_d336];cvt.u32.u64 _r504,_d371;sub.s32 _r576,_r504,_r6;_L148: setp.lt.u64 _p300,_d371,4294967296;setp.lt.s32 _p301,_r576,0;mov.b32 _r578,26;and.pred _p302,_p300,_p301;
+@_p302 bra _L147;{ .reg .b32 tmp; mov.b64 {tmp,_r505},_d371; }setp.gt.u64 _p303,_d371,111669149695;selp.b32 _r34,24,_r505,_p303;mov.b32 _r577,7;setp.eq.b32 _p304,_r34,10;@_p304 bra _L160;
+setp.eq.b32 _p305,_r34,6;@_p305 bra _L160;setp.ne.b32 _p306,_r34,0;@_p306 bra _L161;mov.b32 _r577,26;bra.uni _L160;_L161: mov.b32 _r577,_r34;_L160: setp.eq.b32 _p307,_r577,26;
+selp.b32 _r578,0,_r577,_p307;_L147: setp.ne.b32 _p308,_r578,26;or.pred _p309,_p343,_p308;selp.b32 _r579,_r578,6,_p308;@_p309 bra _L162;mov.u64 _d318,%%globaltimer;sub.s64 _d17,_d318,_d309;
+min.u64 _d319,_d366,3000;setp.gt.u64 _p310,_d319,_d17;@_p310 bra _L163;shr.u64 _d320,_d318,17;cvt.u32.u64 _r506,_d320;or.b32 _r510,_r506,1;add.s64 _d321,_d13,32;
+ld.relaxed.gpu.global.u32 _r509,[_d321];sub.s32 _r507,_r509,_r510;setp.lt.u32 _p311,_r507,3;@_p311 bra _L163;setp.ne.b32 _p312,_r509,0;@_p312 bra _L164;bra.uni _L165;_L164:
+atom.relaxed.gpu.global.cas.b32 _r508,[_d321],_r509,_r510;setp.eq.b32 _p313,_r508,_r509;@_p313 bra _L165;bra.uni _L163;_L165: ld.b64 _d18,[_d13+24];setp.eq.b64 _p314,_d18,0;mov.pred _p344,0;
+@_p314 bra _L166;ld.relaxed.sys.global.u32 _r511,[_d18];setp.ne.b32 _p344,_r511,0;_L166: setp.eq.b32 _p315,_r509,0;xor.pred _p316,_p315,_p344;not.pred _p317,_p316;@_p317 bra _L167;
+selp.b32 _r512,0,_r510,_p344;st.relaxed.gpu.global.u32 [_d321],_r512;_L167: mov.b32 _r579,10;@_p344 bra _L162;_L163: setp.ge.u64 _p343,_d17,_d366;setp.lt.u64 _p318,_d17,32001;@_p318 bra _L146;
+shr.u64 _d322,_d17,7;min.u64 _d323,_d322,4000;cvt.u32.u64 _r513,_d323;nanosleep.u32 _r513;bra.uni _L146;_L162: mov.u64 _d324,%%globaltimer;sub.s64 _d327,_d324,_d309;setp.lt.u64 _p320,_d327,50000;
+@_p320 bra _L168;add.s64 _d326,_d4,520;atom.relaxed.gpu.global.add.u64 _d325,[_d326],_d327;_L168: setp.gt.u32 _p319,_r579,25;selp.b32 _r583,24,_r579,_p319;setp.eq.b32 _p321,_r583,0;mov.b32 _r584,0;
+@_p321 bra _L169;ld.b64 _d328,[_d4+184];setp.eq.b64 _p322,_d328,0;mov.b32 _r581,0;mov.b32 _r580,_r581;@_p322 bra _L170;ld.relaxed.sys.global.u32 _r580,[_d328];_L170: ld.b64 _d329,[_d4+192];
+ld.b64 _d330,[_d329+8];setp.eq.b64 _p323,_d330,0;@_p323 bra _L171;ld.relaxed.sys.global.u32 _r514,[_d330];shl.b32 _r515,_r514,4;and.b32 _r581,_r515,65520;_L171: ld.acquire.gpu.global.u64 _d331,[_d336];
+cvt.u32.u64 _r516,_d331;add.s32 _r517,_r580,_r516;shl.b32 _r518,_r517,17;or.b32 _r519,_r518,_r581;or.b32 _r582,_r519,65536;xor.b32 _r520,_r582,_r562;setp.gt.u32 _p324,_r520,65535;@_p324 bra _L172;
+setp.gt.u32 _p325,_r520,15;or.pred _p326,_p323,_p325;and.b32 _r521,_r562,15;selp.b32 _r522,1,0,_p326;add.s32 _r523,_r521,_r522;or.b32 _r582,_r523,_r582;_L172: shr.u32 _r524,_r582,3;
+and.b32 _r525,_r524,1;setp.ne.b32 _p327,_r525,0;setp.ne.b32 _p328,_r583,6;or.pred _p329,_p328,_p327;@_p329 bra _L173;ld.b64 _d332,[_d4+192];ld.b64 _d333,[_d332];shr.u64 _d366,_d333,3;
+mov.b32 _r562,_r582;bra.uni _L110;_L141: ld.relaxed.gpu.global.u64 _d368,[_d336];_L174: .pragma "nounroll";shr.u64 _d11,_d368,32;setp.ne.b64 _p243,_d11,0;@_p243 bra _L175;
+or.b64 _d264,_d368,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d336],_d368,_d264;setp.eq.b64 _p247,_d12,_d368;mov.b32 _r575,6;mov.b64 _d368,_d12;@_p247 bra _L176;bra.uni _L174;_L175:
+cvt.u32.u64 _r366,_d11;setp.gt.u64 _p244,_d368,111669149695;selp.b32 _r12,24,_r366,_p244;mov.b32 _r575,7;setp.eq.b32 _p245,_r12,6;@_p245 bra _L176;setp.eq.b32 _p246,_r12,10;@_p246 bra _L176;
+mov.b32 _r575,_r12;_L176: mov.b64 _d266,4;atom.relaxed.gpu.global.or.b64 _d265,[_d4],_d266;bra.uni _L111;_L173: ld.relaxed.gpu.global.u64 _d334,[_d4];ld.acquire.gpu.global.u64 _d335,[_d336];
+ld.b64 _d19,[_d4+192];ld.b64 _d337,[_d19+96];setp.eq.b64 _p330,_d337,0;@_p330 bra _L177;add.s64 _d338,_d19,104;mov.b32 _r527,1;atom.relaxed.gpu.global.add.u32 _r526,[_d338],_r527;
+and.b32 _r35,_r526,15;shl.b32 _r529,_r527,_r35;add.s64 _d351,_d19,108;atom.acquire.gpu.global.or.b32 _r528,[_d351],_r529;and.b32 _r530,_r529,_r528;setp.ne.b32 _p331,_r530,0;@_p331 bra _L177;
+shr.u64 _d347,_d334,32;and.b64 _d349,_d335,4294967295;ld.b64 _d352,[_d19+96];mul.wide.u32 _d353,_r35,64;add.s64 _d339,_d352,_d353;mov.b64 _d340,0;st.relaxed.sys.global.u64 [_d339],_d340;
+fence.acq_rel.sys;shl.b32 _r538,_r583,16;or.b32 _r539,_r538,774;mov.u32 _r531,%%ctaid.x;mov.u32 _r532,%%ctaid.y;mov.u32 _r533,%%ctaid.z;mov.u32 _r534,%%nctaid.y;mad.lo.s32 _r540,_r534,_r533,_r532;
+mov.u32 _r535,%%nctaid.x;mad.lo.s32 _r541,_r540,_r535,_r531;cvt.u64.u32 _d354,_r541;shl.b64 _d355,_d354,32;cvt.u64.u32 _d356,_r539;or.b64 _d342,_d355,_d356;add.s64 _d341,_d339,8;
+st.relaxed.sys.global.u64 [_d341],_d342;add.s64 _d343,_d339,16;st.relaxed.sys.global.u64 [_d343],_d344;add.s64 _d345,_d339,24;st.relaxed.sys.global.u64 [_d345],_d340;add.s64 _d346,_d339,32;
+st.relaxed.sys.global.u64 [_d346],_d347;add.s64 _d348,_d339,40;st.relaxed.sys.global.u64 [_d348],_d349;cvt.u64.u32 _d357,_r526;add.s64 _d350,_d357,1;st.release.sys.global.u64 [_d339],_d350;
+not.b32 _r537,_r529;atom.release.gpu.global.and.b32 _r536,[_d351],_r537;_L177: ld.relaxed.gpu.global.u64 _d372,[_d336];_L178: .pragma "nounroll";shr.u64 _d20,_d372,32;setp.ne.b64 _p332,_d20,0;
+@_p332 bra _L179;cvt.u64.u32 _d359,_r583;shl.b64 _d360,_d359,32;or.b64 _d358,_d372,_d360;atom.release.gpu.global.cas.b64 _d21,[_d336],_d372,_d358;setp.eq.b64 _p336,_d21,_d372;mov.b64 _d372,_d21;
+@_p336 bra _L180;bra.uni _L178;_L179: cvt.u32.u64 _r542,_d20;setp.gt.u64 _p333,_d372,111669149695;selp.b32 _r36,24,_r542,_p333;mov.b32 _r583,7;setp.eq.b32 _p334,_r36,6;@_p334 bra _L180;
+setp.eq.b32 _p335,_r36,10;@_p335 bra _L180;mov.b32 _r583,_r36;_L180: mov.b64 _d362,4;atom.relaxed.gpu.global.or.b64 _d361,[_d4],_d362;mov.b32 _r584,_r583;_L169: setp.eq.b32 _p337,_r584,0;
+selp.b32 _r585,26,_r584,_p337;_L109: setp.ne.b32 _p338,_r585,26;@_p338 bra _L108;and.b32 _r351,_r5,4;and.b32 _r334,_r89,1;setp.eq.b64 _p224,_d236,0;add.s64 _d249,_d236,_d51;setp.eq.b32 _p225,_r351,0;
+setp.ne.b32 _p226,_r350,0;setp.ne.b32 _p1,_r334,0;or.pred _p2,_p225,_p226;@_p2 bra _L181;bra.uni _L182;_L181: fence.acq_rel.sys;bra.uni _L183;_L182: fence.acq_rel.gpu;_L183: mov.b64 _d52,%7;
+selp.b64 _d5,0,_d249,_p224;@_p1 bra _L184;bra.uni _L185;_L184: atom.relaxed.sys.global.add.u64 _d363,[_d5],_d52;bra.uni _L186;_L185: st.relaxed.sys.global.u64 [_d5],_d52;_L186: add.s64 _d364,_d4,512;
+mov.b64 _d365,0;st.relaxed.gpu.global.u64 [_d364],_d365;mov.b32 _r585,26;_L108: mov.b32 _r544,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r544,0; setp.ne.u32 part,_r560,0;
+@part barrier.red.popc.u32 _r543,_r561,_r560,vote; @!part barrier.red.popc.u32 _r543,0,vote; }setp.eq.b32 _p339,_r585,26;selp.b32 _r545,0,_r585,_p339;st.shared.u32 [_r559],_r545;_L107: mov.b32 _r547,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r547,0; setp.ne.u32 part,_r560,0;@part barrier.red.popc.u32 _r546,_r561,_r560,vote; @!part barrier.red.popc.u32 _r546,0,vote; }ld.shared.u32 _r548,[_r559];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r547,0; setp.ne.u32 part,_r560,0;@part barrier.red.popc.u32 _r549,_r561,_r560,vote; @!part barrier.red.popc.u32 _r549,0,vote; }setp.gt.u32 _p340,_r548,25;
+selp.b32 _r550,24,_r548,_p340;setp.eq.b32 _p341,_r550,0;selp.b32 _r591,26,_r550,_p341;_L6: setp.eq.b32 _p342,_r591,26;selp.b32 _r656,0,_r591,_p342;_L0: mov.b32 _v0,_r656;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1266,195 +1297,750 @@ PEAL_DEVICE peal_status_t peal_put_list_signal_warpgroup(const peal_list_element
     return peal_detail::peal_put_list_signal_block<true>(elements, count, signal, signal_offset, op, value, channel, flags);
 }
 
+PEAL_DEVICE peal_status_t peal_get_list(const peal_get_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
+    unsigned result_;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<197>;.reg .b32 _r<374>;.reg .b64 _d<231>;mov.b32 _r69,%4;setp.gt.u32 _p6,_r69,1;mov.b32 _r70,1;mov.b32 _r373,_r70;@_p6 bra _L0;mov.b32 _r67,%2;setp.eq.b32 _p7,_r67,0;
+mov.b32 _r373,26;@_p7 bra _L0;mov.b64 _d24,%1;setp.ne.b64 _p8,_d24,0;and.b64 _d25,_d24,7;setp.eq.b64 _p9,_d25,0;and.pred _p10,_p8,_p9;mov.b32 _r373,_r70;@_p10 bra _L1;bra.uni _L0;_L1: mov.b32 _r68,%3;
+ld.b64 _d30,[_d24+24];ld.b64 _d9,[_d24+32];shr.u64 _d26,_d9,59;setp.ne.b64 _p11,_d26,5;setp.ne.b64 _p12,_d26,0;selp.b32 _r71,11,1,_p12;selp.b32 _r373,_r71,1,_p11;and.b64 _d27,_d9,-72057594037927936;
+setp.ne.b64 _p13,_d27,3314649325744685056;setp.eq.b64 _p14,_d30,0;or.pred _p15,_p13,_p14;@_p15 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d30,16;
+ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];add.s64 _d36,_d30,32;ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];shr.u64 _d37,_d32,40;cvt.u32.u64 _r72,_d37;cvt.u32.u64 _r73,_d9;
+setp.eq.b32 _p16,_r72,_r73;shr.u64 _d38,_d9,48;cvt.u32.u64 _r74,_d38;and.b32 _r75,_r74,255;setp.gt.u32 _p17,_r68,_r75;selp.b32 _r76,5,26,_p17;selp.b32 _r373,_r76,2,_p16;setp.ne.b32 _p18,_r373,26;
+@_p18 bra _L2;add.s64 _d222,_d24,24;add.s32 _r324,_r67,-1;bra.uni _L3;_L4: setp.eq.b32 _p47,_r30,26;selp.b32 _r96,_r326,_r30,_p47;setp.eq.b64 _p48,_d50,0;selp.b32 _r97,25,26,_p48;
+setp.eq.b32 _p49,_r96,26;selp.b32 _r373,_r97,_r96,_p49;_L5: setp.eq.b32 _p50,_r373,26;setp.ne.b32 _p51,_r324,0;add.s32 _r324,_r324,-1;add.s64 _d222,_d222,56;and.pred _p52,_p50,_p51;@_p52 bra _L3;
+bra.uni _L2;_L3: .pragma "nounroll";ld.b64 _d55,[_d222+-24];ld.b64 _d39,[_d222+-16];ld.b64 _d46,[_d222];ld.b64 _d11,[_d222+8];shr.u64 _d40,_d11,59;setp.ne.b64 _p19,_d40,5;setp.ne.b64 _p20,_d40,0;
+selp.b32 _r77,11,1,_p20;selp.b32 _r78,_r77,1,_p19;and.b64 _d41,_d11,-72057594037927936;setp.eq.b64 _p21,_d41,3314649325744685056;setp.ne.b64 _p22,_d46,0;and.pred _p23,_p21,_p22;shr.u64 _d42,_d39,59;
+setp.ne.b64 _p24,_d42,5;setp.ne.b64 _p25,_d42,0;selp.b32 _r79,11,1,_p25;selp.b32 _r80,_r79,1,_p24;and.b64 _d43,_d39,-72057594037927936;setp.eq.b64 _p26,_d43,3242591731706757120;
+setp.ne.b64 _p27,_d55,0;and.pred _p28,_p26,_p27;selp.b32 _r81,26,_r80,_p28;selp.b32 _r373,_r81,_r78,_p23;and.pred _p29,_p23,_p28;not.pred _p30,_p29;@_p30 bra _L5;ld.b64 _d10,[_d222+-8];
+ld.b64 _d12,[_d222+16];ld.b64 _d13,[_d222+24];ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d46];add.s64 _d49,_d46,16;ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d49];add.s64 _d52,_d46,32;
+ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d48; }ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];add.s64 _d58,_d55,16;
+ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];xor.b64 _d59,_d11,_d39;and.b64 _d60,_d59,281470681743360;setp.eq.b64 _p31,_d60,0;shr.u64 _d61,_d48,40;cvt.u32.u64 _r82,_d61;cvt.u32.u64 _r83,_d11;
+setp.eq.b32 _p32,_r82,_r83;setp.ge.u64 _p33,_d45,_d12;sub.s64 _d62,_d45,_d12;setp.le.u64 _p34,_d13,_d62;selp.b32 _r84,26,3,_p34;selp.b32 _r85,_r84,3,_p33;selp.b32 _r86,_r85,2,_p32;
+selp.b32 _r28,_r86,1,_p31;shr.u64 _d63,_d57,40;cvt.u32.u64 _r87,_d63;cvt.u32.u64 _r88,_d39;setp.eq.b32 _p35,_r87,_r88;shr.u64 _d64,_d57,39;cvt.u32.u64 _r89,_d64;shl.b32 _r90,_r88,1;
+setp.eq.b32 _p36,_r89,_r90;selp.b32 _r91,3,1,_p36;selp.b32 _r29,_r91,2,_p35;and.b32 _r92,_r27,16;setp.eq.b32 _p40,_r92,0;mov.b32 _r326,26;mov.b32 _r325,_r326;@_p40 bra _L6;add.s64 _d66,_d51,_d12;
+add.s64 _d67,_d53,_d10;sub.s64 _d68,_d66,_d67;setp.eq.b64 _p41,_d66,_d67;abs.s64 _d69,_d68;setp.ge.u64 _p42,_d69,_d13;selp.b32 _r93,26,1,_p42;selp.b32 _r325,26,_r93,_p41;_L6:
+setp.ge.u64 _p37,_d54,_d10;sub.s64 _d65,_d54,_d10;setp.le.u64 _p38,_d13,_d65;and.pred _p39,_p37,_p38;and.pred _p1,_p39,_p36;setp.eq.b32 _p43,_r28,26;selp.b32 _r94,_r325,_r29,_p1;
+selp.b32 _r30,_r94,_r28,_p43;setp.eq.b64 _p44,_d47,_d31;@_p44 bra _L4;and.b32 _r95,_r27,32;setp.eq.b32 _p45,_r95,0;mov.b32 _r326,1;@_p45 bra _L4;add.s64 _d71,_d47,264;
+ld.relaxed.gpu.global.u64 _d70,[_d71];and.b64 _d72,_d70,-2;setp.eq.b64 _p46,_d72,_d31;selp.b32 _r326,26,1,_p46;bra.uni _L4;_L2: setp.ne.b32 _p53,_r373,26;@_p53 bra _L0;mov.b32 _r327,0;bra.uni _L7;_L8:
+shr.u64 _d80,_d14,59;setp.ne.b64 _p61,_d80,0;setp.ne.b64 _p62,_d80,5;shr.u64 _d81,_d16,59;setp.ne.b64 _p63,_d81,0;setp.ne.b64 _p64,_d81,5;selp.b32 _r98,11,1,_p63;selp.b32 _r99,_r98,1,_p64;
+selp.b32 _r100,11,1,_p61;selp.b32 _r101,_r100,1,_p62;selp.b32 _r102,0,_r101,_p3;selp.b32 _r373,_r102,_r99,_p2;_L9: setp.eq.b32 _p130,_r373,26;@_p130 bra _L10;bra.uni _L11;_L10: min.u32 _r177,_r327,-2;
+add.s32 _r327,_r177,1;setp.lt.u32 _p131,_r327,_r67;mov.b32 _r373,26;@_p131 bra _L7;bra.uni _L11;_L7: .pragma "nounroll";mul.wide.u32 _d73,_r327,56;add.s64 _d74,_d24,_d73;ld.b64 _d75,[_d74+48];
+or.b64 _d76,_d75,4095;add.s64 _d77,_d76,1;min.u64 _d223,_d75,_d77;setp.ne.b64 _p54,_d223,0;@_p54 bra _L12;bra.uni _L10;_L12: ld.b64 _d93,[_d74];ld.b64 _d14,[_d74+8];ld.b64 _d84,[_d74+24];
+ld.b64 _d16,[_d74+32];and.b64 _d78,_d16,-72057594037927936;setp.eq.b64 _p55,_d78,3314649325744685056;setp.ne.b64 _p56,_d84,0;and.pred _p2,_p55,_p56;and.b64 _d79,_d14,-72057594037927936;
+setp.eq.b64 _p57,_d79,3242591731706757120;setp.ne.b64 _p58,_d93,0;and.pred _p3,_p57,_p58;and.pred _p59,_p3,_p2;not.pred _p60,_p59;@_p60 bra _L8;ld.b64 _d15,[_d74+16];ld.b64 _d17,[_d74+40];
+ld.relaxed.gpu.global.v2.u64 {_d82,_d83},[_d84];add.s64 _d87,_d84,16;ld.relaxed.gpu.global.v2.u64 {_d85,_d86},[_d87];add.s64 _d90,_d84,32;ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];
+ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d93];add.s64 _d96,_d93,16;ld.relaxed.gpu.global.v2.u64 {_d94,_d95},[_d96];xor.b64 _d98,_d16,_d14;and.b64 _d18,_d98,281470681743360;setp.eq.b64 _p66,_d18,0;
+shr.u64 _d99,_d86,40;cvt.u32.u64 _r33,_d99;cvt.u32.u64 _r34,_d16;setp.eq.b32 _p67,_r33,_r34;setp.ge.u64 _p68,_d83,_d17;sub.s64 _d100,_d83,_d17;setp.le.u64 _p69,_d223,_d100;and.pred _p4,_p68,_p69;
+and.pred _p70,_p4,_p67;cvt.u32.u64 _r35,_d14;shr.u64 _d101,_d95,39;cvt.u32.u64 _r36,_d101;shl.b32 _r37,_r35,1;setp.eq.b32 _p71,_r36,_r37;setp.ge.u64 _p72,_d92,_d15;sub.s64 _d102,_d92,_d15;
+setp.le.u64 _p73,_d223,_d102;and.pred _p74,_p72,_p73;and.pred _p5,_p74,_p71;and.pred _p75,_p70,_p5;shr.u64 _d103,_d16,48;cvt.u32.u64 _r103,_d103;and.b32 _r38,_r103,255;setp.le.u32 _p76,_r68,_r38;
+and.pred _p77,_p66,_p75;and.pred _p78,_p76,_p77;setp.ne.b64 _p79,_d88,0;and.pred _p80,_p79,_p78;@_p80 bra _L13;bra.uni _L14;_L13: { .reg .b32 tmp; mov.b64 {tmp,_r31},_d86; }add.s64 _d225,_d91,_d15;
+and.b32 _r114,_r31,16;setp.eq.b32 _p84,_r114,0;mov.b32 _r373,26;mov.pred _p196,-1;@_p84 bra _L15;add.s64 _d105,_d89,_d17;sub.s64 _d106,_d105,_d225;setp.eq.b64 _p85,_d105,_d225;abs.s64 _d107,_d106;
+setp.ge.u64 _p86,_d107,_d223;or.pred _p196,_p85,_p86;selp.b32 _r373,26,1,_p196;_L15: not.pred _p87,_p196;@_p87 bra _L9;setp.eq.b64 _p65,_d88,0;add.s64 _d97,_d88,_d17;selp.b64 _d224,0,_d97,_p65;
+mul.wide.u32 _d104,_r68,640;add.s64 _d19,_d85,_d104;add.s64 _d109,_d19,384;ld.relaxed.gpu.global.u64 _d108,[_d109];{ .reg .b32 tmp; mov.b64 {tmp,_r115},_d108; }setp.gt.u64 _p88,_d108,111669149695;
+selp.b32 _r40,24,_r115,_p88;setp.ne.b32 _p89,_r40,0;ld.relaxed.gpu.global.u64 _d110,[_d19];@_p89 bra _L16;bra.uni _L17;_L16: ld.relaxed.gpu.global.u64 _d111,[_d109];
+{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d111; }setp.gt.u64 _p90,_d111,111669149695;selp.b32 _r41,24,_r116,_p90;mov.b32 _r329,7;setp.eq.b32 _p91,_r41,10;@_p91 bra _L18;setp.eq.b32 _p92,_r41,6;
+@_p92 bra _L18;setp.ne.b32 _p93,_r41,0;@_p93 bra _L19;mov.b32 _r329,26;bra.uni _L18;_L14: { .reg .b32 tmp; mov.b64 {tmp,_r32},_d95; }shr.u32 _r104,_r32,8;setp.eq.b32 _p81,_r104,_r35;
+selp.b32 _r105,3,1,_p71;selp.b32 _r106,_r105,2,_p81;selp.b32 _r107,26,3,_p4;selp.b32 _r108,_r107,2,_p67;selp.b32 _r109,_r108,1,_p66;setp.eq.b32 _p82,_r109,26;selp.b32 _r110,26,5,_p76;
+selp.b32 _r111,_r110,_r106,_p5;selp.b32 _r112,_r111,_r109,_p82;setp.eq.b32 _p83,_r112,26;selp.b32 _r113,0,25,_p79;selp.b32 _r373,_r113,_r112,_p83;bra.uni _L9;_L19: mov.b32 _r329,_r41;_L18:
+setp.eq.b32 _p94,_r329,26;@_p94 bra _L17;cvt.u64.u32 _d112,_r329;shl.b64 _d113,_d112,32;or.b64 _d230,_d113,1;bra.uni _L20;_L21: add.s64 _d225,_d225,_d20;add.s64 _d224,_d224,_d20;_L17:
+.pragma "nounroll";min.u64 _d20,_d223,1073741824;sub.s64 _d114,_d224,_d225;cvt.u32.u64 _r117,_d114;and.b32 _r42,_r117,15;cvt.u32.u64 _r43,_d20;cvt.u32.u64 _r118,_d225;neg.s32 _r119,_r118;
+and.b32 _r44,_r119,15;setp.lt.u32 _p95,_r44,_r42;selp.b32 _r45,16,0,_p95;or.b32 _r120,_r45,_r44;min.u32 _r46,_r120,_r43;sub.s32 _r121,_r43,_r46;neg.s32 _r122,_r117;and.b32 _r47,_r122,15;
+max.u32 _r123,_r121,_r47;sub.s32 _r48,_r123,_r47;and.b32 _r49,_r48,-16;or.b64 _d116,_d20,_d224;or.b64 _d117,_d116,_d225;cvt.u32.u64 _r50,_d117;and.b32 _r124,_r50,7;setp.ne.b32 _p96,_r124,0;
+setp.eq.b32 _p195,_r43,_r49;@_p96 bra _L22;bra.uni _L23;_L22: and.b32 _r125,_r50,3;setp.eq.b32 _p97,_r125,0;@_p97 bra _L24;@_p195 bra _L25;add.s32 _r126,_r45,_r44;min.u32 _r127,_r126,_r43;
+sub.s32 _r128,_r43,_r127;min.u32 _r129,_r128,_r47;add.s32 _r130,_r129,_r127;sub.s32 _r131,_r43,_r130;and.b32 _r132,_r131,-16;sub.s32 _r133,_r43,_r132;max.u32 _r52,_r133,1;mov.b32 _r331,0;_L26:
+.pragma "nounroll";setp.lt.u32 _p98,_r331,_r46;selp.b32 _r135,0,_r49,_p98;add.s32 _r136,_r135,_r331;cvt.u64.u32 _d120,_r136;add.s64 _d119,_d225,_d120;add.s64 _d118,_d224,_d120;
+ld.global.u8 _r134,[_d118];st.global.u8 [_d119],_r134;add.s32 _r331,_r331,1;setp.eq.b32 _p99,_r52,_r331;@_p99 bra _L25;bra.uni _L26;_L23: @_p195 bra _L25;sub.s32 _r51,_r43,_r49;mov.b32 _r330,0;_L27:
+.pragma "nounroll";setp.lt.u32 _p102,_r330,_r46;selp.b32 _r140,0,_r49,_p102;add.s32 _r141,_r140,_r330;cvt.u64.u32 _d127,_r141;add.s64 _d126,_d225,_d127;add.s64 _d125,_d224,_d127;
+ld.global.u64 _d124,[_d125];st.global.u64 [_d126],_d124;add.s32 _r330,_r330,8;setp.lt.u32 _p103,_r330,_r51;@_p103 bra _L27;bra.uni _L25;_L24: @_p195 bra _L25;sub.s32 _r53,_r43,_r49;mov.b32 _r332,0;
+_L28: .pragma "nounroll";setp.lt.u32 _p100,_r332,_r46;selp.b32 _r138,0,_r49,_p100;add.s32 _r139,_r138,_r332;cvt.u64.u32 _d123,_r139;add.s64 _d122,_d225,_d123;add.s64 _d121,_d224,_d123;
+ld.global.u32 _r137,[_d121];st.global.u32 [_d122],_r137;add.s32 _r332,_r332,4;setp.lt.u32 _p101,_r332,_r53;@_p101 bra _L28;_L25: setp.ne.b32 _p104,_r42,0;@_p104 bra _L29;bra.uni _L30;_L29:
+setp.gt.s32 _p105,_r48,15;@_p105 bra _L31;bra.uni _L32;_L31: cvt.u64.u32 _d115,_r46;add.s64 _d229,_d225,_d115;add.s64 _d21,_d224,_d115;cvt.u32.u64 _r56,_d21;add.s32 _r142,_r45,_r44;
+cvt.u64.u32 _d128,_r142;min.u64 _d129,_d223,_d128;add.s64 _d130,_d224,_d129;and.b64 _d131,_d130,-16;add.s64 _d228,_d131,16;min.u32 _r143,_r142,_r43;sub.s32 _r144,_r43,_r143;min.u32 _r145,_r144,_r47;
+sub.s32 _r146,_r43,_r145;sub.s32 _r147,_r146,_r143;and.b32 _r148,_r147,-16;add.s32 _r346,_r148,-16;bra.uni _L33;_L34: add.s64 _d134,_d229,16;shf.r.wrap.b32 _r155,_r355,_r354,_r153;
+shf.r.wrap.b32 _r156,_r354,_r353,_r153;shf.r.wrap.b32 _r157,_r353,_r352,_r153;shf.r.wrap.b32 _r158,_r352,_r351,_r153;st.global.v4.u32 [_d134],{_r155,_r156,_r157,_r158};_L35: add.s64 _d229,_d229,32;
+add.s64 _d228,_d228,32;add.s32 _r58,_r346,-32;add.s32 _r159,_r346,-16;setp.gt.s32 _p111,_r159,0;mov.b32 _r346,_r58;@_p111 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r57,_r346,16;
+setp.gt.s32 _p106,_r57,0;mov.b32 _r372,0;mov.b32 _r366,_r372;mov.b32 _r367,_r372;mov.b32 _r368,_r372;mov.b32 _r369,_r372;mov.b32 _r370,_r372;mov.b32 _r371,_r372;mov.b32 _r360,_r372;
+mov.b32 _r365,_r372;@_p106 bra _L36;bra.uni _L37;_L36: add.s64 _d132,_d228,-16;ld.global.v4.u32 {_r365,_r360,_r371,_r370},[_d132];ld.global.v4.u32 {_r369,_r368,_r367,_r366},[_d228];_L37:
+setp.lt.s32 _p107,_r57,17;mov.b32 _r60,_r372;mov.b32 _r61,_r372;mov.b32 _r62,_r372;mov.b32 _r63,_r372;mov.b32 _r64,_r372;mov.b32 _r65,_r372;mov.b32 _r355,_r372;@_p107 bra _L38;
+ld.global.v4.u32 {_r355,_r65,_r64,_r63},[_d228];add.s64 _d133,_d228,16;ld.global.v4.u32 {_r62,_r61,_r60,_r372},[_d133];_L38: and.b32 _r66,_r56,8;setp.eq.b32 _p108,_r66,0;mov.b32 _r356,_r368;
+mov.b32 _r357,_r369;mov.b32 _r358,_r370;mov.b32 _r359,_r371;@_p108 bra _L39;mov.b32 _r356,_r366;mov.b32 _r357,_r367;mov.b32 _r358,_r368;mov.b32 _r359,_r369;mov.b32 _r360,_r370;mov.b32 _r365,_r371;
+_L39: and.b32 _r59,_r56,4;setp.eq.b32 _p109,_r59,0;mov.b32 _r361,_r357;mov.b32 _r362,_r358;mov.b32 _r363,_r359;mov.b32 _r364,_r360;@_p109 bra _L40;mov.b32 _r361,_r356;mov.b32 _r362,_r357;
+mov.b32 _r363,_r358;mov.b32 _r364,_r359;mov.b32 _r365,_r360;_L40: shl.b32 _r154,_r56,3;and.b32 _r153,_r154,24;shf.r.wrap.b32 _r149,_r365,_r364,_r153;shf.r.wrap.b32 _r150,_r364,_r363,_r153;
+shf.r.wrap.b32 _r151,_r363,_r362,_r153;shf.r.wrap.b32 _r152,_r362,_r361,_r153;st.global.v4.u32 [_d229],{_r149,_r150,_r151,_r152};setp.gt.s32 _p110,_r346,0;@_p110 bra _L41;bra.uni _L35;_L41:
+mov.b32 _r347,_r61;mov.b32 _r348,_r62;mov.b32 _r349,_r63;mov.b32 _r350,_r64;@_p108 bra _L42;mov.b32 _r347,_r372;mov.b32 _r348,_r60;mov.b32 _r349,_r61;mov.b32 _r350,_r62;mov.b32 _r65,_r63;
+mov.b32 _r355,_r64;_L42: mov.b32 _r351,_r348;mov.b32 _r352,_r349;mov.b32 _r353,_r350;mov.b32 _r354,_r65;@_p109 bra _L34;mov.b32 _r351,_r347;mov.b32 _r352,_r348;mov.b32 _r353,_r349;mov.b32 _r354,_r350;
+mov.b32 _r355,_r65;bra.uni _L34;_L30: setp.lt.s32 _p112,_r48,16;@_p112 bra _L32;add.s32 _r160,_r45,_r44;cvt.u64.u32 _d135,_r160;min.u64 _d22,_d223,_d135;min.u32 _r161,_r160,_r43;
+sub.s32 _r162,_r43,_r161;min.u32 _r163,_r162,_r47;sub.s32 _r164,_r43,_r163;sub.s32 _r165,_r164,_r161;and.b32 _r166,_r165,-16;add.s32 _r333,_r166,-48;mov.b64 _d226,_d224;mov.b64 _d227,_d225;
+bra.uni _L43;_L44: add.s64 _d227,_d227,64;add.s64 _d226,_d226,64;add.s32 _r55,_r333,-64;add.s32 _r173,_r333,-16;setp.gt.s32 _p119,_r173,0;mov.b32 _r333,_r55;@_p119 bra _L43;bra.uni _L32;_L43:
+.pragma "nounroll";add.s64 _d136,_d22,_d226;add.s32 _r54,_r333,48;ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d136];setp.gt.s32 _p113,_r54,16;mov.b32 _r338,0;mov.b32 _r334,_r338;mov.b32 _r335,_r338;
+mov.b32 _r336,_r338;mov.b32 _r337,_r338;@_p113 bra _L45;bra.uni _L46;_L45: add.s64 _d137,_d136,16;ld.global.v4.u32 {_r334,_r335,_r336,_r337},[_d137];_L46: setp.lt.s32 _p114,_r54,33;
+mov.b32 _r339,_r338;mov.b32 _r340,_r338;mov.b32 _r341,_r338;@_p114 bra _L47;add.s64 _d138,_d136,32;ld.global.v4.u32 {_r338,_r339,_r340,_r341},[_d138];_L47: setp.lt.s32 _p115,_r54,49;mov.b32 _r342,0;
+mov.b32 _r343,_r342;mov.b32 _r344,_r342;mov.b32 _r345,_r342;@_p115 bra _L48;add.s64 _d139,_d136,48;ld.global.v4.u32 {_r342,_r343,_r344,_r345},[_d139];_L48: add.s64 _d23,_d22,_d227;
+st.global.v4.u32 [_d23],{_r167,_r168,_r169,_r170};add.s32 _r171,_r333,32;setp.gt.s32 _p116,_r171,0;@_p116 bra _L49;bra.uni _L50;_L49: add.s64 _d140,_d23,16;
+st.global.v4.u32 [_d140],{_r334,_r335,_r336,_r337};_L50: add.s32 _r172,_r333,16;setp.lt.s32 _p117,_r172,1;@_p117 bra _L51;add.s64 _d141,_d23,32;st.global.v4.u32 [_d141],{_r338,_r339,_r340,_r341};_L51:
+setp.lt.s32 _p118,_r333,1;@_p118 bra _L44;add.s64 _d142,_d23,48;st.global.v4.u32 [_d142],{_r342,_r343,_r344,_r345};bra.uni _L44;_L32: sub.s64 _d223,_d223,_d20;setp.eq.b64 _p120,_d223,0;
+@_p120 bra _L52;bra.uni _L21;_L52: setp.eq.b32 _p121,_r40,0;selp.b64 _d230,256,0,_p121;_L20: { .reg .b32 tmp; mov.b64 {tmp,_r174},_d230; }and.b64 _d143,_d230,1;setp.ne.b64 _p122,_d143,0;
+and.b64 _d144,_d230,257;setp.eq.b64 _p123,_d144,0;selp.b32 _r373,_r174,26,_p122;@_p123 bra _L53;bra.uni _L9;_L53: ld.relaxed.gpu.global.u64 _d145,[_d19];ld.relaxed.gpu.global.u64 _d146,[_d109];
+{ .reg .b32 tmp; mov.b64 {tmp,_r175},_d146; }setp.gt.u64 _p124,_d146,111669149695;selp.b32 _r39,24,_r175,_p124;setp.eq.b32 _p125,_r39,0;@_p125 bra _L54;mov.b32 _r328,7;setp.eq.b32 _p126,_r39,10;
+@_p126 bra _L55;setp.ne.b32 _p127,_r39,6;@_p127 bra _L56;bra.uni _L55;_L56: mov.b32 _r328,_r39;bra.uni _L55;_L54: mov.b32 _r328,26;_L55: setp.eq.b32 _p128,_r328,26;selp.b32 _r176,0,_r328,_p128;
+setp.eq.b32 _p129,_r176,0;selp.b32 _r373,26,_r176,_p129;bra.uni _L9;_L11: setp.ne.b32 _p132,_r373,26;@_p132 bra _L0;ld.b64 _d149,[_d24+24];ld.b32 _r178,[_d24+32];
+ld.relaxed.gpu.global.v2.u64 {_d147,_d148},[_d149];add.s64 _d152,_d149,16;ld.relaxed.gpu.global.v2.u64 {_d150,_d151},[_d152];add.s64 _d155,_d149,32;ld.relaxed.gpu.global.v2.u64 {_d153,_d154},[_d155];
+shr.u64 _d156,_d151,40;cvt.u32.u64 _r179,_d156;setp.eq.b32 _p133,_r179,_r178;mov.b32 _r323,2;@_p133 bra _L57;bra.uni _L58;_L57: mul.wide.u32 _d159,_r68,640;add.s64 _d1,_d150,_d159;
+add.s64 _d158,_d1,384;ld.relaxed.gpu.global.u64 _d157,[_d158];{ .reg .b32 tmp; mov.b64 {tmp,_r180},_d157; }setp.gt.u64 _p134,_d157,111669149695;selp.b32 _r1,24,_r180,_p134;setp.eq.b32 _p135,_r1,0;
+@_p135 bra _L59;mov.b32 _r323,7;setp.eq.b32 _p136,_r1,10;@_p136 bra _L60;setp.ne.b32 _p137,_r1,6;@_p137 bra _L61;bra.uni _L60;_L61: mov.b32 _r323,_r1;bra.uni _L60;_L59: mov.b32 _r323,26;_L60:
+setp.eq.b32 _p138,_r323,26;@_p138 bra _L62;bra.uni _L58;_L62: setp.ne.b32 _p139,_r69,0;mov.b32 _r323,26;@_p139 bra _L58;bra.uni _L63;_L58: setp.eq.b32 _p192,_r323,26;selp.b32 _r309,0,_r323,_p192;
+setp.eq.b32 _p193,_r309,0;selp.b32 _r373,26,_r309,_p193;_L0: setp.eq.b32 _p194,_r373,26;selp.b32 _r310,0,_r373,_p194;mov.b32 _v0,_r310;bra _end;_L63: ld.relaxed.gpu.global.u64 _d160,[_d1];
+and.b64 _d161,_d160,4294967288;setp.eq.b64 _p140,_d161,0;@_p140 bra _L58;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r2,_r3,_r4,_r181},[_d1+160];mov.b64 _d163,2;
+atom.release.gpu.global.or.b64 _d162,[_d1],_d163;and.b64 _d164,_d162,2;setp.ne.b64 _p141,_d164,0;@_p141 bra _L58;and.b64 _d165,_d162,1;setp.ne.b64 _p142,_d165,0;not.pred _p143,_p142;@_p143 bra _L64;
+mov.u64 _d220,%%globaltimer;ld.relaxed.gpu.global.u64 _d166,[_d1];and.b64 _d167,_d166,1;setp.ne.b64 _p144,_d167,0;not.pred _p145,_p144;@_p145 bra _L64;bra.uni _L65;_L64: mov.b64 _d179,3;
+atom.acquire.gpu.global.xor.b64 _d178,[_d1],_d179;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d178; }cvt.u32.u64 _r184,_d178;shr.u32 _r185,_r184,3;sub.s32 _r6,_r5,_r185;shr.u64 _d180,_d178,2;
+and.b64 _d181,_d180,1;setp.ne.b64 _p156,_d181,0;setp.eq.b32 _p157,_r185,0;or.pred _p158,_p156,_p157;mov.b32 _r316,_r6;@_p158 bra _L66;bra.uni _L67;_L66: setp.eq.b32 _p189,_r316,_r6;@_p189 bra _L68;
+and.b32 _r26,_r4,1;setp.eq.b32 _p190,_r26,0;@_p190 bra _L69;bra.uni _L70;_L69: fence.acq_rel.gpu;bra.uni _L71;_L72: setp.lt.s32 _p188,_r314,0;@_p188 bra _L67;bra.uni _L66;_L67: .pragma "nounroll";
+add.s32 _r8,_r2,-1;and.b32 _r186,_r316,_r8;shr.u32 _r187,_r186,5;mul.wide.u32 _d198,_r187,8;add.s64 _d183,_d2,_d198;ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r188,_r316,32;
+and.b32 _r189,_r188,_r8;shr.u32 _r190,_r189,5;mul.wide.u32 _d199,_r190,8;add.s64 _d185,_d2,_d199;ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r191,_r316,64;and.b32 _r192,_r191,_r8;
+shr.u32 _r193,_r192,5;mul.wide.u32 _d200,_r193,8;add.s64 _d187,_d2,_d200;ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r194,_r316,96;and.b32 _r195,_r194,_r8;shr.u32 _r196,_r195,5;
+mul.wide.u32 _d201,_r196,8;add.s64 _d189,_d2,_d201;ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r197,_r316,128;and.b32 _r198,_r197,_r8;shr.u32 _r199,_r198,5;mul.wide.u32 _d202,_r199,8;
+add.s64 _d191,_d2,_d202;ld.relaxed.gpu.global.u64 _d190,[_d191];add.s32 _r200,_r316,160;and.b32 _r201,_r200,_r8;shr.u32 _r202,_r201,5;mul.wide.u32 _d203,_r202,8;add.s64 _d193,_d2,_d203;
+ld.relaxed.gpu.global.u64 _d192,[_d193];add.s32 _r203,_r316,192;and.b32 _r204,_r203,_r8;shr.u32 _r205,_r204,5;mul.wide.u32 _d204,_r205,8;add.s64 _d195,_d2,_d204;
+ld.relaxed.gpu.global.u64 _d194,[_d195];add.s32 _r206,_r316,224;and.b32 _r207,_r206,_r8;shr.u32 _r208,_r207,5;mul.wide.u32 _d205,_r208,8;add.s64 _d197,_d2,_d205;
+ld.relaxed.gpu.global.u64 _d196,[_d197];cvt.u32.u64 _r209,_d182;max.u32 _r16,_r2,32;and.b32 _r210,_r316,_r16;setp.ne.b32 _p159,_r210,0;selp.b32 _r211,-1,0,_p159;xor.b32 _r212,_r209,_r211;
+and.b32 _r213,_r316,31;shr.u32 _r214,_r212,_r213;not.b32 _r17,_r214;setp.eq.b32 _p160,_r17,0;mov.b32 _r312,32;@_p160 bra _L73;add.s32 _r215,_r17,-1;not.b32 _r216,_r17;and.b32 _r217,_r216,_r215;
+popc.b32 _r312,_r217;_L73: and.b32 _r15,_r316,-32;add.s32 _r316,_r312,_r316;sub.s32 _r218,_r316,_r15;add.s32 _r219,_r218,-32;setp.lt.s32 _p161,_r219,0;@_p161 bra _L74;cvt.u32.u64 _r220,_d184;
+and.b32 _r221,_r316,_r16;setp.ne.b32 _p162,_r221,0;selp.b32 _r222,-1,0,_p162;xor.b32 _r223,_r220,_r222;and.b32 _r224,_r316,31;shr.u32 _r225,_r223,_r224;not.b32 _r19,_r225;setp.eq.b32 _p163,_r19,0;
+mov.b32 _r315,32;@_p163 bra _L75;add.s32 _r226,_r19,-1;not.b32 _r227,_r19;and.b32 _r228,_r227,_r226;popc.b32 _r315,_r228;_L75: add.s32 _r316,_r315,_r316;_L74: sub.s32 _r229,_r316,_r15;
+add.s32 _r230,_r229,-64;setp.lt.s32 _p164,_r230,0;@_p164 bra _L76;cvt.u32.u64 _r9,_d186;and.b32 _r231,_r316,_r16;setp.ne.b32 _p165,_r231,0;selp.b32 _r232,-1,0,_p165;xor.b32 _r233,_r9,_r232;
+and.b32 _r234,_r316,31;shr.u32 _r235,_r233,_r234;not.b32 _r20,_r235;setp.eq.b32 _p166,_r20,0;mov.b32 _r317,32;@_p166 bra _L77;add.s32 _r236,_r20,-1;not.b32 _r237,_r20;and.b32 _r238,_r237,_r236;
+popc.b32 _r317,_r238;_L77: add.s32 _r316,_r317,_r316;_L76: sub.s32 _r239,_r316,_r15;add.s32 _r240,_r239,-96;setp.lt.s32 _p167,_r240,0;@_p167 bra _L78;cvt.u32.u64 _r10,_d188;and.b32 _r241,_r316,_r16;
+setp.ne.b32 _p168,_r241,0;selp.b32 _r242,-1,0,_p168;xor.b32 _r243,_r10,_r242;and.b32 _r244,_r316,31;shr.u32 _r245,_r243,_r244;not.b32 _r21,_r245;setp.eq.b32 _p169,_r21,0;mov.b32 _r318,32;
+@_p169 bra _L79;add.s32 _r246,_r21,-1;not.b32 _r247,_r21;and.b32 _r248,_r247,_r246;popc.b32 _r318,_r248;_L79: add.s32 _r316,_r318,_r316;_L78: sub.s32 _r249,_r316,_r15;add.s32 _r250,_r249,-128;
+setp.lt.s32 _p170,_r250,0;@_p170 bra _L80;cvt.u32.u64 _r11,_d190;and.b32 _r251,_r316,_r16;setp.ne.b32 _p171,_r251,0;selp.b32 _r252,-1,0,_p171;xor.b32 _r253,_r11,_r252;and.b32 _r254,_r316,31;
+shr.u32 _r255,_r253,_r254;not.b32 _r22,_r255;setp.eq.b32 _p172,_r22,0;mov.b32 _r319,32;@_p172 bra _L81;add.s32 _r256,_r22,-1;not.b32 _r257,_r22;and.b32 _r258,_r257,_r256;popc.b32 _r319,_r258;_L81:
+add.s32 _r316,_r319,_r316;_L80: sub.s32 _r259,_r316,_r15;add.s32 _r260,_r259,-160;setp.lt.s32 _p173,_r260,0;@_p173 bra _L82;cvt.u32.u64 _r12,_d192;and.b32 _r261,_r316,_r16;setp.ne.b32 _p174,_r261,0;
+selp.b32 _r262,-1,0,_p174;xor.b32 _r263,_r12,_r262;and.b32 _r264,_r316,31;shr.u32 _r265,_r263,_r264;not.b32 _r23,_r265;setp.eq.b32 _p175,_r23,0;mov.b32 _r320,32;@_p175 bra _L83;add.s32 _r266,_r23,-1;
+not.b32 _r267,_r23;and.b32 _r268,_r267,_r266;popc.b32 _r320,_r268;_L83: add.s32 _r316,_r320,_r316;_L82: sub.s32 _r269,_r316,_r15;add.s32 _r270,_r269,-192;setp.lt.s32 _p176,_r270,0;@_p176 bra _L84;
+cvt.u32.u64 _r13,_d194;and.b32 _r271,_r316,_r16;setp.ne.b32 _p177,_r271,0;selp.b32 _r272,-1,0,_p177;xor.b32 _r273,_r13,_r272;and.b32 _r274,_r316,31;shr.u32 _r275,_r273,_r274;not.b32 _r24,_r275;
+setp.eq.b32 _p178,_r24,0;mov.b32 _r321,32;@_p178 bra _L85;add.s32 _r276,_r24,-1;not.b32 _r277,_r24;and.b32 _r278,_r277,_r276;popc.b32 _r321,_r278;_L85: add.s32 _r316,_r321,_r316;_L84:
+sub.s32 _r279,_r316,_r15;add.s32 _r280,_r279,-224;setp.lt.s32 _p179,_r280,0;@_p179 bra _L86;cvt.u32.u64 _r14,_d196;and.b32 _r281,_r316,_r16;setp.ne.b32 _p180,_r281,0;selp.b32 _r282,-1,0,_p180;
+xor.b32 _r283,_r14,_r282;and.b32 _r284,_r316,31;shr.u32 _r285,_r283,_r284;not.b32 _r25,_r285;setp.eq.b32 _p181,_r25,0;mov.b32 _r322,32;@_p181 bra _L87;add.s32 _r286,_r25,-1;not.b32 _r287,_r25;
+and.b32 _r288,_r287,_r286;popc.b32 _r322,_r288;_L87: add.s32 _r316,_r322,_r316;_L86: add.s32 _r289,_r15,256;setp.ne.b32 _p182,_r316,_r289;sub.s32 _r314,_r316,_r5;setp.lt.s32 _p183,_r314,0;
+and.pred _p184,_p182,_p183;@_p184 bra _L88;bra.uni _L72;_L88: and.b32 _r290,_r316,31;or.b32 _r291,_r290,32;mov.b64 _d209,1;shl.b64 _d208,_d209,_r291;and.b32 _r292,_r316,_r8;shr.u32 _r293,_r292,5;
+mul.wide.u32 _d210,_r293,8;add.s64 _d207,_d2,_d210;atom.relaxed.gpu.global.or.b64 _d206,[_d207],_d208;and.b32 _r294,_r316,_r16;setp.ne.b32 _p185,_r294,0;cvt.u32.u64 _r295,_d206;
+selp.b32 _r296,-1,0,_p185;xor.b32 _r297,_r295,_r296;shr.u32 _r298,_r297,_r290;not.b32 _r18,_r298;setp.eq.b32 _p186,_r18,0;mov.b32 _r313,32;@_p186 bra _L89;add.s32 _r299,_r18,-1;not.b32 _r300,_r18;
+and.b32 _r301,_r300,_r299;popc.b32 _r313,_r301;_L89: setp.eq.b32 _p187,_r313,0;@_p187 bra _L66;add.s32 _r316,_r313,_r316;sub.s32 _r314,_r316,_r5;bra.uni _L72;_L65: mov.b32 _r311,0;bra.uni _L90;_L91:
+ld.relaxed.gpu.global.u64 _d173,[_d1];and.b64 _d174,_d173,1;setp.ne.b64 _p149,_d174,0;not.pred _p150,_p149;@_p150 bra _L64;_L90: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d220;
+ld.b64 _d168,[_d1+192];ld.b64 _d169,[_d168];shr.u64 _d170,_d169,3;setp.le.u64 _p146,_d6,_d170;@_p146 bra _L92;add.s32 _r311,_r311,1;setp.eq.b32 _p147,_r311,8;mov.b64 _d220,_d5;@_p147 bra _L93;_L92:
+setp.gt.u64 _p148,_d6,32000;@_p148 bra _L94;bra.uni _L91;_L94: shr.u64 _d171,_d6,7;min.u64 _d172,_d171,4000;cvt.u32.u64 _r182,_d172;nanosleep.u32 _r182;bra.uni _L91;_L70: fence.acq_rel.sys;_L71:
+and.b32 _r303,_r316,65535;prmt.b32 _r302,_r303,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r302;setp.eq.b64 _p191,_d4,0;@_p191 bra _L68;@_p190 bra _L95;bra.uni _L96;_L95: fence.acq_rel.gpu;bra.uni _L97;
+_L96: fence.acq_rel.sys;_L97: shr.u32 _r304,_r302,8;prmt.b32 _r305,_r3,0,0x123U;shr.u32 _r306,_r305,8;cvt.u64.u32 _d212,_r306;shl.b64 _d213,_d212,32;cvt.u64.u32 _d214,_r304;or.b64 _d211,_d213,_d214;
+st.mmio.relaxed.sys.global.u64 [_d4],_d211;_L68: sub.s32 _r308,_r316,_r6;mul.wide.u32 _d217,_r308,8;not.b64 _d218,_d217;mov.u32 _r307,%%lanemask_lt; shr.u32 _r307,_r307,31;cvt.u64.u32 _d219,_r307;
+or.b64 _d216,_d219,_d218;atom.release.gpu.global.add.u64 _d215,[_d1],_d216;bra.uni _L58;_L93: ld.relaxed.gpu.global.u64 _d221,[_d158];_L98: .pragma "nounroll";shr.u64 _d7,_d221,32;
+setp.ne.b64 _p151,_d7,0;@_p151 bra _L99;or.b64 _d175,_d221,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d158],_d221,_d175;setp.eq.b64 _p155,_d8,_d221;mov.b32 _r323,6;mov.b64 _d221,_d8;
+@_p155 bra _L100;bra.uni _L98;_L99: cvt.u32.u64 _r183,_d7;setp.gt.u64 _p152,_d221,111669149695;selp.b32 _r7,24,_r183,_p152;mov.b32 _r323,7;setp.eq.b32 _p153,_r7,6;@_p153 bra _L100;
+setp.eq.b32 _p154,_r7,10;@_p154 bra _L100;mov.b32 _r323,_r7;_L100: mov.b64 _d177,4;atom.relaxed.gpu.global.or.b64 _d176,[_d1],_d177;bra.uni _L58;_end: mov.b32 %0,_v0;})ptx"
+        : "=r"(result_)
+        : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags)
+        : "memory");
+    return (peal_status_t)result_;
+}
+
+PEAL_DEVICE peal_status_t peal_get_list_warp(const peal_get_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
+    unsigned result_;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<249>;.reg .b32 _r<505>;.reg .b64 _d<275>;mov.b32 _r81,%4;mov.b32 _r82,1;mov.b32 _r83,-1;{ .reg .pred vote; setp.ne.u32 vote,_r82,0; vote.sync.ballot.b32 _r1,vote,_r83; }
+bar.warp.sync _r1;setp.gt.u32 _p5,_r81,1;mov.b32 _r504,_r82;@_p5 bra _L0;mov.b32 _r79,%2;setp.eq.b32 _p6,_r79,0;mov.b32 _r504,26;@_p6 bra _L0;mov.b64 _d35,%1;setp.ne.b64 _p7,_d35,0;
+and.b64 _d36,_d35,7;setp.eq.b64 _p8,_d36,0;and.pred _p9,_p7,_p8;mov.b32 _r504,_r82;@_p9 bra _L1;bra.uni _L0;_L1: mov.b32 _r80,%3;ld.b64 _d41,[_d35+24];ld.b64 _d9,[_d35+32];shr.u64 _d37,_d9,59;
+setp.ne.b64 _p10,_d37,5;setp.ne.b64 _p11,_d37,0;selp.b32 _r84,11,1,_p11;selp.b32 _r504,_r84,1,_p10;and.b64 _d38,_d9,-72057594037927936;setp.ne.b64 _p12,_d38,3314649325744685056;
+setp.eq.b64 _p13,_d41,0;mov.b32 _r437,0;or.pred _p14,_p12,_p13;@_p14 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];add.s64 _d44,_d41,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];
+add.s64 _d47,_d41,32;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];shr.u64 _d48,_d43,40;cvt.u32.u64 _r85,_d48;cvt.u32.u64 _r86,_d9;setp.eq.b32 _p15,_r85,_r86;shr.u64 _d49,_d9,48;
+cvt.u32.u64 _r87,_d49;and.b32 _r88,_r87,255;setp.gt.u32 _p16,_r80,_r88;selp.b32 _r89,5,26,_p16;selp.b32 _r504,_r89,2,_p15;setp.ne.b32 _p17,_r504,26;@_p17 bra _L2;mov.u32 _r90,%%lanemask_lt;
+and.b32 _r91,_r90,_r1;popc.b32 _r434,_r91;setp.ge.u32 _p18,_r434,_r79;mov.b32 _r504,26;@_p18 bra _L2;mov.pred _p245,0;_L3: .pragma "nounroll";mul.wide.u32 _d50,_r434,56;add.s64 _d51,_d35,_d50;
+ld.b64 _d68,[_d51];ld.b64 _d52,[_d51+8];ld.b64 _d59,[_d51+24];ld.b64 _d11,[_d51+32];ld.b64 _d13,[_d51+48];shr.u64 _d53,_d11,59;setp.ne.b64 _p19,_d53,5;setp.ne.b64 _p20,_d53,0;selp.b32 _r92,11,1,_p20;
+selp.b32 _r93,_r92,1,_p19;and.b64 _d54,_d11,-72057594037927936;setp.eq.b64 _p21,_d54,3314649325744685056;setp.ne.b64 _p22,_d59,0;and.pred _p23,_p21,_p22;shr.u64 _d55,_d52,59;setp.ne.b64 _p24,_d55,5;
+setp.ne.b64 _p25,_d55,0;selp.b32 _r94,11,1,_p25;selp.b32 _r95,_r94,1,_p24;and.b64 _d56,_d52,-72057594037927936;setp.eq.b64 _p26,_d56,3242591731706757120;setp.ne.b64 _p27,_d68,0;
+and.pred _p28,_p26,_p27;selp.b32 _r96,26,_r95,_p28;selp.b32 _r504,_r96,_r93,_p23;and.pred _p29,_p23,_p28;not.pred _p30,_p29;@_p30 bra _L4;ld.b64 _d10,[_d51+16];ld.b64 _d12,[_d51+40];
+ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d59,32;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];
+{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d61; }ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d68,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];xor.b64 _d72,_d11,_d52;
+and.b64 _d73,_d72,281470681743360;setp.eq.b64 _p31,_d73,0;shr.u64 _d74,_d61,40;cvt.u32.u64 _r97,_d74;cvt.u32.u64 _r98,_d11;setp.eq.b32 _p32,_r97,_r98;setp.ge.u64 _p33,_d58,_d12;sub.s64 _d75,_d58,_d12;
+setp.le.u64 _p34,_d13,_d75;selp.b32 _r99,26,3,_p34;selp.b32 _r100,_r99,3,_p33;selp.b32 _r101,_r100,2,_p32;selp.b32 _r29,_r101,1,_p31;shr.u64 _d76,_d70,40;cvt.u32.u64 _r102,_d76;cvt.u32.u64 _r103,_d52;
+setp.eq.b32 _p35,_r102,_r103;shr.u64 _d77,_d70,39;cvt.u32.u64 _r104,_d77;shl.b32 _r105,_r103,1;setp.eq.b32 _p36,_r104,_r105;selp.b32 _r106,3,1,_p36;selp.b32 _r30,_r106,2,_p35;and.b32 _r107,_r28,16;
+setp.eq.b32 _p40,_r107,0;mov.b32 _r436,26;mov.b32 _r435,_r436;@_p40 bra _L5;add.s64 _d79,_d64,_d12;add.s64 _d80,_d66,_d10;sub.s64 _d81,_d79,_d80;setp.eq.b64 _p41,_d79,_d80;abs.s64 _d82,_d81;
+setp.ge.u64 _p42,_d82,_d13;selp.b32 _r108,26,1,_p42;selp.b32 _r435,26,_r108,_p41;_L5: setp.ge.u64 _p37,_d67,_d10;sub.s64 _d78,_d67,_d10;setp.le.u64 _p38,_d13,_d78;and.pred _p39,_p37,_p38;
+and.pred _p1,_p39,_p36;setp.eq.b32 _p43,_r29,26;selp.b32 _r109,_r435,_r30,_p1;selp.b32 _r31,_r109,_r29,_p43;setp.eq.b64 _p44,_d60,_d42;@_p44 bra _L6;and.b32 _r110,_r28,32;setp.eq.b32 _p45,_r110,0;
+mov.b32 _r436,1;@_p45 bra _L6;add.s64 _d84,_d60,264;ld.relaxed.gpu.global.u64 _d83,[_d84];and.b64 _d85,_d83,-2;setp.eq.b64 _p46,_d85,_d42;selp.b32 _r436,26,1,_p46;_L6: setp.eq.b32 _p47,_r31,26;
+selp.b32 _r111,_r436,_r31,_p47;setp.eq.b64 _p48,_d63,0;selp.b32 _r112,25,26,_p48;setp.eq.b32 _p49,_r111,26;selp.b32 _r504,_r112,_r111,_p49;_L4: setp.ne.b32 _p50,_r504,26;@_p50 bra _L7;
+setp.gt.u64 _p51,_d13,64;or.pred _p245,_p245,_p51;popc.b32 _r113,_r1;not.b32 _r114,_r113;min.u32 _r115,_r434,_r114;add.s32 _r434,_r115,_r113;setp.lt.u32 _p52,_r434,_r79;mov.b32 _r504,26;@_p52 bra _L3;
+_L7: selp.b32 _r437,1,0,_p245;_L2: bar.warp.sync _r1;setp.ne.b32 _p53,_r504,26;selp.b32 _r117,1,0,_p53;{ .reg .pred vote; setp.ne.u32 vote,_r117,0; vote.sync.ballot.b32 _r116,vote,_r1; }
+setp.eq.b32 _p54,_r116,0;@_p54 bra _L8;mov.b32 _r438,0;_L9: .pragma "nounroll";add.s32 _r438,_r438,1;setp.eq.b32 _p55,_r504,26;selp.b32 _r120,0,_r504,_p55;setp.eq.b32 _p56,_r438,_r120;
+selp.b32 _r119,1,0,_p56;{ .reg .pred vote; setp.ne.u32 vote,_r119,0; vote.sync.ballot.b32 _r118,vote,_r1; }setp.eq.b32 _p57,_r118,0;@_p57 bra _L9;setp.gt.u32 _p58,_r438,25;
+selp.b32 _r504,24,_r438,_p58;_L8: setp.ne.b32 _p59,_r504,26;@_p59 bra _L0;{ .reg .pred vote; setp.ne.u32 vote,_r437,0; vote.sync.ballot.b32 _r121,vote,_r1; }setp.eq.b32 _p60,_r121,0;@_p60 bra _L10;
+mov.b32 _r122,1;mov.b32 _r123,-1;{ .reg .pred vote; setp.ne.u32 vote,_r122,0; vote.sync.ballot.b32 _r439,vote,_r123; }bra.uni _L11;_L10: mov.u32 _r124,%%lanemask_lt;add.s32 _r439,_r124,1;_L11:
+popc.b32 _r442,_r1;mov.u32 _r125,%%lanemask_lt;and.b32 _r32,_r125,_r1;popc.b32 _r126,_r32;and.b32 _r33,_r125,_r439;popc.b32 _r34,_r33;sub.s32 _r443,_r126,_r34;popc.b32 _r414,_r439;@_p60 bra _L12;
+add.s32 _r127,_r443,31;shr.u32 _r443,_r127,5;add.s32 _r128,_r442,31;shr.u32 _r442,_r128,5;add.s32 _r129,_r127,_r414;shr.u32 _r130,_r129,5;setp.eq.b32 _p61,_r443,_r130;selp.b32 _r441,0,_r79,_p61;
+mov.b32 _r440,0;bra.uni _L13;_L12: add.s32 _r131,_r79,-1;clz.b32 _r132,_r131;sub.s32 _r133,32,_r132;or.b32 _r134,_r442,1;clz.b32 _r135,_r134;xor.b32 _r136,_r135,31;max.u32 _r137,_r136,_r133;
+sub.s32 _r440,_r137,_r133;setp.eq.b32 _p62,_r439,0;shl.b32 _r138,_r79,_r440;selp.b32 _r441,0,_r138,_p62;_L13: setp.ge.u32 _p63,_r443,_r441;mov.b32 _r139,26;mul.wide.u32 _d264,_r80,640;
+mov.b32 _r504,_r139;@_p63 bra _L14;shl.b32 _r35,_r34,2;shl.b32 _r36,_r34,3;mul.wide.u32 _d14,_r34,16;bra.uni _L15;_L16: shr.u64 _d98,_d16,59;setp.ne.b64 _p71,_d98,0;setp.ne.b64 _p72,_d98,5;
+shr.u64 _d99,_d17,59;setp.ne.b64 _p73,_d99,0;setp.ne.b64 _p74,_d99,5;selp.b32 _r145,11,1,_p73;selp.b32 _r146,_r145,1,_p74;selp.b32 _r147,11,1,_p71;selp.b32 _r148,_r147,1,_p72;
+selp.b32 _r149,0,_r148,_p3;selp.b32 _r504,_r149,_r146,_p2;_L17: setp.eq.b32 _p171,_r504,26;@_p171 bra _L18;bra.uni _L14;_L18: not.b32 _r270,_r442;min.u32 _r271,_r443,_r270;add.s32 _r443,_r271,_r442;
+setp.lt.u32 _p172,_r443,_r441;mov.b32 _r504,_r139;@_p172 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";shr.u32 _r140,_r443,_r440;mul.wide.u32 _d86,_r140,56;add.s64 _d15,_d35,_d86;
+ld.b64 _d87,[_d15+48];shr.u64 _d88,_d87,_r440;or.b64 _d89,_d88,4095;add.s64 _d90,_d89,1;mov.b32 _r141,-1;shl.b32 _r142,_r141,_r440;not.b32 _r143,_r142;and.b32 _r144,_r443,_r143;cvt.u64.u32 _d91,_r144;
+mad.lo.s64 _d92,_d91,_d89,_d91;min.u64 _d18,_d87,_d92;sub.s64 _d93,_d87,_d18;min.u64 _d19,_d93,_d90;setp.ne.b64 _p64,_d19,0;@_p64 bra _L19;bra.uni _L18;_L19: ld.b64 _d111,[_d15];ld.b64 _d16,[_d15+8];
+ld.b64 _d102,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d94,[_d15+40];ld.b64 _d95,[_d15+16];@_p60 bra _L20;bar.warp.sync _r439;_L20: and.b64 _d96,_d17,-72057594037927936;
+setp.eq.b64 _p65,_d96,3314649325744685056;setp.ne.b64 _p66,_d102,0;and.pred _p2,_p65,_p66;and.b64 _d97,_d16,-72057594037927936;setp.eq.b64 _p67,_d97,3242591731706757120;setp.ne.b64 _p68,_d111,0;
+and.pred _p3,_p67,_p68;and.pred _p69,_p3,_p2;not.pred _p70,_p69;@_p70 bra _L16;add.s64 _d20,_d94,_d18;add.s64 _d21,_d95,_d18;ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d102,16;
+ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d108,_d102,32;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];ld.relaxed.gpu.global.v2.u64 {_d109,_d110},[_d111];add.s64 _d114,_d111,16;
+ld.relaxed.gpu.global.v2.u64 {_d112,_d113},[_d114];setp.eq.b64 _p75,_d106,0;xor.b64 _d116,_d17,_d16;and.b64 _d23,_d116,281470681743360;setp.ne.b64 _p76,_d23,0;shr.u64 _d117,_d104,40;
+cvt.u32.u64 _r150,_d117;cvt.u32.u64 _r151,_d17;setp.eq.b32 _p77,_r150,_r151;setp.ge.u64 _p78,_d101,_d20;sub.s64 _d118,_d101,_d20;setp.le.u64 _p79,_d19,_d118;and.pred _p80,_p78,_p79;
+and.pred _p81,_p80,_p77;cvt.u32.u64 _r154,_d16;shr.u64 _d120,_d113,39;cvt.u32.u64 _r155,_d120;shl.b32 _r156,_r154,1;setp.eq.b32 _p83,_r155,_r156;setp.ge.u64 _p84,_d110,_d21;sub.s64 _d121,_d110,_d21;
+setp.le.u64 _p85,_d19,_d121;and.pred _p86,_p84,_p85;and.pred _p4,_p86,_p83;and.pred _p87,_p81,_p4;not.pred _p88,_p87;shr.u64 _d122,_d17,48;cvt.u32.u64 _r158,_d122;and.b32 _r40,_r158,255;
+setp.gt.u32 _p89,_r80,_r40;or.pred _p90,_p76,_p88;or.pred _p91,_p89,_p90;or.pred _p246,_p75,_p91;@_p60 bra _L21;selp.b32 _r160,1,0,_p246;
+{ .reg .pred vote; setp.ne.u32 vote,_r160,0; vote.sync.ballot.b32 _r159,vote,_r439; }setp.ne.b32 _p246,_r159,0;_L21: @_p246 bra _L22;bra.uni _L23;_L22: selp.b32 _r152,26,3,_p80;
+selp.b32 _r38,_r152,2,_p77;shr.u64 _d119,_d113,40;cvt.u32.u64 _r153,_d119;setp.eq.b32 _p82,_r153,_r154;selp.b32 _r157,3,1,_p83;selp.b32 _r39,_r157,2,_p82;setp.ne.b64 _p161,_d106,0;
+setp.le.u32 _p162,_r80,_r40;setp.eq.b64 _p163,_d23,0;selp.b32 _r258,_r38,1,_p163;setp.eq.b32 _p164,_r258,26;selp.b32 _r259,26,5,_p162;selp.b32 _r260,_r259,_r39,_p4;selp.b32 _r41,_r260,_r258,_p164;
+setp.eq.b32 _p165,_r41,26;selp.b32 _r261,26,25,_p161;selp.b32 _r445,_r261,_r41,_p165;@_p60 bra _L24;setp.ne.b32 _p166,_r445,26;selp.b32 _r263,1,0,_p166;
+{ .reg .pred vote; setp.ne.u32 vote,_r263,0; vote.sync.ballot.b32 _r262,vote,_r439; }setp.eq.b32 _p167,_r262,0;@_p167 bra _L24;selp.b32 _r264,2,25,_p161;selp.b32 _r269,_r264,_r41,_p165;
+setp.eq.b32 _p168,_r439,0;mov.b32 _r444,32;@_p168 bra _L25;add.s32 _r265,_r439,-1;not.b32 _r266,_r439;and.b32 _r267,_r266,_r265;popc.b32 _r444,_r267;_L25: shfl.sync.idx.b32 _r268,_r269,_r444,31,_r439;
+setp.gt.u32 _p169,_r268,25;selp.b32 _r445,24,_r268,_p169;_L24: setp.eq.b32 _p170,_r445,26;selp.b32 _r504,0,_r445,_p170;bra.uni _L17;_L23: { .reg .b32 tmp; mov.b64 {tmp,_r37},_d104; }
+add.s64 _d22,_d109,_d21;and.b32 _r161,_r37,16;setp.eq.b32 _p92,_r161,0;mov.b32 _r504,26;mov.pred _p247,-1;@_p92 bra _L26;add.s64 _d123,_d107,_d20;sub.s64 _d124,_d123,_d22;setp.eq.b64 _p93,_d123,_d22;
+abs.s64 _d125,_d124;setp.ge.u64 _p94,_d125,_d19;or.pred _p247,_p93,_p94;selp.b32 _r504,26,1,_p247;_L26: not.pred _p95,_p247;@_p95 bra _L17;add.s64 _d24,_d103,_d264;setp.ne.b32 _p96,_r33,0;
+mov.pred _p248,0;@_p96 bra _L27;add.s64 _d127,_d24,384;ld.relaxed.gpu.global.u64 _d126,[_d127];{ .reg .b32 tmp; mov.b64 {tmp,_r162},_d126; }setp.gt.u64 _p97,_d126,111669149695;
+selp.b32 _r163,24,_r162,_p97;setp.eq.b32 _p248,_r163,0;ld.relaxed.gpu.global.u64 _d128,[_d24];_L27: @_p60 bra _L28;selp.b32 _r165,1,0,_p248;
+{ .reg .pred vote; setp.ne.u32 vote,_r165,0; vote.sync.ballot.b32 _r164,vote,_r439; }setp.ne.b32 _p248,_r164,0;_L28: @_p248 bra _L29;mov.b32 _r451,0;@_p96 bra _L30;add.s64 _d130,_d24,384;
+ld.relaxed.gpu.global.u64 _d129,[_d130];{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d129; }setp.gt.u64 _p98,_d129,111669149695;selp.b32 _r44,24,_r166,_p98;mov.b32 _r449,7;setp.eq.b32 _p99,_r44,10;
+@_p99 bra _L31;setp.eq.b32 _p100,_r44,6;@_p100 bra _L31;setp.ne.b32 _p101,_r44,0;@_p101 bra _L32;mov.b32 _r449,26;bra.uni _L31;_L32: mov.b32 _r449,_r44;_L31: setp.eq.b32 _p102,_r449,26;
+selp.b32 _r451,0,_r449,_p102;_L30: @_p60 bra _L33;bar.warp.sync _r439;setp.eq.b32 _p103,_r439,0;mov.b32 _r450,32;@_p103 bra _L34;add.s32 _r167,_r439,-1;not.b32 _r168,_r439;and.b32 _r169,_r168,_r167;
+popc.b32 _r450,_r169;_L34: shfl.sync.idx.b32 _r45,_r451,_r450,31,_r439;mov.b32 _r451,_r45;_L33: setp.gt.u32 _p104,_r451,25;selp.b32 _r46,24,_r451,_p104;setp.eq.b32 _p105,_r46,0;@_p105 bra _L29;
+cvt.u64.u32 _d131,_r46;shl.b64 _d132,_d131,32;or.b64 _d274,_d132,1;bra.uni _L35;_L29: add.s64 _d115,_d106,_d20;selp.b64 _d267,0,_d115,_p75;setp.eq.b32 _p106,_r439,-1;@_p106 bra _L36;
+shl.b32 _r47,_r414,2;shl.b32 _r48,_r414,3;mul.wide.u32 _d25,_r414,16;_L37: .pragma "nounroll";min.u64 _d30,_d19,1073741824;sub.s64 _d133,_d267,_d22;cvt.u32.u64 _r170,_d133;and.b32 _r70,_r170,15;
+cvt.u32.u64 _r71,_d30;cvt.u32.u64 _r171,_d22;neg.s32 _r172,_r171;and.b32 _r72,_r172,15;setp.lt.u32 _p107,_r72,_r70;selp.b32 _r73,16,0,_p107;or.b32 _r173,_r73,_r72;min.u32 _r74,_r173,_r71;
+sub.s32 _r174,_r71,_r74;neg.s32 _r175,_r170;and.b32 _r176,_r175,15;max.u32 _r177,_r174,_r176;sub.s32 _r178,_r177,_r176;shr.u32 _r75,_r178,4;and.b32 _r76,_r178,-16;or.b64 _d135,_d30,_d267;
+or.b64 _d136,_d135,_d22;cvt.u32.u64 _r77,_d136;and.b32 _r179,_r77,7;setp.eq.b32 _p108,_r179,0;sub.s32 _r417,_r71,_r76;@_p108 bra _L38;and.b32 _r180,_r77,3;setp.eq.b32 _p109,_r180,0;@_p109 bra _L39;
+setp.ge.u32 _p110,_r34,_r417;mov.b32 _r489,_r34;@_p110 bra _L40;_L41: .pragma "nounroll";setp.lt.u32 _p111,_r489,_r74;selp.b32 _r182,0,_r76,_p111;add.s32 _r183,_r182,_r489;cvt.u64.u32 _d139,_r183;
+add.s64 _d138,_d22,_d139;add.s64 _d137,_d267,_d139;ld.global.u8 _r181,[_d137];st.global.u8 [_d138],_r181;add.s32 _r489,_r489,_r414;setp.lt.u32 _p112,_r489,_r417;@_p112 bra _L41;bra.uni _L40;_L38:
+setp.ge.u32 _p116,_r36,_r417;@_p116 bra _L40;mov.b32 _r488,_r36;_L42: .pragma "nounroll";setp.lt.u32 _p117,_r488,_r74;selp.b32 _r187,0,_r76,_p117;add.s32 _r188,_r187,_r488;cvt.u64.u32 _d146,_r188;
+add.s64 _d145,_d22,_d146;add.s64 _d144,_d267,_d146;ld.global.u64 _d143,[_d144];st.global.u64 [_d145],_d143;add.s32 _r488,_r488,_r48;setp.lt.u32 _p118,_r488,_r417;@_p118 bra _L42;bra.uni _L40;_L39:
+setp.ge.u32 _p113,_r35,_r417;@_p113 bra _L40;mov.b32 _r490,_r35;_L43: .pragma "nounroll";setp.lt.u32 _p114,_r490,_r74;selp.b32 _r185,0,_r76,_p114;add.s32 _r186,_r185,_r490;cvt.u64.u32 _d142,_r186;
+add.s64 _d141,_d22,_d142;add.s64 _d140,_d267,_d142;ld.global.u32 _r184,[_d140];st.global.u32 [_d141],_r184;add.s32 _r490,_r490,_r47;setp.lt.u32 _p115,_r490,_r417;@_p115 bra _L43;_L40:
+setp.ne.b32 _p119,_r70,0;shl.b32 _r415,_r414,4;sub.s32 _r416,_r75,_r34;@_p119 bra _L44;bra.uni _L45;_L44: shl.b32 _r492,_r416,4;setp.gt.s32 _p120,_r492,0;@_p120 bra _L46;bra.uni _L47;_L46:
+cvt.u64.u32 _d134,_r74;add.s64 _d31,_d267,_d134;cvt.u32.u64 _r78,_d31;add.s32 _r189,_r73,_r72;cvt.u64.u32 _d147,_r189;min.u64 _d148,_d19,_d147;add.s64 _d32,_d22,_d148;add.s64 _d149,_d267,_d148;
+and.b64 _d33,_d149,-16;mov.b64 _d273,_d14;bra.uni _L48;_L49: add.s64 _d34,_d32,_d273;shl.b32 _r203,_r78,3;and.b32 _r199,_r203,24;shf.r.wrap.b32 _r198,_r502,_r501,_r199;
+shf.r.wrap.b32 _r200,_r501,_r500,_r199;shf.r.wrap.b32 _r201,_r500,_r499,_r199;shf.r.wrap.b32 _r202,_r499,_r498,_r199;st.global.v4.u32 [_d34],{_r198,_r200,_r201,_r202};sub.s32 _r492,_r492,_r415;
+add.s64 _d273,_d273,_d25;setp.gt.s32 _p123,_r492,0;@_p123 bra _L48;bra.uni _L47;_L48: .pragma "nounroll";add.s64 _d150,_d33,_d273;ld.global.v4.u32 {_r502,_r497,_r190,_r191},[_d150];
+add.s64 _d151,_d150,16;ld.global.v4.u32 {_r192,_r193,_r194,_r195},[_d151];and.b32 _r196,_r78,8;setp.eq.b32 _p121,_r196,0;mov.b32 _r493,_r193;mov.b32 _r494,_r192;mov.b32 _r495,_r191;
+mov.b32 _r496,_r190;@_p121 bra _L50;mov.b32 _r493,_r195;mov.b32 _r494,_r194;mov.b32 _r495,_r193;mov.b32 _r496,_r192;mov.b32 _r497,_r191;mov.b32 _r502,_r190;_L50: and.b32 _r197,_r78,4;
+setp.eq.b32 _p122,_r197,0;mov.b32 _r498,_r494;mov.b32 _r499,_r495;mov.b32 _r500,_r496;mov.b32 _r501,_r497;@_p122 bra _L49;mov.b32 _r498,_r493;mov.b32 _r499,_r494;mov.b32 _r500,_r495;
+mov.b32 _r501,_r496;mov.b32 _r502,_r497;bra.uni _L49;_L45: shl.b32 _r491,_r416,4;setp.lt.s32 _p124,_r491,1;@_p124 bra _L47;add.s32 _r204,_r73,_r72;cvt.u64.u32 _d152,_r204;min.u64 _d153,_d19,_d152;
+add.s64 _d272,_d14,_d153;_L51: .pragma "nounroll";add.s64 _d155,_d22,_d272;add.s64 _d154,_d267,_d272;ld.global.v4.u32 {_r205,_r206,_r207,_r208},[_d154];
+st.global.v4.u32 [_d155],{_r205,_r206,_r207,_r208};sub.s32 _r491,_r491,_r415;add.s64 _d272,_d272,_d25;setp.gt.s32 _p125,_r491,0;@_p125 bra _L51;_L47: sub.s64 _d19,_d19,_d30;setp.eq.b64 _p126,_d19,0;
+@_p126 bra _L52;add.s64 _d22,_d22,_d30;add.s64 _d267,_d267,_d30;bra.uni _L37;_L53: add.s64 _d22,_d22,_d26;add.s64 _d267,_d267,_d26;_L36: .pragma "nounroll";min.u64 _d26,_d19,1073741824;
+sub.s64 _d156,_d267,_d22;cvt.u32.u64 _r209,_d156;and.b32 _r49,_r209,15;cvt.u32.u64 _r50,_d26;cvt.u32.u64 _r210,_d22;neg.s32 _r211,_r210;and.b32 _r51,_r211,15;setp.lt.u32 _p127,_r51,_r49;
+selp.b32 _r52,16,0,_p127;or.b32 _r212,_r52,_r51;min.u32 _r53,_r212,_r50;sub.s32 _r213,_r50,_r53;neg.s32 _r214,_r209;and.b32 _r215,_r214,15;max.u32 _r216,_r213,_r215;sub.s32 _r217,_r216,_r215;
+and.b32 _r55,_r217,-16;or.b64 _d158,_d26,_d267;or.b64 _d159,_d158,_d22;cvt.u32.u64 _r56,_d159;and.b32 _r218,_r56,7;setp.eq.b32 _p128,_r218,0;@_p128 bra _L54;and.b32 _r219,_r56,3;
+setp.eq.b32 _p129,_r219,0;sub.s32 _r418,_r50,_r55;@_p129 bra _L55;setp.ge.u32 _p130,_r34,_r418;mov.b32 _r453,_r34;@_p130 bra _L56;_L57: .pragma "nounroll";setp.lt.u32 _p131,_r453,_r53;
+selp.b32 _r221,0,_r55,_p131;add.s32 _r222,_r221,_r453;cvt.u64.u32 _d162,_r222;add.s64 _d161,_d22,_d162;add.s64 _d160,_d267,_d162;ld.global.u8 _r220,[_d160];st.global.u8 [_d161],_r220;
+add.s32 _r453,_r453,32;setp.lt.u32 _p132,_r453,_r418;@_p132 bra _L57;bra.uni _L56;_L54: sub.s32 _r57,_r50,_r55;setp.ge.u32 _p136,_r36,_r57;@_p136 bra _L56;mov.b32 _r452,_r36;_L58: .pragma "nounroll";
+setp.lt.u32 _p137,_r452,_r53;selp.b32 _r226,0,_r55,_p137;add.s32 _r227,_r226,_r452;cvt.u64.u32 _d169,_r227;add.s64 _d168,_d22,_d169;add.s64 _d167,_d267,_d169;ld.global.u64 _d166,[_d167];
+st.global.u64 [_d168],_d166;add.s32 _r452,_r452,256;setp.lt.u32 _p138,_r452,_r57;@_p138 bra _L58;bra.uni _L56;_L55: setp.ge.u32 _p133,_r35,_r418;@_p133 bra _L56;mov.b32 _r454,_r35;_L59:
+.pragma "nounroll";setp.lt.u32 _p134,_r454,_r53;selp.b32 _r224,0,_r55,_p134;add.s32 _r225,_r224,_r454;cvt.u64.u32 _d165,_r225;add.s64 _d164,_d22,_d165;add.s64 _d163,_d267,_d165;
+ld.global.u32 _r223,[_d163];st.global.u32 [_d164],_r223;add.s32 _r454,_r454,128;setp.lt.u32 _p135,_r454,_r418;@_p135 bra _L59;_L56: shr.u32 _r54,_r217,4;setp.ne.b32 _p139,_r49,0;@_p139 bra _L60;
+bra.uni _L61;_L60: sub.s32 _r228,_r54,_r34;shl.b32 _r468,_r228,4;setp.gt.s32 _p140,_r468,0;@_p140 bra _L62;bra.uni _L63;_L62: cvt.u64.u32 _d157,_r53;add.s64 _d27,_d267,_d157;cvt.u32.u64 _r59,_d27;
+add.s32 _r229,_r52,_r51;cvt.u64.u32 _d170,_r229;min.u64 _d171,_d19,_d170;add.s64 _d271,_d22,_d171;add.s64 _d172,_d267,_d171;and.b64 _d270,_d172,-16;bra.uni _L64;_L65: add.s64 _d177,_d29,512;
+shf.r.wrap.b32 _r242,_r477,_r476,_r240;shf.r.wrap.b32 _r243,_r476,_r475,_r240;shf.r.wrap.b32 _r244,_r475,_r474,_r240;shf.r.wrap.b32 _r245,_r474,_r473,_r240;
+st.global.v4.u32 [_d177],{_r242,_r243,_r244,_r245};_L66: add.s32 _r60,_r468,-1024;add.s64 _d271,_d271,1024;add.s64 _d270,_d270,1024;setp.gt.u32 _p144,_r468,1024;mov.b32 _r468,_r60;@_p144 bra _L64;
+bra.uni _L63;_L64: .pragma "nounroll";add.s64 _d173,_d14,_d270;ld.global.v4.u32 {_r487,_r482,_r230,_r231},[_d173];add.s64 _d174,_d173,16;ld.global.v4.u32 {_r232,_r233,_r234,_r235},[_d174];
+setp.gt.u32 _p141,_r468,512;mov.b32 _r477,0;mov.b32 _r62,_r477;mov.b32 _r63,_r477;mov.b32 _r64,_r477;mov.b32 _r65,_r477;mov.b32 _r66,_r477;mov.b32 _r67,_r477;mov.b32 _r68,_r477;@_p141 bra _L67;
+bra.uni _L68;_L67: add.s64 _d175,_d173,512;ld.global.v4.u32 {_r477,_r62,_r63,_r64},[_d175];add.s64 _d176,_d173,528;ld.global.v4.u32 {_r65,_r66,_r67,_r68},[_d176];_L68: and.b32 _r69,_r59,8;
+setp.eq.b32 _p142,_r69,0;mov.b32 _r478,_r233;mov.b32 _r479,_r232;mov.b32 _r480,_r231;mov.b32 _r481,_r230;@_p142 bra _L69;mov.b32 _r478,_r235;mov.b32 _r479,_r234;mov.b32 _r480,_r233;
+mov.b32 _r481,_r232;mov.b32 _r482,_r231;mov.b32 _r487,_r230;_L69: and.b32 _r61,_r59,4;setp.eq.b32 _p143,_r61,0;mov.b32 _r483,_r479;mov.b32 _r484,_r480;mov.b32 _r485,_r481;mov.b32 _r486,_r482;
+@_p143 bra _L70;mov.b32 _r483,_r478;mov.b32 _r484,_r479;mov.b32 _r485,_r480;mov.b32 _r486,_r481;mov.b32 _r487,_r482;_L70: add.s64 _d29,_d14,_d271;shl.b32 _r241,_r59,3;and.b32 _r240,_r241,24;
+shf.r.wrap.b32 _r236,_r487,_r486,_r240;shf.r.wrap.b32 _r237,_r486,_r485,_r240;shf.r.wrap.b32 _r238,_r485,_r484,_r240;shf.r.wrap.b32 _r239,_r484,_r483,_r240;
+st.global.v4.u32 [_d29],{_r236,_r237,_r238,_r239};@_p141 bra _L71;bra.uni _L66;_L71: mov.b32 _r469,_r66;mov.b32 _r470,_r65;mov.b32 _r471,_r64;mov.b32 _r472,_r63;@_p142 bra _L72;mov.b32 _r469,_r68;
+mov.b32 _r470,_r67;mov.b32 _r471,_r66;mov.b32 _r472,_r65;mov.b32 _r62,_r64;mov.b32 _r477,_r63;_L72: mov.b32 _r473,_r470;mov.b32 _r474,_r471;mov.b32 _r475,_r472;mov.b32 _r476,_r62;@_p143 bra _L65;
+mov.b32 _r473,_r469;mov.b32 _r474,_r470;mov.b32 _r475,_r471;mov.b32 _r476,_r472;mov.b32 _r477,_r62;bra.uni _L65;_L61: sub.s32 _r246,_r54,_r34;shl.b32 _r455,_r246,4;setp.lt.s32 _p145,_r455,1;
+@_p145 bra _L63;add.s32 _r247,_r52,_r51;cvt.u64.u32 _d178,_r247;min.u64 _d179,_d19,_d178;add.s64 _d269,_d22,_d179;add.s64 _d268,_d267,_d179;bra.uni _L73;_L74: add.s32 _r58,_r455,-2048;
+add.s64 _d269,_d269,2048;add.s64 _d268,_d268,2048;setp.gt.u32 _p149,_r455,2048;mov.b32 _r455,_r58;@_p149 bra _L73;bra.uni _L63;_L73: .pragma "nounroll";add.s64 _d180,_d14,_d268;
+ld.global.v4.u32 {_r248,_r249,_r250,_r251},[_d180];setp.gt.u32 _p146,_r455,512;mov.b32 _r460,0;mov.b32 _r456,_r460;mov.b32 _r457,_r460;mov.b32 _r458,_r460;mov.b32 _r459,_r460;@_p146 bra _L75;
+bra.uni _L76;_L75: add.s64 _d181,_d180,512;ld.global.v4.u32 {_r456,_r457,_r458,_r459},[_d181];_L76: setp.lt.u32 _p147,_r455,1025;mov.b32 _r461,_r460;mov.b32 _r462,_r460;mov.b32 _r463,_r460;
+@_p147 bra _L77;add.s64 _d182,_d180,1024;ld.global.v4.u32 {_r460,_r461,_r462,_r463},[_d182];_L77: setp.lt.u32 _p148,_r455,1537;mov.b32 _r464,0;mov.b32 _r465,_r464;mov.b32 _r466,_r464;
+mov.b32 _r467,_r464;@_p148 bra _L78;add.s64 _d183,_d180,1536;ld.global.v4.u32 {_r464,_r465,_r466,_r467},[_d183];_L78: add.s64 _d28,_d14,_d269;st.global.v4.u32 [_d28],{_r248,_r249,_r250,_r251};
+@_p146 bra _L79;bra.uni _L80;_L79: add.s64 _d184,_d28,512;st.global.v4.u32 [_d184],{_r456,_r457,_r458,_r459};_L80: @_p147 bra _L81;add.s64 _d185,_d28,1024;
+st.global.v4.u32 [_d185],{_r460,_r461,_r462,_r463};_L81: @_p148 bra _L74;add.s64 _d186,_d28,1536;st.global.v4.u32 [_d186],{_r464,_r465,_r466,_r467};bra.uni _L74;_L63: sub.s64 _d19,_d19,_d26;
+setp.eq.b64 _p150,_d19,0;@_p150 bra _L52;bra.uni _L53;_L52: @_p60 bra _L82;bar.warp.sync _r439;_L82: selp.b64 _d274,256,0,_p248;_L35: { .reg .b32 tmp; mov.b64 {tmp,_r252},_d274; }
+and.b64 _d187,_d274,1;setp.ne.b64 _p151,_d187,0;and.b64 _d188,_d274,257;setp.eq.b64 _p152,_d188,0;selp.b32 _r504,_r252,26,_p151;@_p152 bra _L83;bra.uni _L17;_L83: mov.b32 _r448,0;@_p96 bra _L84;
+ld.relaxed.gpu.global.u64 _d189,[_d24];add.s64 _d191,_d24,384;ld.relaxed.gpu.global.u64 _d190,[_d191];{ .reg .b32 tmp; mov.b64 {tmp,_r253},_d190; }setp.gt.u64 _p153,_d190,111669149695;
+selp.b32 _r42,24,_r253,_p153;setp.eq.b32 _p154,_r42,0;@_p154 bra _L85;mov.b32 _r446,7;setp.eq.b32 _p155,_r42,10;@_p155 bra _L86;setp.ne.b32 _p156,_r42,6;@_p156 bra _L87;bra.uni _L86;_L87:
+mov.b32 _r446,_r42;bra.uni _L86;_L85: mov.b32 _r446,26;_L86: setp.eq.b32 _p157,_r446,26;selp.b32 _r448,0,_r446,_p157;_L84: @_p60 bra _L88;bar.warp.sync _r439;setp.eq.b32 _p158,_r439,0;
+mov.b32 _r447,32;@_p158 bra _L89;add.s32 _r254,_r439,-1;not.b32 _r255,_r439;and.b32 _r256,_r255,_r254;popc.b32 _r447,_r256;_L89: shfl.sync.idx.b32 _r43,_r448,_r447,31,_r439;mov.b32 _r448,_r43;_L88:
+setp.gt.u32 _p159,_r448,25;selp.b32 _r257,24,_r448,_p159;setp.eq.b32 _p160,_r257,0;selp.b32 _r504,26,_r257,_p160;bra.uni _L17;_L14: bar.warp.sync _r1;setp.ne.b32 _p173,_r504,26;
+selp.b32 _r273,1,0,_p173;{ .reg .pred vote; setp.ne.u32 vote,_r273,0; vote.sync.ballot.b32 _r272,vote,_r1; }setp.eq.b32 _p174,_r272,0;@_p174 bra _L90;mov.b32 _r503,0;_L91: .pragma "nounroll";
+add.s32 _r503,_r503,1;setp.eq.b32 _p175,_r504,26;selp.b32 _r276,0,_r504,_p175;setp.eq.b32 _p176,_r503,_r276;selp.b32 _r275,1,0,_p176;
+{ .reg .pred vote; setp.ne.u32 vote,_r275,0; vote.sync.ballot.b32 _r274,vote,_r1; }setp.eq.b32 _p177,_r274,0;@_p177 bra _L91;setp.gt.u32 _p178,_r503,25;selp.b32 _r504,24,_r503,_p178;_L90:
+setp.ne.b32 _p179,_r504,26;@_p179 bra _L0;setp.eq.b32 _p180,_r32,0;mov.b32 _r432,0;@_p180 bra _L92;bra.uni _L93;_L92: ld.b32 _r277,[_d35+32];ld.b64 _d194,[_d35+24];
+ld.relaxed.gpu.global.v2.u64 {_d192,_d193},[_d194];add.s64 _d197,_d194,16;ld.relaxed.gpu.global.v2.u64 {_d195,_d196},[_d197];add.s64 _d200,_d194,32;ld.relaxed.gpu.global.v2.u64 {_d198,_d199},[_d200];
+shr.u64 _d201,_d196,40;cvt.u32.u64 _r278,_d201;setp.ne.b32 _p181,_r278,_r277;mov.b32 _r431,2;@_p181 bra _L94;add.s64 _d1,_d195,_d264;add.s64 _d203,_d1,384;ld.relaxed.gpu.global.u64 _d202,[_d203];
+{ .reg .b32 tmp; mov.b64 {tmp,_r279},_d202; }setp.gt.u64 _p182,_d202,111669149695;selp.b32 _r2,24,_r279,_p182;setp.eq.b32 _p183,_r2,0;@_p183 bra _L95;mov.b32 _r431,7;setp.eq.b32 _p184,_r2,10;
+@_p184 bra _L96;setp.ne.b32 _p185,_r2,6;@_p185 bra _L97;bra.uni _L96;_L97: mov.b32 _r431,_r2;bra.uni _L96;_L95: mov.b32 _r431,26;_L96: setp.eq.b32 _p186,_r431,26;@_p186 bra _L98;bra.uni _L94;_L98:
+setp.ne.b32 _p187,_r81,0;mov.b32 _r431,26;@_p187 bra _L94;bra.uni _L99;_L94: setp.eq.b32 _p240,_r431,26;selp.b32 _r432,0,_r431,_p240;_L93: bar.warp.sync _r1;setp.eq.b32 _p241,_r1,0;mov.b32 _r433,32;
+@_p241 bra _L100;add.s32 _r408,_r1,-1;not.b32 _r409,_r1;and.b32 _r410,_r409,_r408;popc.b32 _r433,_r410;_L100: shfl.sync.idx.b32 _r411,_r432,_r433,31,_r1;setp.gt.u32 _p242,_r411,25;
+selp.b32 _r412,24,_r411,_p242;setp.eq.b32 _p243,_r412,0;selp.b32 _r504,26,_r412,_p243;_L0: setp.eq.b32 _p244,_r504,26;selp.b32 _r413,0,_r504,_p244;mov.b32 _v0,_r413;bra _end;_L99:
+ld.relaxed.gpu.global.u64 _d204,[_d1];and.b64 _d205,_d204,4294967288;setp.eq.b64 _p188,_d205,0;@_p188 bra _L94;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];
+ld.v4.b32 {_r3,_r4,_r5,_r280},[_d1+160];mov.b64 _d207,2;atom.release.gpu.global.or.b64 _d206,[_d1],_d207;and.b64 _d208,_d206,2;setp.ne.b64 _p189,_d208,0;@_p189 bra _L94;and.b64 _d209,_d206,1;
+setp.ne.b64 _p190,_d209,0;not.pred _p191,_p190;@_p191 bra _L101;mov.u64 _d265,%%globaltimer;ld.relaxed.gpu.global.u64 _d210,[_d1];and.b64 _d211,_d210,1;setp.ne.b64 _p192,_d211,0;not.pred _p193,_p192;
+@_p193 bra _L101;bra.uni _L102;_L101: mov.b64 _d223,3;atom.acquire.gpu.global.xor.b64 _d222,[_d1],_d223;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d222; }cvt.u32.u64 _r283,_d222;shr.u32 _r284,_r283,3;
+sub.s32 _r7,_r6,_r284;shr.u64 _d224,_d222,2;and.b64 _d225,_d224,1;setp.ne.b64 _p204,_d225,0;setp.eq.b32 _p205,_r284,0;or.pred _p206,_p204,_p205;mov.b32 _r424,_r7;@_p206 bra _L103;bra.uni _L104;_L103:
+setp.eq.b32 _p237,_r424,_r7;@_p237 bra _L105;and.b32 _r27,_r5,1;setp.eq.b32 _p238,_r27,0;@_p238 bra _L106;bra.uni _L107;_L106: fence.acq_rel.gpu;bra.uni _L108;_L109: setp.eq.b32 _p235,_r421,0;
+@_p235 bra _L103;add.s32 _r424,_r421,_r424;sub.s32 _r422,_r424,_r6;_L110: setp.lt.s32 _p236,_r422,0;@_p236 bra _L104;bra.uni _L103;_L104: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r285,_r424,_r9;
+shr.u32 _r286,_r285,5;mul.wide.u32 _d242,_r286,8;add.s64 _d227,_d2,_d242;ld.relaxed.gpu.global.u64 _d226,[_d227];add.s32 _r287,_r424,32;and.b32 _r288,_r287,_r9;shr.u32 _r289,_r288,5;
+mul.wide.u32 _d243,_r289,8;add.s64 _d229,_d2,_d243;ld.relaxed.gpu.global.u64 _d228,[_d229];add.s32 _r290,_r424,64;and.b32 _r291,_r290,_r9;shr.u32 _r292,_r291,5;mul.wide.u32 _d244,_r292,8;
+add.s64 _d231,_d2,_d244;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s32 _r293,_r424,96;and.b32 _r294,_r293,_r9;shr.u32 _r295,_r294,5;mul.wide.u32 _d245,_r295,8;add.s64 _d233,_d2,_d245;
+ld.relaxed.gpu.global.u64 _d232,[_d233];add.s32 _r296,_r424,128;and.b32 _r297,_r296,_r9;shr.u32 _r298,_r297,5;mul.wide.u32 _d246,_r298,8;add.s64 _d235,_d2,_d246;
+ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r299,_r424,160;and.b32 _r300,_r299,_r9;shr.u32 _r301,_r300,5;mul.wide.u32 _d247,_r301,8;add.s64 _d237,_d2,_d247;
+ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r302,_r424,192;and.b32 _r303,_r302,_r9;shr.u32 _r304,_r303,5;mul.wide.u32 _d248,_r304,8;add.s64 _d239,_d2,_d248;
+ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r305,_r424,224;and.b32 _r306,_r305,_r9;shr.u32 _r307,_r306,5;mul.wide.u32 _d249,_r307,8;add.s64 _d241,_d2,_d249;
+ld.relaxed.gpu.global.u64 _d240,[_d241];cvt.u32.u64 _r308,_d226;max.u32 _r17,_r3,32;and.b32 _r309,_r424,_r17;setp.ne.b32 _p207,_r309,0;selp.b32 _r310,-1,0,_p207;xor.b32 _r311,_r308,_r310;
+and.b32 _r312,_r424,31;shr.u32 _r313,_r311,_r312;not.b32 _r18,_r313;setp.eq.b32 _p208,_r18,0;mov.b32 _r420,32;@_p208 bra _L111;add.s32 _r314,_r18,-1;not.b32 _r315,_r18;and.b32 _r316,_r315,_r314;
+popc.b32 _r420,_r316;_L111: and.b32 _r16,_r424,-32;add.s32 _r424,_r420,_r424;sub.s32 _r317,_r424,_r16;add.s32 _r318,_r317,-32;setp.lt.s32 _p209,_r318,0;@_p209 bra _L112;cvt.u32.u64 _r319,_d228;
+and.b32 _r320,_r424,_r17;setp.ne.b32 _p210,_r320,0;selp.b32 _r321,-1,0,_p210;xor.b32 _r322,_r319,_r321;and.b32 _r323,_r424,31;shr.u32 _r324,_r322,_r323;not.b32 _r20,_r324;setp.eq.b32 _p211,_r20,0;
+mov.b32 _r423,32;@_p211 bra _L113;add.s32 _r325,_r20,-1;not.b32 _r326,_r20;and.b32 _r327,_r326,_r325;popc.b32 _r423,_r327;_L113: add.s32 _r424,_r423,_r424;_L112: sub.s32 _r328,_r424,_r16;
+add.s32 _r329,_r328,-64;setp.lt.s32 _p212,_r329,0;@_p212 bra _L114;cvt.u32.u64 _r10,_d230;and.b32 _r330,_r424,_r17;setp.ne.b32 _p213,_r330,0;selp.b32 _r331,-1,0,_p213;xor.b32 _r332,_r10,_r331;
+and.b32 _r333,_r424,31;shr.u32 _r334,_r332,_r333;not.b32 _r21,_r334;setp.eq.b32 _p214,_r21,0;mov.b32 _r425,32;@_p214 bra _L115;add.s32 _r335,_r21,-1;not.b32 _r336,_r21;and.b32 _r337,_r336,_r335;
+popc.b32 _r425,_r337;_L115: add.s32 _r424,_r425,_r424;_L114: sub.s32 _r338,_r424,_r16;add.s32 _r339,_r338,-96;setp.lt.s32 _p215,_r339,0;@_p215 bra _L116;cvt.u32.u64 _r11,_d232;
+and.b32 _r340,_r424,_r17;setp.ne.b32 _p216,_r340,0;selp.b32 _r341,-1,0,_p216;xor.b32 _r342,_r11,_r341;and.b32 _r343,_r424,31;shr.u32 _r344,_r342,_r343;not.b32 _r22,_r344;setp.eq.b32 _p217,_r22,0;
+mov.b32 _r426,32;@_p217 bra _L117;add.s32 _r345,_r22,-1;not.b32 _r346,_r22;and.b32 _r347,_r346,_r345;popc.b32 _r426,_r347;_L117: add.s32 _r424,_r426,_r424;_L116: sub.s32 _r348,_r424,_r16;
+add.s32 _r349,_r348,-128;setp.lt.s32 _p218,_r349,0;@_p218 bra _L118;cvt.u32.u64 _r12,_d234;and.b32 _r350,_r424,_r17;setp.ne.b32 _p219,_r350,0;selp.b32 _r351,-1,0,_p219;xor.b32 _r352,_r12,_r351;
+and.b32 _r353,_r424,31;shr.u32 _r354,_r352,_r353;not.b32 _r23,_r354;setp.eq.b32 _p220,_r23,0;mov.b32 _r427,32;@_p220 bra _L119;add.s32 _r355,_r23,-1;not.b32 _r356,_r23;and.b32 _r357,_r356,_r355;
+popc.b32 _r427,_r357;_L119: add.s32 _r424,_r427,_r424;_L118: sub.s32 _r358,_r424,_r16;add.s32 _r359,_r358,-160;setp.lt.s32 _p221,_r359,0;@_p221 bra _L120;cvt.u32.u64 _r13,_d236;
+and.b32 _r360,_r424,_r17;setp.ne.b32 _p222,_r360,0;selp.b32 _r361,-1,0,_p222;xor.b32 _r362,_r13,_r361;and.b32 _r363,_r424,31;shr.u32 _r364,_r362,_r363;not.b32 _r24,_r364;setp.eq.b32 _p223,_r24,0;
+mov.b32 _r428,32;@_p223 bra _L121;add.s32 _r365,_r24,-1;not.b32 _r366,_r24;and.b32 _r367,_r366,_r365;popc.b32 _r428,_r367;_L121: add.s32 _r424,_r428,_r424;_L120: sub.s32 _r368,_r424,_r16;
+add.s32 _r369,_r368,-192;setp.lt.s32 _p224,_r369,0;@_p224 bra _L122;cvt.u32.u64 _r14,_d238;and.b32 _r370,_r424,_r17;setp.ne.b32 _p225,_r370,0;selp.b32 _r371,-1,0,_p225;xor.b32 _r372,_r14,_r371;
+and.b32 _r373,_r424,31;shr.u32 _r374,_r372,_r373;not.b32 _r25,_r374;setp.eq.b32 _p226,_r25,0;mov.b32 _r429,32;@_p226 bra _L123;add.s32 _r375,_r25,-1;not.b32 _r376,_r25;and.b32 _r377,_r376,_r375;
+popc.b32 _r429,_r377;_L123: add.s32 _r424,_r429,_r424;_L122: sub.s32 _r378,_r424,_r16;add.s32 _r379,_r378,-224;setp.lt.s32 _p227,_r379,0;@_p227 bra _L124;cvt.u32.u64 _r15,_d240;
+and.b32 _r380,_r424,_r17;setp.ne.b32 _p228,_r380,0;selp.b32 _r381,-1,0,_p228;xor.b32 _r382,_r15,_r381;and.b32 _r383,_r424,31;shr.u32 _r384,_r382,_r383;not.b32 _r26,_r384;setp.eq.b32 _p229,_r26,0;
+mov.b32 _r430,32;@_p229 bra _L125;add.s32 _r385,_r26,-1;not.b32 _r386,_r26;and.b32 _r387,_r386,_r385;popc.b32 _r430,_r387;_L125: add.s32 _r424,_r430,_r424;_L124: add.s32 _r388,_r16,256;
+setp.ne.b32 _p230,_r424,_r388;sub.s32 _r422,_r424,_r6;setp.lt.s32 _p231,_r422,0;and.pred _p232,_p230,_p231;@_p232 bra _L126;bra.uni _L110;_L126: and.b32 _r389,_r424,31;or.b32 _r390,_r389,32;
+mov.b64 _d253,1;shl.b64 _d252,_d253,_r390;and.b32 _r391,_r424,_r9;shr.u32 _r392,_r391,5;mul.wide.u32 _d254,_r392,8;add.s64 _d251,_d2,_d254;atom.relaxed.gpu.global.or.b64 _d250,[_d251],_d252;
+and.b32 _r393,_r424,_r17;setp.ne.b32 _p233,_r393,0;cvt.u32.u64 _r394,_d250;selp.b32 _r395,-1,0,_p233;xor.b32 _r396,_r394,_r395;shr.u32 _r397,_r396,_r389;not.b32 _r19,_r397;setp.eq.b32 _p234,_r19,0;
+mov.b32 _r421,32;@_p234 bra _L109;add.s32 _r398,_r19,-1;not.b32 _r399,_r19;and.b32 _r400,_r399,_r398;popc.b32 _r421,_r400;bra.uni _L109;_L102: mov.b32 _r419,0;bra.uni _L127;_L128:
+ld.relaxed.gpu.global.u64 _d217,[_d1];and.b64 _d218,_d217,1;setp.ne.b64 _p197,_d218,0;not.pred _p198,_p197;@_p198 bra _L101;_L127: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d265;
+ld.b64 _d212,[_d1+192];ld.b64 _d213,[_d212];shr.u64 _d214,_d213,3;setp.le.u64 _p194,_d6,_d214;@_p194 bra _L129;add.s32 _r419,_r419,1;setp.eq.b32 _p195,_r419,8;mov.b64 _d265,_d5;@_p195 bra _L130;_L129:
+setp.gt.u64 _p196,_d6,32000;@_p196 bra _L131;bra.uni _L128;_L131: shr.u64 _d215,_d6,7;min.u64 _d216,_d215,4000;cvt.u32.u64 _r281,_d216;nanosleep.u32 _r281;bra.uni _L128;_L107: fence.acq_rel.sys;_L108:
+and.b32 _r402,_r424,65535;prmt.b32 _r401,_r402,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r401;setp.eq.b64 _p239,_d4,0;@_p239 bra _L105;@_p238 bra _L132;bra.uni _L133;_L132: fence.acq_rel.gpu;
+bra.uni _L134;_L133: fence.acq_rel.sys;_L134: shr.u32 _r403,_r401,8;prmt.b32 _r404,_r4,0,0x123U;shr.u32 _r405,_r404,8;cvt.u64.u32 _d256,_r405;shl.b64 _d257,_d256,32;cvt.u64.u32 _d258,_r403;
+or.b64 _d255,_d257,_d258;st.mmio.relaxed.sys.global.u64 [_d4],_d255;_L105: sub.s32 _r407,_r424,_r7;mul.wide.u32 _d261,_r407,8;not.b64 _d262,_d261;mov.u32 _r406,%%lanemask_lt; shr.u32 _r406,_r406,31;
+cvt.u64.u32 _d263,_r406;or.b64 _d260,_d263,_d262;atom.release.gpu.global.add.u64 _d259,[_d1],_d260;bra.uni _L94;_L130: ld.relaxed.gpu.global.u64 _d266,[_d203];_L135: .pragma "nounroll";
+shr.u64 _d7,_d266,32;setp.ne.b64 _p199,_d7,0;@_p199 bra _L136;or.b64 _d219,_d266,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d203],_d266,_d219;setp.eq.b64 _p203,_d8,_d266;mov.b32 _r431,6;
+mov.b64 _d266,_d8;@_p203 bra _L137;bra.uni _L135;_L136: cvt.u32.u64 _r282,_d7;setp.gt.u64 _p200,_d266,111669149695;selp.b32 _r8,24,_r282,_p200;mov.b32 _r431,7;setp.eq.b32 _p201,_r8,6;@_p201 bra _L137;
+setp.eq.b32 _p202,_r8,10;@_p202 bra _L137;mov.b32 _r431,_r8;_L137: mov.b64 _d221,4;atom.relaxed.gpu.global.or.b64 _d220,[_d1],_d221;bra.uni _L94;_end: mov.b32 %0,_v0;})ptx"
+        : "=r"(result_)
+        : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags)
+        : "memory");
+    return (peal_status_t)result_;
+}
+
+namespace peal_detail {
+template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_get_list_block(const peal_get_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
+    unsigned result_;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<254>;.reg .b32 _r<548>;.reg .b64 _d<275>;mov.b32 _r84,%4;mov.u32 _r85,%6;setp.ne.b32 _p5,_r85,0;mov.u32 _r86,%%ntid.x;mov.u32 _r87,%%ntid.y;mov.u32 _r88,%%tid.z;
+mov.u32 _r89,%%tid.y;mad.lo.s32 _r92,_r88,_r87,_r89;mov.u32 _r90,%%tid.x;mad.lo.s32 _r1,_r92,_r86,_r90;mul.lo.s32 _r93,_r87,_r86;mov.u32 _r91,%%ntid.z;mul.lo.s32 _r2,_r93,_r91;@_p5 bra _L0;
+bra.uni _L1;_L0: and.b32 _r95,_r1,-128;sub.s32 _r96,_r2,_r95;min.u32 _r4,_r96,128;and.b32 _r97,_r4,31;setp.eq.b32 _p6,_r97,0;and.b32 _r98,_r4,224;add.s32 _r99,_r98,32;selp.b32 _r464,_r4,_r99,_p6;
+shr.u32 _r100,_r1,7;sub.s32 _r465,15,_r100;and.b32 _r462,_r1,127;mov.u32 _r94,%5;shl.b32 _r101,_r100,2;add.s32 _r463,_r101,_r94;bra.uni _L2;_L1: mov.b32 _r102,1;mov.b32 _r464,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r102,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r4,_r464,_r464,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p7,_r4,_r2;
+mov.b32 _r462,_r1;@_p7 bra _L3;mov.b32 _r104,-1;{ .reg .pred vote; setp.ne.u32 vote,_r102,0; vote.sync.ballot.b32 _r103,vote,_r104; }mov.u32 _r105,%%lanemask_lt;and.b32 _r106,_r105,_r103;
+popc.b32 _r462,_r106;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r109,0;mov.b32 _r460,_r109;mov.b32 _r461,_r109;_L4: .pragma "nounroll";setp.eq.b32 _p9,_r3,_r461;
+selp.b32 _r108,1,0,_p9;{ .reg .pred vote,part; setp.ne.u32 vote,_r108,0; setp.ne.u32 part,_r109,0;@part barrier.red.popc.u32 _r107,_r109,_r109,vote; @!part barrier.red.popc.u32 _r107,0,vote; }
+setp.lt.u32 _p10,_r461,_r3;selp.b32 _r110,_r107,0,_p10;add.s32 _r462,_r110,_r462;add.s32 _r461,_r461,1;add.s32 _r460,_r460,32;setp.lt.u32 _p11,_r460,_r2;@_p11 bra _L4;_L3: mov.u32 _r463,%5;
+mov.b32 _r465,_r464;_L2: mov.b32 _r112,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r464,0;
+@part barrier.red.popc.u32 _r111,_r465,_r464,vote; @!part barrier.red.popc.u32 _r111,0,vote; }setp.gt.u32 _p12,_r84,1;mov.b32 _r113,1;mov.b32 _r547,_r113;@_p12 bra _L5;mov.b32 _r82,%2;
+setp.eq.b32 _p13,_r82,0;mov.b32 _r547,26;@_p13 bra _L5;mov.b64 _d35,%1;setp.ne.b64 _p14,_d35,0;and.b64 _d36,_d35,7;setp.eq.b64 _p15,_d36,0;and.pred _p16,_p14,_p15;mov.b32 _r547,_r113;@_p16 bra _L6;
+bra.uni _L5;_L6: mov.b32 _r83,%3;ld.b64 _d41,[_d35+24];ld.b64 _d9,[_d35+32];shr.u64 _d37,_d9,59;setp.ne.b64 _p17,_d37,5;setp.ne.b64 _p18,_d37,0;selp.b32 _r115,11,1,_p18;selp.b32 _r547,_r115,1,_p17;
+and.b64 _d38,_d9,-72057594037927936;setp.ne.b64 _p19,_d38,3314649325744685056;setp.eq.b64 _p20,_d41,0;mov.b32 _r114,0;or.pred _p21,_p19,_p20;mov.b32 _r482,_r114;@_p21 bra _L7;
+ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];add.s64 _d44,_d41,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d41,32;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];
+shr.u64 _d48,_d43,40;cvt.u32.u64 _r116,_d48;cvt.u32.u64 _r117,_d9;setp.eq.b32 _p22,_r116,_r117;shr.u64 _d49,_d9,48;cvt.u32.u64 _r118,_d49;and.b32 _r119,_r118,255;setp.gt.u32 _p23,_r83,_r119;
+selp.b32 _r120,5,26,_p23;selp.b32 _r547,_r120,2,_p22;setp.ne.b32 _p24,_r547,26;mov.b32 _r482,_r114;@_p24 bra _L7;setp.ge.u32 _p25,_r462,_r82;mov.b32 _r547,26;mov.b32 _r482,_r114;@_p25 bra _L7;
+mov.pred _p249,0;mov.b32 _r479,_r462;_L8: .pragma "nounroll";mul.wide.u32 _d50,_r479,56;add.s64 _d51,_d35,_d50;ld.b64 _d68,[_d51];ld.b64 _d52,[_d51+8];ld.b64 _d59,[_d51+24];ld.b64 _d11,[_d51+32];
+ld.b64 _d13,[_d51+48];shr.u64 _d53,_d11,59;setp.ne.b64 _p26,_d53,5;setp.ne.b64 _p27,_d53,0;selp.b32 _r121,11,1,_p27;selp.b32 _r122,_r121,1,_p26;and.b64 _d54,_d11,-72057594037927936;
+setp.eq.b64 _p28,_d54,3314649325744685056;setp.ne.b64 _p29,_d59,0;and.pred _p30,_p28,_p29;shr.u64 _d55,_d52,59;setp.ne.b64 _p31,_d55,5;setp.ne.b64 _p32,_d55,0;selp.b32 _r123,11,1,_p32;
+selp.b32 _r124,_r123,1,_p31;and.b64 _d56,_d52,-72057594037927936;setp.eq.b64 _p33,_d56,3242591731706757120;setp.ne.b64 _p34,_d68,0;and.pred _p35,_p33,_p34;selp.b32 _r125,26,_r124,_p35;
+selp.b32 _r547,_r125,_r122,_p30;and.pred _p36,_p30,_p35;not.pred _p37,_p36;@_p37 bra _L9;ld.b64 _d10,[_d51+16];ld.b64 _d12,[_d51+40];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];
+add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d59,32;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r31},_d61; }
+ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d68,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];xor.b64 _d72,_d11,_d52;and.b64 _d73,_d72,281470681743360;setp.eq.b64 _p38,_d73,0;
+shr.u64 _d74,_d61,40;cvt.u32.u64 _r126,_d74;cvt.u32.u64 _r127,_d11;setp.eq.b32 _p39,_r126,_r127;setp.ge.u64 _p40,_d58,_d12;sub.s64 _d75,_d58,_d12;setp.le.u64 _p41,_d13,_d75;selp.b32 _r128,26,3,_p41;
+selp.b32 _r129,_r128,3,_p40;selp.b32 _r130,_r129,2,_p39;selp.b32 _r32,_r130,1,_p38;shr.u64 _d76,_d70,40;cvt.u32.u64 _r131,_d76;cvt.u32.u64 _r132,_d52;setp.eq.b32 _p42,_r131,_r132;shr.u64 _d77,_d70,39;
+cvt.u32.u64 _r133,_d77;shl.b32 _r134,_r132,1;setp.eq.b32 _p43,_r133,_r134;selp.b32 _r135,3,1,_p43;selp.b32 _r33,_r135,2,_p42;and.b32 _r136,_r31,16;setp.eq.b32 _p47,_r136,0;mov.b32 _r481,26;
+mov.b32 _r480,_r481;@_p47 bra _L10;add.s64 _d79,_d64,_d12;add.s64 _d80,_d66,_d10;sub.s64 _d81,_d79,_d80;setp.eq.b64 _p48,_d79,_d80;abs.s64 _d82,_d81;setp.ge.u64 _p49,_d82,_d13;
+selp.b32 _r137,26,1,_p49;selp.b32 _r480,26,_r137,_p48;_L10: setp.ge.u64 _p44,_d67,_d10;sub.s64 _d78,_d67,_d10;setp.le.u64 _p45,_d13,_d78;and.pred _p46,_p44,_p45;and.pred _p1,_p46,_p43;
+setp.eq.b32 _p50,_r32,26;selp.b32 _r138,_r480,_r33,_p1;selp.b32 _r34,_r138,_r32,_p50;setp.eq.b64 _p51,_d60,_d42;@_p51 bra _L11;and.b32 _r139,_r31,32;setp.eq.b32 _p52,_r139,0;mov.b32 _r481,1;
+@_p52 bra _L11;add.s64 _d84,_d60,264;ld.relaxed.gpu.global.u64 _d83,[_d84];and.b64 _d85,_d83,-2;setp.eq.b64 _p53,_d85,_d42;selp.b32 _r481,26,1,_p53;_L11: setp.eq.b32 _p54,_r34,26;
+selp.b32 _r140,_r481,_r34,_p54;setp.eq.b64 _p55,_d63,0;selp.b32 _r141,25,26,_p55;setp.eq.b32 _p56,_r140,26;selp.b32 _r547,_r141,_r140,_p56;_L9: setp.ne.b32 _p57,_r547,26;@_p57 bra _L12;
+setp.gt.u64 _p58,_d13,64;or.pred _p249,_p249,_p58;not.b32 _r142,_r4;min.u32 _r143,_r479,_r142;add.s32 _r479,_r143,_r4;setp.lt.u32 _p59,_r479,_r82;mov.b32 _r547,26;@_p59 bra _L8;_L12:
+selp.b32 _r482,1,0,_p249;_L7: { .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r144,_r465,_r464,vote; @!part barrier.red.popc.u32 _r144,0,vote; }
+setp.ne.b32 _p60,_r547,26;selp.b32 _r146,1,0,_p60;{ .reg .pred vote,part; setp.ne.u32 vote,_r146,0; setp.ne.u32 part,_r464,0;
+@part barrier.red.popc.u32 _r145,_r465,_r464,vote; @!part barrier.red.popc.u32 _r145,0,vote; }setp.eq.b32 _p61,_r145,0;@_p61 bra _L13;mov.b32 _r483,0;_L14: .pragma "nounroll";add.s32 _r483,_r483,1;
+setp.eq.b32 _p62,_r547,26;selp.b32 _r149,0,_r547,_p62;setp.eq.b32 _p63,_r483,_r149;selp.b32 _r148,1,0,_p63;{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r464,0;
+@part barrier.red.popc.u32 _r147,_r465,_r464,vote; @!part barrier.red.popc.u32 _r147,0,vote; }setp.eq.b32 _p64,_r147,0;@_p64 bra _L14;setp.gt.u32 _p65,_r483,25;selp.b32 _r547,24,_r483,_p65;_L13:
+setp.ne.b32 _p66,_r547,26;@_p66 bra _L5;{ .reg .pred vote,part; setp.ne.u32 vote,_r482,0; setp.ne.u32 part,_r464,0;
+@part barrier.red.popc.u32 _r150,_r465,_r464,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p67,_r150,0;@_p67 bra _L15;mov.b32 _r151,1;mov.b32 _r152,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r151,0; vote.sync.ballot.b32 _r484,vote,_r152; }bra.uni _L16;_L15: mov.u32 _r153,%%lanemask_lt;add.s32 _r484,_r153,1;_L16: mov.u32 _r154,%%lanemask_lt;
+and.b32 _r35,_r154,_r484;popc.b32 _r36,_r35;sub.s32 _r486,_r462,_r36;popc.b32 _r455,_r484;@_p67 bra _L17;add.s32 _r155,_r486,31;shr.u32 _r486,_r155,5;add.s32 _r156,_r4,31;shr.u32 _r4,_r156,5;
+add.s32 _r157,_r82,-1;clz.b32 _r158,_r157;sub.s32 _r159,32,_r158;or.b32 _r160,_r4,1;clz.b32 _r161,_r160;xor.b32 _r162,_r161,31;max.u32 _r163,_r162,_r159;sub.s32 _r485,_r163,_r159;
+add.s32 _r164,_r155,_r455;shr.u32 _r165,_r164,5;setp.eq.b32 _p250,_r486,_r165;bra.uni _L18;_L17: add.s32 _r166,_r82,-1;clz.b32 _r167,_r166;sub.s32 _r168,32,_r167;or.b32 _r169,_r4,1;
+clz.b32 _r170,_r169;xor.b32 _r171,_r170,31;max.u32 _r172,_r171,_r168;sub.s32 _r485,_r172,_r168;setp.eq.b32 _p250,_r484,0;_L18: shl.b32 _r174,_r82,_r485;selp.b32 _r37,0,_r174,_p250;
+setp.ge.u32 _p68,_r486,_r37;mov.b32 _r173,26;mul.wide.u32 _d264,_r83,640;mov.b32 _r547,_r173;@_p68 bra _L19;shl.b32 _r38,_r36,2;shl.b32 _r39,_r36,3;mul.wide.u32 _d14,_r36,16;bra.uni _L20;_L21:
+shr.u64 _d98,_d16,59;setp.ne.b64 _p76,_d98,0;setp.ne.b64 _p77,_d98,5;shr.u64 _d99,_d17,59;setp.ne.b64 _p78,_d99,0;setp.ne.b64 _p79,_d99,5;selp.b32 _r180,11,1,_p78;selp.b32 _r181,_r180,1,_p79;
+selp.b32 _r182,11,1,_p76;selp.b32 _r183,_r182,1,_p77;selp.b32 _r184,0,_r183,_p3;selp.b32 _r547,_r184,_r181,_p2;_L22: setp.eq.b32 _p176,_r547,26;@_p176 bra _L23;bra.uni _L19;_L23: not.b32 _r305,_r4;
+min.u32 _r306,_r486,_r305;add.s32 _r486,_r306,_r4;setp.lt.u32 _p177,_r486,_r37;mov.b32 _r547,_r173;@_p177 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";shr.u32 _r175,_r486,_r485;
+mul.wide.u32 _d86,_r175,56;add.s64 _d15,_d35,_d86;ld.b64 _d87,[_d15+48];shr.u64 _d88,_d87,_r485;or.b64 _d89,_d88,4095;add.s64 _d90,_d89,1;mov.b32 _r176,-1;shl.b32 _r177,_r176,_r485;
+not.b32 _r178,_r177;and.b32 _r179,_r486,_r178;cvt.u64.u32 _d91,_r179;mad.lo.s64 _d92,_d91,_d89,_d91;min.u64 _d18,_d87,_d92;sub.s64 _d93,_d87,_d18;min.u64 _d19,_d93,_d90;setp.ne.b64 _p69,_d19,0;
+@_p69 bra _L24;bra.uni _L23;_L24: ld.b64 _d111,[_d15];ld.b64 _d16,[_d15+8];ld.b64 _d102,[_d15+24];ld.b64 _d17,[_d15+32];ld.b64 _d94,[_d15+40];ld.b64 _d95,[_d15+16];@_p67 bra _L25;bar.warp.sync _r484;
+_L25: and.b64 _d96,_d17,-72057594037927936;setp.eq.b64 _p70,_d96,3314649325744685056;setp.ne.b64 _p71,_d102,0;and.pred _p2,_p70,_p71;and.b64 _d97,_d16,-72057594037927936;
+setp.eq.b64 _p72,_d97,3242591731706757120;setp.ne.b64 _p73,_d111,0;and.pred _p3,_p72,_p73;and.pred _p74,_p3,_p2;not.pred _p75,_p74;@_p75 bra _L21;add.s64 _d20,_d94,_d18;add.s64 _d21,_d95,_d18;
+ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d102];add.s64 _d105,_d102,16;ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d108,_d102,32;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];
+ld.relaxed.gpu.global.v2.u64 {_d109,_d110},[_d111];add.s64 _d114,_d111,16;ld.relaxed.gpu.global.v2.u64 {_d112,_d113},[_d114];setp.eq.b64 _p80,_d106,0;xor.b64 _d116,_d17,_d16;
+and.b64 _d23,_d116,281470681743360;setp.ne.b64 _p81,_d23,0;shr.u64 _d117,_d104,40;cvt.u32.u64 _r185,_d117;cvt.u32.u64 _r186,_d17;setp.eq.b32 _p82,_r185,_r186;setp.ge.u64 _p83,_d101,_d20;
+sub.s64 _d118,_d101,_d20;setp.le.u64 _p84,_d19,_d118;and.pred _p85,_p83,_p84;and.pred _p86,_p85,_p82;cvt.u32.u64 _r189,_d16;shr.u64 _d120,_d113,39;cvt.u32.u64 _r190,_d120;shl.b32 _r191,_r189,1;
+setp.eq.b32 _p88,_r190,_r191;setp.ge.u64 _p89,_d110,_d21;sub.s64 _d121,_d110,_d21;setp.le.u64 _p90,_d19,_d121;and.pred _p91,_p89,_p90;and.pred _p4,_p91,_p88;and.pred _p92,_p86,_p4;not.pred _p93,_p92;
+shr.u64 _d122,_d17,48;cvt.u32.u64 _r193,_d122;and.b32 _r43,_r193,255;setp.gt.u32 _p94,_r83,_r43;or.pred _p95,_p81,_p93;or.pred _p96,_p94,_p95;or.pred _p251,_p80,_p96;@_p67 bra _L26;
+selp.b32 _r195,1,0,_p251;{ .reg .pred vote; setp.ne.u32 vote,_r195,0; vote.sync.ballot.b32 _r194,vote,_r484; }setp.ne.b32 _p251,_r194,0;_L26: @_p251 bra _L27;bra.uni _L28;_L27:
+selp.b32 _r187,26,3,_p85;selp.b32 _r41,_r187,2,_p82;shr.u64 _d119,_d113,40;cvt.u32.u64 _r188,_d119;setp.eq.b32 _p87,_r188,_r189;selp.b32 _r192,3,1,_p88;selp.b32 _r42,_r192,2,_p87;
+setp.ne.b64 _p166,_d106,0;setp.le.u32 _p167,_r83,_r43;setp.eq.b64 _p168,_d23,0;selp.b32 _r293,_r41,1,_p168;setp.eq.b32 _p169,_r293,26;selp.b32 _r294,26,5,_p167;selp.b32 _r295,_r294,_r42,_p4;
+selp.b32 _r44,_r295,_r293,_p169;setp.eq.b32 _p170,_r44,26;selp.b32 _r296,26,25,_p166;selp.b32 _r488,_r296,_r44,_p170;@_p67 bra _L29;setp.ne.b32 _p171,_r488,26;selp.b32 _r298,1,0,_p171;
+{ .reg .pred vote; setp.ne.u32 vote,_r298,0; vote.sync.ballot.b32 _r297,vote,_r484; }setp.eq.b32 _p172,_r297,0;@_p172 bra _L29;selp.b32 _r299,2,25,_p166;selp.b32 _r304,_r299,_r44,_p170;
+setp.eq.b32 _p173,_r484,0;mov.b32 _r487,32;@_p173 bra _L30;add.s32 _r300,_r484,-1;not.b32 _r301,_r484;and.b32 _r302,_r301,_r300;popc.b32 _r487,_r302;_L30: shfl.sync.idx.b32 _r303,_r304,_r487,31,_r484;
+setp.gt.u32 _p174,_r303,25;selp.b32 _r488,24,_r303,_p174;_L29: setp.eq.b32 _p175,_r488,26;selp.b32 _r547,0,_r488,_p175;bra.uni _L22;_L28: { .reg .b32 tmp; mov.b64 {tmp,_r40},_d104; }
+add.s64 _d22,_d109,_d21;and.b32 _r196,_r40,16;setp.eq.b32 _p97,_r196,0;mov.b32 _r547,26;mov.pred _p252,-1;@_p97 bra _L31;add.s64 _d123,_d107,_d20;sub.s64 _d124,_d123,_d22;setp.eq.b64 _p98,_d123,_d22;
+abs.s64 _d125,_d124;setp.ge.u64 _p99,_d125,_d19;or.pred _p252,_p98,_p99;selp.b32 _r547,26,1,_p252;_L31: not.pred _p100,_p252;@_p100 bra _L22;add.s64 _d24,_d103,_d264;setp.ne.b32 _p101,_r35,0;
+mov.pred _p253,0;@_p101 bra _L32;add.s64 _d127,_d24,384;ld.relaxed.gpu.global.u64 _d126,[_d127];{ .reg .b32 tmp; mov.b64 {tmp,_r197},_d126; }setp.gt.u64 _p102,_d126,111669149695;
+selp.b32 _r198,24,_r197,_p102;setp.eq.b32 _p253,_r198,0;ld.relaxed.gpu.global.u64 _d128,[_d24];_L32: @_p67 bra _L33;selp.b32 _r200,1,0,_p253;
+{ .reg .pred vote; setp.ne.u32 vote,_r200,0; vote.sync.ballot.b32 _r199,vote,_r484; }setp.ne.b32 _p253,_r199,0;_L33: @_p253 bra _L34;mov.b32 _r494,0;@_p101 bra _L35;add.s64 _d130,_d24,384;
+ld.relaxed.gpu.global.u64 _d129,[_d130];{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d129; }setp.gt.u64 _p103,_d129,111669149695;selp.b32 _r47,24,_r201,_p103;mov.b32 _r492,7;setp.eq.b32 _p104,_r47,10;
+@_p104 bra _L36;setp.eq.b32 _p105,_r47,6;@_p105 bra _L36;setp.ne.b32 _p106,_r47,0;@_p106 bra _L37;mov.b32 _r492,26;bra.uni _L36;_L37: mov.b32 _r492,_r47;_L36: setp.eq.b32 _p107,_r492,26;
+selp.b32 _r494,0,_r492,_p107;_L35: @_p67 bra _L38;bar.warp.sync _r484;setp.eq.b32 _p108,_r484,0;mov.b32 _r493,32;@_p108 bra _L39;add.s32 _r202,_r484,-1;not.b32 _r203,_r484;and.b32 _r204,_r203,_r202;
+popc.b32 _r493,_r204;_L39: shfl.sync.idx.b32 _r48,_r494,_r493,31,_r484;mov.b32 _r494,_r48;_L38: setp.gt.u32 _p109,_r494,25;selp.b32 _r49,24,_r494,_p109;setp.eq.b32 _p110,_r49,0;@_p110 bra _L34;
+cvt.u64.u32 _d131,_r49;shl.b64 _d132,_d131,32;or.b64 _d274,_d132,1;bra.uni _L40;_L34: add.s64 _d115,_d106,_d20;selp.b64 _d267,0,_d115,_p80;setp.eq.b32 _p111,_r484,-1;@_p111 bra _L41;
+shl.b32 _r50,_r455,2;shl.b32 _r51,_r455,3;mul.wide.u32 _d25,_r455,16;_L42: .pragma "nounroll";min.u64 _d30,_d19,1073741824;sub.s64 _d133,_d267,_d22;cvt.u32.u64 _r205,_d133;and.b32 _r73,_r205,15;
+cvt.u32.u64 _r74,_d30;cvt.u32.u64 _r206,_d22;neg.s32 _r207,_r206;and.b32 _r75,_r207,15;setp.lt.u32 _p112,_r75,_r73;selp.b32 _r76,16,0,_p112;or.b32 _r208,_r76,_r75;min.u32 _r77,_r208,_r74;
+sub.s32 _r209,_r74,_r77;neg.s32 _r210,_r205;and.b32 _r211,_r210,15;max.u32 _r212,_r209,_r211;sub.s32 _r213,_r212,_r211;shr.u32 _r78,_r213,4;and.b32 _r79,_r213,-16;or.b64 _d135,_d30,_d267;
+or.b64 _d136,_d135,_d22;cvt.u32.u64 _r80,_d136;and.b32 _r214,_r80,7;setp.eq.b32 _p113,_r214,0;sub.s32 _r458,_r74,_r79;@_p113 bra _L43;and.b32 _r215,_r80,3;setp.eq.b32 _p114,_r215,0;@_p114 bra _L44;
+setp.ge.u32 _p115,_r36,_r458;mov.b32 _r532,_r36;@_p115 bra _L45;_L46: .pragma "nounroll";setp.lt.u32 _p116,_r532,_r77;selp.b32 _r217,0,_r79,_p116;add.s32 _r218,_r217,_r532;cvt.u64.u32 _d139,_r218;
+add.s64 _d138,_d22,_d139;add.s64 _d137,_d267,_d139;ld.global.u8 _r216,[_d137];st.global.u8 [_d138],_r216;add.s32 _r532,_r532,_r455;setp.lt.u32 _p117,_r532,_r458;@_p117 bra _L46;bra.uni _L45;_L43:
+setp.ge.u32 _p121,_r39,_r458;@_p121 bra _L45;mov.b32 _r531,_r39;_L47: .pragma "nounroll";setp.lt.u32 _p122,_r531,_r77;selp.b32 _r222,0,_r79,_p122;add.s32 _r223,_r222,_r531;cvt.u64.u32 _d146,_r223;
+add.s64 _d145,_d22,_d146;add.s64 _d144,_d267,_d146;ld.global.u64 _d143,[_d144];st.global.u64 [_d145],_d143;add.s32 _r531,_r531,_r51;setp.lt.u32 _p123,_r531,_r458;@_p123 bra _L47;bra.uni _L45;_L44:
+setp.ge.u32 _p118,_r38,_r458;@_p118 bra _L45;mov.b32 _r533,_r38;_L48: .pragma "nounroll";setp.lt.u32 _p119,_r533,_r77;selp.b32 _r220,0,_r79,_p119;add.s32 _r221,_r220,_r533;cvt.u64.u32 _d142,_r221;
+add.s64 _d141,_d22,_d142;add.s64 _d140,_d267,_d142;ld.global.u32 _r219,[_d140];st.global.u32 [_d141],_r219;add.s32 _r533,_r533,_r50;setp.lt.u32 _p120,_r533,_r458;@_p120 bra _L48;_L45:
+setp.ne.b32 _p124,_r73,0;shl.b32 _r456,_r455,4;sub.s32 _r457,_r78,_r36;@_p124 bra _L49;bra.uni _L50;_L49: shl.b32 _r535,_r457,4;setp.gt.s32 _p125,_r535,0;@_p125 bra _L51;bra.uni _L52;_L51:
+cvt.u64.u32 _d134,_r77;add.s64 _d31,_d267,_d134;cvt.u32.u64 _r81,_d31;add.s32 _r224,_r76,_r75;cvt.u64.u32 _d147,_r224;min.u64 _d148,_d19,_d147;add.s64 _d32,_d22,_d148;add.s64 _d149,_d267,_d148;
+and.b64 _d33,_d149,-16;mov.b64 _d273,_d14;bra.uni _L53;_L54: add.s64 _d34,_d32,_d273;shl.b32 _r238,_r81,3;and.b32 _r234,_r238,24;shf.r.wrap.b32 _r233,_r545,_r544,_r234;
+shf.r.wrap.b32 _r235,_r544,_r543,_r234;shf.r.wrap.b32 _r236,_r543,_r542,_r234;shf.r.wrap.b32 _r237,_r542,_r541,_r234;st.global.v4.u32 [_d34],{_r233,_r235,_r236,_r237};sub.s32 _r535,_r535,_r456;
+add.s64 _d273,_d273,_d25;setp.gt.s32 _p128,_r535,0;@_p128 bra _L53;bra.uni _L52;_L53: .pragma "nounroll";add.s64 _d150,_d33,_d273;ld.global.v4.u32 {_r545,_r540,_r225,_r226},[_d150];
+add.s64 _d151,_d150,16;ld.global.v4.u32 {_r227,_r228,_r229,_r230},[_d151];and.b32 _r231,_r81,8;setp.eq.b32 _p126,_r231,0;mov.b32 _r536,_r228;mov.b32 _r537,_r227;mov.b32 _r538,_r226;
+mov.b32 _r539,_r225;@_p126 bra _L55;mov.b32 _r536,_r230;mov.b32 _r537,_r229;mov.b32 _r538,_r228;mov.b32 _r539,_r227;mov.b32 _r540,_r226;mov.b32 _r545,_r225;_L55: and.b32 _r232,_r81,4;
+setp.eq.b32 _p127,_r232,0;mov.b32 _r541,_r537;mov.b32 _r542,_r538;mov.b32 _r543,_r539;mov.b32 _r544,_r540;@_p127 bra _L54;mov.b32 _r541,_r536;mov.b32 _r542,_r537;mov.b32 _r543,_r538;
+mov.b32 _r544,_r539;mov.b32 _r545,_r540;bra.uni _L54;_L50: shl.b32 _r534,_r457,4;setp.lt.s32 _p129,_r534,1;@_p129 bra _L52;add.s32 _r239,_r76,_r75;cvt.u64.u32 _d152,_r239;min.u64 _d153,_d19,_d152;
+add.s64 _d272,_d14,_d153;_L56: .pragma "nounroll";add.s64 _d155,_d22,_d272;add.s64 _d154,_d267,_d272;ld.global.v4.u32 {_r240,_r241,_r242,_r243},[_d154];
+st.global.v4.u32 [_d155],{_r240,_r241,_r242,_r243};sub.s32 _r534,_r534,_r456;add.s64 _d272,_d272,_d25;setp.gt.s32 _p130,_r534,0;@_p130 bra _L56;_L52: sub.s64 _d19,_d19,_d30;setp.eq.b64 _p131,_d19,0;
+@_p131 bra _L57;add.s64 _d22,_d22,_d30;add.s64 _d267,_d267,_d30;bra.uni _L42;_L58: add.s64 _d22,_d22,_d26;add.s64 _d267,_d267,_d26;_L41: .pragma "nounroll";min.u64 _d26,_d19,1073741824;
+sub.s64 _d156,_d267,_d22;cvt.u32.u64 _r244,_d156;and.b32 _r52,_r244,15;cvt.u32.u64 _r53,_d26;cvt.u32.u64 _r245,_d22;neg.s32 _r246,_r245;and.b32 _r54,_r246,15;setp.lt.u32 _p132,_r54,_r52;
+selp.b32 _r55,16,0,_p132;or.b32 _r247,_r55,_r54;min.u32 _r56,_r247,_r53;sub.s32 _r248,_r53,_r56;neg.s32 _r249,_r244;and.b32 _r250,_r249,15;max.u32 _r251,_r248,_r250;sub.s32 _r252,_r251,_r250;
+and.b32 _r58,_r252,-16;or.b64 _d158,_d26,_d267;or.b64 _d159,_d158,_d22;cvt.u32.u64 _r59,_d159;and.b32 _r253,_r59,7;setp.eq.b32 _p133,_r253,0;@_p133 bra _L59;and.b32 _r254,_r59,3;
+setp.eq.b32 _p134,_r254,0;sub.s32 _r459,_r53,_r58;@_p134 bra _L60;setp.ge.u32 _p135,_r36,_r459;mov.b32 _r496,_r36;@_p135 bra _L61;_L62: .pragma "nounroll";setp.lt.u32 _p136,_r496,_r56;
+selp.b32 _r256,0,_r58,_p136;add.s32 _r257,_r256,_r496;cvt.u64.u32 _d162,_r257;add.s64 _d161,_d22,_d162;add.s64 _d160,_d267,_d162;ld.global.u8 _r255,[_d160];st.global.u8 [_d161],_r255;
+add.s32 _r496,_r496,32;setp.lt.u32 _p137,_r496,_r459;@_p137 bra _L62;bra.uni _L61;_L59: sub.s32 _r60,_r53,_r58;setp.ge.u32 _p141,_r39,_r60;@_p141 bra _L61;mov.b32 _r495,_r39;_L63: .pragma "nounroll";
+setp.lt.u32 _p142,_r495,_r56;selp.b32 _r261,0,_r58,_p142;add.s32 _r262,_r261,_r495;cvt.u64.u32 _d169,_r262;add.s64 _d168,_d22,_d169;add.s64 _d167,_d267,_d169;ld.global.u64 _d166,[_d167];
+st.global.u64 [_d168],_d166;add.s32 _r495,_r495,256;setp.lt.u32 _p143,_r495,_r60;@_p143 bra _L63;bra.uni _L61;_L60: setp.ge.u32 _p138,_r38,_r459;@_p138 bra _L61;mov.b32 _r497,_r38;_L64:
+.pragma "nounroll";setp.lt.u32 _p139,_r497,_r56;selp.b32 _r259,0,_r58,_p139;add.s32 _r260,_r259,_r497;cvt.u64.u32 _d165,_r260;add.s64 _d164,_d22,_d165;add.s64 _d163,_d267,_d165;
+ld.global.u32 _r258,[_d163];st.global.u32 [_d164],_r258;add.s32 _r497,_r497,128;setp.lt.u32 _p140,_r497,_r459;@_p140 bra _L64;_L61: shr.u32 _r57,_r252,4;setp.ne.b32 _p144,_r52,0;@_p144 bra _L65;
+bra.uni _L66;_L65: sub.s32 _r263,_r57,_r36;shl.b32 _r511,_r263,4;setp.gt.s32 _p145,_r511,0;@_p145 bra _L67;bra.uni _L68;_L67: cvt.u64.u32 _d157,_r56;add.s64 _d27,_d267,_d157;cvt.u32.u64 _r62,_d27;
+add.s32 _r264,_r55,_r54;cvt.u64.u32 _d170,_r264;min.u64 _d171,_d19,_d170;add.s64 _d271,_d22,_d171;add.s64 _d172,_d267,_d171;and.b64 _d270,_d172,-16;bra.uni _L69;_L70: add.s64 _d177,_d29,512;
+shf.r.wrap.b32 _r277,_r520,_r519,_r275;shf.r.wrap.b32 _r278,_r519,_r518,_r275;shf.r.wrap.b32 _r279,_r518,_r517,_r275;shf.r.wrap.b32 _r280,_r517,_r516,_r275;
+st.global.v4.u32 [_d177],{_r277,_r278,_r279,_r280};_L71: add.s32 _r63,_r511,-1024;add.s64 _d271,_d271,1024;add.s64 _d270,_d270,1024;setp.gt.u32 _p149,_r511,1024;mov.b32 _r511,_r63;@_p149 bra _L69;
+bra.uni _L68;_L69: .pragma "nounroll";add.s64 _d173,_d14,_d270;ld.global.v4.u32 {_r530,_r525,_r265,_r266},[_d173];add.s64 _d174,_d173,16;ld.global.v4.u32 {_r267,_r268,_r269,_r270},[_d174];
+setp.gt.u32 _p146,_r511,512;mov.b32 _r520,0;mov.b32 _r65,_r520;mov.b32 _r66,_r520;mov.b32 _r67,_r520;mov.b32 _r68,_r520;mov.b32 _r69,_r520;mov.b32 _r70,_r520;mov.b32 _r71,_r520;@_p146 bra _L72;
+bra.uni _L73;_L72: add.s64 _d175,_d173,512;ld.global.v4.u32 {_r520,_r65,_r66,_r67},[_d175];add.s64 _d176,_d173,528;ld.global.v4.u32 {_r68,_r69,_r70,_r71},[_d176];_L73: and.b32 _r72,_r62,8;
+setp.eq.b32 _p147,_r72,0;mov.b32 _r521,_r268;mov.b32 _r522,_r267;mov.b32 _r523,_r266;mov.b32 _r524,_r265;@_p147 bra _L74;mov.b32 _r521,_r270;mov.b32 _r522,_r269;mov.b32 _r523,_r268;
+mov.b32 _r524,_r267;mov.b32 _r525,_r266;mov.b32 _r530,_r265;_L74: and.b32 _r64,_r62,4;setp.eq.b32 _p148,_r64,0;mov.b32 _r526,_r522;mov.b32 _r527,_r523;mov.b32 _r528,_r524;mov.b32 _r529,_r525;
+@_p148 bra _L75;mov.b32 _r526,_r521;mov.b32 _r527,_r522;mov.b32 _r528,_r523;mov.b32 _r529,_r524;mov.b32 _r530,_r525;_L75: add.s64 _d29,_d14,_d271;shl.b32 _r276,_r62,3;and.b32 _r275,_r276,24;
+shf.r.wrap.b32 _r271,_r530,_r529,_r275;shf.r.wrap.b32 _r272,_r529,_r528,_r275;shf.r.wrap.b32 _r273,_r528,_r527,_r275;shf.r.wrap.b32 _r274,_r527,_r526,_r275;
+st.global.v4.u32 [_d29],{_r271,_r272,_r273,_r274};@_p146 bra _L76;bra.uni _L71;_L76: mov.b32 _r512,_r69;mov.b32 _r513,_r68;mov.b32 _r514,_r67;mov.b32 _r515,_r66;@_p147 bra _L77;mov.b32 _r512,_r71;
+mov.b32 _r513,_r70;mov.b32 _r514,_r69;mov.b32 _r515,_r68;mov.b32 _r65,_r67;mov.b32 _r520,_r66;_L77: mov.b32 _r516,_r513;mov.b32 _r517,_r514;mov.b32 _r518,_r515;mov.b32 _r519,_r65;@_p148 bra _L70;
+mov.b32 _r516,_r512;mov.b32 _r517,_r513;mov.b32 _r518,_r514;mov.b32 _r519,_r515;mov.b32 _r520,_r65;bra.uni _L70;_L66: sub.s32 _r281,_r57,_r36;shl.b32 _r498,_r281,4;setp.lt.s32 _p150,_r498,1;
+@_p150 bra _L68;add.s32 _r282,_r55,_r54;cvt.u64.u32 _d178,_r282;min.u64 _d179,_d19,_d178;add.s64 _d269,_d22,_d179;add.s64 _d268,_d267,_d179;bra.uni _L78;_L79: add.s32 _r61,_r498,-2048;
+add.s64 _d269,_d269,2048;add.s64 _d268,_d268,2048;setp.gt.u32 _p154,_r498,2048;mov.b32 _r498,_r61;@_p154 bra _L78;bra.uni _L68;_L78: .pragma "nounroll";add.s64 _d180,_d14,_d268;
+ld.global.v4.u32 {_r283,_r284,_r285,_r286},[_d180];setp.gt.u32 _p151,_r498,512;mov.b32 _r503,0;mov.b32 _r499,_r503;mov.b32 _r500,_r503;mov.b32 _r501,_r503;mov.b32 _r502,_r503;@_p151 bra _L80;
+bra.uni _L81;_L80: add.s64 _d181,_d180,512;ld.global.v4.u32 {_r499,_r500,_r501,_r502},[_d181];_L81: setp.lt.u32 _p152,_r498,1025;mov.b32 _r504,_r503;mov.b32 _r505,_r503;mov.b32 _r506,_r503;
+@_p152 bra _L82;add.s64 _d182,_d180,1024;ld.global.v4.u32 {_r503,_r504,_r505,_r506},[_d182];_L82: setp.lt.u32 _p153,_r498,1537;mov.b32 _r507,0;mov.b32 _r508,_r507;mov.b32 _r509,_r507;
+mov.b32 _r510,_r507;@_p153 bra _L83;add.s64 _d183,_d180,1536;ld.global.v4.u32 {_r507,_r508,_r509,_r510},[_d183];_L83: add.s64 _d28,_d14,_d269;st.global.v4.u32 [_d28],{_r283,_r284,_r285,_r286};
+@_p151 bra _L84;bra.uni _L85;_L84: add.s64 _d184,_d28,512;st.global.v4.u32 [_d184],{_r499,_r500,_r501,_r502};_L85: @_p152 bra _L86;add.s64 _d185,_d28,1024;
+st.global.v4.u32 [_d185],{_r503,_r504,_r505,_r506};_L86: @_p153 bra _L79;add.s64 _d186,_d28,1536;st.global.v4.u32 [_d186],{_r507,_r508,_r509,_r510};bra.uni _L79;_L68: sub.s64 _d19,_d19,_d26;
+setp.eq.b64 _p155,_d19,0;@_p155 bra _L57;bra.uni _L58;_L57: @_p67 bra _L87;bar.warp.sync _r484;_L87: selp.b64 _d274,256,0,_p253;_L40: { .reg .b32 tmp; mov.b64 {tmp,_r287},_d274; }
+and.b64 _d187,_d274,1;setp.ne.b64 _p156,_d187,0;and.b64 _d188,_d274,257;setp.eq.b64 _p157,_d188,0;selp.b32 _r547,_r287,26,_p156;@_p157 bra _L88;bra.uni _L22;_L88: mov.b32 _r491,0;@_p101 bra _L89;
+ld.relaxed.gpu.global.u64 _d189,[_d24];add.s64 _d191,_d24,384;ld.relaxed.gpu.global.u64 _d190,[_d191];{ .reg .b32 tmp; mov.b64 {tmp,_r288},_d190; }setp.gt.u64 _p158,_d190,111669149695;
+selp.b32 _r45,24,_r288,_p158;setp.eq.b32 _p159,_r45,0;@_p159 bra _L90;mov.b32 _r489,7;setp.eq.b32 _p160,_r45,10;@_p160 bra _L91;setp.ne.b32 _p161,_r45,6;@_p161 bra _L92;bra.uni _L91;_L92:
+mov.b32 _r489,_r45;bra.uni _L91;_L90: mov.b32 _r489,26;_L91: setp.eq.b32 _p162,_r489,26;selp.b32 _r491,0,_r489,_p162;_L89: @_p67 bra _L93;bar.warp.sync _r484;setp.eq.b32 _p163,_r484,0;
+mov.b32 _r490,32;@_p163 bra _L94;add.s32 _r289,_r484,-1;not.b32 _r290,_r484;and.b32 _r291,_r290,_r289;popc.b32 _r490,_r291;_L94: shfl.sync.idx.b32 _r46,_r491,_r490,31,_r484;mov.b32 _r491,_r46;_L93:
+setp.gt.u32 _p164,_r491,25;selp.b32 _r292,24,_r491,_p164;setp.eq.b32 _p165,_r292,0;selp.b32 _r547,26,_r292,_p165;bra.uni _L22;_L19: mov.b32 _r546,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r546,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r307,_r465,_r464,vote; @!part barrier.red.popc.u32 _r307,0,vote; }setp.ne.b32 _p178,_r547,26;
+selp.b32 _r309,1,0,_p178;{ .reg .pred vote,part; setp.ne.u32 vote,_r309,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r308,_r465,_r464,vote; @!part barrier.red.popc.u32 _r308,0,vote; }
+setp.eq.b32 _p179,_r308,0;@_p179 bra _L95;_L96: .pragma "nounroll";add.s32 _r546,_r546,1;setp.eq.b32 _p180,_r547,26;selp.b32 _r312,0,_r547,_p180;setp.eq.b32 _p181,_r546,_r312;selp.b32 _r311,1,0,_p181;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r310,_r465,_r464,vote; @!part barrier.red.popc.u32 _r310,0,vote; }setp.eq.b32 _p182,_r310,0;
+@_p182 bra _L96;setp.gt.u32 _p183,_r546,25;selp.b32 _r547,24,_r546,_p183;_L95: setp.ne.b32 _p184,_r547,26;@_p184 bra _L5;setp.eq.b32 _p185,_r462,0;@_p185 bra _L97;mov.b32 _r314,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r314,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r313,_r465,_r464,vote; @!part barrier.red.popc.u32 _r313,0,vote; }bra.uni _L98;_L97:
+ld.b32 _r315,[_d35+32];ld.b64 _d194,[_d35+24];ld.relaxed.gpu.global.v2.u64 {_d192,_d193},[_d194];add.s64 _d197,_d194,16;ld.relaxed.gpu.global.v2.u64 {_d195,_d196},[_d197];add.s64 _d200,_d194,32;
+ld.relaxed.gpu.global.v2.u64 {_d198,_d199},[_d200];shr.u64 _d201,_d196,40;cvt.u32.u64 _r316,_d201;setp.ne.b32 _p186,_r316,_r315;mov.b32 _r478,2;@_p186 bra _L99;add.s64 _d1,_d195,_d264;
+add.s64 _d203,_d1,384;ld.relaxed.gpu.global.u64 _d202,[_d203];{ .reg .b32 tmp; mov.b64 {tmp,_r317},_d202; }setp.gt.u64 _p187,_d202,111669149695;selp.b32 _r5,24,_r317,_p187;setp.eq.b32 _p188,_r5,0;
+@_p188 bra _L100;mov.b32 _r478,7;setp.eq.b32 _p189,_r5,10;@_p189 bra _L101;setp.ne.b32 _p190,_r5,6;@_p190 bra _L102;bra.uni _L101;_L102: mov.b32 _r478,_r5;bra.uni _L101;_L100: mov.b32 _r478,26;_L101:
+setp.eq.b32 _p191,_r478,26;@_p191 bra _L103;bra.uni _L99;_L103: setp.ne.b32 _p192,_r84,0;mov.b32 _r478,26;@_p192 bra _L99;bra.uni _L104;_L99: mov.b32 _r447,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r447,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r446,_r465,_r464,vote; @!part barrier.red.popc.u32 _r446,0,vote; }setp.eq.b32 _p245,_r478,26;
+selp.b32 _r448,0,_r478,_p245;st.shared.u32 [_r463],_r448;_L98: mov.b32 _r450,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r450,0; setp.ne.u32 part,_r464,0;
+@part barrier.red.popc.u32 _r449,_r465,_r464,vote; @!part barrier.red.popc.u32 _r449,0,vote; }ld.shared.u32 _r451,[_r463];{ .reg .pred vote,part; setp.ne.u32 vote,_r450,0; setp.ne.u32 part,_r464,0;
+@part barrier.red.popc.u32 _r452,_r465,_r464,vote; @!part barrier.red.popc.u32 _r452,0,vote; }setp.gt.u32 _p246,_r451,25;selp.b32 _r453,24,_r451,_p246;setp.eq.b32 _p247,_r453,0;
+selp.b32 _r547,26,_r453,_p247;_L5: setp.eq.b32 _p248,_r547,26;selp.b32 _r454,0,_r547,_p248;mov.b32 _v0,_r454;bra _end;_L104: ld.relaxed.gpu.global.u64 _d204,[_d1];and.b64 _d205,_d204,4294967288;
+setp.eq.b64 _p193,_d205,0;@_p193 bra _L99;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r6,_r7,_r8,_r318},[_d1+160];mov.b64 _d207,2;atom.release.gpu.global.or.b64 _d206,[_d1],_d207;
+and.b64 _d208,_d206,2;setp.ne.b64 _p194,_d208,0;@_p194 bra _L99;and.b64 _d209,_d206,1;setp.ne.b64 _p195,_d209,0;not.pred _p196,_p195;@_p196 bra _L105;mov.u64 _d265,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d210,[_d1];and.b64 _d211,_d210,1;setp.ne.b64 _p197,_d211,0;not.pred _p198,_p197;@_p198 bra _L105;bra.uni _L106;_L105: mov.b64 _d223,3;
+atom.acquire.gpu.global.xor.b64 _d222,[_d1],_d223;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d222; }cvt.u32.u64 _r321,_d222;shr.u32 _r322,_r321,3;sub.s32 _r10,_r9,_r322;shr.u64 _d224,_d222,2;
+and.b64 _d225,_d224,1;setp.ne.b64 _p209,_d225,0;setp.eq.b32 _p210,_r322,0;or.pred _p211,_p209,_p210;mov.b32 _r471,_r10;@_p211 bra _L107;bra.uni _L108;_L107: setp.eq.b32 _p242,_r471,_r10;
+@_p242 bra _L109;and.b32 _r30,_r8,1;setp.eq.b32 _p243,_r30,0;@_p243 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L113: setp.eq.b32 _p240,_r468,0;@_p240 bra _L107;
+add.s32 _r471,_r468,_r471;sub.s32 _r469,_r471,_r9;_L114: setp.lt.s32 _p241,_r469,0;@_p241 bra _L108;bra.uni _L107;_L108: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r323,_r471,_r12;
+shr.u32 _r324,_r323,5;mul.wide.u32 _d242,_r324,8;add.s64 _d227,_d2,_d242;ld.relaxed.gpu.global.u64 _d226,[_d227];add.s32 _r325,_r471,32;and.b32 _r326,_r325,_r12;shr.u32 _r327,_r326,5;
+mul.wide.u32 _d243,_r327,8;add.s64 _d229,_d2,_d243;ld.relaxed.gpu.global.u64 _d228,[_d229];add.s32 _r328,_r471,64;and.b32 _r329,_r328,_r12;shr.u32 _r330,_r329,5;mul.wide.u32 _d244,_r330,8;
+add.s64 _d231,_d2,_d244;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s32 _r331,_r471,96;and.b32 _r332,_r331,_r12;shr.u32 _r333,_r332,5;mul.wide.u32 _d245,_r333,8;add.s64 _d233,_d2,_d245;
+ld.relaxed.gpu.global.u64 _d232,[_d233];add.s32 _r334,_r471,128;and.b32 _r335,_r334,_r12;shr.u32 _r336,_r335,5;mul.wide.u32 _d246,_r336,8;add.s64 _d235,_d2,_d246;
+ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r337,_r471,160;and.b32 _r338,_r337,_r12;shr.u32 _r339,_r338,5;mul.wide.u32 _d247,_r339,8;add.s64 _d237,_d2,_d247;
+ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r340,_r471,192;and.b32 _r341,_r340,_r12;shr.u32 _r342,_r341,5;mul.wide.u32 _d248,_r342,8;add.s64 _d239,_d2,_d248;
+ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r343,_r471,224;and.b32 _r344,_r343,_r12;shr.u32 _r345,_r344,5;mul.wide.u32 _d249,_r345,8;add.s64 _d241,_d2,_d249;
+ld.relaxed.gpu.global.u64 _d240,[_d241];cvt.u32.u64 _r346,_d226;max.u32 _r20,_r6,32;and.b32 _r347,_r471,_r20;setp.ne.b32 _p212,_r347,0;selp.b32 _r348,-1,0,_p212;xor.b32 _r349,_r346,_r348;
+and.b32 _r350,_r471,31;shr.u32 _r351,_r349,_r350;not.b32 _r21,_r351;setp.eq.b32 _p213,_r21,0;mov.b32 _r467,32;@_p213 bra _L115;add.s32 _r352,_r21,-1;not.b32 _r353,_r21;and.b32 _r354,_r353,_r352;
+popc.b32 _r467,_r354;_L115: and.b32 _r19,_r471,-32;add.s32 _r471,_r467,_r471;sub.s32 _r355,_r471,_r19;add.s32 _r356,_r355,-32;setp.lt.s32 _p214,_r356,0;@_p214 bra _L116;cvt.u32.u64 _r357,_d228;
+and.b32 _r358,_r471,_r20;setp.ne.b32 _p215,_r358,0;selp.b32 _r359,-1,0,_p215;xor.b32 _r360,_r357,_r359;and.b32 _r361,_r471,31;shr.u32 _r362,_r360,_r361;not.b32 _r23,_r362;setp.eq.b32 _p216,_r23,0;
+mov.b32 _r470,32;@_p216 bra _L117;add.s32 _r363,_r23,-1;not.b32 _r364,_r23;and.b32 _r365,_r364,_r363;popc.b32 _r470,_r365;_L117: add.s32 _r471,_r470,_r471;_L116: sub.s32 _r366,_r471,_r19;
+add.s32 _r367,_r366,-64;setp.lt.s32 _p217,_r367,0;@_p217 bra _L118;cvt.u32.u64 _r13,_d230;and.b32 _r368,_r471,_r20;setp.ne.b32 _p218,_r368,0;selp.b32 _r369,-1,0,_p218;xor.b32 _r370,_r13,_r369;
+and.b32 _r371,_r471,31;shr.u32 _r372,_r370,_r371;not.b32 _r24,_r372;setp.eq.b32 _p219,_r24,0;mov.b32 _r472,32;@_p219 bra _L119;add.s32 _r373,_r24,-1;not.b32 _r374,_r24;and.b32 _r375,_r374,_r373;
+popc.b32 _r472,_r375;_L119: add.s32 _r471,_r472,_r471;_L118: sub.s32 _r376,_r471,_r19;add.s32 _r377,_r376,-96;setp.lt.s32 _p220,_r377,0;@_p220 bra _L120;cvt.u32.u64 _r14,_d232;
+and.b32 _r378,_r471,_r20;setp.ne.b32 _p221,_r378,0;selp.b32 _r379,-1,0,_p221;xor.b32 _r380,_r14,_r379;and.b32 _r381,_r471,31;shr.u32 _r382,_r380,_r381;not.b32 _r25,_r382;setp.eq.b32 _p222,_r25,0;
+mov.b32 _r473,32;@_p222 bra _L121;add.s32 _r383,_r25,-1;not.b32 _r384,_r25;and.b32 _r385,_r384,_r383;popc.b32 _r473,_r385;_L121: add.s32 _r471,_r473,_r471;_L120: sub.s32 _r386,_r471,_r19;
+add.s32 _r387,_r386,-128;setp.lt.s32 _p223,_r387,0;@_p223 bra _L122;cvt.u32.u64 _r15,_d234;and.b32 _r388,_r471,_r20;setp.ne.b32 _p224,_r388,0;selp.b32 _r389,-1,0,_p224;xor.b32 _r390,_r15,_r389;
+and.b32 _r391,_r471,31;shr.u32 _r392,_r390,_r391;not.b32 _r26,_r392;setp.eq.b32 _p225,_r26,0;mov.b32 _r474,32;@_p225 bra _L123;add.s32 _r393,_r26,-1;not.b32 _r394,_r26;and.b32 _r395,_r394,_r393;
+popc.b32 _r474,_r395;_L123: add.s32 _r471,_r474,_r471;_L122: sub.s32 _r396,_r471,_r19;add.s32 _r397,_r396,-160;setp.lt.s32 _p226,_r397,0;@_p226 bra _L124;cvt.u32.u64 _r16,_d236;
+and.b32 _r398,_r471,_r20;setp.ne.b32 _p227,_r398,0;selp.b32 _r399,-1,0,_p227;xor.b32 _r400,_r16,_r399;and.b32 _r401,_r471,31;shr.u32 _r402,_r400,_r401;not.b32 _r27,_r402;setp.eq.b32 _p228,_r27,0;
+mov.b32 _r475,32;@_p228 bra _L125;add.s32 _r403,_r27,-1;not.b32 _r404,_r27;and.b32 _r405,_r404,_r403;popc.b32 _r475,_r405;_L125: add.s32 _r471,_r475,_r471;_L124: sub.s32 _r406,_r471,_r19;
+add.s32 _r407,_r406,-192;setp.lt.s32 _p229,_r407,0;@_p229 bra _L126;cvt.u32.u64 _r17,_d238;and.b32 _r408,_r471,_r20;setp.ne.b32 _p230,_r408,0;selp.b32 _r409,-1,0,_p230;xor.b32 _r410,_r17,_r409;
+and.b32 _r411,_r471,31;shr.u32 _r412,_r410,_r411;not.b32 _r28,_r412;setp.eq.b32 _p231,_r28,0;mov.b32 _r476,32;@_p231 bra _L127;add.s32 _r413,_r28,-1;not.b32 _r414,_r28;and.b32 _r415,_r414,_r413;
+popc.b32 _r476,_r415;_L127: add.s32 _r471,_r476,_r471;_L126: sub.s32 _r416,_r471,_r19;add.s32 _r417,_r416,-224;setp.lt.s32 _p232,_r417,0;@_p232 bra _L128;cvt.u32.u64 _r18,_d240;
+and.b32 _r418,_r471,_r20;setp.ne.b32 _p233,_r418,0;selp.b32 _r419,-1,0,_p233;xor.b32 _r420,_r18,_r419;and.b32 _r421,_r471,31;shr.u32 _r422,_r420,_r421;not.b32 _r29,_r422;setp.eq.b32 _p234,_r29,0;
+mov.b32 _r477,32;@_p234 bra _L129;add.s32 _r423,_r29,-1;not.b32 _r424,_r29;and.b32 _r425,_r424,_r423;popc.b32 _r477,_r425;_L129: add.s32 _r471,_r477,_r471;_L128: add.s32 _r426,_r19,256;
+setp.ne.b32 _p235,_r471,_r426;sub.s32 _r469,_r471,_r9;setp.lt.s32 _p236,_r469,0;and.pred _p237,_p235,_p236;@_p237 bra _L130;bra.uni _L114;_L130: and.b32 _r427,_r471,31;or.b32 _r428,_r427,32;
+mov.b64 _d253,1;shl.b64 _d252,_d253,_r428;and.b32 _r429,_r471,_r12;shr.u32 _r430,_r429,5;mul.wide.u32 _d254,_r430,8;add.s64 _d251,_d2,_d254;atom.relaxed.gpu.global.or.b64 _d250,[_d251],_d252;
+and.b32 _r431,_r471,_r20;setp.ne.b32 _p238,_r431,0;cvt.u32.u64 _r432,_d250;selp.b32 _r433,-1,0,_p238;xor.b32 _r434,_r432,_r433;shr.u32 _r435,_r434,_r427;not.b32 _r22,_r435;setp.eq.b32 _p239,_r22,0;
+mov.b32 _r468,32;@_p239 bra _L113;add.s32 _r436,_r22,-1;not.b32 _r437,_r22;and.b32 _r438,_r437,_r436;popc.b32 _r468,_r438;bra.uni _L113;_L106: mov.b32 _r466,0;bra.uni _L131;_L132:
+ld.relaxed.gpu.global.u64 _d217,[_d1];and.b64 _d218,_d217,1;setp.ne.b64 _p202,_d218,0;not.pred _p203,_p202;@_p203 bra _L105;_L131: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d265;
+ld.b64 _d212,[_d1+192];ld.b64 _d213,[_d212];shr.u64 _d214,_d213,3;setp.le.u64 _p199,_d6,_d214;@_p199 bra _L133;add.s32 _r466,_r466,1;setp.eq.b32 _p200,_r466,8;mov.b64 _d265,_d5;@_p200 bra _L134;_L133:
+setp.gt.u64 _p201,_d6,32000;@_p201 bra _L135;bra.uni _L132;_L135: shr.u64 _d215,_d6,7;min.u64 _d216,_d215,4000;cvt.u32.u64 _r319,_d216;nanosleep.u32 _r319;bra.uni _L132;_L111: fence.acq_rel.sys;_L112:
+and.b32 _r440,_r471,65535;prmt.b32 _r439,_r440,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r439;setp.eq.b64 _p244,_d4,0;@_p244 bra _L109;@_p243 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;
+bra.uni _L138;_L137: fence.acq_rel.sys;_L138: shr.u32 _r441,_r439,8;prmt.b32 _r442,_r7,0,0x123U;shr.u32 _r443,_r442,8;cvt.u64.u32 _d256,_r443;shl.b64 _d257,_d256,32;cvt.u64.u32 _d258,_r441;
+or.b64 _d255,_d257,_d258;st.mmio.relaxed.sys.global.u64 [_d4],_d255;_L109: sub.s32 _r445,_r471,_r10;mul.wide.u32 _d261,_r445,8;not.b64 _d262,_d261;mov.u32 _r444,%%lanemask_lt; shr.u32 _r444,_r444,31;
+cvt.u64.u32 _d263,_r444;or.b64 _d260,_d263,_d262;atom.release.gpu.global.add.u64 _d259,[_d1],_d260;bra.uni _L99;_L134: ld.relaxed.gpu.global.u64 _d266,[_d203];_L139: .pragma "nounroll";
+shr.u64 _d7,_d266,32;setp.ne.b64 _p204,_d7,0;@_p204 bra _L140;or.b64 _d219,_d266,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d203],_d266,_d219;setp.eq.b64 _p208,_d8,_d266;mov.b32 _r478,6;
+mov.b64 _d266,_d8;@_p208 bra _L141;bra.uni _L139;_L140: cvt.u32.u64 _r320,_d7;setp.gt.u64 _p205,_d266,111669149695;selp.b32 _r11,24,_r320,_p205;mov.b32 _r478,7;setp.eq.b32 _p206,_r11,6;
+@_p206 bra _L141;setp.eq.b32 _p207,_r11,10;@_p207 bra _L141;mov.b32 _r478,_r11;_L141: mov.b64 _d221,4;atom.relaxed.gpu.global.or.b64 _d220,[_d1],_d221;bra.uni _L99;_end: mov.b32 %0,_v0;})ptx"
+        : "=r"(result_)
+        : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
+        : "memory");
+    return (peal_status_t)result_;
+}
+}
+PEAL_DEVICE peal_status_t peal_get_list_block(const peal_get_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
+    return peal_detail::peal_get_list_block<false>(elements, count, channel, flags);
+}
+PEAL_DEVICE peal_status_t peal_get_list_warpgroup(const peal_get_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
+    return peal_detail::peal_get_list_block<true>(elements, count, channel, flags);
+}
+
 PEAL_DEVICE peal_status_t peal_put_strided(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<236>;.reg .b32 _r<466>;.reg .b64 _d<353>;mov.b64 _d29,%5;mov.b64 _d30,%6;mov.b64 _d259,%1;mov.b32 _r96,%12;mov.b64 _d1,%2;shr.u64 _d31,_d1,59;setp.ne.b64 _p9,_d31,5;
-setp.ne.b64 _p10,_d31,0;selp.b32 _r97,11,1,_p10;selp.b32 _r98,_r97,1,_p9;and.b64 _d32,_d1,-72057594037927936;setp.eq.b64 _p11,_d32,3314649325744685056;setp.ne.b64 _p12,_d259,0;and.pred _p1,_p11,_p12;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<237>;.reg .b32 _r<466>;.reg .b64 _d<352>;mov.b64 _d29,%5;mov.b64 _d30,%6;mov.b64 _d258,%1;mov.b32 _r96,%12;mov.b64 _d1,%2;shr.u64 _d31,_d1,59;setp.ne.b64 _p9,_d31,5;
+setp.ne.b64 _p10,_d31,0;selp.b32 _r97,11,1,_p10;selp.b32 _r98,_r97,1,_p9;and.b64 _d32,_d1,-72057594037927936;setp.eq.b64 _p11,_d32,3314649325744685056;setp.ne.b64 _p12,_d258,0;and.pred _p1,_p11,_p12;
 shr.u64 _d33,_d30,59;setp.ne.b64 _p13,_d33,5;setp.ne.b64 _p14,_d33,0;selp.b32 _r99,11,1,_p14;selp.b32 _r100,_r99,1,_p13;and.b64 _d34,_d30,-72057594037927936;setp.eq.b64 _p15,_d34,3242591731706757120;
 setp.ne.b64 _p16,_d29,0;and.pred _p2,_p15,_p16;selp.b32 _r101,26,_r100,_p2;selp.b32 _r1,_r101,_r98,_p1;setp.gt.u32 _p17,_r96,1;selp.b32 _r102,1,26,_p17;and.pred _p3,_p1,_p2;
-selp.b32 _r398,_r102,_r1,_p3;setp.ne.b32 _p18,_r398,26;@_p18 bra _L0;mov.b32 _r391,%10;mov.b64 _d339,%9;mov.b64 _d28,%8;mov.b64 _d26,%4;setp.eq.b32 _p19,_r391,0;setp.eq.b64 _p20,_d339,0;
-or.pred _p4,_p20,_p19;mov.pred _p234,0;mov.b64 _d335,0;mov.b64 _d336,_d335;mov.b32 _r398,0;@_p4 bra _L1;setp.ne.b32 _p21,_r391,1;setp.lt.u64 _p22,_d26,_d339;and.pred _p23,_p22,_p21;mov.pred _p234,-1;
-mov.b32 _r398,1;mov.b64 _d335,0;mov.b64 _d336,0;@_p23 bra _L1;add.s32 _r103,_r391,-1;cvt.u64.u32 _d35,_r103;mul.hi.u64 _d36,_d26,_d35;setp.ne.b64 _p24,_d36,0;mul.lo.s64 _d37,_d26,_d35;
-add.s64 _d336,_d37,_d339;setp.lt.u64 _p25,_d336,_d37;or.pred _p26,_p24,_p25;mul.hi.u64 _d38,_d28,_d35;setp.ne.b64 _p27,_d38,0;mul.lo.s64 _d39,_d28,_d35;add.s64 _d335,_d39,_d339;
-setp.lt.u64 _p28,_d335,_d39;or.pred _p29,_p27,_p28;or.pred _p234,_p29,_p26;mov.b32 _r398,3;_L1: @_p234 bra _L0;mov.b32 _r95,%11;mov.b64 _d27,%7;mov.b64 _d25,%3;
-ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d259];add.s64 _d262,_d259,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d262];add.s64 _d265,_d259,32;ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d265];
+selp.b32 _r398,_r102,_r1,_p3;setp.ne.b32 _p18,_r398,26;@_p18 bra _L0;mov.b32 _r391,%10;mov.b64 _d338,%9;mov.b64 _d28,%8;mov.b64 _d26,%4;setp.eq.b32 _p19,_r391,0;setp.eq.b64 _p20,_d338,0;
+or.pred _p4,_p20,_p19;mov.pred _p235,0;mov.b64 _d334,0;mov.b64 _d335,_d334;mov.b32 _r398,0;@_p4 bra _L1;setp.ne.b32 _p21,_r391,1;setp.lt.u64 _p22,_d26,_d338;and.pred _p23,_p22,_p21;mov.pred _p235,-1;
+mov.b32 _r398,1;mov.b64 _d334,0;mov.b64 _d335,0;@_p23 bra _L1;add.s32 _r103,_r391,-1;cvt.u64.u32 _d35,_r103;mul.hi.u64 _d36,_d26,_d35;setp.ne.b64 _p24,_d36,0;mul.lo.s64 _d37,_d26,_d35;
+add.s64 _d335,_d37,_d338;setp.lt.u64 _p25,_d335,_d37;or.pred _p26,_p24,_p25;mul.hi.u64 _d38,_d28,_d35;setp.ne.b64 _p27,_d38,0;mul.lo.s64 _d39,_d28,_d35;add.s64 _d334,_d39,_d338;
+setp.lt.u64 _p28,_d334,_d39;or.pred _p29,_p27,_p28;or.pred _p235,_p29,_p26;mov.b32 _r398,3;_L1: @_p235 bra _L0;mov.b32 _r95,%11;mov.b64 _d27,%7;mov.b64 _d25,%3;
+ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d258];add.s64 _d261,_d258,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d261];add.s64 _d264,_d258,32;ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d264];
 ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d29];add.s64 _d50,_d29,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];xor.b64 _d51,_d30,_d1;and.b64 _d2,_d51,281470681743360;setp.eq.b64 _p30,_d2,0;
 shr.u64 _d52,_d43,40;cvt.u32.u64 _r104,_d52;cvt.u32.u64 _r3,_d1;setp.eq.b32 _p31,_r104,_r3;shr.u64 _d53,_d43,39;cvt.u32.u64 _r105,_d53;shl.b32 _r4,_r3,1;setp.eq.b32 _p32,_r105,_r4;
-selp.b32 _r106,3,1,_p32;setp.ge.u64 _p33,_d41,_d25;sub.s64 _d54,_d41,_d25;setp.le.u64 _p34,_d336,_d54;selp.b32 _r107,_r106,2,_p31;shr.u64 _d55,_d49,40;cvt.u32.u64 _r108,_d55;cvt.u32.u64 _r5,_d30;
-setp.eq.b32 _p35,_r108,_r5;setp.ge.u64 _p36,_d47,_d27;sub.s64 _d56,_d47,_d27;setp.le.u64 _p37,_d335,_d56;selp.b32 _r109,26,3,_p37;selp.b32 _r110,_r109,3,_p36;selp.b32 _r111,_r110,2,_p35;
+selp.b32 _r106,3,1,_p32;setp.ge.u64 _p33,_d41,_d25;sub.s64 _d54,_d41,_d25;setp.le.u64 _p34,_d335,_d54;selp.b32 _r107,_r106,2,_p31;shr.u64 _d55,_d49,40;cvt.u32.u64 _r108,_d55;cvt.u32.u64 _r5,_d30;
+setp.eq.b32 _p35,_r108,_r5;setp.ge.u64 _p36,_d47,_d27;sub.s64 _d56,_d47,_d27;setp.le.u64 _p37,_d334,_d56;selp.b32 _r109,26,3,_p37;selp.b32 _r110,_r109,3,_p36;selp.b32 _r111,_r110,2,_p35;
 selp.b32 _r112,_r111,_r107,_p32;selp.b32 _r113,_r112,_r107,_p34;selp.b32 _r114,_r113,_r107,_p33;selp.b32 _r115,_r114,1,_p30;shr.u64 _d57,_d1,48;cvt.u32.u64 _r116,_d57;and.b32 _r6,_r116,255;
 setp.gt.u32 _p38,_r95,_r6;selp.b32 _r7,5,26,_p38;setp.eq.b32 _p39,_r115,26;selp.b32 _r117,_r7,_r115,_p39;setp.eq.b64 _p40,_d44,0;selp.b32 _r118,25,26,_p40;setp.eq.b32 _p41,_r117,26;
-selp.b32 _r398,_r118,_r117,_p41;setp.ne.b32 _p42,_r398,26;@_p42 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d43; }and.b32 _r119,_r2,16;setp.ne.b32 _p43,_r119,0;cvt.u64.u32 _d334,_r391;@_p43 bra _L2;
-add.s64 _d4,_d46,_d27;bra.uni _L3;_L2: add.s64 _d58,_d25,_d45;add.s64 _d4,_d27,_d46;sub.s64 _d337,_d58,_d4;setp.lt.s64 _p44,_d337,0;abs.s64 _d3,_d337;setp.eq.b32 _p45,_r391,1;
-setp.eq.b64 _p46,_d26,_d28;or.pred _p5,_p46,_p45;add.s64 _d59,_d334,-1;selp.b64 _d60,_d26,_d28,_p44;mad.lo.s64 _d61,_d60,_d59,_d339;setp.ge.u64 _p47,_d3,_d61;setp.eq.b64 _p48,_d337,0;
+selp.b32 _r398,_r118,_r117,_p41;setp.ne.b32 _p42,_r398,26;@_p42 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d43; }and.b32 _r119,_r2,16;setp.ne.b32 _p43,_r119,0;cvt.u64.u32 _d333,_r391;@_p43 bra _L2;
+add.s64 _d4,_d46,_d27;bra.uni _L3;_L2: add.s64 _d58,_d25,_d45;add.s64 _d4,_d27,_d46;sub.s64 _d336,_d58,_d4;setp.lt.s64 _p44,_d336,0;abs.s64 _d3,_d336;setp.eq.b32 _p45,_r391,1;
+setp.eq.b64 _p46,_d26,_d28;or.pred _p5,_p46,_p45;add.s64 _d59,_d333,-1;selp.b64 _d60,_d26,_d28,_p44;mad.lo.s64 _d61,_d60,_d59,_d338;setp.ge.u64 _p47,_d3,_d61;setp.eq.b64 _p48,_d336,0;
 and.pred _p49,_p5,_p48;or.pred _p50,_p47,_p49;or.pred _p51,_p50,_p20;or.pred _p52,_p19,_p51;@_p52 bra _L3;bra.uni _L4;_L3: add.s64 _d67,_d44,_d25;selp.b64 _d5,0,_d67,_p40;@_p4 bra _L5;
-setp.ne.b64 _p62,_d26,_d339;setp.ne.b64 _p63,_d28,_d339;or.pred _p64,_p62,_p63;@_p64 bra _L6;_L5: mul.lo.s64 _d339,_d339,_d334;mov.b32 _r391,1;_L6: or.b64 _d68,_d28,_d26;or.b64 _d69,_d4,_d68;
-or.b64 _d70,_d69,_d5;or.b64 _d6,_d70,_d339;and.b64 _d71,_d6,15;setp.ne.b64 _p65,_d71,0;setp.gt.u64 _p66,_d339,1073741824;or.pred _p67,_p66,_p65;@_p67 bra _L7;cvt.u32.u64 _r123,_d339;
-shr.u32 _r8,_r123,4;setp.eq.b32 _p68,_r8,0;@_p68 bra _L7;setp.eq.b32 _p69,_r8,1;selp.b32 _r9,1,0,_p69;setp.ne.b32 _p70,_r8,1;selp.b32 _r10,1,0,_p70;mov.b32 _r124,0;mov.b32 _r392,_r124;
-mov.b32 _r393,_r124;bra.uni _L8;_L9: add.s32 _r143,_r24,_r10;setp.ge.u32 _p78,_r143,_r8;selp.b32 _r144,1,0,_p78;add.s32 _r145,_r144,_r9;not.b32 _r146,_r145;min.u32 _r147,_r23,_r146;
-add.s32 _r392,_r147,_r145;sub.s32 _r148,_r143,_r8;min.u32 _r393,_r143,_r148;setp.lt.u32 _p79,_r392,_r391;mov.b32 _r398,26;@_p79 bra _L8;bra.uni _L10;_L8: .pragma "nounroll";
-setp.lt.u32 _p71,_r392,_r391;cvt.u64.u32 _d333,_r392;shl.b32 _r388,_r393,4;mov.b32 _r394,_r124;mov.b32 _r395,_r124;mov.b32 _r396,_r124;mov.b32 _r397,_r124;@_p71 bra _L11;bra.uni _L12;_L11:
-cvt.u64.u32 _d73,_r388;add.s64 _d74,_d4,_d73;mad.lo.s64 _d72,_d28,_d333,_d74;ld.global.v4.u32 {_r397,_r396,_r395,_r394},[_d72];_L12: add.s32 _r125,_r393,_r10;setp.ge.u32 _p72,_r125,_r8;
+setp.ne.b64 _p62,_d26,_d338;setp.ne.b64 _p63,_d28,_d338;or.pred _p64,_p62,_p63;@_p64 bra _L6;_L5: mul.lo.s64 _d338,_d338,_d333;mov.b32 _r391,1;_L6: or.b64 _d68,_d28,_d26;or.b64 _d69,_d4,_d68;
+or.b64 _d70,_d69,_d5;or.b64 _d6,_d70,_d338;and.b64 _d71,_d6,15;setp.ne.b64 _p65,_d71,0;setp.gt.u64 _p66,_d338,1073741824;or.pred _p67,_p66,_p65;mul.wide.u32 _d328,_r95,640;@_p67 bra _L7;
+cvt.u32.u64 _r123,_d338;shr.u32 _r8,_r123,4;setp.eq.b32 _p68,_r8,0;@_p68 bra _L7;setp.eq.b32 _p69,_r8,1;selp.b32 _r9,1,0,_p69;setp.ne.b32 _p70,_r8,1;selp.b32 _r10,1,0,_p70;mov.b32 _r124,0;
+mov.b32 _r392,_r124;mov.b32 _r393,_r124;bra.uni _L8;_L9: add.s32 _r143,_r24,_r10;setp.ge.u32 _p78,_r143,_r8;selp.b32 _r144,1,0,_p78;add.s32 _r145,_r144,_r9;not.b32 _r146,_r145;
+min.u32 _r147,_r23,_r146;add.s32 _r392,_r147,_r145;sub.s32 _r148,_r143,_r8;min.u32 _r393,_r143,_r148;setp.lt.u32 _p79,_r392,_r391;mov.b32 _r398,26;@_p79 bra _L8;bra.uni _L10;_L8: .pragma "nounroll";
+setp.lt.u32 _p71,_r392,_r391;cvt.u64.u32 _d332,_r392;shl.b32 _r388,_r393,4;mov.b32 _r394,_r124;mov.b32 _r395,_r124;mov.b32 _r396,_r124;mov.b32 _r397,_r124;@_p71 bra _L11;bra.uni _L12;_L11:
+cvt.u64.u32 _d73,_r388;add.s64 _d74,_d4,_d73;mad.lo.s64 _d72,_d28,_d332,_d74;ld.global.v4.u32 {_r397,_r396,_r395,_r394},[_d72];_L12: add.s32 _r125,_r393,_r10;setp.ge.u32 _p72,_r125,_r8;
 selp.b32 _r126,1,0,_p72;add.s32 _r127,_r126,_r9;not.b32 _r128,_r127;min.u32 _r129,_r392,_r128;add.s32 _r11,_r129,_r127;sub.s32 _r130,_r125,_r8;min.u32 _r12,_r125,_r130;setp.ge.u32 _p73,_r11,_r391;
-mov.b32 _r19,0;cvt.u64.u32 _d332,_r11;shl.b32 _r387,_r12,4;mov.b32 _r13,_r19;mov.b32 _r14,_r19;mov.b32 _r15,_r19;mov.b32 _r16,_r19;@_p73 bra _L13;cvt.u64.u32 _d76,_r387;add.s64 _d77,_d4,_d76;
-mad.lo.s64 _d75,_d28,_d332,_d77;ld.global.v4.u32 {_r16,_r15,_r14,_r13},[_d75];_L13: add.s32 _r131,_r12,_r10;setp.ge.u32 _p74,_r131,_r8;selp.b32 _r132,1,0,_p74;add.s32 _r133,_r132,_r9;
-not.b32 _r134,_r133;min.u32 _r135,_r11,_r134;add.s32 _r17,_r135,_r133;sub.s32 _r136,_r131,_r8;min.u32 _r18,_r131,_r136;setp.ge.u32 _p75,_r17,_r391;cvt.u64.u32 _d331,_r17;shl.b32 _r386,_r18,4;
-mov.b32 _r20,_r19;mov.b32 _r21,_r19;mov.b32 _r22,_r19;@_p75 bra _L14;cvt.u64.u32 _d79,_r386;add.s64 _d80,_d4,_d79;mad.lo.s64 _d78,_d28,_d331,_d80;ld.global.v4.u32 {_r22,_r21,_r20,_r19},[_d78];_L14:
+mov.b32 _r19,0;cvt.u64.u32 _d331,_r11;shl.b32 _r387,_r12,4;mov.b32 _r13,_r19;mov.b32 _r14,_r19;mov.b32 _r15,_r19;mov.b32 _r16,_r19;@_p73 bra _L13;cvt.u64.u32 _d76,_r387;add.s64 _d77,_d4,_d76;
+mad.lo.s64 _d75,_d28,_d331,_d77;ld.global.v4.u32 {_r16,_r15,_r14,_r13},[_d75];_L13: add.s32 _r131,_r12,_r10;setp.ge.u32 _p74,_r131,_r8;selp.b32 _r132,1,0,_p74;add.s32 _r133,_r132,_r9;
+not.b32 _r134,_r133;min.u32 _r135,_r11,_r134;add.s32 _r17,_r135,_r133;sub.s32 _r136,_r131,_r8;min.u32 _r18,_r131,_r136;setp.ge.u32 _p75,_r17,_r391;cvt.u64.u32 _d330,_r17;shl.b32 _r386,_r18,4;
+mov.b32 _r20,_r19;mov.b32 _r21,_r19;mov.b32 _r22,_r19;@_p75 bra _L14;cvt.u64.u32 _d79,_r386;add.s64 _d80,_d4,_d79;mad.lo.s64 _d78,_d28,_d330,_d80;ld.global.v4.u32 {_r22,_r21,_r20,_r19},[_d78];_L14:
 add.s32 _r137,_r18,_r10;setp.ge.u32 _p76,_r137,_r8;selp.b32 _r138,1,0,_p76;add.s32 _r139,_r138,_r9;not.b32 _r140,_r139;min.u32 _r141,_r17,_r140;add.s32 _r23,_r141,_r139;sub.s32 _r142,_r137,_r8;
-min.u32 _r24,_r137,_r142;setp.ge.u32 _p77,_r23,_r391;mov.b32 _r25,0;cvt.u64.u32 _d330,_r23;shl.b32 _r385,_r24,4;mov.b32 _r26,_r25;mov.b32 _r27,_r25;mov.b32 _r28,_r25;@_p77 bra _L15;
-cvt.u64.u32 _d82,_r385;add.s64 _d83,_d4,_d82;mad.lo.s64 _d81,_d28,_d330,_d83;ld.global.v4.u32 {_r28,_r27,_r26,_r25},[_d81];_L15: @_p71 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d85,_r388;
-add.s64 _d86,_d5,_d85;mad.lo.s64 _d84,_d26,_d333,_d86;st.global.v4.u32 [_d84],{_r397,_r396,_r395,_r394};_L17: @_p73 bra _L18;cvt.u64.u32 _d88,_r387;add.s64 _d89,_d5,_d88;
-mad.lo.s64 _d87,_d26,_d332,_d89;st.global.v4.u32 [_d87],{_r16,_r15,_r14,_r13};_L18: @_p75 bra _L19;cvt.u64.u32 _d91,_r386;add.s64 _d92,_d5,_d91;mad.lo.s64 _d90,_d26,_d331,_d92;
-st.global.v4.u32 [_d90],{_r22,_r21,_r20,_r19};_L19: @_p77 bra _L9;cvt.u64.u32 _d94,_r385;add.s64 _d95,_d5,_d94;mad.lo.s64 _d93,_d26,_d330,_d95;st.global.v4.u32 [_d93],{_r28,_r27,_r26,_r25};
-bra.uni _L9;_L7: add.s64 _d96,_d339,-1;setp.lt.u64 _p80,_d96,64;@_p80 bra _L20;bra.uni _L21;_L20: and.b64 _d159,_d6,7;setp.ne.b64 _p150,_d159,0;cvt.u32.u64 _r384,_d339;@_p150 bra _L22;bra.uni _L23;
-_L22: and.b64 _d160,_d6,3;setp.eq.b64 _p151,_d160,0;@_p151 bra _L24;mov.b32 _r222,0;mov.b32 _r447,_r222;mov.b32 _r448,_r222;bra.uni _L25;_L26: add.s32 _r229,_r448,1;setp.eq.b32 _p156,_r229,_r384;
-min.u32 _r230,_r447,-5;add.s32 _r231,_r230,4;selp.b32 _r448,0,_r229,_p156;selp.b32 _r447,_r231,_r447,_p156;setp.lt.u32 _p157,_r447,_r391;mov.b32 _r398,26;@_p157 bra _L25;bra.uni _L10;_L25:
-.pragma "nounroll";setp.eq.b32 _p152,_r391,_r447;mov.b32 _r449,_r222;@_p152 bra _L27;cvt.u64.u32 _d162,_r447;cvt.u64.u32 _d163,_r448;add.s64 _d164,_d4,_d163;mad.lo.s64 _d161,_d28,_d162,_d164;
-ld.global.u8 _r449,[_d161];_L27: sub.s32 _r61,_r391,_r447;setp.lt.u32 _p153,_r61,2;mov.b32 _r63,0;mov.b32 _r62,_r63;@_p153 bra _L28;add.s32 _r223,_r447,1;cvt.u64.u32 _d166,_r223;
-cvt.u64.u32 _d167,_r448;add.s64 _d168,_d4,_d167;mad.lo.s64 _d165,_d28,_d166,_d168;ld.global.u8 _r62,[_d165];_L28: setp.lt.u32 _p154,_r61,3;@_p154 bra _L29;add.s32 _r224,_r447,2;
-cvt.u64.u32 _d170,_r224;cvt.u64.u32 _d171,_r448;add.s64 _d172,_d4,_d171;mad.lo.s64 _d169,_d28,_d170,_d172;ld.global.u8 _r63,[_d169];_L29: setp.lt.u32 _p155,_r61,4;mov.b32 _r64,0;@_p155 bra _L30;
-add.s32 _r225,_r447,3;cvt.u64.u32 _d174,_r225;cvt.u64.u32 _d175,_r448;add.s64 _d176,_d4,_d175;mad.lo.s64 _d173,_d28,_d174,_d176;ld.global.u8 _r64,[_d173];_L30: @_p152 bra _L31;cvt.u64.u32 _d178,_r447;
-cvt.u64.u32 _d179,_r448;add.s64 _d180,_d5,_d179;mad.lo.s64 _d177,_d26,_d178,_d180;st.global.u8 [_d177],_r449;_L31: @_p153 bra _L32;add.s32 _r226,_r447,1;cvt.u64.u32 _d182,_r226;
-cvt.u64.u32 _d183,_r448;add.s64 _d184,_d5,_d183;mad.lo.s64 _d181,_d26,_d182,_d184;st.global.u8 [_d181],_r62;_L32: @_p154 bra _L33;add.s32 _r227,_r447,2;cvt.u64.u32 _d186,_r227;cvt.u64.u32 _d187,_r448;
-add.s64 _d188,_d5,_d187;mad.lo.s64 _d185,_d26,_d186,_d188;st.global.u8 [_d185],_r63;_L33: @_p155 bra _L26;add.s32 _r228,_r447,3;cvt.u64.u32 _d190,_r228;cvt.u64.u32 _d191,_r448;add.s64 _d192,_d5,_d191;
-mad.lo.s64 _d189,_d26,_d190,_d192;st.global.u8 [_d189],_r64;bra.uni _L26;_L21: mov.b32 _r399,0;bra.uni _L34;_L35: selp.b32 _r398,0,_r1,_p3;_L36: setp.eq.b32 _p148,_r398,26;@_p148 bra _L37;
-bra.uni _L10;_L37: min.u32 _r221,_r399,-2;add.s32 _r399,_r221,1;setp.lt.u32 _p149,_r399,_r391;mov.b32 _r398,26;@_p149 bra _L34;bra.uni _L10;_L34: .pragma "nounroll";or.b64 _d98,_d339,4095;
-add.s64 _d99,_d98,1;min.u64 _d341,_d339,_d99;setp.ne.b64 _p81,_d341,0;@_p81 bra _L38;bra.uni _L37;_L38: not.pred _p82,_p3;@_p82 bra _L35;cvt.u64.u32 _d97,_r399;mad.lo.s64 _d7,_d26,_d97,_d25;
-mad.lo.s64 _d8,_d28,_d97,_d27;ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d259];ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d262];ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d265];
+min.u32 _r24,_r137,_r142;setp.ge.u32 _p77,_r23,_r391;mov.b32 _r25,0;cvt.u64.u32 _d329,_r23;shl.b32 _r385,_r24,4;mov.b32 _r26,_r25;mov.b32 _r27,_r25;mov.b32 _r28,_r25;@_p77 bra _L15;
+cvt.u64.u32 _d82,_r385;add.s64 _d83,_d4,_d82;mad.lo.s64 _d81,_d28,_d329,_d83;ld.global.v4.u32 {_r28,_r27,_r26,_r25},[_d81];_L15: @_p71 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d85,_r388;
+add.s64 _d86,_d5,_d85;mad.lo.s64 _d84,_d26,_d332,_d86;st.global.v4.u32 [_d84],{_r397,_r396,_r395,_r394};_L17: @_p73 bra _L18;cvt.u64.u32 _d88,_r387;add.s64 _d89,_d5,_d88;
+mad.lo.s64 _d87,_d26,_d331,_d89;st.global.v4.u32 [_d87],{_r16,_r15,_r14,_r13};_L18: @_p75 bra _L19;cvt.u64.u32 _d91,_r386;add.s64 _d92,_d5,_d91;mad.lo.s64 _d90,_d26,_d330,_d92;
+st.global.v4.u32 [_d90],{_r22,_r21,_r20,_r19};_L19: @_p77 bra _L9;cvt.u64.u32 _d94,_r385;add.s64 _d95,_d5,_d94;mad.lo.s64 _d93,_d26,_d329,_d95;st.global.v4.u32 [_d93],{_r28,_r27,_r26,_r25};
+bra.uni _L9;_L7: add.s64 _d96,_d338,-1;setp.lt.u64 _p80,_d96,64;@_p80 bra _L20;bra.uni _L21;_L20: and.b64 _d158,_d6,7;setp.ne.b64 _p151,_d158,0;cvt.u32.u64 _r384,_d338;@_p151 bra _L22;bra.uni _L23;
+_L22: and.b64 _d159,_d6,3;setp.eq.b64 _p152,_d159,0;@_p152 bra _L24;mov.b32 _r222,0;mov.b32 _r447,_r222;mov.b32 _r448,_r222;bra.uni _L25;_L26: add.s32 _r229,_r448,1;setp.eq.b32 _p157,_r229,_r384;
+min.u32 _r230,_r447,-5;add.s32 _r231,_r230,4;selp.b32 _r448,0,_r229,_p157;selp.b32 _r447,_r231,_r447,_p157;setp.lt.u32 _p158,_r447,_r391;mov.b32 _r398,26;@_p158 bra _L25;bra.uni _L10;_L25:
+.pragma "nounroll";setp.eq.b32 _p153,_r391,_r447;mov.b32 _r449,_r222;@_p153 bra _L27;cvt.u64.u32 _d161,_r447;cvt.u64.u32 _d162,_r448;add.s64 _d163,_d4,_d162;mad.lo.s64 _d160,_d28,_d161,_d163;
+ld.global.u8 _r449,[_d160];_L27: sub.s32 _r61,_r391,_r447;setp.lt.u32 _p154,_r61,2;mov.b32 _r63,0;mov.b32 _r62,_r63;@_p154 bra _L28;add.s32 _r223,_r447,1;cvt.u64.u32 _d165,_r223;
+cvt.u64.u32 _d166,_r448;add.s64 _d167,_d4,_d166;mad.lo.s64 _d164,_d28,_d165,_d167;ld.global.u8 _r62,[_d164];_L28: setp.lt.u32 _p155,_r61,3;@_p155 bra _L29;add.s32 _r224,_r447,2;
+cvt.u64.u32 _d169,_r224;cvt.u64.u32 _d170,_r448;add.s64 _d171,_d4,_d170;mad.lo.s64 _d168,_d28,_d169,_d171;ld.global.u8 _r63,[_d168];_L29: setp.lt.u32 _p156,_r61,4;mov.b32 _r64,0;@_p156 bra _L30;
+add.s32 _r225,_r447,3;cvt.u64.u32 _d173,_r225;cvt.u64.u32 _d174,_r448;add.s64 _d175,_d4,_d174;mad.lo.s64 _d172,_d28,_d173,_d175;ld.global.u8 _r64,[_d172];_L30: @_p153 bra _L31;cvt.u64.u32 _d177,_r447;
+cvt.u64.u32 _d178,_r448;add.s64 _d179,_d5,_d178;mad.lo.s64 _d176,_d26,_d177,_d179;st.global.u8 [_d176],_r449;_L31: @_p154 bra _L32;add.s32 _r226,_r447,1;cvt.u64.u32 _d181,_r226;
+cvt.u64.u32 _d182,_r448;add.s64 _d183,_d5,_d182;mad.lo.s64 _d180,_d26,_d181,_d183;st.global.u8 [_d180],_r62;_L32: @_p155 bra _L33;add.s32 _r227,_r447,2;cvt.u64.u32 _d185,_r227;cvt.u64.u32 _d186,_r448;
+add.s64 _d187,_d5,_d186;mad.lo.s64 _d184,_d26,_d185,_d187;st.global.u8 [_d184],_r63;_L33: @_p156 bra _L26;add.s32 _r228,_r447,3;cvt.u64.u32 _d189,_r228;cvt.u64.u32 _d190,_r448;add.s64 _d191,_d5,_d190;
+mad.lo.s64 _d188,_d26,_d189,_d191;st.global.u8 [_d188],_r64;bra.uni _L26;_L21: mov.b32 _r399,0;bra.uni _L34;_L35: selp.b32 _r398,0,_r1,_p3;_L36: setp.eq.b32 _p149,_r398,26;@_p149 bra _L37;
+bra.uni _L10;_L37: min.u32 _r221,_r399,-2;add.s32 _r399,_r221,1;setp.lt.u32 _p150,_r399,_r391;mov.b32 _r398,26;@_p150 bra _L34;bra.uni _L10;_L34: .pragma "nounroll";or.b64 _d98,_d338,4095;
+add.s64 _d99,_d98,1;min.u64 _d340,_d338,_d99;setp.ne.b64 _p81,_d340,0;@_p81 bra _L38;bra.uni _L37;_L38: not.pred _p82,_p3;@_p82 bra _L35;cvt.u64.u32 _d97,_r399;mad.lo.s64 _d7,_d26,_d97,_d25;
+mad.lo.s64 _d8,_d28,_d97,_d27;ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d258];ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d261];ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d264];
 { .reg .b32 tmp; mov.b64 {tmp,_r29},_d103; }ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d29];ld.relaxed.gpu.global.v2.u64 {_d108,_d109},[_d50];shr.u64 _d110,_d103,39;cvt.u32.u64 _r30,_d110;
-setp.eq.b32 _p84,_r30,_r4;setp.ge.u64 _p85,_d101,_d7;sub.s64 _d111,_d101,_d7;setp.le.u64 _p86,_d341,_d111;and.pred _p87,_p85,_p86;and.pred _p6,_p87,_p84;shr.u64 _d112,_d109,40;cvt.u32.u64 _r31,_d112;
-setp.eq.b32 _p88,_r31,_r5;setp.ge.u64 _p89,_d107,_d8;sub.s64 _d113,_d107,_d8;setp.le.u64 _p90,_d341,_d113;and.pred _p7,_p89,_p90;setp.le.u32 _p91,_r95,_r6;and.pred _p92,_p91,_p7;
-and.pred _p93,_p92,_p88;and.pred _p94,_p6,_p93;and.pred _p95,_p30,_p94;setp.ne.b64 _p96,_d104,0;and.pred _p97,_p96,_p95;@_p97 bra _L39;bra.uni _L40;_L39: add.s64 _d342,_d106,_d8;and.b32 _r158,_r29,16;
-setp.eq.b32 _p101,_r158,0;mov.b32 _r398,26;mov.pred _p235,-1;@_p101 bra _L41;add.s64 _d114,_d105,_d7;sub.s64 _d115,_d114,_d342;setp.eq.b64 _p102,_d114,_d342;abs.s64 _d116,_d115;
-setp.ge.u64 _p103,_d116,_d341;or.pred _p235,_p102,_p103;selp.b32 _r398,26,1,_p235;_L41: not.pred _p104,_p235;@_p104 bra _L36;add.s64 _d9,_d104,_d7;mul.wide.u32 _d117,_r95,640;add.s64 _d10,_d102,_d117;
-setp.eq.b64 _p105,_d341,8;or.b64 _d118,_d342,_d9;and.b64 _d119,_d118,7;setp.eq.b64 _p106,_d119,0;and.pred _p8,_p105,_p106;mov.b64 _d340,0;@_p8 bra _L42;bra.uni _L43;_L42: ld.global.u64 _d340,[_d342];
-_L43: add.s64 _d158,_d10,384;ld.relaxed.gpu.global.u64 _d120,[_d158];{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d120; }setp.gt.u64 _p107,_d120,111669149695;selp.b32 _r32,24,_r159,_p107;
-setp.eq.b32 _p108,_r32,0;ld.relaxed.gpu.global.u64 _d121,[_d10];@_p108 bra _L44;ld.relaxed.gpu.global.u64 _d122,[_d158];{ .reg .b32 tmp; mov.b64 {tmp,_r160},_d122; }
-setp.gt.u64 _p109,_d122,111669149695;selp.b32 _r33,24,_r160,_p109;mov.b32 _r401,7;setp.eq.b32 _p110,_r33,10;@_p110 bra _L45;setp.eq.b32 _p111,_r33,6;@_p111 bra _L45;setp.ne.b32 _p112,_r33,0;
-@_p112 bra _L46;mov.b32 _r401,26;bra.uni _L45;_L40: selp.b32 _r149,26,3,_p7;selp.b32 _r150,_r149,2,_p88;shr.u32 _r151,_r29,8;setp.eq.b32 _p98,_r151,_r3;selp.b32 _r152,3,1,_p84;
-selp.b32 _r153,_r152,2,_p98;selp.b32 _r154,_r150,_r153,_p6;selp.b32 _r155,_r154,1,_p30;setp.eq.b32 _p99,_r155,26;selp.b32 _r156,_r7,_r155,_p99;setp.eq.b32 _p100,_r156,26;selp.b32 _r157,0,25,_p96;
-selp.b32 _r398,_r157,_r156,_p100;bra.uni _L36;_L46: mov.b32 _r401,_r33;_L45: setp.ne.b32 _p113,_r401,26;@_p113 bra _L47;_L44: @_p8 bra _L48;bra.uni _L49;_L48: st.global.u64 [_d9],_d340;_L50:
-selp.b64 _d348,256,0,_p108;bra.uni _L51;_L49: setp.eq.b64 _p83,_d104,0;selp.b64 _d343,0,_d9,_p83;_L52: .pragma "nounroll";min.u64 _d11,_d341,1073741824;sub.s64 _d125,_d342,_d343;
-cvt.u32.u64 _r161,_d125;and.b32 _r34,_r161,15;cvt.u32.u64 _r35,_d11;cvt.u32.u64 _r162,_d343;neg.s32 _r163,_r162;and.b32 _r36,_r163,15;setp.lt.u32 _p114,_r36,_r34;selp.b32 _r37,16,0,_p114;
-or.b32 _r164,_r37,_r36;min.u32 _r38,_r164,_r35;sub.s32 _r165,_r35,_r38;neg.s32 _r166,_r161;and.b32 _r39,_r166,15;max.u32 _r167,_r165,_r39;sub.s32 _r40,_r167,_r39;and.b32 _r41,_r40,-16;
-or.b64 _d127,_d11,_d342;or.b64 _d128,_d127,_d343;cvt.u32.u64 _r42,_d128;and.b32 _r168,_r42,7;setp.ne.b32 _p115,_r168,0;setp.eq.b32 _p233,_r35,_r41;@_p115 bra _L53;bra.uni _L54;_L53:
-and.b32 _r169,_r42,3;setp.eq.b32 _p116,_r169,0;@_p116 bra _L55;@_p233 bra _L56;add.s32 _r170,_r37,_r36;min.u32 _r171,_r170,_r35;sub.s32 _r172,_r35,_r171;min.u32 _r173,_r172,_r39;
-add.s32 _r174,_r173,_r171;sub.s32 _r175,_r35,_r174;and.b32 _r176,_r175,-16;sub.s32 _r177,_r35,_r176;max.u32 _r44,_r177,1;mov.b32 _r403,0;_L57: .pragma "nounroll";setp.lt.u32 _p117,_r403,_r38;
-selp.b32 _r179,0,_r41,_p117;add.s32 _r180,_r179,_r403;cvt.u64.u32 _d131,_r180;add.s64 _d130,_d343,_d131;add.s64 _d129,_d342,_d131;ld.global.u8 _r178,[_d129];st.global.u8 [_d130],_r178;
-add.s32 _r403,_r403,1;setp.eq.b32 _p118,_r44,_r403;@_p118 bra _L56;bra.uni _L57;_L54: @_p233 bra _L56;sub.s32 _r43,_r35,_r41;mov.b32 _r402,0;_L58: .pragma "nounroll";setp.lt.u32 _p121,_r402,_r38;
-selp.b32 _r184,0,_r41,_p121;add.s32 _r185,_r184,_r402;cvt.u64.u32 _d138,_r185;add.s64 _d137,_d343,_d138;add.s64 _d136,_d342,_d138;ld.global.u64 _d135,[_d136];st.global.u64 [_d137],_d135;
-add.s32 _r402,_r402,8;setp.lt.u32 _p122,_r402,_r43;@_p122 bra _L58;bra.uni _L56;_L55: @_p233 bra _L56;sub.s32 _r45,_r35,_r41;mov.b32 _r404,0;_L59: .pragma "nounroll";setp.lt.u32 _p119,_r404,_r38;
-selp.b32 _r182,0,_r41,_p119;add.s32 _r183,_r182,_r404;cvt.u64.u32 _d134,_r183;add.s64 _d133,_d343,_d134;add.s64 _d132,_d342,_d134;ld.global.u32 _r181,[_d132];st.global.u32 [_d133],_r181;
-add.s32 _r404,_r404,4;setp.lt.u32 _p120,_r404,_r45;@_p120 bra _L59;_L56: setp.ne.b32 _p123,_r34,0;@_p123 bra _L60;bra.uni _L61;_L60: setp.gt.s32 _p124,_r40,15;@_p124 bra _L62;bra.uni _L63;_L62:
-cvt.u64.u32 _d126,_r38;add.s64 _d347,_d343,_d126;add.s64 _d12,_d342,_d126;cvt.u32.u64 _r48,_d12;add.s32 _r186,_r37,_r36;cvt.u64.u32 _d139,_r186;min.u64 _d140,_d341,_d139;add.s64 _d141,_d342,_d140;
-and.b64 _d142,_d141,-16;add.s64 _d346,_d142,16;min.u32 _r187,_r186,_r35;sub.s32 _r188,_r35,_r187;min.u32 _r189,_r188,_r39;sub.s32 _r190,_r35,_r189;sub.s32 _r191,_r190,_r187;and.b32 _r192,_r191,-16;
-add.s32 _r418,_r192,-16;bra.uni _L64;_L65: add.s64 _d145,_d347,16;shf.r.wrap.b32 _r199,_r427,_r426,_r197;shf.r.wrap.b32 _r200,_r426,_r425,_r197;shf.r.wrap.b32 _r201,_r425,_r424,_r197;
-shf.r.wrap.b32 _r202,_r424,_r423,_r197;st.global.v4.u32 [_d145],{_r199,_r200,_r201,_r202};_L66: add.s64 _d347,_d347,32;add.s64 _d346,_d346,32;add.s32 _r50,_r418,-32;add.s32 _r203,_r418,-16;
-setp.gt.s32 _p130,_r203,0;mov.b32 _r418,_r50;@_p130 bra _L64;bra.uni _L63;_L64: .pragma "nounroll";add.s32 _r49,_r418,16;setp.gt.s32 _p125,_r49,0;mov.b32 _r444,0;mov.b32 _r438,_r444;
-mov.b32 _r439,_r444;mov.b32 _r440,_r444;mov.b32 _r441,_r444;mov.b32 _r442,_r444;mov.b32 _r443,_r444;mov.b32 _r432,_r444;mov.b32 _r437,_r444;@_p125 bra _L67;bra.uni _L68;_L67: add.s64 _d143,_d346,-16;
-ld.global.v4.u32 {_r437,_r432,_r443,_r442},[_d143];ld.global.v4.u32 {_r441,_r440,_r439,_r438},[_d346];_L68: setp.lt.s32 _p126,_r49,17;mov.b32 _r52,_r444;mov.b32 _r53,_r444;mov.b32 _r54,_r444;
-mov.b32 _r55,_r444;mov.b32 _r56,_r444;mov.b32 _r57,_r444;mov.b32 _r427,_r444;@_p126 bra _L69;ld.global.v4.u32 {_r427,_r57,_r56,_r55},[_d346];add.s64 _d144,_d346,16;
-ld.global.v4.u32 {_r54,_r53,_r52,_r444},[_d144];_L69: and.b32 _r58,_r48,8;setp.eq.b32 _p127,_r58,0;mov.b32 _r428,_r440;mov.b32 _r429,_r441;mov.b32 _r430,_r442;mov.b32 _r431,_r443;@_p127 bra _L70;
-mov.b32 _r428,_r438;mov.b32 _r429,_r439;mov.b32 _r430,_r440;mov.b32 _r431,_r441;mov.b32 _r432,_r442;mov.b32 _r437,_r443;_L70: and.b32 _r51,_r48,4;setp.eq.b32 _p128,_r51,0;mov.b32 _r433,_r429;
-mov.b32 _r434,_r430;mov.b32 _r435,_r431;mov.b32 _r436,_r432;@_p128 bra _L71;mov.b32 _r433,_r428;mov.b32 _r434,_r429;mov.b32 _r435,_r430;mov.b32 _r436,_r431;mov.b32 _r437,_r432;_L71:
-shl.b32 _r198,_r48,3;and.b32 _r197,_r198,24;shf.r.wrap.b32 _r193,_r437,_r436,_r197;shf.r.wrap.b32 _r194,_r436,_r435,_r197;shf.r.wrap.b32 _r195,_r435,_r434,_r197;shf.r.wrap.b32 _r196,_r434,_r433,_r197;
-st.global.v4.u32 [_d347],{_r193,_r194,_r195,_r196};setp.gt.s32 _p129,_r418,0;@_p129 bra _L72;bra.uni _L66;_L72: mov.b32 _r419,_r53;mov.b32 _r420,_r54;mov.b32 _r421,_r55;mov.b32 _r422,_r56;
-@_p127 bra _L73;mov.b32 _r419,_r444;mov.b32 _r420,_r52;mov.b32 _r421,_r53;mov.b32 _r422,_r54;mov.b32 _r57,_r55;mov.b32 _r427,_r56;_L73: mov.b32 _r423,_r420;mov.b32 _r424,_r421;mov.b32 _r425,_r422;
-mov.b32 _r426,_r57;@_p128 bra _L65;mov.b32 _r423,_r419;mov.b32 _r424,_r420;mov.b32 _r425,_r421;mov.b32 _r426,_r422;mov.b32 _r427,_r57;bra.uni _L65;_L61: setp.lt.s32 _p131,_r40,16;@_p131 bra _L63;
-add.s32 _r204,_r37,_r36;cvt.u64.u32 _d146,_r204;min.u64 _d13,_d341,_d146;min.u32 _r205,_r204,_r35;sub.s32 _r206,_r35,_r205;min.u32 _r207,_r206,_r39;sub.s32 _r208,_r35,_r207;sub.s32 _r209,_r208,_r205;
-and.b32 _r210,_r209,-16;add.s32 _r405,_r210,-48;mov.b64 _d344,_d342;mov.b64 _d345,_d343;bra.uni _L74;_L75: add.s64 _d345,_d345,64;add.s64 _d344,_d344,64;add.s32 _r47,_r405,-64;add.s32 _r217,_r405,-16;
-setp.gt.s32 _p138,_r217,0;mov.b32 _r405,_r47;@_p138 bra _L74;bra.uni _L63;_L74: .pragma "nounroll";add.s64 _d147,_d13,_d344;add.s32 _r46,_r405,48;ld.global.v4.u32 {_r211,_r212,_r213,_r214},[_d147];
-setp.gt.s32 _p132,_r46,16;mov.b32 _r410,0;mov.b32 _r406,_r410;mov.b32 _r407,_r410;mov.b32 _r408,_r410;mov.b32 _r409,_r410;@_p132 bra _L76;bra.uni _L77;_L76: add.s64 _d148,_d147,16;
-ld.global.v4.u32 {_r406,_r407,_r408,_r409},[_d148];_L77: setp.lt.s32 _p133,_r46,33;mov.b32 _r411,_r410;mov.b32 _r412,_r410;mov.b32 _r413,_r410;@_p133 bra _L78;add.s64 _d149,_d147,32;
-ld.global.v4.u32 {_r410,_r411,_r412,_r413},[_d149];_L78: setp.lt.s32 _p134,_r46,49;mov.b32 _r414,0;mov.b32 _r415,_r414;mov.b32 _r416,_r414;mov.b32 _r417,_r414;@_p134 bra _L79;add.s64 _d150,_d147,48;
-ld.global.v4.u32 {_r414,_r415,_r416,_r417},[_d150];_L79: add.s64 _d14,_d13,_d345;st.global.v4.u32 [_d14],{_r211,_r212,_r213,_r214};add.s32 _r215,_r405,32;setp.gt.s32 _p135,_r215,0;@_p135 bra _L80;
-bra.uni _L81;_L80: add.s64 _d151,_d14,16;st.global.v4.u32 [_d151],{_r406,_r407,_r408,_r409};_L81: add.s32 _r216,_r405,16;setp.lt.s32 _p136,_r216,1;@_p136 bra _L82;add.s64 _d152,_d14,32;
-st.global.v4.u32 [_d152],{_r410,_r411,_r412,_r413};_L82: setp.lt.s32 _p137,_r405,1;@_p137 bra _L75;add.s64 _d153,_d14,48;st.global.v4.u32 [_d153],{_r414,_r415,_r416,_r417};bra.uni _L75;_L63:
-sub.s64 _d341,_d341,_d11;setp.eq.b64 _p139,_d341,0;@_p139 bra _L50;add.s64 _d343,_d343,_d11;add.s64 _d342,_d342,_d11;bra.uni _L52;_L47: cvt.u64.u32 _d123,_r401;shl.b64 _d124,_d123,32;
-or.b64 _d348,_d124,1;_L51: { .reg .b32 tmp; mov.b64 {tmp,_r218},_d348; }and.b64 _d154,_d348,1;setp.ne.b64 _p140,_d154,0;and.b64 _d155,_d348,257;setp.ne.b64 _p141,_d155,0;selp.b32 _r398,_r218,26,_p140;
-@_p141 bra _L36;ld.relaxed.gpu.global.u64 _d156,[_d10];ld.relaxed.gpu.global.u64 _d157,[_d158];{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d157; }setp.gt.u64 _p142,_d157,111669149695;
-selp.b32 _r59,24,_r219,_p142;setp.eq.b32 _p143,_r59,0;@_p143 bra _L83;mov.b32 _r400,7;setp.eq.b32 _p144,_r59,6;@_p144 bra _L84;setp.eq.b32 _p145,_r59,10;@_p145 bra _L84;mov.b32 _r400,_r59;
-bra.uni _L84;_L83: mov.b32 _r400,26;_L84: setp.eq.b32 _p146,_r400,26;selp.b32 _r220,0,_r400,_p146;setp.eq.b32 _p147,_r220,0;selp.b32 _r398,26,_r220,_p147;bra.uni _L36;_L4: mov.b32 _r389,_r391;
-mov.b32 _r390,_r391;@_p5 bra _L85;bra.uni _L86;_L85: setp.eq.b64 _p58,_d28,0;or.pred _p59,_p58,_p45;mov.b32 _r398,1;@_p59 bra _L0;or.b64 _d63,_d3,_d28;and.b64 _d64,_d63,-4294967296;
-setp.ne.b64 _p60,_d64,0;@_p60 bra _L87;bra.uni _L88;_L87: rem.u64 _d338,_d3,_d28;bra.uni _L89;_L90: add.s64 _d337,_d337,_d26;add.s32 _r389,_r389,-1;_L91: setp.eq.b32 _p55,_r389,0;
-setp.eq.b32 _p56,_r390,0;or.pred _p57,_p55,_p56;@_p57 bra _L3;_L86: .pragma "nounroll";abs.s64 _d62,_d337;setp.lt.u64 _p53,_d62,_d339;mov.b32 _r398,1;@_p53 bra _L0;setp.lt.s64 _p54,_d337,0;
-@_p54 bra _L90;sub.s64 _d337,_d337,_d28;add.s32 _r390,_r390,-1;bra.uni _L91;_L23: mov.b32 _r445,0;mov.b32 _r446,_r445;bra.uni _L92;_L93: add.s32 _r248,_r446,8;setp.eq.b32 _p168,_r248,_r384;
-min.u32 _r249,_r445,-5;add.s32 _r250,_r249,4;selp.b32 _r446,0,_r248,_p168;selp.b32 _r445,_r250,_r445,_p168;setp.lt.u32 _p169,_r445,_r391;mov.b32 _r398,26;@_p169 bra _L92;bra.uni _L10;_L92:
-.pragma "nounroll";setp.eq.b32 _p164,_r391,_r445;mov.b64 _d350,0;mov.b64 _d349,_d350;@_p164 bra _L94;cvt.u64.u32 _d226,_r445;cvt.u64.u32 _d227,_r446;add.s64 _d228,_d4,_d227;
-mad.lo.s64 _d225,_d28,_d226,_d228;ld.global.u64 _d349,[_d225];_L94: sub.s32 _r60,_r391,_r445;setp.lt.u32 _p165,_r60,2;@_p165 bra _L95;add.s32 _r242,_r445,1;cvt.u64.u32 _d230,_r242;
-cvt.u64.u32 _d231,_r446;add.s64 _d232,_d4,_d231;mad.lo.s64 _d229,_d28,_d230,_d232;ld.global.u64 _d350,[_d229];_L95: setp.lt.u32 _p166,_r60,3;mov.b64 _d16,0;mov.b64 _d15,_d16;@_p166 bra _L96;
-add.s32 _r243,_r445,2;cvt.u64.u32 _d234,_r243;cvt.u64.u32 _d235,_r446;add.s64 _d236,_d4,_d235;mad.lo.s64 _d233,_d28,_d234,_d236;ld.global.u64 _d15,[_d233];_L96: setp.lt.u32 _p167,_r60,4;
-@_p167 bra _L97;add.s32 _r244,_r445,3;cvt.u64.u32 _d238,_r244;cvt.u64.u32 _d239,_r446;add.s64 _d240,_d4,_d239;mad.lo.s64 _d237,_d28,_d238,_d240;ld.global.u64 _d16,[_d237];_L97: @_p164 bra _L98;
-cvt.u64.u32 _d242,_r445;cvt.u64.u32 _d243,_r446;add.s64 _d244,_d5,_d243;mad.lo.s64 _d241,_d26,_d242,_d244;st.global.u64 [_d241],_d349;_L98: @_p165 bra _L99;add.s32 _r245,_r445,1;
-cvt.u64.u32 _d246,_r245;cvt.u64.u32 _d247,_r446;add.s64 _d248,_d5,_d247;mad.lo.s64 _d245,_d26,_d246,_d248;st.global.u64 [_d245],_d350;_L99: @_p166 bra _L100;add.s32 _r246,_r445,2;
-cvt.u64.u32 _d250,_r246;cvt.u64.u32 _d251,_r446;add.s64 _d252,_d5,_d251;mad.lo.s64 _d249,_d26,_d250,_d252;st.global.u64 [_d249],_d15;_L100: @_p167 bra _L93;add.s32 _r247,_r445,3;
-cvt.u64.u32 _d254,_r247;cvt.u64.u32 _d255,_r446;add.s64 _d256,_d5,_d255;mad.lo.s64 _d253,_d26,_d254,_d256;st.global.u64 [_d253],_d16;bra.uni _L93;_L24: mov.b32 _r232,0;mov.b32 _r450,_r232;
-mov.b32 _r451,_r232;bra.uni _L101;_L102: add.s32 _r239,_r451,4;setp.eq.b32 _p162,_r239,_r384;min.u32 _r240,_r450,-5;add.s32 _r241,_r240,4;selp.b32 _r451,0,_r239,_p162;selp.b32 _r450,_r241,_r450,_p162;
-setp.lt.u32 _p163,_r450,_r391;mov.b32 _r398,26;@_p163 bra _L101;bra.uni _L10;_L101: .pragma "nounroll";setp.eq.b32 _p158,_r391,_r450;mov.b32 _r452,_r232;@_p158 bra _L103;cvt.u64.u32 _d194,_r450;
-cvt.u64.u32 _d195,_r451;add.s64 _d196,_d4,_d195;mad.lo.s64 _d193,_d28,_d194,_d196;ld.global.u32 _r452,[_d193];_L103: sub.s32 _r65,_r391,_r450;setp.lt.u32 _p159,_r65,2;mov.b32 _r67,0;mov.b32 _r66,_r67;
-@_p159 bra _L104;add.s32 _r233,_r450,1;cvt.u64.u32 _d198,_r233;cvt.u64.u32 _d199,_r451;add.s64 _d200,_d4,_d199;mad.lo.s64 _d197,_d28,_d198,_d200;ld.global.u32 _r66,[_d197];_L104:
-setp.lt.u32 _p160,_r65,3;@_p160 bra _L105;add.s32 _r234,_r450,2;cvt.u64.u32 _d202,_r234;cvt.u64.u32 _d203,_r451;add.s64 _d204,_d4,_d203;mad.lo.s64 _d201,_d28,_d202,_d204;ld.global.u32 _r67,[_d201];
-_L105: setp.lt.u32 _p161,_r65,4;mov.b32 _r68,0;@_p161 bra _L106;add.s32 _r235,_r450,3;cvt.u64.u32 _d206,_r235;cvt.u64.u32 _d207,_r451;add.s64 _d208,_d4,_d207;mad.lo.s64 _d205,_d28,_d206,_d208;
-ld.global.u32 _r68,[_d205];_L106: @_p158 bra _L107;cvt.u64.u32 _d210,_r450;cvt.u64.u32 _d211,_r451;add.s64 _d212,_d5,_d211;mad.lo.s64 _d209,_d26,_d210,_d212;st.global.u32 [_d209],_r452;_L107:
-@_p159 bra _L108;add.s32 _r236,_r450,1;cvt.u64.u32 _d214,_r236;cvt.u64.u32 _d215,_r451;add.s64 _d216,_d5,_d215;mad.lo.s64 _d213,_d26,_d214,_d216;st.global.u32 [_d213],_r66;_L108: @_p160 bra _L109;
-add.s32 _r237,_r450,2;cvt.u64.u32 _d218,_r237;cvt.u64.u32 _d219,_r451;add.s64 _d220,_d5,_d219;mad.lo.s64 _d217,_d26,_d218,_d220;st.global.u32 [_d217],_r67;_L109: @_p161 bra _L102;
-add.s32 _r238,_r450,3;cvt.u64.u32 _d222,_r238;cvt.u64.u32 _d223,_r451;add.s64 _d224,_d5,_d223;mad.lo.s64 _d221,_d26,_d222,_d224;st.global.u32 [_d221],_r68;bra.uni _L102;_L10:
-setp.eq.b32 _p170,_r398,26;@_p170 bra _L110;bra.uni _L0;_L110: ld.relaxed.gpu.global.v2.u64 {_d257,_d258},[_d259];ld.relaxed.gpu.global.v2.u64 {_d260,_d261},[_d262];
-ld.relaxed.gpu.global.v2.u64 {_d263,_d264},[_d265];shr.u64 _d266,_d261,40;cvt.u32.u64 _r251,_d266;setp.ne.b32 _p171,_r251,_r3;mov.b32 _r465,2;@_p171 bra _L111;mul.wide.u32 _d269,_r95,640;
-add.s64 _d17,_d260,_d269;add.s64 _d268,_d17,384;ld.relaxed.gpu.global.u64 _d267,[_d268];{ .reg .b32 tmp; mov.b64 {tmp,_r252},_d267; }setp.gt.u64 _p172,_d267,111669149695;selp.b32 _r69,24,_r252,_p172;
-setp.eq.b32 _p173,_r69,0;@_p173 bra _L112;mov.b32 _r465,7;setp.eq.b32 _p174,_r69,10;@_p174 bra _L113;setp.ne.b32 _p175,_r69,6;@_p175 bra _L114;bra.uni _L113;_L114: mov.b32 _r465,_r69;bra.uni _L113;
-_L112: mov.b32 _r465,26;_L113: setp.eq.b32 _p176,_r465,26;@_p176 bra _L115;bra.uni _L111;_L115: and.b32 _r253,_r96,1;setp.ne.b32 _p177,_r253,0;mov.b32 _r465,26;@_p177 bra _L111;
-ld.relaxed.gpu.global.u64 _d270,[_d17];and.b64 _d271,_d270,4294967288;setp.eq.b64 _p178,_d271,0;@_p178 bra _L111;ld.b64 _d18,[_d17+136];ld.v2.b64 {_d19,_d20},[_d17+144];
-ld.v4.b32 {_r70,_r71,_r72,_r254},[_d17+160];mov.b64 _d273,2;atom.release.gpu.global.or.b64 _d272,[_d17],_d273;and.b64 _d274,_d272,2;setp.ne.b64 _p179,_d274,0;@_p179 bra _L111;and.b64 _d275,_d272,1;
-setp.ne.b64 _p180,_d275,0;not.pred _p181,_p180;@_p181 bra _L116;mov.u64 _d351,%%globaltimer;ld.relaxed.gpu.global.u64 _d276,[_d17];and.b64 _d277,_d276,1;setp.ne.b64 _p182,_d277,0;not.pred _p183,_p182;
-@_p183 bra _L116;bra.uni _L117;_L116: mov.b64 _d289,3;atom.acquire.gpu.global.xor.b64 _d288,[_d17],_d289;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d288; }cvt.u32.u64 _r257,_d288;shr.u32 _r258,_r257,3;
-sub.s32 _r74,_r73,_r258;shr.u64 _d290,_d288,2;and.b64 _d291,_d290,1;setp.ne.b64 _p194,_d291,0;setp.eq.b32 _p195,_r258,0;or.pred _p196,_p194,_p195;mov.b32 _r458,_r74;@_p196 bra _L118;bra.uni _L119;
-_L118: setp.eq.b32 _p227,_r458,_r74;@_p227 bra _L120;and.b32 _r94,_r72,1;setp.eq.b32 _p228,_r94,0;@_p228 bra _L121;bra.uni _L122;_L121: fence.acq_rel.gpu;bra.uni _L123;_L124: setp.eq.b32 _p225,_r455,0;
-@_p225 bra _L118;add.s32 _r458,_r455,_r458;sub.s32 _r456,_r458,_r73;_L125: setp.lt.s32 _p226,_r456,0;@_p226 bra _L119;bra.uni _L118;_L119: .pragma "nounroll";add.s32 _r76,_r70,-1;
-and.b32 _r259,_r458,_r76;shr.u32 _r260,_r259,5;mul.wide.u32 _d308,_r260,8;add.s64 _d293,_d18,_d308;ld.relaxed.gpu.global.u64 _d292,[_d293];add.s32 _r261,_r458,32;and.b32 _r262,_r261,_r76;
-shr.u32 _r263,_r262,5;mul.wide.u32 _d309,_r263,8;add.s64 _d295,_d18,_d309;ld.relaxed.gpu.global.u64 _d294,[_d295];add.s32 _r264,_r458,64;and.b32 _r265,_r264,_r76;shr.u32 _r266,_r265,5;
-mul.wide.u32 _d310,_r266,8;add.s64 _d297,_d18,_d310;ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r267,_r458,96;and.b32 _r268,_r267,_r76;shr.u32 _r269,_r268,5;mul.wide.u32 _d311,_r269,8;
-add.s64 _d299,_d18,_d311;ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r270,_r458,128;and.b32 _r271,_r270,_r76;shr.u32 _r272,_r271,5;mul.wide.u32 _d312,_r272,8;add.s64 _d301,_d18,_d312;
-ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r273,_r458,160;and.b32 _r274,_r273,_r76;shr.u32 _r275,_r274,5;mul.wide.u32 _d313,_r275,8;add.s64 _d303,_d18,_d313;
-ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r276,_r458,192;and.b32 _r277,_r276,_r76;shr.u32 _r278,_r277,5;mul.wide.u32 _d314,_r278,8;add.s64 _d305,_d18,_d314;
-ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r279,_r458,224;and.b32 _r280,_r279,_r76;shr.u32 _r281,_r280,5;mul.wide.u32 _d315,_r281,8;add.s64 _d307,_d18,_d315;
-ld.relaxed.gpu.global.u64 _d306,[_d307];cvt.u32.u64 _r282,_d292;max.u32 _r84,_r70,32;and.b32 _r283,_r458,_r84;setp.ne.b32 _p197,_r283,0;selp.b32 _r284,-1,0,_p197;xor.b32 _r285,_r282,_r284;
-and.b32 _r286,_r458,31;shr.u32 _r287,_r285,_r286;not.b32 _r85,_r287;setp.eq.b32 _p198,_r85,0;mov.b32 _r454,32;@_p198 bra _L126;add.s32 _r288,_r85,-1;not.b32 _r289,_r85;and.b32 _r290,_r289,_r288;
-popc.b32 _r454,_r290;_L126: and.b32 _r83,_r458,-32;add.s32 _r458,_r454,_r458;sub.s32 _r291,_r458,_r83;add.s32 _r292,_r291,-32;setp.lt.s32 _p199,_r292,0;@_p199 bra _L127;cvt.u32.u64 _r293,_d294;
-and.b32 _r294,_r458,_r84;setp.ne.b32 _p200,_r294,0;selp.b32 _r295,-1,0,_p200;xor.b32 _r296,_r293,_r295;and.b32 _r297,_r458,31;shr.u32 _r298,_r296,_r297;not.b32 _r87,_r298;setp.eq.b32 _p201,_r87,0;
-mov.b32 _r457,32;@_p201 bra _L128;add.s32 _r299,_r87,-1;not.b32 _r300,_r87;and.b32 _r301,_r300,_r299;popc.b32 _r457,_r301;_L128: add.s32 _r458,_r457,_r458;_L127: sub.s32 _r302,_r458,_r83;
-add.s32 _r303,_r302,-64;setp.lt.s32 _p202,_r303,0;@_p202 bra _L129;cvt.u32.u64 _r77,_d296;and.b32 _r304,_r458,_r84;setp.ne.b32 _p203,_r304,0;selp.b32 _r305,-1,0,_p203;xor.b32 _r306,_r77,_r305;
-and.b32 _r307,_r458,31;shr.u32 _r308,_r306,_r307;not.b32 _r88,_r308;setp.eq.b32 _p204,_r88,0;mov.b32 _r459,32;@_p204 bra _L130;add.s32 _r309,_r88,-1;not.b32 _r310,_r88;and.b32 _r311,_r310,_r309;
-popc.b32 _r459,_r311;_L130: add.s32 _r458,_r459,_r458;_L129: sub.s32 _r312,_r458,_r83;add.s32 _r313,_r312,-96;setp.lt.s32 _p205,_r313,0;@_p205 bra _L131;cvt.u32.u64 _r78,_d298;
-and.b32 _r314,_r458,_r84;setp.ne.b32 _p206,_r314,0;selp.b32 _r315,-1,0,_p206;xor.b32 _r316,_r78,_r315;and.b32 _r317,_r458,31;shr.u32 _r318,_r316,_r317;not.b32 _r89,_r318;setp.eq.b32 _p207,_r89,0;
-mov.b32 _r460,32;@_p207 bra _L132;add.s32 _r319,_r89,-1;not.b32 _r320,_r89;and.b32 _r321,_r320,_r319;popc.b32 _r460,_r321;_L132: add.s32 _r458,_r460,_r458;_L131: sub.s32 _r322,_r458,_r83;
-add.s32 _r323,_r322,-128;setp.lt.s32 _p208,_r323,0;@_p208 bra _L133;cvt.u32.u64 _r79,_d300;and.b32 _r324,_r458,_r84;setp.ne.b32 _p209,_r324,0;selp.b32 _r325,-1,0,_p209;xor.b32 _r326,_r79,_r325;
-and.b32 _r327,_r458,31;shr.u32 _r328,_r326,_r327;not.b32 _r90,_r328;setp.eq.b32 _p210,_r90,0;mov.b32 _r461,32;@_p210 bra _L134;add.s32 _r329,_r90,-1;not.b32 _r330,_r90;and.b32 _r331,_r330,_r329;
-popc.b32 _r461,_r331;_L134: add.s32 _r458,_r461,_r458;_L133: sub.s32 _r332,_r458,_r83;add.s32 _r333,_r332,-160;setp.lt.s32 _p211,_r333,0;@_p211 bra _L135;cvt.u32.u64 _r80,_d302;
-and.b32 _r334,_r458,_r84;setp.ne.b32 _p212,_r334,0;selp.b32 _r335,-1,0,_p212;xor.b32 _r336,_r80,_r335;and.b32 _r337,_r458,31;shr.u32 _r338,_r336,_r337;not.b32 _r91,_r338;setp.eq.b32 _p213,_r91,0;
-mov.b32 _r462,32;@_p213 bra _L136;add.s32 _r339,_r91,-1;not.b32 _r340,_r91;and.b32 _r341,_r340,_r339;popc.b32 _r462,_r341;_L136: add.s32 _r458,_r462,_r458;_L135: sub.s32 _r342,_r458,_r83;
-add.s32 _r343,_r342,-192;setp.lt.s32 _p214,_r343,0;@_p214 bra _L137;cvt.u32.u64 _r81,_d304;and.b32 _r344,_r458,_r84;setp.ne.b32 _p215,_r344,0;selp.b32 _r345,-1,0,_p215;xor.b32 _r346,_r81,_r345;
-and.b32 _r347,_r458,31;shr.u32 _r348,_r346,_r347;not.b32 _r92,_r348;setp.eq.b32 _p216,_r92,0;mov.b32 _r463,32;@_p216 bra _L138;add.s32 _r349,_r92,-1;not.b32 _r350,_r92;and.b32 _r351,_r350,_r349;
-popc.b32 _r463,_r351;_L138: add.s32 _r458,_r463,_r458;_L137: sub.s32 _r352,_r458,_r83;add.s32 _r353,_r352,-224;setp.lt.s32 _p217,_r353,0;@_p217 bra _L139;cvt.u32.u64 _r82,_d306;
-and.b32 _r354,_r458,_r84;setp.ne.b32 _p218,_r354,0;selp.b32 _r355,-1,0,_p218;xor.b32 _r356,_r82,_r355;and.b32 _r357,_r458,31;shr.u32 _r358,_r356,_r357;not.b32 _r93,_r358;setp.eq.b32 _p219,_r93,0;
-mov.b32 _r464,32;@_p219 bra _L140;add.s32 _r359,_r93,-1;not.b32 _r360,_r93;and.b32 _r361,_r360,_r359;popc.b32 _r464,_r361;_L140: add.s32 _r458,_r464,_r458;_L139: add.s32 _r362,_r83,256;
-setp.ne.b32 _p220,_r458,_r362;sub.s32 _r456,_r458,_r73;setp.lt.s32 _p221,_r456,0;and.pred _p222,_p220,_p221;@_p222 bra _L141;bra.uni _L125;_L141: and.b32 _r363,_r458,31;or.b32 _r364,_r363,32;
-mov.b64 _d319,1;shl.b64 _d318,_d319,_r364;and.b32 _r365,_r458,_r76;shr.u32 _r366,_r365,5;mul.wide.u32 _d320,_r366,8;add.s64 _d317,_d18,_d320;atom.relaxed.gpu.global.or.b64 _d316,[_d317],_d318;
-and.b32 _r367,_r458,_r84;setp.ne.b32 _p223,_r367,0;cvt.u32.u64 _r368,_d316;selp.b32 _r369,-1,0,_p223;xor.b32 _r370,_r368,_r369;shr.u32 _r371,_r370,_r363;not.b32 _r86,_r371;setp.eq.b32 _p224,_r86,0;
-mov.b32 _r455,32;@_p224 bra _L124;add.s32 _r372,_r86,-1;not.b32 _r373,_r86;and.b32 _r374,_r373,_r372;popc.b32 _r455,_r374;bra.uni _L124;_L88: cvt.u32.u64 _r120,_d28;cvt.u32.u64 _r121,_d3;
-rem.u32 _r122,_r121,_r120;cvt.u64.u32 _d338,_r122;_L89: sub.s64 _d65,_d28,_d338;min.u64 _d66,_d338,_d65;setp.lt.u64 _p61,_d66,_d339;@_p61 bra _L0;bra.uni _L3;_L117: mov.b32 _r453,0;bra.uni _L142;
-_L143: ld.relaxed.gpu.global.u64 _d283,[_d17];and.b64 _d284,_d283,1;setp.ne.b64 _p187,_d284,0;not.pred _p188,_p187;@_p188 bra _L116;_L142: .pragma "nounroll";mov.u64 _d21,%%globaltimer;
-sub.s64 _d22,_d21,_d351;ld.b64 _d278,[_d17+192];ld.b64 _d279,[_d278];shr.u64 _d280,_d279,3;setp.le.u64 _p184,_d22,_d280;@_p184 bra _L144;add.s32 _r453,_r453,1;setp.eq.b32 _p185,_r453,8;
-mov.b64 _d351,_d21;@_p185 bra _L145;_L144: setp.gt.u64 _p186,_d22,32000;@_p186 bra _L146;bra.uni _L143;_L146: shr.u64 _d281,_d22,7;min.u64 _d282,_d281,4000;cvt.u32.u64 _r255,_d282;nanosleep.u32 _r255;
-bra.uni _L143;_L122: fence.acq_rel.sys;_L123: and.b32 _r376,_r458,65535;prmt.b32 _r375,_r376,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r375;setp.eq.b64 _p229,_d20,0;@_p229 bra _L120;@_p228 bra _L147;
-bra.uni _L148;_L147: fence.acq_rel.gpu;bra.uni _L149;_L148: fence.acq_rel.sys;_L149: shr.u32 _r377,_r375,8;prmt.b32 _r378,_r71,0,0x123U;shr.u32 _r379,_r378,8;cvt.u64.u32 _d322,_r379;
-shl.b64 _d323,_d322,32;cvt.u64.u32 _d324,_r377;or.b64 _d321,_d323,_d324;st.mmio.relaxed.sys.global.u64 [_d20],_d321;_L120: sub.s32 _r381,_r458,_r74;mul.wide.u32 _d327,_r381,8;not.b64 _d328,_d327;
-mov.u32 _r380,%%lanemask_lt; shr.u32 _r380,_r380,31;cvt.u64.u32 _d329,_r380;or.b64 _d326,_d329,_d328;atom.release.gpu.global.add.u64 _d325,[_d17],_d326;_L111: setp.eq.b32 _p230,_r465,26;
-selp.b32 _r382,0,_r465,_p230;setp.eq.b32 _p231,_r382,0;selp.b32 _r398,26,_r382,_p231;_L0: setp.eq.b32 _p232,_r398,26;selp.b32 _r383,0,_r398,_p232;mov.b32 _v0,_r383;bra _end;_L145:
-ld.relaxed.gpu.global.u64 _d352,[_d268];_L150: .pragma "nounroll";shr.u64 _d23,_d352,32;setp.ne.b64 _p189,_d23,0;@_p189 bra _L151;or.b64 _d285,_d352,25769803776;
-atom.release.gpu.global.cas.b64 _d24,[_d268],_d352,_d285;setp.eq.b64 _p193,_d24,_d352;mov.b32 _r465,6;mov.b64 _d352,_d24;@_p193 bra _L152;bra.uni _L150;_L151: cvt.u32.u64 _r256,_d23;
-setp.gt.u64 _p190,_d352,111669149695;selp.b32 _r75,24,_r256,_p190;mov.b32 _r465,7;setp.eq.b32 _p191,_r75,6;@_p191 bra _L152;setp.eq.b32 _p192,_r75,10;@_p192 bra _L152;mov.b32 _r465,_r75;_L152:
-mov.b64 _d287,4;atom.relaxed.gpu.global.or.b64 _d286,[_d17],_d287;bra.uni _L111;_end: mov.b32 %0,_v0;})ptx"
+setp.eq.b32 _p84,_r30,_r4;setp.ge.u64 _p85,_d101,_d7;sub.s64 _d111,_d101,_d7;setp.le.u64 _p86,_d340,_d111;and.pred _p87,_p85,_p86;and.pred _p6,_p87,_p84;shr.u64 _d112,_d109,40;cvt.u32.u64 _r31,_d112;
+setp.eq.b32 _p88,_r31,_r5;setp.ge.u64 _p89,_d107,_d8;sub.s64 _d113,_d107,_d8;setp.le.u64 _p90,_d340,_d113;and.pred _p7,_p89,_p90;setp.le.u32 _p91,_r95,_r6;and.pred _p92,_p91,_p7;
+and.pred _p93,_p92,_p88;and.pred _p94,_p6,_p93;and.pred _p95,_p30,_p94;setp.ne.b64 _p96,_d104,0;and.pred _p97,_p96,_p95;@_p97 bra _L39;bra.uni _L40;_L39: add.s64 _d341,_d106,_d8;and.b32 _r158,_r29,16;
+setp.eq.b32 _p101,_r158,0;mov.b32 _r398,26;mov.pred _p236,-1;@_p101 bra _L41;add.s64 _d114,_d105,_d7;sub.s64 _d115,_d114,_d341;setp.eq.b64 _p102,_d114,_d341;abs.s64 _d116,_d115;
+setp.ge.u64 _p103,_d116,_d340;or.pred _p236,_p102,_p103;selp.b32 _r398,26,1,_p236;_L41: not.pred _p104,_p236;@_p104 bra _L36;add.s64 _d9,_d104,_d7;add.s64 _d10,_d102,_d328;setp.eq.b64 _p105,_d340,8;
+or.b64 _d117,_d341,_d9;and.b64 _d118,_d117,7;setp.eq.b64 _p106,_d118,0;and.pred _p8,_p105,_p106;mov.b64 _d339,0;not.pred _p107,_p8;@_p107 bra _L42;ld.global.u64 _d339,[_d341];_L42:
+add.s64 _d120,_d10,384;ld.relaxed.gpu.global.u64 _d119,[_d120];{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d119; }setp.gt.u64 _p108,_d119,111669149695;selp.b32 _r33,24,_r159,_p108;setp.eq.b32 _p109,_r33,0;
+ld.relaxed.gpu.global.u64 _d121,[_d10];@_p109 bra _L43;ld.relaxed.gpu.global.u64 _d122,[_d120];{ .reg .b32 tmp; mov.b64 {tmp,_r160},_d122; }setp.gt.u64 _p110,_d122,111669149695;
+selp.b32 _r34,24,_r160,_p110;mov.b32 _r401,7;setp.eq.b32 _p111,_r34,10;@_p111 bra _L44;setp.eq.b32 _p112,_r34,6;@_p112 bra _L44;setp.ne.b32 _p113,_r34,0;@_p113 bra _L45;mov.b32 _r401,26;bra.uni _L44;
+_L40: selp.b32 _r149,26,3,_p7;selp.b32 _r150,_r149,2,_p88;shr.u32 _r151,_r29,8;setp.eq.b32 _p98,_r151,_r3;selp.b32 _r152,3,1,_p84;selp.b32 _r153,_r152,2,_p98;selp.b32 _r154,_r150,_r153,_p6;
+selp.b32 _r155,_r154,1,_p30;setp.eq.b32 _p99,_r155,26;selp.b32 _r156,_r7,_r155,_p99;setp.eq.b32 _p100,_r156,26;selp.b32 _r157,0,25,_p96;selp.b32 _r398,_r157,_r156,_p100;bra.uni _L36;_L45:
+mov.b32 _r401,_r34;_L44: setp.ne.b32 _p114,_r401,26;@_p114 bra _L46;_L43: @_p8 bra _L47;bra.uni _L48;_L47: st.global.u64 [_d9],_d339;_L49: selp.b64 _d347,256,0,_p109;bra.uni _L50;_L48:
+setp.eq.b64 _p83,_d104,0;selp.b64 _d342,0,_d9,_p83;_L51: .pragma "nounroll";min.u64 _d11,_d340,1073741824;sub.s64 _d125,_d341,_d342;cvt.u32.u64 _r161,_d125;and.b32 _r35,_r161,15;cvt.u32.u64 _r36,_d11;
+cvt.u32.u64 _r162,_d342;neg.s32 _r163,_r162;and.b32 _r37,_r163,15;setp.lt.u32 _p115,_r37,_r35;selp.b32 _r38,16,0,_p115;or.b32 _r164,_r38,_r37;min.u32 _r39,_r164,_r36;sub.s32 _r165,_r36,_r39;
+neg.s32 _r166,_r161;and.b32 _r40,_r166,15;max.u32 _r167,_r165,_r40;sub.s32 _r41,_r167,_r40;and.b32 _r42,_r41,-16;or.b64 _d127,_d11,_d341;or.b64 _d128,_d127,_d342;cvt.u32.u64 _r43,_d128;
+and.b32 _r168,_r43,7;setp.ne.b32 _p116,_r168,0;setp.eq.b32 _p234,_r36,_r42;@_p116 bra _L52;bra.uni _L53;_L52: and.b32 _r169,_r43,3;setp.eq.b32 _p117,_r169,0;@_p117 bra _L54;@_p234 bra _L55;
+add.s32 _r170,_r38,_r37;min.u32 _r171,_r170,_r36;sub.s32 _r172,_r36,_r171;min.u32 _r173,_r172,_r40;add.s32 _r174,_r173,_r171;sub.s32 _r175,_r36,_r174;and.b32 _r176,_r175,-16;sub.s32 _r177,_r36,_r176;
+max.u32 _r45,_r177,1;mov.b32 _r403,0;_L56: .pragma "nounroll";setp.lt.u32 _p118,_r403,_r39;selp.b32 _r179,0,_r42,_p118;add.s32 _r180,_r179,_r403;cvt.u64.u32 _d131,_r180;add.s64 _d130,_d342,_d131;
+add.s64 _d129,_d341,_d131;ld.global.u8 _r178,[_d129];st.global.u8 [_d130],_r178;add.s32 _r403,_r403,1;setp.eq.b32 _p119,_r45,_r403;@_p119 bra _L55;bra.uni _L56;_L53: @_p234 bra _L55;
+sub.s32 _r44,_r36,_r42;mov.b32 _r402,0;_L57: .pragma "nounroll";setp.lt.u32 _p122,_r402,_r39;selp.b32 _r184,0,_r42,_p122;add.s32 _r185,_r184,_r402;cvt.u64.u32 _d138,_r185;add.s64 _d137,_d342,_d138;
+add.s64 _d136,_d341,_d138;ld.global.u64 _d135,[_d136];st.global.u64 [_d137],_d135;add.s32 _r402,_r402,8;setp.lt.u32 _p123,_r402,_r44;@_p123 bra _L57;bra.uni _L55;_L54: @_p234 bra _L55;
+sub.s32 _r46,_r36,_r42;mov.b32 _r404,0;_L58: .pragma "nounroll";setp.lt.u32 _p120,_r404,_r39;selp.b32 _r182,0,_r42,_p120;add.s32 _r183,_r182,_r404;cvt.u64.u32 _d134,_r183;add.s64 _d133,_d342,_d134;
+add.s64 _d132,_d341,_d134;ld.global.u32 _r181,[_d132];st.global.u32 [_d133],_r181;add.s32 _r404,_r404,4;setp.lt.u32 _p121,_r404,_r46;@_p121 bra _L58;_L55: setp.ne.b32 _p124,_r35,0;@_p124 bra _L59;
+bra.uni _L60;_L59: setp.gt.s32 _p125,_r41,15;@_p125 bra _L61;bra.uni _L62;_L61: cvt.u64.u32 _d126,_r39;add.s64 _d346,_d342,_d126;add.s64 _d12,_d341,_d126;cvt.u32.u64 _r49,_d12;add.s32 _r186,_r38,_r37;
+cvt.u64.u32 _d139,_r186;min.u64 _d140,_d340,_d139;add.s64 _d141,_d341,_d140;and.b64 _d142,_d141,-16;add.s64 _d345,_d142,16;min.u32 _r187,_r186,_r36;sub.s32 _r188,_r36,_r187;min.u32 _r189,_r188,_r40;
+sub.s32 _r190,_r36,_r189;sub.s32 _r191,_r190,_r187;and.b32 _r192,_r191,-16;add.s32 _r418,_r192,-16;bra.uni _L63;_L64: add.s64 _d145,_d346,16;shf.r.wrap.b32 _r199,_r427,_r426,_r197;
+shf.r.wrap.b32 _r200,_r426,_r425,_r197;shf.r.wrap.b32 _r201,_r425,_r424,_r197;shf.r.wrap.b32 _r202,_r424,_r423,_r197;st.global.v4.u32 [_d145],{_r199,_r200,_r201,_r202};_L65: add.s64 _d346,_d346,32;
+add.s64 _d345,_d345,32;add.s32 _r51,_r418,-32;add.s32 _r203,_r418,-16;setp.gt.s32 _p131,_r203,0;mov.b32 _r418,_r51;@_p131 bra _L63;bra.uni _L62;_L63: .pragma "nounroll";add.s32 _r50,_r418,16;
+setp.gt.s32 _p126,_r50,0;mov.b32 _r444,0;mov.b32 _r438,_r444;mov.b32 _r439,_r444;mov.b32 _r440,_r444;mov.b32 _r441,_r444;mov.b32 _r442,_r444;mov.b32 _r443,_r444;mov.b32 _r432,_r444;
+mov.b32 _r437,_r444;@_p126 bra _L66;bra.uni _L67;_L66: add.s64 _d143,_d345,-16;ld.global.v4.u32 {_r437,_r432,_r443,_r442},[_d143];ld.global.v4.u32 {_r441,_r440,_r439,_r438},[_d345];_L67:
+setp.lt.s32 _p127,_r50,17;mov.b32 _r53,_r444;mov.b32 _r54,_r444;mov.b32 _r55,_r444;mov.b32 _r56,_r444;mov.b32 _r57,_r444;mov.b32 _r58,_r444;mov.b32 _r427,_r444;@_p127 bra _L68;
+ld.global.v4.u32 {_r427,_r58,_r57,_r56},[_d345];add.s64 _d144,_d345,16;ld.global.v4.u32 {_r55,_r54,_r53,_r444},[_d144];_L68: and.b32 _r59,_r49,8;setp.eq.b32 _p128,_r59,0;mov.b32 _r428,_r440;
+mov.b32 _r429,_r441;mov.b32 _r430,_r442;mov.b32 _r431,_r443;@_p128 bra _L69;mov.b32 _r428,_r438;mov.b32 _r429,_r439;mov.b32 _r430,_r440;mov.b32 _r431,_r441;mov.b32 _r432,_r442;mov.b32 _r437,_r443;
+_L69: and.b32 _r52,_r49,4;setp.eq.b32 _p129,_r52,0;mov.b32 _r433,_r429;mov.b32 _r434,_r430;mov.b32 _r435,_r431;mov.b32 _r436,_r432;@_p129 bra _L70;mov.b32 _r433,_r428;mov.b32 _r434,_r429;
+mov.b32 _r435,_r430;mov.b32 _r436,_r431;mov.b32 _r437,_r432;_L70: shl.b32 _r198,_r49,3;and.b32 _r197,_r198,24;shf.r.wrap.b32 _r193,_r437,_r436,_r197;shf.r.wrap.b32 _r194,_r436,_r435,_r197;
+shf.r.wrap.b32 _r195,_r435,_r434,_r197;shf.r.wrap.b32 _r196,_r434,_r433,_r197;st.global.v4.u32 [_d346],{_r193,_r194,_r195,_r196};setp.gt.s32 _p130,_r418,0;@_p130 bra _L71;bra.uni _L65;_L71:
+mov.b32 _r419,_r54;mov.b32 _r420,_r55;mov.b32 _r421,_r56;mov.b32 _r422,_r57;@_p128 bra _L72;mov.b32 _r419,_r444;mov.b32 _r420,_r53;mov.b32 _r421,_r54;mov.b32 _r422,_r55;mov.b32 _r58,_r56;
+mov.b32 _r427,_r57;_L72: mov.b32 _r423,_r420;mov.b32 _r424,_r421;mov.b32 _r425,_r422;mov.b32 _r426,_r58;@_p129 bra _L64;mov.b32 _r423,_r419;mov.b32 _r424,_r420;mov.b32 _r425,_r421;mov.b32 _r426,_r422;
+mov.b32 _r427,_r58;bra.uni _L64;_L60: setp.lt.s32 _p132,_r41,16;@_p132 bra _L62;add.s32 _r204,_r38,_r37;cvt.u64.u32 _d146,_r204;min.u64 _d13,_d340,_d146;min.u32 _r205,_r204,_r36;
+sub.s32 _r206,_r36,_r205;min.u32 _r207,_r206,_r40;sub.s32 _r208,_r36,_r207;sub.s32 _r209,_r208,_r205;and.b32 _r210,_r209,-16;add.s32 _r405,_r210,-48;mov.b64 _d343,_d341;mov.b64 _d344,_d342;
+bra.uni _L73;_L74: add.s64 _d344,_d344,64;add.s64 _d343,_d343,64;add.s32 _r48,_r405,-64;add.s32 _r217,_r405,-16;setp.gt.s32 _p139,_r217,0;mov.b32 _r405,_r48;@_p139 bra _L73;bra.uni _L62;_L73:
+.pragma "nounroll";add.s64 _d147,_d13,_d343;add.s32 _r47,_r405,48;ld.global.v4.u32 {_r211,_r212,_r213,_r214},[_d147];setp.gt.s32 _p133,_r47,16;mov.b32 _r410,0;mov.b32 _r406,_r410;mov.b32 _r407,_r410;
+mov.b32 _r408,_r410;mov.b32 _r409,_r410;@_p133 bra _L75;bra.uni _L76;_L75: add.s64 _d148,_d147,16;ld.global.v4.u32 {_r406,_r407,_r408,_r409},[_d148];_L76: setp.lt.s32 _p134,_r47,33;
+mov.b32 _r411,_r410;mov.b32 _r412,_r410;mov.b32 _r413,_r410;@_p134 bra _L77;add.s64 _d149,_d147,32;ld.global.v4.u32 {_r410,_r411,_r412,_r413},[_d149];_L77: setp.lt.s32 _p135,_r47,49;mov.b32 _r414,0;
+mov.b32 _r415,_r414;mov.b32 _r416,_r414;mov.b32 _r417,_r414;@_p135 bra _L78;add.s64 _d150,_d147,48;ld.global.v4.u32 {_r414,_r415,_r416,_r417},[_d150];_L78: add.s64 _d14,_d13,_d344;
+st.global.v4.u32 [_d14],{_r211,_r212,_r213,_r214};add.s32 _r215,_r405,32;setp.gt.s32 _p136,_r215,0;@_p136 bra _L79;bra.uni _L80;_L79: add.s64 _d151,_d14,16;
+st.global.v4.u32 [_d151],{_r406,_r407,_r408,_r409};_L80: add.s32 _r216,_r405,16;setp.lt.s32 _p137,_r216,1;@_p137 bra _L81;add.s64 _d152,_d14,32;st.global.v4.u32 [_d152],{_r410,_r411,_r412,_r413};_L81:
+setp.lt.s32 _p138,_r405,1;@_p138 bra _L74;add.s64 _d153,_d14,48;st.global.v4.u32 [_d153],{_r414,_r415,_r416,_r417};bra.uni _L74;_L62: sub.s64 _d340,_d340,_d11;setp.eq.b64 _p140,_d340,0;
+@_p140 bra _L49;add.s64 _d342,_d342,_d11;add.s64 _d341,_d341,_d11;bra.uni _L51;_L46: cvt.u64.u32 _d123,_r401;shl.b64 _d124,_d123,32;or.b64 _d347,_d124,1;_L50:
+{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d347; }and.b64 _d154,_d347,1;setp.ne.b64 _p141,_d154,0;and.b64 _d155,_d347,257;setp.eq.b64 _p142,_d155,0;selp.b32 _r398,_r218,26,_p141;@_p142 bra _L82;
+bra.uni _L36;_L82: ld.relaxed.gpu.global.u64 _d156,[_d10];ld.relaxed.gpu.global.u64 _d157,[_d120];{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d157; }setp.gt.u64 _p143,_d157,111669149695;
+selp.b32 _r32,24,_r219,_p143;setp.eq.b32 _p144,_r32,0;@_p144 bra _L83;mov.b32 _r400,7;setp.eq.b32 _p145,_r32,10;@_p145 bra _L84;setp.ne.b32 _p146,_r32,6;@_p146 bra _L85;bra.uni _L84;_L85:
+mov.b32 _r400,_r32;bra.uni _L84;_L83: mov.b32 _r400,26;_L84: setp.eq.b32 _p147,_r400,26;selp.b32 _r220,0,_r400,_p147;setp.eq.b32 _p148,_r220,0;selp.b32 _r398,26,_r220,_p148;bra.uni _L36;_L4:
+mov.b32 _r389,_r391;mov.b32 _r390,_r391;@_p5 bra _L86;bra.uni _L87;_L86: setp.eq.b64 _p58,_d28,0;or.pred _p59,_p58,_p45;mov.b32 _r398,1;@_p59 bra _L0;or.b64 _d63,_d3,_d28;
+and.b64 _d64,_d63,-4294967296;setp.ne.b64 _p60,_d64,0;@_p60 bra _L88;bra.uni _L89;_L88: rem.u64 _d337,_d3,_d28;bra.uni _L90;_L91: add.s64 _d336,_d336,_d26;add.s32 _r389,_r389,-1;_L92:
+setp.eq.b32 _p55,_r389,0;setp.eq.b32 _p56,_r390,0;or.pred _p57,_p55,_p56;@_p57 bra _L3;_L87: .pragma "nounroll";abs.s64 _d62,_d336;setp.lt.u64 _p53,_d62,_d338;mov.b32 _r398,1;@_p53 bra _L0;
+setp.lt.s64 _p54,_d336,0;@_p54 bra _L91;sub.s64 _d336,_d336,_d28;add.s32 _r390,_r390,-1;bra.uni _L92;_L23: mov.b32 _r445,0;mov.b32 _r446,_r445;bra.uni _L93;_L94: add.s32 _r248,_r446,8;
+setp.eq.b32 _p169,_r248,_r384;min.u32 _r249,_r445,-5;add.s32 _r250,_r249,4;selp.b32 _r446,0,_r248,_p169;selp.b32 _r445,_r250,_r445,_p169;setp.lt.u32 _p170,_r445,_r391;mov.b32 _r398,26;@_p170 bra _L93;
+bra.uni _L10;_L93: .pragma "nounroll";setp.eq.b32 _p165,_r391,_r445;mov.b64 _d349,0;mov.b64 _d348,_d349;@_p165 bra _L95;cvt.u64.u32 _d225,_r445;cvt.u64.u32 _d226,_r446;add.s64 _d227,_d4,_d226;
+mad.lo.s64 _d224,_d28,_d225,_d227;ld.global.u64 _d348,[_d224];_L95: sub.s32 _r60,_r391,_r445;setp.lt.u32 _p166,_r60,2;@_p166 bra _L96;add.s32 _r242,_r445,1;cvt.u64.u32 _d229,_r242;
+cvt.u64.u32 _d230,_r446;add.s64 _d231,_d4,_d230;mad.lo.s64 _d228,_d28,_d229,_d231;ld.global.u64 _d349,[_d228];_L96: setp.lt.u32 _p167,_r60,3;mov.b64 _d16,0;mov.b64 _d15,_d16;@_p167 bra _L97;
+add.s32 _r243,_r445,2;cvt.u64.u32 _d233,_r243;cvt.u64.u32 _d234,_r446;add.s64 _d235,_d4,_d234;mad.lo.s64 _d232,_d28,_d233,_d235;ld.global.u64 _d15,[_d232];_L97: setp.lt.u32 _p168,_r60,4;
+@_p168 bra _L98;add.s32 _r244,_r445,3;cvt.u64.u32 _d237,_r244;cvt.u64.u32 _d238,_r446;add.s64 _d239,_d4,_d238;mad.lo.s64 _d236,_d28,_d237,_d239;ld.global.u64 _d16,[_d236];_L98: @_p165 bra _L99;
+cvt.u64.u32 _d241,_r445;cvt.u64.u32 _d242,_r446;add.s64 _d243,_d5,_d242;mad.lo.s64 _d240,_d26,_d241,_d243;st.global.u64 [_d240],_d348;_L99: @_p166 bra _L100;add.s32 _r245,_r445,1;
+cvt.u64.u32 _d245,_r245;cvt.u64.u32 _d246,_r446;add.s64 _d247,_d5,_d246;mad.lo.s64 _d244,_d26,_d245,_d247;st.global.u64 [_d244],_d349;_L100: @_p167 bra _L101;add.s32 _r246,_r445,2;
+cvt.u64.u32 _d249,_r246;cvt.u64.u32 _d250,_r446;add.s64 _d251,_d5,_d250;mad.lo.s64 _d248,_d26,_d249,_d251;st.global.u64 [_d248],_d15;_L101: @_p168 bra _L94;add.s32 _r247,_r445,3;
+cvt.u64.u32 _d253,_r247;cvt.u64.u32 _d254,_r446;add.s64 _d255,_d5,_d254;mad.lo.s64 _d252,_d26,_d253,_d255;st.global.u64 [_d252],_d16;bra.uni _L94;_L24: mov.b32 _r232,0;mov.b32 _r450,_r232;
+mov.b32 _r451,_r232;bra.uni _L102;_L103: add.s32 _r239,_r451,4;setp.eq.b32 _p163,_r239,_r384;min.u32 _r240,_r450,-5;add.s32 _r241,_r240,4;selp.b32 _r451,0,_r239,_p163;selp.b32 _r450,_r241,_r450,_p163;
+setp.lt.u32 _p164,_r450,_r391;mov.b32 _r398,26;@_p164 bra _L102;bra.uni _L10;_L102: .pragma "nounroll";setp.eq.b32 _p159,_r391,_r450;mov.b32 _r452,_r232;@_p159 bra _L104;cvt.u64.u32 _d193,_r450;
+cvt.u64.u32 _d194,_r451;add.s64 _d195,_d4,_d194;mad.lo.s64 _d192,_d28,_d193,_d195;ld.global.u32 _r452,[_d192];_L104: sub.s32 _r65,_r391,_r450;setp.lt.u32 _p160,_r65,2;mov.b32 _r67,0;mov.b32 _r66,_r67;
+@_p160 bra _L105;add.s32 _r233,_r450,1;cvt.u64.u32 _d197,_r233;cvt.u64.u32 _d198,_r451;add.s64 _d199,_d4,_d198;mad.lo.s64 _d196,_d28,_d197,_d199;ld.global.u32 _r66,[_d196];_L105:
+setp.lt.u32 _p161,_r65,3;@_p161 bra _L106;add.s32 _r234,_r450,2;cvt.u64.u32 _d201,_r234;cvt.u64.u32 _d202,_r451;add.s64 _d203,_d4,_d202;mad.lo.s64 _d200,_d28,_d201,_d203;ld.global.u32 _r67,[_d200];
+_L106: setp.lt.u32 _p162,_r65,4;mov.b32 _r68,0;@_p162 bra _L107;add.s32 _r235,_r450,3;cvt.u64.u32 _d205,_r235;cvt.u64.u32 _d206,_r451;add.s64 _d207,_d4,_d206;mad.lo.s64 _d204,_d28,_d205,_d207;
+ld.global.u32 _r68,[_d204];_L107: @_p159 bra _L108;cvt.u64.u32 _d209,_r450;cvt.u64.u32 _d210,_r451;add.s64 _d211,_d5,_d210;mad.lo.s64 _d208,_d26,_d209,_d211;st.global.u32 [_d208],_r452;_L108:
+@_p160 bra _L109;add.s32 _r236,_r450,1;cvt.u64.u32 _d213,_r236;cvt.u64.u32 _d214,_r451;add.s64 _d215,_d5,_d214;mad.lo.s64 _d212,_d26,_d213,_d215;st.global.u32 [_d212],_r66;_L109: @_p161 bra _L110;
+add.s32 _r237,_r450,2;cvt.u64.u32 _d217,_r237;cvt.u64.u32 _d218,_r451;add.s64 _d219,_d5,_d218;mad.lo.s64 _d216,_d26,_d217,_d219;st.global.u32 [_d216],_r67;_L110: @_p162 bra _L103;
+add.s32 _r238,_r450,3;cvt.u64.u32 _d221,_r238;cvt.u64.u32 _d222,_r451;add.s64 _d223,_d5,_d222;mad.lo.s64 _d220,_d26,_d221,_d223;st.global.u32 [_d220],_r68;bra.uni _L103;_L10:
+setp.eq.b32 _p171,_r398,26;@_p171 bra _L111;bra.uni _L0;_L111: ld.relaxed.gpu.global.v2.u64 {_d256,_d257},[_d258];ld.relaxed.gpu.global.v2.u64 {_d259,_d260},[_d261];
+ld.relaxed.gpu.global.v2.u64 {_d262,_d263},[_d264];shr.u64 _d265,_d260,40;cvt.u32.u64 _r251,_d265;setp.ne.b32 _p172,_r251,_r3;mov.b32 _r465,2;@_p172 bra _L112;add.s64 _d17,_d259,_d328;
+add.s64 _d267,_d17,384;ld.relaxed.gpu.global.u64 _d266,[_d267];{ .reg .b32 tmp; mov.b64 {tmp,_r252},_d266; }setp.gt.u64 _p173,_d266,111669149695;selp.b32 _r69,24,_r252,_p173;setp.eq.b32 _p174,_r69,0;
+@_p174 bra _L113;mov.b32 _r465,7;setp.eq.b32 _p175,_r69,10;@_p175 bra _L114;setp.ne.b32 _p176,_r69,6;@_p176 bra _L115;bra.uni _L114;_L115: mov.b32 _r465,_r69;bra.uni _L114;_L113: mov.b32 _r465,26;
+_L114: setp.eq.b32 _p177,_r465,26;@_p177 bra _L116;bra.uni _L112;_L116: and.b32 _r253,_r96,1;setp.ne.b32 _p178,_r253,0;mov.b32 _r465,26;@_p178 bra _L112;ld.relaxed.gpu.global.u64 _d268,[_d17];
+and.b64 _d269,_d268,4294967288;setp.eq.b64 _p179,_d269,0;@_p179 bra _L112;ld.b64 _d18,[_d17+136];ld.v2.b64 {_d19,_d20},[_d17+144];ld.v4.b32 {_r70,_r71,_r72,_r254},[_d17+160];mov.b64 _d271,2;
+atom.release.gpu.global.or.b64 _d270,[_d17],_d271;and.b64 _d272,_d270,2;setp.ne.b64 _p180,_d272,0;@_p180 bra _L112;and.b64 _d273,_d270,1;setp.ne.b64 _p181,_d273,0;not.pred _p182,_p181;
+@_p182 bra _L117;mov.u64 _d350,%%globaltimer;ld.relaxed.gpu.global.u64 _d274,[_d17];and.b64 _d275,_d274,1;setp.ne.b64 _p183,_d275,0;not.pred _p184,_p183;@_p184 bra _L117;bra.uni _L118;_L117:
+mov.b64 _d287,3;atom.acquire.gpu.global.xor.b64 _d286,[_d17],_d287;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d286; }cvt.u32.u64 _r257,_d286;shr.u32 _r258,_r257,3;sub.s32 _r74,_r73,_r258;
+shr.u64 _d288,_d286,2;and.b64 _d289,_d288,1;setp.ne.b64 _p195,_d289,0;setp.eq.b32 _p196,_r258,0;or.pred _p197,_p195,_p196;mov.b32 _r458,_r74;@_p197 bra _L119;bra.uni _L120;_L119:
+setp.eq.b32 _p228,_r458,_r74;@_p228 bra _L121;and.b32 _r94,_r72,1;setp.eq.b32 _p229,_r94,0;@_p229 bra _L122;bra.uni _L123;_L122: fence.acq_rel.gpu;bra.uni _L124;_L125: setp.eq.b32 _p226,_r455,0;
+@_p226 bra _L119;add.s32 _r458,_r455,_r458;sub.s32 _r456,_r458,_r73;_L126: setp.lt.s32 _p227,_r456,0;@_p227 bra _L120;bra.uni _L119;_L120: .pragma "nounroll";add.s32 _r76,_r70,-1;
+and.b32 _r259,_r458,_r76;shr.u32 _r260,_r259,5;mul.wide.u32 _d306,_r260,8;add.s64 _d291,_d18,_d306;ld.relaxed.gpu.global.u64 _d290,[_d291];add.s32 _r261,_r458,32;and.b32 _r262,_r261,_r76;
+shr.u32 _r263,_r262,5;mul.wide.u32 _d307,_r263,8;add.s64 _d293,_d18,_d307;ld.relaxed.gpu.global.u64 _d292,[_d293];add.s32 _r264,_r458,64;and.b32 _r265,_r264,_r76;shr.u32 _r266,_r265,5;
+mul.wide.u32 _d308,_r266,8;add.s64 _d295,_d18,_d308;ld.relaxed.gpu.global.u64 _d294,[_d295];add.s32 _r267,_r458,96;and.b32 _r268,_r267,_r76;shr.u32 _r269,_r268,5;mul.wide.u32 _d309,_r269,8;
+add.s64 _d297,_d18,_d309;ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r270,_r458,128;and.b32 _r271,_r270,_r76;shr.u32 _r272,_r271,5;mul.wide.u32 _d310,_r272,8;add.s64 _d299,_d18,_d310;
+ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r273,_r458,160;and.b32 _r274,_r273,_r76;shr.u32 _r275,_r274,5;mul.wide.u32 _d311,_r275,8;add.s64 _d301,_d18,_d311;
+ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r276,_r458,192;and.b32 _r277,_r276,_r76;shr.u32 _r278,_r277,5;mul.wide.u32 _d312,_r278,8;add.s64 _d303,_d18,_d312;
+ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r279,_r458,224;and.b32 _r280,_r279,_r76;shr.u32 _r281,_r280,5;mul.wide.u32 _d313,_r281,8;add.s64 _d305,_d18,_d313;
+ld.relaxed.gpu.global.u64 _d304,[_d305];cvt.u32.u64 _r282,_d290;max.u32 _r84,_r70,32;and.b32 _r283,_r458,_r84;setp.ne.b32 _p198,_r283,0;selp.b32 _r284,-1,0,_p198;xor.b32 _r285,_r282,_r284;
+and.b32 _r286,_r458,31;shr.u32 _r287,_r285,_r286;not.b32 _r85,_r287;setp.eq.b32 _p199,_r85,0;mov.b32 _r454,32;@_p199 bra _L127;add.s32 _r288,_r85,-1;not.b32 _r289,_r85;and.b32 _r290,_r289,_r288;
+popc.b32 _r454,_r290;_L127: and.b32 _r83,_r458,-32;add.s32 _r458,_r454,_r458;sub.s32 _r291,_r458,_r83;add.s32 _r292,_r291,-32;setp.lt.s32 _p200,_r292,0;@_p200 bra _L128;cvt.u32.u64 _r293,_d292;
+and.b32 _r294,_r458,_r84;setp.ne.b32 _p201,_r294,0;selp.b32 _r295,-1,0,_p201;xor.b32 _r296,_r293,_r295;and.b32 _r297,_r458,31;shr.u32 _r298,_r296,_r297;not.b32 _r87,_r298;setp.eq.b32 _p202,_r87,0;
+mov.b32 _r457,32;@_p202 bra _L129;add.s32 _r299,_r87,-1;not.b32 _r300,_r87;and.b32 _r301,_r300,_r299;popc.b32 _r457,_r301;_L129: add.s32 _r458,_r457,_r458;_L128: sub.s32 _r302,_r458,_r83;
+add.s32 _r303,_r302,-64;setp.lt.s32 _p203,_r303,0;@_p203 bra _L130;cvt.u32.u64 _r77,_d294;and.b32 _r304,_r458,_r84;setp.ne.b32 _p204,_r304,0;selp.b32 _r305,-1,0,_p204;xor.b32 _r306,_r77,_r305;
+and.b32 _r307,_r458,31;shr.u32 _r308,_r306,_r307;not.b32 _r88,_r308;setp.eq.b32 _p205,_r88,0;mov.b32 _r459,32;@_p205 bra _L131;add.s32 _r309,_r88,-1;not.b32 _r310,_r88;and.b32 _r311,_r310,_r309;
+popc.b32 _r459,_r311;_L131: add.s32 _r458,_r459,_r458;_L130: sub.s32 _r312,_r458,_r83;add.s32 _r313,_r312,-96;setp.lt.s32 _p206,_r313,0;@_p206 bra _L132;cvt.u32.u64 _r78,_d296;
+and.b32 _r314,_r458,_r84;setp.ne.b32 _p207,_r314,0;selp.b32 _r315,-1,0,_p207;xor.b32 _r316,_r78,_r315;and.b32 _r317,_r458,31;shr.u32 _r318,_r316,_r317;not.b32 _r89,_r318;setp.eq.b32 _p208,_r89,0;
+mov.b32 _r460,32;@_p208 bra _L133;add.s32 _r319,_r89,-1;not.b32 _r320,_r89;and.b32 _r321,_r320,_r319;popc.b32 _r460,_r321;_L133: add.s32 _r458,_r460,_r458;_L132: sub.s32 _r322,_r458,_r83;
+add.s32 _r323,_r322,-128;setp.lt.s32 _p209,_r323,0;@_p209 bra _L134;cvt.u32.u64 _r79,_d298;and.b32 _r324,_r458,_r84;setp.ne.b32 _p210,_r324,0;selp.b32 _r325,-1,0,_p210;xor.b32 _r326,_r79,_r325;
+and.b32 _r327,_r458,31;shr.u32 _r328,_r326,_r327;not.b32 _r90,_r328;setp.eq.b32 _p211,_r90,0;mov.b32 _r461,32;@_p211 bra _L135;add.s32 _r329,_r90,-1;not.b32 _r330,_r90;and.b32 _r331,_r330,_r329;
+popc.b32 _r461,_r331;_L135: add.s32 _r458,_r461,_r458;_L134: sub.s32 _r332,_r458,_r83;add.s32 _r333,_r332,-160;setp.lt.s32 _p212,_r333,0;@_p212 bra _L136;cvt.u32.u64 _r80,_d300;
+and.b32 _r334,_r458,_r84;setp.ne.b32 _p213,_r334,0;selp.b32 _r335,-1,0,_p213;xor.b32 _r336,_r80,_r335;and.b32 _r337,_r458,31;shr.u32 _r338,_r336,_r337;not.b32 _r91,_r338;setp.eq.b32 _p214,_r91,0;
+mov.b32 _r462,32;@_p214 bra _L137;add.s32 _r339,_r91,-1;not.b32 _r340,_r91;and.b32 _r341,_r340,_r339;popc.b32 _r462,_r341;_L137: add.s32 _r458,_r462,_r458;_L136: sub.s32 _r342,_r458,_r83;
+add.s32 _r343,_r342,-192;setp.lt.s32 _p215,_r343,0;@_p215 bra _L138;cvt.u32.u64 _r81,_d302;and.b32 _r344,_r458,_r84;setp.ne.b32 _p216,_r344,0;selp.b32 _r345,-1,0,_p216;xor.b32 _r346,_r81,_r345;
+and.b32 _r347,_r458,31;shr.u32 _r348,_r346,_r347;not.b32 _r92,_r348;setp.eq.b32 _p217,_r92,0;mov.b32 _r463,32;@_p217 bra _L139;add.s32 _r349,_r92,-1;not.b32 _r350,_r92;and.b32 _r351,_r350,_r349;
+popc.b32 _r463,_r351;_L139: add.s32 _r458,_r463,_r458;_L138: sub.s32 _r352,_r458,_r83;add.s32 _r353,_r352,-224;setp.lt.s32 _p218,_r353,0;@_p218 bra _L140;cvt.u32.u64 _r82,_d304;
+and.b32 _r354,_r458,_r84;setp.ne.b32 _p219,_r354,0;selp.b32 _r355,-1,0,_p219;xor.b32 _r356,_r82,_r355;and.b32 _r357,_r458,31;shr.u32 _r358,_r356,_r357;not.b32 _r93,_r358;setp.eq.b32 _p220,_r93,0;
+mov.b32 _r464,32;@_p220 bra _L141;add.s32 _r359,_r93,-1;not.b32 _r360,_r93;and.b32 _r361,_r360,_r359;popc.b32 _r464,_r361;_L141: add.s32 _r458,_r464,_r458;_L140: add.s32 _r362,_r83,256;
+setp.ne.b32 _p221,_r458,_r362;sub.s32 _r456,_r458,_r73;setp.lt.s32 _p222,_r456,0;and.pred _p223,_p221,_p222;@_p223 bra _L142;bra.uni _L126;_L142: and.b32 _r363,_r458,31;or.b32 _r364,_r363,32;
+mov.b64 _d317,1;shl.b64 _d316,_d317,_r364;and.b32 _r365,_r458,_r76;shr.u32 _r366,_r365,5;mul.wide.u32 _d318,_r366,8;add.s64 _d315,_d18,_d318;atom.relaxed.gpu.global.or.b64 _d314,[_d315],_d316;
+and.b32 _r367,_r458,_r84;setp.ne.b32 _p224,_r367,0;cvt.u32.u64 _r368,_d314;selp.b32 _r369,-1,0,_p224;xor.b32 _r370,_r368,_r369;shr.u32 _r371,_r370,_r363;not.b32 _r86,_r371;setp.eq.b32 _p225,_r86,0;
+mov.b32 _r455,32;@_p225 bra _L125;add.s32 _r372,_r86,-1;not.b32 _r373,_r86;and.b32 _r374,_r373,_r372;popc.b32 _r455,_r374;bra.uni _L125;_L89: cvt.u32.u64 _r120,_d28;cvt.u32.u64 _r121,_d3;
+rem.u32 _r122,_r121,_r120;cvt.u64.u32 _d337,_r122;_L90: sub.s64 _d65,_d28,_d337;min.u64 _d66,_d337,_d65;setp.lt.u64 _p61,_d66,_d338;@_p61 bra _L0;bra.uni _L3;_L118: mov.b32 _r453,0;bra.uni _L143;
+_L144: ld.relaxed.gpu.global.u64 _d281,[_d17];and.b64 _d282,_d281,1;setp.ne.b64 _p188,_d282,0;not.pred _p189,_p188;@_p189 bra _L117;_L143: .pragma "nounroll";mov.u64 _d21,%%globaltimer;
+sub.s64 _d22,_d21,_d350;ld.b64 _d276,[_d17+192];ld.b64 _d277,[_d276];shr.u64 _d278,_d277,3;setp.le.u64 _p185,_d22,_d278;@_p185 bra _L145;add.s32 _r453,_r453,1;setp.eq.b32 _p186,_r453,8;
+mov.b64 _d350,_d21;@_p186 bra _L146;_L145: setp.gt.u64 _p187,_d22,32000;@_p187 bra _L147;bra.uni _L144;_L147: shr.u64 _d279,_d22,7;min.u64 _d280,_d279,4000;cvt.u32.u64 _r255,_d280;nanosleep.u32 _r255;
+bra.uni _L144;_L123: fence.acq_rel.sys;_L124: and.b32 _r376,_r458,65535;prmt.b32 _r375,_r376,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r375;setp.eq.b64 _p230,_d20,0;@_p230 bra _L121;@_p229 bra _L148;
+bra.uni _L149;_L148: fence.acq_rel.gpu;bra.uni _L150;_L149: fence.acq_rel.sys;_L150: shr.u32 _r377,_r375,8;prmt.b32 _r378,_r71,0,0x123U;shr.u32 _r379,_r378,8;cvt.u64.u32 _d320,_r379;
+shl.b64 _d321,_d320,32;cvt.u64.u32 _d322,_r377;or.b64 _d319,_d321,_d322;st.mmio.relaxed.sys.global.u64 [_d20],_d319;_L121: sub.s32 _r381,_r458,_r74;mul.wide.u32 _d325,_r381,8;not.b64 _d326,_d325;
+mov.u32 _r380,%%lanemask_lt; shr.u32 _r380,_r380,31;cvt.u64.u32 _d327,_r380;or.b64 _d324,_d327,_d326;atom.release.gpu.global.add.u64 _d323,[_d17],_d324;_L112: setp.eq.b32 _p231,_r465,26;
+selp.b32 _r382,0,_r465,_p231;setp.eq.b32 _p232,_r382,0;selp.b32 _r398,26,_r382,_p232;_L0: setp.eq.b32 _p233,_r398,26;selp.b32 _r383,0,_r398,_p233;mov.b32 _v0,_r383;bra _end;_L146:
+ld.relaxed.gpu.global.u64 _d351,[_d267];_L151: .pragma "nounroll";shr.u64 _d23,_d351,32;setp.ne.b64 _p190,_d23,0;@_p190 bra _L152;or.b64 _d283,_d351,25769803776;
+atom.release.gpu.global.cas.b64 _d24,[_d267],_d351,_d283;setp.eq.b64 _p194,_d24,_d351;mov.b32 _r465,6;mov.b64 _d351,_d24;@_p194 bra _L153;bra.uni _L151;_L152: cvt.u32.u64 _r256,_d23;
+setp.gt.u64 _p191,_d351,111669149695;selp.b32 _r75,24,_r256,_p191;mov.b32 _r465,7;setp.eq.b32 _p192,_r75,6;@_p192 bra _L153;setp.eq.b32 _p193,_r75,10;@_p193 bra _L153;mov.b32 _r465,_r75;_L153:
+mov.b64 _d285,4;atom.relaxed.gpu.global.or.b64 _d284,[_d17],_d285;bra.uni _L112;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1542,90 +2128,90 @@ setp.ne.b32 _p184,_r520,26;selp.b32 _r311,1,0,_p184;{ .reg .pred vote; setp.ne.u
 selp.b32 _r312,2,25,_p181;selp.b32 _r317,_r312,_r37,_p183;setp.eq.b32 _p186,_r514,0;mov.b32 _r519,32;@_p186 bra _L58;add.s32 _r313,_r514,-1;not.b32 _r314,_r514;and.b32 _r315,_r314,_r313;
 popc.b32 _r519,_r315;_L58: shfl.sync.idx.b32 _r316,_r317,_r519,31,_r514;setp.gt.u32 _p187,_r316,25;selp.b32 _r520,24,_r316,_p187;_L57: setp.eq.b32 _p188,_r520,26;selp.b32 _r512,0,_r520,_p188;
 bra.uni _L50;_L56: { .reg .b32 tmp; mov.b64 {tmp,_r34},_d118; }add.s64 _d12,_d121,_d10;and.b32 _r210,_r34,16;setp.eq.b32 _p107,_r210,0;mov.b32 _r512,26;mov.pred _p288,-1;@_p107 bra _L59;
-add.s64 _d131,_d120,_d9;sub.s64 _d132,_d131,_d12;setp.eq.b64 _p108,_d131,_d12;abs.s64 _d133,_d132;setp.ge.u64 _p109,_d133,_d8;or.pred _p288,_p108,_p109;selp.b32 _r512,26,1,_p288;_L59:
+add.s64 _d132,_d120,_d9;sub.s64 _d133,_d132,_d12;setp.eq.b64 _p108,_d132,_d12;abs.s64 _d134,_d133;setp.ge.u64 _p109,_d134,_d8;or.pred _p288,_p108,_p109;selp.b32 _r512,26,1,_p288;_L59:
 not.pred _p110,_p288;@_p110 bra _L50;add.s64 _d125,_d119,_d9;selp.b64 _d11,0,_d125,_p91;setp.eq.b32 _p111,_r480,1;setp.eq.b64 _p112,_d8,8;and.pred _p113,_p111,_p112;or.b64 _d135,_d11,_d12;
-and.b64 _d136,_d135,7;setp.eq.b64 _p114,_d136,0;and.pred _p7,_p113,_p114;mov.b64 _d361,0;@_p7 bra _L60;bra.uni _L61;_L60: ld.global.u64 _d361,[_d12];_L61: mul.wide.u32 _d134,_r111,640;
-add.s64 _d13,_d117,_d134;setp.ne.b32 _p115,_r30,0;mov.pred _p289,0;@_p115 bra _L62;add.s64 _d138,_d13,384;ld.relaxed.gpu.global.u64 _d137,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d137; }
-setp.gt.u64 _p116,_d137,111669149695;selp.b32 _r212,24,_r211,_p116;setp.eq.b32 _p289,_r212,0;ld.relaxed.gpu.global.u64 _d139,[_d13];_L62: @_p84 bra _L63;selp.b32 _r214,1,0,_p289;
-{ .reg .pred vote; setp.ne.u32 vote,_r214,0; vote.sync.ballot.b32 _r213,vote,_r514; }setp.ne.b32 _p289,_r213,0;_L63: @_p289 bra _L64;mov.b32 _r526,0;@_p115 bra _L65;add.s64 _d141,_d13,384;
-ld.relaxed.gpu.global.u64 _d140,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d140; }setp.gt.u64 _p117,_d140,111669149695;selp.b32 _r40,24,_r215,_p117;mov.b32 _r524,7;setp.eq.b32 _p118,_r40,10;
-@_p118 bra _L66;setp.eq.b32 _p119,_r40,6;@_p119 bra _L66;setp.ne.b32 _p120,_r40,0;@_p120 bra _L67;mov.b32 _r524,26;bra.uni _L66;_L67: mov.b32 _r524,_r40;_L66: setp.eq.b32 _p121,_r524,26;
-selp.b32 _r526,0,_r524,_p121;_L65: @_p84 bra _L68;bar.warp.sync _r514;setp.eq.b32 _p122,_r514,0;mov.b32 _r525,32;@_p122 bra _L69;add.s32 _r216,_r514,-1;not.b32 _r217,_r514;and.b32 _r218,_r217,_r216;
-popc.b32 _r525,_r218;_L69: shfl.sync.idx.b32 _r41,_r526,_r525,31,_r514;mov.b32 _r526,_r41;_L68: setp.gt.u32 _p123,_r526,25;selp.b32 _r42,24,_r526,_p123;setp.ne.b32 _p124,_r42,0;@_p124 bra _L70;
-bra.uni _L64;_L70: cvt.u64.u32 _d142,_r42;shl.b64 _d143,_d142,32;or.b64 _d368,_d143,1;bra.uni _L71;_L64: @_p7 bra _L72;bra.uni _L73;_L72: st.global.u64 [_d11],_d361;bra.uni _L74;_L73:
-setp.eq.b32 _p125,_r514,-1;@_p125 bra _L75;shl.b32 _r43,_r480,2;shl.b32 _r44,_r480,3;mul.wide.u32 _d14,_r480,16;_L76: .pragma "nounroll";min.u64 _d19,_d8,1073741824;sub.s64 _d144,_d12,_d11;
-cvt.u32.u64 _r219,_d144;and.b32 _r66,_r219,15;cvt.u32.u64 _r67,_d19;cvt.u32.u64 _r220,_d11;neg.s32 _r221,_r220;and.b32 _r68,_r221,15;setp.lt.u32 _p126,_r68,_r66;selp.b32 _r69,16,0,_p126;
+and.b64 _d136,_d135,7;setp.eq.b64 _p114,_d136,0;and.pred _p7,_p113,_p114;mov.b64 _d361,0;not.pred _p115,_p7;@_p115 bra _L60;ld.global.u64 _d361,[_d12];_L60: mul.wide.u32 _d131,_r111,640;
+add.s64 _d13,_d117,_d131;setp.ne.b32 _p116,_r30,0;mov.pred _p289,0;@_p116 bra _L61;add.s64 _d138,_d13,384;ld.relaxed.gpu.global.u64 _d137,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d137; }
+setp.gt.u64 _p117,_d137,111669149695;selp.b32 _r212,24,_r211,_p117;setp.eq.b32 _p289,_r212,0;ld.relaxed.gpu.global.u64 _d139,[_d13];_L61: @_p84 bra _L62;selp.b32 _r214,1,0,_p289;
+{ .reg .pred vote; setp.ne.u32 vote,_r214,0; vote.sync.ballot.b32 _r213,vote,_r514; }setp.ne.b32 _p289,_r213,0;_L62: @_p289 bra _L63;mov.b32 _r526,0;@_p116 bra _L64;add.s64 _d141,_d13,384;
+ld.relaxed.gpu.global.u64 _d140,[_d141];{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d140; }setp.gt.u64 _p118,_d140,111669149695;selp.b32 _r40,24,_r215,_p118;mov.b32 _r524,7;setp.eq.b32 _p119,_r40,10;
+@_p119 bra _L65;setp.eq.b32 _p120,_r40,6;@_p120 bra _L65;setp.ne.b32 _p121,_r40,0;@_p121 bra _L66;mov.b32 _r524,26;bra.uni _L65;_L66: mov.b32 _r524,_r40;_L65: setp.eq.b32 _p122,_r524,26;
+selp.b32 _r526,0,_r524,_p122;_L64: @_p84 bra _L67;bar.warp.sync _r514;setp.eq.b32 _p123,_r514,0;mov.b32 _r525,32;@_p123 bra _L68;add.s32 _r216,_r514,-1;not.b32 _r217,_r514;and.b32 _r218,_r217,_r216;
+popc.b32 _r525,_r218;_L68: shfl.sync.idx.b32 _r41,_r526,_r525,31,_r514;mov.b32 _r526,_r41;_L67: setp.gt.u32 _p124,_r526,25;selp.b32 _r42,24,_r526,_p124;setp.ne.b32 _p125,_r42,0;@_p125 bra _L69;
+bra.uni _L63;_L69: cvt.u64.u32 _d142,_r42;shl.b64 _d143,_d142,32;or.b64 _d368,_d143,1;bra.uni _L70;_L63: @_p7 bra _L71;bra.uni _L72;_L71: st.global.u64 [_d11],_d361;bra.uni _L73;_L72:
+setp.eq.b32 _p126,_r514,-1;@_p126 bra _L74;shl.b32 _r43,_r480,2;shl.b32 _r44,_r480,3;mul.wide.u32 _d14,_r480,16;_L75: .pragma "nounroll";min.u64 _d19,_d8,1073741824;sub.s64 _d144,_d12,_d11;
+cvt.u32.u64 _r219,_d144;and.b32 _r66,_r219,15;cvt.u32.u64 _r67,_d19;cvt.u32.u64 _r220,_d11;neg.s32 _r221,_r220;and.b32 _r68,_r221,15;setp.lt.u32 _p127,_r68,_r66;selp.b32 _r69,16,0,_p127;
 or.b32 _r222,_r69,_r68;min.u32 _r70,_r222,_r67;sub.s32 _r223,_r67,_r70;neg.s32 _r224,_r219;and.b32 _r225,_r224,15;max.u32 _r226,_r223,_r225;sub.s32 _r227,_r226,_r225;shr.u32 _r71,_r227,4;
-and.b32 _r72,_r227,-16;or.b64 _d146,_d19,_d12;or.b64 _d147,_d146,_d11;cvt.u32.u64 _r73,_d147;and.b32 _r228,_r73,7;setp.eq.b32 _p127,_r228,0;sub.s32 _r483,_r67,_r72;@_p127 bra _L77;
-and.b32 _r229,_r73,3;setp.eq.b32 _p128,_r229,0;@_p128 bra _L78;setp.ge.u32 _p129,_r31,_r483;mov.b32 _r564,_r31;@_p129 bra _L79;_L80: .pragma "nounroll";setp.lt.u32 _p130,_r564,_r70;
-selp.b32 _r231,0,_r72,_p130;add.s32 _r232,_r231,_r564;cvt.u64.u32 _d150,_r232;add.s64 _d149,_d11,_d150;add.s64 _d148,_d12,_d150;ld.global.u8 _r230,[_d148];st.global.u8 [_d149],_r230;
-add.s32 _r564,_r564,_r480;setp.lt.u32 _p131,_r564,_r483;@_p131 bra _L80;bra.uni _L79;_L77: setp.ge.u32 _p135,_r33,_r483;@_p135 bra _L79;mov.b32 _r563,_r33;_L81: .pragma "nounroll";
-setp.lt.u32 _p136,_r563,_r70;selp.b32 _r236,0,_r72,_p136;add.s32 _r237,_r236,_r563;cvt.u64.u32 _d157,_r237;add.s64 _d156,_d11,_d157;add.s64 _d155,_d12,_d157;ld.global.u64 _d154,[_d155];
-st.global.u64 [_d156],_d154;add.s32 _r563,_r563,_r44;setp.lt.u32 _p137,_r563,_r483;@_p137 bra _L81;bra.uni _L79;_L78: setp.ge.u32 _p132,_r32,_r483;@_p132 bra _L79;mov.b32 _r565,_r32;_L82:
-.pragma "nounroll";setp.lt.u32 _p133,_r565,_r70;selp.b32 _r234,0,_r72,_p133;add.s32 _r235,_r234,_r565;cvt.u64.u32 _d153,_r235;add.s64 _d152,_d11,_d153;add.s64 _d151,_d12,_d153;
-ld.global.u32 _r233,[_d151];st.global.u32 [_d152],_r233;add.s32 _r565,_r565,_r43;setp.lt.u32 _p134,_r565,_r483;@_p134 bra _L82;_L79: setp.ne.b32 _p138,_r66,0;shl.b32 _r481,_r480,4;
-sub.s32 _r482,_r71,_r31;@_p138 bra _L83;bra.uni _L84;_L83: shl.b32 _r567,_r482,4;setp.gt.s32 _p139,_r567,0;@_p139 bra _L85;bra.uni _L86;_L85: cvt.u64.u32 _d145,_r70;add.s64 _d20,_d12,_d145;
-cvt.u32.u64 _r74,_d20;add.s32 _r238,_r69,_r68;cvt.u64.u32 _d158,_r238;min.u64 _d159,_d8,_d158;add.s64 _d21,_d11,_d159;add.s64 _d160,_d12,_d159;and.b64 _d22,_d160,-16;mov.b64 _d367,_d6;bra.uni _L87;
-_L88: add.s64 _d23,_d21,_d367;shl.b32 _r252,_r74,3;and.b32 _r248,_r252,24;shf.r.wrap.b32 _r247,_r577,_r576,_r248;shf.r.wrap.b32 _r249,_r576,_r575,_r248;shf.r.wrap.b32 _r250,_r575,_r574,_r248;
-shf.r.wrap.b32 _r251,_r574,_r573,_r248;st.global.v4.u32 [_d23],{_r247,_r249,_r250,_r251};sub.s32 _r567,_r567,_r481;add.s64 _d367,_d367,_d14;setp.gt.s32 _p142,_r567,0;@_p142 bra _L87;bra.uni _L86;_L87:
+and.b32 _r72,_r227,-16;or.b64 _d146,_d19,_d12;or.b64 _d147,_d146,_d11;cvt.u32.u64 _r73,_d147;and.b32 _r228,_r73,7;setp.eq.b32 _p128,_r228,0;sub.s32 _r483,_r67,_r72;@_p128 bra _L76;
+and.b32 _r229,_r73,3;setp.eq.b32 _p129,_r229,0;@_p129 bra _L77;setp.ge.u32 _p130,_r31,_r483;mov.b32 _r564,_r31;@_p130 bra _L78;_L79: .pragma "nounroll";setp.lt.u32 _p131,_r564,_r70;
+selp.b32 _r231,0,_r72,_p131;add.s32 _r232,_r231,_r564;cvt.u64.u32 _d150,_r232;add.s64 _d149,_d11,_d150;add.s64 _d148,_d12,_d150;ld.global.u8 _r230,[_d148];st.global.u8 [_d149],_r230;
+add.s32 _r564,_r564,_r480;setp.lt.u32 _p132,_r564,_r483;@_p132 bra _L79;bra.uni _L78;_L76: setp.ge.u32 _p136,_r33,_r483;@_p136 bra _L78;mov.b32 _r563,_r33;_L80: .pragma "nounroll";
+setp.lt.u32 _p137,_r563,_r70;selp.b32 _r236,0,_r72,_p137;add.s32 _r237,_r236,_r563;cvt.u64.u32 _d157,_r237;add.s64 _d156,_d11,_d157;add.s64 _d155,_d12,_d157;ld.global.u64 _d154,[_d155];
+st.global.u64 [_d156],_d154;add.s32 _r563,_r563,_r44;setp.lt.u32 _p138,_r563,_r483;@_p138 bra _L80;bra.uni _L78;_L77: setp.ge.u32 _p133,_r32,_r483;@_p133 bra _L78;mov.b32 _r565,_r32;_L81:
+.pragma "nounroll";setp.lt.u32 _p134,_r565,_r70;selp.b32 _r234,0,_r72,_p134;add.s32 _r235,_r234,_r565;cvt.u64.u32 _d153,_r235;add.s64 _d152,_d11,_d153;add.s64 _d151,_d12,_d153;
+ld.global.u32 _r233,[_d151];st.global.u32 [_d152],_r233;add.s32 _r565,_r565,_r43;setp.lt.u32 _p135,_r565,_r483;@_p135 bra _L81;_L78: setp.ne.b32 _p139,_r66,0;shl.b32 _r481,_r480,4;
+sub.s32 _r482,_r71,_r31;@_p139 bra _L82;bra.uni _L83;_L82: shl.b32 _r567,_r482,4;setp.gt.s32 _p140,_r567,0;@_p140 bra _L84;bra.uni _L85;_L84: cvt.u64.u32 _d145,_r70;add.s64 _d20,_d12,_d145;
+cvt.u32.u64 _r74,_d20;add.s32 _r238,_r69,_r68;cvt.u64.u32 _d158,_r238;min.u64 _d159,_d8,_d158;add.s64 _d21,_d11,_d159;add.s64 _d160,_d12,_d159;and.b64 _d22,_d160,-16;mov.b64 _d367,_d6;bra.uni _L86;
+_L87: add.s64 _d23,_d21,_d367;shl.b32 _r252,_r74,3;and.b32 _r248,_r252,24;shf.r.wrap.b32 _r247,_r577,_r576,_r248;shf.r.wrap.b32 _r249,_r576,_r575,_r248;shf.r.wrap.b32 _r250,_r575,_r574,_r248;
+shf.r.wrap.b32 _r251,_r574,_r573,_r248;st.global.v4.u32 [_d23],{_r247,_r249,_r250,_r251};sub.s32 _r567,_r567,_r481;add.s64 _d367,_d367,_d14;setp.gt.s32 _p143,_r567,0;@_p143 bra _L86;bra.uni _L85;_L86:
 .pragma "nounroll";add.s64 _d161,_d22,_d367;ld.global.v4.u32 {_r577,_r572,_r239,_r240},[_d161];add.s64 _d162,_d161,16;ld.global.v4.u32 {_r241,_r242,_r243,_r244},[_d162];and.b32 _r245,_r74,8;
-setp.eq.b32 _p140,_r245,0;mov.b32 _r568,_r242;mov.b32 _r569,_r241;mov.b32 _r570,_r240;mov.b32 _r571,_r239;@_p140 bra _L89;mov.b32 _r568,_r244;mov.b32 _r569,_r243;mov.b32 _r570,_r242;
-mov.b32 _r571,_r241;mov.b32 _r572,_r240;mov.b32 _r577,_r239;_L89: and.b32 _r246,_r74,4;setp.eq.b32 _p141,_r246,0;mov.b32 _r573,_r569;mov.b32 _r574,_r570;mov.b32 _r575,_r571;mov.b32 _r576,_r572;
-@_p141 bra _L88;mov.b32 _r573,_r568;mov.b32 _r574,_r569;mov.b32 _r575,_r570;mov.b32 _r576,_r571;mov.b32 _r577,_r572;bra.uni _L88;_L84: shl.b32 _r566,_r482,4;setp.lt.s32 _p143,_r566,1;@_p143 bra _L86;
-add.s32 _r253,_r69,_r68;cvt.u64.u32 _d163,_r253;min.u64 _d164,_d8,_d163;add.s64 _d366,_d6,_d164;_L90: .pragma "nounroll";add.s64 _d166,_d11,_d366;add.s64 _d165,_d12,_d366;
-ld.global.v4.u32 {_r254,_r255,_r256,_r257},[_d165];st.global.v4.u32 [_d166],{_r254,_r255,_r256,_r257};sub.s32 _r566,_r566,_r481;add.s64 _d366,_d366,_d14;setp.gt.s32 _p144,_r566,0;@_p144 bra _L90;_L86:
-sub.s64 _d8,_d8,_d19;setp.eq.b64 _p145,_d8,0;@_p145 bra _L74;add.s64 _d11,_d11,_d19;add.s64 _d12,_d12,_d19;bra.uni _L76;_L91: add.s64 _d11,_d11,_d15;add.s64 _d12,_d12,_d15;_L75: .pragma "nounroll";
+setp.eq.b32 _p141,_r245,0;mov.b32 _r568,_r242;mov.b32 _r569,_r241;mov.b32 _r570,_r240;mov.b32 _r571,_r239;@_p141 bra _L88;mov.b32 _r568,_r244;mov.b32 _r569,_r243;mov.b32 _r570,_r242;
+mov.b32 _r571,_r241;mov.b32 _r572,_r240;mov.b32 _r577,_r239;_L88: and.b32 _r246,_r74,4;setp.eq.b32 _p142,_r246,0;mov.b32 _r573,_r569;mov.b32 _r574,_r570;mov.b32 _r575,_r571;mov.b32 _r576,_r572;
+@_p142 bra _L87;mov.b32 _r573,_r568;mov.b32 _r574,_r569;mov.b32 _r575,_r570;mov.b32 _r576,_r571;mov.b32 _r577,_r572;bra.uni _L87;_L83: shl.b32 _r566,_r482,4;setp.lt.s32 _p144,_r566,1;@_p144 bra _L85;
+add.s32 _r253,_r69,_r68;cvt.u64.u32 _d163,_r253;min.u64 _d164,_d8,_d163;add.s64 _d366,_d6,_d164;_L89: .pragma "nounroll";add.s64 _d166,_d11,_d366;add.s64 _d165,_d12,_d366;
+ld.global.v4.u32 {_r254,_r255,_r256,_r257},[_d165];st.global.v4.u32 [_d166],{_r254,_r255,_r256,_r257};sub.s32 _r566,_r566,_r481;add.s64 _d366,_d366,_d14;setp.gt.s32 _p145,_r566,0;@_p145 bra _L89;_L85:
+sub.s64 _d8,_d8,_d19;setp.eq.b64 _p146,_d8,0;@_p146 bra _L73;add.s64 _d11,_d11,_d19;add.s64 _d12,_d12,_d19;bra.uni _L75;_L90: add.s64 _d11,_d11,_d15;add.s64 _d12,_d12,_d15;_L74: .pragma "nounroll";
 min.u64 _d15,_d8,1073741824;sub.s64 _d167,_d12,_d11;cvt.u32.u64 _r258,_d167;and.b32 _r45,_r258,15;cvt.u32.u64 _r46,_d15;cvt.u32.u64 _r259,_d11;neg.s32 _r260,_r259;and.b32 _r47,_r260,15;
-setp.lt.u32 _p146,_r47,_r45;selp.b32 _r48,16,0,_p146;or.b32 _r261,_r48,_r47;min.u32 _r49,_r261,_r46;sub.s32 _r262,_r46,_r49;neg.s32 _r263,_r258;and.b32 _r264,_r263,15;max.u32 _r265,_r262,_r264;
-sub.s32 _r266,_r265,_r264;and.b32 _r51,_r266,-16;or.b64 _d169,_d15,_d12;or.b64 _d170,_d169,_d11;cvt.u32.u64 _r52,_d170;and.b32 _r267,_r52,7;setp.eq.b32 _p147,_r267,0;@_p147 bra _L92;
-and.b32 _r268,_r52,3;setp.eq.b32 _p148,_r268,0;sub.s32 _r484,_r46,_r51;@_p148 bra _L93;setp.ge.u32 _p149,_r31,_r484;mov.b32 _r528,_r31;@_p149 bra _L94;_L95: .pragma "nounroll";
-setp.lt.u32 _p150,_r528,_r49;selp.b32 _r270,0,_r51,_p150;add.s32 _r271,_r270,_r528;cvt.u64.u32 _d173,_r271;add.s64 _d172,_d11,_d173;add.s64 _d171,_d12,_d173;ld.global.u8 _r269,[_d171];
-st.global.u8 [_d172],_r269;add.s32 _r528,_r528,32;setp.lt.u32 _p151,_r528,_r484;@_p151 bra _L95;bra.uni _L94;_L92: sub.s32 _r53,_r46,_r51;setp.ge.u32 _p155,_r33,_r53;@_p155 bra _L94;
-mov.b32 _r527,_r33;_L96: .pragma "nounroll";setp.lt.u32 _p156,_r527,_r49;selp.b32 _r275,0,_r51,_p156;add.s32 _r276,_r275,_r527;cvt.u64.u32 _d180,_r276;add.s64 _d179,_d11,_d180;
-add.s64 _d178,_d12,_d180;ld.global.u64 _d177,[_d178];st.global.u64 [_d179],_d177;add.s32 _r527,_r527,256;setp.lt.u32 _p157,_r527,_r53;@_p157 bra _L96;bra.uni _L94;_L93: setp.ge.u32 _p152,_r32,_r484;
-@_p152 bra _L94;mov.b32 _r529,_r32;_L97: .pragma "nounroll";setp.lt.u32 _p153,_r529,_r49;selp.b32 _r273,0,_r51,_p153;add.s32 _r274,_r273,_r529;cvt.u64.u32 _d176,_r274;add.s64 _d175,_d11,_d176;
-add.s64 _d174,_d12,_d176;ld.global.u32 _r272,[_d174];st.global.u32 [_d175],_r272;add.s32 _r529,_r529,128;setp.lt.u32 _p154,_r529,_r484;@_p154 bra _L97;_L94: shr.u32 _r50,_r266,4;
-setp.ne.b32 _p158,_r45,0;@_p158 bra _L98;bra.uni _L99;_L98: sub.s32 _r277,_r50,_r31;shl.b32 _r543,_r277,4;setp.gt.s32 _p159,_r543,0;@_p159 bra _L100;bra.uni _L101;_L100: cvt.u64.u32 _d168,_r49;
+setp.lt.u32 _p147,_r47,_r45;selp.b32 _r48,16,0,_p147;or.b32 _r261,_r48,_r47;min.u32 _r49,_r261,_r46;sub.s32 _r262,_r46,_r49;neg.s32 _r263,_r258;and.b32 _r264,_r263,15;max.u32 _r265,_r262,_r264;
+sub.s32 _r266,_r265,_r264;and.b32 _r51,_r266,-16;or.b64 _d169,_d15,_d12;or.b64 _d170,_d169,_d11;cvt.u32.u64 _r52,_d170;and.b32 _r267,_r52,7;setp.eq.b32 _p148,_r267,0;@_p148 bra _L91;
+and.b32 _r268,_r52,3;setp.eq.b32 _p149,_r268,0;sub.s32 _r484,_r46,_r51;@_p149 bra _L92;setp.ge.u32 _p150,_r31,_r484;mov.b32 _r528,_r31;@_p150 bra _L93;_L94: .pragma "nounroll";
+setp.lt.u32 _p151,_r528,_r49;selp.b32 _r270,0,_r51,_p151;add.s32 _r271,_r270,_r528;cvt.u64.u32 _d173,_r271;add.s64 _d172,_d11,_d173;add.s64 _d171,_d12,_d173;ld.global.u8 _r269,[_d171];
+st.global.u8 [_d172],_r269;add.s32 _r528,_r528,32;setp.lt.u32 _p152,_r528,_r484;@_p152 bra _L94;bra.uni _L93;_L91: sub.s32 _r53,_r46,_r51;setp.ge.u32 _p156,_r33,_r53;@_p156 bra _L93;
+mov.b32 _r527,_r33;_L95: .pragma "nounroll";setp.lt.u32 _p157,_r527,_r49;selp.b32 _r275,0,_r51,_p157;add.s32 _r276,_r275,_r527;cvt.u64.u32 _d180,_r276;add.s64 _d179,_d11,_d180;
+add.s64 _d178,_d12,_d180;ld.global.u64 _d177,[_d178];st.global.u64 [_d179],_d177;add.s32 _r527,_r527,256;setp.lt.u32 _p158,_r527,_r53;@_p158 bra _L95;bra.uni _L93;_L92: setp.ge.u32 _p153,_r32,_r484;
+@_p153 bra _L93;mov.b32 _r529,_r32;_L96: .pragma "nounroll";setp.lt.u32 _p154,_r529,_r49;selp.b32 _r273,0,_r51,_p154;add.s32 _r274,_r273,_r529;cvt.u64.u32 _d176,_r274;add.s64 _d175,_d11,_d176;
+add.s64 _d174,_d12,_d176;ld.global.u32 _r272,[_d174];st.global.u32 [_d175],_r272;add.s32 _r529,_r529,128;setp.lt.u32 _p155,_r529,_r484;@_p155 bra _L96;_L93: shr.u32 _r50,_r266,4;
+setp.ne.b32 _p159,_r45,0;@_p159 bra _L97;bra.uni _L98;_L97: sub.s32 _r277,_r50,_r31;shl.b32 _r543,_r277,4;setp.gt.s32 _p160,_r543,0;@_p160 bra _L99;bra.uni _L100;_L99: cvt.u64.u32 _d168,_r49;
 add.s64 _d16,_d12,_d168;cvt.u32.u64 _r55,_d16;add.s32 _r278,_r48,_r47;cvt.u64.u32 _d181,_r278;min.u64 _d182,_d8,_d181;add.s64 _d365,_d11,_d182;add.s64 _d183,_d12,_d182;and.b64 _d364,_d183,-16;
-bra.uni _L102;_L103: add.s64 _d188,_d18,512;shf.r.wrap.b32 _r291,_r552,_r551,_r289;shf.r.wrap.b32 _r292,_r551,_r550,_r289;shf.r.wrap.b32 _r293,_r550,_r549,_r289;shf.r.wrap.b32 _r294,_r549,_r548,_r289;
-st.global.v4.u32 [_d188],{_r291,_r292,_r293,_r294};_L104: add.s32 _r56,_r543,-1024;add.s64 _d365,_d365,1024;add.s64 _d364,_d364,1024;setp.gt.u32 _p163,_r543,1024;mov.b32 _r543,_r56;@_p163 bra _L102;
-bra.uni _L101;_L102: .pragma "nounroll";add.s64 _d184,_d6,_d364;ld.global.v4.u32 {_r562,_r557,_r279,_r280},[_d184];add.s64 _d185,_d184,16;ld.global.v4.u32 {_r281,_r282,_r283,_r284},[_d185];
-setp.gt.u32 _p160,_r543,512;mov.b32 _r552,0;mov.b32 _r58,_r552;mov.b32 _r59,_r552;mov.b32 _r60,_r552;mov.b32 _r61,_r552;mov.b32 _r62,_r552;mov.b32 _r63,_r552;mov.b32 _r64,_r552;@_p160 bra _L105;
-bra.uni _L106;_L105: add.s64 _d186,_d184,512;ld.global.v4.u32 {_r552,_r58,_r59,_r60},[_d186];add.s64 _d187,_d184,528;ld.global.v4.u32 {_r61,_r62,_r63,_r64},[_d187];_L106: and.b32 _r65,_r55,8;
-setp.eq.b32 _p161,_r65,0;mov.b32 _r553,_r282;mov.b32 _r554,_r281;mov.b32 _r555,_r280;mov.b32 _r556,_r279;@_p161 bra _L107;mov.b32 _r553,_r284;mov.b32 _r554,_r283;mov.b32 _r555,_r282;
-mov.b32 _r556,_r281;mov.b32 _r557,_r280;mov.b32 _r562,_r279;_L107: and.b32 _r57,_r55,4;setp.eq.b32 _p162,_r57,0;mov.b32 _r558,_r554;mov.b32 _r559,_r555;mov.b32 _r560,_r556;mov.b32 _r561,_r557;
-@_p162 bra _L108;mov.b32 _r558,_r553;mov.b32 _r559,_r554;mov.b32 _r560,_r555;mov.b32 _r561,_r556;mov.b32 _r562,_r557;_L108: add.s64 _d18,_d6,_d365;shl.b32 _r290,_r55,3;and.b32 _r289,_r290,24;
+bra.uni _L101;_L102: add.s64 _d188,_d18,512;shf.r.wrap.b32 _r291,_r552,_r551,_r289;shf.r.wrap.b32 _r292,_r551,_r550,_r289;shf.r.wrap.b32 _r293,_r550,_r549,_r289;shf.r.wrap.b32 _r294,_r549,_r548,_r289;
+st.global.v4.u32 [_d188],{_r291,_r292,_r293,_r294};_L103: add.s32 _r56,_r543,-1024;add.s64 _d365,_d365,1024;add.s64 _d364,_d364,1024;setp.gt.u32 _p164,_r543,1024;mov.b32 _r543,_r56;@_p164 bra _L101;
+bra.uni _L100;_L101: .pragma "nounroll";add.s64 _d184,_d6,_d364;ld.global.v4.u32 {_r562,_r557,_r279,_r280},[_d184];add.s64 _d185,_d184,16;ld.global.v4.u32 {_r281,_r282,_r283,_r284},[_d185];
+setp.gt.u32 _p161,_r543,512;mov.b32 _r552,0;mov.b32 _r58,_r552;mov.b32 _r59,_r552;mov.b32 _r60,_r552;mov.b32 _r61,_r552;mov.b32 _r62,_r552;mov.b32 _r63,_r552;mov.b32 _r64,_r552;@_p161 bra _L104;
+bra.uni _L105;_L104: add.s64 _d186,_d184,512;ld.global.v4.u32 {_r552,_r58,_r59,_r60},[_d186];add.s64 _d187,_d184,528;ld.global.v4.u32 {_r61,_r62,_r63,_r64},[_d187];_L105: and.b32 _r65,_r55,8;
+setp.eq.b32 _p162,_r65,0;mov.b32 _r553,_r282;mov.b32 _r554,_r281;mov.b32 _r555,_r280;mov.b32 _r556,_r279;@_p162 bra _L106;mov.b32 _r553,_r284;mov.b32 _r554,_r283;mov.b32 _r555,_r282;
+mov.b32 _r556,_r281;mov.b32 _r557,_r280;mov.b32 _r562,_r279;_L106: and.b32 _r57,_r55,4;setp.eq.b32 _p163,_r57,0;mov.b32 _r558,_r554;mov.b32 _r559,_r555;mov.b32 _r560,_r556;mov.b32 _r561,_r557;
+@_p163 bra _L107;mov.b32 _r558,_r553;mov.b32 _r559,_r554;mov.b32 _r560,_r555;mov.b32 _r561,_r556;mov.b32 _r562,_r557;_L107: add.s64 _d18,_d6,_d365;shl.b32 _r290,_r55,3;and.b32 _r289,_r290,24;
 shf.r.wrap.b32 _r285,_r562,_r561,_r289;shf.r.wrap.b32 _r286,_r561,_r560,_r289;shf.r.wrap.b32 _r287,_r560,_r559,_r289;shf.r.wrap.b32 _r288,_r559,_r558,_r289;
-st.global.v4.u32 [_d18],{_r285,_r286,_r287,_r288};@_p160 bra _L109;bra.uni _L104;_L109: mov.b32 _r544,_r62;mov.b32 _r545,_r61;mov.b32 _r546,_r60;mov.b32 _r547,_r59;@_p161 bra _L110;mov.b32 _r544,_r64;
-mov.b32 _r545,_r63;mov.b32 _r546,_r62;mov.b32 _r547,_r61;mov.b32 _r58,_r60;mov.b32 _r552,_r59;_L110: mov.b32 _r548,_r545;mov.b32 _r549,_r546;mov.b32 _r550,_r547;mov.b32 _r551,_r58;@_p162 bra _L103;
-mov.b32 _r548,_r544;mov.b32 _r549,_r545;mov.b32 _r550,_r546;mov.b32 _r551,_r547;mov.b32 _r552,_r58;bra.uni _L103;_L99: sub.s32 _r295,_r50,_r31;shl.b32 _r530,_r295,4;setp.lt.s32 _p164,_r530,1;
-@_p164 bra _L101;add.s32 _r296,_r48,_r47;cvt.u64.u32 _d189,_r296;min.u64 _d190,_d8,_d189;add.s64 _d363,_d11,_d190;add.s64 _d362,_d12,_d190;bra.uni _L111;_L112: add.s32 _r54,_r530,-2048;
-add.s64 _d363,_d363,2048;add.s64 _d362,_d362,2048;setp.gt.u32 _p168,_r530,2048;mov.b32 _r530,_r54;@_p168 bra _L111;bra.uni _L101;_L111: .pragma "nounroll";add.s64 _d191,_d6,_d362;
-ld.global.v4.u32 {_r297,_r298,_r299,_r300},[_d191];setp.gt.u32 _p165,_r530,512;mov.b32 _r535,0;mov.b32 _r531,_r535;mov.b32 _r532,_r535;mov.b32 _r533,_r535;mov.b32 _r534,_r535;@_p165 bra _L113;
-bra.uni _L114;_L113: add.s64 _d192,_d191,512;ld.global.v4.u32 {_r531,_r532,_r533,_r534},[_d192];_L114: setp.lt.u32 _p166,_r530,1025;mov.b32 _r536,_r535;mov.b32 _r537,_r535;mov.b32 _r538,_r535;
-@_p166 bra _L115;add.s64 _d193,_d191,1024;ld.global.v4.u32 {_r535,_r536,_r537,_r538},[_d193];_L115: setp.lt.u32 _p167,_r530,1537;mov.b32 _r539,0;mov.b32 _r540,_r539;mov.b32 _r541,_r539;
-mov.b32 _r542,_r539;@_p167 bra _L116;add.s64 _d194,_d191,1536;ld.global.v4.u32 {_r539,_r540,_r541,_r542},[_d194];_L116: add.s64 _d17,_d6,_d363;st.global.v4.u32 [_d17],{_r297,_r298,_r299,_r300};
-@_p165 bra _L117;bra.uni _L118;_L117: add.s64 _d195,_d17,512;st.global.v4.u32 [_d195],{_r531,_r532,_r533,_r534};_L118: @_p166 bra _L119;add.s64 _d196,_d17,1024;
-st.global.v4.u32 [_d196],{_r535,_r536,_r537,_r538};_L119: @_p167 bra _L112;add.s64 _d197,_d17,1536;st.global.v4.u32 [_d197],{_r539,_r540,_r541,_r542};bra.uni _L112;_L101: sub.s64 _d8,_d8,_d15;
-setp.eq.b64 _p169,_d8,0;@_p169 bra _L74;bra.uni _L91;_L74: @_p84 bra _L120;bar.warp.sync _r514;_L120: selp.b64 _d368,256,0,_p289;_L71: { .reg .b32 tmp; mov.b64 {tmp,_r301},_d368; }
-and.b64 _d198,_d368,1;setp.ne.b64 _p170,_d198,0;and.b64 _d199,_d368,257;setp.ne.b64 _p171,_d199,0;selp.b32 _r512,_r301,26,_p170;@_p171 bra _L50;setp.eq.b32 _p172,_r30,0;mov.b32 _r523,0;
-@_p172 bra _L121;bra.uni _L122;_L121: ld.relaxed.gpu.global.u64 _d200,[_d13];add.s64 _d202,_d13,384;ld.relaxed.gpu.global.u64 _d201,[_d202];{ .reg .b32 tmp; mov.b64 {tmp,_r302},_d201; }
-setp.gt.u64 _p173,_d201,111669149695;selp.b32 _r38,24,_r302,_p173;mov.b32 _r521,7;setp.eq.b32 _p174,_r38,10;@_p174 bra _L123;setp.eq.b32 _p175,_r38,6;@_p175 bra _L123;setp.ne.b32 _p176,_r38,0;
-@_p176 bra _L124;mov.b32 _r521,26;bra.uni _L123;_L124: mov.b32 _r521,_r38;_L123: setp.eq.b32 _p177,_r521,26;selp.b32 _r523,0,_r521,_p177;_L122: @_p84 bra _L125;bar.warp.sync _r514;
-setp.eq.b32 _p178,_r514,0;mov.b32 _r522,32;@_p178 bra _L126;add.s32 _r303,_r514,-1;not.b32 _r304,_r514;and.b32 _r305,_r304,_r303;popc.b32 _r522,_r305;_L126: shfl.sync.idx.b32 _r39,_r523,_r522,31,_r514;
-mov.b32 _r523,_r39;_L125: setp.gt.u32 _p179,_r523,25;selp.b32 _r306,24,_r523,_p179;setp.eq.b32 _p180,_r306,0;selp.b32 _r512,26,_r306,_p180;bra.uni _L50;_L24: setp.ge.u32 _p207,_r578,_r8;
-mov.b32 _r512,26;@_p207 bra _L10;mov.b32 _r579,0;bra.uni _L127;_L128: add.s32 _r332,_r579,8;setp.eq.b32 _p212,_r332,_r493;not.b32 _r333,_r494;min.u32 _r334,_r578,_r333;add.s32 _r335,_r334,_r494;
-selp.b32 _r579,0,_r332,_p212;selp.b32 _r578,_r335,_r578,_p212;setp.lt.u32 _p213,_r578,_r8;@_p213 bra _L127;bra.uni _L10;_L127: .pragma "nounroll";setp.eq.b32 _p208,_r8,_r578;mov.b64 _d370,0;
-cvt.u64.u32 _d348,_r578;cvt.u64.u32 _d349,_r579;mov.b64 _d369,_d370;@_p208 bra _L129;add.s64 _d250,_d359,_d349;mad.lo.s64 _d249,_d37,_d348,_d250;ld.global.u64 _d369,[_d249];_L129:
-sub.s32 _r76,_r8,_r578;setp.ge.u32 _p209,_r75,_r76;add.s32 _r497,_r75,_r578;@_p209 bra _L130;cvt.u64.u32 _d252,_r497;add.s64 _d253,_d359,_d349;mad.lo.s64 _d251,_d37,_d252,_d253;
-ld.global.u64 _d370,[_d251];_L130: setp.ge.u32 _p210,_r491,_r76;mov.b64 _d25,0;add.s32 _r496,_r491,_r578;mov.b64 _d24,_d25;@_p210 bra _L131;cvt.u64.u32 _d255,_r496;add.s64 _d256,_d359,_d349;
-mad.lo.s64 _d254,_d37,_d255,_d256;ld.global.u64 _d24,[_d254];_L131: setp.ge.u32 _p211,_r492,_r76;add.s32 _r495,_r492,_r578;@_p211 bra _L132;cvt.u64.u32 _d258,_r495;add.s64 _d259,_d359,_d349;
-mad.lo.s64 _d257,_d37,_d258,_d259;ld.global.u64 _d25,[_d257];_L132: @_p208 bra _L133;add.s64 _d261,_d4,_d349;mad.lo.s64 _d260,_d35,_d348,_d261;st.global.u64 [_d260],_d369;_L133: @_p209 bra _L134;
-cvt.u64.u32 _d263,_r497;add.s64 _d264,_d4,_d349;mad.lo.s64 _d262,_d35,_d263,_d264;st.global.u64 [_d262],_d370;_L134: @_p210 bra _L135;cvt.u64.u32 _d266,_r496;add.s64 _d267,_d4,_d349;
-mad.lo.s64 _d265,_d35,_d266,_d267;st.global.u64 [_d265],_d24;_L135: @_p211 bra _L128;cvt.u64.u32 _d269,_r495;add.s64 _d270,_d4,_d349;mad.lo.s64 _d268,_d35,_d269,_d270;st.global.u64 [_d268],_d25;
-bra.uni _L128;_L25: setp.ge.u32 _p200,_r578,_r8;mov.b32 _r512,26;@_p200 bra _L10;mov.b32 _r327,0;mov.b32 _r582,_r327;bra.uni _L136;_L137: add.s32 _r328,_r582,4;setp.eq.b32 _p205,_r328,_r493;
-not.b32 _r329,_r494;min.u32 _r330,_r578,_r329;add.s32 _r331,_r330,_r494;selp.b32 _r582,0,_r328,_p205;selp.b32 _r578,_r331,_r578,_p205;setp.lt.u32 _p206,_r578,_r8;@_p206 bra _L136;bra.uni _L10;_L136:
-.pragma "nounroll";setp.eq.b32 _p201,_r8,_r578;cvt.u64.u32 _d346,_r578;cvt.u64.u32 _d347,_r582;mov.b32 _r583,_r327;@_p201 bra _L138;add.s64 _d228,_d359,_d347;mad.lo.s64 _d227,_d37,_d346,_d228;
+st.global.v4.u32 [_d18],{_r285,_r286,_r287,_r288};@_p161 bra _L108;bra.uni _L103;_L108: mov.b32 _r544,_r62;mov.b32 _r545,_r61;mov.b32 _r546,_r60;mov.b32 _r547,_r59;@_p162 bra _L109;mov.b32 _r544,_r64;
+mov.b32 _r545,_r63;mov.b32 _r546,_r62;mov.b32 _r547,_r61;mov.b32 _r58,_r60;mov.b32 _r552,_r59;_L109: mov.b32 _r548,_r545;mov.b32 _r549,_r546;mov.b32 _r550,_r547;mov.b32 _r551,_r58;@_p163 bra _L102;
+mov.b32 _r548,_r544;mov.b32 _r549,_r545;mov.b32 _r550,_r546;mov.b32 _r551,_r547;mov.b32 _r552,_r58;bra.uni _L102;_L98: sub.s32 _r295,_r50,_r31;shl.b32 _r530,_r295,4;setp.lt.s32 _p165,_r530,1;
+@_p165 bra _L100;add.s32 _r296,_r48,_r47;cvt.u64.u32 _d189,_r296;min.u64 _d190,_d8,_d189;add.s64 _d363,_d11,_d190;add.s64 _d362,_d12,_d190;bra.uni _L110;_L111: add.s32 _r54,_r530,-2048;
+add.s64 _d363,_d363,2048;add.s64 _d362,_d362,2048;setp.gt.u32 _p169,_r530,2048;mov.b32 _r530,_r54;@_p169 bra _L110;bra.uni _L100;_L110: .pragma "nounroll";add.s64 _d191,_d6,_d362;
+ld.global.v4.u32 {_r297,_r298,_r299,_r300},[_d191];setp.gt.u32 _p166,_r530,512;mov.b32 _r535,0;mov.b32 _r531,_r535;mov.b32 _r532,_r535;mov.b32 _r533,_r535;mov.b32 _r534,_r535;@_p166 bra _L112;
+bra.uni _L113;_L112: add.s64 _d192,_d191,512;ld.global.v4.u32 {_r531,_r532,_r533,_r534},[_d192];_L113: setp.lt.u32 _p167,_r530,1025;mov.b32 _r536,_r535;mov.b32 _r537,_r535;mov.b32 _r538,_r535;
+@_p167 bra _L114;add.s64 _d193,_d191,1024;ld.global.v4.u32 {_r535,_r536,_r537,_r538},[_d193];_L114: setp.lt.u32 _p168,_r530,1537;mov.b32 _r539,0;mov.b32 _r540,_r539;mov.b32 _r541,_r539;
+mov.b32 _r542,_r539;@_p168 bra _L115;add.s64 _d194,_d191,1536;ld.global.v4.u32 {_r539,_r540,_r541,_r542},[_d194];_L115: add.s64 _d17,_d6,_d363;st.global.v4.u32 [_d17],{_r297,_r298,_r299,_r300};
+@_p166 bra _L116;bra.uni _L117;_L116: add.s64 _d195,_d17,512;st.global.v4.u32 [_d195],{_r531,_r532,_r533,_r534};_L117: @_p167 bra _L118;add.s64 _d196,_d17,1024;
+st.global.v4.u32 [_d196],{_r535,_r536,_r537,_r538};_L118: @_p168 bra _L111;add.s64 _d197,_d17,1536;st.global.v4.u32 [_d197],{_r539,_r540,_r541,_r542};bra.uni _L111;_L100: sub.s64 _d8,_d8,_d15;
+setp.eq.b64 _p170,_d8,0;@_p170 bra _L73;bra.uni _L90;_L73: @_p84 bra _L119;bar.warp.sync _r514;_L119: selp.b64 _d368,256,0,_p289;_L70: { .reg .b32 tmp; mov.b64 {tmp,_r301},_d368; }
+and.b64 _d198,_d368,1;setp.ne.b64 _p171,_d198,0;and.b64 _d199,_d368,257;setp.eq.b64 _p172,_d199,0;selp.b32 _r512,_r301,26,_p171;@_p172 bra _L120;bra.uni _L50;_L120: mov.b32 _r523,0;@_p116 bra _L121;
+ld.relaxed.gpu.global.u64 _d200,[_d13];add.s64 _d202,_d13,384;ld.relaxed.gpu.global.u64 _d201,[_d202];{ .reg .b32 tmp; mov.b64 {tmp,_r302},_d201; }setp.gt.u64 _p173,_d201,111669149695;
+selp.b32 _r38,24,_r302,_p173;setp.eq.b32 _p174,_r38,0;@_p174 bra _L122;mov.b32 _r521,7;setp.eq.b32 _p175,_r38,10;@_p175 bra _L123;setp.ne.b32 _p176,_r38,6;@_p176 bra _L124;bra.uni _L123;_L124:
+mov.b32 _r521,_r38;bra.uni _L123;_L122: mov.b32 _r521,26;_L123: setp.eq.b32 _p177,_r521,26;selp.b32 _r523,0,_r521,_p177;_L121: @_p84 bra _L125;bar.warp.sync _r514;setp.eq.b32 _p178,_r514,0;
+mov.b32 _r522,32;@_p178 bra _L126;add.s32 _r303,_r514,-1;not.b32 _r304,_r514;and.b32 _r305,_r304,_r303;popc.b32 _r522,_r305;_L126: shfl.sync.idx.b32 _r39,_r523,_r522,31,_r514;mov.b32 _r523,_r39;_L125:
+setp.gt.u32 _p179,_r523,25;selp.b32 _r306,24,_r523,_p179;setp.eq.b32 _p180,_r306,0;selp.b32 _r512,26,_r306,_p180;bra.uni _L50;_L24: setp.ge.u32 _p207,_r578,_r8;mov.b32 _r512,26;@_p207 bra _L10;
+mov.b32 _r579,0;bra.uni _L127;_L128: add.s32 _r332,_r579,8;setp.eq.b32 _p212,_r332,_r493;not.b32 _r333,_r494;min.u32 _r334,_r578,_r333;add.s32 _r335,_r334,_r494;selp.b32 _r579,0,_r332,_p212;
+selp.b32 _r578,_r335,_r578,_p212;setp.lt.u32 _p213,_r578,_r8;@_p213 bra _L127;bra.uni _L10;_L127: .pragma "nounroll";setp.eq.b32 _p208,_r8,_r578;mov.b64 _d370,0;cvt.u64.u32 _d348,_r578;
+cvt.u64.u32 _d349,_r579;mov.b64 _d369,_d370;@_p208 bra _L129;add.s64 _d250,_d359,_d349;mad.lo.s64 _d249,_d37,_d348,_d250;ld.global.u64 _d369,[_d249];_L129: sub.s32 _r76,_r8,_r578;
+setp.ge.u32 _p209,_r75,_r76;add.s32 _r497,_r75,_r578;@_p209 bra _L130;cvt.u64.u32 _d252,_r497;add.s64 _d253,_d359,_d349;mad.lo.s64 _d251,_d37,_d252,_d253;ld.global.u64 _d370,[_d251];_L130:
+setp.ge.u32 _p210,_r491,_r76;mov.b64 _d25,0;add.s32 _r496,_r491,_r578;mov.b64 _d24,_d25;@_p210 bra _L131;cvt.u64.u32 _d255,_r496;add.s64 _d256,_d359,_d349;mad.lo.s64 _d254,_d37,_d255,_d256;
+ld.global.u64 _d24,[_d254];_L131: setp.ge.u32 _p211,_r492,_r76;add.s32 _r495,_r492,_r578;@_p211 bra _L132;cvt.u64.u32 _d258,_r495;add.s64 _d259,_d359,_d349;mad.lo.s64 _d257,_d37,_d258,_d259;
+ld.global.u64 _d25,[_d257];_L132: @_p208 bra _L133;add.s64 _d261,_d4,_d349;mad.lo.s64 _d260,_d35,_d348,_d261;st.global.u64 [_d260],_d369;_L133: @_p209 bra _L134;cvt.u64.u32 _d263,_r497;
+add.s64 _d264,_d4,_d349;mad.lo.s64 _d262,_d35,_d263,_d264;st.global.u64 [_d262],_d370;_L134: @_p210 bra _L135;cvt.u64.u32 _d266,_r496;add.s64 _d267,_d4,_d349;mad.lo.s64 _d265,_d35,_d266,_d267;
+st.global.u64 [_d265],_d24;_L135: @_p211 bra _L128;cvt.u64.u32 _d269,_r495;add.s64 _d270,_d4,_d349;mad.lo.s64 _d268,_d35,_d269,_d270;st.global.u64 [_d268],_d25;bra.uni _L128;_L25:
+setp.ge.u32 _p200,_r578,_r8;mov.b32 _r512,26;@_p200 bra _L10;mov.b32 _r327,0;mov.b32 _r582,_r327;bra.uni _L136;_L137: add.s32 _r328,_r582,4;setp.eq.b32 _p205,_r328,_r493;not.b32 _r329,_r494;
+min.u32 _r330,_r578,_r329;add.s32 _r331,_r330,_r494;selp.b32 _r582,0,_r328,_p205;selp.b32 _r578,_r331,_r578,_p205;setp.lt.u32 _p206,_r578,_r8;@_p206 bra _L136;bra.uni _L10;_L136: .pragma "nounroll";
+setp.eq.b32 _p201,_r8,_r578;cvt.u64.u32 _d346,_r578;cvt.u64.u32 _d347,_r582;mov.b32 _r583,_r327;@_p201 bra _L138;add.s64 _d228,_d359,_d347;mad.lo.s64 _d227,_d37,_d346,_d228;
 ld.global.u32 _r583,[_d227];_L138: sub.s32 _r81,_r8,_r578;setp.ge.u32 _p202,_r75,_r81;mov.b32 _r83,0;add.s32 _r490,_r75,_r578;mov.b32 _r82,_r83;@_p202 bra _L139;cvt.u64.u32 _d230,_r490;
 add.s64 _d231,_d359,_d347;mad.lo.s64 _d229,_d37,_d230,_d231;ld.global.u32 _r82,[_d229];_L139: setp.ge.u32 _p203,_r491,_r81;add.s32 _r489,_r491,_r578;@_p203 bra _L140;cvt.u64.u32 _d233,_r489;
 add.s64 _d234,_d359,_d347;mad.lo.s64 _d232,_d37,_d233,_d234;ld.global.u32 _r83,[_d232];_L140: setp.ge.u32 _p204,_r492,_r81;mov.b32 _r84,0;add.s32 _r488,_r492,_r578;@_p204 bra _L141;
@@ -1794,89 +2380,89 @@ selp.b32 _r345,_r42,_r41,_p6;selp.b32 _r346,_r345,1,_p36;setp.eq.b32 _p187,_r346
 selp.b32 _r350,2,25,_p186;selp.b32 _r355,_r350,_r43,_p188;setp.eq.b32 _p191,_r554,0;mov.b32 _r557,32;@_p191 bra _L64;add.s32 _r351,_r554,-1;not.b32 _r352,_r554;and.b32 _r353,_r352,_r351;
 popc.b32 _r557,_r353;_L64: shfl.sync.idx.b32 _r354,_r355,_r557,31,_r554;setp.gt.u32 _p192,_r354,25;selp.b32 _r558,24,_r354,_p192;_L63: setp.eq.b32 _p193,_r558,26;selp.b32 _r552,0,_r558,_p193;
 bra.uni _L56;_L62: { .reg .b32 tmp; mov.b64 {tmp,_r40},_d126; }add.s64 _d14,_d129,_d12;and.b32 _r250,_r40,16;setp.eq.b32 _p112,_r250,0;mov.b32 _r552,26;mov.pred _p291,-1;@_p112 bra _L65;
-add.s64 _d139,_d128,_d11;sub.s64 _d140,_d139,_d14;setp.eq.b64 _p113,_d139,_d14;abs.s64 _d141,_d140;setp.ge.u64 _p114,_d141,_d10;or.pred _p291,_p113,_p114;selp.b32 _r552,26,1,_p291;_L65:
+add.s64 _d140,_d128,_d11;sub.s64 _d141,_d140,_d14;setp.eq.b64 _p113,_d140,_d14;abs.s64 _d142,_d141;setp.ge.u64 _p114,_d142,_d10;or.pred _p291,_p113,_p114;selp.b32 _r552,26,1,_p291;_L65:
 not.pred _p115,_p291;@_p115 bra _L56;add.s64 _d133,_d127,_d11;selp.b64 _d13,0,_d133,_p96;setp.eq.b32 _p116,_r520,1;setp.eq.b64 _p117,_d10,8;and.pred _p118,_p116,_p117;or.b64 _d143,_d13,_d14;
-and.b64 _d144,_d143,7;setp.eq.b64 _p119,_d144,0;and.pred _p7,_p118,_p119;mov.b64 _d365,0;@_p7 bra _L66;bra.uni _L67;_L66: ld.global.u64 _d365,[_d14];_L67: mul.wide.u32 _d142,_r118,640;
-add.s64 _d15,_d125,_d142;setp.ne.b32 _p120,_r35,0;mov.pred _p292,0;@_p120 bra _L68;add.s64 _d146,_d15,384;ld.relaxed.gpu.global.u64 _d145,[_d146];{ .reg .b32 tmp; mov.b64 {tmp,_r251},_d145; }
-setp.gt.u64 _p121,_d145,111669149695;selp.b32 _r252,24,_r251,_p121;setp.eq.b32 _p292,_r252,0;ld.relaxed.gpu.global.u64 _d147,[_d15];_L68: @_p91 bra _L69;selp.b32 _r254,1,0,_p292;
-{ .reg .pred vote; setp.ne.u32 vote,_r254,0; vote.sync.ballot.b32 _r253,vote,_r554; }setp.ne.b32 _p292,_r253,0;_L69: @_p292 bra _L70;mov.b32 _r564,0;@_p120 bra _L71;add.s64 _d149,_d15,384;
-ld.relaxed.gpu.global.u64 _d148,[_d149];{ .reg .b32 tmp; mov.b64 {tmp,_r255},_d148; }setp.gt.u64 _p122,_d148,111669149695;selp.b32 _r46,24,_r255,_p122;mov.b32 _r562,7;setp.eq.b32 _p123,_r46,10;
-@_p123 bra _L72;setp.eq.b32 _p124,_r46,6;@_p124 bra _L72;setp.ne.b32 _p125,_r46,0;@_p125 bra _L73;mov.b32 _r562,26;bra.uni _L72;_L73: mov.b32 _r562,_r46;_L72: setp.eq.b32 _p126,_r562,26;
-selp.b32 _r564,0,_r562,_p126;_L71: @_p91 bra _L74;bar.warp.sync _r554;setp.eq.b32 _p127,_r554,0;mov.b32 _r563,32;@_p127 bra _L75;add.s32 _r256,_r554,-1;not.b32 _r257,_r554;and.b32 _r258,_r257,_r256;
-popc.b32 _r563,_r258;_L75: shfl.sync.idx.b32 _r47,_r564,_r563,31,_r554;mov.b32 _r564,_r47;_L74: setp.gt.u32 _p128,_r564,25;selp.b32 _r48,24,_r564,_p128;setp.ne.b32 _p129,_r48,0;@_p129 bra _L76;
-bra.uni _L70;_L76: cvt.u64.u32 _d150,_r48;shl.b64 _d151,_d150,32;or.b64 _d372,_d151,1;bra.uni _L77;_L70: @_p7 bra _L78;bra.uni _L79;_L78: st.global.u64 [_d13],_d365;bra.uni _L80;_L79:
-setp.eq.b32 _p130,_r554,-1;@_p130 bra _L81;shl.b32 _r49,_r520,2;shl.b32 _r50,_r520,3;mul.wide.u32 _d16,_r520,16;_L82: .pragma "nounroll";min.u64 _d21,_d10,1073741824;sub.s64 _d152,_d14,_d13;
-cvt.u32.u64 _r259,_d152;and.b32 _r71,_r259,15;cvt.u32.u64 _r72,_d21;cvt.u32.u64 _r260,_d13;neg.s32 _r261,_r260;and.b32 _r73,_r261,15;setp.lt.u32 _p131,_r73,_r71;selp.b32 _r74,16,0,_p131;
+and.b64 _d144,_d143,7;setp.eq.b64 _p119,_d144,0;and.pred _p7,_p118,_p119;mov.b64 _d365,0;not.pred _p120,_p7;@_p120 bra _L66;ld.global.u64 _d365,[_d14];_L66: mul.wide.u32 _d139,_r118,640;
+add.s64 _d15,_d125,_d139;setp.ne.b32 _p121,_r35,0;mov.pred _p292,0;@_p121 bra _L67;add.s64 _d146,_d15,384;ld.relaxed.gpu.global.u64 _d145,[_d146];{ .reg .b32 tmp; mov.b64 {tmp,_r251},_d145; }
+setp.gt.u64 _p122,_d145,111669149695;selp.b32 _r252,24,_r251,_p122;setp.eq.b32 _p292,_r252,0;ld.relaxed.gpu.global.u64 _d147,[_d15];_L67: @_p91 bra _L68;selp.b32 _r254,1,0,_p292;
+{ .reg .pred vote; setp.ne.u32 vote,_r254,0; vote.sync.ballot.b32 _r253,vote,_r554; }setp.ne.b32 _p292,_r253,0;_L68: @_p292 bra _L69;mov.b32 _r564,0;@_p121 bra _L70;add.s64 _d149,_d15,384;
+ld.relaxed.gpu.global.u64 _d148,[_d149];{ .reg .b32 tmp; mov.b64 {tmp,_r255},_d148; }setp.gt.u64 _p123,_d148,111669149695;selp.b32 _r46,24,_r255,_p123;mov.b32 _r562,7;setp.eq.b32 _p124,_r46,10;
+@_p124 bra _L71;setp.eq.b32 _p125,_r46,6;@_p125 bra _L71;setp.ne.b32 _p126,_r46,0;@_p126 bra _L72;mov.b32 _r562,26;bra.uni _L71;_L72: mov.b32 _r562,_r46;_L71: setp.eq.b32 _p127,_r562,26;
+selp.b32 _r564,0,_r562,_p127;_L70: @_p91 bra _L73;bar.warp.sync _r554;setp.eq.b32 _p128,_r554,0;mov.b32 _r563,32;@_p128 bra _L74;add.s32 _r256,_r554,-1;not.b32 _r257,_r554;and.b32 _r258,_r257,_r256;
+popc.b32 _r563,_r258;_L74: shfl.sync.idx.b32 _r47,_r564,_r563,31,_r554;mov.b32 _r564,_r47;_L73: setp.gt.u32 _p129,_r564,25;selp.b32 _r48,24,_r564,_p129;setp.ne.b32 _p130,_r48,0;@_p130 bra _L75;
+bra.uni _L69;_L75: cvt.u64.u32 _d150,_r48;shl.b64 _d151,_d150,32;or.b64 _d372,_d151,1;bra.uni _L76;_L69: @_p7 bra _L77;bra.uni _L78;_L77: st.global.u64 [_d13],_d365;bra.uni _L79;_L78:
+setp.eq.b32 _p131,_r554,-1;@_p131 bra _L80;shl.b32 _r49,_r520,2;shl.b32 _r50,_r520,3;mul.wide.u32 _d16,_r520,16;_L81: .pragma "nounroll";min.u64 _d21,_d10,1073741824;sub.s64 _d152,_d14,_d13;
+cvt.u32.u64 _r259,_d152;and.b32 _r71,_r259,15;cvt.u32.u64 _r72,_d21;cvt.u32.u64 _r260,_d13;neg.s32 _r261,_r260;and.b32 _r73,_r261,15;setp.lt.u32 _p132,_r73,_r71;selp.b32 _r74,16,0,_p132;
 or.b32 _r262,_r74,_r73;min.u32 _r75,_r262,_r72;sub.s32 _r263,_r72,_r75;neg.s32 _r264,_r259;and.b32 _r265,_r264,15;max.u32 _r266,_r263,_r265;sub.s32 _r267,_r266,_r265;shr.u32 _r76,_r267,4;
-and.b32 _r77,_r267,-16;or.b64 _d154,_d21,_d14;or.b64 _d155,_d154,_d13;cvt.u32.u64 _r78,_d155;and.b32 _r268,_r78,7;setp.eq.b32 _p132,_r268,0;@_p132 bra _L83;and.b32 _r269,_r78,3;
-setp.eq.b32 _p133,_r269,0;@_p133 bra _L84;sub.s32 _r79,_r72,_r77;setp.ge.u32 _p134,_r36,_r79;mov.b32 _r602,_r36;@_p134 bra _L85;_L86: .pragma "nounroll";setp.lt.u32 _p135,_r602,_r75;
-selp.b32 _r271,0,_r77,_p135;add.s32 _r272,_r271,_r602;cvt.u64.u32 _d158,_r272;add.s64 _d157,_d13,_d158;add.s64 _d156,_d14,_d158;ld.global.u8 _r270,[_d156];st.global.u8 [_d157],_r270;
-add.s32 _r602,_r602,_r520;setp.lt.u32 _p136,_r602,_r79;@_p136 bra _L86;bra.uni _L85;_L83: sub.s32 _r80,_r72,_r77;setp.ge.u32 _p140,_r39,_r80;@_p140 bra _L85;mov.b32 _r601,_r39;_L87: .pragma "nounroll";
-setp.lt.u32 _p141,_r601,_r75;selp.b32 _r276,0,_r77,_p141;add.s32 _r277,_r276,_r601;cvt.u64.u32 _d165,_r277;add.s64 _d164,_d13,_d165;add.s64 _d163,_d14,_d165;ld.global.u64 _d162,[_d163];
-st.global.u64 [_d164],_d162;add.s32 _r601,_r601,_r50;setp.lt.u32 _p142,_r601,_r80;@_p142 bra _L87;bra.uni _L85;_L84: sub.s32 _r81,_r72,_r77;setp.ge.u32 _p137,_r38,_r81;@_p137 bra _L85;
-mov.b32 _r603,_r38;_L88: .pragma "nounroll";setp.lt.u32 _p138,_r603,_r75;selp.b32 _r274,0,_r77,_p138;add.s32 _r275,_r274,_r603;cvt.u64.u32 _d161,_r275;add.s64 _d160,_d13,_d161;
-add.s64 _d159,_d14,_d161;ld.global.u32 _r273,[_d159];st.global.u32 [_d160],_r273;add.s32 _r603,_r603,_r49;setp.lt.u32 _p139,_r603,_r81;@_p139 bra _L88;_L85: setp.ne.b32 _p143,_r71,0;
-shl.b32 _r521,_r520,4;sub.s32 _r522,_r76,_r36;@_p143 bra _L89;bra.uni _L90;_L89: shl.b32 _r605,_r522,4;setp.gt.s32 _p144,_r605,0;@_p144 bra _L91;bra.uni _L92;_L91: cvt.u64.u32 _d153,_r75;
+and.b32 _r77,_r267,-16;or.b64 _d154,_d21,_d14;or.b64 _d155,_d154,_d13;cvt.u32.u64 _r78,_d155;and.b32 _r268,_r78,7;setp.eq.b32 _p133,_r268,0;@_p133 bra _L82;and.b32 _r269,_r78,3;
+setp.eq.b32 _p134,_r269,0;@_p134 bra _L83;sub.s32 _r79,_r72,_r77;setp.ge.u32 _p135,_r36,_r79;mov.b32 _r602,_r36;@_p135 bra _L84;_L85: .pragma "nounroll";setp.lt.u32 _p136,_r602,_r75;
+selp.b32 _r271,0,_r77,_p136;add.s32 _r272,_r271,_r602;cvt.u64.u32 _d158,_r272;add.s64 _d157,_d13,_d158;add.s64 _d156,_d14,_d158;ld.global.u8 _r270,[_d156];st.global.u8 [_d157],_r270;
+add.s32 _r602,_r602,_r520;setp.lt.u32 _p137,_r602,_r79;@_p137 bra _L85;bra.uni _L84;_L82: sub.s32 _r80,_r72,_r77;setp.ge.u32 _p141,_r39,_r80;@_p141 bra _L84;mov.b32 _r601,_r39;_L86: .pragma "nounroll";
+setp.lt.u32 _p142,_r601,_r75;selp.b32 _r276,0,_r77,_p142;add.s32 _r277,_r276,_r601;cvt.u64.u32 _d165,_r277;add.s64 _d164,_d13,_d165;add.s64 _d163,_d14,_d165;ld.global.u64 _d162,[_d163];
+st.global.u64 [_d164],_d162;add.s32 _r601,_r601,_r50;setp.lt.u32 _p143,_r601,_r80;@_p143 bra _L86;bra.uni _L84;_L83: sub.s32 _r81,_r72,_r77;setp.ge.u32 _p138,_r38,_r81;@_p138 bra _L84;
+mov.b32 _r603,_r38;_L87: .pragma "nounroll";setp.lt.u32 _p139,_r603,_r75;selp.b32 _r274,0,_r77,_p139;add.s32 _r275,_r274,_r603;cvt.u64.u32 _d161,_r275;add.s64 _d160,_d13,_d161;
+add.s64 _d159,_d14,_d161;ld.global.u32 _r273,[_d159];st.global.u32 [_d160],_r273;add.s32 _r603,_r603,_r49;setp.lt.u32 _p140,_r603,_r81;@_p140 bra _L87;_L84: setp.ne.b32 _p144,_r71,0;
+shl.b32 _r521,_r520,4;sub.s32 _r522,_r76,_r36;@_p144 bra _L88;bra.uni _L89;_L88: shl.b32 _r605,_r522,4;setp.gt.s32 _p145,_r605,0;@_p145 bra _L90;bra.uni _L91;_L90: cvt.u64.u32 _d153,_r75;
 add.s64 _d22,_d14,_d153;cvt.u32.u64 _r82,_d22;add.s32 _r278,_r74,_r73;cvt.u64.u32 _d166,_r278;min.u64 _d167,_d10,_d166;add.s64 _d23,_d13,_d167;add.s64 _d168,_d14,_d167;and.b64 _d24,_d168,-16;
-mov.b64 _d371,_d8;bra.uni _L93;_L94: add.s64 _d25,_d23,_d371;shl.b32 _r292,_r82,3;and.b32 _r288,_r292,24;shf.r.wrap.b32 _r287,_r615,_r614,_r288;shf.r.wrap.b32 _r289,_r614,_r613,_r288;
+mov.b64 _d371,_d8;bra.uni _L92;_L93: add.s64 _d25,_d23,_d371;shl.b32 _r292,_r82,3;and.b32 _r288,_r292,24;shf.r.wrap.b32 _r287,_r615,_r614,_r288;shf.r.wrap.b32 _r289,_r614,_r613,_r288;
 shf.r.wrap.b32 _r290,_r613,_r612,_r288;shf.r.wrap.b32 _r291,_r612,_r611,_r288;st.global.v4.u32 [_d25],{_r287,_r289,_r290,_r291};sub.s32 _r605,_r605,_r521;add.s64 _d371,_d371,_d16;
-setp.gt.s32 _p147,_r605,0;@_p147 bra _L93;bra.uni _L92;_L93: .pragma "nounroll";add.s64 _d169,_d24,_d371;ld.global.v4.u32 {_r615,_r610,_r279,_r280},[_d169];add.s64 _d170,_d169,16;
-ld.global.v4.u32 {_r281,_r282,_r283,_r284},[_d170];and.b32 _r285,_r82,8;setp.eq.b32 _p145,_r285,0;mov.b32 _r606,_r282;mov.b32 _r607,_r281;mov.b32 _r608,_r280;mov.b32 _r609,_r279;@_p145 bra _L95;
-mov.b32 _r606,_r284;mov.b32 _r607,_r283;mov.b32 _r608,_r282;mov.b32 _r609,_r281;mov.b32 _r610,_r280;mov.b32 _r615,_r279;_L95: and.b32 _r286,_r82,4;setp.eq.b32 _p146,_r286,0;mov.b32 _r611,_r607;
-mov.b32 _r612,_r608;mov.b32 _r613,_r609;mov.b32 _r614,_r610;@_p146 bra _L94;mov.b32 _r611,_r606;mov.b32 _r612,_r607;mov.b32 _r613,_r608;mov.b32 _r614,_r609;mov.b32 _r615,_r610;bra.uni _L94;_L90:
-shl.b32 _r604,_r522,4;setp.lt.s32 _p148,_r604,1;@_p148 bra _L92;add.s32 _r293,_r74,_r73;cvt.u64.u32 _d171,_r293;min.u64 _d172,_d10,_d171;add.s64 _d370,_d8,_d172;_L96: .pragma "nounroll";
+setp.gt.s32 _p148,_r605,0;@_p148 bra _L92;bra.uni _L91;_L92: .pragma "nounroll";add.s64 _d169,_d24,_d371;ld.global.v4.u32 {_r615,_r610,_r279,_r280},[_d169];add.s64 _d170,_d169,16;
+ld.global.v4.u32 {_r281,_r282,_r283,_r284},[_d170];and.b32 _r285,_r82,8;setp.eq.b32 _p146,_r285,0;mov.b32 _r606,_r282;mov.b32 _r607,_r281;mov.b32 _r608,_r280;mov.b32 _r609,_r279;@_p146 bra _L94;
+mov.b32 _r606,_r284;mov.b32 _r607,_r283;mov.b32 _r608,_r282;mov.b32 _r609,_r281;mov.b32 _r610,_r280;mov.b32 _r615,_r279;_L94: and.b32 _r286,_r82,4;setp.eq.b32 _p147,_r286,0;mov.b32 _r611,_r607;
+mov.b32 _r612,_r608;mov.b32 _r613,_r609;mov.b32 _r614,_r610;@_p147 bra _L93;mov.b32 _r611,_r606;mov.b32 _r612,_r607;mov.b32 _r613,_r608;mov.b32 _r614,_r609;mov.b32 _r615,_r610;bra.uni _L93;_L89:
+shl.b32 _r604,_r522,4;setp.lt.s32 _p149,_r604,1;@_p149 bra _L91;add.s32 _r293,_r74,_r73;cvt.u64.u32 _d171,_r293;min.u64 _d172,_d10,_d171;add.s64 _d370,_d8,_d172;_L95: .pragma "nounroll";
 add.s64 _d174,_d13,_d370;add.s64 _d173,_d14,_d370;ld.global.v4.u32 {_r294,_r295,_r296,_r297},[_d173];st.global.v4.u32 [_d174],{_r294,_r295,_r296,_r297};sub.s32 _r604,_r604,_r521;
-add.s64 _d370,_d370,_d16;setp.gt.s32 _p149,_r604,0;@_p149 bra _L96;_L92: sub.s64 _d10,_d10,_d21;setp.eq.b64 _p150,_d10,0;@_p150 bra _L80;add.s64 _d13,_d13,_d21;add.s64 _d14,_d14,_d21;bra.uni _L82;
-_L97: add.s64 _d13,_d13,_d17;add.s64 _d14,_d14,_d17;_L81: .pragma "nounroll";min.u64 _d17,_d10,1073741824;sub.s64 _d175,_d14,_d13;cvt.u32.u64 _r298,_d175;and.b32 _r51,_r298,15;cvt.u32.u64 _r52,_d17;
-cvt.u32.u64 _r299,_d13;neg.s32 _r300,_r299;and.b32 _r53,_r300,15;setp.lt.u32 _p151,_r53,_r51;selp.b32 _r54,16,0,_p151;or.b32 _r301,_r54,_r53;min.u32 _r55,_r301,_r52;sub.s32 _r302,_r52,_r55;
+add.s64 _d370,_d370,_d16;setp.gt.s32 _p150,_r604,0;@_p150 bra _L95;_L91: sub.s64 _d10,_d10,_d21;setp.eq.b64 _p151,_d10,0;@_p151 bra _L79;add.s64 _d13,_d13,_d21;add.s64 _d14,_d14,_d21;bra.uni _L81;
+_L96: add.s64 _d13,_d13,_d17;add.s64 _d14,_d14,_d17;_L80: .pragma "nounroll";min.u64 _d17,_d10,1073741824;sub.s64 _d175,_d14,_d13;cvt.u32.u64 _r298,_d175;and.b32 _r51,_r298,15;cvt.u32.u64 _r52,_d17;
+cvt.u32.u64 _r299,_d13;neg.s32 _r300,_r299;and.b32 _r53,_r300,15;setp.lt.u32 _p152,_r53,_r51;selp.b32 _r54,16,0,_p152;or.b32 _r301,_r54,_r53;min.u32 _r55,_r301,_r52;sub.s32 _r302,_r52,_r55;
 neg.s32 _r303,_r298;and.b32 _r304,_r303,15;max.u32 _r305,_r302,_r304;sub.s32 _r306,_r305,_r304;and.b32 _r57,_r306,-16;or.b64 _d177,_d17,_d14;or.b64 _d178,_d177,_d13;cvt.u32.u64 _r58,_d178;
-and.b32 _r307,_r58,7;setp.eq.b32 _p152,_r307,0;sub.s32 _r524,_r52,_r57;@_p152 bra _L98;and.b32 _r308,_r58,3;setp.eq.b32 _p153,_r308,0;@_p153 bra _L99;setp.ge.u32 _p154,_r36,_r524;mov.b32 _r566,_r36;
-@_p154 bra _L100;_L101: .pragma "nounroll";setp.lt.u32 _p155,_r566,_r55;selp.b32 _r310,0,_r57,_p155;add.s32 _r311,_r310,_r566;cvt.u64.u32 _d181,_r311;add.s64 _d180,_d13,_d181;add.s64 _d179,_d14,_d181;
-ld.global.u8 _r309,[_d179];st.global.u8 [_d180],_r309;add.s32 _r566,_r566,32;setp.lt.u32 _p156,_r566,_r524;@_p156 bra _L101;bra.uni _L100;_L98: setp.ge.u32 _p160,_r39,_r524;@_p160 bra _L100;
-mov.b32 _r565,_r39;_L102: .pragma "nounroll";setp.lt.u32 _p161,_r565,_r55;selp.b32 _r315,0,_r57,_p161;add.s32 _r316,_r315,_r565;cvt.u64.u32 _d188,_r316;add.s64 _d187,_d13,_d188;
-add.s64 _d186,_d14,_d188;ld.global.u64 _d185,[_d186];st.global.u64 [_d187],_d185;add.s32 _r565,_r565,256;setp.lt.u32 _p162,_r565,_r524;@_p162 bra _L102;bra.uni _L100;_L99: setp.ge.u32 _p157,_r38,_r524;
-@_p157 bra _L100;mov.b32 _r567,_r38;_L103: .pragma "nounroll";setp.lt.u32 _p158,_r567,_r55;selp.b32 _r313,0,_r57,_p158;add.s32 _r314,_r313,_r567;cvt.u64.u32 _d184,_r314;add.s64 _d183,_d13,_d184;
-add.s64 _d182,_d14,_d184;ld.global.u32 _r312,[_d182];st.global.u32 [_d183],_r312;add.s32 _r567,_r567,128;setp.lt.u32 _p159,_r567,_r524;@_p159 bra _L103;_L100: shr.u32 _r56,_r306,4;
-setp.ne.b32 _p163,_r51,0;sub.s32 _r523,_r56,_r36;@_p163 bra _L104;bra.uni _L105;_L104: shl.b32 _r581,_r523,4;setp.gt.s32 _p164,_r581,0;@_p164 bra _L106;bra.uni _L107;_L106: cvt.u64.u32 _d176,_r55;
+and.b32 _r307,_r58,7;setp.eq.b32 _p153,_r307,0;sub.s32 _r524,_r52,_r57;@_p153 bra _L97;and.b32 _r308,_r58,3;setp.eq.b32 _p154,_r308,0;@_p154 bra _L98;setp.ge.u32 _p155,_r36,_r524;mov.b32 _r566,_r36;
+@_p155 bra _L99;_L100: .pragma "nounroll";setp.lt.u32 _p156,_r566,_r55;selp.b32 _r310,0,_r57,_p156;add.s32 _r311,_r310,_r566;cvt.u64.u32 _d181,_r311;add.s64 _d180,_d13,_d181;add.s64 _d179,_d14,_d181;
+ld.global.u8 _r309,[_d179];st.global.u8 [_d180],_r309;add.s32 _r566,_r566,32;setp.lt.u32 _p157,_r566,_r524;@_p157 bra _L100;bra.uni _L99;_L97: setp.ge.u32 _p161,_r39,_r524;@_p161 bra _L99;
+mov.b32 _r565,_r39;_L101: .pragma "nounroll";setp.lt.u32 _p162,_r565,_r55;selp.b32 _r315,0,_r57,_p162;add.s32 _r316,_r315,_r565;cvt.u64.u32 _d188,_r316;add.s64 _d187,_d13,_d188;
+add.s64 _d186,_d14,_d188;ld.global.u64 _d185,[_d186];st.global.u64 [_d187],_d185;add.s32 _r565,_r565,256;setp.lt.u32 _p163,_r565,_r524;@_p163 bra _L101;bra.uni _L99;_L98: setp.ge.u32 _p158,_r38,_r524;
+@_p158 bra _L99;mov.b32 _r567,_r38;_L102: .pragma "nounroll";setp.lt.u32 _p159,_r567,_r55;selp.b32 _r313,0,_r57,_p159;add.s32 _r314,_r313,_r567;cvt.u64.u32 _d184,_r314;add.s64 _d183,_d13,_d184;
+add.s64 _d182,_d14,_d184;ld.global.u32 _r312,[_d182];st.global.u32 [_d183],_r312;add.s32 _r567,_r567,128;setp.lt.u32 _p160,_r567,_r524;@_p160 bra _L102;_L99: shr.u32 _r56,_r306,4;
+setp.ne.b32 _p164,_r51,0;sub.s32 _r523,_r56,_r36;@_p164 bra _L103;bra.uni _L104;_L103: shl.b32 _r581,_r523,4;setp.gt.s32 _p165,_r581,0;@_p165 bra _L105;bra.uni _L106;_L105: cvt.u64.u32 _d176,_r55;
 add.s64 _d18,_d14,_d176;cvt.u32.u64 _r60,_d18;add.s32 _r317,_r54,_r53;cvt.u64.u32 _d189,_r317;min.u64 _d190,_d10,_d189;add.s64 _d369,_d13,_d190;add.s64 _d191,_d14,_d190;and.b64 _d368,_d191,-16;
-bra.uni _L108;_L109: add.s64 _d196,_d20,512;shf.r.wrap.b32 _r330,_r590,_r589,_r328;shf.r.wrap.b32 _r331,_r589,_r588,_r328;shf.r.wrap.b32 _r332,_r588,_r587,_r328;shf.r.wrap.b32 _r333,_r587,_r586,_r328;
-st.global.v4.u32 [_d196],{_r330,_r331,_r332,_r333};_L110: add.s32 _r61,_r581,-1024;add.s64 _d369,_d369,1024;add.s64 _d368,_d368,1024;setp.gt.u32 _p168,_r581,1024;mov.b32 _r581,_r61;@_p168 bra _L108;
-bra.uni _L107;_L108: .pragma "nounroll";add.s64 _d192,_d8,_d368;ld.global.v4.u32 {_r600,_r595,_r318,_r319},[_d192];add.s64 _d193,_d192,16;ld.global.v4.u32 {_r320,_r321,_r322,_r323},[_d193];
-setp.gt.u32 _p165,_r581,512;mov.b32 _r590,0;mov.b32 _r63,_r590;mov.b32 _r64,_r590;mov.b32 _r65,_r590;mov.b32 _r66,_r590;mov.b32 _r67,_r590;mov.b32 _r68,_r590;mov.b32 _r69,_r590;@_p165 bra _L111;
-bra.uni _L112;_L111: add.s64 _d194,_d192,512;ld.global.v4.u32 {_r590,_r63,_r64,_r65},[_d194];add.s64 _d195,_d192,528;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d195];_L112: and.b32 _r70,_r60,8;
-setp.eq.b32 _p166,_r70,0;mov.b32 _r591,_r321;mov.b32 _r592,_r320;mov.b32 _r593,_r319;mov.b32 _r594,_r318;@_p166 bra _L113;mov.b32 _r591,_r323;mov.b32 _r592,_r322;mov.b32 _r593,_r321;
-mov.b32 _r594,_r320;mov.b32 _r595,_r319;mov.b32 _r600,_r318;_L113: and.b32 _r62,_r60,4;setp.eq.b32 _p167,_r62,0;mov.b32 _r596,_r592;mov.b32 _r597,_r593;mov.b32 _r598,_r594;mov.b32 _r599,_r595;
-@_p167 bra _L114;mov.b32 _r596,_r591;mov.b32 _r597,_r592;mov.b32 _r598,_r593;mov.b32 _r599,_r594;mov.b32 _r600,_r595;_L114: add.s64 _d20,_d8,_d369;shl.b32 _r329,_r60,3;and.b32 _r328,_r329,24;
+bra.uni _L107;_L108: add.s64 _d196,_d20,512;shf.r.wrap.b32 _r330,_r590,_r589,_r328;shf.r.wrap.b32 _r331,_r589,_r588,_r328;shf.r.wrap.b32 _r332,_r588,_r587,_r328;shf.r.wrap.b32 _r333,_r587,_r586,_r328;
+st.global.v4.u32 [_d196],{_r330,_r331,_r332,_r333};_L109: add.s32 _r61,_r581,-1024;add.s64 _d369,_d369,1024;add.s64 _d368,_d368,1024;setp.gt.u32 _p169,_r581,1024;mov.b32 _r581,_r61;@_p169 bra _L107;
+bra.uni _L106;_L107: .pragma "nounroll";add.s64 _d192,_d8,_d368;ld.global.v4.u32 {_r600,_r595,_r318,_r319},[_d192];add.s64 _d193,_d192,16;ld.global.v4.u32 {_r320,_r321,_r322,_r323},[_d193];
+setp.gt.u32 _p166,_r581,512;mov.b32 _r590,0;mov.b32 _r63,_r590;mov.b32 _r64,_r590;mov.b32 _r65,_r590;mov.b32 _r66,_r590;mov.b32 _r67,_r590;mov.b32 _r68,_r590;mov.b32 _r69,_r590;@_p166 bra _L110;
+bra.uni _L111;_L110: add.s64 _d194,_d192,512;ld.global.v4.u32 {_r590,_r63,_r64,_r65},[_d194];add.s64 _d195,_d192,528;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d195];_L111: and.b32 _r70,_r60,8;
+setp.eq.b32 _p167,_r70,0;mov.b32 _r591,_r321;mov.b32 _r592,_r320;mov.b32 _r593,_r319;mov.b32 _r594,_r318;@_p167 bra _L112;mov.b32 _r591,_r323;mov.b32 _r592,_r322;mov.b32 _r593,_r321;
+mov.b32 _r594,_r320;mov.b32 _r595,_r319;mov.b32 _r600,_r318;_L112: and.b32 _r62,_r60,4;setp.eq.b32 _p168,_r62,0;mov.b32 _r596,_r592;mov.b32 _r597,_r593;mov.b32 _r598,_r594;mov.b32 _r599,_r595;
+@_p168 bra _L113;mov.b32 _r596,_r591;mov.b32 _r597,_r592;mov.b32 _r598,_r593;mov.b32 _r599,_r594;mov.b32 _r600,_r595;_L113: add.s64 _d20,_d8,_d369;shl.b32 _r329,_r60,3;and.b32 _r328,_r329,24;
 shf.r.wrap.b32 _r324,_r600,_r599,_r328;shf.r.wrap.b32 _r325,_r599,_r598,_r328;shf.r.wrap.b32 _r326,_r598,_r597,_r328;shf.r.wrap.b32 _r327,_r597,_r596,_r328;
-st.global.v4.u32 [_d20],{_r324,_r325,_r326,_r327};@_p165 bra _L115;bra.uni _L110;_L115: mov.b32 _r582,_r67;mov.b32 _r583,_r66;mov.b32 _r584,_r65;mov.b32 _r585,_r64;@_p166 bra _L116;mov.b32 _r582,_r69;
-mov.b32 _r583,_r68;mov.b32 _r584,_r67;mov.b32 _r585,_r66;mov.b32 _r63,_r65;mov.b32 _r590,_r64;_L116: mov.b32 _r586,_r583;mov.b32 _r587,_r584;mov.b32 _r588,_r585;mov.b32 _r589,_r63;@_p167 bra _L109;
-mov.b32 _r586,_r582;mov.b32 _r587,_r583;mov.b32 _r588,_r584;mov.b32 _r589,_r585;mov.b32 _r590,_r63;bra.uni _L109;_L105: shl.b32 _r568,_r523,4;setp.lt.s32 _p169,_r568,1;@_p169 bra _L107;
-add.s32 _r334,_r54,_r53;cvt.u64.u32 _d197,_r334;min.u64 _d198,_d10,_d197;add.s64 _d367,_d13,_d198;add.s64 _d366,_d14,_d198;bra.uni _L117;_L118: add.s32 _r59,_r568,-2048;add.s64 _d367,_d367,2048;
-add.s64 _d366,_d366,2048;setp.gt.u32 _p173,_r568,2048;mov.b32 _r568,_r59;@_p173 bra _L117;bra.uni _L107;_L117: .pragma "nounroll";add.s64 _d199,_d8,_d366;
-ld.global.v4.u32 {_r335,_r336,_r337,_r338},[_d199];setp.gt.u32 _p170,_r568,512;mov.b32 _r573,0;mov.b32 _r569,_r573;mov.b32 _r570,_r573;mov.b32 _r571,_r573;mov.b32 _r572,_r573;@_p170 bra _L119;
-bra.uni _L120;_L119: add.s64 _d200,_d199,512;ld.global.v4.u32 {_r569,_r570,_r571,_r572},[_d200];_L120: setp.lt.u32 _p171,_r568,1025;mov.b32 _r574,_r573;mov.b32 _r575,_r573;mov.b32 _r576,_r573;
-@_p171 bra _L121;add.s64 _d201,_d199,1024;ld.global.v4.u32 {_r573,_r574,_r575,_r576},[_d201];_L121: setp.lt.u32 _p172,_r568,1537;mov.b32 _r577,0;mov.b32 _r578,_r577;mov.b32 _r579,_r577;
-mov.b32 _r580,_r577;@_p172 bra _L122;add.s64 _d202,_d199,1536;ld.global.v4.u32 {_r577,_r578,_r579,_r580},[_d202];_L122: add.s64 _d19,_d8,_d367;st.global.v4.u32 [_d19],{_r335,_r336,_r337,_r338};
-@_p170 bra _L123;bra.uni _L124;_L123: add.s64 _d203,_d19,512;st.global.v4.u32 [_d203],{_r569,_r570,_r571,_r572};_L124: @_p171 bra _L125;add.s64 _d204,_d19,1024;
-st.global.v4.u32 [_d204],{_r573,_r574,_r575,_r576};_L125: @_p172 bra _L118;add.s64 _d205,_d19,1536;st.global.v4.u32 [_d205],{_r577,_r578,_r579,_r580};bra.uni _L118;_L107: sub.s64 _d10,_d10,_d17;
-setp.eq.b64 _p174,_d10,0;@_p174 bra _L80;bra.uni _L97;_L80: @_p91 bra _L126;bar.warp.sync _r554;_L126: selp.b64 _d372,256,0,_p292;_L77: { .reg .b32 tmp; mov.b64 {tmp,_r339},_d372; }
-and.b64 _d206,_d372,1;setp.ne.b64 _p175,_d206,0;and.b64 _d207,_d372,257;setp.ne.b64 _p176,_d207,0;selp.b32 _r552,_r339,26,_p175;@_p176 bra _L56;setp.eq.b32 _p177,_r35,0;mov.b32 _r561,0;
-@_p177 bra _L127;bra.uni _L128;_L127: ld.relaxed.gpu.global.u64 _d208,[_d15];add.s64 _d210,_d15,384;ld.relaxed.gpu.global.u64 _d209,[_d210];{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d209; }
-setp.gt.u64 _p178,_d209,111669149695;selp.b32 _r44,24,_r340,_p178;mov.b32 _r559,7;setp.eq.b32 _p179,_r44,10;@_p179 bra _L129;setp.eq.b32 _p180,_r44,6;@_p180 bra _L129;setp.ne.b32 _p181,_r44,0;
-@_p181 bra _L130;mov.b32 _r559,26;bra.uni _L129;_L130: mov.b32 _r559,_r44;_L129: setp.eq.b32 _p182,_r559,26;selp.b32 _r561,0,_r559,_p182;_L128: @_p91 bra _L131;bar.warp.sync _r554;
-setp.eq.b32 _p183,_r554,0;mov.b32 _r560,32;@_p183 bra _L132;add.s32 _r341,_r554,-1;not.b32 _r342,_r554;and.b32 _r343,_r342,_r341;popc.b32 _r560,_r343;_L132: shfl.sync.idx.b32 _r45,_r561,_r560,31,_r554;
-mov.b32 _r561,_r45;_L131: setp.gt.u32 _p184,_r561,25;selp.b32 _r344,24,_r561,_p184;setp.eq.b32 _p185,_r344,0;selp.b32 _r552,26,_r344,_p185;bra.uni _L56;_L29: mov.b32 _r552,26;@_p287 bra _L15;
-mov.b32 _r617,0;mov.b32 _r616,_r541;bra.uni _L133;_L134: add.s32 _r368,_r617,8;setp.eq.b32 _p214,_r368,_r534;not.b32 _r369,_r535;min.u32 _r370,_r616,_r369;add.s32 _r371,_r370,_r535;
-selp.b32 _r617,0,_r368,_p214;selp.b32 _r616,_r371,_r616,_p214;setp.lt.u32 _p215,_r616,_r12;@_p215 bra _L133;bra.uni _L15;_L133: .pragma "nounroll";setp.eq.b32 _p210,_r12,_r616;mov.b64 _d374,0;
-cvt.u64.u32 _d356,_r616;cvt.u64.u32 _d357,_r617;mov.b64 _d373,_d374;@_p210 bra _L135;add.s64 _d258,_d363,_d357;mad.lo.s64 _d257,_d39,_d356,_d258;ld.global.u64 _d373,[_d257];_L135:
-sub.s32 _r83,_r12,_r616;setp.ge.u32 _p211,_r4,_r83;add.s32 _r538,_r4,_r616;@_p211 bra _L136;cvt.u64.u32 _d260,_r538;add.s64 _d261,_d363,_d357;mad.lo.s64 _d259,_d39,_d260,_d261;
-ld.global.u64 _d374,[_d259];_L136: setp.ge.u32 _p212,_r532,_r83;mov.b64 _d27,0;add.s32 _r537,_r532,_r616;mov.b64 _d26,_d27;@_p212 bra _L137;cvt.u64.u32 _d263,_r537;add.s64 _d264,_d363,_d357;
-mad.lo.s64 _d262,_d39,_d263,_d264;ld.global.u64 _d26,[_d262];_L137: setp.ge.u32 _p213,_r533,_r83;add.s32 _r536,_r533,_r616;@_p213 bra _L138;cvt.u64.u32 _d266,_r536;add.s64 _d267,_d363,_d357;
-mad.lo.s64 _d265,_d39,_d266,_d267;ld.global.u64 _d27,[_d265];_L138: @_p210 bra _L139;add.s64 _d269,_d6,_d357;mad.lo.s64 _d268,_d37,_d356,_d269;st.global.u64 [_d268],_d373;_L139: @_p211 bra _L140;
-cvt.u64.u32 _d271,_r538;add.s64 _d272,_d6,_d357;mad.lo.s64 _d270,_d37,_d271,_d272;st.global.u64 [_d270],_d374;_L140: @_p212 bra _L141;cvt.u64.u32 _d274,_r537;add.s64 _d275,_d6,_d357;
-mad.lo.s64 _d273,_d37,_d274,_d275;st.global.u64 [_d273],_d26;_L141: @_p213 bra _L134;cvt.u64.u32 _d277,_r536;add.s64 _d278,_d6,_d357;mad.lo.s64 _d276,_d37,_d277,_d278;st.global.u64 [_d276],_d27;
-bra.uni _L134;_L30: @_p287 bra _L15;mov.b32 _r363,0;mov.b32 _r621,_r541;mov.b32 _r622,_r363;bra.uni _L142;_L143: add.s32 _r364,_r622,4;setp.eq.b32 _p208,_r364,_r534;not.b32 _r365,_r535;
-min.u32 _r366,_r621,_r365;add.s32 _r367,_r366,_r535;selp.b32 _r622,0,_r364,_p208;selp.b32 _r621,_r367,_r621,_p208;setp.lt.u32 _p209,_r621,_r12;@_p209 bra _L142;bra.uni _L15;_L142: .pragma "nounroll";
+st.global.v4.u32 [_d20],{_r324,_r325,_r326,_r327};@_p166 bra _L114;bra.uni _L109;_L114: mov.b32 _r582,_r67;mov.b32 _r583,_r66;mov.b32 _r584,_r65;mov.b32 _r585,_r64;@_p167 bra _L115;mov.b32 _r582,_r69;
+mov.b32 _r583,_r68;mov.b32 _r584,_r67;mov.b32 _r585,_r66;mov.b32 _r63,_r65;mov.b32 _r590,_r64;_L115: mov.b32 _r586,_r583;mov.b32 _r587,_r584;mov.b32 _r588,_r585;mov.b32 _r589,_r63;@_p168 bra _L108;
+mov.b32 _r586,_r582;mov.b32 _r587,_r583;mov.b32 _r588,_r584;mov.b32 _r589,_r585;mov.b32 _r590,_r63;bra.uni _L108;_L104: shl.b32 _r568,_r523,4;setp.lt.s32 _p170,_r568,1;@_p170 bra _L106;
+add.s32 _r334,_r54,_r53;cvt.u64.u32 _d197,_r334;min.u64 _d198,_d10,_d197;add.s64 _d367,_d13,_d198;add.s64 _d366,_d14,_d198;bra.uni _L116;_L117: add.s32 _r59,_r568,-2048;add.s64 _d367,_d367,2048;
+add.s64 _d366,_d366,2048;setp.gt.u32 _p174,_r568,2048;mov.b32 _r568,_r59;@_p174 bra _L116;bra.uni _L106;_L116: .pragma "nounroll";add.s64 _d199,_d8,_d366;
+ld.global.v4.u32 {_r335,_r336,_r337,_r338},[_d199];setp.gt.u32 _p171,_r568,512;mov.b32 _r573,0;mov.b32 _r569,_r573;mov.b32 _r570,_r573;mov.b32 _r571,_r573;mov.b32 _r572,_r573;@_p171 bra _L118;
+bra.uni _L119;_L118: add.s64 _d200,_d199,512;ld.global.v4.u32 {_r569,_r570,_r571,_r572},[_d200];_L119: setp.lt.u32 _p172,_r568,1025;mov.b32 _r574,_r573;mov.b32 _r575,_r573;mov.b32 _r576,_r573;
+@_p172 bra _L120;add.s64 _d201,_d199,1024;ld.global.v4.u32 {_r573,_r574,_r575,_r576},[_d201];_L120: setp.lt.u32 _p173,_r568,1537;mov.b32 _r577,0;mov.b32 _r578,_r577;mov.b32 _r579,_r577;
+mov.b32 _r580,_r577;@_p173 bra _L121;add.s64 _d202,_d199,1536;ld.global.v4.u32 {_r577,_r578,_r579,_r580},[_d202];_L121: add.s64 _d19,_d8,_d367;st.global.v4.u32 [_d19],{_r335,_r336,_r337,_r338};
+@_p171 bra _L122;bra.uni _L123;_L122: add.s64 _d203,_d19,512;st.global.v4.u32 [_d203],{_r569,_r570,_r571,_r572};_L123: @_p172 bra _L124;add.s64 _d204,_d19,1024;
+st.global.v4.u32 [_d204],{_r573,_r574,_r575,_r576};_L124: @_p173 bra _L117;add.s64 _d205,_d19,1536;st.global.v4.u32 [_d205],{_r577,_r578,_r579,_r580};bra.uni _L117;_L106: sub.s64 _d10,_d10,_d17;
+setp.eq.b64 _p175,_d10,0;@_p175 bra _L79;bra.uni _L96;_L79: @_p91 bra _L125;bar.warp.sync _r554;_L125: selp.b64 _d372,256,0,_p292;_L76: { .reg .b32 tmp; mov.b64 {tmp,_r339},_d372; }
+and.b64 _d206,_d372,1;setp.ne.b64 _p176,_d206,0;and.b64 _d207,_d372,257;setp.eq.b64 _p177,_d207,0;selp.b32 _r552,_r339,26,_p176;@_p177 bra _L126;bra.uni _L56;_L126: mov.b32 _r561,0;@_p121 bra _L127;
+ld.relaxed.gpu.global.u64 _d208,[_d15];add.s64 _d210,_d15,384;ld.relaxed.gpu.global.u64 _d209,[_d210];{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d209; }setp.gt.u64 _p178,_d209,111669149695;
+selp.b32 _r44,24,_r340,_p178;setp.eq.b32 _p179,_r44,0;@_p179 bra _L128;mov.b32 _r559,7;setp.eq.b32 _p180,_r44,10;@_p180 bra _L129;setp.ne.b32 _p181,_r44,6;@_p181 bra _L130;bra.uni _L129;_L130:
+mov.b32 _r559,_r44;bra.uni _L129;_L128: mov.b32 _r559,26;_L129: setp.eq.b32 _p182,_r559,26;selp.b32 _r561,0,_r559,_p182;_L127: @_p91 bra _L131;bar.warp.sync _r554;setp.eq.b32 _p183,_r554,0;
+mov.b32 _r560,32;@_p183 bra _L132;add.s32 _r341,_r554,-1;not.b32 _r342,_r554;and.b32 _r343,_r342,_r341;popc.b32 _r560,_r343;_L132: shfl.sync.idx.b32 _r45,_r561,_r560,31,_r554;mov.b32 _r561,_r45;_L131:
+setp.gt.u32 _p184,_r561,25;selp.b32 _r344,24,_r561,_p184;setp.eq.b32 _p185,_r344,0;selp.b32 _r552,26,_r344,_p185;bra.uni _L56;_L29: mov.b32 _r552,26;@_p287 bra _L15;mov.b32 _r617,0;
+mov.b32 _r616,_r541;bra.uni _L133;_L134: add.s32 _r368,_r617,8;setp.eq.b32 _p214,_r368,_r534;not.b32 _r369,_r535;min.u32 _r370,_r616,_r369;add.s32 _r371,_r370,_r535;selp.b32 _r617,0,_r368,_p214;
+selp.b32 _r616,_r371,_r616,_p214;setp.lt.u32 _p215,_r616,_r12;@_p215 bra _L133;bra.uni _L15;_L133: .pragma "nounroll";setp.eq.b32 _p210,_r12,_r616;mov.b64 _d374,0;cvt.u64.u32 _d356,_r616;
+cvt.u64.u32 _d357,_r617;mov.b64 _d373,_d374;@_p210 bra _L135;add.s64 _d258,_d363,_d357;mad.lo.s64 _d257,_d39,_d356,_d258;ld.global.u64 _d373,[_d257];_L135: sub.s32 _r83,_r12,_r616;
+setp.ge.u32 _p211,_r4,_r83;add.s32 _r538,_r4,_r616;@_p211 bra _L136;cvt.u64.u32 _d260,_r538;add.s64 _d261,_d363,_d357;mad.lo.s64 _d259,_d39,_d260,_d261;ld.global.u64 _d374,[_d259];_L136:
+setp.ge.u32 _p212,_r532,_r83;mov.b64 _d27,0;add.s32 _r537,_r532,_r616;mov.b64 _d26,_d27;@_p212 bra _L137;cvt.u64.u32 _d263,_r537;add.s64 _d264,_d363,_d357;mad.lo.s64 _d262,_d39,_d263,_d264;
+ld.global.u64 _d26,[_d262];_L137: setp.ge.u32 _p213,_r533,_r83;add.s32 _r536,_r533,_r616;@_p213 bra _L138;cvt.u64.u32 _d266,_r536;add.s64 _d267,_d363,_d357;mad.lo.s64 _d265,_d39,_d266,_d267;
+ld.global.u64 _d27,[_d265];_L138: @_p210 bra _L139;add.s64 _d269,_d6,_d357;mad.lo.s64 _d268,_d37,_d356,_d269;st.global.u64 [_d268],_d373;_L139: @_p211 bra _L140;cvt.u64.u32 _d271,_r538;
+add.s64 _d272,_d6,_d357;mad.lo.s64 _d270,_d37,_d271,_d272;st.global.u64 [_d270],_d374;_L140: @_p212 bra _L141;cvt.u64.u32 _d274,_r537;add.s64 _d275,_d6,_d357;mad.lo.s64 _d273,_d37,_d274,_d275;
+st.global.u64 [_d273],_d26;_L141: @_p213 bra _L134;cvt.u64.u32 _d277,_r536;add.s64 _d278,_d6,_d357;mad.lo.s64 _d276,_d37,_d277,_d278;st.global.u64 [_d276],_d27;bra.uni _L134;_L30: @_p287 bra _L15;
+mov.b32 _r363,0;mov.b32 _r621,_r541;mov.b32 _r622,_r363;bra.uni _L142;_L143: add.s32 _r364,_r622,4;setp.eq.b32 _p208,_r364,_r534;not.b32 _r365,_r535;min.u32 _r366,_r621,_r365;
+add.s32 _r367,_r366,_r535;selp.b32 _r622,0,_r364,_p208;selp.b32 _r621,_r367,_r621,_p208;setp.lt.u32 _p209,_r621,_r12;@_p209 bra _L142;bra.uni _L15;_L142: .pragma "nounroll";
 setp.eq.b32 _p204,_r12,_r621;cvt.u64.u32 _d354,_r621;cvt.u64.u32 _d355,_r622;mov.b32 _r623,_r363;@_p204 bra _L144;add.s64 _d236,_d363,_d355;mad.lo.s64 _d235,_d39,_d354,_d236;
 ld.global.u32 _r623,[_d235];_L144: sub.s32 _r88,_r12,_r621;setp.ge.u32 _p205,_r4,_r88;mov.b32 _r90,0;add.s32 _r531,_r4,_r621;mov.b32 _r89,_r90;@_p205 bra _L145;cvt.u64.u32 _d238,_r531;
 add.s64 _d239,_d363,_d355;mad.lo.s64 _d237,_d39,_d238,_d239;ld.global.u32 _r89,[_d237];_L145: setp.ge.u32 _p206,_r532,_r88;add.s32 _r530,_r532,_r621;@_p206 bra _L146;cvt.u64.u32 _d241,_r530;
@@ -1966,242 +2552,252 @@ PEAL_DEVICE peal_status_t peal_put_strided_warpgroup(peal_remote_t dst, uint64_t
 
 PEAL_DEVICE peal_status_t peal_put_strided_signal(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<321>;.reg .b16 _s<6>;.reg .b32 _r<558>;.reg .b64 _d<427>;mov.b32 _r104,%14;setp.gt.u32 _p13,_r104,1;mov.b32 _r557,1;@_p13 bra _L0;mov.b32 _r106,%17;mov.b64 _d1,%1;
-mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;shr.u64 _d46,_d2,59;setp.ne.b64 _p14,_d46,5;setp.ne.b64 _p15,_d46,0;selp.b32 _r107,11,1,_p15;selp.b32 _r108,_r107,1,_p14;
-and.b64 _d47,_d2,-72057594037927936;setp.eq.b64 _p16,_d47,3314649325744685056;setp.ne.b64 _p17,_d1,0;and.pred _p1,_p16,_p17;shr.u64 _d48,_d4,59;setp.ne.b64 _p18,_d48,5;setp.ne.b64 _p19,_d48,0;
-selp.b32 _r109,11,1,_p19;selp.b32 _r110,_r109,1,_p18;and.b64 _d49,_d4,-72057594037927936;setp.eq.b64 _p20,_d49,3242591731706757120;setp.ne.b64 _p21,_d3,0;and.pred _p2,_p20,_p21;
-selp.b32 _r111,26,_r110,_p2;selp.b32 _r1,_r111,_r108,_p1;setp.gt.u32 _p22,_r106,1;selp.b32 _r2,1,26,_p22;and.pred _p3,_p1,_p2;selp.b32 _r479,_r2,_r1,_p3;setp.ne.b32 _p23,_r479,26;@_p23 bra _L1;
-mov.b32 _r472,%10;mov.b64 _d409,%9;mov.b64 _d43,%8;mov.b64 _d41,%4;setp.eq.b32 _p24,_r472,0;setp.eq.b64 _p25,_d409,0;or.pred _p4,_p25,_p24;mov.pred _p317,0;mov.b64 _d405,0;mov.b64 _d406,_d405;
-mov.b32 _r479,0;@_p4 bra _L2;setp.ne.b32 _p26,_r472,1;setp.lt.u64 _p27,_d41,_d409;and.pred _p28,_p27,_p26;mov.pred _p317,-1;mov.b32 _r479,1;mov.b64 _d405,0;mov.b64 _d406,0;@_p28 bra _L2;
-add.s32 _r112,_r472,-1;cvt.u64.u32 _d50,_r112;mul.hi.u64 _d51,_d41,_d50;setp.ne.b64 _p29,_d51,0;mul.lo.s64 _d52,_d41,_d50;add.s64 _d406,_d52,_d409;setp.lt.u64 _p30,_d406,_d52;or.pred _p31,_p29,_p30;
-mul.hi.u64 _d53,_d43,_d50;setp.ne.b64 _p32,_d53,0;mul.lo.s64 _d54,_d43,_d50;add.s64 _d405,_d54,_d409;setp.lt.u64 _p33,_d405,_d54;or.pred _p34,_p32,_p33;or.pred _p317,_p34,_p31;mov.b32 _r479,3;_L2:
-@_p317 bra _L1;mov.b32 _r105,%16;mov.b64 _d44,%13;mov.b64 _d42,%7;mov.b64 _d40,%3;mov.b64 _d293,%11;mov.b64 _d5,%12;ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d1];add.s64 _d59,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d3];add.s64 _d67,_d3,16;
-ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];xor.b64 _d68,_d4,_d2;and.b64 _d6,_d68,281470681743360;setp.eq.b64 _p35,_d6,0;shr.u64 _d69,_d58,40;cvt.u32.u64 _r113,_d69;cvt.u32.u64 _r4,_d2;
-setp.eq.b32 _p36,_r113,_r4;shr.u64 _d70,_d58,39;cvt.u32.u64 _r114,_d70;shl.b32 _r5,_r4,1;setp.eq.b32 _p37,_r114,_r5;selp.b32 _r115,3,1,_p37;setp.ge.u64 _p38,_d56,_d40;sub.s64 _d71,_d56,_d40;
-setp.le.u64 _p39,_d406,_d71;selp.b32 _r116,_r115,2,_p36;shr.u64 _d72,_d66,40;cvt.u32.u64 _r117,_d72;cvt.u32.u64 _r6,_d4;setp.eq.b32 _p40,_r117,_r6;setp.ge.u64 _p41,_d64,_d42;sub.s64 _d73,_d64,_d42;
-setp.le.u64 _p42,_d405,_d73;selp.b32 _r118,26,3,_p42;selp.b32 _r119,_r118,3,_p41;selp.b32 _r120,_r119,2,_p40;selp.b32 _r121,_r120,_r116,_p37;selp.b32 _r122,_r121,_r116,_p39;
-selp.b32 _r123,_r122,_r116,_p38;selp.b32 _r124,_r123,1,_p35;shr.u64 _d74,_d2,48;cvt.u32.u64 _r125,_d74;and.b32 _r7,_r125,255;setp.gt.u32 _p43,_r105,_r7;selp.b32 _r8,5,26,_p43;
-setp.eq.b32 _p44,_r124,26;selp.b32 _r126,_r8,_r124,_p44;setp.eq.b64 _p45,_d60,0;selp.b32 _r127,25,26,_p45;setp.eq.b32 _p46,_r126,26;selp.b32 _r9,_r127,_r126,_p46;shr.u64 _d75,_d5,59;
-setp.ne.b64 _p47,_d75,5;setp.ne.b64 _p48,_d75,0;selp.b32 _r128,11,1,_p48;selp.b32 _r556,_r128,1,_p47;and.b64 _d76,_d5,-72057594037927936;setp.eq.b64 _p49,_d76,3314649325744685056;
-setp.ne.b64 _p50,_d293,0;and.pred _p5,_p49,_p50;not.pred _p51,_p5;mov.b32 _r469,_r556;@_p51 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d293];add.s64 _d81,_d293,16;
-ld.relaxed.gpu.global.v2.u64 {_d79,_d80},[_d81];add.s64 _d84,_d293,32;ld.relaxed.gpu.global.v2.u64 {_d82,_d83},[_d84];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d80; }add.s64 _d85,_d77,_d44;
-and.b64 _d7,_d85,7;shr.u64 _d86,_d80,40;cvt.u32.u64 _r129,_d86;cvt.u32.u64 _r130,_d5;setp.eq.b32 _p52,_r129,_r130;shr.u64 _d87,_d80,39;cvt.u32.u64 _r131,_d87;shl.b32 _r132,_r130,1;
-setp.eq.b32 _p53,_r131,_r132;selp.b32 _r133,3,1,_p53;setp.ge.u64 _p54,_d78,_d44;sub.s64 _d88,_d78,_d44;setp.gt.u64 _p55,_d88,7;and.pred _p56,_p54,_p55;and.pred _p6,_p56,_p53;
-selp.b32 _r11,_r133,2,_p52;setp.eq.b64 _p57,_d79,_d57;mov.b32 _r468,26;@_p57 bra _L4;and.b32 _r134,_r10,32;setp.eq.b32 _p58,_r134,0;mov.b32 _r468,1;@_p58 bra _L4;add.s64 _d90,_d79,264;
-ld.relaxed.gpu.global.u64 _d89,[_d90];and.b64 _d91,_d89,-2;setp.eq.b64 _p59,_d91,_d57;selp.b32 _r468,26,1,_p59;_L4: setp.eq.b64 _p60,_d7,0;selp.b32 _r135,_r468,4,_p60;selp.b32 _r136,_r135,_r11,_p6;
-and.b32 _r137,_r10,34;setp.eq.b32 _p61,_r137,2;selp.b32 _r138,26,25,_p61;setp.eq.b32 _p62,_r136,26;selp.b32 _r469,_r138,_r136,_p62;_L3: setp.eq.b32 _p63,_r9,26;selp.b32 _r479,_r469,_r9,_p63;
-setp.ne.b32 _p64,_r479,26;@_p64 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d58; }and.b32 _r139,_r3,16;setp.ne.b32 _p65,_r139,0;cvt.u64.u32 _d404,_r472;@_p65 bra _L5;add.s64 _d9,_d63,_d42;bra.uni _L6;
-_L5: add.s64 _d92,_d40,_d61;add.s64 _d9,_d42,_d63;sub.s64 _d407,_d92,_d9;setp.lt.s64 _p66,_d407,0;abs.s64 _d8,_d407;setp.eq.b32 _p67,_r472,1;setp.eq.b64 _p68,_d41,_d43;or.pred _p7,_p68,_p67;
-add.s64 _d93,_d404,-1;selp.b64 _d94,_d41,_d43,_p66;mad.lo.s64 _d95,_d94,_d93,_d409;setp.ge.u64 _p69,_d8,_d95;setp.eq.b64 _p70,_d407,0;and.pred _p71,_p7,_p70;or.pred _p72,_p69,_p71;
-or.pred _p73,_p72,_p25;or.pred _p74,_p24,_p73;@_p74 bra _L6;bra.uni _L7;_L6: add.s64 _d101,_d60,_d40;selp.b64 _d10,0,_d101,_p45;@_p4 bra _L8;setp.ne.b64 _p84,_d41,_d409;setp.ne.b64 _p85,_d43,_d409;
-or.pred _p86,_p84,_p85;@_p86 bra _L9;_L8: mul.lo.s64 _d409,_d409,_d404;mov.b32 _r472,1;_L9: or.b64 _d102,_d43,_d41;or.b64 _d103,_d9,_d102;or.b64 _d104,_d103,_d10;or.b64 _d11,_d104,_d409;
-and.b64 _d105,_d11,15;setp.ne.b64 _p87,_d105,0;setp.gt.u64 _p88,_d409,1073741824;or.pred _p89,_p88,_p87;@_p89 bra _L10;cvt.u32.u64 _r143,_d409;shr.u32 _r12,_r143,4;setp.eq.b32 _p90,_r12,0;
-@_p90 bra _L10;setp.eq.b32 _p91,_r12,1;selp.b32 _r13,1,0,_p91;setp.ne.b32 _p92,_r12,1;selp.b32 _r14,1,0,_p92;mov.b32 _r144,0;mov.b32 _r473,_r144;mov.b32 _r474,_r144;bra.uni _L11;_L12:
-add.s32 _r163,_r28,_r14;setp.ge.u32 _p100,_r163,_r12;selp.b32 _r164,1,0,_p100;add.s32 _r165,_r164,_r13;not.b32 _r166,_r165;min.u32 _r167,_r27,_r166;add.s32 _r473,_r167,_r165;sub.s32 _r168,_r163,_r12;
-min.u32 _r474,_r163,_r168;setp.lt.u32 _p101,_r473,_r472;mov.b32 _r479,26;@_p101 bra _L11;bra.uni _L13;_L11: .pragma "nounroll";setp.lt.u32 _p93,_r473,_r472;cvt.u64.u32 _d403,_r473;
-shl.b32 _r467,_r474,4;mov.b32 _r475,_r144;mov.b32 _r476,_r144;mov.b32 _r477,_r144;mov.b32 _r478,_r144;@_p93 bra _L14;bra.uni _L15;_L14: cvt.u64.u32 _d107,_r467;add.s64 _d108,_d9,_d107;
-mad.lo.s64 _d106,_d43,_d403,_d108;ld.global.v4.u32 {_r478,_r477,_r476,_r475},[_d106];_L15: add.s32 _r145,_r474,_r14;setp.ge.u32 _p94,_r145,_r12;selp.b32 _r146,1,0,_p94;add.s32 _r147,_r146,_r13;
-not.b32 _r148,_r147;min.u32 _r149,_r473,_r148;add.s32 _r15,_r149,_r147;sub.s32 _r150,_r145,_r12;min.u32 _r16,_r145,_r150;setp.ge.u32 _p95,_r15,_r472;mov.b32 _r23,0;cvt.u64.u32 _d402,_r15;
-shl.b32 _r466,_r16,4;mov.b32 _r17,_r23;mov.b32 _r18,_r23;mov.b32 _r19,_r23;mov.b32 _r20,_r23;@_p95 bra _L16;cvt.u64.u32 _d110,_r466;add.s64 _d111,_d9,_d110;mad.lo.s64 _d109,_d43,_d402,_d111;
-ld.global.v4.u32 {_r20,_r19,_r18,_r17},[_d109];_L16: add.s32 _r151,_r16,_r14;setp.ge.u32 _p96,_r151,_r12;selp.b32 _r152,1,0,_p96;add.s32 _r153,_r152,_r13;not.b32 _r154,_r153;min.u32 _r155,_r15,_r154;
-add.s32 _r21,_r155,_r153;sub.s32 _r156,_r151,_r12;min.u32 _r22,_r151,_r156;setp.ge.u32 _p97,_r21,_r472;cvt.u64.u32 _d401,_r21;shl.b32 _r465,_r22,4;mov.b32 _r24,_r23;mov.b32 _r25,_r23;
-mov.b32 _r26,_r23;@_p97 bra _L17;cvt.u64.u32 _d113,_r465;add.s64 _d114,_d9,_d113;mad.lo.s64 _d112,_d43,_d401,_d114;ld.global.v4.u32 {_r26,_r25,_r24,_r23},[_d112];_L17: add.s32 _r157,_r22,_r14;
-setp.ge.u32 _p98,_r157,_r12;selp.b32 _r158,1,0,_p98;add.s32 _r159,_r158,_r13;not.b32 _r160,_r159;min.u32 _r161,_r21,_r160;add.s32 _r27,_r161,_r159;sub.s32 _r162,_r157,_r12;min.u32 _r28,_r157,_r162;
-setp.ge.u32 _p99,_r27,_r472;mov.b32 _r29,0;cvt.u64.u32 _d400,_r27;shl.b32 _r464,_r28,4;mov.b32 _r30,_r29;mov.b32 _r31,_r29;mov.b32 _r32,_r29;@_p99 bra _L18;cvt.u64.u32 _d116,_r464;
-add.s64 _d117,_d9,_d116;mad.lo.s64 _d115,_d43,_d400,_d117;ld.global.v4.u32 {_r32,_r31,_r30,_r29},[_d115];_L18: @_p93 bra _L19;bra.uni _L20;_L19: cvt.u64.u32 _d119,_r467;add.s64 _d120,_d10,_d119;
-mad.lo.s64 _d118,_d41,_d403,_d120;st.global.v4.u32 [_d118],{_r478,_r477,_r476,_r475};_L20: @_p95 bra _L21;cvt.u64.u32 _d122,_r466;add.s64 _d123,_d10,_d122;mad.lo.s64 _d121,_d41,_d402,_d123;
-st.global.v4.u32 [_d121],{_r20,_r19,_r18,_r17};_L21: @_p97 bra _L22;cvt.u64.u32 _d125,_r465;add.s64 _d126,_d10,_d125;mad.lo.s64 _d124,_d41,_d401,_d126;st.global.v4.u32 [_d124],{_r26,_r25,_r24,_r23};
-_L22: @_p99 bra _L12;cvt.u64.u32 _d128,_r464;add.s64 _d129,_d10,_d128;mad.lo.s64 _d127,_d41,_d400,_d129;st.global.v4.u32 [_d127],{_r32,_r31,_r30,_r29};bra.uni _L12;_L10: add.s64 _d130,_d409,-1;
-setp.lt.u64 _p102,_d130,64;@_p102 bra _L23;bra.uni _L24;_L23: and.b64 _d193,_d11,7;setp.ne.b64 _p172,_d193,0;cvt.u32.u64 _r463,_d409;@_p172 bra _L25;bra.uni _L26;_L25: and.b64 _d194,_d11,3;
-setp.eq.b64 _p173,_d194,0;@_p173 bra _L27;mov.b32 _r242,0;mov.b32 _r528,_r242;mov.b32 _r529,_r242;bra.uni _L28;_L29: add.s32 _r249,_r529,1;setp.eq.b32 _p178,_r249,_r463;min.u32 _r250,_r528,-5;
-add.s32 _r251,_r250,4;selp.b32 _r529,0,_r249,_p178;selp.b32 _r528,_r251,_r528,_p178;setp.lt.u32 _p179,_r528,_r472;mov.b32 _r479,26;@_p179 bra _L28;bra.uni _L13;_L28: .pragma "nounroll";
-setp.eq.b32 _p174,_r472,_r528;mov.b32 _r530,_r242;@_p174 bra _L30;cvt.u64.u32 _d196,_r528;cvt.u64.u32 _d197,_r529;add.s64 _d198,_d9,_d197;mad.lo.s64 _d195,_d43,_d196,_d198;ld.global.u8 _r530,[_d195];
-_L30: sub.s32 _r65,_r472,_r528;setp.lt.u32 _p175,_r65,2;mov.b32 _r67,0;mov.b32 _r66,_r67;@_p175 bra _L31;add.s32 _r243,_r528,1;cvt.u64.u32 _d200,_r243;cvt.u64.u32 _d201,_r529;add.s64 _d202,_d9,_d201;
-mad.lo.s64 _d199,_d43,_d200,_d202;ld.global.u8 _r66,[_d199];_L31: setp.lt.u32 _p176,_r65,3;@_p176 bra _L32;add.s32 _r244,_r528,2;cvt.u64.u32 _d204,_r244;cvt.u64.u32 _d205,_r529;
-add.s64 _d206,_d9,_d205;mad.lo.s64 _d203,_d43,_d204,_d206;ld.global.u8 _r67,[_d203];_L32: setp.lt.u32 _p177,_r65,4;mov.b32 _r68,0;@_p177 bra _L33;add.s32 _r245,_r528,3;cvt.u64.u32 _d208,_r245;
-cvt.u64.u32 _d209,_r529;add.s64 _d210,_d9,_d209;mad.lo.s64 _d207,_d43,_d208,_d210;ld.global.u8 _r68,[_d207];_L33: @_p174 bra _L34;cvt.u64.u32 _d212,_r528;cvt.u64.u32 _d213,_r529;
-add.s64 _d214,_d10,_d213;mad.lo.s64 _d211,_d41,_d212,_d214;st.global.u8 [_d211],_r530;_L34: @_p175 bra _L35;add.s32 _r246,_r528,1;cvt.u64.u32 _d216,_r246;cvt.u64.u32 _d217,_r529;
-add.s64 _d218,_d10,_d217;mad.lo.s64 _d215,_d41,_d216,_d218;st.global.u8 [_d215],_r66;_L35: @_p176 bra _L36;add.s32 _r247,_r528,2;cvt.u64.u32 _d220,_r247;cvt.u64.u32 _d221,_r529;
-add.s64 _d222,_d10,_d221;mad.lo.s64 _d219,_d41,_d220,_d222;st.global.u8 [_d219],_r67;_L36: @_p177 bra _L29;add.s32 _r248,_r528,3;cvt.u64.u32 _d224,_r248;cvt.u64.u32 _d225,_r529;
-add.s64 _d226,_d10,_d225;mad.lo.s64 _d223,_d41,_d224,_d226;st.global.u8 [_d223],_r68;bra.uni _L29;_L24: mov.b32 _r480,0;bra.uni _L37;_L38: selp.b32 _r479,0,_r1,_p3;_L39: setp.eq.b32 _p170,_r479,26;
-@_p170 bra _L40;bra.uni _L13;_L40: min.u32 _r241,_r480,-2;add.s32 _r480,_r241,1;setp.lt.u32 _p171,_r480,_r472;mov.b32 _r479,26;@_p171 bra _L37;bra.uni _L13;_L37: .pragma "nounroll";
-or.b64 _d132,_d409,4095;add.s64 _d133,_d132,1;min.u64 _d411,_d409,_d133;setp.ne.b64 _p103,_d411,0;@_p103 bra _L41;bra.uni _L40;_L41: not.pred _p104,_p3;@_p104 bra _L38;cvt.u64.u32 _d131,_r480;
-mad.lo.s64 _d12,_d41,_d131,_d40;mad.lo.s64 _d13,_d43,_d131,_d42;ld.relaxed.gpu.global.v2.u64 {_d134,_d135},[_d1];ld.relaxed.gpu.global.v2.u64 {_d136,_d137},[_d59];
-ld.relaxed.gpu.global.v2.u64 {_d138,_d139},[_d62];{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d137; }ld.relaxed.gpu.global.v2.u64 {_d140,_d141},[_d3];ld.relaxed.gpu.global.v2.u64 {_d142,_d143},[_d67];
-shr.u64 _d144,_d137,39;cvt.u32.u64 _r34,_d144;setp.eq.b32 _p106,_r34,_r5;setp.ge.u64 _p107,_d135,_d12;sub.s64 _d145,_d135,_d12;setp.le.u64 _p108,_d411,_d145;and.pred _p109,_p107,_p108;
-and.pred _p8,_p109,_p106;shr.u64 _d146,_d143,40;cvt.u32.u64 _r35,_d146;setp.eq.b32 _p110,_r35,_r6;setp.ge.u64 _p111,_d141,_d13;sub.s64 _d147,_d141,_d13;setp.le.u64 _p112,_d411,_d147;
-and.pred _p9,_p111,_p112;setp.le.u32 _p113,_r105,_r7;and.pred _p114,_p113,_p9;and.pred _p115,_p114,_p110;and.pred _p116,_p8,_p115;and.pred _p117,_p35,_p116;setp.ne.b64 _p118,_d138,0;
-and.pred _p119,_p118,_p117;@_p119 bra _L42;bra.uni _L43;_L42: add.s64 _d412,_d140,_d13;and.b32 _r178,_r33,16;setp.eq.b32 _p123,_r178,0;mov.b32 _r479,26;mov.pred _p318,-1;@_p123 bra _L44;
-add.s64 _d148,_d139,_d12;sub.s64 _d149,_d148,_d412;setp.eq.b64 _p124,_d148,_d412;abs.s64 _d150,_d149;setp.ge.u64 _p125,_d150,_d411;or.pred _p318,_p124,_p125;selp.b32 _r479,26,1,_p318;_L44:
-not.pred _p126,_p318;@_p126 bra _L39;add.s64 _d14,_d138,_d12;mul.wide.u32 _d151,_r105,640;add.s64 _d15,_d136,_d151;setp.eq.b64 _p127,_d411,8;or.b64 _d152,_d412,_d14;and.b64 _d153,_d152,7;
-setp.eq.b64 _p128,_d153,0;and.pred _p10,_p127,_p128;mov.b64 _d410,0;@_p10 bra _L45;bra.uni _L46;_L45: ld.global.u64 _d410,[_d412];_L46: add.s64 _d192,_d15,384;ld.relaxed.gpu.global.u64 _d154,[_d192];
-{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d154; }setp.gt.u64 _p129,_d154,111669149695;selp.b32 _r36,24,_r179,_p129;setp.eq.b32 _p130,_r36,0;ld.relaxed.gpu.global.u64 _d155,[_d15];@_p130 bra _L47;
-ld.relaxed.gpu.global.u64 _d156,[_d192];{ .reg .b32 tmp; mov.b64 {tmp,_r180},_d156; }setp.gt.u64 _p131,_d156,111669149695;selp.b32 _r37,24,_r180,_p131;mov.b32 _r482,7;setp.eq.b32 _p132,_r37,10;
-@_p132 bra _L48;setp.eq.b32 _p133,_r37,6;@_p133 bra _L48;setp.ne.b32 _p134,_r37,0;@_p134 bra _L49;mov.b32 _r482,26;bra.uni _L48;_L43: selp.b32 _r169,26,3,_p9;selp.b32 _r170,_r169,2,_p110;
-shr.u32 _r171,_r33,8;setp.eq.b32 _p120,_r171,_r4;selp.b32 _r172,3,1,_p106;selp.b32 _r173,_r172,2,_p120;selp.b32 _r174,_r170,_r173,_p8;selp.b32 _r175,_r174,1,_p35;setp.eq.b32 _p121,_r175,26;
-selp.b32 _r176,_r8,_r175,_p121;setp.eq.b32 _p122,_r176,26;selp.b32 _r177,0,25,_p118;selp.b32 _r479,_r177,_r176,_p122;bra.uni _L39;_L49: mov.b32 _r482,_r37;_L48: setp.ne.b32 _p135,_r482,26;
-@_p135 bra _L50;_L47: @_p10 bra _L51;bra.uni _L52;_L51: st.global.u64 [_d14],_d410;_L53: selp.b64 _d418,256,0,_p130;bra.uni _L54;_L52: setp.eq.b64 _p105,_d138,0;selp.b64 _d413,0,_d14,_p105;_L55:
-.pragma "nounroll";min.u64 _d16,_d411,1073741824;sub.s64 _d159,_d412,_d413;cvt.u32.u64 _r181,_d159;and.b32 _r38,_r181,15;cvt.u32.u64 _r39,_d16;cvt.u32.u64 _r182,_d413;neg.s32 _r183,_r182;
-and.b32 _r40,_r183,15;setp.lt.u32 _p136,_r40,_r38;selp.b32 _r41,16,0,_p136;or.b32 _r184,_r41,_r40;min.u32 _r42,_r184,_r39;sub.s32 _r185,_r39,_r42;neg.s32 _r186,_r181;and.b32 _r43,_r186,15;
-max.u32 _r187,_r185,_r43;sub.s32 _r44,_r187,_r43;and.b32 _r45,_r44,-16;or.b64 _d161,_d16,_d412;or.b64 _d162,_d161,_d413;cvt.u32.u64 _r46,_d162;and.b32 _r188,_r46,7;setp.ne.b32 _p137,_r188,0;
-setp.eq.b32 _p316,_r39,_r45;@_p137 bra _L56;bra.uni _L57;_L56: and.b32 _r189,_r46,3;setp.eq.b32 _p138,_r189,0;@_p138 bra _L58;@_p316 bra _L59;add.s32 _r190,_r41,_r40;min.u32 _r191,_r190,_r39;
-sub.s32 _r192,_r39,_r191;min.u32 _r193,_r192,_r43;add.s32 _r194,_r193,_r191;sub.s32 _r195,_r39,_r194;and.b32 _r196,_r195,-16;sub.s32 _r197,_r39,_r196;max.u32 _r48,_r197,1;mov.b32 _r484,0;_L60:
-.pragma "nounroll";setp.lt.u32 _p139,_r484,_r42;selp.b32 _r199,0,_r45,_p139;add.s32 _r200,_r199,_r484;cvt.u64.u32 _d165,_r200;add.s64 _d164,_d413,_d165;add.s64 _d163,_d412,_d165;
-ld.global.u8 _r198,[_d163];st.global.u8 [_d164],_r198;add.s32 _r484,_r484,1;setp.eq.b32 _p140,_r48,_r484;@_p140 bra _L59;bra.uni _L60;_L57: @_p316 bra _L59;sub.s32 _r47,_r39,_r45;mov.b32 _r483,0;_L61:
-.pragma "nounroll";setp.lt.u32 _p143,_r483,_r42;selp.b32 _r204,0,_r45,_p143;add.s32 _r205,_r204,_r483;cvt.u64.u32 _d172,_r205;add.s64 _d171,_d413,_d172;add.s64 _d170,_d412,_d172;
-ld.global.u64 _d169,[_d170];st.global.u64 [_d171],_d169;add.s32 _r483,_r483,8;setp.lt.u32 _p144,_r483,_r47;@_p144 bra _L61;bra.uni _L59;_L58: @_p316 bra _L59;sub.s32 _r49,_r39,_r45;mov.b32 _r485,0;
-_L62: .pragma "nounroll";setp.lt.u32 _p141,_r485,_r42;selp.b32 _r202,0,_r45,_p141;add.s32 _r203,_r202,_r485;cvt.u64.u32 _d168,_r203;add.s64 _d167,_d413,_d168;add.s64 _d166,_d412,_d168;
-ld.global.u32 _r201,[_d166];st.global.u32 [_d167],_r201;add.s32 _r485,_r485,4;setp.lt.u32 _p142,_r485,_r49;@_p142 bra _L62;_L59: setp.ne.b32 _p145,_r38,0;@_p145 bra _L63;bra.uni _L64;_L63:
-setp.gt.s32 _p146,_r44,15;@_p146 bra _L65;bra.uni _L66;_L65: cvt.u64.u32 _d160,_r42;add.s64 _d417,_d413,_d160;add.s64 _d17,_d412,_d160;cvt.u32.u64 _r52,_d17;add.s32 _r206,_r41,_r40;
-cvt.u64.u32 _d173,_r206;min.u64 _d174,_d411,_d173;add.s64 _d175,_d412,_d174;and.b64 _d176,_d175,-16;add.s64 _d416,_d176,16;min.u32 _r207,_r206,_r39;sub.s32 _r208,_r39,_r207;min.u32 _r209,_r208,_r43;
-sub.s32 _r210,_r39,_r209;sub.s32 _r211,_r210,_r207;and.b32 _r212,_r211,-16;add.s32 _r499,_r212,-16;bra.uni _L67;_L68: add.s64 _d179,_d417,16;shf.r.wrap.b32 _r219,_r508,_r507,_r217;
-shf.r.wrap.b32 _r220,_r507,_r506,_r217;shf.r.wrap.b32 _r221,_r506,_r505,_r217;shf.r.wrap.b32 _r222,_r505,_r504,_r217;st.global.v4.u32 [_d179],{_r219,_r220,_r221,_r222};_L69: add.s64 _d417,_d417,32;
-add.s64 _d416,_d416,32;add.s32 _r54,_r499,-32;add.s32 _r223,_r499,-16;setp.gt.s32 _p152,_r223,0;mov.b32 _r499,_r54;@_p152 bra _L67;bra.uni _L66;_L67: .pragma "nounroll";add.s32 _r53,_r499,16;
-setp.gt.s32 _p147,_r53,0;mov.b32 _r525,0;mov.b32 _r519,_r525;mov.b32 _r520,_r525;mov.b32 _r521,_r525;mov.b32 _r522,_r525;mov.b32 _r523,_r525;mov.b32 _r524,_r525;mov.b32 _r513,_r525;
-mov.b32 _r518,_r525;@_p147 bra _L70;bra.uni _L71;_L70: add.s64 _d177,_d416,-16;ld.global.v4.u32 {_r518,_r513,_r524,_r523},[_d177];ld.global.v4.u32 {_r522,_r521,_r520,_r519},[_d416];_L71:
-setp.lt.s32 _p148,_r53,17;mov.b32 _r56,_r525;mov.b32 _r57,_r525;mov.b32 _r58,_r525;mov.b32 _r59,_r525;mov.b32 _r60,_r525;mov.b32 _r61,_r525;mov.b32 _r508,_r525;@_p148 bra _L72;
-ld.global.v4.u32 {_r508,_r61,_r60,_r59},[_d416];add.s64 _d178,_d416,16;ld.global.v4.u32 {_r58,_r57,_r56,_r525},[_d178];_L72: and.b32 _r62,_r52,8;setp.eq.b32 _p149,_r62,0;mov.b32 _r509,_r521;
-mov.b32 _r510,_r522;mov.b32 _r511,_r523;mov.b32 _r512,_r524;@_p149 bra _L73;mov.b32 _r509,_r519;mov.b32 _r510,_r520;mov.b32 _r511,_r521;mov.b32 _r512,_r522;mov.b32 _r513,_r523;mov.b32 _r518,_r524;
-_L73: and.b32 _r55,_r52,4;setp.eq.b32 _p150,_r55,0;mov.b32 _r514,_r510;mov.b32 _r515,_r511;mov.b32 _r516,_r512;mov.b32 _r517,_r513;@_p150 bra _L74;mov.b32 _r514,_r509;mov.b32 _r515,_r510;
-mov.b32 _r516,_r511;mov.b32 _r517,_r512;mov.b32 _r518,_r513;_L74: shl.b32 _r218,_r52,3;and.b32 _r217,_r218,24;shf.r.wrap.b32 _r213,_r518,_r517,_r217;shf.r.wrap.b32 _r214,_r517,_r516,_r217;
-shf.r.wrap.b32 _r215,_r516,_r515,_r217;shf.r.wrap.b32 _r216,_r515,_r514,_r217;st.global.v4.u32 [_d417],{_r213,_r214,_r215,_r216};setp.gt.s32 _p151,_r499,0;@_p151 bra _L75;bra.uni _L69;_L75:
-mov.b32 _r500,_r57;mov.b32 _r501,_r58;mov.b32 _r502,_r59;mov.b32 _r503,_r60;@_p149 bra _L76;mov.b32 _r500,_r525;mov.b32 _r501,_r56;mov.b32 _r502,_r57;mov.b32 _r503,_r58;mov.b32 _r61,_r59;
-mov.b32 _r508,_r60;_L76: mov.b32 _r504,_r501;mov.b32 _r505,_r502;mov.b32 _r506,_r503;mov.b32 _r507,_r61;@_p150 bra _L68;mov.b32 _r504,_r500;mov.b32 _r505,_r501;mov.b32 _r506,_r502;mov.b32 _r507,_r503;
-mov.b32 _r508,_r61;bra.uni _L68;_L64: setp.lt.s32 _p153,_r44,16;@_p153 bra _L66;add.s32 _r224,_r41,_r40;cvt.u64.u32 _d180,_r224;min.u64 _d18,_d411,_d180;min.u32 _r225,_r224,_r39;
-sub.s32 _r226,_r39,_r225;min.u32 _r227,_r226,_r43;sub.s32 _r228,_r39,_r227;sub.s32 _r229,_r228,_r225;and.b32 _r230,_r229,-16;add.s32 _r486,_r230,-48;mov.b64 _d414,_d412;mov.b64 _d415,_d413;
-bra.uni _L77;_L78: add.s64 _d415,_d415,64;add.s64 _d414,_d414,64;add.s32 _r51,_r486,-64;add.s32 _r237,_r486,-16;setp.gt.s32 _p160,_r237,0;mov.b32 _r486,_r51;@_p160 bra _L77;bra.uni _L66;_L77:
-.pragma "nounroll";add.s64 _d181,_d18,_d414;add.s32 _r50,_r486,48;ld.global.v4.u32 {_r231,_r232,_r233,_r234},[_d181];setp.gt.s32 _p154,_r50,16;mov.b32 _r491,0;mov.b32 _r487,_r491;mov.b32 _r488,_r491;
-mov.b32 _r489,_r491;mov.b32 _r490,_r491;@_p154 bra _L79;bra.uni _L80;_L79: add.s64 _d182,_d181,16;ld.global.v4.u32 {_r487,_r488,_r489,_r490},[_d182];_L80: setp.lt.s32 _p155,_r50,33;
-mov.b32 _r492,_r491;mov.b32 _r493,_r491;mov.b32 _r494,_r491;@_p155 bra _L81;add.s64 _d183,_d181,32;ld.global.v4.u32 {_r491,_r492,_r493,_r494},[_d183];_L81: setp.lt.s32 _p156,_r50,49;mov.b32 _r495,0;
-mov.b32 _r496,_r495;mov.b32 _r497,_r495;mov.b32 _r498,_r495;@_p156 bra _L82;add.s64 _d184,_d181,48;ld.global.v4.u32 {_r495,_r496,_r497,_r498},[_d184];_L82: add.s64 _d19,_d18,_d415;
-st.global.v4.u32 [_d19],{_r231,_r232,_r233,_r234};add.s32 _r235,_r486,32;setp.gt.s32 _p157,_r235,0;@_p157 bra _L83;bra.uni _L84;_L83: add.s64 _d185,_d19,16;
-st.global.v4.u32 [_d185],{_r487,_r488,_r489,_r490};_L84: add.s32 _r236,_r486,16;setp.lt.s32 _p158,_r236,1;@_p158 bra _L85;add.s64 _d186,_d19,32;st.global.v4.u32 [_d186],{_r491,_r492,_r493,_r494};_L85:
-setp.lt.s32 _p159,_r486,1;@_p159 bra _L78;add.s64 _d187,_d19,48;st.global.v4.u32 [_d187],{_r495,_r496,_r497,_r498};bra.uni _L78;_L66: sub.s64 _d411,_d411,_d16;setp.eq.b64 _p161,_d411,0;
-@_p161 bra _L53;add.s64 _d413,_d413,_d16;add.s64 _d412,_d412,_d16;bra.uni _L55;_L50: cvt.u64.u32 _d157,_r482;shl.b64 _d158,_d157,32;or.b64 _d418,_d158,1;_L54:
-{ .reg .b32 tmp; mov.b64 {tmp,_r238},_d418; }and.b64 _d188,_d418,1;setp.ne.b64 _p162,_d188,0;and.b64 _d189,_d418,257;setp.ne.b64 _p163,_d189,0;selp.b32 _r479,_r238,26,_p162;@_p163 bra _L39;
-ld.relaxed.gpu.global.u64 _d190,[_d15];ld.relaxed.gpu.global.u64 _d191,[_d192];{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d191; }setp.gt.u64 _p164,_d191,111669149695;selp.b32 _r63,24,_r239,_p164;
-setp.eq.b32 _p165,_r63,0;@_p165 bra _L86;mov.b32 _r481,7;setp.eq.b32 _p166,_r63,6;@_p166 bra _L87;setp.eq.b32 _p167,_r63,10;@_p167 bra _L87;mov.b32 _r481,_r63;bra.uni _L87;_L86: mov.b32 _r481,26;_L87:
-setp.eq.b32 _p168,_r481,26;selp.b32 _r240,0,_r481,_p168;setp.eq.b32 _p169,_r240,0;selp.b32 _r479,26,_r240,_p169;bra.uni _L39;_L7: mov.b32 _r470,_r472;mov.b32 _r471,_r472;@_p7 bra _L88;bra.uni _L89;
-_L88: setp.eq.b64 _p80,_d43,0;or.pred _p81,_p80,_p67;mov.b32 _r479,1;@_p81 bra _L1;or.b64 _d97,_d8,_d43;and.b64 _d98,_d97,-4294967296;setp.ne.b64 _p82,_d98,0;@_p82 bra _L90;bra.uni _L91;_L90:
-rem.u64 _d408,_d8,_d43;bra.uni _L92;_L93: add.s64 _d407,_d407,_d41;add.s32 _r470,_r470,-1;_L94: setp.eq.b32 _p77,_r470,0;setp.eq.b32 _p78,_r471,0;or.pred _p79,_p77,_p78;@_p79 bra _L6;_L89:
-.pragma "nounroll";abs.s64 _d96,_d407;setp.lt.u64 _p75,_d96,_d409;mov.b32 _r479,1;@_p75 bra _L1;setp.lt.s64 _p76,_d407,0;@_p76 bra _L93;sub.s64 _d407,_d407,_d43;add.s32 _r471,_r471,-1;bra.uni _L94;
-_L26: mov.b32 _r526,0;mov.b32 _r527,_r526;bra.uni _L95;_L96: add.s32 _r268,_r527,8;setp.eq.b32 _p190,_r268,_r463;min.u32 _r269,_r526,-5;add.s32 _r270,_r269,4;selp.b32 _r527,0,_r268,_p190;
-selp.b32 _r526,_r270,_r526,_p190;setp.lt.u32 _p191,_r526,_r472;mov.b32 _r479,26;@_p191 bra _L95;bra.uni _L13;_L95: .pragma "nounroll";setp.eq.b32 _p186,_r472,_r526;mov.b64 _d420,0;mov.b64 _d419,_d420;
-@_p186 bra _L97;cvt.u64.u32 _d260,_r526;cvt.u64.u32 _d261,_r527;add.s64 _d262,_d9,_d261;mad.lo.s64 _d259,_d43,_d260,_d262;ld.global.u64 _d419,[_d259];_L97: sub.s32 _r64,_r472,_r526;
-setp.lt.u32 _p187,_r64,2;@_p187 bra _L98;add.s32 _r262,_r526,1;cvt.u64.u32 _d264,_r262;cvt.u64.u32 _d265,_r527;add.s64 _d266,_d9,_d265;mad.lo.s64 _d263,_d43,_d264,_d266;ld.global.u64 _d420,[_d263];
-_L98: setp.lt.u32 _p188,_r64,3;mov.b64 _d21,0;mov.b64 _d20,_d21;@_p188 bra _L99;add.s32 _r263,_r526,2;cvt.u64.u32 _d268,_r263;cvt.u64.u32 _d269,_r527;add.s64 _d270,_d9,_d269;
-mad.lo.s64 _d267,_d43,_d268,_d270;ld.global.u64 _d20,[_d267];_L99: setp.lt.u32 _p189,_r64,4;@_p189 bra _L100;add.s32 _r264,_r526,3;cvt.u64.u32 _d272,_r264;cvt.u64.u32 _d273,_r527;
-add.s64 _d274,_d9,_d273;mad.lo.s64 _d271,_d43,_d272,_d274;ld.global.u64 _d21,[_d271];_L100: @_p186 bra _L101;cvt.u64.u32 _d276,_r526;cvt.u64.u32 _d277,_r527;add.s64 _d278,_d10,_d277;
-mad.lo.s64 _d275,_d41,_d276,_d278;st.global.u64 [_d275],_d419;_L101: @_p187 bra _L102;add.s32 _r265,_r526,1;cvt.u64.u32 _d280,_r265;cvt.u64.u32 _d281,_r527;add.s64 _d282,_d10,_d281;
-mad.lo.s64 _d279,_d41,_d280,_d282;st.global.u64 [_d279],_d420;_L102: @_p188 bra _L103;add.s32 _r266,_r526,2;cvt.u64.u32 _d284,_r266;cvt.u64.u32 _d285,_r527;add.s64 _d286,_d10,_d285;
-mad.lo.s64 _d283,_d41,_d284,_d286;st.global.u64 [_d283],_d20;_L103: @_p189 bra _L96;add.s32 _r267,_r526,3;cvt.u64.u32 _d288,_r267;cvt.u64.u32 _d289,_r527;add.s64 _d290,_d10,_d289;
-mad.lo.s64 _d287,_d41,_d288,_d290;st.global.u64 [_d287],_d21;bra.uni _L96;_L27: mov.b32 _r252,0;mov.b32 _r531,_r252;mov.b32 _r532,_r252;bra.uni _L104;_L105: add.s32 _r259,_r532,4;
-setp.eq.b32 _p184,_r259,_r463;min.u32 _r260,_r531,-5;add.s32 _r261,_r260,4;selp.b32 _r532,0,_r259,_p184;selp.b32 _r531,_r261,_r531,_p184;setp.lt.u32 _p185,_r531,_r472;mov.b32 _r479,26;
-@_p185 bra _L104;bra.uni _L13;_L104: .pragma "nounroll";setp.eq.b32 _p180,_r472,_r531;mov.b32 _r533,_r252;@_p180 bra _L106;cvt.u64.u32 _d228,_r531;cvt.u64.u32 _d229,_r532;add.s64 _d230,_d9,_d229;
-mad.lo.s64 _d227,_d43,_d228,_d230;ld.global.u32 _r533,[_d227];_L106: sub.s32 _r69,_r472,_r531;setp.lt.u32 _p181,_r69,2;mov.b32 _r71,0;mov.b32 _r70,_r71;@_p181 bra _L107;add.s32 _r253,_r531,1;
-cvt.u64.u32 _d232,_r253;cvt.u64.u32 _d233,_r532;add.s64 _d234,_d9,_d233;mad.lo.s64 _d231,_d43,_d232,_d234;ld.global.u32 _r70,[_d231];_L107: setp.lt.u32 _p182,_r69,3;@_p182 bra _L108;
-add.s32 _r254,_r531,2;cvt.u64.u32 _d236,_r254;cvt.u64.u32 _d237,_r532;add.s64 _d238,_d9,_d237;mad.lo.s64 _d235,_d43,_d236,_d238;ld.global.u32 _r71,[_d235];_L108: setp.lt.u32 _p183,_r69,4;
-mov.b32 _r72,0;@_p183 bra _L109;add.s32 _r255,_r531,3;cvt.u64.u32 _d240,_r255;cvt.u64.u32 _d241,_r532;add.s64 _d242,_d9,_d241;mad.lo.s64 _d239,_d43,_d240,_d242;ld.global.u32 _r72,[_d239];_L109:
-@_p180 bra _L110;cvt.u64.u32 _d244,_r531;cvt.u64.u32 _d245,_r532;add.s64 _d246,_d10,_d245;mad.lo.s64 _d243,_d41,_d244,_d246;st.global.u32 [_d243],_r533;_L110: @_p181 bra _L111;add.s32 _r256,_r531,1;
-cvt.u64.u32 _d248,_r256;cvt.u64.u32 _d249,_r532;add.s64 _d250,_d10,_d249;mad.lo.s64 _d247,_d41,_d248,_d250;st.global.u32 [_d247],_r70;_L111: @_p182 bra _L112;add.s32 _r257,_r531,2;
-cvt.u64.u32 _d252,_r257;cvt.u64.u32 _d253,_r532;add.s64 _d254,_d10,_d253;mad.lo.s64 _d251,_d41,_d252,_d254;st.global.u32 [_d251],_r71;_L112: @_p183 bra _L105;add.s32 _r258,_r531,3;
-cvt.u64.u32 _d256,_r258;cvt.u64.u32 _d257,_r532;add.s64 _d258,_d10,_d257;mad.lo.s64 _d255,_d41,_d256,_d258;st.global.u32 [_d255],_r72;bra.uni _L105;_L13: setp.eq.b32 _p192,_r479,26;@_p192 bra _L113;
-bra.uni _L1;_L113: @_p51 bra _L114;ld.relaxed.gpu.global.v2.u64 {_d291,_d292},[_d293];add.s64 _d296,_d293,16;ld.relaxed.gpu.global.v2.u64 {_d294,_d295},[_d296];add.s64 _d299,_d293,32;
-ld.relaxed.gpu.global.v2.u64 {_d297,_d298},[_d299];add.s64 _d300,_d291,_d44;and.b64 _d301,_d300,7;setp.eq.b64 _p193,_d301,0;shr.u64 _d302,_d295,40;cvt.u32.u64 _r272,_d302;cvt.u32.u64 _r273,_d5;
-setp.eq.b32 _p194,_r272,_r273;shr.u64 _d303,_d295,39;cvt.u32.u64 _r274,_d303;shl.b32 _r275,_r273,1;setp.eq.b32 _p195,_r274,_r275;selp.b32 _r276,3,1,_p195;setp.ge.u64 _p196,_d292,_d44;
-sub.s64 _d304,_d292,_d44;setp.gt.u64 _p197,_d304,7;selp.b32 _r277,_r276,2,_p194;shr.u64 _d305,_d5,48;cvt.u32.u64 _r278,_d305;and.b32 _r279,_r278,255;setp.gt.u32 _p198,_r105,_r279;
-selp.b32 _r280,5,26,_p198;selp.b32 _r281,_r280,4,_p193;selp.b32 _r282,_r281,_r277,_p195;selp.b32 _r283,_r282,_r277,_p197;selp.b32 _r284,_r283,_r277,_p196;setp.eq.b32 _p199,_r284,26;
-selp.b32 _r556,_r2,_r284,_p199;setp.ne.b32 _p200,_r556,26;@_p200 bra _L114;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d295; }and.b32 _r285,_r73,34;setp.ne.b32 _p201,_r285,2;mov.b32 _r556,25;
-@_p201 bra _L114;mul.wide.u32 _d309,_r105,640;add.s64 _d22,_d294,_d309;add.s64 _d306,_d22,260;ld.relaxed.gpu.global.u32 _r286,[_d306];ld.relaxed.gpu.global.u64 _d307,[_d22];
-{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d307; }add.s64 _d391,_d22,384;ld.acquire.gpu.global.u64 _d308,[_d391];setp.lt.u64 _p205,_d308,4294967296;cvt.u32.u64 _r288,_d308;sub.s32 _r289,_r288,_r74;
-setp.gt.s32 _p206,_r289,-1;mov.b32 _r556,26;and.pred _p207,_p205,_p206;@_p207 bra _L115;mov.b32 _r534,0;bra.uni _L116;_L117: and.b32 _r459,_r554,8;setp.eq.b32 _p305,_r459,0;mov.b32 _r534,_r554;
-@_p305 bra _L116;bra.uni _L118;_L116: .pragma "nounroll";ld.b64 _d312,[_d22+192];ld.b64 _d313,[_d312];ld.relaxed.gpu.global.u64 _d311,[_d22];cvt.u32.u64 _r290,_d311;shr.u32 _r291,_r290,3;
-setp.ne.b32 _p208,_r291,0;{ .reg .b32 tmp; mov.b64 {tmp,_r292},_d311; }sub.s32 _r293,_r292,_r291;and.b32 _r294,_r293,31;setp.eq.b32 _p209,_r294,0;selp.b32 _r295,-31,0,_p209;
-selp.b32 _r296,_r295,0,_p208;add.s32 _r297,_r291,_r74;sub.s32 _r298,_r292,_r297;add.s32 _r299,_r298,_r296;setp.gt.s32 _p210,_r299,-1;mov.b32 _r547,26;@_p210 bra _L119;ld.b64 _d25,[_d22+136];
-ld.v2.b64 {_d26,_d27},[_d22+144];ld.v4.b32 {_r75,_r76,_r77,_r300},[_d22+160];mov.b64 _d315,2;atom.release.gpu.global.or.b64 _d314,[_d22],_d315;and.b64 _d316,_d314,2;setp.ne.b64 _p211,_d316,0;
-@_p211 bra _L119;and.b64 _d317,_d314,1;setp.ne.b64 _p212,_d317,0;not.pred _p213,_p212;@_p213 bra _L120;mov.u64 _d421,%%globaltimer;ld.relaxed.gpu.global.u64 _d318,[_d22];and.b64 _d319,_d318,1;
-setp.ne.b64 _p214,_d319,0;not.pred _p215,_p214;@_p215 bra _L120;bra.uni _L121;_L120: mov.b64 _d331,3;atom.acquire.gpu.global.xor.b64 _d330,[_d22],_d331;{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d330; }
-cvt.u32.u64 _r303,_d330;shr.u32 _r304,_r303,3;sub.s32 _r79,_r78,_r304;shr.u64 _d332,_d330,2;and.b64 _d333,_d332,1;setp.ne.b64 _p226,_d333,0;setp.eq.b32 _p227,_r304,0;or.pred _p228,_p226,_p227;
-mov.b32 _r540,_r79;@_p228 bra _L122;bra.uni _L123;_L122: setp.eq.b32 _p259,_r540,_r79;@_p259 bra _L124;and.b32 _r99,_r77,1;setp.eq.b32 _p260,_r99,0;@_p260 bra _L125;bra.uni _L126;_L125:
-fence.acq_rel.gpu;bra.uni _L127;_L128: setp.eq.b32 _p257,_r537,0;@_p257 bra _L122;add.s32 _r540,_r537,_r540;sub.s32 _r538,_r540,_r78;_L129: setp.lt.s32 _p258,_r538,0;@_p258 bra _L123;bra.uni _L122;
-_L123: .pragma "nounroll";add.s32 _r81,_r75,-1;and.b32 _r305,_r540,_r81;shr.u32 _r306,_r305,5;mul.wide.u32 _d350,_r306,8;add.s64 _d335,_d25,_d350;ld.relaxed.gpu.global.u64 _d334,[_d335];
-add.s32 _r307,_r540,32;and.b32 _r308,_r307,_r81;shr.u32 _r309,_r308,5;mul.wide.u32 _d351,_r309,8;add.s64 _d337,_d25,_d351;ld.relaxed.gpu.global.u64 _d336,[_d337];add.s32 _r310,_r540,64;
-and.b32 _r311,_r310,_r81;shr.u32 _r312,_r311,5;mul.wide.u32 _d352,_r312,8;add.s64 _d339,_d25,_d352;ld.relaxed.gpu.global.u64 _d338,[_d339];add.s32 _r313,_r540,96;and.b32 _r314,_r313,_r81;
-shr.u32 _r315,_r314,5;mul.wide.u32 _d353,_r315,8;add.s64 _d341,_d25,_d353;ld.relaxed.gpu.global.u64 _d340,[_d341];add.s32 _r316,_r540,128;and.b32 _r317,_r316,_r81;shr.u32 _r318,_r317,5;
-mul.wide.u32 _d354,_r318,8;add.s64 _d343,_d25,_d354;ld.relaxed.gpu.global.u64 _d342,[_d343];add.s32 _r319,_r540,160;and.b32 _r320,_r319,_r81;shr.u32 _r321,_r320,5;mul.wide.u32 _d355,_r321,8;
-add.s64 _d345,_d25,_d355;ld.relaxed.gpu.global.u64 _d344,[_d345];add.s32 _r322,_r540,192;and.b32 _r323,_r322,_r81;shr.u32 _r324,_r323,5;mul.wide.u32 _d356,_r324,8;add.s64 _d347,_d25,_d356;
-ld.relaxed.gpu.global.u64 _d346,[_d347];add.s32 _r325,_r540,224;and.b32 _r326,_r325,_r81;shr.u32 _r327,_r326,5;mul.wide.u32 _d357,_r327,8;add.s64 _d349,_d25,_d357;
-ld.relaxed.gpu.global.u64 _d348,[_d349];cvt.u32.u64 _r328,_d334;max.u32 _r89,_r75,32;and.b32 _r329,_r540,_r89;setp.ne.b32 _p229,_r329,0;selp.b32 _r330,-1,0,_p229;xor.b32 _r331,_r328,_r330;
-and.b32 _r332,_r540,31;shr.u32 _r333,_r331,_r332;not.b32 _r90,_r333;setp.eq.b32 _p230,_r90,0;mov.b32 _r536,32;@_p230 bra _L130;add.s32 _r334,_r90,-1;not.b32 _r335,_r90;and.b32 _r336,_r335,_r334;
-popc.b32 _r536,_r336;_L130: and.b32 _r88,_r540,-32;add.s32 _r540,_r536,_r540;sub.s32 _r337,_r540,_r88;add.s32 _r338,_r337,-32;setp.lt.s32 _p231,_r338,0;@_p231 bra _L131;cvt.u32.u64 _r339,_d336;
-and.b32 _r340,_r540,_r89;setp.ne.b32 _p232,_r340,0;selp.b32 _r341,-1,0,_p232;xor.b32 _r342,_r339,_r341;and.b32 _r343,_r540,31;shr.u32 _r344,_r342,_r343;not.b32 _r92,_r344;setp.eq.b32 _p233,_r92,0;
-mov.b32 _r539,32;@_p233 bra _L132;add.s32 _r345,_r92,-1;not.b32 _r346,_r92;and.b32 _r347,_r346,_r345;popc.b32 _r539,_r347;_L132: add.s32 _r540,_r539,_r540;_L131: sub.s32 _r348,_r540,_r88;
-add.s32 _r349,_r348,-64;setp.lt.s32 _p234,_r349,0;@_p234 bra _L133;cvt.u32.u64 _r82,_d338;and.b32 _r350,_r540,_r89;setp.ne.b32 _p235,_r350,0;selp.b32 _r351,-1,0,_p235;xor.b32 _r352,_r82,_r351;
-and.b32 _r353,_r540,31;shr.u32 _r354,_r352,_r353;not.b32 _r93,_r354;setp.eq.b32 _p236,_r93,0;mov.b32 _r541,32;@_p236 bra _L134;add.s32 _r355,_r93,-1;not.b32 _r356,_r93;and.b32 _r357,_r356,_r355;
-popc.b32 _r541,_r357;_L134: add.s32 _r540,_r541,_r540;_L133: sub.s32 _r358,_r540,_r88;add.s32 _r359,_r358,-96;setp.lt.s32 _p237,_r359,0;@_p237 bra _L135;cvt.u32.u64 _r83,_d340;
-and.b32 _r360,_r540,_r89;setp.ne.b32 _p238,_r360,0;selp.b32 _r361,-1,0,_p238;xor.b32 _r362,_r83,_r361;and.b32 _r363,_r540,31;shr.u32 _r364,_r362,_r363;not.b32 _r94,_r364;setp.eq.b32 _p239,_r94,0;
-mov.b32 _r542,32;@_p239 bra _L136;add.s32 _r365,_r94,-1;not.b32 _r366,_r94;and.b32 _r367,_r366,_r365;popc.b32 _r542,_r367;_L136: add.s32 _r540,_r542,_r540;_L135: sub.s32 _r368,_r540,_r88;
-add.s32 _r369,_r368,-128;setp.lt.s32 _p240,_r369,0;@_p240 bra _L137;cvt.u32.u64 _r84,_d342;and.b32 _r370,_r540,_r89;setp.ne.b32 _p241,_r370,0;selp.b32 _r371,-1,0,_p241;xor.b32 _r372,_r84,_r371;
-and.b32 _r373,_r540,31;shr.u32 _r374,_r372,_r373;not.b32 _r95,_r374;setp.eq.b32 _p242,_r95,0;mov.b32 _r543,32;@_p242 bra _L138;add.s32 _r375,_r95,-1;not.b32 _r376,_r95;and.b32 _r377,_r376,_r375;
-popc.b32 _r543,_r377;_L138: add.s32 _r540,_r543,_r540;_L137: sub.s32 _r378,_r540,_r88;add.s32 _r379,_r378,-160;setp.lt.s32 _p243,_r379,0;@_p243 bra _L139;cvt.u32.u64 _r85,_d344;
-and.b32 _r380,_r540,_r89;setp.ne.b32 _p244,_r380,0;selp.b32 _r381,-1,0,_p244;xor.b32 _r382,_r85,_r381;and.b32 _r383,_r540,31;shr.u32 _r384,_r382,_r383;not.b32 _r96,_r384;setp.eq.b32 _p245,_r96,0;
-mov.b32 _r544,32;@_p245 bra _L140;add.s32 _r385,_r96,-1;not.b32 _r386,_r96;and.b32 _r387,_r386,_r385;popc.b32 _r544,_r387;_L140: add.s32 _r540,_r544,_r540;_L139: sub.s32 _r388,_r540,_r88;
-add.s32 _r389,_r388,-192;setp.lt.s32 _p246,_r389,0;@_p246 bra _L141;cvt.u32.u64 _r86,_d346;and.b32 _r390,_r540,_r89;setp.ne.b32 _p247,_r390,0;selp.b32 _r391,-1,0,_p247;xor.b32 _r392,_r86,_r391;
-and.b32 _r393,_r540,31;shr.u32 _r394,_r392,_r393;not.b32 _r97,_r394;setp.eq.b32 _p248,_r97,0;mov.b32 _r545,32;@_p248 bra _L142;add.s32 _r395,_r97,-1;not.b32 _r396,_r97;and.b32 _r397,_r396,_r395;
-popc.b32 _r545,_r397;_L142: add.s32 _r540,_r545,_r540;_L141: sub.s32 _r398,_r540,_r88;add.s32 _r399,_r398,-224;setp.lt.s32 _p249,_r399,0;@_p249 bra _L143;cvt.u32.u64 _r87,_d348;
-and.b32 _r400,_r540,_r89;setp.ne.b32 _p250,_r400,0;selp.b32 _r401,-1,0,_p250;xor.b32 _r402,_r87,_r401;and.b32 _r403,_r540,31;shr.u32 _r404,_r402,_r403;not.b32 _r98,_r404;setp.eq.b32 _p251,_r98,0;
-mov.b32 _r546,32;@_p251 bra _L144;add.s32 _r405,_r98,-1;not.b32 _r406,_r98;and.b32 _r407,_r406,_r405;popc.b32 _r546,_r407;_L144: add.s32 _r540,_r546,_r540;_L143: add.s32 _r408,_r88,256;
-setp.ne.b32 _p252,_r540,_r408;sub.s32 _r538,_r540,_r78;setp.lt.s32 _p253,_r538,0;and.pred _p254,_p252,_p253;@_p254 bra _L145;bra.uni _L129;_L145: and.b32 _r409,_r540,31;or.b32 _r410,_r409,32;
-mov.b64 _d361,1;shl.b64 _d360,_d361,_r410;and.b32 _r411,_r540,_r81;shr.u32 _r412,_r411,5;mul.wide.u32 _d362,_r412,8;add.s64 _d359,_d25,_d362;atom.relaxed.gpu.global.or.b64 _d358,[_d359],_d360;
-and.b32 _r413,_r540,_r89;setp.ne.b32 _p255,_r413,0;cvt.u32.u64 _r414,_d358;selp.b32 _r415,-1,0,_p255;xor.b32 _r416,_r414,_r415;shr.u32 _r417,_r416,_r409;not.b32 _r91,_r417;setp.eq.b32 _p256,_r91,0;
-mov.b32 _r537,32;@_p256 bra _L128;add.s32 _r418,_r91,-1;not.b32 _r419,_r91;and.b32 _r420,_r419,_r418;popc.b32 _r537,_r420;bra.uni _L128;_L121: mov.b32 _r535,0;bra.uni _L146;_L147:
-ld.relaxed.gpu.global.u64 _d325,[_d22];and.b64 _d326,_d325,1;setp.ne.b64 _p219,_d326,0;not.pred _p220,_p219;@_p220 bra _L120;_L146: .pragma "nounroll";mov.u64 _d28,%%globaltimer;
-sub.s64 _d29,_d28,_d421;ld.b64 _d320,[_d22+192];ld.b64 _d321,[_d320];shr.u64 _d322,_d321,3;setp.le.u64 _p216,_d29,_d322;@_p216 bra _L148;add.s32 _r535,_r535,1;setp.eq.b32 _p217,_r535,8;
-mov.b64 _d421,_d28;@_p217 bra _L149;_L148: setp.gt.u64 _p218,_d29,32000;@_p218 bra _L150;bra.uni _L147;_L150: shr.u64 _d323,_d29,7;min.u64 _d324,_d323,4000;cvt.u32.u64 _r301,_d324;nanosleep.u32 _r301;
-bra.uni _L147;_L126: fence.acq_rel.sys;_L127: and.b32 _r422,_r540,65535;prmt.b32 _r421,_r422,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r421;setp.eq.b64 _p261,_d27,0;@_p261 bra _L124;@_p260 bra _L151;
-bra.uni _L152;_L151: fence.acq_rel.gpu;bra.uni _L153;_L152: fence.acq_rel.sys;_L153: shr.u32 _r423,_r421,8;prmt.b32 _r424,_r76,0,0x123U;shr.u32 _r425,_r424,8;cvt.u64.u32 _d364,_r425;
-shl.b64 _d365,_d364,32;cvt.u64.u32 _d366,_r423;or.b64 _d363,_d365,_d366;st.mmio.relaxed.sys.global.u64 [_d27],_d363;_L124: sub.s32 _r427,_r540,_r79;mul.wide.u32 _d369,_r427,8;not.b64 _d370,_d369;
-mov.u32 _r426,%%lanemask_lt; shr.u32 _r426,_r426,31;cvt.u64.u32 _d371,_r426;or.b64 _d368,_d371,_d370;atom.release.gpu.global.add.u64 _d367,[_d22],_d368;_L119: shr.u64 _d24,_d313,3;
-ld.b64 _d32,[_d22+192];mov.pred _p319,0;mov.u64 _d372,%%globaltimer;_L154: .pragma "nounroll";setp.ne.b32 _p262,_r547,26;mov.b32 _r550,_r547;@_p262 bra _L155;ld.acquire.gpu.global.u64 _d425,[_d391];
-setp.gt.u64 _p263,_d425,4294967295;cvt.u32.u64 _r428,_d425;sub.s32 _r548,_r428,_r74;setp.gt.s32 _p264,_r548,-1;or.pred _p265,_p263,_p264;@_p265 bra _L156;ld.b32 _r429,[_d22+168];and.b32 _r100,_r429,1;
-setp.eq.b32 _p266,_r100,0;add.s64 _d380,_d22,520;@_p266 bra _L157;bra.uni _L158;_L157: ld.b64 _d33,[_d22+176];add.s64 _d373,_d33,60;ld.acquire.sys.global.u32 _r433,[_d373];
-prmt.b32 _r101,_r433,0,0x123U;and.b32 _r434,_r101,240;setp.ne.b32 _p269,_r434,208;@_p269 bra _L159;add.s64 _d378,_d33,52;ld.relaxed.sys.global.u32 _r436,[_d378];ld.b64 _d34,[_d22+248];
-setp.eq.b64 _p271,_d34,0;@_p271 bra _L160;ld.acquire.sys.global.u32 _r438,[_d34];setp.ne.b32 _p272,_r438,0;mov.b64 _d423,34359738368;@_p272 bra _L161;_L160: shr.u32 _r437,_r436,24;
-cvt.u16.u32 _s1,_r437;add.s16 _s5,_s1,-18;setp.lt.u16 _p273,_s5,2;@_p273 bra _L162;mov.b64 _d423,34359738368;setp.eq.b16 _p274,_s1,240;@_p274 bra _L161;setp.ne.b16 _p275,_s1,21;@_p275 bra _L163;
-bra.uni _L161;_L163: mov.b64 _d423,30064771072;bra.uni _L161;_L158: ld.relaxed.gpu.global.u32 _r430,[_d380];setp.eq.b32 _p267,_r430,0;@_p267 bra _L164;bra.uni _L165;_L164: mov.b32 _r432,1;
-atom.relaxed.gpu.global.or.b32 _r431,[_d380],_r432;setp.eq.b32 _p268,_r431,0;@_p268 bra _L157;bra.uni _L165;_L159: add.s32 _r435,_r101,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r435; }
-cvt.u16.u64 _s3,_d425;setp.eq.b16 _p270,_s2,_s3;@_p270 bra _L166;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d374,_s4;add.s64 _d375,_d425,_d374;and.b64 _d377,_d375,4294967295;
-atom.release.gpu.global.cas.b64 _d376,[_d391],_d425,_d377;bra.uni _L166;_L162: mov.b64 _d423,38654705664;_L161: ld.relaxed.gpu.global.u64 _d424,[_d391];_L167: .pragma "nounroll";
-setp.gt.u64 _p276,_d424,4294967295;@_p276 bra _L166;or.b64 _d379,_d424,_d423;atom.release.gpu.global.cas.b64 _d35,[_d391],_d424,_d379;setp.eq.b64 _p277,_d35,_d424;mov.b64 _d424,_d35;@_p277 bra _L166;
-bra.uni _L167;_L166: @_p266 bra _L165;mov.b32 _r439,0;st.relaxed.gpu.global.u32 [_d380],_r439;_L165: ld.acquire.gpu.global.u64 _d425,[_d391];cvt.u32.u64 _r440,_d425;sub.s32 _r548,_r440,_r74;_L156:
-setp.lt.u64 _p278,_d425,4294967296;setp.lt.s32 _p279,_r548,0;mov.b32 _r550,26;and.pred _p280,_p278,_p279;@_p280 bra _L155;{ .reg .b32 tmp; mov.b64 {tmp,_r441},_d425; }
-setp.gt.u64 _p281,_d425,111669149695;selp.b32 _r102,24,_r441,_p281;mov.b32 _r549,7;setp.eq.b32 _p282,_r102,10;@_p282 bra _L168;setp.eq.b32 _p283,_r102,6;@_p283 bra _L168;setp.ne.b32 _p284,_r102,0;
-@_p284 bra _L169;mov.b32 _r549,26;bra.uni _L168;_L169: mov.b32 _r549,_r102;_L168: setp.eq.b32 _p285,_r549,26;selp.b32 _r550,0,_r549,_p285;_L155: setp.ne.b32 _p286,_r550,26;or.pred _p287,_p319,_p286;
-selp.b32 _r551,_r550,6,_p286;@_p287 bra _L170;mov.u64 _d381,%%globaltimer;sub.s64 _d36,_d381,_d372;min.u64 _d382,_d24,3000;setp.gt.u64 _p288,_d382,_d36;@_p288 bra _L171;shr.u64 _d383,_d381,17;
-cvt.u32.u64 _r442,_d383;or.b32 _r446,_r442,1;add.s64 _d384,_d32,32;ld.relaxed.gpu.global.u32 _r445,[_d384];sub.s32 _r443,_r445,_r446;setp.lt.u32 _p289,_r443,3;@_p289 bra _L171;
-setp.ne.b32 _p290,_r445,0;@_p290 bra _L172;bra.uni _L173;_L172: atom.relaxed.gpu.global.cas.b32 _r444,[_d384],_r445,_r446;setp.eq.b32 _p291,_r444,_r445;@_p291 bra _L173;bra.uni _L171;_L173:
-ld.b64 _d37,[_d32+24];setp.eq.b64 _p292,_d37,0;mov.pred _p320,0;@_p292 bra _L174;ld.relaxed.sys.global.u32 _r447,[_d37];setp.ne.b32 _p320,_r447,0;_L174: setp.eq.b32 _p293,_r445,0;
-xor.pred _p294,_p293,_p320;not.pred _p295,_p294;@_p295 bra _L175;selp.b32 _r448,0,_r446,_p320;st.relaxed.gpu.global.u32 [_d384],_r448;_L175: mov.b32 _r551,10;@_p320 bra _L170;_L171:
-setp.ge.u64 _p319,_d36,_d24;setp.lt.u64 _p296,_d36,32001;@_p296 bra _L154;shr.u64 _d385,_d36,7;min.u64 _d386,_d385,4000;cvt.u32.u64 _r449,_d386;nanosleep.u32 _r449;bra.uni _L154;_L170:
-setp.eq.b32 _p298,_r551,6;@_p298 bra _L176;bra.uni _L177;_L176: ld.b64 _d387,[_d22+184];setp.eq.b64 _p300,_d387,0;mov.b32 _r553,0;mov.b32 _r552,_r553;@_p300 bra _L178;
-ld.relaxed.sys.global.u32 _r552,[_d387];_L178: ld.b64 _d388,[_d22+192];ld.b64 _d389,[_d388+8];setp.eq.b64 _p301,_d389,0;@_p301 bra _L179;ld.relaxed.sys.global.u32 _r450,[_d389];shl.b32 _r451,_r450,4;
-and.b32 _r553,_r451,65520;_L179: ld.acquire.gpu.global.u64 _d390,[_d391];cvt.u32.u64 _r452,_d390;add.s32 _r453,_r552,_r452;shl.b32 _r454,_r453,16;or.b32 _r554,_r454,_r553;xor.b32 _r455,_r554,_r534;
-setp.gt.u32 _p302,_r455,65535;@_p302 bra _L117;setp.gt.u32 _p303,_r455,15;or.pred _p304,_p301,_p303;and.b32 _r456,_r534,15;selp.b32 _r457,1,0,_p304;add.s32 _r458,_r456,_r457;or.b32 _r554,_r458,_r554;
-bra.uni _L117;_L149: ld.relaxed.gpu.global.u64 _d422,[_d391];_L180: .pragma "nounroll";shr.u64 _d30,_d422,32;setp.ne.b64 _p221,_d30,0;@_p221 bra _L181;or.b64 _d327,_d422,25769803776;
-atom.release.gpu.global.cas.b64 _d31,[_d391],_d422,_d327;setp.eq.b64 _p225,_d31,_d422;mov.b32 _r547,6;mov.b64 _d422,_d31;@_p225 bra _L182;bra.uni _L180;_L181: cvt.u32.u64 _r302,_d30;
-setp.gt.u64 _p222,_d422,111669149695;selp.b32 _r80,24,_r302,_p222;mov.b32 _r547,7;setp.eq.b32 _p223,_r80,6;@_p223 bra _L182;setp.eq.b32 _p224,_r80,10;@_p224 bra _L182;mov.b32 _r547,_r80;_L182:
-mov.b64 _d329,4;atom.relaxed.gpu.global.or.b64 _d328,[_d22],_d329;bra.uni _L119;_L91: cvt.u32.u64 _r140,_d43;cvt.u32.u64 _r141,_d8;rem.u32 _r142,_r141,_r140;cvt.u64.u32 _d408,_r142;_L92:
-sub.s64 _d99,_d43,_d408;min.u64 _d100,_d408,_d99;setp.lt.u64 _p83,_d100,_d409;@_p83 bra _L1;bra.uni _L6;_L177: setp.eq.b32 _p299,_r551,0;@_p299 bra _L183;bra.uni _L118;_L183: mov.b32 _r555,0;
-bra.uni _L184;_L118: setp.gt.u32 _p297,_r551,25;selp.b32 _r555,24,_r551,_p297;ld.relaxed.gpu.global.u64 _d426,[_d391];_L185: .pragma "nounroll";shr.u64 _d38,_d426,32;setp.ne.b64 _p306,_d38,0;
-@_p306 bra _L186;cvt.u64.u32 _d393,_r555;shl.b64 _d394,_d393,32;or.b64 _d392,_d426,_d394;atom.release.gpu.global.cas.b64 _d39,[_d391],_d426,_d392;setp.eq.b64 _p310,_d39,_d426;mov.b64 _d426,_d39;
-@_p310 bra _L187;bra.uni _L185;_L186: cvt.u32.u64 _r460,_d38;setp.gt.u64 _p307,_d426,111669149695;selp.b32 _r103,24,_r460,_p307;mov.b32 _r555,7;setp.eq.b32 _p308,_r103,6;@_p308 bra _L187;
-setp.eq.b32 _p309,_r103,10;@_p309 bra _L187;mov.b32 _r555,_r103;_L187: mov.b64 _d396,4;atom.relaxed.gpu.global.or.b64 _d395,[_d22],_d396;_L184: setp.eq.b32 _p311,_r555,0;selp.b32 _r556,26,_r555,_p311;
-_L115: setp.ne.b32 _p312,_r556,26;@_p312 bra _L114;and.b32 _r287,_r73,4;and.b32 _r271,_r104,1;setp.eq.b64 _p202,_d297,0;add.s64 _d310,_d297,_d44;setp.eq.b32 _p203,_r287,0;setp.ne.b32 _p204,_r286,0;
-setp.ne.b32 _p11,_r271,0;or.pred _p12,_p203,_p204;@_p12 bra _L188;bra.uni _L189;_L188: fence.acq_rel.sys;bra.uni _L190;_L189: fence.acq_rel.gpu;_L190: mov.b64 _d45,%15;selp.b64 _d23,0,_d310,_p202;
-@_p11 bra _L191;bra.uni _L192;_L191: atom.relaxed.sys.global.add.u64 _d397,[_d23],_d45;bra.uni _L193;_L192: st.relaxed.sys.global.u64 [_d23],_d45;_L193: add.s64 _d398,_d22,512;mov.b64 _d399,0;
-st.relaxed.gpu.global.u64 [_d398],_d399;mov.b32 _r556,26;_L114: setp.eq.b32 _p313,_r556,26;selp.b32 _r461,0,_r556,_p313;setp.lt.u32 _p314,_r461,26;selp.b32 _r462,_r461,24,_p314;
-selp.b32 _r479,26,_r462,_p313;_L1: setp.eq.b32 _p315,_r479,26;selp.b32 _r557,0,_r479,_p315;_L0: mov.b32 _v0,_r557;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<326>;.reg .b16 _s<6>;.reg .b32 _r<578>;.reg .b64 _d<455>;mov.b32 _r105,%14;setp.gt.u32 _p13,_r105,1;mov.b32 _r577,1;@_p13 bra _L0;mov.b32 _r107,%17;mov.b64 _d1,%1;
+mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;shr.u64 _d47,_d2,59;setp.ne.b64 _p14,_d47,5;setp.ne.b64 _p15,_d47,0;selp.b32 _r108,11,1,_p15;selp.b32 _r109,_r108,1,_p14;
+and.b64 _d48,_d2,-72057594037927936;setp.eq.b64 _p16,_d48,3314649325744685056;setp.ne.b64 _p17,_d1,0;and.pred _p1,_p16,_p17;shr.u64 _d49,_d4,59;setp.ne.b64 _p18,_d49,5;setp.ne.b64 _p19,_d49,0;
+selp.b32 _r110,11,1,_p19;selp.b32 _r111,_r110,1,_p18;and.b64 _d50,_d4,-72057594037927936;setp.eq.b64 _p20,_d50,3242591731706757120;setp.ne.b64 _p21,_d3,0;and.pred _p2,_p20,_p21;
+selp.b32 _r112,26,_r111,_p2;selp.b32 _r1,_r112,_r109,_p1;setp.gt.u32 _p22,_r107,1;selp.b32 _r2,1,26,_p22;and.pred _p3,_p1,_p2;selp.b32 _r498,_r2,_r1,_p3;setp.ne.b32 _p23,_r498,26;@_p23 bra _L1;
+mov.b32 _r491,%10;mov.b64 _d436,%9;mov.b64 _d44,%8;mov.b64 _d42,%4;setp.eq.b32 _p24,_r491,0;setp.eq.b64 _p25,_d436,0;or.pred _p4,_p25,_p24;mov.pred _p322,0;mov.b64 _d432,0;mov.b64 _d433,_d432;
+mov.b32 _r498,0;@_p4 bra _L2;setp.ne.b32 _p26,_r491,1;setp.lt.u64 _p27,_d42,_d436;and.pred _p28,_p27,_p26;mov.pred _p322,-1;mov.b32 _r498,1;mov.b64 _d432,0;mov.b64 _d433,0;@_p28 bra _L2;
+add.s32 _r113,_r491,-1;cvt.u64.u32 _d51,_r113;mul.hi.u64 _d52,_d42,_d51;setp.ne.b64 _p29,_d52,0;mul.lo.s64 _d53,_d42,_d51;add.s64 _d433,_d53,_d436;setp.lt.u64 _p30,_d433,_d53;or.pred _p31,_p29,_p30;
+mul.hi.u64 _d54,_d44,_d51;setp.ne.b64 _p32,_d54,0;mul.lo.s64 _d55,_d44,_d51;add.s64 _d432,_d55,_d436;setp.lt.u64 _p33,_d432,_d55;or.pred _p34,_p32,_p33;or.pred _p322,_p34,_p31;mov.b32 _r498,3;_L2:
+@_p322 bra _L1;mov.b32 _r106,%16;mov.b64 _d45,%13;mov.b64 _d43,%7;mov.b64 _d41,%3;mov.b64 _d293,%11;mov.b64 _d5,%12;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d1];add.s64 _d60,_d1,16;
+ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d3];add.s64 _d68,_d3,16;
+ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];xor.b64 _d69,_d4,_d2;and.b64 _d6,_d69,281470681743360;setp.eq.b64 _p35,_d6,0;shr.u64 _d70,_d59,40;cvt.u32.u64 _r114,_d70;cvt.u32.u64 _r4,_d2;
+setp.eq.b32 _p36,_r114,_r4;shr.u64 _d71,_d59,39;cvt.u32.u64 _r115,_d71;shl.b32 _r5,_r4,1;setp.eq.b32 _p37,_r115,_r5;selp.b32 _r116,3,1,_p37;setp.ge.u64 _p38,_d57,_d41;sub.s64 _d72,_d57,_d41;
+setp.le.u64 _p39,_d433,_d72;selp.b32 _r117,_r116,2,_p36;shr.u64 _d73,_d67,40;cvt.u32.u64 _r118,_d73;cvt.u32.u64 _r6,_d4;setp.eq.b32 _p40,_r118,_r6;setp.ge.u64 _p41,_d65,_d43;sub.s64 _d74,_d65,_d43;
+setp.le.u64 _p42,_d432,_d74;selp.b32 _r119,26,3,_p42;selp.b32 _r120,_r119,3,_p41;selp.b32 _r121,_r120,2,_p40;selp.b32 _r122,_r121,_r117,_p37;selp.b32 _r123,_r122,_r117,_p39;
+selp.b32 _r124,_r123,_r117,_p38;selp.b32 _r125,_r124,1,_p35;shr.u64 _d75,_d2,48;cvt.u32.u64 _r126,_d75;and.b32 _r7,_r126,255;setp.gt.u32 _p43,_r106,_r7;selp.b32 _r8,5,26,_p43;
+setp.eq.b32 _p44,_r125,26;selp.b32 _r127,_r8,_r125,_p44;setp.eq.b64 _p45,_d61,0;selp.b32 _r128,25,26,_p45;setp.eq.b32 _p46,_r127,26;selp.b32 _r9,_r128,_r127,_p46;shr.u64 _d76,_d5,59;
+setp.ne.b64 _p47,_d76,5;setp.ne.b64 _p48,_d76,0;selp.b32 _r129,11,1,_p48;selp.b32 _r576,_r129,1,_p47;and.b64 _d77,_d5,-72057594037927936;setp.eq.b64 _p49,_d77,3314649325744685056;
+setp.ne.b64 _p50,_d293,0;and.pred _p5,_p49,_p50;not.pred _p51,_p5;mov.b32 _r488,_r576;@_p51 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d293];add.s64 _d82,_d293,16;
+ld.relaxed.gpu.global.v2.u64 {_d80,_d81},[_d82];add.s64 _d85,_d293,32;ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d85];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d81; }add.s64 _d86,_d78,_d45;
+and.b64 _d7,_d86,7;shr.u64 _d87,_d81,40;cvt.u32.u64 _r130,_d87;cvt.u32.u64 _r131,_d5;setp.eq.b32 _p52,_r130,_r131;shr.u64 _d88,_d81,39;cvt.u32.u64 _r132,_d88;shl.b32 _r133,_r131,1;
+setp.eq.b32 _p53,_r132,_r133;selp.b32 _r134,3,1,_p53;setp.ge.u64 _p54,_d79,_d45;sub.s64 _d89,_d79,_d45;setp.gt.u64 _p55,_d89,7;and.pred _p56,_p54,_p55;and.pred _p6,_p56,_p53;
+selp.b32 _r11,_r134,2,_p52;setp.eq.b64 _p57,_d80,_d58;mov.b32 _r487,26;@_p57 bra _L4;and.b32 _r135,_r10,32;setp.eq.b32 _p58,_r135,0;mov.b32 _r487,1;@_p58 bra _L4;add.s64 _d91,_d80,264;
+ld.relaxed.gpu.global.u64 _d90,[_d91];and.b64 _d92,_d90,-2;setp.eq.b64 _p59,_d92,_d58;selp.b32 _r487,26,1,_p59;_L4: setp.eq.b64 _p60,_d7,0;selp.b32 _r136,_r487,4,_p60;selp.b32 _r137,_r136,_r11,_p6;
+and.b32 _r138,_r10,34;setp.eq.b32 _p61,_r138,2;selp.b32 _r139,26,25,_p61;setp.eq.b32 _p62,_r137,26;selp.b32 _r488,_r139,_r137,_p62;_L3: setp.eq.b32 _p63,_r9,26;selp.b32 _r498,_r488,_r9,_p63;
+setp.ne.b32 _p64,_r498,26;@_p64 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d59; }and.b32 _r140,_r3,16;setp.ne.b32 _p65,_r140,0;cvt.u64.u32 _d431,_r491;@_p65 bra _L5;add.s64 _d9,_d64,_d43;bra.uni _L6;
+_L5: add.s64 _d93,_d41,_d62;add.s64 _d9,_d43,_d64;sub.s64 _d434,_d93,_d9;setp.lt.s64 _p66,_d434,0;abs.s64 _d8,_d434;setp.eq.b32 _p67,_r491,1;setp.eq.b64 _p68,_d42,_d44;or.pred _p7,_p68,_p67;
+add.s64 _d94,_d431,-1;selp.b64 _d95,_d42,_d44,_p66;mad.lo.s64 _d96,_d95,_d94,_d436;setp.ge.u64 _p69,_d8,_d96;setp.eq.b64 _p70,_d434,0;and.pred _p71,_p7,_p70;or.pred _p72,_p69,_p71;
+or.pred _p73,_p72,_p25;or.pred _p74,_p24,_p73;@_p74 bra _L6;bra.uni _L7;_L6: add.s64 _d102,_d61,_d41;selp.b64 _d10,0,_d102,_p45;@_p4 bra _L8;setp.ne.b64 _p84,_d42,_d436;setp.ne.b64 _p85,_d44,_d436;
+or.pred _p86,_p84,_p85;@_p86 bra _L9;_L8: mul.lo.s64 _d436,_d436,_d431;mov.b32 _r491,1;_L9: or.b64 _d103,_d44,_d42;or.b64 _d104,_d9,_d103;or.b64 _d105,_d104,_d10;or.b64 _d11,_d105,_d436;
+and.b64 _d106,_d11,15;setp.ne.b64 _p87,_d106,0;setp.gt.u64 _p88,_d436,1073741824;or.pred _p89,_p88,_p87;mul.wide.u32 _d426,_r106,640;@_p89 bra _L10;cvt.u32.u64 _r144,_d436;shr.u32 _r12,_r144,4;
+setp.eq.b32 _p90,_r12,0;@_p90 bra _L10;setp.eq.b32 _p91,_r12,1;selp.b32 _r13,1,0,_p91;setp.ne.b32 _p92,_r12,1;selp.b32 _r14,1,0,_p92;mov.b32 _r145,0;mov.b32 _r492,_r145;mov.b32 _r493,_r145;
+bra.uni _L11;_L12: add.s32 _r164,_r28,_r14;setp.ge.u32 _p100,_r164,_r12;selp.b32 _r165,1,0,_p100;add.s32 _r166,_r165,_r13;not.b32 _r167,_r166;min.u32 _r168,_r27,_r167;add.s32 _r492,_r168,_r166;
+sub.s32 _r169,_r164,_r12;min.u32 _r493,_r164,_r169;setp.lt.u32 _p101,_r492,_r491;mov.b32 _r498,26;@_p101 bra _L11;bra.uni _L13;_L11: .pragma "nounroll";setp.lt.u32 _p93,_r492,_r491;
+cvt.u64.u32 _d430,_r492;shl.b32 _r486,_r493,4;mov.b32 _r494,_r145;mov.b32 _r495,_r145;mov.b32 _r496,_r145;mov.b32 _r497,_r145;@_p93 bra _L14;bra.uni _L15;_L14: cvt.u64.u32 _d108,_r486;
+add.s64 _d109,_d9,_d108;mad.lo.s64 _d107,_d44,_d430,_d109;ld.global.v4.u32 {_r497,_r496,_r495,_r494},[_d107];_L15: add.s32 _r146,_r493,_r14;setp.ge.u32 _p94,_r146,_r12;selp.b32 _r147,1,0,_p94;
+add.s32 _r148,_r147,_r13;not.b32 _r149,_r148;min.u32 _r150,_r492,_r149;add.s32 _r15,_r150,_r148;sub.s32 _r151,_r146,_r12;min.u32 _r16,_r146,_r151;setp.ge.u32 _p95,_r15,_r491;mov.b32 _r23,0;
+cvt.u64.u32 _d429,_r15;shl.b32 _r485,_r16,4;mov.b32 _r17,_r23;mov.b32 _r18,_r23;mov.b32 _r19,_r23;mov.b32 _r20,_r23;@_p95 bra _L16;cvt.u64.u32 _d111,_r485;add.s64 _d112,_d9,_d111;
+mad.lo.s64 _d110,_d44,_d429,_d112;ld.global.v4.u32 {_r20,_r19,_r18,_r17},[_d110];_L16: add.s32 _r152,_r16,_r14;setp.ge.u32 _p96,_r152,_r12;selp.b32 _r153,1,0,_p96;add.s32 _r154,_r153,_r13;
+not.b32 _r155,_r154;min.u32 _r156,_r15,_r155;add.s32 _r21,_r156,_r154;sub.s32 _r157,_r152,_r12;min.u32 _r22,_r152,_r157;setp.ge.u32 _p97,_r21,_r491;cvt.u64.u32 _d428,_r21;shl.b32 _r484,_r22,4;
+mov.b32 _r24,_r23;mov.b32 _r25,_r23;mov.b32 _r26,_r23;@_p97 bra _L17;cvt.u64.u32 _d114,_r484;add.s64 _d115,_d9,_d114;mad.lo.s64 _d113,_d44,_d428,_d115;ld.global.v4.u32 {_r26,_r25,_r24,_r23},[_d113];
+_L17: add.s32 _r158,_r22,_r14;setp.ge.u32 _p98,_r158,_r12;selp.b32 _r159,1,0,_p98;add.s32 _r160,_r159,_r13;not.b32 _r161,_r160;min.u32 _r162,_r21,_r161;add.s32 _r27,_r162,_r160;
+sub.s32 _r163,_r158,_r12;min.u32 _r28,_r158,_r163;setp.ge.u32 _p99,_r27,_r491;mov.b32 _r29,0;cvt.u64.u32 _d427,_r27;shl.b32 _r483,_r28,4;mov.b32 _r30,_r29;mov.b32 _r31,_r29;mov.b32 _r32,_r29;
+@_p99 bra _L18;cvt.u64.u32 _d117,_r483;add.s64 _d118,_d9,_d117;mad.lo.s64 _d116,_d44,_d427,_d118;ld.global.v4.u32 {_r32,_r31,_r30,_r29},[_d116];_L18: @_p93 bra _L19;bra.uni _L20;_L19:
+cvt.u64.u32 _d120,_r486;add.s64 _d121,_d10,_d120;mad.lo.s64 _d119,_d42,_d430,_d121;st.global.v4.u32 [_d119],{_r497,_r496,_r495,_r494};_L20: @_p95 bra _L21;cvt.u64.u32 _d123,_r485;
+add.s64 _d124,_d10,_d123;mad.lo.s64 _d122,_d42,_d429,_d124;st.global.v4.u32 [_d122],{_r20,_r19,_r18,_r17};_L21: @_p97 bra _L22;cvt.u64.u32 _d126,_r484;add.s64 _d127,_d10,_d126;
+mad.lo.s64 _d125,_d42,_d428,_d127;st.global.v4.u32 [_d125],{_r26,_r25,_r24,_r23};_L22: @_p99 bra _L12;cvt.u64.u32 _d129,_r483;add.s64 _d130,_d10,_d129;mad.lo.s64 _d128,_d42,_d427,_d130;
+st.global.v4.u32 [_d128],{_r32,_r31,_r30,_r29};bra.uni _L12;_L10: add.s64 _d131,_d436,-1;setp.lt.u64 _p102,_d131,64;@_p102 bra _L23;bra.uni _L24;_L23: and.b64 _d193,_d11,7;setp.ne.b64 _p173,_d193,0;
+cvt.u32.u64 _r482,_d436;@_p173 bra _L25;bra.uni _L26;_L25: and.b64 _d194,_d11,3;setp.eq.b64 _p174,_d194,0;@_p174 bra _L27;mov.b32 _r243,0;mov.b32 _r547,_r243;mov.b32 _r548,_r243;bra.uni _L28;_L29:
+add.s32 _r250,_r548,1;setp.eq.b32 _p179,_r250,_r482;min.u32 _r251,_r547,-5;add.s32 _r252,_r251,4;selp.b32 _r548,0,_r250,_p179;selp.b32 _r547,_r252,_r547,_p179;setp.lt.u32 _p180,_r547,_r491;
+mov.b32 _r498,26;@_p180 bra _L28;bra.uni _L13;_L28: .pragma "nounroll";setp.eq.b32 _p175,_r491,_r547;mov.b32 _r549,_r243;@_p175 bra _L30;cvt.u64.u32 _d196,_r547;cvt.u64.u32 _d197,_r548;
+add.s64 _d198,_d9,_d197;mad.lo.s64 _d195,_d44,_d196,_d198;ld.global.u8 _r549,[_d195];_L30: sub.s32 _r65,_r491,_r547;setp.lt.u32 _p176,_r65,2;mov.b32 _r67,0;mov.b32 _r66,_r67;@_p176 bra _L31;
+add.s32 _r244,_r547,1;cvt.u64.u32 _d200,_r244;cvt.u64.u32 _d201,_r548;add.s64 _d202,_d9,_d201;mad.lo.s64 _d199,_d44,_d200,_d202;ld.global.u8 _r66,[_d199];_L31: setp.lt.u32 _p177,_r65,3;
+@_p177 bra _L32;add.s32 _r245,_r547,2;cvt.u64.u32 _d204,_r245;cvt.u64.u32 _d205,_r548;add.s64 _d206,_d9,_d205;mad.lo.s64 _d203,_d44,_d204,_d206;ld.global.u8 _r67,[_d203];_L32: setp.lt.u32 _p178,_r65,4;
+mov.b32 _r68,0;@_p178 bra _L33;add.s32 _r246,_r547,3;cvt.u64.u32 _d208,_r246;cvt.u64.u32 _d209,_r548;add.s64 _d210,_d9,_d209;mad.lo.s64 _d207,_d44,_d208,_d210;ld.global.u8 _r68,[_d207];_L33:
+@_p175 bra _L34;cvt.u64.u32 _d212,_r547;cvt.u64.u32 _d213,_r548;add.s64 _d214,_d10,_d213;mad.lo.s64 _d211,_d42,_d212,_d214;st.global.u8 [_d211],_r549;_L34: @_p176 bra _L35;add.s32 _r247,_r547,1;
+cvt.u64.u32 _d216,_r247;cvt.u64.u32 _d217,_r548;add.s64 _d218,_d10,_d217;mad.lo.s64 _d215,_d42,_d216,_d218;st.global.u8 [_d215],_r66;_L35: @_p177 bra _L36;add.s32 _r248,_r547,2;
+cvt.u64.u32 _d220,_r248;cvt.u64.u32 _d221,_r548;add.s64 _d222,_d10,_d221;mad.lo.s64 _d219,_d42,_d220,_d222;st.global.u8 [_d219],_r67;_L36: @_p178 bra _L29;add.s32 _r249,_r547,3;
+cvt.u64.u32 _d224,_r249;cvt.u64.u32 _d225,_r548;add.s64 _d226,_d10,_d225;mad.lo.s64 _d223,_d42,_d224,_d226;st.global.u8 [_d223],_r68;bra.uni _L29;_L24: mov.b32 _r499,0;bra.uni _L37;_L38:
+selp.b32 _r498,0,_r1,_p3;_L39: setp.eq.b32 _p171,_r498,26;@_p171 bra _L40;bra.uni _L13;_L40: min.u32 _r242,_r499,-2;add.s32 _r499,_r242,1;setp.lt.u32 _p172,_r499,_r491;mov.b32 _r498,26;
+@_p172 bra _L37;bra.uni _L13;_L37: .pragma "nounroll";or.b64 _d133,_d436,4095;add.s64 _d134,_d133,1;min.u64 _d438,_d436,_d134;setp.ne.b64 _p103,_d438,0;@_p103 bra _L41;bra.uni _L40;_L41:
+not.pred _p104,_p3;@_p104 bra _L38;cvt.u64.u32 _d132,_r499;mad.lo.s64 _d12,_d42,_d132,_d41;mad.lo.s64 _d13,_d44,_d132,_d43;ld.relaxed.gpu.global.v2.u64 {_d135,_d136},[_d1];
+ld.relaxed.gpu.global.v2.u64 {_d137,_d138},[_d60];ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d63];{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d138; }ld.relaxed.gpu.global.v2.u64 {_d141,_d142},[_d3];
+ld.relaxed.gpu.global.v2.u64 {_d143,_d144},[_d68];shr.u64 _d145,_d138,39;cvt.u32.u64 _r34,_d145;setp.eq.b32 _p106,_r34,_r5;setp.ge.u64 _p107,_d136,_d12;sub.s64 _d146,_d136,_d12;
+setp.le.u64 _p108,_d438,_d146;and.pred _p109,_p107,_p108;and.pred _p8,_p109,_p106;shr.u64 _d147,_d144,40;cvt.u32.u64 _r35,_d147;setp.eq.b32 _p110,_r35,_r6;setp.ge.u64 _p111,_d142,_d13;
+sub.s64 _d148,_d142,_d13;setp.le.u64 _p112,_d438,_d148;and.pred _p9,_p111,_p112;setp.le.u32 _p113,_r106,_r7;and.pred _p114,_p113,_p9;and.pred _p115,_p114,_p110;and.pred _p116,_p8,_p115;
+and.pred _p117,_p35,_p116;setp.ne.b64 _p118,_d139,0;and.pred _p119,_p118,_p117;@_p119 bra _L42;bra.uni _L43;_L42: add.s64 _d439,_d141,_d13;and.b32 _r179,_r33,16;setp.eq.b32 _p123,_r179,0;
+mov.b32 _r498,26;mov.pred _p323,-1;@_p123 bra _L44;add.s64 _d149,_d140,_d12;sub.s64 _d150,_d149,_d439;setp.eq.b64 _p124,_d149,_d439;abs.s64 _d151,_d150;setp.ge.u64 _p125,_d151,_d438;
+or.pred _p323,_p124,_p125;selp.b32 _r498,26,1,_p323;_L44: not.pred _p126,_p323;@_p126 bra _L39;add.s64 _d14,_d139,_d12;add.s64 _d15,_d137,_d426;setp.eq.b64 _p127,_d438,8;or.b64 _d152,_d439,_d14;
+and.b64 _d153,_d152,7;setp.eq.b64 _p128,_d153,0;and.pred _p10,_p127,_p128;mov.b64 _d437,0;not.pred _p129,_p10;@_p129 bra _L45;ld.global.u64 _d437,[_d439];_L45: add.s64 _d155,_d15,384;
+ld.relaxed.gpu.global.u64 _d154,[_d155];{ .reg .b32 tmp; mov.b64 {tmp,_r180},_d154; }setp.gt.u64 _p130,_d154,111669149695;selp.b32 _r37,24,_r180,_p130;setp.eq.b32 _p131,_r37,0;
+ld.relaxed.gpu.global.u64 _d156,[_d15];@_p131 bra _L46;ld.relaxed.gpu.global.u64 _d157,[_d155];{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d157; }setp.gt.u64 _p132,_d157,111669149695;
+selp.b32 _r38,24,_r181,_p132;mov.b32 _r501,7;setp.eq.b32 _p133,_r38,10;@_p133 bra _L47;setp.eq.b32 _p134,_r38,6;@_p134 bra _L47;setp.ne.b32 _p135,_r38,0;@_p135 bra _L48;mov.b32 _r501,26;bra.uni _L47;
+_L43: selp.b32 _r170,26,3,_p9;selp.b32 _r171,_r170,2,_p110;shr.u32 _r172,_r33,8;setp.eq.b32 _p120,_r172,_r4;selp.b32 _r173,3,1,_p106;selp.b32 _r174,_r173,2,_p120;selp.b32 _r175,_r171,_r174,_p8;
+selp.b32 _r176,_r175,1,_p35;setp.eq.b32 _p121,_r176,26;selp.b32 _r177,_r8,_r176,_p121;setp.eq.b32 _p122,_r177,26;selp.b32 _r178,0,25,_p118;selp.b32 _r498,_r178,_r177,_p122;bra.uni _L39;_L48:
+mov.b32 _r501,_r38;_L47: setp.ne.b32 _p136,_r501,26;@_p136 bra _L49;_L46: @_p10 bra _L50;bra.uni _L51;_L50: st.global.u64 [_d14],_d437;_L52: selp.b64 _d445,256,0,_p131;bra.uni _L53;_L51:
+setp.eq.b64 _p105,_d139,0;selp.b64 _d440,0,_d14,_p105;_L54: .pragma "nounroll";min.u64 _d16,_d438,1073741824;sub.s64 _d160,_d439,_d440;cvt.u32.u64 _r182,_d160;and.b32 _r39,_r182,15;
+cvt.u32.u64 _r40,_d16;cvt.u32.u64 _r183,_d440;neg.s32 _r184,_r183;and.b32 _r41,_r184,15;setp.lt.u32 _p137,_r41,_r39;selp.b32 _r42,16,0,_p137;or.b32 _r185,_r42,_r41;min.u32 _r43,_r185,_r40;
+sub.s32 _r186,_r40,_r43;neg.s32 _r187,_r182;and.b32 _r44,_r187,15;max.u32 _r188,_r186,_r44;sub.s32 _r45,_r188,_r44;and.b32 _r46,_r45,-16;or.b64 _d162,_d16,_d439;or.b64 _d163,_d162,_d440;
+cvt.u32.u64 _r47,_d163;and.b32 _r189,_r47,7;setp.ne.b32 _p138,_r189,0;setp.eq.b32 _p321,_r40,_r46;@_p138 bra _L55;bra.uni _L56;_L55: and.b32 _r190,_r47,3;setp.eq.b32 _p139,_r190,0;@_p139 bra _L57;
+@_p321 bra _L58;add.s32 _r191,_r42,_r41;min.u32 _r192,_r191,_r40;sub.s32 _r193,_r40,_r192;min.u32 _r194,_r193,_r44;add.s32 _r195,_r194,_r192;sub.s32 _r196,_r40,_r195;and.b32 _r197,_r196,-16;
+sub.s32 _r198,_r40,_r197;max.u32 _r49,_r198,1;mov.b32 _r503,0;_L59: .pragma "nounroll";setp.lt.u32 _p140,_r503,_r43;selp.b32 _r200,0,_r46,_p140;add.s32 _r201,_r200,_r503;cvt.u64.u32 _d166,_r201;
+add.s64 _d165,_d440,_d166;add.s64 _d164,_d439,_d166;ld.global.u8 _r199,[_d164];st.global.u8 [_d165],_r199;add.s32 _r503,_r503,1;setp.eq.b32 _p141,_r49,_r503;@_p141 bra _L58;bra.uni _L59;_L56:
+@_p321 bra _L58;sub.s32 _r48,_r40,_r46;mov.b32 _r502,0;_L60: .pragma "nounroll";setp.lt.u32 _p144,_r502,_r43;selp.b32 _r205,0,_r46,_p144;add.s32 _r206,_r205,_r502;cvt.u64.u32 _d173,_r206;
+add.s64 _d172,_d440,_d173;add.s64 _d171,_d439,_d173;ld.global.u64 _d170,[_d171];st.global.u64 [_d172],_d170;add.s32 _r502,_r502,8;setp.lt.u32 _p145,_r502,_r48;@_p145 bra _L60;bra.uni _L58;_L57:
+@_p321 bra _L58;sub.s32 _r50,_r40,_r46;mov.b32 _r504,0;_L61: .pragma "nounroll";setp.lt.u32 _p142,_r504,_r43;selp.b32 _r203,0,_r46,_p142;add.s32 _r204,_r203,_r504;cvt.u64.u32 _d169,_r204;
+add.s64 _d168,_d440,_d169;add.s64 _d167,_d439,_d169;ld.global.u32 _r202,[_d167];st.global.u32 [_d168],_r202;add.s32 _r504,_r504,4;setp.lt.u32 _p143,_r504,_r50;@_p143 bra _L61;_L58:
+setp.ne.b32 _p146,_r39,0;@_p146 bra _L62;bra.uni _L63;_L62: setp.gt.s32 _p147,_r45,15;@_p147 bra _L64;bra.uni _L65;_L64: cvt.u64.u32 _d161,_r43;add.s64 _d444,_d440,_d161;add.s64 _d17,_d439,_d161;
+cvt.u32.u64 _r53,_d17;add.s32 _r207,_r42,_r41;cvt.u64.u32 _d174,_r207;min.u64 _d175,_d438,_d174;add.s64 _d176,_d439,_d175;and.b64 _d177,_d176,-16;add.s64 _d443,_d177,16;min.u32 _r208,_r207,_r40;
+sub.s32 _r209,_r40,_r208;min.u32 _r210,_r209,_r44;sub.s32 _r211,_r40,_r210;sub.s32 _r212,_r211,_r208;and.b32 _r213,_r212,-16;add.s32 _r518,_r213,-16;bra.uni _L66;_L67: add.s64 _d180,_d444,16;
+shf.r.wrap.b32 _r220,_r527,_r526,_r218;shf.r.wrap.b32 _r221,_r526,_r525,_r218;shf.r.wrap.b32 _r222,_r525,_r524,_r218;shf.r.wrap.b32 _r223,_r524,_r523,_r218;
+st.global.v4.u32 [_d180],{_r220,_r221,_r222,_r223};_L68: add.s64 _d444,_d444,32;add.s64 _d443,_d443,32;add.s32 _r55,_r518,-32;add.s32 _r224,_r518,-16;setp.gt.s32 _p153,_r224,0;mov.b32 _r518,_r55;
+@_p153 bra _L66;bra.uni _L65;_L66: .pragma "nounroll";add.s32 _r54,_r518,16;setp.gt.s32 _p148,_r54,0;mov.b32 _r544,0;mov.b32 _r538,_r544;mov.b32 _r539,_r544;mov.b32 _r540,_r544;mov.b32 _r541,_r544;
+mov.b32 _r542,_r544;mov.b32 _r543,_r544;mov.b32 _r532,_r544;mov.b32 _r537,_r544;@_p148 bra _L69;bra.uni _L70;_L69: add.s64 _d178,_d443,-16;ld.global.v4.u32 {_r537,_r532,_r543,_r542},[_d178];
+ld.global.v4.u32 {_r541,_r540,_r539,_r538},[_d443];_L70: setp.lt.s32 _p149,_r54,17;mov.b32 _r57,_r544;mov.b32 _r58,_r544;mov.b32 _r59,_r544;mov.b32 _r60,_r544;mov.b32 _r61,_r544;mov.b32 _r62,_r544;
+mov.b32 _r527,_r544;@_p149 bra _L71;ld.global.v4.u32 {_r527,_r62,_r61,_r60},[_d443];add.s64 _d179,_d443,16;ld.global.v4.u32 {_r59,_r58,_r57,_r544},[_d179];_L71: and.b32 _r63,_r53,8;
+setp.eq.b32 _p150,_r63,0;mov.b32 _r528,_r540;mov.b32 _r529,_r541;mov.b32 _r530,_r542;mov.b32 _r531,_r543;@_p150 bra _L72;mov.b32 _r528,_r538;mov.b32 _r529,_r539;mov.b32 _r530,_r540;
+mov.b32 _r531,_r541;mov.b32 _r532,_r542;mov.b32 _r537,_r543;_L72: and.b32 _r56,_r53,4;setp.eq.b32 _p151,_r56,0;mov.b32 _r533,_r529;mov.b32 _r534,_r530;mov.b32 _r535,_r531;mov.b32 _r536,_r532;
+@_p151 bra _L73;mov.b32 _r533,_r528;mov.b32 _r534,_r529;mov.b32 _r535,_r530;mov.b32 _r536,_r531;mov.b32 _r537,_r532;_L73: shl.b32 _r219,_r53,3;and.b32 _r218,_r219,24;
+shf.r.wrap.b32 _r214,_r537,_r536,_r218;shf.r.wrap.b32 _r215,_r536,_r535,_r218;shf.r.wrap.b32 _r216,_r535,_r534,_r218;shf.r.wrap.b32 _r217,_r534,_r533,_r218;
+st.global.v4.u32 [_d444],{_r214,_r215,_r216,_r217};setp.gt.s32 _p152,_r518,0;@_p152 bra _L74;bra.uni _L68;_L74: mov.b32 _r519,_r58;mov.b32 _r520,_r59;mov.b32 _r521,_r60;mov.b32 _r522,_r61;
+@_p150 bra _L75;mov.b32 _r519,_r544;mov.b32 _r520,_r57;mov.b32 _r521,_r58;mov.b32 _r522,_r59;mov.b32 _r62,_r60;mov.b32 _r527,_r61;_L75: mov.b32 _r523,_r520;mov.b32 _r524,_r521;mov.b32 _r525,_r522;
+mov.b32 _r526,_r62;@_p151 bra _L67;mov.b32 _r523,_r519;mov.b32 _r524,_r520;mov.b32 _r525,_r521;mov.b32 _r526,_r522;mov.b32 _r527,_r62;bra.uni _L67;_L63: setp.lt.s32 _p154,_r45,16;@_p154 bra _L65;
+add.s32 _r225,_r42,_r41;cvt.u64.u32 _d181,_r225;min.u64 _d18,_d438,_d181;min.u32 _r226,_r225,_r40;sub.s32 _r227,_r40,_r226;min.u32 _r228,_r227,_r44;sub.s32 _r229,_r40,_r228;sub.s32 _r230,_r229,_r226;
+and.b32 _r231,_r230,-16;add.s32 _r505,_r231,-48;mov.b64 _d441,_d439;mov.b64 _d442,_d440;bra.uni _L76;_L77: add.s64 _d442,_d442,64;add.s64 _d441,_d441,64;add.s32 _r52,_r505,-64;add.s32 _r238,_r505,-16;
+setp.gt.s32 _p161,_r238,0;mov.b32 _r505,_r52;@_p161 bra _L76;bra.uni _L65;_L76: .pragma "nounroll";add.s64 _d182,_d18,_d441;add.s32 _r51,_r505,48;ld.global.v4.u32 {_r232,_r233,_r234,_r235},[_d182];
+setp.gt.s32 _p155,_r51,16;mov.b32 _r510,0;mov.b32 _r506,_r510;mov.b32 _r507,_r510;mov.b32 _r508,_r510;mov.b32 _r509,_r510;@_p155 bra _L78;bra.uni _L79;_L78: add.s64 _d183,_d182,16;
+ld.global.v4.u32 {_r506,_r507,_r508,_r509},[_d183];_L79: setp.lt.s32 _p156,_r51,33;mov.b32 _r511,_r510;mov.b32 _r512,_r510;mov.b32 _r513,_r510;@_p156 bra _L80;add.s64 _d184,_d182,32;
+ld.global.v4.u32 {_r510,_r511,_r512,_r513},[_d184];_L80: setp.lt.s32 _p157,_r51,49;mov.b32 _r514,0;mov.b32 _r515,_r514;mov.b32 _r516,_r514;mov.b32 _r517,_r514;@_p157 bra _L81;add.s64 _d185,_d182,48;
+ld.global.v4.u32 {_r514,_r515,_r516,_r517},[_d185];_L81: add.s64 _d19,_d18,_d442;st.global.v4.u32 [_d19],{_r232,_r233,_r234,_r235};add.s32 _r236,_r505,32;setp.gt.s32 _p158,_r236,0;@_p158 bra _L82;
+bra.uni _L83;_L82: add.s64 _d186,_d19,16;st.global.v4.u32 [_d186],{_r506,_r507,_r508,_r509};_L83: add.s32 _r237,_r505,16;setp.lt.s32 _p159,_r237,1;@_p159 bra _L84;add.s64 _d187,_d19,32;
+st.global.v4.u32 [_d187],{_r510,_r511,_r512,_r513};_L84: setp.lt.s32 _p160,_r505,1;@_p160 bra _L77;add.s64 _d188,_d19,48;st.global.v4.u32 [_d188],{_r514,_r515,_r516,_r517};bra.uni _L77;_L65:
+sub.s64 _d438,_d438,_d16;setp.eq.b64 _p162,_d438,0;@_p162 bra _L52;add.s64 _d440,_d440,_d16;add.s64 _d439,_d439,_d16;bra.uni _L54;_L49: cvt.u64.u32 _d158,_r501;shl.b64 _d159,_d158,32;
+or.b64 _d445,_d159,1;_L53: { .reg .b32 tmp; mov.b64 {tmp,_r239},_d445; }and.b64 _d189,_d445,1;setp.ne.b64 _p163,_d189,0;and.b64 _d190,_d445,257;setp.eq.b64 _p164,_d190,0;selp.b32 _r498,_r239,26,_p163;
+@_p164 bra _L85;bra.uni _L39;_L85: ld.relaxed.gpu.global.u64 _d191,[_d15];ld.relaxed.gpu.global.u64 _d192,[_d155];{ .reg .b32 tmp; mov.b64 {tmp,_r240},_d192; }setp.gt.u64 _p165,_d192,111669149695;
+selp.b32 _r36,24,_r240,_p165;setp.eq.b32 _p166,_r36,0;@_p166 bra _L86;mov.b32 _r500,7;setp.eq.b32 _p167,_r36,10;@_p167 bra _L87;setp.ne.b32 _p168,_r36,6;@_p168 bra _L88;bra.uni _L87;_L88:
+mov.b32 _r500,_r36;bra.uni _L87;_L86: mov.b32 _r500,26;_L87: setp.eq.b32 _p169,_r500,26;selp.b32 _r241,0,_r500,_p169;setp.eq.b32 _p170,_r241,0;selp.b32 _r498,26,_r241,_p170;bra.uni _L39;_L7:
+mov.b32 _r489,_r491;mov.b32 _r490,_r491;@_p7 bra _L89;bra.uni _L90;_L89: setp.eq.b64 _p80,_d44,0;or.pred _p81,_p80,_p67;mov.b32 _r498,1;@_p81 bra _L1;or.b64 _d98,_d8,_d44;
+and.b64 _d99,_d98,-4294967296;setp.ne.b64 _p82,_d99,0;@_p82 bra _L91;bra.uni _L92;_L91: rem.u64 _d435,_d8,_d44;bra.uni _L93;_L94: add.s64 _d434,_d434,_d42;add.s32 _r489,_r489,-1;_L95:
+setp.eq.b32 _p77,_r489,0;setp.eq.b32 _p78,_r490,0;or.pred _p79,_p77,_p78;@_p79 bra _L6;_L90: .pragma "nounroll";abs.s64 _d97,_d434;setp.lt.u64 _p75,_d97,_d436;mov.b32 _r498,1;@_p75 bra _L1;
+setp.lt.s64 _p76,_d434,0;@_p76 bra _L94;sub.s64 _d434,_d434,_d44;add.s32 _r490,_r490,-1;bra.uni _L95;_L26: mov.b32 _r545,0;mov.b32 _r546,_r545;bra.uni _L96;_L97: add.s32 _r269,_r546,8;
+setp.eq.b32 _p191,_r269,_r482;min.u32 _r270,_r545,-5;add.s32 _r271,_r270,4;selp.b32 _r546,0,_r269,_p191;selp.b32 _r545,_r271,_r545,_p191;setp.lt.u32 _p192,_r545,_r491;mov.b32 _r498,26;@_p192 bra _L96;
+bra.uni _L13;_L96: .pragma "nounroll";setp.eq.b32 _p187,_r491,_r545;mov.b64 _d447,0;mov.b64 _d446,_d447;@_p187 bra _L98;cvt.u64.u32 _d260,_r545;cvt.u64.u32 _d261,_r546;add.s64 _d262,_d9,_d261;
+mad.lo.s64 _d259,_d44,_d260,_d262;ld.global.u64 _d446,[_d259];_L98: sub.s32 _r64,_r491,_r545;setp.lt.u32 _p188,_r64,2;@_p188 bra _L99;add.s32 _r263,_r545,1;cvt.u64.u32 _d264,_r263;
+cvt.u64.u32 _d265,_r546;add.s64 _d266,_d9,_d265;mad.lo.s64 _d263,_d44,_d264,_d266;ld.global.u64 _d447,[_d263];_L99: setp.lt.u32 _p189,_r64,3;mov.b64 _d21,0;mov.b64 _d20,_d21;@_p189 bra _L100;
+add.s32 _r264,_r545,2;cvt.u64.u32 _d268,_r264;cvt.u64.u32 _d269,_r546;add.s64 _d270,_d9,_d269;mad.lo.s64 _d267,_d44,_d268,_d270;ld.global.u64 _d20,[_d267];_L100: setp.lt.u32 _p190,_r64,4;
+@_p190 bra _L101;add.s32 _r265,_r545,3;cvt.u64.u32 _d272,_r265;cvt.u64.u32 _d273,_r546;add.s64 _d274,_d9,_d273;mad.lo.s64 _d271,_d44,_d272,_d274;ld.global.u64 _d21,[_d271];_L101: @_p187 bra _L102;
+cvt.u64.u32 _d276,_r545;cvt.u64.u32 _d277,_r546;add.s64 _d278,_d10,_d277;mad.lo.s64 _d275,_d42,_d276,_d278;st.global.u64 [_d275],_d446;_L102: @_p188 bra _L103;add.s32 _r266,_r545,1;
+cvt.u64.u32 _d280,_r266;cvt.u64.u32 _d281,_r546;add.s64 _d282,_d10,_d281;mad.lo.s64 _d279,_d42,_d280,_d282;st.global.u64 [_d279],_d447;_L103: @_p189 bra _L104;add.s32 _r267,_r545,2;
+cvt.u64.u32 _d284,_r267;cvt.u64.u32 _d285,_r546;add.s64 _d286,_d10,_d285;mad.lo.s64 _d283,_d42,_d284,_d286;st.global.u64 [_d283],_d20;_L104: @_p190 bra _L97;add.s32 _r268,_r545,3;
+cvt.u64.u32 _d288,_r268;cvt.u64.u32 _d289,_r546;add.s64 _d290,_d10,_d289;mad.lo.s64 _d287,_d42,_d288,_d290;st.global.u64 [_d287],_d21;bra.uni _L97;_L27: mov.b32 _r253,0;mov.b32 _r550,_r253;
+mov.b32 _r551,_r253;bra.uni _L105;_L106: add.s32 _r260,_r551,4;setp.eq.b32 _p185,_r260,_r482;min.u32 _r261,_r550,-5;add.s32 _r262,_r261,4;selp.b32 _r551,0,_r260,_p185;selp.b32 _r550,_r262,_r550,_p185;
+setp.lt.u32 _p186,_r550,_r491;mov.b32 _r498,26;@_p186 bra _L105;bra.uni _L13;_L105: .pragma "nounroll";setp.eq.b32 _p181,_r491,_r550;mov.b32 _r552,_r253;@_p181 bra _L107;cvt.u64.u32 _d228,_r550;
+cvt.u64.u32 _d229,_r551;add.s64 _d230,_d9,_d229;mad.lo.s64 _d227,_d44,_d228,_d230;ld.global.u32 _r552,[_d227];_L107: sub.s32 _r69,_r491,_r550;setp.lt.u32 _p182,_r69,2;mov.b32 _r71,0;mov.b32 _r70,_r71;
+@_p182 bra _L108;add.s32 _r254,_r550,1;cvt.u64.u32 _d232,_r254;cvt.u64.u32 _d233,_r551;add.s64 _d234,_d9,_d233;mad.lo.s64 _d231,_d44,_d232,_d234;ld.global.u32 _r70,[_d231];_L108:
+setp.lt.u32 _p183,_r69,3;@_p183 bra _L109;add.s32 _r255,_r550,2;cvt.u64.u32 _d236,_r255;cvt.u64.u32 _d237,_r551;add.s64 _d238,_d9,_d237;mad.lo.s64 _d235,_d44,_d236,_d238;ld.global.u32 _r71,[_d235];
+_L109: setp.lt.u32 _p184,_r69,4;mov.b32 _r72,0;@_p184 bra _L110;add.s32 _r256,_r550,3;cvt.u64.u32 _d240,_r256;cvt.u64.u32 _d241,_r551;add.s64 _d242,_d9,_d241;mad.lo.s64 _d239,_d44,_d240,_d242;
+ld.global.u32 _r72,[_d239];_L110: @_p181 bra _L111;cvt.u64.u32 _d244,_r550;cvt.u64.u32 _d245,_r551;add.s64 _d246,_d10,_d245;mad.lo.s64 _d243,_d42,_d244,_d246;st.global.u32 [_d243],_r552;_L111:
+@_p182 bra _L112;add.s32 _r257,_r550,1;cvt.u64.u32 _d248,_r257;cvt.u64.u32 _d249,_r551;add.s64 _d250,_d10,_d249;mad.lo.s64 _d247,_d42,_d248,_d250;st.global.u32 [_d247],_r70;_L112: @_p183 bra _L113;
+add.s32 _r258,_r550,2;cvt.u64.u32 _d252,_r258;cvt.u64.u32 _d253,_r551;add.s64 _d254,_d10,_d253;mad.lo.s64 _d251,_d42,_d252,_d254;st.global.u32 [_d251],_r71;_L113: @_p184 bra _L106;
+add.s32 _r259,_r550,3;cvt.u64.u32 _d256,_r259;cvt.u64.u32 _d257,_r551;add.s64 _d258,_d10,_d257;mad.lo.s64 _d255,_d42,_d256,_d258;st.global.u32 [_d255],_r72;bra.uni _L106;_L13:
+setp.eq.b32 _p193,_r498,26;@_p193 bra _L114;bra.uni _L1;_L114: @_p51 bra _L115;ld.relaxed.gpu.global.v2.u64 {_d291,_d292},[_d293];add.s64 _d296,_d293,16;
+ld.relaxed.gpu.global.v2.u64 {_d294,_d295},[_d296];add.s64 _d299,_d293,32;ld.relaxed.gpu.global.v2.u64 {_d297,_d298},[_d299];add.s64 _d300,_d291,_d45;and.b64 _d301,_d300,7;setp.eq.b64 _p194,_d301,0;
+shr.u64 _d302,_d295,40;cvt.u32.u64 _r273,_d302;cvt.u32.u64 _r274,_d5;setp.eq.b32 _p195,_r273,_r274;shr.u64 _d303,_d295,39;cvt.u32.u64 _r275,_d303;shl.b32 _r276,_r274,1;setp.eq.b32 _p196,_r275,_r276;
+selp.b32 _r277,3,1,_p196;setp.ge.u64 _p197,_d292,_d45;sub.s64 _d304,_d292,_d45;setp.gt.u64 _p198,_d304,7;selp.b32 _r278,_r277,2,_p195;shr.u64 _d305,_d5,48;cvt.u32.u64 _r279,_d305;
+and.b32 _r280,_r279,255;setp.gt.u32 _p199,_r106,_r280;selp.b32 _r281,5,26,_p199;selp.b32 _r282,_r281,4,_p194;selp.b32 _r283,_r282,_r278,_p196;selp.b32 _r284,_r283,_r278,_p198;
+selp.b32 _r285,_r284,_r278,_p197;setp.eq.b32 _p200,_r285,26;selp.b32 _r576,_r2,_r285,_p200;setp.ne.b32 _p201,_r576,26;@_p201 bra _L115;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d295; }
+and.b32 _r286,_r73,34;setp.ne.b32 _p202,_r286,2;mov.b32 _r576,25;@_p202 bra _L115;add.s64 _d23,_d294,_d426;add.s64 _d306,_d23,260;ld.relaxed.gpu.global.u32 _r287,[_d306];
+ld.relaxed.gpu.global.u64 _d307,[_d23];{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d307; }add.s64 _d396,_d23,384;ld.acquire.gpu.global.u64 _d308,[_d396];setp.lt.u64 _p206,_d308,4294967296;
+cvt.u32.u64 _r289,_d308;sub.s32 _r290,_r289,_r74;setp.gt.s32 _p207,_r290,-1;mov.b32 _r576,26;and.pred _p208,_p206,_p207;@_p208 bra _L116;cvt.u64.u32 _d22,_r106;mad.lo.s64 _d404,_d22,640,_d294;
+mov.b32 _r553,0;mov.b64 _d448,100000;_L117: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d310,[_d23];cvt.u32.u64 _r291,_d310;shr.u32 _r292,_r291,3;setp.ne.b32 _p209,_r292,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r293},_d310; }sub.s32 _r294,_r293,_r292;and.b32 _r295,_r294,31;setp.eq.b32 _p210,_r295,0;selp.b32 _r296,-31,0,_p210;selp.b32 _r297,_r296,0,_p209;
+add.s32 _r298,_r292,_r74;sub.s32 _r299,_r293,_r298;add.s32 _r300,_r299,_r297;setp.gt.s32 _p211,_r300,-1;mov.b32 _r566,26;@_p211 bra _L118;ld.b64 _d25,[_d23+136];ld.v2.b64 {_d26,_d27},[_d23+144];
+ld.v4.b32 {_r75,_r76,_r77,_r301},[_d23+160];mov.b64 _d312,2;atom.release.gpu.global.or.b64 _d311,[_d23],_d312;and.b64 _d313,_d311,2;setp.ne.b64 _p212,_d313,0;@_p212 bra _L118;and.b64 _d314,_d311,1;
+setp.ne.b64 _p213,_d314,0;not.pred _p214,_p213;@_p214 bra _L119;mov.u64 _d449,%%globaltimer;ld.relaxed.gpu.global.u64 _d315,[_d23];and.b64 _d316,_d315,1;setp.ne.b64 _p215,_d316,0;not.pred _p216,_p215;
+@_p216 bra _L119;bra.uni _L120;_L119: mov.b64 _d328,3;atom.acquire.gpu.global.xor.b64 _d327,[_d23],_d328;{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d327; }cvt.u32.u64 _r304,_d327;shr.u32 _r305,_r304,3;
+sub.s32 _r79,_r78,_r305;shr.u64 _d329,_d327,2;and.b64 _d330,_d329,1;setp.ne.b64 _p227,_d330,0;setp.eq.b32 _p228,_r305,0;or.pred _p229,_p227,_p228;mov.b32 _r559,_r79;@_p229 bra _L121;bra.uni _L122;
+_L121: setp.eq.b32 _p260,_r559,_r79;@_p260 bra _L123;and.b32 _r99,_r77,1;setp.eq.b32 _p261,_r99,0;@_p261 bra _L124;bra.uni _L125;_L124: fence.acq_rel.gpu;bra.uni _L126;_L127: setp.eq.b32 _p258,_r556,0;
+@_p258 bra _L121;add.s32 _r559,_r556,_r559;sub.s32 _r557,_r559,_r78;_L128: setp.lt.s32 _p259,_r557,0;@_p259 bra _L122;bra.uni _L121;_L122: .pragma "nounroll";add.s32 _r81,_r75,-1;
+and.b32 _r306,_r559,_r81;shr.u32 _r307,_r306,5;mul.wide.u32 _d347,_r307,8;add.s64 _d332,_d25,_d347;ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r308,_r559,32;and.b32 _r309,_r308,_r81;
+shr.u32 _r310,_r309,5;mul.wide.u32 _d348,_r310,8;add.s64 _d334,_d25,_d348;ld.relaxed.gpu.global.u64 _d333,[_d334];add.s32 _r311,_r559,64;and.b32 _r312,_r311,_r81;shr.u32 _r313,_r312,5;
+mul.wide.u32 _d349,_r313,8;add.s64 _d336,_d25,_d349;ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r314,_r559,96;and.b32 _r315,_r314,_r81;shr.u32 _r316,_r315,5;mul.wide.u32 _d350,_r316,8;
+add.s64 _d338,_d25,_d350;ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r317,_r559,128;and.b32 _r318,_r317,_r81;shr.u32 _r319,_r318,5;mul.wide.u32 _d351,_r319,8;add.s64 _d340,_d25,_d351;
+ld.relaxed.gpu.global.u64 _d339,[_d340];add.s32 _r320,_r559,160;and.b32 _r321,_r320,_r81;shr.u32 _r322,_r321,5;mul.wide.u32 _d352,_r322,8;add.s64 _d342,_d25,_d352;
+ld.relaxed.gpu.global.u64 _d341,[_d342];add.s32 _r323,_r559,192;and.b32 _r324,_r323,_r81;shr.u32 _r325,_r324,5;mul.wide.u32 _d353,_r325,8;add.s64 _d344,_d25,_d353;
+ld.relaxed.gpu.global.u64 _d343,[_d344];add.s32 _r326,_r559,224;and.b32 _r327,_r326,_r81;shr.u32 _r328,_r327,5;mul.wide.u32 _d354,_r328,8;add.s64 _d346,_d25,_d354;
+ld.relaxed.gpu.global.u64 _d345,[_d346];cvt.u32.u64 _r329,_d331;max.u32 _r89,_r75,32;and.b32 _r330,_r559,_r89;setp.ne.b32 _p230,_r330,0;selp.b32 _r331,-1,0,_p230;xor.b32 _r332,_r329,_r331;
+and.b32 _r333,_r559,31;shr.u32 _r334,_r332,_r333;not.b32 _r90,_r334;setp.eq.b32 _p231,_r90,0;mov.b32 _r555,32;@_p231 bra _L129;add.s32 _r335,_r90,-1;not.b32 _r336,_r90;and.b32 _r337,_r336,_r335;
+popc.b32 _r555,_r337;_L129: and.b32 _r88,_r559,-32;add.s32 _r559,_r555,_r559;sub.s32 _r338,_r559,_r88;add.s32 _r339,_r338,-32;setp.lt.s32 _p232,_r339,0;@_p232 bra _L130;cvt.u32.u64 _r340,_d333;
+and.b32 _r341,_r559,_r89;setp.ne.b32 _p233,_r341,0;selp.b32 _r342,-1,0,_p233;xor.b32 _r343,_r340,_r342;and.b32 _r344,_r559,31;shr.u32 _r345,_r343,_r344;not.b32 _r92,_r345;setp.eq.b32 _p234,_r92,0;
+mov.b32 _r558,32;@_p234 bra _L131;add.s32 _r346,_r92,-1;not.b32 _r347,_r92;and.b32 _r348,_r347,_r346;popc.b32 _r558,_r348;_L131: add.s32 _r559,_r558,_r559;_L130: sub.s32 _r349,_r559,_r88;
+add.s32 _r350,_r349,-64;setp.lt.s32 _p235,_r350,0;@_p235 bra _L132;cvt.u32.u64 _r82,_d335;and.b32 _r351,_r559,_r89;setp.ne.b32 _p236,_r351,0;selp.b32 _r352,-1,0,_p236;xor.b32 _r353,_r82,_r352;
+and.b32 _r354,_r559,31;shr.u32 _r355,_r353,_r354;not.b32 _r93,_r355;setp.eq.b32 _p237,_r93,0;mov.b32 _r560,32;@_p237 bra _L133;add.s32 _r356,_r93,-1;not.b32 _r357,_r93;and.b32 _r358,_r357,_r356;
+popc.b32 _r560,_r358;_L133: add.s32 _r559,_r560,_r559;_L132: sub.s32 _r359,_r559,_r88;add.s32 _r360,_r359,-96;setp.lt.s32 _p238,_r360,0;@_p238 bra _L134;cvt.u32.u64 _r83,_d337;
+and.b32 _r361,_r559,_r89;setp.ne.b32 _p239,_r361,0;selp.b32 _r362,-1,0,_p239;xor.b32 _r363,_r83,_r362;and.b32 _r364,_r559,31;shr.u32 _r365,_r363,_r364;not.b32 _r94,_r365;setp.eq.b32 _p240,_r94,0;
+mov.b32 _r561,32;@_p240 bra _L135;add.s32 _r366,_r94,-1;not.b32 _r367,_r94;and.b32 _r368,_r367,_r366;popc.b32 _r561,_r368;_L135: add.s32 _r559,_r561,_r559;_L134: sub.s32 _r369,_r559,_r88;
+add.s32 _r370,_r369,-128;setp.lt.s32 _p241,_r370,0;@_p241 bra _L136;cvt.u32.u64 _r84,_d339;and.b32 _r371,_r559,_r89;setp.ne.b32 _p242,_r371,0;selp.b32 _r372,-1,0,_p242;xor.b32 _r373,_r84,_r372;
+and.b32 _r374,_r559,31;shr.u32 _r375,_r373,_r374;not.b32 _r95,_r375;setp.eq.b32 _p243,_r95,0;mov.b32 _r562,32;@_p243 bra _L137;add.s32 _r376,_r95,-1;not.b32 _r377,_r95;and.b32 _r378,_r377,_r376;
+popc.b32 _r562,_r378;_L137: add.s32 _r559,_r562,_r559;_L136: sub.s32 _r379,_r559,_r88;add.s32 _r380,_r379,-160;setp.lt.s32 _p244,_r380,0;@_p244 bra _L138;cvt.u32.u64 _r85,_d341;
+and.b32 _r381,_r559,_r89;setp.ne.b32 _p245,_r381,0;selp.b32 _r382,-1,0,_p245;xor.b32 _r383,_r85,_r382;and.b32 _r384,_r559,31;shr.u32 _r385,_r383,_r384;not.b32 _r96,_r385;setp.eq.b32 _p246,_r96,0;
+mov.b32 _r563,32;@_p246 bra _L139;add.s32 _r386,_r96,-1;not.b32 _r387,_r96;and.b32 _r388,_r387,_r386;popc.b32 _r563,_r388;_L139: add.s32 _r559,_r563,_r559;_L138: sub.s32 _r389,_r559,_r88;
+add.s32 _r390,_r389,-192;setp.lt.s32 _p247,_r390,0;@_p247 bra _L140;cvt.u32.u64 _r86,_d343;and.b32 _r391,_r559,_r89;setp.ne.b32 _p248,_r391,0;selp.b32 _r392,-1,0,_p248;xor.b32 _r393,_r86,_r392;
+and.b32 _r394,_r559,31;shr.u32 _r395,_r393,_r394;not.b32 _r97,_r395;setp.eq.b32 _p249,_r97,0;mov.b32 _r564,32;@_p249 bra _L141;add.s32 _r396,_r97,-1;not.b32 _r397,_r97;and.b32 _r398,_r397,_r396;
+popc.b32 _r564,_r398;_L141: add.s32 _r559,_r564,_r559;_L140: sub.s32 _r399,_r559,_r88;add.s32 _r400,_r399,-224;setp.lt.s32 _p250,_r400,0;@_p250 bra _L142;cvt.u32.u64 _r87,_d345;
+and.b32 _r401,_r559,_r89;setp.ne.b32 _p251,_r401,0;selp.b32 _r402,-1,0,_p251;xor.b32 _r403,_r87,_r402;and.b32 _r404,_r559,31;shr.u32 _r405,_r403,_r404;not.b32 _r98,_r405;setp.eq.b32 _p252,_r98,0;
+mov.b32 _r565,32;@_p252 bra _L143;add.s32 _r406,_r98,-1;not.b32 _r407,_r98;and.b32 _r408,_r407,_r406;popc.b32 _r565,_r408;_L143: add.s32 _r559,_r565,_r559;_L142: add.s32 _r409,_r88,256;
+setp.ne.b32 _p253,_r559,_r409;sub.s32 _r557,_r559,_r78;setp.lt.s32 _p254,_r557,0;and.pred _p255,_p253,_p254;@_p255 bra _L144;bra.uni _L128;_L144: and.b32 _r410,_r559,31;or.b32 _r411,_r410,32;
+mov.b64 _d358,1;shl.b64 _d357,_d358,_r411;and.b32 _r412,_r559,_r81;shr.u32 _r413,_r412,5;mul.wide.u32 _d359,_r413,8;add.s64 _d356,_d25,_d359;atom.relaxed.gpu.global.or.b64 _d355,[_d356],_d357;
+and.b32 _r414,_r559,_r89;setp.ne.b32 _p256,_r414,0;cvt.u32.u64 _r415,_d355;selp.b32 _r416,-1,0,_p256;xor.b32 _r417,_r415,_r416;shr.u32 _r418,_r417,_r410;not.b32 _r91,_r418;setp.eq.b32 _p257,_r91,0;
+mov.b32 _r556,32;@_p257 bra _L127;add.s32 _r419,_r91,-1;not.b32 _r420,_r91;and.b32 _r421,_r420,_r419;popc.b32 _r556,_r421;bra.uni _L127;_L120: mov.b32 _r554,0;bra.uni _L145;_L146:
+ld.relaxed.gpu.global.u64 _d322,[_d23];and.b64 _d323,_d322,1;setp.ne.b64 _p220,_d323,0;not.pred _p221,_p220;@_p221 bra _L119;_L145: .pragma "nounroll";mov.u64 _d28,%%globaltimer;
+sub.s64 _d29,_d28,_d449;ld.b64 _d317,[_d23+192];ld.b64 _d318,[_d317];shr.u64 _d319,_d318,3;setp.le.u64 _p217,_d29,_d319;@_p217 bra _L147;add.s32 _r554,_r554,1;setp.eq.b32 _p218,_r554,8;
+mov.b64 _d449,_d28;@_p218 bra _L148;_L147: setp.gt.u64 _p219,_d29,32000;@_p219 bra _L149;bra.uni _L146;_L149: shr.u64 _d320,_d29,7;min.u64 _d321,_d320,4000;cvt.u32.u64 _r302,_d321;nanosleep.u32 _r302;
+bra.uni _L146;_L125: fence.acq_rel.sys;_L126: and.b32 _r423,_r559,65535;prmt.b32 _r422,_r423,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r422;setp.eq.b64 _p262,_d27,0;@_p262 bra _L123;@_p261 bra _L150;
+bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L151: fence.acq_rel.sys;_L152: shr.u32 _r424,_r422,8;prmt.b32 _r425,_r76,0,0x123U;shr.u32 _r426,_r425,8;cvt.u64.u32 _d361,_r426;
+shl.b64 _d362,_d361,32;cvt.u64.u32 _d363,_r424;or.b64 _d360,_d362,_d363;st.mmio.relaxed.sys.global.u64 [_d27],_d360;_L123: sub.s32 _r428,_r559,_r79;mul.wide.u32 _d366,_r428,8;not.b64 _d367,_d366;
+mov.u32 _r427,%%lanemask_lt; shr.u32 _r427,_r427,31;cvt.u64.u32 _d368,_r427;or.b64 _d365,_d368,_d367;atom.release.gpu.global.add.u64 _d364,[_d23],_d365;_L118: mov.u64 _d369,%%globaltimer;
+ld.b64 _d32,[_d23+192];mov.pred _p324,0;_L153: .pragma "nounroll";setp.ne.b32 _p263,_r566,26;mov.b32 _r569,_r566;@_p263 bra _L154;ld.acquire.gpu.global.u64 _d453,[_d396];
+setp.gt.u64 _p264,_d453,4294967295;cvt.u32.u64 _r429,_d453;sub.s32 _r567,_r429,_r74;setp.gt.s32 _p265,_r567,-1;or.pred _p266,_p264,_p265;@_p266 bra _L155;ld.b32 _r430,[_d23+168];and.b32 _r100,_r430,1;
+setp.eq.b32 _p267,_r100,0;add.s64 _d377,_d23,528;@_p267 bra _L156;bra.uni _L157;_L156: ld.b64 _d33,[_d23+176];add.s64 _d370,_d33,60;ld.acquire.sys.global.u32 _r434,[_d370];
+prmt.b32 _r101,_r434,0,0x123U;and.b32 _r435,_r101,240;setp.ne.b32 _p270,_r435,208;@_p270 bra _L158;add.s64 _d375,_d33,52;ld.relaxed.sys.global.u32 _r437,[_d375];ld.b64 _d34,[_d23+248];
+setp.eq.b64 _p272,_d34,0;@_p272 bra _L159;ld.acquire.sys.global.u32 _r439,[_d34];setp.ne.b32 _p273,_r439,0;mov.b64 _d451,34359738368;@_p273 bra _L160;_L159: shr.u32 _r438,_r437,24;
+cvt.u16.u32 _s1,_r438;add.s16 _s5,_s1,-18;setp.lt.u16 _p274,_s5,2;@_p274 bra _L161;mov.b64 _d451,34359738368;setp.eq.b16 _p275,_s1,240;@_p275 bra _L160;setp.ne.b16 _p276,_s1,21;@_p276 bra _L162;
+bra.uni _L160;_L162: mov.b64 _d451,30064771072;bra.uni _L160;_L157: ld.relaxed.gpu.global.u32 _r431,[_d377];setp.eq.b32 _p268,_r431,0;@_p268 bra _L163;bra.uni _L164;_L163: mov.b32 _r433,1;
+atom.relaxed.gpu.global.or.b32 _r432,[_d377],_r433;setp.eq.b32 _p269,_r432,0;@_p269 bra _L156;bra.uni _L164;_L158: add.s32 _r436,_r101,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r436; }
+cvt.u16.u64 _s3,_d453;setp.eq.b16 _p271,_s2,_s3;@_p271 bra _L165;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d371,_s4;add.s64 _d372,_d453,_d371;and.b64 _d374,_d372,4294967295;
+atom.release.gpu.global.cas.b64 _d373,[_d396],_d453,_d374;bra.uni _L165;_L161: mov.b64 _d451,38654705664;_L160: ld.relaxed.gpu.global.u64 _d452,[_d396];_L166: .pragma "nounroll";
+setp.gt.u64 _p277,_d452,4294967295;@_p277 bra _L165;or.b64 _d376,_d452,_d451;atom.release.gpu.global.cas.b64 _d35,[_d396],_d452,_d376;setp.eq.b64 _p278,_d35,_d452;mov.b64 _d452,_d35;@_p278 bra _L165;
+bra.uni _L166;_L165: @_p267 bra _L164;mov.b32 _r440,0;st.relaxed.gpu.global.u32 [_d377],_r440;_L164: ld.acquire.gpu.global.u64 _d453,[_d396];cvt.u32.u64 _r441,_d453;sub.s32 _r567,_r441,_r74;_L155:
+setp.lt.u64 _p279,_d453,4294967296;setp.lt.s32 _p280,_r567,0;mov.b32 _r569,26;and.pred _p281,_p279,_p280;@_p281 bra _L154;{ .reg .b32 tmp; mov.b64 {tmp,_r442},_d453; }
+setp.gt.u64 _p282,_d453,111669149695;selp.b32 _r102,24,_r442,_p282;mov.b32 _r568,7;setp.eq.b32 _p283,_r102,10;@_p283 bra _L167;setp.eq.b32 _p284,_r102,6;@_p284 bra _L167;setp.ne.b32 _p285,_r102,0;
+@_p285 bra _L168;mov.b32 _r568,26;bra.uni _L167;_L168: mov.b32 _r568,_r102;_L167: setp.eq.b32 _p286,_r568,26;selp.b32 _r569,0,_r568,_p286;_L154: setp.ne.b32 _p287,_r569,26;or.pred _p288,_p324,_p287;
+selp.b32 _r570,_r569,6,_p287;@_p288 bra _L169;mov.u64 _d378,%%globaltimer;sub.s64 _d36,_d378,_d369;min.u64 _d379,_d448,3000;setp.gt.u64 _p289,_d379,_d36;@_p289 bra _L170;shr.u64 _d380,_d378,17;
+cvt.u32.u64 _r443,_d380;or.b32 _r447,_r443,1;add.s64 _d381,_d32,32;ld.relaxed.gpu.global.u32 _r446,[_d381];sub.s32 _r444,_r446,_r447;setp.lt.u32 _p290,_r444,3;@_p290 bra _L170;
+setp.ne.b32 _p291,_r446,0;@_p291 bra _L171;bra.uni _L172;_L171: atom.relaxed.gpu.global.cas.b32 _r445,[_d381],_r446,_r447;setp.eq.b32 _p292,_r445,_r446;@_p292 bra _L172;bra.uni _L170;_L172:
+ld.b64 _d37,[_d32+24];setp.eq.b64 _p293,_d37,0;mov.pred _p325,0;@_p293 bra _L173;ld.relaxed.sys.global.u32 _r448,[_d37];setp.ne.b32 _p325,_r448,0;_L173: setp.eq.b32 _p294,_r446,0;
+xor.pred _p295,_p294,_p325;not.pred _p296,_p295;@_p296 bra _L174;selp.b32 _r449,0,_r447,_p325;st.relaxed.gpu.global.u32 [_d381],_r449;_L174: mov.b32 _r570,10;@_p325 bra _L169;_L170:
+setp.ge.u64 _p324,_d36,_d448;setp.lt.u64 _p297,_d36,32001;@_p297 bra _L153;shr.u64 _d382,_d36,7;min.u64 _d383,_d382,4000;cvt.u32.u64 _r450,_d383;nanosleep.u32 _r450;bra.uni _L153;_L169:
+mov.u64 _d384,%%globaltimer;sub.s64 _d387,_d384,_d369;setp.lt.u64 _p299,_d387,50000;@_p299 bra _L175;add.s64 _d386,_d23,520;atom.relaxed.gpu.global.add.u64 _d385,[_d386],_d387;_L175:
+setp.gt.u32 _p298,_r570,25;selp.b32 _r574,24,_r570,_p298;setp.eq.b32 _p300,_r574,0;mov.b32 _r575,0;@_p300 bra _L176;ld.b64 _d388,[_d23+184];setp.eq.b64 _p301,_d388,0;mov.b32 _r572,0;
+mov.b32 _r571,_r572;@_p301 bra _L177;ld.relaxed.sys.global.u32 _r571,[_d388];_L177: ld.b64 _d389,[_d23+192];ld.b64 _d390,[_d389+8];setp.eq.b64 _p302,_d390,0;@_p302 bra _L178;
+ld.relaxed.sys.global.u32 _r451,[_d390];shl.b32 _r452,_r451,4;and.b32 _r572,_r452,65520;_L178: ld.acquire.gpu.global.u64 _d391,[_d396];cvt.u32.u64 _r453,_d391;add.s32 _r454,_r571,_r453;
+shl.b32 _r455,_r454,17;or.b32 _r456,_r455,_r572;or.b32 _r573,_r456,65536;xor.b32 _r457,_r573,_r553;setp.gt.u32 _p303,_r457,65535;@_p303 bra _L179;setp.gt.u32 _p304,_r457,15;or.pred _p305,_p302,_p304;
+and.b32 _r458,_r553,15;selp.b32 _r459,1,0,_p305;add.s32 _r460,_r458,_r459;or.b32 _r573,_r460,_r573;_L179: shr.u32 _r461,_r573,3;and.b32 _r462,_r461,1;setp.ne.b32 _p306,_r462,0;
+setp.ne.b32 _p307,_r574,6;or.pred _p308,_p307,_p306;@_p308 bra _L180;ld.b64 _d392,[_d23+192];ld.b64 _d393,[_d392];shr.u64 _d448,_d393,3;mov.b32 _r553,_r573;bra.uni _L117;_L148:
+ld.relaxed.gpu.global.u64 _d450,[_d396];_L181: .pragma "nounroll";shr.u64 _d30,_d450,32;setp.ne.b64 _p222,_d30,0;@_p222 bra _L182;or.b64 _d324,_d450,25769803776;
+atom.release.gpu.global.cas.b64 _d31,[_d396],_d450,_d324;setp.eq.b64 _p226,_d31,_d450;mov.b32 _r566,6;mov.b64 _d450,_d31;@_p226 bra _L183;bra.uni _L181;_L182: cvt.u32.u64 _r303,_d30;
+setp.gt.u64 _p223,_d450,111669149695;selp.b32 _r80,24,_r303,_p223;mov.b32 _r566,7;setp.eq.b32 _p224,_r80,6;@_p224 bra _L183;setp.eq.b32 _p225,_r80,10;@_p225 bra _L183;mov.b32 _r566,_r80;_L183:
+mov.b64 _d326,4;atom.relaxed.gpu.global.or.b64 _d325,[_d23],_d326;bra.uni _L118;_L92: cvt.u32.u64 _r141,_d44;cvt.u32.u64 _r142,_d8;rem.u32 _r143,_r142,_r141;cvt.u64.u32 _d435,_r143;_L93:
+sub.s64 _d100,_d44,_d435;min.u64 _d101,_d435,_d100;setp.lt.u64 _p83,_d101,_d436;@_p83 bra _L1;bra.uni _L6;_L180: ld.relaxed.gpu.global.u64 _d394,[_d23];ld.acquire.gpu.global.u64 _d395,[_d396];
+ld.b64 _d38,[_d23+192];ld.b64 _d397,[_d38+96];setp.eq.b64 _p309,_d397,0;@_p309 bra _L184;add.s64 _d398,_d38,104;mov.b32 _r464,1;atom.relaxed.gpu.global.add.u32 _r463,[_d398],_r464;
+and.b32 _r103,_r463,15;shl.b32 _r466,_r464,_r103;add.s64 _d411,_d38,108;atom.acquire.gpu.global.or.b32 _r465,[_d411],_r466;and.b32 _r467,_r466,_r465;setp.ne.b32 _p310,_r467,0;@_p310 bra _L184;
+shr.u64 _d407,_d394,32;and.b64 _d409,_d395,4294967295;ld.b64 _d412,[_d38+96];mul.wide.u32 _d413,_r103,64;add.s64 _d399,_d412,_d413;mov.b64 _d400,0;st.relaxed.sys.global.u64 [_d399],_d400;
+fence.acq_rel.sys;shl.b32 _r475,_r574,16;or.b32 _r476,_r475,774;mov.u32 _r468,%%ctaid.x;mov.u32 _r469,%%ctaid.y;mov.u32 _r470,%%ctaid.z;mov.u32 _r471,%%nctaid.y;mad.lo.s32 _r477,_r471,_r470,_r469;
+mov.u32 _r472,%%nctaid.x;mad.lo.s32 _r478,_r477,_r472,_r468;cvt.u64.u32 _d414,_r478;shl.b64 _d415,_d414,32;cvt.u64.u32 _d416,_r476;or.b64 _d402,_d415,_d416;add.s64 _d401,_d399,8;
+st.relaxed.sys.global.u64 [_d401],_d402;add.s64 _d403,_d399,16;st.relaxed.sys.global.u64 [_d403],_d404;add.s64 _d405,_d399,24;st.relaxed.sys.global.u64 [_d405],_d400;add.s64 _d406,_d399,32;
+st.relaxed.sys.global.u64 [_d406],_d407;add.s64 _d408,_d399,40;st.relaxed.sys.global.u64 [_d408],_d409;cvt.u64.u32 _d417,_r463;add.s64 _d410,_d417,1;st.release.sys.global.u64 [_d399],_d410;
+not.b32 _r474,_r466;atom.release.gpu.global.and.b32 _r473,[_d411],_r474;_L184: ld.relaxed.gpu.global.u64 _d454,[_d396];_L185: .pragma "nounroll";shr.u64 _d39,_d454,32;setp.ne.b64 _p311,_d39,0;
+@_p311 bra _L186;cvt.u64.u32 _d419,_r574;shl.b64 _d420,_d419,32;or.b64 _d418,_d454,_d420;atom.release.gpu.global.cas.b64 _d40,[_d396],_d454,_d418;setp.eq.b64 _p315,_d40,_d454;mov.b64 _d454,_d40;
+@_p315 bra _L187;bra.uni _L185;_L186: cvt.u32.u64 _r479,_d39;setp.gt.u64 _p312,_d454,111669149695;selp.b32 _r104,24,_r479,_p312;mov.b32 _r574,7;setp.eq.b32 _p313,_r104,6;@_p313 bra _L187;
+setp.eq.b32 _p314,_r104,10;@_p314 bra _L187;mov.b32 _r574,_r104;_L187: mov.b64 _d422,4;atom.relaxed.gpu.global.or.b64 _d421,[_d23],_d422;mov.b32 _r575,_r574;_L176: setp.eq.b32 _p316,_r575,0;
+selp.b32 _r576,26,_r575,_p316;_L116: setp.ne.b32 _p317,_r576,26;@_p317 bra _L115;and.b32 _r288,_r73,4;and.b32 _r272,_r105,1;setp.eq.b64 _p203,_d297,0;add.s64 _d309,_d297,_d45;
+setp.eq.b32 _p204,_r288,0;setp.ne.b32 _p205,_r287,0;setp.ne.b32 _p11,_r272,0;or.pred _p12,_p204,_p205;@_p12 bra _L188;bra.uni _L189;_L188: fence.acq_rel.sys;bra.uni _L190;_L189: fence.acq_rel.gpu;
+_L190: mov.b64 _d46,%15;selp.b64 _d24,0,_d309,_p203;@_p11 bra _L191;bra.uni _L192;_L191: atom.relaxed.sys.global.add.u64 _d423,[_d24],_d46;bra.uni _L193;_L192: st.relaxed.sys.global.u64 [_d24],_d46;
+_L193: add.s64 _d424,_d23,512;mov.b64 _d425,0;st.relaxed.gpu.global.u64 [_d424],_d425;mov.b32 _r576,26;_L115: setp.eq.b32 _p318,_r576,26;selp.b32 _r480,0,_r576,_p318;setp.lt.u32 _p319,_r480,26;
+selp.b32 _r481,_r480,24,_p319;selp.b32 _r498,26,_r481,_p318;_L1: setp.eq.b32 _p320,_r498,26;selp.b32 _r577,0,_r498,_p320;_L0: mov.b32 _v0,_r577;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2210,286 +2806,296 @@ selp.b32 _r479,26,_r462,_p313;_L1: setp.eq.b32 _p315,_r479,26;selp.b32 _r557,0,_
 
 PEAL_DEVICE peal_status_t peal_put_strided_signal_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<375>;.reg .b16 _s<6>;.reg .b32 _r<690>;.reg .b64 _d<447>;mov.b32 _r120,%14;setp.gt.u32 _p12,_r120,1;mov.b32 _r689,1;@_p12 bra _L0;mov.b32 _r122,%17;mov.b64 _d1,%1;
-mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.b32 _r123,1;mov.b32 _r124,-1;{ .reg .pred vote; setp.ne.u32 vote,_r123,0; vote.sync.ballot.b32 _r556,vote,_r124; }bar.warp.sync _r556;
-shr.u64 _d55,_d2,59;setp.ne.b64 _p13,_d55,5;setp.ne.b64 _p14,_d55,0;selp.b32 _r125,11,1,_p14;selp.b32 _r126,_r125,1,_p13;and.b64 _d56,_d2,-72057594037927936;setp.eq.b64 _p15,_d56,3314649325744685056;
-setp.ne.b64 _p16,_d1,0;and.pred _p1,_p15,_p16;shr.u64 _d57,_d4,59;setp.ne.b64 _p17,_d57,5;setp.ne.b64 _p18,_d57,0;selp.b32 _r127,11,1,_p18;selp.b32 _r128,_r127,1,_p17;
-and.b64 _d58,_d4,-72057594037927936;setp.eq.b64 _p19,_d58,3242591731706757120;setp.ne.b64 _p20,_d3,0;and.pred _p2,_p19,_p20;selp.b32 _r129,26,_r128,_p2;selp.b32 _r1,_r129,_r126,_p1;
-setp.gt.u32 _p21,_r122,1;selp.b32 _r2,1,26,_p21;and.pred _p3,_p1,_p2;selp.b32 _r592,_r2,_r1,_p3;setp.ne.b32 _p22,_r592,26;@_p22 bra _L1;mov.b32 _r12,%10;mov.b64 _d430,%9;mov.b64 _d52,%8;
-mov.b64 _d50,%4;setp.eq.b32 _p23,_r12,0;setp.eq.b64 _p24,_d430,0;or.pred _p4,_p24,_p23;mov.pred _p369,0;mov.b64 _d425,0;mov.b64 _d426,_d425;mov.b32 _r592,0;@_p4 bra _L2;setp.ne.b32 _p25,_r12,1;
-setp.lt.u64 _p26,_d50,_d430;and.pred _p27,_p26,_p25;mov.pred _p369,-1;mov.b32 _r592,1;mov.b64 _d425,0;mov.b64 _d426,0;@_p27 bra _L2;add.s32 _r130,_r12,-1;cvt.u64.u32 _d59,_r130;
-mul.hi.u64 _d60,_d50,_d59;setp.ne.b64 _p28,_d60,0;mul.lo.s64 _d61,_d50,_d59;add.s64 _d426,_d61,_d430;setp.lt.u64 _p29,_d426,_d61;or.pred _p30,_p28,_p29;mul.hi.u64 _d62,_d52,_d59;
-setp.ne.b64 _p31,_d62,0;mul.lo.s64 _d63,_d52,_d59;add.s64 _d425,_d63,_d430;setp.lt.u64 _p32,_d425,_d63;or.pred _p33,_p31,_p32;or.pred _p369,_p33,_p30;mov.b32 _r592,3;_L2: @_p369 bra _L1;
-mov.b32 _r121,%16;mov.b64 _d53,%13;mov.b64 _d51,%7;mov.b64 _d49,%3;mov.b64 _d307,%11;mov.b64 _d5,%12;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d1];add.s64 _d68,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d3];add.s64 _d76,_d3,16;
-ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];xor.b64 _d77,_d4,_d2;and.b64 _d6,_d77,281470681743360;setp.eq.b64 _p34,_d6,0;shr.u64 _d78,_d67,40;cvt.u32.u64 _r131,_d78;cvt.u32.u64 _r4,_d2;
-setp.eq.b32 _p35,_r131,_r4;shr.u64 _d79,_d67,39;cvt.u32.u64 _r132,_d79;shl.b32 _r5,_r4,1;setp.eq.b32 _p36,_r132,_r5;selp.b32 _r133,3,1,_p36;setp.ge.u64 _p37,_d65,_d49;sub.s64 _d80,_d65,_d49;
-setp.le.u64 _p38,_d426,_d80;selp.b32 _r134,_r133,2,_p35;shr.u64 _d81,_d75,40;cvt.u32.u64 _r135,_d81;cvt.u32.u64 _r6,_d4;setp.eq.b32 _p39,_r135,_r6;setp.ge.u64 _p40,_d73,_d51;sub.s64 _d82,_d73,_d51;
-setp.le.u64 _p41,_d425,_d82;selp.b32 _r136,26,3,_p41;selp.b32 _r137,_r136,3,_p40;selp.b32 _r138,_r137,2,_p39;selp.b32 _r139,_r138,_r134,_p36;selp.b32 _r140,_r139,_r134,_p38;
-selp.b32 _r141,_r140,_r134,_p37;selp.b32 _r142,_r141,1,_p34;shr.u64 _d83,_d2,48;cvt.u32.u64 _r143,_d83;and.b32 _r7,_r143,255;setp.gt.u32 _p42,_r121,_r7;selp.b32 _r8,5,26,_p42;
-setp.eq.b32 _p43,_r142,26;selp.b32 _r144,_r8,_r142,_p43;setp.eq.b64 _p44,_d69,0;selp.b32 _r145,25,26,_p44;setp.eq.b32 _p45,_r144,26;selp.b32 _r9,_r145,_r144,_p45;shr.u64 _d84,_d5,59;
-setp.ne.b64 _p46,_d84,5;setp.ne.b64 _p47,_d84,0;selp.b32 _r146,11,1,_p47;selp.b32 _r686,_r146,1,_p46;and.b64 _d85,_d5,-72057594037927936;setp.eq.b64 _p48,_d85,3314649325744685056;
-setp.ne.b64 _p49,_d307,0;and.pred _p5,_p48,_p49;not.pred _p50,_p5;mov.b32 _r581,_r686;@_p50 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d307];add.s64 _d90,_d307,16;
-ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];add.s64 _d93,_d307,32;ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d93];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d89; }add.s64 _d94,_d86,_d53;
-and.b64 _d7,_d94,7;shr.u64 _d95,_d89,40;cvt.u32.u64 _r147,_d95;cvt.u32.u64 _r148,_d5;setp.eq.b32 _p51,_r147,_r148;shr.u64 _d96,_d89,39;cvt.u32.u64 _r149,_d96;shl.b32 _r150,_r148,1;
-setp.eq.b32 _p52,_r149,_r150;selp.b32 _r151,3,1,_p52;setp.ge.u64 _p53,_d87,_d53;sub.s64 _d97,_d87,_d53;setp.gt.u64 _p54,_d97,7;and.pred _p55,_p53,_p54;and.pred _p6,_p55,_p52;
-selp.b32 _r11,_r151,2,_p51;setp.eq.b64 _p56,_d88,_d66;mov.b32 _r580,26;@_p56 bra _L4;and.b32 _r152,_r10,32;setp.eq.b32 _p57,_r152,0;mov.b32 _r580,1;@_p57 bra _L4;add.s64 _d99,_d88,264;
-ld.relaxed.gpu.global.u64 _d98,[_d99];and.b64 _d100,_d98,-2;setp.eq.b64 _p58,_d100,_d66;selp.b32 _r580,26,1,_p58;_L4: setp.eq.b64 _p59,_d7,0;selp.b32 _r153,_r580,4,_p59;selp.b32 _r154,_r153,_r11,_p6;
-and.b32 _r155,_r10,34;setp.eq.b32 _p60,_r155,2;selp.b32 _r156,26,25,_p60;setp.eq.b32 _p61,_r154,26;selp.b32 _r581,_r156,_r154,_p61;_L3: setp.eq.b32 _p62,_r9,26;selp.b32 _r592,_r581,_r9,_p62;
-setp.ne.b32 _p63,_r592,26;selp.b32 _r158,1,0,_p63;{ .reg .pred vote; setp.ne.u32 vote,_r158,0; vote.sync.ballot.b32 _r157,vote,_r556; }setp.eq.b32 _p64,_r157,0;@_p64 bra _L5;setp.eq.b32 _p65,_r592,26;
-selp.b32 _r163,2,_r592,_p65;setp.eq.b32 _p66,_r556,0;mov.b32 _r582,32;@_p66 bra _L6;add.s32 _r159,_r556,-1;not.b32 _r160,_r556;and.b32 _r161,_r160,_r159;popc.b32 _r582,_r161;_L6:
-shfl.sync.idx.b32 _r162,_r163,_r582,31,_r556;setp.gt.u32 _p67,_r162,25;selp.b32 _r592,24,_r162,_p67;_L5: setp.ne.b32 _p68,_r592,26;@_p68 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d67; }
-and.b32 _r164,_r3,16;setp.ne.b32 _p69,_r164,0;cvt.u64.u32 _d424,_r12;@_p69 bra _L7;add.s64 _d429,_d72,_d51;bra.uni _L8;_L7: add.s64 _d101,_d49,_d70;add.s64 _d429,_d51,_d72;sub.s64 _d427,_d101,_d429;
-setp.lt.s64 _p70,_d427,0;abs.s64 _d8,_d427;setp.eq.b32 _p71,_r12,1;setp.eq.b64 _p72,_d50,_d52;or.pred _p7,_p72,_p71;add.s64 _d102,_d424,-1;selp.b64 _d103,_d50,_d52,_p70;
-mad.lo.s64 _d104,_d103,_d102,_d430;setp.ge.u64 _p73,_d8,_d104;setp.eq.b64 _p74,_d427,0;and.pred _p75,_p7,_p74;or.pred _p76,_p73,_p75;or.pred _p77,_p76,_p24;or.pred _p78,_p23,_p77;@_p78 bra _L8;
-bra.uni _L9;_L8: add.s64 _d110,_d69,_d49;selp.b64 _d9,0,_d110,_p44;@_p4 bra _L10;setp.ne.b64 _p88,_d50,_d430;setp.ne.b64 _p89,_d52,_d430;or.pred _p90,_p88,_p89;@_p90 bra _L11;_L10:
-mul.lo.s64 _d430,_d430,_d424;mov.b32 _r12,1;_L11: or.b64 _d111,_d52,_d50;or.b64 _d112,_d429,_d111;or.b64 _d113,_d112,_d9;or.b64 _d10,_d113,_d430;and.b64 _d114,_d10,15;setp.ne.b64 _p91,_d114,0;
-setp.gt.u64 _p92,_d430,1073741824;or.pred _p93,_p92,_p91;@_p93 bra _L12;cvt.u32.u64 _r168,_d430;shr.u32 _r13,_r168,4;setp.eq.b32 _p94,_r13,0;@_p94 bra _L12;mov.u32 _r169,%%lanemask_lt;
-and.b32 _r170,_r169,_r556;popc.b32 _r14,_r170;div.u32 _r585,_r14,_r13;setp.ge.u32 _p95,_r585,_r12;mov.b32 _r592,26;@_p95 bra _L13;popc.b32 _r171,_r556;div.u32 _r15,_r171,_r13;
-mul.lo.s32 _r172,_r15,_r13;sub.s32 _r16,_r171,_r172;mul.lo.s32 _r173,_r585,_r13;sub.s32 _r586,_r14,_r173;bra.uni _L14;_L15: add.s32 _r192,_r29,_r16;setp.ge.u32 _p103,_r192,_r13;
-selp.b32 _r193,1,0,_p103;add.s32 _r194,_r15,_r193;not.b32 _r195,_r194;min.u32 _r196,_r28,_r195;add.s32 _r585,_r196,_r194;sub.s32 _r197,_r192,_r13;min.u32 _r586,_r192,_r197;
-setp.lt.u32 _p104,_r585,_r12;@_p104 bra _L14;bra.uni _L13;_L14: .pragma "nounroll";setp.lt.u32 _p96,_r585,_r12;mov.b32 _r591,0;cvt.u64.u32 _d423,_r585;shl.b32 _r579,_r586,4;mov.b32 _r587,_r591;
-mov.b32 _r588,_r591;mov.b32 _r589,_r591;mov.b32 _r590,_r591;@_p96 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d116,_r579;add.s64 _d117,_d429,_d116;mad.lo.s64 _d115,_d52,_d423,_d117;
-ld.global.v4.u32 {_r590,_r589,_r588,_r587},[_d115];_L17: add.s32 _r174,_r586,_r16;setp.ge.u32 _p97,_r174,_r13;selp.b32 _r175,1,0,_p97;add.s32 _r176,_r15,_r175;not.b32 _r177,_r176;
-min.u32 _r178,_r585,_r177;add.s32 _r17,_r178,_r176;sub.s32 _r179,_r174,_r13;min.u32 _r18,_r174,_r179;setp.ge.u32 _p98,_r17,_r12;cvt.u64.u32 _d422,_r17;shl.b32 _r578,_r18,4;mov.b32 _r19,_r591;
-mov.b32 _r20,_r591;mov.b32 _r21,_r591;@_p98 bra _L18;cvt.u64.u32 _d119,_r578;add.s64 _d120,_d429,_d119;mad.lo.s64 _d118,_d52,_d422,_d120;ld.global.v4.u32 {_r21,_r20,_r19,_r591},[_d118];_L18:
-add.s32 _r180,_r18,_r16;setp.ge.u32 _p99,_r180,_r13;selp.b32 _r181,1,0,_p99;add.s32 _r182,_r15,_r181;not.b32 _r183,_r182;min.u32 _r184,_r17,_r183;add.s32 _r22,_r184,_r182;sub.s32 _r185,_r180,_r13;
-min.u32 _r23,_r180,_r185;setp.ge.u32 _p100,_r22,_r12;mov.b32 _r30,0;cvt.u64.u32 _d421,_r22;shl.b32 _r577,_r23,4;mov.b32 _r24,_r30;mov.b32 _r25,_r30;mov.b32 _r26,_r30;mov.b32 _r27,_r30;@_p100 bra _L19;
-cvt.u64.u32 _d122,_r577;add.s64 _d123,_d429,_d122;mad.lo.s64 _d121,_d52,_d421,_d123;ld.global.v4.u32 {_r27,_r26,_r25,_r24},[_d121];_L19: add.s32 _r186,_r23,_r16;setp.ge.u32 _p101,_r186,_r13;
-selp.b32 _r187,1,0,_p101;add.s32 _r188,_r15,_r187;not.b32 _r189,_r188;min.u32 _r190,_r22,_r189;add.s32 _r28,_r190,_r188;sub.s32 _r191,_r186,_r13;min.u32 _r29,_r186,_r191;setp.ge.u32 _p102,_r28,_r12;
-cvt.u64.u32 _d420,_r28;shl.b32 _r576,_r29,4;mov.b32 _r31,_r30;mov.b32 _r32,_r30;mov.b32 _r33,_r30;@_p102 bra _L20;cvt.u64.u32 _d125,_r576;add.s64 _d126,_d429,_d125;mad.lo.s64 _d124,_d52,_d420,_d126;
-ld.global.v4.u32 {_r33,_r32,_r31,_r30},[_d124];_L20: @_p96 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d128,_r579;add.s64 _d129,_d9,_d128;mad.lo.s64 _d127,_d50,_d423,_d129;
-st.global.v4.u32 [_d127],{_r590,_r589,_r588,_r587};_L22: @_p98 bra _L23;cvt.u64.u32 _d131,_r578;add.s64 _d132,_d9,_d131;mad.lo.s64 _d130,_d50,_d422,_d132;
-st.global.v4.u32 [_d130],{_r21,_r20,_r19,_r591};_L23: @_p100 bra _L24;cvt.u64.u32 _d134,_r577;add.s64 _d135,_d9,_d134;mad.lo.s64 _d133,_d50,_d421,_d135;st.global.v4.u32 [_d133],{_r27,_r26,_r25,_r24};
-_L24: @_p102 bra _L15;cvt.u64.u32 _d137,_r576;add.s64 _d138,_d9,_d137;mad.lo.s64 _d136,_d50,_d420,_d138;st.global.v4.u32 [_d136],{_r33,_r32,_r31,_r30};bra.uni _L15;_L12: add.s64 _d139,_d430,-1;
-setp.gt.u64 _p105,_d139,63;@_p105 bra _L25;mov.u32 _r339,%%lanemask_lt;and.b32 _r340,_r339,_r556;popc.b32 _r658,_r340;popc.b32 _r79,_r556;and.b64 _d237,_d10,7;setp.ne.b64 _p213,_d237,0;
-shl.b32 _r569,_r79,1;mul.lo.s32 _r570,_r79,3;cvt.u32.u64 _r571,_d430;shl.b32 _r572,_r79,2;@_p213 bra _L26;bra.uni _L27;_L26: and.b64 _d238,_d10,3;setp.eq.b64 _p214,_d238,0;@_p214 bra _L28;
-setp.ge.u32 _p215,_r658,_r12;mov.b32 _r592,26;@_p215 bra _L13;mov.b32 _r341,0;mov.b32 _r660,_r341;bra.uni _L29;_L30: add.s32 _r342,_r660,1;setp.eq.b32 _p220,_r342,_r571;not.b32 _r343,_r572;
-min.u32 _r344,_r658,_r343;add.s32 _r345,_r344,_r572;selp.b32 _r660,0,_r342,_p220;selp.b32 _r658,_r345,_r658,_p220;setp.lt.u32 _p221,_r658,_r12;@_p221 bra _L29;bra.uni _L13;_L29: .pragma "nounroll";
-setp.eq.b32 _p216,_r12,_r658;cvt.u64.u32 _d414,_r658;cvt.u64.u32 _d415,_r660;mov.b32 _r661,_r341;@_p216 bra _L31;add.s64 _d240,_d429,_d415;mad.lo.s64 _d239,_d52,_d414,_d240;ld.global.u8 _r661,[_d239];
-_L31: sub.s32 _r81,_r12,_r658;setp.ge.u32 _p217,_r79,_r81;mov.b32 _r83,0;add.s32 _r565,_r79,_r658;mov.b32 _r82,_r83;@_p217 bra _L32;cvt.u64.u32 _d242,_r565;add.s64 _d243,_d429,_d415;
-mad.lo.s64 _d241,_d52,_d242,_d243;ld.global.u8 _r82,[_d241];_L32: setp.ge.u32 _p218,_r569,_r81;add.s32 _r564,_r569,_r658;@_p218 bra _L33;cvt.u64.u32 _d245,_r564;add.s64 _d246,_d429,_d415;
-mad.lo.s64 _d244,_d52,_d245,_d246;ld.global.u8 _r83,[_d244];_L33: setp.ge.u32 _p219,_r570,_r81;mov.b32 _r84,0;add.s32 _r563,_r570,_r658;@_p219 bra _L34;cvt.u64.u32 _d248,_r563;
-add.s64 _d249,_d429,_d415;mad.lo.s64 _d247,_d52,_d248,_d249;ld.global.u8 _r84,[_d247];_L34: @_p216 bra _L35;add.s64 _d251,_d9,_d415;mad.lo.s64 _d250,_d50,_d414,_d251;st.global.u8 [_d250],_r661;_L35:
-@_p217 bra _L36;cvt.u64.u32 _d253,_r565;add.s64 _d254,_d9,_d415;mad.lo.s64 _d252,_d50,_d253,_d254;st.global.u8 [_d252],_r82;_L36: @_p218 bra _L37;cvt.u64.u32 _d256,_r564;add.s64 _d257,_d9,_d415;
-mad.lo.s64 _d255,_d50,_d256,_d257;st.global.u8 [_d255],_r83;_L37: @_p219 bra _L30;cvt.u64.u32 _d259,_r563;add.s64 _d260,_d9,_d415;mad.lo.s64 _d258,_d50,_d259,_d260;st.global.u8 [_d258],_r84;
-bra.uni _L30;_L25: setp.lt.u64 _p106,_d430,65;@_p106 bra _L38;bra.uni _L39;_L38: mov.u32 _r200,%%lanemask_lt;add.s32 _r594,_r200,1;bra.uni _L40;_L9: mov.b32 _r583,_r12;mov.b32 _r584,_r12;
-@_p7 bra _L41;bra.uni _L42;_L41: setp.eq.b64 _p84,_d52,0;or.pred _p85,_p84,_p71;mov.b32 _r592,1;@_p85 bra _L1;or.b64 _d106,_d8,_d52;and.b64 _d107,_d106,-4294967296;setp.ne.b64 _p86,_d107,0;
-@_p86 bra _L43;bra.uni _L44;_L43: rem.u64 _d428,_d8,_d52;bra.uni _L45;_L46: add.s64 _d427,_d427,_d50;add.s32 _r583,_r583,-1;_L47: setp.eq.b32 _p81,_r583,0;setp.eq.b32 _p82,_r584,0;
-or.pred _p83,_p81,_p82;@_p83 bra _L8;_L42: .pragma "nounroll";abs.s64 _d105,_d427;setp.lt.u64 _p79,_d105,_d430;mov.b32 _r592,1;@_p79 bra _L1;setp.lt.s64 _p80,_d427,0;@_p80 bra _L46;
-sub.s64 _d427,_d427,_d52;add.s32 _r584,_r584,-1;bra.uni _L47;_L39: mov.b32 _r198,1;mov.b32 _r199,-1;{ .reg .pred vote; setp.ne.u32 vote,_r198,0; vote.sync.ballot.b32 _r594,vote,_r199; }_L40:
-popc.b32 _r597,_r556;mov.u32 _r201,%%lanemask_lt;and.b32 _r202,_r201,_r556;popc.b32 _r203,_r202;and.b32 _r34,_r201,_r594;popc.b32 _r35,_r34;sub.s32 _r598,_r203,_r35;popc.b32 _r558,_r594;
-@_p106 bra _L48;bra.uni _L49;_L48: add.s32 _r208,_r12,-1;clz.b32 _r209,_r208;sub.s32 _r210,32,_r209;or.b32 _r211,_r597,1;clz.b32 _r212,_r211;xor.b32 _r213,_r212,31;max.u32 _r214,_r213,_r210;
-sub.s32 _r595,_r214,_r210;setp.eq.b32 _p108,_r594,0;shl.b32 _r215,_r12,_r595;selp.b32 _r596,0,_r215,_p108;bra.uni _L50;_L49: add.s32 _r204,_r598,31;shr.u32 _r598,_r204,5;add.s32 _r205,_r597,31;
-shr.u32 _r597,_r205,5;add.s32 _r206,_r204,_r558;shr.u32 _r207,_r206,5;setp.eq.b32 _p107,_r598,_r207;selp.b32 _r596,0,_r12,_p107;mov.b32 _r595,0;_L50: setp.ge.u32 _p109,_r598,_r596;mov.b32 _r216,26;
-mov.b32 _r592,_r216;@_p109 bra _L13;shl.b32 _r36,_r35,2;shl.b32 _r37,_r35,3;mul.wide.u32 _d11,_r35,16;bra.uni _L51;_L52: selp.b32 _r592,0,_r1,_p3;_L53: setp.eq.b32 _p211,_r592,26;@_p211 bra _L54;
-bra.uni _L13;_L54: not.b32 _r337,_r597;min.u32 _r338,_r598,_r337;add.s32 _r598,_r338,_r597;setp.lt.u32 _p212,_r598,_r596;mov.b32 _r592,_r216;@_p212 bra _L51;bra.uni _L13;_L51: .pragma "nounroll";
-shr.u64 _d140,_d430,_r595;or.b64 _d141,_d140,4095;add.s64 _d142,_d141,1;mov.b32 _r217,-1;shl.b32 _r218,_r217,_r595;not.b32 _r219,_r218;and.b32 _r220,_r598,_r219;cvt.u64.u32 _d143,_r220;
-mad.lo.s64 _d144,_d143,_d141,_d143;min.u64 _d12,_d430,_d144;sub.s64 _d145,_d430,_d12;min.u64 _d13,_d145,_d142;setp.ne.b64 _p110,_d13,0;@_p110 bra _L55;bra.uni _L54;_L55: @_p106 bra _L56;
-bar.warp.sync _r594;_L56: not.pred _p111,_p3;@_p111 bra _L52;shr.u32 _r221,_r598,_r595;cvt.u64.u32 _d146,_r221;mad.lo.s64 _d147,_d52,_d146,_d51;mad.lo.s64 _d148,_d50,_d146,_d49;
-add.s64 _d14,_d148,_d12;add.s64 _d15,_d147,_d12;setp.ne.b64 _p112,_d6,0;ld.relaxed.gpu.global.v2.u64 {_d149,_d150},[_d1];ld.relaxed.gpu.global.v2.u64 {_d151,_d152},[_d68];
-ld.relaxed.gpu.global.v2.u64 {_d153,_d154},[_d71];ld.relaxed.gpu.global.v2.u64 {_d155,_d156},[_d3];ld.relaxed.gpu.global.v2.u64 {_d157,_d158},[_d76];setp.eq.b64 _p113,_d153,0;shr.u64 _d161,_d152,39;
-cvt.u32.u64 _r223,_d161;setp.eq.b32 _p115,_r223,_r5;setp.ge.u64 _p116,_d150,_d14;sub.s64 _d162,_d150,_d14;setp.le.u64 _p117,_d13,_d162;and.pred _p118,_p116,_p117;and.pred _p8,_p118,_p115;
-shr.u64 _d163,_d158,40;cvt.u32.u64 _r225,_d163;setp.eq.b32 _p119,_r225,_r6;setp.ge.u64 _p120,_d156,_d15;sub.s64 _d164,_d156,_d15;setp.le.u64 _p121,_d13,_d164;and.pred _p122,_p120,_p121;
-setp.le.u32 _p123,_r121,_r7;and.pred _p124,_p123,_p122;and.pred _p125,_p124,_p119;and.pred _p126,_p8,_p125;not.pred _p127,_p126;or.pred _p128,_p112,_p127;or.pred _p370,_p113,_p128;@_p106 bra _L57;
-selp.b32 _r228,1,0,_p370;{ .reg .pred vote; setp.ne.u32 vote,_r228,0; vote.sync.ballot.b32 _r227,vote,_r594; }setp.ne.b32 _p370,_r227,0;_L57: @_p370 bra _L58;bra.uni _L59;_L58: shr.u64 _d160,_d152,40;
-cvt.u32.u64 _r222,_d160;setp.eq.b32 _p114,_r222,_r4;selp.b32 _r224,3,1,_p115;selp.b32 _r39,_r224,2,_p114;selp.b32 _r226,26,3,_p122;selp.b32 _r40,_r226,2,_p119;setp.ne.b64 _p203,_d153,0;
-selp.b32 _r326,_r40,_r39,_p8;selp.b32 _r327,_r326,1,_p34;setp.eq.b32 _p204,_r327,26;selp.b32 _r41,_r8,_r327,_p204;setp.eq.b32 _p205,_r41,26;selp.b32 _r328,26,25,_p203;selp.b32 _r600,_r328,_r41,_p205;
-@_p106 bra _L60;setp.ne.b32 _p206,_r600,26;selp.b32 _r330,1,0,_p206;{ .reg .pred vote; setp.ne.u32 vote,_r330,0; vote.sync.ballot.b32 _r329,vote,_r594; }setp.eq.b32 _p207,_r329,0;@_p207 bra _L60;
-selp.b32 _r331,2,25,_p203;selp.b32 _r336,_r331,_r41,_p205;setp.eq.b32 _p208,_r594,0;mov.b32 _r599,32;@_p208 bra _L61;add.s32 _r332,_r594,-1;not.b32 _r333,_r594;and.b32 _r334,_r333,_r332;
-popc.b32 _r599,_r334;_L61: shfl.sync.idx.b32 _r335,_r336,_r599,31,_r594;setp.gt.u32 _p209,_r335,25;selp.b32 _r600,24,_r335,_p209;_L60: setp.eq.b32 _p210,_r600,26;selp.b32 _r592,0,_r600,_p210;
-bra.uni _L53;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r38},_d152; }add.s64 _d17,_d155,_d15;and.b32 _r229,_r38,16;setp.eq.b32 _p129,_r229,0;mov.b32 _r592,26;mov.pred _p371,-1;@_p129 bra _L62;
-add.s64 _d165,_d154,_d14;sub.s64 _d166,_d165,_d17;setp.eq.b64 _p130,_d165,_d17;abs.s64 _d167,_d166;setp.ge.u64 _p131,_d167,_d13;or.pred _p371,_p130,_p131;selp.b32 _r592,26,1,_p371;_L62:
-not.pred _p132,_p371;@_p132 bra _L53;add.s64 _d159,_d153,_d14;selp.b64 _d16,0,_d159,_p113;setp.eq.b32 _p133,_r558,1;setp.eq.b64 _p134,_d13,8;and.pred _p135,_p133,_p134;or.b64 _d169,_d16,_d17;
-and.b64 _d170,_d169,7;setp.eq.b64 _p136,_d170,0;and.pred _p9,_p135,_p136;mov.b64 _d431,0;@_p9 bra _L63;bra.uni _L64;_L63: ld.global.u64 _d431,[_d17];_L64: mul.wide.u32 _d168,_r121,640;
-add.s64 _d18,_d151,_d168;setp.ne.b32 _p137,_r34,0;mov.pred _p372,0;@_p137 bra _L65;add.s64 _d172,_d18,384;ld.relaxed.gpu.global.u64 _d171,[_d172];{ .reg .b32 tmp; mov.b64 {tmp,_r230},_d171; }
-setp.gt.u64 _p138,_d171,111669149695;selp.b32 _r231,24,_r230,_p138;setp.eq.b32 _p372,_r231,0;ld.relaxed.gpu.global.u64 _d173,[_d18];_L65: @_p106 bra _L66;selp.b32 _r233,1,0,_p372;
-{ .reg .pred vote; setp.ne.u32 vote,_r233,0; vote.sync.ballot.b32 _r232,vote,_r594; }setp.ne.b32 _p372,_r232,0;_L66: @_p372 bra _L67;mov.b32 _r606,0;@_p137 bra _L68;add.s64 _d175,_d18,384;
-ld.relaxed.gpu.global.u64 _d174,[_d175];{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d174; }setp.gt.u64 _p139,_d174,111669149695;selp.b32 _r44,24,_r234,_p139;mov.b32 _r604,7;setp.eq.b32 _p140,_r44,10;
-@_p140 bra _L69;setp.eq.b32 _p141,_r44,6;@_p141 bra _L69;setp.ne.b32 _p142,_r44,0;@_p142 bra _L70;mov.b32 _r604,26;bra.uni _L69;_L70: mov.b32 _r604,_r44;_L69: setp.eq.b32 _p143,_r604,26;
-selp.b32 _r606,0,_r604,_p143;_L68: @_p106 bra _L71;bar.warp.sync _r594;setp.eq.b32 _p144,_r594,0;mov.b32 _r605,32;@_p144 bra _L72;add.s32 _r235,_r594,-1;not.b32 _r236,_r594;and.b32 _r237,_r236,_r235;
-popc.b32 _r605,_r237;_L72: shfl.sync.idx.b32 _r45,_r606,_r605,31,_r594;mov.b32 _r606,_r45;_L71: setp.gt.u32 _p145,_r606,25;selp.b32 _r46,24,_r606,_p145;setp.ne.b32 _p146,_r46,0;@_p146 bra _L73;
-bra.uni _L67;_L73: cvt.u64.u32 _d176,_r46;shl.b64 _d177,_d176,32;or.b64 _d438,_d177,1;bra.uni _L74;_L67: @_p9 bra _L75;bra.uni _L76;_L75: st.global.u64 [_d16],_d431;bra.uni _L77;_L76:
-setp.eq.b32 _p147,_r594,-1;@_p147 bra _L78;shl.b32 _r47,_r558,2;shl.b32 _r48,_r558,3;mul.wide.u32 _d19,_r558,16;_L79: .pragma "nounroll";min.u64 _d24,_d13,1073741824;sub.s64 _d178,_d17,_d16;
-cvt.u32.u64 _r238,_d178;and.b32 _r70,_r238,15;cvt.u32.u64 _r71,_d24;cvt.u32.u64 _r239,_d16;neg.s32 _r240,_r239;and.b32 _r72,_r240,15;setp.lt.u32 _p148,_r72,_r70;selp.b32 _r73,16,0,_p148;
-or.b32 _r241,_r73,_r72;min.u32 _r74,_r241,_r71;sub.s32 _r242,_r71,_r74;neg.s32 _r243,_r238;and.b32 _r244,_r243,15;max.u32 _r245,_r242,_r244;sub.s32 _r246,_r245,_r244;shr.u32 _r75,_r246,4;
-and.b32 _r76,_r246,-16;or.b64 _d180,_d24,_d17;or.b64 _d181,_d180,_d16;cvt.u32.u64 _r77,_d181;and.b32 _r247,_r77,7;setp.eq.b32 _p149,_r247,0;sub.s32 _r561,_r71,_r76;@_p149 bra _L80;
-and.b32 _r248,_r77,3;setp.eq.b32 _p150,_r248,0;@_p150 bra _L81;setp.ge.u32 _p151,_r35,_r561;mov.b32 _r644,_r35;@_p151 bra _L82;_L83: .pragma "nounroll";setp.lt.u32 _p152,_r644,_r74;
-selp.b32 _r250,0,_r76,_p152;add.s32 _r251,_r250,_r644;cvt.u64.u32 _d184,_r251;add.s64 _d183,_d16,_d184;add.s64 _d182,_d17,_d184;ld.global.u8 _r249,[_d182];st.global.u8 [_d183],_r249;
-add.s32 _r644,_r644,_r558;setp.lt.u32 _p153,_r644,_r561;@_p153 bra _L83;bra.uni _L82;_L80: setp.ge.u32 _p157,_r37,_r561;@_p157 bra _L82;mov.b32 _r643,_r37;_L84: .pragma "nounroll";
-setp.lt.u32 _p158,_r643,_r74;selp.b32 _r255,0,_r76,_p158;add.s32 _r256,_r255,_r643;cvt.u64.u32 _d191,_r256;add.s64 _d190,_d16,_d191;add.s64 _d189,_d17,_d191;ld.global.u64 _d188,[_d189];
-st.global.u64 [_d190],_d188;add.s32 _r643,_r643,_r48;setp.lt.u32 _p159,_r643,_r561;@_p159 bra _L84;bra.uni _L82;_L81: setp.ge.u32 _p154,_r36,_r561;@_p154 bra _L82;mov.b32 _r645,_r36;_L85:
-.pragma "nounroll";setp.lt.u32 _p155,_r645,_r74;selp.b32 _r253,0,_r76,_p155;add.s32 _r254,_r253,_r645;cvt.u64.u32 _d187,_r254;add.s64 _d186,_d16,_d187;add.s64 _d185,_d17,_d187;
-ld.global.u32 _r252,[_d185];st.global.u32 [_d186],_r252;add.s32 _r645,_r645,_r47;setp.lt.u32 _p156,_r645,_r561;@_p156 bra _L85;_L82: setp.ne.b32 _p160,_r70,0;shl.b32 _r559,_r558,4;
-sub.s32 _r560,_r75,_r35;@_p160 bra _L86;bra.uni _L87;_L86: shl.b32 _r647,_r560,4;setp.gt.s32 _p161,_r647,0;@_p161 bra _L88;bra.uni _L89;_L88: cvt.u64.u32 _d179,_r74;add.s64 _d25,_d17,_d179;
-cvt.u32.u64 _r78,_d25;add.s32 _r257,_r73,_r72;cvt.u64.u32 _d192,_r257;min.u64 _d193,_d13,_d192;add.s64 _d26,_d16,_d193;add.s64 _d194,_d17,_d193;and.b64 _d27,_d194,-16;mov.b64 _d437,_d11;bra.uni _L90;
-_L91: add.s64 _d28,_d26,_d437;shl.b32 _r271,_r78,3;and.b32 _r267,_r271,24;shf.r.wrap.b32 _r266,_r657,_r656,_r267;shf.r.wrap.b32 _r268,_r656,_r655,_r267;shf.r.wrap.b32 _r269,_r655,_r654,_r267;
-shf.r.wrap.b32 _r270,_r654,_r653,_r267;st.global.v4.u32 [_d28],{_r266,_r268,_r269,_r270};sub.s32 _r647,_r647,_r559;add.s64 _d437,_d437,_d19;setp.gt.s32 _p164,_r647,0;@_p164 bra _L90;bra.uni _L89;_L90:
-.pragma "nounroll";add.s64 _d195,_d27,_d437;ld.global.v4.u32 {_r657,_r652,_r258,_r259},[_d195];add.s64 _d196,_d195,16;ld.global.v4.u32 {_r260,_r261,_r262,_r263},[_d196];and.b32 _r264,_r78,8;
-setp.eq.b32 _p162,_r264,0;mov.b32 _r648,_r261;mov.b32 _r649,_r260;mov.b32 _r650,_r259;mov.b32 _r651,_r258;@_p162 bra _L92;mov.b32 _r648,_r263;mov.b32 _r649,_r262;mov.b32 _r650,_r261;
-mov.b32 _r651,_r260;mov.b32 _r652,_r259;mov.b32 _r657,_r258;_L92: and.b32 _r265,_r78,4;setp.eq.b32 _p163,_r265,0;mov.b32 _r653,_r649;mov.b32 _r654,_r650;mov.b32 _r655,_r651;mov.b32 _r656,_r652;
-@_p163 bra _L91;mov.b32 _r653,_r648;mov.b32 _r654,_r649;mov.b32 _r655,_r650;mov.b32 _r656,_r651;mov.b32 _r657,_r652;bra.uni _L91;_L87: shl.b32 _r646,_r560,4;setp.lt.s32 _p165,_r646,1;@_p165 bra _L89;
-add.s32 _r272,_r73,_r72;cvt.u64.u32 _d197,_r272;min.u64 _d198,_d13,_d197;add.s64 _d436,_d11,_d198;_L93: .pragma "nounroll";add.s64 _d200,_d16,_d436;add.s64 _d199,_d17,_d436;
-ld.global.v4.u32 {_r273,_r274,_r275,_r276},[_d199];st.global.v4.u32 [_d200],{_r273,_r274,_r275,_r276};sub.s32 _r646,_r646,_r559;add.s64 _d436,_d436,_d19;setp.gt.s32 _p166,_r646,0;@_p166 bra _L93;_L89:
-sub.s64 _d13,_d13,_d24;setp.eq.b64 _p167,_d13,0;@_p167 bra _L77;add.s64 _d16,_d16,_d24;add.s64 _d17,_d17,_d24;bra.uni _L79;_L94: add.s64 _d16,_d16,_d20;add.s64 _d17,_d17,_d20;_L78: .pragma "nounroll";
-min.u64 _d20,_d13,1073741824;sub.s64 _d201,_d17,_d16;cvt.u32.u64 _r277,_d201;and.b32 _r49,_r277,15;cvt.u32.u64 _r50,_d20;cvt.u32.u64 _r278,_d16;neg.s32 _r279,_r278;and.b32 _r51,_r279,15;
-setp.lt.u32 _p168,_r51,_r49;selp.b32 _r52,16,0,_p168;or.b32 _r280,_r52,_r51;min.u32 _r53,_r280,_r50;sub.s32 _r281,_r50,_r53;neg.s32 _r282,_r277;and.b32 _r283,_r282,15;max.u32 _r284,_r281,_r283;
-sub.s32 _r285,_r284,_r283;and.b32 _r55,_r285,-16;or.b64 _d203,_d20,_d17;or.b64 _d204,_d203,_d16;cvt.u32.u64 _r56,_d204;and.b32 _r286,_r56,7;setp.eq.b32 _p169,_r286,0;@_p169 bra _L95;
-and.b32 _r287,_r56,3;setp.eq.b32 _p170,_r287,0;sub.s32 _r562,_r50,_r55;@_p170 bra _L96;setp.ge.u32 _p171,_r35,_r562;mov.b32 _r608,_r35;@_p171 bra _L97;_L98: .pragma "nounroll";
-setp.lt.u32 _p172,_r608,_r53;selp.b32 _r289,0,_r55,_p172;add.s32 _r290,_r289,_r608;cvt.u64.u32 _d207,_r290;add.s64 _d206,_d16,_d207;add.s64 _d205,_d17,_d207;ld.global.u8 _r288,[_d205];
-st.global.u8 [_d206],_r288;add.s32 _r608,_r608,32;setp.lt.u32 _p173,_r608,_r562;@_p173 bra _L98;bra.uni _L97;_L95: sub.s32 _r57,_r50,_r55;setp.ge.u32 _p177,_r37,_r57;@_p177 bra _L97;
-mov.b32 _r607,_r37;_L99: .pragma "nounroll";setp.lt.u32 _p178,_r607,_r53;selp.b32 _r294,0,_r55,_p178;add.s32 _r295,_r294,_r607;cvt.u64.u32 _d214,_r295;add.s64 _d213,_d16,_d214;
-add.s64 _d212,_d17,_d214;ld.global.u64 _d211,[_d212];st.global.u64 [_d213],_d211;add.s32 _r607,_r607,256;setp.lt.u32 _p179,_r607,_r57;@_p179 bra _L99;bra.uni _L97;_L96: setp.ge.u32 _p174,_r36,_r562;
-@_p174 bra _L97;mov.b32 _r609,_r36;_L100: .pragma "nounroll";setp.lt.u32 _p175,_r609,_r53;selp.b32 _r292,0,_r55,_p175;add.s32 _r293,_r292,_r609;cvt.u64.u32 _d210,_r293;add.s64 _d209,_d16,_d210;
-add.s64 _d208,_d17,_d210;ld.global.u32 _r291,[_d208];st.global.u32 [_d209],_r291;add.s32 _r609,_r609,128;setp.lt.u32 _p176,_r609,_r562;@_p176 bra _L100;_L97: shr.u32 _r54,_r285,4;
-setp.ne.b32 _p180,_r49,0;@_p180 bra _L101;bra.uni _L102;_L101: sub.s32 _r296,_r54,_r35;shl.b32 _r623,_r296,4;setp.gt.s32 _p181,_r623,0;@_p181 bra _L103;bra.uni _L104;_L103: cvt.u64.u32 _d202,_r53;
-add.s64 _d21,_d17,_d202;cvt.u32.u64 _r59,_d21;add.s32 _r297,_r52,_r51;cvt.u64.u32 _d215,_r297;min.u64 _d216,_d13,_d215;add.s64 _d435,_d16,_d216;add.s64 _d217,_d17,_d216;and.b64 _d434,_d217,-16;
-bra.uni _L105;_L106: add.s64 _d222,_d23,512;shf.r.wrap.b32 _r310,_r632,_r631,_r308;shf.r.wrap.b32 _r311,_r631,_r630,_r308;shf.r.wrap.b32 _r312,_r630,_r629,_r308;shf.r.wrap.b32 _r313,_r629,_r628,_r308;
-st.global.v4.u32 [_d222],{_r310,_r311,_r312,_r313};_L107: add.s32 _r60,_r623,-1024;add.s64 _d435,_d435,1024;add.s64 _d434,_d434,1024;setp.gt.u32 _p185,_r623,1024;mov.b32 _r623,_r60;@_p185 bra _L105;
-bra.uni _L104;_L105: .pragma "nounroll";add.s64 _d218,_d11,_d434;ld.global.v4.u32 {_r642,_r637,_r298,_r299},[_d218];add.s64 _d219,_d218,16;ld.global.v4.u32 {_r300,_r301,_r302,_r303},[_d219];
-setp.gt.u32 _p182,_r623,512;mov.b32 _r632,0;mov.b32 _r62,_r632;mov.b32 _r63,_r632;mov.b32 _r64,_r632;mov.b32 _r65,_r632;mov.b32 _r66,_r632;mov.b32 _r67,_r632;mov.b32 _r68,_r632;@_p182 bra _L108;
-bra.uni _L109;_L108: add.s64 _d220,_d218,512;ld.global.v4.u32 {_r632,_r62,_r63,_r64},[_d220];add.s64 _d221,_d218,528;ld.global.v4.u32 {_r65,_r66,_r67,_r68},[_d221];_L109: and.b32 _r69,_r59,8;
-setp.eq.b32 _p183,_r69,0;mov.b32 _r633,_r301;mov.b32 _r634,_r300;mov.b32 _r635,_r299;mov.b32 _r636,_r298;@_p183 bra _L110;mov.b32 _r633,_r303;mov.b32 _r634,_r302;mov.b32 _r635,_r301;
-mov.b32 _r636,_r300;mov.b32 _r637,_r299;mov.b32 _r642,_r298;_L110: and.b32 _r61,_r59,4;setp.eq.b32 _p184,_r61,0;mov.b32 _r638,_r634;mov.b32 _r639,_r635;mov.b32 _r640,_r636;mov.b32 _r641,_r637;
-@_p184 bra _L111;mov.b32 _r638,_r633;mov.b32 _r639,_r634;mov.b32 _r640,_r635;mov.b32 _r641,_r636;mov.b32 _r642,_r637;_L111: add.s64 _d23,_d11,_d435;shl.b32 _r309,_r59,3;and.b32 _r308,_r309,24;
-shf.r.wrap.b32 _r304,_r642,_r641,_r308;shf.r.wrap.b32 _r305,_r641,_r640,_r308;shf.r.wrap.b32 _r306,_r640,_r639,_r308;shf.r.wrap.b32 _r307,_r639,_r638,_r308;
-st.global.v4.u32 [_d23],{_r304,_r305,_r306,_r307};@_p182 bra _L112;bra.uni _L107;_L112: mov.b32 _r624,_r66;mov.b32 _r625,_r65;mov.b32 _r626,_r64;mov.b32 _r627,_r63;@_p183 bra _L113;mov.b32 _r624,_r68;
-mov.b32 _r625,_r67;mov.b32 _r626,_r66;mov.b32 _r627,_r65;mov.b32 _r62,_r64;mov.b32 _r632,_r63;_L113: mov.b32 _r628,_r625;mov.b32 _r629,_r626;mov.b32 _r630,_r627;mov.b32 _r631,_r62;@_p184 bra _L106;
-mov.b32 _r628,_r624;mov.b32 _r629,_r625;mov.b32 _r630,_r626;mov.b32 _r631,_r627;mov.b32 _r632,_r62;bra.uni _L106;_L102: sub.s32 _r314,_r54,_r35;shl.b32 _r610,_r314,4;setp.lt.s32 _p186,_r610,1;
-@_p186 bra _L104;add.s32 _r315,_r52,_r51;cvt.u64.u32 _d223,_r315;min.u64 _d224,_d13,_d223;add.s64 _d433,_d16,_d224;add.s64 _d432,_d17,_d224;bra.uni _L114;_L115: add.s32 _r58,_r610,-2048;
-add.s64 _d433,_d433,2048;add.s64 _d432,_d432,2048;setp.gt.u32 _p190,_r610,2048;mov.b32 _r610,_r58;@_p190 bra _L114;bra.uni _L104;_L114: .pragma "nounroll";add.s64 _d225,_d11,_d432;
-ld.global.v4.u32 {_r316,_r317,_r318,_r319},[_d225];setp.gt.u32 _p187,_r610,512;mov.b32 _r615,0;mov.b32 _r611,_r615;mov.b32 _r612,_r615;mov.b32 _r613,_r615;mov.b32 _r614,_r615;@_p187 bra _L116;
-bra.uni _L117;_L116: add.s64 _d226,_d225,512;ld.global.v4.u32 {_r611,_r612,_r613,_r614},[_d226];_L117: setp.lt.u32 _p188,_r610,1025;mov.b32 _r616,_r615;mov.b32 _r617,_r615;mov.b32 _r618,_r615;
-@_p188 bra _L118;add.s64 _d227,_d225,1024;ld.global.v4.u32 {_r615,_r616,_r617,_r618},[_d227];_L118: setp.lt.u32 _p189,_r610,1537;mov.b32 _r619,0;mov.b32 _r620,_r619;mov.b32 _r621,_r619;
-mov.b32 _r622,_r619;@_p189 bra _L119;add.s64 _d228,_d225,1536;ld.global.v4.u32 {_r619,_r620,_r621,_r622},[_d228];_L119: add.s64 _d22,_d11,_d433;st.global.v4.u32 [_d22],{_r316,_r317,_r318,_r319};
-@_p187 bra _L120;bra.uni _L121;_L120: add.s64 _d229,_d22,512;st.global.v4.u32 [_d229],{_r611,_r612,_r613,_r614};_L121: @_p188 bra _L122;add.s64 _d230,_d22,1024;
-st.global.v4.u32 [_d230],{_r615,_r616,_r617,_r618};_L122: @_p189 bra _L115;add.s64 _d231,_d22,1536;st.global.v4.u32 [_d231],{_r619,_r620,_r621,_r622};bra.uni _L115;_L104: sub.s64 _d13,_d13,_d20;
-setp.eq.b64 _p191,_d13,0;@_p191 bra _L77;bra.uni _L94;_L77: @_p106 bra _L123;bar.warp.sync _r594;_L123: selp.b64 _d438,256,0,_p372;_L74: { .reg .b32 tmp; mov.b64 {tmp,_r320},_d438; }
-and.b64 _d232,_d438,1;setp.ne.b64 _p192,_d232,0;and.b64 _d233,_d438,257;setp.ne.b64 _p193,_d233,0;selp.b32 _r592,_r320,26,_p192;@_p193 bra _L53;setp.eq.b32 _p194,_r34,0;mov.b32 _r603,0;
-@_p194 bra _L124;bra.uni _L125;_L124: ld.relaxed.gpu.global.u64 _d234,[_d18];add.s64 _d236,_d18,384;ld.relaxed.gpu.global.u64 _d235,[_d236];{ .reg .b32 tmp; mov.b64 {tmp,_r321},_d235; }
-setp.gt.u64 _p195,_d235,111669149695;selp.b32 _r42,24,_r321,_p195;mov.b32 _r601,7;setp.eq.b32 _p196,_r42,10;@_p196 bra _L126;setp.eq.b32 _p197,_r42,6;@_p197 bra _L126;setp.ne.b32 _p198,_r42,0;
-@_p198 bra _L127;mov.b32 _r601,26;bra.uni _L126;_L127: mov.b32 _r601,_r42;_L126: setp.eq.b32 _p199,_r601,26;selp.b32 _r603,0,_r601,_p199;_L125: @_p106 bra _L128;bar.warp.sync _r594;
-setp.eq.b32 _p200,_r594,0;mov.b32 _r602,32;@_p200 bra _L129;add.s32 _r322,_r594,-1;not.b32 _r323,_r594;and.b32 _r324,_r323,_r322;popc.b32 _r602,_r324;_L129: shfl.sync.idx.b32 _r43,_r603,_r602,31,_r594;
-mov.b32 _r603,_r43;_L128: setp.gt.u32 _p201,_r603,25;selp.b32 _r325,24,_r603,_p201;setp.eq.b32 _p202,_r325,0;selp.b32 _r592,26,_r325,_p202;bra.uni _L53;_L27: setp.ge.u32 _p229,_r658,_r12;
-mov.b32 _r592,26;@_p229 bra _L13;mov.b32 _r659,0;bra.uni _L130;_L131: add.s32 _r351,_r659,8;setp.eq.b32 _p234,_r351,_r571;not.b32 _r352,_r572;min.u32 _r353,_r658,_r352;add.s32 _r354,_r353,_r572;
-selp.b32 _r659,0,_r351,_p234;selp.b32 _r658,_r354,_r658,_p234;setp.lt.u32 _p235,_r658,_r12;@_p235 bra _L130;bra.uni _L13;_L130: .pragma "nounroll";setp.eq.b32 _p230,_r12,_r658;mov.b64 _d440,0;
-cvt.u64.u32 _d418,_r658;cvt.u64.u32 _d419,_r659;mov.b64 _d439,_d440;@_p230 bra _L132;add.s64 _d284,_d429,_d419;mad.lo.s64 _d283,_d52,_d418,_d284;ld.global.u64 _d439,[_d283];_L132:
-sub.s32 _r80,_r12,_r658;setp.ge.u32 _p231,_r79,_r80;add.s32 _r575,_r79,_r658;@_p231 bra _L133;cvt.u64.u32 _d286,_r575;add.s64 _d287,_d429,_d419;mad.lo.s64 _d285,_d52,_d286,_d287;
-ld.global.u64 _d440,[_d285];_L133: setp.ge.u32 _p232,_r569,_r80;mov.b64 _d30,0;add.s32 _r574,_r569,_r658;mov.b64 _d29,_d30;@_p232 bra _L134;cvt.u64.u32 _d289,_r574;add.s64 _d290,_d429,_d419;
-mad.lo.s64 _d288,_d52,_d289,_d290;ld.global.u64 _d29,[_d288];_L134: setp.ge.u32 _p233,_r570,_r80;add.s32 _r573,_r570,_r658;@_p233 bra _L135;cvt.u64.u32 _d292,_r573;add.s64 _d293,_d429,_d419;
-mad.lo.s64 _d291,_d52,_d292,_d293;ld.global.u64 _d30,[_d291];_L135: @_p230 bra _L136;add.s64 _d295,_d9,_d419;mad.lo.s64 _d294,_d50,_d418,_d295;st.global.u64 [_d294],_d439;_L136: @_p231 bra _L137;
-cvt.u64.u32 _d297,_r575;add.s64 _d298,_d9,_d419;mad.lo.s64 _d296,_d50,_d297,_d298;st.global.u64 [_d296],_d440;_L137: @_p232 bra _L138;cvt.u64.u32 _d300,_r574;add.s64 _d301,_d9,_d419;
-mad.lo.s64 _d299,_d50,_d300,_d301;st.global.u64 [_d299],_d29;_L138: @_p233 bra _L131;cvt.u64.u32 _d303,_r573;add.s64 _d304,_d9,_d419;mad.lo.s64 _d302,_d50,_d303,_d304;st.global.u64 [_d302],_d30;
-bra.uni _L131;_L28: setp.ge.u32 _p222,_r658,_r12;mov.b32 _r592,26;@_p222 bra _L13;mov.b32 _r346,0;mov.b32 _r662,_r346;bra.uni _L139;_L140: add.s32 _r347,_r662,4;setp.eq.b32 _p227,_r347,_r571;
-not.b32 _r348,_r572;min.u32 _r349,_r658,_r348;add.s32 _r350,_r349,_r572;selp.b32 _r662,0,_r347,_p227;selp.b32 _r658,_r350,_r658,_p227;setp.lt.u32 _p228,_r658,_r12;@_p228 bra _L139;bra.uni _L13;_L139:
-.pragma "nounroll";setp.eq.b32 _p223,_r12,_r658;cvt.u64.u32 _d416,_r658;cvt.u64.u32 _d417,_r662;mov.b32 _r663,_r346;@_p223 bra _L141;add.s64 _d262,_d429,_d417;mad.lo.s64 _d261,_d52,_d416,_d262;
-ld.global.u32 _r663,[_d261];_L141: sub.s32 _r85,_r12,_r658;setp.ge.u32 _p224,_r79,_r85;mov.b32 _r87,0;add.s32 _r568,_r79,_r658;mov.b32 _r86,_r87;@_p224 bra _L142;cvt.u64.u32 _d264,_r568;
-add.s64 _d265,_d429,_d417;mad.lo.s64 _d263,_d52,_d264,_d265;ld.global.u32 _r86,[_d263];_L142: setp.ge.u32 _p225,_r569,_r85;add.s32 _r567,_r569,_r658;@_p225 bra _L143;cvt.u64.u32 _d267,_r567;
-add.s64 _d268,_d429,_d417;mad.lo.s64 _d266,_d52,_d267,_d268;ld.global.u32 _r87,[_d266];_L143: setp.ge.u32 _p226,_r570,_r85;mov.b32 _r88,0;add.s32 _r566,_r570,_r658;@_p226 bra _L144;
-cvt.u64.u32 _d270,_r566;add.s64 _d271,_d429,_d417;mad.lo.s64 _d269,_d52,_d270,_d271;ld.global.u32 _r88,[_d269];_L144: @_p223 bra _L145;add.s64 _d273,_d9,_d417;mad.lo.s64 _d272,_d50,_d416,_d273;
-st.global.u32 [_d272],_r663;_L145: @_p224 bra _L146;cvt.u64.u32 _d275,_r568;add.s64 _d276,_d9,_d417;mad.lo.s64 _d274,_d50,_d275,_d276;st.global.u32 [_d274],_r86;_L146: @_p225 bra _L147;
-cvt.u64.u32 _d278,_r567;add.s64 _d279,_d9,_d417;mad.lo.s64 _d277,_d50,_d278,_d279;st.global.u32 [_d277],_r87;_L147: @_p226 bra _L140;cvt.u64.u32 _d281,_r566;add.s64 _d282,_d9,_d417;
-mad.lo.s64 _d280,_d50,_d281,_d282;st.global.u32 [_d280],_r88;bra.uni _L140;_L13: bar.warp.sync _r556;setp.ne.b32 _p236,_r592,26;selp.b32 _r356,1,0,_p236;
-{ .reg .pred vote; setp.ne.u32 vote,_r356,0; vote.sync.ballot.b32 _r355,vote,_r556; }setp.eq.b32 _p237,_r355,0;@_p237 bra _L148;mov.b32 _r593,0;_L149: .pragma "nounroll";add.s32 _r593,_r593,1;
-setp.eq.b32 _p238,_r592,26;selp.b32 _r359,0,_r592,_p238;setp.eq.b32 _p239,_r593,_r359;selp.b32 _r358,1,0,_p239;{ .reg .pred vote; setp.ne.u32 vote,_r358,0; vote.sync.ballot.b32 _r357,vote,_r556; }
-setp.eq.b32 _p240,_r357,0;@_p240 bra _L149;setp.gt.u32 _p241,_r593,25;selp.b32 _r592,24,_r593,_p241;_L148: setp.eq.b32 _p242,_r592,26;@_p242 bra _L150;bra.uni _L1;_L150: bar.warp.sync _r556;
-mov.u32 _r360,%%lanemask_lt;and.b32 _r362,_r360,_r556;setp.ne.b32 _p243,_r362,0;mov.b32 _r687,0;@_p243 bra _L151;@_p50 bra _L152;ld.relaxed.gpu.global.v2.u64 {_d305,_d306},[_d307];
-add.s64 _d310,_d307,16;ld.relaxed.gpu.global.v2.u64 {_d308,_d309},[_d310];add.s64 _d313,_d307,32;ld.relaxed.gpu.global.v2.u64 {_d311,_d312},[_d313];add.s64 _d314,_d305,_d53;and.b64 _d315,_d314,7;
-setp.eq.b64 _p244,_d315,0;shr.u64 _d316,_d309,40;cvt.u32.u64 _r363,_d316;cvt.u32.u64 _r364,_d5;setp.eq.b32 _p245,_r363,_r364;shr.u64 _d317,_d309,39;cvt.u32.u64 _r365,_d317;shl.b32 _r366,_r364,1;
-setp.eq.b32 _p246,_r365,_r366;selp.b32 _r367,3,1,_p246;setp.ge.u64 _p247,_d306,_d53;sub.s64 _d318,_d306,_d53;setp.gt.u64 _p248,_d318,7;selp.b32 _r368,_r367,2,_p245;shr.u64 _d319,_d5,48;
-cvt.u32.u64 _r369,_d319;and.b32 _r370,_r369,255;setp.gt.u32 _p249,_r121,_r370;selp.b32 _r371,5,26,_p249;selp.b32 _r372,_r371,4,_p244;selp.b32 _r373,_r372,_r368,_p246;selp.b32 _r374,_r373,_r368,_p248;
-selp.b32 _r375,_r374,_r368,_p247;setp.eq.b32 _p250,_r375,26;selp.b32 _r686,_r2,_r375,_p250;setp.ne.b32 _p251,_r686,26;@_p251 bra _L152;{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d309; }
-and.b32 _r376,_r89,34;setp.ne.b32 _p252,_r376,2;mov.b32 _r686,25;@_p252 bra _L152;mul.wide.u32 _d323,_r121,640;add.s64 _d31,_d308,_d323;add.s64 _d320,_d31,260;ld.relaxed.gpu.global.u32 _r377,[_d320];
-ld.relaxed.gpu.global.u64 _d321,[_d31];{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d321; }add.s64 _d405,_d31,384;ld.acquire.gpu.global.u64 _d322,[_d405];setp.lt.u64 _p256,_d322,4294967296;
-cvt.u32.u64 _r379,_d322;sub.s32 _r380,_r379,_r90;setp.gt.s32 _p257,_r380,-1;mov.b32 _r686,26;and.pred _p258,_p256,_p257;@_p258 bra _L153;mov.b32 _r664,0;bra.uni _L154;_L155: and.b32 _r550,_r684,8;
-setp.eq.b32 _p356,_r550,0;mov.b32 _r664,_r684;@_p356 bra _L154;bra.uni _L156;_L154: .pragma "nounroll";ld.b64 _d326,[_d31+192];ld.b64 _d327,[_d326];ld.relaxed.gpu.global.u64 _d325,[_d31];
-cvt.u32.u64 _r381,_d325;shr.u32 _r382,_r381,3;setp.ne.b32 _p259,_r382,0;{ .reg .b32 tmp; mov.b64 {tmp,_r383},_d325; }sub.s32 _r384,_r383,_r382;and.b32 _r385,_r384,31;setp.eq.b32 _p260,_r385,0;
-selp.b32 _r386,-31,0,_p260;selp.b32 _r387,_r386,0,_p259;add.s32 _r388,_r382,_r90;sub.s32 _r389,_r383,_r388;add.s32 _r390,_r389,_r387;setp.gt.s32 _p261,_r390,-1;mov.b32 _r677,26;@_p261 bra _L157;
-ld.b64 _d34,[_d31+136];ld.v2.b64 {_d35,_d36},[_d31+144];ld.v4.b32 {_r91,_r92,_r93,_r391},[_d31+160];mov.b64 _d329,2;atom.release.gpu.global.or.b64 _d328,[_d31],_d329;and.b64 _d330,_d328,2;
-setp.ne.b64 _p262,_d330,0;@_p262 bra _L157;and.b64 _d331,_d328,1;setp.ne.b64 _p263,_d331,0;not.pred _p264,_p263;@_p264 bra _L158;mov.u64 _d441,%%globaltimer;ld.relaxed.gpu.global.u64 _d332,[_d31];
-and.b64 _d333,_d332,1;setp.ne.b64 _p265,_d333,0;not.pred _p266,_p265;@_p266 bra _L158;bra.uni _L159;_L158: mov.b64 _d345,3;atom.acquire.gpu.global.xor.b64 _d344,[_d31],_d345;
-{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d344; }cvt.u32.u64 _r394,_d344;shr.u32 _r395,_r394,3;sub.s32 _r95,_r94,_r395;shr.u64 _d346,_d344,2;and.b64 _d347,_d346,1;setp.ne.b64 _p277,_d347,0;
-setp.eq.b32 _p278,_r395,0;or.pred _p279,_p277,_p278;mov.b32 _r670,_r95;@_p279 bra _L160;bra.uni _L161;_L160: setp.eq.b32 _p310,_r670,_r95;@_p310 bra _L162;and.b32 _r115,_r93,1;
-setp.eq.b32 _p311,_r115,0;@_p311 bra _L163;bra.uni _L164;_L163: fence.acq_rel.gpu;bra.uni _L165;_L166: setp.eq.b32 _p308,_r667,0;@_p308 bra _L160;add.s32 _r670,_r667,_r670;sub.s32 _r668,_r670,_r94;
-_L167: setp.lt.s32 _p309,_r668,0;@_p309 bra _L161;bra.uni _L160;_L161: .pragma "nounroll";add.s32 _r97,_r91,-1;and.b32 _r396,_r670,_r97;shr.u32 _r397,_r396,5;mul.wide.u32 _d364,_r397,8;
-add.s64 _d349,_d34,_d364;ld.relaxed.gpu.global.u64 _d348,[_d349];add.s32 _r398,_r670,32;and.b32 _r399,_r398,_r97;shr.u32 _r400,_r399,5;mul.wide.u32 _d365,_r400,8;add.s64 _d351,_d34,_d365;
-ld.relaxed.gpu.global.u64 _d350,[_d351];add.s32 _r401,_r670,64;and.b32 _r402,_r401,_r97;shr.u32 _r403,_r402,5;mul.wide.u32 _d366,_r403,8;add.s64 _d353,_d34,_d366;
-ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r404,_r670,96;and.b32 _r405,_r404,_r97;shr.u32 _r406,_r405,5;mul.wide.u32 _d367,_r406,8;add.s64 _d355,_d34,_d367;
-ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r407,_r670,128;and.b32 _r408,_r407,_r97;shr.u32 _r409,_r408,5;mul.wide.u32 _d368,_r409,8;add.s64 _d357,_d34,_d368;
-ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r410,_r670,160;and.b32 _r411,_r410,_r97;shr.u32 _r412,_r411,5;mul.wide.u32 _d369,_r412,8;add.s64 _d359,_d34,_d369;
-ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r413,_r670,192;and.b32 _r414,_r413,_r97;shr.u32 _r415,_r414,5;mul.wide.u32 _d370,_r415,8;add.s64 _d361,_d34,_d370;
-ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r416,_r670,224;and.b32 _r417,_r416,_r97;shr.u32 _r418,_r417,5;mul.wide.u32 _d371,_r418,8;add.s64 _d363,_d34,_d371;
-ld.relaxed.gpu.global.u64 _d362,[_d363];cvt.u32.u64 _r419,_d348;max.u32 _r105,_r91,32;and.b32 _r420,_r670,_r105;setp.ne.b32 _p280,_r420,0;selp.b32 _r421,-1,0,_p280;xor.b32 _r422,_r419,_r421;
-and.b32 _r423,_r670,31;shr.u32 _r424,_r422,_r423;not.b32 _r106,_r424;setp.eq.b32 _p281,_r106,0;mov.b32 _r666,32;@_p281 bra _L168;add.s32 _r425,_r106,-1;not.b32 _r426,_r106;and.b32 _r427,_r426,_r425;
-popc.b32 _r666,_r427;_L168: and.b32 _r104,_r670,-32;add.s32 _r670,_r666,_r670;sub.s32 _r428,_r670,_r104;add.s32 _r429,_r428,-32;setp.lt.s32 _p282,_r429,0;@_p282 bra _L169;cvt.u32.u64 _r430,_d350;
-and.b32 _r431,_r670,_r105;setp.ne.b32 _p283,_r431,0;selp.b32 _r432,-1,0,_p283;xor.b32 _r433,_r430,_r432;and.b32 _r434,_r670,31;shr.u32 _r435,_r433,_r434;not.b32 _r108,_r435;setp.eq.b32 _p284,_r108,0;
-mov.b32 _r669,32;@_p284 bra _L170;add.s32 _r436,_r108,-1;not.b32 _r437,_r108;and.b32 _r438,_r437,_r436;popc.b32 _r669,_r438;_L170: add.s32 _r670,_r669,_r670;_L169: sub.s32 _r439,_r670,_r104;
-add.s32 _r440,_r439,-64;setp.lt.s32 _p285,_r440,0;@_p285 bra _L171;cvt.u32.u64 _r98,_d352;and.b32 _r441,_r670,_r105;setp.ne.b32 _p286,_r441,0;selp.b32 _r442,-1,0,_p286;xor.b32 _r443,_r98,_r442;
-and.b32 _r444,_r670,31;shr.u32 _r445,_r443,_r444;not.b32 _r109,_r445;setp.eq.b32 _p287,_r109,0;mov.b32 _r671,32;@_p287 bra _L172;add.s32 _r446,_r109,-1;not.b32 _r447,_r109;and.b32 _r448,_r447,_r446;
-popc.b32 _r671,_r448;_L172: add.s32 _r670,_r671,_r670;_L171: sub.s32 _r449,_r670,_r104;add.s32 _r450,_r449,-96;setp.lt.s32 _p288,_r450,0;@_p288 bra _L173;cvt.u32.u64 _r99,_d354;
-and.b32 _r451,_r670,_r105;setp.ne.b32 _p289,_r451,0;selp.b32 _r452,-1,0,_p289;xor.b32 _r453,_r99,_r452;and.b32 _r454,_r670,31;shr.u32 _r455,_r453,_r454;not.b32 _r110,_r455;setp.eq.b32 _p290,_r110,0;
-mov.b32 _r672,32;@_p290 bra _L174;add.s32 _r456,_r110,-1;not.b32 _r457,_r110;and.b32 _r458,_r457,_r456;popc.b32 _r672,_r458;_L174: add.s32 _r670,_r672,_r670;_L173: sub.s32 _r459,_r670,_r104;
-add.s32 _r460,_r459,-128;setp.lt.s32 _p291,_r460,0;@_p291 bra _L175;cvt.u32.u64 _r100,_d356;and.b32 _r461,_r670,_r105;setp.ne.b32 _p292,_r461,0;selp.b32 _r462,-1,0,_p292;xor.b32 _r463,_r100,_r462;
-and.b32 _r464,_r670,31;shr.u32 _r465,_r463,_r464;not.b32 _r111,_r465;setp.eq.b32 _p293,_r111,0;mov.b32 _r673,32;@_p293 bra _L176;add.s32 _r466,_r111,-1;not.b32 _r467,_r111;and.b32 _r468,_r467,_r466;
-popc.b32 _r673,_r468;_L176: add.s32 _r670,_r673,_r670;_L175: sub.s32 _r469,_r670,_r104;add.s32 _r470,_r469,-160;setp.lt.s32 _p294,_r470,0;@_p294 bra _L177;cvt.u32.u64 _r101,_d358;
-and.b32 _r471,_r670,_r105;setp.ne.b32 _p295,_r471,0;selp.b32 _r472,-1,0,_p295;xor.b32 _r473,_r101,_r472;and.b32 _r474,_r670,31;shr.u32 _r475,_r473,_r474;not.b32 _r112,_r475;setp.eq.b32 _p296,_r112,0;
-mov.b32 _r674,32;@_p296 bra _L178;add.s32 _r476,_r112,-1;not.b32 _r477,_r112;and.b32 _r478,_r477,_r476;popc.b32 _r674,_r478;_L178: add.s32 _r670,_r674,_r670;_L177: sub.s32 _r479,_r670,_r104;
-add.s32 _r480,_r479,-192;setp.lt.s32 _p297,_r480,0;@_p297 bra _L179;cvt.u32.u64 _r102,_d360;and.b32 _r481,_r670,_r105;setp.ne.b32 _p298,_r481,0;selp.b32 _r482,-1,0,_p298;xor.b32 _r483,_r102,_r482;
-and.b32 _r484,_r670,31;shr.u32 _r485,_r483,_r484;not.b32 _r113,_r485;setp.eq.b32 _p299,_r113,0;mov.b32 _r675,32;@_p299 bra _L180;add.s32 _r486,_r113,-1;not.b32 _r487,_r113;and.b32 _r488,_r487,_r486;
-popc.b32 _r675,_r488;_L180: add.s32 _r670,_r675,_r670;_L179: sub.s32 _r489,_r670,_r104;add.s32 _r490,_r489,-224;setp.lt.s32 _p300,_r490,0;@_p300 bra _L181;cvt.u32.u64 _r103,_d362;
-and.b32 _r491,_r670,_r105;setp.ne.b32 _p301,_r491,0;selp.b32 _r492,-1,0,_p301;xor.b32 _r493,_r103,_r492;and.b32 _r494,_r670,31;shr.u32 _r495,_r493,_r494;not.b32 _r114,_r495;setp.eq.b32 _p302,_r114,0;
-mov.b32 _r676,32;@_p302 bra _L182;add.s32 _r496,_r114,-1;not.b32 _r497,_r114;and.b32 _r498,_r497,_r496;popc.b32 _r676,_r498;_L182: add.s32 _r670,_r676,_r670;_L181: add.s32 _r499,_r104,256;
-setp.ne.b32 _p303,_r670,_r499;sub.s32 _r668,_r670,_r94;setp.lt.s32 _p304,_r668,0;and.pred _p305,_p303,_p304;@_p305 bra _L183;bra.uni _L167;_L183: and.b32 _r500,_r670,31;or.b32 _r501,_r500,32;
-mov.b64 _d375,1;shl.b64 _d374,_d375,_r501;and.b32 _r502,_r670,_r97;shr.u32 _r503,_r502,5;mul.wide.u32 _d376,_r503,8;add.s64 _d373,_d34,_d376;atom.relaxed.gpu.global.or.b64 _d372,[_d373],_d374;
-and.b32 _r504,_r670,_r105;setp.ne.b32 _p306,_r504,0;cvt.u32.u64 _r505,_d372;selp.b32 _r506,-1,0,_p306;xor.b32 _r507,_r505,_r506;shr.u32 _r508,_r507,_r500;not.b32 _r107,_r508;setp.eq.b32 _p307,_r107,0;
-mov.b32 _r667,32;@_p307 bra _L166;add.s32 _r509,_r107,-1;not.b32 _r510,_r107;and.b32 _r511,_r510,_r509;popc.b32 _r667,_r511;bra.uni _L166;_L159: mov.b32 _r665,0;bra.uni _L184;_L185:
-ld.relaxed.gpu.global.u64 _d339,[_d31];and.b64 _d340,_d339,1;setp.ne.b64 _p270,_d340,0;not.pred _p271,_p270;@_p271 bra _L158;_L184: .pragma "nounroll";mov.u64 _d37,%%globaltimer;
-sub.s64 _d38,_d37,_d441;ld.b64 _d334,[_d31+192];ld.b64 _d335,[_d334];shr.u64 _d336,_d335,3;setp.le.u64 _p267,_d38,_d336;@_p267 bra _L186;add.s32 _r665,_r665,1;setp.eq.b32 _p268,_r665,8;
-mov.b64 _d441,_d37;@_p268 bra _L187;_L186: setp.gt.u64 _p269,_d38,32000;@_p269 bra _L188;bra.uni _L185;_L188: shr.u64 _d337,_d38,7;min.u64 _d338,_d337,4000;cvt.u32.u64 _r392,_d338;nanosleep.u32 _r392;
-bra.uni _L185;_L164: fence.acq_rel.sys;_L165: and.b32 _r513,_r670,65535;prmt.b32 _r512,_r513,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r512;setp.eq.b64 _p312,_d36,0;@_p312 bra _L162;@_p311 bra _L189;
-bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L190: fence.acq_rel.sys;_L191: shr.u32 _r514,_r512,8;prmt.b32 _r515,_r92,0,0x123U;shr.u32 _r516,_r515,8;cvt.u64.u32 _d378,_r516;
-shl.b64 _d379,_d378,32;cvt.u64.u32 _d380,_r514;or.b64 _d377,_d379,_d380;st.mmio.relaxed.sys.global.u64 [_d36],_d377;_L162: sub.s32 _r518,_r670,_r95;mul.wide.u32 _d383,_r518,8;not.b64 _d384,_d383;
-mov.u32 _r517,%%lanemask_lt; shr.u32 _r517,_r517,31;cvt.u64.u32 _d385,_r517;or.b64 _d382,_d385,_d384;atom.release.gpu.global.add.u64 _d381,[_d31],_d382;_L157: shr.u64 _d33,_d327,3;
-ld.b64 _d41,[_d31+192];mov.pred _p373,0;mov.u64 _d386,%%globaltimer;_L192: .pragma "nounroll";setp.ne.b32 _p313,_r677,26;mov.b32 _r680,_r677;@_p313 bra _L193;ld.acquire.gpu.global.u64 _d445,[_d405];
-setp.gt.u64 _p314,_d445,4294967295;cvt.u32.u64 _r519,_d445;sub.s32 _r678,_r519,_r90;setp.gt.s32 _p315,_r678,-1;or.pred _p316,_p314,_p315;@_p316 bra _L194;ld.b32 _r520,[_d31+168];and.b32 _r116,_r520,1;
-setp.eq.b32 _p317,_r116,0;add.s64 _d394,_d31,520;@_p317 bra _L195;bra.uni _L196;_L195: ld.b64 _d42,[_d31+176];add.s64 _d387,_d42,60;ld.acquire.sys.global.u32 _r524,[_d387];
-prmt.b32 _r117,_r524,0,0x123U;and.b32 _r525,_r117,240;setp.ne.b32 _p320,_r525,208;@_p320 bra _L197;add.s64 _d392,_d42,52;ld.relaxed.sys.global.u32 _r527,[_d392];ld.b64 _d43,[_d31+248];
-setp.eq.b64 _p322,_d43,0;@_p322 bra _L198;ld.acquire.sys.global.u32 _r529,[_d43];setp.ne.b32 _p323,_r529,0;mov.b64 _d443,34359738368;@_p323 bra _L199;_L198: shr.u32 _r528,_r527,24;
-cvt.u16.u32 _s1,_r528;add.s16 _s5,_s1,-18;setp.lt.u16 _p324,_s5,2;@_p324 bra _L200;mov.b64 _d443,34359738368;setp.eq.b16 _p325,_s1,240;@_p325 bra _L199;setp.ne.b16 _p326,_s1,21;@_p326 bra _L201;
-bra.uni _L199;_L201: mov.b64 _d443,30064771072;bra.uni _L199;_L196: ld.relaxed.gpu.global.u32 _r521,[_d394];setp.eq.b32 _p318,_r521,0;@_p318 bra _L202;bra.uni _L203;_L202: mov.b32 _r523,1;
-atom.relaxed.gpu.global.or.b32 _r522,[_d394],_r523;setp.eq.b32 _p319,_r522,0;@_p319 bra _L195;bra.uni _L203;_L197: add.s32 _r526,_r117,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r526; }
-cvt.u16.u64 _s3,_d445;setp.eq.b16 _p321,_s2,_s3;@_p321 bra _L204;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d388,_s4;add.s64 _d389,_d445,_d388;and.b64 _d391,_d389,4294967295;
-atom.release.gpu.global.cas.b64 _d390,[_d405],_d445,_d391;bra.uni _L204;_L200: mov.b64 _d443,38654705664;_L199: ld.relaxed.gpu.global.u64 _d444,[_d405];_L205: .pragma "nounroll";
-setp.gt.u64 _p327,_d444,4294967295;@_p327 bra _L204;or.b64 _d393,_d444,_d443;atom.release.gpu.global.cas.b64 _d44,[_d405],_d444,_d393;setp.eq.b64 _p328,_d44,_d444;mov.b64 _d444,_d44;@_p328 bra _L204;
-bra.uni _L205;_L204: @_p317 bra _L203;mov.b32 _r530,0;st.relaxed.gpu.global.u32 [_d394],_r530;_L203: ld.acquire.gpu.global.u64 _d445,[_d405];cvt.u32.u64 _r531,_d445;sub.s32 _r678,_r531,_r90;_L194:
-setp.lt.u64 _p329,_d445,4294967296;setp.lt.s32 _p330,_r678,0;mov.b32 _r680,26;and.pred _p331,_p329,_p330;@_p331 bra _L193;{ .reg .b32 tmp; mov.b64 {tmp,_r532},_d445; }
-setp.gt.u64 _p332,_d445,111669149695;selp.b32 _r118,24,_r532,_p332;mov.b32 _r679,7;setp.eq.b32 _p333,_r118,10;@_p333 bra _L206;setp.eq.b32 _p334,_r118,6;@_p334 bra _L206;setp.ne.b32 _p335,_r118,0;
-@_p335 bra _L207;mov.b32 _r679,26;bra.uni _L206;_L207: mov.b32 _r679,_r118;_L206: setp.eq.b32 _p336,_r679,26;selp.b32 _r680,0,_r679,_p336;_L193: setp.ne.b32 _p337,_r680,26;or.pred _p338,_p373,_p337;
-selp.b32 _r681,_r680,6,_p337;@_p338 bra _L208;mov.u64 _d395,%%globaltimer;sub.s64 _d45,_d395,_d386;min.u64 _d396,_d33,3000;setp.gt.u64 _p339,_d396,_d45;@_p339 bra _L209;shr.u64 _d397,_d395,17;
-cvt.u32.u64 _r533,_d397;or.b32 _r537,_r533,1;add.s64 _d398,_d41,32;ld.relaxed.gpu.global.u32 _r536,[_d398];sub.s32 _r534,_r536,_r537;setp.lt.u32 _p340,_r534,3;@_p340 bra _L209;
-setp.ne.b32 _p341,_r536,0;@_p341 bra _L210;bra.uni _L211;_L210: atom.relaxed.gpu.global.cas.b32 _r535,[_d398],_r536,_r537;setp.eq.b32 _p342,_r535,_r536;@_p342 bra _L211;bra.uni _L209;_L211:
-ld.b64 _d46,[_d41+24];setp.eq.b64 _p343,_d46,0;mov.pred _p374,0;@_p343 bra _L212;ld.relaxed.sys.global.u32 _r538,[_d46];setp.ne.b32 _p374,_r538,0;_L212: setp.eq.b32 _p344,_r536,0;
-xor.pred _p345,_p344,_p374;not.pred _p346,_p345;@_p346 bra _L213;selp.b32 _r539,0,_r537,_p374;st.relaxed.gpu.global.u32 [_d398],_r539;_L213: mov.b32 _r681,10;@_p374 bra _L208;_L209:
-setp.ge.u64 _p373,_d45,_d33;setp.lt.u64 _p347,_d45,32001;@_p347 bra _L192;shr.u64 _d399,_d45,7;min.u64 _d400,_d399,4000;cvt.u32.u64 _r540,_d400;nanosleep.u32 _r540;bra.uni _L192;_L208:
-setp.eq.b32 _p349,_r681,6;@_p349 bra _L214;bra.uni _L215;_L214: ld.b64 _d401,[_d31+184];setp.eq.b64 _p351,_d401,0;mov.b32 _r683,0;mov.b32 _r682,_r683;@_p351 bra _L216;
-ld.relaxed.sys.global.u32 _r682,[_d401];_L216: ld.b64 _d402,[_d31+192];ld.b64 _d403,[_d402+8];setp.eq.b64 _p352,_d403,0;@_p352 bra _L217;ld.relaxed.sys.global.u32 _r541,[_d403];shl.b32 _r542,_r541,4;
-and.b32 _r683,_r542,65520;_L217: ld.acquire.gpu.global.u64 _d404,[_d405];cvt.u32.u64 _r543,_d404;add.s32 _r544,_r682,_r543;shl.b32 _r545,_r544,16;or.b32 _r684,_r545,_r683;xor.b32 _r546,_r684,_r664;
-setp.gt.u32 _p353,_r546,65535;@_p353 bra _L155;setp.gt.u32 _p354,_r546,15;or.pred _p355,_p352,_p354;and.b32 _r547,_r664,15;selp.b32 _r548,1,0,_p355;add.s32 _r549,_r547,_r548;or.b32 _r684,_r549,_r684;
-bra.uni _L155;_L187: ld.relaxed.gpu.global.u64 _d442,[_d405];_L218: .pragma "nounroll";shr.u64 _d39,_d442,32;setp.ne.b64 _p272,_d39,0;@_p272 bra _L219;or.b64 _d341,_d442,25769803776;
-atom.release.gpu.global.cas.b64 _d40,[_d405],_d442,_d341;setp.eq.b64 _p276,_d40,_d442;mov.b32 _r677,6;mov.b64 _d442,_d40;@_p276 bra _L220;bra.uni _L218;_L219: cvt.u32.u64 _r393,_d39;
-setp.gt.u64 _p273,_d442,111669149695;selp.b32 _r96,24,_r393,_p273;mov.b32 _r677,7;setp.eq.b32 _p274,_r96,6;@_p274 bra _L220;setp.eq.b32 _p275,_r96,10;@_p275 bra _L220;mov.b32 _r677,_r96;_L220:
-mov.b64 _d343,4;atom.relaxed.gpu.global.or.b64 _d342,[_d31],_d343;bra.uni _L157;_L44: cvt.u32.u64 _r165,_d52;cvt.u32.u64 _r166,_d8;rem.u32 _r167,_r166,_r165;cvt.u64.u32 _d428,_r167;_L45:
-sub.s64 _d108,_d52,_d428;min.u64 _d109,_d428,_d108;setp.lt.u64 _p87,_d109,_d430;@_p87 bra _L1;bra.uni _L8;_L215: setp.eq.b32 _p350,_r681,0;@_p350 bra _L221;bra.uni _L156;_L221: mov.b32 _r685,0;
-bra.uni _L222;_L156: setp.gt.u32 _p348,_r681,25;selp.b32 _r685,24,_r681,_p348;ld.relaxed.gpu.global.u64 _d446,[_d405];_L223: .pragma "nounroll";shr.u64 _d47,_d446,32;setp.ne.b64 _p357,_d47,0;
-@_p357 bra _L224;cvt.u64.u32 _d407,_r685;shl.b64 _d408,_d407,32;or.b64 _d406,_d446,_d408;atom.release.gpu.global.cas.b64 _d48,[_d405],_d446,_d406;setp.eq.b64 _p361,_d48,_d446;mov.b64 _d446,_d48;
-@_p361 bra _L225;bra.uni _L223;_L224: cvt.u32.u64 _r551,_d47;setp.gt.u64 _p358,_d446,111669149695;selp.b32 _r119,24,_r551,_p358;mov.b32 _r685,7;setp.eq.b32 _p359,_r119,6;@_p359 bra _L225;
-setp.eq.b32 _p360,_r119,10;@_p360 bra _L225;mov.b32 _r685,_r119;_L225: mov.b64 _d410,4;atom.relaxed.gpu.global.or.b64 _d409,[_d31],_d410;_L222: setp.eq.b32 _p362,_r685,0;selp.b32 _r686,26,_r685,_p362;
-_L153: setp.ne.b32 _p363,_r686,26;@_p363 bra _L152;and.b32 _r378,_r89,4;and.b32 _r361,_r120,1;setp.eq.b64 _p253,_d311,0;add.s64 _d324,_d311,_d53;setp.eq.b32 _p254,_r378,0;setp.ne.b32 _p255,_r377,0;
-setp.ne.b32 _p10,_r361,0;or.pred _p11,_p254,_p255;@_p11 bra _L226;bra.uni _L227;_L226: fence.acq_rel.sys;bra.uni _L228;_L227: fence.acq_rel.gpu;_L228: mov.b64 _d54,%15;selp.b64 _d32,0,_d324,_p253;
-@_p10 bra _L229;bra.uni _L230;_L229: atom.relaxed.sys.global.add.u64 _d411,[_d32],_d54;bra.uni _L231;_L230: st.relaxed.sys.global.u64 [_d32],_d54;_L231: add.s64 _d412,_d31,512;mov.b64 _d413,0;
-st.relaxed.gpu.global.u64 [_d412],_d413;mov.b32 _r686,26;_L152: setp.eq.b32 _p364,_r686,26;selp.b32 _r687,0,_r686,_p364;_L151: bar.warp.sync _r556;setp.eq.b32 _p365,_r556,0;mov.b32 _r688,32;
-@_p365 bra _L232;add.s32 _r552,_r556,-1;not.b32 _r553,_r556;and.b32 _r554,_r553,_r552;popc.b32 _r688,_r554;_L232: shfl.sync.idx.b32 _r555,_r687,_r688,31,_r556;setp.gt.u32 _p366,_r555,25;
-selp.b32 _r557,24,_r555,_p366;setp.eq.b32 _p367,_r557,0;selp.b32 _r592,26,_r557,_p367;_L1: setp.eq.b32 _p368,_r592,26;selp.b32 _r689,0,_r592,_p368;_L0: mov.b32 _v0,_r689;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<379>;.reg .b16 _s<6>;.reg .b32 _r<710>;.reg .b64 _d<476>;mov.b32 _r121,%14;setp.gt.u32 _p12,_r121,1;mov.b32 _r709,1;@_p12 bra _L0;mov.b32 _r123,%17;mov.b64 _d1,%1;
+mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.b32 _r124,1;mov.b32 _r125,-1;{ .reg .pred vote; setp.ne.u32 vote,_r124,0; vote.sync.ballot.b32 _r575,vote,_r125; }bar.warp.sync _r575;
+shr.u64 _d56,_d2,59;setp.ne.b64 _p13,_d56,5;setp.ne.b64 _p14,_d56,0;selp.b32 _r126,11,1,_p14;selp.b32 _r127,_r126,1,_p13;and.b64 _d57,_d2,-72057594037927936;setp.eq.b64 _p15,_d57,3314649325744685056;
+setp.ne.b64 _p16,_d1,0;and.pred _p1,_p15,_p16;shr.u64 _d58,_d4,59;setp.ne.b64 _p17,_d58,5;setp.ne.b64 _p18,_d58,0;selp.b32 _r128,11,1,_p18;selp.b32 _r129,_r128,1,_p17;
+and.b64 _d59,_d4,-72057594037927936;setp.eq.b64 _p19,_d59,3242591731706757120;setp.ne.b64 _p20,_d3,0;and.pred _p2,_p19,_p20;selp.b32 _r130,26,_r129,_p2;selp.b32 _r1,_r130,_r127,_p1;
+setp.gt.u32 _p21,_r123,1;selp.b32 _r2,1,26,_p21;and.pred _p3,_p1,_p2;selp.b32 _r611,_r2,_r1,_p3;setp.ne.b32 _p22,_r611,26;@_p22 bra _L1;mov.b32 _r12,%10;mov.b64 _d458,%9;mov.b64 _d53,%8;
+mov.b64 _d51,%4;setp.eq.b32 _p23,_r12,0;setp.eq.b64 _p24,_d458,0;or.pred _p4,_p24,_p23;mov.pred _p373,0;mov.b64 _d453,0;mov.b64 _d454,_d453;mov.b32 _r611,0;@_p4 bra _L2;setp.ne.b32 _p25,_r12,1;
+setp.lt.u64 _p26,_d51,_d458;and.pred _p27,_p26,_p25;mov.pred _p373,-1;mov.b32 _r611,1;mov.b64 _d453,0;mov.b64 _d454,0;@_p27 bra _L2;add.s32 _r131,_r12,-1;cvt.u64.u32 _d60,_r131;
+mul.hi.u64 _d61,_d51,_d60;setp.ne.b64 _p28,_d61,0;mul.lo.s64 _d62,_d51,_d60;add.s64 _d454,_d62,_d458;setp.lt.u64 _p29,_d454,_d62;or.pred _p30,_p28,_p29;mul.hi.u64 _d63,_d53,_d60;
+setp.ne.b64 _p31,_d63,0;mul.lo.s64 _d64,_d53,_d60;add.s64 _d453,_d64,_d458;setp.lt.u64 _p32,_d453,_d64;or.pred _p33,_p31,_p32;or.pred _p373,_p33,_p30;mov.b32 _r611,3;_L2: @_p373 bra _L1;
+mov.b32 _r122,%16;mov.b64 _d54,%13;mov.b64 _d52,%7;mov.b64 _d50,%3;mov.b64 _d308,%11;mov.b64 _d5,%12;ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d1];add.s64 _d69,_d1,16;
+ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];add.s64 _d72,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d3];add.s64 _d77,_d3,16;
+ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];xor.b64 _d78,_d4,_d2;and.b64 _d6,_d78,281470681743360;setp.eq.b64 _p34,_d6,0;shr.u64 _d79,_d68,40;cvt.u32.u64 _r132,_d79;cvt.u32.u64 _r4,_d2;
+setp.eq.b32 _p35,_r132,_r4;shr.u64 _d80,_d68,39;cvt.u32.u64 _r133,_d80;shl.b32 _r5,_r4,1;setp.eq.b32 _p36,_r133,_r5;selp.b32 _r134,3,1,_p36;setp.ge.u64 _p37,_d66,_d50;sub.s64 _d81,_d66,_d50;
+setp.le.u64 _p38,_d454,_d81;selp.b32 _r135,_r134,2,_p35;shr.u64 _d82,_d76,40;cvt.u32.u64 _r136,_d82;cvt.u32.u64 _r6,_d4;setp.eq.b32 _p39,_r136,_r6;setp.ge.u64 _p40,_d74,_d52;sub.s64 _d83,_d74,_d52;
+setp.le.u64 _p41,_d453,_d83;selp.b32 _r137,26,3,_p41;selp.b32 _r138,_r137,3,_p40;selp.b32 _r139,_r138,2,_p39;selp.b32 _r140,_r139,_r135,_p36;selp.b32 _r141,_r140,_r135,_p38;
+selp.b32 _r142,_r141,_r135,_p37;selp.b32 _r143,_r142,1,_p34;shr.u64 _d84,_d2,48;cvt.u32.u64 _r144,_d84;and.b32 _r7,_r144,255;setp.gt.u32 _p42,_r122,_r7;selp.b32 _r8,5,26,_p42;
+setp.eq.b32 _p43,_r143,26;selp.b32 _r145,_r8,_r143,_p43;setp.eq.b64 _p44,_d70,0;selp.b32 _r146,25,26,_p44;setp.eq.b32 _p45,_r145,26;selp.b32 _r9,_r146,_r145,_p45;shr.u64 _d85,_d5,59;
+setp.ne.b64 _p46,_d85,5;setp.ne.b64 _p47,_d85,0;selp.b32 _r147,11,1,_p47;selp.b32 _r706,_r147,1,_p46;and.b64 _d86,_d5,-72057594037927936;setp.eq.b64 _p48,_d86,3314649325744685056;
+setp.ne.b64 _p49,_d308,0;and.pred _p5,_p48,_p49;not.pred _p50,_p5;mov.b32 _r600,_r706;@_p50 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d308];add.s64 _d91,_d308,16;
+ld.relaxed.gpu.global.v2.u64 {_d89,_d90},[_d91];add.s64 _d94,_d308,32;ld.relaxed.gpu.global.v2.u64 {_d92,_d93},[_d94];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d90; }add.s64 _d95,_d87,_d54;
+and.b64 _d7,_d95,7;shr.u64 _d96,_d90,40;cvt.u32.u64 _r148,_d96;cvt.u32.u64 _r149,_d5;setp.eq.b32 _p51,_r148,_r149;shr.u64 _d97,_d90,39;cvt.u32.u64 _r150,_d97;shl.b32 _r151,_r149,1;
+setp.eq.b32 _p52,_r150,_r151;selp.b32 _r152,3,1,_p52;setp.ge.u64 _p53,_d88,_d54;sub.s64 _d98,_d88,_d54;setp.gt.u64 _p54,_d98,7;and.pred _p55,_p53,_p54;and.pred _p6,_p55,_p52;
+selp.b32 _r11,_r152,2,_p51;setp.eq.b64 _p56,_d89,_d67;mov.b32 _r599,26;@_p56 bra _L4;and.b32 _r153,_r10,32;setp.eq.b32 _p57,_r153,0;mov.b32 _r599,1;@_p57 bra _L4;add.s64 _d100,_d89,264;
+ld.relaxed.gpu.global.u64 _d99,[_d100];and.b64 _d101,_d99,-2;setp.eq.b64 _p58,_d101,_d67;selp.b32 _r599,26,1,_p58;_L4: setp.eq.b64 _p59,_d7,0;selp.b32 _r154,_r599,4,_p59;selp.b32 _r155,_r154,_r11,_p6;
+and.b32 _r156,_r10,34;setp.eq.b32 _p60,_r156,2;selp.b32 _r157,26,25,_p60;setp.eq.b32 _p61,_r155,26;selp.b32 _r600,_r157,_r155,_p61;_L3: setp.eq.b32 _p62,_r9,26;selp.b32 _r611,_r600,_r9,_p62;
+setp.ne.b32 _p63,_r611,26;selp.b32 _r159,1,0,_p63;{ .reg .pred vote; setp.ne.u32 vote,_r159,0; vote.sync.ballot.b32 _r158,vote,_r575; }setp.eq.b32 _p64,_r158,0;@_p64 bra _L5;setp.eq.b32 _p65,_r611,26;
+selp.b32 _r164,2,_r611,_p65;setp.eq.b32 _p66,_r575,0;mov.b32 _r601,32;@_p66 bra _L6;add.s32 _r160,_r575,-1;not.b32 _r161,_r575;and.b32 _r162,_r161,_r160;popc.b32 _r601,_r162;_L6:
+shfl.sync.idx.b32 _r163,_r164,_r601,31,_r575;setp.gt.u32 _p67,_r163,25;selp.b32 _r611,24,_r163,_p67;_L5: setp.ne.b32 _p68,_r611,26;@_p68 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d68; }
+and.b32 _r165,_r3,16;setp.ne.b32 _p69,_r165,0;cvt.u64.u32 _d452,_r12;@_p69 bra _L7;add.s64 _d457,_d73,_d52;bra.uni _L8;_L7: add.s64 _d102,_d50,_d71;add.s64 _d457,_d52,_d73;sub.s64 _d455,_d102,_d457;
+setp.lt.s64 _p70,_d455,0;abs.s64 _d8,_d455;setp.eq.b32 _p71,_r12,1;setp.eq.b64 _p72,_d51,_d53;or.pred _p7,_p72,_p71;add.s64 _d103,_d452,-1;selp.b64 _d104,_d51,_d53,_p70;
+mad.lo.s64 _d105,_d104,_d103,_d458;setp.ge.u64 _p73,_d8,_d105;setp.eq.b64 _p74,_d455,0;and.pred _p75,_p7,_p74;or.pred _p76,_p73,_p75;or.pred _p77,_p76,_p24;or.pred _p78,_p23,_p77;@_p78 bra _L8;
+bra.uni _L9;_L8: add.s64 _d111,_d70,_d50;selp.b64 _d9,0,_d111,_p44;@_p4 bra _L10;setp.ne.b64 _p88,_d51,_d458;setp.ne.b64 _p89,_d53,_d458;or.pred _p90,_p88,_p89;@_p90 bra _L11;_L10:
+mul.lo.s64 _d458,_d458,_d452;mov.b32 _r12,1;_L11: or.b64 _d112,_d53,_d51;or.b64 _d113,_d457,_d112;or.b64 _d114,_d113,_d9;or.b64 _d10,_d114,_d458;and.b64 _d115,_d10,15;setp.ne.b64 _p91,_d115,0;
+setp.gt.u64 _p92,_d458,1073741824;or.pred _p93,_p92,_p91;@_p93 bra _L12;cvt.u32.u64 _r169,_d458;shr.u32 _r13,_r169,4;setp.eq.b32 _p94,_r13,0;@_p94 bra _L12;mov.u32 _r170,%%lanemask_lt;
+and.b32 _r171,_r170,_r575;popc.b32 _r14,_r171;div.u32 _r604,_r14,_r13;setp.ge.u32 _p95,_r604,_r12;mov.b32 _r611,26;@_p95 bra _L13;popc.b32 _r172,_r575;div.u32 _r15,_r172,_r13;
+mul.lo.s32 _r173,_r15,_r13;sub.s32 _r16,_r172,_r173;mul.lo.s32 _r174,_r604,_r13;sub.s32 _r605,_r14,_r174;bra.uni _L14;_L15: add.s32 _r193,_r29,_r16;setp.ge.u32 _p103,_r193,_r13;
+selp.b32 _r194,1,0,_p103;add.s32 _r195,_r15,_r194;not.b32 _r196,_r195;min.u32 _r197,_r28,_r196;add.s32 _r604,_r197,_r195;sub.s32 _r198,_r193,_r13;min.u32 _r605,_r193,_r198;
+setp.lt.u32 _p104,_r604,_r12;@_p104 bra _L14;bra.uni _L13;_L14: .pragma "nounroll";setp.lt.u32 _p96,_r604,_r12;mov.b32 _r610,0;cvt.u64.u32 _d451,_r604;shl.b32 _r598,_r605,4;mov.b32 _r606,_r610;
+mov.b32 _r607,_r610;mov.b32 _r608,_r610;mov.b32 _r609,_r610;@_p96 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d117,_r598;add.s64 _d118,_d457,_d117;mad.lo.s64 _d116,_d53,_d451,_d118;
+ld.global.v4.u32 {_r609,_r608,_r607,_r606},[_d116];_L17: add.s32 _r175,_r605,_r16;setp.ge.u32 _p97,_r175,_r13;selp.b32 _r176,1,0,_p97;add.s32 _r177,_r15,_r176;not.b32 _r178,_r177;
+min.u32 _r179,_r604,_r178;add.s32 _r17,_r179,_r177;sub.s32 _r180,_r175,_r13;min.u32 _r18,_r175,_r180;setp.ge.u32 _p98,_r17,_r12;cvt.u64.u32 _d450,_r17;shl.b32 _r597,_r18,4;mov.b32 _r19,_r610;
+mov.b32 _r20,_r610;mov.b32 _r21,_r610;@_p98 bra _L18;cvt.u64.u32 _d120,_r597;add.s64 _d121,_d457,_d120;mad.lo.s64 _d119,_d53,_d450,_d121;ld.global.v4.u32 {_r21,_r20,_r19,_r610},[_d119];_L18:
+add.s32 _r181,_r18,_r16;setp.ge.u32 _p99,_r181,_r13;selp.b32 _r182,1,0,_p99;add.s32 _r183,_r15,_r182;not.b32 _r184,_r183;min.u32 _r185,_r17,_r184;add.s32 _r22,_r185,_r183;sub.s32 _r186,_r181,_r13;
+min.u32 _r23,_r181,_r186;setp.ge.u32 _p100,_r22,_r12;mov.b32 _r30,0;cvt.u64.u32 _d449,_r22;shl.b32 _r596,_r23,4;mov.b32 _r24,_r30;mov.b32 _r25,_r30;mov.b32 _r26,_r30;mov.b32 _r27,_r30;@_p100 bra _L19;
+cvt.u64.u32 _d123,_r596;add.s64 _d124,_d457,_d123;mad.lo.s64 _d122,_d53,_d449,_d124;ld.global.v4.u32 {_r27,_r26,_r25,_r24},[_d122];_L19: add.s32 _r187,_r23,_r16;setp.ge.u32 _p101,_r187,_r13;
+selp.b32 _r188,1,0,_p101;add.s32 _r189,_r15,_r188;not.b32 _r190,_r189;min.u32 _r191,_r22,_r190;add.s32 _r28,_r191,_r189;sub.s32 _r192,_r187,_r13;min.u32 _r29,_r187,_r192;setp.ge.u32 _p102,_r28,_r12;
+cvt.u64.u32 _d448,_r28;shl.b32 _r595,_r29,4;mov.b32 _r31,_r30;mov.b32 _r32,_r30;mov.b32 _r33,_r30;@_p102 bra _L20;cvt.u64.u32 _d126,_r595;add.s64 _d127,_d457,_d126;mad.lo.s64 _d125,_d53,_d448,_d127;
+ld.global.v4.u32 {_r33,_r32,_r31,_r30},[_d125];_L20: @_p96 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d129,_r598;add.s64 _d130,_d9,_d129;mad.lo.s64 _d128,_d51,_d451,_d130;
+st.global.v4.u32 [_d128],{_r609,_r608,_r607,_r606};_L22: @_p98 bra _L23;cvt.u64.u32 _d132,_r597;add.s64 _d133,_d9,_d132;mad.lo.s64 _d131,_d51,_d450,_d133;
+st.global.v4.u32 [_d131],{_r21,_r20,_r19,_r610};_L23: @_p100 bra _L24;cvt.u64.u32 _d135,_r596;add.s64 _d136,_d9,_d135;mad.lo.s64 _d134,_d51,_d449,_d136;st.global.v4.u32 [_d134],{_r27,_r26,_r25,_r24};
+_L24: @_p102 bra _L15;cvt.u64.u32 _d138,_r595;add.s64 _d139,_d9,_d138;mad.lo.s64 _d137,_d51,_d448,_d139;st.global.v4.u32 [_d137],{_r33,_r32,_r31,_r30};bra.uni _L15;_L12: add.s64 _d140,_d458,-1;
+setp.gt.u64 _p105,_d140,63;@_p105 bra _L25;mov.u32 _r340,%%lanemask_lt;and.b32 _r341,_r340,_r575;popc.b32 _r677,_r341;popc.b32 _r79,_r575;and.b64 _d238,_d10,7;setp.ne.b64 _p213,_d238,0;
+shl.b32 _r588,_r79,1;mul.lo.s32 _r589,_r79,3;cvt.u32.u64 _r590,_d458;shl.b32 _r591,_r79,2;@_p213 bra _L26;bra.uni _L27;_L26: and.b64 _d239,_d10,3;setp.eq.b64 _p214,_d239,0;@_p214 bra _L28;
+setp.ge.u32 _p215,_r677,_r12;mov.b32 _r611,26;@_p215 bra _L13;mov.b32 _r342,0;mov.b32 _r679,_r342;bra.uni _L29;_L30: add.s32 _r343,_r679,1;setp.eq.b32 _p220,_r343,_r590;not.b32 _r344,_r591;
+min.u32 _r345,_r677,_r344;add.s32 _r346,_r345,_r591;selp.b32 _r679,0,_r343,_p220;selp.b32 _r677,_r346,_r677,_p220;setp.lt.u32 _p221,_r677,_r12;@_p221 bra _L29;bra.uni _L13;_L29: .pragma "nounroll";
+setp.eq.b32 _p216,_r12,_r677;cvt.u64.u32 _d442,_r677;cvt.u64.u32 _d443,_r679;mov.b32 _r680,_r342;@_p216 bra _L31;add.s64 _d241,_d457,_d443;mad.lo.s64 _d240,_d53,_d442,_d241;ld.global.u8 _r680,[_d240];
+_L31: sub.s32 _r81,_r12,_r677;setp.ge.u32 _p217,_r79,_r81;mov.b32 _r83,0;add.s32 _r584,_r79,_r677;mov.b32 _r82,_r83;@_p217 bra _L32;cvt.u64.u32 _d243,_r584;add.s64 _d244,_d457,_d443;
+mad.lo.s64 _d242,_d53,_d243,_d244;ld.global.u8 _r82,[_d242];_L32: setp.ge.u32 _p218,_r588,_r81;add.s32 _r583,_r588,_r677;@_p218 bra _L33;cvt.u64.u32 _d246,_r583;add.s64 _d247,_d457,_d443;
+mad.lo.s64 _d245,_d53,_d246,_d247;ld.global.u8 _r83,[_d245];_L33: setp.ge.u32 _p219,_r589,_r81;mov.b32 _r84,0;add.s32 _r582,_r589,_r677;@_p219 bra _L34;cvt.u64.u32 _d249,_r582;
+add.s64 _d250,_d457,_d443;mad.lo.s64 _d248,_d53,_d249,_d250;ld.global.u8 _r84,[_d248];_L34: @_p216 bra _L35;add.s64 _d252,_d9,_d443;mad.lo.s64 _d251,_d51,_d442,_d252;st.global.u8 [_d251],_r680;_L35:
+@_p217 bra _L36;cvt.u64.u32 _d254,_r584;add.s64 _d255,_d9,_d443;mad.lo.s64 _d253,_d51,_d254,_d255;st.global.u8 [_d253],_r82;_L36: @_p218 bra _L37;cvt.u64.u32 _d257,_r583;add.s64 _d258,_d9,_d443;
+mad.lo.s64 _d256,_d51,_d257,_d258;st.global.u8 [_d256],_r83;_L37: @_p219 bra _L30;cvt.u64.u32 _d260,_r582;add.s64 _d261,_d9,_d443;mad.lo.s64 _d259,_d51,_d260,_d261;st.global.u8 [_d259],_r84;
+bra.uni _L30;_L25: setp.lt.u64 _p106,_d458,65;@_p106 bra _L38;bra.uni _L39;_L38: mov.u32 _r201,%%lanemask_lt;add.s32 _r613,_r201,1;bra.uni _L40;_L9: mov.b32 _r602,_r12;mov.b32 _r603,_r12;
+@_p7 bra _L41;bra.uni _L42;_L41: setp.eq.b64 _p84,_d53,0;or.pred _p85,_p84,_p71;mov.b32 _r611,1;@_p85 bra _L1;or.b64 _d107,_d8,_d53;and.b64 _d108,_d107,-4294967296;setp.ne.b64 _p86,_d108,0;
+@_p86 bra _L43;bra.uni _L44;_L43: rem.u64 _d456,_d8,_d53;bra.uni _L45;_L46: add.s64 _d455,_d455,_d51;add.s32 _r602,_r602,-1;_L47: setp.eq.b32 _p81,_r602,0;setp.eq.b32 _p82,_r603,0;
+or.pred _p83,_p81,_p82;@_p83 bra _L8;_L42: .pragma "nounroll";abs.s64 _d106,_d455;setp.lt.u64 _p79,_d106,_d458;mov.b32 _r611,1;@_p79 bra _L1;setp.lt.s64 _p80,_d455,0;@_p80 bra _L46;
+sub.s64 _d455,_d455,_d53;add.s32 _r603,_r603,-1;bra.uni _L47;_L39: mov.b32 _r199,1;mov.b32 _r200,-1;{ .reg .pred vote; setp.ne.u32 vote,_r199,0; vote.sync.ballot.b32 _r613,vote,_r200; }_L40:
+popc.b32 _r616,_r575;mov.u32 _r202,%%lanemask_lt;and.b32 _r203,_r202,_r575;popc.b32 _r204,_r203;and.b32 _r34,_r202,_r613;popc.b32 _r35,_r34;sub.s32 _r617,_r204,_r35;popc.b32 _r577,_r613;
+@_p106 bra _L48;bra.uni _L49;_L48: add.s32 _r209,_r12,-1;clz.b32 _r210,_r209;sub.s32 _r211,32,_r210;or.b32 _r212,_r616,1;clz.b32 _r213,_r212;xor.b32 _r214,_r213,31;max.u32 _r215,_r214,_r211;
+sub.s32 _r614,_r215,_r211;setp.eq.b32 _p108,_r613,0;shl.b32 _r216,_r12,_r614;selp.b32 _r615,0,_r216,_p108;bra.uni _L50;_L49: add.s32 _r205,_r617,31;shr.u32 _r617,_r205,5;add.s32 _r206,_r616,31;
+shr.u32 _r616,_r206,5;add.s32 _r207,_r205,_r577;shr.u32 _r208,_r207,5;setp.eq.b32 _p107,_r617,_r208;selp.b32 _r615,0,_r12,_p107;mov.b32 _r614,0;_L50: setp.ge.u32 _p109,_r617,_r615;mov.b32 _r217,26;
+mov.b32 _r611,_r217;@_p109 bra _L13;shl.b32 _r36,_r35,2;shl.b32 _r37,_r35,3;mul.wide.u32 _d11,_r35,16;bra.uni _L51;_L52: selp.b32 _r611,0,_r1,_p3;_L53: setp.eq.b32 _p211,_r611,26;@_p211 bra _L54;
+bra.uni _L13;_L54: not.b32 _r338,_r616;min.u32 _r339,_r617,_r338;add.s32 _r617,_r339,_r616;setp.lt.u32 _p212,_r617,_r615;mov.b32 _r611,_r217;@_p212 bra _L51;bra.uni _L13;_L51: .pragma "nounroll";
+shr.u64 _d141,_d458,_r614;or.b64 _d142,_d141,4095;add.s64 _d143,_d142,1;mov.b32 _r218,-1;shl.b32 _r219,_r218,_r614;not.b32 _r220,_r219;and.b32 _r221,_r617,_r220;cvt.u64.u32 _d144,_r221;
+mad.lo.s64 _d145,_d144,_d142,_d144;min.u64 _d12,_d458,_d145;sub.s64 _d146,_d458,_d12;min.u64 _d13,_d146,_d143;setp.ne.b64 _p110,_d13,0;@_p110 bra _L55;bra.uni _L54;_L55: @_p106 bra _L56;
+bar.warp.sync _r613;_L56: not.pred _p111,_p3;@_p111 bra _L52;shr.u32 _r222,_r617,_r614;cvt.u64.u32 _d147,_r222;mad.lo.s64 _d148,_d53,_d147,_d52;mad.lo.s64 _d149,_d51,_d147,_d50;
+add.s64 _d14,_d149,_d12;add.s64 _d15,_d148,_d12;setp.ne.b64 _p112,_d6,0;ld.relaxed.gpu.global.v2.u64 {_d150,_d151},[_d1];ld.relaxed.gpu.global.v2.u64 {_d152,_d153},[_d69];
+ld.relaxed.gpu.global.v2.u64 {_d154,_d155},[_d72];ld.relaxed.gpu.global.v2.u64 {_d156,_d157},[_d3];ld.relaxed.gpu.global.v2.u64 {_d158,_d159},[_d77];setp.eq.b64 _p113,_d154,0;shr.u64 _d162,_d153,39;
+cvt.u32.u64 _r224,_d162;setp.eq.b32 _p115,_r224,_r5;setp.ge.u64 _p116,_d151,_d14;sub.s64 _d163,_d151,_d14;setp.le.u64 _p117,_d13,_d163;and.pred _p118,_p116,_p117;and.pred _p8,_p118,_p115;
+shr.u64 _d164,_d159,40;cvt.u32.u64 _r226,_d164;setp.eq.b32 _p119,_r226,_r6;setp.ge.u64 _p120,_d157,_d15;sub.s64 _d165,_d157,_d15;setp.le.u64 _p121,_d13,_d165;and.pred _p122,_p120,_p121;
+setp.le.u32 _p123,_r122,_r7;and.pred _p124,_p123,_p122;and.pred _p125,_p124,_p119;and.pred _p126,_p8,_p125;not.pred _p127,_p126;or.pred _p128,_p112,_p127;or.pred _p374,_p113,_p128;@_p106 bra _L57;
+selp.b32 _r229,1,0,_p374;{ .reg .pred vote; setp.ne.u32 vote,_r229,0; vote.sync.ballot.b32 _r228,vote,_r613; }setp.ne.b32 _p374,_r228,0;_L57: @_p374 bra _L58;bra.uni _L59;_L58: shr.u64 _d161,_d153,40;
+cvt.u32.u64 _r223,_d161;setp.eq.b32 _p114,_r223,_r4;selp.b32 _r225,3,1,_p115;selp.b32 _r39,_r225,2,_p114;selp.b32 _r227,26,3,_p122;selp.b32 _r40,_r227,2,_p119;setp.ne.b64 _p203,_d154,0;
+selp.b32 _r327,_r40,_r39,_p8;selp.b32 _r328,_r327,1,_p34;setp.eq.b32 _p204,_r328,26;selp.b32 _r41,_r8,_r328,_p204;setp.eq.b32 _p205,_r41,26;selp.b32 _r329,26,25,_p203;selp.b32 _r619,_r329,_r41,_p205;
+@_p106 bra _L60;setp.ne.b32 _p206,_r619,26;selp.b32 _r331,1,0,_p206;{ .reg .pred vote; setp.ne.u32 vote,_r331,0; vote.sync.ballot.b32 _r330,vote,_r613; }setp.eq.b32 _p207,_r330,0;@_p207 bra _L60;
+selp.b32 _r332,2,25,_p203;selp.b32 _r337,_r332,_r41,_p205;setp.eq.b32 _p208,_r613,0;mov.b32 _r618,32;@_p208 bra _L61;add.s32 _r333,_r613,-1;not.b32 _r334,_r613;and.b32 _r335,_r334,_r333;
+popc.b32 _r618,_r335;_L61: shfl.sync.idx.b32 _r336,_r337,_r618,31,_r613;setp.gt.u32 _p209,_r336,25;selp.b32 _r619,24,_r336,_p209;_L60: setp.eq.b32 _p210,_r619,26;selp.b32 _r611,0,_r619,_p210;
+bra.uni _L53;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r38},_d153; }add.s64 _d17,_d156,_d15;and.b32 _r230,_r38,16;setp.eq.b32 _p129,_r230,0;mov.b32 _r611,26;mov.pred _p375,-1;@_p129 bra _L62;
+add.s64 _d167,_d155,_d14;sub.s64 _d168,_d167,_d17;setp.eq.b64 _p130,_d167,_d17;abs.s64 _d169,_d168;setp.ge.u64 _p131,_d169,_d13;or.pred _p375,_p130,_p131;selp.b32 _r611,26,1,_p375;_L62:
+not.pred _p132,_p375;@_p132 bra _L53;add.s64 _d160,_d154,_d14;selp.b64 _d16,0,_d160,_p113;setp.eq.b32 _p133,_r577,1;setp.eq.b64 _p134,_d13,8;and.pred _p135,_p133,_p134;or.b64 _d170,_d16,_d17;
+and.b64 _d171,_d170,7;setp.eq.b64 _p136,_d171,0;and.pred _p9,_p135,_p136;mov.b64 _d459,0;not.pred _p137,_p9;@_p137 bra _L63;ld.global.u64 _d459,[_d17];_L63: mul.wide.u32 _d166,_r122,640;
+add.s64 _d18,_d152,_d166;setp.ne.b32 _p138,_r34,0;mov.pred _p376,0;@_p138 bra _L64;add.s64 _d173,_d18,384;ld.relaxed.gpu.global.u64 _d172,[_d173];{ .reg .b32 tmp; mov.b64 {tmp,_r231},_d172; }
+setp.gt.u64 _p139,_d172,111669149695;selp.b32 _r232,24,_r231,_p139;setp.eq.b32 _p376,_r232,0;ld.relaxed.gpu.global.u64 _d174,[_d18];_L64: @_p106 bra _L65;selp.b32 _r234,1,0,_p376;
+{ .reg .pred vote; setp.ne.u32 vote,_r234,0; vote.sync.ballot.b32 _r233,vote,_r613; }setp.ne.b32 _p376,_r233,0;_L65: @_p376 bra _L66;mov.b32 _r625,0;@_p138 bra _L67;add.s64 _d176,_d18,384;
+ld.relaxed.gpu.global.u64 _d175,[_d176];{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d175; }setp.gt.u64 _p140,_d175,111669149695;selp.b32 _r44,24,_r235,_p140;mov.b32 _r623,7;setp.eq.b32 _p141,_r44,10;
+@_p141 bra _L68;setp.eq.b32 _p142,_r44,6;@_p142 bra _L68;setp.ne.b32 _p143,_r44,0;@_p143 bra _L69;mov.b32 _r623,26;bra.uni _L68;_L69: mov.b32 _r623,_r44;_L68: setp.eq.b32 _p144,_r623,26;
+selp.b32 _r625,0,_r623,_p144;_L67: @_p106 bra _L70;bar.warp.sync _r613;setp.eq.b32 _p145,_r613,0;mov.b32 _r624,32;@_p145 bra _L71;add.s32 _r236,_r613,-1;not.b32 _r237,_r613;and.b32 _r238,_r237,_r236;
+popc.b32 _r624,_r238;_L71: shfl.sync.idx.b32 _r45,_r625,_r624,31,_r613;mov.b32 _r625,_r45;_L70: setp.gt.u32 _p146,_r625,25;selp.b32 _r46,24,_r625,_p146;setp.ne.b32 _p147,_r46,0;@_p147 bra _L72;
+bra.uni _L66;_L72: cvt.u64.u32 _d177,_r46;shl.b64 _d178,_d177,32;or.b64 _d466,_d178,1;bra.uni _L73;_L66: @_p9 bra _L74;bra.uni _L75;_L74: st.global.u64 [_d16],_d459;bra.uni _L76;_L75:
+setp.eq.b32 _p148,_r613,-1;@_p148 bra _L77;shl.b32 _r47,_r577,2;shl.b32 _r48,_r577,3;mul.wide.u32 _d19,_r577,16;_L78: .pragma "nounroll";min.u64 _d24,_d13,1073741824;sub.s64 _d179,_d17,_d16;
+cvt.u32.u64 _r239,_d179;and.b32 _r70,_r239,15;cvt.u32.u64 _r71,_d24;cvt.u32.u64 _r240,_d16;neg.s32 _r241,_r240;and.b32 _r72,_r241,15;setp.lt.u32 _p149,_r72,_r70;selp.b32 _r73,16,0,_p149;
+or.b32 _r242,_r73,_r72;min.u32 _r74,_r242,_r71;sub.s32 _r243,_r71,_r74;neg.s32 _r244,_r239;and.b32 _r245,_r244,15;max.u32 _r246,_r243,_r245;sub.s32 _r247,_r246,_r245;shr.u32 _r75,_r247,4;
+and.b32 _r76,_r247,-16;or.b64 _d181,_d24,_d17;or.b64 _d182,_d181,_d16;cvt.u32.u64 _r77,_d182;and.b32 _r248,_r77,7;setp.eq.b32 _p150,_r248,0;sub.s32 _r580,_r71,_r76;@_p150 bra _L79;
+and.b32 _r249,_r77,3;setp.eq.b32 _p151,_r249,0;@_p151 bra _L80;setp.ge.u32 _p152,_r35,_r580;mov.b32 _r663,_r35;@_p152 bra _L81;_L82: .pragma "nounroll";setp.lt.u32 _p153,_r663,_r74;
+selp.b32 _r251,0,_r76,_p153;add.s32 _r252,_r251,_r663;cvt.u64.u32 _d185,_r252;add.s64 _d184,_d16,_d185;add.s64 _d183,_d17,_d185;ld.global.u8 _r250,[_d183];st.global.u8 [_d184],_r250;
+add.s32 _r663,_r663,_r577;setp.lt.u32 _p154,_r663,_r580;@_p154 bra _L82;bra.uni _L81;_L79: setp.ge.u32 _p158,_r37,_r580;@_p158 bra _L81;mov.b32 _r662,_r37;_L83: .pragma "nounroll";
+setp.lt.u32 _p159,_r662,_r74;selp.b32 _r256,0,_r76,_p159;add.s32 _r257,_r256,_r662;cvt.u64.u32 _d192,_r257;add.s64 _d191,_d16,_d192;add.s64 _d190,_d17,_d192;ld.global.u64 _d189,[_d190];
+st.global.u64 [_d191],_d189;add.s32 _r662,_r662,_r48;setp.lt.u32 _p160,_r662,_r580;@_p160 bra _L83;bra.uni _L81;_L80: setp.ge.u32 _p155,_r36,_r580;@_p155 bra _L81;mov.b32 _r664,_r36;_L84:
+.pragma "nounroll";setp.lt.u32 _p156,_r664,_r74;selp.b32 _r254,0,_r76,_p156;add.s32 _r255,_r254,_r664;cvt.u64.u32 _d188,_r255;add.s64 _d187,_d16,_d188;add.s64 _d186,_d17,_d188;
+ld.global.u32 _r253,[_d186];st.global.u32 [_d187],_r253;add.s32 _r664,_r664,_r47;setp.lt.u32 _p157,_r664,_r580;@_p157 bra _L84;_L81: setp.ne.b32 _p161,_r70,0;shl.b32 _r578,_r577,4;
+sub.s32 _r579,_r75,_r35;@_p161 bra _L85;bra.uni _L86;_L85: shl.b32 _r666,_r579,4;setp.gt.s32 _p162,_r666,0;@_p162 bra _L87;bra.uni _L88;_L87: cvt.u64.u32 _d180,_r74;add.s64 _d25,_d17,_d180;
+cvt.u32.u64 _r78,_d25;add.s32 _r258,_r73,_r72;cvt.u64.u32 _d193,_r258;min.u64 _d194,_d13,_d193;add.s64 _d26,_d16,_d194;add.s64 _d195,_d17,_d194;and.b64 _d27,_d195,-16;mov.b64 _d465,_d11;bra.uni _L89;
+_L90: add.s64 _d28,_d26,_d465;shl.b32 _r272,_r78,3;and.b32 _r268,_r272,24;shf.r.wrap.b32 _r267,_r676,_r675,_r268;shf.r.wrap.b32 _r269,_r675,_r674,_r268;shf.r.wrap.b32 _r270,_r674,_r673,_r268;
+shf.r.wrap.b32 _r271,_r673,_r672,_r268;st.global.v4.u32 [_d28],{_r267,_r269,_r270,_r271};sub.s32 _r666,_r666,_r578;add.s64 _d465,_d465,_d19;setp.gt.s32 _p165,_r666,0;@_p165 bra _L89;bra.uni _L88;_L89:
+.pragma "nounroll";add.s64 _d196,_d27,_d465;ld.global.v4.u32 {_r676,_r671,_r259,_r260},[_d196];add.s64 _d197,_d196,16;ld.global.v4.u32 {_r261,_r262,_r263,_r264},[_d197];and.b32 _r265,_r78,8;
+setp.eq.b32 _p163,_r265,0;mov.b32 _r667,_r262;mov.b32 _r668,_r261;mov.b32 _r669,_r260;mov.b32 _r670,_r259;@_p163 bra _L91;mov.b32 _r667,_r264;mov.b32 _r668,_r263;mov.b32 _r669,_r262;
+mov.b32 _r670,_r261;mov.b32 _r671,_r260;mov.b32 _r676,_r259;_L91: and.b32 _r266,_r78,4;setp.eq.b32 _p164,_r266,0;mov.b32 _r672,_r668;mov.b32 _r673,_r669;mov.b32 _r674,_r670;mov.b32 _r675,_r671;
+@_p164 bra _L90;mov.b32 _r672,_r667;mov.b32 _r673,_r668;mov.b32 _r674,_r669;mov.b32 _r675,_r670;mov.b32 _r676,_r671;bra.uni _L90;_L86: shl.b32 _r665,_r579,4;setp.lt.s32 _p166,_r665,1;@_p166 bra _L88;
+add.s32 _r273,_r73,_r72;cvt.u64.u32 _d198,_r273;min.u64 _d199,_d13,_d198;add.s64 _d464,_d11,_d199;_L92: .pragma "nounroll";add.s64 _d201,_d16,_d464;add.s64 _d200,_d17,_d464;
+ld.global.v4.u32 {_r274,_r275,_r276,_r277},[_d200];st.global.v4.u32 [_d201],{_r274,_r275,_r276,_r277};sub.s32 _r665,_r665,_r578;add.s64 _d464,_d464,_d19;setp.gt.s32 _p167,_r665,0;@_p167 bra _L92;_L88:
+sub.s64 _d13,_d13,_d24;setp.eq.b64 _p168,_d13,0;@_p168 bra _L76;add.s64 _d16,_d16,_d24;add.s64 _d17,_d17,_d24;bra.uni _L78;_L93: add.s64 _d16,_d16,_d20;add.s64 _d17,_d17,_d20;_L77: .pragma "nounroll";
+min.u64 _d20,_d13,1073741824;sub.s64 _d202,_d17,_d16;cvt.u32.u64 _r278,_d202;and.b32 _r49,_r278,15;cvt.u32.u64 _r50,_d20;cvt.u32.u64 _r279,_d16;neg.s32 _r280,_r279;and.b32 _r51,_r280,15;
+setp.lt.u32 _p169,_r51,_r49;selp.b32 _r52,16,0,_p169;or.b32 _r281,_r52,_r51;min.u32 _r53,_r281,_r50;sub.s32 _r282,_r50,_r53;neg.s32 _r283,_r278;and.b32 _r284,_r283,15;max.u32 _r285,_r282,_r284;
+sub.s32 _r286,_r285,_r284;and.b32 _r55,_r286,-16;or.b64 _d204,_d20,_d17;or.b64 _d205,_d204,_d16;cvt.u32.u64 _r56,_d205;and.b32 _r287,_r56,7;setp.eq.b32 _p170,_r287,0;@_p170 bra _L94;
+and.b32 _r288,_r56,3;setp.eq.b32 _p171,_r288,0;sub.s32 _r581,_r50,_r55;@_p171 bra _L95;setp.ge.u32 _p172,_r35,_r581;mov.b32 _r627,_r35;@_p172 bra _L96;_L97: .pragma "nounroll";
+setp.lt.u32 _p173,_r627,_r53;selp.b32 _r290,0,_r55,_p173;add.s32 _r291,_r290,_r627;cvt.u64.u32 _d208,_r291;add.s64 _d207,_d16,_d208;add.s64 _d206,_d17,_d208;ld.global.u8 _r289,[_d206];
+st.global.u8 [_d207],_r289;add.s32 _r627,_r627,32;setp.lt.u32 _p174,_r627,_r581;@_p174 bra _L97;bra.uni _L96;_L94: sub.s32 _r57,_r50,_r55;setp.ge.u32 _p178,_r37,_r57;@_p178 bra _L96;
+mov.b32 _r626,_r37;_L98: .pragma "nounroll";setp.lt.u32 _p179,_r626,_r53;selp.b32 _r295,0,_r55,_p179;add.s32 _r296,_r295,_r626;cvt.u64.u32 _d215,_r296;add.s64 _d214,_d16,_d215;
+add.s64 _d213,_d17,_d215;ld.global.u64 _d212,[_d213];st.global.u64 [_d214],_d212;add.s32 _r626,_r626,256;setp.lt.u32 _p180,_r626,_r57;@_p180 bra _L98;bra.uni _L96;_L95: setp.ge.u32 _p175,_r36,_r581;
+@_p175 bra _L96;mov.b32 _r628,_r36;_L99: .pragma "nounroll";setp.lt.u32 _p176,_r628,_r53;selp.b32 _r293,0,_r55,_p176;add.s32 _r294,_r293,_r628;cvt.u64.u32 _d211,_r294;add.s64 _d210,_d16,_d211;
+add.s64 _d209,_d17,_d211;ld.global.u32 _r292,[_d209];st.global.u32 [_d210],_r292;add.s32 _r628,_r628,128;setp.lt.u32 _p177,_r628,_r581;@_p177 bra _L99;_L96: shr.u32 _r54,_r286,4;
+setp.ne.b32 _p181,_r49,0;@_p181 bra _L100;bra.uni _L101;_L100: sub.s32 _r297,_r54,_r35;shl.b32 _r642,_r297,4;setp.gt.s32 _p182,_r642,0;@_p182 bra _L102;bra.uni _L103;_L102: cvt.u64.u32 _d203,_r53;
+add.s64 _d21,_d17,_d203;cvt.u32.u64 _r59,_d21;add.s32 _r298,_r52,_r51;cvt.u64.u32 _d216,_r298;min.u64 _d217,_d13,_d216;add.s64 _d463,_d16,_d217;add.s64 _d218,_d17,_d217;and.b64 _d462,_d218,-16;
+bra.uni _L104;_L105: add.s64 _d223,_d23,512;shf.r.wrap.b32 _r311,_r651,_r650,_r309;shf.r.wrap.b32 _r312,_r650,_r649,_r309;shf.r.wrap.b32 _r313,_r649,_r648,_r309;shf.r.wrap.b32 _r314,_r648,_r647,_r309;
+st.global.v4.u32 [_d223],{_r311,_r312,_r313,_r314};_L106: add.s32 _r60,_r642,-1024;add.s64 _d463,_d463,1024;add.s64 _d462,_d462,1024;setp.gt.u32 _p186,_r642,1024;mov.b32 _r642,_r60;@_p186 bra _L104;
+bra.uni _L103;_L104: .pragma "nounroll";add.s64 _d219,_d11,_d462;ld.global.v4.u32 {_r661,_r656,_r299,_r300},[_d219];add.s64 _d220,_d219,16;ld.global.v4.u32 {_r301,_r302,_r303,_r304},[_d220];
+setp.gt.u32 _p183,_r642,512;mov.b32 _r651,0;mov.b32 _r62,_r651;mov.b32 _r63,_r651;mov.b32 _r64,_r651;mov.b32 _r65,_r651;mov.b32 _r66,_r651;mov.b32 _r67,_r651;mov.b32 _r68,_r651;@_p183 bra _L107;
+bra.uni _L108;_L107: add.s64 _d221,_d219,512;ld.global.v4.u32 {_r651,_r62,_r63,_r64},[_d221];add.s64 _d222,_d219,528;ld.global.v4.u32 {_r65,_r66,_r67,_r68},[_d222];_L108: and.b32 _r69,_r59,8;
+setp.eq.b32 _p184,_r69,0;mov.b32 _r652,_r302;mov.b32 _r653,_r301;mov.b32 _r654,_r300;mov.b32 _r655,_r299;@_p184 bra _L109;mov.b32 _r652,_r304;mov.b32 _r653,_r303;mov.b32 _r654,_r302;
+mov.b32 _r655,_r301;mov.b32 _r656,_r300;mov.b32 _r661,_r299;_L109: and.b32 _r61,_r59,4;setp.eq.b32 _p185,_r61,0;mov.b32 _r657,_r653;mov.b32 _r658,_r654;mov.b32 _r659,_r655;mov.b32 _r660,_r656;
+@_p185 bra _L110;mov.b32 _r657,_r652;mov.b32 _r658,_r653;mov.b32 _r659,_r654;mov.b32 _r660,_r655;mov.b32 _r661,_r656;_L110: add.s64 _d23,_d11,_d463;shl.b32 _r310,_r59,3;and.b32 _r309,_r310,24;
+shf.r.wrap.b32 _r305,_r661,_r660,_r309;shf.r.wrap.b32 _r306,_r660,_r659,_r309;shf.r.wrap.b32 _r307,_r659,_r658,_r309;shf.r.wrap.b32 _r308,_r658,_r657,_r309;
+st.global.v4.u32 [_d23],{_r305,_r306,_r307,_r308};@_p183 bra _L111;bra.uni _L106;_L111: mov.b32 _r643,_r66;mov.b32 _r644,_r65;mov.b32 _r645,_r64;mov.b32 _r646,_r63;@_p184 bra _L112;mov.b32 _r643,_r68;
+mov.b32 _r644,_r67;mov.b32 _r645,_r66;mov.b32 _r646,_r65;mov.b32 _r62,_r64;mov.b32 _r651,_r63;_L112: mov.b32 _r647,_r644;mov.b32 _r648,_r645;mov.b32 _r649,_r646;mov.b32 _r650,_r62;@_p185 bra _L105;
+mov.b32 _r647,_r643;mov.b32 _r648,_r644;mov.b32 _r649,_r645;mov.b32 _r650,_r646;mov.b32 _r651,_r62;bra.uni _L105;_L101: sub.s32 _r315,_r54,_r35;shl.b32 _r629,_r315,4;setp.lt.s32 _p187,_r629,1;
+@_p187 bra _L103;add.s32 _r316,_r52,_r51;cvt.u64.u32 _d224,_r316;min.u64 _d225,_d13,_d224;add.s64 _d461,_d16,_d225;add.s64 _d460,_d17,_d225;bra.uni _L113;_L114: add.s32 _r58,_r629,-2048;
+add.s64 _d461,_d461,2048;add.s64 _d460,_d460,2048;setp.gt.u32 _p191,_r629,2048;mov.b32 _r629,_r58;@_p191 bra _L113;bra.uni _L103;_L113: .pragma "nounroll";add.s64 _d226,_d11,_d460;
+ld.global.v4.u32 {_r317,_r318,_r319,_r320},[_d226];setp.gt.u32 _p188,_r629,512;mov.b32 _r634,0;mov.b32 _r630,_r634;mov.b32 _r631,_r634;mov.b32 _r632,_r634;mov.b32 _r633,_r634;@_p188 bra _L115;
+bra.uni _L116;_L115: add.s64 _d227,_d226,512;ld.global.v4.u32 {_r630,_r631,_r632,_r633},[_d227];_L116: setp.lt.u32 _p189,_r629,1025;mov.b32 _r635,_r634;mov.b32 _r636,_r634;mov.b32 _r637,_r634;
+@_p189 bra _L117;add.s64 _d228,_d226,1024;ld.global.v4.u32 {_r634,_r635,_r636,_r637},[_d228];_L117: setp.lt.u32 _p190,_r629,1537;mov.b32 _r638,0;mov.b32 _r639,_r638;mov.b32 _r640,_r638;
+mov.b32 _r641,_r638;@_p190 bra _L118;add.s64 _d229,_d226,1536;ld.global.v4.u32 {_r638,_r639,_r640,_r641},[_d229];_L118: add.s64 _d22,_d11,_d461;st.global.v4.u32 [_d22],{_r317,_r318,_r319,_r320};
+@_p188 bra _L119;bra.uni _L120;_L119: add.s64 _d230,_d22,512;st.global.v4.u32 [_d230],{_r630,_r631,_r632,_r633};_L120: @_p189 bra _L121;add.s64 _d231,_d22,1024;
+st.global.v4.u32 [_d231],{_r634,_r635,_r636,_r637};_L121: @_p190 bra _L114;add.s64 _d232,_d22,1536;st.global.v4.u32 [_d232],{_r638,_r639,_r640,_r641};bra.uni _L114;_L103: sub.s64 _d13,_d13,_d20;
+setp.eq.b64 _p192,_d13,0;@_p192 bra _L76;bra.uni _L93;_L76: @_p106 bra _L122;bar.warp.sync _r613;_L122: selp.b64 _d466,256,0,_p376;_L73: { .reg .b32 tmp; mov.b64 {tmp,_r321},_d466; }
+and.b64 _d233,_d466,1;setp.ne.b64 _p193,_d233,0;and.b64 _d234,_d466,257;setp.eq.b64 _p194,_d234,0;selp.b32 _r611,_r321,26,_p193;@_p194 bra _L123;bra.uni _L53;_L123: mov.b32 _r622,0;@_p138 bra _L124;
+ld.relaxed.gpu.global.u64 _d235,[_d18];add.s64 _d237,_d18,384;ld.relaxed.gpu.global.u64 _d236,[_d237];{ .reg .b32 tmp; mov.b64 {tmp,_r322},_d236; }setp.gt.u64 _p195,_d236,111669149695;
+selp.b32 _r42,24,_r322,_p195;setp.eq.b32 _p196,_r42,0;@_p196 bra _L125;mov.b32 _r620,7;setp.eq.b32 _p197,_r42,10;@_p197 bra _L126;setp.ne.b32 _p198,_r42,6;@_p198 bra _L127;bra.uni _L126;_L127:
+mov.b32 _r620,_r42;bra.uni _L126;_L125: mov.b32 _r620,26;_L126: setp.eq.b32 _p199,_r620,26;selp.b32 _r622,0,_r620,_p199;_L124: @_p106 bra _L128;bar.warp.sync _r613;setp.eq.b32 _p200,_r613,0;
+mov.b32 _r621,32;@_p200 bra _L129;add.s32 _r323,_r613,-1;not.b32 _r324,_r613;and.b32 _r325,_r324,_r323;popc.b32 _r621,_r325;_L129: shfl.sync.idx.b32 _r43,_r622,_r621,31,_r613;mov.b32 _r622,_r43;_L128:
+setp.gt.u32 _p201,_r622,25;selp.b32 _r326,24,_r622,_p201;setp.eq.b32 _p202,_r326,0;selp.b32 _r611,26,_r326,_p202;bra.uni _L53;_L27: setp.ge.u32 _p229,_r677,_r12;mov.b32 _r611,26;@_p229 bra _L13;
+mov.b32 _r678,0;bra.uni _L130;_L131: add.s32 _r352,_r678,8;setp.eq.b32 _p234,_r352,_r590;not.b32 _r353,_r591;min.u32 _r354,_r677,_r353;add.s32 _r355,_r354,_r591;selp.b32 _r678,0,_r352,_p234;
+selp.b32 _r677,_r355,_r677,_p234;setp.lt.u32 _p235,_r677,_r12;@_p235 bra _L130;bra.uni _L13;_L130: .pragma "nounroll";setp.eq.b32 _p230,_r12,_r677;mov.b64 _d468,0;cvt.u64.u32 _d446,_r677;
+cvt.u64.u32 _d447,_r678;mov.b64 _d467,_d468;@_p230 bra _L132;add.s64 _d285,_d457,_d447;mad.lo.s64 _d284,_d53,_d446,_d285;ld.global.u64 _d467,[_d284];_L132: sub.s32 _r80,_r12,_r677;
+setp.ge.u32 _p231,_r79,_r80;add.s32 _r594,_r79,_r677;@_p231 bra _L133;cvt.u64.u32 _d287,_r594;add.s64 _d288,_d457,_d447;mad.lo.s64 _d286,_d53,_d287,_d288;ld.global.u64 _d468,[_d286];_L133:
+setp.ge.u32 _p232,_r588,_r80;mov.b64 _d30,0;add.s32 _r593,_r588,_r677;mov.b64 _d29,_d30;@_p232 bra _L134;cvt.u64.u32 _d290,_r593;add.s64 _d291,_d457,_d447;mad.lo.s64 _d289,_d53,_d290,_d291;
+ld.global.u64 _d29,[_d289];_L134: setp.ge.u32 _p233,_r589,_r80;add.s32 _r592,_r589,_r677;@_p233 bra _L135;cvt.u64.u32 _d293,_r592;add.s64 _d294,_d457,_d447;mad.lo.s64 _d292,_d53,_d293,_d294;
+ld.global.u64 _d30,[_d292];_L135: @_p230 bra _L136;add.s64 _d296,_d9,_d447;mad.lo.s64 _d295,_d51,_d446,_d296;st.global.u64 [_d295],_d467;_L136: @_p231 bra _L137;cvt.u64.u32 _d298,_r594;
+add.s64 _d299,_d9,_d447;mad.lo.s64 _d297,_d51,_d298,_d299;st.global.u64 [_d297],_d468;_L137: @_p232 bra _L138;cvt.u64.u32 _d301,_r593;add.s64 _d302,_d9,_d447;mad.lo.s64 _d300,_d51,_d301,_d302;
+st.global.u64 [_d300],_d29;_L138: @_p233 bra _L131;cvt.u64.u32 _d304,_r592;add.s64 _d305,_d9,_d447;mad.lo.s64 _d303,_d51,_d304,_d305;st.global.u64 [_d303],_d30;bra.uni _L131;_L28:
+setp.ge.u32 _p222,_r677,_r12;mov.b32 _r611,26;@_p222 bra _L13;mov.b32 _r347,0;mov.b32 _r681,_r347;bra.uni _L139;_L140: add.s32 _r348,_r681,4;setp.eq.b32 _p227,_r348,_r590;not.b32 _r349,_r591;
+min.u32 _r350,_r677,_r349;add.s32 _r351,_r350,_r591;selp.b32 _r681,0,_r348,_p227;selp.b32 _r677,_r351,_r677,_p227;setp.lt.u32 _p228,_r677,_r12;@_p228 bra _L139;bra.uni _L13;_L139: .pragma "nounroll";
+setp.eq.b32 _p223,_r12,_r677;cvt.u64.u32 _d444,_r677;cvt.u64.u32 _d445,_r681;mov.b32 _r682,_r347;@_p223 bra _L141;add.s64 _d263,_d457,_d445;mad.lo.s64 _d262,_d53,_d444,_d263;
+ld.global.u32 _r682,[_d262];_L141: sub.s32 _r85,_r12,_r677;setp.ge.u32 _p224,_r79,_r85;mov.b32 _r87,0;add.s32 _r587,_r79,_r677;mov.b32 _r86,_r87;@_p224 bra _L142;cvt.u64.u32 _d265,_r587;
+add.s64 _d266,_d457,_d445;mad.lo.s64 _d264,_d53,_d265,_d266;ld.global.u32 _r86,[_d264];_L142: setp.ge.u32 _p225,_r588,_r85;add.s32 _r586,_r588,_r677;@_p225 bra _L143;cvt.u64.u32 _d268,_r586;
+add.s64 _d269,_d457,_d445;mad.lo.s64 _d267,_d53,_d268,_d269;ld.global.u32 _r87,[_d267];_L143: setp.ge.u32 _p226,_r589,_r85;mov.b32 _r88,0;add.s32 _r585,_r589,_r677;@_p226 bra _L144;
+cvt.u64.u32 _d271,_r585;add.s64 _d272,_d457,_d445;mad.lo.s64 _d270,_d53,_d271,_d272;ld.global.u32 _r88,[_d270];_L144: @_p223 bra _L145;add.s64 _d274,_d9,_d445;mad.lo.s64 _d273,_d51,_d444,_d274;
+st.global.u32 [_d273],_r682;_L145: @_p224 bra _L146;cvt.u64.u32 _d276,_r587;add.s64 _d277,_d9,_d445;mad.lo.s64 _d275,_d51,_d276,_d277;st.global.u32 [_d275],_r86;_L146: @_p225 bra _L147;
+cvt.u64.u32 _d279,_r586;add.s64 _d280,_d9,_d445;mad.lo.s64 _d278,_d51,_d279,_d280;st.global.u32 [_d278],_r87;_L147: @_p226 bra _L140;cvt.u64.u32 _d282,_r585;add.s64 _d283,_d9,_d445;
+mad.lo.s64 _d281,_d51,_d282,_d283;st.global.u32 [_d281],_r88;bra.uni _L140;_L13: bar.warp.sync _r575;setp.ne.b32 _p236,_r611,26;selp.b32 _r357,1,0,_p236;
+{ .reg .pred vote; setp.ne.u32 vote,_r357,0; vote.sync.ballot.b32 _r356,vote,_r575; }setp.eq.b32 _p237,_r356,0;@_p237 bra _L148;mov.b32 _r612,0;_L149: .pragma "nounroll";add.s32 _r612,_r612,1;
+setp.eq.b32 _p238,_r611,26;selp.b32 _r360,0,_r611,_p238;setp.eq.b32 _p239,_r612,_r360;selp.b32 _r359,1,0,_p239;{ .reg .pred vote; setp.ne.u32 vote,_r359,0; vote.sync.ballot.b32 _r358,vote,_r575; }
+setp.eq.b32 _p240,_r358,0;@_p240 bra _L149;setp.gt.u32 _p241,_r612,25;selp.b32 _r611,24,_r612,_p241;_L148: setp.eq.b32 _p242,_r611,26;@_p242 bra _L150;bra.uni _L1;_L150: bar.warp.sync _r575;
+mov.u32 _r361,%%lanemask_lt;and.b32 _r363,_r361,_r575;setp.ne.b32 _p243,_r363,0;mov.b32 _r707,0;@_p243 bra _L151;@_p50 bra _L152;ld.relaxed.gpu.global.v2.u64 {_d306,_d307},[_d308];
+add.s64 _d311,_d308,16;ld.relaxed.gpu.global.v2.u64 {_d309,_d310},[_d311];add.s64 _d314,_d308,32;ld.relaxed.gpu.global.v2.u64 {_d312,_d313},[_d314];add.s64 _d315,_d306,_d54;and.b64 _d316,_d315,7;
+setp.eq.b64 _p244,_d316,0;shr.u64 _d317,_d310,40;cvt.u32.u64 _r364,_d317;cvt.u32.u64 _r365,_d5;setp.eq.b32 _p245,_r364,_r365;shr.u64 _d318,_d310,39;cvt.u32.u64 _r366,_d318;shl.b32 _r367,_r365,1;
+setp.eq.b32 _p246,_r366,_r367;selp.b32 _r368,3,1,_p246;setp.ge.u64 _p247,_d307,_d54;sub.s64 _d319,_d307,_d54;setp.gt.u64 _p248,_d319,7;selp.b32 _r369,_r368,2,_p245;shr.u64 _d320,_d5,48;
+cvt.u32.u64 _r370,_d320;and.b32 _r371,_r370,255;setp.gt.u32 _p249,_r122,_r371;selp.b32 _r372,5,26,_p249;selp.b32 _r373,_r372,4,_p244;selp.b32 _r374,_r373,_r369,_p246;selp.b32 _r375,_r374,_r369,_p248;
+selp.b32 _r376,_r375,_r369,_p247;setp.eq.b32 _p250,_r376,26;selp.b32 _r706,_r2,_r376,_p250;setp.ne.b32 _p251,_r706,26;@_p251 bra _L152;{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d310; }
+and.b32 _r377,_r89,34;setp.ne.b32 _p252,_r377,2;mov.b32 _r706,25;@_p252 bra _L152;mul.wide.u32 _d324,_r122,640;add.s64 _d32,_d309,_d324;add.s64 _d321,_d32,260;ld.relaxed.gpu.global.u32 _r378,[_d321];
+ld.relaxed.gpu.global.u64 _d322,[_d32];{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d322; }add.s64 _d412,_d32,384;ld.acquire.gpu.global.u64 _d323,[_d412];setp.lt.u64 _p256,_d323,4294967296;
+cvt.u32.u64 _r380,_d323;sub.s32 _r381,_r380,_r90;setp.gt.s32 _p257,_r381,-1;mov.b32 _r706,26;and.pred _p258,_p256,_p257;@_p258 bra _L153;cvt.u64.u32 _d31,_r122;mad.lo.s64 _d420,_d31,640,_d309;
+mov.b32 _r683,0;mov.b64 _d469,100000;_L154: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d326,[_d32];cvt.u32.u64 _r382,_d326;shr.u32 _r383,_r382,3;setp.ne.b32 _p259,_r383,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r384},_d326; }sub.s32 _r385,_r384,_r383;and.b32 _r386,_r385,31;setp.eq.b32 _p260,_r386,0;selp.b32 _r387,-31,0,_p260;selp.b32 _r388,_r387,0,_p259;
+add.s32 _r389,_r383,_r90;sub.s32 _r390,_r384,_r389;add.s32 _r391,_r390,_r388;setp.gt.s32 _p261,_r391,-1;mov.b32 _r696,26;@_p261 bra _L155;ld.b64 _d34,[_d32+136];ld.v2.b64 {_d35,_d36},[_d32+144];
+ld.v4.b32 {_r91,_r92,_r93,_r392},[_d32+160];mov.b64 _d328,2;atom.release.gpu.global.or.b64 _d327,[_d32],_d328;and.b64 _d329,_d327,2;setp.ne.b64 _p262,_d329,0;@_p262 bra _L155;and.b64 _d330,_d327,1;
+setp.ne.b64 _p263,_d330,0;not.pred _p264,_p263;@_p264 bra _L156;mov.u64 _d470,%%globaltimer;ld.relaxed.gpu.global.u64 _d331,[_d32];and.b64 _d332,_d331,1;setp.ne.b64 _p265,_d332,0;not.pred _p266,_p265;
+@_p266 bra _L156;bra.uni _L157;_L156: mov.b64 _d344,3;atom.acquire.gpu.global.xor.b64 _d343,[_d32],_d344;{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d343; }cvt.u32.u64 _r395,_d343;shr.u32 _r396,_r395,3;
+sub.s32 _r95,_r94,_r396;shr.u64 _d345,_d343,2;and.b64 _d346,_d345,1;setp.ne.b64 _p277,_d346,0;setp.eq.b32 _p278,_r396,0;or.pred _p279,_p277,_p278;mov.b32 _r689,_r95;@_p279 bra _L158;bra.uni _L159;
+_L158: setp.eq.b32 _p310,_r689,_r95;@_p310 bra _L160;and.b32 _r115,_r93,1;setp.eq.b32 _p311,_r115,0;@_p311 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L164:
+setp.eq.b32 _p308,_r686,0;@_p308 bra _L158;add.s32 _r689,_r686,_r689;sub.s32 _r687,_r689,_r94;_L165: setp.lt.s32 _p309,_r687,0;@_p309 bra _L159;bra.uni _L158;_L159: .pragma "nounroll";
+add.s32 _r97,_r91,-1;and.b32 _r397,_r689,_r97;shr.u32 _r398,_r397,5;mul.wide.u32 _d363,_r398,8;add.s64 _d348,_d34,_d363;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r399,_r689,32;
+and.b32 _r400,_r399,_r97;shr.u32 _r401,_r400,5;mul.wide.u32 _d364,_r401,8;add.s64 _d350,_d34,_d364;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r402,_r689,64;and.b32 _r403,_r402,_r97;
+shr.u32 _r404,_r403,5;mul.wide.u32 _d365,_r404,8;add.s64 _d352,_d34,_d365;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r405,_r689,96;and.b32 _r406,_r405,_r97;shr.u32 _r407,_r406,5;
+mul.wide.u32 _d366,_r407,8;add.s64 _d354,_d34,_d366;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r408,_r689,128;and.b32 _r409,_r408,_r97;shr.u32 _r410,_r409,5;mul.wide.u32 _d367,_r410,8;
+add.s64 _d356,_d34,_d367;ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r411,_r689,160;and.b32 _r412,_r411,_r97;shr.u32 _r413,_r412,5;mul.wide.u32 _d368,_r413,8;add.s64 _d358,_d34,_d368;
+ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r414,_r689,192;and.b32 _r415,_r414,_r97;shr.u32 _r416,_r415,5;mul.wide.u32 _d369,_r416,8;add.s64 _d360,_d34,_d369;
+ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r417,_r689,224;and.b32 _r418,_r417,_r97;shr.u32 _r419,_r418,5;mul.wide.u32 _d370,_r419,8;add.s64 _d362,_d34,_d370;
+ld.relaxed.gpu.global.u64 _d361,[_d362];cvt.u32.u64 _r420,_d347;max.u32 _r105,_r91,32;and.b32 _r421,_r689,_r105;setp.ne.b32 _p280,_r421,0;selp.b32 _r422,-1,0,_p280;xor.b32 _r423,_r420,_r422;
+and.b32 _r424,_r689,31;shr.u32 _r425,_r423,_r424;not.b32 _r106,_r425;setp.eq.b32 _p281,_r106,0;mov.b32 _r685,32;@_p281 bra _L166;add.s32 _r426,_r106,-1;not.b32 _r427,_r106;and.b32 _r428,_r427,_r426;
+popc.b32 _r685,_r428;_L166: and.b32 _r104,_r689,-32;add.s32 _r689,_r685,_r689;sub.s32 _r429,_r689,_r104;add.s32 _r430,_r429,-32;setp.lt.s32 _p282,_r430,0;@_p282 bra _L167;cvt.u32.u64 _r431,_d349;
+and.b32 _r432,_r689,_r105;setp.ne.b32 _p283,_r432,0;selp.b32 _r433,-1,0,_p283;xor.b32 _r434,_r431,_r433;and.b32 _r435,_r689,31;shr.u32 _r436,_r434,_r435;not.b32 _r108,_r436;setp.eq.b32 _p284,_r108,0;
+mov.b32 _r688,32;@_p284 bra _L168;add.s32 _r437,_r108,-1;not.b32 _r438,_r108;and.b32 _r439,_r438,_r437;popc.b32 _r688,_r439;_L168: add.s32 _r689,_r688,_r689;_L167: sub.s32 _r440,_r689,_r104;
+add.s32 _r441,_r440,-64;setp.lt.s32 _p285,_r441,0;@_p285 bra _L169;cvt.u32.u64 _r98,_d351;and.b32 _r442,_r689,_r105;setp.ne.b32 _p286,_r442,0;selp.b32 _r443,-1,0,_p286;xor.b32 _r444,_r98,_r443;
+and.b32 _r445,_r689,31;shr.u32 _r446,_r444,_r445;not.b32 _r109,_r446;setp.eq.b32 _p287,_r109,0;mov.b32 _r690,32;@_p287 bra _L170;add.s32 _r447,_r109,-1;not.b32 _r448,_r109;and.b32 _r449,_r448,_r447;
+popc.b32 _r690,_r449;_L170: add.s32 _r689,_r690,_r689;_L169: sub.s32 _r450,_r689,_r104;add.s32 _r451,_r450,-96;setp.lt.s32 _p288,_r451,0;@_p288 bra _L171;cvt.u32.u64 _r99,_d353;
+and.b32 _r452,_r689,_r105;setp.ne.b32 _p289,_r452,0;selp.b32 _r453,-1,0,_p289;xor.b32 _r454,_r99,_r453;and.b32 _r455,_r689,31;shr.u32 _r456,_r454,_r455;not.b32 _r110,_r456;setp.eq.b32 _p290,_r110,0;
+mov.b32 _r691,32;@_p290 bra _L172;add.s32 _r457,_r110,-1;not.b32 _r458,_r110;and.b32 _r459,_r458,_r457;popc.b32 _r691,_r459;_L172: add.s32 _r689,_r691,_r689;_L171: sub.s32 _r460,_r689,_r104;
+add.s32 _r461,_r460,-128;setp.lt.s32 _p291,_r461,0;@_p291 bra _L173;cvt.u32.u64 _r100,_d355;and.b32 _r462,_r689,_r105;setp.ne.b32 _p292,_r462,0;selp.b32 _r463,-1,0,_p292;xor.b32 _r464,_r100,_r463;
+and.b32 _r465,_r689,31;shr.u32 _r466,_r464,_r465;not.b32 _r111,_r466;setp.eq.b32 _p293,_r111,0;mov.b32 _r692,32;@_p293 bra _L174;add.s32 _r467,_r111,-1;not.b32 _r468,_r111;and.b32 _r469,_r468,_r467;
+popc.b32 _r692,_r469;_L174: add.s32 _r689,_r692,_r689;_L173: sub.s32 _r470,_r689,_r104;add.s32 _r471,_r470,-160;setp.lt.s32 _p294,_r471,0;@_p294 bra _L175;cvt.u32.u64 _r101,_d357;
+and.b32 _r472,_r689,_r105;setp.ne.b32 _p295,_r472,0;selp.b32 _r473,-1,0,_p295;xor.b32 _r474,_r101,_r473;and.b32 _r475,_r689,31;shr.u32 _r476,_r474,_r475;not.b32 _r112,_r476;setp.eq.b32 _p296,_r112,0;
+mov.b32 _r693,32;@_p296 bra _L176;add.s32 _r477,_r112,-1;not.b32 _r478,_r112;and.b32 _r479,_r478,_r477;popc.b32 _r693,_r479;_L176: add.s32 _r689,_r693,_r689;_L175: sub.s32 _r480,_r689,_r104;
+add.s32 _r481,_r480,-192;setp.lt.s32 _p297,_r481,0;@_p297 bra _L177;cvt.u32.u64 _r102,_d359;and.b32 _r482,_r689,_r105;setp.ne.b32 _p298,_r482,0;selp.b32 _r483,-1,0,_p298;xor.b32 _r484,_r102,_r483;
+and.b32 _r485,_r689,31;shr.u32 _r486,_r484,_r485;not.b32 _r113,_r486;setp.eq.b32 _p299,_r113,0;mov.b32 _r694,32;@_p299 bra _L178;add.s32 _r487,_r113,-1;not.b32 _r488,_r113;and.b32 _r489,_r488,_r487;
+popc.b32 _r694,_r489;_L178: add.s32 _r689,_r694,_r689;_L177: sub.s32 _r490,_r689,_r104;add.s32 _r491,_r490,-224;setp.lt.s32 _p300,_r491,0;@_p300 bra _L179;cvt.u32.u64 _r103,_d361;
+and.b32 _r492,_r689,_r105;setp.ne.b32 _p301,_r492,0;selp.b32 _r493,-1,0,_p301;xor.b32 _r494,_r103,_r493;and.b32 _r495,_r689,31;shr.u32 _r496,_r494,_r495;not.b32 _r114,_r496;setp.eq.b32 _p302,_r114,0;
+mov.b32 _r695,32;@_p302 bra _L180;add.s32 _r497,_r114,-1;not.b32 _r498,_r114;and.b32 _r499,_r498,_r497;popc.b32 _r695,_r499;_L180: add.s32 _r689,_r695,_r689;_L179: add.s32 _r500,_r104,256;
+setp.ne.b32 _p303,_r689,_r500;sub.s32 _r687,_r689,_r94;setp.lt.s32 _p304,_r687,0;and.pred _p305,_p303,_p304;@_p305 bra _L181;bra.uni _L165;_L181: and.b32 _r501,_r689,31;or.b32 _r502,_r501,32;
+mov.b64 _d374,1;shl.b64 _d373,_d374,_r502;and.b32 _r503,_r689,_r97;shr.u32 _r504,_r503,5;mul.wide.u32 _d375,_r504,8;add.s64 _d372,_d34,_d375;atom.relaxed.gpu.global.or.b64 _d371,[_d372],_d373;
+and.b32 _r505,_r689,_r105;setp.ne.b32 _p306,_r505,0;cvt.u32.u64 _r506,_d371;selp.b32 _r507,-1,0,_p306;xor.b32 _r508,_r506,_r507;shr.u32 _r509,_r508,_r501;not.b32 _r107,_r509;setp.eq.b32 _p307,_r107,0;
+mov.b32 _r686,32;@_p307 bra _L164;add.s32 _r510,_r107,-1;not.b32 _r511,_r107;and.b32 _r512,_r511,_r510;popc.b32 _r686,_r512;bra.uni _L164;_L157: mov.b32 _r684,0;bra.uni _L182;_L183:
+ld.relaxed.gpu.global.u64 _d338,[_d32];and.b64 _d339,_d338,1;setp.ne.b64 _p270,_d339,0;not.pred _p271,_p270;@_p271 bra _L156;_L182: .pragma "nounroll";mov.u64 _d37,%%globaltimer;
+sub.s64 _d38,_d37,_d470;ld.b64 _d333,[_d32+192];ld.b64 _d334,[_d333];shr.u64 _d335,_d334,3;setp.le.u64 _p267,_d38,_d335;@_p267 bra _L184;add.s32 _r684,_r684,1;setp.eq.b32 _p268,_r684,8;
+mov.b64 _d470,_d37;@_p268 bra _L185;_L184: setp.gt.u64 _p269,_d38,32000;@_p269 bra _L186;bra.uni _L183;_L186: shr.u64 _d336,_d38,7;min.u64 _d337,_d336,4000;cvt.u32.u64 _r393,_d337;nanosleep.u32 _r393;
+bra.uni _L183;_L162: fence.acq_rel.sys;_L163: and.b32 _r514,_r689,65535;prmt.b32 _r513,_r514,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r513;setp.eq.b64 _p312,_d36,0;@_p312 bra _L160;@_p311 bra _L187;
+bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L188: fence.acq_rel.sys;_L189: shr.u32 _r515,_r513,8;prmt.b32 _r516,_r92,0,0x123U;shr.u32 _r517,_r516,8;cvt.u64.u32 _d377,_r517;
+shl.b64 _d378,_d377,32;cvt.u64.u32 _d379,_r515;or.b64 _d376,_d378,_d379;st.mmio.relaxed.sys.global.u64 [_d36],_d376;_L160: sub.s32 _r519,_r689,_r95;mul.wide.u32 _d382,_r519,8;not.b64 _d383,_d382;
+mov.u32 _r518,%%lanemask_lt; shr.u32 _r518,_r518,31;cvt.u64.u32 _d384,_r518;or.b64 _d381,_d384,_d383;atom.release.gpu.global.add.u64 _d380,[_d32],_d381;_L155: mov.u64 _d385,%%globaltimer;
+ld.b64 _d41,[_d32+192];mov.pred _p377,0;_L190: .pragma "nounroll";setp.ne.b32 _p313,_r696,26;mov.b32 _r699,_r696;@_p313 bra _L191;ld.acquire.gpu.global.u64 _d474,[_d412];
+setp.gt.u64 _p314,_d474,4294967295;cvt.u32.u64 _r520,_d474;sub.s32 _r697,_r520,_r90;setp.gt.s32 _p315,_r697,-1;or.pred _p316,_p314,_p315;@_p316 bra _L192;ld.b32 _r521,[_d32+168];and.b32 _r116,_r521,1;
+setp.eq.b32 _p317,_r116,0;add.s64 _d393,_d32,528;@_p317 bra _L193;bra.uni _L194;_L193: ld.b64 _d42,[_d32+176];add.s64 _d386,_d42,60;ld.acquire.sys.global.u32 _r525,[_d386];
+prmt.b32 _r117,_r525,0,0x123U;and.b32 _r526,_r117,240;setp.ne.b32 _p320,_r526,208;@_p320 bra _L195;add.s64 _d391,_d42,52;ld.relaxed.sys.global.u32 _r528,[_d391];ld.b64 _d43,[_d32+248];
+setp.eq.b64 _p322,_d43,0;@_p322 bra _L196;ld.acquire.sys.global.u32 _r530,[_d43];setp.ne.b32 _p323,_r530,0;mov.b64 _d472,34359738368;@_p323 bra _L197;_L196: shr.u32 _r529,_r528,24;
+cvt.u16.u32 _s1,_r529;add.s16 _s5,_s1,-18;setp.lt.u16 _p324,_s5,2;@_p324 bra _L198;mov.b64 _d472,34359738368;setp.eq.b16 _p325,_s1,240;@_p325 bra _L197;setp.ne.b16 _p326,_s1,21;@_p326 bra _L199;
+bra.uni _L197;_L199: mov.b64 _d472,30064771072;bra.uni _L197;_L194: ld.relaxed.gpu.global.u32 _r522,[_d393];setp.eq.b32 _p318,_r522,0;@_p318 bra _L200;bra.uni _L201;_L200: mov.b32 _r524,1;
+atom.relaxed.gpu.global.or.b32 _r523,[_d393],_r524;setp.eq.b32 _p319,_r523,0;@_p319 bra _L193;bra.uni _L201;_L195: add.s32 _r527,_r117,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r527; }
+cvt.u16.u64 _s3,_d474;setp.eq.b16 _p321,_s2,_s3;@_p321 bra _L202;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d387,_s4;add.s64 _d388,_d474,_d387;and.b64 _d390,_d388,4294967295;
+atom.release.gpu.global.cas.b64 _d389,[_d412],_d474,_d390;bra.uni _L202;_L198: mov.b64 _d472,38654705664;_L197: ld.relaxed.gpu.global.u64 _d473,[_d412];_L203: .pragma "nounroll";
+setp.gt.u64 _p327,_d473,4294967295;@_p327 bra _L202;or.b64 _d392,_d473,_d472;atom.release.gpu.global.cas.b64 _d44,[_d412],_d473,_d392;setp.eq.b64 _p328,_d44,_d473;mov.b64 _d473,_d44;@_p328 bra _L202;
+bra.uni _L203;_L202: @_p317 bra _L201;mov.b32 _r531,0;st.relaxed.gpu.global.u32 [_d393],_r531;_L201: ld.acquire.gpu.global.u64 _d474,[_d412];cvt.u32.u64 _r532,_d474;sub.s32 _r697,_r532,_r90;_L192:
+setp.lt.u64 _p329,_d474,4294967296;setp.lt.s32 _p330,_r697,0;mov.b32 _r699,26;and.pred _p331,_p329,_p330;@_p331 bra _L191;{ .reg .b32 tmp; mov.b64 {tmp,_r533},_d474; }
+setp.gt.u64 _p332,_d474,111669149695;selp.b32 _r118,24,_r533,_p332;mov.b32 _r698,7;setp.eq.b32 _p333,_r118,10;@_p333 bra _L204;setp.eq.b32 _p334,_r118,6;@_p334 bra _L204;setp.ne.b32 _p335,_r118,0;
+@_p335 bra _L205;mov.b32 _r698,26;bra.uni _L204;_L205: mov.b32 _r698,_r118;_L204: setp.eq.b32 _p336,_r698,26;selp.b32 _r699,0,_r698,_p336;_L191: setp.ne.b32 _p337,_r699,26;or.pred _p338,_p377,_p337;
+selp.b32 _r700,_r699,6,_p337;@_p338 bra _L206;mov.u64 _d394,%%globaltimer;sub.s64 _d45,_d394,_d385;min.u64 _d395,_d469,3000;setp.gt.u64 _p339,_d395,_d45;@_p339 bra _L207;shr.u64 _d396,_d394,17;
+cvt.u32.u64 _r534,_d396;or.b32 _r538,_r534,1;add.s64 _d397,_d41,32;ld.relaxed.gpu.global.u32 _r537,[_d397];sub.s32 _r535,_r537,_r538;setp.lt.u32 _p340,_r535,3;@_p340 bra _L207;
+setp.ne.b32 _p341,_r537,0;@_p341 bra _L208;bra.uni _L209;_L208: atom.relaxed.gpu.global.cas.b32 _r536,[_d397],_r537,_r538;setp.eq.b32 _p342,_r536,_r537;@_p342 bra _L209;bra.uni _L207;_L209:
+ld.b64 _d46,[_d41+24];setp.eq.b64 _p343,_d46,0;mov.pred _p378,0;@_p343 bra _L210;ld.relaxed.sys.global.u32 _r539,[_d46];setp.ne.b32 _p378,_r539,0;_L210: setp.eq.b32 _p344,_r537,0;
+xor.pred _p345,_p344,_p378;not.pred _p346,_p345;@_p346 bra _L211;selp.b32 _r540,0,_r538,_p378;st.relaxed.gpu.global.u32 [_d397],_r540;_L211: mov.b32 _r700,10;@_p378 bra _L206;_L207:
+setp.ge.u64 _p377,_d45,_d469;setp.lt.u64 _p347,_d45,32001;@_p347 bra _L190;shr.u64 _d398,_d45,7;min.u64 _d399,_d398,4000;cvt.u32.u64 _r541,_d399;nanosleep.u32 _r541;bra.uni _L190;_L206:
+mov.u64 _d400,%%globaltimer;sub.s64 _d403,_d400,_d385;setp.lt.u64 _p349,_d403,50000;@_p349 bra _L212;add.s64 _d402,_d32,520;atom.relaxed.gpu.global.add.u64 _d401,[_d402],_d403;_L212:
+setp.gt.u32 _p348,_r700,25;selp.b32 _r704,24,_r700,_p348;setp.eq.b32 _p350,_r704,0;mov.b32 _r705,0;@_p350 bra _L213;ld.b64 _d404,[_d32+184];setp.eq.b64 _p351,_d404,0;mov.b32 _r702,0;
+mov.b32 _r701,_r702;@_p351 bra _L214;ld.relaxed.sys.global.u32 _r701,[_d404];_L214: ld.b64 _d405,[_d32+192];ld.b64 _d406,[_d405+8];setp.eq.b64 _p352,_d406,0;@_p352 bra _L215;
+ld.relaxed.sys.global.u32 _r542,[_d406];shl.b32 _r543,_r542,4;and.b32 _r702,_r543,65520;_L215: ld.acquire.gpu.global.u64 _d407,[_d412];cvt.u32.u64 _r544,_d407;add.s32 _r545,_r701,_r544;
+shl.b32 _r546,_r545,17;or.b32 _r547,_r546,_r702;or.b32 _r703,_r547,65536;xor.b32 _r548,_r703,_r683;setp.gt.u32 _p353,_r548,65535;@_p353 bra _L216;setp.gt.u32 _p354,_r548,15;or.pred _p355,_p352,_p354;
+and.b32 _r549,_r683,15;selp.b32 _r550,1,0,_p355;add.s32 _r551,_r549,_r550;or.b32 _r703,_r551,_r703;_L216: shr.u32 _r552,_r703,3;and.b32 _r553,_r552,1;setp.ne.b32 _p356,_r553,0;
+setp.ne.b32 _p357,_r704,6;or.pred _p358,_p357,_p356;@_p358 bra _L217;ld.b64 _d408,[_d32+192];ld.b64 _d409,[_d408];shr.u64 _d469,_d409,3;mov.b32 _r683,_r703;bra.uni _L154;_L185:
+ld.relaxed.gpu.global.u64 _d471,[_d412];_L218: .pragma "nounroll";shr.u64 _d39,_d471,32;setp.ne.b64 _p272,_d39,0;@_p272 bra _L219;or.b64 _d340,_d471,25769803776;
+atom.release.gpu.global.cas.b64 _d40,[_d412],_d471,_d340;setp.eq.b64 _p276,_d40,_d471;mov.b32 _r696,6;mov.b64 _d471,_d40;@_p276 bra _L220;bra.uni _L218;_L219: cvt.u32.u64 _r394,_d39;
+setp.gt.u64 _p273,_d471,111669149695;selp.b32 _r96,24,_r394,_p273;mov.b32 _r696,7;setp.eq.b32 _p274,_r96,6;@_p274 bra _L220;setp.eq.b32 _p275,_r96,10;@_p275 bra _L220;mov.b32 _r696,_r96;_L220:
+mov.b64 _d342,4;atom.relaxed.gpu.global.or.b64 _d341,[_d32],_d342;bra.uni _L155;_L44: cvt.u32.u64 _r166,_d53;cvt.u32.u64 _r167,_d8;rem.u32 _r168,_r167,_r166;cvt.u64.u32 _d456,_r168;_L45:
+sub.s64 _d109,_d53,_d456;min.u64 _d110,_d456,_d109;setp.lt.u64 _p87,_d110,_d458;@_p87 bra _L1;bra.uni _L8;_L217: ld.relaxed.gpu.global.u64 _d410,[_d32];ld.acquire.gpu.global.u64 _d411,[_d412];
+ld.b64 _d47,[_d32+192];ld.b64 _d413,[_d47+96];setp.eq.b64 _p359,_d413,0;@_p359 bra _L221;add.s64 _d414,_d47,104;mov.b32 _r555,1;atom.relaxed.gpu.global.add.u32 _r554,[_d414],_r555;
+and.b32 _r119,_r554,15;shl.b32 _r557,_r555,_r119;add.s64 _d427,_d47,108;atom.acquire.gpu.global.or.b32 _r556,[_d427],_r557;and.b32 _r558,_r557,_r556;setp.ne.b32 _p360,_r558,0;@_p360 bra _L221;
+shr.u64 _d423,_d410,32;and.b64 _d425,_d411,4294967295;ld.b64 _d428,[_d47+96];mul.wide.u32 _d429,_r119,64;add.s64 _d415,_d428,_d429;mov.b64 _d416,0;st.relaxed.sys.global.u64 [_d415],_d416;
+fence.acq_rel.sys;shl.b32 _r566,_r704,16;or.b32 _r567,_r566,774;mov.u32 _r559,%%ctaid.x;mov.u32 _r560,%%ctaid.y;mov.u32 _r561,%%ctaid.z;mov.u32 _r562,%%nctaid.y;mad.lo.s32 _r568,_r562,_r561,_r560;
+mov.u32 _r563,%%nctaid.x;mad.lo.s32 _r569,_r568,_r563,_r559;cvt.u64.u32 _d430,_r569;shl.b64 _d431,_d430,32;cvt.u64.u32 _d432,_r567;or.b64 _d418,_d431,_d432;add.s64 _d417,_d415,8;
+st.relaxed.sys.global.u64 [_d417],_d418;add.s64 _d419,_d415,16;st.relaxed.sys.global.u64 [_d419],_d420;add.s64 _d421,_d415,24;st.relaxed.sys.global.u64 [_d421],_d416;add.s64 _d422,_d415,32;
+st.relaxed.sys.global.u64 [_d422],_d423;add.s64 _d424,_d415,40;st.relaxed.sys.global.u64 [_d424],_d425;cvt.u64.u32 _d433,_r554;add.s64 _d426,_d433,1;st.release.sys.global.u64 [_d415],_d426;
+not.b32 _r565,_r557;atom.release.gpu.global.and.b32 _r564,[_d427],_r565;_L221: ld.relaxed.gpu.global.u64 _d475,[_d412];_L222: .pragma "nounroll";shr.u64 _d48,_d475,32;setp.ne.b64 _p361,_d48,0;
+@_p361 bra _L223;cvt.u64.u32 _d435,_r704;shl.b64 _d436,_d435,32;or.b64 _d434,_d475,_d436;atom.release.gpu.global.cas.b64 _d49,[_d412],_d475,_d434;setp.eq.b64 _p365,_d49,_d475;mov.b64 _d475,_d49;
+@_p365 bra _L224;bra.uni _L222;_L223: cvt.u32.u64 _r570,_d48;setp.gt.u64 _p362,_d475,111669149695;selp.b32 _r120,24,_r570,_p362;mov.b32 _r704,7;setp.eq.b32 _p363,_r120,6;@_p363 bra _L224;
+setp.eq.b32 _p364,_r120,10;@_p364 bra _L224;mov.b32 _r704,_r120;_L224: mov.b64 _d438,4;atom.relaxed.gpu.global.or.b64 _d437,[_d32],_d438;mov.b32 _r705,_r704;_L213: setp.eq.b32 _p366,_r705,0;
+selp.b32 _r706,26,_r705,_p366;_L153: setp.ne.b32 _p367,_r706,26;@_p367 bra _L152;and.b32 _r379,_r89,4;and.b32 _r362,_r121,1;setp.eq.b64 _p253,_d312,0;add.s64 _d325,_d312,_d54;
+setp.eq.b32 _p254,_r379,0;setp.ne.b32 _p255,_r378,0;setp.ne.b32 _p10,_r362,0;or.pred _p11,_p254,_p255;@_p11 bra _L225;bra.uni _L226;_L225: fence.acq_rel.sys;bra.uni _L227;_L226: fence.acq_rel.gpu;
+_L227: mov.b64 _d55,%15;selp.b64 _d33,0,_d325,_p253;@_p10 bra _L228;bra.uni _L229;_L228: atom.relaxed.sys.global.add.u64 _d439,[_d33],_d55;bra.uni _L230;_L229: st.relaxed.sys.global.u64 [_d33],_d55;
+_L230: add.s64 _d440,_d32,512;mov.b64 _d441,0;st.relaxed.gpu.global.u64 [_d440],_d441;mov.b32 _r706,26;_L152: setp.eq.b32 _p368,_r706,26;selp.b32 _r707,0,_r706,_p368;_L151: bar.warp.sync _r575;
+setp.eq.b32 _p369,_r575,0;mov.b32 _r708,32;@_p369 bra _L231;add.s32 _r571,_r575,-1;not.b32 _r572,_r575;and.b32 _r573,_r572,_r571;popc.b32 _r708,_r573;_L231:
+shfl.sync.idx.b32 _r574,_r707,_r708,31,_r575;setp.gt.u32 _p370,_r574,25;selp.b32 _r576,24,_r574,_p370;setp.eq.b32 _p371,_r576,0;selp.b32 _r611,26,_r576,_p371;_L1: setp.eq.b32 _p372,_r611,26;
+selp.b32 _r709,0,_r611,_p372;_L0: mov.b32 _v0,_r709;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2499,303 +3105,313 @@ selp.b32 _r557,24,_r555,_p366;setp.eq.b32 _p367,_r557,0;selp.b32 _r592,26,_r557,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_strided_signal_block(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<378>;.reg .b16 _s<6>;.reg .b32 _r<729>;.reg .b64 _d<451>;mov.b32 _r127,%14;setp.gt.u32 _p12,_r127,1;mov.b32 _r728,1;@_p12 bra _L0;mov.b32 _r129,%17;mov.b64 _d1,%1;
-mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r130,%19;setp.ne.b32 _p13,_r130,0;mov.u32 _r131,%%ntid.x;mov.u32 _r132,%%ntid.y;mov.u32 _r133,%%tid.z;mov.u32 _r134,%%tid.y;
-mad.lo.s32 _r137,_r133,_r132,_r134;mov.u32 _r135,%%tid.x;mad.lo.s32 _r1,_r137,_r131,_r135;mul.lo.s32 _r138,_r132,_r131;mov.u32 _r136,%%ntid.z;mul.lo.s32 _r2,_r138,_r136;@_p13 bra _L1;bra.uni _L2;_L1:
-and.b32 _r140,_r1,-128;sub.s32 _r141,_r2,_r140;min.u32 _r4,_r141,128;and.b32 _r142,_r4,31;setp.eq.b32 _p14,_r142,0;and.b32 _r143,_r4,224;add.s32 _r144,_r143,32;selp.b32 _r622,_r4,_r144,_p14;
-shr.u32 _r145,_r1,7;sub.s32 _r623,15,_r145;and.b32 _r620,_r1,127;mov.u32 _r139,%18;shl.b32 _r146,_r145,2;add.s32 _r621,_r146,_r139;bra.uni _L3;_L2: mov.b32 _r147,1;mov.b32 _r622,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r4,_r622,_r622,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p15,_r4,_r2;
-mov.b32 _r620,_r1;@_p15 bra _L4;mov.b32 _r149,-1;{ .reg .pred vote; setp.ne.u32 vote,_r147,0; vote.sync.ballot.b32 _r148,vote,_r149; }mov.u32 _r150,%%lanemask_lt;and.b32 _r151,_r150,_r148;
-popc.b32 _r620,_r151;setp.eq.b32 _p16,_r2,0;@_p16 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r154,0;mov.b32 _r618,_r154;mov.b32 _r619,_r154;_L5: .pragma "nounroll";setp.eq.b32 _p17,_r3,_r619;
-selp.b32 _r153,1,0,_p17;{ .reg .pred vote,part; setp.ne.u32 vote,_r153,0; setp.ne.u32 part,_r154,0;@part barrier.red.popc.u32 _r152,_r154,_r154,vote; @!part barrier.red.popc.u32 _r152,0,vote; }
-setp.lt.u32 _p18,_r619,_r3;selp.b32 _r155,_r152,0,_p18;add.s32 _r620,_r155,_r620;add.s32 _r619,_r619,1;add.s32 _r618,_r618,32;setp.lt.u32 _p19,_r618,_r2;@_p19 bra _L5;_L4: mov.u32 _r621,%18;
-mov.b32 _r623,_r622;_L3: mov.b32 _r157,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r157,0; setp.ne.u32 part,_r622,0;
-@part barrier.red.popc.u32 _r156,_r623,_r622,vote; @!part barrier.red.popc.u32 _r156,0,vote; }shr.u64 _d55,_d2,59;setp.ne.b64 _p20,_d55,5;setp.ne.b64 _p21,_d55,0;selp.b32 _r158,11,1,_p21;
-selp.b32 _r159,_r158,1,_p20;and.b64 _d56,_d2,-72057594037927936;setp.eq.b64 _p22,_d56,3314649325744685056;setp.ne.b64 _p23,_d1,0;and.pred _p1,_p22,_p23;shr.u64 _d57,_d4,59;setp.ne.b64 _p24,_d57,5;
-setp.ne.b64 _p25,_d57,0;selp.b32 _r160,11,1,_p25;selp.b32 _r161,_r160,1,_p24;and.b64 _d58,_d4,-72057594037927936;setp.eq.b64 _p26,_d58,3242591731706757120;setp.ne.b64 _p27,_d3,0;
-and.pred _p2,_p26,_p27;selp.b32 _r162,26,_r161,_p2;selp.b32 _r5,_r162,_r159,_p1;setp.gt.u32 _p28,_r129,1;selp.b32 _r6,1,26,_p28;and.pred _p3,_p1,_p2;selp.b32 _r633,_r6,_r5,_p3;
-setp.ne.b32 _p29,_r633,26;@_p29 bra _L6;mov.b32 _r16,%10;mov.b64 _d434,%9;mov.b64 _d52,%8;mov.b64 _d50,%4;setp.eq.b32 _p30,_r16,0;setp.eq.b64 _p31,_d434,0;or.pred _p4,_p31,_p30;mov.pred _p371,0;
-mov.b64 _d429,0;mov.b64 _d430,_d429;mov.b32 _r633,0;@_p4 bra _L7;setp.ne.b32 _p32,_r16,1;setp.lt.u64 _p33,_d50,_d434;and.pred _p34,_p33,_p32;mov.pred _p371,-1;mov.b32 _r633,1;mov.b64 _d429,0;
-mov.b64 _d430,0;@_p34 bra _L7;add.s32 _r163,_r16,-1;cvt.u64.u32 _d59,_r163;mul.hi.u64 _d60,_d50,_d59;setp.ne.b64 _p35,_d60,0;mul.lo.s64 _d61,_d50,_d59;add.s64 _d430,_d61,_d434;
-setp.lt.u64 _p36,_d430,_d61;or.pred _p37,_p35,_p36;mul.hi.u64 _d62,_d52,_d59;setp.ne.b64 _p38,_d62,0;mul.lo.s64 _d63,_d52,_d59;add.s64 _d429,_d63,_d434;setp.lt.u64 _p39,_d429,_d63;
-or.pred _p40,_p38,_p39;or.pred _p371,_p40,_p37;mov.b32 _r633,3;_L7: @_p371 bra _L6;mov.b32 _r128,%16;mov.b64 _d53,%13;mov.b64 _d51,%7;mov.b64 _d49,%3;mov.b64 _d315,%11;mov.b64 _d5,%12;
-ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d1];add.s64 _d68,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
-ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d3];add.s64 _d76,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];xor.b64 _d77,_d4,_d2;and.b64 _d6,_d77,281470681743360;setp.eq.b64 _p41,_d6,0;
-shr.u64 _d78,_d67,40;cvt.u32.u64 _r164,_d78;cvt.u32.u64 _r8,_d2;setp.eq.b32 _p42,_r164,_r8;shr.u64 _d79,_d67,39;cvt.u32.u64 _r165,_d79;shl.b32 _r9,_r8,1;setp.eq.b32 _p43,_r165,_r9;
-selp.b32 _r166,3,1,_p43;setp.ge.u64 _p44,_d65,_d49;sub.s64 _d80,_d65,_d49;setp.le.u64 _p45,_d430,_d80;selp.b32 _r167,_r166,2,_p42;shr.u64 _d81,_d75,40;cvt.u32.u64 _r168,_d81;cvt.u32.u64 _r10,_d4;
-setp.eq.b32 _p46,_r168,_r10;setp.ge.u64 _p47,_d73,_d51;sub.s64 _d82,_d73,_d51;setp.le.u64 _p48,_d429,_d82;selp.b32 _r169,26,3,_p48;selp.b32 _r170,_r169,3,_p47;selp.b32 _r171,_r170,2,_p46;
-selp.b32 _r172,_r171,_r167,_p43;selp.b32 _r173,_r172,_r167,_p45;selp.b32 _r174,_r173,_r167,_p44;selp.b32 _r175,_r174,1,_p41;shr.u64 _d83,_d2,48;cvt.u32.u64 _r176,_d83;and.b32 _r11,_r176,255;
-setp.gt.u32 _p49,_r128,_r11;selp.b32 _r12,5,26,_p49;setp.eq.b32 _p50,_r175,26;selp.b32 _r177,_r12,_r175,_p50;setp.eq.b64 _p51,_d69,0;selp.b32 _r178,25,26,_p51;setp.eq.b32 _p52,_r177,26;
-selp.b32 _r13,_r178,_r177,_p52;shr.u64 _d84,_d5,59;setp.ne.b64 _p53,_d84,5;setp.ne.b64 _p54,_d84,0;selp.b32 _r179,11,1,_p54;selp.b32 _r727,_r179,1,_p53;and.b64 _d85,_d5,-72057594037927936;
-setp.eq.b64 _p55,_d85,3314649325744685056;setp.ne.b64 _p56,_d315,0;and.pred _p5,_p55,_p56;not.pred _p57,_p5;mov.b32 _r625,_r727;@_p57 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d315];
-add.s64 _d90,_d315,16;ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];add.s64 _d93,_d315,32;ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d93];{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d89; }
-add.s64 _d94,_d86,_d53;and.b64 _d7,_d94,7;shr.u64 _d95,_d89,40;cvt.u32.u64 _r180,_d95;cvt.u32.u64 _r181,_d5;setp.eq.b32 _p58,_r180,_r181;shr.u64 _d96,_d89,39;cvt.u32.u64 _r182,_d96;
-shl.b32 _r183,_r181,1;setp.eq.b32 _p59,_r182,_r183;selp.b32 _r184,3,1,_p59;setp.ge.u64 _p60,_d87,_d53;sub.s64 _d97,_d87,_d53;setp.gt.u64 _p61,_d97,7;and.pred _p62,_p60,_p61;and.pred _p6,_p62,_p59;
-selp.b32 _r15,_r184,2,_p58;setp.eq.b64 _p63,_d88,_d66;mov.b32 _r624,26;@_p63 bra _L9;and.b32 _r185,_r14,32;setp.eq.b32 _p64,_r185,0;mov.b32 _r624,1;@_p64 bra _L9;add.s64 _d99,_d88,264;
-ld.relaxed.gpu.global.u64 _d98,[_d99];and.b64 _d100,_d98,-2;setp.eq.b64 _p65,_d100,_d66;selp.b32 _r624,26,1,_p65;_L9: setp.eq.b64 _p66,_d7,0;selp.b32 _r186,_r624,4,_p66;selp.b32 _r187,_r186,_r15,_p6;
-and.b32 _r188,_r14,34;setp.eq.b32 _p67,_r188,2;selp.b32 _r189,26,25,_p67;setp.eq.b32 _p68,_r187,26;selp.b32 _r625,_r189,_r187,_p68;_L8: setp.eq.b32 _p69,_r13,26;selp.b32 _r633,_r625,_r13,_p69;
-setp.ne.b32 _p70,_r633,26;selp.b32 _r191,1,0,_p70;{ .reg .pred vote,part; setp.ne.u32 vote,_r191,0; setp.ne.u32 part,_r622,0;
-@part barrier.red.popc.u32 _r190,_r623,_r622,vote; @!part barrier.red.popc.u32 _r190,0,vote; }setp.eq.b32 _p71,_r190,0;@_p71 bra _L10;setp.ne.b32 _p72,_r620,0;@_p72 bra _L11;setp.eq.b32 _p73,_r633,26;
-selp.b32 _r192,2,_r633,_p73;st.shared.u32 [_r621],_r192;_L11: mov.b32 _r194,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r194,0; setp.ne.u32 part,_r622,0;
-@part barrier.red.popc.u32 _r193,_r623,_r622,vote; @!part barrier.red.popc.u32 _r193,0,vote; }ld.shared.u32 _r195,[_r621];{ .reg .pred vote,part; setp.ne.u32 vote,_r194,0; setp.ne.u32 part,_r622,0;
-@part barrier.red.popc.u32 _r196,_r623,_r622,vote; @!part barrier.red.popc.u32 _r196,0,vote; }setp.gt.u32 _p74,_r195,25;selp.b32 _r633,24,_r195,_p74;_L10: setp.ne.b32 _p75,_r633,26;@_p75 bra _L6;
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d67; }and.b32 _r197,_r7,16;setp.ne.b32 _p76,_r197,0;cvt.u64.u32 _d428,_r16;@_p76 bra _L12;add.s64 _d433,_d72,_d51;bra.uni _L13;_L12: add.s64 _d101,_d49,_d70;
-add.s64 _d433,_d51,_d72;sub.s64 _d431,_d101,_d433;setp.lt.s64 _p77,_d431,0;abs.s64 _d8,_d431;setp.eq.b32 _p78,_r16,1;setp.eq.b64 _p79,_d50,_d52;or.pred _p7,_p79,_p78;add.s64 _d102,_d428,-1;
-selp.b64 _d103,_d50,_d52,_p77;mad.lo.s64 _d104,_d103,_d102,_d434;setp.ge.u64 _p80,_d8,_d104;setp.eq.b64 _p81,_d431,0;and.pred _p82,_p7,_p81;or.pred _p83,_p80,_p82;or.pred _p84,_p83,_p31;
-or.pred _p85,_p30,_p84;@_p85 bra _L13;bra.uni _L14;_L13: add.s64 _d110,_d69,_d49;selp.b64 _d9,0,_d110,_p51;@_p4 bra _L15;setp.ne.b64 _p95,_d50,_d434;setp.ne.b64 _p96,_d52,_d434;or.pred _p97,_p95,_p96;
-@_p97 bra _L16;_L15: mul.lo.s64 _d434,_d434,_d428;mov.b32 _r16,1;_L16: or.b64 _d111,_d52,_d50;or.b64 _d112,_d433,_d111;or.b64 _d113,_d112,_d9;or.b64 _d10,_d113,_d434;and.b64 _d114,_d10,15;
-setp.ne.b64 _p98,_d114,0;setp.gt.u64 _p99,_d434,1073741824;or.pred _p100,_p99,_p98;@_p100 bra _L17;cvt.u32.u64 _r201,_d434;shr.u32 _r17,_r201,4;setp.eq.b32 _p101,_r17,0;@_p101 bra _L17;
-div.u32 _r20,_r620,_r17;setp.ge.u32 _p102,_r20,_r16;mov.b32 _r633,26;@_p102 bra _L18;div.u32 _r18,_r4,_r17;mul.lo.s32 _r202,_r18,_r17;sub.s32 _r19,_r4,_r202;mul.lo.s32 _r203,_r20,_r17;
-sub.s32 _r21,_r620,_r203;bra.uni _L19;_L20: add.s32 _r230,_r34,_r19;setp.ge.u32 _p110,_r230,_r17;selp.b32 _r231,1,0,_p110;add.s32 _r232,_r18,_r231;not.b32 _r233,_r232;min.u32 _r234,_r33,_r233;
-add.s32 _r20,_r234,_r232;sub.s32 _r235,_r230,_r17;min.u32 _r21,_r230,_r235;setp.lt.u32 _p111,_r20,_r16;@_p111 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";setp.lt.u32 _p103,_r20,_r16;
-mov.b32 _r632,0;mov.b32 _r628,_r632;mov.b32 _r629,_r632;mov.b32 _r630,_r632;mov.b32 _r631,_r632;@_p103 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d116,_r20;shl.b32 _r204,_r21,4;cvt.u64.u32 _d117,_r204;
-add.s64 _d118,_d433,_d117;mad.lo.s64 _d115,_d52,_d116,_d118;ld.global.v4.u32 {_r631,_r630,_r629,_r628},[_d115];_L22: add.s32 _r205,_r21,_r19;setp.ge.u32 _p104,_r205,_r17;selp.b32 _r206,1,0,_p104;
-add.s32 _r207,_r18,_r206;not.b32 _r208,_r207;min.u32 _r209,_r20,_r208;add.s32 _r22,_r209,_r207;sub.s32 _r210,_r205,_r17;min.u32 _r23,_r205,_r210;setp.ge.u32 _p105,_r22,_r16;mov.b32 _r24,_r632;
-mov.b32 _r25,_r632;mov.b32 _r26,_r632;@_p105 bra _L23;cvt.u64.u32 _d120,_r22;shl.b32 _r211,_r23,4;cvt.u64.u32 _d121,_r211;add.s64 _d122,_d433,_d121;mad.lo.s64 _d119,_d52,_d120,_d122;
-ld.global.v4.u32 {_r26,_r25,_r24,_r632},[_d119];_L23: add.s32 _r212,_r23,_r19;setp.ge.u32 _p106,_r212,_r17;selp.b32 _r213,1,0,_p106;add.s32 _r214,_r18,_r213;not.b32 _r215,_r214;
-min.u32 _r216,_r22,_r215;add.s32 _r27,_r216,_r214;sub.s32 _r217,_r212,_r17;min.u32 _r28,_r212,_r217;setp.ge.u32 _p107,_r27,_r16;mov.b32 _r35,0;mov.b32 _r29,_r35;mov.b32 _r30,_r35;mov.b32 _r31,_r35;
-mov.b32 _r32,_r35;@_p107 bra _L24;cvt.u64.u32 _d124,_r27;shl.b32 _r218,_r28,4;cvt.u64.u32 _d125,_r218;add.s64 _d126,_d433,_d125;mad.lo.s64 _d123,_d52,_d124,_d126;
-ld.global.v4.u32 {_r32,_r31,_r30,_r29},[_d123];_L24: add.s32 _r219,_r28,_r19;setp.ge.u32 _p108,_r219,_r17;selp.b32 _r220,1,0,_p108;add.s32 _r221,_r18,_r220;not.b32 _r222,_r221;
-min.u32 _r223,_r27,_r222;add.s32 _r33,_r223,_r221;sub.s32 _r224,_r219,_r17;min.u32 _r34,_r219,_r224;setp.ge.u32 _p109,_r33,_r16;mov.b32 _r36,_r35;mov.b32 _r37,_r35;mov.b32 _r38,_r35;@_p109 bra _L25;
-cvt.u64.u32 _d128,_r33;shl.b32 _r225,_r34,4;cvt.u64.u32 _d129,_r225;add.s64 _d130,_d433,_d129;mad.lo.s64 _d127,_d52,_d128,_d130;ld.global.v4.u32 {_r38,_r37,_r36,_r35},[_d127];_L25: @_p103 bra _L26;
-bra.uni _L27;_L26: cvt.u64.u32 _d132,_r20;shl.b32 _r226,_r21,4;cvt.u64.u32 _d133,_r226;add.s64 _d134,_d9,_d133;mad.lo.s64 _d131,_d50,_d132,_d134;st.global.v4.u32 [_d131],{_r631,_r630,_r629,_r628};
-_L27: @_p105 bra _L28;cvt.u64.u32 _d136,_r22;shl.b32 _r227,_r23,4;cvt.u64.u32 _d137,_r227;add.s64 _d138,_d9,_d137;mad.lo.s64 _d135,_d50,_d136,_d138;st.global.v4.u32 [_d135],{_r26,_r25,_r24,_r632};
-_L28: @_p107 bra _L29;cvt.u64.u32 _d140,_r27;shl.b32 _r228,_r28,4;cvt.u64.u32 _d141,_r228;add.s64 _d142,_d9,_d141;mad.lo.s64 _d139,_d50,_d140,_d142;st.global.v4.u32 [_d139],{_r32,_r31,_r30,_r29};_L29:
-@_p109 bra _L20;cvt.u64.u32 _d144,_r33;shl.b32 _r229,_r34,4;cvt.u64.u32 _d145,_r229;add.s64 _d146,_d9,_d145;mad.lo.s64 _d143,_d50,_d144,_d146;st.global.v4.u32 [_d143],{_r38,_r37,_r36,_r35};
-bra.uni _L20;_L17: add.s64 _d147,_d434,-1;setp.gt.u64 _p112,_d147,63;@_p112 bra _L30;and.b64 _d245,_d10,7;setp.ne.b64 _p218,_d245,0;setp.ge.u32 _p370,_r620,_r16;shl.b32 _r611,_r4,1;
-mul.lo.s32 _r612,_r4,3;cvt.u32.u64 _r613,_d434;shl.b32 _r614,_r4,2;@_p218 bra _L31;bra.uni _L32;_L31: and.b64 _d246,_d10,3;mov.b32 _r633,26;setp.eq.b64 _p219,_d246,0;@_p219 bra _L33;@_p370 bra _L18;
-mov.b32 _r378,0;mov.b32 _r699,_r620;mov.b32 _r700,_r378;bra.uni _L34;_L35: add.s32 _r379,_r700,1;setp.eq.b32 _p224,_r379,_r613;not.b32 _r380,_r614;min.u32 _r381,_r699,_r380;add.s32 _r382,_r381,_r614;
-selp.b32 _r700,0,_r379,_p224;selp.b32 _r699,_r382,_r699,_p224;setp.lt.u32 _p225,_r699,_r16;@_p225 bra _L34;bra.uni _L18;_L34: .pragma "nounroll";setp.eq.b32 _p220,_r16,_r699;cvt.u64.u32 _d422,_r699;
-cvt.u64.u32 _d423,_r700;mov.b32 _r701,_r378;@_p220 bra _L36;add.s64 _d248,_d433,_d423;mad.lo.s64 _d247,_d52,_d422,_d248;ld.global.u8 _r701,[_d247];_L36: sub.s32 _r88,_r16,_r699;
-setp.ge.u32 _p221,_r4,_r88;mov.b32 _r90,0;add.s32 _r607,_r4,_r699;mov.b32 _r89,_r90;@_p221 bra _L37;cvt.u64.u32 _d250,_r607;add.s64 _d251,_d433,_d423;mad.lo.s64 _d249,_d52,_d250,_d251;
-ld.global.u8 _r89,[_d249];_L37: setp.ge.u32 _p222,_r611,_r88;add.s32 _r606,_r611,_r699;@_p222 bra _L38;cvt.u64.u32 _d253,_r606;add.s64 _d254,_d433,_d423;mad.lo.s64 _d252,_d52,_d253,_d254;
-ld.global.u8 _r90,[_d252];_L38: setp.ge.u32 _p223,_r612,_r88;mov.b32 _r91,0;add.s32 _r605,_r612,_r699;@_p223 bra _L39;cvt.u64.u32 _d256,_r605;add.s64 _d257,_d433,_d423;
-mad.lo.s64 _d255,_d52,_d256,_d257;ld.global.u8 _r91,[_d255];_L39: @_p220 bra _L40;add.s64 _d259,_d9,_d423;mad.lo.s64 _d258,_d50,_d422,_d259;st.global.u8 [_d258],_r701;_L40: @_p221 bra _L41;
-cvt.u64.u32 _d261,_r607;add.s64 _d262,_d9,_d423;mad.lo.s64 _d260,_d50,_d261,_d262;st.global.u8 [_d260],_r89;_L41: @_p222 bra _L42;cvt.u64.u32 _d264,_r606;add.s64 _d265,_d9,_d423;
-mad.lo.s64 _d263,_d50,_d264,_d265;st.global.u8 [_d263],_r90;_L42: @_p223 bra _L35;cvt.u64.u32 _d267,_r605;add.s64 _d268,_d9,_d423;mad.lo.s64 _d266,_d50,_d267,_d268;st.global.u8 [_d266],_r91;
-bra.uni _L35;_L30: setp.lt.u64 _p113,_d434,65;@_p113 bra _L43;bra.uni _L44;_L43: mov.u32 _r238,%%lanemask_lt;add.s32 _r635,_r238,1;bra.uni _L45;_L14: mov.b32 _r626,_r16;mov.b32 _r627,_r16;
-@_p7 bra _L46;bra.uni _L47;_L46: setp.eq.b64 _p91,_d52,0;or.pred _p92,_p91,_p78;mov.b32 _r633,1;@_p92 bra _L6;or.b64 _d106,_d8,_d52;and.b64 _d107,_d106,-4294967296;setp.ne.b64 _p93,_d107,0;
-@_p93 bra _L48;bra.uni _L49;_L48: rem.u64 _d432,_d8,_d52;bra.uni _L50;_L51: sub.s64 _d431,_d431,_d52;add.s32 _r627,_r627,-1;_L52: setp.eq.b32 _p88,_r626,0;setp.eq.b32 _p89,_r627,0;
-or.pred _p90,_p88,_p89;@_p90 bra _L13;_L47: .pragma "nounroll";abs.s64 _d105,_d431;setp.lt.u64 _p86,_d105,_d434;mov.b32 _r633,1;@_p86 bra _L6;setp.lt.s64 _p87,_d431,0;@_p87 bra _L53;bra.uni _L51;_L53:
-add.s64 _d431,_d431,_d50;add.s32 _r626,_r626,-1;bra.uni _L52;_L44: mov.b32 _r236,1;mov.b32 _r237,-1;{ .reg .pred vote; setp.ne.u32 vote,_r236,0; vote.sync.ballot.b32 _r635,vote,_r237; }_L45:
-mov.u32 _r239,%%lanemask_lt;and.b32 _r39,_r239,_r635;popc.b32 _r40,_r39;sub.s32 _r637,_r620,_r40;popc.b32 _r599,_r635;add.s32 _r604,_r16,-1;@_p113 bra _L54;bra.uni _L55;_L54: clz.b32 _r250,_r604;
-sub.s32 _r251,32,_r250;or.b32 _r252,_r4,1;clz.b32 _r253,_r252;xor.b32 _r254,_r253,31;max.u32 _r255,_r254,_r251;sub.s32 _r636,_r255,_r251;setp.eq.b32 _p372,_r635,0;bra.uni _L56;_L55:
-add.s32 _r240,_r637,31;shr.u32 _r637,_r240,5;add.s32 _r241,_r4,31;shr.u32 _r4,_r241,5;clz.b32 _r242,_r604;sub.s32 _r243,32,_r242;or.b32 _r244,_r4,1;clz.b32 _r245,_r244;xor.b32 _r246,_r245,31;
-max.u32 _r247,_r246,_r243;sub.s32 _r636,_r247,_r243;add.s32 _r248,_r240,_r599;shr.u32 _r249,_r248,5;setp.eq.b32 _p372,_r637,_r249;_L56: shl.b32 _r257,_r16,_r636;selp.b32 _r41,0,_r257,_p372;
-setp.ge.u32 _p114,_r637,_r41;mov.b32 _r256,26;mov.b32 _r633,_r256;@_p114 bra _L18;shl.b32 _r42,_r40,2;shl.b32 _r43,_r40,3;mul.wide.u32 _d11,_r40,16;bra.uni _L57;_L58: selp.b32 _r633,0,_r5,_p3;_L59:
-setp.eq.b32 _p216,_r633,26;@_p216 bra _L60;bra.uni _L18;_L60: not.b32 _r376,_r4;min.u32 _r377,_r637,_r376;add.s32 _r637,_r377,_r4;setp.lt.u32 _p217,_r637,_r41;mov.b32 _r633,_r256;@_p217 bra _L57;
-bra.uni _L18;_L57: .pragma "nounroll";shr.u64 _d148,_d434,_r636;or.b64 _d149,_d148,4095;add.s64 _d150,_d149,1;mov.b32 _r258,-1;shl.b32 _r259,_r258,_r636;not.b32 _r260,_r259;and.b32 _r261,_r637,_r260;
-cvt.u64.u32 _d151,_r261;mad.lo.s64 _d152,_d151,_d149,_d151;min.u64 _d12,_d434,_d152;sub.s64 _d153,_d434,_d12;min.u64 _d13,_d153,_d150;setp.ne.b64 _p115,_d13,0;@_p115 bra _L61;bra.uni _L60;_L61:
-@_p113 bra _L62;bar.warp.sync _r635;_L62: not.pred _p116,_p3;@_p116 bra _L58;shr.u32 _r262,_r637,_r636;cvt.u64.u32 _d154,_r262;mad.lo.s64 _d155,_d52,_d154,_d51;mad.lo.s64 _d156,_d50,_d154,_d49;
-add.s64 _d14,_d156,_d12;add.s64 _d15,_d155,_d12;setp.ne.b64 _p117,_d6,0;ld.relaxed.gpu.global.v2.u64 {_d157,_d158},[_d1];ld.relaxed.gpu.global.v2.u64 {_d159,_d160},[_d68];
-ld.relaxed.gpu.global.v2.u64 {_d161,_d162},[_d71];ld.relaxed.gpu.global.v2.u64 {_d163,_d164},[_d3];ld.relaxed.gpu.global.v2.u64 {_d165,_d166},[_d76];setp.eq.b64 _p118,_d161,0;shr.u64 _d169,_d160,39;
-cvt.u32.u64 _r264,_d169;setp.eq.b32 _p120,_r264,_r9;setp.ge.u64 _p121,_d158,_d14;sub.s64 _d170,_d158,_d14;setp.le.u64 _p122,_d13,_d170;and.pred _p123,_p121,_p122;and.pred _p8,_p123,_p120;
-shr.u64 _d171,_d166,40;cvt.u32.u64 _r266,_d171;setp.eq.b32 _p124,_r266,_r10;setp.ge.u64 _p125,_d164,_d15;sub.s64 _d172,_d164,_d15;setp.le.u64 _p126,_d13,_d172;and.pred _p127,_p125,_p126;
-setp.le.u32 _p128,_r128,_r11;and.pred _p129,_p128,_p127;and.pred _p130,_p129,_p124;and.pred _p131,_p8,_p130;not.pred _p132,_p131;or.pred _p133,_p117,_p132;or.pred _p373,_p118,_p133;@_p113 bra _L63;
-selp.b32 _r269,1,0,_p373;{ .reg .pred vote; setp.ne.u32 vote,_r269,0; vote.sync.ballot.b32 _r268,vote,_r635; }setp.ne.b32 _p373,_r268,0;_L63: @_p373 bra _L64;bra.uni _L65;_L64: shr.u64 _d168,_d160,40;
-cvt.u32.u64 _r263,_d168;setp.eq.b32 _p119,_r263,_r8;selp.b32 _r265,3,1,_p120;selp.b32 _r45,_r265,2,_p119;selp.b32 _r267,26,3,_p127;selp.b32 _r46,_r267,2,_p124;setp.ne.b64 _p208,_d161,0;
-selp.b32 _r365,_r46,_r45,_p8;selp.b32 _r366,_r365,1,_p41;setp.eq.b32 _p209,_r366,26;selp.b32 _r47,_r12,_r366,_p209;setp.eq.b32 _p210,_r47,26;selp.b32 _r367,26,25,_p208;selp.b32 _r639,_r367,_r47,_p210;
-@_p113 bra _L66;setp.ne.b32 _p211,_r639,26;selp.b32 _r369,1,0,_p211;{ .reg .pred vote; setp.ne.u32 vote,_r369,0; vote.sync.ballot.b32 _r368,vote,_r635; }setp.eq.b32 _p212,_r368,0;@_p212 bra _L66;
-selp.b32 _r370,2,25,_p208;selp.b32 _r375,_r370,_r47,_p210;setp.eq.b32 _p213,_r635,0;mov.b32 _r638,32;@_p213 bra _L67;add.s32 _r371,_r635,-1;not.b32 _r372,_r635;and.b32 _r373,_r372,_r371;
-popc.b32 _r638,_r373;_L67: shfl.sync.idx.b32 _r374,_r375,_r638,31,_r635;setp.gt.u32 _p214,_r374,25;selp.b32 _r639,24,_r374,_p214;_L66: setp.eq.b32 _p215,_r639,26;selp.b32 _r633,0,_r639,_p215;
-bra.uni _L59;_L65: { .reg .b32 tmp; mov.b64 {tmp,_r44},_d160; }add.s64 _d17,_d163,_d15;and.b32 _r270,_r44,16;setp.eq.b32 _p134,_r270,0;mov.b32 _r633,26;mov.pred _p374,-1;@_p134 bra _L68;
-add.s64 _d173,_d162,_d14;sub.s64 _d174,_d173,_d17;setp.eq.b64 _p135,_d173,_d17;abs.s64 _d175,_d174;setp.ge.u64 _p136,_d175,_d13;or.pred _p374,_p135,_p136;selp.b32 _r633,26,1,_p374;_L68:
-not.pred _p137,_p374;@_p137 bra _L59;add.s64 _d167,_d161,_d14;selp.b64 _d16,0,_d167,_p118;setp.eq.b32 _p138,_r599,1;setp.eq.b64 _p139,_d13,8;and.pred _p140,_p138,_p139;or.b64 _d177,_d16,_d17;
-and.b64 _d178,_d177,7;setp.eq.b64 _p141,_d178,0;and.pred _p9,_p140,_p141;mov.b64 _d435,0;@_p9 bra _L69;bra.uni _L70;_L69: ld.global.u64 _d435,[_d17];_L70: mul.wide.u32 _d176,_r128,640;
-add.s64 _d18,_d159,_d176;setp.ne.b32 _p142,_r39,0;mov.pred _p375,0;@_p142 bra _L71;add.s64 _d180,_d18,384;ld.relaxed.gpu.global.u64 _d179,[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r271},_d179; }
-setp.gt.u64 _p143,_d179,111669149695;selp.b32 _r272,24,_r271,_p143;setp.eq.b32 _p375,_r272,0;ld.relaxed.gpu.global.u64 _d181,[_d18];_L71: @_p113 bra _L72;selp.b32 _r274,1,0,_p375;
-{ .reg .pred vote; setp.ne.u32 vote,_r274,0; vote.sync.ballot.b32 _r273,vote,_r635; }setp.ne.b32 _p375,_r273,0;_L72: @_p375 bra _L73;mov.b32 _r645,0;@_p142 bra _L74;add.s64 _d183,_d18,384;
-ld.relaxed.gpu.global.u64 _d182,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r275},_d182; }setp.gt.u64 _p144,_d182,111669149695;selp.b32 _r50,24,_r275,_p144;mov.b32 _r643,7;setp.eq.b32 _p145,_r50,10;
-@_p145 bra _L75;setp.eq.b32 _p146,_r50,6;@_p146 bra _L75;setp.ne.b32 _p147,_r50,0;@_p147 bra _L76;mov.b32 _r643,26;bra.uni _L75;_L76: mov.b32 _r643,_r50;_L75: setp.eq.b32 _p148,_r643,26;
-selp.b32 _r645,0,_r643,_p148;_L74: @_p113 bra _L77;bar.warp.sync _r635;setp.eq.b32 _p149,_r635,0;mov.b32 _r644,32;@_p149 bra _L78;add.s32 _r276,_r635,-1;not.b32 _r277,_r635;and.b32 _r278,_r277,_r276;
-popc.b32 _r644,_r278;_L78: shfl.sync.idx.b32 _r51,_r645,_r644,31,_r635;mov.b32 _r645,_r51;_L77: setp.gt.u32 _p150,_r645,25;selp.b32 _r52,24,_r645,_p150;setp.ne.b32 _p151,_r52,0;@_p151 bra _L79;
-bra.uni _L73;_L79: cvt.u64.u32 _d184,_r52;shl.b64 _d185,_d184,32;or.b64 _d442,_d185,1;bra.uni _L80;_L73: @_p9 bra _L81;bra.uni _L82;_L81: st.global.u64 [_d16],_d435;bra.uni _L83;_L82:
-setp.eq.b32 _p152,_r635,-1;@_p152 bra _L84;shl.b32 _r53,_r599,2;shl.b32 _r54,_r599,3;mul.wide.u32 _d19,_r599,16;_L85: .pragma "nounroll";min.u64 _d24,_d13,1073741824;sub.s64 _d186,_d17,_d16;
-cvt.u32.u64 _r279,_d186;and.b32 _r75,_r279,15;cvt.u32.u64 _r76,_d24;cvt.u32.u64 _r280,_d16;neg.s32 _r281,_r280;and.b32 _r77,_r281,15;setp.lt.u32 _p153,_r77,_r75;selp.b32 _r78,16,0,_p153;
-or.b32 _r282,_r78,_r77;min.u32 _r79,_r282,_r76;sub.s32 _r283,_r76,_r79;neg.s32 _r284,_r279;and.b32 _r285,_r284,15;max.u32 _r286,_r283,_r285;sub.s32 _r287,_r286,_r285;shr.u32 _r80,_r287,4;
-and.b32 _r81,_r287,-16;or.b64 _d188,_d24,_d17;or.b64 _d189,_d188,_d16;cvt.u32.u64 _r82,_d189;and.b32 _r288,_r82,7;setp.eq.b32 _p154,_r288,0;@_p154 bra _L86;and.b32 _r289,_r82,3;
-setp.eq.b32 _p155,_r289,0;@_p155 bra _L87;sub.s32 _r83,_r76,_r81;setp.ge.u32 _p156,_r40,_r83;mov.b32 _r683,_r40;@_p156 bra _L88;_L89: .pragma "nounroll";setp.lt.u32 _p157,_r683,_r79;
-selp.b32 _r291,0,_r81,_p157;add.s32 _r292,_r291,_r683;cvt.u64.u32 _d192,_r292;add.s64 _d191,_d16,_d192;add.s64 _d190,_d17,_d192;ld.global.u8 _r290,[_d190];st.global.u8 [_d191],_r290;
-add.s32 _r683,_r683,_r599;setp.lt.u32 _p158,_r683,_r83;@_p158 bra _L89;bra.uni _L88;_L86: sub.s32 _r84,_r76,_r81;setp.ge.u32 _p162,_r43,_r84;@_p162 bra _L88;mov.b32 _r682,_r43;_L90: .pragma "nounroll";
-setp.lt.u32 _p163,_r682,_r79;selp.b32 _r296,0,_r81,_p163;add.s32 _r297,_r296,_r682;cvt.u64.u32 _d199,_r297;add.s64 _d198,_d16,_d199;add.s64 _d197,_d17,_d199;ld.global.u64 _d196,[_d197];
-st.global.u64 [_d198],_d196;add.s32 _r682,_r682,_r54;setp.lt.u32 _p164,_r682,_r84;@_p164 bra _L90;bra.uni _L88;_L87: sub.s32 _r85,_r76,_r81;setp.ge.u32 _p159,_r42,_r85;@_p159 bra _L88;
-mov.b32 _r684,_r42;_L91: .pragma "nounroll";setp.lt.u32 _p160,_r684,_r79;selp.b32 _r294,0,_r81,_p160;add.s32 _r295,_r294,_r684;cvt.u64.u32 _d195,_r295;add.s64 _d194,_d16,_d195;
-add.s64 _d193,_d17,_d195;ld.global.u32 _r293,[_d193];st.global.u32 [_d194],_r293;add.s32 _r684,_r684,_r53;setp.lt.u32 _p161,_r684,_r85;@_p161 bra _L91;_L88: setp.ne.b32 _p165,_r75,0;
-shl.b32 _r600,_r599,4;sub.s32 _r601,_r80,_r40;@_p165 bra _L92;bra.uni _L93;_L92: shl.b32 _r686,_r601,4;setp.gt.s32 _p166,_r686,0;@_p166 bra _L94;bra.uni _L95;_L94: cvt.u64.u32 _d187,_r79;
-add.s64 _d25,_d17,_d187;cvt.u32.u64 _r86,_d25;add.s32 _r298,_r78,_r77;cvt.u64.u32 _d200,_r298;min.u64 _d201,_d13,_d200;add.s64 _d26,_d16,_d201;add.s64 _d202,_d17,_d201;and.b64 _d27,_d202,-16;
-mov.b64 _d441,_d11;bra.uni _L96;_L97: add.s64 _d28,_d26,_d441;shl.b32 _r312,_r86,3;and.b32 _r308,_r312,24;shf.r.wrap.b32 _r307,_r696,_r695,_r308;shf.r.wrap.b32 _r309,_r695,_r694,_r308;
-shf.r.wrap.b32 _r310,_r694,_r693,_r308;shf.r.wrap.b32 _r311,_r693,_r692,_r308;st.global.v4.u32 [_d28],{_r307,_r309,_r310,_r311};sub.s32 _r686,_r686,_r600;add.s64 _d441,_d441,_d19;
-setp.gt.s32 _p169,_r686,0;@_p169 bra _L96;bra.uni _L95;_L96: .pragma "nounroll";add.s64 _d203,_d27,_d441;ld.global.v4.u32 {_r696,_r691,_r299,_r300},[_d203];add.s64 _d204,_d203,16;
-ld.global.v4.u32 {_r301,_r302,_r303,_r304},[_d204];and.b32 _r305,_r86,8;setp.eq.b32 _p167,_r305,0;mov.b32 _r687,_r302;mov.b32 _r688,_r301;mov.b32 _r689,_r300;mov.b32 _r690,_r299;@_p167 bra _L98;
-mov.b32 _r687,_r304;mov.b32 _r688,_r303;mov.b32 _r689,_r302;mov.b32 _r690,_r301;mov.b32 _r691,_r300;mov.b32 _r696,_r299;_L98: and.b32 _r306,_r86,4;setp.eq.b32 _p168,_r306,0;mov.b32 _r692,_r688;
-mov.b32 _r693,_r689;mov.b32 _r694,_r690;mov.b32 _r695,_r691;@_p168 bra _L97;mov.b32 _r692,_r687;mov.b32 _r693,_r688;mov.b32 _r694,_r689;mov.b32 _r695,_r690;mov.b32 _r696,_r691;bra.uni _L97;_L93:
-shl.b32 _r685,_r601,4;setp.lt.s32 _p170,_r685,1;@_p170 bra _L95;add.s32 _r313,_r78,_r77;cvt.u64.u32 _d205,_r313;min.u64 _d206,_d13,_d205;add.s64 _d440,_d11,_d206;_L99: .pragma "nounroll";
-add.s64 _d208,_d16,_d440;add.s64 _d207,_d17,_d440;ld.global.v4.u32 {_r314,_r315,_r316,_r317},[_d207];st.global.v4.u32 [_d208],{_r314,_r315,_r316,_r317};sub.s32 _r685,_r685,_r600;
-add.s64 _d440,_d440,_d19;setp.gt.s32 _p171,_r685,0;@_p171 bra _L99;_L95: sub.s64 _d13,_d13,_d24;setp.eq.b64 _p172,_d13,0;@_p172 bra _L83;add.s64 _d16,_d16,_d24;add.s64 _d17,_d17,_d24;bra.uni _L85;
-_L100: add.s64 _d16,_d16,_d20;add.s64 _d17,_d17,_d20;_L84: .pragma "nounroll";min.u64 _d20,_d13,1073741824;sub.s64 _d209,_d17,_d16;cvt.u32.u64 _r318,_d209;and.b32 _r55,_r318,15;cvt.u32.u64 _r56,_d20;
-cvt.u32.u64 _r319,_d16;neg.s32 _r320,_r319;and.b32 _r57,_r320,15;setp.lt.u32 _p173,_r57,_r55;selp.b32 _r58,16,0,_p173;or.b32 _r321,_r58,_r57;min.u32 _r59,_r321,_r56;sub.s32 _r322,_r56,_r59;
-neg.s32 _r323,_r318;and.b32 _r324,_r323,15;max.u32 _r325,_r322,_r324;sub.s32 _r326,_r325,_r324;and.b32 _r61,_r326,-16;or.b64 _d211,_d20,_d17;or.b64 _d212,_d211,_d16;cvt.u32.u64 _r62,_d212;
-and.b32 _r327,_r62,7;setp.eq.b32 _p174,_r327,0;sub.s32 _r603,_r56,_r61;@_p174 bra _L101;and.b32 _r328,_r62,3;setp.eq.b32 _p175,_r328,0;@_p175 bra _L102;setp.ge.u32 _p176,_r40,_r603;mov.b32 _r647,_r40;
-@_p176 bra _L103;_L104: .pragma "nounroll";setp.lt.u32 _p177,_r647,_r59;selp.b32 _r330,0,_r61,_p177;add.s32 _r331,_r330,_r647;cvt.u64.u32 _d215,_r331;add.s64 _d214,_d16,_d215;add.s64 _d213,_d17,_d215;
-ld.global.u8 _r329,[_d213];st.global.u8 [_d214],_r329;add.s32 _r647,_r647,32;setp.lt.u32 _p178,_r647,_r603;@_p178 bra _L104;bra.uni _L103;_L101: setp.ge.u32 _p182,_r43,_r603;@_p182 bra _L103;
-mov.b32 _r646,_r43;_L105: .pragma "nounroll";setp.lt.u32 _p183,_r646,_r59;selp.b32 _r335,0,_r61,_p183;add.s32 _r336,_r335,_r646;cvt.u64.u32 _d222,_r336;add.s64 _d221,_d16,_d222;
-add.s64 _d220,_d17,_d222;ld.global.u64 _d219,[_d220];st.global.u64 [_d221],_d219;add.s32 _r646,_r646,256;setp.lt.u32 _p184,_r646,_r603;@_p184 bra _L105;bra.uni _L103;_L102:
-setp.ge.u32 _p179,_r42,_r603;@_p179 bra _L103;mov.b32 _r648,_r42;_L106: .pragma "nounroll";setp.lt.u32 _p180,_r648,_r59;selp.b32 _r333,0,_r61,_p180;add.s32 _r334,_r333,_r648;cvt.u64.u32 _d218,_r334;
-add.s64 _d217,_d16,_d218;add.s64 _d216,_d17,_d218;ld.global.u32 _r332,[_d216];st.global.u32 [_d217],_r332;add.s32 _r648,_r648,128;setp.lt.u32 _p181,_r648,_r603;@_p181 bra _L106;_L103:
-shr.u32 _r60,_r326,4;setp.ne.b32 _p185,_r55,0;sub.s32 _r602,_r60,_r40;@_p185 bra _L107;bra.uni _L108;_L107: shl.b32 _r662,_r602,4;setp.gt.s32 _p186,_r662,0;@_p186 bra _L109;bra.uni _L110;_L109:
-cvt.u64.u32 _d210,_r59;add.s64 _d21,_d17,_d210;cvt.u32.u64 _r64,_d21;add.s32 _r337,_r58,_r57;cvt.u64.u32 _d223,_r337;min.u64 _d224,_d13,_d223;add.s64 _d439,_d16,_d224;add.s64 _d225,_d17,_d224;
-and.b64 _d438,_d225,-16;bra.uni _L111;_L112: add.s64 _d230,_d23,512;shf.r.wrap.b32 _r350,_r671,_r670,_r348;shf.r.wrap.b32 _r351,_r670,_r669,_r348;shf.r.wrap.b32 _r352,_r669,_r668,_r348;
-shf.r.wrap.b32 _r353,_r668,_r667,_r348;st.global.v4.u32 [_d230],{_r350,_r351,_r352,_r353};_L113: add.s32 _r65,_r662,-1024;add.s64 _d439,_d439,1024;add.s64 _d438,_d438,1024;
-setp.gt.u32 _p190,_r662,1024;mov.b32 _r662,_r65;@_p190 bra _L111;bra.uni _L110;_L111: .pragma "nounroll";add.s64 _d226,_d11,_d438;ld.global.v4.u32 {_r681,_r676,_r338,_r339},[_d226];
-add.s64 _d227,_d226,16;ld.global.v4.u32 {_r340,_r341,_r342,_r343},[_d227];setp.gt.u32 _p187,_r662,512;mov.b32 _r671,0;mov.b32 _r67,_r671;mov.b32 _r68,_r671;mov.b32 _r69,_r671;mov.b32 _r70,_r671;
-mov.b32 _r71,_r671;mov.b32 _r72,_r671;mov.b32 _r73,_r671;@_p187 bra _L114;bra.uni _L115;_L114: add.s64 _d228,_d226,512;ld.global.v4.u32 {_r671,_r67,_r68,_r69},[_d228];add.s64 _d229,_d226,528;
-ld.global.v4.u32 {_r70,_r71,_r72,_r73},[_d229];_L115: and.b32 _r74,_r64,8;setp.eq.b32 _p188,_r74,0;mov.b32 _r672,_r341;mov.b32 _r673,_r340;mov.b32 _r674,_r339;mov.b32 _r675,_r338;@_p188 bra _L116;
-mov.b32 _r672,_r343;mov.b32 _r673,_r342;mov.b32 _r674,_r341;mov.b32 _r675,_r340;mov.b32 _r676,_r339;mov.b32 _r681,_r338;_L116: and.b32 _r66,_r64,4;setp.eq.b32 _p189,_r66,0;mov.b32 _r677,_r673;
-mov.b32 _r678,_r674;mov.b32 _r679,_r675;mov.b32 _r680,_r676;@_p189 bra _L117;mov.b32 _r677,_r672;mov.b32 _r678,_r673;mov.b32 _r679,_r674;mov.b32 _r680,_r675;mov.b32 _r681,_r676;_L117:
-add.s64 _d23,_d11,_d439;shl.b32 _r349,_r64,3;and.b32 _r348,_r349,24;shf.r.wrap.b32 _r344,_r681,_r680,_r348;shf.r.wrap.b32 _r345,_r680,_r679,_r348;shf.r.wrap.b32 _r346,_r679,_r678,_r348;
-shf.r.wrap.b32 _r347,_r678,_r677,_r348;st.global.v4.u32 [_d23],{_r344,_r345,_r346,_r347};@_p187 bra _L118;bra.uni _L113;_L118: mov.b32 _r663,_r71;mov.b32 _r664,_r70;mov.b32 _r665,_r69;
-mov.b32 _r666,_r68;@_p188 bra _L119;mov.b32 _r663,_r73;mov.b32 _r664,_r72;mov.b32 _r665,_r71;mov.b32 _r666,_r70;mov.b32 _r67,_r69;mov.b32 _r671,_r68;_L119: mov.b32 _r667,_r664;mov.b32 _r668,_r665;
-mov.b32 _r669,_r666;mov.b32 _r670,_r67;@_p189 bra _L112;mov.b32 _r667,_r663;mov.b32 _r668,_r664;mov.b32 _r669,_r665;mov.b32 _r670,_r666;mov.b32 _r671,_r67;bra.uni _L112;_L108: shl.b32 _r649,_r602,4;
-setp.lt.s32 _p191,_r649,1;@_p191 bra _L110;add.s32 _r354,_r58,_r57;cvt.u64.u32 _d231,_r354;min.u64 _d232,_d13,_d231;add.s64 _d437,_d16,_d232;add.s64 _d436,_d17,_d232;bra.uni _L120;_L121:
-add.s32 _r63,_r649,-2048;add.s64 _d437,_d437,2048;add.s64 _d436,_d436,2048;setp.gt.u32 _p195,_r649,2048;mov.b32 _r649,_r63;@_p195 bra _L120;bra.uni _L110;_L120: .pragma "nounroll";
-add.s64 _d233,_d11,_d436;ld.global.v4.u32 {_r355,_r356,_r357,_r358},[_d233];setp.gt.u32 _p192,_r649,512;mov.b32 _r654,0;mov.b32 _r650,_r654;mov.b32 _r651,_r654;mov.b32 _r652,_r654;mov.b32 _r653,_r654;
-@_p192 bra _L122;bra.uni _L123;_L122: add.s64 _d234,_d233,512;ld.global.v4.u32 {_r650,_r651,_r652,_r653},[_d234];_L123: setp.lt.u32 _p193,_r649,1025;mov.b32 _r655,_r654;mov.b32 _r656,_r654;
-mov.b32 _r657,_r654;@_p193 bra _L124;add.s64 _d235,_d233,1024;ld.global.v4.u32 {_r654,_r655,_r656,_r657},[_d235];_L124: setp.lt.u32 _p194,_r649,1537;mov.b32 _r658,0;mov.b32 _r659,_r658;
-mov.b32 _r660,_r658;mov.b32 _r661,_r658;@_p194 bra _L125;add.s64 _d236,_d233,1536;ld.global.v4.u32 {_r658,_r659,_r660,_r661},[_d236];_L125: add.s64 _d22,_d11,_d437;
-st.global.v4.u32 [_d22],{_r355,_r356,_r357,_r358};@_p192 bra _L126;bra.uni _L127;_L126: add.s64 _d237,_d22,512;st.global.v4.u32 [_d237],{_r650,_r651,_r652,_r653};_L127: @_p193 bra _L128;
-add.s64 _d238,_d22,1024;st.global.v4.u32 [_d238],{_r654,_r655,_r656,_r657};_L128: @_p194 bra _L121;add.s64 _d239,_d22,1536;st.global.v4.u32 [_d239],{_r658,_r659,_r660,_r661};bra.uni _L121;_L110:
-sub.s64 _d13,_d13,_d20;setp.eq.b64 _p196,_d13,0;@_p196 bra _L83;bra.uni _L100;_L83: @_p113 bra _L129;bar.warp.sync _r635;_L129: selp.b64 _d442,256,0,_p375;_L80:
-{ .reg .b32 tmp; mov.b64 {tmp,_r359},_d442; }and.b64 _d240,_d442,1;setp.ne.b64 _p197,_d240,0;and.b64 _d241,_d442,257;setp.ne.b64 _p198,_d241,0;selp.b32 _r633,_r359,26,_p197;@_p198 bra _L59;
-setp.eq.b32 _p199,_r39,0;mov.b32 _r642,0;@_p199 bra _L130;bra.uni _L131;_L130: ld.relaxed.gpu.global.u64 _d242,[_d18];add.s64 _d244,_d18,384;ld.relaxed.gpu.global.u64 _d243,[_d244];
-{ .reg .b32 tmp; mov.b64 {tmp,_r360},_d243; }setp.gt.u64 _p200,_d243,111669149695;selp.b32 _r48,24,_r360,_p200;mov.b32 _r640,7;setp.eq.b32 _p201,_r48,10;@_p201 bra _L132;setp.eq.b32 _p202,_r48,6;
-@_p202 bra _L132;setp.ne.b32 _p203,_r48,0;@_p203 bra _L133;mov.b32 _r640,26;bra.uni _L132;_L133: mov.b32 _r640,_r48;_L132: setp.eq.b32 _p204,_r640,26;selp.b32 _r642,0,_r640,_p204;_L131:
-@_p113 bra _L134;bar.warp.sync _r635;setp.eq.b32 _p205,_r635,0;mov.b32 _r641,32;@_p205 bra _L135;add.s32 _r361,_r635,-1;not.b32 _r362,_r635;and.b32 _r363,_r362,_r361;popc.b32 _r641,_r363;_L135:
-shfl.sync.idx.b32 _r49,_r642,_r641,31,_r635;mov.b32 _r642,_r49;_L134: setp.gt.u32 _p206,_r642,25;selp.b32 _r364,24,_r642,_p206;setp.eq.b32 _p207,_r364,0;selp.b32 _r633,26,_r364,_p207;bra.uni _L59;
-_L32: mov.b32 _r633,26;@_p370 bra _L18;mov.b32 _r698,0;mov.b32 _r697,_r620;bra.uni _L136;_L137: add.s32 _r388,_r698,8;setp.eq.b32 _p236,_r388,_r613;not.b32 _r389,_r614;min.u32 _r390,_r697,_r389;
-add.s32 _r391,_r390,_r614;selp.b32 _r698,0,_r388,_p236;selp.b32 _r697,_r391,_r697,_p236;setp.lt.u32 _p237,_r697,_r16;@_p237 bra _L136;bra.uni _L18;_L136: .pragma "nounroll";
-setp.eq.b32 _p232,_r16,_r697;mov.b64 _d444,0;cvt.u64.u32 _d426,_r697;cvt.u64.u32 _d427,_r698;mov.b64 _d443,_d444;@_p232 bra _L138;add.s64 _d292,_d433,_d427;mad.lo.s64 _d291,_d52,_d426,_d292;
-ld.global.u64 _d443,[_d291];_L138: sub.s32 _r87,_r16,_r697;setp.ge.u32 _p233,_r4,_r87;add.s32 _r617,_r4,_r697;@_p233 bra _L139;cvt.u64.u32 _d294,_r617;add.s64 _d295,_d433,_d427;
-mad.lo.s64 _d293,_d52,_d294,_d295;ld.global.u64 _d444,[_d293];_L139: setp.ge.u32 _p234,_r611,_r87;mov.b64 _d30,0;add.s32 _r616,_r611,_r697;mov.b64 _d29,_d30;@_p234 bra _L140;cvt.u64.u32 _d297,_r616;
-add.s64 _d298,_d433,_d427;mad.lo.s64 _d296,_d52,_d297,_d298;ld.global.u64 _d29,[_d296];_L140: setp.ge.u32 _p235,_r612,_r87;add.s32 _r615,_r612,_r697;@_p235 bra _L141;cvt.u64.u32 _d300,_r615;
-add.s64 _d301,_d433,_d427;mad.lo.s64 _d299,_d52,_d300,_d301;ld.global.u64 _d30,[_d299];_L141: @_p232 bra _L142;add.s64 _d303,_d9,_d427;mad.lo.s64 _d302,_d50,_d426,_d303;st.global.u64 [_d302],_d443;
-_L142: @_p233 bra _L143;cvt.u64.u32 _d305,_r617;add.s64 _d306,_d9,_d427;mad.lo.s64 _d304,_d50,_d305,_d306;st.global.u64 [_d304],_d444;_L143: @_p234 bra _L144;cvt.u64.u32 _d308,_r616;
-add.s64 _d309,_d9,_d427;mad.lo.s64 _d307,_d50,_d308,_d309;st.global.u64 [_d307],_d29;_L144: @_p235 bra _L137;cvt.u64.u32 _d311,_r615;add.s64 _d312,_d9,_d427;mad.lo.s64 _d310,_d50,_d311,_d312;
-st.global.u64 [_d310],_d30;bra.uni _L137;_L33: @_p370 bra _L18;mov.b32 _r383,0;mov.b32 _r702,_r620;mov.b32 _r703,_r383;bra.uni _L145;_L146: add.s32 _r384,_r703,4;setp.eq.b32 _p230,_r384,_r613;
-not.b32 _r385,_r614;min.u32 _r386,_r702,_r385;add.s32 _r387,_r386,_r614;selp.b32 _r703,0,_r384,_p230;selp.b32 _r702,_r387,_r702,_p230;setp.lt.u32 _p231,_r702,_r16;@_p231 bra _L145;bra.uni _L18;_L145:
-.pragma "nounroll";setp.eq.b32 _p226,_r16,_r702;cvt.u64.u32 _d424,_r702;cvt.u64.u32 _d425,_r703;mov.b32 _r704,_r383;@_p226 bra _L147;add.s64 _d270,_d433,_d425;mad.lo.s64 _d269,_d52,_d424,_d270;
-ld.global.u32 _r704,[_d269];_L147: sub.s32 _r92,_r16,_r702;setp.ge.u32 _p227,_r4,_r92;mov.b32 _r94,0;add.s32 _r610,_r4,_r702;mov.b32 _r93,_r94;@_p227 bra _L148;cvt.u64.u32 _d272,_r610;
-add.s64 _d273,_d433,_d425;mad.lo.s64 _d271,_d52,_d272,_d273;ld.global.u32 _r93,[_d271];_L148: setp.ge.u32 _p228,_r611,_r92;add.s32 _r609,_r611,_r702;@_p228 bra _L149;cvt.u64.u32 _d275,_r609;
-add.s64 _d276,_d433,_d425;mad.lo.s64 _d274,_d52,_d275,_d276;ld.global.u32 _r94,[_d274];_L149: setp.ge.u32 _p229,_r612,_r92;mov.b32 _r95,0;add.s32 _r608,_r612,_r702;@_p229 bra _L150;
-cvt.u64.u32 _d278,_r608;add.s64 _d279,_d433,_d425;mad.lo.s64 _d277,_d52,_d278,_d279;ld.global.u32 _r95,[_d277];_L150: @_p226 bra _L151;add.s64 _d281,_d9,_d425;mad.lo.s64 _d280,_d50,_d424,_d281;
-st.global.u32 [_d280],_r704;_L151: @_p227 bra _L152;cvt.u64.u32 _d283,_r610;add.s64 _d284,_d9,_d425;mad.lo.s64 _d282,_d50,_d283,_d284;st.global.u32 [_d282],_r93;_L152: @_p228 bra _L153;
-cvt.u64.u32 _d286,_r609;add.s64 _d287,_d9,_d425;mad.lo.s64 _d285,_d50,_d286,_d287;st.global.u32 [_d285],_r94;_L153: @_p229 bra _L146;cvt.u64.u32 _d289,_r608;add.s64 _d290,_d9,_d425;
-mad.lo.s64 _d288,_d50,_d289,_d290;st.global.u32 [_d288],_r95;bra.uni _L146;_L18: mov.b32 _r634,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r634,0; setp.ne.u32 part,_r622,0;
-@part barrier.red.popc.u32 _r392,_r623,_r622,vote; @!part barrier.red.popc.u32 _r392,0,vote; }setp.ne.b32 _p238,_r633,26;selp.b32 _r394,1,0,_p238;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r394,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r393,_r623,_r622,vote; @!part barrier.red.popc.u32 _r393,0,vote; }setp.eq.b32 _p239,_r393,0;
-@_p239 bra _L154;_L155: .pragma "nounroll";add.s32 _r634,_r634,1;setp.eq.b32 _p240,_r633,26;selp.b32 _r397,0,_r633,_p240;setp.eq.b32 _p241,_r634,_r397;selp.b32 _r396,1,0,_p241;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r396,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r395,_r623,_r622,vote; @!part barrier.red.popc.u32 _r395,0,vote; }setp.eq.b32 _p242,_r395,0;
-@_p242 bra _L155;setp.gt.u32 _p243,_r634,25;selp.b32 _r633,24,_r634,_p243;_L154: setp.eq.b32 _p244,_r633,26;@_p244 bra _L156;bra.uni _L6;_L156: mov.b32 _r399,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r399,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r398,_r623,_r622,vote; @!part barrier.red.popc.u32 _r398,0,vote; }setp.ne.b32 _p245,_r620,0;
-@_p245 bra _L157;bra.uni _L158;_L157: { .reg .pred vote,part; setp.ne.u32 vote,_r399,0; setp.ne.u32 part,_r622,0;
-@part barrier.red.popc.u32 _r401,_r623,_r622,vote; @!part barrier.red.popc.u32 _r401,0,vote; }bra.uni _L159;_L158: @_p57 bra _L160;ld.relaxed.gpu.global.v2.u64 {_d313,_d314},[_d315];
-add.s64 _d318,_d315,16;ld.relaxed.gpu.global.v2.u64 {_d316,_d317},[_d318];add.s64 _d321,_d315,32;ld.relaxed.gpu.global.v2.u64 {_d319,_d320},[_d321];add.s64 _d322,_d313,_d53;and.b64 _d323,_d322,7;
-setp.eq.b64 _p246,_d323,0;shr.u64 _d324,_d317,40;cvt.u32.u64 _r402,_d324;cvt.u32.u64 _r403,_d5;setp.eq.b32 _p247,_r402,_r403;shr.u64 _d325,_d317,39;cvt.u32.u64 _r404,_d325;shl.b32 _r405,_r403,1;
-setp.eq.b32 _p248,_r404,_r405;selp.b32 _r406,3,1,_p248;setp.ge.u64 _p249,_d314,_d53;sub.s64 _d326,_d314,_d53;setp.gt.u64 _p250,_d326,7;selp.b32 _r407,_r406,2,_p247;shr.u64 _d327,_d5,48;
-cvt.u32.u64 _r408,_d327;and.b32 _r409,_r408,255;setp.gt.u32 _p251,_r128,_r409;selp.b32 _r410,5,26,_p251;selp.b32 _r411,_r410,4,_p246;selp.b32 _r412,_r411,_r407,_p248;selp.b32 _r413,_r412,_r407,_p250;
-selp.b32 _r414,_r413,_r407,_p249;setp.eq.b32 _p252,_r414,26;selp.b32 _r727,_r6,_r414,_p252;setp.ne.b32 _p253,_r727,26;@_p253 bra _L160;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d317; }
-and.b32 _r415,_r96,34;setp.ne.b32 _p254,_r415,2;mov.b32 _r727,25;@_p254 bra _L160;mul.wide.u32 _d331,_r128,640;add.s64 _d31,_d316,_d331;add.s64 _d328,_d31,260;ld.relaxed.gpu.global.u32 _r416,[_d328];
-ld.relaxed.gpu.global.u64 _d329,[_d31];{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d329; }add.s64 _d413,_d31,384;ld.acquire.gpu.global.u64 _d330,[_d413];setp.lt.u64 _p258,_d330,4294967296;
-cvt.u32.u64 _r418,_d330;sub.s32 _r419,_r418,_r97;setp.gt.s32 _p259,_r419,-1;mov.b32 _r727,26;and.pred _p260,_p258,_p259;@_p260 bra _L161;mov.b32 _r705,0;bra.uni _L162;_L163: and.b32 _r589,_r725,8;
-setp.eq.b32 _p358,_r589,0;mov.b32 _r705,_r725;@_p358 bra _L162;bra.uni _L164;_L162: .pragma "nounroll";ld.b64 _d334,[_d31+192];ld.b64 _d335,[_d334];ld.relaxed.gpu.global.u64 _d333,[_d31];
-cvt.u32.u64 _r420,_d333;shr.u32 _r421,_r420,3;setp.ne.b32 _p261,_r421,0;{ .reg .b32 tmp; mov.b64 {tmp,_r422},_d333; }sub.s32 _r423,_r422,_r421;and.b32 _r424,_r423,31;setp.eq.b32 _p262,_r424,0;
-selp.b32 _r425,-31,0,_p262;selp.b32 _r426,_r425,0,_p261;add.s32 _r427,_r421,_r97;sub.s32 _r428,_r422,_r427;add.s32 _r429,_r428,_r426;setp.gt.s32 _p263,_r429,-1;mov.b32 _r718,26;@_p263 bra _L165;
-ld.b64 _d34,[_d31+136];ld.v2.b64 {_d35,_d36},[_d31+144];ld.v4.b32 {_r98,_r99,_r100,_r430},[_d31+160];mov.b64 _d337,2;atom.release.gpu.global.or.b64 _d336,[_d31],_d337;and.b64 _d338,_d336,2;
-setp.ne.b64 _p264,_d338,0;@_p264 bra _L165;and.b64 _d339,_d336,1;setp.ne.b64 _p265,_d339,0;not.pred _p266,_p265;@_p266 bra _L166;mov.u64 _d445,%%globaltimer;ld.relaxed.gpu.global.u64 _d340,[_d31];
-and.b64 _d341,_d340,1;setp.ne.b64 _p267,_d341,0;not.pred _p268,_p267;@_p268 bra _L166;bra.uni _L167;_L166: mov.b64 _d353,3;atom.acquire.gpu.global.xor.b64 _d352,[_d31],_d353;
-{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d352; }cvt.u32.u64 _r433,_d352;shr.u32 _r434,_r433,3;sub.s32 _r102,_r101,_r434;shr.u64 _d354,_d352,2;and.b64 _d355,_d354,1;setp.ne.b64 _p279,_d355,0;
-setp.eq.b32 _p280,_r434,0;or.pred _p281,_p279,_p280;mov.b32 _r711,_r102;@_p281 bra _L168;bra.uni _L169;_L168: setp.eq.b32 _p312,_r711,_r102;@_p312 bra _L170;and.b32 _r122,_r100,1;
-setp.eq.b32 _p313,_r122,0;@_p313 bra _L171;bra.uni _L172;_L171: fence.acq_rel.gpu;bra.uni _L173;_L174: setp.eq.b32 _p310,_r708,0;@_p310 bra _L168;add.s32 _r711,_r708,_r711;sub.s32 _r709,_r711,_r101;
-_L175: setp.lt.s32 _p311,_r709,0;@_p311 bra _L169;bra.uni _L168;_L169: .pragma "nounroll";add.s32 _r104,_r98,-1;and.b32 _r435,_r711,_r104;shr.u32 _r436,_r435,5;mul.wide.u32 _d372,_r436,8;
-add.s64 _d357,_d34,_d372;ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r437,_r711,32;and.b32 _r438,_r437,_r104;shr.u32 _r439,_r438,5;mul.wide.u32 _d373,_r439,8;add.s64 _d359,_d34,_d373;
-ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r440,_r711,64;and.b32 _r441,_r440,_r104;shr.u32 _r442,_r441,5;mul.wide.u32 _d374,_r442,8;add.s64 _d361,_d34,_d374;
-ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r443,_r711,96;and.b32 _r444,_r443,_r104;shr.u32 _r445,_r444,5;mul.wide.u32 _d375,_r445,8;add.s64 _d363,_d34,_d375;
-ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r446,_r711,128;and.b32 _r447,_r446,_r104;shr.u32 _r448,_r447,5;mul.wide.u32 _d376,_r448,8;add.s64 _d365,_d34,_d376;
-ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r449,_r711,160;and.b32 _r450,_r449,_r104;shr.u32 _r451,_r450,5;mul.wide.u32 _d377,_r451,8;add.s64 _d367,_d34,_d377;
-ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r452,_r711,192;and.b32 _r453,_r452,_r104;shr.u32 _r454,_r453,5;mul.wide.u32 _d378,_r454,8;add.s64 _d369,_d34,_d378;
-ld.relaxed.gpu.global.u64 _d368,[_d369];add.s32 _r455,_r711,224;and.b32 _r456,_r455,_r104;shr.u32 _r457,_r456,5;mul.wide.u32 _d379,_r457,8;add.s64 _d371,_d34,_d379;
-ld.relaxed.gpu.global.u64 _d370,[_d371];cvt.u32.u64 _r458,_d356;max.u32 _r112,_r98,32;and.b32 _r459,_r711,_r112;setp.ne.b32 _p282,_r459,0;selp.b32 _r460,-1,0,_p282;xor.b32 _r461,_r458,_r460;
-and.b32 _r462,_r711,31;shr.u32 _r463,_r461,_r462;not.b32 _r113,_r463;setp.eq.b32 _p283,_r113,0;mov.b32 _r707,32;@_p283 bra _L176;add.s32 _r464,_r113,-1;not.b32 _r465,_r113;and.b32 _r466,_r465,_r464;
-popc.b32 _r707,_r466;_L176: and.b32 _r111,_r711,-32;add.s32 _r711,_r707,_r711;sub.s32 _r467,_r711,_r111;add.s32 _r468,_r467,-32;setp.lt.s32 _p284,_r468,0;@_p284 bra _L177;cvt.u32.u64 _r469,_d358;
-and.b32 _r470,_r711,_r112;setp.ne.b32 _p285,_r470,0;selp.b32 _r471,-1,0,_p285;xor.b32 _r472,_r469,_r471;and.b32 _r473,_r711,31;shr.u32 _r474,_r472,_r473;not.b32 _r115,_r474;setp.eq.b32 _p286,_r115,0;
-mov.b32 _r710,32;@_p286 bra _L178;add.s32 _r475,_r115,-1;not.b32 _r476,_r115;and.b32 _r477,_r476,_r475;popc.b32 _r710,_r477;_L178: add.s32 _r711,_r710,_r711;_L177: sub.s32 _r478,_r711,_r111;
-add.s32 _r479,_r478,-64;setp.lt.s32 _p287,_r479,0;@_p287 bra _L179;cvt.u32.u64 _r105,_d360;and.b32 _r480,_r711,_r112;setp.ne.b32 _p288,_r480,0;selp.b32 _r481,-1,0,_p288;xor.b32 _r482,_r105,_r481;
-and.b32 _r483,_r711,31;shr.u32 _r484,_r482,_r483;not.b32 _r116,_r484;setp.eq.b32 _p289,_r116,0;mov.b32 _r712,32;@_p289 bra _L180;add.s32 _r485,_r116,-1;not.b32 _r486,_r116;and.b32 _r487,_r486,_r485;
-popc.b32 _r712,_r487;_L180: add.s32 _r711,_r712,_r711;_L179: sub.s32 _r488,_r711,_r111;add.s32 _r489,_r488,-96;setp.lt.s32 _p290,_r489,0;@_p290 bra _L181;cvt.u32.u64 _r106,_d362;
-and.b32 _r490,_r711,_r112;setp.ne.b32 _p291,_r490,0;selp.b32 _r491,-1,0,_p291;xor.b32 _r492,_r106,_r491;and.b32 _r493,_r711,31;shr.u32 _r494,_r492,_r493;not.b32 _r117,_r494;setp.eq.b32 _p292,_r117,0;
-mov.b32 _r713,32;@_p292 bra _L182;add.s32 _r495,_r117,-1;not.b32 _r496,_r117;and.b32 _r497,_r496,_r495;popc.b32 _r713,_r497;_L182: add.s32 _r711,_r713,_r711;_L181: sub.s32 _r498,_r711,_r111;
-add.s32 _r499,_r498,-128;setp.lt.s32 _p293,_r499,0;@_p293 bra _L183;cvt.u32.u64 _r107,_d364;and.b32 _r500,_r711,_r112;setp.ne.b32 _p294,_r500,0;selp.b32 _r501,-1,0,_p294;xor.b32 _r502,_r107,_r501;
-and.b32 _r503,_r711,31;shr.u32 _r504,_r502,_r503;not.b32 _r118,_r504;setp.eq.b32 _p295,_r118,0;mov.b32 _r714,32;@_p295 bra _L184;add.s32 _r505,_r118,-1;not.b32 _r506,_r118;and.b32 _r507,_r506,_r505;
-popc.b32 _r714,_r507;_L184: add.s32 _r711,_r714,_r711;_L183: sub.s32 _r508,_r711,_r111;add.s32 _r509,_r508,-160;setp.lt.s32 _p296,_r509,0;@_p296 bra _L185;cvt.u32.u64 _r108,_d366;
-and.b32 _r510,_r711,_r112;setp.ne.b32 _p297,_r510,0;selp.b32 _r511,-1,0,_p297;xor.b32 _r512,_r108,_r511;and.b32 _r513,_r711,31;shr.u32 _r514,_r512,_r513;not.b32 _r119,_r514;setp.eq.b32 _p298,_r119,0;
-mov.b32 _r715,32;@_p298 bra _L186;add.s32 _r515,_r119,-1;not.b32 _r516,_r119;and.b32 _r517,_r516,_r515;popc.b32 _r715,_r517;_L186: add.s32 _r711,_r715,_r711;_L185: sub.s32 _r518,_r711,_r111;
-add.s32 _r519,_r518,-192;setp.lt.s32 _p299,_r519,0;@_p299 bra _L187;cvt.u32.u64 _r109,_d368;and.b32 _r520,_r711,_r112;setp.ne.b32 _p300,_r520,0;selp.b32 _r521,-1,0,_p300;xor.b32 _r522,_r109,_r521;
-and.b32 _r523,_r711,31;shr.u32 _r524,_r522,_r523;not.b32 _r120,_r524;setp.eq.b32 _p301,_r120,0;mov.b32 _r716,32;@_p301 bra _L188;add.s32 _r525,_r120,-1;not.b32 _r526,_r120;and.b32 _r527,_r526,_r525;
-popc.b32 _r716,_r527;_L188: add.s32 _r711,_r716,_r711;_L187: sub.s32 _r528,_r711,_r111;add.s32 _r529,_r528,-224;setp.lt.s32 _p302,_r529,0;@_p302 bra _L189;cvt.u32.u64 _r110,_d370;
-and.b32 _r530,_r711,_r112;setp.ne.b32 _p303,_r530,0;selp.b32 _r531,-1,0,_p303;xor.b32 _r532,_r110,_r531;and.b32 _r533,_r711,31;shr.u32 _r534,_r532,_r533;not.b32 _r121,_r534;setp.eq.b32 _p304,_r121,0;
-mov.b32 _r717,32;@_p304 bra _L190;add.s32 _r535,_r121,-1;not.b32 _r536,_r121;and.b32 _r537,_r536,_r535;popc.b32 _r717,_r537;_L190: add.s32 _r711,_r717,_r711;_L189: add.s32 _r538,_r111,256;
-setp.ne.b32 _p305,_r711,_r538;sub.s32 _r709,_r711,_r101;setp.lt.s32 _p306,_r709,0;and.pred _p307,_p305,_p306;@_p307 bra _L191;bra.uni _L175;_L191: and.b32 _r539,_r711,31;or.b32 _r540,_r539,32;
-mov.b64 _d383,1;shl.b64 _d382,_d383,_r540;and.b32 _r541,_r711,_r104;shr.u32 _r542,_r541,5;mul.wide.u32 _d384,_r542,8;add.s64 _d381,_d34,_d384;atom.relaxed.gpu.global.or.b64 _d380,[_d381],_d382;
-and.b32 _r543,_r711,_r112;setp.ne.b32 _p308,_r543,0;cvt.u32.u64 _r544,_d380;selp.b32 _r545,-1,0,_p308;xor.b32 _r546,_r544,_r545;shr.u32 _r547,_r546,_r539;not.b32 _r114,_r547;setp.eq.b32 _p309,_r114,0;
-mov.b32 _r708,32;@_p309 bra _L174;add.s32 _r548,_r114,-1;not.b32 _r549,_r114;and.b32 _r550,_r549,_r548;popc.b32 _r708,_r550;bra.uni _L174;_L167: mov.b32 _r706,0;bra.uni _L192;_L193:
-ld.relaxed.gpu.global.u64 _d347,[_d31];and.b64 _d348,_d347,1;setp.ne.b64 _p272,_d348,0;not.pred _p273,_p272;@_p273 bra _L166;_L192: .pragma "nounroll";mov.u64 _d37,%%globaltimer;
-sub.s64 _d38,_d37,_d445;ld.b64 _d342,[_d31+192];ld.b64 _d343,[_d342];shr.u64 _d344,_d343,3;setp.le.u64 _p269,_d38,_d344;@_p269 bra _L194;add.s32 _r706,_r706,1;setp.eq.b32 _p270,_r706,8;
-mov.b64 _d445,_d37;@_p270 bra _L195;_L194: setp.gt.u64 _p271,_d38,32000;@_p271 bra _L196;bra.uni _L193;_L196: shr.u64 _d345,_d38,7;min.u64 _d346,_d345,4000;cvt.u32.u64 _r431,_d346;nanosleep.u32 _r431;
-bra.uni _L193;_L172: fence.acq_rel.sys;_L173: and.b32 _r552,_r711,65535;prmt.b32 _r551,_r552,0,0x123U;st.relaxed.sys.global.u32 [_d35],_r551;setp.eq.b64 _p314,_d36,0;@_p314 bra _L170;@_p313 bra _L197;
-bra.uni _L198;_L197: fence.acq_rel.gpu;bra.uni _L199;_L198: fence.acq_rel.sys;_L199: shr.u32 _r553,_r551,8;prmt.b32 _r554,_r99,0,0x123U;shr.u32 _r555,_r554,8;cvt.u64.u32 _d386,_r555;
-shl.b64 _d387,_d386,32;cvt.u64.u32 _d388,_r553;or.b64 _d385,_d387,_d388;st.mmio.relaxed.sys.global.u64 [_d36],_d385;_L170: sub.s32 _r557,_r711,_r102;mul.wide.u32 _d391,_r557,8;not.b64 _d392,_d391;
-mov.u32 _r556,%%lanemask_lt; shr.u32 _r556,_r556,31;cvt.u64.u32 _d393,_r556;or.b64 _d390,_d393,_d392;atom.release.gpu.global.add.u64 _d389,[_d31],_d390;_L165: shr.u64 _d33,_d335,3;
-ld.b64 _d41,[_d31+192];mov.pred _p376,0;mov.u64 _d394,%%globaltimer;_L200: .pragma "nounroll";setp.ne.b32 _p315,_r718,26;mov.b32 _r721,_r718;@_p315 bra _L201;ld.acquire.gpu.global.u64 _d449,[_d413];
-setp.gt.u64 _p316,_d449,4294967295;cvt.u32.u64 _r558,_d449;sub.s32 _r719,_r558,_r97;setp.gt.s32 _p317,_r719,-1;or.pred _p318,_p316,_p317;@_p318 bra _L202;ld.b32 _r559,[_d31+168];and.b32 _r123,_r559,1;
-setp.eq.b32 _p319,_r123,0;add.s64 _d402,_d31,520;@_p319 bra _L203;bra.uni _L204;_L203: ld.b64 _d42,[_d31+176];add.s64 _d395,_d42,60;ld.acquire.sys.global.u32 _r563,[_d395];
-prmt.b32 _r124,_r563,0,0x123U;and.b32 _r564,_r124,240;setp.ne.b32 _p322,_r564,208;@_p322 bra _L205;add.s64 _d400,_d42,52;ld.relaxed.sys.global.u32 _r566,[_d400];ld.b64 _d43,[_d31+248];
-setp.eq.b64 _p324,_d43,0;@_p324 bra _L206;ld.acquire.sys.global.u32 _r568,[_d43];setp.ne.b32 _p325,_r568,0;mov.b64 _d447,34359738368;@_p325 bra _L207;_L206: shr.u32 _r567,_r566,24;
-cvt.u16.u32 _s1,_r567;add.s16 _s5,_s1,-18;setp.lt.u16 _p326,_s5,2;@_p326 bra _L208;mov.b64 _d447,34359738368;setp.eq.b16 _p327,_s1,240;@_p327 bra _L207;setp.ne.b16 _p328,_s1,21;@_p328 bra _L209;
-bra.uni _L207;_L209: mov.b64 _d447,30064771072;bra.uni _L207;_L204: ld.relaxed.gpu.global.u32 _r560,[_d402];setp.eq.b32 _p320,_r560,0;@_p320 bra _L210;bra.uni _L211;_L210: mov.b32 _r562,1;
-atom.relaxed.gpu.global.or.b32 _r561,[_d402],_r562;setp.eq.b32 _p321,_r561,0;@_p321 bra _L203;bra.uni _L211;_L205: add.s32 _r565,_r124,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r565; }
-cvt.u16.u64 _s3,_d449;setp.eq.b16 _p323,_s2,_s3;@_p323 bra _L212;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d396,_s4;add.s64 _d397,_d449,_d396;and.b64 _d399,_d397,4294967295;
-atom.release.gpu.global.cas.b64 _d398,[_d413],_d449,_d399;bra.uni _L212;_L208: mov.b64 _d447,38654705664;_L207: ld.relaxed.gpu.global.u64 _d448,[_d413];_L213: .pragma "nounroll";
-setp.gt.u64 _p329,_d448,4294967295;@_p329 bra _L212;or.b64 _d401,_d448,_d447;atom.release.gpu.global.cas.b64 _d44,[_d413],_d448,_d401;setp.eq.b64 _p330,_d44,_d448;mov.b64 _d448,_d44;@_p330 bra _L212;
-bra.uni _L213;_L212: @_p319 bra _L211;mov.b32 _r569,0;st.relaxed.gpu.global.u32 [_d402],_r569;_L211: ld.acquire.gpu.global.u64 _d449,[_d413];cvt.u32.u64 _r570,_d449;sub.s32 _r719,_r570,_r97;_L202:
-setp.lt.u64 _p331,_d449,4294967296;setp.lt.s32 _p332,_r719,0;mov.b32 _r721,26;and.pred _p333,_p331,_p332;@_p333 bra _L201;{ .reg .b32 tmp; mov.b64 {tmp,_r571},_d449; }
-setp.gt.u64 _p334,_d449,111669149695;selp.b32 _r125,24,_r571,_p334;mov.b32 _r720,7;setp.eq.b32 _p335,_r125,10;@_p335 bra _L214;setp.eq.b32 _p336,_r125,6;@_p336 bra _L214;setp.ne.b32 _p337,_r125,0;
-@_p337 bra _L215;mov.b32 _r720,26;bra.uni _L214;_L215: mov.b32 _r720,_r125;_L214: setp.eq.b32 _p338,_r720,26;selp.b32 _r721,0,_r720,_p338;_L201: setp.ne.b32 _p339,_r721,26;or.pred _p340,_p376,_p339;
-selp.b32 _r722,_r721,6,_p339;@_p340 bra _L216;mov.u64 _d403,%%globaltimer;sub.s64 _d45,_d403,_d394;min.u64 _d404,_d33,3000;setp.gt.u64 _p341,_d404,_d45;@_p341 bra _L217;shr.u64 _d405,_d403,17;
-cvt.u32.u64 _r572,_d405;or.b32 _r576,_r572,1;add.s64 _d406,_d41,32;ld.relaxed.gpu.global.u32 _r575,[_d406];sub.s32 _r573,_r575,_r576;setp.lt.u32 _p342,_r573,3;@_p342 bra _L217;
-setp.ne.b32 _p343,_r575,0;@_p343 bra _L218;bra.uni _L219;_L218: atom.relaxed.gpu.global.cas.b32 _r574,[_d406],_r575,_r576;setp.eq.b32 _p344,_r574,_r575;@_p344 bra _L219;bra.uni _L217;_L219:
-ld.b64 _d46,[_d41+24];setp.eq.b64 _p345,_d46,0;mov.pred _p377,0;@_p345 bra _L220;ld.relaxed.sys.global.u32 _r577,[_d46];setp.ne.b32 _p377,_r577,0;_L220: setp.eq.b32 _p346,_r575,0;
-xor.pred _p347,_p346,_p377;not.pred _p348,_p347;@_p348 bra _L221;selp.b32 _r578,0,_r576,_p377;st.relaxed.gpu.global.u32 [_d406],_r578;_L221: mov.b32 _r722,10;@_p377 bra _L216;_L217:
-setp.ge.u64 _p376,_d45,_d33;setp.lt.u64 _p349,_d45,32001;@_p349 bra _L200;shr.u64 _d407,_d45,7;min.u64 _d408,_d407,4000;cvt.u32.u64 _r579,_d408;nanosleep.u32 _r579;bra.uni _L200;_L216:
-setp.eq.b32 _p351,_r722,6;@_p351 bra _L222;bra.uni _L223;_L222: ld.b64 _d409,[_d31+184];setp.eq.b64 _p353,_d409,0;mov.b32 _r724,0;mov.b32 _r723,_r724;@_p353 bra _L224;
-ld.relaxed.sys.global.u32 _r723,[_d409];_L224: ld.b64 _d410,[_d31+192];ld.b64 _d411,[_d410+8];setp.eq.b64 _p354,_d411,0;@_p354 bra _L225;ld.relaxed.sys.global.u32 _r580,[_d411];shl.b32 _r581,_r580,4;
-and.b32 _r724,_r581,65520;_L225: ld.acquire.gpu.global.u64 _d412,[_d413];cvt.u32.u64 _r582,_d412;add.s32 _r583,_r723,_r582;shl.b32 _r584,_r583,16;or.b32 _r725,_r584,_r724;xor.b32 _r585,_r725,_r705;
-setp.gt.u32 _p355,_r585,65535;@_p355 bra _L163;setp.gt.u32 _p356,_r585,15;or.pred _p357,_p354,_p356;and.b32 _r586,_r705,15;selp.b32 _r587,1,0,_p357;add.s32 _r588,_r586,_r587;or.b32 _r725,_r588,_r725;
-bra.uni _L163;_L195: ld.relaxed.gpu.global.u64 _d446,[_d413];_L226: .pragma "nounroll";shr.u64 _d39,_d446,32;setp.ne.b64 _p274,_d39,0;@_p274 bra _L227;or.b64 _d349,_d446,25769803776;
-atom.release.gpu.global.cas.b64 _d40,[_d413],_d446,_d349;setp.eq.b64 _p278,_d40,_d446;mov.b32 _r718,6;mov.b64 _d446,_d40;@_p278 bra _L228;bra.uni _L226;_L227: cvt.u32.u64 _r432,_d39;
-setp.gt.u64 _p275,_d446,111669149695;selp.b32 _r103,24,_r432,_p275;mov.b32 _r718,7;setp.eq.b32 _p276,_r103,6;@_p276 bra _L228;setp.eq.b32 _p277,_r103,10;@_p277 bra _L228;mov.b32 _r718,_r103;_L228:
-mov.b64 _d351,4;atom.relaxed.gpu.global.or.b64 _d350,[_d31],_d351;bra.uni _L165;_L49: cvt.u32.u64 _r198,_d52;cvt.u32.u64 _r199,_d8;rem.u32 _r200,_r199,_r198;cvt.u64.u32 _d432,_r200;_L50:
-sub.s64 _d108,_d52,_d432;min.u64 _d109,_d432,_d108;setp.lt.u64 _p94,_d109,_d434;@_p94 bra _L6;bra.uni _L13;_L223: setp.eq.b32 _p352,_r722,0;@_p352 bra _L229;bra.uni _L164;_L229: mov.b32 _r726,0;
-bra.uni _L230;_L164: setp.gt.u32 _p350,_r722,25;selp.b32 _r726,24,_r722,_p350;ld.relaxed.gpu.global.u64 _d450,[_d413];_L231: .pragma "nounroll";shr.u64 _d47,_d450,32;setp.ne.b64 _p359,_d47,0;
-@_p359 bra _L232;cvt.u64.u32 _d415,_r726;shl.b64 _d416,_d415,32;or.b64 _d414,_d450,_d416;atom.release.gpu.global.cas.b64 _d48,[_d413],_d450,_d414;setp.eq.b64 _p363,_d48,_d450;mov.b64 _d450,_d48;
-@_p363 bra _L233;bra.uni _L231;_L232: cvt.u32.u64 _r590,_d47;setp.gt.u64 _p360,_d450,111669149695;selp.b32 _r126,24,_r590,_p360;mov.b32 _r726,7;setp.eq.b32 _p361,_r126,6;@_p361 bra _L233;
-setp.eq.b32 _p362,_r126,10;@_p362 bra _L233;mov.b32 _r726,_r126;_L233: mov.b64 _d418,4;atom.relaxed.gpu.global.or.b64 _d417,[_d31],_d418;_L230: setp.eq.b32 _p364,_r726,0;selp.b32 _r727,26,_r726,_p364;
-_L161: setp.ne.b32 _p365,_r727,26;@_p365 bra _L160;and.b32 _r417,_r96,4;and.b32 _r400,_r127,1;setp.eq.b64 _p255,_d319,0;add.s64 _d332,_d319,_d53;setp.eq.b32 _p256,_r417,0;setp.ne.b32 _p257,_r416,0;
-setp.ne.b32 _p10,_r400,0;or.pred _p11,_p256,_p257;@_p11 bra _L234;bra.uni _L235;_L234: fence.acq_rel.sys;bra.uni _L236;_L235: fence.acq_rel.gpu;_L236: mov.b64 _d54,%15;selp.b64 _d32,0,_d332,_p255;
-@_p10 bra _L237;bra.uni _L238;_L237: atom.relaxed.sys.global.add.u64 _d419,[_d32],_d54;bra.uni _L239;_L238: st.relaxed.sys.global.u64 [_d32],_d54;_L239: add.s64 _d420,_d31,512;mov.b64 _d421,0;
-st.relaxed.gpu.global.u64 [_d420],_d421;mov.b32 _r727,26;_L160: mov.b32 _r592,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r592,0; setp.ne.u32 part,_r622,0;
-@part barrier.red.popc.u32 _r591,_r623,_r622,vote; @!part barrier.red.popc.u32 _r591,0,vote; }setp.eq.b32 _p366,_r727,26;selp.b32 _r593,0,_r727,_p366;st.shared.u32 [_r621],_r593;_L159: mov.b32 _r595,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r595,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r594,_r623,_r622,vote; @!part barrier.red.popc.u32 _r594,0,vote; }ld.shared.u32 _r596,[_r621];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r595,0; setp.ne.u32 part,_r622,0;@part barrier.red.popc.u32 _r597,_r623,_r622,vote; @!part barrier.red.popc.u32 _r597,0,vote; }setp.gt.u32 _p367,_r596,25;
-selp.b32 _r598,24,_r596,_p367;setp.eq.b32 _p368,_r598,0;selp.b32 _r633,26,_r598,_p368;_L6: setp.eq.b32 _p369,_r633,26;selp.b32 _r728,0,_r633,_p369;_L0: mov.b32 _v0,_r728;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<382>;.reg .b16 _s<6>;.reg .b32 _r<749>;.reg .b64 _d<480>;mov.b32 _r128,%14;setp.gt.u32 _p12,_r128,1;mov.b32 _r748,1;@_p12 bra _L0;mov.b32 _r130,%17;mov.b64 _d1,%1;
+mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r131,%19;setp.ne.b32 _p13,_r131,0;mov.u32 _r132,%%ntid.x;mov.u32 _r133,%%ntid.y;mov.u32 _r134,%%tid.z;mov.u32 _r135,%%tid.y;
+mad.lo.s32 _r138,_r134,_r133,_r135;mov.u32 _r136,%%tid.x;mad.lo.s32 _r1,_r138,_r132,_r136;mul.lo.s32 _r139,_r133,_r132;mov.u32 _r137,%%ntid.z;mul.lo.s32 _r2,_r139,_r137;@_p13 bra _L1;bra.uni _L2;_L1:
+and.b32 _r141,_r1,-128;sub.s32 _r142,_r2,_r141;min.u32 _r4,_r142,128;and.b32 _r143,_r4,31;setp.eq.b32 _p14,_r143,0;and.b32 _r144,_r4,224;add.s32 _r145,_r144,32;selp.b32 _r641,_r4,_r145,_p14;
+shr.u32 _r146,_r1,7;sub.s32 _r642,15,_r146;and.b32 _r639,_r1,127;mov.u32 _r140,%18;shl.b32 _r147,_r146,2;add.s32 _r640,_r147,_r140;bra.uni _L3;_L2: mov.b32 _r148,1;mov.b32 _r641,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r641,0;@part barrier.red.popc.u32 _r4,_r641,_r641,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p15,_r4,_r2;
+mov.b32 _r639,_r1;@_p15 bra _L4;mov.b32 _r150,-1;{ .reg .pred vote; setp.ne.u32 vote,_r148,0; vote.sync.ballot.b32 _r149,vote,_r150; }mov.u32 _r151,%%lanemask_lt;and.b32 _r152,_r151,_r149;
+popc.b32 _r639,_r152;setp.eq.b32 _p16,_r2,0;@_p16 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r155,0;mov.b32 _r637,_r155;mov.b32 _r638,_r155;_L5: .pragma "nounroll";setp.eq.b32 _p17,_r3,_r638;
+selp.b32 _r154,1,0,_p17;{ .reg .pred vote,part; setp.ne.u32 vote,_r154,0; setp.ne.u32 part,_r155,0;@part barrier.red.popc.u32 _r153,_r155,_r155,vote; @!part barrier.red.popc.u32 _r153,0,vote; }
+setp.lt.u32 _p18,_r638,_r3;selp.b32 _r156,_r153,0,_p18;add.s32 _r639,_r156,_r639;add.s32 _r638,_r638,1;add.s32 _r637,_r637,32;setp.lt.u32 _p19,_r637,_r2;@_p19 bra _L5;_L4: mov.u32 _r640,%18;
+mov.b32 _r642,_r641;_L3: mov.b32 _r158,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r158,0; setp.ne.u32 part,_r641,0;
+@part barrier.red.popc.u32 _r157,_r642,_r641,vote; @!part barrier.red.popc.u32 _r157,0,vote; }shr.u64 _d56,_d2,59;setp.ne.b64 _p20,_d56,5;setp.ne.b64 _p21,_d56,0;selp.b32 _r159,11,1,_p21;
+selp.b32 _r160,_r159,1,_p20;and.b64 _d57,_d2,-72057594037927936;setp.eq.b64 _p22,_d57,3314649325744685056;setp.ne.b64 _p23,_d1,0;and.pred _p1,_p22,_p23;shr.u64 _d58,_d4,59;setp.ne.b64 _p24,_d58,5;
+setp.ne.b64 _p25,_d58,0;selp.b32 _r161,11,1,_p25;selp.b32 _r162,_r161,1,_p24;and.b64 _d59,_d4,-72057594037927936;setp.eq.b64 _p26,_d59,3242591731706757120;setp.ne.b64 _p27,_d3,0;
+and.pred _p2,_p26,_p27;selp.b32 _r163,26,_r162,_p2;selp.b32 _r5,_r163,_r160,_p1;setp.gt.u32 _p28,_r130,1;selp.b32 _r6,1,26,_p28;and.pred _p3,_p1,_p2;selp.b32 _r652,_r6,_r5,_p3;
+setp.ne.b32 _p29,_r652,26;@_p29 bra _L6;mov.b32 _r16,%10;mov.b64 _d462,%9;mov.b64 _d53,%8;mov.b64 _d51,%4;setp.eq.b32 _p30,_r16,0;setp.eq.b64 _p31,_d462,0;or.pred _p4,_p31,_p30;mov.pred _p375,0;
+mov.b64 _d457,0;mov.b64 _d458,_d457;mov.b32 _r652,0;@_p4 bra _L7;setp.ne.b32 _p32,_r16,1;setp.lt.u64 _p33,_d51,_d462;and.pred _p34,_p33,_p32;mov.pred _p375,-1;mov.b32 _r652,1;mov.b64 _d457,0;
+mov.b64 _d458,0;@_p34 bra _L7;add.s32 _r164,_r16,-1;cvt.u64.u32 _d60,_r164;mul.hi.u64 _d61,_d51,_d60;setp.ne.b64 _p35,_d61,0;mul.lo.s64 _d62,_d51,_d60;add.s64 _d458,_d62,_d462;
+setp.lt.u64 _p36,_d458,_d62;or.pred _p37,_p35,_p36;mul.hi.u64 _d63,_d53,_d60;setp.ne.b64 _p38,_d63,0;mul.lo.s64 _d64,_d53,_d60;add.s64 _d457,_d64,_d462;setp.lt.u64 _p39,_d457,_d64;
+or.pred _p40,_p38,_p39;or.pred _p375,_p40,_p37;mov.b32 _r652,3;_L7: @_p375 bra _L6;mov.b32 _r129,%16;mov.b64 _d54,%13;mov.b64 _d52,%7;mov.b64 _d50,%3;mov.b64 _d316,%11;mov.b64 _d5,%12;
+ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d1];add.s64 _d69,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];add.s64 _d72,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];
+ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d3];add.s64 _d77,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];xor.b64 _d78,_d4,_d2;and.b64 _d6,_d78,281470681743360;setp.eq.b64 _p41,_d6,0;
+shr.u64 _d79,_d68,40;cvt.u32.u64 _r165,_d79;cvt.u32.u64 _r8,_d2;setp.eq.b32 _p42,_r165,_r8;shr.u64 _d80,_d68,39;cvt.u32.u64 _r166,_d80;shl.b32 _r9,_r8,1;setp.eq.b32 _p43,_r166,_r9;
+selp.b32 _r167,3,1,_p43;setp.ge.u64 _p44,_d66,_d50;sub.s64 _d81,_d66,_d50;setp.le.u64 _p45,_d458,_d81;selp.b32 _r168,_r167,2,_p42;shr.u64 _d82,_d76,40;cvt.u32.u64 _r169,_d82;cvt.u32.u64 _r10,_d4;
+setp.eq.b32 _p46,_r169,_r10;setp.ge.u64 _p47,_d74,_d52;sub.s64 _d83,_d74,_d52;setp.le.u64 _p48,_d457,_d83;selp.b32 _r170,26,3,_p48;selp.b32 _r171,_r170,3,_p47;selp.b32 _r172,_r171,2,_p46;
+selp.b32 _r173,_r172,_r168,_p43;selp.b32 _r174,_r173,_r168,_p45;selp.b32 _r175,_r174,_r168,_p44;selp.b32 _r176,_r175,1,_p41;shr.u64 _d84,_d2,48;cvt.u32.u64 _r177,_d84;and.b32 _r11,_r177,255;
+setp.gt.u32 _p49,_r129,_r11;selp.b32 _r12,5,26,_p49;setp.eq.b32 _p50,_r176,26;selp.b32 _r178,_r12,_r176,_p50;setp.eq.b64 _p51,_d70,0;selp.b32 _r179,25,26,_p51;setp.eq.b32 _p52,_r178,26;
+selp.b32 _r13,_r179,_r178,_p52;shr.u64 _d85,_d5,59;setp.ne.b64 _p53,_d85,5;setp.ne.b64 _p54,_d85,0;selp.b32 _r180,11,1,_p54;selp.b32 _r747,_r180,1,_p53;and.b64 _d86,_d5,-72057594037927936;
+setp.eq.b64 _p55,_d86,3314649325744685056;setp.ne.b64 _p56,_d316,0;and.pred _p5,_p55,_p56;not.pred _p57,_p5;mov.b32 _r644,_r747;@_p57 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d316];
+add.s64 _d91,_d316,16;ld.relaxed.gpu.global.v2.u64 {_d89,_d90},[_d91];add.s64 _d94,_d316,32;ld.relaxed.gpu.global.v2.u64 {_d92,_d93},[_d94];{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d90; }
+add.s64 _d95,_d87,_d54;and.b64 _d7,_d95,7;shr.u64 _d96,_d90,40;cvt.u32.u64 _r181,_d96;cvt.u32.u64 _r182,_d5;setp.eq.b32 _p58,_r181,_r182;shr.u64 _d97,_d90,39;cvt.u32.u64 _r183,_d97;
+shl.b32 _r184,_r182,1;setp.eq.b32 _p59,_r183,_r184;selp.b32 _r185,3,1,_p59;setp.ge.u64 _p60,_d88,_d54;sub.s64 _d98,_d88,_d54;setp.gt.u64 _p61,_d98,7;and.pred _p62,_p60,_p61;and.pred _p6,_p62,_p59;
+selp.b32 _r15,_r185,2,_p58;setp.eq.b64 _p63,_d89,_d67;mov.b32 _r643,26;@_p63 bra _L9;and.b32 _r186,_r14,32;setp.eq.b32 _p64,_r186,0;mov.b32 _r643,1;@_p64 bra _L9;add.s64 _d100,_d89,264;
+ld.relaxed.gpu.global.u64 _d99,[_d100];and.b64 _d101,_d99,-2;setp.eq.b64 _p65,_d101,_d67;selp.b32 _r643,26,1,_p65;_L9: setp.eq.b64 _p66,_d7,0;selp.b32 _r187,_r643,4,_p66;selp.b32 _r188,_r187,_r15,_p6;
+and.b32 _r189,_r14,34;setp.eq.b32 _p67,_r189,2;selp.b32 _r190,26,25,_p67;setp.eq.b32 _p68,_r188,26;selp.b32 _r644,_r190,_r188,_p68;_L8: setp.eq.b32 _p69,_r13,26;selp.b32 _r652,_r644,_r13,_p69;
+setp.ne.b32 _p70,_r652,26;selp.b32 _r192,1,0,_p70;{ .reg .pred vote,part; setp.ne.u32 vote,_r192,0; setp.ne.u32 part,_r641,0;
+@part barrier.red.popc.u32 _r191,_r642,_r641,vote; @!part barrier.red.popc.u32 _r191,0,vote; }setp.eq.b32 _p71,_r191,0;@_p71 bra _L10;setp.ne.b32 _p72,_r639,0;@_p72 bra _L11;setp.eq.b32 _p73,_r652,26;
+selp.b32 _r193,2,_r652,_p73;st.shared.u32 [_r640],_r193;_L11: mov.b32 _r195,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r195,0; setp.ne.u32 part,_r641,0;
+@part barrier.red.popc.u32 _r194,_r642,_r641,vote; @!part barrier.red.popc.u32 _r194,0,vote; }ld.shared.u32 _r196,[_r640];{ .reg .pred vote,part; setp.ne.u32 vote,_r195,0; setp.ne.u32 part,_r641,0;
+@part barrier.red.popc.u32 _r197,_r642,_r641,vote; @!part barrier.red.popc.u32 _r197,0,vote; }setp.gt.u32 _p74,_r196,25;selp.b32 _r652,24,_r196,_p74;_L10: setp.ne.b32 _p75,_r652,26;@_p75 bra _L6;
+{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d68; }and.b32 _r198,_r7,16;setp.ne.b32 _p76,_r198,0;cvt.u64.u32 _d456,_r16;@_p76 bra _L12;add.s64 _d461,_d73,_d52;bra.uni _L13;_L12: add.s64 _d102,_d50,_d71;
+add.s64 _d461,_d52,_d73;sub.s64 _d459,_d102,_d461;setp.lt.s64 _p77,_d459,0;abs.s64 _d8,_d459;setp.eq.b32 _p78,_r16,1;setp.eq.b64 _p79,_d51,_d53;or.pred _p7,_p79,_p78;add.s64 _d103,_d456,-1;
+selp.b64 _d104,_d51,_d53,_p77;mad.lo.s64 _d105,_d104,_d103,_d462;setp.ge.u64 _p80,_d8,_d105;setp.eq.b64 _p81,_d459,0;and.pred _p82,_p7,_p81;or.pred _p83,_p80,_p82;or.pred _p84,_p83,_p31;
+or.pred _p85,_p30,_p84;@_p85 bra _L13;bra.uni _L14;_L13: add.s64 _d111,_d70,_d50;selp.b64 _d9,0,_d111,_p51;@_p4 bra _L15;setp.ne.b64 _p95,_d51,_d462;setp.ne.b64 _p96,_d53,_d462;or.pred _p97,_p95,_p96;
+@_p97 bra _L16;_L15: mul.lo.s64 _d462,_d462,_d456;mov.b32 _r16,1;_L16: or.b64 _d112,_d53,_d51;or.b64 _d113,_d461,_d112;or.b64 _d114,_d113,_d9;or.b64 _d10,_d114,_d462;and.b64 _d115,_d10,15;
+setp.ne.b64 _p98,_d115,0;setp.gt.u64 _p99,_d462,1073741824;or.pred _p100,_p99,_p98;@_p100 bra _L17;cvt.u32.u64 _r202,_d462;shr.u32 _r17,_r202,4;setp.eq.b32 _p101,_r17,0;@_p101 bra _L17;
+div.u32 _r20,_r639,_r17;setp.ge.u32 _p102,_r20,_r16;mov.b32 _r652,26;@_p102 bra _L18;div.u32 _r18,_r4,_r17;mul.lo.s32 _r203,_r18,_r17;sub.s32 _r19,_r4,_r203;mul.lo.s32 _r204,_r20,_r17;
+sub.s32 _r21,_r639,_r204;bra.uni _L19;_L20: add.s32 _r231,_r34,_r19;setp.ge.u32 _p110,_r231,_r17;selp.b32 _r232,1,0,_p110;add.s32 _r233,_r18,_r232;not.b32 _r234,_r233;min.u32 _r235,_r33,_r234;
+add.s32 _r20,_r235,_r233;sub.s32 _r236,_r231,_r17;min.u32 _r21,_r231,_r236;setp.lt.u32 _p111,_r20,_r16;@_p111 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";setp.lt.u32 _p103,_r20,_r16;
+mov.b32 _r651,0;mov.b32 _r647,_r651;mov.b32 _r648,_r651;mov.b32 _r649,_r651;mov.b32 _r650,_r651;@_p103 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d117,_r20;shl.b32 _r205,_r21,4;cvt.u64.u32 _d118,_r205;
+add.s64 _d119,_d461,_d118;mad.lo.s64 _d116,_d53,_d117,_d119;ld.global.v4.u32 {_r650,_r649,_r648,_r647},[_d116];_L22: add.s32 _r206,_r21,_r19;setp.ge.u32 _p104,_r206,_r17;selp.b32 _r207,1,0,_p104;
+add.s32 _r208,_r18,_r207;not.b32 _r209,_r208;min.u32 _r210,_r20,_r209;add.s32 _r22,_r210,_r208;sub.s32 _r211,_r206,_r17;min.u32 _r23,_r206,_r211;setp.ge.u32 _p105,_r22,_r16;mov.b32 _r24,_r651;
+mov.b32 _r25,_r651;mov.b32 _r26,_r651;@_p105 bra _L23;cvt.u64.u32 _d121,_r22;shl.b32 _r212,_r23,4;cvt.u64.u32 _d122,_r212;add.s64 _d123,_d461,_d122;mad.lo.s64 _d120,_d53,_d121,_d123;
+ld.global.v4.u32 {_r26,_r25,_r24,_r651},[_d120];_L23: add.s32 _r213,_r23,_r19;setp.ge.u32 _p106,_r213,_r17;selp.b32 _r214,1,0,_p106;add.s32 _r215,_r18,_r214;not.b32 _r216,_r215;
+min.u32 _r217,_r22,_r216;add.s32 _r27,_r217,_r215;sub.s32 _r218,_r213,_r17;min.u32 _r28,_r213,_r218;setp.ge.u32 _p107,_r27,_r16;mov.b32 _r35,0;mov.b32 _r29,_r35;mov.b32 _r30,_r35;mov.b32 _r31,_r35;
+mov.b32 _r32,_r35;@_p107 bra _L24;cvt.u64.u32 _d125,_r27;shl.b32 _r219,_r28,4;cvt.u64.u32 _d126,_r219;add.s64 _d127,_d461,_d126;mad.lo.s64 _d124,_d53,_d125,_d127;
+ld.global.v4.u32 {_r32,_r31,_r30,_r29},[_d124];_L24: add.s32 _r220,_r28,_r19;setp.ge.u32 _p108,_r220,_r17;selp.b32 _r221,1,0,_p108;add.s32 _r222,_r18,_r221;not.b32 _r223,_r222;
+min.u32 _r224,_r27,_r223;add.s32 _r33,_r224,_r222;sub.s32 _r225,_r220,_r17;min.u32 _r34,_r220,_r225;setp.ge.u32 _p109,_r33,_r16;mov.b32 _r36,_r35;mov.b32 _r37,_r35;mov.b32 _r38,_r35;@_p109 bra _L25;
+cvt.u64.u32 _d129,_r33;shl.b32 _r226,_r34,4;cvt.u64.u32 _d130,_r226;add.s64 _d131,_d461,_d130;mad.lo.s64 _d128,_d53,_d129,_d131;ld.global.v4.u32 {_r38,_r37,_r36,_r35},[_d128];_L25: @_p103 bra _L26;
+bra.uni _L27;_L26: cvt.u64.u32 _d133,_r20;shl.b32 _r227,_r21,4;cvt.u64.u32 _d134,_r227;add.s64 _d135,_d9,_d134;mad.lo.s64 _d132,_d51,_d133,_d135;st.global.v4.u32 [_d132],{_r650,_r649,_r648,_r647};
+_L27: @_p105 bra _L28;cvt.u64.u32 _d137,_r22;shl.b32 _r228,_r23,4;cvt.u64.u32 _d138,_r228;add.s64 _d139,_d9,_d138;mad.lo.s64 _d136,_d51,_d137,_d139;st.global.v4.u32 [_d136],{_r26,_r25,_r24,_r651};
+_L28: @_p107 bra _L29;cvt.u64.u32 _d141,_r27;shl.b32 _r229,_r28,4;cvt.u64.u32 _d142,_r229;add.s64 _d143,_d9,_d142;mad.lo.s64 _d140,_d51,_d141,_d143;st.global.v4.u32 [_d140],{_r32,_r31,_r30,_r29};_L29:
+@_p109 bra _L20;cvt.u64.u32 _d145,_r33;shl.b32 _r230,_r34,4;cvt.u64.u32 _d146,_r230;add.s64 _d147,_d9,_d146;mad.lo.s64 _d144,_d51,_d145,_d147;st.global.v4.u32 [_d144],{_r38,_r37,_r36,_r35};
+bra.uni _L20;_L17: add.s64 _d148,_d462,-1;setp.gt.u64 _p112,_d148,63;@_p112 bra _L30;and.b64 _d246,_d10,7;setp.ne.b64 _p218,_d246,0;setp.ge.u32 _p374,_r639,_r16;shl.b32 _r630,_r4,1;
+mul.lo.s32 _r631,_r4,3;cvt.u32.u64 _r632,_d462;shl.b32 _r633,_r4,2;@_p218 bra _L31;bra.uni _L32;_L31: and.b64 _d247,_d10,3;mov.b32 _r652,26;setp.eq.b64 _p219,_d247,0;@_p219 bra _L33;@_p374 bra _L18;
+mov.b32 _r379,0;mov.b32 _r718,_r639;mov.b32 _r719,_r379;bra.uni _L34;_L35: add.s32 _r380,_r719,1;setp.eq.b32 _p224,_r380,_r632;not.b32 _r381,_r633;min.u32 _r382,_r718,_r381;add.s32 _r383,_r382,_r633;
+selp.b32 _r719,0,_r380,_p224;selp.b32 _r718,_r383,_r718,_p224;setp.lt.u32 _p225,_r718,_r16;@_p225 bra _L34;bra.uni _L18;_L34: .pragma "nounroll";setp.eq.b32 _p220,_r16,_r718;cvt.u64.u32 _d450,_r718;
+cvt.u64.u32 _d451,_r719;mov.b32 _r720,_r379;@_p220 bra _L36;add.s64 _d249,_d461,_d451;mad.lo.s64 _d248,_d53,_d450,_d249;ld.global.u8 _r720,[_d248];_L36: sub.s32 _r88,_r16,_r718;
+setp.ge.u32 _p221,_r4,_r88;mov.b32 _r90,0;add.s32 _r626,_r4,_r718;mov.b32 _r89,_r90;@_p221 bra _L37;cvt.u64.u32 _d251,_r626;add.s64 _d252,_d461,_d451;mad.lo.s64 _d250,_d53,_d251,_d252;
+ld.global.u8 _r89,[_d250];_L37: setp.ge.u32 _p222,_r630,_r88;add.s32 _r625,_r630,_r718;@_p222 bra _L38;cvt.u64.u32 _d254,_r625;add.s64 _d255,_d461,_d451;mad.lo.s64 _d253,_d53,_d254,_d255;
+ld.global.u8 _r90,[_d253];_L38: setp.ge.u32 _p223,_r631,_r88;mov.b32 _r91,0;add.s32 _r624,_r631,_r718;@_p223 bra _L39;cvt.u64.u32 _d257,_r624;add.s64 _d258,_d461,_d451;
+mad.lo.s64 _d256,_d53,_d257,_d258;ld.global.u8 _r91,[_d256];_L39: @_p220 bra _L40;add.s64 _d260,_d9,_d451;mad.lo.s64 _d259,_d51,_d450,_d260;st.global.u8 [_d259],_r720;_L40: @_p221 bra _L41;
+cvt.u64.u32 _d262,_r626;add.s64 _d263,_d9,_d451;mad.lo.s64 _d261,_d51,_d262,_d263;st.global.u8 [_d261],_r89;_L41: @_p222 bra _L42;cvt.u64.u32 _d265,_r625;add.s64 _d266,_d9,_d451;
+mad.lo.s64 _d264,_d51,_d265,_d266;st.global.u8 [_d264],_r90;_L42: @_p223 bra _L35;cvt.u64.u32 _d268,_r624;add.s64 _d269,_d9,_d451;mad.lo.s64 _d267,_d51,_d268,_d269;st.global.u8 [_d267],_r91;
+bra.uni _L35;_L30: setp.lt.u64 _p113,_d462,65;@_p113 bra _L43;bra.uni _L44;_L43: mov.u32 _r239,%%lanemask_lt;add.s32 _r654,_r239,1;bra.uni _L45;_L14: mov.b32 _r645,_r16;mov.b32 _r646,_r16;
+@_p7 bra _L46;bra.uni _L47;_L46: setp.eq.b64 _p91,_d53,0;or.pred _p92,_p91,_p78;mov.b32 _r652,1;@_p92 bra _L6;or.b64 _d107,_d8,_d53;and.b64 _d108,_d107,-4294967296;setp.ne.b64 _p93,_d108,0;
+@_p93 bra _L48;bra.uni _L49;_L48: rem.u64 _d460,_d8,_d53;bra.uni _L50;_L51: sub.s64 _d459,_d459,_d53;add.s32 _r646,_r646,-1;_L52: setp.eq.b32 _p88,_r645,0;setp.eq.b32 _p89,_r646,0;
+or.pred _p90,_p88,_p89;@_p90 bra _L13;_L47: .pragma "nounroll";abs.s64 _d106,_d459;setp.lt.u64 _p86,_d106,_d462;mov.b32 _r652,1;@_p86 bra _L6;setp.lt.s64 _p87,_d459,0;@_p87 bra _L53;bra.uni _L51;_L53:
+add.s64 _d459,_d459,_d51;add.s32 _r645,_r645,-1;bra.uni _L52;_L44: mov.b32 _r237,1;mov.b32 _r238,-1;{ .reg .pred vote; setp.ne.u32 vote,_r237,0; vote.sync.ballot.b32 _r654,vote,_r238; }_L45:
+mov.u32 _r240,%%lanemask_lt;and.b32 _r39,_r240,_r654;popc.b32 _r40,_r39;sub.s32 _r656,_r639,_r40;popc.b32 _r618,_r654;add.s32 _r623,_r16,-1;@_p113 bra _L54;bra.uni _L55;_L54: clz.b32 _r251,_r623;
+sub.s32 _r252,32,_r251;or.b32 _r253,_r4,1;clz.b32 _r254,_r253;xor.b32 _r255,_r254,31;max.u32 _r256,_r255,_r252;sub.s32 _r655,_r256,_r252;setp.eq.b32 _p376,_r654,0;bra.uni _L56;_L55:
+add.s32 _r241,_r656,31;shr.u32 _r656,_r241,5;add.s32 _r242,_r4,31;shr.u32 _r4,_r242,5;clz.b32 _r243,_r623;sub.s32 _r244,32,_r243;or.b32 _r245,_r4,1;clz.b32 _r246,_r245;xor.b32 _r247,_r246,31;
+max.u32 _r248,_r247,_r244;sub.s32 _r655,_r248,_r244;add.s32 _r249,_r241,_r618;shr.u32 _r250,_r249,5;setp.eq.b32 _p376,_r656,_r250;_L56: shl.b32 _r258,_r16,_r655;selp.b32 _r41,0,_r258,_p376;
+setp.ge.u32 _p114,_r656,_r41;mov.b32 _r257,26;mov.b32 _r652,_r257;@_p114 bra _L18;shl.b32 _r42,_r40,2;shl.b32 _r43,_r40,3;mul.wide.u32 _d11,_r40,16;bra.uni _L57;_L58: selp.b32 _r652,0,_r5,_p3;_L59:
+setp.eq.b32 _p216,_r652,26;@_p216 bra _L60;bra.uni _L18;_L60: not.b32 _r377,_r4;min.u32 _r378,_r656,_r377;add.s32 _r656,_r378,_r4;setp.lt.u32 _p217,_r656,_r41;mov.b32 _r652,_r257;@_p217 bra _L57;
+bra.uni _L18;_L57: .pragma "nounroll";shr.u64 _d149,_d462,_r655;or.b64 _d150,_d149,4095;add.s64 _d151,_d150,1;mov.b32 _r259,-1;shl.b32 _r260,_r259,_r655;not.b32 _r261,_r260;and.b32 _r262,_r656,_r261;
+cvt.u64.u32 _d152,_r262;mad.lo.s64 _d153,_d152,_d150,_d152;min.u64 _d12,_d462,_d153;sub.s64 _d154,_d462,_d12;min.u64 _d13,_d154,_d151;setp.ne.b64 _p115,_d13,0;@_p115 bra _L61;bra.uni _L60;_L61:
+@_p113 bra _L62;bar.warp.sync _r654;_L62: not.pred _p116,_p3;@_p116 bra _L58;shr.u32 _r263,_r656,_r655;cvt.u64.u32 _d155,_r263;mad.lo.s64 _d156,_d53,_d155,_d52;mad.lo.s64 _d157,_d51,_d155,_d50;
+add.s64 _d14,_d157,_d12;add.s64 _d15,_d156,_d12;setp.ne.b64 _p117,_d6,0;ld.relaxed.gpu.global.v2.u64 {_d158,_d159},[_d1];ld.relaxed.gpu.global.v2.u64 {_d160,_d161},[_d69];
+ld.relaxed.gpu.global.v2.u64 {_d162,_d163},[_d72];ld.relaxed.gpu.global.v2.u64 {_d164,_d165},[_d3];ld.relaxed.gpu.global.v2.u64 {_d166,_d167},[_d77];setp.eq.b64 _p118,_d162,0;shr.u64 _d170,_d161,39;
+cvt.u32.u64 _r265,_d170;setp.eq.b32 _p120,_r265,_r9;setp.ge.u64 _p121,_d159,_d14;sub.s64 _d171,_d159,_d14;setp.le.u64 _p122,_d13,_d171;and.pred _p123,_p121,_p122;and.pred _p8,_p123,_p120;
+shr.u64 _d172,_d167,40;cvt.u32.u64 _r267,_d172;setp.eq.b32 _p124,_r267,_r10;setp.ge.u64 _p125,_d165,_d15;sub.s64 _d173,_d165,_d15;setp.le.u64 _p126,_d13,_d173;and.pred _p127,_p125,_p126;
+setp.le.u32 _p128,_r129,_r11;and.pred _p129,_p128,_p127;and.pred _p130,_p129,_p124;and.pred _p131,_p8,_p130;not.pred _p132,_p131;or.pred _p133,_p117,_p132;or.pred _p377,_p118,_p133;@_p113 bra _L63;
+selp.b32 _r270,1,0,_p377;{ .reg .pred vote; setp.ne.u32 vote,_r270,0; vote.sync.ballot.b32 _r269,vote,_r654; }setp.ne.b32 _p377,_r269,0;_L63: @_p377 bra _L64;bra.uni _L65;_L64: shr.u64 _d169,_d161,40;
+cvt.u32.u64 _r264,_d169;setp.eq.b32 _p119,_r264,_r8;selp.b32 _r266,3,1,_p120;selp.b32 _r45,_r266,2,_p119;selp.b32 _r268,26,3,_p127;selp.b32 _r46,_r268,2,_p124;setp.ne.b64 _p208,_d162,0;
+selp.b32 _r366,_r46,_r45,_p8;selp.b32 _r367,_r366,1,_p41;setp.eq.b32 _p209,_r367,26;selp.b32 _r47,_r12,_r367,_p209;setp.eq.b32 _p210,_r47,26;selp.b32 _r368,26,25,_p208;selp.b32 _r658,_r368,_r47,_p210;
+@_p113 bra _L66;setp.ne.b32 _p211,_r658,26;selp.b32 _r370,1,0,_p211;{ .reg .pred vote; setp.ne.u32 vote,_r370,0; vote.sync.ballot.b32 _r369,vote,_r654; }setp.eq.b32 _p212,_r369,0;@_p212 bra _L66;
+selp.b32 _r371,2,25,_p208;selp.b32 _r376,_r371,_r47,_p210;setp.eq.b32 _p213,_r654,0;mov.b32 _r657,32;@_p213 bra _L67;add.s32 _r372,_r654,-1;not.b32 _r373,_r654;and.b32 _r374,_r373,_r372;
+popc.b32 _r657,_r374;_L67: shfl.sync.idx.b32 _r375,_r376,_r657,31,_r654;setp.gt.u32 _p214,_r375,25;selp.b32 _r658,24,_r375,_p214;_L66: setp.eq.b32 _p215,_r658,26;selp.b32 _r652,0,_r658,_p215;
+bra.uni _L59;_L65: { .reg .b32 tmp; mov.b64 {tmp,_r44},_d161; }add.s64 _d17,_d164,_d15;and.b32 _r271,_r44,16;setp.eq.b32 _p134,_r271,0;mov.b32 _r652,26;mov.pred _p378,-1;@_p134 bra _L68;
+add.s64 _d175,_d163,_d14;sub.s64 _d176,_d175,_d17;setp.eq.b64 _p135,_d175,_d17;abs.s64 _d177,_d176;setp.ge.u64 _p136,_d177,_d13;or.pred _p378,_p135,_p136;selp.b32 _r652,26,1,_p378;_L68:
+not.pred _p137,_p378;@_p137 bra _L59;add.s64 _d168,_d162,_d14;selp.b64 _d16,0,_d168,_p118;setp.eq.b32 _p138,_r618,1;setp.eq.b64 _p139,_d13,8;and.pred _p140,_p138,_p139;or.b64 _d178,_d16,_d17;
+and.b64 _d179,_d178,7;setp.eq.b64 _p141,_d179,0;and.pred _p9,_p140,_p141;mov.b64 _d463,0;not.pred _p142,_p9;@_p142 bra _L69;ld.global.u64 _d463,[_d17];_L69: mul.wide.u32 _d174,_r129,640;
+add.s64 _d18,_d160,_d174;setp.ne.b32 _p143,_r39,0;mov.pred _p379,0;@_p143 bra _L70;add.s64 _d181,_d18,384;ld.relaxed.gpu.global.u64 _d180,[_d181];{ .reg .b32 tmp; mov.b64 {tmp,_r272},_d180; }
+setp.gt.u64 _p144,_d180,111669149695;selp.b32 _r273,24,_r272,_p144;setp.eq.b32 _p379,_r273,0;ld.relaxed.gpu.global.u64 _d182,[_d18];_L70: @_p113 bra _L71;selp.b32 _r275,1,0,_p379;
+{ .reg .pred vote; setp.ne.u32 vote,_r275,0; vote.sync.ballot.b32 _r274,vote,_r654; }setp.ne.b32 _p379,_r274,0;_L71: @_p379 bra _L72;mov.b32 _r664,0;@_p143 bra _L73;add.s64 _d184,_d18,384;
+ld.relaxed.gpu.global.u64 _d183,[_d184];{ .reg .b32 tmp; mov.b64 {tmp,_r276},_d183; }setp.gt.u64 _p145,_d183,111669149695;selp.b32 _r50,24,_r276,_p145;mov.b32 _r662,7;setp.eq.b32 _p146,_r50,10;
+@_p146 bra _L74;setp.eq.b32 _p147,_r50,6;@_p147 bra _L74;setp.ne.b32 _p148,_r50,0;@_p148 bra _L75;mov.b32 _r662,26;bra.uni _L74;_L75: mov.b32 _r662,_r50;_L74: setp.eq.b32 _p149,_r662,26;
+selp.b32 _r664,0,_r662,_p149;_L73: @_p113 bra _L76;bar.warp.sync _r654;setp.eq.b32 _p150,_r654,0;mov.b32 _r663,32;@_p150 bra _L77;add.s32 _r277,_r654,-1;not.b32 _r278,_r654;and.b32 _r279,_r278,_r277;
+popc.b32 _r663,_r279;_L77: shfl.sync.idx.b32 _r51,_r664,_r663,31,_r654;mov.b32 _r664,_r51;_L76: setp.gt.u32 _p151,_r664,25;selp.b32 _r52,24,_r664,_p151;setp.ne.b32 _p152,_r52,0;@_p152 bra _L78;
+bra.uni _L72;_L78: cvt.u64.u32 _d185,_r52;shl.b64 _d186,_d185,32;or.b64 _d470,_d186,1;bra.uni _L79;_L72: @_p9 bra _L80;bra.uni _L81;_L80: st.global.u64 [_d16],_d463;bra.uni _L82;_L81:
+setp.eq.b32 _p153,_r654,-1;@_p153 bra _L83;shl.b32 _r53,_r618,2;shl.b32 _r54,_r618,3;mul.wide.u32 _d19,_r618,16;_L84: .pragma "nounroll";min.u64 _d24,_d13,1073741824;sub.s64 _d187,_d17,_d16;
+cvt.u32.u64 _r280,_d187;and.b32 _r75,_r280,15;cvt.u32.u64 _r76,_d24;cvt.u32.u64 _r281,_d16;neg.s32 _r282,_r281;and.b32 _r77,_r282,15;setp.lt.u32 _p154,_r77,_r75;selp.b32 _r78,16,0,_p154;
+or.b32 _r283,_r78,_r77;min.u32 _r79,_r283,_r76;sub.s32 _r284,_r76,_r79;neg.s32 _r285,_r280;and.b32 _r286,_r285,15;max.u32 _r287,_r284,_r286;sub.s32 _r288,_r287,_r286;shr.u32 _r80,_r288,4;
+and.b32 _r81,_r288,-16;or.b64 _d189,_d24,_d17;or.b64 _d190,_d189,_d16;cvt.u32.u64 _r82,_d190;and.b32 _r289,_r82,7;setp.eq.b32 _p155,_r289,0;@_p155 bra _L85;and.b32 _r290,_r82,3;
+setp.eq.b32 _p156,_r290,0;@_p156 bra _L86;sub.s32 _r83,_r76,_r81;setp.ge.u32 _p157,_r40,_r83;mov.b32 _r702,_r40;@_p157 bra _L87;_L88: .pragma "nounroll";setp.lt.u32 _p158,_r702,_r79;
+selp.b32 _r292,0,_r81,_p158;add.s32 _r293,_r292,_r702;cvt.u64.u32 _d193,_r293;add.s64 _d192,_d16,_d193;add.s64 _d191,_d17,_d193;ld.global.u8 _r291,[_d191];st.global.u8 [_d192],_r291;
+add.s32 _r702,_r702,_r618;setp.lt.u32 _p159,_r702,_r83;@_p159 bra _L88;bra.uni _L87;_L85: sub.s32 _r84,_r76,_r81;setp.ge.u32 _p163,_r43,_r84;@_p163 bra _L87;mov.b32 _r701,_r43;_L89: .pragma "nounroll";
+setp.lt.u32 _p164,_r701,_r79;selp.b32 _r297,0,_r81,_p164;add.s32 _r298,_r297,_r701;cvt.u64.u32 _d200,_r298;add.s64 _d199,_d16,_d200;add.s64 _d198,_d17,_d200;ld.global.u64 _d197,[_d198];
+st.global.u64 [_d199],_d197;add.s32 _r701,_r701,_r54;setp.lt.u32 _p165,_r701,_r84;@_p165 bra _L89;bra.uni _L87;_L86: sub.s32 _r85,_r76,_r81;setp.ge.u32 _p160,_r42,_r85;@_p160 bra _L87;
+mov.b32 _r703,_r42;_L90: .pragma "nounroll";setp.lt.u32 _p161,_r703,_r79;selp.b32 _r295,0,_r81,_p161;add.s32 _r296,_r295,_r703;cvt.u64.u32 _d196,_r296;add.s64 _d195,_d16,_d196;
+add.s64 _d194,_d17,_d196;ld.global.u32 _r294,[_d194];st.global.u32 [_d195],_r294;add.s32 _r703,_r703,_r53;setp.lt.u32 _p162,_r703,_r85;@_p162 bra _L90;_L87: setp.ne.b32 _p166,_r75,0;
+shl.b32 _r619,_r618,4;sub.s32 _r620,_r80,_r40;@_p166 bra _L91;bra.uni _L92;_L91: shl.b32 _r705,_r620,4;setp.gt.s32 _p167,_r705,0;@_p167 bra _L93;bra.uni _L94;_L93: cvt.u64.u32 _d188,_r79;
+add.s64 _d25,_d17,_d188;cvt.u32.u64 _r86,_d25;add.s32 _r299,_r78,_r77;cvt.u64.u32 _d201,_r299;min.u64 _d202,_d13,_d201;add.s64 _d26,_d16,_d202;add.s64 _d203,_d17,_d202;and.b64 _d27,_d203,-16;
+mov.b64 _d469,_d11;bra.uni _L95;_L96: add.s64 _d28,_d26,_d469;shl.b32 _r313,_r86,3;and.b32 _r309,_r313,24;shf.r.wrap.b32 _r308,_r715,_r714,_r309;shf.r.wrap.b32 _r310,_r714,_r713,_r309;
+shf.r.wrap.b32 _r311,_r713,_r712,_r309;shf.r.wrap.b32 _r312,_r712,_r711,_r309;st.global.v4.u32 [_d28],{_r308,_r310,_r311,_r312};sub.s32 _r705,_r705,_r619;add.s64 _d469,_d469,_d19;
+setp.gt.s32 _p170,_r705,0;@_p170 bra _L95;bra.uni _L94;_L95: .pragma "nounroll";add.s64 _d204,_d27,_d469;ld.global.v4.u32 {_r715,_r710,_r300,_r301},[_d204];add.s64 _d205,_d204,16;
+ld.global.v4.u32 {_r302,_r303,_r304,_r305},[_d205];and.b32 _r306,_r86,8;setp.eq.b32 _p168,_r306,0;mov.b32 _r706,_r303;mov.b32 _r707,_r302;mov.b32 _r708,_r301;mov.b32 _r709,_r300;@_p168 bra _L97;
+mov.b32 _r706,_r305;mov.b32 _r707,_r304;mov.b32 _r708,_r303;mov.b32 _r709,_r302;mov.b32 _r710,_r301;mov.b32 _r715,_r300;_L97: and.b32 _r307,_r86,4;setp.eq.b32 _p169,_r307,0;mov.b32 _r711,_r707;
+mov.b32 _r712,_r708;mov.b32 _r713,_r709;mov.b32 _r714,_r710;@_p169 bra _L96;mov.b32 _r711,_r706;mov.b32 _r712,_r707;mov.b32 _r713,_r708;mov.b32 _r714,_r709;mov.b32 _r715,_r710;bra.uni _L96;_L92:
+shl.b32 _r704,_r620,4;setp.lt.s32 _p171,_r704,1;@_p171 bra _L94;add.s32 _r314,_r78,_r77;cvt.u64.u32 _d206,_r314;min.u64 _d207,_d13,_d206;add.s64 _d468,_d11,_d207;_L98: .pragma "nounroll";
+add.s64 _d209,_d16,_d468;add.s64 _d208,_d17,_d468;ld.global.v4.u32 {_r315,_r316,_r317,_r318},[_d208];st.global.v4.u32 [_d209],{_r315,_r316,_r317,_r318};sub.s32 _r704,_r704,_r619;
+add.s64 _d468,_d468,_d19;setp.gt.s32 _p172,_r704,0;@_p172 bra _L98;_L94: sub.s64 _d13,_d13,_d24;setp.eq.b64 _p173,_d13,0;@_p173 bra _L82;add.s64 _d16,_d16,_d24;add.s64 _d17,_d17,_d24;bra.uni _L84;
+_L99: add.s64 _d16,_d16,_d20;add.s64 _d17,_d17,_d20;_L83: .pragma "nounroll";min.u64 _d20,_d13,1073741824;sub.s64 _d210,_d17,_d16;cvt.u32.u64 _r319,_d210;and.b32 _r55,_r319,15;cvt.u32.u64 _r56,_d20;
+cvt.u32.u64 _r320,_d16;neg.s32 _r321,_r320;and.b32 _r57,_r321,15;setp.lt.u32 _p174,_r57,_r55;selp.b32 _r58,16,0,_p174;or.b32 _r322,_r58,_r57;min.u32 _r59,_r322,_r56;sub.s32 _r323,_r56,_r59;
+neg.s32 _r324,_r319;and.b32 _r325,_r324,15;max.u32 _r326,_r323,_r325;sub.s32 _r327,_r326,_r325;and.b32 _r61,_r327,-16;or.b64 _d212,_d20,_d17;or.b64 _d213,_d212,_d16;cvt.u32.u64 _r62,_d213;
+and.b32 _r328,_r62,7;setp.eq.b32 _p175,_r328,0;sub.s32 _r622,_r56,_r61;@_p175 bra _L100;and.b32 _r329,_r62,3;setp.eq.b32 _p176,_r329,0;@_p176 bra _L101;setp.ge.u32 _p177,_r40,_r622;mov.b32 _r666,_r40;
+@_p177 bra _L102;_L103: .pragma "nounroll";setp.lt.u32 _p178,_r666,_r59;selp.b32 _r331,0,_r61,_p178;add.s32 _r332,_r331,_r666;cvt.u64.u32 _d216,_r332;add.s64 _d215,_d16,_d216;add.s64 _d214,_d17,_d216;
+ld.global.u8 _r330,[_d214];st.global.u8 [_d215],_r330;add.s32 _r666,_r666,32;setp.lt.u32 _p179,_r666,_r622;@_p179 bra _L103;bra.uni _L102;_L100: setp.ge.u32 _p183,_r43,_r622;@_p183 bra _L102;
+mov.b32 _r665,_r43;_L104: .pragma "nounroll";setp.lt.u32 _p184,_r665,_r59;selp.b32 _r336,0,_r61,_p184;add.s32 _r337,_r336,_r665;cvt.u64.u32 _d223,_r337;add.s64 _d222,_d16,_d223;
+add.s64 _d221,_d17,_d223;ld.global.u64 _d220,[_d221];st.global.u64 [_d222],_d220;add.s32 _r665,_r665,256;setp.lt.u32 _p185,_r665,_r622;@_p185 bra _L104;bra.uni _L102;_L101:
+setp.ge.u32 _p180,_r42,_r622;@_p180 bra _L102;mov.b32 _r667,_r42;_L105: .pragma "nounroll";setp.lt.u32 _p181,_r667,_r59;selp.b32 _r334,0,_r61,_p181;add.s32 _r335,_r334,_r667;cvt.u64.u32 _d219,_r335;
+add.s64 _d218,_d16,_d219;add.s64 _d217,_d17,_d219;ld.global.u32 _r333,[_d217];st.global.u32 [_d218],_r333;add.s32 _r667,_r667,128;setp.lt.u32 _p182,_r667,_r622;@_p182 bra _L105;_L102:
+shr.u32 _r60,_r327,4;setp.ne.b32 _p186,_r55,0;sub.s32 _r621,_r60,_r40;@_p186 bra _L106;bra.uni _L107;_L106: shl.b32 _r681,_r621,4;setp.gt.s32 _p187,_r681,0;@_p187 bra _L108;bra.uni _L109;_L108:
+cvt.u64.u32 _d211,_r59;add.s64 _d21,_d17,_d211;cvt.u32.u64 _r64,_d21;add.s32 _r338,_r58,_r57;cvt.u64.u32 _d224,_r338;min.u64 _d225,_d13,_d224;add.s64 _d467,_d16,_d225;add.s64 _d226,_d17,_d225;
+and.b64 _d466,_d226,-16;bra.uni _L110;_L111: add.s64 _d231,_d23,512;shf.r.wrap.b32 _r351,_r690,_r689,_r349;shf.r.wrap.b32 _r352,_r689,_r688,_r349;shf.r.wrap.b32 _r353,_r688,_r687,_r349;
+shf.r.wrap.b32 _r354,_r687,_r686,_r349;st.global.v4.u32 [_d231],{_r351,_r352,_r353,_r354};_L112: add.s32 _r65,_r681,-1024;add.s64 _d467,_d467,1024;add.s64 _d466,_d466,1024;
+setp.gt.u32 _p191,_r681,1024;mov.b32 _r681,_r65;@_p191 bra _L110;bra.uni _L109;_L110: .pragma "nounroll";add.s64 _d227,_d11,_d466;ld.global.v4.u32 {_r700,_r695,_r339,_r340},[_d227];
+add.s64 _d228,_d227,16;ld.global.v4.u32 {_r341,_r342,_r343,_r344},[_d228];setp.gt.u32 _p188,_r681,512;mov.b32 _r690,0;mov.b32 _r67,_r690;mov.b32 _r68,_r690;mov.b32 _r69,_r690;mov.b32 _r70,_r690;
+mov.b32 _r71,_r690;mov.b32 _r72,_r690;mov.b32 _r73,_r690;@_p188 bra _L113;bra.uni _L114;_L113: add.s64 _d229,_d227,512;ld.global.v4.u32 {_r690,_r67,_r68,_r69},[_d229];add.s64 _d230,_d227,528;
+ld.global.v4.u32 {_r70,_r71,_r72,_r73},[_d230];_L114: and.b32 _r74,_r64,8;setp.eq.b32 _p189,_r74,0;mov.b32 _r691,_r342;mov.b32 _r692,_r341;mov.b32 _r693,_r340;mov.b32 _r694,_r339;@_p189 bra _L115;
+mov.b32 _r691,_r344;mov.b32 _r692,_r343;mov.b32 _r693,_r342;mov.b32 _r694,_r341;mov.b32 _r695,_r340;mov.b32 _r700,_r339;_L115: and.b32 _r66,_r64,4;setp.eq.b32 _p190,_r66,0;mov.b32 _r696,_r692;
+mov.b32 _r697,_r693;mov.b32 _r698,_r694;mov.b32 _r699,_r695;@_p190 bra _L116;mov.b32 _r696,_r691;mov.b32 _r697,_r692;mov.b32 _r698,_r693;mov.b32 _r699,_r694;mov.b32 _r700,_r695;_L116:
+add.s64 _d23,_d11,_d467;shl.b32 _r350,_r64,3;and.b32 _r349,_r350,24;shf.r.wrap.b32 _r345,_r700,_r699,_r349;shf.r.wrap.b32 _r346,_r699,_r698,_r349;shf.r.wrap.b32 _r347,_r698,_r697,_r349;
+shf.r.wrap.b32 _r348,_r697,_r696,_r349;st.global.v4.u32 [_d23],{_r345,_r346,_r347,_r348};@_p188 bra _L117;bra.uni _L112;_L117: mov.b32 _r682,_r71;mov.b32 _r683,_r70;mov.b32 _r684,_r69;
+mov.b32 _r685,_r68;@_p189 bra _L118;mov.b32 _r682,_r73;mov.b32 _r683,_r72;mov.b32 _r684,_r71;mov.b32 _r685,_r70;mov.b32 _r67,_r69;mov.b32 _r690,_r68;_L118: mov.b32 _r686,_r683;mov.b32 _r687,_r684;
+mov.b32 _r688,_r685;mov.b32 _r689,_r67;@_p190 bra _L111;mov.b32 _r686,_r682;mov.b32 _r687,_r683;mov.b32 _r688,_r684;mov.b32 _r689,_r685;mov.b32 _r690,_r67;bra.uni _L111;_L107: shl.b32 _r668,_r621,4;
+setp.lt.s32 _p192,_r668,1;@_p192 bra _L109;add.s32 _r355,_r58,_r57;cvt.u64.u32 _d232,_r355;min.u64 _d233,_d13,_d232;add.s64 _d465,_d16,_d233;add.s64 _d464,_d17,_d233;bra.uni _L119;_L120:
+add.s32 _r63,_r668,-2048;add.s64 _d465,_d465,2048;add.s64 _d464,_d464,2048;setp.gt.u32 _p196,_r668,2048;mov.b32 _r668,_r63;@_p196 bra _L119;bra.uni _L109;_L119: .pragma "nounroll";
+add.s64 _d234,_d11,_d464;ld.global.v4.u32 {_r356,_r357,_r358,_r359},[_d234];setp.gt.u32 _p193,_r668,512;mov.b32 _r673,0;mov.b32 _r669,_r673;mov.b32 _r670,_r673;mov.b32 _r671,_r673;mov.b32 _r672,_r673;
+@_p193 bra _L121;bra.uni _L122;_L121: add.s64 _d235,_d234,512;ld.global.v4.u32 {_r669,_r670,_r671,_r672},[_d235];_L122: setp.lt.u32 _p194,_r668,1025;mov.b32 _r674,_r673;mov.b32 _r675,_r673;
+mov.b32 _r676,_r673;@_p194 bra _L123;add.s64 _d236,_d234,1024;ld.global.v4.u32 {_r673,_r674,_r675,_r676},[_d236];_L123: setp.lt.u32 _p195,_r668,1537;mov.b32 _r677,0;mov.b32 _r678,_r677;
+mov.b32 _r679,_r677;mov.b32 _r680,_r677;@_p195 bra _L124;add.s64 _d237,_d234,1536;ld.global.v4.u32 {_r677,_r678,_r679,_r680},[_d237];_L124: add.s64 _d22,_d11,_d465;
+st.global.v4.u32 [_d22],{_r356,_r357,_r358,_r359};@_p193 bra _L125;bra.uni _L126;_L125: add.s64 _d238,_d22,512;st.global.v4.u32 [_d238],{_r669,_r670,_r671,_r672};_L126: @_p194 bra _L127;
+add.s64 _d239,_d22,1024;st.global.v4.u32 [_d239],{_r673,_r674,_r675,_r676};_L127: @_p195 bra _L120;add.s64 _d240,_d22,1536;st.global.v4.u32 [_d240],{_r677,_r678,_r679,_r680};bra.uni _L120;_L109:
+sub.s64 _d13,_d13,_d20;setp.eq.b64 _p197,_d13,0;@_p197 bra _L82;bra.uni _L99;_L82: @_p113 bra _L128;bar.warp.sync _r654;_L128: selp.b64 _d470,256,0,_p379;_L79:
+{ .reg .b32 tmp; mov.b64 {tmp,_r360},_d470; }and.b64 _d241,_d470,1;setp.ne.b64 _p198,_d241,0;and.b64 _d242,_d470,257;setp.eq.b64 _p199,_d242,0;selp.b32 _r652,_r360,26,_p198;@_p199 bra _L129;
+bra.uni _L59;_L129: mov.b32 _r661,0;@_p143 bra _L130;ld.relaxed.gpu.global.u64 _d243,[_d18];add.s64 _d245,_d18,384;ld.relaxed.gpu.global.u64 _d244,[_d245];{ .reg .b32 tmp; mov.b64 {tmp,_r361},_d244; }
+setp.gt.u64 _p200,_d244,111669149695;selp.b32 _r48,24,_r361,_p200;setp.eq.b32 _p201,_r48,0;@_p201 bra _L131;mov.b32 _r659,7;setp.eq.b32 _p202,_r48,10;@_p202 bra _L132;setp.ne.b32 _p203,_r48,6;
+@_p203 bra _L133;bra.uni _L132;_L133: mov.b32 _r659,_r48;bra.uni _L132;_L131: mov.b32 _r659,26;_L132: setp.eq.b32 _p204,_r659,26;selp.b32 _r661,0,_r659,_p204;_L130: @_p113 bra _L134;
+bar.warp.sync _r654;setp.eq.b32 _p205,_r654,0;mov.b32 _r660,32;@_p205 bra _L135;add.s32 _r362,_r654,-1;not.b32 _r363,_r654;and.b32 _r364,_r363,_r362;popc.b32 _r660,_r364;_L135:
+shfl.sync.idx.b32 _r49,_r661,_r660,31,_r654;mov.b32 _r661,_r49;_L134: setp.gt.u32 _p206,_r661,25;selp.b32 _r365,24,_r661,_p206;setp.eq.b32 _p207,_r365,0;selp.b32 _r652,26,_r365,_p207;bra.uni _L59;
+_L32: mov.b32 _r652,26;@_p374 bra _L18;mov.b32 _r717,0;mov.b32 _r716,_r639;bra.uni _L136;_L137: add.s32 _r389,_r717,8;setp.eq.b32 _p236,_r389,_r632;not.b32 _r390,_r633;min.u32 _r391,_r716,_r390;
+add.s32 _r392,_r391,_r633;selp.b32 _r717,0,_r389,_p236;selp.b32 _r716,_r392,_r716,_p236;setp.lt.u32 _p237,_r716,_r16;@_p237 bra _L136;bra.uni _L18;_L136: .pragma "nounroll";
+setp.eq.b32 _p232,_r16,_r716;mov.b64 _d472,0;cvt.u64.u32 _d454,_r716;cvt.u64.u32 _d455,_r717;mov.b64 _d471,_d472;@_p232 bra _L138;add.s64 _d293,_d461,_d455;mad.lo.s64 _d292,_d53,_d454,_d293;
+ld.global.u64 _d471,[_d292];_L138: sub.s32 _r87,_r16,_r716;setp.ge.u32 _p233,_r4,_r87;add.s32 _r636,_r4,_r716;@_p233 bra _L139;cvt.u64.u32 _d295,_r636;add.s64 _d296,_d461,_d455;
+mad.lo.s64 _d294,_d53,_d295,_d296;ld.global.u64 _d472,[_d294];_L139: setp.ge.u32 _p234,_r630,_r87;mov.b64 _d30,0;add.s32 _r635,_r630,_r716;mov.b64 _d29,_d30;@_p234 bra _L140;cvt.u64.u32 _d298,_r635;
+add.s64 _d299,_d461,_d455;mad.lo.s64 _d297,_d53,_d298,_d299;ld.global.u64 _d29,[_d297];_L140: setp.ge.u32 _p235,_r631,_r87;add.s32 _r634,_r631,_r716;@_p235 bra _L141;cvt.u64.u32 _d301,_r634;
+add.s64 _d302,_d461,_d455;mad.lo.s64 _d300,_d53,_d301,_d302;ld.global.u64 _d30,[_d300];_L141: @_p232 bra _L142;add.s64 _d304,_d9,_d455;mad.lo.s64 _d303,_d51,_d454,_d304;st.global.u64 [_d303],_d471;
+_L142: @_p233 bra _L143;cvt.u64.u32 _d306,_r636;add.s64 _d307,_d9,_d455;mad.lo.s64 _d305,_d51,_d306,_d307;st.global.u64 [_d305],_d472;_L143: @_p234 bra _L144;cvt.u64.u32 _d309,_r635;
+add.s64 _d310,_d9,_d455;mad.lo.s64 _d308,_d51,_d309,_d310;st.global.u64 [_d308],_d29;_L144: @_p235 bra _L137;cvt.u64.u32 _d312,_r634;add.s64 _d313,_d9,_d455;mad.lo.s64 _d311,_d51,_d312,_d313;
+st.global.u64 [_d311],_d30;bra.uni _L137;_L33: @_p374 bra _L18;mov.b32 _r384,0;mov.b32 _r721,_r639;mov.b32 _r722,_r384;bra.uni _L145;_L146: add.s32 _r385,_r722,4;setp.eq.b32 _p230,_r385,_r632;
+not.b32 _r386,_r633;min.u32 _r387,_r721,_r386;add.s32 _r388,_r387,_r633;selp.b32 _r722,0,_r385,_p230;selp.b32 _r721,_r388,_r721,_p230;setp.lt.u32 _p231,_r721,_r16;@_p231 bra _L145;bra.uni _L18;_L145:
+.pragma "nounroll";setp.eq.b32 _p226,_r16,_r721;cvt.u64.u32 _d452,_r721;cvt.u64.u32 _d453,_r722;mov.b32 _r723,_r384;@_p226 bra _L147;add.s64 _d271,_d461,_d453;mad.lo.s64 _d270,_d53,_d452,_d271;
+ld.global.u32 _r723,[_d270];_L147: sub.s32 _r92,_r16,_r721;setp.ge.u32 _p227,_r4,_r92;mov.b32 _r94,0;add.s32 _r629,_r4,_r721;mov.b32 _r93,_r94;@_p227 bra _L148;cvt.u64.u32 _d273,_r629;
+add.s64 _d274,_d461,_d453;mad.lo.s64 _d272,_d53,_d273,_d274;ld.global.u32 _r93,[_d272];_L148: setp.ge.u32 _p228,_r630,_r92;add.s32 _r628,_r630,_r721;@_p228 bra _L149;cvt.u64.u32 _d276,_r628;
+add.s64 _d277,_d461,_d453;mad.lo.s64 _d275,_d53,_d276,_d277;ld.global.u32 _r94,[_d275];_L149: setp.ge.u32 _p229,_r631,_r92;mov.b32 _r95,0;add.s32 _r627,_r631,_r721;@_p229 bra _L150;
+cvt.u64.u32 _d279,_r627;add.s64 _d280,_d461,_d453;mad.lo.s64 _d278,_d53,_d279,_d280;ld.global.u32 _r95,[_d278];_L150: @_p226 bra _L151;add.s64 _d282,_d9,_d453;mad.lo.s64 _d281,_d51,_d452,_d282;
+st.global.u32 [_d281],_r723;_L151: @_p227 bra _L152;cvt.u64.u32 _d284,_r629;add.s64 _d285,_d9,_d453;mad.lo.s64 _d283,_d51,_d284,_d285;st.global.u32 [_d283],_r93;_L152: @_p228 bra _L153;
+cvt.u64.u32 _d287,_r628;add.s64 _d288,_d9,_d453;mad.lo.s64 _d286,_d51,_d287,_d288;st.global.u32 [_d286],_r94;_L153: @_p229 bra _L146;cvt.u64.u32 _d290,_r627;add.s64 _d291,_d9,_d453;
+mad.lo.s64 _d289,_d51,_d290,_d291;st.global.u32 [_d289],_r95;bra.uni _L146;_L18: mov.b32 _r653,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r653,0; setp.ne.u32 part,_r641,0;
+@part barrier.red.popc.u32 _r393,_r642,_r641,vote; @!part barrier.red.popc.u32 _r393,0,vote; }setp.ne.b32 _p238,_r652,26;selp.b32 _r395,1,0,_p238;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r395,0; setp.ne.u32 part,_r641,0;@part barrier.red.popc.u32 _r394,_r642,_r641,vote; @!part barrier.red.popc.u32 _r394,0,vote; }setp.eq.b32 _p239,_r394,0;
+@_p239 bra _L154;_L155: .pragma "nounroll";add.s32 _r653,_r653,1;setp.eq.b32 _p240,_r652,26;selp.b32 _r398,0,_r652,_p240;setp.eq.b32 _p241,_r653,_r398;selp.b32 _r397,1,0,_p241;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r397,0; setp.ne.u32 part,_r641,0;@part barrier.red.popc.u32 _r396,_r642,_r641,vote; @!part barrier.red.popc.u32 _r396,0,vote; }setp.eq.b32 _p242,_r396,0;
+@_p242 bra _L155;setp.gt.u32 _p243,_r653,25;selp.b32 _r652,24,_r653,_p243;_L154: setp.eq.b32 _p244,_r652,26;@_p244 bra _L156;bra.uni _L6;_L156: mov.b32 _r400,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r400,0; setp.ne.u32 part,_r641,0;@part barrier.red.popc.u32 _r399,_r642,_r641,vote; @!part barrier.red.popc.u32 _r399,0,vote; }setp.ne.b32 _p245,_r639,0;
+@_p245 bra _L157;bra.uni _L158;_L157: { .reg .pred vote,part; setp.ne.u32 vote,_r400,0; setp.ne.u32 part,_r641,0;
+@part barrier.red.popc.u32 _r402,_r642,_r641,vote; @!part barrier.red.popc.u32 _r402,0,vote; }bra.uni _L159;_L158: @_p57 bra _L160;ld.relaxed.gpu.global.v2.u64 {_d314,_d315},[_d316];
+add.s64 _d319,_d316,16;ld.relaxed.gpu.global.v2.u64 {_d317,_d318},[_d319];add.s64 _d322,_d316,32;ld.relaxed.gpu.global.v2.u64 {_d320,_d321},[_d322];add.s64 _d323,_d314,_d54;and.b64 _d324,_d323,7;
+setp.eq.b64 _p246,_d324,0;shr.u64 _d325,_d318,40;cvt.u32.u64 _r403,_d325;cvt.u32.u64 _r404,_d5;setp.eq.b32 _p247,_r403,_r404;shr.u64 _d326,_d318,39;cvt.u32.u64 _r405,_d326;shl.b32 _r406,_r404,1;
+setp.eq.b32 _p248,_r405,_r406;selp.b32 _r407,3,1,_p248;setp.ge.u64 _p249,_d315,_d54;sub.s64 _d327,_d315,_d54;setp.gt.u64 _p250,_d327,7;selp.b32 _r408,_r407,2,_p247;shr.u64 _d328,_d5,48;
+cvt.u32.u64 _r409,_d328;and.b32 _r410,_r409,255;setp.gt.u32 _p251,_r129,_r410;selp.b32 _r411,5,26,_p251;selp.b32 _r412,_r411,4,_p246;selp.b32 _r413,_r412,_r408,_p248;selp.b32 _r414,_r413,_r408,_p250;
+selp.b32 _r415,_r414,_r408,_p249;setp.eq.b32 _p252,_r415,26;selp.b32 _r747,_r6,_r415,_p252;setp.ne.b32 _p253,_r747,26;@_p253 bra _L160;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d318; }
+and.b32 _r416,_r96,34;setp.ne.b32 _p254,_r416,2;mov.b32 _r747,25;@_p254 bra _L160;mul.wide.u32 _d332,_r129,640;add.s64 _d32,_d317,_d332;add.s64 _d329,_d32,260;ld.relaxed.gpu.global.u32 _r417,[_d329];
+ld.relaxed.gpu.global.u64 _d330,[_d32];{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d330; }add.s64 _d420,_d32,384;ld.acquire.gpu.global.u64 _d331,[_d420];setp.lt.u64 _p258,_d331,4294967296;
+cvt.u32.u64 _r419,_d331;sub.s32 _r420,_r419,_r97;setp.gt.s32 _p259,_r420,-1;mov.b32 _r747,26;and.pred _p260,_p258,_p259;@_p260 bra _L161;cvt.u64.u32 _d31,_r129;mad.lo.s64 _d428,_d31,640,_d317;
+mov.b32 _r724,0;mov.b64 _d473,100000;_L162: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d334,[_d32];cvt.u32.u64 _r421,_d334;shr.u32 _r422,_r421,3;setp.ne.b32 _p261,_r422,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r423},_d334; }sub.s32 _r424,_r423,_r422;and.b32 _r425,_r424,31;setp.eq.b32 _p262,_r425,0;selp.b32 _r426,-31,0,_p262;selp.b32 _r427,_r426,0,_p261;
+add.s32 _r428,_r422,_r97;sub.s32 _r429,_r423,_r428;add.s32 _r430,_r429,_r427;setp.gt.s32 _p263,_r430,-1;mov.b32 _r737,26;@_p263 bra _L163;ld.b64 _d34,[_d32+136];ld.v2.b64 {_d35,_d36},[_d32+144];
+ld.v4.b32 {_r98,_r99,_r100,_r431},[_d32+160];mov.b64 _d336,2;atom.release.gpu.global.or.b64 _d335,[_d32],_d336;and.b64 _d337,_d335,2;setp.ne.b64 _p264,_d337,0;@_p264 bra _L163;and.b64 _d338,_d335,1;
+setp.ne.b64 _p265,_d338,0;not.pred _p266,_p265;@_p266 bra _L164;mov.u64 _d474,%%globaltimer;ld.relaxed.gpu.global.u64 _d339,[_d32];and.b64 _d340,_d339,1;setp.ne.b64 _p267,_d340,0;not.pred _p268,_p267;
+@_p268 bra _L164;bra.uni _L165;_L164: mov.b64 _d352,3;atom.acquire.gpu.global.xor.b64 _d351,[_d32],_d352;{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d351; }cvt.u32.u64 _r434,_d351;shr.u32 _r435,_r434,3;
+sub.s32 _r102,_r101,_r435;shr.u64 _d353,_d351,2;and.b64 _d354,_d353,1;setp.ne.b64 _p279,_d354,0;setp.eq.b32 _p280,_r435,0;or.pred _p281,_p279,_p280;mov.b32 _r730,_r102;@_p281 bra _L166;bra.uni _L167;
+_L166: setp.eq.b32 _p312,_r730,_r102;@_p312 bra _L168;and.b32 _r122,_r100,1;setp.eq.b32 _p313,_r122,0;@_p313 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;bra.uni _L171;_L172:
+setp.lt.s32 _p311,_r728,0;@_p311 bra _L167;bra.uni _L166;_L167: .pragma "nounroll";add.s32 _r104,_r98,-1;and.b32 _r436,_r730,_r104;shr.u32 _r437,_r436,5;mul.wide.u32 _d371,_r437,8;
+add.s64 _d356,_d34,_d371;ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r438,_r730,32;and.b32 _r439,_r438,_r104;shr.u32 _r440,_r439,5;mul.wide.u32 _d372,_r440,8;add.s64 _d358,_d34,_d372;
+ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r441,_r730,64;and.b32 _r442,_r441,_r104;shr.u32 _r443,_r442,5;mul.wide.u32 _d373,_r443,8;add.s64 _d360,_d34,_d373;
+ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r444,_r730,96;and.b32 _r445,_r444,_r104;shr.u32 _r446,_r445,5;mul.wide.u32 _d374,_r446,8;add.s64 _d362,_d34,_d374;
+ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r447,_r730,128;and.b32 _r448,_r447,_r104;shr.u32 _r449,_r448,5;mul.wide.u32 _d375,_r449,8;add.s64 _d364,_d34,_d375;
+ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r450,_r730,160;and.b32 _r451,_r450,_r104;shr.u32 _r452,_r451,5;mul.wide.u32 _d376,_r452,8;add.s64 _d366,_d34,_d376;
+ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r453,_r730,192;and.b32 _r454,_r453,_r104;shr.u32 _r455,_r454,5;mul.wide.u32 _d377,_r455,8;add.s64 _d368,_d34,_d377;
+ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r456,_r730,224;and.b32 _r457,_r456,_r104;shr.u32 _r458,_r457,5;mul.wide.u32 _d378,_r458,8;add.s64 _d370,_d34,_d378;
+ld.relaxed.gpu.global.u64 _d369,[_d370];cvt.u32.u64 _r459,_d355;max.u32 _r112,_r98,32;and.b32 _r460,_r730,_r112;setp.ne.b32 _p282,_r460,0;selp.b32 _r461,-1,0,_p282;xor.b32 _r462,_r459,_r461;
+and.b32 _r463,_r730,31;shr.u32 _r464,_r462,_r463;not.b32 _r113,_r464;setp.eq.b32 _p283,_r113,0;mov.b32 _r726,32;@_p283 bra _L173;add.s32 _r465,_r113,-1;not.b32 _r466,_r113;and.b32 _r467,_r466,_r465;
+popc.b32 _r726,_r467;_L173: and.b32 _r111,_r730,-32;add.s32 _r730,_r726,_r730;sub.s32 _r468,_r730,_r111;add.s32 _r469,_r468,-32;setp.lt.s32 _p284,_r469,0;@_p284 bra _L174;cvt.u32.u64 _r470,_d357;
+and.b32 _r471,_r730,_r112;setp.ne.b32 _p285,_r471,0;selp.b32 _r472,-1,0,_p285;xor.b32 _r473,_r470,_r472;and.b32 _r474,_r730,31;shr.u32 _r475,_r473,_r474;not.b32 _r115,_r475;setp.eq.b32 _p286,_r115,0;
+mov.b32 _r729,32;@_p286 bra _L175;add.s32 _r476,_r115,-1;not.b32 _r477,_r115;and.b32 _r478,_r477,_r476;popc.b32 _r729,_r478;_L175: add.s32 _r730,_r729,_r730;_L174: sub.s32 _r479,_r730,_r111;
+add.s32 _r480,_r479,-64;setp.lt.s32 _p287,_r480,0;@_p287 bra _L176;cvt.u32.u64 _r105,_d359;and.b32 _r481,_r730,_r112;setp.ne.b32 _p288,_r481,0;selp.b32 _r482,-1,0,_p288;xor.b32 _r483,_r105,_r482;
+and.b32 _r484,_r730,31;shr.u32 _r485,_r483,_r484;not.b32 _r116,_r485;setp.eq.b32 _p289,_r116,0;mov.b32 _r731,32;@_p289 bra _L177;add.s32 _r486,_r116,-1;not.b32 _r487,_r116;and.b32 _r488,_r487,_r486;
+popc.b32 _r731,_r488;_L177: add.s32 _r730,_r731,_r730;_L176: sub.s32 _r489,_r730,_r111;add.s32 _r490,_r489,-96;setp.lt.s32 _p290,_r490,0;@_p290 bra _L178;cvt.u32.u64 _r106,_d361;
+and.b32 _r491,_r730,_r112;setp.ne.b32 _p291,_r491,0;selp.b32 _r492,-1,0,_p291;xor.b32 _r493,_r106,_r492;and.b32 _r494,_r730,31;shr.u32 _r495,_r493,_r494;not.b32 _r117,_r495;setp.eq.b32 _p292,_r117,0;
+mov.b32 _r732,32;@_p292 bra _L179;add.s32 _r496,_r117,-1;not.b32 _r497,_r117;and.b32 _r498,_r497,_r496;popc.b32 _r732,_r498;_L179: add.s32 _r730,_r732,_r730;_L178: sub.s32 _r499,_r730,_r111;
+add.s32 _r500,_r499,-128;setp.lt.s32 _p293,_r500,0;@_p293 bra _L180;cvt.u32.u64 _r107,_d363;and.b32 _r501,_r730,_r112;setp.ne.b32 _p294,_r501,0;selp.b32 _r502,-1,0,_p294;xor.b32 _r503,_r107,_r502;
+and.b32 _r504,_r730,31;shr.u32 _r505,_r503,_r504;not.b32 _r118,_r505;setp.eq.b32 _p295,_r118,0;mov.b32 _r733,32;@_p295 bra _L181;add.s32 _r506,_r118,-1;not.b32 _r507,_r118;and.b32 _r508,_r507,_r506;
+popc.b32 _r733,_r508;_L181: add.s32 _r730,_r733,_r730;_L180: sub.s32 _r509,_r730,_r111;add.s32 _r510,_r509,-160;setp.lt.s32 _p296,_r510,0;@_p296 bra _L182;cvt.u32.u64 _r108,_d365;
+and.b32 _r511,_r730,_r112;setp.ne.b32 _p297,_r511,0;selp.b32 _r512,-1,0,_p297;xor.b32 _r513,_r108,_r512;and.b32 _r514,_r730,31;shr.u32 _r515,_r513,_r514;not.b32 _r119,_r515;setp.eq.b32 _p298,_r119,0;
+mov.b32 _r734,32;@_p298 bra _L183;add.s32 _r516,_r119,-1;not.b32 _r517,_r119;and.b32 _r518,_r517,_r516;popc.b32 _r734,_r518;_L183: add.s32 _r730,_r734,_r730;_L182: sub.s32 _r519,_r730,_r111;
+add.s32 _r520,_r519,-192;setp.lt.s32 _p299,_r520,0;@_p299 bra _L184;cvt.u32.u64 _r109,_d367;and.b32 _r521,_r730,_r112;setp.ne.b32 _p300,_r521,0;selp.b32 _r522,-1,0,_p300;xor.b32 _r523,_r109,_r522;
+and.b32 _r524,_r730,31;shr.u32 _r525,_r523,_r524;not.b32 _r120,_r525;setp.eq.b32 _p301,_r120,0;mov.b32 _r735,32;@_p301 bra _L185;add.s32 _r526,_r120,-1;not.b32 _r527,_r120;and.b32 _r528,_r527,_r526;
+popc.b32 _r735,_r528;_L185: add.s32 _r730,_r735,_r730;_L184: sub.s32 _r529,_r730,_r111;add.s32 _r530,_r529,-224;setp.lt.s32 _p302,_r530,0;@_p302 bra _L186;cvt.u32.u64 _r110,_d369;
+and.b32 _r531,_r730,_r112;setp.ne.b32 _p303,_r531,0;selp.b32 _r532,-1,0,_p303;xor.b32 _r533,_r110,_r532;and.b32 _r534,_r730,31;shr.u32 _r535,_r533,_r534;not.b32 _r121,_r535;setp.eq.b32 _p304,_r121,0;
+mov.b32 _r736,32;@_p304 bra _L187;add.s32 _r536,_r121,-1;not.b32 _r537,_r121;and.b32 _r538,_r537,_r536;popc.b32 _r736,_r538;_L187: add.s32 _r730,_r736,_r730;_L186: add.s32 _r539,_r111,256;
+setp.ne.b32 _p305,_r730,_r539;sub.s32 _r728,_r730,_r101;setp.lt.s32 _p306,_r728,0;and.pred _p307,_p305,_p306;@_p307 bra _L188;bra.uni _L172;_L188: and.b32 _r540,_r730,31;or.b32 _r541,_r540,32;
+mov.b64 _d382,1;shl.b64 _d381,_d382,_r541;and.b32 _r542,_r730,_r104;shr.u32 _r543,_r542,5;mul.wide.u32 _d383,_r543,8;add.s64 _d380,_d34,_d383;atom.relaxed.gpu.global.or.b64 _d379,[_d380],_d381;
+and.b32 _r544,_r730,_r112;setp.ne.b32 _p308,_r544,0;cvt.u32.u64 _r545,_d379;selp.b32 _r546,-1,0,_p308;xor.b32 _r547,_r545,_r546;shr.u32 _r548,_r547,_r540;not.b32 _r114,_r548;setp.eq.b32 _p309,_r114,0;
+mov.b32 _r727,32;@_p309 bra _L189;add.s32 _r549,_r114,-1;not.b32 _r550,_r114;and.b32 _r551,_r550,_r549;popc.b32 _r727,_r551;_L189: setp.eq.b32 _p310,_r727,0;@_p310 bra _L166;add.s32 _r730,_r727,_r730;
+sub.s32 _r728,_r730,_r101;bra.uni _L172;_L165: mov.b32 _r725,0;bra.uni _L190;_L191: ld.relaxed.gpu.global.u64 _d346,[_d32];and.b64 _d347,_d346,1;setp.ne.b64 _p272,_d347,0;not.pred _p273,_p272;
+@_p273 bra _L164;_L190: .pragma "nounroll";mov.u64 _d37,%%globaltimer;sub.s64 _d38,_d37,_d474;ld.b64 _d341,[_d32+192];ld.b64 _d342,[_d341];shr.u64 _d343,_d342,3;setp.le.u64 _p269,_d38,_d343;
+@_p269 bra _L192;add.s32 _r725,_r725,1;setp.eq.b32 _p270,_r725,8;mov.b64 _d474,_d37;@_p270 bra _L193;_L192: setp.gt.u64 _p271,_d38,32000;@_p271 bra _L194;bra.uni _L191;_L194: shr.u64 _d344,_d38,7;
+min.u64 _d345,_d344,4000;cvt.u32.u64 _r432,_d345;nanosleep.u32 _r432;bra.uni _L191;_L170: fence.acq_rel.sys;_L171: and.b32 _r553,_r730,65535;prmt.b32 _r552,_r553,0,0x123U;
+st.relaxed.sys.global.u32 [_d35],_r552;setp.eq.b64 _p314,_d36,0;@_p314 bra _L168;@_p313 bra _L195;bra.uni _L196;_L195: fence.acq_rel.gpu;bra.uni _L197;_L196: fence.acq_rel.sys;_L197:
+shr.u32 _r554,_r552,8;prmt.b32 _r555,_r99,0,0x123U;shr.u32 _r556,_r555,8;cvt.u64.u32 _d385,_r556;shl.b64 _d386,_d385,32;cvt.u64.u32 _d387,_r554;or.b64 _d384,_d386,_d387;
+st.mmio.relaxed.sys.global.u64 [_d36],_d384;_L168: sub.s32 _r558,_r730,_r102;mul.wide.u32 _d390,_r558,8;not.b64 _d391,_d390;mov.u32 _r557,%%lanemask_lt; shr.u32 _r557,_r557,31;cvt.u64.u32 _d392,_r557;
+or.b64 _d389,_d392,_d391;atom.release.gpu.global.add.u64 _d388,[_d32],_d389;_L163: mov.u64 _d393,%%globaltimer;ld.b64 _d41,[_d32+192];mov.pred _p380,0;_L198: .pragma "nounroll";
+setp.ne.b32 _p315,_r737,26;mov.b32 _r740,_r737;@_p315 bra _L199;ld.acquire.gpu.global.u64 _d478,[_d420];setp.gt.u64 _p316,_d478,4294967295;cvt.u32.u64 _r559,_d478;sub.s32 _r738,_r559,_r97;
+setp.gt.s32 _p317,_r738,-1;or.pred _p318,_p316,_p317;@_p318 bra _L200;ld.b32 _r560,[_d32+168];and.b32 _r123,_r560,1;setp.eq.b32 _p319,_r123,0;add.s64 _d401,_d32,528;@_p319 bra _L201;bra.uni _L202;
+_L201: ld.b64 _d42,[_d32+176];add.s64 _d394,_d42,60;ld.acquire.sys.global.u32 _r564,[_d394];prmt.b32 _r124,_r564,0,0x123U;and.b32 _r565,_r124,240;setp.ne.b32 _p322,_r565,208;@_p322 bra _L203;
+add.s64 _d399,_d42,52;ld.relaxed.sys.global.u32 _r567,[_d399];ld.b64 _d43,[_d32+248];setp.eq.b64 _p324,_d43,0;@_p324 bra _L204;ld.acquire.sys.global.u32 _r569,[_d43];setp.ne.b32 _p325,_r569,0;
+mov.b64 _d476,34359738368;@_p325 bra _L205;_L204: shr.u32 _r568,_r567,24;cvt.u16.u32 _s1,_r568;add.s16 _s5,_s1,-18;setp.lt.u16 _p326,_s5,2;@_p326 bra _L206;mov.b64 _d476,34359738368;
+setp.eq.b16 _p327,_s1,240;@_p327 bra _L205;setp.ne.b16 _p328,_s1,21;@_p328 bra _L207;bra.uni _L205;_L207: mov.b64 _d476,30064771072;bra.uni _L205;_L202: ld.relaxed.gpu.global.u32 _r561,[_d401];
+setp.eq.b32 _p320,_r561,0;@_p320 bra _L208;bra.uni _L209;_L208: mov.b32 _r563,1;atom.relaxed.gpu.global.or.b32 _r562,[_d401],_r563;setp.eq.b32 _p321,_r562,0;@_p321 bra _L201;bra.uni _L209;_L203:
+add.s32 _r566,_r124,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r566; }cvt.u16.u64 _s3,_d478;setp.eq.b16 _p323,_s2,_s3;@_p323 bra _L210;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d395,_s4;
+add.s64 _d396,_d478,_d395;and.b64 _d398,_d396,4294967295;atom.release.gpu.global.cas.b64 _d397,[_d420],_d478,_d398;bra.uni _L210;_L206: mov.b64 _d476,38654705664;_L205:
+ld.relaxed.gpu.global.u64 _d477,[_d420];_L211: .pragma "nounroll";setp.gt.u64 _p329,_d477,4294967295;@_p329 bra _L210;or.b64 _d400,_d477,_d476;atom.release.gpu.global.cas.b64 _d44,[_d420],_d477,_d400;
+setp.eq.b64 _p330,_d44,_d477;mov.b64 _d477,_d44;@_p330 bra _L210;bra.uni _L211;_L210: @_p319 bra _L209;mov.b32 _r570,0;st.relaxed.gpu.global.u32 [_d401],_r570;_L209:
+ld.acquire.gpu.global.u64 _d478,[_d420];cvt.u32.u64 _r571,_d478;sub.s32 _r738,_r571,_r97;_L200: setp.lt.u64 _p331,_d478,4294967296;setp.lt.s32 _p332,_r738,0;mov.b32 _r740,26;
+and.pred _p333,_p331,_p332;@_p333 bra _L199;{ .reg .b32 tmp; mov.b64 {tmp,_r572},_d478; }setp.gt.u64 _p334,_d478,111669149695;selp.b32 _r125,24,_r572,_p334;mov.b32 _r739,7;setp.eq.b32 _p335,_r125,10;
+@_p335 bra _L212;setp.eq.b32 _p336,_r125,6;@_p336 bra _L212;setp.ne.b32 _p337,_r125,0;@_p337 bra _L213;mov.b32 _r739,26;bra.uni _L212;_L213: mov.b32 _r739,_r125;_L212: setp.eq.b32 _p338,_r739,26;
+selp.b32 _r740,0,_r739,_p338;_L199: setp.ne.b32 _p339,_r740,26;or.pred _p340,_p380,_p339;selp.b32 _r741,_r740,6,_p339;@_p340 bra _L214;mov.u64 _d402,%%globaltimer;sub.s64 _d45,_d402,_d393;
+min.u64 _d403,_d473,3000;setp.gt.u64 _p341,_d403,_d45;@_p341 bra _L215;shr.u64 _d404,_d402,17;cvt.u32.u64 _r573,_d404;or.b32 _r577,_r573,1;add.s64 _d405,_d41,32;
+ld.relaxed.gpu.global.u32 _r576,[_d405];sub.s32 _r574,_r576,_r577;setp.lt.u32 _p342,_r574,3;@_p342 bra _L215;setp.ne.b32 _p343,_r576,0;@_p343 bra _L216;bra.uni _L217;_L216:
+atom.relaxed.gpu.global.cas.b32 _r575,[_d405],_r576,_r577;setp.eq.b32 _p344,_r575,_r576;@_p344 bra _L217;bra.uni _L215;_L217: ld.b64 _d46,[_d41+24];setp.eq.b64 _p345,_d46,0;mov.pred _p381,0;
+@_p345 bra _L218;ld.relaxed.sys.global.u32 _r578,[_d46];setp.ne.b32 _p381,_r578,0;_L218: setp.eq.b32 _p346,_r576,0;xor.pred _p347,_p346,_p381;not.pred _p348,_p347;@_p348 bra _L219;
+selp.b32 _r579,0,_r577,_p381;st.relaxed.gpu.global.u32 [_d405],_r579;_L219: mov.b32 _r741,10;@_p381 bra _L214;_L215: setp.ge.u64 _p380,_d45,_d473;setp.lt.u64 _p349,_d45,32001;@_p349 bra _L198;
+shr.u64 _d406,_d45,7;min.u64 _d407,_d406,4000;cvt.u32.u64 _r580,_d407;nanosleep.u32 _r580;bra.uni _L198;_L214: mov.u64 _d408,%%globaltimer;sub.s64 _d411,_d408,_d393;setp.lt.u64 _p351,_d411,50000;
+@_p351 bra _L220;add.s64 _d410,_d32,520;atom.relaxed.gpu.global.add.u64 _d409,[_d410],_d411;_L220: setp.gt.u32 _p350,_r741,25;selp.b32 _r745,24,_r741,_p350;setp.eq.b32 _p352,_r745,0;mov.b32 _r746,0;
+@_p352 bra _L221;ld.b64 _d412,[_d32+184];setp.eq.b64 _p353,_d412,0;mov.b32 _r743,0;mov.b32 _r742,_r743;@_p353 bra _L222;ld.relaxed.sys.global.u32 _r742,[_d412];_L222: ld.b64 _d413,[_d32+192];
+ld.b64 _d414,[_d413+8];setp.eq.b64 _p354,_d414,0;@_p354 bra _L223;ld.relaxed.sys.global.u32 _r581,[_d414];shl.b32 _r582,_r581,4;and.b32 _r743,_r582,65520;_L223: ld.acquire.gpu.global.u64 _d415,[_d420];
+cvt.u32.u64 _r583,_d415;add.s32 _r584,_r742,_r583;shl.b32 _r585,_r584,17;or.b32 _r586,_r585,_r743;or.b32 _r744,_r586,65536;xor.b32 _r587,_r744,_r724;setp.gt.u32 _p355,_r587,65535;@_p355 bra _L224;
+setp.gt.u32 _p356,_r587,15;or.pred _p357,_p354,_p356;and.b32 _r588,_r724,15;selp.b32 _r589,1,0,_p357;add.s32 _r590,_r588,_r589;or.b32 _r744,_r590,_r744;_L224: shr.u32 _r591,_r744,3;
+and.b32 _r592,_r591,1;setp.ne.b32 _p358,_r592,0;setp.ne.b32 _p359,_r745,6;or.pred _p360,_p359,_p358;@_p360 bra _L225;ld.b64 _d416,[_d32+192];ld.b64 _d417,[_d416];shr.u64 _d473,_d417,3;
+mov.b32 _r724,_r744;bra.uni _L162;_L193: ld.relaxed.gpu.global.u64 _d475,[_d420];_L226: .pragma "nounroll";shr.u64 _d39,_d475,32;setp.ne.b64 _p274,_d39,0;@_p274 bra _L227;
+or.b64 _d348,_d475,25769803776;atom.release.gpu.global.cas.b64 _d40,[_d420],_d475,_d348;setp.eq.b64 _p278,_d40,_d475;mov.b32 _r737,6;mov.b64 _d475,_d40;@_p278 bra _L228;bra.uni _L226;_L227:
+cvt.u32.u64 _r433,_d39;setp.gt.u64 _p275,_d475,111669149695;selp.b32 _r103,24,_r433,_p275;mov.b32 _r737,7;setp.eq.b32 _p276,_r103,6;@_p276 bra _L228;setp.eq.b32 _p277,_r103,10;@_p277 bra _L228;
+mov.b32 _r737,_r103;_L228: mov.b64 _d350,4;atom.relaxed.gpu.global.or.b64 _d349,[_d32],_d350;bra.uni _L163;_L49: cvt.u32.u64 _r199,_d53;cvt.u32.u64 _r200,_d8;rem.u32 _r201,_r200,_r199;
+cvt.u64.u32 _d460,_r201;_L50: sub.s64 _d109,_d53,_d460;min.u64 _d110,_d460,_d109;setp.lt.u64 _p94,_d110,_d462;@_p94 bra _L6;bra.uni _L13;_L225: ld.relaxed.gpu.global.u64 _d418,[_d32];
+ld.acquire.gpu.global.u64 _d419,[_d420];ld.b64 _d47,[_d32+192];ld.b64 _d421,[_d47+96];setp.eq.b64 _p361,_d421,0;@_p361 bra _L229;add.s64 _d422,_d47,104;mov.b32 _r594,1;
+atom.relaxed.gpu.global.add.u32 _r593,[_d422],_r594;and.b32 _r126,_r593,15;shl.b32 _r596,_r594,_r126;add.s64 _d435,_d47,108;atom.acquire.gpu.global.or.b32 _r595,[_d435],_r596;
+and.b32 _r597,_r596,_r595;setp.ne.b32 _p362,_r597,0;@_p362 bra _L229;shr.u64 _d431,_d418,32;and.b64 _d433,_d419,4294967295;ld.b64 _d436,[_d47+96];mul.wide.u32 _d437,_r126,64;add.s64 _d423,_d436,_d437;
+mov.b64 _d424,0;st.relaxed.sys.global.u64 [_d423],_d424;fence.acq_rel.sys;shl.b32 _r605,_r745,16;or.b32 _r606,_r605,774;mov.u32 _r598,%%ctaid.x;mov.u32 _r599,%%ctaid.y;mov.u32 _r600,%%ctaid.z;
+mov.u32 _r601,%%nctaid.y;mad.lo.s32 _r607,_r601,_r600,_r599;mov.u32 _r602,%%nctaid.x;mad.lo.s32 _r608,_r607,_r602,_r598;cvt.u64.u32 _d438,_r608;shl.b64 _d439,_d438,32;cvt.u64.u32 _d440,_r606;
+or.b64 _d426,_d439,_d440;add.s64 _d425,_d423,8;st.relaxed.sys.global.u64 [_d425],_d426;add.s64 _d427,_d423,16;st.relaxed.sys.global.u64 [_d427],_d428;add.s64 _d429,_d423,24;
+st.relaxed.sys.global.u64 [_d429],_d424;add.s64 _d430,_d423,32;st.relaxed.sys.global.u64 [_d430],_d431;add.s64 _d432,_d423,40;st.relaxed.sys.global.u64 [_d432],_d433;cvt.u64.u32 _d441,_r593;
+add.s64 _d434,_d441,1;st.release.sys.global.u64 [_d423],_d434;not.b32 _r604,_r596;atom.release.gpu.global.and.b32 _r603,[_d435],_r604;_L229: ld.relaxed.gpu.global.u64 _d479,[_d420];_L230:
+.pragma "nounroll";shr.u64 _d48,_d479,32;setp.ne.b64 _p363,_d48,0;@_p363 bra _L231;cvt.u64.u32 _d443,_r745;shl.b64 _d444,_d443,32;or.b64 _d442,_d479,_d444;
+atom.release.gpu.global.cas.b64 _d49,[_d420],_d479,_d442;setp.eq.b64 _p367,_d49,_d479;mov.b64 _d479,_d49;@_p367 bra _L232;bra.uni _L230;_L231: cvt.u32.u64 _r609,_d48;
+setp.gt.u64 _p364,_d479,111669149695;selp.b32 _r127,24,_r609,_p364;mov.b32 _r745,7;setp.eq.b32 _p365,_r127,6;@_p365 bra _L232;setp.eq.b32 _p366,_r127,10;@_p366 bra _L232;mov.b32 _r745,_r127;_L232:
+mov.b64 _d446,4;atom.relaxed.gpu.global.or.b64 _d445,[_d32],_d446;mov.b32 _r746,_r745;_L221: setp.eq.b32 _p368,_r746,0;selp.b32 _r747,26,_r746,_p368;_L161: setp.ne.b32 _p369,_r747,26;@_p369 bra _L160;
+and.b32 _r418,_r96,4;and.b32 _r401,_r128,1;setp.eq.b64 _p255,_d320,0;add.s64 _d333,_d320,_d54;setp.eq.b32 _p256,_r418,0;setp.ne.b32 _p257,_r417,0;setp.ne.b32 _p10,_r401,0;or.pred _p11,_p256,_p257;
+@_p11 bra _L233;bra.uni _L234;_L233: fence.acq_rel.sys;bra.uni _L235;_L234: fence.acq_rel.gpu;_L235: mov.b64 _d55,%15;selp.b64 _d33,0,_d333,_p255;@_p10 bra _L236;bra.uni _L237;_L236:
+atom.relaxed.sys.global.add.u64 _d447,[_d33],_d55;bra.uni _L238;_L237: st.relaxed.sys.global.u64 [_d33],_d55;_L238: add.s64 _d448,_d32,512;mov.b64 _d449,0;st.relaxed.gpu.global.u64 [_d448],_d449;
+mov.b32 _r747,26;_L160: mov.b32 _r611,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r611,0; setp.ne.u32 part,_r641,0;
+@part barrier.red.popc.u32 _r610,_r642,_r641,vote; @!part barrier.red.popc.u32 _r610,0,vote; }setp.eq.b32 _p370,_r747,26;selp.b32 _r612,0,_r747,_p370;st.shared.u32 [_r640],_r612;_L159: mov.b32 _r614,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r614,0; setp.ne.u32 part,_r641,0;@part barrier.red.popc.u32 _r613,_r642,_r641,vote; @!part barrier.red.popc.u32 _r613,0,vote; }ld.shared.u32 _r615,[_r640];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r614,0; setp.ne.u32 part,_r641,0;@part barrier.red.popc.u32 _r616,_r642,_r641,vote; @!part barrier.red.popc.u32 _r616,0,vote; }setp.gt.u32 _p371,_r615,25;
+selp.b32 _r617,24,_r615,_p371;setp.eq.b32 _p372,_r617,0;selp.b32 _r652,26,_r617,_p372;_L6: setp.eq.b32 _p373,_r652,26;selp.b32 _r748,0,_r652,_p373;_L0: mov.b32 _v0,_r748;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

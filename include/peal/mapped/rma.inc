@@ -2,7 +2,7 @@
 
 PEAL_DEVICE peal_status_t peal_put(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<159>;.reg .b32 _r<350>;.reg .b64 _d<172>;mov.b64 _d38,%4;mov.b64 _d29,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d23,_d1,-72057594037927936;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<160>;.reg .b32 _r<353>;.reg .b64 _d<172>;mov.b64 _d38,%4;mov.b64 _d29,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d23,_d1,-72057594037927936;
 setp.eq.b64 _p9,_d23,3314649325744685056;setp.ne.b64 _p10,_d29,0;and.pred _p1,_p9,_p10;and.b64 _d24,_d2,-72057594037927936;setp.eq.b64 _p11,_d24,3242591731706757120;setp.ne.b64 _p12,_d38,0;
 and.pred _p2,_p11,_p12;and.pred _p13,_p1,_p2;not.pred _p14,_p13;@_p14 bra _L0;mov.b32 _r63,%9;mov.b32 _r62,%8;mov.b64 _d22,%7;mov.b64 _d21,%6;mov.b64 _d20,%3;
 ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d29,16;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];add.s64 _d35,_d29,32;ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];
@@ -13,112 +13,113 @@ and.pred _p3,_p24,_p21;shr.u64 _d46,_d40,40;cvt.u32.u64 _r5,_d46;cvt.u32.u64 _r6
 and.pred _p4,_p26,_p27;shr.u64 _d48,_d1,48;cvt.u32.u64 _r69,_d48;and.b32 _r7,_r69,255;setp.le.u32 _p28,_r62,_r7;or.b64 _d49,_d42,_d22;or.b64 _d50,_d49,_d4;or.b64 _d51,_d50,_d5;and.b32 _r8,_r63,2;
 setp.eq.b32 _p29,_r8,0;and.b64 _d52,_d51,15;setp.eq.b64 _p30,_d52,0;or.pred _p5,_p29,_p30;setp.lt.u32 _p31,_r63,8;and.pred _p32,_p31,_p5;and.pred _p33,_p4,_p32;and.pred _p34,_p25,_p33;
 and.pred _p35,_p3,_p34;and.pred _p36,_p20,_p35;and.pred _p37,_p28,_p36;setp.ne.b64 _p38,_d33,0;and.pred _p39,_p38,_p37;@_p39 bra _L1;bra.uni _L2;_L1: and.b32 _r82,_r1,16;setp.eq.b32 _p43,_r82,0;
-mov.b32 _r349,26;mov.pred _p158,-1;@_p43 bra _L3;add.s64 _d53,_d34,_d20;sub.s64 _d54,_d53,_d5;setp.eq.b64 _p44,_d53,_d5;abs.s64 _d55,_d54;setp.ge.u64 _p45,_d55,_d22;or.pred _p158,_p44,_p45;
-selp.b32 _r349,26,1,_p158;_L3: not.pred _p46,_p158;@_p46 bra _L4;mul.wide.u32 _d56,_r62,640;add.s64 _d7,_d30,_d56;and.b32 _r9,_r63,4;setp.eq.b32 _p47,_r9,0;setp.eq.b64 _p48,_d22,8;or.b64 _d57,_d5,_d3;
-and.b64 _d58,_d57,7;setp.eq.b64 _p49,_d58,0;and.pred _p50,_p48,_p49;and.pred _p6,_p47,_p50;mov.b64 _d166,0;@_p6 bra _L5;bra.uni _L6;_L5: ld.global.u64 _d166,[_d5];_L6: add.s64 _d60,_d7,384;
-ld.relaxed.gpu.global.u64 _d59,[_d60];{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d59; }setp.gt.u64 _p51,_d59,111669149695;selp.b32 _r84,24,_r83,_p51;setp.eq.b32 _p52,_r84,0;
-ld.relaxed.gpu.global.u64 _d61,[_d7];and.b64 _d62,_d61,4294967288;setp.eq.b64 _p53,_d62,0;and.b32 _r85,_r63,1;setp.ne.b32 _p54,_r85,0;or.pred _p55,_p54,_p53;and.pred _p8,_p52,_p55;@_p8 bra _L7;
-ld.relaxed.gpu.global.u64 _d63,[_d60];{ .reg .b32 tmp; mov.b64 {tmp,_r86},_d63; }setp.gt.u64 _p56,_d63,111669149695;selp.b32 _r36,24,_r86,_p56;mov.b32 _r293,7;setp.eq.b32 _p57,_r36,10;@_p57 bra _L8;
-setp.eq.b32 _p58,_r36,6;@_p58 bra _L8;setp.ne.b32 _p59,_r36,0;@_p59 bra _L9;mov.b32 _r293,26;bra.uni _L8;_L0: shr.u64 _d25,_d2,59;setp.ne.b64 _p15,_d25,0;setp.ne.b64 _p16,_d25,5;shr.u64 _d26,_d1,59;
+mov.b32 _r352,26;mov.pred _p159,-1;@_p43 bra _L3;add.s64 _d54,_d34,_d20;sub.s64 _d55,_d54,_d5;setp.eq.b64 _p44,_d54,_d5;abs.s64 _d56,_d55;setp.ge.u64 _p45,_d56,_d22;or.pred _p159,_p44,_p45;
+selp.b32 _r352,26,1,_p159;_L3: not.pred _p46,_p159;@_p46 bra _L4;mul.wide.u32 _d53,_r62,640;add.s64 _d7,_d30,_d53;and.b32 _r35,_r63,4;setp.eq.b32 _p47,_r35,0;setp.eq.b64 _p48,_d22,8;
+or.b64 _d57,_d5,_d3;and.b64 _d58,_d57,7;setp.eq.b64 _p49,_d58,0;and.pred _p50,_p48,_p49;and.pred _p7,_p47,_p50;mov.b64 _d166,0;not.pred _p51,_p7;@_p51 bra _L5;ld.global.u64 _d166,[_d5];_L5:
+add.s64 _d60,_d7,384;ld.relaxed.gpu.global.u64 _d59,[_d60];{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d59; }setp.gt.u64 _p52,_d59,111669149695;selp.b32 _r84,24,_r83,_p52;setp.eq.b32 _p53,_r84,0;
+ld.relaxed.gpu.global.u64 _d61,[_d7];and.b64 _d62,_d61,4294967288;setp.eq.b64 _p54,_d62,0;and.b32 _r85,_r63,1;setp.ne.b32 _p55,_r85,0;or.pred _p56,_p55,_p54;and.pred _p8,_p53,_p56;@_p8 bra _L6;
+ld.relaxed.gpu.global.u64 _d63,[_d60];{ .reg .b32 tmp; mov.b64 {tmp,_r86},_d63; }setp.gt.u64 _p57,_d63,111669149695;selp.b32 _r36,24,_r86,_p57;mov.b32 _r296,7;setp.eq.b32 _p58,_r36,10;@_p58 bra _L7;
+setp.eq.b32 _p59,_r36,6;@_p59 bra _L7;setp.ne.b32 _p60,_r36,0;@_p60 bra _L8;mov.b32 _r296,26;bra.uni _L7;_L0: shr.u64 _d25,_d2,59;setp.ne.b64 _p15,_d25,0;setp.ne.b64 _p16,_d25,5;shr.u64 _d26,_d1,59;
 setp.ne.b64 _p17,_d26,0;setp.ne.b64 _p18,_d26,5;selp.b32 _r64,11,1,_p17;selp.b32 _r65,_r64,1,_p18;selp.b32 _r66,11,1,_p15;selp.b32 _r67,_r66,1,_p16;selp.b32 _r68,0,_r67,_p2;
-selp.b32 _r349,_r68,_r65,_p1;bra.uni _L4;_L2: selp.b32 _r70,26,4,_p5;selp.b32 _r71,_r70,1,_p31;selp.b32 _r72,26,3,_p4;selp.b32 _r73,_r72,2,_p25;shr.u32 _r74,_r1,8;setp.eq.b32 _p40,_r74,_r2;
+selp.b32 _r352,_r68,_r65,_p1;bra.uni _L4;_L2: selp.b32 _r70,26,4,_p5;selp.b32 _r71,_r70,1,_p31;selp.b32 _r72,26,3,_p4;selp.b32 _r73,_r72,2,_p25;shr.u32 _r74,_r1,8;setp.eq.b32 _p40,_r74,_r2;
 selp.b32 _r75,3,1,_p21;selp.b32 _r76,_r75,2,_p40;selp.b32 _r77,_r73,_r76,_p3;selp.b32 _r78,_r77,1,_p20;setp.eq.b32 _p41,_r78,26;selp.b32 _r79,_r71,5,_p28;selp.b32 _r80,_r79,_r78,_p41;
-setp.eq.b32 _p42,_r80,26;selp.b32 _r81,0,25,_p38;selp.b32 _r349,_r81,_r80,_p42;bra.uni _L4;_L9: mov.b32 _r293,_r36;_L8: setp.ne.b32 _p60,_r293,26;@_p60 bra _L10;_L7: @_p6 bra _L11;bra.uni _L12;_L11:
-st.global.u64 [_d3],_d166;bra.uni _L13;_L12: @_p47 bra _L14;bra.uni _L13;_L14: setp.ne.b32 _p61,_r8,0;@_p61 bra _L15;_L16: .pragma "nounroll";min.u64 _d15,_d22,1073741824;sub.s64 _d72,_d5,_d4;
-cvt.u32.u64 _r91,_d72;and.b32 _r37,_r91,15;cvt.u32.u64 _r38,_d15;cvt.u32.u64 _r92,_d4;neg.s32 _r93,_r92;and.b32 _r39,_r93,15;setp.lt.u32 _p67,_r39,_r37;selp.b32 _r40,16,0,_p67;or.b32 _r94,_r40,_r39;
+setp.eq.b32 _p42,_r80,26;selp.b32 _r81,0,25,_p38;selp.b32 _r352,_r81,_r80,_p42;bra.uni _L4;_L8: mov.b32 _r296,_r36;_L7: setp.ne.b32 _p61,_r296,26;@_p61 bra _L9;_L6: @_p7 bra _L10;bra.uni _L11;_L10:
+st.global.u64 [_d3],_d166;bra.uni _L12;_L11: @_p47 bra _L13;bra.uni _L12;_L13: setp.ne.b32 _p62,_r8,0;@_p62 bra _L14;_L15: .pragma "nounroll";min.u64 _d15,_d22,1073741824;sub.s64 _d72,_d5,_d4;
+cvt.u32.u64 _r91,_d72;and.b32 _r37,_r91,15;cvt.u32.u64 _r38,_d15;cvt.u32.u64 _r92,_d4;neg.s32 _r93,_r92;and.b32 _r39,_r93,15;setp.lt.u32 _p68,_r39,_r37;selp.b32 _r40,16,0,_p68;or.b32 _r94,_r40,_r39;
 min.u32 _r41,_r94,_r38;sub.s32 _r95,_r38,_r41;neg.s32 _r96,_r91;and.b32 _r42,_r96,15;max.u32 _r97,_r95,_r42;sub.s32 _r43,_r97,_r42;and.b32 _r44,_r43,-16;or.b64 _d74,_d15,_d5;or.b64 _d75,_d74,_d4;
-cvt.u32.u64 _r45,_d75;and.b32 _r98,_r45,7;setp.ne.b32 _p68,_r98,0;setp.eq.b32 _p157,_r38,_r44;@_p68 bra _L17;bra.uni _L18;_L17: and.b32 _r99,_r45,3;setp.eq.b32 _p69,_r99,0;@_p69 bra _L19;
-@_p157 bra _L20;add.s32 _r100,_r40,_r39;min.u32 _r101,_r100,_r38;sub.s32 _r102,_r38,_r101;min.u32 _r103,_r102,_r42;add.s32 _r104,_r103,_r101;sub.s32 _r105,_r38,_r104;and.b32 _r106,_r105,-16;
-sub.s32 _r107,_r38,_r106;max.u32 _r47,_r107,1;mov.b32 _r295,0;_L21: .pragma "nounroll";setp.lt.u32 _p70,_r295,_r41;selp.b32 _r109,0,_r44,_p70;add.s32 _r110,_r109,_r295;cvt.u64.u32 _d78,_r110;
-add.s64 _d77,_d4,_d78;add.s64 _d76,_d5,_d78;ld.global.u8 _r108,[_d76];st.global.u8 [_d77],_r108;add.s32 _r295,_r295,1;setp.eq.b32 _p71,_r47,_r295;@_p71 bra _L20;bra.uni _L21;_L18: @_p157 bra _L20;
-sub.s32 _r46,_r38,_r44;mov.b32 _r294,0;_L22: .pragma "nounroll";setp.lt.u32 _p74,_r294,_r41;selp.b32 _r114,0,_r44,_p74;add.s32 _r115,_r114,_r294;cvt.u64.u32 _d85,_r115;add.s64 _d84,_d4,_d85;
-add.s64 _d83,_d5,_d85;ld.global.u64 _d82,[_d83];st.global.u64 [_d84],_d82;add.s32 _r294,_r294,8;setp.lt.u32 _p75,_r294,_r46;@_p75 bra _L22;bra.uni _L20;_L19: @_p157 bra _L20;sub.s32 _r48,_r38,_r44;
-mov.b32 _r296,0;_L23: .pragma "nounroll";setp.lt.u32 _p72,_r296,_r41;selp.b32 _r112,0,_r44,_p72;add.s32 _r113,_r112,_r296;cvt.u64.u32 _d81,_r113;add.s64 _d80,_d4,_d81;add.s64 _d79,_d5,_d81;
-ld.global.u32 _r111,[_d79];st.global.u32 [_d80],_r111;add.s32 _r296,_r296,4;setp.lt.u32 _p73,_r296,_r48;@_p73 bra _L23;_L20: setp.ne.b32 _p76,_r37,0;@_p76 bra _L24;bra.uni _L25;_L24:
-setp.gt.s32 _p77,_r43,15;@_p77 bra _L26;bra.uni _L27;_L26: cvt.u64.u32 _d73,_r41;add.s64 _d170,_d4,_d73;add.s64 _d16,_d5,_d73;cvt.u32.u64 _r51,_d16;add.s32 _r116,_r40,_r39;cvt.u64.u32 _d86,_r116;
+cvt.u32.u64 _r45,_d75;and.b32 _r98,_r45,7;setp.ne.b32 _p69,_r98,0;setp.eq.b32 _p158,_r38,_r44;@_p69 bra _L16;bra.uni _L17;_L16: and.b32 _r99,_r45,3;setp.eq.b32 _p70,_r99,0;@_p70 bra _L18;
+@_p158 bra _L19;add.s32 _r100,_r40,_r39;min.u32 _r101,_r100,_r38;sub.s32 _r102,_r38,_r101;min.u32 _r103,_r102,_r42;add.s32 _r104,_r103,_r101;sub.s32 _r105,_r38,_r104;and.b32 _r106,_r105,-16;
+sub.s32 _r107,_r38,_r106;max.u32 _r47,_r107,1;mov.b32 _r298,0;_L20: .pragma "nounroll";setp.lt.u32 _p71,_r298,_r41;selp.b32 _r109,0,_r44,_p71;add.s32 _r110,_r109,_r298;cvt.u64.u32 _d78,_r110;
+add.s64 _d77,_d4,_d78;add.s64 _d76,_d5,_d78;ld.global.u8 _r108,[_d76];st.global.u8 [_d77],_r108;add.s32 _r298,_r298,1;setp.eq.b32 _p72,_r47,_r298;@_p72 bra _L19;bra.uni _L20;_L17: @_p158 bra _L19;
+sub.s32 _r46,_r38,_r44;mov.b32 _r297,0;_L21: .pragma "nounroll";setp.lt.u32 _p75,_r297,_r41;selp.b32 _r114,0,_r44,_p75;add.s32 _r115,_r114,_r297;cvt.u64.u32 _d85,_r115;add.s64 _d84,_d4,_d85;
+add.s64 _d83,_d5,_d85;ld.global.u64 _d82,[_d83];st.global.u64 [_d84],_d82;add.s32 _r297,_r297,8;setp.lt.u32 _p76,_r297,_r46;@_p76 bra _L21;bra.uni _L19;_L18: @_p158 bra _L19;sub.s32 _r48,_r38,_r44;
+mov.b32 _r299,0;_L22: .pragma "nounroll";setp.lt.u32 _p73,_r299,_r41;selp.b32 _r112,0,_r44,_p73;add.s32 _r113,_r112,_r299;cvt.u64.u32 _d81,_r113;add.s64 _d80,_d4,_d81;add.s64 _d79,_d5,_d81;
+ld.global.u32 _r111,[_d79];st.global.u32 [_d80],_r111;add.s32 _r299,_r299,4;setp.lt.u32 _p74,_r299,_r48;@_p74 bra _L22;_L19: setp.ne.b32 _p77,_r37,0;@_p77 bra _L23;bra.uni _L24;_L23:
+setp.gt.s32 _p78,_r43,15;@_p78 bra _L25;bra.uni _L26;_L25: cvt.u64.u32 _d73,_r41;add.s64 _d170,_d4,_d73;add.s64 _d16,_d5,_d73;cvt.u32.u64 _r51,_d16;add.s32 _r116,_r40,_r39;cvt.u64.u32 _d86,_r116;
 min.u64 _d87,_d22,_d86;add.s64 _d88,_d5,_d87;and.b64 _d89,_d88,-16;add.s64 _d169,_d89,16;min.u32 _r117,_r116,_r38;sub.s32 _r118,_r38,_r117;min.u32 _r119,_r118,_r42;sub.s32 _r120,_r38,_r119;
-sub.s32 _r121,_r120,_r117;and.b32 _r122,_r121,-16;add.s32 _r310,_r122,-16;bra.uni _L28;_L29: add.s64 _d92,_d170,16;shf.r.wrap.b32 _r129,_r319,_r318,_r127;shf.r.wrap.b32 _r130,_r318,_r317,_r127;
-shf.r.wrap.b32 _r131,_r317,_r316,_r127;shf.r.wrap.b32 _r132,_r316,_r315,_r127;st.global.v4.u32 [_d92],{_r129,_r130,_r131,_r132};_L30: add.s64 _d170,_d170,32;add.s64 _d169,_d169,32;
-add.s32 _r53,_r310,-32;add.s32 _r133,_r310,-16;setp.gt.s32 _p83,_r133,0;mov.b32 _r310,_r53;@_p83 bra _L28;bra.uni _L27;_L28: .pragma "nounroll";add.s32 _r52,_r310,16;setp.gt.s32 _p78,_r52,0;
-mov.b32 _r336,0;mov.b32 _r330,_r336;mov.b32 _r331,_r336;mov.b32 _r332,_r336;mov.b32 _r333,_r336;mov.b32 _r334,_r336;mov.b32 _r335,_r336;mov.b32 _r324,_r336;mov.b32 _r329,_r336;@_p78 bra _L31;
-bra.uni _L32;_L31: add.s64 _d90,_d169,-16;ld.global.v4.u32 {_r329,_r324,_r335,_r334},[_d90];ld.global.v4.u32 {_r333,_r332,_r331,_r330},[_d169];_L32: setp.lt.s32 _p79,_r52,17;mov.b32 _r55,_r336;
-mov.b32 _r56,_r336;mov.b32 _r57,_r336;mov.b32 _r58,_r336;mov.b32 _r59,_r336;mov.b32 _r60,_r336;mov.b32 _r319,_r336;@_p79 bra _L33;ld.global.v4.u32 {_r319,_r60,_r59,_r58},[_d169];add.s64 _d91,_d169,16;
-ld.global.v4.u32 {_r57,_r56,_r55,_r336},[_d91];_L33: and.b32 _r61,_r51,8;setp.eq.b32 _p80,_r61,0;mov.b32 _r320,_r332;mov.b32 _r321,_r333;mov.b32 _r322,_r334;mov.b32 _r323,_r335;@_p80 bra _L34;
-mov.b32 _r320,_r330;mov.b32 _r321,_r331;mov.b32 _r322,_r332;mov.b32 _r323,_r333;mov.b32 _r324,_r334;mov.b32 _r329,_r335;_L34: and.b32 _r54,_r51,4;setp.eq.b32 _p81,_r54,0;mov.b32 _r325,_r321;
-mov.b32 _r326,_r322;mov.b32 _r327,_r323;mov.b32 _r328,_r324;@_p81 bra _L35;mov.b32 _r325,_r320;mov.b32 _r326,_r321;mov.b32 _r327,_r322;mov.b32 _r328,_r323;mov.b32 _r329,_r324;_L35:
-shl.b32 _r128,_r51,3;and.b32 _r127,_r128,24;shf.r.wrap.b32 _r123,_r329,_r328,_r127;shf.r.wrap.b32 _r124,_r328,_r327,_r127;shf.r.wrap.b32 _r125,_r327,_r326,_r127;shf.r.wrap.b32 _r126,_r326,_r325,_r127;
-st.global.v4.u32 [_d170],{_r123,_r124,_r125,_r126};setp.gt.s32 _p82,_r310,0;@_p82 bra _L36;bra.uni _L30;_L36: mov.b32 _r311,_r56;mov.b32 _r312,_r57;mov.b32 _r313,_r58;mov.b32 _r314,_r59;
-@_p80 bra _L37;mov.b32 _r311,_r336;mov.b32 _r312,_r55;mov.b32 _r313,_r56;mov.b32 _r314,_r57;mov.b32 _r60,_r58;mov.b32 _r319,_r59;_L37: mov.b32 _r315,_r312;mov.b32 _r316,_r313;mov.b32 _r317,_r314;
-mov.b32 _r318,_r60;@_p81 bra _L29;mov.b32 _r315,_r311;mov.b32 _r316,_r312;mov.b32 _r317,_r313;mov.b32 _r318,_r314;mov.b32 _r319,_r60;bra.uni _L29;_L25: setp.lt.s32 _p84,_r43,16;@_p84 bra _L27;
+sub.s32 _r121,_r120,_r117;and.b32 _r122,_r121,-16;add.s32 _r313,_r122,-16;bra.uni _L27;_L28: add.s64 _d92,_d170,16;shf.r.wrap.b32 _r129,_r322,_r321,_r127;shf.r.wrap.b32 _r130,_r321,_r320,_r127;
+shf.r.wrap.b32 _r131,_r320,_r319,_r127;shf.r.wrap.b32 _r132,_r319,_r318,_r127;st.global.v4.u32 [_d92],{_r129,_r130,_r131,_r132};_L29: add.s64 _d170,_d170,32;add.s64 _d169,_d169,32;
+add.s32 _r53,_r313,-32;add.s32 _r133,_r313,-16;setp.gt.s32 _p84,_r133,0;mov.b32 _r313,_r53;@_p84 bra _L27;bra.uni _L26;_L27: .pragma "nounroll";add.s32 _r52,_r313,16;setp.gt.s32 _p79,_r52,0;
+mov.b32 _r339,0;mov.b32 _r333,_r339;mov.b32 _r334,_r339;mov.b32 _r335,_r339;mov.b32 _r336,_r339;mov.b32 _r337,_r339;mov.b32 _r338,_r339;mov.b32 _r327,_r339;mov.b32 _r332,_r339;@_p79 bra _L30;
+bra.uni _L31;_L30: add.s64 _d90,_d169,-16;ld.global.v4.u32 {_r332,_r327,_r338,_r337},[_d90];ld.global.v4.u32 {_r336,_r335,_r334,_r333},[_d169];_L31: setp.lt.s32 _p80,_r52,17;mov.b32 _r55,_r339;
+mov.b32 _r56,_r339;mov.b32 _r57,_r339;mov.b32 _r58,_r339;mov.b32 _r59,_r339;mov.b32 _r60,_r339;mov.b32 _r322,_r339;@_p80 bra _L32;ld.global.v4.u32 {_r322,_r60,_r59,_r58},[_d169];add.s64 _d91,_d169,16;
+ld.global.v4.u32 {_r57,_r56,_r55,_r339},[_d91];_L32: and.b32 _r61,_r51,8;setp.eq.b32 _p81,_r61,0;mov.b32 _r323,_r335;mov.b32 _r324,_r336;mov.b32 _r325,_r337;mov.b32 _r326,_r338;@_p81 bra _L33;
+mov.b32 _r323,_r333;mov.b32 _r324,_r334;mov.b32 _r325,_r335;mov.b32 _r326,_r336;mov.b32 _r327,_r337;mov.b32 _r332,_r338;_L33: and.b32 _r54,_r51,4;setp.eq.b32 _p82,_r54,0;mov.b32 _r328,_r324;
+mov.b32 _r329,_r325;mov.b32 _r330,_r326;mov.b32 _r331,_r327;@_p82 bra _L34;mov.b32 _r328,_r323;mov.b32 _r329,_r324;mov.b32 _r330,_r325;mov.b32 _r331,_r326;mov.b32 _r332,_r327;_L34:
+shl.b32 _r128,_r51,3;and.b32 _r127,_r128,24;shf.r.wrap.b32 _r123,_r332,_r331,_r127;shf.r.wrap.b32 _r124,_r331,_r330,_r127;shf.r.wrap.b32 _r125,_r330,_r329,_r127;shf.r.wrap.b32 _r126,_r329,_r328,_r127;
+st.global.v4.u32 [_d170],{_r123,_r124,_r125,_r126};setp.gt.s32 _p83,_r313,0;@_p83 bra _L35;bra.uni _L29;_L35: mov.b32 _r314,_r56;mov.b32 _r315,_r57;mov.b32 _r316,_r58;mov.b32 _r317,_r59;
+@_p81 bra _L36;mov.b32 _r314,_r339;mov.b32 _r315,_r55;mov.b32 _r316,_r56;mov.b32 _r317,_r57;mov.b32 _r60,_r58;mov.b32 _r322,_r59;_L36: mov.b32 _r318,_r315;mov.b32 _r319,_r316;mov.b32 _r320,_r317;
+mov.b32 _r321,_r60;@_p82 bra _L28;mov.b32 _r318,_r314;mov.b32 _r319,_r315;mov.b32 _r320,_r316;mov.b32 _r321,_r317;mov.b32 _r322,_r60;bra.uni _L28;_L24: setp.lt.s32 _p85,_r43,16;@_p85 bra _L26;
 add.s32 _r134,_r40,_r39;cvt.u64.u32 _d93,_r134;min.u64 _d17,_d22,_d93;min.u32 _r135,_r134,_r38;sub.s32 _r136,_r38,_r135;min.u32 _r137,_r136,_r42;sub.s32 _r138,_r38,_r137;sub.s32 _r139,_r138,_r135;
-and.b32 _r140,_r139,-16;add.s32 _r297,_r140,-48;mov.b64 _d167,_d5;mov.b64 _d168,_d4;bra.uni _L38;_L39: add.s64 _d168,_d168,64;add.s64 _d167,_d167,64;add.s32 _r50,_r297,-64;add.s32 _r147,_r297,-16;
-setp.gt.s32 _p91,_r147,0;mov.b32 _r297,_r50;@_p91 bra _L38;bra.uni _L27;_L38: .pragma "nounroll";add.s64 _d94,_d17,_d167;add.s32 _r49,_r297,48;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d94];
-setp.gt.s32 _p85,_r49,16;mov.b32 _r302,0;mov.b32 _r298,_r302;mov.b32 _r299,_r302;mov.b32 _r300,_r302;mov.b32 _r301,_r302;@_p85 bra _L40;bra.uni _L41;_L40: add.s64 _d95,_d94,16;
-ld.global.v4.u32 {_r298,_r299,_r300,_r301},[_d95];_L41: setp.lt.s32 _p86,_r49,33;mov.b32 _r303,_r302;mov.b32 _r304,_r302;mov.b32 _r305,_r302;@_p86 bra _L42;add.s64 _d96,_d94,32;
-ld.global.v4.u32 {_r302,_r303,_r304,_r305},[_d96];_L42: setp.lt.s32 _p87,_r49,49;mov.b32 _r306,0;mov.b32 _r307,_r306;mov.b32 _r308,_r306;mov.b32 _r309,_r306;@_p87 bra _L43;add.s64 _d97,_d94,48;
-ld.global.v4.u32 {_r306,_r307,_r308,_r309},[_d97];_L43: add.s64 _d18,_d17,_d168;st.global.v4.u32 [_d18],{_r141,_r142,_r143,_r144};add.s32 _r145,_r297,32;setp.gt.s32 _p88,_r145,0;@_p88 bra _L44;
-bra.uni _L45;_L44: add.s64 _d98,_d18,16;st.global.v4.u32 [_d98],{_r298,_r299,_r300,_r301};_L45: add.s32 _r146,_r297,16;setp.lt.s32 _p89,_r146,1;@_p89 bra _L46;add.s64 _d99,_d18,32;
-st.global.v4.u32 [_d99],{_r302,_r303,_r304,_r305};_L46: setp.lt.s32 _p90,_r297,1;@_p90 bra _L39;add.s64 _d100,_d18,48;st.global.v4.u32 [_d100],{_r306,_r307,_r308,_r309};bra.uni _L39;_L27:
-sub.s64 _d22,_d22,_d15;setp.eq.b64 _p92,_d22,0;@_p92 bra _L13;add.s64 _d4,_d4,_d15;add.s64 _d5,_d5,_d15;bra.uni _L16;_L10: cvt.u64.u32 _d64,_r293;shl.b64 _d65,_d64,32;or.b64 _d171,_d65,1;bra.uni _L47;
-_L15: setp.lt.s64 _p62,_d22,1;@_p62 bra _L13;bra.uni _L48;_L13: selp.b64 _d171,256,0,_p8;_L47: { .reg .b32 tmp; mov.b64 {tmp,_r148},_d171; }and.b64 _d101,_d171,1;setp.ne.b64 _p93,_d101,0;
-and.b64 _d102,_d171,257;setp.eq.b64 _p94,_d102,0;selp.b32 _r349,_r148,26,_p93;@_p94 bra _L49;bra.uni _L4;_L49: ld.relaxed.gpu.global.u64 _d103,[_d7];and.b64 _d105,_d103,4294967288;
-setp.ne.b64 _p95,_d105,0;not.pred _p96,_p54;and.pred _p7,_p95,_p96;ld.relaxed.gpu.global.u64 _d104,[_d60];{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d104; }setp.gt.u64 _p97,_d104,111669149695;
-selp.b32 _r10,24,_r149,_p97;mov.b32 _r280,7;setp.eq.b32 _p98,_r10,10;@_p98 bra _L50;setp.eq.b32 _p99,_r10,6;@_p99 bra _L50;setp.ne.b32 _p100,_r10,0;@_p100 bra _L51;mov.b32 _r280,26;bra.uni _L50;_L52:
-add.s64 _d4,_d4,64;mov.b64 _d4,_d4;add.s64 _d5,_d5,64;mov.b64 _d5,_d5;add.s64 _d19,_d22,-64;setp.gt.u64 _p66,_d22,64;mov.b64 _d22,_d19;@_p66 bra _L48;bra.uni _L13;_L48: .pragma "nounroll";
-ld.global.v4.u32 {_r87,_r88,_r89,_r90},[_d5];setp.gt.u64 _p63,_d22,16;mov.b32 _r341,0;mov.b32 _r337,_r341;mov.b32 _r338,_r341;mov.b32 _r339,_r341;mov.b32 _r340,_r341;@_p63 bra _L53;bra.uni _L54;_L53:
-add.s64 _d66,_d5,16;ld.global.v4.u32 {_r337,_r338,_r339,_r340},[_d66];_L54: setp.lt.u64 _p64,_d22,33;mov.b32 _r342,_r341;mov.b32 _r343,_r341;mov.b32 _r344,_r341;@_p64 bra _L55;add.s64 _d67,_d5,32;
-ld.global.v4.u32 {_r341,_r342,_r343,_r344},[_d67];_L55: setp.lt.u64 _p65,_d22,49;mov.b32 _r345,0;mov.b32 _r346,_r345;mov.b32 _r347,_r345;mov.b32 _r348,_r345;@_p65 bra _L56;add.s64 _d68,_d5,48;
-ld.global.v4.u32 {_r345,_r346,_r347,_r348},[_d68];_L56: st.global.v4.u32 [_d4],{_r87,_r88,_r89,_r90};@_p63 bra _L57;bra.uni _L58;_L57: add.s64 _d69,_d4,16;
-st.global.v4.u32 [_d69],{_r337,_r338,_r339,_r340};_L58: @_p64 bra _L59;add.s64 _d70,_d4,32;st.global.v4.u32 [_d70],{_r341,_r342,_r343,_r344};_L59: @_p65 bra _L52;add.s64 _d71,_d4,48;
-st.global.v4.u32 [_d71],{_r345,_r346,_r347,_r348};bra.uni _L52;_L51: mov.b32 _r280,_r10;_L50: setp.eq.b32 _p101,_r280,26;selp.b32 _r150,0,_r280,_p101;setp.eq.b32 _p102,_r150,0;
-and.pred _p103,_p102,_p7;selp.b32 _r349,26,_r150,_p102;not.pred _p104,_p103;@_p104 bra _L4;ld.b64 _d8,[_d7+136];ld.v2.b64 {_d9,_d10},[_d7+144];ld.v4.b32 {_r11,_r12,_r13,_r151},[_d7+160];
-mov.b64 _d107,2;atom.release.gpu.global.or.b64 _d106,[_d7],_d107;and.b64 _d108,_d106,2;setp.ne.b64 _p105,_d108,0;mov.b32 _r349,26;@_p105 bra _L4;and.b64 _d109,_d106,1;setp.ne.b64 _p106,_d109,0;
-not.pred _p107,_p106;@_p107 bra _L60;mov.u64 _d164,%%globaltimer;ld.relaxed.gpu.global.u64 _d110,[_d7];and.b64 _d111,_d110,1;setp.ne.b64 _p108,_d111,0;not.pred _p109,_p108;@_p109 bra _L60;
-bra.uni _L61;_L60: mov.b64 _d123,3;atom.acquire.gpu.global.xor.b64 _d122,[_d7],_d123;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d122; }cvt.u32.u64 _r154,_d122;shr.u32 _r155,_r154,3;sub.s32 _r15,_r14,_r155;
-shr.u64 _d124,_d122,2;and.b64 _d125,_d124,1;setp.ne.b64 _p120,_d125,0;setp.eq.b32 _p121,_r155,0;or.pred _p122,_p120,_p121;mov.b32 _r286,_r15;@_p122 bra _L62;bra.uni _L63;_L62:
-setp.eq.b32 _p153,_r286,_r15;@_p153 bra _L64;and.b32 _r35,_r13,1;setp.eq.b32 _p154,_r35,0;@_p154 bra _L65;bra.uni _L66;_L65: fence.acq_rel.gpu;bra.uni _L67;_L68: setp.eq.b32 _p151,_r283,0;
-@_p151 bra _L62;add.s32 _r286,_r283,_r286;sub.s32 _r284,_r286,_r14;_L69: setp.lt.s32 _p152,_r284,0;@_p152 bra _L63;bra.uni _L62;_L63: .pragma "nounroll";add.s32 _r17,_r11,-1;and.b32 _r156,_r286,_r17;
-shr.u32 _r157,_r156,5;mul.wide.u32 _d142,_r157,8;add.s64 _d127,_d8,_d142;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r158,_r286,32;and.b32 _r159,_r158,_r17;shr.u32 _r160,_r159,5;
-mul.wide.u32 _d143,_r160,8;add.s64 _d129,_d8,_d143;ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r161,_r286,64;and.b32 _r162,_r161,_r17;shr.u32 _r163,_r162,5;mul.wide.u32 _d144,_r163,8;
-add.s64 _d131,_d8,_d144;ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r164,_r286,96;and.b32 _r165,_r164,_r17;shr.u32 _r166,_r165,5;mul.wide.u32 _d145,_r166,8;add.s64 _d133,_d8,_d145;
-ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r167,_r286,128;and.b32 _r168,_r167,_r17;shr.u32 _r169,_r168,5;mul.wide.u32 _d146,_r169,8;add.s64 _d135,_d8,_d146;
-ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r170,_r286,160;and.b32 _r171,_r170,_r17;shr.u32 _r172,_r171,5;mul.wide.u32 _d147,_r172,8;add.s64 _d137,_d8,_d147;
-ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r173,_r286,192;and.b32 _r174,_r173,_r17;shr.u32 _r175,_r174,5;mul.wide.u32 _d148,_r175,8;add.s64 _d139,_d8,_d148;
-ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r176,_r286,224;and.b32 _r177,_r176,_r17;shr.u32 _r178,_r177,5;mul.wide.u32 _d149,_r178,8;add.s64 _d141,_d8,_d149;
-ld.relaxed.gpu.global.u64 _d140,[_d141];cvt.u32.u64 _r179,_d126;max.u32 _r25,_r11,32;and.b32 _r180,_r286,_r25;setp.ne.b32 _p123,_r180,0;selp.b32 _r181,-1,0,_p123;xor.b32 _r182,_r179,_r181;
-and.b32 _r183,_r286,31;shr.u32 _r184,_r182,_r183;not.b32 _r26,_r184;setp.eq.b32 _p124,_r26,0;mov.b32 _r282,32;@_p124 bra _L70;add.s32 _r185,_r26,-1;not.b32 _r186,_r26;and.b32 _r187,_r186,_r185;
-popc.b32 _r282,_r187;_L70: and.b32 _r24,_r286,-32;add.s32 _r286,_r282,_r286;sub.s32 _r188,_r286,_r24;add.s32 _r189,_r188,-32;setp.lt.s32 _p125,_r189,0;@_p125 bra _L71;cvt.u32.u64 _r190,_d128;
-and.b32 _r191,_r286,_r25;setp.ne.b32 _p126,_r191,0;selp.b32 _r192,-1,0,_p126;xor.b32 _r193,_r190,_r192;and.b32 _r194,_r286,31;shr.u32 _r195,_r193,_r194;not.b32 _r28,_r195;setp.eq.b32 _p127,_r28,0;
-mov.b32 _r285,32;@_p127 bra _L72;add.s32 _r196,_r28,-1;not.b32 _r197,_r28;and.b32 _r198,_r197,_r196;popc.b32 _r285,_r198;_L72: add.s32 _r286,_r285,_r286;_L71: sub.s32 _r199,_r286,_r24;
-add.s32 _r200,_r199,-64;setp.lt.s32 _p128,_r200,0;@_p128 bra _L73;cvt.u32.u64 _r18,_d130;and.b32 _r201,_r286,_r25;setp.ne.b32 _p129,_r201,0;selp.b32 _r202,-1,0,_p129;xor.b32 _r203,_r18,_r202;
-and.b32 _r204,_r286,31;shr.u32 _r205,_r203,_r204;not.b32 _r29,_r205;setp.eq.b32 _p130,_r29,0;mov.b32 _r287,32;@_p130 bra _L74;add.s32 _r206,_r29,-1;not.b32 _r207,_r29;and.b32 _r208,_r207,_r206;
-popc.b32 _r287,_r208;_L74: add.s32 _r286,_r287,_r286;_L73: sub.s32 _r209,_r286,_r24;add.s32 _r210,_r209,-96;setp.lt.s32 _p131,_r210,0;@_p131 bra _L75;cvt.u32.u64 _r19,_d132;and.b32 _r211,_r286,_r25;
-setp.ne.b32 _p132,_r211,0;selp.b32 _r212,-1,0,_p132;xor.b32 _r213,_r19,_r212;and.b32 _r214,_r286,31;shr.u32 _r215,_r213,_r214;not.b32 _r30,_r215;setp.eq.b32 _p133,_r30,0;mov.b32 _r288,32;
-@_p133 bra _L76;add.s32 _r216,_r30,-1;not.b32 _r217,_r30;and.b32 _r218,_r217,_r216;popc.b32 _r288,_r218;_L76: add.s32 _r286,_r288,_r286;_L75: sub.s32 _r219,_r286,_r24;add.s32 _r220,_r219,-128;
-setp.lt.s32 _p134,_r220,0;@_p134 bra _L77;cvt.u32.u64 _r20,_d134;and.b32 _r221,_r286,_r25;setp.ne.b32 _p135,_r221,0;selp.b32 _r222,-1,0,_p135;xor.b32 _r223,_r20,_r222;and.b32 _r224,_r286,31;
-shr.u32 _r225,_r223,_r224;not.b32 _r31,_r225;setp.eq.b32 _p136,_r31,0;mov.b32 _r289,32;@_p136 bra _L78;add.s32 _r226,_r31,-1;not.b32 _r227,_r31;and.b32 _r228,_r227,_r226;popc.b32 _r289,_r228;_L78:
-add.s32 _r286,_r289,_r286;_L77: sub.s32 _r229,_r286,_r24;add.s32 _r230,_r229,-160;setp.lt.s32 _p137,_r230,0;@_p137 bra _L79;cvt.u32.u64 _r21,_d136;and.b32 _r231,_r286,_r25;setp.ne.b32 _p138,_r231,0;
-selp.b32 _r232,-1,0,_p138;xor.b32 _r233,_r21,_r232;and.b32 _r234,_r286,31;shr.u32 _r235,_r233,_r234;not.b32 _r32,_r235;setp.eq.b32 _p139,_r32,0;mov.b32 _r290,32;@_p139 bra _L80;add.s32 _r236,_r32,-1;
-not.b32 _r237,_r32;and.b32 _r238,_r237,_r236;popc.b32 _r290,_r238;_L80: add.s32 _r286,_r290,_r286;_L79: sub.s32 _r239,_r286,_r24;add.s32 _r240,_r239,-192;setp.lt.s32 _p140,_r240,0;@_p140 bra _L81;
-cvt.u32.u64 _r22,_d138;and.b32 _r241,_r286,_r25;setp.ne.b32 _p141,_r241,0;selp.b32 _r242,-1,0,_p141;xor.b32 _r243,_r22,_r242;and.b32 _r244,_r286,31;shr.u32 _r245,_r243,_r244;not.b32 _r33,_r245;
-setp.eq.b32 _p142,_r33,0;mov.b32 _r291,32;@_p142 bra _L82;add.s32 _r246,_r33,-1;not.b32 _r247,_r33;and.b32 _r248,_r247,_r246;popc.b32 _r291,_r248;_L82: add.s32 _r286,_r291,_r286;_L81:
-sub.s32 _r249,_r286,_r24;add.s32 _r250,_r249,-224;setp.lt.s32 _p143,_r250,0;@_p143 bra _L83;cvt.u32.u64 _r23,_d140;and.b32 _r251,_r286,_r25;setp.ne.b32 _p144,_r251,0;selp.b32 _r252,-1,0,_p144;
-xor.b32 _r253,_r23,_r252;and.b32 _r254,_r286,31;shr.u32 _r255,_r253,_r254;not.b32 _r34,_r255;setp.eq.b32 _p145,_r34,0;mov.b32 _r292,32;@_p145 bra _L84;add.s32 _r256,_r34,-1;not.b32 _r257,_r34;
-and.b32 _r258,_r257,_r256;popc.b32 _r292,_r258;_L84: add.s32 _r286,_r292,_r286;_L83: add.s32 _r259,_r24,256;setp.ne.b32 _p146,_r286,_r259;sub.s32 _r284,_r286,_r14;setp.lt.s32 _p147,_r284,0;
-and.pred _p148,_p146,_p147;@_p148 bra _L85;bra.uni _L69;_L85: and.b32 _r260,_r286,31;or.b32 _r261,_r260,32;mov.b64 _d153,1;shl.b64 _d152,_d153,_r261;and.b32 _r262,_r286,_r17;shr.u32 _r263,_r262,5;
-mul.wide.u32 _d154,_r263,8;add.s64 _d151,_d8,_d154;atom.relaxed.gpu.global.or.b64 _d150,[_d151],_d152;and.b32 _r264,_r286,_r25;setp.ne.b32 _p149,_r264,0;cvt.u32.u64 _r265,_d150;
-selp.b32 _r266,-1,0,_p149;xor.b32 _r267,_r265,_r266;shr.u32 _r268,_r267,_r260;not.b32 _r27,_r268;setp.eq.b32 _p150,_r27,0;mov.b32 _r283,32;@_p150 bra _L68;add.s32 _r269,_r27,-1;not.b32 _r270,_r27;
-and.b32 _r271,_r270,_r269;popc.b32 _r283,_r271;bra.uni _L68;_L61: mov.b32 _r281,0;bra.uni _L86;_L87: ld.relaxed.gpu.global.u64 _d117,[_d7];and.b64 _d118,_d117,1;setp.ne.b64 _p113,_d118,0;
-not.pred _p114,_p113;@_p114 bra _L60;_L86: .pragma "nounroll";mov.u64 _d11,%%globaltimer;sub.s64 _d12,_d11,_d164;ld.b64 _d112,[_d7+192];ld.b64 _d113,[_d112];shr.u64 _d114,_d113,3;
-setp.le.u64 _p110,_d12,_d114;@_p110 bra _L88;add.s32 _r281,_r281,1;setp.eq.b32 _p111,_r281,8;mov.b64 _d164,_d11;@_p111 bra _L89;_L88: setp.gt.u64 _p112,_d12,32000;@_p112 bra _L90;bra.uni _L87;_L90:
-shr.u64 _d115,_d12,7;min.u64 _d116,_d115,4000;cvt.u32.u64 _r152,_d116;nanosleep.u32 _r152;bra.uni _L87;_L66: fence.acq_rel.sys;_L67: and.b32 _r273,_r286,65535;prmt.b32 _r272,_r273,0,0x123U;
-st.relaxed.sys.global.u32 [_d9],_r272;setp.eq.b64 _p155,_d10,0;@_p155 bra _L64;@_p154 bra _L91;bra.uni _L92;_L91: fence.acq_rel.gpu;bra.uni _L93;_L92: fence.acq_rel.sys;_L93: shr.u32 _r274,_r272,8;
-prmt.b32 _r275,_r12,0,0x123U;shr.u32 _r276,_r275,8;cvt.u64.u32 _d156,_r276;shl.b64 _d157,_d156,32;cvt.u64.u32 _d158,_r274;or.b64 _d155,_d157,_d158;st.mmio.relaxed.sys.global.u64 [_d10],_d155;_L64:
-sub.s32 _r278,_r286,_r15;mul.wide.u32 _d161,_r278,8;not.b64 _d162,_d161;mov.u32 _r277,%%lanemask_lt; shr.u32 _r277,_r277,31;cvt.u64.u32 _d163,_r277;or.b64 _d160,_d163,_d162;
-atom.release.gpu.global.add.u64 _d159,[_d7],_d160;_L4: setp.eq.b32 _p156,_r349,26;selp.b32 _r279,0,_r349,_p156;mov.b32 _v0,_r279;bra _end;_L89: ld.relaxed.gpu.global.u64 _d165,[_d60];_L94:
-.pragma "nounroll";shr.u64 _d13,_d165,32;setp.ne.b64 _p115,_d13,0;@_p115 bra _L95;or.b64 _d119,_d165,25769803776;atom.release.gpu.global.cas.b64 _d14,[_d60],_d165,_d119;setp.eq.b64 _p119,_d14,_d165;
-mov.b32 _r349,6;mov.b64 _d165,_d14;@_p119 bra _L96;bra.uni _L94;_L95: cvt.u32.u64 _r153,_d13;setp.gt.u64 _p116,_d165,111669149695;selp.b32 _r16,24,_r153,_p116;mov.b32 _r349,7;setp.eq.b32 _p117,_r16,6;
-@_p117 bra _L96;setp.eq.b32 _p118,_r16,10;@_p118 bra _L96;mov.b32 _r349,_r16;_L96: mov.b64 _d121,4;atom.relaxed.gpu.global.or.b64 _d120,[_d7],_d121;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
+and.b32 _r140,_r139,-16;add.s32 _r300,_r140,-48;mov.b64 _d167,_d5;mov.b64 _d168,_d4;bra.uni _L37;_L38: add.s64 _d168,_d168,64;add.s64 _d167,_d167,64;add.s32 _r50,_r300,-64;add.s32 _r147,_r300,-16;
+setp.gt.s32 _p92,_r147,0;mov.b32 _r300,_r50;@_p92 bra _L37;bra.uni _L26;_L37: .pragma "nounroll";add.s64 _d94,_d17,_d167;add.s32 _r49,_r300,48;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d94];
+setp.gt.s32 _p86,_r49,16;mov.b32 _r305,0;mov.b32 _r301,_r305;mov.b32 _r302,_r305;mov.b32 _r303,_r305;mov.b32 _r304,_r305;@_p86 bra _L39;bra.uni _L40;_L39: add.s64 _d95,_d94,16;
+ld.global.v4.u32 {_r301,_r302,_r303,_r304},[_d95];_L40: setp.lt.s32 _p87,_r49,33;mov.b32 _r306,_r305;mov.b32 _r307,_r305;mov.b32 _r308,_r305;@_p87 bra _L41;add.s64 _d96,_d94,32;
+ld.global.v4.u32 {_r305,_r306,_r307,_r308},[_d96];_L41: setp.lt.s32 _p88,_r49,49;mov.b32 _r309,0;mov.b32 _r310,_r309;mov.b32 _r311,_r309;mov.b32 _r312,_r309;@_p88 bra _L42;add.s64 _d97,_d94,48;
+ld.global.v4.u32 {_r309,_r310,_r311,_r312},[_d97];_L42: add.s64 _d18,_d17,_d168;st.global.v4.u32 [_d18],{_r141,_r142,_r143,_r144};add.s32 _r145,_r300,32;setp.gt.s32 _p89,_r145,0;@_p89 bra _L43;
+bra.uni _L44;_L43: add.s64 _d98,_d18,16;st.global.v4.u32 [_d98],{_r301,_r302,_r303,_r304};_L44: add.s32 _r146,_r300,16;setp.lt.s32 _p90,_r146,1;@_p90 bra _L45;add.s64 _d99,_d18,32;
+st.global.v4.u32 [_d99],{_r305,_r306,_r307,_r308};_L45: setp.lt.s32 _p91,_r300,1;@_p91 bra _L38;add.s64 _d100,_d18,48;st.global.v4.u32 [_d100],{_r309,_r310,_r311,_r312};bra.uni _L38;_L26:
+sub.s64 _d22,_d22,_d15;setp.eq.b64 _p93,_d22,0;@_p93 bra _L12;add.s64 _d4,_d4,_d15;add.s64 _d5,_d5,_d15;bra.uni _L15;_L9: cvt.u64.u32 _d64,_r296;shl.b64 _d65,_d64,32;or.b64 _d171,_d65,1;bra.uni _L46;
+_L14: setp.lt.s64 _p63,_d22,1;@_p63 bra _L12;bra.uni _L47;_L12: selp.b64 _d171,256,0,_p8;_L46: { .reg .b32 tmp; mov.b64 {tmp,_r148},_d171; }and.b64 _d101,_d171,1;setp.ne.b64 _p94,_d101,0;
+and.b64 _d102,_d171,257;setp.eq.b64 _p95,_d102,0;selp.b32 _r352,_r148,26,_p94;@_p95 bra _L48;bra.uni _L4;_L48: ld.relaxed.gpu.global.u64 _d103,[_d7];and.b64 _d105,_d103,4294967288;
+setp.eq.b64 _p96,_d105,0;or.pred _p6,_p96,_p55;ld.relaxed.gpu.global.u64 _d104,[_d60];{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d104; }setp.gt.u64 _p97,_d104,111669149695;selp.b32 _r9,24,_r149,_p97;
+setp.eq.b32 _p98,_r9,0;@_p98 bra _L49;mov.b32 _r282,7;setp.eq.b32 _p99,_r9,10;@_p99 bra _L50;setp.ne.b32 _p100,_r9,6;@_p100 bra _L51;bra.uni _L50;_L51: mov.b32 _r282,_r9;bra.uni _L50;_L52:
+add.s64 _d4,_d4,64;mov.b64 _d4,_d4;add.s64 _d5,_d5,64;mov.b64 _d5,_d5;add.s64 _d19,_d22,-64;setp.gt.u64 _p67,_d22,64;mov.b64 _d22,_d19;@_p67 bra _L47;bra.uni _L12;_L47: .pragma "nounroll";
+ld.global.v4.u32 {_r87,_r88,_r89,_r90},[_d5];setp.gt.u64 _p64,_d22,16;mov.b32 _r344,0;mov.b32 _r340,_r344;mov.b32 _r341,_r344;mov.b32 _r342,_r344;mov.b32 _r343,_r344;@_p64 bra _L53;bra.uni _L54;_L53:
+add.s64 _d66,_d5,16;ld.global.v4.u32 {_r340,_r341,_r342,_r343},[_d66];_L54: setp.lt.u64 _p65,_d22,33;mov.b32 _r345,_r344;mov.b32 _r346,_r344;mov.b32 _r347,_r344;@_p65 bra _L55;add.s64 _d67,_d5,32;
+ld.global.v4.u32 {_r344,_r345,_r346,_r347},[_d67];_L55: setp.lt.u64 _p66,_d22,49;mov.b32 _r348,0;mov.b32 _r349,_r348;mov.b32 _r350,_r348;mov.b32 _r351,_r348;@_p66 bra _L56;add.s64 _d68,_d5,48;
+ld.global.v4.u32 {_r348,_r349,_r350,_r351},[_d68];_L56: st.global.v4.u32 [_d4],{_r87,_r88,_r89,_r90};@_p64 bra _L57;bra.uni _L58;_L57: add.s64 _d69,_d4,16;
+st.global.v4.u32 [_d69],{_r340,_r341,_r342,_r343};_L58: @_p65 bra _L59;add.s64 _d70,_d4,32;st.global.v4.u32 [_d70],{_r344,_r345,_r346,_r347};_L59: @_p66 bra _L52;add.s64 _d71,_d4,48;
+st.global.v4.u32 [_d71],{_r348,_r349,_r350,_r351};bra.uni _L52;_L49: mov.b32 _r282,26;_L50: setp.eq.b32 _p101,_r282,26;selp.b32 _r150,0,_r282,_p101;setp.ne.b32 _p102,_r150,0;or.pred _p103,_p102,_p6;
+selp.b32 _r295,_r150,26,_p102;@_p103 bra _L60;ld.b64 _d8,[_d7+136];ld.v2.b64 {_d9,_d10},[_d7+144];ld.v4.b32 {_r10,_r11,_r12,_r151},[_d7+160];mov.b64 _d107,2;
+atom.release.gpu.global.or.b64 _d106,[_d7],_d107;and.b64 _d108,_d106,2;setp.ne.b64 _p104,_d108,0;mov.b32 _r295,26;@_p104 bra _L60;and.b64 _d109,_d106,1;setp.ne.b64 _p105,_d109,0;not.pred _p106,_p105;
+@_p106 bra _L61;mov.u64 _d164,%%globaltimer;ld.relaxed.gpu.global.u64 _d110,[_d7];and.b64 _d111,_d110,1;setp.ne.b64 _p107,_d111,0;not.pred _p108,_p107;@_p108 bra _L61;bra.uni _L62;_L61:
+mov.b64 _d123,3;atom.acquire.gpu.global.xor.b64 _d122,[_d7],_d123;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d122; }cvt.u32.u64 _r154,_d122;shr.u32 _r155,_r154,3;sub.s32 _r14,_r13,_r155;
+shr.u64 _d124,_d122,2;and.b64 _d125,_d124,1;setp.ne.b64 _p119,_d125,0;setp.eq.b32 _p120,_r155,0;or.pred _p121,_p119,_p120;mov.b32 _r288,_r14;@_p121 bra _L63;bra.uni _L64;_L63:
+setp.eq.b32 _p152,_r288,_r14;@_p152 bra _L65;and.b32 _r34,_r12,1;setp.eq.b32 _p153,_r34,0;@_p153 bra _L66;bra.uni _L67;_L66: fence.acq_rel.gpu;bra.uni _L68;_L69: setp.eq.b32 _p150,_r285,0;
+@_p150 bra _L63;add.s32 _r288,_r285,_r288;sub.s32 _r286,_r288,_r13;_L70: setp.lt.s32 _p151,_r286,0;@_p151 bra _L64;bra.uni _L63;_L64: .pragma "nounroll";add.s32 _r16,_r10,-1;and.b32 _r156,_r288,_r16;
+shr.u32 _r157,_r156,5;mul.wide.u32 _d142,_r157,8;add.s64 _d127,_d8,_d142;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r158,_r288,32;and.b32 _r159,_r158,_r16;shr.u32 _r160,_r159,5;
+mul.wide.u32 _d143,_r160,8;add.s64 _d129,_d8,_d143;ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r161,_r288,64;and.b32 _r162,_r161,_r16;shr.u32 _r163,_r162,5;mul.wide.u32 _d144,_r163,8;
+add.s64 _d131,_d8,_d144;ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r164,_r288,96;and.b32 _r165,_r164,_r16;shr.u32 _r166,_r165,5;mul.wide.u32 _d145,_r166,8;add.s64 _d133,_d8,_d145;
+ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r167,_r288,128;and.b32 _r168,_r167,_r16;shr.u32 _r169,_r168,5;mul.wide.u32 _d146,_r169,8;add.s64 _d135,_d8,_d146;
+ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r170,_r288,160;and.b32 _r171,_r170,_r16;shr.u32 _r172,_r171,5;mul.wide.u32 _d147,_r172,8;add.s64 _d137,_d8,_d147;
+ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r173,_r288,192;and.b32 _r174,_r173,_r16;shr.u32 _r175,_r174,5;mul.wide.u32 _d148,_r175,8;add.s64 _d139,_d8,_d148;
+ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r176,_r288,224;and.b32 _r177,_r176,_r16;shr.u32 _r178,_r177,5;mul.wide.u32 _d149,_r178,8;add.s64 _d141,_d8,_d149;
+ld.relaxed.gpu.global.u64 _d140,[_d141];cvt.u32.u64 _r179,_d126;max.u32 _r24,_r10,32;and.b32 _r180,_r288,_r24;setp.ne.b32 _p122,_r180,0;selp.b32 _r181,-1,0,_p122;xor.b32 _r182,_r179,_r181;
+and.b32 _r183,_r288,31;shr.u32 _r184,_r182,_r183;not.b32 _r25,_r184;setp.eq.b32 _p123,_r25,0;mov.b32 _r284,32;@_p123 bra _L71;add.s32 _r185,_r25,-1;not.b32 _r186,_r25;and.b32 _r187,_r186,_r185;
+popc.b32 _r284,_r187;_L71: and.b32 _r23,_r288,-32;add.s32 _r288,_r284,_r288;sub.s32 _r188,_r288,_r23;add.s32 _r189,_r188,-32;setp.lt.s32 _p124,_r189,0;@_p124 bra _L72;cvt.u32.u64 _r190,_d128;
+and.b32 _r191,_r288,_r24;setp.ne.b32 _p125,_r191,0;selp.b32 _r192,-1,0,_p125;xor.b32 _r193,_r190,_r192;and.b32 _r194,_r288,31;shr.u32 _r195,_r193,_r194;not.b32 _r27,_r195;setp.eq.b32 _p126,_r27,0;
+mov.b32 _r287,32;@_p126 bra _L73;add.s32 _r196,_r27,-1;not.b32 _r197,_r27;and.b32 _r198,_r197,_r196;popc.b32 _r287,_r198;_L73: add.s32 _r288,_r287,_r288;_L72: sub.s32 _r199,_r288,_r23;
+add.s32 _r200,_r199,-64;setp.lt.s32 _p127,_r200,0;@_p127 bra _L74;cvt.u32.u64 _r17,_d130;and.b32 _r201,_r288,_r24;setp.ne.b32 _p128,_r201,0;selp.b32 _r202,-1,0,_p128;xor.b32 _r203,_r17,_r202;
+and.b32 _r204,_r288,31;shr.u32 _r205,_r203,_r204;not.b32 _r28,_r205;setp.eq.b32 _p129,_r28,0;mov.b32 _r289,32;@_p129 bra _L75;add.s32 _r206,_r28,-1;not.b32 _r207,_r28;and.b32 _r208,_r207,_r206;
+popc.b32 _r289,_r208;_L75: add.s32 _r288,_r289,_r288;_L74: sub.s32 _r209,_r288,_r23;add.s32 _r210,_r209,-96;setp.lt.s32 _p130,_r210,0;@_p130 bra _L76;cvt.u32.u64 _r18,_d132;and.b32 _r211,_r288,_r24;
+setp.ne.b32 _p131,_r211,0;selp.b32 _r212,-1,0,_p131;xor.b32 _r213,_r18,_r212;and.b32 _r214,_r288,31;shr.u32 _r215,_r213,_r214;not.b32 _r29,_r215;setp.eq.b32 _p132,_r29,0;mov.b32 _r290,32;
+@_p132 bra _L77;add.s32 _r216,_r29,-1;not.b32 _r217,_r29;and.b32 _r218,_r217,_r216;popc.b32 _r290,_r218;_L77: add.s32 _r288,_r290,_r288;_L76: sub.s32 _r219,_r288,_r23;add.s32 _r220,_r219,-128;
+setp.lt.s32 _p133,_r220,0;@_p133 bra _L78;cvt.u32.u64 _r19,_d134;and.b32 _r221,_r288,_r24;setp.ne.b32 _p134,_r221,0;selp.b32 _r222,-1,0,_p134;xor.b32 _r223,_r19,_r222;and.b32 _r224,_r288,31;
+shr.u32 _r225,_r223,_r224;not.b32 _r30,_r225;setp.eq.b32 _p135,_r30,0;mov.b32 _r291,32;@_p135 bra _L79;add.s32 _r226,_r30,-1;not.b32 _r227,_r30;and.b32 _r228,_r227,_r226;popc.b32 _r291,_r228;_L79:
+add.s32 _r288,_r291,_r288;_L78: sub.s32 _r229,_r288,_r23;add.s32 _r230,_r229,-160;setp.lt.s32 _p136,_r230,0;@_p136 bra _L80;cvt.u32.u64 _r20,_d136;and.b32 _r231,_r288,_r24;setp.ne.b32 _p137,_r231,0;
+selp.b32 _r232,-1,0,_p137;xor.b32 _r233,_r20,_r232;and.b32 _r234,_r288,31;shr.u32 _r235,_r233,_r234;not.b32 _r31,_r235;setp.eq.b32 _p138,_r31,0;mov.b32 _r292,32;@_p138 bra _L81;add.s32 _r236,_r31,-1;
+not.b32 _r237,_r31;and.b32 _r238,_r237,_r236;popc.b32 _r292,_r238;_L81: add.s32 _r288,_r292,_r288;_L80: sub.s32 _r239,_r288,_r23;add.s32 _r240,_r239,-192;setp.lt.s32 _p139,_r240,0;@_p139 bra _L82;
+cvt.u32.u64 _r21,_d138;and.b32 _r241,_r288,_r24;setp.ne.b32 _p140,_r241,0;selp.b32 _r242,-1,0,_p140;xor.b32 _r243,_r21,_r242;and.b32 _r244,_r288,31;shr.u32 _r245,_r243,_r244;not.b32 _r32,_r245;
+setp.eq.b32 _p141,_r32,0;mov.b32 _r293,32;@_p141 bra _L83;add.s32 _r246,_r32,-1;not.b32 _r247,_r32;and.b32 _r248,_r247,_r246;popc.b32 _r293,_r248;_L83: add.s32 _r288,_r293,_r288;_L82:
+sub.s32 _r249,_r288,_r23;add.s32 _r250,_r249,-224;setp.lt.s32 _p142,_r250,0;@_p142 bra _L84;cvt.u32.u64 _r22,_d140;and.b32 _r251,_r288,_r24;setp.ne.b32 _p143,_r251,0;selp.b32 _r252,-1,0,_p143;
+xor.b32 _r253,_r22,_r252;and.b32 _r254,_r288,31;shr.u32 _r255,_r253,_r254;not.b32 _r33,_r255;setp.eq.b32 _p144,_r33,0;mov.b32 _r294,32;@_p144 bra _L85;add.s32 _r256,_r33,-1;not.b32 _r257,_r33;
+and.b32 _r258,_r257,_r256;popc.b32 _r294,_r258;_L85: add.s32 _r288,_r294,_r288;_L84: add.s32 _r259,_r23,256;setp.ne.b32 _p145,_r288,_r259;sub.s32 _r286,_r288,_r13;setp.lt.s32 _p146,_r286,0;
+and.pred _p147,_p145,_p146;@_p147 bra _L86;bra.uni _L70;_L86: and.b32 _r260,_r288,31;or.b32 _r261,_r260,32;mov.b64 _d153,1;shl.b64 _d152,_d153,_r261;and.b32 _r262,_r288,_r16;shr.u32 _r263,_r262,5;
+mul.wide.u32 _d154,_r263,8;add.s64 _d151,_d8,_d154;atom.relaxed.gpu.global.or.b64 _d150,[_d151],_d152;and.b32 _r264,_r288,_r24;setp.ne.b32 _p148,_r264,0;cvt.u32.u64 _r265,_d150;
+selp.b32 _r266,-1,0,_p148;xor.b32 _r267,_r265,_r266;shr.u32 _r268,_r267,_r260;not.b32 _r26,_r268;setp.eq.b32 _p149,_r26,0;mov.b32 _r285,32;@_p149 bra _L69;add.s32 _r269,_r26,-1;not.b32 _r270,_r26;
+and.b32 _r271,_r270,_r269;popc.b32 _r285,_r271;bra.uni _L69;_L62: mov.b32 _r283,0;bra.uni _L87;_L88: ld.relaxed.gpu.global.u64 _d117,[_d7];and.b64 _d118,_d117,1;setp.ne.b64 _p112,_d118,0;
+not.pred _p113,_p112;@_p113 bra _L61;_L87: .pragma "nounroll";mov.u64 _d11,%%globaltimer;sub.s64 _d12,_d11,_d164;ld.b64 _d112,[_d7+192];ld.b64 _d113,[_d112];shr.u64 _d114,_d113,3;
+setp.le.u64 _p109,_d12,_d114;@_p109 bra _L89;add.s32 _r283,_r283,1;setp.eq.b32 _p110,_r283,8;mov.b64 _d164,_d11;@_p110 bra _L90;_L89: setp.gt.u64 _p111,_d12,32000;@_p111 bra _L91;bra.uni _L88;_L91:
+shr.u64 _d115,_d12,7;min.u64 _d116,_d115,4000;cvt.u32.u64 _r152,_d116;nanosleep.u32 _r152;bra.uni _L88;_L67: fence.acq_rel.sys;_L68: and.b32 _r273,_r288,65535;prmt.b32 _r272,_r273,0,0x123U;
+st.relaxed.sys.global.u32 [_d9],_r272;setp.eq.b64 _p154,_d10,0;@_p154 bra _L65;@_p153 bra _L92;bra.uni _L93;_L92: fence.acq_rel.gpu;bra.uni _L94;_L93: fence.acq_rel.sys;_L94: shr.u32 _r274,_r272,8;
+prmt.b32 _r275,_r11,0,0x123U;shr.u32 _r276,_r275,8;cvt.u64.u32 _d156,_r276;shl.b64 _d157,_d156,32;cvt.u64.u32 _d158,_r274;or.b64 _d155,_d157,_d158;st.mmio.relaxed.sys.global.u64 [_d10],_d155;_L65:
+sub.s32 _r278,_r288,_r14;mul.wide.u32 _d161,_r278,8;not.b64 _d162,_d161;mov.u32 _r277,%%lanemask_lt; shr.u32 _r277,_r277,31;cvt.u64.u32 _d163,_r277;or.b64 _d160,_d163,_d162;
+atom.release.gpu.global.add.u64 _d159,[_d7],_d160;_L60: setp.eq.b32 _p155,_r295,26;selp.b32 _r279,0,_r295,_p155;setp.lt.u32 _p156,_r279,26;selp.b32 _r280,_r279,24,_p156;selp.b32 _r352,26,_r280,_p155;
+_L4: setp.eq.b32 _p157,_r352,26;selp.b32 _r281,0,_r352,_p157;mov.b32 _v0,_r281;bra _end;_L90: ld.relaxed.gpu.global.u64 _d165,[_d60];_L95: .pragma "nounroll";shr.u64 _d13,_d165,32;
+setp.ne.b64 _p114,_d13,0;@_p114 bra _L96;or.b64 _d119,_d165,25769803776;atom.release.gpu.global.cas.b64 _d14,[_d60],_d165,_d119;setp.eq.b64 _p118,_d14,_d165;mov.b32 _r295,6;mov.b64 _d165,_d14;
+@_p118 bra _L97;bra.uni _L95;_L96: cvt.u32.u64 _r153,_d13;setp.gt.u64 _p115,_d165,111669149695;selp.b32 _r15,24,_r153,_p115;mov.b32 _r295,7;setp.eq.b32 _p116,_r15,6;@_p116 bra _L97;
+setp.eq.b32 _p117,_r15,10;@_p117 bra _L97;mov.b32 _r295,_r15;_L97: mov.b64 _d121,4;atom.relaxed.gpu.global.or.b64 _d120,[_d7],_d121;bra.uni _L60;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -127,7 +128,7 @@ mov.b32 _r349,6;mov.b64 _d165,_d14;@_p119 bra _L96;bra.uni _L94;_L95: cvt.u32.u6
 
 PEAL_DEVICE peal_status_t peal_put_warp(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<198>;.reg .b32 _r<438>;.reg .b64 _d<215>;mov.b64 _d48,%4;mov.b64 _d39,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r77,1;mov.b32 _r78,-1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<194>;.reg .b32 _r<438>;.reg .b64 _d<215>;mov.b64 _d48,%4;mov.b64 _d39,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r77,1;mov.b32 _r78,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r77,0; vote.sync.ballot.b32 _r1,vote,_r78; }bar.warp.sync _r1;and.b64 _d33,_d1,-72057594037927936;setp.eq.b64 _p7,_d33,3314649325744685056;setp.ne.b64 _p8,_d39,0;
 and.pred _p1,_p7,_p8;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p9,_d34,3242591731706757120;setp.ne.b64 _p10,_d48,0;and.pred _p2,_p9,_p10;and.pred _p11,_p1,_p2;not.pred _p12,_p11;@_p12 bra _L0;
 mov.b32 _r76,%9;mov.b32 _r75,%8;mov.b64 _d32,%7;mov.b64 _d31,%6;mov.b64 _d30,%3;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];
@@ -145,138 +146,138 @@ setp.eq.b32 _p44,_r10,26;selp.b32 _r353,_r99,_r10,_p44;setp.ne.b32 _p45,_r353,26
 setp.eq.b32 _p46,_r87,0;@_p46 bra _L2;selp.b32 _r100,2,25,_p39;selp.b32 _r105,_r100,_r10,_p44;setp.eq.b32 _p47,_r1,0;mov.b32 _r352,32;@_p47 bra _L3;add.s32 _r101,_r1,-1;not.b32 _r102,_r1;
 and.b32 _r103,_r102,_r101;popc.b32 _r352,_r103;_L3: shfl.sync.idx.b32 _r104,_r105,_r352,31,_r1;setp.gt.u32 _p48,_r104,25;selp.b32 _r353,24,_r104,_p48;_L2: setp.eq.b32 _p49,_r353,26;
 selp.b32 _r437,0,_r353,_p49;bra.uni _L4;_L0: shr.u64 _d35,_d2,59;setp.ne.b64 _p13,_d35,0;setp.ne.b64 _p14,_d35,5;shr.u64 _d36,_d1,59;setp.ne.b64 _p15,_d36,0;setp.ne.b64 _p16,_d36,5;
-selp.b32 _r79,11,1,_p15;selp.b32 _r80,_r79,1,_p16;selp.b32 _r81,11,1,_p13;selp.b32 _r82,_r81,1,_p14;selp.b32 _r83,0,_r82,_p2;selp.b32 _r437,_r83,_r80,_p1;_L4: setp.eq.b32 _p196,_r437,26;
-selp.b32 _r345,0,_r437,_p196;mov.b32 _v0,_r345;bra _end;_L1: and.b32 _r106,_r2,16;setp.eq.b32 _p50,_r106,0;mov.b32 _r437,26;mov.pred _p197,-1;@_p50 bra _L5;add.s64 _d64,_d44,_d30;
-sub.s64 _d65,_d64,_d4;setp.eq.b64 _p51,_d64,_d4;abs.s64 _d66,_d65;setp.ge.u64 _p52,_d66,_d32;or.pred _p197,_p51,_p52;selp.b32 _r437,26,1,_p197;_L5: not.pred _p53,_p197;@_p53 bra _L4;
-mul.wide.u32 _d67,_r75,640;add.s64 _d6,_d40,_d67;mov.u32 _r107,%%lanemask_lt;and.b32 _r12,_r107,_r1;setp.eq.b32 _p54,_r12,0;mov.b32 _r370,0;@_p54 bra _L6;bra.uni _L7;_L6: add.s64 _d69,_d6,384;
+selp.b32 _r79,11,1,_p15;selp.b32 _r80,_r79,1,_p16;selp.b32 _r81,11,1,_p13;selp.b32 _r82,_r81,1,_p14;selp.b32 _r83,0,_r82,_p2;selp.b32 _r437,_r83,_r80,_p1;_L4: setp.eq.b32 _p192,_r437,26;
+selp.b32 _r345,0,_r437,_p192;mov.b32 _v0,_r345;bra _end;_L1: and.b32 _r106,_r2,16;setp.eq.b32 _p50,_r106,0;mov.b32 _r437,26;mov.pred _p193,-1;@_p50 bra _L5;add.s64 _d65,_d44,_d30;
+sub.s64 _d66,_d65,_d4;setp.eq.b64 _p51,_d65,_d4;abs.s64 _d67,_d66;setp.ge.u64 _p52,_d67,_d32;or.pred _p193,_p51,_p52;selp.b32 _r437,26,1,_p193;_L5: not.pred _p53,_p193;@_p53 bra _L4;
+mul.wide.u32 _d64,_r75,640;add.s64 _d6,_d40,_d64;mov.u32 _r107,%%lanemask_lt;and.b32 _r38,_r107,_r1;setp.ne.b32 _p54,_r38,0;mov.b32 _r370,0;@_p54 bra _L6;add.s64 _d69,_d6,384;
 ld.relaxed.gpu.global.u64 _d68,[_d69];{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d68; }setp.gt.u64 _p55,_d68,111669149695;selp.b32 _r109,24,_r108,_p55;setp.eq.b32 _p56,_r109,0;
 ld.relaxed.gpu.global.u64 _d70,[_d6];and.b64 _d71,_d70,4294967288;setp.eq.b64 _p57,_d71,0;and.b32 _r110,_r76,1;setp.ne.b32 _p58,_r110,0;or.pred _p59,_p58,_p57;and.pred _p60,_p56,_p59;
-selp.b32 _r370,1,0,_p60;_L7: { .reg .pred vote; setp.ne.u32 vote,_r370,0; vote.sync.ballot.b32 _r111,vote,_r1; }setp.ne.b32 _p61,_r111,0;@_p61 bra _L8;bra.uni _L9;_L8: and.b32 _r11,_r76,4;
-setp.ne.b32 _p71,_r11,0;@_p71 bra _L10;popc.b32 _r13,_r12;setp.ne.b32 _p72,_r9,0;@_p72 bra _L11;setp.ne.b32 _p81,_r1,-1;@_p81 bra _L12;bra.uni _L13;_L12: shl.b32 _r349,_r13,2;shl.b32 _r351,_r13,3;
-popc.b32 _r63,_r1;shl.b32 _r64,_r63,2;shl.b32 _r65,_r63,3;mul.wide.u32 _d19,_r13,16;mul.wide.u32 _d20,_r63,16;_L14: .pragma "nounroll";min.u64 _d21,_d32,1073741824;sub.s64 _d82,_d4,_d3;
-cvt.u32.u64 _r126,_d82;and.b32 _r66,_r126,15;cvt.u32.u64 _r67,_d21;cvt.u32.u64 _r127,_d3;neg.s32 _r128,_r127;and.b32 _r68,_r128,15;setp.lt.u32 _p82,_r68,_r66;selp.b32 _r69,16,0,_p82;
+selp.b32 _r370,1,0,_p60;_L6: { .reg .pred vote; setp.ne.u32 vote,_r370,0; vote.sync.ballot.b32 _r111,vote,_r1; }setp.ne.b32 _p61,_r111,0;@_p61 bra _L7;bra.uni _L8;_L7: and.b32 _r37,_r76,4;
+setp.ne.b32 _p70,_r37,0;@_p70 bra _L9;popc.b32 _r39,_r38;setp.ne.b32 _p71,_r9,0;@_p71 bra _L10;setp.ne.b32 _p80,_r1,-1;@_p80 bra _L11;bra.uni _L12;_L11: shl.b32 _r349,_r39,2;shl.b32 _r351,_r39,3;
+popc.b32 _r63,_r1;shl.b32 _r64,_r63,2;shl.b32 _r65,_r63,3;mul.wide.u32 _d19,_r39,16;mul.wide.u32 _d20,_r63,16;_L13: .pragma "nounroll";min.u64 _d21,_d32,1073741824;sub.s64 _d82,_d4,_d3;
+cvt.u32.u64 _r126,_d82;and.b32 _r66,_r126,15;cvt.u32.u64 _r67,_d21;cvt.u32.u64 _r127,_d3;neg.s32 _r128,_r127;and.b32 _r68,_r128,15;setp.lt.u32 _p81,_r68,_r66;selp.b32 _r69,16,0,_p81;
 or.b32 _r129,_r69,_r68;min.u32 _r70,_r129,_r67;sub.s32 _r130,_r67,_r70;neg.s32 _r131,_r126;and.b32 _r132,_r131,15;max.u32 _r133,_r130,_r132;sub.s32 _r134,_r133,_r132;shr.u32 _r71,_r134,4;
-and.b32 _r72,_r134,-16;or.b64 _d84,_d21,_d4;or.b64 _d85,_d84,_d3;cvt.u32.u64 _r73,_d85;and.b32 _r135,_r73,7;setp.eq.b32 _p83,_r135,0;sub.s32 _r348,_r67,_r72;@_p83 bra _L15;and.b32 _r136,_r73,3;
-setp.eq.b32 _p84,_r136,0;@_p84 bra _L16;setp.ge.u32 _p85,_r13,_r348;mov.b32 _r411,_r13;@_p85 bra _L17;_L18: .pragma "nounroll";setp.lt.u32 _p86,_r411,_r70;selp.b32 _r138,0,_r72,_p86;
-add.s32 _r139,_r138,_r411;cvt.u64.u32 _d88,_r139;add.s64 _d87,_d3,_d88;add.s64 _d86,_d4,_d88;ld.global.u8 _r137,[_d86];st.global.u8 [_d87],_r137;add.s32 _r411,_r411,_r63;setp.lt.u32 _p87,_r411,_r348;
-@_p87 bra _L18;bra.uni _L17;_L15: setp.ge.u32 _p91,_r351,_r348;@_p91 bra _L17;mov.b32 _r410,_r351;_L19: .pragma "nounroll";setp.lt.u32 _p92,_r410,_r70;selp.b32 _r143,0,_r72,_p92;
-add.s32 _r144,_r143,_r410;cvt.u64.u32 _d95,_r144;add.s64 _d94,_d3,_d95;add.s64 _d93,_d4,_d95;ld.global.u64 _d92,[_d93];st.global.u64 [_d94],_d92;add.s32 _r410,_r410,_r65;setp.lt.u32 _p93,_r410,_r348;
-@_p93 bra _L19;bra.uni _L17;_L16: setp.ge.u32 _p88,_r349,_r348;@_p88 bra _L17;mov.b32 _r412,_r349;_L20: .pragma "nounroll";setp.lt.u32 _p89,_r412,_r70;selp.b32 _r141,0,_r72,_p89;
+and.b32 _r72,_r134,-16;or.b64 _d84,_d21,_d4;or.b64 _d85,_d84,_d3;cvt.u32.u64 _r73,_d85;and.b32 _r135,_r73,7;setp.eq.b32 _p82,_r135,0;sub.s32 _r348,_r67,_r72;@_p82 bra _L14;and.b32 _r136,_r73,3;
+setp.eq.b32 _p83,_r136,0;@_p83 bra _L15;setp.ge.u32 _p84,_r39,_r348;mov.b32 _r411,_r39;@_p84 bra _L16;_L17: .pragma "nounroll";setp.lt.u32 _p85,_r411,_r70;selp.b32 _r138,0,_r72,_p85;
+add.s32 _r139,_r138,_r411;cvt.u64.u32 _d88,_r139;add.s64 _d87,_d3,_d88;add.s64 _d86,_d4,_d88;ld.global.u8 _r137,[_d86];st.global.u8 [_d87],_r137;add.s32 _r411,_r411,_r63;setp.lt.u32 _p86,_r411,_r348;
+@_p86 bra _L17;bra.uni _L16;_L14: setp.ge.u32 _p90,_r351,_r348;@_p90 bra _L16;mov.b32 _r410,_r351;_L18: .pragma "nounroll";setp.lt.u32 _p91,_r410,_r70;selp.b32 _r143,0,_r72,_p91;
+add.s32 _r144,_r143,_r410;cvt.u64.u32 _d95,_r144;add.s64 _d94,_d3,_d95;add.s64 _d93,_d4,_d95;ld.global.u64 _d92,[_d93];st.global.u64 [_d94],_d92;add.s32 _r410,_r410,_r65;setp.lt.u32 _p92,_r410,_r348;
+@_p92 bra _L18;bra.uni _L16;_L15: setp.ge.u32 _p87,_r349,_r348;@_p87 bra _L16;mov.b32 _r412,_r349;_L19: .pragma "nounroll";setp.lt.u32 _p88,_r412,_r70;selp.b32 _r141,0,_r72,_p88;
 add.s32 _r142,_r141,_r412;cvt.u64.u32 _d91,_r142;add.s64 _d90,_d3,_d91;add.s64 _d89,_d4,_d91;ld.global.u32 _r140,[_d89];st.global.u32 [_d90],_r140;add.s32 _r412,_r412,_r64;
-setp.lt.u32 _p90,_r412,_r348;@_p90 bra _L20;_L17: setp.ne.b32 _p94,_r66,0;shl.b32 _r346,_r63,4;sub.s32 _r347,_r71,_r13;@_p94 bra _L21;bra.uni _L22;_L21: shl.b32 _r414,_r347,4;setp.gt.s32 _p95,_r414,0;
-@_p95 bra _L23;bra.uni _L24;_L23: cvt.u64.u32 _d83,_r70;add.s64 _d22,_d4,_d83;cvt.u32.u64 _r74,_d22;add.s32 _r145,_r69,_r68;cvt.u64.u32 _d96,_r145;min.u64 _d97,_d32,_d96;add.s64 _d23,_d3,_d97;
-add.s64 _d98,_d4,_d97;and.b64 _d24,_d98,-16;mov.b64 _d207,_d19;bra.uni _L25;_L26: add.s64 _d25,_d23,_d207;shl.b32 _r159,_r74,3;and.b32 _r155,_r159,24;shf.r.wrap.b32 _r154,_r424,_r423,_r155;
+setp.lt.u32 _p89,_r412,_r348;@_p89 bra _L19;_L16: setp.ne.b32 _p93,_r66,0;shl.b32 _r346,_r63,4;sub.s32 _r347,_r71,_r39;@_p93 bra _L20;bra.uni _L21;_L20: shl.b32 _r414,_r347,4;setp.gt.s32 _p94,_r414,0;
+@_p94 bra _L22;bra.uni _L23;_L22: cvt.u64.u32 _d83,_r70;add.s64 _d22,_d4,_d83;cvt.u32.u64 _r74,_d22;add.s32 _r145,_r69,_r68;cvt.u64.u32 _d96,_r145;min.u64 _d97,_d32,_d96;add.s64 _d23,_d3,_d97;
+add.s64 _d98,_d4,_d97;and.b64 _d24,_d98,-16;mov.b64 _d207,_d19;bra.uni _L24;_L25: add.s64 _d25,_d23,_d207;shl.b32 _r159,_r74,3;and.b32 _r155,_r159,24;shf.r.wrap.b32 _r154,_r424,_r423,_r155;
 shf.r.wrap.b32 _r156,_r423,_r422,_r155;shf.r.wrap.b32 _r157,_r422,_r421,_r155;shf.r.wrap.b32 _r158,_r421,_r420,_r155;st.global.v4.u32 [_d25],{_r154,_r156,_r157,_r158};sub.s32 _r414,_r414,_r346;
-add.s64 _d207,_d207,_d20;setp.gt.s32 _p98,_r414,0;@_p98 bra _L25;bra.uni _L24;_L25: .pragma "nounroll";add.s64 _d99,_d24,_d207;ld.global.v4.u32 {_r424,_r419,_r146,_r147},[_d99];add.s64 _d100,_d99,16;
-ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d100];and.b32 _r152,_r74,8;setp.eq.b32 _p96,_r152,0;mov.b32 _r415,_r149;mov.b32 _r416,_r148;mov.b32 _r417,_r147;mov.b32 _r418,_r146;@_p96 bra _L27;
-mov.b32 _r415,_r151;mov.b32 _r416,_r150;mov.b32 _r417,_r149;mov.b32 _r418,_r148;mov.b32 _r419,_r147;mov.b32 _r424,_r146;_L27: and.b32 _r153,_r74,4;setp.eq.b32 _p97,_r153,0;mov.b32 _r420,_r416;
-mov.b32 _r421,_r417;mov.b32 _r422,_r418;mov.b32 _r423,_r419;@_p97 bra _L26;mov.b32 _r420,_r415;mov.b32 _r421,_r416;mov.b32 _r422,_r417;mov.b32 _r423,_r418;mov.b32 _r424,_r419;bra.uni _L26;_L22:
-shl.b32 _r413,_r347,4;setp.lt.s32 _p99,_r413,1;@_p99 bra _L24;add.s32 _r160,_r69,_r68;cvt.u64.u32 _d101,_r160;min.u64 _d102,_d32,_d101;add.s64 _d206,_d19,_d102;_L28: .pragma "nounroll";
+add.s64 _d207,_d207,_d20;setp.gt.s32 _p97,_r414,0;@_p97 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";add.s64 _d99,_d24,_d207;ld.global.v4.u32 {_r424,_r419,_r146,_r147},[_d99];add.s64 _d100,_d99,16;
+ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d100];and.b32 _r152,_r74,8;setp.eq.b32 _p95,_r152,0;mov.b32 _r415,_r149;mov.b32 _r416,_r148;mov.b32 _r417,_r147;mov.b32 _r418,_r146;@_p95 bra _L26;
+mov.b32 _r415,_r151;mov.b32 _r416,_r150;mov.b32 _r417,_r149;mov.b32 _r418,_r148;mov.b32 _r419,_r147;mov.b32 _r424,_r146;_L26: and.b32 _r153,_r74,4;setp.eq.b32 _p96,_r153,0;mov.b32 _r420,_r416;
+mov.b32 _r421,_r417;mov.b32 _r422,_r418;mov.b32 _r423,_r419;@_p96 bra _L25;mov.b32 _r420,_r415;mov.b32 _r421,_r416;mov.b32 _r422,_r417;mov.b32 _r423,_r418;mov.b32 _r424,_r419;bra.uni _L25;_L21:
+shl.b32 _r413,_r347,4;setp.lt.s32 _p98,_r413,1;@_p98 bra _L23;add.s32 _r160,_r69,_r68;cvt.u64.u32 _d101,_r160;min.u64 _d102,_d32,_d101;add.s64 _d206,_d19,_d102;_L27: .pragma "nounroll";
 add.s64 _d104,_d3,_d206;add.s64 _d103,_d4,_d206;ld.global.v4.u32 {_r161,_r162,_r163,_r164},[_d103];st.global.v4.u32 [_d104],{_r161,_r162,_r163,_r164};sub.s32 _r413,_r413,_r346;
-add.s64 _d206,_d206,_d20;setp.gt.s32 _p100,_r413,0;@_p100 bra _L28;_L24: sub.s64 _d32,_d32,_d21;setp.eq.b64 _p101,_d32,0;@_p101 bra _L10;add.s64 _d3,_d3,_d21;add.s64 _d4,_d4,_d21;bra.uni _L14;_L9:
-setp.ne.b32 _p62,_r12,0;mov.b32 _r372,0;@_p62 bra _L29;add.s64 _d73,_d6,384;ld.relaxed.gpu.global.u64 _d72,[_d73];{ .reg .b32 tmp; mov.b64 {tmp,_r112},_d72; }setp.gt.u64 _p63,_d72,111669149695;
-selp.b32 _r40,24,_r112,_p63;mov.b32 _r371,7;setp.eq.b32 _p64,_r40,10;@_p64 bra _L30;setp.eq.b32 _p65,_r40,6;@_p65 bra _L30;setp.ne.b32 _p66,_r40,0;@_p66 bra _L31;mov.b32 _r371,26;bra.uni _L30;_L11:
-setp.ne.b32 _p73,_r1,-1;@_p73 bra _L32;bra.uni _L33;_L32: mul.wide.u32 _d29,_r13,16;sub.s64 _d213,_d32,_d29;setp.lt.s64 _p74,_d213,1;@_p74 bra _L10;popc.b32 _r117,_r1;mul.wide.u32 _d28,_r117,16;
-add.s64 _d212,_d4,_d29;add.s64 _d211,_d3,_d29;_L34: .pragma "nounroll";ld.global.v4.u32 {_r118,_r119,_r120,_r121},[_d212];st.global.v4.u32 [_d211],{_r118,_r119,_r120,_r121};add.s64 _d211,_d211,_d28;
-mov.b64 _d211,_d211;add.s64 _d212,_d212,_d28;mov.b64 _d212,_d212;sub.s64 _d213,_d213,_d28;setp.gt.s64 _p75,_d213,0;@_p75 bra _L34;bra.uni _L10;_L13: mul.wide.u32 _d14,_r13,16;_L35: .pragma "nounroll";
+add.s64 _d206,_d206,_d20;setp.gt.s32 _p99,_r413,0;@_p99 bra _L27;_L23: sub.s64 _d32,_d32,_d21;setp.eq.b64 _p100,_d32,0;@_p100 bra _L9;add.s64 _d3,_d3,_d21;add.s64 _d4,_d4,_d21;bra.uni _L13;_L8:
+mov.b32 _r372,0;@_p54 bra _L28;add.s64 _d73,_d6,384;ld.relaxed.gpu.global.u64 _d72,[_d73];{ .reg .b32 tmp; mov.b64 {tmp,_r112},_d72; }setp.gt.u64 _p62,_d72,111669149695;selp.b32 _r40,24,_r112,_p62;
+mov.b32 _r371,7;setp.eq.b32 _p63,_r40,10;@_p63 bra _L29;setp.eq.b32 _p64,_r40,6;@_p64 bra _L29;setp.ne.b32 _p65,_r40,0;@_p65 bra _L30;mov.b32 _r371,26;bra.uni _L29;_L10: setp.ne.b32 _p72,_r1,-1;
+@_p72 bra _L31;bra.uni _L32;_L31: mul.wide.u32 _d29,_r39,16;sub.s64 _d213,_d32,_d29;setp.lt.s64 _p73,_d213,1;@_p73 bra _L9;popc.b32 _r117,_r1;mul.wide.u32 _d28,_r117,16;add.s64 _d212,_d4,_d29;
+add.s64 _d211,_d3,_d29;_L33: .pragma "nounroll";ld.global.v4.u32 {_r118,_r119,_r120,_r121},[_d212];st.global.v4.u32 [_d211],{_r118,_r119,_r120,_r121};add.s64 _d211,_d211,_d28;mov.b64 _d211,_d211;
+add.s64 _d212,_d212,_d28;mov.b64 _d212,_d212;sub.s64 _d213,_d213,_d28;setp.gt.s64 _p74,_d213,0;@_p74 bra _L33;bra.uni _L9;_L12: mul.wide.u32 _d14,_r39,16;_L34: .pragma "nounroll";
 min.u64 _d15,_d32,1073741824;sub.s64 _d105,_d4,_d3;cvt.u32.u64 _r165,_d105;and.b32 _r42,_r165,15;cvt.u32.u64 _r43,_d15;cvt.u32.u64 _r166,_d3;neg.s32 _r167,_r166;and.b32 _r44,_r167,15;
-setp.lt.u32 _p102,_r44,_r42;selp.b32 _r45,16,0,_p102;or.b32 _r168,_r45,_r44;min.u32 _r46,_r168,_r43;sub.s32 _r169,_r43,_r46;neg.s32 _r170,_r165;and.b32 _r171,_r170,15;max.u32 _r172,_r169,_r171;
-sub.s32 _r173,_r172,_r171;and.b32 _r48,_r173,-16;or.b64 _d107,_d15,_d4;or.b64 _d108,_d107,_d3;cvt.u32.u64 _r49,_d108;and.b32 _r174,_r49,7;setp.eq.b32 _p103,_r174,0;@_p103 bra _L36;
-and.b32 _r175,_r49,3;setp.eq.b32 _p104,_r175,0;sub.s32 _r350,_r43,_r48;@_p104 bra _L37;setp.ge.u32 _p105,_r13,_r350;mov.b32 _r375,_r13;@_p105 bra _L38;_L39: .pragma "nounroll";
-setp.lt.u32 _p106,_r375,_r46;selp.b32 _r177,0,_r48,_p106;add.s32 _r178,_r177,_r375;cvt.u64.u32 _d111,_r178;add.s64 _d110,_d3,_d111;add.s64 _d109,_d4,_d111;ld.global.u8 _r176,[_d109];
-st.global.u8 [_d110],_r176;add.s32 _r375,_r375,32;setp.lt.u32 _p107,_r375,_r350;@_p107 bra _L39;bra.uni _L38;_L36: shl.b32 _r374,_r13,3;sub.s32 _r50,_r43,_r48;setp.ge.u32 _p111,_r374,_r50;
-@_p111 bra _L38;_L40: .pragma "nounroll";setp.lt.u32 _p112,_r374,_r46;selp.b32 _r182,0,_r48,_p112;add.s32 _r183,_r182,_r374;cvt.u64.u32 _d118,_r183;add.s64 _d117,_d3,_d118;add.s64 _d116,_d4,_d118;
-ld.global.u64 _d115,[_d116];st.global.u64 [_d117],_d115;add.s32 _r374,_r374,256;setp.lt.u32 _p113,_r374,_r50;@_p113 bra _L40;bra.uni _L38;_L37: shl.b32 _r376,_r13,2;setp.ge.u32 _p108,_r376,_r350;
-@_p108 bra _L38;_L41: .pragma "nounroll";setp.lt.u32 _p109,_r376,_r46;selp.b32 _r180,0,_r48,_p109;add.s32 _r181,_r180,_r376;cvt.u64.u32 _d114,_r181;add.s64 _d113,_d3,_d114;add.s64 _d112,_d4,_d114;
-ld.global.u32 _r179,[_d112];st.global.u32 [_d113],_r179;add.s32 _r376,_r376,128;setp.lt.u32 _p110,_r376,_r350;@_p110 bra _L41;_L38: shr.u32 _r47,_r173,4;setp.ne.b32 _p114,_r42,0;@_p114 bra _L42;
-bra.uni _L43;_L42: sub.s32 _r184,_r47,_r13;shl.b32 _r390,_r184,4;setp.gt.s32 _p115,_r390,0;@_p115 bra _L44;bra.uni _L45;_L44: cvt.u64.u32 _d106,_r46;add.s64 _d16,_d4,_d106;cvt.u32.u64 _r52,_d16;
-add.s32 _r185,_r45,_r44;cvt.u64.u32 _d119,_r185;min.u64 _d120,_d32,_d119;add.s64 _d205,_d3,_d120;add.s64 _d121,_d4,_d120;and.b64 _d204,_d121,-16;bra.uni _L46;_L47: add.s64 _d126,_d18,512;
+setp.lt.u32 _p101,_r44,_r42;selp.b32 _r45,16,0,_p101;or.b32 _r168,_r45,_r44;min.u32 _r46,_r168,_r43;sub.s32 _r169,_r43,_r46;neg.s32 _r170,_r165;and.b32 _r171,_r170,15;max.u32 _r172,_r169,_r171;
+sub.s32 _r173,_r172,_r171;and.b32 _r48,_r173,-16;or.b64 _d107,_d15,_d4;or.b64 _d108,_d107,_d3;cvt.u32.u64 _r49,_d108;and.b32 _r174,_r49,7;setp.eq.b32 _p102,_r174,0;@_p102 bra _L35;
+and.b32 _r175,_r49,3;setp.eq.b32 _p103,_r175,0;sub.s32 _r350,_r43,_r48;@_p103 bra _L36;setp.ge.u32 _p104,_r39,_r350;mov.b32 _r375,_r39;@_p104 bra _L37;_L38: .pragma "nounroll";
+setp.lt.u32 _p105,_r375,_r46;selp.b32 _r177,0,_r48,_p105;add.s32 _r178,_r177,_r375;cvt.u64.u32 _d111,_r178;add.s64 _d110,_d3,_d111;add.s64 _d109,_d4,_d111;ld.global.u8 _r176,[_d109];
+st.global.u8 [_d110],_r176;add.s32 _r375,_r375,32;setp.lt.u32 _p106,_r375,_r350;@_p106 bra _L38;bra.uni _L37;_L35: shl.b32 _r374,_r39,3;sub.s32 _r50,_r43,_r48;setp.ge.u32 _p110,_r374,_r50;
+@_p110 bra _L37;_L39: .pragma "nounroll";setp.lt.u32 _p111,_r374,_r46;selp.b32 _r182,0,_r48,_p111;add.s32 _r183,_r182,_r374;cvt.u64.u32 _d118,_r183;add.s64 _d117,_d3,_d118;add.s64 _d116,_d4,_d118;
+ld.global.u64 _d115,[_d116];st.global.u64 [_d117],_d115;add.s32 _r374,_r374,256;setp.lt.u32 _p112,_r374,_r50;@_p112 bra _L39;bra.uni _L37;_L36: shl.b32 _r376,_r39,2;setp.ge.u32 _p107,_r376,_r350;
+@_p107 bra _L37;_L40: .pragma "nounroll";setp.lt.u32 _p108,_r376,_r46;selp.b32 _r180,0,_r48,_p108;add.s32 _r181,_r180,_r376;cvt.u64.u32 _d114,_r181;add.s64 _d113,_d3,_d114;add.s64 _d112,_d4,_d114;
+ld.global.u32 _r179,[_d112];st.global.u32 [_d113],_r179;add.s32 _r376,_r376,128;setp.lt.u32 _p109,_r376,_r350;@_p109 bra _L40;_L37: shr.u32 _r47,_r173,4;setp.ne.b32 _p113,_r42,0;@_p113 bra _L41;
+bra.uni _L42;_L41: sub.s32 _r184,_r47,_r39;shl.b32 _r390,_r184,4;setp.gt.s32 _p114,_r390,0;@_p114 bra _L43;bra.uni _L44;_L43: cvt.u64.u32 _d106,_r46;add.s64 _d16,_d4,_d106;cvt.u32.u64 _r52,_d16;
+add.s32 _r185,_r45,_r44;cvt.u64.u32 _d119,_r185;min.u64 _d120,_d32,_d119;add.s64 _d205,_d3,_d120;add.s64 _d121,_d4,_d120;and.b64 _d204,_d121,-16;bra.uni _L45;_L46: add.s64 _d126,_d18,512;
 shf.r.wrap.b32 _r198,_r399,_r398,_r196;shf.r.wrap.b32 _r199,_r398,_r397,_r196;shf.r.wrap.b32 _r200,_r397,_r396,_r196;shf.r.wrap.b32 _r201,_r396,_r395,_r196;
-st.global.v4.u32 [_d126],{_r198,_r199,_r200,_r201};_L48: add.s32 _r53,_r390,-1024;add.s64 _d205,_d205,1024;add.s64 _d204,_d204,1024;setp.gt.u32 _p119,_r390,1024;mov.b32 _r390,_r53;@_p119 bra _L46;
-bra.uni _L45;_L46: .pragma "nounroll";add.s64 _d122,_d14,_d204;ld.global.v4.u32 {_r409,_r404,_r186,_r187},[_d122];add.s64 _d123,_d122,16;ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d123];
-setp.gt.u32 _p116,_r390,512;mov.b32 _r399,0;mov.b32 _r55,_r399;mov.b32 _r56,_r399;mov.b32 _r57,_r399;mov.b32 _r58,_r399;mov.b32 _r59,_r399;mov.b32 _r60,_r399;mov.b32 _r61,_r399;@_p116 bra _L49;
-bra.uni _L50;_L49: add.s64 _d124,_d122,512;ld.global.v4.u32 {_r399,_r55,_r56,_r57},[_d124];add.s64 _d125,_d122,528;ld.global.v4.u32 {_r58,_r59,_r60,_r61},[_d125];_L50: and.b32 _r62,_r52,8;
-setp.eq.b32 _p117,_r62,0;mov.b32 _r400,_r189;mov.b32 _r401,_r188;mov.b32 _r402,_r187;mov.b32 _r403,_r186;@_p117 bra _L51;mov.b32 _r400,_r191;mov.b32 _r401,_r190;mov.b32 _r402,_r189;
-mov.b32 _r403,_r188;mov.b32 _r404,_r187;mov.b32 _r409,_r186;_L51: and.b32 _r54,_r52,4;setp.eq.b32 _p118,_r54,0;mov.b32 _r405,_r401;mov.b32 _r406,_r402;mov.b32 _r407,_r403;mov.b32 _r408,_r404;
-@_p118 bra _L52;mov.b32 _r405,_r400;mov.b32 _r406,_r401;mov.b32 _r407,_r402;mov.b32 _r408,_r403;mov.b32 _r409,_r404;_L52: add.s64 _d18,_d14,_d205;shl.b32 _r197,_r52,3;and.b32 _r196,_r197,24;
+st.global.v4.u32 [_d126],{_r198,_r199,_r200,_r201};_L47: add.s32 _r53,_r390,-1024;add.s64 _d205,_d205,1024;add.s64 _d204,_d204,1024;setp.gt.u32 _p118,_r390,1024;mov.b32 _r390,_r53;@_p118 bra _L45;
+bra.uni _L44;_L45: .pragma "nounroll";add.s64 _d122,_d14,_d204;ld.global.v4.u32 {_r409,_r404,_r186,_r187},[_d122];add.s64 _d123,_d122,16;ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d123];
+setp.gt.u32 _p115,_r390,512;mov.b32 _r399,0;mov.b32 _r55,_r399;mov.b32 _r56,_r399;mov.b32 _r57,_r399;mov.b32 _r58,_r399;mov.b32 _r59,_r399;mov.b32 _r60,_r399;mov.b32 _r61,_r399;@_p115 bra _L48;
+bra.uni _L49;_L48: add.s64 _d124,_d122,512;ld.global.v4.u32 {_r399,_r55,_r56,_r57},[_d124];add.s64 _d125,_d122,528;ld.global.v4.u32 {_r58,_r59,_r60,_r61},[_d125];_L49: and.b32 _r62,_r52,8;
+setp.eq.b32 _p116,_r62,0;mov.b32 _r400,_r189;mov.b32 _r401,_r188;mov.b32 _r402,_r187;mov.b32 _r403,_r186;@_p116 bra _L50;mov.b32 _r400,_r191;mov.b32 _r401,_r190;mov.b32 _r402,_r189;
+mov.b32 _r403,_r188;mov.b32 _r404,_r187;mov.b32 _r409,_r186;_L50: and.b32 _r54,_r52,4;setp.eq.b32 _p117,_r54,0;mov.b32 _r405,_r401;mov.b32 _r406,_r402;mov.b32 _r407,_r403;mov.b32 _r408,_r404;
+@_p117 bra _L51;mov.b32 _r405,_r400;mov.b32 _r406,_r401;mov.b32 _r407,_r402;mov.b32 _r408,_r403;mov.b32 _r409,_r404;_L51: add.s64 _d18,_d14,_d205;shl.b32 _r197,_r52,3;and.b32 _r196,_r197,24;
 shf.r.wrap.b32 _r192,_r409,_r408,_r196;shf.r.wrap.b32 _r193,_r408,_r407,_r196;shf.r.wrap.b32 _r194,_r407,_r406,_r196;shf.r.wrap.b32 _r195,_r406,_r405,_r196;
-st.global.v4.u32 [_d18],{_r192,_r193,_r194,_r195};@_p116 bra _L53;bra.uni _L48;_L53: mov.b32 _r391,_r59;mov.b32 _r392,_r58;mov.b32 _r393,_r57;mov.b32 _r394,_r56;@_p117 bra _L54;mov.b32 _r391,_r61;
-mov.b32 _r392,_r60;mov.b32 _r393,_r59;mov.b32 _r394,_r58;mov.b32 _r55,_r57;mov.b32 _r399,_r56;_L54: mov.b32 _r395,_r392;mov.b32 _r396,_r393;mov.b32 _r397,_r394;mov.b32 _r398,_r55;@_p118 bra _L47;
-mov.b32 _r395,_r391;mov.b32 _r396,_r392;mov.b32 _r397,_r393;mov.b32 _r398,_r394;mov.b32 _r399,_r55;bra.uni _L47;_L43: sub.s32 _r202,_r47,_r13;shl.b32 _r377,_r202,4;setp.lt.s32 _p120,_r377,1;
-@_p120 bra _L45;add.s32 _r203,_r45,_r44;cvt.u64.u32 _d127,_r203;min.u64 _d128,_d32,_d127;add.s64 _d203,_d3,_d128;add.s64 _d202,_d4,_d128;bra.uni _L55;_L56: add.s32 _r51,_r377,-2048;
-add.s64 _d203,_d203,2048;add.s64 _d202,_d202,2048;setp.gt.u32 _p124,_r377,2048;mov.b32 _r377,_r51;@_p124 bra _L55;bra.uni _L45;_L55: .pragma "nounroll";add.s64 _d129,_d14,_d202;
-ld.global.v4.u32 {_r204,_r205,_r206,_r207},[_d129];setp.gt.u32 _p121,_r377,512;mov.b32 _r382,0;mov.b32 _r378,_r382;mov.b32 _r379,_r382;mov.b32 _r380,_r382;mov.b32 _r381,_r382;@_p121 bra _L57;
-bra.uni _L58;_L57: add.s64 _d130,_d129,512;ld.global.v4.u32 {_r378,_r379,_r380,_r381},[_d130];_L58: setp.lt.u32 _p122,_r377,1025;mov.b32 _r383,_r382;mov.b32 _r384,_r382;mov.b32 _r385,_r382;
-@_p122 bra _L59;add.s64 _d131,_d129,1024;ld.global.v4.u32 {_r382,_r383,_r384,_r385},[_d131];_L59: setp.lt.u32 _p123,_r377,1537;mov.b32 _r386,0;mov.b32 _r387,_r386;mov.b32 _r388,_r386;
-mov.b32 _r389,_r386;@_p123 bra _L60;add.s64 _d132,_d129,1536;ld.global.v4.u32 {_r386,_r387,_r388,_r389},[_d132];_L60: add.s64 _d17,_d14,_d203;st.global.v4.u32 [_d17],{_r204,_r205,_r206,_r207};
-@_p121 bra _L61;bra.uni _L62;_L61: add.s64 _d133,_d17,512;st.global.v4.u32 [_d133],{_r378,_r379,_r380,_r381};_L62: @_p122 bra _L63;add.s64 _d134,_d17,1024;
-st.global.v4.u32 [_d134],{_r382,_r383,_r384,_r385};_L63: @_p123 bra _L56;add.s64 _d135,_d17,1536;st.global.v4.u32 [_d135],{_r386,_r387,_r388,_r389};bra.uni _L56;_L45: sub.s64 _d32,_d32,_d15;
-setp.eq.b64 _p125,_d32,0;@_p125 bra _L10;add.s64 _d3,_d3,_d15;add.s64 _d4,_d4,_d15;bra.uni _L35;_L33: mul.wide.u32 _d26,_r13,16;sub.s64 _d210,_d32,_d26;setp.lt.s64 _p76,_d210,1;@_p76 bra _L10;
-add.s64 _d209,_d4,_d26;add.s64 _d208,_d3,_d26;bra.uni _L64;_L65: add.s64 _d208,_d208,2048;mov.b64 _d208,_d208;add.s64 _d209,_d209,2048;mov.b64 _d209,_d209;add.s64 _d27,_d210,-2048;
-setp.gt.u64 _p80,_d210,2048;mov.b64 _d210,_d27;@_p80 bra _L64;bra.uni _L10;_L64: .pragma "nounroll";ld.global.v4.u32 {_r122,_r123,_r124,_r125},[_d209];setp.gt.u64 _p77,_d210,512;mov.b32 _r429,0;
-mov.b32 _r425,_r429;mov.b32 _r426,_r429;mov.b32 _r427,_r429;mov.b32 _r428,_r429;@_p77 bra _L66;bra.uni _L67;_L66: add.s64 _d76,_d209,512;ld.global.v4.u32 {_r425,_r426,_r427,_r428},[_d76];_L67:
-setp.lt.u64 _p78,_d210,1025;mov.b32 _r430,_r429;mov.b32 _r431,_r429;mov.b32 _r432,_r429;@_p78 bra _L68;add.s64 _d77,_d209,1024;ld.global.v4.u32 {_r429,_r430,_r431,_r432},[_d77];_L68:
-setp.lt.u64 _p79,_d210,1537;mov.b32 _r433,0;mov.b32 _r434,_r433;mov.b32 _r435,_r433;mov.b32 _r436,_r433;@_p79 bra _L69;add.s64 _d78,_d209,1536;ld.global.v4.u32 {_r433,_r434,_r435,_r436},[_d78];_L69:
-st.global.v4.u32 [_d208],{_r122,_r123,_r124,_r125};@_p77 bra _L70;bra.uni _L71;_L70: add.s64 _d79,_d208,512;st.global.v4.u32 [_d79],{_r425,_r426,_r427,_r428};_L71: @_p78 bra _L72;
-add.s64 _d80,_d208,1024;st.global.v4.u32 [_d80],{_r429,_r430,_r431,_r432};_L72: @_p79 bra _L65;add.s64 _d81,_d208,1536;st.global.v4.u32 [_d81],{_r433,_r434,_r435,_r436};bra.uni _L65;_L10:
-setp.eq.b32 _p126,_r111,0;bar.warp.sync _r1;selp.b64 _d214,0,256,_p126;bra.uni _L73;_L31: mov.b32 _r371,_r40;_L30: setp.eq.b32 _p67,_r371,26;selp.b32 _r372,0,_r371,_p67;_L29: bar.warp.sync _r1;
-setp.eq.b32 _p68,_r1,0;mov.b32 _r373,32;@_p68 bra _L74;add.s32 _r113,_r1,-1;not.b32 _r114,_r1;and.b32 _r115,_r114,_r113;popc.b32 _r373,_r115;_L74: shfl.sync.idx.b32 _r116,_r372,_r373,31,_r1;
-setp.gt.u32 _p69,_r116,25;selp.b32 _r41,24,_r116,_p69;setp.eq.b32 _p70,_r41,0;@_p70 bra _L8;cvt.u64.u32 _d74,_r41;shl.b64 _d75,_d74,32;or.b64 _d214,_d75,1;_L73:
-{ .reg .b32 tmp; mov.b64 {tmp,_r208},_d214; }and.b64 _d136,_d214,1;setp.ne.b64 _p127,_d136,0;and.b64 _d137,_d214,257;setp.eq.b64 _p128,_d137,0;selp.b32 _r437,_r208,26,_p127;@_p128 bra _L75;
-bra.uni _L4;_L75: setp.ne.b32 _p129,_r12,0;mov.b32 _r368,0;@_p129 bra _L76;ld.relaxed.gpu.global.u64 _d138,[_d6];and.b64 _d141,_d138,4294967288;setp.ne.b64 _p130,_d141,0;and.b32 _r209,_r76,1;
-setp.ne.b32 _p131,_r209,0;not.pred _p132,_p131;and.pred _p6,_p130,_p132;add.s64 _d140,_d6,384;ld.relaxed.gpu.global.u64 _d139,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r210},_d139; }
-setp.gt.u64 _p133,_d139,111669149695;selp.b32 _r14,24,_r210,_p133;mov.b32 _r354,7;setp.eq.b32 _p134,_r14,10;@_p134 bra _L77;setp.eq.b32 _p135,_r14,6;@_p135 bra _L77;setp.ne.b32 _p136,_r14,0;
-@_p136 bra _L78;mov.b32 _r354,26;bra.uni _L77;_L78: mov.b32 _r354,_r14;_L77: setp.eq.b32 _p137,_r354,26;selp.b32 _r211,0,_r354,_p137;setp.eq.b32 _p138,_r211,0;and.pred _p139,_p138,_p6;
-selp.b32 _r367,26,_r211,_p138;not.pred _p140,_p139;@_p140 bra _L79;ld.b64 _d7,[_d6+136];ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r15,_r16,_r17,_r212},[_d6+160];mov.b64 _d143,2;
-atom.release.gpu.global.or.b64 _d142,[_d6],_d143;and.b64 _d144,_d142,2;setp.ne.b64 _p141,_d144,0;mov.b32 _r367,26;@_p141 bra _L79;and.b64 _d145,_d142,1;setp.ne.b64 _p142,_d145,0;not.pred _p143,_p142;
-@_p143 bra _L80;mov.u64 _d200,%%globaltimer;ld.relaxed.gpu.global.u64 _d146,[_d6];and.b64 _d147,_d146,1;setp.ne.b64 _p144,_d147,0;not.pred _p145,_p144;@_p145 bra _L80;bra.uni _L81;_L80:
-mov.b64 _d159,3;atom.acquire.gpu.global.xor.b64 _d158,[_d6],_d159;{ .reg .b32 tmp; mov.b64 {tmp,_r18},_d158; }cvt.u32.u64 _r215,_d158;shr.u32 _r216,_r215,3;sub.s32 _r19,_r18,_r216;
-shr.u64 _d160,_d158,2;and.b64 _d161,_d160,1;setp.ne.b64 _p156,_d161,0;setp.eq.b32 _p157,_r216,0;or.pred _p158,_p156,_p157;mov.b32 _r360,_r19;@_p158 bra _L82;bra.uni _L83;_L82:
-setp.eq.b32 _p189,_r360,_r19;@_p189 bra _L84;and.b32 _r39,_r17,1;setp.eq.b32 _p190,_r39,0;@_p190 bra _L85;bra.uni _L86;_L85: fence.acq_rel.gpu;bra.uni _L87;_L88: setp.eq.b32 _p187,_r357,0;
-@_p187 bra _L82;add.s32 _r360,_r357,_r360;sub.s32 _r358,_r360,_r18;_L89: setp.lt.s32 _p188,_r358,0;@_p188 bra _L83;bra.uni _L82;_L83: .pragma "nounroll";add.s32 _r21,_r15,-1;and.b32 _r217,_r360,_r21;
-shr.u32 _r218,_r217,5;mul.wide.u32 _d178,_r218,8;add.s64 _d163,_d7,_d178;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r219,_r360,32;and.b32 _r220,_r219,_r21;shr.u32 _r221,_r220,5;
-mul.wide.u32 _d179,_r221,8;add.s64 _d165,_d7,_d179;ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r222,_r360,64;and.b32 _r223,_r222,_r21;shr.u32 _r224,_r223,5;mul.wide.u32 _d180,_r224,8;
-add.s64 _d167,_d7,_d180;ld.relaxed.gpu.global.u64 _d166,[_d167];add.s32 _r225,_r360,96;and.b32 _r226,_r225,_r21;shr.u32 _r227,_r226,5;mul.wide.u32 _d181,_r227,8;add.s64 _d169,_d7,_d181;
-ld.relaxed.gpu.global.u64 _d168,[_d169];add.s32 _r228,_r360,128;and.b32 _r229,_r228,_r21;shr.u32 _r230,_r229,5;mul.wide.u32 _d182,_r230,8;add.s64 _d171,_d7,_d182;
-ld.relaxed.gpu.global.u64 _d170,[_d171];add.s32 _r231,_r360,160;and.b32 _r232,_r231,_r21;shr.u32 _r233,_r232,5;mul.wide.u32 _d183,_r233,8;add.s64 _d173,_d7,_d183;
-ld.relaxed.gpu.global.u64 _d172,[_d173];add.s32 _r234,_r360,192;and.b32 _r235,_r234,_r21;shr.u32 _r236,_r235,5;mul.wide.u32 _d184,_r236,8;add.s64 _d175,_d7,_d184;
-ld.relaxed.gpu.global.u64 _d174,[_d175];add.s32 _r237,_r360,224;and.b32 _r238,_r237,_r21;shr.u32 _r239,_r238,5;mul.wide.u32 _d185,_r239,8;add.s64 _d177,_d7,_d185;
-ld.relaxed.gpu.global.u64 _d176,[_d177];cvt.u32.u64 _r240,_d162;max.u32 _r29,_r15,32;and.b32 _r241,_r360,_r29;setp.ne.b32 _p159,_r241,0;selp.b32 _r242,-1,0,_p159;xor.b32 _r243,_r240,_r242;
-and.b32 _r244,_r360,31;shr.u32 _r245,_r243,_r244;not.b32 _r30,_r245;setp.eq.b32 _p160,_r30,0;mov.b32 _r356,32;@_p160 bra _L90;add.s32 _r246,_r30,-1;not.b32 _r247,_r30;and.b32 _r248,_r247,_r246;
-popc.b32 _r356,_r248;_L90: and.b32 _r28,_r360,-32;add.s32 _r360,_r356,_r360;sub.s32 _r249,_r360,_r28;add.s32 _r250,_r249,-32;setp.lt.s32 _p161,_r250,0;@_p161 bra _L91;cvt.u32.u64 _r251,_d164;
-and.b32 _r252,_r360,_r29;setp.ne.b32 _p162,_r252,0;selp.b32 _r253,-1,0,_p162;xor.b32 _r254,_r251,_r253;and.b32 _r255,_r360,31;shr.u32 _r256,_r254,_r255;not.b32 _r32,_r256;setp.eq.b32 _p163,_r32,0;
-mov.b32 _r359,32;@_p163 bra _L92;add.s32 _r257,_r32,-1;not.b32 _r258,_r32;and.b32 _r259,_r258,_r257;popc.b32 _r359,_r259;_L92: add.s32 _r360,_r359,_r360;_L91: sub.s32 _r260,_r360,_r28;
-add.s32 _r261,_r260,-64;setp.lt.s32 _p164,_r261,0;@_p164 bra _L93;cvt.u32.u64 _r22,_d166;and.b32 _r262,_r360,_r29;setp.ne.b32 _p165,_r262,0;selp.b32 _r263,-1,0,_p165;xor.b32 _r264,_r22,_r263;
-and.b32 _r265,_r360,31;shr.u32 _r266,_r264,_r265;not.b32 _r33,_r266;setp.eq.b32 _p166,_r33,0;mov.b32 _r361,32;@_p166 bra _L94;add.s32 _r267,_r33,-1;not.b32 _r268,_r33;and.b32 _r269,_r268,_r267;
-popc.b32 _r361,_r269;_L94: add.s32 _r360,_r361,_r360;_L93: sub.s32 _r270,_r360,_r28;add.s32 _r271,_r270,-96;setp.lt.s32 _p167,_r271,0;@_p167 bra _L95;cvt.u32.u64 _r23,_d168;and.b32 _r272,_r360,_r29;
-setp.ne.b32 _p168,_r272,0;selp.b32 _r273,-1,0,_p168;xor.b32 _r274,_r23,_r273;and.b32 _r275,_r360,31;shr.u32 _r276,_r274,_r275;not.b32 _r34,_r276;setp.eq.b32 _p169,_r34,0;mov.b32 _r362,32;
-@_p169 bra _L96;add.s32 _r277,_r34,-1;not.b32 _r278,_r34;and.b32 _r279,_r278,_r277;popc.b32 _r362,_r279;_L96: add.s32 _r360,_r362,_r360;_L95: sub.s32 _r280,_r360,_r28;add.s32 _r281,_r280,-128;
-setp.lt.s32 _p170,_r281,0;@_p170 bra _L97;cvt.u32.u64 _r24,_d170;and.b32 _r282,_r360,_r29;setp.ne.b32 _p171,_r282,0;selp.b32 _r283,-1,0,_p171;xor.b32 _r284,_r24,_r283;and.b32 _r285,_r360,31;
-shr.u32 _r286,_r284,_r285;not.b32 _r35,_r286;setp.eq.b32 _p172,_r35,0;mov.b32 _r363,32;@_p172 bra _L98;add.s32 _r287,_r35,-1;not.b32 _r288,_r35;and.b32 _r289,_r288,_r287;popc.b32 _r363,_r289;_L98:
-add.s32 _r360,_r363,_r360;_L97: sub.s32 _r290,_r360,_r28;add.s32 _r291,_r290,-160;setp.lt.s32 _p173,_r291,0;@_p173 bra _L99;cvt.u32.u64 _r25,_d172;and.b32 _r292,_r360,_r29;setp.ne.b32 _p174,_r292,0;
-selp.b32 _r293,-1,0,_p174;xor.b32 _r294,_r25,_r293;and.b32 _r295,_r360,31;shr.u32 _r296,_r294,_r295;not.b32 _r36,_r296;setp.eq.b32 _p175,_r36,0;mov.b32 _r364,32;@_p175 bra _L100;add.s32 _r297,_r36,-1;
-not.b32 _r298,_r36;and.b32 _r299,_r298,_r297;popc.b32 _r364,_r299;_L100: add.s32 _r360,_r364,_r360;_L99: sub.s32 _r300,_r360,_r28;add.s32 _r301,_r300,-192;setp.lt.s32 _p176,_r301,0;@_p176 bra _L101;
-cvt.u32.u64 _r26,_d174;and.b32 _r302,_r360,_r29;setp.ne.b32 _p177,_r302,0;selp.b32 _r303,-1,0,_p177;xor.b32 _r304,_r26,_r303;and.b32 _r305,_r360,31;shr.u32 _r306,_r304,_r305;not.b32 _r37,_r306;
-setp.eq.b32 _p178,_r37,0;mov.b32 _r365,32;@_p178 bra _L102;add.s32 _r307,_r37,-1;not.b32 _r308,_r37;and.b32 _r309,_r308,_r307;popc.b32 _r365,_r309;_L102: add.s32 _r360,_r365,_r360;_L101:
-sub.s32 _r310,_r360,_r28;add.s32 _r311,_r310,-224;setp.lt.s32 _p179,_r311,0;@_p179 bra _L103;cvt.u32.u64 _r27,_d176;and.b32 _r312,_r360,_r29;setp.ne.b32 _p180,_r312,0;selp.b32 _r313,-1,0,_p180;
-xor.b32 _r314,_r27,_r313;and.b32 _r315,_r360,31;shr.u32 _r316,_r314,_r315;not.b32 _r38,_r316;setp.eq.b32 _p181,_r38,0;mov.b32 _r366,32;@_p181 bra _L104;add.s32 _r317,_r38,-1;not.b32 _r318,_r38;
-and.b32 _r319,_r318,_r317;popc.b32 _r366,_r319;_L104: add.s32 _r360,_r366,_r360;_L103: add.s32 _r320,_r28,256;setp.ne.b32 _p182,_r360,_r320;sub.s32 _r358,_r360,_r18;setp.lt.s32 _p183,_r358,0;
-and.pred _p184,_p182,_p183;@_p184 bra _L105;bra.uni _L89;_L105: and.b32 _r321,_r360,31;or.b32 _r322,_r321,32;mov.b64 _d189,1;shl.b64 _d188,_d189,_r322;and.b32 _r323,_r360,_r21;shr.u32 _r324,_r323,5;
-mul.wide.u32 _d190,_r324,8;add.s64 _d187,_d7,_d190;atom.relaxed.gpu.global.or.b64 _d186,[_d187],_d188;and.b32 _r325,_r360,_r29;setp.ne.b32 _p185,_r325,0;cvt.u32.u64 _r326,_d186;
-selp.b32 _r327,-1,0,_p185;xor.b32 _r328,_r326,_r327;shr.u32 _r329,_r328,_r321;not.b32 _r31,_r329;setp.eq.b32 _p186,_r31,0;mov.b32 _r357,32;@_p186 bra _L88;add.s32 _r330,_r31,-1;not.b32 _r331,_r31;
-and.b32 _r332,_r331,_r330;popc.b32 _r357,_r332;bra.uni _L88;_L81: mov.b32 _r355,0;bra.uni _L106;_L107: ld.relaxed.gpu.global.u64 _d153,[_d6];and.b64 _d154,_d153,1;setp.ne.b64 _p149,_d154,0;
-not.pred _p150,_p149;@_p150 bra _L80;_L106: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d200;ld.b64 _d148,[_d6+192];ld.b64 _d149,[_d148];shr.u64 _d150,_d149,3;
-setp.le.u64 _p146,_d11,_d150;@_p146 bra _L108;add.s32 _r355,_r355,1;setp.eq.b32 _p147,_r355,8;mov.b64 _d200,_d10;@_p147 bra _L109;_L108: setp.gt.u64 _p148,_d11,32000;@_p148 bra _L110;bra.uni _L107;
+st.global.v4.u32 [_d18],{_r192,_r193,_r194,_r195};@_p115 bra _L52;bra.uni _L47;_L52: mov.b32 _r391,_r59;mov.b32 _r392,_r58;mov.b32 _r393,_r57;mov.b32 _r394,_r56;@_p116 bra _L53;mov.b32 _r391,_r61;
+mov.b32 _r392,_r60;mov.b32 _r393,_r59;mov.b32 _r394,_r58;mov.b32 _r55,_r57;mov.b32 _r399,_r56;_L53: mov.b32 _r395,_r392;mov.b32 _r396,_r393;mov.b32 _r397,_r394;mov.b32 _r398,_r55;@_p117 bra _L46;
+mov.b32 _r395,_r391;mov.b32 _r396,_r392;mov.b32 _r397,_r393;mov.b32 _r398,_r394;mov.b32 _r399,_r55;bra.uni _L46;_L42: sub.s32 _r202,_r47,_r39;shl.b32 _r377,_r202,4;setp.lt.s32 _p119,_r377,1;
+@_p119 bra _L44;add.s32 _r203,_r45,_r44;cvt.u64.u32 _d127,_r203;min.u64 _d128,_d32,_d127;add.s64 _d203,_d3,_d128;add.s64 _d202,_d4,_d128;bra.uni _L54;_L55: add.s32 _r51,_r377,-2048;
+add.s64 _d203,_d203,2048;add.s64 _d202,_d202,2048;setp.gt.u32 _p123,_r377,2048;mov.b32 _r377,_r51;@_p123 bra _L54;bra.uni _L44;_L54: .pragma "nounroll";add.s64 _d129,_d14,_d202;
+ld.global.v4.u32 {_r204,_r205,_r206,_r207},[_d129];setp.gt.u32 _p120,_r377,512;mov.b32 _r382,0;mov.b32 _r378,_r382;mov.b32 _r379,_r382;mov.b32 _r380,_r382;mov.b32 _r381,_r382;@_p120 bra _L56;
+bra.uni _L57;_L56: add.s64 _d130,_d129,512;ld.global.v4.u32 {_r378,_r379,_r380,_r381},[_d130];_L57: setp.lt.u32 _p121,_r377,1025;mov.b32 _r383,_r382;mov.b32 _r384,_r382;mov.b32 _r385,_r382;
+@_p121 bra _L58;add.s64 _d131,_d129,1024;ld.global.v4.u32 {_r382,_r383,_r384,_r385},[_d131];_L58: setp.lt.u32 _p122,_r377,1537;mov.b32 _r386,0;mov.b32 _r387,_r386;mov.b32 _r388,_r386;
+mov.b32 _r389,_r386;@_p122 bra _L59;add.s64 _d132,_d129,1536;ld.global.v4.u32 {_r386,_r387,_r388,_r389},[_d132];_L59: add.s64 _d17,_d14,_d203;st.global.v4.u32 [_d17],{_r204,_r205,_r206,_r207};
+@_p120 bra _L60;bra.uni _L61;_L60: add.s64 _d133,_d17,512;st.global.v4.u32 [_d133],{_r378,_r379,_r380,_r381};_L61: @_p121 bra _L62;add.s64 _d134,_d17,1024;
+st.global.v4.u32 [_d134],{_r382,_r383,_r384,_r385};_L62: @_p122 bra _L55;add.s64 _d135,_d17,1536;st.global.v4.u32 [_d135],{_r386,_r387,_r388,_r389};bra.uni _L55;_L44: sub.s64 _d32,_d32,_d15;
+setp.eq.b64 _p124,_d32,0;@_p124 bra _L9;add.s64 _d3,_d3,_d15;add.s64 _d4,_d4,_d15;bra.uni _L34;_L32: mul.wide.u32 _d26,_r39,16;sub.s64 _d210,_d32,_d26;setp.lt.s64 _p75,_d210,1;@_p75 bra _L9;
+add.s64 _d209,_d4,_d26;add.s64 _d208,_d3,_d26;bra.uni _L63;_L64: add.s64 _d208,_d208,2048;mov.b64 _d208,_d208;add.s64 _d209,_d209,2048;mov.b64 _d209,_d209;add.s64 _d27,_d210,-2048;
+setp.gt.u64 _p79,_d210,2048;mov.b64 _d210,_d27;@_p79 bra _L63;bra.uni _L9;_L63: .pragma "nounroll";ld.global.v4.u32 {_r122,_r123,_r124,_r125},[_d209];setp.gt.u64 _p76,_d210,512;mov.b32 _r429,0;
+mov.b32 _r425,_r429;mov.b32 _r426,_r429;mov.b32 _r427,_r429;mov.b32 _r428,_r429;@_p76 bra _L65;bra.uni _L66;_L65: add.s64 _d76,_d209,512;ld.global.v4.u32 {_r425,_r426,_r427,_r428},[_d76];_L66:
+setp.lt.u64 _p77,_d210,1025;mov.b32 _r430,_r429;mov.b32 _r431,_r429;mov.b32 _r432,_r429;@_p77 bra _L67;add.s64 _d77,_d209,1024;ld.global.v4.u32 {_r429,_r430,_r431,_r432},[_d77];_L67:
+setp.lt.u64 _p78,_d210,1537;mov.b32 _r433,0;mov.b32 _r434,_r433;mov.b32 _r435,_r433;mov.b32 _r436,_r433;@_p78 bra _L68;add.s64 _d78,_d209,1536;ld.global.v4.u32 {_r433,_r434,_r435,_r436},[_d78];_L68:
+st.global.v4.u32 [_d208],{_r122,_r123,_r124,_r125};@_p76 bra _L69;bra.uni _L70;_L69: add.s64 _d79,_d208,512;st.global.v4.u32 [_d79],{_r425,_r426,_r427,_r428};_L70: @_p77 bra _L71;
+add.s64 _d80,_d208,1024;st.global.v4.u32 [_d80],{_r429,_r430,_r431,_r432};_L71: @_p78 bra _L64;add.s64 _d81,_d208,1536;st.global.v4.u32 [_d81],{_r433,_r434,_r435,_r436};bra.uni _L64;_L9:
+setp.eq.b32 _p125,_r111,0;bar.warp.sync _r1;selp.b64 _d214,0,256,_p125;bra.uni _L72;_L30: mov.b32 _r371,_r40;_L29: setp.eq.b32 _p66,_r371,26;selp.b32 _r372,0,_r371,_p66;_L28: bar.warp.sync _r1;
+setp.eq.b32 _p67,_r1,0;mov.b32 _r373,32;@_p67 bra _L73;add.s32 _r113,_r1,-1;not.b32 _r114,_r1;and.b32 _r115,_r114,_r113;popc.b32 _r373,_r115;_L73: shfl.sync.idx.b32 _r116,_r372,_r373,31,_r1;
+setp.gt.u32 _p68,_r116,25;selp.b32 _r41,24,_r116,_p68;setp.eq.b32 _p69,_r41,0;@_p69 bra _L7;cvt.u64.u32 _d74,_r41;shl.b64 _d75,_d74,32;or.b64 _d214,_d75,1;_L72:
+{ .reg .b32 tmp; mov.b64 {tmp,_r208},_d214; }and.b64 _d136,_d214,1;setp.ne.b64 _p126,_d136,0;and.b64 _d137,_d214,257;setp.eq.b64 _p127,_d137,0;selp.b32 _r437,_r208,26,_p126;@_p127 bra _L74;
+bra.uni _L4;_L74: mov.b32 _r368,0;@_p54 bra _L75;and.b32 _r209,_r76,1;setp.ne.b32 _p128,_r209,0;ld.relaxed.gpu.global.u64 _d138,[_d6];and.b64 _d141,_d138,4294967288;setp.eq.b64 _p129,_d141,0;
+or.pred _p6,_p129,_p128;add.s64 _d140,_d6,384;ld.relaxed.gpu.global.u64 _d139,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r210},_d139; }setp.gt.u64 _p130,_d139,111669149695;selp.b32 _r11,24,_r210,_p130;
+setp.eq.b32 _p131,_r11,0;@_p131 bra _L76;mov.b32 _r354,7;setp.eq.b32 _p132,_r11,10;@_p132 bra _L77;setp.ne.b32 _p133,_r11,6;@_p133 bra _L78;bra.uni _L77;_L78: mov.b32 _r354,_r11;bra.uni _L77;_L76:
+mov.b32 _r354,26;_L77: setp.eq.b32 _p134,_r354,26;selp.b32 _r211,0,_r354,_p134;setp.ne.b32 _p135,_r211,0;or.pred _p136,_p135,_p6;selp.b32 _r367,_r211,26,_p135;@_p136 bra _L79;ld.b64 _d7,[_d6+136];
+ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r12,_r13,_r14,_r212},[_d6+160];mov.b64 _d143,2;atom.release.gpu.global.or.b64 _d142,[_d6],_d143;and.b64 _d144,_d142,2;setp.ne.b64 _p137,_d144,0;
+mov.b32 _r367,26;@_p137 bra _L79;and.b64 _d145,_d142,1;setp.ne.b64 _p138,_d145,0;not.pred _p139,_p138;@_p139 bra _L80;mov.u64 _d200,%%globaltimer;ld.relaxed.gpu.global.u64 _d146,[_d6];
+and.b64 _d147,_d146,1;setp.ne.b64 _p140,_d147,0;not.pred _p141,_p140;@_p141 bra _L80;bra.uni _L81;_L80: mov.b64 _d159,3;atom.acquire.gpu.global.xor.b64 _d158,[_d6],_d159;
+{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d158; }cvt.u32.u64 _r215,_d158;shr.u32 _r216,_r215,3;sub.s32 _r16,_r15,_r216;shr.u64 _d160,_d158,2;and.b64 _d161,_d160,1;setp.ne.b64 _p152,_d161,0;
+setp.eq.b32 _p153,_r216,0;or.pred _p154,_p152,_p153;mov.b32 _r360,_r16;@_p154 bra _L82;bra.uni _L83;_L82: setp.eq.b32 _p185,_r360,_r16;@_p185 bra _L84;and.b32 _r36,_r14,1;setp.eq.b32 _p186,_r36,0;
+@_p186 bra _L85;bra.uni _L86;_L85: fence.acq_rel.gpu;bra.uni _L87;_L88: setp.eq.b32 _p183,_r357,0;@_p183 bra _L82;add.s32 _r360,_r357,_r360;sub.s32 _r358,_r360,_r15;_L89: setp.lt.s32 _p184,_r358,0;
+@_p184 bra _L83;bra.uni _L82;_L83: .pragma "nounroll";add.s32 _r18,_r12,-1;and.b32 _r217,_r360,_r18;shr.u32 _r218,_r217,5;mul.wide.u32 _d178,_r218,8;add.s64 _d163,_d7,_d178;
+ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r219,_r360,32;and.b32 _r220,_r219,_r18;shr.u32 _r221,_r220,5;mul.wide.u32 _d179,_r221,8;add.s64 _d165,_d7,_d179;
+ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r222,_r360,64;and.b32 _r223,_r222,_r18;shr.u32 _r224,_r223,5;mul.wide.u32 _d180,_r224,8;add.s64 _d167,_d7,_d180;
+ld.relaxed.gpu.global.u64 _d166,[_d167];add.s32 _r225,_r360,96;and.b32 _r226,_r225,_r18;shr.u32 _r227,_r226,5;mul.wide.u32 _d181,_r227,8;add.s64 _d169,_d7,_d181;
+ld.relaxed.gpu.global.u64 _d168,[_d169];add.s32 _r228,_r360,128;and.b32 _r229,_r228,_r18;shr.u32 _r230,_r229,5;mul.wide.u32 _d182,_r230,8;add.s64 _d171,_d7,_d182;
+ld.relaxed.gpu.global.u64 _d170,[_d171];add.s32 _r231,_r360,160;and.b32 _r232,_r231,_r18;shr.u32 _r233,_r232,5;mul.wide.u32 _d183,_r233,8;add.s64 _d173,_d7,_d183;
+ld.relaxed.gpu.global.u64 _d172,[_d173];add.s32 _r234,_r360,192;and.b32 _r235,_r234,_r18;shr.u32 _r236,_r235,5;mul.wide.u32 _d184,_r236,8;add.s64 _d175,_d7,_d184;
+ld.relaxed.gpu.global.u64 _d174,[_d175];add.s32 _r237,_r360,224;and.b32 _r238,_r237,_r18;shr.u32 _r239,_r238,5;mul.wide.u32 _d185,_r239,8;add.s64 _d177,_d7,_d185;
+ld.relaxed.gpu.global.u64 _d176,[_d177];cvt.u32.u64 _r240,_d162;max.u32 _r26,_r12,32;and.b32 _r241,_r360,_r26;setp.ne.b32 _p155,_r241,0;selp.b32 _r242,-1,0,_p155;xor.b32 _r243,_r240,_r242;
+and.b32 _r244,_r360,31;shr.u32 _r245,_r243,_r244;not.b32 _r27,_r245;setp.eq.b32 _p156,_r27,0;mov.b32 _r356,32;@_p156 bra _L90;add.s32 _r246,_r27,-1;not.b32 _r247,_r27;and.b32 _r248,_r247,_r246;
+popc.b32 _r356,_r248;_L90: and.b32 _r25,_r360,-32;add.s32 _r360,_r356,_r360;sub.s32 _r249,_r360,_r25;add.s32 _r250,_r249,-32;setp.lt.s32 _p157,_r250,0;@_p157 bra _L91;cvt.u32.u64 _r251,_d164;
+and.b32 _r252,_r360,_r26;setp.ne.b32 _p158,_r252,0;selp.b32 _r253,-1,0,_p158;xor.b32 _r254,_r251,_r253;and.b32 _r255,_r360,31;shr.u32 _r256,_r254,_r255;not.b32 _r29,_r256;setp.eq.b32 _p159,_r29,0;
+mov.b32 _r359,32;@_p159 bra _L92;add.s32 _r257,_r29,-1;not.b32 _r258,_r29;and.b32 _r259,_r258,_r257;popc.b32 _r359,_r259;_L92: add.s32 _r360,_r359,_r360;_L91: sub.s32 _r260,_r360,_r25;
+add.s32 _r261,_r260,-64;setp.lt.s32 _p160,_r261,0;@_p160 bra _L93;cvt.u32.u64 _r19,_d166;and.b32 _r262,_r360,_r26;setp.ne.b32 _p161,_r262,0;selp.b32 _r263,-1,0,_p161;xor.b32 _r264,_r19,_r263;
+and.b32 _r265,_r360,31;shr.u32 _r266,_r264,_r265;not.b32 _r30,_r266;setp.eq.b32 _p162,_r30,0;mov.b32 _r361,32;@_p162 bra _L94;add.s32 _r267,_r30,-1;not.b32 _r268,_r30;and.b32 _r269,_r268,_r267;
+popc.b32 _r361,_r269;_L94: add.s32 _r360,_r361,_r360;_L93: sub.s32 _r270,_r360,_r25;add.s32 _r271,_r270,-96;setp.lt.s32 _p163,_r271,0;@_p163 bra _L95;cvt.u32.u64 _r20,_d168;and.b32 _r272,_r360,_r26;
+setp.ne.b32 _p164,_r272,0;selp.b32 _r273,-1,0,_p164;xor.b32 _r274,_r20,_r273;and.b32 _r275,_r360,31;shr.u32 _r276,_r274,_r275;not.b32 _r31,_r276;setp.eq.b32 _p165,_r31,0;mov.b32 _r362,32;
+@_p165 bra _L96;add.s32 _r277,_r31,-1;not.b32 _r278,_r31;and.b32 _r279,_r278,_r277;popc.b32 _r362,_r279;_L96: add.s32 _r360,_r362,_r360;_L95: sub.s32 _r280,_r360,_r25;add.s32 _r281,_r280,-128;
+setp.lt.s32 _p166,_r281,0;@_p166 bra _L97;cvt.u32.u64 _r21,_d170;and.b32 _r282,_r360,_r26;setp.ne.b32 _p167,_r282,0;selp.b32 _r283,-1,0,_p167;xor.b32 _r284,_r21,_r283;and.b32 _r285,_r360,31;
+shr.u32 _r286,_r284,_r285;not.b32 _r32,_r286;setp.eq.b32 _p168,_r32,0;mov.b32 _r363,32;@_p168 bra _L98;add.s32 _r287,_r32,-1;not.b32 _r288,_r32;and.b32 _r289,_r288,_r287;popc.b32 _r363,_r289;_L98:
+add.s32 _r360,_r363,_r360;_L97: sub.s32 _r290,_r360,_r25;add.s32 _r291,_r290,-160;setp.lt.s32 _p169,_r291,0;@_p169 bra _L99;cvt.u32.u64 _r22,_d172;and.b32 _r292,_r360,_r26;setp.ne.b32 _p170,_r292,0;
+selp.b32 _r293,-1,0,_p170;xor.b32 _r294,_r22,_r293;and.b32 _r295,_r360,31;shr.u32 _r296,_r294,_r295;not.b32 _r33,_r296;setp.eq.b32 _p171,_r33,0;mov.b32 _r364,32;@_p171 bra _L100;add.s32 _r297,_r33,-1;
+not.b32 _r298,_r33;and.b32 _r299,_r298,_r297;popc.b32 _r364,_r299;_L100: add.s32 _r360,_r364,_r360;_L99: sub.s32 _r300,_r360,_r25;add.s32 _r301,_r300,-192;setp.lt.s32 _p172,_r301,0;@_p172 bra _L101;
+cvt.u32.u64 _r23,_d174;and.b32 _r302,_r360,_r26;setp.ne.b32 _p173,_r302,0;selp.b32 _r303,-1,0,_p173;xor.b32 _r304,_r23,_r303;and.b32 _r305,_r360,31;shr.u32 _r306,_r304,_r305;not.b32 _r34,_r306;
+setp.eq.b32 _p174,_r34,0;mov.b32 _r365,32;@_p174 bra _L102;add.s32 _r307,_r34,-1;not.b32 _r308,_r34;and.b32 _r309,_r308,_r307;popc.b32 _r365,_r309;_L102: add.s32 _r360,_r365,_r360;_L101:
+sub.s32 _r310,_r360,_r25;add.s32 _r311,_r310,-224;setp.lt.s32 _p175,_r311,0;@_p175 bra _L103;cvt.u32.u64 _r24,_d176;and.b32 _r312,_r360,_r26;setp.ne.b32 _p176,_r312,0;selp.b32 _r313,-1,0,_p176;
+xor.b32 _r314,_r24,_r313;and.b32 _r315,_r360,31;shr.u32 _r316,_r314,_r315;not.b32 _r35,_r316;setp.eq.b32 _p177,_r35,0;mov.b32 _r366,32;@_p177 bra _L104;add.s32 _r317,_r35,-1;not.b32 _r318,_r35;
+and.b32 _r319,_r318,_r317;popc.b32 _r366,_r319;_L104: add.s32 _r360,_r366,_r360;_L103: add.s32 _r320,_r25,256;setp.ne.b32 _p178,_r360,_r320;sub.s32 _r358,_r360,_r15;setp.lt.s32 _p179,_r358,0;
+and.pred _p180,_p178,_p179;@_p180 bra _L105;bra.uni _L89;_L105: and.b32 _r321,_r360,31;or.b32 _r322,_r321,32;mov.b64 _d189,1;shl.b64 _d188,_d189,_r322;and.b32 _r323,_r360,_r18;shr.u32 _r324,_r323,5;
+mul.wide.u32 _d190,_r324,8;add.s64 _d187,_d7,_d190;atom.relaxed.gpu.global.or.b64 _d186,[_d187],_d188;and.b32 _r325,_r360,_r26;setp.ne.b32 _p181,_r325,0;cvt.u32.u64 _r326,_d186;
+selp.b32 _r327,-1,0,_p181;xor.b32 _r328,_r326,_r327;shr.u32 _r329,_r328,_r321;not.b32 _r28,_r329;setp.eq.b32 _p182,_r28,0;mov.b32 _r357,32;@_p182 bra _L88;add.s32 _r330,_r28,-1;not.b32 _r331,_r28;
+and.b32 _r332,_r331,_r330;popc.b32 _r357,_r332;bra.uni _L88;_L81: mov.b32 _r355,0;bra.uni _L106;_L107: ld.relaxed.gpu.global.u64 _d153,[_d6];and.b64 _d154,_d153,1;setp.ne.b64 _p145,_d154,0;
+not.pred _p146,_p145;@_p146 bra _L80;_L106: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d200;ld.b64 _d148,[_d6+192];ld.b64 _d149,[_d148];shr.u64 _d150,_d149,3;
+setp.le.u64 _p142,_d11,_d150;@_p142 bra _L108;add.s32 _r355,_r355,1;setp.eq.b32 _p143,_r355,8;mov.b64 _d200,_d10;@_p143 bra _L109;_L108: setp.gt.u64 _p144,_d11,32000;@_p144 bra _L110;bra.uni _L107;
 _L110: shr.u64 _d151,_d11,7;min.u64 _d152,_d151,4000;cvt.u32.u64 _r213,_d152;nanosleep.u32 _r213;bra.uni _L107;_L86: fence.acq_rel.sys;_L87: and.b32 _r334,_r360,65535;prmt.b32 _r333,_r334,0,0x123U;
-st.relaxed.sys.global.u32 [_d8],_r333;setp.eq.b64 _p191,_d9,0;@_p191 bra _L84;@_p190 bra _L111;bra.uni _L112;_L111: fence.acq_rel.gpu;bra.uni _L113;_L112: fence.acq_rel.sys;_L113:
-shr.u32 _r335,_r333,8;prmt.b32 _r336,_r16,0,0x123U;shr.u32 _r337,_r336,8;cvt.u64.u32 _d192,_r337;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r335;or.b64 _d191,_d193,_d194;
-st.mmio.relaxed.sys.global.u64 [_d9],_d191;_L84: sub.s32 _r339,_r360,_r19;mul.wide.u32 _d197,_r339,8;not.b64 _d198,_d197;mov.u32 _r338,%%lanemask_lt; shr.u32 _r338,_r338,31;cvt.u64.u32 _d199,_r338;
-or.b64 _d196,_d199,_d198;atom.release.gpu.global.add.u64 _d195,[_d6],_d196;_L79: setp.eq.b32 _p192,_r367,26;selp.b32 _r368,0,_r367,_p192;_L76: bar.warp.sync _r1;setp.eq.b32 _p193,_r1,0;
-mov.b32 _r369,32;@_p193 bra _L114;add.s32 _r340,_r1,-1;not.b32 _r341,_r1;and.b32 _r342,_r341,_r340;popc.b32 _r369,_r342;_L114: shfl.sync.idx.b32 _r343,_r368,_r369,31,_r1;setp.gt.u32 _p194,_r343,25;
-selp.b32 _r344,24,_r343,_p194;setp.eq.b32 _p195,_r344,0;selp.b32 _r437,26,_r344,_p195;bra.uni _L4;_L109: ld.relaxed.gpu.global.u64 _d201,[_d140];_L115: .pragma "nounroll";shr.u64 _d12,_d201,32;
-setp.ne.b64 _p151,_d12,0;@_p151 bra _L116;or.b64 _d155,_d201,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d140],_d201,_d155;setp.eq.b64 _p155,_d13,_d201;mov.b32 _r367,6;mov.b64 _d201,_d13;
-@_p155 bra _L117;bra.uni _L115;_L116: cvt.u32.u64 _r214,_d12;setp.gt.u64 _p152,_d201,111669149695;selp.b32 _r20,24,_r214,_p152;mov.b32 _r367,7;setp.eq.b32 _p153,_r20,6;@_p153 bra _L117;
-setp.eq.b32 _p154,_r20,10;@_p154 bra _L117;mov.b32 _r367,_r20;_L117: mov.b64 _d157,4;atom.relaxed.gpu.global.or.b64 _d156,[_d6],_d157;bra.uni _L79;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.sys.global.u32 [_d8],_r333;setp.eq.b64 _p187,_d9,0;@_p187 bra _L84;@_p186 bra _L111;bra.uni _L112;_L111: fence.acq_rel.gpu;bra.uni _L113;_L112: fence.acq_rel.sys;_L113:
+shr.u32 _r335,_r333,8;prmt.b32 _r336,_r13,0,0x123U;shr.u32 _r337,_r336,8;cvt.u64.u32 _d192,_r337;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r335;or.b64 _d191,_d193,_d194;
+st.mmio.relaxed.sys.global.u64 [_d9],_d191;_L84: sub.s32 _r339,_r360,_r16;mul.wide.u32 _d197,_r339,8;not.b64 _d198,_d197;mov.u32 _r338,%%lanemask_lt; shr.u32 _r338,_r338,31;cvt.u64.u32 _d199,_r338;
+or.b64 _d196,_d199,_d198;atom.release.gpu.global.add.u64 _d195,[_d6],_d196;_L79: setp.eq.b32 _p188,_r367,26;selp.b32 _r368,0,_r367,_p188;_L75: bar.warp.sync _r1;setp.eq.b32 _p189,_r1,0;
+mov.b32 _r369,32;@_p189 bra _L114;add.s32 _r340,_r1,-1;not.b32 _r341,_r1;and.b32 _r342,_r341,_r340;popc.b32 _r369,_r342;_L114: shfl.sync.idx.b32 _r343,_r368,_r369,31,_r1;setp.gt.u32 _p190,_r343,25;
+selp.b32 _r344,24,_r343,_p190;setp.eq.b32 _p191,_r344,0;selp.b32 _r437,26,_r344,_p191;bra.uni _L4;_L109: ld.relaxed.gpu.global.u64 _d201,[_d140];_L115: .pragma "nounroll";shr.u64 _d12,_d201,32;
+setp.ne.b64 _p147,_d12,0;@_p147 bra _L116;or.b64 _d155,_d201,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d140],_d201,_d155;setp.eq.b64 _p151,_d13,_d201;mov.b32 _r367,6;mov.b64 _d201,_d13;
+@_p151 bra _L117;bra.uni _L115;_L116: cvt.u32.u64 _r214,_d12;setp.gt.u64 _p148,_d201,111669149695;selp.b32 _r17,24,_r214,_p148;mov.b32 _r367,7;setp.eq.b32 _p149,_r17,6;@_p149 bra _L117;
+setp.eq.b32 _p150,_r17,10;@_p150 bra _L117;mov.b32 _r367,_r17;_L117: mov.b64 _d157,4;atom.relaxed.gpu.global.or.b64 _d156,[_d6],_d157;bra.uni _L79;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -286,7 +287,7 @@ setp.eq.b32 _p154,_r20,10;@_p154 bra _L117;mov.b32 _r367,_r20;_L117: mov.b64 _d1
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<183>;.reg .b32 _r<418>;.reg .b64 _d<193>;mov.b64 _d36,%1;mov.b64 _d1,%2;mov.b64 _d45,%4;mov.b64 _d2,%5;mov.u32 _r76,%11;setp.ne.b32 _p7,_r76,0;mov.u32 _r77,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<179>;.reg .b32 _r<418>;.reg .b64 _d<193>;mov.b64 _d35,%1;mov.b64 _d1,%2;mov.b64 _d44,%4;mov.b64 _d2,%5;mov.u32 _r76,%11;setp.ne.b32 _p7,_r76,0;mov.u32 _r77,%%ntid.x;
 mov.u32 _r78,%%ntid.y;mov.u32 _r79,%%tid.z;mov.u32 _r80,%%tid.y;mad.lo.s32 _r83,_r79,_r78,_r80;mov.u32 _r81,%%tid.x;mad.lo.s32 _r1,_r83,_r77,_r81;mul.lo.s32 _r84,_r78,_r77;mov.u32 _r82,%%ntid.z;
 mul.lo.s32 _r2,_r84,_r82;@_p7 bra _L0;bra.uni _L1;_L0: and.b32 _r86,_r1,-128;sub.s32 _r87,_r2,_r86;min.u32 _r5,_r87,128;and.b32 _r88,_r5,31;setp.eq.b32 _p8,_r88,0;and.b32 _r89,_r5,224;
 add.s32 _r90,_r89,32;selp.b32 _r6,_r5,_r90,_p8;shr.u32 _r91,_r1,7;sub.s32 _r7,15,_r91;and.b32 _r351,_r1,127;mov.u32 _r85,%10;shl.b32 _r92,_r91,2;add.s32 _r4,_r92,_r85;bra.uni _L2;_L1: mov.b32 _r93,1;
@@ -295,147 +296,147 @@ mov.b32 _r351,_r1;@_p9 bra _L3;mov.b32 _r95,-1;{ .reg .pred vote; setp.ne.u32 vo
 setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r100,0;mov.b32 _r349,_r100;mov.b32 _r350,_r100;_L4: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r350;selp.b32 _r99,1,0,_p11;
 { .reg .pred vote,part; setp.ne.u32 vote,_r99,0; setp.ne.u32 part,_r100,0;@part barrier.red.popc.u32 _r98,_r100,_r100,vote; @!part barrier.red.popc.u32 _r98,0,vote; }setp.lt.u32 _p12,_r350,_r3;
 selp.b32 _r101,_r98,0,_p12;add.s32 _r351,_r101,_r351;add.s32 _r350,_r350,1;add.s32 _r349,_r349,32;setp.lt.u32 _p13,_r349,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r7,_r6;_L2: mov.b32 _r103,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r103,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r102,_r7,_r6,vote; @!part barrier.red.popc.u32 _r102,0,vote; }and.b64 _d30,_d1,-72057594037927936;
-setp.eq.b64 _p14,_d30,3314649325744685056;setp.ne.b64 _p15,_d36,0;and.pred _p1,_p14,_p15;and.b64 _d31,_d2,-72057594037927936;setp.eq.b64 _p16,_d31,3242591731706757120;setp.ne.b64 _p17,_d45,0;
-and.pred _p2,_p16,_p17;and.pred _p18,_p1,_p2;not.pred _p19,_p18;@_p19 bra _L5;mov.b32 _r75,%9;mov.b32 _r74,%8;mov.b64 _d29,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;
-ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];add.s64 _d39,_d36,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d36,32;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];
-{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d38; }ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];add.s64 _d48,_d45,16;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d49,_d34,_d27;
-setp.eq.b64 _p24,_d40,0;add.s64 _d50,_d40,_d27;selp.b64 _d3,0,_d50,_p24;add.s64 _d4,_d43,_d28;xor.b64 _d51,_d2,_d1;and.b64 _d5,_d51,281470681743360;setp.ne.b64 _p25,_d5,0;cvt.u32.u64 _r9,_d1;
-shr.u64 _d52,_d38,39;cvt.u32.u64 _r10,_d52;shl.b32 _r11,_r9,1;setp.eq.b32 _p26,_r10,_r11;setp.ge.u64 _p27,_d35,_d27;sub.s64 _d53,_d35,_d27;setp.le.u64 _p28,_d29,_d53;and.pred _p29,_p27,_p28;
-and.pred _p3,_p29,_p26;shr.u64 _d54,_d47,40;cvt.u32.u64 _r12,_d54;cvt.u32.u64 _r13,_d2;setp.eq.b32 _p30,_r12,_r13;setp.ge.u64 _p31,_d44,_d28;sub.s64 _d55,_d44,_d28;setp.le.u64 _p32,_d29,_d55;
-and.pred _p4,_p31,_p32;shr.u64 _d56,_d1,48;cvt.u32.u64 _r111,_d56;and.b32 _r14,_r111,255;setp.gt.u32 _p33,_r74,_r14;or.b64 _d57,_d49,_d29;or.b64 _d58,_d57,_d3;or.b64 _d59,_d58,_d4;and.b32 _r15,_r75,2;
-setp.eq.b32 _p34,_r15,0;and.b64 _d60,_d59,15;setp.eq.b64 _p35,_d60,0;or.pred _p5,_p34,_p35;setp.lt.u32 _p36,_r75,8;and.pred _p37,_p36,_p5;and.pred _p38,_p4,_p37;and.pred _p39,_p30,_p38;
-and.pred _p40,_p3,_p39;not.pred _p41,_p40;or.pred _p42,_p25,_p41;or.pred _p43,_p33,_p42;or.pred _p44,_p24,_p43;selp.b32 _r110,1,0,_p44;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r103,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r102,_r7,_r6,vote; @!part barrier.red.popc.u32 _r102,0,vote; }and.b64 _d29,_d1,-72057594037927936;
+setp.eq.b64 _p14,_d29,3314649325744685056;setp.ne.b64 _p15,_d35,0;and.pred _p1,_p14,_p15;and.b64 _d30,_d2,-72057594037927936;setp.eq.b64 _p16,_d30,3242591731706757120;setp.ne.b64 _p17,_d44,0;
+and.pred _p2,_p16,_p17;and.pred _p18,_p1,_p2;not.pred _p19,_p18;@_p19 bra _L5;mov.b32 _r75,%9;mov.b32 _r74,%8;mov.b64 _d176,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;
+ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d35,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d35,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
+{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d37; }ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d48,_d33,_d27;
+setp.eq.b64 _p24,_d39,0;add.s64 _d49,_d39,_d27;selp.b64 _d3,0,_d49,_p24;add.s64 _d4,_d42,_d28;xor.b64 _d50,_d2,_d1;and.b64 _d5,_d50,281470681743360;setp.ne.b64 _p25,_d5,0;cvt.u32.u64 _r9,_d1;
+shr.u64 _d51,_d37,39;cvt.u32.u64 _r10,_d51;shl.b32 _r11,_r9,1;setp.eq.b32 _p26,_r10,_r11;setp.ge.u64 _p27,_d34,_d27;sub.s64 _d52,_d34,_d27;setp.le.u64 _p28,_d176,_d52;and.pred _p29,_p27,_p28;
+and.pred _p3,_p29,_p26;shr.u64 _d53,_d46,40;cvt.u32.u64 _r12,_d53;cvt.u32.u64 _r13,_d2;setp.eq.b32 _p30,_r12,_r13;setp.ge.u64 _p31,_d43,_d28;sub.s64 _d54,_d43,_d28;setp.le.u64 _p32,_d176,_d54;
+and.pred _p4,_p31,_p32;shr.u64 _d55,_d1,48;cvt.u32.u64 _r111,_d55;and.b32 _r14,_r111,255;setp.gt.u32 _p33,_r74,_r14;or.b64 _d56,_d48,_d176;or.b64 _d57,_d56,_d3;or.b64 _d58,_d57,_d4;
+and.b32 _r15,_r75,2;setp.eq.b32 _p34,_r15,0;and.b64 _d59,_d58,15;setp.eq.b64 _p35,_d59,0;or.pred _p5,_p34,_p35;setp.lt.u32 _p36,_r75,8;and.pred _p37,_p36,_p5;and.pred _p38,_p4,_p37;
+and.pred _p39,_p30,_p38;and.pred _p40,_p3,_p39;not.pred _p41,_p40;or.pred _p42,_p25,_p41;or.pred _p43,_p33,_p42;or.pred _p44,_p24,_p43;selp.b32 _r110,1,0,_p44;
 { .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r109,_r7,_r6,vote; @!part barrier.red.popc.u32 _r109,0,vote; }setp.eq.b32 _p45,_r109,0;
-@_p45 bra _L6;setp.ne.b64 _p46,_d40,0;setp.le.u32 _p47,_r74,_r14;setp.eq.b64 _p48,_d5,0;selp.b32 _r114,26,4,_p5;selp.b32 _r115,_r114,1,_p36;selp.b32 _r116,26,3,_p4;selp.b32 _r117,_r116,2,_p30;
+@_p45 bra _L6;setp.ne.b64 _p46,_d39,0;setp.le.u32 _p47,_r74,_r14;setp.eq.b64 _p48,_d5,0;selp.b32 _r114,26,4,_p5;selp.b32 _r115,_r114,1,_p36;selp.b32 _r116,26,3,_p4;selp.b32 _r117,_r116,2,_p30;
 shr.u32 _r118,_r8,8;setp.eq.b32 _p49,_r118,_r9;selp.b32 _r119,3,1,_p26;selp.b32 _r120,_r119,2,_p49;selp.b32 _r121,_r117,_r120,_p3;selp.b32 _r122,_r121,1,_p48;setp.eq.b32 _p50,_r122,26;
 selp.b32 _r123,_r115,5,_p47;selp.b32 _r16,_r123,_r122,_p50;selp.b32 _r124,26,25,_p46;setp.eq.b32 _p51,_r16,26;selp.b32 _r352,_r124,_r16,_p51;setp.ne.b32 _p52,_r352,26;selp.b32 _r113,1,0,_p52;
 { .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r112,_r7,_r6,vote; @!part barrier.red.popc.u32 _r112,0,vote; }setp.eq.b32 _p53,_r112,0;
 @_p53 bra _L7;setp.ne.b32 _p54,_r351,0;@_p54 bra _L8;selp.b32 _r125,2,25,_p46;selp.b32 _r126,_r125,_r16,_p51;st.shared.u32 [_r4],_r126;_L8: mov.b32 _r128,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r128,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r127,_r7,_r6,vote; @!part barrier.red.popc.u32 _r127,0,vote; }ld.shared.u32 _r129,[_r4];
 { .reg .pred vote,part; setp.ne.u32 vote,_r128,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r130,_r7,_r6,vote; @!part barrier.red.popc.u32 _r130,0,vote; }setp.gt.u32 _p55,_r129,25;
-selp.b32 _r352,24,_r129,_p55;_L7: setp.eq.b32 _p56,_r352,26;selp.b32 _r417,0,_r352,_p56;bra.uni _L9;_L5: shr.u64 _d32,_d2,59;setp.ne.b64 _p20,_d32,0;setp.ne.b64 _p21,_d32,5;shr.u64 _d33,_d1,59;
-setp.ne.b64 _p22,_d33,0;setp.ne.b64 _p23,_d33,5;selp.b32 _r104,11,1,_p22;selp.b32 _r105,_r104,1,_p23;selp.b32 _r106,11,1,_p20;selp.b32 _r107,_r106,1,_p21;selp.b32 _r108,0,_r107,_p2;
-selp.b32 _r417,_r108,_r105,_p1;_L9: setp.eq.b32 _p181,_r417,26;selp.b32 _r343,0,_r417,_p181;mov.b32 _v0,_r343;bra _end;_L6: and.b32 _r131,_r8,16;setp.eq.b32 _p57,_r131,0;mov.b32 _r417,26;
-mov.pred _p182,-1;@_p57 bra _L10;add.s64 _d61,_d41,_d27;sub.s64 _d62,_d61,_d4;setp.eq.b64 _p58,_d61,_d4;abs.s64 _d63,_d62;setp.ge.u64 _p59,_d63,_d29;or.pred _p182,_p58,_p59;selp.b32 _r417,26,1,_p182;
-_L10: not.pred _p60,_p182;@_p60 bra _L9;mul.wide.u32 _d64,_r74,640;add.s64 _d6,_d37,_d64;setp.eq.b32 _p61,_r351,0;mov.b32 _r367,0;@_p61 bra _L11;bra.uni _L12;_L11: add.s64 _d66,_d6,384;
-ld.relaxed.gpu.global.u64 _d65,[_d66];{ .reg .b32 tmp; mov.b64 {tmp,_r132},_d65; }setp.gt.u64 _p62,_d65,111669149695;selp.b32 _r133,24,_r132,_p62;setp.eq.b32 _p63,_r133,0;
-ld.relaxed.gpu.global.u64 _d67,[_d6];and.b64 _d68,_d67,4294967288;setp.eq.b64 _p64,_d68,0;and.b32 _r134,_r75,1;setp.ne.b32 _p65,_r134,0;or.pred _p66,_p65,_p64;and.pred _p67,_p63,_p66;
-selp.b32 _r367,1,0,_p67;_L12: { .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r135,_r7,_r6,vote; @!part barrier.red.popc.u32 _r135,0,vote; }
-setp.ne.b32 _p68,_r135,0;@_p68 bra _L13;bra.uni _L14;_L13: and.b32 _r17,_r75,4;setp.ne.b32 _p77,_r17,0;@_p77 bra _L15;setp.ne.b32 _p78,_r15,0;shl.b32 _r344,_r5,5;mul.lo.s32 _r347,_r5,48;
-@_p78 bra _L16;shl.b32 _r46,_r351,2;shl.b32 _r47,_r5,2;shl.b32 _r48,_r351,3;shl.b32 _r49,_r5,3;shl.b32 _r152,_r351,4;cvt.u64.u32 _d14,_r152;shl.b32 _r153,_r5,4;cvt.u64.u32 _d15,_r153;
-mul.wide.u32 _d16,_r153,2;neg.s32 _r50,_r153;mul.wide.u32 _d17,_r153,4;mul.wide.u32 _d18,_r153,3;shl.b32 _r51,_r5,6;mul.lo.s32 _r52,_r5,-48;neg.s32 _r53,_r344;_L17: .pragma "nounroll";
-min.u64 _d19,_d29,1073741824;sub.s64 _d80,_d4,_d3;cvt.u32.u64 _r154,_d80;and.b32 _r54,_r154,15;cvt.u32.u64 _r55,_d19;cvt.u32.u64 _r155,_d3;neg.s32 _r156,_r155;and.b32 _r56,_r156,15;
-setp.lt.u32 _p84,_r56,_r54;selp.b32 _r57,16,0,_p84;or.b32 _r157,_r57,_r56;min.u32 _r58,_r157,_r55;sub.s32 _r158,_r55,_r58;neg.s32 _r159,_r154;and.b32 _r160,_r159,15;max.u32 _r161,_r158,_r160;
-sub.s32 _r162,_r161,_r160;and.b32 _r60,_r162,-16;or.b64 _d82,_d19,_d4;or.b64 _d83,_d82,_d3;cvt.u32.u64 _r61,_d83;and.b32 _r163,_r61,7;setp.eq.b32 _p85,_r163,0;sub.s32 _r348,_r55,_r60;@_p85 bra _L18;
-and.b32 _r164,_r61,3;setp.eq.b32 _p86,_r164,0;@_p86 bra _L19;setp.ge.u32 _p87,_r351,_r348;mov.b32 _r370,_r351;@_p87 bra _L20;_L21: .pragma "nounroll";setp.lt.u32 _p88,_r370,_r58;
-selp.b32 _r166,0,_r60,_p88;add.s32 _r167,_r166,_r370;cvt.u64.u32 _d86,_r167;add.s64 _d85,_d3,_d86;add.s64 _d84,_d4,_d86;ld.global.u8 _r165,[_d84];st.global.u8 [_d85],_r165;add.s32 _r370,_r370,_r5;
-setp.lt.u32 _p89,_r370,_r348;@_p89 bra _L21;bra.uni _L20;_L18: setp.ge.u32 _p93,_r48,_r348;@_p93 bra _L20;mov.b32 _r369,_r48;_L22: .pragma "nounroll";setp.lt.u32 _p94,_r369,_r58;
-selp.b32 _r171,0,_r60,_p94;add.s32 _r172,_r171,_r369;cvt.u64.u32 _d93,_r172;add.s64 _d92,_d3,_d93;add.s64 _d91,_d4,_d93;ld.global.u64 _d90,[_d91];st.global.u64 [_d92],_d90;add.s32 _r369,_r369,_r49;
-setp.lt.u32 _p95,_r369,_r348;@_p95 bra _L22;bra.uni _L20;_L19: setp.ge.u32 _p90,_r46,_r348;@_p90 bra _L20;mov.b32 _r371,_r46;_L23: .pragma "nounroll";setp.lt.u32 _p91,_r371,_r58;
-selp.b32 _r169,0,_r60,_p91;add.s32 _r170,_r169,_r371;cvt.u64.u32 _d89,_r170;add.s64 _d88,_d3,_d89;add.s64 _d87,_d4,_d89;ld.global.u32 _r168,[_d87];st.global.u32 [_d88],_r168;add.s32 _r371,_r371,_r47;
-setp.lt.u32 _p92,_r371,_r348;@_p92 bra _L23;_L20: shr.u32 _r59,_r162,4;setp.ne.b32 _p96,_r54,0;sub.s32 _r345,_r59,_r351;cvt.u32.u64 _r346,_d15;@_p96 bra _L24;bra.uni _L25;_L24: shl.b32 _r385,_r345,4;
-setp.gt.s32 _p97,_r385,0;@_p97 bra _L26;bra.uni _L27;_L26: cvt.u64.u32 _d81,_r58;add.s64 _d20,_d4,_d81;cvt.u32.u64 _r62,_d20;add.s32 _r173,_r57,_r56;cvt.u64.u32 _d94,_r173;min.u64 _d95,_d29,_d94;
-add.s64 _d188,_d3,_d95;add.s64 _d187,_d188,_d15;add.s64 _d96,_d4,_d95;and.b64 _d186,_d96,-16;add.s64 _d185,_d15,_d186;bra.uni _L28;_L29: add.s64 _d101,_d14,_d187;
+selp.b32 _r352,24,_r129,_p55;_L7: setp.eq.b32 _p56,_r352,26;selp.b32 _r417,0,_r352,_p56;bra.uni _L9;_L5: shr.u64 _d31,_d2,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,5;shr.u64 _d32,_d1,59;
+setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,5;selp.b32 _r104,11,1,_p22;selp.b32 _r105,_r104,1,_p23;selp.b32 _r106,11,1,_p20;selp.b32 _r107,_r106,1,_p21;selp.b32 _r108,0,_r107,_p2;
+selp.b32 _r417,_r108,_r105,_p1;_L9: setp.eq.b32 _p177,_r417,26;selp.b32 _r343,0,_r417,_p177;mov.b32 _v0,_r343;bra _end;_L6: and.b32 _r131,_r8,16;setp.eq.b32 _p57,_r131,0;mov.b32 _r417,26;
+mov.pred _p178,-1;@_p57 bra _L10;add.s64 _d61,_d40,_d27;sub.s64 _d62,_d61,_d4;setp.eq.b64 _p58,_d61,_d4;abs.s64 _d63,_d62;setp.ge.u64 _p59,_d63,_d176;or.pred _p178,_p58,_p59;selp.b32 _r417,26,1,_p178;
+_L10: not.pred _p60,_p178;@_p60 bra _L9;mul.wide.u32 _d60,_r74,640;add.s64 _d6,_d36,_d60;setp.ne.b32 _p61,_r351,0;mov.b32 _r367,0;@_p61 bra _L11;add.s64 _d65,_d6,384;
+ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r132},_d64; }setp.gt.u64 _p62,_d64,111669149695;selp.b32 _r133,24,_r132,_p62;setp.eq.b32 _p63,_r133,0;
+ld.relaxed.gpu.global.u64 _d66,[_d6];and.b64 _d67,_d66,4294967288;setp.eq.b64 _p64,_d67,0;and.b32 _r134,_r75,1;setp.ne.b32 _p65,_r134,0;or.pred _p66,_p65,_p64;and.pred _p67,_p63,_p66;
+selp.b32 _r367,1,0,_p67;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r135,_r7,_r6,vote; @!part barrier.red.popc.u32 _r135,0,vote; }
+setp.ne.b32 _p68,_r135,0;@_p68 bra _L12;bra.uni _L13;_L12: and.b32 _r43,_r75,4;setp.ne.b32 _p76,_r43,0;@_p76 bra _L14;setp.ne.b32 _p77,_r15,0;shl.b32 _r344,_r5,5;mul.lo.s32 _r347,_r5,48;
+@_p77 bra _L15;shl.b32 _r46,_r351,2;shl.b32 _r47,_r5,2;shl.b32 _r48,_r351,3;shl.b32 _r49,_r5,3;shl.b32 _r152,_r351,4;cvt.u64.u32 _d14,_r152;shl.b32 _r153,_r5,4;cvt.u64.u32 _d15,_r153;
+mul.wide.u32 _d16,_r153,2;neg.s32 _r50,_r153;mul.wide.u32 _d17,_r153,4;mul.wide.u32 _d18,_r153,3;shl.b32 _r51,_r5,6;mul.lo.s32 _r52,_r5,-48;neg.s32 _r53,_r344;_L16: .pragma "nounroll";
+min.u64 _d19,_d176,1073741824;sub.s64 _d79,_d4,_d3;cvt.u32.u64 _r154,_d79;and.b32 _r54,_r154,15;cvt.u32.u64 _r55,_d19;cvt.u32.u64 _r155,_d3;neg.s32 _r156,_r155;and.b32 _r56,_r156,15;
+setp.lt.u32 _p83,_r56,_r54;selp.b32 _r57,16,0,_p83;or.b32 _r157,_r57,_r56;min.u32 _r58,_r157,_r55;sub.s32 _r158,_r55,_r58;neg.s32 _r159,_r154;and.b32 _r160,_r159,15;max.u32 _r161,_r158,_r160;
+sub.s32 _r162,_r161,_r160;and.b32 _r60,_r162,-16;or.b64 _d81,_d19,_d4;or.b64 _d82,_d81,_d3;cvt.u32.u64 _r61,_d82;and.b32 _r163,_r61,7;setp.eq.b32 _p84,_r163,0;sub.s32 _r348,_r55,_r60;@_p84 bra _L17;
+and.b32 _r164,_r61,3;setp.eq.b32 _p85,_r164,0;@_p85 bra _L18;setp.ge.u32 _p86,_r351,_r348;mov.b32 _r370,_r351;@_p86 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p87,_r370,_r58;
+selp.b32 _r166,0,_r60,_p87;add.s32 _r167,_r166,_r370;cvt.u64.u32 _d85,_r167;add.s64 _d84,_d3,_d85;add.s64 _d83,_d4,_d85;ld.global.u8 _r165,[_d83];st.global.u8 [_d84],_r165;add.s32 _r370,_r370,_r5;
+setp.lt.u32 _p88,_r370,_r348;@_p88 bra _L20;bra.uni _L19;_L17: setp.ge.u32 _p92,_r48,_r348;@_p92 bra _L19;mov.b32 _r369,_r48;_L21: .pragma "nounroll";setp.lt.u32 _p93,_r369,_r58;
+selp.b32 _r171,0,_r60,_p93;add.s32 _r172,_r171,_r369;cvt.u64.u32 _d92,_r172;add.s64 _d91,_d3,_d92;add.s64 _d90,_d4,_d92;ld.global.u64 _d89,[_d90];st.global.u64 [_d91],_d89;add.s32 _r369,_r369,_r49;
+setp.lt.u32 _p94,_r369,_r348;@_p94 bra _L21;bra.uni _L19;_L18: setp.ge.u32 _p89,_r46,_r348;@_p89 bra _L19;mov.b32 _r371,_r46;_L22: .pragma "nounroll";setp.lt.u32 _p90,_r371,_r58;
+selp.b32 _r169,0,_r60,_p90;add.s32 _r170,_r169,_r371;cvt.u64.u32 _d88,_r170;add.s64 _d87,_d3,_d88;add.s64 _d86,_d4,_d88;ld.global.u32 _r168,[_d86];st.global.u32 [_d87],_r168;add.s32 _r371,_r371,_r47;
+setp.lt.u32 _p91,_r371,_r348;@_p91 bra _L22;_L19: shr.u32 _r59,_r162,4;setp.ne.b32 _p95,_r54,0;sub.s32 _r345,_r59,_r351;cvt.u32.u64 _r346,_d15;@_p95 bra _L23;bra.uni _L24;_L23: shl.b32 _r385,_r345,4;
+setp.gt.s32 _p96,_r385,0;@_p96 bra _L25;bra.uni _L26;_L25: cvt.u64.u32 _d80,_r58;add.s64 _d20,_d4,_d80;cvt.u32.u64 _r62,_d20;add.s32 _r173,_r57,_r56;cvt.u64.u32 _d93,_r173;min.u64 _d94,_d176,_d93;
+add.s64 _d188,_d3,_d94;add.s64 _d187,_d188,_d15;add.s64 _d95,_d4,_d94;and.b64 _d186,_d95,-16;add.s64 _d185,_d15,_d186;bra.uni _L27;_L28: add.s64 _d100,_d14,_d187;
 shf.r.wrap.b32 _r187,_r394,_r393,_r184;shf.r.wrap.b32 _r188,_r393,_r392,_r184;shf.r.wrap.b32 _r189,_r392,_r391,_r184;shf.r.wrap.b32 _r190,_r391,_r390,_r184;
-st.global.v4.u32 [_d101],{_r187,_r188,_r189,_r190};_L30: add.s64 _d188,_d188,_d16;add.s64 _d187,_d187,_d16;add.s64 _d186,_d186,_d16;add.s64 _d185,_d185,_d16;sub.s32 _r385,_r385,_r344;
-setp.gt.s32 _p102,_r385,0;@_p102 bra _L28;bra.uni _L27;_L28: .pragma "nounroll";add.s64 _d97,_d14,_d186;ld.global.v4.u32 {_r404,_r399,_r174,_r175},[_d97];add.s64 _d98,_d97,16;
-ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d98];setp.gt.s32 _p98,_r385,_r346;mov.b32 _r64,0;mov.b32 _r65,_r64;mov.b32 _r66,_r64;mov.b32 _r67,_r64;mov.b32 _r68,_r64;mov.b32 _r69,_r64;
-mov.b32 _r70,_r64;mov.b32 _r394,_r64;@_p98 bra _L31;bra.uni _L32;_L31: add.s64 _d99,_d14,_d185;ld.global.v4.u32 {_r394,_r70,_r69,_r68},[_d99];add.s64 _d100,_d99,16;
-ld.global.v4.u32 {_r67,_r66,_r65,_r64},[_d100];_L32: and.b32 _r71,_r62,8;setp.eq.b32 _p99,_r71,0;mov.b32 _r395,_r177;mov.b32 _r396,_r176;mov.b32 _r397,_r175;mov.b32 _r398,_r174;@_p99 bra _L33;
-mov.b32 _r395,_r179;mov.b32 _r396,_r178;mov.b32 _r397,_r177;mov.b32 _r398,_r176;mov.b32 _r399,_r175;mov.b32 _r404,_r174;_L33: and.b32 _r63,_r62,4;setp.eq.b32 _p100,_r63,0;mov.b32 _r400,_r396;
-mov.b32 _r401,_r397;mov.b32 _r402,_r398;mov.b32 _r403,_r399;@_p100 bra _L34;mov.b32 _r400,_r395;mov.b32 _r401,_r396;mov.b32 _r402,_r397;mov.b32 _r403,_r398;mov.b32 _r404,_r399;_L34:
+st.global.v4.u32 [_d100],{_r187,_r188,_r189,_r190};_L29: add.s64 _d188,_d188,_d16;add.s64 _d187,_d187,_d16;add.s64 _d186,_d186,_d16;add.s64 _d185,_d185,_d16;sub.s32 _r385,_r385,_r344;
+setp.gt.s32 _p101,_r385,0;@_p101 bra _L27;bra.uni _L26;_L27: .pragma "nounroll";add.s64 _d96,_d14,_d186;ld.global.v4.u32 {_r404,_r399,_r174,_r175},[_d96];add.s64 _d97,_d96,16;
+ld.global.v4.u32 {_r176,_r177,_r178,_r179},[_d97];setp.gt.s32 _p97,_r385,_r346;mov.b32 _r64,0;mov.b32 _r65,_r64;mov.b32 _r66,_r64;mov.b32 _r67,_r64;mov.b32 _r68,_r64;mov.b32 _r69,_r64;
+mov.b32 _r70,_r64;mov.b32 _r394,_r64;@_p97 bra _L30;bra.uni _L31;_L30: add.s64 _d98,_d14,_d185;ld.global.v4.u32 {_r394,_r70,_r69,_r68},[_d98];add.s64 _d99,_d98,16;
+ld.global.v4.u32 {_r67,_r66,_r65,_r64},[_d99];_L31: and.b32 _r71,_r62,8;setp.eq.b32 _p98,_r71,0;mov.b32 _r395,_r177;mov.b32 _r396,_r176;mov.b32 _r397,_r175;mov.b32 _r398,_r174;@_p98 bra _L32;
+mov.b32 _r395,_r179;mov.b32 _r396,_r178;mov.b32 _r397,_r177;mov.b32 _r398,_r176;mov.b32 _r399,_r175;mov.b32 _r404,_r174;_L32: and.b32 _r63,_r62,4;setp.eq.b32 _p99,_r63,0;mov.b32 _r400,_r396;
+mov.b32 _r401,_r397;mov.b32 _r402,_r398;mov.b32 _r403,_r399;@_p99 bra _L33;mov.b32 _r400,_r395;mov.b32 _r401,_r396;mov.b32 _r402,_r397;mov.b32 _r403,_r398;mov.b32 _r404,_r399;_L33:
 add.s64 _d22,_d14,_d188;shl.b32 _r185,_r62,3;and.b32 _r184,_r185,24;shf.r.wrap.b32 _r180,_r404,_r403,_r184;shf.r.wrap.b32 _r181,_r403,_r402,_r184;shf.r.wrap.b32 _r182,_r402,_r401,_r184;
-shf.r.wrap.b32 _r183,_r401,_r400,_r184;st.global.v4.u32 [_d22],{_r180,_r181,_r182,_r183};add.s32 _r186,_r50,_r385;setp.gt.s32 _p101,_r186,0;@_p101 bra _L35;bra.uni _L30;_L35: mov.b32 _r386,_r66;
-mov.b32 _r387,_r67;mov.b32 _r388,_r68;mov.b32 _r389,_r69;@_p99 bra _L36;mov.b32 _r386,_r64;mov.b32 _r387,_r65;mov.b32 _r388,_r66;mov.b32 _r389,_r67;mov.b32 _r70,_r68;mov.b32 _r394,_r69;_L36:
-mov.b32 _r390,_r387;mov.b32 _r391,_r388;mov.b32 _r392,_r389;mov.b32 _r393,_r70;@_p100 bra _L29;mov.b32 _r390,_r386;mov.b32 _r391,_r387;mov.b32 _r392,_r388;mov.b32 _r393,_r389;mov.b32 _r394,_r70;
-bra.uni _L29;_L25: shl.b32 _r372,_r345,4;setp.lt.s32 _p103,_r372,1;@_p103 bra _L27;add.s32 _r191,_r57,_r56;cvt.u64.u32 _d102,_r191;min.u64 _d103,_d29,_d102;add.s64 _d184,_d3,_d103;
-add.s64 _d183,_d184,_d18;add.s64 _d182,_d184,_d16;add.s64 _d181,_d184,_d15;add.s64 _d180,_d4,_d103;add.s64 _d179,_d180,_d18;add.s64 _d178,_d180,_d16;add.s64 _d177,_d180,_d15;bra.uni _L37;_L38:
+shf.r.wrap.b32 _r183,_r401,_r400,_r184;st.global.v4.u32 [_d22],{_r180,_r181,_r182,_r183};add.s32 _r186,_r50,_r385;setp.gt.s32 _p100,_r186,0;@_p100 bra _L34;bra.uni _L29;_L34: mov.b32 _r386,_r66;
+mov.b32 _r387,_r67;mov.b32 _r388,_r68;mov.b32 _r389,_r69;@_p98 bra _L35;mov.b32 _r386,_r64;mov.b32 _r387,_r65;mov.b32 _r388,_r66;mov.b32 _r389,_r67;mov.b32 _r70,_r68;mov.b32 _r394,_r69;_L35:
+mov.b32 _r390,_r387;mov.b32 _r391,_r388;mov.b32 _r392,_r389;mov.b32 _r393,_r70;@_p99 bra _L28;mov.b32 _r390,_r386;mov.b32 _r391,_r387;mov.b32 _r392,_r388;mov.b32 _r393,_r389;mov.b32 _r394,_r70;
+bra.uni _L28;_L24: shl.b32 _r372,_r345,4;setp.lt.s32 _p102,_r372,1;@_p102 bra _L26;add.s32 _r191,_r57,_r56;cvt.u64.u32 _d101,_r191;min.u64 _d102,_d176,_d101;add.s64 _d184,_d3,_d102;
+add.s64 _d183,_d184,_d18;add.s64 _d182,_d184,_d16;add.s64 _d181,_d184,_d15;add.s64 _d180,_d4,_d102;add.s64 _d179,_d180,_d18;add.s64 _d178,_d180,_d16;add.s64 _d177,_d180,_d15;bra.uni _L36;_L37:
 add.s64 _d184,_d184,_d17;add.s64 _d183,_d183,_d17;add.s64 _d182,_d182,_d17;add.s64 _d181,_d181,_d17;add.s64 _d180,_d180,_d17;add.s64 _d179,_d179,_d17;add.s64 _d178,_d178,_d17;add.s64 _d177,_d177,_d17;
-sub.s32 _r372,_r372,_r51;setp.gt.s32 _p110,_r372,0;@_p110 bra _L37;bra.uni _L27;_L37: .pragma "nounroll";add.s64 _d104,_d14,_d180;ld.global.v4.u32 {_r192,_r193,_r194,_r195},[_d104];
-setp.gt.s32 _p104,_r372,_r346;mov.b32 _r377,0;mov.b32 _r373,_r377;mov.b32 _r374,_r377;mov.b32 _r375,_r377;mov.b32 _r376,_r377;@_p104 bra _L39;bra.uni _L40;_L39: add.s64 _d105,_d14,_d177;
-ld.global.v4.u32 {_r373,_r374,_r375,_r376},[_d105];_L40: setp.le.s32 _p105,_r372,_r344;mov.b32 _r378,_r377;mov.b32 _r379,_r377;mov.b32 _r380,_r377;@_p105 bra _L41;add.s64 _d106,_d14,_d178;
-ld.global.v4.u32 {_r377,_r378,_r379,_r380},[_d106];_L41: setp.le.s32 _p106,_r372,_r347;mov.b32 _r381,0;mov.b32 _r382,_r381;mov.b32 _r383,_r381;mov.b32 _r384,_r381;@_p106 bra _L42;
-add.s64 _d107,_d14,_d179;ld.global.v4.u32 {_r381,_r382,_r383,_r384},[_d107];_L42: add.s64 _d21,_d14,_d184;st.global.v4.u32 [_d21],{_r192,_r193,_r194,_r195};add.s32 _r196,_r50,_r372;
-setp.gt.s32 _p107,_r196,0;@_p107 bra _L43;bra.uni _L44;_L43: add.s64 _d108,_d14,_d181;st.global.v4.u32 [_d108],{_r373,_r374,_r375,_r376};_L44: add.s32 _r197,_r53,_r372;setp.lt.s32 _p108,_r197,1;
-@_p108 bra _L45;add.s64 _d109,_d14,_d182;st.global.v4.u32 [_d109],{_r377,_r378,_r379,_r380};_L45: add.s32 _r198,_r52,_r372;setp.lt.s32 _p109,_r198,1;@_p109 bra _L38;add.s64 _d110,_d14,_d183;
-st.global.v4.u32 [_d110],{_r381,_r382,_r383,_r384};bra.uni _L38;_L27: sub.s64 _d29,_d29,_d19;setp.eq.b64 _p111,_d29,0;@_p111 bra _L15;add.s64 _d3,_d3,_d19;add.s64 _d4,_d4,_d19;bra.uni _L17;_L14:
-setp.ne.b32 _p69,_r351,0;@_p69 bra _L46;bra.uni _L47;_L46: mov.b32 _r137,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r136,_r7,_r6,vote; @!part barrier.red.popc.u32 _r136,0,vote; }bra.uni _L48;_L16: shl.b32 _r147,_r351,4;cvt.u64.u32 _d24,_r147;sub.s64 _d191,_d29,_d24;
-setp.lt.s64 _p79,_d191,1;@_p79 bra _L15;shl.b32 _r146,_r5,4;cvt.u64.u32 _d23,_r146;add.s64 _d190,_d4,_d24;add.s64 _d189,_d3,_d24;shl.b64 _d25,_d23,2;bra.uni _L49;_L50: add.s64 _d189,_d79,_d23;
-mov.b64 _d189,_d189;add.s64 _d190,_d190,_d25;mov.b64 _d190,_d190;sub.s64 _d191,_d191,_d25;setp.gt.s64 _p83,_d191,0;@_p83 bra _L49;bra.uni _L15;_L49: .pragma "nounroll";cvt.u32.u64 _r72,_d23;
-min.u64 _d73,_d191,1073741824;cvt.u32.u64 _r73,_d73;ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d190];setp.lt.u32 _p80,_r72,_r73;mov.b32 _r409,0;mov.b32 _r405,_r409;mov.b32 _r406,_r409;
-mov.b32 _r407,_r409;mov.b32 _r408,_r409;@_p80 bra _L51;bra.uni _L52;_L51: add.s64 _d74,_d190,_d23;ld.global.v4.u32 {_r405,_r406,_r407,_r408},[_d74];_L52: setp.ge.u32 _p81,_r344,_r73;
-mov.b32 _r410,_r409;mov.b32 _r411,_r409;mov.b32 _r412,_r409;@_p81 bra _L53;shl.b64 _d76,_d23,1;add.s64 _d75,_d76,_d190;ld.global.v4.u32 {_r409,_r410,_r411,_r412},[_d75];_L53:
-setp.ge.u32 _p82,_r347,_r73;mov.b32 _r413,0;mov.b32 _r414,_r413;mov.b32 _r415,_r413;mov.b32 _r416,_r413;@_p82 bra _L54;mad.lo.s64 _d77,_d23,3,_d190;ld.global.v4.u32 {_r413,_r414,_r415,_r416},[_d77];
-_L54: st.global.v4.u32 [_d189],{_r148,_r149,_r150,_r151};add.s64 _d26,_d189,_d23;@_p80 bra _L55;bra.uni _L56;_L55: st.global.v4.u32 [_d26],{_r405,_r406,_r407,_r408};_L56: add.s64 _d78,_d26,_d23;
-@_p81 bra _L57;st.global.v4.u32 [_d78],{_r409,_r410,_r411,_r412};_L57: add.s64 _d79,_d78,_d23;@_p82 bra _L50;st.global.v4.u32 [_d79],{_r413,_r414,_r415,_r416};bra.uni _L50;_L15:
-setp.eq.b32 _p112,_r135,0;mov.b32 _r200,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r200,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r199,_r7,_r6,vote; @!part barrier.red.popc.u32 _r199,0,vote; }selp.b64 _d192,0,256,_p112;bra.uni _L58;_L47: add.s64 _d70,_d6,384;ld.relaxed.gpu.global.u64 _d69,[_d70];
-{ .reg .b32 tmp; mov.b64 {tmp,_r138},_d69; }setp.gt.u64 _p70,_d69,111669149695;selp.b32 _r44,24,_r138,_p70;mov.b32 _r368,7;setp.eq.b32 _p71,_r44,10;@_p71 bra _L59;setp.eq.b32 _p72,_r44,6;
-@_p72 bra _L59;setp.ne.b32 _p73,_r44,0;@_p73 bra _L60;mov.b32 _r368,26;bra.uni _L59;_L60: mov.b32 _r368,_r44;_L59: mov.b32 _r140,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r140,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r139,_r7,_r6,vote; @!part barrier.red.popc.u32 _r139,0,vote; }setp.eq.b32 _p74,_r368,26;
-selp.b32 _r141,0,_r368,_p74;st.shared.u32 [_r4],_r141;_L48: mov.b32 _r143,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r6,0;
+sub.s32 _r372,_r372,_r51;setp.gt.s32 _p109,_r372,0;@_p109 bra _L36;bra.uni _L26;_L36: .pragma "nounroll";add.s64 _d103,_d14,_d180;ld.global.v4.u32 {_r192,_r193,_r194,_r195},[_d103];
+setp.gt.s32 _p103,_r372,_r346;mov.b32 _r377,0;mov.b32 _r373,_r377;mov.b32 _r374,_r377;mov.b32 _r375,_r377;mov.b32 _r376,_r377;@_p103 bra _L38;bra.uni _L39;_L38: add.s64 _d104,_d14,_d177;
+ld.global.v4.u32 {_r373,_r374,_r375,_r376},[_d104];_L39: setp.le.s32 _p104,_r372,_r344;mov.b32 _r378,_r377;mov.b32 _r379,_r377;mov.b32 _r380,_r377;@_p104 bra _L40;add.s64 _d105,_d14,_d178;
+ld.global.v4.u32 {_r377,_r378,_r379,_r380},[_d105];_L40: setp.le.s32 _p105,_r372,_r347;mov.b32 _r381,0;mov.b32 _r382,_r381;mov.b32 _r383,_r381;mov.b32 _r384,_r381;@_p105 bra _L41;
+add.s64 _d106,_d14,_d179;ld.global.v4.u32 {_r381,_r382,_r383,_r384},[_d106];_L41: add.s64 _d21,_d14,_d184;st.global.v4.u32 [_d21],{_r192,_r193,_r194,_r195};add.s32 _r196,_r50,_r372;
+setp.gt.s32 _p106,_r196,0;@_p106 bra _L42;bra.uni _L43;_L42: add.s64 _d107,_d14,_d181;st.global.v4.u32 [_d107],{_r373,_r374,_r375,_r376};_L43: add.s32 _r197,_r53,_r372;setp.lt.s32 _p107,_r197,1;
+@_p107 bra _L44;add.s64 _d108,_d14,_d182;st.global.v4.u32 [_d108],{_r377,_r378,_r379,_r380};_L44: add.s32 _r198,_r52,_r372;setp.lt.s32 _p108,_r198,1;@_p108 bra _L37;add.s64 _d109,_d14,_d183;
+st.global.v4.u32 [_d109],{_r381,_r382,_r383,_r384};bra.uni _L37;_L26: sub.s64 _d176,_d176,_d19;setp.eq.b64 _p110,_d176,0;@_p110 bra _L14;add.s64 _d3,_d3,_d19;add.s64 _d4,_d4,_d19;bra.uni _L16;_L13:
+@_p61 bra _L45;bra.uni _L46;_L45: mov.b32 _r137,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r136,_r7,_r6,vote; @!part barrier.red.popc.u32 _r136,0,vote; }bra.uni _L47;_L15: shl.b32 _r147,_r351,4;cvt.u64.u32 _d24,_r147;sub.s64 _d191,_d176,_d24;
+setp.lt.s64 _p78,_d191,1;@_p78 bra _L14;shl.b32 _r146,_r5,4;cvt.u64.u32 _d23,_r146;add.s64 _d190,_d4,_d24;add.s64 _d189,_d3,_d24;shl.b64 _d25,_d23,2;bra.uni _L48;_L49: add.s64 _d189,_d78,_d23;
+mov.b64 _d189,_d189;add.s64 _d190,_d190,_d25;mov.b64 _d190,_d190;sub.s64 _d191,_d191,_d25;setp.gt.s64 _p82,_d191,0;@_p82 bra _L48;bra.uni _L14;_L48: .pragma "nounroll";cvt.u32.u64 _r72,_d23;
+min.u64 _d72,_d191,1073741824;cvt.u32.u64 _r73,_d72;ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d190];setp.lt.u32 _p79,_r72,_r73;mov.b32 _r409,0;mov.b32 _r405,_r409;mov.b32 _r406,_r409;
+mov.b32 _r407,_r409;mov.b32 _r408,_r409;@_p79 bra _L50;bra.uni _L51;_L50: add.s64 _d73,_d190,_d23;ld.global.v4.u32 {_r405,_r406,_r407,_r408},[_d73];_L51: setp.ge.u32 _p80,_r344,_r73;
+mov.b32 _r410,_r409;mov.b32 _r411,_r409;mov.b32 _r412,_r409;@_p80 bra _L52;shl.b64 _d75,_d23,1;add.s64 _d74,_d75,_d190;ld.global.v4.u32 {_r409,_r410,_r411,_r412},[_d74];_L52:
+setp.ge.u32 _p81,_r347,_r73;mov.b32 _r413,0;mov.b32 _r414,_r413;mov.b32 _r415,_r413;mov.b32 _r416,_r413;@_p81 bra _L53;mad.lo.s64 _d76,_d23,3,_d190;ld.global.v4.u32 {_r413,_r414,_r415,_r416},[_d76];
+_L53: st.global.v4.u32 [_d189],{_r148,_r149,_r150,_r151};add.s64 _d26,_d189,_d23;@_p79 bra _L54;bra.uni _L55;_L54: st.global.v4.u32 [_d26],{_r405,_r406,_r407,_r408};_L55: add.s64 _d77,_d26,_d23;
+@_p80 bra _L56;st.global.v4.u32 [_d77],{_r409,_r410,_r411,_r412};_L56: add.s64 _d78,_d77,_d23;@_p81 bra _L49;st.global.v4.u32 [_d78],{_r413,_r414,_r415,_r416};bra.uni _L49;_L14:
+setp.eq.b32 _p111,_r135,0;mov.b32 _r200,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r200,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r199,_r7,_r6,vote; @!part barrier.red.popc.u32 _r199,0,vote; }selp.b64 _d192,0,256,_p111;bra.uni _L57;_L46: add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];
+{ .reg .b32 tmp; mov.b64 {tmp,_r138},_d68; }setp.gt.u64 _p69,_d68,111669149695;selp.b32 _r44,24,_r138,_p69;mov.b32 _r368,7;setp.eq.b32 _p70,_r44,10;@_p70 bra _L58;setp.eq.b32 _p71,_r44,6;
+@_p71 bra _L58;setp.ne.b32 _p72,_r44,0;@_p72 bra _L59;mov.b32 _r368,26;bra.uni _L58;_L59: mov.b32 _r368,_r44;_L58: mov.b32 _r140,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r140,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r139,_r7,_r6,vote; @!part barrier.red.popc.u32 _r139,0,vote; }setp.eq.b32 _p73,_r368,26;
+selp.b32 _r141,0,_r368,_p73;st.shared.u32 [_r4],_r141;_L47: mov.b32 _r143,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r6,0;
 @part barrier.red.popc.u32 _r142,_r7,_r6,vote; @!part barrier.red.popc.u32 _r142,0,vote; }ld.shared.u32 _r144,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r145,_r7,_r6,vote; @!part barrier.red.popc.u32 _r145,0,vote; }setp.gt.u32 _p75,_r144,25;selp.b32 _r45,24,_r144,_p75;setp.eq.b32 _p76,_r45,0;@_p76 bra _L13;
-cvt.u64.u32 _d71,_r45;shl.b64 _d72,_d71,32;or.b64 _d192,_d72,1;_L58: { .reg .b32 tmp; mov.b64 {tmp,_r201},_d192; }and.b64 _d111,_d192,1;setp.ne.b64 _p113,_d111,0;and.b64 _d112,_d192,257;
-setp.eq.b64 _p114,_d112,0;selp.b32 _r417,_r201,26,_p113;@_p114 bra _L61;bra.uni _L9;_L61: setp.ne.b32 _p115,_r351,0;@_p115 bra _L62;bra.uni _L63;_L62: mov.b32 _r203,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r203,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r202,_r7,_r6,vote; @!part barrier.red.popc.u32 _r202,0,vote; }bra.uni _L64;_L63:
-ld.relaxed.gpu.global.u64 _d113,[_d6];and.b64 _d116,_d113,4294967288;setp.ne.b64 _p116,_d116,0;and.b32 _r204,_r75,1;setp.ne.b32 _p117,_r204,0;not.pred _p118,_p117;and.pred _p6,_p116,_p118;
-add.s64 _d115,_d6,384;ld.relaxed.gpu.global.u64 _d114,[_d115];{ .reg .b32 tmp; mov.b64 {tmp,_r205},_d114; }setp.gt.u64 _p119,_d114,111669149695;selp.b32 _r18,24,_r205,_p119;mov.b32 _r353,7;
-setp.eq.b32 _p120,_r18,10;@_p120 bra _L65;setp.eq.b32 _p121,_r18,6;@_p121 bra _L65;setp.ne.b32 _p122,_r18,0;@_p122 bra _L66;mov.b32 _r353,26;bra.uni _L65;_L66: mov.b32 _r353,_r18;_L65:
-setp.eq.b32 _p123,_r353,26;selp.b32 _r206,0,_r353,_p123;setp.eq.b32 _p124,_r206,0;and.pred _p125,_p124,_p6;selp.b32 _r366,26,_r206,_p124;not.pred _p126,_p125;@_p126 bra _L67;ld.b64 _d7,[_d6+136];
-ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r19,_r20,_r21,_r207},[_d6+160];mov.b64 _d118,2;atom.release.gpu.global.or.b64 _d117,[_d6],_d118;and.b64 _d119,_d117,2;setp.ne.b64 _p127,_d119,0;
-mov.b32 _r366,26;@_p127 bra _L67;and.b64 _d120,_d117,1;setp.ne.b64 _p128,_d120,0;not.pred _p129,_p128;@_p129 bra _L68;mov.u64 _d175,%%globaltimer;ld.relaxed.gpu.global.u64 _d121,[_d6];
-and.b64 _d122,_d121,1;setp.ne.b64 _p130,_d122,0;not.pred _p131,_p130;@_p131 bra _L68;bra.uni _L69;_L68: mov.b64 _d134,3;atom.acquire.gpu.global.xor.b64 _d133,[_d6],_d134;
-{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d133; }cvt.u32.u64 _r210,_d133;shr.u32 _r211,_r210,3;sub.s32 _r23,_r22,_r211;shr.u64 _d135,_d133,2;and.b64 _d136,_d135,1;setp.ne.b64 _p142,_d136,0;
-setp.eq.b32 _p143,_r211,0;or.pred _p144,_p142,_p143;mov.b32 _r359,_r23;@_p144 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p175,_r359,_r23;@_p175 bra _L72;and.b32 _r43,_r21,1;setp.eq.b32 _p176,_r43,0;
-@_p176 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p174,_r357,0;@_p174 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r25,_r19,-1;and.b32 _r212,_r359,_r25;
-shr.u32 _r213,_r212,5;mul.wide.u32 _d153,_r213,8;add.s64 _d138,_d7,_d153;ld.relaxed.gpu.global.u64 _d137,[_d138];add.s32 _r214,_r359,32;and.b32 _r215,_r214,_r25;shr.u32 _r216,_r215,5;
-mul.wide.u32 _d154,_r216,8;add.s64 _d140,_d7,_d154;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s32 _r217,_r359,64;and.b32 _r218,_r217,_r25;shr.u32 _r219,_r218,5;mul.wide.u32 _d155,_r219,8;
-add.s64 _d142,_d7,_d155;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r220,_r359,96;and.b32 _r221,_r220,_r25;shr.u32 _r222,_r221,5;mul.wide.u32 _d156,_r222,8;add.s64 _d144,_d7,_d156;
-ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r223,_r359,128;and.b32 _r224,_r223,_r25;shr.u32 _r225,_r224,5;mul.wide.u32 _d157,_r225,8;add.s64 _d146,_d7,_d157;
-ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r226,_r359,160;and.b32 _r227,_r226,_r25;shr.u32 _r228,_r227,5;mul.wide.u32 _d158,_r228,8;add.s64 _d148,_d7,_d158;
-ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r229,_r359,192;and.b32 _r230,_r229,_r25;shr.u32 _r231,_r230,5;mul.wide.u32 _d159,_r231,8;add.s64 _d150,_d7,_d159;
-ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r232,_r359,224;and.b32 _r233,_r232,_r25;shr.u32 _r234,_r233,5;mul.wide.u32 _d160,_r234,8;add.s64 _d152,_d7,_d160;
-ld.relaxed.gpu.global.u64 _d151,[_d152];cvt.u32.u64 _r235,_d137;max.u32 _r33,_r19,32;and.b32 _r236,_r359,_r33;setp.ne.b32 _p145,_r236,0;selp.b32 _r237,-1,0,_p145;xor.b32 _r238,_r235,_r237;
-and.b32 _r239,_r359,31;shr.u32 _r240,_r238,_r239;not.b32 _r34,_r240;setp.eq.b32 _p146,_r34,0;mov.b32 _r355,32;@_p146 bra _L77;add.s32 _r241,_r34,-1;not.b32 _r242,_r34;and.b32 _r243,_r242,_r241;
-popc.b32 _r355,_r243;_L77: and.b32 _r32,_r359,-32;add.s32 _r359,_r355,_r359;sub.s32 _r244,_r359,_r32;add.s32 _r245,_r244,-32;setp.lt.s32 _p147,_r245,0;@_p147 bra _L78;cvt.u32.u64 _r246,_d139;
-and.b32 _r247,_r359,_r33;setp.ne.b32 _p148,_r247,0;selp.b32 _r248,-1,0,_p148;xor.b32 _r249,_r246,_r248;and.b32 _r250,_r359,31;shr.u32 _r251,_r249,_r250;not.b32 _r36,_r251;setp.eq.b32 _p149,_r36,0;
-mov.b32 _r358,32;@_p149 bra _L79;add.s32 _r252,_r36,-1;not.b32 _r253,_r36;and.b32 _r254,_r253,_r252;popc.b32 _r358,_r254;_L79: add.s32 _r359,_r358,_r359;_L78: sub.s32 _r255,_r359,_r32;
-add.s32 _r256,_r255,-64;setp.lt.s32 _p150,_r256,0;@_p150 bra _L80;cvt.u32.u64 _r26,_d141;and.b32 _r257,_r359,_r33;setp.ne.b32 _p151,_r257,0;selp.b32 _r258,-1,0,_p151;xor.b32 _r259,_r26,_r258;
-and.b32 _r260,_r359,31;shr.u32 _r261,_r259,_r260;not.b32 _r37,_r261;setp.eq.b32 _p152,_r37,0;mov.b32 _r360,32;@_p152 bra _L81;add.s32 _r262,_r37,-1;not.b32 _r263,_r37;and.b32 _r264,_r263,_r262;
-popc.b32 _r360,_r264;_L81: add.s32 _r359,_r360,_r359;_L80: sub.s32 _r265,_r359,_r32;add.s32 _r266,_r265,-96;setp.lt.s32 _p153,_r266,0;@_p153 bra _L82;cvt.u32.u64 _r27,_d143;and.b32 _r267,_r359,_r33;
-setp.ne.b32 _p154,_r267,0;selp.b32 _r268,-1,0,_p154;xor.b32 _r269,_r27,_r268;and.b32 _r270,_r359,31;shr.u32 _r271,_r269,_r270;not.b32 _r38,_r271;setp.eq.b32 _p155,_r38,0;mov.b32 _r361,32;
-@_p155 bra _L83;add.s32 _r272,_r38,-1;not.b32 _r273,_r38;and.b32 _r274,_r273,_r272;popc.b32 _r361,_r274;_L83: add.s32 _r359,_r361,_r359;_L82: sub.s32 _r275,_r359,_r32;add.s32 _r276,_r275,-128;
-setp.lt.s32 _p156,_r276,0;@_p156 bra _L84;cvt.u32.u64 _r28,_d145;and.b32 _r277,_r359,_r33;setp.ne.b32 _p157,_r277,0;selp.b32 _r278,-1,0,_p157;xor.b32 _r279,_r28,_r278;and.b32 _r280,_r359,31;
-shr.u32 _r281,_r279,_r280;not.b32 _r39,_r281;setp.eq.b32 _p158,_r39,0;mov.b32 _r362,32;@_p158 bra _L85;add.s32 _r282,_r39,-1;not.b32 _r283,_r39;and.b32 _r284,_r283,_r282;popc.b32 _r362,_r284;_L85:
-add.s32 _r359,_r362,_r359;_L84: sub.s32 _r285,_r359,_r32;add.s32 _r286,_r285,-160;setp.lt.s32 _p159,_r286,0;@_p159 bra _L86;cvt.u32.u64 _r29,_d147;and.b32 _r287,_r359,_r33;setp.ne.b32 _p160,_r287,0;
-selp.b32 _r288,-1,0,_p160;xor.b32 _r289,_r29,_r288;and.b32 _r290,_r359,31;shr.u32 _r291,_r289,_r290;not.b32 _r40,_r291;setp.eq.b32 _p161,_r40,0;mov.b32 _r363,32;@_p161 bra _L87;add.s32 _r292,_r40,-1;
-not.b32 _r293,_r40;and.b32 _r294,_r293,_r292;popc.b32 _r363,_r294;_L87: add.s32 _r359,_r363,_r359;_L86: sub.s32 _r295,_r359,_r32;add.s32 _r296,_r295,-192;setp.lt.s32 _p162,_r296,0;@_p162 bra _L88;
-cvt.u32.u64 _r30,_d149;and.b32 _r297,_r359,_r33;setp.ne.b32 _p163,_r297,0;selp.b32 _r298,-1,0,_p163;xor.b32 _r299,_r30,_r298;and.b32 _r300,_r359,31;shr.u32 _r301,_r299,_r300;not.b32 _r41,_r301;
-setp.eq.b32 _p164,_r41,0;mov.b32 _r364,32;@_p164 bra _L89;add.s32 _r302,_r41,-1;not.b32 _r303,_r41;and.b32 _r304,_r303,_r302;popc.b32 _r364,_r304;_L89: add.s32 _r359,_r364,_r359;_L88:
-sub.s32 _r305,_r359,_r32;add.s32 _r306,_r305,-224;setp.lt.s32 _p165,_r306,0;@_p165 bra _L90;cvt.u32.u64 _r31,_d151;and.b32 _r307,_r359,_r33;setp.ne.b32 _p166,_r307,0;selp.b32 _r308,-1,0,_p166;
-xor.b32 _r309,_r31,_r308;and.b32 _r310,_r359,31;shr.u32 _r311,_r309,_r310;not.b32 _r42,_r311;setp.eq.b32 _p167,_r42,0;mov.b32 _r365,32;@_p167 bra _L91;add.s32 _r312,_r42,-1;not.b32 _r313,_r42;
-and.b32 _r314,_r313,_r312;popc.b32 _r365,_r314;_L91: add.s32 _r359,_r365,_r359;_L90: add.s32 _r315,_r32,256;setp.ne.b32 _p168,_r359,_r315;sub.s32 _r357,_r359,_r22;setp.lt.s32 _p169,_r357,0;
-and.pred _p170,_p168,_p169;@_p170 bra _L92;bra.uni _L76;_L92: and.b32 _r316,_r359,31;or.b32 _r317,_r316,32;mov.b64 _d164,1;shl.b64 _d163,_d164,_r317;and.b32 _r318,_r359,_r25;shr.u32 _r319,_r318,5;
-mul.wide.u32 _d165,_r319,8;add.s64 _d162,_d7,_d165;atom.relaxed.gpu.global.or.b64 _d161,[_d162],_d163;and.b32 _r320,_r359,_r33;setp.ne.b32 _p171,_r320,0;cvt.u32.u64 _r321,_d161;
-selp.b32 _r322,-1,0,_p171;xor.b32 _r323,_r321,_r322;shr.u32 _r324,_r323,_r316;not.b32 _r35,_r324;setp.eq.b32 _p172,_r35,0;mov.b32 _r356,32;@_p172 bra _L93;add.s32 _r325,_r35,-1;not.b32 _r326,_r35;
-and.b32 _r327,_r326,_r325;popc.b32 _r356,_r327;_L93: setp.eq.b32 _p173,_r356,0;@_p173 bra _L70;add.s32 _r359,_r356,_r359;sub.s32 _r357,_r359,_r22;bra.uni _L76;_L69: mov.b32 _r354,0;bra.uni _L94;_L95:
-ld.relaxed.gpu.global.u64 _d128,[_d6];and.b64 _d129,_d128,1;setp.ne.b64 _p135,_d129,0;not.pred _p136,_p135;@_p136 bra _L68;_L94: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d175;
-ld.b64 _d123,[_d6+192];ld.b64 _d124,[_d123];shr.u64 _d125,_d124,3;setp.le.u64 _p132,_d11,_d125;@_p132 bra _L96;add.s32 _r354,_r354,1;setp.eq.b32 _p133,_r354,8;mov.b64 _d175,_d10;@_p133 bra _L97;_L96:
-setp.gt.u64 _p134,_d11,32000;@_p134 bra _L98;bra.uni _L95;_L98: shr.u64 _d126,_d11,7;min.u64 _d127,_d126,4000;cvt.u32.u64 _r208,_d127;nanosleep.u32 _r208;bra.uni _L95;_L74: fence.acq_rel.sys;_L75:
-and.b32 _r329,_r359,65535;prmt.b32 _r328,_r329,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r328;setp.eq.b64 _p177,_d9,0;@_p177 bra _L72;@_p176 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;
-bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r330,_r328,8;prmt.b32 _r331,_r20,0,0x123U;shr.u32 _r332,_r331,8;cvt.u64.u32 _d167,_r332;shl.b64 _d168,_d167,32;cvt.u64.u32 _d169,_r330;
-or.b64 _d166,_d168,_d169;st.mmio.relaxed.sys.global.u64 [_d9],_d166;_L72: sub.s32 _r334,_r359,_r23;mul.wide.u32 _d172,_r334,8;not.b64 _d173,_d172;mov.u32 _r333,%%lanemask_lt; shr.u32 _r333,_r333,31;
-cvt.u64.u32 _d174,_r333;or.b64 _d171,_d174,_d173;atom.release.gpu.global.add.u64 _d170,[_d6],_d171;_L67: mov.b32 _r336,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r335,_r7,_r6,vote; @!part barrier.red.popc.u32 _r335,0,vote; }setp.eq.b32 _p178,_r366,26;selp.b32 _r337,0,_r366,_p178;st.shared.u32 [_r4],_r337;_L64: mov.b32 _r339,0;
+@part barrier.red.popc.u32 _r145,_r7,_r6,vote; @!part barrier.red.popc.u32 _r145,0,vote; }setp.gt.u32 _p74,_r144,25;selp.b32 _r45,24,_r144,_p74;setp.eq.b32 _p75,_r45,0;@_p75 bra _L12;
+cvt.u64.u32 _d70,_r45;shl.b64 _d71,_d70,32;or.b64 _d192,_d71,1;_L57: { .reg .b32 tmp; mov.b64 {tmp,_r201},_d192; }and.b64 _d110,_d192,1;setp.ne.b64 _p112,_d110,0;and.b64 _d111,_d192,257;
+setp.eq.b64 _p113,_d111,0;selp.b32 _r417,_r201,26,_p112;@_p113 bra _L60;bra.uni _L9;_L60: @_p61 bra _L61;bra.uni _L62;_L61: mov.b32 _r203,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r203,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r202,_r7,_r6,vote; @!part barrier.red.popc.u32 _r202,0,vote; }bra.uni _L63;_L62:
+and.b32 _r204,_r75,1;setp.ne.b32 _p114,_r204,0;ld.relaxed.gpu.global.u64 _d112,[_d6];and.b64 _d115,_d112,4294967288;setp.eq.b64 _p115,_d115,0;or.pred _p6,_p115,_p114;add.s64 _d114,_d6,384;
+ld.relaxed.gpu.global.u64 _d113,[_d114];{ .reg .b32 tmp; mov.b64 {tmp,_r205},_d113; }setp.gt.u64 _p116,_d113,111669149695;selp.b32 _r17,24,_r205,_p116;setp.eq.b32 _p117,_r17,0;@_p117 bra _L64;
+mov.b32 _r353,7;setp.eq.b32 _p118,_r17,10;@_p118 bra _L65;setp.ne.b32 _p119,_r17,6;@_p119 bra _L66;bra.uni _L65;_L66: mov.b32 _r353,_r17;bra.uni _L65;_L64: mov.b32 _r353,26;_L65:
+setp.eq.b32 _p120,_r353,26;selp.b32 _r206,0,_r353,_p120;setp.ne.b32 _p121,_r206,0;or.pred _p122,_p121,_p6;selp.b32 _r366,_r206,26,_p121;@_p122 bra _L67;ld.b64 _d7,[_d6+136];
+ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r18,_r19,_r20,_r207},[_d6+160];mov.b64 _d117,2;atom.release.gpu.global.or.b64 _d116,[_d6],_d117;and.b64 _d118,_d116,2;setp.ne.b64 _p123,_d118,0;
+mov.b32 _r366,26;@_p123 bra _L67;and.b64 _d119,_d116,1;setp.ne.b64 _p124,_d119,0;not.pred _p125,_p124;@_p125 bra _L68;mov.u64 _d174,%%globaltimer;ld.relaxed.gpu.global.u64 _d120,[_d6];
+and.b64 _d121,_d120,1;setp.ne.b64 _p126,_d121,0;not.pred _p127,_p126;@_p127 bra _L68;bra.uni _L69;_L68: mov.b64 _d133,3;atom.acquire.gpu.global.xor.b64 _d132,[_d6],_d133;
+{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d132; }cvt.u32.u64 _r210,_d132;shr.u32 _r211,_r210,3;sub.s32 _r22,_r21,_r211;shr.u64 _d134,_d132,2;and.b64 _d135,_d134,1;setp.ne.b64 _p138,_d135,0;
+setp.eq.b32 _p139,_r211,0;or.pred _p140,_p138,_p139;mov.b32 _r359,_r22;@_p140 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p171,_r359,_r22;@_p171 bra _L72;and.b32 _r42,_r20,1;setp.eq.b32 _p172,_r42,0;
+@_p172 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p170,_r357,0;@_p170 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r24,_r18,-1;and.b32 _r212,_r359,_r24;
+shr.u32 _r213,_r212,5;mul.wide.u32 _d152,_r213,8;add.s64 _d137,_d7,_d152;ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r214,_r359,32;and.b32 _r215,_r214,_r24;shr.u32 _r216,_r215,5;
+mul.wide.u32 _d153,_r216,8;add.s64 _d139,_d7,_d153;ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r217,_r359,64;and.b32 _r218,_r217,_r24;shr.u32 _r219,_r218,5;mul.wide.u32 _d154,_r219,8;
+add.s64 _d141,_d7,_d154;ld.relaxed.gpu.global.u64 _d140,[_d141];add.s32 _r220,_r359,96;and.b32 _r221,_r220,_r24;shr.u32 _r222,_r221,5;mul.wide.u32 _d155,_r222,8;add.s64 _d143,_d7,_d155;
+ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r223,_r359,128;and.b32 _r224,_r223,_r24;shr.u32 _r225,_r224,5;mul.wide.u32 _d156,_r225,8;add.s64 _d145,_d7,_d156;
+ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r226,_r359,160;and.b32 _r227,_r226,_r24;shr.u32 _r228,_r227,5;mul.wide.u32 _d157,_r228,8;add.s64 _d147,_d7,_d157;
+ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r229,_r359,192;and.b32 _r230,_r229,_r24;shr.u32 _r231,_r230,5;mul.wide.u32 _d158,_r231,8;add.s64 _d149,_d7,_d158;
+ld.relaxed.gpu.global.u64 _d148,[_d149];add.s32 _r232,_r359,224;and.b32 _r233,_r232,_r24;shr.u32 _r234,_r233,5;mul.wide.u32 _d159,_r234,8;add.s64 _d151,_d7,_d159;
+ld.relaxed.gpu.global.u64 _d150,[_d151];cvt.u32.u64 _r235,_d136;max.u32 _r32,_r18,32;and.b32 _r236,_r359,_r32;setp.ne.b32 _p141,_r236,0;selp.b32 _r237,-1,0,_p141;xor.b32 _r238,_r235,_r237;
+and.b32 _r239,_r359,31;shr.u32 _r240,_r238,_r239;not.b32 _r33,_r240;setp.eq.b32 _p142,_r33,0;mov.b32 _r355,32;@_p142 bra _L77;add.s32 _r241,_r33,-1;not.b32 _r242,_r33;and.b32 _r243,_r242,_r241;
+popc.b32 _r355,_r243;_L77: and.b32 _r31,_r359,-32;add.s32 _r359,_r355,_r359;sub.s32 _r244,_r359,_r31;add.s32 _r245,_r244,-32;setp.lt.s32 _p143,_r245,0;@_p143 bra _L78;cvt.u32.u64 _r246,_d138;
+and.b32 _r247,_r359,_r32;setp.ne.b32 _p144,_r247,0;selp.b32 _r248,-1,0,_p144;xor.b32 _r249,_r246,_r248;and.b32 _r250,_r359,31;shr.u32 _r251,_r249,_r250;not.b32 _r35,_r251;setp.eq.b32 _p145,_r35,0;
+mov.b32 _r358,32;@_p145 bra _L79;add.s32 _r252,_r35,-1;not.b32 _r253,_r35;and.b32 _r254,_r253,_r252;popc.b32 _r358,_r254;_L79: add.s32 _r359,_r358,_r359;_L78: sub.s32 _r255,_r359,_r31;
+add.s32 _r256,_r255,-64;setp.lt.s32 _p146,_r256,0;@_p146 bra _L80;cvt.u32.u64 _r25,_d140;and.b32 _r257,_r359,_r32;setp.ne.b32 _p147,_r257,0;selp.b32 _r258,-1,0,_p147;xor.b32 _r259,_r25,_r258;
+and.b32 _r260,_r359,31;shr.u32 _r261,_r259,_r260;not.b32 _r36,_r261;setp.eq.b32 _p148,_r36,0;mov.b32 _r360,32;@_p148 bra _L81;add.s32 _r262,_r36,-1;not.b32 _r263,_r36;and.b32 _r264,_r263,_r262;
+popc.b32 _r360,_r264;_L81: add.s32 _r359,_r360,_r359;_L80: sub.s32 _r265,_r359,_r31;add.s32 _r266,_r265,-96;setp.lt.s32 _p149,_r266,0;@_p149 bra _L82;cvt.u32.u64 _r26,_d142;and.b32 _r267,_r359,_r32;
+setp.ne.b32 _p150,_r267,0;selp.b32 _r268,-1,0,_p150;xor.b32 _r269,_r26,_r268;and.b32 _r270,_r359,31;shr.u32 _r271,_r269,_r270;not.b32 _r37,_r271;setp.eq.b32 _p151,_r37,0;mov.b32 _r361,32;
+@_p151 bra _L83;add.s32 _r272,_r37,-1;not.b32 _r273,_r37;and.b32 _r274,_r273,_r272;popc.b32 _r361,_r274;_L83: add.s32 _r359,_r361,_r359;_L82: sub.s32 _r275,_r359,_r31;add.s32 _r276,_r275,-128;
+setp.lt.s32 _p152,_r276,0;@_p152 bra _L84;cvt.u32.u64 _r27,_d144;and.b32 _r277,_r359,_r32;setp.ne.b32 _p153,_r277,0;selp.b32 _r278,-1,0,_p153;xor.b32 _r279,_r27,_r278;and.b32 _r280,_r359,31;
+shr.u32 _r281,_r279,_r280;not.b32 _r38,_r281;setp.eq.b32 _p154,_r38,0;mov.b32 _r362,32;@_p154 bra _L85;add.s32 _r282,_r38,-1;not.b32 _r283,_r38;and.b32 _r284,_r283,_r282;popc.b32 _r362,_r284;_L85:
+add.s32 _r359,_r362,_r359;_L84: sub.s32 _r285,_r359,_r31;add.s32 _r286,_r285,-160;setp.lt.s32 _p155,_r286,0;@_p155 bra _L86;cvt.u32.u64 _r28,_d146;and.b32 _r287,_r359,_r32;setp.ne.b32 _p156,_r287,0;
+selp.b32 _r288,-1,0,_p156;xor.b32 _r289,_r28,_r288;and.b32 _r290,_r359,31;shr.u32 _r291,_r289,_r290;not.b32 _r39,_r291;setp.eq.b32 _p157,_r39,0;mov.b32 _r363,32;@_p157 bra _L87;add.s32 _r292,_r39,-1;
+not.b32 _r293,_r39;and.b32 _r294,_r293,_r292;popc.b32 _r363,_r294;_L87: add.s32 _r359,_r363,_r359;_L86: sub.s32 _r295,_r359,_r31;add.s32 _r296,_r295,-192;setp.lt.s32 _p158,_r296,0;@_p158 bra _L88;
+cvt.u32.u64 _r29,_d148;and.b32 _r297,_r359,_r32;setp.ne.b32 _p159,_r297,0;selp.b32 _r298,-1,0,_p159;xor.b32 _r299,_r29,_r298;and.b32 _r300,_r359,31;shr.u32 _r301,_r299,_r300;not.b32 _r40,_r301;
+setp.eq.b32 _p160,_r40,0;mov.b32 _r364,32;@_p160 bra _L89;add.s32 _r302,_r40,-1;not.b32 _r303,_r40;and.b32 _r304,_r303,_r302;popc.b32 _r364,_r304;_L89: add.s32 _r359,_r364,_r359;_L88:
+sub.s32 _r305,_r359,_r31;add.s32 _r306,_r305,-224;setp.lt.s32 _p161,_r306,0;@_p161 bra _L90;cvt.u32.u64 _r30,_d150;and.b32 _r307,_r359,_r32;setp.ne.b32 _p162,_r307,0;selp.b32 _r308,-1,0,_p162;
+xor.b32 _r309,_r30,_r308;and.b32 _r310,_r359,31;shr.u32 _r311,_r309,_r310;not.b32 _r41,_r311;setp.eq.b32 _p163,_r41,0;mov.b32 _r365,32;@_p163 bra _L91;add.s32 _r312,_r41,-1;not.b32 _r313,_r41;
+and.b32 _r314,_r313,_r312;popc.b32 _r365,_r314;_L91: add.s32 _r359,_r365,_r359;_L90: add.s32 _r315,_r31,256;setp.ne.b32 _p164,_r359,_r315;sub.s32 _r357,_r359,_r21;setp.lt.s32 _p165,_r357,0;
+and.pred _p166,_p164,_p165;@_p166 bra _L92;bra.uni _L76;_L92: and.b32 _r316,_r359,31;or.b32 _r317,_r316,32;mov.b64 _d163,1;shl.b64 _d162,_d163,_r317;and.b32 _r318,_r359,_r24;shr.u32 _r319,_r318,5;
+mul.wide.u32 _d164,_r319,8;add.s64 _d161,_d7,_d164;atom.relaxed.gpu.global.or.b64 _d160,[_d161],_d162;and.b32 _r320,_r359,_r32;setp.ne.b32 _p167,_r320,0;cvt.u32.u64 _r321,_d160;
+selp.b32 _r322,-1,0,_p167;xor.b32 _r323,_r321,_r322;shr.u32 _r324,_r323,_r316;not.b32 _r34,_r324;setp.eq.b32 _p168,_r34,0;mov.b32 _r356,32;@_p168 bra _L93;add.s32 _r325,_r34,-1;not.b32 _r326,_r34;
+and.b32 _r327,_r326,_r325;popc.b32 _r356,_r327;_L93: setp.eq.b32 _p169,_r356,0;@_p169 bra _L70;add.s32 _r359,_r356,_r359;sub.s32 _r357,_r359,_r21;bra.uni _L76;_L69: mov.b32 _r354,0;bra.uni _L94;_L95:
+ld.relaxed.gpu.global.u64 _d127,[_d6];and.b64 _d128,_d127,1;setp.ne.b64 _p131,_d128,0;not.pred _p132,_p131;@_p132 bra _L68;_L94: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d174;
+ld.b64 _d122,[_d6+192];ld.b64 _d123,[_d122];shr.u64 _d124,_d123,3;setp.le.u64 _p128,_d11,_d124;@_p128 bra _L96;add.s32 _r354,_r354,1;setp.eq.b32 _p129,_r354,8;mov.b64 _d174,_d10;@_p129 bra _L97;_L96:
+setp.gt.u64 _p130,_d11,32000;@_p130 bra _L98;bra.uni _L95;_L98: shr.u64 _d125,_d11,7;min.u64 _d126,_d125,4000;cvt.u32.u64 _r208,_d126;nanosleep.u32 _r208;bra.uni _L95;_L74: fence.acq_rel.sys;_L75:
+and.b32 _r329,_r359,65535;prmt.b32 _r328,_r329,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r328;setp.eq.b64 _p173,_d9,0;@_p173 bra _L72;@_p172 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;
+bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r330,_r328,8;prmt.b32 _r331,_r19,0,0x123U;shr.u32 _r332,_r331,8;cvt.u64.u32 _d166,_r332;shl.b64 _d167,_d166,32;cvt.u64.u32 _d168,_r330;
+or.b64 _d165,_d167,_d168;st.mmio.relaxed.sys.global.u64 [_d9],_d165;_L72: sub.s32 _r334,_r359,_r22;mul.wide.u32 _d171,_r334,8;not.b64 _d172,_d171;mov.u32 _r333,%%lanemask_lt; shr.u32 _r333,_r333,31;
+cvt.u64.u32 _d173,_r333;or.b64 _d170,_d173,_d172;atom.release.gpu.global.add.u64 _d169,[_d6],_d170;_L67: mov.b32 _r336,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r335,_r7,_r6,vote; @!part barrier.red.popc.u32 _r335,0,vote; }setp.eq.b32 _p174,_r366,26;selp.b32 _r337,0,_r366,_p174;st.shared.u32 [_r4],_r337;_L63: mov.b32 _r339,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r339,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r338,_r7,_r6,vote; @!part barrier.red.popc.u32 _r338,0,vote; }ld.shared.u32 _r340,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r339,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r341,_r7,_r6,vote; @!part barrier.red.popc.u32 _r341,0,vote; }setp.gt.u32 _p179,_r340,25;
-selp.b32 _r342,24,_r340,_p179;setp.eq.b32 _p180,_r342,0;selp.b32 _r417,26,_r342,_p180;bra.uni _L9;_L97: ld.relaxed.gpu.global.u64 _d176,[_d115];_L102: .pragma "nounroll";shr.u64 _d12,_d176,32;
-setp.ne.b64 _p137,_d12,0;@_p137 bra _L103;or.b64 _d130,_d176,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d115],_d176,_d130;setp.eq.b64 _p141,_d13,_d176;mov.b32 _r366,6;mov.b64 _d176,_d13;
-@_p141 bra _L104;bra.uni _L102;_L103: cvt.u32.u64 _r209,_d12;setp.gt.u64 _p138,_d176,111669149695;selp.b32 _r24,24,_r209,_p138;mov.b32 _r366,7;setp.eq.b32 _p139,_r24,6;@_p139 bra _L104;
-setp.eq.b32 _p140,_r24,10;@_p140 bra _L104;mov.b32 _r366,_r24;_L104: mov.b64 _d132,4;atom.relaxed.gpu.global.or.b64 _d131,[_d6],_d132;bra.uni _L67;_end: mov.b32 %0,_v0;})ptx"
+{ .reg .pred vote,part; setp.ne.u32 vote,_r339,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r341,_r7,_r6,vote; @!part barrier.red.popc.u32 _r341,0,vote; }setp.gt.u32 _p175,_r340,25;
+selp.b32 _r342,24,_r340,_p175;setp.eq.b32 _p176,_r342,0;selp.b32 _r417,26,_r342,_p176;bra.uni _L9;_L97: ld.relaxed.gpu.global.u64 _d175,[_d114];_L102: .pragma "nounroll";shr.u64 _d12,_d175,32;
+setp.ne.b64 _p133,_d12,0;@_p133 bra _L103;or.b64 _d129,_d175,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d114],_d175,_d129;setp.eq.b64 _p137,_d13,_d175;mov.b32 _r366,6;mov.b64 _d175,_d13;
+@_p137 bra _L104;bra.uni _L102;_L103: cvt.u32.u64 _r209,_d12;setp.gt.u64 _p134,_d175,111669149695;selp.b32 _r23,24,_r209,_p134;mov.b32 _r366,7;setp.eq.b32 _p135,_r23,6;@_p135 bra _L104;
+setp.eq.b32 _p136,_r23,10;@_p136 bra _L104;mov.b32 _r366,_r23;_L104: mov.b64 _d131,4;atom.relaxed.gpu.global.or.b64 _d130,[_d6],_d131;bra.uni _L67;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -451,122 +452,124 @@ PEAL_DEVICE peal_status_t peal_put_warpgroup(peal_remote_t dst, uint64_t dst_off
 
 PEAL_DEVICE peal_status_t peal_get(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<156>;.reg .b32 _r<352>;.reg .b64 _d<169>;mov.b64 _d36,%1;mov.b64 _d27,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d21,_d2,-72057594037927936;
-setp.eq.b64 _p8,_d21,3314649325744685056;setp.ne.b64 _p9,_d27,0;and.pred _p1,_p8,_p9;and.b64 _d22,_d1,-72057594037927936;setp.eq.b64 _p10,_d22,3242591731706757120;setp.ne.b64 _p11,_d36,0;
-and.pred _p2,_p10,_p11;and.pred _p12,_p2,_p1;not.pred _p13,_p12;@_p13 bra _L0;mov.b32 _r64,%9;mov.b32 _r63,%8;mov.b64 _d20,%7;mov.b64 _d19,%6;mov.b64 _d18,%3;
-ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
-ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];add.s64 _d39,_d36,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d40,_d25,_d19;setp.eq.b64 _p18,_d31,0;add.s64 _d41,_d31,_d19;
-selp.b64 _d3,0,_d41,_p18;add.s64 _d4,_d34,_d18;xor.b64 _d42,_d2,_d1;and.b64 _d5,_d42,281470681743360;setp.eq.b64 _p19,_d5,0;shr.u64 _d43,_d29,40;cvt.u32.u64 _r3,_d43;cvt.u32.u64 _r4,_d2;
-setp.eq.b32 _p20,_r3,_r4;setp.ge.u64 _p21,_d26,_d19;sub.s64 _d44,_d26,_d19;setp.le.u64 _p22,_d20,_d44;and.pred _p3,_p21,_p22;cvt.u32.u64 _r5,_d1;shr.u64 _d45,_d38,39;cvt.u32.u64 _r6,_d45;
-shl.b32 _r7,_r5,1;setp.eq.b32 _p23,_r6,_r7;setp.ge.u64 _p24,_d35,_d18;sub.s64 _d46,_d35,_d18;setp.le.u64 _p25,_d20,_d46;and.pred _p26,_p24,_p25;and.pred _p4,_p26,_p23;shr.u64 _d47,_d2,48;
-cvt.u32.u64 _r70,_d47;and.b32 _r8,_r70,255;setp.le.u32 _p27,_r63,_r8;or.b64 _d48,_d40,_d20;or.b64 _d49,_d48,_d3;or.b64 _d50,_d49,_d4;and.b32 _r9,_r64,2;setp.eq.b32 _p28,_r9,0;and.b64 _d51,_d50,15;
-setp.eq.b64 _p29,_d51,0;or.pred _p5,_p28,_p29;setp.lt.u32 _p30,_r64,4;and.pred _p31,_p30,_p5;and.pred _p32,_p3,_p31;and.pred _p33,_p20,_p32;and.pred _p34,_p4,_p33;and.pred _p35,_p19,_p34;
-and.pred _p36,_p27,_p35;setp.ne.b64 _p37,_d31,0;and.pred _p38,_p37,_p36;@_p38 bra _L1;bra.uni _L2;_L1: { .reg .b32 tmp; mov.b64 {tmp,_r1},_d29; }and.b32 _r84,_r1,16;setp.eq.b32 _p43,_r84,0;
-mov.b32 _r351,26;mov.pred _p155,-1;@_p43 bra _L3;add.s64 _d52,_d32,_d19;sub.s64 _d53,_d52,_d4;setp.eq.b64 _p44,_d52,_d4;abs.s64 _d54,_d53;setp.ge.u64 _p45,_d54,_d20;or.pred _p155,_p44,_p45;
-selp.b32 _r351,26,1,_p155;_L3: not.pred _p46,_p155;@_p46 bra _L4;mul.wide.u32 _d59,_r63,640;add.s64 _d58,_d28,_d59;add.s64 _d56,_d58,384;ld.relaxed.gpu.global.u64 _d55,[_d56];
-{ .reg .b32 tmp; mov.b64 {tmp,_r85},_d55; }setp.gt.u64 _p47,_d55,111669149695;selp.b32 _r86,24,_r85,_p47;setp.eq.b32 _p48,_r86,0;ld.relaxed.gpu.global.u64 _d57,[_d58];and.b64 _d60,_d57,4294967288;
-setp.eq.b64 _p49,_d60,0;and.b32 _r87,_r64,1;setp.ne.b32 _p50,_r87,0;or.pred _p51,_p50,_p49;and.pred _p6,_p48,_p51;@_p6 bra _L5;ld.relaxed.gpu.global.u64 _d61,[_d56];
-{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d61; }setp.gt.u64 _p52,_d61,111669149695;selp.b32 _r37,24,_r88,_p52;mov.b32 _r295,7;setp.eq.b32 _p53,_r37,10;@_p53 bra _L6;setp.eq.b32 _p54,_r37,6;@_p54 bra _L6;
-setp.ne.b32 _p55,_r37,0;@_p55 bra _L7;mov.b32 _r295,26;bra.uni _L6;_L0: shr.u64 _d23,_d1,59;setp.ne.b64 _p14,_d23,0;setp.ne.b64 _p15,_d23,5;shr.u64 _d24,_d2,59;setp.ne.b64 _p16,_d24,0;
-setp.ne.b64 _p17,_d24,5;selp.b32 _r65,11,1,_p16;selp.b32 _r66,_r65,1,_p17;selp.b32 _r67,11,1,_p14;selp.b32 _r68,_r67,1,_p15;selp.b32 _r69,0,_r68,_p2;selp.b32 _r351,_r69,_r66,_p1;bra.uni _L4;_L2:
-{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d38; }selp.b32 _r71,26,4,_p5;selp.b32 _r72,_r71,1,_p30;shr.u32 _r73,_r2,8;setp.eq.b32 _p39,_r73,_r5;selp.b32 _r74,3,1,_p23;selp.b32 _r75,_r74,2,_p39;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<156>;.reg .b32 _r<355>;.reg .b64 _d<169>;mov.b64 _d35,%1;mov.b64 _d26,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d20,_d2,-72057594037927936;
+setp.eq.b64 _p8,_d20,3314649325744685056;setp.ne.b64 _p9,_d26,0;and.pred _p1,_p8,_p9;and.b64 _d21,_d1,-72057594037927936;setp.eq.b64 _p10,_d21,3242591731706757120;setp.ne.b64 _p11,_d35,0;
+and.pred _p2,_p10,_p11;and.pred _p12,_p2,_p1;not.pred _p13,_p12;@_p13 bra _L0;mov.b32 _r64,%9;mov.b32 _r63,%8;mov.b64 _d19,%7;mov.b64 _d18,%6;mov.b64 _d17,%3;
+ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d26,16;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d26,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];
+ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d35,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d39,_d24,_d18;setp.eq.b64 _p18,_d30,0;add.s64 _d40,_d30,_d18;
+selp.b64 _d167,0,_d40,_p18;add.s64 _d166,_d33,_d17;xor.b64 _d41,_d2,_d1;and.b64 _d3,_d41,281470681743360;setp.eq.b64 _p19,_d3,0;shr.u64 _d42,_d28,40;cvt.u32.u64 _r3,_d42;cvt.u32.u64 _r4,_d2;
+setp.eq.b32 _p20,_r3,_r4;setp.ge.u64 _p21,_d25,_d18;sub.s64 _d43,_d25,_d18;setp.le.u64 _p22,_d19,_d43;and.pred _p3,_p21,_p22;cvt.u32.u64 _r5,_d1;shr.u64 _d44,_d37,39;cvt.u32.u64 _r6,_d44;
+shl.b32 _r7,_r5,1;setp.eq.b32 _p23,_r6,_r7;setp.ge.u64 _p24,_d34,_d17;sub.s64 _d45,_d34,_d17;setp.le.u64 _p25,_d19,_d45;and.pred _p26,_p24,_p25;and.pred _p4,_p26,_p23;shr.u64 _d46,_d2,48;
+cvt.u32.u64 _r70,_d46;and.b32 _r8,_r70,255;setp.le.u32 _p27,_r63,_r8;or.b64 _d47,_d39,_d19;or.b64 _d48,_d47,_d167;or.b64 _d49,_d48,_d166;and.b32 _r9,_r64,2;setp.eq.b32 _p28,_r9,0;and.b64 _d50,_d49,15;
+setp.eq.b64 _p29,_d50,0;or.pred _p5,_p28,_p29;setp.lt.u32 _p30,_r64,4;and.pred _p31,_p30,_p5;and.pred _p32,_p3,_p31;and.pred _p33,_p20,_p32;and.pred _p34,_p4,_p33;and.pred _p35,_p19,_p34;
+and.pred _p36,_p27,_p35;setp.ne.b64 _p37,_d30,0;and.pred _p38,_p37,_p36;@_p38 bra _L1;bra.uni _L2;_L1: { .reg .b32 tmp; mov.b64 {tmp,_r1},_d28; }and.b32 _r84,_r1,16;setp.eq.b32 _p43,_r84,0;
+mov.b32 _r354,26;mov.pred _p155,-1;@_p43 bra _L3;add.s64 _d52,_d31,_d18;sub.s64 _d53,_d52,_d166;setp.eq.b64 _p44,_d52,_d166;abs.s64 _d54,_d53;setp.ge.u64 _p45,_d54,_d19;or.pred _p155,_p44,_p45;
+selp.b32 _r354,26,1,_p155;_L3: not.pred _p46,_p155;@_p46 bra _L4;mul.wide.u32 _d51,_r63,640;add.s64 _d4,_d27,_d51;add.s64 _d56,_d4,384;ld.relaxed.gpu.global.u64 _d55,[_d56];
+{ .reg .b32 tmp; mov.b64 {tmp,_r85},_d55; }setp.gt.u64 _p47,_d55,111669149695;selp.b32 _r86,24,_r85,_p47;setp.eq.b32 _p48,_r86,0;ld.relaxed.gpu.global.u64 _d57,[_d4];and.b64 _d58,_d57,4294967288;
+setp.eq.b64 _p49,_d58,0;and.b32 _r87,_r64,1;setp.ne.b32 _p50,_r87,0;or.pred _p51,_p50,_p49;and.pred _p7,_p48,_p51;@_p7 bra _L5;ld.relaxed.gpu.global.u64 _d59,[_d56];
+{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d59; }setp.gt.u64 _p52,_d59,111669149695;selp.b32 _r37,24,_r88,_p52;mov.b32 _r298,7;setp.eq.b32 _p53,_r37,10;@_p53 bra _L6;setp.eq.b32 _p54,_r37,6;@_p54 bra _L6;
+setp.ne.b32 _p55,_r37,0;@_p55 bra _L7;mov.b32 _r298,26;bra.uni _L6;_L0: shr.u64 _d22,_d1,59;setp.ne.b64 _p14,_d22,0;setp.ne.b64 _p15,_d22,5;shr.u64 _d23,_d2,59;setp.ne.b64 _p16,_d23,0;
+setp.ne.b64 _p17,_d23,5;selp.b32 _r65,11,1,_p16;selp.b32 _r66,_r65,1,_p17;selp.b32 _r67,11,1,_p14;selp.b32 _r68,_r67,1,_p15;selp.b32 _r69,0,_r68,_p2;selp.b32 _r354,_r69,_r66,_p1;bra.uni _L4;_L2:
+{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d37; }selp.b32 _r71,26,4,_p5;selp.b32 _r72,_r71,1,_p30;shr.u32 _r73,_r2,8;setp.eq.b32 _p39,_r73,_r5;selp.b32 _r74,3,1,_p23;selp.b32 _r75,_r74,2,_p39;
 selp.b32 _r76,26,3,_p3;selp.b32 _r77,_r76,2,_p20;selp.b32 _r78,_r77,1,_p19;setp.eq.b32 _p40,_r78,26;selp.b32 _r79,26,5,_p27;selp.b32 _r80,_r79,_r75,_p4;selp.b32 _r81,_r80,_r78,_p40;
-setp.eq.b32 _p41,_r81,26;selp.b32 _r82,_r72,_r81,_p41;setp.eq.b32 _p42,_r82,26;selp.b32 _r83,0,25,_p37;selp.b32 _r351,_r83,_r82,_p42;bra.uni _L4;_L7: mov.b32 _r295,_r37;_L6: setp.eq.b32 _p56,_r295,26;
-@_p56 bra _L5;bra.uni _L8;_L5: and.b32 _r10,_r64,4;setp.ne.b32 _p57,_r10,0;@_p57 bra _L9;setp.ne.b32 _p58,_r9,0;@_p58 bra _L10;_L11: .pragma "nounroll";min.u64 _d13,_d20,1073741824;
-sub.s64 _d70,_d3,_d4;cvt.u32.u64 _r93,_d70;and.b32 _r38,_r93,15;cvt.u32.u64 _r39,_d13;cvt.u32.u64 _r94,_d4;neg.s32 _r95,_r94;and.b32 _r40,_r95,15;setp.lt.u32 _p64,_r40,_r38;selp.b32 _r41,16,0,_p64;
-or.b32 _r96,_r41,_r40;min.u32 _r42,_r96,_r39;sub.s32 _r97,_r39,_r42;neg.s32 _r98,_r93;and.b32 _r43,_r98,15;max.u32 _r99,_r97,_r43;sub.s32 _r44,_r99,_r43;and.b32 _r45,_r44,-16;or.b64 _d72,_d13,_d3;
-or.b64 _d73,_d72,_d4;cvt.u32.u64 _r46,_d73;and.b32 _r100,_r46,7;setp.ne.b32 _p65,_r100,0;setp.eq.b32 _p154,_r39,_r45;@_p65 bra _L12;bra.uni _L13;_L12: and.b32 _r101,_r46,3;setp.eq.b32 _p66,_r101,0;
-@_p66 bra _L14;@_p154 bra _L15;add.s32 _r102,_r41,_r40;min.u32 _r103,_r102,_r39;sub.s32 _r104,_r39,_r103;min.u32 _r105,_r104,_r43;add.s32 _r106,_r105,_r103;sub.s32 _r107,_r39,_r106;
-and.b32 _r108,_r107,-16;sub.s32 _r109,_r39,_r108;max.u32 _r48,_r109,1;mov.b32 _r297,0;_L16: .pragma "nounroll";setp.lt.u32 _p67,_r297,_r42;selp.b32 _r111,0,_r45,_p67;add.s32 _r112,_r111,_r297;
-cvt.u64.u32 _d76,_r112;add.s64 _d75,_d4,_d76;add.s64 _d74,_d3,_d76;ld.global.u8 _r110,[_d74];st.global.u8 [_d75],_r110;add.s32 _r297,_r297,1;setp.eq.b32 _p68,_r48,_r297;@_p68 bra _L15;bra.uni _L16;
-_L13: @_p154 bra _L15;sub.s32 _r47,_r39,_r45;mov.b32 _r296,0;_L17: .pragma "nounroll";setp.lt.u32 _p71,_r296,_r42;selp.b32 _r116,0,_r45,_p71;add.s32 _r117,_r116,_r296;cvt.u64.u32 _d83,_r117;
-add.s64 _d82,_d4,_d83;add.s64 _d81,_d3,_d83;ld.global.u64 _d80,[_d81];st.global.u64 [_d82],_d80;add.s32 _r296,_r296,8;setp.lt.u32 _p72,_r296,_r47;@_p72 bra _L17;bra.uni _L15;_L14: @_p154 bra _L15;
-sub.s32 _r49,_r39,_r45;mov.b32 _r298,0;_L18: .pragma "nounroll";setp.lt.u32 _p69,_r298,_r42;selp.b32 _r114,0,_r45,_p69;add.s32 _r115,_r114,_r298;cvt.u64.u32 _d79,_r115;add.s64 _d78,_d4,_d79;
-add.s64 _d77,_d3,_d79;ld.global.u32 _r113,[_d77];st.global.u32 [_d78],_r113;add.s32 _r298,_r298,4;setp.lt.u32 _p70,_r298,_r49;@_p70 bra _L18;_L15: setp.ne.b32 _p73,_r38,0;@_p73 bra _L19;bra.uni _L20;
-_L19: setp.gt.s32 _p74,_r44,15;@_p74 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d71,_r42;add.s64 _d167,_d4,_d71;add.s64 _d14,_d3,_d71;cvt.u32.u64 _r52,_d14;add.s32 _r118,_r41,_r40;
-cvt.u64.u32 _d84,_r118;min.u64 _d85,_d20,_d84;add.s64 _d86,_d3,_d85;and.b64 _d87,_d86,-16;add.s64 _d166,_d87,16;min.u32 _r119,_r118,_r39;sub.s32 _r120,_r39,_r119;min.u32 _r121,_r120,_r43;
-sub.s32 _r122,_r39,_r121;sub.s32 _r123,_r122,_r119;and.b32 _r124,_r123,-16;add.s32 _r312,_r124,-16;bra.uni _L23;_L24: add.s64 _d90,_d167,16;shf.r.wrap.b32 _r131,_r321,_r320,_r129;
-shf.r.wrap.b32 _r132,_r320,_r319,_r129;shf.r.wrap.b32 _r133,_r319,_r318,_r129;shf.r.wrap.b32 _r134,_r318,_r317,_r129;st.global.v4.u32 [_d90],{_r131,_r132,_r133,_r134};_L25: add.s64 _d167,_d167,32;
-add.s64 _d166,_d166,32;add.s32 _r54,_r312,-32;add.s32 _r135,_r312,-16;setp.gt.s32 _p80,_r135,0;mov.b32 _r312,_r54;@_p80 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s32 _r53,_r312,16;
-setp.gt.s32 _p75,_r53,0;mov.b32 _r338,0;mov.b32 _r332,_r338;mov.b32 _r333,_r338;mov.b32 _r334,_r338;mov.b32 _r335,_r338;mov.b32 _r336,_r338;mov.b32 _r337,_r338;mov.b32 _r326,_r338;mov.b32 _r331,_r338;
-@_p75 bra _L26;bra.uni _L27;_L26: add.s64 _d88,_d166,-16;ld.global.v4.u32 {_r331,_r326,_r337,_r336},[_d88];ld.global.v4.u32 {_r335,_r334,_r333,_r332},[_d166];_L27: setp.lt.s32 _p76,_r53,17;
-mov.b32 _r56,_r338;mov.b32 _r57,_r338;mov.b32 _r58,_r338;mov.b32 _r59,_r338;mov.b32 _r60,_r338;mov.b32 _r61,_r338;mov.b32 _r321,_r338;@_p76 bra _L28;ld.global.v4.u32 {_r321,_r61,_r60,_r59},[_d166];
-add.s64 _d89,_d166,16;ld.global.v4.u32 {_r58,_r57,_r56,_r338},[_d89];_L28: and.b32 _r62,_r52,8;setp.eq.b32 _p77,_r62,0;mov.b32 _r322,_r334;mov.b32 _r323,_r335;mov.b32 _r324,_r336;mov.b32 _r325,_r337;
-@_p77 bra _L29;mov.b32 _r322,_r332;mov.b32 _r323,_r333;mov.b32 _r324,_r334;mov.b32 _r325,_r335;mov.b32 _r326,_r336;mov.b32 _r331,_r337;_L29: and.b32 _r55,_r52,4;setp.eq.b32 _p78,_r55,0;
-mov.b32 _r327,_r323;mov.b32 _r328,_r324;mov.b32 _r329,_r325;mov.b32 _r330,_r326;@_p78 bra _L30;mov.b32 _r327,_r322;mov.b32 _r328,_r323;mov.b32 _r329,_r324;mov.b32 _r330,_r325;mov.b32 _r331,_r326;_L30:
-shl.b32 _r130,_r52,3;and.b32 _r129,_r130,24;shf.r.wrap.b32 _r125,_r331,_r330,_r129;shf.r.wrap.b32 _r126,_r330,_r329,_r129;shf.r.wrap.b32 _r127,_r329,_r328,_r129;shf.r.wrap.b32 _r128,_r328,_r327,_r129;
-st.global.v4.u32 [_d167],{_r125,_r126,_r127,_r128};setp.gt.s32 _p79,_r312,0;@_p79 bra _L31;bra.uni _L25;_L31: mov.b32 _r313,_r57;mov.b32 _r314,_r58;mov.b32 _r315,_r59;mov.b32 _r316,_r60;
-@_p77 bra _L32;mov.b32 _r313,_r338;mov.b32 _r314,_r56;mov.b32 _r315,_r57;mov.b32 _r316,_r58;mov.b32 _r61,_r59;mov.b32 _r321,_r60;_L32: mov.b32 _r317,_r314;mov.b32 _r318,_r315;mov.b32 _r319,_r316;
-mov.b32 _r320,_r61;@_p78 bra _L24;mov.b32 _r317,_r313;mov.b32 _r318,_r314;mov.b32 _r319,_r315;mov.b32 _r320,_r316;mov.b32 _r321,_r61;bra.uni _L24;_L20: setp.lt.s32 _p81,_r44,16;@_p81 bra _L22;
-add.s32 _r136,_r41,_r40;cvt.u64.u32 _d91,_r136;min.u64 _d15,_d20,_d91;min.u32 _r137,_r136,_r39;sub.s32 _r138,_r39,_r137;min.u32 _r139,_r138,_r43;sub.s32 _r140,_r39,_r139;sub.s32 _r141,_r140,_r137;
-and.b32 _r142,_r141,-16;add.s32 _r299,_r142,-48;mov.b64 _d164,_d3;mov.b64 _d165,_d4;bra.uni _L33;_L34: add.s64 _d165,_d165,64;add.s64 _d164,_d164,64;add.s32 _r51,_r299,-64;add.s32 _r149,_r299,-16;
-setp.gt.s32 _p88,_r149,0;mov.b32 _r299,_r51;@_p88 bra _L33;bra.uni _L22;_L33: .pragma "nounroll";add.s64 _d92,_d15,_d164;add.s32 _r50,_r299,48;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d92];
-setp.gt.s32 _p82,_r50,16;mov.b32 _r304,0;mov.b32 _r300,_r304;mov.b32 _r301,_r304;mov.b32 _r302,_r304;mov.b32 _r303,_r304;@_p82 bra _L35;bra.uni _L36;_L35: add.s64 _d93,_d92,16;
-ld.global.v4.u32 {_r300,_r301,_r302,_r303},[_d93];_L36: setp.lt.s32 _p83,_r50,33;mov.b32 _r305,_r304;mov.b32 _r306,_r304;mov.b32 _r307,_r304;@_p83 bra _L37;add.s64 _d94,_d92,32;
-ld.global.v4.u32 {_r304,_r305,_r306,_r307},[_d94];_L37: setp.lt.s32 _p84,_r50,49;mov.b32 _r308,0;mov.b32 _r309,_r308;mov.b32 _r310,_r308;mov.b32 _r311,_r308;@_p84 bra _L38;add.s64 _d95,_d92,48;
-ld.global.v4.u32 {_r308,_r309,_r310,_r311},[_d95];_L38: add.s64 _d16,_d15,_d165;st.global.v4.u32 [_d16],{_r143,_r144,_r145,_r146};add.s32 _r147,_r299,32;setp.gt.s32 _p85,_r147,0;@_p85 bra _L39;
-bra.uni _L40;_L39: add.s64 _d96,_d16,16;st.global.v4.u32 [_d96],{_r300,_r301,_r302,_r303};_L40: add.s32 _r148,_r299,16;setp.lt.s32 _p86,_r148,1;@_p86 bra _L41;add.s64 _d97,_d16,32;
-st.global.v4.u32 [_d97],{_r304,_r305,_r306,_r307};_L41: setp.lt.s32 _p87,_r299,1;@_p87 bra _L34;add.s64 _d98,_d16,48;st.global.v4.u32 [_d98],{_r308,_r309,_r310,_r311};bra.uni _L34;_L22:
-sub.s64 _d20,_d20,_d13;setp.eq.b64 _p89,_d20,0;@_p89 bra _L9;add.s64 _d4,_d4,_d13;add.s64 _d3,_d3,_d13;bra.uni _L11;_L8: cvt.u64.u32 _d62,_r295;shl.b64 _d63,_d62,32;or.b64 _d168,_d63,1;bra.uni _L42;
-_L10: setp.lt.s64 _p59,_d20,1;@_p59 bra _L9;bra.uni _L43;_L9: selp.b64 _d168,256,0,_p6;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r150},_d168; }and.b64 _d99,_d168,1;setp.ne.b64 _p90,_d99,0;
-and.b64 _d100,_d168,257;setp.eq.b64 _p91,_d100,0;selp.b32 _r351,_r150,26,_p90;@_p91 bra _L44;bra.uni _L4;_L44: ld.relaxed.gpu.global.u64 _d101,[_d58];and.b64 _d103,_d101,4294967288;
-setp.ne.b64 _p92,_d103,0;not.pred _p93,_p50;and.pred _p7,_p92,_p93;ld.relaxed.gpu.global.u64 _d102,[_d56];{ .reg .b32 tmp; mov.b64 {tmp,_r151},_d102; }setp.gt.u64 _p94,_d102,111669149695;
-selp.b32 _r11,24,_r151,_p94;mov.b32 _r282,7;setp.eq.b32 _p95,_r11,10;@_p95 bra _L45;setp.eq.b32 _p96,_r11,6;@_p96 bra _L45;setp.ne.b32 _p97,_r11,0;@_p97 bra _L46;mov.b32 _r282,26;bra.uni _L45;_L47:
-add.s64 _d4,_d4,64;mov.b64 _d4,_d4;add.s64 _d3,_d3,64;mov.b64 _d3,_d3;add.s64 _d17,_d20,-64;setp.gt.u64 _p63,_d20,64;mov.b64 _d20,_d17;@_p63 bra _L43;bra.uni _L9;_L43: .pragma "nounroll";
-ld.global.v4.u32 {_r89,_r90,_r91,_r92},[_d3];setp.gt.u64 _p60,_d20,16;mov.b32 _r343,0;mov.b32 _r339,_r343;mov.b32 _r340,_r343;mov.b32 _r341,_r343;mov.b32 _r342,_r343;@_p60 bra _L48;bra.uni _L49;_L48:
-add.s64 _d64,_d3,16;ld.global.v4.u32 {_r339,_r340,_r341,_r342},[_d64];_L49: setp.lt.u64 _p61,_d20,33;mov.b32 _r344,_r343;mov.b32 _r345,_r343;mov.b32 _r346,_r343;@_p61 bra _L50;add.s64 _d65,_d3,32;
-ld.global.v4.u32 {_r343,_r344,_r345,_r346},[_d65];_L50: setp.lt.u64 _p62,_d20,49;mov.b32 _r347,0;mov.b32 _r348,_r347;mov.b32 _r349,_r347;mov.b32 _r350,_r347;@_p62 bra _L51;add.s64 _d66,_d3,48;
-ld.global.v4.u32 {_r347,_r348,_r349,_r350},[_d66];_L51: st.global.v4.u32 [_d4],{_r89,_r90,_r91,_r92};@_p60 bra _L52;bra.uni _L53;_L52: add.s64 _d67,_d4,16;
-st.global.v4.u32 [_d67],{_r339,_r340,_r341,_r342};_L53: @_p61 bra _L54;add.s64 _d68,_d4,32;st.global.v4.u32 [_d68],{_r343,_r344,_r345,_r346};_L54: @_p62 bra _L47;add.s64 _d69,_d4,48;
-st.global.v4.u32 [_d69],{_r347,_r348,_r349,_r350};bra.uni _L47;_L46: mov.b32 _r282,_r11;_L45: setp.eq.b32 _p98,_r282,26;selp.b32 _r152,0,_r282,_p98;setp.eq.b32 _p99,_r152,0;and.pred _p100,_p99,_p7;
-selp.b32 _r351,26,_r152,_p99;not.pred _p101,_p100;@_p101 bra _L4;ld.b64 _d6,[_d58+136];ld.v2.b64 {_d7,_d8},[_d58+144];ld.v4.b32 {_r12,_r13,_r14,_r153},[_d58+160];mov.b64 _d105,2;
-atom.release.gpu.global.or.b64 _d104,[_d58],_d105;and.b64 _d106,_d104,2;setp.ne.b64 _p102,_d106,0;mov.b32 _r351,26;@_p102 bra _L4;and.b64 _d107,_d104,1;setp.ne.b64 _p103,_d107,0;not.pred _p104,_p103;
-@_p104 bra _L55;mov.u64 _d162,%%globaltimer;ld.relaxed.gpu.global.u64 _d108,[_d58];and.b64 _d109,_d108,1;setp.ne.b64 _p105,_d109,0;not.pred _p106,_p105;@_p106 bra _L55;bra.uni _L56;_L55:
-mov.b64 _d121,3;atom.acquire.gpu.global.xor.b64 _d120,[_d58],_d121;{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d120; }cvt.u32.u64 _r156,_d120;shr.u32 _r157,_r156,3;sub.s32 _r16,_r15,_r157;
-shr.u64 _d122,_d120,2;and.b64 _d123,_d122,1;setp.ne.b64 _p117,_d123,0;setp.eq.b32 _p118,_r157,0;or.pred _p119,_p117,_p118;mov.b32 _r288,_r16;@_p119 bra _L57;bra.uni _L58;_L57:
-setp.eq.b32 _p150,_r288,_r16;@_p150 bra _L59;and.b32 _r36,_r14,1;setp.eq.b32 _p151,_r36,0;@_p151 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;_L63: setp.eq.b32 _p148,_r285,0;
-@_p148 bra _L57;add.s32 _r288,_r285,_r288;sub.s32 _r286,_r288,_r15;_L64: setp.lt.s32 _p149,_r286,0;@_p149 bra _L58;bra.uni _L57;_L58: .pragma "nounroll";add.s32 _r18,_r12,-1;and.b32 _r158,_r288,_r18;
-shr.u32 _r159,_r158,5;mul.wide.u32 _d140,_r159,8;add.s64 _d125,_d6,_d140;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r160,_r288,32;and.b32 _r161,_r160,_r18;shr.u32 _r162,_r161,5;
-mul.wide.u32 _d141,_r162,8;add.s64 _d127,_d6,_d141;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r163,_r288,64;and.b32 _r164,_r163,_r18;shr.u32 _r165,_r164,5;mul.wide.u32 _d142,_r165,8;
-add.s64 _d129,_d6,_d142;ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r166,_r288,96;and.b32 _r167,_r166,_r18;shr.u32 _r168,_r167,5;mul.wide.u32 _d143,_r168,8;add.s64 _d131,_d6,_d143;
-ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r169,_r288,128;and.b32 _r170,_r169,_r18;shr.u32 _r171,_r170,5;mul.wide.u32 _d144,_r171,8;add.s64 _d133,_d6,_d144;
-ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r172,_r288,160;and.b32 _r173,_r172,_r18;shr.u32 _r174,_r173,5;mul.wide.u32 _d145,_r174,8;add.s64 _d135,_d6,_d145;
-ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r175,_r288,192;and.b32 _r176,_r175,_r18;shr.u32 _r177,_r176,5;mul.wide.u32 _d146,_r177,8;add.s64 _d137,_d6,_d146;
-ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r178,_r288,224;and.b32 _r179,_r178,_r18;shr.u32 _r180,_r179,5;mul.wide.u32 _d147,_r180,8;add.s64 _d139,_d6,_d147;
-ld.relaxed.gpu.global.u64 _d138,[_d139];cvt.u32.u64 _r181,_d124;max.u32 _r26,_r12,32;and.b32 _r182,_r288,_r26;setp.ne.b32 _p120,_r182,0;selp.b32 _r183,-1,0,_p120;xor.b32 _r184,_r181,_r183;
-and.b32 _r185,_r288,31;shr.u32 _r186,_r184,_r185;not.b32 _r27,_r186;setp.eq.b32 _p121,_r27,0;mov.b32 _r284,32;@_p121 bra _L65;add.s32 _r187,_r27,-1;not.b32 _r188,_r27;and.b32 _r189,_r188,_r187;
-popc.b32 _r284,_r189;_L65: and.b32 _r25,_r288,-32;add.s32 _r288,_r284,_r288;sub.s32 _r190,_r288,_r25;add.s32 _r191,_r190,-32;setp.lt.s32 _p122,_r191,0;@_p122 bra _L66;cvt.u32.u64 _r192,_d126;
-and.b32 _r193,_r288,_r26;setp.ne.b32 _p123,_r193,0;selp.b32 _r194,-1,0,_p123;xor.b32 _r195,_r192,_r194;and.b32 _r196,_r288,31;shr.u32 _r197,_r195,_r196;not.b32 _r29,_r197;setp.eq.b32 _p124,_r29,0;
-mov.b32 _r287,32;@_p124 bra _L67;add.s32 _r198,_r29,-1;not.b32 _r199,_r29;and.b32 _r200,_r199,_r198;popc.b32 _r287,_r200;_L67: add.s32 _r288,_r287,_r288;_L66: sub.s32 _r201,_r288,_r25;
-add.s32 _r202,_r201,-64;setp.lt.s32 _p125,_r202,0;@_p125 bra _L68;cvt.u32.u64 _r19,_d128;and.b32 _r203,_r288,_r26;setp.ne.b32 _p126,_r203,0;selp.b32 _r204,-1,0,_p126;xor.b32 _r205,_r19,_r204;
-and.b32 _r206,_r288,31;shr.u32 _r207,_r205,_r206;not.b32 _r30,_r207;setp.eq.b32 _p127,_r30,0;mov.b32 _r289,32;@_p127 bra _L69;add.s32 _r208,_r30,-1;not.b32 _r209,_r30;and.b32 _r210,_r209,_r208;
-popc.b32 _r289,_r210;_L69: add.s32 _r288,_r289,_r288;_L68: sub.s32 _r211,_r288,_r25;add.s32 _r212,_r211,-96;setp.lt.s32 _p128,_r212,0;@_p128 bra _L70;cvt.u32.u64 _r20,_d130;and.b32 _r213,_r288,_r26;
-setp.ne.b32 _p129,_r213,0;selp.b32 _r214,-1,0,_p129;xor.b32 _r215,_r20,_r214;and.b32 _r216,_r288,31;shr.u32 _r217,_r215,_r216;not.b32 _r31,_r217;setp.eq.b32 _p130,_r31,0;mov.b32 _r290,32;
-@_p130 bra _L71;add.s32 _r218,_r31,-1;not.b32 _r219,_r31;and.b32 _r220,_r219,_r218;popc.b32 _r290,_r220;_L71: add.s32 _r288,_r290,_r288;_L70: sub.s32 _r221,_r288,_r25;add.s32 _r222,_r221,-128;
-setp.lt.s32 _p131,_r222,0;@_p131 bra _L72;cvt.u32.u64 _r21,_d132;and.b32 _r223,_r288,_r26;setp.ne.b32 _p132,_r223,0;selp.b32 _r224,-1,0,_p132;xor.b32 _r225,_r21,_r224;and.b32 _r226,_r288,31;
-shr.u32 _r227,_r225,_r226;not.b32 _r32,_r227;setp.eq.b32 _p133,_r32,0;mov.b32 _r291,32;@_p133 bra _L73;add.s32 _r228,_r32,-1;not.b32 _r229,_r32;and.b32 _r230,_r229,_r228;popc.b32 _r291,_r230;_L73:
-add.s32 _r288,_r291,_r288;_L72: sub.s32 _r231,_r288,_r25;add.s32 _r232,_r231,-160;setp.lt.s32 _p134,_r232,0;@_p134 bra _L74;cvt.u32.u64 _r22,_d134;and.b32 _r233,_r288,_r26;setp.ne.b32 _p135,_r233,0;
-selp.b32 _r234,-1,0,_p135;xor.b32 _r235,_r22,_r234;and.b32 _r236,_r288,31;shr.u32 _r237,_r235,_r236;not.b32 _r33,_r237;setp.eq.b32 _p136,_r33,0;mov.b32 _r292,32;@_p136 bra _L75;add.s32 _r238,_r33,-1;
-not.b32 _r239,_r33;and.b32 _r240,_r239,_r238;popc.b32 _r292,_r240;_L75: add.s32 _r288,_r292,_r288;_L74: sub.s32 _r241,_r288,_r25;add.s32 _r242,_r241,-192;setp.lt.s32 _p137,_r242,0;@_p137 bra _L76;
-cvt.u32.u64 _r23,_d136;and.b32 _r243,_r288,_r26;setp.ne.b32 _p138,_r243,0;selp.b32 _r244,-1,0,_p138;xor.b32 _r245,_r23,_r244;and.b32 _r246,_r288,31;shr.u32 _r247,_r245,_r246;not.b32 _r34,_r247;
-setp.eq.b32 _p139,_r34,0;mov.b32 _r293,32;@_p139 bra _L77;add.s32 _r248,_r34,-1;not.b32 _r249,_r34;and.b32 _r250,_r249,_r248;popc.b32 _r293,_r250;_L77: add.s32 _r288,_r293,_r288;_L76:
-sub.s32 _r251,_r288,_r25;add.s32 _r252,_r251,-224;setp.lt.s32 _p140,_r252,0;@_p140 bra _L78;cvt.u32.u64 _r24,_d138;and.b32 _r253,_r288,_r26;setp.ne.b32 _p141,_r253,0;selp.b32 _r254,-1,0,_p141;
-xor.b32 _r255,_r24,_r254;and.b32 _r256,_r288,31;shr.u32 _r257,_r255,_r256;not.b32 _r35,_r257;setp.eq.b32 _p142,_r35,0;mov.b32 _r294,32;@_p142 bra _L79;add.s32 _r258,_r35,-1;not.b32 _r259,_r35;
-and.b32 _r260,_r259,_r258;popc.b32 _r294,_r260;_L79: add.s32 _r288,_r294,_r288;_L78: add.s32 _r261,_r25,256;setp.ne.b32 _p143,_r288,_r261;sub.s32 _r286,_r288,_r15;setp.lt.s32 _p144,_r286,0;
-and.pred _p145,_p143,_p144;@_p145 bra _L80;bra.uni _L64;_L80: and.b32 _r262,_r288,31;or.b32 _r263,_r262,32;mov.b64 _d151,1;shl.b64 _d150,_d151,_r263;and.b32 _r264,_r288,_r18;shr.u32 _r265,_r264,5;
-mul.wide.u32 _d152,_r265,8;add.s64 _d149,_d6,_d152;atom.relaxed.gpu.global.or.b64 _d148,[_d149],_d150;and.b32 _r266,_r288,_r26;setp.ne.b32 _p146,_r266,0;cvt.u32.u64 _r267,_d148;
-selp.b32 _r268,-1,0,_p146;xor.b32 _r269,_r267,_r268;shr.u32 _r270,_r269,_r262;not.b32 _r28,_r270;setp.eq.b32 _p147,_r28,0;mov.b32 _r285,32;@_p147 bra _L63;add.s32 _r271,_r28,-1;not.b32 _r272,_r28;
-and.b32 _r273,_r272,_r271;popc.b32 _r285,_r273;bra.uni _L63;_L56: mov.b32 _r283,0;bra.uni _L81;_L82: ld.relaxed.gpu.global.u64 _d115,[_d58];and.b64 _d116,_d115,1;setp.ne.b64 _p110,_d116,0;
-not.pred _p111,_p110;@_p111 bra _L55;_L81: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d162;ld.b64 _d110,[_d58+192];ld.b64 _d111,[_d110];shr.u64 _d112,_d111,3;
-setp.le.u64 _p107,_d10,_d112;@_p107 bra _L83;add.s32 _r283,_r283,1;setp.eq.b32 _p108,_r283,8;mov.b64 _d162,_d9;@_p108 bra _L84;_L83: setp.gt.u64 _p109,_d10,32000;@_p109 bra _L85;bra.uni _L82;_L85:
-shr.u64 _d113,_d10,7;min.u64 _d114,_d113,4000;cvt.u32.u64 _r154,_d114;nanosleep.u32 _r154;bra.uni _L82;_L61: fence.acq_rel.sys;_L62: and.b32 _r275,_r288,65535;prmt.b32 _r274,_r275,0,0x123U;
-st.relaxed.sys.global.u32 [_d7],_r274;setp.eq.b64 _p152,_d8,0;@_p152 bra _L59;@_p151 bra _L86;bra.uni _L87;_L86: fence.acq_rel.gpu;bra.uni _L88;_L87: fence.acq_rel.sys;_L88: shr.u32 _r276,_r274,8;
-prmt.b32 _r277,_r13,0,0x123U;shr.u32 _r278,_r277,8;cvt.u64.u32 _d154,_r278;shl.b64 _d155,_d154,32;cvt.u64.u32 _d156,_r276;or.b64 _d153,_d155,_d156;st.mmio.relaxed.sys.global.u64 [_d8],_d153;_L59:
-sub.s32 _r280,_r288,_r16;mul.wide.u32 _d159,_r280,8;not.b64 _d160,_d159;mov.u32 _r279,%%lanemask_lt; shr.u32 _r279,_r279,31;cvt.u64.u32 _d161,_r279;or.b64 _d158,_d161,_d160;
-atom.release.gpu.global.add.u64 _d157,[_d58],_d158;_L4: setp.eq.b32 _p153,_r351,26;selp.b32 _r281,0,_r351,_p153;mov.b32 _v0,_r281;bra _end;_L84: ld.relaxed.gpu.global.u64 _d163,[_d56];_L89:
-.pragma "nounroll";shr.u64 _d11,_d163,32;setp.ne.b64 _p112,_d11,0;@_p112 bra _L90;or.b64 _d117,_d163,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d56],_d163,_d117;setp.eq.b64 _p116,_d12,_d163;
-mov.b32 _r351,6;mov.b64 _d163,_d12;@_p116 bra _L91;bra.uni _L89;_L90: cvt.u32.u64 _r155,_d11;setp.gt.u64 _p113,_d163,111669149695;selp.b32 _r17,24,_r155,_p113;mov.b32 _r351,7;setp.eq.b32 _p114,_r17,6;
-@_p114 bra _L91;setp.eq.b32 _p115,_r17,10;@_p115 bra _L91;mov.b32 _r351,_r17;_L91: mov.b64 _d119,4;atom.relaxed.gpu.global.or.b64 _d118,[_d58],_d119;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
+setp.eq.b32 _p41,_r81,26;selp.b32 _r82,_r72,_r81,_p41;setp.eq.b32 _p42,_r82,26;selp.b32 _r83,0,25,_p37;selp.b32 _r354,_r83,_r82,_p42;bra.uni _L4;_L7: mov.b32 _r298,_r37;_L6: setp.eq.b32 _p56,_r298,26;
+@_p56 bra _L5;bra.uni _L8;_L5: and.b32 _r36,_r64,4;setp.ne.b32 _p57,_r36,0;@_p57 bra _L9;setp.ne.b32 _p58,_r9,0;@_p58 bra _L10;_L11: .pragma "nounroll";min.u64 _d12,_d19,1073741824;
+sub.s64 _d68,_d167,_d166;cvt.u32.u64 _r93,_d68;and.b32 _r38,_r93,15;cvt.u32.u64 _r39,_d12;cvt.u32.u64 _r94,_d166;neg.s32 _r95,_r94;and.b32 _r40,_r95,15;setp.lt.u32 _p64,_r40,_r38;
+selp.b32 _r41,16,0,_p64;or.b32 _r96,_r41,_r40;min.u32 _r42,_r96,_r39;sub.s32 _r97,_r39,_r42;neg.s32 _r98,_r93;and.b32 _r43,_r98,15;max.u32 _r99,_r97,_r43;sub.s32 _r44,_r99,_r43;and.b32 _r45,_r44,-16;
+or.b64 _d70,_d12,_d167;or.b64 _d71,_d70,_d166;cvt.u32.u64 _r46,_d71;and.b32 _r100,_r46,7;setp.ne.b32 _p65,_r100,0;setp.eq.b32 _p154,_r39,_r45;@_p65 bra _L12;bra.uni _L13;_L12: and.b32 _r101,_r46,3;
+setp.eq.b32 _p66,_r101,0;@_p66 bra _L14;@_p154 bra _L15;add.s32 _r102,_r41,_r40;min.u32 _r103,_r102,_r39;sub.s32 _r104,_r39,_r103;min.u32 _r105,_r104,_r43;add.s32 _r106,_r105,_r103;
+sub.s32 _r107,_r39,_r106;and.b32 _r108,_r107,-16;sub.s32 _r109,_r39,_r108;max.u32 _r48,_r109,1;mov.b32 _r300,0;_L16: .pragma "nounroll";setp.lt.u32 _p67,_r300,_r42;selp.b32 _r111,0,_r45,_p67;
+add.s32 _r112,_r111,_r300;cvt.u64.u32 _d74,_r112;add.s64 _d73,_d166,_d74;add.s64 _d72,_d167,_d74;ld.global.u8 _r110,[_d72];st.global.u8 [_d73],_r110;add.s32 _r300,_r300,1;setp.eq.b32 _p68,_r48,_r300;
+@_p68 bra _L15;bra.uni _L16;_L13: @_p154 bra _L15;sub.s32 _r47,_r39,_r45;mov.b32 _r299,0;_L17: .pragma "nounroll";setp.lt.u32 _p71,_r299,_r42;selp.b32 _r116,0,_r45,_p71;add.s32 _r117,_r116,_r299;
+cvt.u64.u32 _d81,_r117;add.s64 _d80,_d166,_d81;add.s64 _d79,_d167,_d81;ld.global.u64 _d78,[_d79];st.global.u64 [_d80],_d78;add.s32 _r299,_r299,8;setp.lt.u32 _p72,_r299,_r47;@_p72 bra _L17;
+bra.uni _L15;_L14: @_p154 bra _L15;sub.s32 _r49,_r39,_r45;mov.b32 _r301,0;_L18: .pragma "nounroll";setp.lt.u32 _p69,_r301,_r42;selp.b32 _r114,0,_r45,_p69;add.s32 _r115,_r114,_r301;
+cvt.u64.u32 _d77,_r115;add.s64 _d76,_d166,_d77;add.s64 _d75,_d167,_d77;ld.global.u32 _r113,[_d75];st.global.u32 [_d76],_r113;add.s32 _r301,_r301,4;setp.lt.u32 _p70,_r301,_r49;@_p70 bra _L18;_L15:
+setp.ne.b32 _p73,_r38,0;@_p73 bra _L19;bra.uni _L20;_L19: setp.gt.s32 _p74,_r44,15;@_p74 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d69,_r42;add.s64 _d165,_d166,_d69;add.s64 _d13,_d167,_d69;
+cvt.u32.u64 _r52,_d13;add.s32 _r118,_r41,_r40;cvt.u64.u32 _d82,_r118;min.u64 _d83,_d19,_d82;add.s64 _d84,_d167,_d83;and.b64 _d85,_d84,-16;add.s64 _d164,_d85,16;min.u32 _r119,_r118,_r39;
+sub.s32 _r120,_r39,_r119;min.u32 _r121,_r120,_r43;sub.s32 _r122,_r39,_r121;sub.s32 _r123,_r122,_r119;and.b32 _r124,_r123,-16;add.s32 _r315,_r124,-16;bra.uni _L23;_L24: add.s64 _d88,_d165,16;
+shf.r.wrap.b32 _r131,_r324,_r323,_r129;shf.r.wrap.b32 _r132,_r323,_r322,_r129;shf.r.wrap.b32 _r133,_r322,_r321,_r129;shf.r.wrap.b32 _r134,_r321,_r320,_r129;
+st.global.v4.u32 [_d88],{_r131,_r132,_r133,_r134};_L25: add.s64 _d165,_d165,32;add.s64 _d164,_d164,32;add.s32 _r54,_r315,-32;add.s32 _r135,_r315,-16;setp.gt.s32 _p80,_r135,0;mov.b32 _r315,_r54;
+@_p80 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s32 _r53,_r315,16;setp.gt.s32 _p75,_r53,0;mov.b32 _r341,0;mov.b32 _r335,_r341;mov.b32 _r336,_r341;mov.b32 _r337,_r341;mov.b32 _r338,_r341;
+mov.b32 _r339,_r341;mov.b32 _r340,_r341;mov.b32 _r329,_r341;mov.b32 _r334,_r341;@_p75 bra _L26;bra.uni _L27;_L26: add.s64 _d86,_d164,-16;ld.global.v4.u32 {_r334,_r329,_r340,_r339},[_d86];
+ld.global.v4.u32 {_r338,_r337,_r336,_r335},[_d164];_L27: setp.lt.s32 _p76,_r53,17;mov.b32 _r56,_r341;mov.b32 _r57,_r341;mov.b32 _r58,_r341;mov.b32 _r59,_r341;mov.b32 _r60,_r341;mov.b32 _r61,_r341;
+mov.b32 _r324,_r341;@_p76 bra _L28;ld.global.v4.u32 {_r324,_r61,_r60,_r59},[_d164];add.s64 _d87,_d164,16;ld.global.v4.u32 {_r58,_r57,_r56,_r341},[_d87];_L28: and.b32 _r62,_r52,8;
+setp.eq.b32 _p77,_r62,0;mov.b32 _r325,_r337;mov.b32 _r326,_r338;mov.b32 _r327,_r339;mov.b32 _r328,_r340;@_p77 bra _L29;mov.b32 _r325,_r335;mov.b32 _r326,_r336;mov.b32 _r327,_r337;mov.b32 _r328,_r338;
+mov.b32 _r329,_r339;mov.b32 _r334,_r340;_L29: and.b32 _r55,_r52,4;setp.eq.b32 _p78,_r55,0;mov.b32 _r330,_r326;mov.b32 _r331,_r327;mov.b32 _r332,_r328;mov.b32 _r333,_r329;@_p78 bra _L30;
+mov.b32 _r330,_r325;mov.b32 _r331,_r326;mov.b32 _r332,_r327;mov.b32 _r333,_r328;mov.b32 _r334,_r329;_L30: shl.b32 _r130,_r52,3;and.b32 _r129,_r130,24;shf.r.wrap.b32 _r125,_r334,_r333,_r129;
+shf.r.wrap.b32 _r126,_r333,_r332,_r129;shf.r.wrap.b32 _r127,_r332,_r331,_r129;shf.r.wrap.b32 _r128,_r331,_r330,_r129;st.global.v4.u32 [_d165],{_r125,_r126,_r127,_r128};setp.gt.s32 _p79,_r315,0;
+@_p79 bra _L31;bra.uni _L25;_L31: mov.b32 _r316,_r57;mov.b32 _r317,_r58;mov.b32 _r318,_r59;mov.b32 _r319,_r60;@_p77 bra _L32;mov.b32 _r316,_r341;mov.b32 _r317,_r56;mov.b32 _r318,_r57;
+mov.b32 _r319,_r58;mov.b32 _r61,_r59;mov.b32 _r324,_r60;_L32: mov.b32 _r320,_r317;mov.b32 _r321,_r318;mov.b32 _r322,_r319;mov.b32 _r323,_r61;@_p78 bra _L24;mov.b32 _r320,_r316;mov.b32 _r321,_r317;
+mov.b32 _r322,_r318;mov.b32 _r323,_r319;mov.b32 _r324,_r61;bra.uni _L24;_L20: setp.lt.s32 _p81,_r44,16;@_p81 bra _L22;add.s32 _r136,_r41,_r40;cvt.u64.u32 _d89,_r136;min.u64 _d14,_d19,_d89;
+min.u32 _r137,_r136,_r39;sub.s32 _r138,_r39,_r137;min.u32 _r139,_r138,_r43;sub.s32 _r140,_r39,_r139;sub.s32 _r141,_r140,_r137;and.b32 _r142,_r141,-16;add.s32 _r302,_r142,-48;mov.b64 _d162,_d167;
+mov.b64 _d163,_d166;bra.uni _L33;_L34: add.s64 _d163,_d163,64;add.s64 _d162,_d162,64;add.s32 _r51,_r302,-64;add.s32 _r149,_r302,-16;setp.gt.s32 _p88,_r149,0;mov.b32 _r302,_r51;@_p88 bra _L33;
+bra.uni _L22;_L33: .pragma "nounroll";add.s64 _d90,_d14,_d162;add.s32 _r50,_r302,48;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d90];setp.gt.s32 _p82,_r50,16;mov.b32 _r307,0;mov.b32 _r303,_r307;
+mov.b32 _r304,_r307;mov.b32 _r305,_r307;mov.b32 _r306,_r307;@_p82 bra _L35;bra.uni _L36;_L35: add.s64 _d91,_d90,16;ld.global.v4.u32 {_r303,_r304,_r305,_r306},[_d91];_L36: setp.lt.s32 _p83,_r50,33;
+mov.b32 _r308,_r307;mov.b32 _r309,_r307;mov.b32 _r310,_r307;@_p83 bra _L37;add.s64 _d92,_d90,32;ld.global.v4.u32 {_r307,_r308,_r309,_r310},[_d92];_L37: setp.lt.s32 _p84,_r50,49;mov.b32 _r311,0;
+mov.b32 _r312,_r311;mov.b32 _r313,_r311;mov.b32 _r314,_r311;@_p84 bra _L38;add.s64 _d93,_d90,48;ld.global.v4.u32 {_r311,_r312,_r313,_r314},[_d93];_L38: add.s64 _d15,_d14,_d163;
+st.global.v4.u32 [_d15],{_r143,_r144,_r145,_r146};add.s32 _r147,_r302,32;setp.gt.s32 _p85,_r147,0;@_p85 bra _L39;bra.uni _L40;_L39: add.s64 _d94,_d15,16;
+st.global.v4.u32 [_d94],{_r303,_r304,_r305,_r306};_L40: add.s32 _r148,_r302,16;setp.lt.s32 _p86,_r148,1;@_p86 bra _L41;add.s64 _d95,_d15,32;st.global.v4.u32 [_d95],{_r307,_r308,_r309,_r310};_L41:
+setp.lt.s32 _p87,_r302,1;@_p87 bra _L34;add.s64 _d96,_d15,48;st.global.v4.u32 [_d96],{_r311,_r312,_r313,_r314};bra.uni _L34;_L22: sub.s64 _d19,_d19,_d12;setp.eq.b64 _p89,_d19,0;@_p89 bra _L9;
+add.s64 _d166,_d166,_d12;add.s64 _d167,_d167,_d12;bra.uni _L11;_L8: cvt.u64.u32 _d60,_r298;shl.b64 _d61,_d60,32;or.b64 _d168,_d61,1;bra.uni _L42;_L10: setp.lt.s64 _p59,_d19,1;@_p59 bra _L9;
+bra.uni _L43;_L9: selp.b64 _d168,256,0,_p7;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r150},_d168; }and.b64 _d97,_d168,1;setp.ne.b64 _p90,_d97,0;and.b64 _d98,_d168,257;setp.eq.b64 _p91,_d98,0;
+selp.b32 _r354,_r150,26,_p90;@_p91 bra _L44;bra.uni _L4;_L44: ld.relaxed.gpu.global.u64 _d99,[_d4];and.b64 _d101,_d99,4294967288;setp.eq.b64 _p92,_d101,0;or.pred _p6,_p92,_p50;
+ld.relaxed.gpu.global.u64 _d100,[_d56];{ .reg .b32 tmp; mov.b64 {tmp,_r151},_d100; }setp.gt.u64 _p93,_d100,111669149695;selp.b32 _r10,24,_r151,_p93;setp.eq.b32 _p94,_r10,0;@_p94 bra _L45;
+mov.b32 _r284,7;setp.eq.b32 _p95,_r10,10;@_p95 bra _L46;setp.ne.b32 _p96,_r10,6;@_p96 bra _L47;bra.uni _L46;_L47: mov.b32 _r284,_r10;bra.uni _L46;_L48: add.s64 _d166,_d166,64;mov.b64 _d166,_d166;
+add.s64 _d167,_d167,64;mov.b64 _d167,_d167;add.s64 _d16,_d19,-64;setp.gt.u64 _p63,_d19,64;mov.b64 _d19,_d16;@_p63 bra _L43;bra.uni _L9;_L43: .pragma "nounroll";
+ld.global.v4.u32 {_r89,_r90,_r91,_r92},[_d167];setp.gt.u64 _p60,_d19,16;mov.b32 _r346,0;mov.b32 _r342,_r346;mov.b32 _r343,_r346;mov.b32 _r344,_r346;mov.b32 _r345,_r346;@_p60 bra _L49;bra.uni _L50;
+_L49: add.s64 _d62,_d167,16;ld.global.v4.u32 {_r342,_r343,_r344,_r345},[_d62];_L50: setp.lt.u64 _p61,_d19,33;mov.b32 _r347,_r346;mov.b32 _r348,_r346;mov.b32 _r349,_r346;@_p61 bra _L51;
+add.s64 _d63,_d167,32;ld.global.v4.u32 {_r346,_r347,_r348,_r349},[_d63];_L51: setp.lt.u64 _p62,_d19,49;mov.b32 _r350,0;mov.b32 _r351,_r350;mov.b32 _r352,_r350;mov.b32 _r353,_r350;@_p62 bra _L52;
+add.s64 _d64,_d167,48;ld.global.v4.u32 {_r350,_r351,_r352,_r353},[_d64];_L52: st.global.v4.u32 [_d166],{_r89,_r90,_r91,_r92};@_p60 bra _L53;bra.uni _L54;_L53: add.s64 _d65,_d166,16;
+st.global.v4.u32 [_d65],{_r342,_r343,_r344,_r345};_L54: @_p61 bra _L55;add.s64 _d66,_d166,32;st.global.v4.u32 [_d66],{_r346,_r347,_r348,_r349};_L55: @_p62 bra _L48;add.s64 _d67,_d166,48;
+st.global.v4.u32 [_d67],{_r350,_r351,_r352,_r353};bra.uni _L48;_L45: mov.b32 _r284,26;_L46: setp.eq.b32 _p97,_r284,26;selp.b32 _r152,0,_r284,_p97;setp.ne.b32 _p98,_r152,0;or.pred _p99,_p98,_p6;
+selp.b32 _r297,_r152,26,_p98;@_p99 bra _L56;ld.b64 _d5,[_d4+136];ld.v2.b64 {_d6,_d7},[_d4+144];ld.v4.b32 {_r11,_r12,_r13,_r153},[_d4+160];mov.b64 _d103,2;
+atom.release.gpu.global.or.b64 _d102,[_d4],_d103;and.b64 _d104,_d102,2;setp.ne.b64 _p100,_d104,0;mov.b32 _r297,26;@_p100 bra _L56;and.b64 _d105,_d102,1;setp.ne.b64 _p101,_d105,0;not.pred _p102,_p101;
+@_p102 bra _L57;mov.u64 _d160,%%globaltimer;ld.relaxed.gpu.global.u64 _d106,[_d4];and.b64 _d107,_d106,1;setp.ne.b64 _p103,_d107,0;not.pred _p104,_p103;@_p104 bra _L57;bra.uni _L58;_L57:
+mov.b64 _d119,3;atom.acquire.gpu.global.xor.b64 _d118,[_d4],_d119;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d118; }cvt.u32.u64 _r156,_d118;shr.u32 _r157,_r156,3;sub.s32 _r15,_r14,_r157;
+shr.u64 _d120,_d118,2;and.b64 _d121,_d120,1;setp.ne.b64 _p115,_d121,0;setp.eq.b32 _p116,_r157,0;or.pred _p117,_p115,_p116;mov.b32 _r290,_r15;@_p117 bra _L59;bra.uni _L60;_L59:
+setp.eq.b32 _p148,_r290,_r15;@_p148 bra _L61;and.b32 _r35,_r13,1;setp.eq.b32 _p149,_r35,0;@_p149 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L65: setp.eq.b32 _p146,_r287,0;
+@_p146 bra _L59;add.s32 _r290,_r287,_r290;sub.s32 _r288,_r290,_r14;_L66: setp.lt.s32 _p147,_r288,0;@_p147 bra _L60;bra.uni _L59;_L60: .pragma "nounroll";add.s32 _r17,_r11,-1;and.b32 _r158,_r290,_r17;
+shr.u32 _r159,_r158,5;mul.wide.u32 _d138,_r159,8;add.s64 _d123,_d5,_d138;ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r160,_r290,32;and.b32 _r161,_r160,_r17;shr.u32 _r162,_r161,5;
+mul.wide.u32 _d139,_r162,8;add.s64 _d125,_d5,_d139;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r163,_r290,64;and.b32 _r164,_r163,_r17;shr.u32 _r165,_r164,5;mul.wide.u32 _d140,_r165,8;
+add.s64 _d127,_d5,_d140;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r166,_r290,96;and.b32 _r167,_r166,_r17;shr.u32 _r168,_r167,5;mul.wide.u32 _d141,_r168,8;add.s64 _d129,_d5,_d141;
+ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r169,_r290,128;and.b32 _r170,_r169,_r17;shr.u32 _r171,_r170,5;mul.wide.u32 _d142,_r171,8;add.s64 _d131,_d5,_d142;
+ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r172,_r290,160;and.b32 _r173,_r172,_r17;shr.u32 _r174,_r173,5;mul.wide.u32 _d143,_r174,8;add.s64 _d133,_d5,_d143;
+ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r175,_r290,192;and.b32 _r176,_r175,_r17;shr.u32 _r177,_r176,5;mul.wide.u32 _d144,_r177,8;add.s64 _d135,_d5,_d144;
+ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r178,_r290,224;and.b32 _r179,_r178,_r17;shr.u32 _r180,_r179,5;mul.wide.u32 _d145,_r180,8;add.s64 _d137,_d5,_d145;
+ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r181,_d122;max.u32 _r25,_r11,32;and.b32 _r182,_r290,_r25;setp.ne.b32 _p118,_r182,0;selp.b32 _r183,-1,0,_p118;xor.b32 _r184,_r181,_r183;
+and.b32 _r185,_r290,31;shr.u32 _r186,_r184,_r185;not.b32 _r26,_r186;setp.eq.b32 _p119,_r26,0;mov.b32 _r286,32;@_p119 bra _L67;add.s32 _r187,_r26,-1;not.b32 _r188,_r26;and.b32 _r189,_r188,_r187;
+popc.b32 _r286,_r189;_L67: and.b32 _r24,_r290,-32;add.s32 _r290,_r286,_r290;sub.s32 _r190,_r290,_r24;add.s32 _r191,_r190,-32;setp.lt.s32 _p120,_r191,0;@_p120 bra _L68;cvt.u32.u64 _r192,_d124;
+and.b32 _r193,_r290,_r25;setp.ne.b32 _p121,_r193,0;selp.b32 _r194,-1,0,_p121;xor.b32 _r195,_r192,_r194;and.b32 _r196,_r290,31;shr.u32 _r197,_r195,_r196;not.b32 _r28,_r197;setp.eq.b32 _p122,_r28,0;
+mov.b32 _r289,32;@_p122 bra _L69;add.s32 _r198,_r28,-1;not.b32 _r199,_r28;and.b32 _r200,_r199,_r198;popc.b32 _r289,_r200;_L69: add.s32 _r290,_r289,_r290;_L68: sub.s32 _r201,_r290,_r24;
+add.s32 _r202,_r201,-64;setp.lt.s32 _p123,_r202,0;@_p123 bra _L70;cvt.u32.u64 _r18,_d126;and.b32 _r203,_r290,_r25;setp.ne.b32 _p124,_r203,0;selp.b32 _r204,-1,0,_p124;xor.b32 _r205,_r18,_r204;
+and.b32 _r206,_r290,31;shr.u32 _r207,_r205,_r206;not.b32 _r29,_r207;setp.eq.b32 _p125,_r29,0;mov.b32 _r291,32;@_p125 bra _L71;add.s32 _r208,_r29,-1;not.b32 _r209,_r29;and.b32 _r210,_r209,_r208;
+popc.b32 _r291,_r210;_L71: add.s32 _r290,_r291,_r290;_L70: sub.s32 _r211,_r290,_r24;add.s32 _r212,_r211,-96;setp.lt.s32 _p126,_r212,0;@_p126 bra _L72;cvt.u32.u64 _r19,_d128;and.b32 _r213,_r290,_r25;
+setp.ne.b32 _p127,_r213,0;selp.b32 _r214,-1,0,_p127;xor.b32 _r215,_r19,_r214;and.b32 _r216,_r290,31;shr.u32 _r217,_r215,_r216;not.b32 _r30,_r217;setp.eq.b32 _p128,_r30,0;mov.b32 _r292,32;
+@_p128 bra _L73;add.s32 _r218,_r30,-1;not.b32 _r219,_r30;and.b32 _r220,_r219,_r218;popc.b32 _r292,_r220;_L73: add.s32 _r290,_r292,_r290;_L72: sub.s32 _r221,_r290,_r24;add.s32 _r222,_r221,-128;
+setp.lt.s32 _p129,_r222,0;@_p129 bra _L74;cvt.u32.u64 _r20,_d130;and.b32 _r223,_r290,_r25;setp.ne.b32 _p130,_r223,0;selp.b32 _r224,-1,0,_p130;xor.b32 _r225,_r20,_r224;and.b32 _r226,_r290,31;
+shr.u32 _r227,_r225,_r226;not.b32 _r31,_r227;setp.eq.b32 _p131,_r31,0;mov.b32 _r293,32;@_p131 bra _L75;add.s32 _r228,_r31,-1;not.b32 _r229,_r31;and.b32 _r230,_r229,_r228;popc.b32 _r293,_r230;_L75:
+add.s32 _r290,_r293,_r290;_L74: sub.s32 _r231,_r290,_r24;add.s32 _r232,_r231,-160;setp.lt.s32 _p132,_r232,0;@_p132 bra _L76;cvt.u32.u64 _r21,_d132;and.b32 _r233,_r290,_r25;setp.ne.b32 _p133,_r233,0;
+selp.b32 _r234,-1,0,_p133;xor.b32 _r235,_r21,_r234;and.b32 _r236,_r290,31;shr.u32 _r237,_r235,_r236;not.b32 _r32,_r237;setp.eq.b32 _p134,_r32,0;mov.b32 _r294,32;@_p134 bra _L77;add.s32 _r238,_r32,-1;
+not.b32 _r239,_r32;and.b32 _r240,_r239,_r238;popc.b32 _r294,_r240;_L77: add.s32 _r290,_r294,_r290;_L76: sub.s32 _r241,_r290,_r24;add.s32 _r242,_r241,-192;setp.lt.s32 _p135,_r242,0;@_p135 bra _L78;
+cvt.u32.u64 _r22,_d134;and.b32 _r243,_r290,_r25;setp.ne.b32 _p136,_r243,0;selp.b32 _r244,-1,0,_p136;xor.b32 _r245,_r22,_r244;and.b32 _r246,_r290,31;shr.u32 _r247,_r245,_r246;not.b32 _r33,_r247;
+setp.eq.b32 _p137,_r33,0;mov.b32 _r295,32;@_p137 bra _L79;add.s32 _r248,_r33,-1;not.b32 _r249,_r33;and.b32 _r250,_r249,_r248;popc.b32 _r295,_r250;_L79: add.s32 _r290,_r295,_r290;_L78:
+sub.s32 _r251,_r290,_r24;add.s32 _r252,_r251,-224;setp.lt.s32 _p138,_r252,0;@_p138 bra _L80;cvt.u32.u64 _r23,_d136;and.b32 _r253,_r290,_r25;setp.ne.b32 _p139,_r253,0;selp.b32 _r254,-1,0,_p139;
+xor.b32 _r255,_r23,_r254;and.b32 _r256,_r290,31;shr.u32 _r257,_r255,_r256;not.b32 _r34,_r257;setp.eq.b32 _p140,_r34,0;mov.b32 _r296,32;@_p140 bra _L81;add.s32 _r258,_r34,-1;not.b32 _r259,_r34;
+and.b32 _r260,_r259,_r258;popc.b32 _r296,_r260;_L81: add.s32 _r290,_r296,_r290;_L80: add.s32 _r261,_r24,256;setp.ne.b32 _p141,_r290,_r261;sub.s32 _r288,_r290,_r14;setp.lt.s32 _p142,_r288,0;
+and.pred _p143,_p141,_p142;@_p143 bra _L82;bra.uni _L66;_L82: and.b32 _r262,_r290,31;or.b32 _r263,_r262,32;mov.b64 _d149,1;shl.b64 _d148,_d149,_r263;and.b32 _r264,_r290,_r17;shr.u32 _r265,_r264,5;
+mul.wide.u32 _d150,_r265,8;add.s64 _d147,_d5,_d150;atom.relaxed.gpu.global.or.b64 _d146,[_d147],_d148;and.b32 _r266,_r290,_r25;setp.ne.b32 _p144,_r266,0;cvt.u32.u64 _r267,_d146;
+selp.b32 _r268,-1,0,_p144;xor.b32 _r269,_r267,_r268;shr.u32 _r270,_r269,_r262;not.b32 _r27,_r270;setp.eq.b32 _p145,_r27,0;mov.b32 _r287,32;@_p145 bra _L65;add.s32 _r271,_r27,-1;not.b32 _r272,_r27;
+and.b32 _r273,_r272,_r271;popc.b32 _r287,_r273;bra.uni _L65;_L58: mov.b32 _r285,0;bra.uni _L83;_L84: ld.relaxed.gpu.global.u64 _d113,[_d4];and.b64 _d114,_d113,1;setp.ne.b64 _p108,_d114,0;
+not.pred _p109,_p108;@_p109 bra _L57;_L83: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d160;ld.b64 _d108,[_d4+192];ld.b64 _d109,[_d108];shr.u64 _d110,_d109,3;
+setp.le.u64 _p105,_d9,_d110;@_p105 bra _L85;add.s32 _r285,_r285,1;setp.eq.b32 _p106,_r285,8;mov.b64 _d160,_d8;@_p106 bra _L86;_L85: setp.gt.u64 _p107,_d9,32000;@_p107 bra _L87;bra.uni _L84;_L87:
+shr.u64 _d111,_d9,7;min.u64 _d112,_d111,4000;cvt.u32.u64 _r154,_d112;nanosleep.u32 _r154;bra.uni _L84;_L63: fence.acq_rel.sys;_L64: and.b32 _r275,_r290,65535;prmt.b32 _r274,_r275,0,0x123U;
+st.relaxed.sys.global.u32 [_d6],_r274;setp.eq.b64 _p150,_d7,0;@_p150 bra _L61;@_p149 bra _L88;bra.uni _L89;_L88: fence.acq_rel.gpu;bra.uni _L90;_L89: fence.acq_rel.sys;_L90: shr.u32 _r276,_r274,8;
+prmt.b32 _r277,_r12,0,0x123U;shr.u32 _r278,_r277,8;cvt.u64.u32 _d152,_r278;shl.b64 _d153,_d152,32;cvt.u64.u32 _d154,_r276;or.b64 _d151,_d153,_d154;st.mmio.relaxed.sys.global.u64 [_d7],_d151;_L61:
+sub.s32 _r280,_r290,_r15;mul.wide.u32 _d157,_r280,8;not.b64 _d158,_d157;mov.u32 _r279,%%lanemask_lt; shr.u32 _r279,_r279,31;cvt.u64.u32 _d159,_r279;or.b64 _d156,_d159,_d158;
+atom.release.gpu.global.add.u64 _d155,[_d4],_d156;_L56: setp.eq.b32 _p151,_r297,26;selp.b32 _r281,0,_r297,_p151;setp.lt.u32 _p152,_r281,26;selp.b32 _r282,_r281,24,_p152;selp.b32 _r354,26,_r282,_p151;
+_L4: setp.eq.b32 _p153,_r354,26;selp.b32 _r283,0,_r354,_p153;mov.b32 _v0,_r283;bra _end;_L86: ld.relaxed.gpu.global.u64 _d161,[_d56];_L91: .pragma "nounroll";shr.u64 _d10,_d161,32;
+setp.ne.b64 _p110,_d10,0;@_p110 bra _L92;or.b64 _d115,_d161,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d56],_d161,_d115;setp.eq.b64 _p114,_d11,_d161;mov.b32 _r297,6;mov.b64 _d161,_d11;
+@_p114 bra _L93;bra.uni _L91;_L92: cvt.u32.u64 _r155,_d10;setp.gt.u64 _p111,_d161,111669149695;selp.b32 _r16,24,_r155,_p111;mov.b32 _r297,7;setp.eq.b32 _p112,_r16,6;@_p112 bra _L93;
+setp.eq.b32 _p113,_r16,10;@_p113 bra _L93;mov.b32 _r297,_r16;_L93: mov.b64 _d117,4;atom.relaxed.gpu.global.or.b64 _d116,[_d4],_d117;bra.uni _L56;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -575,7 +578,7 @@ mov.b32 _r351,6;mov.b64 _d163,_d12;@_p116 bra _L91;bra.uni _L89;_L90: cvt.u32.u6
 
 PEAL_DEVICE peal_status_t peal_get_warp(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<199>;.reg .b32 _r<440>;.reg .b64 _d<215>;mov.b64 _d48,%1;mov.b64 _d39,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r78,1;mov.b32 _r79,-1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<195>;.reg .b32 _r<440>;.reg .b64 _d<215>;mov.b64 _d48,%1;mov.b64 _d39,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;mov.b32 _r78,1;mov.b32 _r79,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r78,0; vote.sync.ballot.b32 _r1,vote,_r79; }bar.warp.sync _r1;and.b64 _d33,_d2,-72057594037927936;setp.eq.b64 _p7,_d33,3314649325744685056;setp.ne.b64 _p8,_d39,0;
 and.pred _p1,_p7,_p8;and.b64 _d34,_d1,-72057594037927936;setp.eq.b64 _p9,_d34,3242591731706757120;setp.ne.b64 _p10,_d48,0;and.pred _p2,_p9,_p10;and.pred _p11,_p2,_p1;not.pred _p12,_p11;@_p12 bra _L0;
 mov.b32 _r77,%9;mov.b32 _r76,%8;mov.b64 _d32,%7;mov.b64 _d31,%6;mov.b64 _d30,%3;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];
@@ -594,138 +597,138 @@ setp.eq.b32 _p44,_r100,26;selp.b32 _r11,_r91,_r100,_p44;selp.b32 _r101,26,25,_p3
 mov.b32 _r354,32;@_p48 bra _L3;add.s32 _r103,_r1,-1;not.b32 _r104,_r1;and.b32 _r105,_r104,_r103;popc.b32 _r354,_r105;_L3: shfl.sync.idx.b32 _r106,_r107,_r354,31,_r1;setp.gt.u32 _p49,_r106,25;
 selp.b32 _r355,24,_r106,_p49;_L2: setp.eq.b32 _p50,_r355,26;selp.b32 _r439,0,_r355,_p50;bra.uni _L4;_L0: shr.u64 _d35,_d1,59;setp.ne.b64 _p13,_d35,0;setp.ne.b64 _p14,_d35,5;shr.u64 _d36,_d2,59;
 setp.ne.b64 _p15,_d36,0;setp.ne.b64 _p16,_d36,5;selp.b32 _r80,11,1,_p15;selp.b32 _r81,_r80,1,_p16;selp.b32 _r82,11,1,_p13;selp.b32 _r83,_r82,1,_p14;selp.b32 _r84,0,_r83,_p2;
-selp.b32 _r439,_r84,_r81,_p1;_L4: setp.eq.b32 _p197,_r439,26;selp.b32 _r347,0,_r439,_p197;mov.b32 _v0,_r347;bra _end;_L1: { .reg .b32 tmp; mov.b64 {tmp,_r2},_d41; }and.b32 _r108,_r2,16;
-setp.eq.b32 _p51,_r108,0;mov.b32 _r439,26;mov.pred _p198,-1;@_p51 bra _L5;add.s64 _d64,_d44,_d31;sub.s64 _d65,_d64,_d4;setp.eq.b64 _p52,_d64,_d4;abs.s64 _d66,_d65;setp.ge.u64 _p53,_d66,_d32;
-or.pred _p198,_p52,_p53;selp.b32 _r439,26,1,_p198;_L5: not.pred _p54,_p198;@_p54 bra _L4;mul.wide.u32 _d67,_r76,640;add.s64 _d6,_d40,_d67;mov.u32 _r109,%%lanemask_lt;and.b32 _r13,_r109,_r1;
-setp.eq.b32 _p55,_r13,0;mov.b32 _r372,0;@_p55 bra _L6;bra.uni _L7;_L6: add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d68; }
-setp.gt.u64 _p56,_d68,111669149695;selp.b32 _r111,24,_r110,_p56;setp.eq.b32 _p57,_r111,0;ld.relaxed.gpu.global.u64 _d70,[_d6];and.b64 _d71,_d70,4294967288;setp.eq.b64 _p58,_d71,0;and.b32 _r112,_r77,1;
-setp.ne.b32 _p59,_r112,0;or.pred _p60,_p59,_p58;and.pred _p61,_p57,_p60;selp.b32 _r372,1,0,_p61;_L7: { .reg .pred vote; setp.ne.u32 vote,_r372,0; vote.sync.ballot.b32 _r113,vote,_r1; }
-setp.ne.b32 _p62,_r113,0;@_p62 bra _L8;bra.uni _L9;_L8: and.b32 _r12,_r77,4;setp.ne.b32 _p72,_r12,0;@_p72 bra _L10;popc.b32 _r14,_r13;setp.ne.b32 _p73,_r10,0;@_p73 bra _L11;setp.ne.b32 _p82,_r1,-1;
-@_p82 bra _L12;bra.uni _L13;_L12: shl.b32 _r351,_r14,2;shl.b32 _r353,_r14,3;popc.b32 _r64,_r1;shl.b32 _r65,_r64,2;shl.b32 _r66,_r64,3;mul.wide.u32 _d19,_r14,16;mul.wide.u32 _d20,_r64,16;_L14:
-.pragma "nounroll";min.u64 _d21,_d32,1073741824;sub.s64 _d82,_d3,_d4;cvt.u32.u64 _r128,_d82;and.b32 _r67,_r128,15;cvt.u32.u64 _r68,_d21;cvt.u32.u64 _r129,_d4;neg.s32 _r130,_r129;and.b32 _r69,_r130,15;
-setp.lt.u32 _p83,_r69,_r67;selp.b32 _r70,16,0,_p83;or.b32 _r131,_r70,_r69;min.u32 _r71,_r131,_r68;sub.s32 _r132,_r68,_r71;neg.s32 _r133,_r128;and.b32 _r134,_r133,15;max.u32 _r135,_r132,_r134;
-sub.s32 _r136,_r135,_r134;shr.u32 _r72,_r136,4;and.b32 _r73,_r136,-16;or.b64 _d84,_d21,_d3;or.b64 _d85,_d84,_d4;cvt.u32.u64 _r74,_d85;and.b32 _r137,_r74,7;setp.eq.b32 _p84,_r137,0;
-sub.s32 _r350,_r68,_r73;@_p84 bra _L15;and.b32 _r138,_r74,3;setp.eq.b32 _p85,_r138,0;@_p85 bra _L16;setp.ge.u32 _p86,_r14,_r350;mov.b32 _r413,_r14;@_p86 bra _L17;_L18: .pragma "nounroll";
-setp.lt.u32 _p87,_r413,_r71;selp.b32 _r140,0,_r73,_p87;add.s32 _r141,_r140,_r413;cvt.u64.u32 _d88,_r141;add.s64 _d87,_d4,_d88;add.s64 _d86,_d3,_d88;ld.global.u8 _r139,[_d86];st.global.u8 [_d87],_r139;
-add.s32 _r413,_r413,_r64;setp.lt.u32 _p88,_r413,_r350;@_p88 bra _L18;bra.uni _L17;_L15: setp.ge.u32 _p92,_r353,_r350;@_p92 bra _L17;mov.b32 _r412,_r353;_L19: .pragma "nounroll";
-setp.lt.u32 _p93,_r412,_r71;selp.b32 _r145,0,_r73,_p93;add.s32 _r146,_r145,_r412;cvt.u64.u32 _d95,_r146;add.s64 _d94,_d4,_d95;add.s64 _d93,_d3,_d95;ld.global.u64 _d92,[_d93];st.global.u64 [_d94],_d92;
-add.s32 _r412,_r412,_r66;setp.lt.u32 _p94,_r412,_r350;@_p94 bra _L19;bra.uni _L17;_L16: setp.ge.u32 _p89,_r351,_r350;@_p89 bra _L17;mov.b32 _r414,_r351;_L20: .pragma "nounroll";
-setp.lt.u32 _p90,_r414,_r71;selp.b32 _r143,0,_r73,_p90;add.s32 _r144,_r143,_r414;cvt.u64.u32 _d91,_r144;add.s64 _d90,_d4,_d91;add.s64 _d89,_d3,_d91;ld.global.u32 _r142,[_d89];
-st.global.u32 [_d90],_r142;add.s32 _r414,_r414,_r65;setp.lt.u32 _p91,_r414,_r350;@_p91 bra _L20;_L17: setp.ne.b32 _p95,_r67,0;shl.b32 _r348,_r64,4;sub.s32 _r349,_r72,_r14;@_p95 bra _L21;bra.uni _L22;
-_L21: shl.b32 _r416,_r349,4;setp.gt.s32 _p96,_r416,0;@_p96 bra _L23;bra.uni _L24;_L23: cvt.u64.u32 _d83,_r71;add.s64 _d22,_d3,_d83;cvt.u32.u64 _r75,_d22;add.s32 _r147,_r70,_r69;cvt.u64.u32 _d96,_r147;
-min.u64 _d97,_d32,_d96;add.s64 _d23,_d4,_d97;add.s64 _d98,_d3,_d97;and.b64 _d24,_d98,-16;mov.b64 _d207,_d19;bra.uni _L25;_L26: add.s64 _d25,_d23,_d207;shl.b32 _r161,_r75,3;and.b32 _r157,_r161,24;
+selp.b32 _r439,_r84,_r81,_p1;_L4: setp.eq.b32 _p193,_r439,26;selp.b32 _r347,0,_r439,_p193;mov.b32 _v0,_r347;bra _end;_L1: { .reg .b32 tmp; mov.b64 {tmp,_r2},_d41; }and.b32 _r108,_r2,16;
+setp.eq.b32 _p51,_r108,0;mov.b32 _r439,26;mov.pred _p194,-1;@_p51 bra _L5;add.s64 _d65,_d44,_d31;sub.s64 _d66,_d65,_d4;setp.eq.b64 _p52,_d65,_d4;abs.s64 _d67,_d66;setp.ge.u64 _p53,_d67,_d32;
+or.pred _p194,_p52,_p53;selp.b32 _r439,26,1,_p194;_L5: not.pred _p54,_p194;@_p54 bra _L4;mul.wide.u32 _d64,_r76,640;add.s64 _d6,_d40,_d64;mov.u32 _r109,%%lanemask_lt;and.b32 _r39,_r109,_r1;
+setp.ne.b32 _p55,_r39,0;mov.b32 _r372,0;@_p55 bra _L6;add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d68; }setp.gt.u64 _p56,_d68,111669149695;
+selp.b32 _r111,24,_r110,_p56;setp.eq.b32 _p57,_r111,0;ld.relaxed.gpu.global.u64 _d70,[_d6];and.b64 _d71,_d70,4294967288;setp.eq.b64 _p58,_d71,0;and.b32 _r112,_r77,1;setp.ne.b32 _p59,_r112,0;
+or.pred _p60,_p59,_p58;and.pred _p61,_p57,_p60;selp.b32 _r372,1,0,_p61;_L6: { .reg .pred vote; setp.ne.u32 vote,_r372,0; vote.sync.ballot.b32 _r113,vote,_r1; }setp.ne.b32 _p62,_r113,0;@_p62 bra _L7;
+bra.uni _L8;_L7: and.b32 _r38,_r77,4;setp.ne.b32 _p71,_r38,0;@_p71 bra _L9;popc.b32 _r40,_r39;setp.ne.b32 _p72,_r10,0;@_p72 bra _L10;setp.ne.b32 _p81,_r1,-1;@_p81 bra _L11;bra.uni _L12;_L11:
+shl.b32 _r351,_r40,2;shl.b32 _r353,_r40,3;popc.b32 _r64,_r1;shl.b32 _r65,_r64,2;shl.b32 _r66,_r64,3;mul.wide.u32 _d19,_r40,16;mul.wide.u32 _d20,_r64,16;_L13: .pragma "nounroll";
+min.u64 _d21,_d32,1073741824;sub.s64 _d82,_d3,_d4;cvt.u32.u64 _r128,_d82;and.b32 _r67,_r128,15;cvt.u32.u64 _r68,_d21;cvt.u32.u64 _r129,_d4;neg.s32 _r130,_r129;and.b32 _r69,_r130,15;
+setp.lt.u32 _p82,_r69,_r67;selp.b32 _r70,16,0,_p82;or.b32 _r131,_r70,_r69;min.u32 _r71,_r131,_r68;sub.s32 _r132,_r68,_r71;neg.s32 _r133,_r128;and.b32 _r134,_r133,15;max.u32 _r135,_r132,_r134;
+sub.s32 _r136,_r135,_r134;shr.u32 _r72,_r136,4;and.b32 _r73,_r136,-16;or.b64 _d84,_d21,_d3;or.b64 _d85,_d84,_d4;cvt.u32.u64 _r74,_d85;and.b32 _r137,_r74,7;setp.eq.b32 _p83,_r137,0;
+sub.s32 _r350,_r68,_r73;@_p83 bra _L14;and.b32 _r138,_r74,3;setp.eq.b32 _p84,_r138,0;@_p84 bra _L15;setp.ge.u32 _p85,_r40,_r350;mov.b32 _r413,_r40;@_p85 bra _L16;_L17: .pragma "nounroll";
+setp.lt.u32 _p86,_r413,_r71;selp.b32 _r140,0,_r73,_p86;add.s32 _r141,_r140,_r413;cvt.u64.u32 _d88,_r141;add.s64 _d87,_d4,_d88;add.s64 _d86,_d3,_d88;ld.global.u8 _r139,[_d86];st.global.u8 [_d87],_r139;
+add.s32 _r413,_r413,_r64;setp.lt.u32 _p87,_r413,_r350;@_p87 bra _L17;bra.uni _L16;_L14: setp.ge.u32 _p91,_r353,_r350;@_p91 bra _L16;mov.b32 _r412,_r353;_L18: .pragma "nounroll";
+setp.lt.u32 _p92,_r412,_r71;selp.b32 _r145,0,_r73,_p92;add.s32 _r146,_r145,_r412;cvt.u64.u32 _d95,_r146;add.s64 _d94,_d4,_d95;add.s64 _d93,_d3,_d95;ld.global.u64 _d92,[_d93];st.global.u64 [_d94],_d92;
+add.s32 _r412,_r412,_r66;setp.lt.u32 _p93,_r412,_r350;@_p93 bra _L18;bra.uni _L16;_L15: setp.ge.u32 _p88,_r351,_r350;@_p88 bra _L16;mov.b32 _r414,_r351;_L19: .pragma "nounroll";
+setp.lt.u32 _p89,_r414,_r71;selp.b32 _r143,0,_r73,_p89;add.s32 _r144,_r143,_r414;cvt.u64.u32 _d91,_r144;add.s64 _d90,_d4,_d91;add.s64 _d89,_d3,_d91;ld.global.u32 _r142,[_d89];
+st.global.u32 [_d90],_r142;add.s32 _r414,_r414,_r65;setp.lt.u32 _p90,_r414,_r350;@_p90 bra _L19;_L16: setp.ne.b32 _p94,_r67,0;shl.b32 _r348,_r64,4;sub.s32 _r349,_r72,_r40;@_p94 bra _L20;bra.uni _L21;
+_L20: shl.b32 _r416,_r349,4;setp.gt.s32 _p95,_r416,0;@_p95 bra _L22;bra.uni _L23;_L22: cvt.u64.u32 _d83,_r71;add.s64 _d22,_d3,_d83;cvt.u32.u64 _r75,_d22;add.s32 _r147,_r70,_r69;cvt.u64.u32 _d96,_r147;
+min.u64 _d97,_d32,_d96;add.s64 _d23,_d4,_d97;add.s64 _d98,_d3,_d97;and.b64 _d24,_d98,-16;mov.b64 _d207,_d19;bra.uni _L24;_L25: add.s64 _d25,_d23,_d207;shl.b32 _r161,_r75,3;and.b32 _r157,_r161,24;
 shf.r.wrap.b32 _r156,_r426,_r425,_r157;shf.r.wrap.b32 _r158,_r425,_r424,_r157;shf.r.wrap.b32 _r159,_r424,_r423,_r157;shf.r.wrap.b32 _r160,_r423,_r422,_r157;
-st.global.v4.u32 [_d25],{_r156,_r158,_r159,_r160};sub.s32 _r416,_r416,_r348;add.s64 _d207,_d207,_d20;setp.gt.s32 _p99,_r416,0;@_p99 bra _L25;bra.uni _L24;_L25: .pragma "nounroll";
-add.s64 _d99,_d24,_d207;ld.global.v4.u32 {_r426,_r421,_r148,_r149},[_d99];add.s64 _d100,_d99,16;ld.global.v4.u32 {_r150,_r151,_r152,_r153},[_d100];and.b32 _r154,_r75,8;setp.eq.b32 _p97,_r154,0;
-mov.b32 _r417,_r151;mov.b32 _r418,_r150;mov.b32 _r419,_r149;mov.b32 _r420,_r148;@_p97 bra _L27;mov.b32 _r417,_r153;mov.b32 _r418,_r152;mov.b32 _r419,_r151;mov.b32 _r420,_r150;mov.b32 _r421,_r149;
-mov.b32 _r426,_r148;_L27: and.b32 _r155,_r75,4;setp.eq.b32 _p98,_r155,0;mov.b32 _r422,_r418;mov.b32 _r423,_r419;mov.b32 _r424,_r420;mov.b32 _r425,_r421;@_p98 bra _L26;mov.b32 _r422,_r417;
-mov.b32 _r423,_r418;mov.b32 _r424,_r419;mov.b32 _r425,_r420;mov.b32 _r426,_r421;bra.uni _L26;_L22: shl.b32 _r415,_r349,4;setp.lt.s32 _p100,_r415,1;@_p100 bra _L24;add.s32 _r162,_r70,_r69;
-cvt.u64.u32 _d101,_r162;min.u64 _d102,_d32,_d101;add.s64 _d206,_d19,_d102;_L28: .pragma "nounroll";add.s64 _d104,_d4,_d206;add.s64 _d103,_d3,_d206;ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d103];
-st.global.v4.u32 [_d104],{_r163,_r164,_r165,_r166};sub.s32 _r415,_r415,_r348;add.s64 _d206,_d206,_d20;setp.gt.s32 _p101,_r415,0;@_p101 bra _L28;_L24: sub.s64 _d32,_d32,_d21;setp.eq.b64 _p102,_d32,0;
-@_p102 bra _L10;add.s64 _d4,_d4,_d21;add.s64 _d3,_d3,_d21;bra.uni _L14;_L9: setp.ne.b32 _p63,_r13,0;mov.b32 _r374,0;@_p63 bra _L29;add.s64 _d73,_d6,384;ld.relaxed.gpu.global.u64 _d72,[_d73];
-{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d72; }setp.gt.u64 _p64,_d72,111669149695;selp.b32 _r41,24,_r114,_p64;mov.b32 _r373,7;setp.eq.b32 _p65,_r41,10;@_p65 bra _L30;setp.eq.b32 _p66,_r41,6;
-@_p66 bra _L30;setp.ne.b32 _p67,_r41,0;@_p67 bra _L31;mov.b32 _r373,26;bra.uni _L30;_L11: setp.ne.b32 _p74,_r1,-1;@_p74 bra _L32;bra.uni _L33;_L32: mul.wide.u32 _d29,_r14,16;sub.s64 _d213,_d32,_d29;
-setp.lt.s64 _p75,_d213,1;@_p75 bra _L10;popc.b32 _r119,_r1;mul.wide.u32 _d28,_r119,16;add.s64 _d212,_d3,_d29;add.s64 _d211,_d4,_d29;_L34: .pragma "nounroll";
+st.global.v4.u32 [_d25],{_r156,_r158,_r159,_r160};sub.s32 _r416,_r416,_r348;add.s64 _d207,_d207,_d20;setp.gt.s32 _p98,_r416,0;@_p98 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";
+add.s64 _d99,_d24,_d207;ld.global.v4.u32 {_r426,_r421,_r148,_r149},[_d99];add.s64 _d100,_d99,16;ld.global.v4.u32 {_r150,_r151,_r152,_r153},[_d100];and.b32 _r154,_r75,8;setp.eq.b32 _p96,_r154,0;
+mov.b32 _r417,_r151;mov.b32 _r418,_r150;mov.b32 _r419,_r149;mov.b32 _r420,_r148;@_p96 bra _L26;mov.b32 _r417,_r153;mov.b32 _r418,_r152;mov.b32 _r419,_r151;mov.b32 _r420,_r150;mov.b32 _r421,_r149;
+mov.b32 _r426,_r148;_L26: and.b32 _r155,_r75,4;setp.eq.b32 _p97,_r155,0;mov.b32 _r422,_r418;mov.b32 _r423,_r419;mov.b32 _r424,_r420;mov.b32 _r425,_r421;@_p97 bra _L25;mov.b32 _r422,_r417;
+mov.b32 _r423,_r418;mov.b32 _r424,_r419;mov.b32 _r425,_r420;mov.b32 _r426,_r421;bra.uni _L25;_L21: shl.b32 _r415,_r349,4;setp.lt.s32 _p99,_r415,1;@_p99 bra _L23;add.s32 _r162,_r70,_r69;
+cvt.u64.u32 _d101,_r162;min.u64 _d102,_d32,_d101;add.s64 _d206,_d19,_d102;_L27: .pragma "nounroll";add.s64 _d104,_d4,_d206;add.s64 _d103,_d3,_d206;ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d103];
+st.global.v4.u32 [_d104],{_r163,_r164,_r165,_r166};sub.s32 _r415,_r415,_r348;add.s64 _d206,_d206,_d20;setp.gt.s32 _p100,_r415,0;@_p100 bra _L27;_L23: sub.s64 _d32,_d32,_d21;setp.eq.b64 _p101,_d32,0;
+@_p101 bra _L9;add.s64 _d4,_d4,_d21;add.s64 _d3,_d3,_d21;bra.uni _L13;_L8: mov.b32 _r374,0;@_p55 bra _L28;add.s64 _d73,_d6,384;ld.relaxed.gpu.global.u64 _d72,[_d73];
+{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d72; }setp.gt.u64 _p63,_d72,111669149695;selp.b32 _r41,24,_r114,_p63;mov.b32 _r373,7;setp.eq.b32 _p64,_r41,10;@_p64 bra _L29;setp.eq.b32 _p65,_r41,6;
+@_p65 bra _L29;setp.ne.b32 _p66,_r41,0;@_p66 bra _L30;mov.b32 _r373,26;bra.uni _L29;_L10: setp.ne.b32 _p73,_r1,-1;@_p73 bra _L31;bra.uni _L32;_L31: mul.wide.u32 _d29,_r40,16;sub.s64 _d213,_d32,_d29;
+setp.lt.s64 _p74,_d213,1;@_p74 bra _L9;popc.b32 _r119,_r1;mul.wide.u32 _d28,_r119,16;add.s64 _d212,_d3,_d29;add.s64 _d211,_d4,_d29;_L33: .pragma "nounroll";
 ld.global.v4.u32 {_r120,_r121,_r122,_r123},[_d212];st.global.v4.u32 [_d211],{_r120,_r121,_r122,_r123};add.s64 _d211,_d211,_d28;mov.b64 _d211,_d211;add.s64 _d212,_d212,_d28;mov.b64 _d212,_d212;
-sub.s64 _d213,_d213,_d28;setp.gt.s64 _p76,_d213,0;@_p76 bra _L34;bra.uni _L10;_L13: mul.wide.u32 _d14,_r14,16;_L35: .pragma "nounroll";min.u64 _d15,_d32,1073741824;sub.s64 _d105,_d3,_d4;
-cvt.u32.u64 _r167,_d105;and.b32 _r43,_r167,15;cvt.u32.u64 _r44,_d15;cvt.u32.u64 _r168,_d4;neg.s32 _r169,_r168;and.b32 _r45,_r169,15;setp.lt.u32 _p103,_r45,_r43;selp.b32 _r46,16,0,_p103;
+sub.s64 _d213,_d213,_d28;setp.gt.s64 _p75,_d213,0;@_p75 bra _L33;bra.uni _L9;_L12: mul.wide.u32 _d14,_r40,16;_L34: .pragma "nounroll";min.u64 _d15,_d32,1073741824;sub.s64 _d105,_d3,_d4;
+cvt.u32.u64 _r167,_d105;and.b32 _r43,_r167,15;cvt.u32.u64 _r44,_d15;cvt.u32.u64 _r168,_d4;neg.s32 _r169,_r168;and.b32 _r45,_r169,15;setp.lt.u32 _p102,_r45,_r43;selp.b32 _r46,16,0,_p102;
 or.b32 _r170,_r46,_r45;min.u32 _r47,_r170,_r44;sub.s32 _r171,_r44,_r47;neg.s32 _r172,_r167;and.b32 _r173,_r172,15;max.u32 _r174,_r171,_r173;sub.s32 _r175,_r174,_r173;and.b32 _r49,_r175,-16;
-or.b64 _d107,_d15,_d3;or.b64 _d108,_d107,_d4;cvt.u32.u64 _r50,_d108;and.b32 _r176,_r50,7;setp.eq.b32 _p104,_r176,0;@_p104 bra _L36;and.b32 _r177,_r50,3;setp.eq.b32 _p105,_r177,0;
-sub.s32 _r352,_r44,_r49;@_p105 bra _L37;setp.ge.u32 _p106,_r14,_r352;mov.b32 _r377,_r14;@_p106 bra _L38;_L39: .pragma "nounroll";setp.lt.u32 _p107,_r377,_r47;selp.b32 _r179,0,_r49,_p107;
+or.b64 _d107,_d15,_d3;or.b64 _d108,_d107,_d4;cvt.u32.u64 _r50,_d108;and.b32 _r176,_r50,7;setp.eq.b32 _p103,_r176,0;@_p103 bra _L35;and.b32 _r177,_r50,3;setp.eq.b32 _p104,_r177,0;
+sub.s32 _r352,_r44,_r49;@_p104 bra _L36;setp.ge.u32 _p105,_r40,_r352;mov.b32 _r377,_r40;@_p105 bra _L37;_L38: .pragma "nounroll";setp.lt.u32 _p106,_r377,_r47;selp.b32 _r179,0,_r49,_p106;
 add.s32 _r180,_r179,_r377;cvt.u64.u32 _d111,_r180;add.s64 _d110,_d4,_d111;add.s64 _d109,_d3,_d111;ld.global.u8 _r178,[_d109];st.global.u8 [_d110],_r178;add.s32 _r377,_r377,32;
-setp.lt.u32 _p108,_r377,_r352;@_p108 bra _L39;bra.uni _L38;_L36: shl.b32 _r376,_r14,3;sub.s32 _r51,_r44,_r49;setp.ge.u32 _p112,_r376,_r51;@_p112 bra _L38;_L40: .pragma "nounroll";
-setp.lt.u32 _p113,_r376,_r47;selp.b32 _r184,0,_r49,_p113;add.s32 _r185,_r184,_r376;cvt.u64.u32 _d118,_r185;add.s64 _d117,_d4,_d118;add.s64 _d116,_d3,_d118;ld.global.u64 _d115,[_d116];
-st.global.u64 [_d117],_d115;add.s32 _r376,_r376,256;setp.lt.u32 _p114,_r376,_r51;@_p114 bra _L40;bra.uni _L38;_L37: shl.b32 _r378,_r14,2;setp.ge.u32 _p109,_r378,_r352;@_p109 bra _L38;_L41:
-.pragma "nounroll";setp.lt.u32 _p110,_r378,_r47;selp.b32 _r182,0,_r49,_p110;add.s32 _r183,_r182,_r378;cvt.u64.u32 _d114,_r183;add.s64 _d113,_d4,_d114;add.s64 _d112,_d3,_d114;
-ld.global.u32 _r181,[_d112];st.global.u32 [_d113],_r181;add.s32 _r378,_r378,128;setp.lt.u32 _p111,_r378,_r352;@_p111 bra _L41;_L38: shr.u32 _r48,_r175,4;setp.ne.b32 _p115,_r43,0;@_p115 bra _L42;
-bra.uni _L43;_L42: sub.s32 _r186,_r48,_r14;shl.b32 _r392,_r186,4;setp.gt.s32 _p116,_r392,0;@_p116 bra _L44;bra.uni _L45;_L44: cvt.u64.u32 _d106,_r47;add.s64 _d16,_d3,_d106;cvt.u32.u64 _r53,_d16;
-add.s32 _r187,_r46,_r45;cvt.u64.u32 _d119,_r187;min.u64 _d120,_d32,_d119;add.s64 _d205,_d4,_d120;add.s64 _d121,_d3,_d120;and.b64 _d204,_d121,-16;bra.uni _L46;_L47: add.s64 _d126,_d18,512;
+setp.lt.u32 _p107,_r377,_r352;@_p107 bra _L38;bra.uni _L37;_L35: shl.b32 _r376,_r40,3;sub.s32 _r51,_r44,_r49;setp.ge.u32 _p111,_r376,_r51;@_p111 bra _L37;_L39: .pragma "nounroll";
+setp.lt.u32 _p112,_r376,_r47;selp.b32 _r184,0,_r49,_p112;add.s32 _r185,_r184,_r376;cvt.u64.u32 _d118,_r185;add.s64 _d117,_d4,_d118;add.s64 _d116,_d3,_d118;ld.global.u64 _d115,[_d116];
+st.global.u64 [_d117],_d115;add.s32 _r376,_r376,256;setp.lt.u32 _p113,_r376,_r51;@_p113 bra _L39;bra.uni _L37;_L36: shl.b32 _r378,_r40,2;setp.ge.u32 _p108,_r378,_r352;@_p108 bra _L37;_L40:
+.pragma "nounroll";setp.lt.u32 _p109,_r378,_r47;selp.b32 _r182,0,_r49,_p109;add.s32 _r183,_r182,_r378;cvt.u64.u32 _d114,_r183;add.s64 _d113,_d4,_d114;add.s64 _d112,_d3,_d114;
+ld.global.u32 _r181,[_d112];st.global.u32 [_d113],_r181;add.s32 _r378,_r378,128;setp.lt.u32 _p110,_r378,_r352;@_p110 bra _L40;_L37: shr.u32 _r48,_r175,4;setp.ne.b32 _p114,_r43,0;@_p114 bra _L41;
+bra.uni _L42;_L41: sub.s32 _r186,_r48,_r40;shl.b32 _r392,_r186,4;setp.gt.s32 _p115,_r392,0;@_p115 bra _L43;bra.uni _L44;_L43: cvt.u64.u32 _d106,_r47;add.s64 _d16,_d3,_d106;cvt.u32.u64 _r53,_d16;
+add.s32 _r187,_r46,_r45;cvt.u64.u32 _d119,_r187;min.u64 _d120,_d32,_d119;add.s64 _d205,_d4,_d120;add.s64 _d121,_d3,_d120;and.b64 _d204,_d121,-16;bra.uni _L45;_L46: add.s64 _d126,_d18,512;
 shf.r.wrap.b32 _r200,_r401,_r400,_r198;shf.r.wrap.b32 _r201,_r400,_r399,_r198;shf.r.wrap.b32 _r202,_r399,_r398,_r198;shf.r.wrap.b32 _r203,_r398,_r397,_r198;
-st.global.v4.u32 [_d126],{_r200,_r201,_r202,_r203};_L48: add.s32 _r54,_r392,-1024;add.s64 _d205,_d205,1024;add.s64 _d204,_d204,1024;setp.gt.u32 _p120,_r392,1024;mov.b32 _r392,_r54;@_p120 bra _L46;
-bra.uni _L45;_L46: .pragma "nounroll";add.s64 _d122,_d14,_d204;ld.global.v4.u32 {_r411,_r406,_r188,_r189},[_d122];add.s64 _d123,_d122,16;ld.global.v4.u32 {_r190,_r191,_r192,_r193},[_d123];
-setp.gt.u32 _p117,_r392,512;mov.b32 _r401,0;mov.b32 _r56,_r401;mov.b32 _r57,_r401;mov.b32 _r58,_r401;mov.b32 _r59,_r401;mov.b32 _r60,_r401;mov.b32 _r61,_r401;mov.b32 _r62,_r401;@_p117 bra _L49;
-bra.uni _L50;_L49: add.s64 _d124,_d122,512;ld.global.v4.u32 {_r401,_r56,_r57,_r58},[_d124];add.s64 _d125,_d122,528;ld.global.v4.u32 {_r59,_r60,_r61,_r62},[_d125];_L50: and.b32 _r63,_r53,8;
-setp.eq.b32 _p118,_r63,0;mov.b32 _r402,_r191;mov.b32 _r403,_r190;mov.b32 _r404,_r189;mov.b32 _r405,_r188;@_p118 bra _L51;mov.b32 _r402,_r193;mov.b32 _r403,_r192;mov.b32 _r404,_r191;
-mov.b32 _r405,_r190;mov.b32 _r406,_r189;mov.b32 _r411,_r188;_L51: and.b32 _r55,_r53,4;setp.eq.b32 _p119,_r55,0;mov.b32 _r407,_r403;mov.b32 _r408,_r404;mov.b32 _r409,_r405;mov.b32 _r410,_r406;
-@_p119 bra _L52;mov.b32 _r407,_r402;mov.b32 _r408,_r403;mov.b32 _r409,_r404;mov.b32 _r410,_r405;mov.b32 _r411,_r406;_L52: add.s64 _d18,_d14,_d205;shl.b32 _r199,_r53,3;and.b32 _r198,_r199,24;
+st.global.v4.u32 [_d126],{_r200,_r201,_r202,_r203};_L47: add.s32 _r54,_r392,-1024;add.s64 _d205,_d205,1024;add.s64 _d204,_d204,1024;setp.gt.u32 _p119,_r392,1024;mov.b32 _r392,_r54;@_p119 bra _L45;
+bra.uni _L44;_L45: .pragma "nounroll";add.s64 _d122,_d14,_d204;ld.global.v4.u32 {_r411,_r406,_r188,_r189},[_d122];add.s64 _d123,_d122,16;ld.global.v4.u32 {_r190,_r191,_r192,_r193},[_d123];
+setp.gt.u32 _p116,_r392,512;mov.b32 _r401,0;mov.b32 _r56,_r401;mov.b32 _r57,_r401;mov.b32 _r58,_r401;mov.b32 _r59,_r401;mov.b32 _r60,_r401;mov.b32 _r61,_r401;mov.b32 _r62,_r401;@_p116 bra _L48;
+bra.uni _L49;_L48: add.s64 _d124,_d122,512;ld.global.v4.u32 {_r401,_r56,_r57,_r58},[_d124];add.s64 _d125,_d122,528;ld.global.v4.u32 {_r59,_r60,_r61,_r62},[_d125];_L49: and.b32 _r63,_r53,8;
+setp.eq.b32 _p117,_r63,0;mov.b32 _r402,_r191;mov.b32 _r403,_r190;mov.b32 _r404,_r189;mov.b32 _r405,_r188;@_p117 bra _L50;mov.b32 _r402,_r193;mov.b32 _r403,_r192;mov.b32 _r404,_r191;
+mov.b32 _r405,_r190;mov.b32 _r406,_r189;mov.b32 _r411,_r188;_L50: and.b32 _r55,_r53,4;setp.eq.b32 _p118,_r55,0;mov.b32 _r407,_r403;mov.b32 _r408,_r404;mov.b32 _r409,_r405;mov.b32 _r410,_r406;
+@_p118 bra _L51;mov.b32 _r407,_r402;mov.b32 _r408,_r403;mov.b32 _r409,_r404;mov.b32 _r410,_r405;mov.b32 _r411,_r406;_L51: add.s64 _d18,_d14,_d205;shl.b32 _r199,_r53,3;and.b32 _r198,_r199,24;
 shf.r.wrap.b32 _r194,_r411,_r410,_r198;shf.r.wrap.b32 _r195,_r410,_r409,_r198;shf.r.wrap.b32 _r196,_r409,_r408,_r198;shf.r.wrap.b32 _r197,_r408,_r407,_r198;
-st.global.v4.u32 [_d18],{_r194,_r195,_r196,_r197};@_p117 bra _L53;bra.uni _L48;_L53: mov.b32 _r393,_r60;mov.b32 _r394,_r59;mov.b32 _r395,_r58;mov.b32 _r396,_r57;@_p118 bra _L54;mov.b32 _r393,_r62;
-mov.b32 _r394,_r61;mov.b32 _r395,_r60;mov.b32 _r396,_r59;mov.b32 _r56,_r58;mov.b32 _r401,_r57;_L54: mov.b32 _r397,_r394;mov.b32 _r398,_r395;mov.b32 _r399,_r396;mov.b32 _r400,_r56;@_p119 bra _L47;
-mov.b32 _r397,_r393;mov.b32 _r398,_r394;mov.b32 _r399,_r395;mov.b32 _r400,_r396;mov.b32 _r401,_r56;bra.uni _L47;_L43: sub.s32 _r204,_r48,_r14;shl.b32 _r379,_r204,4;setp.lt.s32 _p121,_r379,1;
-@_p121 bra _L45;add.s32 _r205,_r46,_r45;cvt.u64.u32 _d127,_r205;min.u64 _d128,_d32,_d127;add.s64 _d203,_d4,_d128;add.s64 _d202,_d3,_d128;bra.uni _L55;_L56: add.s32 _r52,_r379,-2048;
-add.s64 _d203,_d203,2048;add.s64 _d202,_d202,2048;setp.gt.u32 _p125,_r379,2048;mov.b32 _r379,_r52;@_p125 bra _L55;bra.uni _L45;_L55: .pragma "nounroll";add.s64 _d129,_d14,_d202;
-ld.global.v4.u32 {_r206,_r207,_r208,_r209},[_d129];setp.gt.u32 _p122,_r379,512;mov.b32 _r384,0;mov.b32 _r380,_r384;mov.b32 _r381,_r384;mov.b32 _r382,_r384;mov.b32 _r383,_r384;@_p122 bra _L57;
-bra.uni _L58;_L57: add.s64 _d130,_d129,512;ld.global.v4.u32 {_r380,_r381,_r382,_r383},[_d130];_L58: setp.lt.u32 _p123,_r379,1025;mov.b32 _r385,_r384;mov.b32 _r386,_r384;mov.b32 _r387,_r384;
-@_p123 bra _L59;add.s64 _d131,_d129,1024;ld.global.v4.u32 {_r384,_r385,_r386,_r387},[_d131];_L59: setp.lt.u32 _p124,_r379,1537;mov.b32 _r388,0;mov.b32 _r389,_r388;mov.b32 _r390,_r388;
-mov.b32 _r391,_r388;@_p124 bra _L60;add.s64 _d132,_d129,1536;ld.global.v4.u32 {_r388,_r389,_r390,_r391},[_d132];_L60: add.s64 _d17,_d14,_d203;st.global.v4.u32 [_d17],{_r206,_r207,_r208,_r209};
-@_p122 bra _L61;bra.uni _L62;_L61: add.s64 _d133,_d17,512;st.global.v4.u32 [_d133],{_r380,_r381,_r382,_r383};_L62: @_p123 bra _L63;add.s64 _d134,_d17,1024;
-st.global.v4.u32 [_d134],{_r384,_r385,_r386,_r387};_L63: @_p124 bra _L56;add.s64 _d135,_d17,1536;st.global.v4.u32 [_d135],{_r388,_r389,_r390,_r391};bra.uni _L56;_L45: sub.s64 _d32,_d32,_d15;
-setp.eq.b64 _p126,_d32,0;@_p126 bra _L10;add.s64 _d4,_d4,_d15;add.s64 _d3,_d3,_d15;bra.uni _L35;_L33: mul.wide.u32 _d26,_r14,16;sub.s64 _d210,_d32,_d26;setp.lt.s64 _p77,_d210,1;@_p77 bra _L10;
-add.s64 _d209,_d3,_d26;add.s64 _d208,_d4,_d26;bra.uni _L64;_L65: add.s64 _d208,_d208,2048;mov.b64 _d208,_d208;add.s64 _d209,_d209,2048;mov.b64 _d209,_d209;add.s64 _d27,_d210,-2048;
-setp.gt.u64 _p81,_d210,2048;mov.b64 _d210,_d27;@_p81 bra _L64;bra.uni _L10;_L64: .pragma "nounroll";ld.global.v4.u32 {_r124,_r125,_r126,_r127},[_d209];setp.gt.u64 _p78,_d210,512;mov.b32 _r431,0;
-mov.b32 _r427,_r431;mov.b32 _r428,_r431;mov.b32 _r429,_r431;mov.b32 _r430,_r431;@_p78 bra _L66;bra.uni _L67;_L66: add.s64 _d76,_d209,512;ld.global.v4.u32 {_r427,_r428,_r429,_r430},[_d76];_L67:
-setp.lt.u64 _p79,_d210,1025;mov.b32 _r432,_r431;mov.b32 _r433,_r431;mov.b32 _r434,_r431;@_p79 bra _L68;add.s64 _d77,_d209,1024;ld.global.v4.u32 {_r431,_r432,_r433,_r434},[_d77];_L68:
-setp.lt.u64 _p80,_d210,1537;mov.b32 _r435,0;mov.b32 _r436,_r435;mov.b32 _r437,_r435;mov.b32 _r438,_r435;@_p80 bra _L69;add.s64 _d78,_d209,1536;ld.global.v4.u32 {_r435,_r436,_r437,_r438},[_d78];_L69:
-st.global.v4.u32 [_d208],{_r124,_r125,_r126,_r127};@_p78 bra _L70;bra.uni _L71;_L70: add.s64 _d79,_d208,512;st.global.v4.u32 [_d79],{_r427,_r428,_r429,_r430};_L71: @_p79 bra _L72;
-add.s64 _d80,_d208,1024;st.global.v4.u32 [_d80],{_r431,_r432,_r433,_r434};_L72: @_p80 bra _L65;add.s64 _d81,_d208,1536;st.global.v4.u32 [_d81],{_r435,_r436,_r437,_r438};bra.uni _L65;_L10:
-setp.eq.b32 _p127,_r113,0;bar.warp.sync _r1;selp.b64 _d214,0,256,_p127;bra.uni _L73;_L31: mov.b32 _r373,_r41;_L30: setp.eq.b32 _p68,_r373,26;selp.b32 _r374,0,_r373,_p68;_L29: bar.warp.sync _r1;
-setp.eq.b32 _p69,_r1,0;mov.b32 _r375,32;@_p69 bra _L74;add.s32 _r115,_r1,-1;not.b32 _r116,_r1;and.b32 _r117,_r116,_r115;popc.b32 _r375,_r117;_L74: shfl.sync.idx.b32 _r118,_r374,_r375,31,_r1;
-setp.gt.u32 _p70,_r118,25;selp.b32 _r42,24,_r118,_p70;setp.eq.b32 _p71,_r42,0;@_p71 bra _L8;cvt.u64.u32 _d74,_r42;shl.b64 _d75,_d74,32;or.b64 _d214,_d75,1;_L73:
-{ .reg .b32 tmp; mov.b64 {tmp,_r210},_d214; }and.b64 _d136,_d214,1;setp.ne.b64 _p128,_d136,0;and.b64 _d137,_d214,257;setp.eq.b64 _p129,_d137,0;selp.b32 _r439,_r210,26,_p128;@_p129 bra _L75;
-bra.uni _L4;_L75: setp.ne.b32 _p130,_r13,0;mov.b32 _r370,0;@_p130 bra _L76;ld.relaxed.gpu.global.u64 _d138,[_d6];and.b64 _d141,_d138,4294967288;setp.ne.b64 _p131,_d141,0;and.b32 _r211,_r77,1;
-setp.ne.b32 _p132,_r211,0;not.pred _p133,_p132;and.pred _p6,_p131,_p133;add.s64 _d140,_d6,384;ld.relaxed.gpu.global.u64 _d139,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r212},_d139; }
-setp.gt.u64 _p134,_d139,111669149695;selp.b32 _r15,24,_r212,_p134;mov.b32 _r356,7;setp.eq.b32 _p135,_r15,10;@_p135 bra _L77;setp.eq.b32 _p136,_r15,6;@_p136 bra _L77;setp.ne.b32 _p137,_r15,0;
-@_p137 bra _L78;mov.b32 _r356,26;bra.uni _L77;_L78: mov.b32 _r356,_r15;_L77: setp.eq.b32 _p138,_r356,26;selp.b32 _r213,0,_r356,_p138;setp.eq.b32 _p139,_r213,0;and.pred _p140,_p139,_p6;
-selp.b32 _r369,26,_r213,_p139;not.pred _p141,_p140;@_p141 bra _L79;ld.b64 _d7,[_d6+136];ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r16,_r17,_r18,_r214},[_d6+160];mov.b64 _d143,2;
-atom.release.gpu.global.or.b64 _d142,[_d6],_d143;and.b64 _d144,_d142,2;setp.ne.b64 _p142,_d144,0;mov.b32 _r369,26;@_p142 bra _L79;and.b64 _d145,_d142,1;setp.ne.b64 _p143,_d145,0;not.pred _p144,_p143;
-@_p144 bra _L80;mov.u64 _d200,%%globaltimer;ld.relaxed.gpu.global.u64 _d146,[_d6];and.b64 _d147,_d146,1;setp.ne.b64 _p145,_d147,0;not.pred _p146,_p145;@_p146 bra _L80;bra.uni _L81;_L80:
-mov.b64 _d159,3;atom.acquire.gpu.global.xor.b64 _d158,[_d6],_d159;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d158; }cvt.u32.u64 _r217,_d158;shr.u32 _r218,_r217,3;sub.s32 _r20,_r19,_r218;
-shr.u64 _d160,_d158,2;and.b64 _d161,_d160,1;setp.ne.b64 _p157,_d161,0;setp.eq.b32 _p158,_r218,0;or.pred _p159,_p157,_p158;mov.b32 _r362,_r20;@_p159 bra _L82;bra.uni _L83;_L82:
-setp.eq.b32 _p190,_r362,_r20;@_p190 bra _L84;and.b32 _r40,_r18,1;setp.eq.b32 _p191,_r40,0;@_p191 bra _L85;bra.uni _L86;_L85: fence.acq_rel.gpu;bra.uni _L87;_L88: setp.eq.b32 _p188,_r359,0;
-@_p188 bra _L82;add.s32 _r362,_r359,_r362;sub.s32 _r360,_r362,_r19;_L89: setp.lt.s32 _p189,_r360,0;@_p189 bra _L83;bra.uni _L82;_L83: .pragma "nounroll";add.s32 _r22,_r16,-1;and.b32 _r219,_r362,_r22;
-shr.u32 _r220,_r219,5;mul.wide.u32 _d178,_r220,8;add.s64 _d163,_d7,_d178;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r221,_r362,32;and.b32 _r222,_r221,_r22;shr.u32 _r223,_r222,5;
-mul.wide.u32 _d179,_r223,8;add.s64 _d165,_d7,_d179;ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r224,_r362,64;and.b32 _r225,_r224,_r22;shr.u32 _r226,_r225,5;mul.wide.u32 _d180,_r226,8;
-add.s64 _d167,_d7,_d180;ld.relaxed.gpu.global.u64 _d166,[_d167];add.s32 _r227,_r362,96;and.b32 _r228,_r227,_r22;shr.u32 _r229,_r228,5;mul.wide.u32 _d181,_r229,8;add.s64 _d169,_d7,_d181;
-ld.relaxed.gpu.global.u64 _d168,[_d169];add.s32 _r230,_r362,128;and.b32 _r231,_r230,_r22;shr.u32 _r232,_r231,5;mul.wide.u32 _d182,_r232,8;add.s64 _d171,_d7,_d182;
-ld.relaxed.gpu.global.u64 _d170,[_d171];add.s32 _r233,_r362,160;and.b32 _r234,_r233,_r22;shr.u32 _r235,_r234,5;mul.wide.u32 _d183,_r235,8;add.s64 _d173,_d7,_d183;
-ld.relaxed.gpu.global.u64 _d172,[_d173];add.s32 _r236,_r362,192;and.b32 _r237,_r236,_r22;shr.u32 _r238,_r237,5;mul.wide.u32 _d184,_r238,8;add.s64 _d175,_d7,_d184;
-ld.relaxed.gpu.global.u64 _d174,[_d175];add.s32 _r239,_r362,224;and.b32 _r240,_r239,_r22;shr.u32 _r241,_r240,5;mul.wide.u32 _d185,_r241,8;add.s64 _d177,_d7,_d185;
-ld.relaxed.gpu.global.u64 _d176,[_d177];cvt.u32.u64 _r242,_d162;max.u32 _r30,_r16,32;and.b32 _r243,_r362,_r30;setp.ne.b32 _p160,_r243,0;selp.b32 _r244,-1,0,_p160;xor.b32 _r245,_r242,_r244;
-and.b32 _r246,_r362,31;shr.u32 _r247,_r245,_r246;not.b32 _r31,_r247;setp.eq.b32 _p161,_r31,0;mov.b32 _r358,32;@_p161 bra _L90;add.s32 _r248,_r31,-1;not.b32 _r249,_r31;and.b32 _r250,_r249,_r248;
-popc.b32 _r358,_r250;_L90: and.b32 _r29,_r362,-32;add.s32 _r362,_r358,_r362;sub.s32 _r251,_r362,_r29;add.s32 _r252,_r251,-32;setp.lt.s32 _p162,_r252,0;@_p162 bra _L91;cvt.u32.u64 _r253,_d164;
-and.b32 _r254,_r362,_r30;setp.ne.b32 _p163,_r254,0;selp.b32 _r255,-1,0,_p163;xor.b32 _r256,_r253,_r255;and.b32 _r257,_r362,31;shr.u32 _r258,_r256,_r257;not.b32 _r33,_r258;setp.eq.b32 _p164,_r33,0;
-mov.b32 _r361,32;@_p164 bra _L92;add.s32 _r259,_r33,-1;not.b32 _r260,_r33;and.b32 _r261,_r260,_r259;popc.b32 _r361,_r261;_L92: add.s32 _r362,_r361,_r362;_L91: sub.s32 _r262,_r362,_r29;
-add.s32 _r263,_r262,-64;setp.lt.s32 _p165,_r263,0;@_p165 bra _L93;cvt.u32.u64 _r23,_d166;and.b32 _r264,_r362,_r30;setp.ne.b32 _p166,_r264,0;selp.b32 _r265,-1,0,_p166;xor.b32 _r266,_r23,_r265;
-and.b32 _r267,_r362,31;shr.u32 _r268,_r266,_r267;not.b32 _r34,_r268;setp.eq.b32 _p167,_r34,0;mov.b32 _r363,32;@_p167 bra _L94;add.s32 _r269,_r34,-1;not.b32 _r270,_r34;and.b32 _r271,_r270,_r269;
-popc.b32 _r363,_r271;_L94: add.s32 _r362,_r363,_r362;_L93: sub.s32 _r272,_r362,_r29;add.s32 _r273,_r272,-96;setp.lt.s32 _p168,_r273,0;@_p168 bra _L95;cvt.u32.u64 _r24,_d168;and.b32 _r274,_r362,_r30;
-setp.ne.b32 _p169,_r274,0;selp.b32 _r275,-1,0,_p169;xor.b32 _r276,_r24,_r275;and.b32 _r277,_r362,31;shr.u32 _r278,_r276,_r277;not.b32 _r35,_r278;setp.eq.b32 _p170,_r35,0;mov.b32 _r364,32;
-@_p170 bra _L96;add.s32 _r279,_r35,-1;not.b32 _r280,_r35;and.b32 _r281,_r280,_r279;popc.b32 _r364,_r281;_L96: add.s32 _r362,_r364,_r362;_L95: sub.s32 _r282,_r362,_r29;add.s32 _r283,_r282,-128;
-setp.lt.s32 _p171,_r283,0;@_p171 bra _L97;cvt.u32.u64 _r25,_d170;and.b32 _r284,_r362,_r30;setp.ne.b32 _p172,_r284,0;selp.b32 _r285,-1,0,_p172;xor.b32 _r286,_r25,_r285;and.b32 _r287,_r362,31;
-shr.u32 _r288,_r286,_r287;not.b32 _r36,_r288;setp.eq.b32 _p173,_r36,0;mov.b32 _r365,32;@_p173 bra _L98;add.s32 _r289,_r36,-1;not.b32 _r290,_r36;and.b32 _r291,_r290,_r289;popc.b32 _r365,_r291;_L98:
-add.s32 _r362,_r365,_r362;_L97: sub.s32 _r292,_r362,_r29;add.s32 _r293,_r292,-160;setp.lt.s32 _p174,_r293,0;@_p174 bra _L99;cvt.u32.u64 _r26,_d172;and.b32 _r294,_r362,_r30;setp.ne.b32 _p175,_r294,0;
-selp.b32 _r295,-1,0,_p175;xor.b32 _r296,_r26,_r295;and.b32 _r297,_r362,31;shr.u32 _r298,_r296,_r297;not.b32 _r37,_r298;setp.eq.b32 _p176,_r37,0;mov.b32 _r366,32;@_p176 bra _L100;add.s32 _r299,_r37,-1;
-not.b32 _r300,_r37;and.b32 _r301,_r300,_r299;popc.b32 _r366,_r301;_L100: add.s32 _r362,_r366,_r362;_L99: sub.s32 _r302,_r362,_r29;add.s32 _r303,_r302,-192;setp.lt.s32 _p177,_r303,0;@_p177 bra _L101;
-cvt.u32.u64 _r27,_d174;and.b32 _r304,_r362,_r30;setp.ne.b32 _p178,_r304,0;selp.b32 _r305,-1,0,_p178;xor.b32 _r306,_r27,_r305;and.b32 _r307,_r362,31;shr.u32 _r308,_r306,_r307;not.b32 _r38,_r308;
-setp.eq.b32 _p179,_r38,0;mov.b32 _r367,32;@_p179 bra _L102;add.s32 _r309,_r38,-1;not.b32 _r310,_r38;and.b32 _r311,_r310,_r309;popc.b32 _r367,_r311;_L102: add.s32 _r362,_r367,_r362;_L101:
-sub.s32 _r312,_r362,_r29;add.s32 _r313,_r312,-224;setp.lt.s32 _p180,_r313,0;@_p180 bra _L103;cvt.u32.u64 _r28,_d176;and.b32 _r314,_r362,_r30;setp.ne.b32 _p181,_r314,0;selp.b32 _r315,-1,0,_p181;
-xor.b32 _r316,_r28,_r315;and.b32 _r317,_r362,31;shr.u32 _r318,_r316,_r317;not.b32 _r39,_r318;setp.eq.b32 _p182,_r39,0;mov.b32 _r368,32;@_p182 bra _L104;add.s32 _r319,_r39,-1;not.b32 _r320,_r39;
-and.b32 _r321,_r320,_r319;popc.b32 _r368,_r321;_L104: add.s32 _r362,_r368,_r362;_L103: add.s32 _r322,_r29,256;setp.ne.b32 _p183,_r362,_r322;sub.s32 _r360,_r362,_r19;setp.lt.s32 _p184,_r360,0;
-and.pred _p185,_p183,_p184;@_p185 bra _L105;bra.uni _L89;_L105: and.b32 _r323,_r362,31;or.b32 _r324,_r323,32;mov.b64 _d189,1;shl.b64 _d188,_d189,_r324;and.b32 _r325,_r362,_r22;shr.u32 _r326,_r325,5;
-mul.wide.u32 _d190,_r326,8;add.s64 _d187,_d7,_d190;atom.relaxed.gpu.global.or.b64 _d186,[_d187],_d188;and.b32 _r327,_r362,_r30;setp.ne.b32 _p186,_r327,0;cvt.u32.u64 _r328,_d186;
-selp.b32 _r329,-1,0,_p186;xor.b32 _r330,_r328,_r329;shr.u32 _r331,_r330,_r323;not.b32 _r32,_r331;setp.eq.b32 _p187,_r32,0;mov.b32 _r359,32;@_p187 bra _L88;add.s32 _r332,_r32,-1;not.b32 _r333,_r32;
-and.b32 _r334,_r333,_r332;popc.b32 _r359,_r334;bra.uni _L88;_L81: mov.b32 _r357,0;bra.uni _L106;_L107: ld.relaxed.gpu.global.u64 _d153,[_d6];and.b64 _d154,_d153,1;setp.ne.b64 _p150,_d154,0;
-not.pred _p151,_p150;@_p151 bra _L80;_L106: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d200;ld.b64 _d148,[_d6+192];ld.b64 _d149,[_d148];shr.u64 _d150,_d149,3;
-setp.le.u64 _p147,_d11,_d150;@_p147 bra _L108;add.s32 _r357,_r357,1;setp.eq.b32 _p148,_r357,8;mov.b64 _d200,_d10;@_p148 bra _L109;_L108: setp.gt.u64 _p149,_d11,32000;@_p149 bra _L110;bra.uni _L107;
+st.global.v4.u32 [_d18],{_r194,_r195,_r196,_r197};@_p116 bra _L52;bra.uni _L47;_L52: mov.b32 _r393,_r60;mov.b32 _r394,_r59;mov.b32 _r395,_r58;mov.b32 _r396,_r57;@_p117 bra _L53;mov.b32 _r393,_r62;
+mov.b32 _r394,_r61;mov.b32 _r395,_r60;mov.b32 _r396,_r59;mov.b32 _r56,_r58;mov.b32 _r401,_r57;_L53: mov.b32 _r397,_r394;mov.b32 _r398,_r395;mov.b32 _r399,_r396;mov.b32 _r400,_r56;@_p118 bra _L46;
+mov.b32 _r397,_r393;mov.b32 _r398,_r394;mov.b32 _r399,_r395;mov.b32 _r400,_r396;mov.b32 _r401,_r56;bra.uni _L46;_L42: sub.s32 _r204,_r48,_r40;shl.b32 _r379,_r204,4;setp.lt.s32 _p120,_r379,1;
+@_p120 bra _L44;add.s32 _r205,_r46,_r45;cvt.u64.u32 _d127,_r205;min.u64 _d128,_d32,_d127;add.s64 _d203,_d4,_d128;add.s64 _d202,_d3,_d128;bra.uni _L54;_L55: add.s32 _r52,_r379,-2048;
+add.s64 _d203,_d203,2048;add.s64 _d202,_d202,2048;setp.gt.u32 _p124,_r379,2048;mov.b32 _r379,_r52;@_p124 bra _L54;bra.uni _L44;_L54: .pragma "nounroll";add.s64 _d129,_d14,_d202;
+ld.global.v4.u32 {_r206,_r207,_r208,_r209},[_d129];setp.gt.u32 _p121,_r379,512;mov.b32 _r384,0;mov.b32 _r380,_r384;mov.b32 _r381,_r384;mov.b32 _r382,_r384;mov.b32 _r383,_r384;@_p121 bra _L56;
+bra.uni _L57;_L56: add.s64 _d130,_d129,512;ld.global.v4.u32 {_r380,_r381,_r382,_r383},[_d130];_L57: setp.lt.u32 _p122,_r379,1025;mov.b32 _r385,_r384;mov.b32 _r386,_r384;mov.b32 _r387,_r384;
+@_p122 bra _L58;add.s64 _d131,_d129,1024;ld.global.v4.u32 {_r384,_r385,_r386,_r387},[_d131];_L58: setp.lt.u32 _p123,_r379,1537;mov.b32 _r388,0;mov.b32 _r389,_r388;mov.b32 _r390,_r388;
+mov.b32 _r391,_r388;@_p123 bra _L59;add.s64 _d132,_d129,1536;ld.global.v4.u32 {_r388,_r389,_r390,_r391},[_d132];_L59: add.s64 _d17,_d14,_d203;st.global.v4.u32 [_d17],{_r206,_r207,_r208,_r209};
+@_p121 bra _L60;bra.uni _L61;_L60: add.s64 _d133,_d17,512;st.global.v4.u32 [_d133],{_r380,_r381,_r382,_r383};_L61: @_p122 bra _L62;add.s64 _d134,_d17,1024;
+st.global.v4.u32 [_d134],{_r384,_r385,_r386,_r387};_L62: @_p123 bra _L55;add.s64 _d135,_d17,1536;st.global.v4.u32 [_d135],{_r388,_r389,_r390,_r391};bra.uni _L55;_L44: sub.s64 _d32,_d32,_d15;
+setp.eq.b64 _p125,_d32,0;@_p125 bra _L9;add.s64 _d4,_d4,_d15;add.s64 _d3,_d3,_d15;bra.uni _L34;_L32: mul.wide.u32 _d26,_r40,16;sub.s64 _d210,_d32,_d26;setp.lt.s64 _p76,_d210,1;@_p76 bra _L9;
+add.s64 _d209,_d3,_d26;add.s64 _d208,_d4,_d26;bra.uni _L63;_L64: add.s64 _d208,_d208,2048;mov.b64 _d208,_d208;add.s64 _d209,_d209,2048;mov.b64 _d209,_d209;add.s64 _d27,_d210,-2048;
+setp.gt.u64 _p80,_d210,2048;mov.b64 _d210,_d27;@_p80 bra _L63;bra.uni _L9;_L63: .pragma "nounroll";ld.global.v4.u32 {_r124,_r125,_r126,_r127},[_d209];setp.gt.u64 _p77,_d210,512;mov.b32 _r431,0;
+mov.b32 _r427,_r431;mov.b32 _r428,_r431;mov.b32 _r429,_r431;mov.b32 _r430,_r431;@_p77 bra _L65;bra.uni _L66;_L65: add.s64 _d76,_d209,512;ld.global.v4.u32 {_r427,_r428,_r429,_r430},[_d76];_L66:
+setp.lt.u64 _p78,_d210,1025;mov.b32 _r432,_r431;mov.b32 _r433,_r431;mov.b32 _r434,_r431;@_p78 bra _L67;add.s64 _d77,_d209,1024;ld.global.v4.u32 {_r431,_r432,_r433,_r434},[_d77];_L67:
+setp.lt.u64 _p79,_d210,1537;mov.b32 _r435,0;mov.b32 _r436,_r435;mov.b32 _r437,_r435;mov.b32 _r438,_r435;@_p79 bra _L68;add.s64 _d78,_d209,1536;ld.global.v4.u32 {_r435,_r436,_r437,_r438},[_d78];_L68:
+st.global.v4.u32 [_d208],{_r124,_r125,_r126,_r127};@_p77 bra _L69;bra.uni _L70;_L69: add.s64 _d79,_d208,512;st.global.v4.u32 [_d79],{_r427,_r428,_r429,_r430};_L70: @_p78 bra _L71;
+add.s64 _d80,_d208,1024;st.global.v4.u32 [_d80],{_r431,_r432,_r433,_r434};_L71: @_p79 bra _L64;add.s64 _d81,_d208,1536;st.global.v4.u32 [_d81],{_r435,_r436,_r437,_r438};bra.uni _L64;_L9:
+setp.eq.b32 _p126,_r113,0;bar.warp.sync _r1;selp.b64 _d214,0,256,_p126;bra.uni _L72;_L30: mov.b32 _r373,_r41;_L29: setp.eq.b32 _p67,_r373,26;selp.b32 _r374,0,_r373,_p67;_L28: bar.warp.sync _r1;
+setp.eq.b32 _p68,_r1,0;mov.b32 _r375,32;@_p68 bra _L73;add.s32 _r115,_r1,-1;not.b32 _r116,_r1;and.b32 _r117,_r116,_r115;popc.b32 _r375,_r117;_L73: shfl.sync.idx.b32 _r118,_r374,_r375,31,_r1;
+setp.gt.u32 _p69,_r118,25;selp.b32 _r42,24,_r118,_p69;setp.eq.b32 _p70,_r42,0;@_p70 bra _L7;cvt.u64.u32 _d74,_r42;shl.b64 _d75,_d74,32;or.b64 _d214,_d75,1;_L72:
+{ .reg .b32 tmp; mov.b64 {tmp,_r210},_d214; }and.b64 _d136,_d214,1;setp.ne.b64 _p127,_d136,0;and.b64 _d137,_d214,257;setp.eq.b64 _p128,_d137,0;selp.b32 _r439,_r210,26,_p127;@_p128 bra _L74;
+bra.uni _L4;_L74: mov.b32 _r370,0;@_p55 bra _L75;and.b32 _r211,_r77,1;setp.ne.b32 _p129,_r211,0;ld.relaxed.gpu.global.u64 _d138,[_d6];and.b64 _d141,_d138,4294967288;setp.eq.b64 _p130,_d141,0;
+or.pred _p6,_p130,_p129;add.s64 _d140,_d6,384;ld.relaxed.gpu.global.u64 _d139,[_d140];{ .reg .b32 tmp; mov.b64 {tmp,_r212},_d139; }setp.gt.u64 _p131,_d139,111669149695;selp.b32 _r12,24,_r212,_p131;
+setp.eq.b32 _p132,_r12,0;@_p132 bra _L76;mov.b32 _r356,7;setp.eq.b32 _p133,_r12,10;@_p133 bra _L77;setp.ne.b32 _p134,_r12,6;@_p134 bra _L78;bra.uni _L77;_L78: mov.b32 _r356,_r12;bra.uni _L77;_L76:
+mov.b32 _r356,26;_L77: setp.eq.b32 _p135,_r356,26;selp.b32 _r213,0,_r356,_p135;setp.ne.b32 _p136,_r213,0;or.pred _p137,_p136,_p6;selp.b32 _r369,_r213,26,_p136;@_p137 bra _L79;ld.b64 _d7,[_d6+136];
+ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r13,_r14,_r15,_r214},[_d6+160];mov.b64 _d143,2;atom.release.gpu.global.or.b64 _d142,[_d6],_d143;and.b64 _d144,_d142,2;setp.ne.b64 _p138,_d144,0;
+mov.b32 _r369,26;@_p138 bra _L79;and.b64 _d145,_d142,1;setp.ne.b64 _p139,_d145,0;not.pred _p140,_p139;@_p140 bra _L80;mov.u64 _d200,%%globaltimer;ld.relaxed.gpu.global.u64 _d146,[_d6];
+and.b64 _d147,_d146,1;setp.ne.b64 _p141,_d147,0;not.pred _p142,_p141;@_p142 bra _L80;bra.uni _L81;_L80: mov.b64 _d159,3;atom.acquire.gpu.global.xor.b64 _d158,[_d6],_d159;
+{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d158; }cvt.u32.u64 _r217,_d158;shr.u32 _r218,_r217,3;sub.s32 _r17,_r16,_r218;shr.u64 _d160,_d158,2;and.b64 _d161,_d160,1;setp.ne.b64 _p153,_d161,0;
+setp.eq.b32 _p154,_r218,0;or.pred _p155,_p153,_p154;mov.b32 _r362,_r17;@_p155 bra _L82;bra.uni _L83;_L82: setp.eq.b32 _p186,_r362,_r17;@_p186 bra _L84;and.b32 _r37,_r15,1;setp.eq.b32 _p187,_r37,0;
+@_p187 bra _L85;bra.uni _L86;_L85: fence.acq_rel.gpu;bra.uni _L87;_L88: setp.eq.b32 _p184,_r359,0;@_p184 bra _L82;add.s32 _r362,_r359,_r362;sub.s32 _r360,_r362,_r16;_L89: setp.lt.s32 _p185,_r360,0;
+@_p185 bra _L83;bra.uni _L82;_L83: .pragma "nounroll";add.s32 _r19,_r13,-1;and.b32 _r219,_r362,_r19;shr.u32 _r220,_r219,5;mul.wide.u32 _d178,_r220,8;add.s64 _d163,_d7,_d178;
+ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r221,_r362,32;and.b32 _r222,_r221,_r19;shr.u32 _r223,_r222,5;mul.wide.u32 _d179,_r223,8;add.s64 _d165,_d7,_d179;
+ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r224,_r362,64;and.b32 _r225,_r224,_r19;shr.u32 _r226,_r225,5;mul.wide.u32 _d180,_r226,8;add.s64 _d167,_d7,_d180;
+ld.relaxed.gpu.global.u64 _d166,[_d167];add.s32 _r227,_r362,96;and.b32 _r228,_r227,_r19;shr.u32 _r229,_r228,5;mul.wide.u32 _d181,_r229,8;add.s64 _d169,_d7,_d181;
+ld.relaxed.gpu.global.u64 _d168,[_d169];add.s32 _r230,_r362,128;and.b32 _r231,_r230,_r19;shr.u32 _r232,_r231,5;mul.wide.u32 _d182,_r232,8;add.s64 _d171,_d7,_d182;
+ld.relaxed.gpu.global.u64 _d170,[_d171];add.s32 _r233,_r362,160;and.b32 _r234,_r233,_r19;shr.u32 _r235,_r234,5;mul.wide.u32 _d183,_r235,8;add.s64 _d173,_d7,_d183;
+ld.relaxed.gpu.global.u64 _d172,[_d173];add.s32 _r236,_r362,192;and.b32 _r237,_r236,_r19;shr.u32 _r238,_r237,5;mul.wide.u32 _d184,_r238,8;add.s64 _d175,_d7,_d184;
+ld.relaxed.gpu.global.u64 _d174,[_d175];add.s32 _r239,_r362,224;and.b32 _r240,_r239,_r19;shr.u32 _r241,_r240,5;mul.wide.u32 _d185,_r241,8;add.s64 _d177,_d7,_d185;
+ld.relaxed.gpu.global.u64 _d176,[_d177];cvt.u32.u64 _r242,_d162;max.u32 _r27,_r13,32;and.b32 _r243,_r362,_r27;setp.ne.b32 _p156,_r243,0;selp.b32 _r244,-1,0,_p156;xor.b32 _r245,_r242,_r244;
+and.b32 _r246,_r362,31;shr.u32 _r247,_r245,_r246;not.b32 _r28,_r247;setp.eq.b32 _p157,_r28,0;mov.b32 _r358,32;@_p157 bra _L90;add.s32 _r248,_r28,-1;not.b32 _r249,_r28;and.b32 _r250,_r249,_r248;
+popc.b32 _r358,_r250;_L90: and.b32 _r26,_r362,-32;add.s32 _r362,_r358,_r362;sub.s32 _r251,_r362,_r26;add.s32 _r252,_r251,-32;setp.lt.s32 _p158,_r252,0;@_p158 bra _L91;cvt.u32.u64 _r253,_d164;
+and.b32 _r254,_r362,_r27;setp.ne.b32 _p159,_r254,0;selp.b32 _r255,-1,0,_p159;xor.b32 _r256,_r253,_r255;and.b32 _r257,_r362,31;shr.u32 _r258,_r256,_r257;not.b32 _r30,_r258;setp.eq.b32 _p160,_r30,0;
+mov.b32 _r361,32;@_p160 bra _L92;add.s32 _r259,_r30,-1;not.b32 _r260,_r30;and.b32 _r261,_r260,_r259;popc.b32 _r361,_r261;_L92: add.s32 _r362,_r361,_r362;_L91: sub.s32 _r262,_r362,_r26;
+add.s32 _r263,_r262,-64;setp.lt.s32 _p161,_r263,0;@_p161 bra _L93;cvt.u32.u64 _r20,_d166;and.b32 _r264,_r362,_r27;setp.ne.b32 _p162,_r264,0;selp.b32 _r265,-1,0,_p162;xor.b32 _r266,_r20,_r265;
+and.b32 _r267,_r362,31;shr.u32 _r268,_r266,_r267;not.b32 _r31,_r268;setp.eq.b32 _p163,_r31,0;mov.b32 _r363,32;@_p163 bra _L94;add.s32 _r269,_r31,-1;not.b32 _r270,_r31;and.b32 _r271,_r270,_r269;
+popc.b32 _r363,_r271;_L94: add.s32 _r362,_r363,_r362;_L93: sub.s32 _r272,_r362,_r26;add.s32 _r273,_r272,-96;setp.lt.s32 _p164,_r273,0;@_p164 bra _L95;cvt.u32.u64 _r21,_d168;and.b32 _r274,_r362,_r27;
+setp.ne.b32 _p165,_r274,0;selp.b32 _r275,-1,0,_p165;xor.b32 _r276,_r21,_r275;and.b32 _r277,_r362,31;shr.u32 _r278,_r276,_r277;not.b32 _r32,_r278;setp.eq.b32 _p166,_r32,0;mov.b32 _r364,32;
+@_p166 bra _L96;add.s32 _r279,_r32,-1;not.b32 _r280,_r32;and.b32 _r281,_r280,_r279;popc.b32 _r364,_r281;_L96: add.s32 _r362,_r364,_r362;_L95: sub.s32 _r282,_r362,_r26;add.s32 _r283,_r282,-128;
+setp.lt.s32 _p167,_r283,0;@_p167 bra _L97;cvt.u32.u64 _r22,_d170;and.b32 _r284,_r362,_r27;setp.ne.b32 _p168,_r284,0;selp.b32 _r285,-1,0,_p168;xor.b32 _r286,_r22,_r285;and.b32 _r287,_r362,31;
+shr.u32 _r288,_r286,_r287;not.b32 _r33,_r288;setp.eq.b32 _p169,_r33,0;mov.b32 _r365,32;@_p169 bra _L98;add.s32 _r289,_r33,-1;not.b32 _r290,_r33;and.b32 _r291,_r290,_r289;popc.b32 _r365,_r291;_L98:
+add.s32 _r362,_r365,_r362;_L97: sub.s32 _r292,_r362,_r26;add.s32 _r293,_r292,-160;setp.lt.s32 _p170,_r293,0;@_p170 bra _L99;cvt.u32.u64 _r23,_d172;and.b32 _r294,_r362,_r27;setp.ne.b32 _p171,_r294,0;
+selp.b32 _r295,-1,0,_p171;xor.b32 _r296,_r23,_r295;and.b32 _r297,_r362,31;shr.u32 _r298,_r296,_r297;not.b32 _r34,_r298;setp.eq.b32 _p172,_r34,0;mov.b32 _r366,32;@_p172 bra _L100;add.s32 _r299,_r34,-1;
+not.b32 _r300,_r34;and.b32 _r301,_r300,_r299;popc.b32 _r366,_r301;_L100: add.s32 _r362,_r366,_r362;_L99: sub.s32 _r302,_r362,_r26;add.s32 _r303,_r302,-192;setp.lt.s32 _p173,_r303,0;@_p173 bra _L101;
+cvt.u32.u64 _r24,_d174;and.b32 _r304,_r362,_r27;setp.ne.b32 _p174,_r304,0;selp.b32 _r305,-1,0,_p174;xor.b32 _r306,_r24,_r305;and.b32 _r307,_r362,31;shr.u32 _r308,_r306,_r307;not.b32 _r35,_r308;
+setp.eq.b32 _p175,_r35,0;mov.b32 _r367,32;@_p175 bra _L102;add.s32 _r309,_r35,-1;not.b32 _r310,_r35;and.b32 _r311,_r310,_r309;popc.b32 _r367,_r311;_L102: add.s32 _r362,_r367,_r362;_L101:
+sub.s32 _r312,_r362,_r26;add.s32 _r313,_r312,-224;setp.lt.s32 _p176,_r313,0;@_p176 bra _L103;cvt.u32.u64 _r25,_d176;and.b32 _r314,_r362,_r27;setp.ne.b32 _p177,_r314,0;selp.b32 _r315,-1,0,_p177;
+xor.b32 _r316,_r25,_r315;and.b32 _r317,_r362,31;shr.u32 _r318,_r316,_r317;not.b32 _r36,_r318;setp.eq.b32 _p178,_r36,0;mov.b32 _r368,32;@_p178 bra _L104;add.s32 _r319,_r36,-1;not.b32 _r320,_r36;
+and.b32 _r321,_r320,_r319;popc.b32 _r368,_r321;_L104: add.s32 _r362,_r368,_r362;_L103: add.s32 _r322,_r26,256;setp.ne.b32 _p179,_r362,_r322;sub.s32 _r360,_r362,_r16;setp.lt.s32 _p180,_r360,0;
+and.pred _p181,_p179,_p180;@_p181 bra _L105;bra.uni _L89;_L105: and.b32 _r323,_r362,31;or.b32 _r324,_r323,32;mov.b64 _d189,1;shl.b64 _d188,_d189,_r324;and.b32 _r325,_r362,_r19;shr.u32 _r326,_r325,5;
+mul.wide.u32 _d190,_r326,8;add.s64 _d187,_d7,_d190;atom.relaxed.gpu.global.or.b64 _d186,[_d187],_d188;and.b32 _r327,_r362,_r27;setp.ne.b32 _p182,_r327,0;cvt.u32.u64 _r328,_d186;
+selp.b32 _r329,-1,0,_p182;xor.b32 _r330,_r328,_r329;shr.u32 _r331,_r330,_r323;not.b32 _r29,_r331;setp.eq.b32 _p183,_r29,0;mov.b32 _r359,32;@_p183 bra _L88;add.s32 _r332,_r29,-1;not.b32 _r333,_r29;
+and.b32 _r334,_r333,_r332;popc.b32 _r359,_r334;bra.uni _L88;_L81: mov.b32 _r357,0;bra.uni _L106;_L107: ld.relaxed.gpu.global.u64 _d153,[_d6];and.b64 _d154,_d153,1;setp.ne.b64 _p146,_d154,0;
+not.pred _p147,_p146;@_p147 bra _L80;_L106: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d200;ld.b64 _d148,[_d6+192];ld.b64 _d149,[_d148];shr.u64 _d150,_d149,3;
+setp.le.u64 _p143,_d11,_d150;@_p143 bra _L108;add.s32 _r357,_r357,1;setp.eq.b32 _p144,_r357,8;mov.b64 _d200,_d10;@_p144 bra _L109;_L108: setp.gt.u64 _p145,_d11,32000;@_p145 bra _L110;bra.uni _L107;
 _L110: shr.u64 _d151,_d11,7;min.u64 _d152,_d151,4000;cvt.u32.u64 _r215,_d152;nanosleep.u32 _r215;bra.uni _L107;_L86: fence.acq_rel.sys;_L87: and.b32 _r336,_r362,65535;prmt.b32 _r335,_r336,0,0x123U;
-st.relaxed.sys.global.u32 [_d8],_r335;setp.eq.b64 _p192,_d9,0;@_p192 bra _L84;@_p191 bra _L111;bra.uni _L112;_L111: fence.acq_rel.gpu;bra.uni _L113;_L112: fence.acq_rel.sys;_L113:
-shr.u32 _r337,_r335,8;prmt.b32 _r338,_r17,0,0x123U;shr.u32 _r339,_r338,8;cvt.u64.u32 _d192,_r339;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r337;or.b64 _d191,_d193,_d194;
-st.mmio.relaxed.sys.global.u64 [_d9],_d191;_L84: sub.s32 _r341,_r362,_r20;mul.wide.u32 _d197,_r341,8;not.b64 _d198,_d197;mov.u32 _r340,%%lanemask_lt; shr.u32 _r340,_r340,31;cvt.u64.u32 _d199,_r340;
-or.b64 _d196,_d199,_d198;atom.release.gpu.global.add.u64 _d195,[_d6],_d196;_L79: setp.eq.b32 _p193,_r369,26;selp.b32 _r370,0,_r369,_p193;_L76: bar.warp.sync _r1;setp.eq.b32 _p194,_r1,0;
-mov.b32 _r371,32;@_p194 bra _L114;add.s32 _r342,_r1,-1;not.b32 _r343,_r1;and.b32 _r344,_r343,_r342;popc.b32 _r371,_r344;_L114: shfl.sync.idx.b32 _r345,_r370,_r371,31,_r1;setp.gt.u32 _p195,_r345,25;
-selp.b32 _r346,24,_r345,_p195;setp.eq.b32 _p196,_r346,0;selp.b32 _r439,26,_r346,_p196;bra.uni _L4;_L109: ld.relaxed.gpu.global.u64 _d201,[_d140];_L115: .pragma "nounroll";shr.u64 _d12,_d201,32;
-setp.ne.b64 _p152,_d12,0;@_p152 bra _L116;or.b64 _d155,_d201,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d140],_d201,_d155;setp.eq.b64 _p156,_d13,_d201;mov.b32 _r369,6;mov.b64 _d201,_d13;
-@_p156 bra _L117;bra.uni _L115;_L116: cvt.u32.u64 _r216,_d12;setp.gt.u64 _p153,_d201,111669149695;selp.b32 _r21,24,_r216,_p153;mov.b32 _r369,7;setp.eq.b32 _p154,_r21,6;@_p154 bra _L117;
-setp.eq.b32 _p155,_r21,10;@_p155 bra _L117;mov.b32 _r369,_r21;_L117: mov.b64 _d157,4;atom.relaxed.gpu.global.or.b64 _d156,[_d6],_d157;bra.uni _L79;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.sys.global.u32 [_d8],_r335;setp.eq.b64 _p188,_d9,0;@_p188 bra _L84;@_p187 bra _L111;bra.uni _L112;_L111: fence.acq_rel.gpu;bra.uni _L113;_L112: fence.acq_rel.sys;_L113:
+shr.u32 _r337,_r335,8;prmt.b32 _r338,_r14,0,0x123U;shr.u32 _r339,_r338,8;cvt.u64.u32 _d192,_r339;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r337;or.b64 _d191,_d193,_d194;
+st.mmio.relaxed.sys.global.u64 [_d9],_d191;_L84: sub.s32 _r341,_r362,_r17;mul.wide.u32 _d197,_r341,8;not.b64 _d198,_d197;mov.u32 _r340,%%lanemask_lt; shr.u32 _r340,_r340,31;cvt.u64.u32 _d199,_r340;
+or.b64 _d196,_d199,_d198;atom.release.gpu.global.add.u64 _d195,[_d6],_d196;_L79: setp.eq.b32 _p189,_r369,26;selp.b32 _r370,0,_r369,_p189;_L75: bar.warp.sync _r1;setp.eq.b32 _p190,_r1,0;
+mov.b32 _r371,32;@_p190 bra _L114;add.s32 _r342,_r1,-1;not.b32 _r343,_r1;and.b32 _r344,_r343,_r342;popc.b32 _r371,_r344;_L114: shfl.sync.idx.b32 _r345,_r370,_r371,31,_r1;setp.gt.u32 _p191,_r345,25;
+selp.b32 _r346,24,_r345,_p191;setp.eq.b32 _p192,_r346,0;selp.b32 _r439,26,_r346,_p192;bra.uni _L4;_L109: ld.relaxed.gpu.global.u64 _d201,[_d140];_L115: .pragma "nounroll";shr.u64 _d12,_d201,32;
+setp.ne.b64 _p148,_d12,0;@_p148 bra _L116;or.b64 _d155,_d201,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d140],_d201,_d155;setp.eq.b64 _p152,_d13,_d201;mov.b32 _r369,6;mov.b64 _d201,_d13;
+@_p152 bra _L117;bra.uni _L115;_L116: cvt.u32.u64 _r216,_d12;setp.gt.u64 _p149,_d201,111669149695;selp.b32 _r18,24,_r216,_p149;mov.b32 _r369,7;setp.eq.b32 _p150,_r18,6;@_p150 bra _L117;
+setp.eq.b32 _p151,_r18,10;@_p151 bra _L117;mov.b32 _r369,_r18;_L117: mov.b64 _d157,4;atom.relaxed.gpu.global.or.b64 _d156,[_d6],_d157;bra.uni _L79;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -735,7 +738,7 @@ setp.eq.b32 _p155,_r21,10;@_p155 bra _L117;mov.b32 _r369,_r21;_L117: mov.b64 _d1
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_get_block(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<184>;.reg .b32 _r<420>;.reg .b64 _d<193>;mov.b64 _d45,%1;mov.b64 _d1,%2;mov.b64 _d36,%4;mov.b64 _d2,%5;mov.u32 _r77,%11;setp.ne.b32 _p7,_r77,0;mov.u32 _r78,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<180>;.reg .b32 _r<420>;.reg .b64 _d<193>;mov.b64 _d44,%1;mov.b64 _d1,%2;mov.b64 _d35,%4;mov.b64 _d2,%5;mov.u32 _r77,%11;setp.ne.b32 _p7,_r77,0;mov.u32 _r78,%%ntid.x;
 mov.u32 _r79,%%ntid.y;mov.u32 _r80,%%tid.z;mov.u32 _r81,%%tid.y;mad.lo.s32 _r84,_r80,_r79,_r81;mov.u32 _r82,%%tid.x;mad.lo.s32 _r1,_r84,_r78,_r82;mul.lo.s32 _r85,_r79,_r78;mov.u32 _r83,%%ntid.z;
 mul.lo.s32 _r2,_r85,_r83;@_p7 bra _L0;bra.uni _L1;_L0: and.b32 _r87,_r1,-128;sub.s32 _r88,_r2,_r87;min.u32 _r5,_r88,128;and.b32 _r89,_r5,31;setp.eq.b32 _p8,_r89,0;and.b32 _r90,_r5,224;
 add.s32 _r91,_r90,32;selp.b32 _r6,_r5,_r91,_p8;shr.u32 _r92,_r1,7;sub.s32 _r7,15,_r92;and.b32 _r353,_r1,127;mov.u32 _r86,%10;shl.b32 _r93,_r92,2;add.s32 _r4,_r93,_r86;bra.uni _L2;_L1: mov.b32 _r94,1;
@@ -744,18 +747,18 @@ mov.b32 _r353,_r1;@_p9 bra _L3;mov.b32 _r96,-1;{ .reg .pred vote; setp.ne.u32 vo
 setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r101,0;mov.b32 _r351,_r101;mov.b32 _r352,_r101;_L4: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r352;selp.b32 _r100,1,0,_p11;
 { .reg .pred vote,part; setp.ne.u32 vote,_r100,0; setp.ne.u32 part,_r101,0;@part barrier.red.popc.u32 _r99,_r101,_r101,vote; @!part barrier.red.popc.u32 _r99,0,vote; }setp.lt.u32 _p12,_r352,_r3;
 selp.b32 _r102,_r99,0,_p12;add.s32 _r353,_r102,_r353;add.s32 _r352,_r352,1;add.s32 _r351,_r351,32;setp.lt.u32 _p13,_r351,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r7,_r6;_L2: mov.b32 _r104,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r103,_r7,_r6,vote; @!part barrier.red.popc.u32 _r103,0,vote; }and.b64 _d30,_d2,-72057594037927936;
-setp.eq.b64 _p14,_d30,3314649325744685056;setp.ne.b64 _p15,_d36,0;and.pred _p1,_p14,_p15;and.b64 _d31,_d1,-72057594037927936;setp.eq.b64 _p16,_d31,3242591731706757120;setp.ne.b64 _p17,_d45,0;
-and.pred _p2,_p16,_p17;and.pred _p18,_p2,_p1;not.pred _p19,_p18;@_p19 bra _L5;mov.b32 _r76,%9;mov.b32 _r75,%8;mov.b64 _d29,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;
-ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];add.s64 _d39,_d36,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d36,32;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];
-ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];add.s64 _d48,_d45,16;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d49,_d34,_d28;setp.eq.b64 _p24,_d40,0;add.s64 _d50,_d40,_d28;
-selp.b64 _d3,0,_d50,_p24;add.s64 _d4,_d43,_d27;xor.b64 _d51,_d2,_d1;and.b64 _d5,_d51,281470681743360;setp.ne.b64 _p25,_d5,0;shr.u64 _d52,_d38,40;cvt.u32.u64 _r10,_d52;cvt.u32.u64 _r11,_d2;
-setp.eq.b32 _p26,_r10,_r11;setp.ge.u64 _p27,_d35,_d28;sub.s64 _d53,_d35,_d28;setp.le.u64 _p28,_d29,_d53;and.pred _p3,_p27,_p28;cvt.u32.u64 _r12,_d1;shr.u64 _d54,_d47,39;cvt.u32.u64 _r13,_d54;
-shl.b32 _r14,_r12,1;setp.eq.b32 _p29,_r13,_r14;setp.ge.u64 _p30,_d44,_d27;sub.s64 _d55,_d44,_d27;setp.le.u64 _p31,_d29,_d55;and.pred _p32,_p30,_p31;and.pred _p4,_p32,_p29;shr.u64 _d56,_d2,48;
-cvt.u32.u64 _r112,_d56;and.b32 _r15,_r112,255;setp.gt.u32 _p33,_r75,_r15;or.b64 _d57,_d49,_d29;or.b64 _d58,_d57,_d3;or.b64 _d59,_d58,_d4;and.b32 _r16,_r76,2;setp.eq.b32 _p34,_r16,0;
-and.b64 _d60,_d59,15;setp.eq.b64 _p35,_d60,0;or.pred _p5,_p34,_p35;setp.lt.u32 _p36,_r76,4;and.pred _p37,_p36,_p5;and.pred _p38,_p3,_p37;and.pred _p39,_p26,_p38;and.pred _p40,_p4,_p39;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r103,_r7,_r6,vote; @!part barrier.red.popc.u32 _r103,0,vote; }and.b64 _d29,_d2,-72057594037927936;
+setp.eq.b64 _p14,_d29,3314649325744685056;setp.ne.b64 _p15,_d35,0;and.pred _p1,_p14,_p15;and.b64 _d30,_d1,-72057594037927936;setp.eq.b64 _p16,_d30,3242591731706757120;setp.ne.b64 _p17,_d44,0;
+and.pred _p2,_p16,_p17;and.pred _p18,_p2,_p1;not.pred _p19,_p18;@_p19 bra _L5;mov.b32 _r76,%9;mov.b32 _r75,%8;mov.b64 _d176,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;
+ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d35,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d35,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
+ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];add.s64 _d47,_d44,16;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d48,_d33,_d28;setp.eq.b64 _p24,_d39,0;add.s64 _d49,_d39,_d28;
+selp.b64 _d3,0,_d49,_p24;add.s64 _d4,_d42,_d27;xor.b64 _d50,_d2,_d1;and.b64 _d5,_d50,281470681743360;setp.ne.b64 _p25,_d5,0;shr.u64 _d51,_d37,40;cvt.u32.u64 _r10,_d51;cvt.u32.u64 _r11,_d2;
+setp.eq.b32 _p26,_r10,_r11;setp.ge.u64 _p27,_d34,_d28;sub.s64 _d52,_d34,_d28;setp.le.u64 _p28,_d176,_d52;and.pred _p3,_p27,_p28;cvt.u32.u64 _r12,_d1;shr.u64 _d53,_d46,39;cvt.u32.u64 _r13,_d53;
+shl.b32 _r14,_r12,1;setp.eq.b32 _p29,_r13,_r14;setp.ge.u64 _p30,_d43,_d27;sub.s64 _d54,_d43,_d27;setp.le.u64 _p31,_d176,_d54;and.pred _p32,_p30,_p31;and.pred _p4,_p32,_p29;shr.u64 _d55,_d2,48;
+cvt.u32.u64 _r112,_d55;and.b32 _r15,_r112,255;setp.gt.u32 _p33,_r75,_r15;or.b64 _d56,_d48,_d176;or.b64 _d57,_d56,_d3;or.b64 _d58,_d57,_d4;and.b32 _r16,_r76,2;setp.eq.b32 _p34,_r16,0;
+and.b64 _d59,_d58,15;setp.eq.b64 _p35,_d59,0;or.pred _p5,_p34,_p35;setp.lt.u32 _p36,_r76,4;and.pred _p37,_p36,_p5;and.pred _p38,_p3,_p37;and.pred _p39,_p26,_p38;and.pred _p40,_p4,_p39;
 not.pred _p41,_p40;or.pred _p42,_p25,_p41;or.pred _p43,_p33,_p42;or.pred _p44,_p24,_p43;selp.b32 _r111,1,0,_p44;{ .reg .pred vote,part; setp.ne.u32 vote,_r111,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r110,_r7,_r6,vote; @!part barrier.red.popc.u32 _r110,0,vote; }setp.eq.b32 _p45,_r110,0;@_p45 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d47; }setp.ne.b64 _p46,_d40,0;
+@part barrier.red.popc.u32 _r110,_r7,_r6,vote; @!part barrier.red.popc.u32 _r110,0,vote; }setp.eq.b32 _p45,_r110,0;@_p45 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d46; }setp.ne.b64 _p46,_d39,0;
 setp.le.u32 _p47,_r75,_r15;setp.eq.b64 _p48,_d5,0;selp.b32 _r115,26,4,_p5;selp.b32 _r116,_r115,1,_p36;shr.u32 _r117,_r9,8;setp.eq.b32 _p49,_r117,_r12;selp.b32 _r118,3,1,_p29;
 selp.b32 _r119,_r118,2,_p49;selp.b32 _r120,26,3,_p3;selp.b32 _r121,_r120,2,_p26;selp.b32 _r122,_r121,1,_p48;setp.eq.b32 _p50,_r122,26;selp.b32 _r123,26,5,_p47;selp.b32 _r124,_r123,_r119,_p4;
 selp.b32 _r125,_r124,_r122,_p50;setp.eq.b32 _p51,_r125,26;selp.b32 _r17,_r116,_r125,_p51;selp.b32 _r126,26,25,_p46;setp.eq.b32 _p52,_r17,26;selp.b32 _r354,_r126,_r17,_p52;setp.ne.b32 _p53,_r354,26;
@@ -763,128 +766,128 @@ selp.b32 _r114,1,0,_p53;{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.n
 setp.eq.b32 _p54,_r113,0;@_p54 bra _L7;setp.ne.b32 _p55,_r353,0;@_p55 bra _L8;selp.b32 _r127,2,25,_p46;selp.b32 _r128,_r127,_r17,_p52;st.shared.u32 [_r4],_r128;_L8: mov.b32 _r130,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r130,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r129,_r7,_r6,vote; @!part barrier.red.popc.u32 _r129,0,vote; }ld.shared.u32 _r131,[_r4];
 { .reg .pred vote,part; setp.ne.u32 vote,_r130,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r132,_r7,_r6,vote; @!part barrier.red.popc.u32 _r132,0,vote; }setp.gt.u32 _p56,_r131,25;
-selp.b32 _r354,24,_r131,_p56;_L7: setp.eq.b32 _p57,_r354,26;selp.b32 _r419,0,_r354,_p57;bra.uni _L9;_L5: shr.u64 _d32,_d1,59;setp.ne.b64 _p20,_d32,0;setp.ne.b64 _p21,_d32,5;shr.u64 _d33,_d2,59;
-setp.ne.b64 _p22,_d33,0;setp.ne.b64 _p23,_d33,5;selp.b32 _r105,11,1,_p22;selp.b32 _r106,_r105,1,_p23;selp.b32 _r107,11,1,_p20;selp.b32 _r108,_r107,1,_p21;selp.b32 _r109,0,_r108,_p2;
-selp.b32 _r419,_r109,_r106,_p1;_L9: setp.eq.b32 _p182,_r419,26;selp.b32 _r345,0,_r419,_p182;mov.b32 _v0,_r345;bra _end;_L6: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d38; }and.b32 _r133,_r8,16;
-setp.eq.b32 _p58,_r133,0;mov.b32 _r419,26;mov.pred _p183,-1;@_p58 bra _L10;add.s64 _d61,_d41,_d28;sub.s64 _d62,_d61,_d4;setp.eq.b64 _p59,_d61,_d4;abs.s64 _d63,_d62;setp.ge.u64 _p60,_d63,_d29;
-or.pred _p183,_p59,_p60;selp.b32 _r419,26,1,_p183;_L10: not.pred _p61,_p183;@_p61 bra _L9;mul.wide.u32 _d64,_r75,640;add.s64 _d6,_d37,_d64;setp.eq.b32 _p62,_r353,0;mov.b32 _r369,0;@_p62 bra _L11;
-bra.uni _L12;_L11: add.s64 _d66,_d6,384;ld.relaxed.gpu.global.u64 _d65,[_d66];{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d65; }setp.gt.u64 _p63,_d65,111669149695;selp.b32 _r135,24,_r134,_p63;
-setp.eq.b32 _p64,_r135,0;ld.relaxed.gpu.global.u64 _d67,[_d6];and.b64 _d68,_d67,4294967288;setp.eq.b64 _p65,_d68,0;and.b32 _r136,_r76,1;setp.ne.b32 _p66,_r136,0;or.pred _p67,_p66,_p65;
-and.pred _p68,_p64,_p67;selp.b32 _r369,1,0,_p68;_L12: { .reg .pred vote,part; setp.ne.u32 vote,_r369,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r137,_r7,_r6,vote; @!part barrier.red.popc.u32 _r137,0,vote; }setp.ne.b32 _p69,_r137,0;@_p69 bra _L13;bra.uni _L14;_L13: and.b32 _r18,_r76,4;setp.ne.b32 _p78,_r18,0;
-@_p78 bra _L15;setp.ne.b32 _p79,_r16,0;shl.b32 _r346,_r5,5;mul.lo.s32 _r349,_r5,48;@_p79 bra _L16;shl.b32 _r47,_r353,2;shl.b32 _r48,_r5,2;shl.b32 _r49,_r353,3;shl.b32 _r50,_r5,3;shl.b32 _r154,_r353,4;
-cvt.u64.u32 _d14,_r154;shl.b32 _r155,_r5,4;cvt.u64.u32 _d15,_r155;mul.wide.u32 _d16,_r155,2;neg.s32 _r51,_r155;mul.wide.u32 _d17,_r155,4;mul.wide.u32 _d18,_r155,3;shl.b32 _r52,_r5,6;
-mul.lo.s32 _r53,_r5,-48;neg.s32 _r54,_r346;_L17: .pragma "nounroll";min.u64 _d19,_d29,1073741824;sub.s64 _d80,_d3,_d4;cvt.u32.u64 _r156,_d80;and.b32 _r55,_r156,15;cvt.u32.u64 _r56,_d19;
-cvt.u32.u64 _r157,_d4;neg.s32 _r158,_r157;and.b32 _r57,_r158,15;setp.lt.u32 _p85,_r57,_r55;selp.b32 _r58,16,0,_p85;or.b32 _r159,_r58,_r57;min.u32 _r59,_r159,_r56;sub.s32 _r160,_r56,_r59;
-neg.s32 _r161,_r156;and.b32 _r162,_r161,15;max.u32 _r163,_r160,_r162;sub.s32 _r164,_r163,_r162;and.b32 _r61,_r164,-16;or.b64 _d82,_d19,_d3;or.b64 _d83,_d82,_d4;cvt.u32.u64 _r62,_d83;
-and.b32 _r165,_r62,7;setp.eq.b32 _p86,_r165,0;sub.s32 _r350,_r56,_r61;@_p86 bra _L18;and.b32 _r166,_r62,3;setp.eq.b32 _p87,_r166,0;@_p87 bra _L19;setp.ge.u32 _p88,_r353,_r350;mov.b32 _r372,_r353;
-@_p88 bra _L20;_L21: .pragma "nounroll";setp.lt.u32 _p89,_r372,_r59;selp.b32 _r168,0,_r61,_p89;add.s32 _r169,_r168,_r372;cvt.u64.u32 _d86,_r169;add.s64 _d85,_d4,_d86;add.s64 _d84,_d3,_d86;
-ld.global.u8 _r167,[_d84];st.global.u8 [_d85],_r167;add.s32 _r372,_r372,_r5;setp.lt.u32 _p90,_r372,_r350;@_p90 bra _L21;bra.uni _L20;_L18: setp.ge.u32 _p94,_r49,_r350;@_p94 bra _L20;
-mov.b32 _r371,_r49;_L22: .pragma "nounroll";setp.lt.u32 _p95,_r371,_r59;selp.b32 _r173,0,_r61,_p95;add.s32 _r174,_r173,_r371;cvt.u64.u32 _d93,_r174;add.s64 _d92,_d4,_d93;add.s64 _d91,_d3,_d93;
-ld.global.u64 _d90,[_d91];st.global.u64 [_d92],_d90;add.s32 _r371,_r371,_r50;setp.lt.u32 _p96,_r371,_r350;@_p96 bra _L22;bra.uni _L20;_L19: setp.ge.u32 _p91,_r47,_r350;@_p91 bra _L20;
-mov.b32 _r373,_r47;_L23: .pragma "nounroll";setp.lt.u32 _p92,_r373,_r59;selp.b32 _r171,0,_r61,_p92;add.s32 _r172,_r171,_r373;cvt.u64.u32 _d89,_r172;add.s64 _d88,_d4,_d89;add.s64 _d87,_d3,_d89;
-ld.global.u32 _r170,[_d87];st.global.u32 [_d88],_r170;add.s32 _r373,_r373,_r48;setp.lt.u32 _p93,_r373,_r350;@_p93 bra _L23;_L20: shr.u32 _r60,_r164,4;setp.ne.b32 _p97,_r55,0;sub.s32 _r347,_r60,_r353;
-cvt.u32.u64 _r348,_d15;@_p97 bra _L24;bra.uni _L25;_L24: shl.b32 _r387,_r347,4;setp.gt.s32 _p98,_r387,0;@_p98 bra _L26;bra.uni _L27;_L26: cvt.u64.u32 _d81,_r59;add.s64 _d20,_d3,_d81;
-cvt.u32.u64 _r63,_d20;add.s32 _r175,_r58,_r57;cvt.u64.u32 _d94,_r175;min.u64 _d95,_d29,_d94;add.s64 _d188,_d4,_d95;add.s64 _d187,_d188,_d15;add.s64 _d96,_d3,_d95;and.b64 _d186,_d96,-16;
-add.s64 _d185,_d15,_d186;bra.uni _L28;_L29: add.s64 _d101,_d14,_d187;shf.r.wrap.b32 _r189,_r396,_r395,_r186;shf.r.wrap.b32 _r190,_r395,_r394,_r186;shf.r.wrap.b32 _r191,_r394,_r393,_r186;
-shf.r.wrap.b32 _r192,_r393,_r392,_r186;st.global.v4.u32 [_d101],{_r189,_r190,_r191,_r192};_L30: add.s64 _d188,_d188,_d16;add.s64 _d187,_d187,_d16;add.s64 _d186,_d186,_d16;add.s64 _d185,_d185,_d16;
-sub.s32 _r387,_r387,_r346;setp.gt.s32 _p103,_r387,0;@_p103 bra _L28;bra.uni _L27;_L28: .pragma "nounroll";add.s64 _d97,_d14,_d186;ld.global.v4.u32 {_r406,_r401,_r176,_r177},[_d97];
-add.s64 _d98,_d97,16;ld.global.v4.u32 {_r178,_r179,_r180,_r181},[_d98];setp.gt.s32 _p99,_r387,_r348;mov.b32 _r65,0;mov.b32 _r66,_r65;mov.b32 _r67,_r65;mov.b32 _r68,_r65;mov.b32 _r69,_r65;
-mov.b32 _r70,_r65;mov.b32 _r71,_r65;mov.b32 _r396,_r65;@_p99 bra _L31;bra.uni _L32;_L31: add.s64 _d99,_d14,_d185;ld.global.v4.u32 {_r396,_r71,_r70,_r69},[_d99];add.s64 _d100,_d99,16;
-ld.global.v4.u32 {_r68,_r67,_r66,_r65},[_d100];_L32: and.b32 _r72,_r63,8;setp.eq.b32 _p100,_r72,0;mov.b32 _r397,_r179;mov.b32 _r398,_r178;mov.b32 _r399,_r177;mov.b32 _r400,_r176;@_p100 bra _L33;
-mov.b32 _r397,_r181;mov.b32 _r398,_r180;mov.b32 _r399,_r179;mov.b32 _r400,_r178;mov.b32 _r401,_r177;mov.b32 _r406,_r176;_L33: and.b32 _r64,_r63,4;setp.eq.b32 _p101,_r64,0;mov.b32 _r402,_r398;
-mov.b32 _r403,_r399;mov.b32 _r404,_r400;mov.b32 _r405,_r401;@_p101 bra _L34;mov.b32 _r402,_r397;mov.b32 _r403,_r398;mov.b32 _r404,_r399;mov.b32 _r405,_r400;mov.b32 _r406,_r401;_L34:
+selp.b32 _r354,24,_r131,_p56;_L7: setp.eq.b32 _p57,_r354,26;selp.b32 _r419,0,_r354,_p57;bra.uni _L9;_L5: shr.u64 _d31,_d1,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,5;shr.u64 _d32,_d2,59;
+setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,5;selp.b32 _r105,11,1,_p22;selp.b32 _r106,_r105,1,_p23;selp.b32 _r107,11,1,_p20;selp.b32 _r108,_r107,1,_p21;selp.b32 _r109,0,_r108,_p2;
+selp.b32 _r419,_r109,_r106,_p1;_L9: setp.eq.b32 _p178,_r419,26;selp.b32 _r345,0,_r419,_p178;mov.b32 _v0,_r345;bra _end;_L6: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d37; }and.b32 _r133,_r8,16;
+setp.eq.b32 _p58,_r133,0;mov.b32 _r419,26;mov.pred _p179,-1;@_p58 bra _L10;add.s64 _d61,_d40,_d28;sub.s64 _d62,_d61,_d4;setp.eq.b64 _p59,_d61,_d4;abs.s64 _d63,_d62;setp.ge.u64 _p60,_d63,_d176;
+or.pred _p179,_p59,_p60;selp.b32 _r419,26,1,_p179;_L10: not.pred _p61,_p179;@_p61 bra _L9;mul.wide.u32 _d60,_r75,640;add.s64 _d6,_d36,_d60;setp.ne.b32 _p62,_r353,0;mov.b32 _r369,0;@_p62 bra _L11;
+add.s64 _d65,_d6,384;ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d64; }setp.gt.u64 _p63,_d64,111669149695;selp.b32 _r135,24,_r134,_p63;setp.eq.b32 _p64,_r135,0;
+ld.relaxed.gpu.global.u64 _d66,[_d6];and.b64 _d67,_d66,4294967288;setp.eq.b64 _p65,_d67,0;and.b32 _r136,_r76,1;setp.ne.b32 _p66,_r136,0;or.pred _p67,_p66,_p65;and.pred _p68,_p64,_p67;
+selp.b32 _r369,1,0,_p68;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r369,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r137,_r7,_r6,vote; @!part barrier.red.popc.u32 _r137,0,vote; }
+setp.ne.b32 _p69,_r137,0;@_p69 bra _L12;bra.uni _L13;_L12: and.b32 _r44,_r76,4;setp.ne.b32 _p77,_r44,0;@_p77 bra _L14;setp.ne.b32 _p78,_r16,0;shl.b32 _r346,_r5,5;mul.lo.s32 _r349,_r5,48;
+@_p78 bra _L15;shl.b32 _r47,_r353,2;shl.b32 _r48,_r5,2;shl.b32 _r49,_r353,3;shl.b32 _r50,_r5,3;shl.b32 _r154,_r353,4;cvt.u64.u32 _d14,_r154;shl.b32 _r155,_r5,4;cvt.u64.u32 _d15,_r155;
+mul.wide.u32 _d16,_r155,2;neg.s32 _r51,_r155;mul.wide.u32 _d17,_r155,4;mul.wide.u32 _d18,_r155,3;shl.b32 _r52,_r5,6;mul.lo.s32 _r53,_r5,-48;neg.s32 _r54,_r346;_L16: .pragma "nounroll";
+min.u64 _d19,_d176,1073741824;sub.s64 _d79,_d3,_d4;cvt.u32.u64 _r156,_d79;and.b32 _r55,_r156,15;cvt.u32.u64 _r56,_d19;cvt.u32.u64 _r157,_d4;neg.s32 _r158,_r157;and.b32 _r57,_r158,15;
+setp.lt.u32 _p84,_r57,_r55;selp.b32 _r58,16,0,_p84;or.b32 _r159,_r58,_r57;min.u32 _r59,_r159,_r56;sub.s32 _r160,_r56,_r59;neg.s32 _r161,_r156;and.b32 _r162,_r161,15;max.u32 _r163,_r160,_r162;
+sub.s32 _r164,_r163,_r162;and.b32 _r61,_r164,-16;or.b64 _d81,_d19,_d3;or.b64 _d82,_d81,_d4;cvt.u32.u64 _r62,_d82;and.b32 _r165,_r62,7;setp.eq.b32 _p85,_r165,0;sub.s32 _r350,_r56,_r61;@_p85 bra _L17;
+and.b32 _r166,_r62,3;setp.eq.b32 _p86,_r166,0;@_p86 bra _L18;setp.ge.u32 _p87,_r353,_r350;mov.b32 _r372,_r353;@_p87 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p88,_r372,_r59;
+selp.b32 _r168,0,_r61,_p88;add.s32 _r169,_r168,_r372;cvt.u64.u32 _d85,_r169;add.s64 _d84,_d4,_d85;add.s64 _d83,_d3,_d85;ld.global.u8 _r167,[_d83];st.global.u8 [_d84],_r167;add.s32 _r372,_r372,_r5;
+setp.lt.u32 _p89,_r372,_r350;@_p89 bra _L20;bra.uni _L19;_L17: setp.ge.u32 _p93,_r49,_r350;@_p93 bra _L19;mov.b32 _r371,_r49;_L21: .pragma "nounroll";setp.lt.u32 _p94,_r371,_r59;
+selp.b32 _r173,0,_r61,_p94;add.s32 _r174,_r173,_r371;cvt.u64.u32 _d92,_r174;add.s64 _d91,_d4,_d92;add.s64 _d90,_d3,_d92;ld.global.u64 _d89,[_d90];st.global.u64 [_d91],_d89;add.s32 _r371,_r371,_r50;
+setp.lt.u32 _p95,_r371,_r350;@_p95 bra _L21;bra.uni _L19;_L18: setp.ge.u32 _p90,_r47,_r350;@_p90 bra _L19;mov.b32 _r373,_r47;_L22: .pragma "nounroll";setp.lt.u32 _p91,_r373,_r59;
+selp.b32 _r171,0,_r61,_p91;add.s32 _r172,_r171,_r373;cvt.u64.u32 _d88,_r172;add.s64 _d87,_d4,_d88;add.s64 _d86,_d3,_d88;ld.global.u32 _r170,[_d86];st.global.u32 [_d87],_r170;add.s32 _r373,_r373,_r48;
+setp.lt.u32 _p92,_r373,_r350;@_p92 bra _L22;_L19: shr.u32 _r60,_r164,4;setp.ne.b32 _p96,_r55,0;sub.s32 _r347,_r60,_r353;cvt.u32.u64 _r348,_d15;@_p96 bra _L23;bra.uni _L24;_L23: shl.b32 _r387,_r347,4;
+setp.gt.s32 _p97,_r387,0;@_p97 bra _L25;bra.uni _L26;_L25: cvt.u64.u32 _d80,_r59;add.s64 _d20,_d3,_d80;cvt.u32.u64 _r63,_d20;add.s32 _r175,_r58,_r57;cvt.u64.u32 _d93,_r175;min.u64 _d94,_d176,_d93;
+add.s64 _d188,_d4,_d94;add.s64 _d187,_d188,_d15;add.s64 _d95,_d3,_d94;and.b64 _d186,_d95,-16;add.s64 _d185,_d15,_d186;bra.uni _L27;_L28: add.s64 _d100,_d14,_d187;
+shf.r.wrap.b32 _r189,_r396,_r395,_r186;shf.r.wrap.b32 _r190,_r395,_r394,_r186;shf.r.wrap.b32 _r191,_r394,_r393,_r186;shf.r.wrap.b32 _r192,_r393,_r392,_r186;
+st.global.v4.u32 [_d100],{_r189,_r190,_r191,_r192};_L29: add.s64 _d188,_d188,_d16;add.s64 _d187,_d187,_d16;add.s64 _d186,_d186,_d16;add.s64 _d185,_d185,_d16;sub.s32 _r387,_r387,_r346;
+setp.gt.s32 _p102,_r387,0;@_p102 bra _L27;bra.uni _L26;_L27: .pragma "nounroll";add.s64 _d96,_d14,_d186;ld.global.v4.u32 {_r406,_r401,_r176,_r177},[_d96];add.s64 _d97,_d96,16;
+ld.global.v4.u32 {_r178,_r179,_r180,_r181},[_d97];setp.gt.s32 _p98,_r387,_r348;mov.b32 _r65,0;mov.b32 _r66,_r65;mov.b32 _r67,_r65;mov.b32 _r68,_r65;mov.b32 _r69,_r65;mov.b32 _r70,_r65;
+mov.b32 _r71,_r65;mov.b32 _r396,_r65;@_p98 bra _L30;bra.uni _L31;_L30: add.s64 _d98,_d14,_d185;ld.global.v4.u32 {_r396,_r71,_r70,_r69},[_d98];add.s64 _d99,_d98,16;
+ld.global.v4.u32 {_r68,_r67,_r66,_r65},[_d99];_L31: and.b32 _r72,_r63,8;setp.eq.b32 _p99,_r72,0;mov.b32 _r397,_r179;mov.b32 _r398,_r178;mov.b32 _r399,_r177;mov.b32 _r400,_r176;@_p99 bra _L32;
+mov.b32 _r397,_r181;mov.b32 _r398,_r180;mov.b32 _r399,_r179;mov.b32 _r400,_r178;mov.b32 _r401,_r177;mov.b32 _r406,_r176;_L32: and.b32 _r64,_r63,4;setp.eq.b32 _p100,_r64,0;mov.b32 _r402,_r398;
+mov.b32 _r403,_r399;mov.b32 _r404,_r400;mov.b32 _r405,_r401;@_p100 bra _L33;mov.b32 _r402,_r397;mov.b32 _r403,_r398;mov.b32 _r404,_r399;mov.b32 _r405,_r400;mov.b32 _r406,_r401;_L33:
 add.s64 _d22,_d14,_d188;shl.b32 _r187,_r63,3;and.b32 _r186,_r187,24;shf.r.wrap.b32 _r182,_r406,_r405,_r186;shf.r.wrap.b32 _r183,_r405,_r404,_r186;shf.r.wrap.b32 _r184,_r404,_r403,_r186;
-shf.r.wrap.b32 _r185,_r403,_r402,_r186;st.global.v4.u32 [_d22],{_r182,_r183,_r184,_r185};add.s32 _r188,_r51,_r387;setp.gt.s32 _p102,_r188,0;@_p102 bra _L35;bra.uni _L30;_L35: mov.b32 _r388,_r67;
-mov.b32 _r389,_r68;mov.b32 _r390,_r69;mov.b32 _r391,_r70;@_p100 bra _L36;mov.b32 _r388,_r65;mov.b32 _r389,_r66;mov.b32 _r390,_r67;mov.b32 _r391,_r68;mov.b32 _r71,_r69;mov.b32 _r396,_r70;_L36:
-mov.b32 _r392,_r389;mov.b32 _r393,_r390;mov.b32 _r394,_r391;mov.b32 _r395,_r71;@_p101 bra _L29;mov.b32 _r392,_r388;mov.b32 _r393,_r389;mov.b32 _r394,_r390;mov.b32 _r395,_r391;mov.b32 _r396,_r71;
-bra.uni _L29;_L25: shl.b32 _r374,_r347,4;setp.lt.s32 _p104,_r374,1;@_p104 bra _L27;add.s32 _r193,_r58,_r57;cvt.u64.u32 _d102,_r193;min.u64 _d103,_d29,_d102;add.s64 _d184,_d4,_d103;
-add.s64 _d183,_d184,_d18;add.s64 _d182,_d184,_d16;add.s64 _d181,_d184,_d15;add.s64 _d180,_d3,_d103;add.s64 _d179,_d180,_d18;add.s64 _d178,_d180,_d16;add.s64 _d177,_d180,_d15;bra.uni _L37;_L38:
+shf.r.wrap.b32 _r185,_r403,_r402,_r186;st.global.v4.u32 [_d22],{_r182,_r183,_r184,_r185};add.s32 _r188,_r51,_r387;setp.gt.s32 _p101,_r188,0;@_p101 bra _L34;bra.uni _L29;_L34: mov.b32 _r388,_r67;
+mov.b32 _r389,_r68;mov.b32 _r390,_r69;mov.b32 _r391,_r70;@_p99 bra _L35;mov.b32 _r388,_r65;mov.b32 _r389,_r66;mov.b32 _r390,_r67;mov.b32 _r391,_r68;mov.b32 _r71,_r69;mov.b32 _r396,_r70;_L35:
+mov.b32 _r392,_r389;mov.b32 _r393,_r390;mov.b32 _r394,_r391;mov.b32 _r395,_r71;@_p100 bra _L28;mov.b32 _r392,_r388;mov.b32 _r393,_r389;mov.b32 _r394,_r390;mov.b32 _r395,_r391;mov.b32 _r396,_r71;
+bra.uni _L28;_L24: shl.b32 _r374,_r347,4;setp.lt.s32 _p103,_r374,1;@_p103 bra _L26;add.s32 _r193,_r58,_r57;cvt.u64.u32 _d101,_r193;min.u64 _d102,_d176,_d101;add.s64 _d184,_d4,_d102;
+add.s64 _d183,_d184,_d18;add.s64 _d182,_d184,_d16;add.s64 _d181,_d184,_d15;add.s64 _d180,_d3,_d102;add.s64 _d179,_d180,_d18;add.s64 _d178,_d180,_d16;add.s64 _d177,_d180,_d15;bra.uni _L36;_L37:
 add.s64 _d184,_d184,_d17;add.s64 _d183,_d183,_d17;add.s64 _d182,_d182,_d17;add.s64 _d181,_d181,_d17;add.s64 _d180,_d180,_d17;add.s64 _d179,_d179,_d17;add.s64 _d178,_d178,_d17;add.s64 _d177,_d177,_d17;
-sub.s32 _r374,_r374,_r52;setp.gt.s32 _p111,_r374,0;@_p111 bra _L37;bra.uni _L27;_L37: .pragma "nounroll";add.s64 _d104,_d14,_d180;ld.global.v4.u32 {_r194,_r195,_r196,_r197},[_d104];
-setp.gt.s32 _p105,_r374,_r348;mov.b32 _r379,0;mov.b32 _r375,_r379;mov.b32 _r376,_r379;mov.b32 _r377,_r379;mov.b32 _r378,_r379;@_p105 bra _L39;bra.uni _L40;_L39: add.s64 _d105,_d14,_d177;
-ld.global.v4.u32 {_r375,_r376,_r377,_r378},[_d105];_L40: setp.le.s32 _p106,_r374,_r346;mov.b32 _r380,_r379;mov.b32 _r381,_r379;mov.b32 _r382,_r379;@_p106 bra _L41;add.s64 _d106,_d14,_d178;
-ld.global.v4.u32 {_r379,_r380,_r381,_r382},[_d106];_L41: setp.le.s32 _p107,_r374,_r349;mov.b32 _r383,0;mov.b32 _r384,_r383;mov.b32 _r385,_r383;mov.b32 _r386,_r383;@_p107 bra _L42;
-add.s64 _d107,_d14,_d179;ld.global.v4.u32 {_r383,_r384,_r385,_r386},[_d107];_L42: add.s64 _d21,_d14,_d184;st.global.v4.u32 [_d21],{_r194,_r195,_r196,_r197};add.s32 _r198,_r51,_r374;
-setp.gt.s32 _p108,_r198,0;@_p108 bra _L43;bra.uni _L44;_L43: add.s64 _d108,_d14,_d181;st.global.v4.u32 [_d108],{_r375,_r376,_r377,_r378};_L44: add.s32 _r199,_r54,_r374;setp.lt.s32 _p109,_r199,1;
-@_p109 bra _L45;add.s64 _d109,_d14,_d182;st.global.v4.u32 [_d109],{_r379,_r380,_r381,_r382};_L45: add.s32 _r200,_r53,_r374;setp.lt.s32 _p110,_r200,1;@_p110 bra _L38;add.s64 _d110,_d14,_d183;
-st.global.v4.u32 [_d110],{_r383,_r384,_r385,_r386};bra.uni _L38;_L27: sub.s64 _d29,_d29,_d19;setp.eq.b64 _p112,_d29,0;@_p112 bra _L15;add.s64 _d4,_d4,_d19;add.s64 _d3,_d3,_d19;bra.uni _L17;_L14:
-setp.ne.b32 _p70,_r353,0;@_p70 bra _L46;bra.uni _L47;_L46: mov.b32 _r139,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r139,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r138,_r7,_r6,vote; @!part barrier.red.popc.u32 _r138,0,vote; }bra.uni _L48;_L16: shl.b32 _r149,_r353,4;cvt.u64.u32 _d24,_r149;sub.s64 _d191,_d29,_d24;
-setp.lt.s64 _p80,_d191,1;@_p80 bra _L15;shl.b32 _r148,_r5,4;cvt.u64.u32 _d23,_r148;add.s64 _d190,_d3,_d24;add.s64 _d189,_d4,_d24;shl.b64 _d25,_d23,2;bra.uni _L49;_L50: add.s64 _d189,_d79,_d23;
-mov.b64 _d189,_d189;add.s64 _d190,_d190,_d25;mov.b64 _d190,_d190;sub.s64 _d191,_d191,_d25;setp.gt.s64 _p84,_d191,0;@_p84 bra _L49;bra.uni _L15;_L49: .pragma "nounroll";cvt.u32.u64 _r73,_d23;
-min.u64 _d73,_d191,1073741824;cvt.u32.u64 _r74,_d73;ld.global.v4.u32 {_r150,_r151,_r152,_r153},[_d190];setp.lt.u32 _p81,_r73,_r74;mov.b32 _r411,0;mov.b32 _r407,_r411;mov.b32 _r408,_r411;
-mov.b32 _r409,_r411;mov.b32 _r410,_r411;@_p81 bra _L51;bra.uni _L52;_L51: add.s64 _d74,_d190,_d23;ld.global.v4.u32 {_r407,_r408,_r409,_r410},[_d74];_L52: setp.ge.u32 _p82,_r346,_r74;
-mov.b32 _r412,_r411;mov.b32 _r413,_r411;mov.b32 _r414,_r411;@_p82 bra _L53;shl.b64 _d76,_d23,1;add.s64 _d75,_d76,_d190;ld.global.v4.u32 {_r411,_r412,_r413,_r414},[_d75];_L53:
-setp.ge.u32 _p83,_r349,_r74;mov.b32 _r415,0;mov.b32 _r416,_r415;mov.b32 _r417,_r415;mov.b32 _r418,_r415;@_p83 bra _L54;mad.lo.s64 _d77,_d23,3,_d190;ld.global.v4.u32 {_r415,_r416,_r417,_r418},[_d77];
-_L54: st.global.v4.u32 [_d189],{_r150,_r151,_r152,_r153};add.s64 _d26,_d189,_d23;@_p81 bra _L55;bra.uni _L56;_L55: st.global.v4.u32 [_d26],{_r407,_r408,_r409,_r410};_L56: add.s64 _d78,_d26,_d23;
-@_p82 bra _L57;st.global.v4.u32 [_d78],{_r411,_r412,_r413,_r414};_L57: add.s64 _d79,_d78,_d23;@_p83 bra _L50;st.global.v4.u32 [_d79],{_r415,_r416,_r417,_r418};bra.uni _L50;_L15:
-setp.eq.b32 _p113,_r137,0;mov.b32 _r202,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r202,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r201,_r7,_r6,vote; @!part barrier.red.popc.u32 _r201,0,vote; }selp.b64 _d192,0,256,_p113;bra.uni _L58;_L47: add.s64 _d70,_d6,384;ld.relaxed.gpu.global.u64 _d69,[_d70];
-{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d69; }setp.gt.u64 _p71,_d69,111669149695;selp.b32 _r45,24,_r140,_p71;mov.b32 _r370,7;setp.eq.b32 _p72,_r45,10;@_p72 bra _L59;setp.eq.b32 _p73,_r45,6;
-@_p73 bra _L59;setp.ne.b32 _p74,_r45,0;@_p74 bra _L60;mov.b32 _r370,26;bra.uni _L59;_L60: mov.b32 _r370,_r45;_L59: mov.b32 _r142,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r142,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r141,_r7,_r6,vote; @!part barrier.red.popc.u32 _r141,0,vote; }setp.eq.b32 _p75,_r370,26;
-selp.b32 _r143,0,_r370,_p75;st.shared.u32 [_r4],_r143;_L48: mov.b32 _r145,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r145,0; setp.ne.u32 part,_r6,0;
+sub.s32 _r374,_r374,_r52;setp.gt.s32 _p110,_r374,0;@_p110 bra _L36;bra.uni _L26;_L36: .pragma "nounroll";add.s64 _d103,_d14,_d180;ld.global.v4.u32 {_r194,_r195,_r196,_r197},[_d103];
+setp.gt.s32 _p104,_r374,_r348;mov.b32 _r379,0;mov.b32 _r375,_r379;mov.b32 _r376,_r379;mov.b32 _r377,_r379;mov.b32 _r378,_r379;@_p104 bra _L38;bra.uni _L39;_L38: add.s64 _d104,_d14,_d177;
+ld.global.v4.u32 {_r375,_r376,_r377,_r378},[_d104];_L39: setp.le.s32 _p105,_r374,_r346;mov.b32 _r380,_r379;mov.b32 _r381,_r379;mov.b32 _r382,_r379;@_p105 bra _L40;add.s64 _d105,_d14,_d178;
+ld.global.v4.u32 {_r379,_r380,_r381,_r382},[_d105];_L40: setp.le.s32 _p106,_r374,_r349;mov.b32 _r383,0;mov.b32 _r384,_r383;mov.b32 _r385,_r383;mov.b32 _r386,_r383;@_p106 bra _L41;
+add.s64 _d106,_d14,_d179;ld.global.v4.u32 {_r383,_r384,_r385,_r386},[_d106];_L41: add.s64 _d21,_d14,_d184;st.global.v4.u32 [_d21],{_r194,_r195,_r196,_r197};add.s32 _r198,_r51,_r374;
+setp.gt.s32 _p107,_r198,0;@_p107 bra _L42;bra.uni _L43;_L42: add.s64 _d107,_d14,_d181;st.global.v4.u32 [_d107],{_r375,_r376,_r377,_r378};_L43: add.s32 _r199,_r54,_r374;setp.lt.s32 _p108,_r199,1;
+@_p108 bra _L44;add.s64 _d108,_d14,_d182;st.global.v4.u32 [_d108],{_r379,_r380,_r381,_r382};_L44: add.s32 _r200,_r53,_r374;setp.lt.s32 _p109,_r200,1;@_p109 bra _L37;add.s64 _d109,_d14,_d183;
+st.global.v4.u32 [_d109],{_r383,_r384,_r385,_r386};bra.uni _L37;_L26: sub.s64 _d176,_d176,_d19;setp.eq.b64 _p111,_d176,0;@_p111 bra _L14;add.s64 _d4,_d4,_d19;add.s64 _d3,_d3,_d19;bra.uni _L16;_L13:
+@_p62 bra _L45;bra.uni _L46;_L45: mov.b32 _r139,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r139,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r138,_r7,_r6,vote; @!part barrier.red.popc.u32 _r138,0,vote; }bra.uni _L47;_L15: shl.b32 _r149,_r353,4;cvt.u64.u32 _d24,_r149;sub.s64 _d191,_d176,_d24;
+setp.lt.s64 _p79,_d191,1;@_p79 bra _L14;shl.b32 _r148,_r5,4;cvt.u64.u32 _d23,_r148;add.s64 _d190,_d3,_d24;add.s64 _d189,_d4,_d24;shl.b64 _d25,_d23,2;bra.uni _L48;_L49: add.s64 _d189,_d78,_d23;
+mov.b64 _d189,_d189;add.s64 _d190,_d190,_d25;mov.b64 _d190,_d190;sub.s64 _d191,_d191,_d25;setp.gt.s64 _p83,_d191,0;@_p83 bra _L48;bra.uni _L14;_L48: .pragma "nounroll";cvt.u32.u64 _r73,_d23;
+min.u64 _d72,_d191,1073741824;cvt.u32.u64 _r74,_d72;ld.global.v4.u32 {_r150,_r151,_r152,_r153},[_d190];setp.lt.u32 _p80,_r73,_r74;mov.b32 _r411,0;mov.b32 _r407,_r411;mov.b32 _r408,_r411;
+mov.b32 _r409,_r411;mov.b32 _r410,_r411;@_p80 bra _L50;bra.uni _L51;_L50: add.s64 _d73,_d190,_d23;ld.global.v4.u32 {_r407,_r408,_r409,_r410},[_d73];_L51: setp.ge.u32 _p81,_r346,_r74;
+mov.b32 _r412,_r411;mov.b32 _r413,_r411;mov.b32 _r414,_r411;@_p81 bra _L52;shl.b64 _d75,_d23,1;add.s64 _d74,_d75,_d190;ld.global.v4.u32 {_r411,_r412,_r413,_r414},[_d74];_L52:
+setp.ge.u32 _p82,_r349,_r74;mov.b32 _r415,0;mov.b32 _r416,_r415;mov.b32 _r417,_r415;mov.b32 _r418,_r415;@_p82 bra _L53;mad.lo.s64 _d76,_d23,3,_d190;ld.global.v4.u32 {_r415,_r416,_r417,_r418},[_d76];
+_L53: st.global.v4.u32 [_d189],{_r150,_r151,_r152,_r153};add.s64 _d26,_d189,_d23;@_p80 bra _L54;bra.uni _L55;_L54: st.global.v4.u32 [_d26],{_r407,_r408,_r409,_r410};_L55: add.s64 _d77,_d26,_d23;
+@_p81 bra _L56;st.global.v4.u32 [_d77],{_r411,_r412,_r413,_r414};_L56: add.s64 _d78,_d77,_d23;@_p82 bra _L49;st.global.v4.u32 [_d78],{_r415,_r416,_r417,_r418};bra.uni _L49;_L14:
+setp.eq.b32 _p112,_r137,0;mov.b32 _r202,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r202,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r201,_r7,_r6,vote; @!part barrier.red.popc.u32 _r201,0,vote; }selp.b64 _d192,0,256,_p112;bra.uni _L57;_L46: add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];
+{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d68; }setp.gt.u64 _p70,_d68,111669149695;selp.b32 _r45,24,_r140,_p70;mov.b32 _r370,7;setp.eq.b32 _p71,_r45,10;@_p71 bra _L58;setp.eq.b32 _p72,_r45,6;
+@_p72 bra _L58;setp.ne.b32 _p73,_r45,0;@_p73 bra _L59;mov.b32 _r370,26;bra.uni _L58;_L59: mov.b32 _r370,_r45;_L58: mov.b32 _r142,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r142,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r141,_r7,_r6,vote; @!part barrier.red.popc.u32 _r141,0,vote; }setp.eq.b32 _p74,_r370,26;
+selp.b32 _r143,0,_r370,_p74;st.shared.u32 [_r4],_r143;_L47: mov.b32 _r145,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r145,0; setp.ne.u32 part,_r6,0;
 @part barrier.red.popc.u32 _r144,_r7,_r6,vote; @!part barrier.red.popc.u32 _r144,0,vote; }ld.shared.u32 _r146,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r145,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r147,_r7,_r6,vote; @!part barrier.red.popc.u32 _r147,0,vote; }setp.gt.u32 _p76,_r146,25;selp.b32 _r46,24,_r146,_p76;setp.eq.b32 _p77,_r46,0;@_p77 bra _L13;
-cvt.u64.u32 _d71,_r46;shl.b64 _d72,_d71,32;or.b64 _d192,_d72,1;_L58: { .reg .b32 tmp; mov.b64 {tmp,_r203},_d192; }and.b64 _d111,_d192,1;setp.ne.b64 _p114,_d111,0;and.b64 _d112,_d192,257;
-setp.eq.b64 _p115,_d112,0;selp.b32 _r419,_r203,26,_p114;@_p115 bra _L61;bra.uni _L9;_L61: setp.ne.b32 _p116,_r353,0;@_p116 bra _L62;bra.uni _L63;_L62: mov.b32 _r205,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r205,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r204,_r7,_r6,vote; @!part barrier.red.popc.u32 _r204,0,vote; }bra.uni _L64;_L63:
-ld.relaxed.gpu.global.u64 _d113,[_d6];and.b64 _d116,_d113,4294967288;setp.ne.b64 _p117,_d116,0;and.b32 _r206,_r76,1;setp.ne.b32 _p118,_r206,0;not.pred _p119,_p118;and.pred _p6,_p117,_p119;
-add.s64 _d115,_d6,384;ld.relaxed.gpu.global.u64 _d114,[_d115];{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d114; }setp.gt.u64 _p120,_d114,111669149695;selp.b32 _r19,24,_r207,_p120;mov.b32 _r355,7;
-setp.eq.b32 _p121,_r19,10;@_p121 bra _L65;setp.eq.b32 _p122,_r19,6;@_p122 bra _L65;setp.ne.b32 _p123,_r19,0;@_p123 bra _L66;mov.b32 _r355,26;bra.uni _L65;_L66: mov.b32 _r355,_r19;_L65:
-setp.eq.b32 _p124,_r355,26;selp.b32 _r208,0,_r355,_p124;setp.eq.b32 _p125,_r208,0;and.pred _p126,_p125,_p6;selp.b32 _r368,26,_r208,_p125;not.pred _p127,_p126;@_p127 bra _L67;ld.b64 _d7,[_d6+136];
-ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r20,_r21,_r22,_r209},[_d6+160];mov.b64 _d118,2;atom.release.gpu.global.or.b64 _d117,[_d6],_d118;and.b64 _d119,_d117,2;setp.ne.b64 _p128,_d119,0;
-mov.b32 _r368,26;@_p128 bra _L67;and.b64 _d120,_d117,1;setp.ne.b64 _p129,_d120,0;not.pred _p130,_p129;@_p130 bra _L68;mov.u64 _d175,%%globaltimer;ld.relaxed.gpu.global.u64 _d121,[_d6];
-and.b64 _d122,_d121,1;setp.ne.b64 _p131,_d122,0;not.pred _p132,_p131;@_p132 bra _L68;bra.uni _L69;_L68: mov.b64 _d134,3;atom.acquire.gpu.global.xor.b64 _d133,[_d6],_d134;
-{ .reg .b32 tmp; mov.b64 {tmp,_r23},_d133; }cvt.u32.u64 _r212,_d133;shr.u32 _r213,_r212,3;sub.s32 _r24,_r23,_r213;shr.u64 _d135,_d133,2;and.b64 _d136,_d135,1;setp.ne.b64 _p143,_d136,0;
-setp.eq.b32 _p144,_r213,0;or.pred _p145,_p143,_p144;mov.b32 _r361,_r24;@_p145 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p176,_r361,_r24;@_p176 bra _L72;and.b32 _r44,_r22,1;setp.eq.b32 _p177,_r44,0;
-@_p177 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p175,_r359,0;@_p175 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r26,_r20,-1;and.b32 _r214,_r361,_r26;
-shr.u32 _r215,_r214,5;mul.wide.u32 _d153,_r215,8;add.s64 _d138,_d7,_d153;ld.relaxed.gpu.global.u64 _d137,[_d138];add.s32 _r216,_r361,32;and.b32 _r217,_r216,_r26;shr.u32 _r218,_r217,5;
-mul.wide.u32 _d154,_r218,8;add.s64 _d140,_d7,_d154;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s32 _r219,_r361,64;and.b32 _r220,_r219,_r26;shr.u32 _r221,_r220,5;mul.wide.u32 _d155,_r221,8;
-add.s64 _d142,_d7,_d155;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r222,_r361,96;and.b32 _r223,_r222,_r26;shr.u32 _r224,_r223,5;mul.wide.u32 _d156,_r224,8;add.s64 _d144,_d7,_d156;
-ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r225,_r361,128;and.b32 _r226,_r225,_r26;shr.u32 _r227,_r226,5;mul.wide.u32 _d157,_r227,8;add.s64 _d146,_d7,_d157;
-ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r228,_r361,160;and.b32 _r229,_r228,_r26;shr.u32 _r230,_r229,5;mul.wide.u32 _d158,_r230,8;add.s64 _d148,_d7,_d158;
-ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r231,_r361,192;and.b32 _r232,_r231,_r26;shr.u32 _r233,_r232,5;mul.wide.u32 _d159,_r233,8;add.s64 _d150,_d7,_d159;
-ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r234,_r361,224;and.b32 _r235,_r234,_r26;shr.u32 _r236,_r235,5;mul.wide.u32 _d160,_r236,8;add.s64 _d152,_d7,_d160;
-ld.relaxed.gpu.global.u64 _d151,[_d152];cvt.u32.u64 _r237,_d137;max.u32 _r34,_r20,32;and.b32 _r238,_r361,_r34;setp.ne.b32 _p146,_r238,0;selp.b32 _r239,-1,0,_p146;xor.b32 _r240,_r237,_r239;
-and.b32 _r241,_r361,31;shr.u32 _r242,_r240,_r241;not.b32 _r35,_r242;setp.eq.b32 _p147,_r35,0;mov.b32 _r357,32;@_p147 bra _L77;add.s32 _r243,_r35,-1;not.b32 _r244,_r35;and.b32 _r245,_r244,_r243;
-popc.b32 _r357,_r245;_L77: and.b32 _r33,_r361,-32;add.s32 _r361,_r357,_r361;sub.s32 _r246,_r361,_r33;add.s32 _r247,_r246,-32;setp.lt.s32 _p148,_r247,0;@_p148 bra _L78;cvt.u32.u64 _r248,_d139;
-and.b32 _r249,_r361,_r34;setp.ne.b32 _p149,_r249,0;selp.b32 _r250,-1,0,_p149;xor.b32 _r251,_r248,_r250;and.b32 _r252,_r361,31;shr.u32 _r253,_r251,_r252;not.b32 _r37,_r253;setp.eq.b32 _p150,_r37,0;
-mov.b32 _r360,32;@_p150 bra _L79;add.s32 _r254,_r37,-1;not.b32 _r255,_r37;and.b32 _r256,_r255,_r254;popc.b32 _r360,_r256;_L79: add.s32 _r361,_r360,_r361;_L78: sub.s32 _r257,_r361,_r33;
-add.s32 _r258,_r257,-64;setp.lt.s32 _p151,_r258,0;@_p151 bra _L80;cvt.u32.u64 _r27,_d141;and.b32 _r259,_r361,_r34;setp.ne.b32 _p152,_r259,0;selp.b32 _r260,-1,0,_p152;xor.b32 _r261,_r27,_r260;
-and.b32 _r262,_r361,31;shr.u32 _r263,_r261,_r262;not.b32 _r38,_r263;setp.eq.b32 _p153,_r38,0;mov.b32 _r362,32;@_p153 bra _L81;add.s32 _r264,_r38,-1;not.b32 _r265,_r38;and.b32 _r266,_r265,_r264;
-popc.b32 _r362,_r266;_L81: add.s32 _r361,_r362,_r361;_L80: sub.s32 _r267,_r361,_r33;add.s32 _r268,_r267,-96;setp.lt.s32 _p154,_r268,0;@_p154 bra _L82;cvt.u32.u64 _r28,_d143;and.b32 _r269,_r361,_r34;
-setp.ne.b32 _p155,_r269,0;selp.b32 _r270,-1,0,_p155;xor.b32 _r271,_r28,_r270;and.b32 _r272,_r361,31;shr.u32 _r273,_r271,_r272;not.b32 _r39,_r273;setp.eq.b32 _p156,_r39,0;mov.b32 _r363,32;
-@_p156 bra _L83;add.s32 _r274,_r39,-1;not.b32 _r275,_r39;and.b32 _r276,_r275,_r274;popc.b32 _r363,_r276;_L83: add.s32 _r361,_r363,_r361;_L82: sub.s32 _r277,_r361,_r33;add.s32 _r278,_r277,-128;
-setp.lt.s32 _p157,_r278,0;@_p157 bra _L84;cvt.u32.u64 _r29,_d145;and.b32 _r279,_r361,_r34;setp.ne.b32 _p158,_r279,0;selp.b32 _r280,-1,0,_p158;xor.b32 _r281,_r29,_r280;and.b32 _r282,_r361,31;
-shr.u32 _r283,_r281,_r282;not.b32 _r40,_r283;setp.eq.b32 _p159,_r40,0;mov.b32 _r364,32;@_p159 bra _L85;add.s32 _r284,_r40,-1;not.b32 _r285,_r40;and.b32 _r286,_r285,_r284;popc.b32 _r364,_r286;_L85:
-add.s32 _r361,_r364,_r361;_L84: sub.s32 _r287,_r361,_r33;add.s32 _r288,_r287,-160;setp.lt.s32 _p160,_r288,0;@_p160 bra _L86;cvt.u32.u64 _r30,_d147;and.b32 _r289,_r361,_r34;setp.ne.b32 _p161,_r289,0;
-selp.b32 _r290,-1,0,_p161;xor.b32 _r291,_r30,_r290;and.b32 _r292,_r361,31;shr.u32 _r293,_r291,_r292;not.b32 _r41,_r293;setp.eq.b32 _p162,_r41,0;mov.b32 _r365,32;@_p162 bra _L87;add.s32 _r294,_r41,-1;
-not.b32 _r295,_r41;and.b32 _r296,_r295,_r294;popc.b32 _r365,_r296;_L87: add.s32 _r361,_r365,_r361;_L86: sub.s32 _r297,_r361,_r33;add.s32 _r298,_r297,-192;setp.lt.s32 _p163,_r298,0;@_p163 bra _L88;
-cvt.u32.u64 _r31,_d149;and.b32 _r299,_r361,_r34;setp.ne.b32 _p164,_r299,0;selp.b32 _r300,-1,0,_p164;xor.b32 _r301,_r31,_r300;and.b32 _r302,_r361,31;shr.u32 _r303,_r301,_r302;not.b32 _r42,_r303;
-setp.eq.b32 _p165,_r42,0;mov.b32 _r366,32;@_p165 bra _L89;add.s32 _r304,_r42,-1;not.b32 _r305,_r42;and.b32 _r306,_r305,_r304;popc.b32 _r366,_r306;_L89: add.s32 _r361,_r366,_r361;_L88:
-sub.s32 _r307,_r361,_r33;add.s32 _r308,_r307,-224;setp.lt.s32 _p166,_r308,0;@_p166 bra _L90;cvt.u32.u64 _r32,_d151;and.b32 _r309,_r361,_r34;setp.ne.b32 _p167,_r309,0;selp.b32 _r310,-1,0,_p167;
-xor.b32 _r311,_r32,_r310;and.b32 _r312,_r361,31;shr.u32 _r313,_r311,_r312;not.b32 _r43,_r313;setp.eq.b32 _p168,_r43,0;mov.b32 _r367,32;@_p168 bra _L91;add.s32 _r314,_r43,-1;not.b32 _r315,_r43;
-and.b32 _r316,_r315,_r314;popc.b32 _r367,_r316;_L91: add.s32 _r361,_r367,_r361;_L90: add.s32 _r317,_r33,256;setp.ne.b32 _p169,_r361,_r317;sub.s32 _r359,_r361,_r23;setp.lt.s32 _p170,_r359,0;
-and.pred _p171,_p169,_p170;@_p171 bra _L92;bra.uni _L76;_L92: and.b32 _r318,_r361,31;or.b32 _r319,_r318,32;mov.b64 _d164,1;shl.b64 _d163,_d164,_r319;and.b32 _r320,_r361,_r26;shr.u32 _r321,_r320,5;
-mul.wide.u32 _d165,_r321,8;add.s64 _d162,_d7,_d165;atom.relaxed.gpu.global.or.b64 _d161,[_d162],_d163;and.b32 _r322,_r361,_r34;setp.ne.b32 _p172,_r322,0;cvt.u32.u64 _r323,_d161;
-selp.b32 _r324,-1,0,_p172;xor.b32 _r325,_r323,_r324;shr.u32 _r326,_r325,_r318;not.b32 _r36,_r326;setp.eq.b32 _p173,_r36,0;mov.b32 _r358,32;@_p173 bra _L93;add.s32 _r327,_r36,-1;not.b32 _r328,_r36;
-and.b32 _r329,_r328,_r327;popc.b32 _r358,_r329;_L93: setp.eq.b32 _p174,_r358,0;@_p174 bra _L70;add.s32 _r361,_r358,_r361;sub.s32 _r359,_r361,_r23;bra.uni _L76;_L69: mov.b32 _r356,0;bra.uni _L94;_L95:
-ld.relaxed.gpu.global.u64 _d128,[_d6];and.b64 _d129,_d128,1;setp.ne.b64 _p136,_d129,0;not.pred _p137,_p136;@_p137 bra _L68;_L94: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d175;
-ld.b64 _d123,[_d6+192];ld.b64 _d124,[_d123];shr.u64 _d125,_d124,3;setp.le.u64 _p133,_d11,_d125;@_p133 bra _L96;add.s32 _r356,_r356,1;setp.eq.b32 _p134,_r356,8;mov.b64 _d175,_d10;@_p134 bra _L97;_L96:
-setp.gt.u64 _p135,_d11,32000;@_p135 bra _L98;bra.uni _L95;_L98: shr.u64 _d126,_d11,7;min.u64 _d127,_d126,4000;cvt.u32.u64 _r210,_d127;nanosleep.u32 _r210;bra.uni _L95;_L74: fence.acq_rel.sys;_L75:
-and.b32 _r331,_r361,65535;prmt.b32 _r330,_r331,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r330;setp.eq.b64 _p178,_d9,0;@_p178 bra _L72;@_p177 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;
-bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r332,_r330,8;prmt.b32 _r333,_r21,0,0x123U;shr.u32 _r334,_r333,8;cvt.u64.u32 _d167,_r334;shl.b64 _d168,_d167,32;cvt.u64.u32 _d169,_r332;
-or.b64 _d166,_d168,_d169;st.mmio.relaxed.sys.global.u64 [_d9],_d166;_L72: sub.s32 _r336,_r361,_r24;mul.wide.u32 _d172,_r336,8;not.b64 _d173,_d172;mov.u32 _r335,%%lanemask_lt; shr.u32 _r335,_r335,31;
-cvt.u64.u32 _d174,_r335;or.b64 _d171,_d174,_d173;atom.release.gpu.global.add.u64 _d170,[_d6],_d171;_L67: mov.b32 _r338,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r338,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r337,_r7,_r6,vote; @!part barrier.red.popc.u32 _r337,0,vote; }setp.eq.b32 _p179,_r368,26;selp.b32 _r339,0,_r368,_p179;st.shared.u32 [_r4],_r339;_L64: mov.b32 _r341,0;
+@part barrier.red.popc.u32 _r147,_r7,_r6,vote; @!part barrier.red.popc.u32 _r147,0,vote; }setp.gt.u32 _p75,_r146,25;selp.b32 _r46,24,_r146,_p75;setp.eq.b32 _p76,_r46,0;@_p76 bra _L12;
+cvt.u64.u32 _d70,_r46;shl.b64 _d71,_d70,32;or.b64 _d192,_d71,1;_L57: { .reg .b32 tmp; mov.b64 {tmp,_r203},_d192; }and.b64 _d110,_d192,1;setp.ne.b64 _p113,_d110,0;and.b64 _d111,_d192,257;
+setp.eq.b64 _p114,_d111,0;selp.b32 _r419,_r203,26,_p113;@_p114 bra _L60;bra.uni _L9;_L60: @_p62 bra _L61;bra.uni _L62;_L61: mov.b32 _r205,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r205,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r204,_r7,_r6,vote; @!part barrier.red.popc.u32 _r204,0,vote; }bra.uni _L63;_L62:
+and.b32 _r206,_r76,1;setp.ne.b32 _p115,_r206,0;ld.relaxed.gpu.global.u64 _d112,[_d6];and.b64 _d115,_d112,4294967288;setp.eq.b64 _p116,_d115,0;or.pred _p6,_p116,_p115;add.s64 _d114,_d6,384;
+ld.relaxed.gpu.global.u64 _d113,[_d114];{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d113; }setp.gt.u64 _p117,_d113,111669149695;selp.b32 _r18,24,_r207,_p117;setp.eq.b32 _p118,_r18,0;@_p118 bra _L64;
+mov.b32 _r355,7;setp.eq.b32 _p119,_r18,10;@_p119 bra _L65;setp.ne.b32 _p120,_r18,6;@_p120 bra _L66;bra.uni _L65;_L66: mov.b32 _r355,_r18;bra.uni _L65;_L64: mov.b32 _r355,26;_L65:
+setp.eq.b32 _p121,_r355,26;selp.b32 _r208,0,_r355,_p121;setp.ne.b32 _p122,_r208,0;or.pred _p123,_p122,_p6;selp.b32 _r368,_r208,26,_p122;@_p123 bra _L67;ld.b64 _d7,[_d6+136];
+ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r19,_r20,_r21,_r209},[_d6+160];mov.b64 _d117,2;atom.release.gpu.global.or.b64 _d116,[_d6],_d117;and.b64 _d118,_d116,2;setp.ne.b64 _p124,_d118,0;
+mov.b32 _r368,26;@_p124 bra _L67;and.b64 _d119,_d116,1;setp.ne.b64 _p125,_d119,0;not.pred _p126,_p125;@_p126 bra _L68;mov.u64 _d174,%%globaltimer;ld.relaxed.gpu.global.u64 _d120,[_d6];
+and.b64 _d121,_d120,1;setp.ne.b64 _p127,_d121,0;not.pred _p128,_p127;@_p128 bra _L68;bra.uni _L69;_L68: mov.b64 _d133,3;atom.acquire.gpu.global.xor.b64 _d132,[_d6],_d133;
+{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d132; }cvt.u32.u64 _r212,_d132;shr.u32 _r213,_r212,3;sub.s32 _r23,_r22,_r213;shr.u64 _d134,_d132,2;and.b64 _d135,_d134,1;setp.ne.b64 _p139,_d135,0;
+setp.eq.b32 _p140,_r213,0;or.pred _p141,_p139,_p140;mov.b32 _r361,_r23;@_p141 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p172,_r361,_r23;@_p172 bra _L72;and.b32 _r43,_r21,1;setp.eq.b32 _p173,_r43,0;
+@_p173 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p171,_r359,0;@_p171 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r25,_r19,-1;and.b32 _r214,_r361,_r25;
+shr.u32 _r215,_r214,5;mul.wide.u32 _d152,_r215,8;add.s64 _d137,_d7,_d152;ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r216,_r361,32;and.b32 _r217,_r216,_r25;shr.u32 _r218,_r217,5;
+mul.wide.u32 _d153,_r218,8;add.s64 _d139,_d7,_d153;ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r219,_r361,64;and.b32 _r220,_r219,_r25;shr.u32 _r221,_r220,5;mul.wide.u32 _d154,_r221,8;
+add.s64 _d141,_d7,_d154;ld.relaxed.gpu.global.u64 _d140,[_d141];add.s32 _r222,_r361,96;and.b32 _r223,_r222,_r25;shr.u32 _r224,_r223,5;mul.wide.u32 _d155,_r224,8;add.s64 _d143,_d7,_d155;
+ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r225,_r361,128;and.b32 _r226,_r225,_r25;shr.u32 _r227,_r226,5;mul.wide.u32 _d156,_r227,8;add.s64 _d145,_d7,_d156;
+ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r228,_r361,160;and.b32 _r229,_r228,_r25;shr.u32 _r230,_r229,5;mul.wide.u32 _d157,_r230,8;add.s64 _d147,_d7,_d157;
+ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r231,_r361,192;and.b32 _r232,_r231,_r25;shr.u32 _r233,_r232,5;mul.wide.u32 _d158,_r233,8;add.s64 _d149,_d7,_d158;
+ld.relaxed.gpu.global.u64 _d148,[_d149];add.s32 _r234,_r361,224;and.b32 _r235,_r234,_r25;shr.u32 _r236,_r235,5;mul.wide.u32 _d159,_r236,8;add.s64 _d151,_d7,_d159;
+ld.relaxed.gpu.global.u64 _d150,[_d151];cvt.u32.u64 _r237,_d136;max.u32 _r33,_r19,32;and.b32 _r238,_r361,_r33;setp.ne.b32 _p142,_r238,0;selp.b32 _r239,-1,0,_p142;xor.b32 _r240,_r237,_r239;
+and.b32 _r241,_r361,31;shr.u32 _r242,_r240,_r241;not.b32 _r34,_r242;setp.eq.b32 _p143,_r34,0;mov.b32 _r357,32;@_p143 bra _L77;add.s32 _r243,_r34,-1;not.b32 _r244,_r34;and.b32 _r245,_r244,_r243;
+popc.b32 _r357,_r245;_L77: and.b32 _r32,_r361,-32;add.s32 _r361,_r357,_r361;sub.s32 _r246,_r361,_r32;add.s32 _r247,_r246,-32;setp.lt.s32 _p144,_r247,0;@_p144 bra _L78;cvt.u32.u64 _r248,_d138;
+and.b32 _r249,_r361,_r33;setp.ne.b32 _p145,_r249,0;selp.b32 _r250,-1,0,_p145;xor.b32 _r251,_r248,_r250;and.b32 _r252,_r361,31;shr.u32 _r253,_r251,_r252;not.b32 _r36,_r253;setp.eq.b32 _p146,_r36,0;
+mov.b32 _r360,32;@_p146 bra _L79;add.s32 _r254,_r36,-1;not.b32 _r255,_r36;and.b32 _r256,_r255,_r254;popc.b32 _r360,_r256;_L79: add.s32 _r361,_r360,_r361;_L78: sub.s32 _r257,_r361,_r32;
+add.s32 _r258,_r257,-64;setp.lt.s32 _p147,_r258,0;@_p147 bra _L80;cvt.u32.u64 _r26,_d140;and.b32 _r259,_r361,_r33;setp.ne.b32 _p148,_r259,0;selp.b32 _r260,-1,0,_p148;xor.b32 _r261,_r26,_r260;
+and.b32 _r262,_r361,31;shr.u32 _r263,_r261,_r262;not.b32 _r37,_r263;setp.eq.b32 _p149,_r37,0;mov.b32 _r362,32;@_p149 bra _L81;add.s32 _r264,_r37,-1;not.b32 _r265,_r37;and.b32 _r266,_r265,_r264;
+popc.b32 _r362,_r266;_L81: add.s32 _r361,_r362,_r361;_L80: sub.s32 _r267,_r361,_r32;add.s32 _r268,_r267,-96;setp.lt.s32 _p150,_r268,0;@_p150 bra _L82;cvt.u32.u64 _r27,_d142;and.b32 _r269,_r361,_r33;
+setp.ne.b32 _p151,_r269,0;selp.b32 _r270,-1,0,_p151;xor.b32 _r271,_r27,_r270;and.b32 _r272,_r361,31;shr.u32 _r273,_r271,_r272;not.b32 _r38,_r273;setp.eq.b32 _p152,_r38,0;mov.b32 _r363,32;
+@_p152 bra _L83;add.s32 _r274,_r38,-1;not.b32 _r275,_r38;and.b32 _r276,_r275,_r274;popc.b32 _r363,_r276;_L83: add.s32 _r361,_r363,_r361;_L82: sub.s32 _r277,_r361,_r32;add.s32 _r278,_r277,-128;
+setp.lt.s32 _p153,_r278,0;@_p153 bra _L84;cvt.u32.u64 _r28,_d144;and.b32 _r279,_r361,_r33;setp.ne.b32 _p154,_r279,0;selp.b32 _r280,-1,0,_p154;xor.b32 _r281,_r28,_r280;and.b32 _r282,_r361,31;
+shr.u32 _r283,_r281,_r282;not.b32 _r39,_r283;setp.eq.b32 _p155,_r39,0;mov.b32 _r364,32;@_p155 bra _L85;add.s32 _r284,_r39,-1;not.b32 _r285,_r39;and.b32 _r286,_r285,_r284;popc.b32 _r364,_r286;_L85:
+add.s32 _r361,_r364,_r361;_L84: sub.s32 _r287,_r361,_r32;add.s32 _r288,_r287,-160;setp.lt.s32 _p156,_r288,0;@_p156 bra _L86;cvt.u32.u64 _r29,_d146;and.b32 _r289,_r361,_r33;setp.ne.b32 _p157,_r289,0;
+selp.b32 _r290,-1,0,_p157;xor.b32 _r291,_r29,_r290;and.b32 _r292,_r361,31;shr.u32 _r293,_r291,_r292;not.b32 _r40,_r293;setp.eq.b32 _p158,_r40,0;mov.b32 _r365,32;@_p158 bra _L87;add.s32 _r294,_r40,-1;
+not.b32 _r295,_r40;and.b32 _r296,_r295,_r294;popc.b32 _r365,_r296;_L87: add.s32 _r361,_r365,_r361;_L86: sub.s32 _r297,_r361,_r32;add.s32 _r298,_r297,-192;setp.lt.s32 _p159,_r298,0;@_p159 bra _L88;
+cvt.u32.u64 _r30,_d148;and.b32 _r299,_r361,_r33;setp.ne.b32 _p160,_r299,0;selp.b32 _r300,-1,0,_p160;xor.b32 _r301,_r30,_r300;and.b32 _r302,_r361,31;shr.u32 _r303,_r301,_r302;not.b32 _r41,_r303;
+setp.eq.b32 _p161,_r41,0;mov.b32 _r366,32;@_p161 bra _L89;add.s32 _r304,_r41,-1;not.b32 _r305,_r41;and.b32 _r306,_r305,_r304;popc.b32 _r366,_r306;_L89: add.s32 _r361,_r366,_r361;_L88:
+sub.s32 _r307,_r361,_r32;add.s32 _r308,_r307,-224;setp.lt.s32 _p162,_r308,0;@_p162 bra _L90;cvt.u32.u64 _r31,_d150;and.b32 _r309,_r361,_r33;setp.ne.b32 _p163,_r309,0;selp.b32 _r310,-1,0,_p163;
+xor.b32 _r311,_r31,_r310;and.b32 _r312,_r361,31;shr.u32 _r313,_r311,_r312;not.b32 _r42,_r313;setp.eq.b32 _p164,_r42,0;mov.b32 _r367,32;@_p164 bra _L91;add.s32 _r314,_r42,-1;not.b32 _r315,_r42;
+and.b32 _r316,_r315,_r314;popc.b32 _r367,_r316;_L91: add.s32 _r361,_r367,_r361;_L90: add.s32 _r317,_r32,256;setp.ne.b32 _p165,_r361,_r317;sub.s32 _r359,_r361,_r22;setp.lt.s32 _p166,_r359,0;
+and.pred _p167,_p165,_p166;@_p167 bra _L92;bra.uni _L76;_L92: and.b32 _r318,_r361,31;or.b32 _r319,_r318,32;mov.b64 _d163,1;shl.b64 _d162,_d163,_r319;and.b32 _r320,_r361,_r25;shr.u32 _r321,_r320,5;
+mul.wide.u32 _d164,_r321,8;add.s64 _d161,_d7,_d164;atom.relaxed.gpu.global.or.b64 _d160,[_d161],_d162;and.b32 _r322,_r361,_r33;setp.ne.b32 _p168,_r322,0;cvt.u32.u64 _r323,_d160;
+selp.b32 _r324,-1,0,_p168;xor.b32 _r325,_r323,_r324;shr.u32 _r326,_r325,_r318;not.b32 _r35,_r326;setp.eq.b32 _p169,_r35,0;mov.b32 _r358,32;@_p169 bra _L93;add.s32 _r327,_r35,-1;not.b32 _r328,_r35;
+and.b32 _r329,_r328,_r327;popc.b32 _r358,_r329;_L93: setp.eq.b32 _p170,_r358,0;@_p170 bra _L70;add.s32 _r361,_r358,_r361;sub.s32 _r359,_r361,_r22;bra.uni _L76;_L69: mov.b32 _r356,0;bra.uni _L94;_L95:
+ld.relaxed.gpu.global.u64 _d127,[_d6];and.b64 _d128,_d127,1;setp.ne.b64 _p132,_d128,0;not.pred _p133,_p132;@_p133 bra _L68;_L94: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d174;
+ld.b64 _d122,[_d6+192];ld.b64 _d123,[_d122];shr.u64 _d124,_d123,3;setp.le.u64 _p129,_d11,_d124;@_p129 bra _L96;add.s32 _r356,_r356,1;setp.eq.b32 _p130,_r356,8;mov.b64 _d174,_d10;@_p130 bra _L97;_L96:
+setp.gt.u64 _p131,_d11,32000;@_p131 bra _L98;bra.uni _L95;_L98: shr.u64 _d125,_d11,7;min.u64 _d126,_d125,4000;cvt.u32.u64 _r210,_d126;nanosleep.u32 _r210;bra.uni _L95;_L74: fence.acq_rel.sys;_L75:
+and.b32 _r331,_r361,65535;prmt.b32 _r330,_r331,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r330;setp.eq.b64 _p174,_d9,0;@_p174 bra _L72;@_p173 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;
+bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r332,_r330,8;prmt.b32 _r333,_r20,0,0x123U;shr.u32 _r334,_r333,8;cvt.u64.u32 _d166,_r334;shl.b64 _d167,_d166,32;cvt.u64.u32 _d168,_r332;
+or.b64 _d165,_d167,_d168;st.mmio.relaxed.sys.global.u64 [_d9],_d165;_L72: sub.s32 _r336,_r361,_r23;mul.wide.u32 _d171,_r336,8;not.b64 _d172,_d171;mov.u32 _r335,%%lanemask_lt; shr.u32 _r335,_r335,31;
+cvt.u64.u32 _d173,_r335;or.b64 _d170,_d173,_d172;atom.release.gpu.global.add.u64 _d169,[_d6],_d170;_L67: mov.b32 _r338,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r338,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r337,_r7,_r6,vote; @!part barrier.red.popc.u32 _r337,0,vote; }setp.eq.b32 _p175,_r368,26;selp.b32 _r339,0,_r368,_p175;st.shared.u32 [_r4],_r339;_L63: mov.b32 _r341,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r340,_r7,_r6,vote; @!part barrier.red.popc.u32 _r340,0,vote; }ld.shared.u32 _r342,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r343,_r7,_r6,vote; @!part barrier.red.popc.u32 _r343,0,vote; }setp.gt.u32 _p180,_r342,25;
-selp.b32 _r344,24,_r342,_p180;setp.eq.b32 _p181,_r344,0;selp.b32 _r419,26,_r344,_p181;bra.uni _L9;_L97: ld.relaxed.gpu.global.u64 _d176,[_d115];_L102: .pragma "nounroll";shr.u64 _d12,_d176,32;
-setp.ne.b64 _p138,_d12,0;@_p138 bra _L103;or.b64 _d130,_d176,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d115],_d176,_d130;setp.eq.b64 _p142,_d13,_d176;mov.b32 _r368,6;mov.b64 _d176,_d13;
-@_p142 bra _L104;bra.uni _L102;_L103: cvt.u32.u64 _r211,_d12;setp.gt.u64 _p139,_d176,111669149695;selp.b32 _r25,24,_r211,_p139;mov.b32 _r368,7;setp.eq.b32 _p140,_r25,6;@_p140 bra _L104;
-setp.eq.b32 _p141,_r25,10;@_p141 bra _L104;mov.b32 _r368,_r25;_L104: mov.b64 _d132,4;atom.relaxed.gpu.global.or.b64 _d131,[_d6],_d132;bra.uni _L67;_end: mov.b32 %0,_v0;})ptx"
+{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r343,_r7,_r6,vote; @!part barrier.red.popc.u32 _r343,0,vote; }setp.gt.u32 _p176,_r342,25;
+selp.b32 _r344,24,_r342,_p176;setp.eq.b32 _p177,_r344,0;selp.b32 _r419,26,_r344,_p177;bra.uni _L9;_L97: ld.relaxed.gpu.global.u64 _d175,[_d114];_L102: .pragma "nounroll";shr.u64 _d12,_d175,32;
+setp.ne.b64 _p134,_d12,0;@_p134 bra _L103;or.b64 _d129,_d175,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d114],_d175,_d129;setp.eq.b64 _p138,_d13,_d175;mov.b32 _r368,6;mov.b64 _d175,_d13;
+@_p138 bra _L104;bra.uni _L102;_L103: cvt.u32.u64 _r211,_d12;setp.gt.u64 _p135,_d175,111669149695;selp.b32 _r24,24,_r211,_p135;mov.b32 _r368,7;setp.eq.b32 _p136,_r24,6;@_p136 bra _L104;
+setp.eq.b32 _p137,_r24,10;@_p137 bra _L104;mov.b32 _r368,_r24;_L104: mov.b64 _d131,4;atom.relaxed.gpu.global.or.b64 _d130,[_d6],_d131;bra.uni _L67;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -5,6 +5,7 @@ mod barrier;
 mod completion;
 mod handles;
 mod inbox;
+mod launches;
 mod nic;
 mod publishing;
 #[path = "../../../device-kernels/tests/rig/mod.rs"]

@@ -143,6 +143,9 @@ impl<T: Team> Executor for Kernel<T> {
                 Op::PutList => apart(move || {
                     peal::put_list(team, (step.local.base + here) as *const _, bytes as u32, signal(), channel, flags)
                 })?,
+                Op::GetList => apart(move || {
+                    peal::get_list(team, (step.local.base + here) as *const _, bytes as u32, signal(), channel, flags)
+                })?,
                 Op::PutStrided => apart(move || {
                     let (dst_stride, src_stride) = (step.remote.offset.stride, step.local.offset.stride);
                     let strides = Strides { dst_stride, src_stride, bytes, count: other as u32 };

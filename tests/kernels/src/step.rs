@@ -13,8 +13,12 @@ pub enum Op {
     Put,
     Get,
     PutSignal,
-    /// Of the `bytes` elements at `local`. Here and below the signal is optional.
+    /// Of the `bytes` elements at `local`. Here and below the signal is optional. For the host and a stream, the list is
+    /// in host memory, and `remote` is the peer. The host uses prepared lists with `mode`, adds the notification `value`
+    /// unless that is 0, and waits for `other` nanoseconds unless that is 0. A stream takes `value` of the pages, by two
+    /// arrays of indices at `window`.
     PutList,
+    GetList,
     /// Of `other` elements, which are as far apart as the places' strides.
     PutStrided,
     PutValue,
@@ -34,9 +38,13 @@ pub enum Op {
     CompareSwap,
     Flush,
     FlushGroup,
+    /// Sends `value` to the peer.
+    Notify,
+    /// Waits for the context of `local` to have a notification, and returns it.
+    TakeNotification,
     /// Of the number `mode`.
     Barrier,
-    /// With a handle in `remote`, it names that peer.
+    /// With a handle in `remote`, it names that peer. On a stream, with a handle in `signal`, that is its count.
     Wait,
     /// With the mask `bytes`.
     WaitAny,

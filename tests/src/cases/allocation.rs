@@ -8,7 +8,7 @@ use super::{DATA, Pair, full_speed};
 use crate::fixture::Fixture;
 use crate::launch::{finish, teams};
 use crate::program::series;
-use crate::protocol::Command;
+use crate::protocol::{Command, Memory};
 
 cases! {
     none_over_a_million_operations: full_speed,
@@ -82,31 +82,48 @@ fn none_over_a_million_operations(f: &Fixture) {
     assert_eq!(landing.read(0, 64), readable.read(0, 64));
 }
 
-/// More turns than the context has requests, each with a callback and a wait.
+/// More turns than the context has requests. The plain and prepared lists are longer than the queue.
 fn none_for_the_lists_and_requests_of_the_host(f: &Fixture) {
     const TURNS: u64 = 200;
-    let pair = Pair::between(&f.rank_with(&[("requests", "4")]), &f.rank(), 4096);
-    let Pair { sender, link, source, signals, to_data, to_signals, .. } = &pair;
+    let pair = Pair::between(&f.rank_with(&[("requests", "4"), ("queue_depth", "16")]), &f.rank(), 4096);
+    let Pair { sender, target, link, source, signals, to_data, to_signals, .. } = &pair;
+    let (landing, turns) = (sender.zeros(4096), f.long_run(TURNS));
+    let puts = sender.store_list(Memory::AllocatedHost, &[(to_data.at(100), source.at(0), 50); 40]);
+    let gets = sender.store_list(Memory::AllocatedHost, &[(landing.at(0), to_data.at(300), 50); 40]);
+    sender.prepare(|p| {
+        p.put_list(puts.at(0), 40).peer(link.handle);
+        p.get_list(gets.at(0), 40).peer(link.handle);
+    });
+    let receiving = target.start(Level::Host, |p| {
+        p.repeat(3 * (turns + 1), |p| _ = p.take_notification(signals.at(0)).returns(5));
+        p.halt_at(1);
+    });
     let put = |p: &mut crate::program::Program| {
         p.put_strided(to_data.at(0).by(200), source.at(0).by(100), 100, 20).signal(to_signals.at(0));
+        for is_prepared in [false, true] {
+            p.get_list(gets.at(0), 40).peer(link.handle).prepared(is_prepared);
+            p.put_list(puts.at(0), 40).peer(link.handle).prepared(is_prepared).value(5).within(f.patience());
+        }
+        p.notify(link.handle, 5);
         p.flush(link.handle);
     };
     let sending = sender.start(Level::Host, |p| {
         // The first makes the worker's callback.
         put(p);
         p.halt_at(1);
-        p.repeat(TURNS, put);
+        p.repeat(turns, put);
         p.halt_at(2);
     });
-    let count = || sender.site.call::<u64>(Command::CountAllocations);
+    let count = || [sender, target].map(|rank| rank.site.call::<u64>(Command::CountAllocations));
     sending.await_mark(1);
     std::thread::sleep(Duration::from_millis(100));
     let before = count();
     sending.open(1);
     sending.await_mark(2);
+    receiving.await_mark(1);
     let after = count();
-    sending.open(2);
-    finish([sending]);
-    assert!(before > 0 && after == before, "{before} allocations, and then {after}");
-    assert_eq!(signals.word(0), TURNS + 1);
+    _ = (sending.open(2), receiving.open(1));
+    finish([sending, receiving]);
+    assert!(before[0] > 0 && after == before, "{before:?} allocations, and then {after:?}");
+    assert_eq!(signals.word(0), turns + 1);
 }

@@ -8,7 +8,7 @@ use super::{DATA, KERNEL_LEVELS, Pair, ZEROS, always, full_speed, takes_faults};
 use crate::fixture::{Device, Fixture};
 use crate::launch::{finish, teams};
 use crate::program::Program;
-use crate::protocol::{Command, Fault, Memory};
+use crate::protocol::{Fault, Memory};
 use crate::rank::{Rank, Region};
 
 cases! {
@@ -33,18 +33,17 @@ type Element = (Place, Place, u64);
 /// Writes a list into a new region of the rank, so into its GPU's memory if it has one.
 #[track_caller]
 fn store<'a>(rank: &Rank<'a>, elements: &[Element]) -> Region<'a> {
-    let words = elements.iter().flat_map(|(to, from, bytes)| {
-        [to.handle[0], to.handle[1], to.offset.first, from.handle[0], from.handle[1], from.offset.first, *bytes]
-    });
-    let bytes: Vec<u8> = words.flat_map(u64::to_ne_bytes).collect();
-    let list = rank.zeros(bytes.len() as u64);
-    rank.site.call::<()>(Command::Write { region: list.handle, offset: 0, bytes });
-    list
+    rank.store_list(Memory::Allocated, elements)
 }
 
 /// Verifies that `data` holds these (offset, position in the pattern, bytes), in rising order, and zeros elsewhere.
 #[track_caller]
-fn verify_only(p: &mut Program, data: &Region, seed: u64, written: impl IntoIterator<Item = (u64, u64, u64)>) {
+pub(super) fn verify_only(
+    p: &mut Program,
+    data: &Region,
+    seed: u64,
+    written: impl IntoIterator<Item = (u64, u64, u64)>,
+) {
     let mut end = 0;
     for (offset, position, bytes) in written {
         p.verify(data.at(end), offset - end, ZEROS, 0);
@@ -55,7 +54,7 @@ fn verify_only(p: &mut Program, data: &Region, seed: u64, written: impl IntoIter
 }
 
 /// Elements of these lengths at odd places, as (offset, source offset, bytes), and the bytes that they span.
-fn scatter(lengths: impl IntoIterator<Item = u64>) -> (Vec<(u64, u64, u64)>, u64) {
+pub(super) fn scatter(lengths: impl IntoIterator<Item = u64>) -> (Vec<(u64, u64, u64)>, u64) {
     let mut end = 0;
     let place = |(nth, bytes): (u64, u64)| {
         let offset = end + 4 + nth % 5;

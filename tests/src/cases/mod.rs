@@ -21,6 +21,8 @@ mod allocation;
 mod atomics;
 mod barrier;
 mod checks;
+mod diagnosis;
+mod eviction;
 mod failure;
 mod harness;
 mod lifetime;
@@ -36,6 +38,7 @@ mod progress;
 mod shapes;
 mod soak;
 mod stream;
+mod transfers;
 mod views;
 mod waits;
 mod windows;
@@ -75,6 +78,9 @@ pub fn promises() -> impl Iterator<Item = &'static Case> {
         atomics::CASES,
         shapes::CASES,
         lists::CASES,
+        transfers::CASES,
+        eviction::CASES,
+        diagnosis::CASES,
         memory::CASES,
         load::CASES,
     ];

@@ -45,11 +45,11 @@ fn a_wait_that_names_a_peer_ends_when_it_is_lost(f: &Fixture) {
         let (signals, of_another) = (waiter.zeros(16), target.connect(waiter));
         signals.set_word(8, 3);
         let waiting = waiter.start(level, |p| {
-            p.wait(signals.at(0), 1).sent_by(of_another.handle).gives(Status::InvalidArgument);
-            p.wait(signals.at(0), 1).sent_by(link.handle).within(BRIEF).gives(Status::TimedOut);
+            p.wait(signals.at(0), 1).peer(of_another.handle).gives(Status::InvalidArgument);
+            p.wait(signals.at(0), 1).peer(link.handle).within(BRIEF).gives(Status::TimedOut);
             p.mark(1);
-            p.wait(signals.at(0), 1).sent_by(link.handle).gives(Status::PeerLost);
-            p.wait(signals.at(8), 1).sent_by(link.handle).returns(3);
+            p.wait(signals.at(0), 1).peer(link.handle).gives(Status::PeerLost);
+            p.wait(signals.at(8), 1).peer(link.handle).returns(3);
         });
         waiting.await_mark(1);
         link.inject(Fault::Cut);

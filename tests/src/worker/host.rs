@@ -1,15 +1,26 @@
 //! The steps as a thread of the host carries them out, through the safe API.
 
 use std::sync::LazyLock;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use peal::internals::cuda::Stream;
+use peal::internals::context_of;
 use peal::{Callback, Flags, ListOptions, Region, Result, Status, Strides};
 use peal_device::{Compare, SignalOp};
 use peal_test_kernels::pattern::{self, Difference};
 use peal_test_kernels::{Executor, Op, Step};
 
 use super::Objects;
+
+fn poll<T>(timeout_ns: u64, mut attempt: impl FnMut() -> Result<Option<T>>) -> Result<T> {
+    let started = Instant::now();
+    loop {
+        match attempt()? {
+            Some(found) => return Ok(found),
+            None if started.elapsed() > Duration::from_nanos(timeout_ns) => return Err(Status::TimedOut.into()),
+            None => std::thread::sleep(Duration::from_micros(50)),
+        }
+    }
+}
 
 impl Objects {
     fn try_operate(&self, step: &Step, turn: u64) -> Result<u64> {
@@ -41,6 +52,13 @@ impl Objects {
                 posted.request.ok_or(Status::Internal)?.wait(Duration::from_secs(60))?;
                 return Ok(posted.protocol as u64);
             }
+            Op::PutList | Op::GetList => return self.transfer(step, turn),
+            Op::Notify => self.peers.get(step.remote.handle).notify(&value.to_ne_bytes())?,
+            Op::TakeNotification => {
+                let (region, mut bytes) = (local(), [0; 8]);
+                let taken = poll(other, || context_of(&region).take_notification(&mut bytes))?;
+                return Ok(if taken.len == 8 { u64::from_ne_bytes(bytes) } else { 0 });
+            }
             Op::PutValue => remote().put_value(there, value, bytes as u32, channel, flags)?,
             Op::SignalAdd => remote().signal_add(there, value, channel, flags)?,
             Op::SignalSet => remote().signal_set(there, value, channel, flags)?,
@@ -61,40 +79,6 @@ impl Objects {
             op => panic!("the host has no {op:?}"),
         }
         Ok(0)
-    }
-
-    /// Queues a put with signal or a wait.
-    ///
-    /// # Safety
-    /// The stream is the GPU's, and the step's regions last until it has run.
-    pub(super) unsafe fn enqueue(&self, step: &Step, on: &Stream) -> Result<()> {
-        let (gpu, stream) = (on.gpu(), on.raw());
-        let Step { bytes, channel, mode, .. } = *step;
-        let [there, here, at] = [step.remote, step.local, step.signal].map(|place| place.offset.first);
-        let (local, value) = (self.regions.get(step.local.handle), step.value.first);
-        match step.op {
-            Op::PutSignal => {
-                let [remote, signal] = [step.remote, step.signal].map(|place| self.remotes.get(place.handle));
-                let op = SignalOp::from_code(mode)?;
-                // SAFETY: the caller's promise.
-                unsafe { remote.stream_put_signal(there, &local, here, bytes, &signal, at, op, value, channel, stream) }
-            }
-            Op::Wait => {
-                let timeout = Duration::from_nanos(step.other.first);
-                // SAFETY: the caller's promise.
-                unsafe { local.stream_wait_signal(here, Compare::from_code(mode)?, value, timeout, stream) }
-            }
-            Op::Fill if value == 0 => {
-                type Memset = unsafe extern "C" fn(u64, u8, u64, u64) -> u32;
-                let _entered = gpu.enter()?;
-                // SAFETY: this is the function's type, and the caller's promise.
-                let code = unsafe {
-                    super::gpu::driver_function::<Memset>("cuMemsetD8Async")(step.local.base + here, 0, bytes, stream.0)
-                };
-                super::gpu::check("cuMemsetD8Async", code)
-            }
-            op => panic!("a stream has no {op:?}"),
-        }
     }
 }
 

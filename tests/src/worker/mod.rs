@@ -4,7 +4,9 @@ mod foreign;
 mod gpu;
 mod group;
 mod host;
+mod lists;
 mod running;
+mod stream;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -17,7 +19,6 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{env, io, process};
 
-use peal::internals::cuda::Stream;
 use peal::{Communicator, Config, Connection, Context, Error, Import, Region, Result, Status, internals};
 use peal_device::{GroupHandle, LocalHandle, PeerHandle, RemoteHandle};
 use peal_test_kernels::RawHandle;
@@ -25,7 +26,9 @@ use serde::Serialize;
 
 use self::foreign::Foreign;
 use self::group::{Collective, Held, Made};
+use self::lists::Prepared;
 use self::running::Running;
+use self::stream::RankStream;
 use crate::allocator;
 use crate::protocol::{self, Command, Fault, Gathering, Memory, Refusal};
 
@@ -66,6 +69,8 @@ struct Objects {
     peers: Table<Held>,
     groups: Table<Communicator>,
     regions: Table<Region>,
+    /// By the address of their list.
+    prepared: Table<Prepared>,
 }
 
 /// The fields are dropped in this order.
@@ -73,7 +78,7 @@ struct Objects {
 struct Worker {
     launches: Vec<Option<Running>>,
     /// These three are by context. A proxy is paused until its sender is dropped.
-    streams: HashMap<u32, Stream>,
+    streams: HashMap<u32, RankStream>,
     pauses: HashMap<u32, (Sender<()>, JoinHandle<()>)>,
     collectives: HashMap<u32, Collective>,
     objects: Arc<Objects>,
@@ -108,7 +113,7 @@ fn answer(pipe: &mut File, value: impl Serialize) -> Result<()> {
 impl Worker {
     fn obey(&mut self, command: Command, pipe: &mut File) -> Result<()> {
         let objects = self.objects.clone();
-        let Objects { remotes, peers, groups, regions } = &*objects;
+        let Objects { remotes, peers, groups, regions, .. } = &*objects;
         match command {
             Command::FindGpu => return answer(pipe, gpu::find()?),
             Command::Open { settings, first_index } => return answer(pipe, self.open(&settings, first_index)?),
@@ -170,18 +175,31 @@ impl Worker {
                 return answer(pipe, self.launches[launch as usize].as_ref().unwrap().exchange(gate));
             }
             Command::Join(launch) => return answer(pipe, self.launches[launch as usize].take().unwrap().join()?),
-            Command::Enqueue { context, steps } => {
-                let ordinal = self.gpu(context);
-                let stream = match self.streams.entry(context) {
-                    Entry::Occupied(stream) => stream.into_mut(),
-                    Entry::Vacant(place) => place.insert(Stream::new(&gpu::open(ordinal)?)?),
-                };
-                // SAFETY: a case keeps its regions until it has drained the stream.
-                steps.iter().try_for_each(|step| unsafe { objects.enqueue(step, stream) })?;
-            }
+            // SAFETY: a case keeps its regions until it has drained the stream.
+            Command::Enqueue { context, steps } => unsafe { self.stream(context)?.enqueue(&objects, &steps) }?,
+            // SAFETY: as above.
+            Command::Capture { context, steps } => unsafe { self.stream(context)?.capture(&objects, &steps) }?,
+            Command::Replay(context) => self.stream(context)?.replay()?,
             Command::Drain { context } => {
-                self.streams[&context].synchronize()?;
+                self.stream(context)?.synchronize()?;
                 self.contexts[context as usize].stream_take_failure()?;
+            }
+            Command::Prepare(step) => objects.keep_prepared(&step)?,
+            Command::CountBounced(context) => {
+                return answer(pipe, internals::bounced_pieces(&self.contexts[context as usize])?);
+            }
+            Command::Peers(context) => {
+                let peers = self.contexts[context as usize].peers()?.into_iter();
+                return answer(pipe, Vec::from_iter(peers.map(|it| (it.name, it.is_evicted, it.mapped_regions))));
+            }
+            Command::Evict(context, name) => {
+                let context = &self.contexts[context as usize];
+                context.evict(context.peers()?.iter().find(|peer| peer.name == name).map_or(0, |peer| peer.id))?;
+            }
+            Command::Diagnose(context) => return answer(pipe, self.contexts[context as usize].diagnose()?),
+            Command::Counters(peer, channel) => {
+                let counters = peers.get(peer).counters(channel)?;
+                return answer(pipe, [counters.posted, counters.completed, counters.deferred, counters.bytes]);
             }
             Command::DestroyContext(context) => self.contexts[context as usize].clone().destroy()?,
             Command::Obstruct(context, obstacle) => self.obstacle = Some(gpu::obstruct(self.gpu(context), obstacle)?),
@@ -241,6 +259,14 @@ impl Worker {
     /// The ordinal of a context's GPU. A CPU rank's application uses the first.
     fn gpu(&self, context: u32) -> u32 {
         self.contexts[context as usize].gpu_ordinal().unwrap_or(0)
+    }
+
+    fn stream(&mut self, context: u32) -> Result<&mut RankStream> {
+        let ordinal = self.gpu(context);
+        Ok(match self.streams.entry(context) {
+            Entry::Occupied(stream) => stream.into_mut(),
+            Entry::Vacant(place) => place.insert(RankStream::new(ordinal)?),
+        })
     }
 
     fn keep_connection(&self, connection: Held) -> (RawHandle, u32) {

@@ -12,7 +12,7 @@ pub const BINARIES: &[(&str, &str)] =
 pub const TEST_PROGRAMS: &[(&str, &str)] = &[("peal", "memory_gpu")];
 
 /// C programs that need a GPU. Each becomes `bin/NAME`.
-pub const C_PROGRAMS: &[&str] = &["ffi/tests/c/per_thread_stream.c"];
+pub const C_PROGRAMS: &[&str] = &["examples/kv_pull.c", "ffi/tests/c/per_thread_stream.c"];
 
 /// The folders whose C, CUDA and Python sources are copied.
 pub const FOLDERS: &[&str] = &["include", "examples"];
@@ -46,6 +46,8 @@ pub const TESTS: &[Entry] = &[
     Entry { name: "demo", command: "peal demo --device gpu --path mapped --path loopback --path tcp", ..Entry::PLAIN },
     Entry { name: "per-thread-stream", command: "per_thread_stream", ..Entry::PLAIN },
     Entry { name: "frozen/0.1", command: "frozen-0.1", ..Entry::PLAIN },
+    Entry { name: "example/kv-pull/mapped", command: "kv_pull", under: "env PEAL_MAPPED=yes", ..Entry::PLAIN },
+    Entry { name: "example/kv-pull/tcp", command: "kv_pull", under: "env PEAL_MAPPED=no", ..Entry::PLAIN },
     Entry { name: "example/rust", command: "rust-example", ..Entry::PLAIN },
     Entry {
         name: "example/rust-cuda",
@@ -116,7 +118,7 @@ pub const TESTS: &[Entry] = &[
         name: "sanitizer",
         // The sanitizer holds the host's copies until running kernels end, so the cases in which the host acts on a
         // running kernel are left out, with the long ones.
-        command: "peal-gpu-tests gpu::mapped:: --skip ::load:: --skip ::allocation:: --skip _32_bits --skip _during_ --skip is_held_up --skip a_running_kernel --skip aborting_ --skip ::peers:: --skip ::stream:: --skip ::soak:: --skip rounds_of",
+        command: "peal-gpu-tests gpu::mapped:: --skip ::load:: --skip ::allocation:: --skip _32_bits --skip _during_ --skip is_held_up --skip a_running_kernel --skip aborting_ --skip ::peers:: --skip ::stream:: --skip ::eviction:: --skip ::soak:: --skip rounds_of",
         under: "env PEAL_TEST_PATIENCE=10 compute-sanitizer --target-processes all --report-api-errors no --error-exitcode 1",
         seconds: 240,
         ..Entry::PLAIN

@@ -38,6 +38,7 @@ const BEST_PEER: Rivals = Rivals {
 const UCX: Rivals = Rivals { name: "UCX", required: &["ucx"], optional: &[], case: None };
 const UCX_8B: Rivals = Rivals { name: "UCX's `8B`", case: Some("8B"), ..UCX };
 const MEMCPY: Rivals = Rivals { name: "cudaMemcpy", required: &["memcpy"], optional: &[], case: None };
+const ONE_COPY: Rivals = Rivals { name: "one cudaMemcpy", case: Some("put"), ..MEMCPY };
 const RAW: Rivals = Rivals { name: "raw pointers", required: &["raw"], optional: &[], case: None };
 
 pub enum Target {
@@ -77,6 +78,13 @@ const fn operations(title: &'static str, level: &'static str) -> Group {
     ];
     Group { title, bench: "ops", mode: Some(level), column: None, cases }
 }
+
+const HOST_LISTS: &[(&str, Option<Target>)] = &[
+    ("put", Some(Within(2.0, ONE_COPY))),
+    ("get", Some(Within(2.0, ONE_COPY))),
+    ("prepared", Some(Within(1.25, ONE_COPY))),
+    ("stream", Some(Within(1.25, ONE_COPY))),
+];
 
 pub const GROUPS: &[Group] = &[
     Group {
@@ -198,6 +206,14 @@ pub const GROUPS: &[Group] = &[
         column: None,
         cases: &[("256MiB", Some(Within(1.1, MEMCPY)))],
     },
+    Group {
+        title: "8,192 scattered pages from the host, mapped",
+        bench: "hostlist",
+        mode: None,
+        column: None,
+        cases: HOST_LISTS,
+    },
+    Group { title: "Ten times the pages", bench: "hostlist", mode: Some("10x"), column: None, cases: HOST_LISTS },
     Group {
         title: "A kernel of one call",
         bench: "registers",

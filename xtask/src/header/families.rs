@@ -12,7 +12,7 @@ pub struct Family {
 const BASIC: Family = Family { name: "basic", parts: &[""] };
 
 pub const FAMILIES: &[Family] = &[
-    Family { name: "lists", parts: &["_put_list", "_put_strided"] },
+    Family { name: "lists", parts: &["_list", "_put_strided"] },
     Family { name: "barriers", parts: &["_barrier", "__group"] },
     Family { name: "atomics", parts: &["_fetch_add", "_compare_swap"] },
     Family { name: "signals", parts: &["_put_signal", "_put_value_signal", "_signal_add", "_signal_set"] },

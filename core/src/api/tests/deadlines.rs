@@ -35,6 +35,6 @@ fn a_disconnect_from_a_stalled_peer_ends_and_says_what_is_lost() {
     peer.faults().unwrap().pause();
     peer.import(&target.key().unwrap()).unwrap().signal_add(0, 1, 1, PROMPT).unwrap();
     let error = peer.disconnect().unwrap_err();
-    let words = "channel 1 to peer 0 over loopback did not arrive: the peer made no progress for PEAL_TIMEOUT";
-    assert!(error.status() == Status::TimedOut && error.to_string().contains(words), "{error}");
+    let words = format!("channel 1 to peer {:?} over loopback did not arrive: the peer made no progress", b.name());
+    assert!(error.status() == Status::TimedOut && error.to_string().contains(&words), "{error}");
 }

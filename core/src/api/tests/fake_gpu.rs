@@ -285,6 +285,20 @@ fn mapping_host_memory_widens_the_fences_of_that_peers_signals() {
 }
 
 #[test]
+fn a_groups_own_host_memory_leaves_its_kernels_fences_narrow() {
+    let (_machine, process) = process();
+    super::groups::launch_with(
+        2,
+        |_| on_gpu(Path::Mapped, &process).unwrap(),
+        |context, group| {
+            let group = group.unwrap();
+            assert!(!kernels_queue(context, 0).needs_sys_fence());
+            group.barrier(PATIENCE).unwrap();
+        },
+    );
+}
+
+#[test]
 fn a_key_cannot_pass_gpu_memory_off_as_the_hosts() {
     let (_machine, process) = process();
     let (a, b) = (pair(Path::Mapped).0, on_gpu(Path::Mapped, &process).unwrap());

@@ -131,7 +131,7 @@ fn a_peer_that_ends_is_named_as_lost() {
         eventually(|| peer.flush(1, PATIENCE).is_err());
         let (error, failure) = (peer.flush(1, PATIENCE).unwrap_err(), peer.failure().unwrap().unwrap());
         assert_eq!((error.status(), failure.status), (Status::PeerLost, Status::PeerLost));
-        assert!(error.to_string().contains("channel 1 to peer 0"), "{error}");
+        assert!(error.to_string().contains(&format!("channel 1 to peer {:?}", peer.peer_name())), "{error}");
     }
 }
 

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use super::*;
 use crate::ListProtocol::{self, Batch, Emulation, PerElement};
-use crate::sys::cuda::Code;
 use crate::sys::cuda::fake::{Hardware, Machine, Process};
-use crate::{Compare, Connection, HostElement, Import, ListOptions, Region, SignalOp, Status, Strides};
+use crate::{Compare, Connection, HostElement, HostGetElement, Import, ListOptions, Region, SignalOp, Status, Strides};
 
 /// The most that one message carries from host memory, and from a GPU's.
 const HOST_LIMIT: u64 = 1 << 20;
@@ -28,7 +27,7 @@ impl Ends {
         Self::new(pair(path), (false, false), len)
     }
 
-    fn on_gpu(path: Path, process: &Arc<Process>, memories: (bool, bool), len: u64) -> Self {
+    pub fn on_gpu(path: Path, process: &Arc<Process>, memories: (bool, bool), len: u64) -> Self {
         let config = Config { device: Device::Gpu(0), gdrcopy: Mode::No, ..config(path) };
         let open = || Context::with_driver(&config, process.clone()).unwrap();
         Self::new((open(), open()), memories, len)
@@ -74,7 +73,7 @@ impl Ends {
         self.target.write(0, &vec![0; wanted.len()]).unwrap();
     }
 
-    /// Asserts that the list takes `protocol`, and is whole when its signal shows.
+    /// Asserts that the list takes `protocol`, and is whole when its signal shows; and the same of its gets.
     #[track_caller]
     pub fn assert_carries(&self, elements: &[HostElement], forced: Option<ListProtocol>, protocol: ListProtocol) {
         let options = forced.into_iter().fold(self.signalled(), ListOptions::protocol);
@@ -83,6 +82,27 @@ impl Ends {
         self.take(elements);
         self.peer.flush(0, PATIENCE).unwrap();
         self.signal.signal_reset(8).unwrap();
+        if elements.iter().all(|element| std::ptr::eq(element.src, &self.source)) {
+            self.assert_fetches(elements, forced, protocol);
+        }
+    }
+
+    /// Asserts that the gets between the same ranges take `protocol`, and are whole when their request completes.
+    #[track_caller]
+    pub fn assert_fetches(&self, elements: &[HostElement], forced: Option<ListProtocol>, protocol: ListProtocol) {
+        let (len, landing) = (self.source.len() as usize, &self.source);
+        let (theirs, mut wanted) = (pattern(len, 9), vec![0; len]);
+        self.target.write(0, &theirs).and_then(|()| landing.write(0, &wanted)).unwrap();
+        let gets = elements.iter().map(|&HostElement { dst, dst_offset, src, src_offset, bytes }| {
+            let range = |start| start as usize..(start + bytes) as usize;
+            wanted[range(src_offset)].copy_from_slice(&theirs[range(dst_offset)]);
+            HostGetElement { dst: src, dst_offset: src_offset, src: dst, src_offset: dst_offset, bytes }
+        });
+        let options = forced.into_iter().fold(ListOptions::default(), ListOptions::protocol);
+        let posted = self.peer.get_list(&Vec::from_iter(gets), options).unwrap();
+        posted.request.iter().for_each(|request| request.wait(PATIENCE).unwrap());
+        assert!(posted.protocol == protocol && contents(landing) == wanted, "{posted:?}");
+        self.target.write(0, &vec![0; len]).and_then(|()| landing.write(0, &pattern(len, 0))).unwrap();
     }
 
     /// Asserts that the list is refused with these words, and that nothing of it arrives.
@@ -96,7 +116,7 @@ impl Ends {
     }
 }
 
-fn fake_process() -> (Machine, Arc<Process>) {
+pub(super) fn fake_process() -> (Machine, Arc<Process>) {
     let machine = Machine::new(Hardware::default());
     let process = machine.process();
     process.define_library_kernels();
@@ -137,30 +157,6 @@ fn every_pair_of_memories_works_on_every_path() {
         }
     }
     assert_eq!((machine.violations(), process.leaks()), (vec![], vec![]));
-}
-
-#[test]
-fn a_batch_waits_for_the_driver_once_and_separate_puts_each_time() {
-    let (_, process) = fake_process();
-    let ends = Ends::on_gpu(Path::Mapped, &process, (true, true), 4096);
-    for (protocol, waits) in [(Batch, 1), (PerElement, 3)] {
-        process.take_calls();
-        ends.peer.put_list(&ends.list(&[100, 0, 200, 300]), ListOptions::default().protocol(protocol)).unwrap();
-        assert_eq!((process.count("cuMemcpyAsync"), process.count("cuStreamSynchronize")), (3, waits));
-    }
-}
-
-#[test]
-fn a_copy_that_fails_is_an_error_and_holds_back_the_signal() {
-    let (_, process) = fake_process();
-    for path in [Path::Mapped, Path::Loopback] {
-        let ends = Ends::on_gpu(path, &process, (true, true), 4096);
-        process.fail("cuMemcpyAsync", 1, Code::INVALID_VALUE);
-        let options = ends.signalled().protocol(default_over(path));
-        assert_eq!(ends.peer.put_list(&ends.list(&[100, 200]), options).unwrap_err().status(), Status::Driver);
-        _ = ends.peer.flush(0, PATIENCE);
-        assert_eq!(ends.signal.signal_read(8), Ok(0));
-    }
 }
 
 #[test]
@@ -231,6 +227,17 @@ fn an_invalid_list_sends_nothing() {
             // More than the queue holds come before it.
             let list = [vec![good; 100], vec![bad, good]].concat();
             ends.assert_refuses(&list, ends.signalled(), status, "element 100: ");
+            let reversed = |&HostElement { dst, dst_offset, src, src_offset, bytes }| HostGetElement {
+                dst: src,
+                dst_offset: src_offset,
+                src: dst,
+                src_offset: dst_offset,
+                bytes,
+            };
+            let refused = ends.peer.get_list(&Vec::from_iter(list.iter().map(reversed)), ends.signalled());
+            assert_eq!(refused.unwrap_err().status(), status);
+            ends.peer.flush(0, PATIENCE).unwrap();
+            assert!(contents(&ends.source) == pattern(4096, 0));
         }
         for (signal, offset, status) in [
             (&ends.flag, 4, Status::Misaligned),
@@ -302,6 +309,6 @@ fn a_list_over_the_limit_is_refused_before_any_element_is_read() {
     let ends = Ends::new((open(), open()), (false, false), 4096);
     ends.assert_carries(&ends.list(&[5; 3]), None, Batch);
     ends.assert_refuses(&ends.list(&[5; 4]), ends.signalled(), Status::LimitReached, "PEAL_LIST_LENGTH is 3");
-    let garbage = ends.peer.put_each(usize::MAX, |_| panic!("an element was read"), ends.signalled());
+    let garbage = ends.peer.transfer_each(usize::MAX, false, |_| panic!("an element was read"), ends.signalled());
     assert_eq!(garbage.unwrap_err().status(), Status::LimitReached);
 }

@@ -46,7 +46,10 @@ fn a_failed_put_names_its_own_path_and_an_import_its_signals() {
         ends.peer.session.lose(Status::PeerLost.into()).unwrap();
         let list = ends.peer.put_list(&[ends.element(0, 0, 8)], ListOptions::default());
         for error in [ends.to.put(0, &ends.source, 0, 8, 0, PROMPT).unwrap_err(), list.unwrap_err()] {
-            assert!(error.to_string().contains(&format!("to peer 0 over {path}: ")), "{error}");
+            assert!(
+                error.to_string().contains(&format!("to peer {:?} over {path}: ", ends.peer.peer_name())),
+                "{error}"
+            );
         }
     }
 }

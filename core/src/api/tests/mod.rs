@@ -1,7 +1,9 @@
 //! Contexts on the CPU and on the fake driver. The conformance suite has what kernels see.
 
 mod capacity;
+mod copies;
 mod deadlines;
+mod diagnosis;
 mod fake_gpu;
 mod fallback;
 mod groups;
@@ -11,8 +13,12 @@ mod lists;
 mod lists_by_nic;
 mod messages;
 mod mlx5;
+mod notifications;
+mod owners;
+mod prepared;
 mod processes;
 mod proxy_threads;
+mod queued_lists;
 mod quiet;
 mod random_frames;
 mod read_only;
@@ -25,6 +31,7 @@ mod verbs;
 
 use std::time::{Duration, Instant};
 
+use crate::sys::cuda::fake::for_host;
 use crate::{Config, Context, Device, Flags, Mode, Path, Region};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -62,14 +69,6 @@ fn contents(region: &Region) -> Vec<u8> {
     let mut bytes = vec![0; region.len() as usize];
     region.read(0, &mut bytes).unwrap();
     bytes
-}
-
-/// A handle without the bit of its tag that keeps it to a GPU's threads. The fake GPU's memory is the host's, so a
-/// thread can then play a kernel.
-fn for_host<Handle: Copy>(mut handle: Handle) -> Handle {
-    // SAFETY: every handle is an address and a tag.
-    unsafe { *(&raw mut handle).cast::<u64>().add(1) &= !(4 << 56) };
-    handle
 }
 
 /// Registers zeros that are never freed, so that a test can look at them after the region's end.

@@ -14,11 +14,11 @@ use crate::control::tests::namespaces::{in_a_new_network, ip, lay_cable_to, leav
 use crate::control::tests::processes::{assert_succeeds, fork, open_sockets};
 use crate::{Communicator, Compare};
 
-fn send(mut to: &UnixStream, bytes: &[u8]) {
+pub(super) fn send(mut to: &UnixStream, bytes: &[u8]) {
     to.write_all(&[&bytes.len().to_ne_bytes(), bytes].concat()).unwrap();
 }
 
-fn receive(mut from: &UnixStream) -> Vec<u8> {
+pub(super) fn receive(mut from: &UnixStream) -> Vec<u8> {
     let mut len = [0; 8];
     from.set_read_timeout(Some(10 * PATIENCE)).and_then(|()| from.read_exact(&mut len)).unwrap();
     let mut bytes = vec![0; usize::from_ne_bytes(len)];

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use super::lists::{Ends, default_over};
 use super::*;
+use crate::runtime::requests::{QueueEnd, QueueEnds};
 use crate::{Callback, ListOptions, ListProtocol, Request, Status};
 
 /// A callback, and what it has been called with.
@@ -181,9 +182,39 @@ fn a_request_that_is_looked_at_only_after_billions_of_later_posts_is_complete() 
     // The queue is at 2^31 + 10, and the request was made when it was at 5.
     let open = || crate::internals::context_with_first_index(&config(Path::Loopback), (1 << 31) + 10).unwrap();
     let ends = Ends::new((open(), open()), (false, false), 4096);
-    let old = || Request::reserve(&ends.contexts.0, &ends.peer.session, 0).unwrap().start(Some(5), None);
+    let (context, session) = (&ends.contexts.0, &ends.peer.session);
+    let old = || {
+        let request = Request::reserve(context, (session, 0), Instant::now(), Default::default()).unwrap();
+        let ends = QueueEnds([Some(QueueEnd { session: Arc::downgrade(session), channel: 0, end: 5 }), None]);
+        context.runtime().requests.hold(request.index);
+        context.runtime().requests.hand_over(request.index, ends, Status::Ok, None);
+        request
+    };
     assert_eq!(old().wait(Duration::ZERO), Ok(()));
     let newer = post_stalled(&ends, ListOptions::default());
     assert_eq!((old().wait(Duration::ZERO), newer.outcome()), (Ok(()), None));
+    ends.peer.faults().unwrap().resume();
+}
+
+#[test]
+fn a_request_completes_while_later_ones_are_in_flight_and_tells_its_size_and_times() {
+    let (ends, stalled) = (Ends::on_cpu(Path::Tcp, 4096), Ends::on_cpu(Path::Loopback, 4096));
+    let get = crate::HostGetElement { dst: &ends.source, dst_offset: 0, src: &ends.to, src_offset: 0, bytes: 300 };
+    let first = ends.peer.get_list(&[get, get], ListOptions::default()).unwrap().request.unwrap();
+    ends.peer.flush(0, PATIENCE).unwrap();
+    let (second, other) = (post_stalled(&ends, ListOptions::default()), post_stalled(&stalled, ListOptions::default()));
+    assert_eq!(Request::wait_any([&other, &second, &first], PATIENCE), Ok(2));
+    let (done, waiting) = (first.stats().unwrap(), second.stats().unwrap());
+    assert!(
+        (done.bytes, done.elements) == (600, 2) && done.posted.is_some() && done.completed > done.posted,
+        "{done:?}"
+    );
+    assert!(waiting.posted.is_some() && waiting.completed.is_none(), "{waiting:?}");
+
+    let error = Request::wait_any([&second, &other], Duration::from_millis(5)).unwrap_err();
+    assert!(error.status() == Status::TimedOut && error.to_string().contains("2 requests that have not"), "{error}");
+    stalled.peer.faults().unwrap().resume();
+    assert_eq!(Request::wait_any([&second, &other], PATIENCE), Ok(1));
+    assert_eq!(Request::wait_any([], PATIENCE).unwrap_err().status(), Status::InvalidArgument);
     ends.peer.faults().unwrap().resume();
 }

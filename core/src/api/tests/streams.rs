@@ -1,4 +1,4 @@
-//! What stream-ordered operations check before they launch. The fake driver panics at a launch of their kernels.
+//! Stream-ordered operations on the fake driver, which runs each at once.
 
 use super::lists::Ends;
 use super::verbs::{ON_GPU, Rig};
@@ -18,6 +18,7 @@ fn bad_arguments_fail_at_the_call_and_launch_nothing() {
     // SAFETY: as above.
     let wait = |at| unsafe { ends.target.stream_wait_signal(at, Compare::Ge, 1, PATIENCE, stream) };
     let Ends { source, target, flag, .. } = &ends;
+    rig.process.take_calls();
     let refusals = [
         (put(57, source, 0, flag, 0, 0), Status::OutOfRange),
         (put(0, source, u64::MAX, flag, 0, 0), Status::OutOfRange),
@@ -29,8 +30,45 @@ fn bad_arguments_fail_at_the_call_and_launch_nothing() {
         (wait(64), Status::OutOfRange),
         (wait(4), Status::Misaligned),
     ];
-    for (nth, (outcome, status)) in refusals.into_iter().enumerate() {
+    // SAFETY: as above.
+    let others = unsafe {
+        [
+            (source.stream_get(57, &ends.to, 0, 8, 0, stream), Status::OutOfRange),
+            (source.stream_get(0, &ends.to, 0, 8, 2, stream), Status::BadChannel),
+            (flag.stream_signal(4, SignalOp::Add, 1, 0, stream), Status::Misaligned),
+            (target.stream_wait_count(0, 64, 1, PATIENCE, stream), Status::OutOfRange),
+            (target.stream_wait_count(8, 8, 1, PATIENCE, stream), Status::InvalidArgument),
+            (ends.peer.stream_flush(2, PATIENCE, stream), Status::BadChannel),
+        ]
+    };
+    assert_eq!(rig.process.count("cuLaunchKernel"), 0);
+    for (nth, (outcome, status)) in refusals.into_iter().chain(others).enumerate() {
         assert_eq!(outcome.map_err(|error| error.status()), Err(status), "call {nth}");
     }
     assert_eq!(ends.contexts.0.stream_take_failure(), Ok(()));
+}
+
+#[test]
+fn a_get_a_signal_a_flush_and_a_counted_wait_do_their_work() {
+    let ((_, process), stream) = (super::lists::fake_process(), RawStream::from(std::ptr::null_mut()));
+    for path in PATHS {
+        let ends = Ends::on_gpu(path, &process, (true, true), 300_000);
+        let (words, brief) = (&ends.signal, Duration::from_millis(5));
+        ends.target.write(0, &pattern(300_000, 5)).unwrap();
+        // SAFETY: each has run when its call returns.
+        unsafe {
+            ends.source.stream_get(0, &ends.to, 0, 300_000, 1, stream).unwrap();
+            assert!(contents(&ends.source) == pattern(300_000, 5) && ends.to.path() == path);
+            for count in [2, 4] {
+                ends.flag.stream_signal(0, SignalOp::Add, 2, 1, stream).unwrap();
+                ends.peer.stream_flush(crate::ALL_CHANNELS, PATIENCE, stream).unwrap();
+                words.stream_wait_count(0, 8, 2, brief, stream).unwrap();
+                assert_eq!((ends.contexts.1.stream_take_failure(), words.signal_read(8)), (Ok(()), Ok(count)));
+            }
+            words.stream_wait_count(0, 8, 2, brief, stream).unwrap();
+        }
+        let error = ends.contexts.1.stream_take_failure().unwrap_err();
+        assert!(error.status() == Status::TimedOut && error.to_string().contains("wanted >= 6 and saw 4"), "{error}");
+        assert_eq!(ends.contexts.0.stream_take_failure(), Ok(()));
+    }
 }

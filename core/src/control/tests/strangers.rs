@@ -18,7 +18,8 @@ fn preamble(rank: &Rank) -> Vec<u8> {
 }
 
 pub(super) fn opening(rank: &Rank) -> Vec<u8> {
-    [preamble(rank), Message::Hello { from: rank.address().identity, hello: hello() }.encode()].concat()
+    [preamble(rank), Message::Hello { from: rank.address().identity, name: "a".into(), hello: hello() }.encode()]
+        .concat()
 }
 
 pub(super) fn read_message(stream: &mut TcpStream) -> Message {

@@ -299,3 +299,22 @@ impl ValueKind for FolderPath {
         value.as_deref().is_none_or(|text| is_printable(text) && super::unquoted(text) == text)
     }
 }
+
+pub(super) struct ContextName;
+
+impl ValueKind for ContextName {
+    type Value = Option<String>;
+
+    fn parse(&self, text: &str) -> Option<Option<String>> {
+        Some((!is_any(text, &["", "auto"])).then(|| text.into()))
+    }
+    fn show(&self, value: &Option<String>) -> String {
+        value.as_deref().unwrap_or("auto").into()
+    }
+    fn accepts(&self) -> String {
+        "auto, or one line of up to 255 bytes".into()
+    }
+    fn allows(&self, value: &Option<String>) -> bool {
+        value.as_deref().is_none_or(crate::proto::text::is_name)
+    }
+}

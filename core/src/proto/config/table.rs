@@ -4,8 +4,8 @@ use alloc::string::String;
 use core::time::Duration;
 
 use super::kind::{
-    Count, DeviceName, FolderPath, Limit, ListenName, ModeName, NicName, OrAuto, PowerOfTwo, Size, Switch, Time,
-    ValueKind,
+    ContextName, Count, DeviceName, FolderPath, Limit, ListenName, ModeName, NicName, OrAuto, PowerOfTwo, Size, Switch,
+    Time, ValueKind,
 };
 use super::{Device, MOST_CHANNELS, Setting};
 use crate::Mode;
@@ -50,6 +50,8 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 settings! {
     /// What the context runs on. `gpu` is the thread's current device, and so is `auto` unless there is no GPU.
     device: Device = Device::Auto, DeviceName;
+    /// What peers know the context by. `auto` is the host's name, the process id, and a count of the process's contexts.
+    name: Option<String> = None, ContextName;
     /// The most peers that the context connects to, and the most that connect to it. Memory is taken only as they come.
     peers: u32 = 1024, Count(1, 65536);
     /// Channels to each peer. Each has its own queue and its own order.
@@ -62,7 +64,7 @@ settings! {
     imports: u32 = 16384, Count(1, 1 << 22);
     /// The most requests of the host's lists that are pending or held at once.
     requests: u32 = 1024, Count(1, 1 << 20);
-    /// The most elements in one of the host's lists.
+    /// The most elements in one of the host's lists, and in all those that wait to be posted.
     list_length: u32 = 1 << 24, Count(1, u32::MAX);
     /// Host memory that holds outgoing data for the proxy.
     staging: u64 = 16 * MIB, Size(512 * KIB, GIB);

@@ -1,6 +1,7 @@
 //! Where each structure lies: in two blocks for the context, and in two for each run of peer slots.
 
 use peal_device::internals::descriptor::Descriptor;
+use peal_device::internals::failure_log::{FAILURE_RECORDS, FailureRecord};
 use peal_device::internals::inbox::Inbox;
 use peal_device::internals::queue::{Queue, RESULT_CELLS, ready_words};
 use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, Credit, FreeWord};
@@ -78,6 +79,7 @@ pub(super) struct HostLayout {
     len: u64,
     pub abort: Array<Word32>,
     pub heartbeat: Array<Word32>,
+    pub failures: Array<[FailureRecord; FAILURE_RECORDS]>,
     pub returned_chunks: Array<Word64>,
     pub chunks: Array<[u8; CHUNK_BYTES as usize]>,
 }
@@ -88,6 +90,7 @@ impl HostLayout {
         Self {
             abort: block.array(1),
             heartbeat: block.array(1),
+            failures: block.array(1),
             returned_chunks: block.array(words),
             chunks: block.array(words * CHUNKS_PER_WORD as u64),
             len: block.len,

@@ -4,6 +4,7 @@ use core::mem::offset_of;
 
 use peal_device::LocalHandle;
 use peal_device::internals::descriptor::{Descriptor, DescriptorFlags, HandleEncoder, gen_flags};
+use peal_device::internals::failure_log::{FAILURE_RECORDS, FailureLog, FailureRecord};
 use peal_device::internals::inbox::Inbox;
 use peal_device::internals::staging::{CHUNK_BYTES, CHUNKS_PER_WORD, FreeWord, StagingPool};
 use peal_device::internals::sys::{IdleHook, Word32, Word64, join, split};
@@ -89,6 +90,7 @@ impl ContextMemory {
                 cap: Word32::new(self.staging_share(0)),
                 reclaiming: Word32::new(0),
             },
+            failures: FailureLog::new(self.failure_records().as_ptr()),
         };
         let all_free = (0..words).map(|_| FreeWord { free: Word64::new(u64::MAX), reclaimed: Word64::new(0) });
         // SAFETY: these are arrays of the local block, which no posting thread reads yet.
@@ -119,6 +121,12 @@ impl ContextMemory {
     pub fn abort_switch(&self) -> &Word32 {
         // SAFETY: the word is in the host block, which outlasts `self`.
         unsafe { &*self.host.abort.ptr(self.at.host, 0_u32) }
+    }
+
+    /// Where waits that fail leave their records.
+    pub fn failure_records(&self) -> &[FailureRecord; FAILURE_RECORDS] {
+        // SAFETY: the array is in the host block, which outlasts `self`.
+        unsafe { &*self.host.failures.ptr(self.at.host, 0_u32) }
     }
 
     /// The bitmap in which the proxy gives staging chunks back.

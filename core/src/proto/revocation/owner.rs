@@ -167,8 +167,28 @@ impl OwnerState {
     /// Drops all of a session's holds, and returns the regions that this leaves abandoned and unused.
     pub fn forget_session(&mut self, session: u32) -> Vec<u32> {
         self.lapsed.iter_mut().for_each(|sessions| _ = sessions.remove(&session));
+        self.forget_holds(session, |_| true)
+    }
+
+    /// The same for an evicted session, whose mappings cannot be cut off and so still hold their regions.
+    pub fn forget_queued_holds(&mut self, session: u32) -> Vec<u32> {
+        self.forget_holds(session, |holder| holder.reach == Reach::Queued)
+    }
+
+    /// How many regions a session may have mapped.
+    pub fn mappings_of(&self, session: u32) -> usize {
+        self.regions.values().filter(|holds| holds.sessions.get(&session).is_some_and(Holder::is_mapping)).count()
+    }
+
+    /// Whether another process may have a region mapped.
+    pub fn is_mapped_elsewhere(&self, region: u32) -> bool {
+        self.holders(region).any(|(_, holder)| holder.is_mapping() && holder.reach != Reach::Pointer)
+    }
+
+    fn forget_holds(&mut self, session: u32, is_gone: impl Fn(&Holder) -> bool) -> Vec<u32> {
         let forget = |(&region, holds): (_, &mut RegionHolds)| {
-            (holds.sessions.remove(&session).is_some() && holds.take_due()).then_some(region)
+            let is_removed = holds.sessions.extract_if(session..=session, |_, holder| is_gone(holder)).count() != 0;
+            (is_removed && holds.take_due()).then_some(region)
         };
         self.regions.iter_mut().filter_map(forget).collect()
     }

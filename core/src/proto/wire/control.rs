@@ -2,14 +2,15 @@
 //!
 //! The side that connects sends a [`Preamble`]. After it both sides send messages: a 4-byte length, then that many
 //! bytes, of which the first is the kind and the others are the fields in order, little-endian. Every version keeps the
-//! preamble, [`Message::Refused`] and [`Message::Crowded`] as they are, so that a mismatch can be reported.
+//! preamble, [`Message::Refused`] and [`Message::Crowded`] as they are, so that a mismatch can be reported. Kinds 14
+//! and 15 are [notices](super::notification).
 
-use alloc::string::ToString;
+use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 
 use super::Token;
 use super::cursor::{Cursor, put_identity};
-use crate::proto::text::Escaped;
+use crate::proto::text::{Escaped, MAX_NAME, is_name};
 use crate::{Error, Identity, Path, Result, Status};
 
 /// The version of the messages, and of what the paths send once a session is open.
@@ -19,7 +20,7 @@ pub const HEADER_LEN: usize = 4;
 /// The most bytes in the `extra` of a [`Hello`] or a [`Welcome`].
 pub const MAX_EXTRA: usize = 64 << 10;
 /// The most bytes in a message, after its length.
-pub const MAX_MESSAGE: usize = MAX_EXTRA + 64;
+pub const MAX_MESSAGE: usize = MAX_EXTRA + MAX_NAME + 64;
 /// An error's text is cut to this many bytes.
 const MAX_TEXT: usize = 1024;
 
@@ -77,10 +78,10 @@ pub enum Message {
     Refused { request: u64, error: Error },
     /// 2, responder: the connection was closed before it had introduced itself, and may try again.
     Crowded,
-    /// 3, initiator: opens a session.
-    Hello { from: Identity, hello: Hello },
+    /// 3, initiator: opens a session. A name is a byte for its length, and then its text.
+    Hello { from: Identity, name: String, hello: Hello },
     /// 4, responder: the session is open, and `nonce` attaches data streams to it.
-    Welcome { nonce: Token, welcome: Welcome },
+    Welcome { nonce: Token, name: String, welcome: Welcome },
     /// 5, initiator: makes this connection a data stream of the session with that nonce.
     Attach { nonce: Token },
     /// 6, responder: the last control message on a data stream.
@@ -100,6 +101,14 @@ pub enum Message {
     RevokeAcknowledged { region: u32 },
     /// 13, either side: gives TCP something to acknowledge.
     Heartbeat,
+    /// 16, either side: asks for `Alive`, and an initiator for `Deferred` too.
+    Probe { number: u64 },
+    /// 17, either side: the control thread has seen that probe.
+    Alive { number: u64 },
+    /// 18, initiator: its first channel with posts that were never rung, and how many those are; or a count of 0.
+    Deferred { number: u64, channel: u32, count: u32 },
+    /// 19, responder: it serves the session no more.
+    Evicted,
 }
 
 impl Message {
@@ -119,12 +128,15 @@ impl Message {
                 put(1, &[&request.to_le_bytes(), &status.to_le_bytes(), &text.as_bytes()[..text.len().min(MAX_TEXT)]]);
             }
             Self::Crowded => put(2, &[]),
-            Self::Hello { from, hello } => {
+            Self::Hello { from, name, hello } => {
                 let mut identity = Vec::new();
                 put_identity(&mut identity, *from);
-                put(3, &[&identity, &[hello.path as u8], &hello.channels.to_le_bytes(), &hello.extra]);
+                let (name, channels) = (name.as_bytes(), hello.channels.to_le_bytes());
+                put(3, &[&identity, &[name.len() as u8], name, &[hello.path as u8], &channels, &hello.extra]);
             }
-            Self::Welcome { nonce, welcome } => put(4, &[&nonce.0, &welcome.slot.to_le_bytes(), &welcome.extra]),
+            Self::Welcome { nonce, name, welcome } => {
+                put(4, &[&nonce.0, &[name.len() as u8], name.as_bytes(), &welcome.slot.to_le_bytes(), &welcome.extra]);
+            }
             Self::Attach { nonce } => put(5, &[&nonce.0]),
             Self::Attached => put(6, &[]),
             Self::Import { request, region, secret } => {
@@ -139,6 +151,12 @@ impl Message {
             Self::Revoke { region } => put(11, &[&region.to_le_bytes()]),
             Self::RevokeAcknowledged { region } => put(12, &[&region.to_le_bytes()]),
             Self::Heartbeat => return Self::HEARTBEAT.into(),
+            Self::Probe { number } => put(16, &[&number.to_le_bytes()]),
+            Self::Alive { number } => put(17, &[&number.to_le_bytes()]),
+            Self::Deferred { number, channel, count } => {
+                put(18, &[&number.to_le_bytes(), &channel.to_le_bytes(), &count.to_le_bytes()]);
+            }
+            Self::Evicted => put(19, &[]),
         }
         let len = (out.len() - HEADER_LEN) as u32;
         out[..HEADER_LEN].copy_from_slice(&len.to_le_bytes());
@@ -167,6 +185,10 @@ impl Message {
 
     fn read(body: &mut Cursor<'_>) -> Option<Self> {
         let extra = |body: &mut Cursor<'_>| (body.0.len() <= MAX_EXTRA).then(|| body.rest().to_vec());
+        let name = |body: &mut Cursor<'_>| {
+            let len = body.u8()?;
+            str::from_utf8(body.0.split_off(..usize::from(len))?).ok().filter(|name| is_name(name)).map(String::from)
+        };
         Some(match body.u8()? {
             1 => {
                 let (request, code) = (body.u64()?, body.u32().filter(|&code| code != Status::Ok as u32)?);
@@ -175,10 +197,12 @@ impl Message {
             2 => Self::Crowded,
             3 => Self::Hello {
                 from: body.identity()?,
+                name: name(body)?,
                 hello: Hello { path: Path::from_code(body.u8()?.into())?, channels: body.u32()?, extra: extra(body)? },
             },
             4 => Self::Welcome {
                 nonce: Token(body.array()?),
+                name: name(body)?,
                 welcome: Welcome { slot: body.u32()?, extra: extra(body)? },
             },
             5 => Self::Attach { nonce: Token(body.array()?) },
@@ -195,6 +219,10 @@ impl Message {
             11 => Self::Revoke { region: body.u32()? },
             12 => Self::RevokeAcknowledged { region: body.u32()? },
             13 => Self::Heartbeat,
+            16 => Self::Probe { number: body.u64()? },
+            17 => Self::Alive { number: body.u64()? },
+            18 => Self::Deferred { number: body.u64()?, channel: body.u32()?, count: body.u32()? },
+            19 => Self::Evicted,
             _ => return None,
         })
     }

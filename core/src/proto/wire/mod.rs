@@ -6,6 +6,7 @@ pub(crate) mod cursor;
 pub(crate) mod envelope;
 pub mod frame;
 pub mod key;
+pub mod notification;
 pub mod share;
 mod token;
 

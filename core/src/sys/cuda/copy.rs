@@ -37,26 +37,26 @@ impl Gpu {
             return Ok(());
         }
         // SAFETY: both ranges are valid for `len` bytes, and do not overlap.
-        unsafe { self.copy_all([Ok((dst, src, len))]) }
+        unsafe { self.copy_all([(dst, src, len)]) }
     }
 
-    /// Starts each copy of `(dst, src, len)` up to the first error, and then waits once for all that were started.
+    /// Starts each copy of `(dst, src, len)`, in order and up to the first error, and then waits once for them all.
     ///
     /// # Safety
     ///
     /// As for [`Gpu::copy`], for each of them.
-    pub unsafe fn copy_all(&self, copies: impl IntoIterator<Item = Result<(u64, u64, u64)>>) -> Result<()> {
+    pub unsafe fn copy_all(&self, copies: impl IntoIterator<Item = (u64, u64, u64)>) -> Result<()> {
         let _entered = self.enter()?;
         let idle = self.idle_streams().pop();
-        let stream = idle.map_or_else(|| self.driver().create_stream(), Ok)?;
-        let started = copies.into_iter().try_for_each(|copy| {
+        let stream = idle.map_or_else(|| self.driver().create_stream(0), Ok)?;
+        let started = copies.into_iter().try_for_each(|(dst, src, len)| {
             // SAFETY: the stream is ours, and both ranges stay valid until the wait below has ended.
-            copy.and_then(|(dst, src, len)| Ok(unsafe { self.start_copy(dst, src, len, stream) }?))
+            unsafe { self.start_copy(dst, src, len, stream) }
         });
         // SAFETY: the stream is ours.
         let finished = unsafe { self.driver().synchronize_stream(stream) };
         self.idle_streams().push(stream);
-        started.and_then(|()| Ok(finished?))
+        Ok(started.and(finished)?)
     }
 
     /// The driver refuses a copy that starts in a pinned range and leaves it, even for another pinned range. Such a

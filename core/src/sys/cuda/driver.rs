@@ -238,8 +238,8 @@ pub unsafe trait Driver: Send + Sync {
     /// `cuThreadExchangeStreamCaptureMode`: returns the mode that the thread had.
     fn exchange_capture_mode(&self, mode: u32) -> DriverResult<u32>;
 
-    /// `cuStreamCreate`, non-blocking.
-    fn create_stream(&self) -> DriverResult<RawStream>;
+    /// `cuStreamCreateWithPriority`, non-blocking. 0 is normal, lower numbers go first, and the driver clamps them.
+    fn create_stream(&self, priority: i32) -> DriverResult<RawStream>;
     /// `cuStreamDestroy`
     unsafe fn destroy_stream(&self, stream: RawStream) -> DriverResult;
     /// `cuStreamSynchronize`

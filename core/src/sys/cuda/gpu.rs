@@ -55,7 +55,7 @@ impl Gpu {
         {
             let _entered = gpu.enter()?;
             gpu.sync_memops.store(gpu.driver.context_flags()? & SYNC_MEMOPS != 0, Ordering::Relaxed);
-            let stream = gpu.driver.create_stream()?;
+            let stream = gpu.driver.create_stream(0)?;
             gpu.idle_streams().push(stream);
         }
         if fabric != Mode::No {

@@ -15,8 +15,13 @@ pub struct Stream {
 impl Stream {
     /// A new stream of normal priority, which does not synchronise with the default stream.
     pub fn new(gpu: &Arc<Gpu>) -> Result<Self> {
+        Self::with_priority(gpu, 0)
+    }
+
+    /// The same, whose blocks start before those of all streams of a higher number.
+    pub(crate) fn with_priority(gpu: &Arc<Gpu>, priority: i32) -> Result<Self> {
         let _entered = gpu.enter()?;
-        let raw = gpu.driver().create_stream()?;
+        let raw = gpu.driver().create_stream(priority)?;
         Ok(Self { raw, owned: Owned::of(gpu, Resource::Stream(raw)) })
     }
 

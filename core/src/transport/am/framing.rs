@@ -32,7 +32,7 @@ pub(super) struct OutgoingFrame {
 /// resource, and are the only WQEs that are posted faster than [`take_piece`] could take them.
 #[inline(never)]
 pub(super) fn take_values(sq: &mut SqReader, number: u16, frames: &mut [Frame]) -> usize {
-    let (first, mut index) = (sq.next, sq.next);
+    let (first, mut index, mut total) = (sq.next, sq.next, sq.bytes);
     let most = frames.len().min(sq.db_index.wrapping_sub(first) as usize);
     for frame in &mut frames[..most] {
         // SAFETY: the slot is rung and not completed.
@@ -41,9 +41,9 @@ pub(super) fn take_values(sq: &mut SqReader, number: u16, frames: &mut [Frame]) 
         };
         *frame = Frame { kind: FrameKind::Value, channel: number, region, position, size: bytes.into(), value };
         sq.fetch_beyond(index);
-        index = index.wrapping_add(1);
+        (index, total) = (index.wrapping_add(1), total + u64::from(bytes));
     }
-    sq.next = index;
+    (sq.next, sq.bytes) = (index, total);
     index.wrapping_sub(first) as usize
 }
 

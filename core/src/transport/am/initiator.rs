@@ -248,6 +248,7 @@ impl Initiator {
                     unsafe { link.send(&frame, payload) };
                     let size = if matches!(frame.kind, FrameKind::Put | FrameKind::Get) { frame.size } else { 0 };
                     bytes += size;
+                    channel.bytes += size;
                     self.sent += 1;
                     if !matches!(hold, FrameResource::Nothing) {
                         self.in_flight.push_back(batch(self.sent, channel.next, hold, size as u32));

@@ -1,6 +1,6 @@
 //! The initiator's end of a session on the `verbs` path: it turns the WQEs of its send queues into work requests.
 
-use peal_device::internals::wqe::{Header, Operands, Syndrome, Wqe};
+use peal_device::internals::wqe::{Header, Operands, Syndrome, Wqe, WqeFlags};
 
 use super::sender::{ChainOutcome, ChainSender, Local, Writes};
 use crate::proxy::{
@@ -156,6 +156,11 @@ fn add_piece(
         }
         // No post writes a WQE for an empty transfer.
         _ => return Err(malformed),
+    };
+    channel.bytes += match local {
+        Local::Registered { segment, .. } => segment.length.into(),
+        Local::Inline { length, .. } if !header.flags.contains(WqeFlags::FENCE) => length.into(),
+        _ => 0,
     };
     // SAFETY: inline bytes are in the slot, which is not reused before its request completes.
     unsafe { sender.add(qp, &Header { remote_address: header.remote_address + done, ..header }, local, writes) };

@@ -76,6 +76,9 @@ impl<'a> Soak<'a> {
             let (first, channel, most) = (p.lines.len(), dice.below(CHANNELS) as u32, 1 + dice.below(most));
             promises.push(route.model.improvise(dice, p, &places, (lane, channel), most));
             self.operations += (p.lines.len() - first) as u64;
+            if lane == LANES - 1 {
+                route.lists.write_list(&std::mem::take(&mut route.model.lists));
+            }
             if may_fail {
                 for line in &mut p.lines[first..] {
                     line.or(Status::RemoteAccess).or(self.f.buried_refusal()).or(Status::PeerLost);
@@ -110,6 +113,11 @@ impl<'a> Soak<'a> {
             launches.push(target.start_teams(watchers, |lane, p| {
                 model::watch(p, &promises[lane as usize], data.at(0), words.at(lane * 8));
             }));
+        }
+        if !is_fatal {
+            let (Route { sender, target, link, words, .. }, round) = (&self.routes[victim], self.rounds + 1);
+            launches.push(sender.start(Level::Host, |p| _ = p.notify(link.handle, round)));
+            launches.push(target.start(Level::Host, |p| _ = p.take_notification(words.at(0)).returns(round)));
         }
         let route = &self.routes[victim];
         match mishap {

@@ -52,7 +52,14 @@ pub struct Places {
     pub landing: Place,
     pub to_data: Place,
     pub to_words: Place,
+    /// Room for [`LIST_ELEMENTS`], in host memory.
+    pub lists: Place,
+    /// Whether the host may prepare a list for one use. Dropping one waits for a GPU's kernels.
+    pub may_prepare: bool,
 }
+
+/// Enough for a round in which every operation is the longest list.
+pub const LIST_ELEMENTS: u64 = LANES * 200 * 8;
 
 pub fn at(start: Place, offset: u64) -> Place {
     Place { offset: offset.into(), ..start }
@@ -77,13 +84,15 @@ pub struct Model {
     pub data: Vec<u8>,
     pub landing: Vec<u8>,
     pub words: [u64; LANES as usize],
+    /// The elements of this round's lists.
+    pub lists: Vec<(Place, Place, u64)>,
 }
 
 impl Model {
     pub fn new() -> Self {
         let [mut source, data, landing] = [(); 3].map(|()| vec![0; BYTES as usize]);
         pattern::fill(&mut source, DATA, 0);
-        Self { source, data, landing, words: [0; LANES as usize] }
+        Self { source, data, landing, words: [0; LANES as usize], lists: Vec::new() }
     }
 
     /// Writes up to `most` operations and a flush. Transfers are unordered among themselves, so no two of them overlap.
@@ -105,8 +114,22 @@ impl Model {
             }
             let (position, before) = (dice.below(BYTES - bytes), *word);
             let (to, from) = (at(places.to_data, offset), at(places.source, position));
+            // The transfer, cut into a few elements.
+            let mut list = |to: Place, from: Place| {
+                let (first, count) = (at(places.lists, 56 * self.lists.len() as u64), 1 + dice.below(8));
+                let cuts = |nth| bytes * nth / count;
+                let moved = |place: Place, nth| at(place, place.offset.first + cuts(nth));
+                self.lists.extend((0..count).map(|nth| (moved(to, nth), moved(from, nth), cuts(nth + 1) - cuts(nth))));
+                (first, count, places.may_prepare && dice.one_in(2))
+            };
             let line = match kind {
-                0..30 => p.put(to, from, bytes),
+                0..8 => {
+                    let (first, count, is_prepared) = list(to, from);
+                    let line = p.put_list(first, count).peer(places.peer).prepared(is_prepared);
+                    *word += u64::from(kind < 3);
+                    if kind < 3 { line.signal(signal) } else { line }
+                }
+                8..30 => p.put(to, from, bytes),
                 30..40 => {
                     *word += 1;
                     p.put_signal(to, from, bytes, signal)
@@ -118,7 +141,12 @@ impl Model {
                 45..60 => p.put_value(to, pattern::window(DATA, position), bytes),
                 60..78 => {
                     self.landing[span(offset, bytes)].copy_from_slice(&self.data[span(offset, bytes)]);
-                    p.get(at(places.landing, offset), to, bytes)
+                    if kind < 65 {
+                        let (first, count, is_prepared) = list(at(places.landing, offset), to);
+                        p.get_list(first, count).peer(places.peer).prepared(is_prepared)
+                    } else {
+                        p.get(at(places.landing, offset), to, bytes)
+                    }
                 }
                 78..90 => {
                     *word += step;

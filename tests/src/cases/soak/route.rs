@@ -5,7 +5,7 @@ use peal_test_kernels::Level;
 
 use super::super::DATA;
 use super::super::memory::path_to;
-use super::model::{BYTES, Dice, LANES, Model, Places};
+use super::model::{BYTES, Dice, LANES, LIST_ELEMENTS, Model, Places};
 use crate::protocol::Memory;
 use crate::rank::{Import, Link, Rank, Region};
 
@@ -18,6 +18,7 @@ pub struct Route<'a> {
     pub model: Model,
     source: Region<'a>,
     landing: Region<'a>,
+    pub lists: Region<'a>,
     /// Of `data`.
     memory: Memory,
     imports: [Import; 2],
@@ -37,13 +38,15 @@ impl<'a> Route<'a> {
         let (link, data, words) = (sender.connect(target), target.zeros_in(memory, BYTES), target.zeros(LANES * 8));
         let imports =
             [import(dice, sender, &link, &data, memory), import(dice, sender, &link, &words, Memory::Allocated)];
+        let lists = sender.zeros_in(Memory::AllocatedHost, 56 * LIST_ELEMENTS);
         let (sender, target) = (sender.clone(), target.clone());
-        Self { sender, target, link, data, words, model: Model::new(), source, landing, memory, imports }
+        Self { sender, target, link, data, words, model: Model::new(), source, landing, lists, memory, imports }
     }
 
     pub fn places(&self) -> Places {
         let [to_data, to_words] = self.imports.map(|import| import.at(0));
-        Places { peer: self.link.handle, source: self.source.at(0), landing: self.landing.at(0), to_data, to_words }
+        let [source, landing, lists] = [&self.source, &self.landing, &self.lists].map(|region| region.at(0));
+        Places { peer: self.link.handle, source, landing, to_data, to_words, lists, may_prepare: !self.sender.on_gpu }
     }
 
     /// Replaces the data's region with a new one, which the old key must not reach.
@@ -81,7 +84,7 @@ impl<'a> Route<'a> {
     pub fn close(&self) {
         self.link.disconnect();
         self.imports.iter().for_each(|&import| self.link.release(import));
-        [&self.source, &self.landing].into_iter().for_each(Region::deregister_when_released);
+        [&self.source, &self.landing, &self.lists].into_iter().for_each(Region::deregister_when_released);
         if !self.target.site.was_killed() {
             [&self.data, &self.words].into_iter().for_each(Region::deregister_when_released);
         }

@@ -14,13 +14,17 @@ fn literals() -> Vec<(Message, &'static [u8])> {
         ),
         (Message::Crowded, b"\x01\0\0\0\x02"),
         (
-            Message::Hello { from, hello: Hello { path: Path::Tcp, channels: 256, extra: b"hi".into() } },
-            b"\x30\0\0\0\x03\x01\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0\
-              \x02\0\x01\0\0hi",
+            Message::Hello {
+                from,
+                name: "a".into(),
+                hello: Hello { path: Path::Tcp, channels: 256, extra: b"hi".into() },
+            },
+            b"\x32\0\0\0\x03\x01\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0\
+              \x01a\x02\0\x01\0\0hi",
         ),
         (
-            Message::Welcome { nonce: TOKEN, welcome: Welcome { slot: 9, extra: b"!".into() } },
-            b"\x16\0\0\0\x040123456789abcdef\x09\0\0\0!",
+            Message::Welcome { nonce: TOKEN, name: "rank 1".into(), welcome: Welcome { slot: 9, extra: b"!".into() } },
+            b"\x1d\0\0\0\x040123456789abcdef\x06rank 1\x09\0\0\0!",
         ),
         (Message::Attach { nonce: TOKEN }, b"\x11\0\0\0\x050123456789abcdef"),
         (Message::Attached, b"\x01\0\0\0\x06"),
@@ -37,6 +41,13 @@ fn literals() -> Vec<(Message, &'static [u8])> {
         (Message::Revoke { region: 4 }, b"\x05\0\0\0\x0b\x04\0\0\0"),
         (Message::RevokeAcknowledged { region: 4 }, b"\x05\0\0\0\x0c\x04\0\0\0"),
         (Message::Heartbeat, b"\x01\0\0\0\x0d"),
+        (Message::Probe { number: 5 }, b"\x09\0\0\0\x10\x05\0\0\0\0\0\0\0"),
+        (Message::Alive { number: 5 }, b"\x09\0\0\0\x11\x05\0\0\0\0\0\0\0"),
+        (
+            Message::Deferred { number: 5, channel: 1, count: 2 },
+            b"\x11\0\0\0\x12\x05\0\0\0\0\0\0\0\x01\0\0\0\x02\0\0\0",
+        ),
+        (Message::Evicted, b"\x01\0\0\0\x13"),
     ]
 }
 
@@ -53,12 +64,20 @@ fn every_message_matches_its_literal() {
 
 #[test]
 fn lengths_are_bounded() {
-    assert_eq!(Message::body_len([0x40, 0, 1, 0]), Ok(65600));
-    for header in [[0; 4], [0x41, 0, 1, 0], [0xff; 4]] {
+    assert_eq!(Message::body_len([0x3f, 1, 1, 0]), Ok(65855));
+    for header in [[0; 4], [0x40, 1, 1, 0], [0xff; 4]] {
         assert!(Message::body_len(header).is_err());
     }
     let long = Message::Refused { request: 0, error: Error::new(Status::Busy, "x".repeat(1 << 20)) };
     assert_eq!(long.encode().len(), 17 + 1024);
+}
+
+#[test]
+fn a_name_is_one_line_of_text() {
+    let welcome =
+        |name: &[u8]| Message::decode(&[&b"\x040123456789abcdef"[..], &[name.len() as u8], name, &[0; 4]].concat());
+    assert!(welcome("décodeur 1".as_bytes()).is_ok());
+    assert!([&b""[..], b"a\nb", b"\x1b[0m", b"a\0", b"\xff"].into_iter().all(|name| welcome(name).is_err()));
 }
 
 #[test]

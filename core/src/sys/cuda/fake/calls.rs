@@ -113,7 +113,7 @@ unsafe impl Driver for Process {
         if mode == 0 { self.undo(call, exchange) } else { self.act(call, exchange) }
     }
 
-    fn create_stream(&self) -> DriverResult<RawStream> {
+    fn create_stream(&self, _: i32) -> DriverResult<RawStream> {
         self.act("cuStreamCreate", |state, _| {
             state.device()?;
             let stream = unique();

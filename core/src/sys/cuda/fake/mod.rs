@@ -22,6 +22,8 @@ use super::{Attribute, Code, DriverError, DriverResult, Gpu};
 use crate::sys::sync::{Mutex, MutexGuard};
 use crate::{Identity, Mode, Result};
 pub use application::FakeAllocation;
+#[cfg(not(loom))]
+pub use library::{CopyLaunch, for_host};
 use state::{MachineState, ProcessState};
 
 /// The granularity of VMM.

@@ -134,8 +134,9 @@ unsafe impl Driver for Installed {
         Ok(mode)
     }
 
-    fn create_stream(&self) -> DriverResult<RawStream> {
-        get!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32 => u32) -> RawStream)
+    fn create_stream(&self, priority: i32) -> DriverResult<RawStream> {
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        get!(cuStreamCreateWithPriority(flags => u32, priority => i32) -> RawStream)
     }
 
     unsafe fn destroy_stream(&self, stream: RawStream) -> DriverResult {
