@@ -147,7 +147,7 @@ impl Connection {
         let name = if is_get { "get_list" } else { "put_list" };
         let (_range, session) = (profiler::range(name), &*self.session);
         let call = ListCall::new(&self.context, &self.session, is_get, options);
-        call.and_then(|call| call.start(&Listed { session, count, is_get, element }))
+        call.and_then(|call| call.start(&ListedElements { session, count, is_get, element }))
             .map_err(|error| error.during(name))
     }
 }
@@ -193,14 +193,14 @@ impl Session {
     }
 }
 
-struct Listed<'a, F> {
+struct ListedElements<'a, F> {
     session: &'a Session,
     count: usize,
     is_get: bool,
     element: F,
 }
 
-impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> Listed<'_, F> {
+impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> ListedElements<'_, F> {
     /// Checks all of an element, and words what is wrong with it.
     fn check(&self, HostElement { dst, dst_offset, src, src_offset, bytes }: HostElement) -> Result<Pair> {
         self.session.check_owns(dst)?;
@@ -209,7 +209,7 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> Listed<'_, F> {
     }
 }
 
-impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> Elements for Listed<'_, F> {
+impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> Elements for ListedElements<'_, F> {
     fn count(&self) -> usize {
         self.count
     }

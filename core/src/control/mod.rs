@@ -165,9 +165,9 @@ impl Control {
     }
 
     /// The inbound sessions, by slot.
-    pub fn initiators(&self) -> Vec<Initiator> {
+    pub fn initiators(&self) -> Vec<AcceptedPeer> {
         let inbound = self.shared.inbound.lock();
-        let mut all = Vec::from_iter(inbound.iter().map(|(&slot, state)| Initiator { slot, state: state.clone() }));
+        let mut all = Vec::from_iter(inbound.iter().map(|(&slot, state)| AcceptedPeer { slot, state: state.clone() }));
         all.sort_by_key(|initiator| initiator.slot);
         all
     }
@@ -191,13 +191,13 @@ impl Control {
 }
 
 /// The peer of an inbound session.
-pub struct Initiator {
+pub struct AcceptedPeer {
     /// The session's slot, which another may have once this one has ended.
     pub slot: u32,
     state: Arc<InboundState>,
 }
 
-impl Initiator {
+impl AcceptedPeer {
     /// Who it is.
     pub fn identity(&self) -> Identity {
         self.state.mailbox.identity

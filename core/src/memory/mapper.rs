@@ -35,11 +35,11 @@ pub struct Mapper {
     cache: Cache<ImportedMemory>,
     /// How long an owner may take to send a descriptor.
     timeout: Duration,
-    peers: Mutex<HashMap<u128, Weak<Peer>>>,
+    peers: Mutex<HashMap<u128, Weak<CachedPeer>>>,
 }
 
 /// What is kept about one peer process while there is a connection to it.
-struct Peer {
+struct CachedPeer {
     endpoint: PeerCache<ImportedMemory>,
     refusals: Mutex<Refusals>,
 }
@@ -49,7 +49,7 @@ type Refusals = HashMap<(Option<[u8; 16]>, Method), Error>;
 
 /// Keeps a peer process's idle mappings cached. They close with the last connection to that process.
 #[must_use]
-pub struct CacheLease(Arc<Peer>);
+pub struct CacheLease(Arc<CachedPeer>);
 
 impl CacheLease {
     /// What the cache holds and has done for that process.
@@ -130,7 +130,7 @@ impl Mapper {
 
     /// Counts a connection to a peer. With none, its memory can be mapped but is not cached.
     pub fn connect(&self, peer: Identity) -> CacheLease {
-        CacheLease(super::get_or_insert(&self.peers, peer.process, || Peer {
+        CacheLease(super::get_or_insert(&self.peers, peer.process, || CachedPeer {
             endpoint: self.cache.connect(peer.process, self.gpu.as_ref().map(|gpu| gpu.ordinal())),
             refusals: Mutex::default(),
         }))
@@ -236,7 +236,7 @@ impl Mapper {
         })
     }
 
-    fn open(&self, peer: &Peer, key: &Key, method: Method, fd: Option<OwnedFd>) -> Result<ImportedMemory> {
+    fn open(&self, peer: &CachedPeer, key: &Key, method: Method, fd: Option<OwnedFd>) -> Result<ImportedMemory> {
         let (handles, gpu) = (&key.share.handles, self.gpu.as_ref());
         if let &Handles::File { extent, offset } = handles {
             return ImportedMemory::file(gpu, fd.ok_or_else(no_descriptor)?.as_fd(), offset, extent.len);
@@ -268,7 +268,7 @@ impl Mapper {
     }
 }
 
-impl Peer {
+impl CachedPeer {
     fn refusals(&self) -> MutexGuard<'_, Refusals> {
         self.refusals.lock()
     }
