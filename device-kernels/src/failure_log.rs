@@ -65,12 +65,14 @@ impl FailureLog {
     }
 
     /// Leaves a record, unless so many threads fail at once that another is writing the same one.
+    ///
+    /// `describe` runs late, and its values are stored first, so that a kernel holds few of them in registers at once.
     #[inline(always)]
-    pub fn record(&self, status: Status, awaited: Awaited) {
+    pub fn record(&self, status: Status, describe: impl FnOnce() -> Awaited) {
         if self.records.is_null() {
             return;
         }
-        let ticket = self.tickets.fetch_add(1, Order::Relaxed);
+        let ticket = self.tickets.fetch_add(1, Order::Relaxed).wrapping_add(1);
         let index = ticket % FAILURE_RECORDS as u32;
         // Pairs with the release below.
         if self.writing.fetch_or(1 << index, Order::Acquire) & 1 << index != 0 {
@@ -81,14 +83,15 @@ impl FailureLog {
         number.store(0, Order::SysRelaxed);
         // Pairs with the fence in `read`: a reader that sees a new field then sees that the ticket has changed.
         sys::fence(true);
+        let awaited = describe();
+        seen.store(awaited.seen, Order::SysRelaxed);
+        wanted.store(awaited.wanted, Order::SysRelaxed);
+        word.store(awaited.word, Order::SysRelaxed);
+        queue.store(awaited.queue, Order::SysRelaxed);
         let kinds = awaited.kind as u32 | (awaited.compare as u32) << 8 | (status as u32) << 16;
         head.store(join(kinds, sys::block_index()), Order::SysRelaxed);
-        queue.store(awaited.queue, Order::SysRelaxed);
-        word.store(awaited.word, Order::SysRelaxed);
-        wanted.store(awaited.wanted, Order::SysRelaxed);
-        seen.store(awaited.seen, Order::SysRelaxed);
         // Pairs with the acquire in `read`.
-        number.store(u64::from(ticket) + 1, Order::SysRelease);
+        number.store(ticket.into(), Order::SysRelease);
         self.writing.fetch_and(!(1 << index), Order::Release);
     }
 }

@@ -211,7 +211,7 @@ pub(crate) fn wait_for_arrival(
         },
     );
     if (status != Status::Ok) & (timeout_ns != 0) & team.leads() {
-        context.failures.record(status, describe());
+        context.failures.record(status, describe);
     }
     status.into_result()
 }

@@ -25,7 +25,7 @@ pub fn check(input: &[u8]) -> bool {
     let Some(config) = config else { return false };
     assert_eq!(config.validate(), Ok(()));
     let value = config.get(name).unwrap();
-    assert!(value.bytes().all(|byte| matches!(byte, b' '..=b'~')), "{value:?} is not fit to print");
+    assert!(!value.contains(char::is_control), "{value:?} is not fit to print");
     assert_eq!(with(name, &value), Some(config), "{value:?} does not read back");
     true
 }

@@ -180,6 +180,8 @@ bool firmware_modify(struct object *object, const uint8_t *in, size_t in_length)
     }
     if (opcode == MLX5_CMD_OP_2RST_QP && in_length == LENGTH(qp_2rst_in)) {
         nic_forget(object);
+        // A firmware command takes far longer than a write that is on its way over PCIe.
+        for (int kind = 0; kind < MEMORY_KINDS; kind++) pcie_push(object->context, kind);
         qp->state = MLX5_QPC_STATE_RST;
         qp->rung = qp->next = qp->freed = 0;
         qp->is_out_of_order = false;

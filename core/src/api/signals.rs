@@ -67,7 +67,7 @@ impl Region {
             };
             if !timeout.is_zero() {
                 // SAFETY: the device context of the host's side is in host memory.
-                unsafe { &*runtime.sides.host.memory.device_context() }.failures.record(status, awaited(seen));
+                unsafe { &*runtime.sides.host.memory.device_context() }.failures.record(status, || awaited(seen));
             }
             return Err(self.context.explain_wait(status, awaited(seen), timeout));
         }

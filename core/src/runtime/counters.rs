@@ -40,10 +40,11 @@ impl Session {
 
     fn add_queues(&self, counters: &mut [Counters]) -> Result<()> {
         let (runtime, mut known) = (&self.runtime, self.posts_counted.lock());
+        let first_index = self.endpoint.first_index().unwrap_or(runtime.first_index);
         known.resize(2 * counters.len(), 0);
         for (side, known) in runtime.sides.iter().zip(known.chunks_mut(counters.len())) {
             for ((queue, posted), sum) in side.snapshots(self.slot.index)?.iter().zip(known).zip(&mut *counters) {
-                *posted += u64::from(queue.reserved.wrapping_sub(runtime.first_index).wrapping_sub(*posted as u32));
+                *posted += u64::from(queue.reserved.wrapping_sub(first_index).wrapping_sub(*posted as u32));
                 // A CQE that is read after its queue may be ahead of it.
                 let unfinished = (queue.reserved.wrapping_sub(queue.finished) as i32).max(0) as u64;
                 sum.posted += *posted;

@@ -164,6 +164,11 @@ pub(crate) struct RemoteAccess {
 
 /// The initiator's end of a session.
 pub(crate) trait Endpoint: Any + Send + Sync {
+    /// The index of the first WQE that posting threads write, if that is not the context's own.
+    fn first_index(&self) -> Option<u32> {
+        None
+    }
+
     /// Prepares the queues for WQEs that name this region.
     fn import(&self, region: &RemoteRegion) -> Result<RemoteAccess>;
 

@@ -1,5 +1,7 @@
 //! The operations that need no queue: on this rank's own signals, and on pointers into mapped peers.
 
+use core::cell::Cell;
+
 use crate::descriptor::require;
 use crate::failure_log::{Awaited, WaitKind};
 use crate::sys::{self, Order, Word64};
@@ -112,7 +114,7 @@ pub unsafe fn wait_signal(
     team.sync();
     // SAFETY: the caller upholds this function's contract.
     let (word, context) = unsafe { check(team, signal, offset, false) }?;
-    let mut seen = 0;
+    let seen = Cell::new(0);
     wait_for_arrival(
         team,
         context,
@@ -120,13 +122,13 @@ pub unsafe fn wait_signal(
         #[inline(always)]
         |_| {
             // Pairs with the fence before each update of a signal.
-            seen = word.load(Order::SysAcquire);
-            compare.holds(seen, value).then_some(Status::Ok)
+            seen.set(word.load(Order::SysAcquire));
+            compare.holds(seen.get(), value).then_some(Status::Ok)
         },
         #[inline(always)]
-        || Awaited::signal(word, compare, value, word.load(Order::SysRelaxed)),
+        || Awaited::signal(word, compare, value, seen.get()),
     )?;
-    Ok(team.share_wide(seen))
+    Ok(team.share_wide(seen.get()))
 }
 
 /// Waits until any of several neighbouring signals compares as asked, and returns the first such one's index. Bit *i*

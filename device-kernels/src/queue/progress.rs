@@ -159,9 +159,14 @@ impl Queue {
     /// Leaves a record that a wait for the consumer has failed.
     #[inline(always)]
     pub(crate) fn record_failure(&self, kind: WaitKind, status: Status) {
-        let (wanted, seen) = (self.reserved().into(), self.progress().done().into());
-        let queue = core::ptr::from_ref(self) as u64;
-        self.context().failures.record(status, Awaited { kind, queue, word: 0, compare: Compare::Ge, wanted, seen });
+        self.context().failures.record(
+            status,
+            #[inline(always)]
+            || {
+                let (wanted, seen) = (self.reserved().into(), self.progress().done().into());
+                Awaited { kind, queue: core::ptr::from_ref(self) as u64, word: 0, compare: Compare::Ge, wanted, seen }
+            },
+        );
     }
 
     /// Whether so many WQEs can be posted without waiting, unless another thread posts first.

@@ -2,306 +2,306 @@
 
 PEAL_DEVICE peal_status_t peal_flush(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<359>;.reg .b16 _s<11>;.reg .b32 _r<813>;.reg .b64 _d<497>;mov.b64 _d62,%1;mov.b64 _d1,%2;shr.u64 _d58,_d1,59;setp.ne.b64 _p2,_d58,5;setp.ne.b64 _p3,_d58,0;
-selp.b32 _r116,11,1,_p3;selp.b32 _r812,_r116,1,_p2;and.b64 _d59,_d1,-72057594037927936;setp.ne.b64 _p4,_d59,3170534137668829184;setp.eq.b64 _p5,_d62,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;
-ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d62,16;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];shr.u64 _d66,_d64,40;cvt.u32.u64 _r117,_d66;cvt.u32.u64 _r118,_d1;
-setp.ne.b32 _p7,_r117,_r118;mov.b32 _r812,2;@_p7 bra _L0;add.s64 _d68,_d61,137438945264;shr.u64 _d69,_d68,5;cvt.u32.u64 _r1,_d69;mov.u64 _d67,%%globaltimer;setp.eq.b32 _p8,_r1,0;mov.b32 _r119,26;
-mov.b32 _r812,_r119;@_p8 bra _L1;mov.b64 _d57,%3;add.s64 _d2,_d60,8208;not.b64 _d70,_d57;min.u64 _d71,_d67,_d70;add.s64 _d3,_d71,_d57;mov.b32 _r751,0;_L2: .pragma "nounroll";
-mul.wide.u32 _d77,_r751,32;add.s64 _d4,_d2,_d77;ld.v2.b64 {_d74,_d5},[_d4];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];add.s64 _d76,_d74,16;ld.relaxed.gpu.global.v2.u64 {_d6,_d75},[_d76];
-shr.u64 _d78,_d75,40;cvt.u32.u64 _r120,_d78;cvt.u32.u64 _r121,_d5;setp.ne.b32 _p9,_r120,_r121;mov.pred _p346,-1;mov.pred _p345,_p346;@_p9 bra _L3;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d75; }
-and.b32 _r122,_r2,32;setp.ne.b32 _p10,_r122,0;shr.u64 _d79,_d5,48;cvt.u32.u64 _r123,_d79;and.b32 _r3,_r123,255;mov.b32 _r753,-1;@_p10 bra _L4;ld.b32 _r4,[_d6+240];mov.b32 _r753,0;mov.b32 _r752,_r753;
-bra.uni _L5;_L6: selp.b32 _r148,1,0,_p31;and.b32 _r149,_r8,31;shl.b32 _r150,_r148,_r149;or.b32 _r753,_r150,_r11;add.s32 _r752,_r752,4;setp.le.u32 _p32,_r752,_r3;@_p32 bra _L5;bra.uni _L4;_L5:
-.pragma "nounroll";setp.ne.b32 _p11,_r4,0;min.u32 _r5,_r3,_r752;mul.wide.u32 _d96,_r5,640;add.s64 _d81,_d6,_d96;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s64 _d83,_d81,384;
-ld.relaxed.gpu.global.u64 _d82,[_d83];add.s32 _r124,_r752,1;min.u32 _r6,_r3,_r124;mul.wide.u32 _d97,_r6,640;add.s64 _d85,_d6,_d97;ld.relaxed.gpu.global.u64 _d84,[_d85];add.s64 _d87,_d85,384;
-ld.relaxed.gpu.global.u64 _d86,[_d87];add.s32 _r125,_r752,2;min.u32 _r7,_r3,_r125;mul.wide.u32 _d98,_r7,640;add.s64 _d89,_d6,_d98;ld.relaxed.gpu.global.u64 _d88,[_d89];add.s64 _d91,_d89,384;
-ld.relaxed.gpu.global.u64 _d90,[_d91];add.s32 _r126,_r752,3;min.u32 _r8,_r3,_r126;mul.wide.u32 _d99,_r8,640;add.s64 _d93,_d6,_d99;ld.relaxed.gpu.global.u64 _d92,[_d93];add.s64 _d95,_d93,384;
-ld.relaxed.gpu.global.u64 _d94,[_d95];shr.u64 _d100,_d80,32;{ .reg .b32 tmp; mov.b64 {tmp,_r127},_d80; }setp.lt.u64 _p12,_d82,4294967296;cvt.u32.u64 _r128,_d82;sub.s32 _r129,_r128,_r127;
-setp.gt.s32 _p13,_r129,-1;and.pred _p341,_p12,_p13;or.b64 _d103,_d100,4294967296;add.s64 _d102,_d81,512;and.pred _p14,_p11,_p341;@_p14 bra _L7;bra.uni _L8;_L7: ld.relaxed.gpu.global.u64 _d101,[_d102];
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<359>;.reg .b16 _s<11>;.reg .b32 _r<814>;.reg .b64 _d<496>;mov.b64 _d62,%1;mov.b64 _d1,%2;shr.u64 _d58,_d1,59;setp.ne.b64 _p2,_d58,5;setp.ne.b64 _p3,_d58,0;
+selp.b32 _r117,11,1,_p3;selp.b32 _r813,_r117,1,_p2;and.b64 _d59,_d1,-72057594037927936;setp.ne.b64 _p4,_d59,3170534137668829184;setp.eq.b64 _p5,_d62,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;
+ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d62,16;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];shr.u64 _d66,_d64,40;cvt.u32.u64 _r118,_d66;cvt.u32.u64 _r119,_d1;
+setp.ne.b32 _p7,_r118,_r119;mov.b32 _r813,2;@_p7 bra _L0;add.s64 _d68,_d61,137438945264;shr.u64 _d69,_d68,5;cvt.u32.u64 _r1,_d69;mov.u64 _d67,%%globaltimer;setp.eq.b32 _p8,_r1,0;mov.b32 _r120,26;
+mov.b32 _r813,_r120;@_p8 bra _L1;mov.b64 _d57,%3;add.s64 _d2,_d60,8208;not.b64 _d70,_d57;min.u64 _d71,_d67,_d70;add.s64 _d3,_d71,_d57;mov.b32 _r752,0;_L2: .pragma "nounroll";
+mul.wide.u32 _d77,_r752,32;add.s64 _d4,_d2,_d77;ld.v2.b64 {_d74,_d5},[_d4];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];add.s64 _d76,_d74,16;ld.relaxed.gpu.global.v2.u64 {_d6,_d75},[_d76];
+shr.u64 _d78,_d75,40;cvt.u32.u64 _r121,_d78;cvt.u32.u64 _r122,_d5;setp.ne.b32 _p9,_r121,_r122;mov.pred _p346,-1;mov.pred _p345,_p346;@_p9 bra _L3;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d75; }
+and.b32 _r123,_r2,32;setp.ne.b32 _p10,_r123,0;shr.u64 _d79,_d5,48;cvt.u32.u64 _r124,_d79;and.b32 _r3,_r124,255;mov.b32 _r754,-1;@_p10 bra _L4;ld.b32 _r4,[_d6+240];mov.b32 _r754,0;mov.b32 _r753,_r754;
+bra.uni _L5;_L6: selp.b32 _r149,1,0,_p31;and.b32 _r150,_r8,31;shl.b32 _r151,_r149,_r150;or.b32 _r754,_r151,_r11;add.s32 _r753,_r753,4;setp.le.u32 _p32,_r753,_r3;@_p32 bra _L5;bra.uni _L4;_L5:
+.pragma "nounroll";setp.ne.b32 _p11,_r4,0;min.u32 _r5,_r3,_r753;mul.wide.u32 _d96,_r5,640;add.s64 _d81,_d6,_d96;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s64 _d83,_d81,384;
+ld.relaxed.gpu.global.u64 _d82,[_d83];add.s32 _r125,_r753,1;min.u32 _r6,_r3,_r125;mul.wide.u32 _d97,_r6,640;add.s64 _d85,_d6,_d97;ld.relaxed.gpu.global.u64 _d84,[_d85];add.s64 _d87,_d85,384;
+ld.relaxed.gpu.global.u64 _d86,[_d87];add.s32 _r126,_r753,2;min.u32 _r7,_r3,_r126;mul.wide.u32 _d98,_r7,640;add.s64 _d89,_d6,_d98;ld.relaxed.gpu.global.u64 _d88,[_d89];add.s64 _d91,_d89,384;
+ld.relaxed.gpu.global.u64 _d90,[_d91];add.s32 _r127,_r753,3;min.u32 _r8,_r3,_r127;mul.wide.u32 _d99,_r8,640;add.s64 _d93,_d6,_d99;ld.relaxed.gpu.global.u64 _d92,[_d93];add.s64 _d95,_d93,384;
+ld.relaxed.gpu.global.u64 _d94,[_d95];shr.u64 _d100,_d80,32;{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d80; }setp.lt.u64 _p12,_d82,4294967296;cvt.u32.u64 _r129,_d82;sub.s32 _r130,_r129,_r128;
+setp.gt.s32 _p13,_r130,-1;and.pred _p341,_p12,_p13;or.b64 _d103,_d100,4294967296;add.s64 _d102,_d81,512;and.pred _p14,_p11,_p341;@_p14 bra _L7;bra.uni _L8;_L7: ld.relaxed.gpu.global.u64 _d101,[_d102];
 setp.eq.b64 _p341,_d101,_d103;_L8: @_p341 bra _L9;bra.uni _L10;_L9: st.relaxed.gpu.global.u64 [_d102],_d103;_L10: setp.eq.b32 _p15,_r4,0;shr.u64 _d104,_d84,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d84; }setp.gt.u64 _p17,_d86,4294967295;cvt.u32.u64 _r134,_d86;sub.s32 _r135,_r134,_r133;setp.lt.s32 _p18,_r135,0;or.pred _p19,_p17,_p18;or.pred _p20,_p15,_p19;
+{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d84; }setp.gt.u64 _p17,_d86,4294967295;cvt.u32.u64 _r135,_d86;sub.s32 _r136,_r135,_r134;setp.lt.s32 _p18,_r136,0;or.pred _p19,_p17,_p18;or.pred _p20,_p15,_p19;
 not.pred _p342,_p19;or.b64 _d107,_d104,4294967296;add.s64 _d106,_d85,512;@_p20 bra _L11;ld.relaxed.gpu.global.u64 _d105,[_d106];setp.eq.b64 _p342,_d105,_d107;_L11: not.pred _p21,_p342;@_p21 bra _L12;
-st.relaxed.gpu.global.u64 [_d106],_d107;_L12: shr.u64 _d108,_d88,32;{ .reg .b32 tmp; mov.b64 {tmp,_r139},_d88; }setp.gt.u64 _p22,_d90,4294967295;cvt.u32.u64 _r140,_d90;sub.s32 _r141,_r140,_r139;
-setp.lt.s32 _p23,_r141,0;or.pred _p24,_p22,_p23;or.pred _p25,_p15,_p24;not.pred _p343,_p24;or.b64 _d111,_d108,4294967296;add.s64 _d110,_d89,512;@_p25 bra _L13;ld.relaxed.gpu.global.u64 _d109,[_d110];
-setp.eq.b64 _p343,_d109,_d111;_L13: not.pred _p26,_p343;@_p26 bra _L14;st.relaxed.gpu.global.u64 [_d110],_d111;_L14: shr.u64 _d112,_d92,32;{ .reg .b32 tmp; mov.b64 {tmp,_r145},_d92; }
-setp.gt.u64 _p27,_d94,4294967295;cvt.u32.u64 _r146,_d94;sub.s32 _r147,_r146,_r145;setp.lt.s32 _p28,_r147,0;or.pred _p29,_p27,_p28;or.pred _p30,_p15,_p29;not.pred _p344,_p29;
-or.b64 _d115,_d112,4294967296;add.s64 _d114,_d93,512;@_p30 bra _L15;ld.relaxed.gpu.global.u64 _d113,[_d114];setp.eq.b64 _p344,_d113,_d115;_L15: not.pred _p16,_p341;selp.b32 _r130,1,0,_p16;
-and.b32 _r131,_r5,31;shl.b32 _r132,_r130,_r131;or.b32 _r9,_r132,_r753;selp.b32 _r136,1,0,_p21;and.b32 _r137,_r6,31;shl.b32 _r138,_r136,_r137;or.b32 _r10,_r138,_r9;selp.b32 _r142,1,0,_p26;
-and.b32 _r143,_r7,31;shl.b32 _r144,_r142,_r143;or.b32 _r11,_r144,_r10;not.pred _p31,_p344;@_p31 bra _L6;st.relaxed.gpu.global.u64 [_d114],_d115;bra.uni _L6;_L4: setp.eq.b32 _p33,_r753,0;
-mov.pred _p345,0;@_p33 bra _L3;mov.b32 _r754,0;bra.uni _L16;_L17: fence.acq_rel.gpu;_L18: shr.u32 _r276,_r274,8;prmt.b32 _r277,_r14,0,0x123U;shr.u32 _r278,_r277,8;cvt.u64.u32 _d171,_r278;
-shl.b64 _d172,_d171,32;cvt.u64.u32 _d173,_r276;or.b64 _d170,_d172,_d173;st.mmio.relaxed.sys.global.u64 [_d9],_d170;_L19: sub.s32 _r280,_r760,_r17;mul.wide.u32 _d176,_r280,8;not.b64 _d177,_d176;
-mov.u32 _r279,%%lanemask_lt; shr.u32 _r279,_r279,31;cvt.u64.u32 _d178,_r279;or.b64 _d175,_d178,_d177;atom.release.gpu.global.add.u64 _d174,[_d117],_d175;_L20: add.s32 _r754,_r12,1;
-setp.eq.b32 _p85,_r12,_r3;mov.pred _p345,_p346;@_p85 bra _L3;_L16: .pragma "nounroll";mov.b32 _r12,_r754;and.b32 _r151,_r12,31;shr.u32 _r152,_r753,_r151;and.b32 _r153,_r152,1;setp.ne.b32 _p34,_r153,0;
+st.relaxed.gpu.global.u64 [_d106],_d107;_L12: shr.u64 _d108,_d88,32;{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d88; }setp.gt.u64 _p22,_d90,4294967295;cvt.u32.u64 _r141,_d90;sub.s32 _r142,_r141,_r140;
+setp.lt.s32 _p23,_r142,0;or.pred _p24,_p22,_p23;or.pred _p25,_p15,_p24;not.pred _p343,_p24;or.b64 _d111,_d108,4294967296;add.s64 _d110,_d89,512;@_p25 bra _L13;ld.relaxed.gpu.global.u64 _d109,[_d110];
+setp.eq.b64 _p343,_d109,_d111;_L13: not.pred _p26,_p343;@_p26 bra _L14;st.relaxed.gpu.global.u64 [_d110],_d111;_L14: shr.u64 _d112,_d92,32;{ .reg .b32 tmp; mov.b64 {tmp,_r146},_d92; }
+setp.gt.u64 _p27,_d94,4294967295;cvt.u32.u64 _r147,_d94;sub.s32 _r148,_r147,_r146;setp.lt.s32 _p28,_r148,0;or.pred _p29,_p27,_p28;or.pred _p30,_p15,_p29;not.pred _p344,_p29;
+or.b64 _d115,_d112,4294967296;add.s64 _d114,_d93,512;@_p30 bra _L15;ld.relaxed.gpu.global.u64 _d113,[_d114];setp.eq.b64 _p344,_d113,_d115;_L15: not.pred _p16,_p341;selp.b32 _r131,1,0,_p16;
+and.b32 _r132,_r5,31;shl.b32 _r133,_r131,_r132;or.b32 _r9,_r133,_r754;selp.b32 _r137,1,0,_p21;and.b32 _r138,_r6,31;shl.b32 _r139,_r137,_r138;or.b32 _r10,_r139,_r9;selp.b32 _r143,1,0,_p26;
+and.b32 _r144,_r7,31;shl.b32 _r145,_r143,_r144;or.b32 _r11,_r145,_r10;not.pred _p31,_p344;@_p31 bra _L6;st.relaxed.gpu.global.u64 [_d114],_d115;bra.uni _L6;_L4: setp.eq.b32 _p33,_r754,0;
+mov.pred _p345,0;@_p33 bra _L3;mov.b32 _r755,0;bra.uni _L16;_L17: fence.acq_rel.gpu;_L18: shr.u32 _r277,_r275,8;prmt.b32 _r278,_r14,0,0x123U;shr.u32 _r279,_r278,8;cvt.u64.u32 _d171,_r279;
+shl.b64 _d172,_d171,32;cvt.u64.u32 _d173,_r277;or.b64 _d170,_d172,_d173;st.mmio.relaxed.sys.global.u64 [_d9],_d170;_L19: sub.s32 _r281,_r761,_r17;mul.wide.u32 _d176,_r281,8;not.b64 _d177,_d176;
+mov.u32 _r280,%%lanemask_lt; shr.u32 _r280,_r280,31;cvt.u64.u32 _d178,_r280;or.b64 _d175,_d178,_d177;atom.release.gpu.global.add.u64 _d174,[_d117],_d175;_L20: add.s32 _r755,_r12,1;
+setp.eq.b32 _p85,_r12,_r3;mov.pred _p345,_p346;@_p85 bra _L3;_L16: .pragma "nounroll";mov.b32 _r12,_r755;and.b32 _r152,_r12,31;shr.u32 _r153,_r754,_r152;and.b32 _r154,_r153,1;setp.ne.b32 _p34,_r154,0;
 not.pred _p35,_p34;@_p35 bra _L20;mul.wide.u32 _d118,_r12,640;add.s64 _d117,_d6,_d118;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d119,_d116,4294967288;setp.ne.b64 _p36,_d119,0;@_p36 bra _L21;
-bra.uni _L20;_L21: ld.b64 _d7,[_d117+136];ld.v2.b64 {_d8,_d9},[_d117+144];ld.v4.b32 {_r13,_r14,_r15,_r154},[_d117+160];mov.b64 _d121,2;atom.release.gpu.global.or.b64 _d120,[_d117],_d121;
-and.b64 _d122,_d120,2;setp.ne.b64 _p37,_d122,0;@_p37 bra _L20;and.b64 _d123,_d120,1;setp.ne.b64 _p38,_d123,0;not.pred _p39,_p38;@_p39 bra _L22;mov.u64 _d484,%%globaltimer;
+bra.uni _L20;_L21: ld.b64 _d7,[_d117+136];ld.v2.b64 {_d8,_d9},[_d117+144];ld.v4.b32 {_r13,_r14,_r15,_r155},[_d117+160];mov.b64 _d121,2;atom.release.gpu.global.or.b64 _d120,[_d117],_d121;
+and.b64 _d122,_d120,2;setp.ne.b64 _p37,_d122,0;@_p37 bra _L20;and.b64 _d123,_d120,1;setp.ne.b64 _p38,_d123,0;not.pred _p39,_p38;@_p39 bra _L22;mov.u64 _d483,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d124,[_d117];and.b64 _d125,_d124,1;setp.ne.b64 _p40,_d125,0;not.pred _p41,_p40;@_p41 bra _L22;bra.uni _L23;_L22: mov.b64 _d138,3;
-atom.acquire.gpu.global.xor.b64 _d137,[_d117],_d138;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d137; }cvt.u32.u64 _r156,_d137;shr.u32 _r157,_r156,3;sub.s32 _r17,_r16,_r157;shr.u64 _d139,_d137,2;
-and.b64 _d140,_d139,1;setp.ne.b64 _p49,_d140,0;setp.eq.b32 _p50,_r157,0;or.pred _p51,_p49,_p50;mov.b32 _r760,_r17;@_p51 bra _L24;bra.uni _L25;_L24: setp.eq.b32 _p82,_r760,_r17;@_p82 bra _L19;
-and.b32 _r36,_r15,1;setp.eq.b32 _p83,_r36,0;@_p83 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;_L29: setp.eq.b32 _p80,_r757,0;@_p80 bra _L24;add.s32 _r760,_r757,_r760;
-sub.s32 _r758,_r760,_r16;_L30: setp.lt.s32 _p81,_r758,0;@_p81 bra _L25;bra.uni _L24;_L25: .pragma "nounroll";add.s32 _r18,_r13,-1;and.b32 _r158,_r760,_r18;shr.u32 _r159,_r158,5;
-mul.wide.u32 _d157,_r159,8;add.s64 _d142,_d7,_d157;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r160,_r760,32;and.b32 _r161,_r160,_r18;shr.u32 _r162,_r161,5;mul.wide.u32 _d158,_r162,8;
-add.s64 _d144,_d7,_d158;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r163,_r760,64;and.b32 _r164,_r163,_r18;shr.u32 _r165,_r164,5;mul.wide.u32 _d159,_r165,8;add.s64 _d146,_d7,_d159;
-ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r166,_r760,96;and.b32 _r167,_r166,_r18;shr.u32 _r168,_r167,5;mul.wide.u32 _d160,_r168,8;add.s64 _d148,_d7,_d160;
-ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r169,_r760,128;and.b32 _r170,_r169,_r18;shr.u32 _r171,_r170,5;mul.wide.u32 _d161,_r171,8;add.s64 _d150,_d7,_d161;
-ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r172,_r760,160;and.b32 _r173,_r172,_r18;shr.u32 _r174,_r173,5;mul.wide.u32 _d162,_r174,8;add.s64 _d152,_d7,_d162;
-ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r175,_r760,192;and.b32 _r176,_r175,_r18;shr.u32 _r177,_r176,5;mul.wide.u32 _d163,_r177,8;add.s64 _d154,_d7,_d163;
-ld.relaxed.gpu.global.u64 _d153,[_d154];add.s32 _r178,_r760,224;and.b32 _r179,_r178,_r18;shr.u32 _r180,_r179,5;mul.wide.u32 _d164,_r180,8;add.s64 _d156,_d7,_d164;
-ld.relaxed.gpu.global.u64 _d155,[_d156];cvt.u32.u64 _r181,_d141;max.u32 _r26,_r13,32;and.b32 _r182,_r760,_r26;setp.ne.b32 _p52,_r182,0;selp.b32 _r183,-1,0,_p52;xor.b32 _r184,_r181,_r183;
-and.b32 _r185,_r760,31;shr.u32 _r186,_r184,_r185;not.b32 _r27,_r186;setp.eq.b32 _p53,_r27,0;mov.b32 _r756,32;@_p53 bra _L31;add.s32 _r187,_r27,-1;not.b32 _r188,_r27;and.b32 _r189,_r188,_r187;
-popc.b32 _r756,_r189;_L31: and.b32 _r25,_r760,-32;add.s32 _r760,_r756,_r760;sub.s32 _r190,_r760,_r25;add.s32 _r191,_r190,-32;setp.lt.s32 _p54,_r191,0;@_p54 bra _L32;cvt.u32.u64 _r192,_d143;
-and.b32 _r193,_r760,_r26;setp.ne.b32 _p55,_r193,0;selp.b32 _r194,-1,0,_p55;xor.b32 _r195,_r192,_r194;and.b32 _r196,_r760,31;shr.u32 _r197,_r195,_r196;not.b32 _r29,_r197;setp.eq.b32 _p56,_r29,0;
-mov.b32 _r759,32;@_p56 bra _L33;add.s32 _r198,_r29,-1;not.b32 _r199,_r29;and.b32 _r200,_r199,_r198;popc.b32 _r759,_r200;_L33: add.s32 _r760,_r759,_r760;_L32: sub.s32 _r201,_r760,_r25;
-add.s32 _r202,_r201,-64;setp.lt.s32 _p57,_r202,0;@_p57 bra _L34;cvt.u32.u64 _r19,_d145;and.b32 _r203,_r760,_r26;setp.ne.b32 _p58,_r203,0;selp.b32 _r204,-1,0,_p58;xor.b32 _r205,_r19,_r204;
-and.b32 _r206,_r760,31;shr.u32 _r207,_r205,_r206;not.b32 _r30,_r207;setp.eq.b32 _p59,_r30,0;mov.b32 _r761,32;@_p59 bra _L35;add.s32 _r208,_r30,-1;not.b32 _r209,_r30;and.b32 _r210,_r209,_r208;
-popc.b32 _r761,_r210;_L35: add.s32 _r760,_r761,_r760;_L34: sub.s32 _r211,_r760,_r25;add.s32 _r212,_r211,-96;setp.lt.s32 _p60,_r212,0;@_p60 bra _L36;cvt.u32.u64 _r20,_d147;and.b32 _r213,_r760,_r26;
-setp.ne.b32 _p61,_r213,0;selp.b32 _r214,-1,0,_p61;xor.b32 _r215,_r20,_r214;and.b32 _r216,_r760,31;shr.u32 _r217,_r215,_r216;not.b32 _r31,_r217;setp.eq.b32 _p62,_r31,0;mov.b32 _r762,32;@_p62 bra _L37;
-add.s32 _r218,_r31,-1;not.b32 _r219,_r31;and.b32 _r220,_r219,_r218;popc.b32 _r762,_r220;_L37: add.s32 _r760,_r762,_r760;_L36: sub.s32 _r221,_r760,_r25;add.s32 _r222,_r221,-128;
-setp.lt.s32 _p63,_r222,0;@_p63 bra _L38;cvt.u32.u64 _r21,_d149;and.b32 _r223,_r760,_r26;setp.ne.b32 _p64,_r223,0;selp.b32 _r224,-1,0,_p64;xor.b32 _r225,_r21,_r224;and.b32 _r226,_r760,31;
-shr.u32 _r227,_r225,_r226;not.b32 _r32,_r227;setp.eq.b32 _p65,_r32,0;mov.b32 _r763,32;@_p65 bra _L39;add.s32 _r228,_r32,-1;not.b32 _r229,_r32;and.b32 _r230,_r229,_r228;popc.b32 _r763,_r230;_L39:
-add.s32 _r760,_r763,_r760;_L38: sub.s32 _r231,_r760,_r25;add.s32 _r232,_r231,-160;setp.lt.s32 _p66,_r232,0;@_p66 bra _L40;cvt.u32.u64 _r22,_d151;and.b32 _r233,_r760,_r26;setp.ne.b32 _p67,_r233,0;
-selp.b32 _r234,-1,0,_p67;xor.b32 _r235,_r22,_r234;and.b32 _r236,_r760,31;shr.u32 _r237,_r235,_r236;not.b32 _r33,_r237;setp.eq.b32 _p68,_r33,0;mov.b32 _r764,32;@_p68 bra _L41;add.s32 _r238,_r33,-1;
-not.b32 _r239,_r33;and.b32 _r240,_r239,_r238;popc.b32 _r764,_r240;_L41: add.s32 _r760,_r764,_r760;_L40: sub.s32 _r241,_r760,_r25;add.s32 _r242,_r241,-192;setp.lt.s32 _p69,_r242,0;@_p69 bra _L42;
-cvt.u32.u64 _r23,_d153;and.b32 _r243,_r760,_r26;setp.ne.b32 _p70,_r243,0;selp.b32 _r244,-1,0,_p70;xor.b32 _r245,_r23,_r244;and.b32 _r246,_r760,31;shr.u32 _r247,_r245,_r246;not.b32 _r34,_r247;
-setp.eq.b32 _p71,_r34,0;mov.b32 _r765,32;@_p71 bra _L43;add.s32 _r248,_r34,-1;not.b32 _r249,_r34;and.b32 _r250,_r249,_r248;popc.b32 _r765,_r250;_L43: add.s32 _r760,_r765,_r760;_L42:
-sub.s32 _r251,_r760,_r25;add.s32 _r252,_r251,-224;setp.lt.s32 _p72,_r252,0;@_p72 bra _L44;cvt.u32.u64 _r24,_d155;and.b32 _r253,_r760,_r26;setp.ne.b32 _p73,_r253,0;selp.b32 _r254,-1,0,_p73;
-xor.b32 _r255,_r24,_r254;and.b32 _r256,_r760,31;shr.u32 _r257,_r255,_r256;not.b32 _r35,_r257;setp.eq.b32 _p74,_r35,0;mov.b32 _r766,32;@_p74 bra _L45;add.s32 _r258,_r35,-1;not.b32 _r259,_r35;
-and.b32 _r260,_r259,_r258;popc.b32 _r766,_r260;_L45: add.s32 _r760,_r766,_r760;_L44: add.s32 _r261,_r25,256;setp.ne.b32 _p75,_r760,_r261;sub.s32 _r758,_r760,_r16;setp.lt.s32 _p76,_r758,0;
-and.pred _p77,_p75,_p76;@_p77 bra _L46;bra.uni _L30;_L46: and.b32 _r262,_r760,31;or.b32 _r263,_r262,32;mov.b64 _d168,1;shl.b64 _d167,_d168,_r263;and.b32 _r264,_r760,_r18;shr.u32 _r265,_r264,5;
-mul.wide.u32 _d169,_r265,8;add.s64 _d166,_d7,_d169;atom.relaxed.gpu.global.or.b64 _d165,[_d166],_d167;and.b32 _r266,_r760,_r26;setp.ne.b32 _p78,_r266,0;cvt.u32.u64 _r267,_d165;
-selp.b32 _r268,-1,0,_p78;xor.b32 _r269,_r267,_r268;shr.u32 _r270,_r269,_r262;not.b32 _r28,_r270;setp.eq.b32 _p79,_r28,0;mov.b32 _r757,32;@_p79 bra _L29;add.s32 _r271,_r28,-1;not.b32 _r272,_r28;
-and.b32 _r273,_r272,_r271;popc.b32 _r757,_r273;bra.uni _L29;_L23: mov.b32 _r755,0;bra.uni _L47;_L48: ld.relaxed.gpu.global.u64 _d131,[_d117];and.b64 _d132,_d131,1;setp.ne.b64 _p45,_d132,0;
-not.pred _p46,_p45;@_p46 bra _L22;_L47: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d484;ld.b64 _d126,[_d117+192];ld.b64 _d127,[_d126];shr.u64 _d128,_d127,3;
-setp.le.u64 _p42,_d11,_d128;@_p42 bra _L49;add.s32 _r755,_r755,1;setp.eq.b32 _p43,_r755,8;mov.b64 _d484,_d10;@_p43 bra _L50;_L49: setp.gt.u64 _p44,_d11,32000;@_p44 bra _L51;bra.uni _L48;_L51:
-shr.u64 _d129,_d11,7;min.u64 _d130,_d129,4000;cvt.u32.u64 _r155,_d130;nanosleep.u32 _r155;bra.uni _L48;_L27: fence.acq_rel.sys;_L28: and.b32 _r275,_r760,65535;prmt.b32 _r274,_r275,0,0x123U;
-st.relaxed.sys.global.u32 [_d8],_r274;setp.eq.b64 _p84,_d9,0;@_p84 bra _L19;@_p83 bra _L17;fence.acq_rel.sys;bra.uni _L18;_L50: add.s64 _d133,_d117,384;ld.relaxed.gpu.global.u64 _d485,[_d133];_L52:
-.pragma "nounroll";setp.gt.u64 _p47,_d485,4294967295;@_p47 bra _L53;or.b64 _d134,_d485,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d133],_d485,_d134;setp.ne.b64 _p48,_d12,_d485;
-mov.b64 _d485,_d12;@_p48 bra _L52;_L53: mov.b64 _d136,4;atom.relaxed.gpu.global.or.b64 _d135,[_d117],_d136;bra.uni _L20;_L54: setp.eq.b32 _p336,_r770,1;selp.b32 _r812,8,26,_p336;_L55:
-setp.eq.b32 _p337,_r812,26;mov.pred _p346,0;@_p337 bra _L3;bra.uni _L1;_L3: .pragma "nounroll";and.pred _p86,_p345,_p346;@_p86 bra _L56;bra.uni _L57;_L56: ld.v2.b64 {_d181,_d13},[_d4];
-ld.relaxed.gpu.global.v2.u64 {_d179,_d180},[_d181];add.s64 _d184,_d181,16;ld.relaxed.gpu.global.v2.u64 {_d182,_d183},[_d184];shr.u64 _d185,_d183,40;cvt.u32.u64 _r281,_d185;cvt.u32.u64 _r282,_d13;
-setp.ne.b32 _p88,_r281,_r282;mov.b32 _r812,2;@_p88 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d183; }shr.u64 _d186,_d13,48;cvt.u32.u64 _r283,_d186;and.b32 _r38,_r283,255;and.b32 _r39,_r37,32;
-setp.ne.b32 _p89,_r39,0;mov.b32 _r768,-1;@_p89 bra _L58;ld.b32 _r40,[_d182+240];mov.b32 _r768,0;mov.b32 _r767,_r768;bra.uni _L59;_L60: selp.b32 _r308,1,0,_p110;and.b32 _r309,_r44,31;
-shl.b32 _r310,_r308,_r309;or.b32 _r768,_r310,_r47;add.s32 _r767,_r767,4;setp.le.u32 _p111,_r767,_r38;@_p111 bra _L59;bra.uni _L58;_L59: .pragma "nounroll";setp.ne.b32 _p90,_r40,0;
-min.u32 _r41,_r38,_r767;mul.wide.u32 _d203,_r41,640;add.s64 _d188,_d182,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;ld.relaxed.gpu.global.u64 _d189,[_d190];
-add.s32 _r284,_r767,1;min.u32 _r42,_r38,_r284;mul.wide.u32 _d204,_r42,640;add.s64 _d192,_d182,_d204;ld.relaxed.gpu.global.u64 _d191,[_d192];add.s64 _d194,_d192,384;
-ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r285,_r767,2;min.u32 _r43,_r38,_r285;mul.wide.u32 _d205,_r43,640;add.s64 _d196,_d182,_d205;ld.relaxed.gpu.global.u64 _d195,[_d196];
-add.s64 _d198,_d196,384;ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r286,_r767,3;min.u32 _r44,_r38,_r286;mul.wide.u32 _d206,_r44,640;add.s64 _d200,_d182,_d206;
-ld.relaxed.gpu.global.u64 _d199,[_d200];add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r287},_d187; }
-setp.lt.u64 _p91,_d189,4294967296;cvt.u32.u64 _r288,_d189;sub.s32 _r289,_r288,_r287;setp.gt.s32 _p92,_r289,-1;and.pred _p347,_p91,_p92;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;
+atom.acquire.gpu.global.xor.b64 _d137,[_d117],_d138;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d137; }cvt.u32.u64 _r157,_d137;shr.u32 _r158,_r157,3;sub.s32 _r17,_r16,_r158;shr.u64 _d139,_d137,2;
+and.b64 _d140,_d139,1;setp.ne.b64 _p49,_d140,0;setp.eq.b32 _p50,_r158,0;or.pred _p51,_p49,_p50;mov.b32 _r761,_r17;@_p51 bra _L24;bra.uni _L25;_L24: setp.eq.b32 _p82,_r761,_r17;@_p82 bra _L19;
+and.b32 _r36,_r15,1;setp.eq.b32 _p83,_r36,0;@_p83 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;_L29: setp.eq.b32 _p80,_r758,0;@_p80 bra _L24;add.s32 _r761,_r758,_r761;
+sub.s32 _r759,_r761,_r16;_L30: setp.lt.s32 _p81,_r759,0;@_p81 bra _L25;bra.uni _L24;_L25: .pragma "nounroll";add.s32 _r18,_r13,-1;and.b32 _r159,_r761,_r18;shr.u32 _r160,_r159,5;
+mul.wide.u32 _d157,_r160,8;add.s64 _d142,_d7,_d157;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r161,_r761,32;and.b32 _r162,_r161,_r18;shr.u32 _r163,_r162,5;mul.wide.u32 _d158,_r163,8;
+add.s64 _d144,_d7,_d158;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r164,_r761,64;and.b32 _r165,_r164,_r18;shr.u32 _r166,_r165,5;mul.wide.u32 _d159,_r166,8;add.s64 _d146,_d7,_d159;
+ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r167,_r761,96;and.b32 _r168,_r167,_r18;shr.u32 _r169,_r168,5;mul.wide.u32 _d160,_r169,8;add.s64 _d148,_d7,_d160;
+ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r170,_r761,128;and.b32 _r171,_r170,_r18;shr.u32 _r172,_r171,5;mul.wide.u32 _d161,_r172,8;add.s64 _d150,_d7,_d161;
+ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r173,_r761,160;and.b32 _r174,_r173,_r18;shr.u32 _r175,_r174,5;mul.wide.u32 _d162,_r175,8;add.s64 _d152,_d7,_d162;
+ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r176,_r761,192;and.b32 _r177,_r176,_r18;shr.u32 _r178,_r177,5;mul.wide.u32 _d163,_r178,8;add.s64 _d154,_d7,_d163;
+ld.relaxed.gpu.global.u64 _d153,[_d154];add.s32 _r179,_r761,224;and.b32 _r180,_r179,_r18;shr.u32 _r181,_r180,5;mul.wide.u32 _d164,_r181,8;add.s64 _d156,_d7,_d164;
+ld.relaxed.gpu.global.u64 _d155,[_d156];cvt.u32.u64 _r182,_d141;max.u32 _r26,_r13,32;and.b32 _r183,_r761,_r26;setp.ne.b32 _p52,_r183,0;selp.b32 _r184,-1,0,_p52;xor.b32 _r185,_r182,_r184;
+and.b32 _r186,_r761,31;shr.u32 _r187,_r185,_r186;not.b32 _r27,_r187;setp.eq.b32 _p53,_r27,0;mov.b32 _r757,32;@_p53 bra _L31;add.s32 _r188,_r27,-1;not.b32 _r189,_r27;and.b32 _r190,_r189,_r188;
+popc.b32 _r757,_r190;_L31: and.b32 _r25,_r761,-32;add.s32 _r761,_r757,_r761;sub.s32 _r191,_r761,_r25;add.s32 _r192,_r191,-32;setp.lt.s32 _p54,_r192,0;@_p54 bra _L32;cvt.u32.u64 _r193,_d143;
+and.b32 _r194,_r761,_r26;setp.ne.b32 _p55,_r194,0;selp.b32 _r195,-1,0,_p55;xor.b32 _r196,_r193,_r195;and.b32 _r197,_r761,31;shr.u32 _r198,_r196,_r197;not.b32 _r29,_r198;setp.eq.b32 _p56,_r29,0;
+mov.b32 _r760,32;@_p56 bra _L33;add.s32 _r199,_r29,-1;not.b32 _r200,_r29;and.b32 _r201,_r200,_r199;popc.b32 _r760,_r201;_L33: add.s32 _r761,_r760,_r761;_L32: sub.s32 _r202,_r761,_r25;
+add.s32 _r203,_r202,-64;setp.lt.s32 _p57,_r203,0;@_p57 bra _L34;cvt.u32.u64 _r19,_d145;and.b32 _r204,_r761,_r26;setp.ne.b32 _p58,_r204,0;selp.b32 _r205,-1,0,_p58;xor.b32 _r206,_r19,_r205;
+and.b32 _r207,_r761,31;shr.u32 _r208,_r206,_r207;not.b32 _r30,_r208;setp.eq.b32 _p59,_r30,0;mov.b32 _r762,32;@_p59 bra _L35;add.s32 _r209,_r30,-1;not.b32 _r210,_r30;and.b32 _r211,_r210,_r209;
+popc.b32 _r762,_r211;_L35: add.s32 _r761,_r762,_r761;_L34: sub.s32 _r212,_r761,_r25;add.s32 _r213,_r212,-96;setp.lt.s32 _p60,_r213,0;@_p60 bra _L36;cvt.u32.u64 _r20,_d147;and.b32 _r214,_r761,_r26;
+setp.ne.b32 _p61,_r214,0;selp.b32 _r215,-1,0,_p61;xor.b32 _r216,_r20,_r215;and.b32 _r217,_r761,31;shr.u32 _r218,_r216,_r217;not.b32 _r31,_r218;setp.eq.b32 _p62,_r31,0;mov.b32 _r763,32;@_p62 bra _L37;
+add.s32 _r219,_r31,-1;not.b32 _r220,_r31;and.b32 _r221,_r220,_r219;popc.b32 _r763,_r221;_L37: add.s32 _r761,_r763,_r761;_L36: sub.s32 _r222,_r761,_r25;add.s32 _r223,_r222,-128;
+setp.lt.s32 _p63,_r223,0;@_p63 bra _L38;cvt.u32.u64 _r21,_d149;and.b32 _r224,_r761,_r26;setp.ne.b32 _p64,_r224,0;selp.b32 _r225,-1,0,_p64;xor.b32 _r226,_r21,_r225;and.b32 _r227,_r761,31;
+shr.u32 _r228,_r226,_r227;not.b32 _r32,_r228;setp.eq.b32 _p65,_r32,0;mov.b32 _r764,32;@_p65 bra _L39;add.s32 _r229,_r32,-1;not.b32 _r230,_r32;and.b32 _r231,_r230,_r229;popc.b32 _r764,_r231;_L39:
+add.s32 _r761,_r764,_r761;_L38: sub.s32 _r232,_r761,_r25;add.s32 _r233,_r232,-160;setp.lt.s32 _p66,_r233,0;@_p66 bra _L40;cvt.u32.u64 _r22,_d151;and.b32 _r234,_r761,_r26;setp.ne.b32 _p67,_r234,0;
+selp.b32 _r235,-1,0,_p67;xor.b32 _r236,_r22,_r235;and.b32 _r237,_r761,31;shr.u32 _r238,_r236,_r237;not.b32 _r33,_r238;setp.eq.b32 _p68,_r33,0;mov.b32 _r765,32;@_p68 bra _L41;add.s32 _r239,_r33,-1;
+not.b32 _r240,_r33;and.b32 _r241,_r240,_r239;popc.b32 _r765,_r241;_L41: add.s32 _r761,_r765,_r761;_L40: sub.s32 _r242,_r761,_r25;add.s32 _r243,_r242,-192;setp.lt.s32 _p69,_r243,0;@_p69 bra _L42;
+cvt.u32.u64 _r23,_d153;and.b32 _r244,_r761,_r26;setp.ne.b32 _p70,_r244,0;selp.b32 _r245,-1,0,_p70;xor.b32 _r246,_r23,_r245;and.b32 _r247,_r761,31;shr.u32 _r248,_r246,_r247;not.b32 _r34,_r248;
+setp.eq.b32 _p71,_r34,0;mov.b32 _r766,32;@_p71 bra _L43;add.s32 _r249,_r34,-1;not.b32 _r250,_r34;and.b32 _r251,_r250,_r249;popc.b32 _r766,_r251;_L43: add.s32 _r761,_r766,_r761;_L42:
+sub.s32 _r252,_r761,_r25;add.s32 _r253,_r252,-224;setp.lt.s32 _p72,_r253,0;@_p72 bra _L44;cvt.u32.u64 _r24,_d155;and.b32 _r254,_r761,_r26;setp.ne.b32 _p73,_r254,0;selp.b32 _r255,-1,0,_p73;
+xor.b32 _r256,_r24,_r255;and.b32 _r257,_r761,31;shr.u32 _r258,_r256,_r257;not.b32 _r35,_r258;setp.eq.b32 _p74,_r35,0;mov.b32 _r767,32;@_p74 bra _L45;add.s32 _r259,_r35,-1;not.b32 _r260,_r35;
+and.b32 _r261,_r260,_r259;popc.b32 _r767,_r261;_L45: add.s32 _r761,_r767,_r761;_L44: add.s32 _r262,_r25,256;setp.ne.b32 _p75,_r761,_r262;sub.s32 _r759,_r761,_r16;setp.lt.s32 _p76,_r759,0;
+and.pred _p77,_p75,_p76;@_p77 bra _L46;bra.uni _L30;_L46: and.b32 _r263,_r761,31;or.b32 _r264,_r263,32;mov.b64 _d168,1;shl.b64 _d167,_d168,_r264;and.b32 _r265,_r761,_r18;shr.u32 _r266,_r265,5;
+mul.wide.u32 _d169,_r266,8;add.s64 _d166,_d7,_d169;atom.relaxed.gpu.global.or.b64 _d165,[_d166],_d167;and.b32 _r267,_r761,_r26;setp.ne.b32 _p78,_r267,0;cvt.u32.u64 _r268,_d165;
+selp.b32 _r269,-1,0,_p78;xor.b32 _r270,_r268,_r269;shr.u32 _r271,_r270,_r263;not.b32 _r28,_r271;setp.eq.b32 _p79,_r28,0;mov.b32 _r758,32;@_p79 bra _L29;add.s32 _r272,_r28,-1;not.b32 _r273,_r28;
+and.b32 _r274,_r273,_r272;popc.b32 _r758,_r274;bra.uni _L29;_L23: mov.b32 _r756,0;bra.uni _L47;_L48: ld.relaxed.gpu.global.u64 _d131,[_d117];and.b64 _d132,_d131,1;setp.ne.b64 _p45,_d132,0;
+not.pred _p46,_p45;@_p46 bra _L22;_L47: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d483;ld.b64 _d126,[_d117+192];ld.b64 _d127,[_d126];shr.u64 _d128,_d127,3;
+setp.le.u64 _p42,_d11,_d128;@_p42 bra _L49;add.s32 _r756,_r756,1;setp.eq.b32 _p43,_r756,8;mov.b64 _d483,_d10;@_p43 bra _L50;_L49: setp.gt.u64 _p44,_d11,32000;@_p44 bra _L51;bra.uni _L48;_L51:
+shr.u64 _d129,_d11,7;min.u64 _d130,_d129,4000;cvt.u32.u64 _r156,_d130;nanosleep.u32 _r156;bra.uni _L48;_L27: fence.acq_rel.sys;_L28: and.b32 _r276,_r761,65535;prmt.b32 _r275,_r276,0,0x123U;
+st.relaxed.sys.global.u32 [_d8],_r275;setp.eq.b64 _p84,_d9,0;@_p84 bra _L19;@_p83 bra _L17;fence.acq_rel.sys;bra.uni _L18;_L50: add.s64 _d133,_d117,384;ld.relaxed.gpu.global.u64 _d484,[_d133];_L52:
+.pragma "nounroll";setp.gt.u64 _p47,_d484,4294967295;@_p47 bra _L53;or.b64 _d134,_d484,25769803776;atom.release.gpu.global.cas.b64 _d12,[_d133],_d484,_d134;setp.ne.b64 _p48,_d12,_d484;
+mov.b64 _d484,_d12;@_p48 bra _L52;_L53: mov.b64 _d136,4;atom.relaxed.gpu.global.or.b64 _d135,[_d117],_d136;bra.uni _L20;_L54: setp.eq.b32 _p336,_r771,1;selp.b32 _r813,8,26,_p336;_L55:
+setp.eq.b32 _p337,_r813,26;mov.pred _p346,0;@_p337 bra _L3;bra.uni _L1;_L3: .pragma "nounroll";and.pred _p86,_p345,_p346;@_p86 bra _L56;bra.uni _L57;_L56: ld.v2.b64 {_d181,_d13},[_d4];
+ld.relaxed.gpu.global.v2.u64 {_d179,_d180},[_d181];add.s64 _d184,_d181,16;ld.relaxed.gpu.global.v2.u64 {_d182,_d183},[_d184];shr.u64 _d185,_d183,40;cvt.u32.u64 _r282,_d185;cvt.u32.u64 _r283,_d13;
+setp.ne.b32 _p88,_r282,_r283;mov.b32 _r813,2;@_p88 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d183; }shr.u64 _d186,_d13,48;cvt.u32.u64 _r284,_d186;and.b32 _r38,_r284,255;and.b32 _r39,_r37,32;
+setp.ne.b32 _p89,_r39,0;mov.b32 _r769,-1;@_p89 bra _L58;ld.b32 _r40,[_d182+240];mov.b32 _r769,0;mov.b32 _r768,_r769;bra.uni _L59;_L60: selp.b32 _r309,1,0,_p110;and.b32 _r310,_r44,31;
+shl.b32 _r311,_r309,_r310;or.b32 _r769,_r311,_r47;add.s32 _r768,_r768,4;setp.le.u32 _p111,_r768,_r38;@_p111 bra _L59;bra.uni _L58;_L59: .pragma "nounroll";setp.ne.b32 _p90,_r40,0;
+min.u32 _r41,_r38,_r768;mul.wide.u32 _d203,_r41,640;add.s64 _d188,_d182,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;ld.relaxed.gpu.global.u64 _d189,[_d190];
+add.s32 _r285,_r768,1;min.u32 _r42,_r38,_r285;mul.wide.u32 _d204,_r42,640;add.s64 _d192,_d182,_d204;ld.relaxed.gpu.global.u64 _d191,[_d192];add.s64 _d194,_d192,384;
+ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r286,_r768,2;min.u32 _r43,_r38,_r286;mul.wide.u32 _d205,_r43,640;add.s64 _d196,_d182,_d205;ld.relaxed.gpu.global.u64 _d195,[_d196];
+add.s64 _d198,_d196,384;ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r287,_r768,3;min.u32 _r44,_r38,_r287;mul.wide.u32 _d206,_r44,640;add.s64 _d200,_d182,_d206;
+ld.relaxed.gpu.global.u64 _d199,[_d200];add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r288},_d187; }
+setp.lt.u64 _p91,_d189,4294967296;cvt.u32.u64 _r289,_d189;sub.s32 _r290,_r289,_r288;setp.gt.s32 _p92,_r290,-1;and.pred _p347,_p91,_p92;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;
 and.pred _p93,_p90,_p347;@_p93 bra _L61;bra.uni _L62;_L61: ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p347,_d208,_d210;_L62: @_p347 bra _L63;bra.uni _L64;_L63:
-st.relaxed.gpu.global.u64 [_d209],_d210;_L64: setp.eq.b32 _p94,_r40,0;shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r293},_d191; }setp.gt.u64 _p96,_d193,4294967295;cvt.u32.u64 _r294,_d193;
-sub.s32 _r295,_r294,_r293;setp.lt.s32 _p97,_r295,0;or.pred _p98,_p96,_p97;or.pred _p99,_p94,_p98;not.pred _p348,_p98;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p99 bra _L65;
+st.relaxed.gpu.global.u64 [_d209],_d210;_L64: setp.eq.b32 _p94,_r40,0;shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r294},_d191; }setp.gt.u64 _p96,_d193,4294967295;cvt.u32.u64 _r295,_d193;
+sub.s32 _r296,_r295,_r294;setp.lt.s32 _p97,_r296,0;or.pred _p98,_p96,_p97;or.pred _p99,_p94,_p98;not.pred _p348,_p98;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p99 bra _L65;
 ld.relaxed.gpu.global.u64 _d212,[_d213];setp.eq.b64 _p348,_d212,_d214;_L65: not.pred _p100,_p348;@_p100 bra _L66;st.relaxed.gpu.global.u64 [_d213],_d214;_L66: shr.u64 _d215,_d195,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r299},_d195; }setp.gt.u64 _p101,_d197,4294967295;cvt.u32.u64 _r300,_d197;sub.s32 _r301,_r300,_r299;setp.lt.s32 _p102,_r301,0;or.pred _p103,_p101,_p102;
+{ .reg .b32 tmp; mov.b64 {tmp,_r300},_d195; }setp.gt.u64 _p101,_d197,4294967295;cvt.u32.u64 _r301,_d197;sub.s32 _r302,_r301,_r300;setp.lt.s32 _p102,_r302,0;or.pred _p103,_p101,_p102;
 or.pred _p104,_p94,_p103;not.pred _p349,_p103;or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p104 bra _L67;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p349,_d216,_d218;_L67:
-not.pred _p105,_p349;@_p105 bra _L68;st.relaxed.gpu.global.u64 [_d217],_d218;_L68: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r305},_d199; }setp.gt.u64 _p106,_d201,4294967295;
-cvt.u32.u64 _r306,_d201;sub.s32 _r307,_r306,_r305;setp.lt.s32 _p107,_r307,0;or.pred _p108,_p106,_p107;or.pred _p109,_p94,_p108;not.pred _p350,_p108;or.b64 _d222,_d219,4294967296;
-add.s64 _d221,_d200,512;@_p109 bra _L69;ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p350,_d220,_d222;_L69: not.pred _p95,_p347;selp.b32 _r290,1,0,_p95;and.b32 _r291,_r41,31;
-shl.b32 _r292,_r290,_r291;or.b32 _r45,_r292,_r768;selp.b32 _r296,1,0,_p100;and.b32 _r297,_r42,31;shl.b32 _r298,_r296,_r297;or.b32 _r46,_r298,_r45;selp.b32 _r302,1,0,_p105;and.b32 _r303,_r43,31;
-shl.b32 _r304,_r302,_r303;or.b32 _r47,_r304,_r46;not.pred _p110,_p350;@_p110 bra _L60;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L60;_L58: mov.b32 _r770,0;mov.b32 _r769,_r770;_L70:
-.pragma "nounroll";mov.pred _p351,0;bra.uni _L71;_L72: mov.pred _p1,_p351;mov.pred _p351,-1;@_p1 bra _L71;bra.uni _L73;_L71: .pragma "nounroll";and.b32 _r311,_r769,31;shr.u32 _r312,_r768,_r311;
-and.b32 _r313,_r312,1;setp.ne.b32 _p112,_r313,0;not.pred _p113,_p112;@_p113 bra _L72;mul.wide.u32 _d223,_r769,640;add.s64 _d486,_d182,_d223;@_p351 bra _L74;bra.uni _L75;_L74: add.s64 _d225,_d486,264;
-ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d486,_d224,-2;_L75: mov.pred _p352,0;mov.b32 _r812,0;_L76: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d226,[_d486];
-{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d226; }setp.ne.b32 _p114,_r812,0;add.s64 _d483,_d486,384;add.s64 _d447,_d486,520;add.s64 _d321,_d486,528;@_p114 bra _L77;ld.acquire.gpu.global.u64 _d227,[_d483];
-setp.lt.u64 _p115,_d227,4294967296;cvt.u32.u64 _r314,_d227;sub.s32 _r315,_r314,_r48;setp.gt.s32 _p116,_r315,-1;mov.b32 _r812,0;and.pred _p117,_p115,_p116;@_p117 bra _L77;mov.u64 _d228,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d229,[_d486];cvt.u32.u64 _r316,_d229;shr.u32 _r317,_r316,3;setp.ne.b32 _p118,_r317,0;{ .reg .b32 tmp; mov.b64 {tmp,_r318},_d229; }sub.s32 _r319,_r318,_r317;
-and.b32 _r320,_r319,31;setp.eq.b32 _p119,_r320,0;selp.b32 _r321,-31,0,_p119;selp.b32 _r322,_r321,0,_p118;add.s32 _r323,_r317,_r48;sub.s32 _r324,_r318,_r323;add.s32 _r325,_r324,_r322;
-setp.gt.s32 _p120,_r325,-1;mov.b32 _r783,26;@_p120 bra _L78;ld.b64 _d16,[_d486+136];ld.v2.b64 {_d17,_d18},[_d486+144];ld.v4.b32 {_r49,_r50,_r51,_r326},[_d486+160];mov.b64 _d232,2;
-atom.release.gpu.global.or.b64 _d231,[_d486],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p121,_d233,0;@_p121 bra _L78;and.b64 _d234,_d231,1;setp.ne.b64 _p122,_d234,0;not.pred _p123,_p122;@_p123 bra _L79;
-mov.u64 _d487,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d486];and.b64 _d236,_d235,1;setp.ne.b64 _p124,_d236,0;not.pred _p125,_p124;@_p125 bra _L79;bra.uni _L80;_L79: mov.b64 _d248,3;
-atom.acquire.gpu.global.xor.b64 _d247,[_d486],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d247; }cvt.u32.u64 _r329,_d247;shr.u32 _r330,_r329,3;sub.s32 _r53,_r52,_r330;shr.u64 _d249,_d247,2;
-and.b64 _d250,_d249,1;setp.ne.b64 _p136,_d250,0;setp.eq.b32 _p137,_r330,0;or.pred _p138,_p136,_p137;mov.b32 _r776,_r53;@_p138 bra _L81;bra.uni _L82;_L81: setp.eq.b32 _p169,_r776,_r53;@_p169 bra _L83;
-and.b32 _r73,_r51,1;setp.eq.b32 _p170,_r73,0;@_p170 bra _L84;bra.uni _L85;_L84: fence.acq_rel.gpu;bra.uni _L86;_L87: setp.eq.b32 _p167,_r773,0;@_p167 bra _L81;add.s32 _r776,_r773,_r776;
-sub.s32 _r774,_r776,_r52;_L88: setp.lt.s32 _p168,_r774,0;@_p168 bra _L82;bra.uni _L81;_L82: .pragma "nounroll";add.s32 _r55,_r49,-1;and.b32 _r331,_r776,_r55;shr.u32 _r332,_r331,5;
-mul.wide.u32 _d267,_r332,8;add.s64 _d252,_d16,_d267;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r333,_r776,32;and.b32 _r334,_r333,_r55;shr.u32 _r335,_r334,5;mul.wide.u32 _d268,_r335,8;
-add.s64 _d254,_d16,_d268;ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r336,_r776,64;and.b32 _r337,_r336,_r55;shr.u32 _r338,_r337,5;mul.wide.u32 _d269,_r338,8;add.s64 _d256,_d16,_d269;
-ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r339,_r776,96;and.b32 _r340,_r339,_r55;shr.u32 _r341,_r340,5;mul.wide.u32 _d270,_r341,8;add.s64 _d258,_d16,_d270;
-ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r342,_r776,128;and.b32 _r343,_r342,_r55;shr.u32 _r344,_r343,5;mul.wide.u32 _d271,_r344,8;add.s64 _d260,_d16,_d271;
-ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r345,_r776,160;and.b32 _r346,_r345,_r55;shr.u32 _r347,_r346,5;mul.wide.u32 _d272,_r347,8;add.s64 _d262,_d16,_d272;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r348,_r776,192;and.b32 _r349,_r348,_r55;shr.u32 _r350,_r349,5;mul.wide.u32 _d273,_r350,8;add.s64 _d264,_d16,_d273;
-ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r351,_r776,224;and.b32 _r352,_r351,_r55;shr.u32 _r353,_r352,5;mul.wide.u32 _d274,_r353,8;add.s64 _d266,_d16,_d274;
-ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r354,_d251;max.u32 _r63,_r49,32;and.b32 _r355,_r776,_r63;setp.ne.b32 _p139,_r355,0;selp.b32 _r356,-1,0,_p139;xor.b32 _r357,_r354,_r356;
-and.b32 _r358,_r776,31;shr.u32 _r359,_r357,_r358;not.b32 _r64,_r359;setp.eq.b32 _p140,_r64,0;mov.b32 _r772,32;@_p140 bra _L89;add.s32 _r360,_r64,-1;not.b32 _r361,_r64;and.b32 _r362,_r361,_r360;
-popc.b32 _r772,_r362;_L89: and.b32 _r62,_r776,-32;add.s32 _r776,_r772,_r776;sub.s32 _r363,_r776,_r62;add.s32 _r364,_r363,-32;setp.lt.s32 _p141,_r364,0;@_p141 bra _L90;cvt.u32.u64 _r365,_d253;
-and.b32 _r366,_r776,_r63;setp.ne.b32 _p142,_r366,0;selp.b32 _r367,-1,0,_p142;xor.b32 _r368,_r365,_r367;and.b32 _r369,_r776,31;shr.u32 _r370,_r368,_r369;not.b32 _r66,_r370;setp.eq.b32 _p143,_r66,0;
-mov.b32 _r775,32;@_p143 bra _L91;add.s32 _r371,_r66,-1;not.b32 _r372,_r66;and.b32 _r373,_r372,_r371;popc.b32 _r775,_r373;_L91: add.s32 _r776,_r775,_r776;_L90: sub.s32 _r374,_r776,_r62;
-add.s32 _r375,_r374,-64;setp.lt.s32 _p144,_r375,0;@_p144 bra _L92;cvt.u32.u64 _r56,_d255;and.b32 _r376,_r776,_r63;setp.ne.b32 _p145,_r376,0;selp.b32 _r377,-1,0,_p145;xor.b32 _r378,_r56,_r377;
-and.b32 _r379,_r776,31;shr.u32 _r380,_r378,_r379;not.b32 _r67,_r380;setp.eq.b32 _p146,_r67,0;mov.b32 _r777,32;@_p146 bra _L93;add.s32 _r381,_r67,-1;not.b32 _r382,_r67;and.b32 _r383,_r382,_r381;
-popc.b32 _r777,_r383;_L93: add.s32 _r776,_r777,_r776;_L92: sub.s32 _r384,_r776,_r62;add.s32 _r385,_r384,-96;setp.lt.s32 _p147,_r385,0;@_p147 bra _L94;cvt.u32.u64 _r57,_d257;and.b32 _r386,_r776,_r63;
-setp.ne.b32 _p148,_r386,0;selp.b32 _r387,-1,0,_p148;xor.b32 _r388,_r57,_r387;and.b32 _r389,_r776,31;shr.u32 _r390,_r388,_r389;not.b32 _r68,_r390;setp.eq.b32 _p149,_r68,0;mov.b32 _r778,32;
-@_p149 bra _L95;add.s32 _r391,_r68,-1;not.b32 _r392,_r68;and.b32 _r393,_r392,_r391;popc.b32 _r778,_r393;_L95: add.s32 _r776,_r778,_r776;_L94: sub.s32 _r394,_r776,_r62;add.s32 _r395,_r394,-128;
-setp.lt.s32 _p150,_r395,0;@_p150 bra _L96;cvt.u32.u64 _r58,_d259;and.b32 _r396,_r776,_r63;setp.ne.b32 _p151,_r396,0;selp.b32 _r397,-1,0,_p151;xor.b32 _r398,_r58,_r397;and.b32 _r399,_r776,31;
-shr.u32 _r400,_r398,_r399;not.b32 _r69,_r400;setp.eq.b32 _p152,_r69,0;mov.b32 _r779,32;@_p152 bra _L97;add.s32 _r401,_r69,-1;not.b32 _r402,_r69;and.b32 _r403,_r402,_r401;popc.b32 _r779,_r403;_L97:
-add.s32 _r776,_r779,_r776;_L96: sub.s32 _r404,_r776,_r62;add.s32 _r405,_r404,-160;setp.lt.s32 _p153,_r405,0;@_p153 bra _L98;cvt.u32.u64 _r59,_d261;and.b32 _r406,_r776,_r63;setp.ne.b32 _p154,_r406,0;
-selp.b32 _r407,-1,0,_p154;xor.b32 _r408,_r59,_r407;and.b32 _r409,_r776,31;shr.u32 _r410,_r408,_r409;not.b32 _r70,_r410;setp.eq.b32 _p155,_r70,0;mov.b32 _r780,32;@_p155 bra _L99;add.s32 _r411,_r70,-1;
-not.b32 _r412,_r70;and.b32 _r413,_r412,_r411;popc.b32 _r780,_r413;_L99: add.s32 _r776,_r780,_r776;_L98: sub.s32 _r414,_r776,_r62;add.s32 _r415,_r414,-192;setp.lt.s32 _p156,_r415,0;@_p156 bra _L100;
-cvt.u32.u64 _r60,_d263;and.b32 _r416,_r776,_r63;setp.ne.b32 _p157,_r416,0;selp.b32 _r417,-1,0,_p157;xor.b32 _r418,_r60,_r417;and.b32 _r419,_r776,31;shr.u32 _r420,_r418,_r419;not.b32 _r71,_r420;
-setp.eq.b32 _p158,_r71,0;mov.b32 _r781,32;@_p158 bra _L101;add.s32 _r421,_r71,-1;not.b32 _r422,_r71;and.b32 _r423,_r422,_r421;popc.b32 _r781,_r423;_L101: add.s32 _r776,_r781,_r776;_L100:
-sub.s32 _r424,_r776,_r62;add.s32 _r425,_r424,-224;setp.lt.s32 _p159,_r425,0;@_p159 bra _L102;cvt.u32.u64 _r61,_d265;and.b32 _r426,_r776,_r63;setp.ne.b32 _p160,_r426,0;selp.b32 _r427,-1,0,_p160;
-xor.b32 _r428,_r61,_r427;and.b32 _r429,_r776,31;shr.u32 _r430,_r428,_r429;not.b32 _r72,_r430;setp.eq.b32 _p161,_r72,0;mov.b32 _r782,32;@_p161 bra _L103;add.s32 _r431,_r72,-1;not.b32 _r432,_r72;
-and.b32 _r433,_r432,_r431;popc.b32 _r782,_r433;_L103: add.s32 _r776,_r782,_r776;_L102: add.s32 _r434,_r62,256;setp.ne.b32 _p162,_r776,_r434;sub.s32 _r774,_r776,_r52;setp.lt.s32 _p163,_r774,0;
-and.pred _p164,_p162,_p163;@_p164 bra _L104;bra.uni _L88;_L104: and.b32 _r435,_r776,31;or.b32 _r436,_r435,32;mov.b64 _d278,1;shl.b64 _d277,_d278,_r436;and.b32 _r437,_r776,_r55;shr.u32 _r438,_r437,5;
-mul.wide.u32 _d279,_r438,8;add.s64 _d276,_d16,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;and.b32 _r439,_r776,_r63;setp.ne.b32 _p165,_r439,0;cvt.u32.u64 _r440,_d275;
-selp.b32 _r441,-1,0,_p165;xor.b32 _r442,_r440,_r441;shr.u32 _r443,_r442,_r435;not.b32 _r65,_r443;setp.eq.b32 _p166,_r65,0;mov.b32 _r773,32;@_p166 bra _L87;add.s32 _r444,_r65,-1;not.b32 _r445,_r65;
-and.b32 _r446,_r445,_r444;popc.b32 _r773,_r446;bra.uni _L87;_L80: mov.b32 _r771,0;bra.uni _L105;_L106: ld.relaxed.gpu.global.u64 _d242,[_d486];and.b64 _d243,_d242,1;setp.ne.b64 _p129,_d243,0;
-not.pred _p130,_p129;@_p130 bra _L79;_L105: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d487;ld.b64 _d237,[_d486+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;
-setp.le.u64 _p126,_d20,_d239;@_p126 bra _L107;add.s32 _r771,_r771,1;setp.eq.b32 _p127,_r771,8;mov.b64 _d487,_d19;@_p127 bra _L108;_L107: setp.gt.u64 _p128,_d20,32000;@_p128 bra _L109;bra.uni _L106;
-_L109: shr.u64 _d240,_d20,7;min.u64 _d241,_d240,4000;cvt.u32.u64 _r327,_d241;nanosleep.u32 _r327;bra.uni _L106;_L85: fence.acq_rel.sys;_L86: and.b32 _r448,_r776,65535;prmt.b32 _r447,_r448,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r447;setp.eq.b64 _p171,_d18,0;@_p171 bra _L83;@_p170 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L111: fence.acq_rel.sys;_L112:
-shr.u32 _r449,_r447,8;prmt.b32 _r450,_r50,0,0x123U;shr.u32 _r451,_r450,8;cvt.u64.u32 _d281,_r451;shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r449;or.b64 _d280,_d282,_d283;
-st.mmio.relaxed.sys.global.u64 [_d18],_d280;_L83: sub.s32 _r453,_r776,_r53;mul.wide.u32 _d286,_r453,8;not.b64 _d287,_d286;mov.u32 _r452,%%lanemask_lt; shr.u32 _r452,_r452,31;cvt.u64.u32 _d288,_r452;
-or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d486],_d285;_L78: max.u64 _d230,_d3,_d228;sub.s64 _d15,_d230,_d228;mov.u64 _d289,%%globaltimer;ld.b64 _d23,[_d486+192];
-mov.pred _p353,0;_L113: .pragma "nounroll";setp.ne.b32 _p172,_r783,26;mov.b32 _r786,_r783;@_p172 bra _L114;ld.acquire.gpu.global.u64 _d491,[_d483];setp.gt.u64 _p173,_d491,4294967295;
-cvt.u32.u64 _r454,_d491;sub.s32 _r784,_r454,_r48;setp.gt.s32 _p174,_r784,-1;or.pred _p175,_p173,_p174;@_p175 bra _L115;ld.b32 _r455,[_d486+168];and.b32 _r74,_r455,1;setp.eq.b32 _p176,_r74,0;
-@_p176 bra _L116;bra.uni _L117;_L116: ld.b64 _d24,[_d486+176];add.s64 _d290,_d24,60;ld.acquire.sys.global.u32 _r459,[_d290];prmt.b32 _r75,_r459,0,0x123U;and.b32 _r460,_r75,240;
-setp.ne.b32 _p179,_r460,208;@_p179 bra _L118;add.s64 _d295,_d24,52;ld.relaxed.sys.global.u32 _r462,[_d295];ld.b64 _d25,[_d486+248];setp.eq.b64 _p181,_d25,0;@_p181 bra _L119;
-ld.acquire.sys.global.u32 _r464,[_d25];setp.ne.b32 _p182,_r464,0;mov.b64 _d489,34359738368;@_p182 bra _L120;_L119: shr.u32 _r463,_r462,24;cvt.u16.u32 _s1,_r463;add.s16 _s6,_s1,-18;
-setp.lt.u16 _p183,_s6,2;@_p183 bra _L121;mov.b64 _d489,34359738368;setp.eq.b16 _p184,_s1,240;@_p184 bra _L120;setp.ne.b16 _p185,_s1,21;@_p185 bra _L122;bra.uni _L120;_L122: mov.b64 _d489,30064771072;
-bra.uni _L120;_L117: ld.relaxed.gpu.global.u32 _r456,[_d321];setp.eq.b32 _p177,_r456,0;@_p177 bra _L123;bra.uni _L124;_L123: mov.b32 _r458,1;atom.relaxed.gpu.global.or.b32 _r457,[_d321],_r458;
-setp.eq.b32 _p178,_r457,0;@_p178 bra _L116;bra.uni _L124;_L118: add.s32 _r461,_r75,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r461; }cvt.u16.u64 _s4,_d491;setp.eq.b16 _p180,_s3,_s4;@_p180 bra _L125;
-sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d491,_d291;and.b64 _d294,_d292,4294967295;atom.release.gpu.global.cas.b64 _d293,[_d483],_d491,_d294;bra.uni _L125;_L121:
-mov.b64 _d489,38654705664;_L120: ld.relaxed.gpu.global.u64 _d490,[_d483];_L126: .pragma "nounroll";setp.gt.u64 _p186,_d490,4294967295;@_p186 bra _L125;or.b64 _d296,_d490,_d489;
-atom.release.gpu.global.cas.b64 _d26,[_d483],_d490,_d296;setp.eq.b64 _p187,_d26,_d490;mov.b64 _d490,_d26;@_p187 bra _L125;bra.uni _L126;_L125: @_p176 bra _L124;mov.b32 _r465,0;
-st.relaxed.gpu.global.u32 [_d321],_r465;_L124: ld.acquire.gpu.global.u64 _d491,[_d483];cvt.u32.u64 _r466,_d491;sub.s32 _r784,_r466,_r48;_L115: setp.lt.u64 _p188,_d491,4294967296;
-setp.lt.s32 _p189,_r784,0;mov.b32 _r786,26;and.pred _p190,_p188,_p189;@_p190 bra _L114;{ .reg .b32 tmp; mov.b64 {tmp,_r467},_d491; }setp.gt.u64 _p191,_d491,111669149695;selp.b32 _r76,24,_r467,_p191;
-mov.b32 _r785,7;setp.eq.b32 _p192,_r76,10;@_p192 bra _L127;setp.eq.b32 _p193,_r76,6;@_p193 bra _L127;setp.ne.b32 _p194,_r76,0;@_p194 bra _L128;mov.b32 _r785,26;bra.uni _L127;_L128: mov.b32 _r785,_r76;
-_L127: setp.eq.b32 _p195,_r785,26;selp.b32 _r786,0,_r785,_p195;_L114: setp.ne.b32 _p196,_r786,26;or.pred _p197,_p353,_p196;selp.b32 _r787,_r786,6,_p196;@_p197 bra _L129;mov.u64 _d297,%%globaltimer;
-sub.s64 _d27,_d297,_d289;min.u64 _d298,_d15,3000;setp.gt.u64 _p198,_d298,_d27;@_p198 bra _L130;shr.u64 _d299,_d297,17;cvt.u32.u64 _r468,_d299;or.b32 _r472,_r468,1;add.s64 _d300,_d23,32;
-ld.relaxed.gpu.global.u32 _r471,[_d300];sub.s32 _r469,_r471,_r472;setp.lt.u32 _p199,_r469,3;@_p199 bra _L130;setp.ne.b32 _p200,_r471,0;@_p200 bra _L131;bra.uni _L132;_L131:
-atom.relaxed.gpu.global.cas.b32 _r470,[_d300],_r471,_r472;setp.eq.b32 _p201,_r470,_r471;@_p201 bra _L132;bra.uni _L130;_L132: ld.b64 _d28,[_d23+24];setp.eq.b64 _p202,_d28,0;mov.pred _p354,0;
-@_p202 bra _L133;ld.relaxed.sys.global.u32 _r473,[_d28];setp.ne.b32 _p354,_r473,0;_L133: setp.eq.b32 _p203,_r471,0;xor.pred _p204,_p203,_p354;not.pred _p205,_p204;@_p205 bra _L134;
-selp.b32 _r474,0,_r472,_p354;st.relaxed.gpu.global.u32 [_d300],_r474;_L134: mov.b32 _r787,10;@_p354 bra _L129;_L130: setp.ge.u64 _p353,_d27,_d15;setp.lt.u64 _p206,_d27,32001;@_p206 bra _L113;
-shr.u64 _d301,_d27,7;min.u64 _d302,_d301,4000;cvt.u32.u64 _r475,_d302;nanosleep.u32 _r475;bra.uni _L113;_L129: setp.gt.u32 _p207,_r787,25;selp.b32 _r812,24,_r787,_p207;mov.u64 _d303,%%globaltimer;
-sub.s64 _d305,_d303,_d289;setp.lt.u64 _p208,_d305,50000;@_p208 bra _L77;atom.relaxed.gpu.global.add.u64 _d304,[_d447],_d305;_L77: setp.ne.b32 _p209,_r812,0;or.pred _p210,_p352,_p209;@_p210 bra _L135;
-ld.b32 _r476,[_d486+240];setp.eq.b32 _p211,_r476,0;mov.pred _p352,0;mov.b32 _r812,0;@_p211 bra _L135;mov.u64 _d306,%%globaltimer;max.u64 _d309,_d3,_d306;sub.s64 _d29,_d309,_d306;
-ld.relaxed.gpu.global.u64 _d307,[_d486];{ .reg .b32 tmp; mov.b64 {tmp,_r77},_d307; }mov.u64 _d308,%%globaltimer;ld.b64 _d30,[_d486+192];mov.pred _p355,0;mov.pred _p356,_p355;_L136: .pragma "nounroll";
-add.s64 _d310,_d486,536;ld.relaxed.gpu.global.u32 _r477,[_d310];ld.b32 _d31,[_d486+240];ld.relaxed.gpu.global.u64 _d311,[_d486];ld.acquire.gpu.global.u64 _d312,[_d483];shr.u64 _d313,_d312,32;
-setp.ne.b64 _p212,_d313,0;@_p212 bra _L137;sub.s32 _r478,_r477,_r77;{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d311; }sub.s32 _r479,_r79,_r77;setp.gt.u32 _p213,_r478,_r479;@_p213 bra _L138;bra.uni _L137;
-_L138: cvt.u32.u64 _r480,_d31;add.s32 _r81,_r480,_r79;cvt.u32.u64 _r481,_d312;add.s64 _d33,_d486,160;ld.b32 _r482,[_d486+160];sub.s32 _r483,_r481,_r81;add.s32 _r82,_r483,_r482;
-setp.gt.s32 _p219,_r82,-1;@_p219 bra _L139;bra.uni _L140;_L139: mul.lo.s64 _d37,_d31,4294967304;add.s64 _d324,_d37,_d311;atom.relaxed.gpu.global.cas.b64 _d323,[_d486],_d311,_d324;
-setp.ne.b64 _p233,_d323,_d311;mov.b32 _r808,26;@_p233 bra _L141;st.relaxed.gpu.global.u32 [_d310],_r81;ld.v2.b64 {_d38,_d39},[_d486+128];ld.v2.b64 {_d40,_d41},[_d486+144];
-ld.v4.b32 {_r85,_r86,_r87,_r495},[_d33];setp.eq.b32 _p234,_r480,0;@_p234 bra _L142;add.s32 _r791,_r85,-1;setp.eq.b32 _p235,_r480,1;shl.b32 _r747,_r86,8;@_p235 bra _L143;bra.uni _L144;_L143:
-or.b32 _r496,_r747,3;prmt.b32 _r790,_r496,0,0x123U;mov.b32 _r792,0;bra.uni _L145;_L137: { .reg .b32 tmp; mov.b64 {tmp,_r78},_d312; }setp.gt.u64 _p214,_d312,111669149695;selp.b32 _r80,24,_r78,_p214;
-setp.eq.b32 _p215,_r80,0;@_p215 bra _L146;mov.b32 _r807,7;setp.eq.b32 _p216,_r80,6;@_p216 bra _L147;setp.eq.b32 _p217,_r80,10;@_p217 bra _L147;mov.b32 _r807,_r80;bra.uni _L147;_L146: mov.b32 _r807,26;
-_L147: setp.eq.b32 _p218,_r807,26;selp.b32 _r808,0,_r807,_p218;_L141: setp.eq.b32 _p306,_r808,26;setp.ne.b32 _p307,_r808,26;or.pred _p308,_p307,_p355;or.pred _p355,_p306,_p355;add.s64 _d53,_d486,540;
-@_p308 bra _L148;mov.b32 _r704,1;atom.relaxed.gpu.global.add.u32 _r703,[_d53],_r704;mov.pred _p355,-1;_L148: or.pred _p309,_p356,_p307;selp.b32 _r809,_r808,6,_p307;@_p309 bra _L149;
-mov.u64 _d439,%%globaltimer;sub.s64 _d54,_d439,_d308;min.u64 _d440,_d29,3000;setp.gt.u64 _p310,_d440,_d54;@_p310 bra _L150;shr.u64 _d441,_d439,17;cvt.u32.u64 _r705,_d441;or.b32 _r709,_r705,1;
-add.s64 _d442,_d30,32;ld.relaxed.gpu.global.u32 _r708,[_d442];sub.s32 _r706,_r708,_r709;setp.lt.u32 _p311,_r706,3;@_p311 bra _L150;setp.ne.b32 _p312,_r708,0;@_p312 bra _L151;bra.uni _L152;_L151:
-atom.relaxed.gpu.global.cas.b32 _r707,[_d442],_r708,_r709;setp.eq.b32 _p313,_r707,_r708;@_p313 bra _L152;bra.uni _L150;_L152: ld.b64 _d55,[_d30+24];setp.eq.b64 _p314,_d55,0;mov.pred _p357,0;
-@_p314 bra _L153;ld.relaxed.sys.global.u32 _r710,[_d55];setp.ne.b32 _p357,_r710,0;_L153: setp.eq.b32 _p315,_r708,0;xor.pred _p316,_p315,_p357;not.pred _p317,_p316;@_p317 bra _L154;
-selp.b32 _r711,0,_r709,_p357;st.relaxed.gpu.global.u32 [_d442],_r711;_L154: mov.b32 _r809,10;@_p357 bra _L149;_L150: setp.ge.u64 _p356,_d54,_d29;setp.lt.u64 _p318,_d54,32001;@_p318 bra _L136;
-shr.u64 _d443,_d54,7;min.u64 _d444,_d443,4000;cvt.u32.u64 _r712,_d444;nanosleep.u32 _r712;bra.uni _L136;_L140: ld.b32 _r484,[_d486+168];and.b32 _r83,_r484,1;setp.eq.b32 _p220,_r83,0;@_p220 bra _L155;
-bra.uni _L156;_L155: ld.b64 _d34,[_d486+176];add.s64 _d314,_d34,60;ld.acquire.sys.global.u32 _r488,[_d314];prmt.b32 _r84,_r488,0,0x123U;and.b32 _r489,_r84,240;setp.ne.b32 _p223,_r489,208;
-@_p223 bra _L157;add.s64 _d319,_d34,52;ld.relaxed.sys.global.u32 _r491,[_d319];ld.b64 _d35,[_d486+248];setp.eq.b64 _p225,_d35,0;@_p225 bra _L158;ld.acquire.sys.global.u32 _r493,[_d35];
-setp.ne.b32 _p226,_r493,0;mov.b64 _d492,34359738368;@_p226 bra _L159;_L158: shr.u32 _r492,_r491,24;cvt.u16.u32 _s2,_r492;add.s16 _s10,_s2,-18;setp.lt.u16 _p227,_s10,2;@_p227 bra _L160;
-mov.b64 _d492,34359738368;setp.eq.b16 _p228,_s2,240;@_p228 bra _L159;setp.ne.b16 _p229,_s2,21;@_p229 bra _L161;bra.uni _L159;_L161: mov.b64 _d492,30064771072;bra.uni _L159;_L156:
-ld.relaxed.gpu.global.u32 _r485,[_d321];setp.eq.b32 _p221,_r485,0;@_p221 bra _L162;bra.uni _L163;_L162: mov.b32 _r487,1;atom.relaxed.gpu.global.or.b32 _r486,[_d321],_r487;setp.eq.b32 _p222,_r486,0;
-@_p222 bra _L155;bra.uni _L163;_L157: add.s32 _r490,_r84,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r490; }cvt.u16.u64 _s8,_d312;setp.eq.b16 _p224,_s7,_s8;@_p224 bra _L164;sub.s16 _s9,_s7,_s8;
-cvt.u64.u16 _d315,_s9;add.s64 _d316,_d312,_d315;and.b64 _d318,_d316,4294967295;atom.release.gpu.global.cas.b64 _d317,[_d483],_d312,_d318;bra.uni _L164;_L144: add.s32 _r792,_r480,-1;
-shl.b32 _r788,_r79,8;mov.b32 _r497,0;mov.b64 _d494,0;mov.b32 _r789,_r497;_L165: .pragma "nounroll";add.s32 _r507,_r79,_r789;add.s32 _r789,_r789,1;and.b32 _r508,_r507,_r791;mul.wide.u32 _d328,_r508,64;
-add.s64 _d325,_d38,_d328;ld.b64 _d329,[_d486+232];add.s64 _d330,_d329,_d494;ld.b64 _d331,[_d330];ld.b64 _d332,[_d330+8];ld.v2.b32 {_r509,_r510},[_d330+16];ld.b32 _r511,[_d330+24];
-setp.eq.b32 _p236,_r511,0;cvt.u32.u64 _r512,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r513},_d332; }prmt.b32 _r504,_r510,0,0x123U;prmt.b32 _r505,_r513,0,0x123U;prmt.b32 _r506,_r512,0,0x123U;
-and.b32 _r514,_r788,16776960;selp.b32 _r515,16,8,_p236;or.b32 _r516,_r515,_r514;cvt.u32.u64 _r517,_d331;{ .reg .b32 tmp; mov.b64 {tmp,_r518},_d331; }or.b32 _r519,_r747,3;prmt.b32 _r498,_r516,0,0x123U;
-prmt.b32 _r790,_r519,0,0x123U;selp.b32 _r499,0,-2147483648,_p236;st.global.v4.u32 [_d325],{_r498,_r790,_r499,_r497};add.s64 _d326,_d325,16;prmt.b32 _r500,_r518,0,0x123U;prmt.b32 _r501,_r517,0,0x123U;
-prmt.b32 _r502,_r509,0,0x123U;st.global.v4.u32 [_d326],{_r500,_r501,_r502,_r497};add.s64 _d327,_d325,32;mov.b32 _r503,134217728;st.global.v4.u32 [_d327],{_r503,_r504,_r505,_r506};
-add.s32 _r788,_r788,256;add.s64 _d494,_d494,32;setp.ne.b32 _p237,_r792,_r789;@_p237 bra _L165;_L145: add.s32 _r530,_r792,_r79;add.s32 _r531,_r792,1;setp.eq.b32 _p238,_r531,_r480;
-selp.b32 _r532,134217728,0,_p238;and.b32 _r533,_r530,_r791;mul.wide.u32 _d336,_r533,64;add.s64 _d333,_d38,_d336;ld.b64 _d337,[_d486+232];mul.wide.u32 _d338,_r792,32;add.s64 _d339,_d337,_d338;
-ld.b64 _d340,[_d339];ld.b64 _d341,[_d339+8];ld.v2.b32 {_r534,_r535},[_d339+16];ld.b32 _r536,[_d339+24];setp.eq.b32 _p239,_r536,0;cvt.u32.u64 _r537,_d341;{ .reg .b32 tmp; mov.b64 {tmp,_r538},_d341; }
-prmt.b32 _r527,_r535,0,0x123U;prmt.b32 _r528,_r538,0,0x123U;prmt.b32 _r529,_r537,0,0x123U;shl.b32 _r539,_r530,8;and.b32 _r540,_r539,16776960;selp.b32 _r541,16,8,_p239;or.b32 _r542,_r541,_r540;
-cvt.u32.u64 _r543,_d340;{ .reg .b32 tmp; mov.b64 {tmp,_r544},_d340; }prmt.b32 _r520,_r542,0,0x123U;or.b32 _r545,_r532,-2147483648;selp.b32 _r521,_r532,_r545,_p239;mov.b32 _r522,0;
-st.global.v4.u32 [_d333],{_r520,_r790,_r521,_r522};add.s64 _d334,_d333,16;prmt.b32 _r523,_r544,0,0x123U;prmt.b32 _r524,_r543,0,0x123U;prmt.b32 _r525,_r534,0,0x123U;
-st.global.v4.u32 [_d334],{_r523,_r524,_r525,_r522};add.s64 _d335,_d333,32;mov.b32 _r526,134217728;st.global.v4.u32 [_d335],{_r526,_r527,_r528,_r529};_L142: shr.u64 _d32,_d311,32;
-and.b64 _d42,_d311,4294967295;setp.eq.b64 _p240,_d42,0;and.b32 _r748,_r87,1;cvt.u32.u64 _r749,_d32;add.s32 _r750,_r79,32;@_p240 bra _L166;setp.ne.b32 _p241,_r748,0;not.pred _p242,_p241;
+not.pred _p105,_p349;@_p105 bra _L68;st.relaxed.gpu.global.u64 [_d217],_d218;_L68: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r306},_d199; }setp.gt.u64 _p106,_d201,4294967295;
+cvt.u32.u64 _r307,_d201;sub.s32 _r308,_r307,_r306;setp.lt.s32 _p107,_r308,0;or.pred _p108,_p106,_p107;or.pred _p109,_p94,_p108;not.pred _p350,_p108;or.b64 _d222,_d219,4294967296;
+add.s64 _d221,_d200,512;@_p109 bra _L69;ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p350,_d220,_d222;_L69: not.pred _p95,_p347;selp.b32 _r291,1,0,_p95;and.b32 _r292,_r41,31;
+shl.b32 _r293,_r291,_r292;or.b32 _r45,_r293,_r769;selp.b32 _r297,1,0,_p100;and.b32 _r298,_r42,31;shl.b32 _r299,_r297,_r298;or.b32 _r46,_r299,_r45;selp.b32 _r303,1,0,_p105;and.b32 _r304,_r43,31;
+shl.b32 _r305,_r303,_r304;or.b32 _r47,_r305,_r46;not.pred _p110,_p350;@_p110 bra _L60;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L60;_L58: mov.b32 _r771,0;mov.b32 _r770,_r771;_L70:
+.pragma "nounroll";mov.pred _p351,0;bra.uni _L71;_L72: mov.pred _p1,_p351;mov.pred _p351,-1;@_p1 bra _L71;bra.uni _L73;_L71: .pragma "nounroll";and.b32 _r312,_r770,31;shr.u32 _r313,_r769,_r312;
+and.b32 _r314,_r313,1;setp.ne.b32 _p112,_r314,0;not.pred _p113,_p112;@_p113 bra _L72;mul.wide.u32 _d223,_r770,640;add.s64 _d485,_d182,_d223;@_p351 bra _L74;bra.uni _L75;_L74: add.s64 _d225,_d485,264;
+ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d485,_d224,-2;_L75: mov.pred _p352,0;mov.b32 _r813,0;_L76: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d226,[_d485];
+{ .reg .b32 tmp; mov.b64 {tmp,_r48},_d226; }setp.ne.b32 _p114,_r813,0;add.s64 _d482,_d485,384;add.s64 _d447,_d485,520;add.s64 _d321,_d485,528;@_p114 bra _L77;ld.acquire.gpu.global.u64 _d227,[_d482];
+setp.lt.u64 _p115,_d227,4294967296;cvt.u32.u64 _r315,_d227;sub.s32 _r316,_r315,_r48;setp.gt.s32 _p116,_r316,-1;mov.b32 _r813,0;and.pred _p117,_p115,_p116;@_p117 bra _L77;mov.u64 _d228,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d229,[_d485];cvt.u32.u64 _r317,_d229;shr.u32 _r318,_r317,3;setp.ne.b32 _p118,_r318,0;{ .reg .b32 tmp; mov.b64 {tmp,_r319},_d229; }sub.s32 _r320,_r319,_r318;
+and.b32 _r321,_r320,31;setp.eq.b32 _p119,_r321,0;selp.b32 _r322,-31,0,_p119;selp.b32 _r323,_r322,0,_p118;add.s32 _r324,_r318,_r48;sub.s32 _r325,_r319,_r324;add.s32 _r326,_r325,_r323;
+setp.gt.s32 _p120,_r326,-1;mov.b32 _r784,26;@_p120 bra _L78;ld.b64 _d16,[_d485+136];ld.v2.b64 {_d17,_d18},[_d485+144];ld.v4.b32 {_r49,_r50,_r51,_r327},[_d485+160];mov.b64 _d232,2;
+atom.release.gpu.global.or.b64 _d231,[_d485],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p121,_d233,0;@_p121 bra _L78;and.b64 _d234,_d231,1;setp.ne.b64 _p122,_d234,0;not.pred _p123,_p122;@_p123 bra _L79;
+mov.u64 _d486,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d485];and.b64 _d236,_d235,1;setp.ne.b64 _p124,_d236,0;not.pred _p125,_p124;@_p125 bra _L79;bra.uni _L80;_L79: mov.b64 _d248,3;
+atom.acquire.gpu.global.xor.b64 _d247,[_d485],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d247; }cvt.u32.u64 _r330,_d247;shr.u32 _r331,_r330,3;sub.s32 _r53,_r52,_r331;shr.u64 _d249,_d247,2;
+and.b64 _d250,_d249,1;setp.ne.b64 _p136,_d250,0;setp.eq.b32 _p137,_r331,0;or.pred _p138,_p136,_p137;mov.b32 _r777,_r53;@_p138 bra _L81;bra.uni _L82;_L81: setp.eq.b32 _p169,_r777,_r53;@_p169 bra _L83;
+and.b32 _r73,_r51,1;setp.eq.b32 _p170,_r73,0;@_p170 bra _L84;bra.uni _L85;_L84: fence.acq_rel.gpu;bra.uni _L86;_L87: setp.eq.b32 _p167,_r774,0;@_p167 bra _L81;add.s32 _r777,_r774,_r777;
+sub.s32 _r775,_r777,_r52;_L88: setp.lt.s32 _p168,_r775,0;@_p168 bra _L82;bra.uni _L81;_L82: .pragma "nounroll";add.s32 _r55,_r49,-1;and.b32 _r332,_r777,_r55;shr.u32 _r333,_r332,5;
+mul.wide.u32 _d267,_r333,8;add.s64 _d252,_d16,_d267;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r334,_r777,32;and.b32 _r335,_r334,_r55;shr.u32 _r336,_r335,5;mul.wide.u32 _d268,_r336,8;
+add.s64 _d254,_d16,_d268;ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r337,_r777,64;and.b32 _r338,_r337,_r55;shr.u32 _r339,_r338,5;mul.wide.u32 _d269,_r339,8;add.s64 _d256,_d16,_d269;
+ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r340,_r777,96;and.b32 _r341,_r340,_r55;shr.u32 _r342,_r341,5;mul.wide.u32 _d270,_r342,8;add.s64 _d258,_d16,_d270;
+ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r343,_r777,128;and.b32 _r344,_r343,_r55;shr.u32 _r345,_r344,5;mul.wide.u32 _d271,_r345,8;add.s64 _d260,_d16,_d271;
+ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r346,_r777,160;and.b32 _r347,_r346,_r55;shr.u32 _r348,_r347,5;mul.wide.u32 _d272,_r348,8;add.s64 _d262,_d16,_d272;
+ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r349,_r777,192;and.b32 _r350,_r349,_r55;shr.u32 _r351,_r350,5;mul.wide.u32 _d273,_r351,8;add.s64 _d264,_d16,_d273;
+ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r352,_r777,224;and.b32 _r353,_r352,_r55;shr.u32 _r354,_r353,5;mul.wide.u32 _d274,_r354,8;add.s64 _d266,_d16,_d274;
+ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r355,_d251;max.u32 _r63,_r49,32;and.b32 _r356,_r777,_r63;setp.ne.b32 _p139,_r356,0;selp.b32 _r357,-1,0,_p139;xor.b32 _r358,_r355,_r357;
+and.b32 _r359,_r777,31;shr.u32 _r360,_r358,_r359;not.b32 _r64,_r360;setp.eq.b32 _p140,_r64,0;mov.b32 _r773,32;@_p140 bra _L89;add.s32 _r361,_r64,-1;not.b32 _r362,_r64;and.b32 _r363,_r362,_r361;
+popc.b32 _r773,_r363;_L89: and.b32 _r62,_r777,-32;add.s32 _r777,_r773,_r777;sub.s32 _r364,_r777,_r62;add.s32 _r365,_r364,-32;setp.lt.s32 _p141,_r365,0;@_p141 bra _L90;cvt.u32.u64 _r366,_d253;
+and.b32 _r367,_r777,_r63;setp.ne.b32 _p142,_r367,0;selp.b32 _r368,-1,0,_p142;xor.b32 _r369,_r366,_r368;and.b32 _r370,_r777,31;shr.u32 _r371,_r369,_r370;not.b32 _r66,_r371;setp.eq.b32 _p143,_r66,0;
+mov.b32 _r776,32;@_p143 bra _L91;add.s32 _r372,_r66,-1;not.b32 _r373,_r66;and.b32 _r374,_r373,_r372;popc.b32 _r776,_r374;_L91: add.s32 _r777,_r776,_r777;_L90: sub.s32 _r375,_r777,_r62;
+add.s32 _r376,_r375,-64;setp.lt.s32 _p144,_r376,0;@_p144 bra _L92;cvt.u32.u64 _r56,_d255;and.b32 _r377,_r777,_r63;setp.ne.b32 _p145,_r377,0;selp.b32 _r378,-1,0,_p145;xor.b32 _r379,_r56,_r378;
+and.b32 _r380,_r777,31;shr.u32 _r381,_r379,_r380;not.b32 _r67,_r381;setp.eq.b32 _p146,_r67,0;mov.b32 _r778,32;@_p146 bra _L93;add.s32 _r382,_r67,-1;not.b32 _r383,_r67;and.b32 _r384,_r383,_r382;
+popc.b32 _r778,_r384;_L93: add.s32 _r777,_r778,_r777;_L92: sub.s32 _r385,_r777,_r62;add.s32 _r386,_r385,-96;setp.lt.s32 _p147,_r386,0;@_p147 bra _L94;cvt.u32.u64 _r57,_d257;and.b32 _r387,_r777,_r63;
+setp.ne.b32 _p148,_r387,0;selp.b32 _r388,-1,0,_p148;xor.b32 _r389,_r57,_r388;and.b32 _r390,_r777,31;shr.u32 _r391,_r389,_r390;not.b32 _r68,_r391;setp.eq.b32 _p149,_r68,0;mov.b32 _r779,32;
+@_p149 bra _L95;add.s32 _r392,_r68,-1;not.b32 _r393,_r68;and.b32 _r394,_r393,_r392;popc.b32 _r779,_r394;_L95: add.s32 _r777,_r779,_r777;_L94: sub.s32 _r395,_r777,_r62;add.s32 _r396,_r395,-128;
+setp.lt.s32 _p150,_r396,0;@_p150 bra _L96;cvt.u32.u64 _r58,_d259;and.b32 _r397,_r777,_r63;setp.ne.b32 _p151,_r397,0;selp.b32 _r398,-1,0,_p151;xor.b32 _r399,_r58,_r398;and.b32 _r400,_r777,31;
+shr.u32 _r401,_r399,_r400;not.b32 _r69,_r401;setp.eq.b32 _p152,_r69,0;mov.b32 _r780,32;@_p152 bra _L97;add.s32 _r402,_r69,-1;not.b32 _r403,_r69;and.b32 _r404,_r403,_r402;popc.b32 _r780,_r404;_L97:
+add.s32 _r777,_r780,_r777;_L96: sub.s32 _r405,_r777,_r62;add.s32 _r406,_r405,-160;setp.lt.s32 _p153,_r406,0;@_p153 bra _L98;cvt.u32.u64 _r59,_d261;and.b32 _r407,_r777,_r63;setp.ne.b32 _p154,_r407,0;
+selp.b32 _r408,-1,0,_p154;xor.b32 _r409,_r59,_r408;and.b32 _r410,_r777,31;shr.u32 _r411,_r409,_r410;not.b32 _r70,_r411;setp.eq.b32 _p155,_r70,0;mov.b32 _r781,32;@_p155 bra _L99;add.s32 _r412,_r70,-1;
+not.b32 _r413,_r70;and.b32 _r414,_r413,_r412;popc.b32 _r781,_r414;_L99: add.s32 _r777,_r781,_r777;_L98: sub.s32 _r415,_r777,_r62;add.s32 _r416,_r415,-192;setp.lt.s32 _p156,_r416,0;@_p156 bra _L100;
+cvt.u32.u64 _r60,_d263;and.b32 _r417,_r777,_r63;setp.ne.b32 _p157,_r417,0;selp.b32 _r418,-1,0,_p157;xor.b32 _r419,_r60,_r418;and.b32 _r420,_r777,31;shr.u32 _r421,_r419,_r420;not.b32 _r71,_r421;
+setp.eq.b32 _p158,_r71,0;mov.b32 _r782,32;@_p158 bra _L101;add.s32 _r422,_r71,-1;not.b32 _r423,_r71;and.b32 _r424,_r423,_r422;popc.b32 _r782,_r424;_L101: add.s32 _r777,_r782,_r777;_L100:
+sub.s32 _r425,_r777,_r62;add.s32 _r426,_r425,-224;setp.lt.s32 _p159,_r426,0;@_p159 bra _L102;cvt.u32.u64 _r61,_d265;and.b32 _r427,_r777,_r63;setp.ne.b32 _p160,_r427,0;selp.b32 _r428,-1,0,_p160;
+xor.b32 _r429,_r61,_r428;and.b32 _r430,_r777,31;shr.u32 _r431,_r429,_r430;not.b32 _r72,_r431;setp.eq.b32 _p161,_r72,0;mov.b32 _r783,32;@_p161 bra _L103;add.s32 _r432,_r72,-1;not.b32 _r433,_r72;
+and.b32 _r434,_r433,_r432;popc.b32 _r783,_r434;_L103: add.s32 _r777,_r783,_r777;_L102: add.s32 _r435,_r62,256;setp.ne.b32 _p162,_r777,_r435;sub.s32 _r775,_r777,_r52;setp.lt.s32 _p163,_r775,0;
+and.pred _p164,_p162,_p163;@_p164 bra _L104;bra.uni _L88;_L104: and.b32 _r436,_r777,31;or.b32 _r437,_r436,32;mov.b64 _d278,1;shl.b64 _d277,_d278,_r437;and.b32 _r438,_r777,_r55;shr.u32 _r439,_r438,5;
+mul.wide.u32 _d279,_r439,8;add.s64 _d276,_d16,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;and.b32 _r440,_r777,_r63;setp.ne.b32 _p165,_r440,0;cvt.u32.u64 _r441,_d275;
+selp.b32 _r442,-1,0,_p165;xor.b32 _r443,_r441,_r442;shr.u32 _r444,_r443,_r436;not.b32 _r65,_r444;setp.eq.b32 _p166,_r65,0;mov.b32 _r774,32;@_p166 bra _L87;add.s32 _r445,_r65,-1;not.b32 _r446,_r65;
+and.b32 _r447,_r446,_r445;popc.b32 _r774,_r447;bra.uni _L87;_L80: mov.b32 _r772,0;bra.uni _L105;_L106: ld.relaxed.gpu.global.u64 _d242,[_d485];and.b64 _d243,_d242,1;setp.ne.b64 _p129,_d243,0;
+not.pred _p130,_p129;@_p130 bra _L79;_L105: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d486;ld.b64 _d237,[_d485+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;
+setp.le.u64 _p126,_d20,_d239;@_p126 bra _L107;add.s32 _r772,_r772,1;setp.eq.b32 _p127,_r772,8;mov.b64 _d486,_d19;@_p127 bra _L108;_L107: setp.gt.u64 _p128,_d20,32000;@_p128 bra _L109;bra.uni _L106;
+_L109: shr.u64 _d240,_d20,7;min.u64 _d241,_d240,4000;cvt.u32.u64 _r328,_d241;nanosleep.u32 _r328;bra.uni _L106;_L85: fence.acq_rel.sys;_L86: and.b32 _r449,_r777,65535;prmt.b32 _r448,_r449,0,0x123U;
+st.relaxed.sys.global.u32 [_d17],_r448;setp.eq.b64 _p171,_d18,0;@_p171 bra _L83;@_p170 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L111: fence.acq_rel.sys;_L112:
+shr.u32 _r450,_r448,8;prmt.b32 _r451,_r50,0,0x123U;shr.u32 _r452,_r451,8;cvt.u64.u32 _d281,_r452;shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r450;or.b64 _d280,_d282,_d283;
+st.mmio.relaxed.sys.global.u64 [_d18],_d280;_L83: sub.s32 _r454,_r777,_r53;mul.wide.u32 _d286,_r454,8;not.b64 _d287,_d286;mov.u32 _r453,%%lanemask_lt; shr.u32 _r453,_r453,31;cvt.u64.u32 _d288,_r453;
+or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d485],_d285;_L78: max.u64 _d230,_d3,_d228;sub.s64 _d15,_d230,_d228;mov.u64 _d289,%%globaltimer;ld.b64 _d23,[_d485+192];
+mov.pred _p353,0;_L113: .pragma "nounroll";setp.ne.b32 _p172,_r784,26;mov.b32 _r787,_r784;@_p172 bra _L114;ld.acquire.gpu.global.u64 _d490,[_d482];setp.gt.u64 _p173,_d490,4294967295;
+cvt.u32.u64 _r455,_d490;sub.s32 _r785,_r455,_r48;setp.gt.s32 _p174,_r785,-1;or.pred _p175,_p173,_p174;@_p175 bra _L115;ld.b32 _r456,[_d485+168];and.b32 _r74,_r456,1;setp.eq.b32 _p176,_r74,0;
+@_p176 bra _L116;bra.uni _L117;_L116: ld.b64 _d24,[_d485+176];add.s64 _d290,_d24,60;ld.acquire.sys.global.u32 _r460,[_d290];prmt.b32 _r75,_r460,0,0x123U;and.b32 _r461,_r75,240;
+setp.ne.b32 _p179,_r461,208;@_p179 bra _L118;add.s64 _d295,_d24,52;ld.relaxed.sys.global.u32 _r463,[_d295];ld.b64 _d25,[_d485+248];setp.eq.b64 _p181,_d25,0;@_p181 bra _L119;
+ld.acquire.sys.global.u32 _r465,[_d25];setp.ne.b32 _p182,_r465,0;mov.b64 _d488,34359738368;@_p182 bra _L120;_L119: shr.u32 _r464,_r463,24;cvt.u16.u32 _s1,_r464;add.s16 _s6,_s1,-18;
+setp.lt.u16 _p183,_s6,2;@_p183 bra _L121;mov.b64 _d488,34359738368;setp.eq.b16 _p184,_s1,240;@_p184 bra _L120;setp.ne.b16 _p185,_s1,21;@_p185 bra _L122;bra.uni _L120;_L122: mov.b64 _d488,30064771072;
+bra.uni _L120;_L117: ld.relaxed.gpu.global.u32 _r457,[_d321];setp.eq.b32 _p177,_r457,0;@_p177 bra _L123;bra.uni _L124;_L123: mov.b32 _r459,1;atom.relaxed.gpu.global.or.b32 _r458,[_d321],_r459;
+setp.eq.b32 _p178,_r458,0;@_p178 bra _L116;bra.uni _L124;_L118: add.s32 _r462,_r75,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r462; }cvt.u16.u64 _s4,_d490;setp.eq.b16 _p180,_s3,_s4;@_p180 bra _L125;
+sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d490,_d291;and.b64 _d294,_d292,4294967295;atom.release.gpu.global.cas.b64 _d293,[_d482],_d490,_d294;bra.uni _L125;_L121:
+mov.b64 _d488,38654705664;_L120: ld.relaxed.gpu.global.u64 _d489,[_d482];_L126: .pragma "nounroll";setp.gt.u64 _p186,_d489,4294967295;@_p186 bra _L125;or.b64 _d296,_d489,_d488;
+atom.release.gpu.global.cas.b64 _d26,[_d482],_d489,_d296;setp.eq.b64 _p187,_d26,_d489;mov.b64 _d489,_d26;@_p187 bra _L125;bra.uni _L126;_L125: @_p176 bra _L124;mov.b32 _r466,0;
+st.relaxed.gpu.global.u32 [_d321],_r466;_L124: ld.acquire.gpu.global.u64 _d490,[_d482];cvt.u32.u64 _r467,_d490;sub.s32 _r785,_r467,_r48;_L115: setp.lt.u64 _p188,_d490,4294967296;
+setp.lt.s32 _p189,_r785,0;mov.b32 _r787,26;and.pred _p190,_p188,_p189;@_p190 bra _L114;{ .reg .b32 tmp; mov.b64 {tmp,_r468},_d490; }setp.gt.u64 _p191,_d490,111669149695;selp.b32 _r76,24,_r468,_p191;
+mov.b32 _r786,7;setp.eq.b32 _p192,_r76,10;@_p192 bra _L127;setp.eq.b32 _p193,_r76,6;@_p193 bra _L127;setp.ne.b32 _p194,_r76,0;@_p194 bra _L128;mov.b32 _r786,26;bra.uni _L127;_L128: mov.b32 _r786,_r76;
+_L127: setp.eq.b32 _p195,_r786,26;selp.b32 _r787,0,_r786,_p195;_L114: setp.ne.b32 _p196,_r787,26;or.pred _p197,_p353,_p196;selp.b32 _r788,_r787,6,_p196;@_p197 bra _L129;mov.u64 _d297,%%globaltimer;
+sub.s64 _d27,_d297,_d289;min.u64 _d298,_d15,3000;setp.gt.u64 _p198,_d298,_d27;@_p198 bra _L130;shr.u64 _d299,_d297,17;cvt.u32.u64 _r469,_d299;or.b32 _r473,_r469,1;add.s64 _d300,_d23,32;
+ld.relaxed.gpu.global.u32 _r472,[_d300];sub.s32 _r470,_r472,_r473;setp.lt.u32 _p199,_r470,3;@_p199 bra _L130;setp.ne.b32 _p200,_r472,0;@_p200 bra _L131;bra.uni _L132;_L131:
+atom.relaxed.gpu.global.cas.b32 _r471,[_d300],_r472,_r473;setp.eq.b32 _p201,_r471,_r472;@_p201 bra _L132;bra.uni _L130;_L132: ld.b64 _d28,[_d23+24];setp.eq.b64 _p202,_d28,0;mov.pred _p354,0;
+@_p202 bra _L133;ld.relaxed.sys.global.u32 _r474,[_d28];setp.ne.b32 _p354,_r474,0;_L133: setp.eq.b32 _p203,_r472,0;xor.pred _p204,_p203,_p354;not.pred _p205,_p204;@_p205 bra _L134;
+selp.b32 _r475,0,_r473,_p354;st.relaxed.gpu.global.u32 [_d300],_r475;_L134: mov.b32 _r788,10;@_p354 bra _L129;_L130: setp.ge.u64 _p353,_d27,_d15;setp.lt.u64 _p206,_d27,32001;@_p206 bra _L113;
+shr.u64 _d301,_d27,7;min.u64 _d302,_d301,4000;cvt.u32.u64 _r476,_d302;nanosleep.u32 _r476;bra.uni _L113;_L129: setp.gt.u32 _p207,_r788,25;selp.b32 _r813,24,_r788,_p207;mov.u64 _d303,%%globaltimer;
+sub.s64 _d305,_d303,_d289;setp.lt.u64 _p208,_d305,50000;@_p208 bra _L77;atom.relaxed.gpu.global.add.u64 _d304,[_d447],_d305;_L77: setp.ne.b32 _p209,_r813,0;or.pred _p210,_p352,_p209;@_p210 bra _L135;
+ld.b32 _r477,[_d485+240];setp.eq.b32 _p211,_r477,0;mov.pred _p352,0;mov.b32 _r813,0;@_p211 bra _L135;mov.u64 _d306,%%globaltimer;max.u64 _d309,_d3,_d306;sub.s64 _d29,_d309,_d306;
+ld.relaxed.gpu.global.u64 _d307,[_d485];{ .reg .b32 tmp; mov.b64 {tmp,_r77},_d307; }mov.u64 _d308,%%globaltimer;ld.b64 _d30,[_d485+192];mov.pred _p355,0;mov.pred _p356,_p355;_L136: .pragma "nounroll";
+add.s64 _d310,_d485,536;ld.relaxed.gpu.global.u32 _r478,[_d310];ld.b32 _d31,[_d485+240];ld.relaxed.gpu.global.u64 _d311,[_d485];ld.acquire.gpu.global.u64 _d312,[_d482];shr.u64 _d313,_d312,32;
+setp.ne.b64 _p212,_d313,0;@_p212 bra _L137;sub.s32 _r479,_r478,_r77;{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d311; }sub.s32 _r480,_r79,_r77;setp.gt.u32 _p213,_r479,_r480;@_p213 bra _L138;bra.uni _L137;
+_L138: cvt.u32.u64 _r481,_d31;add.s32 _r81,_r481,_r79;cvt.u32.u64 _r482,_d312;add.s64 _d33,_d485,160;ld.b32 _r483,[_d485+160];sub.s32 _r484,_r482,_r81;add.s32 _r82,_r484,_r483;
+setp.gt.s32 _p219,_r82,-1;@_p219 bra _L139;bra.uni _L140;_L139: mul.lo.s64 _d37,_d31,4294967304;add.s64 _d324,_d37,_d311;atom.relaxed.gpu.global.cas.b64 _d323,[_d485],_d311,_d324;
+setp.ne.b64 _p233,_d323,_d311;mov.b32 _r809,26;@_p233 bra _L141;st.relaxed.gpu.global.u32 [_d310],_r81;ld.v2.b64 {_d38,_d39},[_d485+128];ld.v2.b64 {_d40,_d41},[_d485+144];
+ld.v4.b32 {_r85,_r86,_r87,_r496},[_d33];setp.eq.b32 _p234,_r481,0;@_p234 bra _L142;add.s32 _r792,_r85,-1;setp.eq.b32 _p235,_r481,1;shl.b32 _r748,_r86,8;@_p235 bra _L143;bra.uni _L144;_L143:
+or.b32 _r497,_r748,3;prmt.b32 _r791,_r497,0,0x123U;mov.b32 _r793,0;bra.uni _L145;_L137: { .reg .b32 tmp; mov.b64 {tmp,_r78},_d312; }setp.gt.u64 _p214,_d312,111669149695;selp.b32 _r80,24,_r78,_p214;
+setp.eq.b32 _p215,_r80,0;@_p215 bra _L146;mov.b32 _r808,7;setp.eq.b32 _p216,_r80,6;@_p216 bra _L147;setp.eq.b32 _p217,_r80,10;@_p217 bra _L147;mov.b32 _r808,_r80;bra.uni _L147;_L146: mov.b32 _r808,26;
+_L147: setp.eq.b32 _p218,_r808,26;selp.b32 _r809,0,_r808,_p218;_L141: setp.eq.b32 _p306,_r809,26;setp.ne.b32 _p307,_r809,26;or.pred _p308,_p307,_p355;or.pred _p355,_p306,_p355;add.s64 _d53,_d485,540;
+@_p308 bra _L148;mov.b32 _r705,1;atom.relaxed.gpu.global.add.u32 _r704,[_d53],_r705;mov.pred _p355,-1;_L148: or.pred _p309,_p356,_p307;selp.b32 _r810,_r809,6,_p307;@_p309 bra _L149;
+mov.u64 _d439,%%globaltimer;sub.s64 _d54,_d439,_d308;min.u64 _d440,_d29,3000;setp.gt.u64 _p310,_d440,_d54;@_p310 bra _L150;shr.u64 _d441,_d439,17;cvt.u32.u64 _r706,_d441;or.b32 _r710,_r706,1;
+add.s64 _d442,_d30,32;ld.relaxed.gpu.global.u32 _r709,[_d442];sub.s32 _r707,_r709,_r710;setp.lt.u32 _p311,_r707,3;@_p311 bra _L150;setp.ne.b32 _p312,_r709,0;@_p312 bra _L151;bra.uni _L152;_L151:
+atom.relaxed.gpu.global.cas.b32 _r708,[_d442],_r709,_r710;setp.eq.b32 _p313,_r708,_r709;@_p313 bra _L152;bra.uni _L150;_L152: ld.b64 _d55,[_d30+24];setp.eq.b64 _p314,_d55,0;mov.pred _p357,0;
+@_p314 bra _L153;ld.relaxed.sys.global.u32 _r711,[_d55];setp.ne.b32 _p357,_r711,0;_L153: setp.eq.b32 _p315,_r709,0;xor.pred _p316,_p315,_p357;not.pred _p317,_p316;@_p317 bra _L154;
+selp.b32 _r712,0,_r710,_p357;st.relaxed.gpu.global.u32 [_d442],_r712;_L154: mov.b32 _r810,10;@_p357 bra _L149;_L150: setp.ge.u64 _p356,_d54,_d29;setp.lt.u64 _p318,_d54,32001;@_p318 bra _L136;
+shr.u64 _d443,_d54,7;min.u64 _d444,_d443,4000;cvt.u32.u64 _r713,_d444;nanosleep.u32 _r713;bra.uni _L136;_L140: ld.b32 _r485,[_d485+168];and.b32 _r83,_r485,1;setp.eq.b32 _p220,_r83,0;@_p220 bra _L155;
+bra.uni _L156;_L155: ld.b64 _d34,[_d485+176];add.s64 _d314,_d34,60;ld.acquire.sys.global.u32 _r489,[_d314];prmt.b32 _r84,_r489,0,0x123U;and.b32 _r490,_r84,240;setp.ne.b32 _p223,_r490,208;
+@_p223 bra _L157;add.s64 _d319,_d34,52;ld.relaxed.sys.global.u32 _r492,[_d319];ld.b64 _d35,[_d485+248];setp.eq.b64 _p225,_d35,0;@_p225 bra _L158;ld.acquire.sys.global.u32 _r494,[_d35];
+setp.ne.b32 _p226,_r494,0;mov.b64 _d491,34359738368;@_p226 bra _L159;_L158: shr.u32 _r493,_r492,24;cvt.u16.u32 _s2,_r493;add.s16 _s10,_s2,-18;setp.lt.u16 _p227,_s10,2;@_p227 bra _L160;
+mov.b64 _d491,34359738368;setp.eq.b16 _p228,_s2,240;@_p228 bra _L159;setp.ne.b16 _p229,_s2,21;@_p229 bra _L161;bra.uni _L159;_L161: mov.b64 _d491,30064771072;bra.uni _L159;_L156:
+ld.relaxed.gpu.global.u32 _r486,[_d321];setp.eq.b32 _p221,_r486,0;@_p221 bra _L162;bra.uni _L163;_L162: mov.b32 _r488,1;atom.relaxed.gpu.global.or.b32 _r487,[_d321],_r488;setp.eq.b32 _p222,_r487,0;
+@_p222 bra _L155;bra.uni _L163;_L157: add.s32 _r491,_r84,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r491; }cvt.u16.u64 _s8,_d312;setp.eq.b16 _p224,_s7,_s8;@_p224 bra _L164;sub.s16 _s9,_s7,_s8;
+cvt.u64.u16 _d315,_s9;add.s64 _d316,_d312,_d315;and.b64 _d318,_d316,4294967295;atom.release.gpu.global.cas.b64 _d317,[_d482],_d312,_d318;bra.uni _L164;_L144: add.s32 _r793,_r481,-1;
+shl.b32 _r789,_r79,8;mov.b32 _r498,0;mov.b64 _d493,0;mov.b32 _r790,_r498;_L165: .pragma "nounroll";add.s32 _r508,_r79,_r790;add.s32 _r790,_r790,1;and.b32 _r509,_r508,_r792;mul.wide.u32 _d328,_r509,64;
+add.s64 _d325,_d38,_d328;ld.b64 _d329,[_d485+232];add.s64 _d330,_d329,_d493;ld.b64 _d331,[_d330];ld.b64 _d332,[_d330+8];ld.v2.b32 {_r510,_r511},[_d330+16];ld.b32 _r512,[_d330+24];
+setp.eq.b32 _p236,_r512,0;cvt.u32.u64 _r513,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r514},_d332; }prmt.b32 _r505,_r511,0,0x123U;prmt.b32 _r506,_r514,0,0x123U;prmt.b32 _r507,_r513,0,0x123U;
+and.b32 _r515,_r789,16776960;selp.b32 _r516,16,8,_p236;or.b32 _r517,_r516,_r515;cvt.u32.u64 _r518,_d331;{ .reg .b32 tmp; mov.b64 {tmp,_r519},_d331; }or.b32 _r520,_r748,3;prmt.b32 _r499,_r517,0,0x123U;
+prmt.b32 _r791,_r520,0,0x123U;selp.b32 _r500,0,-2147483648,_p236;st.global.v4.u32 [_d325],{_r499,_r791,_r500,_r498};add.s64 _d326,_d325,16;prmt.b32 _r501,_r519,0,0x123U;prmt.b32 _r502,_r518,0,0x123U;
+prmt.b32 _r503,_r510,0,0x123U;st.global.v4.u32 [_d326],{_r501,_r502,_r503,_r498};add.s64 _d327,_d325,32;mov.b32 _r504,134217728;st.global.v4.u32 [_d327],{_r504,_r505,_r506,_r507};
+add.s32 _r789,_r789,256;add.s64 _d493,_d493,32;setp.ne.b32 _p237,_r793,_r790;@_p237 bra _L165;_L145: add.s32 _r531,_r793,_r79;add.s32 _r532,_r793,1;setp.eq.b32 _p238,_r532,_r481;
+selp.b32 _r533,134217728,0,_p238;and.b32 _r534,_r531,_r792;mul.wide.u32 _d336,_r534,64;add.s64 _d333,_d38,_d336;ld.b64 _d337,[_d485+232];mul.wide.u32 _d338,_r793,32;add.s64 _d339,_d337,_d338;
+ld.b64 _d340,[_d339];ld.b64 _d341,[_d339+8];ld.v2.b32 {_r535,_r536},[_d339+16];ld.b32 _r537,[_d339+24];setp.eq.b32 _p239,_r537,0;cvt.u32.u64 _r538,_d341;{ .reg .b32 tmp; mov.b64 {tmp,_r539},_d341; }
+prmt.b32 _r528,_r536,0,0x123U;prmt.b32 _r529,_r539,0,0x123U;prmt.b32 _r530,_r538,0,0x123U;shl.b32 _r540,_r531,8;and.b32 _r541,_r540,16776960;selp.b32 _r542,16,8,_p239;or.b32 _r543,_r542,_r541;
+cvt.u32.u64 _r544,_d340;{ .reg .b32 tmp; mov.b64 {tmp,_r545},_d340; }prmt.b32 _r521,_r543,0,0x123U;or.b32 _r546,_r533,-2147483648;selp.b32 _r522,_r533,_r546,_p239;mov.b32 _r523,0;
+st.global.v4.u32 [_d333],{_r521,_r791,_r522,_r523};add.s64 _d334,_d333,16;prmt.b32 _r524,_r545,0,0x123U;prmt.b32 _r525,_r544,0,0x123U;prmt.b32 _r526,_r535,0,0x123U;
+st.global.v4.u32 [_d334],{_r524,_r525,_r526,_r523};add.s64 _d335,_d333,32;mov.b32 _r527,134217728;st.global.v4.u32 [_d335],{_r527,_r528,_r529,_r530};_L142: shr.u64 _d32,_d311,32;
+and.b64 _d42,_d311,4294967295;setp.eq.b64 _p240,_d42,0;and.b32 _r749,_r87,1;cvt.u32.u64 _r750,_d32;add.s32 _r751,_r79,32;@_p240 bra _L166;setp.ne.b32 _p241,_r749,0;not.pred _p242,_p241;
 @_p242 bra _L167;bra.uni _L168;_L167: fence.acq_rel.gpu;bra.uni _L169;_L166: and.b64 _d342,_d311,-4294967296;add.s64 _d43,_d342,_d37;or.b64 _d344,_d43,1;
-atom.relaxed.gpu.global.cas.b64 _d343,[_d486],_d43,_d344;setp.eq.b32 _p243,_r748,0;@_p243 bra _L170;bra.uni _L171;_L170: fence.acq_rel.gpu;bra.uni _L172;_L168: fence.acq_rel.sys;bra.uni _L169;_L171:
-fence.acq_rel.sys;_L172: setp.ne.b64 _p244,_d343,_d43;@_p244 bra _L169;neg.s32 _r685,_r480;and.b32 _r686,_r685,31;mov.b32 _r687,-1;shr.u32 _r688,_r687,_r686;cvt.u64.u32 _d423,_r688;
-and.b32 _r689,_r749,31;shl.b64 _d424,_d423,_r689;shr.u64 _d429,_d424,32;add.s32 _r690,_r85,-1;and.b32 _r691,_r690,_r79;shr.u32 _r692,_r691,5;mul.wide.u32 _d425,_r692,8;add.s64 _d421,_d39,_d425;
-and.b64 _d422,_d424,4294967295;atom.relaxed.gpu.global.xor.b64 _d420,[_d421],_d422;setp.lt.u32 _p301,_r480,2;setp.eq.b64 _p302,_d429,0;or.pred _p303,_p301,_p302;@_p303 bra _L173;
-and.b32 _r693,_r690,_r750;shr.u32 _r694,_r693,5;mul.wide.u32 _d426,_r694,8;add.s64 _d428,_d39,_d426;atom.relaxed.gpu.global.xor.b64 _d427,[_d428],_d429;_L173:
-{ .reg .b32 tmp; mov.b64 {tmp,_r696},_d43; }and.b32 _r697,_r696,65535;prmt.b32 _r695,_r697,0,0x123U;st.relaxed.sys.global.u32 [_d40],_r695;setp.eq.b64 _p304,_d41,0;@_p304 bra _L174;@_p243 bra _L175;
-bra.uni _L176;_L175: fence.acq_rel.gpu;bra.uni _L177;_L169: neg.s32 _r546,_r480;and.b32 _r547,_r546,31;mov.b32 _r548,-1;shr.u32 _r549,_r548,_r547;cvt.u64.u32 _d348,_r549;and.b32 _r550,_r749,31;
-shl.b64 _d44,_d348,_r550;shr.u64 _d45,_d44,32;add.s32 _r551,_r85,-1;and.b32 _r552,_r551,_r79;shr.u32 _r553,_r552,5;mul.wide.u32 _d349,_r553,8;add.s64 _d346,_d39,_d349;and.b64 _d347,_d44,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d345,[_d346],_d347;setp.lt.u32 _p245,_r480,2;setp.eq.b64 _p246,_d45,0;or.pred _p247,_p245,_p246;and.b32 _r554,_r551,_r750;shr.u32 _r555,_r554,5;
-mul.wide.u32 _d350,_r555,8;add.s64 _d358,_d39,_d350;mov.b32 _r793,0;@_p247 bra _L178;atom.relaxed.gpu.global.xor.b64 _d351,[_d358],_d45;{ .reg .b32 tmp; mov.b64 {tmp,_r793},_d351; }_L178:
+atom.relaxed.gpu.global.cas.b64 _d343,[_d485],_d43,_d344;setp.eq.b32 _p243,_r749,0;@_p243 bra _L170;bra.uni _L171;_L170: fence.acq_rel.gpu;bra.uni _L172;_L168: fence.acq_rel.sys;bra.uni _L169;_L171:
+fence.acq_rel.sys;_L172: setp.ne.b64 _p244,_d343,_d43;@_p244 bra _L169;neg.s32 _r686,_r481;and.b32 _r687,_r686,31;mov.b32 _r688,-1;shr.u32 _r689,_r688,_r687;cvt.u64.u32 _d423,_r689;
+and.b32 _r690,_r750,31;shl.b64 _d424,_d423,_r690;shr.u64 _d429,_d424,32;add.s32 _r691,_r85,-1;and.b32 _r692,_r691,_r79;shr.u32 _r693,_r692,5;mul.wide.u32 _d425,_r693,8;add.s64 _d421,_d39,_d425;
+and.b64 _d422,_d424,4294967295;atom.relaxed.gpu.global.xor.b64 _d420,[_d421],_d422;setp.lt.u32 _p301,_r481,2;setp.eq.b64 _p302,_d429,0;or.pred _p303,_p301,_p302;@_p303 bra _L173;
+and.b32 _r694,_r691,_r751;shr.u32 _r695,_r694,5;mul.wide.u32 _d426,_r695,8;add.s64 _d428,_d39,_d426;atom.relaxed.gpu.global.xor.b64 _d427,[_d428],_d429;_L173:
+{ .reg .b32 tmp; mov.b64 {tmp,_r697},_d43; }and.b32 _r698,_r697,65535;prmt.b32 _r696,_r698,0,0x123U;st.relaxed.sys.global.u32 [_d40],_r696;setp.eq.b64 _p304,_d41,0;@_p304 bra _L174;@_p243 bra _L175;
+bra.uni _L176;_L175: fence.acq_rel.gpu;bra.uni _L177;_L169: neg.s32 _r547,_r481;and.b32 _r548,_r547,31;mov.b32 _r549,-1;shr.u32 _r550,_r549,_r548;cvt.u64.u32 _d348,_r550;and.b32 _r551,_r750,31;
+shl.b64 _d44,_d348,_r551;shr.u64 _d45,_d44,32;add.s32 _r552,_r85,-1;and.b32 _r553,_r552,_r79;shr.u32 _r554,_r553,5;mul.wide.u32 _d349,_r554,8;add.s64 _d346,_d39,_d349;and.b64 _d347,_d44,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d345,[_d346],_d347;setp.lt.u32 _p245,_r481,2;setp.eq.b64 _p246,_d45,0;or.pred _p247,_p245,_p246;and.b32 _r555,_r552,_r751;shr.u32 _r556,_r555,5;
+mul.wide.u32 _d350,_r556,8;add.s64 _d358,_d39,_d350;mov.b32 _r794,0;@_p247 bra _L178;atom.relaxed.gpu.global.xor.b64 _d351,[_d358],_d45;{ .reg .b32 tmp; mov.b64 {tmp,_r794},_d351; }_L178:
 shr.u64 _d352,_d345,32;and.b64 _d353,_d352,_d44;setp.ne.b64 _p248,_d353,0;@_p248 bra _L179;bra.uni _L180;_L179: shl.b64 _d354,_d353,32;not.b64 _d356,_d354;
-atom.relaxed.gpu.global.and.b64 _d355,[_d346],_d356;_L180: cvt.u32.u64 _r556,_d45;and.b32 _r88,_r793,_r556;setp.eq.b32 _p249,_r88,0;@_p249 bra _L181;cvt.u64.u32 _d360,_r88;shl.b64 _d361,_d360,32;
-not.b64 _d359,_d361;atom.relaxed.gpu.global.and.b64 _d357,[_d358],_d359;bra.uni _L181;_L160: mov.b64 _d492,38654705664;_L159: ld.relaxed.gpu.global.u64 _d493,[_d483];_L182: .pragma "nounroll";
-setp.gt.u64 _p230,_d493,4294967295;@_p230 bra _L164;or.b64 _d320,_d493,_d492;atom.release.gpu.global.cas.b64 _d36,[_d483],_d493,_d320;setp.eq.b64 _p231,_d36,_d493;mov.b64 _d493,_d36;@_p231 bra _L164;
-bra.uni _L182;_L164: @_p220 bra _L163;mov.b32 _r494,0;st.relaxed.gpu.global.u32 [_d321],_r494;_L163: and.b64 _d322,_d311,4294967288;setp.eq.b64 _p232,_d322,0;mov.b32 _r806,26;@_p232 bra _L183;_L181:
-ld.b64 _d46,[_d486+136];ld.v2.b64 {_d47,_d48},[_d486+144];ld.v4.b32 {_r89,_r90,_r91,_r557},[_d33];mov.b64 _d363,2;atom.release.gpu.global.or.b64 _d362,[_d486],_d363;and.b64 _d364,_d362,2;
-setp.ne.b64 _p250,_d364,0;mov.b32 _r806,26;@_p250 bra _L183;and.b64 _d365,_d362,1;setp.ne.b64 _p251,_d365,0;not.pred _p252,_p251;@_p252 bra _L184;mov.u64 _d495,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d366,[_d486];and.b64 _d367,_d366,1;setp.ne.b64 _p253,_d367,0;not.pred _p254,_p253;@_p254 bra _L184;bra.uni _L185;_L184: mov.b64 _d379,3;
-atom.acquire.gpu.global.xor.b64 _d378,[_d486],_d379;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d378; }cvt.u32.u64 _r560,_d378;shr.u32 _r561,_r560,3;sub.s32 _r93,_r92,_r561;shr.u64 _d380,_d378,2;
-and.b64 _d381,_d380,1;setp.ne.b64 _p265,_d381,0;setp.eq.b32 _p266,_r561,0;or.pred _p267,_p265,_p266;mov.b32 _r799,_r93;@_p267 bra _L186;bra.uni _L187;_L186: setp.eq.b32 _p298,_r799,_r93;
-@_p298 bra _L188;and.b32 _r113,_r91,1;setp.eq.b32 _p299,_r113,0;@_p299 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L192: setp.lt.s32 _p297,_r797,0;@_p297 bra _L187;bra.uni _L186;
-_L187: .pragma "nounroll";add.s32 _r95,_r89,-1;and.b32 _r562,_r799,_r95;shr.u32 _r563,_r562,5;mul.wide.u32 _d398,_r563,8;add.s64 _d383,_d46,_d398;ld.relaxed.gpu.global.u64 _d382,[_d383];
-add.s32 _r564,_r799,32;and.b32 _r565,_r564,_r95;shr.u32 _r566,_r565,5;mul.wide.u32 _d399,_r566,8;add.s64 _d385,_d46,_d399;ld.relaxed.gpu.global.u64 _d384,[_d385];add.s32 _r567,_r799,64;
-and.b32 _r568,_r567,_r95;shr.u32 _r569,_r568,5;mul.wide.u32 _d400,_r569,8;add.s64 _d387,_d46,_d400;ld.relaxed.gpu.global.u64 _d386,[_d387];add.s32 _r570,_r799,96;and.b32 _r571,_r570,_r95;
-shr.u32 _r572,_r571,5;mul.wide.u32 _d401,_r572,8;add.s64 _d389,_d46,_d401;ld.relaxed.gpu.global.u64 _d388,[_d389];add.s32 _r573,_r799,128;and.b32 _r574,_r573,_r95;shr.u32 _r575,_r574,5;
-mul.wide.u32 _d402,_r575,8;add.s64 _d391,_d46,_d402;ld.relaxed.gpu.global.u64 _d390,[_d391];add.s32 _r576,_r799,160;and.b32 _r577,_r576,_r95;shr.u32 _r578,_r577,5;mul.wide.u32 _d403,_r578,8;
-add.s64 _d393,_d46,_d403;ld.relaxed.gpu.global.u64 _d392,[_d393];add.s32 _r579,_r799,192;and.b32 _r580,_r579,_r95;shr.u32 _r581,_r580,5;mul.wide.u32 _d404,_r581,8;add.s64 _d395,_d46,_d404;
-ld.relaxed.gpu.global.u64 _d394,[_d395];add.s32 _r582,_r799,224;and.b32 _r583,_r582,_r95;shr.u32 _r584,_r583,5;mul.wide.u32 _d405,_r584,8;add.s64 _d397,_d46,_d405;
-ld.relaxed.gpu.global.u64 _d396,[_d397];cvt.u32.u64 _r585,_d382;max.u32 _r103,_r89,32;and.b32 _r586,_r799,_r103;setp.ne.b32 _p268,_r586,0;selp.b32 _r587,-1,0,_p268;xor.b32 _r588,_r585,_r587;
-and.b32 _r589,_r799,31;shr.u32 _r590,_r588,_r589;not.b32 _r104,_r590;setp.eq.b32 _p269,_r104,0;mov.b32 _r795,32;@_p269 bra _L193;add.s32 _r591,_r104,-1;not.b32 _r592,_r104;and.b32 _r593,_r592,_r591;
-popc.b32 _r795,_r593;_L193: and.b32 _r102,_r799,-32;add.s32 _r799,_r795,_r799;sub.s32 _r594,_r799,_r102;add.s32 _r595,_r594,-32;setp.lt.s32 _p270,_r595,0;@_p270 bra _L194;cvt.u32.u64 _r596,_d384;
-and.b32 _r597,_r799,_r103;setp.ne.b32 _p271,_r597,0;selp.b32 _r598,-1,0,_p271;xor.b32 _r599,_r596,_r598;and.b32 _r600,_r799,31;shr.u32 _r601,_r599,_r600;not.b32 _r106,_r601;setp.eq.b32 _p272,_r106,0;
-mov.b32 _r798,32;@_p272 bra _L195;add.s32 _r602,_r106,-1;not.b32 _r603,_r106;and.b32 _r604,_r603,_r602;popc.b32 _r798,_r604;_L195: add.s32 _r799,_r798,_r799;_L194: sub.s32 _r605,_r799,_r102;
-add.s32 _r606,_r605,-64;setp.lt.s32 _p273,_r606,0;@_p273 bra _L196;cvt.u32.u64 _r96,_d386;and.b32 _r607,_r799,_r103;setp.ne.b32 _p274,_r607,0;selp.b32 _r608,-1,0,_p274;xor.b32 _r609,_r96,_r608;
-and.b32 _r610,_r799,31;shr.u32 _r611,_r609,_r610;not.b32 _r107,_r611;setp.eq.b32 _p275,_r107,0;mov.b32 _r800,32;@_p275 bra _L197;add.s32 _r612,_r107,-1;not.b32 _r613,_r107;and.b32 _r614,_r613,_r612;
-popc.b32 _r800,_r614;_L197: add.s32 _r799,_r800,_r799;_L196: sub.s32 _r615,_r799,_r102;add.s32 _r616,_r615,-96;setp.lt.s32 _p276,_r616,0;@_p276 bra _L198;cvt.u32.u64 _r97,_d388;
-and.b32 _r617,_r799,_r103;setp.ne.b32 _p277,_r617,0;selp.b32 _r618,-1,0,_p277;xor.b32 _r619,_r97,_r618;and.b32 _r620,_r799,31;shr.u32 _r621,_r619,_r620;not.b32 _r108,_r621;setp.eq.b32 _p278,_r108,0;
-mov.b32 _r801,32;@_p278 bra _L199;add.s32 _r622,_r108,-1;not.b32 _r623,_r108;and.b32 _r624,_r623,_r622;popc.b32 _r801,_r624;_L199: add.s32 _r799,_r801,_r799;_L198: sub.s32 _r625,_r799,_r102;
-add.s32 _r626,_r625,-128;setp.lt.s32 _p279,_r626,0;@_p279 bra _L200;cvt.u32.u64 _r98,_d390;and.b32 _r627,_r799,_r103;setp.ne.b32 _p280,_r627,0;selp.b32 _r628,-1,0,_p280;xor.b32 _r629,_r98,_r628;
-and.b32 _r630,_r799,31;shr.u32 _r631,_r629,_r630;not.b32 _r109,_r631;setp.eq.b32 _p281,_r109,0;mov.b32 _r802,32;@_p281 bra _L201;add.s32 _r632,_r109,-1;not.b32 _r633,_r109;and.b32 _r634,_r633,_r632;
-popc.b32 _r802,_r634;_L201: add.s32 _r799,_r802,_r799;_L200: sub.s32 _r635,_r799,_r102;add.s32 _r636,_r635,-160;setp.lt.s32 _p282,_r636,0;@_p282 bra _L202;cvt.u32.u64 _r99,_d392;
-and.b32 _r637,_r799,_r103;setp.ne.b32 _p283,_r637,0;selp.b32 _r638,-1,0,_p283;xor.b32 _r639,_r99,_r638;and.b32 _r640,_r799,31;shr.u32 _r641,_r639,_r640;not.b32 _r110,_r641;setp.eq.b32 _p284,_r110,0;
-mov.b32 _r803,32;@_p284 bra _L203;add.s32 _r642,_r110,-1;not.b32 _r643,_r110;and.b32 _r644,_r643,_r642;popc.b32 _r803,_r644;_L203: add.s32 _r799,_r803,_r799;_L202: sub.s32 _r645,_r799,_r102;
-add.s32 _r646,_r645,-192;setp.lt.s32 _p285,_r646,0;@_p285 bra _L204;cvt.u32.u64 _r100,_d394;and.b32 _r647,_r799,_r103;setp.ne.b32 _p286,_r647,0;selp.b32 _r648,-1,0,_p286;xor.b32 _r649,_r100,_r648;
-and.b32 _r650,_r799,31;shr.u32 _r651,_r649,_r650;not.b32 _r111,_r651;setp.eq.b32 _p287,_r111,0;mov.b32 _r804,32;@_p287 bra _L205;add.s32 _r652,_r111,-1;not.b32 _r653,_r111;and.b32 _r654,_r653,_r652;
-popc.b32 _r804,_r654;_L205: add.s32 _r799,_r804,_r799;_L204: sub.s32 _r655,_r799,_r102;add.s32 _r656,_r655,-224;setp.lt.s32 _p288,_r656,0;@_p288 bra _L206;cvt.u32.u64 _r101,_d396;
-and.b32 _r657,_r799,_r103;setp.ne.b32 _p289,_r657,0;selp.b32 _r658,-1,0,_p289;xor.b32 _r659,_r101,_r658;and.b32 _r660,_r799,31;shr.u32 _r661,_r659,_r660;not.b32 _r112,_r661;setp.eq.b32 _p290,_r112,0;
-mov.b32 _r805,32;@_p290 bra _L207;add.s32 _r662,_r112,-1;not.b32 _r663,_r112;and.b32 _r664,_r663,_r662;popc.b32 _r805,_r664;_L207: add.s32 _r799,_r805,_r799;_L206: add.s32 _r665,_r102,256;
-setp.ne.b32 _p291,_r799,_r665;sub.s32 _r797,_r799,_r92;setp.lt.s32 _p292,_r797,0;and.pred _p293,_p291,_p292;@_p293 bra _L208;bra.uni _L192;_L208: and.b32 _r666,_r799,31;or.b32 _r667,_r666,32;
-mov.b64 _d409,1;shl.b64 _d408,_d409,_r667;and.b32 _r668,_r799,_r95;shr.u32 _r669,_r668,5;mul.wide.u32 _d410,_r669,8;add.s64 _d407,_d46,_d410;atom.relaxed.gpu.global.or.b64 _d406,[_d407],_d408;
-and.b32 _r670,_r799,_r103;setp.ne.b32 _p294,_r670,0;cvt.u32.u64 _r671,_d406;selp.b32 _r672,-1,0,_p294;xor.b32 _r673,_r671,_r672;shr.u32 _r674,_r673,_r666;not.b32 _r105,_r674;setp.eq.b32 _p295,_r105,0;
-mov.b32 _r796,32;@_p295 bra _L209;add.s32 _r675,_r105,-1;not.b32 _r676,_r105;and.b32 _r677,_r676,_r675;popc.b32 _r796,_r677;_L209: setp.eq.b32 _p296,_r796,0;@_p296 bra _L186;add.s32 _r799,_r796,_r799;
-sub.s32 _r797,_r799,_r92;bra.uni _L192;_L185: mov.b32 _r794,0;bra.uni _L210;_L211: ld.relaxed.gpu.global.u64 _d373,[_d486];and.b64 _d374,_d373,1;setp.ne.b64 _p258,_d374,0;not.pred _p259,_p258;
-@_p259 bra _L184;_L210: .pragma "nounroll";mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d495;ld.b64 _d368,[_d486+192];ld.b64 _d369,[_d368];shr.u64 _d370,_d369,3;setp.le.u64 _p255,_d50,_d370;
-@_p255 bra _L212;add.s32 _r794,_r794,1;setp.eq.b32 _p256,_r794,8;mov.b64 _d495,_d49;@_p256 bra _L213;_L212: setp.gt.u64 _p257,_d50,32000;@_p257 bra _L214;bra.uni _L211;_L214: shr.u64 _d371,_d50,7;
-min.u64 _d372,_d371,4000;cvt.u32.u64 _r558,_d372;nanosleep.u32 _r558;bra.uni _L211;_L190: fence.acq_rel.sys;_L191: and.b32 _r679,_r799,65535;prmt.b32 _r678,_r679,0,0x123U;
-st.relaxed.sys.global.u32 [_d47],_r678;setp.eq.b64 _p300,_d48,0;@_p300 bra _L188;@_p299 bra _L215;bra.uni _L216;_L215: fence.acq_rel.gpu;bra.uni _L217;_L216: fence.acq_rel.sys;_L217:
-shr.u32 _r680,_r678,8;prmt.b32 _r681,_r90,0,0x123U;shr.u32 _r682,_r681,8;cvt.u64.u32 _d412,_r682;shl.b64 _d413,_d412,32;cvt.u64.u32 _d414,_r680;or.b64 _d411,_d413,_d414;
-st.mmio.relaxed.sys.global.u64 [_d48],_d411;_L188: sub.s32 _r684,_r799,_r93;mul.wide.u32 _d417,_r684,8;not.b64 _d418,_d417;mov.u32 _r683,%%lanemask_lt; shr.u32 _r683,_r683,31;cvt.u64.u32 _d419,_r683;
-or.b64 _d416,_d419,_d418;atom.release.gpu.global.add.u64 _d415,[_d486],_d416;bra.uni _L183;_L213: ld.relaxed.gpu.global.u64 _d496,[_d483];_L218: .pragma "nounroll";shr.u64 _d51,_d496,32;
-setp.ne.b64 _p260,_d51,0;@_p260 bra _L219;or.b64 _d375,_d496,25769803776;atom.release.gpu.global.cas.b64 _d52,[_d483],_d496,_d375;setp.eq.b64 _p264,_d52,_d496;mov.b32 _r806,6;mov.b64 _d496,_d52;
-@_p264 bra _L220;bra.uni _L218;_L176: fence.acq_rel.sys;_L177: shr.u32 _r698,_r695,8;prmt.b32 _r699,_r86,0,0x123U;shr.u32 _r700,_r699,8;cvt.u64.u32 _d431,_r700;shl.b64 _d432,_d431,32;
-cvt.u64.u32 _d433,_r698;or.b64 _d430,_d432,_d433;st.mmio.relaxed.sys.global.u64 [_d41],_d430;_L174: shl.b64 _d436,_d31,3;not.b64 _d437,_d436;mov.u32 _r701,%%lanemask_lt; shr.u32 _r701,_r701,31;
-cvt.u64.u32 _d438,_r701;or.b64 _d435,_d438,_d437;atom.release.gpu.global.add.u64 _d434,[_d486],_d435;mov.b32 _r806,26;bra.uni _L183;_L219: cvt.u32.u64 _r559,_d51;setp.gt.u64 _p261,_d496,111669149695;
-selp.b32 _r94,24,_r559,_p261;mov.b32 _r806,7;setp.eq.b32 _p262,_r94,6;@_p262 bra _L220;setp.eq.b32 _p263,_r94,10;@_p263 bra _L220;mov.b32 _r806,_r94;_L220: mov.b64 _d377,4;
-atom.relaxed.gpu.global.or.b64 _d376,[_d486],_d377;_L183: selp.b32 _r702,0,26,_p219;setp.eq.b32 _p305,_r806,26;selp.b32 _r808,_r702,_r806,_p305;bra.uni _L141;_L149: mov.u64 _d445,%%globaltimer;
-sub.s64 _d448,_d445,_d308;setp.lt.u64 _p320,_d448,50000;@_p320 bra _L221;atom.relaxed.gpu.global.add.u64 _d446,[_d447],_d448;_L221: setp.gt.u32 _p319,_r809,25;selp.b32 _r812,24,_r809,_p319;
-mov.pred _p352,-1;not.pred _p321,_p355;@_p321 bra _L76;mov.b32 _r714,-1;atom.relaxed.gpu.global.add.u32 _r713,[_d53],_r714;bra.uni _L76;_L108: ld.relaxed.gpu.global.u64 _d488,[_d483];_L222:
-.pragma "nounroll";shr.u64 _d21,_d488,32;setp.ne.b64 _p131,_d21,0;@_p131 bra _L223;or.b64 _d244,_d488,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d483],_d488,_d244;setp.eq.b64 _p135,_d22,_d488;
-mov.b32 _r783,6;mov.b64 _d488,_d22;@_p135 bra _L224;bra.uni _L222;_L223: cvt.u32.u64 _r328,_d21;setp.gt.u64 _p132,_d488,111669149695;selp.b32 _r54,24,_r328,_p132;mov.b32 _r783,7;
-setp.eq.b32 _p133,_r54,6;@_p133 bra _L224;setp.eq.b32 _p134,_r54,10;@_p134 bra _L224;mov.b32 _r783,_r54;_L224: mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d486],_d246;bra.uni _L78;_L135:
-shr.u64 _d14,_d226,32;mov.b32 _r810,3;setp.eq.b32 _p322,_r812,8;setp.ne.b32 _p340,_r812,0;@_p322 bra _L225;@_p340 bra _L226;or.b64 _d459,_d14,4294967296;add.s64 _d458,_d486,512;
-st.relaxed.gpu.global.u64 [_d458],_d459;mov.b32 _r811,0;bra.uni _L227;_L225: ld.relaxed.gpu.global.u64 _d449,[_d486];and.b64 _d450,_d449,4;setp.eq.b64 _p323,_d450,0;@_p323 bra _L228;bra.uni _L226;
-_L228: @_p352 bra _L229;ld.acquire.gpu.global.u64 _d451,[_d483];ld.b64 _d453,[_d486+176];add.s64 _d452,_d453,60;ld.acquire.sys.global.u32 _r715,[_d452];prmt.b32 _r114,_r715,0,0x123U;
-and.b32 _r716,_r114,240;setp.ne.b32 _p324,_r716,208;mov.pred _p358,-1;@_p324 bra _L230;add.s64 _d454,_d453,52;ld.relaxed.sys.global.u32 _r717,[_d454];and.b32 _r718,_r717,-16777216;
-setp.eq.b32 _p358,_r718,-268435456;_L230: add.s32 _r719,_r114,65536;shr.u32 _r720,_r719,16;cvt.u32.u64 _r721,_d451;sub.s32 _r722,_r720,_r721;and.b32 _r723,_r722,65535;selp.b32 _r724,_r723,0,_p358;
-sub.s32 _r725,_r721,_r48;add.s32 _r726,_r725,_r724;setp.lt.s32 _p325,_r726,0;@_p325 bra _L226;_L229: add.s64 _d456,_d486,512;ld.relaxed.gpu.global.u64 _d455,[_d456];or.b64 _d457,_d14,4294967296;
-setp.eq.b64 _p326,_d455,_d457;selp.b32 _r810,1,2,_p326;st.relaxed.gpu.global.u64 [_d456],_d457;_L226: setp.eq.b32 _p327,_r810,2;mov.b32 _r811,2;@_p327 bra _L227;add.s32 _r727,_r812,-6;
-and.b32 _r728,_r727,-5;setp.eq.b32 _p328,_r728,0;mov.b32 _r811,_r810;@_p328 bra _L227;add.s64 _d460,_d486,548;mov.b32 _r729,1;st.relaxed.gpu.global.u32 [_d460],_r729;mov.b32 _r811,_r810;_L227:
-setp.eq.b32 _p329,_r811,3;and.pred _p330,_p340,_p329;@_p330 bra _L231;max.u32 _r770,_r811,_r770;not.pred _p331,_p351;and.pred _p351,_p89,_p331;bra.uni _L72;_L73: setp.eq.b32 _p335,_r769,_r38;
-@_p335 bra _L54;add.s32 _r769,_r769,1;bra.uni _L70;_L231: setp.eq.b64 _p332,_d57,0;@_p332 bra _L55;ld.relaxed.gpu.global.u64 _d461,[_d486];ld.acquire.gpu.global.u64 _d462,[_d483];
-ld.b64 _d56,[_d486+192];ld.b64 _d463,[_d56+96];setp.eq.b64 _p333,_d463,0;@_p333 bra _L55;add.s64 _d464,_d56,104;mov.b32 _r731,1;atom.relaxed.gpu.global.add.u32 _r730,[_d464],_r731;
-and.b32 _r115,_r730,15;shl.b32 _r733,_r731,_r115;add.s64 _d476,_d56,108;atom.acquire.gpu.global.or.b32 _r732,[_d476],_r733;and.b32 _r734,_r733,_r732;setp.ne.b32 _p334,_r734,0;@_p334 bra _L55;
-shr.u64 _d472,_d461,32;and.b64 _d474,_d462,4294967295;ld.b64 _d477,[_d56+96];mul.wide.u32 _d478,_r115,64;add.s64 _d465,_d477,_d478;mov.b64 _d466,0;st.relaxed.sys.global.u64 [_d465],_d466;
-fence.acq_rel.sys;shl.b32 _r742,_r812,16;or.b32 _r743,_r742,773;mov.u32 _r735,%%ctaid.x;mov.u32 _r736,%%ctaid.y;mov.u32 _r737,%%ctaid.z;mov.u32 _r738,%%nctaid.y;mad.lo.s32 _r744,_r738,_r737,_r736;
-mov.u32 _r739,%%nctaid.x;mad.lo.s32 _r745,_r744,_r739,_r735;cvt.u64.u32 _d479,_r745;shl.b64 _d480,_d479,32;cvt.u64.u32 _d481,_r743;or.b64 _d468,_d480,_d481;add.s64 _d467,_d465,8;
-st.relaxed.sys.global.u64 [_d467],_d468;add.s64 _d469,_d465,16;st.relaxed.sys.global.u64 [_d469],_d486;add.s64 _d470,_d465,24;st.relaxed.sys.global.u64 [_d470],_d466;add.s64 _d471,_d465,32;
-st.relaxed.sys.global.u64 [_d471],_d472;add.s64 _d473,_d465,40;st.relaxed.sys.global.u64 [_d473],_d474;cvt.u64.u32 _d482,_r730;add.s64 _d475,_d482,1;st.release.sys.global.u64 [_d465],_d475;
-not.b32 _r741,_r733;atom.release.gpu.global.and.b32 _r740,[_d476],_r741;bra.uni _L55;_L57: add.s32 _r751,_r751,1;setp.eq.b32 _p87,_r751,_r1;mov.b32 _r812,_r119;@_p87 bra _L1;bra.uni _L2;_L1:
-setp.ne.b32 _p338,_r812,26;@_p338 bra _L0;fence.acq_rel.sys;mov.b32 _r812,26;_L0: setp.eq.b32 _p339,_r812,26;selp.b32 _r746,0,_r812,_p339;mov.b32 _v0,_r746;_end: mov.b32 %0,_v0;})ptx"
+atom.relaxed.gpu.global.and.b64 _d355,[_d346],_d356;_L180: cvt.u32.u64 _r557,_d45;and.b32 _r88,_r794,_r557;setp.eq.b32 _p249,_r88,0;@_p249 bra _L181;cvt.u64.u32 _d360,_r88;shl.b64 _d361,_d360,32;
+not.b64 _d359,_d361;atom.relaxed.gpu.global.and.b64 _d357,[_d358],_d359;bra.uni _L181;_L160: mov.b64 _d491,38654705664;_L159: ld.relaxed.gpu.global.u64 _d492,[_d482];_L182: .pragma "nounroll";
+setp.gt.u64 _p230,_d492,4294967295;@_p230 bra _L164;or.b64 _d320,_d492,_d491;atom.release.gpu.global.cas.b64 _d36,[_d482],_d492,_d320;setp.eq.b64 _p231,_d36,_d492;mov.b64 _d492,_d36;@_p231 bra _L164;
+bra.uni _L182;_L164: @_p220 bra _L163;mov.b32 _r495,0;st.relaxed.gpu.global.u32 [_d321],_r495;_L163: and.b64 _d322,_d311,4294967288;setp.eq.b64 _p232,_d322,0;mov.b32 _r807,26;@_p232 bra _L183;_L181:
+ld.b64 _d46,[_d485+136];ld.v2.b64 {_d47,_d48},[_d485+144];ld.v4.b32 {_r89,_r90,_r91,_r558},[_d33];mov.b64 _d363,2;atom.release.gpu.global.or.b64 _d362,[_d485],_d363;and.b64 _d364,_d362,2;
+setp.ne.b64 _p250,_d364,0;mov.b32 _r807,26;@_p250 bra _L183;and.b64 _d365,_d362,1;setp.ne.b64 _p251,_d365,0;not.pred _p252,_p251;@_p252 bra _L184;mov.u64 _d494,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d366,[_d485];and.b64 _d367,_d366,1;setp.ne.b64 _p253,_d367,0;not.pred _p254,_p253;@_p254 bra _L184;bra.uni _L185;_L184: mov.b64 _d379,3;
+atom.acquire.gpu.global.xor.b64 _d378,[_d485],_d379;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d378; }cvt.u32.u64 _r561,_d378;shr.u32 _r562,_r561,3;sub.s32 _r93,_r92,_r562;shr.u64 _d380,_d378,2;
+and.b64 _d381,_d380,1;setp.ne.b64 _p265,_d381,0;setp.eq.b32 _p266,_r562,0;or.pred _p267,_p265,_p266;mov.b32 _r800,_r93;@_p267 bra _L186;bra.uni _L187;_L186: setp.eq.b32 _p298,_r800,_r93;
+@_p298 bra _L188;and.b32 _r113,_r91,1;setp.eq.b32 _p299,_r113,0;@_p299 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L192: setp.lt.s32 _p297,_r798,0;@_p297 bra _L187;bra.uni _L186;
+_L187: .pragma "nounroll";add.s32 _r95,_r89,-1;and.b32 _r563,_r800,_r95;shr.u32 _r564,_r563,5;mul.wide.u32 _d398,_r564,8;add.s64 _d383,_d46,_d398;ld.relaxed.gpu.global.u64 _d382,[_d383];
+add.s32 _r565,_r800,32;and.b32 _r566,_r565,_r95;shr.u32 _r567,_r566,5;mul.wide.u32 _d399,_r567,8;add.s64 _d385,_d46,_d399;ld.relaxed.gpu.global.u64 _d384,[_d385];add.s32 _r568,_r800,64;
+and.b32 _r569,_r568,_r95;shr.u32 _r570,_r569,5;mul.wide.u32 _d400,_r570,8;add.s64 _d387,_d46,_d400;ld.relaxed.gpu.global.u64 _d386,[_d387];add.s32 _r571,_r800,96;and.b32 _r572,_r571,_r95;
+shr.u32 _r573,_r572,5;mul.wide.u32 _d401,_r573,8;add.s64 _d389,_d46,_d401;ld.relaxed.gpu.global.u64 _d388,[_d389];add.s32 _r574,_r800,128;and.b32 _r575,_r574,_r95;shr.u32 _r576,_r575,5;
+mul.wide.u32 _d402,_r576,8;add.s64 _d391,_d46,_d402;ld.relaxed.gpu.global.u64 _d390,[_d391];add.s32 _r577,_r800,160;and.b32 _r578,_r577,_r95;shr.u32 _r579,_r578,5;mul.wide.u32 _d403,_r579,8;
+add.s64 _d393,_d46,_d403;ld.relaxed.gpu.global.u64 _d392,[_d393];add.s32 _r580,_r800,192;and.b32 _r581,_r580,_r95;shr.u32 _r582,_r581,5;mul.wide.u32 _d404,_r582,8;add.s64 _d395,_d46,_d404;
+ld.relaxed.gpu.global.u64 _d394,[_d395];add.s32 _r583,_r800,224;and.b32 _r584,_r583,_r95;shr.u32 _r585,_r584,5;mul.wide.u32 _d405,_r585,8;add.s64 _d397,_d46,_d405;
+ld.relaxed.gpu.global.u64 _d396,[_d397];cvt.u32.u64 _r586,_d382;max.u32 _r103,_r89,32;and.b32 _r587,_r800,_r103;setp.ne.b32 _p268,_r587,0;selp.b32 _r588,-1,0,_p268;xor.b32 _r589,_r586,_r588;
+and.b32 _r590,_r800,31;shr.u32 _r591,_r589,_r590;not.b32 _r104,_r591;setp.eq.b32 _p269,_r104,0;mov.b32 _r796,32;@_p269 bra _L193;add.s32 _r592,_r104,-1;not.b32 _r593,_r104;and.b32 _r594,_r593,_r592;
+popc.b32 _r796,_r594;_L193: and.b32 _r102,_r800,-32;add.s32 _r800,_r796,_r800;sub.s32 _r595,_r800,_r102;add.s32 _r596,_r595,-32;setp.lt.s32 _p270,_r596,0;@_p270 bra _L194;cvt.u32.u64 _r597,_d384;
+and.b32 _r598,_r800,_r103;setp.ne.b32 _p271,_r598,0;selp.b32 _r599,-1,0,_p271;xor.b32 _r600,_r597,_r599;and.b32 _r601,_r800,31;shr.u32 _r602,_r600,_r601;not.b32 _r106,_r602;setp.eq.b32 _p272,_r106,0;
+mov.b32 _r799,32;@_p272 bra _L195;add.s32 _r603,_r106,-1;not.b32 _r604,_r106;and.b32 _r605,_r604,_r603;popc.b32 _r799,_r605;_L195: add.s32 _r800,_r799,_r800;_L194: sub.s32 _r606,_r800,_r102;
+add.s32 _r607,_r606,-64;setp.lt.s32 _p273,_r607,0;@_p273 bra _L196;cvt.u32.u64 _r96,_d386;and.b32 _r608,_r800,_r103;setp.ne.b32 _p274,_r608,0;selp.b32 _r609,-1,0,_p274;xor.b32 _r610,_r96,_r609;
+and.b32 _r611,_r800,31;shr.u32 _r612,_r610,_r611;not.b32 _r107,_r612;setp.eq.b32 _p275,_r107,0;mov.b32 _r801,32;@_p275 bra _L197;add.s32 _r613,_r107,-1;not.b32 _r614,_r107;and.b32 _r615,_r614,_r613;
+popc.b32 _r801,_r615;_L197: add.s32 _r800,_r801,_r800;_L196: sub.s32 _r616,_r800,_r102;add.s32 _r617,_r616,-96;setp.lt.s32 _p276,_r617,0;@_p276 bra _L198;cvt.u32.u64 _r97,_d388;
+and.b32 _r618,_r800,_r103;setp.ne.b32 _p277,_r618,0;selp.b32 _r619,-1,0,_p277;xor.b32 _r620,_r97,_r619;and.b32 _r621,_r800,31;shr.u32 _r622,_r620,_r621;not.b32 _r108,_r622;setp.eq.b32 _p278,_r108,0;
+mov.b32 _r802,32;@_p278 bra _L199;add.s32 _r623,_r108,-1;not.b32 _r624,_r108;and.b32 _r625,_r624,_r623;popc.b32 _r802,_r625;_L199: add.s32 _r800,_r802,_r800;_L198: sub.s32 _r626,_r800,_r102;
+add.s32 _r627,_r626,-128;setp.lt.s32 _p279,_r627,0;@_p279 bra _L200;cvt.u32.u64 _r98,_d390;and.b32 _r628,_r800,_r103;setp.ne.b32 _p280,_r628,0;selp.b32 _r629,-1,0,_p280;xor.b32 _r630,_r98,_r629;
+and.b32 _r631,_r800,31;shr.u32 _r632,_r630,_r631;not.b32 _r109,_r632;setp.eq.b32 _p281,_r109,0;mov.b32 _r803,32;@_p281 bra _L201;add.s32 _r633,_r109,-1;not.b32 _r634,_r109;and.b32 _r635,_r634,_r633;
+popc.b32 _r803,_r635;_L201: add.s32 _r800,_r803,_r800;_L200: sub.s32 _r636,_r800,_r102;add.s32 _r637,_r636,-160;setp.lt.s32 _p282,_r637,0;@_p282 bra _L202;cvt.u32.u64 _r99,_d392;
+and.b32 _r638,_r800,_r103;setp.ne.b32 _p283,_r638,0;selp.b32 _r639,-1,0,_p283;xor.b32 _r640,_r99,_r639;and.b32 _r641,_r800,31;shr.u32 _r642,_r640,_r641;not.b32 _r110,_r642;setp.eq.b32 _p284,_r110,0;
+mov.b32 _r804,32;@_p284 bra _L203;add.s32 _r643,_r110,-1;not.b32 _r644,_r110;and.b32 _r645,_r644,_r643;popc.b32 _r804,_r645;_L203: add.s32 _r800,_r804,_r800;_L202: sub.s32 _r646,_r800,_r102;
+add.s32 _r647,_r646,-192;setp.lt.s32 _p285,_r647,0;@_p285 bra _L204;cvt.u32.u64 _r100,_d394;and.b32 _r648,_r800,_r103;setp.ne.b32 _p286,_r648,0;selp.b32 _r649,-1,0,_p286;xor.b32 _r650,_r100,_r649;
+and.b32 _r651,_r800,31;shr.u32 _r652,_r650,_r651;not.b32 _r111,_r652;setp.eq.b32 _p287,_r111,0;mov.b32 _r805,32;@_p287 bra _L205;add.s32 _r653,_r111,-1;not.b32 _r654,_r111;and.b32 _r655,_r654,_r653;
+popc.b32 _r805,_r655;_L205: add.s32 _r800,_r805,_r800;_L204: sub.s32 _r656,_r800,_r102;add.s32 _r657,_r656,-224;setp.lt.s32 _p288,_r657,0;@_p288 bra _L206;cvt.u32.u64 _r101,_d396;
+and.b32 _r658,_r800,_r103;setp.ne.b32 _p289,_r658,0;selp.b32 _r659,-1,0,_p289;xor.b32 _r660,_r101,_r659;and.b32 _r661,_r800,31;shr.u32 _r662,_r660,_r661;not.b32 _r112,_r662;setp.eq.b32 _p290,_r112,0;
+mov.b32 _r806,32;@_p290 bra _L207;add.s32 _r663,_r112,-1;not.b32 _r664,_r112;and.b32 _r665,_r664,_r663;popc.b32 _r806,_r665;_L207: add.s32 _r800,_r806,_r800;_L206: add.s32 _r666,_r102,256;
+setp.ne.b32 _p291,_r800,_r666;sub.s32 _r798,_r800,_r92;setp.lt.s32 _p292,_r798,0;and.pred _p293,_p291,_p292;@_p293 bra _L208;bra.uni _L192;_L208: and.b32 _r667,_r800,31;or.b32 _r668,_r667,32;
+mov.b64 _d409,1;shl.b64 _d408,_d409,_r668;and.b32 _r669,_r800,_r95;shr.u32 _r670,_r669,5;mul.wide.u32 _d410,_r670,8;add.s64 _d407,_d46,_d410;atom.relaxed.gpu.global.or.b64 _d406,[_d407],_d408;
+and.b32 _r671,_r800,_r103;setp.ne.b32 _p294,_r671,0;cvt.u32.u64 _r672,_d406;selp.b32 _r673,-1,0,_p294;xor.b32 _r674,_r672,_r673;shr.u32 _r675,_r674,_r667;not.b32 _r105,_r675;setp.eq.b32 _p295,_r105,0;
+mov.b32 _r797,32;@_p295 bra _L209;add.s32 _r676,_r105,-1;not.b32 _r677,_r105;and.b32 _r678,_r677,_r676;popc.b32 _r797,_r678;_L209: setp.eq.b32 _p296,_r797,0;@_p296 bra _L186;add.s32 _r800,_r797,_r800;
+sub.s32 _r798,_r800,_r92;bra.uni _L192;_L185: mov.b32 _r795,0;bra.uni _L210;_L211: ld.relaxed.gpu.global.u64 _d373,[_d485];and.b64 _d374,_d373,1;setp.ne.b64 _p258,_d374,0;not.pred _p259,_p258;
+@_p259 bra _L184;_L210: .pragma "nounroll";mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d494;ld.b64 _d368,[_d485+192];ld.b64 _d369,[_d368];shr.u64 _d370,_d369,3;setp.le.u64 _p255,_d50,_d370;
+@_p255 bra _L212;add.s32 _r795,_r795,1;setp.eq.b32 _p256,_r795,8;mov.b64 _d494,_d49;@_p256 bra _L213;_L212: setp.gt.u64 _p257,_d50,32000;@_p257 bra _L214;bra.uni _L211;_L214: shr.u64 _d371,_d50,7;
+min.u64 _d372,_d371,4000;cvt.u32.u64 _r559,_d372;nanosleep.u32 _r559;bra.uni _L211;_L190: fence.acq_rel.sys;_L191: and.b32 _r680,_r800,65535;prmt.b32 _r679,_r680,0,0x123U;
+st.relaxed.sys.global.u32 [_d47],_r679;setp.eq.b64 _p300,_d48,0;@_p300 bra _L188;@_p299 bra _L215;bra.uni _L216;_L215: fence.acq_rel.gpu;bra.uni _L217;_L216: fence.acq_rel.sys;_L217:
+shr.u32 _r681,_r679,8;prmt.b32 _r682,_r90,0,0x123U;shr.u32 _r683,_r682,8;cvt.u64.u32 _d412,_r683;shl.b64 _d413,_d412,32;cvt.u64.u32 _d414,_r681;or.b64 _d411,_d413,_d414;
+st.mmio.relaxed.sys.global.u64 [_d48],_d411;_L188: sub.s32 _r685,_r800,_r93;mul.wide.u32 _d417,_r685,8;not.b64 _d418,_d417;mov.u32 _r684,%%lanemask_lt; shr.u32 _r684,_r684,31;cvt.u64.u32 _d419,_r684;
+or.b64 _d416,_d419,_d418;atom.release.gpu.global.add.u64 _d415,[_d485],_d416;bra.uni _L183;_L213: ld.relaxed.gpu.global.u64 _d495,[_d482];_L218: .pragma "nounroll";shr.u64 _d51,_d495,32;
+setp.ne.b64 _p260,_d51,0;@_p260 bra _L219;or.b64 _d375,_d495,25769803776;atom.release.gpu.global.cas.b64 _d52,[_d482],_d495,_d375;setp.eq.b64 _p264,_d52,_d495;mov.b32 _r807,6;mov.b64 _d495,_d52;
+@_p264 bra _L220;bra.uni _L218;_L176: fence.acq_rel.sys;_L177: shr.u32 _r699,_r696,8;prmt.b32 _r700,_r86,0,0x123U;shr.u32 _r701,_r700,8;cvt.u64.u32 _d431,_r701;shl.b64 _d432,_d431,32;
+cvt.u64.u32 _d433,_r699;or.b64 _d430,_d432,_d433;st.mmio.relaxed.sys.global.u64 [_d41],_d430;_L174: shl.b64 _d436,_d31,3;not.b64 _d437,_d436;mov.u32 _r702,%%lanemask_lt; shr.u32 _r702,_r702,31;
+cvt.u64.u32 _d438,_r702;or.b64 _d435,_d438,_d437;atom.release.gpu.global.add.u64 _d434,[_d485],_d435;mov.b32 _r807,26;bra.uni _L183;_L219: cvt.u32.u64 _r560,_d51;setp.gt.u64 _p261,_d495,111669149695;
+selp.b32 _r94,24,_r560,_p261;mov.b32 _r807,7;setp.eq.b32 _p262,_r94,6;@_p262 bra _L220;setp.eq.b32 _p263,_r94,10;@_p263 bra _L220;mov.b32 _r807,_r94;_L220: mov.b64 _d377,4;
+atom.relaxed.gpu.global.or.b64 _d376,[_d485],_d377;_L183: selp.b32 _r703,0,26,_p219;setp.eq.b32 _p305,_r807,26;selp.b32 _r809,_r703,_r807,_p305;bra.uni _L141;_L149: mov.u64 _d445,%%globaltimer;
+sub.s64 _d448,_d445,_d308;setp.lt.u64 _p320,_d448,50000;@_p320 bra _L221;atom.relaxed.gpu.global.add.u64 _d446,[_d447],_d448;_L221: setp.gt.u32 _p319,_r810,25;selp.b32 _r813,24,_r810,_p319;
+mov.pred _p352,-1;not.pred _p321,_p355;@_p321 bra _L76;mov.b32 _r715,-1;atom.relaxed.gpu.global.add.u32 _r714,[_d53],_r715;bra.uni _L76;_L108: ld.relaxed.gpu.global.u64 _d487,[_d482];_L222:
+.pragma "nounroll";shr.u64 _d21,_d487,32;setp.ne.b64 _p131,_d21,0;@_p131 bra _L223;or.b64 _d244,_d487,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d482],_d487,_d244;setp.eq.b64 _p135,_d22,_d487;
+mov.b32 _r784,6;mov.b64 _d487,_d22;@_p135 bra _L224;bra.uni _L222;_L223: cvt.u32.u64 _r329,_d21;setp.gt.u64 _p132,_d487,111669149695;selp.b32 _r54,24,_r329,_p132;mov.b32 _r784,7;
+setp.eq.b32 _p133,_r54,6;@_p133 bra _L224;setp.eq.b32 _p134,_r54,10;@_p134 bra _L224;mov.b32 _r784,_r54;_L224: mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d485],_d246;bra.uni _L78;_L135:
+shr.u64 _d14,_d226,32;mov.b32 _r811,3;setp.eq.b32 _p322,_r813,8;setp.ne.b32 _p340,_r813,0;@_p322 bra _L225;@_p340 bra _L226;or.b64 _d459,_d14,4294967296;add.s64 _d458,_d485,512;
+st.relaxed.gpu.global.u64 [_d458],_d459;mov.b32 _r812,0;bra.uni _L227;_L225: ld.relaxed.gpu.global.u64 _d449,[_d485];and.b64 _d450,_d449,4;setp.eq.b64 _p323,_d450,0;@_p323 bra _L228;bra.uni _L226;
+_L228: @_p352 bra _L229;ld.acquire.gpu.global.u64 _d451,[_d482];ld.b64 _d453,[_d485+176];add.s64 _d452,_d453,60;ld.acquire.sys.global.u32 _r716,[_d452];prmt.b32 _r114,_r716,0,0x123U;
+and.b32 _r717,_r114,240;setp.ne.b32 _p324,_r717,208;mov.pred _p358,-1;@_p324 bra _L230;add.s64 _d454,_d453,52;ld.relaxed.sys.global.u32 _r718,[_d454];and.b32 _r719,_r718,-16777216;
+setp.eq.b32 _p358,_r719,-268435456;_L230: add.s32 _r720,_r114,65536;shr.u32 _r721,_r720,16;cvt.u32.u64 _r722,_d451;sub.s32 _r723,_r721,_r722;and.b32 _r724,_r723,65535;selp.b32 _r725,_r724,0,_p358;
+sub.s32 _r726,_r722,_r48;add.s32 _r727,_r726,_r725;setp.lt.s32 _p325,_r727,0;@_p325 bra _L226;_L229: add.s64 _d456,_d485,512;ld.relaxed.gpu.global.u64 _d455,[_d456];or.b64 _d457,_d14,4294967296;
+setp.eq.b64 _p326,_d455,_d457;selp.b32 _r811,1,2,_p326;st.relaxed.gpu.global.u64 [_d456],_d457;_L226: setp.eq.b32 _p327,_r811,2;mov.b32 _r812,2;@_p327 bra _L227;add.s32 _r728,_r813,-6;
+and.b32 _r729,_r728,-5;setp.eq.b32 _p328,_r729,0;mov.b32 _r812,_r811;@_p328 bra _L227;add.s64 _d460,_d485,548;mov.b32 _r730,1;st.relaxed.gpu.global.u32 [_d460],_r730;mov.b32 _r812,_r811;_L227:
+setp.eq.b32 _p329,_r812,3;and.pred _p330,_p340,_p329;@_p330 bra _L231;max.u32 _r771,_r812,_r771;not.pred _p331,_p351;and.pred _p351,_p89,_p331;bra.uni _L72;_L73: setp.eq.b32 _p335,_r770,_r38;
+@_p335 bra _L54;add.s32 _r770,_r770,1;bra.uni _L70;_L231: setp.eq.b64 _p332,_d57,0;@_p332 bra _L55;ld.b64 _d56,[_d485+192];ld.b64 _d461,[_d56+96];setp.eq.b64 _p333,_d461,0;@_p333 bra _L55;
+add.s64 _d462,_d56,104;mov.b32 _r732,1;atom.relaxed.gpu.global.add.u32 _r731,[_d462],_r732;add.s32 _r115,_r731,1;and.b32 _r116,_r115,15;shl.b32 _r734,_r732,_r116;add.s64 _d476,_d56,108;
+atom.acquire.gpu.global.or.b32 _r733,[_d476],_r734;and.b32 _r735,_r734,_r733;setp.ne.b32 _p334,_r735,0;@_p334 bra _L55;ld.b64 _d477,[_d56+96];mul.wide.u32 _d478,_r116,64;add.s64 _d463,_d477,_d478;
+mov.b64 _d464,0;st.relaxed.sys.global.u64 [_d463],_d464;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d465,[_d485];shr.u64 _d470,_d465,32;ld.acquire.gpu.global.u64 _d466,[_d482];
+and.b64 _d468,_d466,4294967295;add.s64 _d467,_d463,40;st.relaxed.sys.global.u64 [_d467],_d468;add.s64 _d469,_d463,32;st.relaxed.sys.global.u64 [_d469],_d470;add.s64 _d471,_d463,24;
+st.relaxed.sys.global.u64 [_d471],_d464;add.s64 _d472,_d463,16;st.relaxed.sys.global.u64 [_d472],_d485;shl.b32 _r743,_r813,16;or.b32 _r744,_r743,773;mov.u32 _r736,%%ctaid.x;mov.u32 _r737,%%ctaid.y;
+mov.u32 _r738,%%ctaid.z;mov.u32 _r739,%%nctaid.y;mad.lo.s32 _r745,_r739,_r738,_r737;mov.u32 _r740,%%nctaid.x;mad.lo.s32 _r746,_r745,_r740,_r736;cvt.u64.u32 _d479,_r746;shl.b64 _d480,_d479,32;
+cvt.u64.u32 _d481,_r744;or.b64 _d474,_d480,_d481;add.s64 _d473,_d463,8;st.relaxed.sys.global.u64 [_d473],_d474;cvt.u64.u32 _d475,_r115;st.release.sys.global.u64 [_d463],_d475;not.b32 _r742,_r734;
+atom.release.gpu.global.and.b32 _r741,[_d476],_r742;bra.uni _L55;_L57: add.s32 _r752,_r752,1;setp.eq.b32 _p87,_r752,_r1;mov.b32 _r813,_r120;@_p87 bra _L1;bra.uni _L2;_L1: setp.ne.b32 _p338,_r813,26;
+@_p338 bra _L0;fence.acq_rel.sys;mov.b32 _r813,26;_L0: setp.eq.b32 _p339,_r813,26;selp.b32 _r747,0,_r813,_p339;mov.b32 _v0,_r747;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -310,329 +310,329 @@ setp.ne.b32 _p338,_r812,26;@_p338 bra _L0;fence.acq_rel.sys;mov.b32 _r812,26;_L0
 
 PEAL_DEVICE peal_status_t peal_flush_warp(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<388>;.reg .b16 _s<11>;.reg .b32 _r<879>;.reg .b64 _d<500>;mov.b64 _d61,%1;mov.b64 _d1,%2;mov.b32 _r120,1;mov.b32 _r121,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r120,0; vote.sync.ballot.b32 _r119,vote,_r121; }bar.warp.sync _r119;shr.u64 _d57,_d1,59;setp.ne.b64 _p3,_d57,5;setp.ne.b64 _p4,_d57,0;selp.b32 _r122,11,1,_p4;
-selp.b32 _r878,_r122,1,_p3;and.b64 _d58,_d1,-72057594037927936;setp.ne.b64 _p5,_d58,3170534137668829184;setp.eq.b64 _p6,_d61,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
-ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];add.s64 _d64,_d61,16;ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];shr.u64 _d65,_d63,40;cvt.u32.u64 _r123,_d65;cvt.u32.u64 _r124,_d1;
-setp.eq.b32 _p8,_r123,_r124;setp.eq.b32 _p369,_r119,0;@_p8 bra _L1;bra.uni _L2;_L1: mov.b32 _r133,0;{ .reg .pred vote; setp.ne.u32 vote,_r133,0; vote.sync.ballot.b32 _r132,vote,_r119; }
-setp.eq.b32 _p11,_r132,0;mov.b32 _r878,26;@_p11 bra _L3;mov.b32 _r812,32;@_p369 bra _L4;add.s32 _r134,_r119,-1;not.b32 _r135,_r119;and.b32 _r136,_r135,_r134;popc.b32 _r812,_r136;_L4: mov.b32 _r138,2;
-shfl.sync.idx.b32 _r137,_r138,_r812,31,_r119;setp.gt.u32 _p12,_r137,25;selp.b32 _r878,24,_r137,_p12;bra.uni _L3;_L2: mov.b32 _r126,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r126,0; vote.sync.ballot.b32 _r125,vote,_r119; }setp.eq.b32 _p9,_r125,0;mov.b32 _r878,2;@_p9 bra _L3;mov.b32 _r811,32;@_p369 bra _L5;add.s32 _r127,_r119,-1;
-not.b32 _r128,_r119;and.b32 _r129,_r128,_r127;popc.b32 _r811,_r129;_L5: mov.b32 _r131,2;shfl.sync.idx.b32 _r130,_r131,_r811,31,_r119;setp.gt.u32 _p10,_r130,25;selp.b32 _r878,24,_r130,_p10;_L3:
-setp.ne.b32 _p13,_r878,26;@_p13 bra _L0;add.s64 _d67,_d60,137438945264;shr.u64 _d68,_d67,5;cvt.u32.u64 _r1,_d68;mov.u64 _d66,%%globaltimer;setp.eq.b32 _p14,_r1,0;mov.b32 _r139,26;mov.b32 _r878,_r139;
-@_p14 bra _L6;mov.b64 _d56,%3;add.s64 _d2,_d59,8208;not.b64 _d69,_d56;min.u64 _d70,_d66,_d69;add.s64 _d3,_d70,_d56;mov.b32 _r813,0;bra.uni _L7;_L8: popc.b32 _r803,_r119;add.s32 _r813,_r813,_r803;
-setp.lt.u32 _p365,_r813,_r1;mov.b32 _r878,_r139;@_p365 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";mov.u32 _r140,%%lanemask_lt;and.b32 _r2,_r140,_r119;popc.b32 _r3,_r2;add.s32 _r4,_r3,_r813;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<388>;.reg .b16 _s<11>;.reg .b32 _r<880>;.reg .b64 _d<499>;mov.b64 _d61,%1;mov.b64 _d1,%2;mov.b32 _r121,1;mov.b32 _r122,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r121,0; vote.sync.ballot.b32 _r120,vote,_r122; }bar.warp.sync _r120;shr.u64 _d57,_d1,59;setp.ne.b64 _p3,_d57,5;setp.ne.b64 _p4,_d57,0;selp.b32 _r123,11,1,_p4;
+selp.b32 _r879,_r123,1,_p3;and.b64 _d58,_d1,-72057594037927936;setp.ne.b64 _p5,_d58,3170534137668829184;setp.eq.b64 _p6,_d61,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
+ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];add.s64 _d64,_d61,16;ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];shr.u64 _d65,_d63,40;cvt.u32.u64 _r124,_d65;cvt.u32.u64 _r125,_d1;
+setp.eq.b32 _p8,_r124,_r125;setp.eq.b32 _p369,_r120,0;@_p8 bra _L1;bra.uni _L2;_L1: mov.b32 _r134,0;{ .reg .pred vote; setp.ne.u32 vote,_r134,0; vote.sync.ballot.b32 _r133,vote,_r120; }
+setp.eq.b32 _p11,_r133,0;mov.b32 _r879,26;@_p11 bra _L3;mov.b32 _r813,32;@_p369 bra _L4;add.s32 _r135,_r120,-1;not.b32 _r136,_r120;and.b32 _r137,_r136,_r135;popc.b32 _r813,_r137;_L4: mov.b32 _r139,2;
+shfl.sync.idx.b32 _r138,_r139,_r813,31,_r120;setp.gt.u32 _p12,_r138,25;selp.b32 _r879,24,_r138,_p12;bra.uni _L3;_L2: mov.b32 _r127,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r127,0; vote.sync.ballot.b32 _r126,vote,_r120; }setp.eq.b32 _p9,_r126,0;mov.b32 _r879,2;@_p9 bra _L3;mov.b32 _r812,32;@_p369 bra _L5;add.s32 _r128,_r120,-1;
+not.b32 _r129,_r120;and.b32 _r130,_r129,_r128;popc.b32 _r812,_r130;_L5: mov.b32 _r132,2;shfl.sync.idx.b32 _r131,_r132,_r812,31,_r120;setp.gt.u32 _p10,_r131,25;selp.b32 _r879,24,_r131,_p10;_L3:
+setp.ne.b32 _p13,_r879,26;@_p13 bra _L0;add.s64 _d67,_d60,137438945264;shr.u64 _d68,_d67,5;cvt.u32.u64 _r1,_d68;mov.u64 _d66,%%globaltimer;setp.eq.b32 _p14,_r1,0;mov.b32 _r140,26;mov.b32 _r879,_r140;
+@_p14 bra _L6;mov.b64 _d56,%3;add.s64 _d2,_d59,8208;not.b64 _d69,_d56;min.u64 _d70,_d66,_d69;add.s64 _d3,_d70,_d56;mov.b32 _r814,0;bra.uni _L7;_L8: popc.b32 _r804,_r120;add.s32 _r814,_r814,_r804;
+setp.lt.u32 _p365,_r814,_r1;mov.b32 _r879,_r140;@_p365 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";mov.u32 _r141,%%lanemask_lt;and.b32 _r2,_r141,_r120;popc.b32 _r3,_r2;add.s32 _r4,_r3,_r814;
 setp.ge.u32 _p16,_r4,_r1;mov.pred _p15,0;mov.pred _p376,_p15;@_p16 bra _L9;mul.wide.u32 _d76,_r4,32;add.s64 _d77,_d2,_d76;ld.v2.b64 {_d73,_d4},[_d77];ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];
-add.s64 _d75,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d74},[_d75];shr.u64 _d78,_d74,40;cvt.u32.u64 _r141,_d78;cvt.u32.u64 _r142,_d4;setp.ne.b32 _p18,_r141,_r142;mov.pred _p17,-1;mov.pred _p376,_p17;
-@_p18 bra _L9;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d74; }and.b32 _r143,_r5,32;setp.ne.b32 _p19,_r143,0;shr.u64 _d79,_d4,48;cvt.u32.u64 _r144,_d79;and.b32 _r6,_r144,255;mov.b32 _r815,-1;@_p19 bra _L10;
-ld.b32 _r7,[_d5+240];mov.b32 _r815,0;mov.b32 _r814,_r815;bra.uni _L11;_L12: selp.b32 _r169,1,0,_p40;and.b32 _r170,_r11,31;shl.b32 _r171,_r169,_r170;or.b32 _r815,_r171,_r14;add.s32 _r814,_r814,4;
-setp.le.u32 _p41,_r814,_r6;@_p41 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";setp.ne.b32 _p20,_r7,0;min.u32 _r8,_r6,_r814;mul.wide.u32 _d96,_r8,640;add.s64 _d81,_d5,_d96;
-ld.relaxed.gpu.global.u64 _d80,[_d81];add.s64 _d83,_d81,384;ld.relaxed.gpu.global.u64 _d82,[_d83];add.s32 _r145,_r814,1;min.u32 _r9,_r6,_r145;mul.wide.u32 _d97,_r9,640;add.s64 _d85,_d5,_d97;
-ld.relaxed.gpu.global.u64 _d84,[_d85];add.s64 _d87,_d85,384;ld.relaxed.gpu.global.u64 _d86,[_d87];add.s32 _r146,_r814,2;min.u32 _r10,_r6,_r146;mul.wide.u32 _d98,_r10,640;add.s64 _d89,_d5,_d98;
-ld.relaxed.gpu.global.u64 _d88,[_d89];add.s64 _d91,_d89,384;ld.relaxed.gpu.global.u64 _d90,[_d91];add.s32 _r147,_r814,3;min.u32 _r11,_r6,_r147;mul.wide.u32 _d99,_r11,640;add.s64 _d93,_d5,_d99;
-ld.relaxed.gpu.global.u64 _d92,[_d93];add.s64 _d95,_d93,384;ld.relaxed.gpu.global.u64 _d94,[_d95];shr.u64 _d100,_d80,32;{ .reg .b32 tmp; mov.b64 {tmp,_r148},_d80; }setp.lt.u64 _p21,_d82,4294967296;
-cvt.u32.u64 _r149,_d82;sub.s32 _r150,_r149,_r148;setp.gt.s32 _p22,_r150,-1;and.pred _p372,_p21,_p22;or.b64 _d103,_d100,4294967296;add.s64 _d102,_d81,512;and.pred _p23,_p20,_p372;@_p23 bra _L13;
+add.s64 _d75,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d74},[_d75];shr.u64 _d78,_d74,40;cvt.u32.u64 _r142,_d78;cvt.u32.u64 _r143,_d4;setp.ne.b32 _p18,_r142,_r143;mov.pred _p17,-1;mov.pred _p376,_p17;
+@_p18 bra _L9;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d74; }and.b32 _r144,_r5,32;setp.ne.b32 _p19,_r144,0;shr.u64 _d79,_d4,48;cvt.u32.u64 _r145,_d79;and.b32 _r6,_r145,255;mov.b32 _r816,-1;@_p19 bra _L10;
+ld.b32 _r7,[_d5+240];mov.b32 _r816,0;mov.b32 _r815,_r816;bra.uni _L11;_L12: selp.b32 _r170,1,0,_p40;and.b32 _r171,_r11,31;shl.b32 _r172,_r170,_r171;or.b32 _r816,_r172,_r14;add.s32 _r815,_r815,4;
+setp.le.u32 _p41,_r815,_r6;@_p41 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";setp.ne.b32 _p20,_r7,0;min.u32 _r8,_r6,_r815;mul.wide.u32 _d96,_r8,640;add.s64 _d81,_d5,_d96;
+ld.relaxed.gpu.global.u64 _d80,[_d81];add.s64 _d83,_d81,384;ld.relaxed.gpu.global.u64 _d82,[_d83];add.s32 _r146,_r815,1;min.u32 _r9,_r6,_r146;mul.wide.u32 _d97,_r9,640;add.s64 _d85,_d5,_d97;
+ld.relaxed.gpu.global.u64 _d84,[_d85];add.s64 _d87,_d85,384;ld.relaxed.gpu.global.u64 _d86,[_d87];add.s32 _r147,_r815,2;min.u32 _r10,_r6,_r147;mul.wide.u32 _d98,_r10,640;add.s64 _d89,_d5,_d98;
+ld.relaxed.gpu.global.u64 _d88,[_d89];add.s64 _d91,_d89,384;ld.relaxed.gpu.global.u64 _d90,[_d91];add.s32 _r148,_r815,3;min.u32 _r11,_r6,_r148;mul.wide.u32 _d99,_r11,640;add.s64 _d93,_d5,_d99;
+ld.relaxed.gpu.global.u64 _d92,[_d93];add.s64 _d95,_d93,384;ld.relaxed.gpu.global.u64 _d94,[_d95];shr.u64 _d100,_d80,32;{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d80; }setp.lt.u64 _p21,_d82,4294967296;
+cvt.u32.u64 _r150,_d82;sub.s32 _r151,_r150,_r149;setp.gt.s32 _p22,_r151,-1;and.pred _p372,_p21,_p22;or.b64 _d103,_d100,4294967296;add.s64 _d102,_d81,512;and.pred _p23,_p20,_p372;@_p23 bra _L13;
 bra.uni _L14;_L13: ld.relaxed.gpu.global.u64 _d101,[_d102];setp.eq.b64 _p372,_d101,_d103;_L14: @_p372 bra _L15;bra.uni _L16;_L15: st.relaxed.gpu.global.u64 [_d102],_d103;_L16: setp.eq.b32 _p24,_r7,0;
-shr.u64 _d104,_d84,32;{ .reg .b32 tmp; mov.b64 {tmp,_r154},_d84; }setp.gt.u64 _p26,_d86,4294967295;cvt.u32.u64 _r155,_d86;sub.s32 _r156,_r155,_r154;setp.lt.s32 _p27,_r156,0;or.pred _p28,_p26,_p27;
+shr.u64 _d104,_d84,32;{ .reg .b32 tmp; mov.b64 {tmp,_r155},_d84; }setp.gt.u64 _p26,_d86,4294967295;cvt.u32.u64 _r156,_d86;sub.s32 _r157,_r156,_r155;setp.lt.s32 _p27,_r157,0;or.pred _p28,_p26,_p27;
 or.pred _p29,_p24,_p28;not.pred _p373,_p28;or.b64 _d107,_d104,4294967296;add.s64 _d106,_d85,512;@_p29 bra _L17;ld.relaxed.gpu.global.u64 _d105,[_d106];setp.eq.b64 _p373,_d105,_d107;_L17:
-not.pred _p30,_p373;@_p30 bra _L18;st.relaxed.gpu.global.u64 [_d106],_d107;_L18: shr.u64 _d108,_d88,32;{ .reg .b32 tmp; mov.b64 {tmp,_r160},_d88; }setp.gt.u64 _p31,_d90,4294967295;
-cvt.u32.u64 _r161,_d90;sub.s32 _r162,_r161,_r160;setp.lt.s32 _p32,_r162,0;or.pred _p33,_p31,_p32;or.pred _p34,_p24,_p33;not.pred _p374,_p33;or.b64 _d111,_d108,4294967296;add.s64 _d110,_d89,512;
+not.pred _p30,_p373;@_p30 bra _L18;st.relaxed.gpu.global.u64 [_d106],_d107;_L18: shr.u64 _d108,_d88,32;{ .reg .b32 tmp; mov.b64 {tmp,_r161},_d88; }setp.gt.u64 _p31,_d90,4294967295;
+cvt.u32.u64 _r162,_d90;sub.s32 _r163,_r162,_r161;setp.lt.s32 _p32,_r163,0;or.pred _p33,_p31,_p32;or.pred _p34,_p24,_p33;not.pred _p374,_p33;or.b64 _d111,_d108,4294967296;add.s64 _d110,_d89,512;
 @_p34 bra _L19;ld.relaxed.gpu.global.u64 _d109,[_d110];setp.eq.b64 _p374,_d109,_d111;_L19: not.pred _p35,_p374;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d110],_d111;_L20: shr.u64 _d112,_d92,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d92; }setp.gt.u64 _p36,_d94,4294967295;cvt.u32.u64 _r167,_d94;sub.s32 _r168,_r167,_r166;setp.lt.s32 _p37,_r168,0;or.pred _p38,_p36,_p37;or.pred _p39,_p24,_p38;
+{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d92; }setp.gt.u64 _p36,_d94,4294967295;cvt.u32.u64 _r168,_d94;sub.s32 _r169,_r168,_r167;setp.lt.s32 _p37,_r169,0;or.pred _p38,_p36,_p37;or.pred _p39,_p24,_p38;
 not.pred _p375,_p38;or.b64 _d115,_d112,4294967296;add.s64 _d114,_d93,512;@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d113,[_d114];setp.eq.b64 _p375,_d113,_d115;_L21: not.pred _p25,_p372;
-selp.b32 _r151,1,0,_p25;and.b32 _r152,_r8,31;shl.b32 _r153,_r151,_r152;or.b32 _r12,_r153,_r815;selp.b32 _r157,1,0,_p30;and.b32 _r158,_r9,31;shl.b32 _r159,_r157,_r158;or.b32 _r13,_r159,_r12;
-selp.b32 _r163,1,0,_p35;and.b32 _r164,_r10,31;shl.b32 _r165,_r163,_r164;or.b32 _r14,_r165,_r13;not.pred _p40,_p375;@_p40 bra _L12;st.relaxed.gpu.global.u64 [_d114],_d115;bra.uni _L12;_L10:
-setp.eq.b32 _p42,_r815,0;mov.pred _p376,_p15;@_p42 bra _L9;mov.b32 _r816,0;bra.uni _L22;_L23: fence.acq_rel.gpu;_L24: shr.u32 _r297,_r295,8;prmt.b32 _r298,_r17,0,0x123U;shr.u32 _r299,_r298,8;
-cvt.u64.u32 _d171,_r299;shl.b64 _d172,_d171,32;cvt.u64.u32 _d173,_r297;or.b64 _d170,_d172,_d173;st.mmio.relaxed.sys.global.u64 [_d8],_d170;_L25: sub.s32 _r301,_r822,_r20;mul.wide.u32 _d176,_r301,8;
-not.b64 _d177,_d176;mov.u32 _r300,%%lanemask_lt; shr.u32 _r300,_r300,31;cvt.u64.u32 _d178,_r300;or.b64 _d175,_d178,_d177;atom.release.gpu.global.add.u64 _d174,[_d117],_d175;_L26: add.s32 _r816,_r15,1;
-setp.eq.b32 _p94,_r15,_r6;mov.pred _p376,_p17;@_p94 bra _L9;_L22: .pragma "nounroll";mov.b32 _r15,_r816;and.b32 _r172,_r15,31;shr.u32 _r173,_r815,_r172;and.b32 _r174,_r173,1;setp.ne.b32 _p43,_r174,0;
+selp.b32 _r152,1,0,_p25;and.b32 _r153,_r8,31;shl.b32 _r154,_r152,_r153;or.b32 _r12,_r154,_r816;selp.b32 _r158,1,0,_p30;and.b32 _r159,_r9,31;shl.b32 _r160,_r158,_r159;or.b32 _r13,_r160,_r12;
+selp.b32 _r164,1,0,_p35;and.b32 _r165,_r10,31;shl.b32 _r166,_r164,_r165;or.b32 _r14,_r166,_r13;not.pred _p40,_p375;@_p40 bra _L12;st.relaxed.gpu.global.u64 [_d114],_d115;bra.uni _L12;_L10:
+setp.eq.b32 _p42,_r816,0;mov.pred _p376,_p15;@_p42 bra _L9;mov.b32 _r817,0;bra.uni _L22;_L23: fence.acq_rel.gpu;_L24: shr.u32 _r298,_r296,8;prmt.b32 _r299,_r17,0,0x123U;shr.u32 _r300,_r299,8;
+cvt.u64.u32 _d171,_r300;shl.b64 _d172,_d171,32;cvt.u64.u32 _d173,_r298;or.b64 _d170,_d172,_d173;st.mmio.relaxed.sys.global.u64 [_d8],_d170;_L25: sub.s32 _r302,_r823,_r20;mul.wide.u32 _d176,_r302,8;
+not.b64 _d177,_d176;mov.u32 _r301,%%lanemask_lt; shr.u32 _r301,_r301,31;cvt.u64.u32 _d178,_r301;or.b64 _d175,_d178,_d177;atom.release.gpu.global.add.u64 _d174,[_d117],_d175;_L26: add.s32 _r817,_r15,1;
+setp.eq.b32 _p94,_r15,_r6;mov.pred _p376,_p17;@_p94 bra _L9;_L22: .pragma "nounroll";mov.b32 _r15,_r817;and.b32 _r173,_r15,31;shr.u32 _r174,_r816,_r173;and.b32 _r175,_r174,1;setp.ne.b32 _p43,_r175,0;
 not.pred _p44,_p43;@_p44 bra _L26;mul.wide.u32 _d118,_r15,640;add.s64 _d117,_d5,_d118;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d119,_d116,4294967288;setp.ne.b64 _p45,_d119,0;@_p45 bra _L27;
-bra.uni _L26;_L27: ld.b64 _d6,[_d117+136];ld.v2.b64 {_d7,_d8},[_d117+144];ld.v4.b32 {_r16,_r17,_r18,_r175},[_d117+160];mov.b64 _d121,2;atom.release.gpu.global.or.b64 _d120,[_d117],_d121;
-and.b64 _d122,_d120,2;setp.ne.b64 _p46,_d122,0;@_p46 bra _L26;and.b64 _d123,_d120,1;setp.ne.b64 _p47,_d123,0;not.pred _p48,_p47;@_p48 bra _L28;mov.u64 _d487,%%globaltimer;
+bra.uni _L26;_L27: ld.b64 _d6,[_d117+136];ld.v2.b64 {_d7,_d8},[_d117+144];ld.v4.b32 {_r16,_r17,_r18,_r176},[_d117+160];mov.b64 _d121,2;atom.release.gpu.global.or.b64 _d120,[_d117],_d121;
+and.b64 _d122,_d120,2;setp.ne.b64 _p46,_d122,0;@_p46 bra _L26;and.b64 _d123,_d120,1;setp.ne.b64 _p47,_d123,0;not.pred _p48,_p47;@_p48 bra _L28;mov.u64 _d486,%%globaltimer;
 ld.relaxed.gpu.global.u64 _d124,[_d117];and.b64 _d125,_d124,1;setp.ne.b64 _p49,_d125,0;not.pred _p50,_p49;@_p50 bra _L28;bra.uni _L29;_L28: mov.b64 _d138,3;
-atom.acquire.gpu.global.xor.b64 _d137,[_d117],_d138;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d137; }cvt.u32.u64 _r177,_d137;shr.u32 _r178,_r177,3;sub.s32 _r20,_r19,_r178;shr.u64 _d139,_d137,2;
-and.b64 _d140,_d139,1;setp.ne.b64 _p58,_d140,0;setp.eq.b32 _p59,_r178,0;or.pred _p60,_p58,_p59;mov.b32 _r822,_r20;@_p60 bra _L30;bra.uni _L31;_L30: setp.eq.b32 _p91,_r822,_r20;@_p91 bra _L25;
-and.b32 _r39,_r18,1;setp.eq.b32 _p92,_r39,0;@_p92 bra _L32;bra.uni _L33;_L32: fence.acq_rel.gpu;bra.uni _L34;_L35: setp.lt.s32 _p90,_r820,0;@_p90 bra _L31;bra.uni _L30;_L31: .pragma "nounroll";
-add.s32 _r21,_r16,-1;and.b32 _r179,_r822,_r21;shr.u32 _r180,_r179,5;mul.wide.u32 _d157,_r180,8;add.s64 _d142,_d6,_d157;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r181,_r822,32;
-and.b32 _r182,_r181,_r21;shr.u32 _r183,_r182,5;mul.wide.u32 _d158,_r183,8;add.s64 _d144,_d6,_d158;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r184,_r822,64;and.b32 _r185,_r184,_r21;
-shr.u32 _r186,_r185,5;mul.wide.u32 _d159,_r186,8;add.s64 _d146,_d6,_d159;ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r187,_r822,96;and.b32 _r188,_r187,_r21;shr.u32 _r189,_r188,5;
-mul.wide.u32 _d160,_r189,8;add.s64 _d148,_d6,_d160;ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r190,_r822,128;and.b32 _r191,_r190,_r21;shr.u32 _r192,_r191,5;mul.wide.u32 _d161,_r192,8;
-add.s64 _d150,_d6,_d161;ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r193,_r822,160;and.b32 _r194,_r193,_r21;shr.u32 _r195,_r194,5;mul.wide.u32 _d162,_r195,8;add.s64 _d152,_d6,_d162;
-ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r196,_r822,192;and.b32 _r197,_r196,_r21;shr.u32 _r198,_r197,5;mul.wide.u32 _d163,_r198,8;add.s64 _d154,_d6,_d163;
-ld.relaxed.gpu.global.u64 _d153,[_d154];add.s32 _r199,_r822,224;and.b32 _r200,_r199,_r21;shr.u32 _r201,_r200,5;mul.wide.u32 _d164,_r201,8;add.s64 _d156,_d6,_d164;
-ld.relaxed.gpu.global.u64 _d155,[_d156];cvt.u32.u64 _r202,_d141;max.u32 _r29,_r16,32;and.b32 _r203,_r822,_r29;setp.ne.b32 _p61,_r203,0;selp.b32 _r204,-1,0,_p61;xor.b32 _r205,_r202,_r204;
-and.b32 _r206,_r822,31;shr.u32 _r207,_r205,_r206;not.b32 _r30,_r207;setp.eq.b32 _p62,_r30,0;mov.b32 _r818,32;@_p62 bra _L36;add.s32 _r208,_r30,-1;not.b32 _r209,_r30;and.b32 _r210,_r209,_r208;
-popc.b32 _r818,_r210;_L36: and.b32 _r28,_r822,-32;add.s32 _r822,_r818,_r822;sub.s32 _r211,_r822,_r28;add.s32 _r212,_r211,-32;setp.lt.s32 _p63,_r212,0;@_p63 bra _L37;cvt.u32.u64 _r213,_d143;
-and.b32 _r214,_r822,_r29;setp.ne.b32 _p64,_r214,0;selp.b32 _r215,-1,0,_p64;xor.b32 _r216,_r213,_r215;and.b32 _r217,_r822,31;shr.u32 _r218,_r216,_r217;not.b32 _r32,_r218;setp.eq.b32 _p65,_r32,0;
-mov.b32 _r821,32;@_p65 bra _L38;add.s32 _r219,_r32,-1;not.b32 _r220,_r32;and.b32 _r221,_r220,_r219;popc.b32 _r821,_r221;_L38: add.s32 _r822,_r821,_r822;_L37: sub.s32 _r222,_r822,_r28;
-add.s32 _r223,_r222,-64;setp.lt.s32 _p66,_r223,0;@_p66 bra _L39;cvt.u32.u64 _r22,_d145;and.b32 _r224,_r822,_r29;setp.ne.b32 _p67,_r224,0;selp.b32 _r225,-1,0,_p67;xor.b32 _r226,_r22,_r225;
-and.b32 _r227,_r822,31;shr.u32 _r228,_r226,_r227;not.b32 _r33,_r228;setp.eq.b32 _p68,_r33,0;mov.b32 _r823,32;@_p68 bra _L40;add.s32 _r229,_r33,-1;not.b32 _r230,_r33;and.b32 _r231,_r230,_r229;
-popc.b32 _r823,_r231;_L40: add.s32 _r822,_r823,_r822;_L39: sub.s32 _r232,_r822,_r28;add.s32 _r233,_r232,-96;setp.lt.s32 _p69,_r233,0;@_p69 bra _L41;cvt.u32.u64 _r23,_d147;and.b32 _r234,_r822,_r29;
-setp.ne.b32 _p70,_r234,0;selp.b32 _r235,-1,0,_p70;xor.b32 _r236,_r23,_r235;and.b32 _r237,_r822,31;shr.u32 _r238,_r236,_r237;not.b32 _r34,_r238;setp.eq.b32 _p71,_r34,0;mov.b32 _r824,32;@_p71 bra _L42;
-add.s32 _r239,_r34,-1;not.b32 _r240,_r34;and.b32 _r241,_r240,_r239;popc.b32 _r824,_r241;_L42: add.s32 _r822,_r824,_r822;_L41: sub.s32 _r242,_r822,_r28;add.s32 _r243,_r242,-128;
-setp.lt.s32 _p72,_r243,0;@_p72 bra _L43;cvt.u32.u64 _r24,_d149;and.b32 _r244,_r822,_r29;setp.ne.b32 _p73,_r244,0;selp.b32 _r245,-1,0,_p73;xor.b32 _r246,_r24,_r245;and.b32 _r247,_r822,31;
-shr.u32 _r248,_r246,_r247;not.b32 _r35,_r248;setp.eq.b32 _p74,_r35,0;mov.b32 _r825,32;@_p74 bra _L44;add.s32 _r249,_r35,-1;not.b32 _r250,_r35;and.b32 _r251,_r250,_r249;popc.b32 _r825,_r251;_L44:
-add.s32 _r822,_r825,_r822;_L43: sub.s32 _r252,_r822,_r28;add.s32 _r253,_r252,-160;setp.lt.s32 _p75,_r253,0;@_p75 bra _L45;cvt.u32.u64 _r25,_d151;and.b32 _r254,_r822,_r29;setp.ne.b32 _p76,_r254,0;
-selp.b32 _r255,-1,0,_p76;xor.b32 _r256,_r25,_r255;and.b32 _r257,_r822,31;shr.u32 _r258,_r256,_r257;not.b32 _r36,_r258;setp.eq.b32 _p77,_r36,0;mov.b32 _r826,32;@_p77 bra _L46;add.s32 _r259,_r36,-1;
-not.b32 _r260,_r36;and.b32 _r261,_r260,_r259;popc.b32 _r826,_r261;_L46: add.s32 _r822,_r826,_r822;_L45: sub.s32 _r262,_r822,_r28;add.s32 _r263,_r262,-192;setp.lt.s32 _p78,_r263,0;@_p78 bra _L47;
-cvt.u32.u64 _r26,_d153;and.b32 _r264,_r822,_r29;setp.ne.b32 _p79,_r264,0;selp.b32 _r265,-1,0,_p79;xor.b32 _r266,_r26,_r265;and.b32 _r267,_r822,31;shr.u32 _r268,_r266,_r267;not.b32 _r37,_r268;
-setp.eq.b32 _p80,_r37,0;mov.b32 _r827,32;@_p80 bra _L48;add.s32 _r269,_r37,-1;not.b32 _r270,_r37;and.b32 _r271,_r270,_r269;popc.b32 _r827,_r271;_L48: add.s32 _r822,_r827,_r822;_L47:
-sub.s32 _r272,_r822,_r28;add.s32 _r273,_r272,-224;setp.lt.s32 _p81,_r273,0;@_p81 bra _L49;cvt.u32.u64 _r27,_d155;and.b32 _r274,_r822,_r29;setp.ne.b32 _p82,_r274,0;selp.b32 _r275,-1,0,_p82;
-xor.b32 _r276,_r27,_r275;and.b32 _r277,_r822,31;shr.u32 _r278,_r276,_r277;not.b32 _r38,_r278;setp.eq.b32 _p83,_r38,0;mov.b32 _r828,32;@_p83 bra _L50;add.s32 _r279,_r38,-1;not.b32 _r280,_r38;
-and.b32 _r281,_r280,_r279;popc.b32 _r828,_r281;_L50: add.s32 _r822,_r828,_r822;_L49: add.s32 _r282,_r28,256;setp.ne.b32 _p84,_r822,_r282;sub.s32 _r820,_r822,_r19;setp.lt.s32 _p85,_r820,0;
-and.pred _p86,_p84,_p85;@_p86 bra _L51;bra.uni _L35;_L51: and.b32 _r283,_r822,31;or.b32 _r284,_r283,32;mov.b64 _d168,1;shl.b64 _d167,_d168,_r284;and.b32 _r285,_r822,_r21;shr.u32 _r286,_r285,5;
-mul.wide.u32 _d169,_r286,8;add.s64 _d166,_d6,_d169;atom.relaxed.gpu.global.or.b64 _d165,[_d166],_d167;and.b32 _r287,_r822,_r29;setp.ne.b32 _p87,_r287,0;cvt.u32.u64 _r288,_d165;
-selp.b32 _r289,-1,0,_p87;xor.b32 _r290,_r288,_r289;shr.u32 _r291,_r290,_r283;not.b32 _r31,_r291;setp.eq.b32 _p88,_r31,0;mov.b32 _r819,32;@_p88 bra _L52;add.s32 _r292,_r31,-1;not.b32 _r293,_r31;
-and.b32 _r294,_r293,_r292;popc.b32 _r819,_r294;_L52: setp.eq.b32 _p89,_r819,0;@_p89 bra _L30;add.s32 _r822,_r819,_r822;sub.s32 _r820,_r822,_r19;bra.uni _L35;_L29: mov.b32 _r817,0;bra.uni _L53;_L54:
-ld.relaxed.gpu.global.u64 _d131,[_d117];and.b64 _d132,_d131,1;setp.ne.b64 _p54,_d132,0;not.pred _p55,_p54;@_p55 bra _L28;_L53: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d487;
-ld.b64 _d126,[_d117+192];ld.b64 _d127,[_d126];shr.u64 _d128,_d127,3;setp.le.u64 _p51,_d10,_d128;@_p51 bra _L55;add.s32 _r817,_r817,1;setp.eq.b32 _p52,_r817,8;mov.b64 _d487,_d9;@_p52 bra _L56;_L55:
-setp.gt.u64 _p53,_d10,32000;@_p53 bra _L57;bra.uni _L54;_L57: shr.u64 _d129,_d10,7;min.u64 _d130,_d129,4000;cvt.u32.u64 _r176,_d130;nanosleep.u32 _r176;bra.uni _L54;_L33: fence.acq_rel.sys;_L34:
-and.b32 _r296,_r822,65535;prmt.b32 _r295,_r296,0,0x123U;st.relaxed.sys.global.u32 [_d7],_r295;setp.eq.b64 _p93,_d8,0;@_p93 bra _L25;@_p92 bra _L23;fence.acq_rel.sys;bra.uni _L24;_L56:
-add.s64 _d133,_d117,384;ld.relaxed.gpu.global.u64 _d488,[_d133];_L58: .pragma "nounroll";setp.gt.u64 _p56,_d488,4294967295;@_p56 bra _L59;or.b64 _d134,_d488,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d133],_d488,_d134;setp.ne.b64 _p57,_d11,_d488;mov.b64 _d488,_d11;@_p57 bra _L58;_L59: mov.b64 _d136,4;atom.relaxed.gpu.global.or.b64 _d135,[_d117],_d136;
-bra.uni _L26;_L9: selp.b32 _r303,1,0,_p376;{ .reg .pred vote; setp.ne.u32 vote,_r303,0; vote.sync.ballot.b32 _r302,vote,_r119; }setp.eq.b32 _p95,_r302,0;@_p95 bra _L8;mov.b32 _r829,0;bra.uni _L60;
-_L61: setp.eq.b32 _p359,_r50,1;bar.warp.sync _r119;selp.b32 _r800,1,0,_p359;{ .reg .pred vote; setp.ne.u32 vote,_r800,0; vote.sync.ballot.b32 _r799,vote,_r119; }setp.eq.b32 _p360,_r799,0;
-selp.b32 _r878,26,8,_p360;_L62: setp.eq.b32 _p361,_r878,26;@_p361 bra _L63;bra.uni _L6;_L63: add.s32 _r829,_r829,1;setp.ge.u32 _p362,_r3,_r829;and.pred _p363,_p376,_p362;selp.b32 _r802,1,0,_p363;
-{ .reg .pred vote; setp.ne.u32 vote,_r802,0; vote.sync.ballot.b32 _r801,vote,_r119; }setp.eq.b32 _p364,_r801,0;@_p364 bra _L8;_L60: .pragma "nounroll";setp.eq.b32 _p96,_r3,_r829;
-and.pred _p97,_p376,_p96;selp.b32 _r305,1,0,_p97;{ .reg .pred vote; setp.ne.u32 vote,_r305,0; vote.sync.ballot.b32 _r304,vote,_r119; }setp.eq.b32 _p98,_r304,0;@_p98 bra _L63;add.s32 _r306,_r829,_r813;
-mul.wide.u32 _d185,_r306,32;add.s64 _d186,_d2,_d185;ld.v2.b64 {_d181,_d12},[_d186];ld.relaxed.gpu.global.v2.u64 {_d179,_d180},[_d181];add.s64 _d184,_d181,16;
-ld.relaxed.gpu.global.v2.u64 {_d182,_d183},[_d184];shr.u64 _d187,_d183,40;cvt.u32.u64 _r307,_d187;cvt.u32.u64 _r308,_d12;setp.eq.b32 _p99,_r307,_r308;@_p99 bra _L64;bra.uni _L65;_L64: mov.b32 _r317,0;
-{ .reg .pred vote; setp.ne.u32 vote,_r317,0; vote.sync.ballot.b32 _r316,vote,_r119; }setp.eq.b32 _p102,_r316,0;mov.b32 _r878,26;@_p102 bra _L66;mov.b32 _r831,32;@_p369 bra _L67;add.s32 _r318,_r119,-1;
-not.b32 _r319,_r119;and.b32 _r320,_r319,_r318;popc.b32 _r831,_r320;_L67: mov.b32 _r322,2;shfl.sync.idx.b32 _r321,_r322,_r831,31,_r119;setp.gt.u32 _p103,_r321,25;selp.b32 _r878,24,_r321,_p103;
-bra.uni _L66;_L65: mov.b32 _r310,1;{ .reg .pred vote; setp.ne.u32 vote,_r310,0; vote.sync.ballot.b32 _r309,vote,_r119; }setp.eq.b32 _p100,_r309,0;mov.b32 _r878,2;@_p100 bra _L66;mov.b32 _r830,32;
-@_p369 bra _L68;add.s32 _r311,_r119,-1;not.b32 _r312,_r119;and.b32 _r313,_r312,_r311;popc.b32 _r830,_r313;_L68: mov.b32 _r315,2;shfl.sync.idx.b32 _r314,_r315,_r830,31,_r119;setp.gt.u32 _p101,_r314,25;
-selp.b32 _r878,24,_r314,_p101;_L66: setp.ne.b32 _p104,_r878,26;@_p104 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d183; }shr.u64 _d188,_d12,48;cvt.u32.u64 _r323,_d188;and.b32 _r41,_r323,255;
-setp.ne.b32 _p105,_r2,0;mov.b32 _r833,0;@_p105 bra _L69;and.b32 _r324,_r40,32;setp.ne.b32 _p106,_r324,0;mov.b32 _r833,-1;@_p106 bra _L69;ld.b32 _r42,[_d182+240];mov.b32 _r833,0;mov.b32 _r832,_r833;
-bra.uni _L70;_L71: selp.b32 _r349,1,0,_p127;and.b32 _r350,_r46,31;shl.b32 _r351,_r349,_r350;or.b32 _r833,_r351,_r49;add.s32 _r832,_r832,4;setp.le.u32 _p128,_r832,_r41;@_p128 bra _L70;bra.uni _L69;
-_L70: .pragma "nounroll";setp.ne.b32 _p107,_r42,0;min.u32 _r43,_r41,_r832;mul.wide.u32 _d205,_r43,640;add.s64 _d190,_d182,_d205;ld.relaxed.gpu.global.u64 _d189,[_d190];add.s64 _d192,_d190,384;
-ld.relaxed.gpu.global.u64 _d191,[_d192];add.s32 _r325,_r832,1;min.u32 _r44,_r41,_r325;mul.wide.u32 _d206,_r44,640;add.s64 _d194,_d182,_d206;ld.relaxed.gpu.global.u64 _d193,[_d194];
-add.s64 _d196,_d194,384;ld.relaxed.gpu.global.u64 _d195,[_d196];add.s32 _r326,_r832,2;min.u32 _r45,_r41,_r326;mul.wide.u32 _d207,_r45,640;add.s64 _d198,_d182,_d207;
-ld.relaxed.gpu.global.u64 _d197,[_d198];add.s64 _d200,_d198,384;ld.relaxed.gpu.global.u64 _d199,[_d200];add.s32 _r327,_r832,3;min.u32 _r46,_r41,_r327;mul.wide.u32 _d208,_r46,640;
-add.s64 _d202,_d182,_d208;ld.relaxed.gpu.global.u64 _d201,[_d202];add.s64 _d204,_d202,384;ld.relaxed.gpu.global.u64 _d203,[_d204];shr.u64 _d209,_d189,32;{ .reg .b32 tmp; mov.b64 {tmp,_r328},_d189; }
-setp.lt.u64 _p108,_d191,4294967296;cvt.u32.u64 _r329,_d191;sub.s32 _r330,_r329,_r328;setp.gt.s32 _p109,_r330,-1;and.pred _p377,_p108,_p109;or.b64 _d212,_d209,4294967296;add.s64 _d211,_d190,512;
+atom.acquire.gpu.global.xor.b64 _d137,[_d117],_d138;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d137; }cvt.u32.u64 _r178,_d137;shr.u32 _r179,_r178,3;sub.s32 _r20,_r19,_r179;shr.u64 _d139,_d137,2;
+and.b64 _d140,_d139,1;setp.ne.b64 _p58,_d140,0;setp.eq.b32 _p59,_r179,0;or.pred _p60,_p58,_p59;mov.b32 _r823,_r20;@_p60 bra _L30;bra.uni _L31;_L30: setp.eq.b32 _p91,_r823,_r20;@_p91 bra _L25;
+and.b32 _r39,_r18,1;setp.eq.b32 _p92,_r39,0;@_p92 bra _L32;bra.uni _L33;_L32: fence.acq_rel.gpu;bra.uni _L34;_L35: setp.lt.s32 _p90,_r821,0;@_p90 bra _L31;bra.uni _L30;_L31: .pragma "nounroll";
+add.s32 _r21,_r16,-1;and.b32 _r180,_r823,_r21;shr.u32 _r181,_r180,5;mul.wide.u32 _d157,_r181,8;add.s64 _d142,_d6,_d157;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r182,_r823,32;
+and.b32 _r183,_r182,_r21;shr.u32 _r184,_r183,5;mul.wide.u32 _d158,_r184,8;add.s64 _d144,_d6,_d158;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r185,_r823,64;and.b32 _r186,_r185,_r21;
+shr.u32 _r187,_r186,5;mul.wide.u32 _d159,_r187,8;add.s64 _d146,_d6,_d159;ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r188,_r823,96;and.b32 _r189,_r188,_r21;shr.u32 _r190,_r189,5;
+mul.wide.u32 _d160,_r190,8;add.s64 _d148,_d6,_d160;ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r191,_r823,128;and.b32 _r192,_r191,_r21;shr.u32 _r193,_r192,5;mul.wide.u32 _d161,_r193,8;
+add.s64 _d150,_d6,_d161;ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r194,_r823,160;and.b32 _r195,_r194,_r21;shr.u32 _r196,_r195,5;mul.wide.u32 _d162,_r196,8;add.s64 _d152,_d6,_d162;
+ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r197,_r823,192;and.b32 _r198,_r197,_r21;shr.u32 _r199,_r198,5;mul.wide.u32 _d163,_r199,8;add.s64 _d154,_d6,_d163;
+ld.relaxed.gpu.global.u64 _d153,[_d154];add.s32 _r200,_r823,224;and.b32 _r201,_r200,_r21;shr.u32 _r202,_r201,5;mul.wide.u32 _d164,_r202,8;add.s64 _d156,_d6,_d164;
+ld.relaxed.gpu.global.u64 _d155,[_d156];cvt.u32.u64 _r203,_d141;max.u32 _r29,_r16,32;and.b32 _r204,_r823,_r29;setp.ne.b32 _p61,_r204,0;selp.b32 _r205,-1,0,_p61;xor.b32 _r206,_r203,_r205;
+and.b32 _r207,_r823,31;shr.u32 _r208,_r206,_r207;not.b32 _r30,_r208;setp.eq.b32 _p62,_r30,0;mov.b32 _r819,32;@_p62 bra _L36;add.s32 _r209,_r30,-1;not.b32 _r210,_r30;and.b32 _r211,_r210,_r209;
+popc.b32 _r819,_r211;_L36: and.b32 _r28,_r823,-32;add.s32 _r823,_r819,_r823;sub.s32 _r212,_r823,_r28;add.s32 _r213,_r212,-32;setp.lt.s32 _p63,_r213,0;@_p63 bra _L37;cvt.u32.u64 _r214,_d143;
+and.b32 _r215,_r823,_r29;setp.ne.b32 _p64,_r215,0;selp.b32 _r216,-1,0,_p64;xor.b32 _r217,_r214,_r216;and.b32 _r218,_r823,31;shr.u32 _r219,_r217,_r218;not.b32 _r32,_r219;setp.eq.b32 _p65,_r32,0;
+mov.b32 _r822,32;@_p65 bra _L38;add.s32 _r220,_r32,-1;not.b32 _r221,_r32;and.b32 _r222,_r221,_r220;popc.b32 _r822,_r222;_L38: add.s32 _r823,_r822,_r823;_L37: sub.s32 _r223,_r823,_r28;
+add.s32 _r224,_r223,-64;setp.lt.s32 _p66,_r224,0;@_p66 bra _L39;cvt.u32.u64 _r22,_d145;and.b32 _r225,_r823,_r29;setp.ne.b32 _p67,_r225,0;selp.b32 _r226,-1,0,_p67;xor.b32 _r227,_r22,_r226;
+and.b32 _r228,_r823,31;shr.u32 _r229,_r227,_r228;not.b32 _r33,_r229;setp.eq.b32 _p68,_r33,0;mov.b32 _r824,32;@_p68 bra _L40;add.s32 _r230,_r33,-1;not.b32 _r231,_r33;and.b32 _r232,_r231,_r230;
+popc.b32 _r824,_r232;_L40: add.s32 _r823,_r824,_r823;_L39: sub.s32 _r233,_r823,_r28;add.s32 _r234,_r233,-96;setp.lt.s32 _p69,_r234,0;@_p69 bra _L41;cvt.u32.u64 _r23,_d147;and.b32 _r235,_r823,_r29;
+setp.ne.b32 _p70,_r235,0;selp.b32 _r236,-1,0,_p70;xor.b32 _r237,_r23,_r236;and.b32 _r238,_r823,31;shr.u32 _r239,_r237,_r238;not.b32 _r34,_r239;setp.eq.b32 _p71,_r34,0;mov.b32 _r825,32;@_p71 bra _L42;
+add.s32 _r240,_r34,-1;not.b32 _r241,_r34;and.b32 _r242,_r241,_r240;popc.b32 _r825,_r242;_L42: add.s32 _r823,_r825,_r823;_L41: sub.s32 _r243,_r823,_r28;add.s32 _r244,_r243,-128;
+setp.lt.s32 _p72,_r244,0;@_p72 bra _L43;cvt.u32.u64 _r24,_d149;and.b32 _r245,_r823,_r29;setp.ne.b32 _p73,_r245,0;selp.b32 _r246,-1,0,_p73;xor.b32 _r247,_r24,_r246;and.b32 _r248,_r823,31;
+shr.u32 _r249,_r247,_r248;not.b32 _r35,_r249;setp.eq.b32 _p74,_r35,0;mov.b32 _r826,32;@_p74 bra _L44;add.s32 _r250,_r35,-1;not.b32 _r251,_r35;and.b32 _r252,_r251,_r250;popc.b32 _r826,_r252;_L44:
+add.s32 _r823,_r826,_r823;_L43: sub.s32 _r253,_r823,_r28;add.s32 _r254,_r253,-160;setp.lt.s32 _p75,_r254,0;@_p75 bra _L45;cvt.u32.u64 _r25,_d151;and.b32 _r255,_r823,_r29;setp.ne.b32 _p76,_r255,0;
+selp.b32 _r256,-1,0,_p76;xor.b32 _r257,_r25,_r256;and.b32 _r258,_r823,31;shr.u32 _r259,_r257,_r258;not.b32 _r36,_r259;setp.eq.b32 _p77,_r36,0;mov.b32 _r827,32;@_p77 bra _L46;add.s32 _r260,_r36,-1;
+not.b32 _r261,_r36;and.b32 _r262,_r261,_r260;popc.b32 _r827,_r262;_L46: add.s32 _r823,_r827,_r823;_L45: sub.s32 _r263,_r823,_r28;add.s32 _r264,_r263,-192;setp.lt.s32 _p78,_r264,0;@_p78 bra _L47;
+cvt.u32.u64 _r26,_d153;and.b32 _r265,_r823,_r29;setp.ne.b32 _p79,_r265,0;selp.b32 _r266,-1,0,_p79;xor.b32 _r267,_r26,_r266;and.b32 _r268,_r823,31;shr.u32 _r269,_r267,_r268;not.b32 _r37,_r269;
+setp.eq.b32 _p80,_r37,0;mov.b32 _r828,32;@_p80 bra _L48;add.s32 _r270,_r37,-1;not.b32 _r271,_r37;and.b32 _r272,_r271,_r270;popc.b32 _r828,_r272;_L48: add.s32 _r823,_r828,_r823;_L47:
+sub.s32 _r273,_r823,_r28;add.s32 _r274,_r273,-224;setp.lt.s32 _p81,_r274,0;@_p81 bra _L49;cvt.u32.u64 _r27,_d155;and.b32 _r275,_r823,_r29;setp.ne.b32 _p82,_r275,0;selp.b32 _r276,-1,0,_p82;
+xor.b32 _r277,_r27,_r276;and.b32 _r278,_r823,31;shr.u32 _r279,_r277,_r278;not.b32 _r38,_r279;setp.eq.b32 _p83,_r38,0;mov.b32 _r829,32;@_p83 bra _L50;add.s32 _r280,_r38,-1;not.b32 _r281,_r38;
+and.b32 _r282,_r281,_r280;popc.b32 _r829,_r282;_L50: add.s32 _r823,_r829,_r823;_L49: add.s32 _r283,_r28,256;setp.ne.b32 _p84,_r823,_r283;sub.s32 _r821,_r823,_r19;setp.lt.s32 _p85,_r821,0;
+and.pred _p86,_p84,_p85;@_p86 bra _L51;bra.uni _L35;_L51: and.b32 _r284,_r823,31;or.b32 _r285,_r284,32;mov.b64 _d168,1;shl.b64 _d167,_d168,_r285;and.b32 _r286,_r823,_r21;shr.u32 _r287,_r286,5;
+mul.wide.u32 _d169,_r287,8;add.s64 _d166,_d6,_d169;atom.relaxed.gpu.global.or.b64 _d165,[_d166],_d167;and.b32 _r288,_r823,_r29;setp.ne.b32 _p87,_r288,0;cvt.u32.u64 _r289,_d165;
+selp.b32 _r290,-1,0,_p87;xor.b32 _r291,_r289,_r290;shr.u32 _r292,_r291,_r284;not.b32 _r31,_r292;setp.eq.b32 _p88,_r31,0;mov.b32 _r820,32;@_p88 bra _L52;add.s32 _r293,_r31,-1;not.b32 _r294,_r31;
+and.b32 _r295,_r294,_r293;popc.b32 _r820,_r295;_L52: setp.eq.b32 _p89,_r820,0;@_p89 bra _L30;add.s32 _r823,_r820,_r823;sub.s32 _r821,_r823,_r19;bra.uni _L35;_L29: mov.b32 _r818,0;bra.uni _L53;_L54:
+ld.relaxed.gpu.global.u64 _d131,[_d117];and.b64 _d132,_d131,1;setp.ne.b64 _p54,_d132,0;not.pred _p55,_p54;@_p55 bra _L28;_L53: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d486;
+ld.b64 _d126,[_d117+192];ld.b64 _d127,[_d126];shr.u64 _d128,_d127,3;setp.le.u64 _p51,_d10,_d128;@_p51 bra _L55;add.s32 _r818,_r818,1;setp.eq.b32 _p52,_r818,8;mov.b64 _d486,_d9;@_p52 bra _L56;_L55:
+setp.gt.u64 _p53,_d10,32000;@_p53 bra _L57;bra.uni _L54;_L57: shr.u64 _d129,_d10,7;min.u64 _d130,_d129,4000;cvt.u32.u64 _r177,_d130;nanosleep.u32 _r177;bra.uni _L54;_L33: fence.acq_rel.sys;_L34:
+and.b32 _r297,_r823,65535;prmt.b32 _r296,_r297,0,0x123U;st.relaxed.sys.global.u32 [_d7],_r296;setp.eq.b64 _p93,_d8,0;@_p93 bra _L25;@_p92 bra _L23;fence.acq_rel.sys;bra.uni _L24;_L56:
+add.s64 _d133,_d117,384;ld.relaxed.gpu.global.u64 _d487,[_d133];_L58: .pragma "nounroll";setp.gt.u64 _p56,_d487,4294967295;@_p56 bra _L59;or.b64 _d134,_d487,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d133],_d487,_d134;setp.ne.b64 _p57,_d11,_d487;mov.b64 _d487,_d11;@_p57 bra _L58;_L59: mov.b64 _d136,4;atom.relaxed.gpu.global.or.b64 _d135,[_d117],_d136;
+bra.uni _L26;_L9: selp.b32 _r304,1,0,_p376;{ .reg .pred vote; setp.ne.u32 vote,_r304,0; vote.sync.ballot.b32 _r303,vote,_r120; }setp.eq.b32 _p95,_r303,0;@_p95 bra _L8;mov.b32 _r830,0;bra.uni _L60;
+_L61: setp.eq.b32 _p359,_r50,1;bar.warp.sync _r120;selp.b32 _r801,1,0,_p359;{ .reg .pred vote; setp.ne.u32 vote,_r801,0; vote.sync.ballot.b32 _r800,vote,_r120; }setp.eq.b32 _p360,_r800,0;
+selp.b32 _r879,26,8,_p360;_L62: setp.eq.b32 _p361,_r879,26;@_p361 bra _L63;bra.uni _L6;_L63: add.s32 _r830,_r830,1;setp.ge.u32 _p362,_r3,_r830;and.pred _p363,_p376,_p362;selp.b32 _r803,1,0,_p363;
+{ .reg .pred vote; setp.ne.u32 vote,_r803,0; vote.sync.ballot.b32 _r802,vote,_r120; }setp.eq.b32 _p364,_r802,0;@_p364 bra _L8;_L60: .pragma "nounroll";setp.eq.b32 _p96,_r3,_r830;
+and.pred _p97,_p376,_p96;selp.b32 _r306,1,0,_p97;{ .reg .pred vote; setp.ne.u32 vote,_r306,0; vote.sync.ballot.b32 _r305,vote,_r120; }setp.eq.b32 _p98,_r305,0;@_p98 bra _L63;add.s32 _r307,_r830,_r814;
+mul.wide.u32 _d185,_r307,32;add.s64 _d186,_d2,_d185;ld.v2.b64 {_d181,_d12},[_d186];ld.relaxed.gpu.global.v2.u64 {_d179,_d180},[_d181];add.s64 _d184,_d181,16;
+ld.relaxed.gpu.global.v2.u64 {_d182,_d183},[_d184];shr.u64 _d187,_d183,40;cvt.u32.u64 _r308,_d187;cvt.u32.u64 _r309,_d12;setp.eq.b32 _p99,_r308,_r309;@_p99 bra _L64;bra.uni _L65;_L64: mov.b32 _r318,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r318,0; vote.sync.ballot.b32 _r317,vote,_r120; }setp.eq.b32 _p102,_r317,0;mov.b32 _r879,26;@_p102 bra _L66;mov.b32 _r832,32;@_p369 bra _L67;add.s32 _r319,_r120,-1;
+not.b32 _r320,_r120;and.b32 _r321,_r320,_r319;popc.b32 _r832,_r321;_L67: mov.b32 _r323,2;shfl.sync.idx.b32 _r322,_r323,_r832,31,_r120;setp.gt.u32 _p103,_r322,25;selp.b32 _r879,24,_r322,_p103;
+bra.uni _L66;_L65: mov.b32 _r311,1;{ .reg .pred vote; setp.ne.u32 vote,_r311,0; vote.sync.ballot.b32 _r310,vote,_r120; }setp.eq.b32 _p100,_r310,0;mov.b32 _r879,2;@_p100 bra _L66;mov.b32 _r831,32;
+@_p369 bra _L68;add.s32 _r312,_r120,-1;not.b32 _r313,_r120;and.b32 _r314,_r313,_r312;popc.b32 _r831,_r314;_L68: mov.b32 _r316,2;shfl.sync.idx.b32 _r315,_r316,_r831,31,_r120;setp.gt.u32 _p101,_r315,25;
+selp.b32 _r879,24,_r315,_p101;_L66: setp.ne.b32 _p104,_r879,26;@_p104 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d183; }shr.u64 _d188,_d12,48;cvt.u32.u64 _r324,_d188;and.b32 _r41,_r324,255;
+setp.ne.b32 _p105,_r2,0;mov.b32 _r834,0;@_p105 bra _L69;and.b32 _r325,_r40,32;setp.ne.b32 _p106,_r325,0;mov.b32 _r834,-1;@_p106 bra _L69;ld.b32 _r42,[_d182+240];mov.b32 _r834,0;mov.b32 _r833,_r834;
+bra.uni _L70;_L71: selp.b32 _r350,1,0,_p127;and.b32 _r351,_r46,31;shl.b32 _r352,_r350,_r351;or.b32 _r834,_r352,_r49;add.s32 _r833,_r833,4;setp.le.u32 _p128,_r833,_r41;@_p128 bra _L70;bra.uni _L69;
+_L70: .pragma "nounroll";setp.ne.b32 _p107,_r42,0;min.u32 _r43,_r41,_r833;mul.wide.u32 _d205,_r43,640;add.s64 _d190,_d182,_d205;ld.relaxed.gpu.global.u64 _d189,[_d190];add.s64 _d192,_d190,384;
+ld.relaxed.gpu.global.u64 _d191,[_d192];add.s32 _r326,_r833,1;min.u32 _r44,_r41,_r326;mul.wide.u32 _d206,_r44,640;add.s64 _d194,_d182,_d206;ld.relaxed.gpu.global.u64 _d193,[_d194];
+add.s64 _d196,_d194,384;ld.relaxed.gpu.global.u64 _d195,[_d196];add.s32 _r327,_r833,2;min.u32 _r45,_r41,_r327;mul.wide.u32 _d207,_r45,640;add.s64 _d198,_d182,_d207;
+ld.relaxed.gpu.global.u64 _d197,[_d198];add.s64 _d200,_d198,384;ld.relaxed.gpu.global.u64 _d199,[_d200];add.s32 _r328,_r833,3;min.u32 _r46,_r41,_r328;mul.wide.u32 _d208,_r46,640;
+add.s64 _d202,_d182,_d208;ld.relaxed.gpu.global.u64 _d201,[_d202];add.s64 _d204,_d202,384;ld.relaxed.gpu.global.u64 _d203,[_d204];shr.u64 _d209,_d189,32;{ .reg .b32 tmp; mov.b64 {tmp,_r329},_d189; }
+setp.lt.u64 _p108,_d191,4294967296;cvt.u32.u64 _r330,_d191;sub.s32 _r331,_r330,_r329;setp.gt.s32 _p109,_r331,-1;and.pred _p377,_p108,_p109;or.b64 _d212,_d209,4294967296;add.s64 _d211,_d190,512;
 and.pred _p110,_p107,_p377;@_p110 bra _L72;bra.uni _L73;_L72: ld.relaxed.gpu.global.u64 _d210,[_d211];setp.eq.b64 _p377,_d210,_d212;_L73: @_p377 bra _L74;bra.uni _L75;_L74:
-st.relaxed.gpu.global.u64 [_d211],_d212;_L75: setp.eq.b32 _p111,_r42,0;shr.u64 _d213,_d193,32;{ .reg .b32 tmp; mov.b64 {tmp,_r334},_d193; }setp.gt.u64 _p113,_d195,4294967295;cvt.u32.u64 _r335,_d195;
-sub.s32 _r336,_r335,_r334;setp.lt.s32 _p114,_r336,0;or.pred _p115,_p113,_p114;or.pred _p116,_p111,_p115;not.pred _p378,_p115;or.b64 _d216,_d213,4294967296;add.s64 _d215,_d194,512;@_p116 bra _L76;
+st.relaxed.gpu.global.u64 [_d211],_d212;_L75: setp.eq.b32 _p111,_r42,0;shr.u64 _d213,_d193,32;{ .reg .b32 tmp; mov.b64 {tmp,_r335},_d193; }setp.gt.u64 _p113,_d195,4294967295;cvt.u32.u64 _r336,_d195;
+sub.s32 _r337,_r336,_r335;setp.lt.s32 _p114,_r337,0;or.pred _p115,_p113,_p114;or.pred _p116,_p111,_p115;not.pred _p378,_p115;or.b64 _d216,_d213,4294967296;add.s64 _d215,_d194,512;@_p116 bra _L76;
 ld.relaxed.gpu.global.u64 _d214,[_d215];setp.eq.b64 _p378,_d214,_d216;_L76: not.pred _p117,_p378;@_p117 bra _L77;st.relaxed.gpu.global.u64 [_d215],_d216;_L77: shr.u64 _d217,_d197,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d197; }setp.gt.u64 _p118,_d199,4294967295;cvt.u32.u64 _r341,_d199;sub.s32 _r342,_r341,_r340;setp.lt.s32 _p119,_r342,0;or.pred _p120,_p118,_p119;
+{ .reg .b32 tmp; mov.b64 {tmp,_r341},_d197; }setp.gt.u64 _p118,_d199,4294967295;cvt.u32.u64 _r342,_d199;sub.s32 _r343,_r342,_r341;setp.lt.s32 _p119,_r343,0;or.pred _p120,_p118,_p119;
 or.pred _p121,_p111,_p120;not.pred _p379,_p120;or.b64 _d220,_d217,4294967296;add.s64 _d219,_d198,512;@_p121 bra _L78;ld.relaxed.gpu.global.u64 _d218,[_d219];setp.eq.b64 _p379,_d218,_d220;_L78:
-not.pred _p122,_p379;@_p122 bra _L79;st.relaxed.gpu.global.u64 [_d219],_d220;_L79: shr.u64 _d221,_d201,32;{ .reg .b32 tmp; mov.b64 {tmp,_r346},_d201; }setp.gt.u64 _p123,_d203,4294967295;
-cvt.u32.u64 _r347,_d203;sub.s32 _r348,_r347,_r346;setp.lt.s32 _p124,_r348,0;or.pred _p125,_p123,_p124;or.pred _p126,_p111,_p125;not.pred _p380,_p125;or.b64 _d224,_d221,4294967296;
-add.s64 _d223,_d202,512;@_p126 bra _L80;ld.relaxed.gpu.global.u64 _d222,[_d223];setp.eq.b64 _p380,_d222,_d224;_L80: not.pred _p112,_p377;selp.b32 _r331,1,0,_p112;and.b32 _r332,_r43,31;
-shl.b32 _r333,_r331,_r332;or.b32 _r47,_r333,_r833;selp.b32 _r337,1,0,_p117;and.b32 _r338,_r44,31;shl.b32 _r339,_r337,_r338;or.b32 _r48,_r339,_r47;selp.b32 _r343,1,0,_p122;and.b32 _r344,_r45,31;
-shl.b32 _r345,_r343,_r344;or.b32 _r49,_r345,_r48;not.pred _p127,_p380;@_p127 bra _L71;st.relaxed.gpu.global.u64 [_d223],_d224;bra.uni _L71;_L69: mov.b32 _r834,32;@_p369 bra _L81;
-add.s32 _r352,_r119,-1;not.b32 _r353,_r119;and.b32 _r354,_r353,_r352;popc.b32 _r834,_r354;_L81: shfl.sync.idx.b32 _r355,_r833,_r834,31,_r119;bfe.u32 _r357,_r40,5,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r357,0; vote.sync.ballot.b32 _r356,vote,_r119; }mov.b32 _r50,0;mov.b32 _r835,_r50;_L82: .pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84:
-setp.ne.b32 _p356,_r356,0;max.u32 _r50,_r877,_r50;not.pred _p357,_p1;and.pred _p1,_p356,_p357;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;bra.uni _L86;_L83: .pragma "nounroll";
-and.b32 _r358,_r835,31;shr.u32 _r359,_r355,_r358;and.b32 _r360,_r359,1;setp.ne.b32 _p129,_r360,0;not.pred _p130,_p129;@_p130 bra _L85;mul.wide.u32 _d225,_r835,640;add.s64 _d489,_d182,_d225;
-@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d227,_d489,264;ld.relaxed.gpu.global.u64 _d226,[_d227];and.b64 _d489,_d226,-2;_L88: mov.pred _p381,0;mov.b32 _r361,0;mov.b32 _r878,_r361;_L89:
-.pragma "nounroll";mov.b32 _r51,_r361;@_p105 bra _L90;ld.relaxed.gpu.global.u64 _d228,[_d489];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d228; }_L90: setp.ne.b32 _p131,_r878,0;setp.eq.b32 _p371,_r2,0;
-add.s64 _d484,_d489,520;add.s64 _d485,_d489,384;add.s64 _d486,_d489,528;@_p131 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p228,_r878,0;not.pred _p229,_p381;and.pred _p230,_p229,_p228;@_p230 bra _L93;
-bra.uni _L94;_L93: ld.b32 _r526,[_d489+240];setp.eq.b32 _p231,_r526,0;mov.pred _p381,0;mov.b32 _r878,0;@_p231 bra _L94;mov.u64 _d307,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d489];
-mov.u64 _d309,%%globaltimer;mov.b32 _r854,0;mov.pred _p384,0;add.s64 _d447,_d489,540;@_p105 bra _L95;bra.uni _L96;_L95: bar.warp.sync _r119;shfl.sync.idx.b32 _r763,_r854,_r834,31,_r119;
-mov.u64 _d445,%%globaltimer;sub.s64 _d30,_d445,_d309;setp.gt.u64 _p340,_d30,49999;and.pred _p341,_p371,_p340;@_p341 bra _L97;bra.uni _L98;_L97: atom.relaxed.gpu.global.add.u64 _d446,[_d484],_d30;_L98:
-setp.gt.u32 _p339,_r763,25;selp.b32 _r878,24,_r763,_p339;mov.pred _p381,-1;not.pred _p342,_p384;@_p342 bra _L89;mov.b32 _r765,-1;atom.relaxed.gpu.global.add.u32 _r764,[_d447],_r765;bra.uni _L89;_L92:
-mov.b32 _r878,0;mov.b32 _r836,_r878;@_p105 bra _L99;ld.acquire.gpu.global.u64 _d229,[_d485];setp.gt.u64 _p132,_d229,4294967295;cvt.u32.u64 _r362,_d229;sub.s32 _r363,_r362,_r51;
-setp.lt.s32 _p133,_r363,0;or.pred _p134,_p132,_p133;selp.b32 _r836,1,0,_p134;_L99: { .reg .pred vote; setp.ne.u32 vote,_r836,0; vote.sync.ballot.b32 _r364,vote,_r119; }setp.eq.b32 _p135,_r364,0;
-@_p135 bra _L91;mov.u64 _d230,%%globaltimer;mov.b32 _r849,26;@_p105 bra _L100;ld.relaxed.gpu.global.u64 _d232,[_d489];cvt.u32.u64 _r365,_d232;shr.u32 _r366,_r365,3;setp.ne.b32 _p136,_r366,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r367},_d232; }sub.s32 _r368,_r367,_r366;and.b32 _r369,_r368,31;setp.eq.b32 _p137,_r369,0;selp.b32 _r370,-31,0,_p137;selp.b32 _r371,_r370,0,_p136;
-add.s32 _r372,_r51,_r366;sub.s32 _r373,_r367,_r372;add.s32 _r374,_r373,_r371;setp.gt.s32 _p138,_r374,-1;@_p138 bra _L100;ld.b64 _d14,[_d489+136];ld.v2.b64 {_d15,_d16},[_d489+144];
-ld.v4.b32 {_r52,_r53,_r54,_r375},[_d489+160];mov.b64 _d234,2;atom.release.gpu.global.or.b64 _d233,[_d489],_d234;and.b64 _d235,_d233,2;setp.ne.b64 _p139,_d235,0;@_p139 bra _L100;and.b64 _d236,_d233,1;
-setp.ne.b64 _p140,_d236,0;not.pred _p141,_p140;@_p141 bra _L101;mov.u64 _d490,%%globaltimer;ld.relaxed.gpu.global.u64 _d237,[_d489];and.b64 _d238,_d237,1;setp.ne.b64 _p142,_d238,0;
-not.pred _p143,_p142;@_p143 bra _L101;bra.uni _L102;_L101: mov.b64 _d250,3;atom.acquire.gpu.global.xor.b64 _d249,[_d489],_d250;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d249; }cvt.u32.u64 _r378,_d249;
-shr.u32 _r379,_r378,3;sub.s32 _r56,_r55,_r379;shr.u64 _d251,_d249,2;and.b64 _d252,_d251,1;setp.ne.b64 _p154,_d252,0;setp.eq.b32 _p155,_r379,0;or.pred _p156,_p154,_p155;mov.b32 _r842,_r56;
-@_p156 bra _L103;bra.uni _L104;_L103: setp.eq.b32 _p187,_r842,_r56;@_p187 bra _L105;and.b32 _r76,_r54,1;setp.eq.b32 _p188,_r76,0;@_p188 bra _L106;bra.uni _L107;_L106: fence.acq_rel.gpu;bra.uni _L108;
-_L96: max.u64 _d310,_d3,_d307;sub.s64 _d28,_d310,_d307;{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d308; }ld.b64 _d29,[_d489+192];mov.pred _p384,0;mov.pred _p385,_p384;_L109: .pragma "nounroll";
-add.s64 _d311,_d489,536;ld.relaxed.gpu.global.u32 _r527,[_d311];ld.b32 _d31,[_d489+240];ld.relaxed.gpu.global.u64 _d312,[_d489];ld.acquire.gpu.global.u64 _d313,[_d485];shr.u64 _d314,_d313,32;
-setp.ne.b64 _p232,_d314,0;@_p232 bra _L110;sub.s32 _r528,_r527,_r80;{ .reg .b32 tmp; mov.b64 {tmp,_r82},_d312; }sub.s32 _r529,_r82,_r80;setp.gt.u32 _p233,_r528,_r529;@_p233 bra _L111;bra.uni _L110;
-_L111: cvt.u32.u64 _r530,_d31;add.s32 _r84,_r530,_r82;cvt.u32.u64 _r531,_d313;add.s64 _d33,_d489,160;ld.b32 _r532,[_d489+160];sub.s32 _r533,_r531,_r84;add.s32 _r85,_r533,_r532;
-setp.gt.s32 _p239,_r85,-1;@_p239 bra _L112;bra.uni _L113;_L112: mul.lo.s64 _d37,_d31,4294967304;add.s64 _d324,_d37,_d312;atom.relaxed.gpu.global.cas.b64 _d323,[_d489],_d312,_d324;
-setp.ne.b64 _p253,_d323,_d312;mov.b32 _r875,26;@_p253 bra _L114;st.relaxed.gpu.global.u32 [_d311],_r84;ld.v2.b64 {_d38,_d39},[_d489+128];ld.v2.b64 {_d40,_d41},[_d489+144];
-ld.v4.b32 {_r88,_r89,_r90,_r545},[_d33];setp.eq.b32 _p254,_r530,0;@_p254 bra _L115;add.s32 _r858,_r88,-1;setp.eq.b32 _p255,_r530,1;shl.b32 _r807,_r89,8;@_p255 bra _L116;bra.uni _L117;_L116:
-or.b32 _r546,_r807,3;prmt.b32 _r857,_r546,0,0x123U;mov.b32 _r859,0;bra.uni _L118;_L110: { .reg .b32 tmp; mov.b64 {tmp,_r81},_d313; }setp.gt.u64 _p234,_d313,111669149695;selp.b32 _r83,24,_r81,_p234;
-setp.eq.b32 _p235,_r83,0;@_p235 bra _L119;mov.b32 _r874,7;setp.eq.b32 _p236,_r83,6;@_p236 bra _L120;setp.eq.b32 _p237,_r83,10;@_p237 bra _L120;mov.b32 _r874,_r83;bra.uni _L120;_L119: mov.b32 _r874,26;
-_L120: setp.eq.b32 _p238,_r874,26;selp.b32 _r875,0,_r874,_p238;_L114: setp.eq.b32 _p326,_r875,26;setp.ne.b32 _p327,_r875,26;or.pred _p328,_p327,_p384;or.pred _p384,_p326,_p384;@_p328 bra _L121;
-mov.b32 _r754,1;atom.relaxed.gpu.global.add.u32 _r753,[_d447],_r754;mov.pred _p384,-1;_L121: or.pred _p329,_p385,_p327;selp.b32 _r854,_r875,6,_p327;@_p329 bra _L95;mov.u64 _d439,%%globaltimer;
-sub.s64 _d53,_d439,_d309;min.u64 _d440,_d28,3000;setp.gt.u64 _p330,_d440,_d53;@_p330 bra _L122;shr.u64 _d441,_d439,17;cvt.u32.u64 _r755,_d441;or.b32 _r759,_r755,1;add.s64 _d442,_d29,32;
-ld.relaxed.gpu.global.u32 _r758,[_d442];sub.s32 _r756,_r758,_r759;setp.lt.u32 _p331,_r756,3;@_p331 bra _L122;setp.ne.b32 _p332,_r758,0;@_p332 bra _L123;bra.uni _L124;_L123:
-atom.relaxed.gpu.global.cas.b32 _r757,[_d442],_r758,_r759;setp.eq.b32 _p333,_r757,_r758;@_p333 bra _L124;bra.uni _L122;_L124: ld.b64 _d54,[_d29+24];setp.eq.b64 _p334,_d54,0;mov.pred _p386,0;
-@_p334 bra _L125;ld.relaxed.sys.global.u32 _r760,[_d54];setp.ne.b32 _p386,_r760,0;_L125: setp.eq.b32 _p335,_r758,0;xor.pred _p336,_p335,_p386;not.pred _p337,_p336;@_p337 bra _L126;
-selp.b32 _r761,0,_r759,_p386;st.relaxed.gpu.global.u32 [_d442],_r761;_L126: mov.b32 _r854,10;@_p386 bra _L95;_L122: setp.ge.u64 _p385,_d53,_d28;setp.lt.u64 _p338,_d53,32001;@_p338 bra _L109;
-shr.u64 _d443,_d53,7;min.u64 _d444,_d443,4000;cvt.u32.u64 _r762,_d444;nanosleep.u32 _r762;bra.uni _L109;_L113: ld.b32 _r534,[_d489+168];and.b32 _r86,_r534,1;setp.eq.b32 _p240,_r86,0;@_p240 bra _L127;
-bra.uni _L128;_L127: ld.b64 _d34,[_d489+176];add.s64 _d315,_d34,60;ld.acquire.sys.global.u32 _r538,[_d315];prmt.b32 _r87,_r538,0,0x123U;and.b32 _r539,_r87,240;setp.ne.b32 _p243,_r539,208;
-@_p243 bra _L129;add.s64 _d320,_d34,52;ld.relaxed.sys.global.u32 _r541,[_d320];ld.b64 _d35,[_d489+248];setp.eq.b64 _p245,_d35,0;@_p245 bra _L130;ld.acquire.sys.global.u32 _r543,[_d35];
-setp.ne.b32 _p246,_r543,0;mov.b64 _d495,34359738368;@_p246 bra _L131;_L130: shr.u32 _r542,_r541,24;cvt.u16.u32 _s2,_r542;add.s16 _s10,_s2,-18;setp.lt.u16 _p247,_s10,2;@_p247 bra _L132;
-mov.b64 _d495,34359738368;setp.eq.b16 _p248,_s2,240;@_p248 bra _L131;setp.ne.b16 _p249,_s2,21;@_p249 bra _L133;bra.uni _L131;_L133: mov.b64 _d495,30064771072;bra.uni _L131;_L128:
-ld.relaxed.gpu.global.u32 _r535,[_d486];setp.eq.b32 _p241,_r535,0;@_p241 bra _L134;bra.uni _L135;_L134: mov.b32 _r537,1;atom.relaxed.gpu.global.or.b32 _r536,[_d486],_r537;setp.eq.b32 _p242,_r536,0;
-@_p242 bra _L127;bra.uni _L135;_L129: add.s32 _r540,_r87,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r540; }cvt.u16.u64 _s8,_d313;setp.eq.b16 _p244,_s7,_s8;@_p244 bra _L136;sub.s16 _s9,_s7,_s8;
-cvt.u64.u16 _d316,_s9;add.s64 _d317,_d313,_d316;and.b64 _d319,_d317,4294967295;atom.release.gpu.global.cas.b64 _d318,[_d485],_d313,_d319;bra.uni _L136;_L117: add.s32 _r859,_r530,-1;
-shl.b32 _r855,_r82,8;mov.b32 _r547,0;mov.b64 _d497,0;mov.b32 _r856,_r547;_L137: .pragma "nounroll";add.s32 _r557,_r82,_r856;add.s32 _r856,_r856,1;and.b32 _r558,_r557,_r858;mul.wide.u32 _d328,_r558,64;
-add.s64 _d325,_d38,_d328;ld.b64 _d329,[_d489+232];add.s64 _d330,_d329,_d497;ld.b64 _d331,[_d330];ld.b64 _d332,[_d330+8];ld.v2.b32 {_r559,_r560},[_d330+16];ld.b32 _r561,[_d330+24];
-setp.eq.b32 _p256,_r561,0;cvt.u32.u64 _r562,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r563},_d332; }prmt.b32 _r554,_r560,0,0x123U;prmt.b32 _r555,_r563,0,0x123U;prmt.b32 _r556,_r562,0,0x123U;
-and.b32 _r564,_r855,16776960;selp.b32 _r565,16,8,_p256;or.b32 _r566,_r565,_r564;cvt.u32.u64 _r567,_d331;{ .reg .b32 tmp; mov.b64 {tmp,_r568},_d331; }or.b32 _r569,_r807,3;prmt.b32 _r548,_r566,0,0x123U;
-prmt.b32 _r857,_r569,0,0x123U;selp.b32 _r549,0,-2147483648,_p256;st.global.v4.u32 [_d325],{_r548,_r857,_r549,_r547};add.s64 _d326,_d325,16;prmt.b32 _r550,_r568,0,0x123U;prmt.b32 _r551,_r567,0,0x123U;
-prmt.b32 _r552,_r559,0,0x123U;st.global.v4.u32 [_d326],{_r550,_r551,_r552,_r547};add.s64 _d327,_d325,32;mov.b32 _r553,134217728;st.global.v4.u32 [_d327],{_r553,_r554,_r555,_r556};
-add.s32 _r855,_r855,256;add.s64 _d497,_d497,32;setp.ne.b32 _p257,_r859,_r856;@_p257 bra _L137;_L118: add.s32 _r580,_r859,_r82;add.s32 _r581,_r859,1;setp.eq.b32 _p258,_r581,_r530;
-selp.b32 _r582,134217728,0,_p258;and.b32 _r583,_r580,_r858;mul.wide.u32 _d336,_r583,64;add.s64 _d333,_d38,_d336;ld.b64 _d337,[_d489+232];mul.wide.u32 _d338,_r859,32;add.s64 _d339,_d337,_d338;
-ld.b64 _d340,[_d339];ld.b64 _d341,[_d339+8];ld.v2.b32 {_r584,_r585},[_d339+16];ld.b32 _r586,[_d339+24];setp.eq.b32 _p259,_r586,0;cvt.u32.u64 _r587,_d341;{ .reg .b32 tmp; mov.b64 {tmp,_r588},_d341; }
-prmt.b32 _r577,_r585,0,0x123U;prmt.b32 _r578,_r588,0,0x123U;prmt.b32 _r579,_r587,0,0x123U;shl.b32 _r589,_r580,8;and.b32 _r590,_r589,16776960;selp.b32 _r591,16,8,_p259;or.b32 _r592,_r591,_r590;
-cvt.u32.u64 _r593,_d340;{ .reg .b32 tmp; mov.b64 {tmp,_r594},_d340; }prmt.b32 _r570,_r592,0,0x123U;or.b32 _r595,_r582,-2147483648;selp.b32 _r571,_r582,_r595,_p259;mov.b32 _r572,0;
-st.global.v4.u32 [_d333],{_r570,_r857,_r571,_r572};add.s64 _d334,_d333,16;prmt.b32 _r573,_r594,0,0x123U;prmt.b32 _r574,_r593,0,0x123U;prmt.b32 _r575,_r584,0,0x123U;
-st.global.v4.u32 [_d334],{_r573,_r574,_r575,_r572};add.s64 _d335,_d333,32;mov.b32 _r576,134217728;st.global.v4.u32 [_d335],{_r576,_r577,_r578,_r579};_L115: shr.u64 _d32,_d312,32;
-and.b64 _d42,_d312,4294967295;setp.eq.b64 _p260,_d42,0;and.b32 _r808,_r90,1;cvt.u32.u64 _r809,_d32;add.s32 _r810,_r82,32;@_p260 bra _L138;setp.ne.b32 _p261,_r808,0;not.pred _p262,_p261;
+not.pred _p122,_p379;@_p122 bra _L79;st.relaxed.gpu.global.u64 [_d219],_d220;_L79: shr.u64 _d221,_d201,32;{ .reg .b32 tmp; mov.b64 {tmp,_r347},_d201; }setp.gt.u64 _p123,_d203,4294967295;
+cvt.u32.u64 _r348,_d203;sub.s32 _r349,_r348,_r347;setp.lt.s32 _p124,_r349,0;or.pred _p125,_p123,_p124;or.pred _p126,_p111,_p125;not.pred _p380,_p125;or.b64 _d224,_d221,4294967296;
+add.s64 _d223,_d202,512;@_p126 bra _L80;ld.relaxed.gpu.global.u64 _d222,[_d223];setp.eq.b64 _p380,_d222,_d224;_L80: not.pred _p112,_p377;selp.b32 _r332,1,0,_p112;and.b32 _r333,_r43,31;
+shl.b32 _r334,_r332,_r333;or.b32 _r47,_r334,_r834;selp.b32 _r338,1,0,_p117;and.b32 _r339,_r44,31;shl.b32 _r340,_r338,_r339;or.b32 _r48,_r340,_r47;selp.b32 _r344,1,0,_p122;and.b32 _r345,_r45,31;
+shl.b32 _r346,_r344,_r345;or.b32 _r49,_r346,_r48;not.pred _p127,_p380;@_p127 bra _L71;st.relaxed.gpu.global.u64 [_d223],_d224;bra.uni _L71;_L69: mov.b32 _r835,32;@_p369 bra _L81;
+add.s32 _r353,_r120,-1;not.b32 _r354,_r120;and.b32 _r355,_r354,_r353;popc.b32 _r835,_r355;_L81: shfl.sync.idx.b32 _r356,_r834,_r835,31,_r120;bfe.u32 _r358,_r40,5,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r358,0; vote.sync.ballot.b32 _r357,vote,_r120; }mov.b32 _r50,0;mov.b32 _r836,_r50;_L82: .pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84:
+setp.ne.b32 _p356,_r357,0;max.u32 _r50,_r878,_r50;not.pred _p357,_p1;and.pred _p1,_p356,_p357;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;bra.uni _L86;_L83: .pragma "nounroll";
+and.b32 _r359,_r836,31;shr.u32 _r360,_r356,_r359;and.b32 _r361,_r360,1;setp.ne.b32 _p129,_r361,0;not.pred _p130,_p129;@_p130 bra _L85;mul.wide.u32 _d225,_r836,640;add.s64 _d488,_d182,_d225;
+@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d227,_d488,264;ld.relaxed.gpu.global.u64 _d226,[_d227];and.b64 _d488,_d226,-2;_L88: mov.pred _p381,0;mov.b32 _r362,0;mov.b32 _r879,_r362;_L89:
+.pragma "nounroll";mov.b32 _r51,_r362;@_p105 bra _L90;ld.relaxed.gpu.global.u64 _d228,[_d488];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d228; }_L90: setp.ne.b32 _p131,_r879,0;setp.eq.b32 _p371,_r2,0;
+add.s64 _d483,_d488,520;add.s64 _d484,_d488,384;add.s64 _d485,_d488,528;@_p131 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p228,_r879,0;not.pred _p229,_p381;and.pred _p230,_p229,_p228;@_p230 bra _L93;
+bra.uni _L94;_L93: ld.b32 _r527,[_d488+240];setp.eq.b32 _p231,_r527,0;mov.pred _p381,0;mov.b32 _r879,0;@_p231 bra _L94;mov.u64 _d307,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d488];
+mov.u64 _d309,%%globaltimer;mov.b32 _r855,0;mov.pred _p384,0;add.s64 _d447,_d488,540;@_p105 bra _L95;bra.uni _L96;_L95: bar.warp.sync _r120;shfl.sync.idx.b32 _r764,_r855,_r835,31,_r120;
+mov.u64 _d445,%%globaltimer;sub.s64 _d30,_d445,_d309;setp.gt.u64 _p340,_d30,49999;and.pred _p341,_p371,_p340;@_p341 bra _L97;bra.uni _L98;_L97: atom.relaxed.gpu.global.add.u64 _d446,[_d483],_d30;_L98:
+setp.gt.u32 _p339,_r764,25;selp.b32 _r879,24,_r764,_p339;mov.pred _p381,-1;not.pred _p342,_p384;@_p342 bra _L89;mov.b32 _r766,-1;atom.relaxed.gpu.global.add.u32 _r765,[_d447],_r766;bra.uni _L89;_L92:
+mov.b32 _r879,0;mov.b32 _r837,_r879;@_p105 bra _L99;ld.acquire.gpu.global.u64 _d229,[_d484];setp.gt.u64 _p132,_d229,4294967295;cvt.u32.u64 _r363,_d229;sub.s32 _r364,_r363,_r51;
+setp.lt.s32 _p133,_r364,0;or.pred _p134,_p132,_p133;selp.b32 _r837,1,0,_p134;_L99: { .reg .pred vote; setp.ne.u32 vote,_r837,0; vote.sync.ballot.b32 _r365,vote,_r120; }setp.eq.b32 _p135,_r365,0;
+@_p135 bra _L91;mov.u64 _d230,%%globaltimer;mov.b32 _r850,26;@_p105 bra _L100;ld.relaxed.gpu.global.u64 _d232,[_d488];cvt.u32.u64 _r366,_d232;shr.u32 _r367,_r366,3;setp.ne.b32 _p136,_r367,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r368},_d232; }sub.s32 _r369,_r368,_r367;and.b32 _r370,_r369,31;setp.eq.b32 _p137,_r370,0;selp.b32 _r371,-31,0,_p137;selp.b32 _r372,_r371,0,_p136;
+add.s32 _r373,_r51,_r367;sub.s32 _r374,_r368,_r373;add.s32 _r375,_r374,_r372;setp.gt.s32 _p138,_r375,-1;@_p138 bra _L100;ld.b64 _d14,[_d488+136];ld.v2.b64 {_d15,_d16},[_d488+144];
+ld.v4.b32 {_r52,_r53,_r54,_r376},[_d488+160];mov.b64 _d234,2;atom.release.gpu.global.or.b64 _d233,[_d488],_d234;and.b64 _d235,_d233,2;setp.ne.b64 _p139,_d235,0;@_p139 bra _L100;and.b64 _d236,_d233,1;
+setp.ne.b64 _p140,_d236,0;not.pred _p141,_p140;@_p141 bra _L101;mov.u64 _d489,%%globaltimer;ld.relaxed.gpu.global.u64 _d237,[_d488];and.b64 _d238,_d237,1;setp.ne.b64 _p142,_d238,0;
+not.pred _p143,_p142;@_p143 bra _L101;bra.uni _L102;_L101: mov.b64 _d250,3;atom.acquire.gpu.global.xor.b64 _d249,[_d488],_d250;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d249; }cvt.u32.u64 _r379,_d249;
+shr.u32 _r380,_r379,3;sub.s32 _r56,_r55,_r380;shr.u64 _d251,_d249,2;and.b64 _d252,_d251,1;setp.ne.b64 _p154,_d252,0;setp.eq.b32 _p155,_r380,0;or.pred _p156,_p154,_p155;mov.b32 _r843,_r56;
+@_p156 bra _L103;bra.uni _L104;_L103: setp.eq.b32 _p187,_r843,_r56;@_p187 bra _L105;and.b32 _r76,_r54,1;setp.eq.b32 _p188,_r76,0;@_p188 bra _L106;bra.uni _L107;_L106: fence.acq_rel.gpu;bra.uni _L108;
+_L96: max.u64 _d310,_d3,_d307;sub.s64 _d28,_d310,_d307;{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d308; }ld.b64 _d29,[_d488+192];mov.pred _p384,0;mov.pred _p385,_p384;_L109: .pragma "nounroll";
+add.s64 _d311,_d488,536;ld.relaxed.gpu.global.u32 _r528,[_d311];ld.b32 _d31,[_d488+240];ld.relaxed.gpu.global.u64 _d312,[_d488];ld.acquire.gpu.global.u64 _d313,[_d484];shr.u64 _d314,_d313,32;
+setp.ne.b64 _p232,_d314,0;@_p232 bra _L110;sub.s32 _r529,_r528,_r80;{ .reg .b32 tmp; mov.b64 {tmp,_r82},_d312; }sub.s32 _r530,_r82,_r80;setp.gt.u32 _p233,_r529,_r530;@_p233 bra _L111;bra.uni _L110;
+_L111: cvt.u32.u64 _r531,_d31;add.s32 _r84,_r531,_r82;cvt.u32.u64 _r532,_d313;add.s64 _d33,_d488,160;ld.b32 _r533,[_d488+160];sub.s32 _r534,_r532,_r84;add.s32 _r85,_r534,_r533;
+setp.gt.s32 _p239,_r85,-1;@_p239 bra _L112;bra.uni _L113;_L112: mul.lo.s64 _d37,_d31,4294967304;add.s64 _d324,_d37,_d312;atom.relaxed.gpu.global.cas.b64 _d323,[_d488],_d312,_d324;
+setp.ne.b64 _p253,_d323,_d312;mov.b32 _r876,26;@_p253 bra _L114;st.relaxed.gpu.global.u32 [_d311],_r84;ld.v2.b64 {_d38,_d39},[_d488+128];ld.v2.b64 {_d40,_d41},[_d488+144];
+ld.v4.b32 {_r88,_r89,_r90,_r546},[_d33];setp.eq.b32 _p254,_r531,0;@_p254 bra _L115;add.s32 _r859,_r88,-1;setp.eq.b32 _p255,_r531,1;shl.b32 _r808,_r89,8;@_p255 bra _L116;bra.uni _L117;_L116:
+or.b32 _r547,_r808,3;prmt.b32 _r858,_r547,0,0x123U;mov.b32 _r860,0;bra.uni _L118;_L110: { .reg .b32 tmp; mov.b64 {tmp,_r81},_d313; }setp.gt.u64 _p234,_d313,111669149695;selp.b32 _r83,24,_r81,_p234;
+setp.eq.b32 _p235,_r83,0;@_p235 bra _L119;mov.b32 _r875,7;setp.eq.b32 _p236,_r83,6;@_p236 bra _L120;setp.eq.b32 _p237,_r83,10;@_p237 bra _L120;mov.b32 _r875,_r83;bra.uni _L120;_L119: mov.b32 _r875,26;
+_L120: setp.eq.b32 _p238,_r875,26;selp.b32 _r876,0,_r875,_p238;_L114: setp.eq.b32 _p326,_r876,26;setp.ne.b32 _p327,_r876,26;or.pred _p328,_p327,_p384;or.pred _p384,_p326,_p384;@_p328 bra _L121;
+mov.b32 _r755,1;atom.relaxed.gpu.global.add.u32 _r754,[_d447],_r755;mov.pred _p384,-1;_L121: or.pred _p329,_p385,_p327;selp.b32 _r855,_r876,6,_p327;@_p329 bra _L95;mov.u64 _d439,%%globaltimer;
+sub.s64 _d53,_d439,_d309;min.u64 _d440,_d28,3000;setp.gt.u64 _p330,_d440,_d53;@_p330 bra _L122;shr.u64 _d441,_d439,17;cvt.u32.u64 _r756,_d441;or.b32 _r760,_r756,1;add.s64 _d442,_d29,32;
+ld.relaxed.gpu.global.u32 _r759,[_d442];sub.s32 _r757,_r759,_r760;setp.lt.u32 _p331,_r757,3;@_p331 bra _L122;setp.ne.b32 _p332,_r759,0;@_p332 bra _L123;bra.uni _L124;_L123:
+atom.relaxed.gpu.global.cas.b32 _r758,[_d442],_r759,_r760;setp.eq.b32 _p333,_r758,_r759;@_p333 bra _L124;bra.uni _L122;_L124: ld.b64 _d54,[_d29+24];setp.eq.b64 _p334,_d54,0;mov.pred _p386,0;
+@_p334 bra _L125;ld.relaxed.sys.global.u32 _r761,[_d54];setp.ne.b32 _p386,_r761,0;_L125: setp.eq.b32 _p335,_r759,0;xor.pred _p336,_p335,_p386;not.pred _p337,_p336;@_p337 bra _L126;
+selp.b32 _r762,0,_r760,_p386;st.relaxed.gpu.global.u32 [_d442],_r762;_L126: mov.b32 _r855,10;@_p386 bra _L95;_L122: setp.ge.u64 _p385,_d53,_d28;setp.lt.u64 _p338,_d53,32001;@_p338 bra _L109;
+shr.u64 _d443,_d53,7;min.u64 _d444,_d443,4000;cvt.u32.u64 _r763,_d444;nanosleep.u32 _r763;bra.uni _L109;_L113: ld.b32 _r535,[_d488+168];and.b32 _r86,_r535,1;setp.eq.b32 _p240,_r86,0;@_p240 bra _L127;
+bra.uni _L128;_L127: ld.b64 _d34,[_d488+176];add.s64 _d315,_d34,60;ld.acquire.sys.global.u32 _r539,[_d315];prmt.b32 _r87,_r539,0,0x123U;and.b32 _r540,_r87,240;setp.ne.b32 _p243,_r540,208;
+@_p243 bra _L129;add.s64 _d320,_d34,52;ld.relaxed.sys.global.u32 _r542,[_d320];ld.b64 _d35,[_d488+248];setp.eq.b64 _p245,_d35,0;@_p245 bra _L130;ld.acquire.sys.global.u32 _r544,[_d35];
+setp.ne.b32 _p246,_r544,0;mov.b64 _d494,34359738368;@_p246 bra _L131;_L130: shr.u32 _r543,_r542,24;cvt.u16.u32 _s2,_r543;add.s16 _s10,_s2,-18;setp.lt.u16 _p247,_s10,2;@_p247 bra _L132;
+mov.b64 _d494,34359738368;setp.eq.b16 _p248,_s2,240;@_p248 bra _L131;setp.ne.b16 _p249,_s2,21;@_p249 bra _L133;bra.uni _L131;_L133: mov.b64 _d494,30064771072;bra.uni _L131;_L128:
+ld.relaxed.gpu.global.u32 _r536,[_d485];setp.eq.b32 _p241,_r536,0;@_p241 bra _L134;bra.uni _L135;_L134: mov.b32 _r538,1;atom.relaxed.gpu.global.or.b32 _r537,[_d485],_r538;setp.eq.b32 _p242,_r537,0;
+@_p242 bra _L127;bra.uni _L135;_L129: add.s32 _r541,_r87,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r541; }cvt.u16.u64 _s8,_d313;setp.eq.b16 _p244,_s7,_s8;@_p244 bra _L136;sub.s16 _s9,_s7,_s8;
+cvt.u64.u16 _d316,_s9;add.s64 _d317,_d313,_d316;and.b64 _d319,_d317,4294967295;atom.release.gpu.global.cas.b64 _d318,[_d484],_d313,_d319;bra.uni _L136;_L117: add.s32 _r860,_r531,-1;
+shl.b32 _r856,_r82,8;mov.b32 _r548,0;mov.b64 _d496,0;mov.b32 _r857,_r548;_L137: .pragma "nounroll";add.s32 _r558,_r82,_r857;add.s32 _r857,_r857,1;and.b32 _r559,_r558,_r859;mul.wide.u32 _d328,_r559,64;
+add.s64 _d325,_d38,_d328;ld.b64 _d329,[_d488+232];add.s64 _d330,_d329,_d496;ld.b64 _d331,[_d330];ld.b64 _d332,[_d330+8];ld.v2.b32 {_r560,_r561},[_d330+16];ld.b32 _r562,[_d330+24];
+setp.eq.b32 _p256,_r562,0;cvt.u32.u64 _r563,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r564},_d332; }prmt.b32 _r555,_r561,0,0x123U;prmt.b32 _r556,_r564,0,0x123U;prmt.b32 _r557,_r563,0,0x123U;
+and.b32 _r565,_r856,16776960;selp.b32 _r566,16,8,_p256;or.b32 _r567,_r566,_r565;cvt.u32.u64 _r568,_d331;{ .reg .b32 tmp; mov.b64 {tmp,_r569},_d331; }or.b32 _r570,_r808,3;prmt.b32 _r549,_r567,0,0x123U;
+prmt.b32 _r858,_r570,0,0x123U;selp.b32 _r550,0,-2147483648,_p256;st.global.v4.u32 [_d325],{_r549,_r858,_r550,_r548};add.s64 _d326,_d325,16;prmt.b32 _r551,_r569,0,0x123U;prmt.b32 _r552,_r568,0,0x123U;
+prmt.b32 _r553,_r560,0,0x123U;st.global.v4.u32 [_d326],{_r551,_r552,_r553,_r548};add.s64 _d327,_d325,32;mov.b32 _r554,134217728;st.global.v4.u32 [_d327],{_r554,_r555,_r556,_r557};
+add.s32 _r856,_r856,256;add.s64 _d496,_d496,32;setp.ne.b32 _p257,_r860,_r857;@_p257 bra _L137;_L118: add.s32 _r581,_r860,_r82;add.s32 _r582,_r860,1;setp.eq.b32 _p258,_r582,_r531;
+selp.b32 _r583,134217728,0,_p258;and.b32 _r584,_r581,_r859;mul.wide.u32 _d336,_r584,64;add.s64 _d333,_d38,_d336;ld.b64 _d337,[_d488+232];mul.wide.u32 _d338,_r860,32;add.s64 _d339,_d337,_d338;
+ld.b64 _d340,[_d339];ld.b64 _d341,[_d339+8];ld.v2.b32 {_r585,_r586},[_d339+16];ld.b32 _r587,[_d339+24];setp.eq.b32 _p259,_r587,0;cvt.u32.u64 _r588,_d341;{ .reg .b32 tmp; mov.b64 {tmp,_r589},_d341; }
+prmt.b32 _r578,_r586,0,0x123U;prmt.b32 _r579,_r589,0,0x123U;prmt.b32 _r580,_r588,0,0x123U;shl.b32 _r590,_r581,8;and.b32 _r591,_r590,16776960;selp.b32 _r592,16,8,_p259;or.b32 _r593,_r592,_r591;
+cvt.u32.u64 _r594,_d340;{ .reg .b32 tmp; mov.b64 {tmp,_r595},_d340; }prmt.b32 _r571,_r593,0,0x123U;or.b32 _r596,_r583,-2147483648;selp.b32 _r572,_r583,_r596,_p259;mov.b32 _r573,0;
+st.global.v4.u32 [_d333],{_r571,_r858,_r572,_r573};add.s64 _d334,_d333,16;prmt.b32 _r574,_r595,0,0x123U;prmt.b32 _r575,_r594,0,0x123U;prmt.b32 _r576,_r585,0,0x123U;
+st.global.v4.u32 [_d334],{_r574,_r575,_r576,_r573};add.s64 _d335,_d333,32;mov.b32 _r577,134217728;st.global.v4.u32 [_d335],{_r577,_r578,_r579,_r580};_L115: shr.u64 _d32,_d312,32;
+and.b64 _d42,_d312,4294967295;setp.eq.b64 _p260,_d42,0;and.b32 _r809,_r90,1;cvt.u32.u64 _r810,_d32;add.s32 _r811,_r82,32;@_p260 bra _L138;setp.ne.b32 _p261,_r809,0;not.pred _p262,_p261;
 @_p262 bra _L139;bra.uni _L140;_L139: fence.acq_rel.gpu;bra.uni _L141;_L138: and.b64 _d342,_d312,-4294967296;add.s64 _d43,_d342,_d37;or.b64 _d344,_d43,1;
-atom.relaxed.gpu.global.cas.b64 _d343,[_d489],_d43,_d344;setp.eq.b32 _p263,_r808,0;@_p263 bra _L142;bra.uni _L143;_L142: fence.acq_rel.gpu;bra.uni _L144;_L140: fence.acq_rel.sys;bra.uni _L141;_L143:
-fence.acq_rel.sys;_L144: setp.ne.b64 _p264,_d343,_d43;@_p264 bra _L141;neg.s32 _r735,_r530;and.b32 _r736,_r735,31;mov.b32 _r737,-1;shr.u32 _r738,_r737,_r736;cvt.u64.u32 _d423,_r738;
-and.b32 _r739,_r809,31;shl.b64 _d424,_d423,_r739;shr.u64 _d429,_d424,32;add.s32 _r740,_r88,-1;and.b32 _r741,_r740,_r82;shr.u32 _r742,_r741,5;mul.wide.u32 _d425,_r742,8;add.s64 _d421,_d39,_d425;
-and.b64 _d422,_d424,4294967295;atom.relaxed.gpu.global.xor.b64 _d420,[_d421],_d422;setp.lt.u32 _p321,_r530,2;setp.eq.b64 _p322,_d429,0;or.pred _p323,_p321,_p322;@_p323 bra _L145;
-and.b32 _r743,_r740,_r810;shr.u32 _r744,_r743,5;mul.wide.u32 _d426,_r744,8;add.s64 _d428,_d39,_d426;atom.relaxed.gpu.global.xor.b64 _d427,[_d428],_d429;_L145:
-{ .reg .b32 tmp; mov.b64 {tmp,_r746},_d43; }and.b32 _r747,_r746,65535;prmt.b32 _r745,_r747,0,0x123U;st.relaxed.sys.global.u32 [_d40],_r745;setp.eq.b64 _p324,_d41,0;@_p324 bra _L146;@_p263 bra _L147;
-bra.uni _L148;_L147: fence.acq_rel.gpu;bra.uni _L149;_L141: neg.s32 _r596,_r530;and.b32 _r597,_r596,31;mov.b32 _r598,-1;shr.u32 _r599,_r598,_r597;cvt.u64.u32 _d348,_r599;and.b32 _r600,_r809,31;
-shl.b64 _d44,_d348,_r600;shr.u64 _d45,_d44,32;add.s32 _r601,_r88,-1;and.b32 _r602,_r601,_r82;shr.u32 _r603,_r602,5;mul.wide.u32 _d349,_r603,8;add.s64 _d346,_d39,_d349;and.b64 _d347,_d44,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d345,[_d346],_d347;setp.lt.u32 _p265,_r530,2;setp.eq.b64 _p266,_d45,0;or.pred _p267,_p265,_p266;and.b32 _r604,_r601,_r810;shr.u32 _r605,_r604,5;
-mul.wide.u32 _d350,_r605,8;add.s64 _d358,_d39,_d350;mov.b32 _r860,0;@_p267 bra _L150;atom.relaxed.gpu.global.xor.b64 _d351,[_d358],_d45;{ .reg .b32 tmp; mov.b64 {tmp,_r860},_d351; }_L150:
+atom.relaxed.gpu.global.cas.b64 _d343,[_d488],_d43,_d344;setp.eq.b32 _p263,_r809,0;@_p263 bra _L142;bra.uni _L143;_L142: fence.acq_rel.gpu;bra.uni _L144;_L140: fence.acq_rel.sys;bra.uni _L141;_L143:
+fence.acq_rel.sys;_L144: setp.ne.b64 _p264,_d343,_d43;@_p264 bra _L141;neg.s32 _r736,_r531;and.b32 _r737,_r736,31;mov.b32 _r738,-1;shr.u32 _r739,_r738,_r737;cvt.u64.u32 _d423,_r739;
+and.b32 _r740,_r810,31;shl.b64 _d424,_d423,_r740;shr.u64 _d429,_d424,32;add.s32 _r741,_r88,-1;and.b32 _r742,_r741,_r82;shr.u32 _r743,_r742,5;mul.wide.u32 _d425,_r743,8;add.s64 _d421,_d39,_d425;
+and.b64 _d422,_d424,4294967295;atom.relaxed.gpu.global.xor.b64 _d420,[_d421],_d422;setp.lt.u32 _p321,_r531,2;setp.eq.b64 _p322,_d429,0;or.pred _p323,_p321,_p322;@_p323 bra _L145;
+and.b32 _r744,_r741,_r811;shr.u32 _r745,_r744,5;mul.wide.u32 _d426,_r745,8;add.s64 _d428,_d39,_d426;atom.relaxed.gpu.global.xor.b64 _d427,[_d428],_d429;_L145:
+{ .reg .b32 tmp; mov.b64 {tmp,_r747},_d43; }and.b32 _r748,_r747,65535;prmt.b32 _r746,_r748,0,0x123U;st.relaxed.sys.global.u32 [_d40],_r746;setp.eq.b64 _p324,_d41,0;@_p324 bra _L146;@_p263 bra _L147;
+bra.uni _L148;_L147: fence.acq_rel.gpu;bra.uni _L149;_L141: neg.s32 _r597,_r531;and.b32 _r598,_r597,31;mov.b32 _r599,-1;shr.u32 _r600,_r599,_r598;cvt.u64.u32 _d348,_r600;and.b32 _r601,_r810,31;
+shl.b64 _d44,_d348,_r601;shr.u64 _d45,_d44,32;add.s32 _r602,_r88,-1;and.b32 _r603,_r602,_r82;shr.u32 _r604,_r603,5;mul.wide.u32 _d349,_r604,8;add.s64 _d346,_d39,_d349;and.b64 _d347,_d44,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d345,[_d346],_d347;setp.lt.u32 _p265,_r531,2;setp.eq.b64 _p266,_d45,0;or.pred _p267,_p265,_p266;and.b32 _r605,_r602,_r811;shr.u32 _r606,_r605,5;
+mul.wide.u32 _d350,_r606,8;add.s64 _d358,_d39,_d350;mov.b32 _r861,0;@_p267 bra _L150;atom.relaxed.gpu.global.xor.b64 _d351,[_d358],_d45;{ .reg .b32 tmp; mov.b64 {tmp,_r861},_d351; }_L150:
 shr.u64 _d352,_d345,32;and.b64 _d353,_d352,_d44;setp.ne.b64 _p268,_d353,0;@_p268 bra _L151;bra.uni _L152;_L151: shl.b64 _d354,_d353,32;not.b64 _d356,_d354;
-atom.relaxed.gpu.global.and.b64 _d355,[_d346],_d356;_L152: cvt.u32.u64 _r606,_d45;and.b32 _r91,_r860,_r606;setp.eq.b32 _p269,_r91,0;@_p269 bra _L153;cvt.u64.u32 _d360,_r91;shl.b64 _d361,_d360,32;
-not.b64 _d359,_d361;atom.relaxed.gpu.global.and.b64 _d357,[_d358],_d359;bra.uni _L153;_L132: mov.b64 _d495,38654705664;_L131: ld.relaxed.gpu.global.u64 _d496,[_d485];_L154: .pragma "nounroll";
-setp.gt.u64 _p250,_d496,4294967295;@_p250 bra _L136;or.b64 _d321,_d496,_d495;atom.release.gpu.global.cas.b64 _d36,[_d485],_d496,_d321;setp.eq.b64 _p251,_d36,_d496;mov.b64 _d496,_d36;@_p251 bra _L136;
-bra.uni _L154;_L136: @_p240 bra _L135;mov.b32 _r544,0;st.relaxed.gpu.global.u32 [_d486],_r544;_L135: and.b64 _d322,_d312,4294967288;setp.eq.b64 _p252,_d322,0;mov.b32 _r873,26;@_p252 bra _L155;_L153:
-ld.b64 _d46,[_d489+136];ld.v2.b64 {_d47,_d48},[_d489+144];ld.v4.b32 {_r92,_r93,_r94,_r607},[_d33];mov.b64 _d363,2;atom.release.gpu.global.or.b64 _d362,[_d489],_d363;and.b64 _d364,_d362,2;
-setp.ne.b64 _p270,_d364,0;mov.b32 _r873,26;@_p270 bra _L155;and.b64 _d365,_d362,1;setp.ne.b64 _p271,_d365,0;not.pred _p272,_p271;@_p272 bra _L156;mov.u64 _d498,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d366,[_d489];and.b64 _d367,_d366,1;setp.ne.b64 _p273,_d367,0;not.pred _p274,_p273;@_p274 bra _L156;bra.uni _L157;_L156: mov.b64 _d379,3;
-atom.acquire.gpu.global.xor.b64 _d378,[_d489],_d379;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d378; }cvt.u32.u64 _r610,_d378;shr.u32 _r611,_r610,3;sub.s32 _r96,_r95,_r611;shr.u64 _d380,_d378,2;
-and.b64 _d381,_d380,1;setp.ne.b64 _p285,_d381,0;setp.eq.b32 _p286,_r611,0;or.pred _p287,_p285,_p286;mov.b32 _r866,_r96;@_p287 bra _L158;bra.uni _L159;_L158: setp.eq.b32 _p318,_r866,_r96;
-@_p318 bra _L160;and.b32 _r116,_r94,1;setp.eq.b32 _p319,_r116,0;@_p319 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L164: setp.lt.s32 _p317,_r864,0;@_p317 bra _L159;bra.uni _L158;
-_L159: .pragma "nounroll";add.s32 _r98,_r92,-1;and.b32 _r612,_r866,_r98;shr.u32 _r613,_r612,5;mul.wide.u32 _d398,_r613,8;add.s64 _d383,_d46,_d398;ld.relaxed.gpu.global.u64 _d382,[_d383];
-add.s32 _r614,_r866,32;and.b32 _r615,_r614,_r98;shr.u32 _r616,_r615,5;mul.wide.u32 _d399,_r616,8;add.s64 _d385,_d46,_d399;ld.relaxed.gpu.global.u64 _d384,[_d385];add.s32 _r617,_r866,64;
-and.b32 _r618,_r617,_r98;shr.u32 _r619,_r618,5;mul.wide.u32 _d400,_r619,8;add.s64 _d387,_d46,_d400;ld.relaxed.gpu.global.u64 _d386,[_d387];add.s32 _r620,_r866,96;and.b32 _r621,_r620,_r98;
-shr.u32 _r622,_r621,5;mul.wide.u32 _d401,_r622,8;add.s64 _d389,_d46,_d401;ld.relaxed.gpu.global.u64 _d388,[_d389];add.s32 _r623,_r866,128;and.b32 _r624,_r623,_r98;shr.u32 _r625,_r624,5;
-mul.wide.u32 _d402,_r625,8;add.s64 _d391,_d46,_d402;ld.relaxed.gpu.global.u64 _d390,[_d391];add.s32 _r626,_r866,160;and.b32 _r627,_r626,_r98;shr.u32 _r628,_r627,5;mul.wide.u32 _d403,_r628,8;
-add.s64 _d393,_d46,_d403;ld.relaxed.gpu.global.u64 _d392,[_d393];add.s32 _r629,_r866,192;and.b32 _r630,_r629,_r98;shr.u32 _r631,_r630,5;mul.wide.u32 _d404,_r631,8;add.s64 _d395,_d46,_d404;
-ld.relaxed.gpu.global.u64 _d394,[_d395];add.s32 _r632,_r866,224;and.b32 _r633,_r632,_r98;shr.u32 _r634,_r633,5;mul.wide.u32 _d405,_r634,8;add.s64 _d397,_d46,_d405;
-ld.relaxed.gpu.global.u64 _d396,[_d397];cvt.u32.u64 _r635,_d382;max.u32 _r106,_r92,32;and.b32 _r636,_r866,_r106;setp.ne.b32 _p288,_r636,0;selp.b32 _r637,-1,0,_p288;xor.b32 _r638,_r635,_r637;
-and.b32 _r639,_r866,31;shr.u32 _r640,_r638,_r639;not.b32 _r107,_r640;setp.eq.b32 _p289,_r107,0;mov.b32 _r862,32;@_p289 bra _L165;add.s32 _r641,_r107,-1;not.b32 _r642,_r107;and.b32 _r643,_r642,_r641;
-popc.b32 _r862,_r643;_L165: and.b32 _r105,_r866,-32;add.s32 _r866,_r862,_r866;sub.s32 _r644,_r866,_r105;add.s32 _r645,_r644,-32;setp.lt.s32 _p290,_r645,0;@_p290 bra _L166;cvt.u32.u64 _r646,_d384;
-and.b32 _r647,_r866,_r106;setp.ne.b32 _p291,_r647,0;selp.b32 _r648,-1,0,_p291;xor.b32 _r649,_r646,_r648;and.b32 _r650,_r866,31;shr.u32 _r651,_r649,_r650;not.b32 _r109,_r651;setp.eq.b32 _p292,_r109,0;
-mov.b32 _r865,32;@_p292 bra _L167;add.s32 _r652,_r109,-1;not.b32 _r653,_r109;and.b32 _r654,_r653,_r652;popc.b32 _r865,_r654;_L167: add.s32 _r866,_r865,_r866;_L166: sub.s32 _r655,_r866,_r105;
-add.s32 _r656,_r655,-64;setp.lt.s32 _p293,_r656,0;@_p293 bra _L168;cvt.u32.u64 _r99,_d386;and.b32 _r657,_r866,_r106;setp.ne.b32 _p294,_r657,0;selp.b32 _r658,-1,0,_p294;xor.b32 _r659,_r99,_r658;
-and.b32 _r660,_r866,31;shr.u32 _r661,_r659,_r660;not.b32 _r110,_r661;setp.eq.b32 _p295,_r110,0;mov.b32 _r867,32;@_p295 bra _L169;add.s32 _r662,_r110,-1;not.b32 _r663,_r110;and.b32 _r664,_r663,_r662;
-popc.b32 _r867,_r664;_L169: add.s32 _r866,_r867,_r866;_L168: sub.s32 _r665,_r866,_r105;add.s32 _r666,_r665,-96;setp.lt.s32 _p296,_r666,0;@_p296 bra _L170;cvt.u32.u64 _r100,_d388;
-and.b32 _r667,_r866,_r106;setp.ne.b32 _p297,_r667,0;selp.b32 _r668,-1,0,_p297;xor.b32 _r669,_r100,_r668;and.b32 _r670,_r866,31;shr.u32 _r671,_r669,_r670;not.b32 _r111,_r671;setp.eq.b32 _p298,_r111,0;
-mov.b32 _r868,32;@_p298 bra _L171;add.s32 _r672,_r111,-1;not.b32 _r673,_r111;and.b32 _r674,_r673,_r672;popc.b32 _r868,_r674;_L171: add.s32 _r866,_r868,_r866;_L170: sub.s32 _r675,_r866,_r105;
-add.s32 _r676,_r675,-128;setp.lt.s32 _p299,_r676,0;@_p299 bra _L172;cvt.u32.u64 _r101,_d390;and.b32 _r677,_r866,_r106;setp.ne.b32 _p300,_r677,0;selp.b32 _r678,-1,0,_p300;xor.b32 _r679,_r101,_r678;
-and.b32 _r680,_r866,31;shr.u32 _r681,_r679,_r680;not.b32 _r112,_r681;setp.eq.b32 _p301,_r112,0;mov.b32 _r869,32;@_p301 bra _L173;add.s32 _r682,_r112,-1;not.b32 _r683,_r112;and.b32 _r684,_r683,_r682;
-popc.b32 _r869,_r684;_L173: add.s32 _r866,_r869,_r866;_L172: sub.s32 _r685,_r866,_r105;add.s32 _r686,_r685,-160;setp.lt.s32 _p302,_r686,0;@_p302 bra _L174;cvt.u32.u64 _r102,_d392;
-and.b32 _r687,_r866,_r106;setp.ne.b32 _p303,_r687,0;selp.b32 _r688,-1,0,_p303;xor.b32 _r689,_r102,_r688;and.b32 _r690,_r866,31;shr.u32 _r691,_r689,_r690;not.b32 _r113,_r691;setp.eq.b32 _p304,_r113,0;
-mov.b32 _r870,32;@_p304 bra _L175;add.s32 _r692,_r113,-1;not.b32 _r693,_r113;and.b32 _r694,_r693,_r692;popc.b32 _r870,_r694;_L175: add.s32 _r866,_r870,_r866;_L174: sub.s32 _r695,_r866,_r105;
-add.s32 _r696,_r695,-192;setp.lt.s32 _p305,_r696,0;@_p305 bra _L176;cvt.u32.u64 _r103,_d394;and.b32 _r697,_r866,_r106;setp.ne.b32 _p306,_r697,0;selp.b32 _r698,-1,0,_p306;xor.b32 _r699,_r103,_r698;
-and.b32 _r700,_r866,31;shr.u32 _r701,_r699,_r700;not.b32 _r114,_r701;setp.eq.b32 _p307,_r114,0;mov.b32 _r871,32;@_p307 bra _L177;add.s32 _r702,_r114,-1;not.b32 _r703,_r114;and.b32 _r704,_r703,_r702;
-popc.b32 _r871,_r704;_L177: add.s32 _r866,_r871,_r866;_L176: sub.s32 _r705,_r866,_r105;add.s32 _r706,_r705,-224;setp.lt.s32 _p308,_r706,0;@_p308 bra _L178;cvt.u32.u64 _r104,_d396;
-and.b32 _r707,_r866,_r106;setp.ne.b32 _p309,_r707,0;selp.b32 _r708,-1,0,_p309;xor.b32 _r709,_r104,_r708;and.b32 _r710,_r866,31;shr.u32 _r711,_r709,_r710;not.b32 _r115,_r711;setp.eq.b32 _p310,_r115,0;
-mov.b32 _r872,32;@_p310 bra _L179;add.s32 _r712,_r115,-1;not.b32 _r713,_r115;and.b32 _r714,_r713,_r712;popc.b32 _r872,_r714;_L179: add.s32 _r866,_r872,_r866;_L178: add.s32 _r715,_r105,256;
-setp.ne.b32 _p311,_r866,_r715;sub.s32 _r864,_r866,_r95;setp.lt.s32 _p312,_r864,0;and.pred _p313,_p311,_p312;@_p313 bra _L180;bra.uni _L164;_L180: and.b32 _r716,_r866,31;or.b32 _r717,_r716,32;
-mov.b64 _d409,1;shl.b64 _d408,_d409,_r717;and.b32 _r718,_r866,_r98;shr.u32 _r719,_r718,5;mul.wide.u32 _d410,_r719,8;add.s64 _d407,_d46,_d410;atom.relaxed.gpu.global.or.b64 _d406,[_d407],_d408;
-and.b32 _r720,_r866,_r106;setp.ne.b32 _p314,_r720,0;cvt.u32.u64 _r721,_d406;selp.b32 _r722,-1,0,_p314;xor.b32 _r723,_r721,_r722;shr.u32 _r724,_r723,_r716;not.b32 _r108,_r724;setp.eq.b32 _p315,_r108,0;
-mov.b32 _r863,32;@_p315 bra _L181;add.s32 _r725,_r108,-1;not.b32 _r726,_r108;and.b32 _r727,_r726,_r725;popc.b32 _r863,_r727;_L181: setp.eq.b32 _p316,_r863,0;@_p316 bra _L158;add.s32 _r866,_r863,_r866;
-sub.s32 _r864,_r866,_r95;bra.uni _L164;_L157: mov.b32 _r861,0;bra.uni _L182;_L183: ld.relaxed.gpu.global.u64 _d373,[_d489];and.b64 _d374,_d373,1;setp.ne.b64 _p278,_d374,0;not.pred _p279,_p278;
-@_p279 bra _L156;_L182: .pragma "nounroll";mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d498;ld.b64 _d368,[_d489+192];ld.b64 _d369,[_d368];shr.u64 _d370,_d369,3;setp.le.u64 _p275,_d50,_d370;
-@_p275 bra _L184;add.s32 _r861,_r861,1;setp.eq.b32 _p276,_r861,8;mov.b64 _d498,_d49;@_p276 bra _L185;_L184: setp.gt.u64 _p277,_d50,32000;@_p277 bra _L186;bra.uni _L183;_L186: shr.u64 _d371,_d50,7;
-min.u64 _d372,_d371,4000;cvt.u32.u64 _r608,_d372;nanosleep.u32 _r608;bra.uni _L183;_L162: fence.acq_rel.sys;_L163: and.b32 _r729,_r866,65535;prmt.b32 _r728,_r729,0,0x123U;
-st.relaxed.sys.global.u32 [_d47],_r728;setp.eq.b64 _p320,_d48,0;@_p320 bra _L160;@_p319 bra _L187;bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L188: fence.acq_rel.sys;_L189:
-shr.u32 _r730,_r728,8;prmt.b32 _r731,_r93,0,0x123U;shr.u32 _r732,_r731,8;cvt.u64.u32 _d412,_r732;shl.b64 _d413,_d412,32;cvt.u64.u32 _d414,_r730;or.b64 _d411,_d413,_d414;
-st.mmio.relaxed.sys.global.u64 [_d48],_d411;_L160: sub.s32 _r734,_r866,_r96;mul.wide.u32 _d417,_r734,8;not.b64 _d418,_d417;mov.u32 _r733,%%lanemask_lt; shr.u32 _r733,_r733,31;cvt.u64.u32 _d419,_r733;
-or.b64 _d416,_d419,_d418;atom.release.gpu.global.add.u64 _d415,[_d489],_d416;bra.uni _L155;_L185: ld.relaxed.gpu.global.u64 _d499,[_d485];_L190: .pragma "nounroll";shr.u64 _d51,_d499,32;
-setp.ne.b64 _p280,_d51,0;@_p280 bra _L191;or.b64 _d375,_d499,25769803776;atom.release.gpu.global.cas.b64 _d52,[_d485],_d499,_d375;setp.eq.b64 _p284,_d52,_d499;mov.b32 _r873,6;mov.b64 _d499,_d52;
-@_p284 bra _L192;bra.uni _L190;_L148: fence.acq_rel.sys;_L149: shr.u32 _r748,_r745,8;prmt.b32 _r749,_r89,0,0x123U;shr.u32 _r750,_r749,8;cvt.u64.u32 _d431,_r750;shl.b64 _d432,_d431,32;
-cvt.u64.u32 _d433,_r748;or.b64 _d430,_d432,_d433;st.mmio.relaxed.sys.global.u64 [_d41],_d430;_L146: shl.b64 _d436,_d31,3;not.b64 _d437,_d436;mov.u32 _r751,%%lanemask_lt; shr.u32 _r751,_r751,31;
-cvt.u64.u32 _d438,_r751;or.b64 _d435,_d438,_d437;atom.release.gpu.global.add.u64 _d434,[_d489],_d435;mov.b32 _r873,26;bra.uni _L155;_L191: cvt.u32.u64 _r609,_d51;setp.gt.u64 _p281,_d499,111669149695;
-selp.b32 _r97,24,_r609,_p281;mov.b32 _r873,7;setp.eq.b32 _p282,_r97,6;@_p282 bra _L192;setp.eq.b32 _p283,_r97,10;@_p283 bra _L192;mov.b32 _r873,_r97;_L192: mov.b64 _d377,4;
-atom.relaxed.gpu.global.or.b64 _d376,[_d489],_d377;_L155: selp.b32 _r752,0,26,_p239;setp.eq.b32 _p325,_r873,26;selp.b32 _r875,_r752,_r873,_p325;bra.uni _L114;_L193: setp.lt.s32 _p186,_r840,0;
-@_p186 bra _L104;bra.uni _L103;_L104: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r380,_r842,_r58;shr.u32 _r381,_r380,5;mul.wide.u32 _d269,_r381,8;add.s64 _d254,_d14,_d269;
-ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r382,_r842,32;and.b32 _r383,_r382,_r58;shr.u32 _r384,_r383,5;mul.wide.u32 _d270,_r384,8;add.s64 _d256,_d14,_d270;
-ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r385,_r842,64;and.b32 _r386,_r385,_r58;shr.u32 _r387,_r386,5;mul.wide.u32 _d271,_r387,8;add.s64 _d258,_d14,_d271;
-ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r388,_r842,96;and.b32 _r389,_r388,_r58;shr.u32 _r390,_r389,5;mul.wide.u32 _d272,_r390,8;add.s64 _d260,_d14,_d272;
-ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r391,_r842,128;and.b32 _r392,_r391,_r58;shr.u32 _r393,_r392,5;mul.wide.u32 _d273,_r393,8;add.s64 _d262,_d14,_d273;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r394,_r842,160;and.b32 _r395,_r394,_r58;shr.u32 _r396,_r395,5;mul.wide.u32 _d274,_r396,8;add.s64 _d264,_d14,_d274;
-ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r397,_r842,192;and.b32 _r398,_r397,_r58;shr.u32 _r399,_r398,5;mul.wide.u32 _d275,_r399,8;add.s64 _d266,_d14,_d275;
-ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r400,_r842,224;and.b32 _r401,_r400,_r58;shr.u32 _r402,_r401,5;mul.wide.u32 _d276,_r402,8;add.s64 _d268,_d14,_d276;
-ld.relaxed.gpu.global.u64 _d267,[_d268];cvt.u32.u64 _r403,_d253;max.u32 _r66,_r52,32;and.b32 _r404,_r842,_r66;setp.ne.b32 _p157,_r404,0;selp.b32 _r405,-1,0,_p157;xor.b32 _r406,_r403,_r405;
-and.b32 _r407,_r842,31;shr.u32 _r408,_r406,_r407;not.b32 _r67,_r408;setp.eq.b32 _p158,_r67,0;mov.b32 _r838,32;@_p158 bra _L194;add.s32 _r409,_r67,-1;not.b32 _r410,_r67;and.b32 _r411,_r410,_r409;
-popc.b32 _r838,_r411;_L194: and.b32 _r65,_r842,-32;add.s32 _r842,_r838,_r842;sub.s32 _r412,_r842,_r65;add.s32 _r413,_r412,-32;setp.lt.s32 _p159,_r413,0;@_p159 bra _L195;cvt.u32.u64 _r414,_d255;
-and.b32 _r415,_r842,_r66;setp.ne.b32 _p160,_r415,0;selp.b32 _r416,-1,0,_p160;xor.b32 _r417,_r414,_r416;and.b32 _r418,_r842,31;shr.u32 _r419,_r417,_r418;not.b32 _r69,_r419;setp.eq.b32 _p161,_r69,0;
-mov.b32 _r841,32;@_p161 bra _L196;add.s32 _r420,_r69,-1;not.b32 _r421,_r69;and.b32 _r422,_r421,_r420;popc.b32 _r841,_r422;_L196: add.s32 _r842,_r841,_r842;_L195: sub.s32 _r423,_r842,_r65;
-add.s32 _r424,_r423,-64;setp.lt.s32 _p162,_r424,0;@_p162 bra _L197;cvt.u32.u64 _r59,_d257;and.b32 _r425,_r842,_r66;setp.ne.b32 _p163,_r425,0;selp.b32 _r426,-1,0,_p163;xor.b32 _r427,_r59,_r426;
-and.b32 _r428,_r842,31;shr.u32 _r429,_r427,_r428;not.b32 _r70,_r429;setp.eq.b32 _p164,_r70,0;mov.b32 _r843,32;@_p164 bra _L198;add.s32 _r430,_r70,-1;not.b32 _r431,_r70;and.b32 _r432,_r431,_r430;
-popc.b32 _r843,_r432;_L198: add.s32 _r842,_r843,_r842;_L197: sub.s32 _r433,_r842,_r65;add.s32 _r434,_r433,-96;setp.lt.s32 _p165,_r434,0;@_p165 bra _L199;cvt.u32.u64 _r60,_d259;
-and.b32 _r435,_r842,_r66;setp.ne.b32 _p166,_r435,0;selp.b32 _r436,-1,0,_p166;xor.b32 _r437,_r60,_r436;and.b32 _r438,_r842,31;shr.u32 _r439,_r437,_r438;not.b32 _r71,_r439;setp.eq.b32 _p167,_r71,0;
-mov.b32 _r844,32;@_p167 bra _L200;add.s32 _r440,_r71,-1;not.b32 _r441,_r71;and.b32 _r442,_r441,_r440;popc.b32 _r844,_r442;_L200: add.s32 _r842,_r844,_r842;_L199: sub.s32 _r443,_r842,_r65;
-add.s32 _r444,_r443,-128;setp.lt.s32 _p168,_r444,0;@_p168 bra _L201;cvt.u32.u64 _r61,_d261;and.b32 _r445,_r842,_r66;setp.ne.b32 _p169,_r445,0;selp.b32 _r446,-1,0,_p169;xor.b32 _r447,_r61,_r446;
-and.b32 _r448,_r842,31;shr.u32 _r449,_r447,_r448;not.b32 _r72,_r449;setp.eq.b32 _p170,_r72,0;mov.b32 _r845,32;@_p170 bra _L202;add.s32 _r450,_r72,-1;not.b32 _r451,_r72;and.b32 _r452,_r451,_r450;
-popc.b32 _r845,_r452;_L202: add.s32 _r842,_r845,_r842;_L201: sub.s32 _r453,_r842,_r65;add.s32 _r454,_r453,-160;setp.lt.s32 _p171,_r454,0;@_p171 bra _L203;cvt.u32.u64 _r62,_d263;
-and.b32 _r455,_r842,_r66;setp.ne.b32 _p172,_r455,0;selp.b32 _r456,-1,0,_p172;xor.b32 _r457,_r62,_r456;and.b32 _r458,_r842,31;shr.u32 _r459,_r457,_r458;not.b32 _r73,_r459;setp.eq.b32 _p173,_r73,0;
-mov.b32 _r846,32;@_p173 bra _L204;add.s32 _r460,_r73,-1;not.b32 _r461,_r73;and.b32 _r462,_r461,_r460;popc.b32 _r846,_r462;_L204: add.s32 _r842,_r846,_r842;_L203: sub.s32 _r463,_r842,_r65;
-add.s32 _r464,_r463,-192;setp.lt.s32 _p174,_r464,0;@_p174 bra _L205;cvt.u32.u64 _r63,_d265;and.b32 _r465,_r842,_r66;setp.ne.b32 _p175,_r465,0;selp.b32 _r466,-1,0,_p175;xor.b32 _r467,_r63,_r466;
-and.b32 _r468,_r842,31;shr.u32 _r469,_r467,_r468;not.b32 _r74,_r469;setp.eq.b32 _p176,_r74,0;mov.b32 _r847,32;@_p176 bra _L206;add.s32 _r470,_r74,-1;not.b32 _r471,_r74;and.b32 _r472,_r471,_r470;
-popc.b32 _r847,_r472;_L206: add.s32 _r842,_r847,_r842;_L205: sub.s32 _r473,_r842,_r65;add.s32 _r474,_r473,-224;setp.lt.s32 _p177,_r474,0;@_p177 bra _L207;cvt.u32.u64 _r64,_d267;
-and.b32 _r475,_r842,_r66;setp.ne.b32 _p178,_r475,0;selp.b32 _r476,-1,0,_p178;xor.b32 _r477,_r64,_r476;and.b32 _r478,_r842,31;shr.u32 _r479,_r477,_r478;not.b32 _r75,_r479;setp.eq.b32 _p179,_r75,0;
-mov.b32 _r848,32;@_p179 bra _L208;add.s32 _r480,_r75,-1;not.b32 _r481,_r75;and.b32 _r482,_r481,_r480;popc.b32 _r848,_r482;_L208: add.s32 _r842,_r848,_r842;_L207: add.s32 _r483,_r65,256;
-setp.ne.b32 _p180,_r842,_r483;sub.s32 _r840,_r842,_r55;setp.lt.s32 _p181,_r840,0;and.pred _p182,_p180,_p181;@_p182 bra _L209;bra.uni _L193;_L209: and.b32 _r484,_r842,31;or.b32 _r485,_r484,32;
-mov.b64 _d280,1;shl.b64 _d279,_d280,_r485;and.b32 _r486,_r842,_r58;shr.u32 _r487,_r486,5;mul.wide.u32 _d281,_r487,8;add.s64 _d278,_d14,_d281;atom.relaxed.gpu.global.or.b64 _d277,[_d278],_d279;
-and.b32 _r488,_r842,_r66;setp.ne.b32 _p183,_r488,0;cvt.u32.u64 _r489,_d277;selp.b32 _r490,-1,0,_p183;xor.b32 _r491,_r489,_r490;shr.u32 _r492,_r491,_r484;not.b32 _r68,_r492;setp.eq.b32 _p184,_r68,0;
-mov.b32 _r839,32;@_p184 bra _L210;add.s32 _r493,_r68,-1;not.b32 _r494,_r68;and.b32 _r495,_r494,_r493;popc.b32 _r839,_r495;_L210: setp.eq.b32 _p185,_r839,0;@_p185 bra _L103;add.s32 _r842,_r839,_r842;
-sub.s32 _r840,_r842,_r55;bra.uni _L193;_L102: mov.b32 _r837,0;bra.uni _L211;_L212: ld.relaxed.gpu.global.u64 _d244,[_d489];and.b64 _d245,_d244,1;setp.ne.b64 _p147,_d245,0;not.pred _p148,_p147;
-@_p148 bra _L101;_L211: .pragma "nounroll";mov.u64 _d17,%%globaltimer;sub.s64 _d18,_d17,_d490;ld.b64 _d239,[_d489+192];ld.b64 _d240,[_d239];shr.u64 _d241,_d240,3;setp.le.u64 _p144,_d18,_d241;
-@_p144 bra _L213;add.s32 _r837,_r837,1;setp.eq.b32 _p145,_r837,8;mov.b64 _d490,_d17;@_p145 bra _L214;_L213: setp.gt.u64 _p146,_d18,32000;@_p146 bra _L215;bra.uni _L212;_L215: shr.u64 _d242,_d18,7;
-min.u64 _d243,_d242,4000;cvt.u32.u64 _r376,_d243;nanosleep.u32 _r376;bra.uni _L212;_L107: fence.acq_rel.sys;_L108: and.b32 _r497,_r842,65535;prmt.b32 _r496,_r497,0,0x123U;
-st.relaxed.sys.global.u32 [_d15],_r496;setp.eq.b64 _p189,_d16,0;@_p189 bra _L105;@_p188 bra _L216;bra.uni _L217;_L216: fence.acq_rel.gpu;bra.uni _L218;_L217: fence.acq_rel.sys;_L218:
-shr.u32 _r498,_r496,8;prmt.b32 _r499,_r53,0,0x123U;shr.u32 _r500,_r499,8;cvt.u64.u32 _d283,_r500;shl.b64 _d284,_d283,32;cvt.u64.u32 _d285,_r498;or.b64 _d282,_d284,_d285;
-st.mmio.relaxed.sys.global.u64 [_d16],_d282;_L105: sub.s32 _r502,_r842,_r56;mul.wide.u32 _d288,_r502,8;not.b64 _d289,_d288;mov.u32 _r501,%%lanemask_lt; shr.u32 _r501,_r501,31;cvt.u64.u32 _d290,_r501;
-or.b64 _d287,_d290,_d289;atom.release.gpu.global.add.u64 _d286,[_d489],_d287;_L100: mov.u64 _d291,%%globaltimer;mov.b32 _r850,0;@_p105 bra _L219;bra.uni _L220;_L219: bar.warp.sync _r119;
-shfl.sync.idx.b32 _r525,_r850,_r834,31,_r119;setp.gt.u32 _p225,_r525,25;selp.b32 _r878,24,_r525,_p225;mov.u64 _d305,%%globaltimer;sub.s64 _d22,_d305,_d291;setp.gt.u64 _p226,_d22,49999;
-and.pred _p227,_p371,_p226;@_p227 bra _L221;bra.uni _L91;_L221: atom.relaxed.gpu.global.add.u64 _d306,[_d484],_d22;bra.uni _L91;_L220: max.u64 _d231,_d3,_d230;sub.s64 _d13,_d231,_d230;
-ld.b64 _d21,[_d489+192];mov.pred _p382,0;_L222: .pragma "nounroll";setp.ne.b32 _p190,_r849,26;mov.b32 _r853,_r849;@_p190 bra _L223;ld.acquire.gpu.global.u64 _d494,[_d485];
-setp.gt.u64 _p191,_d494,4294967295;cvt.u32.u64 _r503,_d494;sub.s32 _r851,_r503,_r51;setp.gt.s32 _p192,_r851,-1;or.pred _p193,_p191,_p192;@_p193 bra _L224;ld.b32 _r504,[_d489+168];and.b32 _r77,_r504,1;
-setp.eq.b32 _p194,_r77,0;@_p194 bra _L225;bra.uni _L226;_L225: ld.b64 _d23,[_d489+176];add.s64 _d292,_d23,60;ld.acquire.sys.global.u32 _r508,[_d292];prmt.b32 _r78,_r508,0,0x123U;
-and.b32 _r509,_r78,240;setp.ne.b32 _p197,_r509,208;@_p197 bra _L227;add.s64 _d297,_d23,52;ld.relaxed.sys.global.u32 _r511,[_d297];ld.b64 _d24,[_d489+248];setp.eq.b64 _p199,_d24,0;@_p199 bra _L228;
-ld.acquire.sys.global.u32 _r513,[_d24];setp.ne.b32 _p200,_r513,0;mov.b64 _d492,34359738368;@_p200 bra _L229;_L228: shr.u32 _r512,_r511,24;cvt.u16.u32 _s1,_r512;add.s16 _s6,_s1,-18;
-setp.lt.u16 _p201,_s6,2;@_p201 bra _L230;mov.b64 _d492,34359738368;setp.eq.b16 _p202,_s1,240;@_p202 bra _L229;setp.ne.b16 _p203,_s1,21;@_p203 bra _L231;bra.uni _L229;_L231: mov.b64 _d492,30064771072;
-bra.uni _L229;_L226: ld.relaxed.gpu.global.u32 _r505,[_d486];setp.eq.b32 _p195,_r505,0;@_p195 bra _L232;bra.uni _L233;_L232: mov.b32 _r507,1;atom.relaxed.gpu.global.or.b32 _r506,[_d486],_r507;
-setp.eq.b32 _p196,_r506,0;@_p196 bra _L225;bra.uni _L233;_L227: add.s32 _r510,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r510; }cvt.u16.u64 _s4,_d494;setp.eq.b16 _p198,_s3,_s4;@_p198 bra _L234;
-sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d293,_s5;add.s64 _d294,_d494,_d293;and.b64 _d296,_d294,4294967295;atom.release.gpu.global.cas.b64 _d295,[_d485],_d494,_d296;bra.uni _L234;_L230:
-mov.b64 _d492,38654705664;_L229: ld.relaxed.gpu.global.u64 _d493,[_d485];_L235: .pragma "nounroll";setp.gt.u64 _p204,_d493,4294967295;@_p204 bra _L234;or.b64 _d298,_d493,_d492;
-atom.release.gpu.global.cas.b64 _d25,[_d485],_d493,_d298;setp.eq.b64 _p205,_d25,_d493;mov.b64 _d493,_d25;@_p205 bra _L234;bra.uni _L235;_L234: @_p194 bra _L233;mov.b32 _r514,0;
-st.relaxed.gpu.global.u32 [_d486],_r514;_L233: ld.acquire.gpu.global.u64 _d494,[_d485];cvt.u32.u64 _r515,_d494;sub.s32 _r851,_r515,_r51;_L224: setp.lt.u64 _p206,_d494,4294967296;
-setp.lt.s32 _p207,_r851,0;mov.b32 _r853,26;and.pred _p208,_p206,_p207;@_p208 bra _L223;{ .reg .b32 tmp; mov.b64 {tmp,_r516},_d494; }setp.gt.u64 _p209,_d494,111669149695;selp.b32 _r79,24,_r516,_p209;
-mov.b32 _r852,7;setp.eq.b32 _p210,_r79,10;@_p210 bra _L236;setp.eq.b32 _p211,_r79,6;@_p211 bra _L236;setp.ne.b32 _p212,_r79,0;@_p212 bra _L237;mov.b32 _r852,26;bra.uni _L236;_L237: mov.b32 _r852,_r79;
-_L236: setp.eq.b32 _p213,_r852,26;selp.b32 _r853,0,_r852,_p213;_L223: setp.ne.b32 _p214,_r853,26;or.pred _p215,_p382,_p214;selp.b32 _r850,_r853,6,_p214;@_p215 bra _L219;mov.u64 _d299,%%globaltimer;
-sub.s64 _d26,_d299,_d291;min.u64 _d300,_d13,3000;setp.gt.u64 _p216,_d300,_d26;@_p216 bra _L238;shr.u64 _d301,_d299,17;cvt.u32.u64 _r517,_d301;or.b32 _r521,_r517,1;add.s64 _d302,_d21,32;
-ld.relaxed.gpu.global.u32 _r520,[_d302];sub.s32 _r518,_r520,_r521;setp.lt.u32 _p217,_r518,3;@_p217 bra _L238;setp.ne.b32 _p218,_r520,0;@_p218 bra _L239;bra.uni _L240;_L239:
-atom.relaxed.gpu.global.cas.b32 _r519,[_d302],_r520,_r521;setp.eq.b32 _p219,_r519,_r520;@_p219 bra _L240;bra.uni _L238;_L240: ld.b64 _d27,[_d21+24];setp.eq.b64 _p220,_d27,0;mov.pred _p383,0;
-@_p220 bra _L241;ld.relaxed.sys.global.u32 _r522,[_d27];setp.ne.b32 _p383,_r522,0;_L241: setp.eq.b32 _p221,_r520,0;xor.pred _p222,_p221,_p383;not.pred _p223,_p222;@_p223 bra _L242;
-selp.b32 _r523,0,_r521,_p383;st.relaxed.gpu.global.u32 [_d302],_r523;_L242: mov.b32 _r850,10;@_p383 bra _L219;_L238: setp.ge.u64 _p382,_d26,_d13;setp.lt.u64 _p224,_d26,32001;@_p224 bra _L222;
-shr.u64 _d303,_d26,7;min.u64 _d304,_d303,4000;cvt.u32.u64 _r524,_d304;nanosleep.u32 _r524;bra.uni _L222;_L214: ld.relaxed.gpu.global.u64 _d491,[_d485];_L243: .pragma "nounroll";shr.u64 _d19,_d491,32;
-setp.ne.b64 _p149,_d19,0;@_p149 bra _L244;or.b64 _d246,_d491,25769803776;atom.release.gpu.global.cas.b64 _d20,[_d485],_d491,_d246;setp.eq.b64 _p153,_d20,_d491;mov.b32 _r849,6;mov.b64 _d491,_d20;
-@_p153 bra _L245;bra.uni _L243;_L244: cvt.u32.u64 _r377,_d19;setp.gt.u64 _p150,_d491,111669149695;selp.b32 _r57,24,_r377,_p150;mov.b32 _r849,7;setp.eq.b32 _p151,_r57,6;@_p151 bra _L245;
-setp.eq.b32 _p152,_r57,10;@_p152 bra _L245;mov.b32 _r849,_r57;_L245: mov.b64 _d248,4;atom.relaxed.gpu.global.or.b64 _d247,[_d489],_d248;bra.uni _L100;_L94: mov.b32 _r877,0;setp.ne.b32 _p370,_r878,0;
-@_p371 bra _L246;_L247: @_p370 bra _L248;bra.uni _L84;_L248: setp.eq.b32 _p350,_r877,3;selp.b32 _r782,1,0,_p350;{ .reg .pred vote; setp.ne.u32 vote,_r782,0; vote.sync.ballot.b32 _r781,vote,_r119; }
-setp.eq.b32 _p351,_r781,0;@_p351 bra _L84;bra.uni _L249;_L246: mov.b32 _r876,3;setp.eq.b32 _p343,_r878,8;@_p343 bra _L250;@_p370 bra _L251;cvt.u64.u32 _d460,_r51;or.b64 _d459,_d460,4294967296;
-add.s64 _d458,_d489,512;st.relaxed.gpu.global.u64 [_d458],_d459;bra.uni _L247;_L250: ld.relaxed.gpu.global.u64 _d448,[_d489];and.b64 _d449,_d448,4;setp.eq.b64 _p344,_d449,0;@_p344 bra _L252;
-bra.uni _L251;_L252: @_p381 bra _L253;ld.acquire.gpu.global.u64 _d450,[_d485];ld.b64 _d452,[_d489+176];add.s64 _d451,_d452,60;ld.acquire.sys.global.u32 _r766,[_d451];prmt.b32 _r117,_r766,0,0x123U;
-and.b32 _r767,_r117,240;setp.ne.b32 _p345,_r767,208;mov.pred _p387,-1;@_p345 bra _L254;add.s64 _d453,_d452,52;ld.relaxed.sys.global.u32 _r768,[_d453];and.b32 _r769,_r768,-16777216;
-setp.eq.b32 _p387,_r769,-268435456;_L254: add.s32 _r770,_r117,65536;shr.u32 _r771,_r770,16;cvt.u32.u64 _r772,_d450;sub.s32 _r773,_r771,_r772;and.b32 _r774,_r773,65535;selp.b32 _r775,_r774,0,_p387;
-sub.s32 _r776,_r772,_r51;add.s32 _r777,_r776,_r775;setp.lt.s32 _p346,_r777,0;@_p346 bra _L251;_L253: add.s64 _d455,_d489,512;ld.relaxed.gpu.global.u64 _d454,[_d455];cvt.u64.u32 _d457,_r51;
-or.b64 _d456,_d457,4294967296;setp.eq.b64 _p347,_d454,_d456;selp.b32 _r876,1,2,_p347;st.relaxed.gpu.global.u64 [_d455],_d456;_L251: setp.eq.b32 _p348,_r876,2;mov.b32 _r877,2;@_p348 bra _L247;
-add.s32 _r778,_r878,-6;and.b32 _r779,_r778,-5;setp.eq.b32 _p349,_r779,0;mov.b32 _r877,_r876;@_p349 bra _L247;add.s64 _d461,_d489,548;mov.b32 _r780,1;st.relaxed.gpu.global.u32 [_d461],_r780;
-mov.b32 _r877,_r876;bra.uni _L247;_L86: setp.eq.b32 _p358,_r835,_r41;@_p358 bra _L61;add.s32 _r835,_r835,1;bra.uni _L82;_L249: setp.ne.b64 _p352,_d56,0;and.pred _p353,_p352,_p371;@_p353 bra _L255;
-bra.uni _L62;_L255: ld.relaxed.gpu.global.u64 _d462,[_d489];ld.acquire.gpu.global.u64 _d463,[_d485];ld.b64 _d55,[_d489+192];ld.b64 _d464,[_d55+96];setp.eq.b64 _p354,_d464,0;@_p354 bra _L62;
-add.s64 _d465,_d55,104;mov.b32 _r784,1;atom.relaxed.gpu.global.add.u32 _r783,[_d465],_r784;and.b32 _r118,_r783,15;shl.b32 _r786,_r784,_r118;add.s64 _d477,_d55,108;
-atom.acquire.gpu.global.or.b32 _r785,[_d477],_r786;and.b32 _r787,_r786,_r785;setp.ne.b32 _p355,_r787,0;@_p355 bra _L62;shr.u64 _d473,_d462,32;and.b64 _d475,_d463,4294967295;ld.b64 _d478,[_d55+96];
-mul.wide.u32 _d479,_r118,64;add.s64 _d466,_d478,_d479;mov.b64 _d467,0;st.relaxed.sys.global.u64 [_d466],_d467;fence.acq_rel.sys;shl.b32 _r795,_r878,16;or.b32 _r796,_r795,773;mov.u32 _r788,%%ctaid.x;
-mov.u32 _r789,%%ctaid.y;mov.u32 _r790,%%ctaid.z;mov.u32 _r791,%%nctaid.y;mad.lo.s32 _r797,_r791,_r790,_r789;mov.u32 _r792,%%nctaid.x;mad.lo.s32 _r798,_r797,_r792,_r788;cvt.u64.u32 _d480,_r798;
-shl.b64 _d481,_d480,32;cvt.u64.u32 _d482,_r796;or.b64 _d469,_d481,_d482;add.s64 _d468,_d466,8;st.relaxed.sys.global.u64 [_d468],_d469;add.s64 _d470,_d466,16;st.relaxed.sys.global.u64 [_d470],_d489;
-add.s64 _d471,_d466,24;st.relaxed.sys.global.u64 [_d471],_d467;add.s64 _d472,_d466,32;st.relaxed.sys.global.u64 [_d472],_d473;add.s64 _d474,_d466,40;st.relaxed.sys.global.u64 [_d474],_d475;
-cvt.u64.u32 _d483,_r783;add.s64 _d476,_d483,1;st.release.sys.global.u64 [_d466],_d476;not.b32 _r794,_r786;atom.release.gpu.global.and.b32 _r793,[_d477],_r794;bra.uni _L62;_L6:
-setp.ne.b32 _p366,_r878,26;@_p366 bra _L0;bar.warp.sync _r119;mov.u32 _r804,%%lanemask_lt;and.b32 _r805,_r804,_r119;setp.eq.b32 _p367,_r805,0;@_p367 bra _L256;bra.uni _L257;_L256: fence.acq_rel.sys;
-_L257: bar.warp.sync _r119;mov.b32 _r878,26;_L0: setp.eq.b32 _p368,_r878,26;selp.b32 _r806,0,_r878,_p368;mov.b32 _v0,_r806;_end: mov.b32 %0,_v0;})ptx"
+atom.relaxed.gpu.global.and.b64 _d355,[_d346],_d356;_L152: cvt.u32.u64 _r607,_d45;and.b32 _r91,_r861,_r607;setp.eq.b32 _p269,_r91,0;@_p269 bra _L153;cvt.u64.u32 _d360,_r91;shl.b64 _d361,_d360,32;
+not.b64 _d359,_d361;atom.relaxed.gpu.global.and.b64 _d357,[_d358],_d359;bra.uni _L153;_L132: mov.b64 _d494,38654705664;_L131: ld.relaxed.gpu.global.u64 _d495,[_d484];_L154: .pragma "nounroll";
+setp.gt.u64 _p250,_d495,4294967295;@_p250 bra _L136;or.b64 _d321,_d495,_d494;atom.release.gpu.global.cas.b64 _d36,[_d484],_d495,_d321;setp.eq.b64 _p251,_d36,_d495;mov.b64 _d495,_d36;@_p251 bra _L136;
+bra.uni _L154;_L136: @_p240 bra _L135;mov.b32 _r545,0;st.relaxed.gpu.global.u32 [_d485],_r545;_L135: and.b64 _d322,_d312,4294967288;setp.eq.b64 _p252,_d322,0;mov.b32 _r874,26;@_p252 bra _L155;_L153:
+ld.b64 _d46,[_d488+136];ld.v2.b64 {_d47,_d48},[_d488+144];ld.v4.b32 {_r92,_r93,_r94,_r608},[_d33];mov.b64 _d363,2;atom.release.gpu.global.or.b64 _d362,[_d488],_d363;and.b64 _d364,_d362,2;
+setp.ne.b64 _p270,_d364,0;mov.b32 _r874,26;@_p270 bra _L155;and.b64 _d365,_d362,1;setp.ne.b64 _p271,_d365,0;not.pred _p272,_p271;@_p272 bra _L156;mov.u64 _d497,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d366,[_d488];and.b64 _d367,_d366,1;setp.ne.b64 _p273,_d367,0;not.pred _p274,_p273;@_p274 bra _L156;bra.uni _L157;_L156: mov.b64 _d379,3;
+atom.acquire.gpu.global.xor.b64 _d378,[_d488],_d379;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d378; }cvt.u32.u64 _r611,_d378;shr.u32 _r612,_r611,3;sub.s32 _r96,_r95,_r612;shr.u64 _d380,_d378,2;
+and.b64 _d381,_d380,1;setp.ne.b64 _p285,_d381,0;setp.eq.b32 _p286,_r612,0;or.pred _p287,_p285,_p286;mov.b32 _r867,_r96;@_p287 bra _L158;bra.uni _L159;_L158: setp.eq.b32 _p318,_r867,_r96;
+@_p318 bra _L160;and.b32 _r116,_r94,1;setp.eq.b32 _p319,_r116,0;@_p319 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L164: setp.lt.s32 _p317,_r865,0;@_p317 bra _L159;bra.uni _L158;
+_L159: .pragma "nounroll";add.s32 _r98,_r92,-1;and.b32 _r613,_r867,_r98;shr.u32 _r614,_r613,5;mul.wide.u32 _d398,_r614,8;add.s64 _d383,_d46,_d398;ld.relaxed.gpu.global.u64 _d382,[_d383];
+add.s32 _r615,_r867,32;and.b32 _r616,_r615,_r98;shr.u32 _r617,_r616,5;mul.wide.u32 _d399,_r617,8;add.s64 _d385,_d46,_d399;ld.relaxed.gpu.global.u64 _d384,[_d385];add.s32 _r618,_r867,64;
+and.b32 _r619,_r618,_r98;shr.u32 _r620,_r619,5;mul.wide.u32 _d400,_r620,8;add.s64 _d387,_d46,_d400;ld.relaxed.gpu.global.u64 _d386,[_d387];add.s32 _r621,_r867,96;and.b32 _r622,_r621,_r98;
+shr.u32 _r623,_r622,5;mul.wide.u32 _d401,_r623,8;add.s64 _d389,_d46,_d401;ld.relaxed.gpu.global.u64 _d388,[_d389];add.s32 _r624,_r867,128;and.b32 _r625,_r624,_r98;shr.u32 _r626,_r625,5;
+mul.wide.u32 _d402,_r626,8;add.s64 _d391,_d46,_d402;ld.relaxed.gpu.global.u64 _d390,[_d391];add.s32 _r627,_r867,160;and.b32 _r628,_r627,_r98;shr.u32 _r629,_r628,5;mul.wide.u32 _d403,_r629,8;
+add.s64 _d393,_d46,_d403;ld.relaxed.gpu.global.u64 _d392,[_d393];add.s32 _r630,_r867,192;and.b32 _r631,_r630,_r98;shr.u32 _r632,_r631,5;mul.wide.u32 _d404,_r632,8;add.s64 _d395,_d46,_d404;
+ld.relaxed.gpu.global.u64 _d394,[_d395];add.s32 _r633,_r867,224;and.b32 _r634,_r633,_r98;shr.u32 _r635,_r634,5;mul.wide.u32 _d405,_r635,8;add.s64 _d397,_d46,_d405;
+ld.relaxed.gpu.global.u64 _d396,[_d397];cvt.u32.u64 _r636,_d382;max.u32 _r106,_r92,32;and.b32 _r637,_r867,_r106;setp.ne.b32 _p288,_r637,0;selp.b32 _r638,-1,0,_p288;xor.b32 _r639,_r636,_r638;
+and.b32 _r640,_r867,31;shr.u32 _r641,_r639,_r640;not.b32 _r107,_r641;setp.eq.b32 _p289,_r107,0;mov.b32 _r863,32;@_p289 bra _L165;add.s32 _r642,_r107,-1;not.b32 _r643,_r107;and.b32 _r644,_r643,_r642;
+popc.b32 _r863,_r644;_L165: and.b32 _r105,_r867,-32;add.s32 _r867,_r863,_r867;sub.s32 _r645,_r867,_r105;add.s32 _r646,_r645,-32;setp.lt.s32 _p290,_r646,0;@_p290 bra _L166;cvt.u32.u64 _r647,_d384;
+and.b32 _r648,_r867,_r106;setp.ne.b32 _p291,_r648,0;selp.b32 _r649,-1,0,_p291;xor.b32 _r650,_r647,_r649;and.b32 _r651,_r867,31;shr.u32 _r652,_r650,_r651;not.b32 _r109,_r652;setp.eq.b32 _p292,_r109,0;
+mov.b32 _r866,32;@_p292 bra _L167;add.s32 _r653,_r109,-1;not.b32 _r654,_r109;and.b32 _r655,_r654,_r653;popc.b32 _r866,_r655;_L167: add.s32 _r867,_r866,_r867;_L166: sub.s32 _r656,_r867,_r105;
+add.s32 _r657,_r656,-64;setp.lt.s32 _p293,_r657,0;@_p293 bra _L168;cvt.u32.u64 _r99,_d386;and.b32 _r658,_r867,_r106;setp.ne.b32 _p294,_r658,0;selp.b32 _r659,-1,0,_p294;xor.b32 _r660,_r99,_r659;
+and.b32 _r661,_r867,31;shr.u32 _r662,_r660,_r661;not.b32 _r110,_r662;setp.eq.b32 _p295,_r110,0;mov.b32 _r868,32;@_p295 bra _L169;add.s32 _r663,_r110,-1;not.b32 _r664,_r110;and.b32 _r665,_r664,_r663;
+popc.b32 _r868,_r665;_L169: add.s32 _r867,_r868,_r867;_L168: sub.s32 _r666,_r867,_r105;add.s32 _r667,_r666,-96;setp.lt.s32 _p296,_r667,0;@_p296 bra _L170;cvt.u32.u64 _r100,_d388;
+and.b32 _r668,_r867,_r106;setp.ne.b32 _p297,_r668,0;selp.b32 _r669,-1,0,_p297;xor.b32 _r670,_r100,_r669;and.b32 _r671,_r867,31;shr.u32 _r672,_r670,_r671;not.b32 _r111,_r672;setp.eq.b32 _p298,_r111,0;
+mov.b32 _r869,32;@_p298 bra _L171;add.s32 _r673,_r111,-1;not.b32 _r674,_r111;and.b32 _r675,_r674,_r673;popc.b32 _r869,_r675;_L171: add.s32 _r867,_r869,_r867;_L170: sub.s32 _r676,_r867,_r105;
+add.s32 _r677,_r676,-128;setp.lt.s32 _p299,_r677,0;@_p299 bra _L172;cvt.u32.u64 _r101,_d390;and.b32 _r678,_r867,_r106;setp.ne.b32 _p300,_r678,0;selp.b32 _r679,-1,0,_p300;xor.b32 _r680,_r101,_r679;
+and.b32 _r681,_r867,31;shr.u32 _r682,_r680,_r681;not.b32 _r112,_r682;setp.eq.b32 _p301,_r112,0;mov.b32 _r870,32;@_p301 bra _L173;add.s32 _r683,_r112,-1;not.b32 _r684,_r112;and.b32 _r685,_r684,_r683;
+popc.b32 _r870,_r685;_L173: add.s32 _r867,_r870,_r867;_L172: sub.s32 _r686,_r867,_r105;add.s32 _r687,_r686,-160;setp.lt.s32 _p302,_r687,0;@_p302 bra _L174;cvt.u32.u64 _r102,_d392;
+and.b32 _r688,_r867,_r106;setp.ne.b32 _p303,_r688,0;selp.b32 _r689,-1,0,_p303;xor.b32 _r690,_r102,_r689;and.b32 _r691,_r867,31;shr.u32 _r692,_r690,_r691;not.b32 _r113,_r692;setp.eq.b32 _p304,_r113,0;
+mov.b32 _r871,32;@_p304 bra _L175;add.s32 _r693,_r113,-1;not.b32 _r694,_r113;and.b32 _r695,_r694,_r693;popc.b32 _r871,_r695;_L175: add.s32 _r867,_r871,_r867;_L174: sub.s32 _r696,_r867,_r105;
+add.s32 _r697,_r696,-192;setp.lt.s32 _p305,_r697,0;@_p305 bra _L176;cvt.u32.u64 _r103,_d394;and.b32 _r698,_r867,_r106;setp.ne.b32 _p306,_r698,0;selp.b32 _r699,-1,0,_p306;xor.b32 _r700,_r103,_r699;
+and.b32 _r701,_r867,31;shr.u32 _r702,_r700,_r701;not.b32 _r114,_r702;setp.eq.b32 _p307,_r114,0;mov.b32 _r872,32;@_p307 bra _L177;add.s32 _r703,_r114,-1;not.b32 _r704,_r114;and.b32 _r705,_r704,_r703;
+popc.b32 _r872,_r705;_L177: add.s32 _r867,_r872,_r867;_L176: sub.s32 _r706,_r867,_r105;add.s32 _r707,_r706,-224;setp.lt.s32 _p308,_r707,0;@_p308 bra _L178;cvt.u32.u64 _r104,_d396;
+and.b32 _r708,_r867,_r106;setp.ne.b32 _p309,_r708,0;selp.b32 _r709,-1,0,_p309;xor.b32 _r710,_r104,_r709;and.b32 _r711,_r867,31;shr.u32 _r712,_r710,_r711;not.b32 _r115,_r712;setp.eq.b32 _p310,_r115,0;
+mov.b32 _r873,32;@_p310 bra _L179;add.s32 _r713,_r115,-1;not.b32 _r714,_r115;and.b32 _r715,_r714,_r713;popc.b32 _r873,_r715;_L179: add.s32 _r867,_r873,_r867;_L178: add.s32 _r716,_r105,256;
+setp.ne.b32 _p311,_r867,_r716;sub.s32 _r865,_r867,_r95;setp.lt.s32 _p312,_r865,0;and.pred _p313,_p311,_p312;@_p313 bra _L180;bra.uni _L164;_L180: and.b32 _r717,_r867,31;or.b32 _r718,_r717,32;
+mov.b64 _d409,1;shl.b64 _d408,_d409,_r718;and.b32 _r719,_r867,_r98;shr.u32 _r720,_r719,5;mul.wide.u32 _d410,_r720,8;add.s64 _d407,_d46,_d410;atom.relaxed.gpu.global.or.b64 _d406,[_d407],_d408;
+and.b32 _r721,_r867,_r106;setp.ne.b32 _p314,_r721,0;cvt.u32.u64 _r722,_d406;selp.b32 _r723,-1,0,_p314;xor.b32 _r724,_r722,_r723;shr.u32 _r725,_r724,_r717;not.b32 _r108,_r725;setp.eq.b32 _p315,_r108,0;
+mov.b32 _r864,32;@_p315 bra _L181;add.s32 _r726,_r108,-1;not.b32 _r727,_r108;and.b32 _r728,_r727,_r726;popc.b32 _r864,_r728;_L181: setp.eq.b32 _p316,_r864,0;@_p316 bra _L158;add.s32 _r867,_r864,_r867;
+sub.s32 _r865,_r867,_r95;bra.uni _L164;_L157: mov.b32 _r862,0;bra.uni _L182;_L183: ld.relaxed.gpu.global.u64 _d373,[_d488];and.b64 _d374,_d373,1;setp.ne.b64 _p278,_d374,0;not.pred _p279,_p278;
+@_p279 bra _L156;_L182: .pragma "nounroll";mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d497;ld.b64 _d368,[_d488+192];ld.b64 _d369,[_d368];shr.u64 _d370,_d369,3;setp.le.u64 _p275,_d50,_d370;
+@_p275 bra _L184;add.s32 _r862,_r862,1;setp.eq.b32 _p276,_r862,8;mov.b64 _d497,_d49;@_p276 bra _L185;_L184: setp.gt.u64 _p277,_d50,32000;@_p277 bra _L186;bra.uni _L183;_L186: shr.u64 _d371,_d50,7;
+min.u64 _d372,_d371,4000;cvt.u32.u64 _r609,_d372;nanosleep.u32 _r609;bra.uni _L183;_L162: fence.acq_rel.sys;_L163: and.b32 _r730,_r867,65535;prmt.b32 _r729,_r730,0,0x123U;
+st.relaxed.sys.global.u32 [_d47],_r729;setp.eq.b64 _p320,_d48,0;@_p320 bra _L160;@_p319 bra _L187;bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L188: fence.acq_rel.sys;_L189:
+shr.u32 _r731,_r729,8;prmt.b32 _r732,_r93,0,0x123U;shr.u32 _r733,_r732,8;cvt.u64.u32 _d412,_r733;shl.b64 _d413,_d412,32;cvt.u64.u32 _d414,_r731;or.b64 _d411,_d413,_d414;
+st.mmio.relaxed.sys.global.u64 [_d48],_d411;_L160: sub.s32 _r735,_r867,_r96;mul.wide.u32 _d417,_r735,8;not.b64 _d418,_d417;mov.u32 _r734,%%lanemask_lt; shr.u32 _r734,_r734,31;cvt.u64.u32 _d419,_r734;
+or.b64 _d416,_d419,_d418;atom.release.gpu.global.add.u64 _d415,[_d488],_d416;bra.uni _L155;_L185: ld.relaxed.gpu.global.u64 _d498,[_d484];_L190: .pragma "nounroll";shr.u64 _d51,_d498,32;
+setp.ne.b64 _p280,_d51,0;@_p280 bra _L191;or.b64 _d375,_d498,25769803776;atom.release.gpu.global.cas.b64 _d52,[_d484],_d498,_d375;setp.eq.b64 _p284,_d52,_d498;mov.b32 _r874,6;mov.b64 _d498,_d52;
+@_p284 bra _L192;bra.uni _L190;_L148: fence.acq_rel.sys;_L149: shr.u32 _r749,_r746,8;prmt.b32 _r750,_r89,0,0x123U;shr.u32 _r751,_r750,8;cvt.u64.u32 _d431,_r751;shl.b64 _d432,_d431,32;
+cvt.u64.u32 _d433,_r749;or.b64 _d430,_d432,_d433;st.mmio.relaxed.sys.global.u64 [_d41],_d430;_L146: shl.b64 _d436,_d31,3;not.b64 _d437,_d436;mov.u32 _r752,%%lanemask_lt; shr.u32 _r752,_r752,31;
+cvt.u64.u32 _d438,_r752;or.b64 _d435,_d438,_d437;atom.release.gpu.global.add.u64 _d434,[_d488],_d435;mov.b32 _r874,26;bra.uni _L155;_L191: cvt.u32.u64 _r610,_d51;setp.gt.u64 _p281,_d498,111669149695;
+selp.b32 _r97,24,_r610,_p281;mov.b32 _r874,7;setp.eq.b32 _p282,_r97,6;@_p282 bra _L192;setp.eq.b32 _p283,_r97,10;@_p283 bra _L192;mov.b32 _r874,_r97;_L192: mov.b64 _d377,4;
+atom.relaxed.gpu.global.or.b64 _d376,[_d488],_d377;_L155: selp.b32 _r753,0,26,_p239;setp.eq.b32 _p325,_r874,26;selp.b32 _r876,_r753,_r874,_p325;bra.uni _L114;_L193: setp.lt.s32 _p186,_r841,0;
+@_p186 bra _L104;bra.uni _L103;_L104: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r381,_r843,_r58;shr.u32 _r382,_r381,5;mul.wide.u32 _d269,_r382,8;add.s64 _d254,_d14,_d269;
+ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r383,_r843,32;and.b32 _r384,_r383,_r58;shr.u32 _r385,_r384,5;mul.wide.u32 _d270,_r385,8;add.s64 _d256,_d14,_d270;
+ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r386,_r843,64;and.b32 _r387,_r386,_r58;shr.u32 _r388,_r387,5;mul.wide.u32 _d271,_r388,8;add.s64 _d258,_d14,_d271;
+ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r389,_r843,96;and.b32 _r390,_r389,_r58;shr.u32 _r391,_r390,5;mul.wide.u32 _d272,_r391,8;add.s64 _d260,_d14,_d272;
+ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r392,_r843,128;and.b32 _r393,_r392,_r58;shr.u32 _r394,_r393,5;mul.wide.u32 _d273,_r394,8;add.s64 _d262,_d14,_d273;
+ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r395,_r843,160;and.b32 _r396,_r395,_r58;shr.u32 _r397,_r396,5;mul.wide.u32 _d274,_r397,8;add.s64 _d264,_d14,_d274;
+ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r398,_r843,192;and.b32 _r399,_r398,_r58;shr.u32 _r400,_r399,5;mul.wide.u32 _d275,_r400,8;add.s64 _d266,_d14,_d275;
+ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r401,_r843,224;and.b32 _r402,_r401,_r58;shr.u32 _r403,_r402,5;mul.wide.u32 _d276,_r403,8;add.s64 _d268,_d14,_d276;
+ld.relaxed.gpu.global.u64 _d267,[_d268];cvt.u32.u64 _r404,_d253;max.u32 _r66,_r52,32;and.b32 _r405,_r843,_r66;setp.ne.b32 _p157,_r405,0;selp.b32 _r406,-1,0,_p157;xor.b32 _r407,_r404,_r406;
+and.b32 _r408,_r843,31;shr.u32 _r409,_r407,_r408;not.b32 _r67,_r409;setp.eq.b32 _p158,_r67,0;mov.b32 _r839,32;@_p158 bra _L194;add.s32 _r410,_r67,-1;not.b32 _r411,_r67;and.b32 _r412,_r411,_r410;
+popc.b32 _r839,_r412;_L194: and.b32 _r65,_r843,-32;add.s32 _r843,_r839,_r843;sub.s32 _r413,_r843,_r65;add.s32 _r414,_r413,-32;setp.lt.s32 _p159,_r414,0;@_p159 bra _L195;cvt.u32.u64 _r415,_d255;
+and.b32 _r416,_r843,_r66;setp.ne.b32 _p160,_r416,0;selp.b32 _r417,-1,0,_p160;xor.b32 _r418,_r415,_r417;and.b32 _r419,_r843,31;shr.u32 _r420,_r418,_r419;not.b32 _r69,_r420;setp.eq.b32 _p161,_r69,0;
+mov.b32 _r842,32;@_p161 bra _L196;add.s32 _r421,_r69,-1;not.b32 _r422,_r69;and.b32 _r423,_r422,_r421;popc.b32 _r842,_r423;_L196: add.s32 _r843,_r842,_r843;_L195: sub.s32 _r424,_r843,_r65;
+add.s32 _r425,_r424,-64;setp.lt.s32 _p162,_r425,0;@_p162 bra _L197;cvt.u32.u64 _r59,_d257;and.b32 _r426,_r843,_r66;setp.ne.b32 _p163,_r426,0;selp.b32 _r427,-1,0,_p163;xor.b32 _r428,_r59,_r427;
+and.b32 _r429,_r843,31;shr.u32 _r430,_r428,_r429;not.b32 _r70,_r430;setp.eq.b32 _p164,_r70,0;mov.b32 _r844,32;@_p164 bra _L198;add.s32 _r431,_r70,-1;not.b32 _r432,_r70;and.b32 _r433,_r432,_r431;
+popc.b32 _r844,_r433;_L198: add.s32 _r843,_r844,_r843;_L197: sub.s32 _r434,_r843,_r65;add.s32 _r435,_r434,-96;setp.lt.s32 _p165,_r435,0;@_p165 bra _L199;cvt.u32.u64 _r60,_d259;
+and.b32 _r436,_r843,_r66;setp.ne.b32 _p166,_r436,0;selp.b32 _r437,-1,0,_p166;xor.b32 _r438,_r60,_r437;and.b32 _r439,_r843,31;shr.u32 _r440,_r438,_r439;not.b32 _r71,_r440;setp.eq.b32 _p167,_r71,0;
+mov.b32 _r845,32;@_p167 bra _L200;add.s32 _r441,_r71,-1;not.b32 _r442,_r71;and.b32 _r443,_r442,_r441;popc.b32 _r845,_r443;_L200: add.s32 _r843,_r845,_r843;_L199: sub.s32 _r444,_r843,_r65;
+add.s32 _r445,_r444,-128;setp.lt.s32 _p168,_r445,0;@_p168 bra _L201;cvt.u32.u64 _r61,_d261;and.b32 _r446,_r843,_r66;setp.ne.b32 _p169,_r446,0;selp.b32 _r447,-1,0,_p169;xor.b32 _r448,_r61,_r447;
+and.b32 _r449,_r843,31;shr.u32 _r450,_r448,_r449;not.b32 _r72,_r450;setp.eq.b32 _p170,_r72,0;mov.b32 _r846,32;@_p170 bra _L202;add.s32 _r451,_r72,-1;not.b32 _r452,_r72;and.b32 _r453,_r452,_r451;
+popc.b32 _r846,_r453;_L202: add.s32 _r843,_r846,_r843;_L201: sub.s32 _r454,_r843,_r65;add.s32 _r455,_r454,-160;setp.lt.s32 _p171,_r455,0;@_p171 bra _L203;cvt.u32.u64 _r62,_d263;
+and.b32 _r456,_r843,_r66;setp.ne.b32 _p172,_r456,0;selp.b32 _r457,-1,0,_p172;xor.b32 _r458,_r62,_r457;and.b32 _r459,_r843,31;shr.u32 _r460,_r458,_r459;not.b32 _r73,_r460;setp.eq.b32 _p173,_r73,0;
+mov.b32 _r847,32;@_p173 bra _L204;add.s32 _r461,_r73,-1;not.b32 _r462,_r73;and.b32 _r463,_r462,_r461;popc.b32 _r847,_r463;_L204: add.s32 _r843,_r847,_r843;_L203: sub.s32 _r464,_r843,_r65;
+add.s32 _r465,_r464,-192;setp.lt.s32 _p174,_r465,0;@_p174 bra _L205;cvt.u32.u64 _r63,_d265;and.b32 _r466,_r843,_r66;setp.ne.b32 _p175,_r466,0;selp.b32 _r467,-1,0,_p175;xor.b32 _r468,_r63,_r467;
+and.b32 _r469,_r843,31;shr.u32 _r470,_r468,_r469;not.b32 _r74,_r470;setp.eq.b32 _p176,_r74,0;mov.b32 _r848,32;@_p176 bra _L206;add.s32 _r471,_r74,-1;not.b32 _r472,_r74;and.b32 _r473,_r472,_r471;
+popc.b32 _r848,_r473;_L206: add.s32 _r843,_r848,_r843;_L205: sub.s32 _r474,_r843,_r65;add.s32 _r475,_r474,-224;setp.lt.s32 _p177,_r475,0;@_p177 bra _L207;cvt.u32.u64 _r64,_d267;
+and.b32 _r476,_r843,_r66;setp.ne.b32 _p178,_r476,0;selp.b32 _r477,-1,0,_p178;xor.b32 _r478,_r64,_r477;and.b32 _r479,_r843,31;shr.u32 _r480,_r478,_r479;not.b32 _r75,_r480;setp.eq.b32 _p179,_r75,0;
+mov.b32 _r849,32;@_p179 bra _L208;add.s32 _r481,_r75,-1;not.b32 _r482,_r75;and.b32 _r483,_r482,_r481;popc.b32 _r849,_r483;_L208: add.s32 _r843,_r849,_r843;_L207: add.s32 _r484,_r65,256;
+setp.ne.b32 _p180,_r843,_r484;sub.s32 _r841,_r843,_r55;setp.lt.s32 _p181,_r841,0;and.pred _p182,_p180,_p181;@_p182 bra _L209;bra.uni _L193;_L209: and.b32 _r485,_r843,31;or.b32 _r486,_r485,32;
+mov.b64 _d280,1;shl.b64 _d279,_d280,_r486;and.b32 _r487,_r843,_r58;shr.u32 _r488,_r487,5;mul.wide.u32 _d281,_r488,8;add.s64 _d278,_d14,_d281;atom.relaxed.gpu.global.or.b64 _d277,[_d278],_d279;
+and.b32 _r489,_r843,_r66;setp.ne.b32 _p183,_r489,0;cvt.u32.u64 _r490,_d277;selp.b32 _r491,-1,0,_p183;xor.b32 _r492,_r490,_r491;shr.u32 _r493,_r492,_r485;not.b32 _r68,_r493;setp.eq.b32 _p184,_r68,0;
+mov.b32 _r840,32;@_p184 bra _L210;add.s32 _r494,_r68,-1;not.b32 _r495,_r68;and.b32 _r496,_r495,_r494;popc.b32 _r840,_r496;_L210: setp.eq.b32 _p185,_r840,0;@_p185 bra _L103;add.s32 _r843,_r840,_r843;
+sub.s32 _r841,_r843,_r55;bra.uni _L193;_L102: mov.b32 _r838,0;bra.uni _L211;_L212: ld.relaxed.gpu.global.u64 _d244,[_d488];and.b64 _d245,_d244,1;setp.ne.b64 _p147,_d245,0;not.pred _p148,_p147;
+@_p148 bra _L101;_L211: .pragma "nounroll";mov.u64 _d17,%%globaltimer;sub.s64 _d18,_d17,_d489;ld.b64 _d239,[_d488+192];ld.b64 _d240,[_d239];shr.u64 _d241,_d240,3;setp.le.u64 _p144,_d18,_d241;
+@_p144 bra _L213;add.s32 _r838,_r838,1;setp.eq.b32 _p145,_r838,8;mov.b64 _d489,_d17;@_p145 bra _L214;_L213: setp.gt.u64 _p146,_d18,32000;@_p146 bra _L215;bra.uni _L212;_L215: shr.u64 _d242,_d18,7;
+min.u64 _d243,_d242,4000;cvt.u32.u64 _r377,_d243;nanosleep.u32 _r377;bra.uni _L212;_L107: fence.acq_rel.sys;_L108: and.b32 _r498,_r843,65535;prmt.b32 _r497,_r498,0,0x123U;
+st.relaxed.sys.global.u32 [_d15],_r497;setp.eq.b64 _p189,_d16,0;@_p189 bra _L105;@_p188 bra _L216;bra.uni _L217;_L216: fence.acq_rel.gpu;bra.uni _L218;_L217: fence.acq_rel.sys;_L218:
+shr.u32 _r499,_r497,8;prmt.b32 _r500,_r53,0,0x123U;shr.u32 _r501,_r500,8;cvt.u64.u32 _d283,_r501;shl.b64 _d284,_d283,32;cvt.u64.u32 _d285,_r499;or.b64 _d282,_d284,_d285;
+st.mmio.relaxed.sys.global.u64 [_d16],_d282;_L105: sub.s32 _r503,_r843,_r56;mul.wide.u32 _d288,_r503,8;not.b64 _d289,_d288;mov.u32 _r502,%%lanemask_lt; shr.u32 _r502,_r502,31;cvt.u64.u32 _d290,_r502;
+or.b64 _d287,_d290,_d289;atom.release.gpu.global.add.u64 _d286,[_d488],_d287;_L100: mov.u64 _d291,%%globaltimer;mov.b32 _r851,0;@_p105 bra _L219;bra.uni _L220;_L219: bar.warp.sync _r120;
+shfl.sync.idx.b32 _r526,_r851,_r835,31,_r120;setp.gt.u32 _p225,_r526,25;selp.b32 _r879,24,_r526,_p225;mov.u64 _d305,%%globaltimer;sub.s64 _d22,_d305,_d291;setp.gt.u64 _p226,_d22,49999;
+and.pred _p227,_p371,_p226;@_p227 bra _L221;bra.uni _L91;_L221: atom.relaxed.gpu.global.add.u64 _d306,[_d483],_d22;bra.uni _L91;_L220: max.u64 _d231,_d3,_d230;sub.s64 _d13,_d231,_d230;
+ld.b64 _d21,[_d488+192];mov.pred _p382,0;_L222: .pragma "nounroll";setp.ne.b32 _p190,_r850,26;mov.b32 _r854,_r850;@_p190 bra _L223;ld.acquire.gpu.global.u64 _d493,[_d484];
+setp.gt.u64 _p191,_d493,4294967295;cvt.u32.u64 _r504,_d493;sub.s32 _r852,_r504,_r51;setp.gt.s32 _p192,_r852,-1;or.pred _p193,_p191,_p192;@_p193 bra _L224;ld.b32 _r505,[_d488+168];and.b32 _r77,_r505,1;
+setp.eq.b32 _p194,_r77,0;@_p194 bra _L225;bra.uni _L226;_L225: ld.b64 _d23,[_d488+176];add.s64 _d292,_d23,60;ld.acquire.sys.global.u32 _r509,[_d292];prmt.b32 _r78,_r509,0,0x123U;
+and.b32 _r510,_r78,240;setp.ne.b32 _p197,_r510,208;@_p197 bra _L227;add.s64 _d297,_d23,52;ld.relaxed.sys.global.u32 _r512,[_d297];ld.b64 _d24,[_d488+248];setp.eq.b64 _p199,_d24,0;@_p199 bra _L228;
+ld.acquire.sys.global.u32 _r514,[_d24];setp.ne.b32 _p200,_r514,0;mov.b64 _d491,34359738368;@_p200 bra _L229;_L228: shr.u32 _r513,_r512,24;cvt.u16.u32 _s1,_r513;add.s16 _s6,_s1,-18;
+setp.lt.u16 _p201,_s6,2;@_p201 bra _L230;mov.b64 _d491,34359738368;setp.eq.b16 _p202,_s1,240;@_p202 bra _L229;setp.ne.b16 _p203,_s1,21;@_p203 bra _L231;bra.uni _L229;_L231: mov.b64 _d491,30064771072;
+bra.uni _L229;_L226: ld.relaxed.gpu.global.u32 _r506,[_d485];setp.eq.b32 _p195,_r506,0;@_p195 bra _L232;bra.uni _L233;_L232: mov.b32 _r508,1;atom.relaxed.gpu.global.or.b32 _r507,[_d485],_r508;
+setp.eq.b32 _p196,_r507,0;@_p196 bra _L225;bra.uni _L233;_L227: add.s32 _r511,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r511; }cvt.u16.u64 _s4,_d493;setp.eq.b16 _p198,_s3,_s4;@_p198 bra _L234;
+sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d293,_s5;add.s64 _d294,_d493,_d293;and.b64 _d296,_d294,4294967295;atom.release.gpu.global.cas.b64 _d295,[_d484],_d493,_d296;bra.uni _L234;_L230:
+mov.b64 _d491,38654705664;_L229: ld.relaxed.gpu.global.u64 _d492,[_d484];_L235: .pragma "nounroll";setp.gt.u64 _p204,_d492,4294967295;@_p204 bra _L234;or.b64 _d298,_d492,_d491;
+atom.release.gpu.global.cas.b64 _d25,[_d484],_d492,_d298;setp.eq.b64 _p205,_d25,_d492;mov.b64 _d492,_d25;@_p205 bra _L234;bra.uni _L235;_L234: @_p194 bra _L233;mov.b32 _r515,0;
+st.relaxed.gpu.global.u32 [_d485],_r515;_L233: ld.acquire.gpu.global.u64 _d493,[_d484];cvt.u32.u64 _r516,_d493;sub.s32 _r852,_r516,_r51;_L224: setp.lt.u64 _p206,_d493,4294967296;
+setp.lt.s32 _p207,_r852,0;mov.b32 _r854,26;and.pred _p208,_p206,_p207;@_p208 bra _L223;{ .reg .b32 tmp; mov.b64 {tmp,_r517},_d493; }setp.gt.u64 _p209,_d493,111669149695;selp.b32 _r79,24,_r517,_p209;
+mov.b32 _r853,7;setp.eq.b32 _p210,_r79,10;@_p210 bra _L236;setp.eq.b32 _p211,_r79,6;@_p211 bra _L236;setp.ne.b32 _p212,_r79,0;@_p212 bra _L237;mov.b32 _r853,26;bra.uni _L236;_L237: mov.b32 _r853,_r79;
+_L236: setp.eq.b32 _p213,_r853,26;selp.b32 _r854,0,_r853,_p213;_L223: setp.ne.b32 _p214,_r854,26;or.pred _p215,_p382,_p214;selp.b32 _r851,_r854,6,_p214;@_p215 bra _L219;mov.u64 _d299,%%globaltimer;
+sub.s64 _d26,_d299,_d291;min.u64 _d300,_d13,3000;setp.gt.u64 _p216,_d300,_d26;@_p216 bra _L238;shr.u64 _d301,_d299,17;cvt.u32.u64 _r518,_d301;or.b32 _r522,_r518,1;add.s64 _d302,_d21,32;
+ld.relaxed.gpu.global.u32 _r521,[_d302];sub.s32 _r519,_r521,_r522;setp.lt.u32 _p217,_r519,3;@_p217 bra _L238;setp.ne.b32 _p218,_r521,0;@_p218 bra _L239;bra.uni _L240;_L239:
+atom.relaxed.gpu.global.cas.b32 _r520,[_d302],_r521,_r522;setp.eq.b32 _p219,_r520,_r521;@_p219 bra _L240;bra.uni _L238;_L240: ld.b64 _d27,[_d21+24];setp.eq.b64 _p220,_d27,0;mov.pred _p383,0;
+@_p220 bra _L241;ld.relaxed.sys.global.u32 _r523,[_d27];setp.ne.b32 _p383,_r523,0;_L241: setp.eq.b32 _p221,_r521,0;xor.pred _p222,_p221,_p383;not.pred _p223,_p222;@_p223 bra _L242;
+selp.b32 _r524,0,_r522,_p383;st.relaxed.gpu.global.u32 [_d302],_r524;_L242: mov.b32 _r851,10;@_p383 bra _L219;_L238: setp.ge.u64 _p382,_d26,_d13;setp.lt.u64 _p224,_d26,32001;@_p224 bra _L222;
+shr.u64 _d303,_d26,7;min.u64 _d304,_d303,4000;cvt.u32.u64 _r525,_d304;nanosleep.u32 _r525;bra.uni _L222;_L214: ld.relaxed.gpu.global.u64 _d490,[_d484];_L243: .pragma "nounroll";shr.u64 _d19,_d490,32;
+setp.ne.b64 _p149,_d19,0;@_p149 bra _L244;or.b64 _d246,_d490,25769803776;atom.release.gpu.global.cas.b64 _d20,[_d484],_d490,_d246;setp.eq.b64 _p153,_d20,_d490;mov.b32 _r850,6;mov.b64 _d490,_d20;
+@_p153 bra _L245;bra.uni _L243;_L244: cvt.u32.u64 _r378,_d19;setp.gt.u64 _p150,_d490,111669149695;selp.b32 _r57,24,_r378,_p150;mov.b32 _r850,7;setp.eq.b32 _p151,_r57,6;@_p151 bra _L245;
+setp.eq.b32 _p152,_r57,10;@_p152 bra _L245;mov.b32 _r850,_r57;_L245: mov.b64 _d248,4;atom.relaxed.gpu.global.or.b64 _d247,[_d488],_d248;bra.uni _L100;_L94: mov.b32 _r878,0;setp.ne.b32 _p370,_r879,0;
+@_p371 bra _L246;_L247: @_p370 bra _L248;bra.uni _L84;_L248: setp.eq.b32 _p350,_r878,3;selp.b32 _r783,1,0,_p350;{ .reg .pred vote; setp.ne.u32 vote,_r783,0; vote.sync.ballot.b32 _r782,vote,_r120; }
+setp.eq.b32 _p351,_r782,0;@_p351 bra _L84;bra.uni _L249;_L246: mov.b32 _r877,3;setp.eq.b32 _p343,_r879,8;@_p343 bra _L250;@_p370 bra _L251;cvt.u64.u32 _d460,_r51;or.b64 _d459,_d460,4294967296;
+add.s64 _d458,_d488,512;st.relaxed.gpu.global.u64 [_d458],_d459;bra.uni _L247;_L250: ld.relaxed.gpu.global.u64 _d448,[_d488];and.b64 _d449,_d448,4;setp.eq.b64 _p344,_d449,0;@_p344 bra _L252;
+bra.uni _L251;_L252: @_p381 bra _L253;ld.acquire.gpu.global.u64 _d450,[_d484];ld.b64 _d452,[_d488+176];add.s64 _d451,_d452,60;ld.acquire.sys.global.u32 _r767,[_d451];prmt.b32 _r117,_r767,0,0x123U;
+and.b32 _r768,_r117,240;setp.ne.b32 _p345,_r768,208;mov.pred _p387,-1;@_p345 bra _L254;add.s64 _d453,_d452,52;ld.relaxed.sys.global.u32 _r769,[_d453];and.b32 _r770,_r769,-16777216;
+setp.eq.b32 _p387,_r770,-268435456;_L254: add.s32 _r771,_r117,65536;shr.u32 _r772,_r771,16;cvt.u32.u64 _r773,_d450;sub.s32 _r774,_r772,_r773;and.b32 _r775,_r774,65535;selp.b32 _r776,_r775,0,_p387;
+sub.s32 _r777,_r773,_r51;add.s32 _r778,_r777,_r776;setp.lt.s32 _p346,_r778,0;@_p346 bra _L251;_L253: add.s64 _d455,_d488,512;ld.relaxed.gpu.global.u64 _d454,[_d455];cvt.u64.u32 _d457,_r51;
+or.b64 _d456,_d457,4294967296;setp.eq.b64 _p347,_d454,_d456;selp.b32 _r877,1,2,_p347;st.relaxed.gpu.global.u64 [_d455],_d456;_L251: setp.eq.b32 _p348,_r877,2;mov.b32 _r878,2;@_p348 bra _L247;
+add.s32 _r779,_r879,-6;and.b32 _r780,_r779,-5;setp.eq.b32 _p349,_r780,0;mov.b32 _r878,_r877;@_p349 bra _L247;add.s64 _d461,_d488,548;mov.b32 _r781,1;st.relaxed.gpu.global.u32 [_d461],_r781;
+mov.b32 _r878,_r877;bra.uni _L247;_L86: setp.eq.b32 _p358,_r836,_r41;@_p358 bra _L61;add.s32 _r836,_r836,1;bra.uni _L82;_L249: setp.ne.b64 _p352,_d56,0;and.pred _p353,_p352,_p371;@_p353 bra _L255;
+bra.uni _L62;_L255: ld.b64 _d55,[_d488+192];ld.b64 _d462,[_d55+96];setp.eq.b64 _p354,_d462,0;@_p354 bra _L62;add.s64 _d463,_d55,104;mov.b32 _r785,1;atom.relaxed.gpu.global.add.u32 _r784,[_d463],_r785;
+add.s32 _r118,_r784,1;and.b32 _r119,_r118,15;shl.b32 _r787,_r785,_r119;add.s64 _d477,_d55,108;atom.acquire.gpu.global.or.b32 _r786,[_d477],_r787;and.b32 _r788,_r787,_r786;setp.ne.b32 _p355,_r788,0;
+@_p355 bra _L62;ld.b64 _d478,[_d55+96];mul.wide.u32 _d479,_r119,64;add.s64 _d464,_d478,_d479;mov.b64 _d465,0;st.relaxed.sys.global.u64 [_d464],_d465;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d466,[_d488];shr.u64 _d471,_d466,32;ld.acquire.gpu.global.u64 _d467,[_d484];and.b64 _d469,_d467,4294967295;add.s64 _d468,_d464,40;st.relaxed.sys.global.u64 [_d468],_d469;
+add.s64 _d470,_d464,32;st.relaxed.sys.global.u64 [_d470],_d471;add.s64 _d472,_d464,24;st.relaxed.sys.global.u64 [_d472],_d465;add.s64 _d473,_d464,16;st.relaxed.sys.global.u64 [_d473],_d488;
+shl.b32 _r796,_r879,16;or.b32 _r797,_r796,773;mov.u32 _r789,%%ctaid.x;mov.u32 _r790,%%ctaid.y;mov.u32 _r791,%%ctaid.z;mov.u32 _r792,%%nctaid.y;mad.lo.s32 _r798,_r792,_r791,_r790;
+mov.u32 _r793,%%nctaid.x;mad.lo.s32 _r799,_r798,_r793,_r789;cvt.u64.u32 _d480,_r799;shl.b64 _d481,_d480,32;cvt.u64.u32 _d482,_r797;or.b64 _d475,_d481,_d482;add.s64 _d474,_d464,8;
+st.relaxed.sys.global.u64 [_d474],_d475;cvt.u64.u32 _d476,_r118;st.release.sys.global.u64 [_d464],_d476;not.b32 _r795,_r787;atom.release.gpu.global.and.b32 _r794,[_d477],_r795;bra.uni _L62;_L6:
+setp.ne.b32 _p366,_r879,26;@_p366 bra _L0;bar.warp.sync _r120;mov.u32 _r805,%%lanemask_lt;and.b32 _r806,_r805,_r120;setp.eq.b32 _p367,_r806,0;@_p367 bra _L256;bra.uni _L257;_L256: fence.acq_rel.sys;
+_L257: bar.warp.sync _r120;mov.b32 _r879,26;_L0: setp.eq.b32 _p368,_r879,26;selp.b32 _r807,0,_r879,_p368;mov.b32 _v0,_r807;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -642,350 +642,350 @@ _L257: bar.warp.sync _r119;mov.b32 _r878,26;_L0: setp.eq.b32 _p368,_r878,26;selp
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block_group(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<390>;.reg .b16 _s<11>;.reg .b32 _r<903>;.reg .b64 _d<500>;mov.b64 _d59,%1;mov.b64 _d1,%2;mov.u32 _r120,%5;setp.ne.b32 _p3,_r120,0;mov.u32 _r121,%%ntid.x;
-mov.u32 _r122,%%ntid.y;mov.u32 _r123,%%tid.z;mov.u32 _r124,%%tid.y;mad.lo.s32 _r127,_r123,_r122,_r124;mov.u32 _r125,%%tid.x;mad.lo.s32 _r1,_r127,_r121,_r125;mul.lo.s32 _r128,_r122,_r121;
-mov.u32 _r126,%%ntid.z;mul.lo.s32 _r2,_r128,_r126;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r130,_r1,-128;sub.s32 _r131,_r2,_r130;min.u32 _r837,_r131,128;and.b32 _r132,_r837,31;setp.eq.b32 _p4,_r132,0;
-and.b32 _r133,_r837,224;add.s32 _r134,_r133,32;selp.b32 _r838,_r837,_r134,_p4;shr.u32 _r135,_r1,7;sub.s32 _r839,15,_r135;and.b32 _r835,_r1,127;mov.u32 _r129,%4;shl.b32 _r136,_r135,2;
-add.s32 _r836,_r136,_r129;bra.uni _L2;_L1: mov.b32 _r137,1;mov.b32 _r838,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r837,_r838,_r838,vote; @!part barrier.red.popc.u32 _r837,0,vote; }setp.eq.b32 _p5,_r837,_r2;mov.b32 _r835,_r1;@_p5 bra _L3;mov.b32 _r139,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r137,0; vote.sync.ballot.b32 _r138,vote,_r139; }mov.u32 _r140,%%lanemask_lt;and.b32 _r141,_r140,_r138;popc.b32 _r835,_r141;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r144,0;mov.b32 _r833,_r144;mov.b32 _r834,_r144;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r834;selp.b32 _r143,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r144,0;@part barrier.red.popc.u32 _r142,_r144,_r144,vote; @!part barrier.red.popc.u32 _r142,0,vote; }setp.lt.u32 _p8,_r834,_r3;
-selp.b32 _r145,_r142,0,_p8;add.s32 _r835,_r145,_r835;add.s32 _r834,_r834,1;add.s32 _r833,_r833,32;setp.lt.u32 _p9,_r833,_r2;@_p9 bra _L4;_L3: mov.u32 _r836,%4;mov.b32 _r839,_r838;_L2: mov.b32 _r147,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r147,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r146,_r839,_r838,vote; @!part barrier.red.popc.u32 _r146,0,vote; }shr.u64 _d55,_d1,59;
-setp.ne.b64 _p10,_d55,5;setp.ne.b64 _p11,_d55,0;selp.b32 _r148,11,1,_p11;selp.b32 _r902,_r148,1,_p10;and.b64 _d56,_d1,-72057594037927936;setp.ne.b64 _p12,_d56,3170534137668829184;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<390>;.reg .b16 _s<11>;.reg .b32 _r<904>;.reg .b64 _d<499>;mov.b64 _d59,%1;mov.b64 _d1,%2;mov.u32 _r121,%5;setp.ne.b32 _p3,_r121,0;mov.u32 _r122,%%ntid.x;
+mov.u32 _r123,%%ntid.y;mov.u32 _r124,%%tid.z;mov.u32 _r125,%%tid.y;mad.lo.s32 _r128,_r124,_r123,_r125;mov.u32 _r126,%%tid.x;mad.lo.s32 _r1,_r128,_r122,_r126;mul.lo.s32 _r129,_r123,_r122;
+mov.u32 _r127,%%ntid.z;mul.lo.s32 _r2,_r129,_r127;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r131,_r1,-128;sub.s32 _r132,_r2,_r131;min.u32 _r838,_r132,128;and.b32 _r133,_r838,31;setp.eq.b32 _p4,_r133,0;
+and.b32 _r134,_r838,224;add.s32 _r135,_r134,32;selp.b32 _r839,_r838,_r135,_p4;shr.u32 _r136,_r1,7;sub.s32 _r840,15,_r136;and.b32 _r836,_r1,127;mov.u32 _r130,%4;shl.b32 _r137,_r136,2;
+add.s32 _r837,_r137,_r130;bra.uni _L2;_L1: mov.b32 _r138,1;mov.b32 _r839,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r839,0;
+@part barrier.red.popc.u32 _r838,_r839,_r839,vote; @!part barrier.red.popc.u32 _r838,0,vote; }setp.eq.b32 _p5,_r838,_r2;mov.b32 _r836,_r1;@_p5 bra _L3;mov.b32 _r140,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r138,0; vote.sync.ballot.b32 _r139,vote,_r140; }mov.u32 _r141,%%lanemask_lt;and.b32 _r142,_r141,_r139;popc.b32 _r836,_r142;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r145,0;mov.b32 _r834,_r145;mov.b32 _r835,_r145;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r835;selp.b32 _r144,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r145,0;@part barrier.red.popc.u32 _r143,_r145,_r145,vote; @!part barrier.red.popc.u32 _r143,0,vote; }setp.lt.u32 _p8,_r835,_r3;
+selp.b32 _r146,_r143,0,_p8;add.s32 _r836,_r146,_r836;add.s32 _r835,_r835,1;add.s32 _r834,_r834,32;setp.lt.u32 _p9,_r834,_r2;@_p9 bra _L4;_L3: mov.u32 _r837,%4;mov.b32 _r840,_r839;_L2: mov.b32 _r148,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r147,_r840,_r839,vote; @!part barrier.red.popc.u32 _r147,0,vote; }shr.u64 _d55,_d1,59;
+setp.ne.b64 _p10,_d55,5;setp.ne.b64 _p11,_d55,0;selp.b32 _r149,11,1,_p11;selp.b32 _r903,_r149,1,_p10;and.b64 _d56,_d1,-72057594037927936;setp.ne.b64 _p12,_d56,3170534137668829184;
 setp.eq.b64 _p13,_d59,0;or.pred _p14,_p12,_p13;@_p14 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];shr.u64 _d63,_d61,40;
-cvt.u32.u64 _r151,_d63;cvt.u32.u64 _r152,_d1;setp.ne.b32 _p15,_r151,_r152;selp.b32 _r902,2,26,_p15;selp.b32 _r150,1,0,_p15;{ .reg .pred vote,part; setp.ne.u32 vote,_r150,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r149,_r839,_r838,vote; @!part barrier.red.popc.u32 _r149,0,vote; }setp.eq.b32 _p16,_r149,0;setp.ne.b32 _p371,_r835,0;@_p16 bra _L6;@_p371 bra _L7;mov.b32 _r153,2;
-st.shared.u32 [_r836],_r153;_L7: mov.b32 _r155,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r155,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r154,_r839,_r838,vote; @!part barrier.red.popc.u32 _r154,0,vote; }ld.shared.u32 _r156,[_r836];{ .reg .pred vote,part; setp.ne.u32 vote,_r155,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r157,_r839,_r838,vote; @!part barrier.red.popc.u32 _r157,0,vote; }setp.gt.u32 _p17,_r156,25;selp.b32 _r902,24,_r156,_p17;_L6: setp.ne.b32 _p18,_r902,26;@_p18 bra _L5;
-add.s64 _d65,_d58,137438945264;shr.u64 _d66,_d65,5;cvt.u32.u64 _r4,_d66;mov.u64 _d64,%%globaltimer;setp.eq.b32 _p19,_r4,0;mov.b32 _r158,26;setp.eq.b32 _p373,_r835,0;mov.b32 _r902,_r158;@_p19 bra _L8;
-mov.b64 _d54,%3;add.s64 _d2,_d57,8208;not.b64 _d67,_d54;min.u64 _d68,_d64,_d67;add.s64 _d3,_d68,_d54;mov.b32 _r840,0;bra.uni _L9;_L10: add.s32 _r840,_r840,_r837;setp.lt.u32 _p368,_r840,_r4;
-mov.b32 _r902,_r158;@_p368 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r5,_r840,_r835;setp.ge.u32 _p21,_r5,_r4;mov.pred _p20,0;mov.pred _p378,_p20;@_p21 bra _L11;mul.wide.u32 _d74,_r5,32;
+cvt.u32.u64 _r152,_d63;cvt.u32.u64 _r153,_d1;setp.ne.b32 _p15,_r152,_r153;selp.b32 _r903,2,26,_p15;selp.b32 _r151,1,0,_p15;{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r839,0;
+@part barrier.red.popc.u32 _r150,_r840,_r839,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p16,_r150,0;setp.ne.b32 _p371,_r836,0;@_p16 bra _L6;@_p371 bra _L7;mov.b32 _r154,2;
+st.shared.u32 [_r837],_r154;_L7: mov.b32 _r156,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r839,0;
+@part barrier.red.popc.u32 _r155,_r840,_r839,vote; @!part barrier.red.popc.u32 _r155,0,vote; }ld.shared.u32 _r157,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r839,0;
+@part barrier.red.popc.u32 _r158,_r840,_r839,vote; @!part barrier.red.popc.u32 _r158,0,vote; }setp.gt.u32 _p17,_r157,25;selp.b32 _r903,24,_r157,_p17;_L6: setp.ne.b32 _p18,_r903,26;@_p18 bra _L5;
+add.s64 _d65,_d58,137438945264;shr.u64 _d66,_d65,5;cvt.u32.u64 _r4,_d66;mov.u64 _d64,%%globaltimer;setp.eq.b32 _p19,_r4,0;mov.b32 _r159,26;setp.eq.b32 _p373,_r836,0;mov.b32 _r903,_r159;@_p19 bra _L8;
+mov.b64 _d54,%3;add.s64 _d2,_d57,8208;not.b64 _d67,_d54;min.u64 _d68,_d64,_d67;add.s64 _d3,_d68,_d54;mov.b32 _r841,0;bra.uni _L9;_L10: add.s32 _r841,_r841,_r838;setp.lt.u32 _p368,_r841,_r4;
+mov.b32 _r903,_r159;@_p368 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r5,_r841,_r836;setp.ge.u32 _p21,_r5,_r4;mov.pred _p20,0;mov.pred _p378,_p20;@_p21 bra _L11;mul.wide.u32 _d74,_r5,32;
 add.s64 _d75,_d2,_d74;ld.v2.b64 {_d71,_d4},[_d75];ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d73,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d72},[_d73];shr.u64 _d76,_d72,40;
-cvt.u32.u64 _r159,_d76;cvt.u32.u64 _r160,_d4;setp.ne.b32 _p23,_r159,_r160;mov.pred _p22,-1;mov.pred _p378,_p22;@_p23 bra _L11;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d72; }and.b32 _r161,_r6,32;
-setp.ne.b32 _p24,_r161,0;shr.u64 _d77,_d4,48;cvt.u32.u64 _r162,_d77;and.b32 _r7,_r162,255;mov.b32 _r842,-1;@_p24 bra _L12;ld.b32 _r8,[_d5+240];mov.b32 _r842,0;mov.b32 _r841,_r842;bra.uni _L13;_L14:
-selp.b32 _r187,1,0,_p45;and.b32 _r188,_r12,31;shl.b32 _r189,_r187,_r188;or.b32 _r842,_r189,_r15;add.s32 _r841,_r841,4;setp.le.u32 _p46,_r841,_r7;@_p46 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";
-setp.ne.b32 _p25,_r8,0;min.u32 _r9,_r7,_r841;mul.wide.u32 _d94,_r9,640;add.s64 _d79,_d5,_d94;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s64 _d81,_d79,384;ld.relaxed.gpu.global.u64 _d80,[_d81];
-add.s32 _r163,_r841,1;min.u32 _r10,_r7,_r163;mul.wide.u32 _d95,_r10,640;add.s64 _d83,_d5,_d95;ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];
-add.s32 _r164,_r841,2;min.u32 _r11,_r7,_r164;mul.wide.u32 _d96,_r11,640;add.s64 _d87,_d5,_d96;ld.relaxed.gpu.global.u64 _d86,[_d87];add.s64 _d89,_d87,384;ld.relaxed.gpu.global.u64 _d88,[_d89];
-add.s32 _r165,_r841,3;min.u32 _r12,_r7,_r165;mul.wide.u32 _d97,_r12,640;add.s64 _d91,_d5,_d97;ld.relaxed.gpu.global.u64 _d90,[_d91];add.s64 _d93,_d91,384;ld.relaxed.gpu.global.u64 _d92,[_d93];
-shr.u64 _d98,_d78,32;{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d78; }setp.lt.u64 _p26,_d80,4294967296;cvt.u32.u64 _r167,_d80;sub.s32 _r168,_r167,_r166;setp.gt.s32 _p27,_r168,-1;and.pred _p374,_p26,_p27;
+cvt.u32.u64 _r160,_d76;cvt.u32.u64 _r161,_d4;setp.ne.b32 _p23,_r160,_r161;mov.pred _p22,-1;mov.pred _p378,_p22;@_p23 bra _L11;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d72; }and.b32 _r162,_r6,32;
+setp.ne.b32 _p24,_r162,0;shr.u64 _d77,_d4,48;cvt.u32.u64 _r163,_d77;and.b32 _r7,_r163,255;mov.b32 _r843,-1;@_p24 bra _L12;ld.b32 _r8,[_d5+240];mov.b32 _r843,0;mov.b32 _r842,_r843;bra.uni _L13;_L14:
+selp.b32 _r188,1,0,_p45;and.b32 _r189,_r12,31;shl.b32 _r190,_r188,_r189;or.b32 _r843,_r190,_r15;add.s32 _r842,_r842,4;setp.le.u32 _p46,_r842,_r7;@_p46 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";
+setp.ne.b32 _p25,_r8,0;min.u32 _r9,_r7,_r842;mul.wide.u32 _d94,_r9,640;add.s64 _d79,_d5,_d94;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s64 _d81,_d79,384;ld.relaxed.gpu.global.u64 _d80,[_d81];
+add.s32 _r164,_r842,1;min.u32 _r10,_r7,_r164;mul.wide.u32 _d95,_r10,640;add.s64 _d83,_d5,_d95;ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];
+add.s32 _r165,_r842,2;min.u32 _r11,_r7,_r165;mul.wide.u32 _d96,_r11,640;add.s64 _d87,_d5,_d96;ld.relaxed.gpu.global.u64 _d86,[_d87];add.s64 _d89,_d87,384;ld.relaxed.gpu.global.u64 _d88,[_d89];
+add.s32 _r166,_r842,3;min.u32 _r12,_r7,_r166;mul.wide.u32 _d97,_r12,640;add.s64 _d91,_d5,_d97;ld.relaxed.gpu.global.u64 _d90,[_d91];add.s64 _d93,_d91,384;ld.relaxed.gpu.global.u64 _d92,[_d93];
+shr.u64 _d98,_d78,32;{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d78; }setp.lt.u64 _p26,_d80,4294967296;cvt.u32.u64 _r168,_d80;sub.s32 _r169,_r168,_r167;setp.gt.s32 _p27,_r169,-1;and.pred _p374,_p26,_p27;
 or.b64 _d101,_d98,4294967296;add.s64 _d100,_d79,512;and.pred _p28,_p25,_p374;@_p28 bra _L15;bra.uni _L16;_L15: ld.relaxed.gpu.global.u64 _d99,[_d100];setp.eq.b64 _p374,_d99,_d101;_L16: @_p374 bra _L17;
-bra.uni _L18;_L17: st.relaxed.gpu.global.u64 [_d100],_d101;_L18: setp.eq.b32 _p29,_r8,0;shr.u64 _d102,_d82,32;{ .reg .b32 tmp; mov.b64 {tmp,_r172},_d82; }setp.gt.u64 _p31,_d84,4294967295;
-cvt.u32.u64 _r173,_d84;sub.s32 _r174,_r173,_r172;setp.lt.s32 _p32,_r174,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p375,_p33;or.b64 _d105,_d102,4294967296;add.s64 _d104,_d83,512;
+bra.uni _L18;_L17: st.relaxed.gpu.global.u64 [_d100],_d101;_L18: setp.eq.b32 _p29,_r8,0;shr.u64 _d102,_d82,32;{ .reg .b32 tmp; mov.b64 {tmp,_r173},_d82; }setp.gt.u64 _p31,_d84,4294967295;
+cvt.u32.u64 _r174,_d84;sub.s32 _r175,_r174,_r173;setp.lt.s32 _p32,_r175,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p375,_p33;or.b64 _d105,_d102,4294967296;add.s64 _d104,_d83,512;
 @_p34 bra _L19;ld.relaxed.gpu.global.u64 _d103,[_d104];setp.eq.b64 _p375,_d103,_d105;_L19: not.pred _p35,_p375;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d104],_d105;_L20: shr.u64 _d106,_d86,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r178},_d86; }setp.gt.u64 _p36,_d88,4294967295;cvt.u32.u64 _r179,_d88;sub.s32 _r180,_r179,_r178;setp.lt.s32 _p37,_r180,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;
+{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d86; }setp.gt.u64 _p36,_d88,4294967295;cvt.u32.u64 _r180,_d88;sub.s32 _r181,_r180,_r179;setp.lt.s32 _p37,_r181,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;
 not.pred _p376,_p38;or.b64 _d109,_d106,4294967296;add.s64 _d108,_d87,512;@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d107,[_d108];setp.eq.b64 _p376,_d107,_d109;_L21: not.pred _p40,_p376;@_p40 bra _L22;
-st.relaxed.gpu.global.u64 [_d108],_d109;_L22: shr.u64 _d110,_d90,32;{ .reg .b32 tmp; mov.b64 {tmp,_r184},_d90; }setp.gt.u64 _p41,_d92,4294967295;cvt.u32.u64 _r185,_d92;sub.s32 _r186,_r185,_r184;
-setp.lt.s32 _p42,_r186,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p377,_p43;or.b64 _d113,_d110,4294967296;add.s64 _d112,_d91,512;@_p44 bra _L23;ld.relaxed.gpu.global.u64 _d111,[_d112];
-setp.eq.b64 _p377,_d111,_d113;_L23: not.pred _p30,_p374;selp.b32 _r169,1,0,_p30;and.b32 _r170,_r9,31;shl.b32 _r171,_r169,_r170;or.b32 _r13,_r171,_r842;selp.b32 _r175,1,0,_p35;and.b32 _r176,_r10,31;
-shl.b32 _r177,_r175,_r176;or.b32 _r14,_r177,_r13;selp.b32 _r181,1,0,_p40;and.b32 _r182,_r11,31;shl.b32 _r183,_r181,_r182;or.b32 _r15,_r183,_r14;not.pred _p45,_p377;@_p45 bra _L14;
-st.relaxed.gpu.global.u64 [_d112],_d113;bra.uni _L14;_L12: setp.eq.b32 _p47,_r842,0;mov.pred _p378,_p20;@_p47 bra _L11;mov.b32 _r843,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r315,_r313,8;
-prmt.b32 _r316,_r18,0,0x123U;shr.u32 _r317,_r316,8;cvt.u64.u32 _d169,_r317;shl.b64 _d170,_d169,32;cvt.u64.u32 _d171,_r315;or.b64 _d168,_d170,_d171;st.mmio.relaxed.sys.global.u64 [_d8],_d168;_L27:
-sub.s32 _r319,_r849,_r21;mul.wide.u32 _d174,_r319,8;not.b64 _d175,_d174;mov.u32 _r318,%%lanemask_lt; shr.u32 _r318,_r318,31;cvt.u64.u32 _d176,_r318;or.b64 _d173,_d176,_d175;
-atom.release.gpu.global.add.u64 _d172,[_d115],_d173;_L28: add.s32 _r843,_r16,1;setp.eq.b32 _p99,_r16,_r7;mov.pred _p378,_p22;@_p99 bra _L11;_L24: .pragma "nounroll";mov.b32 _r16,_r843;
-and.b32 _r190,_r16,31;shr.u32 _r191,_r842,_r190;and.b32 _r192,_r191,1;setp.ne.b32 _p48,_r192,0;not.pred _p49,_p48;@_p49 bra _L28;mul.wide.u32 _d116,_r16,640;add.s64 _d115,_d5,_d116;
+st.relaxed.gpu.global.u64 [_d108],_d109;_L22: shr.u64 _d110,_d90,32;{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d90; }setp.gt.u64 _p41,_d92,4294967295;cvt.u32.u64 _r186,_d92;sub.s32 _r187,_r186,_r185;
+setp.lt.s32 _p42,_r187,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p377,_p43;or.b64 _d113,_d110,4294967296;add.s64 _d112,_d91,512;@_p44 bra _L23;ld.relaxed.gpu.global.u64 _d111,[_d112];
+setp.eq.b64 _p377,_d111,_d113;_L23: not.pred _p30,_p374;selp.b32 _r170,1,0,_p30;and.b32 _r171,_r9,31;shl.b32 _r172,_r170,_r171;or.b32 _r13,_r172,_r843;selp.b32 _r176,1,0,_p35;and.b32 _r177,_r10,31;
+shl.b32 _r178,_r176,_r177;or.b32 _r14,_r178,_r13;selp.b32 _r182,1,0,_p40;and.b32 _r183,_r11,31;shl.b32 _r184,_r182,_r183;or.b32 _r15,_r184,_r14;not.pred _p45,_p377;@_p45 bra _L14;
+st.relaxed.gpu.global.u64 [_d112],_d113;bra.uni _L14;_L12: setp.eq.b32 _p47,_r843,0;mov.pred _p378,_p20;@_p47 bra _L11;mov.b32 _r844,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r316,_r314,8;
+prmt.b32 _r317,_r18,0,0x123U;shr.u32 _r318,_r317,8;cvt.u64.u32 _d169,_r318;shl.b64 _d170,_d169,32;cvt.u64.u32 _d171,_r316;or.b64 _d168,_d170,_d171;st.mmio.relaxed.sys.global.u64 [_d8],_d168;_L27:
+sub.s32 _r320,_r850,_r21;mul.wide.u32 _d174,_r320,8;not.b64 _d175,_d174;mov.u32 _r319,%%lanemask_lt; shr.u32 _r319,_r319,31;cvt.u64.u32 _d176,_r319;or.b64 _d173,_d176,_d175;
+atom.release.gpu.global.add.u64 _d172,[_d115],_d173;_L28: add.s32 _r844,_r16,1;setp.eq.b32 _p99,_r16,_r7;mov.pred _p378,_p22;@_p99 bra _L11;_L24: .pragma "nounroll";mov.b32 _r16,_r844;
+and.b32 _r191,_r16,31;shr.u32 _r192,_r843,_r191;and.b32 _r193,_r192,1;setp.ne.b32 _p48,_r193,0;not.pred _p49,_p48;@_p49 bra _L28;mul.wide.u32 _d116,_r16,640;add.s64 _d115,_d5,_d116;
 ld.relaxed.gpu.global.u64 _d114,[_d115];and.b64 _d117,_d114,4294967288;setp.ne.b64 _p50,_d117,0;@_p50 bra _L29;bra.uni _L28;_L29: ld.b64 _d6,[_d115+136];ld.v2.b64 {_d7,_d8},[_d115+144];
-ld.v4.b32 {_r17,_r18,_r19,_r193},[_d115+160];mov.b64 _d119,2;atom.release.gpu.global.or.b64 _d118,[_d115],_d119;and.b64 _d120,_d118,2;setp.ne.b64 _p51,_d120,0;@_p51 bra _L28;and.b64 _d121,_d118,1;
-setp.ne.b64 _p52,_d121,0;not.pred _p53,_p52;@_p53 bra _L30;mov.u64 _d487,%%globaltimer;ld.relaxed.gpu.global.u64 _d122,[_d115];and.b64 _d123,_d122,1;setp.ne.b64 _p54,_d123,0;not.pred _p55,_p54;
-@_p55 bra _L30;bra.uni _L31;_L30: mov.b64 _d136,3;atom.acquire.gpu.global.xor.b64 _d135,[_d115],_d136;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d135; }cvt.u32.u64 _r195,_d135;shr.u32 _r196,_r195,3;
-sub.s32 _r21,_r20,_r196;shr.u64 _d137,_d135,2;and.b64 _d138,_d137,1;setp.ne.b64 _p63,_d138,0;setp.eq.b32 _p64,_r196,0;or.pred _p65,_p63,_p64;mov.b32 _r849,_r21;@_p65 bra _L32;bra.uni _L33;_L32:
-setp.eq.b32 _p96,_r849,_r21;@_p96 bra _L27;and.b32 _r40,_r19,1;setp.eq.b32 _p97,_r40,0;@_p97 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p95,_r847,0;@_p95 bra _L33;
-bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r22,_r17,-1;and.b32 _r197,_r849,_r22;shr.u32 _r198,_r197,5;mul.wide.u32 _d155,_r198,8;add.s64 _d140,_d6,_d155;ld.relaxed.gpu.global.u64 _d139,[_d140];
-add.s32 _r199,_r849,32;and.b32 _r200,_r199,_r22;shr.u32 _r201,_r200,5;mul.wide.u32 _d156,_r201,8;add.s64 _d142,_d6,_d156;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r202,_r849,64;
-and.b32 _r203,_r202,_r22;shr.u32 _r204,_r203,5;mul.wide.u32 _d157,_r204,8;add.s64 _d144,_d6,_d157;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r205,_r849,96;and.b32 _r206,_r205,_r22;
-shr.u32 _r207,_r206,5;mul.wide.u32 _d158,_r207,8;add.s64 _d146,_d6,_d158;ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r208,_r849,128;and.b32 _r209,_r208,_r22;shr.u32 _r210,_r209,5;
-mul.wide.u32 _d159,_r210,8;add.s64 _d148,_d6,_d159;ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r211,_r849,160;and.b32 _r212,_r211,_r22;shr.u32 _r213,_r212,5;mul.wide.u32 _d160,_r213,8;
-add.s64 _d150,_d6,_d160;ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r214,_r849,192;and.b32 _r215,_r214,_r22;shr.u32 _r216,_r215,5;mul.wide.u32 _d161,_r216,8;add.s64 _d152,_d6,_d161;
-ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r217,_r849,224;and.b32 _r218,_r217,_r22;shr.u32 _r219,_r218,5;mul.wide.u32 _d162,_r219,8;add.s64 _d154,_d6,_d162;
-ld.relaxed.gpu.global.u64 _d153,[_d154];cvt.u32.u64 _r220,_d139;max.u32 _r30,_r17,32;and.b32 _r221,_r849,_r30;setp.ne.b32 _p66,_r221,0;selp.b32 _r222,-1,0,_p66;xor.b32 _r223,_r220,_r222;
-and.b32 _r224,_r849,31;shr.u32 _r225,_r223,_r224;not.b32 _r31,_r225;setp.eq.b32 _p67,_r31,0;mov.b32 _r845,32;@_p67 bra _L38;add.s32 _r226,_r31,-1;not.b32 _r227,_r31;and.b32 _r228,_r227,_r226;
-popc.b32 _r845,_r228;_L38: and.b32 _r29,_r849,-32;add.s32 _r849,_r845,_r849;sub.s32 _r229,_r849,_r29;add.s32 _r230,_r229,-32;setp.lt.s32 _p68,_r230,0;@_p68 bra _L39;cvt.u32.u64 _r231,_d141;
-and.b32 _r232,_r849,_r30;setp.ne.b32 _p69,_r232,0;selp.b32 _r233,-1,0,_p69;xor.b32 _r234,_r231,_r233;and.b32 _r235,_r849,31;shr.u32 _r236,_r234,_r235;not.b32 _r33,_r236;setp.eq.b32 _p70,_r33,0;
-mov.b32 _r848,32;@_p70 bra _L40;add.s32 _r237,_r33,-1;not.b32 _r238,_r33;and.b32 _r239,_r238,_r237;popc.b32 _r848,_r239;_L40: add.s32 _r849,_r848,_r849;_L39: sub.s32 _r240,_r849,_r29;
-add.s32 _r241,_r240,-64;setp.lt.s32 _p71,_r241,0;@_p71 bra _L41;cvt.u32.u64 _r23,_d143;and.b32 _r242,_r849,_r30;setp.ne.b32 _p72,_r242,0;selp.b32 _r243,-1,0,_p72;xor.b32 _r244,_r23,_r243;
-and.b32 _r245,_r849,31;shr.u32 _r246,_r244,_r245;not.b32 _r34,_r246;setp.eq.b32 _p73,_r34,0;mov.b32 _r850,32;@_p73 bra _L42;add.s32 _r247,_r34,-1;not.b32 _r248,_r34;and.b32 _r249,_r248,_r247;
-popc.b32 _r850,_r249;_L42: add.s32 _r849,_r850,_r849;_L41: sub.s32 _r250,_r849,_r29;add.s32 _r251,_r250,-96;setp.lt.s32 _p74,_r251,0;@_p74 bra _L43;cvt.u32.u64 _r24,_d145;and.b32 _r252,_r849,_r30;
-setp.ne.b32 _p75,_r252,0;selp.b32 _r253,-1,0,_p75;xor.b32 _r254,_r24,_r253;and.b32 _r255,_r849,31;shr.u32 _r256,_r254,_r255;not.b32 _r35,_r256;setp.eq.b32 _p76,_r35,0;mov.b32 _r851,32;@_p76 bra _L44;
-add.s32 _r257,_r35,-1;not.b32 _r258,_r35;and.b32 _r259,_r258,_r257;popc.b32 _r851,_r259;_L44: add.s32 _r849,_r851,_r849;_L43: sub.s32 _r260,_r849,_r29;add.s32 _r261,_r260,-128;
-setp.lt.s32 _p77,_r261,0;@_p77 bra _L45;cvt.u32.u64 _r25,_d147;and.b32 _r262,_r849,_r30;setp.ne.b32 _p78,_r262,0;selp.b32 _r263,-1,0,_p78;xor.b32 _r264,_r25,_r263;and.b32 _r265,_r849,31;
-shr.u32 _r266,_r264,_r265;not.b32 _r36,_r266;setp.eq.b32 _p79,_r36,0;mov.b32 _r852,32;@_p79 bra _L46;add.s32 _r267,_r36,-1;not.b32 _r268,_r36;and.b32 _r269,_r268,_r267;popc.b32 _r852,_r269;_L46:
-add.s32 _r849,_r852,_r849;_L45: sub.s32 _r270,_r849,_r29;add.s32 _r271,_r270,-160;setp.lt.s32 _p80,_r271,0;@_p80 bra _L47;cvt.u32.u64 _r26,_d149;and.b32 _r272,_r849,_r30;setp.ne.b32 _p81,_r272,0;
-selp.b32 _r273,-1,0,_p81;xor.b32 _r274,_r26,_r273;and.b32 _r275,_r849,31;shr.u32 _r276,_r274,_r275;not.b32 _r37,_r276;setp.eq.b32 _p82,_r37,0;mov.b32 _r853,32;@_p82 bra _L48;add.s32 _r277,_r37,-1;
-not.b32 _r278,_r37;and.b32 _r279,_r278,_r277;popc.b32 _r853,_r279;_L48: add.s32 _r849,_r853,_r849;_L47: sub.s32 _r280,_r849,_r29;add.s32 _r281,_r280,-192;setp.lt.s32 _p83,_r281,0;@_p83 bra _L49;
-cvt.u32.u64 _r27,_d151;and.b32 _r282,_r849,_r30;setp.ne.b32 _p84,_r282,0;selp.b32 _r283,-1,0,_p84;xor.b32 _r284,_r27,_r283;and.b32 _r285,_r849,31;shr.u32 _r286,_r284,_r285;not.b32 _r38,_r286;
-setp.eq.b32 _p85,_r38,0;mov.b32 _r854,32;@_p85 bra _L50;add.s32 _r287,_r38,-1;not.b32 _r288,_r38;and.b32 _r289,_r288,_r287;popc.b32 _r854,_r289;_L50: add.s32 _r849,_r854,_r849;_L49:
-sub.s32 _r290,_r849,_r29;add.s32 _r291,_r290,-224;setp.lt.s32 _p86,_r291,0;@_p86 bra _L51;cvt.u32.u64 _r28,_d153;and.b32 _r292,_r849,_r30;setp.ne.b32 _p87,_r292,0;selp.b32 _r293,-1,0,_p87;
-xor.b32 _r294,_r28,_r293;and.b32 _r295,_r849,31;shr.u32 _r296,_r294,_r295;not.b32 _r39,_r296;setp.eq.b32 _p88,_r39,0;mov.b32 _r855,32;@_p88 bra _L52;add.s32 _r297,_r39,-1;not.b32 _r298,_r39;
-and.b32 _r299,_r298,_r297;popc.b32 _r855,_r299;_L52: add.s32 _r849,_r855,_r849;_L51: add.s32 _r300,_r29,256;setp.ne.b32 _p89,_r849,_r300;sub.s32 _r847,_r849,_r20;setp.lt.s32 _p90,_r847,0;
-and.pred _p91,_p89,_p90;@_p91 bra _L53;bra.uni _L37;_L53: and.b32 _r301,_r849,31;or.b32 _r302,_r301,32;mov.b64 _d166,1;shl.b64 _d165,_d166,_r302;and.b32 _r303,_r849,_r22;shr.u32 _r304,_r303,5;
-mul.wide.u32 _d167,_r304,8;add.s64 _d164,_d6,_d167;atom.relaxed.gpu.global.or.b64 _d163,[_d164],_d165;and.b32 _r305,_r849,_r30;setp.ne.b32 _p92,_r305,0;cvt.u32.u64 _r306,_d163;
-selp.b32 _r307,-1,0,_p92;xor.b32 _r308,_r306,_r307;shr.u32 _r309,_r308,_r301;not.b32 _r32,_r309;setp.eq.b32 _p93,_r32,0;mov.b32 _r846,32;@_p93 bra _L54;add.s32 _r310,_r32,-1;not.b32 _r311,_r32;
-and.b32 _r312,_r311,_r310;popc.b32 _r846,_r312;_L54: setp.eq.b32 _p94,_r846,0;@_p94 bra _L32;add.s32 _r849,_r846,_r849;sub.s32 _r847,_r849,_r20;bra.uni _L37;_L31: mov.b32 _r844,0;bra.uni _L55;_L56:
-ld.relaxed.gpu.global.u64 _d129,[_d115];and.b64 _d130,_d129,1;setp.ne.b64 _p59,_d130,0;not.pred _p60,_p59;@_p60 bra _L30;_L55: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d487;
-ld.b64 _d124,[_d115+192];ld.b64 _d125,[_d124];shr.u64 _d126,_d125,3;setp.le.u64 _p56,_d10,_d126;@_p56 bra _L57;add.s32 _r844,_r844,1;setp.eq.b32 _p57,_r844,8;mov.b64 _d487,_d9;@_p57 bra _L58;_L57:
-setp.gt.u64 _p58,_d10,32000;@_p58 bra _L59;bra.uni _L56;_L59: shr.u64 _d127,_d10,7;min.u64 _d128,_d127,4000;cvt.u32.u64 _r194,_d128;nanosleep.u32 _r194;bra.uni _L56;_L35: fence.acq_rel.sys;_L36:
-and.b32 _r314,_r849,65535;prmt.b32 _r313,_r314,0,0x123U;st.relaxed.sys.global.u32 [_d7],_r313;setp.eq.b64 _p98,_d8,0;@_p98 bra _L27;@_p97 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58:
-add.s64 _d131,_d115,384;ld.relaxed.gpu.global.u64 _d488,[_d131];_L60: .pragma "nounroll";setp.gt.u64 _p61,_d488,4294967295;@_p61 bra _L61;or.b64 _d132,_d488,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d131],_d488,_d132;setp.ne.b64 _p62,_d11,_d488;mov.b64 _d488,_d11;@_p62 bra _L60;_L61: mov.b64 _d134,4;atom.relaxed.gpu.global.or.b64 _d133,[_d115],_d134;
-bra.uni _L28;_L11: selp.b32 _r321,1,0,_p378;{ .reg .pred vote,part; setp.ne.u32 vote,_r321,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r320,_r839,_r838,vote; @!part barrier.red.popc.u32 _r320,0,vote; }setp.eq.b32 _p100,_r320,0;@_p100 bra _L10;mov.b32 _r856,0;bra.uni _L62;_L63: setp.eq.b32 _p362,_r51,1;
-selp.b32 _r822,1,0,_p362;{ .reg .pred vote,part; setp.ne.u32 vote,_r822,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r821,_r839,_r838,vote; @!part barrier.red.popc.u32 _r821,0,vote; }
-setp.eq.b32 _p363,_r821,0;selp.b32 _r902,26,8,_p363;_L64: setp.eq.b32 _p364,_r902,26;@_p364 bra _L65;bra.uni _L8;_L65: add.s32 _r856,_r856,1;setp.ge.u32 _p365,_r835,_r856;and.pred _p366,_p378,_p365;
-selp.b32 _r824,1,0,_p366;{ .reg .pred vote,part; setp.ne.u32 vote,_r824,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r823,_r839,_r838,vote; @!part barrier.red.popc.u32 _r823,0,vote; }
-setp.eq.b32 _p367,_r823,0;@_p367 bra _L10;_L62: .pragma "nounroll";setp.eq.b32 _p101,_r835,_r856;and.pred _p102,_p378,_p101;selp.b32 _r323,1,0,_p102;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r323,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r322,_r839,_r838,vote; @!part barrier.red.popc.u32 _r322,0,vote; }setp.eq.b32 _p103,_r322,0;
-@_p103 bra _L65;add.s32 _r326,_r856,_r840;mul.wide.u32 _d183,_r326,32;add.s64 _d184,_d2,_d183;ld.v2.b64 {_d179,_d12},[_d184];ld.relaxed.gpu.global.v2.u64 {_d177,_d178},[_d179];add.s64 _d182,_d179,16;
-ld.relaxed.gpu.global.v2.u64 {_d180,_d181},[_d182];shr.u64 _d185,_d181,40;cvt.u32.u64 _r327,_d185;cvt.u32.u64 _r328,_d12;setp.ne.b32 _p104,_r327,_r328;selp.b32 _r902,2,26,_p104;
-selp.b32 _r325,1,0,_p104;{ .reg .pred vote,part; setp.ne.u32 vote,_r325,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r324,_r839,_r838,vote; @!part barrier.red.popc.u32 _r324,0,vote; }
-setp.eq.b32 _p105,_r324,0;@_p105 bra _L66;@_p371 bra _L67;mov.b32 _r329,2;st.shared.u32 [_r836],_r329;_L67: mov.b32 _r331,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r331,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r330,_r839,_r838,vote; @!part barrier.red.popc.u32 _r330,0,vote; }ld.shared.u32 _r332,[_r836];{ .reg .pred vote,part; setp.ne.u32 vote,_r331,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r333,_r839,_r838,vote; @!part barrier.red.popc.u32 _r333,0,vote; }setp.gt.u32 _p106,_r332,25;selp.b32 _r902,24,_r332,_p106;_L66: setp.eq.b32 _p107,_r902,26;@_p107 bra _L68;
-bra.uni _L8;_L68: { .reg .b32 tmp; mov.b64 {tmp,_r41},_d181; }shr.u64 _d186,_d12,48;cvt.u32.u64 _r334,_d186;and.b32 _r42,_r334,255;@_p371 bra _L69;and.b32 _r335,_r41,32;setp.ne.b32 _p108,_r335,0;
-mov.b32 _r858,-1;@_p108 bra _L70;ld.b32 _r43,[_d180+240];mov.b32 _r858,0;mov.b32 _r857,_r858;bra.uni _L71;_L72: selp.b32 _r360,1,0,_p129;and.b32 _r361,_r47,31;shl.b32 _r362,_r360,_r361;
-or.b32 _r858,_r362,_r50;add.s32 _r857,_r857,4;setp.le.u32 _p130,_r857,_r42;@_p130 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";setp.ne.b32 _p109,_r43,0;min.u32 _r44,_r42,_r857;
-mul.wide.u32 _d203,_r44,640;add.s64 _d188,_d180,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r336,_r857,1;
-min.u32 _r45,_r42,_r336;mul.wide.u32 _d204,_r45,640;add.s64 _d192,_d180,_d204;ld.relaxed.gpu.global.u64 _d191,[_d192];add.s64 _d194,_d192,384;ld.relaxed.gpu.global.u64 _d193,[_d194];
-add.s32 _r337,_r857,2;min.u32 _r46,_r42,_r337;mul.wide.u32 _d205,_r46,640;add.s64 _d196,_d180,_d205;ld.relaxed.gpu.global.u64 _d195,[_d196];add.s64 _d198,_d196,384;
-ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r338,_r857,3;min.u32 _r47,_r42,_r338;mul.wide.u32 _d206,_r47,640;add.s64 _d200,_d180,_d206;ld.relaxed.gpu.global.u64 _d199,[_d200];
-add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r339},_d187; }setp.lt.u64 _p110,_d189,4294967296;cvt.u32.u64 _r340,_d189;
-sub.s32 _r341,_r340,_r339;setp.gt.s32 _p111,_r341,-1;and.pred _p379,_p110,_p111;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;and.pred _p112,_p109,_p379;@_p112 bra _L73;bra.uni _L74;_L73:
+ld.v4.b32 {_r17,_r18,_r19,_r194},[_d115+160];mov.b64 _d119,2;atom.release.gpu.global.or.b64 _d118,[_d115],_d119;and.b64 _d120,_d118,2;setp.ne.b64 _p51,_d120,0;@_p51 bra _L28;and.b64 _d121,_d118,1;
+setp.ne.b64 _p52,_d121,0;not.pred _p53,_p52;@_p53 bra _L30;mov.u64 _d486,%%globaltimer;ld.relaxed.gpu.global.u64 _d122,[_d115];and.b64 _d123,_d122,1;setp.ne.b64 _p54,_d123,0;not.pred _p55,_p54;
+@_p55 bra _L30;bra.uni _L31;_L30: mov.b64 _d136,3;atom.acquire.gpu.global.xor.b64 _d135,[_d115],_d136;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d135; }cvt.u32.u64 _r196,_d135;shr.u32 _r197,_r196,3;
+sub.s32 _r21,_r20,_r197;shr.u64 _d137,_d135,2;and.b64 _d138,_d137,1;setp.ne.b64 _p63,_d138,0;setp.eq.b32 _p64,_r197,0;or.pred _p65,_p63,_p64;mov.b32 _r850,_r21;@_p65 bra _L32;bra.uni _L33;_L32:
+setp.eq.b32 _p96,_r850,_r21;@_p96 bra _L27;and.b32 _r40,_r19,1;setp.eq.b32 _p97,_r40,0;@_p97 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p95,_r848,0;@_p95 bra _L33;
+bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r22,_r17,-1;and.b32 _r198,_r850,_r22;shr.u32 _r199,_r198,5;mul.wide.u32 _d155,_r199,8;add.s64 _d140,_d6,_d155;ld.relaxed.gpu.global.u64 _d139,[_d140];
+add.s32 _r200,_r850,32;and.b32 _r201,_r200,_r22;shr.u32 _r202,_r201,5;mul.wide.u32 _d156,_r202,8;add.s64 _d142,_d6,_d156;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r203,_r850,64;
+and.b32 _r204,_r203,_r22;shr.u32 _r205,_r204,5;mul.wide.u32 _d157,_r205,8;add.s64 _d144,_d6,_d157;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r206,_r850,96;and.b32 _r207,_r206,_r22;
+shr.u32 _r208,_r207,5;mul.wide.u32 _d158,_r208,8;add.s64 _d146,_d6,_d158;ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r209,_r850,128;and.b32 _r210,_r209,_r22;shr.u32 _r211,_r210,5;
+mul.wide.u32 _d159,_r211,8;add.s64 _d148,_d6,_d159;ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r212,_r850,160;and.b32 _r213,_r212,_r22;shr.u32 _r214,_r213,5;mul.wide.u32 _d160,_r214,8;
+add.s64 _d150,_d6,_d160;ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r215,_r850,192;and.b32 _r216,_r215,_r22;shr.u32 _r217,_r216,5;mul.wide.u32 _d161,_r217,8;add.s64 _d152,_d6,_d161;
+ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r218,_r850,224;and.b32 _r219,_r218,_r22;shr.u32 _r220,_r219,5;mul.wide.u32 _d162,_r220,8;add.s64 _d154,_d6,_d162;
+ld.relaxed.gpu.global.u64 _d153,[_d154];cvt.u32.u64 _r221,_d139;max.u32 _r30,_r17,32;and.b32 _r222,_r850,_r30;setp.ne.b32 _p66,_r222,0;selp.b32 _r223,-1,0,_p66;xor.b32 _r224,_r221,_r223;
+and.b32 _r225,_r850,31;shr.u32 _r226,_r224,_r225;not.b32 _r31,_r226;setp.eq.b32 _p67,_r31,0;mov.b32 _r846,32;@_p67 bra _L38;add.s32 _r227,_r31,-1;not.b32 _r228,_r31;and.b32 _r229,_r228,_r227;
+popc.b32 _r846,_r229;_L38: and.b32 _r29,_r850,-32;add.s32 _r850,_r846,_r850;sub.s32 _r230,_r850,_r29;add.s32 _r231,_r230,-32;setp.lt.s32 _p68,_r231,0;@_p68 bra _L39;cvt.u32.u64 _r232,_d141;
+and.b32 _r233,_r850,_r30;setp.ne.b32 _p69,_r233,0;selp.b32 _r234,-1,0,_p69;xor.b32 _r235,_r232,_r234;and.b32 _r236,_r850,31;shr.u32 _r237,_r235,_r236;not.b32 _r33,_r237;setp.eq.b32 _p70,_r33,0;
+mov.b32 _r849,32;@_p70 bra _L40;add.s32 _r238,_r33,-1;not.b32 _r239,_r33;and.b32 _r240,_r239,_r238;popc.b32 _r849,_r240;_L40: add.s32 _r850,_r849,_r850;_L39: sub.s32 _r241,_r850,_r29;
+add.s32 _r242,_r241,-64;setp.lt.s32 _p71,_r242,0;@_p71 bra _L41;cvt.u32.u64 _r23,_d143;and.b32 _r243,_r850,_r30;setp.ne.b32 _p72,_r243,0;selp.b32 _r244,-1,0,_p72;xor.b32 _r245,_r23,_r244;
+and.b32 _r246,_r850,31;shr.u32 _r247,_r245,_r246;not.b32 _r34,_r247;setp.eq.b32 _p73,_r34,0;mov.b32 _r851,32;@_p73 bra _L42;add.s32 _r248,_r34,-1;not.b32 _r249,_r34;and.b32 _r250,_r249,_r248;
+popc.b32 _r851,_r250;_L42: add.s32 _r850,_r851,_r850;_L41: sub.s32 _r251,_r850,_r29;add.s32 _r252,_r251,-96;setp.lt.s32 _p74,_r252,0;@_p74 bra _L43;cvt.u32.u64 _r24,_d145;and.b32 _r253,_r850,_r30;
+setp.ne.b32 _p75,_r253,0;selp.b32 _r254,-1,0,_p75;xor.b32 _r255,_r24,_r254;and.b32 _r256,_r850,31;shr.u32 _r257,_r255,_r256;not.b32 _r35,_r257;setp.eq.b32 _p76,_r35,0;mov.b32 _r852,32;@_p76 bra _L44;
+add.s32 _r258,_r35,-1;not.b32 _r259,_r35;and.b32 _r260,_r259,_r258;popc.b32 _r852,_r260;_L44: add.s32 _r850,_r852,_r850;_L43: sub.s32 _r261,_r850,_r29;add.s32 _r262,_r261,-128;
+setp.lt.s32 _p77,_r262,0;@_p77 bra _L45;cvt.u32.u64 _r25,_d147;and.b32 _r263,_r850,_r30;setp.ne.b32 _p78,_r263,0;selp.b32 _r264,-1,0,_p78;xor.b32 _r265,_r25,_r264;and.b32 _r266,_r850,31;
+shr.u32 _r267,_r265,_r266;not.b32 _r36,_r267;setp.eq.b32 _p79,_r36,0;mov.b32 _r853,32;@_p79 bra _L46;add.s32 _r268,_r36,-1;not.b32 _r269,_r36;and.b32 _r270,_r269,_r268;popc.b32 _r853,_r270;_L46:
+add.s32 _r850,_r853,_r850;_L45: sub.s32 _r271,_r850,_r29;add.s32 _r272,_r271,-160;setp.lt.s32 _p80,_r272,0;@_p80 bra _L47;cvt.u32.u64 _r26,_d149;and.b32 _r273,_r850,_r30;setp.ne.b32 _p81,_r273,0;
+selp.b32 _r274,-1,0,_p81;xor.b32 _r275,_r26,_r274;and.b32 _r276,_r850,31;shr.u32 _r277,_r275,_r276;not.b32 _r37,_r277;setp.eq.b32 _p82,_r37,0;mov.b32 _r854,32;@_p82 bra _L48;add.s32 _r278,_r37,-1;
+not.b32 _r279,_r37;and.b32 _r280,_r279,_r278;popc.b32 _r854,_r280;_L48: add.s32 _r850,_r854,_r850;_L47: sub.s32 _r281,_r850,_r29;add.s32 _r282,_r281,-192;setp.lt.s32 _p83,_r282,0;@_p83 bra _L49;
+cvt.u32.u64 _r27,_d151;and.b32 _r283,_r850,_r30;setp.ne.b32 _p84,_r283,0;selp.b32 _r284,-1,0,_p84;xor.b32 _r285,_r27,_r284;and.b32 _r286,_r850,31;shr.u32 _r287,_r285,_r286;not.b32 _r38,_r287;
+setp.eq.b32 _p85,_r38,0;mov.b32 _r855,32;@_p85 bra _L50;add.s32 _r288,_r38,-1;not.b32 _r289,_r38;and.b32 _r290,_r289,_r288;popc.b32 _r855,_r290;_L50: add.s32 _r850,_r855,_r850;_L49:
+sub.s32 _r291,_r850,_r29;add.s32 _r292,_r291,-224;setp.lt.s32 _p86,_r292,0;@_p86 bra _L51;cvt.u32.u64 _r28,_d153;and.b32 _r293,_r850,_r30;setp.ne.b32 _p87,_r293,0;selp.b32 _r294,-1,0,_p87;
+xor.b32 _r295,_r28,_r294;and.b32 _r296,_r850,31;shr.u32 _r297,_r295,_r296;not.b32 _r39,_r297;setp.eq.b32 _p88,_r39,0;mov.b32 _r856,32;@_p88 bra _L52;add.s32 _r298,_r39,-1;not.b32 _r299,_r39;
+and.b32 _r300,_r299,_r298;popc.b32 _r856,_r300;_L52: add.s32 _r850,_r856,_r850;_L51: add.s32 _r301,_r29,256;setp.ne.b32 _p89,_r850,_r301;sub.s32 _r848,_r850,_r20;setp.lt.s32 _p90,_r848,0;
+and.pred _p91,_p89,_p90;@_p91 bra _L53;bra.uni _L37;_L53: and.b32 _r302,_r850,31;or.b32 _r303,_r302,32;mov.b64 _d166,1;shl.b64 _d165,_d166,_r303;and.b32 _r304,_r850,_r22;shr.u32 _r305,_r304,5;
+mul.wide.u32 _d167,_r305,8;add.s64 _d164,_d6,_d167;atom.relaxed.gpu.global.or.b64 _d163,[_d164],_d165;and.b32 _r306,_r850,_r30;setp.ne.b32 _p92,_r306,0;cvt.u32.u64 _r307,_d163;
+selp.b32 _r308,-1,0,_p92;xor.b32 _r309,_r307,_r308;shr.u32 _r310,_r309,_r302;not.b32 _r32,_r310;setp.eq.b32 _p93,_r32,0;mov.b32 _r847,32;@_p93 bra _L54;add.s32 _r311,_r32,-1;not.b32 _r312,_r32;
+and.b32 _r313,_r312,_r311;popc.b32 _r847,_r313;_L54: setp.eq.b32 _p94,_r847,0;@_p94 bra _L32;add.s32 _r850,_r847,_r850;sub.s32 _r848,_r850,_r20;bra.uni _L37;_L31: mov.b32 _r845,0;bra.uni _L55;_L56:
+ld.relaxed.gpu.global.u64 _d129,[_d115];and.b64 _d130,_d129,1;setp.ne.b64 _p59,_d130,0;not.pred _p60,_p59;@_p60 bra _L30;_L55: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d486;
+ld.b64 _d124,[_d115+192];ld.b64 _d125,[_d124];shr.u64 _d126,_d125,3;setp.le.u64 _p56,_d10,_d126;@_p56 bra _L57;add.s32 _r845,_r845,1;setp.eq.b32 _p57,_r845,8;mov.b64 _d486,_d9;@_p57 bra _L58;_L57:
+setp.gt.u64 _p58,_d10,32000;@_p58 bra _L59;bra.uni _L56;_L59: shr.u64 _d127,_d10,7;min.u64 _d128,_d127,4000;cvt.u32.u64 _r195,_d128;nanosleep.u32 _r195;bra.uni _L56;_L35: fence.acq_rel.sys;_L36:
+and.b32 _r315,_r850,65535;prmt.b32 _r314,_r315,0,0x123U;st.relaxed.sys.global.u32 [_d7],_r314;setp.eq.b64 _p98,_d8,0;@_p98 bra _L27;@_p97 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58:
+add.s64 _d131,_d115,384;ld.relaxed.gpu.global.u64 _d487,[_d131];_L60: .pragma "nounroll";setp.gt.u64 _p61,_d487,4294967295;@_p61 bra _L61;or.b64 _d132,_d487,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d131],_d487,_d132;setp.ne.b64 _p62,_d11,_d487;mov.b64 _d487,_d11;@_p62 bra _L60;_L61: mov.b64 _d134,4;atom.relaxed.gpu.global.or.b64 _d133,[_d115],_d134;
+bra.uni _L28;_L11: selp.b32 _r322,1,0,_p378;{ .reg .pred vote,part; setp.ne.u32 vote,_r322,0; setp.ne.u32 part,_r839,0;
+@part barrier.red.popc.u32 _r321,_r840,_r839,vote; @!part barrier.red.popc.u32 _r321,0,vote; }setp.eq.b32 _p100,_r321,0;@_p100 bra _L10;mov.b32 _r857,0;bra.uni _L62;_L63: setp.eq.b32 _p362,_r51,1;
+selp.b32 _r823,1,0,_p362;{ .reg .pred vote,part; setp.ne.u32 vote,_r823,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r822,_r840,_r839,vote; @!part barrier.red.popc.u32 _r822,0,vote; }
+setp.eq.b32 _p363,_r822,0;selp.b32 _r903,26,8,_p363;_L64: setp.eq.b32 _p364,_r903,26;@_p364 bra _L65;bra.uni _L8;_L65: add.s32 _r857,_r857,1;setp.ge.u32 _p365,_r836,_r857;and.pred _p366,_p378,_p365;
+selp.b32 _r825,1,0,_p366;{ .reg .pred vote,part; setp.ne.u32 vote,_r825,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r824,_r840,_r839,vote; @!part barrier.red.popc.u32 _r824,0,vote; }
+setp.eq.b32 _p367,_r824,0;@_p367 bra _L10;_L62: .pragma "nounroll";setp.eq.b32 _p101,_r836,_r857;and.pred _p102,_p378,_p101;selp.b32 _r324,1,0,_p102;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r324,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r323,_r840,_r839,vote; @!part barrier.red.popc.u32 _r323,0,vote; }setp.eq.b32 _p103,_r323,0;
+@_p103 bra _L65;add.s32 _r327,_r857,_r841;mul.wide.u32 _d183,_r327,32;add.s64 _d184,_d2,_d183;ld.v2.b64 {_d179,_d12},[_d184];ld.relaxed.gpu.global.v2.u64 {_d177,_d178},[_d179];add.s64 _d182,_d179,16;
+ld.relaxed.gpu.global.v2.u64 {_d180,_d181},[_d182];shr.u64 _d185,_d181,40;cvt.u32.u64 _r328,_d185;cvt.u32.u64 _r329,_d12;setp.ne.b32 _p104,_r328,_r329;selp.b32 _r903,2,26,_p104;
+selp.b32 _r326,1,0,_p104;{ .reg .pred vote,part; setp.ne.u32 vote,_r326,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r325,_r840,_r839,vote; @!part barrier.red.popc.u32 _r325,0,vote; }
+setp.eq.b32 _p105,_r325,0;@_p105 bra _L66;@_p371 bra _L67;mov.b32 _r330,2;st.shared.u32 [_r837],_r330;_L67: mov.b32 _r332,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r839,0;
+@part barrier.red.popc.u32 _r331,_r840,_r839,vote; @!part barrier.red.popc.u32 _r331,0,vote; }ld.shared.u32 _r333,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r839,0;
+@part barrier.red.popc.u32 _r334,_r840,_r839,vote; @!part barrier.red.popc.u32 _r334,0,vote; }setp.gt.u32 _p106,_r333,25;selp.b32 _r903,24,_r333,_p106;_L66: setp.eq.b32 _p107,_r903,26;@_p107 bra _L68;
+bra.uni _L8;_L68: { .reg .b32 tmp; mov.b64 {tmp,_r41},_d181; }shr.u64 _d186,_d12,48;cvt.u32.u64 _r335,_d186;and.b32 _r42,_r335,255;@_p371 bra _L69;and.b32 _r336,_r41,32;setp.ne.b32 _p108,_r336,0;
+mov.b32 _r859,-1;@_p108 bra _L70;ld.b32 _r43,[_d180+240];mov.b32 _r859,0;mov.b32 _r858,_r859;bra.uni _L71;_L72: selp.b32 _r361,1,0,_p129;and.b32 _r362,_r47,31;shl.b32 _r363,_r361,_r362;
+or.b32 _r859,_r363,_r50;add.s32 _r858,_r858,4;setp.le.u32 _p130,_r858,_r42;@_p130 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";setp.ne.b32 _p109,_r43,0;min.u32 _r44,_r42,_r858;
+mul.wide.u32 _d203,_r44,640;add.s64 _d188,_d180,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r337,_r858,1;
+min.u32 _r45,_r42,_r337;mul.wide.u32 _d204,_r45,640;add.s64 _d192,_d180,_d204;ld.relaxed.gpu.global.u64 _d191,[_d192];add.s64 _d194,_d192,384;ld.relaxed.gpu.global.u64 _d193,[_d194];
+add.s32 _r338,_r858,2;min.u32 _r46,_r42,_r338;mul.wide.u32 _d205,_r46,640;add.s64 _d196,_d180,_d205;ld.relaxed.gpu.global.u64 _d195,[_d196];add.s64 _d198,_d196,384;
+ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r339,_r858,3;min.u32 _r47,_r42,_r339;mul.wide.u32 _d206,_r47,640;add.s64 _d200,_d180,_d206;ld.relaxed.gpu.global.u64 _d199,[_d200];
+add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d187; }setp.lt.u64 _p110,_d189,4294967296;cvt.u32.u64 _r341,_d189;
+sub.s32 _r342,_r341,_r340;setp.gt.s32 _p111,_r342,-1;and.pred _p379,_p110,_p111;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;and.pred _p112,_p109,_p379;@_p112 bra _L73;bra.uni _L74;_L73:
 ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p379,_d208,_d210;_L74: @_p379 bra _L75;bra.uni _L76;_L75: st.relaxed.gpu.global.u64 [_d209],_d210;_L76: setp.eq.b32 _p113,_r43,0;
-shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r345},_d191; }setp.gt.u64 _p115,_d193,4294967295;cvt.u32.u64 _r346,_d193;sub.s32 _r347,_r346,_r345;setp.lt.s32 _p116,_r347,0;
+shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r346},_d191; }setp.gt.u64 _p115,_d193,4294967295;cvt.u32.u64 _r347,_d193;sub.s32 _r348,_r347,_r346;setp.lt.s32 _p116,_r348,0;
 or.pred _p117,_p115,_p116;or.pred _p118,_p113,_p117;not.pred _p380,_p117;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p118 bra _L77;ld.relaxed.gpu.global.u64 _d212,[_d213];
-setp.eq.b64 _p380,_d212,_d214;_L77: not.pred _p119,_p380;@_p119 bra _L78;st.relaxed.gpu.global.u64 [_d213],_d214;_L78: shr.u64 _d215,_d195,32;{ .reg .b32 tmp; mov.b64 {tmp,_r351},_d195; }
-setp.gt.u64 _p120,_d197,4294967295;cvt.u32.u64 _r352,_d197;sub.s32 _r353,_r352,_r351;setp.lt.s32 _p121,_r353,0;or.pred _p122,_p120,_p121;or.pred _p123,_p113,_p122;not.pred _p381,_p122;
+setp.eq.b64 _p380,_d212,_d214;_L77: not.pred _p119,_p380;@_p119 bra _L78;st.relaxed.gpu.global.u64 [_d213],_d214;_L78: shr.u64 _d215,_d195,32;{ .reg .b32 tmp; mov.b64 {tmp,_r352},_d195; }
+setp.gt.u64 _p120,_d197,4294967295;cvt.u32.u64 _r353,_d197;sub.s32 _r354,_r353,_r352;setp.lt.s32 _p121,_r354,0;or.pred _p122,_p120,_p121;or.pred _p123,_p113,_p122;not.pred _p381,_p122;
 or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p123 bra _L79;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p381,_d216,_d218;_L79: not.pred _p124,_p381;@_p124 bra _L80;
-st.relaxed.gpu.global.u64 [_d217],_d218;_L80: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r357},_d199; }setp.gt.u64 _p125,_d201,4294967295;cvt.u32.u64 _r358,_d201;sub.s32 _r359,_r358,_r357;
-setp.lt.s32 _p126,_r359,0;or.pred _p127,_p125,_p126;or.pred _p128,_p113,_p127;not.pred _p382,_p127;or.b64 _d222,_d219,4294967296;add.s64 _d221,_d200,512;@_p128 bra _L81;
-ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p382,_d220,_d222;_L81: not.pred _p114,_p379;selp.b32 _r342,1,0,_p114;and.b32 _r343,_r44,31;shl.b32 _r344,_r342,_r343;or.b32 _r48,_r344,_r858;
-selp.b32 _r348,1,0,_p119;and.b32 _r349,_r45,31;shl.b32 _r350,_r348,_r349;or.b32 _r49,_r350,_r48;selp.b32 _r354,1,0,_p124;and.b32 _r355,_r46,31;shl.b32 _r356,_r354,_r355;or.b32 _r50,_r356,_r49;
-not.pred _p129,_p382;@_p129 bra _L72;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L72;_L70: st.shared.u32 [_r836],_r858;_L69: mov.b32 _r51,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r363,_r839,_r838,vote; @!part barrier.red.popc.u32 _r363,0,vote; }ld.shared.u32 _r364,[_r836];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r365,_r839,_r838,vote; @!part barrier.red.popc.u32 _r365,0,vote; }bfe.u32 _r367,_r41,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r366,_r839,_r838,vote; @!part barrier.red.popc.u32 _r366,0,vote; }mov.b32 _r859,_r51;_L82:
-.pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84: setp.ne.b32 _p359,_r366,0;max.u32 _r51,_r901,_r51;not.pred _p360,_p1;and.pred _p1,_p359,_p360;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;
-bra.uni _L86;_L83: .pragma "nounroll";and.b32 _r368,_r859,31;shr.u32 _r369,_r364,_r368;and.b32 _r370,_r369,1;setp.ne.b32 _p131,_r370,0;not.pred _p132,_p131;@_p132 bra _L85;
-mul.wide.u32 _d223,_r859,640;add.s64 _d489,_d180,_d223;@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d225,_d489,264;ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d489,_d224,-2;_L88: mov.pred _p383,0;
-mov.b32 _r371,0;mov.b32 _r902,_r371;_L89: .pragma "nounroll";mov.b32 _r52,_r371;@_p371 bra _L90;ld.relaxed.gpu.global.u64 _d226,[_d489];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d226; }_L90:
-setp.ne.b32 _p133,_r902,0;add.s64 _d484,_d489,520;add.s64 _d485,_d489,384;add.s64 _d486,_d489,528;@_p133 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p231,_r902,0;not.pred _p232,_p383;
-and.pred _p233,_p232,_p231;@_p233 bra _L93;bra.uni _L94;_L93: ld.b32 _r543,[_d489+240];setp.eq.b32 _p234,_r543,0;mov.pred _p383,0;mov.b32 _r902,0;@_p234 bra _L94;mov.u64 _d306,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d307,[_d489];mov.u64 _d308,%%globaltimer;mov.b32 _r544,0;mov.pred _p386,0;add.s64 _d447,_d489,540;mov.b32 _r878,_r544;@_p371 bra _L95;bra.uni _L96;_L95:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r544,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r781,_r839,_r838,vote; @!part barrier.red.popc.u32 _r781,0,vote; }@_p373 bra _L97;bra.uni _L98;
-_L97: st.shared.u32 [_r836],_r878;_L98: mov.b32 _r783,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r783,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r782,_r839,_r838,vote; @!part barrier.red.popc.u32 _r782,0,vote; }ld.shared.u32 _r784,[_r836];{ .reg .pred vote,part; setp.ne.u32 vote,_r783,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r785,_r839,_r838,vote; @!part barrier.red.popc.u32 _r785,0,vote; }mov.u64 _d444,%%globaltimer;sub.s64 _d446,_d444,_d308;setp.lt.u64 _p343,_d446,50000;
-or.pred _p344,_p371,_p343;@_p344 bra _L99;atom.relaxed.gpu.global.add.u64 _d445,[_d484],_d446;_L99: setp.gt.u32 _p342,_r784,25;selp.b32 _r902,24,_r784,_p342;mov.pred _p383,-1;not.pred _p345,_p386;
-@_p345 bra _L89;mov.b32 _r787,-1;atom.relaxed.gpu.global.add.u32 _r786,[_d447],_r787;bra.uni _L89;_L92: mov.b32 _r902,0;mov.b32 _r860,_r902;@_p371 bra _L100;ld.acquire.gpu.global.u64 _d227,[_d485];
-setp.gt.u64 _p134,_d227,4294967295;cvt.u32.u64 _r372,_d227;sub.s32 _r373,_r372,_r52;setp.lt.s32 _p135,_r373,0;or.pred _p136,_p134,_p135;selp.b32 _r860,1,0,_p136;_L100:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r860,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r374,_r839,_r838,vote; @!part barrier.red.popc.u32 _r374,0,vote; }setp.eq.b32 _p137,_r374,0;
-@_p137 bra _L91;mov.u64 _d228,%%globaltimer;mov.b32 _r873,26;@_p371 bra _L101;ld.relaxed.gpu.global.u64 _d230,[_d489];cvt.u32.u64 _r375,_d230;shr.u32 _r376,_r375,3;setp.ne.b32 _p138,_r376,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r377},_d230; }sub.s32 _r378,_r377,_r376;and.b32 _r379,_r378,31;setp.eq.b32 _p139,_r379,0;selp.b32 _r380,-31,0,_p139;selp.b32 _r381,_r380,0,_p138;
-add.s32 _r382,_r52,_r376;sub.s32 _r383,_r377,_r382;add.s32 _r384,_r383,_r381;setp.gt.s32 _p140,_r384,-1;@_p140 bra _L101;ld.b64 _d14,[_d489+136];ld.v2.b64 {_d15,_d16},[_d489+144];
-ld.v4.b32 {_r53,_r54,_r55,_r385},[_d489+160];mov.b64 _d232,2;atom.release.gpu.global.or.b64 _d231,[_d489],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p141,_d233,0;@_p141 bra _L101;and.b64 _d234,_d231,1;
-setp.ne.b64 _p142,_d234,0;not.pred _p143,_p142;@_p143 bra _L102;mov.u64 _d490,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d489];and.b64 _d236,_d235,1;setp.ne.b64 _p144,_d236,0;
-not.pred _p145,_p144;@_p145 bra _L102;bra.uni _L103;_L102: mov.b64 _d248,3;atom.acquire.gpu.global.xor.b64 _d247,[_d489],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d247; }cvt.u32.u64 _r388,_d247;
-shr.u32 _r389,_r388,3;sub.s32 _r57,_r56,_r389;shr.u64 _d249,_d247,2;and.b64 _d250,_d249,1;setp.ne.b64 _p156,_d250,0;setp.eq.b32 _p157,_r389,0;or.pred _p158,_p156,_p157;mov.b32 _r866,_r57;
-@_p158 bra _L104;bra.uni _L105;_L104: setp.eq.b32 _p189,_r866,_r57;@_p189 bra _L106;and.b32 _r77,_r55,1;setp.eq.b32 _p190,_r77,0;@_p190 bra _L107;bra.uni _L108;_L107: fence.acq_rel.gpu;bra.uni _L109;
-_L96: max.u64 _d309,_d3,_d306;sub.s64 _d27,_d309,_d306;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d307; }ld.b64 _d28,[_d489+192];mov.pred _p386,0;mov.pred _p387,_p386;_L110: .pragma "nounroll";
-add.s64 _d310,_d489,536;ld.relaxed.gpu.global.u32 _r545,[_d310];ld.b32 _d29,[_d489+240];ld.relaxed.gpu.global.u64 _d311,[_d489];ld.acquire.gpu.global.u64 _d312,[_d485];shr.u64 _d313,_d312,32;
-setp.ne.b64 _p235,_d313,0;@_p235 bra _L111;sub.s32 _r546,_r545,_r81;{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d311; }sub.s32 _r547,_r83,_r81;setp.gt.u32 _p236,_r546,_r547;@_p236 bra _L112;bra.uni _L111;
-_L112: cvt.u32.u64 _r548,_d29;add.s32 _r85,_r548,_r83;cvt.u32.u64 _r549,_d312;add.s64 _d31,_d489,160;ld.b32 _r550,[_d489+160];sub.s32 _r551,_r549,_r85;add.s32 _r86,_r551,_r550;
-setp.gt.s32 _p242,_r86,-1;@_p242 bra _L113;bra.uni _L114;_L113: mul.lo.s64 _d35,_d29,4294967304;add.s64 _d323,_d35,_d311;atom.relaxed.gpu.global.cas.b64 _d322,[_d489],_d311,_d323;
-setp.ne.b64 _p256,_d322,_d311;mov.b32 _r899,26;@_p256 bra _L115;st.relaxed.gpu.global.u32 [_d310],_r85;ld.v2.b64 {_d36,_d37},[_d489+128];ld.v2.b64 {_d38,_d39},[_d489+144];
-ld.v4.b32 {_r89,_r90,_r91,_r563},[_d31];setp.eq.b32 _p257,_r548,0;@_p257 bra _L116;add.s32 _r882,_r89,-1;setp.eq.b32 _p258,_r548,1;shl.b32 _r829,_r90,8;@_p258 bra _L117;bra.uni _L118;_L117:
-or.b32 _r564,_r829,3;prmt.b32 _r881,_r564,0,0x123U;mov.b32 _r883,0;bra.uni _L119;_L111: { .reg .b32 tmp; mov.b64 {tmp,_r82},_d312; }setp.gt.u64 _p237,_d312,111669149695;selp.b32 _r84,24,_r82,_p237;
-setp.eq.b32 _p238,_r84,0;@_p238 bra _L120;mov.b32 _r898,7;setp.eq.b32 _p239,_r84,6;@_p239 bra _L121;setp.eq.b32 _p240,_r84,10;@_p240 bra _L121;mov.b32 _r898,_r84;bra.uni _L121;_L120: mov.b32 _r898,26;
-_L121: setp.eq.b32 _p241,_r898,26;selp.b32 _r899,0,_r898,_p241;_L115: setp.eq.b32 _p329,_r899,26;setp.ne.b32 _p330,_r899,26;or.pred _p331,_p330,_p386;or.pred _p386,_p329,_p386;@_p331 bra _L122;
-mov.b32 _r772,1;atom.relaxed.gpu.global.add.u32 _r771,[_d447],_r772;mov.pred _p386,-1;_L122: or.pred _p332,_p387,_p330;selp.b32 _r878,_r899,6,_p330;@_p332 bra _L95;mov.u64 _d438,%%globaltimer;
-sub.s64 _d51,_d438,_d308;min.u64 _d439,_d27,3000;setp.gt.u64 _p333,_d439,_d51;@_p333 bra _L123;shr.u64 _d440,_d438,17;cvt.u32.u64 _r773,_d440;or.b32 _r777,_r773,1;add.s64 _d441,_d28,32;
-ld.relaxed.gpu.global.u32 _r776,[_d441];sub.s32 _r774,_r776,_r777;setp.lt.u32 _p334,_r774,3;@_p334 bra _L123;setp.ne.b32 _p335,_r776,0;@_p335 bra _L124;bra.uni _L125;_L124:
-atom.relaxed.gpu.global.cas.b32 _r775,[_d441],_r776,_r777;setp.eq.b32 _p336,_r775,_r776;@_p336 bra _L125;bra.uni _L123;_L125: ld.b64 _d52,[_d28+24];setp.eq.b64 _p337,_d52,0;mov.pred _p388,0;
-@_p337 bra _L126;ld.relaxed.sys.global.u32 _r778,[_d52];setp.ne.b32 _p388,_r778,0;_L126: setp.eq.b32 _p338,_r776,0;xor.pred _p339,_p338,_p388;not.pred _p340,_p339;@_p340 bra _L127;
-selp.b32 _r779,0,_r777,_p388;st.relaxed.gpu.global.u32 [_d441],_r779;_L127: mov.b32 _r878,10;@_p388 bra _L95;_L123: setp.ge.u64 _p387,_d51,_d27;setp.lt.u64 _p341,_d51,32001;@_p341 bra _L110;
-shr.u64 _d442,_d51,7;min.u64 _d443,_d442,4000;cvt.u32.u64 _r780,_d443;nanosleep.u32 _r780;bra.uni _L110;_L114: ld.b32 _r552,[_d489+168];and.b32 _r87,_r552,1;setp.eq.b32 _p243,_r87,0;@_p243 bra _L128;
-bra.uni _L129;_L128: ld.b64 _d32,[_d489+176];add.s64 _d314,_d32,60;ld.acquire.sys.global.u32 _r556,[_d314];prmt.b32 _r88,_r556,0,0x123U;and.b32 _r557,_r88,240;setp.ne.b32 _p246,_r557,208;
-@_p246 bra _L130;add.s64 _d319,_d32,52;ld.relaxed.sys.global.u32 _r559,[_d319];ld.b64 _d33,[_d489+248];setp.eq.b64 _p248,_d33,0;@_p248 bra _L131;ld.acquire.sys.global.u32 _r561,[_d33];
-setp.ne.b32 _p249,_r561,0;mov.b64 _d495,34359738368;@_p249 bra _L132;_L131: shr.u32 _r560,_r559,24;cvt.u16.u32 _s2,_r560;add.s16 _s10,_s2,-18;setp.lt.u16 _p250,_s10,2;@_p250 bra _L133;
-mov.b64 _d495,34359738368;setp.eq.b16 _p251,_s2,240;@_p251 bra _L132;setp.ne.b16 _p252,_s2,21;@_p252 bra _L134;bra.uni _L132;_L134: mov.b64 _d495,30064771072;bra.uni _L132;_L129:
-ld.relaxed.gpu.global.u32 _r553,[_d486];setp.eq.b32 _p244,_r553,0;@_p244 bra _L135;bra.uni _L136;_L135: mov.b32 _r555,1;atom.relaxed.gpu.global.or.b32 _r554,[_d486],_r555;setp.eq.b32 _p245,_r554,0;
-@_p245 bra _L128;bra.uni _L136;_L130: add.s32 _r558,_r88,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r558; }cvt.u16.u64 _s8,_d312;setp.eq.b16 _p247,_s7,_s8;@_p247 bra _L137;sub.s16 _s9,_s7,_s8;
-cvt.u64.u16 _d315,_s9;add.s64 _d316,_d312,_d315;and.b64 _d318,_d316,4294967295;atom.release.gpu.global.cas.b64 _d317,[_d485],_d312,_d318;bra.uni _L137;_L118: add.s32 _r883,_r548,-1;
-shl.b32 _r879,_r83,8;mov.b32 _r565,0;mov.b64 _d497,0;mov.b32 _r880,_r565;_L138: .pragma "nounroll";add.s32 _r575,_r83,_r880;add.s32 _r880,_r880,1;and.b32 _r576,_r575,_r882;mul.wide.u32 _d327,_r576,64;
-add.s64 _d324,_d36,_d327;ld.b64 _d328,[_d489+232];add.s64 _d329,_d328,_d497;ld.b64 _d330,[_d329];ld.b64 _d331,[_d329+8];ld.v2.b32 {_r577,_r578},[_d329+16];ld.b32 _r579,[_d329+24];
-setp.eq.b32 _p259,_r579,0;cvt.u32.u64 _r580,_d331;{ .reg .b32 tmp; mov.b64 {tmp,_r581},_d331; }prmt.b32 _r572,_r578,0,0x123U;prmt.b32 _r573,_r581,0,0x123U;prmt.b32 _r574,_r580,0,0x123U;
-and.b32 _r582,_r879,16776960;selp.b32 _r583,16,8,_p259;or.b32 _r584,_r583,_r582;cvt.u32.u64 _r585,_d330;{ .reg .b32 tmp; mov.b64 {tmp,_r586},_d330; }or.b32 _r587,_r829,3;prmt.b32 _r566,_r584,0,0x123U;
-prmt.b32 _r881,_r587,0,0x123U;selp.b32 _r567,0,-2147483648,_p259;st.global.v4.u32 [_d324],{_r566,_r881,_r567,_r565};add.s64 _d325,_d324,16;prmt.b32 _r568,_r586,0,0x123U;prmt.b32 _r569,_r585,0,0x123U;
-prmt.b32 _r570,_r577,0,0x123U;st.global.v4.u32 [_d325],{_r568,_r569,_r570,_r565};add.s64 _d326,_d324,32;mov.b32 _r571,134217728;st.global.v4.u32 [_d326],{_r571,_r572,_r573,_r574};
-add.s32 _r879,_r879,256;add.s64 _d497,_d497,32;setp.ne.b32 _p260,_r883,_r880;@_p260 bra _L138;_L119: add.s32 _r598,_r883,_r83;add.s32 _r599,_r883,1;setp.eq.b32 _p261,_r599,_r548;
-selp.b32 _r600,134217728,0,_p261;and.b32 _r601,_r598,_r882;mul.wide.u32 _d335,_r601,64;add.s64 _d332,_d36,_d335;ld.b64 _d336,[_d489+232];mul.wide.u32 _d337,_r883,32;add.s64 _d338,_d336,_d337;
-ld.b64 _d339,[_d338];ld.b64 _d340,[_d338+8];ld.v2.b32 {_r602,_r603},[_d338+16];ld.b32 _r604,[_d338+24];setp.eq.b32 _p262,_r604,0;cvt.u32.u64 _r605,_d340;{ .reg .b32 tmp; mov.b64 {tmp,_r606},_d340; }
-prmt.b32 _r595,_r603,0,0x123U;prmt.b32 _r596,_r606,0,0x123U;prmt.b32 _r597,_r605,0,0x123U;shl.b32 _r607,_r598,8;and.b32 _r608,_r607,16776960;selp.b32 _r609,16,8,_p262;or.b32 _r610,_r609,_r608;
-cvt.u32.u64 _r611,_d339;{ .reg .b32 tmp; mov.b64 {tmp,_r612},_d339; }prmt.b32 _r588,_r610,0,0x123U;or.b32 _r613,_r600,-2147483648;selp.b32 _r589,_r600,_r613,_p262;mov.b32 _r590,0;
-st.global.v4.u32 [_d332],{_r588,_r881,_r589,_r590};add.s64 _d333,_d332,16;prmt.b32 _r591,_r612,0,0x123U;prmt.b32 _r592,_r611,0,0x123U;prmt.b32 _r593,_r602,0,0x123U;
-st.global.v4.u32 [_d333],{_r591,_r592,_r593,_r590};add.s64 _d334,_d332,32;mov.b32 _r594,134217728;st.global.v4.u32 [_d334],{_r594,_r595,_r596,_r597};_L116: shr.u64 _d30,_d311,32;
-and.b64 _d40,_d311,4294967295;setp.eq.b64 _p263,_d40,0;and.b32 _r830,_r91,1;cvt.u32.u64 _r831,_d30;add.s32 _r832,_r83,32;@_p263 bra _L139;setp.ne.b32 _p264,_r830,0;not.pred _p265,_p264;
+st.relaxed.gpu.global.u64 [_d217],_d218;_L80: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r358},_d199; }setp.gt.u64 _p125,_d201,4294967295;cvt.u32.u64 _r359,_d201;sub.s32 _r360,_r359,_r358;
+setp.lt.s32 _p126,_r360,0;or.pred _p127,_p125,_p126;or.pred _p128,_p113,_p127;not.pred _p382,_p127;or.b64 _d222,_d219,4294967296;add.s64 _d221,_d200,512;@_p128 bra _L81;
+ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p382,_d220,_d222;_L81: not.pred _p114,_p379;selp.b32 _r343,1,0,_p114;and.b32 _r344,_r44,31;shl.b32 _r345,_r343,_r344;or.b32 _r48,_r345,_r859;
+selp.b32 _r349,1,0,_p119;and.b32 _r350,_r45,31;shl.b32 _r351,_r349,_r350;or.b32 _r49,_r351,_r48;selp.b32 _r355,1,0,_p124;and.b32 _r356,_r46,31;shl.b32 _r357,_r355,_r356;or.b32 _r50,_r357,_r49;
+not.pred _p129,_p382;@_p129 bra _L72;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L72;_L70: st.shared.u32 [_r837],_r859;_L69: mov.b32 _r51,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r364,_r840,_r839,vote; @!part barrier.red.popc.u32 _r364,0,vote; }ld.shared.u32 _r365,[_r837];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r366,_r840,_r839,vote; @!part barrier.red.popc.u32 _r366,0,vote; }bfe.u32 _r368,_r41,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r368,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r367,_r840,_r839,vote; @!part barrier.red.popc.u32 _r367,0,vote; }mov.b32 _r860,_r51;_L82:
+.pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84: setp.ne.b32 _p359,_r367,0;max.u32 _r51,_r902,_r51;not.pred _p360,_p1;and.pred _p1,_p359,_p360;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;
+bra.uni _L86;_L83: .pragma "nounroll";and.b32 _r369,_r860,31;shr.u32 _r370,_r365,_r369;and.b32 _r371,_r370,1;setp.ne.b32 _p131,_r371,0;not.pred _p132,_p131;@_p132 bra _L85;
+mul.wide.u32 _d223,_r860,640;add.s64 _d488,_d180,_d223;@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d225,_d488,264;ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d488,_d224,-2;_L88: mov.pred _p383,0;
+mov.b32 _r372,0;mov.b32 _r903,_r372;_L89: .pragma "nounroll";mov.b32 _r52,_r372;@_p371 bra _L90;ld.relaxed.gpu.global.u64 _d226,[_d488];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d226; }_L90:
+setp.ne.b32 _p133,_r903,0;add.s64 _d483,_d488,520;add.s64 _d484,_d488,384;add.s64 _d485,_d488,528;@_p133 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p231,_r903,0;not.pred _p232,_p383;
+and.pred _p233,_p232,_p231;@_p233 bra _L93;bra.uni _L94;_L93: ld.b32 _r544,[_d488+240];setp.eq.b32 _p234,_r544,0;mov.pred _p383,0;mov.b32 _r903,0;@_p234 bra _L94;mov.u64 _d306,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d307,[_d488];mov.u64 _d308,%%globaltimer;mov.b32 _r545,0;mov.pred _p386,0;add.s64 _d447,_d488,540;mov.b32 _r879,_r545;@_p371 bra _L95;bra.uni _L96;_L95:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r545,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r782,_r840,_r839,vote; @!part barrier.red.popc.u32 _r782,0,vote; }@_p373 bra _L97;bra.uni _L98;
+_L97: st.shared.u32 [_r837],_r879;_L98: mov.b32 _r784,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r839,0;
+@part barrier.red.popc.u32 _r783,_r840,_r839,vote; @!part barrier.red.popc.u32 _r783,0,vote; }ld.shared.u32 _r785,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r839,0;
+@part barrier.red.popc.u32 _r786,_r840,_r839,vote; @!part barrier.red.popc.u32 _r786,0,vote; }mov.u64 _d444,%%globaltimer;sub.s64 _d446,_d444,_d308;setp.lt.u64 _p343,_d446,50000;
+or.pred _p344,_p371,_p343;@_p344 bra _L99;atom.relaxed.gpu.global.add.u64 _d445,[_d483],_d446;_L99: setp.gt.u32 _p342,_r785,25;selp.b32 _r903,24,_r785,_p342;mov.pred _p383,-1;not.pred _p345,_p386;
+@_p345 bra _L89;mov.b32 _r788,-1;atom.relaxed.gpu.global.add.u32 _r787,[_d447],_r788;bra.uni _L89;_L92: mov.b32 _r903,0;mov.b32 _r861,_r903;@_p371 bra _L100;ld.acquire.gpu.global.u64 _d227,[_d484];
+setp.gt.u64 _p134,_d227,4294967295;cvt.u32.u64 _r373,_d227;sub.s32 _r374,_r373,_r52;setp.lt.s32 _p135,_r374,0;or.pred _p136,_p134,_p135;selp.b32 _r861,1,0,_p136;_L100:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r861,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r375,_r840,_r839,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p137,_r375,0;
+@_p137 bra _L91;mov.u64 _d228,%%globaltimer;mov.b32 _r874,26;@_p371 bra _L101;ld.relaxed.gpu.global.u64 _d230,[_d488];cvt.u32.u64 _r376,_d230;shr.u32 _r377,_r376,3;setp.ne.b32 _p138,_r377,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r378},_d230; }sub.s32 _r379,_r378,_r377;and.b32 _r380,_r379,31;setp.eq.b32 _p139,_r380,0;selp.b32 _r381,-31,0,_p139;selp.b32 _r382,_r381,0,_p138;
+add.s32 _r383,_r52,_r377;sub.s32 _r384,_r378,_r383;add.s32 _r385,_r384,_r382;setp.gt.s32 _p140,_r385,-1;@_p140 bra _L101;ld.b64 _d14,[_d488+136];ld.v2.b64 {_d15,_d16},[_d488+144];
+ld.v4.b32 {_r53,_r54,_r55,_r386},[_d488+160];mov.b64 _d232,2;atom.release.gpu.global.or.b64 _d231,[_d488],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p141,_d233,0;@_p141 bra _L101;and.b64 _d234,_d231,1;
+setp.ne.b64 _p142,_d234,0;not.pred _p143,_p142;@_p143 bra _L102;mov.u64 _d489,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d488];and.b64 _d236,_d235,1;setp.ne.b64 _p144,_d236,0;
+not.pred _p145,_p144;@_p145 bra _L102;bra.uni _L103;_L102: mov.b64 _d248,3;atom.acquire.gpu.global.xor.b64 _d247,[_d488],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d247; }cvt.u32.u64 _r389,_d247;
+shr.u32 _r390,_r389,3;sub.s32 _r57,_r56,_r390;shr.u64 _d249,_d247,2;and.b64 _d250,_d249,1;setp.ne.b64 _p156,_d250,0;setp.eq.b32 _p157,_r390,0;or.pred _p158,_p156,_p157;mov.b32 _r867,_r57;
+@_p158 bra _L104;bra.uni _L105;_L104: setp.eq.b32 _p189,_r867,_r57;@_p189 bra _L106;and.b32 _r77,_r55,1;setp.eq.b32 _p190,_r77,0;@_p190 bra _L107;bra.uni _L108;_L107: fence.acq_rel.gpu;bra.uni _L109;
+_L96: max.u64 _d309,_d3,_d306;sub.s64 _d27,_d309,_d306;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d307; }ld.b64 _d28,[_d488+192];mov.pred _p386,0;mov.pred _p387,_p386;_L110: .pragma "nounroll";
+add.s64 _d310,_d488,536;ld.relaxed.gpu.global.u32 _r546,[_d310];ld.b32 _d29,[_d488+240];ld.relaxed.gpu.global.u64 _d311,[_d488];ld.acquire.gpu.global.u64 _d312,[_d484];shr.u64 _d313,_d312,32;
+setp.ne.b64 _p235,_d313,0;@_p235 bra _L111;sub.s32 _r547,_r546,_r81;{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d311; }sub.s32 _r548,_r83,_r81;setp.gt.u32 _p236,_r547,_r548;@_p236 bra _L112;bra.uni _L111;
+_L112: cvt.u32.u64 _r549,_d29;add.s32 _r85,_r549,_r83;cvt.u32.u64 _r550,_d312;add.s64 _d31,_d488,160;ld.b32 _r551,[_d488+160];sub.s32 _r552,_r550,_r85;add.s32 _r86,_r552,_r551;
+setp.gt.s32 _p242,_r86,-1;@_p242 bra _L113;bra.uni _L114;_L113: mul.lo.s64 _d35,_d29,4294967304;add.s64 _d323,_d35,_d311;atom.relaxed.gpu.global.cas.b64 _d322,[_d488],_d311,_d323;
+setp.ne.b64 _p256,_d322,_d311;mov.b32 _r900,26;@_p256 bra _L115;st.relaxed.gpu.global.u32 [_d310],_r85;ld.v2.b64 {_d36,_d37},[_d488+128];ld.v2.b64 {_d38,_d39},[_d488+144];
+ld.v4.b32 {_r89,_r90,_r91,_r564},[_d31];setp.eq.b32 _p257,_r549,0;@_p257 bra _L116;add.s32 _r883,_r89,-1;setp.eq.b32 _p258,_r549,1;shl.b32 _r830,_r90,8;@_p258 bra _L117;bra.uni _L118;_L117:
+or.b32 _r565,_r830,3;prmt.b32 _r882,_r565,0,0x123U;mov.b32 _r884,0;bra.uni _L119;_L111: { .reg .b32 tmp; mov.b64 {tmp,_r82},_d312; }setp.gt.u64 _p237,_d312,111669149695;selp.b32 _r84,24,_r82,_p237;
+setp.eq.b32 _p238,_r84,0;@_p238 bra _L120;mov.b32 _r899,7;setp.eq.b32 _p239,_r84,6;@_p239 bra _L121;setp.eq.b32 _p240,_r84,10;@_p240 bra _L121;mov.b32 _r899,_r84;bra.uni _L121;_L120: mov.b32 _r899,26;
+_L121: setp.eq.b32 _p241,_r899,26;selp.b32 _r900,0,_r899,_p241;_L115: setp.eq.b32 _p329,_r900,26;setp.ne.b32 _p330,_r900,26;or.pred _p331,_p330,_p386;or.pred _p386,_p329,_p386;@_p331 bra _L122;
+mov.b32 _r773,1;atom.relaxed.gpu.global.add.u32 _r772,[_d447],_r773;mov.pred _p386,-1;_L122: or.pred _p332,_p387,_p330;selp.b32 _r879,_r900,6,_p330;@_p332 bra _L95;mov.u64 _d438,%%globaltimer;
+sub.s64 _d51,_d438,_d308;min.u64 _d439,_d27,3000;setp.gt.u64 _p333,_d439,_d51;@_p333 bra _L123;shr.u64 _d440,_d438,17;cvt.u32.u64 _r774,_d440;or.b32 _r778,_r774,1;add.s64 _d441,_d28,32;
+ld.relaxed.gpu.global.u32 _r777,[_d441];sub.s32 _r775,_r777,_r778;setp.lt.u32 _p334,_r775,3;@_p334 bra _L123;setp.ne.b32 _p335,_r777,0;@_p335 bra _L124;bra.uni _L125;_L124:
+atom.relaxed.gpu.global.cas.b32 _r776,[_d441],_r777,_r778;setp.eq.b32 _p336,_r776,_r777;@_p336 bra _L125;bra.uni _L123;_L125: ld.b64 _d52,[_d28+24];setp.eq.b64 _p337,_d52,0;mov.pred _p388,0;
+@_p337 bra _L126;ld.relaxed.sys.global.u32 _r779,[_d52];setp.ne.b32 _p388,_r779,0;_L126: setp.eq.b32 _p338,_r777,0;xor.pred _p339,_p338,_p388;not.pred _p340,_p339;@_p340 bra _L127;
+selp.b32 _r780,0,_r778,_p388;st.relaxed.gpu.global.u32 [_d441],_r780;_L127: mov.b32 _r879,10;@_p388 bra _L95;_L123: setp.ge.u64 _p387,_d51,_d27;setp.lt.u64 _p341,_d51,32001;@_p341 bra _L110;
+shr.u64 _d442,_d51,7;min.u64 _d443,_d442,4000;cvt.u32.u64 _r781,_d443;nanosleep.u32 _r781;bra.uni _L110;_L114: ld.b32 _r553,[_d488+168];and.b32 _r87,_r553,1;setp.eq.b32 _p243,_r87,0;@_p243 bra _L128;
+bra.uni _L129;_L128: ld.b64 _d32,[_d488+176];add.s64 _d314,_d32,60;ld.acquire.sys.global.u32 _r557,[_d314];prmt.b32 _r88,_r557,0,0x123U;and.b32 _r558,_r88,240;setp.ne.b32 _p246,_r558,208;
+@_p246 bra _L130;add.s64 _d319,_d32,52;ld.relaxed.sys.global.u32 _r560,[_d319];ld.b64 _d33,[_d488+248];setp.eq.b64 _p248,_d33,0;@_p248 bra _L131;ld.acquire.sys.global.u32 _r562,[_d33];
+setp.ne.b32 _p249,_r562,0;mov.b64 _d494,34359738368;@_p249 bra _L132;_L131: shr.u32 _r561,_r560,24;cvt.u16.u32 _s2,_r561;add.s16 _s10,_s2,-18;setp.lt.u16 _p250,_s10,2;@_p250 bra _L133;
+mov.b64 _d494,34359738368;setp.eq.b16 _p251,_s2,240;@_p251 bra _L132;setp.ne.b16 _p252,_s2,21;@_p252 bra _L134;bra.uni _L132;_L134: mov.b64 _d494,30064771072;bra.uni _L132;_L129:
+ld.relaxed.gpu.global.u32 _r554,[_d485];setp.eq.b32 _p244,_r554,0;@_p244 bra _L135;bra.uni _L136;_L135: mov.b32 _r556,1;atom.relaxed.gpu.global.or.b32 _r555,[_d485],_r556;setp.eq.b32 _p245,_r555,0;
+@_p245 bra _L128;bra.uni _L136;_L130: add.s32 _r559,_r88,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r559; }cvt.u16.u64 _s8,_d312;setp.eq.b16 _p247,_s7,_s8;@_p247 bra _L137;sub.s16 _s9,_s7,_s8;
+cvt.u64.u16 _d315,_s9;add.s64 _d316,_d312,_d315;and.b64 _d318,_d316,4294967295;atom.release.gpu.global.cas.b64 _d317,[_d484],_d312,_d318;bra.uni _L137;_L118: add.s32 _r884,_r549,-1;
+shl.b32 _r880,_r83,8;mov.b32 _r566,0;mov.b64 _d496,0;mov.b32 _r881,_r566;_L138: .pragma "nounroll";add.s32 _r576,_r83,_r881;add.s32 _r881,_r881,1;and.b32 _r577,_r576,_r883;mul.wide.u32 _d327,_r577,64;
+add.s64 _d324,_d36,_d327;ld.b64 _d328,[_d488+232];add.s64 _d329,_d328,_d496;ld.b64 _d330,[_d329];ld.b64 _d331,[_d329+8];ld.v2.b32 {_r578,_r579},[_d329+16];ld.b32 _r580,[_d329+24];
+setp.eq.b32 _p259,_r580,0;cvt.u32.u64 _r581,_d331;{ .reg .b32 tmp; mov.b64 {tmp,_r582},_d331; }prmt.b32 _r573,_r579,0,0x123U;prmt.b32 _r574,_r582,0,0x123U;prmt.b32 _r575,_r581,0,0x123U;
+and.b32 _r583,_r880,16776960;selp.b32 _r584,16,8,_p259;or.b32 _r585,_r584,_r583;cvt.u32.u64 _r586,_d330;{ .reg .b32 tmp; mov.b64 {tmp,_r587},_d330; }or.b32 _r588,_r830,3;prmt.b32 _r567,_r585,0,0x123U;
+prmt.b32 _r882,_r588,0,0x123U;selp.b32 _r568,0,-2147483648,_p259;st.global.v4.u32 [_d324],{_r567,_r882,_r568,_r566};add.s64 _d325,_d324,16;prmt.b32 _r569,_r587,0,0x123U;prmt.b32 _r570,_r586,0,0x123U;
+prmt.b32 _r571,_r578,0,0x123U;st.global.v4.u32 [_d325],{_r569,_r570,_r571,_r566};add.s64 _d326,_d324,32;mov.b32 _r572,134217728;st.global.v4.u32 [_d326],{_r572,_r573,_r574,_r575};
+add.s32 _r880,_r880,256;add.s64 _d496,_d496,32;setp.ne.b32 _p260,_r884,_r881;@_p260 bra _L138;_L119: add.s32 _r599,_r884,_r83;add.s32 _r600,_r884,1;setp.eq.b32 _p261,_r600,_r549;
+selp.b32 _r601,134217728,0,_p261;and.b32 _r602,_r599,_r883;mul.wide.u32 _d335,_r602,64;add.s64 _d332,_d36,_d335;ld.b64 _d336,[_d488+232];mul.wide.u32 _d337,_r884,32;add.s64 _d338,_d336,_d337;
+ld.b64 _d339,[_d338];ld.b64 _d340,[_d338+8];ld.v2.b32 {_r603,_r604},[_d338+16];ld.b32 _r605,[_d338+24];setp.eq.b32 _p262,_r605,0;cvt.u32.u64 _r606,_d340;{ .reg .b32 tmp; mov.b64 {tmp,_r607},_d340; }
+prmt.b32 _r596,_r604,0,0x123U;prmt.b32 _r597,_r607,0,0x123U;prmt.b32 _r598,_r606,0,0x123U;shl.b32 _r608,_r599,8;and.b32 _r609,_r608,16776960;selp.b32 _r610,16,8,_p262;or.b32 _r611,_r610,_r609;
+cvt.u32.u64 _r612,_d339;{ .reg .b32 tmp; mov.b64 {tmp,_r613},_d339; }prmt.b32 _r589,_r611,0,0x123U;or.b32 _r614,_r601,-2147483648;selp.b32 _r590,_r601,_r614,_p262;mov.b32 _r591,0;
+st.global.v4.u32 [_d332],{_r589,_r882,_r590,_r591};add.s64 _d333,_d332,16;prmt.b32 _r592,_r613,0,0x123U;prmt.b32 _r593,_r612,0,0x123U;prmt.b32 _r594,_r603,0,0x123U;
+st.global.v4.u32 [_d333],{_r592,_r593,_r594,_r591};add.s64 _d334,_d332,32;mov.b32 _r595,134217728;st.global.v4.u32 [_d334],{_r595,_r596,_r597,_r598};_L116: shr.u64 _d30,_d311,32;
+and.b64 _d40,_d311,4294967295;setp.eq.b64 _p263,_d40,0;and.b32 _r831,_r91,1;cvt.u32.u64 _r832,_d30;add.s32 _r833,_r83,32;@_p263 bra _L139;setp.ne.b32 _p264,_r831,0;not.pred _p265,_p264;
 @_p265 bra _L140;bra.uni _L141;_L140: fence.acq_rel.gpu;bra.uni _L142;_L139: and.b64 _d341,_d311,-4294967296;add.s64 _d41,_d341,_d35;or.b64 _d343,_d41,1;
-atom.relaxed.gpu.global.cas.b64 _d342,[_d489],_d41,_d343;setp.eq.b32 _p266,_r830,0;@_p266 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L141: fence.acq_rel.sys;bra.uni _L142;_L144:
-fence.acq_rel.sys;_L145: setp.ne.b64 _p267,_d342,_d41;@_p267 bra _L142;neg.s32 _r753,_r548;and.b32 _r754,_r753,31;mov.b32 _r755,-1;shr.u32 _r756,_r755,_r754;cvt.u64.u32 _d422,_r756;
-and.b32 _r757,_r831,31;shl.b64 _d423,_d422,_r757;shr.u64 _d428,_d423,32;add.s32 _r758,_r89,-1;and.b32 _r759,_r758,_r83;shr.u32 _r760,_r759,5;mul.wide.u32 _d424,_r760,8;add.s64 _d420,_d37,_d424;
-and.b64 _d421,_d423,4294967295;atom.relaxed.gpu.global.xor.b64 _d419,[_d420],_d421;setp.lt.u32 _p324,_r548,2;setp.eq.b64 _p325,_d428,0;or.pred _p326,_p324,_p325;@_p326 bra _L146;
-and.b32 _r761,_r758,_r832;shr.u32 _r762,_r761,5;mul.wide.u32 _d425,_r762,8;add.s64 _d427,_d37,_d425;atom.relaxed.gpu.global.xor.b64 _d426,[_d427],_d428;_L146:
-{ .reg .b32 tmp; mov.b64 {tmp,_r764},_d41; }and.b32 _r765,_r764,65535;prmt.b32 _r763,_r765,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r763;setp.eq.b64 _p327,_d39,0;@_p327 bra _L147;@_p266 bra _L148;
-bra.uni _L149;_L148: fence.acq_rel.gpu;bra.uni _L150;_L142: neg.s32 _r614,_r548;and.b32 _r615,_r614,31;mov.b32 _r616,-1;shr.u32 _r617,_r616,_r615;cvt.u64.u32 _d347,_r617;and.b32 _r618,_r831,31;
-shl.b64 _d42,_d347,_r618;shr.u64 _d43,_d42,32;add.s32 _r619,_r89,-1;and.b32 _r620,_r619,_r83;shr.u32 _r621,_r620,5;mul.wide.u32 _d348,_r621,8;add.s64 _d345,_d37,_d348;and.b64 _d346,_d42,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d344,[_d345],_d346;setp.lt.u32 _p268,_r548,2;setp.eq.b64 _p269,_d43,0;or.pred _p270,_p268,_p269;and.b32 _r622,_r619,_r832;shr.u32 _r623,_r622,5;
-mul.wide.u32 _d349,_r623,8;add.s64 _d357,_d37,_d349;mov.b32 _r884,0;@_p270 bra _L151;atom.relaxed.gpu.global.xor.b64 _d350,[_d357],_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r884},_d350; }_L151:
+atom.relaxed.gpu.global.cas.b64 _d342,[_d488],_d41,_d343;setp.eq.b32 _p266,_r831,0;@_p266 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L141: fence.acq_rel.sys;bra.uni _L142;_L144:
+fence.acq_rel.sys;_L145: setp.ne.b64 _p267,_d342,_d41;@_p267 bra _L142;neg.s32 _r754,_r549;and.b32 _r755,_r754,31;mov.b32 _r756,-1;shr.u32 _r757,_r756,_r755;cvt.u64.u32 _d422,_r757;
+and.b32 _r758,_r832,31;shl.b64 _d423,_d422,_r758;shr.u64 _d428,_d423,32;add.s32 _r759,_r89,-1;and.b32 _r760,_r759,_r83;shr.u32 _r761,_r760,5;mul.wide.u32 _d424,_r761,8;add.s64 _d420,_d37,_d424;
+and.b64 _d421,_d423,4294967295;atom.relaxed.gpu.global.xor.b64 _d419,[_d420],_d421;setp.lt.u32 _p324,_r549,2;setp.eq.b64 _p325,_d428,0;or.pred _p326,_p324,_p325;@_p326 bra _L146;
+and.b32 _r762,_r759,_r833;shr.u32 _r763,_r762,5;mul.wide.u32 _d425,_r763,8;add.s64 _d427,_d37,_d425;atom.relaxed.gpu.global.xor.b64 _d426,[_d427],_d428;_L146:
+{ .reg .b32 tmp; mov.b64 {tmp,_r765},_d41; }and.b32 _r766,_r765,65535;prmt.b32 _r764,_r766,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r764;setp.eq.b64 _p327,_d39,0;@_p327 bra _L147;@_p266 bra _L148;
+bra.uni _L149;_L148: fence.acq_rel.gpu;bra.uni _L150;_L142: neg.s32 _r615,_r549;and.b32 _r616,_r615,31;mov.b32 _r617,-1;shr.u32 _r618,_r617,_r616;cvt.u64.u32 _d347,_r618;and.b32 _r619,_r832,31;
+shl.b64 _d42,_d347,_r619;shr.u64 _d43,_d42,32;add.s32 _r620,_r89,-1;and.b32 _r621,_r620,_r83;shr.u32 _r622,_r621,5;mul.wide.u32 _d348,_r622,8;add.s64 _d345,_d37,_d348;and.b64 _d346,_d42,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d344,[_d345],_d346;setp.lt.u32 _p268,_r549,2;setp.eq.b64 _p269,_d43,0;or.pred _p270,_p268,_p269;and.b32 _r623,_r620,_r833;shr.u32 _r624,_r623,5;
+mul.wide.u32 _d349,_r624,8;add.s64 _d357,_d37,_d349;mov.b32 _r885,0;@_p270 bra _L151;atom.relaxed.gpu.global.xor.b64 _d350,[_d357],_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r885},_d350; }_L151:
 shr.u64 _d351,_d344,32;and.b64 _d352,_d351,_d42;setp.ne.b64 _p271,_d352,0;@_p271 bra _L152;bra.uni _L153;_L152: shl.b64 _d353,_d352,32;not.b64 _d355,_d353;
-atom.relaxed.gpu.global.and.b64 _d354,[_d345],_d355;_L153: cvt.u32.u64 _r624,_d43;and.b32 _r92,_r884,_r624;setp.eq.b32 _p272,_r92,0;@_p272 bra _L154;cvt.u64.u32 _d359,_r92;shl.b64 _d360,_d359,32;
-not.b64 _d358,_d360;atom.relaxed.gpu.global.and.b64 _d356,[_d357],_d358;bra.uni _L154;_L133: mov.b64 _d495,38654705664;_L132: ld.relaxed.gpu.global.u64 _d496,[_d485];_L155: .pragma "nounroll";
-setp.gt.u64 _p253,_d496,4294967295;@_p253 bra _L137;or.b64 _d320,_d496,_d495;atom.release.gpu.global.cas.b64 _d34,[_d485],_d496,_d320;setp.eq.b64 _p254,_d34,_d496;mov.b64 _d496,_d34;@_p254 bra _L137;
-bra.uni _L155;_L137: @_p243 bra _L136;mov.b32 _r562,0;st.relaxed.gpu.global.u32 [_d486],_r562;_L136: and.b64 _d321,_d311,4294967288;setp.eq.b64 _p255,_d321,0;mov.b32 _r897,26;@_p255 bra _L156;_L154:
-ld.b64 _d44,[_d489+136];ld.v2.b64 {_d45,_d46},[_d489+144];ld.v4.b32 {_r93,_r94,_r95,_r625},[_d31];mov.b64 _d362,2;atom.release.gpu.global.or.b64 _d361,[_d489],_d362;and.b64 _d363,_d361,2;
-setp.ne.b64 _p273,_d363,0;mov.b32 _r897,26;@_p273 bra _L156;and.b64 _d364,_d361,1;setp.ne.b64 _p274,_d364,0;not.pred _p275,_p274;@_p275 bra _L157;mov.u64 _d498,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d365,[_d489];and.b64 _d366,_d365,1;setp.ne.b64 _p276,_d366,0;not.pred _p277,_p276;@_p277 bra _L157;bra.uni _L158;_L157: mov.b64 _d378,3;
-atom.acquire.gpu.global.xor.b64 _d377,[_d489],_d378;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d377; }cvt.u32.u64 _r628,_d377;shr.u32 _r629,_r628,3;sub.s32 _r97,_r96,_r629;shr.u64 _d379,_d377,2;
-and.b64 _d380,_d379,1;setp.ne.b64 _p288,_d380,0;setp.eq.b32 _p289,_r629,0;or.pred _p290,_p288,_p289;mov.b32 _r890,_r97;@_p290 bra _L159;bra.uni _L160;_L159: setp.eq.b32 _p321,_r890,_r97;
-@_p321 bra _L161;and.b32 _r117,_r95,1;setp.eq.b32 _p322,_r117,0;@_p322 bra _L162;bra.uni _L163;_L162: fence.acq_rel.gpu;bra.uni _L164;_L165: setp.lt.s32 _p320,_r888,0;@_p320 bra _L160;bra.uni _L159;
-_L160: .pragma "nounroll";add.s32 _r99,_r93,-1;and.b32 _r630,_r890,_r99;shr.u32 _r631,_r630,5;mul.wide.u32 _d397,_r631,8;add.s64 _d382,_d44,_d397;ld.relaxed.gpu.global.u64 _d381,[_d382];
-add.s32 _r632,_r890,32;and.b32 _r633,_r632,_r99;shr.u32 _r634,_r633,5;mul.wide.u32 _d398,_r634,8;add.s64 _d384,_d44,_d398;ld.relaxed.gpu.global.u64 _d383,[_d384];add.s32 _r635,_r890,64;
-and.b32 _r636,_r635,_r99;shr.u32 _r637,_r636,5;mul.wide.u32 _d399,_r637,8;add.s64 _d386,_d44,_d399;ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r638,_r890,96;and.b32 _r639,_r638,_r99;
-shr.u32 _r640,_r639,5;mul.wide.u32 _d400,_r640,8;add.s64 _d388,_d44,_d400;ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r641,_r890,128;and.b32 _r642,_r641,_r99;shr.u32 _r643,_r642,5;
-mul.wide.u32 _d401,_r643,8;add.s64 _d390,_d44,_d401;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r644,_r890,160;and.b32 _r645,_r644,_r99;shr.u32 _r646,_r645,5;mul.wide.u32 _d402,_r646,8;
-add.s64 _d392,_d44,_d402;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r647,_r890,192;and.b32 _r648,_r647,_r99;shr.u32 _r649,_r648,5;mul.wide.u32 _d403,_r649,8;add.s64 _d394,_d44,_d403;
-ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r650,_r890,224;and.b32 _r651,_r650,_r99;shr.u32 _r652,_r651,5;mul.wide.u32 _d404,_r652,8;add.s64 _d396,_d44,_d404;
-ld.relaxed.gpu.global.u64 _d395,[_d396];cvt.u32.u64 _r653,_d381;max.u32 _r107,_r93,32;and.b32 _r654,_r890,_r107;setp.ne.b32 _p291,_r654,0;selp.b32 _r655,-1,0,_p291;xor.b32 _r656,_r653,_r655;
-and.b32 _r657,_r890,31;shr.u32 _r658,_r656,_r657;not.b32 _r108,_r658;setp.eq.b32 _p292,_r108,0;mov.b32 _r886,32;@_p292 bra _L166;add.s32 _r659,_r108,-1;not.b32 _r660,_r108;and.b32 _r661,_r660,_r659;
-popc.b32 _r886,_r661;_L166: and.b32 _r106,_r890,-32;add.s32 _r890,_r886,_r890;sub.s32 _r662,_r890,_r106;add.s32 _r663,_r662,-32;setp.lt.s32 _p293,_r663,0;@_p293 bra _L167;cvt.u32.u64 _r664,_d383;
-and.b32 _r665,_r890,_r107;setp.ne.b32 _p294,_r665,0;selp.b32 _r666,-1,0,_p294;xor.b32 _r667,_r664,_r666;and.b32 _r668,_r890,31;shr.u32 _r669,_r667,_r668;not.b32 _r110,_r669;setp.eq.b32 _p295,_r110,0;
-mov.b32 _r889,32;@_p295 bra _L168;add.s32 _r670,_r110,-1;not.b32 _r671,_r110;and.b32 _r672,_r671,_r670;popc.b32 _r889,_r672;_L168: add.s32 _r890,_r889,_r890;_L167: sub.s32 _r673,_r890,_r106;
-add.s32 _r674,_r673,-64;setp.lt.s32 _p296,_r674,0;@_p296 bra _L169;cvt.u32.u64 _r100,_d385;and.b32 _r675,_r890,_r107;setp.ne.b32 _p297,_r675,0;selp.b32 _r676,-1,0,_p297;xor.b32 _r677,_r100,_r676;
-and.b32 _r678,_r890,31;shr.u32 _r679,_r677,_r678;not.b32 _r111,_r679;setp.eq.b32 _p298,_r111,0;mov.b32 _r891,32;@_p298 bra _L170;add.s32 _r680,_r111,-1;not.b32 _r681,_r111;and.b32 _r682,_r681,_r680;
-popc.b32 _r891,_r682;_L170: add.s32 _r890,_r891,_r890;_L169: sub.s32 _r683,_r890,_r106;add.s32 _r684,_r683,-96;setp.lt.s32 _p299,_r684,0;@_p299 bra _L171;cvt.u32.u64 _r101,_d387;
-and.b32 _r685,_r890,_r107;setp.ne.b32 _p300,_r685,0;selp.b32 _r686,-1,0,_p300;xor.b32 _r687,_r101,_r686;and.b32 _r688,_r890,31;shr.u32 _r689,_r687,_r688;not.b32 _r112,_r689;setp.eq.b32 _p301,_r112,0;
-mov.b32 _r892,32;@_p301 bra _L172;add.s32 _r690,_r112,-1;not.b32 _r691,_r112;and.b32 _r692,_r691,_r690;popc.b32 _r892,_r692;_L172: add.s32 _r890,_r892,_r890;_L171: sub.s32 _r693,_r890,_r106;
-add.s32 _r694,_r693,-128;setp.lt.s32 _p302,_r694,0;@_p302 bra _L173;cvt.u32.u64 _r102,_d389;and.b32 _r695,_r890,_r107;setp.ne.b32 _p303,_r695,0;selp.b32 _r696,-1,0,_p303;xor.b32 _r697,_r102,_r696;
-and.b32 _r698,_r890,31;shr.u32 _r699,_r697,_r698;not.b32 _r113,_r699;setp.eq.b32 _p304,_r113,0;mov.b32 _r893,32;@_p304 bra _L174;add.s32 _r700,_r113,-1;not.b32 _r701,_r113;and.b32 _r702,_r701,_r700;
-popc.b32 _r893,_r702;_L174: add.s32 _r890,_r893,_r890;_L173: sub.s32 _r703,_r890,_r106;add.s32 _r704,_r703,-160;setp.lt.s32 _p305,_r704,0;@_p305 bra _L175;cvt.u32.u64 _r103,_d391;
-and.b32 _r705,_r890,_r107;setp.ne.b32 _p306,_r705,0;selp.b32 _r706,-1,0,_p306;xor.b32 _r707,_r103,_r706;and.b32 _r708,_r890,31;shr.u32 _r709,_r707,_r708;not.b32 _r114,_r709;setp.eq.b32 _p307,_r114,0;
-mov.b32 _r894,32;@_p307 bra _L176;add.s32 _r710,_r114,-1;not.b32 _r711,_r114;and.b32 _r712,_r711,_r710;popc.b32 _r894,_r712;_L176: add.s32 _r890,_r894,_r890;_L175: sub.s32 _r713,_r890,_r106;
-add.s32 _r714,_r713,-192;setp.lt.s32 _p308,_r714,0;@_p308 bra _L177;cvt.u32.u64 _r104,_d393;and.b32 _r715,_r890,_r107;setp.ne.b32 _p309,_r715,0;selp.b32 _r716,-1,0,_p309;xor.b32 _r717,_r104,_r716;
-and.b32 _r718,_r890,31;shr.u32 _r719,_r717,_r718;not.b32 _r115,_r719;setp.eq.b32 _p310,_r115,0;mov.b32 _r895,32;@_p310 bra _L178;add.s32 _r720,_r115,-1;not.b32 _r721,_r115;and.b32 _r722,_r721,_r720;
-popc.b32 _r895,_r722;_L178: add.s32 _r890,_r895,_r890;_L177: sub.s32 _r723,_r890,_r106;add.s32 _r724,_r723,-224;setp.lt.s32 _p311,_r724,0;@_p311 bra _L179;cvt.u32.u64 _r105,_d395;
-and.b32 _r725,_r890,_r107;setp.ne.b32 _p312,_r725,0;selp.b32 _r726,-1,0,_p312;xor.b32 _r727,_r105,_r726;and.b32 _r728,_r890,31;shr.u32 _r729,_r727,_r728;not.b32 _r116,_r729;setp.eq.b32 _p313,_r116,0;
-mov.b32 _r896,32;@_p313 bra _L180;add.s32 _r730,_r116,-1;not.b32 _r731,_r116;and.b32 _r732,_r731,_r730;popc.b32 _r896,_r732;_L180: add.s32 _r890,_r896,_r890;_L179: add.s32 _r733,_r106,256;
-setp.ne.b32 _p314,_r890,_r733;sub.s32 _r888,_r890,_r96;setp.lt.s32 _p315,_r888,0;and.pred _p316,_p314,_p315;@_p316 bra _L181;bra.uni _L165;_L181: and.b32 _r734,_r890,31;or.b32 _r735,_r734,32;
-mov.b64 _d408,1;shl.b64 _d407,_d408,_r735;and.b32 _r736,_r890,_r99;shr.u32 _r737,_r736,5;mul.wide.u32 _d409,_r737,8;add.s64 _d406,_d44,_d409;atom.relaxed.gpu.global.or.b64 _d405,[_d406],_d407;
-and.b32 _r738,_r890,_r107;setp.ne.b32 _p317,_r738,0;cvt.u32.u64 _r739,_d405;selp.b32 _r740,-1,0,_p317;xor.b32 _r741,_r739,_r740;shr.u32 _r742,_r741,_r734;not.b32 _r109,_r742;setp.eq.b32 _p318,_r109,0;
-mov.b32 _r887,32;@_p318 bra _L182;add.s32 _r743,_r109,-1;not.b32 _r744,_r109;and.b32 _r745,_r744,_r743;popc.b32 _r887,_r745;_L182: setp.eq.b32 _p319,_r887,0;@_p319 bra _L159;add.s32 _r890,_r887,_r890;
-sub.s32 _r888,_r890,_r96;bra.uni _L165;_L158: mov.b32 _r885,0;bra.uni _L183;_L184: ld.relaxed.gpu.global.u64 _d372,[_d489];and.b64 _d373,_d372,1;setp.ne.b64 _p281,_d373,0;not.pred _p282,_p281;
-@_p282 bra _L157;_L183: .pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d498;ld.b64 _d367,[_d489+192];ld.b64 _d368,[_d367];shr.u64 _d369,_d368,3;setp.le.u64 _p278,_d48,_d369;
-@_p278 bra _L185;add.s32 _r885,_r885,1;setp.eq.b32 _p279,_r885,8;mov.b64 _d498,_d47;@_p279 bra _L186;_L185: setp.gt.u64 _p280,_d48,32000;@_p280 bra _L187;bra.uni _L184;_L187: shr.u64 _d370,_d48,7;
-min.u64 _d371,_d370,4000;cvt.u32.u64 _r626,_d371;nanosleep.u32 _r626;bra.uni _L184;_L163: fence.acq_rel.sys;_L164: and.b32 _r747,_r890,65535;prmt.b32 _r746,_r747,0,0x123U;
-st.relaxed.sys.global.u32 [_d45],_r746;setp.eq.b64 _p323,_d46,0;@_p323 bra _L161;@_p322 bra _L188;bra.uni _L189;_L188: fence.acq_rel.gpu;bra.uni _L190;_L189: fence.acq_rel.sys;_L190:
-shr.u32 _r748,_r746,8;prmt.b32 _r749,_r94,0,0x123U;shr.u32 _r750,_r749,8;cvt.u64.u32 _d411,_r750;shl.b64 _d412,_d411,32;cvt.u64.u32 _d413,_r748;or.b64 _d410,_d412,_d413;
-st.mmio.relaxed.sys.global.u64 [_d46],_d410;_L161: sub.s32 _r752,_r890,_r97;mul.wide.u32 _d416,_r752,8;not.b64 _d417,_d416;mov.u32 _r751,%%lanemask_lt; shr.u32 _r751,_r751,31;cvt.u64.u32 _d418,_r751;
-or.b64 _d415,_d418,_d417;atom.release.gpu.global.add.u64 _d414,[_d489],_d415;bra.uni _L156;_L186: ld.relaxed.gpu.global.u64 _d499,[_d485];_L191: .pragma "nounroll";shr.u64 _d49,_d499,32;
-setp.ne.b64 _p283,_d49,0;@_p283 bra _L192;or.b64 _d374,_d499,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d485],_d499,_d374;setp.eq.b64 _p287,_d50,_d499;mov.b32 _r897,6;mov.b64 _d499,_d50;
-@_p287 bra _L193;bra.uni _L191;_L149: fence.acq_rel.sys;_L150: shr.u32 _r766,_r763,8;prmt.b32 _r767,_r90,0,0x123U;shr.u32 _r768,_r767,8;cvt.u64.u32 _d430,_r768;shl.b64 _d431,_d430,32;
-cvt.u64.u32 _d432,_r766;or.b64 _d429,_d431,_d432;st.mmio.relaxed.sys.global.u64 [_d39],_d429;_L147: shl.b64 _d435,_d29,3;not.b64 _d436,_d435;mov.u32 _r769,%%lanemask_lt; shr.u32 _r769,_r769,31;
-cvt.u64.u32 _d437,_r769;or.b64 _d434,_d437,_d436;atom.release.gpu.global.add.u64 _d433,[_d489],_d434;mov.b32 _r897,26;bra.uni _L156;_L192: cvt.u32.u64 _r627,_d49;setp.gt.u64 _p284,_d499,111669149695;
-selp.b32 _r98,24,_r627,_p284;mov.b32 _r897,7;setp.eq.b32 _p285,_r98,6;@_p285 bra _L193;setp.eq.b32 _p286,_r98,10;@_p286 bra _L193;mov.b32 _r897,_r98;_L193: mov.b64 _d376,4;
-atom.relaxed.gpu.global.or.b64 _d375,[_d489],_d376;_L156: selp.b32 _r770,0,26,_p242;setp.eq.b32 _p328,_r897,26;selp.b32 _r899,_r770,_r897,_p328;bra.uni _L115;_L194: setp.lt.s32 _p188,_r864,0;
-@_p188 bra _L105;bra.uni _L104;_L105: .pragma "nounroll";add.s32 _r59,_r53,-1;and.b32 _r390,_r866,_r59;shr.u32 _r391,_r390,5;mul.wide.u32 _d267,_r391,8;add.s64 _d252,_d14,_d267;
-ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r392,_r866,32;and.b32 _r393,_r392,_r59;shr.u32 _r394,_r393,5;mul.wide.u32 _d268,_r394,8;add.s64 _d254,_d14,_d268;
-ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r395,_r866,64;and.b32 _r396,_r395,_r59;shr.u32 _r397,_r396,5;mul.wide.u32 _d269,_r397,8;add.s64 _d256,_d14,_d269;
-ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r398,_r866,96;and.b32 _r399,_r398,_r59;shr.u32 _r400,_r399,5;mul.wide.u32 _d270,_r400,8;add.s64 _d258,_d14,_d270;
-ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r401,_r866,128;and.b32 _r402,_r401,_r59;shr.u32 _r403,_r402,5;mul.wide.u32 _d271,_r403,8;add.s64 _d260,_d14,_d271;
-ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r404,_r866,160;and.b32 _r405,_r404,_r59;shr.u32 _r406,_r405,5;mul.wide.u32 _d272,_r406,8;add.s64 _d262,_d14,_d272;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r407,_r866,192;and.b32 _r408,_r407,_r59;shr.u32 _r409,_r408,5;mul.wide.u32 _d273,_r409,8;add.s64 _d264,_d14,_d273;
-ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r410,_r866,224;and.b32 _r411,_r410,_r59;shr.u32 _r412,_r411,5;mul.wide.u32 _d274,_r412,8;add.s64 _d266,_d14,_d274;
-ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r413,_d251;max.u32 _r67,_r53,32;and.b32 _r414,_r866,_r67;setp.ne.b32 _p159,_r414,0;selp.b32 _r415,-1,0,_p159;xor.b32 _r416,_r413,_r415;
-and.b32 _r417,_r866,31;shr.u32 _r418,_r416,_r417;not.b32 _r68,_r418;setp.eq.b32 _p160,_r68,0;mov.b32 _r862,32;@_p160 bra _L195;add.s32 _r419,_r68,-1;not.b32 _r420,_r68;and.b32 _r421,_r420,_r419;
-popc.b32 _r862,_r421;_L195: and.b32 _r66,_r866,-32;add.s32 _r866,_r862,_r866;sub.s32 _r422,_r866,_r66;add.s32 _r423,_r422,-32;setp.lt.s32 _p161,_r423,0;@_p161 bra _L196;cvt.u32.u64 _r424,_d253;
-and.b32 _r425,_r866,_r67;setp.ne.b32 _p162,_r425,0;selp.b32 _r426,-1,0,_p162;xor.b32 _r427,_r424,_r426;and.b32 _r428,_r866,31;shr.u32 _r429,_r427,_r428;not.b32 _r70,_r429;setp.eq.b32 _p163,_r70,0;
-mov.b32 _r865,32;@_p163 bra _L197;add.s32 _r430,_r70,-1;not.b32 _r431,_r70;and.b32 _r432,_r431,_r430;popc.b32 _r865,_r432;_L197: add.s32 _r866,_r865,_r866;_L196: sub.s32 _r433,_r866,_r66;
-add.s32 _r434,_r433,-64;setp.lt.s32 _p164,_r434,0;@_p164 bra _L198;cvt.u32.u64 _r60,_d255;and.b32 _r435,_r866,_r67;setp.ne.b32 _p165,_r435,0;selp.b32 _r436,-1,0,_p165;xor.b32 _r437,_r60,_r436;
-and.b32 _r438,_r866,31;shr.u32 _r439,_r437,_r438;not.b32 _r71,_r439;setp.eq.b32 _p166,_r71,0;mov.b32 _r867,32;@_p166 bra _L199;add.s32 _r440,_r71,-1;not.b32 _r441,_r71;and.b32 _r442,_r441,_r440;
-popc.b32 _r867,_r442;_L199: add.s32 _r866,_r867,_r866;_L198: sub.s32 _r443,_r866,_r66;add.s32 _r444,_r443,-96;setp.lt.s32 _p167,_r444,0;@_p167 bra _L200;cvt.u32.u64 _r61,_d257;
-and.b32 _r445,_r866,_r67;setp.ne.b32 _p168,_r445,0;selp.b32 _r446,-1,0,_p168;xor.b32 _r447,_r61,_r446;and.b32 _r448,_r866,31;shr.u32 _r449,_r447,_r448;not.b32 _r72,_r449;setp.eq.b32 _p169,_r72,0;
-mov.b32 _r868,32;@_p169 bra _L201;add.s32 _r450,_r72,-1;not.b32 _r451,_r72;and.b32 _r452,_r451,_r450;popc.b32 _r868,_r452;_L201: add.s32 _r866,_r868,_r866;_L200: sub.s32 _r453,_r866,_r66;
-add.s32 _r454,_r453,-128;setp.lt.s32 _p170,_r454,0;@_p170 bra _L202;cvt.u32.u64 _r62,_d259;and.b32 _r455,_r866,_r67;setp.ne.b32 _p171,_r455,0;selp.b32 _r456,-1,0,_p171;xor.b32 _r457,_r62,_r456;
-and.b32 _r458,_r866,31;shr.u32 _r459,_r457,_r458;not.b32 _r73,_r459;setp.eq.b32 _p172,_r73,0;mov.b32 _r869,32;@_p172 bra _L203;add.s32 _r460,_r73,-1;not.b32 _r461,_r73;and.b32 _r462,_r461,_r460;
-popc.b32 _r869,_r462;_L203: add.s32 _r866,_r869,_r866;_L202: sub.s32 _r463,_r866,_r66;add.s32 _r464,_r463,-160;setp.lt.s32 _p173,_r464,0;@_p173 bra _L204;cvt.u32.u64 _r63,_d261;
-and.b32 _r465,_r866,_r67;setp.ne.b32 _p174,_r465,0;selp.b32 _r466,-1,0,_p174;xor.b32 _r467,_r63,_r466;and.b32 _r468,_r866,31;shr.u32 _r469,_r467,_r468;not.b32 _r74,_r469;setp.eq.b32 _p175,_r74,0;
-mov.b32 _r870,32;@_p175 bra _L205;add.s32 _r470,_r74,-1;not.b32 _r471,_r74;and.b32 _r472,_r471,_r470;popc.b32 _r870,_r472;_L205: add.s32 _r866,_r870,_r866;_L204: sub.s32 _r473,_r866,_r66;
-add.s32 _r474,_r473,-192;setp.lt.s32 _p176,_r474,0;@_p176 bra _L206;cvt.u32.u64 _r64,_d263;and.b32 _r475,_r866,_r67;setp.ne.b32 _p177,_r475,0;selp.b32 _r476,-1,0,_p177;xor.b32 _r477,_r64,_r476;
-and.b32 _r478,_r866,31;shr.u32 _r479,_r477,_r478;not.b32 _r75,_r479;setp.eq.b32 _p178,_r75,0;mov.b32 _r871,32;@_p178 bra _L207;add.s32 _r480,_r75,-1;not.b32 _r481,_r75;and.b32 _r482,_r481,_r480;
-popc.b32 _r871,_r482;_L207: add.s32 _r866,_r871,_r866;_L206: sub.s32 _r483,_r866,_r66;add.s32 _r484,_r483,-224;setp.lt.s32 _p179,_r484,0;@_p179 bra _L208;cvt.u32.u64 _r65,_d265;
-and.b32 _r485,_r866,_r67;setp.ne.b32 _p180,_r485,0;selp.b32 _r486,-1,0,_p180;xor.b32 _r487,_r65,_r486;and.b32 _r488,_r866,31;shr.u32 _r489,_r487,_r488;not.b32 _r76,_r489;setp.eq.b32 _p181,_r76,0;
-mov.b32 _r872,32;@_p181 bra _L209;add.s32 _r490,_r76,-1;not.b32 _r491,_r76;and.b32 _r492,_r491,_r490;popc.b32 _r872,_r492;_L209: add.s32 _r866,_r872,_r866;_L208: add.s32 _r493,_r66,256;
-setp.ne.b32 _p182,_r866,_r493;sub.s32 _r864,_r866,_r56;setp.lt.s32 _p183,_r864,0;and.pred _p184,_p182,_p183;@_p184 bra _L210;bra.uni _L194;_L210: and.b32 _r494,_r866,31;or.b32 _r495,_r494,32;
-mov.b64 _d278,1;shl.b64 _d277,_d278,_r495;and.b32 _r496,_r866,_r59;shr.u32 _r497,_r496,5;mul.wide.u32 _d279,_r497,8;add.s64 _d276,_d14,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;
-and.b32 _r498,_r866,_r67;setp.ne.b32 _p185,_r498,0;cvt.u32.u64 _r499,_d275;selp.b32 _r500,-1,0,_p185;xor.b32 _r501,_r499,_r500;shr.u32 _r502,_r501,_r494;not.b32 _r69,_r502;setp.eq.b32 _p186,_r69,0;
-mov.b32 _r863,32;@_p186 bra _L211;add.s32 _r503,_r69,-1;not.b32 _r504,_r69;and.b32 _r505,_r504,_r503;popc.b32 _r863,_r505;_L211: setp.eq.b32 _p187,_r863,0;@_p187 bra _L104;add.s32 _r866,_r863,_r866;
-sub.s32 _r864,_r866,_r56;bra.uni _L194;_L103: mov.b32 _r861,0;bra.uni _L212;_L213: ld.relaxed.gpu.global.u64 _d242,[_d489];and.b64 _d243,_d242,1;setp.ne.b64 _p149,_d243,0;not.pred _p150,_p149;
-@_p150 bra _L102;_L212: .pragma "nounroll";mov.u64 _d17,%%globaltimer;sub.s64 _d18,_d17,_d490;ld.b64 _d237,[_d489+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p146,_d18,_d239;
-@_p146 bra _L214;add.s32 _r861,_r861,1;setp.eq.b32 _p147,_r861,8;mov.b64 _d490,_d17;@_p147 bra _L215;_L214: setp.gt.u64 _p148,_d18,32000;@_p148 bra _L216;bra.uni _L213;_L216: shr.u64 _d240,_d18,7;
-min.u64 _d241,_d240,4000;cvt.u32.u64 _r386,_d241;nanosleep.u32 _r386;bra.uni _L213;_L108: fence.acq_rel.sys;_L109: and.b32 _r507,_r866,65535;prmt.b32 _r506,_r507,0,0x123U;
-st.relaxed.sys.global.u32 [_d15],_r506;setp.eq.b64 _p191,_d16,0;@_p191 bra _L106;@_p190 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219:
-shr.u32 _r508,_r506,8;prmt.b32 _r509,_r54,0,0x123U;shr.u32 _r510,_r509,8;cvt.u64.u32 _d281,_r510;shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r508;or.b64 _d280,_d282,_d283;
-st.mmio.relaxed.sys.global.u64 [_d16],_d280;_L106: sub.s32 _r512,_r866,_r57;mul.wide.u32 _d286,_r512,8;not.b64 _d287,_d286;mov.u32 _r511,%%lanemask_lt; shr.u32 _r511,_r511,31;cvt.u64.u32 _d288,_r511;
-or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d489],_d285;_L101: mov.u64 _d289,%%globaltimer;@_p371 bra _L220;bra.uni _L221;_L220: mov.b32 _r514,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r514,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r513,_r839,_r838,vote; @!part barrier.red.popc.u32 _r513,0,vote; }bra.uni _L222;_L221:
-max.u64 _d229,_d3,_d228;sub.s64 _d13,_d229,_d228;ld.b64 _d21,[_d489+192];mov.pred _p384,0;_L223: .pragma "nounroll";setp.ne.b32 _p192,_r873,26;mov.b32 _r876,_r873;@_p192 bra _L224;
-ld.acquire.gpu.global.u64 _d494,[_d485];setp.gt.u64 _p193,_d494,4294967295;cvt.u32.u64 _r515,_d494;sub.s32 _r874,_r515,_r52;setp.gt.s32 _p194,_r874,-1;or.pred _p195,_p193,_p194;@_p195 bra _L225;
-ld.b32 _r516,[_d489+168];and.b32 _r78,_r516,1;setp.eq.b32 _p196,_r78,0;@_p196 bra _L226;bra.uni _L227;_L226: ld.b64 _d22,[_d489+176];add.s64 _d290,_d22,60;ld.acquire.sys.global.u32 _r520,[_d290];
-prmt.b32 _r79,_r520,0,0x123U;and.b32 _r521,_r79,240;setp.ne.b32 _p199,_r521,208;@_p199 bra _L228;add.s64 _d295,_d22,52;ld.relaxed.sys.global.u32 _r523,[_d295];ld.b64 _d23,[_d489+248];
-setp.eq.b64 _p201,_d23,0;@_p201 bra _L229;ld.acquire.sys.global.u32 _r525,[_d23];setp.ne.b32 _p202,_r525,0;mov.b64 _d492,34359738368;@_p202 bra _L230;_L229: shr.u32 _r524,_r523,24;
-cvt.u16.u32 _s1,_r524;add.s16 _s6,_s1,-18;setp.lt.u16 _p203,_s6,2;@_p203 bra _L231;mov.b64 _d492,34359738368;setp.eq.b16 _p204,_s1,240;@_p204 bra _L230;setp.ne.b16 _p205,_s1,21;@_p205 bra _L232;
-bra.uni _L230;_L232: mov.b64 _d492,30064771072;bra.uni _L230;_L227: ld.relaxed.gpu.global.u32 _r517,[_d486];setp.eq.b32 _p197,_r517,0;@_p197 bra _L233;bra.uni _L234;_L233: mov.b32 _r519,1;
-atom.relaxed.gpu.global.or.b32 _r518,[_d486],_r519;setp.eq.b32 _p198,_r518,0;@_p198 bra _L226;bra.uni _L234;_L228: add.s32 _r522,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r522; }
-cvt.u16.u64 _s4,_d494;setp.eq.b16 _p200,_s3,_s4;@_p200 bra _L235;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d494,_d291;and.b64 _d294,_d292,4294967295;
-atom.release.gpu.global.cas.b64 _d293,[_d485],_d494,_d294;bra.uni _L235;_L231: mov.b64 _d492,38654705664;_L230: ld.relaxed.gpu.global.u64 _d493,[_d485];_L236: .pragma "nounroll";
-setp.gt.u64 _p206,_d493,4294967295;@_p206 bra _L235;or.b64 _d296,_d493,_d492;atom.release.gpu.global.cas.b64 _d24,[_d485],_d493,_d296;setp.eq.b64 _p207,_d24,_d493;mov.b64 _d493,_d24;@_p207 bra _L235;
-bra.uni _L236;_L235: @_p196 bra _L234;mov.b32 _r526,0;st.relaxed.gpu.global.u32 [_d486],_r526;_L234: ld.acquire.gpu.global.u64 _d494,[_d485];cvt.u32.u64 _r527,_d494;sub.s32 _r874,_r527,_r52;_L225:
-setp.lt.u64 _p208,_d494,4294967296;setp.lt.s32 _p209,_r874,0;mov.b32 _r876,26;and.pred _p210,_p208,_p209;@_p210 bra _L224;{ .reg .b32 tmp; mov.b64 {tmp,_r528},_d494; }
-setp.gt.u64 _p211,_d494,111669149695;selp.b32 _r80,24,_r528,_p211;mov.b32 _r875,7;setp.eq.b32 _p212,_r80,10;@_p212 bra _L237;setp.eq.b32 _p213,_r80,6;@_p213 bra _L237;setp.ne.b32 _p214,_r80,0;
-@_p214 bra _L238;mov.b32 _r875,26;bra.uni _L237;_L238: mov.b32 _r875,_r80;_L237: setp.eq.b32 _p215,_r875,26;selp.b32 _r876,0,_r875,_p215;_L224: setp.ne.b32 _p216,_r876,26;or.pred _p217,_p384,_p216;
-selp.b32 _r877,_r876,6,_p216;not.pred _p218,_p217;@_p218 bra _L239;bra.uni _L240;_L239: mov.u64 _d297,%%globaltimer;sub.s64 _d25,_d297,_d289;min.u64 _d298,_d13,3000;setp.gt.u64 _p219,_d298,_d25;
-@_p219 bra _L241;shr.u64 _d299,_d297,17;cvt.u32.u64 _r529,_d299;or.b32 _r533,_r529,1;add.s64 _d300,_d21,32;ld.relaxed.gpu.global.u32 _r532,[_d300];sub.s32 _r530,_r532,_r533;setp.lt.u32 _p220,_r530,3;
-@_p220 bra _L241;setp.ne.b32 _p221,_r532,0;@_p221 bra _L242;bra.uni _L243;_L242: atom.relaxed.gpu.global.cas.b32 _r531,[_d300],_r532,_r533;setp.eq.b32 _p222,_r531,_r532;@_p222 bra _L243;bra.uni _L241;
-_L243: ld.b64 _d26,[_d21+24];setp.eq.b64 _p223,_d26,0;mov.pred _p385,0;@_p223 bra _L244;ld.relaxed.sys.global.u32 _r534,[_d26];setp.ne.b32 _p385,_r534,0;_L244: setp.eq.b32 _p224,_r532,0;
-xor.pred _p225,_p224,_p385;not.pred _p226,_p225;@_p226 bra _L245;selp.b32 _r535,0,_r533,_p385;st.relaxed.gpu.global.u32 [_d300],_r535;_L245: mov.b32 _r877,10;@_p385 bra _L240;_L241:
-setp.ge.u64 _p384,_d25,_d13;setp.lt.u64 _p227,_d25,32001;@_p227 bra _L223;shr.u64 _d301,_d25,7;min.u64 _d302,_d301,4000;cvt.u32.u64 _r536,_d302;nanosleep.u32 _r536;bra.uni _L223;_L240: mov.b32 _r538,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r538,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r537,_r839,_r838,vote; @!part barrier.red.popc.u32 _r537,0,vote; }st.shared.u32 [_r836],_r877;
-_L222: mov.b32 _r540,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r540,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r539,_r839,_r838,vote; @!part barrier.red.popc.u32 _r539,0,vote; }
-ld.shared.u32 _r541,[_r836];{ .reg .pred vote,part; setp.ne.u32 vote,_r540,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r542,_r839,_r838,vote; @!part barrier.red.popc.u32 _r542,0,vote; }
-setp.gt.u32 _p228,_r541,25;selp.b32 _r902,24,_r541,_p228;mov.u64 _d303,%%globaltimer;sub.s64 _d305,_d303,_d289;setp.lt.u64 _p229,_d305,50000;or.pred _p230,_p371,_p229;@_p230 bra _L91;
-atom.relaxed.gpu.global.add.u64 _d304,[_d484],_d305;bra.uni _L91;_L215: ld.relaxed.gpu.global.u64 _d491,[_d485];_L246: .pragma "nounroll";shr.u64 _d19,_d491,32;setp.ne.b64 _p151,_d19,0;
-@_p151 bra _L247;or.b64 _d244,_d491,25769803776;atom.release.gpu.global.cas.b64 _d20,[_d485],_d491,_d244;setp.eq.b64 _p155,_d20,_d491;mov.b32 _r873,6;mov.b64 _d491,_d20;@_p155 bra _L248;bra.uni _L246;
-_L247: cvt.u32.u64 _r387,_d19;setp.gt.u64 _p152,_d491,111669149695;selp.b32 _r58,24,_r387,_p152;mov.b32 _r873,7;setp.eq.b32 _p153,_r58,6;@_p153 bra _L248;setp.eq.b32 _p154,_r58,10;@_p154 bra _L248;
-mov.b32 _r873,_r58;_L248: mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d489],_d246;bra.uni _L101;_L94: mov.b32 _r901,0;setp.ne.b32 _p372,_r902,0;@_p373 bra _L249;_L250: @_p372 bra _L251;
-bra.uni _L84;_L251: setp.eq.b32 _p353,_r901,3;selp.b32 _r804,1,0,_p353;{ .reg .pred vote,part; setp.ne.u32 vote,_r804,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r803,_r839,_r838,vote; @!part barrier.red.popc.u32 _r803,0,vote; }setp.eq.b32 _p354,_r803,0;@_p354 bra _L84;bra.uni _L252;_L249: mov.b32 _r900,3;setp.eq.b32 _p346,_r902,8;
-@_p346 bra _L253;@_p372 bra _L254;cvt.u64.u32 _d460,_r52;or.b64 _d459,_d460,4294967296;add.s64 _d458,_d489,512;st.relaxed.gpu.global.u64 [_d458],_d459;bra.uni _L250;_L253:
-ld.relaxed.gpu.global.u64 _d448,[_d489];and.b64 _d449,_d448,4;setp.eq.b64 _p347,_d449,0;@_p347 bra _L255;bra.uni _L254;_L255: @_p383 bra _L256;ld.acquire.gpu.global.u64 _d450,[_d485];
-ld.b64 _d452,[_d489+176];add.s64 _d451,_d452,60;ld.acquire.sys.global.u32 _r788,[_d451];prmt.b32 _r118,_r788,0,0x123U;and.b32 _r789,_r118,240;setp.ne.b32 _p348,_r789,208;mov.pred _p389,-1;
-@_p348 bra _L257;add.s64 _d453,_d452,52;ld.relaxed.sys.global.u32 _r790,[_d453];and.b32 _r791,_r790,-16777216;setp.eq.b32 _p389,_r791,-268435456;_L257: add.s32 _r792,_r118,65536;
-shr.u32 _r793,_r792,16;cvt.u32.u64 _r794,_d450;sub.s32 _r795,_r793,_r794;and.b32 _r796,_r795,65535;selp.b32 _r797,_r796,0,_p389;sub.s32 _r798,_r794,_r52;add.s32 _r799,_r798,_r797;
-setp.lt.s32 _p349,_r799,0;@_p349 bra _L254;_L256: add.s64 _d455,_d489,512;ld.relaxed.gpu.global.u64 _d454,[_d455];cvt.u64.u32 _d457,_r52;or.b64 _d456,_d457,4294967296;setp.eq.b64 _p350,_d454,_d456;
-selp.b32 _r900,1,2,_p350;st.relaxed.gpu.global.u64 [_d455],_d456;_L254: setp.eq.b32 _p351,_r900,2;mov.b32 _r901,2;@_p351 bra _L250;add.s32 _r800,_r902,-6;and.b32 _r801,_r800,-5;
-setp.eq.b32 _p352,_r801,0;mov.b32 _r901,_r900;@_p352 bra _L250;add.s64 _d461,_d489,548;mov.b32 _r802,1;st.relaxed.gpu.global.u32 [_d461],_r802;mov.b32 _r901,_r900;bra.uni _L250;_L86:
-setp.eq.b32 _p361,_r859,_r42;@_p361 bra _L63;add.s32 _r859,_r859,1;bra.uni _L82;_L252: setp.ne.b64 _p355,_d54,0;and.pred _p356,_p355,_p373;@_p356 bra _L258;bra.uni _L64;_L258:
-ld.relaxed.gpu.global.u64 _d462,[_d489];ld.acquire.gpu.global.u64 _d463,[_d485];ld.b64 _d53,[_d489+192];ld.b64 _d464,[_d53+96];setp.eq.b64 _p357,_d464,0;@_p357 bra _L64;add.s64 _d465,_d53,104;
-mov.b32 _r806,1;atom.relaxed.gpu.global.add.u32 _r805,[_d465],_r806;and.b32 _r119,_r805,15;shl.b32 _r808,_r806,_r119;add.s64 _d477,_d53,108;atom.acquire.gpu.global.or.b32 _r807,[_d477],_r808;
-and.b32 _r809,_r808,_r807;setp.ne.b32 _p358,_r809,0;@_p358 bra _L64;shr.u64 _d473,_d462,32;and.b64 _d475,_d463,4294967295;ld.b64 _d478,[_d53+96];mul.wide.u32 _d479,_r119,64;add.s64 _d466,_d478,_d479;
-mov.b64 _d467,0;st.relaxed.sys.global.u64 [_d466],_d467;fence.acq_rel.sys;shl.b32 _r817,_r902,16;or.b32 _r818,_r817,773;mov.u32 _r810,%%ctaid.x;mov.u32 _r811,%%ctaid.y;mov.u32 _r812,%%ctaid.z;
-mov.u32 _r813,%%nctaid.y;mad.lo.s32 _r819,_r813,_r812,_r811;mov.u32 _r814,%%nctaid.x;mad.lo.s32 _r820,_r819,_r814,_r810;cvt.u64.u32 _d480,_r820;shl.b64 _d481,_d480,32;cvt.u64.u32 _d482,_r818;
-or.b64 _d469,_d481,_d482;add.s64 _d468,_d466,8;st.relaxed.sys.global.u64 [_d468],_d469;add.s64 _d470,_d466,16;st.relaxed.sys.global.u64 [_d470],_d489;add.s64 _d471,_d466,24;
-st.relaxed.sys.global.u64 [_d471],_d467;add.s64 _d472,_d466,32;st.relaxed.sys.global.u64 [_d472],_d473;add.s64 _d474,_d466,40;st.relaxed.sys.global.u64 [_d474],_d475;cvt.u64.u32 _d483,_r805;
-add.s64 _d476,_d483,1;st.release.sys.global.u64 [_d466],_d476;not.b32 _r816,_r808;atom.release.gpu.global.and.b32 _r815,[_d477],_r816;bra.uni _L64;_L8: setp.ne.b32 _p369,_r902,26;@_p369 bra _L5;
-mov.b32 _r826,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r826,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r825,_r839,_r838,vote; @!part barrier.red.popc.u32 _r825,0,vote; }
-@_p373 bra _L259;bra.uni _L260;_L259: fence.acq_rel.sys;_L260: { .reg .pred vote,part; setp.ne.u32 vote,_r826,0; setp.ne.u32 part,_r838,0;
-@part barrier.red.popc.u32 _r827,_r839,_r838,vote; @!part barrier.red.popc.u32 _r827,0,vote; }mov.b32 _r902,26;_L5: setp.eq.b32 _p370,_r902,26;selp.b32 _r828,0,_r902,_p370;mov.b32 _v0,_r828;_end:
+atom.relaxed.gpu.global.and.b64 _d354,[_d345],_d355;_L153: cvt.u32.u64 _r625,_d43;and.b32 _r92,_r885,_r625;setp.eq.b32 _p272,_r92,0;@_p272 bra _L154;cvt.u64.u32 _d359,_r92;shl.b64 _d360,_d359,32;
+not.b64 _d358,_d360;atom.relaxed.gpu.global.and.b64 _d356,[_d357],_d358;bra.uni _L154;_L133: mov.b64 _d494,38654705664;_L132: ld.relaxed.gpu.global.u64 _d495,[_d484];_L155: .pragma "nounroll";
+setp.gt.u64 _p253,_d495,4294967295;@_p253 bra _L137;or.b64 _d320,_d495,_d494;atom.release.gpu.global.cas.b64 _d34,[_d484],_d495,_d320;setp.eq.b64 _p254,_d34,_d495;mov.b64 _d495,_d34;@_p254 bra _L137;
+bra.uni _L155;_L137: @_p243 bra _L136;mov.b32 _r563,0;st.relaxed.gpu.global.u32 [_d485],_r563;_L136: and.b64 _d321,_d311,4294967288;setp.eq.b64 _p255,_d321,0;mov.b32 _r898,26;@_p255 bra _L156;_L154:
+ld.b64 _d44,[_d488+136];ld.v2.b64 {_d45,_d46},[_d488+144];ld.v4.b32 {_r93,_r94,_r95,_r626},[_d31];mov.b64 _d362,2;atom.release.gpu.global.or.b64 _d361,[_d488],_d362;and.b64 _d363,_d361,2;
+setp.ne.b64 _p273,_d363,0;mov.b32 _r898,26;@_p273 bra _L156;and.b64 _d364,_d361,1;setp.ne.b64 _p274,_d364,0;not.pred _p275,_p274;@_p275 bra _L157;mov.u64 _d497,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d365,[_d488];and.b64 _d366,_d365,1;setp.ne.b64 _p276,_d366,0;not.pred _p277,_p276;@_p277 bra _L157;bra.uni _L158;_L157: mov.b64 _d378,3;
+atom.acquire.gpu.global.xor.b64 _d377,[_d488],_d378;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d377; }cvt.u32.u64 _r629,_d377;shr.u32 _r630,_r629,3;sub.s32 _r97,_r96,_r630;shr.u64 _d379,_d377,2;
+and.b64 _d380,_d379,1;setp.ne.b64 _p288,_d380,0;setp.eq.b32 _p289,_r630,0;or.pred _p290,_p288,_p289;mov.b32 _r891,_r97;@_p290 bra _L159;bra.uni _L160;_L159: setp.eq.b32 _p321,_r891,_r97;
+@_p321 bra _L161;and.b32 _r117,_r95,1;setp.eq.b32 _p322,_r117,0;@_p322 bra _L162;bra.uni _L163;_L162: fence.acq_rel.gpu;bra.uni _L164;_L165: setp.lt.s32 _p320,_r889,0;@_p320 bra _L160;bra.uni _L159;
+_L160: .pragma "nounroll";add.s32 _r99,_r93,-1;and.b32 _r631,_r891,_r99;shr.u32 _r632,_r631,5;mul.wide.u32 _d397,_r632,8;add.s64 _d382,_d44,_d397;ld.relaxed.gpu.global.u64 _d381,[_d382];
+add.s32 _r633,_r891,32;and.b32 _r634,_r633,_r99;shr.u32 _r635,_r634,5;mul.wide.u32 _d398,_r635,8;add.s64 _d384,_d44,_d398;ld.relaxed.gpu.global.u64 _d383,[_d384];add.s32 _r636,_r891,64;
+and.b32 _r637,_r636,_r99;shr.u32 _r638,_r637,5;mul.wide.u32 _d399,_r638,8;add.s64 _d386,_d44,_d399;ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r639,_r891,96;and.b32 _r640,_r639,_r99;
+shr.u32 _r641,_r640,5;mul.wide.u32 _d400,_r641,8;add.s64 _d388,_d44,_d400;ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r642,_r891,128;and.b32 _r643,_r642,_r99;shr.u32 _r644,_r643,5;
+mul.wide.u32 _d401,_r644,8;add.s64 _d390,_d44,_d401;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r645,_r891,160;and.b32 _r646,_r645,_r99;shr.u32 _r647,_r646,5;mul.wide.u32 _d402,_r647,8;
+add.s64 _d392,_d44,_d402;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r648,_r891,192;and.b32 _r649,_r648,_r99;shr.u32 _r650,_r649,5;mul.wide.u32 _d403,_r650,8;add.s64 _d394,_d44,_d403;
+ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r651,_r891,224;and.b32 _r652,_r651,_r99;shr.u32 _r653,_r652,5;mul.wide.u32 _d404,_r653,8;add.s64 _d396,_d44,_d404;
+ld.relaxed.gpu.global.u64 _d395,[_d396];cvt.u32.u64 _r654,_d381;max.u32 _r107,_r93,32;and.b32 _r655,_r891,_r107;setp.ne.b32 _p291,_r655,0;selp.b32 _r656,-1,0,_p291;xor.b32 _r657,_r654,_r656;
+and.b32 _r658,_r891,31;shr.u32 _r659,_r657,_r658;not.b32 _r108,_r659;setp.eq.b32 _p292,_r108,0;mov.b32 _r887,32;@_p292 bra _L166;add.s32 _r660,_r108,-1;not.b32 _r661,_r108;and.b32 _r662,_r661,_r660;
+popc.b32 _r887,_r662;_L166: and.b32 _r106,_r891,-32;add.s32 _r891,_r887,_r891;sub.s32 _r663,_r891,_r106;add.s32 _r664,_r663,-32;setp.lt.s32 _p293,_r664,0;@_p293 bra _L167;cvt.u32.u64 _r665,_d383;
+and.b32 _r666,_r891,_r107;setp.ne.b32 _p294,_r666,0;selp.b32 _r667,-1,0,_p294;xor.b32 _r668,_r665,_r667;and.b32 _r669,_r891,31;shr.u32 _r670,_r668,_r669;not.b32 _r110,_r670;setp.eq.b32 _p295,_r110,0;
+mov.b32 _r890,32;@_p295 bra _L168;add.s32 _r671,_r110,-1;not.b32 _r672,_r110;and.b32 _r673,_r672,_r671;popc.b32 _r890,_r673;_L168: add.s32 _r891,_r890,_r891;_L167: sub.s32 _r674,_r891,_r106;
+add.s32 _r675,_r674,-64;setp.lt.s32 _p296,_r675,0;@_p296 bra _L169;cvt.u32.u64 _r100,_d385;and.b32 _r676,_r891,_r107;setp.ne.b32 _p297,_r676,0;selp.b32 _r677,-1,0,_p297;xor.b32 _r678,_r100,_r677;
+and.b32 _r679,_r891,31;shr.u32 _r680,_r678,_r679;not.b32 _r111,_r680;setp.eq.b32 _p298,_r111,0;mov.b32 _r892,32;@_p298 bra _L170;add.s32 _r681,_r111,-1;not.b32 _r682,_r111;and.b32 _r683,_r682,_r681;
+popc.b32 _r892,_r683;_L170: add.s32 _r891,_r892,_r891;_L169: sub.s32 _r684,_r891,_r106;add.s32 _r685,_r684,-96;setp.lt.s32 _p299,_r685,0;@_p299 bra _L171;cvt.u32.u64 _r101,_d387;
+and.b32 _r686,_r891,_r107;setp.ne.b32 _p300,_r686,0;selp.b32 _r687,-1,0,_p300;xor.b32 _r688,_r101,_r687;and.b32 _r689,_r891,31;shr.u32 _r690,_r688,_r689;not.b32 _r112,_r690;setp.eq.b32 _p301,_r112,0;
+mov.b32 _r893,32;@_p301 bra _L172;add.s32 _r691,_r112,-1;not.b32 _r692,_r112;and.b32 _r693,_r692,_r691;popc.b32 _r893,_r693;_L172: add.s32 _r891,_r893,_r891;_L171: sub.s32 _r694,_r891,_r106;
+add.s32 _r695,_r694,-128;setp.lt.s32 _p302,_r695,0;@_p302 bra _L173;cvt.u32.u64 _r102,_d389;and.b32 _r696,_r891,_r107;setp.ne.b32 _p303,_r696,0;selp.b32 _r697,-1,0,_p303;xor.b32 _r698,_r102,_r697;
+and.b32 _r699,_r891,31;shr.u32 _r700,_r698,_r699;not.b32 _r113,_r700;setp.eq.b32 _p304,_r113,0;mov.b32 _r894,32;@_p304 bra _L174;add.s32 _r701,_r113,-1;not.b32 _r702,_r113;and.b32 _r703,_r702,_r701;
+popc.b32 _r894,_r703;_L174: add.s32 _r891,_r894,_r891;_L173: sub.s32 _r704,_r891,_r106;add.s32 _r705,_r704,-160;setp.lt.s32 _p305,_r705,0;@_p305 bra _L175;cvt.u32.u64 _r103,_d391;
+and.b32 _r706,_r891,_r107;setp.ne.b32 _p306,_r706,0;selp.b32 _r707,-1,0,_p306;xor.b32 _r708,_r103,_r707;and.b32 _r709,_r891,31;shr.u32 _r710,_r708,_r709;not.b32 _r114,_r710;setp.eq.b32 _p307,_r114,0;
+mov.b32 _r895,32;@_p307 bra _L176;add.s32 _r711,_r114,-1;not.b32 _r712,_r114;and.b32 _r713,_r712,_r711;popc.b32 _r895,_r713;_L176: add.s32 _r891,_r895,_r891;_L175: sub.s32 _r714,_r891,_r106;
+add.s32 _r715,_r714,-192;setp.lt.s32 _p308,_r715,0;@_p308 bra _L177;cvt.u32.u64 _r104,_d393;and.b32 _r716,_r891,_r107;setp.ne.b32 _p309,_r716,0;selp.b32 _r717,-1,0,_p309;xor.b32 _r718,_r104,_r717;
+and.b32 _r719,_r891,31;shr.u32 _r720,_r718,_r719;not.b32 _r115,_r720;setp.eq.b32 _p310,_r115,0;mov.b32 _r896,32;@_p310 bra _L178;add.s32 _r721,_r115,-1;not.b32 _r722,_r115;and.b32 _r723,_r722,_r721;
+popc.b32 _r896,_r723;_L178: add.s32 _r891,_r896,_r891;_L177: sub.s32 _r724,_r891,_r106;add.s32 _r725,_r724,-224;setp.lt.s32 _p311,_r725,0;@_p311 bra _L179;cvt.u32.u64 _r105,_d395;
+and.b32 _r726,_r891,_r107;setp.ne.b32 _p312,_r726,0;selp.b32 _r727,-1,0,_p312;xor.b32 _r728,_r105,_r727;and.b32 _r729,_r891,31;shr.u32 _r730,_r728,_r729;not.b32 _r116,_r730;setp.eq.b32 _p313,_r116,0;
+mov.b32 _r897,32;@_p313 bra _L180;add.s32 _r731,_r116,-1;not.b32 _r732,_r116;and.b32 _r733,_r732,_r731;popc.b32 _r897,_r733;_L180: add.s32 _r891,_r897,_r891;_L179: add.s32 _r734,_r106,256;
+setp.ne.b32 _p314,_r891,_r734;sub.s32 _r889,_r891,_r96;setp.lt.s32 _p315,_r889,0;and.pred _p316,_p314,_p315;@_p316 bra _L181;bra.uni _L165;_L181: and.b32 _r735,_r891,31;or.b32 _r736,_r735,32;
+mov.b64 _d408,1;shl.b64 _d407,_d408,_r736;and.b32 _r737,_r891,_r99;shr.u32 _r738,_r737,5;mul.wide.u32 _d409,_r738,8;add.s64 _d406,_d44,_d409;atom.relaxed.gpu.global.or.b64 _d405,[_d406],_d407;
+and.b32 _r739,_r891,_r107;setp.ne.b32 _p317,_r739,0;cvt.u32.u64 _r740,_d405;selp.b32 _r741,-1,0,_p317;xor.b32 _r742,_r740,_r741;shr.u32 _r743,_r742,_r735;not.b32 _r109,_r743;setp.eq.b32 _p318,_r109,0;
+mov.b32 _r888,32;@_p318 bra _L182;add.s32 _r744,_r109,-1;not.b32 _r745,_r109;and.b32 _r746,_r745,_r744;popc.b32 _r888,_r746;_L182: setp.eq.b32 _p319,_r888,0;@_p319 bra _L159;add.s32 _r891,_r888,_r891;
+sub.s32 _r889,_r891,_r96;bra.uni _L165;_L158: mov.b32 _r886,0;bra.uni _L183;_L184: ld.relaxed.gpu.global.u64 _d372,[_d488];and.b64 _d373,_d372,1;setp.ne.b64 _p281,_d373,0;not.pred _p282,_p281;
+@_p282 bra _L157;_L183: .pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d497;ld.b64 _d367,[_d488+192];ld.b64 _d368,[_d367];shr.u64 _d369,_d368,3;setp.le.u64 _p278,_d48,_d369;
+@_p278 bra _L185;add.s32 _r886,_r886,1;setp.eq.b32 _p279,_r886,8;mov.b64 _d497,_d47;@_p279 bra _L186;_L185: setp.gt.u64 _p280,_d48,32000;@_p280 bra _L187;bra.uni _L184;_L187: shr.u64 _d370,_d48,7;
+min.u64 _d371,_d370,4000;cvt.u32.u64 _r627,_d371;nanosleep.u32 _r627;bra.uni _L184;_L163: fence.acq_rel.sys;_L164: and.b32 _r748,_r891,65535;prmt.b32 _r747,_r748,0,0x123U;
+st.relaxed.sys.global.u32 [_d45],_r747;setp.eq.b64 _p323,_d46,0;@_p323 bra _L161;@_p322 bra _L188;bra.uni _L189;_L188: fence.acq_rel.gpu;bra.uni _L190;_L189: fence.acq_rel.sys;_L190:
+shr.u32 _r749,_r747,8;prmt.b32 _r750,_r94,0,0x123U;shr.u32 _r751,_r750,8;cvt.u64.u32 _d411,_r751;shl.b64 _d412,_d411,32;cvt.u64.u32 _d413,_r749;or.b64 _d410,_d412,_d413;
+st.mmio.relaxed.sys.global.u64 [_d46],_d410;_L161: sub.s32 _r753,_r891,_r97;mul.wide.u32 _d416,_r753,8;not.b64 _d417,_d416;mov.u32 _r752,%%lanemask_lt; shr.u32 _r752,_r752,31;cvt.u64.u32 _d418,_r752;
+or.b64 _d415,_d418,_d417;atom.release.gpu.global.add.u64 _d414,[_d488],_d415;bra.uni _L156;_L186: ld.relaxed.gpu.global.u64 _d498,[_d484];_L191: .pragma "nounroll";shr.u64 _d49,_d498,32;
+setp.ne.b64 _p283,_d49,0;@_p283 bra _L192;or.b64 _d374,_d498,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d484],_d498,_d374;setp.eq.b64 _p287,_d50,_d498;mov.b32 _r898,6;mov.b64 _d498,_d50;
+@_p287 bra _L193;bra.uni _L191;_L149: fence.acq_rel.sys;_L150: shr.u32 _r767,_r764,8;prmt.b32 _r768,_r90,0,0x123U;shr.u32 _r769,_r768,8;cvt.u64.u32 _d430,_r769;shl.b64 _d431,_d430,32;
+cvt.u64.u32 _d432,_r767;or.b64 _d429,_d431,_d432;st.mmio.relaxed.sys.global.u64 [_d39],_d429;_L147: shl.b64 _d435,_d29,3;not.b64 _d436,_d435;mov.u32 _r770,%%lanemask_lt; shr.u32 _r770,_r770,31;
+cvt.u64.u32 _d437,_r770;or.b64 _d434,_d437,_d436;atom.release.gpu.global.add.u64 _d433,[_d488],_d434;mov.b32 _r898,26;bra.uni _L156;_L192: cvt.u32.u64 _r628,_d49;setp.gt.u64 _p284,_d498,111669149695;
+selp.b32 _r98,24,_r628,_p284;mov.b32 _r898,7;setp.eq.b32 _p285,_r98,6;@_p285 bra _L193;setp.eq.b32 _p286,_r98,10;@_p286 bra _L193;mov.b32 _r898,_r98;_L193: mov.b64 _d376,4;
+atom.relaxed.gpu.global.or.b64 _d375,[_d488],_d376;_L156: selp.b32 _r771,0,26,_p242;setp.eq.b32 _p328,_r898,26;selp.b32 _r900,_r771,_r898,_p328;bra.uni _L115;_L194: setp.lt.s32 _p188,_r865,0;
+@_p188 bra _L105;bra.uni _L104;_L105: .pragma "nounroll";add.s32 _r59,_r53,-1;and.b32 _r391,_r867,_r59;shr.u32 _r392,_r391,5;mul.wide.u32 _d267,_r392,8;add.s64 _d252,_d14,_d267;
+ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r393,_r867,32;and.b32 _r394,_r393,_r59;shr.u32 _r395,_r394,5;mul.wide.u32 _d268,_r395,8;add.s64 _d254,_d14,_d268;
+ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r396,_r867,64;and.b32 _r397,_r396,_r59;shr.u32 _r398,_r397,5;mul.wide.u32 _d269,_r398,8;add.s64 _d256,_d14,_d269;
+ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r399,_r867,96;and.b32 _r400,_r399,_r59;shr.u32 _r401,_r400,5;mul.wide.u32 _d270,_r401,8;add.s64 _d258,_d14,_d270;
+ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r402,_r867,128;and.b32 _r403,_r402,_r59;shr.u32 _r404,_r403,5;mul.wide.u32 _d271,_r404,8;add.s64 _d260,_d14,_d271;
+ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r405,_r867,160;and.b32 _r406,_r405,_r59;shr.u32 _r407,_r406,5;mul.wide.u32 _d272,_r407,8;add.s64 _d262,_d14,_d272;
+ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r408,_r867,192;and.b32 _r409,_r408,_r59;shr.u32 _r410,_r409,5;mul.wide.u32 _d273,_r410,8;add.s64 _d264,_d14,_d273;
+ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r411,_r867,224;and.b32 _r412,_r411,_r59;shr.u32 _r413,_r412,5;mul.wide.u32 _d274,_r413,8;add.s64 _d266,_d14,_d274;
+ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r414,_d251;max.u32 _r67,_r53,32;and.b32 _r415,_r867,_r67;setp.ne.b32 _p159,_r415,0;selp.b32 _r416,-1,0,_p159;xor.b32 _r417,_r414,_r416;
+and.b32 _r418,_r867,31;shr.u32 _r419,_r417,_r418;not.b32 _r68,_r419;setp.eq.b32 _p160,_r68,0;mov.b32 _r863,32;@_p160 bra _L195;add.s32 _r420,_r68,-1;not.b32 _r421,_r68;and.b32 _r422,_r421,_r420;
+popc.b32 _r863,_r422;_L195: and.b32 _r66,_r867,-32;add.s32 _r867,_r863,_r867;sub.s32 _r423,_r867,_r66;add.s32 _r424,_r423,-32;setp.lt.s32 _p161,_r424,0;@_p161 bra _L196;cvt.u32.u64 _r425,_d253;
+and.b32 _r426,_r867,_r67;setp.ne.b32 _p162,_r426,0;selp.b32 _r427,-1,0,_p162;xor.b32 _r428,_r425,_r427;and.b32 _r429,_r867,31;shr.u32 _r430,_r428,_r429;not.b32 _r70,_r430;setp.eq.b32 _p163,_r70,0;
+mov.b32 _r866,32;@_p163 bra _L197;add.s32 _r431,_r70,-1;not.b32 _r432,_r70;and.b32 _r433,_r432,_r431;popc.b32 _r866,_r433;_L197: add.s32 _r867,_r866,_r867;_L196: sub.s32 _r434,_r867,_r66;
+add.s32 _r435,_r434,-64;setp.lt.s32 _p164,_r435,0;@_p164 bra _L198;cvt.u32.u64 _r60,_d255;and.b32 _r436,_r867,_r67;setp.ne.b32 _p165,_r436,0;selp.b32 _r437,-1,0,_p165;xor.b32 _r438,_r60,_r437;
+and.b32 _r439,_r867,31;shr.u32 _r440,_r438,_r439;not.b32 _r71,_r440;setp.eq.b32 _p166,_r71,0;mov.b32 _r868,32;@_p166 bra _L199;add.s32 _r441,_r71,-1;not.b32 _r442,_r71;and.b32 _r443,_r442,_r441;
+popc.b32 _r868,_r443;_L199: add.s32 _r867,_r868,_r867;_L198: sub.s32 _r444,_r867,_r66;add.s32 _r445,_r444,-96;setp.lt.s32 _p167,_r445,0;@_p167 bra _L200;cvt.u32.u64 _r61,_d257;
+and.b32 _r446,_r867,_r67;setp.ne.b32 _p168,_r446,0;selp.b32 _r447,-1,0,_p168;xor.b32 _r448,_r61,_r447;and.b32 _r449,_r867,31;shr.u32 _r450,_r448,_r449;not.b32 _r72,_r450;setp.eq.b32 _p169,_r72,0;
+mov.b32 _r869,32;@_p169 bra _L201;add.s32 _r451,_r72,-1;not.b32 _r452,_r72;and.b32 _r453,_r452,_r451;popc.b32 _r869,_r453;_L201: add.s32 _r867,_r869,_r867;_L200: sub.s32 _r454,_r867,_r66;
+add.s32 _r455,_r454,-128;setp.lt.s32 _p170,_r455,0;@_p170 bra _L202;cvt.u32.u64 _r62,_d259;and.b32 _r456,_r867,_r67;setp.ne.b32 _p171,_r456,0;selp.b32 _r457,-1,0,_p171;xor.b32 _r458,_r62,_r457;
+and.b32 _r459,_r867,31;shr.u32 _r460,_r458,_r459;not.b32 _r73,_r460;setp.eq.b32 _p172,_r73,0;mov.b32 _r870,32;@_p172 bra _L203;add.s32 _r461,_r73,-1;not.b32 _r462,_r73;and.b32 _r463,_r462,_r461;
+popc.b32 _r870,_r463;_L203: add.s32 _r867,_r870,_r867;_L202: sub.s32 _r464,_r867,_r66;add.s32 _r465,_r464,-160;setp.lt.s32 _p173,_r465,0;@_p173 bra _L204;cvt.u32.u64 _r63,_d261;
+and.b32 _r466,_r867,_r67;setp.ne.b32 _p174,_r466,0;selp.b32 _r467,-1,0,_p174;xor.b32 _r468,_r63,_r467;and.b32 _r469,_r867,31;shr.u32 _r470,_r468,_r469;not.b32 _r74,_r470;setp.eq.b32 _p175,_r74,0;
+mov.b32 _r871,32;@_p175 bra _L205;add.s32 _r471,_r74,-1;not.b32 _r472,_r74;and.b32 _r473,_r472,_r471;popc.b32 _r871,_r473;_L205: add.s32 _r867,_r871,_r867;_L204: sub.s32 _r474,_r867,_r66;
+add.s32 _r475,_r474,-192;setp.lt.s32 _p176,_r475,0;@_p176 bra _L206;cvt.u32.u64 _r64,_d263;and.b32 _r476,_r867,_r67;setp.ne.b32 _p177,_r476,0;selp.b32 _r477,-1,0,_p177;xor.b32 _r478,_r64,_r477;
+and.b32 _r479,_r867,31;shr.u32 _r480,_r478,_r479;not.b32 _r75,_r480;setp.eq.b32 _p178,_r75,0;mov.b32 _r872,32;@_p178 bra _L207;add.s32 _r481,_r75,-1;not.b32 _r482,_r75;and.b32 _r483,_r482,_r481;
+popc.b32 _r872,_r483;_L207: add.s32 _r867,_r872,_r867;_L206: sub.s32 _r484,_r867,_r66;add.s32 _r485,_r484,-224;setp.lt.s32 _p179,_r485,0;@_p179 bra _L208;cvt.u32.u64 _r65,_d265;
+and.b32 _r486,_r867,_r67;setp.ne.b32 _p180,_r486,0;selp.b32 _r487,-1,0,_p180;xor.b32 _r488,_r65,_r487;and.b32 _r489,_r867,31;shr.u32 _r490,_r488,_r489;not.b32 _r76,_r490;setp.eq.b32 _p181,_r76,0;
+mov.b32 _r873,32;@_p181 bra _L209;add.s32 _r491,_r76,-1;not.b32 _r492,_r76;and.b32 _r493,_r492,_r491;popc.b32 _r873,_r493;_L209: add.s32 _r867,_r873,_r867;_L208: add.s32 _r494,_r66,256;
+setp.ne.b32 _p182,_r867,_r494;sub.s32 _r865,_r867,_r56;setp.lt.s32 _p183,_r865,0;and.pred _p184,_p182,_p183;@_p184 bra _L210;bra.uni _L194;_L210: and.b32 _r495,_r867,31;or.b32 _r496,_r495,32;
+mov.b64 _d278,1;shl.b64 _d277,_d278,_r496;and.b32 _r497,_r867,_r59;shr.u32 _r498,_r497,5;mul.wide.u32 _d279,_r498,8;add.s64 _d276,_d14,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;
+and.b32 _r499,_r867,_r67;setp.ne.b32 _p185,_r499,0;cvt.u32.u64 _r500,_d275;selp.b32 _r501,-1,0,_p185;xor.b32 _r502,_r500,_r501;shr.u32 _r503,_r502,_r495;not.b32 _r69,_r503;setp.eq.b32 _p186,_r69,0;
+mov.b32 _r864,32;@_p186 bra _L211;add.s32 _r504,_r69,-1;not.b32 _r505,_r69;and.b32 _r506,_r505,_r504;popc.b32 _r864,_r506;_L211: setp.eq.b32 _p187,_r864,0;@_p187 bra _L104;add.s32 _r867,_r864,_r867;
+sub.s32 _r865,_r867,_r56;bra.uni _L194;_L103: mov.b32 _r862,0;bra.uni _L212;_L213: ld.relaxed.gpu.global.u64 _d242,[_d488];and.b64 _d243,_d242,1;setp.ne.b64 _p149,_d243,0;not.pred _p150,_p149;
+@_p150 bra _L102;_L212: .pragma "nounroll";mov.u64 _d17,%%globaltimer;sub.s64 _d18,_d17,_d489;ld.b64 _d237,[_d488+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p146,_d18,_d239;
+@_p146 bra _L214;add.s32 _r862,_r862,1;setp.eq.b32 _p147,_r862,8;mov.b64 _d489,_d17;@_p147 bra _L215;_L214: setp.gt.u64 _p148,_d18,32000;@_p148 bra _L216;bra.uni _L213;_L216: shr.u64 _d240,_d18,7;
+min.u64 _d241,_d240,4000;cvt.u32.u64 _r387,_d241;nanosleep.u32 _r387;bra.uni _L213;_L108: fence.acq_rel.sys;_L109: and.b32 _r508,_r867,65535;prmt.b32 _r507,_r508,0,0x123U;
+st.relaxed.sys.global.u32 [_d15],_r507;setp.eq.b64 _p191,_d16,0;@_p191 bra _L106;@_p190 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219:
+shr.u32 _r509,_r507,8;prmt.b32 _r510,_r54,0,0x123U;shr.u32 _r511,_r510,8;cvt.u64.u32 _d281,_r511;shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r509;or.b64 _d280,_d282,_d283;
+st.mmio.relaxed.sys.global.u64 [_d16],_d280;_L106: sub.s32 _r513,_r867,_r57;mul.wide.u32 _d286,_r513,8;not.b64 _d287,_d286;mov.u32 _r512,%%lanemask_lt; shr.u32 _r512,_r512,31;cvt.u64.u32 _d288,_r512;
+or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d488],_d285;_L101: mov.u64 _d289,%%globaltimer;@_p371 bra _L220;bra.uni _L221;_L220: mov.b32 _r515,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r515,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r514,_r840,_r839,vote; @!part barrier.red.popc.u32 _r514,0,vote; }bra.uni _L222;_L221:
+max.u64 _d229,_d3,_d228;sub.s64 _d13,_d229,_d228;ld.b64 _d21,[_d488+192];mov.pred _p384,0;_L223: .pragma "nounroll";setp.ne.b32 _p192,_r874,26;mov.b32 _r877,_r874;@_p192 bra _L224;
+ld.acquire.gpu.global.u64 _d493,[_d484];setp.gt.u64 _p193,_d493,4294967295;cvt.u32.u64 _r516,_d493;sub.s32 _r875,_r516,_r52;setp.gt.s32 _p194,_r875,-1;or.pred _p195,_p193,_p194;@_p195 bra _L225;
+ld.b32 _r517,[_d488+168];and.b32 _r78,_r517,1;setp.eq.b32 _p196,_r78,0;@_p196 bra _L226;bra.uni _L227;_L226: ld.b64 _d22,[_d488+176];add.s64 _d290,_d22,60;ld.acquire.sys.global.u32 _r521,[_d290];
+prmt.b32 _r79,_r521,0,0x123U;and.b32 _r522,_r79,240;setp.ne.b32 _p199,_r522,208;@_p199 bra _L228;add.s64 _d295,_d22,52;ld.relaxed.sys.global.u32 _r524,[_d295];ld.b64 _d23,[_d488+248];
+setp.eq.b64 _p201,_d23,0;@_p201 bra _L229;ld.acquire.sys.global.u32 _r526,[_d23];setp.ne.b32 _p202,_r526,0;mov.b64 _d491,34359738368;@_p202 bra _L230;_L229: shr.u32 _r525,_r524,24;
+cvt.u16.u32 _s1,_r525;add.s16 _s6,_s1,-18;setp.lt.u16 _p203,_s6,2;@_p203 bra _L231;mov.b64 _d491,34359738368;setp.eq.b16 _p204,_s1,240;@_p204 bra _L230;setp.ne.b16 _p205,_s1,21;@_p205 bra _L232;
+bra.uni _L230;_L232: mov.b64 _d491,30064771072;bra.uni _L230;_L227: ld.relaxed.gpu.global.u32 _r518,[_d485];setp.eq.b32 _p197,_r518,0;@_p197 bra _L233;bra.uni _L234;_L233: mov.b32 _r520,1;
+atom.relaxed.gpu.global.or.b32 _r519,[_d485],_r520;setp.eq.b32 _p198,_r519,0;@_p198 bra _L226;bra.uni _L234;_L228: add.s32 _r523,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r523; }
+cvt.u16.u64 _s4,_d493;setp.eq.b16 _p200,_s3,_s4;@_p200 bra _L235;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d493,_d291;and.b64 _d294,_d292,4294967295;
+atom.release.gpu.global.cas.b64 _d293,[_d484],_d493,_d294;bra.uni _L235;_L231: mov.b64 _d491,38654705664;_L230: ld.relaxed.gpu.global.u64 _d492,[_d484];_L236: .pragma "nounroll";
+setp.gt.u64 _p206,_d492,4294967295;@_p206 bra _L235;or.b64 _d296,_d492,_d491;atom.release.gpu.global.cas.b64 _d24,[_d484],_d492,_d296;setp.eq.b64 _p207,_d24,_d492;mov.b64 _d492,_d24;@_p207 bra _L235;
+bra.uni _L236;_L235: @_p196 bra _L234;mov.b32 _r527,0;st.relaxed.gpu.global.u32 [_d485],_r527;_L234: ld.acquire.gpu.global.u64 _d493,[_d484];cvt.u32.u64 _r528,_d493;sub.s32 _r875,_r528,_r52;_L225:
+setp.lt.u64 _p208,_d493,4294967296;setp.lt.s32 _p209,_r875,0;mov.b32 _r877,26;and.pred _p210,_p208,_p209;@_p210 bra _L224;{ .reg .b32 tmp; mov.b64 {tmp,_r529},_d493; }
+setp.gt.u64 _p211,_d493,111669149695;selp.b32 _r80,24,_r529,_p211;mov.b32 _r876,7;setp.eq.b32 _p212,_r80,10;@_p212 bra _L237;setp.eq.b32 _p213,_r80,6;@_p213 bra _L237;setp.ne.b32 _p214,_r80,0;
+@_p214 bra _L238;mov.b32 _r876,26;bra.uni _L237;_L238: mov.b32 _r876,_r80;_L237: setp.eq.b32 _p215,_r876,26;selp.b32 _r877,0,_r876,_p215;_L224: setp.ne.b32 _p216,_r877,26;or.pred _p217,_p384,_p216;
+selp.b32 _r878,_r877,6,_p216;not.pred _p218,_p217;@_p218 bra _L239;bra.uni _L240;_L239: mov.u64 _d297,%%globaltimer;sub.s64 _d25,_d297,_d289;min.u64 _d298,_d13,3000;setp.gt.u64 _p219,_d298,_d25;
+@_p219 bra _L241;shr.u64 _d299,_d297,17;cvt.u32.u64 _r530,_d299;or.b32 _r534,_r530,1;add.s64 _d300,_d21,32;ld.relaxed.gpu.global.u32 _r533,[_d300];sub.s32 _r531,_r533,_r534;setp.lt.u32 _p220,_r531,3;
+@_p220 bra _L241;setp.ne.b32 _p221,_r533,0;@_p221 bra _L242;bra.uni _L243;_L242: atom.relaxed.gpu.global.cas.b32 _r532,[_d300],_r533,_r534;setp.eq.b32 _p222,_r532,_r533;@_p222 bra _L243;bra.uni _L241;
+_L243: ld.b64 _d26,[_d21+24];setp.eq.b64 _p223,_d26,0;mov.pred _p385,0;@_p223 bra _L244;ld.relaxed.sys.global.u32 _r535,[_d26];setp.ne.b32 _p385,_r535,0;_L244: setp.eq.b32 _p224,_r533,0;
+xor.pred _p225,_p224,_p385;not.pred _p226,_p225;@_p226 bra _L245;selp.b32 _r536,0,_r534,_p385;st.relaxed.gpu.global.u32 [_d300],_r536;_L245: mov.b32 _r878,10;@_p385 bra _L240;_L241:
+setp.ge.u64 _p384,_d25,_d13;setp.lt.u64 _p227,_d25,32001;@_p227 bra _L223;shr.u64 _d301,_d25,7;min.u64 _d302,_d301,4000;cvt.u32.u64 _r537,_d302;nanosleep.u32 _r537;bra.uni _L223;_L240: mov.b32 _r539,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r539,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r538,_r840,_r839,vote; @!part barrier.red.popc.u32 _r538,0,vote; }st.shared.u32 [_r837],_r878;
+_L222: mov.b32 _r541,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r541,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r540,_r840,_r839,vote; @!part barrier.red.popc.u32 _r540,0,vote; }
+ld.shared.u32 _r542,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r541,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r543,_r840,_r839,vote; @!part barrier.red.popc.u32 _r543,0,vote; }
+setp.gt.u32 _p228,_r542,25;selp.b32 _r903,24,_r542,_p228;mov.u64 _d303,%%globaltimer;sub.s64 _d305,_d303,_d289;setp.lt.u64 _p229,_d305,50000;or.pred _p230,_p371,_p229;@_p230 bra _L91;
+atom.relaxed.gpu.global.add.u64 _d304,[_d483],_d305;bra.uni _L91;_L215: ld.relaxed.gpu.global.u64 _d490,[_d484];_L246: .pragma "nounroll";shr.u64 _d19,_d490,32;setp.ne.b64 _p151,_d19,0;
+@_p151 bra _L247;or.b64 _d244,_d490,25769803776;atom.release.gpu.global.cas.b64 _d20,[_d484],_d490,_d244;setp.eq.b64 _p155,_d20,_d490;mov.b32 _r874,6;mov.b64 _d490,_d20;@_p155 bra _L248;bra.uni _L246;
+_L247: cvt.u32.u64 _r388,_d19;setp.gt.u64 _p152,_d490,111669149695;selp.b32 _r58,24,_r388,_p152;mov.b32 _r874,7;setp.eq.b32 _p153,_r58,6;@_p153 bra _L248;setp.eq.b32 _p154,_r58,10;@_p154 bra _L248;
+mov.b32 _r874,_r58;_L248: mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d488],_d246;bra.uni _L101;_L94: mov.b32 _r902,0;setp.ne.b32 _p372,_r903,0;@_p373 bra _L249;_L250: @_p372 bra _L251;
+bra.uni _L84;_L251: setp.eq.b32 _p353,_r902,3;selp.b32 _r805,1,0,_p353;{ .reg .pred vote,part; setp.ne.u32 vote,_r805,0; setp.ne.u32 part,_r839,0;
+@part barrier.red.popc.u32 _r804,_r840,_r839,vote; @!part barrier.red.popc.u32 _r804,0,vote; }setp.eq.b32 _p354,_r804,0;@_p354 bra _L84;bra.uni _L252;_L249: mov.b32 _r901,3;setp.eq.b32 _p346,_r903,8;
+@_p346 bra _L253;@_p372 bra _L254;cvt.u64.u32 _d460,_r52;or.b64 _d459,_d460,4294967296;add.s64 _d458,_d488,512;st.relaxed.gpu.global.u64 [_d458],_d459;bra.uni _L250;_L253:
+ld.relaxed.gpu.global.u64 _d448,[_d488];and.b64 _d449,_d448,4;setp.eq.b64 _p347,_d449,0;@_p347 bra _L255;bra.uni _L254;_L255: @_p383 bra _L256;ld.acquire.gpu.global.u64 _d450,[_d484];
+ld.b64 _d452,[_d488+176];add.s64 _d451,_d452,60;ld.acquire.sys.global.u32 _r789,[_d451];prmt.b32 _r118,_r789,0,0x123U;and.b32 _r790,_r118,240;setp.ne.b32 _p348,_r790,208;mov.pred _p389,-1;
+@_p348 bra _L257;add.s64 _d453,_d452,52;ld.relaxed.sys.global.u32 _r791,[_d453];and.b32 _r792,_r791,-16777216;setp.eq.b32 _p389,_r792,-268435456;_L257: add.s32 _r793,_r118,65536;
+shr.u32 _r794,_r793,16;cvt.u32.u64 _r795,_d450;sub.s32 _r796,_r794,_r795;and.b32 _r797,_r796,65535;selp.b32 _r798,_r797,0,_p389;sub.s32 _r799,_r795,_r52;add.s32 _r800,_r799,_r798;
+setp.lt.s32 _p349,_r800,0;@_p349 bra _L254;_L256: add.s64 _d455,_d488,512;ld.relaxed.gpu.global.u64 _d454,[_d455];cvt.u64.u32 _d457,_r52;or.b64 _d456,_d457,4294967296;setp.eq.b64 _p350,_d454,_d456;
+selp.b32 _r901,1,2,_p350;st.relaxed.gpu.global.u64 [_d455],_d456;_L254: setp.eq.b32 _p351,_r901,2;mov.b32 _r902,2;@_p351 bra _L250;add.s32 _r801,_r903,-6;and.b32 _r802,_r801,-5;
+setp.eq.b32 _p352,_r802,0;mov.b32 _r902,_r901;@_p352 bra _L250;add.s64 _d461,_d488,548;mov.b32 _r803,1;st.relaxed.gpu.global.u32 [_d461],_r803;mov.b32 _r902,_r901;bra.uni _L250;_L86:
+setp.eq.b32 _p361,_r860,_r42;@_p361 bra _L63;add.s32 _r860,_r860,1;bra.uni _L82;_L252: setp.ne.b64 _p355,_d54,0;and.pred _p356,_p355,_p373;@_p356 bra _L258;bra.uni _L64;_L258: ld.b64 _d53,[_d488+192];
+ld.b64 _d462,[_d53+96];setp.eq.b64 _p357,_d462,0;@_p357 bra _L64;add.s64 _d463,_d53,104;mov.b32 _r807,1;atom.relaxed.gpu.global.add.u32 _r806,[_d463],_r807;add.s32 _r119,_r806,1;
+and.b32 _r120,_r119,15;shl.b32 _r809,_r807,_r120;add.s64 _d477,_d53,108;atom.acquire.gpu.global.or.b32 _r808,[_d477],_r809;and.b32 _r810,_r809,_r808;setp.ne.b32 _p358,_r810,0;@_p358 bra _L64;
+ld.b64 _d478,[_d53+96];mul.wide.u32 _d479,_r120,64;add.s64 _d464,_d478,_d479;mov.b64 _d465,0;st.relaxed.sys.global.u64 [_d464],_d465;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d466,[_d488];
+shr.u64 _d471,_d466,32;ld.acquire.gpu.global.u64 _d467,[_d484];and.b64 _d469,_d467,4294967295;add.s64 _d468,_d464,40;st.relaxed.sys.global.u64 [_d468],_d469;add.s64 _d470,_d464,32;
+st.relaxed.sys.global.u64 [_d470],_d471;add.s64 _d472,_d464,24;st.relaxed.sys.global.u64 [_d472],_d465;add.s64 _d473,_d464,16;st.relaxed.sys.global.u64 [_d473],_d488;shl.b32 _r818,_r903,16;
+or.b32 _r819,_r818,773;mov.u32 _r811,%%ctaid.x;mov.u32 _r812,%%ctaid.y;mov.u32 _r813,%%ctaid.z;mov.u32 _r814,%%nctaid.y;mad.lo.s32 _r820,_r814,_r813,_r812;mov.u32 _r815,%%nctaid.x;
+mad.lo.s32 _r821,_r820,_r815,_r811;cvt.u64.u32 _d480,_r821;shl.b64 _d481,_d480,32;cvt.u64.u32 _d482,_r819;or.b64 _d475,_d481,_d482;add.s64 _d474,_d464,8;st.relaxed.sys.global.u64 [_d474],_d475;
+cvt.u64.u32 _d476,_r119;st.release.sys.global.u64 [_d464],_d476;not.b32 _r817,_r809;atom.release.gpu.global.and.b32 _r816,[_d477],_r817;bra.uni _L64;_L8: setp.ne.b32 _p369,_r903,26;@_p369 bra _L5;
+mov.b32 _r827,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r826,_r840,_r839,vote; @!part barrier.red.popc.u32 _r826,0,vote; }
+@_p373 bra _L259;bra.uni _L260;_L259: fence.acq_rel.sys;_L260: { .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r839,0;
+@part barrier.red.popc.u32 _r828,_r840,_r839,vote; @!part barrier.red.popc.u32 _r828,0,vote; }mov.b32 _r903,26;_L5: setp.eq.b32 _p370,_r903,26;selp.b32 _r829,0,_r903,_p370;mov.b32 _v0,_r829;_end:
 mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -1002,401 +1002,401 @@ PEAL_DEVICE peal_status_t peal_flush_warpgroup(peal_group_t group, uint64_t time
 
 PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<505>;.reg .b16 _s<16>;.reg .b32 _r<937>;.reg .b64 _d<710>;mov.b64 _d85,%1;mov.b32 _r133,%3;mov.b64 _d1,%2;shr.u64 _d82,_d1,59;setp.ne.b64 _p4,_d82,5;
-setp.ne.b64 _p5,_d82,0;selp.b32 _r134,11,1,_p5;selp.b32 _r135,_r134,1,_p4;and.b64 _d83,_d1,-72057594037927936;setp.eq.b64 _p6,_d83,3170534137668829184;setp.ne.b64 _p7,_d85,0;and.pred _p8,_p6,_p7;
-setp.lt.u32 _p9,_r133,1024;selp.b32 _r136,26,1,_p9;selp.b32 _r928,_r136,_r135,_p8;and.pred _p10,_p9,_p8;not.pred _p11,_p10;@_p11 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d84},[_d85];
-add.s64 _d87,_d85,16;ld.relaxed.gpu.global.v2.u64 {_d3,_d86},[_d87];shr.u64 _d88,_d86,40;cvt.u32.u64 _r137,_d88;cvt.u32.u64 _r138,_d1;setp.ne.b32 _p12,_r137,_r138;mov.b32 _r928,2;@_p12 bra _L0;
-add.s64 _d4,_d2,8208;add.s64 _d91,_d84,137438945264;shr.u64 _d5,_d91,5;cvt.u32.u64 _r1,_d5;mul.wide.u32 _d92,_r133,8;add.s64 _d89,_d2,_d92;mov.b64 _d90,1;
-atom.relaxed.gpu.global.or.b64 _d709,[_d89],_d90;setp.eq.b32 _p13,_r1,0;mov.pred _p474,0;mov.pred _p483,_p474;mov.pred _p475,_p474;mov.pred _p484,_p474;@_p13 bra _L1;mov.pred _p484,0;mov.b32 _r863,0;
-mov.pred _p476,_p484;mov.pred _p483,_p484;mov.pred _p482,_p484;bra.uni _L2;_L3: setp.ne.b32 _p481,_r864,0;_L4: and.b32 _r142,_r2,34;setp.ne.b32 _p15,_r142,2;or.pred _p483,_p483,_p15;
-or.pred _p484,_p484,_p15;setp.ne.b32 _p39,_r141,0;and.b32 _r172,_r2,4;setp.eq.b32 _p40,_r172,0;or.pred _p41,_p40,_p39;or.pred _p482,_p482,_p41;or.pred _p475,_p476,_p481;_L5: add.s32 _r863,_r863,1;
-setp.eq.b32 _p42,_r863,_r1;mov.pred _p476,_p475;@_p42 bra _L6;_L2: .pragma "nounroll";mul.wide.u32 _d101,_r863,32;add.s64 _d102,_d4,_d101;ld.v2.b64 {_d95,_d7},[_d102+16];
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<505>;.reg .b16 _s<16>;.reg .b32 _r<939>;.reg .b64 _d<707>;mov.b64 _d85,%1;mov.b32 _r135,%3;mov.b64 _d1,%2;shr.u64 _d82,_d1,59;setp.ne.b64 _p4,_d82,5;
+setp.ne.b64 _p5,_d82,0;selp.b32 _r136,11,1,_p5;selp.b32 _r137,_r136,1,_p4;and.b64 _d83,_d1,-72057594037927936;setp.eq.b64 _p6,_d83,3170534137668829184;setp.ne.b64 _p7,_d85,0;and.pred _p8,_p6,_p7;
+setp.lt.u32 _p9,_r135,1024;selp.b32 _r138,26,1,_p9;selp.b32 _r930,_r138,_r137,_p8;and.pred _p10,_p9,_p8;not.pred _p11,_p10;@_p11 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d84},[_d85];
+add.s64 _d87,_d85,16;ld.relaxed.gpu.global.v2.u64 {_d3,_d86},[_d87];shr.u64 _d88,_d86,40;cvt.u32.u64 _r139,_d88;cvt.u32.u64 _r140,_d1;setp.ne.b32 _p12,_r139,_r140;mov.b32 _r930,2;@_p12 bra _L0;
+add.s64 _d4,_d2,8208;add.s64 _d91,_d84,137438945264;shr.u64 _d5,_d91,5;cvt.u32.u64 _r1,_d5;mul.wide.u32 _d92,_r135,8;add.s64 _d89,_d2,_d92;mov.b64 _d90,1;
+atom.relaxed.gpu.global.or.b64 _d706,[_d89],_d90;setp.eq.b32 _p13,_r1,0;mov.pred _p474,0;mov.pred _p483,_p474;mov.pred _p475,_p474;mov.pred _p484,_p474;@_p13 bra _L1;mov.pred _p484,0;mov.b32 _r865,0;
+mov.pred _p476,_p484;mov.pred _p483,_p484;mov.pred _p482,_p484;bra.uni _L2;_L3: setp.ne.b32 _p481,_r866,0;_L4: and.b32 _r144,_r2,34;setp.ne.b32 _p15,_r144,2;or.pred _p483,_p483,_p15;
+or.pred _p484,_p484,_p15;setp.ne.b32 _p39,_r143,0;and.b32 _r174,_r2,4;setp.eq.b32 _p40,_r174,0;or.pred _p41,_p40,_p39;or.pred _p482,_p482,_p41;or.pred _p475,_p476,_p481;_L5: add.s32 _r865,_r865,1;
+setp.eq.b32 _p42,_r865,_r1;mov.pred _p476,_p475;@_p42 bra _L6;_L2: .pragma "nounroll";mul.wide.u32 _d101,_r865,32;add.s64 _d102,_d4,_d101;ld.v2.b64 {_d95,_d7},[_d102+16];
 ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d97,_d95,16;ld.relaxed.gpu.global.v2.u64 {_d8,_d96},[_d97];add.s64 _d100,_d95,32;ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];
-shr.u64 _d103,_d96,40;cvt.u32.u64 _r139,_d103;cvt.u32.u64 _r140,_d7;setp.ne.b32 _p14,_r139,_r140;mov.pred _p475,-1;@_p14 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d96; }add.s64 _d104,_d8,260;
-ld.relaxed.gpu.global.u32 _r141,[_d104];and.b32 _r143,_r2,32;setp.ne.b32 _p16,_r143,0;mov.pred _p481,-1;@_p16 bra _L4;shr.u64 _d105,_d7,48;cvt.u32.u64 _r144,_d105;and.b32 _r3,_r144,255;
-ld.b32 _r4,[_d8+240];mov.b32 _r864,0;mov.b32 _r865,_r864;bra.uni _L7;_L8: selp.b32 _r169,1,0,_p37;and.b32 _r170,_r8,31;shl.b32 _r171,_r169,_r170;or.b32 _r864,_r171,_r11;add.s32 _r865,_r865,4;
-setp.le.u32 _p38,_r865,_r3;@_p38 bra _L7;bra.uni _L3;_L7: .pragma "nounroll";setp.ne.b32 _p17,_r4,0;min.u32 _r5,_r3,_r865;mul.wide.u32 _d122,_r5,640;add.s64 _d107,_d8,_d122;
-ld.relaxed.gpu.global.u64 _d106,[_d107];add.s64 _d109,_d107,384;ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r145,_r865,1;min.u32 _r6,_r3,_r145;mul.wide.u32 _d123,_r6,640;add.s64 _d111,_d8,_d123;
-ld.relaxed.gpu.global.u64 _d110,[_d111];add.s64 _d113,_d111,384;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r146,_r865,2;min.u32 _r7,_r3,_r146;mul.wide.u32 _d124,_r7,640;add.s64 _d115,_d8,_d124;
-ld.relaxed.gpu.global.u64 _d114,[_d115];add.s64 _d117,_d115,384;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r147,_r865,3;min.u32 _r8,_r3,_r147;mul.wide.u32 _d125,_r8,640;add.s64 _d119,_d8,_d125;
-ld.relaxed.gpu.global.u64 _d118,[_d119];add.s64 _d121,_d119,384;ld.relaxed.gpu.global.u64 _d120,[_d121];shr.u64 _d126,_d106,32;{ .reg .b32 tmp; mov.b64 {tmp,_r148},_d106; }
-setp.lt.u64 _p18,_d108,4294967296;cvt.u32.u64 _r149,_d108;sub.s32 _r150,_r149,_r148;setp.gt.s32 _p19,_r150,-1;and.pred _p477,_p18,_p19;or.b64 _d129,_d126,4294967296;add.s64 _d128,_d107,512;
+shr.u64 _d103,_d96,40;cvt.u32.u64 _r141,_d103;cvt.u32.u64 _r142,_d7;setp.ne.b32 _p14,_r141,_r142;mov.pred _p475,-1;@_p14 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d96; }add.s64 _d104,_d8,260;
+ld.relaxed.gpu.global.u32 _r143,[_d104];and.b32 _r145,_r2,32;setp.ne.b32 _p16,_r145,0;mov.pred _p481,-1;@_p16 bra _L4;shr.u64 _d105,_d7,48;cvt.u32.u64 _r146,_d105;and.b32 _r3,_r146,255;
+ld.b32 _r4,[_d8+240];mov.b32 _r866,0;mov.b32 _r867,_r866;bra.uni _L7;_L8: selp.b32 _r171,1,0,_p37;and.b32 _r172,_r8,31;shl.b32 _r173,_r171,_r172;or.b32 _r866,_r173,_r11;add.s32 _r867,_r867,4;
+setp.le.u32 _p38,_r867,_r3;@_p38 bra _L7;bra.uni _L3;_L7: .pragma "nounroll";setp.ne.b32 _p17,_r4,0;min.u32 _r5,_r3,_r867;mul.wide.u32 _d122,_r5,640;add.s64 _d107,_d8,_d122;
+ld.relaxed.gpu.global.u64 _d106,[_d107];add.s64 _d109,_d107,384;ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r147,_r867,1;min.u32 _r6,_r3,_r147;mul.wide.u32 _d123,_r6,640;add.s64 _d111,_d8,_d123;
+ld.relaxed.gpu.global.u64 _d110,[_d111];add.s64 _d113,_d111,384;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r148,_r867,2;min.u32 _r7,_r3,_r148;mul.wide.u32 _d124,_r7,640;add.s64 _d115,_d8,_d124;
+ld.relaxed.gpu.global.u64 _d114,[_d115];add.s64 _d117,_d115,384;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r149,_r867,3;min.u32 _r8,_r3,_r149;mul.wide.u32 _d125,_r8,640;add.s64 _d119,_d8,_d125;
+ld.relaxed.gpu.global.u64 _d118,[_d119];add.s64 _d121,_d119,384;ld.relaxed.gpu.global.u64 _d120,[_d121];shr.u64 _d126,_d106,32;{ .reg .b32 tmp; mov.b64 {tmp,_r150},_d106; }
+setp.lt.u64 _p18,_d108,4294967296;cvt.u32.u64 _r151,_d108;sub.s32 _r152,_r151,_r150;setp.gt.s32 _p19,_r152,-1;and.pred _p477,_p18,_p19;or.b64 _d129,_d126,4294967296;add.s64 _d128,_d107,512;
 and.pred _p20,_p17,_p477;@_p20 bra _L9;bra.uni _L10;_L9: ld.relaxed.gpu.global.u64 _d127,[_d128];setp.eq.b64 _p477,_d127,_d129;_L10: @_p477 bra _L11;bra.uni _L12;_L11:
-st.relaxed.gpu.global.u64 [_d128],_d129;_L12: setp.eq.b32 _p21,_r4,0;shr.u64 _d130,_d110,32;{ .reg .b32 tmp; mov.b64 {tmp,_r154},_d110; }setp.gt.u64 _p23,_d112,4294967295;cvt.u32.u64 _r155,_d112;
-sub.s32 _r156,_r155,_r154;setp.lt.s32 _p24,_r156,0;or.pred _p25,_p23,_p24;or.pred _p26,_p21,_p25;not.pred _p478,_p25;or.b64 _d133,_d130,4294967296;add.s64 _d132,_d111,512;@_p26 bra _L13;
+st.relaxed.gpu.global.u64 [_d128],_d129;_L12: setp.eq.b32 _p21,_r4,0;shr.u64 _d130,_d110,32;{ .reg .b32 tmp; mov.b64 {tmp,_r156},_d110; }setp.gt.u64 _p23,_d112,4294967295;cvt.u32.u64 _r157,_d112;
+sub.s32 _r158,_r157,_r156;setp.lt.s32 _p24,_r158,0;or.pred _p25,_p23,_p24;or.pred _p26,_p21,_p25;not.pred _p478,_p25;or.b64 _d133,_d130,4294967296;add.s64 _d132,_d111,512;@_p26 bra _L13;
 ld.relaxed.gpu.global.u64 _d131,[_d132];setp.eq.b64 _p478,_d131,_d133;_L13: not.pred _p27,_p478;@_p27 bra _L14;st.relaxed.gpu.global.u64 [_d132],_d133;_L14: shr.u64 _d134,_d114,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r160},_d114; }setp.gt.u64 _p28,_d116,4294967295;cvt.u32.u64 _r161,_d116;sub.s32 _r162,_r161,_r160;setp.lt.s32 _p29,_r162,0;or.pred _p30,_p28,_p29;or.pred _p31,_p21,_p30;
+{ .reg .b32 tmp; mov.b64 {tmp,_r162},_d114; }setp.gt.u64 _p28,_d116,4294967295;cvt.u32.u64 _r163,_d116;sub.s32 _r164,_r163,_r162;setp.lt.s32 _p29,_r164,0;or.pred _p30,_p28,_p29;or.pred _p31,_p21,_p30;
 not.pred _p479,_p30;or.b64 _d137,_d134,4294967296;add.s64 _d136,_d115,512;@_p31 bra _L15;ld.relaxed.gpu.global.u64 _d135,[_d136];setp.eq.b64 _p479,_d135,_d137;_L15: not.pred _p32,_p479;@_p32 bra _L16;
-st.relaxed.gpu.global.u64 [_d136],_d137;_L16: shr.u64 _d138,_d118,32;{ .reg .b32 tmp; mov.b64 {tmp,_r166},_d118; }setp.gt.u64 _p33,_d120,4294967295;cvt.u32.u64 _r167,_d120;sub.s32 _r168,_r167,_r166;
-setp.lt.s32 _p34,_r168,0;or.pred _p35,_p33,_p34;or.pred _p36,_p21,_p35;not.pred _p480,_p35;or.b64 _d141,_d138,4294967296;add.s64 _d140,_d119,512;@_p36 bra _L17;ld.relaxed.gpu.global.u64 _d139,[_d140];
-setp.eq.b64 _p480,_d139,_d141;_L17: not.pred _p22,_p477;selp.b32 _r151,1,0,_p22;and.b32 _r152,_r5,31;shl.b32 _r153,_r151,_r152;or.b32 _r9,_r153,_r864;selp.b32 _r157,1,0,_p27;and.b32 _r158,_r6,31;
-shl.b32 _r159,_r157,_r158;or.b32 _r10,_r159,_r9;selp.b32 _r163,1,0,_p32;and.b32 _r164,_r7,31;shl.b32 _r165,_r163,_r164;or.b32 _r11,_r165,_r10;not.pred _p37,_p480;@_p37 bra _L8;
-st.relaxed.gpu.global.u64 [_d140],_d141;bra.uni _L8;_L6: or.pred _p474,_p482,_p475;_L1: and.b64 _d142,_d709,1;setp.ne.b64 _p43,_d142,0;not.pred _p44,_p43;mov.b32 _r928,13;@_p44 bra _L18;bra.uni _L0;
-_L18: or.pred _p2,_p483,_p475;and.pred _p45,_p2,_p484;mov.b32 _r928,25;@_p45 bra _L19;mov.b64 _d81,%4;mov.u64 _d143,%%globaltimer;not.b64 _d144,_d81;min.u64 _d145,_d143,_d144;add.s64 _d9,_d145,_d81;
-and.b64 _d12,_d709,2;setp.ne.b64 _p473,_d12,0;@_p475 bra _L20;bra.uni _L21;_L20: mov.b32 _r173,26;mov.b32 _r928,_r173;@_p13 bra _L22;mov.b32 _r866,0;_L23: .pragma "nounroll";
-mul.wide.u32 _d151,_r866,32;add.s64 _d13,_d4,_d151;ld.v2.b64 {_d148,_d14},[_d13];ld.relaxed.gpu.global.v2.u64 {_d146,_d147},[_d148];add.s64 _d150,_d148,16;
-ld.relaxed.gpu.global.v2.u64 {_d15,_d149},[_d150];shr.u64 _d152,_d149,40;cvt.u32.u64 _r174,_d152;cvt.u32.u64 _r175,_d14;setp.ne.b32 _p46,_r174,_r175;mov.pred _p490,-1;mov.pred _p489,_p490;
-@_p46 bra _L24;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d149; }and.b32 _r176,_r12,32;setp.ne.b32 _p47,_r176,0;shr.u64 _d153,_d14,48;cvt.u32.u64 _r177,_d153;and.b32 _r13,_r177,255;mov.b32 _r868,-1;
-@_p47 bra _L25;ld.b32 _r14,[_d15+240];mov.b32 _r868,0;mov.b32 _r867,_r868;bra.uni _L26;_L27: selp.b32 _r202,1,0,_p68;and.b32 _r203,_r18,31;shl.b32 _r204,_r202,_r203;or.b32 _r868,_r204,_r21;
-add.s32 _r867,_r867,4;setp.le.u32 _p69,_r867,_r13;@_p69 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";setp.ne.b32 _p48,_r14,0;min.u32 _r15,_r13,_r867;mul.wide.u32 _d170,_r15,640;
-add.s64 _d155,_d15,_d170;ld.relaxed.gpu.global.u64 _d154,[_d155];add.s64 _d157,_d155,384;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s32 _r178,_r867,1;min.u32 _r16,_r13,_r178;
-mul.wide.u32 _d171,_r16,640;add.s64 _d159,_d15,_d171;ld.relaxed.gpu.global.u64 _d158,[_d159];add.s64 _d161,_d159,384;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s32 _r179,_r867,2;
-min.u32 _r17,_r13,_r179;mul.wide.u32 _d172,_r17,640;add.s64 _d163,_d15,_d172;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s64 _d165,_d163,384;ld.relaxed.gpu.global.u64 _d164,[_d165];
-add.s32 _r180,_r867,3;min.u32 _r18,_r13,_r180;mul.wide.u32 _d173,_r18,640;add.s64 _d167,_d15,_d173;ld.relaxed.gpu.global.u64 _d166,[_d167];add.s64 _d169,_d167,384;
-ld.relaxed.gpu.global.u64 _d168,[_d169];shr.u64 _d174,_d154,32;{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d154; }setp.lt.u64 _p49,_d156,4294967296;cvt.u32.u64 _r182,_d156;sub.s32 _r183,_r182,_r181;
-setp.gt.s32 _p50,_r183,-1;and.pred _p485,_p49,_p50;or.b64 _d177,_d174,4294967296;add.s64 _d176,_d155,512;and.pred _p51,_p48,_p485;@_p51 bra _L28;bra.uni _L29;_L28:
+st.relaxed.gpu.global.u64 [_d136],_d137;_L16: shr.u64 _d138,_d118,32;{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d118; }setp.gt.u64 _p33,_d120,4294967295;cvt.u32.u64 _r169,_d120;sub.s32 _r170,_r169,_r168;
+setp.lt.s32 _p34,_r170,0;or.pred _p35,_p33,_p34;or.pred _p36,_p21,_p35;not.pred _p480,_p35;or.b64 _d141,_d138,4294967296;add.s64 _d140,_d119,512;@_p36 bra _L17;ld.relaxed.gpu.global.u64 _d139,[_d140];
+setp.eq.b64 _p480,_d139,_d141;_L17: not.pred _p22,_p477;selp.b32 _r153,1,0,_p22;and.b32 _r154,_r5,31;shl.b32 _r155,_r153,_r154;or.b32 _r9,_r155,_r866;selp.b32 _r159,1,0,_p27;and.b32 _r160,_r6,31;
+shl.b32 _r161,_r159,_r160;or.b32 _r10,_r161,_r9;selp.b32 _r165,1,0,_p32;and.b32 _r166,_r7,31;shl.b32 _r167,_r165,_r166;or.b32 _r11,_r167,_r10;not.pred _p37,_p480;@_p37 bra _L8;
+st.relaxed.gpu.global.u64 [_d140],_d141;bra.uni _L8;_L6: or.pred _p474,_p482,_p475;_L1: and.b64 _d142,_d706,1;setp.ne.b64 _p43,_d142,0;not.pred _p44,_p43;mov.b32 _r930,13;@_p44 bra _L18;bra.uni _L0;
+_L18: or.pred _p2,_p483,_p475;and.pred _p45,_p2,_p484;mov.b32 _r930,25;@_p45 bra _L19;mov.b64 _d81,%4;mov.u64 _d143,%%globaltimer;not.b64 _d144,_d81;min.u64 _d145,_d143,_d144;add.s64 _d9,_d145,_d81;
+and.b64 _d12,_d706,2;setp.ne.b64 _p473,_d12,0;@_p475 bra _L20;bra.uni _L21;_L20: mov.b32 _r175,26;mov.b32 _r930,_r175;@_p13 bra _L22;mov.b32 _r868,0;_L23: .pragma "nounroll";
+mul.wide.u32 _d151,_r868,32;add.s64 _d13,_d4,_d151;ld.v2.b64 {_d148,_d14},[_d13];ld.relaxed.gpu.global.v2.u64 {_d146,_d147},[_d148];add.s64 _d150,_d148,16;
+ld.relaxed.gpu.global.v2.u64 {_d15,_d149},[_d150];shr.u64 _d152,_d149,40;cvt.u32.u64 _r176,_d152;cvt.u32.u64 _r177,_d14;setp.ne.b32 _p46,_r176,_r177;mov.pred _p490,-1;mov.pred _p489,_p490;
+@_p46 bra _L24;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d149; }and.b32 _r178,_r12,32;setp.ne.b32 _p47,_r178,0;shr.u64 _d153,_d14,48;cvt.u32.u64 _r179,_d153;and.b32 _r13,_r179,255;mov.b32 _r870,-1;
+@_p47 bra _L25;ld.b32 _r14,[_d15+240];mov.b32 _r870,0;mov.b32 _r869,_r870;bra.uni _L26;_L27: selp.b32 _r204,1,0,_p68;and.b32 _r205,_r18,31;shl.b32 _r206,_r204,_r205;or.b32 _r870,_r206,_r21;
+add.s32 _r869,_r869,4;setp.le.u32 _p69,_r869,_r13;@_p69 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";setp.ne.b32 _p48,_r14,0;min.u32 _r15,_r13,_r869;mul.wide.u32 _d170,_r15,640;
+add.s64 _d155,_d15,_d170;ld.relaxed.gpu.global.u64 _d154,[_d155];add.s64 _d157,_d155,384;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s32 _r180,_r869,1;min.u32 _r16,_r13,_r180;
+mul.wide.u32 _d171,_r16,640;add.s64 _d159,_d15,_d171;ld.relaxed.gpu.global.u64 _d158,[_d159];add.s64 _d161,_d159,384;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s32 _r181,_r869,2;
+min.u32 _r17,_r13,_r181;mul.wide.u32 _d172,_r17,640;add.s64 _d163,_d15,_d172;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s64 _d165,_d163,384;ld.relaxed.gpu.global.u64 _d164,[_d165];
+add.s32 _r182,_r869,3;min.u32 _r18,_r13,_r182;mul.wide.u32 _d173,_r18,640;add.s64 _d167,_d15,_d173;ld.relaxed.gpu.global.u64 _d166,[_d167];add.s64 _d169,_d167,384;
+ld.relaxed.gpu.global.u64 _d168,[_d169];shr.u64 _d174,_d154,32;{ .reg .b32 tmp; mov.b64 {tmp,_r183},_d154; }setp.lt.u64 _p49,_d156,4294967296;cvt.u32.u64 _r184,_d156;sub.s32 _r185,_r184,_r183;
+setp.gt.s32 _p50,_r185,-1;and.pred _p485,_p49,_p50;or.b64 _d177,_d174,4294967296;add.s64 _d176,_d155,512;and.pred _p51,_p48,_p485;@_p51 bra _L28;bra.uni _L29;_L28:
 ld.relaxed.gpu.global.u64 _d175,[_d176];setp.eq.b64 _p485,_d175,_d177;_L29: @_p485 bra _L30;bra.uni _L31;_L30: st.relaxed.gpu.global.u64 [_d176],_d177;_L31: setp.eq.b32 _p52,_r14,0;
-shr.u64 _d178,_d158,32;{ .reg .b32 tmp; mov.b64 {tmp,_r187},_d158; }setp.gt.u64 _p54,_d160,4294967295;cvt.u32.u64 _r188,_d160;sub.s32 _r189,_r188,_r187;setp.lt.s32 _p55,_r189,0;or.pred _p56,_p54,_p55;
+shr.u64 _d178,_d158,32;{ .reg .b32 tmp; mov.b64 {tmp,_r189},_d158; }setp.gt.u64 _p54,_d160,4294967295;cvt.u32.u64 _r190,_d160;sub.s32 _r191,_r190,_r189;setp.lt.s32 _p55,_r191,0;or.pred _p56,_p54,_p55;
 or.pred _p57,_p52,_p56;not.pred _p486,_p56;or.b64 _d181,_d178,4294967296;add.s64 _d180,_d159,512;@_p57 bra _L32;ld.relaxed.gpu.global.u64 _d179,[_d180];setp.eq.b64 _p486,_d179,_d181;_L32:
-not.pred _p58,_p486;@_p58 bra _L33;st.relaxed.gpu.global.u64 [_d180],_d181;_L33: shr.u64 _d182,_d162,32;{ .reg .b32 tmp; mov.b64 {tmp,_r193},_d162; }setp.gt.u64 _p59,_d164,4294967295;
-cvt.u32.u64 _r194,_d164;sub.s32 _r195,_r194,_r193;setp.lt.s32 _p60,_r195,0;or.pred _p61,_p59,_p60;or.pred _p62,_p52,_p61;not.pred _p487,_p61;or.b64 _d185,_d182,4294967296;add.s64 _d184,_d163,512;
+not.pred _p58,_p486;@_p58 bra _L33;st.relaxed.gpu.global.u64 [_d180],_d181;_L33: shr.u64 _d182,_d162,32;{ .reg .b32 tmp; mov.b64 {tmp,_r195},_d162; }setp.gt.u64 _p59,_d164,4294967295;
+cvt.u32.u64 _r196,_d164;sub.s32 _r197,_r196,_r195;setp.lt.s32 _p60,_r197,0;or.pred _p61,_p59,_p60;or.pred _p62,_p52,_p61;not.pred _p487,_p61;or.b64 _d185,_d182,4294967296;add.s64 _d184,_d163,512;
 @_p62 bra _L34;ld.relaxed.gpu.global.u64 _d183,[_d184];setp.eq.b64 _p487,_d183,_d185;_L34: not.pred _p63,_p487;@_p63 bra _L35;st.relaxed.gpu.global.u64 [_d184],_d185;_L35: shr.u64 _d186,_d166,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r199},_d166; }setp.gt.u64 _p64,_d168,4294967295;cvt.u32.u64 _r200,_d168;sub.s32 _r201,_r200,_r199;setp.lt.s32 _p65,_r201,0;or.pred _p66,_p64,_p65;or.pred _p67,_p52,_p66;
+{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d166; }setp.gt.u64 _p64,_d168,4294967295;cvt.u32.u64 _r202,_d168;sub.s32 _r203,_r202,_r201;setp.lt.s32 _p65,_r203,0;or.pred _p66,_p64,_p65;or.pred _p67,_p52,_p66;
 not.pred _p488,_p66;or.b64 _d189,_d186,4294967296;add.s64 _d188,_d167,512;@_p67 bra _L36;ld.relaxed.gpu.global.u64 _d187,[_d188];setp.eq.b64 _p488,_d187,_d189;_L36: not.pred _p53,_p485;
-selp.b32 _r184,1,0,_p53;and.b32 _r185,_r15,31;shl.b32 _r186,_r184,_r185;or.b32 _r19,_r186,_r868;selp.b32 _r190,1,0,_p58;and.b32 _r191,_r16,31;shl.b32 _r192,_r190,_r191;or.b32 _r20,_r192,_r19;
-selp.b32 _r196,1,0,_p63;and.b32 _r197,_r17,31;shl.b32 _r198,_r196,_r197;or.b32 _r21,_r198,_r20;not.pred _p68,_p488;@_p68 bra _L27;st.relaxed.gpu.global.u64 [_d188],_d189;bra.uni _L27;_L25:
-setp.eq.b32 _p70,_r868,0;mov.pred _p489,0;@_p70 bra _L24;mov.b32 _r869,0;bra.uni _L37;_L38: fence.acq_rel.gpu;_L39: shr.u32 _r330,_r328,8;prmt.b32 _r331,_r24,0,0x123U;shr.u32 _r332,_r331,8;
-cvt.u64.u32 _d245,_r332;shl.b64 _d246,_d245,32;cvt.u64.u32 _d247,_r330;or.b64 _d244,_d246,_d247;st.mmio.relaxed.sys.global.u64 [_d18],_d244;_L40: sub.s32 _r334,_r875,_r27;mul.wide.u32 _d250,_r334,8;
-not.b64 _d251,_d250;mov.u32 _r333,%%lanemask_lt; shr.u32 _r333,_r333,31;cvt.u64.u32 _d252,_r333;or.b64 _d249,_d252,_d251;atom.release.gpu.global.add.u64 _d248,[_d191],_d249;_L41: add.s32 _r869,_r22,1;
-setp.eq.b32 _p122,_r22,_r13;mov.pred _p489,_p490;@_p122 bra _L24;_L37: .pragma "nounroll";mov.b32 _r22,_r869;and.b32 _r205,_r22,31;shr.u32 _r206,_r868,_r205;and.b32 _r207,_r206,1;
-setp.ne.b32 _p71,_r207,0;not.pred _p72,_p71;@_p72 bra _L41;mul.wide.u32 _d192,_r22,640;add.s64 _d191,_d15,_d192;ld.relaxed.gpu.global.u64 _d190,[_d191];and.b64 _d193,_d190,4294967288;
-setp.ne.b64 _p73,_d193,0;@_p73 bra _L42;bra.uni _L41;_L42: ld.b64 _d16,[_d191+136];ld.v2.b64 {_d17,_d18},[_d191+144];ld.v4.b32 {_r23,_r24,_r25,_r208},[_d191+160];mov.b64 _d195,2;
+selp.b32 _r186,1,0,_p53;and.b32 _r187,_r15,31;shl.b32 _r188,_r186,_r187;or.b32 _r19,_r188,_r870;selp.b32 _r192,1,0,_p58;and.b32 _r193,_r16,31;shl.b32 _r194,_r192,_r193;or.b32 _r20,_r194,_r19;
+selp.b32 _r198,1,0,_p63;and.b32 _r199,_r17,31;shl.b32 _r200,_r198,_r199;or.b32 _r21,_r200,_r20;not.pred _p68,_p488;@_p68 bra _L27;st.relaxed.gpu.global.u64 [_d188],_d189;bra.uni _L27;_L25:
+setp.eq.b32 _p70,_r870,0;mov.pred _p489,0;@_p70 bra _L24;mov.b32 _r871,0;bra.uni _L37;_L38: fence.acq_rel.gpu;_L39: shr.u32 _r332,_r330,8;prmt.b32 _r333,_r24,0,0x123U;shr.u32 _r334,_r333,8;
+cvt.u64.u32 _d245,_r334;shl.b64 _d246,_d245,32;cvt.u64.u32 _d247,_r332;or.b64 _d244,_d246,_d247;st.mmio.relaxed.sys.global.u64 [_d18],_d244;_L40: sub.s32 _r336,_r877,_r27;mul.wide.u32 _d250,_r336,8;
+not.b64 _d251,_d250;mov.u32 _r335,%%lanemask_lt; shr.u32 _r335,_r335,31;cvt.u64.u32 _d252,_r335;or.b64 _d249,_d252,_d251;atom.release.gpu.global.add.u64 _d248,[_d191],_d249;_L41: add.s32 _r871,_r22,1;
+setp.eq.b32 _p122,_r22,_r13;mov.pred _p489,_p490;@_p122 bra _L24;_L37: .pragma "nounroll";mov.b32 _r22,_r871;and.b32 _r207,_r22,31;shr.u32 _r208,_r870,_r207;and.b32 _r209,_r208,1;
+setp.ne.b32 _p71,_r209,0;not.pred _p72,_p71;@_p72 bra _L41;mul.wide.u32 _d192,_r22,640;add.s64 _d191,_d15,_d192;ld.relaxed.gpu.global.u64 _d190,[_d191];and.b64 _d193,_d190,4294967288;
+setp.ne.b64 _p73,_d193,0;@_p73 bra _L42;bra.uni _L41;_L42: ld.b64 _d16,[_d191+136];ld.v2.b64 {_d17,_d18},[_d191+144];ld.v4.b32 {_r23,_r24,_r25,_r210},[_d191+160];mov.b64 _d195,2;
 atom.release.gpu.global.or.b64 _d194,[_d191],_d195;and.b64 _d196,_d194,2;setp.ne.b64 _p74,_d196,0;@_p74 bra _L41;and.b64 _d197,_d194,1;setp.ne.b64 _p75,_d197,0;not.pred _p76,_p75;@_p76 bra _L43;
-mov.u64 _d686,%%globaltimer;ld.relaxed.gpu.global.u64 _d198,[_d191];and.b64 _d199,_d198,1;setp.ne.b64 _p77,_d199,0;not.pred _p78,_p77;@_p78 bra _L43;bra.uni _L44;_L43: mov.b64 _d212,3;
-atom.acquire.gpu.global.xor.b64 _d211,[_d191],_d212;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d211; }cvt.u32.u64 _r210,_d211;shr.u32 _r211,_r210,3;sub.s32 _r27,_r26,_r211;shr.u64 _d213,_d211,2;
-and.b64 _d214,_d213,1;setp.ne.b64 _p86,_d214,0;setp.eq.b32 _p87,_r211,0;or.pred _p88,_p86,_p87;mov.b32 _r875,_r27;@_p88 bra _L45;bra.uni _L46;_L45: setp.eq.b32 _p119,_r875,_r27;@_p119 bra _L40;
-and.b32 _r46,_r25,1;setp.eq.b32 _p120,_r46,0;@_p120 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L50: setp.eq.b32 _p117,_r872,0;@_p117 bra _L45;add.s32 _r875,_r872,_r875;
-sub.s32 _r873,_r875,_r26;_L51: setp.lt.s32 _p118,_r873,0;@_p118 bra _L46;bra.uni _L45;_L46: .pragma "nounroll";add.s32 _r28,_r23,-1;and.b32 _r212,_r875,_r28;shr.u32 _r213,_r212,5;
-mul.wide.u32 _d231,_r213,8;add.s64 _d216,_d16,_d231;ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r214,_r875,32;and.b32 _r215,_r214,_r28;shr.u32 _r216,_r215,5;mul.wide.u32 _d232,_r216,8;
-add.s64 _d218,_d16,_d232;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r217,_r875,64;and.b32 _r218,_r217,_r28;shr.u32 _r219,_r218,5;mul.wide.u32 _d233,_r219,8;add.s64 _d220,_d16,_d233;
-ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r220,_r875,96;and.b32 _r221,_r220,_r28;shr.u32 _r222,_r221,5;mul.wide.u32 _d234,_r222,8;add.s64 _d222,_d16,_d234;
-ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r223,_r875,128;and.b32 _r224,_r223,_r28;shr.u32 _r225,_r224,5;mul.wide.u32 _d235,_r225,8;add.s64 _d224,_d16,_d235;
-ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r226,_r875,160;and.b32 _r227,_r226,_r28;shr.u32 _r228,_r227,5;mul.wide.u32 _d236,_r228,8;add.s64 _d226,_d16,_d236;
-ld.relaxed.gpu.global.u64 _d225,[_d226];add.s32 _r229,_r875,192;and.b32 _r230,_r229,_r28;shr.u32 _r231,_r230,5;mul.wide.u32 _d237,_r231,8;add.s64 _d228,_d16,_d237;
-ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r232,_r875,224;and.b32 _r233,_r232,_r28;shr.u32 _r234,_r233,5;mul.wide.u32 _d238,_r234,8;add.s64 _d230,_d16,_d238;
-ld.relaxed.gpu.global.u64 _d229,[_d230];cvt.u32.u64 _r235,_d215;max.u32 _r36,_r23,32;and.b32 _r236,_r875,_r36;setp.ne.b32 _p89,_r236,0;selp.b32 _r237,-1,0,_p89;xor.b32 _r238,_r235,_r237;
-and.b32 _r239,_r875,31;shr.u32 _r240,_r238,_r239;not.b32 _r37,_r240;setp.eq.b32 _p90,_r37,0;mov.b32 _r871,32;@_p90 bra _L52;add.s32 _r241,_r37,-1;not.b32 _r242,_r37;and.b32 _r243,_r242,_r241;
-popc.b32 _r871,_r243;_L52: and.b32 _r35,_r875,-32;add.s32 _r875,_r871,_r875;sub.s32 _r244,_r875,_r35;add.s32 _r245,_r244,-32;setp.lt.s32 _p91,_r245,0;@_p91 bra _L53;cvt.u32.u64 _r246,_d217;
-and.b32 _r247,_r875,_r36;setp.ne.b32 _p92,_r247,0;selp.b32 _r248,-1,0,_p92;xor.b32 _r249,_r246,_r248;and.b32 _r250,_r875,31;shr.u32 _r251,_r249,_r250;not.b32 _r39,_r251;setp.eq.b32 _p93,_r39,0;
-mov.b32 _r874,32;@_p93 bra _L54;add.s32 _r252,_r39,-1;not.b32 _r253,_r39;and.b32 _r254,_r253,_r252;popc.b32 _r874,_r254;_L54: add.s32 _r875,_r874,_r875;_L53: sub.s32 _r255,_r875,_r35;
-add.s32 _r256,_r255,-64;setp.lt.s32 _p94,_r256,0;@_p94 bra _L55;cvt.u32.u64 _r29,_d219;and.b32 _r257,_r875,_r36;setp.ne.b32 _p95,_r257,0;selp.b32 _r258,-1,0,_p95;xor.b32 _r259,_r29,_r258;
-and.b32 _r260,_r875,31;shr.u32 _r261,_r259,_r260;not.b32 _r40,_r261;setp.eq.b32 _p96,_r40,0;mov.b32 _r876,32;@_p96 bra _L56;add.s32 _r262,_r40,-1;not.b32 _r263,_r40;and.b32 _r264,_r263,_r262;
-popc.b32 _r876,_r264;_L56: add.s32 _r875,_r876,_r875;_L55: sub.s32 _r265,_r875,_r35;add.s32 _r266,_r265,-96;setp.lt.s32 _p97,_r266,0;@_p97 bra _L57;cvt.u32.u64 _r30,_d221;and.b32 _r267,_r875,_r36;
-setp.ne.b32 _p98,_r267,0;selp.b32 _r268,-1,0,_p98;xor.b32 _r269,_r30,_r268;and.b32 _r270,_r875,31;shr.u32 _r271,_r269,_r270;not.b32 _r41,_r271;setp.eq.b32 _p99,_r41,0;mov.b32 _r877,32;@_p99 bra _L58;
-add.s32 _r272,_r41,-1;not.b32 _r273,_r41;and.b32 _r274,_r273,_r272;popc.b32 _r877,_r274;_L58: add.s32 _r875,_r877,_r875;_L57: sub.s32 _r275,_r875,_r35;add.s32 _r276,_r275,-128;
-setp.lt.s32 _p100,_r276,0;@_p100 bra _L59;cvt.u32.u64 _r31,_d223;and.b32 _r277,_r875,_r36;setp.ne.b32 _p101,_r277,0;selp.b32 _r278,-1,0,_p101;xor.b32 _r279,_r31,_r278;and.b32 _r280,_r875,31;
-shr.u32 _r281,_r279,_r280;not.b32 _r42,_r281;setp.eq.b32 _p102,_r42,0;mov.b32 _r878,32;@_p102 bra _L60;add.s32 _r282,_r42,-1;not.b32 _r283,_r42;and.b32 _r284,_r283,_r282;popc.b32 _r878,_r284;_L60:
-add.s32 _r875,_r878,_r875;_L59: sub.s32 _r285,_r875,_r35;add.s32 _r286,_r285,-160;setp.lt.s32 _p103,_r286,0;@_p103 bra _L61;cvt.u32.u64 _r32,_d225;and.b32 _r287,_r875,_r36;setp.ne.b32 _p104,_r287,0;
-selp.b32 _r288,-1,0,_p104;xor.b32 _r289,_r32,_r288;and.b32 _r290,_r875,31;shr.u32 _r291,_r289,_r290;not.b32 _r43,_r291;setp.eq.b32 _p105,_r43,0;mov.b32 _r879,32;@_p105 bra _L62;add.s32 _r292,_r43,-1;
-not.b32 _r293,_r43;and.b32 _r294,_r293,_r292;popc.b32 _r879,_r294;_L62: add.s32 _r875,_r879,_r875;_L61: sub.s32 _r295,_r875,_r35;add.s32 _r296,_r295,-192;setp.lt.s32 _p106,_r296,0;@_p106 bra _L63;
-cvt.u32.u64 _r33,_d227;and.b32 _r297,_r875,_r36;setp.ne.b32 _p107,_r297,0;selp.b32 _r298,-1,0,_p107;xor.b32 _r299,_r33,_r298;and.b32 _r300,_r875,31;shr.u32 _r301,_r299,_r300;not.b32 _r44,_r301;
-setp.eq.b32 _p108,_r44,0;mov.b32 _r880,32;@_p108 bra _L64;add.s32 _r302,_r44,-1;not.b32 _r303,_r44;and.b32 _r304,_r303,_r302;popc.b32 _r880,_r304;_L64: add.s32 _r875,_r880,_r875;_L63:
-sub.s32 _r305,_r875,_r35;add.s32 _r306,_r305,-224;setp.lt.s32 _p109,_r306,0;@_p109 bra _L65;cvt.u32.u64 _r34,_d229;and.b32 _r307,_r875,_r36;setp.ne.b32 _p110,_r307,0;selp.b32 _r308,-1,0,_p110;
-xor.b32 _r309,_r34,_r308;and.b32 _r310,_r875,31;shr.u32 _r311,_r309,_r310;not.b32 _r45,_r311;setp.eq.b32 _p111,_r45,0;mov.b32 _r881,32;@_p111 bra _L66;add.s32 _r312,_r45,-1;not.b32 _r313,_r45;
-and.b32 _r314,_r313,_r312;popc.b32 _r881,_r314;_L66: add.s32 _r875,_r881,_r875;_L65: add.s32 _r315,_r35,256;setp.ne.b32 _p112,_r875,_r315;sub.s32 _r873,_r875,_r26;setp.lt.s32 _p113,_r873,0;
-and.pred _p114,_p112,_p113;@_p114 bra _L67;bra.uni _L51;_L67: and.b32 _r316,_r875,31;or.b32 _r317,_r316,32;mov.b64 _d242,1;shl.b64 _d241,_d242,_r317;and.b32 _r318,_r875,_r28;shr.u32 _r319,_r318,5;
-mul.wide.u32 _d243,_r319,8;add.s64 _d240,_d16,_d243;atom.relaxed.gpu.global.or.b64 _d239,[_d240],_d241;and.b32 _r320,_r875,_r36;setp.ne.b32 _p115,_r320,0;cvt.u32.u64 _r321,_d239;
-selp.b32 _r322,-1,0,_p115;xor.b32 _r323,_r321,_r322;shr.u32 _r324,_r323,_r316;not.b32 _r38,_r324;setp.eq.b32 _p116,_r38,0;mov.b32 _r872,32;@_p116 bra _L50;add.s32 _r325,_r38,-1;not.b32 _r326,_r38;
-and.b32 _r327,_r326,_r325;popc.b32 _r872,_r327;bra.uni _L50;_L44: mov.b32 _r870,0;bra.uni _L68;_L69: ld.relaxed.gpu.global.u64 _d205,[_d191];and.b64 _d206,_d205,1;setp.ne.b64 _p82,_d206,0;
-not.pred _p83,_p82;@_p83 bra _L43;_L68: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d686;ld.b64 _d200,[_d191+192];ld.b64 _d201,[_d200];shr.u64 _d202,_d201,3;
-setp.le.u64 _p79,_d20,_d202;@_p79 bra _L70;add.s32 _r870,_r870,1;setp.eq.b32 _p80,_r870,8;mov.b64 _d686,_d19;@_p80 bra _L71;_L70: setp.gt.u64 _p81,_d20,32000;@_p81 bra _L72;bra.uni _L69;_L72:
-shr.u64 _d203,_d20,7;min.u64 _d204,_d203,4000;cvt.u32.u64 _r209,_d204;nanosleep.u32 _r209;bra.uni _L69;_L48: fence.acq_rel.sys;_L49: and.b32 _r329,_r875,65535;prmt.b32 _r328,_r329,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r328;setp.eq.b64 _p121,_d18,0;@_p121 bra _L40;@_p120 bra _L38;fence.acq_rel.sys;bra.uni _L39;_L71: add.s64 _d207,_d191,384;ld.relaxed.gpu.global.u64 _d687,[_d207];
-_L73: .pragma "nounroll";setp.gt.u64 _p84,_d687,4294967295;@_p84 bra _L74;or.b64 _d208,_d687,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d207],_d687,_d208;setp.ne.b64 _p85,_d21,_d687;
-mov.b64 _d687,_d21;@_p85 bra _L73;_L74: mov.b64 _d210,4;atom.relaxed.gpu.global.or.b64 _d209,[_d191],_d210;bra.uni _L41;_L75: setp.eq.b32 _p373,_r885,1;selp.b32 _r928,8,26,_p373;_L76:
-setp.eq.b32 _p374,_r928,8;and.pred _p375,_p473,_p374;setp.eq.b32 _p376,_r928,26;or.pred _p377,_p376,_p375;mov.pred _p490,0;@_p377 bra _L24;bra.uni _L22;_L24: .pragma "nounroll";
+mov.u64 _d683,%%globaltimer;ld.relaxed.gpu.global.u64 _d198,[_d191];and.b64 _d199,_d198,1;setp.ne.b64 _p77,_d199,0;not.pred _p78,_p77;@_p78 bra _L43;bra.uni _L44;_L43: mov.b64 _d212,3;
+atom.acquire.gpu.global.xor.b64 _d211,[_d191],_d212;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d211; }cvt.u32.u64 _r212,_d211;shr.u32 _r213,_r212,3;sub.s32 _r27,_r26,_r213;shr.u64 _d213,_d211,2;
+and.b64 _d214,_d213,1;setp.ne.b64 _p86,_d214,0;setp.eq.b32 _p87,_r213,0;or.pred _p88,_p86,_p87;mov.b32 _r877,_r27;@_p88 bra _L45;bra.uni _L46;_L45: setp.eq.b32 _p119,_r877,_r27;@_p119 bra _L40;
+and.b32 _r46,_r25,1;setp.eq.b32 _p120,_r46,0;@_p120 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L50: setp.eq.b32 _p117,_r874,0;@_p117 bra _L45;add.s32 _r877,_r874,_r877;
+sub.s32 _r875,_r877,_r26;_L51: setp.lt.s32 _p118,_r875,0;@_p118 bra _L46;bra.uni _L45;_L46: .pragma "nounroll";add.s32 _r28,_r23,-1;and.b32 _r214,_r877,_r28;shr.u32 _r215,_r214,5;
+mul.wide.u32 _d231,_r215,8;add.s64 _d216,_d16,_d231;ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r216,_r877,32;and.b32 _r217,_r216,_r28;shr.u32 _r218,_r217,5;mul.wide.u32 _d232,_r218,8;
+add.s64 _d218,_d16,_d232;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r219,_r877,64;and.b32 _r220,_r219,_r28;shr.u32 _r221,_r220,5;mul.wide.u32 _d233,_r221,8;add.s64 _d220,_d16,_d233;
+ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r222,_r877,96;and.b32 _r223,_r222,_r28;shr.u32 _r224,_r223,5;mul.wide.u32 _d234,_r224,8;add.s64 _d222,_d16,_d234;
+ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r225,_r877,128;and.b32 _r226,_r225,_r28;shr.u32 _r227,_r226,5;mul.wide.u32 _d235,_r227,8;add.s64 _d224,_d16,_d235;
+ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r228,_r877,160;and.b32 _r229,_r228,_r28;shr.u32 _r230,_r229,5;mul.wide.u32 _d236,_r230,8;add.s64 _d226,_d16,_d236;
+ld.relaxed.gpu.global.u64 _d225,[_d226];add.s32 _r231,_r877,192;and.b32 _r232,_r231,_r28;shr.u32 _r233,_r232,5;mul.wide.u32 _d237,_r233,8;add.s64 _d228,_d16,_d237;
+ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r234,_r877,224;and.b32 _r235,_r234,_r28;shr.u32 _r236,_r235,5;mul.wide.u32 _d238,_r236,8;add.s64 _d230,_d16,_d238;
+ld.relaxed.gpu.global.u64 _d229,[_d230];cvt.u32.u64 _r237,_d215;max.u32 _r36,_r23,32;and.b32 _r238,_r877,_r36;setp.ne.b32 _p89,_r238,0;selp.b32 _r239,-1,0,_p89;xor.b32 _r240,_r237,_r239;
+and.b32 _r241,_r877,31;shr.u32 _r242,_r240,_r241;not.b32 _r37,_r242;setp.eq.b32 _p90,_r37,0;mov.b32 _r873,32;@_p90 bra _L52;add.s32 _r243,_r37,-1;not.b32 _r244,_r37;and.b32 _r245,_r244,_r243;
+popc.b32 _r873,_r245;_L52: and.b32 _r35,_r877,-32;add.s32 _r877,_r873,_r877;sub.s32 _r246,_r877,_r35;add.s32 _r247,_r246,-32;setp.lt.s32 _p91,_r247,0;@_p91 bra _L53;cvt.u32.u64 _r248,_d217;
+and.b32 _r249,_r877,_r36;setp.ne.b32 _p92,_r249,0;selp.b32 _r250,-1,0,_p92;xor.b32 _r251,_r248,_r250;and.b32 _r252,_r877,31;shr.u32 _r253,_r251,_r252;not.b32 _r39,_r253;setp.eq.b32 _p93,_r39,0;
+mov.b32 _r876,32;@_p93 bra _L54;add.s32 _r254,_r39,-1;not.b32 _r255,_r39;and.b32 _r256,_r255,_r254;popc.b32 _r876,_r256;_L54: add.s32 _r877,_r876,_r877;_L53: sub.s32 _r257,_r877,_r35;
+add.s32 _r258,_r257,-64;setp.lt.s32 _p94,_r258,0;@_p94 bra _L55;cvt.u32.u64 _r29,_d219;and.b32 _r259,_r877,_r36;setp.ne.b32 _p95,_r259,0;selp.b32 _r260,-1,0,_p95;xor.b32 _r261,_r29,_r260;
+and.b32 _r262,_r877,31;shr.u32 _r263,_r261,_r262;not.b32 _r40,_r263;setp.eq.b32 _p96,_r40,0;mov.b32 _r878,32;@_p96 bra _L56;add.s32 _r264,_r40,-1;not.b32 _r265,_r40;and.b32 _r266,_r265,_r264;
+popc.b32 _r878,_r266;_L56: add.s32 _r877,_r878,_r877;_L55: sub.s32 _r267,_r877,_r35;add.s32 _r268,_r267,-96;setp.lt.s32 _p97,_r268,0;@_p97 bra _L57;cvt.u32.u64 _r30,_d221;and.b32 _r269,_r877,_r36;
+setp.ne.b32 _p98,_r269,0;selp.b32 _r270,-1,0,_p98;xor.b32 _r271,_r30,_r270;and.b32 _r272,_r877,31;shr.u32 _r273,_r271,_r272;not.b32 _r41,_r273;setp.eq.b32 _p99,_r41,0;mov.b32 _r879,32;@_p99 bra _L58;
+add.s32 _r274,_r41,-1;not.b32 _r275,_r41;and.b32 _r276,_r275,_r274;popc.b32 _r879,_r276;_L58: add.s32 _r877,_r879,_r877;_L57: sub.s32 _r277,_r877,_r35;add.s32 _r278,_r277,-128;
+setp.lt.s32 _p100,_r278,0;@_p100 bra _L59;cvt.u32.u64 _r31,_d223;and.b32 _r279,_r877,_r36;setp.ne.b32 _p101,_r279,0;selp.b32 _r280,-1,0,_p101;xor.b32 _r281,_r31,_r280;and.b32 _r282,_r877,31;
+shr.u32 _r283,_r281,_r282;not.b32 _r42,_r283;setp.eq.b32 _p102,_r42,0;mov.b32 _r880,32;@_p102 bra _L60;add.s32 _r284,_r42,-1;not.b32 _r285,_r42;and.b32 _r286,_r285,_r284;popc.b32 _r880,_r286;_L60:
+add.s32 _r877,_r880,_r877;_L59: sub.s32 _r287,_r877,_r35;add.s32 _r288,_r287,-160;setp.lt.s32 _p103,_r288,0;@_p103 bra _L61;cvt.u32.u64 _r32,_d225;and.b32 _r289,_r877,_r36;setp.ne.b32 _p104,_r289,0;
+selp.b32 _r290,-1,0,_p104;xor.b32 _r291,_r32,_r290;and.b32 _r292,_r877,31;shr.u32 _r293,_r291,_r292;not.b32 _r43,_r293;setp.eq.b32 _p105,_r43,0;mov.b32 _r881,32;@_p105 bra _L62;add.s32 _r294,_r43,-1;
+not.b32 _r295,_r43;and.b32 _r296,_r295,_r294;popc.b32 _r881,_r296;_L62: add.s32 _r877,_r881,_r877;_L61: sub.s32 _r297,_r877,_r35;add.s32 _r298,_r297,-192;setp.lt.s32 _p106,_r298,0;@_p106 bra _L63;
+cvt.u32.u64 _r33,_d227;and.b32 _r299,_r877,_r36;setp.ne.b32 _p107,_r299,0;selp.b32 _r300,-1,0,_p107;xor.b32 _r301,_r33,_r300;and.b32 _r302,_r877,31;shr.u32 _r303,_r301,_r302;not.b32 _r44,_r303;
+setp.eq.b32 _p108,_r44,0;mov.b32 _r882,32;@_p108 bra _L64;add.s32 _r304,_r44,-1;not.b32 _r305,_r44;and.b32 _r306,_r305,_r304;popc.b32 _r882,_r306;_L64: add.s32 _r877,_r882,_r877;_L63:
+sub.s32 _r307,_r877,_r35;add.s32 _r308,_r307,-224;setp.lt.s32 _p109,_r308,0;@_p109 bra _L65;cvt.u32.u64 _r34,_d229;and.b32 _r309,_r877,_r36;setp.ne.b32 _p110,_r309,0;selp.b32 _r310,-1,0,_p110;
+xor.b32 _r311,_r34,_r310;and.b32 _r312,_r877,31;shr.u32 _r313,_r311,_r312;not.b32 _r45,_r313;setp.eq.b32 _p111,_r45,0;mov.b32 _r883,32;@_p111 bra _L66;add.s32 _r314,_r45,-1;not.b32 _r315,_r45;
+and.b32 _r316,_r315,_r314;popc.b32 _r883,_r316;_L66: add.s32 _r877,_r883,_r877;_L65: add.s32 _r317,_r35,256;setp.ne.b32 _p112,_r877,_r317;sub.s32 _r875,_r877,_r26;setp.lt.s32 _p113,_r875,0;
+and.pred _p114,_p112,_p113;@_p114 bra _L67;bra.uni _L51;_L67: and.b32 _r318,_r877,31;or.b32 _r319,_r318,32;mov.b64 _d242,1;shl.b64 _d241,_d242,_r319;and.b32 _r320,_r877,_r28;shr.u32 _r321,_r320,5;
+mul.wide.u32 _d243,_r321,8;add.s64 _d240,_d16,_d243;atom.relaxed.gpu.global.or.b64 _d239,[_d240],_d241;and.b32 _r322,_r877,_r36;setp.ne.b32 _p115,_r322,0;cvt.u32.u64 _r323,_d239;
+selp.b32 _r324,-1,0,_p115;xor.b32 _r325,_r323,_r324;shr.u32 _r326,_r325,_r318;not.b32 _r38,_r326;setp.eq.b32 _p116,_r38,0;mov.b32 _r874,32;@_p116 bra _L50;add.s32 _r327,_r38,-1;not.b32 _r328,_r38;
+and.b32 _r329,_r328,_r327;popc.b32 _r874,_r329;bra.uni _L50;_L44: mov.b32 _r872,0;bra.uni _L68;_L69: ld.relaxed.gpu.global.u64 _d205,[_d191];and.b64 _d206,_d205,1;setp.ne.b64 _p82,_d206,0;
+not.pred _p83,_p82;@_p83 bra _L43;_L68: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d683;ld.b64 _d200,[_d191+192];ld.b64 _d201,[_d200];shr.u64 _d202,_d201,3;
+setp.le.u64 _p79,_d20,_d202;@_p79 bra _L70;add.s32 _r872,_r872,1;setp.eq.b32 _p80,_r872,8;mov.b64 _d683,_d19;@_p80 bra _L71;_L70: setp.gt.u64 _p81,_d20,32000;@_p81 bra _L72;bra.uni _L69;_L72:
+shr.u64 _d203,_d20,7;min.u64 _d204,_d203,4000;cvt.u32.u64 _r211,_d204;nanosleep.u32 _r211;bra.uni _L69;_L48: fence.acq_rel.sys;_L49: and.b32 _r331,_r877,65535;prmt.b32 _r330,_r331,0,0x123U;
+st.relaxed.sys.global.u32 [_d17],_r330;setp.eq.b64 _p121,_d18,0;@_p121 bra _L40;@_p120 bra _L38;fence.acq_rel.sys;bra.uni _L39;_L71: add.s64 _d207,_d191,384;ld.relaxed.gpu.global.u64 _d684,[_d207];
+_L73: .pragma "nounroll";setp.gt.u64 _p84,_d684,4294967295;@_p84 bra _L74;or.b64 _d208,_d684,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d207],_d684,_d208;setp.ne.b64 _p85,_d21,_d684;
+mov.b64 _d684,_d21;@_p85 bra _L73;_L74: mov.b64 _d210,4;atom.relaxed.gpu.global.or.b64 _d209,[_d191],_d210;bra.uni _L41;_L75: setp.eq.b32 _p373,_r887,1;selp.b32 _r930,8,26,_p373;_L76:
+setp.eq.b32 _p374,_r930,8;and.pred _p375,_p473,_p374;setp.eq.b32 _p376,_r930,26;or.pred _p377,_p376,_p375;mov.pred _p490,0;@_p377 bra _L24;bra.uni _L22;_L24: .pragma "nounroll";
 and.pred _p123,_p489,_p490;@_p123 bra _L77;bra.uni _L78;_L77: ld.v2.b64 {_d255,_d22},[_d13];ld.relaxed.gpu.global.v2.u64 {_d253,_d254},[_d255];add.s64 _d258,_d255,16;
-ld.relaxed.gpu.global.v2.u64 {_d256,_d257},[_d258];shr.u64 _d259,_d257,40;cvt.u32.u64 _r335,_d259;cvt.u32.u64 _r336,_d22;setp.ne.b32 _p125,_r335,_r336;mov.b32 _r928,2;@_p125 bra _L22;
-{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d257; }shr.u64 _d260,_d22,48;cvt.u32.u64 _r337,_d260;and.b32 _r48,_r337,255;and.b32 _r49,_r47,32;setp.ne.b32 _p126,_r49,0;mov.b32 _r883,-1;@_p126 bra _L79;
-ld.b32 _r50,[_d256+240];mov.b32 _r883,0;mov.b32 _r882,_r883;bra.uni _L80;_L81: selp.b32 _r362,1,0,_p147;and.b32 _r363,_r54,31;shl.b32 _r364,_r362,_r363;or.b32 _r883,_r364,_r57;add.s32 _r882,_r882,4;
-setp.le.u32 _p148,_r882,_r48;@_p148 bra _L80;bra.uni _L79;_L80: .pragma "nounroll";setp.ne.b32 _p127,_r50,0;min.u32 _r51,_r48,_r882;mul.wide.u32 _d277,_r51,640;add.s64 _d262,_d256,_d277;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s64 _d264,_d262,384;ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r338,_r882,1;min.u32 _r52,_r48,_r338;mul.wide.u32 _d278,_r52,640;
-add.s64 _d266,_d256,_d278;ld.relaxed.gpu.global.u64 _d265,[_d266];add.s64 _d268,_d266,384;ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r339,_r882,2;min.u32 _r53,_r48,_r339;
-mul.wide.u32 _d279,_r53,640;add.s64 _d270,_d256,_d279;ld.relaxed.gpu.global.u64 _d269,[_d270];add.s64 _d272,_d270,384;ld.relaxed.gpu.global.u64 _d271,[_d272];add.s32 _r340,_r882,3;
-min.u32 _r54,_r48,_r340;mul.wide.u32 _d280,_r54,640;add.s64 _d274,_d256,_d280;ld.relaxed.gpu.global.u64 _d273,[_d274];add.s64 _d276,_d274,384;ld.relaxed.gpu.global.u64 _d275,[_d276];
-shr.u64 _d281,_d261,32;{ .reg .b32 tmp; mov.b64 {tmp,_r341},_d261; }setp.lt.u64 _p128,_d263,4294967296;cvt.u32.u64 _r342,_d263;sub.s32 _r343,_r342,_r341;setp.gt.s32 _p129,_r343,-1;
+ld.relaxed.gpu.global.v2.u64 {_d256,_d257},[_d258];shr.u64 _d259,_d257,40;cvt.u32.u64 _r337,_d259;cvt.u32.u64 _r338,_d22;setp.ne.b32 _p125,_r337,_r338;mov.b32 _r930,2;@_p125 bra _L22;
+{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d257; }shr.u64 _d260,_d22,48;cvt.u32.u64 _r339,_d260;and.b32 _r48,_r339,255;and.b32 _r49,_r47,32;setp.ne.b32 _p126,_r49,0;mov.b32 _r885,-1;@_p126 bra _L79;
+ld.b32 _r50,[_d256+240];mov.b32 _r885,0;mov.b32 _r884,_r885;bra.uni _L80;_L81: selp.b32 _r364,1,0,_p147;and.b32 _r365,_r54,31;shl.b32 _r366,_r364,_r365;or.b32 _r885,_r366,_r57;add.s32 _r884,_r884,4;
+setp.le.u32 _p148,_r884,_r48;@_p148 bra _L80;bra.uni _L79;_L80: .pragma "nounroll";setp.ne.b32 _p127,_r50,0;min.u32 _r51,_r48,_r884;mul.wide.u32 _d277,_r51,640;add.s64 _d262,_d256,_d277;
+ld.relaxed.gpu.global.u64 _d261,[_d262];add.s64 _d264,_d262,384;ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r340,_r884,1;min.u32 _r52,_r48,_r340;mul.wide.u32 _d278,_r52,640;
+add.s64 _d266,_d256,_d278;ld.relaxed.gpu.global.u64 _d265,[_d266];add.s64 _d268,_d266,384;ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r341,_r884,2;min.u32 _r53,_r48,_r341;
+mul.wide.u32 _d279,_r53,640;add.s64 _d270,_d256,_d279;ld.relaxed.gpu.global.u64 _d269,[_d270];add.s64 _d272,_d270,384;ld.relaxed.gpu.global.u64 _d271,[_d272];add.s32 _r342,_r884,3;
+min.u32 _r54,_r48,_r342;mul.wide.u32 _d280,_r54,640;add.s64 _d274,_d256,_d280;ld.relaxed.gpu.global.u64 _d273,[_d274];add.s64 _d276,_d274,384;ld.relaxed.gpu.global.u64 _d275,[_d276];
+shr.u64 _d281,_d261,32;{ .reg .b32 tmp; mov.b64 {tmp,_r343},_d261; }setp.lt.u64 _p128,_d263,4294967296;cvt.u32.u64 _r344,_d263;sub.s32 _r345,_r344,_r343;setp.gt.s32 _p129,_r345,-1;
 and.pred _p491,_p128,_p129;or.b64 _d284,_d281,4294967296;add.s64 _d283,_d262,512;and.pred _p130,_p127,_p491;@_p130 bra _L82;bra.uni _L83;_L82: ld.relaxed.gpu.global.u64 _d282,[_d283];
 setp.eq.b64 _p491,_d282,_d284;_L83: @_p491 bra _L84;bra.uni _L85;_L84: st.relaxed.gpu.global.u64 [_d283],_d284;_L85: setp.eq.b32 _p131,_r50,0;shr.u64 _d285,_d265,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r347},_d265; }setp.gt.u64 _p133,_d267,4294967295;cvt.u32.u64 _r348,_d267;sub.s32 _r349,_r348,_r347;setp.lt.s32 _p134,_r349,0;or.pred _p135,_p133,_p134;
+{ .reg .b32 tmp; mov.b64 {tmp,_r349},_d265; }setp.gt.u64 _p133,_d267,4294967295;cvt.u32.u64 _r350,_d267;sub.s32 _r351,_r350,_r349;setp.lt.s32 _p134,_r351,0;or.pred _p135,_p133,_p134;
 or.pred _p136,_p131,_p135;not.pred _p492,_p135;or.b64 _d288,_d285,4294967296;add.s64 _d287,_d266,512;@_p136 bra _L86;ld.relaxed.gpu.global.u64 _d286,[_d287];setp.eq.b64 _p492,_d286,_d288;_L86:
-not.pred _p137,_p492;@_p137 bra _L87;st.relaxed.gpu.global.u64 [_d287],_d288;_L87: shr.u64 _d289,_d269,32;{ .reg .b32 tmp; mov.b64 {tmp,_r353},_d269; }setp.gt.u64 _p138,_d271,4294967295;
-cvt.u32.u64 _r354,_d271;sub.s32 _r355,_r354,_r353;setp.lt.s32 _p139,_r355,0;or.pred _p140,_p138,_p139;or.pred _p141,_p131,_p140;not.pred _p493,_p140;or.b64 _d292,_d289,4294967296;
+not.pred _p137,_p492;@_p137 bra _L87;st.relaxed.gpu.global.u64 [_d287],_d288;_L87: shr.u64 _d289,_d269,32;{ .reg .b32 tmp; mov.b64 {tmp,_r355},_d269; }setp.gt.u64 _p138,_d271,4294967295;
+cvt.u32.u64 _r356,_d271;sub.s32 _r357,_r356,_r355;setp.lt.s32 _p139,_r357,0;or.pred _p140,_p138,_p139;or.pred _p141,_p131,_p140;not.pred _p493,_p140;or.b64 _d292,_d289,4294967296;
 add.s64 _d291,_d270,512;@_p141 bra _L88;ld.relaxed.gpu.global.u64 _d290,[_d291];setp.eq.b64 _p493,_d290,_d292;_L88: not.pred _p142,_p493;@_p142 bra _L89;st.relaxed.gpu.global.u64 [_d291],_d292;_L89:
-shr.u64 _d293,_d273,32;{ .reg .b32 tmp; mov.b64 {tmp,_r359},_d273; }setp.gt.u64 _p143,_d275,4294967295;cvt.u32.u64 _r360,_d275;sub.s32 _r361,_r360,_r359;setp.lt.s32 _p144,_r361,0;
+shr.u64 _d293,_d273,32;{ .reg .b32 tmp; mov.b64 {tmp,_r361},_d273; }setp.gt.u64 _p143,_d275,4294967295;cvt.u32.u64 _r362,_d275;sub.s32 _r363,_r362,_r361;setp.lt.s32 _p144,_r363,0;
 or.pred _p145,_p143,_p144;or.pred _p146,_p131,_p145;not.pred _p494,_p145;or.b64 _d296,_d293,4294967296;add.s64 _d295,_d274,512;@_p146 bra _L90;ld.relaxed.gpu.global.u64 _d294,[_d295];
-setp.eq.b64 _p494,_d294,_d296;_L90: not.pred _p132,_p491;selp.b32 _r344,1,0,_p132;and.b32 _r345,_r51,31;shl.b32 _r346,_r344,_r345;or.b32 _r55,_r346,_r883;selp.b32 _r350,1,0,_p137;
-and.b32 _r351,_r52,31;shl.b32 _r352,_r350,_r351;or.b32 _r56,_r352,_r55;selp.b32 _r356,1,0,_p142;and.b32 _r357,_r53,31;shl.b32 _r358,_r356,_r357;or.b32 _r57,_r358,_r56;not.pred _p147,_p494;
-@_p147 bra _L81;st.relaxed.gpu.global.u64 [_d295],_d296;bra.uni _L81;_L79: mov.b32 _r885,0;mov.b32 _r884,_r885;_L91: .pragma "nounroll";mov.pred _p495,0;bra.uni _L92;_L93: mov.pred _p3,_p495;
-mov.pred _p495,-1;@_p3 bra _L92;bra.uni _L94;_L92: .pragma "nounroll";and.b32 _r365,_r884,31;shr.u32 _r366,_r883,_r365;and.b32 _r367,_r366,1;setp.ne.b32 _p149,_r367,0;not.pred _p150,_p149;
-@_p150 bra _L93;mul.wide.u32 _d297,_r884,640;add.s64 _d688,_d256,_d297;@_p495 bra _L95;bra.uni _L96;_L95: add.s64 _d299,_d688,264;ld.relaxed.gpu.global.u64 _d298,[_d299];and.b64 _d688,_d298,-2;_L96:
-mov.pred _p496,0;mov.b32 _r928,0;_L97: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d300,[_d688];{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d300; }setp.ne.b32 _p151,_r928,0;add.s64 _d685,_d688,384;
-add.s64 _d521,_d688,520;add.s64 _d395,_d688,528;@_p151 bra _L98;ld.acquire.gpu.global.u64 _d301,[_d685];setp.lt.u64 _p152,_d301,4294967296;cvt.u32.u64 _r368,_d301;sub.s32 _r369,_r368,_r58;
-setp.gt.s32 _p153,_r369,-1;mov.b32 _r928,0;and.pred _p154,_p152,_p153;@_p154 bra _L98;mov.u64 _d302,%%globaltimer;ld.relaxed.gpu.global.u64 _d303,[_d688];cvt.u32.u64 _r370,_d303;shr.u32 _r371,_r370,3;
-setp.ne.b32 _p155,_r371,0;{ .reg .b32 tmp; mov.b64 {tmp,_r372},_d303; }sub.s32 _r373,_r372,_r371;and.b32 _r374,_r373,31;setp.eq.b32 _p156,_r374,0;selp.b32 _r375,-31,0,_p156;
-selp.b32 _r376,_r375,0,_p155;add.s32 _r377,_r371,_r58;sub.s32 _r378,_r372,_r377;add.s32 _r379,_r378,_r376;setp.gt.s32 _p157,_r379,-1;mov.b32 _r898,26;@_p157 bra _L99;ld.b64 _d25,[_d688+136];
-ld.v2.b64 {_d26,_d27},[_d688+144];ld.v4.b32 {_r59,_r60,_r61,_r380},[_d688+160];mov.b64 _d306,2;atom.release.gpu.global.or.b64 _d305,[_d688],_d306;and.b64 _d307,_d305,2;setp.ne.b64 _p158,_d307,0;
-@_p158 bra _L99;and.b64 _d308,_d305,1;setp.ne.b64 _p159,_d308,0;not.pred _p160,_p159;@_p160 bra _L100;mov.u64 _d689,%%globaltimer;ld.relaxed.gpu.global.u64 _d309,[_d688];and.b64 _d310,_d309,1;
-setp.ne.b64 _p161,_d310,0;not.pred _p162,_p161;@_p162 bra _L100;bra.uni _L101;_L100: mov.b64 _d322,3;atom.acquire.gpu.global.xor.b64 _d321,[_d688],_d322;{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d321; }
-cvt.u32.u64 _r383,_d321;shr.u32 _r384,_r383,3;sub.s32 _r63,_r62,_r384;shr.u64 _d323,_d321,2;and.b64 _d324,_d323,1;setp.ne.b64 _p173,_d324,0;setp.eq.b32 _p174,_r384,0;or.pred _p175,_p173,_p174;
-mov.b32 _r891,_r63;@_p175 bra _L102;bra.uni _L103;_L102: setp.eq.b32 _p206,_r891,_r63;@_p206 bra _L104;and.b32 _r83,_r61,1;setp.eq.b32 _p207,_r83,0;@_p207 bra _L105;bra.uni _L106;_L105:
-fence.acq_rel.gpu;bra.uni _L107;_L108: setp.eq.b32 _p204,_r888,0;@_p204 bra _L102;add.s32 _r891,_r888,_r891;sub.s32 _r889,_r891,_r62;_L109: setp.lt.s32 _p205,_r889,0;@_p205 bra _L103;bra.uni _L102;
-_L103: .pragma "nounroll";add.s32 _r65,_r59,-1;and.b32 _r385,_r891,_r65;shr.u32 _r386,_r385,5;mul.wide.u32 _d341,_r386,8;add.s64 _d326,_d25,_d341;ld.relaxed.gpu.global.u64 _d325,[_d326];
-add.s32 _r387,_r891,32;and.b32 _r388,_r387,_r65;shr.u32 _r389,_r388,5;mul.wide.u32 _d342,_r389,8;add.s64 _d328,_d25,_d342;ld.relaxed.gpu.global.u64 _d327,[_d328];add.s32 _r390,_r891,64;
-and.b32 _r391,_r390,_r65;shr.u32 _r392,_r391,5;mul.wide.u32 _d343,_r392,8;add.s64 _d330,_d25,_d343;ld.relaxed.gpu.global.u64 _d329,[_d330];add.s32 _r393,_r891,96;and.b32 _r394,_r393,_r65;
-shr.u32 _r395,_r394,5;mul.wide.u32 _d344,_r395,8;add.s64 _d332,_d25,_d344;ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r396,_r891,128;and.b32 _r397,_r396,_r65;shr.u32 _r398,_r397,5;
-mul.wide.u32 _d345,_r398,8;add.s64 _d334,_d25,_d345;ld.relaxed.gpu.global.u64 _d333,[_d334];add.s32 _r399,_r891,160;and.b32 _r400,_r399,_r65;shr.u32 _r401,_r400,5;mul.wide.u32 _d346,_r401,8;
-add.s64 _d336,_d25,_d346;ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r402,_r891,192;and.b32 _r403,_r402,_r65;shr.u32 _r404,_r403,5;mul.wide.u32 _d347,_r404,8;add.s64 _d338,_d25,_d347;
-ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r405,_r891,224;and.b32 _r406,_r405,_r65;shr.u32 _r407,_r406,5;mul.wide.u32 _d348,_r407,8;add.s64 _d340,_d25,_d348;
-ld.relaxed.gpu.global.u64 _d339,[_d340];cvt.u32.u64 _r408,_d325;max.u32 _r73,_r59,32;and.b32 _r409,_r891,_r73;setp.ne.b32 _p176,_r409,0;selp.b32 _r410,-1,0,_p176;xor.b32 _r411,_r408,_r410;
-and.b32 _r412,_r891,31;shr.u32 _r413,_r411,_r412;not.b32 _r74,_r413;setp.eq.b32 _p177,_r74,0;mov.b32 _r887,32;@_p177 bra _L110;add.s32 _r414,_r74,-1;not.b32 _r415,_r74;and.b32 _r416,_r415,_r414;
-popc.b32 _r887,_r416;_L110: and.b32 _r72,_r891,-32;add.s32 _r891,_r887,_r891;sub.s32 _r417,_r891,_r72;add.s32 _r418,_r417,-32;setp.lt.s32 _p178,_r418,0;@_p178 bra _L111;cvt.u32.u64 _r419,_d327;
-and.b32 _r420,_r891,_r73;setp.ne.b32 _p179,_r420,0;selp.b32 _r421,-1,0,_p179;xor.b32 _r422,_r419,_r421;and.b32 _r423,_r891,31;shr.u32 _r424,_r422,_r423;not.b32 _r76,_r424;setp.eq.b32 _p180,_r76,0;
-mov.b32 _r890,32;@_p180 bra _L112;add.s32 _r425,_r76,-1;not.b32 _r426,_r76;and.b32 _r427,_r426,_r425;popc.b32 _r890,_r427;_L112: add.s32 _r891,_r890,_r891;_L111: sub.s32 _r428,_r891,_r72;
-add.s32 _r429,_r428,-64;setp.lt.s32 _p181,_r429,0;@_p181 bra _L113;cvt.u32.u64 _r66,_d329;and.b32 _r430,_r891,_r73;setp.ne.b32 _p182,_r430,0;selp.b32 _r431,-1,0,_p182;xor.b32 _r432,_r66,_r431;
-and.b32 _r433,_r891,31;shr.u32 _r434,_r432,_r433;not.b32 _r77,_r434;setp.eq.b32 _p183,_r77,0;mov.b32 _r892,32;@_p183 bra _L114;add.s32 _r435,_r77,-1;not.b32 _r436,_r77;and.b32 _r437,_r436,_r435;
-popc.b32 _r892,_r437;_L114: add.s32 _r891,_r892,_r891;_L113: sub.s32 _r438,_r891,_r72;add.s32 _r439,_r438,-96;setp.lt.s32 _p184,_r439,0;@_p184 bra _L115;cvt.u32.u64 _r67,_d331;
-and.b32 _r440,_r891,_r73;setp.ne.b32 _p185,_r440,0;selp.b32 _r441,-1,0,_p185;xor.b32 _r442,_r67,_r441;and.b32 _r443,_r891,31;shr.u32 _r444,_r442,_r443;not.b32 _r78,_r444;setp.eq.b32 _p186,_r78,0;
-mov.b32 _r893,32;@_p186 bra _L116;add.s32 _r445,_r78,-1;not.b32 _r446,_r78;and.b32 _r447,_r446,_r445;popc.b32 _r893,_r447;_L116: add.s32 _r891,_r893,_r891;_L115: sub.s32 _r448,_r891,_r72;
-add.s32 _r449,_r448,-128;setp.lt.s32 _p187,_r449,0;@_p187 bra _L117;cvt.u32.u64 _r68,_d333;and.b32 _r450,_r891,_r73;setp.ne.b32 _p188,_r450,0;selp.b32 _r451,-1,0,_p188;xor.b32 _r452,_r68,_r451;
-and.b32 _r453,_r891,31;shr.u32 _r454,_r452,_r453;not.b32 _r79,_r454;setp.eq.b32 _p189,_r79,0;mov.b32 _r894,32;@_p189 bra _L118;add.s32 _r455,_r79,-1;not.b32 _r456,_r79;and.b32 _r457,_r456,_r455;
-popc.b32 _r894,_r457;_L118: add.s32 _r891,_r894,_r891;_L117: sub.s32 _r458,_r891,_r72;add.s32 _r459,_r458,-160;setp.lt.s32 _p190,_r459,0;@_p190 bra _L119;cvt.u32.u64 _r69,_d335;
-and.b32 _r460,_r891,_r73;setp.ne.b32 _p191,_r460,0;selp.b32 _r461,-1,0,_p191;xor.b32 _r462,_r69,_r461;and.b32 _r463,_r891,31;shr.u32 _r464,_r462,_r463;not.b32 _r80,_r464;setp.eq.b32 _p192,_r80,0;
-mov.b32 _r895,32;@_p192 bra _L120;add.s32 _r465,_r80,-1;not.b32 _r466,_r80;and.b32 _r467,_r466,_r465;popc.b32 _r895,_r467;_L120: add.s32 _r891,_r895,_r891;_L119: sub.s32 _r468,_r891,_r72;
-add.s32 _r469,_r468,-192;setp.lt.s32 _p193,_r469,0;@_p193 bra _L121;cvt.u32.u64 _r70,_d337;and.b32 _r470,_r891,_r73;setp.ne.b32 _p194,_r470,0;selp.b32 _r471,-1,0,_p194;xor.b32 _r472,_r70,_r471;
-and.b32 _r473,_r891,31;shr.u32 _r474,_r472,_r473;not.b32 _r81,_r474;setp.eq.b32 _p195,_r81,0;mov.b32 _r896,32;@_p195 bra _L122;add.s32 _r475,_r81,-1;not.b32 _r476,_r81;and.b32 _r477,_r476,_r475;
-popc.b32 _r896,_r477;_L122: add.s32 _r891,_r896,_r891;_L121: sub.s32 _r478,_r891,_r72;add.s32 _r479,_r478,-224;setp.lt.s32 _p196,_r479,0;@_p196 bra _L123;cvt.u32.u64 _r71,_d339;
-and.b32 _r480,_r891,_r73;setp.ne.b32 _p197,_r480,0;selp.b32 _r481,-1,0,_p197;xor.b32 _r482,_r71,_r481;and.b32 _r483,_r891,31;shr.u32 _r484,_r482,_r483;not.b32 _r82,_r484;setp.eq.b32 _p198,_r82,0;
-mov.b32 _r897,32;@_p198 bra _L124;add.s32 _r485,_r82,-1;not.b32 _r486,_r82;and.b32 _r487,_r486,_r485;popc.b32 _r897,_r487;_L124: add.s32 _r891,_r897,_r891;_L123: add.s32 _r488,_r72,256;
-setp.ne.b32 _p199,_r891,_r488;sub.s32 _r889,_r891,_r62;setp.lt.s32 _p200,_r889,0;and.pred _p201,_p199,_p200;@_p201 bra _L125;bra.uni _L109;_L125: and.b32 _r489,_r891,31;or.b32 _r490,_r489,32;
-mov.b64 _d352,1;shl.b64 _d351,_d352,_r490;and.b32 _r491,_r891,_r65;shr.u32 _r492,_r491,5;mul.wide.u32 _d353,_r492,8;add.s64 _d350,_d25,_d353;atom.relaxed.gpu.global.or.b64 _d349,[_d350],_d351;
-and.b32 _r493,_r891,_r73;setp.ne.b32 _p202,_r493,0;cvt.u32.u64 _r494,_d349;selp.b32 _r495,-1,0,_p202;xor.b32 _r496,_r494,_r495;shr.u32 _r497,_r496,_r489;not.b32 _r75,_r497;setp.eq.b32 _p203,_r75,0;
-mov.b32 _r888,32;@_p203 bra _L108;add.s32 _r498,_r75,-1;not.b32 _r499,_r75;and.b32 _r500,_r499,_r498;popc.b32 _r888,_r500;bra.uni _L108;_L101: mov.b32 _r886,0;bra.uni _L126;_L127:
-ld.relaxed.gpu.global.u64 _d316,[_d688];and.b64 _d317,_d316,1;setp.ne.b64 _p166,_d317,0;not.pred _p167,_p166;@_p167 bra _L100;_L126: .pragma "nounroll";mov.u64 _d28,%%globaltimer;
-sub.s64 _d29,_d28,_d689;ld.b64 _d311,[_d688+192];ld.b64 _d312,[_d311];shr.u64 _d313,_d312,3;setp.le.u64 _p163,_d29,_d313;@_p163 bra _L128;add.s32 _r886,_r886,1;setp.eq.b32 _p164,_r886,8;
-mov.b64 _d689,_d28;@_p164 bra _L129;_L128: setp.gt.u64 _p165,_d29,32000;@_p165 bra _L130;bra.uni _L127;_L130: shr.u64 _d314,_d29,7;min.u64 _d315,_d314,4000;cvt.u32.u64 _r381,_d315;nanosleep.u32 _r381;
-bra.uni _L127;_L106: fence.acq_rel.sys;_L107: and.b32 _r502,_r891,65535;prmt.b32 _r501,_r502,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r501;setp.eq.b64 _p208,_d27,0;@_p208 bra _L104;@_p207 bra _L131;
-bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L132: fence.acq_rel.sys;_L133: shr.u32 _r503,_r501,8;prmt.b32 _r504,_r60,0,0x123U;shr.u32 _r505,_r504,8;cvt.u64.u32 _d355,_r505;
-shl.b64 _d356,_d355,32;cvt.u64.u32 _d357,_r503;or.b64 _d354,_d356,_d357;st.mmio.relaxed.sys.global.u64 [_d27],_d354;_L104: sub.s32 _r507,_r891,_r63;mul.wide.u32 _d360,_r507,8;not.b64 _d361,_d360;
-mov.u32 _r506,%%lanemask_lt; shr.u32 _r506,_r506,31;cvt.u64.u32 _d362,_r506;or.b64 _d359,_d362,_d361;atom.release.gpu.global.add.u64 _d358,[_d688],_d359;_L99: max.u64 _d304,_d9,_d302;
-sub.s64 _d24,_d304,_d302;mov.u64 _d363,%%globaltimer;ld.b64 _d32,[_d688+192];mov.pred _p497,0;_L134: .pragma "nounroll";setp.ne.b32 _p209,_r898,26;mov.b32 _r901,_r898;@_p209 bra _L135;
-ld.acquire.gpu.global.u64 _d693,[_d685];setp.gt.u64 _p210,_d693,4294967295;cvt.u32.u64 _r508,_d693;sub.s32 _r899,_r508,_r58;setp.gt.s32 _p211,_r899,-1;or.pred _p212,_p210,_p211;@_p212 bra _L136;
-ld.b32 _r509,[_d688+168];and.b32 _r84,_r509,1;setp.eq.b32 _p213,_r84,0;@_p213 bra _L137;bra.uni _L138;_L137: ld.b64 _d33,[_d688+176];add.s64 _d364,_d33,60;ld.acquire.sys.global.u32 _r513,[_d364];
-prmt.b32 _r85,_r513,0,0x123U;and.b32 _r514,_r85,240;setp.ne.b32 _p216,_r514,208;@_p216 bra _L139;add.s64 _d369,_d33,52;ld.relaxed.sys.global.u32 _r516,[_d369];ld.b64 _d34,[_d688+248];
-setp.eq.b64 _p218,_d34,0;@_p218 bra _L140;ld.acquire.sys.global.u32 _r518,[_d34];setp.ne.b32 _p219,_r518,0;mov.b64 _d691,34359738368;@_p219 bra _L141;_L140: shr.u32 _r517,_r516,24;
-cvt.u16.u32 _s1,_r517;add.s16 _s7,_s1,-18;setp.lt.u16 _p220,_s7,2;@_p220 bra _L142;mov.b64 _d691,34359738368;setp.eq.b16 _p221,_s1,240;@_p221 bra _L141;setp.ne.b16 _p222,_s1,21;@_p222 bra _L143;
-bra.uni _L141;_L143: mov.b64 _d691,30064771072;bra.uni _L141;_L138: ld.relaxed.gpu.global.u32 _r510,[_d395];setp.eq.b32 _p214,_r510,0;@_p214 bra _L144;bra.uni _L145;_L144: mov.b32 _r512,1;
-atom.relaxed.gpu.global.or.b32 _r511,[_d395],_r512;setp.eq.b32 _p215,_r511,0;@_p215 bra _L137;bra.uni _L145;_L139: add.s32 _r515,_r85,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r515; }
-cvt.u16.u64 _s5,_d693;setp.eq.b16 _p217,_s4,_s5;@_p217 bra _L146;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d365,_s6;add.s64 _d366,_d693,_d365;and.b64 _d368,_d366,4294967295;
-atom.release.gpu.global.cas.b64 _d367,[_d685],_d693,_d368;bra.uni _L146;_L142: mov.b64 _d691,38654705664;_L141: ld.relaxed.gpu.global.u64 _d692,[_d685];_L147: .pragma "nounroll";
-setp.gt.u64 _p223,_d692,4294967295;@_p223 bra _L146;or.b64 _d370,_d692,_d691;atom.release.gpu.global.cas.b64 _d35,[_d685],_d692,_d370;setp.eq.b64 _p224,_d35,_d692;mov.b64 _d692,_d35;@_p224 bra _L146;
-bra.uni _L147;_L146: @_p213 bra _L145;mov.b32 _r519,0;st.relaxed.gpu.global.u32 [_d395],_r519;_L145: ld.acquire.gpu.global.u64 _d693,[_d685];cvt.u32.u64 _r520,_d693;sub.s32 _r899,_r520,_r58;_L136:
-setp.lt.u64 _p225,_d693,4294967296;setp.lt.s32 _p226,_r899,0;mov.b32 _r901,26;and.pred _p227,_p225,_p226;@_p227 bra _L135;{ .reg .b32 tmp; mov.b64 {tmp,_r521},_d693; }
-setp.gt.u64 _p228,_d693,111669149695;selp.b32 _r86,24,_r521,_p228;mov.b32 _r900,7;setp.eq.b32 _p229,_r86,10;@_p229 bra _L148;setp.eq.b32 _p230,_r86,6;@_p230 bra _L148;setp.ne.b32 _p231,_r86,0;
-@_p231 bra _L149;mov.b32 _r900,26;bra.uni _L148;_L149: mov.b32 _r900,_r86;_L148: setp.eq.b32 _p232,_r900,26;selp.b32 _r901,0,_r900,_p232;_L135: setp.ne.b32 _p233,_r901,26;or.pred _p234,_p497,_p233;
-selp.b32 _r902,_r901,6,_p233;@_p234 bra _L150;mov.u64 _d371,%%globaltimer;sub.s64 _d36,_d371,_d363;min.u64 _d372,_d24,3000;setp.gt.u64 _p235,_d372,_d36;@_p235 bra _L151;shr.u64 _d373,_d371,17;
-cvt.u32.u64 _r522,_d373;or.b32 _r526,_r522,1;add.s64 _d374,_d32,32;ld.relaxed.gpu.global.u32 _r525,[_d374];sub.s32 _r523,_r525,_r526;setp.lt.u32 _p236,_r523,3;@_p236 bra _L151;
-setp.ne.b32 _p237,_r525,0;@_p237 bra _L152;bra.uni _L153;_L152: atom.relaxed.gpu.global.cas.b32 _r524,[_d374],_r525,_r526;setp.eq.b32 _p238,_r524,_r525;@_p238 bra _L153;bra.uni _L151;_L153:
-ld.b64 _d37,[_d32+24];setp.eq.b64 _p239,_d37,0;mov.pred _p498,0;@_p239 bra _L154;ld.relaxed.sys.global.u32 _r527,[_d37];setp.ne.b32 _p498,_r527,0;_L154: setp.eq.b32 _p240,_r525,0;
-xor.pred _p241,_p240,_p498;not.pred _p242,_p241;@_p242 bra _L155;selp.b32 _r528,0,_r526,_p498;st.relaxed.gpu.global.u32 [_d374],_r528;_L155: mov.b32 _r902,10;@_p498 bra _L150;_L151:
-setp.ge.u64 _p497,_d36,_d24;setp.lt.u64 _p243,_d36,32001;@_p243 bra _L134;shr.u64 _d375,_d36,7;min.u64 _d376,_d375,4000;cvt.u32.u64 _r529,_d376;nanosleep.u32 _r529;bra.uni _L134;_L150:
-setp.gt.u32 _p244,_r902,25;selp.b32 _r928,24,_r902,_p244;mov.u64 _d377,%%globaltimer;sub.s64 _d379,_d377,_d363;setp.lt.u64 _p245,_d379,50000;@_p245 bra _L98;
-atom.relaxed.gpu.global.add.u64 _d378,[_d521],_d379;_L98: setp.ne.b32 _p246,_r928,0;or.pred _p247,_p496,_p246;@_p247 bra _L156;ld.b32 _r530,[_d688+240];setp.eq.b32 _p248,_r530,0;mov.pred _p496,0;
-mov.b32 _r928,0;@_p248 bra _L156;mov.u64 _d380,%%globaltimer;max.u64 _d383,_d9,_d380;sub.s64 _d38,_d383,_d380;ld.relaxed.gpu.global.u64 _d381,[_d688];{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d381; }
-mov.u64 _d382,%%globaltimer;ld.b64 _d39,[_d688+192];mov.pred _p499,0;mov.pred _p500,_p499;_L157: .pragma "nounroll";add.s64 _d384,_d688,536;ld.relaxed.gpu.global.u32 _r531,[_d384];
-ld.b32 _d40,[_d688+240];ld.relaxed.gpu.global.u64 _d385,[_d688];ld.acquire.gpu.global.u64 _d386,[_d685];shr.u64 _d387,_d386,32;setp.ne.b64 _p249,_d387,0;@_p249 bra _L158;sub.s32 _r532,_r531,_r87;
-{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d385; }sub.s32 _r533,_r89,_r87;setp.gt.u32 _p250,_r532,_r533;@_p250 bra _L159;bra.uni _L158;_L159: cvt.u32.u64 _r534,_d40;add.s32 _r91,_r534,_r89;
-cvt.u32.u64 _r535,_d386;add.s64 _d42,_d688,160;ld.b32 _r536,[_d688+160];sub.s32 _r537,_r535,_r91;add.s32 _r92,_r537,_r536;setp.gt.s32 _p256,_r92,-1;@_p256 bra _L160;bra.uni _L161;_L160:
-mul.lo.s64 _d46,_d40,4294967304;add.s64 _d398,_d46,_d385;atom.relaxed.gpu.global.cas.b64 _d397,[_d688],_d385,_d398;setp.ne.b64 _p270,_d397,_d385;mov.b32 _r923,26;@_p270 bra _L162;
-st.relaxed.gpu.global.u32 [_d384],_r91;ld.v2.b64 {_d47,_d48},[_d688+128];ld.v2.b64 {_d49,_d50},[_d688+144];ld.v4.b32 {_r95,_r96,_r97,_r549},[_d42];setp.eq.b32 _p271,_r534,0;@_p271 bra _L163;
-add.s32 _r906,_r95,-1;setp.eq.b32 _p272,_r534,1;shl.b32 _r859,_r96,8;@_p272 bra _L164;bra.uni _L165;_L164: or.b32 _r550,_r859,3;prmt.b32 _r905,_r550,0,0x123U;mov.b32 _r907,0;bra.uni _L166;_L158:
-{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d386; }setp.gt.u64 _p251,_d386,111669149695;selp.b32 _r90,24,_r88,_p251;setp.eq.b32 _p252,_r90,0;@_p252 bra _L167;mov.b32 _r922,7;setp.eq.b32 _p253,_r90,6;
-@_p253 bra _L168;setp.eq.b32 _p254,_r90,10;@_p254 bra _L168;mov.b32 _r922,_r90;bra.uni _L168;_L167: mov.b32 _r922,26;_L168: setp.eq.b32 _p255,_r922,26;selp.b32 _r923,0,_r922,_p255;_L162:
-setp.eq.b32 _p343,_r923,26;setp.ne.b32 _p344,_r923,26;or.pred _p345,_p344,_p499;or.pred _p499,_p343,_p499;add.s64 _d62,_d688,540;@_p345 bra _L169;mov.b32 _r758,1;
-atom.relaxed.gpu.global.add.u32 _r757,[_d62],_r758;mov.pred _p499,-1;_L169: or.pred _p346,_p500,_p344;selp.b32 _r924,_r923,6,_p344;@_p346 bra _L170;mov.u64 _d513,%%globaltimer;
-sub.s64 _d63,_d513,_d382;min.u64 _d514,_d38,3000;setp.gt.u64 _p347,_d514,_d63;@_p347 bra _L171;shr.u64 _d515,_d513,17;cvt.u32.u64 _r759,_d515;or.b32 _r763,_r759,1;add.s64 _d516,_d39,32;
-ld.relaxed.gpu.global.u32 _r762,[_d516];sub.s32 _r760,_r762,_r763;setp.lt.u32 _p348,_r760,3;@_p348 bra _L171;setp.ne.b32 _p349,_r762,0;@_p349 bra _L172;bra.uni _L173;_L172:
-atom.relaxed.gpu.global.cas.b32 _r761,[_d516],_r762,_r763;setp.eq.b32 _p350,_r761,_r762;@_p350 bra _L173;bra.uni _L171;_L173: ld.b64 _d64,[_d39+24];setp.eq.b64 _p351,_d64,0;mov.pred _p501,0;
-@_p351 bra _L174;ld.relaxed.sys.global.u32 _r764,[_d64];setp.ne.b32 _p501,_r764,0;_L174: setp.eq.b32 _p352,_r762,0;xor.pred _p353,_p352,_p501;not.pred _p354,_p353;@_p354 bra _L175;
-selp.b32 _r765,0,_r763,_p501;st.relaxed.gpu.global.u32 [_d516],_r765;_L175: mov.b32 _r924,10;@_p501 bra _L170;_L171: setp.ge.u64 _p500,_d63,_d38;setp.lt.u64 _p355,_d63,32001;@_p355 bra _L157;
-shr.u64 _d517,_d63,7;min.u64 _d518,_d517,4000;cvt.u32.u64 _r766,_d518;nanosleep.u32 _r766;bra.uni _L157;_L161: ld.b32 _r538,[_d688+168];and.b32 _r93,_r538,1;setp.eq.b32 _p257,_r93,0;@_p257 bra _L176;
-bra.uni _L177;_L176: ld.b64 _d43,[_d688+176];add.s64 _d388,_d43,60;ld.acquire.sys.global.u32 _r542,[_d388];prmt.b32 _r94,_r542,0,0x123U;and.b32 _r543,_r94,240;setp.ne.b32 _p260,_r543,208;
-@_p260 bra _L178;add.s64 _d393,_d43,52;ld.relaxed.sys.global.u32 _r545,[_d393];ld.b64 _d44,[_d688+248];setp.eq.b64 _p262,_d44,0;@_p262 bra _L179;ld.acquire.sys.global.u32 _r547,[_d44];
-setp.ne.b32 _p263,_r547,0;mov.b64 _d694,34359738368;@_p263 bra _L180;_L179: shr.u32 _r546,_r545,24;cvt.u16.u32 _s2,_r546;add.s16 _s11,_s2,-18;setp.lt.u16 _p264,_s11,2;@_p264 bra _L181;
-mov.b64 _d694,34359738368;setp.eq.b16 _p265,_s2,240;@_p265 bra _L180;setp.ne.b16 _p266,_s2,21;@_p266 bra _L182;bra.uni _L180;_L182: mov.b64 _d694,30064771072;bra.uni _L180;_L177:
-ld.relaxed.gpu.global.u32 _r539,[_d395];setp.eq.b32 _p258,_r539,0;@_p258 bra _L183;bra.uni _L184;_L183: mov.b32 _r541,1;atom.relaxed.gpu.global.or.b32 _r540,[_d395],_r541;setp.eq.b32 _p259,_r540,0;
-@_p259 bra _L176;bra.uni _L184;_L178: add.s32 _r544,_r94,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r544; }cvt.u16.u64 _s9,_d386;setp.eq.b16 _p261,_s8,_s9;@_p261 bra _L185;sub.s16 _s10,_s8,_s9;
-cvt.u64.u16 _d389,_s10;add.s64 _d390,_d386,_d389;and.b64 _d392,_d390,4294967295;atom.release.gpu.global.cas.b64 _d391,[_d685],_d386,_d392;bra.uni _L185;_L165: add.s32 _r907,_r534,-1;
-shl.b32 _r903,_r89,8;mov.b32 _r551,0;mov.b64 _d696,0;mov.b32 _r904,_r551;_L186: .pragma "nounroll";add.s32 _r561,_r89,_r904;add.s32 _r904,_r904,1;and.b32 _r562,_r561,_r906;mul.wide.u32 _d402,_r562,64;
-add.s64 _d399,_d47,_d402;ld.b64 _d403,[_d688+232];add.s64 _d404,_d403,_d696;ld.b64 _d405,[_d404];ld.b64 _d406,[_d404+8];ld.v2.b32 {_r563,_r564},[_d404+16];ld.b32 _r565,[_d404+24];
-setp.eq.b32 _p273,_r565,0;cvt.u32.u64 _r566,_d406;{ .reg .b32 tmp; mov.b64 {tmp,_r567},_d406; }prmt.b32 _r558,_r564,0,0x123U;prmt.b32 _r559,_r567,0,0x123U;prmt.b32 _r560,_r566,0,0x123U;
-and.b32 _r568,_r903,16776960;selp.b32 _r569,16,8,_p273;or.b32 _r570,_r569,_r568;cvt.u32.u64 _r571,_d405;{ .reg .b32 tmp; mov.b64 {tmp,_r572},_d405; }or.b32 _r573,_r859,3;prmt.b32 _r552,_r570,0,0x123U;
-prmt.b32 _r905,_r573,0,0x123U;selp.b32 _r553,0,-2147483648,_p273;st.global.v4.u32 [_d399],{_r552,_r905,_r553,_r551};add.s64 _d400,_d399,16;prmt.b32 _r554,_r572,0,0x123U;prmt.b32 _r555,_r571,0,0x123U;
-prmt.b32 _r556,_r563,0,0x123U;st.global.v4.u32 [_d400],{_r554,_r555,_r556,_r551};add.s64 _d401,_d399,32;mov.b32 _r557,134217728;st.global.v4.u32 [_d401],{_r557,_r558,_r559,_r560};
-add.s32 _r903,_r903,256;add.s64 _d696,_d696,32;setp.ne.b32 _p274,_r907,_r904;@_p274 bra _L186;_L166: add.s32 _r584,_r907,_r89;add.s32 _r585,_r907,1;setp.eq.b32 _p275,_r585,_r534;
-selp.b32 _r586,134217728,0,_p275;and.b32 _r587,_r584,_r906;mul.wide.u32 _d410,_r587,64;add.s64 _d407,_d47,_d410;ld.b64 _d411,[_d688+232];mul.wide.u32 _d412,_r907,32;add.s64 _d413,_d411,_d412;
-ld.b64 _d414,[_d413];ld.b64 _d415,[_d413+8];ld.v2.b32 {_r588,_r589},[_d413+16];ld.b32 _r590,[_d413+24];setp.eq.b32 _p276,_r590,0;cvt.u32.u64 _r591,_d415;{ .reg .b32 tmp; mov.b64 {tmp,_r592},_d415; }
-prmt.b32 _r581,_r589,0,0x123U;prmt.b32 _r582,_r592,0,0x123U;prmt.b32 _r583,_r591,0,0x123U;shl.b32 _r593,_r584,8;and.b32 _r594,_r593,16776960;selp.b32 _r595,16,8,_p276;or.b32 _r596,_r595,_r594;
-cvt.u32.u64 _r597,_d414;{ .reg .b32 tmp; mov.b64 {tmp,_r598},_d414; }prmt.b32 _r574,_r596,0,0x123U;or.b32 _r599,_r586,-2147483648;selp.b32 _r575,_r586,_r599,_p276;mov.b32 _r576,0;
-st.global.v4.u32 [_d407],{_r574,_r905,_r575,_r576};add.s64 _d408,_d407,16;prmt.b32 _r577,_r598,0,0x123U;prmt.b32 _r578,_r597,0,0x123U;prmt.b32 _r579,_r588,0,0x123U;
-st.global.v4.u32 [_d408],{_r577,_r578,_r579,_r576};add.s64 _d409,_d407,32;mov.b32 _r580,134217728;st.global.v4.u32 [_d409],{_r580,_r581,_r582,_r583};_L163: shr.u64 _d41,_d385,32;
-and.b64 _d51,_d385,4294967295;setp.eq.b64 _p277,_d51,0;and.b32 _r860,_r97,1;cvt.u32.u64 _r861,_d41;add.s32 _r862,_r89,32;@_p277 bra _L187;setp.ne.b32 _p278,_r860,0;not.pred _p279,_p278;
+setp.eq.b64 _p494,_d294,_d296;_L90: not.pred _p132,_p491;selp.b32 _r346,1,0,_p132;and.b32 _r347,_r51,31;shl.b32 _r348,_r346,_r347;or.b32 _r55,_r348,_r885;selp.b32 _r352,1,0,_p137;
+and.b32 _r353,_r52,31;shl.b32 _r354,_r352,_r353;or.b32 _r56,_r354,_r55;selp.b32 _r358,1,0,_p142;and.b32 _r359,_r53,31;shl.b32 _r360,_r358,_r359;or.b32 _r57,_r360,_r56;not.pred _p147,_p494;
+@_p147 bra _L81;st.relaxed.gpu.global.u64 [_d295],_d296;bra.uni _L81;_L79: mov.b32 _r887,0;mov.b32 _r886,_r887;_L91: .pragma "nounroll";mov.pred _p495,0;bra.uni _L92;_L93: mov.pred _p3,_p495;
+mov.pred _p495,-1;@_p3 bra _L92;bra.uni _L94;_L92: .pragma "nounroll";and.b32 _r367,_r886,31;shr.u32 _r368,_r885,_r367;and.b32 _r369,_r368,1;setp.ne.b32 _p149,_r369,0;not.pred _p150,_p149;
+@_p150 bra _L93;mul.wide.u32 _d297,_r886,640;add.s64 _d685,_d256,_d297;@_p495 bra _L95;bra.uni _L96;_L95: add.s64 _d299,_d685,264;ld.relaxed.gpu.global.u64 _d298,[_d299];and.b64 _d685,_d298,-2;_L96:
+mov.pred _p496,0;mov.b32 _r930,0;_L97: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d300,[_d685];{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d300; }setp.ne.b32 _p151,_r930,0;add.s64 _d682,_d685,384;
+add.s64 _d521,_d685,520;add.s64 _d395,_d685,528;@_p151 bra _L98;ld.acquire.gpu.global.u64 _d301,[_d682];setp.lt.u64 _p152,_d301,4294967296;cvt.u32.u64 _r370,_d301;sub.s32 _r371,_r370,_r58;
+setp.gt.s32 _p153,_r371,-1;mov.b32 _r930,0;and.pred _p154,_p152,_p153;@_p154 bra _L98;mov.u64 _d302,%%globaltimer;ld.relaxed.gpu.global.u64 _d303,[_d685];cvt.u32.u64 _r372,_d303;shr.u32 _r373,_r372,3;
+setp.ne.b32 _p155,_r373,0;{ .reg .b32 tmp; mov.b64 {tmp,_r374},_d303; }sub.s32 _r375,_r374,_r373;and.b32 _r376,_r375,31;setp.eq.b32 _p156,_r376,0;selp.b32 _r377,-31,0,_p156;
+selp.b32 _r378,_r377,0,_p155;add.s32 _r379,_r373,_r58;sub.s32 _r380,_r374,_r379;add.s32 _r381,_r380,_r378;setp.gt.s32 _p157,_r381,-1;mov.b32 _r900,26;@_p157 bra _L99;ld.b64 _d25,[_d685+136];
+ld.v2.b64 {_d26,_d27},[_d685+144];ld.v4.b32 {_r59,_r60,_r61,_r382},[_d685+160];mov.b64 _d306,2;atom.release.gpu.global.or.b64 _d305,[_d685],_d306;and.b64 _d307,_d305,2;setp.ne.b64 _p158,_d307,0;
+@_p158 bra _L99;and.b64 _d308,_d305,1;setp.ne.b64 _p159,_d308,0;not.pred _p160,_p159;@_p160 bra _L100;mov.u64 _d686,%%globaltimer;ld.relaxed.gpu.global.u64 _d309,[_d685];and.b64 _d310,_d309,1;
+setp.ne.b64 _p161,_d310,0;not.pred _p162,_p161;@_p162 bra _L100;bra.uni _L101;_L100: mov.b64 _d322,3;atom.acquire.gpu.global.xor.b64 _d321,[_d685],_d322;{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d321; }
+cvt.u32.u64 _r385,_d321;shr.u32 _r386,_r385,3;sub.s32 _r63,_r62,_r386;shr.u64 _d323,_d321,2;and.b64 _d324,_d323,1;setp.ne.b64 _p173,_d324,0;setp.eq.b32 _p174,_r386,0;or.pred _p175,_p173,_p174;
+mov.b32 _r893,_r63;@_p175 bra _L102;bra.uni _L103;_L102: setp.eq.b32 _p206,_r893,_r63;@_p206 bra _L104;and.b32 _r83,_r61,1;setp.eq.b32 _p207,_r83,0;@_p207 bra _L105;bra.uni _L106;_L105:
+fence.acq_rel.gpu;bra.uni _L107;_L108: setp.eq.b32 _p204,_r890,0;@_p204 bra _L102;add.s32 _r893,_r890,_r893;sub.s32 _r891,_r893,_r62;_L109: setp.lt.s32 _p205,_r891,0;@_p205 bra _L103;bra.uni _L102;
+_L103: .pragma "nounroll";add.s32 _r65,_r59,-1;and.b32 _r387,_r893,_r65;shr.u32 _r388,_r387,5;mul.wide.u32 _d341,_r388,8;add.s64 _d326,_d25,_d341;ld.relaxed.gpu.global.u64 _d325,[_d326];
+add.s32 _r389,_r893,32;and.b32 _r390,_r389,_r65;shr.u32 _r391,_r390,5;mul.wide.u32 _d342,_r391,8;add.s64 _d328,_d25,_d342;ld.relaxed.gpu.global.u64 _d327,[_d328];add.s32 _r392,_r893,64;
+and.b32 _r393,_r392,_r65;shr.u32 _r394,_r393,5;mul.wide.u32 _d343,_r394,8;add.s64 _d330,_d25,_d343;ld.relaxed.gpu.global.u64 _d329,[_d330];add.s32 _r395,_r893,96;and.b32 _r396,_r395,_r65;
+shr.u32 _r397,_r396,5;mul.wide.u32 _d344,_r397,8;add.s64 _d332,_d25,_d344;ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r398,_r893,128;and.b32 _r399,_r398,_r65;shr.u32 _r400,_r399,5;
+mul.wide.u32 _d345,_r400,8;add.s64 _d334,_d25,_d345;ld.relaxed.gpu.global.u64 _d333,[_d334];add.s32 _r401,_r893,160;and.b32 _r402,_r401,_r65;shr.u32 _r403,_r402,5;mul.wide.u32 _d346,_r403,8;
+add.s64 _d336,_d25,_d346;ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r404,_r893,192;and.b32 _r405,_r404,_r65;shr.u32 _r406,_r405,5;mul.wide.u32 _d347,_r406,8;add.s64 _d338,_d25,_d347;
+ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r407,_r893,224;and.b32 _r408,_r407,_r65;shr.u32 _r409,_r408,5;mul.wide.u32 _d348,_r409,8;add.s64 _d340,_d25,_d348;
+ld.relaxed.gpu.global.u64 _d339,[_d340];cvt.u32.u64 _r410,_d325;max.u32 _r73,_r59,32;and.b32 _r411,_r893,_r73;setp.ne.b32 _p176,_r411,0;selp.b32 _r412,-1,0,_p176;xor.b32 _r413,_r410,_r412;
+and.b32 _r414,_r893,31;shr.u32 _r415,_r413,_r414;not.b32 _r74,_r415;setp.eq.b32 _p177,_r74,0;mov.b32 _r889,32;@_p177 bra _L110;add.s32 _r416,_r74,-1;not.b32 _r417,_r74;and.b32 _r418,_r417,_r416;
+popc.b32 _r889,_r418;_L110: and.b32 _r72,_r893,-32;add.s32 _r893,_r889,_r893;sub.s32 _r419,_r893,_r72;add.s32 _r420,_r419,-32;setp.lt.s32 _p178,_r420,0;@_p178 bra _L111;cvt.u32.u64 _r421,_d327;
+and.b32 _r422,_r893,_r73;setp.ne.b32 _p179,_r422,0;selp.b32 _r423,-1,0,_p179;xor.b32 _r424,_r421,_r423;and.b32 _r425,_r893,31;shr.u32 _r426,_r424,_r425;not.b32 _r76,_r426;setp.eq.b32 _p180,_r76,0;
+mov.b32 _r892,32;@_p180 bra _L112;add.s32 _r427,_r76,-1;not.b32 _r428,_r76;and.b32 _r429,_r428,_r427;popc.b32 _r892,_r429;_L112: add.s32 _r893,_r892,_r893;_L111: sub.s32 _r430,_r893,_r72;
+add.s32 _r431,_r430,-64;setp.lt.s32 _p181,_r431,0;@_p181 bra _L113;cvt.u32.u64 _r66,_d329;and.b32 _r432,_r893,_r73;setp.ne.b32 _p182,_r432,0;selp.b32 _r433,-1,0,_p182;xor.b32 _r434,_r66,_r433;
+and.b32 _r435,_r893,31;shr.u32 _r436,_r434,_r435;not.b32 _r77,_r436;setp.eq.b32 _p183,_r77,0;mov.b32 _r894,32;@_p183 bra _L114;add.s32 _r437,_r77,-1;not.b32 _r438,_r77;and.b32 _r439,_r438,_r437;
+popc.b32 _r894,_r439;_L114: add.s32 _r893,_r894,_r893;_L113: sub.s32 _r440,_r893,_r72;add.s32 _r441,_r440,-96;setp.lt.s32 _p184,_r441,0;@_p184 bra _L115;cvt.u32.u64 _r67,_d331;
+and.b32 _r442,_r893,_r73;setp.ne.b32 _p185,_r442,0;selp.b32 _r443,-1,0,_p185;xor.b32 _r444,_r67,_r443;and.b32 _r445,_r893,31;shr.u32 _r446,_r444,_r445;not.b32 _r78,_r446;setp.eq.b32 _p186,_r78,0;
+mov.b32 _r895,32;@_p186 bra _L116;add.s32 _r447,_r78,-1;not.b32 _r448,_r78;and.b32 _r449,_r448,_r447;popc.b32 _r895,_r449;_L116: add.s32 _r893,_r895,_r893;_L115: sub.s32 _r450,_r893,_r72;
+add.s32 _r451,_r450,-128;setp.lt.s32 _p187,_r451,0;@_p187 bra _L117;cvt.u32.u64 _r68,_d333;and.b32 _r452,_r893,_r73;setp.ne.b32 _p188,_r452,0;selp.b32 _r453,-1,0,_p188;xor.b32 _r454,_r68,_r453;
+and.b32 _r455,_r893,31;shr.u32 _r456,_r454,_r455;not.b32 _r79,_r456;setp.eq.b32 _p189,_r79,0;mov.b32 _r896,32;@_p189 bra _L118;add.s32 _r457,_r79,-1;not.b32 _r458,_r79;and.b32 _r459,_r458,_r457;
+popc.b32 _r896,_r459;_L118: add.s32 _r893,_r896,_r893;_L117: sub.s32 _r460,_r893,_r72;add.s32 _r461,_r460,-160;setp.lt.s32 _p190,_r461,0;@_p190 bra _L119;cvt.u32.u64 _r69,_d335;
+and.b32 _r462,_r893,_r73;setp.ne.b32 _p191,_r462,0;selp.b32 _r463,-1,0,_p191;xor.b32 _r464,_r69,_r463;and.b32 _r465,_r893,31;shr.u32 _r466,_r464,_r465;not.b32 _r80,_r466;setp.eq.b32 _p192,_r80,0;
+mov.b32 _r897,32;@_p192 bra _L120;add.s32 _r467,_r80,-1;not.b32 _r468,_r80;and.b32 _r469,_r468,_r467;popc.b32 _r897,_r469;_L120: add.s32 _r893,_r897,_r893;_L119: sub.s32 _r470,_r893,_r72;
+add.s32 _r471,_r470,-192;setp.lt.s32 _p193,_r471,0;@_p193 bra _L121;cvt.u32.u64 _r70,_d337;and.b32 _r472,_r893,_r73;setp.ne.b32 _p194,_r472,0;selp.b32 _r473,-1,0,_p194;xor.b32 _r474,_r70,_r473;
+and.b32 _r475,_r893,31;shr.u32 _r476,_r474,_r475;not.b32 _r81,_r476;setp.eq.b32 _p195,_r81,0;mov.b32 _r898,32;@_p195 bra _L122;add.s32 _r477,_r81,-1;not.b32 _r478,_r81;and.b32 _r479,_r478,_r477;
+popc.b32 _r898,_r479;_L122: add.s32 _r893,_r898,_r893;_L121: sub.s32 _r480,_r893,_r72;add.s32 _r481,_r480,-224;setp.lt.s32 _p196,_r481,0;@_p196 bra _L123;cvt.u32.u64 _r71,_d339;
+and.b32 _r482,_r893,_r73;setp.ne.b32 _p197,_r482,0;selp.b32 _r483,-1,0,_p197;xor.b32 _r484,_r71,_r483;and.b32 _r485,_r893,31;shr.u32 _r486,_r484,_r485;not.b32 _r82,_r486;setp.eq.b32 _p198,_r82,0;
+mov.b32 _r899,32;@_p198 bra _L124;add.s32 _r487,_r82,-1;not.b32 _r488,_r82;and.b32 _r489,_r488,_r487;popc.b32 _r899,_r489;_L124: add.s32 _r893,_r899,_r893;_L123: add.s32 _r490,_r72,256;
+setp.ne.b32 _p199,_r893,_r490;sub.s32 _r891,_r893,_r62;setp.lt.s32 _p200,_r891,0;and.pred _p201,_p199,_p200;@_p201 bra _L125;bra.uni _L109;_L125: and.b32 _r491,_r893,31;or.b32 _r492,_r491,32;
+mov.b64 _d352,1;shl.b64 _d351,_d352,_r492;and.b32 _r493,_r893,_r65;shr.u32 _r494,_r493,5;mul.wide.u32 _d353,_r494,8;add.s64 _d350,_d25,_d353;atom.relaxed.gpu.global.or.b64 _d349,[_d350],_d351;
+and.b32 _r495,_r893,_r73;setp.ne.b32 _p202,_r495,0;cvt.u32.u64 _r496,_d349;selp.b32 _r497,-1,0,_p202;xor.b32 _r498,_r496,_r497;shr.u32 _r499,_r498,_r491;not.b32 _r75,_r499;setp.eq.b32 _p203,_r75,0;
+mov.b32 _r890,32;@_p203 bra _L108;add.s32 _r500,_r75,-1;not.b32 _r501,_r75;and.b32 _r502,_r501,_r500;popc.b32 _r890,_r502;bra.uni _L108;_L101: mov.b32 _r888,0;bra.uni _L126;_L127:
+ld.relaxed.gpu.global.u64 _d316,[_d685];and.b64 _d317,_d316,1;setp.ne.b64 _p166,_d317,0;not.pred _p167,_p166;@_p167 bra _L100;_L126: .pragma "nounroll";mov.u64 _d28,%%globaltimer;
+sub.s64 _d29,_d28,_d686;ld.b64 _d311,[_d685+192];ld.b64 _d312,[_d311];shr.u64 _d313,_d312,3;setp.le.u64 _p163,_d29,_d313;@_p163 bra _L128;add.s32 _r888,_r888,1;setp.eq.b32 _p164,_r888,8;
+mov.b64 _d686,_d28;@_p164 bra _L129;_L128: setp.gt.u64 _p165,_d29,32000;@_p165 bra _L130;bra.uni _L127;_L130: shr.u64 _d314,_d29,7;min.u64 _d315,_d314,4000;cvt.u32.u64 _r383,_d315;nanosleep.u32 _r383;
+bra.uni _L127;_L106: fence.acq_rel.sys;_L107: and.b32 _r504,_r893,65535;prmt.b32 _r503,_r504,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r503;setp.eq.b64 _p208,_d27,0;@_p208 bra _L104;@_p207 bra _L131;
+bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L132: fence.acq_rel.sys;_L133: shr.u32 _r505,_r503,8;prmt.b32 _r506,_r60,0,0x123U;shr.u32 _r507,_r506,8;cvt.u64.u32 _d355,_r507;
+shl.b64 _d356,_d355,32;cvt.u64.u32 _d357,_r505;or.b64 _d354,_d356,_d357;st.mmio.relaxed.sys.global.u64 [_d27],_d354;_L104: sub.s32 _r509,_r893,_r63;mul.wide.u32 _d360,_r509,8;not.b64 _d361,_d360;
+mov.u32 _r508,%%lanemask_lt; shr.u32 _r508,_r508,31;cvt.u64.u32 _d362,_r508;or.b64 _d359,_d362,_d361;atom.release.gpu.global.add.u64 _d358,[_d685],_d359;_L99: max.u64 _d304,_d9,_d302;
+sub.s64 _d24,_d304,_d302;mov.u64 _d363,%%globaltimer;ld.b64 _d32,[_d685+192];mov.pred _p497,0;_L134: .pragma "nounroll";setp.ne.b32 _p209,_r900,26;mov.b32 _r903,_r900;@_p209 bra _L135;
+ld.acquire.gpu.global.u64 _d690,[_d682];setp.gt.u64 _p210,_d690,4294967295;cvt.u32.u64 _r510,_d690;sub.s32 _r901,_r510,_r58;setp.gt.s32 _p211,_r901,-1;or.pred _p212,_p210,_p211;@_p212 bra _L136;
+ld.b32 _r511,[_d685+168];and.b32 _r84,_r511,1;setp.eq.b32 _p213,_r84,0;@_p213 bra _L137;bra.uni _L138;_L137: ld.b64 _d33,[_d685+176];add.s64 _d364,_d33,60;ld.acquire.sys.global.u32 _r515,[_d364];
+prmt.b32 _r85,_r515,0,0x123U;and.b32 _r516,_r85,240;setp.ne.b32 _p216,_r516,208;@_p216 bra _L139;add.s64 _d369,_d33,52;ld.relaxed.sys.global.u32 _r518,[_d369];ld.b64 _d34,[_d685+248];
+setp.eq.b64 _p218,_d34,0;@_p218 bra _L140;ld.acquire.sys.global.u32 _r520,[_d34];setp.ne.b32 _p219,_r520,0;mov.b64 _d688,34359738368;@_p219 bra _L141;_L140: shr.u32 _r519,_r518,24;
+cvt.u16.u32 _s1,_r519;add.s16 _s7,_s1,-18;setp.lt.u16 _p220,_s7,2;@_p220 bra _L142;mov.b64 _d688,34359738368;setp.eq.b16 _p221,_s1,240;@_p221 bra _L141;setp.ne.b16 _p222,_s1,21;@_p222 bra _L143;
+bra.uni _L141;_L143: mov.b64 _d688,30064771072;bra.uni _L141;_L138: ld.relaxed.gpu.global.u32 _r512,[_d395];setp.eq.b32 _p214,_r512,0;@_p214 bra _L144;bra.uni _L145;_L144: mov.b32 _r514,1;
+atom.relaxed.gpu.global.or.b32 _r513,[_d395],_r514;setp.eq.b32 _p215,_r513,0;@_p215 bra _L137;bra.uni _L145;_L139: add.s32 _r517,_r85,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r517; }
+cvt.u16.u64 _s5,_d690;setp.eq.b16 _p217,_s4,_s5;@_p217 bra _L146;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d365,_s6;add.s64 _d366,_d690,_d365;and.b64 _d368,_d366,4294967295;
+atom.release.gpu.global.cas.b64 _d367,[_d682],_d690,_d368;bra.uni _L146;_L142: mov.b64 _d688,38654705664;_L141: ld.relaxed.gpu.global.u64 _d689,[_d682];_L147: .pragma "nounroll";
+setp.gt.u64 _p223,_d689,4294967295;@_p223 bra _L146;or.b64 _d370,_d689,_d688;atom.release.gpu.global.cas.b64 _d35,[_d682],_d689,_d370;setp.eq.b64 _p224,_d35,_d689;mov.b64 _d689,_d35;@_p224 bra _L146;
+bra.uni _L147;_L146: @_p213 bra _L145;mov.b32 _r521,0;st.relaxed.gpu.global.u32 [_d395],_r521;_L145: ld.acquire.gpu.global.u64 _d690,[_d682];cvt.u32.u64 _r522,_d690;sub.s32 _r901,_r522,_r58;_L136:
+setp.lt.u64 _p225,_d690,4294967296;setp.lt.s32 _p226,_r901,0;mov.b32 _r903,26;and.pred _p227,_p225,_p226;@_p227 bra _L135;{ .reg .b32 tmp; mov.b64 {tmp,_r523},_d690; }
+setp.gt.u64 _p228,_d690,111669149695;selp.b32 _r86,24,_r523,_p228;mov.b32 _r902,7;setp.eq.b32 _p229,_r86,10;@_p229 bra _L148;setp.eq.b32 _p230,_r86,6;@_p230 bra _L148;setp.ne.b32 _p231,_r86,0;
+@_p231 bra _L149;mov.b32 _r902,26;bra.uni _L148;_L149: mov.b32 _r902,_r86;_L148: setp.eq.b32 _p232,_r902,26;selp.b32 _r903,0,_r902,_p232;_L135: setp.ne.b32 _p233,_r903,26;or.pred _p234,_p497,_p233;
+selp.b32 _r904,_r903,6,_p233;@_p234 bra _L150;mov.u64 _d371,%%globaltimer;sub.s64 _d36,_d371,_d363;min.u64 _d372,_d24,3000;setp.gt.u64 _p235,_d372,_d36;@_p235 bra _L151;shr.u64 _d373,_d371,17;
+cvt.u32.u64 _r524,_d373;or.b32 _r528,_r524,1;add.s64 _d374,_d32,32;ld.relaxed.gpu.global.u32 _r527,[_d374];sub.s32 _r525,_r527,_r528;setp.lt.u32 _p236,_r525,3;@_p236 bra _L151;
+setp.ne.b32 _p237,_r527,0;@_p237 bra _L152;bra.uni _L153;_L152: atom.relaxed.gpu.global.cas.b32 _r526,[_d374],_r527,_r528;setp.eq.b32 _p238,_r526,_r527;@_p238 bra _L153;bra.uni _L151;_L153:
+ld.b64 _d37,[_d32+24];setp.eq.b64 _p239,_d37,0;mov.pred _p498,0;@_p239 bra _L154;ld.relaxed.sys.global.u32 _r529,[_d37];setp.ne.b32 _p498,_r529,0;_L154: setp.eq.b32 _p240,_r527,0;
+xor.pred _p241,_p240,_p498;not.pred _p242,_p241;@_p242 bra _L155;selp.b32 _r530,0,_r528,_p498;st.relaxed.gpu.global.u32 [_d374],_r530;_L155: mov.b32 _r904,10;@_p498 bra _L150;_L151:
+setp.ge.u64 _p497,_d36,_d24;setp.lt.u64 _p243,_d36,32001;@_p243 bra _L134;shr.u64 _d375,_d36,7;min.u64 _d376,_d375,4000;cvt.u32.u64 _r531,_d376;nanosleep.u32 _r531;bra.uni _L134;_L150:
+setp.gt.u32 _p244,_r904,25;selp.b32 _r930,24,_r904,_p244;mov.u64 _d377,%%globaltimer;sub.s64 _d379,_d377,_d363;setp.lt.u64 _p245,_d379,50000;@_p245 bra _L98;
+atom.relaxed.gpu.global.add.u64 _d378,[_d521],_d379;_L98: setp.ne.b32 _p246,_r930,0;or.pred _p247,_p496,_p246;@_p247 bra _L156;ld.b32 _r532,[_d685+240];setp.eq.b32 _p248,_r532,0;mov.pred _p496,0;
+mov.b32 _r930,0;@_p248 bra _L156;mov.u64 _d380,%%globaltimer;max.u64 _d383,_d9,_d380;sub.s64 _d38,_d383,_d380;ld.relaxed.gpu.global.u64 _d381,[_d685];{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d381; }
+mov.u64 _d382,%%globaltimer;ld.b64 _d39,[_d685+192];mov.pred _p499,0;mov.pred _p500,_p499;_L157: .pragma "nounroll";add.s64 _d384,_d685,536;ld.relaxed.gpu.global.u32 _r533,[_d384];
+ld.b32 _d40,[_d685+240];ld.relaxed.gpu.global.u64 _d385,[_d685];ld.acquire.gpu.global.u64 _d386,[_d682];shr.u64 _d387,_d386,32;setp.ne.b64 _p249,_d387,0;@_p249 bra _L158;sub.s32 _r534,_r533,_r87;
+{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d385; }sub.s32 _r535,_r89,_r87;setp.gt.u32 _p250,_r534,_r535;@_p250 bra _L159;bra.uni _L158;_L159: cvt.u32.u64 _r536,_d40;add.s32 _r91,_r536,_r89;
+cvt.u32.u64 _r537,_d386;add.s64 _d42,_d685,160;ld.b32 _r538,[_d685+160];sub.s32 _r539,_r537,_r91;add.s32 _r92,_r539,_r538;setp.gt.s32 _p256,_r92,-1;@_p256 bra _L160;bra.uni _L161;_L160:
+mul.lo.s64 _d46,_d40,4294967304;add.s64 _d398,_d46,_d385;atom.relaxed.gpu.global.cas.b64 _d397,[_d685],_d385,_d398;setp.ne.b64 _p270,_d397,_d385;mov.b32 _r925,26;@_p270 bra _L162;
+st.relaxed.gpu.global.u32 [_d384],_r91;ld.v2.b64 {_d47,_d48},[_d685+128];ld.v2.b64 {_d49,_d50},[_d685+144];ld.v4.b32 {_r95,_r96,_r97,_r551},[_d42];setp.eq.b32 _p271,_r536,0;@_p271 bra _L163;
+add.s32 _r908,_r95,-1;setp.eq.b32 _p272,_r536,1;shl.b32 _r861,_r96,8;@_p272 bra _L164;bra.uni _L165;_L164: or.b32 _r552,_r861,3;prmt.b32 _r907,_r552,0,0x123U;mov.b32 _r909,0;bra.uni _L166;_L158:
+{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d386; }setp.gt.u64 _p251,_d386,111669149695;selp.b32 _r90,24,_r88,_p251;setp.eq.b32 _p252,_r90,0;@_p252 bra _L167;mov.b32 _r924,7;setp.eq.b32 _p253,_r90,6;
+@_p253 bra _L168;setp.eq.b32 _p254,_r90,10;@_p254 bra _L168;mov.b32 _r924,_r90;bra.uni _L168;_L167: mov.b32 _r924,26;_L168: setp.eq.b32 _p255,_r924,26;selp.b32 _r925,0,_r924,_p255;_L162:
+setp.eq.b32 _p343,_r925,26;setp.ne.b32 _p344,_r925,26;or.pred _p345,_p344,_p499;or.pred _p499,_p343,_p499;add.s64 _d62,_d685,540;@_p345 bra _L169;mov.b32 _r760,1;
+atom.relaxed.gpu.global.add.u32 _r759,[_d62],_r760;mov.pred _p499,-1;_L169: or.pred _p346,_p500,_p344;selp.b32 _r926,_r925,6,_p344;@_p346 bra _L170;mov.u64 _d513,%%globaltimer;
+sub.s64 _d63,_d513,_d382;min.u64 _d514,_d38,3000;setp.gt.u64 _p347,_d514,_d63;@_p347 bra _L171;shr.u64 _d515,_d513,17;cvt.u32.u64 _r761,_d515;or.b32 _r765,_r761,1;add.s64 _d516,_d39,32;
+ld.relaxed.gpu.global.u32 _r764,[_d516];sub.s32 _r762,_r764,_r765;setp.lt.u32 _p348,_r762,3;@_p348 bra _L171;setp.ne.b32 _p349,_r764,0;@_p349 bra _L172;bra.uni _L173;_L172:
+atom.relaxed.gpu.global.cas.b32 _r763,[_d516],_r764,_r765;setp.eq.b32 _p350,_r763,_r764;@_p350 bra _L173;bra.uni _L171;_L173: ld.b64 _d64,[_d39+24];setp.eq.b64 _p351,_d64,0;mov.pred _p501,0;
+@_p351 bra _L174;ld.relaxed.sys.global.u32 _r766,[_d64];setp.ne.b32 _p501,_r766,0;_L174: setp.eq.b32 _p352,_r764,0;xor.pred _p353,_p352,_p501;not.pred _p354,_p353;@_p354 bra _L175;
+selp.b32 _r767,0,_r765,_p501;st.relaxed.gpu.global.u32 [_d516],_r767;_L175: mov.b32 _r926,10;@_p501 bra _L170;_L171: setp.ge.u64 _p500,_d63,_d38;setp.lt.u64 _p355,_d63,32001;@_p355 bra _L157;
+shr.u64 _d517,_d63,7;min.u64 _d518,_d517,4000;cvt.u32.u64 _r768,_d518;nanosleep.u32 _r768;bra.uni _L157;_L161: ld.b32 _r540,[_d685+168];and.b32 _r93,_r540,1;setp.eq.b32 _p257,_r93,0;@_p257 bra _L176;
+bra.uni _L177;_L176: ld.b64 _d43,[_d685+176];add.s64 _d388,_d43,60;ld.acquire.sys.global.u32 _r544,[_d388];prmt.b32 _r94,_r544,0,0x123U;and.b32 _r545,_r94,240;setp.ne.b32 _p260,_r545,208;
+@_p260 bra _L178;add.s64 _d393,_d43,52;ld.relaxed.sys.global.u32 _r547,[_d393];ld.b64 _d44,[_d685+248];setp.eq.b64 _p262,_d44,0;@_p262 bra _L179;ld.acquire.sys.global.u32 _r549,[_d44];
+setp.ne.b32 _p263,_r549,0;mov.b64 _d691,34359738368;@_p263 bra _L180;_L179: shr.u32 _r548,_r547,24;cvt.u16.u32 _s2,_r548;add.s16 _s11,_s2,-18;setp.lt.u16 _p264,_s11,2;@_p264 bra _L181;
+mov.b64 _d691,34359738368;setp.eq.b16 _p265,_s2,240;@_p265 bra _L180;setp.ne.b16 _p266,_s2,21;@_p266 bra _L182;bra.uni _L180;_L182: mov.b64 _d691,30064771072;bra.uni _L180;_L177:
+ld.relaxed.gpu.global.u32 _r541,[_d395];setp.eq.b32 _p258,_r541,0;@_p258 bra _L183;bra.uni _L184;_L183: mov.b32 _r543,1;atom.relaxed.gpu.global.or.b32 _r542,[_d395],_r543;setp.eq.b32 _p259,_r542,0;
+@_p259 bra _L176;bra.uni _L184;_L178: add.s32 _r546,_r94,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r546; }cvt.u16.u64 _s9,_d386;setp.eq.b16 _p261,_s8,_s9;@_p261 bra _L185;sub.s16 _s10,_s8,_s9;
+cvt.u64.u16 _d389,_s10;add.s64 _d390,_d386,_d389;and.b64 _d392,_d390,4294967295;atom.release.gpu.global.cas.b64 _d391,[_d682],_d386,_d392;bra.uni _L185;_L165: add.s32 _r909,_r536,-1;
+shl.b32 _r905,_r89,8;mov.b32 _r553,0;mov.b64 _d693,0;mov.b32 _r906,_r553;_L186: .pragma "nounroll";add.s32 _r563,_r89,_r906;add.s32 _r906,_r906,1;and.b32 _r564,_r563,_r908;mul.wide.u32 _d402,_r564,64;
+add.s64 _d399,_d47,_d402;ld.b64 _d403,[_d685+232];add.s64 _d404,_d403,_d693;ld.b64 _d405,[_d404];ld.b64 _d406,[_d404+8];ld.v2.b32 {_r565,_r566},[_d404+16];ld.b32 _r567,[_d404+24];
+setp.eq.b32 _p273,_r567,0;cvt.u32.u64 _r568,_d406;{ .reg .b32 tmp; mov.b64 {tmp,_r569},_d406; }prmt.b32 _r560,_r566,0,0x123U;prmt.b32 _r561,_r569,0,0x123U;prmt.b32 _r562,_r568,0,0x123U;
+and.b32 _r570,_r905,16776960;selp.b32 _r571,16,8,_p273;or.b32 _r572,_r571,_r570;cvt.u32.u64 _r573,_d405;{ .reg .b32 tmp; mov.b64 {tmp,_r574},_d405; }or.b32 _r575,_r861,3;prmt.b32 _r554,_r572,0,0x123U;
+prmt.b32 _r907,_r575,0,0x123U;selp.b32 _r555,0,-2147483648,_p273;st.global.v4.u32 [_d399],{_r554,_r907,_r555,_r553};add.s64 _d400,_d399,16;prmt.b32 _r556,_r574,0,0x123U;prmt.b32 _r557,_r573,0,0x123U;
+prmt.b32 _r558,_r565,0,0x123U;st.global.v4.u32 [_d400],{_r556,_r557,_r558,_r553};add.s64 _d401,_d399,32;mov.b32 _r559,134217728;st.global.v4.u32 [_d401],{_r559,_r560,_r561,_r562};
+add.s32 _r905,_r905,256;add.s64 _d693,_d693,32;setp.ne.b32 _p274,_r909,_r906;@_p274 bra _L186;_L166: add.s32 _r586,_r909,_r89;add.s32 _r587,_r909,1;setp.eq.b32 _p275,_r587,_r536;
+selp.b32 _r588,134217728,0,_p275;and.b32 _r589,_r586,_r908;mul.wide.u32 _d410,_r589,64;add.s64 _d407,_d47,_d410;ld.b64 _d411,[_d685+232];mul.wide.u32 _d412,_r909,32;add.s64 _d413,_d411,_d412;
+ld.b64 _d414,[_d413];ld.b64 _d415,[_d413+8];ld.v2.b32 {_r590,_r591},[_d413+16];ld.b32 _r592,[_d413+24];setp.eq.b32 _p276,_r592,0;cvt.u32.u64 _r593,_d415;{ .reg .b32 tmp; mov.b64 {tmp,_r594},_d415; }
+prmt.b32 _r583,_r591,0,0x123U;prmt.b32 _r584,_r594,0,0x123U;prmt.b32 _r585,_r593,0,0x123U;shl.b32 _r595,_r586,8;and.b32 _r596,_r595,16776960;selp.b32 _r597,16,8,_p276;or.b32 _r598,_r597,_r596;
+cvt.u32.u64 _r599,_d414;{ .reg .b32 tmp; mov.b64 {tmp,_r600},_d414; }prmt.b32 _r576,_r598,0,0x123U;or.b32 _r601,_r588,-2147483648;selp.b32 _r577,_r588,_r601,_p276;mov.b32 _r578,0;
+st.global.v4.u32 [_d407],{_r576,_r907,_r577,_r578};add.s64 _d408,_d407,16;prmt.b32 _r579,_r600,0,0x123U;prmt.b32 _r580,_r599,0,0x123U;prmt.b32 _r581,_r590,0,0x123U;
+st.global.v4.u32 [_d408],{_r579,_r580,_r581,_r578};add.s64 _d409,_d407,32;mov.b32 _r582,134217728;st.global.v4.u32 [_d409],{_r582,_r583,_r584,_r585};_L163: shr.u64 _d41,_d385,32;
+and.b64 _d51,_d385,4294967295;setp.eq.b64 _p277,_d51,0;and.b32 _r862,_r97,1;cvt.u32.u64 _r863,_d41;add.s32 _r864,_r89,32;@_p277 bra _L187;setp.ne.b32 _p278,_r862,0;not.pred _p279,_p278;
 @_p279 bra _L188;bra.uni _L189;_L188: fence.acq_rel.gpu;bra.uni _L190;_L187: and.b64 _d416,_d385,-4294967296;add.s64 _d52,_d416,_d46;or.b64 _d418,_d52,1;
-atom.relaxed.gpu.global.cas.b64 _d417,[_d688],_d52,_d418;setp.eq.b32 _p280,_r860,0;@_p280 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L189: fence.acq_rel.sys;bra.uni _L190;_L192:
-fence.acq_rel.sys;_L193: setp.ne.b64 _p281,_d417,_d52;@_p281 bra _L190;neg.s32 _r739,_r534;and.b32 _r740,_r739,31;mov.b32 _r741,-1;shr.u32 _r742,_r741,_r740;cvt.u64.u32 _d497,_r742;
-and.b32 _r743,_r861,31;shl.b64 _d498,_d497,_r743;shr.u64 _d503,_d498,32;add.s32 _r744,_r95,-1;and.b32 _r745,_r744,_r89;shr.u32 _r746,_r745,5;mul.wide.u32 _d499,_r746,8;add.s64 _d495,_d48,_d499;
-and.b64 _d496,_d498,4294967295;atom.relaxed.gpu.global.xor.b64 _d494,[_d495],_d496;setp.lt.u32 _p338,_r534,2;setp.eq.b64 _p339,_d503,0;or.pred _p340,_p338,_p339;@_p340 bra _L194;
-and.b32 _r747,_r744,_r862;shr.u32 _r748,_r747,5;mul.wide.u32 _d500,_r748,8;add.s64 _d502,_d48,_d500;atom.relaxed.gpu.global.xor.b64 _d501,[_d502],_d503;_L194:
-{ .reg .b32 tmp; mov.b64 {tmp,_r750},_d52; }and.b32 _r751,_r750,65535;prmt.b32 _r749,_r751,0,0x123U;st.relaxed.sys.global.u32 [_d49],_r749;setp.eq.b64 _p341,_d50,0;@_p341 bra _L195;@_p280 bra _L196;
-bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L190: neg.s32 _r600,_r534;and.b32 _r601,_r600,31;mov.b32 _r602,-1;shr.u32 _r603,_r602,_r601;cvt.u64.u32 _d422,_r603;and.b32 _r604,_r861,31;
-shl.b64 _d53,_d422,_r604;shr.u64 _d54,_d53,32;add.s32 _r605,_r95,-1;and.b32 _r606,_r605,_r89;shr.u32 _r607,_r606,5;mul.wide.u32 _d423,_r607,8;add.s64 _d420,_d48,_d423;and.b64 _d421,_d53,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d419,[_d420],_d421;setp.lt.u32 _p282,_r534,2;setp.eq.b64 _p283,_d54,0;or.pred _p284,_p282,_p283;and.b32 _r608,_r605,_r862;shr.u32 _r609,_r608,5;
-mul.wide.u32 _d424,_r609,8;add.s64 _d432,_d48,_d424;mov.b32 _r908,0;@_p284 bra _L199;atom.relaxed.gpu.global.xor.b64 _d425,[_d432],_d54;{ .reg .b32 tmp; mov.b64 {tmp,_r908},_d425; }_L199:
+atom.relaxed.gpu.global.cas.b64 _d417,[_d685],_d52,_d418;setp.eq.b32 _p280,_r862,0;@_p280 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L189: fence.acq_rel.sys;bra.uni _L190;_L192:
+fence.acq_rel.sys;_L193: setp.ne.b64 _p281,_d417,_d52;@_p281 bra _L190;neg.s32 _r741,_r536;and.b32 _r742,_r741,31;mov.b32 _r743,-1;shr.u32 _r744,_r743,_r742;cvt.u64.u32 _d497,_r744;
+and.b32 _r745,_r863,31;shl.b64 _d498,_d497,_r745;shr.u64 _d503,_d498,32;add.s32 _r746,_r95,-1;and.b32 _r747,_r746,_r89;shr.u32 _r748,_r747,5;mul.wide.u32 _d499,_r748,8;add.s64 _d495,_d48,_d499;
+and.b64 _d496,_d498,4294967295;atom.relaxed.gpu.global.xor.b64 _d494,[_d495],_d496;setp.lt.u32 _p338,_r536,2;setp.eq.b64 _p339,_d503,0;or.pred _p340,_p338,_p339;@_p340 bra _L194;
+and.b32 _r749,_r746,_r864;shr.u32 _r750,_r749,5;mul.wide.u32 _d500,_r750,8;add.s64 _d502,_d48,_d500;atom.relaxed.gpu.global.xor.b64 _d501,[_d502],_d503;_L194:
+{ .reg .b32 tmp; mov.b64 {tmp,_r752},_d52; }and.b32 _r753,_r752,65535;prmt.b32 _r751,_r753,0,0x123U;st.relaxed.sys.global.u32 [_d49],_r751;setp.eq.b64 _p341,_d50,0;@_p341 bra _L195;@_p280 bra _L196;
+bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L190: neg.s32 _r602,_r536;and.b32 _r603,_r602,31;mov.b32 _r604,-1;shr.u32 _r605,_r604,_r603;cvt.u64.u32 _d422,_r605;and.b32 _r606,_r863,31;
+shl.b64 _d53,_d422,_r606;shr.u64 _d54,_d53,32;add.s32 _r607,_r95,-1;and.b32 _r608,_r607,_r89;shr.u32 _r609,_r608,5;mul.wide.u32 _d423,_r609,8;add.s64 _d420,_d48,_d423;and.b64 _d421,_d53,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d419,[_d420],_d421;setp.lt.u32 _p282,_r536,2;setp.eq.b64 _p283,_d54,0;or.pred _p284,_p282,_p283;and.b32 _r610,_r607,_r864;shr.u32 _r611,_r610,5;
+mul.wide.u32 _d424,_r611,8;add.s64 _d432,_d48,_d424;mov.b32 _r910,0;@_p284 bra _L199;atom.relaxed.gpu.global.xor.b64 _d425,[_d432],_d54;{ .reg .b32 tmp; mov.b64 {tmp,_r910},_d425; }_L199:
 shr.u64 _d426,_d419,32;and.b64 _d427,_d426,_d53;setp.ne.b64 _p285,_d427,0;@_p285 bra _L200;bra.uni _L201;_L200: shl.b64 _d428,_d427,32;not.b64 _d430,_d428;
-atom.relaxed.gpu.global.and.b64 _d429,[_d420],_d430;_L201: cvt.u32.u64 _r610,_d54;and.b32 _r98,_r908,_r610;setp.eq.b32 _p286,_r98,0;@_p286 bra _L202;cvt.u64.u32 _d434,_r98;shl.b64 _d435,_d434,32;
-not.b64 _d433,_d435;atom.relaxed.gpu.global.and.b64 _d431,[_d432],_d433;bra.uni _L202;_L181: mov.b64 _d694,38654705664;_L180: ld.relaxed.gpu.global.u64 _d695,[_d685];_L203: .pragma "nounroll";
-setp.gt.u64 _p267,_d695,4294967295;@_p267 bra _L185;or.b64 _d394,_d695,_d694;atom.release.gpu.global.cas.b64 _d45,[_d685],_d695,_d394;setp.eq.b64 _p268,_d45,_d695;mov.b64 _d695,_d45;@_p268 bra _L185;
-bra.uni _L203;_L185: @_p257 bra _L184;mov.b32 _r548,0;st.relaxed.gpu.global.u32 [_d395],_r548;_L184: and.b64 _d396,_d385,4294967288;setp.eq.b64 _p269,_d396,0;mov.b32 _r921,26;@_p269 bra _L204;_L202:
-ld.b64 _d55,[_d688+136];ld.v2.b64 {_d56,_d57},[_d688+144];ld.v4.b32 {_r99,_r100,_r101,_r611},[_d42];mov.b64 _d437,2;atom.release.gpu.global.or.b64 _d436,[_d688],_d437;and.b64 _d438,_d436,2;
-setp.ne.b64 _p287,_d438,0;mov.b32 _r921,26;@_p287 bra _L204;and.b64 _d439,_d436,1;setp.ne.b64 _p288,_d439,0;not.pred _p289,_p288;@_p289 bra _L205;mov.u64 _d697,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d440,[_d688];and.b64 _d441,_d440,1;setp.ne.b64 _p290,_d441,0;not.pred _p291,_p290;@_p291 bra _L205;bra.uni _L206;_L205: mov.b64 _d453,3;
-atom.acquire.gpu.global.xor.b64 _d452,[_d688],_d453;{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d452; }cvt.u32.u64 _r614,_d452;shr.u32 _r615,_r614,3;sub.s32 _r103,_r102,_r615;shr.u64 _d454,_d452,2;
-and.b64 _d455,_d454,1;setp.ne.b64 _p302,_d455,0;setp.eq.b32 _p303,_r615,0;or.pred _p304,_p302,_p303;mov.b32 _r914,_r103;@_p304 bra _L207;bra.uni _L208;_L207: setp.eq.b32 _p335,_r914,_r103;
-@_p335 bra _L209;and.b32 _r123,_r101,1;setp.eq.b32 _p336,_r123,0;@_p336 bra _L210;bra.uni _L211;_L210: fence.acq_rel.gpu;bra.uni _L212;_L213: setp.lt.s32 _p334,_r912,0;@_p334 bra _L208;bra.uni _L207;
-_L208: .pragma "nounroll";add.s32 _r105,_r99,-1;and.b32 _r616,_r914,_r105;shr.u32 _r617,_r616,5;mul.wide.u32 _d472,_r617,8;add.s64 _d457,_d55,_d472;ld.relaxed.gpu.global.u64 _d456,[_d457];
-add.s32 _r618,_r914,32;and.b32 _r619,_r618,_r105;shr.u32 _r620,_r619,5;mul.wide.u32 _d473,_r620,8;add.s64 _d459,_d55,_d473;ld.relaxed.gpu.global.u64 _d458,[_d459];add.s32 _r621,_r914,64;
-and.b32 _r622,_r621,_r105;shr.u32 _r623,_r622,5;mul.wide.u32 _d474,_r623,8;add.s64 _d461,_d55,_d474;ld.relaxed.gpu.global.u64 _d460,[_d461];add.s32 _r624,_r914,96;and.b32 _r625,_r624,_r105;
-shr.u32 _r626,_r625,5;mul.wide.u32 _d475,_r626,8;add.s64 _d463,_d55,_d475;ld.relaxed.gpu.global.u64 _d462,[_d463];add.s32 _r627,_r914,128;and.b32 _r628,_r627,_r105;shr.u32 _r629,_r628,5;
-mul.wide.u32 _d476,_r629,8;add.s64 _d465,_d55,_d476;ld.relaxed.gpu.global.u64 _d464,[_d465];add.s32 _r630,_r914,160;and.b32 _r631,_r630,_r105;shr.u32 _r632,_r631,5;mul.wide.u32 _d477,_r632,8;
-add.s64 _d467,_d55,_d477;ld.relaxed.gpu.global.u64 _d466,[_d467];add.s32 _r633,_r914,192;and.b32 _r634,_r633,_r105;shr.u32 _r635,_r634,5;mul.wide.u32 _d478,_r635,8;add.s64 _d469,_d55,_d478;
-ld.relaxed.gpu.global.u64 _d468,[_d469];add.s32 _r636,_r914,224;and.b32 _r637,_r636,_r105;shr.u32 _r638,_r637,5;mul.wide.u32 _d479,_r638,8;add.s64 _d471,_d55,_d479;
-ld.relaxed.gpu.global.u64 _d470,[_d471];cvt.u32.u64 _r639,_d456;max.u32 _r113,_r99,32;and.b32 _r640,_r914,_r113;setp.ne.b32 _p305,_r640,0;selp.b32 _r641,-1,0,_p305;xor.b32 _r642,_r639,_r641;
-and.b32 _r643,_r914,31;shr.u32 _r644,_r642,_r643;not.b32 _r114,_r644;setp.eq.b32 _p306,_r114,0;mov.b32 _r910,32;@_p306 bra _L214;add.s32 _r645,_r114,-1;not.b32 _r646,_r114;and.b32 _r647,_r646,_r645;
-popc.b32 _r910,_r647;_L214: and.b32 _r112,_r914,-32;add.s32 _r914,_r910,_r914;sub.s32 _r648,_r914,_r112;add.s32 _r649,_r648,-32;setp.lt.s32 _p307,_r649,0;@_p307 bra _L215;cvt.u32.u64 _r650,_d458;
-and.b32 _r651,_r914,_r113;setp.ne.b32 _p308,_r651,0;selp.b32 _r652,-1,0,_p308;xor.b32 _r653,_r650,_r652;and.b32 _r654,_r914,31;shr.u32 _r655,_r653,_r654;not.b32 _r116,_r655;setp.eq.b32 _p309,_r116,0;
-mov.b32 _r913,32;@_p309 bra _L216;add.s32 _r656,_r116,-1;not.b32 _r657,_r116;and.b32 _r658,_r657,_r656;popc.b32 _r913,_r658;_L216: add.s32 _r914,_r913,_r914;_L215: sub.s32 _r659,_r914,_r112;
-add.s32 _r660,_r659,-64;setp.lt.s32 _p310,_r660,0;@_p310 bra _L217;cvt.u32.u64 _r106,_d460;and.b32 _r661,_r914,_r113;setp.ne.b32 _p311,_r661,0;selp.b32 _r662,-1,0,_p311;xor.b32 _r663,_r106,_r662;
-and.b32 _r664,_r914,31;shr.u32 _r665,_r663,_r664;not.b32 _r117,_r665;setp.eq.b32 _p312,_r117,0;mov.b32 _r915,32;@_p312 bra _L218;add.s32 _r666,_r117,-1;not.b32 _r667,_r117;and.b32 _r668,_r667,_r666;
-popc.b32 _r915,_r668;_L218: add.s32 _r914,_r915,_r914;_L217: sub.s32 _r669,_r914,_r112;add.s32 _r670,_r669,-96;setp.lt.s32 _p313,_r670,0;@_p313 bra _L219;cvt.u32.u64 _r107,_d462;
-and.b32 _r671,_r914,_r113;setp.ne.b32 _p314,_r671,0;selp.b32 _r672,-1,0,_p314;xor.b32 _r673,_r107,_r672;and.b32 _r674,_r914,31;shr.u32 _r675,_r673,_r674;not.b32 _r118,_r675;setp.eq.b32 _p315,_r118,0;
-mov.b32 _r916,32;@_p315 bra _L220;add.s32 _r676,_r118,-1;not.b32 _r677,_r118;and.b32 _r678,_r677,_r676;popc.b32 _r916,_r678;_L220: add.s32 _r914,_r916,_r914;_L219: sub.s32 _r679,_r914,_r112;
-add.s32 _r680,_r679,-128;setp.lt.s32 _p316,_r680,0;@_p316 bra _L221;cvt.u32.u64 _r108,_d464;and.b32 _r681,_r914,_r113;setp.ne.b32 _p317,_r681,0;selp.b32 _r682,-1,0,_p317;xor.b32 _r683,_r108,_r682;
-and.b32 _r684,_r914,31;shr.u32 _r685,_r683,_r684;not.b32 _r119,_r685;setp.eq.b32 _p318,_r119,0;mov.b32 _r917,32;@_p318 bra _L222;add.s32 _r686,_r119,-1;not.b32 _r687,_r119;and.b32 _r688,_r687,_r686;
-popc.b32 _r917,_r688;_L222: add.s32 _r914,_r917,_r914;_L221: sub.s32 _r689,_r914,_r112;add.s32 _r690,_r689,-160;setp.lt.s32 _p319,_r690,0;@_p319 bra _L223;cvt.u32.u64 _r109,_d466;
-and.b32 _r691,_r914,_r113;setp.ne.b32 _p320,_r691,0;selp.b32 _r692,-1,0,_p320;xor.b32 _r693,_r109,_r692;and.b32 _r694,_r914,31;shr.u32 _r695,_r693,_r694;not.b32 _r120,_r695;setp.eq.b32 _p321,_r120,0;
-mov.b32 _r918,32;@_p321 bra _L224;add.s32 _r696,_r120,-1;not.b32 _r697,_r120;and.b32 _r698,_r697,_r696;popc.b32 _r918,_r698;_L224: add.s32 _r914,_r918,_r914;_L223: sub.s32 _r699,_r914,_r112;
-add.s32 _r700,_r699,-192;setp.lt.s32 _p322,_r700,0;@_p322 bra _L225;cvt.u32.u64 _r110,_d468;and.b32 _r701,_r914,_r113;setp.ne.b32 _p323,_r701,0;selp.b32 _r702,-1,0,_p323;xor.b32 _r703,_r110,_r702;
-and.b32 _r704,_r914,31;shr.u32 _r705,_r703,_r704;not.b32 _r121,_r705;setp.eq.b32 _p324,_r121,0;mov.b32 _r919,32;@_p324 bra _L226;add.s32 _r706,_r121,-1;not.b32 _r707,_r121;and.b32 _r708,_r707,_r706;
-popc.b32 _r919,_r708;_L226: add.s32 _r914,_r919,_r914;_L225: sub.s32 _r709,_r914,_r112;add.s32 _r710,_r709,-224;setp.lt.s32 _p325,_r710,0;@_p325 bra _L227;cvt.u32.u64 _r111,_d470;
-and.b32 _r711,_r914,_r113;setp.ne.b32 _p326,_r711,0;selp.b32 _r712,-1,0,_p326;xor.b32 _r713,_r111,_r712;and.b32 _r714,_r914,31;shr.u32 _r715,_r713,_r714;not.b32 _r122,_r715;setp.eq.b32 _p327,_r122,0;
-mov.b32 _r920,32;@_p327 bra _L228;add.s32 _r716,_r122,-1;not.b32 _r717,_r122;and.b32 _r718,_r717,_r716;popc.b32 _r920,_r718;_L228: add.s32 _r914,_r920,_r914;_L227: add.s32 _r719,_r112,256;
-setp.ne.b32 _p328,_r914,_r719;sub.s32 _r912,_r914,_r102;setp.lt.s32 _p329,_r912,0;and.pred _p330,_p328,_p329;@_p330 bra _L229;bra.uni _L213;_L229: and.b32 _r720,_r914,31;or.b32 _r721,_r720,32;
-mov.b64 _d483,1;shl.b64 _d482,_d483,_r721;and.b32 _r722,_r914,_r105;shr.u32 _r723,_r722,5;mul.wide.u32 _d484,_r723,8;add.s64 _d481,_d55,_d484;atom.relaxed.gpu.global.or.b64 _d480,[_d481],_d482;
-and.b32 _r724,_r914,_r113;setp.ne.b32 _p331,_r724,0;cvt.u32.u64 _r725,_d480;selp.b32 _r726,-1,0,_p331;xor.b32 _r727,_r725,_r726;shr.u32 _r728,_r727,_r720;not.b32 _r115,_r728;setp.eq.b32 _p332,_r115,0;
-mov.b32 _r911,32;@_p332 bra _L230;add.s32 _r729,_r115,-1;not.b32 _r730,_r115;and.b32 _r731,_r730,_r729;popc.b32 _r911,_r731;_L230: setp.eq.b32 _p333,_r911,0;@_p333 bra _L207;add.s32 _r914,_r911,_r914;
-sub.s32 _r912,_r914,_r102;bra.uni _L213;_L206: mov.b32 _r909,0;bra.uni _L231;_L232: ld.relaxed.gpu.global.u64 _d447,[_d688];and.b64 _d448,_d447,1;setp.ne.b64 _p295,_d448,0;not.pred _p296,_p295;
-@_p296 bra _L205;_L231: .pragma "nounroll";mov.u64 _d58,%%globaltimer;sub.s64 _d59,_d58,_d697;ld.b64 _d442,[_d688+192];ld.b64 _d443,[_d442];shr.u64 _d444,_d443,3;setp.le.u64 _p292,_d59,_d444;
-@_p292 bra _L233;add.s32 _r909,_r909,1;setp.eq.b32 _p293,_r909,8;mov.b64 _d697,_d58;@_p293 bra _L234;_L233: setp.gt.u64 _p294,_d59,32000;@_p294 bra _L235;bra.uni _L232;_L235: shr.u64 _d445,_d59,7;
-min.u64 _d446,_d445,4000;cvt.u32.u64 _r612,_d446;nanosleep.u32 _r612;bra.uni _L232;_L211: fence.acq_rel.sys;_L212: and.b32 _r733,_r914,65535;prmt.b32 _r732,_r733,0,0x123U;
-st.relaxed.sys.global.u32 [_d56],_r732;setp.eq.b64 _p337,_d57,0;@_p337 bra _L209;@_p336 bra _L236;bra.uni _L237;_L236: fence.acq_rel.gpu;bra.uni _L238;_L237: fence.acq_rel.sys;_L238:
-shr.u32 _r734,_r732,8;prmt.b32 _r735,_r100,0,0x123U;shr.u32 _r736,_r735,8;cvt.u64.u32 _d486,_r736;shl.b64 _d487,_d486,32;cvt.u64.u32 _d488,_r734;or.b64 _d485,_d487,_d488;
-st.mmio.relaxed.sys.global.u64 [_d57],_d485;_L209: sub.s32 _r738,_r914,_r103;mul.wide.u32 _d491,_r738,8;not.b64 _d492,_d491;mov.u32 _r737,%%lanemask_lt; shr.u32 _r737,_r737,31;cvt.u64.u32 _d493,_r737;
-or.b64 _d490,_d493,_d492;atom.release.gpu.global.add.u64 _d489,[_d688],_d490;bra.uni _L204;_L234: ld.relaxed.gpu.global.u64 _d698,[_d685];_L239: .pragma "nounroll";shr.u64 _d60,_d698,32;
-setp.ne.b64 _p297,_d60,0;@_p297 bra _L240;or.b64 _d449,_d698,25769803776;atom.release.gpu.global.cas.b64 _d61,[_d685],_d698,_d449;setp.eq.b64 _p301,_d61,_d698;mov.b32 _r921,6;mov.b64 _d698,_d61;
-@_p301 bra _L241;bra.uni _L239;_L197: fence.acq_rel.sys;_L198: shr.u32 _r752,_r749,8;prmt.b32 _r753,_r96,0,0x123U;shr.u32 _r754,_r753,8;cvt.u64.u32 _d505,_r754;shl.b64 _d506,_d505,32;
-cvt.u64.u32 _d507,_r752;or.b64 _d504,_d506,_d507;st.mmio.relaxed.sys.global.u64 [_d50],_d504;_L195: shl.b64 _d510,_d40,3;not.b64 _d511,_d510;mov.u32 _r755,%%lanemask_lt; shr.u32 _r755,_r755,31;
-cvt.u64.u32 _d512,_r755;or.b64 _d509,_d512,_d511;atom.release.gpu.global.add.u64 _d508,[_d688],_d509;mov.b32 _r921,26;bra.uni _L204;_L240: cvt.u32.u64 _r613,_d60;setp.gt.u64 _p298,_d698,111669149695;
-selp.b32 _r104,24,_r613,_p298;mov.b32 _r921,7;setp.eq.b32 _p299,_r104,6;@_p299 bra _L241;setp.eq.b32 _p300,_r104,10;@_p300 bra _L241;mov.b32 _r921,_r104;_L241: mov.b64 _d451,4;
-atom.relaxed.gpu.global.or.b64 _d450,[_d688],_d451;_L204: selp.b32 _r756,0,26,_p256;setp.eq.b32 _p342,_r921,26;selp.b32 _r923,_r756,_r921,_p342;bra.uni _L162;_L170: mov.u64 _d519,%%globaltimer;
-sub.s64 _d522,_d519,_d382;setp.lt.u64 _p357,_d522,50000;@_p357 bra _L242;atom.relaxed.gpu.global.add.u64 _d520,[_d521],_d522;_L242: setp.gt.u32 _p356,_r924,25;selp.b32 _r928,24,_r924,_p356;
-mov.pred _p496,-1;not.pred _p358,_p499;@_p358 bra _L97;mov.b32 _r768,-1;atom.relaxed.gpu.global.add.u32 _r767,[_d62],_r768;bra.uni _L97;_L129: ld.relaxed.gpu.global.u64 _d690,[_d685];_L243:
-.pragma "nounroll";shr.u64 _d30,_d690,32;setp.ne.b64 _p168,_d30,0;@_p168 bra _L244;or.b64 _d318,_d690,25769803776;atom.release.gpu.global.cas.b64 _d31,[_d685],_d690,_d318;setp.eq.b64 _p172,_d31,_d690;
-mov.b32 _r898,6;mov.b64 _d690,_d31;@_p172 bra _L245;bra.uni _L243;_L244: cvt.u32.u64 _r382,_d30;setp.gt.u64 _p169,_d690,111669149695;selp.b32 _r64,24,_r382,_p169;mov.b32 _r898,7;
-setp.eq.b32 _p170,_r64,6;@_p170 bra _L245;setp.eq.b32 _p171,_r64,10;@_p171 bra _L245;mov.b32 _r898,_r64;_L245: mov.b64 _d320,4;atom.relaxed.gpu.global.or.b64 _d319,[_d688],_d320;bra.uni _L99;_L156:
-shr.u64 _d23,_d300,32;mov.b32 _r925,3;setp.eq.b32 _p359,_r928,8;setp.ne.b32 _p472,_r928,0;@_p359 bra _L246;@_p472 bra _L247;or.b64 _d533,_d23,4294967296;add.s64 _d532,_d688,512;
-st.relaxed.gpu.global.u64 [_d532],_d533;mov.b32 _r926,0;bra.uni _L248;_L246: ld.relaxed.gpu.global.u64 _d523,[_d688];and.b64 _d524,_d523,4;setp.eq.b64 _p360,_d524,0;@_p360 bra _L249;bra.uni _L247;
-_L249: @_p496 bra _L250;ld.acquire.gpu.global.u64 _d525,[_d685];ld.b64 _d527,[_d688+176];add.s64 _d526,_d527,60;ld.acquire.sys.global.u32 _r769,[_d526];prmt.b32 _r124,_r769,0,0x123U;
-and.b32 _r770,_r124,240;setp.ne.b32 _p361,_r770,208;mov.pred _p502,-1;@_p361 bra _L251;add.s64 _d528,_d527,52;ld.relaxed.sys.global.u32 _r771,[_d528];and.b32 _r772,_r771,-16777216;
-setp.eq.b32 _p502,_r772,-268435456;_L251: add.s32 _r773,_r124,65536;shr.u32 _r774,_r773,16;cvt.u32.u64 _r775,_d525;sub.s32 _r776,_r774,_r775;and.b32 _r777,_r776,65535;selp.b32 _r778,_r777,0,_p502;
-sub.s32 _r779,_r775,_r58;add.s32 _r780,_r779,_r778;setp.lt.s32 _p362,_r780,0;@_p362 bra _L247;_L250: add.s64 _d530,_d688,512;ld.relaxed.gpu.global.u64 _d529,[_d530];or.b64 _d531,_d23,4294967296;
-setp.eq.b64 _p363,_d529,_d531;selp.b32 _r925,1,2,_p363;st.relaxed.gpu.global.u64 [_d530],_d531;_L247: setp.eq.b32 _p364,_r925,2;mov.b32 _r926,2;@_p364 bra _L248;add.s32 _r781,_r928,-6;
-and.b32 _r782,_r781,-5;setp.eq.b32 _p365,_r782,0;mov.b32 _r926,_r925;@_p365 bra _L248;add.s64 _d534,_d688,548;mov.b32 _r783,1;st.relaxed.gpu.global.u32 [_d534],_r783;mov.b32 _r926,_r925;_L248:
-setp.eq.b32 _p366,_r926,3;and.pred _p367,_p472,_p366;@_p367 bra _L252;max.u32 _r885,_r926,_r885;not.pred _p368,_p495;and.pred _p495,_p126,_p368;bra.uni _L93;_L94: setp.eq.b32 _p372,_r884,_r48;
-@_p372 bra _L75;add.s32 _r884,_r884,1;bra.uni _L91;_L252: setp.eq.b64 _p369,_d81,0;@_p369 bra _L76;ld.relaxed.gpu.global.u64 _d535,[_d688];ld.acquire.gpu.global.u64 _d536,[_d685];
-ld.b64 _d65,[_d688+192];ld.b64 _d537,[_d65+96];setp.eq.b64 _p370,_d537,0;@_p370 bra _L76;add.s64 _d538,_d65,104;mov.b32 _r785,1;atom.relaxed.gpu.global.add.u32 _r784,[_d538],_r785;
-and.b32 _r125,_r784,15;shl.b32 _r787,_r785,_r125;add.s64 _d550,_d65,108;atom.acquire.gpu.global.or.b32 _r786,[_d550],_r787;and.b32 _r788,_r787,_r786;setp.ne.b32 _p371,_r788,0;@_p371 bra _L76;
-shr.u64 _d546,_d535,32;and.b64 _d548,_d536,4294967295;ld.b64 _d551,[_d65+96];mul.wide.u32 _d552,_r125,64;add.s64 _d539,_d551,_d552;mov.b64 _d540,0;st.relaxed.sys.global.u64 [_d539],_d540;
-fence.acq_rel.sys;shl.b32 _r796,_r928,16;or.b32 _r797,_r796,773;mov.u32 _r789,%%ctaid.x;mov.u32 _r790,%%ctaid.y;mov.u32 _r791,%%ctaid.z;mov.u32 _r792,%%nctaid.y;mad.lo.s32 _r798,_r792,_r791,_r790;
-mov.u32 _r793,%%nctaid.x;mad.lo.s32 _r799,_r798,_r793,_r789;cvt.u64.u32 _d553,_r799;shl.b64 _d554,_d553,32;cvt.u64.u32 _d555,_r797;or.b64 _d542,_d554,_d555;add.s64 _d541,_d539,8;
-st.relaxed.sys.global.u64 [_d541],_d542;add.s64 _d543,_d539,16;st.relaxed.sys.global.u64 [_d543],_d688;add.s64 _d544,_d539,24;st.relaxed.sys.global.u64 [_d544],_d540;add.s64 _d545,_d539,32;
-st.relaxed.sys.global.u64 [_d545],_d546;add.s64 _d547,_d539,40;st.relaxed.sys.global.u64 [_d547],_d548;cvt.u64.u32 _d556,_r784;add.s64 _d549,_d556,1;st.release.sys.global.u64 [_d539],_d549;
-not.b32 _r795,_r787;atom.release.gpu.global.and.b32 _r794,[_d550],_r795;bra.uni _L76;_L78: add.s32 _r866,_r866,1;setp.eq.b32 _p124,_r866,_r1;mov.b32 _r928,_r173;@_p124 bra _L22;bra.uni _L23;_L22:
-setp.eq.b32 _p378,_r928,26;@_p378 bra _L21;bra.uni _L19;_L21: cvt.u64.u32 _d6,_r133;shr.u64 _d10,_d709,2;add.s64 _d11,_d10,1;mov.b32 _r800,26;and.b64 _d684,_d5,4294967295;mov.b32 _r928,_r800;
-@_p473 bra _L253;mov.b32 _r928,_r800;@_p13 bra _L253;or.pred _p1,_p483,_p474;ld.b32 _d557,[_d2+8200];mad.lo.s64 _d558,_d684,_d6,_d557;shl.b64 _d66,_d558,3;ld.v2.b64 {_d561,_d67},[_d4+16];
-ld.relaxed.gpu.global.v2.u64 {_d559,_d560},[_d561];add.s64 _d564,_d561,16;ld.relaxed.gpu.global.v2.u64 {_d562,_d563},[_d564];add.s64 _d567,_d561,32;ld.relaxed.gpu.global.v2.u64 {_d565,_d566},[_d567];
-@_p1 bra _L254;bra.uni _L255;_L254: fence.acq_rel.sys;bra.uni _L256;_L255: fence.acq_rel.gpu;_L256: and.b64 _d568,_d559,7;setp.ne.b64 _p379,_d568,0;cvt.u32.u64 _r802,_d67;shr.u64 _d569,_d563,39;
-cvt.u32.u64 _r803,_d569;shl.b32 _r804,_r802,1;setp.ne.b32 _p380,_r804,_r803;setp.lt.u64 _p381,_d560,_d66;sub.s64 _d570,_d560,_d66;setp.lt.u64 _p382,_d570,8;or.pred _p383,_p381,_p382;
-or.pred _p384,_p383,_p380;mov.b32 _r801,8;or.pred _p385,_p384,_p379;mov.b32 _r928,_r801;@_p385 bra _L253;not.pred _p387,_p475;@_p387 bra _L257;add.s64 _d573,_d562,384;
-ld.relaxed.gpu.global.u64 _d572,[_d573];{ .reg .b32 tmp; mov.b64 {tmp,_r805},_d572; }setp.gt.u64 _p388,_d572,111669149695;selp.b32 _r126,24,_r805,_p388;mov.b32 _r928,7;setp.eq.b32 _p389,_r126,10;
-@_p389 bra _L258;setp.eq.b32 _p390,_r126,6;@_p390 bra _L258;setp.ne.b32 _p391,_r126,0;@_p391 bra _L259;mov.b32 _r928,26;bra.uni _L258;_L259: mov.b32 _r928,_r126;_L258: setp.ne.b32 _p392,_r928,26;
-@_p392 bra _L253;_L257: setp.eq.b64 _p386,_d565,0;add.s64 _d571,_d565,_d66;selp.b64 _d68,0,_d571,_p386;atom.relaxed.sys.global.max.u64 _d574,[_d68],_d11;add.s64 _d575,_d562,512;mov.b64 _d576,0;
-st.relaxed.gpu.global.u64 [_d575],_d576;setp.eq.b32 _p393,_r1,1;mov.b32 _r928,_r800;@_p393 bra _L253;bra.uni _L260;_L253: setp.ne.b32 _p408,_r928,26;and.pred _p409,_p408,_p2;@_p409 bra _L19;
-@_p483 bra _L261;@_p13 bra _L262;mov.b32 _r929,0;mov.b32 _r930,_r929;_L263: .pragma "nounroll";ld.b64 _d598,[_d2+8192];mul.lo.s64 _d599,_d684,_d6;shl.b64 _d600,_d599,3;add.s64 _d601,_d598,_d600;
-mul.wide.u32 _d602,_r930,8;add.s64 _d597,_d601,_d602;ld.acquire.sys.global.u64 _d596,[_d597];setp.le.u64 _p410,_d596,_d10;setp.gt.u64 _p411,_d596,_d10;selp.b32 _r810,1,0,_p411;
-add.s32 _r930,_r930,_r810;selp.b32 _r811,1,0,_p410;add.s32 _r929,_r929,_r811;setp.lt.u32 _p412,_r930,_r1;setp.lt.u32 _p413,_r929,64;and.pred _p414,_p412,_p413;@_p414 bra _L263;
-setp.ge.u32 _p415,_r930,_r1;@_p415 bra _L262;_L261: or.b64 _d709,_d709,2;mov.u64 _d603,%%globaltimer;max.u64 _d605,_d9,_d603;sub.s64 _d70,_d605,_d603;mov.u64 _d604,%%globaltimer;cvt.u64.u32 _d606,_r1;
-mul.lo.s64 _d607,_d6,_d606;shl.b64 _d704,_d607,3;mov.pred _p503,0;mov.b32 _r933,0;mov.b32 _r931,_r933;_L264: .pragma "nounroll";add.s32 _r931,_r931,1;and.b32 _r128,_r931,31;
-setp.ge.u32 _p416,_r933,_r1;@_p416 bra _L265;mul.wide.u32 _d608,_r933,8;add.s64 _d700,_d704,_d608;mov.b32 _r932,_r933;_L266: .pragma "nounroll";ld.b64 _d611,[_d2+8192];add.s64 _d610,_d611,_d700;
-ld.acquire.sys.global.u64 _d609,[_d610];setp.gt.u64 _p417,_d609,_d10;mov.b32 _r933,_r932;@_p417 bra _L267;bra.uni _L265;_L267: add.s32 _r932,_r932,1;add.s64 _d700,_d700,8;setp.eq.b32 _p418,_r1,_r932;
-mov.b32 _r933,_r1;@_p418 bra _L265;bra.uni _L266;_L265: setp.ne.b32 _p419,_r128,0;setp.ge.u32 _p420,_r933,_r1;or.pred _p421,_p419,_p420;mov.b32 _r934,_r933;@_p421 bra _L268;bra.uni _L269;_L268:
-setp.eq.b32 _p446,_r933,_r1;selp.b32 _r935,0,26,_p446;_L270: setp.ne.b32 _p447,_r935,26;or.pred _p448,_p503,_p447;selp.b32 _r936,_r935,6,_p447;@_p448 bra _L271;mov.u64 _d641,%%globaltimer;
-sub.s64 _d77,_d641,_d604;min.u64 _d642,_d70,3000;setp.gt.u64 _p449,_d642,_d77;@_p449 bra _L272;shr.u64 _d643,_d641,17;cvt.u32.u64 _r828,_d643;or.b32 _r832,_r828,1;add.s64 _d644,_d3,32;
-ld.relaxed.gpu.global.u32 _r831,[_d644];sub.s32 _r829,_r831,_r832;setp.lt.u32 _p450,_r829,3;@_p450 bra _L272;setp.ne.b32 _p451,_r831,0;@_p451 bra _L273;bra.uni _L274;_L273:
-atom.relaxed.gpu.global.cas.b32 _r830,[_d644],_r831,_r832;setp.eq.b32 _p452,_r830,_r831;@_p452 bra _L274;bra.uni _L272;_L274: ld.b64 _d78,[_d3+24];setp.eq.b64 _p453,_d78,0;mov.pred _p504,0;
-@_p453 bra _L275;ld.relaxed.sys.global.u32 _r833,[_d78];setp.ne.b32 _p504,_r833,0;_L275: setp.eq.b32 _p454,_r831,0;xor.pred _p455,_p454,_p504;not.pred _p456,_p455;@_p456 bra _L276;
-selp.b32 _r834,0,_r832,_p504;st.relaxed.gpu.global.u32 [_d644],_r834;_L276: mov.b32 _r936,10;@_p504 bra _L271;_L272: setp.ge.u64 _p503,_d77,_d70;setp.lt.u64 _p457,_d77,32001;@_p457 bra _L264;
-shr.u64 _d645,_d77,7;min.u64 _d646,_d645,4000;cvt.u32.u64 _r835,_d646;nanosleep.u32 _r835;bra.uni _L264;_L277: cvt.u32.u64 _r827,_d71;add.s32 _r934,_r827,1;setp.eq.b32 _p445,_r934,_r1;
-@_p445 bra _L268;_L269: .pragma "nounroll";mul.wide.u32 _d617,_r934,32;add.s64 _d618,_d4,_d617;ld.v2.b64 {_d614,_d619},[_d618];ld.relaxed.gpu.global.v2.u64 {_d612,_d613},[_d614];
-add.s64 _d616,_d614,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d615},[_d616];shr.u64 _d620,_d615,40;cvt.u32.u64 _r812,_d620;cvt.u32.u64 _r813,_d619;setp.ne.b32 _p422,_r812,_r813;mov.b32 _r935,2;
-@_p422 bra _L278;add.s64 _d622,_d72,384;ld.acquire.gpu.global.u64 _d621,[_d622];ld.b32 _r814,[_d72+168];and.b32 _r129,_r814,1;setp.eq.b32 _p423,_r129,0;add.s64 _d630,_d72,528;@_p423 bra _L279;
-bra.uni _L280;_L279: ld.b64 _d73,[_d72+176];add.s64 _d623,_d73,60;ld.acquire.sys.global.u32 _r818,[_d623];prmt.b32 _r130,_r818,0,0x123U;and.b32 _r819,_r130,240;setp.ne.b32 _p426,_r819,208;
-@_p426 bra _L281;add.s64 _d628,_d73,52;ld.relaxed.sys.global.u32 _r821,[_d628];ld.b64 _d74,[_d72+248];setp.eq.b64 _p428,_d74,0;@_p428 bra _L282;ld.acquire.sys.global.u32 _r823,[_d74];
-setp.ne.b32 _p429,_r823,0;mov.b64 _d701,34359738368;@_p429 bra _L283;_L282: shr.u32 _r822,_r821,24;cvt.u16.u32 _s3,_r822;add.s16 _s15,_s3,-18;setp.lt.u16 _p430,_s15,2;@_p430 bra _L284;
-mov.b64 _d701,34359738368;setp.eq.b16 _p431,_s3,240;@_p431 bra _L283;setp.ne.b16 _p432,_s3,21;@_p432 bra _L285;bra.uni _L283;_L285: mov.b64 _d701,30064771072;bra.uni _L283;_L280:
-ld.relaxed.gpu.global.u32 _r815,[_d630];setp.eq.b32 _p424,_r815,0;@_p424 bra _L286;bra.uni _L287;_L286: mov.b32 _r817,1;atom.relaxed.gpu.global.or.b32 _r816,[_d630],_r817;setp.eq.b32 _p425,_r816,0;
-@_p425 bra _L279;bra.uni _L287;_L281: add.s32 _r820,_r130,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r820; }cvt.u16.u64 _s13,_d621;setp.eq.b16 _p427,_s12,_s13;@_p427 bra _L288;sub.s16 _s14,_s12,_s13;
-cvt.u64.u16 _d624,_s14;add.s64 _d625,_d621,_d624;and.b64 _d627,_d625,4294967295;atom.release.gpu.global.cas.b64 _d626,[_d622],_d621,_d627;bra.uni _L288;_L284: mov.b64 _d701,38654705664;_L283:
-ld.relaxed.gpu.global.u64 _d702,[_d622];_L289: .pragma "nounroll";setp.gt.u64 _p433,_d702,4294967295;@_p433 bra _L288;or.b64 _d629,_d702,_d701;atom.release.gpu.global.cas.b64 _d75,[_d622],_d702,_d629;
-setp.eq.b64 _p434,_d75,_d702;mov.b64 _d702,_d75;@_p434 bra _L288;bra.uni _L289;_L288: @_p423 bra _L287;mov.b32 _r824,0;st.relaxed.gpu.global.u32 [_d630],_r824;_L287: ld.b64 _d631,[_d72+248];
-setp.eq.b64 _p435,_d631,0;@_p435 bra _L290;ld.acquire.sys.global.u32 _r825,[_d631];setp.ne.b32 _p436,_r825,0;@_p436 bra _L291;bra.uni _L290;_L291: ld.relaxed.gpu.global.u64 _d703,[_d622];_L292:
-.pragma "nounroll";setp.gt.u64 _p437,_d703,4294967295;@_p437 bra _L290;or.b64 _d632,_d703,34359738368;atom.release.gpu.global.cas.b64 _d76,[_d622],_d703,_d632;setp.eq.b64 _p438,_d76,_d703;
-mov.b64 _d703,_d76;@_p438 bra _L290;bra.uni _L292;_L290: ld.acquire.gpu.global.u64 _d633,[_d622];{ .reg .b32 tmp; mov.b64 {tmp,_r826},_d633; }setp.gt.u64 _p439,_d633,111669149695;
-selp.b32 _r131,24,_r826,_p439;setp.eq.b32 _p440,_r131,0;@_p440 bra _L293;mov.b32 _r935,7;setp.eq.b32 _p441,_r131,6;@_p441 bra _L278;setp.eq.b32 _p442,_r131,10;@_p442 bra _L278;mov.b32 _r935,_r131;
-bra.uni _L278;_L293: mov.b32 _r935,26;_L278: cvt.u64.u32 _d71,_r934;setp.eq.b32 _p443,_r935,26;@_p443 bra _L277;ld.b64 _d636,[_d2+8192];mul.lo.s64 _d637,_d684,_d6;shl.b64 _d638,_d637,3;
-add.s64 _d639,_d636,_d638;shl.b64 _d640,_d71,3;add.s64 _d635,_d639,_d640;ld.acquire.sys.global.u64 _d634,[_d635];setp.le.u64 _p444,_d634,_d10;@_p444 bra _L270;bra.uni _L277;_L271:
-setp.gt.u32 _p458,_r936,25;selp.b32 _r928,24,_r936,_p458;setp.eq.b32 _p459,_r928,0;setp.le.u64 _p460,_d9,_d603;or.pred _p461,_p460,_p459;@_p461 bra _L294;max.u32 _r836,_r1,1;add.s32 _r837,_r836,-1;
-cvt.u64.u32 _d79,_r837;mov.b64 _d705,0;_L295: .pragma "nounroll";mov.b64 _d706,_d705;cvt.u32.u64 _r838,_d79;cvt.u32.u64 _r839,_d706;setp.ne.b32 _p462,_r838,_r839;@_p462 bra _L296;bra.uni _L297;_L296:
-ld.b64 _d649,[_d2+8192];mul.lo.s64 _d707,_d684,_d6;add.s64 _d648,_d649,_d704;ld.acquire.sys.global.u64 _d647,[_d648];setp.gt.u64 _p463,_d647,_d10;add.s64 _d705,_d706,1;add.s64 _d704,_d704,8;
-@_p463 bra _L295;bra.uni _L298;_L297: mul.lo.s64 _d707,_d684,_d6;mov.b64 _d706,_d79;_L298: ld.b64 _d650,[_d2+8192];shl.b64 _d651,_d707,3;add.s64 _d652,_d650,_d651;shl.b64 _d653,_d706,3;
-add.s64 _d672,_d652,_d653;ld.relaxed.sys.global.u64 _d675,[_d672];shl.b64 _d654,_d706,5;add.s64 _d655,_d4,_d654;ld.v2.b64 {_d659,_d80},[_d655];and.b64 _d656,_d80,-72057594037927936;
-setp.ne.b64 _p464,_d656,3386706919782612992;setp.eq.b64 _p465,_d659,0;mov.b64 _d708,0;or.pred _p466,_p465,_p464;@_p466 bra _L299;ld.relaxed.gpu.global.v2.u64 {_d657,_d658},[_d659];
-add.s64 _d662,_d659,16;ld.relaxed.gpu.global.v2.u64 {_d660,_d661},[_d662];shr.u64 _d663,_d661,40;cvt.u32.u64 _r840,_d663;cvt.u32.u64 _r841,_d80;setp.eq.b32 _p467,_r840,_r841;
-selp.b64 _d708,_d660,0,_p467;_L299: ld.b64 _d664,[_d3+96];setp.eq.b64 _p468,_d664,0;@_p468 bra _L294;add.s64 _d665,_d3,104;mov.b32 _r843,1;atom.relaxed.gpu.global.add.u32 _r842,[_d665],_r843;
-and.b32 _r132,_r842,15;shl.b32 _r845,_r843,_r132;add.s64 _d677,_d3,108;atom.acquire.gpu.global.or.b32 _r844,[_d677],_r845;and.b32 _r846,_r845,_r844;setp.ne.b32 _p469,_r846,0;@_p469 bra _L294;
-ld.b64 _d678,[_d3+96];mul.wide.u32 _d679,_r132,64;add.s64 _d666,_d678,_d679;mov.b64 _d667,0;st.relaxed.sys.global.u64 [_d666],_d667;fence.acq_rel.sys;shl.b32 _r854,_r928,16;or.b32 _r855,_r854,772;
-mov.u32 _r847,%%ctaid.x;mov.u32 _r848,%%ctaid.y;mov.u32 _r849,%%ctaid.z;mov.u32 _r850,%%nctaid.y;mad.lo.s32 _r856,_r850,_r849,_r848;mov.u32 _r851,%%nctaid.x;mad.lo.s32 _r857,_r856,_r851,_r847;
-cvt.u64.u32 _d680,_r857;shl.b64 _d681,_d680,32;cvt.u64.u32 _d682,_r855;or.b64 _d669,_d681,_d682;add.s64 _d668,_d666,8;st.relaxed.sys.global.u64 [_d668],_d669;add.s64 _d670,_d666,16;
-st.relaxed.sys.global.u64 [_d670],_d708;add.s64 _d671,_d666,24;st.relaxed.sys.global.u64 [_d671],_d672;add.s64 _d673,_d666,32;st.relaxed.sys.global.u64 [_d673],_d11;add.s64 _d674,_d666,40;
-st.relaxed.sys.global.u64 [_d674],_d675;cvt.u64.u32 _d683,_r842;add.s64 _d676,_d683,1;st.release.sys.global.u64 [_d666],_d676;not.b32 _r853,_r845;atom.release.gpu.global.and.b32 _r852,[_d677],_r853;
-_L294: setp.ne.b32 _p470,_r928,0;@_p470 bra _L19;_L262: shl.b64 _d709,_d11,2;mov.b32 _r928,26;_L19: @_p483 bra _L300;bra.uni _L301;_L300: fence.acq_rel.gpu;_L301:
-st.relaxed.gpu.global.u64 [_d89],_d709;_L0: setp.eq.b32 _p471,_r928,26;selp.b32 _r858,0,_r928,_p471;mov.b32 _v0,_r858;bra _end;_L260: add.s64 _d699,_d4,56;add.s32 _r927,_r1,-1;bra.uni _L302;_L303:
-mov.b32 _r928,26;_L304: setp.eq.b32 _p406,_r928,26;@_p406 bra _L305;bra.uni _L253;_L305: setp.eq.b64 _p401,_d583,0;add.s64 _d590,_d583,_d66;selp.b64 _d69,0,_d590,_p401;
-atom.relaxed.sys.global.max.u64 _d593,[_d69],_d11;add.s64 _d594,_d580,512;mov.b64 _d595,0;st.relaxed.gpu.global.u64 [_d594],_d595;add.s64 _d699,_d699,32;add.s32 _r927,_r927,-1;
-setp.eq.b32 _p407,_r927,0;mov.b32 _r928,_r800;@_p407 bra _L253;_L302: .pragma "nounroll";ld.v2.b64 {_d579,_d586},[_d699+-8];ld.relaxed.gpu.global.v2.u64 {_d577,_d578},[_d579];add.s64 _d582,_d579,16;
-ld.relaxed.gpu.global.v2.u64 {_d580,_d581},[_d582];add.s64 _d585,_d579,32;ld.relaxed.gpu.global.v2.u64 {_d583,_d584},[_d585];and.b64 _d587,_d577,7;setp.ne.b64 _p394,_d587,0;cvt.u32.u64 _r806,_d586;
-shr.u64 _d588,_d581,39;cvt.u32.u64 _r807,_d588;shl.b32 _r808,_r806,1;setp.ne.b32 _p395,_r808,_r807;setp.lt.u64 _p396,_d578,_d66;sub.s64 _d589,_d578,_d66;setp.lt.u64 _p397,_d589,8;
-or.pred _p398,_p396,_p397;or.pred _p399,_p398,_p395;or.pred _p400,_p399,_p394;mov.b32 _r928,_r801;@_p400 bra _L253;@_p475 bra _L306;bra.uni _L305;_L306: add.s64 _d592,_d580,384;
-ld.relaxed.gpu.global.u64 _d591,[_d592];{ .reg .b32 tmp; mov.b64 {tmp,_r809},_d591; }setp.gt.u64 _p402,_d591,111669149695;selp.b32 _r127,24,_r809,_p402;setp.eq.b32 _p403,_r127,0;@_p403 bra _L303;
-mov.b32 _r928,7;setp.eq.b32 _p404,_r127,10;@_p404 bra _L304;setp.ne.b32 _p405,_r127,6;@_p405 bra _L307;bra.uni _L304;_L307: mov.b32 _r928,_r127;bra.uni _L304;_end: mov.b32 %0,_v0;})ptx"
+atom.relaxed.gpu.global.and.b64 _d429,[_d420],_d430;_L201: cvt.u32.u64 _r612,_d54;and.b32 _r98,_r910,_r612;setp.eq.b32 _p286,_r98,0;@_p286 bra _L202;cvt.u64.u32 _d434,_r98;shl.b64 _d435,_d434,32;
+not.b64 _d433,_d435;atom.relaxed.gpu.global.and.b64 _d431,[_d432],_d433;bra.uni _L202;_L181: mov.b64 _d691,38654705664;_L180: ld.relaxed.gpu.global.u64 _d692,[_d682];_L203: .pragma "nounroll";
+setp.gt.u64 _p267,_d692,4294967295;@_p267 bra _L185;or.b64 _d394,_d692,_d691;atom.release.gpu.global.cas.b64 _d45,[_d682],_d692,_d394;setp.eq.b64 _p268,_d45,_d692;mov.b64 _d692,_d45;@_p268 bra _L185;
+bra.uni _L203;_L185: @_p257 bra _L184;mov.b32 _r550,0;st.relaxed.gpu.global.u32 [_d395],_r550;_L184: and.b64 _d396,_d385,4294967288;setp.eq.b64 _p269,_d396,0;mov.b32 _r923,26;@_p269 bra _L204;_L202:
+ld.b64 _d55,[_d685+136];ld.v2.b64 {_d56,_d57},[_d685+144];ld.v4.b32 {_r99,_r100,_r101,_r613},[_d42];mov.b64 _d437,2;atom.release.gpu.global.or.b64 _d436,[_d685],_d437;and.b64 _d438,_d436,2;
+setp.ne.b64 _p287,_d438,0;mov.b32 _r923,26;@_p287 bra _L204;and.b64 _d439,_d436,1;setp.ne.b64 _p288,_d439,0;not.pred _p289,_p288;@_p289 bra _L205;mov.u64 _d694,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d440,[_d685];and.b64 _d441,_d440,1;setp.ne.b64 _p290,_d441,0;not.pred _p291,_p290;@_p291 bra _L205;bra.uni _L206;_L205: mov.b64 _d453,3;
+atom.acquire.gpu.global.xor.b64 _d452,[_d685],_d453;{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d452; }cvt.u32.u64 _r616,_d452;shr.u32 _r617,_r616,3;sub.s32 _r103,_r102,_r617;shr.u64 _d454,_d452,2;
+and.b64 _d455,_d454,1;setp.ne.b64 _p302,_d455,0;setp.eq.b32 _p303,_r617,0;or.pred _p304,_p302,_p303;mov.b32 _r916,_r103;@_p304 bra _L207;bra.uni _L208;_L207: setp.eq.b32 _p335,_r916,_r103;
+@_p335 bra _L209;and.b32 _r123,_r101,1;setp.eq.b32 _p336,_r123,0;@_p336 bra _L210;bra.uni _L211;_L210: fence.acq_rel.gpu;bra.uni _L212;_L213: setp.lt.s32 _p334,_r914,0;@_p334 bra _L208;bra.uni _L207;
+_L208: .pragma "nounroll";add.s32 _r105,_r99,-1;and.b32 _r618,_r916,_r105;shr.u32 _r619,_r618,5;mul.wide.u32 _d472,_r619,8;add.s64 _d457,_d55,_d472;ld.relaxed.gpu.global.u64 _d456,[_d457];
+add.s32 _r620,_r916,32;and.b32 _r621,_r620,_r105;shr.u32 _r622,_r621,5;mul.wide.u32 _d473,_r622,8;add.s64 _d459,_d55,_d473;ld.relaxed.gpu.global.u64 _d458,[_d459];add.s32 _r623,_r916,64;
+and.b32 _r624,_r623,_r105;shr.u32 _r625,_r624,5;mul.wide.u32 _d474,_r625,8;add.s64 _d461,_d55,_d474;ld.relaxed.gpu.global.u64 _d460,[_d461];add.s32 _r626,_r916,96;and.b32 _r627,_r626,_r105;
+shr.u32 _r628,_r627,5;mul.wide.u32 _d475,_r628,8;add.s64 _d463,_d55,_d475;ld.relaxed.gpu.global.u64 _d462,[_d463];add.s32 _r629,_r916,128;and.b32 _r630,_r629,_r105;shr.u32 _r631,_r630,5;
+mul.wide.u32 _d476,_r631,8;add.s64 _d465,_d55,_d476;ld.relaxed.gpu.global.u64 _d464,[_d465];add.s32 _r632,_r916,160;and.b32 _r633,_r632,_r105;shr.u32 _r634,_r633,5;mul.wide.u32 _d477,_r634,8;
+add.s64 _d467,_d55,_d477;ld.relaxed.gpu.global.u64 _d466,[_d467];add.s32 _r635,_r916,192;and.b32 _r636,_r635,_r105;shr.u32 _r637,_r636,5;mul.wide.u32 _d478,_r637,8;add.s64 _d469,_d55,_d478;
+ld.relaxed.gpu.global.u64 _d468,[_d469];add.s32 _r638,_r916,224;and.b32 _r639,_r638,_r105;shr.u32 _r640,_r639,5;mul.wide.u32 _d479,_r640,8;add.s64 _d471,_d55,_d479;
+ld.relaxed.gpu.global.u64 _d470,[_d471];cvt.u32.u64 _r641,_d456;max.u32 _r113,_r99,32;and.b32 _r642,_r916,_r113;setp.ne.b32 _p305,_r642,0;selp.b32 _r643,-1,0,_p305;xor.b32 _r644,_r641,_r643;
+and.b32 _r645,_r916,31;shr.u32 _r646,_r644,_r645;not.b32 _r114,_r646;setp.eq.b32 _p306,_r114,0;mov.b32 _r912,32;@_p306 bra _L214;add.s32 _r647,_r114,-1;not.b32 _r648,_r114;and.b32 _r649,_r648,_r647;
+popc.b32 _r912,_r649;_L214: and.b32 _r112,_r916,-32;add.s32 _r916,_r912,_r916;sub.s32 _r650,_r916,_r112;add.s32 _r651,_r650,-32;setp.lt.s32 _p307,_r651,0;@_p307 bra _L215;cvt.u32.u64 _r652,_d458;
+and.b32 _r653,_r916,_r113;setp.ne.b32 _p308,_r653,0;selp.b32 _r654,-1,0,_p308;xor.b32 _r655,_r652,_r654;and.b32 _r656,_r916,31;shr.u32 _r657,_r655,_r656;not.b32 _r116,_r657;setp.eq.b32 _p309,_r116,0;
+mov.b32 _r915,32;@_p309 bra _L216;add.s32 _r658,_r116,-1;not.b32 _r659,_r116;and.b32 _r660,_r659,_r658;popc.b32 _r915,_r660;_L216: add.s32 _r916,_r915,_r916;_L215: sub.s32 _r661,_r916,_r112;
+add.s32 _r662,_r661,-64;setp.lt.s32 _p310,_r662,0;@_p310 bra _L217;cvt.u32.u64 _r106,_d460;and.b32 _r663,_r916,_r113;setp.ne.b32 _p311,_r663,0;selp.b32 _r664,-1,0,_p311;xor.b32 _r665,_r106,_r664;
+and.b32 _r666,_r916,31;shr.u32 _r667,_r665,_r666;not.b32 _r117,_r667;setp.eq.b32 _p312,_r117,0;mov.b32 _r917,32;@_p312 bra _L218;add.s32 _r668,_r117,-1;not.b32 _r669,_r117;and.b32 _r670,_r669,_r668;
+popc.b32 _r917,_r670;_L218: add.s32 _r916,_r917,_r916;_L217: sub.s32 _r671,_r916,_r112;add.s32 _r672,_r671,-96;setp.lt.s32 _p313,_r672,0;@_p313 bra _L219;cvt.u32.u64 _r107,_d462;
+and.b32 _r673,_r916,_r113;setp.ne.b32 _p314,_r673,0;selp.b32 _r674,-1,0,_p314;xor.b32 _r675,_r107,_r674;and.b32 _r676,_r916,31;shr.u32 _r677,_r675,_r676;not.b32 _r118,_r677;setp.eq.b32 _p315,_r118,0;
+mov.b32 _r918,32;@_p315 bra _L220;add.s32 _r678,_r118,-1;not.b32 _r679,_r118;and.b32 _r680,_r679,_r678;popc.b32 _r918,_r680;_L220: add.s32 _r916,_r918,_r916;_L219: sub.s32 _r681,_r916,_r112;
+add.s32 _r682,_r681,-128;setp.lt.s32 _p316,_r682,0;@_p316 bra _L221;cvt.u32.u64 _r108,_d464;and.b32 _r683,_r916,_r113;setp.ne.b32 _p317,_r683,0;selp.b32 _r684,-1,0,_p317;xor.b32 _r685,_r108,_r684;
+and.b32 _r686,_r916,31;shr.u32 _r687,_r685,_r686;not.b32 _r119,_r687;setp.eq.b32 _p318,_r119,0;mov.b32 _r919,32;@_p318 bra _L222;add.s32 _r688,_r119,-1;not.b32 _r689,_r119;and.b32 _r690,_r689,_r688;
+popc.b32 _r919,_r690;_L222: add.s32 _r916,_r919,_r916;_L221: sub.s32 _r691,_r916,_r112;add.s32 _r692,_r691,-160;setp.lt.s32 _p319,_r692,0;@_p319 bra _L223;cvt.u32.u64 _r109,_d466;
+and.b32 _r693,_r916,_r113;setp.ne.b32 _p320,_r693,0;selp.b32 _r694,-1,0,_p320;xor.b32 _r695,_r109,_r694;and.b32 _r696,_r916,31;shr.u32 _r697,_r695,_r696;not.b32 _r120,_r697;setp.eq.b32 _p321,_r120,0;
+mov.b32 _r920,32;@_p321 bra _L224;add.s32 _r698,_r120,-1;not.b32 _r699,_r120;and.b32 _r700,_r699,_r698;popc.b32 _r920,_r700;_L224: add.s32 _r916,_r920,_r916;_L223: sub.s32 _r701,_r916,_r112;
+add.s32 _r702,_r701,-192;setp.lt.s32 _p322,_r702,0;@_p322 bra _L225;cvt.u32.u64 _r110,_d468;and.b32 _r703,_r916,_r113;setp.ne.b32 _p323,_r703,0;selp.b32 _r704,-1,0,_p323;xor.b32 _r705,_r110,_r704;
+and.b32 _r706,_r916,31;shr.u32 _r707,_r705,_r706;not.b32 _r121,_r707;setp.eq.b32 _p324,_r121,0;mov.b32 _r921,32;@_p324 bra _L226;add.s32 _r708,_r121,-1;not.b32 _r709,_r121;and.b32 _r710,_r709,_r708;
+popc.b32 _r921,_r710;_L226: add.s32 _r916,_r921,_r916;_L225: sub.s32 _r711,_r916,_r112;add.s32 _r712,_r711,-224;setp.lt.s32 _p325,_r712,0;@_p325 bra _L227;cvt.u32.u64 _r111,_d470;
+and.b32 _r713,_r916,_r113;setp.ne.b32 _p326,_r713,0;selp.b32 _r714,-1,0,_p326;xor.b32 _r715,_r111,_r714;and.b32 _r716,_r916,31;shr.u32 _r717,_r715,_r716;not.b32 _r122,_r717;setp.eq.b32 _p327,_r122,0;
+mov.b32 _r922,32;@_p327 bra _L228;add.s32 _r718,_r122,-1;not.b32 _r719,_r122;and.b32 _r720,_r719,_r718;popc.b32 _r922,_r720;_L228: add.s32 _r916,_r922,_r916;_L227: add.s32 _r721,_r112,256;
+setp.ne.b32 _p328,_r916,_r721;sub.s32 _r914,_r916,_r102;setp.lt.s32 _p329,_r914,0;and.pred _p330,_p328,_p329;@_p330 bra _L229;bra.uni _L213;_L229: and.b32 _r722,_r916,31;or.b32 _r723,_r722,32;
+mov.b64 _d483,1;shl.b64 _d482,_d483,_r723;and.b32 _r724,_r916,_r105;shr.u32 _r725,_r724,5;mul.wide.u32 _d484,_r725,8;add.s64 _d481,_d55,_d484;atom.relaxed.gpu.global.or.b64 _d480,[_d481],_d482;
+and.b32 _r726,_r916,_r113;setp.ne.b32 _p331,_r726,0;cvt.u32.u64 _r727,_d480;selp.b32 _r728,-1,0,_p331;xor.b32 _r729,_r727,_r728;shr.u32 _r730,_r729,_r722;not.b32 _r115,_r730;setp.eq.b32 _p332,_r115,0;
+mov.b32 _r913,32;@_p332 bra _L230;add.s32 _r731,_r115,-1;not.b32 _r732,_r115;and.b32 _r733,_r732,_r731;popc.b32 _r913,_r733;_L230: setp.eq.b32 _p333,_r913,0;@_p333 bra _L207;add.s32 _r916,_r913,_r916;
+sub.s32 _r914,_r916,_r102;bra.uni _L213;_L206: mov.b32 _r911,0;bra.uni _L231;_L232: ld.relaxed.gpu.global.u64 _d447,[_d685];and.b64 _d448,_d447,1;setp.ne.b64 _p295,_d448,0;not.pred _p296,_p295;
+@_p296 bra _L205;_L231: .pragma "nounroll";mov.u64 _d58,%%globaltimer;sub.s64 _d59,_d58,_d694;ld.b64 _d442,[_d685+192];ld.b64 _d443,[_d442];shr.u64 _d444,_d443,3;setp.le.u64 _p292,_d59,_d444;
+@_p292 bra _L233;add.s32 _r911,_r911,1;setp.eq.b32 _p293,_r911,8;mov.b64 _d694,_d58;@_p293 bra _L234;_L233: setp.gt.u64 _p294,_d59,32000;@_p294 bra _L235;bra.uni _L232;_L235: shr.u64 _d445,_d59,7;
+min.u64 _d446,_d445,4000;cvt.u32.u64 _r614,_d446;nanosleep.u32 _r614;bra.uni _L232;_L211: fence.acq_rel.sys;_L212: and.b32 _r735,_r916,65535;prmt.b32 _r734,_r735,0,0x123U;
+st.relaxed.sys.global.u32 [_d56],_r734;setp.eq.b64 _p337,_d57,0;@_p337 bra _L209;@_p336 bra _L236;bra.uni _L237;_L236: fence.acq_rel.gpu;bra.uni _L238;_L237: fence.acq_rel.sys;_L238:
+shr.u32 _r736,_r734,8;prmt.b32 _r737,_r100,0,0x123U;shr.u32 _r738,_r737,8;cvt.u64.u32 _d486,_r738;shl.b64 _d487,_d486,32;cvt.u64.u32 _d488,_r736;or.b64 _d485,_d487,_d488;
+st.mmio.relaxed.sys.global.u64 [_d57],_d485;_L209: sub.s32 _r740,_r916,_r103;mul.wide.u32 _d491,_r740,8;not.b64 _d492,_d491;mov.u32 _r739,%%lanemask_lt; shr.u32 _r739,_r739,31;cvt.u64.u32 _d493,_r739;
+or.b64 _d490,_d493,_d492;atom.release.gpu.global.add.u64 _d489,[_d685],_d490;bra.uni _L204;_L234: ld.relaxed.gpu.global.u64 _d695,[_d682];_L239: .pragma "nounroll";shr.u64 _d60,_d695,32;
+setp.ne.b64 _p297,_d60,0;@_p297 bra _L240;or.b64 _d449,_d695,25769803776;atom.release.gpu.global.cas.b64 _d61,[_d682],_d695,_d449;setp.eq.b64 _p301,_d61,_d695;mov.b32 _r923,6;mov.b64 _d695,_d61;
+@_p301 bra _L241;bra.uni _L239;_L197: fence.acq_rel.sys;_L198: shr.u32 _r754,_r751,8;prmt.b32 _r755,_r96,0,0x123U;shr.u32 _r756,_r755,8;cvt.u64.u32 _d505,_r756;shl.b64 _d506,_d505,32;
+cvt.u64.u32 _d507,_r754;or.b64 _d504,_d506,_d507;st.mmio.relaxed.sys.global.u64 [_d50],_d504;_L195: shl.b64 _d510,_d40,3;not.b64 _d511,_d510;mov.u32 _r757,%%lanemask_lt; shr.u32 _r757,_r757,31;
+cvt.u64.u32 _d512,_r757;or.b64 _d509,_d512,_d511;atom.release.gpu.global.add.u64 _d508,[_d685],_d509;mov.b32 _r923,26;bra.uni _L204;_L240: cvt.u32.u64 _r615,_d60;setp.gt.u64 _p298,_d695,111669149695;
+selp.b32 _r104,24,_r615,_p298;mov.b32 _r923,7;setp.eq.b32 _p299,_r104,6;@_p299 bra _L241;setp.eq.b32 _p300,_r104,10;@_p300 bra _L241;mov.b32 _r923,_r104;_L241: mov.b64 _d451,4;
+atom.relaxed.gpu.global.or.b64 _d450,[_d685],_d451;_L204: selp.b32 _r758,0,26,_p256;setp.eq.b32 _p342,_r923,26;selp.b32 _r925,_r758,_r923,_p342;bra.uni _L162;_L170: mov.u64 _d519,%%globaltimer;
+sub.s64 _d522,_d519,_d382;setp.lt.u64 _p357,_d522,50000;@_p357 bra _L242;atom.relaxed.gpu.global.add.u64 _d520,[_d521],_d522;_L242: setp.gt.u32 _p356,_r926,25;selp.b32 _r930,24,_r926,_p356;
+mov.pred _p496,-1;not.pred _p358,_p499;@_p358 bra _L97;mov.b32 _r770,-1;atom.relaxed.gpu.global.add.u32 _r769,[_d62],_r770;bra.uni _L97;_L129: ld.relaxed.gpu.global.u64 _d687,[_d682];_L243:
+.pragma "nounroll";shr.u64 _d30,_d687,32;setp.ne.b64 _p168,_d30,0;@_p168 bra _L244;or.b64 _d318,_d687,25769803776;atom.release.gpu.global.cas.b64 _d31,[_d682],_d687,_d318;setp.eq.b64 _p172,_d31,_d687;
+mov.b32 _r900,6;mov.b64 _d687,_d31;@_p172 bra _L245;bra.uni _L243;_L244: cvt.u32.u64 _r384,_d30;setp.gt.u64 _p169,_d687,111669149695;selp.b32 _r64,24,_r384,_p169;mov.b32 _r900,7;
+setp.eq.b32 _p170,_r64,6;@_p170 bra _L245;setp.eq.b32 _p171,_r64,10;@_p171 bra _L245;mov.b32 _r900,_r64;_L245: mov.b64 _d320,4;atom.relaxed.gpu.global.or.b64 _d319,[_d685],_d320;bra.uni _L99;_L156:
+shr.u64 _d23,_d300,32;mov.b32 _r927,3;setp.eq.b32 _p359,_r930,8;setp.ne.b32 _p472,_r930,0;@_p359 bra _L246;@_p472 bra _L247;or.b64 _d533,_d23,4294967296;add.s64 _d532,_d685,512;
+st.relaxed.gpu.global.u64 [_d532],_d533;mov.b32 _r928,0;bra.uni _L248;_L246: ld.relaxed.gpu.global.u64 _d523,[_d685];and.b64 _d524,_d523,4;setp.eq.b64 _p360,_d524,0;@_p360 bra _L249;bra.uni _L247;
+_L249: @_p496 bra _L250;ld.acquire.gpu.global.u64 _d525,[_d682];ld.b64 _d527,[_d685+176];add.s64 _d526,_d527,60;ld.acquire.sys.global.u32 _r771,[_d526];prmt.b32 _r124,_r771,0,0x123U;
+and.b32 _r772,_r124,240;setp.ne.b32 _p361,_r772,208;mov.pred _p502,-1;@_p361 bra _L251;add.s64 _d528,_d527,52;ld.relaxed.sys.global.u32 _r773,[_d528];and.b32 _r774,_r773,-16777216;
+setp.eq.b32 _p502,_r774,-268435456;_L251: add.s32 _r775,_r124,65536;shr.u32 _r776,_r775,16;cvt.u32.u64 _r777,_d525;sub.s32 _r778,_r776,_r777;and.b32 _r779,_r778,65535;selp.b32 _r780,_r779,0,_p502;
+sub.s32 _r781,_r777,_r58;add.s32 _r782,_r781,_r780;setp.lt.s32 _p362,_r782,0;@_p362 bra _L247;_L250: add.s64 _d530,_d685,512;ld.relaxed.gpu.global.u64 _d529,[_d530];or.b64 _d531,_d23,4294967296;
+setp.eq.b64 _p363,_d529,_d531;selp.b32 _r927,1,2,_p363;st.relaxed.gpu.global.u64 [_d530],_d531;_L247: setp.eq.b32 _p364,_r927,2;mov.b32 _r928,2;@_p364 bra _L248;add.s32 _r783,_r930,-6;
+and.b32 _r784,_r783,-5;setp.eq.b32 _p365,_r784,0;mov.b32 _r928,_r927;@_p365 bra _L248;add.s64 _d534,_d685,548;mov.b32 _r785,1;st.relaxed.gpu.global.u32 [_d534],_r785;mov.b32 _r928,_r927;_L248:
+setp.eq.b32 _p366,_r928,3;and.pred _p367,_p472,_p366;@_p367 bra _L252;max.u32 _r887,_r928,_r887;not.pred _p368,_p495;and.pred _p495,_p126,_p368;bra.uni _L93;_L94: setp.eq.b32 _p372,_r886,_r48;
+@_p372 bra _L75;add.s32 _r886,_r886,1;bra.uni _L91;_L252: setp.eq.b64 _p369,_d81,0;@_p369 bra _L76;ld.b64 _d65,[_d685+192];ld.b64 _d535,[_d65+96];setp.eq.b64 _p370,_d535,0;@_p370 bra _L76;
+add.s64 _d536,_d65,104;mov.b32 _r787,1;atom.relaxed.gpu.global.add.u32 _r786,[_d536],_r787;add.s32 _r125,_r786,1;and.b32 _r126,_r125,15;shl.b32 _r789,_r787,_r126;add.s64 _d550,_d65,108;
+atom.acquire.gpu.global.or.b32 _r788,[_d550],_r789;and.b32 _r790,_r789,_r788;setp.ne.b32 _p371,_r790,0;@_p371 bra _L76;ld.b64 _d551,[_d65+96];mul.wide.u32 _d552,_r126,64;add.s64 _d537,_d551,_d552;
+mov.b64 _d538,0;st.relaxed.sys.global.u64 [_d537],_d538;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d539,[_d685];shr.u64 _d544,_d539,32;ld.acquire.gpu.global.u64 _d540,[_d682];
+and.b64 _d542,_d540,4294967295;add.s64 _d541,_d537,40;st.relaxed.sys.global.u64 [_d541],_d542;add.s64 _d543,_d537,32;st.relaxed.sys.global.u64 [_d543],_d544;add.s64 _d545,_d537,24;
+st.relaxed.sys.global.u64 [_d545],_d538;add.s64 _d546,_d537,16;st.relaxed.sys.global.u64 [_d546],_d685;shl.b32 _r798,_r930,16;or.b32 _r799,_r798,773;mov.u32 _r791,%%ctaid.x;mov.u32 _r792,%%ctaid.y;
+mov.u32 _r793,%%ctaid.z;mov.u32 _r794,%%nctaid.y;mad.lo.s32 _r800,_r794,_r793,_r792;mov.u32 _r795,%%nctaid.x;mad.lo.s32 _r801,_r800,_r795,_r791;cvt.u64.u32 _d553,_r801;shl.b64 _d554,_d553,32;
+cvt.u64.u32 _d555,_r799;or.b64 _d548,_d554,_d555;add.s64 _d547,_d537,8;st.relaxed.sys.global.u64 [_d547],_d548;cvt.u64.u32 _d549,_r125;st.release.sys.global.u64 [_d537],_d549;not.b32 _r797,_r789;
+atom.release.gpu.global.and.b32 _r796,[_d550],_r797;bra.uni _L76;_L78: add.s32 _r868,_r868,1;setp.eq.b32 _p124,_r868,_r1;mov.b32 _r930,_r175;@_p124 bra _L22;bra.uni _L23;_L22:
+setp.eq.b32 _p378,_r930,26;@_p378 bra _L21;bra.uni _L19;_L21: cvt.u64.u32 _d6,_r135;shr.u64 _d10,_d706,2;add.s64 _d11,_d10,1;mov.b32 _r802,26;and.b64 _d681,_d5,4294967295;mov.b32 _r930,_r802;
+@_p473 bra _L253;mov.b32 _r930,_r802;@_p13 bra _L253;or.pred _p1,_p483,_p474;ld.b32 _d556,[_d2+8200];mad.lo.s64 _d557,_d681,_d6,_d556;shl.b64 _d66,_d557,3;ld.v2.b64 {_d560,_d67},[_d4+16];
+ld.relaxed.gpu.global.v2.u64 {_d558,_d559},[_d560];add.s64 _d563,_d560,16;ld.relaxed.gpu.global.v2.u64 {_d561,_d562},[_d563];add.s64 _d566,_d560,32;ld.relaxed.gpu.global.v2.u64 {_d564,_d565},[_d566];
+@_p1 bra _L254;bra.uni _L255;_L254: fence.acq_rel.sys;bra.uni _L256;_L255: fence.acq_rel.gpu;_L256: and.b64 _d567,_d558,7;setp.ne.b64 _p379,_d567,0;cvt.u32.u64 _r804,_d67;shr.u64 _d568,_d562,39;
+cvt.u32.u64 _r805,_d568;shl.b32 _r806,_r804,1;setp.ne.b32 _p380,_r806,_r805;setp.lt.u64 _p381,_d559,_d66;sub.s64 _d569,_d559,_d66;setp.lt.u64 _p382,_d569,8;or.pred _p383,_p381,_p382;
+or.pred _p384,_p383,_p380;mov.b32 _r803,8;or.pred _p385,_p384,_p379;mov.b32 _r930,_r803;@_p385 bra _L253;not.pred _p387,_p475;@_p387 bra _L257;add.s64 _d572,_d561,384;
+ld.relaxed.gpu.global.u64 _d571,[_d572];{ .reg .b32 tmp; mov.b64 {tmp,_r807},_d571; }setp.gt.u64 _p388,_d571,111669149695;selp.b32 _r127,24,_r807,_p388;mov.b32 _r930,7;setp.eq.b32 _p389,_r127,10;
+@_p389 bra _L258;setp.eq.b32 _p390,_r127,6;@_p390 bra _L258;setp.ne.b32 _p391,_r127,0;@_p391 bra _L259;mov.b32 _r930,26;bra.uni _L258;_L259: mov.b32 _r930,_r127;_L258: setp.ne.b32 _p392,_r930,26;
+@_p392 bra _L253;_L257: setp.eq.b64 _p386,_d564,0;add.s64 _d570,_d564,_d66;selp.b64 _d68,0,_d570,_p386;atom.relaxed.sys.global.max.u64 _d573,[_d68],_d11;add.s64 _d574,_d561,512;mov.b64 _d575,0;
+st.relaxed.gpu.global.u64 [_d574],_d575;setp.eq.b32 _p393,_r1,1;mov.b32 _r930,_r802;@_p393 bra _L253;bra.uni _L260;_L253: setp.ne.b32 _p408,_r930,26;and.pred _p409,_p408,_p2;@_p409 bra _L19;
+@_p483 bra _L261;@_p13 bra _L262;mov.b32 _r931,0;mov.b32 _r932,_r931;_L263: .pragma "nounroll";ld.b64 _d597,[_d2+8192];mul.lo.s64 _d598,_d681,_d6;shl.b64 _d599,_d598,3;add.s64 _d600,_d597,_d599;
+mul.wide.u32 _d601,_r932,8;add.s64 _d596,_d600,_d601;ld.acquire.sys.global.u64 _d595,[_d596];setp.le.u64 _p410,_d595,_d10;setp.gt.u64 _p411,_d595,_d10;selp.b32 _r812,1,0,_p411;
+add.s32 _r932,_r932,_r812;selp.b32 _r813,1,0,_p410;add.s32 _r931,_r931,_r813;setp.lt.u32 _p412,_r932,_r1;setp.lt.u32 _p413,_r931,64;and.pred _p414,_p412,_p413;@_p414 bra _L263;
+setp.ge.u32 _p415,_r932,_r1;@_p415 bra _L262;_L261: or.b64 _d706,_d706,2;mov.u64 _d602,%%globaltimer;max.u64 _d604,_d9,_d602;sub.s64 _d70,_d604,_d602;mov.u64 _d603,%%globaltimer;cvt.u64.u32 _d605,_r1;
+mul.lo.s64 _d606,_d6,_d605;shl.b64 _d701,_d606,3;mov.pred _p503,0;mov.b32 _r935,0;mov.b32 _r933,_r935;_L264: .pragma "nounroll";add.s32 _r933,_r933,1;and.b32 _r129,_r933,31;
+setp.ge.u32 _p416,_r935,_r1;@_p416 bra _L265;mul.wide.u32 _d607,_r935,8;add.s64 _d697,_d701,_d607;mov.b32 _r934,_r935;_L266: .pragma "nounroll";ld.b64 _d610,[_d2+8192];add.s64 _d609,_d610,_d697;
+ld.acquire.sys.global.u64 _d608,[_d609];setp.gt.u64 _p417,_d608,_d10;mov.b32 _r935,_r934;@_p417 bra _L267;bra.uni _L265;_L267: add.s32 _r934,_r934,1;add.s64 _d697,_d697,8;setp.eq.b32 _p418,_r1,_r934;
+mov.b32 _r935,_r1;@_p418 bra _L265;bra.uni _L266;_L265: setp.ne.b32 _p419,_r129,0;setp.ge.u32 _p420,_r935,_r1;or.pred _p421,_p419,_p420;mov.b32 _r936,_r935;@_p421 bra _L268;bra.uni _L269;_L268:
+setp.eq.b32 _p446,_r935,_r1;selp.b32 _r937,0,26,_p446;_L270: setp.ne.b32 _p447,_r937,26;or.pred _p448,_p503,_p447;selp.b32 _r938,_r937,6,_p447;@_p448 bra _L271;mov.u64 _d640,%%globaltimer;
+sub.s64 _d77,_d640,_d603;min.u64 _d641,_d70,3000;setp.gt.u64 _p449,_d641,_d77;@_p449 bra _L272;shr.u64 _d642,_d640,17;cvt.u32.u64 _r830,_d642;or.b32 _r834,_r830,1;add.s64 _d643,_d3,32;
+ld.relaxed.gpu.global.u32 _r833,[_d643];sub.s32 _r831,_r833,_r834;setp.lt.u32 _p450,_r831,3;@_p450 bra _L272;setp.ne.b32 _p451,_r833,0;@_p451 bra _L273;bra.uni _L274;_L273:
+atom.relaxed.gpu.global.cas.b32 _r832,[_d643],_r833,_r834;setp.eq.b32 _p452,_r832,_r833;@_p452 bra _L274;bra.uni _L272;_L274: ld.b64 _d78,[_d3+24];setp.eq.b64 _p453,_d78,0;mov.pred _p504,0;
+@_p453 bra _L275;ld.relaxed.sys.global.u32 _r835,[_d78];setp.ne.b32 _p504,_r835,0;_L275: setp.eq.b32 _p454,_r833,0;xor.pred _p455,_p454,_p504;not.pred _p456,_p455;@_p456 bra _L276;
+selp.b32 _r836,0,_r834,_p504;st.relaxed.gpu.global.u32 [_d643],_r836;_L276: mov.b32 _r938,10;@_p504 bra _L271;_L272: setp.ge.u64 _p503,_d77,_d70;setp.lt.u64 _p457,_d77,32001;@_p457 bra _L264;
+shr.u64 _d644,_d77,7;min.u64 _d645,_d644,4000;cvt.u32.u64 _r837,_d645;nanosleep.u32 _r837;bra.uni _L264;_L277: cvt.u32.u64 _r829,_d71;add.s32 _r936,_r829,1;setp.eq.b32 _p445,_r936,_r1;
+@_p445 bra _L268;_L269: .pragma "nounroll";mul.wide.u32 _d616,_r936,32;add.s64 _d617,_d4,_d616;ld.v2.b64 {_d613,_d618},[_d617];ld.relaxed.gpu.global.v2.u64 {_d611,_d612},[_d613];
+add.s64 _d615,_d613,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d614},[_d615];shr.u64 _d619,_d614,40;cvt.u32.u64 _r814,_d619;cvt.u32.u64 _r815,_d618;setp.ne.b32 _p422,_r814,_r815;mov.b32 _r937,2;
+@_p422 bra _L278;add.s64 _d621,_d72,384;ld.acquire.gpu.global.u64 _d620,[_d621];ld.b32 _r816,[_d72+168];and.b32 _r130,_r816,1;setp.eq.b32 _p423,_r130,0;add.s64 _d629,_d72,528;@_p423 bra _L279;
+bra.uni _L280;_L279: ld.b64 _d73,[_d72+176];add.s64 _d622,_d73,60;ld.acquire.sys.global.u32 _r820,[_d622];prmt.b32 _r131,_r820,0,0x123U;and.b32 _r821,_r131,240;setp.ne.b32 _p426,_r821,208;
+@_p426 bra _L281;add.s64 _d627,_d73,52;ld.relaxed.sys.global.u32 _r823,[_d627];ld.b64 _d74,[_d72+248];setp.eq.b64 _p428,_d74,0;@_p428 bra _L282;ld.acquire.sys.global.u32 _r825,[_d74];
+setp.ne.b32 _p429,_r825,0;mov.b64 _d698,34359738368;@_p429 bra _L283;_L282: shr.u32 _r824,_r823,24;cvt.u16.u32 _s3,_r824;add.s16 _s15,_s3,-18;setp.lt.u16 _p430,_s15,2;@_p430 bra _L284;
+mov.b64 _d698,34359738368;setp.eq.b16 _p431,_s3,240;@_p431 bra _L283;setp.ne.b16 _p432,_s3,21;@_p432 bra _L285;bra.uni _L283;_L285: mov.b64 _d698,30064771072;bra.uni _L283;_L280:
+ld.relaxed.gpu.global.u32 _r817,[_d629];setp.eq.b32 _p424,_r817,0;@_p424 bra _L286;bra.uni _L287;_L286: mov.b32 _r819,1;atom.relaxed.gpu.global.or.b32 _r818,[_d629],_r819;setp.eq.b32 _p425,_r818,0;
+@_p425 bra _L279;bra.uni _L287;_L281: add.s32 _r822,_r131,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r822; }cvt.u16.u64 _s13,_d620;setp.eq.b16 _p427,_s12,_s13;@_p427 bra _L288;sub.s16 _s14,_s12,_s13;
+cvt.u64.u16 _d623,_s14;add.s64 _d624,_d620,_d623;and.b64 _d626,_d624,4294967295;atom.release.gpu.global.cas.b64 _d625,[_d621],_d620,_d626;bra.uni _L288;_L284: mov.b64 _d698,38654705664;_L283:
+ld.relaxed.gpu.global.u64 _d699,[_d621];_L289: .pragma "nounroll";setp.gt.u64 _p433,_d699,4294967295;@_p433 bra _L288;or.b64 _d628,_d699,_d698;atom.release.gpu.global.cas.b64 _d75,[_d621],_d699,_d628;
+setp.eq.b64 _p434,_d75,_d699;mov.b64 _d699,_d75;@_p434 bra _L288;bra.uni _L289;_L288: @_p423 bra _L287;mov.b32 _r826,0;st.relaxed.gpu.global.u32 [_d629],_r826;_L287: ld.b64 _d630,[_d72+248];
+setp.eq.b64 _p435,_d630,0;@_p435 bra _L290;ld.acquire.sys.global.u32 _r827,[_d630];setp.ne.b32 _p436,_r827,0;@_p436 bra _L291;bra.uni _L290;_L291: ld.relaxed.gpu.global.u64 _d700,[_d621];_L292:
+.pragma "nounroll";setp.gt.u64 _p437,_d700,4294967295;@_p437 bra _L290;or.b64 _d631,_d700,34359738368;atom.release.gpu.global.cas.b64 _d76,[_d621],_d700,_d631;setp.eq.b64 _p438,_d76,_d700;
+mov.b64 _d700,_d76;@_p438 bra _L290;bra.uni _L292;_L290: ld.acquire.gpu.global.u64 _d632,[_d621];{ .reg .b32 tmp; mov.b64 {tmp,_r828},_d632; }setp.gt.u64 _p439,_d632,111669149695;
+selp.b32 _r132,24,_r828,_p439;setp.eq.b32 _p440,_r132,0;@_p440 bra _L293;mov.b32 _r937,7;setp.eq.b32 _p441,_r132,6;@_p441 bra _L278;setp.eq.b32 _p442,_r132,10;@_p442 bra _L278;mov.b32 _r937,_r132;
+bra.uni _L278;_L293: mov.b32 _r937,26;_L278: cvt.u64.u32 _d71,_r936;setp.eq.b32 _p443,_r937,26;@_p443 bra _L277;ld.b64 _d635,[_d2+8192];mul.lo.s64 _d636,_d681,_d6;shl.b64 _d637,_d636,3;
+add.s64 _d638,_d635,_d637;shl.b64 _d639,_d71,3;add.s64 _d634,_d638,_d639;ld.acquire.sys.global.u64 _d633,[_d634];setp.le.u64 _p444,_d633,_d10;@_p444 bra _L270;bra.uni _L277;_L271:
+setp.gt.u32 _p458,_r938,25;selp.b32 _r930,24,_r938,_p458;setp.eq.b32 _p459,_r930,0;setp.le.u64 _p460,_d9,_d602;or.pred _p461,_p460,_p459;@_p461 bra _L294;ld.b64 _d646,[_d3+96];
+setp.eq.b64 _p462,_d646,0;@_p462 bra _L294;add.s64 _d647,_d3,104;mov.b32 _r839,1;atom.relaxed.gpu.global.add.u32 _r838,[_d647],_r839;add.s32 _r133,_r838,1;and.b32 _r134,_r133,15;
+shl.b32 _r841,_r839,_r134;add.s64 _d677,_d3,108;atom.acquire.gpu.global.or.b32 _r840,[_d677],_r841;and.b32 _r842,_r841,_r840;setp.ne.b32 _p463,_r842,0;@_p463 bra _L294;ld.b64 _d648,[_d3+96];
+mul.wide.u32 _d649,_r134,64;add.s64 _d675,_d648,_d649;mov.b64 _d702,0;st.relaxed.sys.global.u64 [_d675],_d702;fence.acq_rel.sys;max.u32 _r843,_r1,1;add.s32 _r844,_r843,-1;cvt.u64.u32 _d79,_r844;_L295:
+.pragma "nounroll";mov.b64 _d703,_d702;cvt.u32.u64 _r845,_d79;cvt.u32.u64 _r846,_d703;setp.ne.b32 _p464,_r845,_r846;@_p464 bra _L296;bra.uni _L297;_L296: ld.b64 _d652,[_d2+8192];
+mul.lo.s64 _d704,_d681,_d6;add.s64 _d651,_d652,_d701;ld.acquire.sys.global.u64 _d650,[_d651];setp.gt.u64 _p465,_d650,_d10;add.s64 _d702,_d703,1;add.s64 _d701,_d701,8;@_p465 bra _L295;bra.uni _L298;
+_L260: add.s64 _d696,_d4,56;add.s32 _r929,_r1,-1;bra.uni _L299;_L300: mov.b32 _r930,26;_L301: setp.eq.b32 _p406,_r930,26;@_p406 bra _L302;bra.uni _L253;_L302: setp.eq.b64 _p401,_d582,0;
+add.s64 _d589,_d582,_d66;selp.b64 _d69,0,_d589,_p401;atom.relaxed.sys.global.max.u64 _d592,[_d69],_d11;add.s64 _d593,_d579,512;mov.b64 _d594,0;st.relaxed.gpu.global.u64 [_d593],_d594;
+add.s64 _d696,_d696,32;add.s32 _r929,_r929,-1;setp.eq.b32 _p407,_r929,0;mov.b32 _r930,_r802;@_p407 bra _L253;_L299: .pragma "nounroll";ld.v2.b64 {_d578,_d585},[_d696+-8];
+ld.relaxed.gpu.global.v2.u64 {_d576,_d577},[_d578];add.s64 _d581,_d578,16;ld.relaxed.gpu.global.v2.u64 {_d579,_d580},[_d581];add.s64 _d584,_d578,32;ld.relaxed.gpu.global.v2.u64 {_d582,_d583},[_d584];
+and.b64 _d586,_d576,7;setp.ne.b64 _p394,_d586,0;cvt.u32.u64 _r808,_d585;shr.u64 _d587,_d580,39;cvt.u32.u64 _r809,_d587;shl.b32 _r810,_r808,1;setp.ne.b32 _p395,_r810,_r809;setp.lt.u64 _p396,_d577,_d66;
+sub.s64 _d588,_d577,_d66;setp.lt.u64 _p397,_d588,8;or.pred _p398,_p396,_p397;or.pred _p399,_p398,_p395;or.pred _p400,_p399,_p394;mov.b32 _r930,_r803;@_p400 bra _L253;@_p475 bra _L303;bra.uni _L302;
+_L303: add.s64 _d591,_d579,384;ld.relaxed.gpu.global.u64 _d590,[_d591];{ .reg .b32 tmp; mov.b64 {tmp,_r811},_d590; }setp.gt.u64 _p402,_d590,111669149695;selp.b32 _r128,24,_r811,_p402;
+setp.eq.b32 _p403,_r128,0;@_p403 bra _L300;mov.b32 _r930,7;setp.eq.b32 _p404,_r128,10;@_p404 bra _L301;setp.ne.b32 _p405,_r128,6;@_p405 bra _L304;bra.uni _L301;_L304: mov.b32 _r930,_r128;
+bra.uni _L301;_L297: mul.lo.s64 _d704,_d681,_d6;mov.b64 _d703,_d79;_L298: ld.b64 _d653,[_d2+8192];shl.b64 _d654,_d704,3;add.s64 _d655,_d653,_d654;shl.b64 _d656,_d703,3;add.s64 _d671,_d655,_d656;
+ld.relaxed.sys.global.u64 _d668,[_d671];shl.b64 _d657,_d703,5;add.s64 _d658,_d4,_d657;ld.v2.b64 {_d662,_d80},[_d658];and.b64 _d659,_d80,-72057594037927936;setp.ne.b64 _p466,_d659,3386706919782612992;
+setp.eq.b64 _p467,_d662,0;mov.b64 _d705,0;or.pred _p468,_p467,_p466;@_p468 bra _L305;ld.relaxed.gpu.global.v2.u64 {_d660,_d661},[_d662];add.s64 _d665,_d662,16;
+ld.relaxed.gpu.global.v2.u64 {_d663,_d664},[_d665];shr.u64 _d666,_d664,40;cvt.u32.u64 _r847,_d666;cvt.u32.u64 _r848,_d80;setp.eq.b32 _p469,_r847,_r848;selp.b64 _d705,_d663,0,_p469;_L305:
+add.s64 _d667,_d675,40;st.relaxed.sys.global.u64 [_d667],_d668;add.s64 _d669,_d675,32;st.relaxed.sys.global.u64 [_d669],_d11;add.s64 _d670,_d675,24;st.relaxed.sys.global.u64 [_d670],_d671;
+add.s64 _d672,_d675,16;st.relaxed.sys.global.u64 [_d672],_d705;shl.b32 _r856,_r930,16;or.b32 _r857,_r856,772;mov.u32 _r849,%%ctaid.x;mov.u32 _r850,%%ctaid.y;mov.u32 _r851,%%ctaid.z;
+mov.u32 _r852,%%nctaid.y;mad.lo.s32 _r858,_r852,_r851,_r850;mov.u32 _r853,%%nctaid.x;mad.lo.s32 _r859,_r858,_r853,_r849;cvt.u64.u32 _d678,_r859;shl.b64 _d679,_d678,32;cvt.u64.u32 _d680,_r857;
+or.b64 _d674,_d679,_d680;add.s64 _d673,_d675,8;st.relaxed.sys.global.u64 [_d673],_d674;cvt.u64.u32 _d676,_r133;st.release.sys.global.u64 [_d675],_d676;not.b32 _r855,_r841;
+atom.release.gpu.global.and.b32 _r854,[_d677],_r855;_L294: setp.ne.b32 _p470,_r930,0;@_p470 bra _L19;_L262: shl.b64 _d706,_d11,2;mov.b32 _r930,26;_L19: @_p483 bra _L306;bra.uni _L307;_L306:
+fence.acq_rel.gpu;_L307: st.relaxed.gpu.global.u64 [_d89],_d706;_L0: setp.eq.b32 _p471,_r930,26;selp.b32 _r860,0,_r930,_p471;mov.b32 _v0,_r860;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -1405,433 +1405,432 @@ mov.b32 _r928,7;setp.eq.b32 _p404,_r127,10;@_p404 bra _L304;setp.ne.b32 _p405,_r
 
 PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<535>;.reg .b16 _s<16>;.reg .b32 _r<1018>;.reg .b64 _d<700>;mov.b64 _d85,%1;mov.b32 _r138,%3;mov.b64 _d1,%2;mov.b32 _r140,1;mov.b32 _r141,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r139,vote,_r141; }bar.warp.sync _r139;shr.u64 _d82,_d1,59;setp.ne.b64 _p4,_d82,5;setp.ne.b64 _p5,_d82,0;selp.b32 _r142,11,1,_p5;
-selp.b32 _r143,_r142,1,_p4;and.b64 _d83,_d1,-72057594037927936;setp.eq.b64 _p6,_d83,3170534137668829184;setp.ne.b64 _p7,_d85,0;and.pred _p8,_p6,_p7;setp.lt.u32 _p9,_r138,1024;selp.b32 _r144,26,1,_p9;
-selp.b32 _r1006,_r144,_r143,_p8;and.pred _p10,_p9,_p8;not.pred _p11,_p10;@_p11 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d3,_d84},[_d85];add.s64 _d87,_d85,16;
-ld.relaxed.gpu.global.v2.u64 {_d2,_d86},[_d87];shr.u64 _d88,_d86,40;cvt.u32.u64 _r145,_d88;cvt.u32.u64 _r146,_d1;setp.eq.b32 _p12,_r145,_r146;@_p12 bra _L1;bra.uni _L2;_L1: mov.b32 _r155,0;
-{ .reg .pred vote; setp.ne.u32 vote,_r155,0; vote.sync.ballot.b32 _r154,vote,_r139; }setp.eq.b32 _p16,_r154,0;mov.b32 _r1006,26;@_p16 bra _L3;setp.eq.b32 _p17,_r139,0;mov.b32 _r937,32;@_p17 bra _L4;
-add.s32 _r156,_r139,-1;not.b32 _r157,_r139;and.b32 _r158,_r157,_r156;popc.b32 _r937,_r158;_L4: mov.b32 _r160,2;shfl.sync.idx.b32 _r159,_r160,_r937,31,_r139;setp.gt.u32 _p18,_r159,25;
-selp.b32 _r1006,24,_r159,_p18;bra.uni _L3;_L2: mov.b32 _r148,1;{ .reg .pred vote; setp.ne.u32 vote,_r148,0; vote.sync.ballot.b32 _r147,vote,_r139; }setp.eq.b32 _p13,_r147,0;mov.b32 _r1006,2;
-@_p13 bra _L3;setp.eq.b32 _p14,_r139,0;mov.b32 _r936,32;@_p14 bra _L5;add.s32 _r149,_r139,-1;not.b32 _r150,_r139;and.b32 _r151,_r150,_r149;popc.b32 _r936,_r151;_L5: mov.b32 _r153,2;
-shfl.sync.idx.b32 _r152,_r153,_r936,31,_r139;setp.gt.u32 _p15,_r152,25;selp.b32 _r1006,24,_r152,_p15;_L3: setp.ne.b32 _p19,_r1006,26;@_p19 bra _L0;add.s64 _d89,_d84,137438945264;shr.u64 _d5,_d89,5;
-cvt.u32.u64 _r1,_d5;mul.wide.u32 _d90,_r138,8;add.s64 _d7,_d3,_d90;mov.u32 _r161,%%lanemask_lt;and.b32 _r2,_r161,_r139;popc.b32 _r1010,_r2;setp.ne.b32 _p20,_r2,0;mov.b64 _d676,0;@_p20 bra _L6;
-mov.b64 _d91,1;atom.relaxed.gpu.global.or.b64 _d676,[_d7],_d91;_L6: add.s64 _d4,_d3,8208;setp.ge.u32 _p21,_r1010,_r1;mov.b32 _r942,0;mov.pred _p505,0;popc.b32 _r935,_r139;mov.pred _p509,_p505;
-mov.pred _p506,_p505;mov.b32 _r938,_r942;@_p21 bra _L7;mov.pred _p508,0;mov.b32 _r939,_r1010;mov.pred _p507,_p508;mov.pred _p509,_p508;mov.pred _p510,_p508;bra.uni _L8;_L9: setp.ne.b32 _p515,_r940,0;
-_L10: and.b32 _r165,_r3,34;setp.ne.b32 _p23,_r165,2;or.pred _p509,_p509,_p23;or.pred _p507,_p507,_p23;setp.ne.b32 _p47,_r164,0;and.b32 _r195,_r3,4;setp.eq.b32 _p48,_r195,0;or.pred _p49,_p48,_p47;
-or.pred _p510,_p510,_p49;or.pred _p506,_p508,_p515;_L11: add.s32 _r939,_r939,_r935;setp.lt.u32 _p50,_r939,_r1;mov.pred _p508,_p506;@_p50 bra _L8;bra.uni _L12;_L8: .pragma "nounroll";
-mul.wide.u32 _d101,_r939,32;add.s64 _d102,_d4,_d101;ld.v2.b64 {_d94,_d8},[_d102+16];ld.relaxed.gpu.global.v2.u64 {_d92,_d93},[_d94];add.s64 _d97,_d94,16;
-ld.relaxed.gpu.global.v2.u64 {_d95,_d96},[_d97];add.s64 _d100,_d94,32;ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];shr.u64 _d103,_d96,40;cvt.u32.u64 _r162,_d103;cvt.u32.u64 _r163,_d8;
-setp.eq.b32 _p22,_r162,_r163;mov.pred _p506,-1;@_p22 bra _L13;bra.uni _L11;_L13: { .reg .b32 tmp; mov.b64 {tmp,_r3},_d96; }add.s64 _d104,_d95,260;ld.relaxed.gpu.global.u32 _r164,[_d104];
-and.b32 _r166,_r3,32;setp.ne.b32 _p24,_r166,0;mov.pred _p515,-1;@_p24 bra _L10;shr.u64 _d105,_d8,48;cvt.u32.u64 _r167,_d105;and.b32 _r4,_r167,255;ld.b32 _r5,[_d95+240];mov.b32 _r940,0;
-mov.b32 _r941,_r940;bra.uni _L14;_L15: selp.b32 _r192,1,0,_p45;and.b32 _r193,_r9,31;shl.b32 _r194,_r192,_r193;or.b32 _r940,_r194,_r12;add.s32 _r941,_r941,4;setp.le.u32 _p46,_r941,_r4;@_p46 bra _L14;
-bra.uni _L9;_L14: .pragma "nounroll";setp.ne.b32 _p25,_r5,0;min.u32 _r6,_r4,_r941;mul.wide.u32 _d122,_r6,640;add.s64 _d107,_d95,_d122;ld.relaxed.gpu.global.u64 _d106,[_d107];add.s64 _d109,_d107,384;
-ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r168,_r941,1;min.u32 _r7,_r4,_r168;mul.wide.u32 _d123,_r7,640;add.s64 _d111,_d95,_d123;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s64 _d113,_d111,384;
-ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r169,_r941,2;min.u32 _r8,_r4,_r169;mul.wide.u32 _d124,_r8,640;add.s64 _d115,_d95,_d124;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s64 _d117,_d115,384;
-ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r170,_r941,3;min.u32 _r9,_r4,_r170;mul.wide.u32 _d125,_r9,640;add.s64 _d119,_d95,_d125;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s64 _d121,_d119,384;
-ld.relaxed.gpu.global.u64 _d120,[_d121];shr.u64 _d126,_d106,32;{ .reg .b32 tmp; mov.b64 {tmp,_r171},_d106; }setp.lt.u64 _p26,_d108,4294967296;cvt.u32.u64 _r172,_d108;sub.s32 _r173,_r172,_r171;
-setp.gt.s32 _p27,_r173,-1;and.pred _p511,_p26,_p27;or.b64 _d129,_d126,4294967296;add.s64 _d128,_d107,512;and.pred _p28,_p25,_p511;@_p28 bra _L16;bra.uni _L17;_L16:
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<535>;.reg .b16 _s<16>;.reg .b32 _r<1020>;.reg .b64 _d<697>;mov.b64 _d85,%1;mov.b32 _r140,%3;mov.b64 _d1,%2;mov.b32 _r142,1;mov.b32 _r143,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r142,0; vote.sync.ballot.b32 _r141,vote,_r143; }bar.warp.sync _r141;shr.u64 _d82,_d1,59;setp.ne.b64 _p4,_d82,5;setp.ne.b64 _p5,_d82,0;selp.b32 _r144,11,1,_p5;
+selp.b32 _r145,_r144,1,_p4;and.b64 _d83,_d1,-72057594037927936;setp.eq.b64 _p6,_d83,3170534137668829184;setp.ne.b64 _p7,_d85,0;and.pred _p8,_p6,_p7;setp.lt.u32 _p9,_r140,1024;selp.b32 _r146,26,1,_p9;
+selp.b32 _r1008,_r146,_r145,_p8;and.pred _p10,_p9,_p8;not.pred _p11,_p10;@_p11 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d3,_d84},[_d85];add.s64 _d87,_d85,16;
+ld.relaxed.gpu.global.v2.u64 {_d2,_d86},[_d87];shr.u64 _d88,_d86,40;cvt.u32.u64 _r147,_d88;cvt.u32.u64 _r148,_d1;setp.eq.b32 _p12,_r147,_r148;@_p12 bra _L1;bra.uni _L2;_L1: mov.b32 _r157,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r157,0; vote.sync.ballot.b32 _r156,vote,_r141; }setp.eq.b32 _p16,_r156,0;mov.b32 _r1008,26;@_p16 bra _L3;setp.eq.b32 _p17,_r141,0;mov.b32 _r939,32;@_p17 bra _L4;
+add.s32 _r158,_r141,-1;not.b32 _r159,_r141;and.b32 _r160,_r159,_r158;popc.b32 _r939,_r160;_L4: mov.b32 _r162,2;shfl.sync.idx.b32 _r161,_r162,_r939,31,_r141;setp.gt.u32 _p18,_r161,25;
+selp.b32 _r1008,24,_r161,_p18;bra.uni _L3;_L2: mov.b32 _r150,1;{ .reg .pred vote; setp.ne.u32 vote,_r150,0; vote.sync.ballot.b32 _r149,vote,_r141; }setp.eq.b32 _p13,_r149,0;mov.b32 _r1008,2;
+@_p13 bra _L3;setp.eq.b32 _p14,_r141,0;mov.b32 _r938,32;@_p14 bra _L5;add.s32 _r151,_r141,-1;not.b32 _r152,_r141;and.b32 _r153,_r152,_r151;popc.b32 _r938,_r153;_L5: mov.b32 _r155,2;
+shfl.sync.idx.b32 _r154,_r155,_r938,31,_r141;setp.gt.u32 _p15,_r154,25;selp.b32 _r1008,24,_r154,_p15;_L3: setp.ne.b32 _p19,_r1008,26;@_p19 bra _L0;add.s64 _d89,_d84,137438945264;shr.u64 _d5,_d89,5;
+cvt.u32.u64 _r1,_d5;mul.wide.u32 _d90,_r140,8;add.s64 _d7,_d3,_d90;mov.u32 _r163,%%lanemask_lt;and.b32 _r2,_r163,_r141;popc.b32 _r1012,_r2;setp.ne.b32 _p20,_r2,0;mov.b64 _d673,0;@_p20 bra _L6;
+mov.b64 _d91,1;atom.relaxed.gpu.global.or.b64 _d673,[_d7],_d91;_L6: add.s64 _d4,_d3,8208;setp.ge.u32 _p21,_r1012,_r1;mov.b32 _r944,0;mov.pred _p505,0;popc.b32 _r937,_r141;mov.pred _p509,_p505;
+mov.pred _p506,_p505;mov.b32 _r940,_r944;@_p21 bra _L7;mov.pred _p508,0;mov.b32 _r941,_r1012;mov.pred _p507,_p508;mov.pred _p509,_p508;mov.pred _p510,_p508;bra.uni _L8;_L9: setp.ne.b32 _p515,_r942,0;
+_L10: and.b32 _r167,_r3,34;setp.ne.b32 _p23,_r167,2;or.pred _p509,_p509,_p23;or.pred _p507,_p507,_p23;setp.ne.b32 _p47,_r166,0;and.b32 _r197,_r3,4;setp.eq.b32 _p48,_r197,0;or.pred _p49,_p48,_p47;
+or.pred _p510,_p510,_p49;or.pred _p506,_p508,_p515;_L11: add.s32 _r941,_r941,_r937;setp.lt.u32 _p50,_r941,_r1;mov.pred _p508,_p506;@_p50 bra _L8;bra.uni _L12;_L8: .pragma "nounroll";
+mul.wide.u32 _d101,_r941,32;add.s64 _d102,_d4,_d101;ld.v2.b64 {_d94,_d8},[_d102+16];ld.relaxed.gpu.global.v2.u64 {_d92,_d93},[_d94];add.s64 _d97,_d94,16;
+ld.relaxed.gpu.global.v2.u64 {_d95,_d96},[_d97];add.s64 _d100,_d94,32;ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];shr.u64 _d103,_d96,40;cvt.u32.u64 _r164,_d103;cvt.u32.u64 _r165,_d8;
+setp.eq.b32 _p22,_r164,_r165;mov.pred _p506,-1;@_p22 bra _L13;bra.uni _L11;_L13: { .reg .b32 tmp; mov.b64 {tmp,_r3},_d96; }add.s64 _d104,_d95,260;ld.relaxed.gpu.global.u32 _r166,[_d104];
+and.b32 _r168,_r3,32;setp.ne.b32 _p24,_r168,0;mov.pred _p515,-1;@_p24 bra _L10;shr.u64 _d105,_d8,48;cvt.u32.u64 _r169,_d105;and.b32 _r4,_r169,255;ld.b32 _r5,[_d95+240];mov.b32 _r942,0;
+mov.b32 _r943,_r942;bra.uni _L14;_L15: selp.b32 _r194,1,0,_p45;and.b32 _r195,_r9,31;shl.b32 _r196,_r194,_r195;or.b32 _r942,_r196,_r12;add.s32 _r943,_r943,4;setp.le.u32 _p46,_r943,_r4;@_p46 bra _L14;
+bra.uni _L9;_L14: .pragma "nounroll";setp.ne.b32 _p25,_r5,0;min.u32 _r6,_r4,_r943;mul.wide.u32 _d122,_r6,640;add.s64 _d107,_d95,_d122;ld.relaxed.gpu.global.u64 _d106,[_d107];add.s64 _d109,_d107,384;
+ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r170,_r943,1;min.u32 _r7,_r4,_r170;mul.wide.u32 _d123,_r7,640;add.s64 _d111,_d95,_d123;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s64 _d113,_d111,384;
+ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r171,_r943,2;min.u32 _r8,_r4,_r171;mul.wide.u32 _d124,_r8,640;add.s64 _d115,_d95,_d124;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s64 _d117,_d115,384;
+ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r172,_r943,3;min.u32 _r9,_r4,_r172;mul.wide.u32 _d125,_r9,640;add.s64 _d119,_d95,_d125;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s64 _d121,_d119,384;
+ld.relaxed.gpu.global.u64 _d120,[_d121];shr.u64 _d126,_d106,32;{ .reg .b32 tmp; mov.b64 {tmp,_r173},_d106; }setp.lt.u64 _p26,_d108,4294967296;cvt.u32.u64 _r174,_d108;sub.s32 _r175,_r174,_r173;
+setp.gt.s32 _p27,_r175,-1;and.pred _p511,_p26,_p27;or.b64 _d129,_d126,4294967296;add.s64 _d128,_d107,512;and.pred _p28,_p25,_p511;@_p28 bra _L16;bra.uni _L17;_L16:
 ld.relaxed.gpu.global.u64 _d127,[_d128];setp.eq.b64 _p511,_d127,_d129;_L17: @_p511 bra _L18;bra.uni _L19;_L18: st.relaxed.gpu.global.u64 [_d128],_d129;_L19: setp.eq.b32 _p29,_r5,0;
-shr.u64 _d130,_d110,32;{ .reg .b32 tmp; mov.b64 {tmp,_r177},_d110; }setp.gt.u64 _p31,_d112,4294967295;cvt.u32.u64 _r178,_d112;sub.s32 _r179,_r178,_r177;setp.lt.s32 _p32,_r179,0;or.pred _p33,_p31,_p32;
+shr.u64 _d130,_d110,32;{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d110; }setp.gt.u64 _p31,_d112,4294967295;cvt.u32.u64 _r180,_d112;sub.s32 _r181,_r180,_r179;setp.lt.s32 _p32,_r181,0;or.pred _p33,_p31,_p32;
 or.pred _p34,_p29,_p33;not.pred _p512,_p33;or.b64 _d133,_d130,4294967296;add.s64 _d132,_d111,512;@_p34 bra _L20;ld.relaxed.gpu.global.u64 _d131,[_d132];setp.eq.b64 _p512,_d131,_d133;_L20:
-not.pred _p35,_p512;@_p35 bra _L21;st.relaxed.gpu.global.u64 [_d132],_d133;_L21: shr.u64 _d134,_d114,32;{ .reg .b32 tmp; mov.b64 {tmp,_r183},_d114; }setp.gt.u64 _p36,_d116,4294967295;
-cvt.u32.u64 _r184,_d116;sub.s32 _r185,_r184,_r183;setp.lt.s32 _p37,_r185,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;not.pred _p513,_p38;or.b64 _d137,_d134,4294967296;add.s64 _d136,_d115,512;
+not.pred _p35,_p512;@_p35 bra _L21;st.relaxed.gpu.global.u64 [_d132],_d133;_L21: shr.u64 _d134,_d114,32;{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d114; }setp.gt.u64 _p36,_d116,4294967295;
+cvt.u32.u64 _r186,_d116;sub.s32 _r187,_r186,_r185;setp.lt.s32 _p37,_r187,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;not.pred _p513,_p38;or.b64 _d137,_d134,4294967296;add.s64 _d136,_d115,512;
 @_p39 bra _L22;ld.relaxed.gpu.global.u64 _d135,[_d136];setp.eq.b64 _p513,_d135,_d137;_L22: not.pred _p40,_p513;@_p40 bra _L23;st.relaxed.gpu.global.u64 [_d136],_d137;_L23: shr.u64 _d138,_d118,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r189},_d118; }setp.gt.u64 _p41,_d120,4294967295;cvt.u32.u64 _r190,_d120;sub.s32 _r191,_r190,_r189;setp.lt.s32 _p42,_r191,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;
+{ .reg .b32 tmp; mov.b64 {tmp,_r191},_d118; }setp.gt.u64 _p41,_d120,4294967295;cvt.u32.u64 _r192,_d120;sub.s32 _r193,_r192,_r191;setp.lt.s32 _p42,_r193,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;
 not.pred _p514,_p43;or.b64 _d141,_d138,4294967296;add.s64 _d140,_d119,512;@_p44 bra _L24;ld.relaxed.gpu.global.u64 _d139,[_d140];setp.eq.b64 _p514,_d139,_d141;_L24: not.pred _p30,_p511;
-selp.b32 _r174,1,0,_p30;and.b32 _r175,_r6,31;shl.b32 _r176,_r174,_r175;or.b32 _r10,_r176,_r940;selp.b32 _r180,1,0,_p35;and.b32 _r181,_r7,31;shl.b32 _r182,_r180,_r181;or.b32 _r11,_r182,_r10;
-selp.b32 _r186,1,0,_p40;and.b32 _r187,_r8,31;shl.b32 _r188,_r186,_r187;or.b32 _r12,_r188,_r11;not.pred _p45,_p514;@_p45 bra _L15;st.relaxed.gpu.global.u64 [_d140],_d141;bra.uni _L15;_L12:
-or.pred _p505,_p510,_p506;selp.b32 _r938,1,0,_p507;_L7: or.pred _p51,_p509,_p505;bar.warp.sync _r139;selp.b32 _r197,1,0,_p51;
-{ .reg .pred vote; setp.ne.u32 vote,_r197,0; vote.sync.ballot.b32 _r196,vote,_r139; }or.pred _p52,_p509,_p506;selp.b32 _r199,1,0,_p52;
-{ .reg .pred vote; setp.ne.u32 vote,_r199,0; vote.sync.ballot.b32 _r198,vote,_r139; }setp.eq.b32 _p53,_r198,0;mov.pred _p516,-1;@_p53 bra _L25;selp.b32 _r201,1,0,_p506;
-{ .reg .pred vote; setp.ne.u32 vote,_r201,0; vote.sync.ballot.b32 _r200,vote,_r139; }setp.ne.b32 _p54,_r200,0;selp.b32 _r203,1,0,_p509;
-{ .reg .pred vote; setp.ne.u32 vote,_r203,0; vote.sync.ballot.b32 _r202,vote,_r139; }setp.eq.b32 _p55,_r202,0;{ .reg .pred vote; setp.ne.u32 vote,_r938,0; vote.sync.ballot.b32 _r204,vote,_r139; }
-setp.eq.b32 _p516,_r204,0;selp.b32 _r205,0,256,_p55;selp.b32 _r206,1,0,_p54;or.b32 _r942,_r205,_r206;_L25: cvt.u32.u64 _r13,_d676;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d676; }setp.eq.b32 _p56,_r139,0;
-mov.b32 _r943,32;@_p56 bra _L26;add.s32 _r207,_r139,-1;not.b32 _r208,_r139;and.b32 _r209,_r208,_r207;popc.b32 _r943,_r209;_L26: shfl.sync.idx.b32 _r210,_r13,_r943,31,_r139;
-shfl.sync.idx.b32 _r211,_r14,_r943,31,_r139;and.b32 _r212,_r210,1;setp.ne.b32 _p57,_r212,0;mov.b32 _r1006,13;@_p57 bra _L0;cvt.u64.u32 _d142,_r211;shl.b64 _d143,_d142,32;cvt.u64.u32 _d9,_r210;
-or.b64 _d699,_d143,_d9;mov.b32 _r1006,25;not.pred _p58,_p516;setp.eq.b32 _p502,_r2,0;@_p58 bra _L27;mov.b64 _d81,%4;mov.u64 _d144,%%globaltimer;not.b64 _d145,_d81;min.u64 _d146,_d144,_d145;
-add.s64 _d10,_d146,_d81;and.b64 _d13,_d9,2;and.b32 _r213,_r942,1;setp.ne.b32 _p1,_r213,0;setp.ne.b64 _p504,_d13,0;@_p1 bra _L28;bra.uni _L29;_L28: setp.eq.b32 _p59,_r1,0;mov.b32 _r214,26;
-mov.b32 _r1006,_r214;@_p59 bra _L30;mov.b32 _r944,0;bra.uni _L31;_L32: add.s32 _r944,_r944,_r935;setp.lt.u32 _p412,_r944,_r1;mov.b32 _r1006,_r214;@_p412 bra _L31;bra.uni _L30;_L31: .pragma "nounroll";
-add.s32 _r15,_r944,_r1010;setp.ge.u32 _p61,_r15,_r1;mov.pred _p60,0;mov.pred _p521,_p60;@_p61 bra _L33;mul.wide.u32 _d152,_r15,32;add.s64 _d153,_d4,_d152;ld.v2.b64 {_d149,_d14},[_d153];
-ld.relaxed.gpu.global.v2.u64 {_d147,_d148},[_d149];add.s64 _d151,_d149,16;ld.relaxed.gpu.global.v2.u64 {_d15,_d150},[_d151];shr.u64 _d154,_d150,40;cvt.u32.u64 _r215,_d154;cvt.u32.u64 _r216,_d14;
-setp.ne.b32 _p63,_r215,_r216;mov.pred _p62,-1;mov.pred _p521,_p62;@_p63 bra _L33;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d150; }and.b32 _r217,_r16,32;setp.ne.b32 _p64,_r217,0;shr.u64 _d155,_d14,48;
-cvt.u32.u64 _r218,_d155;and.b32 _r17,_r218,255;mov.b32 _r946,-1;@_p64 bra _L34;ld.b32 _r18,[_d15+240];mov.b32 _r946,0;mov.b32 _r945,_r946;bra.uni _L35;_L36: selp.b32 _r243,1,0,_p85;
-and.b32 _r244,_r22,31;shl.b32 _r245,_r243,_r244;or.b32 _r946,_r245,_r25;add.s32 _r945,_r945,4;setp.le.u32 _p86,_r945,_r17;@_p86 bra _L35;bra.uni _L34;_L35: .pragma "nounroll";setp.ne.b32 _p65,_r18,0;
-min.u32 _r19,_r17,_r945;mul.wide.u32 _d172,_r19,640;add.s64 _d157,_d15,_d172;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s64 _d159,_d157,384;ld.relaxed.gpu.global.u64 _d158,[_d159];
-add.s32 _r219,_r945,1;min.u32 _r20,_r17,_r219;mul.wide.u32 _d173,_r20,640;add.s64 _d161,_d15,_d173;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s64 _d163,_d161,384;
-ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r220,_r945,2;min.u32 _r21,_r17,_r220;mul.wide.u32 _d174,_r21,640;add.s64 _d165,_d15,_d174;ld.relaxed.gpu.global.u64 _d164,[_d165];
-add.s64 _d167,_d165,384;ld.relaxed.gpu.global.u64 _d166,[_d167];add.s32 _r221,_r945,3;min.u32 _r22,_r17,_r221;mul.wide.u32 _d175,_r22,640;add.s64 _d169,_d15,_d175;
-ld.relaxed.gpu.global.u64 _d168,[_d169];add.s64 _d171,_d169,384;ld.relaxed.gpu.global.u64 _d170,[_d171];shr.u64 _d176,_d156,32;{ .reg .b32 tmp; mov.b64 {tmp,_r222},_d156; }
-setp.lt.u64 _p66,_d158,4294967296;cvt.u32.u64 _r223,_d158;sub.s32 _r224,_r223,_r222;setp.gt.s32 _p67,_r224,-1;and.pred _p517,_p66,_p67;or.b64 _d179,_d176,4294967296;add.s64 _d178,_d157,512;
+selp.b32 _r176,1,0,_p30;and.b32 _r177,_r6,31;shl.b32 _r178,_r176,_r177;or.b32 _r10,_r178,_r942;selp.b32 _r182,1,0,_p35;and.b32 _r183,_r7,31;shl.b32 _r184,_r182,_r183;or.b32 _r11,_r184,_r10;
+selp.b32 _r188,1,0,_p40;and.b32 _r189,_r8,31;shl.b32 _r190,_r188,_r189;or.b32 _r12,_r190,_r11;not.pred _p45,_p514;@_p45 bra _L15;st.relaxed.gpu.global.u64 [_d140],_d141;bra.uni _L15;_L12:
+or.pred _p505,_p510,_p506;selp.b32 _r940,1,0,_p507;_L7: or.pred _p51,_p509,_p505;bar.warp.sync _r141;selp.b32 _r199,1,0,_p51;
+{ .reg .pred vote; setp.ne.u32 vote,_r199,0; vote.sync.ballot.b32 _r198,vote,_r141; }or.pred _p52,_p509,_p506;selp.b32 _r201,1,0,_p52;
+{ .reg .pred vote; setp.ne.u32 vote,_r201,0; vote.sync.ballot.b32 _r200,vote,_r141; }setp.eq.b32 _p53,_r200,0;mov.pred _p516,-1;@_p53 bra _L25;selp.b32 _r203,1,0,_p506;
+{ .reg .pred vote; setp.ne.u32 vote,_r203,0; vote.sync.ballot.b32 _r202,vote,_r141; }setp.ne.b32 _p54,_r202,0;selp.b32 _r205,1,0,_p509;
+{ .reg .pred vote; setp.ne.u32 vote,_r205,0; vote.sync.ballot.b32 _r204,vote,_r141; }setp.eq.b32 _p55,_r204,0;{ .reg .pred vote; setp.ne.u32 vote,_r940,0; vote.sync.ballot.b32 _r206,vote,_r141; }
+setp.eq.b32 _p516,_r206,0;selp.b32 _r207,0,256,_p55;selp.b32 _r208,1,0,_p54;or.b32 _r944,_r207,_r208;_L25: cvt.u32.u64 _r13,_d673;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d673; }setp.eq.b32 _p56,_r141,0;
+mov.b32 _r945,32;@_p56 bra _L26;add.s32 _r209,_r141,-1;not.b32 _r210,_r141;and.b32 _r211,_r210,_r209;popc.b32 _r945,_r211;_L26: shfl.sync.idx.b32 _r212,_r13,_r945,31,_r141;
+shfl.sync.idx.b32 _r213,_r14,_r945,31,_r141;and.b32 _r214,_r212,1;setp.ne.b32 _p57,_r214,0;mov.b32 _r1008,13;@_p57 bra _L0;cvt.u64.u32 _d142,_r213;shl.b64 _d143,_d142,32;cvt.u64.u32 _d9,_r212;
+or.b64 _d696,_d143,_d9;mov.b32 _r1008,25;not.pred _p58,_p516;setp.eq.b32 _p502,_r2,0;@_p58 bra _L27;mov.b64 _d81,%4;mov.u64 _d144,%%globaltimer;not.b64 _d145,_d81;min.u64 _d146,_d144,_d145;
+add.s64 _d10,_d146,_d81;and.b64 _d13,_d9,2;and.b32 _r215,_r944,1;setp.ne.b32 _p1,_r215,0;setp.ne.b64 _p504,_d13,0;@_p1 bra _L28;bra.uni _L29;_L28: setp.eq.b32 _p59,_r1,0;mov.b32 _r216,26;
+mov.b32 _r1008,_r216;@_p59 bra _L30;mov.b32 _r946,0;bra.uni _L31;_L32: add.s32 _r946,_r946,_r937;setp.lt.u32 _p412,_r946,_r1;mov.b32 _r1008,_r216;@_p412 bra _L31;bra.uni _L30;_L31: .pragma "nounroll";
+add.s32 _r15,_r946,_r1012;setp.ge.u32 _p61,_r15,_r1;mov.pred _p60,0;mov.pred _p521,_p60;@_p61 bra _L33;mul.wide.u32 _d152,_r15,32;add.s64 _d153,_d4,_d152;ld.v2.b64 {_d149,_d14},[_d153];
+ld.relaxed.gpu.global.v2.u64 {_d147,_d148},[_d149];add.s64 _d151,_d149,16;ld.relaxed.gpu.global.v2.u64 {_d15,_d150},[_d151];shr.u64 _d154,_d150,40;cvt.u32.u64 _r217,_d154;cvt.u32.u64 _r218,_d14;
+setp.ne.b32 _p63,_r217,_r218;mov.pred _p62,-1;mov.pred _p521,_p62;@_p63 bra _L33;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d150; }and.b32 _r219,_r16,32;setp.ne.b32 _p64,_r219,0;shr.u64 _d155,_d14,48;
+cvt.u32.u64 _r220,_d155;and.b32 _r17,_r220,255;mov.b32 _r948,-1;@_p64 bra _L34;ld.b32 _r18,[_d15+240];mov.b32 _r948,0;mov.b32 _r947,_r948;bra.uni _L35;_L36: selp.b32 _r245,1,0,_p85;
+and.b32 _r246,_r22,31;shl.b32 _r247,_r245,_r246;or.b32 _r948,_r247,_r25;add.s32 _r947,_r947,4;setp.le.u32 _p86,_r947,_r17;@_p86 bra _L35;bra.uni _L34;_L35: .pragma "nounroll";setp.ne.b32 _p65,_r18,0;
+min.u32 _r19,_r17,_r947;mul.wide.u32 _d172,_r19,640;add.s64 _d157,_d15,_d172;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s64 _d159,_d157,384;ld.relaxed.gpu.global.u64 _d158,[_d159];
+add.s32 _r221,_r947,1;min.u32 _r20,_r17,_r221;mul.wide.u32 _d173,_r20,640;add.s64 _d161,_d15,_d173;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s64 _d163,_d161,384;
+ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r222,_r947,2;min.u32 _r21,_r17,_r222;mul.wide.u32 _d174,_r21,640;add.s64 _d165,_d15,_d174;ld.relaxed.gpu.global.u64 _d164,[_d165];
+add.s64 _d167,_d165,384;ld.relaxed.gpu.global.u64 _d166,[_d167];add.s32 _r223,_r947,3;min.u32 _r22,_r17,_r223;mul.wide.u32 _d175,_r22,640;add.s64 _d169,_d15,_d175;
+ld.relaxed.gpu.global.u64 _d168,[_d169];add.s64 _d171,_d169,384;ld.relaxed.gpu.global.u64 _d170,[_d171];shr.u64 _d176,_d156,32;{ .reg .b32 tmp; mov.b64 {tmp,_r224},_d156; }
+setp.lt.u64 _p66,_d158,4294967296;cvt.u32.u64 _r225,_d158;sub.s32 _r226,_r225,_r224;setp.gt.s32 _p67,_r226,-1;and.pred _p517,_p66,_p67;or.b64 _d179,_d176,4294967296;add.s64 _d178,_d157,512;
 and.pred _p68,_p65,_p517;@_p68 bra _L37;bra.uni _L38;_L37: ld.relaxed.gpu.global.u64 _d177,[_d178];setp.eq.b64 _p517,_d177,_d179;_L38: @_p517 bra _L39;bra.uni _L40;_L39:
-st.relaxed.gpu.global.u64 [_d178],_d179;_L40: setp.eq.b32 _p69,_r18,0;shr.u64 _d180,_d160,32;{ .reg .b32 tmp; mov.b64 {tmp,_r228},_d160; }setp.gt.u64 _p71,_d162,4294967295;cvt.u32.u64 _r229,_d162;
-sub.s32 _r230,_r229,_r228;setp.lt.s32 _p72,_r230,0;or.pred _p73,_p71,_p72;or.pred _p74,_p69,_p73;not.pred _p518,_p73;or.b64 _d183,_d180,4294967296;add.s64 _d182,_d161,512;@_p74 bra _L41;
+st.relaxed.gpu.global.u64 [_d178],_d179;_L40: setp.eq.b32 _p69,_r18,0;shr.u64 _d180,_d160,32;{ .reg .b32 tmp; mov.b64 {tmp,_r230},_d160; }setp.gt.u64 _p71,_d162,4294967295;cvt.u32.u64 _r231,_d162;
+sub.s32 _r232,_r231,_r230;setp.lt.s32 _p72,_r232,0;or.pred _p73,_p71,_p72;or.pred _p74,_p69,_p73;not.pred _p518,_p73;or.b64 _d183,_d180,4294967296;add.s64 _d182,_d161,512;@_p74 bra _L41;
 ld.relaxed.gpu.global.u64 _d181,[_d182];setp.eq.b64 _p518,_d181,_d183;_L41: not.pred _p75,_p518;@_p75 bra _L42;st.relaxed.gpu.global.u64 [_d182],_d183;_L42: shr.u64 _d184,_d164,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d164; }setp.gt.u64 _p76,_d166,4294967295;cvt.u32.u64 _r235,_d166;sub.s32 _r236,_r235,_r234;setp.lt.s32 _p77,_r236,0;or.pred _p78,_p76,_p77;or.pred _p79,_p69,_p78;
+{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d164; }setp.gt.u64 _p76,_d166,4294967295;cvt.u32.u64 _r237,_d166;sub.s32 _r238,_r237,_r236;setp.lt.s32 _p77,_r238,0;or.pred _p78,_p76,_p77;or.pred _p79,_p69,_p78;
 not.pred _p519,_p78;or.b64 _d187,_d184,4294967296;add.s64 _d186,_d165,512;@_p79 bra _L43;ld.relaxed.gpu.global.u64 _d185,[_d186];setp.eq.b64 _p519,_d185,_d187;_L43: not.pred _p80,_p519;@_p80 bra _L44;
-st.relaxed.gpu.global.u64 [_d186],_d187;_L44: shr.u64 _d188,_d168,32;{ .reg .b32 tmp; mov.b64 {tmp,_r240},_d168; }setp.gt.u64 _p81,_d170,4294967295;cvt.u32.u64 _r241,_d170;sub.s32 _r242,_r241,_r240;
-setp.lt.s32 _p82,_r242,0;or.pred _p83,_p81,_p82;or.pred _p84,_p69,_p83;not.pred _p520,_p83;or.b64 _d191,_d188,4294967296;add.s64 _d190,_d169,512;@_p84 bra _L45;ld.relaxed.gpu.global.u64 _d189,[_d190];
-setp.eq.b64 _p520,_d189,_d191;_L45: not.pred _p70,_p517;selp.b32 _r225,1,0,_p70;and.b32 _r226,_r19,31;shl.b32 _r227,_r225,_r226;or.b32 _r23,_r227,_r946;selp.b32 _r231,1,0,_p75;and.b32 _r232,_r20,31;
-shl.b32 _r233,_r231,_r232;or.b32 _r24,_r233,_r23;selp.b32 _r237,1,0,_p80;and.b32 _r238,_r21,31;shl.b32 _r239,_r237,_r238;or.b32 _r25,_r239,_r24;not.pred _p85,_p520;@_p85 bra _L36;
-st.relaxed.gpu.global.u64 [_d190],_d191;bra.uni _L36;_L34: setp.eq.b32 _p87,_r946,0;mov.pred _p521,_p60;@_p87 bra _L33;mov.b32 _r947,0;bra.uni _L46;_L47: fence.acq_rel.gpu;_L48: shr.u32 _r371,_r369,8;
-prmt.b32 _r372,_r28,0,0x123U;shr.u32 _r373,_r372,8;cvt.u64.u32 _d247,_r373;shl.b64 _d248,_d247,32;cvt.u64.u32 _d249,_r371;or.b64 _d246,_d248,_d249;st.mmio.relaxed.sys.global.u64 [_d18],_d246;_L49:
-sub.s32 _r375,_r953,_r31;mul.wide.u32 _d252,_r375,8;not.b64 _d253,_d252;mov.u32 _r374,%%lanemask_lt; shr.u32 _r374,_r374,31;cvt.u64.u32 _d254,_r374;or.b64 _d251,_d254,_d253;
-atom.release.gpu.global.add.u64 _d250,[_d193],_d251;_L50: add.s32 _r947,_r26,1;setp.eq.b32 _p139,_r26,_r17;mov.pred _p521,_p62;@_p139 bra _L33;_L46: .pragma "nounroll";mov.b32 _r26,_r947;
-and.b32 _r246,_r26,31;shr.u32 _r247,_r946,_r246;and.b32 _r248,_r247,1;setp.ne.b32 _p88,_r248,0;not.pred _p89,_p88;@_p89 bra _L50;mul.wide.u32 _d194,_r26,640;add.s64 _d193,_d15,_d194;
+st.relaxed.gpu.global.u64 [_d186],_d187;_L44: shr.u64 _d188,_d168,32;{ .reg .b32 tmp; mov.b64 {tmp,_r242},_d168; }setp.gt.u64 _p81,_d170,4294967295;cvt.u32.u64 _r243,_d170;sub.s32 _r244,_r243,_r242;
+setp.lt.s32 _p82,_r244,0;or.pred _p83,_p81,_p82;or.pred _p84,_p69,_p83;not.pred _p520,_p83;or.b64 _d191,_d188,4294967296;add.s64 _d190,_d169,512;@_p84 bra _L45;ld.relaxed.gpu.global.u64 _d189,[_d190];
+setp.eq.b64 _p520,_d189,_d191;_L45: not.pred _p70,_p517;selp.b32 _r227,1,0,_p70;and.b32 _r228,_r19,31;shl.b32 _r229,_r227,_r228;or.b32 _r23,_r229,_r948;selp.b32 _r233,1,0,_p75;and.b32 _r234,_r20,31;
+shl.b32 _r235,_r233,_r234;or.b32 _r24,_r235,_r23;selp.b32 _r239,1,0,_p80;and.b32 _r240,_r21,31;shl.b32 _r241,_r239,_r240;or.b32 _r25,_r241,_r24;not.pred _p85,_p520;@_p85 bra _L36;
+st.relaxed.gpu.global.u64 [_d190],_d191;bra.uni _L36;_L34: setp.eq.b32 _p87,_r948,0;mov.pred _p521,_p60;@_p87 bra _L33;mov.b32 _r949,0;bra.uni _L46;_L47: fence.acq_rel.gpu;_L48: shr.u32 _r373,_r371,8;
+prmt.b32 _r374,_r28,0,0x123U;shr.u32 _r375,_r374,8;cvt.u64.u32 _d247,_r375;shl.b64 _d248,_d247,32;cvt.u64.u32 _d249,_r373;or.b64 _d246,_d248,_d249;st.mmio.relaxed.sys.global.u64 [_d18],_d246;_L49:
+sub.s32 _r377,_r955,_r31;mul.wide.u32 _d252,_r377,8;not.b64 _d253,_d252;mov.u32 _r376,%%lanemask_lt; shr.u32 _r376,_r376,31;cvt.u64.u32 _d254,_r376;or.b64 _d251,_d254,_d253;
+atom.release.gpu.global.add.u64 _d250,[_d193],_d251;_L50: add.s32 _r949,_r26,1;setp.eq.b32 _p139,_r26,_r17;mov.pred _p521,_p62;@_p139 bra _L33;_L46: .pragma "nounroll";mov.b32 _r26,_r949;
+and.b32 _r248,_r26,31;shr.u32 _r249,_r948,_r248;and.b32 _r250,_r249,1;setp.ne.b32 _p88,_r250,0;not.pred _p89,_p88;@_p89 bra _L50;mul.wide.u32 _d194,_r26,640;add.s64 _d193,_d15,_d194;
 ld.relaxed.gpu.global.u64 _d192,[_d193];and.b64 _d195,_d192,4294967288;setp.ne.b64 _p90,_d195,0;@_p90 bra _L51;bra.uni _L50;_L51: ld.b64 _d16,[_d193+136];ld.v2.b64 {_d17,_d18},[_d193+144];
-ld.v4.b32 {_r27,_r28,_r29,_r249},[_d193+160];mov.b64 _d197,2;atom.release.gpu.global.or.b64 _d196,[_d193],_d197;and.b64 _d198,_d196,2;setp.ne.b64 _p91,_d198,0;@_p91 bra _L50;and.b64 _d199,_d196,1;
-setp.ne.b64 _p92,_d199,0;not.pred _p93,_p92;@_p93 bra _L52;mov.u64 _d677,%%globaltimer;ld.relaxed.gpu.global.u64 _d200,[_d193];and.b64 _d201,_d200,1;setp.ne.b64 _p94,_d201,0;not.pred _p95,_p94;
-@_p95 bra _L52;bra.uni _L53;_L52: mov.b64 _d214,3;atom.acquire.gpu.global.xor.b64 _d213,[_d193],_d214;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d213; }cvt.u32.u64 _r251,_d213;shr.u32 _r252,_r251,3;
-sub.s32 _r31,_r30,_r252;shr.u64 _d215,_d213,2;and.b64 _d216,_d215,1;setp.ne.b64 _p103,_d216,0;setp.eq.b32 _p104,_r252,0;or.pred _p105,_p103,_p104;mov.b32 _r953,_r31;@_p105 bra _L54;bra.uni _L55;_L54:
-setp.eq.b32 _p136,_r953,_r31;@_p136 bra _L49;and.b32 _r50,_r29,1;setp.eq.b32 _p137,_r50,0;@_p137 bra _L56;bra.uni _L57;_L56: fence.acq_rel.gpu;bra.uni _L58;_L59: setp.lt.s32 _p135,_r951,0;
-@_p135 bra _L55;bra.uni _L54;_L55: .pragma "nounroll";add.s32 _r32,_r27,-1;and.b32 _r253,_r953,_r32;shr.u32 _r254,_r253,5;mul.wide.u32 _d233,_r254,8;add.s64 _d218,_d16,_d233;
-ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r255,_r953,32;and.b32 _r256,_r255,_r32;shr.u32 _r257,_r256,5;mul.wide.u32 _d234,_r257,8;add.s64 _d220,_d16,_d234;
-ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r258,_r953,64;and.b32 _r259,_r258,_r32;shr.u32 _r260,_r259,5;mul.wide.u32 _d235,_r260,8;add.s64 _d222,_d16,_d235;
-ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r261,_r953,96;and.b32 _r262,_r261,_r32;shr.u32 _r263,_r262,5;mul.wide.u32 _d236,_r263,8;add.s64 _d224,_d16,_d236;
-ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r264,_r953,128;and.b32 _r265,_r264,_r32;shr.u32 _r266,_r265,5;mul.wide.u32 _d237,_r266,8;add.s64 _d226,_d16,_d237;
-ld.relaxed.gpu.global.u64 _d225,[_d226];add.s32 _r267,_r953,160;and.b32 _r268,_r267,_r32;shr.u32 _r269,_r268,5;mul.wide.u32 _d238,_r269,8;add.s64 _d228,_d16,_d238;
-ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r270,_r953,192;and.b32 _r271,_r270,_r32;shr.u32 _r272,_r271,5;mul.wide.u32 _d239,_r272,8;add.s64 _d230,_d16,_d239;
-ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r273,_r953,224;and.b32 _r274,_r273,_r32;shr.u32 _r275,_r274,5;mul.wide.u32 _d240,_r275,8;add.s64 _d232,_d16,_d240;
-ld.relaxed.gpu.global.u64 _d231,[_d232];cvt.u32.u64 _r276,_d217;max.u32 _r40,_r27,32;and.b32 _r277,_r953,_r40;setp.ne.b32 _p106,_r277,0;selp.b32 _r278,-1,0,_p106;xor.b32 _r279,_r276,_r278;
-and.b32 _r280,_r953,31;shr.u32 _r281,_r279,_r280;not.b32 _r41,_r281;setp.eq.b32 _p107,_r41,0;mov.b32 _r949,32;@_p107 bra _L60;add.s32 _r282,_r41,-1;not.b32 _r283,_r41;and.b32 _r284,_r283,_r282;
-popc.b32 _r949,_r284;_L60: and.b32 _r39,_r953,-32;add.s32 _r953,_r949,_r953;sub.s32 _r285,_r953,_r39;add.s32 _r286,_r285,-32;setp.lt.s32 _p108,_r286,0;@_p108 bra _L61;cvt.u32.u64 _r287,_d219;
-and.b32 _r288,_r953,_r40;setp.ne.b32 _p109,_r288,0;selp.b32 _r289,-1,0,_p109;xor.b32 _r290,_r287,_r289;and.b32 _r291,_r953,31;shr.u32 _r292,_r290,_r291;not.b32 _r43,_r292;setp.eq.b32 _p110,_r43,0;
-mov.b32 _r952,32;@_p110 bra _L62;add.s32 _r293,_r43,-1;not.b32 _r294,_r43;and.b32 _r295,_r294,_r293;popc.b32 _r952,_r295;_L62: add.s32 _r953,_r952,_r953;_L61: sub.s32 _r296,_r953,_r39;
-add.s32 _r297,_r296,-64;setp.lt.s32 _p111,_r297,0;@_p111 bra _L63;cvt.u32.u64 _r33,_d221;and.b32 _r298,_r953,_r40;setp.ne.b32 _p112,_r298,0;selp.b32 _r299,-1,0,_p112;xor.b32 _r300,_r33,_r299;
-and.b32 _r301,_r953,31;shr.u32 _r302,_r300,_r301;not.b32 _r44,_r302;setp.eq.b32 _p113,_r44,0;mov.b32 _r954,32;@_p113 bra _L64;add.s32 _r303,_r44,-1;not.b32 _r304,_r44;and.b32 _r305,_r304,_r303;
-popc.b32 _r954,_r305;_L64: add.s32 _r953,_r954,_r953;_L63: sub.s32 _r306,_r953,_r39;add.s32 _r307,_r306,-96;setp.lt.s32 _p114,_r307,0;@_p114 bra _L65;cvt.u32.u64 _r34,_d223;and.b32 _r308,_r953,_r40;
-setp.ne.b32 _p115,_r308,0;selp.b32 _r309,-1,0,_p115;xor.b32 _r310,_r34,_r309;and.b32 _r311,_r953,31;shr.u32 _r312,_r310,_r311;not.b32 _r45,_r312;setp.eq.b32 _p116,_r45,0;mov.b32 _r955,32;
-@_p116 bra _L66;add.s32 _r313,_r45,-1;not.b32 _r314,_r45;and.b32 _r315,_r314,_r313;popc.b32 _r955,_r315;_L66: add.s32 _r953,_r955,_r953;_L65: sub.s32 _r316,_r953,_r39;add.s32 _r317,_r316,-128;
-setp.lt.s32 _p117,_r317,0;@_p117 bra _L67;cvt.u32.u64 _r35,_d225;and.b32 _r318,_r953,_r40;setp.ne.b32 _p118,_r318,0;selp.b32 _r319,-1,0,_p118;xor.b32 _r320,_r35,_r319;and.b32 _r321,_r953,31;
-shr.u32 _r322,_r320,_r321;not.b32 _r46,_r322;setp.eq.b32 _p119,_r46,0;mov.b32 _r956,32;@_p119 bra _L68;add.s32 _r323,_r46,-1;not.b32 _r324,_r46;and.b32 _r325,_r324,_r323;popc.b32 _r956,_r325;_L68:
-add.s32 _r953,_r956,_r953;_L67: sub.s32 _r326,_r953,_r39;add.s32 _r327,_r326,-160;setp.lt.s32 _p120,_r327,0;@_p120 bra _L69;cvt.u32.u64 _r36,_d227;and.b32 _r328,_r953,_r40;setp.ne.b32 _p121,_r328,0;
-selp.b32 _r329,-1,0,_p121;xor.b32 _r330,_r36,_r329;and.b32 _r331,_r953,31;shr.u32 _r332,_r330,_r331;not.b32 _r47,_r332;setp.eq.b32 _p122,_r47,0;mov.b32 _r957,32;@_p122 bra _L70;add.s32 _r333,_r47,-1;
-not.b32 _r334,_r47;and.b32 _r335,_r334,_r333;popc.b32 _r957,_r335;_L70: add.s32 _r953,_r957,_r953;_L69: sub.s32 _r336,_r953,_r39;add.s32 _r337,_r336,-192;setp.lt.s32 _p123,_r337,0;@_p123 bra _L71;
-cvt.u32.u64 _r37,_d229;and.b32 _r338,_r953,_r40;setp.ne.b32 _p124,_r338,0;selp.b32 _r339,-1,0,_p124;xor.b32 _r340,_r37,_r339;and.b32 _r341,_r953,31;shr.u32 _r342,_r340,_r341;not.b32 _r48,_r342;
-setp.eq.b32 _p125,_r48,0;mov.b32 _r958,32;@_p125 bra _L72;add.s32 _r343,_r48,-1;not.b32 _r344,_r48;and.b32 _r345,_r344,_r343;popc.b32 _r958,_r345;_L72: add.s32 _r953,_r958,_r953;_L71:
-sub.s32 _r346,_r953,_r39;add.s32 _r347,_r346,-224;setp.lt.s32 _p126,_r347,0;@_p126 bra _L73;cvt.u32.u64 _r38,_d231;and.b32 _r348,_r953,_r40;setp.ne.b32 _p127,_r348,0;selp.b32 _r349,-1,0,_p127;
-xor.b32 _r350,_r38,_r349;and.b32 _r351,_r953,31;shr.u32 _r352,_r350,_r351;not.b32 _r49,_r352;setp.eq.b32 _p128,_r49,0;mov.b32 _r959,32;@_p128 bra _L74;add.s32 _r353,_r49,-1;not.b32 _r354,_r49;
-and.b32 _r355,_r354,_r353;popc.b32 _r959,_r355;_L74: add.s32 _r953,_r959,_r953;_L73: add.s32 _r356,_r39,256;setp.ne.b32 _p129,_r953,_r356;sub.s32 _r951,_r953,_r30;setp.lt.s32 _p130,_r951,0;
-and.pred _p131,_p129,_p130;@_p131 bra _L75;bra.uni _L59;_L75: and.b32 _r357,_r953,31;or.b32 _r358,_r357,32;mov.b64 _d244,1;shl.b64 _d243,_d244,_r358;and.b32 _r359,_r953,_r32;shr.u32 _r360,_r359,5;
-mul.wide.u32 _d245,_r360,8;add.s64 _d242,_d16,_d245;atom.relaxed.gpu.global.or.b64 _d241,[_d242],_d243;and.b32 _r361,_r953,_r40;setp.ne.b32 _p132,_r361,0;cvt.u32.u64 _r362,_d241;
-selp.b32 _r363,-1,0,_p132;xor.b32 _r364,_r362,_r363;shr.u32 _r365,_r364,_r357;not.b32 _r42,_r365;setp.eq.b32 _p133,_r42,0;mov.b32 _r950,32;@_p133 bra _L76;add.s32 _r366,_r42,-1;not.b32 _r367,_r42;
-and.b32 _r368,_r367,_r366;popc.b32 _r950,_r368;_L76: setp.eq.b32 _p134,_r950,0;@_p134 bra _L54;add.s32 _r953,_r950,_r953;sub.s32 _r951,_r953,_r30;bra.uni _L59;_L53: mov.b32 _r948,0;bra.uni _L77;_L78:
-ld.relaxed.gpu.global.u64 _d207,[_d193];and.b64 _d208,_d207,1;setp.ne.b64 _p99,_d208,0;not.pred _p100,_p99;@_p100 bra _L52;_L77: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d677;
-ld.b64 _d202,[_d193+192];ld.b64 _d203,[_d202];shr.u64 _d204,_d203,3;setp.le.u64 _p96,_d20,_d204;@_p96 bra _L79;add.s32 _r948,_r948,1;setp.eq.b32 _p97,_r948,8;mov.b64 _d677,_d19;@_p97 bra _L80;_L79:
-setp.gt.u64 _p98,_d20,32000;@_p98 bra _L81;bra.uni _L78;_L81: shr.u64 _d205,_d20,7;min.u64 _d206,_d205,4000;cvt.u32.u64 _r250,_d206;nanosleep.u32 _r250;bra.uni _L78;_L57: fence.acq_rel.sys;_L58:
-and.b32 _r370,_r953,65535;prmt.b32 _r369,_r370,0,0x123U;st.relaxed.sys.global.u32 [_d17],_r369;setp.eq.b64 _p138,_d18,0;@_p138 bra _L49;@_p137 bra _L47;fence.acq_rel.sys;bra.uni _L48;_L80:
-add.s64 _d209,_d193,384;ld.relaxed.gpu.global.u64 _d678,[_d209];_L82: .pragma "nounroll";setp.gt.u64 _p101,_d678,4294967295;@_p101 bra _L83;or.b64 _d210,_d678,25769803776;
-atom.release.gpu.global.cas.b64 _d21,[_d209],_d678,_d210;setp.ne.b64 _p102,_d21,_d678;mov.b64 _d678,_d21;@_p102 bra _L82;_L83: mov.b64 _d212,4;atom.relaxed.gpu.global.or.b64 _d211,[_d193],_d212;
-bra.uni _L50;_L33: selp.b32 _r377,1,0,_p521;{ .reg .pred vote; setp.ne.u32 vote,_r377,0; vote.sync.ballot.b32 _r376,vote,_r139; }setp.eq.b32 _p140,_r376,0;@_p140 bra _L32;mov.b32 _r960,0;bra.uni _L84;
-_L85: setp.eq.b32 _p403,_r61,1;bar.warp.sync _r139;selp.b32 _r865,1,0,_p403;{ .reg .pred vote; setp.ne.u32 vote,_r865,0; vote.sync.ballot.b32 _r864,vote,_r139; }setp.eq.b32 _p404,_r864,0;
-selp.b32 _r1006,26,8,_p404;_L86: setp.eq.b32 _p405,_r1006,8;and.pred _p406,_p504,_p405;setp.eq.b32 _p407,_r1006,26;or.pred _p408,_p407,_p406;@_p408 bra _L87;bra.uni _L30;_L87: add.s32 _r960,_r960,1;
-setp.ge.u32 _p409,_r1010,_r960;and.pred _p410,_p521,_p409;selp.b32 _r867,1,0,_p410;{ .reg .pred vote; setp.ne.u32 vote,_r867,0; vote.sync.ballot.b32 _r866,vote,_r139; }setp.eq.b32 _p411,_r866,0;
-@_p411 bra _L32;_L84: .pragma "nounroll";setp.eq.b32 _p141,_r1010,_r960;and.pred _p142,_p521,_p141;selp.b32 _r379,1,0,_p142;
-{ .reg .pred vote; setp.ne.u32 vote,_r379,0; vote.sync.ballot.b32 _r378,vote,_r139; }setp.eq.b32 _p143,_r378,0;@_p143 bra _L87;add.s32 _r380,_r960,_r944;mul.wide.u32 _d261,_r380,32;
+ld.v4.b32 {_r27,_r28,_r29,_r251},[_d193+160];mov.b64 _d197,2;atom.release.gpu.global.or.b64 _d196,[_d193],_d197;and.b64 _d198,_d196,2;setp.ne.b64 _p91,_d198,0;@_p91 bra _L50;and.b64 _d199,_d196,1;
+setp.ne.b64 _p92,_d199,0;not.pred _p93,_p92;@_p93 bra _L52;mov.u64 _d674,%%globaltimer;ld.relaxed.gpu.global.u64 _d200,[_d193];and.b64 _d201,_d200,1;setp.ne.b64 _p94,_d201,0;not.pred _p95,_p94;
+@_p95 bra _L52;bra.uni _L53;_L52: mov.b64 _d214,3;atom.acquire.gpu.global.xor.b64 _d213,[_d193],_d214;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d213; }cvt.u32.u64 _r253,_d213;shr.u32 _r254,_r253,3;
+sub.s32 _r31,_r30,_r254;shr.u64 _d215,_d213,2;and.b64 _d216,_d215,1;setp.ne.b64 _p103,_d216,0;setp.eq.b32 _p104,_r254,0;or.pred _p105,_p103,_p104;mov.b32 _r955,_r31;@_p105 bra _L54;bra.uni _L55;_L54:
+setp.eq.b32 _p136,_r955,_r31;@_p136 bra _L49;and.b32 _r50,_r29,1;setp.eq.b32 _p137,_r50,0;@_p137 bra _L56;bra.uni _L57;_L56: fence.acq_rel.gpu;bra.uni _L58;_L59: setp.lt.s32 _p135,_r953,0;
+@_p135 bra _L55;bra.uni _L54;_L55: .pragma "nounroll";add.s32 _r32,_r27,-1;and.b32 _r255,_r955,_r32;shr.u32 _r256,_r255,5;mul.wide.u32 _d233,_r256,8;add.s64 _d218,_d16,_d233;
+ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r257,_r955,32;and.b32 _r258,_r257,_r32;shr.u32 _r259,_r258,5;mul.wide.u32 _d234,_r259,8;add.s64 _d220,_d16,_d234;
+ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r260,_r955,64;and.b32 _r261,_r260,_r32;shr.u32 _r262,_r261,5;mul.wide.u32 _d235,_r262,8;add.s64 _d222,_d16,_d235;
+ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r263,_r955,96;and.b32 _r264,_r263,_r32;shr.u32 _r265,_r264,5;mul.wide.u32 _d236,_r265,8;add.s64 _d224,_d16,_d236;
+ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r266,_r955,128;and.b32 _r267,_r266,_r32;shr.u32 _r268,_r267,5;mul.wide.u32 _d237,_r268,8;add.s64 _d226,_d16,_d237;
+ld.relaxed.gpu.global.u64 _d225,[_d226];add.s32 _r269,_r955,160;and.b32 _r270,_r269,_r32;shr.u32 _r271,_r270,5;mul.wide.u32 _d238,_r271,8;add.s64 _d228,_d16,_d238;
+ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r272,_r955,192;and.b32 _r273,_r272,_r32;shr.u32 _r274,_r273,5;mul.wide.u32 _d239,_r274,8;add.s64 _d230,_d16,_d239;
+ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r275,_r955,224;and.b32 _r276,_r275,_r32;shr.u32 _r277,_r276,5;mul.wide.u32 _d240,_r277,8;add.s64 _d232,_d16,_d240;
+ld.relaxed.gpu.global.u64 _d231,[_d232];cvt.u32.u64 _r278,_d217;max.u32 _r40,_r27,32;and.b32 _r279,_r955,_r40;setp.ne.b32 _p106,_r279,0;selp.b32 _r280,-1,0,_p106;xor.b32 _r281,_r278,_r280;
+and.b32 _r282,_r955,31;shr.u32 _r283,_r281,_r282;not.b32 _r41,_r283;setp.eq.b32 _p107,_r41,0;mov.b32 _r951,32;@_p107 bra _L60;add.s32 _r284,_r41,-1;not.b32 _r285,_r41;and.b32 _r286,_r285,_r284;
+popc.b32 _r951,_r286;_L60: and.b32 _r39,_r955,-32;add.s32 _r955,_r951,_r955;sub.s32 _r287,_r955,_r39;add.s32 _r288,_r287,-32;setp.lt.s32 _p108,_r288,0;@_p108 bra _L61;cvt.u32.u64 _r289,_d219;
+and.b32 _r290,_r955,_r40;setp.ne.b32 _p109,_r290,0;selp.b32 _r291,-1,0,_p109;xor.b32 _r292,_r289,_r291;and.b32 _r293,_r955,31;shr.u32 _r294,_r292,_r293;not.b32 _r43,_r294;setp.eq.b32 _p110,_r43,0;
+mov.b32 _r954,32;@_p110 bra _L62;add.s32 _r295,_r43,-1;not.b32 _r296,_r43;and.b32 _r297,_r296,_r295;popc.b32 _r954,_r297;_L62: add.s32 _r955,_r954,_r955;_L61: sub.s32 _r298,_r955,_r39;
+add.s32 _r299,_r298,-64;setp.lt.s32 _p111,_r299,0;@_p111 bra _L63;cvt.u32.u64 _r33,_d221;and.b32 _r300,_r955,_r40;setp.ne.b32 _p112,_r300,0;selp.b32 _r301,-1,0,_p112;xor.b32 _r302,_r33,_r301;
+and.b32 _r303,_r955,31;shr.u32 _r304,_r302,_r303;not.b32 _r44,_r304;setp.eq.b32 _p113,_r44,0;mov.b32 _r956,32;@_p113 bra _L64;add.s32 _r305,_r44,-1;not.b32 _r306,_r44;and.b32 _r307,_r306,_r305;
+popc.b32 _r956,_r307;_L64: add.s32 _r955,_r956,_r955;_L63: sub.s32 _r308,_r955,_r39;add.s32 _r309,_r308,-96;setp.lt.s32 _p114,_r309,0;@_p114 bra _L65;cvt.u32.u64 _r34,_d223;and.b32 _r310,_r955,_r40;
+setp.ne.b32 _p115,_r310,0;selp.b32 _r311,-1,0,_p115;xor.b32 _r312,_r34,_r311;and.b32 _r313,_r955,31;shr.u32 _r314,_r312,_r313;not.b32 _r45,_r314;setp.eq.b32 _p116,_r45,0;mov.b32 _r957,32;
+@_p116 bra _L66;add.s32 _r315,_r45,-1;not.b32 _r316,_r45;and.b32 _r317,_r316,_r315;popc.b32 _r957,_r317;_L66: add.s32 _r955,_r957,_r955;_L65: sub.s32 _r318,_r955,_r39;add.s32 _r319,_r318,-128;
+setp.lt.s32 _p117,_r319,0;@_p117 bra _L67;cvt.u32.u64 _r35,_d225;and.b32 _r320,_r955,_r40;setp.ne.b32 _p118,_r320,0;selp.b32 _r321,-1,0,_p118;xor.b32 _r322,_r35,_r321;and.b32 _r323,_r955,31;
+shr.u32 _r324,_r322,_r323;not.b32 _r46,_r324;setp.eq.b32 _p119,_r46,0;mov.b32 _r958,32;@_p119 bra _L68;add.s32 _r325,_r46,-1;not.b32 _r326,_r46;and.b32 _r327,_r326,_r325;popc.b32 _r958,_r327;_L68:
+add.s32 _r955,_r958,_r955;_L67: sub.s32 _r328,_r955,_r39;add.s32 _r329,_r328,-160;setp.lt.s32 _p120,_r329,0;@_p120 bra _L69;cvt.u32.u64 _r36,_d227;and.b32 _r330,_r955,_r40;setp.ne.b32 _p121,_r330,0;
+selp.b32 _r331,-1,0,_p121;xor.b32 _r332,_r36,_r331;and.b32 _r333,_r955,31;shr.u32 _r334,_r332,_r333;not.b32 _r47,_r334;setp.eq.b32 _p122,_r47,0;mov.b32 _r959,32;@_p122 bra _L70;add.s32 _r335,_r47,-1;
+not.b32 _r336,_r47;and.b32 _r337,_r336,_r335;popc.b32 _r959,_r337;_L70: add.s32 _r955,_r959,_r955;_L69: sub.s32 _r338,_r955,_r39;add.s32 _r339,_r338,-192;setp.lt.s32 _p123,_r339,0;@_p123 bra _L71;
+cvt.u32.u64 _r37,_d229;and.b32 _r340,_r955,_r40;setp.ne.b32 _p124,_r340,0;selp.b32 _r341,-1,0,_p124;xor.b32 _r342,_r37,_r341;and.b32 _r343,_r955,31;shr.u32 _r344,_r342,_r343;not.b32 _r48,_r344;
+setp.eq.b32 _p125,_r48,0;mov.b32 _r960,32;@_p125 bra _L72;add.s32 _r345,_r48,-1;not.b32 _r346,_r48;and.b32 _r347,_r346,_r345;popc.b32 _r960,_r347;_L72: add.s32 _r955,_r960,_r955;_L71:
+sub.s32 _r348,_r955,_r39;add.s32 _r349,_r348,-224;setp.lt.s32 _p126,_r349,0;@_p126 bra _L73;cvt.u32.u64 _r38,_d231;and.b32 _r350,_r955,_r40;setp.ne.b32 _p127,_r350,0;selp.b32 _r351,-1,0,_p127;
+xor.b32 _r352,_r38,_r351;and.b32 _r353,_r955,31;shr.u32 _r354,_r352,_r353;not.b32 _r49,_r354;setp.eq.b32 _p128,_r49,0;mov.b32 _r961,32;@_p128 bra _L74;add.s32 _r355,_r49,-1;not.b32 _r356,_r49;
+and.b32 _r357,_r356,_r355;popc.b32 _r961,_r357;_L74: add.s32 _r955,_r961,_r955;_L73: add.s32 _r358,_r39,256;setp.ne.b32 _p129,_r955,_r358;sub.s32 _r953,_r955,_r30;setp.lt.s32 _p130,_r953,0;
+and.pred _p131,_p129,_p130;@_p131 bra _L75;bra.uni _L59;_L75: and.b32 _r359,_r955,31;or.b32 _r360,_r359,32;mov.b64 _d244,1;shl.b64 _d243,_d244,_r360;and.b32 _r361,_r955,_r32;shr.u32 _r362,_r361,5;
+mul.wide.u32 _d245,_r362,8;add.s64 _d242,_d16,_d245;atom.relaxed.gpu.global.or.b64 _d241,[_d242],_d243;and.b32 _r363,_r955,_r40;setp.ne.b32 _p132,_r363,0;cvt.u32.u64 _r364,_d241;
+selp.b32 _r365,-1,0,_p132;xor.b32 _r366,_r364,_r365;shr.u32 _r367,_r366,_r359;not.b32 _r42,_r367;setp.eq.b32 _p133,_r42,0;mov.b32 _r952,32;@_p133 bra _L76;add.s32 _r368,_r42,-1;not.b32 _r369,_r42;
+and.b32 _r370,_r369,_r368;popc.b32 _r952,_r370;_L76: setp.eq.b32 _p134,_r952,0;@_p134 bra _L54;add.s32 _r955,_r952,_r955;sub.s32 _r953,_r955,_r30;bra.uni _L59;_L53: mov.b32 _r950,0;bra.uni _L77;_L78:
+ld.relaxed.gpu.global.u64 _d207,[_d193];and.b64 _d208,_d207,1;setp.ne.b64 _p99,_d208,0;not.pred _p100,_p99;@_p100 bra _L52;_L77: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d674;
+ld.b64 _d202,[_d193+192];ld.b64 _d203,[_d202];shr.u64 _d204,_d203,3;setp.le.u64 _p96,_d20,_d204;@_p96 bra _L79;add.s32 _r950,_r950,1;setp.eq.b32 _p97,_r950,8;mov.b64 _d674,_d19;@_p97 bra _L80;_L79:
+setp.gt.u64 _p98,_d20,32000;@_p98 bra _L81;bra.uni _L78;_L81: shr.u64 _d205,_d20,7;min.u64 _d206,_d205,4000;cvt.u32.u64 _r252,_d206;nanosleep.u32 _r252;bra.uni _L78;_L57: fence.acq_rel.sys;_L58:
+and.b32 _r372,_r955,65535;prmt.b32 _r371,_r372,0,0x123U;st.relaxed.sys.global.u32 [_d17],_r371;setp.eq.b64 _p138,_d18,0;@_p138 bra _L49;@_p137 bra _L47;fence.acq_rel.sys;bra.uni _L48;_L80:
+add.s64 _d209,_d193,384;ld.relaxed.gpu.global.u64 _d675,[_d209];_L82: .pragma "nounroll";setp.gt.u64 _p101,_d675,4294967295;@_p101 bra _L83;or.b64 _d210,_d675,25769803776;
+atom.release.gpu.global.cas.b64 _d21,[_d209],_d675,_d210;setp.ne.b64 _p102,_d21,_d675;mov.b64 _d675,_d21;@_p102 bra _L82;_L83: mov.b64 _d212,4;atom.relaxed.gpu.global.or.b64 _d211,[_d193],_d212;
+bra.uni _L50;_L33: selp.b32 _r379,1,0,_p521;{ .reg .pred vote; setp.ne.u32 vote,_r379,0; vote.sync.ballot.b32 _r378,vote,_r141; }setp.eq.b32 _p140,_r378,0;@_p140 bra _L32;mov.b32 _r962,0;bra.uni _L84;
+_L85: setp.eq.b32 _p403,_r61,1;bar.warp.sync _r141;selp.b32 _r867,1,0,_p403;{ .reg .pred vote; setp.ne.u32 vote,_r867,0; vote.sync.ballot.b32 _r866,vote,_r141; }setp.eq.b32 _p404,_r866,0;
+selp.b32 _r1008,26,8,_p404;_L86: setp.eq.b32 _p405,_r1008,8;and.pred _p406,_p504,_p405;setp.eq.b32 _p407,_r1008,26;or.pred _p408,_p407,_p406;@_p408 bra _L87;bra.uni _L30;_L87: add.s32 _r962,_r962,1;
+setp.ge.u32 _p409,_r1012,_r962;and.pred _p410,_p521,_p409;selp.b32 _r869,1,0,_p410;{ .reg .pred vote; setp.ne.u32 vote,_r869,0; vote.sync.ballot.b32 _r868,vote,_r141; }setp.eq.b32 _p411,_r868,0;
+@_p411 bra _L32;_L84: .pragma "nounroll";setp.eq.b32 _p141,_r1012,_r962;and.pred _p142,_p521,_p141;selp.b32 _r381,1,0,_p142;
+{ .reg .pred vote; setp.ne.u32 vote,_r381,0; vote.sync.ballot.b32 _r380,vote,_r141; }setp.eq.b32 _p143,_r380,0;@_p143 bra _L87;add.s32 _r382,_r962,_r946;mul.wide.u32 _d261,_r382,32;
 add.s64 _d262,_d4,_d261;ld.v2.b64 {_d257,_d22},[_d262];ld.relaxed.gpu.global.v2.u64 {_d255,_d256},[_d257];add.s64 _d260,_d257,16;ld.relaxed.gpu.global.v2.u64 {_d258,_d259},[_d260];
-shr.u64 _d263,_d259,40;cvt.u32.u64 _r381,_d263;cvt.u32.u64 _r382,_d22;setp.eq.b32 _p144,_r381,_r382;@_p144 bra _L88;bra.uni _L89;_L88: mov.b32 _r388,0;
-{ .reg .pred vote; setp.ne.u32 vote,_r388,0; vote.sync.ballot.b32 _r387,vote,_r139; }setp.eq.b32 _p147,_r387,0;mov.b32 _r1006,26;@_p147 bra _L90;mov.b32 _r390,2;
-shfl.sync.idx.b32 _r389,_r390,_r943,31,_r139;setp.gt.u32 _p148,_r389,25;selp.b32 _r1006,24,_r389,_p148;bra.uni _L90;_L89: mov.b32 _r384,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r384,0; vote.sync.ballot.b32 _r383,vote,_r139; }setp.eq.b32 _p145,_r383,0;mov.b32 _r1006,2;@_p145 bra _L90;mov.b32 _r386,2;
-shfl.sync.idx.b32 _r385,_r386,_r943,31,_r139;setp.gt.u32 _p146,_r385,25;selp.b32 _r1006,24,_r385,_p146;_L90: setp.ne.b32 _p149,_r1006,26;@_p149 bra _L30;{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d259; }
-shr.u64 _d264,_d22,48;cvt.u32.u64 _r391,_d264;and.b32 _r52,_r391,255;mov.b32 _r61,0;mov.b32 _r962,_r61;@_p20 bra _L91;and.b32 _r392,_r51,32;setp.ne.b32 _p150,_r392,0;mov.b32 _r962,-1;@_p150 bra _L91;
-ld.b32 _r53,[_d258+240];mov.b32 _r962,0;mov.b32 _r961,_r962;bra.uni _L92;_L93: selp.b32 _r417,1,0,_p171;and.b32 _r418,_r57,31;shl.b32 _r419,_r417,_r418;or.b32 _r962,_r419,_r60;add.s32 _r961,_r961,4;
-setp.le.u32 _p172,_r961,_r52;@_p172 bra _L92;bra.uni _L91;_L92: .pragma "nounroll";setp.ne.b32 _p151,_r53,0;min.u32 _r54,_r52,_r961;mul.wide.u32 _d281,_r54,640;add.s64 _d266,_d258,_d281;
-ld.relaxed.gpu.global.u64 _d265,[_d266];add.s64 _d268,_d266,384;ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r393,_r961,1;min.u32 _r55,_r52,_r393;mul.wide.u32 _d282,_r55,640;
-add.s64 _d270,_d258,_d282;ld.relaxed.gpu.global.u64 _d269,[_d270];add.s64 _d272,_d270,384;ld.relaxed.gpu.global.u64 _d271,[_d272];add.s32 _r394,_r961,2;min.u32 _r56,_r52,_r394;
-mul.wide.u32 _d283,_r56,640;add.s64 _d274,_d258,_d283;ld.relaxed.gpu.global.u64 _d273,[_d274];add.s64 _d276,_d274,384;ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r395,_r961,3;
-min.u32 _r57,_r52,_r395;mul.wide.u32 _d284,_r57,640;add.s64 _d278,_d258,_d284;ld.relaxed.gpu.global.u64 _d277,[_d278];add.s64 _d280,_d278,384;ld.relaxed.gpu.global.u64 _d279,[_d280];
-shr.u64 _d285,_d265,32;{ .reg .b32 tmp; mov.b64 {tmp,_r396},_d265; }setp.lt.u64 _p152,_d267,4294967296;cvt.u32.u64 _r397,_d267;sub.s32 _r398,_r397,_r396;setp.gt.s32 _p153,_r398,-1;
+shr.u64 _d263,_d259,40;cvt.u32.u64 _r383,_d263;cvt.u32.u64 _r384,_d22;setp.eq.b32 _p144,_r383,_r384;@_p144 bra _L88;bra.uni _L89;_L88: mov.b32 _r390,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r390,0; vote.sync.ballot.b32 _r389,vote,_r141; }setp.eq.b32 _p147,_r389,0;mov.b32 _r1008,26;@_p147 bra _L90;mov.b32 _r392,2;
+shfl.sync.idx.b32 _r391,_r392,_r945,31,_r141;setp.gt.u32 _p148,_r391,25;selp.b32 _r1008,24,_r391,_p148;bra.uni _L90;_L89: mov.b32 _r386,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r386,0; vote.sync.ballot.b32 _r385,vote,_r141; }setp.eq.b32 _p145,_r385,0;mov.b32 _r1008,2;@_p145 bra _L90;mov.b32 _r388,2;
+shfl.sync.idx.b32 _r387,_r388,_r945,31,_r141;setp.gt.u32 _p146,_r387,25;selp.b32 _r1008,24,_r387,_p146;_L90: setp.ne.b32 _p149,_r1008,26;@_p149 bra _L30;{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d259; }
+shr.u64 _d264,_d22,48;cvt.u32.u64 _r393,_d264;and.b32 _r52,_r393,255;mov.b32 _r61,0;mov.b32 _r964,_r61;@_p20 bra _L91;and.b32 _r394,_r51,32;setp.ne.b32 _p150,_r394,0;mov.b32 _r964,-1;@_p150 bra _L91;
+ld.b32 _r53,[_d258+240];mov.b32 _r964,0;mov.b32 _r963,_r964;bra.uni _L92;_L93: selp.b32 _r419,1,0,_p171;and.b32 _r420,_r57,31;shl.b32 _r421,_r419,_r420;or.b32 _r964,_r421,_r60;add.s32 _r963,_r963,4;
+setp.le.u32 _p172,_r963,_r52;@_p172 bra _L92;bra.uni _L91;_L92: .pragma "nounroll";setp.ne.b32 _p151,_r53,0;min.u32 _r54,_r52,_r963;mul.wide.u32 _d281,_r54,640;add.s64 _d266,_d258,_d281;
+ld.relaxed.gpu.global.u64 _d265,[_d266];add.s64 _d268,_d266,384;ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r395,_r963,1;min.u32 _r55,_r52,_r395;mul.wide.u32 _d282,_r55,640;
+add.s64 _d270,_d258,_d282;ld.relaxed.gpu.global.u64 _d269,[_d270];add.s64 _d272,_d270,384;ld.relaxed.gpu.global.u64 _d271,[_d272];add.s32 _r396,_r963,2;min.u32 _r56,_r52,_r396;
+mul.wide.u32 _d283,_r56,640;add.s64 _d274,_d258,_d283;ld.relaxed.gpu.global.u64 _d273,[_d274];add.s64 _d276,_d274,384;ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r397,_r963,3;
+min.u32 _r57,_r52,_r397;mul.wide.u32 _d284,_r57,640;add.s64 _d278,_d258,_d284;ld.relaxed.gpu.global.u64 _d277,[_d278];add.s64 _d280,_d278,384;ld.relaxed.gpu.global.u64 _d279,[_d280];
+shr.u64 _d285,_d265,32;{ .reg .b32 tmp; mov.b64 {tmp,_r398},_d265; }setp.lt.u64 _p152,_d267,4294967296;cvt.u32.u64 _r399,_d267;sub.s32 _r400,_r399,_r398;setp.gt.s32 _p153,_r400,-1;
 and.pred _p522,_p152,_p153;or.b64 _d288,_d285,4294967296;add.s64 _d287,_d266,512;and.pred _p154,_p151,_p522;@_p154 bra _L94;bra.uni _L95;_L94: ld.relaxed.gpu.global.u64 _d286,[_d287];
 setp.eq.b64 _p522,_d286,_d288;_L95: @_p522 bra _L96;bra.uni _L97;_L96: st.relaxed.gpu.global.u64 [_d287],_d288;_L97: setp.eq.b32 _p155,_r53,0;shr.u64 _d289,_d269,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r402},_d269; }setp.gt.u64 _p157,_d271,4294967295;cvt.u32.u64 _r403,_d271;sub.s32 _r404,_r403,_r402;setp.lt.s32 _p158,_r404,0;or.pred _p159,_p157,_p158;
+{ .reg .b32 tmp; mov.b64 {tmp,_r404},_d269; }setp.gt.u64 _p157,_d271,4294967295;cvt.u32.u64 _r405,_d271;sub.s32 _r406,_r405,_r404;setp.lt.s32 _p158,_r406,0;or.pred _p159,_p157,_p158;
 or.pred _p160,_p155,_p159;not.pred _p523,_p159;or.b64 _d292,_d289,4294967296;add.s64 _d291,_d270,512;@_p160 bra _L98;ld.relaxed.gpu.global.u64 _d290,[_d291];setp.eq.b64 _p523,_d290,_d292;_L98:
-not.pred _p161,_p523;@_p161 bra _L99;st.relaxed.gpu.global.u64 [_d291],_d292;_L99: shr.u64 _d293,_d273,32;{ .reg .b32 tmp; mov.b64 {tmp,_r408},_d273; }setp.gt.u64 _p162,_d275,4294967295;
-cvt.u32.u64 _r409,_d275;sub.s32 _r410,_r409,_r408;setp.lt.s32 _p163,_r410,0;or.pred _p164,_p162,_p163;or.pred _p165,_p155,_p164;not.pred _p524,_p164;or.b64 _d296,_d293,4294967296;
+not.pred _p161,_p523;@_p161 bra _L99;st.relaxed.gpu.global.u64 [_d291],_d292;_L99: shr.u64 _d293,_d273,32;{ .reg .b32 tmp; mov.b64 {tmp,_r410},_d273; }setp.gt.u64 _p162,_d275,4294967295;
+cvt.u32.u64 _r411,_d275;sub.s32 _r412,_r411,_r410;setp.lt.s32 _p163,_r412,0;or.pred _p164,_p162,_p163;or.pred _p165,_p155,_p164;not.pred _p524,_p164;or.b64 _d296,_d293,4294967296;
 add.s64 _d295,_d274,512;@_p165 bra _L100;ld.relaxed.gpu.global.u64 _d294,[_d295];setp.eq.b64 _p524,_d294,_d296;_L100: not.pred _p166,_p524;@_p166 bra _L101;st.relaxed.gpu.global.u64 [_d295],_d296;
-_L101: shr.u64 _d297,_d277,32;{ .reg .b32 tmp; mov.b64 {tmp,_r414},_d277; }setp.gt.u64 _p167,_d279,4294967295;cvt.u32.u64 _r415,_d279;sub.s32 _r416,_r415,_r414;setp.lt.s32 _p168,_r416,0;
+_L101: shr.u64 _d297,_d277,32;{ .reg .b32 tmp; mov.b64 {tmp,_r416},_d277; }setp.gt.u64 _p167,_d279,4294967295;cvt.u32.u64 _r417,_d279;sub.s32 _r418,_r417,_r416;setp.lt.s32 _p168,_r418,0;
 or.pred _p169,_p167,_p168;or.pred _p170,_p155,_p169;not.pred _p525,_p169;or.b64 _d300,_d297,4294967296;add.s64 _d299,_d278,512;@_p170 bra _L102;ld.relaxed.gpu.global.u64 _d298,[_d299];
-setp.eq.b64 _p525,_d298,_d300;_L102: not.pred _p156,_p522;selp.b32 _r399,1,0,_p156;and.b32 _r400,_r54,31;shl.b32 _r401,_r399,_r400;or.b32 _r58,_r401,_r962;selp.b32 _r405,1,0,_p161;
-and.b32 _r406,_r55,31;shl.b32 _r407,_r405,_r406;or.b32 _r59,_r407,_r58;selp.b32 _r411,1,0,_p166;and.b32 _r412,_r56,31;shl.b32 _r413,_r411,_r412;or.b32 _r60,_r413,_r59;not.pred _p171,_p525;
-@_p171 bra _L93;st.relaxed.gpu.global.u64 [_d299],_d300;bra.uni _L93;_L91: shfl.sync.idx.b32 _r420,_r962,_r943,31,_r139;bfe.u32 _r422,_r51,5,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r422,0; vote.sync.ballot.b32 _r421,vote,_r139; }mov.b32 _r963,_r61;_L103: .pragma "nounroll";mov.pred _p2,0;bra.uni _L104;_L105: setp.ne.b32 _p400,_r421,0;
-max.u32 _r61,_r1005,_r61;not.pred _p401,_p2;and.pred _p2,_p400,_p401;_L106: mov.pred _p3,_p2;mov.pred _p2,-1;@_p3 bra _L104;bra.uni _L107;_L104: .pragma "nounroll";and.b32 _r423,_r963,31;
-shr.u32 _r424,_r420,_r423;and.b32 _r425,_r424,1;setp.ne.b32 _p173,_r425,0;not.pred _p174,_p173;@_p174 bra _L106;mul.wide.u32 _d301,_r963,640;add.s64 _d679,_d258,_d301;@_p2 bra _L108;bra.uni _L109;
-_L108: add.s64 _d303,_d679,264;ld.relaxed.gpu.global.u64 _d302,[_d303];and.b64 _d679,_d302,-2;_L109: mov.pred _p526,0;mov.b32 _r426,0;mov.b32 _r1006,_r426;_L110: .pragma "nounroll";mov.b32 _r62,_r426;
-@_p20 bra _L111;ld.relaxed.gpu.global.u64 _d304,[_d679];{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d304; }_L111: setp.ne.b32 _p175,_r1006,0;add.s64 _d673,_d679,520;add.s64 _d674,_d679,384;
-add.s64 _d675,_d679,528;@_p175 bra _L112;bra.uni _L113;_L112: setp.eq.b32 _p272,_r1006,0;not.pred _p273,_p526;and.pred _p274,_p273,_p272;@_p274 bra _L114;bra.uni _L115;_L114: ld.b32 _r591,[_d679+240];
-setp.eq.b32 _p275,_r591,0;mov.pred _p526,0;mov.b32 _r1006,0;@_p275 bra _L115;mov.u64 _d383,%%globaltimer;ld.relaxed.gpu.global.u64 _d384,[_d679];mov.u64 _d385,%%globaltimer;mov.b32 _r982,0;
-mov.pred _p529,0;add.s64 _d523,_d679,540;@_p20 bra _L116;bra.uni _L117;_L116: bar.warp.sync _r139;shfl.sync.idx.b32 _r828,_r982,_r943,31,_r139;mov.u64 _d521,%%globaltimer;sub.s64 _d40,_d521,_d385;
-setp.gt.u64 _p384,_d40,49999;and.pred _p385,_p502,_p384;@_p385 bra _L118;bra.uni _L119;_L118: atom.relaxed.gpu.global.add.u64 _d522,[_d673],_d40;_L119: setp.gt.u32 _p383,_r828,25;
-selp.b32 _r1006,24,_r828,_p383;mov.pred _p526,-1;not.pred _p386,_p529;@_p386 bra _L110;mov.b32 _r830,-1;atom.relaxed.gpu.global.add.u32 _r829,[_d523],_r830;bra.uni _L110;_L113: mov.b32 _r1006,0;
-mov.b32 _r964,_r1006;@_p20 bra _L120;ld.acquire.gpu.global.u64 _d305,[_d674];setp.gt.u64 _p176,_d305,4294967295;cvt.u32.u64 _r427,_d305;sub.s32 _r428,_r427,_r62;setp.lt.s32 _p177,_r428,0;
-or.pred _p178,_p176,_p177;selp.b32 _r964,1,0,_p178;_L120: { .reg .pred vote; setp.ne.u32 vote,_r964,0; vote.sync.ballot.b32 _r429,vote,_r139; }setp.eq.b32 _p179,_r429,0;@_p179 bra _L112;
-mov.u64 _d306,%%globaltimer;mov.b32 _r977,26;@_p20 bra _L121;ld.relaxed.gpu.global.u64 _d308,[_d679];cvt.u32.u64 _r430,_d308;shr.u32 _r431,_r430,3;setp.ne.b32 _p180,_r431,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r432},_d308; }sub.s32 _r433,_r432,_r431;and.b32 _r434,_r433,31;setp.eq.b32 _p181,_r434,0;selp.b32 _r435,-31,0,_p181;selp.b32 _r436,_r435,0,_p180;
-add.s32 _r437,_r62,_r431;sub.s32 _r438,_r432,_r437;add.s32 _r439,_r438,_r436;setp.gt.s32 _p182,_r439,-1;@_p182 bra _L121;ld.b64 _d24,[_d679+136];ld.v2.b64 {_d25,_d26},[_d679+144];
-ld.v4.b32 {_r63,_r64,_r65,_r440},[_d679+160];mov.b64 _d310,2;atom.release.gpu.global.or.b64 _d309,[_d679],_d310;and.b64 _d311,_d309,2;setp.ne.b64 _p183,_d311,0;@_p183 bra _L121;and.b64 _d312,_d309,1;
-setp.ne.b64 _p184,_d312,0;not.pred _p185,_p184;@_p185 bra _L122;mov.u64 _d680,%%globaltimer;ld.relaxed.gpu.global.u64 _d313,[_d679];and.b64 _d314,_d313,1;setp.ne.b64 _p186,_d314,0;
-not.pred _p187,_p186;@_p187 bra _L122;bra.uni _L123;_L122: mov.b64 _d326,3;atom.acquire.gpu.global.xor.b64 _d325,[_d679],_d326;{ .reg .b32 tmp; mov.b64 {tmp,_r66},_d325; }cvt.u32.u64 _r443,_d325;
-shr.u32 _r444,_r443,3;sub.s32 _r67,_r66,_r444;shr.u64 _d327,_d325,2;and.b64 _d328,_d327,1;setp.ne.b64 _p198,_d328,0;setp.eq.b32 _p199,_r444,0;or.pred _p200,_p198,_p199;mov.b32 _r970,_r67;
-@_p200 bra _L124;bra.uni _L125;_L124: setp.eq.b32 _p231,_r970,_r67;@_p231 bra _L126;and.b32 _r87,_r65,1;setp.eq.b32 _p232,_r87,0;@_p232 bra _L127;bra.uni _L128;_L127: fence.acq_rel.gpu;bra.uni _L129;
-_L117: max.u64 _d386,_d10,_d383;sub.s64 _d38,_d386,_d383;{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d384; }ld.b64 _d39,[_d679+192];mov.pred _p529,0;mov.pred _p530,_p529;_L130: .pragma "nounroll";
-add.s64 _d387,_d679,536;ld.relaxed.gpu.global.u32 _r592,[_d387];ld.b32 _d41,[_d679+240];ld.relaxed.gpu.global.u64 _d388,[_d679];ld.acquire.gpu.global.u64 _d389,[_d674];shr.u64 _d390,_d389,32;
-setp.ne.b64 _p276,_d390,0;@_p276 bra _L131;sub.s32 _r593,_r592,_r91;{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d388; }sub.s32 _r594,_r93,_r91;setp.gt.u32 _p277,_r593,_r594;@_p277 bra _L132;bra.uni _L131;
-_L132: cvt.u32.u64 _r595,_d41;add.s32 _r95,_r595,_r93;cvt.u32.u64 _r596,_d389;add.s64 _d43,_d679,160;ld.b32 _r597,[_d679+160];sub.s32 _r598,_r596,_r95;add.s32 _r96,_r598,_r597;
-setp.gt.s32 _p283,_r96,-1;@_p283 bra _L133;bra.uni _L134;_L133: mul.lo.s64 _d47,_d41,4294967304;add.s64 _d400,_d47,_d388;atom.relaxed.gpu.global.cas.b64 _d399,[_d679],_d388,_d400;
-setp.ne.b64 _p297,_d399,_d388;mov.b32 _r1003,26;@_p297 bra _L135;st.relaxed.gpu.global.u32 [_d387],_r95;ld.v2.b64 {_d48,_d49},[_d679+128];ld.v2.b64 {_d50,_d51},[_d679+144];
-ld.v4.b32 {_r99,_r100,_r101,_r610},[_d43];setp.eq.b32 _p298,_r595,0;@_p298 bra _L136;add.s32 _r986,_r99,-1;setp.eq.b32 _p299,_r595,1;shl.b32 _r931,_r100,8;@_p299 bra _L137;bra.uni _L138;_L137:
-or.b32 _r611,_r931,3;prmt.b32 _r985,_r611,0,0x123U;mov.b32 _r987,0;bra.uni _L139;_L131: { .reg .b32 tmp; mov.b64 {tmp,_r92},_d389; }setp.gt.u64 _p278,_d389,111669149695;selp.b32 _r94,24,_r92,_p278;
-setp.eq.b32 _p279,_r94,0;@_p279 bra _L140;mov.b32 _r1002,7;setp.eq.b32 _p280,_r94,6;@_p280 bra _L141;setp.eq.b32 _p281,_r94,10;@_p281 bra _L141;mov.b32 _r1002,_r94;bra.uni _L141;_L140:
-mov.b32 _r1002,26;_L141: setp.eq.b32 _p282,_r1002,26;selp.b32 _r1003,0,_r1002,_p282;_L135: setp.eq.b32 _p370,_r1003,26;setp.ne.b32 _p371,_r1003,26;or.pred _p372,_p371,_p529;or.pred _p529,_p370,_p529;
-@_p372 bra _L142;mov.b32 _r819,1;atom.relaxed.gpu.global.add.u32 _r818,[_d523],_r819;mov.pred _p529,-1;_L142: or.pred _p373,_p530,_p371;selp.b32 _r982,_r1003,6,_p371;@_p373 bra _L116;
-mov.u64 _d515,%%globaltimer;sub.s64 _d63,_d515,_d385;min.u64 _d516,_d38,3000;setp.gt.u64 _p374,_d516,_d63;@_p374 bra _L143;shr.u64 _d517,_d515,17;cvt.u32.u64 _r820,_d517;or.b32 _r824,_r820,1;
-add.s64 _d518,_d39,32;ld.relaxed.gpu.global.u32 _r823,[_d518];sub.s32 _r821,_r823,_r824;setp.lt.u32 _p375,_r821,3;@_p375 bra _L143;setp.ne.b32 _p376,_r823,0;@_p376 bra _L144;bra.uni _L145;_L144:
-atom.relaxed.gpu.global.cas.b32 _r822,[_d518],_r823,_r824;setp.eq.b32 _p377,_r822,_r823;@_p377 bra _L145;bra.uni _L143;_L145: ld.b64 _d64,[_d39+24];setp.eq.b64 _p378,_d64,0;mov.pred _p531,0;
-@_p378 bra _L146;ld.relaxed.sys.global.u32 _r825,[_d64];setp.ne.b32 _p531,_r825,0;_L146: setp.eq.b32 _p379,_r823,0;xor.pred _p380,_p379,_p531;not.pred _p381,_p380;@_p381 bra _L147;
-selp.b32 _r826,0,_r824,_p531;st.relaxed.gpu.global.u32 [_d518],_r826;_L147: mov.b32 _r982,10;@_p531 bra _L116;_L143: setp.ge.u64 _p530,_d63,_d38;setp.lt.u64 _p382,_d63,32001;@_p382 bra _L130;
-shr.u64 _d519,_d63,7;min.u64 _d520,_d519,4000;cvt.u32.u64 _r827,_d520;nanosleep.u32 _r827;bra.uni _L130;_L134: ld.b32 _r599,[_d679+168];and.b32 _r97,_r599,1;setp.eq.b32 _p284,_r97,0;@_p284 bra _L148;
-bra.uni _L149;_L148: ld.b64 _d44,[_d679+176];add.s64 _d391,_d44,60;ld.acquire.sys.global.u32 _r603,[_d391];prmt.b32 _r98,_r603,0,0x123U;and.b32 _r604,_r98,240;setp.ne.b32 _p287,_r604,208;
-@_p287 bra _L150;add.s64 _d396,_d44,52;ld.relaxed.sys.global.u32 _r606,[_d396];ld.b64 _d45,[_d679+248];setp.eq.b64 _p289,_d45,0;@_p289 bra _L151;ld.acquire.sys.global.u32 _r608,[_d45];
-setp.ne.b32 _p290,_r608,0;mov.b64 _d685,34359738368;@_p290 bra _L152;_L151: shr.u32 _r607,_r606,24;cvt.u16.u32 _s2,_r607;add.s16 _s11,_s2,-18;setp.lt.u16 _p291,_s11,2;@_p291 bra _L153;
-mov.b64 _d685,34359738368;setp.eq.b16 _p292,_s2,240;@_p292 bra _L152;setp.ne.b16 _p293,_s2,21;@_p293 bra _L154;bra.uni _L152;_L154: mov.b64 _d685,30064771072;bra.uni _L152;_L149:
-ld.relaxed.gpu.global.u32 _r600,[_d675];setp.eq.b32 _p285,_r600,0;@_p285 bra _L155;bra.uni _L156;_L155: mov.b32 _r602,1;atom.relaxed.gpu.global.or.b32 _r601,[_d675],_r602;setp.eq.b32 _p286,_r601,0;
-@_p286 bra _L148;bra.uni _L156;_L150: add.s32 _r605,_r98,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r605; }cvt.u16.u64 _s9,_d389;setp.eq.b16 _p288,_s8,_s9;@_p288 bra _L157;sub.s16 _s10,_s8,_s9;
-cvt.u64.u16 _d392,_s10;add.s64 _d393,_d389,_d392;and.b64 _d395,_d393,4294967295;atom.release.gpu.global.cas.b64 _d394,[_d674],_d389,_d395;bra.uni _L157;_L138: add.s32 _r987,_r595,-1;
-shl.b32 _r983,_r93,8;mov.b32 _r612,0;mov.b64 _d687,0;mov.b32 _r984,_r612;_L158: .pragma "nounroll";add.s32 _r622,_r93,_r984;add.s32 _r984,_r984,1;and.b32 _r623,_r622,_r986;mul.wide.u32 _d404,_r623,64;
-add.s64 _d401,_d48,_d404;ld.b64 _d405,[_d679+232];add.s64 _d406,_d405,_d687;ld.b64 _d407,[_d406];ld.b64 _d408,[_d406+8];ld.v2.b32 {_r624,_r625},[_d406+16];ld.b32 _r626,[_d406+24];
-setp.eq.b32 _p300,_r626,0;cvt.u32.u64 _r627,_d408;{ .reg .b32 tmp; mov.b64 {tmp,_r628},_d408; }prmt.b32 _r619,_r625,0,0x123U;prmt.b32 _r620,_r628,0,0x123U;prmt.b32 _r621,_r627,0,0x123U;
-and.b32 _r629,_r983,16776960;selp.b32 _r630,16,8,_p300;or.b32 _r631,_r630,_r629;cvt.u32.u64 _r632,_d407;{ .reg .b32 tmp; mov.b64 {tmp,_r633},_d407; }or.b32 _r634,_r931,3;prmt.b32 _r613,_r631,0,0x123U;
-prmt.b32 _r985,_r634,0,0x123U;selp.b32 _r614,0,-2147483648,_p300;st.global.v4.u32 [_d401],{_r613,_r985,_r614,_r612};add.s64 _d402,_d401,16;prmt.b32 _r615,_r633,0,0x123U;prmt.b32 _r616,_r632,0,0x123U;
-prmt.b32 _r617,_r624,0,0x123U;st.global.v4.u32 [_d402],{_r615,_r616,_r617,_r612};add.s64 _d403,_d401,32;mov.b32 _r618,134217728;st.global.v4.u32 [_d403],{_r618,_r619,_r620,_r621};
-add.s32 _r983,_r983,256;add.s64 _d687,_d687,32;setp.ne.b32 _p301,_r987,_r984;@_p301 bra _L158;_L139: add.s32 _r645,_r987,_r93;add.s32 _r646,_r987,1;setp.eq.b32 _p302,_r646,_r595;
-selp.b32 _r647,134217728,0,_p302;and.b32 _r648,_r645,_r986;mul.wide.u32 _d412,_r648,64;add.s64 _d409,_d48,_d412;ld.b64 _d413,[_d679+232];mul.wide.u32 _d414,_r987,32;add.s64 _d415,_d413,_d414;
-ld.b64 _d416,[_d415];ld.b64 _d417,[_d415+8];ld.v2.b32 {_r649,_r650},[_d415+16];ld.b32 _r651,[_d415+24];setp.eq.b32 _p303,_r651,0;cvt.u32.u64 _r652,_d417;{ .reg .b32 tmp; mov.b64 {tmp,_r653},_d417; }
-prmt.b32 _r642,_r650,0,0x123U;prmt.b32 _r643,_r653,0,0x123U;prmt.b32 _r644,_r652,0,0x123U;shl.b32 _r654,_r645,8;and.b32 _r655,_r654,16776960;selp.b32 _r656,16,8,_p303;or.b32 _r657,_r656,_r655;
-cvt.u32.u64 _r658,_d416;{ .reg .b32 tmp; mov.b64 {tmp,_r659},_d416; }prmt.b32 _r635,_r657,0,0x123U;or.b32 _r660,_r647,-2147483648;selp.b32 _r636,_r647,_r660,_p303;mov.b32 _r637,0;
-st.global.v4.u32 [_d409],{_r635,_r985,_r636,_r637};add.s64 _d410,_d409,16;prmt.b32 _r638,_r659,0,0x123U;prmt.b32 _r639,_r658,0,0x123U;prmt.b32 _r640,_r649,0,0x123U;
-st.global.v4.u32 [_d410],{_r638,_r639,_r640,_r637};add.s64 _d411,_d409,32;mov.b32 _r641,134217728;st.global.v4.u32 [_d411],{_r641,_r642,_r643,_r644};_L136: shr.u64 _d42,_d388,32;
-and.b64 _d52,_d388,4294967295;setp.eq.b64 _p304,_d52,0;and.b32 _r932,_r101,1;cvt.u32.u64 _r933,_d42;add.s32 _r934,_r93,32;@_p304 bra _L159;setp.ne.b32 _p305,_r932,0;not.pred _p306,_p305;
+setp.eq.b64 _p525,_d298,_d300;_L102: not.pred _p156,_p522;selp.b32 _r401,1,0,_p156;and.b32 _r402,_r54,31;shl.b32 _r403,_r401,_r402;or.b32 _r58,_r403,_r964;selp.b32 _r407,1,0,_p161;
+and.b32 _r408,_r55,31;shl.b32 _r409,_r407,_r408;or.b32 _r59,_r409,_r58;selp.b32 _r413,1,0,_p166;and.b32 _r414,_r56,31;shl.b32 _r415,_r413,_r414;or.b32 _r60,_r415,_r59;not.pred _p171,_p525;
+@_p171 bra _L93;st.relaxed.gpu.global.u64 [_d299],_d300;bra.uni _L93;_L91: shfl.sync.idx.b32 _r422,_r964,_r945,31,_r141;bfe.u32 _r424,_r51,5,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r424,0; vote.sync.ballot.b32 _r423,vote,_r141; }mov.b32 _r965,_r61;_L103: .pragma "nounroll";mov.pred _p2,0;bra.uni _L104;_L105: setp.ne.b32 _p400,_r423,0;
+max.u32 _r61,_r1007,_r61;not.pred _p401,_p2;and.pred _p2,_p400,_p401;_L106: mov.pred _p3,_p2;mov.pred _p2,-1;@_p3 bra _L104;bra.uni _L107;_L104: .pragma "nounroll";and.b32 _r425,_r965,31;
+shr.u32 _r426,_r422,_r425;and.b32 _r427,_r426,1;setp.ne.b32 _p173,_r427,0;not.pred _p174,_p173;@_p174 bra _L106;mul.wide.u32 _d301,_r965,640;add.s64 _d676,_d258,_d301;@_p2 bra _L108;bra.uni _L109;
+_L108: add.s64 _d303,_d676,264;ld.relaxed.gpu.global.u64 _d302,[_d303];and.b64 _d676,_d302,-2;_L109: mov.pred _p526,0;mov.b32 _r428,0;mov.b32 _r1008,_r428;_L110: .pragma "nounroll";mov.b32 _r62,_r428;
+@_p20 bra _L111;ld.relaxed.gpu.global.u64 _d304,[_d676];{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d304; }_L111: setp.ne.b32 _p175,_r1008,0;add.s64 _d670,_d676,520;add.s64 _d671,_d676,384;
+add.s64 _d672,_d676,528;@_p175 bra _L112;bra.uni _L113;_L112: setp.eq.b32 _p272,_r1008,0;not.pred _p273,_p526;and.pred _p274,_p273,_p272;@_p274 bra _L114;bra.uni _L115;_L114: ld.b32 _r593,[_d676+240];
+setp.eq.b32 _p275,_r593,0;mov.pred _p526,0;mov.b32 _r1008,0;@_p275 bra _L115;mov.u64 _d383,%%globaltimer;ld.relaxed.gpu.global.u64 _d384,[_d676];mov.u64 _d385,%%globaltimer;mov.b32 _r984,0;
+mov.pred _p529,0;add.s64 _d523,_d676,540;@_p20 bra _L116;bra.uni _L117;_L116: bar.warp.sync _r141;shfl.sync.idx.b32 _r830,_r984,_r945,31,_r141;mov.u64 _d521,%%globaltimer;sub.s64 _d40,_d521,_d385;
+setp.gt.u64 _p384,_d40,49999;and.pred _p385,_p502,_p384;@_p385 bra _L118;bra.uni _L119;_L118: atom.relaxed.gpu.global.add.u64 _d522,[_d670],_d40;_L119: setp.gt.u32 _p383,_r830,25;
+selp.b32 _r1008,24,_r830,_p383;mov.pred _p526,-1;not.pred _p386,_p529;@_p386 bra _L110;mov.b32 _r832,-1;atom.relaxed.gpu.global.add.u32 _r831,[_d523],_r832;bra.uni _L110;_L113: mov.b32 _r1008,0;
+mov.b32 _r966,_r1008;@_p20 bra _L120;ld.acquire.gpu.global.u64 _d305,[_d671];setp.gt.u64 _p176,_d305,4294967295;cvt.u32.u64 _r429,_d305;sub.s32 _r430,_r429,_r62;setp.lt.s32 _p177,_r430,0;
+or.pred _p178,_p176,_p177;selp.b32 _r966,1,0,_p178;_L120: { .reg .pred vote; setp.ne.u32 vote,_r966,0; vote.sync.ballot.b32 _r431,vote,_r141; }setp.eq.b32 _p179,_r431,0;@_p179 bra _L112;
+mov.u64 _d306,%%globaltimer;mov.b32 _r979,26;@_p20 bra _L121;ld.relaxed.gpu.global.u64 _d308,[_d676];cvt.u32.u64 _r432,_d308;shr.u32 _r433,_r432,3;setp.ne.b32 _p180,_r433,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r434},_d308; }sub.s32 _r435,_r434,_r433;and.b32 _r436,_r435,31;setp.eq.b32 _p181,_r436,0;selp.b32 _r437,-31,0,_p181;selp.b32 _r438,_r437,0,_p180;
+add.s32 _r439,_r62,_r433;sub.s32 _r440,_r434,_r439;add.s32 _r441,_r440,_r438;setp.gt.s32 _p182,_r441,-1;@_p182 bra _L121;ld.b64 _d24,[_d676+136];ld.v2.b64 {_d25,_d26},[_d676+144];
+ld.v4.b32 {_r63,_r64,_r65,_r442},[_d676+160];mov.b64 _d310,2;atom.release.gpu.global.or.b64 _d309,[_d676],_d310;and.b64 _d311,_d309,2;setp.ne.b64 _p183,_d311,0;@_p183 bra _L121;and.b64 _d312,_d309,1;
+setp.ne.b64 _p184,_d312,0;not.pred _p185,_p184;@_p185 bra _L122;mov.u64 _d677,%%globaltimer;ld.relaxed.gpu.global.u64 _d313,[_d676];and.b64 _d314,_d313,1;setp.ne.b64 _p186,_d314,0;
+not.pred _p187,_p186;@_p187 bra _L122;bra.uni _L123;_L122: mov.b64 _d326,3;atom.acquire.gpu.global.xor.b64 _d325,[_d676],_d326;{ .reg .b32 tmp; mov.b64 {tmp,_r66},_d325; }cvt.u32.u64 _r445,_d325;
+shr.u32 _r446,_r445,3;sub.s32 _r67,_r66,_r446;shr.u64 _d327,_d325,2;and.b64 _d328,_d327,1;setp.ne.b64 _p198,_d328,0;setp.eq.b32 _p199,_r446,0;or.pred _p200,_p198,_p199;mov.b32 _r972,_r67;
+@_p200 bra _L124;bra.uni _L125;_L124: setp.eq.b32 _p231,_r972,_r67;@_p231 bra _L126;and.b32 _r87,_r65,1;setp.eq.b32 _p232,_r87,0;@_p232 bra _L127;bra.uni _L128;_L127: fence.acq_rel.gpu;bra.uni _L129;
+_L117: max.u64 _d386,_d10,_d383;sub.s64 _d38,_d386,_d383;{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d384; }ld.b64 _d39,[_d676+192];mov.pred _p529,0;mov.pred _p530,_p529;_L130: .pragma "nounroll";
+add.s64 _d387,_d676,536;ld.relaxed.gpu.global.u32 _r594,[_d387];ld.b32 _d41,[_d676+240];ld.relaxed.gpu.global.u64 _d388,[_d676];ld.acquire.gpu.global.u64 _d389,[_d671];shr.u64 _d390,_d389,32;
+setp.ne.b64 _p276,_d390,0;@_p276 bra _L131;sub.s32 _r595,_r594,_r91;{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d388; }sub.s32 _r596,_r93,_r91;setp.gt.u32 _p277,_r595,_r596;@_p277 bra _L132;bra.uni _L131;
+_L132: cvt.u32.u64 _r597,_d41;add.s32 _r95,_r597,_r93;cvt.u32.u64 _r598,_d389;add.s64 _d43,_d676,160;ld.b32 _r599,[_d676+160];sub.s32 _r600,_r598,_r95;add.s32 _r96,_r600,_r599;
+setp.gt.s32 _p283,_r96,-1;@_p283 bra _L133;bra.uni _L134;_L133: mul.lo.s64 _d47,_d41,4294967304;add.s64 _d400,_d47,_d388;atom.relaxed.gpu.global.cas.b64 _d399,[_d676],_d388,_d400;
+setp.ne.b64 _p297,_d399,_d388;mov.b32 _r1005,26;@_p297 bra _L135;st.relaxed.gpu.global.u32 [_d387],_r95;ld.v2.b64 {_d48,_d49},[_d676+128];ld.v2.b64 {_d50,_d51},[_d676+144];
+ld.v4.b32 {_r99,_r100,_r101,_r612},[_d43];setp.eq.b32 _p298,_r597,0;@_p298 bra _L136;add.s32 _r988,_r99,-1;setp.eq.b32 _p299,_r597,1;shl.b32 _r933,_r100,8;@_p299 bra _L137;bra.uni _L138;_L137:
+or.b32 _r613,_r933,3;prmt.b32 _r987,_r613,0,0x123U;mov.b32 _r989,0;bra.uni _L139;_L131: { .reg .b32 tmp; mov.b64 {tmp,_r92},_d389; }setp.gt.u64 _p278,_d389,111669149695;selp.b32 _r94,24,_r92,_p278;
+setp.eq.b32 _p279,_r94,0;@_p279 bra _L140;mov.b32 _r1004,7;setp.eq.b32 _p280,_r94,6;@_p280 bra _L141;setp.eq.b32 _p281,_r94,10;@_p281 bra _L141;mov.b32 _r1004,_r94;bra.uni _L141;_L140:
+mov.b32 _r1004,26;_L141: setp.eq.b32 _p282,_r1004,26;selp.b32 _r1005,0,_r1004,_p282;_L135: setp.eq.b32 _p370,_r1005,26;setp.ne.b32 _p371,_r1005,26;or.pred _p372,_p371,_p529;or.pred _p529,_p370,_p529;
+@_p372 bra _L142;mov.b32 _r821,1;atom.relaxed.gpu.global.add.u32 _r820,[_d523],_r821;mov.pred _p529,-1;_L142: or.pred _p373,_p530,_p371;selp.b32 _r984,_r1005,6,_p371;@_p373 bra _L116;
+mov.u64 _d515,%%globaltimer;sub.s64 _d63,_d515,_d385;min.u64 _d516,_d38,3000;setp.gt.u64 _p374,_d516,_d63;@_p374 bra _L143;shr.u64 _d517,_d515,17;cvt.u32.u64 _r822,_d517;or.b32 _r826,_r822,1;
+add.s64 _d518,_d39,32;ld.relaxed.gpu.global.u32 _r825,[_d518];sub.s32 _r823,_r825,_r826;setp.lt.u32 _p375,_r823,3;@_p375 bra _L143;setp.ne.b32 _p376,_r825,0;@_p376 bra _L144;bra.uni _L145;_L144:
+atom.relaxed.gpu.global.cas.b32 _r824,[_d518],_r825,_r826;setp.eq.b32 _p377,_r824,_r825;@_p377 bra _L145;bra.uni _L143;_L145: ld.b64 _d64,[_d39+24];setp.eq.b64 _p378,_d64,0;mov.pred _p531,0;
+@_p378 bra _L146;ld.relaxed.sys.global.u32 _r827,[_d64];setp.ne.b32 _p531,_r827,0;_L146: setp.eq.b32 _p379,_r825,0;xor.pred _p380,_p379,_p531;not.pred _p381,_p380;@_p381 bra _L147;
+selp.b32 _r828,0,_r826,_p531;st.relaxed.gpu.global.u32 [_d518],_r828;_L147: mov.b32 _r984,10;@_p531 bra _L116;_L143: setp.ge.u64 _p530,_d63,_d38;setp.lt.u64 _p382,_d63,32001;@_p382 bra _L130;
+shr.u64 _d519,_d63,7;min.u64 _d520,_d519,4000;cvt.u32.u64 _r829,_d520;nanosleep.u32 _r829;bra.uni _L130;_L134: ld.b32 _r601,[_d676+168];and.b32 _r97,_r601,1;setp.eq.b32 _p284,_r97,0;@_p284 bra _L148;
+bra.uni _L149;_L148: ld.b64 _d44,[_d676+176];add.s64 _d391,_d44,60;ld.acquire.sys.global.u32 _r605,[_d391];prmt.b32 _r98,_r605,0,0x123U;and.b32 _r606,_r98,240;setp.ne.b32 _p287,_r606,208;
+@_p287 bra _L150;add.s64 _d396,_d44,52;ld.relaxed.sys.global.u32 _r608,[_d396];ld.b64 _d45,[_d676+248];setp.eq.b64 _p289,_d45,0;@_p289 bra _L151;ld.acquire.sys.global.u32 _r610,[_d45];
+setp.ne.b32 _p290,_r610,0;mov.b64 _d682,34359738368;@_p290 bra _L152;_L151: shr.u32 _r609,_r608,24;cvt.u16.u32 _s2,_r609;add.s16 _s11,_s2,-18;setp.lt.u16 _p291,_s11,2;@_p291 bra _L153;
+mov.b64 _d682,34359738368;setp.eq.b16 _p292,_s2,240;@_p292 bra _L152;setp.ne.b16 _p293,_s2,21;@_p293 bra _L154;bra.uni _L152;_L154: mov.b64 _d682,30064771072;bra.uni _L152;_L149:
+ld.relaxed.gpu.global.u32 _r602,[_d672];setp.eq.b32 _p285,_r602,0;@_p285 bra _L155;bra.uni _L156;_L155: mov.b32 _r604,1;atom.relaxed.gpu.global.or.b32 _r603,[_d672],_r604;setp.eq.b32 _p286,_r603,0;
+@_p286 bra _L148;bra.uni _L156;_L150: add.s32 _r607,_r98,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r607; }cvt.u16.u64 _s9,_d389;setp.eq.b16 _p288,_s8,_s9;@_p288 bra _L157;sub.s16 _s10,_s8,_s9;
+cvt.u64.u16 _d392,_s10;add.s64 _d393,_d389,_d392;and.b64 _d395,_d393,4294967295;atom.release.gpu.global.cas.b64 _d394,[_d671],_d389,_d395;bra.uni _L157;_L138: add.s32 _r989,_r597,-1;
+shl.b32 _r985,_r93,8;mov.b32 _r614,0;mov.b64 _d684,0;mov.b32 _r986,_r614;_L158: .pragma "nounroll";add.s32 _r624,_r93,_r986;add.s32 _r986,_r986,1;and.b32 _r625,_r624,_r988;mul.wide.u32 _d404,_r625,64;
+add.s64 _d401,_d48,_d404;ld.b64 _d405,[_d676+232];add.s64 _d406,_d405,_d684;ld.b64 _d407,[_d406];ld.b64 _d408,[_d406+8];ld.v2.b32 {_r626,_r627},[_d406+16];ld.b32 _r628,[_d406+24];
+setp.eq.b32 _p300,_r628,0;cvt.u32.u64 _r629,_d408;{ .reg .b32 tmp; mov.b64 {tmp,_r630},_d408; }prmt.b32 _r621,_r627,0,0x123U;prmt.b32 _r622,_r630,0,0x123U;prmt.b32 _r623,_r629,0,0x123U;
+and.b32 _r631,_r985,16776960;selp.b32 _r632,16,8,_p300;or.b32 _r633,_r632,_r631;cvt.u32.u64 _r634,_d407;{ .reg .b32 tmp; mov.b64 {tmp,_r635},_d407; }or.b32 _r636,_r933,3;prmt.b32 _r615,_r633,0,0x123U;
+prmt.b32 _r987,_r636,0,0x123U;selp.b32 _r616,0,-2147483648,_p300;st.global.v4.u32 [_d401],{_r615,_r987,_r616,_r614};add.s64 _d402,_d401,16;prmt.b32 _r617,_r635,0,0x123U;prmt.b32 _r618,_r634,0,0x123U;
+prmt.b32 _r619,_r626,0,0x123U;st.global.v4.u32 [_d402],{_r617,_r618,_r619,_r614};add.s64 _d403,_d401,32;mov.b32 _r620,134217728;st.global.v4.u32 [_d403],{_r620,_r621,_r622,_r623};
+add.s32 _r985,_r985,256;add.s64 _d684,_d684,32;setp.ne.b32 _p301,_r989,_r986;@_p301 bra _L158;_L139: add.s32 _r647,_r989,_r93;add.s32 _r648,_r989,1;setp.eq.b32 _p302,_r648,_r597;
+selp.b32 _r649,134217728,0,_p302;and.b32 _r650,_r647,_r988;mul.wide.u32 _d412,_r650,64;add.s64 _d409,_d48,_d412;ld.b64 _d413,[_d676+232];mul.wide.u32 _d414,_r989,32;add.s64 _d415,_d413,_d414;
+ld.b64 _d416,[_d415];ld.b64 _d417,[_d415+8];ld.v2.b32 {_r651,_r652},[_d415+16];ld.b32 _r653,[_d415+24];setp.eq.b32 _p303,_r653,0;cvt.u32.u64 _r654,_d417;{ .reg .b32 tmp; mov.b64 {tmp,_r655},_d417; }
+prmt.b32 _r644,_r652,0,0x123U;prmt.b32 _r645,_r655,0,0x123U;prmt.b32 _r646,_r654,0,0x123U;shl.b32 _r656,_r647,8;and.b32 _r657,_r656,16776960;selp.b32 _r658,16,8,_p303;or.b32 _r659,_r658,_r657;
+cvt.u32.u64 _r660,_d416;{ .reg .b32 tmp; mov.b64 {tmp,_r661},_d416; }prmt.b32 _r637,_r659,0,0x123U;or.b32 _r662,_r649,-2147483648;selp.b32 _r638,_r649,_r662,_p303;mov.b32 _r639,0;
+st.global.v4.u32 [_d409],{_r637,_r987,_r638,_r639};add.s64 _d410,_d409,16;prmt.b32 _r640,_r661,0,0x123U;prmt.b32 _r641,_r660,0,0x123U;prmt.b32 _r642,_r651,0,0x123U;
+st.global.v4.u32 [_d410],{_r640,_r641,_r642,_r639};add.s64 _d411,_d409,32;mov.b32 _r643,134217728;st.global.v4.u32 [_d411],{_r643,_r644,_r645,_r646};_L136: shr.u64 _d42,_d388,32;
+and.b64 _d52,_d388,4294967295;setp.eq.b64 _p304,_d52,0;and.b32 _r934,_r101,1;cvt.u32.u64 _r935,_d42;add.s32 _r936,_r93,32;@_p304 bra _L159;setp.ne.b32 _p305,_r934,0;not.pred _p306,_p305;
 @_p306 bra _L160;bra.uni _L161;_L160: fence.acq_rel.gpu;bra.uni _L162;_L159: and.b64 _d418,_d388,-4294967296;add.s64 _d53,_d418,_d47;or.b64 _d420,_d53,1;
-atom.relaxed.gpu.global.cas.b64 _d419,[_d679],_d53,_d420;setp.eq.b32 _p307,_r932,0;@_p307 bra _L163;bra.uni _L164;_L163: fence.acq_rel.gpu;bra.uni _L165;_L161: fence.acq_rel.sys;bra.uni _L162;_L164:
-fence.acq_rel.sys;_L165: setp.ne.b64 _p308,_d419,_d53;@_p308 bra _L162;neg.s32 _r800,_r595;and.b32 _r801,_r800,31;mov.b32 _r802,-1;shr.u32 _r803,_r802,_r801;cvt.u64.u32 _d499,_r803;
-and.b32 _r804,_r933,31;shl.b64 _d500,_d499,_r804;shr.u64 _d505,_d500,32;add.s32 _r805,_r99,-1;and.b32 _r806,_r805,_r93;shr.u32 _r807,_r806,5;mul.wide.u32 _d501,_r807,8;add.s64 _d497,_d49,_d501;
-and.b64 _d498,_d500,4294967295;atom.relaxed.gpu.global.xor.b64 _d496,[_d497],_d498;setp.lt.u32 _p365,_r595,2;setp.eq.b64 _p366,_d505,0;or.pred _p367,_p365,_p366;@_p367 bra _L166;
-and.b32 _r808,_r805,_r934;shr.u32 _r809,_r808,5;mul.wide.u32 _d502,_r809,8;add.s64 _d504,_d49,_d502;atom.relaxed.gpu.global.xor.b64 _d503,[_d504],_d505;_L166:
-{ .reg .b32 tmp; mov.b64 {tmp,_r811},_d53; }and.b32 _r812,_r811,65535;prmt.b32 _r810,_r812,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r810;setp.eq.b64 _p368,_d51,0;@_p368 bra _L167;@_p307 bra _L168;
-bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;_L162: neg.s32 _r661,_r595;and.b32 _r662,_r661,31;mov.b32 _r663,-1;shr.u32 _r664,_r663,_r662;cvt.u64.u32 _d424,_r664;and.b32 _r665,_r933,31;
-shl.b64 _d54,_d424,_r665;shr.u64 _d55,_d54,32;add.s32 _r666,_r99,-1;and.b32 _r667,_r666,_r93;shr.u32 _r668,_r667,5;mul.wide.u32 _d425,_r668,8;add.s64 _d422,_d49,_d425;and.b64 _d423,_d54,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d421,[_d422],_d423;setp.lt.u32 _p309,_r595,2;setp.eq.b64 _p310,_d55,0;or.pred _p311,_p309,_p310;and.b32 _r669,_r666,_r934;shr.u32 _r670,_r669,5;
-mul.wide.u32 _d426,_r670,8;add.s64 _d434,_d49,_d426;mov.b32 _r988,0;@_p311 bra _L171;atom.relaxed.gpu.global.xor.b64 _d427,[_d434],_d55;{ .reg .b32 tmp; mov.b64 {tmp,_r988},_d427; }_L171:
+atom.relaxed.gpu.global.cas.b64 _d419,[_d676],_d53,_d420;setp.eq.b32 _p307,_r934,0;@_p307 bra _L163;bra.uni _L164;_L163: fence.acq_rel.gpu;bra.uni _L165;_L161: fence.acq_rel.sys;bra.uni _L162;_L164:
+fence.acq_rel.sys;_L165: setp.ne.b64 _p308,_d419,_d53;@_p308 bra _L162;neg.s32 _r802,_r597;and.b32 _r803,_r802,31;mov.b32 _r804,-1;shr.u32 _r805,_r804,_r803;cvt.u64.u32 _d499,_r805;
+and.b32 _r806,_r935,31;shl.b64 _d500,_d499,_r806;shr.u64 _d505,_d500,32;add.s32 _r807,_r99,-1;and.b32 _r808,_r807,_r93;shr.u32 _r809,_r808,5;mul.wide.u32 _d501,_r809,8;add.s64 _d497,_d49,_d501;
+and.b64 _d498,_d500,4294967295;atom.relaxed.gpu.global.xor.b64 _d496,[_d497],_d498;setp.lt.u32 _p365,_r597,2;setp.eq.b64 _p366,_d505,0;or.pred _p367,_p365,_p366;@_p367 bra _L166;
+and.b32 _r810,_r807,_r936;shr.u32 _r811,_r810,5;mul.wide.u32 _d502,_r811,8;add.s64 _d504,_d49,_d502;atom.relaxed.gpu.global.xor.b64 _d503,[_d504],_d505;_L166:
+{ .reg .b32 tmp; mov.b64 {tmp,_r813},_d53; }and.b32 _r814,_r813,65535;prmt.b32 _r812,_r814,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r812;setp.eq.b64 _p368,_d51,0;@_p368 bra _L167;@_p307 bra _L168;
+bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;_L162: neg.s32 _r663,_r597;and.b32 _r664,_r663,31;mov.b32 _r665,-1;shr.u32 _r666,_r665,_r664;cvt.u64.u32 _d424,_r666;and.b32 _r667,_r935,31;
+shl.b64 _d54,_d424,_r667;shr.u64 _d55,_d54,32;add.s32 _r668,_r99,-1;and.b32 _r669,_r668,_r93;shr.u32 _r670,_r669,5;mul.wide.u32 _d425,_r670,8;add.s64 _d422,_d49,_d425;and.b64 _d423,_d54,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d421,[_d422],_d423;setp.lt.u32 _p309,_r597,2;setp.eq.b64 _p310,_d55,0;or.pred _p311,_p309,_p310;and.b32 _r671,_r668,_r936;shr.u32 _r672,_r671,5;
+mul.wide.u32 _d426,_r672,8;add.s64 _d434,_d49,_d426;mov.b32 _r990,0;@_p311 bra _L171;atom.relaxed.gpu.global.xor.b64 _d427,[_d434],_d55;{ .reg .b32 tmp; mov.b64 {tmp,_r990},_d427; }_L171:
 shr.u64 _d428,_d421,32;and.b64 _d429,_d428,_d54;setp.ne.b64 _p312,_d429,0;@_p312 bra _L172;bra.uni _L173;_L172: shl.b64 _d430,_d429,32;not.b64 _d432,_d430;
-atom.relaxed.gpu.global.and.b64 _d431,[_d422],_d432;_L173: cvt.u32.u64 _r671,_d55;and.b32 _r102,_r988,_r671;setp.eq.b32 _p313,_r102,0;@_p313 bra _L174;cvt.u64.u32 _d436,_r102;shl.b64 _d437,_d436,32;
-not.b64 _d435,_d437;atom.relaxed.gpu.global.and.b64 _d433,[_d434],_d435;bra.uni _L174;_L153: mov.b64 _d685,38654705664;_L152: ld.relaxed.gpu.global.u64 _d686,[_d674];_L175: .pragma "nounroll";
-setp.gt.u64 _p294,_d686,4294967295;@_p294 bra _L157;or.b64 _d397,_d686,_d685;atom.release.gpu.global.cas.b64 _d46,[_d674],_d686,_d397;setp.eq.b64 _p295,_d46,_d686;mov.b64 _d686,_d46;@_p295 bra _L157;
-bra.uni _L175;_L157: @_p284 bra _L156;mov.b32 _r609,0;st.relaxed.gpu.global.u32 [_d675],_r609;_L156: and.b64 _d398,_d388,4294967288;setp.eq.b64 _p296,_d398,0;mov.b32 _r1001,26;@_p296 bra _L176;_L174:
-ld.b64 _d56,[_d679+136];ld.v2.b64 {_d57,_d58},[_d679+144];ld.v4.b32 {_r103,_r104,_r105,_r672},[_d43];mov.b64 _d439,2;atom.release.gpu.global.or.b64 _d438,[_d679],_d439;and.b64 _d440,_d438,2;
-setp.ne.b64 _p314,_d440,0;mov.b32 _r1001,26;@_p314 bra _L176;and.b64 _d441,_d438,1;setp.ne.b64 _p315,_d441,0;not.pred _p316,_p315;@_p316 bra _L177;mov.u64 _d688,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d442,[_d679];and.b64 _d443,_d442,1;setp.ne.b64 _p317,_d443,0;not.pred _p318,_p317;@_p318 bra _L177;bra.uni _L178;_L177: mov.b64 _d455,3;
-atom.acquire.gpu.global.xor.b64 _d454,[_d679],_d455;{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d454; }cvt.u32.u64 _r675,_d454;shr.u32 _r676,_r675,3;sub.s32 _r107,_r106,_r676;shr.u64 _d456,_d454,2;
-and.b64 _d457,_d456,1;setp.ne.b64 _p329,_d457,0;setp.eq.b32 _p330,_r676,0;or.pred _p331,_p329,_p330;mov.b32 _r994,_r107;@_p331 bra _L179;bra.uni _L180;_L179: setp.eq.b32 _p362,_r994,_r107;
-@_p362 bra _L181;and.b32 _r127,_r105,1;setp.eq.b32 _p363,_r127,0;@_p363 bra _L182;bra.uni _L183;_L182: fence.acq_rel.gpu;bra.uni _L184;_L185: setp.lt.s32 _p361,_r992,0;@_p361 bra _L180;bra.uni _L179;
-_L180: .pragma "nounroll";add.s32 _r109,_r103,-1;and.b32 _r677,_r994,_r109;shr.u32 _r678,_r677,5;mul.wide.u32 _d474,_r678,8;add.s64 _d459,_d56,_d474;ld.relaxed.gpu.global.u64 _d458,[_d459];
-add.s32 _r679,_r994,32;and.b32 _r680,_r679,_r109;shr.u32 _r681,_r680,5;mul.wide.u32 _d475,_r681,8;add.s64 _d461,_d56,_d475;ld.relaxed.gpu.global.u64 _d460,[_d461];add.s32 _r682,_r994,64;
-and.b32 _r683,_r682,_r109;shr.u32 _r684,_r683,5;mul.wide.u32 _d476,_r684,8;add.s64 _d463,_d56,_d476;ld.relaxed.gpu.global.u64 _d462,[_d463];add.s32 _r685,_r994,96;and.b32 _r686,_r685,_r109;
-shr.u32 _r687,_r686,5;mul.wide.u32 _d477,_r687,8;add.s64 _d465,_d56,_d477;ld.relaxed.gpu.global.u64 _d464,[_d465];add.s32 _r688,_r994,128;and.b32 _r689,_r688,_r109;shr.u32 _r690,_r689,5;
-mul.wide.u32 _d478,_r690,8;add.s64 _d467,_d56,_d478;ld.relaxed.gpu.global.u64 _d466,[_d467];add.s32 _r691,_r994,160;and.b32 _r692,_r691,_r109;shr.u32 _r693,_r692,5;mul.wide.u32 _d479,_r693,8;
-add.s64 _d469,_d56,_d479;ld.relaxed.gpu.global.u64 _d468,[_d469];add.s32 _r694,_r994,192;and.b32 _r695,_r694,_r109;shr.u32 _r696,_r695,5;mul.wide.u32 _d480,_r696,8;add.s64 _d471,_d56,_d480;
-ld.relaxed.gpu.global.u64 _d470,[_d471];add.s32 _r697,_r994,224;and.b32 _r698,_r697,_r109;shr.u32 _r699,_r698,5;mul.wide.u32 _d481,_r699,8;add.s64 _d473,_d56,_d481;
-ld.relaxed.gpu.global.u64 _d472,[_d473];cvt.u32.u64 _r700,_d458;max.u32 _r117,_r103,32;and.b32 _r701,_r994,_r117;setp.ne.b32 _p332,_r701,0;selp.b32 _r702,-1,0,_p332;xor.b32 _r703,_r700,_r702;
-and.b32 _r704,_r994,31;shr.u32 _r705,_r703,_r704;not.b32 _r118,_r705;setp.eq.b32 _p333,_r118,0;mov.b32 _r990,32;@_p333 bra _L186;add.s32 _r706,_r118,-1;not.b32 _r707,_r118;and.b32 _r708,_r707,_r706;
-popc.b32 _r990,_r708;_L186: and.b32 _r116,_r994,-32;add.s32 _r994,_r990,_r994;sub.s32 _r709,_r994,_r116;add.s32 _r710,_r709,-32;setp.lt.s32 _p334,_r710,0;@_p334 bra _L187;cvt.u32.u64 _r711,_d460;
-and.b32 _r712,_r994,_r117;setp.ne.b32 _p335,_r712,0;selp.b32 _r713,-1,0,_p335;xor.b32 _r714,_r711,_r713;and.b32 _r715,_r994,31;shr.u32 _r716,_r714,_r715;not.b32 _r120,_r716;setp.eq.b32 _p336,_r120,0;
-mov.b32 _r993,32;@_p336 bra _L188;add.s32 _r717,_r120,-1;not.b32 _r718,_r120;and.b32 _r719,_r718,_r717;popc.b32 _r993,_r719;_L188: add.s32 _r994,_r993,_r994;_L187: sub.s32 _r720,_r994,_r116;
-add.s32 _r721,_r720,-64;setp.lt.s32 _p337,_r721,0;@_p337 bra _L189;cvt.u32.u64 _r110,_d462;and.b32 _r722,_r994,_r117;setp.ne.b32 _p338,_r722,0;selp.b32 _r723,-1,0,_p338;xor.b32 _r724,_r110,_r723;
-and.b32 _r725,_r994,31;shr.u32 _r726,_r724,_r725;not.b32 _r121,_r726;setp.eq.b32 _p339,_r121,0;mov.b32 _r995,32;@_p339 bra _L190;add.s32 _r727,_r121,-1;not.b32 _r728,_r121;and.b32 _r729,_r728,_r727;
-popc.b32 _r995,_r729;_L190: add.s32 _r994,_r995,_r994;_L189: sub.s32 _r730,_r994,_r116;add.s32 _r731,_r730,-96;setp.lt.s32 _p340,_r731,0;@_p340 bra _L191;cvt.u32.u64 _r111,_d464;
-and.b32 _r732,_r994,_r117;setp.ne.b32 _p341,_r732,0;selp.b32 _r733,-1,0,_p341;xor.b32 _r734,_r111,_r733;and.b32 _r735,_r994,31;shr.u32 _r736,_r734,_r735;not.b32 _r122,_r736;setp.eq.b32 _p342,_r122,0;
-mov.b32 _r996,32;@_p342 bra _L192;add.s32 _r737,_r122,-1;not.b32 _r738,_r122;and.b32 _r739,_r738,_r737;popc.b32 _r996,_r739;_L192: add.s32 _r994,_r996,_r994;_L191: sub.s32 _r740,_r994,_r116;
-add.s32 _r741,_r740,-128;setp.lt.s32 _p343,_r741,0;@_p343 bra _L193;cvt.u32.u64 _r112,_d466;and.b32 _r742,_r994,_r117;setp.ne.b32 _p344,_r742,0;selp.b32 _r743,-1,0,_p344;xor.b32 _r744,_r112,_r743;
-and.b32 _r745,_r994,31;shr.u32 _r746,_r744,_r745;not.b32 _r123,_r746;setp.eq.b32 _p345,_r123,0;mov.b32 _r997,32;@_p345 bra _L194;add.s32 _r747,_r123,-1;not.b32 _r748,_r123;and.b32 _r749,_r748,_r747;
-popc.b32 _r997,_r749;_L194: add.s32 _r994,_r997,_r994;_L193: sub.s32 _r750,_r994,_r116;add.s32 _r751,_r750,-160;setp.lt.s32 _p346,_r751,0;@_p346 bra _L195;cvt.u32.u64 _r113,_d468;
-and.b32 _r752,_r994,_r117;setp.ne.b32 _p347,_r752,0;selp.b32 _r753,-1,0,_p347;xor.b32 _r754,_r113,_r753;and.b32 _r755,_r994,31;shr.u32 _r756,_r754,_r755;not.b32 _r124,_r756;setp.eq.b32 _p348,_r124,0;
-mov.b32 _r998,32;@_p348 bra _L196;add.s32 _r757,_r124,-1;not.b32 _r758,_r124;and.b32 _r759,_r758,_r757;popc.b32 _r998,_r759;_L196: add.s32 _r994,_r998,_r994;_L195: sub.s32 _r760,_r994,_r116;
-add.s32 _r761,_r760,-192;setp.lt.s32 _p349,_r761,0;@_p349 bra _L197;cvt.u32.u64 _r114,_d470;and.b32 _r762,_r994,_r117;setp.ne.b32 _p350,_r762,0;selp.b32 _r763,-1,0,_p350;xor.b32 _r764,_r114,_r763;
-and.b32 _r765,_r994,31;shr.u32 _r766,_r764,_r765;not.b32 _r125,_r766;setp.eq.b32 _p351,_r125,0;mov.b32 _r999,32;@_p351 bra _L198;add.s32 _r767,_r125,-1;not.b32 _r768,_r125;and.b32 _r769,_r768,_r767;
-popc.b32 _r999,_r769;_L198: add.s32 _r994,_r999,_r994;_L197: sub.s32 _r770,_r994,_r116;add.s32 _r771,_r770,-224;setp.lt.s32 _p352,_r771,0;@_p352 bra _L199;cvt.u32.u64 _r115,_d472;
-and.b32 _r772,_r994,_r117;setp.ne.b32 _p353,_r772,0;selp.b32 _r773,-1,0,_p353;xor.b32 _r774,_r115,_r773;and.b32 _r775,_r994,31;shr.u32 _r776,_r774,_r775;not.b32 _r126,_r776;setp.eq.b32 _p354,_r126,0;
-mov.b32 _r1000,32;@_p354 bra _L200;add.s32 _r777,_r126,-1;not.b32 _r778,_r126;and.b32 _r779,_r778,_r777;popc.b32 _r1000,_r779;_L200: add.s32 _r994,_r1000,_r994;_L199: add.s32 _r780,_r116,256;
-setp.ne.b32 _p355,_r994,_r780;sub.s32 _r992,_r994,_r106;setp.lt.s32 _p356,_r992,0;and.pred _p357,_p355,_p356;@_p357 bra _L201;bra.uni _L185;_L201: and.b32 _r781,_r994,31;or.b32 _r782,_r781,32;
-mov.b64 _d485,1;shl.b64 _d484,_d485,_r782;and.b32 _r783,_r994,_r109;shr.u32 _r784,_r783,5;mul.wide.u32 _d486,_r784,8;add.s64 _d483,_d56,_d486;atom.relaxed.gpu.global.or.b64 _d482,[_d483],_d484;
-and.b32 _r785,_r994,_r117;setp.ne.b32 _p358,_r785,0;cvt.u32.u64 _r786,_d482;selp.b32 _r787,-1,0,_p358;xor.b32 _r788,_r786,_r787;shr.u32 _r789,_r788,_r781;not.b32 _r119,_r789;setp.eq.b32 _p359,_r119,0;
-mov.b32 _r991,32;@_p359 bra _L202;add.s32 _r790,_r119,-1;not.b32 _r791,_r119;and.b32 _r792,_r791,_r790;popc.b32 _r991,_r792;_L202: setp.eq.b32 _p360,_r991,0;@_p360 bra _L179;add.s32 _r994,_r991,_r994;
-sub.s32 _r992,_r994,_r106;bra.uni _L185;_L178: mov.b32 _r989,0;bra.uni _L203;_L204: ld.relaxed.gpu.global.u64 _d449,[_d679];and.b64 _d450,_d449,1;setp.ne.b64 _p322,_d450,0;not.pred _p323,_p322;
-@_p323 bra _L177;_L203: .pragma "nounroll";mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d688;ld.b64 _d444,[_d679+192];ld.b64 _d445,[_d444];shr.u64 _d446,_d445,3;setp.le.u64 _p319,_d60,_d446;
-@_p319 bra _L205;add.s32 _r989,_r989,1;setp.eq.b32 _p320,_r989,8;mov.b64 _d688,_d59;@_p320 bra _L206;_L205: setp.gt.u64 _p321,_d60,32000;@_p321 bra _L207;bra.uni _L204;_L207: shr.u64 _d447,_d60,7;
-min.u64 _d448,_d447,4000;cvt.u32.u64 _r673,_d448;nanosleep.u32 _r673;bra.uni _L204;_L183: fence.acq_rel.sys;_L184: and.b32 _r794,_r994,65535;prmt.b32 _r793,_r794,0,0x123U;
-st.relaxed.sys.global.u32 [_d57],_r793;setp.eq.b64 _p364,_d58,0;@_p364 bra _L181;@_p363 bra _L208;bra.uni _L209;_L208: fence.acq_rel.gpu;bra.uni _L210;_L209: fence.acq_rel.sys;_L210:
-shr.u32 _r795,_r793,8;prmt.b32 _r796,_r104,0,0x123U;shr.u32 _r797,_r796,8;cvt.u64.u32 _d488,_r797;shl.b64 _d489,_d488,32;cvt.u64.u32 _d490,_r795;or.b64 _d487,_d489,_d490;
-st.mmio.relaxed.sys.global.u64 [_d58],_d487;_L181: sub.s32 _r799,_r994,_r107;mul.wide.u32 _d493,_r799,8;not.b64 _d494,_d493;mov.u32 _r798,%%lanemask_lt; shr.u32 _r798,_r798,31;cvt.u64.u32 _d495,_r798;
-or.b64 _d492,_d495,_d494;atom.release.gpu.global.add.u64 _d491,[_d679],_d492;bra.uni _L176;_L206: ld.relaxed.gpu.global.u64 _d689,[_d674];_L211: .pragma "nounroll";shr.u64 _d61,_d689,32;
-setp.ne.b64 _p324,_d61,0;@_p324 bra _L212;or.b64 _d451,_d689,25769803776;atom.release.gpu.global.cas.b64 _d62,[_d674],_d689,_d451;setp.eq.b64 _p328,_d62,_d689;mov.b32 _r1001,6;mov.b64 _d689,_d62;
-@_p328 bra _L213;bra.uni _L211;_L169: fence.acq_rel.sys;_L170: shr.u32 _r813,_r810,8;prmt.b32 _r814,_r100,0,0x123U;shr.u32 _r815,_r814,8;cvt.u64.u32 _d507,_r815;shl.b64 _d508,_d507,32;
-cvt.u64.u32 _d509,_r813;or.b64 _d506,_d508,_d509;st.mmio.relaxed.sys.global.u64 [_d51],_d506;_L167: shl.b64 _d512,_d41,3;not.b64 _d513,_d512;mov.u32 _r816,%%lanemask_lt; shr.u32 _r816,_r816,31;
-cvt.u64.u32 _d514,_r816;or.b64 _d511,_d514,_d513;atom.release.gpu.global.add.u64 _d510,[_d679],_d511;mov.b32 _r1001,26;bra.uni _L176;_L212: cvt.u32.u64 _r674,_d61;setp.gt.u64 _p325,_d689,111669149695;
-selp.b32 _r108,24,_r674,_p325;mov.b32 _r1001,7;setp.eq.b32 _p326,_r108,6;@_p326 bra _L213;setp.eq.b32 _p327,_r108,10;@_p327 bra _L213;mov.b32 _r1001,_r108;_L213: mov.b64 _d453,4;
-atom.relaxed.gpu.global.or.b64 _d452,[_d679],_d453;_L176: selp.b32 _r817,0,26,_p283;setp.eq.b32 _p369,_r1001,26;selp.b32 _r1003,_r817,_r1001,_p369;bra.uni _L135;_L214: setp.lt.s32 _p230,_r968,0;
-@_p230 bra _L125;bra.uni _L124;_L125: .pragma "nounroll";add.s32 _r69,_r63,-1;and.b32 _r445,_r970,_r69;shr.u32 _r446,_r445,5;mul.wide.u32 _d345,_r446,8;add.s64 _d330,_d24,_d345;
-ld.relaxed.gpu.global.u64 _d329,[_d330];add.s32 _r447,_r970,32;and.b32 _r448,_r447,_r69;shr.u32 _r449,_r448,5;mul.wide.u32 _d346,_r449,8;add.s64 _d332,_d24,_d346;
-ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r450,_r970,64;and.b32 _r451,_r450,_r69;shr.u32 _r452,_r451,5;mul.wide.u32 _d347,_r452,8;add.s64 _d334,_d24,_d347;
-ld.relaxed.gpu.global.u64 _d333,[_d334];add.s32 _r453,_r970,96;and.b32 _r454,_r453,_r69;shr.u32 _r455,_r454,5;mul.wide.u32 _d348,_r455,8;add.s64 _d336,_d24,_d348;
-ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r456,_r970,128;and.b32 _r457,_r456,_r69;shr.u32 _r458,_r457,5;mul.wide.u32 _d349,_r458,8;add.s64 _d338,_d24,_d349;
-ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r459,_r970,160;and.b32 _r460,_r459,_r69;shr.u32 _r461,_r460,5;mul.wide.u32 _d350,_r461,8;add.s64 _d340,_d24,_d350;
-ld.relaxed.gpu.global.u64 _d339,[_d340];add.s32 _r462,_r970,192;and.b32 _r463,_r462,_r69;shr.u32 _r464,_r463,5;mul.wide.u32 _d351,_r464,8;add.s64 _d342,_d24,_d351;
-ld.relaxed.gpu.global.u64 _d341,[_d342];add.s32 _r465,_r970,224;and.b32 _r466,_r465,_r69;shr.u32 _r467,_r466,5;mul.wide.u32 _d352,_r467,8;add.s64 _d344,_d24,_d352;
-ld.relaxed.gpu.global.u64 _d343,[_d344];cvt.u32.u64 _r468,_d329;max.u32 _r77,_r63,32;and.b32 _r469,_r970,_r77;setp.ne.b32 _p201,_r469,0;selp.b32 _r470,-1,0,_p201;xor.b32 _r471,_r468,_r470;
-and.b32 _r472,_r970,31;shr.u32 _r473,_r471,_r472;not.b32 _r78,_r473;setp.eq.b32 _p202,_r78,0;mov.b32 _r966,32;@_p202 bra _L215;add.s32 _r474,_r78,-1;not.b32 _r475,_r78;and.b32 _r476,_r475,_r474;
-popc.b32 _r966,_r476;_L215: and.b32 _r76,_r970,-32;add.s32 _r970,_r966,_r970;sub.s32 _r477,_r970,_r76;add.s32 _r478,_r477,-32;setp.lt.s32 _p203,_r478,0;@_p203 bra _L216;cvt.u32.u64 _r479,_d331;
-and.b32 _r480,_r970,_r77;setp.ne.b32 _p204,_r480,0;selp.b32 _r481,-1,0,_p204;xor.b32 _r482,_r479,_r481;and.b32 _r483,_r970,31;shr.u32 _r484,_r482,_r483;not.b32 _r80,_r484;setp.eq.b32 _p205,_r80,0;
-mov.b32 _r969,32;@_p205 bra _L217;add.s32 _r485,_r80,-1;not.b32 _r486,_r80;and.b32 _r487,_r486,_r485;popc.b32 _r969,_r487;_L217: add.s32 _r970,_r969,_r970;_L216: sub.s32 _r488,_r970,_r76;
-add.s32 _r489,_r488,-64;setp.lt.s32 _p206,_r489,0;@_p206 bra _L218;cvt.u32.u64 _r70,_d333;and.b32 _r490,_r970,_r77;setp.ne.b32 _p207,_r490,0;selp.b32 _r491,-1,0,_p207;xor.b32 _r492,_r70,_r491;
-and.b32 _r493,_r970,31;shr.u32 _r494,_r492,_r493;not.b32 _r81,_r494;setp.eq.b32 _p208,_r81,0;mov.b32 _r971,32;@_p208 bra _L219;add.s32 _r495,_r81,-1;not.b32 _r496,_r81;and.b32 _r497,_r496,_r495;
-popc.b32 _r971,_r497;_L219: add.s32 _r970,_r971,_r970;_L218: sub.s32 _r498,_r970,_r76;add.s32 _r499,_r498,-96;setp.lt.s32 _p209,_r499,0;@_p209 bra _L220;cvt.u32.u64 _r71,_d335;
-and.b32 _r500,_r970,_r77;setp.ne.b32 _p210,_r500,0;selp.b32 _r501,-1,0,_p210;xor.b32 _r502,_r71,_r501;and.b32 _r503,_r970,31;shr.u32 _r504,_r502,_r503;not.b32 _r82,_r504;setp.eq.b32 _p211,_r82,0;
-mov.b32 _r972,32;@_p211 bra _L221;add.s32 _r505,_r82,-1;not.b32 _r506,_r82;and.b32 _r507,_r506,_r505;popc.b32 _r972,_r507;_L221: add.s32 _r970,_r972,_r970;_L220: sub.s32 _r508,_r970,_r76;
-add.s32 _r509,_r508,-128;setp.lt.s32 _p212,_r509,0;@_p212 bra _L222;cvt.u32.u64 _r72,_d337;and.b32 _r510,_r970,_r77;setp.ne.b32 _p213,_r510,0;selp.b32 _r511,-1,0,_p213;xor.b32 _r512,_r72,_r511;
-and.b32 _r513,_r970,31;shr.u32 _r514,_r512,_r513;not.b32 _r83,_r514;setp.eq.b32 _p214,_r83,0;mov.b32 _r973,32;@_p214 bra _L223;add.s32 _r515,_r83,-1;not.b32 _r516,_r83;and.b32 _r517,_r516,_r515;
-popc.b32 _r973,_r517;_L223: add.s32 _r970,_r973,_r970;_L222: sub.s32 _r518,_r970,_r76;add.s32 _r519,_r518,-160;setp.lt.s32 _p215,_r519,0;@_p215 bra _L224;cvt.u32.u64 _r73,_d339;
-and.b32 _r520,_r970,_r77;setp.ne.b32 _p216,_r520,0;selp.b32 _r521,-1,0,_p216;xor.b32 _r522,_r73,_r521;and.b32 _r523,_r970,31;shr.u32 _r524,_r522,_r523;not.b32 _r84,_r524;setp.eq.b32 _p217,_r84,0;
-mov.b32 _r974,32;@_p217 bra _L225;add.s32 _r525,_r84,-1;not.b32 _r526,_r84;and.b32 _r527,_r526,_r525;popc.b32 _r974,_r527;_L225: add.s32 _r970,_r974,_r970;_L224: sub.s32 _r528,_r970,_r76;
-add.s32 _r529,_r528,-192;setp.lt.s32 _p218,_r529,0;@_p218 bra _L226;cvt.u32.u64 _r74,_d341;and.b32 _r530,_r970,_r77;setp.ne.b32 _p219,_r530,0;selp.b32 _r531,-1,0,_p219;xor.b32 _r532,_r74,_r531;
-and.b32 _r533,_r970,31;shr.u32 _r534,_r532,_r533;not.b32 _r85,_r534;setp.eq.b32 _p220,_r85,0;mov.b32 _r975,32;@_p220 bra _L227;add.s32 _r535,_r85,-1;not.b32 _r536,_r85;and.b32 _r537,_r536,_r535;
-popc.b32 _r975,_r537;_L227: add.s32 _r970,_r975,_r970;_L226: sub.s32 _r538,_r970,_r76;add.s32 _r539,_r538,-224;setp.lt.s32 _p221,_r539,0;@_p221 bra _L228;cvt.u32.u64 _r75,_d343;
-and.b32 _r540,_r970,_r77;setp.ne.b32 _p222,_r540,0;selp.b32 _r541,-1,0,_p222;xor.b32 _r542,_r75,_r541;and.b32 _r543,_r970,31;shr.u32 _r544,_r542,_r543;not.b32 _r86,_r544;setp.eq.b32 _p223,_r86,0;
-mov.b32 _r976,32;@_p223 bra _L229;add.s32 _r545,_r86,-1;not.b32 _r546,_r86;and.b32 _r547,_r546,_r545;popc.b32 _r976,_r547;_L229: add.s32 _r970,_r976,_r970;_L228: add.s32 _r548,_r76,256;
-setp.ne.b32 _p224,_r970,_r548;sub.s32 _r968,_r970,_r66;setp.lt.s32 _p225,_r968,0;and.pred _p226,_p224,_p225;@_p226 bra _L230;bra.uni _L214;_L230: and.b32 _r549,_r970,31;or.b32 _r550,_r549,32;
-mov.b64 _d356,1;shl.b64 _d355,_d356,_r550;and.b32 _r551,_r970,_r69;shr.u32 _r552,_r551,5;mul.wide.u32 _d357,_r552,8;add.s64 _d354,_d24,_d357;atom.relaxed.gpu.global.or.b64 _d353,[_d354],_d355;
-and.b32 _r553,_r970,_r77;setp.ne.b32 _p227,_r553,0;cvt.u32.u64 _r554,_d353;selp.b32 _r555,-1,0,_p227;xor.b32 _r556,_r554,_r555;shr.u32 _r557,_r556,_r549;not.b32 _r79,_r557;setp.eq.b32 _p228,_r79,0;
-mov.b32 _r967,32;@_p228 bra _L231;add.s32 _r558,_r79,-1;not.b32 _r559,_r79;and.b32 _r560,_r559,_r558;popc.b32 _r967,_r560;_L231: setp.eq.b32 _p229,_r967,0;@_p229 bra _L124;add.s32 _r970,_r967,_r970;
-sub.s32 _r968,_r970,_r66;bra.uni _L214;_L123: mov.b32 _r965,0;bra.uni _L232;_L233: ld.relaxed.gpu.global.u64 _d320,[_d679];and.b64 _d321,_d320,1;setp.ne.b64 _p191,_d321,0;not.pred _p192,_p191;
-@_p192 bra _L122;_L232: .pragma "nounroll";mov.u64 _d27,%%globaltimer;sub.s64 _d28,_d27,_d680;ld.b64 _d315,[_d679+192];ld.b64 _d316,[_d315];shr.u64 _d317,_d316,3;setp.le.u64 _p188,_d28,_d317;
-@_p188 bra _L234;add.s32 _r965,_r965,1;setp.eq.b32 _p189,_r965,8;mov.b64 _d680,_d27;@_p189 bra _L235;_L234: setp.gt.u64 _p190,_d28,32000;@_p190 bra _L236;bra.uni _L233;_L236: shr.u64 _d318,_d28,7;
-min.u64 _d319,_d318,4000;cvt.u32.u64 _r441,_d319;nanosleep.u32 _r441;bra.uni _L233;_L128: fence.acq_rel.sys;_L129: and.b32 _r562,_r970,65535;prmt.b32 _r561,_r562,0,0x123U;
-st.relaxed.sys.global.u32 [_d25],_r561;setp.eq.b64 _p233,_d26,0;@_p233 bra _L126;@_p232 bra _L237;bra.uni _L238;_L237: fence.acq_rel.gpu;bra.uni _L239;_L238: fence.acq_rel.sys;_L239:
-shr.u32 _r563,_r561,8;prmt.b32 _r564,_r64,0,0x123U;shr.u32 _r565,_r564,8;cvt.u64.u32 _d359,_r565;shl.b64 _d360,_d359,32;cvt.u64.u32 _d361,_r563;or.b64 _d358,_d360,_d361;
-st.mmio.relaxed.sys.global.u64 [_d26],_d358;_L126: sub.s32 _r567,_r970,_r67;mul.wide.u32 _d364,_r567,8;not.b64 _d365,_d364;mov.u32 _r566,%%lanemask_lt; shr.u32 _r566,_r566,31;cvt.u64.u32 _d366,_r566;
-or.b64 _d363,_d366,_d365;atom.release.gpu.global.add.u64 _d362,[_d679],_d363;_L121: mov.u64 _d367,%%globaltimer;mov.b32 _r978,0;@_p20 bra _L240;bra.uni _L241;_L240: bar.warp.sync _r139;
-shfl.sync.idx.b32 _r590,_r978,_r943,31,_r139;setp.gt.u32 _p269,_r590,25;selp.b32 _r1006,24,_r590,_p269;mov.u64 _d381,%%globaltimer;sub.s64 _d32,_d381,_d367;setp.gt.u64 _p270,_d32,49999;
-and.pred _p271,_p502,_p270;@_p271 bra _L242;bra.uni _L112;_L242: atom.relaxed.gpu.global.add.u64 _d382,[_d673],_d32;bra.uni _L112;_L241: max.u64 _d307,_d10,_d306;sub.s64 _d23,_d307,_d306;
-ld.b64 _d31,[_d679+192];mov.pred _p527,0;_L243: .pragma "nounroll";setp.ne.b32 _p234,_r977,26;mov.b32 _r981,_r977;@_p234 bra _L244;ld.acquire.gpu.global.u64 _d684,[_d674];
-setp.gt.u64 _p235,_d684,4294967295;cvt.u32.u64 _r568,_d684;sub.s32 _r979,_r568,_r62;setp.gt.s32 _p236,_r979,-1;or.pred _p237,_p235,_p236;@_p237 bra _L245;ld.b32 _r569,[_d679+168];and.b32 _r88,_r569,1;
-setp.eq.b32 _p238,_r88,0;@_p238 bra _L246;bra.uni _L247;_L246: ld.b64 _d33,[_d679+176];add.s64 _d368,_d33,60;ld.acquire.sys.global.u32 _r573,[_d368];prmt.b32 _r89,_r573,0,0x123U;
-and.b32 _r574,_r89,240;setp.ne.b32 _p241,_r574,208;@_p241 bra _L248;add.s64 _d373,_d33,52;ld.relaxed.sys.global.u32 _r576,[_d373];ld.b64 _d34,[_d679+248];setp.eq.b64 _p243,_d34,0;@_p243 bra _L249;
-ld.acquire.sys.global.u32 _r578,[_d34];setp.ne.b32 _p244,_r578,0;mov.b64 _d682,34359738368;@_p244 bra _L250;_L249: shr.u32 _r577,_r576,24;cvt.u16.u32 _s1,_r577;add.s16 _s7,_s1,-18;
-setp.lt.u16 _p245,_s7,2;@_p245 bra _L251;mov.b64 _d682,34359738368;setp.eq.b16 _p246,_s1,240;@_p246 bra _L250;setp.ne.b16 _p247,_s1,21;@_p247 bra _L252;bra.uni _L250;_L252: mov.b64 _d682,30064771072;
-bra.uni _L250;_L247: ld.relaxed.gpu.global.u32 _r570,[_d675];setp.eq.b32 _p239,_r570,0;@_p239 bra _L253;bra.uni _L254;_L253: mov.b32 _r572,1;atom.relaxed.gpu.global.or.b32 _r571,[_d675],_r572;
-setp.eq.b32 _p240,_r571,0;@_p240 bra _L246;bra.uni _L254;_L248: add.s32 _r575,_r89,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r575; }cvt.u16.u64 _s5,_d684;setp.eq.b16 _p242,_s4,_s5;@_p242 bra _L255;
-sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d369,_s6;add.s64 _d370,_d684,_d369;and.b64 _d372,_d370,4294967295;atom.release.gpu.global.cas.b64 _d371,[_d674],_d684,_d372;bra.uni _L255;_L251:
-mov.b64 _d682,38654705664;_L250: ld.relaxed.gpu.global.u64 _d683,[_d674];_L256: .pragma "nounroll";setp.gt.u64 _p248,_d683,4294967295;@_p248 bra _L255;or.b64 _d374,_d683,_d682;
-atom.release.gpu.global.cas.b64 _d35,[_d674],_d683,_d374;setp.eq.b64 _p249,_d35,_d683;mov.b64 _d683,_d35;@_p249 bra _L255;bra.uni _L256;_L255: @_p238 bra _L254;mov.b32 _r579,0;
-st.relaxed.gpu.global.u32 [_d675],_r579;_L254: ld.acquire.gpu.global.u64 _d684,[_d674];cvt.u32.u64 _r580,_d684;sub.s32 _r979,_r580,_r62;_L245: setp.lt.u64 _p250,_d684,4294967296;
-setp.lt.s32 _p251,_r979,0;mov.b32 _r981,26;and.pred _p252,_p250,_p251;@_p252 bra _L244;{ .reg .b32 tmp; mov.b64 {tmp,_r581},_d684; }setp.gt.u64 _p253,_d684,111669149695;selp.b32 _r90,24,_r581,_p253;
-mov.b32 _r980,7;setp.eq.b32 _p254,_r90,10;@_p254 bra _L257;setp.eq.b32 _p255,_r90,6;@_p255 bra _L257;setp.ne.b32 _p256,_r90,0;@_p256 bra _L258;mov.b32 _r980,26;bra.uni _L257;_L258: mov.b32 _r980,_r90;
-_L257: setp.eq.b32 _p257,_r980,26;selp.b32 _r981,0,_r980,_p257;_L244: setp.ne.b32 _p258,_r981,26;or.pred _p259,_p527,_p258;selp.b32 _r978,_r981,6,_p258;@_p259 bra _L240;mov.u64 _d375,%%globaltimer;
-sub.s64 _d36,_d375,_d367;min.u64 _d376,_d23,3000;setp.gt.u64 _p260,_d376,_d36;@_p260 bra _L259;shr.u64 _d377,_d375,17;cvt.u32.u64 _r582,_d377;or.b32 _r586,_r582,1;add.s64 _d378,_d31,32;
-ld.relaxed.gpu.global.u32 _r585,[_d378];sub.s32 _r583,_r585,_r586;setp.lt.u32 _p261,_r583,3;@_p261 bra _L259;setp.ne.b32 _p262,_r585,0;@_p262 bra _L260;bra.uni _L261;_L260:
-atom.relaxed.gpu.global.cas.b32 _r584,[_d378],_r585,_r586;setp.eq.b32 _p263,_r584,_r585;@_p263 bra _L261;bra.uni _L259;_L261: ld.b64 _d37,[_d31+24];setp.eq.b64 _p264,_d37,0;mov.pred _p528,0;
-@_p264 bra _L262;ld.relaxed.sys.global.u32 _r587,[_d37];setp.ne.b32 _p528,_r587,0;_L262: setp.eq.b32 _p265,_r585,0;xor.pred _p266,_p265,_p528;not.pred _p267,_p266;@_p267 bra _L263;
-selp.b32 _r588,0,_r586,_p528;st.relaxed.gpu.global.u32 [_d378],_r588;_L263: mov.b32 _r978,10;@_p528 bra _L240;_L259: setp.ge.u64 _p527,_d36,_d23;setp.lt.u64 _p268,_d36,32001;@_p268 bra _L243;
-shr.u64 _d379,_d36,7;min.u64 _d380,_d379,4000;cvt.u32.u64 _r589,_d380;nanosleep.u32 _r589;bra.uni _L243;_L235: ld.relaxed.gpu.global.u64 _d681,[_d674];_L264: .pragma "nounroll";shr.u64 _d29,_d681,32;
-setp.ne.b64 _p193,_d29,0;@_p193 bra _L265;or.b64 _d322,_d681,25769803776;atom.release.gpu.global.cas.b64 _d30,[_d674],_d681,_d322;setp.eq.b64 _p197,_d30,_d681;mov.b32 _r977,6;mov.b64 _d681,_d30;
-@_p197 bra _L266;bra.uni _L264;_L265: cvt.u32.u64 _r442,_d29;setp.gt.u64 _p194,_d681,111669149695;selp.b32 _r68,24,_r442,_p194;mov.b32 _r977,7;setp.eq.b32 _p195,_r68,6;@_p195 bra _L266;
-setp.eq.b32 _p196,_r68,10;@_p196 bra _L266;mov.b32 _r977,_r68;_L266: mov.b64 _d324,4;atom.relaxed.gpu.global.or.b64 _d323,[_d679],_d324;bra.uni _L121;_L115: mov.b32 _r1005,0;
-setp.ne.b32 _p503,_r1006,0;@_p502 bra _L267;_L268: @_p503 bra _L269;bra.uni _L105;_L269: setp.eq.b32 _p394,_r1005,3;selp.b32 _r847,1,0,_p394;
-{ .reg .pred vote; setp.ne.u32 vote,_r847,0; vote.sync.ballot.b32 _r846,vote,_r139; }setp.eq.b32 _p395,_r846,0;@_p395 bra _L105;bra.uni _L270;_L267: mov.b32 _r1004,3;setp.eq.b32 _p387,_r1006,8;
-@_p387 bra _L271;@_p503 bra _L272;cvt.u64.u32 _d536,_r62;or.b64 _d535,_d536,4294967296;add.s64 _d534,_d679,512;st.relaxed.gpu.global.u64 [_d534],_d535;bra.uni _L268;_L271:
-ld.relaxed.gpu.global.u64 _d524,[_d679];and.b64 _d525,_d524,4;setp.eq.b64 _p388,_d525,0;@_p388 bra _L273;bra.uni _L272;_L273: @_p526 bra _L274;ld.acquire.gpu.global.u64 _d526,[_d674];
-ld.b64 _d528,[_d679+176];add.s64 _d527,_d528,60;ld.acquire.sys.global.u32 _r831,[_d527];prmt.b32 _r128,_r831,0,0x123U;and.b32 _r832,_r128,240;setp.ne.b32 _p389,_r832,208;mov.pred _p532,-1;
-@_p389 bra _L275;add.s64 _d529,_d528,52;ld.relaxed.sys.global.u32 _r833,[_d529];and.b32 _r834,_r833,-16777216;setp.eq.b32 _p532,_r834,-268435456;_L275: add.s32 _r835,_r128,65536;
-shr.u32 _r836,_r835,16;cvt.u32.u64 _r837,_d526;sub.s32 _r838,_r836,_r837;and.b32 _r839,_r838,65535;selp.b32 _r840,_r839,0,_p532;sub.s32 _r841,_r837,_r62;add.s32 _r842,_r841,_r840;
-setp.lt.s32 _p390,_r842,0;@_p390 bra _L272;_L274: add.s64 _d531,_d679,512;ld.relaxed.gpu.global.u64 _d530,[_d531];cvt.u64.u32 _d533,_r62;or.b64 _d532,_d533,4294967296;setp.eq.b64 _p391,_d530,_d532;
-selp.b32 _r1004,1,2,_p391;st.relaxed.gpu.global.u64 [_d531],_d532;_L272: setp.eq.b32 _p392,_r1004,2;mov.b32 _r1005,2;@_p392 bra _L268;add.s32 _r843,_r1006,-6;and.b32 _r844,_r843,-5;
-setp.eq.b32 _p393,_r844,0;mov.b32 _r1005,_r1004;@_p393 bra _L268;add.s64 _d537,_d679,548;mov.b32 _r845,1;st.relaxed.gpu.global.u32 [_d537],_r845;mov.b32 _r1005,_r1004;bra.uni _L268;_L107:
-setp.eq.b32 _p402,_r963,_r52;@_p402 bra _L85;add.s32 _r963,_r963,1;bra.uni _L103;_L270: setp.ne.b64 _p396,_d81,0;and.pred _p397,_p396,_p502;@_p397 bra _L276;bra.uni _L86;_L276:
-ld.relaxed.gpu.global.u64 _d538,[_d679];ld.acquire.gpu.global.u64 _d539,[_d674];ld.b64 _d65,[_d679+192];ld.b64 _d540,[_d65+96];setp.eq.b64 _p398,_d540,0;@_p398 bra _L86;add.s64 _d541,_d65,104;
-mov.b32 _r849,1;atom.relaxed.gpu.global.add.u32 _r848,[_d541],_r849;and.b32 _r129,_r848,15;shl.b32 _r851,_r849,_r129;add.s64 _d553,_d65,108;atom.acquire.gpu.global.or.b32 _r850,[_d553],_r851;
-and.b32 _r852,_r851,_r850;setp.ne.b32 _p399,_r852,0;@_p399 bra _L86;shr.u64 _d549,_d538,32;and.b64 _d551,_d539,4294967295;ld.b64 _d554,[_d65+96];mul.wide.u32 _d555,_r129,64;add.s64 _d542,_d554,_d555;
-mov.b64 _d543,0;st.relaxed.sys.global.u64 [_d542],_d543;fence.acq_rel.sys;shl.b32 _r860,_r1006,16;or.b32 _r861,_r860,773;mov.u32 _r853,%%ctaid.x;mov.u32 _r854,%%ctaid.y;mov.u32 _r855,%%ctaid.z;
-mov.u32 _r856,%%nctaid.y;mad.lo.s32 _r862,_r856,_r855,_r854;mov.u32 _r857,%%nctaid.x;mad.lo.s32 _r863,_r862,_r857,_r853;cvt.u64.u32 _d556,_r863;shl.b64 _d557,_d556,32;cvt.u64.u32 _d558,_r861;
-or.b64 _d545,_d557,_d558;add.s64 _d544,_d542,8;st.relaxed.sys.global.u64 [_d544],_d545;add.s64 _d546,_d542,16;st.relaxed.sys.global.u64 [_d546],_d679;add.s64 _d547,_d542,24;
-st.relaxed.sys.global.u64 [_d547],_d543;add.s64 _d548,_d542,32;st.relaxed.sys.global.u64 [_d548],_d549;add.s64 _d550,_d542,40;st.relaxed.sys.global.u64 [_d550],_d551;cvt.u64.u32 _d559,_r848;
-add.s64 _d552,_d559,1;st.release.sys.global.u64 [_d542],_d552;not.b32 _r859,_r851;atom.release.gpu.global.and.b32 _r858,[_d553],_r859;bra.uni _L86;_L30: setp.ne.b32 _p413,_r1006,26;@_p413 bra _L27;
-bar.warp.sync _r139;_L29: cvt.u64.u32 _d6,_r138;shr.u64 _d11,_d699,2;add.s64 _d12,_d11,1;mov.b32 _r868,26;and.b64 _d672,_d5,4294967295;mov.b32 _r1006,_r868;@_p504 bra _L277;mov.b32 _r1006,_r868;
-@_p21 bra _L277;ld.b32 _d560,[_d3+8200];mad.lo.s64 _d561,_d672,_d6,_d560;shl.b64 _d66,_d561,3;mov.b32 _r1007,_r1010;bra.uni _L278;_L279: mov.b32 _r1006,26;_L280: setp.eq.b32 _p428,_r1006,26;
-@_p428 bra _L281;bra.uni _L277;_L281: setp.eq.b64 _p423,_d568,0;add.s64 _d576,_d568,_d66;selp.b64 _d68,0,_d576,_p423;atom.relaxed.sys.global.max.u64 _d579,[_d68],_d12;add.s64 _d580,_d565,512;
-mov.b64 _d581,0;st.relaxed.gpu.global.u64 [_d580],_d581;add.s32 _r1007,_r1007,_r935;setp.lt.u32 _p429,_r1007,_r1;mov.b32 _r1006,_r868;@_p429 bra _L278;bra.uni _L277;_L278: .pragma "nounroll";
-mul.wide.u32 _d571,_r1007,32;add.s64 _d572,_d4,_d571;ld.v2.b64 {_d564,_d67},[_d572+16];ld.relaxed.gpu.global.v2.u64 {_d562,_d563},[_d564];add.s64 _d567,_d564,16;
-ld.relaxed.gpu.global.v2.u64 {_d565,_d566},[_d567];add.s64 _d570,_d564,32;ld.relaxed.gpu.global.v2.u64 {_d568,_d569},[_d570];setp.ne.b32 _p414,_r1007,_r1010;@_p414 bra _L282;setp.eq.b32 _p415,_r196,0;
-@_p415 bra _L283;fence.acq_rel.sys;bra.uni _L282;_L283: fence.acq_rel.gpu;_L282: and.b64 _d573,_d562,7;setp.eq.b64 _p416,_d573,0;cvt.u32.u64 _r869,_d67;shr.u64 _d574,_d566,39;cvt.u32.u64 _r870,_d574;
-shl.b32 _r871,_r869,1;setp.eq.b32 _p417,_r871,_r870;setp.ge.u64 _p418,_d563,_d66;sub.s64 _d575,_d563,_d66;setp.gt.u64 _p419,_d575,7;and.pred _p420,_p418,_p419;and.pred _p421,_p420,_p417;
-and.pred _p422,_p421,_p416;mov.b32 _r1006,8;@_p422 bra _L284;bra.uni _L277;_L284: @_p1 bra _L285;bra.uni _L281;_L285: add.s64 _d578,_d565,384;ld.relaxed.gpu.global.u64 _d577,[_d578];
-{ .reg .b32 tmp; mov.b64 {tmp,_r872},_d577; }setp.gt.u64 _p424,_d577,111669149695;selp.b32 _r130,24,_r872,_p424;setp.eq.b32 _p425,_r130,0;@_p425 bra _L279;mov.b32 _r1006,7;setp.eq.b32 _p426,_r130,10;
-@_p426 bra _L280;setp.ne.b32 _p427,_r130,6;@_p427 bra _L286;bra.uni _L280;_L286: mov.b32 _r1006,_r130;bra.uni _L280;_L277: and.b32 _r873,_r942,257;setp.ne.b32 _p430,_r873,0;@_p430 bra _L287;
-bra.uni _L288;_L287: bar.warp.sync _r139;setp.ne.b32 _p431,_r1006,26;selp.b32 _r875,1,0,_p431;{ .reg .pred vote; setp.ne.u32 vote,_r875,0; vote.sync.ballot.b32 _r874,vote,_r139; }
-setp.eq.b32 _p432,_r874,0;@_p432 bra _L289;mov.b32 _r1008,0;_L290: .pragma "nounroll";add.s32 _r1008,_r1008,1;setp.eq.b32 _p433,_r1006,26;selp.b32 _r878,0,_r1006,_p433;setp.eq.b32 _p434,_r1008,_r878;
-selp.b32 _r877,1,0,_p434;{ .reg .pred vote; setp.ne.u32 vote,_r877,0; vote.sync.ballot.b32 _r876,vote,_r139; }setp.eq.b32 _p435,_r876,0;@_p435 bra _L290;setp.gt.u32 _p436,_r1008,25;
-selp.b32 _r1006,24,_r1008,_p436;_L289: setp.eq.b32 _p437,_r1006,26;@_p437 bra _L288;bra.uni _L27;_L288: and.b32 _r131,_r942,256;setp.ne.b32 _p438,_r131,0;@_p438 bra _L291;mov.b32 _r1011,0;
-@_p21 bra _L292;mov.b32 _r1009,0;_L293: .pragma "nounroll";ld.b64 _d584,[_d3+8192];mul.lo.s64 _d585,_d672,_d6;shl.b64 _d586,_d585,3;add.s64 _d587,_d584,_d586;mul.wide.u32 _d588,_r1010,8;
-add.s64 _d583,_d587,_d588;ld.acquire.sys.global.u64 _d582,[_d583];setp.le.u64 _p439,_d582,_d11;selp.b32 _r879,0,_r935,_p439;add.s32 _r1010,_r879,_r1010;selp.b32 _r880,1,0,_p439;
-add.s32 _r1009,_r1009,_r880;setp.lt.u32 _p440,_r1010,_r1;setp.lt.u32 _p441,_r1009,64;and.pred _p442,_p440,_p441;@_p442 bra _L293;selp.b32 _r1011,1,0,_p440;_L292: bar.warp.sync _r139;
-{ .reg .pred vote; setp.ne.u32 vote,_r1011,0; vote.sync.ballot.b32 _r881,vote,_r139; }setp.eq.b32 _p443,_r881,0;@_p443 bra _L294;_L291: mov.u64 _d589,%%globaltimer;mov.b32 _r1012,0;
-mov.u64 _d590,%%globaltimer;@_p20 bra _L295;bra.uni _L296;_L295: bar.warp.sync _r139;shfl.sync.idx.b32 _r906,_r1012,_r943,31,_r139;setp.gt.u32 _p486,_r906,25;selp.b32 _r132,24,_r906,_p486;
-setp.ne.b32 _p487,_r132,0;setp.gt.u64 _p488,_d10,_d589;and.pred _p489,_p502,_p488;and.pred _p490,_p489,_p487;@_p490 bra _L297;bra.uni _L298;_L297: max.u32 _r907,_r1,1;add.s32 _r908,_r907,-1;
-cvt.u64.u32 _d633,_r1;mul.lo.s64 _d634,_d6,_d633;shl.b64 _d694,_d634,3;cvt.u64.u32 _d79,_r908;mov.b64 _d695,0;_L299: .pragma "nounroll";mov.b64 _d696,_d695;cvt.u32.u64 _r909,_d79;
-cvt.u32.u64 _r910,_d696;setp.ne.b32 _p491,_r909,_r910;@_p491 bra _L300;bra.uni _L301;_L300: ld.b64 _d637,[_d3+8192];mul.lo.s64 _d697,_d672,_d6;add.s64 _d636,_d637,_d694;
-ld.acquire.sys.global.u64 _d635,[_d636];setp.gt.u64 _p492,_d635,_d11;add.s64 _d695,_d696,1;add.s64 _d694,_d694,8;@_p492 bra _L299;bra.uni _L302;_L296: max.u64 _d591,_d10,_d589;
-sub.s64 _d69,_d591,_d589;cvt.u64.u32 _d592,_r1;mul.lo.s64 _d593,_d6,_d592;shl.b64 _d70,_d593,3;mov.pred _p533,0;mov.b32 _r1015,0;mov.b32 _r1013,_r1015;_L303: .pragma "nounroll";
-add.s32 _r1013,_r1013,1;and.b32 _r133,_r1013,31;setp.ge.u32 _p444,_r1015,_r1;@_p444 bra _L304;mul.wide.u32 _d594,_r1015,8;add.s64 _d690,_d70,_d594;mov.b32 _r1014,_r1015;_L305: .pragma "nounroll";
-ld.b64 _d597,[_d3+8192];add.s64 _d596,_d597,_d690;ld.acquire.sys.global.u64 _d595,[_d596];setp.gt.u64 _p445,_d595,_d11;mov.b32 _r1015,_r1014;@_p445 bra _L306;bra.uni _L304;_L306:
-add.s32 _r1014,_r1014,1;add.s64 _d690,_d690,8;setp.eq.b32 _p446,_r1,_r1014;mov.b32 _r1015,_r1;@_p446 bra _L304;bra.uni _L305;_L304: setp.ne.b32 _p447,_r133,0;setp.ge.u32 _p448,_r1015,_r1;
-or.pred _p449,_p447,_p448;mov.b32 _r1016,_r1015;@_p449 bra _L307;bra.uni _L308;_L307: setp.eq.b32 _p474,_r1015,_r1;selp.b32 _r1017,0,26,_p474;_L309: setp.ne.b32 _p475,_r1017,26;
-or.pred _p476,_p533,_p475;selp.b32 _r1012,_r1017,6,_p475;@_p476 bra _L295;mov.u64 _d627,%%globaltimer;sub.s64 _d77,_d627,_d590;min.u64 _d628,_d69,3000;setp.gt.u64 _p477,_d628,_d77;@_p477 bra _L310;
-shr.u64 _d629,_d627,17;cvt.u32.u64 _r898,_d629;or.b32 _r902,_r898,1;add.s64 _d630,_d2,32;ld.relaxed.gpu.global.u32 _r901,[_d630];sub.s32 _r899,_r901,_r902;setp.lt.u32 _p478,_r899,3;@_p478 bra _L310;
-setp.ne.b32 _p479,_r901,0;@_p479 bra _L311;bra.uni _L312;_L311: atom.relaxed.gpu.global.cas.b32 _r900,[_d630],_r901,_r902;setp.eq.b32 _p480,_r900,_r901;@_p480 bra _L312;bra.uni _L310;_L312:
-ld.b64 _d78,[_d2+24];setp.eq.b64 _p481,_d78,0;mov.pred _p534,0;@_p481 bra _L313;ld.relaxed.sys.global.u32 _r903,[_d78];setp.ne.b32 _p534,_r903,0;_L313: setp.eq.b32 _p482,_r901,0;
-xor.pred _p483,_p482,_p534;not.pred _p484,_p483;@_p484 bra _L314;selp.b32 _r904,0,_r902,_p534;st.relaxed.gpu.global.u32 [_d630],_r904;_L314: mov.b32 _r1012,10;@_p534 bra _L295;_L310:
-setp.ge.u64 _p533,_d77,_d69;setp.lt.u64 _p485,_d77,32001;@_p485 bra _L303;shr.u64 _d631,_d77,7;min.u64 _d632,_d631,4000;cvt.u32.u64 _r905,_d632;nanosleep.u32 _r905;bra.uni _L303;_L315:
-cvt.u32.u64 _r897,_d71;add.s32 _r1016,_r897,1;setp.eq.b32 _p473,_r1016,_r1;@_p473 bra _L307;_L308: .pragma "nounroll";mul.wide.u32 _d603,_r1016,32;add.s64 _d604,_d4,_d603;
-ld.v2.b64 {_d600,_d605},[_d604];ld.relaxed.gpu.global.v2.u64 {_d598,_d599},[_d600];add.s64 _d602,_d600,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d601},[_d602];shr.u64 _d606,_d601,40;
-cvt.u32.u64 _r882,_d606;cvt.u32.u64 _r883,_d605;setp.ne.b32 _p450,_r882,_r883;mov.b32 _r1017,2;@_p450 bra _L316;add.s64 _d608,_d72,384;ld.acquire.gpu.global.u64 _d607,[_d608];ld.b32 _r884,[_d72+168];
-and.b32 _r134,_r884,1;setp.eq.b32 _p451,_r134,0;add.s64 _d616,_d72,528;@_p451 bra _L317;bra.uni _L318;_L317: ld.b64 _d73,[_d72+176];add.s64 _d609,_d73,60;ld.acquire.sys.global.u32 _r888,[_d609];
-prmt.b32 _r135,_r888,0,0x123U;and.b32 _r889,_r135,240;setp.ne.b32 _p454,_r889,208;@_p454 bra _L319;add.s64 _d614,_d73,52;ld.relaxed.sys.global.u32 _r891,[_d614];ld.b64 _d74,[_d72+248];
-setp.eq.b64 _p456,_d74,0;@_p456 bra _L320;ld.acquire.sys.global.u32 _r893,[_d74];setp.ne.b32 _p457,_r893,0;mov.b64 _d691,34359738368;@_p457 bra _L321;_L320: shr.u32 _r892,_r891,24;
-cvt.u16.u32 _s3,_r892;add.s16 _s15,_s3,-18;setp.lt.u16 _p458,_s15,2;@_p458 bra _L322;mov.b64 _d691,34359738368;setp.eq.b16 _p459,_s3,240;@_p459 bra _L321;setp.ne.b16 _p460,_s3,21;@_p460 bra _L323;
-bra.uni _L321;_L323: mov.b64 _d691,30064771072;bra.uni _L321;_L318: ld.relaxed.gpu.global.u32 _r885,[_d616];setp.eq.b32 _p452,_r885,0;@_p452 bra _L324;bra.uni _L325;_L324: mov.b32 _r887,1;
-atom.relaxed.gpu.global.or.b32 _r886,[_d616],_r887;setp.eq.b32 _p453,_r886,0;@_p453 bra _L317;bra.uni _L325;_L319: add.s32 _r890,_r135,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r890; }
-cvt.u16.u64 _s13,_d607;setp.eq.b16 _p455,_s12,_s13;@_p455 bra _L326;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d610,_s14;add.s64 _d611,_d607,_d610;and.b64 _d613,_d611,4294967295;
-atom.release.gpu.global.cas.b64 _d612,[_d608],_d607,_d613;bra.uni _L326;_L322: mov.b64 _d691,38654705664;_L321: ld.relaxed.gpu.global.u64 _d692,[_d608];_L327: .pragma "nounroll";
-setp.gt.u64 _p461,_d692,4294967295;@_p461 bra _L326;or.b64 _d615,_d692,_d691;atom.release.gpu.global.cas.b64 _d75,[_d608],_d692,_d615;setp.eq.b64 _p462,_d75,_d692;mov.b64 _d692,_d75;@_p462 bra _L326;
-bra.uni _L327;_L326: @_p451 bra _L325;mov.b32 _r894,0;st.relaxed.gpu.global.u32 [_d616],_r894;_L325: ld.b64 _d617,[_d72+248];setp.eq.b64 _p463,_d617,0;@_p463 bra _L328;
-ld.acquire.sys.global.u32 _r895,[_d617];setp.ne.b32 _p464,_r895,0;@_p464 bra _L329;bra.uni _L328;_L329: ld.relaxed.gpu.global.u64 _d693,[_d608];_L330: .pragma "nounroll";
-setp.gt.u64 _p465,_d693,4294967295;@_p465 bra _L328;or.b64 _d618,_d693,34359738368;atom.release.gpu.global.cas.b64 _d76,[_d608],_d693,_d618;setp.eq.b64 _p466,_d76,_d693;mov.b64 _d693,_d76;
-@_p466 bra _L328;bra.uni _L330;_L328: ld.acquire.gpu.global.u64 _d619,[_d608];{ .reg .b32 tmp; mov.b64 {tmp,_r896},_d619; }setp.gt.u64 _p467,_d619,111669149695;selp.b32 _r136,24,_r896,_p467;
-setp.eq.b32 _p468,_r136,0;@_p468 bra _L331;mov.b32 _r1017,7;setp.eq.b32 _p469,_r136,6;@_p469 bra _L316;setp.eq.b32 _p470,_r136,10;@_p470 bra _L316;mov.b32 _r1017,_r136;bra.uni _L316;_L331:
-mov.b32 _r1017,26;_L316: cvt.u64.u32 _d71,_r1016;setp.eq.b32 _p471,_r1017,26;@_p471 bra _L315;ld.b64 _d622,[_d3+8192];mul.lo.s64 _d623,_d672,_d6;shl.b64 _d624,_d623,3;add.s64 _d625,_d622,_d624;
-shl.b64 _d626,_d71,3;add.s64 _d621,_d625,_d626;ld.acquire.sys.global.u64 _d620,[_d621];setp.le.u64 _p472,_d620,_d11;@_p472 bra _L309;bra.uni _L315;_L301: mul.lo.s64 _d697,_d672,_d6;mov.b64 _d696,_d79;
-_L302: ld.b64 _d638,[_d3+8192];shl.b64 _d639,_d697,3;add.s64 _d640,_d638,_d639;shl.b64 _d641,_d696,3;add.s64 _d660,_d640,_d641;ld.relaxed.sys.global.u64 _d663,[_d660];shl.b64 _d642,_d696,5;
-add.s64 _d643,_d4,_d642;ld.v2.b64 {_d647,_d80},[_d643];and.b64 _d644,_d80,-72057594037927936;setp.ne.b64 _p493,_d644,3386706919782612992;setp.eq.b64 _p494,_d647,0;mov.b64 _d698,0;
-or.pred _p495,_p494,_p493;@_p495 bra _L332;ld.relaxed.gpu.global.v2.u64 {_d645,_d646},[_d647];add.s64 _d650,_d647,16;ld.relaxed.gpu.global.v2.u64 {_d648,_d649},[_d650];shr.u64 _d651,_d649,40;
-cvt.u32.u64 _r911,_d651;cvt.u32.u64 _r912,_d80;setp.eq.b32 _p496,_r911,_r912;selp.b64 _d698,_d648,0,_p496;_L332: ld.b64 _d652,[_d2+96];setp.eq.b64 _p497,_d652,0;@_p497 bra _L298;add.s64 _d653,_d2,104;
-mov.b32 _r914,1;atom.relaxed.gpu.global.add.u32 _r913,[_d653],_r914;and.b32 _r137,_r913,15;shl.b32 _r916,_r914,_r137;add.s64 _d665,_d2,108;atom.acquire.gpu.global.or.b32 _r915,[_d665],_r916;
-and.b32 _r917,_r916,_r915;setp.ne.b32 _p498,_r917,0;@_p498 bra _L298;ld.b64 _d666,[_d2+96];mul.wide.u32 _d667,_r137,64;add.s64 _d654,_d666,_d667;mov.b64 _d655,0;
-st.relaxed.sys.global.u64 [_d654],_d655;fence.acq_rel.sys;shl.b32 _r925,_r132,16;or.b32 _r926,_r925,772;mov.u32 _r918,%%ctaid.x;mov.u32 _r919,%%ctaid.y;mov.u32 _r920,%%ctaid.z;
-mov.u32 _r921,%%nctaid.y;mad.lo.s32 _r927,_r921,_r920,_r919;mov.u32 _r922,%%nctaid.x;mad.lo.s32 _r928,_r927,_r922,_r918;cvt.u64.u32 _d668,_r928;shl.b64 _d669,_d668,32;cvt.u64.u32 _d670,_r926;
-or.b64 _d657,_d669,_d670;add.s64 _d656,_d654,8;st.relaxed.sys.global.u64 [_d656],_d657;add.s64 _d658,_d654,16;st.relaxed.sys.global.u64 [_d658],_d698;add.s64 _d659,_d654,24;
-st.relaxed.sys.global.u64 [_d659],_d660;add.s64 _d661,_d654,32;st.relaxed.sys.global.u64 [_d661],_d12;add.s64 _d662,_d654,40;st.relaxed.sys.global.u64 [_d662],_d663;cvt.u64.u32 _d671,_r913;
-add.s64 _d664,_d671,1;st.release.sys.global.u64 [_d654],_d664;not.b32 _r924,_r916;atom.release.gpu.global.and.b32 _r923,[_d665],_r924;_L298: or.b64 _d699,_d699,2;selp.b32 _r1006,_r132,26,_p487;
-setp.ne.b32 _p499,_r1006,26;@_p499 bra _L27;_L294: shl.b64 _d699,_d12,2;mov.b32 _r1006,26;_L27: @_p502 bra _L333;bra.uni _L334;_L333: and.b32 _r929,_r942,256;setp.ne.b32 _p500,_r929,0;
-@_p500 bra _L335;bra.uni _L336;_L335: fence.acq_rel.gpu;_L336: st.relaxed.gpu.global.u64 [_d7],_d699;_L334: bar.warp.sync _r139;_L0: setp.eq.b32 _p501,_r1006,26;selp.b32 _r930,0,_r1006,_p501;
-mov.b32 _v0,_r930;_end: mov.b32 %0,_v0;})ptx"
+atom.relaxed.gpu.global.and.b64 _d431,[_d422],_d432;_L173: cvt.u32.u64 _r673,_d55;and.b32 _r102,_r990,_r673;setp.eq.b32 _p313,_r102,0;@_p313 bra _L174;cvt.u64.u32 _d436,_r102;shl.b64 _d437,_d436,32;
+not.b64 _d435,_d437;atom.relaxed.gpu.global.and.b64 _d433,[_d434],_d435;bra.uni _L174;_L153: mov.b64 _d682,38654705664;_L152: ld.relaxed.gpu.global.u64 _d683,[_d671];_L175: .pragma "nounroll";
+setp.gt.u64 _p294,_d683,4294967295;@_p294 bra _L157;or.b64 _d397,_d683,_d682;atom.release.gpu.global.cas.b64 _d46,[_d671],_d683,_d397;setp.eq.b64 _p295,_d46,_d683;mov.b64 _d683,_d46;@_p295 bra _L157;
+bra.uni _L175;_L157: @_p284 bra _L156;mov.b32 _r611,0;st.relaxed.gpu.global.u32 [_d672],_r611;_L156: and.b64 _d398,_d388,4294967288;setp.eq.b64 _p296,_d398,0;mov.b32 _r1003,26;@_p296 bra _L176;_L174:
+ld.b64 _d56,[_d676+136];ld.v2.b64 {_d57,_d58},[_d676+144];ld.v4.b32 {_r103,_r104,_r105,_r674},[_d43];mov.b64 _d439,2;atom.release.gpu.global.or.b64 _d438,[_d676],_d439;and.b64 _d440,_d438,2;
+setp.ne.b64 _p314,_d440,0;mov.b32 _r1003,26;@_p314 bra _L176;and.b64 _d441,_d438,1;setp.ne.b64 _p315,_d441,0;not.pred _p316,_p315;@_p316 bra _L177;mov.u64 _d685,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d442,[_d676];and.b64 _d443,_d442,1;setp.ne.b64 _p317,_d443,0;not.pred _p318,_p317;@_p318 bra _L177;bra.uni _L178;_L177: mov.b64 _d455,3;
+atom.acquire.gpu.global.xor.b64 _d454,[_d676],_d455;{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d454; }cvt.u32.u64 _r677,_d454;shr.u32 _r678,_r677,3;sub.s32 _r107,_r106,_r678;shr.u64 _d456,_d454,2;
+and.b64 _d457,_d456,1;setp.ne.b64 _p329,_d457,0;setp.eq.b32 _p330,_r678,0;or.pred _p331,_p329,_p330;mov.b32 _r996,_r107;@_p331 bra _L179;bra.uni _L180;_L179: setp.eq.b32 _p362,_r996,_r107;
+@_p362 bra _L181;and.b32 _r127,_r105,1;setp.eq.b32 _p363,_r127,0;@_p363 bra _L182;bra.uni _L183;_L182: fence.acq_rel.gpu;bra.uni _L184;_L185: setp.lt.s32 _p361,_r994,0;@_p361 bra _L180;bra.uni _L179;
+_L180: .pragma "nounroll";add.s32 _r109,_r103,-1;and.b32 _r679,_r996,_r109;shr.u32 _r680,_r679,5;mul.wide.u32 _d474,_r680,8;add.s64 _d459,_d56,_d474;ld.relaxed.gpu.global.u64 _d458,[_d459];
+add.s32 _r681,_r996,32;and.b32 _r682,_r681,_r109;shr.u32 _r683,_r682,5;mul.wide.u32 _d475,_r683,8;add.s64 _d461,_d56,_d475;ld.relaxed.gpu.global.u64 _d460,[_d461];add.s32 _r684,_r996,64;
+and.b32 _r685,_r684,_r109;shr.u32 _r686,_r685,5;mul.wide.u32 _d476,_r686,8;add.s64 _d463,_d56,_d476;ld.relaxed.gpu.global.u64 _d462,[_d463];add.s32 _r687,_r996,96;and.b32 _r688,_r687,_r109;
+shr.u32 _r689,_r688,5;mul.wide.u32 _d477,_r689,8;add.s64 _d465,_d56,_d477;ld.relaxed.gpu.global.u64 _d464,[_d465];add.s32 _r690,_r996,128;and.b32 _r691,_r690,_r109;shr.u32 _r692,_r691,5;
+mul.wide.u32 _d478,_r692,8;add.s64 _d467,_d56,_d478;ld.relaxed.gpu.global.u64 _d466,[_d467];add.s32 _r693,_r996,160;and.b32 _r694,_r693,_r109;shr.u32 _r695,_r694,5;mul.wide.u32 _d479,_r695,8;
+add.s64 _d469,_d56,_d479;ld.relaxed.gpu.global.u64 _d468,[_d469];add.s32 _r696,_r996,192;and.b32 _r697,_r696,_r109;shr.u32 _r698,_r697,5;mul.wide.u32 _d480,_r698,8;add.s64 _d471,_d56,_d480;
+ld.relaxed.gpu.global.u64 _d470,[_d471];add.s32 _r699,_r996,224;and.b32 _r700,_r699,_r109;shr.u32 _r701,_r700,5;mul.wide.u32 _d481,_r701,8;add.s64 _d473,_d56,_d481;
+ld.relaxed.gpu.global.u64 _d472,[_d473];cvt.u32.u64 _r702,_d458;max.u32 _r117,_r103,32;and.b32 _r703,_r996,_r117;setp.ne.b32 _p332,_r703,0;selp.b32 _r704,-1,0,_p332;xor.b32 _r705,_r702,_r704;
+and.b32 _r706,_r996,31;shr.u32 _r707,_r705,_r706;not.b32 _r118,_r707;setp.eq.b32 _p333,_r118,0;mov.b32 _r992,32;@_p333 bra _L186;add.s32 _r708,_r118,-1;not.b32 _r709,_r118;and.b32 _r710,_r709,_r708;
+popc.b32 _r992,_r710;_L186: and.b32 _r116,_r996,-32;add.s32 _r996,_r992,_r996;sub.s32 _r711,_r996,_r116;add.s32 _r712,_r711,-32;setp.lt.s32 _p334,_r712,0;@_p334 bra _L187;cvt.u32.u64 _r713,_d460;
+and.b32 _r714,_r996,_r117;setp.ne.b32 _p335,_r714,0;selp.b32 _r715,-1,0,_p335;xor.b32 _r716,_r713,_r715;and.b32 _r717,_r996,31;shr.u32 _r718,_r716,_r717;not.b32 _r120,_r718;setp.eq.b32 _p336,_r120,0;
+mov.b32 _r995,32;@_p336 bra _L188;add.s32 _r719,_r120,-1;not.b32 _r720,_r120;and.b32 _r721,_r720,_r719;popc.b32 _r995,_r721;_L188: add.s32 _r996,_r995,_r996;_L187: sub.s32 _r722,_r996,_r116;
+add.s32 _r723,_r722,-64;setp.lt.s32 _p337,_r723,0;@_p337 bra _L189;cvt.u32.u64 _r110,_d462;and.b32 _r724,_r996,_r117;setp.ne.b32 _p338,_r724,0;selp.b32 _r725,-1,0,_p338;xor.b32 _r726,_r110,_r725;
+and.b32 _r727,_r996,31;shr.u32 _r728,_r726,_r727;not.b32 _r121,_r728;setp.eq.b32 _p339,_r121,0;mov.b32 _r997,32;@_p339 bra _L190;add.s32 _r729,_r121,-1;not.b32 _r730,_r121;and.b32 _r731,_r730,_r729;
+popc.b32 _r997,_r731;_L190: add.s32 _r996,_r997,_r996;_L189: sub.s32 _r732,_r996,_r116;add.s32 _r733,_r732,-96;setp.lt.s32 _p340,_r733,0;@_p340 bra _L191;cvt.u32.u64 _r111,_d464;
+and.b32 _r734,_r996,_r117;setp.ne.b32 _p341,_r734,0;selp.b32 _r735,-1,0,_p341;xor.b32 _r736,_r111,_r735;and.b32 _r737,_r996,31;shr.u32 _r738,_r736,_r737;not.b32 _r122,_r738;setp.eq.b32 _p342,_r122,0;
+mov.b32 _r998,32;@_p342 bra _L192;add.s32 _r739,_r122,-1;not.b32 _r740,_r122;and.b32 _r741,_r740,_r739;popc.b32 _r998,_r741;_L192: add.s32 _r996,_r998,_r996;_L191: sub.s32 _r742,_r996,_r116;
+add.s32 _r743,_r742,-128;setp.lt.s32 _p343,_r743,0;@_p343 bra _L193;cvt.u32.u64 _r112,_d466;and.b32 _r744,_r996,_r117;setp.ne.b32 _p344,_r744,0;selp.b32 _r745,-1,0,_p344;xor.b32 _r746,_r112,_r745;
+and.b32 _r747,_r996,31;shr.u32 _r748,_r746,_r747;not.b32 _r123,_r748;setp.eq.b32 _p345,_r123,0;mov.b32 _r999,32;@_p345 bra _L194;add.s32 _r749,_r123,-1;not.b32 _r750,_r123;and.b32 _r751,_r750,_r749;
+popc.b32 _r999,_r751;_L194: add.s32 _r996,_r999,_r996;_L193: sub.s32 _r752,_r996,_r116;add.s32 _r753,_r752,-160;setp.lt.s32 _p346,_r753,0;@_p346 bra _L195;cvt.u32.u64 _r113,_d468;
+and.b32 _r754,_r996,_r117;setp.ne.b32 _p347,_r754,0;selp.b32 _r755,-1,0,_p347;xor.b32 _r756,_r113,_r755;and.b32 _r757,_r996,31;shr.u32 _r758,_r756,_r757;not.b32 _r124,_r758;setp.eq.b32 _p348,_r124,0;
+mov.b32 _r1000,32;@_p348 bra _L196;add.s32 _r759,_r124,-1;not.b32 _r760,_r124;and.b32 _r761,_r760,_r759;popc.b32 _r1000,_r761;_L196: add.s32 _r996,_r1000,_r996;_L195: sub.s32 _r762,_r996,_r116;
+add.s32 _r763,_r762,-192;setp.lt.s32 _p349,_r763,0;@_p349 bra _L197;cvt.u32.u64 _r114,_d470;and.b32 _r764,_r996,_r117;setp.ne.b32 _p350,_r764,0;selp.b32 _r765,-1,0,_p350;xor.b32 _r766,_r114,_r765;
+and.b32 _r767,_r996,31;shr.u32 _r768,_r766,_r767;not.b32 _r125,_r768;setp.eq.b32 _p351,_r125,0;mov.b32 _r1001,32;@_p351 bra _L198;add.s32 _r769,_r125,-1;not.b32 _r770,_r125;and.b32 _r771,_r770,_r769;
+popc.b32 _r1001,_r771;_L198: add.s32 _r996,_r1001,_r996;_L197: sub.s32 _r772,_r996,_r116;add.s32 _r773,_r772,-224;setp.lt.s32 _p352,_r773,0;@_p352 bra _L199;cvt.u32.u64 _r115,_d472;
+and.b32 _r774,_r996,_r117;setp.ne.b32 _p353,_r774,0;selp.b32 _r775,-1,0,_p353;xor.b32 _r776,_r115,_r775;and.b32 _r777,_r996,31;shr.u32 _r778,_r776,_r777;not.b32 _r126,_r778;setp.eq.b32 _p354,_r126,0;
+mov.b32 _r1002,32;@_p354 bra _L200;add.s32 _r779,_r126,-1;not.b32 _r780,_r126;and.b32 _r781,_r780,_r779;popc.b32 _r1002,_r781;_L200: add.s32 _r996,_r1002,_r996;_L199: add.s32 _r782,_r116,256;
+setp.ne.b32 _p355,_r996,_r782;sub.s32 _r994,_r996,_r106;setp.lt.s32 _p356,_r994,0;and.pred _p357,_p355,_p356;@_p357 bra _L201;bra.uni _L185;_L201: and.b32 _r783,_r996,31;or.b32 _r784,_r783,32;
+mov.b64 _d485,1;shl.b64 _d484,_d485,_r784;and.b32 _r785,_r996,_r109;shr.u32 _r786,_r785,5;mul.wide.u32 _d486,_r786,8;add.s64 _d483,_d56,_d486;atom.relaxed.gpu.global.or.b64 _d482,[_d483],_d484;
+and.b32 _r787,_r996,_r117;setp.ne.b32 _p358,_r787,0;cvt.u32.u64 _r788,_d482;selp.b32 _r789,-1,0,_p358;xor.b32 _r790,_r788,_r789;shr.u32 _r791,_r790,_r783;not.b32 _r119,_r791;setp.eq.b32 _p359,_r119,0;
+mov.b32 _r993,32;@_p359 bra _L202;add.s32 _r792,_r119,-1;not.b32 _r793,_r119;and.b32 _r794,_r793,_r792;popc.b32 _r993,_r794;_L202: setp.eq.b32 _p360,_r993,0;@_p360 bra _L179;add.s32 _r996,_r993,_r996;
+sub.s32 _r994,_r996,_r106;bra.uni _L185;_L178: mov.b32 _r991,0;bra.uni _L203;_L204: ld.relaxed.gpu.global.u64 _d449,[_d676];and.b64 _d450,_d449,1;setp.ne.b64 _p322,_d450,0;not.pred _p323,_p322;
+@_p323 bra _L177;_L203: .pragma "nounroll";mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d685;ld.b64 _d444,[_d676+192];ld.b64 _d445,[_d444];shr.u64 _d446,_d445,3;setp.le.u64 _p319,_d60,_d446;
+@_p319 bra _L205;add.s32 _r991,_r991,1;setp.eq.b32 _p320,_r991,8;mov.b64 _d685,_d59;@_p320 bra _L206;_L205: setp.gt.u64 _p321,_d60,32000;@_p321 bra _L207;bra.uni _L204;_L207: shr.u64 _d447,_d60,7;
+min.u64 _d448,_d447,4000;cvt.u32.u64 _r675,_d448;nanosleep.u32 _r675;bra.uni _L204;_L183: fence.acq_rel.sys;_L184: and.b32 _r796,_r996,65535;prmt.b32 _r795,_r796,0,0x123U;
+st.relaxed.sys.global.u32 [_d57],_r795;setp.eq.b64 _p364,_d58,0;@_p364 bra _L181;@_p363 bra _L208;bra.uni _L209;_L208: fence.acq_rel.gpu;bra.uni _L210;_L209: fence.acq_rel.sys;_L210:
+shr.u32 _r797,_r795,8;prmt.b32 _r798,_r104,0,0x123U;shr.u32 _r799,_r798,8;cvt.u64.u32 _d488,_r799;shl.b64 _d489,_d488,32;cvt.u64.u32 _d490,_r797;or.b64 _d487,_d489,_d490;
+st.mmio.relaxed.sys.global.u64 [_d58],_d487;_L181: sub.s32 _r801,_r996,_r107;mul.wide.u32 _d493,_r801,8;not.b64 _d494,_d493;mov.u32 _r800,%%lanemask_lt; shr.u32 _r800,_r800,31;cvt.u64.u32 _d495,_r800;
+or.b64 _d492,_d495,_d494;atom.release.gpu.global.add.u64 _d491,[_d676],_d492;bra.uni _L176;_L206: ld.relaxed.gpu.global.u64 _d686,[_d671];_L211: .pragma "nounroll";shr.u64 _d61,_d686,32;
+setp.ne.b64 _p324,_d61,0;@_p324 bra _L212;or.b64 _d451,_d686,25769803776;atom.release.gpu.global.cas.b64 _d62,[_d671],_d686,_d451;setp.eq.b64 _p328,_d62,_d686;mov.b32 _r1003,6;mov.b64 _d686,_d62;
+@_p328 bra _L213;bra.uni _L211;_L169: fence.acq_rel.sys;_L170: shr.u32 _r815,_r812,8;prmt.b32 _r816,_r100,0,0x123U;shr.u32 _r817,_r816,8;cvt.u64.u32 _d507,_r817;shl.b64 _d508,_d507,32;
+cvt.u64.u32 _d509,_r815;or.b64 _d506,_d508,_d509;st.mmio.relaxed.sys.global.u64 [_d51],_d506;_L167: shl.b64 _d512,_d41,3;not.b64 _d513,_d512;mov.u32 _r818,%%lanemask_lt; shr.u32 _r818,_r818,31;
+cvt.u64.u32 _d514,_r818;or.b64 _d511,_d514,_d513;atom.release.gpu.global.add.u64 _d510,[_d676],_d511;mov.b32 _r1003,26;bra.uni _L176;_L212: cvt.u32.u64 _r676,_d61;setp.gt.u64 _p325,_d686,111669149695;
+selp.b32 _r108,24,_r676,_p325;mov.b32 _r1003,7;setp.eq.b32 _p326,_r108,6;@_p326 bra _L213;setp.eq.b32 _p327,_r108,10;@_p327 bra _L213;mov.b32 _r1003,_r108;_L213: mov.b64 _d453,4;
+atom.relaxed.gpu.global.or.b64 _d452,[_d676],_d453;_L176: selp.b32 _r819,0,26,_p283;setp.eq.b32 _p369,_r1003,26;selp.b32 _r1005,_r819,_r1003,_p369;bra.uni _L135;_L214: setp.lt.s32 _p230,_r970,0;
+@_p230 bra _L125;bra.uni _L124;_L125: .pragma "nounroll";add.s32 _r69,_r63,-1;and.b32 _r447,_r972,_r69;shr.u32 _r448,_r447,5;mul.wide.u32 _d345,_r448,8;add.s64 _d330,_d24,_d345;
+ld.relaxed.gpu.global.u64 _d329,[_d330];add.s32 _r449,_r972,32;and.b32 _r450,_r449,_r69;shr.u32 _r451,_r450,5;mul.wide.u32 _d346,_r451,8;add.s64 _d332,_d24,_d346;
+ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r452,_r972,64;and.b32 _r453,_r452,_r69;shr.u32 _r454,_r453,5;mul.wide.u32 _d347,_r454,8;add.s64 _d334,_d24,_d347;
+ld.relaxed.gpu.global.u64 _d333,[_d334];add.s32 _r455,_r972,96;and.b32 _r456,_r455,_r69;shr.u32 _r457,_r456,5;mul.wide.u32 _d348,_r457,8;add.s64 _d336,_d24,_d348;
+ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r458,_r972,128;and.b32 _r459,_r458,_r69;shr.u32 _r460,_r459,5;mul.wide.u32 _d349,_r460,8;add.s64 _d338,_d24,_d349;
+ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r461,_r972,160;and.b32 _r462,_r461,_r69;shr.u32 _r463,_r462,5;mul.wide.u32 _d350,_r463,8;add.s64 _d340,_d24,_d350;
+ld.relaxed.gpu.global.u64 _d339,[_d340];add.s32 _r464,_r972,192;and.b32 _r465,_r464,_r69;shr.u32 _r466,_r465,5;mul.wide.u32 _d351,_r466,8;add.s64 _d342,_d24,_d351;
+ld.relaxed.gpu.global.u64 _d341,[_d342];add.s32 _r467,_r972,224;and.b32 _r468,_r467,_r69;shr.u32 _r469,_r468,5;mul.wide.u32 _d352,_r469,8;add.s64 _d344,_d24,_d352;
+ld.relaxed.gpu.global.u64 _d343,[_d344];cvt.u32.u64 _r470,_d329;max.u32 _r77,_r63,32;and.b32 _r471,_r972,_r77;setp.ne.b32 _p201,_r471,0;selp.b32 _r472,-1,0,_p201;xor.b32 _r473,_r470,_r472;
+and.b32 _r474,_r972,31;shr.u32 _r475,_r473,_r474;not.b32 _r78,_r475;setp.eq.b32 _p202,_r78,0;mov.b32 _r968,32;@_p202 bra _L215;add.s32 _r476,_r78,-1;not.b32 _r477,_r78;and.b32 _r478,_r477,_r476;
+popc.b32 _r968,_r478;_L215: and.b32 _r76,_r972,-32;add.s32 _r972,_r968,_r972;sub.s32 _r479,_r972,_r76;add.s32 _r480,_r479,-32;setp.lt.s32 _p203,_r480,0;@_p203 bra _L216;cvt.u32.u64 _r481,_d331;
+and.b32 _r482,_r972,_r77;setp.ne.b32 _p204,_r482,0;selp.b32 _r483,-1,0,_p204;xor.b32 _r484,_r481,_r483;and.b32 _r485,_r972,31;shr.u32 _r486,_r484,_r485;not.b32 _r80,_r486;setp.eq.b32 _p205,_r80,0;
+mov.b32 _r971,32;@_p205 bra _L217;add.s32 _r487,_r80,-1;not.b32 _r488,_r80;and.b32 _r489,_r488,_r487;popc.b32 _r971,_r489;_L217: add.s32 _r972,_r971,_r972;_L216: sub.s32 _r490,_r972,_r76;
+add.s32 _r491,_r490,-64;setp.lt.s32 _p206,_r491,0;@_p206 bra _L218;cvt.u32.u64 _r70,_d333;and.b32 _r492,_r972,_r77;setp.ne.b32 _p207,_r492,0;selp.b32 _r493,-1,0,_p207;xor.b32 _r494,_r70,_r493;
+and.b32 _r495,_r972,31;shr.u32 _r496,_r494,_r495;not.b32 _r81,_r496;setp.eq.b32 _p208,_r81,0;mov.b32 _r973,32;@_p208 bra _L219;add.s32 _r497,_r81,-1;not.b32 _r498,_r81;and.b32 _r499,_r498,_r497;
+popc.b32 _r973,_r499;_L219: add.s32 _r972,_r973,_r972;_L218: sub.s32 _r500,_r972,_r76;add.s32 _r501,_r500,-96;setp.lt.s32 _p209,_r501,0;@_p209 bra _L220;cvt.u32.u64 _r71,_d335;
+and.b32 _r502,_r972,_r77;setp.ne.b32 _p210,_r502,0;selp.b32 _r503,-1,0,_p210;xor.b32 _r504,_r71,_r503;and.b32 _r505,_r972,31;shr.u32 _r506,_r504,_r505;not.b32 _r82,_r506;setp.eq.b32 _p211,_r82,0;
+mov.b32 _r974,32;@_p211 bra _L221;add.s32 _r507,_r82,-1;not.b32 _r508,_r82;and.b32 _r509,_r508,_r507;popc.b32 _r974,_r509;_L221: add.s32 _r972,_r974,_r972;_L220: sub.s32 _r510,_r972,_r76;
+add.s32 _r511,_r510,-128;setp.lt.s32 _p212,_r511,0;@_p212 bra _L222;cvt.u32.u64 _r72,_d337;and.b32 _r512,_r972,_r77;setp.ne.b32 _p213,_r512,0;selp.b32 _r513,-1,0,_p213;xor.b32 _r514,_r72,_r513;
+and.b32 _r515,_r972,31;shr.u32 _r516,_r514,_r515;not.b32 _r83,_r516;setp.eq.b32 _p214,_r83,0;mov.b32 _r975,32;@_p214 bra _L223;add.s32 _r517,_r83,-1;not.b32 _r518,_r83;and.b32 _r519,_r518,_r517;
+popc.b32 _r975,_r519;_L223: add.s32 _r972,_r975,_r972;_L222: sub.s32 _r520,_r972,_r76;add.s32 _r521,_r520,-160;setp.lt.s32 _p215,_r521,0;@_p215 bra _L224;cvt.u32.u64 _r73,_d339;
+and.b32 _r522,_r972,_r77;setp.ne.b32 _p216,_r522,0;selp.b32 _r523,-1,0,_p216;xor.b32 _r524,_r73,_r523;and.b32 _r525,_r972,31;shr.u32 _r526,_r524,_r525;not.b32 _r84,_r526;setp.eq.b32 _p217,_r84,0;
+mov.b32 _r976,32;@_p217 bra _L225;add.s32 _r527,_r84,-1;not.b32 _r528,_r84;and.b32 _r529,_r528,_r527;popc.b32 _r976,_r529;_L225: add.s32 _r972,_r976,_r972;_L224: sub.s32 _r530,_r972,_r76;
+add.s32 _r531,_r530,-192;setp.lt.s32 _p218,_r531,0;@_p218 bra _L226;cvt.u32.u64 _r74,_d341;and.b32 _r532,_r972,_r77;setp.ne.b32 _p219,_r532,0;selp.b32 _r533,-1,0,_p219;xor.b32 _r534,_r74,_r533;
+and.b32 _r535,_r972,31;shr.u32 _r536,_r534,_r535;not.b32 _r85,_r536;setp.eq.b32 _p220,_r85,0;mov.b32 _r977,32;@_p220 bra _L227;add.s32 _r537,_r85,-1;not.b32 _r538,_r85;and.b32 _r539,_r538,_r537;
+popc.b32 _r977,_r539;_L227: add.s32 _r972,_r977,_r972;_L226: sub.s32 _r540,_r972,_r76;add.s32 _r541,_r540,-224;setp.lt.s32 _p221,_r541,0;@_p221 bra _L228;cvt.u32.u64 _r75,_d343;
+and.b32 _r542,_r972,_r77;setp.ne.b32 _p222,_r542,0;selp.b32 _r543,-1,0,_p222;xor.b32 _r544,_r75,_r543;and.b32 _r545,_r972,31;shr.u32 _r546,_r544,_r545;not.b32 _r86,_r546;setp.eq.b32 _p223,_r86,0;
+mov.b32 _r978,32;@_p223 bra _L229;add.s32 _r547,_r86,-1;not.b32 _r548,_r86;and.b32 _r549,_r548,_r547;popc.b32 _r978,_r549;_L229: add.s32 _r972,_r978,_r972;_L228: add.s32 _r550,_r76,256;
+setp.ne.b32 _p224,_r972,_r550;sub.s32 _r970,_r972,_r66;setp.lt.s32 _p225,_r970,0;and.pred _p226,_p224,_p225;@_p226 bra _L230;bra.uni _L214;_L230: and.b32 _r551,_r972,31;or.b32 _r552,_r551,32;
+mov.b64 _d356,1;shl.b64 _d355,_d356,_r552;and.b32 _r553,_r972,_r69;shr.u32 _r554,_r553,5;mul.wide.u32 _d357,_r554,8;add.s64 _d354,_d24,_d357;atom.relaxed.gpu.global.or.b64 _d353,[_d354],_d355;
+and.b32 _r555,_r972,_r77;setp.ne.b32 _p227,_r555,0;cvt.u32.u64 _r556,_d353;selp.b32 _r557,-1,0,_p227;xor.b32 _r558,_r556,_r557;shr.u32 _r559,_r558,_r551;not.b32 _r79,_r559;setp.eq.b32 _p228,_r79,0;
+mov.b32 _r969,32;@_p228 bra _L231;add.s32 _r560,_r79,-1;not.b32 _r561,_r79;and.b32 _r562,_r561,_r560;popc.b32 _r969,_r562;_L231: setp.eq.b32 _p229,_r969,0;@_p229 bra _L124;add.s32 _r972,_r969,_r972;
+sub.s32 _r970,_r972,_r66;bra.uni _L214;_L123: mov.b32 _r967,0;bra.uni _L232;_L233: ld.relaxed.gpu.global.u64 _d320,[_d676];and.b64 _d321,_d320,1;setp.ne.b64 _p191,_d321,0;not.pred _p192,_p191;
+@_p192 bra _L122;_L232: .pragma "nounroll";mov.u64 _d27,%%globaltimer;sub.s64 _d28,_d27,_d677;ld.b64 _d315,[_d676+192];ld.b64 _d316,[_d315];shr.u64 _d317,_d316,3;setp.le.u64 _p188,_d28,_d317;
+@_p188 bra _L234;add.s32 _r967,_r967,1;setp.eq.b32 _p189,_r967,8;mov.b64 _d677,_d27;@_p189 bra _L235;_L234: setp.gt.u64 _p190,_d28,32000;@_p190 bra _L236;bra.uni _L233;_L236: shr.u64 _d318,_d28,7;
+min.u64 _d319,_d318,4000;cvt.u32.u64 _r443,_d319;nanosleep.u32 _r443;bra.uni _L233;_L128: fence.acq_rel.sys;_L129: and.b32 _r564,_r972,65535;prmt.b32 _r563,_r564,0,0x123U;
+st.relaxed.sys.global.u32 [_d25],_r563;setp.eq.b64 _p233,_d26,0;@_p233 bra _L126;@_p232 bra _L237;bra.uni _L238;_L237: fence.acq_rel.gpu;bra.uni _L239;_L238: fence.acq_rel.sys;_L239:
+shr.u32 _r565,_r563,8;prmt.b32 _r566,_r64,0,0x123U;shr.u32 _r567,_r566,8;cvt.u64.u32 _d359,_r567;shl.b64 _d360,_d359,32;cvt.u64.u32 _d361,_r565;or.b64 _d358,_d360,_d361;
+st.mmio.relaxed.sys.global.u64 [_d26],_d358;_L126: sub.s32 _r569,_r972,_r67;mul.wide.u32 _d364,_r569,8;not.b64 _d365,_d364;mov.u32 _r568,%%lanemask_lt; shr.u32 _r568,_r568,31;cvt.u64.u32 _d366,_r568;
+or.b64 _d363,_d366,_d365;atom.release.gpu.global.add.u64 _d362,[_d676],_d363;_L121: mov.u64 _d367,%%globaltimer;mov.b32 _r980,0;@_p20 bra _L240;bra.uni _L241;_L240: bar.warp.sync _r141;
+shfl.sync.idx.b32 _r592,_r980,_r945,31,_r141;setp.gt.u32 _p269,_r592,25;selp.b32 _r1008,24,_r592,_p269;mov.u64 _d381,%%globaltimer;sub.s64 _d32,_d381,_d367;setp.gt.u64 _p270,_d32,49999;
+and.pred _p271,_p502,_p270;@_p271 bra _L242;bra.uni _L112;_L242: atom.relaxed.gpu.global.add.u64 _d382,[_d670],_d32;bra.uni _L112;_L241: max.u64 _d307,_d10,_d306;sub.s64 _d23,_d307,_d306;
+ld.b64 _d31,[_d676+192];mov.pred _p527,0;_L243: .pragma "nounroll";setp.ne.b32 _p234,_r979,26;mov.b32 _r983,_r979;@_p234 bra _L244;ld.acquire.gpu.global.u64 _d681,[_d671];
+setp.gt.u64 _p235,_d681,4294967295;cvt.u32.u64 _r570,_d681;sub.s32 _r981,_r570,_r62;setp.gt.s32 _p236,_r981,-1;or.pred _p237,_p235,_p236;@_p237 bra _L245;ld.b32 _r571,[_d676+168];and.b32 _r88,_r571,1;
+setp.eq.b32 _p238,_r88,0;@_p238 bra _L246;bra.uni _L247;_L246: ld.b64 _d33,[_d676+176];add.s64 _d368,_d33,60;ld.acquire.sys.global.u32 _r575,[_d368];prmt.b32 _r89,_r575,0,0x123U;
+and.b32 _r576,_r89,240;setp.ne.b32 _p241,_r576,208;@_p241 bra _L248;add.s64 _d373,_d33,52;ld.relaxed.sys.global.u32 _r578,[_d373];ld.b64 _d34,[_d676+248];setp.eq.b64 _p243,_d34,0;@_p243 bra _L249;
+ld.acquire.sys.global.u32 _r580,[_d34];setp.ne.b32 _p244,_r580,0;mov.b64 _d679,34359738368;@_p244 bra _L250;_L249: shr.u32 _r579,_r578,24;cvt.u16.u32 _s1,_r579;add.s16 _s7,_s1,-18;
+setp.lt.u16 _p245,_s7,2;@_p245 bra _L251;mov.b64 _d679,34359738368;setp.eq.b16 _p246,_s1,240;@_p246 bra _L250;setp.ne.b16 _p247,_s1,21;@_p247 bra _L252;bra.uni _L250;_L252: mov.b64 _d679,30064771072;
+bra.uni _L250;_L247: ld.relaxed.gpu.global.u32 _r572,[_d672];setp.eq.b32 _p239,_r572,0;@_p239 bra _L253;bra.uni _L254;_L253: mov.b32 _r574,1;atom.relaxed.gpu.global.or.b32 _r573,[_d672],_r574;
+setp.eq.b32 _p240,_r573,0;@_p240 bra _L246;bra.uni _L254;_L248: add.s32 _r577,_r89,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r577; }cvt.u16.u64 _s5,_d681;setp.eq.b16 _p242,_s4,_s5;@_p242 bra _L255;
+sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d369,_s6;add.s64 _d370,_d681,_d369;and.b64 _d372,_d370,4294967295;atom.release.gpu.global.cas.b64 _d371,[_d671],_d681,_d372;bra.uni _L255;_L251:
+mov.b64 _d679,38654705664;_L250: ld.relaxed.gpu.global.u64 _d680,[_d671];_L256: .pragma "nounroll";setp.gt.u64 _p248,_d680,4294967295;@_p248 bra _L255;or.b64 _d374,_d680,_d679;
+atom.release.gpu.global.cas.b64 _d35,[_d671],_d680,_d374;setp.eq.b64 _p249,_d35,_d680;mov.b64 _d680,_d35;@_p249 bra _L255;bra.uni _L256;_L255: @_p238 bra _L254;mov.b32 _r581,0;
+st.relaxed.gpu.global.u32 [_d672],_r581;_L254: ld.acquire.gpu.global.u64 _d681,[_d671];cvt.u32.u64 _r582,_d681;sub.s32 _r981,_r582,_r62;_L245: setp.lt.u64 _p250,_d681,4294967296;
+setp.lt.s32 _p251,_r981,0;mov.b32 _r983,26;and.pred _p252,_p250,_p251;@_p252 bra _L244;{ .reg .b32 tmp; mov.b64 {tmp,_r583},_d681; }setp.gt.u64 _p253,_d681,111669149695;selp.b32 _r90,24,_r583,_p253;
+mov.b32 _r982,7;setp.eq.b32 _p254,_r90,10;@_p254 bra _L257;setp.eq.b32 _p255,_r90,6;@_p255 bra _L257;setp.ne.b32 _p256,_r90,0;@_p256 bra _L258;mov.b32 _r982,26;bra.uni _L257;_L258: mov.b32 _r982,_r90;
+_L257: setp.eq.b32 _p257,_r982,26;selp.b32 _r983,0,_r982,_p257;_L244: setp.ne.b32 _p258,_r983,26;or.pred _p259,_p527,_p258;selp.b32 _r980,_r983,6,_p258;@_p259 bra _L240;mov.u64 _d375,%%globaltimer;
+sub.s64 _d36,_d375,_d367;min.u64 _d376,_d23,3000;setp.gt.u64 _p260,_d376,_d36;@_p260 bra _L259;shr.u64 _d377,_d375,17;cvt.u32.u64 _r584,_d377;or.b32 _r588,_r584,1;add.s64 _d378,_d31,32;
+ld.relaxed.gpu.global.u32 _r587,[_d378];sub.s32 _r585,_r587,_r588;setp.lt.u32 _p261,_r585,3;@_p261 bra _L259;setp.ne.b32 _p262,_r587,0;@_p262 bra _L260;bra.uni _L261;_L260:
+atom.relaxed.gpu.global.cas.b32 _r586,[_d378],_r587,_r588;setp.eq.b32 _p263,_r586,_r587;@_p263 bra _L261;bra.uni _L259;_L261: ld.b64 _d37,[_d31+24];setp.eq.b64 _p264,_d37,0;mov.pred _p528,0;
+@_p264 bra _L262;ld.relaxed.sys.global.u32 _r589,[_d37];setp.ne.b32 _p528,_r589,0;_L262: setp.eq.b32 _p265,_r587,0;xor.pred _p266,_p265,_p528;not.pred _p267,_p266;@_p267 bra _L263;
+selp.b32 _r590,0,_r588,_p528;st.relaxed.gpu.global.u32 [_d378],_r590;_L263: mov.b32 _r980,10;@_p528 bra _L240;_L259: setp.ge.u64 _p527,_d36,_d23;setp.lt.u64 _p268,_d36,32001;@_p268 bra _L243;
+shr.u64 _d379,_d36,7;min.u64 _d380,_d379,4000;cvt.u32.u64 _r591,_d380;nanosleep.u32 _r591;bra.uni _L243;_L235: ld.relaxed.gpu.global.u64 _d678,[_d671];_L264: .pragma "nounroll";shr.u64 _d29,_d678,32;
+setp.ne.b64 _p193,_d29,0;@_p193 bra _L265;or.b64 _d322,_d678,25769803776;atom.release.gpu.global.cas.b64 _d30,[_d671],_d678,_d322;setp.eq.b64 _p197,_d30,_d678;mov.b32 _r979,6;mov.b64 _d678,_d30;
+@_p197 bra _L266;bra.uni _L264;_L265: cvt.u32.u64 _r444,_d29;setp.gt.u64 _p194,_d678,111669149695;selp.b32 _r68,24,_r444,_p194;mov.b32 _r979,7;setp.eq.b32 _p195,_r68,6;@_p195 bra _L266;
+setp.eq.b32 _p196,_r68,10;@_p196 bra _L266;mov.b32 _r979,_r68;_L266: mov.b64 _d324,4;atom.relaxed.gpu.global.or.b64 _d323,[_d676],_d324;bra.uni _L121;_L115: mov.b32 _r1007,0;
+setp.ne.b32 _p503,_r1008,0;@_p502 bra _L267;_L268: @_p503 bra _L269;bra.uni _L105;_L269: setp.eq.b32 _p394,_r1007,3;selp.b32 _r849,1,0,_p394;
+{ .reg .pred vote; setp.ne.u32 vote,_r849,0; vote.sync.ballot.b32 _r848,vote,_r141; }setp.eq.b32 _p395,_r848,0;@_p395 bra _L105;bra.uni _L270;_L267: mov.b32 _r1006,3;setp.eq.b32 _p387,_r1008,8;
+@_p387 bra _L271;@_p503 bra _L272;cvt.u64.u32 _d536,_r62;or.b64 _d535,_d536,4294967296;add.s64 _d534,_d676,512;st.relaxed.gpu.global.u64 [_d534],_d535;bra.uni _L268;_L271:
+ld.relaxed.gpu.global.u64 _d524,[_d676];and.b64 _d525,_d524,4;setp.eq.b64 _p388,_d525,0;@_p388 bra _L273;bra.uni _L272;_L273: @_p526 bra _L274;ld.acquire.gpu.global.u64 _d526,[_d671];
+ld.b64 _d528,[_d676+176];add.s64 _d527,_d528,60;ld.acquire.sys.global.u32 _r833,[_d527];prmt.b32 _r128,_r833,0,0x123U;and.b32 _r834,_r128,240;setp.ne.b32 _p389,_r834,208;mov.pred _p532,-1;
+@_p389 bra _L275;add.s64 _d529,_d528,52;ld.relaxed.sys.global.u32 _r835,[_d529];and.b32 _r836,_r835,-16777216;setp.eq.b32 _p532,_r836,-268435456;_L275: add.s32 _r837,_r128,65536;
+shr.u32 _r838,_r837,16;cvt.u32.u64 _r839,_d526;sub.s32 _r840,_r838,_r839;and.b32 _r841,_r840,65535;selp.b32 _r842,_r841,0,_p532;sub.s32 _r843,_r839,_r62;add.s32 _r844,_r843,_r842;
+setp.lt.s32 _p390,_r844,0;@_p390 bra _L272;_L274: add.s64 _d531,_d676,512;ld.relaxed.gpu.global.u64 _d530,[_d531];cvt.u64.u32 _d533,_r62;or.b64 _d532,_d533,4294967296;setp.eq.b64 _p391,_d530,_d532;
+selp.b32 _r1006,1,2,_p391;st.relaxed.gpu.global.u64 [_d531],_d532;_L272: setp.eq.b32 _p392,_r1006,2;mov.b32 _r1007,2;@_p392 bra _L268;add.s32 _r845,_r1008,-6;and.b32 _r846,_r845,-5;
+setp.eq.b32 _p393,_r846,0;mov.b32 _r1007,_r1006;@_p393 bra _L268;add.s64 _d537,_d676,548;mov.b32 _r847,1;st.relaxed.gpu.global.u32 [_d537],_r847;mov.b32 _r1007,_r1006;bra.uni _L268;_L107:
+setp.eq.b32 _p402,_r965,_r52;@_p402 bra _L85;add.s32 _r965,_r965,1;bra.uni _L103;_L270: setp.ne.b64 _p396,_d81,0;and.pred _p397,_p396,_p502;@_p397 bra _L276;bra.uni _L86;_L276: ld.b64 _d65,[_d676+192];
+ld.b64 _d538,[_d65+96];setp.eq.b64 _p398,_d538,0;@_p398 bra _L86;add.s64 _d539,_d65,104;mov.b32 _r851,1;atom.relaxed.gpu.global.add.u32 _r850,[_d539],_r851;add.s32 _r129,_r850,1;
+and.b32 _r130,_r129,15;shl.b32 _r853,_r851,_r130;add.s64 _d553,_d65,108;atom.acquire.gpu.global.or.b32 _r852,[_d553],_r853;and.b32 _r854,_r853,_r852;setp.ne.b32 _p399,_r854,0;@_p399 bra _L86;
+ld.b64 _d554,[_d65+96];mul.wide.u32 _d555,_r130,64;add.s64 _d540,_d554,_d555;mov.b64 _d541,0;st.relaxed.sys.global.u64 [_d540],_d541;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d542,[_d676];
+shr.u64 _d547,_d542,32;ld.acquire.gpu.global.u64 _d543,[_d671];and.b64 _d545,_d543,4294967295;add.s64 _d544,_d540,40;st.relaxed.sys.global.u64 [_d544],_d545;add.s64 _d546,_d540,32;
+st.relaxed.sys.global.u64 [_d546],_d547;add.s64 _d548,_d540,24;st.relaxed.sys.global.u64 [_d548],_d541;add.s64 _d549,_d540,16;st.relaxed.sys.global.u64 [_d549],_d676;shl.b32 _r862,_r1008,16;
+or.b32 _r863,_r862,773;mov.u32 _r855,%%ctaid.x;mov.u32 _r856,%%ctaid.y;mov.u32 _r857,%%ctaid.z;mov.u32 _r858,%%nctaid.y;mad.lo.s32 _r864,_r858,_r857,_r856;mov.u32 _r859,%%nctaid.x;
+mad.lo.s32 _r865,_r864,_r859,_r855;cvt.u64.u32 _d556,_r865;shl.b64 _d557,_d556,32;cvt.u64.u32 _d558,_r863;or.b64 _d551,_d557,_d558;add.s64 _d550,_d540,8;st.relaxed.sys.global.u64 [_d550],_d551;
+cvt.u64.u32 _d552,_r129;st.release.sys.global.u64 [_d540],_d552;not.b32 _r861,_r853;atom.release.gpu.global.and.b32 _r860,[_d553],_r861;bra.uni _L86;_L30: setp.ne.b32 _p413,_r1008,26;@_p413 bra _L27;
+bar.warp.sync _r141;_L29: cvt.u64.u32 _d6,_r140;shr.u64 _d11,_d696,2;add.s64 _d12,_d11,1;mov.b32 _r870,26;and.b64 _d669,_d5,4294967295;mov.b32 _r1008,_r870;@_p504 bra _L277;mov.b32 _r1008,_r870;
+@_p21 bra _L277;ld.b32 _d559,[_d3+8200];mad.lo.s64 _d560,_d669,_d6,_d559;shl.b64 _d66,_d560,3;mov.b32 _r1009,_r1012;bra.uni _L278;_L279: mov.b32 _r1008,26;_L280: setp.eq.b32 _p428,_r1008,26;
+@_p428 bra _L281;bra.uni _L277;_L281: setp.eq.b64 _p423,_d567,0;add.s64 _d575,_d567,_d66;selp.b64 _d68,0,_d575,_p423;atom.relaxed.sys.global.max.u64 _d578,[_d68],_d12;add.s64 _d579,_d564,512;
+mov.b64 _d580,0;st.relaxed.gpu.global.u64 [_d579],_d580;add.s32 _r1009,_r1009,_r937;setp.lt.u32 _p429,_r1009,_r1;mov.b32 _r1008,_r870;@_p429 bra _L278;bra.uni _L277;_L278: .pragma "nounroll";
+mul.wide.u32 _d570,_r1009,32;add.s64 _d571,_d4,_d570;ld.v2.b64 {_d563,_d67},[_d571+16];ld.relaxed.gpu.global.v2.u64 {_d561,_d562},[_d563];add.s64 _d566,_d563,16;
+ld.relaxed.gpu.global.v2.u64 {_d564,_d565},[_d566];add.s64 _d569,_d563,32;ld.relaxed.gpu.global.v2.u64 {_d567,_d568},[_d569];setp.ne.b32 _p414,_r1009,_r1012;@_p414 bra _L282;setp.eq.b32 _p415,_r198,0;
+@_p415 bra _L283;fence.acq_rel.sys;bra.uni _L282;_L283: fence.acq_rel.gpu;_L282: and.b64 _d572,_d561,7;setp.eq.b64 _p416,_d572,0;cvt.u32.u64 _r871,_d67;shr.u64 _d573,_d565,39;cvt.u32.u64 _r872,_d573;
+shl.b32 _r873,_r871,1;setp.eq.b32 _p417,_r873,_r872;setp.ge.u64 _p418,_d562,_d66;sub.s64 _d574,_d562,_d66;setp.gt.u64 _p419,_d574,7;and.pred _p420,_p418,_p419;and.pred _p421,_p420,_p417;
+and.pred _p422,_p421,_p416;mov.b32 _r1008,8;@_p422 bra _L284;bra.uni _L277;_L284: @_p1 bra _L285;bra.uni _L281;_L285: add.s64 _d577,_d564,384;ld.relaxed.gpu.global.u64 _d576,[_d577];
+{ .reg .b32 tmp; mov.b64 {tmp,_r874},_d576; }setp.gt.u64 _p424,_d576,111669149695;selp.b32 _r131,24,_r874,_p424;setp.eq.b32 _p425,_r131,0;@_p425 bra _L279;mov.b32 _r1008,7;setp.eq.b32 _p426,_r131,10;
+@_p426 bra _L280;setp.ne.b32 _p427,_r131,6;@_p427 bra _L286;bra.uni _L280;_L286: mov.b32 _r1008,_r131;bra.uni _L280;_L277: and.b32 _r875,_r944,257;setp.ne.b32 _p430,_r875,0;@_p430 bra _L287;
+bra.uni _L288;_L287: bar.warp.sync _r141;setp.ne.b32 _p431,_r1008,26;selp.b32 _r877,1,0,_p431;{ .reg .pred vote; setp.ne.u32 vote,_r877,0; vote.sync.ballot.b32 _r876,vote,_r141; }
+setp.eq.b32 _p432,_r876,0;@_p432 bra _L289;mov.b32 _r1010,0;_L290: .pragma "nounroll";add.s32 _r1010,_r1010,1;setp.eq.b32 _p433,_r1008,26;selp.b32 _r880,0,_r1008,_p433;setp.eq.b32 _p434,_r1010,_r880;
+selp.b32 _r879,1,0,_p434;{ .reg .pred vote; setp.ne.u32 vote,_r879,0; vote.sync.ballot.b32 _r878,vote,_r141; }setp.eq.b32 _p435,_r878,0;@_p435 bra _L290;setp.gt.u32 _p436,_r1010,25;
+selp.b32 _r1008,24,_r1010,_p436;_L289: setp.eq.b32 _p437,_r1008,26;@_p437 bra _L288;bra.uni _L27;_L288: and.b32 _r132,_r944,256;setp.ne.b32 _p438,_r132,0;@_p438 bra _L291;mov.b32 _r1013,0;
+@_p21 bra _L292;mov.b32 _r1011,0;_L293: .pragma "nounroll";ld.b64 _d583,[_d3+8192];mul.lo.s64 _d584,_d669,_d6;shl.b64 _d585,_d584,3;add.s64 _d586,_d583,_d585;mul.wide.u32 _d587,_r1012,8;
+add.s64 _d582,_d586,_d587;ld.acquire.sys.global.u64 _d581,[_d582];setp.le.u64 _p439,_d581,_d11;selp.b32 _r881,0,_r937,_p439;add.s32 _r1012,_r881,_r1012;selp.b32 _r882,1,0,_p439;
+add.s32 _r1011,_r1011,_r882;setp.lt.u32 _p440,_r1012,_r1;setp.lt.u32 _p441,_r1011,64;and.pred _p442,_p440,_p441;@_p442 bra _L293;selp.b32 _r1013,1,0,_p440;_L292: bar.warp.sync _r141;
+{ .reg .pred vote; setp.ne.u32 vote,_r1013,0; vote.sync.ballot.b32 _r883,vote,_r141; }setp.eq.b32 _p443,_r883,0;@_p443 bra _L294;_L291: mov.u64 _d588,%%globaltimer;mov.b32 _r1014,0;
+mov.u64 _d589,%%globaltimer;@_p20 bra _L295;bra.uni _L296;_L295: bar.warp.sync _r141;shfl.sync.idx.b32 _r908,_r1014,_r945,31,_r141;setp.gt.u32 _p486,_r908,25;selp.b32 _r133,24,_r908,_p486;
+setp.ne.b32 _p487,_r133,0;setp.gt.u64 _p488,_d10,_d588;and.pred _p489,_p502,_p488;and.pred _p490,_p489,_p487;@_p490 bra _L297;bra.uni _L298;_L297: ld.b64 _d632,[_d2+96];setp.eq.b64 _p491,_d632,0;
+@_p491 bra _L298;add.s64 _d633,_d2,104;mov.b32 _r910,1;atom.relaxed.gpu.global.add.u32 _r909,[_d633],_r910;add.s32 _r138,_r909,1;and.b32 _r139,_r138,15;shl.b32 _r912,_r910,_r139;add.s64 _d665,_d2,108;
+atom.acquire.gpu.global.or.b32 _r911,[_d665],_r912;and.b32 _r913,_r912,_r911;setp.ne.b32 _p492,_r913,0;@_p492 bra _L298;ld.b64 _d634,[_d2+96];mul.wide.u32 _d635,_r139,64;add.s64 _d663,_d634,_d635;
+mov.b64 _d692,0;st.relaxed.sys.global.u64 [_d663],_d692;fence.acq_rel.sys;max.u32 _r914,_r1,1;add.s32 _r915,_r914,-1;cvt.u64.u32 _d636,_r1;mul.lo.s64 _d637,_d6,_d636;shl.b64 _d691,_d637,3;
+cvt.u64.u32 _d79,_r915;_L299: .pragma "nounroll";mov.b64 _d693,_d692;cvt.u32.u64 _r916,_d79;cvt.u32.u64 _r917,_d693;setp.ne.b32 _p493,_r916,_r917;@_p493 bra _L300;bra.uni _L301;_L300:
+ld.b64 _d640,[_d3+8192];mul.lo.s64 _d694,_d669,_d6;add.s64 _d639,_d640,_d691;ld.acquire.sys.global.u64 _d638,[_d639];setp.gt.u64 _p494,_d638,_d11;add.s64 _d692,_d693,1;add.s64 _d691,_d691,8;
+@_p494 bra _L299;bra.uni _L302;_L296: max.u64 _d590,_d10,_d588;sub.s64 _d69,_d590,_d588;cvt.u64.u32 _d591,_r1;mul.lo.s64 _d592,_d6,_d591;shl.b64 _d70,_d592,3;mov.pred _p533,0;mov.b32 _r1017,0;
+mov.b32 _r1015,_r1017;_L303: .pragma "nounroll";add.s32 _r1015,_r1015,1;and.b32 _r134,_r1015,31;setp.ge.u32 _p444,_r1017,_r1;@_p444 bra _L304;mul.wide.u32 _d593,_r1017,8;add.s64 _d687,_d70,_d593;
+mov.b32 _r1016,_r1017;_L305: .pragma "nounroll";ld.b64 _d596,[_d3+8192];add.s64 _d595,_d596,_d687;ld.acquire.sys.global.u64 _d594,[_d595];setp.gt.u64 _p445,_d594,_d11;mov.b32 _r1017,_r1016;
+@_p445 bra _L306;bra.uni _L304;_L306: add.s32 _r1016,_r1016,1;add.s64 _d687,_d687,8;setp.eq.b32 _p446,_r1,_r1016;mov.b32 _r1017,_r1;@_p446 bra _L304;bra.uni _L305;_L304: setp.ne.b32 _p447,_r134,0;
+setp.ge.u32 _p448,_r1017,_r1;or.pred _p449,_p447,_p448;mov.b32 _r1018,_r1017;@_p449 bra _L307;bra.uni _L308;_L307: setp.eq.b32 _p474,_r1017,_r1;selp.b32 _r1019,0,26,_p474;_L309:
+setp.ne.b32 _p475,_r1019,26;or.pred _p476,_p533,_p475;selp.b32 _r1014,_r1019,6,_p475;@_p476 bra _L295;mov.u64 _d626,%%globaltimer;sub.s64 _d77,_d626,_d589;min.u64 _d627,_d69,3000;
+setp.gt.u64 _p477,_d627,_d77;@_p477 bra _L310;shr.u64 _d628,_d626,17;cvt.u32.u64 _r900,_d628;or.b32 _r904,_r900,1;add.s64 _d629,_d2,32;ld.relaxed.gpu.global.u32 _r903,[_d629];
+sub.s32 _r901,_r903,_r904;setp.lt.u32 _p478,_r901,3;@_p478 bra _L310;setp.ne.b32 _p479,_r903,0;@_p479 bra _L311;bra.uni _L312;_L311: atom.relaxed.gpu.global.cas.b32 _r902,[_d629],_r903,_r904;
+setp.eq.b32 _p480,_r902,_r903;@_p480 bra _L312;bra.uni _L310;_L312: ld.b64 _d78,[_d2+24];setp.eq.b64 _p481,_d78,0;mov.pred _p534,0;@_p481 bra _L313;ld.relaxed.sys.global.u32 _r905,[_d78];
+setp.ne.b32 _p534,_r905,0;_L313: setp.eq.b32 _p482,_r903,0;xor.pred _p483,_p482,_p534;not.pred _p484,_p483;@_p484 bra _L314;selp.b32 _r906,0,_r904,_p534;st.relaxed.gpu.global.u32 [_d629],_r906;_L314:
+mov.b32 _r1014,10;@_p534 bra _L295;_L310: setp.ge.u64 _p533,_d77,_d69;setp.lt.u64 _p485,_d77,32001;@_p485 bra _L303;shr.u64 _d630,_d77,7;min.u64 _d631,_d630,4000;cvt.u32.u64 _r907,_d631;
+nanosleep.u32 _r907;bra.uni _L303;_L315: cvt.u32.u64 _r899,_d71;add.s32 _r1018,_r899,1;setp.eq.b32 _p473,_r1018,_r1;@_p473 bra _L307;_L308: .pragma "nounroll";mul.wide.u32 _d602,_r1018,32;
+add.s64 _d603,_d4,_d602;ld.v2.b64 {_d599,_d604},[_d603];ld.relaxed.gpu.global.v2.u64 {_d597,_d598},[_d599];add.s64 _d601,_d599,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d600},[_d601];
+shr.u64 _d605,_d600,40;cvt.u32.u64 _r884,_d605;cvt.u32.u64 _r885,_d604;setp.ne.b32 _p450,_r884,_r885;mov.b32 _r1019,2;@_p450 bra _L316;add.s64 _d607,_d72,384;ld.acquire.gpu.global.u64 _d606,[_d607];
+ld.b32 _r886,[_d72+168];and.b32 _r135,_r886,1;setp.eq.b32 _p451,_r135,0;add.s64 _d615,_d72,528;@_p451 bra _L317;bra.uni _L318;_L317: ld.b64 _d73,[_d72+176];add.s64 _d608,_d73,60;
+ld.acquire.sys.global.u32 _r890,[_d608];prmt.b32 _r136,_r890,0,0x123U;and.b32 _r891,_r136,240;setp.ne.b32 _p454,_r891,208;@_p454 bra _L319;add.s64 _d613,_d73,52;
+ld.relaxed.sys.global.u32 _r893,[_d613];ld.b64 _d74,[_d72+248];setp.eq.b64 _p456,_d74,0;@_p456 bra _L320;ld.acquire.sys.global.u32 _r895,[_d74];setp.ne.b32 _p457,_r895,0;mov.b64 _d688,34359738368;
+@_p457 bra _L321;_L320: shr.u32 _r894,_r893,24;cvt.u16.u32 _s3,_r894;add.s16 _s15,_s3,-18;setp.lt.u16 _p458,_s15,2;@_p458 bra _L322;mov.b64 _d688,34359738368;setp.eq.b16 _p459,_s3,240;
+@_p459 bra _L321;setp.ne.b16 _p460,_s3,21;@_p460 bra _L323;bra.uni _L321;_L323: mov.b64 _d688,30064771072;bra.uni _L321;_L318: ld.relaxed.gpu.global.u32 _r887,[_d615];setp.eq.b32 _p452,_r887,0;
+@_p452 bra _L324;bra.uni _L325;_L324: mov.b32 _r889,1;atom.relaxed.gpu.global.or.b32 _r888,[_d615],_r889;setp.eq.b32 _p453,_r888,0;@_p453 bra _L317;bra.uni _L325;_L319: add.s32 _r892,_r136,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r892; }cvt.u16.u64 _s13,_d606;setp.eq.b16 _p455,_s12,_s13;@_p455 bra _L326;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d609,_s14;add.s64 _d610,_d606,_d609;
+and.b64 _d612,_d610,4294967295;atom.release.gpu.global.cas.b64 _d611,[_d607],_d606,_d612;bra.uni _L326;_L322: mov.b64 _d688,38654705664;_L321: ld.relaxed.gpu.global.u64 _d689,[_d607];_L327:
+.pragma "nounroll";setp.gt.u64 _p461,_d689,4294967295;@_p461 bra _L326;or.b64 _d614,_d689,_d688;atom.release.gpu.global.cas.b64 _d75,[_d607],_d689,_d614;setp.eq.b64 _p462,_d75,_d689;
+mov.b64 _d689,_d75;@_p462 bra _L326;bra.uni _L327;_L326: @_p451 bra _L325;mov.b32 _r896,0;st.relaxed.gpu.global.u32 [_d615],_r896;_L325: ld.b64 _d616,[_d72+248];setp.eq.b64 _p463,_d616,0;
+@_p463 bra _L328;ld.acquire.sys.global.u32 _r897,[_d616];setp.ne.b32 _p464,_r897,0;@_p464 bra _L329;bra.uni _L328;_L329: ld.relaxed.gpu.global.u64 _d690,[_d607];_L330: .pragma "nounroll";
+setp.gt.u64 _p465,_d690,4294967295;@_p465 bra _L328;or.b64 _d617,_d690,34359738368;atom.release.gpu.global.cas.b64 _d76,[_d607],_d690,_d617;setp.eq.b64 _p466,_d76,_d690;mov.b64 _d690,_d76;
+@_p466 bra _L328;bra.uni _L330;_L328: ld.acquire.gpu.global.u64 _d618,[_d607];{ .reg .b32 tmp; mov.b64 {tmp,_r898},_d618; }setp.gt.u64 _p467,_d618,111669149695;selp.b32 _r137,24,_r898,_p467;
+setp.eq.b32 _p468,_r137,0;@_p468 bra _L331;mov.b32 _r1019,7;setp.eq.b32 _p469,_r137,6;@_p469 bra _L316;setp.eq.b32 _p470,_r137,10;@_p470 bra _L316;mov.b32 _r1019,_r137;bra.uni _L316;_L331:
+mov.b32 _r1019,26;_L316: cvt.u64.u32 _d71,_r1018;setp.eq.b32 _p471,_r1019,26;@_p471 bra _L315;ld.b64 _d621,[_d3+8192];mul.lo.s64 _d622,_d669,_d6;shl.b64 _d623,_d622,3;add.s64 _d624,_d621,_d623;
+shl.b64 _d625,_d71,3;add.s64 _d620,_d624,_d625;ld.acquire.sys.global.u64 _d619,[_d620];setp.le.u64 _p472,_d619,_d11;@_p472 bra _L309;bra.uni _L315;_L301: mul.lo.s64 _d694,_d669,_d6;mov.b64 _d693,_d79;
+_L302: ld.b64 _d641,[_d3+8192];shl.b64 _d642,_d694,3;add.s64 _d643,_d641,_d642;shl.b64 _d644,_d693,3;add.s64 _d659,_d643,_d644;ld.relaxed.sys.global.u64 _d656,[_d659];shl.b64 _d645,_d693,5;
+add.s64 _d646,_d4,_d645;ld.v2.b64 {_d650,_d80},[_d646];and.b64 _d647,_d80,-72057594037927936;setp.ne.b64 _p495,_d647,3386706919782612992;setp.eq.b64 _p496,_d650,0;mov.b64 _d695,0;
+or.pred _p497,_p496,_p495;@_p497 bra _L332;ld.relaxed.gpu.global.v2.u64 {_d648,_d649},[_d650];add.s64 _d653,_d650,16;ld.relaxed.gpu.global.v2.u64 {_d651,_d652},[_d653];shr.u64 _d654,_d652,40;
+cvt.u32.u64 _r918,_d654;cvt.u32.u64 _r919,_d80;setp.eq.b32 _p498,_r918,_r919;selp.b64 _d695,_d651,0,_p498;_L332: add.s64 _d655,_d663,40;st.relaxed.sys.global.u64 [_d655],_d656;add.s64 _d657,_d663,32;
+st.relaxed.sys.global.u64 [_d657],_d12;add.s64 _d658,_d663,24;st.relaxed.sys.global.u64 [_d658],_d659;add.s64 _d660,_d663,16;st.relaxed.sys.global.u64 [_d660],_d695;shl.b32 _r927,_r133,16;
+or.b32 _r928,_r927,772;mov.u32 _r920,%%ctaid.x;mov.u32 _r921,%%ctaid.y;mov.u32 _r922,%%ctaid.z;mov.u32 _r923,%%nctaid.y;mad.lo.s32 _r929,_r923,_r922,_r921;mov.u32 _r924,%%nctaid.x;
+mad.lo.s32 _r930,_r929,_r924,_r920;cvt.u64.u32 _d666,_r930;shl.b64 _d667,_d666,32;cvt.u64.u32 _d668,_r928;or.b64 _d662,_d667,_d668;add.s64 _d661,_d663,8;st.relaxed.sys.global.u64 [_d661],_d662;
+cvt.u64.u32 _d664,_r138;st.release.sys.global.u64 [_d663],_d664;not.b32 _r926,_r912;atom.release.gpu.global.and.b32 _r925,[_d665],_r926;_L298: or.b64 _d696,_d696,2;selp.b32 _r1008,_r133,26,_p487;
+setp.ne.b32 _p499,_r1008,26;@_p499 bra _L27;_L294: shl.b64 _d696,_d12,2;mov.b32 _r1008,26;_L27: @_p502 bra _L333;bra.uni _L334;_L333: and.b32 _r931,_r944,256;setp.ne.b32 _p500,_r931,0;
+@_p500 bra _L335;bra.uni _L336;_L335: fence.acq_rel.gpu;_L336: st.relaxed.gpu.global.u64 [_d7],_d696;_L334: bar.warp.sync _r141;_L0: setp.eq.b32 _p501,_r1008,26;selp.b32 _r932,0,_r1008,_p501;
+mov.b32 _v0,_r932;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -1841,469 +1840,470 @@ mov.b32 _v0,_r930;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block_numbered(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<537>;.reg .b16 _s<16>;.reg .b32 _r<1067>;.reg .b64 _d<700>;mov.b32 _r137,%3;mov.b64 _d83,%1;mov.b64 _d1,%2;mov.u32 _r138,%6;setp.ne.b32 _p4,_r138,0;mov.u32 _r139,%%ntid.x;
-mov.u32 _r140,%%ntid.y;mov.u32 _r141,%%tid.z;mov.u32 _r142,%%tid.y;mad.lo.s32 _r145,_r141,_r140,_r142;mov.u32 _r143,%%tid.x;mad.lo.s32 _r1,_r145,_r139,_r143;mul.lo.s32 _r146,_r140,_r139;
-mov.u32 _r144,%%ntid.z;mul.lo.s32 _r2,_r146,_r144;@_p4 bra _L0;bra.uni _L1;_L0: and.b32 _r148,_r1,-128;sub.s32 _r149,_r2,_r148;min.u32 _r986,_r149,128;and.b32 _r150,_r986,31;setp.eq.b32 _p5,_r150,0;
-and.b32 _r151,_r986,224;add.s32 _r152,_r151,32;selp.b32 _r987,_r986,_r152,_p5;shr.u32 _r153,_r1,7;sub.s32 _r988,15,_r153;and.b32 _r984,_r1,127;mov.u32 _r147,%5;shl.b32 _r154,_r153,2;
-add.s32 _r985,_r154,_r147;bra.uni _L2;_L1: mov.b32 _r155,1;mov.b32 _r987,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r155,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r986,_r987,_r987,vote; @!part barrier.red.popc.u32 _r986,0,vote; }setp.eq.b32 _p6,_r986,_r2;mov.b32 _r984,_r1;@_p6 bra _L3;mov.b32 _r157,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r155,0; vote.sync.ballot.b32 _r156,vote,_r157; }mov.u32 _r158,%%lanemask_lt;and.b32 _r159,_r158,_r156;popc.b32 _r984,_r159;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r162,0;mov.b32 _r982,_r162;mov.b32 _r983,_r162;_L4: .pragma "nounroll";setp.eq.b32 _p8,_r3,_r983;selp.b32 _r161,1,0,_p8;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r161,0; setp.ne.u32 part,_r162,0;@part barrier.red.popc.u32 _r160,_r162,_r162,vote; @!part barrier.red.popc.u32 _r160,0,vote; }setp.lt.u32 _p9,_r983,_r3;
-selp.b32 _r163,_r160,0,_p9;add.s32 _r984,_r163,_r984;add.s32 _r983,_r983,1;add.s32 _r982,_r982,32;setp.lt.u32 _p10,_r982,_r2;@_p10 bra _L4;_L3: mov.u32 _r985,%5;mov.b32 _r988,_r987;_L2:
-mov.b32 _r165,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r165,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r164,_r988,_r987,vote; @!part barrier.red.popc.u32 _r164,0,vote; }
-shr.u64 _d80,_d1,59;setp.ne.b64 _p11,_d80,5;setp.ne.b64 _p12,_d80,0;selp.b32 _r166,11,1,_p12;selp.b32 _r167,_r166,1,_p11;and.b64 _d81,_d1,-72057594037927936;setp.eq.b64 _p13,_d81,3170534137668829184;
-setp.ne.b64 _p14,_d83,0;and.pred _p15,_p13,_p14;setp.lt.u32 _p16,_r137,1024;selp.b32 _r168,26,1,_p16;selp.b32 _r1056,_r168,_r167,_p15;and.pred _p17,_p16,_p15;not.pred _p18,_p17;@_p18 bra _L5;
-ld.relaxed.gpu.global.v2.u64 {_d3,_d82},[_d83];add.s64 _d85,_d83,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d84},[_d85];shr.u64 _d86,_d84,40;cvt.u32.u64 _r171,_d86;cvt.u32.u64 _r172,_d1;
-setp.ne.b32 _p19,_r171,_r172;selp.b32 _r1056,2,26,_p19;selp.b32 _r170,1,0,_p19;{ .reg .pred vote,part; setp.ne.u32 vote,_r170,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r169,_r988,_r987,vote; @!part barrier.red.popc.u32 _r169,0,vote; }setp.eq.b32 _p20,_r169,0;setp.ne.b32 _p503,_r984,0;@_p20 bra _L6;@_p503 bra _L7;mov.b32 _r173,2;
-st.shared.u32 [_r985],_r173;_L7: mov.b32 _r175,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r175,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r174,_r988,_r987,vote; @!part barrier.red.popc.u32 _r174,0,vote; }ld.shared.u32 _r176,[_r985];{ .reg .pred vote,part; setp.ne.u32 vote,_r175,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r177,_r988,_r987,vote; @!part barrier.red.popc.u32 _r177,0,vote; }setp.gt.u32 _p21,_r176,25;selp.b32 _r1056,24,_r176,_p21;_L6: setp.ne.b32 _p22,_r1056,26;@_p22 bra _L5;
-add.s64 _d87,_d82,137438945264;shr.u64 _d5,_d87,5;cvt.u32.u64 _r4,_d5;mul.wide.u32 _d88,_r137,8;add.s64 _d7,_d3,_d88;mov.b64 _d676,0;@_p503 bra _L8;mov.b64 _d89,1;
-atom.relaxed.gpu.global.or.b64 _d676,[_d7],_d89;_L8: add.s64 _d4,_d3,8208;setp.ge.u32 _p23,_r984,_r4;mov.b32 _r993,0;mov.pred _p507,0;mov.pred _p511,_p507;mov.pred _p508,_p507;mov.b32 _r989,_r993;
-@_p23 bra _L9;mov.pred _p510,0;mov.b32 _r990,_r984;mov.pred _p509,_p510;mov.pred _p511,_p510;mov.pred _p512,_p510;bra.uni _L10;_L11: setp.ne.b32 _p517,_r991,0;_L12: and.b32 _r181,_r5,34;
-setp.ne.b32 _p25,_r181,2;or.pred _p511,_p511,_p25;or.pred _p509,_p509,_p25;setp.ne.b32 _p49,_r180,0;and.b32 _r211,_r5,4;setp.eq.b32 _p50,_r211,0;or.pred _p51,_p50,_p49;or.pred _p512,_p512,_p51;
-or.pred _p508,_p510,_p517;_L13: add.s32 _r990,_r990,_r986;setp.lt.u32 _p52,_r990,_r4;mov.pred _p510,_p508;@_p52 bra _L10;bra.uni _L14;_L10: .pragma "nounroll";mul.wide.u32 _d99,_r990,32;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<537>;.reg .b16 _s<16>;.reg .b32 _r<1069>;.reg .b64 _d<697>;mov.b32 _r139,%3;mov.b64 _d83,%1;mov.b64 _d1,%2;mov.u32 _r140,%6;setp.ne.b32 _p4,_r140,0;mov.u32 _r141,%%ntid.x;
+mov.u32 _r142,%%ntid.y;mov.u32 _r143,%%tid.z;mov.u32 _r144,%%tid.y;mad.lo.s32 _r147,_r143,_r142,_r144;mov.u32 _r145,%%tid.x;mad.lo.s32 _r1,_r147,_r141,_r145;mul.lo.s32 _r148,_r142,_r141;
+mov.u32 _r146,%%ntid.z;mul.lo.s32 _r2,_r148,_r146;@_p4 bra _L0;bra.uni _L1;_L0: and.b32 _r150,_r1,-128;sub.s32 _r151,_r2,_r150;min.u32 _r988,_r151,128;and.b32 _r152,_r988,31;setp.eq.b32 _p5,_r152,0;
+and.b32 _r153,_r988,224;add.s32 _r154,_r153,32;selp.b32 _r989,_r988,_r154,_p5;shr.u32 _r155,_r1,7;sub.s32 _r990,15,_r155;and.b32 _r986,_r1,127;mov.u32 _r149,%5;shl.b32 _r156,_r155,2;
+add.s32 _r987,_r156,_r149;bra.uni _L2;_L1: mov.b32 _r157,1;mov.b32 _r989,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r157,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r988,_r989,_r989,vote; @!part barrier.red.popc.u32 _r988,0,vote; }setp.eq.b32 _p6,_r988,_r2;mov.b32 _r986,_r1;@_p6 bra _L3;mov.b32 _r159,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r157,0; vote.sync.ballot.b32 _r158,vote,_r159; }mov.u32 _r160,%%lanemask_lt;and.b32 _r161,_r160,_r158;popc.b32 _r986,_r161;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;
+shr.u32 _r3,_r1,5;mov.b32 _r164,0;mov.b32 _r984,_r164;mov.b32 _r985,_r164;_L4: .pragma "nounroll";setp.eq.b32 _p8,_r3,_r985;selp.b32 _r163,1,0,_p8;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r163,0; setp.ne.u32 part,_r164,0;@part barrier.red.popc.u32 _r162,_r164,_r164,vote; @!part barrier.red.popc.u32 _r162,0,vote; }setp.lt.u32 _p9,_r985,_r3;
+selp.b32 _r165,_r162,0,_p9;add.s32 _r986,_r165,_r986;add.s32 _r985,_r985,1;add.s32 _r984,_r984,32;setp.lt.u32 _p10,_r984,_r2;@_p10 bra _L4;_L3: mov.u32 _r987,%5;mov.b32 _r990,_r989;_L2:
+mov.b32 _r167,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r167,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r166,_r990,_r989,vote; @!part barrier.red.popc.u32 _r166,0,vote; }
+shr.u64 _d80,_d1,59;setp.ne.b64 _p11,_d80,5;setp.ne.b64 _p12,_d80,0;selp.b32 _r168,11,1,_p12;selp.b32 _r169,_r168,1,_p11;and.b64 _d81,_d1,-72057594037927936;setp.eq.b64 _p13,_d81,3170534137668829184;
+setp.ne.b64 _p14,_d83,0;and.pred _p15,_p13,_p14;setp.lt.u32 _p16,_r139,1024;selp.b32 _r170,26,1,_p16;selp.b32 _r1058,_r170,_r169,_p15;and.pred _p17,_p16,_p15;not.pred _p18,_p17;@_p18 bra _L5;
+ld.relaxed.gpu.global.v2.u64 {_d3,_d82},[_d83];add.s64 _d85,_d83,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d84},[_d85];shr.u64 _d86,_d84,40;cvt.u32.u64 _r173,_d86;cvt.u32.u64 _r174,_d1;
+setp.ne.b32 _p19,_r173,_r174;selp.b32 _r1058,2,26,_p19;selp.b32 _r172,1,0,_p19;{ .reg .pred vote,part; setp.ne.u32 vote,_r172,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r171,_r990,_r989,vote; @!part barrier.red.popc.u32 _r171,0,vote; }setp.eq.b32 _p20,_r171,0;setp.ne.b32 _p503,_r986,0;@_p20 bra _L6;@_p503 bra _L7;mov.b32 _r175,2;
+st.shared.u32 [_r987],_r175;_L7: mov.b32 _r177,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r176,_r990,_r989,vote; @!part barrier.red.popc.u32 _r176,0,vote; }ld.shared.u32 _r178,[_r987];{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r179,_r990,_r989,vote; @!part barrier.red.popc.u32 _r179,0,vote; }setp.gt.u32 _p21,_r178,25;selp.b32 _r1058,24,_r178,_p21;_L6: setp.ne.b32 _p22,_r1058,26;@_p22 bra _L5;
+add.s64 _d87,_d82,137438945264;shr.u64 _d5,_d87,5;cvt.u32.u64 _r4,_d5;mul.wide.u32 _d88,_r139,8;add.s64 _d7,_d3,_d88;mov.b64 _d673,0;@_p503 bra _L8;mov.b64 _d89,1;
+atom.relaxed.gpu.global.or.b64 _d673,[_d7],_d89;_L8: add.s64 _d4,_d3,8208;setp.ge.u32 _p23,_r986,_r4;mov.b32 _r995,0;mov.pred _p507,0;mov.pred _p511,_p507;mov.pred _p508,_p507;mov.b32 _r991,_r995;
+@_p23 bra _L9;mov.pred _p510,0;mov.b32 _r992,_r986;mov.pred _p509,_p510;mov.pred _p511,_p510;mov.pred _p512,_p510;bra.uni _L10;_L11: setp.ne.b32 _p517,_r993,0;_L12: and.b32 _r183,_r5,34;
+setp.ne.b32 _p25,_r183,2;or.pred _p511,_p511,_p25;or.pred _p509,_p509,_p25;setp.ne.b32 _p49,_r182,0;and.b32 _r213,_r5,4;setp.eq.b32 _p50,_r213,0;or.pred _p51,_p50,_p49;or.pred _p512,_p512,_p51;
+or.pred _p508,_p510,_p517;_L13: add.s32 _r992,_r992,_r988;setp.lt.u32 _p52,_r992,_r4;mov.pred _p510,_p508;@_p52 bra _L10;bra.uni _L14;_L10: .pragma "nounroll";mul.wide.u32 _d99,_r992,32;
 add.s64 _d100,_d4,_d99;ld.v2.b64 {_d92,_d8},[_d100+16];ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d95,_d92,16;ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d92,32;
-ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];shr.u64 _d101,_d94,40;cvt.u32.u64 _r178,_d101;cvt.u32.u64 _r179,_d8;setp.eq.b32 _p24,_r178,_r179;mov.pred _p508,-1;@_p24 bra _L15;bra.uni _L13;_L15:
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d94; }add.s64 _d102,_d93,260;ld.relaxed.gpu.global.u32 _r180,[_d102];and.b32 _r182,_r5,32;setp.ne.b32 _p26,_r182,0;mov.pred _p517,-1;@_p26 bra _L12;
-shr.u64 _d103,_d8,48;cvt.u32.u64 _r183,_d103;and.b32 _r6,_r183,255;ld.b32 _r7,[_d93+240];mov.b32 _r991,0;mov.b32 _r992,_r991;bra.uni _L16;_L17: selp.b32 _r208,1,0,_p47;and.b32 _r209,_r11,31;
-shl.b32 _r210,_r208,_r209;or.b32 _r991,_r210,_r14;add.s32 _r992,_r992,4;setp.le.u32 _p48,_r992,_r6;@_p48 bra _L16;bra.uni _L11;_L16: .pragma "nounroll";setp.ne.b32 _p27,_r7,0;min.u32 _r8,_r6,_r992;
-mul.wide.u32 _d120,_r8,640;add.s64 _d105,_d93,_d120;ld.relaxed.gpu.global.u64 _d104,[_d105];add.s64 _d107,_d105,384;ld.relaxed.gpu.global.u64 _d106,[_d107];add.s32 _r184,_r992,1;min.u32 _r9,_r6,_r184;
-mul.wide.u32 _d121,_r9,640;add.s64 _d109,_d93,_d121;ld.relaxed.gpu.global.u64 _d108,[_d109];add.s64 _d111,_d109,384;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r185,_r992,2;
-min.u32 _r10,_r6,_r185;mul.wide.u32 _d122,_r10,640;add.s64 _d113,_d93,_d122;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s64 _d115,_d113,384;ld.relaxed.gpu.global.u64 _d114,[_d115];
-add.s32 _r186,_r992,3;min.u32 _r11,_r6,_r186;mul.wide.u32 _d123,_r11,640;add.s64 _d117,_d93,_d123;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s64 _d119,_d117,384;
-ld.relaxed.gpu.global.u64 _d118,[_d119];shr.u64 _d124,_d104,32;{ .reg .b32 tmp; mov.b64 {tmp,_r187},_d104; }setp.lt.u64 _p28,_d106,4294967296;cvt.u32.u64 _r188,_d106;sub.s32 _r189,_r188,_r187;
-setp.gt.s32 _p29,_r189,-1;and.pred _p513,_p28,_p29;or.b64 _d127,_d124,4294967296;add.s64 _d126,_d105,512;and.pred _p30,_p27,_p513;@_p30 bra _L18;bra.uni _L19;_L18:
+ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];shr.u64 _d101,_d94,40;cvt.u32.u64 _r180,_d101;cvt.u32.u64 _r181,_d8;setp.eq.b32 _p24,_r180,_r181;mov.pred _p508,-1;@_p24 bra _L15;bra.uni _L13;_L15:
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d94; }add.s64 _d102,_d93,260;ld.relaxed.gpu.global.u32 _r182,[_d102];and.b32 _r184,_r5,32;setp.ne.b32 _p26,_r184,0;mov.pred _p517,-1;@_p26 bra _L12;
+shr.u64 _d103,_d8,48;cvt.u32.u64 _r185,_d103;and.b32 _r6,_r185,255;ld.b32 _r7,[_d93+240];mov.b32 _r993,0;mov.b32 _r994,_r993;bra.uni _L16;_L17: selp.b32 _r210,1,0,_p47;and.b32 _r211,_r11,31;
+shl.b32 _r212,_r210,_r211;or.b32 _r993,_r212,_r14;add.s32 _r994,_r994,4;setp.le.u32 _p48,_r994,_r6;@_p48 bra _L16;bra.uni _L11;_L16: .pragma "nounroll";setp.ne.b32 _p27,_r7,0;min.u32 _r8,_r6,_r994;
+mul.wide.u32 _d120,_r8,640;add.s64 _d105,_d93,_d120;ld.relaxed.gpu.global.u64 _d104,[_d105];add.s64 _d107,_d105,384;ld.relaxed.gpu.global.u64 _d106,[_d107];add.s32 _r186,_r994,1;min.u32 _r9,_r6,_r186;
+mul.wide.u32 _d121,_r9,640;add.s64 _d109,_d93,_d121;ld.relaxed.gpu.global.u64 _d108,[_d109];add.s64 _d111,_d109,384;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r187,_r994,2;
+min.u32 _r10,_r6,_r187;mul.wide.u32 _d122,_r10,640;add.s64 _d113,_d93,_d122;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s64 _d115,_d113,384;ld.relaxed.gpu.global.u64 _d114,[_d115];
+add.s32 _r188,_r994,3;min.u32 _r11,_r6,_r188;mul.wide.u32 _d123,_r11,640;add.s64 _d117,_d93,_d123;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s64 _d119,_d117,384;
+ld.relaxed.gpu.global.u64 _d118,[_d119];shr.u64 _d124,_d104,32;{ .reg .b32 tmp; mov.b64 {tmp,_r189},_d104; }setp.lt.u64 _p28,_d106,4294967296;cvt.u32.u64 _r190,_d106;sub.s32 _r191,_r190,_r189;
+setp.gt.s32 _p29,_r191,-1;and.pred _p513,_p28,_p29;or.b64 _d127,_d124,4294967296;add.s64 _d126,_d105,512;and.pred _p30,_p27,_p513;@_p30 bra _L18;bra.uni _L19;_L18:
 ld.relaxed.gpu.global.u64 _d125,[_d126];setp.eq.b64 _p513,_d125,_d127;_L19: @_p513 bra _L20;bra.uni _L21;_L20: st.relaxed.gpu.global.u64 [_d126],_d127;_L21: setp.eq.b32 _p31,_r7,0;
-shr.u64 _d128,_d108,32;{ .reg .b32 tmp; mov.b64 {tmp,_r193},_d108; }setp.gt.u64 _p33,_d110,4294967295;cvt.u32.u64 _r194,_d110;sub.s32 _r195,_r194,_r193;setp.lt.s32 _p34,_r195,0;or.pred _p35,_p33,_p34;
+shr.u64 _d128,_d108,32;{ .reg .b32 tmp; mov.b64 {tmp,_r195},_d108; }setp.gt.u64 _p33,_d110,4294967295;cvt.u32.u64 _r196,_d110;sub.s32 _r197,_r196,_r195;setp.lt.s32 _p34,_r197,0;or.pred _p35,_p33,_p34;
 or.pred _p36,_p31,_p35;not.pred _p514,_p35;or.b64 _d131,_d128,4294967296;add.s64 _d130,_d109,512;@_p36 bra _L22;ld.relaxed.gpu.global.u64 _d129,[_d130];setp.eq.b64 _p514,_d129,_d131;_L22:
-not.pred _p37,_p514;@_p37 bra _L23;st.relaxed.gpu.global.u64 [_d130],_d131;_L23: shr.u64 _d132,_d112,32;{ .reg .b32 tmp; mov.b64 {tmp,_r199},_d112; }setp.gt.u64 _p38,_d114,4294967295;
-cvt.u32.u64 _r200,_d114;sub.s32 _r201,_r200,_r199;setp.lt.s32 _p39,_r201,0;or.pred _p40,_p38,_p39;or.pred _p41,_p31,_p40;not.pred _p515,_p40;or.b64 _d135,_d132,4294967296;add.s64 _d134,_d113,512;
+not.pred _p37,_p514;@_p37 bra _L23;st.relaxed.gpu.global.u64 [_d130],_d131;_L23: shr.u64 _d132,_d112,32;{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d112; }setp.gt.u64 _p38,_d114,4294967295;
+cvt.u32.u64 _r202,_d114;sub.s32 _r203,_r202,_r201;setp.lt.s32 _p39,_r203,0;or.pred _p40,_p38,_p39;or.pred _p41,_p31,_p40;not.pred _p515,_p40;or.b64 _d135,_d132,4294967296;add.s64 _d134,_d113,512;
 @_p41 bra _L24;ld.relaxed.gpu.global.u64 _d133,[_d134];setp.eq.b64 _p515,_d133,_d135;_L24: not.pred _p42,_p515;@_p42 bra _L25;st.relaxed.gpu.global.u64 [_d134],_d135;_L25: shr.u64 _d136,_d116,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r205},_d116; }setp.gt.u64 _p43,_d118,4294967295;cvt.u32.u64 _r206,_d118;sub.s32 _r207,_r206,_r205;setp.lt.s32 _p44,_r207,0;or.pred _p45,_p43,_p44;or.pred _p46,_p31,_p45;
+{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d116; }setp.gt.u64 _p43,_d118,4294967295;cvt.u32.u64 _r208,_d118;sub.s32 _r209,_r208,_r207;setp.lt.s32 _p44,_r209,0;or.pred _p45,_p43,_p44;or.pred _p46,_p31,_p45;
 not.pred _p516,_p45;or.b64 _d139,_d136,4294967296;add.s64 _d138,_d117,512;@_p46 bra _L26;ld.relaxed.gpu.global.u64 _d137,[_d138];setp.eq.b64 _p516,_d137,_d139;_L26: not.pred _p32,_p513;
-selp.b32 _r190,1,0,_p32;and.b32 _r191,_r8,31;shl.b32 _r192,_r190,_r191;or.b32 _r12,_r192,_r991;selp.b32 _r196,1,0,_p37;and.b32 _r197,_r9,31;shl.b32 _r198,_r196,_r197;or.b32 _r13,_r198,_r12;
-selp.b32 _r202,1,0,_p42;and.b32 _r203,_r10,31;shl.b32 _r204,_r202,_r203;or.b32 _r14,_r204,_r13;not.pred _p47,_p516;@_p47 bra _L17;st.relaxed.gpu.global.u64 [_d138],_d139;bra.uni _L17;_L14:
-or.pred _p507,_p512,_p508;selp.b32 _r989,1,0,_p509;_L9: or.pred _p53,_p511,_p507;selp.b32 _r213,1,0,_p53;{ .reg .pred vote,part; setp.ne.u32 vote,_r213,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r212,_r988,_r987,vote; @!part barrier.red.popc.u32 _r212,0,vote; }or.pred _p54,_p511,_p508;selp.b32 _r215,1,0,_p54;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r215,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r214,_r988,_r987,vote; @!part barrier.red.popc.u32 _r214,0,vote; }setp.eq.b32 _p55,_r214,0;
-mov.pred _p518,-1;@_p55 bra _L27;selp.b32 _r217,1,0,_p508;{ .reg .pred vote,part; setp.ne.u32 vote,_r217,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r216,_r988,_r987,vote; @!part barrier.red.popc.u32 _r216,0,vote; }setp.ne.b32 _p56,_r216,0;selp.b32 _r219,1,0,_p511;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r219,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r218,_r988,_r987,vote; @!part barrier.red.popc.u32 _r218,0,vote; }setp.eq.b32 _p57,_r218,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r989,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r220,_r988,_r987,vote; @!part barrier.red.popc.u32 _r220,0,vote; }setp.eq.b32 _p518,_r220,0;
-selp.b32 _r221,0,256,_p57;selp.b32 _r222,1,0,_p56;or.b32 _r993,_r221,_r222;_L27: @_p503 bra _L28;cvt.u32.u64 _r223,_d676;st.shared.u32 [_r985],_r223;_L28: mov.b32 _r229,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r224,_r988,_r987,vote; @!part barrier.red.popc.u32 _r224,0,vote; }ld.shared.u32 _r225,[_r985];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r226,_r988,_r987,vote; @!part barrier.red.popc.u32 _r226,0,vote; }@_p503 bra _L29;
-{ .reg .b32 tmp; mov.b64 {tmp,_r227},_d676; }st.shared.u32 [_r985],_r227;_L29: { .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r228,_r988,_r987,vote; @!part barrier.red.popc.u32 _r228,0,vote; }ld.shared.u32 _r230,[_r985];{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r231,_r988,_r987,vote; @!part barrier.red.popc.u32 _r231,0,vote; }and.b32 _r232,_r225,1;setp.ne.b32 _p58,_r232,0;mov.b32 _r1056,13;@_p58 bra _L5;cvt.u64.u32 _d140,_r230;
-shl.b64 _d141,_d140,32;cvt.u64.u32 _d9,_r225;or.b64 _d699,_d141,_d9;mov.b32 _r1056,25;not.pred _p59,_p518;setp.eq.b32 _p504,_r984,0;@_p59 bra _L30;mov.b64 _d79,%4;mov.u64 _d142,%%globaltimer;
-not.b64 _d143,_d79;min.u64 _d144,_d142,_d143;add.s64 _d10,_d144,_d79;and.b64 _d13,_d9,2;and.b32 _r233,_r993,1;setp.ne.b32 _p1,_r233,0;setp.ne.b64 _p506,_d13,0;@_p1 bra _L31;bra.uni _L32;_L31:
-setp.eq.b32 _p60,_r4,0;mov.b32 _r234,26;mov.b32 _r1056,_r234;@_p60 bra _L33;mov.b32 _r994,0;bra.uni _L34;_L35: add.s32 _r994,_r994,_r986;setp.lt.u32 _p412,_r994,_r4;mov.b32 _r1056,_r234;
-@_p412 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";add.s32 _r15,_r994,_r984;setp.ge.u32 _p62,_r15,_r4;mov.pred _p61,0;mov.pred _p523,_p61;@_p62 bra _L36;mul.wide.u32 _d150,_r15,32;
+selp.b32 _r192,1,0,_p32;and.b32 _r193,_r8,31;shl.b32 _r194,_r192,_r193;or.b32 _r12,_r194,_r993;selp.b32 _r198,1,0,_p37;and.b32 _r199,_r9,31;shl.b32 _r200,_r198,_r199;or.b32 _r13,_r200,_r12;
+selp.b32 _r204,1,0,_p42;and.b32 _r205,_r10,31;shl.b32 _r206,_r204,_r205;or.b32 _r14,_r206,_r13;not.pred _p47,_p516;@_p47 bra _L17;st.relaxed.gpu.global.u64 [_d138],_d139;bra.uni _L17;_L14:
+or.pred _p507,_p512,_p508;selp.b32 _r991,1,0,_p509;_L9: or.pred _p53,_p511,_p507;selp.b32 _r215,1,0,_p53;{ .reg .pred vote,part; setp.ne.u32 vote,_r215,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r214,_r990,_r989,vote; @!part barrier.red.popc.u32 _r214,0,vote; }or.pred _p54,_p511,_p508;selp.b32 _r217,1,0,_p54;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r217,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r216,_r990,_r989,vote; @!part barrier.red.popc.u32 _r216,0,vote; }setp.eq.b32 _p55,_r216,0;
+mov.pred _p518,-1;@_p55 bra _L27;selp.b32 _r219,1,0,_p508;{ .reg .pred vote,part; setp.ne.u32 vote,_r219,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r218,_r990,_r989,vote; @!part barrier.red.popc.u32 _r218,0,vote; }setp.ne.b32 _p56,_r218,0;selp.b32 _r221,1,0,_p511;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r221,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r220,_r990,_r989,vote; @!part barrier.red.popc.u32 _r220,0,vote; }setp.eq.b32 _p57,_r220,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r991,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r222,_r990,_r989,vote; @!part barrier.red.popc.u32 _r222,0,vote; }setp.eq.b32 _p518,_r222,0;
+selp.b32 _r223,0,256,_p57;selp.b32 _r224,1,0,_p56;or.b32 _r995,_r223,_r224;_L27: @_p503 bra _L28;cvt.u32.u64 _r225,_d673;st.shared.u32 [_r987],_r225;_L28: mov.b32 _r231,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r226,_r990,_r989,vote; @!part barrier.red.popc.u32 _r226,0,vote; }ld.shared.u32 _r227,[_r987];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r228,_r990,_r989,vote; @!part barrier.red.popc.u32 _r228,0,vote; }@_p503 bra _L29;
+{ .reg .b32 tmp; mov.b64 {tmp,_r229},_d673; }st.shared.u32 [_r987],_r229;_L29: { .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r230,_r990,_r989,vote; @!part barrier.red.popc.u32 _r230,0,vote; }ld.shared.u32 _r232,[_r987];{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r233,_r990,_r989,vote; @!part barrier.red.popc.u32 _r233,0,vote; }and.b32 _r234,_r227,1;setp.ne.b32 _p58,_r234,0;mov.b32 _r1058,13;@_p58 bra _L5;cvt.u64.u32 _d140,_r232;
+shl.b64 _d141,_d140,32;cvt.u64.u32 _d9,_r227;or.b64 _d696,_d141,_d9;mov.b32 _r1058,25;not.pred _p59,_p518;setp.eq.b32 _p504,_r986,0;@_p59 bra _L30;mov.b64 _d79,%4;mov.u64 _d142,%%globaltimer;
+not.b64 _d143,_d79;min.u64 _d144,_d142,_d143;add.s64 _d10,_d144,_d79;and.b64 _d13,_d9,2;and.b32 _r235,_r995,1;setp.ne.b32 _p1,_r235,0;setp.ne.b64 _p506,_d13,0;@_p1 bra _L31;bra.uni _L32;_L31:
+setp.eq.b32 _p60,_r4,0;mov.b32 _r236,26;mov.b32 _r1058,_r236;@_p60 bra _L33;mov.b32 _r996,0;bra.uni _L34;_L35: add.s32 _r996,_r996,_r988;setp.lt.u32 _p412,_r996,_r4;mov.b32 _r1058,_r236;
+@_p412 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";add.s32 _r15,_r996,_r986;setp.ge.u32 _p62,_r15,_r4;mov.pred _p61,0;mov.pred _p523,_p61;@_p62 bra _L36;mul.wide.u32 _d150,_r15,32;
 add.s64 _d151,_d4,_d150;ld.v2.b64 {_d147,_d14},[_d151];ld.relaxed.gpu.global.v2.u64 {_d145,_d146},[_d147];add.s64 _d149,_d147,16;ld.relaxed.gpu.global.v2.u64 {_d15,_d148},[_d149];
-shr.u64 _d152,_d148,40;cvt.u32.u64 _r235,_d152;cvt.u32.u64 _r236,_d14;setp.ne.b32 _p64,_r235,_r236;mov.pred _p63,-1;mov.pred _p523,_p63;@_p64 bra _L36;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d148; }
-and.b32 _r237,_r16,32;setp.ne.b32 _p65,_r237,0;shr.u64 _d153,_d14,48;cvt.u32.u64 _r238,_d153;and.b32 _r17,_r238,255;mov.b32 _r996,-1;@_p65 bra _L37;ld.b32 _r18,[_d15+240];mov.b32 _r996,0;
-mov.b32 _r995,_r996;bra.uni _L38;_L39: selp.b32 _r263,1,0,_p86;and.b32 _r264,_r22,31;shl.b32 _r265,_r263,_r264;or.b32 _r996,_r265,_r25;add.s32 _r995,_r995,4;setp.le.u32 _p87,_r995,_r17;@_p87 bra _L38;
-bra.uni _L37;_L38: .pragma "nounroll";setp.ne.b32 _p66,_r18,0;min.u32 _r19,_r17,_r995;mul.wide.u32 _d170,_r19,640;add.s64 _d155,_d15,_d170;ld.relaxed.gpu.global.u64 _d154,[_d155];
-add.s64 _d157,_d155,384;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s32 _r239,_r995,1;min.u32 _r20,_r17,_r239;mul.wide.u32 _d171,_r20,640;add.s64 _d159,_d15,_d171;
-ld.relaxed.gpu.global.u64 _d158,[_d159];add.s64 _d161,_d159,384;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s32 _r240,_r995,2;min.u32 _r21,_r17,_r240;mul.wide.u32 _d172,_r21,640;
-add.s64 _d163,_d15,_d172;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s64 _d165,_d163,384;ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r241,_r995,3;min.u32 _r22,_r17,_r241;
+shr.u64 _d152,_d148,40;cvt.u32.u64 _r237,_d152;cvt.u32.u64 _r238,_d14;setp.ne.b32 _p64,_r237,_r238;mov.pred _p63,-1;mov.pred _p523,_p63;@_p64 bra _L36;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d148; }
+and.b32 _r239,_r16,32;setp.ne.b32 _p65,_r239,0;shr.u64 _d153,_d14,48;cvt.u32.u64 _r240,_d153;and.b32 _r17,_r240,255;mov.b32 _r998,-1;@_p65 bra _L37;ld.b32 _r18,[_d15+240];mov.b32 _r998,0;
+mov.b32 _r997,_r998;bra.uni _L38;_L39: selp.b32 _r265,1,0,_p86;and.b32 _r266,_r22,31;shl.b32 _r267,_r265,_r266;or.b32 _r998,_r267,_r25;add.s32 _r997,_r997,4;setp.le.u32 _p87,_r997,_r17;@_p87 bra _L38;
+bra.uni _L37;_L38: .pragma "nounroll";setp.ne.b32 _p66,_r18,0;min.u32 _r19,_r17,_r997;mul.wide.u32 _d170,_r19,640;add.s64 _d155,_d15,_d170;ld.relaxed.gpu.global.u64 _d154,[_d155];
+add.s64 _d157,_d155,384;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s32 _r241,_r997,1;min.u32 _r20,_r17,_r241;mul.wide.u32 _d171,_r20,640;add.s64 _d159,_d15,_d171;
+ld.relaxed.gpu.global.u64 _d158,[_d159];add.s64 _d161,_d159,384;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s32 _r242,_r997,2;min.u32 _r21,_r17,_r242;mul.wide.u32 _d172,_r21,640;
+add.s64 _d163,_d15,_d172;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s64 _d165,_d163,384;ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r243,_r997,3;min.u32 _r22,_r17,_r243;
 mul.wide.u32 _d173,_r22,640;add.s64 _d167,_d15,_d173;ld.relaxed.gpu.global.u64 _d166,[_d167];add.s64 _d169,_d167,384;ld.relaxed.gpu.global.u64 _d168,[_d169];shr.u64 _d174,_d154,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r242},_d154; }setp.lt.u64 _p67,_d156,4294967296;cvt.u32.u64 _r243,_d156;sub.s32 _r244,_r243,_r242;setp.gt.s32 _p68,_r244,-1;and.pred _p519,_p67,_p68;
+{ .reg .b32 tmp; mov.b64 {tmp,_r244},_d154; }setp.lt.u64 _p67,_d156,4294967296;cvt.u32.u64 _r245,_d156;sub.s32 _r246,_r245,_r244;setp.gt.s32 _p68,_r246,-1;and.pred _p519,_p67,_p68;
 or.b64 _d177,_d174,4294967296;add.s64 _d176,_d155,512;and.pred _p69,_p66,_p519;@_p69 bra _L40;bra.uni _L41;_L40: ld.relaxed.gpu.global.u64 _d175,[_d176];setp.eq.b64 _p519,_d175,_d177;_L41:
-@_p519 bra _L42;bra.uni _L43;_L42: st.relaxed.gpu.global.u64 [_d176],_d177;_L43: setp.eq.b32 _p70,_r18,0;shr.u64 _d178,_d158,32;{ .reg .b32 tmp; mov.b64 {tmp,_r248},_d158; }
-setp.gt.u64 _p72,_d160,4294967295;cvt.u32.u64 _r249,_d160;sub.s32 _r250,_r249,_r248;setp.lt.s32 _p73,_r250,0;or.pred _p74,_p72,_p73;or.pred _p75,_p70,_p74;not.pred _p520,_p74;
+@_p519 bra _L42;bra.uni _L43;_L42: st.relaxed.gpu.global.u64 [_d176],_d177;_L43: setp.eq.b32 _p70,_r18,0;shr.u64 _d178,_d158,32;{ .reg .b32 tmp; mov.b64 {tmp,_r250},_d158; }
+setp.gt.u64 _p72,_d160,4294967295;cvt.u32.u64 _r251,_d160;sub.s32 _r252,_r251,_r250;setp.lt.s32 _p73,_r252,0;or.pred _p74,_p72,_p73;or.pred _p75,_p70,_p74;not.pred _p520,_p74;
 or.b64 _d181,_d178,4294967296;add.s64 _d180,_d159,512;@_p75 bra _L44;ld.relaxed.gpu.global.u64 _d179,[_d180];setp.eq.b64 _p520,_d179,_d181;_L44: not.pred _p76,_p520;@_p76 bra _L45;
-st.relaxed.gpu.global.u64 [_d180],_d181;_L45: shr.u64 _d182,_d162,32;{ .reg .b32 tmp; mov.b64 {tmp,_r254},_d162; }setp.gt.u64 _p77,_d164,4294967295;cvt.u32.u64 _r255,_d164;sub.s32 _r256,_r255,_r254;
-setp.lt.s32 _p78,_r256,0;or.pred _p79,_p77,_p78;or.pred _p80,_p70,_p79;not.pred _p521,_p79;or.b64 _d185,_d182,4294967296;add.s64 _d184,_d163,512;@_p80 bra _L46;ld.relaxed.gpu.global.u64 _d183,[_d184];
-setp.eq.b64 _p521,_d183,_d185;_L46: not.pred _p81,_p521;@_p81 bra _L47;st.relaxed.gpu.global.u64 [_d184],_d185;_L47: shr.u64 _d186,_d166,32;{ .reg .b32 tmp; mov.b64 {tmp,_r260},_d166; }
-setp.gt.u64 _p82,_d168,4294967295;cvt.u32.u64 _r261,_d168;sub.s32 _r262,_r261,_r260;setp.lt.s32 _p83,_r262,0;or.pred _p84,_p82,_p83;or.pred _p85,_p70,_p84;not.pred _p522,_p84;
-or.b64 _d189,_d186,4294967296;add.s64 _d188,_d167,512;@_p85 bra _L48;ld.relaxed.gpu.global.u64 _d187,[_d188];setp.eq.b64 _p522,_d187,_d189;_L48: not.pred _p71,_p519;selp.b32 _r245,1,0,_p71;
-and.b32 _r246,_r19,31;shl.b32 _r247,_r245,_r246;or.b32 _r23,_r247,_r996;selp.b32 _r251,1,0,_p76;and.b32 _r252,_r20,31;shl.b32 _r253,_r251,_r252;or.b32 _r24,_r253,_r23;selp.b32 _r257,1,0,_p81;
-and.b32 _r258,_r21,31;shl.b32 _r259,_r257,_r258;or.b32 _r25,_r259,_r24;not.pred _p86,_p522;@_p86 bra _L39;st.relaxed.gpu.global.u64 [_d188],_d189;bra.uni _L39;_L37: setp.eq.b32 _p88,_r996,0;
-mov.pred _p523,_p61;@_p88 bra _L36;mov.b32 _r997,0;bra.uni _L49;_L50: fence.acq_rel.gpu;_L51: shr.u32 _r391,_r389,8;prmt.b32 _r392,_r28,0,0x123U;shr.u32 _r393,_r392,8;cvt.u64.u32 _d245,_r393;
-shl.b64 _d246,_d245,32;cvt.u64.u32 _d247,_r391;or.b64 _d244,_d246,_d247;st.mmio.relaxed.sys.global.u64 [_d18],_d244;_L52: sub.s32 _r395,_r1003,_r31;mul.wide.u32 _d250,_r395,8;not.b64 _d251,_d250;
-mov.u32 _r394,%%lanemask_lt; shr.u32 _r394,_r394,31;cvt.u64.u32 _d252,_r394;or.b64 _d249,_d252,_d251;atom.release.gpu.global.add.u64 _d248,[_d191],_d249;_L53: add.s32 _r997,_r26,1;
-setp.eq.b32 _p140,_r26,_r17;mov.pred _p523,_p63;@_p140 bra _L36;_L49: .pragma "nounroll";mov.b32 _r26,_r997;and.b32 _r266,_r26,31;shr.u32 _r267,_r996,_r266;and.b32 _r268,_r267,1;
-setp.ne.b32 _p89,_r268,0;not.pred _p90,_p89;@_p90 bra _L53;mul.wide.u32 _d192,_r26,640;add.s64 _d191,_d15,_d192;ld.relaxed.gpu.global.u64 _d190,[_d191];and.b64 _d193,_d190,4294967288;
-setp.ne.b64 _p91,_d193,0;@_p91 bra _L54;bra.uni _L53;_L54: ld.b64 _d16,[_d191+136];ld.v2.b64 {_d17,_d18},[_d191+144];ld.v4.b32 {_r27,_r28,_r29,_r269},[_d191+160];mov.b64 _d195,2;
+st.relaxed.gpu.global.u64 [_d180],_d181;_L45: shr.u64 _d182,_d162,32;{ .reg .b32 tmp; mov.b64 {tmp,_r256},_d162; }setp.gt.u64 _p77,_d164,4294967295;cvt.u32.u64 _r257,_d164;sub.s32 _r258,_r257,_r256;
+setp.lt.s32 _p78,_r258,0;or.pred _p79,_p77,_p78;or.pred _p80,_p70,_p79;not.pred _p521,_p79;or.b64 _d185,_d182,4294967296;add.s64 _d184,_d163,512;@_p80 bra _L46;ld.relaxed.gpu.global.u64 _d183,[_d184];
+setp.eq.b64 _p521,_d183,_d185;_L46: not.pred _p81,_p521;@_p81 bra _L47;st.relaxed.gpu.global.u64 [_d184],_d185;_L47: shr.u64 _d186,_d166,32;{ .reg .b32 tmp; mov.b64 {tmp,_r262},_d166; }
+setp.gt.u64 _p82,_d168,4294967295;cvt.u32.u64 _r263,_d168;sub.s32 _r264,_r263,_r262;setp.lt.s32 _p83,_r264,0;or.pred _p84,_p82,_p83;or.pred _p85,_p70,_p84;not.pred _p522,_p84;
+or.b64 _d189,_d186,4294967296;add.s64 _d188,_d167,512;@_p85 bra _L48;ld.relaxed.gpu.global.u64 _d187,[_d188];setp.eq.b64 _p522,_d187,_d189;_L48: not.pred _p71,_p519;selp.b32 _r247,1,0,_p71;
+and.b32 _r248,_r19,31;shl.b32 _r249,_r247,_r248;or.b32 _r23,_r249,_r998;selp.b32 _r253,1,0,_p76;and.b32 _r254,_r20,31;shl.b32 _r255,_r253,_r254;or.b32 _r24,_r255,_r23;selp.b32 _r259,1,0,_p81;
+and.b32 _r260,_r21,31;shl.b32 _r261,_r259,_r260;or.b32 _r25,_r261,_r24;not.pred _p86,_p522;@_p86 bra _L39;st.relaxed.gpu.global.u64 [_d188],_d189;bra.uni _L39;_L37: setp.eq.b32 _p88,_r998,0;
+mov.pred _p523,_p61;@_p88 bra _L36;mov.b32 _r999,0;bra.uni _L49;_L50: fence.acq_rel.gpu;_L51: shr.u32 _r393,_r391,8;prmt.b32 _r394,_r28,0,0x123U;shr.u32 _r395,_r394,8;cvt.u64.u32 _d245,_r395;
+shl.b64 _d246,_d245,32;cvt.u64.u32 _d247,_r393;or.b64 _d244,_d246,_d247;st.mmio.relaxed.sys.global.u64 [_d18],_d244;_L52: sub.s32 _r397,_r1005,_r31;mul.wide.u32 _d250,_r397,8;not.b64 _d251,_d250;
+mov.u32 _r396,%%lanemask_lt; shr.u32 _r396,_r396,31;cvt.u64.u32 _d252,_r396;or.b64 _d249,_d252,_d251;atom.release.gpu.global.add.u64 _d248,[_d191],_d249;_L53: add.s32 _r999,_r26,1;
+setp.eq.b32 _p140,_r26,_r17;mov.pred _p523,_p63;@_p140 bra _L36;_L49: .pragma "nounroll";mov.b32 _r26,_r999;and.b32 _r268,_r26,31;shr.u32 _r269,_r998,_r268;and.b32 _r270,_r269,1;
+setp.ne.b32 _p89,_r270,0;not.pred _p90,_p89;@_p90 bra _L53;mul.wide.u32 _d192,_r26,640;add.s64 _d191,_d15,_d192;ld.relaxed.gpu.global.u64 _d190,[_d191];and.b64 _d193,_d190,4294967288;
+setp.ne.b64 _p91,_d193,0;@_p91 bra _L54;bra.uni _L53;_L54: ld.b64 _d16,[_d191+136];ld.v2.b64 {_d17,_d18},[_d191+144];ld.v4.b32 {_r27,_r28,_r29,_r271},[_d191+160];mov.b64 _d195,2;
 atom.release.gpu.global.or.b64 _d194,[_d191],_d195;and.b64 _d196,_d194,2;setp.ne.b64 _p92,_d196,0;@_p92 bra _L53;and.b64 _d197,_d194,1;setp.ne.b64 _p93,_d197,0;not.pred _p94,_p93;@_p94 bra _L55;
-mov.u64 _d677,%%globaltimer;ld.relaxed.gpu.global.u64 _d198,[_d191];and.b64 _d199,_d198,1;setp.ne.b64 _p95,_d199,0;not.pred _p96,_p95;@_p96 bra _L55;bra.uni _L56;_L55: mov.b64 _d212,3;
-atom.acquire.gpu.global.xor.b64 _d211,[_d191],_d212;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d211; }cvt.u32.u64 _r271,_d211;shr.u32 _r272,_r271,3;sub.s32 _r31,_r30,_r272;shr.u64 _d213,_d211,2;
-and.b64 _d214,_d213,1;setp.ne.b64 _p104,_d214,0;setp.eq.b32 _p105,_r272,0;or.pred _p106,_p104,_p105;mov.b32 _r1003,_r31;@_p106 bra _L57;bra.uni _L58;_L57: setp.eq.b32 _p137,_r1003,_r31;
-@_p137 bra _L52;and.b32 _r50,_r29,1;setp.eq.b32 _p138,_r50,0;@_p138 bra _L59;bra.uni _L60;_L59: fence.acq_rel.gpu;bra.uni _L61;_L62: setp.lt.s32 _p136,_r1001,0;@_p136 bra _L58;bra.uni _L57;_L58:
-.pragma "nounroll";add.s32 _r32,_r27,-1;and.b32 _r273,_r1003,_r32;shr.u32 _r274,_r273,5;mul.wide.u32 _d231,_r274,8;add.s64 _d216,_d16,_d231;ld.relaxed.gpu.global.u64 _d215,[_d216];
-add.s32 _r275,_r1003,32;and.b32 _r276,_r275,_r32;shr.u32 _r277,_r276,5;mul.wide.u32 _d232,_r277,8;add.s64 _d218,_d16,_d232;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r278,_r1003,64;
-and.b32 _r279,_r278,_r32;shr.u32 _r280,_r279,5;mul.wide.u32 _d233,_r280,8;add.s64 _d220,_d16,_d233;ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r281,_r1003,96;and.b32 _r282,_r281,_r32;
-shr.u32 _r283,_r282,5;mul.wide.u32 _d234,_r283,8;add.s64 _d222,_d16,_d234;ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r284,_r1003,128;and.b32 _r285,_r284,_r32;shr.u32 _r286,_r285,5;
-mul.wide.u32 _d235,_r286,8;add.s64 _d224,_d16,_d235;ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r287,_r1003,160;and.b32 _r288,_r287,_r32;shr.u32 _r289,_r288,5;mul.wide.u32 _d236,_r289,8;
-add.s64 _d226,_d16,_d236;ld.relaxed.gpu.global.u64 _d225,[_d226];add.s32 _r290,_r1003,192;and.b32 _r291,_r290,_r32;shr.u32 _r292,_r291,5;mul.wide.u32 _d237,_r292,8;add.s64 _d228,_d16,_d237;
-ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r293,_r1003,224;and.b32 _r294,_r293,_r32;shr.u32 _r295,_r294,5;mul.wide.u32 _d238,_r295,8;add.s64 _d230,_d16,_d238;
-ld.relaxed.gpu.global.u64 _d229,[_d230];cvt.u32.u64 _r296,_d215;max.u32 _r40,_r27,32;and.b32 _r297,_r1003,_r40;setp.ne.b32 _p107,_r297,0;selp.b32 _r298,-1,0,_p107;xor.b32 _r299,_r296,_r298;
-and.b32 _r300,_r1003,31;shr.u32 _r301,_r299,_r300;not.b32 _r41,_r301;setp.eq.b32 _p108,_r41,0;mov.b32 _r999,32;@_p108 bra _L63;add.s32 _r302,_r41,-1;not.b32 _r303,_r41;and.b32 _r304,_r303,_r302;
-popc.b32 _r999,_r304;_L63: and.b32 _r39,_r1003,-32;add.s32 _r1003,_r999,_r1003;sub.s32 _r305,_r1003,_r39;add.s32 _r306,_r305,-32;setp.lt.s32 _p109,_r306,0;@_p109 bra _L64;cvt.u32.u64 _r307,_d217;
-and.b32 _r308,_r1003,_r40;setp.ne.b32 _p110,_r308,0;selp.b32 _r309,-1,0,_p110;xor.b32 _r310,_r307,_r309;and.b32 _r311,_r1003,31;shr.u32 _r312,_r310,_r311;not.b32 _r43,_r312;setp.eq.b32 _p111,_r43,0;
-mov.b32 _r1002,32;@_p111 bra _L65;add.s32 _r313,_r43,-1;not.b32 _r314,_r43;and.b32 _r315,_r314,_r313;popc.b32 _r1002,_r315;_L65: add.s32 _r1003,_r1002,_r1003;_L64: sub.s32 _r316,_r1003,_r39;
-add.s32 _r317,_r316,-64;setp.lt.s32 _p112,_r317,0;@_p112 bra _L66;cvt.u32.u64 _r33,_d219;and.b32 _r318,_r1003,_r40;setp.ne.b32 _p113,_r318,0;selp.b32 _r319,-1,0,_p113;xor.b32 _r320,_r33,_r319;
-and.b32 _r321,_r1003,31;shr.u32 _r322,_r320,_r321;not.b32 _r44,_r322;setp.eq.b32 _p114,_r44,0;mov.b32 _r1004,32;@_p114 bra _L67;add.s32 _r323,_r44,-1;not.b32 _r324,_r44;and.b32 _r325,_r324,_r323;
-popc.b32 _r1004,_r325;_L67: add.s32 _r1003,_r1004,_r1003;_L66: sub.s32 _r326,_r1003,_r39;add.s32 _r327,_r326,-96;setp.lt.s32 _p115,_r327,0;@_p115 bra _L68;cvt.u32.u64 _r34,_d221;
-and.b32 _r328,_r1003,_r40;setp.ne.b32 _p116,_r328,0;selp.b32 _r329,-1,0,_p116;xor.b32 _r330,_r34,_r329;and.b32 _r331,_r1003,31;shr.u32 _r332,_r330,_r331;not.b32 _r45,_r332;setp.eq.b32 _p117,_r45,0;
-mov.b32 _r1005,32;@_p117 bra _L69;add.s32 _r333,_r45,-1;not.b32 _r334,_r45;and.b32 _r335,_r334,_r333;popc.b32 _r1005,_r335;_L69: add.s32 _r1003,_r1005,_r1003;_L68: sub.s32 _r336,_r1003,_r39;
-add.s32 _r337,_r336,-128;setp.lt.s32 _p118,_r337,0;@_p118 bra _L70;cvt.u32.u64 _r35,_d223;and.b32 _r338,_r1003,_r40;setp.ne.b32 _p119,_r338,0;selp.b32 _r339,-1,0,_p119;xor.b32 _r340,_r35,_r339;
-and.b32 _r341,_r1003,31;shr.u32 _r342,_r340,_r341;not.b32 _r46,_r342;setp.eq.b32 _p120,_r46,0;mov.b32 _r1006,32;@_p120 bra _L71;add.s32 _r343,_r46,-1;not.b32 _r344,_r46;and.b32 _r345,_r344,_r343;
-popc.b32 _r1006,_r345;_L71: add.s32 _r1003,_r1006,_r1003;_L70: sub.s32 _r346,_r1003,_r39;add.s32 _r347,_r346,-160;setp.lt.s32 _p121,_r347,0;@_p121 bra _L72;cvt.u32.u64 _r36,_d225;
-and.b32 _r348,_r1003,_r40;setp.ne.b32 _p122,_r348,0;selp.b32 _r349,-1,0,_p122;xor.b32 _r350,_r36,_r349;and.b32 _r351,_r1003,31;shr.u32 _r352,_r350,_r351;not.b32 _r47,_r352;setp.eq.b32 _p123,_r47,0;
-mov.b32 _r1007,32;@_p123 bra _L73;add.s32 _r353,_r47,-1;not.b32 _r354,_r47;and.b32 _r355,_r354,_r353;popc.b32 _r1007,_r355;_L73: add.s32 _r1003,_r1007,_r1003;_L72: sub.s32 _r356,_r1003,_r39;
-add.s32 _r357,_r356,-192;setp.lt.s32 _p124,_r357,0;@_p124 bra _L74;cvt.u32.u64 _r37,_d227;and.b32 _r358,_r1003,_r40;setp.ne.b32 _p125,_r358,0;selp.b32 _r359,-1,0,_p125;xor.b32 _r360,_r37,_r359;
-and.b32 _r361,_r1003,31;shr.u32 _r362,_r360,_r361;not.b32 _r48,_r362;setp.eq.b32 _p126,_r48,0;mov.b32 _r1008,32;@_p126 bra _L75;add.s32 _r363,_r48,-1;not.b32 _r364,_r48;and.b32 _r365,_r364,_r363;
-popc.b32 _r1008,_r365;_L75: add.s32 _r1003,_r1008,_r1003;_L74: sub.s32 _r366,_r1003,_r39;add.s32 _r367,_r366,-224;setp.lt.s32 _p127,_r367,0;@_p127 bra _L76;cvt.u32.u64 _r38,_d229;
-and.b32 _r368,_r1003,_r40;setp.ne.b32 _p128,_r368,0;selp.b32 _r369,-1,0,_p128;xor.b32 _r370,_r38,_r369;and.b32 _r371,_r1003,31;shr.u32 _r372,_r370,_r371;not.b32 _r49,_r372;setp.eq.b32 _p129,_r49,0;
-mov.b32 _r1009,32;@_p129 bra _L77;add.s32 _r373,_r49,-1;not.b32 _r374,_r49;and.b32 _r375,_r374,_r373;popc.b32 _r1009,_r375;_L77: add.s32 _r1003,_r1009,_r1003;_L76: add.s32 _r376,_r39,256;
-setp.ne.b32 _p130,_r1003,_r376;sub.s32 _r1001,_r1003,_r30;setp.lt.s32 _p131,_r1001,0;and.pred _p132,_p130,_p131;@_p132 bra _L78;bra.uni _L62;_L78: and.b32 _r377,_r1003,31;or.b32 _r378,_r377,32;
-mov.b64 _d242,1;shl.b64 _d241,_d242,_r378;and.b32 _r379,_r1003,_r32;shr.u32 _r380,_r379,5;mul.wide.u32 _d243,_r380,8;add.s64 _d240,_d16,_d243;atom.relaxed.gpu.global.or.b64 _d239,[_d240],_d241;
-and.b32 _r381,_r1003,_r40;setp.ne.b32 _p133,_r381,0;cvt.u32.u64 _r382,_d239;selp.b32 _r383,-1,0,_p133;xor.b32 _r384,_r382,_r383;shr.u32 _r385,_r384,_r377;not.b32 _r42,_r385;setp.eq.b32 _p134,_r42,0;
-mov.b32 _r1000,32;@_p134 bra _L79;add.s32 _r386,_r42,-1;not.b32 _r387,_r42;and.b32 _r388,_r387,_r386;popc.b32 _r1000,_r388;_L79: setp.eq.b32 _p135,_r1000,0;@_p135 bra _L57;
-add.s32 _r1003,_r1000,_r1003;sub.s32 _r1001,_r1003,_r30;bra.uni _L62;_L56: mov.b32 _r998,0;bra.uni _L80;_L81: ld.relaxed.gpu.global.u64 _d205,[_d191];and.b64 _d206,_d205,1;setp.ne.b64 _p100,_d206,0;
-not.pred _p101,_p100;@_p101 bra _L55;_L80: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d677;ld.b64 _d200,[_d191+192];ld.b64 _d201,[_d200];shr.u64 _d202,_d201,3;
-setp.le.u64 _p97,_d20,_d202;@_p97 bra _L82;add.s32 _r998,_r998,1;setp.eq.b32 _p98,_r998,8;mov.b64 _d677,_d19;@_p98 bra _L83;_L82: setp.gt.u64 _p99,_d20,32000;@_p99 bra _L84;bra.uni _L81;_L84:
-shr.u64 _d203,_d20,7;min.u64 _d204,_d203,4000;cvt.u32.u64 _r270,_d204;nanosleep.u32 _r270;bra.uni _L81;_L60: fence.acq_rel.sys;_L61: and.b32 _r390,_r1003,65535;prmt.b32 _r389,_r390,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r389;setp.eq.b64 _p139,_d18,0;@_p139 bra _L52;@_p138 bra _L50;fence.acq_rel.sys;bra.uni _L51;_L83: add.s64 _d207,_d191,384;ld.relaxed.gpu.global.u64 _d678,[_d207];
-_L85: .pragma "nounroll";setp.gt.u64 _p102,_d678,4294967295;@_p102 bra _L86;or.b64 _d208,_d678,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d207],_d678,_d208;setp.ne.b64 _p103,_d21,_d678;
-mov.b64 _d678,_d21;@_p103 bra _L85;_L86: mov.b64 _d210,4;atom.relaxed.gpu.global.or.b64 _d209,[_d191],_d210;bra.uni _L53;_L36: selp.b32 _r397,1,0,_p523;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r397,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r396,_r988,_r987,vote; @!part barrier.red.popc.u32 _r396,0,vote; }setp.eq.b32 _p141,_r396,0;
-@_p141 bra _L35;mov.b32 _r1010,0;bra.uni _L87;_L88: setp.eq.b32 _p403,_r61,1;selp.b32 _r898,1,0,_p403;{ .reg .pred vote,part; setp.ne.u32 vote,_r898,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r897,_r988,_r987,vote; @!part barrier.red.popc.u32 _r897,0,vote; }setp.eq.b32 _p404,_r897,0;selp.b32 _r1056,26,8,_p404;_L89: setp.eq.b32 _p405,_r1056,8;
-and.pred _p406,_p506,_p405;setp.eq.b32 _p407,_r1056,26;or.pred _p408,_p407,_p406;@_p408 bra _L90;bra.uni _L33;_L90: add.s32 _r1010,_r1010,1;setp.ge.u32 _p409,_r984,_r1010;and.pred _p410,_p523,_p409;
-selp.b32 _r900,1,0,_p410;{ .reg .pred vote,part; setp.ne.u32 vote,_r900,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r899,_r988,_r987,vote; @!part barrier.red.popc.u32 _r899,0,vote; }
-setp.eq.b32 _p411,_r899,0;@_p411 bra _L35;_L87: .pragma "nounroll";setp.eq.b32 _p142,_r984,_r1010;and.pred _p143,_p523,_p142;selp.b32 _r399,1,0,_p143;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r399,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r398,_r988,_r987,vote; @!part barrier.red.popc.u32 _r398,0,vote; }setp.eq.b32 _p144,_r398,0;
-@_p144 bra _L90;add.s32 _r402,_r1010,_r994;mul.wide.u32 _d259,_r402,32;add.s64 _d260,_d4,_d259;ld.v2.b64 {_d255,_d22},[_d260];ld.relaxed.gpu.global.v2.u64 {_d253,_d254},[_d255];add.s64 _d258,_d255,16;
-ld.relaxed.gpu.global.v2.u64 {_d256,_d257},[_d258];shr.u64 _d261,_d257,40;cvt.u32.u64 _r403,_d261;cvt.u32.u64 _r404,_d22;setp.ne.b32 _p145,_r403,_r404;selp.b32 _r1056,2,26,_p145;
-selp.b32 _r401,1,0,_p145;{ .reg .pred vote,part; setp.ne.u32 vote,_r401,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r400,_r988,_r987,vote; @!part barrier.red.popc.u32 _r400,0,vote; }
-setp.eq.b32 _p146,_r400,0;@_p146 bra _L91;@_p503 bra _L92;mov.b32 _r405,2;st.shared.u32 [_r985],_r405;_L92: mov.b32 _r407,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r407,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r406,_r988,_r987,vote; @!part barrier.red.popc.u32 _r406,0,vote; }ld.shared.u32 _r408,[_r985];{ .reg .pred vote,part; setp.ne.u32 vote,_r407,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r409,_r988,_r987,vote; @!part barrier.red.popc.u32 _r409,0,vote; }setp.gt.u32 _p147,_r408,25;selp.b32 _r1056,24,_r408,_p147;_L91: setp.eq.b32 _p148,_r1056,26;
-@_p148 bra _L93;bra.uni _L33;_L93: { .reg .b32 tmp; mov.b64 {tmp,_r51},_d257; }shr.u64 _d262,_d22,48;cvt.u32.u64 _r410,_d262;and.b32 _r52,_r410,255;@_p503 bra _L94;and.b32 _r411,_r51,32;
-setp.ne.b32 _p149,_r411,0;mov.b32 _r1012,-1;@_p149 bra _L95;ld.b32 _r53,[_d256+240];mov.b32 _r1012,0;mov.b32 _r1011,_r1012;bra.uni _L96;_L97: selp.b32 _r436,1,0,_p170;and.b32 _r437,_r57,31;
-shl.b32 _r438,_r436,_r437;or.b32 _r1012,_r438,_r60;add.s32 _r1011,_r1011,4;setp.le.u32 _p171,_r1011,_r52;@_p171 bra _L96;bra.uni _L95;_L96: .pragma "nounroll";setp.ne.b32 _p150,_r53,0;
-min.u32 _r54,_r52,_r1011;mul.wide.u32 _d279,_r54,640;add.s64 _d264,_d256,_d279;ld.relaxed.gpu.global.u64 _d263,[_d264];add.s64 _d266,_d264,384;ld.relaxed.gpu.global.u64 _d265,[_d266];
-add.s32 _r412,_r1011,1;min.u32 _r55,_r52,_r412;mul.wide.u32 _d280,_r55,640;add.s64 _d268,_d256,_d280;ld.relaxed.gpu.global.u64 _d267,[_d268];add.s64 _d270,_d268,384;
-ld.relaxed.gpu.global.u64 _d269,[_d270];add.s32 _r413,_r1011,2;min.u32 _r56,_r52,_r413;mul.wide.u32 _d281,_r56,640;add.s64 _d272,_d256,_d281;ld.relaxed.gpu.global.u64 _d271,[_d272];
-add.s64 _d274,_d272,384;ld.relaxed.gpu.global.u64 _d273,[_d274];add.s32 _r414,_r1011,3;min.u32 _r57,_r52,_r414;mul.wide.u32 _d282,_r57,640;add.s64 _d276,_d256,_d282;
-ld.relaxed.gpu.global.u64 _d275,[_d276];add.s64 _d278,_d276,384;ld.relaxed.gpu.global.u64 _d277,[_d278];shr.u64 _d283,_d263,32;{ .reg .b32 tmp; mov.b64 {tmp,_r415},_d263; }
-setp.lt.u64 _p151,_d265,4294967296;cvt.u32.u64 _r416,_d265;sub.s32 _r417,_r416,_r415;setp.gt.s32 _p152,_r417,-1;and.pred _p524,_p151,_p152;or.b64 _d286,_d283,4294967296;add.s64 _d285,_d264,512;
+mov.u64 _d674,%%globaltimer;ld.relaxed.gpu.global.u64 _d198,[_d191];and.b64 _d199,_d198,1;setp.ne.b64 _p95,_d199,0;not.pred _p96,_p95;@_p96 bra _L55;bra.uni _L56;_L55: mov.b64 _d212,3;
+atom.acquire.gpu.global.xor.b64 _d211,[_d191],_d212;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d211; }cvt.u32.u64 _r273,_d211;shr.u32 _r274,_r273,3;sub.s32 _r31,_r30,_r274;shr.u64 _d213,_d211,2;
+and.b64 _d214,_d213,1;setp.ne.b64 _p104,_d214,0;setp.eq.b32 _p105,_r274,0;or.pred _p106,_p104,_p105;mov.b32 _r1005,_r31;@_p106 bra _L57;bra.uni _L58;_L57: setp.eq.b32 _p137,_r1005,_r31;
+@_p137 bra _L52;and.b32 _r50,_r29,1;setp.eq.b32 _p138,_r50,0;@_p138 bra _L59;bra.uni _L60;_L59: fence.acq_rel.gpu;bra.uni _L61;_L62: setp.lt.s32 _p136,_r1003,0;@_p136 bra _L58;bra.uni _L57;_L58:
+.pragma "nounroll";add.s32 _r32,_r27,-1;and.b32 _r275,_r1005,_r32;shr.u32 _r276,_r275,5;mul.wide.u32 _d231,_r276,8;add.s64 _d216,_d16,_d231;ld.relaxed.gpu.global.u64 _d215,[_d216];
+add.s32 _r277,_r1005,32;and.b32 _r278,_r277,_r32;shr.u32 _r279,_r278,5;mul.wide.u32 _d232,_r279,8;add.s64 _d218,_d16,_d232;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r280,_r1005,64;
+and.b32 _r281,_r280,_r32;shr.u32 _r282,_r281,5;mul.wide.u32 _d233,_r282,8;add.s64 _d220,_d16,_d233;ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r283,_r1005,96;and.b32 _r284,_r283,_r32;
+shr.u32 _r285,_r284,5;mul.wide.u32 _d234,_r285,8;add.s64 _d222,_d16,_d234;ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r286,_r1005,128;and.b32 _r287,_r286,_r32;shr.u32 _r288,_r287,5;
+mul.wide.u32 _d235,_r288,8;add.s64 _d224,_d16,_d235;ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r289,_r1005,160;and.b32 _r290,_r289,_r32;shr.u32 _r291,_r290,5;mul.wide.u32 _d236,_r291,8;
+add.s64 _d226,_d16,_d236;ld.relaxed.gpu.global.u64 _d225,[_d226];add.s32 _r292,_r1005,192;and.b32 _r293,_r292,_r32;shr.u32 _r294,_r293,5;mul.wide.u32 _d237,_r294,8;add.s64 _d228,_d16,_d237;
+ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r295,_r1005,224;and.b32 _r296,_r295,_r32;shr.u32 _r297,_r296,5;mul.wide.u32 _d238,_r297,8;add.s64 _d230,_d16,_d238;
+ld.relaxed.gpu.global.u64 _d229,[_d230];cvt.u32.u64 _r298,_d215;max.u32 _r40,_r27,32;and.b32 _r299,_r1005,_r40;setp.ne.b32 _p107,_r299,0;selp.b32 _r300,-1,0,_p107;xor.b32 _r301,_r298,_r300;
+and.b32 _r302,_r1005,31;shr.u32 _r303,_r301,_r302;not.b32 _r41,_r303;setp.eq.b32 _p108,_r41,0;mov.b32 _r1001,32;@_p108 bra _L63;add.s32 _r304,_r41,-1;not.b32 _r305,_r41;and.b32 _r306,_r305,_r304;
+popc.b32 _r1001,_r306;_L63: and.b32 _r39,_r1005,-32;add.s32 _r1005,_r1001,_r1005;sub.s32 _r307,_r1005,_r39;add.s32 _r308,_r307,-32;setp.lt.s32 _p109,_r308,0;@_p109 bra _L64;cvt.u32.u64 _r309,_d217;
+and.b32 _r310,_r1005,_r40;setp.ne.b32 _p110,_r310,0;selp.b32 _r311,-1,0,_p110;xor.b32 _r312,_r309,_r311;and.b32 _r313,_r1005,31;shr.u32 _r314,_r312,_r313;not.b32 _r43,_r314;setp.eq.b32 _p111,_r43,0;
+mov.b32 _r1004,32;@_p111 bra _L65;add.s32 _r315,_r43,-1;not.b32 _r316,_r43;and.b32 _r317,_r316,_r315;popc.b32 _r1004,_r317;_L65: add.s32 _r1005,_r1004,_r1005;_L64: sub.s32 _r318,_r1005,_r39;
+add.s32 _r319,_r318,-64;setp.lt.s32 _p112,_r319,0;@_p112 bra _L66;cvt.u32.u64 _r33,_d219;and.b32 _r320,_r1005,_r40;setp.ne.b32 _p113,_r320,0;selp.b32 _r321,-1,0,_p113;xor.b32 _r322,_r33,_r321;
+and.b32 _r323,_r1005,31;shr.u32 _r324,_r322,_r323;not.b32 _r44,_r324;setp.eq.b32 _p114,_r44,0;mov.b32 _r1006,32;@_p114 bra _L67;add.s32 _r325,_r44,-1;not.b32 _r326,_r44;and.b32 _r327,_r326,_r325;
+popc.b32 _r1006,_r327;_L67: add.s32 _r1005,_r1006,_r1005;_L66: sub.s32 _r328,_r1005,_r39;add.s32 _r329,_r328,-96;setp.lt.s32 _p115,_r329,0;@_p115 bra _L68;cvt.u32.u64 _r34,_d221;
+and.b32 _r330,_r1005,_r40;setp.ne.b32 _p116,_r330,0;selp.b32 _r331,-1,0,_p116;xor.b32 _r332,_r34,_r331;and.b32 _r333,_r1005,31;shr.u32 _r334,_r332,_r333;not.b32 _r45,_r334;setp.eq.b32 _p117,_r45,0;
+mov.b32 _r1007,32;@_p117 bra _L69;add.s32 _r335,_r45,-1;not.b32 _r336,_r45;and.b32 _r337,_r336,_r335;popc.b32 _r1007,_r337;_L69: add.s32 _r1005,_r1007,_r1005;_L68: sub.s32 _r338,_r1005,_r39;
+add.s32 _r339,_r338,-128;setp.lt.s32 _p118,_r339,0;@_p118 bra _L70;cvt.u32.u64 _r35,_d223;and.b32 _r340,_r1005,_r40;setp.ne.b32 _p119,_r340,0;selp.b32 _r341,-1,0,_p119;xor.b32 _r342,_r35,_r341;
+and.b32 _r343,_r1005,31;shr.u32 _r344,_r342,_r343;not.b32 _r46,_r344;setp.eq.b32 _p120,_r46,0;mov.b32 _r1008,32;@_p120 bra _L71;add.s32 _r345,_r46,-1;not.b32 _r346,_r46;and.b32 _r347,_r346,_r345;
+popc.b32 _r1008,_r347;_L71: add.s32 _r1005,_r1008,_r1005;_L70: sub.s32 _r348,_r1005,_r39;add.s32 _r349,_r348,-160;setp.lt.s32 _p121,_r349,0;@_p121 bra _L72;cvt.u32.u64 _r36,_d225;
+and.b32 _r350,_r1005,_r40;setp.ne.b32 _p122,_r350,0;selp.b32 _r351,-1,0,_p122;xor.b32 _r352,_r36,_r351;and.b32 _r353,_r1005,31;shr.u32 _r354,_r352,_r353;not.b32 _r47,_r354;setp.eq.b32 _p123,_r47,0;
+mov.b32 _r1009,32;@_p123 bra _L73;add.s32 _r355,_r47,-1;not.b32 _r356,_r47;and.b32 _r357,_r356,_r355;popc.b32 _r1009,_r357;_L73: add.s32 _r1005,_r1009,_r1005;_L72: sub.s32 _r358,_r1005,_r39;
+add.s32 _r359,_r358,-192;setp.lt.s32 _p124,_r359,0;@_p124 bra _L74;cvt.u32.u64 _r37,_d227;and.b32 _r360,_r1005,_r40;setp.ne.b32 _p125,_r360,0;selp.b32 _r361,-1,0,_p125;xor.b32 _r362,_r37,_r361;
+and.b32 _r363,_r1005,31;shr.u32 _r364,_r362,_r363;not.b32 _r48,_r364;setp.eq.b32 _p126,_r48,0;mov.b32 _r1010,32;@_p126 bra _L75;add.s32 _r365,_r48,-1;not.b32 _r366,_r48;and.b32 _r367,_r366,_r365;
+popc.b32 _r1010,_r367;_L75: add.s32 _r1005,_r1010,_r1005;_L74: sub.s32 _r368,_r1005,_r39;add.s32 _r369,_r368,-224;setp.lt.s32 _p127,_r369,0;@_p127 bra _L76;cvt.u32.u64 _r38,_d229;
+and.b32 _r370,_r1005,_r40;setp.ne.b32 _p128,_r370,0;selp.b32 _r371,-1,0,_p128;xor.b32 _r372,_r38,_r371;and.b32 _r373,_r1005,31;shr.u32 _r374,_r372,_r373;not.b32 _r49,_r374;setp.eq.b32 _p129,_r49,0;
+mov.b32 _r1011,32;@_p129 bra _L77;add.s32 _r375,_r49,-1;not.b32 _r376,_r49;and.b32 _r377,_r376,_r375;popc.b32 _r1011,_r377;_L77: add.s32 _r1005,_r1011,_r1005;_L76: add.s32 _r378,_r39,256;
+setp.ne.b32 _p130,_r1005,_r378;sub.s32 _r1003,_r1005,_r30;setp.lt.s32 _p131,_r1003,0;and.pred _p132,_p130,_p131;@_p132 bra _L78;bra.uni _L62;_L78: and.b32 _r379,_r1005,31;or.b32 _r380,_r379,32;
+mov.b64 _d242,1;shl.b64 _d241,_d242,_r380;and.b32 _r381,_r1005,_r32;shr.u32 _r382,_r381,5;mul.wide.u32 _d243,_r382,8;add.s64 _d240,_d16,_d243;atom.relaxed.gpu.global.or.b64 _d239,[_d240],_d241;
+and.b32 _r383,_r1005,_r40;setp.ne.b32 _p133,_r383,0;cvt.u32.u64 _r384,_d239;selp.b32 _r385,-1,0,_p133;xor.b32 _r386,_r384,_r385;shr.u32 _r387,_r386,_r379;not.b32 _r42,_r387;setp.eq.b32 _p134,_r42,0;
+mov.b32 _r1002,32;@_p134 bra _L79;add.s32 _r388,_r42,-1;not.b32 _r389,_r42;and.b32 _r390,_r389,_r388;popc.b32 _r1002,_r390;_L79: setp.eq.b32 _p135,_r1002,0;@_p135 bra _L57;
+add.s32 _r1005,_r1002,_r1005;sub.s32 _r1003,_r1005,_r30;bra.uni _L62;_L56: mov.b32 _r1000,0;bra.uni _L80;_L81: ld.relaxed.gpu.global.u64 _d205,[_d191];and.b64 _d206,_d205,1;setp.ne.b64 _p100,_d206,0;
+not.pred _p101,_p100;@_p101 bra _L55;_L80: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d674;ld.b64 _d200,[_d191+192];ld.b64 _d201,[_d200];shr.u64 _d202,_d201,3;
+setp.le.u64 _p97,_d20,_d202;@_p97 bra _L82;add.s32 _r1000,_r1000,1;setp.eq.b32 _p98,_r1000,8;mov.b64 _d674,_d19;@_p98 bra _L83;_L82: setp.gt.u64 _p99,_d20,32000;@_p99 bra _L84;bra.uni _L81;_L84:
+shr.u64 _d203,_d20,7;min.u64 _d204,_d203,4000;cvt.u32.u64 _r272,_d204;nanosleep.u32 _r272;bra.uni _L81;_L60: fence.acq_rel.sys;_L61: and.b32 _r392,_r1005,65535;prmt.b32 _r391,_r392,0,0x123U;
+st.relaxed.sys.global.u32 [_d17],_r391;setp.eq.b64 _p139,_d18,0;@_p139 bra _L52;@_p138 bra _L50;fence.acq_rel.sys;bra.uni _L51;_L83: add.s64 _d207,_d191,384;ld.relaxed.gpu.global.u64 _d675,[_d207];
+_L85: .pragma "nounroll";setp.gt.u64 _p102,_d675,4294967295;@_p102 bra _L86;or.b64 _d208,_d675,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d207],_d675,_d208;setp.ne.b64 _p103,_d21,_d675;
+mov.b64 _d675,_d21;@_p103 bra _L85;_L86: mov.b64 _d210,4;atom.relaxed.gpu.global.or.b64 _d209,[_d191],_d210;bra.uni _L53;_L36: selp.b32 _r399,1,0,_p523;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r399,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r398,_r990,_r989,vote; @!part barrier.red.popc.u32 _r398,0,vote; }setp.eq.b32 _p141,_r398,0;
+@_p141 bra _L35;mov.b32 _r1012,0;bra.uni _L87;_L88: setp.eq.b32 _p403,_r61,1;selp.b32 _r900,1,0,_p403;{ .reg .pred vote,part; setp.ne.u32 vote,_r900,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r899,_r990,_r989,vote; @!part barrier.red.popc.u32 _r899,0,vote; }setp.eq.b32 _p404,_r899,0;selp.b32 _r1058,26,8,_p404;_L89: setp.eq.b32 _p405,_r1058,8;
+and.pred _p406,_p506,_p405;setp.eq.b32 _p407,_r1058,26;or.pred _p408,_p407,_p406;@_p408 bra _L90;bra.uni _L33;_L90: add.s32 _r1012,_r1012,1;setp.ge.u32 _p409,_r986,_r1012;and.pred _p410,_p523,_p409;
+selp.b32 _r902,1,0,_p410;{ .reg .pred vote,part; setp.ne.u32 vote,_r902,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r901,_r990,_r989,vote; @!part barrier.red.popc.u32 _r901,0,vote; }
+setp.eq.b32 _p411,_r901,0;@_p411 bra _L35;_L87: .pragma "nounroll";setp.eq.b32 _p142,_r986,_r1012;and.pred _p143,_p523,_p142;selp.b32 _r401,1,0,_p143;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r401,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r400,_r990,_r989,vote; @!part barrier.red.popc.u32 _r400,0,vote; }setp.eq.b32 _p144,_r400,0;
+@_p144 bra _L90;add.s32 _r404,_r1012,_r996;mul.wide.u32 _d259,_r404,32;add.s64 _d260,_d4,_d259;ld.v2.b64 {_d255,_d22},[_d260];ld.relaxed.gpu.global.v2.u64 {_d253,_d254},[_d255];add.s64 _d258,_d255,16;
+ld.relaxed.gpu.global.v2.u64 {_d256,_d257},[_d258];shr.u64 _d261,_d257,40;cvt.u32.u64 _r405,_d261;cvt.u32.u64 _r406,_d22;setp.ne.b32 _p145,_r405,_r406;selp.b32 _r1058,2,26,_p145;
+selp.b32 _r403,1,0,_p145;{ .reg .pred vote,part; setp.ne.u32 vote,_r403,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r402,_r990,_r989,vote; @!part barrier.red.popc.u32 _r402,0,vote; }
+setp.eq.b32 _p146,_r402,0;@_p146 bra _L91;@_p503 bra _L92;mov.b32 _r407,2;st.shared.u32 [_r987],_r407;_L92: mov.b32 _r409,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r409,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r408,_r990,_r989,vote; @!part barrier.red.popc.u32 _r408,0,vote; }ld.shared.u32 _r410,[_r987];{ .reg .pred vote,part; setp.ne.u32 vote,_r409,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r411,_r990,_r989,vote; @!part barrier.red.popc.u32 _r411,0,vote; }setp.gt.u32 _p147,_r410,25;selp.b32 _r1058,24,_r410,_p147;_L91: setp.eq.b32 _p148,_r1058,26;
+@_p148 bra _L93;bra.uni _L33;_L93: { .reg .b32 tmp; mov.b64 {tmp,_r51},_d257; }shr.u64 _d262,_d22,48;cvt.u32.u64 _r412,_d262;and.b32 _r52,_r412,255;@_p503 bra _L94;and.b32 _r413,_r51,32;
+setp.ne.b32 _p149,_r413,0;mov.b32 _r1014,-1;@_p149 bra _L95;ld.b32 _r53,[_d256+240];mov.b32 _r1014,0;mov.b32 _r1013,_r1014;bra.uni _L96;_L97: selp.b32 _r438,1,0,_p170;and.b32 _r439,_r57,31;
+shl.b32 _r440,_r438,_r439;or.b32 _r1014,_r440,_r60;add.s32 _r1013,_r1013,4;setp.le.u32 _p171,_r1013,_r52;@_p171 bra _L96;bra.uni _L95;_L96: .pragma "nounroll";setp.ne.b32 _p150,_r53,0;
+min.u32 _r54,_r52,_r1013;mul.wide.u32 _d279,_r54,640;add.s64 _d264,_d256,_d279;ld.relaxed.gpu.global.u64 _d263,[_d264];add.s64 _d266,_d264,384;ld.relaxed.gpu.global.u64 _d265,[_d266];
+add.s32 _r414,_r1013,1;min.u32 _r55,_r52,_r414;mul.wide.u32 _d280,_r55,640;add.s64 _d268,_d256,_d280;ld.relaxed.gpu.global.u64 _d267,[_d268];add.s64 _d270,_d268,384;
+ld.relaxed.gpu.global.u64 _d269,[_d270];add.s32 _r415,_r1013,2;min.u32 _r56,_r52,_r415;mul.wide.u32 _d281,_r56,640;add.s64 _d272,_d256,_d281;ld.relaxed.gpu.global.u64 _d271,[_d272];
+add.s64 _d274,_d272,384;ld.relaxed.gpu.global.u64 _d273,[_d274];add.s32 _r416,_r1013,3;min.u32 _r57,_r52,_r416;mul.wide.u32 _d282,_r57,640;add.s64 _d276,_d256,_d282;
+ld.relaxed.gpu.global.u64 _d275,[_d276];add.s64 _d278,_d276,384;ld.relaxed.gpu.global.u64 _d277,[_d278];shr.u64 _d283,_d263,32;{ .reg .b32 tmp; mov.b64 {tmp,_r417},_d263; }
+setp.lt.u64 _p151,_d265,4294967296;cvt.u32.u64 _r418,_d265;sub.s32 _r419,_r418,_r417;setp.gt.s32 _p152,_r419,-1;and.pred _p524,_p151,_p152;or.b64 _d286,_d283,4294967296;add.s64 _d285,_d264,512;
 and.pred _p153,_p150,_p524;@_p153 bra _L98;bra.uni _L99;_L98: ld.relaxed.gpu.global.u64 _d284,[_d285];setp.eq.b64 _p524,_d284,_d286;_L99: @_p524 bra _L100;bra.uni _L101;_L100:
-st.relaxed.gpu.global.u64 [_d285],_d286;_L101: setp.eq.b32 _p154,_r53,0;shr.u64 _d287,_d267,32;{ .reg .b32 tmp; mov.b64 {tmp,_r421},_d267; }setp.gt.u64 _p156,_d269,4294967295;cvt.u32.u64 _r422,_d269;
-sub.s32 _r423,_r422,_r421;setp.lt.s32 _p157,_r423,0;or.pred _p158,_p156,_p157;or.pred _p159,_p154,_p158;not.pred _p525,_p158;or.b64 _d290,_d287,4294967296;add.s64 _d289,_d268,512;@_p159 bra _L102;
+st.relaxed.gpu.global.u64 [_d285],_d286;_L101: setp.eq.b32 _p154,_r53,0;shr.u64 _d287,_d267,32;{ .reg .b32 tmp; mov.b64 {tmp,_r423},_d267; }setp.gt.u64 _p156,_d269,4294967295;cvt.u32.u64 _r424,_d269;
+sub.s32 _r425,_r424,_r423;setp.lt.s32 _p157,_r425,0;or.pred _p158,_p156,_p157;or.pred _p159,_p154,_p158;not.pred _p525,_p158;or.b64 _d290,_d287,4294967296;add.s64 _d289,_d268,512;@_p159 bra _L102;
 ld.relaxed.gpu.global.u64 _d288,[_d289];setp.eq.b64 _p525,_d288,_d290;_L102: not.pred _p160,_p525;@_p160 bra _L103;st.relaxed.gpu.global.u64 [_d289],_d290;_L103: shr.u64 _d291,_d271,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r427},_d271; }setp.gt.u64 _p161,_d273,4294967295;cvt.u32.u64 _r428,_d273;sub.s32 _r429,_r428,_r427;setp.lt.s32 _p162,_r429,0;or.pred _p163,_p161,_p162;
+{ .reg .b32 tmp; mov.b64 {tmp,_r429},_d271; }setp.gt.u64 _p161,_d273,4294967295;cvt.u32.u64 _r430,_d273;sub.s32 _r431,_r430,_r429;setp.lt.s32 _p162,_r431,0;or.pred _p163,_p161,_p162;
 or.pred _p164,_p154,_p163;not.pred _p526,_p163;or.b64 _d294,_d291,4294967296;add.s64 _d293,_d272,512;@_p164 bra _L104;ld.relaxed.gpu.global.u64 _d292,[_d293];setp.eq.b64 _p526,_d292,_d294;_L104:
-not.pred _p165,_p526;@_p165 bra _L105;st.relaxed.gpu.global.u64 [_d293],_d294;_L105: shr.u64 _d295,_d275,32;{ .reg .b32 tmp; mov.b64 {tmp,_r433},_d275; }setp.gt.u64 _p166,_d277,4294967295;
-cvt.u32.u64 _r434,_d277;sub.s32 _r435,_r434,_r433;setp.lt.s32 _p167,_r435,0;or.pred _p168,_p166,_p167;or.pred _p169,_p154,_p168;not.pred _p527,_p168;or.b64 _d298,_d295,4294967296;
-add.s64 _d297,_d276,512;@_p169 bra _L106;ld.relaxed.gpu.global.u64 _d296,[_d297];setp.eq.b64 _p527,_d296,_d298;_L106: not.pred _p155,_p524;selp.b32 _r418,1,0,_p155;and.b32 _r419,_r54,31;
-shl.b32 _r420,_r418,_r419;or.b32 _r58,_r420,_r1012;selp.b32 _r424,1,0,_p160;and.b32 _r425,_r55,31;shl.b32 _r426,_r424,_r425;or.b32 _r59,_r426,_r58;selp.b32 _r430,1,0,_p165;and.b32 _r431,_r56,31;
-shl.b32 _r432,_r430,_r431;or.b32 _r60,_r432,_r59;not.pred _p170,_p527;@_p170 bra _L97;st.relaxed.gpu.global.u64 [_d297],_d298;bra.uni _L97;_L95: st.shared.u32 [_r985],_r1012;_L94: mov.b32 _r61,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r61,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r439,_r988,_r987,vote; @!part barrier.red.popc.u32 _r439,0,vote; }ld.shared.u32 _r440,[_r985];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r61,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r441,_r988,_r987,vote; @!part barrier.red.popc.u32 _r441,0,vote; }bfe.u32 _r443,_r51,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r443,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r442,_r988,_r987,vote; @!part barrier.red.popc.u32 _r442,0,vote; }mov.b32 _r1013,_r61;_L107:
-.pragma "nounroll";mov.pred _p2,0;bra.uni _L108;_L109: setp.ne.b32 _p400,_r442,0;max.u32 _r61,_r1055,_r61;not.pred _p401,_p2;and.pred _p2,_p400,_p401;_L110: mov.pred _p3,_p2;mov.pred _p2,-1;
-@_p3 bra _L108;bra.uni _L111;_L108: .pragma "nounroll";and.b32 _r444,_r1013,31;shr.u32 _r445,_r440,_r444;and.b32 _r446,_r445,1;setp.ne.b32 _p172,_r446,0;not.pred _p173,_p172;@_p173 bra _L110;
-mul.wide.u32 _d299,_r1013,640;add.s64 _d679,_d256,_d299;@_p2 bra _L112;bra.uni _L113;_L112: add.s64 _d301,_d679,264;ld.relaxed.gpu.global.u64 _d300,[_d301];and.b64 _d679,_d300,-2;_L113:
-mov.pred _p528,0;mov.b32 _r447,0;mov.b32 _r1056,_r447;_L114: .pragma "nounroll";mov.b32 _r62,_r447;@_p503 bra _L115;ld.relaxed.gpu.global.u64 _d302,[_d679];{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d302; }
-_L115: setp.ne.b32 _p174,_r1056,0;add.s64 _d673,_d679,520;add.s64 _d674,_d679,384;add.s64 _d675,_d679,528;@_p174 bra _L116;bra.uni _L117;_L116: setp.eq.b32 _p272,_r1056,0;not.pred _p273,_p528;
-and.pred _p274,_p273,_p272;@_p274 bra _L118;bra.uni _L119;_L118: ld.b32 _r619,[_d679+240];setp.eq.b32 _p275,_r619,0;mov.pred _p528,0;mov.b32 _r1056,0;@_p275 bra _L119;mov.u64 _d382,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d383,[_d679];mov.u64 _d384,%%globaltimer;mov.b32 _r620,0;mov.pred _p531,0;add.s64 _d523,_d679,540;mov.b32 _r1032,_r620;@_p503 bra _L120;bra.uni _L121;_L120:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r620,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r857,_r988,_r987,vote; @!part barrier.red.popc.u32 _r857,0,vote; }@_p504 bra _L122;bra.uni _L123;
-_L122: st.shared.u32 [_r985],_r1032;_L123: mov.b32 _r859,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r859,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r858,_r988,_r987,vote; @!part barrier.red.popc.u32 _r858,0,vote; }ld.shared.u32 _r860,[_r985];{ .reg .pred vote,part; setp.ne.u32 vote,_r859,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r861,_r988,_r987,vote; @!part barrier.red.popc.u32 _r861,0,vote; }mov.u64 _d520,%%globaltimer;sub.s64 _d522,_d520,_d384;setp.lt.u64 _p384,_d522,50000;
-or.pred _p385,_p503,_p384;@_p385 bra _L124;atom.relaxed.gpu.global.add.u64 _d521,[_d673],_d522;_L124: setp.gt.u32 _p383,_r860,25;selp.b32 _r1056,24,_r860,_p383;mov.pred _p528,-1;not.pred _p386,_p531;
-@_p386 bra _L114;mov.b32 _r863,-1;atom.relaxed.gpu.global.add.u32 _r862,[_d523],_r863;bra.uni _L114;_L117: mov.b32 _r1056,0;mov.b32 _r1014,_r1056;@_p503 bra _L125;
-ld.acquire.gpu.global.u64 _d303,[_d674];setp.gt.u64 _p175,_d303,4294967295;cvt.u32.u64 _r448,_d303;sub.s32 _r449,_r448,_r62;setp.lt.s32 _p176,_r449,0;or.pred _p177,_p175,_p176;
-selp.b32 _r1014,1,0,_p177;_L125: { .reg .pred vote,part; setp.ne.u32 vote,_r1014,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r450,_r988,_r987,vote; @!part barrier.red.popc.u32 _r450,0,vote; }setp.eq.b32 _p178,_r450,0;@_p178 bra _L116;mov.u64 _d304,%%globaltimer;mov.b32 _r1027,26;@_p503 bra _L126;
-ld.relaxed.gpu.global.u64 _d306,[_d679];cvt.u32.u64 _r451,_d306;shr.u32 _r452,_r451,3;setp.ne.b32 _p179,_r452,0;{ .reg .b32 tmp; mov.b64 {tmp,_r453},_d306; }sub.s32 _r454,_r453,_r452;
-and.b32 _r455,_r454,31;setp.eq.b32 _p180,_r455,0;selp.b32 _r456,-31,0,_p180;selp.b32 _r457,_r456,0,_p179;add.s32 _r458,_r62,_r452;sub.s32 _r459,_r453,_r458;add.s32 _r460,_r459,_r457;
-setp.gt.s32 _p181,_r460,-1;@_p181 bra _L126;ld.b64 _d24,[_d679+136];ld.v2.b64 {_d25,_d26},[_d679+144];ld.v4.b32 {_r63,_r64,_r65,_r461},[_d679+160];mov.b64 _d308,2;
-atom.release.gpu.global.or.b64 _d307,[_d679],_d308;and.b64 _d309,_d307,2;setp.ne.b64 _p182,_d309,0;@_p182 bra _L126;and.b64 _d310,_d307,1;setp.ne.b64 _p183,_d310,0;not.pred _p184,_p183;
-@_p184 bra _L127;mov.u64 _d680,%%globaltimer;ld.relaxed.gpu.global.u64 _d311,[_d679];and.b64 _d312,_d311,1;setp.ne.b64 _p185,_d312,0;not.pred _p186,_p185;@_p186 bra _L127;bra.uni _L128;_L127:
-mov.b64 _d324,3;atom.acquire.gpu.global.xor.b64 _d323,[_d679],_d324;{ .reg .b32 tmp; mov.b64 {tmp,_r66},_d323; }cvt.u32.u64 _r464,_d323;shr.u32 _r465,_r464,3;sub.s32 _r67,_r66,_r465;
-shr.u64 _d325,_d323,2;and.b64 _d326,_d325,1;setp.ne.b64 _p197,_d326,0;setp.eq.b32 _p198,_r465,0;or.pred _p199,_p197,_p198;mov.b32 _r1020,_r67;@_p199 bra _L129;bra.uni _L130;_L129:
-setp.eq.b32 _p230,_r1020,_r67;@_p230 bra _L131;and.b32 _r87,_r65,1;setp.eq.b32 _p231,_r87,0;@_p231 bra _L132;bra.uni _L133;_L132: fence.acq_rel.gpu;bra.uni _L134;_L121: max.u64 _d385,_d10,_d382;
-sub.s64 _d37,_d385,_d382;{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d383; }ld.b64 _d38,[_d679+192];mov.pred _p531,0;mov.pred _p532,_p531;_L135: .pragma "nounroll";add.s64 _d386,_d679,536;
-ld.relaxed.gpu.global.u32 _r621,[_d386];ld.b32 _d39,[_d679+240];ld.relaxed.gpu.global.u64 _d387,[_d679];ld.acquire.gpu.global.u64 _d388,[_d674];shr.u64 _d389,_d388,32;setp.ne.b64 _p276,_d389,0;
-@_p276 bra _L136;sub.s32 _r622,_r621,_r91;{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d387; }sub.s32 _r623,_r93,_r91;setp.gt.u32 _p277,_r622,_r623;@_p277 bra _L137;bra.uni _L136;_L137: cvt.u32.u64 _r624,_d39;
-add.s32 _r95,_r624,_r93;cvt.u32.u64 _r625,_d388;add.s64 _d41,_d679,160;ld.b32 _r626,[_d679+160];sub.s32 _r627,_r625,_r95;add.s32 _r96,_r627,_r626;setp.gt.s32 _p283,_r96,-1;@_p283 bra _L138;
-bra.uni _L139;_L138: mul.lo.s64 _d45,_d39,4294967304;add.s64 _d399,_d45,_d387;atom.relaxed.gpu.global.cas.b64 _d398,[_d679],_d387,_d399;setp.ne.b64 _p297,_d398,_d387;mov.b32 _r1053,26;
-@_p297 bra _L140;st.relaxed.gpu.global.u32 [_d386],_r95;ld.v2.b64 {_d46,_d47},[_d679+128];ld.v2.b64 {_d48,_d49},[_d679+144];ld.v4.b32 {_r99,_r100,_r101,_r639},[_d41];setp.eq.b32 _p298,_r624,0;
-@_p298 bra _L141;add.s32 _r1036,_r99,-1;setp.eq.b32 _p299,_r624,1;shl.b32 _r978,_r100,8;@_p299 bra _L142;bra.uni _L143;_L142: or.b32 _r640,_r978,3;prmt.b32 _r1035,_r640,0,0x123U;mov.b32 _r1037,0;
-bra.uni _L144;_L136: { .reg .b32 tmp; mov.b64 {tmp,_r92},_d388; }setp.gt.u64 _p278,_d388,111669149695;selp.b32 _r94,24,_r92,_p278;setp.eq.b32 _p279,_r94,0;@_p279 bra _L145;mov.b32 _r1052,7;
-setp.eq.b32 _p280,_r94,6;@_p280 bra _L146;setp.eq.b32 _p281,_r94,10;@_p281 bra _L146;mov.b32 _r1052,_r94;bra.uni _L146;_L145: mov.b32 _r1052,26;_L146: setp.eq.b32 _p282,_r1052,26;
-selp.b32 _r1053,0,_r1052,_p282;_L140: setp.eq.b32 _p370,_r1053,26;setp.ne.b32 _p371,_r1053,26;or.pred _p372,_p371,_p531;or.pred _p531,_p370,_p531;@_p372 bra _L147;mov.b32 _r848,1;
-atom.relaxed.gpu.global.add.u32 _r847,[_d523],_r848;mov.pred _p531,-1;_L147: or.pred _p373,_p532,_p371;selp.b32 _r1032,_r1053,6,_p371;@_p373 bra _L120;mov.u64 _d514,%%globaltimer;
-sub.s64 _d61,_d514,_d384;min.u64 _d515,_d37,3000;setp.gt.u64 _p374,_d515,_d61;@_p374 bra _L148;shr.u64 _d516,_d514,17;cvt.u32.u64 _r849,_d516;or.b32 _r853,_r849,1;add.s64 _d517,_d38,32;
-ld.relaxed.gpu.global.u32 _r852,[_d517];sub.s32 _r850,_r852,_r853;setp.lt.u32 _p375,_r850,3;@_p375 bra _L148;setp.ne.b32 _p376,_r852,0;@_p376 bra _L149;bra.uni _L150;_L149:
-atom.relaxed.gpu.global.cas.b32 _r851,[_d517],_r852,_r853;setp.eq.b32 _p377,_r851,_r852;@_p377 bra _L150;bra.uni _L148;_L150: ld.b64 _d62,[_d38+24];setp.eq.b64 _p378,_d62,0;mov.pred _p533,0;
-@_p378 bra _L151;ld.relaxed.sys.global.u32 _r854,[_d62];setp.ne.b32 _p533,_r854,0;_L151: setp.eq.b32 _p379,_r852,0;xor.pred _p380,_p379,_p533;not.pred _p381,_p380;@_p381 bra _L152;
-selp.b32 _r855,0,_r853,_p533;st.relaxed.gpu.global.u32 [_d517],_r855;_L152: mov.b32 _r1032,10;@_p533 bra _L120;_L148: setp.ge.u64 _p532,_d61,_d37;setp.lt.u64 _p382,_d61,32001;@_p382 bra _L135;
-shr.u64 _d518,_d61,7;min.u64 _d519,_d518,4000;cvt.u32.u64 _r856,_d519;nanosleep.u32 _r856;bra.uni _L135;_L139: ld.b32 _r628,[_d679+168];and.b32 _r97,_r628,1;setp.eq.b32 _p284,_r97,0;@_p284 bra _L153;
-bra.uni _L154;_L153: ld.b64 _d42,[_d679+176];add.s64 _d390,_d42,60;ld.acquire.sys.global.u32 _r632,[_d390];prmt.b32 _r98,_r632,0,0x123U;and.b32 _r633,_r98,240;setp.ne.b32 _p287,_r633,208;
-@_p287 bra _L155;add.s64 _d395,_d42,52;ld.relaxed.sys.global.u32 _r635,[_d395];ld.b64 _d43,[_d679+248];setp.eq.b64 _p289,_d43,0;@_p289 bra _L156;ld.acquire.sys.global.u32 _r637,[_d43];
-setp.ne.b32 _p290,_r637,0;mov.b64 _d685,34359738368;@_p290 bra _L157;_L156: shr.u32 _r636,_r635,24;cvt.u16.u32 _s2,_r636;add.s16 _s11,_s2,-18;setp.lt.u16 _p291,_s11,2;@_p291 bra _L158;
-mov.b64 _d685,34359738368;setp.eq.b16 _p292,_s2,240;@_p292 bra _L157;setp.ne.b16 _p293,_s2,21;@_p293 bra _L159;bra.uni _L157;_L159: mov.b64 _d685,30064771072;bra.uni _L157;_L154:
-ld.relaxed.gpu.global.u32 _r629,[_d675];setp.eq.b32 _p285,_r629,0;@_p285 bra _L160;bra.uni _L161;_L160: mov.b32 _r631,1;atom.relaxed.gpu.global.or.b32 _r630,[_d675],_r631;setp.eq.b32 _p286,_r630,0;
-@_p286 bra _L153;bra.uni _L161;_L155: add.s32 _r634,_r98,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r634; }cvt.u16.u64 _s9,_d388;setp.eq.b16 _p288,_s8,_s9;@_p288 bra _L162;sub.s16 _s10,_s8,_s9;
-cvt.u64.u16 _d391,_s10;add.s64 _d392,_d388,_d391;and.b64 _d394,_d392,4294967295;atom.release.gpu.global.cas.b64 _d393,[_d674],_d388,_d394;bra.uni _L162;_L143: add.s32 _r1037,_r624,-1;
-shl.b32 _r1033,_r93,8;mov.b32 _r641,0;mov.b64 _d687,0;mov.b32 _r1034,_r641;_L163: .pragma "nounroll";add.s32 _r651,_r93,_r1034;add.s32 _r1034,_r1034,1;and.b32 _r652,_r651,_r1036;
-mul.wide.u32 _d403,_r652,64;add.s64 _d400,_d46,_d403;ld.b64 _d404,[_d679+232];add.s64 _d405,_d404,_d687;ld.b64 _d406,[_d405];ld.b64 _d407,[_d405+8];ld.v2.b32 {_r653,_r654},[_d405+16];
-ld.b32 _r655,[_d405+24];setp.eq.b32 _p300,_r655,0;cvt.u32.u64 _r656,_d407;{ .reg .b32 tmp; mov.b64 {tmp,_r657},_d407; }prmt.b32 _r648,_r654,0,0x123U;prmt.b32 _r649,_r657,0,0x123U;
-prmt.b32 _r650,_r656,0,0x123U;and.b32 _r658,_r1033,16776960;selp.b32 _r659,16,8,_p300;or.b32 _r660,_r659,_r658;cvt.u32.u64 _r661,_d406;{ .reg .b32 tmp; mov.b64 {tmp,_r662},_d406; }
-or.b32 _r663,_r978,3;prmt.b32 _r642,_r660,0,0x123U;prmt.b32 _r1035,_r663,0,0x123U;selp.b32 _r643,0,-2147483648,_p300;st.global.v4.u32 [_d400],{_r642,_r1035,_r643,_r641};add.s64 _d401,_d400,16;
-prmt.b32 _r644,_r662,0,0x123U;prmt.b32 _r645,_r661,0,0x123U;prmt.b32 _r646,_r653,0,0x123U;st.global.v4.u32 [_d401],{_r644,_r645,_r646,_r641};add.s64 _d402,_d400,32;mov.b32 _r647,134217728;
-st.global.v4.u32 [_d402],{_r647,_r648,_r649,_r650};add.s32 _r1033,_r1033,256;add.s64 _d687,_d687,32;setp.ne.b32 _p301,_r1037,_r1034;@_p301 bra _L163;_L144: add.s32 _r674,_r1037,_r93;
-add.s32 _r675,_r1037,1;setp.eq.b32 _p302,_r675,_r624;selp.b32 _r676,134217728,0,_p302;and.b32 _r677,_r674,_r1036;mul.wide.u32 _d411,_r677,64;add.s64 _d408,_d46,_d411;ld.b64 _d412,[_d679+232];
-mul.wide.u32 _d413,_r1037,32;add.s64 _d414,_d412,_d413;ld.b64 _d415,[_d414];ld.b64 _d416,[_d414+8];ld.v2.b32 {_r678,_r679},[_d414+16];ld.b32 _r680,[_d414+24];setp.eq.b32 _p303,_r680,0;
-cvt.u32.u64 _r681,_d416;{ .reg .b32 tmp; mov.b64 {tmp,_r682},_d416; }prmt.b32 _r671,_r679,0,0x123U;prmt.b32 _r672,_r682,0,0x123U;prmt.b32 _r673,_r681,0,0x123U;shl.b32 _r683,_r674,8;
-and.b32 _r684,_r683,16776960;selp.b32 _r685,16,8,_p303;or.b32 _r686,_r685,_r684;cvt.u32.u64 _r687,_d415;{ .reg .b32 tmp; mov.b64 {tmp,_r688},_d415; }prmt.b32 _r664,_r686,0,0x123U;
-or.b32 _r689,_r676,-2147483648;selp.b32 _r665,_r676,_r689,_p303;mov.b32 _r666,0;st.global.v4.u32 [_d408],{_r664,_r1035,_r665,_r666};add.s64 _d409,_d408,16;prmt.b32 _r667,_r688,0,0x123U;
-prmt.b32 _r668,_r687,0,0x123U;prmt.b32 _r669,_r678,0,0x123U;st.global.v4.u32 [_d409],{_r667,_r668,_r669,_r666};add.s64 _d410,_d408,32;mov.b32 _r670,134217728;
-st.global.v4.u32 [_d410],{_r670,_r671,_r672,_r673};_L141: shr.u64 _d40,_d387,32;and.b64 _d50,_d387,4294967295;setp.eq.b64 _p304,_d50,0;and.b32 _r979,_r101,1;cvt.u32.u64 _r980,_d40;
-add.s32 _r981,_r93,32;@_p304 bra _L164;setp.ne.b32 _p305,_r979,0;not.pred _p306,_p305;@_p306 bra _L165;bra.uni _L166;_L165: fence.acq_rel.gpu;bra.uni _L167;_L164: and.b64 _d417,_d387,-4294967296;
-add.s64 _d51,_d417,_d45;or.b64 _d419,_d51,1;atom.relaxed.gpu.global.cas.b64 _d418,[_d679],_d51,_d419;setp.eq.b32 _p307,_r979,0;@_p307 bra _L168;bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;
-_L166: fence.acq_rel.sys;bra.uni _L167;_L169: fence.acq_rel.sys;_L170: setp.ne.b64 _p308,_d418,_d51;@_p308 bra _L167;neg.s32 _r829,_r624;and.b32 _r830,_r829,31;mov.b32 _r831,-1;
-shr.u32 _r832,_r831,_r830;cvt.u64.u32 _d498,_r832;and.b32 _r833,_r980,31;shl.b64 _d499,_d498,_r833;shr.u64 _d504,_d499,32;add.s32 _r834,_r99,-1;and.b32 _r835,_r834,_r93;shr.u32 _r836,_r835,5;
-mul.wide.u32 _d500,_r836,8;add.s64 _d496,_d47,_d500;and.b64 _d497,_d499,4294967295;atom.relaxed.gpu.global.xor.b64 _d495,[_d496],_d497;setp.lt.u32 _p365,_r624,2;setp.eq.b64 _p366,_d504,0;
-or.pred _p367,_p365,_p366;@_p367 bra _L171;and.b32 _r837,_r834,_r981;shr.u32 _r838,_r837,5;mul.wide.u32 _d501,_r838,8;add.s64 _d503,_d47,_d501;atom.relaxed.gpu.global.xor.b64 _d502,[_d503],_d504;
-_L171: { .reg .b32 tmp; mov.b64 {tmp,_r840},_d51; }and.b32 _r841,_r840,65535;prmt.b32 _r839,_r841,0,0x123U;st.relaxed.sys.global.u32 [_d48],_r839;setp.eq.b64 _p368,_d49,0;@_p368 bra _L172;
-@_p307 bra _L173;bra.uni _L174;_L173: fence.acq_rel.gpu;bra.uni _L175;_L167: neg.s32 _r690,_r624;and.b32 _r691,_r690,31;mov.b32 _r692,-1;shr.u32 _r693,_r692,_r691;cvt.u64.u32 _d423,_r693;
-and.b32 _r694,_r980,31;shl.b64 _d52,_d423,_r694;shr.u64 _d53,_d52,32;add.s32 _r695,_r99,-1;and.b32 _r696,_r695,_r93;shr.u32 _r697,_r696,5;mul.wide.u32 _d424,_r697,8;add.s64 _d421,_d47,_d424;
-and.b64 _d422,_d52,4294967295;atom.relaxed.gpu.global.xor.b64 _d420,[_d421],_d422;setp.lt.u32 _p309,_r624,2;setp.eq.b64 _p310,_d53,0;or.pred _p311,_p309,_p310;and.b32 _r698,_r695,_r981;
-shr.u32 _r699,_r698,5;mul.wide.u32 _d425,_r699,8;add.s64 _d433,_d47,_d425;mov.b32 _r1038,0;@_p311 bra _L176;atom.relaxed.gpu.global.xor.b64 _d426,[_d433],_d53;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1038},_d426; }_L176: shr.u64 _d427,_d420,32;and.b64 _d428,_d427,_d52;setp.ne.b64 _p312,_d428,0;@_p312 bra _L177;bra.uni _L178;_L177: shl.b64 _d429,_d428,32;
-not.b64 _d431,_d429;atom.relaxed.gpu.global.and.b64 _d430,[_d421],_d431;_L178: cvt.u32.u64 _r700,_d53;and.b32 _r102,_r1038,_r700;setp.eq.b32 _p313,_r102,0;@_p313 bra _L179;cvt.u64.u32 _d435,_r102;
-shl.b64 _d436,_d435,32;not.b64 _d434,_d436;atom.relaxed.gpu.global.and.b64 _d432,[_d433],_d434;bra.uni _L179;_L158: mov.b64 _d685,38654705664;_L157: ld.relaxed.gpu.global.u64 _d686,[_d674];_L180:
-.pragma "nounroll";setp.gt.u64 _p294,_d686,4294967295;@_p294 bra _L162;or.b64 _d396,_d686,_d685;atom.release.gpu.global.cas.b64 _d44,[_d674],_d686,_d396;setp.eq.b64 _p295,_d44,_d686;
-mov.b64 _d686,_d44;@_p295 bra _L162;bra.uni _L180;_L162: @_p284 bra _L161;mov.b32 _r638,0;st.relaxed.gpu.global.u32 [_d675],_r638;_L161: and.b64 _d397,_d387,4294967288;setp.eq.b64 _p296,_d397,0;
-mov.b32 _r1051,26;@_p296 bra _L181;_L179: ld.b64 _d54,[_d679+136];ld.v2.b64 {_d55,_d56},[_d679+144];ld.v4.b32 {_r103,_r104,_r105,_r701},[_d41];mov.b64 _d438,2;
-atom.release.gpu.global.or.b64 _d437,[_d679],_d438;and.b64 _d439,_d437,2;setp.ne.b64 _p314,_d439,0;mov.b32 _r1051,26;@_p314 bra _L181;and.b64 _d440,_d437,1;setp.ne.b64 _p315,_d440,0;
-not.pred _p316,_p315;@_p316 bra _L182;mov.u64 _d688,%%globaltimer;ld.relaxed.gpu.global.u64 _d441,[_d679];and.b64 _d442,_d441,1;setp.ne.b64 _p317,_d442,0;not.pred _p318,_p317;@_p318 bra _L182;
-bra.uni _L183;_L182: mov.b64 _d454,3;atom.acquire.gpu.global.xor.b64 _d453,[_d679],_d454;{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d453; }cvt.u32.u64 _r704,_d453;shr.u32 _r705,_r704,3;
-sub.s32 _r107,_r106,_r705;shr.u64 _d455,_d453,2;and.b64 _d456,_d455,1;setp.ne.b64 _p329,_d456,0;setp.eq.b32 _p330,_r705,0;or.pred _p331,_p329,_p330;mov.b32 _r1044,_r107;@_p331 bra _L184;bra.uni _L185;
-_L184: setp.eq.b32 _p362,_r1044,_r107;@_p362 bra _L186;and.b32 _r127,_r105,1;setp.eq.b32 _p363,_r127,0;@_p363 bra _L187;bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L190:
-setp.lt.s32 _p361,_r1042,0;@_p361 bra _L185;bra.uni _L184;_L185: .pragma "nounroll";add.s32 _r109,_r103,-1;and.b32 _r706,_r1044,_r109;shr.u32 _r707,_r706,5;mul.wide.u32 _d473,_r707,8;
-add.s64 _d458,_d54,_d473;ld.relaxed.gpu.global.u64 _d457,[_d458];add.s32 _r708,_r1044,32;and.b32 _r709,_r708,_r109;shr.u32 _r710,_r709,5;mul.wide.u32 _d474,_r710,8;add.s64 _d460,_d54,_d474;
-ld.relaxed.gpu.global.u64 _d459,[_d460];add.s32 _r711,_r1044,64;and.b32 _r712,_r711,_r109;shr.u32 _r713,_r712,5;mul.wide.u32 _d475,_r713,8;add.s64 _d462,_d54,_d475;
-ld.relaxed.gpu.global.u64 _d461,[_d462];add.s32 _r714,_r1044,96;and.b32 _r715,_r714,_r109;shr.u32 _r716,_r715,5;mul.wide.u32 _d476,_r716,8;add.s64 _d464,_d54,_d476;
-ld.relaxed.gpu.global.u64 _d463,[_d464];add.s32 _r717,_r1044,128;and.b32 _r718,_r717,_r109;shr.u32 _r719,_r718,5;mul.wide.u32 _d477,_r719,8;add.s64 _d466,_d54,_d477;
-ld.relaxed.gpu.global.u64 _d465,[_d466];add.s32 _r720,_r1044,160;and.b32 _r721,_r720,_r109;shr.u32 _r722,_r721,5;mul.wide.u32 _d478,_r722,8;add.s64 _d468,_d54,_d478;
-ld.relaxed.gpu.global.u64 _d467,[_d468];add.s32 _r723,_r1044,192;and.b32 _r724,_r723,_r109;shr.u32 _r725,_r724,5;mul.wide.u32 _d479,_r725,8;add.s64 _d470,_d54,_d479;
-ld.relaxed.gpu.global.u64 _d469,[_d470];add.s32 _r726,_r1044,224;and.b32 _r727,_r726,_r109;shr.u32 _r728,_r727,5;mul.wide.u32 _d480,_r728,8;add.s64 _d472,_d54,_d480;
-ld.relaxed.gpu.global.u64 _d471,[_d472];cvt.u32.u64 _r729,_d457;max.u32 _r117,_r103,32;and.b32 _r730,_r1044,_r117;setp.ne.b32 _p332,_r730,0;selp.b32 _r731,-1,0,_p332;xor.b32 _r732,_r729,_r731;
-and.b32 _r733,_r1044,31;shr.u32 _r734,_r732,_r733;not.b32 _r118,_r734;setp.eq.b32 _p333,_r118,0;mov.b32 _r1040,32;@_p333 bra _L191;add.s32 _r735,_r118,-1;not.b32 _r736,_r118;and.b32 _r737,_r736,_r735;
-popc.b32 _r1040,_r737;_L191: and.b32 _r116,_r1044,-32;add.s32 _r1044,_r1040,_r1044;sub.s32 _r738,_r1044,_r116;add.s32 _r739,_r738,-32;setp.lt.s32 _p334,_r739,0;@_p334 bra _L192;
-cvt.u32.u64 _r740,_d459;and.b32 _r741,_r1044,_r117;setp.ne.b32 _p335,_r741,0;selp.b32 _r742,-1,0,_p335;xor.b32 _r743,_r740,_r742;and.b32 _r744,_r1044,31;shr.u32 _r745,_r743,_r744;not.b32 _r120,_r745;
-setp.eq.b32 _p336,_r120,0;mov.b32 _r1043,32;@_p336 bra _L193;add.s32 _r746,_r120,-1;not.b32 _r747,_r120;and.b32 _r748,_r747,_r746;popc.b32 _r1043,_r748;_L193: add.s32 _r1044,_r1043,_r1044;_L192:
-sub.s32 _r749,_r1044,_r116;add.s32 _r750,_r749,-64;setp.lt.s32 _p337,_r750,0;@_p337 bra _L194;cvt.u32.u64 _r110,_d461;and.b32 _r751,_r1044,_r117;setp.ne.b32 _p338,_r751,0;selp.b32 _r752,-1,0,_p338;
-xor.b32 _r753,_r110,_r752;and.b32 _r754,_r1044,31;shr.u32 _r755,_r753,_r754;not.b32 _r121,_r755;setp.eq.b32 _p339,_r121,0;mov.b32 _r1045,32;@_p339 bra _L195;add.s32 _r756,_r121,-1;not.b32 _r757,_r121;
-and.b32 _r758,_r757,_r756;popc.b32 _r1045,_r758;_L195: add.s32 _r1044,_r1045,_r1044;_L194: sub.s32 _r759,_r1044,_r116;add.s32 _r760,_r759,-96;setp.lt.s32 _p340,_r760,0;@_p340 bra _L196;
-cvt.u32.u64 _r111,_d463;and.b32 _r761,_r1044,_r117;setp.ne.b32 _p341,_r761,0;selp.b32 _r762,-1,0,_p341;xor.b32 _r763,_r111,_r762;and.b32 _r764,_r1044,31;shr.u32 _r765,_r763,_r764;not.b32 _r122,_r765;
-setp.eq.b32 _p342,_r122,0;mov.b32 _r1046,32;@_p342 bra _L197;add.s32 _r766,_r122,-1;not.b32 _r767,_r122;and.b32 _r768,_r767,_r766;popc.b32 _r1046,_r768;_L197: add.s32 _r1044,_r1046,_r1044;_L196:
-sub.s32 _r769,_r1044,_r116;add.s32 _r770,_r769,-128;setp.lt.s32 _p343,_r770,0;@_p343 bra _L198;cvt.u32.u64 _r112,_d465;and.b32 _r771,_r1044,_r117;setp.ne.b32 _p344,_r771,0;selp.b32 _r772,-1,0,_p344;
-xor.b32 _r773,_r112,_r772;and.b32 _r774,_r1044,31;shr.u32 _r775,_r773,_r774;not.b32 _r123,_r775;setp.eq.b32 _p345,_r123,0;mov.b32 _r1047,32;@_p345 bra _L199;add.s32 _r776,_r123,-1;not.b32 _r777,_r123;
-and.b32 _r778,_r777,_r776;popc.b32 _r1047,_r778;_L199: add.s32 _r1044,_r1047,_r1044;_L198: sub.s32 _r779,_r1044,_r116;add.s32 _r780,_r779,-160;setp.lt.s32 _p346,_r780,0;@_p346 bra _L200;
-cvt.u32.u64 _r113,_d467;and.b32 _r781,_r1044,_r117;setp.ne.b32 _p347,_r781,0;selp.b32 _r782,-1,0,_p347;xor.b32 _r783,_r113,_r782;and.b32 _r784,_r1044,31;shr.u32 _r785,_r783,_r784;not.b32 _r124,_r785;
-setp.eq.b32 _p348,_r124,0;mov.b32 _r1048,32;@_p348 bra _L201;add.s32 _r786,_r124,-1;not.b32 _r787,_r124;and.b32 _r788,_r787,_r786;popc.b32 _r1048,_r788;_L201: add.s32 _r1044,_r1048,_r1044;_L200:
-sub.s32 _r789,_r1044,_r116;add.s32 _r790,_r789,-192;setp.lt.s32 _p349,_r790,0;@_p349 bra _L202;cvt.u32.u64 _r114,_d469;and.b32 _r791,_r1044,_r117;setp.ne.b32 _p350,_r791,0;selp.b32 _r792,-1,0,_p350;
-xor.b32 _r793,_r114,_r792;and.b32 _r794,_r1044,31;shr.u32 _r795,_r793,_r794;not.b32 _r125,_r795;setp.eq.b32 _p351,_r125,0;mov.b32 _r1049,32;@_p351 bra _L203;add.s32 _r796,_r125,-1;not.b32 _r797,_r125;
-and.b32 _r798,_r797,_r796;popc.b32 _r1049,_r798;_L203: add.s32 _r1044,_r1049,_r1044;_L202: sub.s32 _r799,_r1044,_r116;add.s32 _r800,_r799,-224;setp.lt.s32 _p352,_r800,0;@_p352 bra _L204;
-cvt.u32.u64 _r115,_d471;and.b32 _r801,_r1044,_r117;setp.ne.b32 _p353,_r801,0;selp.b32 _r802,-1,0,_p353;xor.b32 _r803,_r115,_r802;and.b32 _r804,_r1044,31;shr.u32 _r805,_r803,_r804;not.b32 _r126,_r805;
-setp.eq.b32 _p354,_r126,0;mov.b32 _r1050,32;@_p354 bra _L205;add.s32 _r806,_r126,-1;not.b32 _r807,_r126;and.b32 _r808,_r807,_r806;popc.b32 _r1050,_r808;_L205: add.s32 _r1044,_r1050,_r1044;_L204:
-add.s32 _r809,_r116,256;setp.ne.b32 _p355,_r1044,_r809;sub.s32 _r1042,_r1044,_r106;setp.lt.s32 _p356,_r1042,0;and.pred _p357,_p355,_p356;@_p357 bra _L206;bra.uni _L190;_L206: and.b32 _r810,_r1044,31;
-or.b32 _r811,_r810,32;mov.b64 _d484,1;shl.b64 _d483,_d484,_r811;and.b32 _r812,_r1044,_r109;shr.u32 _r813,_r812,5;mul.wide.u32 _d485,_r813,8;add.s64 _d482,_d54,_d485;
-atom.relaxed.gpu.global.or.b64 _d481,[_d482],_d483;and.b32 _r814,_r1044,_r117;setp.ne.b32 _p358,_r814,0;cvt.u32.u64 _r815,_d481;selp.b32 _r816,-1,0,_p358;xor.b32 _r817,_r815,_r816;
-shr.u32 _r818,_r817,_r810;not.b32 _r119,_r818;setp.eq.b32 _p359,_r119,0;mov.b32 _r1041,32;@_p359 bra _L207;add.s32 _r819,_r119,-1;not.b32 _r820,_r119;and.b32 _r821,_r820,_r819;popc.b32 _r1041,_r821;
-_L207: setp.eq.b32 _p360,_r1041,0;@_p360 bra _L184;add.s32 _r1044,_r1041,_r1044;sub.s32 _r1042,_r1044,_r106;bra.uni _L190;_L183: mov.b32 _r1039,0;bra.uni _L208;_L209:
-ld.relaxed.gpu.global.u64 _d448,[_d679];and.b64 _d449,_d448,1;setp.ne.b64 _p322,_d449,0;not.pred _p323,_p322;@_p323 bra _L182;_L208: .pragma "nounroll";mov.u64 _d57,%%globaltimer;
-sub.s64 _d58,_d57,_d688;ld.b64 _d443,[_d679+192];ld.b64 _d444,[_d443];shr.u64 _d445,_d444,3;setp.le.u64 _p319,_d58,_d445;@_p319 bra _L210;add.s32 _r1039,_r1039,1;setp.eq.b32 _p320,_r1039,8;
-mov.b64 _d688,_d57;@_p320 bra _L211;_L210: setp.gt.u64 _p321,_d58,32000;@_p321 bra _L212;bra.uni _L209;_L212: shr.u64 _d446,_d58,7;min.u64 _d447,_d446,4000;cvt.u32.u64 _r702,_d447;nanosleep.u32 _r702;
-bra.uni _L209;_L188: fence.acq_rel.sys;_L189: and.b32 _r823,_r1044,65535;prmt.b32 _r822,_r823,0,0x123U;st.relaxed.sys.global.u32 [_d55],_r822;setp.eq.b64 _p364,_d56,0;@_p364 bra _L186;
-@_p363 bra _L213;bra.uni _L214;_L213: fence.acq_rel.gpu;bra.uni _L215;_L214: fence.acq_rel.sys;_L215: shr.u32 _r824,_r822,8;prmt.b32 _r825,_r104,0,0x123U;shr.u32 _r826,_r825,8;cvt.u64.u32 _d487,_r826;
-shl.b64 _d488,_d487,32;cvt.u64.u32 _d489,_r824;or.b64 _d486,_d488,_d489;st.mmio.relaxed.sys.global.u64 [_d56],_d486;_L186: sub.s32 _r828,_r1044,_r107;mul.wide.u32 _d492,_r828,8;not.b64 _d493,_d492;
-mov.u32 _r827,%%lanemask_lt; shr.u32 _r827,_r827,31;cvt.u64.u32 _d494,_r827;or.b64 _d491,_d494,_d493;atom.release.gpu.global.add.u64 _d490,[_d679],_d491;bra.uni _L181;_L211:
-ld.relaxed.gpu.global.u64 _d689,[_d674];_L216: .pragma "nounroll";shr.u64 _d59,_d689,32;setp.ne.b64 _p324,_d59,0;@_p324 bra _L217;or.b64 _d450,_d689,25769803776;
-atom.release.gpu.global.cas.b64 _d60,[_d674],_d689,_d450;setp.eq.b64 _p328,_d60,_d689;mov.b32 _r1051,6;mov.b64 _d689,_d60;@_p328 bra _L218;bra.uni _L216;_L174: fence.acq_rel.sys;_L175:
-shr.u32 _r842,_r839,8;prmt.b32 _r843,_r100,0,0x123U;shr.u32 _r844,_r843,8;cvt.u64.u32 _d506,_r844;shl.b64 _d507,_d506,32;cvt.u64.u32 _d508,_r842;or.b64 _d505,_d507,_d508;
-st.mmio.relaxed.sys.global.u64 [_d49],_d505;_L172: shl.b64 _d511,_d39,3;not.b64 _d512,_d511;mov.u32 _r845,%%lanemask_lt; shr.u32 _r845,_r845,31;cvt.u64.u32 _d513,_r845;or.b64 _d510,_d513,_d512;
-atom.release.gpu.global.add.u64 _d509,[_d679],_d510;mov.b32 _r1051,26;bra.uni _L181;_L217: cvt.u32.u64 _r703,_d59;setp.gt.u64 _p325,_d689,111669149695;selp.b32 _r108,24,_r703,_p325;mov.b32 _r1051,7;
-setp.eq.b32 _p326,_r108,6;@_p326 bra _L218;setp.eq.b32 _p327,_r108,10;@_p327 bra _L218;mov.b32 _r1051,_r108;_L218: mov.b64 _d452,4;atom.relaxed.gpu.global.or.b64 _d451,[_d679],_d452;_L181:
-selp.b32 _r846,0,26,_p283;setp.eq.b32 _p369,_r1051,26;selp.b32 _r1053,_r846,_r1051,_p369;bra.uni _L140;_L219: setp.lt.s32 _p229,_r1018,0;@_p229 bra _L130;bra.uni _L129;_L130: .pragma "nounroll";
-add.s32 _r69,_r63,-1;and.b32 _r466,_r1020,_r69;shr.u32 _r467,_r466,5;mul.wide.u32 _d343,_r467,8;add.s64 _d328,_d24,_d343;ld.relaxed.gpu.global.u64 _d327,[_d328];add.s32 _r468,_r1020,32;
-and.b32 _r469,_r468,_r69;shr.u32 _r470,_r469,5;mul.wide.u32 _d344,_r470,8;add.s64 _d330,_d24,_d344;ld.relaxed.gpu.global.u64 _d329,[_d330];add.s32 _r471,_r1020,64;and.b32 _r472,_r471,_r69;
-shr.u32 _r473,_r472,5;mul.wide.u32 _d345,_r473,8;add.s64 _d332,_d24,_d345;ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r474,_r1020,96;and.b32 _r475,_r474,_r69;shr.u32 _r476,_r475,5;
-mul.wide.u32 _d346,_r476,8;add.s64 _d334,_d24,_d346;ld.relaxed.gpu.global.u64 _d333,[_d334];add.s32 _r477,_r1020,128;and.b32 _r478,_r477,_r69;shr.u32 _r479,_r478,5;mul.wide.u32 _d347,_r479,8;
-add.s64 _d336,_d24,_d347;ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r480,_r1020,160;and.b32 _r481,_r480,_r69;shr.u32 _r482,_r481,5;mul.wide.u32 _d348,_r482,8;add.s64 _d338,_d24,_d348;
-ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r483,_r1020,192;and.b32 _r484,_r483,_r69;shr.u32 _r485,_r484,5;mul.wide.u32 _d349,_r485,8;add.s64 _d340,_d24,_d349;
-ld.relaxed.gpu.global.u64 _d339,[_d340];add.s32 _r486,_r1020,224;and.b32 _r487,_r486,_r69;shr.u32 _r488,_r487,5;mul.wide.u32 _d350,_r488,8;add.s64 _d342,_d24,_d350;
-ld.relaxed.gpu.global.u64 _d341,[_d342];cvt.u32.u64 _r489,_d327;max.u32 _r77,_r63,32;and.b32 _r490,_r1020,_r77;setp.ne.b32 _p200,_r490,0;selp.b32 _r491,-1,0,_p200;xor.b32 _r492,_r489,_r491;
-and.b32 _r493,_r1020,31;shr.u32 _r494,_r492,_r493;not.b32 _r78,_r494;setp.eq.b32 _p201,_r78,0;mov.b32 _r1016,32;@_p201 bra _L220;add.s32 _r495,_r78,-1;not.b32 _r496,_r78;and.b32 _r497,_r496,_r495;
-popc.b32 _r1016,_r497;_L220: and.b32 _r76,_r1020,-32;add.s32 _r1020,_r1016,_r1020;sub.s32 _r498,_r1020,_r76;add.s32 _r499,_r498,-32;setp.lt.s32 _p202,_r499,0;@_p202 bra _L221;cvt.u32.u64 _r500,_d329;
-and.b32 _r501,_r1020,_r77;setp.ne.b32 _p203,_r501,0;selp.b32 _r502,-1,0,_p203;xor.b32 _r503,_r500,_r502;and.b32 _r504,_r1020,31;shr.u32 _r505,_r503,_r504;not.b32 _r80,_r505;setp.eq.b32 _p204,_r80,0;
-mov.b32 _r1019,32;@_p204 bra _L222;add.s32 _r506,_r80,-1;not.b32 _r507,_r80;and.b32 _r508,_r507,_r506;popc.b32 _r1019,_r508;_L222: add.s32 _r1020,_r1019,_r1020;_L221: sub.s32 _r509,_r1020,_r76;
-add.s32 _r510,_r509,-64;setp.lt.s32 _p205,_r510,0;@_p205 bra _L223;cvt.u32.u64 _r70,_d331;and.b32 _r511,_r1020,_r77;setp.ne.b32 _p206,_r511,0;selp.b32 _r512,-1,0,_p206;xor.b32 _r513,_r70,_r512;
-and.b32 _r514,_r1020,31;shr.u32 _r515,_r513,_r514;not.b32 _r81,_r515;setp.eq.b32 _p207,_r81,0;mov.b32 _r1021,32;@_p207 bra _L224;add.s32 _r516,_r81,-1;not.b32 _r517,_r81;and.b32 _r518,_r517,_r516;
-popc.b32 _r1021,_r518;_L224: add.s32 _r1020,_r1021,_r1020;_L223: sub.s32 _r519,_r1020,_r76;add.s32 _r520,_r519,-96;setp.lt.s32 _p208,_r520,0;@_p208 bra _L225;cvt.u32.u64 _r71,_d333;
-and.b32 _r521,_r1020,_r77;setp.ne.b32 _p209,_r521,0;selp.b32 _r522,-1,0,_p209;xor.b32 _r523,_r71,_r522;and.b32 _r524,_r1020,31;shr.u32 _r525,_r523,_r524;not.b32 _r82,_r525;setp.eq.b32 _p210,_r82,0;
-mov.b32 _r1022,32;@_p210 bra _L226;add.s32 _r526,_r82,-1;not.b32 _r527,_r82;and.b32 _r528,_r527,_r526;popc.b32 _r1022,_r528;_L226: add.s32 _r1020,_r1022,_r1020;_L225: sub.s32 _r529,_r1020,_r76;
-add.s32 _r530,_r529,-128;setp.lt.s32 _p211,_r530,0;@_p211 bra _L227;cvt.u32.u64 _r72,_d335;and.b32 _r531,_r1020,_r77;setp.ne.b32 _p212,_r531,0;selp.b32 _r532,-1,0,_p212;xor.b32 _r533,_r72,_r532;
-and.b32 _r534,_r1020,31;shr.u32 _r535,_r533,_r534;not.b32 _r83,_r535;setp.eq.b32 _p213,_r83,0;mov.b32 _r1023,32;@_p213 bra _L228;add.s32 _r536,_r83,-1;not.b32 _r537,_r83;and.b32 _r538,_r537,_r536;
-popc.b32 _r1023,_r538;_L228: add.s32 _r1020,_r1023,_r1020;_L227: sub.s32 _r539,_r1020,_r76;add.s32 _r540,_r539,-160;setp.lt.s32 _p214,_r540,0;@_p214 bra _L229;cvt.u32.u64 _r73,_d337;
-and.b32 _r541,_r1020,_r77;setp.ne.b32 _p215,_r541,0;selp.b32 _r542,-1,0,_p215;xor.b32 _r543,_r73,_r542;and.b32 _r544,_r1020,31;shr.u32 _r545,_r543,_r544;not.b32 _r84,_r545;setp.eq.b32 _p216,_r84,0;
-mov.b32 _r1024,32;@_p216 bra _L230;add.s32 _r546,_r84,-1;not.b32 _r547,_r84;and.b32 _r548,_r547,_r546;popc.b32 _r1024,_r548;_L230: add.s32 _r1020,_r1024,_r1020;_L229: sub.s32 _r549,_r1020,_r76;
-add.s32 _r550,_r549,-192;setp.lt.s32 _p217,_r550,0;@_p217 bra _L231;cvt.u32.u64 _r74,_d339;and.b32 _r551,_r1020,_r77;setp.ne.b32 _p218,_r551,0;selp.b32 _r552,-1,0,_p218;xor.b32 _r553,_r74,_r552;
-and.b32 _r554,_r1020,31;shr.u32 _r555,_r553,_r554;not.b32 _r85,_r555;setp.eq.b32 _p219,_r85,0;mov.b32 _r1025,32;@_p219 bra _L232;add.s32 _r556,_r85,-1;not.b32 _r557,_r85;and.b32 _r558,_r557,_r556;
-popc.b32 _r1025,_r558;_L232: add.s32 _r1020,_r1025,_r1020;_L231: sub.s32 _r559,_r1020,_r76;add.s32 _r560,_r559,-224;setp.lt.s32 _p220,_r560,0;@_p220 bra _L233;cvt.u32.u64 _r75,_d341;
-and.b32 _r561,_r1020,_r77;setp.ne.b32 _p221,_r561,0;selp.b32 _r562,-1,0,_p221;xor.b32 _r563,_r75,_r562;and.b32 _r564,_r1020,31;shr.u32 _r565,_r563,_r564;not.b32 _r86,_r565;setp.eq.b32 _p222,_r86,0;
-mov.b32 _r1026,32;@_p222 bra _L234;add.s32 _r566,_r86,-1;not.b32 _r567,_r86;and.b32 _r568,_r567,_r566;popc.b32 _r1026,_r568;_L234: add.s32 _r1020,_r1026,_r1020;_L233: add.s32 _r569,_r76,256;
-setp.ne.b32 _p223,_r1020,_r569;sub.s32 _r1018,_r1020,_r66;setp.lt.s32 _p224,_r1018,0;and.pred _p225,_p223,_p224;@_p225 bra _L235;bra.uni _L219;_L235: and.b32 _r570,_r1020,31;or.b32 _r571,_r570,32;
-mov.b64 _d354,1;shl.b64 _d353,_d354,_r571;and.b32 _r572,_r1020,_r69;shr.u32 _r573,_r572,5;mul.wide.u32 _d355,_r573,8;add.s64 _d352,_d24,_d355;atom.relaxed.gpu.global.or.b64 _d351,[_d352],_d353;
-and.b32 _r574,_r1020,_r77;setp.ne.b32 _p226,_r574,0;cvt.u32.u64 _r575,_d351;selp.b32 _r576,-1,0,_p226;xor.b32 _r577,_r575,_r576;shr.u32 _r578,_r577,_r570;not.b32 _r79,_r578;setp.eq.b32 _p227,_r79,0;
-mov.b32 _r1017,32;@_p227 bra _L236;add.s32 _r579,_r79,-1;not.b32 _r580,_r79;and.b32 _r581,_r580,_r579;popc.b32 _r1017,_r581;_L236: setp.eq.b32 _p228,_r1017,0;@_p228 bra _L129;
-add.s32 _r1020,_r1017,_r1020;sub.s32 _r1018,_r1020,_r66;bra.uni _L219;_L128: mov.b32 _r1015,0;bra.uni _L237;_L238: ld.relaxed.gpu.global.u64 _d318,[_d679];and.b64 _d319,_d318,1;
-setp.ne.b64 _p190,_d319,0;not.pred _p191,_p190;@_p191 bra _L127;_L237: .pragma "nounroll";mov.u64 _d27,%%globaltimer;sub.s64 _d28,_d27,_d680;ld.b64 _d313,[_d679+192];ld.b64 _d314,[_d313];
-shr.u64 _d315,_d314,3;setp.le.u64 _p187,_d28,_d315;@_p187 bra _L239;add.s32 _r1015,_r1015,1;setp.eq.b32 _p188,_r1015,8;mov.b64 _d680,_d27;@_p188 bra _L240;_L239: setp.gt.u64 _p189,_d28,32000;
-@_p189 bra _L241;bra.uni _L238;_L241: shr.u64 _d316,_d28,7;min.u64 _d317,_d316,4000;cvt.u32.u64 _r462,_d317;nanosleep.u32 _r462;bra.uni _L238;_L133: fence.acq_rel.sys;_L134: and.b32 _r583,_r1020,65535;
-prmt.b32 _r582,_r583,0,0x123U;st.relaxed.sys.global.u32 [_d25],_r582;setp.eq.b64 _p232,_d26,0;@_p232 bra _L131;@_p231 bra _L242;bra.uni _L243;_L242: fence.acq_rel.gpu;bra.uni _L244;_L243:
-fence.acq_rel.sys;_L244: shr.u32 _r584,_r582,8;prmt.b32 _r585,_r64,0,0x123U;shr.u32 _r586,_r585,8;cvt.u64.u32 _d357,_r586;shl.b64 _d358,_d357,32;cvt.u64.u32 _d359,_r584;or.b64 _d356,_d358,_d359;
-st.mmio.relaxed.sys.global.u64 [_d26],_d356;_L131: sub.s32 _r588,_r1020,_r67;mul.wide.u32 _d362,_r588,8;not.b64 _d363,_d362;mov.u32 _r587,%%lanemask_lt; shr.u32 _r587,_r587,31;cvt.u64.u32 _d364,_r587;
-or.b64 _d361,_d364,_d363;atom.release.gpu.global.add.u64 _d360,[_d679],_d361;_L126: mov.u64 _d365,%%globaltimer;@_p503 bra _L245;bra.uni _L246;_L245: mov.b32 _r590,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r590,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r589,_r988,_r987,vote; @!part barrier.red.popc.u32 _r589,0,vote; }bra.uni _L247;_L246:
-max.u64 _d305,_d10,_d304;sub.s64 _d23,_d305,_d304;ld.b64 _d31,[_d679+192];mov.pred _p529,0;_L248: .pragma "nounroll";setp.ne.b32 _p233,_r1027,26;mov.b32 _r1030,_r1027;@_p233 bra _L249;
-ld.acquire.gpu.global.u64 _d684,[_d674];setp.gt.u64 _p234,_d684,4294967295;cvt.u32.u64 _r591,_d684;sub.s32 _r1028,_r591,_r62;setp.gt.s32 _p235,_r1028,-1;or.pred _p236,_p234,_p235;@_p236 bra _L250;
-ld.b32 _r592,[_d679+168];and.b32 _r88,_r592,1;setp.eq.b32 _p237,_r88,0;@_p237 bra _L251;bra.uni _L252;_L251: ld.b64 _d32,[_d679+176];add.s64 _d366,_d32,60;ld.acquire.sys.global.u32 _r596,[_d366];
-prmt.b32 _r89,_r596,0,0x123U;and.b32 _r597,_r89,240;setp.ne.b32 _p240,_r597,208;@_p240 bra _L253;add.s64 _d371,_d32,52;ld.relaxed.sys.global.u32 _r599,[_d371];ld.b64 _d33,[_d679+248];
-setp.eq.b64 _p242,_d33,0;@_p242 bra _L254;ld.acquire.sys.global.u32 _r601,[_d33];setp.ne.b32 _p243,_r601,0;mov.b64 _d682,34359738368;@_p243 bra _L255;_L254: shr.u32 _r600,_r599,24;
-cvt.u16.u32 _s1,_r600;add.s16 _s7,_s1,-18;setp.lt.u16 _p244,_s7,2;@_p244 bra _L256;mov.b64 _d682,34359738368;setp.eq.b16 _p245,_s1,240;@_p245 bra _L255;setp.ne.b16 _p246,_s1,21;@_p246 bra _L257;
-bra.uni _L255;_L257: mov.b64 _d682,30064771072;bra.uni _L255;_L252: ld.relaxed.gpu.global.u32 _r593,[_d675];setp.eq.b32 _p238,_r593,0;@_p238 bra _L258;bra.uni _L259;_L258: mov.b32 _r595,1;
-atom.relaxed.gpu.global.or.b32 _r594,[_d675],_r595;setp.eq.b32 _p239,_r594,0;@_p239 bra _L251;bra.uni _L259;_L253: add.s32 _r598,_r89,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r598; }
-cvt.u16.u64 _s5,_d684;setp.eq.b16 _p241,_s4,_s5;@_p241 bra _L260;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d367,_s6;add.s64 _d368,_d684,_d367;and.b64 _d370,_d368,4294967295;
-atom.release.gpu.global.cas.b64 _d369,[_d674],_d684,_d370;bra.uni _L260;_L256: mov.b64 _d682,38654705664;_L255: ld.relaxed.gpu.global.u64 _d683,[_d674];_L261: .pragma "nounroll";
-setp.gt.u64 _p247,_d683,4294967295;@_p247 bra _L260;or.b64 _d372,_d683,_d682;atom.release.gpu.global.cas.b64 _d34,[_d674],_d683,_d372;setp.eq.b64 _p248,_d34,_d683;mov.b64 _d683,_d34;@_p248 bra _L260;
-bra.uni _L261;_L260: @_p237 bra _L259;mov.b32 _r602,0;st.relaxed.gpu.global.u32 [_d675],_r602;_L259: ld.acquire.gpu.global.u64 _d684,[_d674];cvt.u32.u64 _r603,_d684;sub.s32 _r1028,_r603,_r62;_L250:
-setp.lt.u64 _p249,_d684,4294967296;setp.lt.s32 _p250,_r1028,0;mov.b32 _r1030,26;and.pred _p251,_p249,_p250;@_p251 bra _L249;{ .reg .b32 tmp; mov.b64 {tmp,_r604},_d684; }
-setp.gt.u64 _p252,_d684,111669149695;selp.b32 _r90,24,_r604,_p252;mov.b32 _r1029,7;setp.eq.b32 _p253,_r90,10;@_p253 bra _L262;setp.eq.b32 _p254,_r90,6;@_p254 bra _L262;setp.ne.b32 _p255,_r90,0;
-@_p255 bra _L263;mov.b32 _r1029,26;bra.uni _L262;_L263: mov.b32 _r1029,_r90;_L262: setp.eq.b32 _p256,_r1029,26;selp.b32 _r1030,0,_r1029,_p256;_L249: setp.ne.b32 _p257,_r1030,26;
-or.pred _p258,_p529,_p257;selp.b32 _r1031,_r1030,6,_p257;not.pred _p259,_p258;@_p259 bra _L264;bra.uni _L265;_L264: mov.u64 _d373,%%globaltimer;sub.s64 _d35,_d373,_d365;min.u64 _d374,_d23,3000;
-setp.gt.u64 _p260,_d374,_d35;@_p260 bra _L266;shr.u64 _d375,_d373,17;cvt.u32.u64 _r605,_d375;or.b32 _r609,_r605,1;add.s64 _d376,_d31,32;ld.relaxed.gpu.global.u32 _r608,[_d376];
-sub.s32 _r606,_r608,_r609;setp.lt.u32 _p261,_r606,3;@_p261 bra _L266;setp.ne.b32 _p262,_r608,0;@_p262 bra _L267;bra.uni _L268;_L267: atom.relaxed.gpu.global.cas.b32 _r607,[_d376],_r608,_r609;
-setp.eq.b32 _p263,_r607,_r608;@_p263 bra _L268;bra.uni _L266;_L268: ld.b64 _d36,[_d31+24];setp.eq.b64 _p264,_d36,0;mov.pred _p530,0;@_p264 bra _L269;ld.relaxed.sys.global.u32 _r610,[_d36];
-setp.ne.b32 _p530,_r610,0;_L269: setp.eq.b32 _p265,_r608,0;xor.pred _p266,_p265,_p530;not.pred _p267,_p266;@_p267 bra _L270;selp.b32 _r611,0,_r609,_p530;st.relaxed.gpu.global.u32 [_d376],_r611;_L270:
-mov.b32 _r1031,10;@_p530 bra _L265;_L266: setp.ge.u64 _p529,_d35,_d23;setp.lt.u64 _p268,_d35,32001;@_p268 bra _L248;shr.u64 _d377,_d35,7;min.u64 _d378,_d377,4000;cvt.u32.u64 _r612,_d378;
-nanosleep.u32 _r612;bra.uni _L248;_L265: mov.b32 _r614,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r614,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r613,_r988,_r987,vote; @!part barrier.red.popc.u32 _r613,0,vote; }st.shared.u32 [_r985],_r1031;_L247: mov.b32 _r616,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r616,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r615,_r988,_r987,vote; @!part barrier.red.popc.u32 _r615,0,vote; }ld.shared.u32 _r617,[_r985];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r616,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r618,_r988,_r987,vote; @!part barrier.red.popc.u32 _r618,0,vote; }setp.gt.u32 _p269,_r617,25;
-selp.b32 _r1056,24,_r617,_p269;mov.u64 _d379,%%globaltimer;sub.s64 _d381,_d379,_d365;setp.lt.u64 _p270,_d381,50000;or.pred _p271,_p503,_p270;@_p271 bra _L116;
-atom.relaxed.gpu.global.add.u64 _d380,[_d673],_d381;bra.uni _L116;_L240: ld.relaxed.gpu.global.u64 _d681,[_d674];_L271: .pragma "nounroll";shr.u64 _d29,_d681,32;setp.ne.b64 _p192,_d29,0;
-@_p192 bra _L272;or.b64 _d320,_d681,25769803776;atom.release.gpu.global.cas.b64 _d30,[_d674],_d681,_d320;setp.eq.b64 _p196,_d30,_d681;mov.b32 _r1027,6;mov.b64 _d681,_d30;@_p196 bra _L273;
-bra.uni _L271;_L272: cvt.u32.u64 _r463,_d29;setp.gt.u64 _p193,_d681,111669149695;selp.b32 _r68,24,_r463,_p193;mov.b32 _r1027,7;setp.eq.b32 _p194,_r68,6;@_p194 bra _L273;setp.eq.b32 _p195,_r68,10;
-@_p195 bra _L273;mov.b32 _r1027,_r68;_L273: mov.b64 _d322,4;atom.relaxed.gpu.global.or.b64 _d321,[_d679],_d322;bra.uni _L126;_L119: mov.b32 _r1055,0;setp.ne.b32 _p505,_r1056,0;@_p504 bra _L274;_L275:
-@_p505 bra _L276;bra.uni _L109;_L276: setp.eq.b32 _p394,_r1055,3;selp.b32 _r880,1,0,_p394;{ .reg .pred vote,part; setp.ne.u32 vote,_r880,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r879,_r988,_r987,vote; @!part barrier.red.popc.u32 _r879,0,vote; }setp.eq.b32 _p395,_r879,0;@_p395 bra _L109;bra.uni _L277;_L274: mov.b32 _r1054,3;
-setp.eq.b32 _p387,_r1056,8;@_p387 bra _L278;@_p505 bra _L279;cvt.u64.u32 _d536,_r62;or.b64 _d535,_d536,4294967296;add.s64 _d534,_d679,512;st.relaxed.gpu.global.u64 [_d534],_d535;bra.uni _L275;_L278:
-ld.relaxed.gpu.global.u64 _d524,[_d679];and.b64 _d525,_d524,4;setp.eq.b64 _p388,_d525,0;@_p388 bra _L280;bra.uni _L279;_L280: @_p528 bra _L281;ld.acquire.gpu.global.u64 _d526,[_d674];
-ld.b64 _d528,[_d679+176];add.s64 _d527,_d528,60;ld.acquire.sys.global.u32 _r864,[_d527];prmt.b32 _r128,_r864,0,0x123U;and.b32 _r865,_r128,240;setp.ne.b32 _p389,_r865,208;mov.pred _p534,-1;
-@_p389 bra _L282;add.s64 _d529,_d528,52;ld.relaxed.sys.global.u32 _r866,[_d529];and.b32 _r867,_r866,-16777216;setp.eq.b32 _p534,_r867,-268435456;_L282: add.s32 _r868,_r128,65536;
-shr.u32 _r869,_r868,16;cvt.u32.u64 _r870,_d526;sub.s32 _r871,_r869,_r870;and.b32 _r872,_r871,65535;selp.b32 _r873,_r872,0,_p534;sub.s32 _r874,_r870,_r62;add.s32 _r875,_r874,_r873;
-setp.lt.s32 _p390,_r875,0;@_p390 bra _L279;_L281: add.s64 _d531,_d679,512;ld.relaxed.gpu.global.u64 _d530,[_d531];cvt.u64.u32 _d533,_r62;or.b64 _d532,_d533,4294967296;setp.eq.b64 _p391,_d530,_d532;
-selp.b32 _r1054,1,2,_p391;st.relaxed.gpu.global.u64 [_d531],_d532;_L279: setp.eq.b32 _p392,_r1054,2;mov.b32 _r1055,2;@_p392 bra _L275;add.s32 _r876,_r1056,-6;and.b32 _r877,_r876,-5;
-setp.eq.b32 _p393,_r877,0;mov.b32 _r1055,_r1054;@_p393 bra _L275;add.s64 _d537,_d679,548;mov.b32 _r878,1;st.relaxed.gpu.global.u32 [_d537],_r878;mov.b32 _r1055,_r1054;bra.uni _L275;_L111:
-setp.eq.b32 _p402,_r1013,_r52;@_p402 bra _L88;add.s32 _r1013,_r1013,1;bra.uni _L107;_L277: setp.ne.b64 _p396,_d79,0;and.pred _p397,_p396,_p504;@_p397 bra _L283;bra.uni _L89;_L283:
-ld.relaxed.gpu.global.u64 _d538,[_d679];ld.acquire.gpu.global.u64 _d539,[_d674];ld.b64 _d63,[_d679+192];ld.b64 _d540,[_d63+96];setp.eq.b64 _p398,_d540,0;@_p398 bra _L89;add.s64 _d541,_d63,104;
-mov.b32 _r882,1;atom.relaxed.gpu.global.add.u32 _r881,[_d541],_r882;and.b32 _r129,_r881,15;shl.b32 _r884,_r882,_r129;add.s64 _d553,_d63,108;atom.acquire.gpu.global.or.b32 _r883,[_d553],_r884;
-and.b32 _r885,_r884,_r883;setp.ne.b32 _p399,_r885,0;@_p399 bra _L89;shr.u64 _d549,_d538,32;and.b64 _d551,_d539,4294967295;ld.b64 _d554,[_d63+96];mul.wide.u32 _d555,_r129,64;add.s64 _d542,_d554,_d555;
-mov.b64 _d543,0;st.relaxed.sys.global.u64 [_d542],_d543;fence.acq_rel.sys;shl.b32 _r893,_r1056,16;or.b32 _r894,_r893,773;mov.u32 _r886,%%ctaid.x;mov.u32 _r887,%%ctaid.y;mov.u32 _r888,%%ctaid.z;
-mov.u32 _r889,%%nctaid.y;mad.lo.s32 _r895,_r889,_r888,_r887;mov.u32 _r890,%%nctaid.x;mad.lo.s32 _r896,_r895,_r890,_r886;cvt.u64.u32 _d556,_r896;shl.b64 _d557,_d556,32;cvt.u64.u32 _d558,_r894;
-or.b64 _d545,_d557,_d558;add.s64 _d544,_d542,8;st.relaxed.sys.global.u64 [_d544],_d545;add.s64 _d546,_d542,16;st.relaxed.sys.global.u64 [_d546],_d679;add.s64 _d547,_d542,24;
-st.relaxed.sys.global.u64 [_d547],_d543;add.s64 _d548,_d542,32;st.relaxed.sys.global.u64 [_d548],_d549;add.s64 _d550,_d542,40;st.relaxed.sys.global.u64 [_d550],_d551;cvt.u64.u32 _d559,_r881;
-add.s64 _d552,_d559,1;st.release.sys.global.u64 [_d542],_d552;not.b32 _r892,_r884;atom.release.gpu.global.and.b32 _r891,[_d553],_r892;bra.uni _L89;_L33: setp.ne.b32 _p413,_r1056,26;@_p413 bra _L30;
-mov.b32 _r902,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r902,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r901,_r988,_r987,vote; @!part barrier.red.popc.u32 _r901,0,vote; }_L32:
-cvt.u64.u32 _d6,_r137;shr.u64 _d11,_d699,2;add.s64 _d12,_d11,1;mov.b32 _r903,26;and.b64 _d672,_d5,4294967295;mov.b32 _r1056,_r903;@_p506 bra _L284;mov.b32 _r1056,_r903;@_p23 bra _L284;
-ld.b32 _d560,[_d3+8200];mad.lo.s64 _d561,_d672,_d6,_d560;shl.b64 _d64,_d561,3;mov.b32 _r1057,0;bra.uni _L285;_L286: mov.b32 _r1056,26;_L287: setp.eq.b32 _p428,_r1056,26;@_p428 bra _L288;bra.uni _L284;
-_L288: setp.eq.b64 _p423,_d568,0;add.s64 _d576,_d568,_d64;selp.b64 _d66,0,_d576,_p423;atom.relaxed.sys.global.max.u64 _d579,[_d66],_d12;add.s64 _d580,_d565,512;mov.b64 _d581,0;
-st.relaxed.gpu.global.u64 [_d580],_d581;add.s32 _r1057,_r1057,_r986;add.s32 _r909,_r984,_r1057;setp.lt.u32 _p429,_r909,_r4;mov.b32 _r1056,_r903;@_p429 bra _L285;bra.uni _L284;_L285: .pragma "nounroll";
-add.s32 _r904,_r984,_r1057;mul.wide.u32 _d571,_r904,32;add.s64 _d572,_d4,_d571;ld.v2.b64 {_d564,_d65},[_d572+16];ld.relaxed.gpu.global.v2.u64 {_d562,_d563},[_d564];add.s64 _d567,_d564,16;
-ld.relaxed.gpu.global.v2.u64 {_d565,_d566},[_d567];add.s64 _d570,_d564,32;ld.relaxed.gpu.global.v2.u64 {_d568,_d569},[_d570];setp.ne.b32 _p414,_r1057,0;@_p414 bra _L289;setp.eq.b32 _p415,_r212,0;
-@_p415 bra _L290;fence.acq_rel.sys;bra.uni _L289;_L290: fence.acq_rel.gpu;_L289: and.b64 _d573,_d562,7;setp.eq.b64 _p416,_d573,0;cvt.u32.u64 _r905,_d65;shr.u64 _d574,_d566,39;cvt.u32.u64 _r906,_d574;
-shl.b32 _r907,_r905,1;setp.eq.b32 _p417,_r907,_r906;setp.ge.u64 _p418,_d563,_d64;sub.s64 _d575,_d563,_d64;setp.gt.u64 _p419,_d575,7;and.pred _p420,_p418,_p419;and.pred _p421,_p420,_p417;
-and.pred _p422,_p421,_p416;mov.b32 _r1056,8;@_p422 bra _L291;bra.uni _L284;_L291: @_p1 bra _L292;bra.uni _L288;_L292: add.s64 _d578,_d565,384;ld.relaxed.gpu.global.u64 _d577,[_d578];
-{ .reg .b32 tmp; mov.b64 {tmp,_r908},_d577; }setp.gt.u64 _p424,_d577,111669149695;selp.b32 _r130,24,_r908,_p424;setp.eq.b32 _p425,_r130,0;@_p425 bra _L286;mov.b32 _r1056,7;setp.eq.b32 _p426,_r130,10;
-@_p426 bra _L287;setp.ne.b32 _p427,_r130,6;@_p427 bra _L293;bra.uni _L287;_L293: mov.b32 _r1056,_r130;bra.uni _L287;_L284: and.b32 _r910,_r993,257;setp.ne.b32 _p430,_r910,0;@_p430 bra _L294;
-bra.uni _L295;_L294: mov.b32 _r1058,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1058,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r911,_r988,_r987,vote; @!part barrier.red.popc.u32 _r911,0,vote; }setp.ne.b32 _p431,_r1056,26;selp.b32 _r913,1,0,_p431;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r913,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r912,_r988,_r987,vote; @!part barrier.red.popc.u32 _r912,0,vote; }setp.eq.b32 _p432,_r912,0;
-@_p432 bra _L296;_L297: .pragma "nounroll";add.s32 _r1058,_r1058,1;setp.eq.b32 _p433,_r1056,26;selp.b32 _r916,0,_r1056,_p433;setp.eq.b32 _p434,_r1058,_r916;selp.b32 _r915,1,0,_p434;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r915,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r914,_r988,_r987,vote; @!part barrier.red.popc.u32 _r914,0,vote; }setp.eq.b32 _p435,_r914,0;
-@_p435 bra _L297;setp.gt.u32 _p436,_r1058,25;selp.b32 _r1056,24,_r1058,_p436;_L296: setp.eq.b32 _p437,_r1056,26;@_p437 bra _L295;bra.uni _L30;_L295: and.b32 _r131,_r993,256;setp.ne.b32 _p438,_r131,0;
-@_p438 bra _L298;mov.b32 _r1060,0;@_p23 bra _L299;mov.b32 _r1059,0;_L300: .pragma "nounroll";ld.b64 _d584,[_d3+8192];mul.lo.s64 _d585,_d672,_d6;shl.b64 _d586,_d585,3;add.s64 _d587,_d584,_d586;
-mul.wide.u32 _d588,_r984,8;add.s64 _d583,_d587,_d588;ld.acquire.sys.global.u64 _d582,[_d583];setp.le.u64 _p439,_d582,_d11;selp.b32 _r917,0,_r986,_p439;add.s32 _r984,_r984,_r917;
-selp.b32 _r918,1,0,_p439;add.s32 _r1059,_r1059,_r918;setp.lt.u32 _p440,_r984,_r4;setp.lt.u32 _p441,_r1059,64;and.pred _p442,_p440,_p441;@_p442 bra _L300;selp.b32 _r1060,1,0,_p440;_L299:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1060,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r919,_r988,_r987,vote; @!part barrier.red.popc.u32 _r919,0,vote; }setp.eq.b32 _p443,_r919,0;
-@_p443 bra _L301;_L298: mov.u64 _d589,%%globaltimer;mov.u64 _d590,%%globaltimer;@_p503 bra _L302;bra.uni _L303;_L302: mov.b32 _r921,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r921,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r920,_r988,_r987,vote; @!part barrier.red.popc.u32 _r920,0,vote; }bra.uni _L304;_L303:
-max.u64 _d591,_d10,_d589;sub.s64 _d67,_d591,_d589;cvt.u64.u32 _d592,_r4;mul.lo.s64 _d593,_d6,_d592;shl.b64 _d68,_d593,3;mov.pred _p535,0;mov.b32 _r1061,0;mov.b32 _r1062,_r1061;_L305:
-.pragma "nounroll";add.s32 _r1062,_r1062,1;and.b32 _r132,_r1062,31;setp.ge.u32 _p444,_r1061,_r4;@_p444 bra _L306;mul.wide.u32 _d594,_r1061,8;add.s64 _d690,_d68,_d594;mov.b32 _r1063,_r1061;_L307:
-.pragma "nounroll";ld.b64 _d597,[_d3+8192];add.s64 _d596,_d597,_d690;ld.acquire.sys.global.u64 _d595,[_d596];setp.gt.u64 _p445,_d595,_d11;mov.b32 _r1061,_r1063;@_p445 bra _L308;bra.uni _L306;_L308:
-add.s32 _r1063,_r1063,1;add.s64 _d690,_d690,8;setp.eq.b32 _p446,_r4,_r1063;mov.b32 _r1061,_r4;@_p446 bra _L306;bra.uni _L307;_L306: setp.ne.b32 _p447,_r132,0;setp.ge.u32 _p448,_r1061,_r4;
-or.pred _p449,_p447,_p448;mov.b32 _r1064,_r1061;@_p449 bra _L309;bra.uni _L310;_L309: setp.eq.b32 _p474,_r1061,_r4;selp.b32 _r1065,0,26,_p474;_L311: setp.ne.b32 _p475,_r1065,26;
-or.pred _p476,_p535,_p475;selp.b32 _r1066,_r1065,6,_p475;not.pred _p477,_p476;@_p477 bra _L312;bra.uni _L313;_L312: mov.u64 _d627,%%globaltimer;sub.s64 _d75,_d627,_d590;min.u64 _d628,_d67,3000;
-setp.gt.u64 _p478,_d628,_d75;@_p478 bra _L314;shr.u64 _d629,_d627,17;cvt.u32.u64 _r938,_d629;or.b32 _r942,_r938,1;add.s64 _d630,_d2,32;ld.relaxed.gpu.global.u32 _r941,[_d630];
-sub.s32 _r939,_r941,_r942;setp.lt.u32 _p479,_r939,3;@_p479 bra _L314;setp.ne.b32 _p480,_r941,0;@_p480 bra _L315;bra.uni _L316;_L315: atom.relaxed.gpu.global.cas.b32 _r940,[_d630],_r941,_r942;
-setp.eq.b32 _p481,_r940,_r941;@_p481 bra _L316;bra.uni _L314;_L316: ld.b64 _d76,[_d2+24];setp.eq.b64 _p482,_d76,0;mov.pred _p536,0;@_p482 bra _L317;ld.relaxed.sys.global.u32 _r943,[_d76];
-setp.ne.b32 _p536,_r943,0;_L317: setp.eq.b32 _p483,_r941,0;xor.pred _p484,_p483,_p536;not.pred _p485,_p484;@_p485 bra _L318;selp.b32 _r944,0,_r942,_p536;st.relaxed.gpu.global.u32 [_d630],_r944;_L318:
-mov.b32 _r1066,10;@_p536 bra _L313;_L314: setp.ge.u64 _p535,_d75,_d67;setp.lt.u64 _p486,_d75,32001;@_p486 bra _L305;shr.u64 _d631,_d75,7;min.u64 _d632,_d631,4000;cvt.u32.u64 _r945,_d632;
-nanosleep.u32 _r945;bra.uni _L305;_L319: cvt.u32.u64 _r937,_d69;add.s32 _r1064,_r937,1;setp.eq.b32 _p473,_r1064,_r4;@_p473 bra _L309;_L310: .pragma "nounroll";mul.wide.u32 _d603,_r1064,32;
-add.s64 _d604,_d4,_d603;ld.v2.b64 {_d600,_d605},[_d604];ld.relaxed.gpu.global.v2.u64 {_d598,_d599},[_d600];add.s64 _d602,_d600,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d601},[_d602];
-shr.u64 _d606,_d601,40;cvt.u32.u64 _r922,_d606;cvt.u32.u64 _r923,_d605;setp.ne.b32 _p450,_r922,_r923;mov.b32 _r1065,2;@_p450 bra _L320;add.s64 _d608,_d70,384;ld.acquire.gpu.global.u64 _d607,[_d608];
-ld.b32 _r924,[_d70+168];and.b32 _r133,_r924,1;setp.eq.b32 _p451,_r133,0;add.s64 _d616,_d70,528;@_p451 bra _L321;bra.uni _L322;_L321: ld.b64 _d71,[_d70+176];add.s64 _d609,_d71,60;
-ld.acquire.sys.global.u32 _r928,[_d609];prmt.b32 _r134,_r928,0,0x123U;and.b32 _r929,_r134,240;setp.ne.b32 _p454,_r929,208;@_p454 bra _L323;add.s64 _d614,_d71,52;
-ld.relaxed.sys.global.u32 _r931,[_d614];ld.b64 _d72,[_d70+248];setp.eq.b64 _p456,_d72,0;@_p456 bra _L324;ld.acquire.sys.global.u32 _r933,[_d72];setp.ne.b32 _p457,_r933,0;mov.b64 _d691,34359738368;
-@_p457 bra _L325;_L324: shr.u32 _r932,_r931,24;cvt.u16.u32 _s3,_r932;add.s16 _s15,_s3,-18;setp.lt.u16 _p458,_s15,2;@_p458 bra _L326;mov.b64 _d691,34359738368;setp.eq.b16 _p459,_s3,240;
-@_p459 bra _L325;setp.ne.b16 _p460,_s3,21;@_p460 bra _L327;bra.uni _L325;_L327: mov.b64 _d691,30064771072;bra.uni _L325;_L322: ld.relaxed.gpu.global.u32 _r925,[_d616];setp.eq.b32 _p452,_r925,0;
-@_p452 bra _L328;bra.uni _L329;_L328: mov.b32 _r927,1;atom.relaxed.gpu.global.or.b32 _r926,[_d616],_r927;setp.eq.b32 _p453,_r926,0;@_p453 bra _L321;bra.uni _L329;_L323: add.s32 _r930,_r134,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r930; }cvt.u16.u64 _s13,_d607;setp.eq.b16 _p455,_s12,_s13;@_p455 bra _L330;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d610,_s14;add.s64 _d611,_d607,_d610;
-and.b64 _d613,_d611,4294967295;atom.release.gpu.global.cas.b64 _d612,[_d608],_d607,_d613;bra.uni _L330;_L326: mov.b64 _d691,38654705664;_L325: ld.relaxed.gpu.global.u64 _d692,[_d608];_L331:
-.pragma "nounroll";setp.gt.u64 _p461,_d692,4294967295;@_p461 bra _L330;or.b64 _d615,_d692,_d691;atom.release.gpu.global.cas.b64 _d73,[_d608],_d692,_d615;setp.eq.b64 _p462,_d73,_d692;
-mov.b64 _d692,_d73;@_p462 bra _L330;bra.uni _L331;_L330: @_p451 bra _L329;mov.b32 _r934,0;st.relaxed.gpu.global.u32 [_d616],_r934;_L329: ld.b64 _d617,[_d70+248];setp.eq.b64 _p463,_d617,0;
-@_p463 bra _L332;ld.acquire.sys.global.u32 _r935,[_d617];setp.ne.b32 _p464,_r935,0;@_p464 bra _L333;bra.uni _L332;_L333: ld.relaxed.gpu.global.u64 _d693,[_d608];_L334: .pragma "nounroll";
-setp.gt.u64 _p465,_d693,4294967295;@_p465 bra _L332;or.b64 _d618,_d693,34359738368;atom.release.gpu.global.cas.b64 _d74,[_d608],_d693,_d618;setp.eq.b64 _p466,_d74,_d693;mov.b64 _d693,_d74;
-@_p466 bra _L332;bra.uni _L334;_L332: ld.acquire.gpu.global.u64 _d619,[_d608];{ .reg .b32 tmp; mov.b64 {tmp,_r936},_d619; }setp.gt.u64 _p467,_d619,111669149695;selp.b32 _r135,24,_r936,_p467;
-setp.eq.b32 _p468,_r135,0;@_p468 bra _L335;mov.b32 _r1065,7;setp.eq.b32 _p469,_r135,6;@_p469 bra _L320;setp.eq.b32 _p470,_r135,10;@_p470 bra _L320;mov.b32 _r1065,_r135;bra.uni _L320;_L335:
-mov.b32 _r1065,26;_L320: cvt.u64.u32 _d69,_r1064;setp.eq.b32 _p471,_r1065,26;@_p471 bra _L319;ld.b64 _d622,[_d3+8192];mul.lo.s64 _d623,_d672,_d6;shl.b64 _d624,_d623,3;add.s64 _d625,_d622,_d624;
-shl.b64 _d626,_d69,3;add.s64 _d621,_d625,_d626;ld.acquire.sys.global.u64 _d620,[_d621];setp.le.u64 _p472,_d620,_d11;@_p472 bra _L311;bra.uni _L319;_L313: mov.b32 _r947,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r947,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r946,_r988,_r987,vote; @!part barrier.red.popc.u32 _r946,0,vote; }st.shared.u32 [_r985],_r1066;
-_L304: mov.b32 _r949,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r949,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r948,_r988,_r987,vote; @!part barrier.red.popc.u32 _r948,0,vote; }
-ld.shared.u32 _r950,[_r985];{ .reg .pred vote,part; setp.ne.u32 vote,_r949,0; setp.ne.u32 part,_r987,0;@part barrier.red.popc.u32 _r951,_r988,_r987,vote; @!part barrier.red.popc.u32 _r951,0,vote; }
-setp.gt.u32 _p487,_r950,25;selp.b32 _r1056,24,_r950,_p487;setp.eq.b32 _p488,_r1056,0;setp.le.u64 _p489,_d10,_d589;or.pred _p490,_p503,_p489;or.pred _p491,_p490,_p488;@_p491 bra _L336;
-max.u32 _r952,_r4,1;add.s32 _r953,_r952,-1;cvt.u64.u32 _d633,_r4;mul.lo.s64 _d634,_d6,_d633;shl.b64 _d694,_d634,3;cvt.u64.u32 _d77,_r953;mov.b64 _d695,0;_L337: .pragma "nounroll";mov.b64 _d696,_d695;
-cvt.u32.u64 _r954,_d77;cvt.u32.u64 _r955,_d696;setp.ne.b32 _p492,_r954,_r955;@_p492 bra _L338;bra.uni _L339;_L338: ld.b64 _d637,[_d3+8192];mul.lo.s64 _d697,_d672,_d6;add.s64 _d636,_d637,_d694;
-ld.acquire.sys.global.u64 _d635,[_d636];setp.gt.u64 _p493,_d635,_d11;add.s64 _d695,_d696,1;add.s64 _d694,_d694,8;@_p493 bra _L337;bra.uni _L340;_L339: mul.lo.s64 _d697,_d672,_d6;mov.b64 _d696,_d77;
-_L340: ld.b64 _d638,[_d3+8192];shl.b64 _d639,_d697,3;add.s64 _d640,_d638,_d639;shl.b64 _d641,_d696,3;add.s64 _d660,_d640,_d641;ld.relaxed.sys.global.u64 _d663,[_d660];shl.b64 _d642,_d696,5;
-add.s64 _d643,_d4,_d642;ld.v2.b64 {_d647,_d78},[_d643];and.b64 _d644,_d78,-72057594037927936;setp.ne.b64 _p494,_d644,3386706919782612992;setp.eq.b64 _p495,_d647,0;mov.b64 _d698,0;
-or.pred _p496,_p495,_p494;@_p496 bra _L341;ld.relaxed.gpu.global.v2.u64 {_d645,_d646},[_d647];add.s64 _d650,_d647,16;ld.relaxed.gpu.global.v2.u64 {_d648,_d649},[_d650];shr.u64 _d651,_d649,40;
-cvt.u32.u64 _r956,_d651;cvt.u32.u64 _r957,_d78;setp.eq.b32 _p497,_r956,_r957;selp.b64 _d698,_d648,0,_p497;_L341: ld.b64 _d652,[_d2+96];setp.eq.b64 _p498,_d652,0;@_p498 bra _L336;add.s64 _d653,_d2,104;
-mov.b32 _r959,1;atom.relaxed.gpu.global.add.u32 _r958,[_d653],_r959;and.b32 _r136,_r958,15;shl.b32 _r961,_r959,_r136;add.s64 _d665,_d2,108;atom.acquire.gpu.global.or.b32 _r960,[_d665],_r961;
-and.b32 _r962,_r961,_r960;setp.ne.b32 _p499,_r962,0;@_p499 bra _L336;ld.b64 _d666,[_d2+96];mul.wide.u32 _d667,_r136,64;add.s64 _d654,_d666,_d667;mov.b64 _d655,0;
-st.relaxed.sys.global.u64 [_d654],_d655;fence.acq_rel.sys;shl.b32 _r970,_r1056,16;or.b32 _r971,_r970,772;mov.u32 _r963,%%ctaid.x;mov.u32 _r964,%%ctaid.y;mov.u32 _r965,%%ctaid.z;
-mov.u32 _r966,%%nctaid.y;mad.lo.s32 _r972,_r966,_r965,_r964;mov.u32 _r967,%%nctaid.x;mad.lo.s32 _r973,_r972,_r967,_r963;cvt.u64.u32 _d668,_r973;shl.b64 _d669,_d668,32;cvt.u64.u32 _d670,_r971;
-or.b64 _d657,_d669,_d670;add.s64 _d656,_d654,8;st.relaxed.sys.global.u64 [_d656],_d657;add.s64 _d658,_d654,16;st.relaxed.sys.global.u64 [_d658],_d698;add.s64 _d659,_d654,24;
-st.relaxed.sys.global.u64 [_d659],_d660;add.s64 _d661,_d654,32;st.relaxed.sys.global.u64 [_d661],_d12;add.s64 _d662,_d654,40;st.relaxed.sys.global.u64 [_d662],_d663;cvt.u64.u32 _d671,_r958;
-add.s64 _d664,_d671,1;st.release.sys.global.u64 [_d654],_d664;not.b32 _r969,_r961;atom.release.gpu.global.and.b32 _r968,[_d665],_r969;_L336: or.b64 _d699,_d699,2;setp.ne.b32 _p500,_r1056,0;
-@_p500 bra _L30;_L301: shl.b64 _d699,_d12,2;mov.b32 _r1056,26;_L30: @_p504 bra _L342;bra.uni _L343;_L342: and.b32 _r974,_r993,256;setp.ne.b32 _p501,_r974,0;@_p501 bra _L344;bra.uni _L345;_L344:
-fence.acq_rel.gpu;_L345: st.relaxed.gpu.global.u64 [_d7],_d699;_L343: mov.b32 _r976,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r976,0; setp.ne.u32 part,_r987,0;
-@part barrier.red.popc.u32 _r975,_r988,_r987,vote; @!part barrier.red.popc.u32 _r975,0,vote; }_L5: setp.eq.b32 _p502,_r1056,26;selp.b32 _r977,0,_r1056,_p502;mov.b32 _v0,_r977;_end: mov.b32 %0,_v0;})ptx"
+not.pred _p165,_p526;@_p165 bra _L105;st.relaxed.gpu.global.u64 [_d293],_d294;_L105: shr.u64 _d295,_d275,32;{ .reg .b32 tmp; mov.b64 {tmp,_r435},_d275; }setp.gt.u64 _p166,_d277,4294967295;
+cvt.u32.u64 _r436,_d277;sub.s32 _r437,_r436,_r435;setp.lt.s32 _p167,_r437,0;or.pred _p168,_p166,_p167;or.pred _p169,_p154,_p168;not.pred _p527,_p168;or.b64 _d298,_d295,4294967296;
+add.s64 _d297,_d276,512;@_p169 bra _L106;ld.relaxed.gpu.global.u64 _d296,[_d297];setp.eq.b64 _p527,_d296,_d298;_L106: not.pred _p155,_p524;selp.b32 _r420,1,0,_p155;and.b32 _r421,_r54,31;
+shl.b32 _r422,_r420,_r421;or.b32 _r58,_r422,_r1014;selp.b32 _r426,1,0,_p160;and.b32 _r427,_r55,31;shl.b32 _r428,_r426,_r427;or.b32 _r59,_r428,_r58;selp.b32 _r432,1,0,_p165;and.b32 _r433,_r56,31;
+shl.b32 _r434,_r432,_r433;or.b32 _r60,_r434,_r59;not.pred _p170,_p527;@_p170 bra _L97;st.relaxed.gpu.global.u64 [_d297],_d298;bra.uni _L97;_L95: st.shared.u32 [_r987],_r1014;_L94: mov.b32 _r61,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r61,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r441,_r990,_r989,vote; @!part barrier.red.popc.u32 _r441,0,vote; }ld.shared.u32 _r442,[_r987];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r61,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r443,_r990,_r989,vote; @!part barrier.red.popc.u32 _r443,0,vote; }bfe.u32 _r445,_r51,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r445,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r444,_r990,_r989,vote; @!part barrier.red.popc.u32 _r444,0,vote; }mov.b32 _r1015,_r61;_L107:
+.pragma "nounroll";mov.pred _p2,0;bra.uni _L108;_L109: setp.ne.b32 _p400,_r444,0;max.u32 _r61,_r1057,_r61;not.pred _p401,_p2;and.pred _p2,_p400,_p401;_L110: mov.pred _p3,_p2;mov.pred _p2,-1;
+@_p3 bra _L108;bra.uni _L111;_L108: .pragma "nounroll";and.b32 _r446,_r1015,31;shr.u32 _r447,_r442,_r446;and.b32 _r448,_r447,1;setp.ne.b32 _p172,_r448,0;not.pred _p173,_p172;@_p173 bra _L110;
+mul.wide.u32 _d299,_r1015,640;add.s64 _d676,_d256,_d299;@_p2 bra _L112;bra.uni _L113;_L112: add.s64 _d301,_d676,264;ld.relaxed.gpu.global.u64 _d300,[_d301];and.b64 _d676,_d300,-2;_L113:
+mov.pred _p528,0;mov.b32 _r449,0;mov.b32 _r1058,_r449;_L114: .pragma "nounroll";mov.b32 _r62,_r449;@_p503 bra _L115;ld.relaxed.gpu.global.u64 _d302,[_d676];{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d302; }
+_L115: setp.ne.b32 _p174,_r1058,0;add.s64 _d670,_d676,520;add.s64 _d671,_d676,384;add.s64 _d672,_d676,528;@_p174 bra _L116;bra.uni _L117;_L116: setp.eq.b32 _p272,_r1058,0;not.pred _p273,_p528;
+and.pred _p274,_p273,_p272;@_p274 bra _L118;bra.uni _L119;_L118: ld.b32 _r621,[_d676+240];setp.eq.b32 _p275,_r621,0;mov.pred _p528,0;mov.b32 _r1058,0;@_p275 bra _L119;mov.u64 _d382,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d383,[_d676];mov.u64 _d384,%%globaltimer;mov.b32 _r622,0;mov.pred _p531,0;add.s64 _d523,_d676,540;mov.b32 _r1034,_r622;@_p503 bra _L120;bra.uni _L121;_L120:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r622,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r859,_r990,_r989,vote; @!part barrier.red.popc.u32 _r859,0,vote; }@_p504 bra _L122;bra.uni _L123;
+_L122: st.shared.u32 [_r987],_r1034;_L123: mov.b32 _r861,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r861,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r860,_r990,_r989,vote; @!part barrier.red.popc.u32 _r860,0,vote; }ld.shared.u32 _r862,[_r987];{ .reg .pred vote,part; setp.ne.u32 vote,_r861,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r863,_r990,_r989,vote; @!part barrier.red.popc.u32 _r863,0,vote; }mov.u64 _d520,%%globaltimer;sub.s64 _d522,_d520,_d384;setp.lt.u64 _p384,_d522,50000;
+or.pred _p385,_p503,_p384;@_p385 bra _L124;atom.relaxed.gpu.global.add.u64 _d521,[_d670],_d522;_L124: setp.gt.u32 _p383,_r862,25;selp.b32 _r1058,24,_r862,_p383;mov.pred _p528,-1;not.pred _p386,_p531;
+@_p386 bra _L114;mov.b32 _r865,-1;atom.relaxed.gpu.global.add.u32 _r864,[_d523],_r865;bra.uni _L114;_L117: mov.b32 _r1058,0;mov.b32 _r1016,_r1058;@_p503 bra _L125;
+ld.acquire.gpu.global.u64 _d303,[_d671];setp.gt.u64 _p175,_d303,4294967295;cvt.u32.u64 _r450,_d303;sub.s32 _r451,_r450,_r62;setp.lt.s32 _p176,_r451,0;or.pred _p177,_p175,_p176;
+selp.b32 _r1016,1,0,_p177;_L125: { .reg .pred vote,part; setp.ne.u32 vote,_r1016,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r452,_r990,_r989,vote; @!part barrier.red.popc.u32 _r452,0,vote; }setp.eq.b32 _p178,_r452,0;@_p178 bra _L116;mov.u64 _d304,%%globaltimer;mov.b32 _r1029,26;@_p503 bra _L126;
+ld.relaxed.gpu.global.u64 _d306,[_d676];cvt.u32.u64 _r453,_d306;shr.u32 _r454,_r453,3;setp.ne.b32 _p179,_r454,0;{ .reg .b32 tmp; mov.b64 {tmp,_r455},_d306; }sub.s32 _r456,_r455,_r454;
+and.b32 _r457,_r456,31;setp.eq.b32 _p180,_r457,0;selp.b32 _r458,-31,0,_p180;selp.b32 _r459,_r458,0,_p179;add.s32 _r460,_r62,_r454;sub.s32 _r461,_r455,_r460;add.s32 _r462,_r461,_r459;
+setp.gt.s32 _p181,_r462,-1;@_p181 bra _L126;ld.b64 _d24,[_d676+136];ld.v2.b64 {_d25,_d26},[_d676+144];ld.v4.b32 {_r63,_r64,_r65,_r463},[_d676+160];mov.b64 _d308,2;
+atom.release.gpu.global.or.b64 _d307,[_d676],_d308;and.b64 _d309,_d307,2;setp.ne.b64 _p182,_d309,0;@_p182 bra _L126;and.b64 _d310,_d307,1;setp.ne.b64 _p183,_d310,0;not.pred _p184,_p183;
+@_p184 bra _L127;mov.u64 _d677,%%globaltimer;ld.relaxed.gpu.global.u64 _d311,[_d676];and.b64 _d312,_d311,1;setp.ne.b64 _p185,_d312,0;not.pred _p186,_p185;@_p186 bra _L127;bra.uni _L128;_L127:
+mov.b64 _d324,3;atom.acquire.gpu.global.xor.b64 _d323,[_d676],_d324;{ .reg .b32 tmp; mov.b64 {tmp,_r66},_d323; }cvt.u32.u64 _r466,_d323;shr.u32 _r467,_r466,3;sub.s32 _r67,_r66,_r467;
+shr.u64 _d325,_d323,2;and.b64 _d326,_d325,1;setp.ne.b64 _p197,_d326,0;setp.eq.b32 _p198,_r467,0;or.pred _p199,_p197,_p198;mov.b32 _r1022,_r67;@_p199 bra _L129;bra.uni _L130;_L129:
+setp.eq.b32 _p230,_r1022,_r67;@_p230 bra _L131;and.b32 _r87,_r65,1;setp.eq.b32 _p231,_r87,0;@_p231 bra _L132;bra.uni _L133;_L132: fence.acq_rel.gpu;bra.uni _L134;_L121: max.u64 _d385,_d10,_d382;
+sub.s64 _d37,_d385,_d382;{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d383; }ld.b64 _d38,[_d676+192];mov.pred _p531,0;mov.pred _p532,_p531;_L135: .pragma "nounroll";add.s64 _d386,_d676,536;
+ld.relaxed.gpu.global.u32 _r623,[_d386];ld.b32 _d39,[_d676+240];ld.relaxed.gpu.global.u64 _d387,[_d676];ld.acquire.gpu.global.u64 _d388,[_d671];shr.u64 _d389,_d388,32;setp.ne.b64 _p276,_d389,0;
+@_p276 bra _L136;sub.s32 _r624,_r623,_r91;{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d387; }sub.s32 _r625,_r93,_r91;setp.gt.u32 _p277,_r624,_r625;@_p277 bra _L137;bra.uni _L136;_L137: cvt.u32.u64 _r626,_d39;
+add.s32 _r95,_r626,_r93;cvt.u32.u64 _r627,_d388;add.s64 _d41,_d676,160;ld.b32 _r628,[_d676+160];sub.s32 _r629,_r627,_r95;add.s32 _r96,_r629,_r628;setp.gt.s32 _p283,_r96,-1;@_p283 bra _L138;
+bra.uni _L139;_L138: mul.lo.s64 _d45,_d39,4294967304;add.s64 _d399,_d45,_d387;atom.relaxed.gpu.global.cas.b64 _d398,[_d676],_d387,_d399;setp.ne.b64 _p297,_d398,_d387;mov.b32 _r1055,26;
+@_p297 bra _L140;st.relaxed.gpu.global.u32 [_d386],_r95;ld.v2.b64 {_d46,_d47},[_d676+128];ld.v2.b64 {_d48,_d49},[_d676+144];ld.v4.b32 {_r99,_r100,_r101,_r641},[_d41];setp.eq.b32 _p298,_r626,0;
+@_p298 bra _L141;add.s32 _r1038,_r99,-1;setp.eq.b32 _p299,_r626,1;shl.b32 _r980,_r100,8;@_p299 bra _L142;bra.uni _L143;_L142: or.b32 _r642,_r980,3;prmt.b32 _r1037,_r642,0,0x123U;mov.b32 _r1039,0;
+bra.uni _L144;_L136: { .reg .b32 tmp; mov.b64 {tmp,_r92},_d388; }setp.gt.u64 _p278,_d388,111669149695;selp.b32 _r94,24,_r92,_p278;setp.eq.b32 _p279,_r94,0;@_p279 bra _L145;mov.b32 _r1054,7;
+setp.eq.b32 _p280,_r94,6;@_p280 bra _L146;setp.eq.b32 _p281,_r94,10;@_p281 bra _L146;mov.b32 _r1054,_r94;bra.uni _L146;_L145: mov.b32 _r1054,26;_L146: setp.eq.b32 _p282,_r1054,26;
+selp.b32 _r1055,0,_r1054,_p282;_L140: setp.eq.b32 _p370,_r1055,26;setp.ne.b32 _p371,_r1055,26;or.pred _p372,_p371,_p531;or.pred _p531,_p370,_p531;@_p372 bra _L147;mov.b32 _r850,1;
+atom.relaxed.gpu.global.add.u32 _r849,[_d523],_r850;mov.pred _p531,-1;_L147: or.pred _p373,_p532,_p371;selp.b32 _r1034,_r1055,6,_p371;@_p373 bra _L120;mov.u64 _d514,%%globaltimer;
+sub.s64 _d61,_d514,_d384;min.u64 _d515,_d37,3000;setp.gt.u64 _p374,_d515,_d61;@_p374 bra _L148;shr.u64 _d516,_d514,17;cvt.u32.u64 _r851,_d516;or.b32 _r855,_r851,1;add.s64 _d517,_d38,32;
+ld.relaxed.gpu.global.u32 _r854,[_d517];sub.s32 _r852,_r854,_r855;setp.lt.u32 _p375,_r852,3;@_p375 bra _L148;setp.ne.b32 _p376,_r854,0;@_p376 bra _L149;bra.uni _L150;_L149:
+atom.relaxed.gpu.global.cas.b32 _r853,[_d517],_r854,_r855;setp.eq.b32 _p377,_r853,_r854;@_p377 bra _L150;bra.uni _L148;_L150: ld.b64 _d62,[_d38+24];setp.eq.b64 _p378,_d62,0;mov.pred _p533,0;
+@_p378 bra _L151;ld.relaxed.sys.global.u32 _r856,[_d62];setp.ne.b32 _p533,_r856,0;_L151: setp.eq.b32 _p379,_r854,0;xor.pred _p380,_p379,_p533;not.pred _p381,_p380;@_p381 bra _L152;
+selp.b32 _r857,0,_r855,_p533;st.relaxed.gpu.global.u32 [_d517],_r857;_L152: mov.b32 _r1034,10;@_p533 bra _L120;_L148: setp.ge.u64 _p532,_d61,_d37;setp.lt.u64 _p382,_d61,32001;@_p382 bra _L135;
+shr.u64 _d518,_d61,7;min.u64 _d519,_d518,4000;cvt.u32.u64 _r858,_d519;nanosleep.u32 _r858;bra.uni _L135;_L139: ld.b32 _r630,[_d676+168];and.b32 _r97,_r630,1;setp.eq.b32 _p284,_r97,0;@_p284 bra _L153;
+bra.uni _L154;_L153: ld.b64 _d42,[_d676+176];add.s64 _d390,_d42,60;ld.acquire.sys.global.u32 _r634,[_d390];prmt.b32 _r98,_r634,0,0x123U;and.b32 _r635,_r98,240;setp.ne.b32 _p287,_r635,208;
+@_p287 bra _L155;add.s64 _d395,_d42,52;ld.relaxed.sys.global.u32 _r637,[_d395];ld.b64 _d43,[_d676+248];setp.eq.b64 _p289,_d43,0;@_p289 bra _L156;ld.acquire.sys.global.u32 _r639,[_d43];
+setp.ne.b32 _p290,_r639,0;mov.b64 _d682,34359738368;@_p290 bra _L157;_L156: shr.u32 _r638,_r637,24;cvt.u16.u32 _s2,_r638;add.s16 _s11,_s2,-18;setp.lt.u16 _p291,_s11,2;@_p291 bra _L158;
+mov.b64 _d682,34359738368;setp.eq.b16 _p292,_s2,240;@_p292 bra _L157;setp.ne.b16 _p293,_s2,21;@_p293 bra _L159;bra.uni _L157;_L159: mov.b64 _d682,30064771072;bra.uni _L157;_L154:
+ld.relaxed.gpu.global.u32 _r631,[_d672];setp.eq.b32 _p285,_r631,0;@_p285 bra _L160;bra.uni _L161;_L160: mov.b32 _r633,1;atom.relaxed.gpu.global.or.b32 _r632,[_d672],_r633;setp.eq.b32 _p286,_r632,0;
+@_p286 bra _L153;bra.uni _L161;_L155: add.s32 _r636,_r98,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r636; }cvt.u16.u64 _s9,_d388;setp.eq.b16 _p288,_s8,_s9;@_p288 bra _L162;sub.s16 _s10,_s8,_s9;
+cvt.u64.u16 _d391,_s10;add.s64 _d392,_d388,_d391;and.b64 _d394,_d392,4294967295;atom.release.gpu.global.cas.b64 _d393,[_d671],_d388,_d394;bra.uni _L162;_L143: add.s32 _r1039,_r626,-1;
+shl.b32 _r1035,_r93,8;mov.b32 _r643,0;mov.b64 _d684,0;mov.b32 _r1036,_r643;_L163: .pragma "nounroll";add.s32 _r653,_r93,_r1036;add.s32 _r1036,_r1036,1;and.b32 _r654,_r653,_r1038;
+mul.wide.u32 _d403,_r654,64;add.s64 _d400,_d46,_d403;ld.b64 _d404,[_d676+232];add.s64 _d405,_d404,_d684;ld.b64 _d406,[_d405];ld.b64 _d407,[_d405+8];ld.v2.b32 {_r655,_r656},[_d405+16];
+ld.b32 _r657,[_d405+24];setp.eq.b32 _p300,_r657,0;cvt.u32.u64 _r658,_d407;{ .reg .b32 tmp; mov.b64 {tmp,_r659},_d407; }prmt.b32 _r650,_r656,0,0x123U;prmt.b32 _r651,_r659,0,0x123U;
+prmt.b32 _r652,_r658,0,0x123U;and.b32 _r660,_r1035,16776960;selp.b32 _r661,16,8,_p300;or.b32 _r662,_r661,_r660;cvt.u32.u64 _r663,_d406;{ .reg .b32 tmp; mov.b64 {tmp,_r664},_d406; }
+or.b32 _r665,_r980,3;prmt.b32 _r644,_r662,0,0x123U;prmt.b32 _r1037,_r665,0,0x123U;selp.b32 _r645,0,-2147483648,_p300;st.global.v4.u32 [_d400],{_r644,_r1037,_r645,_r643};add.s64 _d401,_d400,16;
+prmt.b32 _r646,_r664,0,0x123U;prmt.b32 _r647,_r663,0,0x123U;prmt.b32 _r648,_r655,0,0x123U;st.global.v4.u32 [_d401],{_r646,_r647,_r648,_r643};add.s64 _d402,_d400,32;mov.b32 _r649,134217728;
+st.global.v4.u32 [_d402],{_r649,_r650,_r651,_r652};add.s32 _r1035,_r1035,256;add.s64 _d684,_d684,32;setp.ne.b32 _p301,_r1039,_r1036;@_p301 bra _L163;_L144: add.s32 _r676,_r1039,_r93;
+add.s32 _r677,_r1039,1;setp.eq.b32 _p302,_r677,_r626;selp.b32 _r678,134217728,0,_p302;and.b32 _r679,_r676,_r1038;mul.wide.u32 _d411,_r679,64;add.s64 _d408,_d46,_d411;ld.b64 _d412,[_d676+232];
+mul.wide.u32 _d413,_r1039,32;add.s64 _d414,_d412,_d413;ld.b64 _d415,[_d414];ld.b64 _d416,[_d414+8];ld.v2.b32 {_r680,_r681},[_d414+16];ld.b32 _r682,[_d414+24];setp.eq.b32 _p303,_r682,0;
+cvt.u32.u64 _r683,_d416;{ .reg .b32 tmp; mov.b64 {tmp,_r684},_d416; }prmt.b32 _r673,_r681,0,0x123U;prmt.b32 _r674,_r684,0,0x123U;prmt.b32 _r675,_r683,0,0x123U;shl.b32 _r685,_r676,8;
+and.b32 _r686,_r685,16776960;selp.b32 _r687,16,8,_p303;or.b32 _r688,_r687,_r686;cvt.u32.u64 _r689,_d415;{ .reg .b32 tmp; mov.b64 {tmp,_r690},_d415; }prmt.b32 _r666,_r688,0,0x123U;
+or.b32 _r691,_r678,-2147483648;selp.b32 _r667,_r678,_r691,_p303;mov.b32 _r668,0;st.global.v4.u32 [_d408],{_r666,_r1037,_r667,_r668};add.s64 _d409,_d408,16;prmt.b32 _r669,_r690,0,0x123U;
+prmt.b32 _r670,_r689,0,0x123U;prmt.b32 _r671,_r680,0,0x123U;st.global.v4.u32 [_d409],{_r669,_r670,_r671,_r668};add.s64 _d410,_d408,32;mov.b32 _r672,134217728;
+st.global.v4.u32 [_d410],{_r672,_r673,_r674,_r675};_L141: shr.u64 _d40,_d387,32;and.b64 _d50,_d387,4294967295;setp.eq.b64 _p304,_d50,0;and.b32 _r981,_r101,1;cvt.u32.u64 _r982,_d40;
+add.s32 _r983,_r93,32;@_p304 bra _L164;setp.ne.b32 _p305,_r981,0;not.pred _p306,_p305;@_p306 bra _L165;bra.uni _L166;_L165: fence.acq_rel.gpu;bra.uni _L167;_L164: and.b64 _d417,_d387,-4294967296;
+add.s64 _d51,_d417,_d45;or.b64 _d419,_d51,1;atom.relaxed.gpu.global.cas.b64 _d418,[_d676],_d51,_d419;setp.eq.b32 _p307,_r981,0;@_p307 bra _L168;bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;
+_L166: fence.acq_rel.sys;bra.uni _L167;_L169: fence.acq_rel.sys;_L170: setp.ne.b64 _p308,_d418,_d51;@_p308 bra _L167;neg.s32 _r831,_r626;and.b32 _r832,_r831,31;mov.b32 _r833,-1;
+shr.u32 _r834,_r833,_r832;cvt.u64.u32 _d498,_r834;and.b32 _r835,_r982,31;shl.b64 _d499,_d498,_r835;shr.u64 _d504,_d499,32;add.s32 _r836,_r99,-1;and.b32 _r837,_r836,_r93;shr.u32 _r838,_r837,5;
+mul.wide.u32 _d500,_r838,8;add.s64 _d496,_d47,_d500;and.b64 _d497,_d499,4294967295;atom.relaxed.gpu.global.xor.b64 _d495,[_d496],_d497;setp.lt.u32 _p365,_r626,2;setp.eq.b64 _p366,_d504,0;
+or.pred _p367,_p365,_p366;@_p367 bra _L171;and.b32 _r839,_r836,_r983;shr.u32 _r840,_r839,5;mul.wide.u32 _d501,_r840,8;add.s64 _d503,_d47,_d501;atom.relaxed.gpu.global.xor.b64 _d502,[_d503],_d504;
+_L171: { .reg .b32 tmp; mov.b64 {tmp,_r842},_d51; }and.b32 _r843,_r842,65535;prmt.b32 _r841,_r843,0,0x123U;st.relaxed.sys.global.u32 [_d48],_r841;setp.eq.b64 _p368,_d49,0;@_p368 bra _L172;
+@_p307 bra _L173;bra.uni _L174;_L173: fence.acq_rel.gpu;bra.uni _L175;_L167: neg.s32 _r692,_r626;and.b32 _r693,_r692,31;mov.b32 _r694,-1;shr.u32 _r695,_r694,_r693;cvt.u64.u32 _d423,_r695;
+and.b32 _r696,_r982,31;shl.b64 _d52,_d423,_r696;shr.u64 _d53,_d52,32;add.s32 _r697,_r99,-1;and.b32 _r698,_r697,_r93;shr.u32 _r699,_r698,5;mul.wide.u32 _d424,_r699,8;add.s64 _d421,_d47,_d424;
+and.b64 _d422,_d52,4294967295;atom.relaxed.gpu.global.xor.b64 _d420,[_d421],_d422;setp.lt.u32 _p309,_r626,2;setp.eq.b64 _p310,_d53,0;or.pred _p311,_p309,_p310;and.b32 _r700,_r697,_r983;
+shr.u32 _r701,_r700,5;mul.wide.u32 _d425,_r701,8;add.s64 _d433,_d47,_d425;mov.b32 _r1040,0;@_p311 bra _L176;atom.relaxed.gpu.global.xor.b64 _d426,[_d433],_d53;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1040},_d426; }_L176: shr.u64 _d427,_d420,32;and.b64 _d428,_d427,_d52;setp.ne.b64 _p312,_d428,0;@_p312 bra _L177;bra.uni _L178;_L177: shl.b64 _d429,_d428,32;
+not.b64 _d431,_d429;atom.relaxed.gpu.global.and.b64 _d430,[_d421],_d431;_L178: cvt.u32.u64 _r702,_d53;and.b32 _r102,_r1040,_r702;setp.eq.b32 _p313,_r102,0;@_p313 bra _L179;cvt.u64.u32 _d435,_r102;
+shl.b64 _d436,_d435,32;not.b64 _d434,_d436;atom.relaxed.gpu.global.and.b64 _d432,[_d433],_d434;bra.uni _L179;_L158: mov.b64 _d682,38654705664;_L157: ld.relaxed.gpu.global.u64 _d683,[_d671];_L180:
+.pragma "nounroll";setp.gt.u64 _p294,_d683,4294967295;@_p294 bra _L162;or.b64 _d396,_d683,_d682;atom.release.gpu.global.cas.b64 _d44,[_d671],_d683,_d396;setp.eq.b64 _p295,_d44,_d683;
+mov.b64 _d683,_d44;@_p295 bra _L162;bra.uni _L180;_L162: @_p284 bra _L161;mov.b32 _r640,0;st.relaxed.gpu.global.u32 [_d672],_r640;_L161: and.b64 _d397,_d387,4294967288;setp.eq.b64 _p296,_d397,0;
+mov.b32 _r1053,26;@_p296 bra _L181;_L179: ld.b64 _d54,[_d676+136];ld.v2.b64 {_d55,_d56},[_d676+144];ld.v4.b32 {_r103,_r104,_r105,_r703},[_d41];mov.b64 _d438,2;
+atom.release.gpu.global.or.b64 _d437,[_d676],_d438;and.b64 _d439,_d437,2;setp.ne.b64 _p314,_d439,0;mov.b32 _r1053,26;@_p314 bra _L181;and.b64 _d440,_d437,1;setp.ne.b64 _p315,_d440,0;
+not.pred _p316,_p315;@_p316 bra _L182;mov.u64 _d685,%%globaltimer;ld.relaxed.gpu.global.u64 _d441,[_d676];and.b64 _d442,_d441,1;setp.ne.b64 _p317,_d442,0;not.pred _p318,_p317;@_p318 bra _L182;
+bra.uni _L183;_L182: mov.b64 _d454,3;atom.acquire.gpu.global.xor.b64 _d453,[_d676],_d454;{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d453; }cvt.u32.u64 _r706,_d453;shr.u32 _r707,_r706,3;
+sub.s32 _r107,_r106,_r707;shr.u64 _d455,_d453,2;and.b64 _d456,_d455,1;setp.ne.b64 _p329,_d456,0;setp.eq.b32 _p330,_r707,0;or.pred _p331,_p329,_p330;mov.b32 _r1046,_r107;@_p331 bra _L184;bra.uni _L185;
+_L184: setp.eq.b32 _p362,_r1046,_r107;@_p362 bra _L186;and.b32 _r127,_r105,1;setp.eq.b32 _p363,_r127,0;@_p363 bra _L187;bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L190:
+setp.lt.s32 _p361,_r1044,0;@_p361 bra _L185;bra.uni _L184;_L185: .pragma "nounroll";add.s32 _r109,_r103,-1;and.b32 _r708,_r1046,_r109;shr.u32 _r709,_r708,5;mul.wide.u32 _d473,_r709,8;
+add.s64 _d458,_d54,_d473;ld.relaxed.gpu.global.u64 _d457,[_d458];add.s32 _r710,_r1046,32;and.b32 _r711,_r710,_r109;shr.u32 _r712,_r711,5;mul.wide.u32 _d474,_r712,8;add.s64 _d460,_d54,_d474;
+ld.relaxed.gpu.global.u64 _d459,[_d460];add.s32 _r713,_r1046,64;and.b32 _r714,_r713,_r109;shr.u32 _r715,_r714,5;mul.wide.u32 _d475,_r715,8;add.s64 _d462,_d54,_d475;
+ld.relaxed.gpu.global.u64 _d461,[_d462];add.s32 _r716,_r1046,96;and.b32 _r717,_r716,_r109;shr.u32 _r718,_r717,5;mul.wide.u32 _d476,_r718,8;add.s64 _d464,_d54,_d476;
+ld.relaxed.gpu.global.u64 _d463,[_d464];add.s32 _r719,_r1046,128;and.b32 _r720,_r719,_r109;shr.u32 _r721,_r720,5;mul.wide.u32 _d477,_r721,8;add.s64 _d466,_d54,_d477;
+ld.relaxed.gpu.global.u64 _d465,[_d466];add.s32 _r722,_r1046,160;and.b32 _r723,_r722,_r109;shr.u32 _r724,_r723,5;mul.wide.u32 _d478,_r724,8;add.s64 _d468,_d54,_d478;
+ld.relaxed.gpu.global.u64 _d467,[_d468];add.s32 _r725,_r1046,192;and.b32 _r726,_r725,_r109;shr.u32 _r727,_r726,5;mul.wide.u32 _d479,_r727,8;add.s64 _d470,_d54,_d479;
+ld.relaxed.gpu.global.u64 _d469,[_d470];add.s32 _r728,_r1046,224;and.b32 _r729,_r728,_r109;shr.u32 _r730,_r729,5;mul.wide.u32 _d480,_r730,8;add.s64 _d472,_d54,_d480;
+ld.relaxed.gpu.global.u64 _d471,[_d472];cvt.u32.u64 _r731,_d457;max.u32 _r117,_r103,32;and.b32 _r732,_r1046,_r117;setp.ne.b32 _p332,_r732,0;selp.b32 _r733,-1,0,_p332;xor.b32 _r734,_r731,_r733;
+and.b32 _r735,_r1046,31;shr.u32 _r736,_r734,_r735;not.b32 _r118,_r736;setp.eq.b32 _p333,_r118,0;mov.b32 _r1042,32;@_p333 bra _L191;add.s32 _r737,_r118,-1;not.b32 _r738,_r118;and.b32 _r739,_r738,_r737;
+popc.b32 _r1042,_r739;_L191: and.b32 _r116,_r1046,-32;add.s32 _r1046,_r1042,_r1046;sub.s32 _r740,_r1046,_r116;add.s32 _r741,_r740,-32;setp.lt.s32 _p334,_r741,0;@_p334 bra _L192;
+cvt.u32.u64 _r742,_d459;and.b32 _r743,_r1046,_r117;setp.ne.b32 _p335,_r743,0;selp.b32 _r744,-1,0,_p335;xor.b32 _r745,_r742,_r744;and.b32 _r746,_r1046,31;shr.u32 _r747,_r745,_r746;not.b32 _r120,_r747;
+setp.eq.b32 _p336,_r120,0;mov.b32 _r1045,32;@_p336 bra _L193;add.s32 _r748,_r120,-1;not.b32 _r749,_r120;and.b32 _r750,_r749,_r748;popc.b32 _r1045,_r750;_L193: add.s32 _r1046,_r1045,_r1046;_L192:
+sub.s32 _r751,_r1046,_r116;add.s32 _r752,_r751,-64;setp.lt.s32 _p337,_r752,0;@_p337 bra _L194;cvt.u32.u64 _r110,_d461;and.b32 _r753,_r1046,_r117;setp.ne.b32 _p338,_r753,0;selp.b32 _r754,-1,0,_p338;
+xor.b32 _r755,_r110,_r754;and.b32 _r756,_r1046,31;shr.u32 _r757,_r755,_r756;not.b32 _r121,_r757;setp.eq.b32 _p339,_r121,0;mov.b32 _r1047,32;@_p339 bra _L195;add.s32 _r758,_r121,-1;not.b32 _r759,_r121;
+and.b32 _r760,_r759,_r758;popc.b32 _r1047,_r760;_L195: add.s32 _r1046,_r1047,_r1046;_L194: sub.s32 _r761,_r1046,_r116;add.s32 _r762,_r761,-96;setp.lt.s32 _p340,_r762,0;@_p340 bra _L196;
+cvt.u32.u64 _r111,_d463;and.b32 _r763,_r1046,_r117;setp.ne.b32 _p341,_r763,0;selp.b32 _r764,-1,0,_p341;xor.b32 _r765,_r111,_r764;and.b32 _r766,_r1046,31;shr.u32 _r767,_r765,_r766;not.b32 _r122,_r767;
+setp.eq.b32 _p342,_r122,0;mov.b32 _r1048,32;@_p342 bra _L197;add.s32 _r768,_r122,-1;not.b32 _r769,_r122;and.b32 _r770,_r769,_r768;popc.b32 _r1048,_r770;_L197: add.s32 _r1046,_r1048,_r1046;_L196:
+sub.s32 _r771,_r1046,_r116;add.s32 _r772,_r771,-128;setp.lt.s32 _p343,_r772,0;@_p343 bra _L198;cvt.u32.u64 _r112,_d465;and.b32 _r773,_r1046,_r117;setp.ne.b32 _p344,_r773,0;selp.b32 _r774,-1,0,_p344;
+xor.b32 _r775,_r112,_r774;and.b32 _r776,_r1046,31;shr.u32 _r777,_r775,_r776;not.b32 _r123,_r777;setp.eq.b32 _p345,_r123,0;mov.b32 _r1049,32;@_p345 bra _L199;add.s32 _r778,_r123,-1;not.b32 _r779,_r123;
+and.b32 _r780,_r779,_r778;popc.b32 _r1049,_r780;_L199: add.s32 _r1046,_r1049,_r1046;_L198: sub.s32 _r781,_r1046,_r116;add.s32 _r782,_r781,-160;setp.lt.s32 _p346,_r782,0;@_p346 bra _L200;
+cvt.u32.u64 _r113,_d467;and.b32 _r783,_r1046,_r117;setp.ne.b32 _p347,_r783,0;selp.b32 _r784,-1,0,_p347;xor.b32 _r785,_r113,_r784;and.b32 _r786,_r1046,31;shr.u32 _r787,_r785,_r786;not.b32 _r124,_r787;
+setp.eq.b32 _p348,_r124,0;mov.b32 _r1050,32;@_p348 bra _L201;add.s32 _r788,_r124,-1;not.b32 _r789,_r124;and.b32 _r790,_r789,_r788;popc.b32 _r1050,_r790;_L201: add.s32 _r1046,_r1050,_r1046;_L200:
+sub.s32 _r791,_r1046,_r116;add.s32 _r792,_r791,-192;setp.lt.s32 _p349,_r792,0;@_p349 bra _L202;cvt.u32.u64 _r114,_d469;and.b32 _r793,_r1046,_r117;setp.ne.b32 _p350,_r793,0;selp.b32 _r794,-1,0,_p350;
+xor.b32 _r795,_r114,_r794;and.b32 _r796,_r1046,31;shr.u32 _r797,_r795,_r796;not.b32 _r125,_r797;setp.eq.b32 _p351,_r125,0;mov.b32 _r1051,32;@_p351 bra _L203;add.s32 _r798,_r125,-1;not.b32 _r799,_r125;
+and.b32 _r800,_r799,_r798;popc.b32 _r1051,_r800;_L203: add.s32 _r1046,_r1051,_r1046;_L202: sub.s32 _r801,_r1046,_r116;add.s32 _r802,_r801,-224;setp.lt.s32 _p352,_r802,0;@_p352 bra _L204;
+cvt.u32.u64 _r115,_d471;and.b32 _r803,_r1046,_r117;setp.ne.b32 _p353,_r803,0;selp.b32 _r804,-1,0,_p353;xor.b32 _r805,_r115,_r804;and.b32 _r806,_r1046,31;shr.u32 _r807,_r805,_r806;not.b32 _r126,_r807;
+setp.eq.b32 _p354,_r126,0;mov.b32 _r1052,32;@_p354 bra _L205;add.s32 _r808,_r126,-1;not.b32 _r809,_r126;and.b32 _r810,_r809,_r808;popc.b32 _r1052,_r810;_L205: add.s32 _r1046,_r1052,_r1046;_L204:
+add.s32 _r811,_r116,256;setp.ne.b32 _p355,_r1046,_r811;sub.s32 _r1044,_r1046,_r106;setp.lt.s32 _p356,_r1044,0;and.pred _p357,_p355,_p356;@_p357 bra _L206;bra.uni _L190;_L206: and.b32 _r812,_r1046,31;
+or.b32 _r813,_r812,32;mov.b64 _d484,1;shl.b64 _d483,_d484,_r813;and.b32 _r814,_r1046,_r109;shr.u32 _r815,_r814,5;mul.wide.u32 _d485,_r815,8;add.s64 _d482,_d54,_d485;
+atom.relaxed.gpu.global.or.b64 _d481,[_d482],_d483;and.b32 _r816,_r1046,_r117;setp.ne.b32 _p358,_r816,0;cvt.u32.u64 _r817,_d481;selp.b32 _r818,-1,0,_p358;xor.b32 _r819,_r817,_r818;
+shr.u32 _r820,_r819,_r812;not.b32 _r119,_r820;setp.eq.b32 _p359,_r119,0;mov.b32 _r1043,32;@_p359 bra _L207;add.s32 _r821,_r119,-1;not.b32 _r822,_r119;and.b32 _r823,_r822,_r821;popc.b32 _r1043,_r823;
+_L207: setp.eq.b32 _p360,_r1043,0;@_p360 bra _L184;add.s32 _r1046,_r1043,_r1046;sub.s32 _r1044,_r1046,_r106;bra.uni _L190;_L183: mov.b32 _r1041,0;bra.uni _L208;_L209:
+ld.relaxed.gpu.global.u64 _d448,[_d676];and.b64 _d449,_d448,1;setp.ne.b64 _p322,_d449,0;not.pred _p323,_p322;@_p323 bra _L182;_L208: .pragma "nounroll";mov.u64 _d57,%%globaltimer;
+sub.s64 _d58,_d57,_d685;ld.b64 _d443,[_d676+192];ld.b64 _d444,[_d443];shr.u64 _d445,_d444,3;setp.le.u64 _p319,_d58,_d445;@_p319 bra _L210;add.s32 _r1041,_r1041,1;setp.eq.b32 _p320,_r1041,8;
+mov.b64 _d685,_d57;@_p320 bra _L211;_L210: setp.gt.u64 _p321,_d58,32000;@_p321 bra _L212;bra.uni _L209;_L212: shr.u64 _d446,_d58,7;min.u64 _d447,_d446,4000;cvt.u32.u64 _r704,_d447;nanosleep.u32 _r704;
+bra.uni _L209;_L188: fence.acq_rel.sys;_L189: and.b32 _r825,_r1046,65535;prmt.b32 _r824,_r825,0,0x123U;st.relaxed.sys.global.u32 [_d55],_r824;setp.eq.b64 _p364,_d56,0;@_p364 bra _L186;
+@_p363 bra _L213;bra.uni _L214;_L213: fence.acq_rel.gpu;bra.uni _L215;_L214: fence.acq_rel.sys;_L215: shr.u32 _r826,_r824,8;prmt.b32 _r827,_r104,0,0x123U;shr.u32 _r828,_r827,8;cvt.u64.u32 _d487,_r828;
+shl.b64 _d488,_d487,32;cvt.u64.u32 _d489,_r826;or.b64 _d486,_d488,_d489;st.mmio.relaxed.sys.global.u64 [_d56],_d486;_L186: sub.s32 _r830,_r1046,_r107;mul.wide.u32 _d492,_r830,8;not.b64 _d493,_d492;
+mov.u32 _r829,%%lanemask_lt; shr.u32 _r829,_r829,31;cvt.u64.u32 _d494,_r829;or.b64 _d491,_d494,_d493;atom.release.gpu.global.add.u64 _d490,[_d676],_d491;bra.uni _L181;_L211:
+ld.relaxed.gpu.global.u64 _d686,[_d671];_L216: .pragma "nounroll";shr.u64 _d59,_d686,32;setp.ne.b64 _p324,_d59,0;@_p324 bra _L217;or.b64 _d450,_d686,25769803776;
+atom.release.gpu.global.cas.b64 _d60,[_d671],_d686,_d450;setp.eq.b64 _p328,_d60,_d686;mov.b32 _r1053,6;mov.b64 _d686,_d60;@_p328 bra _L218;bra.uni _L216;_L174: fence.acq_rel.sys;_L175:
+shr.u32 _r844,_r841,8;prmt.b32 _r845,_r100,0,0x123U;shr.u32 _r846,_r845,8;cvt.u64.u32 _d506,_r846;shl.b64 _d507,_d506,32;cvt.u64.u32 _d508,_r844;or.b64 _d505,_d507,_d508;
+st.mmio.relaxed.sys.global.u64 [_d49],_d505;_L172: shl.b64 _d511,_d39,3;not.b64 _d512,_d511;mov.u32 _r847,%%lanemask_lt; shr.u32 _r847,_r847,31;cvt.u64.u32 _d513,_r847;or.b64 _d510,_d513,_d512;
+atom.release.gpu.global.add.u64 _d509,[_d676],_d510;mov.b32 _r1053,26;bra.uni _L181;_L217: cvt.u32.u64 _r705,_d59;setp.gt.u64 _p325,_d686,111669149695;selp.b32 _r108,24,_r705,_p325;mov.b32 _r1053,7;
+setp.eq.b32 _p326,_r108,6;@_p326 bra _L218;setp.eq.b32 _p327,_r108,10;@_p327 bra _L218;mov.b32 _r1053,_r108;_L218: mov.b64 _d452,4;atom.relaxed.gpu.global.or.b64 _d451,[_d676],_d452;_L181:
+selp.b32 _r848,0,26,_p283;setp.eq.b32 _p369,_r1053,26;selp.b32 _r1055,_r848,_r1053,_p369;bra.uni _L140;_L219: setp.lt.s32 _p229,_r1020,0;@_p229 bra _L130;bra.uni _L129;_L130: .pragma "nounroll";
+add.s32 _r69,_r63,-1;and.b32 _r468,_r1022,_r69;shr.u32 _r469,_r468,5;mul.wide.u32 _d343,_r469,8;add.s64 _d328,_d24,_d343;ld.relaxed.gpu.global.u64 _d327,[_d328];add.s32 _r470,_r1022,32;
+and.b32 _r471,_r470,_r69;shr.u32 _r472,_r471,5;mul.wide.u32 _d344,_r472,8;add.s64 _d330,_d24,_d344;ld.relaxed.gpu.global.u64 _d329,[_d330];add.s32 _r473,_r1022,64;and.b32 _r474,_r473,_r69;
+shr.u32 _r475,_r474,5;mul.wide.u32 _d345,_r475,8;add.s64 _d332,_d24,_d345;ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r476,_r1022,96;and.b32 _r477,_r476,_r69;shr.u32 _r478,_r477,5;
+mul.wide.u32 _d346,_r478,8;add.s64 _d334,_d24,_d346;ld.relaxed.gpu.global.u64 _d333,[_d334];add.s32 _r479,_r1022,128;and.b32 _r480,_r479,_r69;shr.u32 _r481,_r480,5;mul.wide.u32 _d347,_r481,8;
+add.s64 _d336,_d24,_d347;ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r482,_r1022,160;and.b32 _r483,_r482,_r69;shr.u32 _r484,_r483,5;mul.wide.u32 _d348,_r484,8;add.s64 _d338,_d24,_d348;
+ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r485,_r1022,192;and.b32 _r486,_r485,_r69;shr.u32 _r487,_r486,5;mul.wide.u32 _d349,_r487,8;add.s64 _d340,_d24,_d349;
+ld.relaxed.gpu.global.u64 _d339,[_d340];add.s32 _r488,_r1022,224;and.b32 _r489,_r488,_r69;shr.u32 _r490,_r489,5;mul.wide.u32 _d350,_r490,8;add.s64 _d342,_d24,_d350;
+ld.relaxed.gpu.global.u64 _d341,[_d342];cvt.u32.u64 _r491,_d327;max.u32 _r77,_r63,32;and.b32 _r492,_r1022,_r77;setp.ne.b32 _p200,_r492,0;selp.b32 _r493,-1,0,_p200;xor.b32 _r494,_r491,_r493;
+and.b32 _r495,_r1022,31;shr.u32 _r496,_r494,_r495;not.b32 _r78,_r496;setp.eq.b32 _p201,_r78,0;mov.b32 _r1018,32;@_p201 bra _L220;add.s32 _r497,_r78,-1;not.b32 _r498,_r78;and.b32 _r499,_r498,_r497;
+popc.b32 _r1018,_r499;_L220: and.b32 _r76,_r1022,-32;add.s32 _r1022,_r1018,_r1022;sub.s32 _r500,_r1022,_r76;add.s32 _r501,_r500,-32;setp.lt.s32 _p202,_r501,0;@_p202 bra _L221;cvt.u32.u64 _r502,_d329;
+and.b32 _r503,_r1022,_r77;setp.ne.b32 _p203,_r503,0;selp.b32 _r504,-1,0,_p203;xor.b32 _r505,_r502,_r504;and.b32 _r506,_r1022,31;shr.u32 _r507,_r505,_r506;not.b32 _r80,_r507;setp.eq.b32 _p204,_r80,0;
+mov.b32 _r1021,32;@_p204 bra _L222;add.s32 _r508,_r80,-1;not.b32 _r509,_r80;and.b32 _r510,_r509,_r508;popc.b32 _r1021,_r510;_L222: add.s32 _r1022,_r1021,_r1022;_L221: sub.s32 _r511,_r1022,_r76;
+add.s32 _r512,_r511,-64;setp.lt.s32 _p205,_r512,0;@_p205 bra _L223;cvt.u32.u64 _r70,_d331;and.b32 _r513,_r1022,_r77;setp.ne.b32 _p206,_r513,0;selp.b32 _r514,-1,0,_p206;xor.b32 _r515,_r70,_r514;
+and.b32 _r516,_r1022,31;shr.u32 _r517,_r515,_r516;not.b32 _r81,_r517;setp.eq.b32 _p207,_r81,0;mov.b32 _r1023,32;@_p207 bra _L224;add.s32 _r518,_r81,-1;not.b32 _r519,_r81;and.b32 _r520,_r519,_r518;
+popc.b32 _r1023,_r520;_L224: add.s32 _r1022,_r1023,_r1022;_L223: sub.s32 _r521,_r1022,_r76;add.s32 _r522,_r521,-96;setp.lt.s32 _p208,_r522,0;@_p208 bra _L225;cvt.u32.u64 _r71,_d333;
+and.b32 _r523,_r1022,_r77;setp.ne.b32 _p209,_r523,0;selp.b32 _r524,-1,0,_p209;xor.b32 _r525,_r71,_r524;and.b32 _r526,_r1022,31;shr.u32 _r527,_r525,_r526;not.b32 _r82,_r527;setp.eq.b32 _p210,_r82,0;
+mov.b32 _r1024,32;@_p210 bra _L226;add.s32 _r528,_r82,-1;not.b32 _r529,_r82;and.b32 _r530,_r529,_r528;popc.b32 _r1024,_r530;_L226: add.s32 _r1022,_r1024,_r1022;_L225: sub.s32 _r531,_r1022,_r76;
+add.s32 _r532,_r531,-128;setp.lt.s32 _p211,_r532,0;@_p211 bra _L227;cvt.u32.u64 _r72,_d335;and.b32 _r533,_r1022,_r77;setp.ne.b32 _p212,_r533,0;selp.b32 _r534,-1,0,_p212;xor.b32 _r535,_r72,_r534;
+and.b32 _r536,_r1022,31;shr.u32 _r537,_r535,_r536;not.b32 _r83,_r537;setp.eq.b32 _p213,_r83,0;mov.b32 _r1025,32;@_p213 bra _L228;add.s32 _r538,_r83,-1;not.b32 _r539,_r83;and.b32 _r540,_r539,_r538;
+popc.b32 _r1025,_r540;_L228: add.s32 _r1022,_r1025,_r1022;_L227: sub.s32 _r541,_r1022,_r76;add.s32 _r542,_r541,-160;setp.lt.s32 _p214,_r542,0;@_p214 bra _L229;cvt.u32.u64 _r73,_d337;
+and.b32 _r543,_r1022,_r77;setp.ne.b32 _p215,_r543,0;selp.b32 _r544,-1,0,_p215;xor.b32 _r545,_r73,_r544;and.b32 _r546,_r1022,31;shr.u32 _r547,_r545,_r546;not.b32 _r84,_r547;setp.eq.b32 _p216,_r84,0;
+mov.b32 _r1026,32;@_p216 bra _L230;add.s32 _r548,_r84,-1;not.b32 _r549,_r84;and.b32 _r550,_r549,_r548;popc.b32 _r1026,_r550;_L230: add.s32 _r1022,_r1026,_r1022;_L229: sub.s32 _r551,_r1022,_r76;
+add.s32 _r552,_r551,-192;setp.lt.s32 _p217,_r552,0;@_p217 bra _L231;cvt.u32.u64 _r74,_d339;and.b32 _r553,_r1022,_r77;setp.ne.b32 _p218,_r553,0;selp.b32 _r554,-1,0,_p218;xor.b32 _r555,_r74,_r554;
+and.b32 _r556,_r1022,31;shr.u32 _r557,_r555,_r556;not.b32 _r85,_r557;setp.eq.b32 _p219,_r85,0;mov.b32 _r1027,32;@_p219 bra _L232;add.s32 _r558,_r85,-1;not.b32 _r559,_r85;and.b32 _r560,_r559,_r558;
+popc.b32 _r1027,_r560;_L232: add.s32 _r1022,_r1027,_r1022;_L231: sub.s32 _r561,_r1022,_r76;add.s32 _r562,_r561,-224;setp.lt.s32 _p220,_r562,0;@_p220 bra _L233;cvt.u32.u64 _r75,_d341;
+and.b32 _r563,_r1022,_r77;setp.ne.b32 _p221,_r563,0;selp.b32 _r564,-1,0,_p221;xor.b32 _r565,_r75,_r564;and.b32 _r566,_r1022,31;shr.u32 _r567,_r565,_r566;not.b32 _r86,_r567;setp.eq.b32 _p222,_r86,0;
+mov.b32 _r1028,32;@_p222 bra _L234;add.s32 _r568,_r86,-1;not.b32 _r569,_r86;and.b32 _r570,_r569,_r568;popc.b32 _r1028,_r570;_L234: add.s32 _r1022,_r1028,_r1022;_L233: add.s32 _r571,_r76,256;
+setp.ne.b32 _p223,_r1022,_r571;sub.s32 _r1020,_r1022,_r66;setp.lt.s32 _p224,_r1020,0;and.pred _p225,_p223,_p224;@_p225 bra _L235;bra.uni _L219;_L235: and.b32 _r572,_r1022,31;or.b32 _r573,_r572,32;
+mov.b64 _d354,1;shl.b64 _d353,_d354,_r573;and.b32 _r574,_r1022,_r69;shr.u32 _r575,_r574,5;mul.wide.u32 _d355,_r575,8;add.s64 _d352,_d24,_d355;atom.relaxed.gpu.global.or.b64 _d351,[_d352],_d353;
+and.b32 _r576,_r1022,_r77;setp.ne.b32 _p226,_r576,0;cvt.u32.u64 _r577,_d351;selp.b32 _r578,-1,0,_p226;xor.b32 _r579,_r577,_r578;shr.u32 _r580,_r579,_r572;not.b32 _r79,_r580;setp.eq.b32 _p227,_r79,0;
+mov.b32 _r1019,32;@_p227 bra _L236;add.s32 _r581,_r79,-1;not.b32 _r582,_r79;and.b32 _r583,_r582,_r581;popc.b32 _r1019,_r583;_L236: setp.eq.b32 _p228,_r1019,0;@_p228 bra _L129;
+add.s32 _r1022,_r1019,_r1022;sub.s32 _r1020,_r1022,_r66;bra.uni _L219;_L128: mov.b32 _r1017,0;bra.uni _L237;_L238: ld.relaxed.gpu.global.u64 _d318,[_d676];and.b64 _d319,_d318,1;
+setp.ne.b64 _p190,_d319,0;not.pred _p191,_p190;@_p191 bra _L127;_L237: .pragma "nounroll";mov.u64 _d27,%%globaltimer;sub.s64 _d28,_d27,_d677;ld.b64 _d313,[_d676+192];ld.b64 _d314,[_d313];
+shr.u64 _d315,_d314,3;setp.le.u64 _p187,_d28,_d315;@_p187 bra _L239;add.s32 _r1017,_r1017,1;setp.eq.b32 _p188,_r1017,8;mov.b64 _d677,_d27;@_p188 bra _L240;_L239: setp.gt.u64 _p189,_d28,32000;
+@_p189 bra _L241;bra.uni _L238;_L241: shr.u64 _d316,_d28,7;min.u64 _d317,_d316,4000;cvt.u32.u64 _r464,_d317;nanosleep.u32 _r464;bra.uni _L238;_L133: fence.acq_rel.sys;_L134: and.b32 _r585,_r1022,65535;
+prmt.b32 _r584,_r585,0,0x123U;st.relaxed.sys.global.u32 [_d25],_r584;setp.eq.b64 _p232,_d26,0;@_p232 bra _L131;@_p231 bra _L242;bra.uni _L243;_L242: fence.acq_rel.gpu;bra.uni _L244;_L243:
+fence.acq_rel.sys;_L244: shr.u32 _r586,_r584,8;prmt.b32 _r587,_r64,0,0x123U;shr.u32 _r588,_r587,8;cvt.u64.u32 _d357,_r588;shl.b64 _d358,_d357,32;cvt.u64.u32 _d359,_r586;or.b64 _d356,_d358,_d359;
+st.mmio.relaxed.sys.global.u64 [_d26],_d356;_L131: sub.s32 _r590,_r1022,_r67;mul.wide.u32 _d362,_r590,8;not.b64 _d363,_d362;mov.u32 _r589,%%lanemask_lt; shr.u32 _r589,_r589,31;cvt.u64.u32 _d364,_r589;
+or.b64 _d361,_d364,_d363;atom.release.gpu.global.add.u64 _d360,[_d676],_d361;_L126: mov.u64 _d365,%%globaltimer;@_p503 bra _L245;bra.uni _L246;_L245: mov.b32 _r592,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r592,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r591,_r990,_r989,vote; @!part barrier.red.popc.u32 _r591,0,vote; }bra.uni _L247;_L246:
+max.u64 _d305,_d10,_d304;sub.s64 _d23,_d305,_d304;ld.b64 _d31,[_d676+192];mov.pred _p529,0;_L248: .pragma "nounroll";setp.ne.b32 _p233,_r1029,26;mov.b32 _r1032,_r1029;@_p233 bra _L249;
+ld.acquire.gpu.global.u64 _d681,[_d671];setp.gt.u64 _p234,_d681,4294967295;cvt.u32.u64 _r593,_d681;sub.s32 _r1030,_r593,_r62;setp.gt.s32 _p235,_r1030,-1;or.pred _p236,_p234,_p235;@_p236 bra _L250;
+ld.b32 _r594,[_d676+168];and.b32 _r88,_r594,1;setp.eq.b32 _p237,_r88,0;@_p237 bra _L251;bra.uni _L252;_L251: ld.b64 _d32,[_d676+176];add.s64 _d366,_d32,60;ld.acquire.sys.global.u32 _r598,[_d366];
+prmt.b32 _r89,_r598,0,0x123U;and.b32 _r599,_r89,240;setp.ne.b32 _p240,_r599,208;@_p240 bra _L253;add.s64 _d371,_d32,52;ld.relaxed.sys.global.u32 _r601,[_d371];ld.b64 _d33,[_d676+248];
+setp.eq.b64 _p242,_d33,0;@_p242 bra _L254;ld.acquire.sys.global.u32 _r603,[_d33];setp.ne.b32 _p243,_r603,0;mov.b64 _d679,34359738368;@_p243 bra _L255;_L254: shr.u32 _r602,_r601,24;
+cvt.u16.u32 _s1,_r602;add.s16 _s7,_s1,-18;setp.lt.u16 _p244,_s7,2;@_p244 bra _L256;mov.b64 _d679,34359738368;setp.eq.b16 _p245,_s1,240;@_p245 bra _L255;setp.ne.b16 _p246,_s1,21;@_p246 bra _L257;
+bra.uni _L255;_L257: mov.b64 _d679,30064771072;bra.uni _L255;_L252: ld.relaxed.gpu.global.u32 _r595,[_d672];setp.eq.b32 _p238,_r595,0;@_p238 bra _L258;bra.uni _L259;_L258: mov.b32 _r597,1;
+atom.relaxed.gpu.global.or.b32 _r596,[_d672],_r597;setp.eq.b32 _p239,_r596,0;@_p239 bra _L251;bra.uni _L259;_L253: add.s32 _r600,_r89,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r600; }
+cvt.u16.u64 _s5,_d681;setp.eq.b16 _p241,_s4,_s5;@_p241 bra _L260;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d367,_s6;add.s64 _d368,_d681,_d367;and.b64 _d370,_d368,4294967295;
+atom.release.gpu.global.cas.b64 _d369,[_d671],_d681,_d370;bra.uni _L260;_L256: mov.b64 _d679,38654705664;_L255: ld.relaxed.gpu.global.u64 _d680,[_d671];_L261: .pragma "nounroll";
+setp.gt.u64 _p247,_d680,4294967295;@_p247 bra _L260;or.b64 _d372,_d680,_d679;atom.release.gpu.global.cas.b64 _d34,[_d671],_d680,_d372;setp.eq.b64 _p248,_d34,_d680;mov.b64 _d680,_d34;@_p248 bra _L260;
+bra.uni _L261;_L260: @_p237 bra _L259;mov.b32 _r604,0;st.relaxed.gpu.global.u32 [_d672],_r604;_L259: ld.acquire.gpu.global.u64 _d681,[_d671];cvt.u32.u64 _r605,_d681;sub.s32 _r1030,_r605,_r62;_L250:
+setp.lt.u64 _p249,_d681,4294967296;setp.lt.s32 _p250,_r1030,0;mov.b32 _r1032,26;and.pred _p251,_p249,_p250;@_p251 bra _L249;{ .reg .b32 tmp; mov.b64 {tmp,_r606},_d681; }
+setp.gt.u64 _p252,_d681,111669149695;selp.b32 _r90,24,_r606,_p252;mov.b32 _r1031,7;setp.eq.b32 _p253,_r90,10;@_p253 bra _L262;setp.eq.b32 _p254,_r90,6;@_p254 bra _L262;setp.ne.b32 _p255,_r90,0;
+@_p255 bra _L263;mov.b32 _r1031,26;bra.uni _L262;_L263: mov.b32 _r1031,_r90;_L262: setp.eq.b32 _p256,_r1031,26;selp.b32 _r1032,0,_r1031,_p256;_L249: setp.ne.b32 _p257,_r1032,26;
+or.pred _p258,_p529,_p257;selp.b32 _r1033,_r1032,6,_p257;not.pred _p259,_p258;@_p259 bra _L264;bra.uni _L265;_L264: mov.u64 _d373,%%globaltimer;sub.s64 _d35,_d373,_d365;min.u64 _d374,_d23,3000;
+setp.gt.u64 _p260,_d374,_d35;@_p260 bra _L266;shr.u64 _d375,_d373,17;cvt.u32.u64 _r607,_d375;or.b32 _r611,_r607,1;add.s64 _d376,_d31,32;ld.relaxed.gpu.global.u32 _r610,[_d376];
+sub.s32 _r608,_r610,_r611;setp.lt.u32 _p261,_r608,3;@_p261 bra _L266;setp.ne.b32 _p262,_r610,0;@_p262 bra _L267;bra.uni _L268;_L267: atom.relaxed.gpu.global.cas.b32 _r609,[_d376],_r610,_r611;
+setp.eq.b32 _p263,_r609,_r610;@_p263 bra _L268;bra.uni _L266;_L268: ld.b64 _d36,[_d31+24];setp.eq.b64 _p264,_d36,0;mov.pred _p530,0;@_p264 bra _L269;ld.relaxed.sys.global.u32 _r612,[_d36];
+setp.ne.b32 _p530,_r612,0;_L269: setp.eq.b32 _p265,_r610,0;xor.pred _p266,_p265,_p530;not.pred _p267,_p266;@_p267 bra _L270;selp.b32 _r613,0,_r611,_p530;st.relaxed.gpu.global.u32 [_d376],_r613;_L270:
+mov.b32 _r1033,10;@_p530 bra _L265;_L266: setp.ge.u64 _p529,_d35,_d23;setp.lt.u64 _p268,_d35,32001;@_p268 bra _L248;shr.u64 _d377,_d35,7;min.u64 _d378,_d377,4000;cvt.u32.u64 _r614,_d378;
+nanosleep.u32 _r614;bra.uni _L248;_L265: mov.b32 _r616,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r616,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r615,_r990,_r989,vote; @!part barrier.red.popc.u32 _r615,0,vote; }st.shared.u32 [_r987],_r1033;_L247: mov.b32 _r618,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r618,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r617,_r990,_r989,vote; @!part barrier.red.popc.u32 _r617,0,vote; }ld.shared.u32 _r619,[_r987];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r618,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r620,_r990,_r989,vote; @!part barrier.red.popc.u32 _r620,0,vote; }setp.gt.u32 _p269,_r619,25;
+selp.b32 _r1058,24,_r619,_p269;mov.u64 _d379,%%globaltimer;sub.s64 _d381,_d379,_d365;setp.lt.u64 _p270,_d381,50000;or.pred _p271,_p503,_p270;@_p271 bra _L116;
+atom.relaxed.gpu.global.add.u64 _d380,[_d670],_d381;bra.uni _L116;_L240: ld.relaxed.gpu.global.u64 _d678,[_d671];_L271: .pragma "nounroll";shr.u64 _d29,_d678,32;setp.ne.b64 _p192,_d29,0;
+@_p192 bra _L272;or.b64 _d320,_d678,25769803776;atom.release.gpu.global.cas.b64 _d30,[_d671],_d678,_d320;setp.eq.b64 _p196,_d30,_d678;mov.b32 _r1029,6;mov.b64 _d678,_d30;@_p196 bra _L273;
+bra.uni _L271;_L272: cvt.u32.u64 _r465,_d29;setp.gt.u64 _p193,_d678,111669149695;selp.b32 _r68,24,_r465,_p193;mov.b32 _r1029,7;setp.eq.b32 _p194,_r68,6;@_p194 bra _L273;setp.eq.b32 _p195,_r68,10;
+@_p195 bra _L273;mov.b32 _r1029,_r68;_L273: mov.b64 _d322,4;atom.relaxed.gpu.global.or.b64 _d321,[_d676],_d322;bra.uni _L126;_L119: mov.b32 _r1057,0;setp.ne.b32 _p505,_r1058,0;@_p504 bra _L274;_L275:
+@_p505 bra _L276;bra.uni _L109;_L276: setp.eq.b32 _p394,_r1057,3;selp.b32 _r882,1,0,_p394;{ .reg .pred vote,part; setp.ne.u32 vote,_r882,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r881,_r990,_r989,vote; @!part barrier.red.popc.u32 _r881,0,vote; }setp.eq.b32 _p395,_r881,0;@_p395 bra _L109;bra.uni _L277;_L274: mov.b32 _r1056,3;
+setp.eq.b32 _p387,_r1058,8;@_p387 bra _L278;@_p505 bra _L279;cvt.u64.u32 _d536,_r62;or.b64 _d535,_d536,4294967296;add.s64 _d534,_d676,512;st.relaxed.gpu.global.u64 [_d534],_d535;bra.uni _L275;_L278:
+ld.relaxed.gpu.global.u64 _d524,[_d676];and.b64 _d525,_d524,4;setp.eq.b64 _p388,_d525,0;@_p388 bra _L280;bra.uni _L279;_L280: @_p528 bra _L281;ld.acquire.gpu.global.u64 _d526,[_d671];
+ld.b64 _d528,[_d676+176];add.s64 _d527,_d528,60;ld.acquire.sys.global.u32 _r866,[_d527];prmt.b32 _r128,_r866,0,0x123U;and.b32 _r867,_r128,240;setp.ne.b32 _p389,_r867,208;mov.pred _p534,-1;
+@_p389 bra _L282;add.s64 _d529,_d528,52;ld.relaxed.sys.global.u32 _r868,[_d529];and.b32 _r869,_r868,-16777216;setp.eq.b32 _p534,_r869,-268435456;_L282: add.s32 _r870,_r128,65536;
+shr.u32 _r871,_r870,16;cvt.u32.u64 _r872,_d526;sub.s32 _r873,_r871,_r872;and.b32 _r874,_r873,65535;selp.b32 _r875,_r874,0,_p534;sub.s32 _r876,_r872,_r62;add.s32 _r877,_r876,_r875;
+setp.lt.s32 _p390,_r877,0;@_p390 bra _L279;_L281: add.s64 _d531,_d676,512;ld.relaxed.gpu.global.u64 _d530,[_d531];cvt.u64.u32 _d533,_r62;or.b64 _d532,_d533,4294967296;setp.eq.b64 _p391,_d530,_d532;
+selp.b32 _r1056,1,2,_p391;st.relaxed.gpu.global.u64 [_d531],_d532;_L279: setp.eq.b32 _p392,_r1056,2;mov.b32 _r1057,2;@_p392 bra _L275;add.s32 _r878,_r1058,-6;and.b32 _r879,_r878,-5;
+setp.eq.b32 _p393,_r879,0;mov.b32 _r1057,_r1056;@_p393 bra _L275;add.s64 _d537,_d676,548;mov.b32 _r880,1;st.relaxed.gpu.global.u32 [_d537],_r880;mov.b32 _r1057,_r1056;bra.uni _L275;_L111:
+setp.eq.b32 _p402,_r1015,_r52;@_p402 bra _L88;add.s32 _r1015,_r1015,1;bra.uni _L107;_L277: setp.ne.b64 _p396,_d79,0;and.pred _p397,_p396,_p504;@_p397 bra _L283;bra.uni _L89;_L283:
+ld.b64 _d63,[_d676+192];ld.b64 _d538,[_d63+96];setp.eq.b64 _p398,_d538,0;@_p398 bra _L89;add.s64 _d539,_d63,104;mov.b32 _r884,1;atom.relaxed.gpu.global.add.u32 _r883,[_d539],_r884;
+add.s32 _r129,_r883,1;and.b32 _r130,_r129,15;shl.b32 _r886,_r884,_r130;add.s64 _d553,_d63,108;atom.acquire.gpu.global.or.b32 _r885,[_d553],_r886;and.b32 _r887,_r886,_r885;setp.ne.b32 _p399,_r887,0;
+@_p399 bra _L89;ld.b64 _d554,[_d63+96];mul.wide.u32 _d555,_r130,64;add.s64 _d540,_d554,_d555;mov.b64 _d541,0;st.relaxed.sys.global.u64 [_d540],_d541;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d542,[_d676];shr.u64 _d547,_d542,32;ld.acquire.gpu.global.u64 _d543,[_d671];and.b64 _d545,_d543,4294967295;add.s64 _d544,_d540,40;st.relaxed.sys.global.u64 [_d544],_d545;
+add.s64 _d546,_d540,32;st.relaxed.sys.global.u64 [_d546],_d547;add.s64 _d548,_d540,24;st.relaxed.sys.global.u64 [_d548],_d541;add.s64 _d549,_d540,16;st.relaxed.sys.global.u64 [_d549],_d676;
+shl.b32 _r895,_r1058,16;or.b32 _r896,_r895,773;mov.u32 _r888,%%ctaid.x;mov.u32 _r889,%%ctaid.y;mov.u32 _r890,%%ctaid.z;mov.u32 _r891,%%nctaid.y;mad.lo.s32 _r897,_r891,_r890,_r889;
+mov.u32 _r892,%%nctaid.x;mad.lo.s32 _r898,_r897,_r892,_r888;cvt.u64.u32 _d556,_r898;shl.b64 _d557,_d556,32;cvt.u64.u32 _d558,_r896;or.b64 _d551,_d557,_d558;add.s64 _d550,_d540,8;
+st.relaxed.sys.global.u64 [_d550],_d551;cvt.u64.u32 _d552,_r129;st.release.sys.global.u64 [_d540],_d552;not.b32 _r894,_r886;atom.release.gpu.global.and.b32 _r893,[_d553],_r894;bra.uni _L89;_L33:
+setp.ne.b32 _p413,_r1058,26;@_p413 bra _L30;mov.b32 _r904,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r904,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r903,_r990,_r989,vote; @!part barrier.red.popc.u32 _r903,0,vote; }_L32: cvt.u64.u32 _d6,_r139;shr.u64 _d11,_d696,2;add.s64 _d12,_d11,1;mov.b32 _r905,26;
+and.b64 _d669,_d5,4294967295;mov.b32 _r1058,_r905;@_p506 bra _L284;mov.b32 _r1058,_r905;@_p23 bra _L284;ld.b32 _d559,[_d3+8200];mad.lo.s64 _d560,_d669,_d6,_d559;shl.b64 _d64,_d560,3;mov.b32 _r1059,0;
+bra.uni _L285;_L286: mov.b32 _r1058,26;_L287: setp.eq.b32 _p428,_r1058,26;@_p428 bra _L288;bra.uni _L284;_L288: setp.eq.b64 _p423,_d567,0;add.s64 _d575,_d567,_d64;selp.b64 _d66,0,_d575,_p423;
+atom.relaxed.sys.global.max.u64 _d578,[_d66],_d12;add.s64 _d579,_d564,512;mov.b64 _d580,0;st.relaxed.gpu.global.u64 [_d579],_d580;add.s32 _r1059,_r1059,_r988;add.s32 _r911,_r986,_r1059;
+setp.lt.u32 _p429,_r911,_r4;mov.b32 _r1058,_r905;@_p429 bra _L285;bra.uni _L284;_L285: .pragma "nounroll";add.s32 _r906,_r986,_r1059;mul.wide.u32 _d570,_r906,32;add.s64 _d571,_d4,_d570;
+ld.v2.b64 {_d563,_d65},[_d571+16];ld.relaxed.gpu.global.v2.u64 {_d561,_d562},[_d563];add.s64 _d566,_d563,16;ld.relaxed.gpu.global.v2.u64 {_d564,_d565},[_d566];add.s64 _d569,_d563,32;
+ld.relaxed.gpu.global.v2.u64 {_d567,_d568},[_d569];setp.ne.b32 _p414,_r1059,0;@_p414 bra _L289;setp.eq.b32 _p415,_r214,0;@_p415 bra _L290;fence.acq_rel.sys;bra.uni _L289;_L290: fence.acq_rel.gpu;
+_L289: and.b64 _d572,_d561,7;setp.eq.b64 _p416,_d572,0;cvt.u32.u64 _r907,_d65;shr.u64 _d573,_d565,39;cvt.u32.u64 _r908,_d573;shl.b32 _r909,_r907,1;setp.eq.b32 _p417,_r909,_r908;
+setp.ge.u64 _p418,_d562,_d64;sub.s64 _d574,_d562,_d64;setp.gt.u64 _p419,_d574,7;and.pred _p420,_p418,_p419;and.pred _p421,_p420,_p417;and.pred _p422,_p421,_p416;mov.b32 _r1058,8;@_p422 bra _L291;
+bra.uni _L284;_L291: @_p1 bra _L292;bra.uni _L288;_L292: add.s64 _d577,_d564,384;ld.relaxed.gpu.global.u64 _d576,[_d577];{ .reg .b32 tmp; mov.b64 {tmp,_r910},_d576; }
+setp.gt.u64 _p424,_d576,111669149695;selp.b32 _r131,24,_r910,_p424;setp.eq.b32 _p425,_r131,0;@_p425 bra _L286;mov.b32 _r1058,7;setp.eq.b32 _p426,_r131,10;@_p426 bra _L287;setp.ne.b32 _p427,_r131,6;
+@_p427 bra _L293;bra.uni _L287;_L293: mov.b32 _r1058,_r131;bra.uni _L287;_L284: and.b32 _r912,_r995,257;setp.ne.b32 _p430,_r912,0;@_p430 bra _L294;bra.uni _L295;_L294: mov.b32 _r1060,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1060,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r913,_r990,_r989,vote; @!part barrier.red.popc.u32 _r913,0,vote; }setp.ne.b32 _p431,_r1058,26;
+selp.b32 _r915,1,0,_p431;{ .reg .pred vote,part; setp.ne.u32 vote,_r915,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r914,_r990,_r989,vote; @!part barrier.red.popc.u32 _r914,0,vote; }
+setp.eq.b32 _p432,_r914,0;@_p432 bra _L296;_L297: .pragma "nounroll";add.s32 _r1060,_r1060,1;setp.eq.b32 _p433,_r1058,26;selp.b32 _r918,0,_r1058,_p433;setp.eq.b32 _p434,_r1060,_r918;
+selp.b32 _r917,1,0,_p434;{ .reg .pred vote,part; setp.ne.u32 vote,_r917,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r916,_r990,_r989,vote; @!part barrier.red.popc.u32 _r916,0,vote; }
+setp.eq.b32 _p435,_r916,0;@_p435 bra _L297;setp.gt.u32 _p436,_r1060,25;selp.b32 _r1058,24,_r1060,_p436;_L296: setp.eq.b32 _p437,_r1058,26;@_p437 bra _L295;bra.uni _L30;_L295: and.b32 _r132,_r995,256;
+setp.ne.b32 _p438,_r132,0;@_p438 bra _L298;mov.b32 _r1062,0;@_p23 bra _L299;mov.b32 _r1061,0;_L300: .pragma "nounroll";ld.b64 _d583,[_d3+8192];mul.lo.s64 _d584,_d669,_d6;shl.b64 _d585,_d584,3;
+add.s64 _d586,_d583,_d585;mul.wide.u32 _d587,_r986,8;add.s64 _d582,_d586,_d587;ld.acquire.sys.global.u64 _d581,[_d582];setp.le.u64 _p439,_d581,_d11;selp.b32 _r919,0,_r988,_p439;
+add.s32 _r986,_r986,_r919;selp.b32 _r920,1,0,_p439;add.s32 _r1061,_r1061,_r920;setp.lt.u32 _p440,_r986,_r4;setp.lt.u32 _p441,_r1061,64;and.pred _p442,_p440,_p441;@_p442 bra _L300;
+selp.b32 _r1062,1,0,_p440;_L299: { .reg .pred vote,part; setp.ne.u32 vote,_r1062,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r921,_r990,_r989,vote; @!part barrier.red.popc.u32 _r921,0,vote; }setp.eq.b32 _p443,_r921,0;@_p443 bra _L301;_L298: mov.u64 _d588,%%globaltimer;mov.u64 _d589,%%globaltimer;
+@_p503 bra _L302;bra.uni _L303;_L302: mov.b32 _r923,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r923,0; setp.ne.u32 part,_r989,0;
+@part barrier.red.popc.u32 _r922,_r990,_r989,vote; @!part barrier.red.popc.u32 _r922,0,vote; }bra.uni _L304;_L303: max.u64 _d590,_d10,_d588;sub.s64 _d67,_d590,_d588;cvt.u64.u32 _d591,_r4;
+mul.lo.s64 _d592,_d6,_d591;shl.b64 _d68,_d592,3;mov.pred _p535,0;mov.b32 _r1063,0;mov.b32 _r1064,_r1063;_L305: .pragma "nounroll";add.s32 _r1064,_r1064,1;and.b32 _r133,_r1064,31;
+setp.ge.u32 _p444,_r1063,_r4;@_p444 bra _L306;mul.wide.u32 _d593,_r1063,8;add.s64 _d687,_d68,_d593;mov.b32 _r1065,_r1063;_L307: .pragma "nounroll";ld.b64 _d596,[_d3+8192];add.s64 _d595,_d596,_d687;
+ld.acquire.sys.global.u64 _d594,[_d595];setp.gt.u64 _p445,_d594,_d11;mov.b32 _r1063,_r1065;@_p445 bra _L308;bra.uni _L306;_L308: add.s32 _r1065,_r1065,1;add.s64 _d687,_d687,8;
+setp.eq.b32 _p446,_r4,_r1065;mov.b32 _r1063,_r4;@_p446 bra _L306;bra.uni _L307;_L306: setp.ne.b32 _p447,_r133,0;setp.ge.u32 _p448,_r1063,_r4;or.pred _p449,_p447,_p448;mov.b32 _r1066,_r1063;
+@_p449 bra _L309;bra.uni _L310;_L309: setp.eq.b32 _p474,_r1063,_r4;selp.b32 _r1067,0,26,_p474;_L311: setp.ne.b32 _p475,_r1067,26;or.pred _p476,_p535,_p475;selp.b32 _r1068,_r1067,6,_p475;
+not.pred _p477,_p476;@_p477 bra _L312;bra.uni _L313;_L312: mov.u64 _d626,%%globaltimer;sub.s64 _d75,_d626,_d589;min.u64 _d627,_d67,3000;setp.gt.u64 _p478,_d627,_d75;@_p478 bra _L314;
+shr.u64 _d628,_d626,17;cvt.u32.u64 _r940,_d628;or.b32 _r944,_r940,1;add.s64 _d629,_d2,32;ld.relaxed.gpu.global.u32 _r943,[_d629];sub.s32 _r941,_r943,_r944;setp.lt.u32 _p479,_r941,3;@_p479 bra _L314;
+setp.ne.b32 _p480,_r943,0;@_p480 bra _L315;bra.uni _L316;_L315: atom.relaxed.gpu.global.cas.b32 _r942,[_d629],_r943,_r944;setp.eq.b32 _p481,_r942,_r943;@_p481 bra _L316;bra.uni _L314;_L316:
+ld.b64 _d76,[_d2+24];setp.eq.b64 _p482,_d76,0;mov.pred _p536,0;@_p482 bra _L317;ld.relaxed.sys.global.u32 _r945,[_d76];setp.ne.b32 _p536,_r945,0;_L317: setp.eq.b32 _p483,_r943,0;
+xor.pred _p484,_p483,_p536;not.pred _p485,_p484;@_p485 bra _L318;selp.b32 _r946,0,_r944,_p536;st.relaxed.gpu.global.u32 [_d629],_r946;_L318: mov.b32 _r1068,10;@_p536 bra _L313;_L314:
+setp.ge.u64 _p535,_d75,_d67;setp.lt.u64 _p486,_d75,32001;@_p486 bra _L305;shr.u64 _d630,_d75,7;min.u64 _d631,_d630,4000;cvt.u32.u64 _r947,_d631;nanosleep.u32 _r947;bra.uni _L305;_L319:
+cvt.u32.u64 _r939,_d69;add.s32 _r1066,_r939,1;setp.eq.b32 _p473,_r1066,_r4;@_p473 bra _L309;_L310: .pragma "nounroll";mul.wide.u32 _d602,_r1066,32;add.s64 _d603,_d4,_d602;
+ld.v2.b64 {_d599,_d604},[_d603];ld.relaxed.gpu.global.v2.u64 {_d597,_d598},[_d599];add.s64 _d601,_d599,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d600},[_d601];shr.u64 _d605,_d600,40;
+cvt.u32.u64 _r924,_d605;cvt.u32.u64 _r925,_d604;setp.ne.b32 _p450,_r924,_r925;mov.b32 _r1067,2;@_p450 bra _L320;add.s64 _d607,_d70,384;ld.acquire.gpu.global.u64 _d606,[_d607];ld.b32 _r926,[_d70+168];
+and.b32 _r134,_r926,1;setp.eq.b32 _p451,_r134,0;add.s64 _d615,_d70,528;@_p451 bra _L321;bra.uni _L322;_L321: ld.b64 _d71,[_d70+176];add.s64 _d608,_d71,60;ld.acquire.sys.global.u32 _r930,[_d608];
+prmt.b32 _r135,_r930,0,0x123U;and.b32 _r931,_r135,240;setp.ne.b32 _p454,_r931,208;@_p454 bra _L323;add.s64 _d613,_d71,52;ld.relaxed.sys.global.u32 _r933,[_d613];ld.b64 _d72,[_d70+248];
+setp.eq.b64 _p456,_d72,0;@_p456 bra _L324;ld.acquire.sys.global.u32 _r935,[_d72];setp.ne.b32 _p457,_r935,0;mov.b64 _d688,34359738368;@_p457 bra _L325;_L324: shr.u32 _r934,_r933,24;
+cvt.u16.u32 _s3,_r934;add.s16 _s15,_s3,-18;setp.lt.u16 _p458,_s15,2;@_p458 bra _L326;mov.b64 _d688,34359738368;setp.eq.b16 _p459,_s3,240;@_p459 bra _L325;setp.ne.b16 _p460,_s3,21;@_p460 bra _L327;
+bra.uni _L325;_L327: mov.b64 _d688,30064771072;bra.uni _L325;_L322: ld.relaxed.gpu.global.u32 _r927,[_d615];setp.eq.b32 _p452,_r927,0;@_p452 bra _L328;bra.uni _L329;_L328: mov.b32 _r929,1;
+atom.relaxed.gpu.global.or.b32 _r928,[_d615],_r929;setp.eq.b32 _p453,_r928,0;@_p453 bra _L321;bra.uni _L329;_L323: add.s32 _r932,_r135,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r932; }
+cvt.u16.u64 _s13,_d606;setp.eq.b16 _p455,_s12,_s13;@_p455 bra _L330;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d609,_s14;add.s64 _d610,_d606,_d609;and.b64 _d612,_d610,4294967295;
+atom.release.gpu.global.cas.b64 _d611,[_d607],_d606,_d612;bra.uni _L330;_L326: mov.b64 _d688,38654705664;_L325: ld.relaxed.gpu.global.u64 _d689,[_d607];_L331: .pragma "nounroll";
+setp.gt.u64 _p461,_d689,4294967295;@_p461 bra _L330;or.b64 _d614,_d689,_d688;atom.release.gpu.global.cas.b64 _d73,[_d607],_d689,_d614;setp.eq.b64 _p462,_d73,_d689;mov.b64 _d689,_d73;@_p462 bra _L330;
+bra.uni _L331;_L330: @_p451 bra _L329;mov.b32 _r936,0;st.relaxed.gpu.global.u32 [_d615],_r936;_L329: ld.b64 _d616,[_d70+248];setp.eq.b64 _p463,_d616,0;@_p463 bra _L332;
+ld.acquire.sys.global.u32 _r937,[_d616];setp.ne.b32 _p464,_r937,0;@_p464 bra _L333;bra.uni _L332;_L333: ld.relaxed.gpu.global.u64 _d690,[_d607];_L334: .pragma "nounroll";
+setp.gt.u64 _p465,_d690,4294967295;@_p465 bra _L332;or.b64 _d617,_d690,34359738368;atom.release.gpu.global.cas.b64 _d74,[_d607],_d690,_d617;setp.eq.b64 _p466,_d74,_d690;mov.b64 _d690,_d74;
+@_p466 bra _L332;bra.uni _L334;_L332: ld.acquire.gpu.global.u64 _d618,[_d607];{ .reg .b32 tmp; mov.b64 {tmp,_r938},_d618; }setp.gt.u64 _p467,_d618,111669149695;selp.b32 _r136,24,_r938,_p467;
+setp.eq.b32 _p468,_r136,0;@_p468 bra _L335;mov.b32 _r1067,7;setp.eq.b32 _p469,_r136,6;@_p469 bra _L320;setp.eq.b32 _p470,_r136,10;@_p470 bra _L320;mov.b32 _r1067,_r136;bra.uni _L320;_L335:
+mov.b32 _r1067,26;_L320: cvt.u64.u32 _d69,_r1066;setp.eq.b32 _p471,_r1067,26;@_p471 bra _L319;ld.b64 _d621,[_d3+8192];mul.lo.s64 _d622,_d669,_d6;shl.b64 _d623,_d622,3;add.s64 _d624,_d621,_d623;
+shl.b64 _d625,_d69,3;add.s64 _d620,_d624,_d625;ld.acquire.sys.global.u64 _d619,[_d620];setp.le.u64 _p472,_d619,_d11;@_p472 bra _L311;bra.uni _L319;_L313: mov.b32 _r949,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r949,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r948,_r990,_r989,vote; @!part barrier.red.popc.u32 _r948,0,vote; }st.shared.u32 [_r987],_r1068;
+_L304: mov.b32 _r951,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r951,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r950,_r990,_r989,vote; @!part barrier.red.popc.u32 _r950,0,vote; }
+ld.shared.u32 _r952,[_r987];{ .reg .pred vote,part; setp.ne.u32 vote,_r951,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r953,_r990,_r989,vote; @!part barrier.red.popc.u32 _r953,0,vote; }
+setp.gt.u32 _p487,_r952,25;selp.b32 _r1058,24,_r952,_p487;setp.eq.b32 _p488,_r1058,0;setp.le.u64 _p489,_d10,_d588;or.pred _p490,_p503,_p489;or.pred _p491,_p490,_p488;@_p491 bra _L336;
+ld.b64 _d632,[_d2+96];setp.eq.b64 _p492,_d632,0;@_p492 bra _L336;add.s64 _d633,_d2,104;mov.b32 _r955,1;atom.relaxed.gpu.global.add.u32 _r954,[_d633],_r955;add.s32 _r137,_r954,1;and.b32 _r138,_r137,15;
+shl.b32 _r957,_r955,_r138;add.s64 _d665,_d2,108;atom.acquire.gpu.global.or.b32 _r956,[_d665],_r957;and.b32 _r958,_r957,_r956;setp.ne.b32 _p493,_r958,0;@_p493 bra _L336;ld.b64 _d634,[_d2+96];
+mul.wide.u32 _d635,_r138,64;add.s64 _d663,_d634,_d635;mov.b64 _d692,0;st.relaxed.sys.global.u64 [_d663],_d692;fence.acq_rel.sys;max.u32 _r959,_r4,1;add.s32 _r960,_r959,-1;cvt.u64.u32 _d636,_r4;
+mul.lo.s64 _d637,_d6,_d636;shl.b64 _d691,_d637,3;cvt.u64.u32 _d77,_r960;_L337: .pragma "nounroll";mov.b64 _d693,_d692;cvt.u32.u64 _r961,_d77;cvt.u32.u64 _r962,_d693;setp.ne.b32 _p494,_r961,_r962;
+@_p494 bra _L338;bra.uni _L339;_L338: ld.b64 _d640,[_d3+8192];mul.lo.s64 _d694,_d669,_d6;add.s64 _d639,_d640,_d691;ld.acquire.sys.global.u64 _d638,[_d639];setp.gt.u64 _p495,_d638,_d11;
+add.s64 _d692,_d693,1;add.s64 _d691,_d691,8;@_p495 bra _L337;bra.uni _L340;_L339: mul.lo.s64 _d694,_d669,_d6;mov.b64 _d693,_d77;_L340: ld.b64 _d641,[_d3+8192];shl.b64 _d642,_d694,3;
+add.s64 _d643,_d641,_d642;shl.b64 _d644,_d693,3;add.s64 _d659,_d643,_d644;ld.relaxed.sys.global.u64 _d656,[_d659];shl.b64 _d645,_d693,5;add.s64 _d646,_d4,_d645;ld.v2.b64 {_d650,_d78},[_d646];
+and.b64 _d647,_d78,-72057594037927936;setp.ne.b64 _p496,_d647,3386706919782612992;setp.eq.b64 _p497,_d650,0;mov.b64 _d695,0;or.pred _p498,_p497,_p496;@_p498 bra _L341;
+ld.relaxed.gpu.global.v2.u64 {_d648,_d649},[_d650];add.s64 _d653,_d650,16;ld.relaxed.gpu.global.v2.u64 {_d651,_d652},[_d653];shr.u64 _d654,_d652,40;cvt.u32.u64 _r963,_d654;cvt.u32.u64 _r964,_d78;
+setp.eq.b32 _p499,_r963,_r964;selp.b64 _d695,_d651,0,_p499;_L341: add.s64 _d655,_d663,40;st.relaxed.sys.global.u64 [_d655],_d656;add.s64 _d657,_d663,32;st.relaxed.sys.global.u64 [_d657],_d12;
+add.s64 _d658,_d663,24;st.relaxed.sys.global.u64 [_d658],_d659;add.s64 _d660,_d663,16;st.relaxed.sys.global.u64 [_d660],_d695;shl.b32 _r972,_r1058,16;or.b32 _r973,_r972,772;mov.u32 _r965,%%ctaid.x;
+mov.u32 _r966,%%ctaid.y;mov.u32 _r967,%%ctaid.z;mov.u32 _r968,%%nctaid.y;mad.lo.s32 _r974,_r968,_r967,_r966;mov.u32 _r969,%%nctaid.x;mad.lo.s32 _r975,_r974,_r969,_r965;cvt.u64.u32 _d666,_r975;
+shl.b64 _d667,_d666,32;cvt.u64.u32 _d668,_r973;or.b64 _d662,_d667,_d668;add.s64 _d661,_d663,8;st.relaxed.sys.global.u64 [_d661],_d662;cvt.u64.u32 _d664,_r137;st.release.sys.global.u64 [_d663],_d664;
+not.b32 _r971,_r957;atom.release.gpu.global.and.b32 _r970,[_d665],_r971;_L336: or.b64 _d696,_d696,2;setp.ne.b32 _p500,_r1058,0;@_p500 bra _L30;_L301: shl.b64 _d696,_d12,2;mov.b32 _r1058,26;_L30:
+@_p504 bra _L342;bra.uni _L343;_L342: and.b32 _r976,_r995,256;setp.ne.b32 _p501,_r976,0;@_p501 bra _L344;bra.uni _L345;_L344: fence.acq_rel.gpu;_L345: st.relaxed.gpu.global.u64 [_d7],_d696;_L343:
+mov.b32 _r978,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r978,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r977,_r990,_r989,vote; @!part barrier.red.popc.u32 _r977,0,vote; }_L5:
+setp.eq.b32 _p502,_r1058,26;selp.b32 _r979,0,_r1058,_p502;mov.b32 _v0,_r979;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

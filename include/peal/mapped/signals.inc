@@ -2,193 +2,191 @@
 
 PEAL_DEVICE peal_status_t peal_put_signal(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<289>;.reg .b16 _s<6>;.reg .b32 _r<457>;.reg .b64 _d<280>;mov.b32 _r74,%11;setp.gt.u32 _p12,_r74,1;setp.ne.b32 _p13,_r74,0;selp.b32 _r456,1,0,_p13;@_p12 bra _L0;
-mov.b64 _d49,%1;mov.b64 _d1,%2;mov.b64 _d58,%4;mov.b64 _d2,%5;mov.b64 _d64,%8;mov.b64 _d3,%9;and.b64 _d41,_d1,-72057594037927936;setp.eq.b64 _p14,_d41,3314649325744685056;setp.ne.b64 _p15,_d49,0;
-and.pred _p1,_p14,_p15;and.b64 _d42,_d2,-72057594037927936;setp.eq.b64 _p16,_d42,3242591731706757120;setp.ne.b64 _p17,_d58,0;and.pred _p2,_p16,_p17;and.pred _p18,_p1,_p2;
-and.b64 _d43,_d3,-72057594037927936;setp.eq.b64 _p19,_d43,3314649325744685056;setp.ne.b64 _p20,_d64,0;and.pred _p3,_p19,_p20;and.pred _p21,_p18,_p3;not.pred _p22,_p21;@_p22 bra _L1;mov.b32 _r76,%14;
-mov.b32 _r75,%13;mov.b64 _d40,%12;mov.b64 _d39,%10;mov.b64 _d38,%7;mov.b64 _d37,%6;mov.b64 _d36,%3;ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d49];add.s64 _d52,_d49,16;
-ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];add.s64 _d55,_d49,32;ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d51; }
-ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];add.s64 _d61,_d58,16;ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];add.s64 _d67,_d64,16;
-ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];add.s64 _d70,_d64,32;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d66; }add.s64 _d4,_d62,_d39;
-setp.eq.b64 _p30,_d68,0;add.s64 _d71,_d68,_d39;selp.b64 _d5,0,_d71,_p30;setp.eq.b64 _p31,_d53,0;add.s64 _d7,_d53,_d36;selp.b64 _d8,0,_d7,_p31;add.s64 _d9,_d56,_d37;xor.b64 _d72,_d2,_d1;
-and.b64 _d10,_d72,281470681743360;setp.eq.b64 _p32,_d10,0;shr.u64 _d73,_d51,40;cvt.u32.u64 _r3,_d73;cvt.u32.u64 _r4,_d1;setp.eq.b32 _p33,_r3,_r4;shr.u64 _d74,_d1,48;cvt.u32.u64 _r86,_d74;
-and.b32 _r5,_r86,255;setp.le.u32 _p34,_r75,_r5;shr.u64 _d75,_d60,40;cvt.u32.u64 _r6,_d75;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p35,_r6,_r7;setp.ge.u64 _p36,_d57,_d37;sub.s64 _d11,_d57,_d37;
-setp.gt.u64 _p37,_d11,7;setp.eq.b64 _p38,_d38,8;or.b64 _d76,_d8,_d9;and.b64 _d77,_d76,7;setp.eq.b64 _p39,_d77,0;and.pred _p4,_p38,_p39;setp.ne.b64 _p40,_d8,0;and.pred _p41,_p37,_p40;
-and.pred _p42,_p36,_p41;and.pred _p43,_p42,_p35;and.pred _p44,_p33,_p43;and.pred _p45,_p32,_p44;and.pred _p46,_p34,_p45;and.pred _p47,_p4,_p46;and.b32 _r370,_r2,34;setp.ge.u64 _p281,_d48,_d36;
-setp.ge.u64 _p282,_d63,_d39;setp.ne.b64 _p283,_d65,_d50;@_p47 bra _L2;bra.uni _L3;_L2: mul.wide.u32 _d84,_r75,640;add.s64 _d81,_d50,_d84;ld.global.u64 _d78,[_d9];add.s64 _d79,_d81,260;
-ld.relaxed.gpu.global.u32 _r87,[_d79];ld.relaxed.gpu.global.u64 _d80,[_d81];add.s64 _d83,_d81,384;ld.acquire.gpu.global.u64 _d82,[_d83];setp.lt.u64 _p48,_d82,4294967296;
-{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d80; }cvt.u32.u64 _r89,_d82;sub.s32 _r90,_r89,_r88;setp.gt.s32 _p49,_r90,-1;and.pred _p50,_p48,_p49;setp.eq.b32 _p51,_r87,0;and.b32 _r8,_r2,4;
-setp.eq.b32 _p52,_r8,0;or.pred _p53,_p52,_p51;and.pred _p54,_p53,_p50;setp.eq.b32 _p55,_r370,2;and.pred _p56,_p55,_p54;shr.u32 _r374,_r1,7;shl.b32 _r91,_r3,1;setp.eq.b32 _p57,_r374,_r91;
-sub.s64 _d266,_d48,_d36;setp.gt.u64 _p58,_d266,7;and.pred _p59,_p281,_p58;and.pred _p60,_p59,_p57;and.pred _p61,_p60,_p56;and.b64 _d265,_d4,7;setp.eq.b64 _p62,_d265,0;cvt.u32.u64 _r373,_d3;
-shr.u32 _r372,_r2,7;shl.b32 _r371,_r373,1;setp.eq.b32 _p63,_r372,_r371;sub.s64 _d264,_d63,_d39;setp.gt.u64 _p64,_d264,7;and.pred _p65,_p282,_p64;and.pred _p66,_p65,_p63;and.pred _p67,_p66,_p62;
-and.pred _p68,_p67,_p61;not.pred _p69,_p68;or.pred _p70,_p283,_p69;setp.gt.u32 _p71,_r76,1;or.pred _p72,_p71,_p70;@_p72 bra _L4;st.global.u64 [_d8],_d78;@_p52 bra _L5;bra.uni _L6;_L5:
-fence.acq_rel.sys;bra.uni _L7;_L1: shr.u64 _d44,_d3,59;setp.ne.b64 _p23,_d44,0;setp.ne.b64 _p24,_d44,5;shr.u64 _d45,_d2,59;setp.ne.b64 _p25,_d45,0;setp.ne.b64 _p26,_d45,5;shr.u64 _d46,_d1,59;
-setp.ne.b64 _p27,_d46,0;setp.ne.b64 _p28,_d46,5;selp.b32 _r77,11,1,_p27;selp.b32 _r78,_r77,1,_p28;selp.b32 _r79,11,1,_p25;selp.b32 _r80,_r79,1,_p26;selp.b32 _r81,11,1,_p23;selp.b32 _r82,_r81,1,_p24;
-selp.b32 _r83,26,_r82,_p3;selp.b32 _r84,_r83,_r80,_p2;selp.b32 _r85,_r84,_r78,_p1;setp.eq.b32 _p29,_r85,26;selp.b32 _r456,0,_r85,_p29;bra.uni _L0;_L3: shr.u32 _r374,_r1,7;sub.s64 _d266,_d48,_d36;
-and.b64 _d265,_d4,7;cvt.u32.u64 _r373,_d3;shr.u32 _r372,_r2,7;sub.s64 _d264,_d63,_d39;shl.b32 _r371,_r373,1;_L4: add.s64 _d6,_d47,_d36;shl.b32 _r92,_r4,1;setp.eq.b32 _p73,_r374,_r92;
-setp.le.u64 _p74,_d38,_d266;and.pred _p75,_p281,_p74;and.pred _p5,_p75,_p73;setp.le.u64 _p76,_d38,_d11;and.pred _p6,_p36,_p76;setp.eq.b64 _p77,_d265,0;setp.eq.b32 _p79,_r372,_r371;
-setp.gt.u64 _p80,_d264,7;and.pred _p81,_p282,_p80;and.pred _p7,_p81,_p79;and.pred _p8,_p7,_p77;setp.eq.b64 _p285,_d65,_d50;and.b32 _r97,_r2,32;setp.eq.b32 _p82,_r97,0;or.pred _p83,_p285,_p82;
-or.pred _p284,_p283,_p82;add.s64 _d12,_d65,264;@_p83 bra _L8;ld.relaxed.gpu.global.u64 _d85,[_d12];and.b64 _d86,_d85,-2;setp.eq.b64 _p285,_d86,_d50;mov.pred _p284,0;_L8: setp.gt.u32 _p84,_r75,_r5;
-setp.ne.b64 _p85,_d10,0;or.b64 _d87,_d8,_d6;or.b64 _d88,_d87,_d9;or.b64 _d89,_d88,_d38;and.b32 _r12,_r76,2;setp.eq.b32 _p86,_r12,0;and.b64 _d90,_d89,15;setp.eq.b64 _p87,_d90,0;or.pred _p88,_p86,_p87;
-setp.lt.u32 _p89,_r76,8;and.pred _p90,_p89,_p88;and.pred _p91,_p90,_p8;and.pred _p92,_p91,_p285;and.pred _p93,_p6,_p92;and.pred _p94,_p35,_p93;and.pred _p95,_p5,_p94;not.pred _p96,_p95;
-or.pred _p97,_p85,_p96;or.pred _p98,_p84,_p97;or.pred _p99,_p31,_p98;setp.ne.b32 _p100,_r370,2;or.pred _p101,_p100,_p99;@_p101 bra _L9;and.b32 _r108,_r1,16;setp.eq.b32 _p111,_r108,0;mov.b32 _r456,26;
-mov.pred _p286,-1;@_p111 bra _L10;add.s64 _d93,_d54,_d36;sub.s64 _d94,_d93,_d9;setp.eq.b64 _p112,_d93,_d9;abs.s64 _d95,_d94;setp.ge.u64 _p113,_d95,_d38;or.pred _p286,_p112,_p113;
-selp.b32 _r456,26,1,_p286;_L10: not.pred _p114,_p286;@_p114 bra _L0;mul.wide.u32 _d96,_r75,640;add.s64 _d14,_d50,_d96;and.b32 _r15,_r76,4;setp.eq.b32 _p115,_r15,0;and.pred _p9,_p115,_p4;
-mov.b64 _d267,0;not.pred _p116,_p9;@_p116 bra _L11;ld.global.u64 _d267,[_d9];_L11: add.s64 _d142,_d14,260;ld.relaxed.gpu.global.u32 _r109,[_d142];ld.relaxed.gpu.global.u64 _d97,[_d14];
-add.s64 _d231,_d14,384;ld.acquire.gpu.global.u64 _d98,[_d231];setp.lt.u64 _p117,_d98,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d97; }cvt.u32.u64 _r111,_d98;sub.s32 _r112,_r111,_r110;
-setp.gt.s32 _p118,_r112,-1;and.pred _p119,_p117,_p118;setp.eq.b32 _p120,_r109,0;and.b32 _r16,_r2,4;setp.eq.b32 _p121,_r16,0;or.pred _p122,_p121,_p120;and.pred _p10,_p122,_p119;@_p10 bra _L12;
-ld.relaxed.gpu.global.u64 _d99,[_d231];{ .reg .b32 tmp; mov.b64 {tmp,_r113},_d99; }setp.gt.u64 _p123,_d99,111669149695;selp.b32 _r17,24,_r113,_p123;mov.b32 _r375,7;setp.eq.b32 _p124,_r17,10;
-@_p124 bra _L13;setp.eq.b32 _p125,_r17,6;@_p125 bra _L13;setp.ne.b32 _p126,_r17,0;@_p126 bra _L14;mov.b32 _r375,26;bra.uni _L13;_L9: shr.u32 _r95,_r2,8;selp.b32 _r93,3,1,_p73;selp.b32 _r94,26,3,_p6;
-setp.eq.b32 _p78,_r95,_r373;selp.b32 _r96,3,1,_p79;selp.b32 _r9,_r93,2,_p33;selp.b32 _r10,_r94,2,_p35;selp.b32 _r11,_r96,2,_p78;selp.b32 _r98,26,4,_p88;selp.b32 _r13,_r98,1,_p89;
-setp.eq.b64 _p102,_d65,_d50;selp.b32 _r99,_r10,_r9,_p5;selp.b32 _r100,_r99,1,_p32;setp.eq.b32 _p103,_r100,26;selp.b32 _r101,26,4,_p77;selp.b32 _r102,_r101,_r11,_p7;selp.b32 _r103,_r102,5,_p34;
-selp.b32 _r14,_r103,_r100,_p103;or.pred _p104,_p102,_p284;selp.b32 _r455,26,1,_p102;@_p104 bra _L15;ld.relaxed.gpu.global.u64 _d91,[_d12];and.b64 _d92,_d91,-2;setp.eq.b64 _p105,_d92,_d50;
-selp.b32 _r455,26,1,_p105;_L15: setp.eq.b32 _p106,_r370,2;setp.ne.b64 _p107,_d53,0;setp.eq.b32 _p108,_r14,26;selp.b32 _r104,_r455,_r14,_p108;setp.eq.b32 _p109,_r104,26;selp.b32 _r105,_r13,_r104,_p109;
-setp.eq.b32 _p110,_r105,26;selp.b32 _r106,0,25,_p106;selp.b32 _r107,_r106,25,_p107;selp.b32 _r456,_r107,_r105,_p110;bra.uni _L0;_L6: fence.acq_rel.gpu;_L7: @_p13 bra _L16;bra.uni _L17;_L16:
-atom.relaxed.sys.global.add.u64 _d261,[_d5],_d40;bra.uni _L18;_L17: st.relaxed.sys.global.u64 [_d5],_d40;_L18: add.s64 _d262,_d81,512;mov.b64 _d263,0;st.relaxed.gpu.global.u64 [_d262],_d263;
-mov.b32 _r456,26;bra.uni _L0;_L14: mov.b32 _r375,_r17;_L13: setp.ne.b32 _p127,_r375,26;@_p127 bra _L19;_L12: @_p9 bra _L20;bra.uni _L21;_L20: st.global.u64 [_d7],_d267;bra.uni _L22;_L21:
-@_p115 bra _L23;bra.uni _L22;_L23: setp.ne.b32 _p128,_r12,0;@_p128 bra _L24;_L25: .pragma "nounroll";min.u64 _d15,_d38,1073741824;sub.s64 _d108,_d9,_d8;cvt.u32.u64 _r118,_d108;and.b32 _r18,_r118,15;
-cvt.u32.u64 _r19,_d15;cvt.u32.u64 _r119,_d8;neg.s32 _r120,_r119;and.b32 _r20,_r120,15;setp.lt.u32 _p134,_r20,_r18;selp.b32 _r21,16,0,_p134;or.b32 _r121,_r21,_r20;min.u32 _r22,_r121,_r19;
-sub.s32 _r122,_r19,_r22;neg.s32 _r123,_r118;and.b32 _r23,_r123,15;max.u32 _r124,_r122,_r23;sub.s32 _r24,_r124,_r23;and.b32 _r25,_r24,-16;or.b64 _d110,_d15,_d9;or.b64 _d111,_d110,_d8;
-cvt.u32.u64 _r26,_d111;and.b32 _r125,_r26,7;setp.ne.b32 _p135,_r125,0;@_p135 bra _L26;bra.uni _L27;_L26: and.b32 _r126,_r26,3;setp.eq.b32 _p136,_r126,0;@_p136 bra _L28;setp.eq.b32 _p137,_r19,_r25;
-@_p137 bra _L29;add.s32 _r127,_r21,_r20;min.u32 _r128,_r127,_r19;sub.s32 _r129,_r19,_r128;min.u32 _r130,_r129,_r23;add.s32 _r131,_r130,_r128;sub.s32 _r132,_r19,_r131;and.b32 _r133,_r132,-16;
-sub.s32 _r134,_r19,_r133;max.u32 _r28,_r134,1;mov.b32 _r377,0;_L30: .pragma "nounroll";setp.lt.u32 _p138,_r377,_r22;selp.b32 _r136,0,_r25,_p138;add.s32 _r137,_r136,_r377;cvt.u64.u32 _d114,_r137;
-add.s64 _d113,_d8,_d114;add.s64 _d112,_d9,_d114;ld.global.u8 _r135,[_d112];st.global.u8 [_d113],_r135;add.s32 _r377,_r377,1;setp.eq.b32 _p139,_r28,_r377;@_p139 bra _L29;bra.uni _L30;_L27:
-setp.eq.b32 _p143,_r19,_r25;@_p143 bra _L29;sub.s32 _r27,_r19,_r25;mov.b32 _r376,0;_L31: .pragma "nounroll";setp.lt.u32 _p144,_r376,_r22;selp.b32 _r141,0,_r25,_p144;add.s32 _r142,_r141,_r376;
-cvt.u64.u32 _d121,_r142;add.s64 _d120,_d8,_d121;add.s64 _d119,_d9,_d121;ld.global.u64 _d118,[_d119];st.global.u64 [_d120],_d118;add.s32 _r376,_r376,8;setp.lt.u32 _p145,_r376,_r27;@_p145 bra _L31;
-bra.uni _L29;_L28: setp.eq.b32 _p140,_r19,_r25;@_p140 bra _L29;sub.s32 _r29,_r19,_r25;mov.b32 _r378,0;_L32: .pragma "nounroll";setp.lt.u32 _p141,_r378,_r22;selp.b32 _r139,0,_r25,_p141;
-add.s32 _r140,_r139,_r378;cvt.u64.u32 _d117,_r140;add.s64 _d116,_d8,_d117;add.s64 _d115,_d9,_d117;ld.global.u32 _r138,[_d115];st.global.u32 [_d116],_r138;add.s32 _r378,_r378,4;
-setp.lt.u32 _p142,_r378,_r29;@_p142 bra _L32;_L29: setp.ne.b32 _p146,_r18,0;@_p146 bra _L33;bra.uni _L34;_L33: setp.gt.s32 _p147,_r24,15;@_p147 bra _L35;bra.uni _L36;_L35: cvt.u64.u32 _d109,_r22;
-add.s64 _d271,_d8,_d109;add.s64 _d16,_d9,_d109;cvt.u32.u64 _r32,_d16;add.s32 _r143,_r21,_r20;cvt.u64.u32 _d122,_r143;min.u64 _d123,_d38,_d122;add.s64 _d124,_d9,_d123;and.b64 _d125,_d124,-16;
-add.s64 _d270,_d125,16;min.u32 _r144,_r143,_r19;sub.s32 _r145,_r19,_r144;min.u32 _r146,_r145,_r23;sub.s32 _r147,_r19,_r146;sub.s32 _r148,_r147,_r144;and.b32 _r149,_r148,-16;add.s32 _r392,_r149,-16;
-bra.uni _L37;_L38: add.s64 _d128,_d271,16;shf.r.wrap.b32 _r156,_r401,_r400,_r154;shf.r.wrap.b32 _r157,_r400,_r399,_r154;shf.r.wrap.b32 _r158,_r399,_r398,_r154;shf.r.wrap.b32 _r159,_r398,_r397,_r154;
-st.global.v4.u32 [_d128],{_r156,_r157,_r158,_r159};_L39: add.s64 _d271,_d271,32;add.s64 _d270,_d270,32;add.s32 _r34,_r392,-32;add.s32 _r160,_r392,-16;setp.gt.s32 _p153,_r160,0;mov.b32 _r392,_r34;
-@_p153 bra _L37;bra.uni _L36;_L37: .pragma "nounroll";add.s32 _r33,_r392,16;setp.gt.s32 _p148,_r33,0;mov.b32 _r418,0;mov.b32 _r412,_r418;mov.b32 _r413,_r418;mov.b32 _r414,_r418;mov.b32 _r415,_r418;
-mov.b32 _r416,_r418;mov.b32 _r417,_r418;mov.b32 _r406,_r418;mov.b32 _r411,_r418;@_p148 bra _L40;bra.uni _L41;_L40: add.s64 _d126,_d270,-16;ld.global.v4.u32 {_r411,_r406,_r417,_r416},[_d126];
-ld.global.v4.u32 {_r415,_r414,_r413,_r412},[_d270];_L41: setp.lt.s32 _p149,_r33,17;mov.b32 _r36,_r418;mov.b32 _r37,_r418;mov.b32 _r38,_r418;mov.b32 _r39,_r418;mov.b32 _r40,_r418;mov.b32 _r41,_r418;
-mov.b32 _r401,_r418;@_p149 bra _L42;ld.global.v4.u32 {_r401,_r41,_r40,_r39},[_d270];add.s64 _d127,_d270,16;ld.global.v4.u32 {_r38,_r37,_r36,_r418},[_d127];_L42: and.b32 _r42,_r32,8;
-setp.eq.b32 _p150,_r42,0;mov.b32 _r402,_r414;mov.b32 _r403,_r415;mov.b32 _r404,_r416;mov.b32 _r405,_r417;@_p150 bra _L43;mov.b32 _r402,_r412;mov.b32 _r403,_r413;mov.b32 _r404,_r414;
-mov.b32 _r405,_r415;mov.b32 _r406,_r416;mov.b32 _r411,_r417;_L43: and.b32 _r35,_r32,4;setp.eq.b32 _p151,_r35,0;mov.b32 _r407,_r403;mov.b32 _r408,_r404;mov.b32 _r409,_r405;mov.b32 _r410,_r406;
-@_p151 bra _L44;mov.b32 _r407,_r402;mov.b32 _r408,_r403;mov.b32 _r409,_r404;mov.b32 _r410,_r405;mov.b32 _r411,_r406;_L44: shl.b32 _r155,_r32,3;and.b32 _r154,_r155,24;
-shf.r.wrap.b32 _r150,_r411,_r410,_r154;shf.r.wrap.b32 _r151,_r410,_r409,_r154;shf.r.wrap.b32 _r152,_r409,_r408,_r154;shf.r.wrap.b32 _r153,_r408,_r407,_r154;
-st.global.v4.u32 [_d271],{_r150,_r151,_r152,_r153};setp.gt.s32 _p152,_r392,0;@_p152 bra _L45;bra.uni _L39;_L45: mov.b32 _r393,_r37;mov.b32 _r394,_r38;mov.b32 _r395,_r39;mov.b32 _r396,_r40;
-@_p150 bra _L46;mov.b32 _r393,_r418;mov.b32 _r394,_r36;mov.b32 _r395,_r37;mov.b32 _r396,_r38;mov.b32 _r41,_r39;mov.b32 _r401,_r40;_L46: mov.b32 _r397,_r394;mov.b32 _r398,_r395;mov.b32 _r399,_r396;
-mov.b32 _r400,_r41;@_p151 bra _L38;mov.b32 _r397,_r393;mov.b32 _r398,_r394;mov.b32 _r399,_r395;mov.b32 _r400,_r396;mov.b32 _r401,_r41;bra.uni _L38;_L34: setp.lt.s32 _p154,_r24,16;@_p154 bra _L36;
-add.s32 _r161,_r21,_r20;cvt.u64.u32 _d129,_r161;min.u64 _d17,_d38,_d129;min.u32 _r162,_r161,_r19;sub.s32 _r163,_r19,_r162;min.u32 _r164,_r163,_r23;sub.s32 _r165,_r19,_r164;sub.s32 _r166,_r165,_r162;
-and.b32 _r167,_r166,-16;add.s32 _r379,_r167,-48;mov.b64 _d268,_d9;mov.b64 _d269,_d8;bra.uni _L47;_L48: add.s64 _d269,_d269,64;add.s64 _d268,_d268,64;add.s32 _r31,_r379,-64;add.s32 _r174,_r379,-16;
-setp.gt.s32 _p161,_r174,0;mov.b32 _r379,_r31;@_p161 bra _L47;bra.uni _L36;_L47: .pragma "nounroll";add.s64 _d130,_d17,_d268;add.s32 _r30,_r379,48;ld.global.v4.u32 {_r168,_r169,_r170,_r171},[_d130];
-setp.gt.s32 _p155,_r30,16;mov.b32 _r384,0;mov.b32 _r380,_r384;mov.b32 _r381,_r384;mov.b32 _r382,_r384;mov.b32 _r383,_r384;@_p155 bra _L49;bra.uni _L50;_L49: add.s64 _d131,_d130,16;
-ld.global.v4.u32 {_r380,_r381,_r382,_r383},[_d131];_L50: setp.lt.s32 _p156,_r30,33;mov.b32 _r385,_r384;mov.b32 _r386,_r384;mov.b32 _r387,_r384;@_p156 bra _L51;add.s64 _d132,_d130,32;
-ld.global.v4.u32 {_r384,_r385,_r386,_r387},[_d132];_L51: setp.lt.s32 _p157,_r30,49;mov.b32 _r388,0;mov.b32 _r389,_r388;mov.b32 _r390,_r388;mov.b32 _r391,_r388;@_p157 bra _L52;add.s64 _d133,_d130,48;
-ld.global.v4.u32 {_r388,_r389,_r390,_r391},[_d133];_L52: add.s64 _d18,_d17,_d269;st.global.v4.u32 [_d18],{_r168,_r169,_r170,_r171};add.s32 _r172,_r379,32;setp.gt.s32 _p158,_r172,0;@_p158 bra _L53;
-bra.uni _L54;_L53: add.s64 _d134,_d18,16;st.global.v4.u32 [_d134],{_r380,_r381,_r382,_r383};_L54: add.s32 _r173,_r379,16;setp.lt.s32 _p159,_r173,1;@_p159 bra _L55;add.s64 _d135,_d18,32;
-st.global.v4.u32 [_d135],{_r384,_r385,_r386,_r387};_L55: setp.lt.s32 _p160,_r379,1;@_p160 bra _L48;add.s64 _d136,_d18,48;st.global.v4.u32 [_d136],{_r388,_r389,_r390,_r391};bra.uni _L48;_L36:
-sub.s64 _d38,_d38,_d15;setp.eq.b64 _p162,_d38,0;@_p162 bra _L22;add.s64 _d8,_d8,_d15;add.s64 _d9,_d9,_d15;bra.uni _L25;_L19: cvt.u64.u32 _d100,_r375;shl.b64 _d101,_d100,32;or.b64 _d272,_d101,1;
-bra.uni _L56;_L24: setp.lt.s64 _p129,_d38,1;@_p129 bra _L22;bra.uni _L57;_L22: selp.b64 _d272,256,0,_p10;_L56: { .reg .b32 tmp; mov.b64 {tmp,_r456},_d272; }and.b64 _d137,_d272,1;
-setp.ne.b64 _p163,_d137,0;@_p163 bra _L0;and.b64 _d138,_d272,256;setp.ne.b64 _p164,_d138,0;@_p164 bra _L58;ld.relaxed.gpu.global.u32 _r175,[_d142];ld.relaxed.gpu.global.u64 _d143,[_d14];
-{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d143; }ld.acquire.gpu.global.u64 _d144,[_d231];setp.lt.u64 _p166,_d144,4294967296;cvt.u32.u64 _r176,_d144;sub.s32 _r177,_r176,_r43;setp.gt.s32 _p167,_r177,-1;
-mov.b32 _r454,26;and.pred _p168,_p166,_p167;@_p168 bra _L59;cvt.u64.u32 _d13,_r75;mad.lo.s64 _d239,_d13,640,_d50;mov.b32 _r431,0;mov.b64 _d273,100000;_L60: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d145,[_d14];cvt.u32.u64 _r178,_d145;shr.u32 _r179,_r178,3;setp.ne.b32 _p169,_r179,0;{ .reg .b32 tmp; mov.b64 {tmp,_r180},_d145; }sub.s32 _r181,_r180,_r179;
-and.b32 _r182,_r181,31;setp.eq.b32 _p170,_r182,0;selp.b32 _r183,-31,0,_p170;selp.b32 _r184,_r183,0,_p169;add.s32 _r185,_r179,_r43;sub.s32 _r186,_r180,_r185;add.s32 _r187,_r186,_r184;
-setp.gt.s32 _p171,_r187,-1;mov.b32 _r444,26;@_p171 bra _L61;ld.b64 _d20,[_d14+136];ld.v2.b64 {_d21,_d22},[_d14+144];ld.v4.b32 {_r44,_r45,_r46,_r188},[_d14+160];mov.b64 _d147,2;
-atom.release.gpu.global.or.b64 _d146,[_d14],_d147;and.b64 _d148,_d146,2;setp.ne.b64 _p172,_d148,0;@_p172 bra _L61;and.b64 _d149,_d146,1;setp.ne.b64 _p173,_d149,0;not.pred _p174,_p173;@_p174 bra _L62;
-mov.u64 _d274,%%globaltimer;ld.relaxed.gpu.global.u64 _d150,[_d14];and.b64 _d151,_d150,1;setp.ne.b64 _p175,_d151,0;not.pred _p176,_p175;@_p176 bra _L62;bra.uni _L63;_L62: mov.b64 _d163,3;
-atom.acquire.gpu.global.xor.b64 _d162,[_d14],_d163;{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d162; }cvt.u32.u64 _r191,_d162;shr.u32 _r192,_r191,3;sub.s32 _r48,_r47,_r192;shr.u64 _d164,_d162,2;
-and.b64 _d165,_d164,1;setp.ne.b64 _p187,_d165,0;setp.eq.b32 _p188,_r192,0;or.pred _p189,_p187,_p188;mov.b32 _r437,_r48;@_p189 bra _L64;bra.uni _L65;_L64: setp.eq.b32 _p220,_r437,_r48;@_p220 bra _L66;
-and.b32 _r68,_r46,1;setp.eq.b32 _p221,_r68,0;@_p221 bra _L67;bra.uni _L68;_L67: fence.acq_rel.gpu;bra.uni _L69;_L70: setp.eq.b32 _p218,_r434,0;@_p218 bra _L64;add.s32 _r437,_r434,_r437;
-sub.s32 _r435,_r437,_r47;_L71: setp.lt.s32 _p219,_r435,0;@_p219 bra _L65;bra.uni _L64;_L65: .pragma "nounroll";add.s32 _r50,_r44,-1;and.b32 _r193,_r437,_r50;shr.u32 _r194,_r193,5;
-mul.wide.u32 _d182,_r194,8;add.s64 _d167,_d20,_d182;ld.relaxed.gpu.global.u64 _d166,[_d167];add.s32 _r195,_r437,32;and.b32 _r196,_r195,_r50;shr.u32 _r197,_r196,5;mul.wide.u32 _d183,_r197,8;
-add.s64 _d169,_d20,_d183;ld.relaxed.gpu.global.u64 _d168,[_d169];add.s32 _r198,_r437,64;and.b32 _r199,_r198,_r50;shr.u32 _r200,_r199,5;mul.wide.u32 _d184,_r200,8;add.s64 _d171,_d20,_d184;
-ld.relaxed.gpu.global.u64 _d170,[_d171];add.s32 _r201,_r437,96;and.b32 _r202,_r201,_r50;shr.u32 _r203,_r202,5;mul.wide.u32 _d185,_r203,8;add.s64 _d173,_d20,_d185;
-ld.relaxed.gpu.global.u64 _d172,[_d173];add.s32 _r204,_r437,128;and.b32 _r205,_r204,_r50;shr.u32 _r206,_r205,5;mul.wide.u32 _d186,_r206,8;add.s64 _d175,_d20,_d186;
-ld.relaxed.gpu.global.u64 _d174,[_d175];add.s32 _r207,_r437,160;and.b32 _r208,_r207,_r50;shr.u32 _r209,_r208,5;mul.wide.u32 _d187,_r209,8;add.s64 _d177,_d20,_d187;
-ld.relaxed.gpu.global.u64 _d176,[_d177];add.s32 _r210,_r437,192;and.b32 _r211,_r210,_r50;shr.u32 _r212,_r211,5;mul.wide.u32 _d188,_r212,8;add.s64 _d179,_d20,_d188;
-ld.relaxed.gpu.global.u64 _d178,[_d179];add.s32 _r213,_r437,224;and.b32 _r214,_r213,_r50;shr.u32 _r215,_r214,5;mul.wide.u32 _d189,_r215,8;add.s64 _d181,_d20,_d189;
-ld.relaxed.gpu.global.u64 _d180,[_d181];cvt.u32.u64 _r216,_d166;max.u32 _r58,_r44,32;and.b32 _r217,_r437,_r58;setp.ne.b32 _p190,_r217,0;selp.b32 _r218,-1,0,_p190;xor.b32 _r219,_r216,_r218;
-and.b32 _r220,_r437,31;shr.u32 _r221,_r219,_r220;not.b32 _r59,_r221;setp.eq.b32 _p191,_r59,0;mov.b32 _r433,32;@_p191 bra _L72;add.s32 _r222,_r59,-1;not.b32 _r223,_r59;and.b32 _r224,_r223,_r222;
-popc.b32 _r433,_r224;_L72: and.b32 _r57,_r437,-32;add.s32 _r437,_r433,_r437;sub.s32 _r225,_r437,_r57;add.s32 _r226,_r225,-32;setp.lt.s32 _p192,_r226,0;@_p192 bra _L73;cvt.u32.u64 _r227,_d168;
-and.b32 _r228,_r437,_r58;setp.ne.b32 _p193,_r228,0;selp.b32 _r229,-1,0,_p193;xor.b32 _r230,_r227,_r229;and.b32 _r231,_r437,31;shr.u32 _r232,_r230,_r231;not.b32 _r61,_r232;setp.eq.b32 _p194,_r61,0;
-mov.b32 _r436,32;@_p194 bra _L74;add.s32 _r233,_r61,-1;not.b32 _r234,_r61;and.b32 _r235,_r234,_r233;popc.b32 _r436,_r235;_L74: add.s32 _r437,_r436,_r437;_L73: sub.s32 _r236,_r437,_r57;
-add.s32 _r237,_r236,-64;setp.lt.s32 _p195,_r237,0;@_p195 bra _L75;cvt.u32.u64 _r51,_d170;and.b32 _r238,_r437,_r58;setp.ne.b32 _p196,_r238,0;selp.b32 _r239,-1,0,_p196;xor.b32 _r240,_r51,_r239;
-and.b32 _r241,_r437,31;shr.u32 _r242,_r240,_r241;not.b32 _r62,_r242;setp.eq.b32 _p197,_r62,0;mov.b32 _r438,32;@_p197 bra _L76;add.s32 _r243,_r62,-1;not.b32 _r244,_r62;and.b32 _r245,_r244,_r243;
-popc.b32 _r438,_r245;_L76: add.s32 _r437,_r438,_r437;_L75: sub.s32 _r246,_r437,_r57;add.s32 _r247,_r246,-96;setp.lt.s32 _p198,_r247,0;@_p198 bra _L77;cvt.u32.u64 _r52,_d172;and.b32 _r248,_r437,_r58;
-setp.ne.b32 _p199,_r248,0;selp.b32 _r249,-1,0,_p199;xor.b32 _r250,_r52,_r249;and.b32 _r251,_r437,31;shr.u32 _r252,_r250,_r251;not.b32 _r63,_r252;setp.eq.b32 _p200,_r63,0;mov.b32 _r439,32;
-@_p200 bra _L78;add.s32 _r253,_r63,-1;not.b32 _r254,_r63;and.b32 _r255,_r254,_r253;popc.b32 _r439,_r255;_L78: add.s32 _r437,_r439,_r437;_L77: sub.s32 _r256,_r437,_r57;add.s32 _r257,_r256,-128;
-setp.lt.s32 _p201,_r257,0;@_p201 bra _L79;cvt.u32.u64 _r53,_d174;and.b32 _r258,_r437,_r58;setp.ne.b32 _p202,_r258,0;selp.b32 _r259,-1,0,_p202;xor.b32 _r260,_r53,_r259;and.b32 _r261,_r437,31;
-shr.u32 _r262,_r260,_r261;not.b32 _r64,_r262;setp.eq.b32 _p203,_r64,0;mov.b32 _r440,32;@_p203 bra _L80;add.s32 _r263,_r64,-1;not.b32 _r264,_r64;and.b32 _r265,_r264,_r263;popc.b32 _r440,_r265;_L80:
-add.s32 _r437,_r440,_r437;_L79: sub.s32 _r266,_r437,_r57;add.s32 _r267,_r266,-160;setp.lt.s32 _p204,_r267,0;@_p204 bra _L81;cvt.u32.u64 _r54,_d176;and.b32 _r268,_r437,_r58;setp.ne.b32 _p205,_r268,0;
-selp.b32 _r269,-1,0,_p205;xor.b32 _r270,_r54,_r269;and.b32 _r271,_r437,31;shr.u32 _r272,_r270,_r271;not.b32 _r65,_r272;setp.eq.b32 _p206,_r65,0;mov.b32 _r441,32;@_p206 bra _L82;add.s32 _r273,_r65,-1;
-not.b32 _r274,_r65;and.b32 _r275,_r274,_r273;popc.b32 _r441,_r275;_L82: add.s32 _r437,_r441,_r437;_L81: sub.s32 _r276,_r437,_r57;add.s32 _r277,_r276,-192;setp.lt.s32 _p207,_r277,0;@_p207 bra _L83;
-cvt.u32.u64 _r55,_d178;and.b32 _r278,_r437,_r58;setp.ne.b32 _p208,_r278,0;selp.b32 _r279,-1,0,_p208;xor.b32 _r280,_r55,_r279;and.b32 _r281,_r437,31;shr.u32 _r282,_r280,_r281;not.b32 _r66,_r282;
-setp.eq.b32 _p209,_r66,0;mov.b32 _r442,32;@_p209 bra _L84;add.s32 _r283,_r66,-1;not.b32 _r284,_r66;and.b32 _r285,_r284,_r283;popc.b32 _r442,_r285;_L84: add.s32 _r437,_r442,_r437;_L83:
-sub.s32 _r286,_r437,_r57;add.s32 _r287,_r286,-224;setp.lt.s32 _p210,_r287,0;@_p210 bra _L85;cvt.u32.u64 _r56,_d180;and.b32 _r288,_r437,_r58;setp.ne.b32 _p211,_r288,0;selp.b32 _r289,-1,0,_p211;
-xor.b32 _r290,_r56,_r289;and.b32 _r291,_r437,31;shr.u32 _r292,_r290,_r291;not.b32 _r67,_r292;setp.eq.b32 _p212,_r67,0;mov.b32 _r443,32;@_p212 bra _L86;add.s32 _r293,_r67,-1;not.b32 _r294,_r67;
-and.b32 _r295,_r294,_r293;popc.b32 _r443,_r295;_L86: add.s32 _r437,_r443,_r437;_L85: add.s32 _r296,_r57,256;setp.ne.b32 _p213,_r437,_r296;sub.s32 _r435,_r437,_r47;setp.lt.s32 _p214,_r435,0;
-and.pred _p215,_p213,_p214;@_p215 bra _L87;bra.uni _L71;_L87: and.b32 _r297,_r437,31;or.b32 _r298,_r297,32;mov.b64 _d193,1;shl.b64 _d192,_d193,_r298;and.b32 _r299,_r437,_r50;shr.u32 _r300,_r299,5;
-mul.wide.u32 _d194,_r300,8;add.s64 _d191,_d20,_d194;atom.relaxed.gpu.global.or.b64 _d190,[_d191],_d192;and.b32 _r301,_r437,_r58;setp.ne.b32 _p216,_r301,0;cvt.u32.u64 _r302,_d190;
-selp.b32 _r303,-1,0,_p216;xor.b32 _r304,_r302,_r303;shr.u32 _r305,_r304,_r297;not.b32 _r60,_r305;setp.eq.b32 _p217,_r60,0;mov.b32 _r434,32;@_p217 bra _L70;add.s32 _r306,_r60,-1;not.b32 _r307,_r60;
-and.b32 _r308,_r307,_r306;popc.b32 _r434,_r308;bra.uni _L70;_L63: mov.b32 _r432,0;bra.uni _L88;_L89: ld.relaxed.gpu.global.u64 _d157,[_d14];and.b64 _d158,_d157,1;setp.ne.b64 _p180,_d158,0;
-not.pred _p181,_p180;@_p181 bra _L62;_L88: .pragma "nounroll";mov.u64 _d23,%%globaltimer;sub.s64 _d24,_d23,_d274;ld.b64 _d152,[_d14+192];ld.b64 _d153,[_d152];shr.u64 _d154,_d153,3;
-setp.le.u64 _p177,_d24,_d154;@_p177 bra _L90;add.s32 _r432,_r432,1;setp.eq.b32 _p178,_r432,8;mov.b64 _d274,_d23;@_p178 bra _L91;_L90: setp.gt.u64 _p179,_d24,32000;@_p179 bra _L92;bra.uni _L89;_L92:
-shr.u64 _d155,_d24,7;min.u64 _d156,_d155,4000;cvt.u32.u64 _r189,_d156;nanosleep.u32 _r189;bra.uni _L89;_L68: fence.acq_rel.sys;_L69: and.b32 _r310,_r437,65535;prmt.b32 _r309,_r310,0,0x123U;
-st.relaxed.sys.global.u32 [_d21],_r309;setp.eq.b64 _p222,_d22,0;@_p222 bra _L66;@_p221 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;bra.uni _L95;_L94: fence.acq_rel.sys;_L95: shr.u32 _r311,_r309,8;
-prmt.b32 _r312,_r45,0,0x123U;shr.u32 _r313,_r312,8;cvt.u64.u32 _d196,_r313;shl.b64 _d197,_d196,32;cvt.u64.u32 _d198,_r311;or.b64 _d195,_d197,_d198;st.mmio.relaxed.sys.global.u64 [_d22],_d195;_L66:
-sub.s32 _r315,_r437,_r48;mul.wide.u32 _d201,_r315,8;not.b64 _d202,_d201;mov.u32 _r314,%%lanemask_lt; shr.u32 _r314,_r314,31;cvt.u64.u32 _d203,_r314;or.b64 _d200,_d203,_d202;
-atom.release.gpu.global.add.u64 _d199,[_d14],_d200;_L61: mov.u64 _d204,%%globaltimer;ld.b64 _d27,[_d14+192];mov.pred _p287,0;_L96: .pragma "nounroll";setp.ne.b32 _p223,_r444,26;mov.b32 _r447,_r444;
-@_p223 bra _L97;ld.acquire.gpu.global.u64 _d278,[_d231];setp.gt.u64 _p224,_d278,4294967295;cvt.u32.u64 _r316,_d278;sub.s32 _r445,_r316,_r43;setp.gt.s32 _p225,_r445,-1;or.pred _p226,_p224,_p225;
-@_p226 bra _L98;ld.b32 _r317,[_d14+168];and.b32 _r69,_r317,1;setp.eq.b32 _p227,_r69,0;add.s64 _d212,_d14,528;@_p227 bra _L99;bra.uni _L100;_L99: ld.b64 _d28,[_d14+176];add.s64 _d205,_d28,60;
-ld.acquire.sys.global.u32 _r321,[_d205];prmt.b32 _r70,_r321,0,0x123U;and.b32 _r322,_r70,240;setp.ne.b32 _p230,_r322,208;@_p230 bra _L101;add.s64 _d210,_d28,52;ld.relaxed.sys.global.u32 _r324,[_d210];
-ld.b64 _d29,[_d14+248];setp.eq.b64 _p232,_d29,0;@_p232 bra _L102;ld.acquire.sys.global.u32 _r326,[_d29];setp.ne.b32 _p233,_r326,0;mov.b64 _d276,34359738368;@_p233 bra _L103;_L102:
-shr.u32 _r325,_r324,24;cvt.u16.u32 _s1,_r325;add.s16 _s5,_s1,-18;setp.lt.u16 _p234,_s5,2;@_p234 bra _L104;mov.b64 _d276,34359738368;setp.eq.b16 _p235,_s1,240;@_p235 bra _L103;setp.ne.b16 _p236,_s1,21;
-@_p236 bra _L105;bra.uni _L103;_L105: mov.b64 _d276,30064771072;bra.uni _L103;_L100: ld.relaxed.gpu.global.u32 _r318,[_d212];setp.eq.b32 _p228,_r318,0;@_p228 bra _L106;bra.uni _L107;_L106:
-mov.b32 _r320,1;atom.relaxed.gpu.global.or.b32 _r319,[_d212],_r320;setp.eq.b32 _p229,_r319,0;@_p229 bra _L99;bra.uni _L107;_L101: add.s32 _r323,_r70,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r323; }
-cvt.u16.u64 _s3,_d278;setp.eq.b16 _p231,_s2,_s3;@_p231 bra _L108;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d206,_s4;add.s64 _d207,_d278,_d206;and.b64 _d209,_d207,4294967295;
-atom.release.gpu.global.cas.b64 _d208,[_d231],_d278,_d209;bra.uni _L108;_L104: mov.b64 _d276,38654705664;_L103: ld.relaxed.gpu.global.u64 _d277,[_d231];_L109: .pragma "nounroll";
-setp.gt.u64 _p237,_d277,4294967295;@_p237 bra _L108;or.b64 _d211,_d277,_d276;atom.release.gpu.global.cas.b64 _d30,[_d231],_d277,_d211;setp.eq.b64 _p238,_d30,_d277;mov.b64 _d277,_d30;@_p238 bra _L108;
-bra.uni _L109;_L108: @_p227 bra _L107;mov.b32 _r327,0;st.relaxed.gpu.global.u32 [_d212],_r327;_L107: ld.acquire.gpu.global.u64 _d278,[_d231];cvt.u32.u64 _r328,_d278;sub.s32 _r445,_r328,_r43;_L98:
-setp.lt.u64 _p239,_d278,4294967296;setp.lt.s32 _p240,_r445,0;mov.b32 _r447,26;and.pred _p241,_p239,_p240;@_p241 bra _L97;{ .reg .b32 tmp; mov.b64 {tmp,_r329},_d278; }
-setp.gt.u64 _p242,_d278,111669149695;selp.b32 _r71,24,_r329,_p242;mov.b32 _r446,7;setp.eq.b32 _p243,_r71,10;@_p243 bra _L110;setp.eq.b32 _p244,_r71,6;@_p244 bra _L110;setp.ne.b32 _p245,_r71,0;
-@_p245 bra _L111;mov.b32 _r446,26;bra.uni _L110;_L111: mov.b32 _r446,_r71;_L110: setp.eq.b32 _p246,_r446,26;selp.b32 _r447,0,_r446,_p246;_L97: setp.ne.b32 _p247,_r447,26;or.pred _p248,_p287,_p247;
-selp.b32 _r448,_r447,6,_p247;@_p248 bra _L112;mov.u64 _d213,%%globaltimer;sub.s64 _d31,_d213,_d204;min.u64 _d214,_d273,3000;setp.gt.u64 _p249,_d214,_d31;@_p249 bra _L113;shr.u64 _d215,_d213,17;
-cvt.u32.u64 _r330,_d215;or.b32 _r334,_r330,1;add.s64 _d216,_d27,32;ld.relaxed.gpu.global.u32 _r333,[_d216];sub.s32 _r331,_r333,_r334;setp.lt.u32 _p250,_r331,3;@_p250 bra _L113;
-setp.ne.b32 _p251,_r333,0;@_p251 bra _L114;bra.uni _L115;_L114: atom.relaxed.gpu.global.cas.b32 _r332,[_d216],_r333,_r334;setp.eq.b32 _p252,_r332,_r333;@_p252 bra _L115;bra.uni _L113;_L115:
-ld.b64 _d32,[_d27+24];setp.eq.b64 _p253,_d32,0;mov.pred _p288,0;@_p253 bra _L116;ld.relaxed.sys.global.u32 _r335,[_d32];setp.ne.b32 _p288,_r335,0;_L116: setp.eq.b32 _p254,_r333,0;
-xor.pred _p255,_p254,_p288;not.pred _p256,_p255;@_p256 bra _L117;selp.b32 _r336,0,_r334,_p288;st.relaxed.gpu.global.u32 [_d216],_r336;_L117: mov.b32 _r448,10;@_p288 bra _L112;_L113:
-setp.ge.u64 _p287,_d31,_d273;setp.lt.u64 _p257,_d31,32001;@_p257 bra _L96;shr.u64 _d217,_d31,7;min.u64 _d218,_d217,4000;cvt.u32.u64 _r337,_d218;nanosleep.u32 _r337;bra.uni _L96;_L112:
-mov.u64 _d219,%%globaltimer;sub.s64 _d222,_d219,_d204;setp.lt.u64 _p259,_d222,50000;@_p259 bra _L118;add.s64 _d221,_d14,520;atom.relaxed.gpu.global.add.u64 _d220,[_d221],_d222;_L118:
-setp.gt.u32 _p258,_r448,25;selp.b32 _r452,24,_r448,_p258;setp.eq.b32 _p260,_r452,0;mov.b32 _r453,0;@_p260 bra _L119;ld.b64 _d223,[_d14+184];setp.eq.b64 _p261,_d223,0;mov.b32 _r450,0;
-mov.b32 _r449,_r450;@_p261 bra _L120;ld.relaxed.sys.global.u32 _r449,[_d223];_L120: ld.b64 _d224,[_d14+192];ld.b64 _d225,[_d224+8];setp.eq.b64 _p262,_d225,0;@_p262 bra _L121;
-ld.relaxed.sys.global.u32 _r338,[_d225];shl.b32 _r339,_r338,4;and.b32 _r450,_r339,65520;_L121: ld.acquire.gpu.global.u64 _d226,[_d231];cvt.u32.u64 _r340,_d226;add.s32 _r341,_r449,_r340;
-shl.b32 _r342,_r341,17;or.b32 _r343,_r342,_r450;or.b32 _r451,_r343,65536;xor.b32 _r344,_r451,_r431;setp.gt.u32 _p263,_r344,65535;@_p263 bra _L122;setp.gt.u32 _p264,_r344,15;or.pred _p265,_p262,_p264;
-and.b32 _r345,_r431,15;selp.b32 _r346,1,0,_p265;add.s32 _r347,_r345,_r346;or.b32 _r451,_r347,_r451;_L122: shr.u32 _r348,_r451,3;and.b32 _r349,_r348,1;setp.ne.b32 _p266,_r349,0;
-setp.ne.b32 _p267,_r452,6;or.pred _p268,_p267,_p266;@_p268 bra _L123;ld.b64 _d227,[_d14+192];ld.b64 _d228,[_d227];shr.u64 _d273,_d228,3;mov.b32 _r431,_r451;bra.uni _L60;_L91:
-ld.relaxed.gpu.global.u64 _d275,[_d231];_L124: .pragma "nounroll";shr.u64 _d25,_d275,32;setp.ne.b64 _p182,_d25,0;@_p182 bra _L125;or.b64 _d159,_d275,25769803776;
-atom.release.gpu.global.cas.b64 _d26,[_d231],_d275,_d159;setp.eq.b64 _p186,_d26,_d275;mov.b32 _r444,6;mov.b64 _d275,_d26;@_p186 bra _L126;bra.uni _L124;_L125: cvt.u32.u64 _r190,_d25;
-setp.gt.u64 _p183,_d275,111669149695;selp.b32 _r49,24,_r190,_p183;mov.b32 _r444,7;setp.eq.b32 _p184,_r49,6;@_p184 bra _L126;setp.eq.b32 _p185,_r49,10;@_p185 bra _L126;mov.b32 _r444,_r49;_L126:
-mov.b64 _d161,4;atom.relaxed.gpu.global.or.b64 _d160,[_d14],_d161;bra.uni _L61;_L127: add.s64 _d8,_d8,64;mov.b64 _d8,_d8;add.s64 _d9,_d9,64;mov.b64 _d9,_d9;add.s64 _d19,_d38,-64;
-setp.gt.u64 _p133,_d38,64;mov.b64 _d38,_d19;@_p133 bra _L57;bra.uni _L22;_L57: .pragma "nounroll";ld.global.v4.u32 {_r114,_r115,_r116,_r117},[_d9];setp.gt.u64 _p130,_d38,16;mov.b32 _r423,0;
-mov.b32 _r419,_r423;mov.b32 _r420,_r423;mov.b32 _r421,_r423;mov.b32 _r422,_r423;@_p130 bra _L128;bra.uni _L129;_L128: add.s64 _d102,_d9,16;ld.global.v4.u32 {_r419,_r420,_r421,_r422},[_d102];_L129:
-setp.lt.u64 _p131,_d38,33;mov.b32 _r424,_r423;mov.b32 _r425,_r423;mov.b32 _r426,_r423;@_p131 bra _L130;add.s64 _d103,_d9,32;ld.global.v4.u32 {_r423,_r424,_r425,_r426},[_d103];_L130:
-setp.lt.u64 _p132,_d38,49;mov.b32 _r427,0;mov.b32 _r428,_r427;mov.b32 _r429,_r427;mov.b32 _r430,_r427;@_p132 bra _L131;add.s64 _d104,_d9,48;ld.global.v4.u32 {_r427,_r428,_r429,_r430},[_d104];_L131:
-st.global.v4.u32 [_d8],{_r114,_r115,_r116,_r117};@_p130 bra _L132;bra.uni _L133;_L132: add.s64 _d105,_d8,16;st.global.v4.u32 [_d105],{_r419,_r420,_r421,_r422};_L133: @_p131 bra _L134;
-add.s64 _d106,_d8,32;st.global.v4.u32 [_d106],{_r423,_r424,_r425,_r426};_L134: @_p132 bra _L127;add.s64 _d107,_d8,48;st.global.v4.u32 [_d107],{_r427,_r428,_r429,_r430};bra.uni _L127;_L58:
-@_p121 bra _L135;bra.uni _L136;_L135: fence.acq_rel.sys;bra.uni _L137;_L136: fence.acq_rel.gpu;_L137: @_p13 bra _L138;bra.uni _L139;_L138: atom.relaxed.sys.global.add.u64 _d139,[_d5],_d40;
-bra.uni _L140;_L139: st.relaxed.sys.global.u64 [_d5],_d40;_L140: add.s64 _d140,_d14,512;mov.b64 _d141,0;st.relaxed.gpu.global.u64 [_d140],_d141;mov.b32 _r454,26;bra.uni _L141;_L123:
-ld.relaxed.gpu.global.u64 _d229,[_d14];ld.acquire.gpu.global.u64 _d230,[_d231];ld.b64 _d33,[_d14+192];ld.b64 _d232,[_d33+96];setp.eq.b64 _p269,_d232,0;@_p269 bra _L142;add.s64 _d233,_d33,104;
-mov.b32 _r351,1;atom.relaxed.gpu.global.add.u32 _r350,[_d233],_r351;and.b32 _r72,_r350,15;shl.b32 _r353,_r351,_r72;add.s64 _d246,_d33,108;atom.acquire.gpu.global.or.b32 _r352,[_d246],_r353;
-and.b32 _r354,_r353,_r352;setp.ne.b32 _p270,_r354,0;@_p270 bra _L142;shr.u64 _d242,_d229,32;and.b64 _d244,_d230,4294967295;ld.b64 _d247,[_d33+96];mul.wide.u32 _d248,_r72,64;add.s64 _d234,_d247,_d248;
-mov.b64 _d235,0;st.relaxed.sys.global.u64 [_d234],_d235;fence.acq_rel.sys;shl.b32 _r362,_r452,16;or.b32 _r363,_r362,774;mov.u32 _r355,%%ctaid.x;mov.u32 _r356,%%ctaid.y;mov.u32 _r357,%%ctaid.z;
-mov.u32 _r358,%%nctaid.y;mad.lo.s32 _r364,_r358,_r357,_r356;mov.u32 _r359,%%nctaid.x;mad.lo.s32 _r365,_r364,_r359,_r355;cvt.u64.u32 _d249,_r365;shl.b64 _d250,_d249,32;cvt.u64.u32 _d251,_r363;
-or.b64 _d237,_d250,_d251;add.s64 _d236,_d234,8;st.relaxed.sys.global.u64 [_d236],_d237;add.s64 _d238,_d234,16;st.relaxed.sys.global.u64 [_d238],_d239;add.s64 _d240,_d234,24;
-st.relaxed.sys.global.u64 [_d240],_d235;add.s64 _d241,_d234,32;st.relaxed.sys.global.u64 [_d241],_d242;add.s64 _d243,_d234,40;st.relaxed.sys.global.u64 [_d243],_d244;cvt.u64.u32 _d252,_r350;
-add.s64 _d245,_d252,1;st.release.sys.global.u64 [_d234],_d245;not.b32 _r361,_r353;atom.release.gpu.global.and.b32 _r360,[_d246],_r361;_L142: ld.relaxed.gpu.global.u64 _d279,[_d231];_L143:
-.pragma "nounroll";shr.u64 _d34,_d279,32;setp.ne.b64 _p271,_d34,0;@_p271 bra _L144;cvt.u64.u32 _d254,_r452;shl.b64 _d255,_d254,32;or.b64 _d253,_d279,_d255;
-atom.release.gpu.global.cas.b64 _d35,[_d231],_d279,_d253;setp.eq.b64 _p275,_d35,_d279;mov.b64 _d279,_d35;@_p275 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r366,_d34;
-setp.gt.u64 _p272,_d279,111669149695;selp.b32 _r73,24,_r366,_p272;mov.b32 _r452,7;setp.eq.b32 _p273,_r73,6;@_p273 bra _L145;setp.eq.b32 _p274,_r73,10;@_p274 bra _L145;mov.b32 _r452,_r73;_L145:
-mov.b64 _d257,4;atom.relaxed.gpu.global.or.b64 _d256,[_d14],_d257;mov.b32 _r453,_r452;_L119: setp.eq.b32 _p276,_r453,0;selp.b32 _r454,26,_r453,_p276;_L59: setp.ne.b32 _p277,_r454,26;@_p277 bra _L141;
-setp.ne.b32 _p165,_r175,0;or.pred _p11,_p121,_p165;@_p11 bra _L146;bra.uni _L147;_L146: fence.acq_rel.sys;bra.uni _L148;_L147: fence.acq_rel.gpu;_L148: @_p13 bra _L149;bra.uni _L150;_L149:
-atom.relaxed.sys.global.add.u64 _d258,[_d5],_d40;bra.uni _L151;_L150: st.relaxed.sys.global.u64 [_d5],_d40;_L151: add.s64 _d259,_d14,512;mov.b64 _d260,0;st.relaxed.gpu.global.u64 [_d259],_d260;
-mov.b32 _r454,26;_L141: setp.eq.b32 _p278,_r454,26;selp.b32 _r367,0,_r454,_p278;setp.lt.u32 _p279,_r367,26;selp.b32 _r368,_r367,24,_p279;selp.b32 _r456,26,_r368,_p278;_L0: setp.eq.b32 _p280,_r456,26;
-selp.b32 _r369,0,_r456,_p280;mov.b32 _v0,_r369;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<289>;.reg .b16 _s<6>;.reg .b32 _r<458>;.reg .b64 _d<276>;mov.b32 _r75,%11;setp.gt.u32 _p12,_r75,1;setp.ne.b32 _p13,_r75,0;selp.b32 _r457,1,0,_p13;@_p12 bra _L0;
+mov.b64 _d48,%1;mov.b64 _d1,%2;mov.b64 _d57,%4;mov.b64 _d2,%5;mov.b64 _d63,%8;mov.b64 _d3,%9;and.b64 _d40,_d1,-72057594037927936;setp.eq.b64 _p14,_d40,3314649325744685056;setp.ne.b64 _p15,_d48,0;
+and.pred _p1,_p14,_p15;and.b64 _d41,_d2,-72057594037927936;setp.eq.b64 _p16,_d41,3242591731706757120;setp.ne.b64 _p17,_d57,0;and.pred _p2,_p16,_p17;and.pred _p18,_p1,_p2;
+and.b64 _d42,_d3,-72057594037927936;setp.eq.b64 _p19,_d42,3314649325744685056;setp.ne.b64 _p20,_d63,0;and.pred _p3,_p19,_p20;and.pred _p21,_p18,_p3;not.pred _p22,_p21;@_p22 bra _L1;mov.b32 _r77,%14;
+mov.b32 _r76,%13;mov.b64 _d39,%12;mov.b64 _d38,%10;mov.b64 _d37,%7;mov.b64 _d36,%6;mov.b64 _d35,%3;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d51,_d48,16;
+ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];add.s64 _d54,_d48,32;ld.relaxed.gpu.global.v2.u64 {_d52,_d53},[_d54];{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d50; }
+ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d63,16;
+ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d63,32;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d65; }add.s64 _d4,_d61,_d38;
+setp.eq.b64 _p30,_d67,0;add.s64 _d70,_d67,_d38;selp.b64 _d5,0,_d70,_p30;setp.eq.b64 _p31,_d52,0;add.s64 _d7,_d52,_d35;selp.b64 _d8,0,_d7,_p31;add.s64 _d9,_d55,_d36;xor.b64 _d71,_d2,_d1;
+and.b64 _d10,_d71,281470681743360;setp.eq.b64 _p32,_d10,0;shr.u64 _d72,_d50,40;cvt.u32.u64 _r3,_d72;cvt.u32.u64 _r4,_d1;setp.eq.b32 _p33,_r3,_r4;shr.u64 _d73,_d1,48;cvt.u32.u64 _r87,_d73;
+and.b32 _r5,_r87,255;setp.le.u32 _p34,_r76,_r5;shr.u64 _d74,_d59,40;cvt.u32.u64 _r6,_d74;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p35,_r6,_r7;setp.ge.u64 _p36,_d56,_d36;sub.s64 _d11,_d56,_d36;
+setp.gt.u64 _p37,_d11,7;setp.eq.b64 _p38,_d37,8;or.b64 _d75,_d8,_d9;and.b64 _d76,_d75,7;setp.eq.b64 _p39,_d76,0;and.pred _p4,_p38,_p39;setp.ne.b64 _p40,_d8,0;and.pred _p41,_p37,_p40;
+and.pred _p42,_p36,_p41;and.pred _p43,_p42,_p35;and.pred _p44,_p33,_p43;and.pred _p45,_p32,_p44;and.pred _p46,_p34,_p45;and.pred _p47,_p4,_p46;and.b32 _r371,_r2,34;setp.ge.u64 _p281,_d47,_d35;
+setp.ge.u64 _p282,_d62,_d38;setp.ne.b64 _p283,_d64,_d49;@_p47 bra _L2;bra.uni _L3;_L2: mul.wide.u32 _d83,_r76,640;add.s64 _d80,_d49,_d83;ld.global.u64 _d77,[_d9];add.s64 _d78,_d80,260;
+ld.relaxed.gpu.global.u32 _r88,[_d78];ld.relaxed.gpu.global.u64 _d79,[_d80];add.s64 _d82,_d80,384;ld.acquire.gpu.global.u64 _d81,[_d82];setp.lt.u64 _p48,_d81,4294967296;
+{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d79; }cvt.u32.u64 _r90,_d81;sub.s32 _r91,_r90,_r89;setp.gt.s32 _p49,_r91,-1;and.pred _p50,_p48,_p49;setp.eq.b32 _p51,_r88,0;and.b32 _r8,_r2,4;
+setp.eq.b32 _p52,_r8,0;or.pred _p53,_p52,_p51;and.pred _p54,_p53,_p50;setp.eq.b32 _p55,_r371,2;and.pred _p56,_p55,_p54;shr.u32 _r375,_r1,7;shl.b32 _r92,_r3,1;setp.eq.b32 _p57,_r375,_r92;
+sub.s64 _d262,_d47,_d35;setp.gt.u64 _p58,_d262,7;and.pred _p59,_p281,_p58;and.pred _p60,_p59,_p57;and.pred _p61,_p60,_p56;and.b64 _d261,_d4,7;setp.eq.b64 _p62,_d261,0;cvt.u32.u64 _r374,_d3;
+shr.u32 _r373,_r2,7;shl.b32 _r372,_r374,1;setp.eq.b32 _p63,_r373,_r372;sub.s64 _d260,_d62,_d38;setp.gt.u64 _p64,_d260,7;and.pred _p65,_p282,_p64;and.pred _p66,_p65,_p63;and.pred _p67,_p66,_p62;
+and.pred _p68,_p67,_p61;not.pred _p69,_p68;or.pred _p70,_p283,_p69;setp.gt.u32 _p71,_r77,1;or.pred _p72,_p71,_p70;@_p72 bra _L4;st.global.u64 [_d8],_d77;@_p52 bra _L5;bra.uni _L6;_L5:
+fence.acq_rel.sys;bra.uni _L7;_L1: shr.u64 _d43,_d3,59;setp.ne.b64 _p23,_d43,0;setp.ne.b64 _p24,_d43,5;shr.u64 _d44,_d2,59;setp.ne.b64 _p25,_d44,0;setp.ne.b64 _p26,_d44,5;shr.u64 _d45,_d1,59;
+setp.ne.b64 _p27,_d45,0;setp.ne.b64 _p28,_d45,5;selp.b32 _r78,11,1,_p27;selp.b32 _r79,_r78,1,_p28;selp.b32 _r80,11,1,_p25;selp.b32 _r81,_r80,1,_p26;selp.b32 _r82,11,1,_p23;selp.b32 _r83,_r82,1,_p24;
+selp.b32 _r84,26,_r83,_p3;selp.b32 _r85,_r84,_r81,_p2;selp.b32 _r86,_r85,_r79,_p1;setp.eq.b32 _p29,_r86,26;selp.b32 _r457,0,_r86,_p29;bra.uni _L0;_L3: shr.u32 _r375,_r1,7;sub.s64 _d262,_d47,_d35;
+and.b64 _d261,_d4,7;cvt.u32.u64 _r374,_d3;shr.u32 _r373,_r2,7;sub.s64 _d260,_d62,_d38;shl.b32 _r372,_r374,1;_L4: add.s64 _d6,_d46,_d35;shl.b32 _r93,_r4,1;setp.eq.b32 _p73,_r375,_r93;
+setp.le.u64 _p74,_d37,_d262;and.pred _p75,_p281,_p74;and.pred _p5,_p75,_p73;setp.le.u64 _p76,_d37,_d11;and.pred _p6,_p36,_p76;setp.eq.b64 _p77,_d261,0;setp.eq.b32 _p79,_r373,_r372;
+setp.gt.u64 _p80,_d260,7;and.pred _p81,_p282,_p80;and.pred _p7,_p81,_p79;and.pred _p8,_p7,_p77;setp.eq.b64 _p285,_d64,_d49;and.b32 _r98,_r2,32;setp.eq.b32 _p82,_r98,0;or.pred _p83,_p285,_p82;
+or.pred _p284,_p283,_p82;add.s64 _d12,_d64,264;@_p83 bra _L8;ld.relaxed.gpu.global.u64 _d84,[_d12];and.b64 _d85,_d84,-2;setp.eq.b64 _p285,_d85,_d49;mov.pred _p284,0;_L8: setp.gt.u32 _p84,_r76,_r5;
+setp.ne.b64 _p85,_d10,0;or.b64 _d86,_d8,_d6;or.b64 _d87,_d86,_d9;or.b64 _d88,_d87,_d37;and.b32 _r12,_r77,2;setp.eq.b32 _p86,_r12,0;and.b64 _d89,_d88,15;setp.eq.b64 _p87,_d89,0;or.pred _p88,_p86,_p87;
+setp.lt.u32 _p89,_r77,8;and.pred _p90,_p89,_p88;and.pred _p91,_p90,_p8;and.pred _p92,_p91,_p285;and.pred _p93,_p6,_p92;and.pred _p94,_p35,_p93;and.pred _p95,_p5,_p94;not.pred _p96,_p95;
+or.pred _p97,_p85,_p96;or.pred _p98,_p84,_p97;or.pred _p99,_p31,_p98;setp.ne.b32 _p100,_r371,2;or.pred _p101,_p100,_p99;@_p101 bra _L9;and.b32 _r109,_r1,16;setp.eq.b32 _p111,_r109,0;mov.b32 _r457,26;
+mov.pred _p286,-1;@_p111 bra _L10;add.s64 _d92,_d53,_d35;sub.s64 _d93,_d92,_d9;setp.eq.b64 _p112,_d92,_d9;abs.s64 _d94,_d93;setp.ge.u64 _p113,_d94,_d37;or.pred _p286,_p112,_p113;
+selp.b32 _r457,26,1,_p286;_L10: not.pred _p114,_p286;@_p114 bra _L0;mul.wide.u32 _d95,_r76,640;add.s64 _d13,_d49,_d95;and.b32 _r15,_r77,4;setp.eq.b32 _p115,_r15,0;and.pred _p9,_p115,_p4;
+mov.b64 _d263,0;not.pred _p116,_p9;@_p116 bra _L11;ld.global.u64 _d263,[_d9];_L11: add.s64 _d141,_d13,260;ld.relaxed.gpu.global.u32 _r110,[_d141];ld.relaxed.gpu.global.u64 _d96,[_d13];
+add.s64 _d233,_d13,384;ld.acquire.gpu.global.u64 _d97,[_d233];setp.lt.u64 _p117,_d97,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d96; }cvt.u32.u64 _r112,_d97;sub.s32 _r113,_r112,_r111;
+setp.gt.s32 _p118,_r113,-1;and.pred _p119,_p117,_p118;setp.eq.b32 _p120,_r110,0;and.b32 _r16,_r2,4;setp.eq.b32 _p121,_r16,0;or.pred _p122,_p121,_p120;and.pred _p10,_p122,_p119;@_p10 bra _L12;
+ld.relaxed.gpu.global.u64 _d98,[_d233];{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d98; }setp.gt.u64 _p123,_d98,111669149695;selp.b32 _r17,24,_r114,_p123;mov.b32 _r376,7;setp.eq.b32 _p124,_r17,10;
+@_p124 bra _L13;setp.eq.b32 _p125,_r17,6;@_p125 bra _L13;setp.ne.b32 _p126,_r17,0;@_p126 bra _L14;mov.b32 _r376,26;bra.uni _L13;_L9: shr.u32 _r96,_r2,8;selp.b32 _r94,3,1,_p73;selp.b32 _r95,26,3,_p6;
+setp.eq.b32 _p78,_r96,_r374;selp.b32 _r97,3,1,_p79;selp.b32 _r9,_r94,2,_p33;selp.b32 _r10,_r95,2,_p35;selp.b32 _r11,_r97,2,_p78;selp.b32 _r99,26,4,_p88;selp.b32 _r13,_r99,1,_p89;
+setp.eq.b64 _p102,_d64,_d49;selp.b32 _r100,_r10,_r9,_p5;selp.b32 _r101,_r100,1,_p32;setp.eq.b32 _p103,_r101,26;selp.b32 _r102,26,4,_p77;selp.b32 _r103,_r102,_r11,_p7;selp.b32 _r104,_r103,5,_p34;
+selp.b32 _r14,_r104,_r101,_p103;or.pred _p104,_p102,_p284;selp.b32 _r456,26,1,_p102;@_p104 bra _L15;ld.relaxed.gpu.global.u64 _d90,[_d12];and.b64 _d91,_d90,-2;setp.eq.b64 _p105,_d91,_d49;
+selp.b32 _r456,26,1,_p105;_L15: setp.eq.b32 _p106,_r371,2;setp.ne.b64 _p107,_d52,0;setp.eq.b32 _p108,_r14,26;selp.b32 _r105,_r456,_r14,_p108;setp.eq.b32 _p109,_r105,26;selp.b32 _r106,_r13,_r105,_p109;
+setp.eq.b32 _p110,_r106,26;selp.b32 _r107,0,25,_p106;selp.b32 _r108,_r107,25,_p107;selp.b32 _r457,_r108,_r106,_p110;bra.uni _L0;_L6: fence.acq_rel.gpu;_L7: @_p13 bra _L16;bra.uni _L17;_L16:
+atom.relaxed.sys.global.add.u64 _d257,[_d5],_d39;bra.uni _L18;_L17: st.relaxed.sys.global.u64 [_d5],_d39;_L18: add.s64 _d258,_d80,512;mov.b64 _d259,0;st.relaxed.gpu.global.u64 [_d258],_d259;
+mov.b32 _r457,26;bra.uni _L0;_L14: mov.b32 _r376,_r17;_L13: setp.ne.b32 _p127,_r376,26;@_p127 bra _L19;_L12: @_p9 bra _L20;bra.uni _L21;_L20: st.global.u64 [_d7],_d263;bra.uni _L22;_L21:
+@_p115 bra _L23;bra.uni _L22;_L23: setp.ne.b32 _p128,_r12,0;@_p128 bra _L24;_L25: .pragma "nounroll";min.u64 _d14,_d37,1073741824;sub.s64 _d107,_d9,_d8;cvt.u32.u64 _r119,_d107;and.b32 _r18,_r119,15;
+cvt.u32.u64 _r19,_d14;cvt.u32.u64 _r120,_d8;neg.s32 _r121,_r120;and.b32 _r20,_r121,15;setp.lt.u32 _p134,_r20,_r18;selp.b32 _r21,16,0,_p134;or.b32 _r122,_r21,_r20;min.u32 _r22,_r122,_r19;
+sub.s32 _r123,_r19,_r22;neg.s32 _r124,_r119;and.b32 _r23,_r124,15;max.u32 _r125,_r123,_r23;sub.s32 _r24,_r125,_r23;and.b32 _r25,_r24,-16;or.b64 _d109,_d14,_d9;or.b64 _d110,_d109,_d8;
+cvt.u32.u64 _r26,_d110;and.b32 _r126,_r26,7;setp.ne.b32 _p135,_r126,0;@_p135 bra _L26;bra.uni _L27;_L26: and.b32 _r127,_r26,3;setp.eq.b32 _p136,_r127,0;@_p136 bra _L28;setp.eq.b32 _p137,_r19,_r25;
+@_p137 bra _L29;add.s32 _r128,_r21,_r20;min.u32 _r129,_r128,_r19;sub.s32 _r130,_r19,_r129;min.u32 _r131,_r130,_r23;add.s32 _r132,_r131,_r129;sub.s32 _r133,_r19,_r132;and.b32 _r134,_r133,-16;
+sub.s32 _r135,_r19,_r134;max.u32 _r28,_r135,1;mov.b32 _r378,0;_L30: .pragma "nounroll";setp.lt.u32 _p138,_r378,_r22;selp.b32 _r137,0,_r25,_p138;add.s32 _r138,_r137,_r378;cvt.u64.u32 _d113,_r138;
+add.s64 _d112,_d8,_d113;add.s64 _d111,_d9,_d113;ld.global.u8 _r136,[_d111];st.global.u8 [_d112],_r136;add.s32 _r378,_r378,1;setp.eq.b32 _p139,_r28,_r378;@_p139 bra _L29;bra.uni _L30;_L27:
+setp.eq.b32 _p143,_r19,_r25;@_p143 bra _L29;sub.s32 _r27,_r19,_r25;mov.b32 _r377,0;_L31: .pragma "nounroll";setp.lt.u32 _p144,_r377,_r22;selp.b32 _r142,0,_r25,_p144;add.s32 _r143,_r142,_r377;
+cvt.u64.u32 _d120,_r143;add.s64 _d119,_d8,_d120;add.s64 _d118,_d9,_d120;ld.global.u64 _d117,[_d118];st.global.u64 [_d119],_d117;add.s32 _r377,_r377,8;setp.lt.u32 _p145,_r377,_r27;@_p145 bra _L31;
+bra.uni _L29;_L28: setp.eq.b32 _p140,_r19,_r25;@_p140 bra _L29;sub.s32 _r29,_r19,_r25;mov.b32 _r379,0;_L32: .pragma "nounroll";setp.lt.u32 _p141,_r379,_r22;selp.b32 _r140,0,_r25,_p141;
+add.s32 _r141,_r140,_r379;cvt.u64.u32 _d116,_r141;add.s64 _d115,_d8,_d116;add.s64 _d114,_d9,_d116;ld.global.u32 _r139,[_d114];st.global.u32 [_d115],_r139;add.s32 _r379,_r379,4;
+setp.lt.u32 _p142,_r379,_r29;@_p142 bra _L32;_L29: setp.ne.b32 _p146,_r18,0;@_p146 bra _L33;bra.uni _L34;_L33: setp.gt.s32 _p147,_r24,15;@_p147 bra _L35;bra.uni _L36;_L35: cvt.u64.u32 _d108,_r22;
+add.s64 _d267,_d8,_d108;add.s64 _d15,_d9,_d108;cvt.u32.u64 _r32,_d15;add.s32 _r144,_r21,_r20;cvt.u64.u32 _d121,_r144;min.u64 _d122,_d37,_d121;add.s64 _d123,_d9,_d122;and.b64 _d124,_d123,-16;
+add.s64 _d266,_d124,16;min.u32 _r145,_r144,_r19;sub.s32 _r146,_r19,_r145;min.u32 _r147,_r146,_r23;sub.s32 _r148,_r19,_r147;sub.s32 _r149,_r148,_r145;and.b32 _r150,_r149,-16;add.s32 _r393,_r150,-16;
+bra.uni _L37;_L38: add.s64 _d127,_d267,16;shf.r.wrap.b32 _r157,_r402,_r401,_r155;shf.r.wrap.b32 _r158,_r401,_r400,_r155;shf.r.wrap.b32 _r159,_r400,_r399,_r155;shf.r.wrap.b32 _r160,_r399,_r398,_r155;
+st.global.v4.u32 [_d127],{_r157,_r158,_r159,_r160};_L39: add.s64 _d267,_d267,32;add.s64 _d266,_d266,32;add.s32 _r34,_r393,-32;add.s32 _r161,_r393,-16;setp.gt.s32 _p153,_r161,0;mov.b32 _r393,_r34;
+@_p153 bra _L37;bra.uni _L36;_L37: .pragma "nounroll";add.s32 _r33,_r393,16;setp.gt.s32 _p148,_r33,0;mov.b32 _r419,0;mov.b32 _r413,_r419;mov.b32 _r414,_r419;mov.b32 _r415,_r419;mov.b32 _r416,_r419;
+mov.b32 _r417,_r419;mov.b32 _r418,_r419;mov.b32 _r407,_r419;mov.b32 _r412,_r419;@_p148 bra _L40;bra.uni _L41;_L40: add.s64 _d125,_d266,-16;ld.global.v4.u32 {_r412,_r407,_r418,_r417},[_d125];
+ld.global.v4.u32 {_r416,_r415,_r414,_r413},[_d266];_L41: setp.lt.s32 _p149,_r33,17;mov.b32 _r36,_r419;mov.b32 _r37,_r419;mov.b32 _r38,_r419;mov.b32 _r39,_r419;mov.b32 _r40,_r419;mov.b32 _r41,_r419;
+mov.b32 _r402,_r419;@_p149 bra _L42;ld.global.v4.u32 {_r402,_r41,_r40,_r39},[_d266];add.s64 _d126,_d266,16;ld.global.v4.u32 {_r38,_r37,_r36,_r419},[_d126];_L42: and.b32 _r42,_r32,8;
+setp.eq.b32 _p150,_r42,0;mov.b32 _r403,_r415;mov.b32 _r404,_r416;mov.b32 _r405,_r417;mov.b32 _r406,_r418;@_p150 bra _L43;mov.b32 _r403,_r413;mov.b32 _r404,_r414;mov.b32 _r405,_r415;
+mov.b32 _r406,_r416;mov.b32 _r407,_r417;mov.b32 _r412,_r418;_L43: and.b32 _r35,_r32,4;setp.eq.b32 _p151,_r35,0;mov.b32 _r408,_r404;mov.b32 _r409,_r405;mov.b32 _r410,_r406;mov.b32 _r411,_r407;
+@_p151 bra _L44;mov.b32 _r408,_r403;mov.b32 _r409,_r404;mov.b32 _r410,_r405;mov.b32 _r411,_r406;mov.b32 _r412,_r407;_L44: shl.b32 _r156,_r32,3;and.b32 _r155,_r156,24;
+shf.r.wrap.b32 _r151,_r412,_r411,_r155;shf.r.wrap.b32 _r152,_r411,_r410,_r155;shf.r.wrap.b32 _r153,_r410,_r409,_r155;shf.r.wrap.b32 _r154,_r409,_r408,_r155;
+st.global.v4.u32 [_d267],{_r151,_r152,_r153,_r154};setp.gt.s32 _p152,_r393,0;@_p152 bra _L45;bra.uni _L39;_L45: mov.b32 _r394,_r37;mov.b32 _r395,_r38;mov.b32 _r396,_r39;mov.b32 _r397,_r40;
+@_p150 bra _L46;mov.b32 _r394,_r419;mov.b32 _r395,_r36;mov.b32 _r396,_r37;mov.b32 _r397,_r38;mov.b32 _r41,_r39;mov.b32 _r402,_r40;_L46: mov.b32 _r398,_r395;mov.b32 _r399,_r396;mov.b32 _r400,_r397;
+mov.b32 _r401,_r41;@_p151 bra _L38;mov.b32 _r398,_r394;mov.b32 _r399,_r395;mov.b32 _r400,_r396;mov.b32 _r401,_r397;mov.b32 _r402,_r41;bra.uni _L38;_L34: setp.lt.s32 _p154,_r24,16;@_p154 bra _L36;
+add.s32 _r162,_r21,_r20;cvt.u64.u32 _d128,_r162;min.u64 _d16,_d37,_d128;min.u32 _r163,_r162,_r19;sub.s32 _r164,_r19,_r163;min.u32 _r165,_r164,_r23;sub.s32 _r166,_r19,_r165;sub.s32 _r167,_r166,_r163;
+and.b32 _r168,_r167,-16;add.s32 _r380,_r168,-48;mov.b64 _d264,_d9;mov.b64 _d265,_d8;bra.uni _L47;_L48: add.s64 _d265,_d265,64;add.s64 _d264,_d264,64;add.s32 _r31,_r380,-64;add.s32 _r175,_r380,-16;
+setp.gt.s32 _p161,_r175,0;mov.b32 _r380,_r31;@_p161 bra _L47;bra.uni _L36;_L47: .pragma "nounroll";add.s64 _d129,_d16,_d264;add.s32 _r30,_r380,48;ld.global.v4.u32 {_r169,_r170,_r171,_r172},[_d129];
+setp.gt.s32 _p155,_r30,16;mov.b32 _r385,0;mov.b32 _r381,_r385;mov.b32 _r382,_r385;mov.b32 _r383,_r385;mov.b32 _r384,_r385;@_p155 bra _L49;bra.uni _L50;_L49: add.s64 _d130,_d129,16;
+ld.global.v4.u32 {_r381,_r382,_r383,_r384},[_d130];_L50: setp.lt.s32 _p156,_r30,33;mov.b32 _r386,_r385;mov.b32 _r387,_r385;mov.b32 _r388,_r385;@_p156 bra _L51;add.s64 _d131,_d129,32;
+ld.global.v4.u32 {_r385,_r386,_r387,_r388},[_d131];_L51: setp.lt.s32 _p157,_r30,49;mov.b32 _r389,0;mov.b32 _r390,_r389;mov.b32 _r391,_r389;mov.b32 _r392,_r389;@_p157 bra _L52;add.s64 _d132,_d129,48;
+ld.global.v4.u32 {_r389,_r390,_r391,_r392},[_d132];_L52: add.s64 _d17,_d16,_d265;st.global.v4.u32 [_d17],{_r169,_r170,_r171,_r172};add.s32 _r173,_r380,32;setp.gt.s32 _p158,_r173,0;@_p158 bra _L53;
+bra.uni _L54;_L53: add.s64 _d133,_d17,16;st.global.v4.u32 [_d133],{_r381,_r382,_r383,_r384};_L54: add.s32 _r174,_r380,16;setp.lt.s32 _p159,_r174,1;@_p159 bra _L55;add.s64 _d134,_d17,32;
+st.global.v4.u32 [_d134],{_r385,_r386,_r387,_r388};_L55: setp.lt.s32 _p160,_r380,1;@_p160 bra _L48;add.s64 _d135,_d17,48;st.global.v4.u32 [_d135],{_r389,_r390,_r391,_r392};bra.uni _L48;_L36:
+sub.s64 _d37,_d37,_d14;setp.eq.b64 _p162,_d37,0;@_p162 bra _L22;add.s64 _d8,_d8,_d14;add.s64 _d9,_d9,_d14;bra.uni _L25;_L19: cvt.u64.u32 _d99,_r376;shl.b64 _d100,_d99,32;or.b64 _d268,_d100,1;
+bra.uni _L56;_L24: setp.lt.s64 _p129,_d37,1;@_p129 bra _L22;bra.uni _L57;_L22: selp.b64 _d268,256,0,_p10;_L56: { .reg .b32 tmp; mov.b64 {tmp,_r457},_d268; }and.b64 _d136,_d268,1;
+setp.ne.b64 _p163,_d136,0;@_p163 bra _L0;and.b64 _d137,_d268,256;setp.ne.b64 _p164,_d137,0;@_p164 bra _L58;ld.relaxed.gpu.global.u32 _r176,[_d141];ld.relaxed.gpu.global.u64 _d142,[_d13];
+{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d142; }ld.acquire.gpu.global.u64 _d143,[_d233];setp.lt.u64 _p166,_d143,4294967296;cvt.u32.u64 _r177,_d143;sub.s32 _r178,_r177,_r43;setp.gt.s32 _p167,_r178,-1;
+mov.b32 _r455,26;and.pred _p168,_p166,_p167;@_p168 bra _L59;mov.b32 _r432,0;mov.b64 _d269,100000;_L60: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d144,[_d13];cvt.u32.u64 _r179,_d144;
+shr.u32 _r180,_r179,3;setp.ne.b32 _p169,_r180,0;{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d144; }sub.s32 _r182,_r181,_r180;and.b32 _r183,_r182,31;setp.eq.b32 _p170,_r183,0;selp.b32 _r184,-31,0,_p170;
+selp.b32 _r185,_r184,0,_p169;add.s32 _r186,_r180,_r43;sub.s32 _r187,_r181,_r186;add.s32 _r188,_r187,_r185;setp.gt.s32 _p171,_r188,-1;mov.b32 _r445,26;@_p171 bra _L61;ld.b64 _d19,[_d13+136];
+ld.v2.b64 {_d20,_d21},[_d13+144];ld.v4.b32 {_r44,_r45,_r46,_r189},[_d13+160];mov.b64 _d146,2;atom.release.gpu.global.or.b64 _d145,[_d13],_d146;and.b64 _d147,_d145,2;setp.ne.b64 _p172,_d147,0;
+@_p172 bra _L61;and.b64 _d148,_d145,1;setp.ne.b64 _p173,_d148,0;not.pred _p174,_p173;@_p174 bra _L62;mov.u64 _d270,%%globaltimer;ld.relaxed.gpu.global.u64 _d149,[_d13];and.b64 _d150,_d149,1;
+setp.ne.b64 _p175,_d150,0;not.pred _p176,_p175;@_p176 bra _L62;bra.uni _L63;_L62: mov.b64 _d162,3;atom.acquire.gpu.global.xor.b64 _d161,[_d13],_d162;{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d161; }
+cvt.u32.u64 _r192,_d161;shr.u32 _r193,_r192,3;sub.s32 _r48,_r47,_r193;shr.u64 _d163,_d161,2;and.b64 _d164,_d163,1;setp.ne.b64 _p187,_d164,0;setp.eq.b32 _p188,_r193,0;or.pred _p189,_p187,_p188;
+mov.b32 _r438,_r48;@_p189 bra _L64;bra.uni _L65;_L64: setp.eq.b32 _p220,_r438,_r48;@_p220 bra _L66;and.b32 _r68,_r46,1;setp.eq.b32 _p221,_r68,0;@_p221 bra _L67;bra.uni _L68;_L67: fence.acq_rel.gpu;
+bra.uni _L69;_L70: setp.eq.b32 _p218,_r435,0;@_p218 bra _L64;add.s32 _r438,_r435,_r438;sub.s32 _r436,_r438,_r47;_L71: setp.lt.s32 _p219,_r436,0;@_p219 bra _L65;bra.uni _L64;_L65: .pragma "nounroll";
+add.s32 _r50,_r44,-1;and.b32 _r194,_r438,_r50;shr.u32 _r195,_r194,5;mul.wide.u32 _d181,_r195,8;add.s64 _d166,_d19,_d181;ld.relaxed.gpu.global.u64 _d165,[_d166];add.s32 _r196,_r438,32;
+and.b32 _r197,_r196,_r50;shr.u32 _r198,_r197,5;mul.wide.u32 _d182,_r198,8;add.s64 _d168,_d19,_d182;ld.relaxed.gpu.global.u64 _d167,[_d168];add.s32 _r199,_r438,64;and.b32 _r200,_r199,_r50;
+shr.u32 _r201,_r200,5;mul.wide.u32 _d183,_r201,8;add.s64 _d170,_d19,_d183;ld.relaxed.gpu.global.u64 _d169,[_d170];add.s32 _r202,_r438,96;and.b32 _r203,_r202,_r50;shr.u32 _r204,_r203,5;
+mul.wide.u32 _d184,_r204,8;add.s64 _d172,_d19,_d184;ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r205,_r438,128;and.b32 _r206,_r205,_r50;shr.u32 _r207,_r206,5;mul.wide.u32 _d185,_r207,8;
+add.s64 _d174,_d19,_d185;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r208,_r438,160;and.b32 _r209,_r208,_r50;shr.u32 _r210,_r209,5;mul.wide.u32 _d186,_r210,8;add.s64 _d176,_d19,_d186;
+ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r211,_r438,192;and.b32 _r212,_r211,_r50;shr.u32 _r213,_r212,5;mul.wide.u32 _d187,_r213,8;add.s64 _d178,_d19,_d187;
+ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r214,_r438,224;and.b32 _r215,_r214,_r50;shr.u32 _r216,_r215,5;mul.wide.u32 _d188,_r216,8;add.s64 _d180,_d19,_d188;
+ld.relaxed.gpu.global.u64 _d179,[_d180];cvt.u32.u64 _r217,_d165;max.u32 _r58,_r44,32;and.b32 _r218,_r438,_r58;setp.ne.b32 _p190,_r218,0;selp.b32 _r219,-1,0,_p190;xor.b32 _r220,_r217,_r219;
+and.b32 _r221,_r438,31;shr.u32 _r222,_r220,_r221;not.b32 _r59,_r222;setp.eq.b32 _p191,_r59,0;mov.b32 _r434,32;@_p191 bra _L72;add.s32 _r223,_r59,-1;not.b32 _r224,_r59;and.b32 _r225,_r224,_r223;
+popc.b32 _r434,_r225;_L72: and.b32 _r57,_r438,-32;add.s32 _r438,_r434,_r438;sub.s32 _r226,_r438,_r57;add.s32 _r227,_r226,-32;setp.lt.s32 _p192,_r227,0;@_p192 bra _L73;cvt.u32.u64 _r228,_d167;
+and.b32 _r229,_r438,_r58;setp.ne.b32 _p193,_r229,0;selp.b32 _r230,-1,0,_p193;xor.b32 _r231,_r228,_r230;and.b32 _r232,_r438,31;shr.u32 _r233,_r231,_r232;not.b32 _r61,_r233;setp.eq.b32 _p194,_r61,0;
+mov.b32 _r437,32;@_p194 bra _L74;add.s32 _r234,_r61,-1;not.b32 _r235,_r61;and.b32 _r236,_r235,_r234;popc.b32 _r437,_r236;_L74: add.s32 _r438,_r437,_r438;_L73: sub.s32 _r237,_r438,_r57;
+add.s32 _r238,_r237,-64;setp.lt.s32 _p195,_r238,0;@_p195 bra _L75;cvt.u32.u64 _r51,_d169;and.b32 _r239,_r438,_r58;setp.ne.b32 _p196,_r239,0;selp.b32 _r240,-1,0,_p196;xor.b32 _r241,_r51,_r240;
+and.b32 _r242,_r438,31;shr.u32 _r243,_r241,_r242;not.b32 _r62,_r243;setp.eq.b32 _p197,_r62,0;mov.b32 _r439,32;@_p197 bra _L76;add.s32 _r244,_r62,-1;not.b32 _r245,_r62;and.b32 _r246,_r245,_r244;
+popc.b32 _r439,_r246;_L76: add.s32 _r438,_r439,_r438;_L75: sub.s32 _r247,_r438,_r57;add.s32 _r248,_r247,-96;setp.lt.s32 _p198,_r248,0;@_p198 bra _L77;cvt.u32.u64 _r52,_d171;and.b32 _r249,_r438,_r58;
+setp.ne.b32 _p199,_r249,0;selp.b32 _r250,-1,0,_p199;xor.b32 _r251,_r52,_r250;and.b32 _r252,_r438,31;shr.u32 _r253,_r251,_r252;not.b32 _r63,_r253;setp.eq.b32 _p200,_r63,0;mov.b32 _r440,32;
+@_p200 bra _L78;add.s32 _r254,_r63,-1;not.b32 _r255,_r63;and.b32 _r256,_r255,_r254;popc.b32 _r440,_r256;_L78: add.s32 _r438,_r440,_r438;_L77: sub.s32 _r257,_r438,_r57;add.s32 _r258,_r257,-128;
+setp.lt.s32 _p201,_r258,0;@_p201 bra _L79;cvt.u32.u64 _r53,_d173;and.b32 _r259,_r438,_r58;setp.ne.b32 _p202,_r259,0;selp.b32 _r260,-1,0,_p202;xor.b32 _r261,_r53,_r260;and.b32 _r262,_r438,31;
+shr.u32 _r263,_r261,_r262;not.b32 _r64,_r263;setp.eq.b32 _p203,_r64,0;mov.b32 _r441,32;@_p203 bra _L80;add.s32 _r264,_r64,-1;not.b32 _r265,_r64;and.b32 _r266,_r265,_r264;popc.b32 _r441,_r266;_L80:
+add.s32 _r438,_r441,_r438;_L79: sub.s32 _r267,_r438,_r57;add.s32 _r268,_r267,-160;setp.lt.s32 _p204,_r268,0;@_p204 bra _L81;cvt.u32.u64 _r54,_d175;and.b32 _r269,_r438,_r58;setp.ne.b32 _p205,_r269,0;
+selp.b32 _r270,-1,0,_p205;xor.b32 _r271,_r54,_r270;and.b32 _r272,_r438,31;shr.u32 _r273,_r271,_r272;not.b32 _r65,_r273;setp.eq.b32 _p206,_r65,0;mov.b32 _r442,32;@_p206 bra _L82;add.s32 _r274,_r65,-1;
+not.b32 _r275,_r65;and.b32 _r276,_r275,_r274;popc.b32 _r442,_r276;_L82: add.s32 _r438,_r442,_r438;_L81: sub.s32 _r277,_r438,_r57;add.s32 _r278,_r277,-192;setp.lt.s32 _p207,_r278,0;@_p207 bra _L83;
+cvt.u32.u64 _r55,_d177;and.b32 _r279,_r438,_r58;setp.ne.b32 _p208,_r279,0;selp.b32 _r280,-1,0,_p208;xor.b32 _r281,_r55,_r280;and.b32 _r282,_r438,31;shr.u32 _r283,_r281,_r282;not.b32 _r66,_r283;
+setp.eq.b32 _p209,_r66,0;mov.b32 _r443,32;@_p209 bra _L84;add.s32 _r284,_r66,-1;not.b32 _r285,_r66;and.b32 _r286,_r285,_r284;popc.b32 _r443,_r286;_L84: add.s32 _r438,_r443,_r438;_L83:
+sub.s32 _r287,_r438,_r57;add.s32 _r288,_r287,-224;setp.lt.s32 _p210,_r288,0;@_p210 bra _L85;cvt.u32.u64 _r56,_d179;and.b32 _r289,_r438,_r58;setp.ne.b32 _p211,_r289,0;selp.b32 _r290,-1,0,_p211;
+xor.b32 _r291,_r56,_r290;and.b32 _r292,_r438,31;shr.u32 _r293,_r291,_r292;not.b32 _r67,_r293;setp.eq.b32 _p212,_r67,0;mov.b32 _r444,32;@_p212 bra _L86;add.s32 _r294,_r67,-1;not.b32 _r295,_r67;
+and.b32 _r296,_r295,_r294;popc.b32 _r444,_r296;_L86: add.s32 _r438,_r444,_r438;_L85: add.s32 _r297,_r57,256;setp.ne.b32 _p213,_r438,_r297;sub.s32 _r436,_r438,_r47;setp.lt.s32 _p214,_r436,0;
+and.pred _p215,_p213,_p214;@_p215 bra _L87;bra.uni _L71;_L87: and.b32 _r298,_r438,31;or.b32 _r299,_r298,32;mov.b64 _d192,1;shl.b64 _d191,_d192,_r299;and.b32 _r300,_r438,_r50;shr.u32 _r301,_r300,5;
+mul.wide.u32 _d193,_r301,8;add.s64 _d190,_d19,_d193;atom.relaxed.gpu.global.or.b64 _d189,[_d190],_d191;and.b32 _r302,_r438,_r58;setp.ne.b32 _p216,_r302,0;cvt.u32.u64 _r303,_d189;
+selp.b32 _r304,-1,0,_p216;xor.b32 _r305,_r303,_r304;shr.u32 _r306,_r305,_r298;not.b32 _r60,_r306;setp.eq.b32 _p217,_r60,0;mov.b32 _r435,32;@_p217 bra _L70;add.s32 _r307,_r60,-1;not.b32 _r308,_r60;
+and.b32 _r309,_r308,_r307;popc.b32 _r435,_r309;bra.uni _L70;_L63: mov.b32 _r433,0;bra.uni _L88;_L89: ld.relaxed.gpu.global.u64 _d156,[_d13];and.b64 _d157,_d156,1;setp.ne.b64 _p180,_d157,0;
+not.pred _p181,_p180;@_p181 bra _L62;_L88: .pragma "nounroll";mov.u64 _d22,%%globaltimer;sub.s64 _d23,_d22,_d270;ld.b64 _d151,[_d13+192];ld.b64 _d152,[_d151];shr.u64 _d153,_d152,3;
+setp.le.u64 _p177,_d23,_d153;@_p177 bra _L90;add.s32 _r433,_r433,1;setp.eq.b32 _p178,_r433,8;mov.b64 _d270,_d22;@_p178 bra _L91;_L90: setp.gt.u64 _p179,_d23,32000;@_p179 bra _L92;bra.uni _L89;_L92:
+shr.u64 _d154,_d23,7;min.u64 _d155,_d154,4000;cvt.u32.u64 _r190,_d155;nanosleep.u32 _r190;bra.uni _L89;_L68: fence.acq_rel.sys;_L69: and.b32 _r311,_r438,65535;prmt.b32 _r310,_r311,0,0x123U;
+st.relaxed.sys.global.u32 [_d20],_r310;setp.eq.b64 _p222,_d21,0;@_p222 bra _L66;@_p221 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;bra.uni _L95;_L94: fence.acq_rel.sys;_L95: shr.u32 _r312,_r310,8;
+prmt.b32 _r313,_r45,0,0x123U;shr.u32 _r314,_r313,8;cvt.u64.u32 _d195,_r314;shl.b64 _d196,_d195,32;cvt.u64.u32 _d197,_r312;or.b64 _d194,_d196,_d197;st.mmio.relaxed.sys.global.u64 [_d21],_d194;_L66:
+sub.s32 _r316,_r438,_r48;mul.wide.u32 _d200,_r316,8;not.b64 _d201,_d200;mov.u32 _r315,%%lanemask_lt; shr.u32 _r315,_r315,31;cvt.u64.u32 _d202,_r315;or.b64 _d199,_d202,_d201;
+atom.release.gpu.global.add.u64 _d198,[_d13],_d199;_L61: mov.u64 _d203,%%globaltimer;ld.b64 _d26,[_d13+192];mov.pred _p287,0;_L96: .pragma "nounroll";setp.ne.b32 _p223,_r445,26;mov.b32 _r448,_r445;
+@_p223 bra _L97;ld.acquire.gpu.global.u64 _d274,[_d233];setp.gt.u64 _p224,_d274,4294967295;cvt.u32.u64 _r317,_d274;sub.s32 _r446,_r317,_r43;setp.gt.s32 _p225,_r446,-1;or.pred _p226,_p224,_p225;
+@_p226 bra _L98;ld.b32 _r318,[_d13+168];and.b32 _r69,_r318,1;setp.eq.b32 _p227,_r69,0;add.s64 _d211,_d13,528;@_p227 bra _L99;bra.uni _L100;_L99: ld.b64 _d27,[_d13+176];add.s64 _d204,_d27,60;
+ld.acquire.sys.global.u32 _r322,[_d204];prmt.b32 _r70,_r322,0,0x123U;and.b32 _r323,_r70,240;setp.ne.b32 _p230,_r323,208;@_p230 bra _L101;add.s64 _d209,_d27,52;ld.relaxed.sys.global.u32 _r325,[_d209];
+ld.b64 _d28,[_d13+248];setp.eq.b64 _p232,_d28,0;@_p232 bra _L102;ld.acquire.sys.global.u32 _r327,[_d28];setp.ne.b32 _p233,_r327,0;mov.b64 _d272,34359738368;@_p233 bra _L103;_L102:
+shr.u32 _r326,_r325,24;cvt.u16.u32 _s1,_r326;add.s16 _s5,_s1,-18;setp.lt.u16 _p234,_s5,2;@_p234 bra _L104;mov.b64 _d272,34359738368;setp.eq.b16 _p235,_s1,240;@_p235 bra _L103;setp.ne.b16 _p236,_s1,21;
+@_p236 bra _L105;bra.uni _L103;_L105: mov.b64 _d272,30064771072;bra.uni _L103;_L100: ld.relaxed.gpu.global.u32 _r319,[_d211];setp.eq.b32 _p228,_r319,0;@_p228 bra _L106;bra.uni _L107;_L106:
+mov.b32 _r321,1;atom.relaxed.gpu.global.or.b32 _r320,[_d211],_r321;setp.eq.b32 _p229,_r320,0;@_p229 bra _L99;bra.uni _L107;_L101: add.s32 _r324,_r70,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r324; }
+cvt.u16.u64 _s3,_d274;setp.eq.b16 _p231,_s2,_s3;@_p231 bra _L108;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d205,_s4;add.s64 _d206,_d274,_d205;and.b64 _d208,_d206,4294967295;
+atom.release.gpu.global.cas.b64 _d207,[_d233],_d274,_d208;bra.uni _L108;_L104: mov.b64 _d272,38654705664;_L103: ld.relaxed.gpu.global.u64 _d273,[_d233];_L109: .pragma "nounroll";
+setp.gt.u64 _p237,_d273,4294967295;@_p237 bra _L108;or.b64 _d210,_d273,_d272;atom.release.gpu.global.cas.b64 _d29,[_d233],_d273,_d210;setp.eq.b64 _p238,_d29,_d273;mov.b64 _d273,_d29;@_p238 bra _L108;
+bra.uni _L109;_L108: @_p227 bra _L107;mov.b32 _r328,0;st.relaxed.gpu.global.u32 [_d211],_r328;_L107: ld.acquire.gpu.global.u64 _d274,[_d233];cvt.u32.u64 _r329,_d274;sub.s32 _r446,_r329,_r43;_L98:
+setp.lt.u64 _p239,_d274,4294967296;setp.lt.s32 _p240,_r446,0;mov.b32 _r448,26;and.pred _p241,_p239,_p240;@_p241 bra _L97;{ .reg .b32 tmp; mov.b64 {tmp,_r330},_d274; }
+setp.gt.u64 _p242,_d274,111669149695;selp.b32 _r71,24,_r330,_p242;mov.b32 _r447,7;setp.eq.b32 _p243,_r71,10;@_p243 bra _L110;setp.eq.b32 _p244,_r71,6;@_p244 bra _L110;setp.ne.b32 _p245,_r71,0;
+@_p245 bra _L111;mov.b32 _r447,26;bra.uni _L110;_L111: mov.b32 _r447,_r71;_L110: setp.eq.b32 _p246,_r447,26;selp.b32 _r448,0,_r447,_p246;_L97: setp.ne.b32 _p247,_r448,26;or.pred _p248,_p287,_p247;
+selp.b32 _r449,_r448,6,_p247;@_p248 bra _L112;mov.u64 _d212,%%globaltimer;sub.s64 _d30,_d212,_d203;min.u64 _d213,_d269,3000;setp.gt.u64 _p249,_d213,_d30;@_p249 bra _L113;shr.u64 _d214,_d212,17;
+cvt.u32.u64 _r331,_d214;or.b32 _r335,_r331,1;add.s64 _d215,_d26,32;ld.relaxed.gpu.global.u32 _r334,[_d215];sub.s32 _r332,_r334,_r335;setp.lt.u32 _p250,_r332,3;@_p250 bra _L113;
+setp.ne.b32 _p251,_r334,0;@_p251 bra _L114;bra.uni _L115;_L114: atom.relaxed.gpu.global.cas.b32 _r333,[_d215],_r334,_r335;setp.eq.b32 _p252,_r333,_r334;@_p252 bra _L115;bra.uni _L113;_L115:
+ld.b64 _d31,[_d26+24];setp.eq.b64 _p253,_d31,0;mov.pred _p288,0;@_p253 bra _L116;ld.relaxed.sys.global.u32 _r336,[_d31];setp.ne.b32 _p288,_r336,0;_L116: setp.eq.b32 _p254,_r334,0;
+xor.pred _p255,_p254,_p288;not.pred _p256,_p255;@_p256 bra _L117;selp.b32 _r337,0,_r335,_p288;st.relaxed.gpu.global.u32 [_d215],_r337;_L117: mov.b32 _r449,10;@_p288 bra _L112;_L113:
+setp.ge.u64 _p287,_d30,_d269;setp.lt.u64 _p257,_d30,32001;@_p257 bra _L96;shr.u64 _d216,_d30,7;min.u64 _d217,_d216,4000;cvt.u32.u64 _r338,_d217;nanosleep.u32 _r338;bra.uni _L96;_L112:
+mov.u64 _d218,%%globaltimer;sub.s64 _d221,_d218,_d203;setp.lt.u64 _p259,_d221,50000;@_p259 bra _L118;add.s64 _d220,_d13,520;atom.relaxed.gpu.global.add.u64 _d219,[_d220],_d221;_L118:
+setp.gt.u32 _p258,_r449,25;selp.b32 _r453,24,_r449,_p258;setp.eq.b32 _p260,_r453,0;mov.b32 _r454,0;@_p260 bra _L119;ld.b64 _d222,[_d13+184];setp.eq.b64 _p261,_d222,0;mov.b32 _r451,0;
+mov.b32 _r450,_r451;@_p261 bra _L120;ld.relaxed.sys.global.u32 _r450,[_d222];_L120: ld.b64 _d223,[_d13+192];ld.b64 _d224,[_d223+8];setp.eq.b64 _p262,_d224,0;@_p262 bra _L121;
+ld.relaxed.sys.global.u32 _r339,[_d224];shl.b32 _r340,_r339,4;and.b32 _r451,_r340,65520;_L121: ld.acquire.gpu.global.u64 _d225,[_d233];cvt.u32.u64 _r341,_d225;add.s32 _r342,_r450,_r341;
+shl.b32 _r343,_r342,17;or.b32 _r344,_r343,_r451;or.b32 _r452,_r344,65536;xor.b32 _r345,_r452,_r432;setp.gt.u32 _p263,_r345,65535;@_p263 bra _L122;setp.gt.u32 _p264,_r345,15;or.pred _p265,_p262,_p264;
+and.b32 _r346,_r432,15;selp.b32 _r347,1,0,_p265;add.s32 _r348,_r346,_r347;or.b32 _r452,_r348,_r452;_L122: shr.u32 _r349,_r452,3;and.b32 _r350,_r349,1;setp.ne.b32 _p266,_r350,0;
+setp.ne.b32 _p267,_r453,6;or.pred _p268,_p267,_p266;ld.b64 _d32,[_d13+192];@_p268 bra _L123;ld.b64 _d226,[_d32];shr.u64 _d269,_d226,3;mov.b32 _r432,_r452;bra.uni _L60;_L91:
+ld.relaxed.gpu.global.u64 _d271,[_d233];_L124: .pragma "nounroll";shr.u64 _d24,_d271,32;setp.ne.b64 _p182,_d24,0;@_p182 bra _L125;or.b64 _d158,_d271,25769803776;
+atom.release.gpu.global.cas.b64 _d25,[_d233],_d271,_d158;setp.eq.b64 _p186,_d25,_d271;mov.b32 _r445,6;mov.b64 _d271,_d25;@_p186 bra _L126;bra.uni _L124;_L125: cvt.u32.u64 _r191,_d24;
+setp.gt.u64 _p183,_d271,111669149695;selp.b32 _r49,24,_r191,_p183;mov.b32 _r445,7;setp.eq.b32 _p184,_r49,6;@_p184 bra _L126;setp.eq.b32 _p185,_r49,10;@_p185 bra _L126;mov.b32 _r445,_r49;_L126:
+mov.b64 _d160,4;atom.relaxed.gpu.global.or.b64 _d159,[_d13],_d160;bra.uni _L61;_L127: add.s64 _d8,_d8,64;mov.b64 _d8,_d8;add.s64 _d9,_d9,64;mov.b64 _d9,_d9;add.s64 _d18,_d37,-64;
+setp.gt.u64 _p133,_d37,64;mov.b64 _d37,_d18;@_p133 bra _L57;bra.uni _L22;_L57: .pragma "nounroll";ld.global.v4.u32 {_r115,_r116,_r117,_r118},[_d9];setp.gt.u64 _p130,_d37,16;mov.b32 _r424,0;
+mov.b32 _r420,_r424;mov.b32 _r421,_r424;mov.b32 _r422,_r424;mov.b32 _r423,_r424;@_p130 bra _L128;bra.uni _L129;_L128: add.s64 _d101,_d9,16;ld.global.v4.u32 {_r420,_r421,_r422,_r423},[_d101];_L129:
+setp.lt.u64 _p131,_d37,33;mov.b32 _r425,_r424;mov.b32 _r426,_r424;mov.b32 _r427,_r424;@_p131 bra _L130;add.s64 _d102,_d9,32;ld.global.v4.u32 {_r424,_r425,_r426,_r427},[_d102];_L130:
+setp.lt.u64 _p132,_d37,49;mov.b32 _r428,0;mov.b32 _r429,_r428;mov.b32 _r430,_r428;mov.b32 _r431,_r428;@_p132 bra _L131;add.s64 _d103,_d9,48;ld.global.v4.u32 {_r428,_r429,_r430,_r431},[_d103];_L131:
+st.global.v4.u32 [_d8],{_r115,_r116,_r117,_r118};@_p130 bra _L132;bra.uni _L133;_L132: add.s64 _d104,_d8,16;st.global.v4.u32 [_d104],{_r420,_r421,_r422,_r423};_L133: @_p131 bra _L134;
+add.s64 _d105,_d8,32;st.global.v4.u32 [_d105],{_r424,_r425,_r426,_r427};_L134: @_p132 bra _L127;add.s64 _d106,_d8,48;st.global.v4.u32 [_d106],{_r428,_r429,_r430,_r431};bra.uni _L127;_L58:
+@_p121 bra _L135;bra.uni _L136;_L135: fence.acq_rel.sys;bra.uni _L137;_L136: fence.acq_rel.gpu;_L137: @_p13 bra _L138;bra.uni _L139;_L138: atom.relaxed.sys.global.add.u64 _d138,[_d5],_d39;
+bra.uni _L140;_L139: st.relaxed.sys.global.u64 [_d5],_d39;_L140: add.s64 _d139,_d13,512;mov.b64 _d140,0;st.relaxed.gpu.global.u64 [_d139],_d140;mov.b32 _r455,26;bra.uni _L141;_L123:
+ld.b64 _d227,[_d32+96];setp.eq.b64 _p269,_d227,0;@_p269 bra _L142;add.s64 _d228,_d32,104;mov.b32 _r352,1;atom.relaxed.gpu.global.add.u32 _r351,[_d228],_r352;add.s32 _r72,_r351,1;and.b32 _r73,_r72,15;
+shl.b32 _r354,_r352,_r73;add.s64 _d243,_d32,108;atom.acquire.gpu.global.or.b32 _r353,[_d243],_r354;and.b32 _r355,_r354,_r353;setp.ne.b32 _p270,_r355,0;@_p270 bra _L142;ld.b64 _d244,[_d32+96];
+mul.wide.u32 _d245,_r73,64;add.s64 _d229,_d244,_d245;mov.b64 _d230,0;st.relaxed.sys.global.u64 [_d229],_d230;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d231,[_d13];shr.u64 _d237,_d231,32;
+ld.acquire.gpu.global.u64 _d232,[_d233];and.b64 _d235,_d232,4294967295;add.s64 _d234,_d229,40;st.relaxed.sys.global.u64 [_d234],_d235;add.s64 _d236,_d229,32;st.relaxed.sys.global.u64 [_d236],_d237;
+add.s64 _d238,_d229,24;st.relaxed.sys.global.u64 [_d238],_d230;add.s64 _d239,_d229,16;st.relaxed.sys.global.u64 [_d239],_d13;shl.b32 _r363,_r453,16;or.b32 _r364,_r363,774;mov.u32 _r356,%%ctaid.x;
+mov.u32 _r357,%%ctaid.y;mov.u32 _r358,%%ctaid.z;mov.u32 _r359,%%nctaid.y;mad.lo.s32 _r365,_r359,_r358,_r357;mov.u32 _r360,%%nctaid.x;mad.lo.s32 _r366,_r365,_r360,_r356;cvt.u64.u32 _d246,_r366;
+shl.b64 _d247,_d246,32;cvt.u64.u32 _d248,_r364;or.b64 _d241,_d247,_d248;add.s64 _d240,_d229,8;st.relaxed.sys.global.u64 [_d240],_d241;cvt.u64.u32 _d242,_r72;st.release.sys.global.u64 [_d229],_d242;
+not.b32 _r362,_r354;atom.release.gpu.global.and.b32 _r361,[_d243],_r362;_L142: ld.relaxed.gpu.global.u64 _d275,[_d233];_L143: .pragma "nounroll";shr.u64 _d33,_d275,32;setp.ne.b64 _p271,_d33,0;
+@_p271 bra _L144;cvt.u64.u32 _d250,_r453;shl.b64 _d251,_d250,32;or.b64 _d249,_d275,_d251;atom.release.gpu.global.cas.b64 _d34,[_d233],_d275,_d249;setp.eq.b64 _p275,_d34,_d275;mov.b64 _d275,_d34;
+@_p275 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r367,_d33;setp.gt.u64 _p272,_d275,111669149695;selp.b32 _r74,24,_r367,_p272;mov.b32 _r453,7;setp.eq.b32 _p273,_r74,6;@_p273 bra _L145;
+setp.eq.b32 _p274,_r74,10;@_p274 bra _L145;mov.b32 _r453,_r74;_L145: mov.b64 _d253,4;atom.relaxed.gpu.global.or.b64 _d252,[_d13],_d253;mov.b32 _r454,_r453;_L119: setp.eq.b32 _p276,_r454,0;
+selp.b32 _r455,26,_r454,_p276;_L59: setp.ne.b32 _p277,_r455,26;@_p277 bra _L141;setp.ne.b32 _p165,_r176,0;or.pred _p11,_p121,_p165;@_p11 bra _L146;bra.uni _L147;_L146: fence.acq_rel.sys;bra.uni _L148;
+_L147: fence.acq_rel.gpu;_L148: @_p13 bra _L149;bra.uni _L150;_L149: atom.relaxed.sys.global.add.u64 _d254,[_d5],_d39;bra.uni _L151;_L150: st.relaxed.sys.global.u64 [_d5],_d39;_L151:
+add.s64 _d255,_d13,512;mov.b64 _d256,0;st.relaxed.gpu.global.u64 [_d255],_d256;mov.b32 _r455,26;_L141: setp.eq.b32 _p278,_r455,26;selp.b32 _r368,0,_r455,_p278;setp.lt.u32 _p279,_r368,26;
+selp.b32 _r369,_r368,24,_p279;selp.b32 _r457,26,_r369,_p278;_L0: setp.eq.b32 _p280,_r457,26;selp.b32 _r370,0,_r457,_p280;mov.b32 _v0,_r370;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -197,213 +195,213 @@ selp.b32 _r369,0,_r456,_p280;mov.b32 _v0,_r369;_end: mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_put_signal_warp(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<286>;.reg .b16 _s<6>;.reg .b32 _r<535>;.reg .b64 _d<315>;mov.b32 _r84,%11;setp.gt.u32 _p10,_r84,1;setp.ne.b32 _p11,_r84,0;selp.b32 _r534,1,0,_p11;@_p10 bra _L0;
-mov.b64 _d58,%1;mov.b64 _d1,%2;mov.b64 _d67,%4;mov.b64 _d2,%5;mov.b64 _d73,%8;mov.b64 _d3,%9;mov.b32 _r87,1;mov.b32 _r88,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r87,0; vote.sync.ballot.b32 _r1,vote,_r88; }bar.warp.sync _r1;and.b64 _d50,_d1,-72057594037927936;setp.eq.b64 _p12,_d50,3314649325744685056;
-setp.ne.b64 _p13,_d58,0;and.pred _p1,_p12,_p13;and.b64 _d51,_d2,-72057594037927936;setp.eq.b64 _p14,_d51,3242591731706757120;setp.ne.b64 _p15,_d67,0;and.pred _p2,_p14,_p15;and.pred _p16,_p1,_p2;
-and.b64 _d52,_d3,-72057594037927936;setp.eq.b64 _p17,_d52,3314649325744685056;setp.ne.b64 _p18,_d73,0;and.pred _p3,_p17,_p18;and.pred _p19,_p16,_p3;not.pred _p20,_p19;@_p20 bra _L1;mov.b32 _r86,%14;
-mov.b32 _r85,%13;mov.b64 _d48,%10;mov.b64 _d47,%7;mov.b64 _d46,%6;mov.b64 _d45,%3;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];add.s64 _d61,_d58,16;ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];
-add.s64 _d64,_d58,32;ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];add.s64 _d70,_d67,16;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];
-ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];add.s64 _d79,_d73,32;ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d79];
-{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d75; }add.s64 _d80,_d71,_d48;add.s64 _d5,_d56,_d45;setp.eq.b64 _p29,_d62,0;add.s64 _d82,_d62,_d45;selp.b64 _d6,0,_d82,_p29;add.s64 _d7,_d65,_d46;
-xor.b64 _d83,_d2,_d1;and.b64 _d8,_d83,281470681743360;cvt.u32.u64 _r99,_d1;shr.u64 _d85,_d1,48;cvt.u32.u64 _r100,_d85;and.b32 _r4,_r100,255;shr.u64 _d86,_d69,40;cvt.u32.u64 _r5,_d86;
-cvt.u32.u64 _r6,_d2;setp.eq.b32 _p30,_r5,_r6;setp.ge.u64 _p31,_d66,_d46;sub.s64 _d87,_d66,_d46;shr.u64 _d88,_d60,39;cvt.u32.u64 _r101,_d88;shl.b32 _r102,_r99,1;setp.eq.b32 _p33,_r101,_r102;
-setp.ge.u64 _p34,_d57,_d45;sub.s64 _d89,_d57,_d45;setp.le.u64 _p35,_d47,_d89;and.pred _p36,_p34,_p35;and.pred _p4,_p36,_p33;setp.le.u64 _p37,_d47,_d87;and.pred _p5,_p31,_p37;and.b64 _d9,_d80,7;
-setp.eq.b64 _p38,_d9,0;cvt.u32.u64 _r106,_d3;shr.u32 _r107,_r3,7;shl.b32 _r108,_r106,1;setp.eq.b32 _p40,_r107,_r108;setp.ge.u64 _p41,_d72,_d48;sub.s64 _d90,_d72,_d48;setp.gt.u64 _p42,_d90,7;
-and.pred _p43,_p41,_p42;and.pred _p6,_p43,_p40;and.pred _p7,_p6,_p38;setp.ne.b64 _p44,_d74,_d59;setp.eq.b64 _p282,_d74,_d59;and.b32 _r110,_r3,32;setp.eq.b32 _p45,_r110,0;or.pred _p46,_p282,_p45;
-or.pred _p281,_p44,_p45;add.s64 _d10,_d74,264;@_p46 bra _L2;ld.relaxed.gpu.global.u64 _d91,[_d10];and.b64 _d92,_d91,-2;setp.eq.b64 _p282,_d92,_d59;mov.pred _p281,0;_L2: setp.gt.u32 _p47,_r85,_r4;
-setp.ne.b64 _p48,_d8,0;or.b64 _d93,_d5,_d47;or.b64 _d94,_d93,_d6;or.b64 _d95,_d94,_d7;and.b32 _r10,_r86,2;setp.eq.b32 _p49,_r10,0;and.b64 _d96,_d95,15;setp.eq.b64 _p50,_d96,0;or.pred _p51,_p49,_p50;
-setp.lt.u32 _p52,_r86,8;and.pred _p53,_p52,_p51;and.pred _p54,_p53,_p7;and.pred _p55,_p54,_p282;and.pred _p56,_p5,_p55;and.pred _p57,_p30,_p56;and.pred _p58,_p4,_p57;not.pred _p59,_p58;
-or.pred _p60,_p48,_p59;or.pred _p61,_p47,_p60;or.pred _p62,_p29,_p61;and.b32 _r12,_r3,34;setp.ne.b32 _p63,_r12,2;or.pred _p64,_p63,_p62;selp.b32 _r112,1,0,_p64;
-{ .reg .pred vote; setp.ne.u32 vote,_r112,0; vote.sync.ballot.b32 _r111,vote,_r1; }setp.ne.b32 _p65,_r111,0;@_p65 bra _L3;bra.uni _L4;_L3: shr.u64 _d84,_d60,40;cvt.u32.u64 _r98,_d84;
-shr.u32 _r105,_r3,8;setp.eq.b32 _p32,_r98,_r99;selp.b32 _r103,3,1,_p33;selp.b32 _r104,26,3,_p5;setp.eq.b32 _p39,_r105,_r106;selp.b32 _r109,3,1,_p40;selp.b32 _r7,_r103,2,_p32;selp.b32 _r8,_r104,2,_p30;
-selp.b32 _r9,_r109,2,_p39;selp.b32 _r113,26,4,_p51;selp.b32 _r11,_r113,1,_p52;setp.eq.b64 _p66,_d74,_d59;setp.le.u32 _p67,_r85,_r4;setp.eq.b64 _p68,_d8,0;selp.b32 _r114,_r8,_r7,_p4;
-selp.b32 _r115,_r114,1,_p68;setp.eq.b32 _p69,_r115,26;selp.b32 _r116,26,4,_p38;selp.b32 _r117,_r116,_r9,_p6;selp.b32 _r118,_r117,5,_p67;selp.b32 _r13,_r118,_r115,_p69;or.pred _p70,_p66,_p281;
-selp.b32 _r531,26,1,_p66;@_p70 bra _L5;ld.relaxed.gpu.global.u64 _d97,[_d10];and.b64 _d98,_d97,-2;setp.eq.b64 _p71,_d98,_d59;selp.b32 _r531,26,1,_p71;_L5: setp.eq.b32 _p72,_r12,2;
-setp.ne.b64 _p73,_d62,0;setp.eq.b32 _p74,_r13,26;selp.b32 _r121,_r531,_r13,_p74;setp.eq.b32 _p75,_r121,26;selp.b32 _r83,_r11,_r121,_p75;setp.eq.b32 _p76,_r83,26;and.pred _p9,_p73,_p72;
-selp.b32 _r122,26,25,_p9;selp.b32 _r533,_r122,_r83,_p76;setp.ne.b32 _p77,_r533,26;selp.b32 _r120,1,0,_p77;{ .reg .pred vote; setp.ne.u32 vote,_r120,0; vote.sync.ballot.b32 _r119,vote,_r1; }
-setp.eq.b32 _p78,_r119,0;@_p78 bra _L6;selp.b32 _r123,2,25,_p9;selp.b32 _r128,_r123,_r83,_p76;setp.eq.b32 _p79,_r1,0;mov.b32 _r532,32;@_p79 bra _L7;add.s32 _r124,_r1,-1;not.b32 _r125,_r1;
-and.b32 _r126,_r125,_r124;popc.b32 _r532,_r126;_L7: shfl.sync.idx.b32 _r127,_r128,_r532,31,_r1;setp.gt.u32 _p80,_r127,25;selp.b32 _r533,24,_r127,_p80;_L6: setp.eq.b32 _p81,_r533,26;
-selp.b32 _r534,0,_r533,_p81;bra.uni _L0;_L1: shr.u64 _d53,_d3,59;setp.ne.b64 _p21,_d53,0;setp.ne.b64 _p22,_d53,5;shr.u64 _d54,_d2,59;setp.ne.b64 _p23,_d54,0;setp.ne.b64 _p24,_d54,5;
-shr.u64 _d55,_d1,59;setp.ne.b64 _p25,_d55,0;setp.ne.b64 _p26,_d55,5;selp.b32 _r89,11,1,_p25;selp.b32 _r90,_r89,1,_p26;selp.b32 _r91,11,1,_p23;selp.b32 _r92,_r91,1,_p24;selp.b32 _r93,11,1,_p21;
-selp.b32 _r94,_r93,1,_p22;selp.b32 _r95,26,_r94,_p3;selp.b32 _r96,_r95,_r92,_p2;selp.b32 _r97,_r96,_r90,_p1;setp.eq.b32 _p27,_r97,26;selp.b32 _r534,0,_r97,_p27;_L0: setp.eq.b32 _p280,_r534,26;
-selp.b32 _r430,0,_r534,_p280;mov.b32 _v0,_r430;bra _end;_L4: { .reg .b32 tmp; mov.b64 {tmp,_r2},_d60; }and.b32 _r129,_r2,16;setp.eq.b32 _p82,_r129,0;mov.b32 _r534,26;mov.pred _p283,-1;@_p82 bra _L8;
-add.s64 _d99,_d63,_d45;sub.s64 _d100,_d99,_d7;setp.eq.b64 _p83,_d99,_d7;abs.s64 _d101,_d100;setp.ge.u64 _p84,_d101,_d47;or.pred _p283,_p83,_p84;selp.b32 _r534,26,1,_p283;_L8: not.pred _p85,_p283;
-@_p85 bra _L0;mul.wide.u32 _d102,_r85,640;add.s64 _d12,_d59,_d102;mov.u32 _r130,%%lanemask_lt;and.b32 _r15,_r130,_r1;setp.ne.b32 _p86,_r15,0;mov.b32 _r438,0;@_p86 bra _L9;add.s64 _d103,_d12,260;
-ld.relaxed.gpu.global.u32 _r131,[_d103];ld.relaxed.gpu.global.u64 _d104,[_d12];add.s64 _d106,_d12,384;ld.acquire.gpu.global.u64 _d105,[_d106];setp.lt.u64 _p87,_d105,4294967296;
-{ .reg .b32 tmp; mov.b64 {tmp,_r132},_d104; }cvt.u32.u64 _r133,_d105;sub.s32 _r134,_r133,_r132;setp.gt.s32 _p88,_r134,-1;and.pred _p89,_p87,_p88;setp.eq.b32 _p90,_r131,0;and.b32 _r135,_r3,4;
-setp.eq.b32 _p91,_r135,0;or.pred _p92,_p91,_p90;and.pred _p93,_p92,_p89;selp.b32 _r438,1,0,_p93;_L9: { .reg .pred vote; setp.ne.u32 vote,_r438,0; vote.sync.ballot.b32 _r136,vote,_r1; }
-setp.ne.b32 _p94,_r136,0;@_p94 bra _L10;bra.uni _L11;_L10: and.b32 _r14,_r86,4;setp.ne.b32 _p103,_r14,0;@_p103 bra _L12;popc.b32 _r16,_r15;setp.ne.b32 _p104,_r10,0;@_p104 bra _L13;
-setp.ne.b32 _p113,_r1,-1;@_p113 bra _L14;bra.uni _L15;_L14: shl.b32 _r435,_r16,2;shl.b32 _r437,_r16,3;popc.b32 _r40,_r1;shl.b32 _r41,_r40,2;shl.b32 _r42,_r40,3;mul.wide.u32 _d18,_r16,16;
-mul.wide.u32 _d19,_r40,16;_L16: .pragma "nounroll";min.u64 _d20,_d47,1073741824;sub.s64 _d117,_d7,_d6;cvt.u32.u64 _r151,_d117;and.b32 _r43,_r151,15;cvt.u32.u64 _r44,_d20;cvt.u32.u64 _r152,_d6;
-neg.s32 _r153,_r152;and.b32 _r45,_r153,15;setp.lt.u32 _p114,_r45,_r43;selp.b32 _r46,16,0,_p114;or.b32 _r154,_r46,_r45;min.u32 _r47,_r154,_r44;sub.s32 _r155,_r44,_r47;neg.s32 _r156,_r151;
-and.b32 _r157,_r156,15;max.u32 _r158,_r155,_r157;sub.s32 _r159,_r158,_r157;shr.u32 _r48,_r159,4;and.b32 _r49,_r159,-16;or.b64 _d119,_d20,_d7;or.b64 _d120,_d119,_d6;cvt.u32.u64 _r50,_d120;
-and.b32 _r160,_r50,7;setp.eq.b32 _p115,_r160,0;sub.s32 _r434,_r44,_r49;@_p115 bra _L17;and.b32 _r161,_r50,3;setp.eq.b32 _p116,_r161,0;@_p116 bra _L18;setp.ge.u32 _p117,_r16,_r434;mov.b32 _r479,_r16;
-@_p117 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p118,_r479,_r47;selp.b32 _r163,0,_r49,_p118;add.s32 _r164,_r163,_r479;cvt.u64.u32 _d123,_r164;add.s64 _d122,_d6,_d123;add.s64 _d121,_d7,_d123;
-ld.global.u8 _r162,[_d121];st.global.u8 [_d122],_r162;add.s32 _r479,_r479,_r40;setp.lt.u32 _p119,_r479,_r434;@_p119 bra _L20;bra.uni _L19;_L17: setp.ge.u32 _p123,_r437,_r434;@_p123 bra _L19;
-mov.b32 _r478,_r437;_L21: .pragma "nounroll";setp.lt.u32 _p124,_r478,_r47;selp.b32 _r168,0,_r49,_p124;add.s32 _r169,_r168,_r478;cvt.u64.u32 _d130,_r169;add.s64 _d129,_d6,_d130;add.s64 _d128,_d7,_d130;
-ld.global.u64 _d127,[_d128];st.global.u64 [_d129],_d127;add.s32 _r478,_r478,_r42;setp.lt.u32 _p125,_r478,_r434;@_p125 bra _L21;bra.uni _L19;_L18: setp.ge.u32 _p120,_r435,_r434;@_p120 bra _L19;
-mov.b32 _r480,_r435;_L22: .pragma "nounroll";setp.lt.u32 _p121,_r480,_r47;selp.b32 _r166,0,_r49,_p121;add.s32 _r167,_r166,_r480;cvt.u64.u32 _d126,_r167;add.s64 _d125,_d6,_d126;add.s64 _d124,_d7,_d126;
-ld.global.u32 _r165,[_d124];st.global.u32 [_d125],_r165;add.s32 _r480,_r480,_r41;setp.lt.u32 _p122,_r480,_r434;@_p122 bra _L22;_L19: setp.ne.b32 _p126,_r43,0;shl.b32 _r432,_r40,4;
-sub.s32 _r433,_r48,_r16;@_p126 bra _L23;bra.uni _L24;_L23: shl.b32 _r482,_r433,4;setp.gt.s32 _p127,_r482,0;@_p127 bra _L25;bra.uni _L26;_L25: cvt.u64.u32 _d118,_r47;add.s64 _d21,_d7,_d118;
-cvt.u32.u64 _r51,_d21;add.s32 _r170,_r46,_r45;cvt.u64.u32 _d131,_r170;min.u64 _d132,_d47,_d131;add.s64 _d22,_d6,_d132;add.s64 _d133,_d7,_d132;and.b64 _d23,_d133,-16;mov.b64 _d300,_d18;bra.uni _L27;
-_L28: add.s64 _d24,_d22,_d300;shl.b32 _r184,_r51,3;and.b32 _r180,_r184,24;shf.r.wrap.b32 _r179,_r492,_r491,_r180;shf.r.wrap.b32 _r181,_r491,_r490,_r180;shf.r.wrap.b32 _r182,_r490,_r489,_r180;
-shf.r.wrap.b32 _r183,_r489,_r488,_r180;st.global.v4.u32 [_d24],{_r179,_r181,_r182,_r183};sub.s32 _r482,_r482,_r432;add.s64 _d300,_d300,_d19;setp.gt.s32 _p130,_r482,0;@_p130 bra _L27;bra.uni _L26;_L27:
-.pragma "nounroll";add.s64 _d134,_d23,_d300;ld.global.v4.u32 {_r492,_r487,_r171,_r172},[_d134];add.s64 _d135,_d134,16;ld.global.v4.u32 {_r173,_r174,_r175,_r176},[_d135];and.b32 _r177,_r51,8;
-setp.eq.b32 _p128,_r177,0;mov.b32 _r483,_r174;mov.b32 _r484,_r173;mov.b32 _r485,_r172;mov.b32 _r486,_r171;@_p128 bra _L29;mov.b32 _r483,_r176;mov.b32 _r484,_r175;mov.b32 _r485,_r174;
-mov.b32 _r486,_r173;mov.b32 _r487,_r172;mov.b32 _r492,_r171;_L29: and.b32 _r178,_r51,4;setp.eq.b32 _p129,_r178,0;mov.b32 _r488,_r484;mov.b32 _r489,_r485;mov.b32 _r490,_r486;mov.b32 _r491,_r487;
-@_p129 bra _L28;mov.b32 _r488,_r483;mov.b32 _r489,_r484;mov.b32 _r490,_r485;mov.b32 _r491,_r486;mov.b32 _r492,_r487;bra.uni _L28;_L24: shl.b32 _r481,_r433,4;setp.lt.s32 _p131,_r481,1;@_p131 bra _L26;
-add.s32 _r185,_r46,_r45;cvt.u64.u32 _d136,_r185;min.u64 _d137,_d47,_d136;add.s64 _d299,_d18,_d137;_L30: .pragma "nounroll";add.s64 _d139,_d6,_d299;add.s64 _d138,_d7,_d299;
-ld.global.v4.u32 {_r186,_r187,_r188,_r189},[_d138];st.global.v4.u32 [_d139],{_r186,_r187,_r188,_r189};sub.s32 _r481,_r481,_r432;add.s64 _d299,_d299,_d19;setp.gt.s32 _p132,_r481,0;@_p132 bra _L30;_L26:
-sub.s64 _d47,_d47,_d20;setp.eq.b64 _p133,_d47,0;@_p133 bra _L12;add.s64 _d6,_d6,_d20;add.s64 _d7,_d7,_d20;bra.uni _L16;_L11: mov.b32 _r440,0;@_p86 bra _L31;add.s64 _d108,_d12,384;
-ld.relaxed.gpu.global.u64 _d107,[_d108];{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d107; }setp.gt.u64 _p95,_d107,111669149695;selp.b32 _r17,24,_r137,_p95;mov.b32 _r439,7;setp.eq.b32 _p96,_r17,10;
-@_p96 bra _L32;setp.eq.b32 _p97,_r17,6;@_p97 bra _L32;setp.ne.b32 _p98,_r17,0;@_p98 bra _L33;mov.b32 _r439,26;bra.uni _L32;_L13: setp.ne.b32 _p105,_r1,-1;@_p105 bra _L34;bra.uni _L35;_L34:
-mul.wide.u32 _d28,_r16,16;sub.s64 _d306,_d47,_d28;setp.lt.s64 _p106,_d306,1;@_p106 bra _L12;popc.b32 _r142,_r1;mul.wide.u32 _d27,_r142,16;add.s64 _d305,_d7,_d28;add.s64 _d304,_d6,_d28;_L36:
-.pragma "nounroll";ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d305];st.global.v4.u32 [_d304],{_r143,_r144,_r145,_r146};add.s64 _d304,_d304,_d27;mov.b64 _d304,_d304;add.s64 _d305,_d305,_d27;
-mov.b64 _d305,_d305;sub.s64 _d306,_d306,_d27;setp.gt.s64 _p107,_d306,0;@_p107 bra _L36;bra.uni _L12;_L15: mul.wide.u32 _d13,_r16,16;_L37: .pragma "nounroll";min.u64 _d14,_d47,1073741824;
-sub.s64 _d140,_d7,_d6;cvt.u32.u64 _r190,_d140;and.b32 _r19,_r190,15;cvt.u32.u64 _r20,_d14;cvt.u32.u64 _r191,_d6;neg.s32 _r192,_r191;and.b32 _r21,_r192,15;setp.lt.u32 _p134,_r21,_r19;
-selp.b32 _r22,16,0,_p134;or.b32 _r193,_r22,_r21;min.u32 _r23,_r193,_r20;sub.s32 _r194,_r20,_r23;neg.s32 _r195,_r190;and.b32 _r196,_r195,15;max.u32 _r197,_r194,_r196;sub.s32 _r198,_r197,_r196;
-and.b32 _r25,_r198,-16;or.b64 _d142,_d14,_d7;or.b64 _d143,_d142,_d6;cvt.u32.u64 _r26,_d143;and.b32 _r199,_r26,7;setp.eq.b32 _p135,_r199,0;@_p135 bra _L38;and.b32 _r200,_r26,3;
-setp.eq.b32 _p136,_r200,0;sub.s32 _r436,_r20,_r25;@_p136 bra _L39;setp.ge.u32 _p137,_r16,_r436;mov.b32 _r443,_r16;@_p137 bra _L40;_L41: .pragma "nounroll";setp.lt.u32 _p138,_r443,_r23;
-selp.b32 _r202,0,_r25,_p138;add.s32 _r203,_r202,_r443;cvt.u64.u32 _d146,_r203;add.s64 _d145,_d6,_d146;add.s64 _d144,_d7,_d146;ld.global.u8 _r201,[_d144];st.global.u8 [_d145],_r201;
-add.s32 _r443,_r443,32;setp.lt.u32 _p139,_r443,_r436;@_p139 bra _L41;bra.uni _L40;_L38: shl.b32 _r442,_r16,3;sub.s32 _r27,_r20,_r25;setp.ge.u32 _p143,_r442,_r27;@_p143 bra _L40;_L42:
-.pragma "nounroll";setp.lt.u32 _p144,_r442,_r23;selp.b32 _r207,0,_r25,_p144;add.s32 _r208,_r207,_r442;cvt.u64.u32 _d153,_r208;add.s64 _d152,_d6,_d153;add.s64 _d151,_d7,_d153;
-ld.global.u64 _d150,[_d151];st.global.u64 [_d152],_d150;add.s32 _r442,_r442,256;setp.lt.u32 _p145,_r442,_r27;@_p145 bra _L42;bra.uni _L40;_L39: shl.b32 _r444,_r16,2;setp.ge.u32 _p140,_r444,_r436;
-@_p140 bra _L40;_L43: .pragma "nounroll";setp.lt.u32 _p141,_r444,_r23;selp.b32 _r205,0,_r25,_p141;add.s32 _r206,_r205,_r444;cvt.u64.u32 _d149,_r206;add.s64 _d148,_d6,_d149;add.s64 _d147,_d7,_d149;
-ld.global.u32 _r204,[_d147];st.global.u32 [_d148],_r204;add.s32 _r444,_r444,128;setp.lt.u32 _p142,_r444,_r436;@_p142 bra _L43;_L40: shr.u32 _r24,_r198,4;setp.ne.b32 _p146,_r19,0;@_p146 bra _L44;
-bra.uni _L45;_L44: sub.s32 _r209,_r24,_r16;shl.b32 _r458,_r209,4;setp.gt.s32 _p147,_r458,0;@_p147 bra _L46;bra.uni _L47;_L46: cvt.u64.u32 _d141,_r23;add.s64 _d15,_d7,_d141;cvt.u32.u64 _r29,_d15;
-add.s32 _r210,_r22,_r21;cvt.u64.u32 _d154,_r210;min.u64 _d155,_d47,_d154;add.s64 _d298,_d6,_d155;add.s64 _d156,_d7,_d155;and.b64 _d297,_d156,-16;bra.uni _L48;_L49: add.s64 _d161,_d17,512;
-shf.r.wrap.b32 _r223,_r467,_r466,_r221;shf.r.wrap.b32 _r224,_r466,_r465,_r221;shf.r.wrap.b32 _r225,_r465,_r464,_r221;shf.r.wrap.b32 _r226,_r464,_r463,_r221;
-st.global.v4.u32 [_d161],{_r223,_r224,_r225,_r226};_L50: add.s32 _r30,_r458,-1024;add.s64 _d298,_d298,1024;add.s64 _d297,_d297,1024;setp.gt.u32 _p151,_r458,1024;mov.b32 _r458,_r30;@_p151 bra _L48;
-bra.uni _L47;_L48: .pragma "nounroll";add.s64 _d157,_d13,_d297;ld.global.v4.u32 {_r477,_r472,_r211,_r212},[_d157];add.s64 _d158,_d157,16;ld.global.v4.u32 {_r213,_r214,_r215,_r216},[_d158];
-setp.gt.u32 _p148,_r458,512;mov.b32 _r467,0;mov.b32 _r32,_r467;mov.b32 _r33,_r467;mov.b32 _r34,_r467;mov.b32 _r35,_r467;mov.b32 _r36,_r467;mov.b32 _r37,_r467;mov.b32 _r38,_r467;@_p148 bra _L51;
-bra.uni _L52;_L51: add.s64 _d159,_d157,512;ld.global.v4.u32 {_r467,_r32,_r33,_r34},[_d159];add.s64 _d160,_d157,528;ld.global.v4.u32 {_r35,_r36,_r37,_r38},[_d160];_L52: and.b32 _r39,_r29,8;
-setp.eq.b32 _p149,_r39,0;mov.b32 _r468,_r214;mov.b32 _r469,_r213;mov.b32 _r470,_r212;mov.b32 _r471,_r211;@_p149 bra _L53;mov.b32 _r468,_r216;mov.b32 _r469,_r215;mov.b32 _r470,_r214;
-mov.b32 _r471,_r213;mov.b32 _r472,_r212;mov.b32 _r477,_r211;_L53: and.b32 _r31,_r29,4;setp.eq.b32 _p150,_r31,0;mov.b32 _r473,_r469;mov.b32 _r474,_r470;mov.b32 _r475,_r471;mov.b32 _r476,_r472;
-@_p150 bra _L54;mov.b32 _r473,_r468;mov.b32 _r474,_r469;mov.b32 _r475,_r470;mov.b32 _r476,_r471;mov.b32 _r477,_r472;_L54: add.s64 _d17,_d13,_d298;shl.b32 _r222,_r29,3;and.b32 _r221,_r222,24;
-shf.r.wrap.b32 _r217,_r477,_r476,_r221;shf.r.wrap.b32 _r218,_r476,_r475,_r221;shf.r.wrap.b32 _r219,_r475,_r474,_r221;shf.r.wrap.b32 _r220,_r474,_r473,_r221;
-st.global.v4.u32 [_d17],{_r217,_r218,_r219,_r220};@_p148 bra _L55;bra.uni _L50;_L55: mov.b32 _r459,_r36;mov.b32 _r460,_r35;mov.b32 _r461,_r34;mov.b32 _r462,_r33;@_p149 bra _L56;mov.b32 _r459,_r38;
-mov.b32 _r460,_r37;mov.b32 _r461,_r36;mov.b32 _r462,_r35;mov.b32 _r32,_r34;mov.b32 _r467,_r33;_L56: mov.b32 _r463,_r460;mov.b32 _r464,_r461;mov.b32 _r465,_r462;mov.b32 _r466,_r32;@_p150 bra _L49;
-mov.b32 _r463,_r459;mov.b32 _r464,_r460;mov.b32 _r465,_r461;mov.b32 _r466,_r462;mov.b32 _r467,_r32;bra.uni _L49;_L45: sub.s32 _r227,_r24,_r16;shl.b32 _r445,_r227,4;setp.lt.s32 _p152,_r445,1;
-@_p152 bra _L47;add.s32 _r228,_r22,_r21;cvt.u64.u32 _d162,_r228;min.u64 _d163,_d47,_d162;add.s64 _d296,_d6,_d163;add.s64 _d295,_d7,_d163;bra.uni _L57;_L58: add.s32 _r28,_r445,-2048;
-add.s64 _d296,_d296,2048;add.s64 _d295,_d295,2048;setp.gt.u32 _p156,_r445,2048;mov.b32 _r445,_r28;@_p156 bra _L57;bra.uni _L47;_L57: .pragma "nounroll";add.s64 _d164,_d13,_d295;
-ld.global.v4.u32 {_r229,_r230,_r231,_r232},[_d164];setp.gt.u32 _p153,_r445,512;mov.b32 _r450,0;mov.b32 _r446,_r450;mov.b32 _r447,_r450;mov.b32 _r448,_r450;mov.b32 _r449,_r450;@_p153 bra _L59;
-bra.uni _L60;_L59: add.s64 _d165,_d164,512;ld.global.v4.u32 {_r446,_r447,_r448,_r449},[_d165];_L60: setp.lt.u32 _p154,_r445,1025;mov.b32 _r451,_r450;mov.b32 _r452,_r450;mov.b32 _r453,_r450;
-@_p154 bra _L61;add.s64 _d166,_d164,1024;ld.global.v4.u32 {_r450,_r451,_r452,_r453},[_d166];_L61: setp.lt.u32 _p155,_r445,1537;mov.b32 _r454,0;mov.b32 _r455,_r454;mov.b32 _r456,_r454;
-mov.b32 _r457,_r454;@_p155 bra _L62;add.s64 _d167,_d164,1536;ld.global.v4.u32 {_r454,_r455,_r456,_r457},[_d167];_L62: add.s64 _d16,_d13,_d296;st.global.v4.u32 [_d16],{_r229,_r230,_r231,_r232};
-@_p153 bra _L63;bra.uni _L64;_L63: add.s64 _d168,_d16,512;st.global.v4.u32 [_d168],{_r446,_r447,_r448,_r449};_L64: @_p154 bra _L65;add.s64 _d169,_d16,1024;
-st.global.v4.u32 [_d169],{_r450,_r451,_r452,_r453};_L65: @_p155 bra _L58;add.s64 _d170,_d16,1536;st.global.v4.u32 [_d170],{_r454,_r455,_r456,_r457};bra.uni _L58;_L47: sub.s64 _d47,_d47,_d14;
-setp.eq.b64 _p157,_d47,0;@_p157 bra _L12;add.s64 _d6,_d6,_d14;add.s64 _d7,_d7,_d14;bra.uni _L37;_L35: mul.wide.u32 _d25,_r16,16;sub.s64 _d303,_d47,_d25;setp.lt.s64 _p108,_d303,1;@_p108 bra _L12;
-add.s64 _d302,_d7,_d25;add.s64 _d301,_d6,_d25;bra.uni _L66;_L67: add.s64 _d301,_d301,2048;mov.b64 _d301,_d301;add.s64 _d302,_d302,2048;mov.b64 _d302,_d302;add.s64 _d26,_d303,-2048;
-setp.gt.u64 _p112,_d303,2048;mov.b64 _d303,_d26;@_p112 bra _L66;bra.uni _L12;_L66: .pragma "nounroll";ld.global.v4.u32 {_r147,_r148,_r149,_r150},[_d302];setp.gt.u64 _p109,_d303,512;mov.b32 _r497,0;
-mov.b32 _r493,_r497;mov.b32 _r494,_r497;mov.b32 _r495,_r497;mov.b32 _r496,_r497;@_p109 bra _L68;bra.uni _L69;_L68: add.s64 _d111,_d302,512;ld.global.v4.u32 {_r493,_r494,_r495,_r496},[_d111];_L69:
-setp.lt.u64 _p110,_d303,1025;mov.b32 _r498,_r497;mov.b32 _r499,_r497;mov.b32 _r500,_r497;@_p110 bra _L70;add.s64 _d112,_d302,1024;ld.global.v4.u32 {_r497,_r498,_r499,_r500},[_d112];_L70:
-setp.lt.u64 _p111,_d303,1537;mov.b32 _r501,0;mov.b32 _r502,_r501;mov.b32 _r503,_r501;mov.b32 _r504,_r501;@_p111 bra _L71;add.s64 _d113,_d302,1536;ld.global.v4.u32 {_r501,_r502,_r503,_r504},[_d113];
-_L71: st.global.v4.u32 [_d301],{_r147,_r148,_r149,_r150};@_p109 bra _L72;bra.uni _L73;_L72: add.s64 _d114,_d301,512;st.global.v4.u32 [_d114],{_r493,_r494,_r495,_r496};_L73: @_p110 bra _L74;
-add.s64 _d115,_d301,1024;st.global.v4.u32 [_d115],{_r497,_r498,_r499,_r500};_L74: @_p111 bra _L67;add.s64 _d116,_d301,1536;st.global.v4.u32 [_d116],{_r501,_r502,_r503,_r504};bra.uni _L67;_L12:
-setp.eq.b32 _p158,_r136,0;bar.warp.sync _r1;selp.b64 _d307,0,256,_p158;bra.uni _L75;_L33: mov.b32 _r439,_r17;_L32: setp.eq.b32 _p99,_r439,26;selp.b32 _r440,0,_r439,_p99;_L31: bar.warp.sync _r1;
-setp.eq.b32 _p100,_r1,0;mov.b32 _r441,32;@_p100 bra _L76;add.s32 _r138,_r1,-1;not.b32 _r139,_r1;and.b32 _r140,_r139,_r138;popc.b32 _r441,_r140;_L76: shfl.sync.idx.b32 _r141,_r440,_r441,31,_r1;
-setp.gt.u32 _p101,_r141,25;selp.b32 _r18,24,_r141,_p101;setp.eq.b32 _p102,_r18,0;@_p102 bra _L10;cvt.u64.u32 _d109,_r18;shl.b64 _d110,_d109,32;or.b64 _d307,_d110,1;_L75:
-{ .reg .b32 tmp; mov.b64 {tmp,_r534},_d307; }and.b64 _d171,_d307,1;setp.ne.b64 _p159,_d171,0;@_p159 bra _L0;mov.b32 _r529,0;@_p86 bra _L77;setp.eq.b64 _p28,_d77,0;add.s64 _d81,_d77,_d48;
-mov.b64 _d49,%12;selp.b64 _d4,0,_d81,_p28;and.b64 _d172,_d307,256;setp.ne.b64 _p160,_d172,0;and.b32 _r431,_r3,4;@_p160 bra _L78;add.s64 _d176,_d12,260;ld.relaxed.gpu.global.u32 _r233,[_d176];
-ld.relaxed.gpu.global.u64 _d177,[_d12];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d177; }add.s64 _d265,_d12,384;ld.acquire.gpu.global.u64 _d178,[_d265];setp.lt.u64 _p164,_d178,4294967296;
-cvt.u32.u64 _r234,_d178;sub.s32 _r235,_r234,_r52;setp.gt.s32 _p165,_r235,-1;mov.b32 _r528,26;and.pred _p166,_p164,_p165;@_p166 bra _L79;cvt.u64.u32 _d11,_r85;mad.lo.s64 _d273,_d11,640,_d59;
-mov.b32 _r505,0;mov.b64 _d308,100000;_L80: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d179,[_d12];cvt.u32.u64 _r236,_d179;shr.u32 _r237,_r236,3;setp.ne.b32 _p167,_r237,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r238},_d179; }sub.s32 _r239,_r238,_r237;and.b32 _r240,_r239,31;setp.eq.b32 _p168,_r240,0;selp.b32 _r241,-31,0,_p168;selp.b32 _r242,_r241,0,_p167;
-add.s32 _r243,_r237,_r52;sub.s32 _r244,_r238,_r243;add.s32 _r245,_r244,_r242;setp.gt.s32 _p169,_r245,-1;mov.b32 _r518,26;@_p169 bra _L81;ld.b64 _d29,[_d12+136];ld.v2.b64 {_d30,_d31},[_d12+144];
-ld.v4.b32 {_r53,_r54,_r55,_r246},[_d12+160];mov.b64 _d181,2;atom.release.gpu.global.or.b64 _d180,[_d12],_d181;and.b64 _d182,_d180,2;setp.ne.b64 _p170,_d182,0;@_p170 bra _L81;and.b64 _d183,_d180,1;
-setp.ne.b64 _p171,_d183,0;not.pred _p172,_p171;@_p172 bra _L82;mov.u64 _d309,%%globaltimer;ld.relaxed.gpu.global.u64 _d184,[_d12];and.b64 _d185,_d184,1;setp.ne.b64 _p173,_d185,0;not.pred _p174,_p173;
-@_p174 bra _L82;bra.uni _L83;_L82: mov.b64 _d197,3;atom.acquire.gpu.global.xor.b64 _d196,[_d12],_d197;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d196; }cvt.u32.u64 _r249,_d196;shr.u32 _r250,_r249,3;
-sub.s32 _r57,_r56,_r250;shr.u64 _d198,_d196,2;and.b64 _d199,_d198,1;setp.ne.b64 _p185,_d199,0;setp.eq.b32 _p186,_r250,0;or.pred _p187,_p185,_p186;mov.b32 _r511,_r57;@_p187 bra _L84;bra.uni _L85;_L84:
-setp.eq.b32 _p218,_r511,_r57;@_p218 bra _L86;and.b32 _r77,_r55,1;setp.eq.b32 _p219,_r77,0;@_p219 bra _L87;bra.uni _L88;_L87: fence.acq_rel.gpu;bra.uni _L89;_L90: setp.lt.s32 _p217,_r509,0;
-@_p217 bra _L85;bra.uni _L84;_L85: .pragma "nounroll";add.s32 _r59,_r53,-1;and.b32 _r251,_r511,_r59;shr.u32 _r252,_r251,5;mul.wide.u32 _d216,_r252,8;add.s64 _d201,_d29,_d216;
-ld.relaxed.gpu.global.u64 _d200,[_d201];add.s32 _r253,_r511,32;and.b32 _r254,_r253,_r59;shr.u32 _r255,_r254,5;mul.wide.u32 _d217,_r255,8;add.s64 _d203,_d29,_d217;
-ld.relaxed.gpu.global.u64 _d202,[_d203];add.s32 _r256,_r511,64;and.b32 _r257,_r256,_r59;shr.u32 _r258,_r257,5;mul.wide.u32 _d218,_r258,8;add.s64 _d205,_d29,_d218;
-ld.relaxed.gpu.global.u64 _d204,[_d205];add.s32 _r259,_r511,96;and.b32 _r260,_r259,_r59;shr.u32 _r261,_r260,5;mul.wide.u32 _d219,_r261,8;add.s64 _d207,_d29,_d219;
-ld.relaxed.gpu.global.u64 _d206,[_d207];add.s32 _r262,_r511,128;and.b32 _r263,_r262,_r59;shr.u32 _r264,_r263,5;mul.wide.u32 _d220,_r264,8;add.s64 _d209,_d29,_d220;
-ld.relaxed.gpu.global.u64 _d208,[_d209];add.s32 _r265,_r511,160;and.b32 _r266,_r265,_r59;shr.u32 _r267,_r266,5;mul.wide.u32 _d221,_r267,8;add.s64 _d211,_d29,_d221;
-ld.relaxed.gpu.global.u64 _d210,[_d211];add.s32 _r268,_r511,192;and.b32 _r269,_r268,_r59;shr.u32 _r270,_r269,5;mul.wide.u32 _d222,_r270,8;add.s64 _d213,_d29,_d222;
-ld.relaxed.gpu.global.u64 _d212,[_d213];add.s32 _r271,_r511,224;and.b32 _r272,_r271,_r59;shr.u32 _r273,_r272,5;mul.wide.u32 _d223,_r273,8;add.s64 _d215,_d29,_d223;
-ld.relaxed.gpu.global.u64 _d214,[_d215];cvt.u32.u64 _r274,_d200;max.u32 _r67,_r53,32;and.b32 _r275,_r511,_r67;setp.ne.b32 _p188,_r275,0;selp.b32 _r276,-1,0,_p188;xor.b32 _r277,_r274,_r276;
-and.b32 _r278,_r511,31;shr.u32 _r279,_r277,_r278;not.b32 _r68,_r279;setp.eq.b32 _p189,_r68,0;mov.b32 _r507,32;@_p189 bra _L91;add.s32 _r280,_r68,-1;not.b32 _r281,_r68;and.b32 _r282,_r281,_r280;
-popc.b32 _r507,_r282;_L91: and.b32 _r66,_r511,-32;add.s32 _r511,_r507,_r511;sub.s32 _r283,_r511,_r66;add.s32 _r284,_r283,-32;setp.lt.s32 _p190,_r284,0;@_p190 bra _L92;cvt.u32.u64 _r285,_d202;
-and.b32 _r286,_r511,_r67;setp.ne.b32 _p191,_r286,0;selp.b32 _r287,-1,0,_p191;xor.b32 _r288,_r285,_r287;and.b32 _r289,_r511,31;shr.u32 _r290,_r288,_r289;not.b32 _r70,_r290;setp.eq.b32 _p192,_r70,0;
-mov.b32 _r510,32;@_p192 bra _L93;add.s32 _r291,_r70,-1;not.b32 _r292,_r70;and.b32 _r293,_r292,_r291;popc.b32 _r510,_r293;_L93: add.s32 _r511,_r510,_r511;_L92: sub.s32 _r294,_r511,_r66;
-add.s32 _r295,_r294,-64;setp.lt.s32 _p193,_r295,0;@_p193 bra _L94;cvt.u32.u64 _r60,_d204;and.b32 _r296,_r511,_r67;setp.ne.b32 _p194,_r296,0;selp.b32 _r297,-1,0,_p194;xor.b32 _r298,_r60,_r297;
-and.b32 _r299,_r511,31;shr.u32 _r300,_r298,_r299;not.b32 _r71,_r300;setp.eq.b32 _p195,_r71,0;mov.b32 _r512,32;@_p195 bra _L95;add.s32 _r301,_r71,-1;not.b32 _r302,_r71;and.b32 _r303,_r302,_r301;
-popc.b32 _r512,_r303;_L95: add.s32 _r511,_r512,_r511;_L94: sub.s32 _r304,_r511,_r66;add.s32 _r305,_r304,-96;setp.lt.s32 _p196,_r305,0;@_p196 bra _L96;cvt.u32.u64 _r61,_d206;and.b32 _r306,_r511,_r67;
-setp.ne.b32 _p197,_r306,0;selp.b32 _r307,-1,0,_p197;xor.b32 _r308,_r61,_r307;and.b32 _r309,_r511,31;shr.u32 _r310,_r308,_r309;not.b32 _r72,_r310;setp.eq.b32 _p198,_r72,0;mov.b32 _r513,32;
-@_p198 bra _L97;add.s32 _r311,_r72,-1;not.b32 _r312,_r72;and.b32 _r313,_r312,_r311;popc.b32 _r513,_r313;_L97: add.s32 _r511,_r513,_r511;_L96: sub.s32 _r314,_r511,_r66;add.s32 _r315,_r314,-128;
-setp.lt.s32 _p199,_r315,0;@_p199 bra _L98;cvt.u32.u64 _r62,_d208;and.b32 _r316,_r511,_r67;setp.ne.b32 _p200,_r316,0;selp.b32 _r317,-1,0,_p200;xor.b32 _r318,_r62,_r317;and.b32 _r319,_r511,31;
-shr.u32 _r320,_r318,_r319;not.b32 _r73,_r320;setp.eq.b32 _p201,_r73,0;mov.b32 _r514,32;@_p201 bra _L99;add.s32 _r321,_r73,-1;not.b32 _r322,_r73;and.b32 _r323,_r322,_r321;popc.b32 _r514,_r323;_L99:
-add.s32 _r511,_r514,_r511;_L98: sub.s32 _r324,_r511,_r66;add.s32 _r325,_r324,-160;setp.lt.s32 _p202,_r325,0;@_p202 bra _L100;cvt.u32.u64 _r63,_d210;and.b32 _r326,_r511,_r67;setp.ne.b32 _p203,_r326,0;
-selp.b32 _r327,-1,0,_p203;xor.b32 _r328,_r63,_r327;and.b32 _r329,_r511,31;shr.u32 _r330,_r328,_r329;not.b32 _r74,_r330;setp.eq.b32 _p204,_r74,0;mov.b32 _r515,32;@_p204 bra _L101;add.s32 _r331,_r74,-1;
-not.b32 _r332,_r74;and.b32 _r333,_r332,_r331;popc.b32 _r515,_r333;_L101: add.s32 _r511,_r515,_r511;_L100: sub.s32 _r334,_r511,_r66;add.s32 _r335,_r334,-192;setp.lt.s32 _p205,_r335,0;@_p205 bra _L102;
-cvt.u32.u64 _r64,_d212;and.b32 _r336,_r511,_r67;setp.ne.b32 _p206,_r336,0;selp.b32 _r337,-1,0,_p206;xor.b32 _r338,_r64,_r337;and.b32 _r339,_r511,31;shr.u32 _r340,_r338,_r339;not.b32 _r75,_r340;
-setp.eq.b32 _p207,_r75,0;mov.b32 _r516,32;@_p207 bra _L103;add.s32 _r341,_r75,-1;not.b32 _r342,_r75;and.b32 _r343,_r342,_r341;popc.b32 _r516,_r343;_L103: add.s32 _r511,_r516,_r511;_L102:
-sub.s32 _r344,_r511,_r66;add.s32 _r345,_r344,-224;setp.lt.s32 _p208,_r345,0;@_p208 bra _L104;cvt.u32.u64 _r65,_d214;and.b32 _r346,_r511,_r67;setp.ne.b32 _p209,_r346,0;selp.b32 _r347,-1,0,_p209;
-xor.b32 _r348,_r65,_r347;and.b32 _r349,_r511,31;shr.u32 _r350,_r348,_r349;not.b32 _r76,_r350;setp.eq.b32 _p210,_r76,0;mov.b32 _r517,32;@_p210 bra _L105;add.s32 _r351,_r76,-1;not.b32 _r352,_r76;
-and.b32 _r353,_r352,_r351;popc.b32 _r517,_r353;_L105: add.s32 _r511,_r517,_r511;_L104: add.s32 _r354,_r66,256;setp.ne.b32 _p211,_r511,_r354;sub.s32 _r509,_r511,_r56;setp.lt.s32 _p212,_r509,0;
-and.pred _p213,_p211,_p212;@_p213 bra _L106;bra.uni _L90;_L106: and.b32 _r355,_r511,31;or.b32 _r356,_r355,32;mov.b64 _d227,1;shl.b64 _d226,_d227,_r356;and.b32 _r357,_r511,_r59;shr.u32 _r358,_r357,5;
-mul.wide.u32 _d228,_r358,8;add.s64 _d225,_d29,_d228;atom.relaxed.gpu.global.or.b64 _d224,[_d225],_d226;and.b32 _r359,_r511,_r67;setp.ne.b32 _p214,_r359,0;cvt.u32.u64 _r360,_d224;
-selp.b32 _r361,-1,0,_p214;xor.b32 _r362,_r360,_r361;shr.u32 _r363,_r362,_r355;not.b32 _r69,_r363;setp.eq.b32 _p215,_r69,0;mov.b32 _r508,32;@_p215 bra _L107;add.s32 _r364,_r69,-1;not.b32 _r365,_r69;
-and.b32 _r366,_r365,_r364;popc.b32 _r508,_r366;_L107: setp.eq.b32 _p216,_r508,0;@_p216 bra _L84;add.s32 _r511,_r508,_r511;sub.s32 _r509,_r511,_r56;bra.uni _L90;_L83: mov.b32 _r506,0;bra.uni _L108;
-_L109: ld.relaxed.gpu.global.u64 _d191,[_d12];and.b64 _d192,_d191,1;setp.ne.b64 _p178,_d192,0;not.pred _p179,_p178;@_p179 bra _L82;_L108: .pragma "nounroll";mov.u64 _d32,%%globaltimer;
-sub.s64 _d33,_d32,_d309;ld.b64 _d186,[_d12+192];ld.b64 _d187,[_d186];shr.u64 _d188,_d187,3;setp.le.u64 _p175,_d33,_d188;@_p175 bra _L110;add.s32 _r506,_r506,1;setp.eq.b32 _p176,_r506,8;
-mov.b64 _d309,_d32;@_p176 bra _L111;_L110: setp.gt.u64 _p177,_d33,32000;@_p177 bra _L112;bra.uni _L109;_L112: shr.u64 _d189,_d33,7;min.u64 _d190,_d189,4000;cvt.u32.u64 _r247,_d190;nanosleep.u32 _r247;
-bra.uni _L109;_L88: fence.acq_rel.sys;_L89: and.b32 _r368,_r511,65535;prmt.b32 _r367,_r368,0,0x123U;st.relaxed.sys.global.u32 [_d30],_r367;setp.eq.b64 _p220,_d31,0;@_p220 bra _L86;@_p219 bra _L113;
-bra.uni _L114;_L113: fence.acq_rel.gpu;bra.uni _L115;_L114: fence.acq_rel.sys;_L115: shr.u32 _r369,_r367,8;prmt.b32 _r370,_r54,0,0x123U;shr.u32 _r371,_r370,8;cvt.u64.u32 _d230,_r371;
-shl.b64 _d231,_d230,32;cvt.u64.u32 _d232,_r369;or.b64 _d229,_d231,_d232;st.mmio.relaxed.sys.global.u64 [_d31],_d229;_L86: sub.s32 _r373,_r511,_r57;mul.wide.u32 _d235,_r373,8;not.b64 _d236,_d235;
-mov.u32 _r372,%%lanemask_lt; shr.u32 _r372,_r372,31;cvt.u64.u32 _d237,_r372;or.b64 _d234,_d237,_d236;atom.release.gpu.global.add.u64 _d233,[_d12],_d234;_L81: mov.u64 _d238,%%globaltimer;
-ld.b64 _d36,[_d12+192];mov.pred _p284,0;_L116: .pragma "nounroll";setp.ne.b32 _p221,_r518,26;mov.b32 _r521,_r518;@_p221 bra _L117;ld.acquire.gpu.global.u64 _d313,[_d265];
-setp.gt.u64 _p222,_d313,4294967295;cvt.u32.u64 _r374,_d313;sub.s32 _r519,_r374,_r52;setp.gt.s32 _p223,_r519,-1;or.pred _p224,_p222,_p223;@_p224 bra _L118;ld.b32 _r375,[_d12+168];and.b32 _r78,_r375,1;
-setp.eq.b32 _p225,_r78,0;add.s64 _d246,_d12,528;@_p225 bra _L119;bra.uni _L120;_L119: ld.b64 _d37,[_d12+176];add.s64 _d239,_d37,60;ld.acquire.sys.global.u32 _r379,[_d239];prmt.b32 _r79,_r379,0,0x123U;
-and.b32 _r380,_r79,240;setp.ne.b32 _p228,_r380,208;@_p228 bra _L121;add.s64 _d244,_d37,52;ld.relaxed.sys.global.u32 _r382,[_d244];ld.b64 _d38,[_d12+248];setp.eq.b64 _p230,_d38,0;@_p230 bra _L122;
-ld.acquire.sys.global.u32 _r384,[_d38];setp.ne.b32 _p231,_r384,0;mov.b64 _d311,34359738368;@_p231 bra _L123;_L122: shr.u32 _r383,_r382,24;cvt.u16.u32 _s1,_r383;add.s16 _s5,_s1,-18;
-setp.lt.u16 _p232,_s5,2;@_p232 bra _L124;mov.b64 _d311,34359738368;setp.eq.b16 _p233,_s1,240;@_p233 bra _L123;setp.ne.b16 _p234,_s1,21;@_p234 bra _L125;bra.uni _L123;_L125: mov.b64 _d311,30064771072;
-bra.uni _L123;_L120: ld.relaxed.gpu.global.u32 _r376,[_d246];setp.eq.b32 _p226,_r376,0;@_p226 bra _L126;bra.uni _L127;_L126: mov.b32 _r378,1;atom.relaxed.gpu.global.or.b32 _r377,[_d246],_r378;
-setp.eq.b32 _p227,_r377,0;@_p227 bra _L119;bra.uni _L127;_L121: add.s32 _r381,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r381; }cvt.u16.u64 _s3,_d313;setp.eq.b16 _p229,_s2,_s3;@_p229 bra _L128;
-sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d240,_s4;add.s64 _d241,_d313,_d240;and.b64 _d243,_d241,4294967295;atom.release.gpu.global.cas.b64 _d242,[_d265],_d313,_d243;bra.uni _L128;_L124:
-mov.b64 _d311,38654705664;_L123: ld.relaxed.gpu.global.u64 _d312,[_d265];_L129: .pragma "nounroll";setp.gt.u64 _p235,_d312,4294967295;@_p235 bra _L128;or.b64 _d245,_d312,_d311;
-atom.release.gpu.global.cas.b64 _d39,[_d265],_d312,_d245;setp.eq.b64 _p236,_d39,_d312;mov.b64 _d312,_d39;@_p236 bra _L128;bra.uni _L129;_L128: @_p225 bra _L127;mov.b32 _r385,0;
-st.relaxed.gpu.global.u32 [_d246],_r385;_L127: ld.acquire.gpu.global.u64 _d313,[_d265];cvt.u32.u64 _r386,_d313;sub.s32 _r519,_r386,_r52;_L118: setp.lt.u64 _p237,_d313,4294967296;
-setp.lt.s32 _p238,_r519,0;mov.b32 _r521,26;and.pred _p239,_p237,_p238;@_p239 bra _L117;{ .reg .b32 tmp; mov.b64 {tmp,_r387},_d313; }setp.gt.u64 _p240,_d313,111669149695;selp.b32 _r80,24,_r387,_p240;
-mov.b32 _r520,7;setp.eq.b32 _p241,_r80,10;@_p241 bra _L130;setp.eq.b32 _p242,_r80,6;@_p242 bra _L130;setp.ne.b32 _p243,_r80,0;@_p243 bra _L131;mov.b32 _r520,26;bra.uni _L130;_L131: mov.b32 _r520,_r80;
-_L130: setp.eq.b32 _p244,_r520,26;selp.b32 _r521,0,_r520,_p244;_L117: setp.ne.b32 _p245,_r521,26;or.pred _p246,_p284,_p245;selp.b32 _r522,_r521,6,_p245;@_p246 bra _L132;mov.u64 _d247,%%globaltimer;
-sub.s64 _d40,_d247,_d238;min.u64 _d248,_d308,3000;setp.gt.u64 _p247,_d248,_d40;@_p247 bra _L133;shr.u64 _d249,_d247,17;cvt.u32.u64 _r388,_d249;or.b32 _r392,_r388,1;add.s64 _d250,_d36,32;
-ld.relaxed.gpu.global.u32 _r391,[_d250];sub.s32 _r389,_r391,_r392;setp.lt.u32 _p248,_r389,3;@_p248 bra _L133;setp.ne.b32 _p249,_r391,0;@_p249 bra _L134;bra.uni _L135;_L134:
-atom.relaxed.gpu.global.cas.b32 _r390,[_d250],_r391,_r392;setp.eq.b32 _p250,_r390,_r391;@_p250 bra _L135;bra.uni _L133;_L135: ld.b64 _d41,[_d36+24];setp.eq.b64 _p251,_d41,0;mov.pred _p285,0;
-@_p251 bra _L136;ld.relaxed.sys.global.u32 _r393,[_d41];setp.ne.b32 _p285,_r393,0;_L136: setp.eq.b32 _p252,_r391,0;xor.pred _p253,_p252,_p285;not.pred _p254,_p253;@_p254 bra _L137;
-selp.b32 _r394,0,_r392,_p285;st.relaxed.gpu.global.u32 [_d250],_r394;_L137: mov.b32 _r522,10;@_p285 bra _L132;_L133: setp.ge.u64 _p284,_d40,_d308;setp.lt.u64 _p255,_d40,32001;@_p255 bra _L116;
-shr.u64 _d251,_d40,7;min.u64 _d252,_d251,4000;cvt.u32.u64 _r395,_d252;nanosleep.u32 _r395;bra.uni _L116;_L132: mov.u64 _d253,%%globaltimer;sub.s64 _d256,_d253,_d238;setp.lt.u64 _p257,_d256,50000;
-@_p257 bra _L138;add.s64 _d255,_d12,520;atom.relaxed.gpu.global.add.u64 _d254,[_d255],_d256;_L138: setp.gt.u32 _p256,_r522,25;selp.b32 _r526,24,_r522,_p256;setp.eq.b32 _p258,_r526,0;mov.b32 _r527,0;
-@_p258 bra _L139;ld.b64 _d257,[_d12+184];setp.eq.b64 _p259,_d257,0;mov.b32 _r524,0;mov.b32 _r523,_r524;@_p259 bra _L140;ld.relaxed.sys.global.u32 _r523,[_d257];_L140: ld.b64 _d258,[_d12+192];
-ld.b64 _d259,[_d258+8];setp.eq.b64 _p260,_d259,0;@_p260 bra _L141;ld.relaxed.sys.global.u32 _r396,[_d259];shl.b32 _r397,_r396,4;and.b32 _r524,_r397,65520;_L141: ld.acquire.gpu.global.u64 _d260,[_d265];
-cvt.u32.u64 _r398,_d260;add.s32 _r399,_r523,_r398;shl.b32 _r400,_r399,17;or.b32 _r401,_r400,_r524;or.b32 _r525,_r401,65536;xor.b32 _r402,_r525,_r505;setp.gt.u32 _p261,_r402,65535;@_p261 bra _L142;
-setp.gt.u32 _p262,_r402,15;or.pred _p263,_p260,_p262;and.b32 _r403,_r505,15;selp.b32 _r404,1,0,_p263;add.s32 _r405,_r403,_r404;or.b32 _r525,_r405,_r525;_L142: shr.u32 _r406,_r525,3;
-and.b32 _r407,_r406,1;setp.ne.b32 _p264,_r407,0;setp.ne.b32 _p265,_r526,6;or.pred _p266,_p265,_p264;@_p266 bra _L143;ld.b64 _d261,[_d12+192];ld.b64 _d262,[_d261];shr.u64 _d308,_d262,3;
-mov.b32 _r505,_r525;bra.uni _L80;_L111: ld.relaxed.gpu.global.u64 _d310,[_d265];_L144: .pragma "nounroll";shr.u64 _d34,_d310,32;setp.ne.b64 _p180,_d34,0;@_p180 bra _L145;
-or.b64 _d193,_d310,25769803776;atom.release.gpu.global.cas.b64 _d35,[_d265],_d310,_d193;setp.eq.b64 _p184,_d35,_d310;mov.b32 _r518,6;mov.b64 _d310,_d35;@_p184 bra _L146;bra.uni _L144;_L145:
-cvt.u32.u64 _r248,_d34;setp.gt.u64 _p181,_d310,111669149695;selp.b32 _r58,24,_r248,_p181;mov.b32 _r518,7;setp.eq.b32 _p182,_r58,6;@_p182 bra _L146;setp.eq.b32 _p183,_r58,10;@_p183 bra _L146;
-mov.b32 _r518,_r58;_L146: mov.b64 _d195,4;atom.relaxed.gpu.global.or.b64 _d194,[_d12],_d195;bra.uni _L81;_L78: setp.eq.b32 _p161,_r431,0;@_p161 bra _L147;bra.uni _L148;_L147: fence.acq_rel.sys;
-bra.uni _L149;_L148: fence.acq_rel.gpu;_L149: @_p11 bra _L150;bra.uni _L151;_L150: atom.relaxed.sys.global.add.u64 _d173,[_d4],_d49;bra.uni _L152;_L151: st.relaxed.sys.global.u64 [_d4],_d49;_L152:
-add.s64 _d174,_d12,512;mov.b64 _d175,0;st.relaxed.gpu.global.u64 [_d174],_d175;mov.b32 _r528,26;bra.uni _L153;_L143: ld.relaxed.gpu.global.u64 _d263,[_d12];ld.acquire.gpu.global.u64 _d264,[_d265];
-ld.b64 _d42,[_d12+192];ld.b64 _d266,[_d42+96];setp.eq.b64 _p267,_d266,0;@_p267 bra _L154;add.s64 _d267,_d42,104;mov.b32 _r409,1;atom.relaxed.gpu.global.add.u32 _r408,[_d267],_r409;
-and.b32 _r81,_r408,15;shl.b32 _r411,_r409,_r81;add.s64 _d280,_d42,108;atom.acquire.gpu.global.or.b32 _r410,[_d280],_r411;and.b32 _r412,_r411,_r410;setp.ne.b32 _p268,_r412,0;@_p268 bra _L154;
-shr.u64 _d276,_d263,32;and.b64 _d278,_d264,4294967295;ld.b64 _d281,[_d42+96];mul.wide.u32 _d282,_r81,64;add.s64 _d268,_d281,_d282;mov.b64 _d269,0;st.relaxed.sys.global.u64 [_d268],_d269;
-fence.acq_rel.sys;shl.b32 _r420,_r526,16;or.b32 _r421,_r420,774;mov.u32 _r413,%%ctaid.x;mov.u32 _r414,%%ctaid.y;mov.u32 _r415,%%ctaid.z;mov.u32 _r416,%%nctaid.y;mad.lo.s32 _r422,_r416,_r415,_r414;
-mov.u32 _r417,%%nctaid.x;mad.lo.s32 _r423,_r422,_r417,_r413;cvt.u64.u32 _d283,_r423;shl.b64 _d284,_d283,32;cvt.u64.u32 _d285,_r421;or.b64 _d271,_d284,_d285;add.s64 _d270,_d268,8;
-st.relaxed.sys.global.u64 [_d270],_d271;add.s64 _d272,_d268,16;st.relaxed.sys.global.u64 [_d272],_d273;add.s64 _d274,_d268,24;st.relaxed.sys.global.u64 [_d274],_d269;add.s64 _d275,_d268,32;
-st.relaxed.sys.global.u64 [_d275],_d276;add.s64 _d277,_d268,40;st.relaxed.sys.global.u64 [_d277],_d278;cvt.u64.u32 _d286,_r408;add.s64 _d279,_d286,1;st.release.sys.global.u64 [_d268],_d279;
-not.b32 _r419,_r411;atom.release.gpu.global.and.b32 _r418,[_d280],_r419;_L154: ld.relaxed.gpu.global.u64 _d314,[_d265];_L155: .pragma "nounroll";shr.u64 _d43,_d314,32;setp.ne.b64 _p269,_d43,0;
-@_p269 bra _L156;cvt.u64.u32 _d288,_r526;shl.b64 _d289,_d288,32;or.b64 _d287,_d314,_d289;atom.release.gpu.global.cas.b64 _d44,[_d265],_d314,_d287;setp.eq.b64 _p273,_d44,_d314;mov.b64 _d314,_d44;
-@_p273 bra _L157;bra.uni _L155;_L156: cvt.u32.u64 _r424,_d43;setp.gt.u64 _p270,_d314,111669149695;selp.b32 _r82,24,_r424,_p270;mov.b32 _r526,7;setp.eq.b32 _p271,_r82,6;@_p271 bra _L157;
-setp.eq.b32 _p272,_r82,10;@_p272 bra _L157;mov.b32 _r526,_r82;_L157: mov.b64 _d291,4;atom.relaxed.gpu.global.or.b64 _d290,[_d12],_d291;mov.b32 _r527,_r526;_L139: setp.eq.b32 _p274,_r527,0;
-selp.b32 _r528,26,_r527,_p274;_L79: setp.ne.b32 _p275,_r528,26;@_p275 bra _L153;setp.eq.b32 _p162,_r431,0;setp.ne.b32 _p163,_r233,0;or.pred _p8,_p162,_p163;@_p8 bra _L158;bra.uni _L159;_L158:
-fence.acq_rel.sys;bra.uni _L160;_L159: fence.acq_rel.gpu;_L160: @_p11 bra _L161;bra.uni _L162;_L161: atom.relaxed.sys.global.add.u64 _d292,[_d4],_d49;bra.uni _L163;_L162:
-st.relaxed.sys.global.u64 [_d4],_d49;_L163: add.s64 _d293,_d12,512;mov.b64 _d294,0;st.relaxed.gpu.global.u64 [_d293],_d294;mov.b32 _r528,26;_L153: setp.eq.b32 _p276,_r528,26;
-selp.b32 _r529,0,_r528,_p276;_L77: bar.warp.sync _r1;setp.eq.b32 _p277,_r1,0;mov.b32 _r530,32;@_p277 bra _L164;add.s32 _r425,_r1,-1;not.b32 _r426,_r1;and.b32 _r427,_r426,_r425;popc.b32 _r530,_r427;
-_L164: shfl.sync.idx.b32 _r428,_r529,_r530,31,_r1;setp.gt.u32 _p278,_r428,25;selp.b32 _r429,24,_r428,_p278;setp.eq.b32 _p279,_r429,0;selp.b32 _r534,26,_r429,_p279;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<286>;.reg .b16 _s<6>;.reg .b32 _r<536>;.reg .b64 _d<311>;mov.b32 _r85,%11;setp.gt.u32 _p10,_r85,1;setp.ne.b32 _p11,_r85,0;selp.b32 _r535,1,0,_p11;@_p10 bra _L0;
+mov.b64 _d57,%1;mov.b64 _d1,%2;mov.b64 _d66,%4;mov.b64 _d2,%5;mov.b64 _d72,%8;mov.b64 _d3,%9;mov.b32 _r88,1;mov.b32 _r89,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r88,0; vote.sync.ballot.b32 _r1,vote,_r89; }bar.warp.sync _r1;and.b64 _d49,_d1,-72057594037927936;setp.eq.b64 _p12,_d49,3314649325744685056;
+setp.ne.b64 _p13,_d57,0;and.pred _p1,_p12,_p13;and.b64 _d50,_d2,-72057594037927936;setp.eq.b64 _p14,_d50,3242591731706757120;setp.ne.b64 _p15,_d66,0;and.pred _p2,_p14,_p15;and.pred _p16,_p1,_p2;
+and.b64 _d51,_d3,-72057594037927936;setp.eq.b64 _p17,_d51,3314649325744685056;setp.ne.b64 _p18,_d72,0;and.pred _p3,_p17,_p18;and.pred _p19,_p16,_p3;not.pred _p20,_p19;@_p20 bra _L1;mov.b32 _r87,%14;
+mov.b32 _r86,%13;mov.b64 _d47,%10;mov.b64 _d46,%7;mov.b64 _d45,%6;mov.b64 _d44,%3;ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];
+add.s64 _d63,_d57,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d66,16;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];
+ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d78,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];
+{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d74; }add.s64 _d79,_d70,_d47;add.s64 _d5,_d55,_d44;setp.eq.b64 _p29,_d61,0;add.s64 _d81,_d61,_d44;selp.b64 _d6,0,_d81,_p29;add.s64 _d7,_d64,_d45;
+xor.b64 _d82,_d2,_d1;and.b64 _d8,_d82,281470681743360;cvt.u32.u64 _r100,_d1;shr.u64 _d84,_d1,48;cvt.u32.u64 _r101,_d84;and.b32 _r4,_r101,255;shr.u64 _d85,_d68,40;cvt.u32.u64 _r5,_d85;
+cvt.u32.u64 _r6,_d2;setp.eq.b32 _p30,_r5,_r6;setp.ge.u64 _p31,_d65,_d45;sub.s64 _d86,_d65,_d45;shr.u64 _d87,_d59,39;cvt.u32.u64 _r102,_d87;shl.b32 _r103,_r100,1;setp.eq.b32 _p33,_r102,_r103;
+setp.ge.u64 _p34,_d56,_d44;sub.s64 _d88,_d56,_d44;setp.le.u64 _p35,_d46,_d88;and.pred _p36,_p34,_p35;and.pred _p4,_p36,_p33;setp.le.u64 _p37,_d46,_d86;and.pred _p5,_p31,_p37;and.b64 _d9,_d79,7;
+setp.eq.b64 _p38,_d9,0;cvt.u32.u64 _r107,_d3;shr.u32 _r108,_r3,7;shl.b32 _r109,_r107,1;setp.eq.b32 _p40,_r108,_r109;setp.ge.u64 _p41,_d71,_d47;sub.s64 _d89,_d71,_d47;setp.gt.u64 _p42,_d89,7;
+and.pred _p43,_p41,_p42;and.pred _p6,_p43,_p40;and.pred _p7,_p6,_p38;setp.ne.b64 _p44,_d73,_d58;setp.eq.b64 _p282,_d73,_d58;and.b32 _r111,_r3,32;setp.eq.b32 _p45,_r111,0;or.pred _p46,_p282,_p45;
+or.pred _p281,_p44,_p45;add.s64 _d10,_d73,264;@_p46 bra _L2;ld.relaxed.gpu.global.u64 _d90,[_d10];and.b64 _d91,_d90,-2;setp.eq.b64 _p282,_d91,_d58;mov.pred _p281,0;_L2: setp.gt.u32 _p47,_r86,_r4;
+setp.ne.b64 _p48,_d8,0;or.b64 _d92,_d5,_d46;or.b64 _d93,_d92,_d6;or.b64 _d94,_d93,_d7;and.b32 _r10,_r87,2;setp.eq.b32 _p49,_r10,0;and.b64 _d95,_d94,15;setp.eq.b64 _p50,_d95,0;or.pred _p51,_p49,_p50;
+setp.lt.u32 _p52,_r87,8;and.pred _p53,_p52,_p51;and.pred _p54,_p53,_p7;and.pred _p55,_p54,_p282;and.pred _p56,_p5,_p55;and.pred _p57,_p30,_p56;and.pred _p58,_p4,_p57;not.pred _p59,_p58;
+or.pred _p60,_p48,_p59;or.pred _p61,_p47,_p60;or.pred _p62,_p29,_p61;and.b32 _r12,_r3,34;setp.ne.b32 _p63,_r12,2;or.pred _p64,_p63,_p62;selp.b32 _r113,1,0,_p64;
+{ .reg .pred vote; setp.ne.u32 vote,_r113,0; vote.sync.ballot.b32 _r112,vote,_r1; }setp.ne.b32 _p65,_r112,0;@_p65 bra _L3;bra.uni _L4;_L3: shr.u64 _d83,_d59,40;cvt.u32.u64 _r99,_d83;
+shr.u32 _r106,_r3,8;setp.eq.b32 _p32,_r99,_r100;selp.b32 _r104,3,1,_p33;selp.b32 _r105,26,3,_p5;setp.eq.b32 _p39,_r106,_r107;selp.b32 _r110,3,1,_p40;selp.b32 _r7,_r104,2,_p32;
+selp.b32 _r8,_r105,2,_p30;selp.b32 _r9,_r110,2,_p39;selp.b32 _r114,26,4,_p51;selp.b32 _r11,_r114,1,_p52;setp.eq.b64 _p66,_d73,_d58;setp.le.u32 _p67,_r86,_r4;setp.eq.b64 _p68,_d8,0;
+selp.b32 _r115,_r8,_r7,_p4;selp.b32 _r116,_r115,1,_p68;setp.eq.b32 _p69,_r116,26;selp.b32 _r117,26,4,_p38;selp.b32 _r118,_r117,_r9,_p6;selp.b32 _r119,_r118,5,_p67;selp.b32 _r13,_r119,_r116,_p69;
+or.pred _p70,_p66,_p281;selp.b32 _r532,26,1,_p66;@_p70 bra _L5;ld.relaxed.gpu.global.u64 _d96,[_d10];and.b64 _d97,_d96,-2;setp.eq.b64 _p71,_d97,_d58;selp.b32 _r532,26,1,_p71;_L5:
+setp.eq.b32 _p72,_r12,2;setp.ne.b64 _p73,_d61,0;setp.eq.b32 _p74,_r13,26;selp.b32 _r122,_r532,_r13,_p74;setp.eq.b32 _p75,_r122,26;selp.b32 _r84,_r11,_r122,_p75;setp.eq.b32 _p76,_r84,26;
+and.pred _p9,_p73,_p72;selp.b32 _r123,26,25,_p9;selp.b32 _r534,_r123,_r84,_p76;setp.ne.b32 _p77,_r534,26;selp.b32 _r121,1,0,_p77;
+{ .reg .pred vote; setp.ne.u32 vote,_r121,0; vote.sync.ballot.b32 _r120,vote,_r1; }setp.eq.b32 _p78,_r120,0;@_p78 bra _L6;selp.b32 _r124,2,25,_p9;selp.b32 _r129,_r124,_r84,_p76;setp.eq.b32 _p79,_r1,0;
+mov.b32 _r533,32;@_p79 bra _L7;add.s32 _r125,_r1,-1;not.b32 _r126,_r1;and.b32 _r127,_r126,_r125;popc.b32 _r533,_r127;_L7: shfl.sync.idx.b32 _r128,_r129,_r533,31,_r1;setp.gt.u32 _p80,_r128,25;
+selp.b32 _r534,24,_r128,_p80;_L6: setp.eq.b32 _p81,_r534,26;selp.b32 _r535,0,_r534,_p81;bra.uni _L0;_L1: shr.u64 _d52,_d3,59;setp.ne.b64 _p21,_d52,0;setp.ne.b64 _p22,_d52,5;shr.u64 _d53,_d2,59;
+setp.ne.b64 _p23,_d53,0;setp.ne.b64 _p24,_d53,5;shr.u64 _d54,_d1,59;setp.ne.b64 _p25,_d54,0;setp.ne.b64 _p26,_d54,5;selp.b32 _r90,11,1,_p25;selp.b32 _r91,_r90,1,_p26;selp.b32 _r92,11,1,_p23;
+selp.b32 _r93,_r92,1,_p24;selp.b32 _r94,11,1,_p21;selp.b32 _r95,_r94,1,_p22;selp.b32 _r96,26,_r95,_p3;selp.b32 _r97,_r96,_r93,_p2;selp.b32 _r98,_r97,_r91,_p1;setp.eq.b32 _p27,_r98,26;
+selp.b32 _r535,0,_r98,_p27;_L0: setp.eq.b32 _p280,_r535,26;selp.b32 _r431,0,_r535,_p280;mov.b32 _v0,_r431;bra _end;_L4: { .reg .b32 tmp; mov.b64 {tmp,_r2},_d59; }and.b32 _r130,_r2,16;
+setp.eq.b32 _p82,_r130,0;mov.b32 _r535,26;mov.pred _p283,-1;@_p82 bra _L8;add.s64 _d98,_d62,_d44;sub.s64 _d99,_d98,_d7;setp.eq.b64 _p83,_d98,_d7;abs.s64 _d100,_d99;setp.ge.u64 _p84,_d100,_d46;
+or.pred _p283,_p83,_p84;selp.b32 _r535,26,1,_p283;_L8: not.pred _p85,_p283;@_p85 bra _L0;mul.wide.u32 _d101,_r86,640;add.s64 _d11,_d58,_d101;mov.u32 _r131,%%lanemask_lt;and.b32 _r15,_r131,_r1;
+setp.ne.b32 _p86,_r15,0;mov.b32 _r439,0;@_p86 bra _L9;add.s64 _d102,_d11,260;ld.relaxed.gpu.global.u32 _r132,[_d102];ld.relaxed.gpu.global.u64 _d103,[_d11];add.s64 _d105,_d11,384;
+ld.acquire.gpu.global.u64 _d104,[_d105];setp.lt.u64 _p87,_d104,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d103; }cvt.u32.u64 _r134,_d104;sub.s32 _r135,_r134,_r133;setp.gt.s32 _p88,_r135,-1;
+and.pred _p89,_p87,_p88;setp.eq.b32 _p90,_r132,0;and.b32 _r136,_r3,4;setp.eq.b32 _p91,_r136,0;or.pred _p92,_p91,_p90;and.pred _p93,_p92,_p89;selp.b32 _r439,1,0,_p93;_L9:
+{ .reg .pred vote; setp.ne.u32 vote,_r439,0; vote.sync.ballot.b32 _r137,vote,_r1; }setp.ne.b32 _p94,_r137,0;@_p94 bra _L10;bra.uni _L11;_L10: and.b32 _r14,_r87,4;setp.ne.b32 _p103,_r14,0;
+@_p103 bra _L12;popc.b32 _r16,_r15;setp.ne.b32 _p104,_r10,0;@_p104 bra _L13;setp.ne.b32 _p113,_r1,-1;@_p113 bra _L14;bra.uni _L15;_L14: shl.b32 _r436,_r16,2;shl.b32 _r438,_r16,3;popc.b32 _r40,_r1;
+shl.b32 _r41,_r40,2;shl.b32 _r42,_r40,3;mul.wide.u32 _d17,_r16,16;mul.wide.u32 _d18,_r40,16;_L16: .pragma "nounroll";min.u64 _d19,_d46,1073741824;sub.s64 _d116,_d7,_d6;cvt.u32.u64 _r152,_d116;
+and.b32 _r43,_r152,15;cvt.u32.u64 _r44,_d19;cvt.u32.u64 _r153,_d6;neg.s32 _r154,_r153;and.b32 _r45,_r154,15;setp.lt.u32 _p114,_r45,_r43;selp.b32 _r46,16,0,_p114;or.b32 _r155,_r46,_r45;
+min.u32 _r47,_r155,_r44;sub.s32 _r156,_r44,_r47;neg.s32 _r157,_r152;and.b32 _r158,_r157,15;max.u32 _r159,_r156,_r158;sub.s32 _r160,_r159,_r158;shr.u32 _r48,_r160,4;and.b32 _r49,_r160,-16;
+or.b64 _d118,_d19,_d7;or.b64 _d119,_d118,_d6;cvt.u32.u64 _r50,_d119;and.b32 _r161,_r50,7;setp.eq.b32 _p115,_r161,0;sub.s32 _r435,_r44,_r49;@_p115 bra _L17;and.b32 _r162,_r50,3;
+setp.eq.b32 _p116,_r162,0;@_p116 bra _L18;setp.ge.u32 _p117,_r16,_r435;mov.b32 _r480,_r16;@_p117 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p118,_r480,_r47;selp.b32 _r164,0,_r49,_p118;
+add.s32 _r165,_r164,_r480;cvt.u64.u32 _d122,_r165;add.s64 _d121,_d6,_d122;add.s64 _d120,_d7,_d122;ld.global.u8 _r163,[_d120];st.global.u8 [_d121],_r163;add.s32 _r480,_r480,_r40;
+setp.lt.u32 _p119,_r480,_r435;@_p119 bra _L20;bra.uni _L19;_L17: setp.ge.u32 _p123,_r438,_r435;@_p123 bra _L19;mov.b32 _r479,_r438;_L21: .pragma "nounroll";setp.lt.u32 _p124,_r479,_r47;
+selp.b32 _r169,0,_r49,_p124;add.s32 _r170,_r169,_r479;cvt.u64.u32 _d129,_r170;add.s64 _d128,_d6,_d129;add.s64 _d127,_d7,_d129;ld.global.u64 _d126,[_d127];st.global.u64 [_d128],_d126;
+add.s32 _r479,_r479,_r42;setp.lt.u32 _p125,_r479,_r435;@_p125 bra _L21;bra.uni _L19;_L18: setp.ge.u32 _p120,_r436,_r435;@_p120 bra _L19;mov.b32 _r481,_r436;_L22: .pragma "nounroll";
+setp.lt.u32 _p121,_r481,_r47;selp.b32 _r167,0,_r49,_p121;add.s32 _r168,_r167,_r481;cvt.u64.u32 _d125,_r168;add.s64 _d124,_d6,_d125;add.s64 _d123,_d7,_d125;ld.global.u32 _r166,[_d123];
+st.global.u32 [_d124],_r166;add.s32 _r481,_r481,_r41;setp.lt.u32 _p122,_r481,_r435;@_p122 bra _L22;_L19: setp.ne.b32 _p126,_r43,0;shl.b32 _r433,_r40,4;sub.s32 _r434,_r48,_r16;@_p126 bra _L23;
+bra.uni _L24;_L23: shl.b32 _r483,_r434,4;setp.gt.s32 _p127,_r483,0;@_p127 bra _L25;bra.uni _L26;_L25: cvt.u64.u32 _d117,_r47;add.s64 _d20,_d7,_d117;cvt.u32.u64 _r51,_d20;add.s32 _r171,_r46,_r45;
+cvt.u64.u32 _d130,_r171;min.u64 _d131,_d46,_d130;add.s64 _d21,_d6,_d131;add.s64 _d132,_d7,_d131;and.b64 _d22,_d132,-16;mov.b64 _d296,_d17;bra.uni _L27;_L28: add.s64 _d23,_d21,_d296;
+shl.b32 _r185,_r51,3;and.b32 _r181,_r185,24;shf.r.wrap.b32 _r180,_r493,_r492,_r181;shf.r.wrap.b32 _r182,_r492,_r491,_r181;shf.r.wrap.b32 _r183,_r491,_r490,_r181;shf.r.wrap.b32 _r184,_r490,_r489,_r181;
+st.global.v4.u32 [_d23],{_r180,_r182,_r183,_r184};sub.s32 _r483,_r483,_r433;add.s64 _d296,_d296,_d18;setp.gt.s32 _p130,_r483,0;@_p130 bra _L27;bra.uni _L26;_L27: .pragma "nounroll";
+add.s64 _d133,_d22,_d296;ld.global.v4.u32 {_r493,_r488,_r172,_r173},[_d133];add.s64 _d134,_d133,16;ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d134];and.b32 _r178,_r51,8;setp.eq.b32 _p128,_r178,0;
+mov.b32 _r484,_r175;mov.b32 _r485,_r174;mov.b32 _r486,_r173;mov.b32 _r487,_r172;@_p128 bra _L29;mov.b32 _r484,_r177;mov.b32 _r485,_r176;mov.b32 _r486,_r175;mov.b32 _r487,_r174;mov.b32 _r488,_r173;
+mov.b32 _r493,_r172;_L29: and.b32 _r179,_r51,4;setp.eq.b32 _p129,_r179,0;mov.b32 _r489,_r485;mov.b32 _r490,_r486;mov.b32 _r491,_r487;mov.b32 _r492,_r488;@_p129 bra _L28;mov.b32 _r489,_r484;
+mov.b32 _r490,_r485;mov.b32 _r491,_r486;mov.b32 _r492,_r487;mov.b32 _r493,_r488;bra.uni _L28;_L24: shl.b32 _r482,_r434,4;setp.lt.s32 _p131,_r482,1;@_p131 bra _L26;add.s32 _r186,_r46,_r45;
+cvt.u64.u32 _d135,_r186;min.u64 _d136,_d46,_d135;add.s64 _d295,_d17,_d136;_L30: .pragma "nounroll";add.s64 _d138,_d6,_d295;add.s64 _d137,_d7,_d295;ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d137];
+st.global.v4.u32 [_d138],{_r187,_r188,_r189,_r190};sub.s32 _r482,_r482,_r433;add.s64 _d295,_d295,_d18;setp.gt.s32 _p132,_r482,0;@_p132 bra _L30;_L26: sub.s64 _d46,_d46,_d19;setp.eq.b64 _p133,_d46,0;
+@_p133 bra _L12;add.s64 _d6,_d6,_d19;add.s64 _d7,_d7,_d19;bra.uni _L16;_L11: mov.b32 _r441,0;@_p86 bra _L31;add.s64 _d107,_d11,384;ld.relaxed.gpu.global.u64 _d106,[_d107];
+{ .reg .b32 tmp; mov.b64 {tmp,_r138},_d106; }setp.gt.u64 _p95,_d106,111669149695;selp.b32 _r17,24,_r138,_p95;mov.b32 _r440,7;setp.eq.b32 _p96,_r17,10;@_p96 bra _L32;setp.eq.b32 _p97,_r17,6;
+@_p97 bra _L32;setp.ne.b32 _p98,_r17,0;@_p98 bra _L33;mov.b32 _r440,26;bra.uni _L32;_L13: setp.ne.b32 _p105,_r1,-1;@_p105 bra _L34;bra.uni _L35;_L34: mul.wide.u32 _d27,_r16,16;sub.s64 _d302,_d46,_d27;
+setp.lt.s64 _p106,_d302,1;@_p106 bra _L12;popc.b32 _r143,_r1;mul.wide.u32 _d26,_r143,16;add.s64 _d301,_d7,_d27;add.s64 _d300,_d6,_d27;_L36: .pragma "nounroll";
+ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d301];st.global.v4.u32 [_d300],{_r144,_r145,_r146,_r147};add.s64 _d300,_d300,_d26;mov.b64 _d300,_d300;add.s64 _d301,_d301,_d26;mov.b64 _d301,_d301;
+sub.s64 _d302,_d302,_d26;setp.gt.s64 _p107,_d302,0;@_p107 bra _L36;bra.uni _L12;_L15: mul.wide.u32 _d12,_r16,16;_L37: .pragma "nounroll";min.u64 _d13,_d46,1073741824;sub.s64 _d139,_d7,_d6;
+cvt.u32.u64 _r191,_d139;and.b32 _r19,_r191,15;cvt.u32.u64 _r20,_d13;cvt.u32.u64 _r192,_d6;neg.s32 _r193,_r192;and.b32 _r21,_r193,15;setp.lt.u32 _p134,_r21,_r19;selp.b32 _r22,16,0,_p134;
+or.b32 _r194,_r22,_r21;min.u32 _r23,_r194,_r20;sub.s32 _r195,_r20,_r23;neg.s32 _r196,_r191;and.b32 _r197,_r196,15;max.u32 _r198,_r195,_r197;sub.s32 _r199,_r198,_r197;and.b32 _r25,_r199,-16;
+or.b64 _d141,_d13,_d7;or.b64 _d142,_d141,_d6;cvt.u32.u64 _r26,_d142;and.b32 _r200,_r26,7;setp.eq.b32 _p135,_r200,0;@_p135 bra _L38;and.b32 _r201,_r26,3;setp.eq.b32 _p136,_r201,0;
+sub.s32 _r437,_r20,_r25;@_p136 bra _L39;setp.ge.u32 _p137,_r16,_r437;mov.b32 _r444,_r16;@_p137 bra _L40;_L41: .pragma "nounroll";setp.lt.u32 _p138,_r444,_r23;selp.b32 _r203,0,_r25,_p138;
+add.s32 _r204,_r203,_r444;cvt.u64.u32 _d145,_r204;add.s64 _d144,_d6,_d145;add.s64 _d143,_d7,_d145;ld.global.u8 _r202,[_d143];st.global.u8 [_d144],_r202;add.s32 _r444,_r444,32;
+setp.lt.u32 _p139,_r444,_r437;@_p139 bra _L41;bra.uni _L40;_L38: shl.b32 _r443,_r16,3;sub.s32 _r27,_r20,_r25;setp.ge.u32 _p143,_r443,_r27;@_p143 bra _L40;_L42: .pragma "nounroll";
+setp.lt.u32 _p144,_r443,_r23;selp.b32 _r208,0,_r25,_p144;add.s32 _r209,_r208,_r443;cvt.u64.u32 _d152,_r209;add.s64 _d151,_d6,_d152;add.s64 _d150,_d7,_d152;ld.global.u64 _d149,[_d150];
+st.global.u64 [_d151],_d149;add.s32 _r443,_r443,256;setp.lt.u32 _p145,_r443,_r27;@_p145 bra _L42;bra.uni _L40;_L39: shl.b32 _r445,_r16,2;setp.ge.u32 _p140,_r445,_r437;@_p140 bra _L40;_L43:
+.pragma "nounroll";setp.lt.u32 _p141,_r445,_r23;selp.b32 _r206,0,_r25,_p141;add.s32 _r207,_r206,_r445;cvt.u64.u32 _d148,_r207;add.s64 _d147,_d6,_d148;add.s64 _d146,_d7,_d148;
+ld.global.u32 _r205,[_d146];st.global.u32 [_d147],_r205;add.s32 _r445,_r445,128;setp.lt.u32 _p142,_r445,_r437;@_p142 bra _L43;_L40: shr.u32 _r24,_r199,4;setp.ne.b32 _p146,_r19,0;@_p146 bra _L44;
+bra.uni _L45;_L44: sub.s32 _r210,_r24,_r16;shl.b32 _r459,_r210,4;setp.gt.s32 _p147,_r459,0;@_p147 bra _L46;bra.uni _L47;_L46: cvt.u64.u32 _d140,_r23;add.s64 _d14,_d7,_d140;cvt.u32.u64 _r29,_d14;
+add.s32 _r211,_r22,_r21;cvt.u64.u32 _d153,_r211;min.u64 _d154,_d46,_d153;add.s64 _d294,_d6,_d154;add.s64 _d155,_d7,_d154;and.b64 _d293,_d155,-16;bra.uni _L48;_L49: add.s64 _d160,_d16,512;
+shf.r.wrap.b32 _r224,_r468,_r467,_r222;shf.r.wrap.b32 _r225,_r467,_r466,_r222;shf.r.wrap.b32 _r226,_r466,_r465,_r222;shf.r.wrap.b32 _r227,_r465,_r464,_r222;
+st.global.v4.u32 [_d160],{_r224,_r225,_r226,_r227};_L50: add.s32 _r30,_r459,-1024;add.s64 _d294,_d294,1024;add.s64 _d293,_d293,1024;setp.gt.u32 _p151,_r459,1024;mov.b32 _r459,_r30;@_p151 bra _L48;
+bra.uni _L47;_L48: .pragma "nounroll";add.s64 _d156,_d12,_d293;ld.global.v4.u32 {_r478,_r473,_r212,_r213},[_d156];add.s64 _d157,_d156,16;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d157];
+setp.gt.u32 _p148,_r459,512;mov.b32 _r468,0;mov.b32 _r32,_r468;mov.b32 _r33,_r468;mov.b32 _r34,_r468;mov.b32 _r35,_r468;mov.b32 _r36,_r468;mov.b32 _r37,_r468;mov.b32 _r38,_r468;@_p148 bra _L51;
+bra.uni _L52;_L51: add.s64 _d158,_d156,512;ld.global.v4.u32 {_r468,_r32,_r33,_r34},[_d158];add.s64 _d159,_d156,528;ld.global.v4.u32 {_r35,_r36,_r37,_r38},[_d159];_L52: and.b32 _r39,_r29,8;
+setp.eq.b32 _p149,_r39,0;mov.b32 _r469,_r215;mov.b32 _r470,_r214;mov.b32 _r471,_r213;mov.b32 _r472,_r212;@_p149 bra _L53;mov.b32 _r469,_r217;mov.b32 _r470,_r216;mov.b32 _r471,_r215;
+mov.b32 _r472,_r214;mov.b32 _r473,_r213;mov.b32 _r478,_r212;_L53: and.b32 _r31,_r29,4;setp.eq.b32 _p150,_r31,0;mov.b32 _r474,_r470;mov.b32 _r475,_r471;mov.b32 _r476,_r472;mov.b32 _r477,_r473;
+@_p150 bra _L54;mov.b32 _r474,_r469;mov.b32 _r475,_r470;mov.b32 _r476,_r471;mov.b32 _r477,_r472;mov.b32 _r478,_r473;_L54: add.s64 _d16,_d12,_d294;shl.b32 _r223,_r29,3;and.b32 _r222,_r223,24;
+shf.r.wrap.b32 _r218,_r478,_r477,_r222;shf.r.wrap.b32 _r219,_r477,_r476,_r222;shf.r.wrap.b32 _r220,_r476,_r475,_r222;shf.r.wrap.b32 _r221,_r475,_r474,_r222;
+st.global.v4.u32 [_d16],{_r218,_r219,_r220,_r221};@_p148 bra _L55;bra.uni _L50;_L55: mov.b32 _r460,_r36;mov.b32 _r461,_r35;mov.b32 _r462,_r34;mov.b32 _r463,_r33;@_p149 bra _L56;mov.b32 _r460,_r38;
+mov.b32 _r461,_r37;mov.b32 _r462,_r36;mov.b32 _r463,_r35;mov.b32 _r32,_r34;mov.b32 _r468,_r33;_L56: mov.b32 _r464,_r461;mov.b32 _r465,_r462;mov.b32 _r466,_r463;mov.b32 _r467,_r32;@_p150 bra _L49;
+mov.b32 _r464,_r460;mov.b32 _r465,_r461;mov.b32 _r466,_r462;mov.b32 _r467,_r463;mov.b32 _r468,_r32;bra.uni _L49;_L45: sub.s32 _r228,_r24,_r16;shl.b32 _r446,_r228,4;setp.lt.s32 _p152,_r446,1;
+@_p152 bra _L47;add.s32 _r229,_r22,_r21;cvt.u64.u32 _d161,_r229;min.u64 _d162,_d46,_d161;add.s64 _d292,_d6,_d162;add.s64 _d291,_d7,_d162;bra.uni _L57;_L58: add.s32 _r28,_r446,-2048;
+add.s64 _d292,_d292,2048;add.s64 _d291,_d291,2048;setp.gt.u32 _p156,_r446,2048;mov.b32 _r446,_r28;@_p156 bra _L57;bra.uni _L47;_L57: .pragma "nounroll";add.s64 _d163,_d12,_d291;
+ld.global.v4.u32 {_r230,_r231,_r232,_r233},[_d163];setp.gt.u32 _p153,_r446,512;mov.b32 _r451,0;mov.b32 _r447,_r451;mov.b32 _r448,_r451;mov.b32 _r449,_r451;mov.b32 _r450,_r451;@_p153 bra _L59;
+bra.uni _L60;_L59: add.s64 _d164,_d163,512;ld.global.v4.u32 {_r447,_r448,_r449,_r450},[_d164];_L60: setp.lt.u32 _p154,_r446,1025;mov.b32 _r452,_r451;mov.b32 _r453,_r451;mov.b32 _r454,_r451;
+@_p154 bra _L61;add.s64 _d165,_d163,1024;ld.global.v4.u32 {_r451,_r452,_r453,_r454},[_d165];_L61: setp.lt.u32 _p155,_r446,1537;mov.b32 _r455,0;mov.b32 _r456,_r455;mov.b32 _r457,_r455;
+mov.b32 _r458,_r455;@_p155 bra _L62;add.s64 _d166,_d163,1536;ld.global.v4.u32 {_r455,_r456,_r457,_r458},[_d166];_L62: add.s64 _d15,_d12,_d292;st.global.v4.u32 [_d15],{_r230,_r231,_r232,_r233};
+@_p153 bra _L63;bra.uni _L64;_L63: add.s64 _d167,_d15,512;st.global.v4.u32 [_d167],{_r447,_r448,_r449,_r450};_L64: @_p154 bra _L65;add.s64 _d168,_d15,1024;
+st.global.v4.u32 [_d168],{_r451,_r452,_r453,_r454};_L65: @_p155 bra _L58;add.s64 _d169,_d15,1536;st.global.v4.u32 [_d169],{_r455,_r456,_r457,_r458};bra.uni _L58;_L47: sub.s64 _d46,_d46,_d13;
+setp.eq.b64 _p157,_d46,0;@_p157 bra _L12;add.s64 _d6,_d6,_d13;add.s64 _d7,_d7,_d13;bra.uni _L37;_L35: mul.wide.u32 _d24,_r16,16;sub.s64 _d299,_d46,_d24;setp.lt.s64 _p108,_d299,1;@_p108 bra _L12;
+add.s64 _d298,_d7,_d24;add.s64 _d297,_d6,_d24;bra.uni _L66;_L67: add.s64 _d297,_d297,2048;mov.b64 _d297,_d297;add.s64 _d298,_d298,2048;mov.b64 _d298,_d298;add.s64 _d25,_d299,-2048;
+setp.gt.u64 _p112,_d299,2048;mov.b64 _d299,_d25;@_p112 bra _L66;bra.uni _L12;_L66: .pragma "nounroll";ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d298];setp.gt.u64 _p109,_d299,512;mov.b32 _r498,0;
+mov.b32 _r494,_r498;mov.b32 _r495,_r498;mov.b32 _r496,_r498;mov.b32 _r497,_r498;@_p109 bra _L68;bra.uni _L69;_L68: add.s64 _d110,_d298,512;ld.global.v4.u32 {_r494,_r495,_r496,_r497},[_d110];_L69:
+setp.lt.u64 _p110,_d299,1025;mov.b32 _r499,_r498;mov.b32 _r500,_r498;mov.b32 _r501,_r498;@_p110 bra _L70;add.s64 _d111,_d298,1024;ld.global.v4.u32 {_r498,_r499,_r500,_r501},[_d111];_L70:
+setp.lt.u64 _p111,_d299,1537;mov.b32 _r502,0;mov.b32 _r503,_r502;mov.b32 _r504,_r502;mov.b32 _r505,_r502;@_p111 bra _L71;add.s64 _d112,_d298,1536;ld.global.v4.u32 {_r502,_r503,_r504,_r505},[_d112];
+_L71: st.global.v4.u32 [_d297],{_r148,_r149,_r150,_r151};@_p109 bra _L72;bra.uni _L73;_L72: add.s64 _d113,_d297,512;st.global.v4.u32 [_d113],{_r494,_r495,_r496,_r497};_L73: @_p110 bra _L74;
+add.s64 _d114,_d297,1024;st.global.v4.u32 [_d114],{_r498,_r499,_r500,_r501};_L74: @_p111 bra _L67;add.s64 _d115,_d297,1536;st.global.v4.u32 [_d115],{_r502,_r503,_r504,_r505};bra.uni _L67;_L12:
+setp.eq.b32 _p158,_r137,0;bar.warp.sync _r1;selp.b64 _d303,0,256,_p158;bra.uni _L75;_L33: mov.b32 _r440,_r17;_L32: setp.eq.b32 _p99,_r440,26;selp.b32 _r441,0,_r440,_p99;_L31: bar.warp.sync _r1;
+setp.eq.b32 _p100,_r1,0;mov.b32 _r442,32;@_p100 bra _L76;add.s32 _r139,_r1,-1;not.b32 _r140,_r1;and.b32 _r141,_r140,_r139;popc.b32 _r442,_r141;_L76: shfl.sync.idx.b32 _r142,_r441,_r442,31,_r1;
+setp.gt.u32 _p101,_r142,25;selp.b32 _r18,24,_r142,_p101;setp.eq.b32 _p102,_r18,0;@_p102 bra _L10;cvt.u64.u32 _d108,_r18;shl.b64 _d109,_d108,32;or.b64 _d303,_d109,1;_L75:
+{ .reg .b32 tmp; mov.b64 {tmp,_r535},_d303; }and.b64 _d170,_d303,1;setp.ne.b64 _p159,_d170,0;@_p159 bra _L0;mov.b32 _r530,0;@_p86 bra _L77;setp.eq.b64 _p28,_d76,0;add.s64 _d80,_d76,_d47;
+mov.b64 _d48,%12;selp.b64 _d4,0,_d80,_p28;and.b64 _d171,_d303,256;setp.ne.b64 _p160,_d171,0;and.b32 _r432,_r3,4;@_p160 bra _L78;add.s64 _d175,_d11,260;ld.relaxed.gpu.global.u32 _r234,[_d175];
+ld.relaxed.gpu.global.u64 _d176,[_d11];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d176; }add.s64 _d267,_d11,384;ld.acquire.gpu.global.u64 _d177,[_d267];setp.lt.u64 _p164,_d177,4294967296;
+cvt.u32.u64 _r235,_d177;sub.s32 _r236,_r235,_r52;setp.gt.s32 _p165,_r236,-1;mov.b32 _r529,26;and.pred _p166,_p164,_p165;@_p166 bra _L79;mov.b32 _r506,0;mov.b64 _d304,100000;_L80: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d178,[_d11];cvt.u32.u64 _r237,_d178;shr.u32 _r238,_r237,3;setp.ne.b32 _p167,_r238,0;{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d178; }sub.s32 _r240,_r239,_r238;
+and.b32 _r241,_r240,31;setp.eq.b32 _p168,_r241,0;selp.b32 _r242,-31,0,_p168;selp.b32 _r243,_r242,0,_p167;add.s32 _r244,_r238,_r52;sub.s32 _r245,_r239,_r244;add.s32 _r246,_r245,_r243;
+setp.gt.s32 _p169,_r246,-1;mov.b32 _r519,26;@_p169 bra _L81;ld.b64 _d28,[_d11+136];ld.v2.b64 {_d29,_d30},[_d11+144];ld.v4.b32 {_r53,_r54,_r55,_r247},[_d11+160];mov.b64 _d180,2;
+atom.release.gpu.global.or.b64 _d179,[_d11],_d180;and.b64 _d181,_d179,2;setp.ne.b64 _p170,_d181,0;@_p170 bra _L81;and.b64 _d182,_d179,1;setp.ne.b64 _p171,_d182,0;not.pred _p172,_p171;@_p172 bra _L82;
+mov.u64 _d305,%%globaltimer;ld.relaxed.gpu.global.u64 _d183,[_d11];and.b64 _d184,_d183,1;setp.ne.b64 _p173,_d184,0;not.pred _p174,_p173;@_p174 bra _L82;bra.uni _L83;_L82: mov.b64 _d196,3;
+atom.acquire.gpu.global.xor.b64 _d195,[_d11],_d196;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d195; }cvt.u32.u64 _r250,_d195;shr.u32 _r251,_r250,3;sub.s32 _r57,_r56,_r251;shr.u64 _d197,_d195,2;
+and.b64 _d198,_d197,1;setp.ne.b64 _p185,_d198,0;setp.eq.b32 _p186,_r251,0;or.pred _p187,_p185,_p186;mov.b32 _r512,_r57;@_p187 bra _L84;bra.uni _L85;_L84: setp.eq.b32 _p218,_r512,_r57;@_p218 bra _L86;
+and.b32 _r77,_r55,1;setp.eq.b32 _p219,_r77,0;@_p219 bra _L87;bra.uni _L88;_L87: fence.acq_rel.gpu;bra.uni _L89;_L90: setp.lt.s32 _p217,_r510,0;@_p217 bra _L85;bra.uni _L84;_L85: .pragma "nounroll";
+add.s32 _r59,_r53,-1;and.b32 _r252,_r512,_r59;shr.u32 _r253,_r252,5;mul.wide.u32 _d215,_r253,8;add.s64 _d200,_d28,_d215;ld.relaxed.gpu.global.u64 _d199,[_d200];add.s32 _r254,_r512,32;
+and.b32 _r255,_r254,_r59;shr.u32 _r256,_r255,5;mul.wide.u32 _d216,_r256,8;add.s64 _d202,_d28,_d216;ld.relaxed.gpu.global.u64 _d201,[_d202];add.s32 _r257,_r512,64;and.b32 _r258,_r257,_r59;
+shr.u32 _r259,_r258,5;mul.wide.u32 _d217,_r259,8;add.s64 _d204,_d28,_d217;ld.relaxed.gpu.global.u64 _d203,[_d204];add.s32 _r260,_r512,96;and.b32 _r261,_r260,_r59;shr.u32 _r262,_r261,5;
+mul.wide.u32 _d218,_r262,8;add.s64 _d206,_d28,_d218;ld.relaxed.gpu.global.u64 _d205,[_d206];add.s32 _r263,_r512,128;and.b32 _r264,_r263,_r59;shr.u32 _r265,_r264,5;mul.wide.u32 _d219,_r265,8;
+add.s64 _d208,_d28,_d219;ld.relaxed.gpu.global.u64 _d207,[_d208];add.s32 _r266,_r512,160;and.b32 _r267,_r266,_r59;shr.u32 _r268,_r267,5;mul.wide.u32 _d220,_r268,8;add.s64 _d210,_d28,_d220;
+ld.relaxed.gpu.global.u64 _d209,[_d210];add.s32 _r269,_r512,192;and.b32 _r270,_r269,_r59;shr.u32 _r271,_r270,5;mul.wide.u32 _d221,_r271,8;add.s64 _d212,_d28,_d221;
+ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r272,_r512,224;and.b32 _r273,_r272,_r59;shr.u32 _r274,_r273,5;mul.wide.u32 _d222,_r274,8;add.s64 _d214,_d28,_d222;
+ld.relaxed.gpu.global.u64 _d213,[_d214];cvt.u32.u64 _r275,_d199;max.u32 _r67,_r53,32;and.b32 _r276,_r512,_r67;setp.ne.b32 _p188,_r276,0;selp.b32 _r277,-1,0,_p188;xor.b32 _r278,_r275,_r277;
+and.b32 _r279,_r512,31;shr.u32 _r280,_r278,_r279;not.b32 _r68,_r280;setp.eq.b32 _p189,_r68,0;mov.b32 _r508,32;@_p189 bra _L91;add.s32 _r281,_r68,-1;not.b32 _r282,_r68;and.b32 _r283,_r282,_r281;
+popc.b32 _r508,_r283;_L91: and.b32 _r66,_r512,-32;add.s32 _r512,_r508,_r512;sub.s32 _r284,_r512,_r66;add.s32 _r285,_r284,-32;setp.lt.s32 _p190,_r285,0;@_p190 bra _L92;cvt.u32.u64 _r286,_d201;
+and.b32 _r287,_r512,_r67;setp.ne.b32 _p191,_r287,0;selp.b32 _r288,-1,0,_p191;xor.b32 _r289,_r286,_r288;and.b32 _r290,_r512,31;shr.u32 _r291,_r289,_r290;not.b32 _r70,_r291;setp.eq.b32 _p192,_r70,0;
+mov.b32 _r511,32;@_p192 bra _L93;add.s32 _r292,_r70,-1;not.b32 _r293,_r70;and.b32 _r294,_r293,_r292;popc.b32 _r511,_r294;_L93: add.s32 _r512,_r511,_r512;_L92: sub.s32 _r295,_r512,_r66;
+add.s32 _r296,_r295,-64;setp.lt.s32 _p193,_r296,0;@_p193 bra _L94;cvt.u32.u64 _r60,_d203;and.b32 _r297,_r512,_r67;setp.ne.b32 _p194,_r297,0;selp.b32 _r298,-1,0,_p194;xor.b32 _r299,_r60,_r298;
+and.b32 _r300,_r512,31;shr.u32 _r301,_r299,_r300;not.b32 _r71,_r301;setp.eq.b32 _p195,_r71,0;mov.b32 _r513,32;@_p195 bra _L95;add.s32 _r302,_r71,-1;not.b32 _r303,_r71;and.b32 _r304,_r303,_r302;
+popc.b32 _r513,_r304;_L95: add.s32 _r512,_r513,_r512;_L94: sub.s32 _r305,_r512,_r66;add.s32 _r306,_r305,-96;setp.lt.s32 _p196,_r306,0;@_p196 bra _L96;cvt.u32.u64 _r61,_d205;and.b32 _r307,_r512,_r67;
+setp.ne.b32 _p197,_r307,0;selp.b32 _r308,-1,0,_p197;xor.b32 _r309,_r61,_r308;and.b32 _r310,_r512,31;shr.u32 _r311,_r309,_r310;not.b32 _r72,_r311;setp.eq.b32 _p198,_r72,0;mov.b32 _r514,32;
+@_p198 bra _L97;add.s32 _r312,_r72,-1;not.b32 _r313,_r72;and.b32 _r314,_r313,_r312;popc.b32 _r514,_r314;_L97: add.s32 _r512,_r514,_r512;_L96: sub.s32 _r315,_r512,_r66;add.s32 _r316,_r315,-128;
+setp.lt.s32 _p199,_r316,0;@_p199 bra _L98;cvt.u32.u64 _r62,_d207;and.b32 _r317,_r512,_r67;setp.ne.b32 _p200,_r317,0;selp.b32 _r318,-1,0,_p200;xor.b32 _r319,_r62,_r318;and.b32 _r320,_r512,31;
+shr.u32 _r321,_r319,_r320;not.b32 _r73,_r321;setp.eq.b32 _p201,_r73,0;mov.b32 _r515,32;@_p201 bra _L99;add.s32 _r322,_r73,-1;not.b32 _r323,_r73;and.b32 _r324,_r323,_r322;popc.b32 _r515,_r324;_L99:
+add.s32 _r512,_r515,_r512;_L98: sub.s32 _r325,_r512,_r66;add.s32 _r326,_r325,-160;setp.lt.s32 _p202,_r326,0;@_p202 bra _L100;cvt.u32.u64 _r63,_d209;and.b32 _r327,_r512,_r67;setp.ne.b32 _p203,_r327,0;
+selp.b32 _r328,-1,0,_p203;xor.b32 _r329,_r63,_r328;and.b32 _r330,_r512,31;shr.u32 _r331,_r329,_r330;not.b32 _r74,_r331;setp.eq.b32 _p204,_r74,0;mov.b32 _r516,32;@_p204 bra _L101;add.s32 _r332,_r74,-1;
+not.b32 _r333,_r74;and.b32 _r334,_r333,_r332;popc.b32 _r516,_r334;_L101: add.s32 _r512,_r516,_r512;_L100: sub.s32 _r335,_r512,_r66;add.s32 _r336,_r335,-192;setp.lt.s32 _p205,_r336,0;@_p205 bra _L102;
+cvt.u32.u64 _r64,_d211;and.b32 _r337,_r512,_r67;setp.ne.b32 _p206,_r337,0;selp.b32 _r338,-1,0,_p206;xor.b32 _r339,_r64,_r338;and.b32 _r340,_r512,31;shr.u32 _r341,_r339,_r340;not.b32 _r75,_r341;
+setp.eq.b32 _p207,_r75,0;mov.b32 _r517,32;@_p207 bra _L103;add.s32 _r342,_r75,-1;not.b32 _r343,_r75;and.b32 _r344,_r343,_r342;popc.b32 _r517,_r344;_L103: add.s32 _r512,_r517,_r512;_L102:
+sub.s32 _r345,_r512,_r66;add.s32 _r346,_r345,-224;setp.lt.s32 _p208,_r346,0;@_p208 bra _L104;cvt.u32.u64 _r65,_d213;and.b32 _r347,_r512,_r67;setp.ne.b32 _p209,_r347,0;selp.b32 _r348,-1,0,_p209;
+xor.b32 _r349,_r65,_r348;and.b32 _r350,_r512,31;shr.u32 _r351,_r349,_r350;not.b32 _r76,_r351;setp.eq.b32 _p210,_r76,0;mov.b32 _r518,32;@_p210 bra _L105;add.s32 _r352,_r76,-1;not.b32 _r353,_r76;
+and.b32 _r354,_r353,_r352;popc.b32 _r518,_r354;_L105: add.s32 _r512,_r518,_r512;_L104: add.s32 _r355,_r66,256;setp.ne.b32 _p211,_r512,_r355;sub.s32 _r510,_r512,_r56;setp.lt.s32 _p212,_r510,0;
+and.pred _p213,_p211,_p212;@_p213 bra _L106;bra.uni _L90;_L106: and.b32 _r356,_r512,31;or.b32 _r357,_r356,32;mov.b64 _d226,1;shl.b64 _d225,_d226,_r357;and.b32 _r358,_r512,_r59;shr.u32 _r359,_r358,5;
+mul.wide.u32 _d227,_r359,8;add.s64 _d224,_d28,_d227;atom.relaxed.gpu.global.or.b64 _d223,[_d224],_d225;and.b32 _r360,_r512,_r67;setp.ne.b32 _p214,_r360,0;cvt.u32.u64 _r361,_d223;
+selp.b32 _r362,-1,0,_p214;xor.b32 _r363,_r361,_r362;shr.u32 _r364,_r363,_r356;not.b32 _r69,_r364;setp.eq.b32 _p215,_r69,0;mov.b32 _r509,32;@_p215 bra _L107;add.s32 _r365,_r69,-1;not.b32 _r366,_r69;
+and.b32 _r367,_r366,_r365;popc.b32 _r509,_r367;_L107: setp.eq.b32 _p216,_r509,0;@_p216 bra _L84;add.s32 _r512,_r509,_r512;sub.s32 _r510,_r512,_r56;bra.uni _L90;_L83: mov.b32 _r507,0;bra.uni _L108;
+_L109: ld.relaxed.gpu.global.u64 _d190,[_d11];and.b64 _d191,_d190,1;setp.ne.b64 _p178,_d191,0;not.pred _p179,_p178;@_p179 bra _L82;_L108: .pragma "nounroll";mov.u64 _d31,%%globaltimer;
+sub.s64 _d32,_d31,_d305;ld.b64 _d185,[_d11+192];ld.b64 _d186,[_d185];shr.u64 _d187,_d186,3;setp.le.u64 _p175,_d32,_d187;@_p175 bra _L110;add.s32 _r507,_r507,1;setp.eq.b32 _p176,_r507,8;
+mov.b64 _d305,_d31;@_p176 bra _L111;_L110: setp.gt.u64 _p177,_d32,32000;@_p177 bra _L112;bra.uni _L109;_L112: shr.u64 _d188,_d32,7;min.u64 _d189,_d188,4000;cvt.u32.u64 _r248,_d189;nanosleep.u32 _r248;
+bra.uni _L109;_L88: fence.acq_rel.sys;_L89: and.b32 _r369,_r512,65535;prmt.b32 _r368,_r369,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r368;setp.eq.b64 _p220,_d30,0;@_p220 bra _L86;@_p219 bra _L113;
+bra.uni _L114;_L113: fence.acq_rel.gpu;bra.uni _L115;_L114: fence.acq_rel.sys;_L115: shr.u32 _r370,_r368,8;prmt.b32 _r371,_r54,0,0x123U;shr.u32 _r372,_r371,8;cvt.u64.u32 _d229,_r372;
+shl.b64 _d230,_d229,32;cvt.u64.u32 _d231,_r370;or.b64 _d228,_d230,_d231;st.mmio.relaxed.sys.global.u64 [_d30],_d228;_L86: sub.s32 _r374,_r512,_r57;mul.wide.u32 _d234,_r374,8;not.b64 _d235,_d234;
+mov.u32 _r373,%%lanemask_lt; shr.u32 _r373,_r373,31;cvt.u64.u32 _d236,_r373;or.b64 _d233,_d236,_d235;atom.release.gpu.global.add.u64 _d232,[_d11],_d233;_L81: mov.u64 _d237,%%globaltimer;
+ld.b64 _d35,[_d11+192];mov.pred _p284,0;_L116: .pragma "nounroll";setp.ne.b32 _p221,_r519,26;mov.b32 _r522,_r519;@_p221 bra _L117;ld.acquire.gpu.global.u64 _d309,[_d267];
+setp.gt.u64 _p222,_d309,4294967295;cvt.u32.u64 _r375,_d309;sub.s32 _r520,_r375,_r52;setp.gt.s32 _p223,_r520,-1;or.pred _p224,_p222,_p223;@_p224 bra _L118;ld.b32 _r376,[_d11+168];and.b32 _r78,_r376,1;
+setp.eq.b32 _p225,_r78,0;add.s64 _d245,_d11,528;@_p225 bra _L119;bra.uni _L120;_L119: ld.b64 _d36,[_d11+176];add.s64 _d238,_d36,60;ld.acquire.sys.global.u32 _r380,[_d238];prmt.b32 _r79,_r380,0,0x123U;
+and.b32 _r381,_r79,240;setp.ne.b32 _p228,_r381,208;@_p228 bra _L121;add.s64 _d243,_d36,52;ld.relaxed.sys.global.u32 _r383,[_d243];ld.b64 _d37,[_d11+248];setp.eq.b64 _p230,_d37,0;@_p230 bra _L122;
+ld.acquire.sys.global.u32 _r385,[_d37];setp.ne.b32 _p231,_r385,0;mov.b64 _d307,34359738368;@_p231 bra _L123;_L122: shr.u32 _r384,_r383,24;cvt.u16.u32 _s1,_r384;add.s16 _s5,_s1,-18;
+setp.lt.u16 _p232,_s5,2;@_p232 bra _L124;mov.b64 _d307,34359738368;setp.eq.b16 _p233,_s1,240;@_p233 bra _L123;setp.ne.b16 _p234,_s1,21;@_p234 bra _L125;bra.uni _L123;_L125: mov.b64 _d307,30064771072;
+bra.uni _L123;_L120: ld.relaxed.gpu.global.u32 _r377,[_d245];setp.eq.b32 _p226,_r377,0;@_p226 bra _L126;bra.uni _L127;_L126: mov.b32 _r379,1;atom.relaxed.gpu.global.or.b32 _r378,[_d245],_r379;
+setp.eq.b32 _p227,_r378,0;@_p227 bra _L119;bra.uni _L127;_L121: add.s32 _r382,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r382; }cvt.u16.u64 _s3,_d309;setp.eq.b16 _p229,_s2,_s3;@_p229 bra _L128;
+sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d239,_s4;add.s64 _d240,_d309,_d239;and.b64 _d242,_d240,4294967295;atom.release.gpu.global.cas.b64 _d241,[_d267],_d309,_d242;bra.uni _L128;_L124:
+mov.b64 _d307,38654705664;_L123: ld.relaxed.gpu.global.u64 _d308,[_d267];_L129: .pragma "nounroll";setp.gt.u64 _p235,_d308,4294967295;@_p235 bra _L128;or.b64 _d244,_d308,_d307;
+atom.release.gpu.global.cas.b64 _d38,[_d267],_d308,_d244;setp.eq.b64 _p236,_d38,_d308;mov.b64 _d308,_d38;@_p236 bra _L128;bra.uni _L129;_L128: @_p225 bra _L127;mov.b32 _r386,0;
+st.relaxed.gpu.global.u32 [_d245],_r386;_L127: ld.acquire.gpu.global.u64 _d309,[_d267];cvt.u32.u64 _r387,_d309;sub.s32 _r520,_r387,_r52;_L118: setp.lt.u64 _p237,_d309,4294967296;
+setp.lt.s32 _p238,_r520,0;mov.b32 _r522,26;and.pred _p239,_p237,_p238;@_p239 bra _L117;{ .reg .b32 tmp; mov.b64 {tmp,_r388},_d309; }setp.gt.u64 _p240,_d309,111669149695;selp.b32 _r80,24,_r388,_p240;
+mov.b32 _r521,7;setp.eq.b32 _p241,_r80,10;@_p241 bra _L130;setp.eq.b32 _p242,_r80,6;@_p242 bra _L130;setp.ne.b32 _p243,_r80,0;@_p243 bra _L131;mov.b32 _r521,26;bra.uni _L130;_L131: mov.b32 _r521,_r80;
+_L130: setp.eq.b32 _p244,_r521,26;selp.b32 _r522,0,_r521,_p244;_L117: setp.ne.b32 _p245,_r522,26;or.pred _p246,_p284,_p245;selp.b32 _r523,_r522,6,_p245;@_p246 bra _L132;mov.u64 _d246,%%globaltimer;
+sub.s64 _d39,_d246,_d237;min.u64 _d247,_d304,3000;setp.gt.u64 _p247,_d247,_d39;@_p247 bra _L133;shr.u64 _d248,_d246,17;cvt.u32.u64 _r389,_d248;or.b32 _r393,_r389,1;add.s64 _d249,_d35,32;
+ld.relaxed.gpu.global.u32 _r392,[_d249];sub.s32 _r390,_r392,_r393;setp.lt.u32 _p248,_r390,3;@_p248 bra _L133;setp.ne.b32 _p249,_r392,0;@_p249 bra _L134;bra.uni _L135;_L134:
+atom.relaxed.gpu.global.cas.b32 _r391,[_d249],_r392,_r393;setp.eq.b32 _p250,_r391,_r392;@_p250 bra _L135;bra.uni _L133;_L135: ld.b64 _d40,[_d35+24];setp.eq.b64 _p251,_d40,0;mov.pred _p285,0;
+@_p251 bra _L136;ld.relaxed.sys.global.u32 _r394,[_d40];setp.ne.b32 _p285,_r394,0;_L136: setp.eq.b32 _p252,_r392,0;xor.pred _p253,_p252,_p285;not.pred _p254,_p253;@_p254 bra _L137;
+selp.b32 _r395,0,_r393,_p285;st.relaxed.gpu.global.u32 [_d249],_r395;_L137: mov.b32 _r523,10;@_p285 bra _L132;_L133: setp.ge.u64 _p284,_d39,_d304;setp.lt.u64 _p255,_d39,32001;@_p255 bra _L116;
+shr.u64 _d250,_d39,7;min.u64 _d251,_d250,4000;cvt.u32.u64 _r396,_d251;nanosleep.u32 _r396;bra.uni _L116;_L132: mov.u64 _d252,%%globaltimer;sub.s64 _d255,_d252,_d237;setp.lt.u64 _p257,_d255,50000;
+@_p257 bra _L138;add.s64 _d254,_d11,520;atom.relaxed.gpu.global.add.u64 _d253,[_d254],_d255;_L138: setp.gt.u32 _p256,_r523,25;selp.b32 _r527,24,_r523,_p256;setp.eq.b32 _p258,_r527,0;mov.b32 _r528,0;
+@_p258 bra _L139;ld.b64 _d256,[_d11+184];setp.eq.b64 _p259,_d256,0;mov.b32 _r525,0;mov.b32 _r524,_r525;@_p259 bra _L140;ld.relaxed.sys.global.u32 _r524,[_d256];_L140: ld.b64 _d257,[_d11+192];
+ld.b64 _d258,[_d257+8];setp.eq.b64 _p260,_d258,0;@_p260 bra _L141;ld.relaxed.sys.global.u32 _r397,[_d258];shl.b32 _r398,_r397,4;and.b32 _r525,_r398,65520;_L141: ld.acquire.gpu.global.u64 _d259,[_d267];
+cvt.u32.u64 _r399,_d259;add.s32 _r400,_r524,_r399;shl.b32 _r401,_r400,17;or.b32 _r402,_r401,_r525;or.b32 _r526,_r402,65536;xor.b32 _r403,_r526,_r506;setp.gt.u32 _p261,_r403,65535;@_p261 bra _L142;
+setp.gt.u32 _p262,_r403,15;or.pred _p263,_p260,_p262;and.b32 _r404,_r506,15;selp.b32 _r405,1,0,_p263;add.s32 _r406,_r404,_r405;or.b32 _r526,_r406,_r526;_L142: shr.u32 _r407,_r526,3;
+and.b32 _r408,_r407,1;setp.ne.b32 _p264,_r408,0;setp.ne.b32 _p265,_r527,6;or.pred _p266,_p265,_p264;ld.b64 _d41,[_d11+192];@_p266 bra _L143;ld.b64 _d260,[_d41];shr.u64 _d304,_d260,3;
+mov.b32 _r506,_r526;bra.uni _L80;_L111: ld.relaxed.gpu.global.u64 _d306,[_d267];_L144: .pragma "nounroll";shr.u64 _d33,_d306,32;setp.ne.b64 _p180,_d33,0;@_p180 bra _L145;
+or.b64 _d192,_d306,25769803776;atom.release.gpu.global.cas.b64 _d34,[_d267],_d306,_d192;setp.eq.b64 _p184,_d34,_d306;mov.b32 _r519,6;mov.b64 _d306,_d34;@_p184 bra _L146;bra.uni _L144;_L145:
+cvt.u32.u64 _r249,_d33;setp.gt.u64 _p181,_d306,111669149695;selp.b32 _r58,24,_r249,_p181;mov.b32 _r519,7;setp.eq.b32 _p182,_r58,6;@_p182 bra _L146;setp.eq.b32 _p183,_r58,10;@_p183 bra _L146;
+mov.b32 _r519,_r58;_L146: mov.b64 _d194,4;atom.relaxed.gpu.global.or.b64 _d193,[_d11],_d194;bra.uni _L81;_L78: setp.eq.b32 _p161,_r432,0;@_p161 bra _L147;bra.uni _L148;_L147: fence.acq_rel.sys;
+bra.uni _L149;_L148: fence.acq_rel.gpu;_L149: @_p11 bra _L150;bra.uni _L151;_L150: atom.relaxed.sys.global.add.u64 _d172,[_d4],_d48;bra.uni _L152;_L151: st.relaxed.sys.global.u64 [_d4],_d48;_L152:
+add.s64 _d173,_d11,512;mov.b64 _d174,0;st.relaxed.gpu.global.u64 [_d173],_d174;mov.b32 _r529,26;bra.uni _L153;_L143: ld.b64 _d261,[_d41+96];setp.eq.b64 _p267,_d261,0;@_p267 bra _L154;
+add.s64 _d262,_d41,104;mov.b32 _r410,1;atom.relaxed.gpu.global.add.u32 _r409,[_d262],_r410;add.s32 _r81,_r409,1;and.b32 _r82,_r81,15;shl.b32 _r412,_r410,_r82;add.s64 _d277,_d41,108;
+atom.acquire.gpu.global.or.b32 _r411,[_d277],_r412;and.b32 _r413,_r412,_r411;setp.ne.b32 _p268,_r413,0;@_p268 bra _L154;ld.b64 _d278,[_d41+96];mul.wide.u32 _d279,_r82,64;add.s64 _d263,_d278,_d279;
+mov.b64 _d264,0;st.relaxed.sys.global.u64 [_d263],_d264;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d265,[_d11];shr.u64 _d271,_d265,32;ld.acquire.gpu.global.u64 _d266,[_d267];
+and.b64 _d269,_d266,4294967295;add.s64 _d268,_d263,40;st.relaxed.sys.global.u64 [_d268],_d269;add.s64 _d270,_d263,32;st.relaxed.sys.global.u64 [_d270],_d271;add.s64 _d272,_d263,24;
+st.relaxed.sys.global.u64 [_d272],_d264;add.s64 _d273,_d263,16;st.relaxed.sys.global.u64 [_d273],_d11;shl.b32 _r421,_r527,16;or.b32 _r422,_r421,774;mov.u32 _r414,%%ctaid.x;mov.u32 _r415,%%ctaid.y;
+mov.u32 _r416,%%ctaid.z;mov.u32 _r417,%%nctaid.y;mad.lo.s32 _r423,_r417,_r416,_r415;mov.u32 _r418,%%nctaid.x;mad.lo.s32 _r424,_r423,_r418,_r414;cvt.u64.u32 _d280,_r424;shl.b64 _d281,_d280,32;
+cvt.u64.u32 _d282,_r422;or.b64 _d275,_d281,_d282;add.s64 _d274,_d263,8;st.relaxed.sys.global.u64 [_d274],_d275;cvt.u64.u32 _d276,_r81;st.release.sys.global.u64 [_d263],_d276;not.b32 _r420,_r412;
+atom.release.gpu.global.and.b32 _r419,[_d277],_r420;_L154: ld.relaxed.gpu.global.u64 _d310,[_d267];_L155: .pragma "nounroll";shr.u64 _d42,_d310,32;setp.ne.b64 _p269,_d42,0;@_p269 bra _L156;
+cvt.u64.u32 _d284,_r527;shl.b64 _d285,_d284,32;or.b64 _d283,_d310,_d285;atom.release.gpu.global.cas.b64 _d43,[_d267],_d310,_d283;setp.eq.b64 _p273,_d43,_d310;mov.b64 _d310,_d43;@_p273 bra _L157;
+bra.uni _L155;_L156: cvt.u32.u64 _r425,_d42;setp.gt.u64 _p270,_d310,111669149695;selp.b32 _r83,24,_r425,_p270;mov.b32 _r527,7;setp.eq.b32 _p271,_r83,6;@_p271 bra _L157;setp.eq.b32 _p272,_r83,10;
+@_p272 bra _L157;mov.b32 _r527,_r83;_L157: mov.b64 _d287,4;atom.relaxed.gpu.global.or.b64 _d286,[_d11],_d287;mov.b32 _r528,_r527;_L139: setp.eq.b32 _p274,_r528,0;selp.b32 _r529,26,_r528,_p274;_L79:
+setp.ne.b32 _p275,_r529,26;@_p275 bra _L153;setp.eq.b32 _p162,_r432,0;setp.ne.b32 _p163,_r234,0;or.pred _p8,_p162,_p163;@_p8 bra _L158;bra.uni _L159;_L158: fence.acq_rel.sys;bra.uni _L160;_L159:
+fence.acq_rel.gpu;_L160: @_p11 bra _L161;bra.uni _L162;_L161: atom.relaxed.sys.global.add.u64 _d288,[_d4],_d48;bra.uni _L163;_L162: st.relaxed.sys.global.u64 [_d4],_d48;_L163: add.s64 _d289,_d11,512;
+mov.b64 _d290,0;st.relaxed.gpu.global.u64 [_d289],_d290;mov.b32 _r529,26;_L153: setp.eq.b32 _p276,_r529,26;selp.b32 _r530,0,_r529,_p276;_L77: bar.warp.sync _r1;setp.eq.b32 _p277,_r1,0;
+mov.b32 _r531,32;@_p277 bra _L164;add.s32 _r426,_r1,-1;not.b32 _r427,_r1;and.b32 _r428,_r427,_r426;popc.b32 _r531,_r428;_L164: shfl.sync.idx.b32 _r429,_r530,_r531,31,_r1;setp.gt.u32 _p278,_r429,25;
+selp.b32 _r430,24,_r429,_p278;setp.eq.b32 _p279,_r430,0;selp.b32 _r535,26,_r430,_p279;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -413,214 +411,212 @@ _L164: shfl.sync.idx.b32 _r428,_r529,_r530,31,_r1;setp.gt.u32 _p278,_r428,25;sel
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_signal_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<271>;.reg .b16 _s<6>;.reg .b32 _r<516>;.reg .b64 _d<293>;mov.b32 _r83,%11;setp.gt.u32 _p10,_r83,1;setp.ne.b32 _p11,_r83,0;selp.b32 _r515,1,0,_p11;@_p10 bra _L0;
-mov.b64 _d54,%1;mov.b64 _d1,%2;mov.b64 _d63,%4;mov.b64 _d2,%5;mov.b64 _d69,%8;mov.b64 _d3,%9;mov.u32 _r86,%16;setp.ne.b32 _p12,_r86,0;mov.u32 _r87,%%ntid.x;mov.u32 _r88,%%ntid.y;mov.u32 _r89,%%tid.z;
-mov.u32 _r90,%%tid.y;mad.lo.s32 _r93,_r89,_r88,_r90;mov.u32 _r91,%%tid.x;mad.lo.s32 _r1,_r93,_r87,_r91;mul.lo.s32 _r94,_r88,_r87;mov.u32 _r92,%%ntid.z;mul.lo.s32 _r2,_r94,_r92;@_p12 bra _L1;
-bra.uni _L2;_L1: and.b32 _r96,_r1,-128;sub.s32 _r97,_r2,_r96;min.u32 _r5,_r97,128;and.b32 _r98,_r5,31;setp.eq.b32 _p13,_r98,0;and.b32 _r99,_r5,224;add.s32 _r100,_r99,32;selp.b32 _r6,_r5,_r100,_p13;
-shr.u32 _r101,_r1,7;sub.s32 _r7,15,_r101;and.b32 _r438,_r1,127;mov.u32 _r95,%15;shl.b32 _r102,_r101,2;add.s32 _r4,_r102,_r95;bra.uni _L3;_L2: mov.b32 _r103,1;mov.b32 _r6,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r103,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r5,_r6,_r6,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p14,_r5,_r2;
-mov.b32 _r438,_r1;@_p14 bra _L4;mov.b32 _r105,-1;{ .reg .pred vote; setp.ne.u32 vote,_r103,0; vote.sync.ballot.b32 _r104,vote,_r105; }mov.u32 _r106,%%lanemask_lt;and.b32 _r107,_r106,_r104;
-popc.b32 _r438,_r107;setp.eq.b32 _p15,_r2,0;@_p15 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r110,0;mov.b32 _r436,_r110;mov.b32 _r437,_r110;_L5: .pragma "nounroll";setp.eq.b32 _p16,_r3,_r437;
-selp.b32 _r109,1,0,_p16;{ .reg .pred vote,part; setp.ne.u32 vote,_r109,0; setp.ne.u32 part,_r110,0;@part barrier.red.popc.u32 _r108,_r110,_r110,vote; @!part barrier.red.popc.u32 _r108,0,vote; }
-setp.lt.u32 _p17,_r437,_r3;selp.b32 _r111,_r108,0,_p17;add.s32 _r438,_r111,_r438;add.s32 _r437,_r437,1;add.s32 _r436,_r436,32;setp.lt.u32 _p18,_r436,_r2;@_p18 bra _L5;_L4: mov.u32 _r4,%15;
-mov.b32 _r7,_r6;_L3: mov.b32 _r113,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r112,_r7,_r6,vote; @!part barrier.red.popc.u32 _r112,0,vote; }
-and.b64 _d46,_d1,-72057594037927936;setp.eq.b64 _p19,_d46,3314649325744685056;setp.ne.b64 _p20,_d54,0;and.pred _p1,_p19,_p20;and.b64 _d47,_d2,-72057594037927936;
-setp.eq.b64 _p21,_d47,3242591731706757120;setp.ne.b64 _p22,_d63,0;and.pred _p2,_p21,_p22;and.pred _p23,_p1,_p2;and.b64 _d48,_d3,-72057594037927936;setp.eq.b64 _p24,_d48,3314649325744685056;
-setp.ne.b64 _p25,_d69,0;and.pred _p3,_p24,_p25;and.pred _p26,_p23,_p3;not.pred _p27,_p26;@_p27 bra _L6;mov.b32 _r85,%14;mov.b32 _r84,%13;mov.b64 _d44,%10;mov.b64 _d269,%7;mov.b64 _d43,%6;
-mov.b64 _d42,%3;ld.relaxed.gpu.global.v2.u64 {_d52,_d53},[_d54];add.s64 _d57,_d54,16;ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d54,32;
-ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d63,16;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];
-ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];add.s64 _d72,_d69,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d69,32;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];
-{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d71; }add.s64 _d76,_d67,_d44;add.s64 _d5,_d52,_d42;setp.eq.b64 _p36,_d58,0;add.s64 _d78,_d58,_d42;selp.b64 _d6,0,_d78,_p36;add.s64 _d7,_d61,_d43;
-xor.b64 _d79,_d2,_d1;and.b64 _d8,_d79,281470681743360;cvt.u32.u64 _r124,_d1;shr.u64 _d81,_d1,48;cvt.u32.u64 _r125,_d81;and.b32 _r10,_r125,255;shr.u64 _d82,_d65,40;cvt.u32.u64 _r11,_d82;
-cvt.u32.u64 _r12,_d2;setp.eq.b32 _p37,_r11,_r12;setp.ge.u64 _p38,_d62,_d43;sub.s64 _d83,_d62,_d43;shr.u64 _d84,_d56,39;cvt.u32.u64 _r126,_d84;shl.b32 _r127,_r124,1;setp.eq.b32 _p40,_r126,_r127;
-setp.ge.u64 _p41,_d53,_d42;sub.s64 _d85,_d53,_d42;setp.le.u64 _p42,_d269,_d85;and.pred _p43,_p41,_p42;and.pred _p4,_p43,_p40;setp.le.u64 _p44,_d269,_d83;and.pred _p5,_p38,_p44;and.b64 _d9,_d76,7;
-setp.eq.b64 _p45,_d9,0;cvt.u32.u64 _r131,_d3;shr.u32 _r132,_r9,7;shl.b32 _r133,_r131,1;setp.eq.b32 _p47,_r132,_r133;setp.ge.u64 _p48,_d68,_d44;sub.s64 _d86,_d68,_d44;setp.gt.u64 _p49,_d86,7;
-and.pred _p50,_p48,_p49;and.pred _p6,_p50,_p47;and.pred _p7,_p6,_p45;setp.ne.b64 _p51,_d70,_d55;setp.eq.b64 _p267,_d70,_d55;and.b32 _r135,_r9,32;setp.eq.b32 _p52,_r135,0;or.pred _p53,_p267,_p52;
-or.pred _p266,_p51,_p52;add.s64 _d10,_d70,264;@_p53 bra _L7;ld.relaxed.gpu.global.u64 _d87,[_d10];and.b64 _d88,_d87,-2;setp.eq.b64 _p267,_d88,_d55;mov.pred _p266,0;_L7: setp.gt.u32 _p54,_r84,_r10;
-setp.ne.b64 _p55,_d8,0;or.b64 _d89,_d5,_d269;or.b64 _d90,_d89,_d6;or.b64 _d91,_d90,_d7;and.b32 _r16,_r85,2;setp.eq.b32 _p56,_r16,0;and.b64 _d92,_d91,15;setp.eq.b64 _p57,_d92,0;or.pred _p58,_p56,_p57;
-setp.lt.u32 _p59,_r85,8;and.pred _p60,_p59,_p58;and.pred _p61,_p60,_p7;and.pred _p62,_p61,_p267;and.pred _p63,_p5,_p62;and.pred _p64,_p37,_p63;and.pred _p65,_p4,_p64;not.pred _p66,_p65;
-or.pred _p67,_p55,_p66;or.pred _p68,_p54,_p67;or.pred _p69,_p36,_p68;and.b32 _r18,_r9,34;setp.ne.b32 _p70,_r18,2;or.pred _p71,_p70,_p69;selp.b32 _r137,1,0,_p71;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r136,_r7,_r6,vote; @!part barrier.red.popc.u32 _r136,0,vote; }setp.ne.b32 _p72,_r136,0;
-@_p72 bra _L8;bra.uni _L9;_L8: shr.u64 _d80,_d56,40;cvt.u32.u64 _r123,_d80;shr.u32 _r130,_r9,8;setp.eq.b32 _p39,_r123,_r124;selp.b32 _r128,3,1,_p40;selp.b32 _r129,26,3,_p5;
-setp.eq.b32 _p46,_r130,_r131;selp.b32 _r134,3,1,_p47;selp.b32 _r13,_r128,2,_p39;selp.b32 _r14,_r129,2,_p37;selp.b32 _r15,_r134,2,_p46;selp.b32 _r138,26,4,_p58;selp.b32 _r17,_r138,1,_p59;
-setp.eq.b64 _p73,_d70,_d55;setp.le.u32 _p74,_r84,_r10;setp.eq.b64 _p75,_d8,0;selp.b32 _r139,_r14,_r13,_p4;selp.b32 _r140,_r139,1,_p75;setp.eq.b32 _p76,_r140,26;selp.b32 _r141,26,4,_p45;
-selp.b32 _r142,_r141,_r15,_p6;selp.b32 _r143,_r142,5,_p74;selp.b32 _r19,_r143,_r140,_p76;or.pred _p77,_p73,_p266;selp.b32 _r513,26,1,_p73;@_p77 bra _L10;ld.relaxed.gpu.global.u64 _d93,[_d10];
-and.b64 _d94,_d93,-2;setp.eq.b64 _p78,_d94,_d55;selp.b32 _r513,26,1,_p78;_L10: setp.eq.b32 _p79,_r18,2;setp.ne.b64 _p80,_d58,0;setp.eq.b32 _p81,_r19,26;selp.b32 _r146,_r513,_r19,_p81;
-setp.eq.b32 _p82,_r146,26;selp.b32 _r82,_r17,_r146,_p82;setp.eq.b32 _p83,_r82,26;and.pred _p9,_p80,_p79;selp.b32 _r147,26,25,_p9;selp.b32 _r514,_r147,_r82,_p83;setp.ne.b32 _p84,_r514,26;
-selp.b32 _r145,1,0,_p84;{ .reg .pred vote,part; setp.ne.u32 vote,_r145,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r144,_r7,_r6,vote; @!part barrier.red.popc.u32 _r144,0,vote; }
-setp.eq.b32 _p85,_r144,0;@_p85 bra _L11;setp.ne.b32 _p86,_r438,0;@_p86 bra _L12;selp.b32 _r148,2,25,_p9;selp.b32 _r149,_r148,_r82,_p83;st.shared.u32 [_r4],_r149;_L12: mov.b32 _r151,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r150,_r7,_r6,vote; @!part barrier.red.popc.u32 _r150,0,vote; }ld.shared.u32 _r152,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r153,_r7,_r6,vote; @!part barrier.red.popc.u32 _r153,0,vote; }setp.gt.u32 _p87,_r152,25;
-selp.b32 _r514,24,_r152,_p87;_L11: setp.eq.b32 _p88,_r514,26;selp.b32 _r515,0,_r514,_p88;bra.uni _L0;_L6: shr.u64 _d49,_d3,59;setp.ne.b64 _p28,_d49,0;setp.ne.b64 _p29,_d49,5;shr.u64 _d50,_d2,59;
-setp.ne.b64 _p30,_d50,0;setp.ne.b64 _p31,_d50,5;shr.u64 _d51,_d1,59;setp.ne.b64 _p32,_d51,0;setp.ne.b64 _p33,_d51,5;selp.b32 _r114,11,1,_p32;selp.b32 _r115,_r114,1,_p33;selp.b32 _r116,11,1,_p30;
-selp.b32 _r117,_r116,1,_p31;selp.b32 _r118,11,1,_p28;selp.b32 _r119,_r118,1,_p29;selp.b32 _r120,26,_r119,_p3;selp.b32 _r121,_r120,_r117,_p2;selp.b32 _r122,_r121,_r115,_p1;setp.eq.b32 _p34,_r122,26;
-selp.b32 _r515,0,_r122,_p34;_L0: setp.eq.b32 _p265,_r515,26;selp.b32 _r430,0,_r515,_p265;mov.b32 _v0,_r430;bra _end;_L9: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d56; }and.b32 _r154,_r8,16;
-setp.eq.b32 _p89,_r154,0;mov.b32 _r515,26;mov.pred _p268,-1;@_p89 bra _L13;add.s64 _d95,_d59,_d42;sub.s64 _d96,_d95,_d7;setp.eq.b64 _p90,_d95,_d7;abs.s64 _d97,_d96;setp.ge.u64 _p91,_d97,_d269;
-or.pred _p268,_p90,_p91;selp.b32 _r515,26,1,_p268;_L13: not.pred _p92,_p268;@_p92 bra _L0;mul.wide.u32 _d98,_r84,640;add.s64 _d12,_d55,_d98;setp.ne.b32 _p93,_r438,0;mov.b32 _r439,0;@_p93 bra _L14;
-add.s64 _d99,_d12,260;ld.relaxed.gpu.global.u32 _r155,[_d99];ld.relaxed.gpu.global.u64 _d100,[_d12];add.s64 _d102,_d12,384;ld.acquire.gpu.global.u64 _d101,[_d102];setp.lt.u64 _p94,_d101,4294967296;
-{ .reg .b32 tmp; mov.b64 {tmp,_r156},_d100; }cvt.u32.u64 _r157,_d101;sub.s32 _r158,_r157,_r156;setp.gt.s32 _p95,_r158,-1;and.pred _p96,_p94,_p95;setp.eq.b32 _p97,_r155,0;and.b32 _r159,_r9,4;
-setp.eq.b32 _p98,_r159,0;or.pred _p99,_p98,_p97;and.pred _p100,_p99,_p96;selp.b32 _r439,1,0,_p100;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r439,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r160,_r7,_r6,vote; @!part barrier.red.popc.u32 _r160,0,vote; }setp.ne.b32 _p101,_r160,0;@_p101 bra _L15;bra.uni _L16;_L15: and.b32 _r20,_r85,4;setp.ne.b32 _p109,_r20,0;
-@_p109 bra _L17;setp.ne.b32 _p110,_r16,0;shl.b32 _r431,_r5,5;mul.lo.s32 _r434,_r5,48;@_p110 bra _L18;shl.b32 _r23,_r438,2;shl.b32 _r24,_r5,2;shl.b32 _r25,_r438,3;shl.b32 _r26,_r5,3;
-shl.b32 _r177,_r438,4;cvt.u64.u32 _d13,_r177;shl.b32 _r178,_r5,4;cvt.u64.u32 _d14,_r178;mul.wide.u32 _d15,_r178,2;neg.s32 _r27,_r178;mul.wide.u32 _d16,_r178,4;mul.wide.u32 _d17,_r178,3;
-shl.b32 _r28,_r5,6;mul.lo.s32 _r29,_r5,-48;neg.s32 _r30,_r431;_L19: .pragma "nounroll";min.u64 _d18,_d269,1073741824;sub.s64 _d114,_d7,_d6;cvt.u32.u64 _r179,_d114;and.b32 _r31,_r179,15;
-cvt.u32.u64 _r32,_d18;cvt.u32.u64 _r180,_d6;neg.s32 _r181,_r180;and.b32 _r33,_r181,15;setp.lt.u32 _p116,_r33,_r31;selp.b32 _r34,16,0,_p116;or.b32 _r182,_r34,_r33;min.u32 _r35,_r182,_r32;
-sub.s32 _r183,_r32,_r35;neg.s32 _r184,_r179;and.b32 _r185,_r184,15;max.u32 _r186,_r183,_r185;sub.s32 _r187,_r186,_r185;and.b32 _r37,_r187,-16;or.b64 _d116,_d18,_d7;or.b64 _d117,_d116,_d6;
-cvt.u32.u64 _r38,_d117;and.b32 _r188,_r38,7;setp.eq.b32 _p117,_r188,0;sub.s32 _r435,_r32,_r37;@_p117 bra _L20;and.b32 _r189,_r38,3;setp.eq.b32 _p118,_r189,0;@_p118 bra _L21;
-setp.ge.u32 _p119,_r438,_r435;mov.b32 _r442,_r438;@_p119 bra _L22;_L23: .pragma "nounroll";setp.lt.u32 _p120,_r442,_r35;selp.b32 _r191,0,_r37,_p120;add.s32 _r192,_r191,_r442;cvt.u64.u32 _d120,_r192;
-add.s64 _d119,_d6,_d120;add.s64 _d118,_d7,_d120;ld.global.u8 _r190,[_d118];st.global.u8 [_d119],_r190;add.s32 _r442,_r442,_r5;setp.lt.u32 _p121,_r442,_r435;@_p121 bra _L23;bra.uni _L22;_L20:
-setp.ge.u32 _p125,_r25,_r435;@_p125 bra _L22;mov.b32 _r441,_r25;_L24: .pragma "nounroll";setp.lt.u32 _p126,_r441,_r35;selp.b32 _r196,0,_r37,_p126;add.s32 _r197,_r196,_r441;cvt.u64.u32 _d127,_r197;
-add.s64 _d126,_d6,_d127;add.s64 _d125,_d7,_d127;ld.global.u64 _d124,[_d125];st.global.u64 [_d126],_d124;add.s32 _r441,_r441,_r26;setp.lt.u32 _p127,_r441,_r435;@_p127 bra _L24;bra.uni _L22;_L21:
-setp.ge.u32 _p122,_r23,_r435;@_p122 bra _L22;mov.b32 _r443,_r23;_L25: .pragma "nounroll";setp.lt.u32 _p123,_r443,_r35;selp.b32 _r194,0,_r37,_p123;add.s32 _r195,_r194,_r443;cvt.u64.u32 _d123,_r195;
-add.s64 _d122,_d6,_d123;add.s64 _d121,_d7,_d123;ld.global.u32 _r193,[_d121];st.global.u32 [_d122],_r193;add.s32 _r443,_r443,_r24;setp.lt.u32 _p124,_r443,_r435;@_p124 bra _L25;_L22:
-shr.u32 _r36,_r187,4;setp.ne.b32 _p128,_r31,0;sub.s32 _r432,_r36,_r438;cvt.u32.u64 _r433,_d14;@_p128 bra _L26;bra.uni _L27;_L26: shl.b32 _r457,_r432,4;setp.gt.s32 _p129,_r457,0;@_p129 bra _L28;
-bra.uni _L29;_L28: cvt.u64.u32 _d115,_r35;add.s64 _d19,_d7,_d115;cvt.u32.u64 _r39,_d19;add.s32 _r198,_r34,_r33;cvt.u64.u32 _d128,_r198;min.u64 _d129,_d269,_d128;add.s64 _d281,_d6,_d129;
-add.s64 _d280,_d281,_d14;add.s64 _d130,_d7,_d129;and.b64 _d279,_d130,-16;add.s64 _d278,_d14,_d279;bra.uni _L30;_L31: add.s64 _d135,_d13,_d280;shf.r.wrap.b32 _r212,_r466,_r465,_r209;
-shf.r.wrap.b32 _r213,_r465,_r464,_r209;shf.r.wrap.b32 _r214,_r464,_r463,_r209;shf.r.wrap.b32 _r215,_r463,_r462,_r209;st.global.v4.u32 [_d135],{_r212,_r213,_r214,_r215};_L32: add.s64 _d281,_d281,_d15;
-add.s64 _d280,_d280,_d15;add.s64 _d279,_d279,_d15;add.s64 _d278,_d278,_d15;sub.s32 _r457,_r457,_r431;setp.gt.s32 _p134,_r457,0;@_p134 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";
-add.s64 _d131,_d13,_d279;ld.global.v4.u32 {_r476,_r471,_r199,_r200},[_d131];add.s64 _d132,_d131,16;ld.global.v4.u32 {_r201,_r202,_r203,_r204},[_d132];setp.gt.s32 _p130,_r457,_r433;mov.b32 _r41,0;
-mov.b32 _r42,_r41;mov.b32 _r43,_r41;mov.b32 _r44,_r41;mov.b32 _r45,_r41;mov.b32 _r46,_r41;mov.b32 _r47,_r41;mov.b32 _r466,_r41;@_p130 bra _L33;bra.uni _L34;_L33: add.s64 _d133,_d13,_d278;
-ld.global.v4.u32 {_r466,_r47,_r46,_r45},[_d133];add.s64 _d134,_d133,16;ld.global.v4.u32 {_r44,_r43,_r42,_r41},[_d134];_L34: and.b32 _r48,_r39,8;setp.eq.b32 _p131,_r48,0;mov.b32 _r467,_r202;
-mov.b32 _r468,_r201;mov.b32 _r469,_r200;mov.b32 _r470,_r199;@_p131 bra _L35;mov.b32 _r467,_r204;mov.b32 _r468,_r203;mov.b32 _r469,_r202;mov.b32 _r470,_r201;mov.b32 _r471,_r200;mov.b32 _r476,_r199;
-_L35: and.b32 _r40,_r39,4;setp.eq.b32 _p132,_r40,0;mov.b32 _r472,_r468;mov.b32 _r473,_r469;mov.b32 _r474,_r470;mov.b32 _r475,_r471;@_p132 bra _L36;mov.b32 _r472,_r467;mov.b32 _r473,_r468;
-mov.b32 _r474,_r469;mov.b32 _r475,_r470;mov.b32 _r476,_r471;_L36: add.s64 _d21,_d13,_d281;shl.b32 _r210,_r39,3;and.b32 _r209,_r210,24;shf.r.wrap.b32 _r205,_r476,_r475,_r209;
-shf.r.wrap.b32 _r206,_r475,_r474,_r209;shf.r.wrap.b32 _r207,_r474,_r473,_r209;shf.r.wrap.b32 _r208,_r473,_r472,_r209;st.global.v4.u32 [_d21],{_r205,_r206,_r207,_r208};add.s32 _r211,_r27,_r457;
-setp.gt.s32 _p133,_r211,0;@_p133 bra _L37;bra.uni _L32;_L37: mov.b32 _r458,_r43;mov.b32 _r459,_r44;mov.b32 _r460,_r45;mov.b32 _r461,_r46;@_p131 bra _L38;mov.b32 _r458,_r41;mov.b32 _r459,_r42;
-mov.b32 _r460,_r43;mov.b32 _r461,_r44;mov.b32 _r47,_r45;mov.b32 _r466,_r46;_L38: mov.b32 _r462,_r459;mov.b32 _r463,_r460;mov.b32 _r464,_r461;mov.b32 _r465,_r47;@_p132 bra _L31;mov.b32 _r462,_r458;
-mov.b32 _r463,_r459;mov.b32 _r464,_r460;mov.b32 _r465,_r461;mov.b32 _r466,_r47;bra.uni _L31;_L27: shl.b32 _r444,_r432,4;setp.lt.s32 _p135,_r444,1;@_p135 bra _L29;add.s32 _r216,_r34,_r33;
-cvt.u64.u32 _d136,_r216;min.u64 _d137,_d269,_d136;add.s64 _d277,_d6,_d137;add.s64 _d276,_d277,_d17;add.s64 _d275,_d277,_d15;add.s64 _d274,_d277,_d14;add.s64 _d273,_d7,_d137;add.s64 _d272,_d273,_d17;
-add.s64 _d271,_d273,_d15;add.s64 _d270,_d273,_d14;bra.uni _L39;_L40: add.s64 _d277,_d277,_d16;add.s64 _d276,_d276,_d16;add.s64 _d275,_d275,_d16;add.s64 _d274,_d274,_d16;add.s64 _d273,_d273,_d16;
-add.s64 _d272,_d272,_d16;add.s64 _d271,_d271,_d16;add.s64 _d270,_d270,_d16;sub.s32 _r444,_r444,_r28;setp.gt.s32 _p142,_r444,0;@_p142 bra _L39;bra.uni _L29;_L39: .pragma "nounroll";
-add.s64 _d138,_d13,_d273;ld.global.v4.u32 {_r217,_r218,_r219,_r220},[_d138];setp.gt.s32 _p136,_r444,_r433;mov.b32 _r449,0;mov.b32 _r445,_r449;mov.b32 _r446,_r449;mov.b32 _r447,_r449;
-mov.b32 _r448,_r449;@_p136 bra _L41;bra.uni _L42;_L41: add.s64 _d139,_d13,_d270;ld.global.v4.u32 {_r445,_r446,_r447,_r448},[_d139];_L42: setp.le.s32 _p137,_r444,_r431;mov.b32 _r450,_r449;
-mov.b32 _r451,_r449;mov.b32 _r452,_r449;@_p137 bra _L43;add.s64 _d140,_d13,_d271;ld.global.v4.u32 {_r449,_r450,_r451,_r452},[_d140];_L43: setp.le.s32 _p138,_r444,_r434;mov.b32 _r453,0;
-mov.b32 _r454,_r453;mov.b32 _r455,_r453;mov.b32 _r456,_r453;@_p138 bra _L44;add.s64 _d141,_d13,_d272;ld.global.v4.u32 {_r453,_r454,_r455,_r456},[_d141];_L44: add.s64 _d20,_d13,_d277;
-st.global.v4.u32 [_d20],{_r217,_r218,_r219,_r220};add.s32 _r221,_r27,_r444;setp.gt.s32 _p139,_r221,0;@_p139 bra _L45;bra.uni _L46;_L45: add.s64 _d142,_d13,_d274;
-st.global.v4.u32 [_d142],{_r445,_r446,_r447,_r448};_L46: add.s32 _r222,_r30,_r444;setp.lt.s32 _p140,_r222,1;@_p140 bra _L47;add.s64 _d143,_d13,_d275;st.global.v4.u32 [_d143],{_r449,_r450,_r451,_r452};
-_L47: add.s32 _r223,_r29,_r444;setp.lt.s32 _p141,_r223,1;@_p141 bra _L40;add.s64 _d144,_d13,_d276;st.global.v4.u32 [_d144],{_r453,_r454,_r455,_r456};bra.uni _L40;_L29: sub.s64 _d269,_d269,_d18;
-setp.eq.b64 _p143,_d269,0;@_p143 bra _L17;add.s64 _d6,_d6,_d18;add.s64 _d7,_d7,_d18;bra.uni _L19;_L16: @_p93 bra _L48;bra.uni _L49;_L48: mov.b32 _r162,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r162,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r161,_r7,_r6,vote; @!part barrier.red.popc.u32 _r161,0,vote; }bra.uni _L50;_L18:
-shl.b32 _r172,_r438,4;cvt.u64.u32 _d23,_r172;sub.s64 _d284,_d269,_d23;setp.lt.s64 _p111,_d284,1;@_p111 bra _L17;shl.b32 _r171,_r5,4;cvt.u64.u32 _d22,_r171;add.s64 _d283,_d7,_d23;
-add.s64 _d282,_d6,_d23;shl.b64 _d24,_d22,2;bra.uni _L51;_L52: add.s64 _d282,_d113,_d22;mov.b64 _d282,_d282;add.s64 _d283,_d283,_d24;mov.b64 _d283,_d283;sub.s64 _d284,_d284,_d24;
-setp.gt.s64 _p115,_d284,0;@_p115 bra _L51;bra.uni _L17;_L51: .pragma "nounroll";cvt.u32.u64 _r49,_d22;min.u64 _d107,_d284,1073741824;cvt.u32.u64 _r50,_d107;
-ld.global.v4.u32 {_r173,_r174,_r175,_r176},[_d283];setp.lt.u32 _p112,_r49,_r50;mov.b32 _r481,0;mov.b32 _r477,_r481;mov.b32 _r478,_r481;mov.b32 _r479,_r481;mov.b32 _r480,_r481;@_p112 bra _L53;
-bra.uni _L54;_L53: add.s64 _d108,_d283,_d22;ld.global.v4.u32 {_r477,_r478,_r479,_r480},[_d108];_L54: setp.ge.u32 _p113,_r431,_r50;mov.b32 _r482,_r481;mov.b32 _r483,_r481;mov.b32 _r484,_r481;
-@_p113 bra _L55;shl.b64 _d110,_d22,1;add.s64 _d109,_d110,_d283;ld.global.v4.u32 {_r481,_r482,_r483,_r484},[_d109];_L55: setp.ge.u32 _p114,_r434,_r50;mov.b32 _r485,0;mov.b32 _r486,_r485;
-mov.b32 _r487,_r485;mov.b32 _r488,_r485;@_p114 bra _L56;mad.lo.s64 _d111,_d22,3,_d283;ld.global.v4.u32 {_r485,_r486,_r487,_r488},[_d111];_L56: st.global.v4.u32 [_d282],{_r173,_r174,_r175,_r176};
-add.s64 _d25,_d282,_d22;@_p112 bra _L57;bra.uni _L58;_L57: st.global.v4.u32 [_d25],{_r477,_r478,_r479,_r480};_L58: add.s64 _d112,_d25,_d22;@_p113 bra _L59;
-st.global.v4.u32 [_d112],{_r481,_r482,_r483,_r484};_L59: add.s64 _d113,_d112,_d22;@_p114 bra _L52;st.global.v4.u32 [_d113],{_r485,_r486,_r487,_r488};bra.uni _L52;_L17: setp.eq.b32 _p144,_r160,0;
-mov.b32 _r225,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r225,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r224,_r7,_r6,vote; @!part barrier.red.popc.u32 _r224,0,vote; }
-selp.b64 _d285,0,256,_p144;bra.uni _L60;_L49: add.s64 _d104,_d12,384;ld.relaxed.gpu.global.u64 _d103,[_d104];{ .reg .b32 tmp; mov.b64 {tmp,_r163},_d103; }setp.gt.u64 _p102,_d103,111669149695;
-selp.b32 _r21,24,_r163,_p102;mov.b32 _r440,7;setp.eq.b32 _p103,_r21,10;@_p103 bra _L61;setp.eq.b32 _p104,_r21,6;@_p104 bra _L61;setp.ne.b32 _p105,_r21,0;@_p105 bra _L62;mov.b32 _r440,26;bra.uni _L61;
-_L62: mov.b32 _r440,_r21;_L61: mov.b32 _r165,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r165,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r164,_r7,_r6,vote; @!part barrier.red.popc.u32 _r164,0,vote; }setp.eq.b32 _p106,_r440,26;selp.b32 _r166,0,_r440,_p106;st.shared.u32 [_r4],_r166;_L50: mov.b32 _r168,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r167,_r7,_r6,vote; @!part barrier.red.popc.u32 _r167,0,vote; }ld.shared.u32 _r169,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r168,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r170,_r7,_r6,vote; @!part barrier.red.popc.u32 _r170,0,vote; }setp.gt.u32 _p107,_r169,25;
-selp.b32 _r22,24,_r169,_p107;setp.eq.b32 _p108,_r22,0;@_p108 bra _L15;cvt.u64.u32 _d105,_r22;shl.b64 _d106,_d105,32;or.b64 _d285,_d106,1;_L60: { .reg .b32 tmp; mov.b64 {tmp,_r515},_d285; }
-and.b64 _d145,_d285,1;setp.ne.b64 _p145,_d145,0;@_p145 bra _L0;@_p93 bra _L63;bra.uni _L64;_L63: mov.b32 _r227,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r227,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r226,_r7,_r6,vote; @!part barrier.red.popc.u32 _r226,0,vote; }bra.uni _L65;_L64: setp.eq.b64 _p35,_d73,0;add.s64 _d77,_d73,_d44;mov.b64 _d45,%12;selp.b64 _d4,0,_d77,_p35;
-and.b64 _d146,_d285,256;setp.ne.b64 _p146,_d146,0;@_p146 bra _L66;add.s64 _d150,_d12,260;ld.relaxed.gpu.global.u32 _r229,[_d150];ld.relaxed.gpu.global.u64 _d151,[_d12];
-{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d151; }add.s64 _d239,_d12,384;ld.acquire.gpu.global.u64 _d152,[_d239];setp.lt.u64 _p150,_d152,4294967296;cvt.u32.u64 _r231,_d152;sub.s32 _r232,_r231,_r51;
-setp.gt.s32 _p151,_r232,-1;mov.b32 _r512,26;and.pred _p152,_p150,_p151;@_p152 bra _L67;cvt.u64.u32 _d11,_r84;mad.lo.s64 _d247,_d11,640,_d55;mov.b32 _r489,0;mov.b64 _d286,100000;_L68:
-.pragma "nounroll";ld.relaxed.gpu.global.u64 _d153,[_d12];cvt.u32.u64 _r233,_d153;shr.u32 _r234,_r233,3;setp.ne.b32 _p153,_r234,0;{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d153; }
-sub.s32 _r236,_r235,_r234;and.b32 _r237,_r236,31;setp.eq.b32 _p154,_r237,0;selp.b32 _r238,-31,0,_p154;selp.b32 _r239,_r238,0,_p153;add.s32 _r240,_r234,_r51;sub.s32 _r241,_r235,_r240;
-add.s32 _r242,_r241,_r239;setp.gt.s32 _p155,_r242,-1;mov.b32 _r502,26;@_p155 bra _L69;ld.b64 _d26,[_d12+136];ld.v2.b64 {_d27,_d28},[_d12+144];ld.v4.b32 {_r52,_r53,_r54,_r243},[_d12+160];
-mov.b64 _d155,2;atom.release.gpu.global.or.b64 _d154,[_d12],_d155;and.b64 _d156,_d154,2;setp.ne.b64 _p156,_d156,0;@_p156 bra _L69;and.b64 _d157,_d154,1;setp.ne.b64 _p157,_d157,0;not.pred _p158,_p157;
-@_p158 bra _L70;mov.u64 _d287,%%globaltimer;ld.relaxed.gpu.global.u64 _d158,[_d12];and.b64 _d159,_d158,1;setp.ne.b64 _p159,_d159,0;not.pred _p160,_p159;@_p160 bra _L70;bra.uni _L71;_L70:
-mov.b64 _d171,3;atom.acquire.gpu.global.xor.b64 _d170,[_d12],_d171;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d170; }cvt.u32.u64 _r246,_d170;shr.u32 _r247,_r246,3;sub.s32 _r56,_r55,_r247;
-shr.u64 _d172,_d170,2;and.b64 _d173,_d172,1;setp.ne.b64 _p171,_d173,0;setp.eq.b32 _p172,_r247,0;or.pred _p173,_p171,_p172;mov.b32 _r495,_r56;@_p173 bra _L72;bra.uni _L73;_L72:
-setp.eq.b32 _p204,_r495,_r56;@_p204 bra _L74;and.b32 _r76,_r54,1;setp.eq.b32 _p205,_r76,0;@_p205 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;bra.uni _L77;_L78: setp.lt.s32 _p203,_r493,0;
-@_p203 bra _L73;bra.uni _L72;_L73: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r248,_r495,_r58;shr.u32 _r249,_r248,5;mul.wide.u32 _d190,_r249,8;add.s64 _d175,_d26,_d190;
-ld.relaxed.gpu.global.u64 _d174,[_d175];add.s32 _r250,_r495,32;and.b32 _r251,_r250,_r58;shr.u32 _r252,_r251,5;mul.wide.u32 _d191,_r252,8;add.s64 _d177,_d26,_d191;
-ld.relaxed.gpu.global.u64 _d176,[_d177];add.s32 _r253,_r495,64;and.b32 _r254,_r253,_r58;shr.u32 _r255,_r254,5;mul.wide.u32 _d192,_r255,8;add.s64 _d179,_d26,_d192;
-ld.relaxed.gpu.global.u64 _d178,[_d179];add.s32 _r256,_r495,96;and.b32 _r257,_r256,_r58;shr.u32 _r258,_r257,5;mul.wide.u32 _d193,_r258,8;add.s64 _d181,_d26,_d193;
-ld.relaxed.gpu.global.u64 _d180,[_d181];add.s32 _r259,_r495,128;and.b32 _r260,_r259,_r58;shr.u32 _r261,_r260,5;mul.wide.u32 _d194,_r261,8;add.s64 _d183,_d26,_d194;
-ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r262,_r495,160;and.b32 _r263,_r262,_r58;shr.u32 _r264,_r263,5;mul.wide.u32 _d195,_r264,8;add.s64 _d185,_d26,_d195;
-ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r265,_r495,192;and.b32 _r266,_r265,_r58;shr.u32 _r267,_r266,5;mul.wide.u32 _d196,_r267,8;add.s64 _d187,_d26,_d196;
-ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r268,_r495,224;and.b32 _r269,_r268,_r58;shr.u32 _r270,_r269,5;mul.wide.u32 _d197,_r270,8;add.s64 _d189,_d26,_d197;
-ld.relaxed.gpu.global.u64 _d188,[_d189];cvt.u32.u64 _r271,_d174;max.u32 _r66,_r52,32;and.b32 _r272,_r495,_r66;setp.ne.b32 _p174,_r272,0;selp.b32 _r273,-1,0,_p174;xor.b32 _r274,_r271,_r273;
-and.b32 _r275,_r495,31;shr.u32 _r276,_r274,_r275;not.b32 _r67,_r276;setp.eq.b32 _p175,_r67,0;mov.b32 _r491,32;@_p175 bra _L79;add.s32 _r277,_r67,-1;not.b32 _r278,_r67;and.b32 _r279,_r278,_r277;
-popc.b32 _r491,_r279;_L79: and.b32 _r65,_r495,-32;add.s32 _r495,_r491,_r495;sub.s32 _r280,_r495,_r65;add.s32 _r281,_r280,-32;setp.lt.s32 _p176,_r281,0;@_p176 bra _L80;cvt.u32.u64 _r282,_d176;
-and.b32 _r283,_r495,_r66;setp.ne.b32 _p177,_r283,0;selp.b32 _r284,-1,0,_p177;xor.b32 _r285,_r282,_r284;and.b32 _r286,_r495,31;shr.u32 _r287,_r285,_r286;not.b32 _r69,_r287;setp.eq.b32 _p178,_r69,0;
-mov.b32 _r494,32;@_p178 bra _L81;add.s32 _r288,_r69,-1;not.b32 _r289,_r69;and.b32 _r290,_r289,_r288;popc.b32 _r494,_r290;_L81: add.s32 _r495,_r494,_r495;_L80: sub.s32 _r291,_r495,_r65;
-add.s32 _r292,_r291,-64;setp.lt.s32 _p179,_r292,0;@_p179 bra _L82;cvt.u32.u64 _r59,_d178;and.b32 _r293,_r495,_r66;setp.ne.b32 _p180,_r293,0;selp.b32 _r294,-1,0,_p180;xor.b32 _r295,_r59,_r294;
-and.b32 _r296,_r495,31;shr.u32 _r297,_r295,_r296;not.b32 _r70,_r297;setp.eq.b32 _p181,_r70,0;mov.b32 _r496,32;@_p181 bra _L83;add.s32 _r298,_r70,-1;not.b32 _r299,_r70;and.b32 _r300,_r299,_r298;
-popc.b32 _r496,_r300;_L83: add.s32 _r495,_r496,_r495;_L82: sub.s32 _r301,_r495,_r65;add.s32 _r302,_r301,-96;setp.lt.s32 _p182,_r302,0;@_p182 bra _L84;cvt.u32.u64 _r60,_d180;and.b32 _r303,_r495,_r66;
-setp.ne.b32 _p183,_r303,0;selp.b32 _r304,-1,0,_p183;xor.b32 _r305,_r60,_r304;and.b32 _r306,_r495,31;shr.u32 _r307,_r305,_r306;not.b32 _r71,_r307;setp.eq.b32 _p184,_r71,0;mov.b32 _r497,32;
-@_p184 bra _L85;add.s32 _r308,_r71,-1;not.b32 _r309,_r71;and.b32 _r310,_r309,_r308;popc.b32 _r497,_r310;_L85: add.s32 _r495,_r497,_r495;_L84: sub.s32 _r311,_r495,_r65;add.s32 _r312,_r311,-128;
-setp.lt.s32 _p185,_r312,0;@_p185 bra _L86;cvt.u32.u64 _r61,_d182;and.b32 _r313,_r495,_r66;setp.ne.b32 _p186,_r313,0;selp.b32 _r314,-1,0,_p186;xor.b32 _r315,_r61,_r314;and.b32 _r316,_r495,31;
-shr.u32 _r317,_r315,_r316;not.b32 _r72,_r317;setp.eq.b32 _p187,_r72,0;mov.b32 _r498,32;@_p187 bra _L87;add.s32 _r318,_r72,-1;not.b32 _r319,_r72;and.b32 _r320,_r319,_r318;popc.b32 _r498,_r320;_L87:
-add.s32 _r495,_r498,_r495;_L86: sub.s32 _r321,_r495,_r65;add.s32 _r322,_r321,-160;setp.lt.s32 _p188,_r322,0;@_p188 bra _L88;cvt.u32.u64 _r62,_d184;and.b32 _r323,_r495,_r66;setp.ne.b32 _p189,_r323,0;
-selp.b32 _r324,-1,0,_p189;xor.b32 _r325,_r62,_r324;and.b32 _r326,_r495,31;shr.u32 _r327,_r325,_r326;not.b32 _r73,_r327;setp.eq.b32 _p190,_r73,0;mov.b32 _r499,32;@_p190 bra _L89;add.s32 _r328,_r73,-1;
-not.b32 _r329,_r73;and.b32 _r330,_r329,_r328;popc.b32 _r499,_r330;_L89: add.s32 _r495,_r499,_r495;_L88: sub.s32 _r331,_r495,_r65;add.s32 _r332,_r331,-192;setp.lt.s32 _p191,_r332,0;@_p191 bra _L90;
-cvt.u32.u64 _r63,_d186;and.b32 _r333,_r495,_r66;setp.ne.b32 _p192,_r333,0;selp.b32 _r334,-1,0,_p192;xor.b32 _r335,_r63,_r334;and.b32 _r336,_r495,31;shr.u32 _r337,_r335,_r336;not.b32 _r74,_r337;
-setp.eq.b32 _p193,_r74,0;mov.b32 _r500,32;@_p193 bra _L91;add.s32 _r338,_r74,-1;not.b32 _r339,_r74;and.b32 _r340,_r339,_r338;popc.b32 _r500,_r340;_L91: add.s32 _r495,_r500,_r495;_L90:
-sub.s32 _r341,_r495,_r65;add.s32 _r342,_r341,-224;setp.lt.s32 _p194,_r342,0;@_p194 bra _L92;cvt.u32.u64 _r64,_d188;and.b32 _r343,_r495,_r66;setp.ne.b32 _p195,_r343,0;selp.b32 _r344,-1,0,_p195;
-xor.b32 _r345,_r64,_r344;and.b32 _r346,_r495,31;shr.u32 _r347,_r345,_r346;not.b32 _r75,_r347;setp.eq.b32 _p196,_r75,0;mov.b32 _r501,32;@_p196 bra _L93;add.s32 _r348,_r75,-1;not.b32 _r349,_r75;
-and.b32 _r350,_r349,_r348;popc.b32 _r501,_r350;_L93: add.s32 _r495,_r501,_r495;_L92: add.s32 _r351,_r65,256;setp.ne.b32 _p197,_r495,_r351;sub.s32 _r493,_r495,_r55;setp.lt.s32 _p198,_r493,0;
-and.pred _p199,_p197,_p198;@_p199 bra _L94;bra.uni _L78;_L94: and.b32 _r352,_r495,31;or.b32 _r353,_r352,32;mov.b64 _d201,1;shl.b64 _d200,_d201,_r353;and.b32 _r354,_r495,_r58;shr.u32 _r355,_r354,5;
-mul.wide.u32 _d202,_r355,8;add.s64 _d199,_d26,_d202;atom.relaxed.gpu.global.or.b64 _d198,[_d199],_d200;and.b32 _r356,_r495,_r66;setp.ne.b32 _p200,_r356,0;cvt.u32.u64 _r357,_d198;
-selp.b32 _r358,-1,0,_p200;xor.b32 _r359,_r357,_r358;shr.u32 _r360,_r359,_r352;not.b32 _r68,_r360;setp.eq.b32 _p201,_r68,0;mov.b32 _r492,32;@_p201 bra _L95;add.s32 _r361,_r68,-1;not.b32 _r362,_r68;
-and.b32 _r363,_r362,_r361;popc.b32 _r492,_r363;_L95: setp.eq.b32 _p202,_r492,0;@_p202 bra _L72;add.s32 _r495,_r492,_r495;sub.s32 _r493,_r495,_r55;bra.uni _L78;_L71: mov.b32 _r490,0;bra.uni _L96;_L97:
-ld.relaxed.gpu.global.u64 _d165,[_d12];and.b64 _d166,_d165,1;setp.ne.b64 _p164,_d166,0;not.pred _p165,_p164;@_p165 bra _L70;_L96: .pragma "nounroll";mov.u64 _d29,%%globaltimer;sub.s64 _d30,_d29,_d287;
-ld.b64 _d160,[_d12+192];ld.b64 _d161,[_d160];shr.u64 _d162,_d161,3;setp.le.u64 _p161,_d30,_d162;@_p161 bra _L98;add.s32 _r490,_r490,1;setp.eq.b32 _p162,_r490,8;mov.b64 _d287,_d29;@_p162 bra _L99;_L98:
-setp.gt.u64 _p163,_d30,32000;@_p163 bra _L100;bra.uni _L97;_L100: shr.u64 _d163,_d30,7;min.u64 _d164,_d163,4000;cvt.u32.u64 _r244,_d164;nanosleep.u32 _r244;bra.uni _L97;_L76: fence.acq_rel.sys;_L77:
-and.b32 _r365,_r495,65535;prmt.b32 _r364,_r365,0,0x123U;st.relaxed.sys.global.u32 [_d27],_r364;setp.eq.b64 _p206,_d28,0;@_p206 bra _L74;@_p205 bra _L101;bra.uni _L102;_L101: fence.acq_rel.gpu;
-bra.uni _L103;_L102: fence.acq_rel.sys;_L103: shr.u32 _r366,_r364,8;prmt.b32 _r367,_r53,0,0x123U;shr.u32 _r368,_r367,8;cvt.u64.u32 _d204,_r368;shl.b64 _d205,_d204,32;cvt.u64.u32 _d206,_r366;
-or.b64 _d203,_d205,_d206;st.mmio.relaxed.sys.global.u64 [_d28],_d203;_L74: sub.s32 _r370,_r495,_r56;mul.wide.u32 _d209,_r370,8;not.b64 _d210,_d209;mov.u32 _r369,%%lanemask_lt; shr.u32 _r369,_r369,31;
-cvt.u64.u32 _d211,_r369;or.b64 _d208,_d211,_d210;atom.release.gpu.global.add.u64 _d207,[_d12],_d208;_L69: mov.u64 _d212,%%globaltimer;ld.b64 _d33,[_d12+192];mov.pred _p269,0;_L104: .pragma "nounroll";
-setp.ne.b32 _p207,_r502,26;mov.b32 _r505,_r502;@_p207 bra _L105;ld.acquire.gpu.global.u64 _d291,[_d239];setp.gt.u64 _p208,_d291,4294967295;cvt.u32.u64 _r371,_d291;sub.s32 _r503,_r371,_r51;
-setp.gt.s32 _p209,_r503,-1;or.pred _p210,_p208,_p209;@_p210 bra _L106;ld.b32 _r372,[_d12+168];and.b32 _r77,_r372,1;setp.eq.b32 _p211,_r77,0;add.s64 _d220,_d12,528;@_p211 bra _L107;bra.uni _L108;_L107:
-ld.b64 _d34,[_d12+176];add.s64 _d213,_d34,60;ld.acquire.sys.global.u32 _r376,[_d213];prmt.b32 _r78,_r376,0,0x123U;and.b32 _r377,_r78,240;setp.ne.b32 _p214,_r377,208;@_p214 bra _L109;
-add.s64 _d218,_d34,52;ld.relaxed.sys.global.u32 _r379,[_d218];ld.b64 _d35,[_d12+248];setp.eq.b64 _p216,_d35,0;@_p216 bra _L110;ld.acquire.sys.global.u32 _r381,[_d35];setp.ne.b32 _p217,_r381,0;
-mov.b64 _d289,34359738368;@_p217 bra _L111;_L110: shr.u32 _r380,_r379,24;cvt.u16.u32 _s1,_r380;add.s16 _s5,_s1,-18;setp.lt.u16 _p218,_s5,2;@_p218 bra _L112;mov.b64 _d289,34359738368;
-setp.eq.b16 _p219,_s1,240;@_p219 bra _L111;setp.ne.b16 _p220,_s1,21;@_p220 bra _L113;bra.uni _L111;_L113: mov.b64 _d289,30064771072;bra.uni _L111;_L108: ld.relaxed.gpu.global.u32 _r373,[_d220];
-setp.eq.b32 _p212,_r373,0;@_p212 bra _L114;bra.uni _L115;_L114: mov.b32 _r375,1;atom.relaxed.gpu.global.or.b32 _r374,[_d220],_r375;setp.eq.b32 _p213,_r374,0;@_p213 bra _L107;bra.uni _L115;_L109:
-add.s32 _r378,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r378; }cvt.u16.u64 _s3,_d291;setp.eq.b16 _p215,_s2,_s3;@_p215 bra _L116;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d214,_s4;
-add.s64 _d215,_d291,_d214;and.b64 _d217,_d215,4294967295;atom.release.gpu.global.cas.b64 _d216,[_d239],_d291,_d217;bra.uni _L116;_L112: mov.b64 _d289,38654705664;_L111:
-ld.relaxed.gpu.global.u64 _d290,[_d239];_L117: .pragma "nounroll";setp.gt.u64 _p221,_d290,4294967295;@_p221 bra _L116;or.b64 _d219,_d290,_d289;atom.release.gpu.global.cas.b64 _d36,[_d239],_d290,_d219;
-setp.eq.b64 _p222,_d36,_d290;mov.b64 _d290,_d36;@_p222 bra _L116;bra.uni _L117;_L116: @_p211 bra _L115;mov.b32 _r382,0;st.relaxed.gpu.global.u32 [_d220],_r382;_L115:
-ld.acquire.gpu.global.u64 _d291,[_d239];cvt.u32.u64 _r383,_d291;sub.s32 _r503,_r383,_r51;_L106: setp.lt.u64 _p223,_d291,4294967296;setp.lt.s32 _p224,_r503,0;mov.b32 _r505,26;
-and.pred _p225,_p223,_p224;@_p225 bra _L105;{ .reg .b32 tmp; mov.b64 {tmp,_r384},_d291; }setp.gt.u64 _p226,_d291,111669149695;selp.b32 _r79,24,_r384,_p226;mov.b32 _r504,7;setp.eq.b32 _p227,_r79,10;
-@_p227 bra _L118;setp.eq.b32 _p228,_r79,6;@_p228 bra _L118;setp.ne.b32 _p229,_r79,0;@_p229 bra _L119;mov.b32 _r504,26;bra.uni _L118;_L119: mov.b32 _r504,_r79;_L118: setp.eq.b32 _p230,_r504,26;
-selp.b32 _r505,0,_r504,_p230;_L105: setp.ne.b32 _p231,_r505,26;or.pred _p232,_p269,_p231;selp.b32 _r506,_r505,6,_p231;@_p232 bra _L120;mov.u64 _d221,%%globaltimer;sub.s64 _d37,_d221,_d212;
-min.u64 _d222,_d286,3000;setp.gt.u64 _p233,_d222,_d37;@_p233 bra _L121;shr.u64 _d223,_d221,17;cvt.u32.u64 _r385,_d223;or.b32 _r389,_r385,1;add.s64 _d224,_d33,32;
-ld.relaxed.gpu.global.u32 _r388,[_d224];sub.s32 _r386,_r388,_r389;setp.lt.u32 _p234,_r386,3;@_p234 bra _L121;setp.ne.b32 _p235,_r388,0;@_p235 bra _L122;bra.uni _L123;_L122:
-atom.relaxed.gpu.global.cas.b32 _r387,[_d224],_r388,_r389;setp.eq.b32 _p236,_r387,_r388;@_p236 bra _L123;bra.uni _L121;_L123: ld.b64 _d38,[_d33+24];setp.eq.b64 _p237,_d38,0;mov.pred _p270,0;
-@_p237 bra _L124;ld.relaxed.sys.global.u32 _r390,[_d38];setp.ne.b32 _p270,_r390,0;_L124: setp.eq.b32 _p238,_r388,0;xor.pred _p239,_p238,_p270;not.pred _p240,_p239;@_p240 bra _L125;
-selp.b32 _r391,0,_r389,_p270;st.relaxed.gpu.global.u32 [_d224],_r391;_L125: mov.b32 _r506,10;@_p270 bra _L120;_L121: setp.ge.u64 _p269,_d37,_d286;setp.lt.u64 _p241,_d37,32001;@_p241 bra _L104;
-shr.u64 _d225,_d37,7;min.u64 _d226,_d225,4000;cvt.u32.u64 _r392,_d226;nanosleep.u32 _r392;bra.uni _L104;_L120: mov.u64 _d227,%%globaltimer;sub.s64 _d230,_d227,_d212;setp.lt.u64 _p243,_d230,50000;
-@_p243 bra _L126;add.s64 _d229,_d12,520;atom.relaxed.gpu.global.add.u64 _d228,[_d229],_d230;_L126: setp.gt.u32 _p242,_r506,25;selp.b32 _r510,24,_r506,_p242;setp.eq.b32 _p244,_r510,0;mov.b32 _r511,0;
-@_p244 bra _L127;ld.b64 _d231,[_d12+184];setp.eq.b64 _p245,_d231,0;mov.b32 _r508,0;mov.b32 _r507,_r508;@_p245 bra _L128;ld.relaxed.sys.global.u32 _r507,[_d231];_L128: ld.b64 _d232,[_d12+192];
-ld.b64 _d233,[_d232+8];setp.eq.b64 _p246,_d233,0;@_p246 bra _L129;ld.relaxed.sys.global.u32 _r393,[_d233];shl.b32 _r394,_r393,4;and.b32 _r508,_r394,65520;_L129: ld.acquire.gpu.global.u64 _d234,[_d239];
-cvt.u32.u64 _r395,_d234;add.s32 _r396,_r507,_r395;shl.b32 _r397,_r396,17;or.b32 _r398,_r397,_r508;or.b32 _r509,_r398,65536;xor.b32 _r399,_r509,_r489;setp.gt.u32 _p247,_r399,65535;@_p247 bra _L130;
-setp.gt.u32 _p248,_r399,15;or.pred _p249,_p246,_p248;and.b32 _r400,_r489,15;selp.b32 _r401,1,0,_p249;add.s32 _r402,_r400,_r401;or.b32 _r509,_r402,_r509;_L130: shr.u32 _r403,_r509,3;
-and.b32 _r404,_r403,1;setp.ne.b32 _p250,_r404,0;setp.ne.b32 _p251,_r510,6;or.pred _p252,_p251,_p250;@_p252 bra _L131;ld.b64 _d235,[_d12+192];ld.b64 _d236,[_d235];shr.u64 _d286,_d236,3;
-mov.b32 _r489,_r509;bra.uni _L68;_L99: ld.relaxed.gpu.global.u64 _d288,[_d239];_L132: .pragma "nounroll";shr.u64 _d31,_d288,32;setp.ne.b64 _p166,_d31,0;@_p166 bra _L133;or.b64 _d167,_d288,25769803776;
-atom.release.gpu.global.cas.b64 _d32,[_d239],_d288,_d167;setp.eq.b64 _p170,_d32,_d288;mov.b32 _r502,6;mov.b64 _d288,_d32;@_p170 bra _L134;bra.uni _L132;_L133: cvt.u32.u64 _r245,_d31;
-setp.gt.u64 _p167,_d288,111669149695;selp.b32 _r57,24,_r245,_p167;mov.b32 _r502,7;setp.eq.b32 _p168,_r57,6;@_p168 bra _L134;setp.eq.b32 _p169,_r57,10;@_p169 bra _L134;mov.b32 _r502,_r57;_L134:
-mov.b64 _d169,4;atom.relaxed.gpu.global.or.b64 _d168,[_d12],_d169;bra.uni _L69;_L66: and.b32 _r228,_r9,4;setp.eq.b32 _p147,_r228,0;@_p147 bra _L135;bra.uni _L136;_L135: fence.acq_rel.sys;
-bra.uni _L137;_L136: fence.acq_rel.gpu;_L137: @_p11 bra _L138;bra.uni _L139;_L138: atom.relaxed.sys.global.add.u64 _d147,[_d4],_d45;bra.uni _L140;_L139: st.relaxed.sys.global.u64 [_d4],_d45;_L140:
-add.s64 _d148,_d12,512;mov.b64 _d149,0;st.relaxed.gpu.global.u64 [_d148],_d149;mov.b32 _r512,26;bra.uni _L141;_L131: ld.relaxed.gpu.global.u64 _d237,[_d12];ld.acquire.gpu.global.u64 _d238,[_d239];
-ld.b64 _d39,[_d12+192];ld.b64 _d240,[_d39+96];setp.eq.b64 _p253,_d240,0;@_p253 bra _L142;add.s64 _d241,_d39,104;mov.b32 _r406,1;atom.relaxed.gpu.global.add.u32 _r405,[_d241],_r406;
-and.b32 _r80,_r405,15;shl.b32 _r408,_r406,_r80;add.s64 _d254,_d39,108;atom.acquire.gpu.global.or.b32 _r407,[_d254],_r408;and.b32 _r409,_r408,_r407;setp.ne.b32 _p254,_r409,0;@_p254 bra _L142;
-shr.u64 _d250,_d237,32;and.b64 _d252,_d238,4294967295;ld.b64 _d255,[_d39+96];mul.wide.u32 _d256,_r80,64;add.s64 _d242,_d255,_d256;mov.b64 _d243,0;st.relaxed.sys.global.u64 [_d242],_d243;
-fence.acq_rel.sys;shl.b32 _r417,_r510,16;or.b32 _r418,_r417,774;mov.u32 _r410,%%ctaid.x;mov.u32 _r411,%%ctaid.y;mov.u32 _r412,%%ctaid.z;mov.u32 _r413,%%nctaid.y;mad.lo.s32 _r419,_r413,_r412,_r411;
-mov.u32 _r414,%%nctaid.x;mad.lo.s32 _r420,_r419,_r414,_r410;cvt.u64.u32 _d257,_r420;shl.b64 _d258,_d257,32;cvt.u64.u32 _d259,_r418;or.b64 _d245,_d258,_d259;add.s64 _d244,_d242,8;
-st.relaxed.sys.global.u64 [_d244],_d245;add.s64 _d246,_d242,16;st.relaxed.sys.global.u64 [_d246],_d247;add.s64 _d248,_d242,24;st.relaxed.sys.global.u64 [_d248],_d243;add.s64 _d249,_d242,32;
-st.relaxed.sys.global.u64 [_d249],_d250;add.s64 _d251,_d242,40;st.relaxed.sys.global.u64 [_d251],_d252;cvt.u64.u32 _d260,_r405;add.s64 _d253,_d260,1;st.release.sys.global.u64 [_d242],_d253;
-not.b32 _r416,_r408;atom.release.gpu.global.and.b32 _r415,[_d254],_r416;_L142: ld.relaxed.gpu.global.u64 _d292,[_d239];_L143: .pragma "nounroll";shr.u64 _d40,_d292,32;setp.ne.b64 _p255,_d40,0;
-@_p255 bra _L144;cvt.u64.u32 _d262,_r510;shl.b64 _d263,_d262,32;or.b64 _d261,_d292,_d263;atom.release.gpu.global.cas.b64 _d41,[_d239],_d292,_d261;setp.eq.b64 _p259,_d41,_d292;mov.b64 _d292,_d41;
-@_p259 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r421,_d40;setp.gt.u64 _p256,_d292,111669149695;selp.b32 _r81,24,_r421,_p256;mov.b32 _r510,7;setp.eq.b32 _p257,_r81,6;@_p257 bra _L145;
-setp.eq.b32 _p258,_r81,10;@_p258 bra _L145;mov.b32 _r510,_r81;_L145: mov.b64 _d265,4;atom.relaxed.gpu.global.or.b64 _d264,[_d12],_d265;mov.b32 _r511,_r510;_L127: setp.eq.b32 _p260,_r511,0;
-selp.b32 _r512,26,_r511,_p260;_L67: setp.ne.b32 _p261,_r512,26;@_p261 bra _L141;and.b32 _r230,_r9,4;setp.eq.b32 _p148,_r230,0;setp.ne.b32 _p149,_r229,0;or.pred _p8,_p148,_p149;@_p8 bra _L146;
-bra.uni _L147;_L146: fence.acq_rel.sys;bra.uni _L148;_L147: fence.acq_rel.gpu;_L148: @_p11 bra _L149;bra.uni _L150;_L149: atom.relaxed.sys.global.add.u64 _d266,[_d4],_d45;bra.uni _L151;_L150:
-st.relaxed.sys.global.u64 [_d4],_d45;_L151: add.s64 _d267,_d12,512;mov.b64 _d268,0;st.relaxed.gpu.global.u64 [_d267],_d268;mov.b32 _r512,26;_L141: mov.b32 _r423,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r423,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r422,_r7,_r6,vote; @!part barrier.red.popc.u32 _r422,0,vote; }setp.eq.b32 _p262,_r512,26;
-selp.b32 _r424,0,_r512,_p262;st.shared.u32 [_r4],_r424;_L65: mov.b32 _r426,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r426,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r425,_r7,_r6,vote; @!part barrier.red.popc.u32 _r425,0,vote; }ld.shared.u32 _r427,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r426,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r428,_r7,_r6,vote; @!part barrier.red.popc.u32 _r428,0,vote; }setp.gt.u32 _p263,_r427,25;selp.b32 _r429,24,_r427,_p263;setp.eq.b32 _p264,_r429,0;
-selp.b32 _r515,26,_r429,_p264;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<271>;.reg .b16 _s<6>;.reg .b32 _r<517>;.reg .b64 _d<289>;mov.b32 _r84,%11;setp.gt.u32 _p10,_r84,1;setp.ne.b32 _p11,_r84,0;selp.b32 _r516,1,0,_p11;@_p10 bra _L0;
+mov.b64 _d53,%1;mov.b64 _d1,%2;mov.b64 _d62,%4;mov.b64 _d2,%5;mov.b64 _d68,%8;mov.b64 _d3,%9;mov.u32 _r87,%16;setp.ne.b32 _p12,_r87,0;mov.u32 _r88,%%ntid.x;mov.u32 _r89,%%ntid.y;mov.u32 _r90,%%tid.z;
+mov.u32 _r91,%%tid.y;mad.lo.s32 _r94,_r90,_r89,_r91;mov.u32 _r92,%%tid.x;mad.lo.s32 _r1,_r94,_r88,_r92;mul.lo.s32 _r95,_r89,_r88;mov.u32 _r93,%%ntid.z;mul.lo.s32 _r2,_r95,_r93;@_p12 bra _L1;
+bra.uni _L2;_L1: and.b32 _r97,_r1,-128;sub.s32 _r98,_r2,_r97;min.u32 _r5,_r98,128;and.b32 _r99,_r5,31;setp.eq.b32 _p13,_r99,0;and.b32 _r100,_r5,224;add.s32 _r101,_r100,32;selp.b32 _r6,_r5,_r101,_p13;
+shr.u32 _r102,_r1,7;sub.s32 _r7,15,_r102;and.b32 _r439,_r1,127;mov.u32 _r96,%15;shl.b32 _r103,_r102,2;add.s32 _r4,_r103,_r96;bra.uni _L3;_L2: mov.b32 _r104,1;mov.b32 _r6,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r5,_r6,_r6,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p14,_r5,_r2;
+mov.b32 _r439,_r1;@_p14 bra _L4;mov.b32 _r106,-1;{ .reg .pred vote; setp.ne.u32 vote,_r104,0; vote.sync.ballot.b32 _r105,vote,_r106; }mov.u32 _r107,%%lanemask_lt;and.b32 _r108,_r107,_r105;
+popc.b32 _r439,_r108;setp.eq.b32 _p15,_r2,0;@_p15 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r111,0;mov.b32 _r437,_r111;mov.b32 _r438,_r111;_L5: .pragma "nounroll";setp.eq.b32 _p16,_r3,_r438;
+selp.b32 _r110,1,0,_p16;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r111,0;@part barrier.red.popc.u32 _r109,_r111,_r111,vote; @!part barrier.red.popc.u32 _r109,0,vote; }
+setp.lt.u32 _p17,_r438,_r3;selp.b32 _r112,_r109,0,_p17;add.s32 _r439,_r112,_r439;add.s32 _r438,_r438,1;add.s32 _r437,_r437,32;setp.lt.u32 _p18,_r437,_r2;@_p18 bra _L5;_L4: mov.u32 _r4,%15;
+mov.b32 _r7,_r6;_L3: mov.b32 _r114,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r113,_r7,_r6,vote; @!part barrier.red.popc.u32 _r113,0,vote; }
+and.b64 _d45,_d1,-72057594037927936;setp.eq.b64 _p19,_d45,3314649325744685056;setp.ne.b64 _p20,_d53,0;and.pred _p1,_p19,_p20;and.b64 _d46,_d2,-72057594037927936;
+setp.eq.b64 _p21,_d46,3242591731706757120;setp.ne.b64 _p22,_d62,0;and.pred _p2,_p21,_p22;and.pred _p23,_p1,_p2;and.b64 _d47,_d3,-72057594037927936;setp.eq.b64 _p24,_d47,3314649325744685056;
+setp.ne.b64 _p25,_d68,0;and.pred _p3,_p24,_p25;and.pred _p26,_p23,_p3;not.pred _p27,_p26;@_p27 bra _L6;mov.b32 _r86,%14;mov.b32 _r85,%13;mov.b64 _d43,%10;mov.b64 _d265,%7;mov.b64 _d42,%6;
+mov.b64 _d41,%3;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];add.s64 _d56,_d53,16;ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];add.s64 _d59,_d53,32;
+ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d62,16;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];
+ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d68,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d68,32;ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];
+{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d70; }add.s64 _d75,_d66,_d43;add.s64 _d5,_d51,_d41;setp.eq.b64 _p36,_d57,0;add.s64 _d77,_d57,_d41;selp.b64 _d6,0,_d77,_p36;add.s64 _d7,_d60,_d42;
+xor.b64 _d78,_d2,_d1;and.b64 _d8,_d78,281470681743360;cvt.u32.u64 _r125,_d1;shr.u64 _d80,_d1,48;cvt.u32.u64 _r126,_d80;and.b32 _r10,_r126,255;shr.u64 _d81,_d64,40;cvt.u32.u64 _r11,_d81;
+cvt.u32.u64 _r12,_d2;setp.eq.b32 _p37,_r11,_r12;setp.ge.u64 _p38,_d61,_d42;sub.s64 _d82,_d61,_d42;shr.u64 _d83,_d55,39;cvt.u32.u64 _r127,_d83;shl.b32 _r128,_r125,1;setp.eq.b32 _p40,_r127,_r128;
+setp.ge.u64 _p41,_d52,_d41;sub.s64 _d84,_d52,_d41;setp.le.u64 _p42,_d265,_d84;and.pred _p43,_p41,_p42;and.pred _p4,_p43,_p40;setp.le.u64 _p44,_d265,_d82;and.pred _p5,_p38,_p44;and.b64 _d9,_d75,7;
+setp.eq.b64 _p45,_d9,0;cvt.u32.u64 _r132,_d3;shr.u32 _r133,_r9,7;shl.b32 _r134,_r132,1;setp.eq.b32 _p47,_r133,_r134;setp.ge.u64 _p48,_d67,_d43;sub.s64 _d85,_d67,_d43;setp.gt.u64 _p49,_d85,7;
+and.pred _p50,_p48,_p49;and.pred _p6,_p50,_p47;and.pred _p7,_p6,_p45;setp.ne.b64 _p51,_d69,_d54;setp.eq.b64 _p267,_d69,_d54;and.b32 _r136,_r9,32;setp.eq.b32 _p52,_r136,0;or.pred _p53,_p267,_p52;
+or.pred _p266,_p51,_p52;add.s64 _d10,_d69,264;@_p53 bra _L7;ld.relaxed.gpu.global.u64 _d86,[_d10];and.b64 _d87,_d86,-2;setp.eq.b64 _p267,_d87,_d54;mov.pred _p266,0;_L7: setp.gt.u32 _p54,_r85,_r10;
+setp.ne.b64 _p55,_d8,0;or.b64 _d88,_d5,_d265;or.b64 _d89,_d88,_d6;or.b64 _d90,_d89,_d7;and.b32 _r16,_r86,2;setp.eq.b32 _p56,_r16,0;and.b64 _d91,_d90,15;setp.eq.b64 _p57,_d91,0;or.pred _p58,_p56,_p57;
+setp.lt.u32 _p59,_r86,8;and.pred _p60,_p59,_p58;and.pred _p61,_p60,_p7;and.pred _p62,_p61,_p267;and.pred _p63,_p5,_p62;and.pred _p64,_p37,_p63;and.pred _p65,_p4,_p64;not.pred _p66,_p65;
+or.pred _p67,_p55,_p66;or.pred _p68,_p54,_p67;or.pred _p69,_p36,_p68;and.b32 _r18,_r9,34;setp.ne.b32 _p70,_r18,2;or.pred _p71,_p70,_p69;selp.b32 _r138,1,0,_p71;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r137,_r7,_r6,vote; @!part barrier.red.popc.u32 _r137,0,vote; }setp.ne.b32 _p72,_r137,0;
+@_p72 bra _L8;bra.uni _L9;_L8: shr.u64 _d79,_d55,40;cvt.u32.u64 _r124,_d79;shr.u32 _r131,_r9,8;setp.eq.b32 _p39,_r124,_r125;selp.b32 _r129,3,1,_p40;selp.b32 _r130,26,3,_p5;
+setp.eq.b32 _p46,_r131,_r132;selp.b32 _r135,3,1,_p47;selp.b32 _r13,_r129,2,_p39;selp.b32 _r14,_r130,2,_p37;selp.b32 _r15,_r135,2,_p46;selp.b32 _r139,26,4,_p58;selp.b32 _r17,_r139,1,_p59;
+setp.eq.b64 _p73,_d69,_d54;setp.le.u32 _p74,_r85,_r10;setp.eq.b64 _p75,_d8,0;selp.b32 _r140,_r14,_r13,_p4;selp.b32 _r141,_r140,1,_p75;setp.eq.b32 _p76,_r141,26;selp.b32 _r142,26,4,_p45;
+selp.b32 _r143,_r142,_r15,_p6;selp.b32 _r144,_r143,5,_p74;selp.b32 _r19,_r144,_r141,_p76;or.pred _p77,_p73,_p266;selp.b32 _r514,26,1,_p73;@_p77 bra _L10;ld.relaxed.gpu.global.u64 _d92,[_d10];
+and.b64 _d93,_d92,-2;setp.eq.b64 _p78,_d93,_d54;selp.b32 _r514,26,1,_p78;_L10: setp.eq.b32 _p79,_r18,2;setp.ne.b64 _p80,_d57,0;setp.eq.b32 _p81,_r19,26;selp.b32 _r147,_r514,_r19,_p81;
+setp.eq.b32 _p82,_r147,26;selp.b32 _r83,_r17,_r147,_p82;setp.eq.b32 _p83,_r83,26;and.pred _p9,_p80,_p79;selp.b32 _r148,26,25,_p9;selp.b32 _r515,_r148,_r83,_p83;setp.ne.b32 _p84,_r515,26;
+selp.b32 _r146,1,0,_p84;{ .reg .pred vote,part; setp.ne.u32 vote,_r146,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r145,_r7,_r6,vote; @!part barrier.red.popc.u32 _r145,0,vote; }
+setp.eq.b32 _p85,_r145,0;@_p85 bra _L11;setp.ne.b32 _p86,_r439,0;@_p86 bra _L12;selp.b32 _r149,2,25,_p9;selp.b32 _r150,_r149,_r83,_p83;st.shared.u32 [_r4],_r150;_L12: mov.b32 _r152,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r152,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r151,_r7,_r6,vote; @!part barrier.red.popc.u32 _r151,0,vote; }ld.shared.u32 _r153,[_r4];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r152,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r154,_r7,_r6,vote; @!part barrier.red.popc.u32 _r154,0,vote; }setp.gt.u32 _p87,_r153,25;
+selp.b32 _r515,24,_r153,_p87;_L11: setp.eq.b32 _p88,_r515,26;selp.b32 _r516,0,_r515,_p88;bra.uni _L0;_L6: shr.u64 _d48,_d3,59;setp.ne.b64 _p28,_d48,0;setp.ne.b64 _p29,_d48,5;shr.u64 _d49,_d2,59;
+setp.ne.b64 _p30,_d49,0;setp.ne.b64 _p31,_d49,5;shr.u64 _d50,_d1,59;setp.ne.b64 _p32,_d50,0;setp.ne.b64 _p33,_d50,5;selp.b32 _r115,11,1,_p32;selp.b32 _r116,_r115,1,_p33;selp.b32 _r117,11,1,_p30;
+selp.b32 _r118,_r117,1,_p31;selp.b32 _r119,11,1,_p28;selp.b32 _r120,_r119,1,_p29;selp.b32 _r121,26,_r120,_p3;selp.b32 _r122,_r121,_r118,_p2;selp.b32 _r123,_r122,_r116,_p1;setp.eq.b32 _p34,_r123,26;
+selp.b32 _r516,0,_r123,_p34;_L0: setp.eq.b32 _p265,_r516,26;selp.b32 _r431,0,_r516,_p265;mov.b32 _v0,_r431;bra _end;_L9: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d55; }and.b32 _r155,_r8,16;
+setp.eq.b32 _p89,_r155,0;mov.b32 _r516,26;mov.pred _p268,-1;@_p89 bra _L13;add.s64 _d94,_d58,_d41;sub.s64 _d95,_d94,_d7;setp.eq.b64 _p90,_d94,_d7;abs.s64 _d96,_d95;setp.ge.u64 _p91,_d96,_d265;
+or.pred _p268,_p90,_p91;selp.b32 _r516,26,1,_p268;_L13: not.pred _p92,_p268;@_p92 bra _L0;mul.wide.u32 _d97,_r85,640;add.s64 _d11,_d54,_d97;setp.ne.b32 _p93,_r439,0;mov.b32 _r440,0;@_p93 bra _L14;
+add.s64 _d98,_d11,260;ld.relaxed.gpu.global.u32 _r156,[_d98];ld.relaxed.gpu.global.u64 _d99,[_d11];add.s64 _d101,_d11,384;ld.acquire.gpu.global.u64 _d100,[_d101];setp.lt.u64 _p94,_d100,4294967296;
+{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d99; }cvt.u32.u64 _r158,_d100;sub.s32 _r159,_r158,_r157;setp.gt.s32 _p95,_r159,-1;and.pred _p96,_p94,_p95;setp.eq.b32 _p97,_r156,0;and.b32 _r160,_r9,4;
+setp.eq.b32 _p98,_r160,0;or.pred _p99,_p98,_p97;and.pred _p100,_p99,_p96;selp.b32 _r440,1,0,_p100;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r440,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r161,_r7,_r6,vote; @!part barrier.red.popc.u32 _r161,0,vote; }setp.ne.b32 _p101,_r161,0;@_p101 bra _L15;bra.uni _L16;_L15: and.b32 _r20,_r86,4;setp.ne.b32 _p109,_r20,0;
+@_p109 bra _L17;setp.ne.b32 _p110,_r16,0;shl.b32 _r432,_r5,5;mul.lo.s32 _r435,_r5,48;@_p110 bra _L18;shl.b32 _r23,_r439,2;shl.b32 _r24,_r5,2;shl.b32 _r25,_r439,3;shl.b32 _r26,_r5,3;
+shl.b32 _r178,_r439,4;cvt.u64.u32 _d12,_r178;shl.b32 _r179,_r5,4;cvt.u64.u32 _d13,_r179;mul.wide.u32 _d14,_r179,2;neg.s32 _r27,_r179;mul.wide.u32 _d15,_r179,4;mul.wide.u32 _d16,_r179,3;
+shl.b32 _r28,_r5,6;mul.lo.s32 _r29,_r5,-48;neg.s32 _r30,_r432;_L19: .pragma "nounroll";min.u64 _d17,_d265,1073741824;sub.s64 _d113,_d7,_d6;cvt.u32.u64 _r180,_d113;and.b32 _r31,_r180,15;
+cvt.u32.u64 _r32,_d17;cvt.u32.u64 _r181,_d6;neg.s32 _r182,_r181;and.b32 _r33,_r182,15;setp.lt.u32 _p116,_r33,_r31;selp.b32 _r34,16,0,_p116;or.b32 _r183,_r34,_r33;min.u32 _r35,_r183,_r32;
+sub.s32 _r184,_r32,_r35;neg.s32 _r185,_r180;and.b32 _r186,_r185,15;max.u32 _r187,_r184,_r186;sub.s32 _r188,_r187,_r186;and.b32 _r37,_r188,-16;or.b64 _d115,_d17,_d7;or.b64 _d116,_d115,_d6;
+cvt.u32.u64 _r38,_d116;and.b32 _r189,_r38,7;setp.eq.b32 _p117,_r189,0;sub.s32 _r436,_r32,_r37;@_p117 bra _L20;and.b32 _r190,_r38,3;setp.eq.b32 _p118,_r190,0;@_p118 bra _L21;
+setp.ge.u32 _p119,_r439,_r436;mov.b32 _r443,_r439;@_p119 bra _L22;_L23: .pragma "nounroll";setp.lt.u32 _p120,_r443,_r35;selp.b32 _r192,0,_r37,_p120;add.s32 _r193,_r192,_r443;cvt.u64.u32 _d119,_r193;
+add.s64 _d118,_d6,_d119;add.s64 _d117,_d7,_d119;ld.global.u8 _r191,[_d117];st.global.u8 [_d118],_r191;add.s32 _r443,_r443,_r5;setp.lt.u32 _p121,_r443,_r436;@_p121 bra _L23;bra.uni _L22;_L20:
+setp.ge.u32 _p125,_r25,_r436;@_p125 bra _L22;mov.b32 _r442,_r25;_L24: .pragma "nounroll";setp.lt.u32 _p126,_r442,_r35;selp.b32 _r197,0,_r37,_p126;add.s32 _r198,_r197,_r442;cvt.u64.u32 _d126,_r198;
+add.s64 _d125,_d6,_d126;add.s64 _d124,_d7,_d126;ld.global.u64 _d123,[_d124];st.global.u64 [_d125],_d123;add.s32 _r442,_r442,_r26;setp.lt.u32 _p127,_r442,_r436;@_p127 bra _L24;bra.uni _L22;_L21:
+setp.ge.u32 _p122,_r23,_r436;@_p122 bra _L22;mov.b32 _r444,_r23;_L25: .pragma "nounroll";setp.lt.u32 _p123,_r444,_r35;selp.b32 _r195,0,_r37,_p123;add.s32 _r196,_r195,_r444;cvt.u64.u32 _d122,_r196;
+add.s64 _d121,_d6,_d122;add.s64 _d120,_d7,_d122;ld.global.u32 _r194,[_d120];st.global.u32 [_d121],_r194;add.s32 _r444,_r444,_r24;setp.lt.u32 _p124,_r444,_r436;@_p124 bra _L25;_L22:
+shr.u32 _r36,_r188,4;setp.ne.b32 _p128,_r31,0;sub.s32 _r433,_r36,_r439;cvt.u32.u64 _r434,_d13;@_p128 bra _L26;bra.uni _L27;_L26: shl.b32 _r458,_r433,4;setp.gt.s32 _p129,_r458,0;@_p129 bra _L28;
+bra.uni _L29;_L28: cvt.u64.u32 _d114,_r35;add.s64 _d18,_d7,_d114;cvt.u32.u64 _r39,_d18;add.s32 _r199,_r34,_r33;cvt.u64.u32 _d127,_r199;min.u64 _d128,_d265,_d127;add.s64 _d277,_d6,_d128;
+add.s64 _d276,_d277,_d13;add.s64 _d129,_d7,_d128;and.b64 _d275,_d129,-16;add.s64 _d274,_d13,_d275;bra.uni _L30;_L31: add.s64 _d134,_d12,_d276;shf.r.wrap.b32 _r213,_r467,_r466,_r210;
+shf.r.wrap.b32 _r214,_r466,_r465,_r210;shf.r.wrap.b32 _r215,_r465,_r464,_r210;shf.r.wrap.b32 _r216,_r464,_r463,_r210;st.global.v4.u32 [_d134],{_r213,_r214,_r215,_r216};_L32: add.s64 _d277,_d277,_d14;
+add.s64 _d276,_d276,_d14;add.s64 _d275,_d275,_d14;add.s64 _d274,_d274,_d14;sub.s32 _r458,_r458,_r432;setp.gt.s32 _p134,_r458,0;@_p134 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";
+add.s64 _d130,_d12,_d275;ld.global.v4.u32 {_r477,_r472,_r200,_r201},[_d130];add.s64 _d131,_d130,16;ld.global.v4.u32 {_r202,_r203,_r204,_r205},[_d131];setp.gt.s32 _p130,_r458,_r434;mov.b32 _r41,0;
+mov.b32 _r42,_r41;mov.b32 _r43,_r41;mov.b32 _r44,_r41;mov.b32 _r45,_r41;mov.b32 _r46,_r41;mov.b32 _r47,_r41;mov.b32 _r467,_r41;@_p130 bra _L33;bra.uni _L34;_L33: add.s64 _d132,_d12,_d274;
+ld.global.v4.u32 {_r467,_r47,_r46,_r45},[_d132];add.s64 _d133,_d132,16;ld.global.v4.u32 {_r44,_r43,_r42,_r41},[_d133];_L34: and.b32 _r48,_r39,8;setp.eq.b32 _p131,_r48,0;mov.b32 _r468,_r203;
+mov.b32 _r469,_r202;mov.b32 _r470,_r201;mov.b32 _r471,_r200;@_p131 bra _L35;mov.b32 _r468,_r205;mov.b32 _r469,_r204;mov.b32 _r470,_r203;mov.b32 _r471,_r202;mov.b32 _r472,_r201;mov.b32 _r477,_r200;
+_L35: and.b32 _r40,_r39,4;setp.eq.b32 _p132,_r40,0;mov.b32 _r473,_r469;mov.b32 _r474,_r470;mov.b32 _r475,_r471;mov.b32 _r476,_r472;@_p132 bra _L36;mov.b32 _r473,_r468;mov.b32 _r474,_r469;
+mov.b32 _r475,_r470;mov.b32 _r476,_r471;mov.b32 _r477,_r472;_L36: add.s64 _d20,_d12,_d277;shl.b32 _r211,_r39,3;and.b32 _r210,_r211,24;shf.r.wrap.b32 _r206,_r477,_r476,_r210;
+shf.r.wrap.b32 _r207,_r476,_r475,_r210;shf.r.wrap.b32 _r208,_r475,_r474,_r210;shf.r.wrap.b32 _r209,_r474,_r473,_r210;st.global.v4.u32 [_d20],{_r206,_r207,_r208,_r209};add.s32 _r212,_r27,_r458;
+setp.gt.s32 _p133,_r212,0;@_p133 bra _L37;bra.uni _L32;_L37: mov.b32 _r459,_r43;mov.b32 _r460,_r44;mov.b32 _r461,_r45;mov.b32 _r462,_r46;@_p131 bra _L38;mov.b32 _r459,_r41;mov.b32 _r460,_r42;
+mov.b32 _r461,_r43;mov.b32 _r462,_r44;mov.b32 _r47,_r45;mov.b32 _r467,_r46;_L38: mov.b32 _r463,_r460;mov.b32 _r464,_r461;mov.b32 _r465,_r462;mov.b32 _r466,_r47;@_p132 bra _L31;mov.b32 _r463,_r459;
+mov.b32 _r464,_r460;mov.b32 _r465,_r461;mov.b32 _r466,_r462;mov.b32 _r467,_r47;bra.uni _L31;_L27: shl.b32 _r445,_r433,4;setp.lt.s32 _p135,_r445,1;@_p135 bra _L29;add.s32 _r217,_r34,_r33;
+cvt.u64.u32 _d135,_r217;min.u64 _d136,_d265,_d135;add.s64 _d273,_d6,_d136;add.s64 _d272,_d273,_d16;add.s64 _d271,_d273,_d14;add.s64 _d270,_d273,_d13;add.s64 _d269,_d7,_d136;add.s64 _d268,_d269,_d16;
+add.s64 _d267,_d269,_d14;add.s64 _d266,_d269,_d13;bra.uni _L39;_L40: add.s64 _d273,_d273,_d15;add.s64 _d272,_d272,_d15;add.s64 _d271,_d271,_d15;add.s64 _d270,_d270,_d15;add.s64 _d269,_d269,_d15;
+add.s64 _d268,_d268,_d15;add.s64 _d267,_d267,_d15;add.s64 _d266,_d266,_d15;sub.s32 _r445,_r445,_r28;setp.gt.s32 _p142,_r445,0;@_p142 bra _L39;bra.uni _L29;_L39: .pragma "nounroll";
+add.s64 _d137,_d12,_d269;ld.global.v4.u32 {_r218,_r219,_r220,_r221},[_d137];setp.gt.s32 _p136,_r445,_r434;mov.b32 _r450,0;mov.b32 _r446,_r450;mov.b32 _r447,_r450;mov.b32 _r448,_r450;
+mov.b32 _r449,_r450;@_p136 bra _L41;bra.uni _L42;_L41: add.s64 _d138,_d12,_d266;ld.global.v4.u32 {_r446,_r447,_r448,_r449},[_d138];_L42: setp.le.s32 _p137,_r445,_r432;mov.b32 _r451,_r450;
+mov.b32 _r452,_r450;mov.b32 _r453,_r450;@_p137 bra _L43;add.s64 _d139,_d12,_d267;ld.global.v4.u32 {_r450,_r451,_r452,_r453},[_d139];_L43: setp.le.s32 _p138,_r445,_r435;mov.b32 _r454,0;
+mov.b32 _r455,_r454;mov.b32 _r456,_r454;mov.b32 _r457,_r454;@_p138 bra _L44;add.s64 _d140,_d12,_d268;ld.global.v4.u32 {_r454,_r455,_r456,_r457},[_d140];_L44: add.s64 _d19,_d12,_d273;
+st.global.v4.u32 [_d19],{_r218,_r219,_r220,_r221};add.s32 _r222,_r27,_r445;setp.gt.s32 _p139,_r222,0;@_p139 bra _L45;bra.uni _L46;_L45: add.s64 _d141,_d12,_d270;
+st.global.v4.u32 [_d141],{_r446,_r447,_r448,_r449};_L46: add.s32 _r223,_r30,_r445;setp.lt.s32 _p140,_r223,1;@_p140 bra _L47;add.s64 _d142,_d12,_d271;st.global.v4.u32 [_d142],{_r450,_r451,_r452,_r453};
+_L47: add.s32 _r224,_r29,_r445;setp.lt.s32 _p141,_r224,1;@_p141 bra _L40;add.s64 _d143,_d12,_d272;st.global.v4.u32 [_d143],{_r454,_r455,_r456,_r457};bra.uni _L40;_L29: sub.s64 _d265,_d265,_d17;
+setp.eq.b64 _p143,_d265,0;@_p143 bra _L17;add.s64 _d6,_d6,_d17;add.s64 _d7,_d7,_d17;bra.uni _L19;_L16: @_p93 bra _L48;bra.uni _L49;_L48: mov.b32 _r163,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r163,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r162,_r7,_r6,vote; @!part barrier.red.popc.u32 _r162,0,vote; }bra.uni _L50;_L18:
+shl.b32 _r173,_r439,4;cvt.u64.u32 _d22,_r173;sub.s64 _d280,_d265,_d22;setp.lt.s64 _p111,_d280,1;@_p111 bra _L17;shl.b32 _r172,_r5,4;cvt.u64.u32 _d21,_r172;add.s64 _d279,_d7,_d22;
+add.s64 _d278,_d6,_d22;shl.b64 _d23,_d21,2;bra.uni _L51;_L52: add.s64 _d278,_d112,_d21;mov.b64 _d278,_d278;add.s64 _d279,_d279,_d23;mov.b64 _d279,_d279;sub.s64 _d280,_d280,_d23;
+setp.gt.s64 _p115,_d280,0;@_p115 bra _L51;bra.uni _L17;_L51: .pragma "nounroll";cvt.u32.u64 _r49,_d21;min.u64 _d106,_d280,1073741824;cvt.u32.u64 _r50,_d106;
+ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d279];setp.lt.u32 _p112,_r49,_r50;mov.b32 _r482,0;mov.b32 _r478,_r482;mov.b32 _r479,_r482;mov.b32 _r480,_r482;mov.b32 _r481,_r482;@_p112 bra _L53;
+bra.uni _L54;_L53: add.s64 _d107,_d279,_d21;ld.global.v4.u32 {_r478,_r479,_r480,_r481},[_d107];_L54: setp.ge.u32 _p113,_r432,_r50;mov.b32 _r483,_r482;mov.b32 _r484,_r482;mov.b32 _r485,_r482;
+@_p113 bra _L55;shl.b64 _d109,_d21,1;add.s64 _d108,_d109,_d279;ld.global.v4.u32 {_r482,_r483,_r484,_r485},[_d108];_L55: setp.ge.u32 _p114,_r435,_r50;mov.b32 _r486,0;mov.b32 _r487,_r486;
+mov.b32 _r488,_r486;mov.b32 _r489,_r486;@_p114 bra _L56;mad.lo.s64 _d110,_d21,3,_d279;ld.global.v4.u32 {_r486,_r487,_r488,_r489},[_d110];_L56: st.global.v4.u32 [_d278],{_r174,_r175,_r176,_r177};
+add.s64 _d24,_d278,_d21;@_p112 bra _L57;bra.uni _L58;_L57: st.global.v4.u32 [_d24],{_r478,_r479,_r480,_r481};_L58: add.s64 _d111,_d24,_d21;@_p113 bra _L59;
+st.global.v4.u32 [_d111],{_r482,_r483,_r484,_r485};_L59: add.s64 _d112,_d111,_d21;@_p114 bra _L52;st.global.v4.u32 [_d112],{_r486,_r487,_r488,_r489};bra.uni _L52;_L17: setp.eq.b32 _p144,_r161,0;
+mov.b32 _r226,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r226,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r225,_r7,_r6,vote; @!part barrier.red.popc.u32 _r225,0,vote; }
+selp.b64 _d281,0,256,_p144;bra.uni _L60;_L49: add.s64 _d103,_d11,384;ld.relaxed.gpu.global.u64 _d102,[_d103];{ .reg .b32 tmp; mov.b64 {tmp,_r164},_d102; }setp.gt.u64 _p102,_d102,111669149695;
+selp.b32 _r21,24,_r164,_p102;mov.b32 _r441,7;setp.eq.b32 _p103,_r21,10;@_p103 bra _L61;setp.eq.b32 _p104,_r21,6;@_p104 bra _L61;setp.ne.b32 _p105,_r21,0;@_p105 bra _L62;mov.b32 _r441,26;bra.uni _L61;
+_L62: mov.b32 _r441,_r21;_L61: mov.b32 _r166,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r166,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r165,_r7,_r6,vote; @!part barrier.red.popc.u32 _r165,0,vote; }setp.eq.b32 _p106,_r441,26;selp.b32 _r167,0,_r441,_p106;st.shared.u32 [_r4],_r167;_L50: mov.b32 _r169,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r168,_r7,_r6,vote; @!part barrier.red.popc.u32 _r168,0,vote; }ld.shared.u32 _r170,[_r4];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r171,_r7,_r6,vote; @!part barrier.red.popc.u32 _r171,0,vote; }setp.gt.u32 _p107,_r170,25;
+selp.b32 _r22,24,_r170,_p107;setp.eq.b32 _p108,_r22,0;@_p108 bra _L15;cvt.u64.u32 _d104,_r22;shl.b64 _d105,_d104,32;or.b64 _d281,_d105,1;_L60: { .reg .b32 tmp; mov.b64 {tmp,_r516},_d281; }
+and.b64 _d144,_d281,1;setp.ne.b64 _p145,_d144,0;@_p145 bra _L0;@_p93 bra _L63;bra.uni _L64;_L63: mov.b32 _r228,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r228,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r227,_r7,_r6,vote; @!part barrier.red.popc.u32 _r227,0,vote; }bra.uni _L65;_L64: setp.eq.b64 _p35,_d72,0;add.s64 _d76,_d72,_d43;mov.b64 _d44,%12;selp.b64 _d4,0,_d76,_p35;
+and.b64 _d145,_d281,256;setp.ne.b64 _p146,_d145,0;@_p146 bra _L66;add.s64 _d149,_d11,260;ld.relaxed.gpu.global.u32 _r230,[_d149];ld.relaxed.gpu.global.u64 _d150,[_d11];
+{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d150; }add.s64 _d241,_d11,384;ld.acquire.gpu.global.u64 _d151,[_d241];setp.lt.u64 _p150,_d151,4294967296;cvt.u32.u64 _r232,_d151;sub.s32 _r233,_r232,_r51;
+setp.gt.s32 _p151,_r233,-1;mov.b32 _r513,26;and.pred _p152,_p150,_p151;@_p152 bra _L67;mov.b32 _r490,0;mov.b64 _d282,100000;_L68: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d152,[_d11];
+cvt.u32.u64 _r234,_d152;shr.u32 _r235,_r234,3;setp.ne.b32 _p153,_r235,0;{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d152; }sub.s32 _r237,_r236,_r235;and.b32 _r238,_r237,31;setp.eq.b32 _p154,_r238,0;
+selp.b32 _r239,-31,0,_p154;selp.b32 _r240,_r239,0,_p153;add.s32 _r241,_r235,_r51;sub.s32 _r242,_r236,_r241;add.s32 _r243,_r242,_r240;setp.gt.s32 _p155,_r243,-1;mov.b32 _r503,26;@_p155 bra _L69;
+ld.b64 _d25,[_d11+136];ld.v2.b64 {_d26,_d27},[_d11+144];ld.v4.b32 {_r52,_r53,_r54,_r244},[_d11+160];mov.b64 _d154,2;atom.release.gpu.global.or.b64 _d153,[_d11],_d154;and.b64 _d155,_d153,2;
+setp.ne.b64 _p156,_d155,0;@_p156 bra _L69;and.b64 _d156,_d153,1;setp.ne.b64 _p157,_d156,0;not.pred _p158,_p157;@_p158 bra _L70;mov.u64 _d283,%%globaltimer;ld.relaxed.gpu.global.u64 _d157,[_d11];
+and.b64 _d158,_d157,1;setp.ne.b64 _p159,_d158,0;not.pred _p160,_p159;@_p160 bra _L70;bra.uni _L71;_L70: mov.b64 _d170,3;atom.acquire.gpu.global.xor.b64 _d169,[_d11],_d170;
+{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d169; }cvt.u32.u64 _r247,_d169;shr.u32 _r248,_r247,3;sub.s32 _r56,_r55,_r248;shr.u64 _d171,_d169,2;and.b64 _d172,_d171,1;setp.ne.b64 _p171,_d172,0;
+setp.eq.b32 _p172,_r248,0;or.pred _p173,_p171,_p172;mov.b32 _r496,_r56;@_p173 bra _L72;bra.uni _L73;_L72: setp.eq.b32 _p204,_r496,_r56;@_p204 bra _L74;and.b32 _r76,_r54,1;setp.eq.b32 _p205,_r76,0;
+@_p205 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;bra.uni _L77;_L78: setp.lt.s32 _p203,_r494,0;@_p203 bra _L73;bra.uni _L72;_L73: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r249,_r496,_r58;
+shr.u32 _r250,_r249,5;mul.wide.u32 _d189,_r250,8;add.s64 _d174,_d25,_d189;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r251,_r496,32;and.b32 _r252,_r251,_r58;shr.u32 _r253,_r252,5;
+mul.wide.u32 _d190,_r253,8;add.s64 _d176,_d25,_d190;ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r254,_r496,64;and.b32 _r255,_r254,_r58;shr.u32 _r256,_r255,5;mul.wide.u32 _d191,_r256,8;
+add.s64 _d178,_d25,_d191;ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r257,_r496,96;and.b32 _r258,_r257,_r58;shr.u32 _r259,_r258,5;mul.wide.u32 _d192,_r259,8;add.s64 _d180,_d25,_d192;
+ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r260,_r496,128;and.b32 _r261,_r260,_r58;shr.u32 _r262,_r261,5;mul.wide.u32 _d193,_r262,8;add.s64 _d182,_d25,_d193;
+ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r263,_r496,160;and.b32 _r264,_r263,_r58;shr.u32 _r265,_r264,5;mul.wide.u32 _d194,_r265,8;add.s64 _d184,_d25,_d194;
+ld.relaxed.gpu.global.u64 _d183,[_d184];add.s32 _r266,_r496,192;and.b32 _r267,_r266,_r58;shr.u32 _r268,_r267,5;mul.wide.u32 _d195,_r268,8;add.s64 _d186,_d25,_d195;
+ld.relaxed.gpu.global.u64 _d185,[_d186];add.s32 _r269,_r496,224;and.b32 _r270,_r269,_r58;shr.u32 _r271,_r270,5;mul.wide.u32 _d196,_r271,8;add.s64 _d188,_d25,_d196;
+ld.relaxed.gpu.global.u64 _d187,[_d188];cvt.u32.u64 _r272,_d173;max.u32 _r66,_r52,32;and.b32 _r273,_r496,_r66;setp.ne.b32 _p174,_r273,0;selp.b32 _r274,-1,0,_p174;xor.b32 _r275,_r272,_r274;
+and.b32 _r276,_r496,31;shr.u32 _r277,_r275,_r276;not.b32 _r67,_r277;setp.eq.b32 _p175,_r67,0;mov.b32 _r492,32;@_p175 bra _L79;add.s32 _r278,_r67,-1;not.b32 _r279,_r67;and.b32 _r280,_r279,_r278;
+popc.b32 _r492,_r280;_L79: and.b32 _r65,_r496,-32;add.s32 _r496,_r492,_r496;sub.s32 _r281,_r496,_r65;add.s32 _r282,_r281,-32;setp.lt.s32 _p176,_r282,0;@_p176 bra _L80;cvt.u32.u64 _r283,_d175;
+and.b32 _r284,_r496,_r66;setp.ne.b32 _p177,_r284,0;selp.b32 _r285,-1,0,_p177;xor.b32 _r286,_r283,_r285;and.b32 _r287,_r496,31;shr.u32 _r288,_r286,_r287;not.b32 _r69,_r288;setp.eq.b32 _p178,_r69,0;
+mov.b32 _r495,32;@_p178 bra _L81;add.s32 _r289,_r69,-1;not.b32 _r290,_r69;and.b32 _r291,_r290,_r289;popc.b32 _r495,_r291;_L81: add.s32 _r496,_r495,_r496;_L80: sub.s32 _r292,_r496,_r65;
+add.s32 _r293,_r292,-64;setp.lt.s32 _p179,_r293,0;@_p179 bra _L82;cvt.u32.u64 _r59,_d177;and.b32 _r294,_r496,_r66;setp.ne.b32 _p180,_r294,0;selp.b32 _r295,-1,0,_p180;xor.b32 _r296,_r59,_r295;
+and.b32 _r297,_r496,31;shr.u32 _r298,_r296,_r297;not.b32 _r70,_r298;setp.eq.b32 _p181,_r70,0;mov.b32 _r497,32;@_p181 bra _L83;add.s32 _r299,_r70,-1;not.b32 _r300,_r70;and.b32 _r301,_r300,_r299;
+popc.b32 _r497,_r301;_L83: add.s32 _r496,_r497,_r496;_L82: sub.s32 _r302,_r496,_r65;add.s32 _r303,_r302,-96;setp.lt.s32 _p182,_r303,0;@_p182 bra _L84;cvt.u32.u64 _r60,_d179;and.b32 _r304,_r496,_r66;
+setp.ne.b32 _p183,_r304,0;selp.b32 _r305,-1,0,_p183;xor.b32 _r306,_r60,_r305;and.b32 _r307,_r496,31;shr.u32 _r308,_r306,_r307;not.b32 _r71,_r308;setp.eq.b32 _p184,_r71,0;mov.b32 _r498,32;
+@_p184 bra _L85;add.s32 _r309,_r71,-1;not.b32 _r310,_r71;and.b32 _r311,_r310,_r309;popc.b32 _r498,_r311;_L85: add.s32 _r496,_r498,_r496;_L84: sub.s32 _r312,_r496,_r65;add.s32 _r313,_r312,-128;
+setp.lt.s32 _p185,_r313,0;@_p185 bra _L86;cvt.u32.u64 _r61,_d181;and.b32 _r314,_r496,_r66;setp.ne.b32 _p186,_r314,0;selp.b32 _r315,-1,0,_p186;xor.b32 _r316,_r61,_r315;and.b32 _r317,_r496,31;
+shr.u32 _r318,_r316,_r317;not.b32 _r72,_r318;setp.eq.b32 _p187,_r72,0;mov.b32 _r499,32;@_p187 bra _L87;add.s32 _r319,_r72,-1;not.b32 _r320,_r72;and.b32 _r321,_r320,_r319;popc.b32 _r499,_r321;_L87:
+add.s32 _r496,_r499,_r496;_L86: sub.s32 _r322,_r496,_r65;add.s32 _r323,_r322,-160;setp.lt.s32 _p188,_r323,0;@_p188 bra _L88;cvt.u32.u64 _r62,_d183;and.b32 _r324,_r496,_r66;setp.ne.b32 _p189,_r324,0;
+selp.b32 _r325,-1,0,_p189;xor.b32 _r326,_r62,_r325;and.b32 _r327,_r496,31;shr.u32 _r328,_r326,_r327;not.b32 _r73,_r328;setp.eq.b32 _p190,_r73,0;mov.b32 _r500,32;@_p190 bra _L89;add.s32 _r329,_r73,-1;
+not.b32 _r330,_r73;and.b32 _r331,_r330,_r329;popc.b32 _r500,_r331;_L89: add.s32 _r496,_r500,_r496;_L88: sub.s32 _r332,_r496,_r65;add.s32 _r333,_r332,-192;setp.lt.s32 _p191,_r333,0;@_p191 bra _L90;
+cvt.u32.u64 _r63,_d185;and.b32 _r334,_r496,_r66;setp.ne.b32 _p192,_r334,0;selp.b32 _r335,-1,0,_p192;xor.b32 _r336,_r63,_r335;and.b32 _r337,_r496,31;shr.u32 _r338,_r336,_r337;not.b32 _r74,_r338;
+setp.eq.b32 _p193,_r74,0;mov.b32 _r501,32;@_p193 bra _L91;add.s32 _r339,_r74,-1;not.b32 _r340,_r74;and.b32 _r341,_r340,_r339;popc.b32 _r501,_r341;_L91: add.s32 _r496,_r501,_r496;_L90:
+sub.s32 _r342,_r496,_r65;add.s32 _r343,_r342,-224;setp.lt.s32 _p194,_r343,0;@_p194 bra _L92;cvt.u32.u64 _r64,_d187;and.b32 _r344,_r496,_r66;setp.ne.b32 _p195,_r344,0;selp.b32 _r345,-1,0,_p195;
+xor.b32 _r346,_r64,_r345;and.b32 _r347,_r496,31;shr.u32 _r348,_r346,_r347;not.b32 _r75,_r348;setp.eq.b32 _p196,_r75,0;mov.b32 _r502,32;@_p196 bra _L93;add.s32 _r349,_r75,-1;not.b32 _r350,_r75;
+and.b32 _r351,_r350,_r349;popc.b32 _r502,_r351;_L93: add.s32 _r496,_r502,_r496;_L92: add.s32 _r352,_r65,256;setp.ne.b32 _p197,_r496,_r352;sub.s32 _r494,_r496,_r55;setp.lt.s32 _p198,_r494,0;
+and.pred _p199,_p197,_p198;@_p199 bra _L94;bra.uni _L78;_L94: and.b32 _r353,_r496,31;or.b32 _r354,_r353,32;mov.b64 _d200,1;shl.b64 _d199,_d200,_r354;and.b32 _r355,_r496,_r58;shr.u32 _r356,_r355,5;
+mul.wide.u32 _d201,_r356,8;add.s64 _d198,_d25,_d201;atom.relaxed.gpu.global.or.b64 _d197,[_d198],_d199;and.b32 _r357,_r496,_r66;setp.ne.b32 _p200,_r357,0;cvt.u32.u64 _r358,_d197;
+selp.b32 _r359,-1,0,_p200;xor.b32 _r360,_r358,_r359;shr.u32 _r361,_r360,_r353;not.b32 _r68,_r361;setp.eq.b32 _p201,_r68,0;mov.b32 _r493,32;@_p201 bra _L95;add.s32 _r362,_r68,-1;not.b32 _r363,_r68;
+and.b32 _r364,_r363,_r362;popc.b32 _r493,_r364;_L95: setp.eq.b32 _p202,_r493,0;@_p202 bra _L72;add.s32 _r496,_r493,_r496;sub.s32 _r494,_r496,_r55;bra.uni _L78;_L71: mov.b32 _r491,0;bra.uni _L96;_L97:
+ld.relaxed.gpu.global.u64 _d164,[_d11];and.b64 _d165,_d164,1;setp.ne.b64 _p164,_d165,0;not.pred _p165,_p164;@_p165 bra _L70;_L96: .pragma "nounroll";mov.u64 _d28,%%globaltimer;sub.s64 _d29,_d28,_d283;
+ld.b64 _d159,[_d11+192];ld.b64 _d160,[_d159];shr.u64 _d161,_d160,3;setp.le.u64 _p161,_d29,_d161;@_p161 bra _L98;add.s32 _r491,_r491,1;setp.eq.b32 _p162,_r491,8;mov.b64 _d283,_d28;@_p162 bra _L99;_L98:
+setp.gt.u64 _p163,_d29,32000;@_p163 bra _L100;bra.uni _L97;_L100: shr.u64 _d162,_d29,7;min.u64 _d163,_d162,4000;cvt.u32.u64 _r245,_d163;nanosleep.u32 _r245;bra.uni _L97;_L76: fence.acq_rel.sys;_L77:
+and.b32 _r366,_r496,65535;prmt.b32 _r365,_r366,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r365;setp.eq.b64 _p206,_d27,0;@_p206 bra _L74;@_p205 bra _L101;bra.uni _L102;_L101: fence.acq_rel.gpu;
+bra.uni _L103;_L102: fence.acq_rel.sys;_L103: shr.u32 _r367,_r365,8;prmt.b32 _r368,_r53,0,0x123U;shr.u32 _r369,_r368,8;cvt.u64.u32 _d203,_r369;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r367;
+or.b64 _d202,_d204,_d205;st.mmio.relaxed.sys.global.u64 [_d27],_d202;_L74: sub.s32 _r371,_r496,_r56;mul.wide.u32 _d208,_r371,8;not.b64 _d209,_d208;mov.u32 _r370,%%lanemask_lt; shr.u32 _r370,_r370,31;
+cvt.u64.u32 _d210,_r370;or.b64 _d207,_d210,_d209;atom.release.gpu.global.add.u64 _d206,[_d11],_d207;_L69: mov.u64 _d211,%%globaltimer;ld.b64 _d32,[_d11+192];mov.pred _p269,0;_L104: .pragma "nounroll";
+setp.ne.b32 _p207,_r503,26;mov.b32 _r506,_r503;@_p207 bra _L105;ld.acquire.gpu.global.u64 _d287,[_d241];setp.gt.u64 _p208,_d287,4294967295;cvt.u32.u64 _r372,_d287;sub.s32 _r504,_r372,_r51;
+setp.gt.s32 _p209,_r504,-1;or.pred _p210,_p208,_p209;@_p210 bra _L106;ld.b32 _r373,[_d11+168];and.b32 _r77,_r373,1;setp.eq.b32 _p211,_r77,0;add.s64 _d219,_d11,528;@_p211 bra _L107;bra.uni _L108;_L107:
+ld.b64 _d33,[_d11+176];add.s64 _d212,_d33,60;ld.acquire.sys.global.u32 _r377,[_d212];prmt.b32 _r78,_r377,0,0x123U;and.b32 _r378,_r78,240;setp.ne.b32 _p214,_r378,208;@_p214 bra _L109;
+add.s64 _d217,_d33,52;ld.relaxed.sys.global.u32 _r380,[_d217];ld.b64 _d34,[_d11+248];setp.eq.b64 _p216,_d34,0;@_p216 bra _L110;ld.acquire.sys.global.u32 _r382,[_d34];setp.ne.b32 _p217,_r382,0;
+mov.b64 _d285,34359738368;@_p217 bra _L111;_L110: shr.u32 _r381,_r380,24;cvt.u16.u32 _s1,_r381;add.s16 _s5,_s1,-18;setp.lt.u16 _p218,_s5,2;@_p218 bra _L112;mov.b64 _d285,34359738368;
+setp.eq.b16 _p219,_s1,240;@_p219 bra _L111;setp.ne.b16 _p220,_s1,21;@_p220 bra _L113;bra.uni _L111;_L113: mov.b64 _d285,30064771072;bra.uni _L111;_L108: ld.relaxed.gpu.global.u32 _r374,[_d219];
+setp.eq.b32 _p212,_r374,0;@_p212 bra _L114;bra.uni _L115;_L114: mov.b32 _r376,1;atom.relaxed.gpu.global.or.b32 _r375,[_d219],_r376;setp.eq.b32 _p213,_r375,0;@_p213 bra _L107;bra.uni _L115;_L109:
+add.s32 _r379,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r379; }cvt.u16.u64 _s3,_d287;setp.eq.b16 _p215,_s2,_s3;@_p215 bra _L116;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d213,_s4;
+add.s64 _d214,_d287,_d213;and.b64 _d216,_d214,4294967295;atom.release.gpu.global.cas.b64 _d215,[_d241],_d287,_d216;bra.uni _L116;_L112: mov.b64 _d285,38654705664;_L111:
+ld.relaxed.gpu.global.u64 _d286,[_d241];_L117: .pragma "nounroll";setp.gt.u64 _p221,_d286,4294967295;@_p221 bra _L116;or.b64 _d218,_d286,_d285;atom.release.gpu.global.cas.b64 _d35,[_d241],_d286,_d218;
+setp.eq.b64 _p222,_d35,_d286;mov.b64 _d286,_d35;@_p222 bra _L116;bra.uni _L117;_L116: @_p211 bra _L115;mov.b32 _r383,0;st.relaxed.gpu.global.u32 [_d219],_r383;_L115:
+ld.acquire.gpu.global.u64 _d287,[_d241];cvt.u32.u64 _r384,_d287;sub.s32 _r504,_r384,_r51;_L106: setp.lt.u64 _p223,_d287,4294967296;setp.lt.s32 _p224,_r504,0;mov.b32 _r506,26;
+and.pred _p225,_p223,_p224;@_p225 bra _L105;{ .reg .b32 tmp; mov.b64 {tmp,_r385},_d287; }setp.gt.u64 _p226,_d287,111669149695;selp.b32 _r79,24,_r385,_p226;mov.b32 _r505,7;setp.eq.b32 _p227,_r79,10;
+@_p227 bra _L118;setp.eq.b32 _p228,_r79,6;@_p228 bra _L118;setp.ne.b32 _p229,_r79,0;@_p229 bra _L119;mov.b32 _r505,26;bra.uni _L118;_L119: mov.b32 _r505,_r79;_L118: setp.eq.b32 _p230,_r505,26;
+selp.b32 _r506,0,_r505,_p230;_L105: setp.ne.b32 _p231,_r506,26;or.pred _p232,_p269,_p231;selp.b32 _r507,_r506,6,_p231;@_p232 bra _L120;mov.u64 _d220,%%globaltimer;sub.s64 _d36,_d220,_d211;
+min.u64 _d221,_d282,3000;setp.gt.u64 _p233,_d221,_d36;@_p233 bra _L121;shr.u64 _d222,_d220,17;cvt.u32.u64 _r386,_d222;or.b32 _r390,_r386,1;add.s64 _d223,_d32,32;
+ld.relaxed.gpu.global.u32 _r389,[_d223];sub.s32 _r387,_r389,_r390;setp.lt.u32 _p234,_r387,3;@_p234 bra _L121;setp.ne.b32 _p235,_r389,0;@_p235 bra _L122;bra.uni _L123;_L122:
+atom.relaxed.gpu.global.cas.b32 _r388,[_d223],_r389,_r390;setp.eq.b32 _p236,_r388,_r389;@_p236 bra _L123;bra.uni _L121;_L123: ld.b64 _d37,[_d32+24];setp.eq.b64 _p237,_d37,0;mov.pred _p270,0;
+@_p237 bra _L124;ld.relaxed.sys.global.u32 _r391,[_d37];setp.ne.b32 _p270,_r391,0;_L124: setp.eq.b32 _p238,_r389,0;xor.pred _p239,_p238,_p270;not.pred _p240,_p239;@_p240 bra _L125;
+selp.b32 _r392,0,_r390,_p270;st.relaxed.gpu.global.u32 [_d223],_r392;_L125: mov.b32 _r507,10;@_p270 bra _L120;_L121: setp.ge.u64 _p269,_d36,_d282;setp.lt.u64 _p241,_d36,32001;@_p241 bra _L104;
+shr.u64 _d224,_d36,7;min.u64 _d225,_d224,4000;cvt.u32.u64 _r393,_d225;nanosleep.u32 _r393;bra.uni _L104;_L120: mov.u64 _d226,%%globaltimer;sub.s64 _d229,_d226,_d211;setp.lt.u64 _p243,_d229,50000;
+@_p243 bra _L126;add.s64 _d228,_d11,520;atom.relaxed.gpu.global.add.u64 _d227,[_d228],_d229;_L126: setp.gt.u32 _p242,_r507,25;selp.b32 _r511,24,_r507,_p242;setp.eq.b32 _p244,_r511,0;mov.b32 _r512,0;
+@_p244 bra _L127;ld.b64 _d230,[_d11+184];setp.eq.b64 _p245,_d230,0;mov.b32 _r509,0;mov.b32 _r508,_r509;@_p245 bra _L128;ld.relaxed.sys.global.u32 _r508,[_d230];_L128: ld.b64 _d231,[_d11+192];
+ld.b64 _d232,[_d231+8];setp.eq.b64 _p246,_d232,0;@_p246 bra _L129;ld.relaxed.sys.global.u32 _r394,[_d232];shl.b32 _r395,_r394,4;and.b32 _r509,_r395,65520;_L129: ld.acquire.gpu.global.u64 _d233,[_d241];
+cvt.u32.u64 _r396,_d233;add.s32 _r397,_r508,_r396;shl.b32 _r398,_r397,17;or.b32 _r399,_r398,_r509;or.b32 _r510,_r399,65536;xor.b32 _r400,_r510,_r490;setp.gt.u32 _p247,_r400,65535;@_p247 bra _L130;
+setp.gt.u32 _p248,_r400,15;or.pred _p249,_p246,_p248;and.b32 _r401,_r490,15;selp.b32 _r402,1,0,_p249;add.s32 _r403,_r401,_r402;or.b32 _r510,_r403,_r510;_L130: shr.u32 _r404,_r510,3;
+and.b32 _r405,_r404,1;setp.ne.b32 _p250,_r405,0;setp.ne.b32 _p251,_r511,6;or.pred _p252,_p251,_p250;ld.b64 _d38,[_d11+192];@_p252 bra _L131;ld.b64 _d234,[_d38];shr.u64 _d282,_d234,3;
+mov.b32 _r490,_r510;bra.uni _L68;_L99: ld.relaxed.gpu.global.u64 _d284,[_d241];_L132: .pragma "nounroll";shr.u64 _d30,_d284,32;setp.ne.b64 _p166,_d30,0;@_p166 bra _L133;or.b64 _d166,_d284,25769803776;
+atom.release.gpu.global.cas.b64 _d31,[_d241],_d284,_d166;setp.eq.b64 _p170,_d31,_d284;mov.b32 _r503,6;mov.b64 _d284,_d31;@_p170 bra _L134;bra.uni _L132;_L133: cvt.u32.u64 _r246,_d30;
+setp.gt.u64 _p167,_d284,111669149695;selp.b32 _r57,24,_r246,_p167;mov.b32 _r503,7;setp.eq.b32 _p168,_r57,6;@_p168 bra _L134;setp.eq.b32 _p169,_r57,10;@_p169 bra _L134;mov.b32 _r503,_r57;_L134:
+mov.b64 _d168,4;atom.relaxed.gpu.global.or.b64 _d167,[_d11],_d168;bra.uni _L69;_L66: and.b32 _r229,_r9,4;setp.eq.b32 _p147,_r229,0;@_p147 bra _L135;bra.uni _L136;_L135: fence.acq_rel.sys;
+bra.uni _L137;_L136: fence.acq_rel.gpu;_L137: @_p11 bra _L138;bra.uni _L139;_L138: atom.relaxed.sys.global.add.u64 _d146,[_d4],_d44;bra.uni _L140;_L139: st.relaxed.sys.global.u64 [_d4],_d44;_L140:
+add.s64 _d147,_d11,512;mov.b64 _d148,0;st.relaxed.gpu.global.u64 [_d147],_d148;mov.b32 _r513,26;bra.uni _L141;_L131: ld.b64 _d235,[_d38+96];setp.eq.b64 _p253,_d235,0;@_p253 bra _L142;
+add.s64 _d236,_d38,104;mov.b32 _r407,1;atom.relaxed.gpu.global.add.u32 _r406,[_d236],_r407;add.s32 _r80,_r406,1;and.b32 _r81,_r80,15;shl.b32 _r409,_r407,_r81;add.s64 _d251,_d38,108;
+atom.acquire.gpu.global.or.b32 _r408,[_d251],_r409;and.b32 _r410,_r409,_r408;setp.ne.b32 _p254,_r410,0;@_p254 bra _L142;ld.b64 _d252,[_d38+96];mul.wide.u32 _d253,_r81,64;add.s64 _d237,_d252,_d253;
+mov.b64 _d238,0;st.relaxed.sys.global.u64 [_d237],_d238;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d239,[_d11];shr.u64 _d245,_d239,32;ld.acquire.gpu.global.u64 _d240,[_d241];
+and.b64 _d243,_d240,4294967295;add.s64 _d242,_d237,40;st.relaxed.sys.global.u64 [_d242],_d243;add.s64 _d244,_d237,32;st.relaxed.sys.global.u64 [_d244],_d245;add.s64 _d246,_d237,24;
+st.relaxed.sys.global.u64 [_d246],_d238;add.s64 _d247,_d237,16;st.relaxed.sys.global.u64 [_d247],_d11;shl.b32 _r418,_r511,16;or.b32 _r419,_r418,774;mov.u32 _r411,%%ctaid.x;mov.u32 _r412,%%ctaid.y;
+mov.u32 _r413,%%ctaid.z;mov.u32 _r414,%%nctaid.y;mad.lo.s32 _r420,_r414,_r413,_r412;mov.u32 _r415,%%nctaid.x;mad.lo.s32 _r421,_r420,_r415,_r411;cvt.u64.u32 _d254,_r421;shl.b64 _d255,_d254,32;
+cvt.u64.u32 _d256,_r419;or.b64 _d249,_d255,_d256;add.s64 _d248,_d237,8;st.relaxed.sys.global.u64 [_d248],_d249;cvt.u64.u32 _d250,_r80;st.release.sys.global.u64 [_d237],_d250;not.b32 _r417,_r409;
+atom.release.gpu.global.and.b32 _r416,[_d251],_r417;_L142: ld.relaxed.gpu.global.u64 _d288,[_d241];_L143: .pragma "nounroll";shr.u64 _d39,_d288,32;setp.ne.b64 _p255,_d39,0;@_p255 bra _L144;
+cvt.u64.u32 _d258,_r511;shl.b64 _d259,_d258,32;or.b64 _d257,_d288,_d259;atom.release.gpu.global.cas.b64 _d40,[_d241],_d288,_d257;setp.eq.b64 _p259,_d40,_d288;mov.b64 _d288,_d40;@_p259 bra _L145;
+bra.uni _L143;_L144: cvt.u32.u64 _r422,_d39;setp.gt.u64 _p256,_d288,111669149695;selp.b32 _r82,24,_r422,_p256;mov.b32 _r511,7;setp.eq.b32 _p257,_r82,6;@_p257 bra _L145;setp.eq.b32 _p258,_r82,10;
+@_p258 bra _L145;mov.b32 _r511,_r82;_L145: mov.b64 _d261,4;atom.relaxed.gpu.global.or.b64 _d260,[_d11],_d261;mov.b32 _r512,_r511;_L127: setp.eq.b32 _p260,_r512,0;selp.b32 _r513,26,_r512,_p260;_L67:
+setp.ne.b32 _p261,_r513,26;@_p261 bra _L141;and.b32 _r231,_r9,4;setp.eq.b32 _p148,_r231,0;setp.ne.b32 _p149,_r230,0;or.pred _p8,_p148,_p149;@_p8 bra _L146;bra.uni _L147;_L146: fence.acq_rel.sys;
+bra.uni _L148;_L147: fence.acq_rel.gpu;_L148: @_p11 bra _L149;bra.uni _L150;_L149: atom.relaxed.sys.global.add.u64 _d262,[_d4],_d44;bra.uni _L151;_L150: st.relaxed.sys.global.u64 [_d4],_d44;_L151:
+add.s64 _d263,_d11,512;mov.b64 _d264,0;st.relaxed.gpu.global.u64 [_d263],_d264;mov.b32 _r513,26;_L141: mov.b32 _r424,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r424,0; setp.ne.u32 part,_r6,0;
+@part barrier.red.popc.u32 _r423,_r7,_r6,vote; @!part barrier.red.popc.u32 _r423,0,vote; }setp.eq.b32 _p262,_r513,26;selp.b32 _r425,0,_r513,_p262;st.shared.u32 [_r4],_r425;_L65: mov.b32 _r427,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r427,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r426,_r7,_r6,vote; @!part barrier.red.popc.u32 _r426,0,vote; }ld.shared.u32 _r428,[_r4];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r427,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r429,_r7,_r6,vote; @!part barrier.red.popc.u32 _r429,0,vote; }setp.gt.u32 _p263,_r428,25;
+selp.b32 _r430,24,_r428,_p263;setp.eq.b32 _p264,_r430,0;selp.b32 _r516,26,_r430,_p264;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -636,131 +632,131 @@ PEAL_DEVICE peal_status_t peal_put_signal_warpgroup(peal_remote_t dst, uint64_t 
 
 PEAL_DEVICE peal_status_t peal_put_value_signal(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<182>;.reg .b16 _s<6>;.reg .b32 _r<310>;.reg .b64 _d<217>;mov.b32 _r41,%9;setp.gt.u32 _p6,_r41,1;mov.b32 _r309,1;@_p6 bra _L0;mov.b32 _r43,%12;mov.b64 _d54,%1;
-mov.b64 _d1,%2;shr.u64 _d26,_d1,59;setp.ne.b64 _p7,_d26,5;setp.ne.b64 _p8,_d26,0;selp.b32 _r44,11,1,_p8;selp.b32 _r1,_r44,1,_p7;and.b64 _d27,_d1,-72057594037927936;
-setp.ne.b64 _p9,_d27,3314649325744685056;setp.eq.b64 _p10,_d54,0;or.pred _p1,_p9,_p10;setp.gt.u32 _p11,_r43,1;selp.b32 _r2,1,26,_p11;selp.b32 _r308,_r1,_r2,_p1;setp.ne.b32 _p12,_r308,26;@_p12 bra _L1;
-mov.b64 _d24,%8;mov.b64 _d73,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d54];add.s64 _d57,_d54,16;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d57];add.s64 _d60,_d54,32;
-ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d60];shr.u64 _d34,_d31,40;cvt.u32.u64 _r3,_d34;cvt.u32.u64 _r4,_d1;shr.u64 _d35,_d2,59;setp.ne.b64 _p13,_d35,5;setp.ne.b64 _p14,_d35,0;
-selp.b32 _r45,11,1,_p14;selp.b32 _r307,_r45,1,_p13;and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p15,_d36,3314649325744685056;setp.ne.b64 _p16,_d73,0;and.pred _p2,_p15,_p16;not.pred _p17,_p2;
-mov.b32 _r282,_r307;@_p17 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d73];add.s64 _d41,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];add.s64 _d44,_d73,32;
-ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d40; }add.s64 _d45,_d37,_d24;and.b64 _d3,_d45,7;shr.u64 _d46,_d40,40;cvt.u32.u64 _r46,_d46;cvt.u32.u64 _r47,_d2;
-setp.eq.b32 _p18,_r46,_r47;shr.u64 _d47,_d40,39;cvt.u32.u64 _r48,_d47;shl.b32 _r49,_r47,1;setp.eq.b32 _p19,_r48,_r49;selp.b32 _r50,3,1,_p19;setp.ge.u64 _p20,_d38,_d24;sub.s64 _d48,_d38,_d24;
-setp.gt.u64 _p21,_d48,7;and.pred _p22,_p20,_p21;and.pred _p3,_p22,_p19;selp.b32 _r6,_r50,2,_p18;setp.eq.b64 _p23,_d39,_d30;mov.b32 _r281,26;@_p23 bra _L3;and.b32 _r51,_r5,32;setp.eq.b32 _p24,_r51,0;
-mov.b32 _r281,1;@_p24 bra _L3;add.s64 _d50,_d39,264;ld.relaxed.gpu.global.u64 _d49,[_d50];and.b64 _d51,_d49,-2;setp.eq.b64 _p25,_d51,_d30;selp.b32 _r281,26,1,_p25;_L3: setp.eq.b64 _p26,_d3,0;
-selp.b32 _r52,_r281,4,_p26;selp.b32 _r53,_r52,_r6,_p3;and.b32 _r54,_r5,34;setp.eq.b32 _p27,_r54,2;selp.b32 _r55,26,25,_p27;setp.eq.b32 _p28,_r53,26;selp.b32 _r282,_r55,_r53,_p28;_L2:
-setp.eq.b32 _p29,_r3,_r4;selp.b32 _r308,_r282,2,_p29;setp.ne.b32 _p30,_r308,26;@_p30 bra _L1;mov.b32 _r42,%11;mov.b32 _r40,%5;add.s32 _r56,_r40,-9;setp.lt.u32 _p31,_r56,-8;or.pred _p32,_p1,_p31;
-selp.b32 _r283,1,_r1,_p31;@_p32 bra _L4;mov.b64 _d23,%3;ld.relaxed.gpu.global.v2.u64 {_d52,_d53},[_d54];ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];
-cvt.u64.u32 _d207,_r40;shr.u64 _d61,_d56,40;cvt.u32.u64 _r57,_d61;setp.eq.b32 _p33,_r57,_r4;shr.u64 _d62,_d56,39;cvt.u32.u64 _r58,_d62;shl.b32 _r59,_r4,1;setp.eq.b32 _p34,_r58,_r59;
-selp.b32 _r60,3,1,_p34;setp.ge.u64 _p35,_d53,_d23;sub.s64 _d63,_d53,_d23;setp.ge.u64 _p36,_d63,_d207;selp.b32 _r61,_r60,2,_p33;shr.u64 _d64,_d1,48;cvt.u32.u64 _r62,_d64;and.b32 _r63,_r62,255;
-setp.gt.u32 _p37,_r42,_r63;selp.b32 _r64,5,26,_p37;selp.b32 _r65,_r64,_r61,_p34;selp.b32 _r66,_r65,_r61,_p36;selp.b32 _r283,_r66,_r61,_p35;setp.ne.b32 _p38,_r283,26;@_p38 bra _L4;
-setp.eq.b64 _p39,_d58,0;mov.b32 _r283,25;@_p39 bra _L4;mul.wide.u32 _d67,_r42,640;add.s64 _d68,_d55,_d67;add.s64 _d66,_d68,384;ld.relaxed.gpu.global.u64 _d65,[_d66];
-{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d65; }setp.gt.u64 _p40,_d65,111669149695;selp.b32 _r7,24,_r67,_p40;setp.eq.b32 _p41,_r7,0;@_p41 bra _L5;mov.b32 _r283,7;setp.eq.b32 _p42,_r7,10;@_p42 bra _L6;
-setp.ne.b32 _p43,_r7,6;@_p43 bra _L7;bra.uni _L6;_L7: mov.b32 _r283,_r7;bra.uni _L6;_L5: mov.b32 _r283,26;_L6: setp.eq.b32 _p44,_r283,26;@_p44 bra _L8;bra.uni _L4;_L8: mov.b64 _d209,%4;
-add.s64 _d208,_d58,_d23;setp.eq.b32 _p45,_r40,4;@_p45 bra _L9;setp.ne.b32 _p46,_r40,8;@_p46 bra _L10;and.b64 _d70,_d208,7;setp.ne.b64 _p48,_d70,0;@_p48 bra _L10;st.global.u64 [_d208],_d209;
-mov.b32 _r283,26;bra.uni _L4;_L9: and.b64 _d69,_d208,3;setp.eq.b64 _p47,_d69,0;@_p47 bra _L11;_L10: .pragma "nounroll";cvt.u32.u64 _r69,_d209;st.global.u8 [_d208],_r69;add.s64 _d208,_d208,1;
-shr.u64 _d209,_d209,8;add.s64 _d207,_d207,-1;setp.ne.b64 _p49,_d207,0;mov.b32 _r283,26;@_p49 bra _L10;_L4: setp.eq.b32 _p50,_r283,26;selp.b32 _r70,0,_r283,_p50;setp.gt.u32 _p51,_r70,25;
-selp.b32 _r308,24,_r70,_p51;setp.ne.b32 _p52,_r308,0;@_p52 bra _L1;@_p17 bra _L12;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];
-add.s64 _d79,_d73,32;ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d79];add.s64 _d80,_d71,_d24;and.b64 _d81,_d80,7;setp.eq.b64 _p53,_d81,0;shr.u64 _d82,_d75,40;cvt.u32.u64 _r72,_d82;cvt.u32.u64 _r73,_d2;
-setp.eq.b32 _p54,_r72,_r73;shr.u64 _d83,_d75,39;cvt.u32.u64 _r74,_d83;shl.b32 _r75,_r73,1;setp.eq.b32 _p55,_r74,_r75;selp.b32 _r76,3,1,_p55;setp.ge.u64 _p56,_d72,_d24;sub.s64 _d84,_d72,_d24;
-setp.gt.u64 _p57,_d84,7;selp.b32 _r77,_r76,2,_p54;shr.u64 _d85,_d2,48;cvt.u32.u64 _r78,_d85;and.b32 _r79,_r78,255;setp.gt.u32 _p58,_r42,_r79;selp.b32 _r80,5,26,_p58;selp.b32 _r81,_r80,4,_p53;
-selp.b32 _r82,_r81,_r77,_p55;selp.b32 _r83,_r82,_r77,_p57;selp.b32 _r84,_r83,_r77,_p56;setp.eq.b32 _p59,_r84,26;selp.b32 _r307,_r2,_r84,_p59;setp.ne.b32 _p60,_r307,26;@_p60 bra _L12;
-{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d75; }and.b32 _r85,_r8,34;setp.ne.b32 _p61,_r85,2;mov.b32 _r307,25;@_p61 bra _L12;mul.wide.u32 _d89,_r42,640;add.s64 _d5,_d74,_d89;add.s64 _d86,_d5,260;
-ld.relaxed.gpu.global.u32 _r86,[_d86];ld.relaxed.gpu.global.u64 _d87,[_d5];{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d87; }add.s64 _d177,_d5,384;ld.acquire.gpu.global.u64 _d88,[_d177];
-setp.lt.u64 _p65,_d88,4294967296;cvt.u32.u64 _r88,_d88;sub.s32 _r89,_r88,_r9;setp.gt.s32 _p66,_r89,-1;mov.b32 _r307,26;and.pred _p67,_p65,_p66;@_p67 bra _L13;cvt.u64.u32 _d4,_r42;
-mad.lo.s64 _d185,_d4,640,_d74;mov.b32 _r284,0;mov.b64 _d210,100000;_L14: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d91,[_d5];cvt.u32.u64 _r90,_d91;shr.u32 _r91,_r90,3;setp.ne.b32 _p68,_r91,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d91; }sub.s32 _r93,_r92,_r91;and.b32 _r94,_r93,31;setp.eq.b32 _p69,_r94,0;selp.b32 _r95,-31,0,_p69;selp.b32 _r96,_r95,0,_p68;add.s32 _r97,_r91,_r9;
-sub.s32 _r98,_r92,_r97;add.s32 _r99,_r98,_r96;setp.gt.s32 _p70,_r99,-1;mov.b32 _r297,26;@_p70 bra _L15;ld.b64 _d7,[_d5+136];ld.v2.b64 {_d8,_d9},[_d5+144];ld.v4.b32 {_r10,_r11,_r12,_r100},[_d5+160];
-mov.b64 _d93,2;atom.release.gpu.global.or.b64 _d92,[_d5],_d93;and.b64 _d94,_d92,2;setp.ne.b64 _p71,_d94,0;@_p71 bra _L15;and.b64 _d95,_d92,1;setp.ne.b64 _p72,_d95,0;not.pred _p73,_p72;@_p73 bra _L16;
-mov.u64 _d211,%%globaltimer;ld.relaxed.gpu.global.u64 _d96,[_d5];and.b64 _d97,_d96,1;setp.ne.b64 _p74,_d97,0;not.pred _p75,_p74;@_p75 bra _L16;bra.uni _L17;_L16: mov.b64 _d109,3;
-atom.acquire.gpu.global.xor.b64 _d108,[_d5],_d109;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d108; }cvt.u32.u64 _r103,_d108;shr.u32 _r104,_r103,3;sub.s32 _r14,_r13,_r104;shr.u64 _d110,_d108,2;
-and.b64 _d111,_d110,1;setp.ne.b64 _p86,_d111,0;setp.eq.b32 _p87,_r104,0;or.pred _p88,_p86,_p87;mov.b32 _r290,_r14;@_p88 bra _L18;bra.uni _L19;_L18: setp.eq.b32 _p119,_r290,_r14;@_p119 bra _L20;
-and.b32 _r34,_r12,1;setp.eq.b32 _p120,_r34,0;@_p120 bra _L21;bra.uni _L22;_L21: fence.acq_rel.gpu;bra.uni _L23;_L24: setp.eq.b32 _p117,_r287,0;@_p117 bra _L18;add.s32 _r290,_r287,_r290;
-sub.s32 _r288,_r290,_r13;_L25: setp.lt.s32 _p118,_r288,0;@_p118 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r16,_r10,-1;and.b32 _r105,_r290,_r16;shr.u32 _r106,_r105,5;
-mul.wide.u32 _d128,_r106,8;add.s64 _d113,_d7,_d128;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r107,_r290,32;and.b32 _r108,_r107,_r16;shr.u32 _r109,_r108,5;mul.wide.u32 _d129,_r109,8;
-add.s64 _d115,_d7,_d129;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r110,_r290,64;and.b32 _r111,_r110,_r16;shr.u32 _r112,_r111,5;mul.wide.u32 _d130,_r112,8;add.s64 _d117,_d7,_d130;
-ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r113,_r290,96;and.b32 _r114,_r113,_r16;shr.u32 _r115,_r114,5;mul.wide.u32 _d131,_r115,8;add.s64 _d119,_d7,_d131;
-ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r116,_r290,128;and.b32 _r117,_r116,_r16;shr.u32 _r118,_r117,5;mul.wide.u32 _d132,_r118,8;add.s64 _d121,_d7,_d132;
-ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r119,_r290,160;and.b32 _r120,_r119,_r16;shr.u32 _r121,_r120,5;mul.wide.u32 _d133,_r121,8;add.s64 _d123,_d7,_d133;
-ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r122,_r290,192;and.b32 _r123,_r122,_r16;shr.u32 _r124,_r123,5;mul.wide.u32 _d134,_r124,8;add.s64 _d125,_d7,_d134;
-ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r125,_r290,224;and.b32 _r126,_r125,_r16;shr.u32 _r127,_r126,5;mul.wide.u32 _d135,_r127,8;add.s64 _d127,_d7,_d135;
-ld.relaxed.gpu.global.u64 _d126,[_d127];cvt.u32.u64 _r128,_d112;max.u32 _r24,_r10,32;and.b32 _r129,_r290,_r24;setp.ne.b32 _p89,_r129,0;selp.b32 _r130,-1,0,_p89;xor.b32 _r131,_r128,_r130;
-and.b32 _r132,_r290,31;shr.u32 _r133,_r131,_r132;not.b32 _r25,_r133;setp.eq.b32 _p90,_r25,0;mov.b32 _r286,32;@_p90 bra _L26;add.s32 _r134,_r25,-1;not.b32 _r135,_r25;and.b32 _r136,_r135,_r134;
-popc.b32 _r286,_r136;_L26: and.b32 _r23,_r290,-32;add.s32 _r290,_r286,_r290;sub.s32 _r137,_r290,_r23;add.s32 _r138,_r137,-32;setp.lt.s32 _p91,_r138,0;@_p91 bra _L27;cvt.u32.u64 _r139,_d114;
-and.b32 _r140,_r290,_r24;setp.ne.b32 _p92,_r140,0;selp.b32 _r141,-1,0,_p92;xor.b32 _r142,_r139,_r141;and.b32 _r143,_r290,31;shr.u32 _r144,_r142,_r143;not.b32 _r27,_r144;setp.eq.b32 _p93,_r27,0;
-mov.b32 _r289,32;@_p93 bra _L28;add.s32 _r145,_r27,-1;not.b32 _r146,_r27;and.b32 _r147,_r146,_r145;popc.b32 _r289,_r147;_L28: add.s32 _r290,_r289,_r290;_L27: sub.s32 _r148,_r290,_r23;
-add.s32 _r149,_r148,-64;setp.lt.s32 _p94,_r149,0;@_p94 bra _L29;cvt.u32.u64 _r17,_d116;and.b32 _r150,_r290,_r24;setp.ne.b32 _p95,_r150,0;selp.b32 _r151,-1,0,_p95;xor.b32 _r152,_r17,_r151;
-and.b32 _r153,_r290,31;shr.u32 _r154,_r152,_r153;not.b32 _r28,_r154;setp.eq.b32 _p96,_r28,0;mov.b32 _r291,32;@_p96 bra _L30;add.s32 _r155,_r28,-1;not.b32 _r156,_r28;and.b32 _r157,_r156,_r155;
-popc.b32 _r291,_r157;_L30: add.s32 _r290,_r291,_r290;_L29: sub.s32 _r158,_r290,_r23;add.s32 _r159,_r158,-96;setp.lt.s32 _p97,_r159,0;@_p97 bra _L31;cvt.u32.u64 _r18,_d118;and.b32 _r160,_r290,_r24;
-setp.ne.b32 _p98,_r160,0;selp.b32 _r161,-1,0,_p98;xor.b32 _r162,_r18,_r161;and.b32 _r163,_r290,31;shr.u32 _r164,_r162,_r163;not.b32 _r29,_r164;setp.eq.b32 _p99,_r29,0;mov.b32 _r292,32;@_p99 bra _L32;
-add.s32 _r165,_r29,-1;not.b32 _r166,_r29;and.b32 _r167,_r166,_r165;popc.b32 _r292,_r167;_L32: add.s32 _r290,_r292,_r290;_L31: sub.s32 _r168,_r290,_r23;add.s32 _r169,_r168,-128;
-setp.lt.s32 _p100,_r169,0;@_p100 bra _L33;cvt.u32.u64 _r19,_d120;and.b32 _r170,_r290,_r24;setp.ne.b32 _p101,_r170,0;selp.b32 _r171,-1,0,_p101;xor.b32 _r172,_r19,_r171;and.b32 _r173,_r290,31;
-shr.u32 _r174,_r172,_r173;not.b32 _r30,_r174;setp.eq.b32 _p102,_r30,0;mov.b32 _r293,32;@_p102 bra _L34;add.s32 _r175,_r30,-1;not.b32 _r176,_r30;and.b32 _r177,_r176,_r175;popc.b32 _r293,_r177;_L34:
-add.s32 _r290,_r293,_r290;_L33: sub.s32 _r178,_r290,_r23;add.s32 _r179,_r178,-160;setp.lt.s32 _p103,_r179,0;@_p103 bra _L35;cvt.u32.u64 _r20,_d122;and.b32 _r180,_r290,_r24;setp.ne.b32 _p104,_r180,0;
-selp.b32 _r181,-1,0,_p104;xor.b32 _r182,_r20,_r181;and.b32 _r183,_r290,31;shr.u32 _r184,_r182,_r183;not.b32 _r31,_r184;setp.eq.b32 _p105,_r31,0;mov.b32 _r294,32;@_p105 bra _L36;add.s32 _r185,_r31,-1;
-not.b32 _r186,_r31;and.b32 _r187,_r186,_r185;popc.b32 _r294,_r187;_L36: add.s32 _r290,_r294,_r290;_L35: sub.s32 _r188,_r290,_r23;add.s32 _r189,_r188,-192;setp.lt.s32 _p106,_r189,0;@_p106 bra _L37;
-cvt.u32.u64 _r21,_d124;and.b32 _r190,_r290,_r24;setp.ne.b32 _p107,_r190,0;selp.b32 _r191,-1,0,_p107;xor.b32 _r192,_r21,_r191;and.b32 _r193,_r290,31;shr.u32 _r194,_r192,_r193;not.b32 _r32,_r194;
-setp.eq.b32 _p108,_r32,0;mov.b32 _r295,32;@_p108 bra _L38;add.s32 _r195,_r32,-1;not.b32 _r196,_r32;and.b32 _r197,_r196,_r195;popc.b32 _r295,_r197;_L38: add.s32 _r290,_r295,_r290;_L37:
-sub.s32 _r198,_r290,_r23;add.s32 _r199,_r198,-224;setp.lt.s32 _p109,_r199,0;@_p109 bra _L39;cvt.u32.u64 _r22,_d126;and.b32 _r200,_r290,_r24;setp.ne.b32 _p110,_r200,0;selp.b32 _r201,-1,0,_p110;
-xor.b32 _r202,_r22,_r201;and.b32 _r203,_r290,31;shr.u32 _r204,_r202,_r203;not.b32 _r33,_r204;setp.eq.b32 _p111,_r33,0;mov.b32 _r296,32;@_p111 bra _L40;add.s32 _r205,_r33,-1;not.b32 _r206,_r33;
-and.b32 _r207,_r206,_r205;popc.b32 _r296,_r207;_L40: add.s32 _r290,_r296,_r290;_L39: add.s32 _r208,_r23,256;setp.ne.b32 _p112,_r290,_r208;sub.s32 _r288,_r290,_r13;setp.lt.s32 _p113,_r288,0;
-and.pred _p114,_p112,_p113;@_p114 bra _L41;bra.uni _L25;_L41: and.b32 _r209,_r290,31;or.b32 _r210,_r209,32;mov.b64 _d139,1;shl.b64 _d138,_d139,_r210;and.b32 _r211,_r290,_r16;shr.u32 _r212,_r211,5;
-mul.wide.u32 _d140,_r212,8;add.s64 _d137,_d7,_d140;atom.relaxed.gpu.global.or.b64 _d136,[_d137],_d138;and.b32 _r213,_r290,_r24;setp.ne.b32 _p115,_r213,0;cvt.u32.u64 _r214,_d136;
-selp.b32 _r215,-1,0,_p115;xor.b32 _r216,_r214,_r215;shr.u32 _r217,_r216,_r209;not.b32 _r26,_r217;setp.eq.b32 _p116,_r26,0;mov.b32 _r287,32;@_p116 bra _L24;add.s32 _r218,_r26,-1;not.b32 _r219,_r26;
-and.b32 _r220,_r219,_r218;popc.b32 _r287,_r220;bra.uni _L24;_L17: mov.b32 _r285,0;bra.uni _L42;_L43: ld.relaxed.gpu.global.u64 _d103,[_d5];and.b64 _d104,_d103,1;setp.ne.b64 _p79,_d104,0;
-not.pred _p80,_p79;@_p80 bra _L16;_L42: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d211;ld.b64 _d98,[_d5+192];ld.b64 _d99,[_d98];shr.u64 _d100,_d99,3;setp.le.u64 _p76,_d11,_d100;
-@_p76 bra _L44;add.s32 _r285,_r285,1;setp.eq.b32 _p77,_r285,8;mov.b64 _d211,_d10;@_p77 bra _L45;_L44: setp.gt.u64 _p78,_d11,32000;@_p78 bra _L46;bra.uni _L43;_L46: shr.u64 _d101,_d11,7;
-min.u64 _d102,_d101,4000;cvt.u32.u64 _r101,_d102;nanosleep.u32 _r101;bra.uni _L43;_L22: fence.acq_rel.sys;_L23: and.b32 _r222,_r290,65535;prmt.b32 _r221,_r222,0,0x123U;
-st.relaxed.sys.global.u32 [_d8],_r221;setp.eq.b64 _p121,_d9,0;@_p121 bra _L20;@_p120 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L48: fence.acq_rel.sys;_L49: shr.u32 _r223,_r221,8;
-prmt.b32 _r224,_r11,0,0x123U;shr.u32 _r225,_r224,8;cvt.u64.u32 _d142,_r225;shl.b64 _d143,_d142,32;cvt.u64.u32 _d144,_r223;or.b64 _d141,_d143,_d144;st.mmio.relaxed.sys.global.u64 [_d9],_d141;_L20:
-sub.s32 _r227,_r290,_r14;mul.wide.u32 _d147,_r227,8;not.b64 _d148,_d147;mov.u32 _r226,%%lanemask_lt; shr.u32 _r226,_r226,31;cvt.u64.u32 _d149,_r226;or.b64 _d146,_d149,_d148;
-atom.release.gpu.global.add.u64 _d145,[_d5],_d146;_L15: mov.u64 _d150,%%globaltimer;ld.b64 _d14,[_d5+192];mov.pred _p180,0;_L50: .pragma "nounroll";setp.ne.b32 _p122,_r297,26;mov.b32 _r300,_r297;
-@_p122 bra _L51;ld.acquire.gpu.global.u64 _d215,[_d177];setp.gt.u64 _p123,_d215,4294967295;cvt.u32.u64 _r228,_d215;sub.s32 _r298,_r228,_r9;setp.gt.s32 _p124,_r298,-1;or.pred _p125,_p123,_p124;
-@_p125 bra _L52;ld.b32 _r229,[_d5+168];and.b32 _r35,_r229,1;setp.eq.b32 _p126,_r35,0;add.s64 _d158,_d5,528;@_p126 bra _L53;bra.uni _L54;_L53: ld.b64 _d15,[_d5+176];add.s64 _d151,_d15,60;
-ld.acquire.sys.global.u32 _r233,[_d151];prmt.b32 _r36,_r233,0,0x123U;and.b32 _r234,_r36,240;setp.ne.b32 _p129,_r234,208;@_p129 bra _L55;add.s64 _d156,_d15,52;ld.relaxed.sys.global.u32 _r236,[_d156];
-ld.b64 _d16,[_d5+248];setp.eq.b64 _p131,_d16,0;@_p131 bra _L56;ld.acquire.sys.global.u32 _r238,[_d16];setp.ne.b32 _p132,_r238,0;mov.b64 _d213,34359738368;@_p132 bra _L57;_L56: shr.u32 _r237,_r236,24;
-cvt.u16.u32 _s1,_r237;add.s16 _s5,_s1,-18;setp.lt.u16 _p133,_s5,2;@_p133 bra _L58;mov.b64 _d213,34359738368;setp.eq.b16 _p134,_s1,240;@_p134 bra _L57;setp.ne.b16 _p135,_s1,21;@_p135 bra _L59;
-bra.uni _L57;_L59: mov.b64 _d213,30064771072;bra.uni _L57;_L54: ld.relaxed.gpu.global.u32 _r230,[_d158];setp.eq.b32 _p127,_r230,0;@_p127 bra _L60;bra.uni _L61;_L60: mov.b32 _r232,1;
-atom.relaxed.gpu.global.or.b32 _r231,[_d158],_r232;setp.eq.b32 _p128,_r231,0;@_p128 bra _L53;bra.uni _L61;_L55: add.s32 _r235,_r36,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r235; }
-cvt.u16.u64 _s3,_d215;setp.eq.b16 _p130,_s2,_s3;@_p130 bra _L62;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d152,_s4;add.s64 _d153,_d215,_d152;and.b64 _d155,_d153,4294967295;
-atom.release.gpu.global.cas.b64 _d154,[_d177],_d215,_d155;bra.uni _L62;_L58: mov.b64 _d213,38654705664;_L57: ld.relaxed.gpu.global.u64 _d214,[_d177];_L63: .pragma "nounroll";
-setp.gt.u64 _p136,_d214,4294967295;@_p136 bra _L62;or.b64 _d157,_d214,_d213;atom.release.gpu.global.cas.b64 _d17,[_d177],_d214,_d157;setp.eq.b64 _p137,_d17,_d214;mov.b64 _d214,_d17;@_p137 bra _L62;
-bra.uni _L63;_L62: @_p126 bra _L61;mov.b32 _r239,0;st.relaxed.gpu.global.u32 [_d158],_r239;_L61: ld.acquire.gpu.global.u64 _d215,[_d177];cvt.u32.u64 _r240,_d215;sub.s32 _r298,_r240,_r9;_L52:
-setp.lt.u64 _p138,_d215,4294967296;setp.lt.s32 _p139,_r298,0;mov.b32 _r300,26;and.pred _p140,_p138,_p139;@_p140 bra _L51;{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d215; }
-setp.gt.u64 _p141,_d215,111669149695;selp.b32 _r37,24,_r241,_p141;mov.b32 _r299,7;setp.eq.b32 _p142,_r37,10;@_p142 bra _L64;setp.eq.b32 _p143,_r37,6;@_p143 bra _L64;setp.ne.b32 _p144,_r37,0;
-@_p144 bra _L65;mov.b32 _r299,26;bra.uni _L64;_L65: mov.b32 _r299,_r37;_L64: setp.eq.b32 _p145,_r299,26;selp.b32 _r300,0,_r299,_p145;_L51: setp.ne.b32 _p146,_r300,26;or.pred _p147,_p180,_p146;
-selp.b32 _r301,_r300,6,_p146;@_p147 bra _L66;mov.u64 _d159,%%globaltimer;sub.s64 _d18,_d159,_d150;min.u64 _d160,_d210,3000;setp.gt.u64 _p148,_d160,_d18;@_p148 bra _L67;shr.u64 _d161,_d159,17;
-cvt.u32.u64 _r242,_d161;or.b32 _r246,_r242,1;add.s64 _d162,_d14,32;ld.relaxed.gpu.global.u32 _r245,[_d162];sub.s32 _r243,_r245,_r246;setp.lt.u32 _p149,_r243,3;@_p149 bra _L67;
-setp.ne.b32 _p150,_r245,0;@_p150 bra _L68;bra.uni _L69;_L68: atom.relaxed.gpu.global.cas.b32 _r244,[_d162],_r245,_r246;setp.eq.b32 _p151,_r244,_r245;@_p151 bra _L69;bra.uni _L67;_L69:
-ld.b64 _d19,[_d14+24];setp.eq.b64 _p152,_d19,0;mov.pred _p181,0;@_p152 bra _L70;ld.relaxed.sys.global.u32 _r247,[_d19];setp.ne.b32 _p181,_r247,0;_L70: setp.eq.b32 _p153,_r245,0;
-xor.pred _p154,_p153,_p181;not.pred _p155,_p154;@_p155 bra _L71;selp.b32 _r248,0,_r246,_p181;st.relaxed.gpu.global.u32 [_d162],_r248;_L71: mov.b32 _r301,10;@_p181 bra _L66;_L67:
-setp.ge.u64 _p180,_d18,_d210;setp.lt.u64 _p156,_d18,32001;@_p156 bra _L50;shr.u64 _d163,_d18,7;min.u64 _d164,_d163,4000;cvt.u32.u64 _r249,_d164;nanosleep.u32 _r249;bra.uni _L50;_L66:
-mov.u64 _d165,%%globaltimer;sub.s64 _d168,_d165,_d150;setp.lt.u64 _p158,_d168,50000;@_p158 bra _L72;add.s64 _d167,_d5,520;atom.relaxed.gpu.global.add.u64 _d166,[_d167],_d168;_L72:
-setp.gt.u32 _p157,_r301,25;selp.b32 _r305,24,_r301,_p157;setp.eq.b32 _p159,_r305,0;mov.b32 _r306,0;@_p159 bra _L73;ld.b64 _d169,[_d5+184];setp.eq.b64 _p160,_d169,0;mov.b32 _r303,0;mov.b32 _r302,_r303;
-@_p160 bra _L74;ld.relaxed.sys.global.u32 _r302,[_d169];_L74: ld.b64 _d170,[_d5+192];ld.b64 _d171,[_d170+8];setp.eq.b64 _p161,_d171,0;@_p161 bra _L75;ld.relaxed.sys.global.u32 _r250,[_d171];
-shl.b32 _r251,_r250,4;and.b32 _r303,_r251,65520;_L75: ld.acquire.gpu.global.u64 _d172,[_d177];cvt.u32.u64 _r252,_d172;add.s32 _r253,_r302,_r252;shl.b32 _r254,_r253,17;or.b32 _r255,_r254,_r303;
-or.b32 _r304,_r255,65536;xor.b32 _r256,_r304,_r284;setp.gt.u32 _p162,_r256,65535;@_p162 bra _L76;setp.gt.u32 _p163,_r256,15;or.pred _p164,_p161,_p163;and.b32 _r257,_r284,15;selp.b32 _r258,1,0,_p164;
-add.s32 _r259,_r257,_r258;or.b32 _r304,_r259,_r304;_L76: shr.u32 _r260,_r304,3;and.b32 _r261,_r260,1;setp.ne.b32 _p165,_r261,0;setp.ne.b32 _p166,_r305,6;or.pred _p167,_p166,_p165;@_p167 bra _L77;
-ld.b64 _d173,[_d5+192];ld.b64 _d174,[_d173];shr.u64 _d210,_d174,3;mov.b32 _r284,_r304;bra.uni _L14;_L45: ld.relaxed.gpu.global.u64 _d212,[_d177];_L78: .pragma "nounroll";shr.u64 _d12,_d212,32;
-setp.ne.b64 _p81,_d12,0;@_p81 bra _L79;or.b64 _d105,_d212,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d177],_d212,_d105;setp.eq.b64 _p85,_d13,_d212;mov.b32 _r297,6;mov.b64 _d212,_d13;
-@_p85 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r102,_d12;setp.gt.u64 _p82,_d212,111669149695;selp.b32 _r15,24,_r102,_p82;mov.b32 _r297,7;setp.eq.b32 _p83,_r15,6;@_p83 bra _L80;
-setp.eq.b32 _p84,_r15,10;@_p84 bra _L80;mov.b32 _r297,_r15;_L80: mov.b64 _d107,4;atom.relaxed.gpu.global.or.b64 _d106,[_d5],_d107;bra.uni _L15;_L77: ld.relaxed.gpu.global.u64 _d175,[_d5];
-ld.acquire.gpu.global.u64 _d176,[_d177];ld.b64 _d20,[_d5+192];ld.b64 _d178,[_d20+96];setp.eq.b64 _p168,_d178,0;@_p168 bra _L81;add.s64 _d179,_d20,104;mov.b32 _r263,1;
-atom.relaxed.gpu.global.add.u32 _r262,[_d179],_r263;and.b32 _r38,_r262,15;shl.b32 _r265,_r263,_r38;add.s64 _d192,_d20,108;atom.acquire.gpu.global.or.b32 _r264,[_d192],_r265;and.b32 _r266,_r265,_r264;
-setp.ne.b32 _p169,_r266,0;@_p169 bra _L81;shr.u64 _d188,_d175,32;and.b64 _d190,_d176,4294967295;ld.b64 _d193,[_d20+96];mul.wide.u32 _d194,_r38,64;add.s64 _d180,_d193,_d194;mov.b64 _d181,0;
-st.relaxed.sys.global.u64 [_d180],_d181;fence.acq_rel.sys;shl.b32 _r274,_r305,16;or.b32 _r275,_r274,774;mov.u32 _r267,%%ctaid.x;mov.u32 _r268,%%ctaid.y;mov.u32 _r269,%%ctaid.z;
-mov.u32 _r270,%%nctaid.y;mad.lo.s32 _r276,_r270,_r269,_r268;mov.u32 _r271,%%nctaid.x;mad.lo.s32 _r277,_r276,_r271,_r267;cvt.u64.u32 _d195,_r277;shl.b64 _d196,_d195,32;cvt.u64.u32 _d197,_r275;
-or.b64 _d183,_d196,_d197;add.s64 _d182,_d180,8;st.relaxed.sys.global.u64 [_d182],_d183;add.s64 _d184,_d180,16;st.relaxed.sys.global.u64 [_d184],_d185;add.s64 _d186,_d180,24;
-st.relaxed.sys.global.u64 [_d186],_d181;add.s64 _d187,_d180,32;st.relaxed.sys.global.u64 [_d187],_d188;add.s64 _d189,_d180,40;st.relaxed.sys.global.u64 [_d189],_d190;cvt.u64.u32 _d198,_r262;
-add.s64 _d191,_d198,1;st.release.sys.global.u64 [_d180],_d191;not.b32 _r273,_r265;atom.release.gpu.global.and.b32 _r272,[_d192],_r273;_L81: ld.relaxed.gpu.global.u64 _d216,[_d177];_L82:
-.pragma "nounroll";shr.u64 _d21,_d216,32;setp.ne.b64 _p170,_d21,0;@_p170 bra _L83;cvt.u64.u32 _d200,_r305;shl.b64 _d201,_d200,32;or.b64 _d199,_d216,_d201;
-atom.release.gpu.global.cas.b64 _d22,[_d177],_d216,_d199;setp.eq.b64 _p174,_d22,_d216;mov.b64 _d216,_d22;@_p174 bra _L84;bra.uni _L82;_L11: cvt.u32.u64 _r68,_d209;st.global.u32 [_d208],_r68;
-mov.b32 _r283,26;bra.uni _L4;_L83: cvt.u32.u64 _r278,_d21;setp.gt.u64 _p171,_d216,111669149695;selp.b32 _r39,24,_r278,_p171;mov.b32 _r305,7;setp.eq.b32 _p172,_r39,6;@_p172 bra _L84;
-setp.eq.b32 _p173,_r39,10;@_p173 bra _L84;mov.b32 _r305,_r39;_L84: mov.b64 _d203,4;atom.relaxed.gpu.global.or.b64 _d202,[_d5],_d203;mov.b32 _r306,_r305;_L73: setp.eq.b32 _p175,_r306,0;
-selp.b32 _r307,26,_r306,_p175;_L13: setp.ne.b32 _p176,_r307,26;@_p176 bra _L12;and.b32 _r87,_r8,4;and.b32 _r71,_r41,1;setp.eq.b64 _p62,_d77,0;add.s64 _d90,_d77,_d24;setp.eq.b32 _p63,_r87,0;
-setp.ne.b32 _p64,_r86,0;setp.ne.b32 _p4,_r71,0;or.pred _p5,_p63,_p64;@_p5 bra _L85;bra.uni _L86;_L85: fence.acq_rel.sys;bra.uni _L87;_L86: fence.acq_rel.gpu;_L87: mov.b64 _d25,%10;
-selp.b64 _d6,0,_d90,_p62;@_p4 bra _L88;bra.uni _L89;_L88: atom.relaxed.sys.global.add.u64 _d204,[_d6],_d25;bra.uni _L90;_L89: st.relaxed.sys.global.u64 [_d6],_d25;_L90: add.s64 _d205,_d5,512;
-mov.b64 _d206,0;st.relaxed.gpu.global.u64 [_d205],_d206;mov.b32 _r307,26;_L12: setp.eq.b32 _p177,_r307,26;selp.b32 _r279,0,_r307,_p177;setp.lt.u32 _p178,_r279,26;selp.b32 _r280,_r279,24,_p178;
-selp.b32 _r308,26,_r280,_p177;_L1: setp.eq.b32 _p179,_r308,26;selp.b32 _r309,0,_r308,_p179;_L0: mov.b32 _v0,_r309;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<182>;.reg .b16 _s<6>;.reg .b32 _r<311>;.reg .b64 _d<213>;mov.b32 _r42,%9;setp.gt.u32 _p6,_r42,1;mov.b32 _r310,1;@_p6 bra _L0;mov.b32 _r44,%12;mov.b64 _d52,%1;
+mov.b64 _d1,%2;shr.u64 _d24,_d1,59;setp.ne.b64 _p7,_d24,5;setp.ne.b64 _p8,_d24,0;selp.b32 _r45,11,1,_p8;selp.b32 _r1,_r45,1,_p7;and.b64 _d25,_d1,-72057594037927936;
+setp.ne.b64 _p9,_d25,3314649325744685056;setp.eq.b64 _p10,_d52,0;or.pred _p1,_p9,_p10;setp.gt.u32 _p11,_r44,1;selp.b32 _r2,1,26,_p11;selp.b32 _r309,_r1,_r2,_p1;setp.ne.b32 _p12,_r309,26;@_p12 bra _L1;
+mov.b64 _d22,%8;mov.b64 _d71,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d52];add.s64 _d55,_d52,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d55];add.s64 _d58,_d52,32;
+ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d58];shr.u64 _d32,_d29,40;cvt.u32.u64 _r3,_d32;cvt.u32.u64 _r4,_d1;shr.u64 _d33,_d2,59;setp.ne.b64 _p13,_d33,5;setp.ne.b64 _p14,_d33,0;
+selp.b32 _r46,11,1,_p14;selp.b32 _r308,_r46,1,_p13;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p15,_d34,3314649325744685056;setp.ne.b64 _p16,_d71,0;and.pred _p2,_p15,_p16;not.pred _p17,_p2;
+mov.b32 _r283,_r308;@_p17 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d71];add.s64 _d39,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d71,32;
+ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d38; }add.s64 _d43,_d35,_d22;and.b64 _d3,_d43,7;shr.u64 _d44,_d38,40;cvt.u32.u64 _r47,_d44;cvt.u32.u64 _r48,_d2;
+setp.eq.b32 _p18,_r47,_r48;shr.u64 _d45,_d38,39;cvt.u32.u64 _r49,_d45;shl.b32 _r50,_r48,1;setp.eq.b32 _p19,_r49,_r50;selp.b32 _r51,3,1,_p19;setp.ge.u64 _p20,_d36,_d22;sub.s64 _d46,_d36,_d22;
+setp.gt.u64 _p21,_d46,7;and.pred _p22,_p20,_p21;and.pred _p3,_p22,_p19;selp.b32 _r6,_r51,2,_p18;setp.eq.b64 _p23,_d37,_d28;mov.b32 _r282,26;@_p23 bra _L3;and.b32 _r52,_r5,32;setp.eq.b32 _p24,_r52,0;
+mov.b32 _r282,1;@_p24 bra _L3;add.s64 _d48,_d37,264;ld.relaxed.gpu.global.u64 _d47,[_d48];and.b64 _d49,_d47,-2;setp.eq.b64 _p25,_d49,_d28;selp.b32 _r282,26,1,_p25;_L3: setp.eq.b64 _p26,_d3,0;
+selp.b32 _r53,_r282,4,_p26;selp.b32 _r54,_r53,_r6,_p3;and.b32 _r55,_r5,34;setp.eq.b32 _p27,_r55,2;selp.b32 _r56,26,25,_p27;setp.eq.b32 _p28,_r54,26;selp.b32 _r283,_r56,_r54,_p28;_L2:
+setp.eq.b32 _p29,_r3,_r4;selp.b32 _r309,_r283,2,_p29;setp.ne.b32 _p30,_r309,26;@_p30 bra _L1;mov.b32 _r43,%11;mov.b32 _r41,%5;add.s32 _r57,_r41,-9;setp.lt.u32 _p31,_r57,-8;or.pred _p32,_p1,_p31;
+selp.b32 _r284,1,_r1,_p31;@_p32 bra _L4;mov.b64 _d21,%3;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];
+cvt.u64.u32 _d203,_r41;shr.u64 _d59,_d54,40;cvt.u32.u64 _r58,_d59;setp.eq.b32 _p33,_r58,_r4;shr.u64 _d60,_d54,39;cvt.u32.u64 _r59,_d60;shl.b32 _r60,_r4,1;setp.eq.b32 _p34,_r59,_r60;
+selp.b32 _r61,3,1,_p34;setp.ge.u64 _p35,_d51,_d21;sub.s64 _d61,_d51,_d21;setp.ge.u64 _p36,_d61,_d203;selp.b32 _r62,_r61,2,_p33;shr.u64 _d62,_d1,48;cvt.u32.u64 _r63,_d62;and.b32 _r64,_r63,255;
+setp.gt.u32 _p37,_r43,_r64;selp.b32 _r65,5,26,_p37;selp.b32 _r66,_r65,_r62,_p34;selp.b32 _r67,_r66,_r62,_p36;selp.b32 _r284,_r67,_r62,_p35;setp.ne.b32 _p38,_r284,26;@_p38 bra _L4;
+setp.eq.b64 _p39,_d56,0;mov.b32 _r284,25;@_p39 bra _L4;mul.wide.u32 _d65,_r43,640;add.s64 _d66,_d53,_d65;add.s64 _d64,_d66,384;ld.relaxed.gpu.global.u64 _d63,[_d64];
+{ .reg .b32 tmp; mov.b64 {tmp,_r68},_d63; }setp.gt.u64 _p40,_d63,111669149695;selp.b32 _r7,24,_r68,_p40;setp.eq.b32 _p41,_r7,0;@_p41 bra _L5;mov.b32 _r284,7;setp.eq.b32 _p42,_r7,10;@_p42 bra _L6;
+setp.ne.b32 _p43,_r7,6;@_p43 bra _L7;bra.uni _L6;_L7: mov.b32 _r284,_r7;bra.uni _L6;_L5: mov.b32 _r284,26;_L6: setp.eq.b32 _p44,_r284,26;@_p44 bra _L8;bra.uni _L4;_L8: mov.b64 _d205,%4;
+add.s64 _d204,_d56,_d21;setp.eq.b32 _p45,_r41,4;@_p45 bra _L9;setp.ne.b32 _p46,_r41,8;@_p46 bra _L10;and.b64 _d68,_d204,7;setp.ne.b64 _p48,_d68,0;@_p48 bra _L10;st.global.u64 [_d204],_d205;
+mov.b32 _r284,26;bra.uni _L4;_L9: and.b64 _d67,_d204,3;setp.eq.b64 _p47,_d67,0;@_p47 bra _L11;_L10: .pragma "nounroll";cvt.u32.u64 _r70,_d205;st.global.u8 [_d204],_r70;add.s64 _d204,_d204,1;
+shr.u64 _d205,_d205,8;add.s64 _d203,_d203,-1;setp.ne.b64 _p49,_d203,0;mov.b32 _r284,26;@_p49 bra _L10;_L4: setp.eq.b32 _p50,_r284,26;selp.b32 _r71,0,_r284,_p50;setp.gt.u32 _p51,_r71,25;
+selp.b32 _r309,24,_r71,_p51;setp.ne.b32 _p52,_r309,0;@_p52 bra _L1;@_p17 bra _L12;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];
+add.s64 _d77,_d71,32;ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d78,_d69,_d22;and.b64 _d79,_d78,7;setp.eq.b64 _p53,_d79,0;shr.u64 _d80,_d73,40;cvt.u32.u64 _r73,_d80;cvt.u32.u64 _r74,_d2;
+setp.eq.b32 _p54,_r73,_r74;shr.u64 _d81,_d73,39;cvt.u32.u64 _r75,_d81;shl.b32 _r76,_r74,1;setp.eq.b32 _p55,_r75,_r76;selp.b32 _r77,3,1,_p55;setp.ge.u64 _p56,_d70,_d22;sub.s64 _d82,_d70,_d22;
+setp.gt.u64 _p57,_d82,7;selp.b32 _r78,_r77,2,_p54;shr.u64 _d83,_d2,48;cvt.u32.u64 _r79,_d83;and.b32 _r80,_r79,255;setp.gt.u32 _p58,_r43,_r80;selp.b32 _r81,5,26,_p58;selp.b32 _r82,_r81,4,_p53;
+selp.b32 _r83,_r82,_r78,_p55;selp.b32 _r84,_r83,_r78,_p57;selp.b32 _r85,_r84,_r78,_p56;setp.eq.b32 _p59,_r85,26;selp.b32 _r308,_r2,_r85,_p59;setp.ne.b32 _p60,_r308,26;@_p60 bra _L12;
+{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d73; }and.b32 _r86,_r8,34;setp.ne.b32 _p61,_r86,2;mov.b32 _r308,25;@_p61 bra _L12;mul.wide.u32 _d87,_r43,640;add.s64 _d185,_d72,_d87;add.s64 _d84,_d185,260;
+ld.relaxed.gpu.global.u32 _r87,[_d84];ld.relaxed.gpu.global.u64 _d85,[_d185];{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d85; }add.s64 _d178,_d185,384;ld.acquire.gpu.global.u64 _d86,[_d178];
+setp.lt.u64 _p65,_d86,4294967296;cvt.u32.u64 _r89,_d86;sub.s32 _r90,_r89,_r9;setp.gt.s32 _p66,_r90,-1;mov.b32 _r308,26;and.pred _p67,_p65,_p66;@_p67 bra _L13;mov.b32 _r285,0;mov.b64 _d206,100000;_L14:
+.pragma "nounroll";ld.relaxed.gpu.global.u64 _d89,[_d185];cvt.u32.u64 _r91,_d89;shr.u32 _r92,_r91,3;setp.ne.b32 _p68,_r92,0;{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d89; }sub.s32 _r94,_r93,_r92;
+and.b32 _r95,_r94,31;setp.eq.b32 _p69,_r95,0;selp.b32 _r96,-31,0,_p69;selp.b32 _r97,_r96,0,_p68;add.s32 _r98,_r92,_r9;sub.s32 _r99,_r93,_r98;add.s32 _r100,_r99,_r97;setp.gt.s32 _p70,_r100,-1;
+mov.b32 _r298,26;@_p70 bra _L15;ld.b64 _d5,[_d185+136];ld.v2.b64 {_d6,_d7},[_d185+144];ld.v4.b32 {_r10,_r11,_r12,_r101},[_d185+160];mov.b64 _d91,2;atom.release.gpu.global.or.b64 _d90,[_d185],_d91;
+and.b64 _d92,_d90,2;setp.ne.b64 _p71,_d92,0;@_p71 bra _L15;and.b64 _d93,_d90,1;setp.ne.b64 _p72,_d93,0;not.pred _p73,_p72;@_p73 bra _L16;mov.u64 _d207,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d94,[_d185];and.b64 _d95,_d94,1;setp.ne.b64 _p74,_d95,0;not.pred _p75,_p74;@_p75 bra _L16;bra.uni _L17;_L16: mov.b64 _d107,3;
+atom.acquire.gpu.global.xor.b64 _d106,[_d185],_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d106; }cvt.u32.u64 _r104,_d106;shr.u32 _r105,_r104,3;sub.s32 _r14,_r13,_r105;shr.u64 _d108,_d106,2;
+and.b64 _d109,_d108,1;setp.ne.b64 _p86,_d109,0;setp.eq.b32 _p87,_r105,0;or.pred _p88,_p86,_p87;mov.b32 _r291,_r14;@_p88 bra _L18;bra.uni _L19;_L18: setp.eq.b32 _p119,_r291,_r14;@_p119 bra _L20;
+and.b32 _r34,_r12,1;setp.eq.b32 _p120,_r34,0;@_p120 bra _L21;bra.uni _L22;_L21: fence.acq_rel.gpu;bra.uni _L23;_L24: setp.eq.b32 _p117,_r288,0;@_p117 bra _L18;add.s32 _r291,_r288,_r291;
+sub.s32 _r289,_r291,_r13;_L25: setp.lt.s32 _p118,_r289,0;@_p118 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r16,_r10,-1;and.b32 _r106,_r291,_r16;shr.u32 _r107,_r106,5;
+mul.wide.u32 _d126,_r107,8;add.s64 _d111,_d5,_d126;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r108,_r291,32;and.b32 _r109,_r108,_r16;shr.u32 _r110,_r109,5;mul.wide.u32 _d127,_r110,8;
+add.s64 _d113,_d5,_d127;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r111,_r291,64;and.b32 _r112,_r111,_r16;shr.u32 _r113,_r112,5;mul.wide.u32 _d128,_r113,8;add.s64 _d115,_d5,_d128;
+ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r114,_r291,96;and.b32 _r115,_r114,_r16;shr.u32 _r116,_r115,5;mul.wide.u32 _d129,_r116,8;add.s64 _d117,_d5,_d129;
+ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r117,_r291,128;and.b32 _r118,_r117,_r16;shr.u32 _r119,_r118,5;mul.wide.u32 _d130,_r119,8;add.s64 _d119,_d5,_d130;
+ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r120,_r291,160;and.b32 _r121,_r120,_r16;shr.u32 _r122,_r121,5;mul.wide.u32 _d131,_r122,8;add.s64 _d121,_d5,_d131;
+ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r123,_r291,192;and.b32 _r124,_r123,_r16;shr.u32 _r125,_r124,5;mul.wide.u32 _d132,_r125,8;add.s64 _d123,_d5,_d132;
+ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r126,_r291,224;and.b32 _r127,_r126,_r16;shr.u32 _r128,_r127,5;mul.wide.u32 _d133,_r128,8;add.s64 _d125,_d5,_d133;
+ld.relaxed.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r129,_d110;max.u32 _r24,_r10,32;and.b32 _r130,_r291,_r24;setp.ne.b32 _p89,_r130,0;selp.b32 _r131,-1,0,_p89;xor.b32 _r132,_r129,_r131;
+and.b32 _r133,_r291,31;shr.u32 _r134,_r132,_r133;not.b32 _r25,_r134;setp.eq.b32 _p90,_r25,0;mov.b32 _r287,32;@_p90 bra _L26;add.s32 _r135,_r25,-1;not.b32 _r136,_r25;and.b32 _r137,_r136,_r135;
+popc.b32 _r287,_r137;_L26: and.b32 _r23,_r291,-32;add.s32 _r291,_r287,_r291;sub.s32 _r138,_r291,_r23;add.s32 _r139,_r138,-32;setp.lt.s32 _p91,_r139,0;@_p91 bra _L27;cvt.u32.u64 _r140,_d112;
+and.b32 _r141,_r291,_r24;setp.ne.b32 _p92,_r141,0;selp.b32 _r142,-1,0,_p92;xor.b32 _r143,_r140,_r142;and.b32 _r144,_r291,31;shr.u32 _r145,_r143,_r144;not.b32 _r27,_r145;setp.eq.b32 _p93,_r27,0;
+mov.b32 _r290,32;@_p93 bra _L28;add.s32 _r146,_r27,-1;not.b32 _r147,_r27;and.b32 _r148,_r147,_r146;popc.b32 _r290,_r148;_L28: add.s32 _r291,_r290,_r291;_L27: sub.s32 _r149,_r291,_r23;
+add.s32 _r150,_r149,-64;setp.lt.s32 _p94,_r150,0;@_p94 bra _L29;cvt.u32.u64 _r17,_d114;and.b32 _r151,_r291,_r24;setp.ne.b32 _p95,_r151,0;selp.b32 _r152,-1,0,_p95;xor.b32 _r153,_r17,_r152;
+and.b32 _r154,_r291,31;shr.u32 _r155,_r153,_r154;not.b32 _r28,_r155;setp.eq.b32 _p96,_r28,0;mov.b32 _r292,32;@_p96 bra _L30;add.s32 _r156,_r28,-1;not.b32 _r157,_r28;and.b32 _r158,_r157,_r156;
+popc.b32 _r292,_r158;_L30: add.s32 _r291,_r292,_r291;_L29: sub.s32 _r159,_r291,_r23;add.s32 _r160,_r159,-96;setp.lt.s32 _p97,_r160,0;@_p97 bra _L31;cvt.u32.u64 _r18,_d116;and.b32 _r161,_r291,_r24;
+setp.ne.b32 _p98,_r161,0;selp.b32 _r162,-1,0,_p98;xor.b32 _r163,_r18,_r162;and.b32 _r164,_r291,31;shr.u32 _r165,_r163,_r164;not.b32 _r29,_r165;setp.eq.b32 _p99,_r29,0;mov.b32 _r293,32;@_p99 bra _L32;
+add.s32 _r166,_r29,-1;not.b32 _r167,_r29;and.b32 _r168,_r167,_r166;popc.b32 _r293,_r168;_L32: add.s32 _r291,_r293,_r291;_L31: sub.s32 _r169,_r291,_r23;add.s32 _r170,_r169,-128;
+setp.lt.s32 _p100,_r170,0;@_p100 bra _L33;cvt.u32.u64 _r19,_d118;and.b32 _r171,_r291,_r24;setp.ne.b32 _p101,_r171,0;selp.b32 _r172,-1,0,_p101;xor.b32 _r173,_r19,_r172;and.b32 _r174,_r291,31;
+shr.u32 _r175,_r173,_r174;not.b32 _r30,_r175;setp.eq.b32 _p102,_r30,0;mov.b32 _r294,32;@_p102 bra _L34;add.s32 _r176,_r30,-1;not.b32 _r177,_r30;and.b32 _r178,_r177,_r176;popc.b32 _r294,_r178;_L34:
+add.s32 _r291,_r294,_r291;_L33: sub.s32 _r179,_r291,_r23;add.s32 _r180,_r179,-160;setp.lt.s32 _p103,_r180,0;@_p103 bra _L35;cvt.u32.u64 _r20,_d120;and.b32 _r181,_r291,_r24;setp.ne.b32 _p104,_r181,0;
+selp.b32 _r182,-1,0,_p104;xor.b32 _r183,_r20,_r182;and.b32 _r184,_r291,31;shr.u32 _r185,_r183,_r184;not.b32 _r31,_r185;setp.eq.b32 _p105,_r31,0;mov.b32 _r295,32;@_p105 bra _L36;add.s32 _r186,_r31,-1;
+not.b32 _r187,_r31;and.b32 _r188,_r187,_r186;popc.b32 _r295,_r188;_L36: add.s32 _r291,_r295,_r291;_L35: sub.s32 _r189,_r291,_r23;add.s32 _r190,_r189,-192;setp.lt.s32 _p106,_r190,0;@_p106 bra _L37;
+cvt.u32.u64 _r21,_d122;and.b32 _r191,_r291,_r24;setp.ne.b32 _p107,_r191,0;selp.b32 _r192,-1,0,_p107;xor.b32 _r193,_r21,_r192;and.b32 _r194,_r291,31;shr.u32 _r195,_r193,_r194;not.b32 _r32,_r195;
+setp.eq.b32 _p108,_r32,0;mov.b32 _r296,32;@_p108 bra _L38;add.s32 _r196,_r32,-1;not.b32 _r197,_r32;and.b32 _r198,_r197,_r196;popc.b32 _r296,_r198;_L38: add.s32 _r291,_r296,_r291;_L37:
+sub.s32 _r199,_r291,_r23;add.s32 _r200,_r199,-224;setp.lt.s32 _p109,_r200,0;@_p109 bra _L39;cvt.u32.u64 _r22,_d124;and.b32 _r201,_r291,_r24;setp.ne.b32 _p110,_r201,0;selp.b32 _r202,-1,0,_p110;
+xor.b32 _r203,_r22,_r202;and.b32 _r204,_r291,31;shr.u32 _r205,_r203,_r204;not.b32 _r33,_r205;setp.eq.b32 _p111,_r33,0;mov.b32 _r297,32;@_p111 bra _L40;add.s32 _r206,_r33,-1;not.b32 _r207,_r33;
+and.b32 _r208,_r207,_r206;popc.b32 _r297,_r208;_L40: add.s32 _r291,_r297,_r291;_L39: add.s32 _r209,_r23,256;setp.ne.b32 _p112,_r291,_r209;sub.s32 _r289,_r291,_r13;setp.lt.s32 _p113,_r289,0;
+and.pred _p114,_p112,_p113;@_p114 bra _L41;bra.uni _L25;_L41: and.b32 _r210,_r291,31;or.b32 _r211,_r210,32;mov.b64 _d137,1;shl.b64 _d136,_d137,_r211;and.b32 _r212,_r291,_r16;shr.u32 _r213,_r212,5;
+mul.wide.u32 _d138,_r213,8;add.s64 _d135,_d5,_d138;atom.relaxed.gpu.global.or.b64 _d134,[_d135],_d136;and.b32 _r214,_r291,_r24;setp.ne.b32 _p115,_r214,0;cvt.u32.u64 _r215,_d134;
+selp.b32 _r216,-1,0,_p115;xor.b32 _r217,_r215,_r216;shr.u32 _r218,_r217,_r210;not.b32 _r26,_r218;setp.eq.b32 _p116,_r26,0;mov.b32 _r288,32;@_p116 bra _L24;add.s32 _r219,_r26,-1;not.b32 _r220,_r26;
+and.b32 _r221,_r220,_r219;popc.b32 _r288,_r221;bra.uni _L24;_L17: mov.b32 _r286,0;bra.uni _L42;_L43: ld.relaxed.gpu.global.u64 _d101,[_d185];and.b64 _d102,_d101,1;setp.ne.b64 _p79,_d102,0;
+not.pred _p80,_p79;@_p80 bra _L16;_L42: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d207;ld.b64 _d96,[_d185+192];ld.b64 _d97,[_d96];shr.u64 _d98,_d97,3;setp.le.u64 _p76,_d9,_d98;
+@_p76 bra _L44;add.s32 _r286,_r286,1;setp.eq.b32 _p77,_r286,8;mov.b64 _d207,_d8;@_p77 bra _L45;_L44: setp.gt.u64 _p78,_d9,32000;@_p78 bra _L46;bra.uni _L43;_L46: shr.u64 _d99,_d9,7;
+min.u64 _d100,_d99,4000;cvt.u32.u64 _r102,_d100;nanosleep.u32 _r102;bra.uni _L43;_L22: fence.acq_rel.sys;_L23: and.b32 _r223,_r291,65535;prmt.b32 _r222,_r223,0,0x123U;
+st.relaxed.sys.global.u32 [_d6],_r222;setp.eq.b64 _p121,_d7,0;@_p121 bra _L20;@_p120 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L48: fence.acq_rel.sys;_L49: shr.u32 _r224,_r222,8;
+prmt.b32 _r225,_r11,0,0x123U;shr.u32 _r226,_r225,8;cvt.u64.u32 _d140,_r226;shl.b64 _d141,_d140,32;cvt.u64.u32 _d142,_r224;or.b64 _d139,_d141,_d142;st.mmio.relaxed.sys.global.u64 [_d7],_d139;_L20:
+sub.s32 _r228,_r291,_r14;mul.wide.u32 _d145,_r228,8;not.b64 _d146,_d145;mov.u32 _r227,%%lanemask_lt; shr.u32 _r227,_r227,31;cvt.u64.u32 _d147,_r227;or.b64 _d144,_d147,_d146;
+atom.release.gpu.global.add.u64 _d143,[_d185],_d144;_L15: mov.u64 _d148,%%globaltimer;ld.b64 _d12,[_d185+192];mov.pred _p180,0;_L50: .pragma "nounroll";setp.ne.b32 _p122,_r298,26;mov.b32 _r301,_r298;
+@_p122 bra _L51;ld.acquire.gpu.global.u64 _d211,[_d178];setp.gt.u64 _p123,_d211,4294967295;cvt.u32.u64 _r229,_d211;sub.s32 _r299,_r229,_r9;setp.gt.s32 _p124,_r299,-1;or.pred _p125,_p123,_p124;
+@_p125 bra _L52;ld.b32 _r230,[_d185+168];and.b32 _r35,_r230,1;setp.eq.b32 _p126,_r35,0;add.s64 _d156,_d185,528;@_p126 bra _L53;bra.uni _L54;_L53: ld.b64 _d13,[_d185+176];add.s64 _d149,_d13,60;
+ld.acquire.sys.global.u32 _r234,[_d149];prmt.b32 _r36,_r234,0,0x123U;and.b32 _r235,_r36,240;setp.ne.b32 _p129,_r235,208;@_p129 bra _L55;add.s64 _d154,_d13,52;ld.relaxed.sys.global.u32 _r237,[_d154];
+ld.b64 _d14,[_d185+248];setp.eq.b64 _p131,_d14,0;@_p131 bra _L56;ld.acquire.sys.global.u32 _r239,[_d14];setp.ne.b32 _p132,_r239,0;mov.b64 _d209,34359738368;@_p132 bra _L57;_L56: shr.u32 _r238,_r237,24;
+cvt.u16.u32 _s1,_r238;add.s16 _s5,_s1,-18;setp.lt.u16 _p133,_s5,2;@_p133 bra _L58;mov.b64 _d209,34359738368;setp.eq.b16 _p134,_s1,240;@_p134 bra _L57;setp.ne.b16 _p135,_s1,21;@_p135 bra _L59;
+bra.uni _L57;_L59: mov.b64 _d209,30064771072;bra.uni _L57;_L54: ld.relaxed.gpu.global.u32 _r231,[_d156];setp.eq.b32 _p127,_r231,0;@_p127 bra _L60;bra.uni _L61;_L60: mov.b32 _r233,1;
+atom.relaxed.gpu.global.or.b32 _r232,[_d156],_r233;setp.eq.b32 _p128,_r232,0;@_p128 bra _L53;bra.uni _L61;_L55: add.s32 _r236,_r36,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r236; }
+cvt.u16.u64 _s3,_d211;setp.eq.b16 _p130,_s2,_s3;@_p130 bra _L62;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d150,_s4;add.s64 _d151,_d211,_d150;and.b64 _d153,_d151,4294967295;
+atom.release.gpu.global.cas.b64 _d152,[_d178],_d211,_d153;bra.uni _L62;_L58: mov.b64 _d209,38654705664;_L57: ld.relaxed.gpu.global.u64 _d210,[_d178];_L63: .pragma "nounroll";
+setp.gt.u64 _p136,_d210,4294967295;@_p136 bra _L62;or.b64 _d155,_d210,_d209;atom.release.gpu.global.cas.b64 _d15,[_d178],_d210,_d155;setp.eq.b64 _p137,_d15,_d210;mov.b64 _d210,_d15;@_p137 bra _L62;
+bra.uni _L63;_L62: @_p126 bra _L61;mov.b32 _r240,0;st.relaxed.gpu.global.u32 [_d156],_r240;_L61: ld.acquire.gpu.global.u64 _d211,[_d178];cvt.u32.u64 _r241,_d211;sub.s32 _r299,_r241,_r9;_L52:
+setp.lt.u64 _p138,_d211,4294967296;setp.lt.s32 _p139,_r299,0;mov.b32 _r301,26;and.pred _p140,_p138,_p139;@_p140 bra _L51;{ .reg .b32 tmp; mov.b64 {tmp,_r242},_d211; }
+setp.gt.u64 _p141,_d211,111669149695;selp.b32 _r37,24,_r242,_p141;mov.b32 _r300,7;setp.eq.b32 _p142,_r37,10;@_p142 bra _L64;setp.eq.b32 _p143,_r37,6;@_p143 bra _L64;setp.ne.b32 _p144,_r37,0;
+@_p144 bra _L65;mov.b32 _r300,26;bra.uni _L64;_L65: mov.b32 _r300,_r37;_L64: setp.eq.b32 _p145,_r300,26;selp.b32 _r301,0,_r300,_p145;_L51: setp.ne.b32 _p146,_r301,26;or.pred _p147,_p180,_p146;
+selp.b32 _r302,_r301,6,_p146;@_p147 bra _L66;mov.u64 _d157,%%globaltimer;sub.s64 _d16,_d157,_d148;min.u64 _d158,_d206,3000;setp.gt.u64 _p148,_d158,_d16;@_p148 bra _L67;shr.u64 _d159,_d157,17;
+cvt.u32.u64 _r243,_d159;or.b32 _r247,_r243,1;add.s64 _d160,_d12,32;ld.relaxed.gpu.global.u32 _r246,[_d160];sub.s32 _r244,_r246,_r247;setp.lt.u32 _p149,_r244,3;@_p149 bra _L67;
+setp.ne.b32 _p150,_r246,0;@_p150 bra _L68;bra.uni _L69;_L68: atom.relaxed.gpu.global.cas.b32 _r245,[_d160],_r246,_r247;setp.eq.b32 _p151,_r245,_r246;@_p151 bra _L69;bra.uni _L67;_L69:
+ld.b64 _d17,[_d12+24];setp.eq.b64 _p152,_d17,0;mov.pred _p181,0;@_p152 bra _L70;ld.relaxed.sys.global.u32 _r248,[_d17];setp.ne.b32 _p181,_r248,0;_L70: setp.eq.b32 _p153,_r246,0;
+xor.pred _p154,_p153,_p181;not.pred _p155,_p154;@_p155 bra _L71;selp.b32 _r249,0,_r247,_p181;st.relaxed.gpu.global.u32 [_d160],_r249;_L71: mov.b32 _r302,10;@_p181 bra _L66;_L67:
+setp.ge.u64 _p180,_d16,_d206;setp.lt.u64 _p156,_d16,32001;@_p156 bra _L50;shr.u64 _d161,_d16,7;min.u64 _d162,_d161,4000;cvt.u32.u64 _r250,_d162;nanosleep.u32 _r250;bra.uni _L50;_L66:
+mov.u64 _d163,%%globaltimer;sub.s64 _d166,_d163,_d148;setp.lt.u64 _p158,_d166,50000;@_p158 bra _L72;add.s64 _d165,_d185,520;atom.relaxed.gpu.global.add.u64 _d164,[_d165],_d166;_L72:
+setp.gt.u32 _p157,_r302,25;selp.b32 _r306,24,_r302,_p157;setp.eq.b32 _p159,_r306,0;mov.b32 _r307,0;@_p159 bra _L73;ld.b64 _d167,[_d185+184];setp.eq.b64 _p160,_d167,0;mov.b32 _r304,0;
+mov.b32 _r303,_r304;@_p160 bra _L74;ld.relaxed.sys.global.u32 _r303,[_d167];_L74: ld.b64 _d168,[_d185+192];ld.b64 _d169,[_d168+8];setp.eq.b64 _p161,_d169,0;@_p161 bra _L75;
+ld.relaxed.sys.global.u32 _r251,[_d169];shl.b32 _r252,_r251,4;and.b32 _r304,_r252,65520;_L75: ld.acquire.gpu.global.u64 _d170,[_d178];cvt.u32.u64 _r253,_d170;add.s32 _r254,_r303,_r253;
+shl.b32 _r255,_r254,17;or.b32 _r256,_r255,_r304;or.b32 _r305,_r256,65536;xor.b32 _r257,_r305,_r285;setp.gt.u32 _p162,_r257,65535;@_p162 bra _L76;setp.gt.u32 _p163,_r257,15;or.pred _p164,_p161,_p163;
+and.b32 _r258,_r285,15;selp.b32 _r259,1,0,_p164;add.s32 _r260,_r258,_r259;or.b32 _r305,_r260,_r305;_L76: shr.u32 _r261,_r305,3;and.b32 _r262,_r261,1;setp.ne.b32 _p165,_r262,0;
+setp.ne.b32 _p166,_r306,6;or.pred _p167,_p166,_p165;ld.b64 _d18,[_d185+192];@_p167 bra _L77;ld.b64 _d171,[_d18];shr.u64 _d206,_d171,3;mov.b32 _r285,_r305;bra.uni _L14;_L45:
+ld.relaxed.gpu.global.u64 _d208,[_d178];_L78: .pragma "nounroll";shr.u64 _d10,_d208,32;setp.ne.b64 _p81,_d10,0;@_p81 bra _L79;or.b64 _d103,_d208,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d178],_d208,_d103;setp.eq.b64 _p85,_d11,_d208;mov.b32 _r298,6;mov.b64 _d208,_d11;@_p85 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r103,_d10;
+setp.gt.u64 _p82,_d208,111669149695;selp.b32 _r15,24,_r103,_p82;mov.b32 _r298,7;setp.eq.b32 _p83,_r15,6;@_p83 bra _L80;setp.eq.b32 _p84,_r15,10;@_p84 bra _L80;mov.b32 _r298,_r15;_L80: mov.b64 _d105,4;
+atom.relaxed.gpu.global.or.b64 _d104,[_d185],_d105;bra.uni _L15;_L77: ld.b64 _d172,[_d18+96];setp.eq.b64 _p168,_d172,0;@_p168 bra _L81;add.s64 _d173,_d18,104;mov.b32 _r264,1;
+atom.relaxed.gpu.global.add.u32 _r263,[_d173],_r264;add.s32 _r38,_r263,1;and.b32 _r39,_r38,15;shl.b32 _r266,_r264,_r39;add.s64 _d189,_d18,108;atom.acquire.gpu.global.or.b32 _r265,[_d189],_r266;
+and.b32 _r267,_r266,_r265;setp.ne.b32 _p169,_r267,0;@_p169 bra _L81;ld.b64 _d190,[_d18+96];mul.wide.u32 _d191,_r39,64;add.s64 _d174,_d190,_d191;mov.b64 _d175,0;st.relaxed.sys.global.u64 [_d174],_d175;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d176,[_d185];shr.u64 _d182,_d176,32;ld.acquire.gpu.global.u64 _d177,[_d178];and.b64 _d180,_d177,4294967295;add.s64 _d179,_d174,40;
+st.relaxed.sys.global.u64 [_d179],_d180;add.s64 _d181,_d174,32;st.relaxed.sys.global.u64 [_d181],_d182;add.s64 _d183,_d174,24;st.relaxed.sys.global.u64 [_d183],_d175;add.s64 _d184,_d174,16;
+st.relaxed.sys.global.u64 [_d184],_d185;shl.b32 _r275,_r306,16;or.b32 _r276,_r275,774;mov.u32 _r268,%%ctaid.x;mov.u32 _r269,%%ctaid.y;mov.u32 _r270,%%ctaid.z;mov.u32 _r271,%%nctaid.y;
+mad.lo.s32 _r277,_r271,_r270,_r269;mov.u32 _r272,%%nctaid.x;mad.lo.s32 _r278,_r277,_r272,_r268;cvt.u64.u32 _d192,_r278;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r276;or.b64 _d187,_d193,_d194;
+add.s64 _d186,_d174,8;st.relaxed.sys.global.u64 [_d186],_d187;cvt.u64.u32 _d188,_r38;st.release.sys.global.u64 [_d174],_d188;not.b32 _r274,_r266;atom.release.gpu.global.and.b32 _r273,[_d189],_r274;
+_L81: ld.relaxed.gpu.global.u64 _d212,[_d178];_L82: .pragma "nounroll";shr.u64 _d19,_d212,32;setp.ne.b64 _p170,_d19,0;@_p170 bra _L83;cvt.u64.u32 _d196,_r306;shl.b64 _d197,_d196,32;
+or.b64 _d195,_d212,_d197;atom.release.gpu.global.cas.b64 _d20,[_d178],_d212,_d195;setp.eq.b64 _p174,_d20,_d212;mov.b64 _d212,_d20;@_p174 bra _L84;bra.uni _L82;_L11: cvt.u32.u64 _r69,_d205;
+st.global.u32 [_d204],_r69;mov.b32 _r284,26;bra.uni _L4;_L83: cvt.u32.u64 _r279,_d19;setp.gt.u64 _p171,_d212,111669149695;selp.b32 _r40,24,_r279,_p171;mov.b32 _r306,7;setp.eq.b32 _p172,_r40,6;
+@_p172 bra _L84;setp.eq.b32 _p173,_r40,10;@_p173 bra _L84;mov.b32 _r306,_r40;_L84: mov.b64 _d199,4;atom.relaxed.gpu.global.or.b64 _d198,[_d185],_d199;mov.b32 _r307,_r306;_L73:
+setp.eq.b32 _p175,_r307,0;selp.b32 _r308,26,_r307,_p175;_L13: setp.ne.b32 _p176,_r308,26;@_p176 bra _L12;and.b32 _r88,_r8,4;and.b32 _r72,_r42,1;setp.eq.b64 _p62,_d75,0;add.s64 _d88,_d75,_d22;
+setp.eq.b32 _p63,_r88,0;setp.ne.b32 _p64,_r87,0;setp.ne.b32 _p4,_r72,0;or.pred _p5,_p63,_p64;@_p5 bra _L85;bra.uni _L86;_L85: fence.acq_rel.sys;bra.uni _L87;_L86: fence.acq_rel.gpu;_L87:
+mov.b64 _d23,%10;selp.b64 _d4,0,_d88,_p62;@_p4 bra _L88;bra.uni _L89;_L88: atom.relaxed.sys.global.add.u64 _d200,[_d4],_d23;bra.uni _L90;_L89: st.relaxed.sys.global.u64 [_d4],_d23;_L90:
+add.s64 _d201,_d185,512;mov.b64 _d202,0;st.relaxed.gpu.global.u64 [_d201],_d202;mov.b32 _r308,26;_L12: setp.eq.b32 _p177,_r308,26;selp.b32 _r280,0,_r308,_p177;setp.lt.u32 _p178,_r280,26;
+selp.b32 _r281,_r280,24,_p178;selp.b32 _r309,26,_r281,_p177;_L1: setp.eq.b32 _p179,_r309,26;selp.b32 _r310,0,_r309,_p179;_L0: mov.b32 _v0,_r310;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -769,137 +765,136 @@ selp.b32 _r308,26,_r280,_p177;_L1: setp.eq.b32 _p179,_r308,26;selp.b32 _r309,0,_
 
 PEAL_DEVICE peal_status_t peal_put_value_signal_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<189>;.reg .b16 _s<6>;.reg .b32 _r<329>;.reg .b64 _d<217>;mov.b32 _r42,%9;setp.gt.u32 _p6,_r42,1;mov.b32 _r328,1;@_p6 bra _L0;mov.b32 _r44,%12;mov.b64 _d54,%1;
-mov.b64 _d1,%2;mov.b32 _r45,1;mov.b32 _r46,-1;{ .reg .pred vote; setp.ne.u32 vote,_r45,0; vote.sync.ballot.b32 _r294,vote,_r46; }shr.u64 _d26,_d1,59;setp.ne.b64 _p7,_d26,5;setp.ne.b64 _p8,_d26,0;
-selp.b32 _r47,11,1,_p8;selp.b32 _r1,_r47,1,_p7;and.b64 _d27,_d1,-72057594037927936;setp.ne.b64 _p9,_d27,3314649325744685056;setp.eq.b64 _p10,_d54,0;or.pred _p1,_p9,_p10;setp.gt.u32 _p11,_r44,1;
-selp.b32 _r2,1,26,_p11;selp.b32 _r327,_r1,_r2,_p1;setp.ne.b32 _p12,_r327,26;@_p12 bra _L1;mov.b64 _d24,%8;mov.b64 _d73,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d54];
-add.s64 _d57,_d54,16;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d57];add.s64 _d60,_d54,32;ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d60];shr.u64 _d34,_d31,40;cvt.u32.u64 _r3,_d34;cvt.u32.u64 _r4,_d1;
-shr.u64 _d35,_d2,59;setp.ne.b64 _p13,_d35,5;setp.ne.b64 _p14,_d35,0;selp.b32 _r48,11,1,_p14;selp.b32 _r325,_r48,1,_p13;and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p15,_d36,3314649325744685056;
-setp.ne.b64 _p16,_d73,0;and.pred _p2,_p15,_p16;not.pred _p17,_p2;mov.b32 _r297,_r325;@_p17 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d73];add.s64 _d41,_d73,16;
-ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];add.s64 _d44,_d73,32;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d40; }add.s64 _d45,_d37,_d24;
-and.b64 _d3,_d45,7;shr.u64 _d46,_d40,40;cvt.u32.u64 _r49,_d46;cvt.u32.u64 _r50,_d2;setp.eq.b32 _p18,_r49,_r50;shr.u64 _d47,_d40,39;cvt.u32.u64 _r51,_d47;shl.b32 _r52,_r50,1;setp.eq.b32 _p19,_r51,_r52;
-selp.b32 _r53,3,1,_p19;setp.ge.u64 _p20,_d38,_d24;sub.s64 _d48,_d38,_d24;setp.gt.u64 _p21,_d48,7;and.pred _p22,_p20,_p21;and.pred _p3,_p22,_p19;selp.b32 _r6,_r53,2,_p18;setp.eq.b64 _p23,_d39,_d30;
-mov.b32 _r296,26;@_p23 bra _L3;and.b32 _r54,_r5,32;setp.eq.b32 _p24,_r54,0;mov.b32 _r296,1;@_p24 bra _L3;add.s64 _d50,_d39,264;ld.relaxed.gpu.global.u64 _d49,[_d50];and.b64 _d51,_d49,-2;
-setp.eq.b64 _p25,_d51,_d30;selp.b32 _r296,26,1,_p25;_L3: setp.eq.b64 _p26,_d3,0;selp.b32 _r55,_r296,4,_p26;selp.b32 _r56,_r55,_r6,_p3;and.b32 _r57,_r5,34;setp.eq.b32 _p27,_r57,2;
-selp.b32 _r58,26,25,_p27;setp.eq.b32 _p28,_r56,26;selp.b32 _r297,_r58,_r56,_p28;_L2: setp.eq.b32 _p29,_r3,_r4;selp.b32 _r327,_r297,2,_p29;setp.ne.b32 _p30,_r327,26;selp.b32 _r60,1,0,_p30;
-{ .reg .pred vote; setp.ne.u32 vote,_r60,0; vote.sync.ballot.b32 _r59,vote,_r294; }setp.eq.b32 _p31,_r59,0;setp.eq.b32 _p186,_r294,0;@_p31 bra _L4;setp.eq.b32 _p32,_r327,26;selp.b32 _r65,2,_r327,_p32;
-mov.b32 _r298,32;@_p186 bra _L5;add.s32 _r61,_r294,-1;not.b32 _r62,_r294;and.b32 _r63,_r62,_r61;popc.b32 _r298,_r63;_L5: shfl.sync.idx.b32 _r64,_r65,_r298,31,_r294;setp.gt.u32 _p33,_r64,25;
-selp.b32 _r327,24,_r64,_p33;_L4: setp.ne.b32 _p34,_r327,26;@_p34 bra _L1;mov.b32 _r43,%11;bar.warp.sync _r294;mov.u32 _r66,%%lanemask_lt;and.b32 _r7,_r66,_r294;setp.ne.b32 _p35,_r7,0;mov.b32 _r300,0;
-@_p35 bra _L6;mov.b32 _r41,%5;add.s32 _r67,_r41,-9;setp.lt.u32 _p36,_r67,-8;or.pred _p37,_p1,_p36;selp.b32 _r299,1,_r1,_p36;@_p37 bra _L7;mov.b64 _d23,%3;
-ld.relaxed.gpu.global.v2.u64 {_d52,_d53},[_d54];ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];cvt.u64.u32 _d207,_r41;shr.u64 _d61,_d56,40;
-cvt.u32.u64 _r68,_d61;setp.eq.b32 _p38,_r68,_r4;shr.u64 _d62,_d56,39;cvt.u32.u64 _r69,_d62;shl.b32 _r70,_r4,1;setp.eq.b32 _p39,_r69,_r70;selp.b32 _r71,3,1,_p39;setp.ge.u64 _p40,_d53,_d23;
-sub.s64 _d63,_d53,_d23;setp.ge.u64 _p41,_d63,_d207;selp.b32 _r72,_r71,2,_p38;shr.u64 _d64,_d1,48;cvt.u32.u64 _r73,_d64;and.b32 _r74,_r73,255;setp.gt.u32 _p42,_r43,_r74;selp.b32 _r75,5,26,_p42;
-selp.b32 _r76,_r75,_r72,_p39;selp.b32 _r77,_r76,_r72,_p41;selp.b32 _r299,_r77,_r72,_p40;setp.ne.b32 _p43,_r299,26;@_p43 bra _L7;setp.eq.b64 _p44,_d58,0;mov.b32 _r299,25;@_p44 bra _L7;
-mul.wide.u32 _d67,_r43,640;add.s64 _d68,_d55,_d67;add.s64 _d66,_d68,384;ld.relaxed.gpu.global.u64 _d65,[_d66];{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d65; }setp.gt.u64 _p45,_d65,111669149695;
-selp.b32 _r8,24,_r78,_p45;setp.eq.b32 _p46,_r8,0;@_p46 bra _L8;mov.b32 _r299,7;setp.eq.b32 _p47,_r8,10;@_p47 bra _L9;setp.ne.b32 _p48,_r8,6;@_p48 bra _L10;bra.uni _L9;_L10: mov.b32 _r299,_r8;
-bra.uni _L9;_L8: mov.b32 _r299,26;_L9: setp.eq.b32 _p49,_r299,26;@_p49 bra _L11;bra.uni _L7;_L11: mov.b64 _d209,%4;add.s64 _d208,_d58,_d23;setp.eq.b32 _p50,_r41,4;@_p50 bra _L12;
-setp.ne.b32 _p51,_r41,8;@_p51 bra _L13;and.b64 _d70,_d208,7;setp.ne.b64 _p53,_d70,0;@_p53 bra _L13;st.global.u64 [_d208],_d209;mov.b32 _r299,26;bra.uni _L7;_L12: and.b64 _d69,_d208,3;
-setp.eq.b64 _p52,_d69,0;@_p52 bra _L14;_L13: .pragma "nounroll";cvt.u32.u64 _r80,_d209;st.global.u8 [_d208],_r80;add.s64 _d208,_d208,1;shr.u64 _d209,_d209,8;add.s64 _d207,_d207,-1;
-setp.ne.b64 _p54,_d207,0;mov.b32 _r299,26;@_p54 bra _L13;_L7: setp.eq.b32 _p55,_r299,26;selp.b32 _r300,0,_r299,_p55;_L6: bar.warp.sync _r294;mov.b32 _r301,32;@_p186 bra _L15;add.s32 _r81,_r294,-1;
-not.b32 _r82,_r294;and.b32 _r83,_r82,_r81;popc.b32 _r301,_r83;_L15: shfl.sync.idx.b32 _r84,_r300,_r301,31,_r294;setp.gt.u32 _p56,_r84,25;selp.b32 _r327,24,_r84,_p56;setp.ne.b32 _p57,_r327,0;
-@_p57 bra _L1;bar.warp.sync _r294;mov.b32 _r326,0;@_p35 bra _L16;@_p17 bra _L17;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];
-add.s64 _d79,_d73,32;ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d79];add.s64 _d80,_d71,_d24;and.b64 _d81,_d80,7;setp.eq.b64 _p58,_d81,0;shr.u64 _d82,_d75,40;cvt.u32.u64 _r86,_d82;cvt.u32.u64 _r87,_d2;
-setp.eq.b32 _p59,_r86,_r87;shr.u64 _d83,_d75,39;cvt.u32.u64 _r88,_d83;shl.b32 _r89,_r87,1;setp.eq.b32 _p60,_r88,_r89;selp.b32 _r90,3,1,_p60;setp.ge.u64 _p61,_d72,_d24;sub.s64 _d84,_d72,_d24;
-setp.gt.u64 _p62,_d84,7;selp.b32 _r91,_r90,2,_p59;shr.u64 _d85,_d2,48;cvt.u32.u64 _r92,_d85;and.b32 _r93,_r92,255;setp.gt.u32 _p63,_r43,_r93;selp.b32 _r94,5,26,_p63;selp.b32 _r95,_r94,4,_p58;
-selp.b32 _r96,_r95,_r91,_p60;selp.b32 _r97,_r96,_r91,_p62;selp.b32 _r98,_r97,_r91,_p61;setp.eq.b32 _p64,_r98,26;selp.b32 _r325,_r2,_r98,_p64;setp.ne.b32 _p65,_r325,26;@_p65 bra _L17;
-{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d75; }and.b32 _r99,_r9,34;setp.ne.b32 _p66,_r99,2;mov.b32 _r325,25;@_p66 bra _L17;mul.wide.u32 _d89,_r43,640;add.s64 _d5,_d74,_d89;add.s64 _d86,_d5,260;
-ld.relaxed.gpu.global.u32 _r100,[_d86];ld.relaxed.gpu.global.u64 _d87,[_d5];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d87; }add.s64 _d177,_d5,384;ld.acquire.gpu.global.u64 _d88,[_d177];
-setp.lt.u64 _p70,_d88,4294967296;cvt.u32.u64 _r102,_d88;sub.s32 _r103,_r102,_r10;setp.gt.s32 _p71,_r103,-1;mov.b32 _r325,26;and.pred _p72,_p70,_p71;@_p72 bra _L18;cvt.u64.u32 _d4,_r43;
-mad.lo.s64 _d185,_d4,640,_d74;mov.b32 _r302,0;mov.b64 _d210,100000;_L19: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d91,[_d5];cvt.u32.u64 _r104,_d91;shr.u32 _r105,_r104,3;setp.ne.b32 _p73,_r105,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d91; }sub.s32 _r107,_r106,_r105;and.b32 _r108,_r107,31;setp.eq.b32 _p74,_r108,0;selp.b32 _r109,-31,0,_p74;selp.b32 _r110,_r109,0,_p73;add.s32 _r111,_r105,_r10;
-sub.s32 _r112,_r106,_r111;add.s32 _r113,_r112,_r110;setp.gt.s32 _p75,_r113,-1;mov.b32 _r315,26;@_p75 bra _L20;ld.b64 _d7,[_d5+136];ld.v2.b64 {_d8,_d9},[_d5+144];
-ld.v4.b32 {_r11,_r12,_r13,_r114},[_d5+160];mov.b64 _d93,2;atom.release.gpu.global.or.b64 _d92,[_d5],_d93;and.b64 _d94,_d92,2;setp.ne.b64 _p76,_d94,0;@_p76 bra _L20;and.b64 _d95,_d92,1;
-setp.ne.b64 _p77,_d95,0;not.pred _p78,_p77;@_p78 bra _L21;mov.u64 _d211,%%globaltimer;ld.relaxed.gpu.global.u64 _d96,[_d5];and.b64 _d97,_d96,1;setp.ne.b64 _p79,_d97,0;not.pred _p80,_p79;
-@_p80 bra _L21;bra.uni _L22;_L21: mov.b64 _d109,3;atom.acquire.gpu.global.xor.b64 _d108,[_d5],_d109;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d108; }cvt.u32.u64 _r117,_d108;shr.u32 _r118,_r117,3;
-sub.s32 _r15,_r14,_r118;shr.u64 _d110,_d108,2;and.b64 _d111,_d110,1;setp.ne.b64 _p91,_d111,0;setp.eq.b32 _p92,_r118,0;or.pred _p93,_p91,_p92;mov.b32 _r308,_r15;@_p93 bra _L23;bra.uni _L24;_L23:
-setp.eq.b32 _p124,_r308,_r15;@_p124 bra _L25;and.b32 _r35,_r13,1;setp.eq.b32 _p125,_r35,0;@_p125 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;_L29: setp.lt.s32 _p123,_r306,0;
-@_p123 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";add.s32 _r17,_r11,-1;and.b32 _r119,_r308,_r17;shr.u32 _r120,_r119,5;mul.wide.u32 _d128,_r120,8;add.s64 _d113,_d7,_d128;
-ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r121,_r308,32;and.b32 _r122,_r121,_r17;shr.u32 _r123,_r122,5;mul.wide.u32 _d129,_r123,8;add.s64 _d115,_d7,_d129;
-ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r124,_r308,64;and.b32 _r125,_r124,_r17;shr.u32 _r126,_r125,5;mul.wide.u32 _d130,_r126,8;add.s64 _d117,_d7,_d130;
-ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r127,_r308,96;and.b32 _r128,_r127,_r17;shr.u32 _r129,_r128,5;mul.wide.u32 _d131,_r129,8;add.s64 _d119,_d7,_d131;
-ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r130,_r308,128;and.b32 _r131,_r130,_r17;shr.u32 _r132,_r131,5;mul.wide.u32 _d132,_r132,8;add.s64 _d121,_d7,_d132;
-ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r133,_r308,160;and.b32 _r134,_r133,_r17;shr.u32 _r135,_r134,5;mul.wide.u32 _d133,_r135,8;add.s64 _d123,_d7,_d133;
-ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r136,_r308,192;and.b32 _r137,_r136,_r17;shr.u32 _r138,_r137,5;mul.wide.u32 _d134,_r138,8;add.s64 _d125,_d7,_d134;
-ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r139,_r308,224;and.b32 _r140,_r139,_r17;shr.u32 _r141,_r140,5;mul.wide.u32 _d135,_r141,8;add.s64 _d127,_d7,_d135;
-ld.relaxed.gpu.global.u64 _d126,[_d127];cvt.u32.u64 _r142,_d112;max.u32 _r25,_r11,32;and.b32 _r143,_r308,_r25;setp.ne.b32 _p94,_r143,0;selp.b32 _r144,-1,0,_p94;xor.b32 _r145,_r142,_r144;
-and.b32 _r146,_r308,31;shr.u32 _r147,_r145,_r146;not.b32 _r26,_r147;setp.eq.b32 _p95,_r26,0;mov.b32 _r304,32;@_p95 bra _L30;add.s32 _r148,_r26,-1;not.b32 _r149,_r26;and.b32 _r150,_r149,_r148;
-popc.b32 _r304,_r150;_L30: and.b32 _r24,_r308,-32;add.s32 _r308,_r304,_r308;sub.s32 _r151,_r308,_r24;add.s32 _r152,_r151,-32;setp.lt.s32 _p96,_r152,0;@_p96 bra _L31;cvt.u32.u64 _r153,_d114;
-and.b32 _r154,_r308,_r25;setp.ne.b32 _p97,_r154,0;selp.b32 _r155,-1,0,_p97;xor.b32 _r156,_r153,_r155;and.b32 _r157,_r308,31;shr.u32 _r158,_r156,_r157;not.b32 _r28,_r158;setp.eq.b32 _p98,_r28,0;
-mov.b32 _r307,32;@_p98 bra _L32;add.s32 _r159,_r28,-1;not.b32 _r160,_r28;and.b32 _r161,_r160,_r159;popc.b32 _r307,_r161;_L32: add.s32 _r308,_r307,_r308;_L31: sub.s32 _r162,_r308,_r24;
-add.s32 _r163,_r162,-64;setp.lt.s32 _p99,_r163,0;@_p99 bra _L33;cvt.u32.u64 _r18,_d116;and.b32 _r164,_r308,_r25;setp.ne.b32 _p100,_r164,0;selp.b32 _r165,-1,0,_p100;xor.b32 _r166,_r18,_r165;
-and.b32 _r167,_r308,31;shr.u32 _r168,_r166,_r167;not.b32 _r29,_r168;setp.eq.b32 _p101,_r29,0;mov.b32 _r309,32;@_p101 bra _L34;add.s32 _r169,_r29,-1;not.b32 _r170,_r29;and.b32 _r171,_r170,_r169;
-popc.b32 _r309,_r171;_L34: add.s32 _r308,_r309,_r308;_L33: sub.s32 _r172,_r308,_r24;add.s32 _r173,_r172,-96;setp.lt.s32 _p102,_r173,0;@_p102 bra _L35;cvt.u32.u64 _r19,_d118;and.b32 _r174,_r308,_r25;
-setp.ne.b32 _p103,_r174,0;selp.b32 _r175,-1,0,_p103;xor.b32 _r176,_r19,_r175;and.b32 _r177,_r308,31;shr.u32 _r178,_r176,_r177;not.b32 _r30,_r178;setp.eq.b32 _p104,_r30,0;mov.b32 _r310,32;
-@_p104 bra _L36;add.s32 _r179,_r30,-1;not.b32 _r180,_r30;and.b32 _r181,_r180,_r179;popc.b32 _r310,_r181;_L36: add.s32 _r308,_r310,_r308;_L35: sub.s32 _r182,_r308,_r24;add.s32 _r183,_r182,-128;
-setp.lt.s32 _p105,_r183,0;@_p105 bra _L37;cvt.u32.u64 _r20,_d120;and.b32 _r184,_r308,_r25;setp.ne.b32 _p106,_r184,0;selp.b32 _r185,-1,0,_p106;xor.b32 _r186,_r20,_r185;and.b32 _r187,_r308,31;
-shr.u32 _r188,_r186,_r187;not.b32 _r31,_r188;setp.eq.b32 _p107,_r31,0;mov.b32 _r311,32;@_p107 bra _L38;add.s32 _r189,_r31,-1;not.b32 _r190,_r31;and.b32 _r191,_r190,_r189;popc.b32 _r311,_r191;_L38:
-add.s32 _r308,_r311,_r308;_L37: sub.s32 _r192,_r308,_r24;add.s32 _r193,_r192,-160;setp.lt.s32 _p108,_r193,0;@_p108 bra _L39;cvt.u32.u64 _r21,_d122;and.b32 _r194,_r308,_r25;setp.ne.b32 _p109,_r194,0;
-selp.b32 _r195,-1,0,_p109;xor.b32 _r196,_r21,_r195;and.b32 _r197,_r308,31;shr.u32 _r198,_r196,_r197;not.b32 _r32,_r198;setp.eq.b32 _p110,_r32,0;mov.b32 _r312,32;@_p110 bra _L40;add.s32 _r199,_r32,-1;
-not.b32 _r200,_r32;and.b32 _r201,_r200,_r199;popc.b32 _r312,_r201;_L40: add.s32 _r308,_r312,_r308;_L39: sub.s32 _r202,_r308,_r24;add.s32 _r203,_r202,-192;setp.lt.s32 _p111,_r203,0;@_p111 bra _L41;
-cvt.u32.u64 _r22,_d124;and.b32 _r204,_r308,_r25;setp.ne.b32 _p112,_r204,0;selp.b32 _r205,-1,0,_p112;xor.b32 _r206,_r22,_r205;and.b32 _r207,_r308,31;shr.u32 _r208,_r206,_r207;not.b32 _r33,_r208;
-setp.eq.b32 _p113,_r33,0;mov.b32 _r313,32;@_p113 bra _L42;add.s32 _r209,_r33,-1;not.b32 _r210,_r33;and.b32 _r211,_r210,_r209;popc.b32 _r313,_r211;_L42: add.s32 _r308,_r313,_r308;_L41:
-sub.s32 _r212,_r308,_r24;add.s32 _r213,_r212,-224;setp.lt.s32 _p114,_r213,0;@_p114 bra _L43;cvt.u32.u64 _r23,_d126;and.b32 _r214,_r308,_r25;setp.ne.b32 _p115,_r214,0;selp.b32 _r215,-1,0,_p115;
-xor.b32 _r216,_r23,_r215;and.b32 _r217,_r308,31;shr.u32 _r218,_r216,_r217;not.b32 _r34,_r218;setp.eq.b32 _p116,_r34,0;mov.b32 _r314,32;@_p116 bra _L44;add.s32 _r219,_r34,-1;not.b32 _r220,_r34;
-and.b32 _r221,_r220,_r219;popc.b32 _r314,_r221;_L44: add.s32 _r308,_r314,_r308;_L43: add.s32 _r222,_r24,256;setp.ne.b32 _p117,_r308,_r222;sub.s32 _r306,_r308,_r14;setp.lt.s32 _p118,_r306,0;
-and.pred _p119,_p117,_p118;@_p119 bra _L45;bra.uni _L29;_L45: and.b32 _r223,_r308,31;or.b32 _r224,_r223,32;mov.b64 _d139,1;shl.b64 _d138,_d139,_r224;and.b32 _r225,_r308,_r17;shr.u32 _r226,_r225,5;
-mul.wide.u32 _d140,_r226,8;add.s64 _d137,_d7,_d140;atom.relaxed.gpu.global.or.b64 _d136,[_d137],_d138;and.b32 _r227,_r308,_r25;setp.ne.b32 _p120,_r227,0;cvt.u32.u64 _r228,_d136;
-selp.b32 _r229,-1,0,_p120;xor.b32 _r230,_r228,_r229;shr.u32 _r231,_r230,_r223;not.b32 _r27,_r231;setp.eq.b32 _p121,_r27,0;mov.b32 _r305,32;@_p121 bra _L46;add.s32 _r232,_r27,-1;not.b32 _r233,_r27;
-and.b32 _r234,_r233,_r232;popc.b32 _r305,_r234;_L46: setp.eq.b32 _p122,_r305,0;@_p122 bra _L23;add.s32 _r308,_r305,_r308;sub.s32 _r306,_r308,_r14;bra.uni _L29;_L22: mov.b32 _r303,0;bra.uni _L47;_L48:
-ld.relaxed.gpu.global.u64 _d103,[_d5];and.b64 _d104,_d103,1;setp.ne.b64 _p84,_d104,0;not.pred _p85,_p84;@_p85 bra _L21;_L47: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d211;
-ld.b64 _d98,[_d5+192];ld.b64 _d99,[_d98];shr.u64 _d100,_d99,3;setp.le.u64 _p81,_d11,_d100;@_p81 bra _L49;add.s32 _r303,_r303,1;setp.eq.b32 _p82,_r303,8;mov.b64 _d211,_d10;@_p82 bra _L50;_L49:
-setp.gt.u64 _p83,_d11,32000;@_p83 bra _L51;bra.uni _L48;_L51: shr.u64 _d101,_d11,7;min.u64 _d102,_d101,4000;cvt.u32.u64 _r115,_d102;nanosleep.u32 _r115;bra.uni _L48;_L27: fence.acq_rel.sys;_L28:
-and.b32 _r236,_r308,65535;prmt.b32 _r235,_r236,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r235;setp.eq.b64 _p126,_d9,0;@_p126 bra _L25;@_p125 bra _L52;bra.uni _L53;_L52: fence.acq_rel.gpu;bra.uni _L54;
-_L53: fence.acq_rel.sys;_L54: shr.u32 _r237,_r235,8;prmt.b32 _r238,_r12,0,0x123U;shr.u32 _r239,_r238,8;cvt.u64.u32 _d142,_r239;shl.b64 _d143,_d142,32;cvt.u64.u32 _d144,_r237;or.b64 _d141,_d143,_d144;
-st.mmio.relaxed.sys.global.u64 [_d9],_d141;_L25: sub.s32 _r241,_r308,_r15;mul.wide.u32 _d147,_r241,8;not.b64 _d148,_d147;mov.u32 _r240,%%lanemask_lt; shr.u32 _r240,_r240,31;cvt.u64.u32 _d149,_r240;
-or.b64 _d146,_d149,_d148;atom.release.gpu.global.add.u64 _d145,[_d5],_d146;_L20: mov.u64 _d150,%%globaltimer;ld.b64 _d14,[_d5+192];mov.pred _p187,0;_L55: .pragma "nounroll";setp.ne.b32 _p127,_r315,26;
-mov.b32 _r318,_r315;@_p127 bra _L56;ld.acquire.gpu.global.u64 _d215,[_d177];setp.gt.u64 _p128,_d215,4294967295;cvt.u32.u64 _r242,_d215;sub.s32 _r316,_r242,_r10;setp.gt.s32 _p129,_r316,-1;
-or.pred _p130,_p128,_p129;@_p130 bra _L57;ld.b32 _r243,[_d5+168];and.b32 _r36,_r243,1;setp.eq.b32 _p131,_r36,0;add.s64 _d158,_d5,528;@_p131 bra _L58;bra.uni _L59;_L58: ld.b64 _d15,[_d5+176];
-add.s64 _d151,_d15,60;ld.acquire.sys.global.u32 _r247,[_d151];prmt.b32 _r37,_r247,0,0x123U;and.b32 _r248,_r37,240;setp.ne.b32 _p134,_r248,208;@_p134 bra _L60;add.s64 _d156,_d15,52;
-ld.relaxed.sys.global.u32 _r250,[_d156];ld.b64 _d16,[_d5+248];setp.eq.b64 _p136,_d16,0;@_p136 bra _L61;ld.acquire.sys.global.u32 _r252,[_d16];setp.ne.b32 _p137,_r252,0;mov.b64 _d213,34359738368;
-@_p137 bra _L62;_L61: shr.u32 _r251,_r250,24;cvt.u16.u32 _s1,_r251;add.s16 _s5,_s1,-18;setp.lt.u16 _p138,_s5,2;@_p138 bra _L63;mov.b64 _d213,34359738368;setp.eq.b16 _p139,_s1,240;@_p139 bra _L62;
-setp.ne.b16 _p140,_s1,21;@_p140 bra _L64;bra.uni _L62;_L64: mov.b64 _d213,30064771072;bra.uni _L62;_L59: ld.relaxed.gpu.global.u32 _r244,[_d158];setp.eq.b32 _p132,_r244,0;@_p132 bra _L65;bra.uni _L66;
-_L65: mov.b32 _r246,1;atom.relaxed.gpu.global.or.b32 _r245,[_d158],_r246;setp.eq.b32 _p133,_r245,0;@_p133 bra _L58;bra.uni _L66;_L60: add.s32 _r249,_r37,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r249; }cvt.u16.u64 _s3,_d215;setp.eq.b16 _p135,_s2,_s3;@_p135 bra _L67;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d152,_s4;add.s64 _d153,_d215,_d152;
-and.b64 _d155,_d153,4294967295;atom.release.gpu.global.cas.b64 _d154,[_d177],_d215,_d155;bra.uni _L67;_L63: mov.b64 _d213,38654705664;_L62: ld.relaxed.gpu.global.u64 _d214,[_d177];_L68:
-.pragma "nounroll";setp.gt.u64 _p141,_d214,4294967295;@_p141 bra _L67;or.b64 _d157,_d214,_d213;atom.release.gpu.global.cas.b64 _d17,[_d177],_d214,_d157;setp.eq.b64 _p142,_d17,_d214;mov.b64 _d214,_d17;
-@_p142 bra _L67;bra.uni _L68;_L67: @_p131 bra _L66;mov.b32 _r253,0;st.relaxed.gpu.global.u32 [_d158],_r253;_L66: ld.acquire.gpu.global.u64 _d215,[_d177];cvt.u32.u64 _r254,_d215;
-sub.s32 _r316,_r254,_r10;_L57: setp.lt.u64 _p143,_d215,4294967296;setp.lt.s32 _p144,_r316,0;mov.b32 _r318,26;and.pred _p145,_p143,_p144;@_p145 bra _L56;{ .reg .b32 tmp; mov.b64 {tmp,_r255},_d215; }
-setp.gt.u64 _p146,_d215,111669149695;selp.b32 _r38,24,_r255,_p146;mov.b32 _r317,7;setp.eq.b32 _p147,_r38,10;@_p147 bra _L69;setp.eq.b32 _p148,_r38,6;@_p148 bra _L69;setp.ne.b32 _p149,_r38,0;
-@_p149 bra _L70;mov.b32 _r317,26;bra.uni _L69;_L70: mov.b32 _r317,_r38;_L69: setp.eq.b32 _p150,_r317,26;selp.b32 _r318,0,_r317,_p150;_L56: setp.ne.b32 _p151,_r318,26;or.pred _p152,_p187,_p151;
-selp.b32 _r319,_r318,6,_p151;@_p152 bra _L71;mov.u64 _d159,%%globaltimer;sub.s64 _d18,_d159,_d150;min.u64 _d160,_d210,3000;setp.gt.u64 _p153,_d160,_d18;@_p153 bra _L72;shr.u64 _d161,_d159,17;
-cvt.u32.u64 _r256,_d161;or.b32 _r260,_r256,1;add.s64 _d162,_d14,32;ld.relaxed.gpu.global.u32 _r259,[_d162];sub.s32 _r257,_r259,_r260;setp.lt.u32 _p154,_r257,3;@_p154 bra _L72;
-setp.ne.b32 _p155,_r259,0;@_p155 bra _L73;bra.uni _L74;_L73: atom.relaxed.gpu.global.cas.b32 _r258,[_d162],_r259,_r260;setp.eq.b32 _p156,_r258,_r259;@_p156 bra _L74;bra.uni _L72;_L74:
-ld.b64 _d19,[_d14+24];setp.eq.b64 _p157,_d19,0;mov.pred _p188,0;@_p157 bra _L75;ld.relaxed.sys.global.u32 _r261,[_d19];setp.ne.b32 _p188,_r261,0;_L75: setp.eq.b32 _p158,_r259,0;
-xor.pred _p159,_p158,_p188;not.pred _p160,_p159;@_p160 bra _L76;selp.b32 _r262,0,_r260,_p188;st.relaxed.gpu.global.u32 [_d162],_r262;_L76: mov.b32 _r319,10;@_p188 bra _L71;_L72:
-setp.ge.u64 _p187,_d18,_d210;setp.lt.u64 _p161,_d18,32001;@_p161 bra _L55;shr.u64 _d163,_d18,7;min.u64 _d164,_d163,4000;cvt.u32.u64 _r263,_d164;nanosleep.u32 _r263;bra.uni _L55;_L71:
-mov.u64 _d165,%%globaltimer;sub.s64 _d168,_d165,_d150;setp.lt.u64 _p163,_d168,50000;@_p163 bra _L77;add.s64 _d167,_d5,520;atom.relaxed.gpu.global.add.u64 _d166,[_d167],_d168;_L77:
-setp.gt.u32 _p162,_r319,25;selp.b32 _r323,24,_r319,_p162;setp.eq.b32 _p164,_r323,0;mov.b32 _r324,0;@_p164 bra _L78;ld.b64 _d169,[_d5+184];setp.eq.b64 _p165,_d169,0;mov.b32 _r321,0;mov.b32 _r320,_r321;
-@_p165 bra _L79;ld.relaxed.sys.global.u32 _r320,[_d169];_L79: ld.b64 _d170,[_d5+192];ld.b64 _d171,[_d170+8];setp.eq.b64 _p166,_d171,0;@_p166 bra _L80;ld.relaxed.sys.global.u32 _r264,[_d171];
-shl.b32 _r265,_r264,4;and.b32 _r321,_r265,65520;_L80: ld.acquire.gpu.global.u64 _d172,[_d177];cvt.u32.u64 _r266,_d172;add.s32 _r267,_r320,_r266;shl.b32 _r268,_r267,17;or.b32 _r269,_r268,_r321;
-or.b32 _r322,_r269,65536;xor.b32 _r270,_r322,_r302;setp.gt.u32 _p167,_r270,65535;@_p167 bra _L81;setp.gt.u32 _p168,_r270,15;or.pred _p169,_p166,_p168;and.b32 _r271,_r302,15;selp.b32 _r272,1,0,_p169;
-add.s32 _r273,_r271,_r272;or.b32 _r322,_r273,_r322;_L81: shr.u32 _r274,_r322,3;and.b32 _r275,_r274,1;setp.ne.b32 _p170,_r275,0;setp.ne.b32 _p171,_r323,6;or.pred _p172,_p171,_p170;@_p172 bra _L82;
-ld.b64 _d173,[_d5+192];ld.b64 _d174,[_d173];shr.u64 _d210,_d174,3;mov.b32 _r302,_r322;bra.uni _L19;_L50: ld.relaxed.gpu.global.u64 _d212,[_d177];_L83: .pragma "nounroll";shr.u64 _d12,_d212,32;
-setp.ne.b64 _p86,_d12,0;@_p86 bra _L84;or.b64 _d105,_d212,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d177],_d212,_d105;setp.eq.b64 _p90,_d13,_d212;mov.b32 _r315,6;mov.b64 _d212,_d13;
-@_p90 bra _L85;bra.uni _L83;_L84: cvt.u32.u64 _r116,_d12;setp.gt.u64 _p87,_d212,111669149695;selp.b32 _r16,24,_r116,_p87;mov.b32 _r315,7;setp.eq.b32 _p88,_r16,6;@_p88 bra _L85;
-setp.eq.b32 _p89,_r16,10;@_p89 bra _L85;mov.b32 _r315,_r16;_L85: mov.b64 _d107,4;atom.relaxed.gpu.global.or.b64 _d106,[_d5],_d107;bra.uni _L20;_L82: ld.relaxed.gpu.global.u64 _d175,[_d5];
-ld.acquire.gpu.global.u64 _d176,[_d177];ld.b64 _d20,[_d5+192];ld.b64 _d178,[_d20+96];setp.eq.b64 _p173,_d178,0;@_p173 bra _L86;add.s64 _d179,_d20,104;mov.b32 _r277,1;
-atom.relaxed.gpu.global.add.u32 _r276,[_d179],_r277;and.b32 _r39,_r276,15;shl.b32 _r279,_r277,_r39;add.s64 _d192,_d20,108;atom.acquire.gpu.global.or.b32 _r278,[_d192],_r279;and.b32 _r280,_r279,_r278;
-setp.ne.b32 _p174,_r280,0;@_p174 bra _L86;shr.u64 _d188,_d175,32;and.b64 _d190,_d176,4294967295;ld.b64 _d193,[_d20+96];mul.wide.u32 _d194,_r39,64;add.s64 _d180,_d193,_d194;mov.b64 _d181,0;
-st.relaxed.sys.global.u64 [_d180],_d181;fence.acq_rel.sys;shl.b32 _r288,_r323,16;or.b32 _r289,_r288,774;mov.u32 _r281,%%ctaid.x;mov.u32 _r282,%%ctaid.y;mov.u32 _r283,%%ctaid.z;
-mov.u32 _r284,%%nctaid.y;mad.lo.s32 _r290,_r284,_r283,_r282;mov.u32 _r285,%%nctaid.x;mad.lo.s32 _r291,_r290,_r285,_r281;cvt.u64.u32 _d195,_r291;shl.b64 _d196,_d195,32;cvt.u64.u32 _d197,_r289;
-or.b64 _d183,_d196,_d197;add.s64 _d182,_d180,8;st.relaxed.sys.global.u64 [_d182],_d183;add.s64 _d184,_d180,16;st.relaxed.sys.global.u64 [_d184],_d185;add.s64 _d186,_d180,24;
-st.relaxed.sys.global.u64 [_d186],_d181;add.s64 _d187,_d180,32;st.relaxed.sys.global.u64 [_d187],_d188;add.s64 _d189,_d180,40;st.relaxed.sys.global.u64 [_d189],_d190;cvt.u64.u32 _d198,_r276;
-add.s64 _d191,_d198,1;st.release.sys.global.u64 [_d180],_d191;not.b32 _r287,_r279;atom.release.gpu.global.and.b32 _r286,[_d192],_r287;_L86: ld.relaxed.gpu.global.u64 _d216,[_d177];_L87:
-.pragma "nounroll";shr.u64 _d21,_d216,32;setp.ne.b64 _p175,_d21,0;@_p175 bra _L88;cvt.u64.u32 _d200,_r323;shl.b64 _d201,_d200,32;or.b64 _d199,_d216,_d201;
-atom.release.gpu.global.cas.b64 _d22,[_d177],_d216,_d199;setp.eq.b64 _p179,_d22,_d216;mov.b64 _d216,_d22;@_p179 bra _L89;bra.uni _L87;_L14: cvt.u32.u64 _r79,_d209;st.global.u32 [_d208],_r79;
-mov.b32 _r299,26;bra.uni _L7;_L88: cvt.u32.u64 _r292,_d21;setp.gt.u64 _p176,_d216,111669149695;selp.b32 _r40,24,_r292,_p176;mov.b32 _r323,7;setp.eq.b32 _p177,_r40,6;@_p177 bra _L89;
-setp.eq.b32 _p178,_r40,10;@_p178 bra _L89;mov.b32 _r323,_r40;_L89: mov.b64 _d203,4;atom.relaxed.gpu.global.or.b64 _d202,[_d5],_d203;mov.b32 _r324,_r323;_L78: setp.eq.b32 _p180,_r324,0;
-selp.b32 _r325,26,_r324,_p180;_L18: setp.ne.b32 _p181,_r325,26;@_p181 bra _L17;and.b32 _r101,_r9,4;and.b32 _r85,_r42,1;setp.eq.b64 _p67,_d77,0;add.s64 _d90,_d77,_d24;setp.eq.b32 _p68,_r101,0;
-setp.ne.b32 _p69,_r100,0;setp.ne.b32 _p4,_r85,0;or.pred _p5,_p68,_p69;@_p5 bra _L90;bra.uni _L91;_L90: fence.acq_rel.sys;bra.uni _L92;_L91: fence.acq_rel.gpu;_L92: mov.b64 _d25,%10;
-selp.b64 _d6,0,_d90,_p67;@_p4 bra _L93;bra.uni _L94;_L93: atom.relaxed.sys.global.add.u64 _d204,[_d6],_d25;bra.uni _L95;_L94: st.relaxed.sys.global.u64 [_d6],_d25;_L95: add.s64 _d205,_d5,512;
-mov.b64 _d206,0;st.relaxed.gpu.global.u64 [_d205],_d206;mov.b32 _r325,26;_L17: setp.eq.b32 _p182,_r325,26;selp.b32 _r326,0,_r325,_p182;_L16: bar.warp.sync _r294;
-shfl.sync.idx.b32 _r293,_r326,_r301,31,_r294;setp.gt.u32 _p183,_r293,25;selp.b32 _r295,24,_r293,_p183;setp.eq.b32 _p184,_r295,0;selp.b32 _r327,26,_r295,_p184;_L1: setp.eq.b32 _p185,_r327,26;
-selp.b32 _r328,0,_r327,_p185;_L0: mov.b32 _v0,_r328;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<189>;.reg .b16 _s<6>;.reg .b32 _r<330>;.reg .b64 _d<213>;mov.b32 _r43,%9;setp.gt.u32 _p6,_r43,1;mov.b32 _r329,1;@_p6 bra _L0;mov.b32 _r45,%12;mov.b64 _d52,%1;
+mov.b64 _d1,%2;mov.b32 _r46,1;mov.b32 _r47,-1;{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r295,vote,_r47; }shr.u64 _d24,_d1,59;setp.ne.b64 _p7,_d24,5;setp.ne.b64 _p8,_d24,0;
+selp.b32 _r48,11,1,_p8;selp.b32 _r1,_r48,1,_p7;and.b64 _d25,_d1,-72057594037927936;setp.ne.b64 _p9,_d25,3314649325744685056;setp.eq.b64 _p10,_d52,0;or.pred _p1,_p9,_p10;setp.gt.u32 _p11,_r45,1;
+selp.b32 _r2,1,26,_p11;selp.b32 _r328,_r1,_r2,_p1;setp.ne.b32 _p12,_r328,26;@_p12 bra _L1;mov.b64 _d22,%8;mov.b64 _d71,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d52];
+add.s64 _d55,_d52,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d55];add.s64 _d58,_d52,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d58];shr.u64 _d32,_d29,40;cvt.u32.u64 _r3,_d32;cvt.u32.u64 _r4,_d1;
+shr.u64 _d33,_d2,59;setp.ne.b64 _p13,_d33,5;setp.ne.b64 _p14,_d33,0;selp.b32 _r49,11,1,_p14;selp.b32 _r326,_r49,1,_p13;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p15,_d34,3314649325744685056;
+setp.ne.b64 _p16,_d71,0;and.pred _p2,_p15,_p16;not.pred _p17,_p2;mov.b32 _r298,_r326;@_p17 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d71];add.s64 _d39,_d71,16;
+ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d71,32;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d38; }add.s64 _d43,_d35,_d22;
+and.b64 _d3,_d43,7;shr.u64 _d44,_d38,40;cvt.u32.u64 _r50,_d44;cvt.u32.u64 _r51,_d2;setp.eq.b32 _p18,_r50,_r51;shr.u64 _d45,_d38,39;cvt.u32.u64 _r52,_d45;shl.b32 _r53,_r51,1;setp.eq.b32 _p19,_r52,_r53;
+selp.b32 _r54,3,1,_p19;setp.ge.u64 _p20,_d36,_d22;sub.s64 _d46,_d36,_d22;setp.gt.u64 _p21,_d46,7;and.pred _p22,_p20,_p21;and.pred _p3,_p22,_p19;selp.b32 _r6,_r54,2,_p18;setp.eq.b64 _p23,_d37,_d28;
+mov.b32 _r297,26;@_p23 bra _L3;and.b32 _r55,_r5,32;setp.eq.b32 _p24,_r55,0;mov.b32 _r297,1;@_p24 bra _L3;add.s64 _d48,_d37,264;ld.relaxed.gpu.global.u64 _d47,[_d48];and.b64 _d49,_d47,-2;
+setp.eq.b64 _p25,_d49,_d28;selp.b32 _r297,26,1,_p25;_L3: setp.eq.b64 _p26,_d3,0;selp.b32 _r56,_r297,4,_p26;selp.b32 _r57,_r56,_r6,_p3;and.b32 _r58,_r5,34;setp.eq.b32 _p27,_r58,2;
+selp.b32 _r59,26,25,_p27;setp.eq.b32 _p28,_r57,26;selp.b32 _r298,_r59,_r57,_p28;_L2: setp.eq.b32 _p29,_r3,_r4;selp.b32 _r328,_r298,2,_p29;setp.ne.b32 _p30,_r328,26;selp.b32 _r61,1,0,_p30;
+{ .reg .pred vote; setp.ne.u32 vote,_r61,0; vote.sync.ballot.b32 _r60,vote,_r295; }setp.eq.b32 _p31,_r60,0;setp.eq.b32 _p186,_r295,0;@_p31 bra _L4;setp.eq.b32 _p32,_r328,26;selp.b32 _r66,2,_r328,_p32;
+mov.b32 _r299,32;@_p186 bra _L5;add.s32 _r62,_r295,-1;not.b32 _r63,_r295;and.b32 _r64,_r63,_r62;popc.b32 _r299,_r64;_L5: shfl.sync.idx.b32 _r65,_r66,_r299,31,_r295;setp.gt.u32 _p33,_r65,25;
+selp.b32 _r328,24,_r65,_p33;_L4: setp.ne.b32 _p34,_r328,26;@_p34 bra _L1;mov.b32 _r44,%11;bar.warp.sync _r295;mov.u32 _r67,%%lanemask_lt;and.b32 _r7,_r67,_r295;setp.ne.b32 _p35,_r7,0;mov.b32 _r301,0;
+@_p35 bra _L6;mov.b32 _r42,%5;add.s32 _r68,_r42,-9;setp.lt.u32 _p36,_r68,-8;or.pred _p37,_p1,_p36;selp.b32 _r300,1,_r1,_p36;@_p37 bra _L7;mov.b64 _d21,%3;
+ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];cvt.u64.u32 _d203,_r42;shr.u64 _d59,_d54,40;
+cvt.u32.u64 _r69,_d59;setp.eq.b32 _p38,_r69,_r4;shr.u64 _d60,_d54,39;cvt.u32.u64 _r70,_d60;shl.b32 _r71,_r4,1;setp.eq.b32 _p39,_r70,_r71;selp.b32 _r72,3,1,_p39;setp.ge.u64 _p40,_d51,_d21;
+sub.s64 _d61,_d51,_d21;setp.ge.u64 _p41,_d61,_d203;selp.b32 _r73,_r72,2,_p38;shr.u64 _d62,_d1,48;cvt.u32.u64 _r74,_d62;and.b32 _r75,_r74,255;setp.gt.u32 _p42,_r44,_r75;selp.b32 _r76,5,26,_p42;
+selp.b32 _r77,_r76,_r73,_p39;selp.b32 _r78,_r77,_r73,_p41;selp.b32 _r300,_r78,_r73,_p40;setp.ne.b32 _p43,_r300,26;@_p43 bra _L7;setp.eq.b64 _p44,_d56,0;mov.b32 _r300,25;@_p44 bra _L7;
+mul.wide.u32 _d65,_r44,640;add.s64 _d66,_d53,_d65;add.s64 _d64,_d66,384;ld.relaxed.gpu.global.u64 _d63,[_d64];{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d63; }setp.gt.u64 _p45,_d63,111669149695;
+selp.b32 _r8,24,_r79,_p45;setp.eq.b32 _p46,_r8,0;@_p46 bra _L8;mov.b32 _r300,7;setp.eq.b32 _p47,_r8,10;@_p47 bra _L9;setp.ne.b32 _p48,_r8,6;@_p48 bra _L10;bra.uni _L9;_L10: mov.b32 _r300,_r8;
+bra.uni _L9;_L8: mov.b32 _r300,26;_L9: setp.eq.b32 _p49,_r300,26;@_p49 bra _L11;bra.uni _L7;_L11: mov.b64 _d205,%4;add.s64 _d204,_d56,_d21;setp.eq.b32 _p50,_r42,4;@_p50 bra _L12;
+setp.ne.b32 _p51,_r42,8;@_p51 bra _L13;and.b64 _d68,_d204,7;setp.ne.b64 _p53,_d68,0;@_p53 bra _L13;st.global.u64 [_d204],_d205;mov.b32 _r300,26;bra.uni _L7;_L12: and.b64 _d67,_d204,3;
+setp.eq.b64 _p52,_d67,0;@_p52 bra _L14;_L13: .pragma "nounroll";cvt.u32.u64 _r81,_d205;st.global.u8 [_d204],_r81;add.s64 _d204,_d204,1;shr.u64 _d205,_d205,8;add.s64 _d203,_d203,-1;
+setp.ne.b64 _p54,_d203,0;mov.b32 _r300,26;@_p54 bra _L13;_L7: setp.eq.b32 _p55,_r300,26;selp.b32 _r301,0,_r300,_p55;_L6: bar.warp.sync _r295;mov.b32 _r302,32;@_p186 bra _L15;add.s32 _r82,_r295,-1;
+not.b32 _r83,_r295;and.b32 _r84,_r83,_r82;popc.b32 _r302,_r84;_L15: shfl.sync.idx.b32 _r85,_r301,_r302,31,_r295;setp.gt.u32 _p56,_r85,25;selp.b32 _r328,24,_r85,_p56;setp.ne.b32 _p57,_r328,0;
+@_p57 bra _L1;bar.warp.sync _r295;mov.b32 _r327,0;@_p35 bra _L16;@_p17 bra _L17;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];
+add.s64 _d77,_d71,32;ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d78,_d69,_d22;and.b64 _d79,_d78,7;setp.eq.b64 _p58,_d79,0;shr.u64 _d80,_d73,40;cvt.u32.u64 _r87,_d80;cvt.u32.u64 _r88,_d2;
+setp.eq.b32 _p59,_r87,_r88;shr.u64 _d81,_d73,39;cvt.u32.u64 _r89,_d81;shl.b32 _r90,_r88,1;setp.eq.b32 _p60,_r89,_r90;selp.b32 _r91,3,1,_p60;setp.ge.u64 _p61,_d70,_d22;sub.s64 _d82,_d70,_d22;
+setp.gt.u64 _p62,_d82,7;selp.b32 _r92,_r91,2,_p59;shr.u64 _d83,_d2,48;cvt.u32.u64 _r93,_d83;and.b32 _r94,_r93,255;setp.gt.u32 _p63,_r44,_r94;selp.b32 _r95,5,26,_p63;selp.b32 _r96,_r95,4,_p58;
+selp.b32 _r97,_r96,_r92,_p60;selp.b32 _r98,_r97,_r92,_p62;selp.b32 _r99,_r98,_r92,_p61;setp.eq.b32 _p64,_r99,26;selp.b32 _r326,_r2,_r99,_p64;setp.ne.b32 _p65,_r326,26;@_p65 bra _L17;
+{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d73; }and.b32 _r100,_r9,34;setp.ne.b32 _p66,_r100,2;mov.b32 _r326,25;@_p66 bra _L17;mul.wide.u32 _d87,_r44,640;add.s64 _d185,_d72,_d87;add.s64 _d84,_d185,260;
+ld.relaxed.gpu.global.u32 _r101,[_d84];ld.relaxed.gpu.global.u64 _d85,[_d185];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d85; }add.s64 _d178,_d185,384;ld.acquire.gpu.global.u64 _d86,[_d178];
+setp.lt.u64 _p70,_d86,4294967296;cvt.u32.u64 _r103,_d86;sub.s32 _r104,_r103,_r10;setp.gt.s32 _p71,_r104,-1;mov.b32 _r326,26;and.pred _p72,_p70,_p71;@_p72 bra _L18;mov.b32 _r303,0;mov.b64 _d206,100000;
+_L19: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d89,[_d185];cvt.u32.u64 _r105,_d89;shr.u32 _r106,_r105,3;setp.ne.b32 _p73,_r106,0;{ .reg .b32 tmp; mov.b64 {tmp,_r107},_d89; }
+sub.s32 _r108,_r107,_r106;and.b32 _r109,_r108,31;setp.eq.b32 _p74,_r109,0;selp.b32 _r110,-31,0,_p74;selp.b32 _r111,_r110,0,_p73;add.s32 _r112,_r106,_r10;sub.s32 _r113,_r107,_r112;
+add.s32 _r114,_r113,_r111;setp.gt.s32 _p75,_r114,-1;mov.b32 _r316,26;@_p75 bra _L20;ld.b64 _d5,[_d185+136];ld.v2.b64 {_d6,_d7},[_d185+144];ld.v4.b32 {_r11,_r12,_r13,_r115},[_d185+160];mov.b64 _d91,2;
+atom.release.gpu.global.or.b64 _d90,[_d185],_d91;and.b64 _d92,_d90,2;setp.ne.b64 _p76,_d92,0;@_p76 bra _L20;and.b64 _d93,_d90,1;setp.ne.b64 _p77,_d93,0;not.pred _p78,_p77;@_p78 bra _L21;
+mov.u64 _d207,%%globaltimer;ld.relaxed.gpu.global.u64 _d94,[_d185];and.b64 _d95,_d94,1;setp.ne.b64 _p79,_d95,0;not.pred _p80,_p79;@_p80 bra _L21;bra.uni _L22;_L21: mov.b64 _d107,3;
+atom.acquire.gpu.global.xor.b64 _d106,[_d185],_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d106; }cvt.u32.u64 _r118,_d106;shr.u32 _r119,_r118,3;sub.s32 _r15,_r14,_r119;shr.u64 _d108,_d106,2;
+and.b64 _d109,_d108,1;setp.ne.b64 _p91,_d109,0;setp.eq.b32 _p92,_r119,0;or.pred _p93,_p91,_p92;mov.b32 _r309,_r15;@_p93 bra _L23;bra.uni _L24;_L23: setp.eq.b32 _p124,_r309,_r15;@_p124 bra _L25;
+and.b32 _r35,_r13,1;setp.eq.b32 _p125,_r35,0;@_p125 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;_L29: setp.lt.s32 _p123,_r307,0;@_p123 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";
+add.s32 _r17,_r11,-1;and.b32 _r120,_r309,_r17;shr.u32 _r121,_r120,5;mul.wide.u32 _d126,_r121,8;add.s64 _d111,_d5,_d126;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r122,_r309,32;
+and.b32 _r123,_r122,_r17;shr.u32 _r124,_r123,5;mul.wide.u32 _d127,_r124,8;add.s64 _d113,_d5,_d127;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r125,_r309,64;and.b32 _r126,_r125,_r17;
+shr.u32 _r127,_r126,5;mul.wide.u32 _d128,_r127,8;add.s64 _d115,_d5,_d128;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r128,_r309,96;and.b32 _r129,_r128,_r17;shr.u32 _r130,_r129,5;
+mul.wide.u32 _d129,_r130,8;add.s64 _d117,_d5,_d129;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r131,_r309,128;and.b32 _r132,_r131,_r17;shr.u32 _r133,_r132,5;mul.wide.u32 _d130,_r133,8;
+add.s64 _d119,_d5,_d130;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r134,_r309,160;and.b32 _r135,_r134,_r17;shr.u32 _r136,_r135,5;mul.wide.u32 _d131,_r136,8;add.s64 _d121,_d5,_d131;
+ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r137,_r309,192;and.b32 _r138,_r137,_r17;shr.u32 _r139,_r138,5;mul.wide.u32 _d132,_r139,8;add.s64 _d123,_d5,_d132;
+ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r140,_r309,224;and.b32 _r141,_r140,_r17;shr.u32 _r142,_r141,5;mul.wide.u32 _d133,_r142,8;add.s64 _d125,_d5,_d133;
+ld.relaxed.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r143,_d110;max.u32 _r25,_r11,32;and.b32 _r144,_r309,_r25;setp.ne.b32 _p94,_r144,0;selp.b32 _r145,-1,0,_p94;xor.b32 _r146,_r143,_r145;
+and.b32 _r147,_r309,31;shr.u32 _r148,_r146,_r147;not.b32 _r26,_r148;setp.eq.b32 _p95,_r26,0;mov.b32 _r305,32;@_p95 bra _L30;add.s32 _r149,_r26,-1;not.b32 _r150,_r26;and.b32 _r151,_r150,_r149;
+popc.b32 _r305,_r151;_L30: and.b32 _r24,_r309,-32;add.s32 _r309,_r305,_r309;sub.s32 _r152,_r309,_r24;add.s32 _r153,_r152,-32;setp.lt.s32 _p96,_r153,0;@_p96 bra _L31;cvt.u32.u64 _r154,_d112;
+and.b32 _r155,_r309,_r25;setp.ne.b32 _p97,_r155,0;selp.b32 _r156,-1,0,_p97;xor.b32 _r157,_r154,_r156;and.b32 _r158,_r309,31;shr.u32 _r159,_r157,_r158;not.b32 _r28,_r159;setp.eq.b32 _p98,_r28,0;
+mov.b32 _r308,32;@_p98 bra _L32;add.s32 _r160,_r28,-1;not.b32 _r161,_r28;and.b32 _r162,_r161,_r160;popc.b32 _r308,_r162;_L32: add.s32 _r309,_r308,_r309;_L31: sub.s32 _r163,_r309,_r24;
+add.s32 _r164,_r163,-64;setp.lt.s32 _p99,_r164,0;@_p99 bra _L33;cvt.u32.u64 _r18,_d114;and.b32 _r165,_r309,_r25;setp.ne.b32 _p100,_r165,0;selp.b32 _r166,-1,0,_p100;xor.b32 _r167,_r18,_r166;
+and.b32 _r168,_r309,31;shr.u32 _r169,_r167,_r168;not.b32 _r29,_r169;setp.eq.b32 _p101,_r29,0;mov.b32 _r310,32;@_p101 bra _L34;add.s32 _r170,_r29,-1;not.b32 _r171,_r29;and.b32 _r172,_r171,_r170;
+popc.b32 _r310,_r172;_L34: add.s32 _r309,_r310,_r309;_L33: sub.s32 _r173,_r309,_r24;add.s32 _r174,_r173,-96;setp.lt.s32 _p102,_r174,0;@_p102 bra _L35;cvt.u32.u64 _r19,_d116;and.b32 _r175,_r309,_r25;
+setp.ne.b32 _p103,_r175,0;selp.b32 _r176,-1,0,_p103;xor.b32 _r177,_r19,_r176;and.b32 _r178,_r309,31;shr.u32 _r179,_r177,_r178;not.b32 _r30,_r179;setp.eq.b32 _p104,_r30,0;mov.b32 _r311,32;
+@_p104 bra _L36;add.s32 _r180,_r30,-1;not.b32 _r181,_r30;and.b32 _r182,_r181,_r180;popc.b32 _r311,_r182;_L36: add.s32 _r309,_r311,_r309;_L35: sub.s32 _r183,_r309,_r24;add.s32 _r184,_r183,-128;
+setp.lt.s32 _p105,_r184,0;@_p105 bra _L37;cvt.u32.u64 _r20,_d118;and.b32 _r185,_r309,_r25;setp.ne.b32 _p106,_r185,0;selp.b32 _r186,-1,0,_p106;xor.b32 _r187,_r20,_r186;and.b32 _r188,_r309,31;
+shr.u32 _r189,_r187,_r188;not.b32 _r31,_r189;setp.eq.b32 _p107,_r31,0;mov.b32 _r312,32;@_p107 bra _L38;add.s32 _r190,_r31,-1;not.b32 _r191,_r31;and.b32 _r192,_r191,_r190;popc.b32 _r312,_r192;_L38:
+add.s32 _r309,_r312,_r309;_L37: sub.s32 _r193,_r309,_r24;add.s32 _r194,_r193,-160;setp.lt.s32 _p108,_r194,0;@_p108 bra _L39;cvt.u32.u64 _r21,_d120;and.b32 _r195,_r309,_r25;setp.ne.b32 _p109,_r195,0;
+selp.b32 _r196,-1,0,_p109;xor.b32 _r197,_r21,_r196;and.b32 _r198,_r309,31;shr.u32 _r199,_r197,_r198;not.b32 _r32,_r199;setp.eq.b32 _p110,_r32,0;mov.b32 _r313,32;@_p110 bra _L40;add.s32 _r200,_r32,-1;
+not.b32 _r201,_r32;and.b32 _r202,_r201,_r200;popc.b32 _r313,_r202;_L40: add.s32 _r309,_r313,_r309;_L39: sub.s32 _r203,_r309,_r24;add.s32 _r204,_r203,-192;setp.lt.s32 _p111,_r204,0;@_p111 bra _L41;
+cvt.u32.u64 _r22,_d122;and.b32 _r205,_r309,_r25;setp.ne.b32 _p112,_r205,0;selp.b32 _r206,-1,0,_p112;xor.b32 _r207,_r22,_r206;and.b32 _r208,_r309,31;shr.u32 _r209,_r207,_r208;not.b32 _r33,_r209;
+setp.eq.b32 _p113,_r33,0;mov.b32 _r314,32;@_p113 bra _L42;add.s32 _r210,_r33,-1;not.b32 _r211,_r33;and.b32 _r212,_r211,_r210;popc.b32 _r314,_r212;_L42: add.s32 _r309,_r314,_r309;_L41:
+sub.s32 _r213,_r309,_r24;add.s32 _r214,_r213,-224;setp.lt.s32 _p114,_r214,0;@_p114 bra _L43;cvt.u32.u64 _r23,_d124;and.b32 _r215,_r309,_r25;setp.ne.b32 _p115,_r215,0;selp.b32 _r216,-1,0,_p115;
+xor.b32 _r217,_r23,_r216;and.b32 _r218,_r309,31;shr.u32 _r219,_r217,_r218;not.b32 _r34,_r219;setp.eq.b32 _p116,_r34,0;mov.b32 _r315,32;@_p116 bra _L44;add.s32 _r220,_r34,-1;not.b32 _r221,_r34;
+and.b32 _r222,_r221,_r220;popc.b32 _r315,_r222;_L44: add.s32 _r309,_r315,_r309;_L43: add.s32 _r223,_r24,256;setp.ne.b32 _p117,_r309,_r223;sub.s32 _r307,_r309,_r14;setp.lt.s32 _p118,_r307,0;
+and.pred _p119,_p117,_p118;@_p119 bra _L45;bra.uni _L29;_L45: and.b32 _r224,_r309,31;or.b32 _r225,_r224,32;mov.b64 _d137,1;shl.b64 _d136,_d137,_r225;and.b32 _r226,_r309,_r17;shr.u32 _r227,_r226,5;
+mul.wide.u32 _d138,_r227,8;add.s64 _d135,_d5,_d138;atom.relaxed.gpu.global.or.b64 _d134,[_d135],_d136;and.b32 _r228,_r309,_r25;setp.ne.b32 _p120,_r228,0;cvt.u32.u64 _r229,_d134;
+selp.b32 _r230,-1,0,_p120;xor.b32 _r231,_r229,_r230;shr.u32 _r232,_r231,_r224;not.b32 _r27,_r232;setp.eq.b32 _p121,_r27,0;mov.b32 _r306,32;@_p121 bra _L46;add.s32 _r233,_r27,-1;not.b32 _r234,_r27;
+and.b32 _r235,_r234,_r233;popc.b32 _r306,_r235;_L46: setp.eq.b32 _p122,_r306,0;@_p122 bra _L23;add.s32 _r309,_r306,_r309;sub.s32 _r307,_r309,_r14;bra.uni _L29;_L22: mov.b32 _r304,0;bra.uni _L47;_L48:
+ld.relaxed.gpu.global.u64 _d101,[_d185];and.b64 _d102,_d101,1;setp.ne.b64 _p84,_d102,0;not.pred _p85,_p84;@_p85 bra _L21;_L47: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d207;
+ld.b64 _d96,[_d185+192];ld.b64 _d97,[_d96];shr.u64 _d98,_d97,3;setp.le.u64 _p81,_d9,_d98;@_p81 bra _L49;add.s32 _r304,_r304,1;setp.eq.b32 _p82,_r304,8;mov.b64 _d207,_d8;@_p82 bra _L50;_L49:
+setp.gt.u64 _p83,_d9,32000;@_p83 bra _L51;bra.uni _L48;_L51: shr.u64 _d99,_d9,7;min.u64 _d100,_d99,4000;cvt.u32.u64 _r116,_d100;nanosleep.u32 _r116;bra.uni _L48;_L27: fence.acq_rel.sys;_L28:
+and.b32 _r237,_r309,65535;prmt.b32 _r236,_r237,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r236;setp.eq.b64 _p126,_d7,0;@_p126 bra _L25;@_p125 bra _L52;bra.uni _L53;_L52: fence.acq_rel.gpu;bra.uni _L54;
+_L53: fence.acq_rel.sys;_L54: shr.u32 _r238,_r236,8;prmt.b32 _r239,_r12,0,0x123U;shr.u32 _r240,_r239,8;cvt.u64.u32 _d140,_r240;shl.b64 _d141,_d140,32;cvt.u64.u32 _d142,_r238;or.b64 _d139,_d141,_d142;
+st.mmio.relaxed.sys.global.u64 [_d7],_d139;_L25: sub.s32 _r242,_r309,_r15;mul.wide.u32 _d145,_r242,8;not.b64 _d146,_d145;mov.u32 _r241,%%lanemask_lt; shr.u32 _r241,_r241,31;cvt.u64.u32 _d147,_r241;
+or.b64 _d144,_d147,_d146;atom.release.gpu.global.add.u64 _d143,[_d185],_d144;_L20: mov.u64 _d148,%%globaltimer;ld.b64 _d12,[_d185+192];mov.pred _p187,0;_L55: .pragma "nounroll";
+setp.ne.b32 _p127,_r316,26;mov.b32 _r319,_r316;@_p127 bra _L56;ld.acquire.gpu.global.u64 _d211,[_d178];setp.gt.u64 _p128,_d211,4294967295;cvt.u32.u64 _r243,_d211;sub.s32 _r317,_r243,_r10;
+setp.gt.s32 _p129,_r317,-1;or.pred _p130,_p128,_p129;@_p130 bra _L57;ld.b32 _r244,[_d185+168];and.b32 _r36,_r244,1;setp.eq.b32 _p131,_r36,0;add.s64 _d156,_d185,528;@_p131 bra _L58;bra.uni _L59;_L58:
+ld.b64 _d13,[_d185+176];add.s64 _d149,_d13,60;ld.acquire.sys.global.u32 _r248,[_d149];prmt.b32 _r37,_r248,0,0x123U;and.b32 _r249,_r37,240;setp.ne.b32 _p134,_r249,208;@_p134 bra _L60;
+add.s64 _d154,_d13,52;ld.relaxed.sys.global.u32 _r251,[_d154];ld.b64 _d14,[_d185+248];setp.eq.b64 _p136,_d14,0;@_p136 bra _L61;ld.acquire.sys.global.u32 _r253,[_d14];setp.ne.b32 _p137,_r253,0;
+mov.b64 _d209,34359738368;@_p137 bra _L62;_L61: shr.u32 _r252,_r251,24;cvt.u16.u32 _s1,_r252;add.s16 _s5,_s1,-18;setp.lt.u16 _p138,_s5,2;@_p138 bra _L63;mov.b64 _d209,34359738368;
+setp.eq.b16 _p139,_s1,240;@_p139 bra _L62;setp.ne.b16 _p140,_s1,21;@_p140 bra _L64;bra.uni _L62;_L64: mov.b64 _d209,30064771072;bra.uni _L62;_L59: ld.relaxed.gpu.global.u32 _r245,[_d156];
+setp.eq.b32 _p132,_r245,0;@_p132 bra _L65;bra.uni _L66;_L65: mov.b32 _r247,1;atom.relaxed.gpu.global.or.b32 _r246,[_d156],_r247;setp.eq.b32 _p133,_r246,0;@_p133 bra _L58;bra.uni _L66;_L60:
+add.s32 _r250,_r37,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r250; }cvt.u16.u64 _s3,_d211;setp.eq.b16 _p135,_s2,_s3;@_p135 bra _L67;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d150,_s4;add.s64 _d151,_d211,_d150;
+and.b64 _d153,_d151,4294967295;atom.release.gpu.global.cas.b64 _d152,[_d178],_d211,_d153;bra.uni _L67;_L63: mov.b64 _d209,38654705664;_L62: ld.relaxed.gpu.global.u64 _d210,[_d178];_L68:
+.pragma "nounroll";setp.gt.u64 _p141,_d210,4294967295;@_p141 bra _L67;or.b64 _d155,_d210,_d209;atom.release.gpu.global.cas.b64 _d15,[_d178],_d210,_d155;setp.eq.b64 _p142,_d15,_d210;mov.b64 _d210,_d15;
+@_p142 bra _L67;bra.uni _L68;_L67: @_p131 bra _L66;mov.b32 _r254,0;st.relaxed.gpu.global.u32 [_d156],_r254;_L66: ld.acquire.gpu.global.u64 _d211,[_d178];cvt.u32.u64 _r255,_d211;
+sub.s32 _r317,_r255,_r10;_L57: setp.lt.u64 _p143,_d211,4294967296;setp.lt.s32 _p144,_r317,0;mov.b32 _r319,26;and.pred _p145,_p143,_p144;@_p145 bra _L56;{ .reg .b32 tmp; mov.b64 {tmp,_r256},_d211; }
+setp.gt.u64 _p146,_d211,111669149695;selp.b32 _r38,24,_r256,_p146;mov.b32 _r318,7;setp.eq.b32 _p147,_r38,10;@_p147 bra _L69;setp.eq.b32 _p148,_r38,6;@_p148 bra _L69;setp.ne.b32 _p149,_r38,0;
+@_p149 bra _L70;mov.b32 _r318,26;bra.uni _L69;_L70: mov.b32 _r318,_r38;_L69: setp.eq.b32 _p150,_r318,26;selp.b32 _r319,0,_r318,_p150;_L56: setp.ne.b32 _p151,_r319,26;or.pred _p152,_p187,_p151;
+selp.b32 _r320,_r319,6,_p151;@_p152 bra _L71;mov.u64 _d157,%%globaltimer;sub.s64 _d16,_d157,_d148;min.u64 _d158,_d206,3000;setp.gt.u64 _p153,_d158,_d16;@_p153 bra _L72;shr.u64 _d159,_d157,17;
+cvt.u32.u64 _r257,_d159;or.b32 _r261,_r257,1;add.s64 _d160,_d12,32;ld.relaxed.gpu.global.u32 _r260,[_d160];sub.s32 _r258,_r260,_r261;setp.lt.u32 _p154,_r258,3;@_p154 bra _L72;
+setp.ne.b32 _p155,_r260,0;@_p155 bra _L73;bra.uni _L74;_L73: atom.relaxed.gpu.global.cas.b32 _r259,[_d160],_r260,_r261;setp.eq.b32 _p156,_r259,_r260;@_p156 bra _L74;bra.uni _L72;_L74:
+ld.b64 _d17,[_d12+24];setp.eq.b64 _p157,_d17,0;mov.pred _p188,0;@_p157 bra _L75;ld.relaxed.sys.global.u32 _r262,[_d17];setp.ne.b32 _p188,_r262,0;_L75: setp.eq.b32 _p158,_r260,0;
+xor.pred _p159,_p158,_p188;not.pred _p160,_p159;@_p160 bra _L76;selp.b32 _r263,0,_r261,_p188;st.relaxed.gpu.global.u32 [_d160],_r263;_L76: mov.b32 _r320,10;@_p188 bra _L71;_L72:
+setp.ge.u64 _p187,_d16,_d206;setp.lt.u64 _p161,_d16,32001;@_p161 bra _L55;shr.u64 _d161,_d16,7;min.u64 _d162,_d161,4000;cvt.u32.u64 _r264,_d162;nanosleep.u32 _r264;bra.uni _L55;_L71:
+mov.u64 _d163,%%globaltimer;sub.s64 _d166,_d163,_d148;setp.lt.u64 _p163,_d166,50000;@_p163 bra _L77;add.s64 _d165,_d185,520;atom.relaxed.gpu.global.add.u64 _d164,[_d165],_d166;_L77:
+setp.gt.u32 _p162,_r320,25;selp.b32 _r324,24,_r320,_p162;setp.eq.b32 _p164,_r324,0;mov.b32 _r325,0;@_p164 bra _L78;ld.b64 _d167,[_d185+184];setp.eq.b64 _p165,_d167,0;mov.b32 _r322,0;
+mov.b32 _r321,_r322;@_p165 bra _L79;ld.relaxed.sys.global.u32 _r321,[_d167];_L79: ld.b64 _d168,[_d185+192];ld.b64 _d169,[_d168+8];setp.eq.b64 _p166,_d169,0;@_p166 bra _L80;
+ld.relaxed.sys.global.u32 _r265,[_d169];shl.b32 _r266,_r265,4;and.b32 _r322,_r266,65520;_L80: ld.acquire.gpu.global.u64 _d170,[_d178];cvt.u32.u64 _r267,_d170;add.s32 _r268,_r321,_r267;
+shl.b32 _r269,_r268,17;or.b32 _r270,_r269,_r322;or.b32 _r323,_r270,65536;xor.b32 _r271,_r323,_r303;setp.gt.u32 _p167,_r271,65535;@_p167 bra _L81;setp.gt.u32 _p168,_r271,15;or.pred _p169,_p166,_p168;
+and.b32 _r272,_r303,15;selp.b32 _r273,1,0,_p169;add.s32 _r274,_r272,_r273;or.b32 _r323,_r274,_r323;_L81: shr.u32 _r275,_r323,3;and.b32 _r276,_r275,1;setp.ne.b32 _p170,_r276,0;
+setp.ne.b32 _p171,_r324,6;or.pred _p172,_p171,_p170;ld.b64 _d18,[_d185+192];@_p172 bra _L82;ld.b64 _d171,[_d18];shr.u64 _d206,_d171,3;mov.b32 _r303,_r323;bra.uni _L19;_L50:
+ld.relaxed.gpu.global.u64 _d208,[_d178];_L83: .pragma "nounroll";shr.u64 _d10,_d208,32;setp.ne.b64 _p86,_d10,0;@_p86 bra _L84;or.b64 _d103,_d208,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d178],_d208,_d103;setp.eq.b64 _p90,_d11,_d208;mov.b32 _r316,6;mov.b64 _d208,_d11;@_p90 bra _L85;bra.uni _L83;_L84: cvt.u32.u64 _r117,_d10;
+setp.gt.u64 _p87,_d208,111669149695;selp.b32 _r16,24,_r117,_p87;mov.b32 _r316,7;setp.eq.b32 _p88,_r16,6;@_p88 bra _L85;setp.eq.b32 _p89,_r16,10;@_p89 bra _L85;mov.b32 _r316,_r16;_L85: mov.b64 _d105,4;
+atom.relaxed.gpu.global.or.b64 _d104,[_d185],_d105;bra.uni _L20;_L82: ld.b64 _d172,[_d18+96];setp.eq.b64 _p173,_d172,0;@_p173 bra _L86;add.s64 _d173,_d18,104;mov.b32 _r278,1;
+atom.relaxed.gpu.global.add.u32 _r277,[_d173],_r278;add.s32 _r39,_r277,1;and.b32 _r40,_r39,15;shl.b32 _r280,_r278,_r40;add.s64 _d189,_d18,108;atom.acquire.gpu.global.or.b32 _r279,[_d189],_r280;
+and.b32 _r281,_r280,_r279;setp.ne.b32 _p174,_r281,0;@_p174 bra _L86;ld.b64 _d190,[_d18+96];mul.wide.u32 _d191,_r40,64;add.s64 _d174,_d190,_d191;mov.b64 _d175,0;st.relaxed.sys.global.u64 [_d174],_d175;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d176,[_d185];shr.u64 _d182,_d176,32;ld.acquire.gpu.global.u64 _d177,[_d178];and.b64 _d180,_d177,4294967295;add.s64 _d179,_d174,40;
+st.relaxed.sys.global.u64 [_d179],_d180;add.s64 _d181,_d174,32;st.relaxed.sys.global.u64 [_d181],_d182;add.s64 _d183,_d174,24;st.relaxed.sys.global.u64 [_d183],_d175;add.s64 _d184,_d174,16;
+st.relaxed.sys.global.u64 [_d184],_d185;shl.b32 _r289,_r324,16;or.b32 _r290,_r289,774;mov.u32 _r282,%%ctaid.x;mov.u32 _r283,%%ctaid.y;mov.u32 _r284,%%ctaid.z;mov.u32 _r285,%%nctaid.y;
+mad.lo.s32 _r291,_r285,_r284,_r283;mov.u32 _r286,%%nctaid.x;mad.lo.s32 _r292,_r291,_r286,_r282;cvt.u64.u32 _d192,_r292;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r290;or.b64 _d187,_d193,_d194;
+add.s64 _d186,_d174,8;st.relaxed.sys.global.u64 [_d186],_d187;cvt.u64.u32 _d188,_r39;st.release.sys.global.u64 [_d174],_d188;not.b32 _r288,_r280;atom.release.gpu.global.and.b32 _r287,[_d189],_r288;
+_L86: ld.relaxed.gpu.global.u64 _d212,[_d178];_L87: .pragma "nounroll";shr.u64 _d19,_d212,32;setp.ne.b64 _p175,_d19,0;@_p175 bra _L88;cvt.u64.u32 _d196,_r324;shl.b64 _d197,_d196,32;
+or.b64 _d195,_d212,_d197;atom.release.gpu.global.cas.b64 _d20,[_d178],_d212,_d195;setp.eq.b64 _p179,_d20,_d212;mov.b64 _d212,_d20;@_p179 bra _L89;bra.uni _L87;_L14: cvt.u32.u64 _r80,_d205;
+st.global.u32 [_d204],_r80;mov.b32 _r300,26;bra.uni _L7;_L88: cvt.u32.u64 _r293,_d19;setp.gt.u64 _p176,_d212,111669149695;selp.b32 _r41,24,_r293,_p176;mov.b32 _r324,7;setp.eq.b32 _p177,_r41,6;
+@_p177 bra _L89;setp.eq.b32 _p178,_r41,10;@_p178 bra _L89;mov.b32 _r324,_r41;_L89: mov.b64 _d199,4;atom.relaxed.gpu.global.or.b64 _d198,[_d185],_d199;mov.b32 _r325,_r324;_L78:
+setp.eq.b32 _p180,_r325,0;selp.b32 _r326,26,_r325,_p180;_L18: setp.ne.b32 _p181,_r326,26;@_p181 bra _L17;and.b32 _r102,_r9,4;and.b32 _r86,_r43,1;setp.eq.b64 _p67,_d75,0;add.s64 _d88,_d75,_d22;
+setp.eq.b32 _p68,_r102,0;setp.ne.b32 _p69,_r101,0;setp.ne.b32 _p4,_r86,0;or.pred _p5,_p68,_p69;@_p5 bra _L90;bra.uni _L91;_L90: fence.acq_rel.sys;bra.uni _L92;_L91: fence.acq_rel.gpu;_L92:
+mov.b64 _d23,%10;selp.b64 _d4,0,_d88,_p67;@_p4 bra _L93;bra.uni _L94;_L93: atom.relaxed.sys.global.add.u64 _d200,[_d4],_d23;bra.uni _L95;_L94: st.relaxed.sys.global.u64 [_d4],_d23;_L95:
+add.s64 _d201,_d185,512;mov.b64 _d202,0;st.relaxed.gpu.global.u64 [_d201],_d202;mov.b32 _r326,26;_L17: setp.eq.b32 _p182,_r326,26;selp.b32 _r327,0,_r326,_p182;_L16: bar.warp.sync _r295;
+shfl.sync.idx.b32 _r294,_r327,_r302,31,_r295;setp.gt.u32 _p183,_r294,25;selp.b32 _r296,24,_r294,_p183;setp.eq.b32 _p184,_r296,0;selp.b32 _r328,26,_r296,_p184;_L1: setp.eq.b32 _p185,_r328,26;
+selp.b32 _r329,0,_r328,_p185;_L0: mov.b32 _v0,_r329;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -909,156 +904,155 @@ selp.b32 _r328,0,_r327,_p185;_L0: mov.b32 _v0,_r328;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_signal_block(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<195>;.reg .b16 _s<6>;.reg .b32 _r<372>;.reg .b64 _d<217>;mov.b32 _r44,%9;setp.gt.u32 _p6,_r44,1;mov.b32 _r371,1;@_p6 bra _L0;mov.b32 _r46,%12;mov.b64 _d54,%1;
-mov.b64 _d1,%2;mov.u32 _r47,%14;setp.ne.b32 _p7,_r47,0;mov.u32 _r48,%%ntid.x;mov.u32 _r49,%%ntid.y;mov.u32 _r50,%%tid.z;mov.u32 _r51,%%tid.y;mad.lo.s32 _r54,_r50,_r49,_r51;mov.u32 _r52,%%tid.x;
-mad.lo.s32 _r1,_r54,_r48,_r52;mul.lo.s32 _r55,_r49,_r48;mov.u32 _r53,%%ntid.z;mul.lo.s32 _r2,_r55,_r53;@_p7 bra _L1;bra.uni _L2;_L1: and.b32 _r57,_r1,-128;sub.s32 _r58,_r2,_r57;min.u32 _r59,_r58,128;
-and.b32 _r60,_r59,31;setp.eq.b32 _p8,_r60,0;and.b32 _r61,_r59,224;add.s32 _r62,_r61,32;selp.b32 _r341,_r59,_r62,_p8;shr.u32 _r63,_r1,7;sub.s32 _r342,15,_r63;and.b32 _r339,_r1,127;mov.u32 _r56,%13;
-shl.b32 _r64,_r63,2;add.s32 _r340,_r64,_r56;bra.uni _L3;_L2: mov.b32 _r66,1;mov.b32 _r341,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r66,0; setp.ne.u32 part,_r341,0;
-@part barrier.red.popc.u32 _r65,_r341,_r341,vote; @!part barrier.red.popc.u32 _r65,0,vote; }setp.eq.b32 _p9,_r65,_r2;mov.b32 _r339,_r1;@_p9 bra _L4;mov.b32 _r68,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r66,0; vote.sync.ballot.b32 _r67,vote,_r68; }mov.u32 _r69,%%lanemask_lt;and.b32 _r70,_r69,_r67;popc.b32 _r339,_r70;setp.eq.b32 _p10,_r2,0;@_p10 bra _L4;
-shr.u32 _r3,_r1,5;mov.b32 _r73,0;mov.b32 _r337,_r73;mov.b32 _r338,_r73;_L5: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r338;selp.b32 _r72,1,0,_p11;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r72,0; setp.ne.u32 part,_r73,0;@part barrier.red.popc.u32 _r71,_r73,_r73,vote; @!part barrier.red.popc.u32 _r71,0,vote; }setp.lt.u32 _p12,_r338,_r3;
-selp.b32 _r74,_r71,0,_p12;add.s32 _r339,_r74,_r339;add.s32 _r338,_r338,1;add.s32 _r337,_r337,32;setp.lt.u32 _p13,_r337,_r2;@_p13 bra _L5;_L4: mov.u32 _r340,%13;mov.b32 _r342,_r341;_L3:
-shr.u64 _d26,_d1,59;setp.ne.b64 _p14,_d26,5;setp.ne.b64 _p15,_d26,0;selp.b32 _r75,11,1,_p15;selp.b32 _r4,_r75,1,_p14;and.b64 _d27,_d1,-72057594037927936;setp.ne.b64 _p16,_d27,3314649325744685056;
-setp.eq.b64 _p17,_d54,0;or.pred _p1,_p16,_p17;setp.gt.u32 _p18,_r46,1;selp.b32 _r5,1,26,_p18;selp.b32 _r370,_r4,_r5,_p1;setp.ne.b32 _p19,_r370,26;@_p19 bra _L6;mov.b64 _d24,%8;mov.b64 _d73,%6;
-mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d54];add.s64 _d57,_d54,16;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d57];add.s64 _d60,_d54,32;
-ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d60];shr.u64 _d34,_d31,40;cvt.u32.u64 _r6,_d34;cvt.u32.u64 _r7,_d1;shr.u64 _d35,_d2,59;setp.ne.b64 _p20,_d35,5;setp.ne.b64 _p21,_d35,0;
-selp.b32 _r76,11,1,_p21;selp.b32 _r369,_r76,1,_p20;and.b64 _d36,_d2,-72057594037927936;setp.eq.b64 _p22,_d36,3314649325744685056;setp.ne.b64 _p23,_d73,0;and.pred _p2,_p22,_p23;not.pred _p24,_p2;
-mov.b32 _r344,_r369;@_p24 bra _L7;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d73];add.s64 _d41,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];add.s64 _d44,_d73,32;
-ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d40; }add.s64 _d45,_d37,_d24;and.b64 _d3,_d45,7;shr.u64 _d46,_d40,40;cvt.u32.u64 _r77,_d46;cvt.u32.u64 _r78,_d2;
-setp.eq.b32 _p25,_r77,_r78;shr.u64 _d47,_d40,39;cvt.u32.u64 _r79,_d47;shl.b32 _r80,_r78,1;setp.eq.b32 _p26,_r79,_r80;selp.b32 _r81,3,1,_p26;setp.ge.u64 _p27,_d38,_d24;sub.s64 _d48,_d38,_d24;
-setp.gt.u64 _p28,_d48,7;and.pred _p29,_p27,_p28;and.pred _p3,_p29,_p26;selp.b32 _r9,_r81,2,_p25;setp.eq.b64 _p30,_d39,_d30;mov.b32 _r343,26;@_p30 bra _L8;and.b32 _r82,_r8,32;setp.eq.b32 _p31,_r82,0;
-mov.b32 _r343,1;@_p31 bra _L8;add.s64 _d50,_d39,264;ld.relaxed.gpu.global.u64 _d49,[_d50];and.b64 _d51,_d49,-2;setp.eq.b64 _p32,_d51,_d30;selp.b32 _r343,26,1,_p32;_L8: setp.eq.b64 _p33,_d3,0;
-selp.b32 _r83,_r343,4,_p33;selp.b32 _r84,_r83,_r9,_p3;and.b32 _r85,_r8,34;setp.eq.b32 _p34,_r85,2;selp.b32 _r86,26,25,_p34;setp.eq.b32 _p35,_r84,26;selp.b32 _r344,_r86,_r84,_p35;_L7:
-setp.eq.b32 _p36,_r6,_r7;selp.b32 _r370,_r344,2,_p36;setp.ne.b32 _p37,_r370,26;selp.b32 _r88,1,0,_p37;{ .reg .pred vote,part; setp.ne.u32 vote,_r88,0; setp.ne.u32 part,_r341,0;
-@part barrier.red.popc.u32 _r87,_r342,_r341,vote; @!part barrier.red.popc.u32 _r87,0,vote; }setp.eq.b32 _p38,_r87,0;setp.ne.b32 _p192,_r339,0;@_p38 bra _L9;@_p192 bra _L10;setp.eq.b32 _p39,_r370,26;
-selp.b32 _r89,2,_r370,_p39;st.shared.u32 [_r340],_r89;_L10: mov.b32 _r91,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r91,0; setp.ne.u32 part,_r341,0;
-@part barrier.red.popc.u32 _r90,_r342,_r341,vote; @!part barrier.red.popc.u32 _r90,0,vote; }ld.shared.u32 _r92,[_r340];{ .reg .pred vote,part; setp.ne.u32 vote,_r91,0; setp.ne.u32 part,_r341,0;
-@part barrier.red.popc.u32 _r93,_r342,_r341,vote; @!part barrier.red.popc.u32 _r93,0,vote; }setp.gt.u32 _p40,_r92,25;selp.b32 _r370,24,_r92,_p40;_L9: setp.ne.b32 _p41,_r370,26;@_p41 bra _L6;
-mov.b32 _r45,%11;mov.b32 _r95,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r341,0;@part barrier.red.popc.u32 _r94,_r342,_r341,vote; @!part barrier.red.popc.u32 _r94,0,vote; }
-@_p192 bra _L11;bra.uni _L12;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r341,0;
-@part barrier.red.popc.u32 _r96,_r342,_r341,vote; @!part barrier.red.popc.u32 _r96,0,vote; }bra.uni _L13;_L12: mov.b32 _r43,%5;add.s32 _r97,_r43,-9;setp.lt.u32 _p42,_r97,-8;or.pred _p43,_p1,_p42;
-selp.b32 _r345,1,_r4,_p42;@_p43 bra _L14;mov.b64 _d23,%3;ld.relaxed.gpu.global.v2.u64 {_d52,_d53},[_d54];ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];
-ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];cvt.u64.u32 _d207,_r43;shr.u64 _d61,_d56,40;cvt.u32.u64 _r98,_d61;setp.eq.b32 _p44,_r98,_r7;shr.u64 _d62,_d56,39;cvt.u32.u64 _r99,_d62;
-shl.b32 _r100,_r7,1;setp.eq.b32 _p45,_r99,_r100;selp.b32 _r101,3,1,_p45;setp.ge.u64 _p46,_d53,_d23;sub.s64 _d63,_d53,_d23;setp.ge.u64 _p47,_d63,_d207;selp.b32 _r102,_r101,2,_p44;shr.u64 _d64,_d1,48;
-cvt.u32.u64 _r103,_d64;and.b32 _r104,_r103,255;setp.gt.u32 _p48,_r45,_r104;selp.b32 _r105,5,26,_p48;selp.b32 _r106,_r105,_r102,_p45;selp.b32 _r107,_r106,_r102,_p47;selp.b32 _r345,_r107,_r102,_p46;
-setp.ne.b32 _p49,_r345,26;@_p49 bra _L14;setp.eq.b64 _p50,_d58,0;mov.b32 _r345,25;@_p50 bra _L14;mul.wide.u32 _d67,_r45,640;add.s64 _d68,_d55,_d67;add.s64 _d66,_d68,384;
-ld.relaxed.gpu.global.u64 _d65,[_d66];{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d65; }setp.gt.u64 _p51,_d65,111669149695;selp.b32 _r10,24,_r108,_p51;setp.eq.b32 _p52,_r10,0;@_p52 bra _L15;mov.b32 _r345,7;
-setp.eq.b32 _p53,_r10,10;@_p53 bra _L16;setp.ne.b32 _p54,_r10,6;@_p54 bra _L17;bra.uni _L16;_L17: mov.b32 _r345,_r10;bra.uni _L16;_L15: mov.b32 _r345,26;_L16: setp.eq.b32 _p55,_r345,26;@_p55 bra _L18;
-bra.uni _L14;_L18: mov.b64 _d209,%4;add.s64 _d208,_d58,_d23;setp.eq.b32 _p56,_r43,4;@_p56 bra _L19;setp.ne.b32 _p57,_r43,8;@_p57 bra _L20;and.b64 _d70,_d208,7;setp.ne.b64 _p59,_d70,0;@_p59 bra _L20;
-st.global.u64 [_d208],_d209;mov.b32 _r345,26;bra.uni _L14;_L19: and.b64 _d69,_d208,3;setp.eq.b64 _p58,_d69,0;@_p58 bra _L21;_L20: .pragma "nounroll";cvt.u32.u64 _r110,_d209;st.global.u8 [_d208],_r110;
-add.s64 _d208,_d208,1;shr.u64 _d209,_d209,8;add.s64 _d207,_d207,-1;setp.ne.b64 _p60,_d207,0;mov.b32 _r345,26;@_p60 bra _L20;_L14: mov.b32 _r112,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r112,0; setp.ne.u32 part,_r341,0;@part barrier.red.popc.u32 _r111,_r342,_r341,vote; @!part barrier.red.popc.u32 _r111,0,vote; }setp.eq.b32 _p61,_r345,26;
-selp.b32 _r113,0,_r345,_p61;st.shared.u32 [_r340],_r113;_L13: mov.b32 _r115,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r115,0; setp.ne.u32 part,_r341,0;
-@part barrier.red.popc.u32 _r114,_r342,_r341,vote; @!part barrier.red.popc.u32 _r114,0,vote; }ld.shared.u32 _r116,[_r340];{ .reg .pred vote,part; setp.ne.u32 vote,_r115,0; setp.ne.u32 part,_r341,0;
-@part barrier.red.popc.u32 _r117,_r342,_r341,vote; @!part barrier.red.popc.u32 _r117,0,vote; }setp.gt.u32 _p62,_r116,25;selp.b32 _r370,24,_r116,_p62;setp.ne.b32 _p63,_r370,0;@_p63 bra _L6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r115,0; setp.ne.u32 part,_r341,0;@part barrier.red.popc.u32 _r118,_r342,_r341,vote; @!part barrier.red.popc.u32 _r118,0,vote; }@_p192 bra _L22;bra.uni _L23;
-_L22: mov.b32 _r121,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r121,0; setp.ne.u32 part,_r341,0;@part barrier.red.popc.u32 _r120,_r342,_r341,vote; @!part barrier.red.popc.u32 _r120,0,vote; }
-bra.uni _L24;_L23: @_p24 bra _L25;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];add.s64 _d79,_d73,32;
-ld.relaxed.gpu.global.v2.u64 {_d77,_d78},[_d79];add.s64 _d80,_d71,_d24;and.b64 _d81,_d80,7;setp.eq.b64 _p64,_d81,0;shr.u64 _d82,_d75,40;cvt.u32.u64 _r122,_d82;cvt.u32.u64 _r123,_d2;
-setp.eq.b32 _p65,_r122,_r123;shr.u64 _d83,_d75,39;cvt.u32.u64 _r124,_d83;shl.b32 _r125,_r123,1;setp.eq.b32 _p66,_r124,_r125;selp.b32 _r126,3,1,_p66;setp.ge.u64 _p67,_d72,_d24;sub.s64 _d84,_d72,_d24;
-setp.gt.u64 _p68,_d84,7;selp.b32 _r127,_r126,2,_p65;shr.u64 _d85,_d2,48;cvt.u32.u64 _r128,_d85;and.b32 _r129,_r128,255;setp.gt.u32 _p69,_r45,_r129;selp.b32 _r130,5,26,_p69;selp.b32 _r131,_r130,4,_p64;
-selp.b32 _r132,_r131,_r127,_p66;selp.b32 _r133,_r132,_r127,_p68;selp.b32 _r134,_r133,_r127,_p67;setp.eq.b32 _p70,_r134,26;selp.b32 _r369,_r5,_r134,_p70;setp.ne.b32 _p71,_r369,26;@_p71 bra _L25;
-{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d75; }and.b32 _r135,_r11,34;setp.ne.b32 _p72,_r135,2;mov.b32 _r369,25;@_p72 bra _L25;mul.wide.u32 _d89,_r45,640;add.s64 _d5,_d74,_d89;add.s64 _d86,_d5,260;
-ld.relaxed.gpu.global.u32 _r136,[_d86];ld.relaxed.gpu.global.u64 _d87,[_d5];{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d87; }add.s64 _d177,_d5,384;ld.acquire.gpu.global.u64 _d88,[_d177];
-setp.lt.u64 _p76,_d88,4294967296;cvt.u32.u64 _r138,_d88;sub.s32 _r139,_r138,_r12;setp.gt.s32 _p77,_r139,-1;mov.b32 _r369,26;and.pred _p78,_p76,_p77;@_p78 bra _L26;cvt.u64.u32 _d4,_r45;
-mad.lo.s64 _d185,_d4,640,_d74;mov.b32 _r346,0;mov.b64 _d210,100000;_L27: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d91,[_d5];cvt.u32.u64 _r140,_d91;shr.u32 _r141,_r140,3;setp.ne.b32 _p79,_r141,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r142},_d91; }sub.s32 _r143,_r142,_r141;and.b32 _r144,_r143,31;setp.eq.b32 _p80,_r144,0;selp.b32 _r145,-31,0,_p80;selp.b32 _r146,_r145,0,_p79;add.s32 _r147,_r141,_r12;
-sub.s32 _r148,_r142,_r147;add.s32 _r149,_r148,_r146;setp.gt.s32 _p81,_r149,-1;mov.b32 _r359,26;@_p81 bra _L28;ld.b64 _d7,[_d5+136];ld.v2.b64 {_d8,_d9},[_d5+144];
-ld.v4.b32 {_r13,_r14,_r15,_r150},[_d5+160];mov.b64 _d93,2;atom.release.gpu.global.or.b64 _d92,[_d5],_d93;and.b64 _d94,_d92,2;setp.ne.b64 _p82,_d94,0;@_p82 bra _L28;and.b64 _d95,_d92,1;
-setp.ne.b64 _p83,_d95,0;not.pred _p84,_p83;@_p84 bra _L29;mov.u64 _d211,%%globaltimer;ld.relaxed.gpu.global.u64 _d96,[_d5];and.b64 _d97,_d96,1;setp.ne.b64 _p85,_d97,0;not.pred _p86,_p85;
-@_p86 bra _L29;bra.uni _L30;_L29: mov.b64 _d109,3;atom.acquire.gpu.global.xor.b64 _d108,[_d5],_d109;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d108; }cvt.u32.u64 _r153,_d108;shr.u32 _r154,_r153,3;
-sub.s32 _r17,_r16,_r154;shr.u64 _d110,_d108,2;and.b64 _d111,_d110,1;setp.ne.b64 _p97,_d111,0;setp.eq.b32 _p98,_r154,0;or.pred _p99,_p97,_p98;mov.b32 _r352,_r17;@_p99 bra _L31;bra.uni _L32;_L31:
-setp.eq.b32 _p130,_r352,_r17;@_p130 bra _L33;and.b32 _r37,_r15,1;setp.eq.b32 _p131,_r37,0;@_p131 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p129,_r350,0;
-@_p129 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";add.s32 _r19,_r13,-1;and.b32 _r155,_r352,_r19;shr.u32 _r156,_r155,5;mul.wide.u32 _d128,_r156,8;add.s64 _d113,_d7,_d128;
-ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r157,_r352,32;and.b32 _r158,_r157,_r19;shr.u32 _r159,_r158,5;mul.wide.u32 _d129,_r159,8;add.s64 _d115,_d7,_d129;
-ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r160,_r352,64;and.b32 _r161,_r160,_r19;shr.u32 _r162,_r161,5;mul.wide.u32 _d130,_r162,8;add.s64 _d117,_d7,_d130;
-ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r163,_r352,96;and.b32 _r164,_r163,_r19;shr.u32 _r165,_r164,5;mul.wide.u32 _d131,_r165,8;add.s64 _d119,_d7,_d131;
-ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r166,_r352,128;and.b32 _r167,_r166,_r19;shr.u32 _r168,_r167,5;mul.wide.u32 _d132,_r168,8;add.s64 _d121,_d7,_d132;
-ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r169,_r352,160;and.b32 _r170,_r169,_r19;shr.u32 _r171,_r170,5;mul.wide.u32 _d133,_r171,8;add.s64 _d123,_d7,_d133;
-ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r172,_r352,192;and.b32 _r173,_r172,_r19;shr.u32 _r174,_r173,5;mul.wide.u32 _d134,_r174,8;add.s64 _d125,_d7,_d134;
-ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r175,_r352,224;and.b32 _r176,_r175,_r19;shr.u32 _r177,_r176,5;mul.wide.u32 _d135,_r177,8;add.s64 _d127,_d7,_d135;
-ld.relaxed.gpu.global.u64 _d126,[_d127];cvt.u32.u64 _r178,_d112;max.u32 _r27,_r13,32;and.b32 _r179,_r352,_r27;setp.ne.b32 _p100,_r179,0;selp.b32 _r180,-1,0,_p100;xor.b32 _r181,_r178,_r180;
-and.b32 _r182,_r352,31;shr.u32 _r183,_r181,_r182;not.b32 _r28,_r183;setp.eq.b32 _p101,_r28,0;mov.b32 _r348,32;@_p101 bra _L38;add.s32 _r184,_r28,-1;not.b32 _r185,_r28;and.b32 _r186,_r185,_r184;
-popc.b32 _r348,_r186;_L38: and.b32 _r26,_r352,-32;add.s32 _r352,_r348,_r352;sub.s32 _r187,_r352,_r26;add.s32 _r188,_r187,-32;setp.lt.s32 _p102,_r188,0;@_p102 bra _L39;cvt.u32.u64 _r189,_d114;
-and.b32 _r190,_r352,_r27;setp.ne.b32 _p103,_r190,0;selp.b32 _r191,-1,0,_p103;xor.b32 _r192,_r189,_r191;and.b32 _r193,_r352,31;shr.u32 _r194,_r192,_r193;not.b32 _r30,_r194;setp.eq.b32 _p104,_r30,0;
-mov.b32 _r351,32;@_p104 bra _L40;add.s32 _r195,_r30,-1;not.b32 _r196,_r30;and.b32 _r197,_r196,_r195;popc.b32 _r351,_r197;_L40: add.s32 _r352,_r351,_r352;_L39: sub.s32 _r198,_r352,_r26;
-add.s32 _r199,_r198,-64;setp.lt.s32 _p105,_r199,0;@_p105 bra _L41;cvt.u32.u64 _r20,_d116;and.b32 _r200,_r352,_r27;setp.ne.b32 _p106,_r200,0;selp.b32 _r201,-1,0,_p106;xor.b32 _r202,_r20,_r201;
-and.b32 _r203,_r352,31;shr.u32 _r204,_r202,_r203;not.b32 _r31,_r204;setp.eq.b32 _p107,_r31,0;mov.b32 _r353,32;@_p107 bra _L42;add.s32 _r205,_r31,-1;not.b32 _r206,_r31;and.b32 _r207,_r206,_r205;
-popc.b32 _r353,_r207;_L42: add.s32 _r352,_r353,_r352;_L41: sub.s32 _r208,_r352,_r26;add.s32 _r209,_r208,-96;setp.lt.s32 _p108,_r209,0;@_p108 bra _L43;cvt.u32.u64 _r21,_d118;and.b32 _r210,_r352,_r27;
-setp.ne.b32 _p109,_r210,0;selp.b32 _r211,-1,0,_p109;xor.b32 _r212,_r21,_r211;and.b32 _r213,_r352,31;shr.u32 _r214,_r212,_r213;not.b32 _r32,_r214;setp.eq.b32 _p110,_r32,0;mov.b32 _r354,32;
-@_p110 bra _L44;add.s32 _r215,_r32,-1;not.b32 _r216,_r32;and.b32 _r217,_r216,_r215;popc.b32 _r354,_r217;_L44: add.s32 _r352,_r354,_r352;_L43: sub.s32 _r218,_r352,_r26;add.s32 _r219,_r218,-128;
-setp.lt.s32 _p111,_r219,0;@_p111 bra _L45;cvt.u32.u64 _r22,_d120;and.b32 _r220,_r352,_r27;setp.ne.b32 _p112,_r220,0;selp.b32 _r221,-1,0,_p112;xor.b32 _r222,_r22,_r221;and.b32 _r223,_r352,31;
-shr.u32 _r224,_r222,_r223;not.b32 _r33,_r224;setp.eq.b32 _p113,_r33,0;mov.b32 _r355,32;@_p113 bra _L46;add.s32 _r225,_r33,-1;not.b32 _r226,_r33;and.b32 _r227,_r226,_r225;popc.b32 _r355,_r227;_L46:
-add.s32 _r352,_r355,_r352;_L45: sub.s32 _r228,_r352,_r26;add.s32 _r229,_r228,-160;setp.lt.s32 _p114,_r229,0;@_p114 bra _L47;cvt.u32.u64 _r23,_d122;and.b32 _r230,_r352,_r27;setp.ne.b32 _p115,_r230,0;
-selp.b32 _r231,-1,0,_p115;xor.b32 _r232,_r23,_r231;and.b32 _r233,_r352,31;shr.u32 _r234,_r232,_r233;not.b32 _r34,_r234;setp.eq.b32 _p116,_r34,0;mov.b32 _r356,32;@_p116 bra _L48;add.s32 _r235,_r34,-1;
-not.b32 _r236,_r34;and.b32 _r237,_r236,_r235;popc.b32 _r356,_r237;_L48: add.s32 _r352,_r356,_r352;_L47: sub.s32 _r238,_r352,_r26;add.s32 _r239,_r238,-192;setp.lt.s32 _p117,_r239,0;@_p117 bra _L49;
-cvt.u32.u64 _r24,_d124;and.b32 _r240,_r352,_r27;setp.ne.b32 _p118,_r240,0;selp.b32 _r241,-1,0,_p118;xor.b32 _r242,_r24,_r241;and.b32 _r243,_r352,31;shr.u32 _r244,_r242,_r243;not.b32 _r35,_r244;
-setp.eq.b32 _p119,_r35,0;mov.b32 _r357,32;@_p119 bra _L50;add.s32 _r245,_r35,-1;not.b32 _r246,_r35;and.b32 _r247,_r246,_r245;popc.b32 _r357,_r247;_L50: add.s32 _r352,_r357,_r352;_L49:
-sub.s32 _r248,_r352,_r26;add.s32 _r249,_r248,-224;setp.lt.s32 _p120,_r249,0;@_p120 bra _L51;cvt.u32.u64 _r25,_d126;and.b32 _r250,_r352,_r27;setp.ne.b32 _p121,_r250,0;selp.b32 _r251,-1,0,_p121;
-xor.b32 _r252,_r25,_r251;and.b32 _r253,_r352,31;shr.u32 _r254,_r252,_r253;not.b32 _r36,_r254;setp.eq.b32 _p122,_r36,0;mov.b32 _r358,32;@_p122 bra _L52;add.s32 _r255,_r36,-1;not.b32 _r256,_r36;
-and.b32 _r257,_r256,_r255;popc.b32 _r358,_r257;_L52: add.s32 _r352,_r358,_r352;_L51: add.s32 _r258,_r26,256;setp.ne.b32 _p123,_r352,_r258;sub.s32 _r350,_r352,_r16;setp.lt.s32 _p124,_r350,0;
-and.pred _p125,_p123,_p124;@_p125 bra _L53;bra.uni _L37;_L53: and.b32 _r259,_r352,31;or.b32 _r260,_r259,32;mov.b64 _d139,1;shl.b64 _d138,_d139,_r260;and.b32 _r261,_r352,_r19;shr.u32 _r262,_r261,5;
-mul.wide.u32 _d140,_r262,8;add.s64 _d137,_d7,_d140;atom.relaxed.gpu.global.or.b64 _d136,[_d137],_d138;and.b32 _r263,_r352,_r27;setp.ne.b32 _p126,_r263,0;cvt.u32.u64 _r264,_d136;
-selp.b32 _r265,-1,0,_p126;xor.b32 _r266,_r264,_r265;shr.u32 _r267,_r266,_r259;not.b32 _r29,_r267;setp.eq.b32 _p127,_r29,0;mov.b32 _r349,32;@_p127 bra _L54;add.s32 _r268,_r29,-1;not.b32 _r269,_r29;
-and.b32 _r270,_r269,_r268;popc.b32 _r349,_r270;_L54: setp.eq.b32 _p128,_r349,0;@_p128 bra _L31;add.s32 _r352,_r349,_r352;sub.s32 _r350,_r352,_r16;bra.uni _L37;_L30: mov.b32 _r347,0;bra.uni _L55;_L56:
-ld.relaxed.gpu.global.u64 _d103,[_d5];and.b64 _d104,_d103,1;setp.ne.b64 _p90,_d104,0;not.pred _p91,_p90;@_p91 bra _L29;_L55: .pragma "nounroll";mov.u64 _d10,%%globaltimer;sub.s64 _d11,_d10,_d211;
-ld.b64 _d98,[_d5+192];ld.b64 _d99,[_d98];shr.u64 _d100,_d99,3;setp.le.u64 _p87,_d11,_d100;@_p87 bra _L57;add.s32 _r347,_r347,1;setp.eq.b32 _p88,_r347,8;mov.b64 _d211,_d10;@_p88 bra _L58;_L57:
-setp.gt.u64 _p89,_d11,32000;@_p89 bra _L59;bra.uni _L56;_L59: shr.u64 _d101,_d11,7;min.u64 _d102,_d101,4000;cvt.u32.u64 _r151,_d102;nanosleep.u32 _r151;bra.uni _L56;_L35: fence.acq_rel.sys;_L36:
-and.b32 _r272,_r352,65535;prmt.b32 _r271,_r272,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r271;setp.eq.b64 _p132,_d9,0;@_p132 bra _L33;@_p131 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;
-_L61: fence.acq_rel.sys;_L62: shr.u32 _r273,_r271,8;prmt.b32 _r274,_r14,0,0x123U;shr.u32 _r275,_r274,8;cvt.u64.u32 _d142,_r275;shl.b64 _d143,_d142,32;cvt.u64.u32 _d144,_r273;or.b64 _d141,_d143,_d144;
-st.mmio.relaxed.sys.global.u64 [_d9],_d141;_L33: sub.s32 _r277,_r352,_r17;mul.wide.u32 _d147,_r277,8;not.b64 _d148,_d147;mov.u32 _r276,%%lanemask_lt; shr.u32 _r276,_r276,31;cvt.u64.u32 _d149,_r276;
-or.b64 _d146,_d149,_d148;atom.release.gpu.global.add.u64 _d145,[_d5],_d146;_L28: mov.u64 _d150,%%globaltimer;ld.b64 _d14,[_d5+192];mov.pred _p193,0;_L63: .pragma "nounroll";setp.ne.b32 _p133,_r359,26;
-mov.b32 _r362,_r359;@_p133 bra _L64;ld.acquire.gpu.global.u64 _d215,[_d177];setp.gt.u64 _p134,_d215,4294967295;cvt.u32.u64 _r278,_d215;sub.s32 _r360,_r278,_r12;setp.gt.s32 _p135,_r360,-1;
-or.pred _p136,_p134,_p135;@_p136 bra _L65;ld.b32 _r279,[_d5+168];and.b32 _r38,_r279,1;setp.eq.b32 _p137,_r38,0;add.s64 _d158,_d5,528;@_p137 bra _L66;bra.uni _L67;_L66: ld.b64 _d15,[_d5+176];
-add.s64 _d151,_d15,60;ld.acquire.sys.global.u32 _r283,[_d151];prmt.b32 _r39,_r283,0,0x123U;and.b32 _r284,_r39,240;setp.ne.b32 _p140,_r284,208;@_p140 bra _L68;add.s64 _d156,_d15,52;
-ld.relaxed.sys.global.u32 _r286,[_d156];ld.b64 _d16,[_d5+248];setp.eq.b64 _p142,_d16,0;@_p142 bra _L69;ld.acquire.sys.global.u32 _r288,[_d16];setp.ne.b32 _p143,_r288,0;mov.b64 _d213,34359738368;
-@_p143 bra _L70;_L69: shr.u32 _r287,_r286,24;cvt.u16.u32 _s1,_r287;add.s16 _s5,_s1,-18;setp.lt.u16 _p144,_s5,2;@_p144 bra _L71;mov.b64 _d213,34359738368;setp.eq.b16 _p145,_s1,240;@_p145 bra _L70;
-setp.ne.b16 _p146,_s1,21;@_p146 bra _L72;bra.uni _L70;_L72: mov.b64 _d213,30064771072;bra.uni _L70;_L67: ld.relaxed.gpu.global.u32 _r280,[_d158];setp.eq.b32 _p138,_r280,0;@_p138 bra _L73;bra.uni _L74;
-_L73: mov.b32 _r282,1;atom.relaxed.gpu.global.or.b32 _r281,[_d158],_r282;setp.eq.b32 _p139,_r281,0;@_p139 bra _L66;bra.uni _L74;_L68: add.s32 _r285,_r39,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r285; }cvt.u16.u64 _s3,_d215;setp.eq.b16 _p141,_s2,_s3;@_p141 bra _L75;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d152,_s4;add.s64 _d153,_d215,_d152;
-and.b64 _d155,_d153,4294967295;atom.release.gpu.global.cas.b64 _d154,[_d177],_d215,_d155;bra.uni _L75;_L71: mov.b64 _d213,38654705664;_L70: ld.relaxed.gpu.global.u64 _d214,[_d177];_L76:
-.pragma "nounroll";setp.gt.u64 _p147,_d214,4294967295;@_p147 bra _L75;or.b64 _d157,_d214,_d213;atom.release.gpu.global.cas.b64 _d17,[_d177],_d214,_d157;setp.eq.b64 _p148,_d17,_d214;mov.b64 _d214,_d17;
-@_p148 bra _L75;bra.uni _L76;_L75: @_p137 bra _L74;mov.b32 _r289,0;st.relaxed.gpu.global.u32 [_d158],_r289;_L74: ld.acquire.gpu.global.u64 _d215,[_d177];cvt.u32.u64 _r290,_d215;
-sub.s32 _r360,_r290,_r12;_L65: setp.lt.u64 _p149,_d215,4294967296;setp.lt.s32 _p150,_r360,0;mov.b32 _r362,26;and.pred _p151,_p149,_p150;@_p151 bra _L64;{ .reg .b32 tmp; mov.b64 {tmp,_r291},_d215; }
-setp.gt.u64 _p152,_d215,111669149695;selp.b32 _r40,24,_r291,_p152;mov.b32 _r361,7;setp.eq.b32 _p153,_r40,10;@_p153 bra _L77;setp.eq.b32 _p154,_r40,6;@_p154 bra _L77;setp.ne.b32 _p155,_r40,0;
-@_p155 bra _L78;mov.b32 _r361,26;bra.uni _L77;_L78: mov.b32 _r361,_r40;_L77: setp.eq.b32 _p156,_r361,26;selp.b32 _r362,0,_r361,_p156;_L64: setp.ne.b32 _p157,_r362,26;or.pred _p158,_p193,_p157;
-selp.b32 _r363,_r362,6,_p157;@_p158 bra _L79;mov.u64 _d159,%%globaltimer;sub.s64 _d18,_d159,_d150;min.u64 _d160,_d210,3000;setp.gt.u64 _p159,_d160,_d18;@_p159 bra _L80;shr.u64 _d161,_d159,17;
-cvt.u32.u64 _r292,_d161;or.b32 _r296,_r292,1;add.s64 _d162,_d14,32;ld.relaxed.gpu.global.u32 _r295,[_d162];sub.s32 _r293,_r295,_r296;setp.lt.u32 _p160,_r293,3;@_p160 bra _L80;
-setp.ne.b32 _p161,_r295,0;@_p161 bra _L81;bra.uni _L82;_L81: atom.relaxed.gpu.global.cas.b32 _r294,[_d162],_r295,_r296;setp.eq.b32 _p162,_r294,_r295;@_p162 bra _L82;bra.uni _L80;_L82:
-ld.b64 _d19,[_d14+24];setp.eq.b64 _p163,_d19,0;mov.pred _p194,0;@_p163 bra _L83;ld.relaxed.sys.global.u32 _r297,[_d19];setp.ne.b32 _p194,_r297,0;_L83: setp.eq.b32 _p164,_r295,0;
-xor.pred _p165,_p164,_p194;not.pred _p166,_p165;@_p166 bra _L84;selp.b32 _r298,0,_r296,_p194;st.relaxed.gpu.global.u32 [_d162],_r298;_L84: mov.b32 _r363,10;@_p194 bra _L79;_L80:
-setp.ge.u64 _p193,_d18,_d210;setp.lt.u64 _p167,_d18,32001;@_p167 bra _L63;shr.u64 _d163,_d18,7;min.u64 _d164,_d163,4000;cvt.u32.u64 _r299,_d164;nanosleep.u32 _r299;bra.uni _L63;_L79:
-mov.u64 _d165,%%globaltimer;sub.s64 _d168,_d165,_d150;setp.lt.u64 _p169,_d168,50000;@_p169 bra _L85;add.s64 _d167,_d5,520;atom.relaxed.gpu.global.add.u64 _d166,[_d167],_d168;_L85:
-setp.gt.u32 _p168,_r363,25;selp.b32 _r367,24,_r363,_p168;setp.eq.b32 _p170,_r367,0;mov.b32 _r368,0;@_p170 bra _L86;ld.b64 _d169,[_d5+184];setp.eq.b64 _p171,_d169,0;mov.b32 _r365,0;mov.b32 _r364,_r365;
-@_p171 bra _L87;ld.relaxed.sys.global.u32 _r364,[_d169];_L87: ld.b64 _d170,[_d5+192];ld.b64 _d171,[_d170+8];setp.eq.b64 _p172,_d171,0;@_p172 bra _L88;ld.relaxed.sys.global.u32 _r300,[_d171];
-shl.b32 _r301,_r300,4;and.b32 _r365,_r301,65520;_L88: ld.acquire.gpu.global.u64 _d172,[_d177];cvt.u32.u64 _r302,_d172;add.s32 _r303,_r364,_r302;shl.b32 _r304,_r303,17;or.b32 _r305,_r304,_r365;
-or.b32 _r366,_r305,65536;xor.b32 _r306,_r366,_r346;setp.gt.u32 _p173,_r306,65535;@_p173 bra _L89;setp.gt.u32 _p174,_r306,15;or.pred _p175,_p172,_p174;and.b32 _r307,_r346,15;selp.b32 _r308,1,0,_p175;
-add.s32 _r309,_r307,_r308;or.b32 _r366,_r309,_r366;_L89: shr.u32 _r310,_r366,3;and.b32 _r311,_r310,1;setp.ne.b32 _p176,_r311,0;setp.ne.b32 _p177,_r367,6;or.pred _p178,_p177,_p176;@_p178 bra _L90;
-ld.b64 _d173,[_d5+192];ld.b64 _d174,[_d173];shr.u64 _d210,_d174,3;mov.b32 _r346,_r366;bra.uni _L27;_L58: ld.relaxed.gpu.global.u64 _d212,[_d177];_L91: .pragma "nounroll";shr.u64 _d12,_d212,32;
-setp.ne.b64 _p92,_d12,0;@_p92 bra _L92;or.b64 _d105,_d212,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d177],_d212,_d105;setp.eq.b64 _p96,_d13,_d212;mov.b32 _r359,6;mov.b64 _d212,_d13;
-@_p96 bra _L93;bra.uni _L91;_L92: cvt.u32.u64 _r152,_d12;setp.gt.u64 _p93,_d212,111669149695;selp.b32 _r18,24,_r152,_p93;mov.b32 _r359,7;setp.eq.b32 _p94,_r18,6;@_p94 bra _L93;
-setp.eq.b32 _p95,_r18,10;@_p95 bra _L93;mov.b32 _r359,_r18;_L93: mov.b64 _d107,4;atom.relaxed.gpu.global.or.b64 _d106,[_d5],_d107;bra.uni _L28;_L90: ld.relaxed.gpu.global.u64 _d175,[_d5];
-ld.acquire.gpu.global.u64 _d176,[_d177];ld.b64 _d20,[_d5+192];ld.b64 _d178,[_d20+96];setp.eq.b64 _p179,_d178,0;@_p179 bra _L94;add.s64 _d179,_d20,104;mov.b32 _r313,1;
-atom.relaxed.gpu.global.add.u32 _r312,[_d179],_r313;and.b32 _r41,_r312,15;shl.b32 _r315,_r313,_r41;add.s64 _d192,_d20,108;atom.acquire.gpu.global.or.b32 _r314,[_d192],_r315;and.b32 _r316,_r315,_r314;
-setp.ne.b32 _p180,_r316,0;@_p180 bra _L94;shr.u64 _d188,_d175,32;and.b64 _d190,_d176,4294967295;ld.b64 _d193,[_d20+96];mul.wide.u32 _d194,_r41,64;add.s64 _d180,_d193,_d194;mov.b64 _d181,0;
-st.relaxed.sys.global.u64 [_d180],_d181;fence.acq_rel.sys;shl.b32 _r324,_r367,16;or.b32 _r325,_r324,774;mov.u32 _r317,%%ctaid.x;mov.u32 _r318,%%ctaid.y;mov.u32 _r319,%%ctaid.z;
-mov.u32 _r320,%%nctaid.y;mad.lo.s32 _r326,_r320,_r319,_r318;mov.u32 _r321,%%nctaid.x;mad.lo.s32 _r327,_r326,_r321,_r317;cvt.u64.u32 _d195,_r327;shl.b64 _d196,_d195,32;cvt.u64.u32 _d197,_r325;
-or.b64 _d183,_d196,_d197;add.s64 _d182,_d180,8;st.relaxed.sys.global.u64 [_d182],_d183;add.s64 _d184,_d180,16;st.relaxed.sys.global.u64 [_d184],_d185;add.s64 _d186,_d180,24;
-st.relaxed.sys.global.u64 [_d186],_d181;add.s64 _d187,_d180,32;st.relaxed.sys.global.u64 [_d187],_d188;add.s64 _d189,_d180,40;st.relaxed.sys.global.u64 [_d189],_d190;cvt.u64.u32 _d198,_r312;
-add.s64 _d191,_d198,1;st.release.sys.global.u64 [_d180],_d191;not.b32 _r323,_r315;atom.release.gpu.global.and.b32 _r322,[_d192],_r323;_L94: ld.relaxed.gpu.global.u64 _d216,[_d177];_L95:
-.pragma "nounroll";shr.u64 _d21,_d216,32;setp.ne.b64 _p181,_d21,0;@_p181 bra _L96;cvt.u64.u32 _d200,_r367;shl.b64 _d201,_d200,32;or.b64 _d199,_d216,_d201;
-atom.release.gpu.global.cas.b64 _d22,[_d177],_d216,_d199;setp.eq.b64 _p185,_d22,_d216;mov.b64 _d216,_d22;@_p185 bra _L97;bra.uni _L95;_L21: cvt.u32.u64 _r109,_d209;st.global.u32 [_d208],_r109;
-mov.b32 _r345,26;bra.uni _L14;_L96: cvt.u32.u64 _r328,_d21;setp.gt.u64 _p182,_d216,111669149695;selp.b32 _r42,24,_r328,_p182;mov.b32 _r367,7;setp.eq.b32 _p183,_r42,6;@_p183 bra _L97;
-setp.eq.b32 _p184,_r42,10;@_p184 bra _L97;mov.b32 _r367,_r42;_L97: mov.b64 _d203,4;atom.relaxed.gpu.global.or.b64 _d202,[_d5],_d203;mov.b32 _r368,_r367;_L86: setp.eq.b32 _p186,_r368,0;
-selp.b32 _r369,26,_r368,_p186;_L26: setp.ne.b32 _p187,_r369,26;@_p187 bra _L25;and.b32 _r137,_r11,4;and.b32 _r119,_r44,1;setp.eq.b64 _p73,_d77,0;add.s64 _d90,_d77,_d24;setp.eq.b32 _p74,_r137,0;
-setp.ne.b32 _p75,_r136,0;setp.ne.b32 _p4,_r119,0;or.pred _p5,_p74,_p75;@_p5 bra _L98;bra.uni _L99;_L98: fence.acq_rel.sys;bra.uni _L100;_L99: fence.acq_rel.gpu;_L100: mov.b64 _d25,%10;
-selp.b64 _d6,0,_d90,_p73;@_p4 bra _L101;bra.uni _L102;_L101: atom.relaxed.sys.global.add.u64 _d204,[_d6],_d25;bra.uni _L103;_L102: st.relaxed.sys.global.u64 [_d6],_d25;_L103: add.s64 _d205,_d5,512;
-mov.b64 _d206,0;st.relaxed.gpu.global.u64 [_d205],_d206;mov.b32 _r369,26;_L25: mov.b32 _r330,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r330,0; setp.ne.u32 part,_r341,0;
-@part barrier.red.popc.u32 _r329,_r342,_r341,vote; @!part barrier.red.popc.u32 _r329,0,vote; }setp.eq.b32 _p188,_r369,26;selp.b32 _r331,0,_r369,_p188;st.shared.u32 [_r340],_r331;_L24: mov.b32 _r333,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r333,0; setp.ne.u32 part,_r341,0;@part barrier.red.popc.u32 _r332,_r342,_r341,vote; @!part barrier.red.popc.u32 _r332,0,vote; }ld.shared.u32 _r334,[_r340];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r333,0; setp.ne.u32 part,_r341,0;@part barrier.red.popc.u32 _r335,_r342,_r341,vote; @!part barrier.red.popc.u32 _r335,0,vote; }setp.gt.u32 _p189,_r334,25;
-selp.b32 _r336,24,_r334,_p189;setp.eq.b32 _p190,_r336,0;selp.b32 _r370,26,_r336,_p190;_L6: setp.eq.b32 _p191,_r370,26;selp.b32 _r371,0,_r370,_p191;_L0: mov.b32 _v0,_r371;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<195>;.reg .b16 _s<6>;.reg .b32 _r<373>;.reg .b64 _d<213>;mov.b32 _r45,%9;setp.gt.u32 _p6,_r45,1;mov.b32 _r372,1;@_p6 bra _L0;mov.b32 _r47,%12;mov.b64 _d52,%1;
+mov.b64 _d1,%2;mov.u32 _r48,%14;setp.ne.b32 _p7,_r48,0;mov.u32 _r49,%%ntid.x;mov.u32 _r50,%%ntid.y;mov.u32 _r51,%%tid.z;mov.u32 _r52,%%tid.y;mad.lo.s32 _r55,_r51,_r50,_r52;mov.u32 _r53,%%tid.x;
+mad.lo.s32 _r1,_r55,_r49,_r53;mul.lo.s32 _r56,_r50,_r49;mov.u32 _r54,%%ntid.z;mul.lo.s32 _r2,_r56,_r54;@_p7 bra _L1;bra.uni _L2;_L1: and.b32 _r58,_r1,-128;sub.s32 _r59,_r2,_r58;min.u32 _r60,_r59,128;
+and.b32 _r61,_r60,31;setp.eq.b32 _p8,_r61,0;and.b32 _r62,_r60,224;add.s32 _r63,_r62,32;selp.b32 _r342,_r60,_r63,_p8;shr.u32 _r64,_r1,7;sub.s32 _r343,15,_r64;and.b32 _r340,_r1,127;mov.u32 _r57,%13;
+shl.b32 _r65,_r64,2;add.s32 _r341,_r65,_r57;bra.uni _L3;_L2: mov.b32 _r67,1;mov.b32 _r342,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r342,0;
+@part barrier.red.popc.u32 _r66,_r342,_r342,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.eq.b32 _p9,_r66,_r2;mov.b32 _r340,_r1;@_p9 bra _L4;mov.b32 _r69,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r67,0; vote.sync.ballot.b32 _r68,vote,_r69; }mov.u32 _r70,%%lanemask_lt;and.b32 _r71,_r70,_r68;popc.b32 _r340,_r71;setp.eq.b32 _p10,_r2,0;@_p10 bra _L4;
+shr.u32 _r3,_r1,5;mov.b32 _r74,0;mov.b32 _r338,_r74;mov.b32 _r339,_r74;_L5: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r339;selp.b32 _r73,1,0,_p11;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r74,0;@part barrier.red.popc.u32 _r72,_r74,_r74,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.lt.u32 _p12,_r339,_r3;
+selp.b32 _r75,_r72,0,_p12;add.s32 _r340,_r75,_r340;add.s32 _r339,_r339,1;add.s32 _r338,_r338,32;setp.lt.u32 _p13,_r338,_r2;@_p13 bra _L5;_L4: mov.u32 _r341,%13;mov.b32 _r343,_r342;_L3:
+shr.u64 _d24,_d1,59;setp.ne.b64 _p14,_d24,5;setp.ne.b64 _p15,_d24,0;selp.b32 _r76,11,1,_p15;selp.b32 _r4,_r76,1,_p14;and.b64 _d25,_d1,-72057594037927936;setp.ne.b64 _p16,_d25,3314649325744685056;
+setp.eq.b64 _p17,_d52,0;or.pred _p1,_p16,_p17;setp.gt.u32 _p18,_r47,1;selp.b32 _r5,1,26,_p18;selp.b32 _r371,_r4,_r5,_p1;setp.ne.b32 _p19,_r371,26;@_p19 bra _L6;mov.b64 _d22,%8;mov.b64 _d71,%6;
+mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d52];add.s64 _d55,_d52,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d55];add.s64 _d58,_d52,32;
+ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d58];shr.u64 _d32,_d29,40;cvt.u32.u64 _r6,_d32;cvt.u32.u64 _r7,_d1;shr.u64 _d33,_d2,59;setp.ne.b64 _p20,_d33,5;setp.ne.b64 _p21,_d33,0;
+selp.b32 _r77,11,1,_p21;selp.b32 _r370,_r77,1,_p20;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p22,_d34,3314649325744685056;setp.ne.b64 _p23,_d71,0;and.pred _p2,_p22,_p23;not.pred _p24,_p2;
+mov.b32 _r345,_r370;@_p24 bra _L7;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d71];add.s64 _d39,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d71,32;
+ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d38; }add.s64 _d43,_d35,_d22;and.b64 _d3,_d43,7;shr.u64 _d44,_d38,40;cvt.u32.u64 _r78,_d44;cvt.u32.u64 _r79,_d2;
+setp.eq.b32 _p25,_r78,_r79;shr.u64 _d45,_d38,39;cvt.u32.u64 _r80,_d45;shl.b32 _r81,_r79,1;setp.eq.b32 _p26,_r80,_r81;selp.b32 _r82,3,1,_p26;setp.ge.u64 _p27,_d36,_d22;sub.s64 _d46,_d36,_d22;
+setp.gt.u64 _p28,_d46,7;and.pred _p29,_p27,_p28;and.pred _p3,_p29,_p26;selp.b32 _r9,_r82,2,_p25;setp.eq.b64 _p30,_d37,_d28;mov.b32 _r344,26;@_p30 bra _L8;and.b32 _r83,_r8,32;setp.eq.b32 _p31,_r83,0;
+mov.b32 _r344,1;@_p31 bra _L8;add.s64 _d48,_d37,264;ld.relaxed.gpu.global.u64 _d47,[_d48];and.b64 _d49,_d47,-2;setp.eq.b64 _p32,_d49,_d28;selp.b32 _r344,26,1,_p32;_L8: setp.eq.b64 _p33,_d3,0;
+selp.b32 _r84,_r344,4,_p33;selp.b32 _r85,_r84,_r9,_p3;and.b32 _r86,_r8,34;setp.eq.b32 _p34,_r86,2;selp.b32 _r87,26,25,_p34;setp.eq.b32 _p35,_r85,26;selp.b32 _r345,_r87,_r85,_p35;_L7:
+setp.eq.b32 _p36,_r6,_r7;selp.b32 _r371,_r345,2,_p36;setp.ne.b32 _p37,_r371,26;selp.b32 _r89,1,0,_p37;{ .reg .pred vote,part; setp.ne.u32 vote,_r89,0; setp.ne.u32 part,_r342,0;
+@part barrier.red.popc.u32 _r88,_r343,_r342,vote; @!part barrier.red.popc.u32 _r88,0,vote; }setp.eq.b32 _p38,_r88,0;setp.ne.b32 _p192,_r340,0;@_p38 bra _L9;@_p192 bra _L10;setp.eq.b32 _p39,_r371,26;
+selp.b32 _r90,2,_r371,_p39;st.shared.u32 [_r341],_r90;_L10: mov.b32 _r92,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r342,0;
+@part barrier.red.popc.u32 _r91,_r343,_r342,vote; @!part barrier.red.popc.u32 _r91,0,vote; }ld.shared.u32 _r93,[_r341];{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r342,0;
+@part barrier.red.popc.u32 _r94,_r343,_r342,vote; @!part barrier.red.popc.u32 _r94,0,vote; }setp.gt.u32 _p40,_r93,25;selp.b32 _r371,24,_r93,_p40;_L9: setp.ne.b32 _p41,_r371,26;@_p41 bra _L6;
+mov.b32 _r46,%11;mov.b32 _r96,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r342,0;@part barrier.red.popc.u32 _r95,_r343,_r342,vote; @!part barrier.red.popc.u32 _r95,0,vote; }
+@_p192 bra _L11;bra.uni _L12;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r342,0;
+@part barrier.red.popc.u32 _r97,_r343,_r342,vote; @!part barrier.red.popc.u32 _r97,0,vote; }bra.uni _L13;_L12: mov.b32 _r44,%5;add.s32 _r98,_r44,-9;setp.lt.u32 _p42,_r98,-8;or.pred _p43,_p1,_p42;
+selp.b32 _r346,1,_r4,_p42;@_p43 bra _L14;mov.b64 _d21,%3;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];
+ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];cvt.u64.u32 _d203,_r44;shr.u64 _d59,_d54,40;cvt.u32.u64 _r99,_d59;setp.eq.b32 _p44,_r99,_r7;shr.u64 _d60,_d54,39;cvt.u32.u64 _r100,_d60;
+shl.b32 _r101,_r7,1;setp.eq.b32 _p45,_r100,_r101;selp.b32 _r102,3,1,_p45;setp.ge.u64 _p46,_d51,_d21;sub.s64 _d61,_d51,_d21;setp.ge.u64 _p47,_d61,_d203;selp.b32 _r103,_r102,2,_p44;shr.u64 _d62,_d1,48;
+cvt.u32.u64 _r104,_d62;and.b32 _r105,_r104,255;setp.gt.u32 _p48,_r46,_r105;selp.b32 _r106,5,26,_p48;selp.b32 _r107,_r106,_r103,_p45;selp.b32 _r108,_r107,_r103,_p47;selp.b32 _r346,_r108,_r103,_p46;
+setp.ne.b32 _p49,_r346,26;@_p49 bra _L14;setp.eq.b64 _p50,_d56,0;mov.b32 _r346,25;@_p50 bra _L14;mul.wide.u32 _d65,_r46,640;add.s64 _d66,_d53,_d65;add.s64 _d64,_d66,384;
+ld.relaxed.gpu.global.u64 _d63,[_d64];{ .reg .b32 tmp; mov.b64 {tmp,_r109},_d63; }setp.gt.u64 _p51,_d63,111669149695;selp.b32 _r10,24,_r109,_p51;setp.eq.b32 _p52,_r10,0;@_p52 bra _L15;mov.b32 _r346,7;
+setp.eq.b32 _p53,_r10,10;@_p53 bra _L16;setp.ne.b32 _p54,_r10,6;@_p54 bra _L17;bra.uni _L16;_L17: mov.b32 _r346,_r10;bra.uni _L16;_L15: mov.b32 _r346,26;_L16: setp.eq.b32 _p55,_r346,26;@_p55 bra _L18;
+bra.uni _L14;_L18: mov.b64 _d205,%4;add.s64 _d204,_d56,_d21;setp.eq.b32 _p56,_r44,4;@_p56 bra _L19;setp.ne.b32 _p57,_r44,8;@_p57 bra _L20;and.b64 _d68,_d204,7;setp.ne.b64 _p59,_d68,0;@_p59 bra _L20;
+st.global.u64 [_d204],_d205;mov.b32 _r346,26;bra.uni _L14;_L19: and.b64 _d67,_d204,3;setp.eq.b64 _p58,_d67,0;@_p58 bra _L21;_L20: .pragma "nounroll";cvt.u32.u64 _r111,_d205;st.global.u8 [_d204],_r111;
+add.s64 _d204,_d204,1;shr.u64 _d205,_d205,8;add.s64 _d203,_d203,-1;setp.ne.b64 _p60,_d203,0;mov.b32 _r346,26;@_p60 bra _L20;_L14: mov.b32 _r113,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r342,0;@part barrier.red.popc.u32 _r112,_r343,_r342,vote; @!part barrier.red.popc.u32 _r112,0,vote; }setp.eq.b32 _p61,_r346,26;
+selp.b32 _r114,0,_r346,_p61;st.shared.u32 [_r341],_r114;_L13: mov.b32 _r116,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r342,0;
+@part barrier.red.popc.u32 _r115,_r343,_r342,vote; @!part barrier.red.popc.u32 _r115,0,vote; }ld.shared.u32 _r117,[_r341];{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r342,0;
+@part barrier.red.popc.u32 _r118,_r343,_r342,vote; @!part barrier.red.popc.u32 _r118,0,vote; }setp.gt.u32 _p62,_r117,25;selp.b32 _r371,24,_r117,_p62;setp.ne.b32 _p63,_r371,0;@_p63 bra _L6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r342,0;@part barrier.red.popc.u32 _r119,_r343,_r342,vote; @!part barrier.red.popc.u32 _r119,0,vote; }@_p192 bra _L22;bra.uni _L23;
+_L22: mov.b32 _r122,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r122,0; setp.ne.u32 part,_r342,0;@part barrier.red.popc.u32 _r121,_r343,_r342,vote; @!part barrier.red.popc.u32 _r121,0,vote; }
+bra.uni _L24;_L23: @_p24 bra _L25;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];add.s64 _d77,_d71,32;
+ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d78,_d69,_d22;and.b64 _d79,_d78,7;setp.eq.b64 _p64,_d79,0;shr.u64 _d80,_d73,40;cvt.u32.u64 _r123,_d80;cvt.u32.u64 _r124,_d2;
+setp.eq.b32 _p65,_r123,_r124;shr.u64 _d81,_d73,39;cvt.u32.u64 _r125,_d81;shl.b32 _r126,_r124,1;setp.eq.b32 _p66,_r125,_r126;selp.b32 _r127,3,1,_p66;setp.ge.u64 _p67,_d70,_d22;sub.s64 _d82,_d70,_d22;
+setp.gt.u64 _p68,_d82,7;selp.b32 _r128,_r127,2,_p65;shr.u64 _d83,_d2,48;cvt.u32.u64 _r129,_d83;and.b32 _r130,_r129,255;setp.gt.u32 _p69,_r46,_r130;selp.b32 _r131,5,26,_p69;selp.b32 _r132,_r131,4,_p64;
+selp.b32 _r133,_r132,_r128,_p66;selp.b32 _r134,_r133,_r128,_p68;selp.b32 _r135,_r134,_r128,_p67;setp.eq.b32 _p70,_r135,26;selp.b32 _r370,_r5,_r135,_p70;setp.ne.b32 _p71,_r370,26;@_p71 bra _L25;
+{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d73; }and.b32 _r136,_r11,34;setp.ne.b32 _p72,_r136,2;mov.b32 _r370,25;@_p72 bra _L25;mul.wide.u32 _d87,_r46,640;add.s64 _d185,_d72,_d87;add.s64 _d84,_d185,260;
+ld.relaxed.gpu.global.u32 _r137,[_d84];ld.relaxed.gpu.global.u64 _d85,[_d185];{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d85; }add.s64 _d178,_d185,384;ld.acquire.gpu.global.u64 _d86,[_d178];
+setp.lt.u64 _p76,_d86,4294967296;cvt.u32.u64 _r139,_d86;sub.s32 _r140,_r139,_r12;setp.gt.s32 _p77,_r140,-1;mov.b32 _r370,26;and.pred _p78,_p76,_p77;@_p78 bra _L26;mov.b32 _r347,0;mov.b64 _d206,100000;
+_L27: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d89,[_d185];cvt.u32.u64 _r141,_d89;shr.u32 _r142,_r141,3;setp.ne.b32 _p79,_r142,0;{ .reg .b32 tmp; mov.b64 {tmp,_r143},_d89; }
+sub.s32 _r144,_r143,_r142;and.b32 _r145,_r144,31;setp.eq.b32 _p80,_r145,0;selp.b32 _r146,-31,0,_p80;selp.b32 _r147,_r146,0,_p79;add.s32 _r148,_r142,_r12;sub.s32 _r149,_r143,_r148;
+add.s32 _r150,_r149,_r147;setp.gt.s32 _p81,_r150,-1;mov.b32 _r360,26;@_p81 bra _L28;ld.b64 _d5,[_d185+136];ld.v2.b64 {_d6,_d7},[_d185+144];ld.v4.b32 {_r13,_r14,_r15,_r151},[_d185+160];mov.b64 _d91,2;
+atom.release.gpu.global.or.b64 _d90,[_d185],_d91;and.b64 _d92,_d90,2;setp.ne.b64 _p82,_d92,0;@_p82 bra _L28;and.b64 _d93,_d90,1;setp.ne.b64 _p83,_d93,0;not.pred _p84,_p83;@_p84 bra _L29;
+mov.u64 _d207,%%globaltimer;ld.relaxed.gpu.global.u64 _d94,[_d185];and.b64 _d95,_d94,1;setp.ne.b64 _p85,_d95,0;not.pred _p86,_p85;@_p86 bra _L29;bra.uni _L30;_L29: mov.b64 _d107,3;
+atom.acquire.gpu.global.xor.b64 _d106,[_d185],_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d106; }cvt.u32.u64 _r154,_d106;shr.u32 _r155,_r154,3;sub.s32 _r17,_r16,_r155;shr.u64 _d108,_d106,2;
+and.b64 _d109,_d108,1;setp.ne.b64 _p97,_d109,0;setp.eq.b32 _p98,_r155,0;or.pred _p99,_p97,_p98;mov.b32 _r353,_r17;@_p99 bra _L31;bra.uni _L32;_L31: setp.eq.b32 _p130,_r353,_r17;@_p130 bra _L33;
+and.b32 _r37,_r15,1;setp.eq.b32 _p131,_r37,0;@_p131 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p129,_r351,0;@_p129 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";
+add.s32 _r19,_r13,-1;and.b32 _r156,_r353,_r19;shr.u32 _r157,_r156,5;mul.wide.u32 _d126,_r157,8;add.s64 _d111,_d5,_d126;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r158,_r353,32;
+and.b32 _r159,_r158,_r19;shr.u32 _r160,_r159,5;mul.wide.u32 _d127,_r160,8;add.s64 _d113,_d5,_d127;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r161,_r353,64;and.b32 _r162,_r161,_r19;
+shr.u32 _r163,_r162,5;mul.wide.u32 _d128,_r163,8;add.s64 _d115,_d5,_d128;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r164,_r353,96;and.b32 _r165,_r164,_r19;shr.u32 _r166,_r165,5;
+mul.wide.u32 _d129,_r166,8;add.s64 _d117,_d5,_d129;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r167,_r353,128;and.b32 _r168,_r167,_r19;shr.u32 _r169,_r168,5;mul.wide.u32 _d130,_r169,8;
+add.s64 _d119,_d5,_d130;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r170,_r353,160;and.b32 _r171,_r170,_r19;shr.u32 _r172,_r171,5;mul.wide.u32 _d131,_r172,8;add.s64 _d121,_d5,_d131;
+ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r173,_r353,192;and.b32 _r174,_r173,_r19;shr.u32 _r175,_r174,5;mul.wide.u32 _d132,_r175,8;add.s64 _d123,_d5,_d132;
+ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r176,_r353,224;and.b32 _r177,_r176,_r19;shr.u32 _r178,_r177,5;mul.wide.u32 _d133,_r178,8;add.s64 _d125,_d5,_d133;
+ld.relaxed.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r179,_d110;max.u32 _r27,_r13,32;and.b32 _r180,_r353,_r27;setp.ne.b32 _p100,_r180,0;selp.b32 _r181,-1,0,_p100;xor.b32 _r182,_r179,_r181;
+and.b32 _r183,_r353,31;shr.u32 _r184,_r182,_r183;not.b32 _r28,_r184;setp.eq.b32 _p101,_r28,0;mov.b32 _r349,32;@_p101 bra _L38;add.s32 _r185,_r28,-1;not.b32 _r186,_r28;and.b32 _r187,_r186,_r185;
+popc.b32 _r349,_r187;_L38: and.b32 _r26,_r353,-32;add.s32 _r353,_r349,_r353;sub.s32 _r188,_r353,_r26;add.s32 _r189,_r188,-32;setp.lt.s32 _p102,_r189,0;@_p102 bra _L39;cvt.u32.u64 _r190,_d112;
+and.b32 _r191,_r353,_r27;setp.ne.b32 _p103,_r191,0;selp.b32 _r192,-1,0,_p103;xor.b32 _r193,_r190,_r192;and.b32 _r194,_r353,31;shr.u32 _r195,_r193,_r194;not.b32 _r30,_r195;setp.eq.b32 _p104,_r30,0;
+mov.b32 _r352,32;@_p104 bra _L40;add.s32 _r196,_r30,-1;not.b32 _r197,_r30;and.b32 _r198,_r197,_r196;popc.b32 _r352,_r198;_L40: add.s32 _r353,_r352,_r353;_L39: sub.s32 _r199,_r353,_r26;
+add.s32 _r200,_r199,-64;setp.lt.s32 _p105,_r200,0;@_p105 bra _L41;cvt.u32.u64 _r20,_d114;and.b32 _r201,_r353,_r27;setp.ne.b32 _p106,_r201,0;selp.b32 _r202,-1,0,_p106;xor.b32 _r203,_r20,_r202;
+and.b32 _r204,_r353,31;shr.u32 _r205,_r203,_r204;not.b32 _r31,_r205;setp.eq.b32 _p107,_r31,0;mov.b32 _r354,32;@_p107 bra _L42;add.s32 _r206,_r31,-1;not.b32 _r207,_r31;and.b32 _r208,_r207,_r206;
+popc.b32 _r354,_r208;_L42: add.s32 _r353,_r354,_r353;_L41: sub.s32 _r209,_r353,_r26;add.s32 _r210,_r209,-96;setp.lt.s32 _p108,_r210,0;@_p108 bra _L43;cvt.u32.u64 _r21,_d116;and.b32 _r211,_r353,_r27;
+setp.ne.b32 _p109,_r211,0;selp.b32 _r212,-1,0,_p109;xor.b32 _r213,_r21,_r212;and.b32 _r214,_r353,31;shr.u32 _r215,_r213,_r214;not.b32 _r32,_r215;setp.eq.b32 _p110,_r32,0;mov.b32 _r355,32;
+@_p110 bra _L44;add.s32 _r216,_r32,-1;not.b32 _r217,_r32;and.b32 _r218,_r217,_r216;popc.b32 _r355,_r218;_L44: add.s32 _r353,_r355,_r353;_L43: sub.s32 _r219,_r353,_r26;add.s32 _r220,_r219,-128;
+setp.lt.s32 _p111,_r220,0;@_p111 bra _L45;cvt.u32.u64 _r22,_d118;and.b32 _r221,_r353,_r27;setp.ne.b32 _p112,_r221,0;selp.b32 _r222,-1,0,_p112;xor.b32 _r223,_r22,_r222;and.b32 _r224,_r353,31;
+shr.u32 _r225,_r223,_r224;not.b32 _r33,_r225;setp.eq.b32 _p113,_r33,0;mov.b32 _r356,32;@_p113 bra _L46;add.s32 _r226,_r33,-1;not.b32 _r227,_r33;and.b32 _r228,_r227,_r226;popc.b32 _r356,_r228;_L46:
+add.s32 _r353,_r356,_r353;_L45: sub.s32 _r229,_r353,_r26;add.s32 _r230,_r229,-160;setp.lt.s32 _p114,_r230,0;@_p114 bra _L47;cvt.u32.u64 _r23,_d120;and.b32 _r231,_r353,_r27;setp.ne.b32 _p115,_r231,0;
+selp.b32 _r232,-1,0,_p115;xor.b32 _r233,_r23,_r232;and.b32 _r234,_r353,31;shr.u32 _r235,_r233,_r234;not.b32 _r34,_r235;setp.eq.b32 _p116,_r34,0;mov.b32 _r357,32;@_p116 bra _L48;add.s32 _r236,_r34,-1;
+not.b32 _r237,_r34;and.b32 _r238,_r237,_r236;popc.b32 _r357,_r238;_L48: add.s32 _r353,_r357,_r353;_L47: sub.s32 _r239,_r353,_r26;add.s32 _r240,_r239,-192;setp.lt.s32 _p117,_r240,0;@_p117 bra _L49;
+cvt.u32.u64 _r24,_d122;and.b32 _r241,_r353,_r27;setp.ne.b32 _p118,_r241,0;selp.b32 _r242,-1,0,_p118;xor.b32 _r243,_r24,_r242;and.b32 _r244,_r353,31;shr.u32 _r245,_r243,_r244;not.b32 _r35,_r245;
+setp.eq.b32 _p119,_r35,0;mov.b32 _r358,32;@_p119 bra _L50;add.s32 _r246,_r35,-1;not.b32 _r247,_r35;and.b32 _r248,_r247,_r246;popc.b32 _r358,_r248;_L50: add.s32 _r353,_r358,_r353;_L49:
+sub.s32 _r249,_r353,_r26;add.s32 _r250,_r249,-224;setp.lt.s32 _p120,_r250,0;@_p120 bra _L51;cvt.u32.u64 _r25,_d124;and.b32 _r251,_r353,_r27;setp.ne.b32 _p121,_r251,0;selp.b32 _r252,-1,0,_p121;
+xor.b32 _r253,_r25,_r252;and.b32 _r254,_r353,31;shr.u32 _r255,_r253,_r254;not.b32 _r36,_r255;setp.eq.b32 _p122,_r36,0;mov.b32 _r359,32;@_p122 bra _L52;add.s32 _r256,_r36,-1;not.b32 _r257,_r36;
+and.b32 _r258,_r257,_r256;popc.b32 _r359,_r258;_L52: add.s32 _r353,_r359,_r353;_L51: add.s32 _r259,_r26,256;setp.ne.b32 _p123,_r353,_r259;sub.s32 _r351,_r353,_r16;setp.lt.s32 _p124,_r351,0;
+and.pred _p125,_p123,_p124;@_p125 bra _L53;bra.uni _L37;_L53: and.b32 _r260,_r353,31;or.b32 _r261,_r260,32;mov.b64 _d137,1;shl.b64 _d136,_d137,_r261;and.b32 _r262,_r353,_r19;shr.u32 _r263,_r262,5;
+mul.wide.u32 _d138,_r263,8;add.s64 _d135,_d5,_d138;atom.relaxed.gpu.global.or.b64 _d134,[_d135],_d136;and.b32 _r264,_r353,_r27;setp.ne.b32 _p126,_r264,0;cvt.u32.u64 _r265,_d134;
+selp.b32 _r266,-1,0,_p126;xor.b32 _r267,_r265,_r266;shr.u32 _r268,_r267,_r260;not.b32 _r29,_r268;setp.eq.b32 _p127,_r29,0;mov.b32 _r350,32;@_p127 bra _L54;add.s32 _r269,_r29,-1;not.b32 _r270,_r29;
+and.b32 _r271,_r270,_r269;popc.b32 _r350,_r271;_L54: setp.eq.b32 _p128,_r350,0;@_p128 bra _L31;add.s32 _r353,_r350,_r353;sub.s32 _r351,_r353,_r16;bra.uni _L37;_L30: mov.b32 _r348,0;bra.uni _L55;_L56:
+ld.relaxed.gpu.global.u64 _d101,[_d185];and.b64 _d102,_d101,1;setp.ne.b64 _p90,_d102,0;not.pred _p91,_p90;@_p91 bra _L29;_L55: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d207;
+ld.b64 _d96,[_d185+192];ld.b64 _d97,[_d96];shr.u64 _d98,_d97,3;setp.le.u64 _p87,_d9,_d98;@_p87 bra _L57;add.s32 _r348,_r348,1;setp.eq.b32 _p88,_r348,8;mov.b64 _d207,_d8;@_p88 bra _L58;_L57:
+setp.gt.u64 _p89,_d9,32000;@_p89 bra _L59;bra.uni _L56;_L59: shr.u64 _d99,_d9,7;min.u64 _d100,_d99,4000;cvt.u32.u64 _r152,_d100;nanosleep.u32 _r152;bra.uni _L56;_L35: fence.acq_rel.sys;_L36:
+and.b32 _r273,_r353,65535;prmt.b32 _r272,_r273,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r272;setp.eq.b64 _p132,_d7,0;@_p132 bra _L33;@_p131 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;
+_L61: fence.acq_rel.sys;_L62: shr.u32 _r274,_r272,8;prmt.b32 _r275,_r14,0,0x123U;shr.u32 _r276,_r275,8;cvt.u64.u32 _d140,_r276;shl.b64 _d141,_d140,32;cvt.u64.u32 _d142,_r274;or.b64 _d139,_d141,_d142;
+st.mmio.relaxed.sys.global.u64 [_d7],_d139;_L33: sub.s32 _r278,_r353,_r17;mul.wide.u32 _d145,_r278,8;not.b64 _d146,_d145;mov.u32 _r277,%%lanemask_lt; shr.u32 _r277,_r277,31;cvt.u64.u32 _d147,_r277;
+or.b64 _d144,_d147,_d146;atom.release.gpu.global.add.u64 _d143,[_d185],_d144;_L28: mov.u64 _d148,%%globaltimer;ld.b64 _d12,[_d185+192];mov.pred _p193,0;_L63: .pragma "nounroll";
+setp.ne.b32 _p133,_r360,26;mov.b32 _r363,_r360;@_p133 bra _L64;ld.acquire.gpu.global.u64 _d211,[_d178];setp.gt.u64 _p134,_d211,4294967295;cvt.u32.u64 _r279,_d211;sub.s32 _r361,_r279,_r12;
+setp.gt.s32 _p135,_r361,-1;or.pred _p136,_p134,_p135;@_p136 bra _L65;ld.b32 _r280,[_d185+168];and.b32 _r38,_r280,1;setp.eq.b32 _p137,_r38,0;add.s64 _d156,_d185,528;@_p137 bra _L66;bra.uni _L67;_L66:
+ld.b64 _d13,[_d185+176];add.s64 _d149,_d13,60;ld.acquire.sys.global.u32 _r284,[_d149];prmt.b32 _r39,_r284,0,0x123U;and.b32 _r285,_r39,240;setp.ne.b32 _p140,_r285,208;@_p140 bra _L68;
+add.s64 _d154,_d13,52;ld.relaxed.sys.global.u32 _r287,[_d154];ld.b64 _d14,[_d185+248];setp.eq.b64 _p142,_d14,0;@_p142 bra _L69;ld.acquire.sys.global.u32 _r289,[_d14];setp.ne.b32 _p143,_r289,0;
+mov.b64 _d209,34359738368;@_p143 bra _L70;_L69: shr.u32 _r288,_r287,24;cvt.u16.u32 _s1,_r288;add.s16 _s5,_s1,-18;setp.lt.u16 _p144,_s5,2;@_p144 bra _L71;mov.b64 _d209,34359738368;
+setp.eq.b16 _p145,_s1,240;@_p145 bra _L70;setp.ne.b16 _p146,_s1,21;@_p146 bra _L72;bra.uni _L70;_L72: mov.b64 _d209,30064771072;bra.uni _L70;_L67: ld.relaxed.gpu.global.u32 _r281,[_d156];
+setp.eq.b32 _p138,_r281,0;@_p138 bra _L73;bra.uni _L74;_L73: mov.b32 _r283,1;atom.relaxed.gpu.global.or.b32 _r282,[_d156],_r283;setp.eq.b32 _p139,_r282,0;@_p139 bra _L66;bra.uni _L74;_L68:
+add.s32 _r286,_r39,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r286; }cvt.u16.u64 _s3,_d211;setp.eq.b16 _p141,_s2,_s3;@_p141 bra _L75;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d150,_s4;add.s64 _d151,_d211,_d150;
+and.b64 _d153,_d151,4294967295;atom.release.gpu.global.cas.b64 _d152,[_d178],_d211,_d153;bra.uni _L75;_L71: mov.b64 _d209,38654705664;_L70: ld.relaxed.gpu.global.u64 _d210,[_d178];_L76:
+.pragma "nounroll";setp.gt.u64 _p147,_d210,4294967295;@_p147 bra _L75;or.b64 _d155,_d210,_d209;atom.release.gpu.global.cas.b64 _d15,[_d178],_d210,_d155;setp.eq.b64 _p148,_d15,_d210;mov.b64 _d210,_d15;
+@_p148 bra _L75;bra.uni _L76;_L75: @_p137 bra _L74;mov.b32 _r290,0;st.relaxed.gpu.global.u32 [_d156],_r290;_L74: ld.acquire.gpu.global.u64 _d211,[_d178];cvt.u32.u64 _r291,_d211;
+sub.s32 _r361,_r291,_r12;_L65: setp.lt.u64 _p149,_d211,4294967296;setp.lt.s32 _p150,_r361,0;mov.b32 _r363,26;and.pred _p151,_p149,_p150;@_p151 bra _L64;{ .reg .b32 tmp; mov.b64 {tmp,_r292},_d211; }
+setp.gt.u64 _p152,_d211,111669149695;selp.b32 _r40,24,_r292,_p152;mov.b32 _r362,7;setp.eq.b32 _p153,_r40,10;@_p153 bra _L77;setp.eq.b32 _p154,_r40,6;@_p154 bra _L77;setp.ne.b32 _p155,_r40,0;
+@_p155 bra _L78;mov.b32 _r362,26;bra.uni _L77;_L78: mov.b32 _r362,_r40;_L77: setp.eq.b32 _p156,_r362,26;selp.b32 _r363,0,_r362,_p156;_L64: setp.ne.b32 _p157,_r363,26;or.pred _p158,_p193,_p157;
+selp.b32 _r364,_r363,6,_p157;@_p158 bra _L79;mov.u64 _d157,%%globaltimer;sub.s64 _d16,_d157,_d148;min.u64 _d158,_d206,3000;setp.gt.u64 _p159,_d158,_d16;@_p159 bra _L80;shr.u64 _d159,_d157,17;
+cvt.u32.u64 _r293,_d159;or.b32 _r297,_r293,1;add.s64 _d160,_d12,32;ld.relaxed.gpu.global.u32 _r296,[_d160];sub.s32 _r294,_r296,_r297;setp.lt.u32 _p160,_r294,3;@_p160 bra _L80;
+setp.ne.b32 _p161,_r296,0;@_p161 bra _L81;bra.uni _L82;_L81: atom.relaxed.gpu.global.cas.b32 _r295,[_d160],_r296,_r297;setp.eq.b32 _p162,_r295,_r296;@_p162 bra _L82;bra.uni _L80;_L82:
+ld.b64 _d17,[_d12+24];setp.eq.b64 _p163,_d17,0;mov.pred _p194,0;@_p163 bra _L83;ld.relaxed.sys.global.u32 _r298,[_d17];setp.ne.b32 _p194,_r298,0;_L83: setp.eq.b32 _p164,_r296,0;
+xor.pred _p165,_p164,_p194;not.pred _p166,_p165;@_p166 bra _L84;selp.b32 _r299,0,_r297,_p194;st.relaxed.gpu.global.u32 [_d160],_r299;_L84: mov.b32 _r364,10;@_p194 bra _L79;_L80:
+setp.ge.u64 _p193,_d16,_d206;setp.lt.u64 _p167,_d16,32001;@_p167 bra _L63;shr.u64 _d161,_d16,7;min.u64 _d162,_d161,4000;cvt.u32.u64 _r300,_d162;nanosleep.u32 _r300;bra.uni _L63;_L79:
+mov.u64 _d163,%%globaltimer;sub.s64 _d166,_d163,_d148;setp.lt.u64 _p169,_d166,50000;@_p169 bra _L85;add.s64 _d165,_d185,520;atom.relaxed.gpu.global.add.u64 _d164,[_d165],_d166;_L85:
+setp.gt.u32 _p168,_r364,25;selp.b32 _r368,24,_r364,_p168;setp.eq.b32 _p170,_r368,0;mov.b32 _r369,0;@_p170 bra _L86;ld.b64 _d167,[_d185+184];setp.eq.b64 _p171,_d167,0;mov.b32 _r366,0;
+mov.b32 _r365,_r366;@_p171 bra _L87;ld.relaxed.sys.global.u32 _r365,[_d167];_L87: ld.b64 _d168,[_d185+192];ld.b64 _d169,[_d168+8];setp.eq.b64 _p172,_d169,0;@_p172 bra _L88;
+ld.relaxed.sys.global.u32 _r301,[_d169];shl.b32 _r302,_r301,4;and.b32 _r366,_r302,65520;_L88: ld.acquire.gpu.global.u64 _d170,[_d178];cvt.u32.u64 _r303,_d170;add.s32 _r304,_r365,_r303;
+shl.b32 _r305,_r304,17;or.b32 _r306,_r305,_r366;or.b32 _r367,_r306,65536;xor.b32 _r307,_r367,_r347;setp.gt.u32 _p173,_r307,65535;@_p173 bra _L89;setp.gt.u32 _p174,_r307,15;or.pred _p175,_p172,_p174;
+and.b32 _r308,_r347,15;selp.b32 _r309,1,0,_p175;add.s32 _r310,_r308,_r309;or.b32 _r367,_r310,_r367;_L89: shr.u32 _r311,_r367,3;and.b32 _r312,_r311,1;setp.ne.b32 _p176,_r312,0;
+setp.ne.b32 _p177,_r368,6;or.pred _p178,_p177,_p176;ld.b64 _d18,[_d185+192];@_p178 bra _L90;ld.b64 _d171,[_d18];shr.u64 _d206,_d171,3;mov.b32 _r347,_r367;bra.uni _L27;_L58:
+ld.relaxed.gpu.global.u64 _d208,[_d178];_L91: .pragma "nounroll";shr.u64 _d10,_d208,32;setp.ne.b64 _p92,_d10,0;@_p92 bra _L92;or.b64 _d103,_d208,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d178],_d208,_d103;setp.eq.b64 _p96,_d11,_d208;mov.b32 _r360,6;mov.b64 _d208,_d11;@_p96 bra _L93;bra.uni _L91;_L92: cvt.u32.u64 _r153,_d10;
+setp.gt.u64 _p93,_d208,111669149695;selp.b32 _r18,24,_r153,_p93;mov.b32 _r360,7;setp.eq.b32 _p94,_r18,6;@_p94 bra _L93;setp.eq.b32 _p95,_r18,10;@_p95 bra _L93;mov.b32 _r360,_r18;_L93: mov.b64 _d105,4;
+atom.relaxed.gpu.global.or.b64 _d104,[_d185],_d105;bra.uni _L28;_L90: ld.b64 _d172,[_d18+96];setp.eq.b64 _p179,_d172,0;@_p179 bra _L94;add.s64 _d173,_d18,104;mov.b32 _r314,1;
+atom.relaxed.gpu.global.add.u32 _r313,[_d173],_r314;add.s32 _r41,_r313,1;and.b32 _r42,_r41,15;shl.b32 _r316,_r314,_r42;add.s64 _d189,_d18,108;atom.acquire.gpu.global.or.b32 _r315,[_d189],_r316;
+and.b32 _r317,_r316,_r315;setp.ne.b32 _p180,_r317,0;@_p180 bra _L94;ld.b64 _d190,[_d18+96];mul.wide.u32 _d191,_r42,64;add.s64 _d174,_d190,_d191;mov.b64 _d175,0;st.relaxed.sys.global.u64 [_d174],_d175;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d176,[_d185];shr.u64 _d182,_d176,32;ld.acquire.gpu.global.u64 _d177,[_d178];and.b64 _d180,_d177,4294967295;add.s64 _d179,_d174,40;
+st.relaxed.sys.global.u64 [_d179],_d180;add.s64 _d181,_d174,32;st.relaxed.sys.global.u64 [_d181],_d182;add.s64 _d183,_d174,24;st.relaxed.sys.global.u64 [_d183],_d175;add.s64 _d184,_d174,16;
+st.relaxed.sys.global.u64 [_d184],_d185;shl.b32 _r325,_r368,16;or.b32 _r326,_r325,774;mov.u32 _r318,%%ctaid.x;mov.u32 _r319,%%ctaid.y;mov.u32 _r320,%%ctaid.z;mov.u32 _r321,%%nctaid.y;
+mad.lo.s32 _r327,_r321,_r320,_r319;mov.u32 _r322,%%nctaid.x;mad.lo.s32 _r328,_r327,_r322,_r318;cvt.u64.u32 _d192,_r328;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r326;or.b64 _d187,_d193,_d194;
+add.s64 _d186,_d174,8;st.relaxed.sys.global.u64 [_d186],_d187;cvt.u64.u32 _d188,_r41;st.release.sys.global.u64 [_d174],_d188;not.b32 _r324,_r316;atom.release.gpu.global.and.b32 _r323,[_d189],_r324;
+_L94: ld.relaxed.gpu.global.u64 _d212,[_d178];_L95: .pragma "nounroll";shr.u64 _d19,_d212,32;setp.ne.b64 _p181,_d19,0;@_p181 bra _L96;cvt.u64.u32 _d196,_r368;shl.b64 _d197,_d196,32;
+or.b64 _d195,_d212,_d197;atom.release.gpu.global.cas.b64 _d20,[_d178],_d212,_d195;setp.eq.b64 _p185,_d20,_d212;mov.b64 _d212,_d20;@_p185 bra _L97;bra.uni _L95;_L21: cvt.u32.u64 _r110,_d205;
+st.global.u32 [_d204],_r110;mov.b32 _r346,26;bra.uni _L14;_L96: cvt.u32.u64 _r329,_d19;setp.gt.u64 _p182,_d212,111669149695;selp.b32 _r43,24,_r329,_p182;mov.b32 _r368,7;setp.eq.b32 _p183,_r43,6;
+@_p183 bra _L97;setp.eq.b32 _p184,_r43,10;@_p184 bra _L97;mov.b32 _r368,_r43;_L97: mov.b64 _d199,4;atom.relaxed.gpu.global.or.b64 _d198,[_d185],_d199;mov.b32 _r369,_r368;_L86:
+setp.eq.b32 _p186,_r369,0;selp.b32 _r370,26,_r369,_p186;_L26: setp.ne.b32 _p187,_r370,26;@_p187 bra _L25;and.b32 _r138,_r11,4;and.b32 _r120,_r45,1;setp.eq.b64 _p73,_d75,0;add.s64 _d88,_d75,_d22;
+setp.eq.b32 _p74,_r138,0;setp.ne.b32 _p75,_r137,0;setp.ne.b32 _p4,_r120,0;or.pred _p5,_p74,_p75;@_p5 bra _L98;bra.uni _L99;_L98: fence.acq_rel.sys;bra.uni _L100;_L99: fence.acq_rel.gpu;_L100:
+mov.b64 _d23,%10;selp.b64 _d4,0,_d88,_p73;@_p4 bra _L101;bra.uni _L102;_L101: atom.relaxed.sys.global.add.u64 _d200,[_d4],_d23;bra.uni _L103;_L102: st.relaxed.sys.global.u64 [_d4],_d23;_L103:
+add.s64 _d201,_d185,512;mov.b64 _d202,0;st.relaxed.gpu.global.u64 [_d201],_d202;mov.b32 _r370,26;_L25: mov.b32 _r331,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r331,0; setp.ne.u32 part,_r342,0;
+@part barrier.red.popc.u32 _r330,_r343,_r342,vote; @!part barrier.red.popc.u32 _r330,0,vote; }setp.eq.b32 _p188,_r370,26;selp.b32 _r332,0,_r370,_p188;st.shared.u32 [_r341],_r332;_L24: mov.b32 _r334,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r334,0; setp.ne.u32 part,_r342,0;@part barrier.red.popc.u32 _r333,_r343,_r342,vote; @!part barrier.red.popc.u32 _r333,0,vote; }ld.shared.u32 _r335,[_r341];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r334,0; setp.ne.u32 part,_r342,0;@part barrier.red.popc.u32 _r336,_r343,_r342,vote; @!part barrier.red.popc.u32 _r336,0,vote; }setp.gt.u32 _p189,_r335,25;
+selp.b32 _r337,24,_r335,_p189;setp.eq.b32 _p190,_r337,0;selp.b32 _r371,26,_r337,_p190;_L6: setp.eq.b32 _p191,_r371,26;selp.b32 _r372,0,_r371,_p191;_L0: mov.b32 _v0,_r372;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1074,106 +1068,106 @@ PEAL_DEVICE peal_status_t peal_put_value_signal_warpgroup(peal_remote_t dst, uin
 
 PEAL_DEVICE peal_status_t peal_signal_add(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<136>;.reg .b16 _s<6>;.reg .b32 _r<271>;.reg .b64 _d<168>;mov.b64 _d25,%1;mov.b64 _d1,%2;shr.u64 _d21,_d1,59;setp.ne.b64 _p2,_d21,5;setp.ne.b64 _p3,_d21,0;
-selp.b32 _r35,11,1,_p3;selp.b32 _r270,_r35,1,_p2;and.b64 _d22,_d1,-72057594037927936;setp.ne.b64 _p4,_d22,3314649325744685056;setp.eq.b64 _p5,_d25,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r34,%6;
-mov.b32 _r33,%5;mov.b64 _d20,%3;ld.relaxed.gpu.global.v2.u64 {_d23,_d24},[_d25];add.s64 _d28,_d25,16;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d28];add.s64 _d31,_d25,32;
-ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];add.s64 _d32,_d23,_d20;and.b64 _d33,_d32,7;setp.eq.b64 _p7,_d33,0;shr.u64 _d34,_d27,40;cvt.u32.u64 _r36,_d34;cvt.u32.u64 _r37,_d1;
-setp.eq.b32 _p8,_r36,_r37;shr.u64 _d35,_d27,39;cvt.u32.u64 _r38,_d35;shl.b32 _r39,_r37,1;setp.eq.b32 _p9,_r38,_r39;selp.b32 _r40,3,1,_p9;setp.ge.u64 _p10,_d24,_d20;sub.s64 _d36,_d24,_d20;
-setp.gt.u64 _p11,_d36,7;selp.b32 _r41,_r40,2,_p8;shr.u64 _d37,_d1,48;cvt.u32.u64 _r42,_d37;and.b32 _r43,_r42,255;setp.gt.u32 _p12,_r33,_r43;selp.b32 _r44,5,26,_p12;selp.b32 _r45,_r44,4,_p7;
-selp.b32 _r46,_r45,_r41,_p9;selp.b32 _r47,_r46,_r41,_p11;selp.b32 _r48,_r47,_r41,_p10;setp.gt.u32 _p13,_r34,1;selp.b32 _r49,1,26,_p13;setp.eq.b32 _p14,_r48,26;selp.b32 _r270,_r49,_r48,_p14;
-setp.ne.b32 _p15,_r270,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d27; }and.b32 _r50,_r1,34;setp.ne.b32 _p16,_r50,2;mov.b32 _r270,25;@_p16 bra _L0;mul.wide.u32 _d41,_r33,640;
-add.s64 _d3,_d26,_d41;add.s64 _d38,_d3,260;ld.relaxed.gpu.global.u32 _r51,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d39; }add.s64 _d129,_d3,384;
-ld.acquire.gpu.global.u64 _d40,[_d129];setp.lt.u64 _p20,_d40,4294967296;cvt.u32.u64 _r53,_d40;sub.s32 _r54,_r53,_r2;setp.gt.s32 _p21,_r54,-1;mov.b32 _r270,26;and.pred _p22,_p20,_p21;@_p22 bra _L1;
-cvt.u64.u32 _d2,_r33;mad.lo.s64 _d137,_d2,640,_d26;mov.b32 _r247,0;mov.b64 _d161,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d43,[_d3];cvt.u32.u64 _r55,_d43;shr.u32 _r56,_r55,3;
-setp.ne.b32 _p23,_r56,0;{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d43; }sub.s32 _r58,_r57,_r56;and.b32 _r59,_r58,31;setp.eq.b32 _p24,_r59,0;selp.b32 _r60,-31,0,_p24;selp.b32 _r61,_r60,0,_p23;
-add.s32 _r62,_r56,_r2;sub.s32 _r63,_r57,_r62;add.s32 _r64,_r63,_r61;setp.gt.s32 _p25,_r64,-1;mov.b32 _r260,26;@_p25 bra _L3;ld.b64 _d4,[_d3+136];ld.v2.b64 {_d5,_d6},[_d3+144];
-ld.v4.b32 {_r3,_r4,_r5,_r65},[_d3+160];mov.b64 _d45,2;atom.release.gpu.global.or.b64 _d44,[_d3],_d45;and.b64 _d46,_d44,2;setp.ne.b64 _p26,_d46,0;@_p26 bra _L3;and.b64 _d47,_d44,1;
-setp.ne.b64 _p27,_d47,0;not.pred _p28,_p27;@_p28 bra _L4;mov.u64 _d162,%%globaltimer;ld.relaxed.gpu.global.u64 _d48,[_d3];and.b64 _d49,_d48,1;setp.ne.b64 _p29,_d49,0;not.pred _p30,_p29;@_p30 bra _L4;
-bra.uni _L5;_L4: mov.b64 _d61,3;atom.acquire.gpu.global.xor.b64 _d60,[_d3],_d61;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d60; }cvt.u32.u64 _r68,_d60;shr.u32 _r69,_r68,3;sub.s32 _r7,_r6,_r69;
-shr.u64 _d62,_d60,2;and.b64 _d63,_d62,1;setp.ne.b64 _p41,_d63,0;setp.eq.b32 _p42,_r69,0;or.pred _p43,_p41,_p42;mov.b32 _r253,_r7;@_p43 bra _L6;bra.uni _L7;_L6: setp.eq.b32 _p74,_r253,_r7;
-@_p74 bra _L8;and.b32 _r27,_r5,1;setp.eq.b32 _p75,_r27,0;@_p75 bra _L9;bra.uni _L10;_L9: fence.acq_rel.gpu;bra.uni _L11;_L12: setp.eq.b32 _p72,_r250,0;@_p72 bra _L6;add.s32 _r253,_r250,_r253;
-sub.s32 _r251,_r253,_r6;_L13: setp.lt.s32 _p73,_r251,0;@_p73 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r70,_r253,_r9;shr.u32 _r71,_r70,5;mul.wide.u32 _d80,_r71,8;
-add.s64 _d65,_d4,_d80;ld.relaxed.gpu.global.u64 _d64,[_d65];add.s32 _r72,_r253,32;and.b32 _r73,_r72,_r9;shr.u32 _r74,_r73,5;mul.wide.u32 _d81,_r74,8;add.s64 _d67,_d4,_d81;
-ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r75,_r253,64;and.b32 _r76,_r75,_r9;shr.u32 _r77,_r76,5;mul.wide.u32 _d82,_r77,8;add.s64 _d69,_d4,_d82;ld.relaxed.gpu.global.u64 _d68,[_d69];
-add.s32 _r78,_r253,96;and.b32 _r79,_r78,_r9;shr.u32 _r80,_r79,5;mul.wide.u32 _d83,_r80,8;add.s64 _d71,_d4,_d83;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r81,_r253,128;and.b32 _r82,_r81,_r9;
-shr.u32 _r83,_r82,5;mul.wide.u32 _d84,_r83,8;add.s64 _d73,_d4,_d84;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r84,_r253,160;and.b32 _r85,_r84,_r9;shr.u32 _r86,_r85,5;mul.wide.u32 _d85,_r86,8;
-add.s64 _d75,_d4,_d85;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r87,_r253,192;and.b32 _r88,_r87,_r9;shr.u32 _r89,_r88,5;mul.wide.u32 _d86,_r89,8;add.s64 _d77,_d4,_d86;
-ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r90,_r253,224;and.b32 _r91,_r90,_r9;shr.u32 _r92,_r91,5;mul.wide.u32 _d87,_r92,8;add.s64 _d79,_d4,_d87;ld.relaxed.gpu.global.u64 _d78,[_d79];
-cvt.u32.u64 _r93,_d64;max.u32 _r17,_r3,32;and.b32 _r94,_r253,_r17;setp.ne.b32 _p44,_r94,0;selp.b32 _r95,-1,0,_p44;xor.b32 _r96,_r93,_r95;and.b32 _r97,_r253,31;shr.u32 _r98,_r96,_r97;not.b32 _r18,_r98;
-setp.eq.b32 _p45,_r18,0;mov.b32 _r249,32;@_p45 bra _L14;add.s32 _r99,_r18,-1;not.b32 _r100,_r18;and.b32 _r101,_r100,_r99;popc.b32 _r249,_r101;_L14: and.b32 _r16,_r253,-32;add.s32 _r253,_r249,_r253;
-sub.s32 _r102,_r253,_r16;add.s32 _r103,_r102,-32;setp.lt.s32 _p46,_r103,0;@_p46 bra _L15;cvt.u32.u64 _r104,_d66;and.b32 _r105,_r253,_r17;setp.ne.b32 _p47,_r105,0;selp.b32 _r106,-1,0,_p47;
-xor.b32 _r107,_r104,_r106;and.b32 _r108,_r253,31;shr.u32 _r109,_r107,_r108;not.b32 _r20,_r109;setp.eq.b32 _p48,_r20,0;mov.b32 _r252,32;@_p48 bra _L16;add.s32 _r110,_r20,-1;not.b32 _r111,_r20;
-and.b32 _r112,_r111,_r110;popc.b32 _r252,_r112;_L16: add.s32 _r253,_r252,_r253;_L15: sub.s32 _r113,_r253,_r16;add.s32 _r114,_r113,-64;setp.lt.s32 _p49,_r114,0;@_p49 bra _L17;cvt.u32.u64 _r10,_d68;
-and.b32 _r115,_r253,_r17;setp.ne.b32 _p50,_r115,0;selp.b32 _r116,-1,0,_p50;xor.b32 _r117,_r10,_r116;and.b32 _r118,_r253,31;shr.u32 _r119,_r117,_r118;not.b32 _r21,_r119;setp.eq.b32 _p51,_r21,0;
-mov.b32 _r254,32;@_p51 bra _L18;add.s32 _r120,_r21,-1;not.b32 _r121,_r21;and.b32 _r122,_r121,_r120;popc.b32 _r254,_r122;_L18: add.s32 _r253,_r254,_r253;_L17: sub.s32 _r123,_r253,_r16;
-add.s32 _r124,_r123,-96;setp.lt.s32 _p52,_r124,0;@_p52 bra _L19;cvt.u32.u64 _r11,_d70;and.b32 _r125,_r253,_r17;setp.ne.b32 _p53,_r125,0;selp.b32 _r126,-1,0,_p53;xor.b32 _r127,_r11,_r126;
-and.b32 _r128,_r253,31;shr.u32 _r129,_r127,_r128;not.b32 _r22,_r129;setp.eq.b32 _p54,_r22,0;mov.b32 _r255,32;@_p54 bra _L20;add.s32 _r130,_r22,-1;not.b32 _r131,_r22;and.b32 _r132,_r131,_r130;
-popc.b32 _r255,_r132;_L20: add.s32 _r253,_r255,_r253;_L19: sub.s32 _r133,_r253,_r16;add.s32 _r134,_r133,-128;setp.lt.s32 _p55,_r134,0;@_p55 bra _L21;cvt.u32.u64 _r12,_d72;and.b32 _r135,_r253,_r17;
-setp.ne.b32 _p56,_r135,0;selp.b32 _r136,-1,0,_p56;xor.b32 _r137,_r12,_r136;and.b32 _r138,_r253,31;shr.u32 _r139,_r137,_r138;not.b32 _r23,_r139;setp.eq.b32 _p57,_r23,0;mov.b32 _r256,32;@_p57 bra _L22;
-add.s32 _r140,_r23,-1;not.b32 _r141,_r23;and.b32 _r142,_r141,_r140;popc.b32 _r256,_r142;_L22: add.s32 _r253,_r256,_r253;_L21: sub.s32 _r143,_r253,_r16;add.s32 _r144,_r143,-160;
-setp.lt.s32 _p58,_r144,0;@_p58 bra _L23;cvt.u32.u64 _r13,_d74;and.b32 _r145,_r253,_r17;setp.ne.b32 _p59,_r145,0;selp.b32 _r146,-1,0,_p59;xor.b32 _r147,_r13,_r146;and.b32 _r148,_r253,31;
-shr.u32 _r149,_r147,_r148;not.b32 _r24,_r149;setp.eq.b32 _p60,_r24,0;mov.b32 _r257,32;@_p60 bra _L24;add.s32 _r150,_r24,-1;not.b32 _r151,_r24;and.b32 _r152,_r151,_r150;popc.b32 _r257,_r152;_L24:
-add.s32 _r253,_r257,_r253;_L23: sub.s32 _r153,_r253,_r16;add.s32 _r154,_r153,-192;setp.lt.s32 _p61,_r154,0;@_p61 bra _L25;cvt.u32.u64 _r14,_d76;and.b32 _r155,_r253,_r17;setp.ne.b32 _p62,_r155,0;
-selp.b32 _r156,-1,0,_p62;xor.b32 _r157,_r14,_r156;and.b32 _r158,_r253,31;shr.u32 _r159,_r157,_r158;not.b32 _r25,_r159;setp.eq.b32 _p63,_r25,0;mov.b32 _r258,32;@_p63 bra _L26;add.s32 _r160,_r25,-1;
-not.b32 _r161,_r25;and.b32 _r162,_r161,_r160;popc.b32 _r258,_r162;_L26: add.s32 _r253,_r258,_r253;_L25: sub.s32 _r163,_r253,_r16;add.s32 _r164,_r163,-224;setp.lt.s32 _p64,_r164,0;@_p64 bra _L27;
-cvt.u32.u64 _r15,_d78;and.b32 _r165,_r253,_r17;setp.ne.b32 _p65,_r165,0;selp.b32 _r166,-1,0,_p65;xor.b32 _r167,_r15,_r166;and.b32 _r168,_r253,31;shr.u32 _r169,_r167,_r168;not.b32 _r26,_r169;
-setp.eq.b32 _p66,_r26,0;mov.b32 _r259,32;@_p66 bra _L28;add.s32 _r170,_r26,-1;not.b32 _r171,_r26;and.b32 _r172,_r171,_r170;popc.b32 _r259,_r172;_L28: add.s32 _r253,_r259,_r253;_L27:
-add.s32 _r173,_r16,256;setp.ne.b32 _p67,_r253,_r173;sub.s32 _r251,_r253,_r6;setp.lt.s32 _p68,_r251,0;and.pred _p69,_p67,_p68;@_p69 bra _L29;bra.uni _L13;_L29: and.b32 _r174,_r253,31;
-or.b32 _r175,_r174,32;mov.b64 _d91,1;shl.b64 _d90,_d91,_r175;and.b32 _r176,_r253,_r9;shr.u32 _r177,_r176,5;mul.wide.u32 _d92,_r177,8;add.s64 _d89,_d4,_d92;
-atom.relaxed.gpu.global.or.b64 _d88,[_d89],_d90;and.b32 _r178,_r253,_r17;setp.ne.b32 _p70,_r178,0;cvt.u32.u64 _r179,_d88;selp.b32 _r180,-1,0,_p70;xor.b32 _r181,_r179,_r180;shr.u32 _r182,_r181,_r174;
-not.b32 _r19,_r182;setp.eq.b32 _p71,_r19,0;mov.b32 _r250,32;@_p71 bra _L12;add.s32 _r183,_r19,-1;not.b32 _r184,_r19;and.b32 _r185,_r184,_r183;popc.b32 _r250,_r185;bra.uni _L12;_L5: mov.b32 _r248,0;
-bra.uni _L30;_L31: ld.relaxed.gpu.global.u64 _d55,[_d3];and.b64 _d56,_d55,1;setp.ne.b64 _p34,_d56,0;not.pred _p35,_p34;@_p35 bra _L4;_L30: .pragma "nounroll";mov.u64 _d7,%%globaltimer;
-sub.s64 _d8,_d7,_d162;ld.b64 _d50,[_d3+192];ld.b64 _d51,[_d50];shr.u64 _d52,_d51,3;setp.le.u64 _p31,_d8,_d52;@_p31 bra _L32;add.s32 _r248,_r248,1;setp.eq.b32 _p32,_r248,8;mov.b64 _d162,_d7;
-@_p32 bra _L33;_L32: setp.gt.u64 _p33,_d8,32000;@_p33 bra _L34;bra.uni _L31;_L34: shr.u64 _d53,_d8,7;min.u64 _d54,_d53,4000;cvt.u32.u64 _r66,_d54;nanosleep.u32 _r66;bra.uni _L31;_L10:
-fence.acq_rel.sys;_L11: and.b32 _r187,_r253,65535;prmt.b32 _r186,_r187,0,0x123U;st.relaxed.sys.global.u32 [_d5],_r186;setp.eq.b64 _p76,_d6,0;@_p76 bra _L8;@_p75 bra _L35;bra.uni _L36;_L35:
-fence.acq_rel.gpu;bra.uni _L37;_L36: fence.acq_rel.sys;_L37: shr.u32 _r188,_r186,8;prmt.b32 _r189,_r4,0,0x123U;shr.u32 _r190,_r189,8;cvt.u64.u32 _d94,_r190;shl.b64 _d95,_d94,32;cvt.u64.u32 _d96,_r188;
-or.b64 _d93,_d95,_d96;st.mmio.relaxed.sys.global.u64 [_d6],_d93;_L8: sub.s32 _r192,_r253,_r7;mul.wide.u32 _d99,_r192,8;not.b64 _d100,_d99;mov.u32 _r191,%%lanemask_lt; shr.u32 _r191,_r191,31;
-cvt.u64.u32 _d101,_r191;or.b64 _d98,_d101,_d100;atom.release.gpu.global.add.u64 _d97,[_d3],_d98;_L3: mov.u64 _d102,%%globaltimer;ld.b64 _d11,[_d3+192];mov.pred _p134,0;_L38: .pragma "nounroll";
-setp.ne.b32 _p77,_r260,26;mov.b32 _r263,_r260;@_p77 bra _L39;ld.acquire.gpu.global.u64 _d166,[_d129];setp.gt.u64 _p78,_d166,4294967295;cvt.u32.u64 _r193,_d166;sub.s32 _r261,_r193,_r2;
-setp.gt.s32 _p79,_r261,-1;or.pred _p80,_p78,_p79;@_p80 bra _L40;ld.b32 _r194,[_d3+168];and.b32 _r28,_r194,1;setp.eq.b32 _p81,_r28,0;add.s64 _d110,_d3,528;@_p81 bra _L41;bra.uni _L42;_L41:
-ld.b64 _d12,[_d3+176];add.s64 _d103,_d12,60;ld.acquire.sys.global.u32 _r198,[_d103];prmt.b32 _r29,_r198,0,0x123U;and.b32 _r199,_r29,240;setp.ne.b32 _p84,_r199,208;@_p84 bra _L43;add.s64 _d108,_d12,52;
-ld.relaxed.sys.global.u32 _r201,[_d108];ld.b64 _d13,[_d3+248];setp.eq.b64 _p86,_d13,0;@_p86 bra _L44;ld.acquire.sys.global.u32 _r203,[_d13];setp.ne.b32 _p87,_r203,0;mov.b64 _d164,34359738368;
-@_p87 bra _L45;_L44: shr.u32 _r202,_r201,24;cvt.u16.u32 _s1,_r202;add.s16 _s5,_s1,-18;setp.lt.u16 _p88,_s5,2;@_p88 bra _L46;mov.b64 _d164,34359738368;setp.eq.b16 _p89,_s1,240;@_p89 bra _L45;
-setp.ne.b16 _p90,_s1,21;@_p90 bra _L47;bra.uni _L45;_L47: mov.b64 _d164,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r195,[_d110];setp.eq.b32 _p82,_r195,0;@_p82 bra _L48;bra.uni _L49;
-_L48: mov.b32 _r197,1;atom.relaxed.gpu.global.or.b32 _r196,[_d110],_r197;setp.eq.b32 _p83,_r196,0;@_p83 bra _L41;bra.uni _L49;_L43: add.s32 _r200,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r200; }
-cvt.u16.u64 _s3,_d166;setp.eq.b16 _p85,_s2,_s3;@_p85 bra _L50;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d104,_s4;add.s64 _d105,_d166,_d104;and.b64 _d107,_d105,4294967295;
-atom.release.gpu.global.cas.b64 _d106,[_d129],_d166,_d107;bra.uni _L50;_L46: mov.b64 _d164,38654705664;_L45: ld.relaxed.gpu.global.u64 _d165,[_d129];_L51: .pragma "nounroll";
-setp.gt.u64 _p91,_d165,4294967295;@_p91 bra _L50;or.b64 _d109,_d165,_d164;atom.release.gpu.global.cas.b64 _d14,[_d129],_d165,_d109;setp.eq.b64 _p92,_d14,_d165;mov.b64 _d165,_d14;@_p92 bra _L50;
-bra.uni _L51;_L50: @_p81 bra _L49;mov.b32 _r204,0;st.relaxed.gpu.global.u32 [_d110],_r204;_L49: ld.acquire.gpu.global.u64 _d166,[_d129];cvt.u32.u64 _r205,_d166;sub.s32 _r261,_r205,_r2;_L40:
-setp.lt.u64 _p93,_d166,4294967296;setp.lt.s32 _p94,_r261,0;mov.b32 _r263,26;and.pred _p95,_p93,_p94;@_p95 bra _L39;{ .reg .b32 tmp; mov.b64 {tmp,_r206},_d166; }setp.gt.u64 _p96,_d166,111669149695;
-selp.b32 _r30,24,_r206,_p96;mov.b32 _r262,7;setp.eq.b32 _p97,_r30,10;@_p97 bra _L52;setp.eq.b32 _p98,_r30,6;@_p98 bra _L52;setp.ne.b32 _p99,_r30,0;@_p99 bra _L53;mov.b32 _r262,26;bra.uni _L52;_L53:
-mov.b32 _r262,_r30;_L52: setp.eq.b32 _p100,_r262,26;selp.b32 _r263,0,_r262,_p100;_L39: setp.ne.b32 _p101,_r263,26;or.pred _p102,_p134,_p101;selp.b32 _r264,_r263,6,_p101;@_p102 bra _L54;
-mov.u64 _d111,%%globaltimer;sub.s64 _d15,_d111,_d102;min.u64 _d112,_d161,3000;setp.gt.u64 _p103,_d112,_d15;@_p103 bra _L55;shr.u64 _d113,_d111,17;cvt.u32.u64 _r207,_d113;or.b32 _r211,_r207,1;
-add.s64 _d114,_d11,32;ld.relaxed.gpu.global.u32 _r210,[_d114];sub.s32 _r208,_r210,_r211;setp.lt.u32 _p104,_r208,3;@_p104 bra _L55;setp.ne.b32 _p105,_r210,0;@_p105 bra _L56;bra.uni _L57;_L56:
-atom.relaxed.gpu.global.cas.b32 _r209,[_d114],_r210,_r211;setp.eq.b32 _p106,_r209,_r210;@_p106 bra _L57;bra.uni _L55;_L57: ld.b64 _d16,[_d11+24];setp.eq.b64 _p107,_d16,0;mov.pred _p135,0;
-@_p107 bra _L58;ld.relaxed.sys.global.u32 _r212,[_d16];setp.ne.b32 _p135,_r212,0;_L58: setp.eq.b32 _p108,_r210,0;xor.pred _p109,_p108,_p135;not.pred _p110,_p109;@_p110 bra _L59;
-selp.b32 _r213,0,_r211,_p135;st.relaxed.gpu.global.u32 [_d114],_r213;_L59: mov.b32 _r264,10;@_p135 bra _L54;_L55: setp.ge.u64 _p134,_d15,_d161;setp.lt.u64 _p111,_d15,32001;@_p111 bra _L38;
-shr.u64 _d115,_d15,7;min.u64 _d116,_d115,4000;cvt.u32.u64 _r214,_d116;nanosleep.u32 _r214;bra.uni _L38;_L54: mov.u64 _d117,%%globaltimer;sub.s64 _d120,_d117,_d102;setp.lt.u64 _p113,_d120,50000;
-@_p113 bra _L60;add.s64 _d119,_d3,520;atom.relaxed.gpu.global.add.u64 _d118,[_d119],_d120;_L60: setp.gt.u32 _p112,_r264,25;selp.b32 _r268,24,_r264,_p112;setp.eq.b32 _p114,_r268,0;mov.b32 _r269,0;
-@_p114 bra _L61;ld.b64 _d121,[_d3+184];setp.eq.b64 _p115,_d121,0;mov.b32 _r266,0;mov.b32 _r265,_r266;@_p115 bra _L62;ld.relaxed.sys.global.u32 _r265,[_d121];_L62: ld.b64 _d122,[_d3+192];
-ld.b64 _d123,[_d122+8];setp.eq.b64 _p116,_d123,0;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r215,[_d123];shl.b32 _r216,_r215,4;and.b32 _r266,_r216,65520;_L63: ld.acquire.gpu.global.u64 _d124,[_d129];
-cvt.u32.u64 _r217,_d124;add.s32 _r218,_r265,_r217;shl.b32 _r219,_r218,17;or.b32 _r220,_r219,_r266;or.b32 _r267,_r220,65536;xor.b32 _r221,_r267,_r247;setp.gt.u32 _p117,_r221,65535;@_p117 bra _L64;
-setp.gt.u32 _p118,_r221,15;or.pred _p119,_p116,_p118;and.b32 _r222,_r247,15;selp.b32 _r223,1,0,_p119;add.s32 _r224,_r222,_r223;or.b32 _r267,_r224,_r267;_L64: shr.u32 _r225,_r267,3;
-and.b32 _r226,_r225,1;setp.ne.b32 _p120,_r226,0;setp.ne.b32 _p121,_r268,6;or.pred _p122,_p121,_p120;@_p122 bra _L65;ld.b64 _d125,[_d3+192];ld.b64 _d126,[_d125];shr.u64 _d161,_d126,3;
-mov.b32 _r247,_r267;bra.uni _L2;_L33: ld.relaxed.gpu.global.u64 _d163,[_d129];_L66: .pragma "nounroll";shr.u64 _d9,_d163,32;setp.ne.b64 _p36,_d9,0;@_p36 bra _L67;or.b64 _d57,_d163,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d129],_d163,_d57;setp.eq.b64 _p40,_d10,_d163;mov.b32 _r260,6;mov.b64 _d163,_d10;@_p40 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r67,_d9;
-setp.gt.u64 _p37,_d163,111669149695;selp.b32 _r8,24,_r67,_p37;mov.b32 _r260,7;setp.eq.b32 _p38,_r8,6;@_p38 bra _L68;setp.eq.b32 _p39,_r8,10;@_p39 bra _L68;mov.b32 _r260,_r8;_L68: mov.b64 _d59,4;
-atom.relaxed.gpu.global.or.b64 _d58,[_d3],_d59;bra.uni _L3;_L65: ld.relaxed.gpu.global.u64 _d127,[_d3];ld.acquire.gpu.global.u64 _d128,[_d129];ld.b64 _d17,[_d3+192];ld.b64 _d130,[_d17+96];
-setp.eq.b64 _p123,_d130,0;@_p123 bra _L69;add.s64 _d131,_d17,104;mov.b32 _r228,1;atom.relaxed.gpu.global.add.u32 _r227,[_d131],_r228;and.b32 _r31,_r227,15;shl.b32 _r230,_r228,_r31;
-add.s64 _d144,_d17,108;atom.acquire.gpu.global.or.b32 _r229,[_d144],_r230;and.b32 _r231,_r230,_r229;setp.ne.b32 _p124,_r231,0;@_p124 bra _L69;shr.u64 _d140,_d127,32;and.b64 _d142,_d128,4294967295;
-ld.b64 _d145,[_d17+96];mul.wide.u32 _d146,_r31,64;add.s64 _d132,_d145,_d146;mov.b64 _d133,0;st.relaxed.sys.global.u64 [_d132],_d133;fence.acq_rel.sys;shl.b32 _r239,_r268,16;or.b32 _r240,_r239,774;
-mov.u32 _r232,%%ctaid.x;mov.u32 _r233,%%ctaid.y;mov.u32 _r234,%%ctaid.z;mov.u32 _r235,%%nctaid.y;mad.lo.s32 _r241,_r235,_r234,_r233;mov.u32 _r236,%%nctaid.x;mad.lo.s32 _r242,_r241,_r236,_r232;
-cvt.u64.u32 _d147,_r242;shl.b64 _d148,_d147,32;cvt.u64.u32 _d149,_r240;or.b64 _d135,_d148,_d149;add.s64 _d134,_d132,8;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d132,16;
-st.relaxed.sys.global.u64 [_d136],_d137;add.s64 _d138,_d132,24;st.relaxed.sys.global.u64 [_d138],_d133;add.s64 _d139,_d132,32;st.relaxed.sys.global.u64 [_d139],_d140;add.s64 _d141,_d132,40;
-st.relaxed.sys.global.u64 [_d141],_d142;cvt.u64.u32 _d150,_r227;add.s64 _d143,_d150,1;st.release.sys.global.u64 [_d132],_d143;not.b32 _r238,_r230;atom.release.gpu.global.and.b32 _r237,[_d144],_r238;
-_L69: ld.relaxed.gpu.global.u64 _d167,[_d129];_L70: .pragma "nounroll";shr.u64 _d18,_d167,32;setp.ne.b64 _p125,_d18,0;@_p125 bra _L71;cvt.u64.u32 _d152,_r268;shl.b64 _d153,_d152,32;
-or.b64 _d151,_d167,_d153;atom.release.gpu.global.cas.b64 _d19,[_d129],_d167,_d151;setp.eq.b64 _p129,_d19,_d167;mov.b64 _d167,_d19;@_p129 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r243,_d18;
-setp.gt.u64 _p126,_d167,111669149695;selp.b32 _r32,24,_r243,_p126;mov.b32 _r268,7;setp.eq.b32 _p127,_r32,6;@_p127 bra _L72;setp.eq.b32 _p128,_r32,10;@_p128 bra _L72;mov.b32 _r268,_r32;_L72:
-mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d3],_d155;mov.b32 _r269,_r268;_L61: setp.eq.b32 _p130,_r269,0;selp.b32 _r270,26,_r269,_p130;_L1: setp.ne.b32 _p131,_r270,26;@_p131 bra _L0;
-and.b32 _r52,_r1,4;setp.eq.b64 _p17,_d29,0;add.s64 _d42,_d29,_d20;setp.eq.b32 _p18,_r52,0;setp.ne.b32 _p19,_r51,0;mov.b64 _d158,%4;selp.b64 _d157,0,_d42,_p17;or.pred _p1,_p18,_p19;@_p1 bra _L73;
-bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75: atom.relaxed.sys.global.add.u64 _d156,[_d157],_d158;add.s64 _d159,_d3,512;mov.b64 _d160,0;
-st.relaxed.gpu.global.u64 [_d159],_d160;mov.b32 _r270,26;_L0: setp.eq.b32 _p132,_r270,26;selp.b32 _r244,0,_r270,_p132;setp.lt.u32 _p133,_r244,26;selp.b32 _r245,_r244,24,_p133;
-selp.b32 _r246,0,_r245,_p132;mov.b32 _v0,_r246;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<136>;.reg .b16 _s<6>;.reg .b32 _r<272>;.reg .b64 _d<164>;mov.b64 _d23,%1;mov.b64 _d1,%2;shr.u64 _d19,_d1,59;setp.ne.b64 _p2,_d19,5;setp.ne.b64 _p3,_d19,0;
+selp.b32 _r36,11,1,_p3;selp.b32 _r271,_r36,1,_p2;and.b64 _d20,_d1,-72057594037927936;setp.ne.b64 _p4,_d20,3314649325744685056;setp.eq.b64 _p5,_d23,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r35,%6;
+mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d23];add.s64 _d26,_d23,16;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d23,32;
+ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d30,_d21,_d18;and.b64 _d31,_d30,7;setp.eq.b64 _p7,_d31,0;shr.u64 _d32,_d25,40;cvt.u32.u64 _r37,_d32;cvt.u32.u64 _r38,_d1;
+setp.eq.b32 _p8,_r37,_r38;shr.u64 _d33,_d25,39;cvt.u32.u64 _r39,_d33;shl.b32 _r40,_r38,1;setp.eq.b32 _p9,_r39,_r40;selp.b32 _r41,3,1,_p9;setp.ge.u64 _p10,_d22,_d18;sub.s64 _d34,_d22,_d18;
+setp.gt.u64 _p11,_d34,7;selp.b32 _r42,_r41,2,_p8;shr.u64 _d35,_d1,48;cvt.u32.u64 _r43,_d35;and.b32 _r44,_r43,255;setp.gt.u32 _p12,_r34,_r44;selp.b32 _r45,5,26,_p12;selp.b32 _r46,_r45,4,_p7;
+selp.b32 _r47,_r46,_r42,_p9;selp.b32 _r48,_r47,_r42,_p11;selp.b32 _r49,_r48,_r42,_p10;setp.gt.u32 _p13,_r35,1;selp.b32 _r50,1,26,_p13;setp.eq.b32 _p14,_r49,26;selp.b32 _r271,_r50,_r49,_p14;
+setp.ne.b32 _p15,_r271,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d25; }and.b32 _r51,_r1,34;setp.ne.b32 _p16,_r51,2;mov.b32 _r271,25;@_p16 bra _L0;mul.wide.u32 _d39,_r34,640;
+add.s64 _d137,_d24,_d39;add.s64 _d36,_d137,260;ld.relaxed.gpu.global.u32 _r52,[_d36];ld.relaxed.gpu.global.u64 _d37,[_d137];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d37; }add.s64 _d130,_d137,384;
+ld.acquire.gpu.global.u64 _d38,[_d130];setp.lt.u64 _p20,_d38,4294967296;cvt.u32.u64 _r54,_d38;sub.s32 _r55,_r54,_r2;setp.gt.s32 _p21,_r55,-1;mov.b32 _r271,26;and.pred _p22,_p20,_p21;@_p22 bra _L1;
+mov.b32 _r248,0;mov.b64 _d157,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d41,[_d137];cvt.u32.u64 _r56,_d41;shr.u32 _r57,_r56,3;setp.ne.b32 _p23,_r57,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d41; }sub.s32 _r59,_r58,_r57;and.b32 _r60,_r59,31;setp.eq.b32 _p24,_r60,0;selp.b32 _r61,-31,0,_p24;selp.b32 _r62,_r61,0,_p23;add.s32 _r63,_r57,_r2;
+sub.s32 _r64,_r58,_r63;add.s32 _r65,_r64,_r62;setp.gt.s32 _p25,_r65,-1;mov.b32 _r261,26;@_p25 bra _L3;ld.b64 _d2,[_d137+136];ld.v2.b64 {_d3,_d4},[_d137+144];ld.v4.b32 {_r3,_r4,_r5,_r66},[_d137+160];
+mov.b64 _d43,2;atom.release.gpu.global.or.b64 _d42,[_d137],_d43;and.b64 _d44,_d42,2;setp.ne.b64 _p26,_d44,0;@_p26 bra _L3;and.b64 _d45,_d42,1;setp.ne.b64 _p27,_d45,0;not.pred _p28,_p27;@_p28 bra _L4;
+mov.u64 _d158,%%globaltimer;ld.relaxed.gpu.global.u64 _d46,[_d137];and.b64 _d47,_d46,1;setp.ne.b64 _p29,_d47,0;not.pred _p30,_p29;@_p30 bra _L4;bra.uni _L5;_L4: mov.b64 _d59,3;
+atom.acquire.gpu.global.xor.b64 _d58,[_d137],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d58; }cvt.u32.u64 _r69,_d58;shr.u32 _r70,_r69,3;sub.s32 _r7,_r6,_r70;shr.u64 _d60,_d58,2;and.b64 _d61,_d60,1;
+setp.ne.b64 _p41,_d61,0;setp.eq.b32 _p42,_r70,0;or.pred _p43,_p41,_p42;mov.b32 _r254,_r7;@_p43 bra _L6;bra.uni _L7;_L6: setp.eq.b32 _p74,_r254,_r7;@_p74 bra _L8;and.b32 _r27,_r5,1;
+setp.eq.b32 _p75,_r27,0;@_p75 bra _L9;bra.uni _L10;_L9: fence.acq_rel.gpu;bra.uni _L11;_L12: setp.eq.b32 _p72,_r251,0;@_p72 bra _L6;add.s32 _r254,_r251,_r254;sub.s32 _r252,_r254,_r6;_L13:
+setp.lt.s32 _p73,_r252,0;@_p73 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r71,_r254,_r9;shr.u32 _r72,_r71,5;mul.wide.u32 _d78,_r72,8;add.s64 _d63,_d2,_d78;
+ld.relaxed.gpu.global.u64 _d62,[_d63];add.s32 _r73,_r254,32;and.b32 _r74,_r73,_r9;shr.u32 _r75,_r74,5;mul.wide.u32 _d79,_r75,8;add.s64 _d65,_d2,_d79;ld.relaxed.gpu.global.u64 _d64,[_d65];
+add.s32 _r76,_r254,64;and.b32 _r77,_r76,_r9;shr.u32 _r78,_r77,5;mul.wide.u32 _d80,_r78,8;add.s64 _d67,_d2,_d80;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r79,_r254,96;and.b32 _r80,_r79,_r9;
+shr.u32 _r81,_r80,5;mul.wide.u32 _d81,_r81,8;add.s64 _d69,_d2,_d81;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r82,_r254,128;and.b32 _r83,_r82,_r9;shr.u32 _r84,_r83,5;mul.wide.u32 _d82,_r84,8;
+add.s64 _d71,_d2,_d82;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r85,_r254,160;and.b32 _r86,_r85,_r9;shr.u32 _r87,_r86,5;mul.wide.u32 _d83,_r87,8;add.s64 _d73,_d2,_d83;
+ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r88,_r254,192;and.b32 _r89,_r88,_r9;shr.u32 _r90,_r89,5;mul.wide.u32 _d84,_r90,8;add.s64 _d75,_d2,_d84;ld.relaxed.gpu.global.u64 _d74,[_d75];
+add.s32 _r91,_r254,224;and.b32 _r92,_r91,_r9;shr.u32 _r93,_r92,5;mul.wide.u32 _d85,_r93,8;add.s64 _d77,_d2,_d85;ld.relaxed.gpu.global.u64 _d76,[_d77];cvt.u32.u64 _r94,_d62;max.u32 _r17,_r3,32;
+and.b32 _r95,_r254,_r17;setp.ne.b32 _p44,_r95,0;selp.b32 _r96,-1,0,_p44;xor.b32 _r97,_r94,_r96;and.b32 _r98,_r254,31;shr.u32 _r99,_r97,_r98;not.b32 _r18,_r99;setp.eq.b32 _p45,_r18,0;mov.b32 _r250,32;
+@_p45 bra _L14;add.s32 _r100,_r18,-1;not.b32 _r101,_r18;and.b32 _r102,_r101,_r100;popc.b32 _r250,_r102;_L14: and.b32 _r16,_r254,-32;add.s32 _r254,_r250,_r254;sub.s32 _r103,_r254,_r16;
+add.s32 _r104,_r103,-32;setp.lt.s32 _p46,_r104,0;@_p46 bra _L15;cvt.u32.u64 _r105,_d64;and.b32 _r106,_r254,_r17;setp.ne.b32 _p47,_r106,0;selp.b32 _r107,-1,0,_p47;xor.b32 _r108,_r105,_r107;
+and.b32 _r109,_r254,31;shr.u32 _r110,_r108,_r109;not.b32 _r20,_r110;setp.eq.b32 _p48,_r20,0;mov.b32 _r253,32;@_p48 bra _L16;add.s32 _r111,_r20,-1;not.b32 _r112,_r20;and.b32 _r113,_r112,_r111;
+popc.b32 _r253,_r113;_L16: add.s32 _r254,_r253,_r254;_L15: sub.s32 _r114,_r254,_r16;add.s32 _r115,_r114,-64;setp.lt.s32 _p49,_r115,0;@_p49 bra _L17;cvt.u32.u64 _r10,_d66;and.b32 _r116,_r254,_r17;
+setp.ne.b32 _p50,_r116,0;selp.b32 _r117,-1,0,_p50;xor.b32 _r118,_r10,_r117;and.b32 _r119,_r254,31;shr.u32 _r120,_r118,_r119;not.b32 _r21,_r120;setp.eq.b32 _p51,_r21,0;mov.b32 _r255,32;@_p51 bra _L18;
+add.s32 _r121,_r21,-1;not.b32 _r122,_r21;and.b32 _r123,_r122,_r121;popc.b32 _r255,_r123;_L18: add.s32 _r254,_r255,_r254;_L17: sub.s32 _r124,_r254,_r16;add.s32 _r125,_r124,-96;setp.lt.s32 _p52,_r125,0;
+@_p52 bra _L19;cvt.u32.u64 _r11,_d68;and.b32 _r126,_r254,_r17;setp.ne.b32 _p53,_r126,0;selp.b32 _r127,-1,0,_p53;xor.b32 _r128,_r11,_r127;and.b32 _r129,_r254,31;shr.u32 _r130,_r128,_r129;
+not.b32 _r22,_r130;setp.eq.b32 _p54,_r22,0;mov.b32 _r256,32;@_p54 bra _L20;add.s32 _r131,_r22,-1;not.b32 _r132,_r22;and.b32 _r133,_r132,_r131;popc.b32 _r256,_r133;_L20: add.s32 _r254,_r256,_r254;_L19:
+sub.s32 _r134,_r254,_r16;add.s32 _r135,_r134,-128;setp.lt.s32 _p55,_r135,0;@_p55 bra _L21;cvt.u32.u64 _r12,_d70;and.b32 _r136,_r254,_r17;setp.ne.b32 _p56,_r136,0;selp.b32 _r137,-1,0,_p56;
+xor.b32 _r138,_r12,_r137;and.b32 _r139,_r254,31;shr.u32 _r140,_r138,_r139;not.b32 _r23,_r140;setp.eq.b32 _p57,_r23,0;mov.b32 _r257,32;@_p57 bra _L22;add.s32 _r141,_r23,-1;not.b32 _r142,_r23;
+and.b32 _r143,_r142,_r141;popc.b32 _r257,_r143;_L22: add.s32 _r254,_r257,_r254;_L21: sub.s32 _r144,_r254,_r16;add.s32 _r145,_r144,-160;setp.lt.s32 _p58,_r145,0;@_p58 bra _L23;cvt.u32.u64 _r13,_d72;
+and.b32 _r146,_r254,_r17;setp.ne.b32 _p59,_r146,0;selp.b32 _r147,-1,0,_p59;xor.b32 _r148,_r13,_r147;and.b32 _r149,_r254,31;shr.u32 _r150,_r148,_r149;not.b32 _r24,_r150;setp.eq.b32 _p60,_r24,0;
+mov.b32 _r258,32;@_p60 bra _L24;add.s32 _r151,_r24,-1;not.b32 _r152,_r24;and.b32 _r153,_r152,_r151;popc.b32 _r258,_r153;_L24: add.s32 _r254,_r258,_r254;_L23: sub.s32 _r154,_r254,_r16;
+add.s32 _r155,_r154,-192;setp.lt.s32 _p61,_r155,0;@_p61 bra _L25;cvt.u32.u64 _r14,_d74;and.b32 _r156,_r254,_r17;setp.ne.b32 _p62,_r156,0;selp.b32 _r157,-1,0,_p62;xor.b32 _r158,_r14,_r157;
+and.b32 _r159,_r254,31;shr.u32 _r160,_r158,_r159;not.b32 _r25,_r160;setp.eq.b32 _p63,_r25,0;mov.b32 _r259,32;@_p63 bra _L26;add.s32 _r161,_r25,-1;not.b32 _r162,_r25;and.b32 _r163,_r162,_r161;
+popc.b32 _r259,_r163;_L26: add.s32 _r254,_r259,_r254;_L25: sub.s32 _r164,_r254,_r16;add.s32 _r165,_r164,-224;setp.lt.s32 _p64,_r165,0;@_p64 bra _L27;cvt.u32.u64 _r15,_d76;and.b32 _r166,_r254,_r17;
+setp.ne.b32 _p65,_r166,0;selp.b32 _r167,-1,0,_p65;xor.b32 _r168,_r15,_r167;and.b32 _r169,_r254,31;shr.u32 _r170,_r168,_r169;not.b32 _r26,_r170;setp.eq.b32 _p66,_r26,0;mov.b32 _r260,32;@_p66 bra _L28;
+add.s32 _r171,_r26,-1;not.b32 _r172,_r26;and.b32 _r173,_r172,_r171;popc.b32 _r260,_r173;_L28: add.s32 _r254,_r260,_r254;_L27: add.s32 _r174,_r16,256;setp.ne.b32 _p67,_r254,_r174;
+sub.s32 _r252,_r254,_r6;setp.lt.s32 _p68,_r252,0;and.pred _p69,_p67,_p68;@_p69 bra _L29;bra.uni _L13;_L29: and.b32 _r175,_r254,31;or.b32 _r176,_r175,32;mov.b64 _d89,1;shl.b64 _d88,_d89,_r176;
+and.b32 _r177,_r254,_r9;shr.u32 _r178,_r177,5;mul.wide.u32 _d90,_r178,8;add.s64 _d87,_d2,_d90;atom.relaxed.gpu.global.or.b64 _d86,[_d87],_d88;and.b32 _r179,_r254,_r17;setp.ne.b32 _p70,_r179,0;
+cvt.u32.u64 _r180,_d86;selp.b32 _r181,-1,0,_p70;xor.b32 _r182,_r180,_r181;shr.u32 _r183,_r182,_r175;not.b32 _r19,_r183;setp.eq.b32 _p71,_r19,0;mov.b32 _r251,32;@_p71 bra _L12;add.s32 _r184,_r19,-1;
+not.b32 _r185,_r19;and.b32 _r186,_r185,_r184;popc.b32 _r251,_r186;bra.uni _L12;_L5: mov.b32 _r249,0;bra.uni _L30;_L31: ld.relaxed.gpu.global.u64 _d53,[_d137];and.b64 _d54,_d53,1;
+setp.ne.b64 _p34,_d54,0;not.pred _p35,_p34;@_p35 bra _L4;_L30: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d158;ld.b64 _d48,[_d137+192];ld.b64 _d49,[_d48];shr.u64 _d50,_d49,3;
+setp.le.u64 _p31,_d6,_d50;@_p31 bra _L32;add.s32 _r249,_r249,1;setp.eq.b32 _p32,_r249,8;mov.b64 _d158,_d5;@_p32 bra _L33;_L32: setp.gt.u64 _p33,_d6,32000;@_p33 bra _L34;bra.uni _L31;_L34:
+shr.u64 _d51,_d6,7;min.u64 _d52,_d51,4000;cvt.u32.u64 _r67,_d52;nanosleep.u32 _r67;bra.uni _L31;_L10: fence.acq_rel.sys;_L11: and.b32 _r188,_r254,65535;prmt.b32 _r187,_r188,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r187;setp.eq.b64 _p76,_d4,0;@_p76 bra _L8;@_p75 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L36: fence.acq_rel.sys;_L37: shr.u32 _r189,_r187,8;
+prmt.b32 _r190,_r4,0,0x123U;shr.u32 _r191,_r190,8;cvt.u64.u32 _d92,_r191;shl.b64 _d93,_d92,32;cvt.u64.u32 _d94,_r189;or.b64 _d91,_d93,_d94;st.mmio.relaxed.sys.global.u64 [_d4],_d91;_L8:
+sub.s32 _r193,_r254,_r7;mul.wide.u32 _d97,_r193,8;not.b64 _d98,_d97;mov.u32 _r192,%%lanemask_lt; shr.u32 _r192,_r192,31;cvt.u64.u32 _d99,_r192;or.b64 _d96,_d99,_d98;
+atom.release.gpu.global.add.u64 _d95,[_d137],_d96;_L3: mov.u64 _d100,%%globaltimer;ld.b64 _d9,[_d137+192];mov.pred _p134,0;_L38: .pragma "nounroll";setp.ne.b32 _p77,_r261,26;mov.b32 _r264,_r261;
+@_p77 bra _L39;ld.acquire.gpu.global.u64 _d162,[_d130];setp.gt.u64 _p78,_d162,4294967295;cvt.u32.u64 _r194,_d162;sub.s32 _r262,_r194,_r2;setp.gt.s32 _p79,_r262,-1;or.pred _p80,_p78,_p79;
+@_p80 bra _L40;ld.b32 _r195,[_d137+168];and.b32 _r28,_r195,1;setp.eq.b32 _p81,_r28,0;add.s64 _d108,_d137,528;@_p81 bra _L41;bra.uni _L42;_L41: ld.b64 _d10,[_d137+176];add.s64 _d101,_d10,60;
+ld.acquire.sys.global.u32 _r199,[_d101];prmt.b32 _r29,_r199,0,0x123U;and.b32 _r200,_r29,240;setp.ne.b32 _p84,_r200,208;@_p84 bra _L43;add.s64 _d106,_d10,52;ld.relaxed.sys.global.u32 _r202,[_d106];
+ld.b64 _d11,[_d137+248];setp.eq.b64 _p86,_d11,0;@_p86 bra _L44;ld.acquire.sys.global.u32 _r204,[_d11];setp.ne.b32 _p87,_r204,0;mov.b64 _d160,34359738368;@_p87 bra _L45;_L44: shr.u32 _r203,_r202,24;
+cvt.u16.u32 _s1,_r203;add.s16 _s5,_s1,-18;setp.lt.u16 _p88,_s5,2;@_p88 bra _L46;mov.b64 _d160,34359738368;setp.eq.b16 _p89,_s1,240;@_p89 bra _L45;setp.ne.b16 _p90,_s1,21;@_p90 bra _L47;bra.uni _L45;
+_L47: mov.b64 _d160,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r196,[_d108];setp.eq.b32 _p82,_r196,0;@_p82 bra _L48;bra.uni _L49;_L48: mov.b32 _r198,1;
+atom.relaxed.gpu.global.or.b32 _r197,[_d108],_r198;setp.eq.b32 _p83,_r197,0;@_p83 bra _L41;bra.uni _L49;_L43: add.s32 _r201,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r201; }cvt.u16.u64 _s3,_d162;
+setp.eq.b16 _p85,_s2,_s3;@_p85 bra _L50;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d102,_s4;add.s64 _d103,_d162,_d102;and.b64 _d105,_d103,4294967295;atom.release.gpu.global.cas.b64 _d104,[_d130],_d162,_d105;
+bra.uni _L50;_L46: mov.b64 _d160,38654705664;_L45: ld.relaxed.gpu.global.u64 _d161,[_d130];_L51: .pragma "nounroll";setp.gt.u64 _p91,_d161,4294967295;@_p91 bra _L50;or.b64 _d107,_d161,_d160;
+atom.release.gpu.global.cas.b64 _d12,[_d130],_d161,_d107;setp.eq.b64 _p92,_d12,_d161;mov.b64 _d161,_d12;@_p92 bra _L50;bra.uni _L51;_L50: @_p81 bra _L49;mov.b32 _r205,0;
+st.relaxed.gpu.global.u32 [_d108],_r205;_L49: ld.acquire.gpu.global.u64 _d162,[_d130];cvt.u32.u64 _r206,_d162;sub.s32 _r262,_r206,_r2;_L40: setp.lt.u64 _p93,_d162,4294967296;setp.lt.s32 _p94,_r262,0;
+mov.b32 _r264,26;and.pred _p95,_p93,_p94;@_p95 bra _L39;{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d162; }setp.gt.u64 _p96,_d162,111669149695;selp.b32 _r30,24,_r207,_p96;mov.b32 _r263,7;
+setp.eq.b32 _p97,_r30,10;@_p97 bra _L52;setp.eq.b32 _p98,_r30,6;@_p98 bra _L52;setp.ne.b32 _p99,_r30,0;@_p99 bra _L53;mov.b32 _r263,26;bra.uni _L52;_L53: mov.b32 _r263,_r30;_L52:
+setp.eq.b32 _p100,_r263,26;selp.b32 _r264,0,_r263,_p100;_L39: setp.ne.b32 _p101,_r264,26;or.pred _p102,_p134,_p101;selp.b32 _r265,_r264,6,_p101;@_p102 bra _L54;mov.u64 _d109,%%globaltimer;
+sub.s64 _d13,_d109,_d100;min.u64 _d110,_d157,3000;setp.gt.u64 _p103,_d110,_d13;@_p103 bra _L55;shr.u64 _d111,_d109,17;cvt.u32.u64 _r208,_d111;or.b32 _r212,_r208,1;add.s64 _d112,_d9,32;
+ld.relaxed.gpu.global.u32 _r211,[_d112];sub.s32 _r209,_r211,_r212;setp.lt.u32 _p104,_r209,3;@_p104 bra _L55;setp.ne.b32 _p105,_r211,0;@_p105 bra _L56;bra.uni _L57;_L56:
+atom.relaxed.gpu.global.cas.b32 _r210,[_d112],_r211,_r212;setp.eq.b32 _p106,_r210,_r211;@_p106 bra _L57;bra.uni _L55;_L57: ld.b64 _d14,[_d9+24];setp.eq.b64 _p107,_d14,0;mov.pred _p135,0;
+@_p107 bra _L58;ld.relaxed.sys.global.u32 _r213,[_d14];setp.ne.b32 _p135,_r213,0;_L58: setp.eq.b32 _p108,_r211,0;xor.pred _p109,_p108,_p135;not.pred _p110,_p109;@_p110 bra _L59;
+selp.b32 _r214,0,_r212,_p135;st.relaxed.gpu.global.u32 [_d112],_r214;_L59: mov.b32 _r265,10;@_p135 bra _L54;_L55: setp.ge.u64 _p134,_d13,_d157;setp.lt.u64 _p111,_d13,32001;@_p111 bra _L38;
+shr.u64 _d113,_d13,7;min.u64 _d114,_d113,4000;cvt.u32.u64 _r215,_d114;nanosleep.u32 _r215;bra.uni _L38;_L54: mov.u64 _d115,%%globaltimer;sub.s64 _d118,_d115,_d100;setp.lt.u64 _p113,_d118,50000;
+@_p113 bra _L60;add.s64 _d117,_d137,520;atom.relaxed.gpu.global.add.u64 _d116,[_d117],_d118;_L60: setp.gt.u32 _p112,_r265,25;selp.b32 _r269,24,_r265,_p112;setp.eq.b32 _p114,_r269,0;mov.b32 _r270,0;
+@_p114 bra _L61;ld.b64 _d119,[_d137+184];setp.eq.b64 _p115,_d119,0;mov.b32 _r267,0;mov.b32 _r266,_r267;@_p115 bra _L62;ld.relaxed.sys.global.u32 _r266,[_d119];_L62: ld.b64 _d120,[_d137+192];
+ld.b64 _d121,[_d120+8];setp.eq.b64 _p116,_d121,0;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r216,[_d121];shl.b32 _r217,_r216,4;and.b32 _r267,_r217,65520;_L63: ld.acquire.gpu.global.u64 _d122,[_d130];
+cvt.u32.u64 _r218,_d122;add.s32 _r219,_r266,_r218;shl.b32 _r220,_r219,17;or.b32 _r221,_r220,_r267;or.b32 _r268,_r221,65536;xor.b32 _r222,_r268,_r248;setp.gt.u32 _p117,_r222,65535;@_p117 bra _L64;
+setp.gt.u32 _p118,_r222,15;or.pred _p119,_p116,_p118;and.b32 _r223,_r248,15;selp.b32 _r224,1,0,_p119;add.s32 _r225,_r223,_r224;or.b32 _r268,_r225,_r268;_L64: shr.u32 _r226,_r268,3;
+and.b32 _r227,_r226,1;setp.ne.b32 _p120,_r227,0;setp.ne.b32 _p121,_r269,6;or.pred _p122,_p121,_p120;ld.b64 _d15,[_d137+192];@_p122 bra _L65;ld.b64 _d123,[_d15];shr.u64 _d157,_d123,3;
+mov.b32 _r248,_r268;bra.uni _L2;_L33: ld.relaxed.gpu.global.u64 _d159,[_d130];_L66: .pragma "nounroll";shr.u64 _d7,_d159,32;setp.ne.b64 _p36,_d7,0;@_p36 bra _L67;or.b64 _d55,_d159,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d130],_d159,_d55;setp.eq.b64 _p40,_d8,_d159;mov.b32 _r261,6;mov.b64 _d159,_d8;@_p40 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r68,_d7;
+setp.gt.u64 _p37,_d159,111669149695;selp.b32 _r8,24,_r68,_p37;mov.b32 _r261,7;setp.eq.b32 _p38,_r8,6;@_p38 bra _L68;setp.eq.b32 _p39,_r8,10;@_p39 bra _L68;mov.b32 _r261,_r8;_L68: mov.b64 _d57,4;
+atom.relaxed.gpu.global.or.b64 _d56,[_d137],_d57;bra.uni _L3;_L65: ld.b64 _d124,[_d15+96];setp.eq.b64 _p123,_d124,0;@_p123 bra _L69;add.s64 _d125,_d15,104;mov.b32 _r229,1;
+atom.relaxed.gpu.global.add.u32 _r228,[_d125],_r229;add.s32 _r31,_r228,1;and.b32 _r32,_r31,15;shl.b32 _r231,_r229,_r32;add.s64 _d141,_d15,108;atom.acquire.gpu.global.or.b32 _r230,[_d141],_r231;
+and.b32 _r232,_r231,_r230;setp.ne.b32 _p124,_r232,0;@_p124 bra _L69;ld.b64 _d142,[_d15+96];mul.wide.u32 _d143,_r32,64;add.s64 _d126,_d142,_d143;mov.b64 _d127,0;st.relaxed.sys.global.u64 [_d126],_d127;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d128,[_d137];shr.u64 _d134,_d128,32;ld.acquire.gpu.global.u64 _d129,[_d130];and.b64 _d132,_d129,4294967295;add.s64 _d131,_d126,40;
+st.relaxed.sys.global.u64 [_d131],_d132;add.s64 _d133,_d126,32;st.relaxed.sys.global.u64 [_d133],_d134;add.s64 _d135,_d126,24;st.relaxed.sys.global.u64 [_d135],_d127;add.s64 _d136,_d126,16;
+st.relaxed.sys.global.u64 [_d136],_d137;shl.b32 _r240,_r269,16;or.b32 _r241,_r240,774;mov.u32 _r233,%%ctaid.x;mov.u32 _r234,%%ctaid.y;mov.u32 _r235,%%ctaid.z;mov.u32 _r236,%%nctaid.y;
+mad.lo.s32 _r242,_r236,_r235,_r234;mov.u32 _r237,%%nctaid.x;mad.lo.s32 _r243,_r242,_r237,_r233;cvt.u64.u32 _d144,_r243;shl.b64 _d145,_d144,32;cvt.u64.u32 _d146,_r241;or.b64 _d139,_d145,_d146;
+add.s64 _d138,_d126,8;st.relaxed.sys.global.u64 [_d138],_d139;cvt.u64.u32 _d140,_r31;st.release.sys.global.u64 [_d126],_d140;not.b32 _r239,_r231;atom.release.gpu.global.and.b32 _r238,[_d141],_r239;
+_L69: ld.relaxed.gpu.global.u64 _d163,[_d130];_L70: .pragma "nounroll";shr.u64 _d16,_d163,32;setp.ne.b64 _p125,_d16,0;@_p125 bra _L71;cvt.u64.u32 _d148,_r269;shl.b64 _d149,_d148,32;
+or.b64 _d147,_d163,_d149;atom.release.gpu.global.cas.b64 _d17,[_d130],_d163,_d147;setp.eq.b64 _p129,_d17,_d163;mov.b64 _d163,_d17;@_p129 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r244,_d16;
+setp.gt.u64 _p126,_d163,111669149695;selp.b32 _r33,24,_r244,_p126;mov.b32 _r269,7;setp.eq.b32 _p127,_r33,6;@_p127 bra _L72;setp.eq.b32 _p128,_r33,10;@_p128 bra _L72;mov.b32 _r269,_r33;_L72:
+mov.b64 _d151,4;atom.relaxed.gpu.global.or.b64 _d150,[_d137],_d151;mov.b32 _r270,_r269;_L61: setp.eq.b32 _p130,_r270,0;selp.b32 _r271,26,_r270,_p130;_L1: setp.ne.b32 _p131,_r271,26;@_p131 bra _L0;
+and.b32 _r53,_r1,4;setp.eq.b64 _p17,_d27,0;add.s64 _d40,_d27,_d18;setp.eq.b32 _p18,_r53,0;setp.ne.b32 _p19,_r52,0;mov.b64 _d154,%4;selp.b64 _d153,0,_d40,_p17;or.pred _p1,_p18,_p19;@_p1 bra _L73;
+bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75: atom.relaxed.sys.global.add.u64 _d152,[_d153],_d154;add.s64 _d155,_d137,512;mov.b64 _d156,0;
+st.relaxed.gpu.global.u64 [_d155],_d156;mov.b32 _r271,26;_L0: setp.eq.b32 _p132,_r271,26;selp.b32 _r245,0,_r271,_p132;setp.lt.u32 _p133,_r245,26;selp.b32 _r246,_r245,24,_p133;
+selp.b32 _r247,0,_r246,_p132;mov.b32 _v0,_r247;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1182,108 +1176,108 @@ selp.b32 _r246,0,_r245,_p132;mov.b32 _v0,_r246;_end: mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_signal_add_warp(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<140>;.reg .b16 _s<6>;.reg .b32 _r<282>;.reg .b64 _d<168>;mov.b32 _r35,1;mov.b32 _r36,-1;{ .reg .pred vote; setp.ne.u32 vote,_r35,0; vote.sync.ballot.b32 _r252,vote,_r36; }
-bar.warp.sync _r252;mov.u32 _r37,%%lanemask_lt;and.b32 _r38,_r37,_r252;setp.ne.b32 _p2,_r38,0;mov.b32 _r280,0;@_p2 bra _L0;mov.b64 _d25,%1;mov.b64 _d1,%2;shr.u64 _d21,_d1,59;setp.ne.b64 _p3,_d21,5;
-setp.ne.b64 _p4,_d21,0;selp.b32 _r39,11,1,_p4;selp.b32 _r279,_r39,1,_p3;and.b64 _d22,_d1,-72057594037927936;setp.ne.b64 _p5,_d22,3314649325744685056;setp.eq.b64 _p6,_d25,0;or.pred _p7,_p5,_p6;
-@_p7 bra _L1;mov.b32 _r34,%6;mov.b32 _r33,%5;mov.b64 _d20,%3;ld.relaxed.gpu.global.v2.u64 {_d23,_d24},[_d25];add.s64 _d28,_d25,16;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d28];add.s64 _d31,_d25,32;
-ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];add.s64 _d32,_d23,_d20;and.b64 _d33,_d32,7;setp.eq.b64 _p8,_d33,0;shr.u64 _d34,_d27,40;cvt.u32.u64 _r40,_d34;cvt.u32.u64 _r41,_d1;
-setp.eq.b32 _p9,_r40,_r41;shr.u64 _d35,_d27,39;cvt.u32.u64 _r42,_d35;shl.b32 _r43,_r41,1;setp.eq.b32 _p10,_r42,_r43;selp.b32 _r44,3,1,_p10;setp.ge.u64 _p11,_d24,_d20;sub.s64 _d36,_d24,_d20;
-setp.gt.u64 _p12,_d36,7;selp.b32 _r45,_r44,2,_p9;shr.u64 _d37,_d1,48;cvt.u32.u64 _r46,_d37;and.b32 _r47,_r46,255;setp.gt.u32 _p13,_r33,_r47;selp.b32 _r48,5,26,_p13;selp.b32 _r49,_r48,4,_p8;
-selp.b32 _r50,_r49,_r45,_p10;selp.b32 _r51,_r50,_r45,_p12;selp.b32 _r52,_r51,_r45,_p11;setp.gt.u32 _p14,_r34,1;selp.b32 _r53,1,26,_p14;setp.eq.b32 _p15,_r52,26;selp.b32 _r279,_r53,_r52,_p15;
-setp.ne.b32 _p16,_r279,26;@_p16 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d27; }and.b32 _r54,_r1,34;setp.ne.b32 _p17,_r54,2;mov.b32 _r279,25;@_p17 bra _L1;mul.wide.u32 _d41,_r33,640;
-add.s64 _d3,_d26,_d41;add.s64 _d38,_d3,260;ld.relaxed.gpu.global.u32 _r55,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d39; }add.s64 _d129,_d3,384;
-ld.acquire.gpu.global.u64 _d40,[_d129];setp.lt.u64 _p21,_d40,4294967296;cvt.u32.u64 _r57,_d40;sub.s32 _r58,_r57,_r2;setp.gt.s32 _p22,_r58,-1;mov.b32 _r279,26;and.pred _p23,_p21,_p22;@_p23 bra _L2;
-cvt.u64.u32 _d2,_r33;mad.lo.s64 _d137,_d2,640,_d26;mov.b32 _r256,0;mov.b64 _d161,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d43,[_d3];cvt.u32.u64 _r59,_d43;shr.u32 _r60,_r59,3;
-setp.ne.b32 _p24,_r60,0;{ .reg .b32 tmp; mov.b64 {tmp,_r61},_d43; }sub.s32 _r62,_r61,_r60;and.b32 _r63,_r62,31;setp.eq.b32 _p25,_r63,0;selp.b32 _r64,-31,0,_p25;selp.b32 _r65,_r64,0,_p24;
-add.s32 _r66,_r60,_r2;sub.s32 _r67,_r61,_r66;add.s32 _r68,_r67,_r65;setp.gt.s32 _p26,_r68,-1;mov.b32 _r269,26;@_p26 bra _L4;ld.b64 _d4,[_d3+136];ld.v2.b64 {_d5,_d6},[_d3+144];
-ld.v4.b32 {_r3,_r4,_r5,_r69},[_d3+160];mov.b64 _d45,2;atom.release.gpu.global.or.b64 _d44,[_d3],_d45;and.b64 _d46,_d44,2;setp.ne.b64 _p27,_d46,0;@_p27 bra _L4;and.b64 _d47,_d44,1;
-setp.ne.b64 _p28,_d47,0;not.pred _p29,_p28;@_p29 bra _L5;mov.u64 _d162,%%globaltimer;ld.relaxed.gpu.global.u64 _d48,[_d3];and.b64 _d49,_d48,1;setp.ne.b64 _p30,_d49,0;not.pred _p31,_p30;@_p31 bra _L5;
-bra.uni _L6;_L5: mov.b64 _d61,3;atom.acquire.gpu.global.xor.b64 _d60,[_d3],_d61;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d60; }cvt.u32.u64 _r72,_d60;shr.u32 _r73,_r72,3;sub.s32 _r7,_r6,_r73;
-shr.u64 _d62,_d60,2;and.b64 _d63,_d62,1;setp.ne.b64 _p42,_d63,0;setp.eq.b32 _p43,_r73,0;or.pred _p44,_p42,_p43;mov.b32 _r262,_r7;@_p44 bra _L7;bra.uni _L8;_L7: setp.eq.b32 _p75,_r262,_r7;
-@_p75 bra _L9;and.b32 _r27,_r5,1;setp.eq.b32 _p76,_r27,0;@_p76 bra _L10;bra.uni _L11;_L10: fence.acq_rel.gpu;bra.uni _L12;_L13: setp.eq.b32 _p73,_r259,0;@_p73 bra _L7;add.s32 _r262,_r259,_r262;
-sub.s32 _r260,_r262,_r6;_L14: setp.lt.s32 _p74,_r260,0;@_p74 bra _L8;bra.uni _L7;_L8: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r74,_r262,_r9;shr.u32 _r75,_r74,5;mul.wide.u32 _d80,_r75,8;
-add.s64 _d65,_d4,_d80;ld.relaxed.gpu.global.u64 _d64,[_d65];add.s32 _r76,_r262,32;and.b32 _r77,_r76,_r9;shr.u32 _r78,_r77,5;mul.wide.u32 _d81,_r78,8;add.s64 _d67,_d4,_d81;
-ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r79,_r262,64;and.b32 _r80,_r79,_r9;shr.u32 _r81,_r80,5;mul.wide.u32 _d82,_r81,8;add.s64 _d69,_d4,_d82;ld.relaxed.gpu.global.u64 _d68,[_d69];
-add.s32 _r82,_r262,96;and.b32 _r83,_r82,_r9;shr.u32 _r84,_r83,5;mul.wide.u32 _d83,_r84,8;add.s64 _d71,_d4,_d83;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r85,_r262,128;and.b32 _r86,_r85,_r9;
-shr.u32 _r87,_r86,5;mul.wide.u32 _d84,_r87,8;add.s64 _d73,_d4,_d84;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r88,_r262,160;and.b32 _r89,_r88,_r9;shr.u32 _r90,_r89,5;mul.wide.u32 _d85,_r90,8;
-add.s64 _d75,_d4,_d85;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r91,_r262,192;and.b32 _r92,_r91,_r9;shr.u32 _r93,_r92,5;mul.wide.u32 _d86,_r93,8;add.s64 _d77,_d4,_d86;
-ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r94,_r262,224;and.b32 _r95,_r94,_r9;shr.u32 _r96,_r95,5;mul.wide.u32 _d87,_r96,8;add.s64 _d79,_d4,_d87;ld.relaxed.gpu.global.u64 _d78,[_d79];
-cvt.u32.u64 _r97,_d64;max.u32 _r17,_r3,32;and.b32 _r98,_r262,_r17;setp.ne.b32 _p45,_r98,0;selp.b32 _r99,-1,0,_p45;xor.b32 _r100,_r97,_r99;and.b32 _r101,_r262,31;shr.u32 _r102,_r100,_r101;
-not.b32 _r18,_r102;setp.eq.b32 _p46,_r18,0;mov.b32 _r258,32;@_p46 bra _L15;add.s32 _r103,_r18,-1;not.b32 _r104,_r18;and.b32 _r105,_r104,_r103;popc.b32 _r258,_r105;_L15: and.b32 _r16,_r262,-32;
-add.s32 _r262,_r258,_r262;sub.s32 _r106,_r262,_r16;add.s32 _r107,_r106,-32;setp.lt.s32 _p47,_r107,0;@_p47 bra _L16;cvt.u32.u64 _r108,_d66;and.b32 _r109,_r262,_r17;setp.ne.b32 _p48,_r109,0;
-selp.b32 _r110,-1,0,_p48;xor.b32 _r111,_r108,_r110;and.b32 _r112,_r262,31;shr.u32 _r113,_r111,_r112;not.b32 _r20,_r113;setp.eq.b32 _p49,_r20,0;mov.b32 _r261,32;@_p49 bra _L17;add.s32 _r114,_r20,-1;
-not.b32 _r115,_r20;and.b32 _r116,_r115,_r114;popc.b32 _r261,_r116;_L17: add.s32 _r262,_r261,_r262;_L16: sub.s32 _r117,_r262,_r16;add.s32 _r118,_r117,-64;setp.lt.s32 _p50,_r118,0;@_p50 bra _L18;
-cvt.u32.u64 _r10,_d68;and.b32 _r119,_r262,_r17;setp.ne.b32 _p51,_r119,0;selp.b32 _r120,-1,0,_p51;xor.b32 _r121,_r10,_r120;and.b32 _r122,_r262,31;shr.u32 _r123,_r121,_r122;not.b32 _r21,_r123;
-setp.eq.b32 _p52,_r21,0;mov.b32 _r263,32;@_p52 bra _L19;add.s32 _r124,_r21,-1;not.b32 _r125,_r21;and.b32 _r126,_r125,_r124;popc.b32 _r263,_r126;_L19: add.s32 _r262,_r263,_r262;_L18:
-sub.s32 _r127,_r262,_r16;add.s32 _r128,_r127,-96;setp.lt.s32 _p53,_r128,0;@_p53 bra _L20;cvt.u32.u64 _r11,_d70;and.b32 _r129,_r262,_r17;setp.ne.b32 _p54,_r129,0;selp.b32 _r130,-1,0,_p54;
-xor.b32 _r131,_r11,_r130;and.b32 _r132,_r262,31;shr.u32 _r133,_r131,_r132;not.b32 _r22,_r133;setp.eq.b32 _p55,_r22,0;mov.b32 _r264,32;@_p55 bra _L21;add.s32 _r134,_r22,-1;not.b32 _r135,_r22;
-and.b32 _r136,_r135,_r134;popc.b32 _r264,_r136;_L21: add.s32 _r262,_r264,_r262;_L20: sub.s32 _r137,_r262,_r16;add.s32 _r138,_r137,-128;setp.lt.s32 _p56,_r138,0;@_p56 bra _L22;cvt.u32.u64 _r12,_d72;
-and.b32 _r139,_r262,_r17;setp.ne.b32 _p57,_r139,0;selp.b32 _r140,-1,0,_p57;xor.b32 _r141,_r12,_r140;and.b32 _r142,_r262,31;shr.u32 _r143,_r141,_r142;not.b32 _r23,_r143;setp.eq.b32 _p58,_r23,0;
-mov.b32 _r265,32;@_p58 bra _L23;add.s32 _r144,_r23,-1;not.b32 _r145,_r23;and.b32 _r146,_r145,_r144;popc.b32 _r265,_r146;_L23: add.s32 _r262,_r265,_r262;_L22: sub.s32 _r147,_r262,_r16;
-add.s32 _r148,_r147,-160;setp.lt.s32 _p59,_r148,0;@_p59 bra _L24;cvt.u32.u64 _r13,_d74;and.b32 _r149,_r262,_r17;setp.ne.b32 _p60,_r149,0;selp.b32 _r150,-1,0,_p60;xor.b32 _r151,_r13,_r150;
-and.b32 _r152,_r262,31;shr.u32 _r153,_r151,_r152;not.b32 _r24,_r153;setp.eq.b32 _p61,_r24,0;mov.b32 _r266,32;@_p61 bra _L25;add.s32 _r154,_r24,-1;not.b32 _r155,_r24;and.b32 _r156,_r155,_r154;
-popc.b32 _r266,_r156;_L25: add.s32 _r262,_r266,_r262;_L24: sub.s32 _r157,_r262,_r16;add.s32 _r158,_r157,-192;setp.lt.s32 _p62,_r158,0;@_p62 bra _L26;cvt.u32.u64 _r14,_d76;and.b32 _r159,_r262,_r17;
-setp.ne.b32 _p63,_r159,0;selp.b32 _r160,-1,0,_p63;xor.b32 _r161,_r14,_r160;and.b32 _r162,_r262,31;shr.u32 _r163,_r161,_r162;not.b32 _r25,_r163;setp.eq.b32 _p64,_r25,0;mov.b32 _r267,32;@_p64 bra _L27;
-add.s32 _r164,_r25,-1;not.b32 _r165,_r25;and.b32 _r166,_r165,_r164;popc.b32 _r267,_r166;_L27: add.s32 _r262,_r267,_r262;_L26: sub.s32 _r167,_r262,_r16;add.s32 _r168,_r167,-224;
-setp.lt.s32 _p65,_r168,0;@_p65 bra _L28;cvt.u32.u64 _r15,_d78;and.b32 _r169,_r262,_r17;setp.ne.b32 _p66,_r169,0;selp.b32 _r170,-1,0,_p66;xor.b32 _r171,_r15,_r170;and.b32 _r172,_r262,31;
-shr.u32 _r173,_r171,_r172;not.b32 _r26,_r173;setp.eq.b32 _p67,_r26,0;mov.b32 _r268,32;@_p67 bra _L29;add.s32 _r174,_r26,-1;not.b32 _r175,_r26;and.b32 _r176,_r175,_r174;popc.b32 _r268,_r176;_L29:
-add.s32 _r262,_r268,_r262;_L28: add.s32 _r177,_r16,256;setp.ne.b32 _p68,_r262,_r177;sub.s32 _r260,_r262,_r6;setp.lt.s32 _p69,_r260,0;and.pred _p70,_p68,_p69;@_p70 bra _L30;bra.uni _L14;_L30:
-and.b32 _r178,_r262,31;or.b32 _r179,_r178,32;mov.b64 _d91,1;shl.b64 _d90,_d91,_r179;and.b32 _r180,_r262,_r9;shr.u32 _r181,_r180,5;mul.wide.u32 _d92,_r181,8;add.s64 _d89,_d4,_d92;
-atom.relaxed.gpu.global.or.b64 _d88,[_d89],_d90;and.b32 _r182,_r262,_r17;setp.ne.b32 _p71,_r182,0;cvt.u32.u64 _r183,_d88;selp.b32 _r184,-1,0,_p71;xor.b32 _r185,_r183,_r184;shr.u32 _r186,_r185,_r178;
-not.b32 _r19,_r186;setp.eq.b32 _p72,_r19,0;mov.b32 _r259,32;@_p72 bra _L13;add.s32 _r187,_r19,-1;not.b32 _r188,_r19;and.b32 _r189,_r188,_r187;popc.b32 _r259,_r189;bra.uni _L13;_L6: mov.b32 _r257,0;
-bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d55,[_d3];and.b64 _d56,_d55,1;setp.ne.b64 _p35,_d56,0;not.pred _p36,_p35;@_p36 bra _L5;_L31: .pragma "nounroll";mov.u64 _d7,%%globaltimer;
-sub.s64 _d8,_d7,_d162;ld.b64 _d50,[_d3+192];ld.b64 _d51,[_d50];shr.u64 _d52,_d51,3;setp.le.u64 _p32,_d8,_d52;@_p32 bra _L33;add.s32 _r257,_r257,1;setp.eq.b32 _p33,_r257,8;mov.b64 _d162,_d7;
-@_p33 bra _L34;_L33: setp.gt.u64 _p34,_d8,32000;@_p34 bra _L35;bra.uni _L32;_L35: shr.u64 _d53,_d8,7;min.u64 _d54,_d53,4000;cvt.u32.u64 _r70,_d54;nanosleep.u32 _r70;bra.uni _L32;_L11:
-fence.acq_rel.sys;_L12: and.b32 _r191,_r262,65535;prmt.b32 _r190,_r191,0,0x123U;st.relaxed.sys.global.u32 [_d5],_r190;setp.eq.b64 _p77,_d6,0;@_p77 bra _L9;@_p76 bra _L36;bra.uni _L37;_L36:
-fence.acq_rel.gpu;bra.uni _L38;_L37: fence.acq_rel.sys;_L38: shr.u32 _r192,_r190,8;prmt.b32 _r193,_r4,0,0x123U;shr.u32 _r194,_r193,8;cvt.u64.u32 _d94,_r194;shl.b64 _d95,_d94,32;cvt.u64.u32 _d96,_r192;
-or.b64 _d93,_d95,_d96;st.mmio.relaxed.sys.global.u64 [_d6],_d93;_L9: sub.s32 _r196,_r262,_r7;mul.wide.u32 _d99,_r196,8;not.b64 _d100,_d99;mov.u32 _r195,%%lanemask_lt; shr.u32 _r195,_r195,31;
-cvt.u64.u32 _d101,_r195;or.b64 _d98,_d101,_d100;atom.release.gpu.global.add.u64 _d97,[_d3],_d98;_L4: mov.u64 _d102,%%globaltimer;ld.b64 _d11,[_d3+192];mov.pred _p138,0;_L39: .pragma "nounroll";
-setp.ne.b32 _p78,_r269,26;mov.b32 _r272,_r269;@_p78 bra _L40;ld.acquire.gpu.global.u64 _d166,[_d129];setp.gt.u64 _p79,_d166,4294967295;cvt.u32.u64 _r197,_d166;sub.s32 _r270,_r197,_r2;
-setp.gt.s32 _p80,_r270,-1;or.pred _p81,_p79,_p80;@_p81 bra _L41;ld.b32 _r198,[_d3+168];and.b32 _r28,_r198,1;setp.eq.b32 _p82,_r28,0;add.s64 _d110,_d3,528;@_p82 bra _L42;bra.uni _L43;_L42:
-ld.b64 _d12,[_d3+176];add.s64 _d103,_d12,60;ld.acquire.sys.global.u32 _r202,[_d103];prmt.b32 _r29,_r202,0,0x123U;and.b32 _r203,_r29,240;setp.ne.b32 _p85,_r203,208;@_p85 bra _L44;add.s64 _d108,_d12,52;
-ld.relaxed.sys.global.u32 _r205,[_d108];ld.b64 _d13,[_d3+248];setp.eq.b64 _p87,_d13,0;@_p87 bra _L45;ld.acquire.sys.global.u32 _r207,[_d13];setp.ne.b32 _p88,_r207,0;mov.b64 _d164,34359738368;
-@_p88 bra _L46;_L45: shr.u32 _r206,_r205,24;cvt.u16.u32 _s1,_r206;add.s16 _s5,_s1,-18;setp.lt.u16 _p89,_s5,2;@_p89 bra _L47;mov.b64 _d164,34359738368;setp.eq.b16 _p90,_s1,240;@_p90 bra _L46;
-setp.ne.b16 _p91,_s1,21;@_p91 bra _L48;bra.uni _L46;_L48: mov.b64 _d164,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r199,[_d110];setp.eq.b32 _p83,_r199,0;@_p83 bra _L49;bra.uni _L50;
-_L49: mov.b32 _r201,1;atom.relaxed.gpu.global.or.b32 _r200,[_d110],_r201;setp.eq.b32 _p84,_r200,0;@_p84 bra _L42;bra.uni _L50;_L44: add.s32 _r204,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r204; }
-cvt.u16.u64 _s3,_d166;setp.eq.b16 _p86,_s2,_s3;@_p86 bra _L51;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d104,_s4;add.s64 _d105,_d166,_d104;and.b64 _d107,_d105,4294967295;
-atom.release.gpu.global.cas.b64 _d106,[_d129],_d166,_d107;bra.uni _L51;_L47: mov.b64 _d164,38654705664;_L46: ld.relaxed.gpu.global.u64 _d165,[_d129];_L52: .pragma "nounroll";
-setp.gt.u64 _p92,_d165,4294967295;@_p92 bra _L51;or.b64 _d109,_d165,_d164;atom.release.gpu.global.cas.b64 _d14,[_d129],_d165,_d109;setp.eq.b64 _p93,_d14,_d165;mov.b64 _d165,_d14;@_p93 bra _L51;
-bra.uni _L52;_L51: @_p82 bra _L50;mov.b32 _r208,0;st.relaxed.gpu.global.u32 [_d110],_r208;_L50: ld.acquire.gpu.global.u64 _d166,[_d129];cvt.u32.u64 _r209,_d166;sub.s32 _r270,_r209,_r2;_L41:
-setp.lt.u64 _p94,_d166,4294967296;setp.lt.s32 _p95,_r270,0;mov.b32 _r272,26;and.pred _p96,_p94,_p95;@_p96 bra _L40;{ .reg .b32 tmp; mov.b64 {tmp,_r210},_d166; }setp.gt.u64 _p97,_d166,111669149695;
-selp.b32 _r30,24,_r210,_p97;mov.b32 _r271,7;setp.eq.b32 _p98,_r30,10;@_p98 bra _L53;setp.eq.b32 _p99,_r30,6;@_p99 bra _L53;setp.ne.b32 _p100,_r30,0;@_p100 bra _L54;mov.b32 _r271,26;bra.uni _L53;_L54:
-mov.b32 _r271,_r30;_L53: setp.eq.b32 _p101,_r271,26;selp.b32 _r272,0,_r271,_p101;_L40: setp.ne.b32 _p102,_r272,26;or.pred _p103,_p138,_p102;selp.b32 _r273,_r272,6,_p102;@_p103 bra _L55;
-mov.u64 _d111,%%globaltimer;sub.s64 _d15,_d111,_d102;min.u64 _d112,_d161,3000;setp.gt.u64 _p104,_d112,_d15;@_p104 bra _L56;shr.u64 _d113,_d111,17;cvt.u32.u64 _r211,_d113;or.b32 _r215,_r211,1;
-add.s64 _d114,_d11,32;ld.relaxed.gpu.global.u32 _r214,[_d114];sub.s32 _r212,_r214,_r215;setp.lt.u32 _p105,_r212,3;@_p105 bra _L56;setp.ne.b32 _p106,_r214,0;@_p106 bra _L57;bra.uni _L58;_L57:
-atom.relaxed.gpu.global.cas.b32 _r213,[_d114],_r214,_r215;setp.eq.b32 _p107,_r213,_r214;@_p107 bra _L58;bra.uni _L56;_L58: ld.b64 _d16,[_d11+24];setp.eq.b64 _p108,_d16,0;mov.pred _p139,0;
-@_p108 bra _L59;ld.relaxed.sys.global.u32 _r216,[_d16];setp.ne.b32 _p139,_r216,0;_L59: setp.eq.b32 _p109,_r214,0;xor.pred _p110,_p109,_p139;not.pred _p111,_p110;@_p111 bra _L60;
-selp.b32 _r217,0,_r215,_p139;st.relaxed.gpu.global.u32 [_d114],_r217;_L60: mov.b32 _r273,10;@_p139 bra _L55;_L56: setp.ge.u64 _p138,_d15,_d161;setp.lt.u64 _p112,_d15,32001;@_p112 bra _L39;
-shr.u64 _d115,_d15,7;min.u64 _d116,_d115,4000;cvt.u32.u64 _r218,_d116;nanosleep.u32 _r218;bra.uni _L39;_L55: mov.u64 _d117,%%globaltimer;sub.s64 _d120,_d117,_d102;setp.lt.u64 _p114,_d120,50000;
-@_p114 bra _L61;add.s64 _d119,_d3,520;atom.relaxed.gpu.global.add.u64 _d118,[_d119],_d120;_L61: setp.gt.u32 _p113,_r273,25;selp.b32 _r277,24,_r273,_p113;setp.eq.b32 _p115,_r277,0;mov.b32 _r278,0;
-@_p115 bra _L62;ld.b64 _d121,[_d3+184];setp.eq.b64 _p116,_d121,0;mov.b32 _r275,0;mov.b32 _r274,_r275;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r274,[_d121];_L63: ld.b64 _d122,[_d3+192];
-ld.b64 _d123,[_d122+8];setp.eq.b64 _p117,_d123,0;@_p117 bra _L64;ld.relaxed.sys.global.u32 _r219,[_d123];shl.b32 _r220,_r219,4;and.b32 _r275,_r220,65520;_L64: ld.acquire.gpu.global.u64 _d124,[_d129];
-cvt.u32.u64 _r221,_d124;add.s32 _r222,_r274,_r221;shl.b32 _r223,_r222,17;or.b32 _r224,_r223,_r275;or.b32 _r276,_r224,65536;xor.b32 _r225,_r276,_r256;setp.gt.u32 _p118,_r225,65535;@_p118 bra _L65;
-setp.gt.u32 _p119,_r225,15;or.pred _p120,_p117,_p119;and.b32 _r226,_r256,15;selp.b32 _r227,1,0,_p120;add.s32 _r228,_r226,_r227;or.b32 _r276,_r228,_r276;_L65: shr.u32 _r229,_r276,3;
-and.b32 _r230,_r229,1;setp.ne.b32 _p121,_r230,0;setp.ne.b32 _p122,_r277,6;or.pred _p123,_p122,_p121;@_p123 bra _L66;ld.b64 _d125,[_d3+192];ld.b64 _d126,[_d125];shr.u64 _d161,_d126,3;
-mov.b32 _r256,_r276;bra.uni _L3;_L34: ld.relaxed.gpu.global.u64 _d163,[_d129];_L67: .pragma "nounroll";shr.u64 _d9,_d163,32;setp.ne.b64 _p37,_d9,0;@_p37 bra _L68;or.b64 _d57,_d163,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d129],_d163,_d57;setp.eq.b64 _p41,_d10,_d163;mov.b32 _r269,6;mov.b64 _d163,_d10;@_p41 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r71,_d9;
-setp.gt.u64 _p38,_d163,111669149695;selp.b32 _r8,24,_r71,_p38;mov.b32 _r269,7;setp.eq.b32 _p39,_r8,6;@_p39 bra _L69;setp.eq.b32 _p40,_r8,10;@_p40 bra _L69;mov.b32 _r269,_r8;_L69: mov.b64 _d59,4;
-atom.relaxed.gpu.global.or.b64 _d58,[_d3],_d59;bra.uni _L4;_L66: ld.relaxed.gpu.global.u64 _d127,[_d3];ld.acquire.gpu.global.u64 _d128,[_d129];ld.b64 _d17,[_d3+192];ld.b64 _d130,[_d17+96];
-setp.eq.b64 _p124,_d130,0;@_p124 bra _L70;add.s64 _d131,_d17,104;mov.b32 _r232,1;atom.relaxed.gpu.global.add.u32 _r231,[_d131],_r232;and.b32 _r31,_r231,15;shl.b32 _r234,_r232,_r31;
-add.s64 _d144,_d17,108;atom.acquire.gpu.global.or.b32 _r233,[_d144],_r234;and.b32 _r235,_r234,_r233;setp.ne.b32 _p125,_r235,0;@_p125 bra _L70;shr.u64 _d140,_d127,32;and.b64 _d142,_d128,4294967295;
-ld.b64 _d145,[_d17+96];mul.wide.u32 _d146,_r31,64;add.s64 _d132,_d145,_d146;mov.b64 _d133,0;st.relaxed.sys.global.u64 [_d132],_d133;fence.acq_rel.sys;shl.b32 _r243,_r277,16;or.b32 _r244,_r243,774;
-mov.u32 _r236,%%ctaid.x;mov.u32 _r237,%%ctaid.y;mov.u32 _r238,%%ctaid.z;mov.u32 _r239,%%nctaid.y;mad.lo.s32 _r245,_r239,_r238,_r237;mov.u32 _r240,%%nctaid.x;mad.lo.s32 _r246,_r245,_r240,_r236;
-cvt.u64.u32 _d147,_r246;shl.b64 _d148,_d147,32;cvt.u64.u32 _d149,_r244;or.b64 _d135,_d148,_d149;add.s64 _d134,_d132,8;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d132,16;
-st.relaxed.sys.global.u64 [_d136],_d137;add.s64 _d138,_d132,24;st.relaxed.sys.global.u64 [_d138],_d133;add.s64 _d139,_d132,32;st.relaxed.sys.global.u64 [_d139],_d140;add.s64 _d141,_d132,40;
-st.relaxed.sys.global.u64 [_d141],_d142;cvt.u64.u32 _d150,_r231;add.s64 _d143,_d150,1;st.release.sys.global.u64 [_d132],_d143;not.b32 _r242,_r234;atom.release.gpu.global.and.b32 _r241,[_d144],_r242;
-_L70: ld.relaxed.gpu.global.u64 _d167,[_d129];_L71: .pragma "nounroll";shr.u64 _d18,_d167,32;setp.ne.b64 _p126,_d18,0;@_p126 bra _L72;cvt.u64.u32 _d152,_r277;shl.b64 _d153,_d152,32;
-or.b64 _d151,_d167,_d153;atom.release.gpu.global.cas.b64 _d19,[_d129],_d167,_d151;setp.eq.b64 _p130,_d19,_d167;mov.b64 _d167,_d19;@_p130 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r247,_d18;
-setp.gt.u64 _p127,_d167,111669149695;selp.b32 _r32,24,_r247,_p127;mov.b32 _r277,7;setp.eq.b32 _p128,_r32,6;@_p128 bra _L73;setp.eq.b32 _p129,_r32,10;@_p129 bra _L73;mov.b32 _r277,_r32;_L73:
-mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d3],_d155;mov.b32 _r278,_r277;_L62: setp.eq.b32 _p131,_r278,0;selp.b32 _r279,26,_r278,_p131;_L2: setp.ne.b32 _p132,_r279,26;@_p132 bra _L1;
-and.b32 _r56,_r1,4;setp.eq.b64 _p18,_d29,0;add.s64 _d42,_d29,_d20;setp.eq.b32 _p19,_r56,0;setp.ne.b32 _p20,_r55,0;mov.b64 _d158,%4;selp.b64 _d157,0,_d42,_p18;or.pred _p1,_p19,_p20;@_p1 bra _L74;
-bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76: atom.relaxed.sys.global.add.u64 _d156,[_d157],_d158;add.s64 _d159,_d3,512;mov.b64 _d160,0;
-st.relaxed.gpu.global.u64 [_d159],_d160;mov.b32 _r279,26;_L1: setp.eq.b32 _p133,_r279,26;selp.b32 _r280,0,_r279,_p133;_L0: bar.warp.sync _r252;setp.eq.b32 _p134,_r252,0;mov.b32 _r281,32;
-@_p134 bra _L77;add.s32 _r248,_r252,-1;not.b32 _r249,_r252;and.b32 _r250,_r249,_r248;popc.b32 _r281,_r250;_L77: shfl.sync.idx.b32 _r251,_r280,_r281,31,_r252;setp.gt.u32 _p135,_r251,25;
-selp.b32 _r253,24,_r251,_p135;setp.eq.b32 _p136,_r253,0;selp.b32 _r254,26,_r253,_p136;setp.eq.b32 _p137,_r254,26;selp.b32 _r255,0,_r254,_p137;mov.b32 _v0,_r255;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<140>;.reg .b16 _s<6>;.reg .b32 _r<283>;.reg .b64 _d<164>;mov.b32 _r36,1;mov.b32 _r37,-1;{ .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r253,vote,_r37; }
+bar.warp.sync _r253;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r253;setp.ne.b32 _p2,_r39,0;mov.b32 _r281,0;@_p2 bra _L0;mov.b64 _d23,%1;mov.b64 _d1,%2;shr.u64 _d19,_d1,59;setp.ne.b64 _p3,_d19,5;
+setp.ne.b64 _p4,_d19,0;selp.b32 _r40,11,1,_p4;selp.b32 _r280,_r40,1,_p3;and.b64 _d20,_d1,-72057594037927936;setp.ne.b64 _p5,_d20,3314649325744685056;setp.eq.b64 _p6,_d23,0;or.pred _p7,_p5,_p6;
+@_p7 bra _L1;mov.b32 _r35,%6;mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d23];add.s64 _d26,_d23,16;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d23,32;
+ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d30,_d21,_d18;and.b64 _d31,_d30,7;setp.eq.b64 _p8,_d31,0;shr.u64 _d32,_d25,40;cvt.u32.u64 _r41,_d32;cvt.u32.u64 _r42,_d1;
+setp.eq.b32 _p9,_r41,_r42;shr.u64 _d33,_d25,39;cvt.u32.u64 _r43,_d33;shl.b32 _r44,_r42,1;setp.eq.b32 _p10,_r43,_r44;selp.b32 _r45,3,1,_p10;setp.ge.u64 _p11,_d22,_d18;sub.s64 _d34,_d22,_d18;
+setp.gt.u64 _p12,_d34,7;selp.b32 _r46,_r45,2,_p9;shr.u64 _d35,_d1,48;cvt.u32.u64 _r47,_d35;and.b32 _r48,_r47,255;setp.gt.u32 _p13,_r34,_r48;selp.b32 _r49,5,26,_p13;selp.b32 _r50,_r49,4,_p8;
+selp.b32 _r51,_r50,_r46,_p10;selp.b32 _r52,_r51,_r46,_p12;selp.b32 _r53,_r52,_r46,_p11;setp.gt.u32 _p14,_r35,1;selp.b32 _r54,1,26,_p14;setp.eq.b32 _p15,_r53,26;selp.b32 _r280,_r54,_r53,_p15;
+setp.ne.b32 _p16,_r280,26;@_p16 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d25; }and.b32 _r55,_r1,34;setp.ne.b32 _p17,_r55,2;mov.b32 _r280,25;@_p17 bra _L1;mul.wide.u32 _d39,_r34,640;
+add.s64 _d137,_d24,_d39;add.s64 _d36,_d137,260;ld.relaxed.gpu.global.u32 _r56,[_d36];ld.relaxed.gpu.global.u64 _d37,[_d137];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d37; }add.s64 _d130,_d137,384;
+ld.acquire.gpu.global.u64 _d38,[_d130];setp.lt.u64 _p21,_d38,4294967296;cvt.u32.u64 _r58,_d38;sub.s32 _r59,_r58,_r2;setp.gt.s32 _p22,_r59,-1;mov.b32 _r280,26;and.pred _p23,_p21,_p22;@_p23 bra _L2;
+mov.b32 _r257,0;mov.b64 _d157,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d41,[_d137];cvt.u32.u64 _r60,_d41;shr.u32 _r61,_r60,3;setp.ne.b32 _p24,_r61,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d41; }sub.s32 _r63,_r62,_r61;and.b32 _r64,_r63,31;setp.eq.b32 _p25,_r64,0;selp.b32 _r65,-31,0,_p25;selp.b32 _r66,_r65,0,_p24;add.s32 _r67,_r61,_r2;
+sub.s32 _r68,_r62,_r67;add.s32 _r69,_r68,_r66;setp.gt.s32 _p26,_r69,-1;mov.b32 _r270,26;@_p26 bra _L4;ld.b64 _d2,[_d137+136];ld.v2.b64 {_d3,_d4},[_d137+144];ld.v4.b32 {_r3,_r4,_r5,_r70},[_d137+160];
+mov.b64 _d43,2;atom.release.gpu.global.or.b64 _d42,[_d137],_d43;and.b64 _d44,_d42,2;setp.ne.b64 _p27,_d44,0;@_p27 bra _L4;and.b64 _d45,_d42,1;setp.ne.b64 _p28,_d45,0;not.pred _p29,_p28;@_p29 bra _L5;
+mov.u64 _d158,%%globaltimer;ld.relaxed.gpu.global.u64 _d46,[_d137];and.b64 _d47,_d46,1;setp.ne.b64 _p30,_d47,0;not.pred _p31,_p30;@_p31 bra _L5;bra.uni _L6;_L5: mov.b64 _d59,3;
+atom.acquire.gpu.global.xor.b64 _d58,[_d137],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d58; }cvt.u32.u64 _r73,_d58;shr.u32 _r74,_r73,3;sub.s32 _r7,_r6,_r74;shr.u64 _d60,_d58,2;and.b64 _d61,_d60,1;
+setp.ne.b64 _p42,_d61,0;setp.eq.b32 _p43,_r74,0;or.pred _p44,_p42,_p43;mov.b32 _r263,_r7;@_p44 bra _L7;bra.uni _L8;_L7: setp.eq.b32 _p75,_r263,_r7;@_p75 bra _L9;and.b32 _r27,_r5,1;
+setp.eq.b32 _p76,_r27,0;@_p76 bra _L10;bra.uni _L11;_L10: fence.acq_rel.gpu;bra.uni _L12;_L13: setp.eq.b32 _p73,_r260,0;@_p73 bra _L7;add.s32 _r263,_r260,_r263;sub.s32 _r261,_r263,_r6;_L14:
+setp.lt.s32 _p74,_r261,0;@_p74 bra _L8;bra.uni _L7;_L8: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r75,_r263,_r9;shr.u32 _r76,_r75,5;mul.wide.u32 _d78,_r76,8;add.s64 _d63,_d2,_d78;
+ld.relaxed.gpu.global.u64 _d62,[_d63];add.s32 _r77,_r263,32;and.b32 _r78,_r77,_r9;shr.u32 _r79,_r78,5;mul.wide.u32 _d79,_r79,8;add.s64 _d65,_d2,_d79;ld.relaxed.gpu.global.u64 _d64,[_d65];
+add.s32 _r80,_r263,64;and.b32 _r81,_r80,_r9;shr.u32 _r82,_r81,5;mul.wide.u32 _d80,_r82,8;add.s64 _d67,_d2,_d80;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r83,_r263,96;and.b32 _r84,_r83,_r9;
+shr.u32 _r85,_r84,5;mul.wide.u32 _d81,_r85,8;add.s64 _d69,_d2,_d81;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r86,_r263,128;and.b32 _r87,_r86,_r9;shr.u32 _r88,_r87,5;mul.wide.u32 _d82,_r88,8;
+add.s64 _d71,_d2,_d82;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r89,_r263,160;and.b32 _r90,_r89,_r9;shr.u32 _r91,_r90,5;mul.wide.u32 _d83,_r91,8;add.s64 _d73,_d2,_d83;
+ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r92,_r263,192;and.b32 _r93,_r92,_r9;shr.u32 _r94,_r93,5;mul.wide.u32 _d84,_r94,8;add.s64 _d75,_d2,_d84;ld.relaxed.gpu.global.u64 _d74,[_d75];
+add.s32 _r95,_r263,224;and.b32 _r96,_r95,_r9;shr.u32 _r97,_r96,5;mul.wide.u32 _d85,_r97,8;add.s64 _d77,_d2,_d85;ld.relaxed.gpu.global.u64 _d76,[_d77];cvt.u32.u64 _r98,_d62;max.u32 _r17,_r3,32;
+and.b32 _r99,_r263,_r17;setp.ne.b32 _p45,_r99,0;selp.b32 _r100,-1,0,_p45;xor.b32 _r101,_r98,_r100;and.b32 _r102,_r263,31;shr.u32 _r103,_r101,_r102;not.b32 _r18,_r103;setp.eq.b32 _p46,_r18,0;
+mov.b32 _r259,32;@_p46 bra _L15;add.s32 _r104,_r18,-1;not.b32 _r105,_r18;and.b32 _r106,_r105,_r104;popc.b32 _r259,_r106;_L15: and.b32 _r16,_r263,-32;add.s32 _r263,_r259,_r263;sub.s32 _r107,_r263,_r16;
+add.s32 _r108,_r107,-32;setp.lt.s32 _p47,_r108,0;@_p47 bra _L16;cvt.u32.u64 _r109,_d64;and.b32 _r110,_r263,_r17;setp.ne.b32 _p48,_r110,0;selp.b32 _r111,-1,0,_p48;xor.b32 _r112,_r109,_r111;
+and.b32 _r113,_r263,31;shr.u32 _r114,_r112,_r113;not.b32 _r20,_r114;setp.eq.b32 _p49,_r20,0;mov.b32 _r262,32;@_p49 bra _L17;add.s32 _r115,_r20,-1;not.b32 _r116,_r20;and.b32 _r117,_r116,_r115;
+popc.b32 _r262,_r117;_L17: add.s32 _r263,_r262,_r263;_L16: sub.s32 _r118,_r263,_r16;add.s32 _r119,_r118,-64;setp.lt.s32 _p50,_r119,0;@_p50 bra _L18;cvt.u32.u64 _r10,_d66;and.b32 _r120,_r263,_r17;
+setp.ne.b32 _p51,_r120,0;selp.b32 _r121,-1,0,_p51;xor.b32 _r122,_r10,_r121;and.b32 _r123,_r263,31;shr.u32 _r124,_r122,_r123;not.b32 _r21,_r124;setp.eq.b32 _p52,_r21,0;mov.b32 _r264,32;@_p52 bra _L19;
+add.s32 _r125,_r21,-1;not.b32 _r126,_r21;and.b32 _r127,_r126,_r125;popc.b32 _r264,_r127;_L19: add.s32 _r263,_r264,_r263;_L18: sub.s32 _r128,_r263,_r16;add.s32 _r129,_r128,-96;setp.lt.s32 _p53,_r129,0;
+@_p53 bra _L20;cvt.u32.u64 _r11,_d68;and.b32 _r130,_r263,_r17;setp.ne.b32 _p54,_r130,0;selp.b32 _r131,-1,0,_p54;xor.b32 _r132,_r11,_r131;and.b32 _r133,_r263,31;shr.u32 _r134,_r132,_r133;
+not.b32 _r22,_r134;setp.eq.b32 _p55,_r22,0;mov.b32 _r265,32;@_p55 bra _L21;add.s32 _r135,_r22,-1;not.b32 _r136,_r22;and.b32 _r137,_r136,_r135;popc.b32 _r265,_r137;_L21: add.s32 _r263,_r265,_r263;_L20:
+sub.s32 _r138,_r263,_r16;add.s32 _r139,_r138,-128;setp.lt.s32 _p56,_r139,0;@_p56 bra _L22;cvt.u32.u64 _r12,_d70;and.b32 _r140,_r263,_r17;setp.ne.b32 _p57,_r140,0;selp.b32 _r141,-1,0,_p57;
+xor.b32 _r142,_r12,_r141;and.b32 _r143,_r263,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p58,_r23,0;mov.b32 _r266,32;@_p58 bra _L23;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;
+and.b32 _r147,_r146,_r145;popc.b32 _r266,_r147;_L23: add.s32 _r263,_r266,_r263;_L22: sub.s32 _r148,_r263,_r16;add.s32 _r149,_r148,-160;setp.lt.s32 _p59,_r149,0;@_p59 bra _L24;cvt.u32.u64 _r13,_d72;
+and.b32 _r150,_r263,_r17;setp.ne.b32 _p60,_r150,0;selp.b32 _r151,-1,0,_p60;xor.b32 _r152,_r13,_r151;and.b32 _r153,_r263,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p61,_r24,0;
+mov.b32 _r267,32;@_p61 bra _L25;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;popc.b32 _r267,_r157;_L25: add.s32 _r263,_r267,_r263;_L24: sub.s32 _r158,_r263,_r16;
+add.s32 _r159,_r158,-192;setp.lt.s32 _p62,_r159,0;@_p62 bra _L26;cvt.u32.u64 _r14,_d74;and.b32 _r160,_r263,_r17;setp.ne.b32 _p63,_r160,0;selp.b32 _r161,-1,0,_p63;xor.b32 _r162,_r14,_r161;
+and.b32 _r163,_r263,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p64,_r25,0;mov.b32 _r268,32;@_p64 bra _L27;add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;
+popc.b32 _r268,_r167;_L27: add.s32 _r263,_r268,_r263;_L26: sub.s32 _r168,_r263,_r16;add.s32 _r169,_r168,-224;setp.lt.s32 _p65,_r169,0;@_p65 bra _L28;cvt.u32.u64 _r15,_d76;and.b32 _r170,_r263,_r17;
+setp.ne.b32 _p66,_r170,0;selp.b32 _r171,-1,0,_p66;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r263,31;shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p67,_r26,0;mov.b32 _r269,32;@_p67 bra _L29;
+add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r269,_r177;_L29: add.s32 _r263,_r269,_r263;_L28: add.s32 _r178,_r16,256;setp.ne.b32 _p68,_r263,_r178;
+sub.s32 _r261,_r263,_r6;setp.lt.s32 _p69,_r261,0;and.pred _p70,_p68,_p69;@_p70 bra _L30;bra.uni _L14;_L30: and.b32 _r179,_r263,31;or.b32 _r180,_r179,32;mov.b64 _d89,1;shl.b64 _d88,_d89,_r180;
+and.b32 _r181,_r263,_r9;shr.u32 _r182,_r181,5;mul.wide.u32 _d90,_r182,8;add.s64 _d87,_d2,_d90;atom.relaxed.gpu.global.or.b64 _d86,[_d87],_d88;and.b32 _r183,_r263,_r17;setp.ne.b32 _p71,_r183,0;
+cvt.u32.u64 _r184,_d86;selp.b32 _r185,-1,0,_p71;xor.b32 _r186,_r184,_r185;shr.u32 _r187,_r186,_r179;not.b32 _r19,_r187;setp.eq.b32 _p72,_r19,0;mov.b32 _r260,32;@_p72 bra _L13;add.s32 _r188,_r19,-1;
+not.b32 _r189,_r19;and.b32 _r190,_r189,_r188;popc.b32 _r260,_r190;bra.uni _L13;_L6: mov.b32 _r258,0;bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d53,[_d137];and.b64 _d54,_d53,1;
+setp.ne.b64 _p35,_d54,0;not.pred _p36,_p35;@_p36 bra _L5;_L31: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d158;ld.b64 _d48,[_d137+192];ld.b64 _d49,[_d48];shr.u64 _d50,_d49,3;
+setp.le.u64 _p32,_d6,_d50;@_p32 bra _L33;add.s32 _r258,_r258,1;setp.eq.b32 _p33,_r258,8;mov.b64 _d158,_d5;@_p33 bra _L34;_L33: setp.gt.u64 _p34,_d6,32000;@_p34 bra _L35;bra.uni _L32;_L35:
+shr.u64 _d51,_d6,7;min.u64 _d52,_d51,4000;cvt.u32.u64 _r71,_d52;nanosleep.u32 _r71;bra.uni _L32;_L11: fence.acq_rel.sys;_L12: and.b32 _r192,_r263,65535;prmt.b32 _r191,_r192,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r191;setp.eq.b64 _p77,_d4,0;@_p77 bra _L9;@_p76 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;bra.uni _L38;_L37: fence.acq_rel.sys;_L38: shr.u32 _r193,_r191,8;
+prmt.b32 _r194,_r4,0,0x123U;shr.u32 _r195,_r194,8;cvt.u64.u32 _d92,_r195;shl.b64 _d93,_d92,32;cvt.u64.u32 _d94,_r193;or.b64 _d91,_d93,_d94;st.mmio.relaxed.sys.global.u64 [_d4],_d91;_L9:
+sub.s32 _r197,_r263,_r7;mul.wide.u32 _d97,_r197,8;not.b64 _d98,_d97;mov.u32 _r196,%%lanemask_lt; shr.u32 _r196,_r196,31;cvt.u64.u32 _d99,_r196;or.b64 _d96,_d99,_d98;
+atom.release.gpu.global.add.u64 _d95,[_d137],_d96;_L4: mov.u64 _d100,%%globaltimer;ld.b64 _d9,[_d137+192];mov.pred _p138,0;_L39: .pragma "nounroll";setp.ne.b32 _p78,_r270,26;mov.b32 _r273,_r270;
+@_p78 bra _L40;ld.acquire.gpu.global.u64 _d162,[_d130];setp.gt.u64 _p79,_d162,4294967295;cvt.u32.u64 _r198,_d162;sub.s32 _r271,_r198,_r2;setp.gt.s32 _p80,_r271,-1;or.pred _p81,_p79,_p80;
+@_p81 bra _L41;ld.b32 _r199,[_d137+168];and.b32 _r28,_r199,1;setp.eq.b32 _p82,_r28,0;add.s64 _d108,_d137,528;@_p82 bra _L42;bra.uni _L43;_L42: ld.b64 _d10,[_d137+176];add.s64 _d101,_d10,60;
+ld.acquire.sys.global.u32 _r203,[_d101];prmt.b32 _r29,_r203,0,0x123U;and.b32 _r204,_r29,240;setp.ne.b32 _p85,_r204,208;@_p85 bra _L44;add.s64 _d106,_d10,52;ld.relaxed.sys.global.u32 _r206,[_d106];
+ld.b64 _d11,[_d137+248];setp.eq.b64 _p87,_d11,0;@_p87 bra _L45;ld.acquire.sys.global.u32 _r208,[_d11];setp.ne.b32 _p88,_r208,0;mov.b64 _d160,34359738368;@_p88 bra _L46;_L45: shr.u32 _r207,_r206,24;
+cvt.u16.u32 _s1,_r207;add.s16 _s5,_s1,-18;setp.lt.u16 _p89,_s5,2;@_p89 bra _L47;mov.b64 _d160,34359738368;setp.eq.b16 _p90,_s1,240;@_p90 bra _L46;setp.ne.b16 _p91,_s1,21;@_p91 bra _L48;bra.uni _L46;
+_L48: mov.b64 _d160,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r200,[_d108];setp.eq.b32 _p83,_r200,0;@_p83 bra _L49;bra.uni _L50;_L49: mov.b32 _r202,1;
+atom.relaxed.gpu.global.or.b32 _r201,[_d108],_r202;setp.eq.b32 _p84,_r201,0;@_p84 bra _L42;bra.uni _L50;_L44: add.s32 _r205,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r205; }cvt.u16.u64 _s3,_d162;
+setp.eq.b16 _p86,_s2,_s3;@_p86 bra _L51;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d102,_s4;add.s64 _d103,_d162,_d102;and.b64 _d105,_d103,4294967295;atom.release.gpu.global.cas.b64 _d104,[_d130],_d162,_d105;
+bra.uni _L51;_L47: mov.b64 _d160,38654705664;_L46: ld.relaxed.gpu.global.u64 _d161,[_d130];_L52: .pragma "nounroll";setp.gt.u64 _p92,_d161,4294967295;@_p92 bra _L51;or.b64 _d107,_d161,_d160;
+atom.release.gpu.global.cas.b64 _d12,[_d130],_d161,_d107;setp.eq.b64 _p93,_d12,_d161;mov.b64 _d161,_d12;@_p93 bra _L51;bra.uni _L52;_L51: @_p82 bra _L50;mov.b32 _r209,0;
+st.relaxed.gpu.global.u32 [_d108],_r209;_L50: ld.acquire.gpu.global.u64 _d162,[_d130];cvt.u32.u64 _r210,_d162;sub.s32 _r271,_r210,_r2;_L41: setp.lt.u64 _p94,_d162,4294967296;setp.lt.s32 _p95,_r271,0;
+mov.b32 _r273,26;and.pred _p96,_p94,_p95;@_p96 bra _L40;{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d162; }setp.gt.u64 _p97,_d162,111669149695;selp.b32 _r30,24,_r211,_p97;mov.b32 _r272,7;
+setp.eq.b32 _p98,_r30,10;@_p98 bra _L53;setp.eq.b32 _p99,_r30,6;@_p99 bra _L53;setp.ne.b32 _p100,_r30,0;@_p100 bra _L54;mov.b32 _r272,26;bra.uni _L53;_L54: mov.b32 _r272,_r30;_L53:
+setp.eq.b32 _p101,_r272,26;selp.b32 _r273,0,_r272,_p101;_L40: setp.ne.b32 _p102,_r273,26;or.pred _p103,_p138,_p102;selp.b32 _r274,_r273,6,_p102;@_p103 bra _L55;mov.u64 _d109,%%globaltimer;
+sub.s64 _d13,_d109,_d100;min.u64 _d110,_d157,3000;setp.gt.u64 _p104,_d110,_d13;@_p104 bra _L56;shr.u64 _d111,_d109,17;cvt.u32.u64 _r212,_d111;or.b32 _r216,_r212,1;add.s64 _d112,_d9,32;
+ld.relaxed.gpu.global.u32 _r215,[_d112];sub.s32 _r213,_r215,_r216;setp.lt.u32 _p105,_r213,3;@_p105 bra _L56;setp.ne.b32 _p106,_r215,0;@_p106 bra _L57;bra.uni _L58;_L57:
+atom.relaxed.gpu.global.cas.b32 _r214,[_d112],_r215,_r216;setp.eq.b32 _p107,_r214,_r215;@_p107 bra _L58;bra.uni _L56;_L58: ld.b64 _d14,[_d9+24];setp.eq.b64 _p108,_d14,0;mov.pred _p139,0;
+@_p108 bra _L59;ld.relaxed.sys.global.u32 _r217,[_d14];setp.ne.b32 _p139,_r217,0;_L59: setp.eq.b32 _p109,_r215,0;xor.pred _p110,_p109,_p139;not.pred _p111,_p110;@_p111 bra _L60;
+selp.b32 _r218,0,_r216,_p139;st.relaxed.gpu.global.u32 [_d112],_r218;_L60: mov.b32 _r274,10;@_p139 bra _L55;_L56: setp.ge.u64 _p138,_d13,_d157;setp.lt.u64 _p112,_d13,32001;@_p112 bra _L39;
+shr.u64 _d113,_d13,7;min.u64 _d114,_d113,4000;cvt.u32.u64 _r219,_d114;nanosleep.u32 _r219;bra.uni _L39;_L55: mov.u64 _d115,%%globaltimer;sub.s64 _d118,_d115,_d100;setp.lt.u64 _p114,_d118,50000;
+@_p114 bra _L61;add.s64 _d117,_d137,520;atom.relaxed.gpu.global.add.u64 _d116,[_d117],_d118;_L61: setp.gt.u32 _p113,_r274,25;selp.b32 _r278,24,_r274,_p113;setp.eq.b32 _p115,_r278,0;mov.b32 _r279,0;
+@_p115 bra _L62;ld.b64 _d119,[_d137+184];setp.eq.b64 _p116,_d119,0;mov.b32 _r276,0;mov.b32 _r275,_r276;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r275,[_d119];_L63: ld.b64 _d120,[_d137+192];
+ld.b64 _d121,[_d120+8];setp.eq.b64 _p117,_d121,0;@_p117 bra _L64;ld.relaxed.sys.global.u32 _r220,[_d121];shl.b32 _r221,_r220,4;and.b32 _r276,_r221,65520;_L64: ld.acquire.gpu.global.u64 _d122,[_d130];
+cvt.u32.u64 _r222,_d122;add.s32 _r223,_r275,_r222;shl.b32 _r224,_r223,17;or.b32 _r225,_r224,_r276;or.b32 _r277,_r225,65536;xor.b32 _r226,_r277,_r257;setp.gt.u32 _p118,_r226,65535;@_p118 bra _L65;
+setp.gt.u32 _p119,_r226,15;or.pred _p120,_p117,_p119;and.b32 _r227,_r257,15;selp.b32 _r228,1,0,_p120;add.s32 _r229,_r227,_r228;or.b32 _r277,_r229,_r277;_L65: shr.u32 _r230,_r277,3;
+and.b32 _r231,_r230,1;setp.ne.b32 _p121,_r231,0;setp.ne.b32 _p122,_r278,6;or.pred _p123,_p122,_p121;ld.b64 _d15,[_d137+192];@_p123 bra _L66;ld.b64 _d123,[_d15];shr.u64 _d157,_d123,3;
+mov.b32 _r257,_r277;bra.uni _L3;_L34: ld.relaxed.gpu.global.u64 _d159,[_d130];_L67: .pragma "nounroll";shr.u64 _d7,_d159,32;setp.ne.b64 _p37,_d7,0;@_p37 bra _L68;or.b64 _d55,_d159,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d130],_d159,_d55;setp.eq.b64 _p41,_d8,_d159;mov.b32 _r270,6;mov.b64 _d159,_d8;@_p41 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r72,_d7;
+setp.gt.u64 _p38,_d159,111669149695;selp.b32 _r8,24,_r72,_p38;mov.b32 _r270,7;setp.eq.b32 _p39,_r8,6;@_p39 bra _L69;setp.eq.b32 _p40,_r8,10;@_p40 bra _L69;mov.b32 _r270,_r8;_L69: mov.b64 _d57,4;
+atom.relaxed.gpu.global.or.b64 _d56,[_d137],_d57;bra.uni _L4;_L66: ld.b64 _d124,[_d15+96];setp.eq.b64 _p124,_d124,0;@_p124 bra _L70;add.s64 _d125,_d15,104;mov.b32 _r233,1;
+atom.relaxed.gpu.global.add.u32 _r232,[_d125],_r233;add.s32 _r31,_r232,1;and.b32 _r32,_r31,15;shl.b32 _r235,_r233,_r32;add.s64 _d141,_d15,108;atom.acquire.gpu.global.or.b32 _r234,[_d141],_r235;
+and.b32 _r236,_r235,_r234;setp.ne.b32 _p125,_r236,0;@_p125 bra _L70;ld.b64 _d142,[_d15+96];mul.wide.u32 _d143,_r32,64;add.s64 _d126,_d142,_d143;mov.b64 _d127,0;st.relaxed.sys.global.u64 [_d126],_d127;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d128,[_d137];shr.u64 _d134,_d128,32;ld.acquire.gpu.global.u64 _d129,[_d130];and.b64 _d132,_d129,4294967295;add.s64 _d131,_d126,40;
+st.relaxed.sys.global.u64 [_d131],_d132;add.s64 _d133,_d126,32;st.relaxed.sys.global.u64 [_d133],_d134;add.s64 _d135,_d126,24;st.relaxed.sys.global.u64 [_d135],_d127;add.s64 _d136,_d126,16;
+st.relaxed.sys.global.u64 [_d136],_d137;shl.b32 _r244,_r278,16;or.b32 _r245,_r244,774;mov.u32 _r237,%%ctaid.x;mov.u32 _r238,%%ctaid.y;mov.u32 _r239,%%ctaid.z;mov.u32 _r240,%%nctaid.y;
+mad.lo.s32 _r246,_r240,_r239,_r238;mov.u32 _r241,%%nctaid.x;mad.lo.s32 _r247,_r246,_r241,_r237;cvt.u64.u32 _d144,_r247;shl.b64 _d145,_d144,32;cvt.u64.u32 _d146,_r245;or.b64 _d139,_d145,_d146;
+add.s64 _d138,_d126,8;st.relaxed.sys.global.u64 [_d138],_d139;cvt.u64.u32 _d140,_r31;st.release.sys.global.u64 [_d126],_d140;not.b32 _r243,_r235;atom.release.gpu.global.and.b32 _r242,[_d141],_r243;
+_L70: ld.relaxed.gpu.global.u64 _d163,[_d130];_L71: .pragma "nounroll";shr.u64 _d16,_d163,32;setp.ne.b64 _p126,_d16,0;@_p126 bra _L72;cvt.u64.u32 _d148,_r278;shl.b64 _d149,_d148,32;
+or.b64 _d147,_d163,_d149;atom.release.gpu.global.cas.b64 _d17,[_d130],_d163,_d147;setp.eq.b64 _p130,_d17,_d163;mov.b64 _d163,_d17;@_p130 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r248,_d16;
+setp.gt.u64 _p127,_d163,111669149695;selp.b32 _r33,24,_r248,_p127;mov.b32 _r278,7;setp.eq.b32 _p128,_r33,6;@_p128 bra _L73;setp.eq.b32 _p129,_r33,10;@_p129 bra _L73;mov.b32 _r278,_r33;_L73:
+mov.b64 _d151,4;atom.relaxed.gpu.global.or.b64 _d150,[_d137],_d151;mov.b32 _r279,_r278;_L62: setp.eq.b32 _p131,_r279,0;selp.b32 _r280,26,_r279,_p131;_L2: setp.ne.b32 _p132,_r280,26;@_p132 bra _L1;
+and.b32 _r57,_r1,4;setp.eq.b64 _p18,_d27,0;add.s64 _d40,_d27,_d18;setp.eq.b32 _p19,_r57,0;setp.ne.b32 _p20,_r56,0;mov.b64 _d154,%4;selp.b64 _d153,0,_d40,_p18;or.pred _p1,_p19,_p20;@_p1 bra _L74;
+bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76: atom.relaxed.sys.global.add.u64 _d152,[_d153],_d154;add.s64 _d155,_d137,512;mov.b64 _d156,0;
+st.relaxed.gpu.global.u64 [_d155],_d156;mov.b32 _r280,26;_L1: setp.eq.b32 _p133,_r280,26;selp.b32 _r281,0,_r280,_p133;_L0: bar.warp.sync _r253;setp.eq.b32 _p134,_r253,0;mov.b32 _r282,32;
+@_p134 bra _L77;add.s32 _r249,_r253,-1;not.b32 _r250,_r253;and.b32 _r251,_r250,_r249;popc.b32 _r282,_r251;_L77: shfl.sync.idx.b32 _r252,_r281,_r282,31,_r253;setp.gt.u32 _p135,_r252,25;
+selp.b32 _r254,24,_r252,_p135;setp.eq.b32 _p136,_r254,0;selp.b32 _r255,26,_r254,_p136;setp.eq.b32 _p137,_r255,26;selp.b32 _r256,0,_r255,_p137;mov.b32 _v0,_r256;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1293,121 +1287,121 @@ selp.b32 _r253,24,_r251,_p135;setp.eq.b32 _p136,_r253,0;selp.b32 _r254,26,_r253,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_add_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b16 _s<6>;.reg .b32 _r<318>;.reg .b64 _d<168>;mov.u32 _r38,%8;setp.ne.b32 _p2,_r38,0;mov.u32 _r39,%%ntid.x;mov.u32 _r40,%%ntid.y;mov.u32 _r41,%%tid.z;
-mov.u32 _r42,%%tid.y;mad.lo.s32 _r45,_r41,_r40,_r42;mov.u32 _r43,%%tid.x;mad.lo.s32 _r1,_r45,_r39,_r43;mul.lo.s32 _r46,_r40,_r39;mov.u32 _r44,%%ntid.z;mul.lo.s32 _r2,_r46,_r44;@_p2 bra _L0;
-bra.uni _L1;_L0: and.b32 _r48,_r1,-128;sub.s32 _r49,_r2,_r48;min.u32 _r50,_r49,128;and.b32 _r51,_r50,31;setp.eq.b32 _p3,_r51,0;and.b32 _r52,_r50,224;add.s32 _r53,_r52,32;selp.b32 _r292,_r50,_r53,_p3;
-shr.u32 _r54,_r1,7;sub.s32 _r293,15,_r54;and.b32 _r290,_r1,127;mov.u32 _r47,%7;shl.b32 _r55,_r54,2;add.s32 _r291,_r55,_r47;bra.uni _L2;_L1: mov.b32 _r57,1;mov.b32 _r292,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r57,0; setp.ne.u32 part,_r292,0;@part barrier.red.popc.u32 _r56,_r292,_r292,vote; @!part barrier.red.popc.u32 _r56,0,vote; }setp.eq.b32 _p4,_r56,_r2;
-mov.b32 _r290,_r1;@_p4 bra _L3;mov.b32 _r59,-1;{ .reg .pred vote; setp.ne.u32 vote,_r57,0; vote.sync.ballot.b32 _r58,vote,_r59; }mov.u32 _r60,%%lanemask_lt;and.b32 _r61,_r60,_r58;popc.b32 _r290,_r61;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r64,0;mov.b32 _r288,_r64;mov.b32 _r289,_r64;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r289;selp.b32 _r63,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r64,0;@part barrier.red.popc.u32 _r62,_r64,_r64,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p7,_r289,_r3;
-selp.b32 _r65,_r62,0,_p7;add.s32 _r290,_r65,_r290;add.s32 _r289,_r289,1;add.s32 _r288,_r288,32;setp.lt.u32 _p8,_r288,_r2;@_p8 bra _L4;_L3: mov.u32 _r291,%7;mov.b32 _r293,_r292;_L2: mov.b32 _r67,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r292,0;@part barrier.red.popc.u32 _r66,_r293,_r292,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.ne.b32 _p9,_r290,0;
-@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r292,0;@part barrier.red.popc.u32 _r68,_r293,_r292,vote; @!part barrier.red.popc.u32 _r68,0,vote; }
-bra.uni _L7;_L6: mov.b64 _d25,%1;mov.b64 _d1,%2;shr.u64 _d21,_d1,59;setp.ne.b64 _p10,_d21,5;setp.ne.b64 _p11,_d21,0;selp.b32 _r69,11,1,_p11;selp.b32 _r317,_r69,1,_p10;
-and.b64 _d22,_d1,-72057594037927936;setp.ne.b64 _p12,_d22,3314649325744685056;setp.eq.b64 _p13,_d25,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r37,%6;mov.b32 _r36,%5;mov.b64 _d20,%3;
-ld.relaxed.gpu.global.v2.u64 {_d23,_d24},[_d25];add.s64 _d28,_d25,16;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d28];add.s64 _d31,_d25,32;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];
-add.s64 _d32,_d23,_d20;and.b64 _d33,_d32,7;setp.eq.b64 _p15,_d33,0;shr.u64 _d34,_d27,40;cvt.u32.u64 _r70,_d34;cvt.u32.u64 _r71,_d1;setp.eq.b32 _p16,_r70,_r71;shr.u64 _d35,_d27,39;
-cvt.u32.u64 _r72,_d35;shl.b32 _r73,_r71,1;setp.eq.b32 _p17,_r72,_r73;selp.b32 _r74,3,1,_p17;setp.ge.u64 _p18,_d24,_d20;sub.s64 _d36,_d24,_d20;setp.gt.u64 _p19,_d36,7;selp.b32 _r75,_r74,2,_p16;
-shr.u64 _d37,_d1,48;cvt.u32.u64 _r76,_d37;and.b32 _r77,_r76,255;setp.gt.u32 _p20,_r36,_r77;selp.b32 _r78,5,26,_p20;selp.b32 _r79,_r78,4,_p15;selp.b32 _r80,_r79,_r75,_p17;selp.b32 _r81,_r80,_r75,_p19;
-selp.b32 _r82,_r81,_r75,_p18;setp.gt.u32 _p21,_r37,1;selp.b32 _r83,1,26,_p21;setp.eq.b32 _p22,_r82,26;selp.b32 _r317,_r83,_r82,_p22;setp.ne.b32 _p23,_r317,26;@_p23 bra _L8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d27; }and.b32 _r84,_r4,34;setp.ne.b32 _p24,_r84,2;mov.b32 _r317,25;@_p24 bra _L8;mul.wide.u32 _d41,_r36,640;add.s64 _d3,_d26,_d41;add.s64 _d38,_d3,260;
-ld.relaxed.gpu.global.u32 _r85,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d39; }add.s64 _d129,_d3,384;ld.acquire.gpu.global.u64 _d40,[_d129];
-setp.lt.u64 _p28,_d40,4294967296;cvt.u32.u64 _r87,_d40;sub.s32 _r88,_r87,_r5;setp.gt.s32 _p29,_r88,-1;mov.b32 _r317,26;and.pred _p30,_p28,_p29;@_p30 bra _L9;cvt.u64.u32 _d2,_r36;
-mad.lo.s64 _d137,_d2,640,_d26;mov.b32 _r294,0;mov.b64 _d161,100000;_L10: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d43,[_d3];cvt.u32.u64 _r89,_d43;shr.u32 _r90,_r89,3;setp.ne.b32 _p31,_r90,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d43; }sub.s32 _r92,_r91,_r90;and.b32 _r93,_r92,31;setp.eq.b32 _p32,_r93,0;selp.b32 _r94,-31,0,_p32;selp.b32 _r95,_r94,0,_p31;add.s32 _r96,_r90,_r5;
-sub.s32 _r97,_r91,_r96;add.s32 _r98,_r97,_r95;setp.gt.s32 _p33,_r98,-1;mov.b32 _r307,26;@_p33 bra _L11;ld.b64 _d4,[_d3+136];ld.v2.b64 {_d5,_d6},[_d3+144];ld.v4.b32 {_r6,_r7,_r8,_r99},[_d3+160];
-mov.b64 _d45,2;atom.release.gpu.global.or.b64 _d44,[_d3],_d45;and.b64 _d46,_d44,2;setp.ne.b64 _p34,_d46,0;@_p34 bra _L11;and.b64 _d47,_d44,1;setp.ne.b64 _p35,_d47,0;not.pred _p36,_p35;@_p36 bra _L12;
-mov.u64 _d162,%%globaltimer;ld.relaxed.gpu.global.u64 _d48,[_d3];and.b64 _d49,_d48,1;setp.ne.b64 _p37,_d49,0;not.pred _p38,_p37;@_p38 bra _L12;bra.uni _L13;_L12: mov.b64 _d61,3;
-atom.acquire.gpu.global.xor.b64 _d60,[_d3],_d61;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d60; }cvt.u32.u64 _r102,_d60;shr.u32 _r103,_r102,3;sub.s32 _r10,_r9,_r103;shr.u64 _d62,_d60,2;and.b64 _d63,_d62,1;
-setp.ne.b64 _p49,_d63,0;setp.eq.b32 _p50,_r103,0;or.pred _p51,_p49,_p50;mov.b32 _r300,_r10;@_p51 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p82,_r300,_r10;@_p82 bra _L16;and.b32 _r30,_r8,1;
-setp.eq.b32 _p83,_r30,0;@_p83 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p80,_r297,0;@_p80 bra _L14;add.s32 _r300,_r297,_r300;sub.s32 _r298,_r300,_r9;_L21:
-setp.lt.s32 _p81,_r298,0;@_p81 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r104,_r300,_r12;shr.u32 _r105,_r104,5;mul.wide.u32 _d80,_r105,8;add.s64 _d65,_d4,_d80;
-ld.relaxed.gpu.global.u64 _d64,[_d65];add.s32 _r106,_r300,32;and.b32 _r107,_r106,_r12;shr.u32 _r108,_r107,5;mul.wide.u32 _d81,_r108,8;add.s64 _d67,_d4,_d81;ld.relaxed.gpu.global.u64 _d66,[_d67];
-add.s32 _r109,_r300,64;and.b32 _r110,_r109,_r12;shr.u32 _r111,_r110,5;mul.wide.u32 _d82,_r111,8;add.s64 _d69,_d4,_d82;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r112,_r300,96;
-and.b32 _r113,_r112,_r12;shr.u32 _r114,_r113,5;mul.wide.u32 _d83,_r114,8;add.s64 _d71,_d4,_d83;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r115,_r300,128;and.b32 _r116,_r115,_r12;
-shr.u32 _r117,_r116,5;mul.wide.u32 _d84,_r117,8;add.s64 _d73,_d4,_d84;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r118,_r300,160;and.b32 _r119,_r118,_r12;shr.u32 _r120,_r119,5;
-mul.wide.u32 _d85,_r120,8;add.s64 _d75,_d4,_d85;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r121,_r300,192;and.b32 _r122,_r121,_r12;shr.u32 _r123,_r122,5;mul.wide.u32 _d86,_r123,8;
-add.s64 _d77,_d4,_d86;ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r124,_r300,224;and.b32 _r125,_r124,_r12;shr.u32 _r126,_r125,5;mul.wide.u32 _d87,_r126,8;add.s64 _d79,_d4,_d87;
-ld.relaxed.gpu.global.u64 _d78,[_d79];cvt.u32.u64 _r127,_d64;max.u32 _r20,_r6,32;and.b32 _r128,_r300,_r20;setp.ne.b32 _p52,_r128,0;selp.b32 _r129,-1,0,_p52;xor.b32 _r130,_r127,_r129;
-and.b32 _r131,_r300,31;shr.u32 _r132,_r130,_r131;not.b32 _r21,_r132;setp.eq.b32 _p53,_r21,0;mov.b32 _r296,32;@_p53 bra _L22;add.s32 _r133,_r21,-1;not.b32 _r134,_r21;and.b32 _r135,_r134,_r133;
-popc.b32 _r296,_r135;_L22: and.b32 _r19,_r300,-32;add.s32 _r300,_r296,_r300;sub.s32 _r136,_r300,_r19;add.s32 _r137,_r136,-32;setp.lt.s32 _p54,_r137,0;@_p54 bra _L23;cvt.u32.u64 _r138,_d66;
-and.b32 _r139,_r300,_r20;setp.ne.b32 _p55,_r139,0;selp.b32 _r140,-1,0,_p55;xor.b32 _r141,_r138,_r140;and.b32 _r142,_r300,31;shr.u32 _r143,_r141,_r142;not.b32 _r23,_r143;setp.eq.b32 _p56,_r23,0;
-mov.b32 _r299,32;@_p56 bra _L24;add.s32 _r144,_r23,-1;not.b32 _r145,_r23;and.b32 _r146,_r145,_r144;popc.b32 _r299,_r146;_L24: add.s32 _r300,_r299,_r300;_L23: sub.s32 _r147,_r300,_r19;
-add.s32 _r148,_r147,-64;setp.lt.s32 _p57,_r148,0;@_p57 bra _L25;cvt.u32.u64 _r13,_d68;and.b32 _r149,_r300,_r20;setp.ne.b32 _p58,_r149,0;selp.b32 _r150,-1,0,_p58;xor.b32 _r151,_r13,_r150;
-and.b32 _r152,_r300,31;shr.u32 _r153,_r151,_r152;not.b32 _r24,_r153;setp.eq.b32 _p59,_r24,0;mov.b32 _r301,32;@_p59 bra _L26;add.s32 _r154,_r24,-1;not.b32 _r155,_r24;and.b32 _r156,_r155,_r154;
-popc.b32 _r301,_r156;_L26: add.s32 _r300,_r301,_r300;_L25: sub.s32 _r157,_r300,_r19;add.s32 _r158,_r157,-96;setp.lt.s32 _p60,_r158,0;@_p60 bra _L27;cvt.u32.u64 _r14,_d70;and.b32 _r159,_r300,_r20;
-setp.ne.b32 _p61,_r159,0;selp.b32 _r160,-1,0,_p61;xor.b32 _r161,_r14,_r160;and.b32 _r162,_r300,31;shr.u32 _r163,_r161,_r162;not.b32 _r25,_r163;setp.eq.b32 _p62,_r25,0;mov.b32 _r302,32;@_p62 bra _L28;
-add.s32 _r164,_r25,-1;not.b32 _r165,_r25;and.b32 _r166,_r165,_r164;popc.b32 _r302,_r166;_L28: add.s32 _r300,_r302,_r300;_L27: sub.s32 _r167,_r300,_r19;add.s32 _r168,_r167,-128;
-setp.lt.s32 _p63,_r168,0;@_p63 bra _L29;cvt.u32.u64 _r15,_d72;and.b32 _r169,_r300,_r20;setp.ne.b32 _p64,_r169,0;selp.b32 _r170,-1,0,_p64;xor.b32 _r171,_r15,_r170;and.b32 _r172,_r300,31;
-shr.u32 _r173,_r171,_r172;not.b32 _r26,_r173;setp.eq.b32 _p65,_r26,0;mov.b32 _r303,32;@_p65 bra _L30;add.s32 _r174,_r26,-1;not.b32 _r175,_r26;and.b32 _r176,_r175,_r174;popc.b32 _r303,_r176;_L30:
-add.s32 _r300,_r303,_r300;_L29: sub.s32 _r177,_r300,_r19;add.s32 _r178,_r177,-160;setp.lt.s32 _p66,_r178,0;@_p66 bra _L31;cvt.u32.u64 _r16,_d74;and.b32 _r179,_r300,_r20;setp.ne.b32 _p67,_r179,0;
-selp.b32 _r180,-1,0,_p67;xor.b32 _r181,_r16,_r180;and.b32 _r182,_r300,31;shr.u32 _r183,_r181,_r182;not.b32 _r27,_r183;setp.eq.b32 _p68,_r27,0;mov.b32 _r304,32;@_p68 bra _L32;add.s32 _r184,_r27,-1;
-not.b32 _r185,_r27;and.b32 _r186,_r185,_r184;popc.b32 _r304,_r186;_L32: add.s32 _r300,_r304,_r300;_L31: sub.s32 _r187,_r300,_r19;add.s32 _r188,_r187,-192;setp.lt.s32 _p69,_r188,0;@_p69 bra _L33;
-cvt.u32.u64 _r17,_d76;and.b32 _r189,_r300,_r20;setp.ne.b32 _p70,_r189,0;selp.b32 _r190,-1,0,_p70;xor.b32 _r191,_r17,_r190;and.b32 _r192,_r300,31;shr.u32 _r193,_r191,_r192;not.b32 _r28,_r193;
-setp.eq.b32 _p71,_r28,0;mov.b32 _r305,32;@_p71 bra _L34;add.s32 _r194,_r28,-1;not.b32 _r195,_r28;and.b32 _r196,_r195,_r194;popc.b32 _r305,_r196;_L34: add.s32 _r300,_r305,_r300;_L33:
-sub.s32 _r197,_r300,_r19;add.s32 _r198,_r197,-224;setp.lt.s32 _p72,_r198,0;@_p72 bra _L35;cvt.u32.u64 _r18,_d78;and.b32 _r199,_r300,_r20;setp.ne.b32 _p73,_r199,0;selp.b32 _r200,-1,0,_p73;
-xor.b32 _r201,_r18,_r200;and.b32 _r202,_r300,31;shr.u32 _r203,_r201,_r202;not.b32 _r29,_r203;setp.eq.b32 _p74,_r29,0;mov.b32 _r306,32;@_p74 bra _L36;add.s32 _r204,_r29,-1;not.b32 _r205,_r29;
-and.b32 _r206,_r205,_r204;popc.b32 _r306,_r206;_L36: add.s32 _r300,_r306,_r300;_L35: add.s32 _r207,_r19,256;setp.ne.b32 _p75,_r300,_r207;sub.s32 _r298,_r300,_r9;setp.lt.s32 _p76,_r298,0;
-and.pred _p77,_p75,_p76;@_p77 bra _L37;bra.uni _L21;_L37: and.b32 _r208,_r300,31;or.b32 _r209,_r208,32;mov.b64 _d91,1;shl.b64 _d90,_d91,_r209;and.b32 _r210,_r300,_r12;shr.u32 _r211,_r210,5;
-mul.wide.u32 _d92,_r211,8;add.s64 _d89,_d4,_d92;atom.relaxed.gpu.global.or.b64 _d88,[_d89],_d90;and.b32 _r212,_r300,_r20;setp.ne.b32 _p78,_r212,0;cvt.u32.u64 _r213,_d88;selp.b32 _r214,-1,0,_p78;
-xor.b32 _r215,_r213,_r214;shr.u32 _r216,_r215,_r208;not.b32 _r22,_r216;setp.eq.b32 _p79,_r22,0;mov.b32 _r297,32;@_p79 bra _L20;add.s32 _r217,_r22,-1;not.b32 _r218,_r22;and.b32 _r219,_r218,_r217;
-popc.b32 _r297,_r219;bra.uni _L20;_L13: mov.b32 _r295,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d55,[_d3];and.b64 _d56,_d55,1;setp.ne.b64 _p42,_d56,0;not.pred _p43,_p42;@_p43 bra _L12;_L38:
-.pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d162;ld.b64 _d50,[_d3+192];ld.b64 _d51,[_d50];shr.u64 _d52,_d51,3;setp.le.u64 _p39,_d8,_d52;@_p39 bra _L40;add.s32 _r295,_r295,1;
-setp.eq.b32 _p40,_r295,8;mov.b64 _d162,_d7;@_p40 bra _L41;_L40: setp.gt.u64 _p41,_d8,32000;@_p41 bra _L42;bra.uni _L39;_L42: shr.u64 _d53,_d8,7;min.u64 _d54,_d53,4000;cvt.u32.u64 _r100,_d54;
-nanosleep.u32 _r100;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r221,_r300,65535;prmt.b32 _r220,_r221,0,0x123U;st.relaxed.sys.global.u32 [_d5],_r220;setp.eq.b64 _p84,_d6,0;@_p84 bra _L16;
-@_p83 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r222,_r220,8;prmt.b32 _r223,_r7,0,0x123U;shr.u32 _r224,_r223,8;cvt.u64.u32 _d94,_r224;
-shl.b64 _d95,_d94,32;cvt.u64.u32 _d96,_r222;or.b64 _d93,_d95,_d96;st.mmio.relaxed.sys.global.u64 [_d6],_d93;_L16: sub.s32 _r226,_r300,_r10;mul.wide.u32 _d99,_r226,8;not.b64 _d100,_d99;
-mov.u32 _r225,%%lanemask_lt; shr.u32 _r225,_r225,31;cvt.u64.u32 _d101,_r225;or.b64 _d98,_d101,_d100;atom.release.gpu.global.add.u64 _d97,[_d3],_d98;_L11: mov.u64 _d102,%%globaltimer;
-ld.b64 _d11,[_d3+192];mov.pred _p144,0;_L46: .pragma "nounroll";setp.ne.b32 _p85,_r307,26;mov.b32 _r310,_r307;@_p85 bra _L47;ld.acquire.gpu.global.u64 _d166,[_d129];setp.gt.u64 _p86,_d166,4294967295;
-cvt.u32.u64 _r227,_d166;sub.s32 _r308,_r227,_r5;setp.gt.s32 _p87,_r308,-1;or.pred _p88,_p86,_p87;@_p88 bra _L48;ld.b32 _r228,[_d3+168];and.b32 _r31,_r228,1;setp.eq.b32 _p89,_r31,0;
-add.s64 _d110,_d3,528;@_p89 bra _L49;bra.uni _L50;_L49: ld.b64 _d12,[_d3+176];add.s64 _d103,_d12,60;ld.acquire.sys.global.u32 _r232,[_d103];prmt.b32 _r32,_r232,0,0x123U;and.b32 _r233,_r32,240;
-setp.ne.b32 _p92,_r233,208;@_p92 bra _L51;add.s64 _d108,_d12,52;ld.relaxed.sys.global.u32 _r235,[_d108];ld.b64 _d13,[_d3+248];setp.eq.b64 _p94,_d13,0;@_p94 bra _L52;
-ld.acquire.sys.global.u32 _r237,[_d13];setp.ne.b32 _p95,_r237,0;mov.b64 _d164,34359738368;@_p95 bra _L53;_L52: shr.u32 _r236,_r235,24;cvt.u16.u32 _s1,_r236;add.s16 _s5,_s1,-18;setp.lt.u16 _p96,_s5,2;
-@_p96 bra _L54;mov.b64 _d164,34359738368;setp.eq.b16 _p97,_s1,240;@_p97 bra _L53;setp.ne.b16 _p98,_s1,21;@_p98 bra _L55;bra.uni _L53;_L55: mov.b64 _d164,30064771072;bra.uni _L53;_L50:
-ld.relaxed.gpu.global.u32 _r229,[_d110];setp.eq.b32 _p90,_r229,0;@_p90 bra _L56;bra.uni _L57;_L56: mov.b32 _r231,1;atom.relaxed.gpu.global.or.b32 _r230,[_d110],_r231;setp.eq.b32 _p91,_r230,0;
-@_p91 bra _L49;bra.uni _L57;_L51: add.s32 _r234,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r234; }cvt.u16.u64 _s3,_d166;setp.eq.b16 _p93,_s2,_s3;@_p93 bra _L58;sub.s16 _s4,_s2,_s3;
-cvt.u64.u16 _d104,_s4;add.s64 _d105,_d166,_d104;and.b64 _d107,_d105,4294967295;atom.release.gpu.global.cas.b64 _d106,[_d129],_d166,_d107;bra.uni _L58;_L54: mov.b64 _d164,38654705664;_L53:
-ld.relaxed.gpu.global.u64 _d165,[_d129];_L59: .pragma "nounroll";setp.gt.u64 _p99,_d165,4294967295;@_p99 bra _L58;or.b64 _d109,_d165,_d164;atom.release.gpu.global.cas.b64 _d14,[_d129],_d165,_d109;
-setp.eq.b64 _p100,_d14,_d165;mov.b64 _d165,_d14;@_p100 bra _L58;bra.uni _L59;_L58: @_p89 bra _L57;mov.b32 _r238,0;st.relaxed.gpu.global.u32 [_d110],_r238;_L57: ld.acquire.gpu.global.u64 _d166,[_d129];
-cvt.u32.u64 _r239,_d166;sub.s32 _r308,_r239,_r5;_L48: setp.lt.u64 _p101,_d166,4294967296;setp.lt.s32 _p102,_r308,0;mov.b32 _r310,26;and.pred _p103,_p101,_p102;@_p103 bra _L47;
-{ .reg .b32 tmp; mov.b64 {tmp,_r240},_d166; }setp.gt.u64 _p104,_d166,111669149695;selp.b32 _r33,24,_r240,_p104;mov.b32 _r309,7;setp.eq.b32 _p105,_r33,10;@_p105 bra _L60;setp.eq.b32 _p106,_r33,6;
-@_p106 bra _L60;setp.ne.b32 _p107,_r33,0;@_p107 bra _L61;mov.b32 _r309,26;bra.uni _L60;_L61: mov.b32 _r309,_r33;_L60: setp.eq.b32 _p108,_r309,26;selp.b32 _r310,0,_r309,_p108;_L47:
-setp.ne.b32 _p109,_r310,26;or.pred _p110,_p144,_p109;selp.b32 _r311,_r310,6,_p109;@_p110 bra _L62;mov.u64 _d111,%%globaltimer;sub.s64 _d15,_d111,_d102;min.u64 _d112,_d161,3000;
-setp.gt.u64 _p111,_d112,_d15;@_p111 bra _L63;shr.u64 _d113,_d111,17;cvt.u32.u64 _r241,_d113;or.b32 _r245,_r241,1;add.s64 _d114,_d11,32;ld.relaxed.gpu.global.u32 _r244,[_d114];
-sub.s32 _r242,_r244,_r245;setp.lt.u32 _p112,_r242,3;@_p112 bra _L63;setp.ne.b32 _p113,_r244,0;@_p113 bra _L64;bra.uni _L65;_L64: atom.relaxed.gpu.global.cas.b32 _r243,[_d114],_r244,_r245;
-setp.eq.b32 _p114,_r243,_r244;@_p114 bra _L65;bra.uni _L63;_L65: ld.b64 _d16,[_d11+24];setp.eq.b64 _p115,_d16,0;mov.pred _p145,0;@_p115 bra _L66;ld.relaxed.sys.global.u32 _r246,[_d16];
-setp.ne.b32 _p145,_r246,0;_L66: setp.eq.b32 _p116,_r244,0;xor.pred _p117,_p116,_p145;not.pred _p118,_p117;@_p118 bra _L67;selp.b32 _r247,0,_r245,_p145;st.relaxed.gpu.global.u32 [_d114],_r247;_L67:
-mov.b32 _r311,10;@_p145 bra _L62;_L63: setp.ge.u64 _p144,_d15,_d161;setp.lt.u64 _p119,_d15,32001;@_p119 bra _L46;shr.u64 _d115,_d15,7;min.u64 _d116,_d115,4000;cvt.u32.u64 _r248,_d116;
-nanosleep.u32 _r248;bra.uni _L46;_L62: mov.u64 _d117,%%globaltimer;sub.s64 _d120,_d117,_d102;setp.lt.u64 _p121,_d120,50000;@_p121 bra _L68;add.s64 _d119,_d3,520;
-atom.relaxed.gpu.global.add.u64 _d118,[_d119],_d120;_L68: setp.gt.u32 _p120,_r311,25;selp.b32 _r315,24,_r311,_p120;setp.eq.b32 _p122,_r315,0;mov.b32 _r316,0;@_p122 bra _L69;ld.b64 _d121,[_d3+184];
-setp.eq.b64 _p123,_d121,0;mov.b32 _r313,0;mov.b32 _r312,_r313;@_p123 bra _L70;ld.relaxed.sys.global.u32 _r312,[_d121];_L70: ld.b64 _d122,[_d3+192];ld.b64 _d123,[_d122+8];setp.eq.b64 _p124,_d123,0;
-@_p124 bra _L71;ld.relaxed.sys.global.u32 _r249,[_d123];shl.b32 _r250,_r249,4;and.b32 _r313,_r250,65520;_L71: ld.acquire.gpu.global.u64 _d124,[_d129];cvt.u32.u64 _r251,_d124;add.s32 _r252,_r312,_r251;
-shl.b32 _r253,_r252,17;or.b32 _r254,_r253,_r313;or.b32 _r314,_r254,65536;xor.b32 _r255,_r314,_r294;setp.gt.u32 _p125,_r255,65535;@_p125 bra _L72;setp.gt.u32 _p126,_r255,15;or.pred _p127,_p124,_p126;
-and.b32 _r256,_r294,15;selp.b32 _r257,1,0,_p127;add.s32 _r258,_r256,_r257;or.b32 _r314,_r258,_r314;_L72: shr.u32 _r259,_r314,3;and.b32 _r260,_r259,1;setp.ne.b32 _p128,_r260,0;
-setp.ne.b32 _p129,_r315,6;or.pred _p130,_p129,_p128;@_p130 bra _L73;ld.b64 _d125,[_d3+192];ld.b64 _d126,[_d125];shr.u64 _d161,_d126,3;mov.b32 _r294,_r314;bra.uni _L10;_L41:
-ld.relaxed.gpu.global.u64 _d163,[_d129];_L74: .pragma "nounroll";shr.u64 _d9,_d163,32;setp.ne.b64 _p44,_d9,0;@_p44 bra _L75;or.b64 _d57,_d163,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d129],_d163,_d57;setp.eq.b64 _p48,_d10,_d163;mov.b32 _r307,6;mov.b64 _d163,_d10;@_p48 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r101,_d9;
-setp.gt.u64 _p45,_d163,111669149695;selp.b32 _r11,24,_r101,_p45;mov.b32 _r307,7;setp.eq.b32 _p46,_r11,6;@_p46 bra _L76;setp.eq.b32 _p47,_r11,10;@_p47 bra _L76;mov.b32 _r307,_r11;_L76: mov.b64 _d59,4;
-atom.relaxed.gpu.global.or.b64 _d58,[_d3],_d59;bra.uni _L11;_L73: ld.relaxed.gpu.global.u64 _d127,[_d3];ld.acquire.gpu.global.u64 _d128,[_d129];ld.b64 _d17,[_d3+192];ld.b64 _d130,[_d17+96];
-setp.eq.b64 _p131,_d130,0;@_p131 bra _L77;add.s64 _d131,_d17,104;mov.b32 _r262,1;atom.relaxed.gpu.global.add.u32 _r261,[_d131],_r262;and.b32 _r34,_r261,15;shl.b32 _r264,_r262,_r34;
-add.s64 _d144,_d17,108;atom.acquire.gpu.global.or.b32 _r263,[_d144],_r264;and.b32 _r265,_r264,_r263;setp.ne.b32 _p132,_r265,0;@_p132 bra _L77;shr.u64 _d140,_d127,32;and.b64 _d142,_d128,4294967295;
-ld.b64 _d145,[_d17+96];mul.wide.u32 _d146,_r34,64;add.s64 _d132,_d145,_d146;mov.b64 _d133,0;st.relaxed.sys.global.u64 [_d132],_d133;fence.acq_rel.sys;shl.b32 _r273,_r315,16;or.b32 _r274,_r273,774;
-mov.u32 _r266,%%ctaid.x;mov.u32 _r267,%%ctaid.y;mov.u32 _r268,%%ctaid.z;mov.u32 _r269,%%nctaid.y;mad.lo.s32 _r275,_r269,_r268,_r267;mov.u32 _r270,%%nctaid.x;mad.lo.s32 _r276,_r275,_r270,_r266;
-cvt.u64.u32 _d147,_r276;shl.b64 _d148,_d147,32;cvt.u64.u32 _d149,_r274;or.b64 _d135,_d148,_d149;add.s64 _d134,_d132,8;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d132,16;
-st.relaxed.sys.global.u64 [_d136],_d137;add.s64 _d138,_d132,24;st.relaxed.sys.global.u64 [_d138],_d133;add.s64 _d139,_d132,32;st.relaxed.sys.global.u64 [_d139],_d140;add.s64 _d141,_d132,40;
-st.relaxed.sys.global.u64 [_d141],_d142;cvt.u64.u32 _d150,_r261;add.s64 _d143,_d150,1;st.release.sys.global.u64 [_d132],_d143;not.b32 _r272,_r264;atom.release.gpu.global.and.b32 _r271,[_d144],_r272;
-_L77: ld.relaxed.gpu.global.u64 _d167,[_d129];_L78: .pragma "nounroll";shr.u64 _d18,_d167,32;setp.ne.b64 _p133,_d18,0;@_p133 bra _L79;cvt.u64.u32 _d152,_r315;shl.b64 _d153,_d152,32;
-or.b64 _d151,_d167,_d153;atom.release.gpu.global.cas.b64 _d19,[_d129],_d167,_d151;setp.eq.b64 _p137,_d19,_d167;mov.b64 _d167,_d19;@_p137 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r277,_d18;
-setp.gt.u64 _p134,_d167,111669149695;selp.b32 _r35,24,_r277,_p134;mov.b32 _r315,7;setp.eq.b32 _p135,_r35,6;@_p135 bra _L80;setp.eq.b32 _p136,_r35,10;@_p136 bra _L80;mov.b32 _r315,_r35;_L80:
-mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d3],_d155;mov.b32 _r316,_r315;_L69: setp.eq.b32 _p138,_r316,0;selp.b32 _r317,26,_r316,_p138;_L9: setp.ne.b32 _p139,_r317,26;@_p139 bra _L8;
-and.b32 _r86,_r4,4;setp.eq.b64 _p25,_d29,0;add.s64 _d42,_d29,_d20;setp.eq.b32 _p26,_r86,0;setp.ne.b32 _p27,_r85,0;mov.b64 _d158,%4;selp.b64 _d157,0,_d42,_p25;or.pred _p1,_p26,_p27;@_p1 bra _L81;
-bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83: atom.relaxed.sys.global.add.u64 _d156,[_d157],_d158;add.s64 _d159,_d3,512;mov.b64 _d160,0;
-st.relaxed.gpu.global.u64 [_d159],_d160;mov.b32 _r317,26;_L8: mov.b32 _r279,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r279,0; setp.ne.u32 part,_r292,0;
-@part barrier.red.popc.u32 _r278,_r293,_r292,vote; @!part barrier.red.popc.u32 _r278,0,vote; }setp.eq.b32 _p140,_r317,26;selp.b32 _r280,0,_r317,_p140;st.shared.u32 [_r291],_r280;_L7: mov.b32 _r282,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r292,0;@part barrier.red.popc.u32 _r281,_r293,_r292,vote; @!part barrier.red.popc.u32 _r281,0,vote; }ld.shared.u32 _r283,[_r291];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r292,0;@part barrier.red.popc.u32 _r284,_r293,_r292,vote; @!part barrier.red.popc.u32 _r284,0,vote; }setp.gt.u32 _p141,_r283,25;
-selp.b32 _r285,24,_r283,_p141;setp.eq.b32 _p142,_r285,0;selp.b32 _r286,26,_r285,_p142;setp.eq.b32 _p143,_r286,26;selp.b32 _r287,0,_r286,_p143;mov.b32 _v0,_r287;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b16 _s<6>;.reg .b32 _r<319>;.reg .b64 _d<164>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
+mov.u32 _r43,%%tid.y;mad.lo.s32 _r46,_r42,_r41,_r43;mov.u32 _r44,%%tid.x;mad.lo.s32 _r1,_r46,_r40,_r44;mul.lo.s32 _r47,_r41,_r40;mov.u32 _r45,%%ntid.z;mul.lo.s32 _r2,_r47,_r45;@_p2 bra _L0;
+bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r293,_r51,_r54,_p3;
+shr.u32 _r55,_r1,7;sub.s32 _r294,15,_r55;and.b32 _r291,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,2;add.s32 _r292,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r293,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r57,_r293,_r293,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
+mov.b32 _r291,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r291,_r62;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r289,_r65;mov.b32 _r290,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r290;selp.b32 _r64,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r290,_r3;
+selp.b32 _r66,_r63,0,_p7;add.s32 _r291,_r66,_r291;add.s32 _r290,_r290,1;add.s32 _r289,_r289,32;setp.lt.u32 _p8,_r289,_r2;@_p8 bra _L4;_L3: mov.u32 _r292,%7;mov.b32 _r294,_r293;_L2: mov.b32 _r68,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r67,_r294,_r293,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r291,0;
+@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r69,_r294,_r293,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
+bra.uni _L7;_L6: mov.b64 _d23,%1;mov.b64 _d1,%2;shr.u64 _d19,_d1,59;setp.ne.b64 _p10,_d19,5;setp.ne.b64 _p11,_d19,0;selp.b32 _r70,11,1,_p11;selp.b32 _r318,_r70,1,_p10;
+and.b64 _d20,_d1,-72057594037927936;setp.ne.b64 _p12,_d20,3314649325744685056;setp.eq.b64 _p13,_d23,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
+ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d23];add.s64 _d26,_d23,16;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d23,32;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];
+add.s64 _d30,_d21,_d18;and.b64 _d31,_d30,7;setp.eq.b64 _p15,_d31,0;shr.u64 _d32,_d25,40;cvt.u32.u64 _r71,_d32;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p16,_r71,_r72;shr.u64 _d33,_d25,39;
+cvt.u32.u64 _r73,_d33;shl.b32 _r74,_r72,1;setp.eq.b32 _p17,_r73,_r74;selp.b32 _r75,3,1,_p17;setp.ge.u64 _p18,_d22,_d18;sub.s64 _d34,_d22,_d18;setp.gt.u64 _p19,_d34,7;selp.b32 _r76,_r75,2,_p16;
+shr.u64 _d35,_d1,48;cvt.u32.u64 _r77,_d35;and.b32 _r78,_r77,255;setp.gt.u32 _p20,_r37,_r78;selp.b32 _r79,5,26,_p20;selp.b32 _r80,_r79,4,_p15;selp.b32 _r81,_r80,_r76,_p17;selp.b32 _r82,_r81,_r76,_p19;
+selp.b32 _r83,_r82,_r76,_p18;setp.gt.u32 _p21,_r38,1;selp.b32 _r84,1,26,_p21;setp.eq.b32 _p22,_r83,26;selp.b32 _r318,_r84,_r83,_p22;setp.ne.b32 _p23,_r318,26;@_p23 bra _L8;
+{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d25; }and.b32 _r85,_r4,34;setp.ne.b32 _p24,_r85,2;mov.b32 _r318,25;@_p24 bra _L8;mul.wide.u32 _d39,_r37,640;add.s64 _d137,_d24,_d39;add.s64 _d36,_d137,260;
+ld.relaxed.gpu.global.u32 _r86,[_d36];ld.relaxed.gpu.global.u64 _d37,[_d137];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d37; }add.s64 _d130,_d137,384;ld.acquire.gpu.global.u64 _d38,[_d130];
+setp.lt.u64 _p28,_d38,4294967296;cvt.u32.u64 _r88,_d38;sub.s32 _r89,_r88,_r5;setp.gt.s32 _p29,_r89,-1;mov.b32 _r318,26;and.pred _p30,_p28,_p29;@_p30 bra _L9;mov.b32 _r295,0;mov.b64 _d157,100000;_L10:
+.pragma "nounroll";ld.relaxed.gpu.global.u64 _d41,[_d137];cvt.u32.u64 _r90,_d41;shr.u32 _r91,_r90,3;setp.ne.b32 _p31,_r91,0;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d41; }sub.s32 _r93,_r92,_r91;
+and.b32 _r94,_r93,31;setp.eq.b32 _p32,_r94,0;selp.b32 _r95,-31,0,_p32;selp.b32 _r96,_r95,0,_p31;add.s32 _r97,_r91,_r5;sub.s32 _r98,_r92,_r97;add.s32 _r99,_r98,_r96;setp.gt.s32 _p33,_r99,-1;
+mov.b32 _r308,26;@_p33 bra _L11;ld.b64 _d2,[_d137+136];ld.v2.b64 {_d3,_d4},[_d137+144];ld.v4.b32 {_r6,_r7,_r8,_r100},[_d137+160];mov.b64 _d43,2;atom.release.gpu.global.or.b64 _d42,[_d137],_d43;
+and.b64 _d44,_d42,2;setp.ne.b64 _p34,_d44,0;@_p34 bra _L11;and.b64 _d45,_d42,1;setp.ne.b64 _p35,_d45,0;not.pred _p36,_p35;@_p36 bra _L12;mov.u64 _d158,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d46,[_d137];and.b64 _d47,_d46,1;setp.ne.b64 _p37,_d47,0;not.pred _p38,_p37;@_p38 bra _L12;bra.uni _L13;_L12: mov.b64 _d59,3;
+atom.acquire.gpu.global.xor.b64 _d58,[_d137],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d58; }cvt.u32.u64 _r103,_d58;shr.u32 _r104,_r103,3;sub.s32 _r10,_r9,_r104;shr.u64 _d60,_d58,2;and.b64 _d61,_d60,1;
+setp.ne.b64 _p49,_d61,0;setp.eq.b32 _p50,_r104,0;or.pred _p51,_p49,_p50;mov.b32 _r301,_r10;@_p51 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p82,_r301,_r10;@_p82 bra _L16;and.b32 _r30,_r8,1;
+setp.eq.b32 _p83,_r30,0;@_p83 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p80,_r298,0;@_p80 bra _L14;add.s32 _r301,_r298,_r301;sub.s32 _r299,_r301,_r9;_L21:
+setp.lt.s32 _p81,_r299,0;@_p81 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r105,_r301,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d78,_r106,8;add.s64 _d63,_d2,_d78;
+ld.relaxed.gpu.global.u64 _d62,[_d63];add.s32 _r107,_r301,32;and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d79,_r109,8;add.s64 _d65,_d2,_d79;ld.relaxed.gpu.global.u64 _d64,[_d65];
+add.s32 _r110,_r301,64;and.b32 _r111,_r110,_r12;shr.u32 _r112,_r111,5;mul.wide.u32 _d80,_r112,8;add.s64 _d67,_d2,_d80;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r113,_r301,96;
+and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;mul.wide.u32 _d81,_r115,8;add.s64 _d69,_d2,_d81;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r116,_r301,128;and.b32 _r117,_r116,_r12;
+shr.u32 _r118,_r117,5;mul.wide.u32 _d82,_r118,8;add.s64 _d71,_d2,_d82;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r119,_r301,160;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;
+mul.wide.u32 _d83,_r121,8;add.s64 _d73,_d2,_d83;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r122,_r301,192;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d84,_r124,8;
+add.s64 _d75,_d2,_d84;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r125,_r301,224;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d85,_r127,8;add.s64 _d77,_d2,_d85;
+ld.relaxed.gpu.global.u64 _d76,[_d77];cvt.u32.u64 _r128,_d62;max.u32 _r20,_r6,32;and.b32 _r129,_r301,_r20;setp.ne.b32 _p52,_r129,0;selp.b32 _r130,-1,0,_p52;xor.b32 _r131,_r128,_r130;
+and.b32 _r132,_r301,31;shr.u32 _r133,_r131,_r132;not.b32 _r21,_r133;setp.eq.b32 _p53,_r21,0;mov.b32 _r297,32;@_p53 bra _L22;add.s32 _r134,_r21,-1;not.b32 _r135,_r21;and.b32 _r136,_r135,_r134;
+popc.b32 _r297,_r136;_L22: and.b32 _r19,_r301,-32;add.s32 _r301,_r297,_r301;sub.s32 _r137,_r301,_r19;add.s32 _r138,_r137,-32;setp.lt.s32 _p54,_r138,0;@_p54 bra _L23;cvt.u32.u64 _r139,_d64;
+and.b32 _r140,_r301,_r20;setp.ne.b32 _p55,_r140,0;selp.b32 _r141,-1,0,_p55;xor.b32 _r142,_r139,_r141;and.b32 _r143,_r301,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p56,_r23,0;
+mov.b32 _r300,32;@_p56 bra _L24;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;and.b32 _r147,_r146,_r145;popc.b32 _r300,_r147;_L24: add.s32 _r301,_r300,_r301;_L23: sub.s32 _r148,_r301,_r19;
+add.s32 _r149,_r148,-64;setp.lt.s32 _p57,_r149,0;@_p57 bra _L25;cvt.u32.u64 _r13,_d66;and.b32 _r150,_r301,_r20;setp.ne.b32 _p58,_r150,0;selp.b32 _r151,-1,0,_p58;xor.b32 _r152,_r13,_r151;
+and.b32 _r153,_r301,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p59,_r24,0;mov.b32 _r302,32;@_p59 bra _L26;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;
+popc.b32 _r302,_r157;_L26: add.s32 _r301,_r302,_r301;_L25: sub.s32 _r158,_r301,_r19;add.s32 _r159,_r158,-96;setp.lt.s32 _p60,_r159,0;@_p60 bra _L27;cvt.u32.u64 _r14,_d68;and.b32 _r160,_r301,_r20;
+setp.ne.b32 _p61,_r160,0;selp.b32 _r161,-1,0,_p61;xor.b32 _r162,_r14,_r161;and.b32 _r163,_r301,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p62,_r25,0;mov.b32 _r303,32;@_p62 bra _L28;
+add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;popc.b32 _r303,_r167;_L28: add.s32 _r301,_r303,_r301;_L27: sub.s32 _r168,_r301,_r19;add.s32 _r169,_r168,-128;
+setp.lt.s32 _p63,_r169,0;@_p63 bra _L29;cvt.u32.u64 _r15,_d70;and.b32 _r170,_r301,_r20;setp.ne.b32 _p64,_r170,0;selp.b32 _r171,-1,0,_p64;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r301,31;
+shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p65,_r26,0;mov.b32 _r304,32;@_p65 bra _L30;add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r304,_r177;_L30:
+add.s32 _r301,_r304,_r301;_L29: sub.s32 _r178,_r301,_r19;add.s32 _r179,_r178,-160;setp.lt.s32 _p66,_r179,0;@_p66 bra _L31;cvt.u32.u64 _r16,_d72;and.b32 _r180,_r301,_r20;setp.ne.b32 _p67,_r180,0;
+selp.b32 _r181,-1,0,_p67;xor.b32 _r182,_r16,_r181;and.b32 _r183,_r301,31;shr.u32 _r184,_r182,_r183;not.b32 _r27,_r184;setp.eq.b32 _p68,_r27,0;mov.b32 _r305,32;@_p68 bra _L32;add.s32 _r185,_r27,-1;
+not.b32 _r186,_r27;and.b32 _r187,_r186,_r185;popc.b32 _r305,_r187;_L32: add.s32 _r301,_r305,_r301;_L31: sub.s32 _r188,_r301,_r19;add.s32 _r189,_r188,-192;setp.lt.s32 _p69,_r189,0;@_p69 bra _L33;
+cvt.u32.u64 _r17,_d74;and.b32 _r190,_r301,_r20;setp.ne.b32 _p70,_r190,0;selp.b32 _r191,-1,0,_p70;xor.b32 _r192,_r17,_r191;and.b32 _r193,_r301,31;shr.u32 _r194,_r192,_r193;not.b32 _r28,_r194;
+setp.eq.b32 _p71,_r28,0;mov.b32 _r306,32;@_p71 bra _L34;add.s32 _r195,_r28,-1;not.b32 _r196,_r28;and.b32 _r197,_r196,_r195;popc.b32 _r306,_r197;_L34: add.s32 _r301,_r306,_r301;_L33:
+sub.s32 _r198,_r301,_r19;add.s32 _r199,_r198,-224;setp.lt.s32 _p72,_r199,0;@_p72 bra _L35;cvt.u32.u64 _r18,_d76;and.b32 _r200,_r301,_r20;setp.ne.b32 _p73,_r200,0;selp.b32 _r201,-1,0,_p73;
+xor.b32 _r202,_r18,_r201;and.b32 _r203,_r301,31;shr.u32 _r204,_r202,_r203;not.b32 _r29,_r204;setp.eq.b32 _p74,_r29,0;mov.b32 _r307,32;@_p74 bra _L36;add.s32 _r205,_r29,-1;not.b32 _r206,_r29;
+and.b32 _r207,_r206,_r205;popc.b32 _r307,_r207;_L36: add.s32 _r301,_r307,_r301;_L35: add.s32 _r208,_r19,256;setp.ne.b32 _p75,_r301,_r208;sub.s32 _r299,_r301,_r9;setp.lt.s32 _p76,_r299,0;
+and.pred _p77,_p75,_p76;@_p77 bra _L37;bra.uni _L21;_L37: and.b32 _r209,_r301,31;or.b32 _r210,_r209,32;mov.b64 _d89,1;shl.b64 _d88,_d89,_r210;and.b32 _r211,_r301,_r12;shr.u32 _r212,_r211,5;
+mul.wide.u32 _d90,_r212,8;add.s64 _d87,_d2,_d90;atom.relaxed.gpu.global.or.b64 _d86,[_d87],_d88;and.b32 _r213,_r301,_r20;setp.ne.b32 _p78,_r213,0;cvt.u32.u64 _r214,_d86;selp.b32 _r215,-1,0,_p78;
+xor.b32 _r216,_r214,_r215;shr.u32 _r217,_r216,_r209;not.b32 _r22,_r217;setp.eq.b32 _p79,_r22,0;mov.b32 _r298,32;@_p79 bra _L20;add.s32 _r218,_r22,-1;not.b32 _r219,_r22;and.b32 _r220,_r219,_r218;
+popc.b32 _r298,_r220;bra.uni _L20;_L13: mov.b32 _r296,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d53,[_d137];and.b64 _d54,_d53,1;setp.ne.b64 _p42,_d54,0;not.pred _p43,_p42;@_p43 bra _L12;_L38:
+.pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d158;ld.b64 _d48,[_d137+192];ld.b64 _d49,[_d48];shr.u64 _d50,_d49,3;setp.le.u64 _p39,_d6,_d50;@_p39 bra _L40;add.s32 _r296,_r296,1;
+setp.eq.b32 _p40,_r296,8;mov.b64 _d158,_d5;@_p40 bra _L41;_L40: setp.gt.u64 _p41,_d6,32000;@_p41 bra _L42;bra.uni _L39;_L42: shr.u64 _d51,_d6,7;min.u64 _d52,_d51,4000;cvt.u32.u64 _r101,_d52;
+nanosleep.u32 _r101;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r222,_r301,65535;prmt.b32 _r221,_r222,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r221;setp.eq.b64 _p84,_d4,0;@_p84 bra _L16;
+@_p83 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r223,_r221,8;prmt.b32 _r224,_r7,0,0x123U;shr.u32 _r225,_r224,8;cvt.u64.u32 _d92,_r225;
+shl.b64 _d93,_d92,32;cvt.u64.u32 _d94,_r223;or.b64 _d91,_d93,_d94;st.mmio.relaxed.sys.global.u64 [_d4],_d91;_L16: sub.s32 _r227,_r301,_r10;mul.wide.u32 _d97,_r227,8;not.b64 _d98,_d97;
+mov.u32 _r226,%%lanemask_lt; shr.u32 _r226,_r226,31;cvt.u64.u32 _d99,_r226;or.b64 _d96,_d99,_d98;atom.release.gpu.global.add.u64 _d95,[_d137],_d96;_L11: mov.u64 _d100,%%globaltimer;
+ld.b64 _d9,[_d137+192];mov.pred _p144,0;_L46: .pragma "nounroll";setp.ne.b32 _p85,_r308,26;mov.b32 _r311,_r308;@_p85 bra _L47;ld.acquire.gpu.global.u64 _d162,[_d130];setp.gt.u64 _p86,_d162,4294967295;
+cvt.u32.u64 _r228,_d162;sub.s32 _r309,_r228,_r5;setp.gt.s32 _p87,_r309,-1;or.pred _p88,_p86,_p87;@_p88 bra _L48;ld.b32 _r229,[_d137+168];and.b32 _r31,_r229,1;setp.eq.b32 _p89,_r31,0;
+add.s64 _d108,_d137,528;@_p89 bra _L49;bra.uni _L50;_L49: ld.b64 _d10,[_d137+176];add.s64 _d101,_d10,60;ld.acquire.sys.global.u32 _r233,[_d101];prmt.b32 _r32,_r233,0,0x123U;and.b32 _r234,_r32,240;
+setp.ne.b32 _p92,_r234,208;@_p92 bra _L51;add.s64 _d106,_d10,52;ld.relaxed.sys.global.u32 _r236,[_d106];ld.b64 _d11,[_d137+248];setp.eq.b64 _p94,_d11,0;@_p94 bra _L52;
+ld.acquire.sys.global.u32 _r238,[_d11];setp.ne.b32 _p95,_r238,0;mov.b64 _d160,34359738368;@_p95 bra _L53;_L52: shr.u32 _r237,_r236,24;cvt.u16.u32 _s1,_r237;add.s16 _s5,_s1,-18;setp.lt.u16 _p96,_s5,2;
+@_p96 bra _L54;mov.b64 _d160,34359738368;setp.eq.b16 _p97,_s1,240;@_p97 bra _L53;setp.ne.b16 _p98,_s1,21;@_p98 bra _L55;bra.uni _L53;_L55: mov.b64 _d160,30064771072;bra.uni _L53;_L50:
+ld.relaxed.gpu.global.u32 _r230,[_d108];setp.eq.b32 _p90,_r230,0;@_p90 bra _L56;bra.uni _L57;_L56: mov.b32 _r232,1;atom.relaxed.gpu.global.or.b32 _r231,[_d108],_r232;setp.eq.b32 _p91,_r231,0;
+@_p91 bra _L49;bra.uni _L57;_L51: add.s32 _r235,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r235; }cvt.u16.u64 _s3,_d162;setp.eq.b16 _p93,_s2,_s3;@_p93 bra _L58;sub.s16 _s4,_s2,_s3;
+cvt.u64.u16 _d102,_s4;add.s64 _d103,_d162,_d102;and.b64 _d105,_d103,4294967295;atom.release.gpu.global.cas.b64 _d104,[_d130],_d162,_d105;bra.uni _L58;_L54: mov.b64 _d160,38654705664;_L53:
+ld.relaxed.gpu.global.u64 _d161,[_d130];_L59: .pragma "nounroll";setp.gt.u64 _p99,_d161,4294967295;@_p99 bra _L58;or.b64 _d107,_d161,_d160;atom.release.gpu.global.cas.b64 _d12,[_d130],_d161,_d107;
+setp.eq.b64 _p100,_d12,_d161;mov.b64 _d161,_d12;@_p100 bra _L58;bra.uni _L59;_L58: @_p89 bra _L57;mov.b32 _r239,0;st.relaxed.gpu.global.u32 [_d108],_r239;_L57: ld.acquire.gpu.global.u64 _d162,[_d130];
+cvt.u32.u64 _r240,_d162;sub.s32 _r309,_r240,_r5;_L48: setp.lt.u64 _p101,_d162,4294967296;setp.lt.s32 _p102,_r309,0;mov.b32 _r311,26;and.pred _p103,_p101,_p102;@_p103 bra _L47;
+{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d162; }setp.gt.u64 _p104,_d162,111669149695;selp.b32 _r33,24,_r241,_p104;mov.b32 _r310,7;setp.eq.b32 _p105,_r33,10;@_p105 bra _L60;setp.eq.b32 _p106,_r33,6;
+@_p106 bra _L60;setp.ne.b32 _p107,_r33,0;@_p107 bra _L61;mov.b32 _r310,26;bra.uni _L60;_L61: mov.b32 _r310,_r33;_L60: setp.eq.b32 _p108,_r310,26;selp.b32 _r311,0,_r310,_p108;_L47:
+setp.ne.b32 _p109,_r311,26;or.pred _p110,_p144,_p109;selp.b32 _r312,_r311,6,_p109;@_p110 bra _L62;mov.u64 _d109,%%globaltimer;sub.s64 _d13,_d109,_d100;min.u64 _d110,_d157,3000;
+setp.gt.u64 _p111,_d110,_d13;@_p111 bra _L63;shr.u64 _d111,_d109,17;cvt.u32.u64 _r242,_d111;or.b32 _r246,_r242,1;add.s64 _d112,_d9,32;ld.relaxed.gpu.global.u32 _r245,[_d112];sub.s32 _r243,_r245,_r246;
+setp.lt.u32 _p112,_r243,3;@_p112 bra _L63;setp.ne.b32 _p113,_r245,0;@_p113 bra _L64;bra.uni _L65;_L64: atom.relaxed.gpu.global.cas.b32 _r244,[_d112],_r245,_r246;setp.eq.b32 _p114,_r244,_r245;
+@_p114 bra _L65;bra.uni _L63;_L65: ld.b64 _d14,[_d9+24];setp.eq.b64 _p115,_d14,0;mov.pred _p145,0;@_p115 bra _L66;ld.relaxed.sys.global.u32 _r247,[_d14];setp.ne.b32 _p145,_r247,0;_L66:
+setp.eq.b32 _p116,_r245,0;xor.pred _p117,_p116,_p145;not.pred _p118,_p117;@_p118 bra _L67;selp.b32 _r248,0,_r246,_p145;st.relaxed.gpu.global.u32 [_d112],_r248;_L67: mov.b32 _r312,10;@_p145 bra _L62;
+_L63: setp.ge.u64 _p144,_d13,_d157;setp.lt.u64 _p119,_d13,32001;@_p119 bra _L46;shr.u64 _d113,_d13,7;min.u64 _d114,_d113,4000;cvt.u32.u64 _r249,_d114;nanosleep.u32 _r249;bra.uni _L46;_L62:
+mov.u64 _d115,%%globaltimer;sub.s64 _d118,_d115,_d100;setp.lt.u64 _p121,_d118,50000;@_p121 bra _L68;add.s64 _d117,_d137,520;atom.relaxed.gpu.global.add.u64 _d116,[_d117],_d118;_L68:
+setp.gt.u32 _p120,_r312,25;selp.b32 _r316,24,_r312,_p120;setp.eq.b32 _p122,_r316,0;mov.b32 _r317,0;@_p122 bra _L69;ld.b64 _d119,[_d137+184];setp.eq.b64 _p123,_d119,0;mov.b32 _r314,0;
+mov.b32 _r313,_r314;@_p123 bra _L70;ld.relaxed.sys.global.u32 _r313,[_d119];_L70: ld.b64 _d120,[_d137+192];ld.b64 _d121,[_d120+8];setp.eq.b64 _p124,_d121,0;@_p124 bra _L71;
+ld.relaxed.sys.global.u32 _r250,[_d121];shl.b32 _r251,_r250,4;and.b32 _r314,_r251,65520;_L71: ld.acquire.gpu.global.u64 _d122,[_d130];cvt.u32.u64 _r252,_d122;add.s32 _r253,_r313,_r252;
+shl.b32 _r254,_r253,17;or.b32 _r255,_r254,_r314;or.b32 _r315,_r255,65536;xor.b32 _r256,_r315,_r295;setp.gt.u32 _p125,_r256,65535;@_p125 bra _L72;setp.gt.u32 _p126,_r256,15;or.pred _p127,_p124,_p126;
+and.b32 _r257,_r295,15;selp.b32 _r258,1,0,_p127;add.s32 _r259,_r257,_r258;or.b32 _r315,_r259,_r315;_L72: shr.u32 _r260,_r315,3;and.b32 _r261,_r260,1;setp.ne.b32 _p128,_r261,0;
+setp.ne.b32 _p129,_r316,6;or.pred _p130,_p129,_p128;ld.b64 _d15,[_d137+192];@_p130 bra _L73;ld.b64 _d123,[_d15];shr.u64 _d157,_d123,3;mov.b32 _r295,_r315;bra.uni _L10;_L41:
+ld.relaxed.gpu.global.u64 _d159,[_d130];_L74: .pragma "nounroll";shr.u64 _d7,_d159,32;setp.ne.b64 _p44,_d7,0;@_p44 bra _L75;or.b64 _d55,_d159,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d130],_d159,_d55;setp.eq.b64 _p48,_d8,_d159;mov.b32 _r308,6;mov.b64 _d159,_d8;@_p48 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r102,_d7;
+setp.gt.u64 _p45,_d159,111669149695;selp.b32 _r11,24,_r102,_p45;mov.b32 _r308,7;setp.eq.b32 _p46,_r11,6;@_p46 bra _L76;setp.eq.b32 _p47,_r11,10;@_p47 bra _L76;mov.b32 _r308,_r11;_L76: mov.b64 _d57,4;
+atom.relaxed.gpu.global.or.b64 _d56,[_d137],_d57;bra.uni _L11;_L73: ld.b64 _d124,[_d15+96];setp.eq.b64 _p131,_d124,0;@_p131 bra _L77;add.s64 _d125,_d15,104;mov.b32 _r263,1;
+atom.relaxed.gpu.global.add.u32 _r262,[_d125],_r263;add.s32 _r34,_r262,1;and.b32 _r35,_r34,15;shl.b32 _r265,_r263,_r35;add.s64 _d141,_d15,108;atom.acquire.gpu.global.or.b32 _r264,[_d141],_r265;
+and.b32 _r266,_r265,_r264;setp.ne.b32 _p132,_r266,0;@_p132 bra _L77;ld.b64 _d142,[_d15+96];mul.wide.u32 _d143,_r35,64;add.s64 _d126,_d142,_d143;mov.b64 _d127,0;st.relaxed.sys.global.u64 [_d126],_d127;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d128,[_d137];shr.u64 _d134,_d128,32;ld.acquire.gpu.global.u64 _d129,[_d130];and.b64 _d132,_d129,4294967295;add.s64 _d131,_d126,40;
+st.relaxed.sys.global.u64 [_d131],_d132;add.s64 _d133,_d126,32;st.relaxed.sys.global.u64 [_d133],_d134;add.s64 _d135,_d126,24;st.relaxed.sys.global.u64 [_d135],_d127;add.s64 _d136,_d126,16;
+st.relaxed.sys.global.u64 [_d136],_d137;shl.b32 _r274,_r316,16;or.b32 _r275,_r274,774;mov.u32 _r267,%%ctaid.x;mov.u32 _r268,%%ctaid.y;mov.u32 _r269,%%ctaid.z;mov.u32 _r270,%%nctaid.y;
+mad.lo.s32 _r276,_r270,_r269,_r268;mov.u32 _r271,%%nctaid.x;mad.lo.s32 _r277,_r276,_r271,_r267;cvt.u64.u32 _d144,_r277;shl.b64 _d145,_d144,32;cvt.u64.u32 _d146,_r275;or.b64 _d139,_d145,_d146;
+add.s64 _d138,_d126,8;st.relaxed.sys.global.u64 [_d138],_d139;cvt.u64.u32 _d140,_r34;st.release.sys.global.u64 [_d126],_d140;not.b32 _r273,_r265;atom.release.gpu.global.and.b32 _r272,[_d141],_r273;
+_L77: ld.relaxed.gpu.global.u64 _d163,[_d130];_L78: .pragma "nounroll";shr.u64 _d16,_d163,32;setp.ne.b64 _p133,_d16,0;@_p133 bra _L79;cvt.u64.u32 _d148,_r316;shl.b64 _d149,_d148,32;
+or.b64 _d147,_d163,_d149;atom.release.gpu.global.cas.b64 _d17,[_d130],_d163,_d147;setp.eq.b64 _p137,_d17,_d163;mov.b64 _d163,_d17;@_p137 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r278,_d16;
+setp.gt.u64 _p134,_d163,111669149695;selp.b32 _r36,24,_r278,_p134;mov.b32 _r316,7;setp.eq.b32 _p135,_r36,6;@_p135 bra _L80;setp.eq.b32 _p136,_r36,10;@_p136 bra _L80;mov.b32 _r316,_r36;_L80:
+mov.b64 _d151,4;atom.relaxed.gpu.global.or.b64 _d150,[_d137],_d151;mov.b32 _r317,_r316;_L69: setp.eq.b32 _p138,_r317,0;selp.b32 _r318,26,_r317,_p138;_L9: setp.ne.b32 _p139,_r318,26;@_p139 bra _L8;
+and.b32 _r87,_r4,4;setp.eq.b64 _p25,_d27,0;add.s64 _d40,_d27,_d18;setp.eq.b32 _p26,_r87,0;setp.ne.b32 _p27,_r86,0;mov.b64 _d154,%4;selp.b64 _d153,0,_d40,_p25;or.pred _p1,_p26,_p27;@_p1 bra _L81;
+bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83: atom.relaxed.sys.global.add.u64 _d152,[_d153],_d154;add.s64 _d155,_d137,512;mov.b64 _d156,0;
+st.relaxed.gpu.global.u64 [_d155],_d156;mov.b32 _r318,26;_L8: mov.b32 _r280,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r280,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r279,_r294,_r293,vote; @!part barrier.red.popc.u32 _r279,0,vote; }setp.eq.b32 _p140,_r318,26;selp.b32 _r281,0,_r318,_p140;st.shared.u32 [_r292],_r281;_L7: mov.b32 _r283,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r283,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r282,_r294,_r293,vote; @!part barrier.red.popc.u32 _r282,0,vote; }ld.shared.u32 _r284,[_r292];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r283,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r285,_r294,_r293,vote; @!part barrier.red.popc.u32 _r285,0,vote; }setp.gt.u32 _p141,_r284,25;
+selp.b32 _r286,24,_r284,_p141;setp.eq.b32 _p142,_r286,0;selp.b32 _r287,26,_r286,_p142;setp.eq.b32 _p143,_r287,26;selp.b32 _r288,0,_r287,_p143;mov.b32 _v0,_r288;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1423,105 +1417,105 @@ PEAL_DEVICE peal_status_t peal_signal_add_warpgroup(peal_remote_t dst, uint64_t 
 
 PEAL_DEVICE peal_status_t peal_signal_set(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<136>;.reg .b16 _s<6>;.reg .b32 _r<271>;.reg .b64 _d<167>;mov.b64 _d25,%1;mov.b64 _d1,%2;shr.u64 _d21,_d1,59;setp.ne.b64 _p2,_d21,5;setp.ne.b64 _p3,_d21,0;
-selp.b32 _r35,11,1,_p3;selp.b32 _r270,_r35,1,_p2;and.b64 _d22,_d1,-72057594037927936;setp.ne.b64 _p4,_d22,3314649325744685056;setp.eq.b64 _p5,_d25,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r34,%6;
-mov.b32 _r33,%5;mov.b64 _d20,%3;ld.relaxed.gpu.global.v2.u64 {_d23,_d24},[_d25];add.s64 _d28,_d25,16;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d28];add.s64 _d31,_d25,32;
-ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];add.s64 _d32,_d23,_d20;and.b64 _d33,_d32,7;setp.eq.b64 _p7,_d33,0;shr.u64 _d34,_d27,40;cvt.u32.u64 _r36,_d34;cvt.u32.u64 _r37,_d1;
-setp.eq.b32 _p8,_r36,_r37;shr.u64 _d35,_d27,39;cvt.u32.u64 _r38,_d35;shl.b32 _r39,_r37,1;setp.eq.b32 _p9,_r38,_r39;selp.b32 _r40,3,1,_p9;setp.ge.u64 _p10,_d24,_d20;sub.s64 _d36,_d24,_d20;
-setp.gt.u64 _p11,_d36,7;selp.b32 _r41,_r40,2,_p8;shr.u64 _d37,_d1,48;cvt.u32.u64 _r42,_d37;and.b32 _r43,_r42,255;setp.gt.u32 _p12,_r33,_r43;selp.b32 _r44,5,26,_p12;selp.b32 _r45,_r44,4,_p7;
-selp.b32 _r46,_r45,_r41,_p9;selp.b32 _r47,_r46,_r41,_p11;selp.b32 _r48,_r47,_r41,_p10;setp.gt.u32 _p13,_r34,1;selp.b32 _r49,1,26,_p13;setp.eq.b32 _p14,_r48,26;selp.b32 _r270,_r49,_r48,_p14;
-setp.ne.b32 _p15,_r270,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d27; }and.b32 _r50,_r1,34;setp.ne.b32 _p16,_r50,2;mov.b32 _r270,25;@_p16 bra _L0;mul.wide.u32 _d41,_r33,640;
-add.s64 _d3,_d26,_d41;add.s64 _d38,_d3,260;ld.relaxed.gpu.global.u32 _r51,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d39; }add.s64 _d129,_d3,384;
-ld.acquire.gpu.global.u64 _d40,[_d129];setp.lt.u64 _p20,_d40,4294967296;cvt.u32.u64 _r53,_d40;sub.s32 _r54,_r53,_r2;setp.gt.s32 _p21,_r54,-1;mov.b32 _r270,26;and.pred _p22,_p20,_p21;@_p22 bra _L1;
-cvt.u64.u32 _d2,_r33;mad.lo.s64 _d137,_d2,640,_d26;mov.b32 _r247,0;mov.b64 _d160,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d43,[_d3];cvt.u32.u64 _r55,_d43;shr.u32 _r56,_r55,3;
-setp.ne.b32 _p23,_r56,0;{ .reg .b32 tmp; mov.b64 {tmp,_r57},_d43; }sub.s32 _r58,_r57,_r56;and.b32 _r59,_r58,31;setp.eq.b32 _p24,_r59,0;selp.b32 _r60,-31,0,_p24;selp.b32 _r61,_r60,0,_p23;
-add.s32 _r62,_r56,_r2;sub.s32 _r63,_r57,_r62;add.s32 _r64,_r63,_r61;setp.gt.s32 _p25,_r64,-1;mov.b32 _r260,26;@_p25 bra _L3;ld.b64 _d4,[_d3+136];ld.v2.b64 {_d5,_d6},[_d3+144];
-ld.v4.b32 {_r3,_r4,_r5,_r65},[_d3+160];mov.b64 _d45,2;atom.release.gpu.global.or.b64 _d44,[_d3],_d45;and.b64 _d46,_d44,2;setp.ne.b64 _p26,_d46,0;@_p26 bra _L3;and.b64 _d47,_d44,1;
-setp.ne.b64 _p27,_d47,0;not.pred _p28,_p27;@_p28 bra _L4;mov.u64 _d161,%%globaltimer;ld.relaxed.gpu.global.u64 _d48,[_d3];and.b64 _d49,_d48,1;setp.ne.b64 _p29,_d49,0;not.pred _p30,_p29;@_p30 bra _L4;
-bra.uni _L5;_L4: mov.b64 _d61,3;atom.acquire.gpu.global.xor.b64 _d60,[_d3],_d61;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d60; }cvt.u32.u64 _r68,_d60;shr.u32 _r69,_r68,3;sub.s32 _r7,_r6,_r69;
-shr.u64 _d62,_d60,2;and.b64 _d63,_d62,1;setp.ne.b64 _p41,_d63,0;setp.eq.b32 _p42,_r69,0;or.pred _p43,_p41,_p42;mov.b32 _r253,_r7;@_p43 bra _L6;bra.uni _L7;_L6: setp.eq.b32 _p74,_r253,_r7;
-@_p74 bra _L8;and.b32 _r27,_r5,1;setp.eq.b32 _p75,_r27,0;@_p75 bra _L9;bra.uni _L10;_L9: fence.acq_rel.gpu;bra.uni _L11;_L12: setp.eq.b32 _p72,_r250,0;@_p72 bra _L6;add.s32 _r253,_r250,_r253;
-sub.s32 _r251,_r253,_r6;_L13: setp.lt.s32 _p73,_r251,0;@_p73 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r70,_r253,_r9;shr.u32 _r71,_r70,5;mul.wide.u32 _d80,_r71,8;
-add.s64 _d65,_d4,_d80;ld.relaxed.gpu.global.u64 _d64,[_d65];add.s32 _r72,_r253,32;and.b32 _r73,_r72,_r9;shr.u32 _r74,_r73,5;mul.wide.u32 _d81,_r74,8;add.s64 _d67,_d4,_d81;
-ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r75,_r253,64;and.b32 _r76,_r75,_r9;shr.u32 _r77,_r76,5;mul.wide.u32 _d82,_r77,8;add.s64 _d69,_d4,_d82;ld.relaxed.gpu.global.u64 _d68,[_d69];
-add.s32 _r78,_r253,96;and.b32 _r79,_r78,_r9;shr.u32 _r80,_r79,5;mul.wide.u32 _d83,_r80,8;add.s64 _d71,_d4,_d83;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r81,_r253,128;and.b32 _r82,_r81,_r9;
-shr.u32 _r83,_r82,5;mul.wide.u32 _d84,_r83,8;add.s64 _d73,_d4,_d84;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r84,_r253,160;and.b32 _r85,_r84,_r9;shr.u32 _r86,_r85,5;mul.wide.u32 _d85,_r86,8;
-add.s64 _d75,_d4,_d85;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r87,_r253,192;and.b32 _r88,_r87,_r9;shr.u32 _r89,_r88,5;mul.wide.u32 _d86,_r89,8;add.s64 _d77,_d4,_d86;
-ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r90,_r253,224;and.b32 _r91,_r90,_r9;shr.u32 _r92,_r91,5;mul.wide.u32 _d87,_r92,8;add.s64 _d79,_d4,_d87;ld.relaxed.gpu.global.u64 _d78,[_d79];
-cvt.u32.u64 _r93,_d64;max.u32 _r17,_r3,32;and.b32 _r94,_r253,_r17;setp.ne.b32 _p44,_r94,0;selp.b32 _r95,-1,0,_p44;xor.b32 _r96,_r93,_r95;and.b32 _r97,_r253,31;shr.u32 _r98,_r96,_r97;not.b32 _r18,_r98;
-setp.eq.b32 _p45,_r18,0;mov.b32 _r249,32;@_p45 bra _L14;add.s32 _r99,_r18,-1;not.b32 _r100,_r18;and.b32 _r101,_r100,_r99;popc.b32 _r249,_r101;_L14: and.b32 _r16,_r253,-32;add.s32 _r253,_r249,_r253;
-sub.s32 _r102,_r253,_r16;add.s32 _r103,_r102,-32;setp.lt.s32 _p46,_r103,0;@_p46 bra _L15;cvt.u32.u64 _r104,_d66;and.b32 _r105,_r253,_r17;setp.ne.b32 _p47,_r105,0;selp.b32 _r106,-1,0,_p47;
-xor.b32 _r107,_r104,_r106;and.b32 _r108,_r253,31;shr.u32 _r109,_r107,_r108;not.b32 _r20,_r109;setp.eq.b32 _p48,_r20,0;mov.b32 _r252,32;@_p48 bra _L16;add.s32 _r110,_r20,-1;not.b32 _r111,_r20;
-and.b32 _r112,_r111,_r110;popc.b32 _r252,_r112;_L16: add.s32 _r253,_r252,_r253;_L15: sub.s32 _r113,_r253,_r16;add.s32 _r114,_r113,-64;setp.lt.s32 _p49,_r114,0;@_p49 bra _L17;cvt.u32.u64 _r10,_d68;
-and.b32 _r115,_r253,_r17;setp.ne.b32 _p50,_r115,0;selp.b32 _r116,-1,0,_p50;xor.b32 _r117,_r10,_r116;and.b32 _r118,_r253,31;shr.u32 _r119,_r117,_r118;not.b32 _r21,_r119;setp.eq.b32 _p51,_r21,0;
-mov.b32 _r254,32;@_p51 bra _L18;add.s32 _r120,_r21,-1;not.b32 _r121,_r21;and.b32 _r122,_r121,_r120;popc.b32 _r254,_r122;_L18: add.s32 _r253,_r254,_r253;_L17: sub.s32 _r123,_r253,_r16;
-add.s32 _r124,_r123,-96;setp.lt.s32 _p52,_r124,0;@_p52 bra _L19;cvt.u32.u64 _r11,_d70;and.b32 _r125,_r253,_r17;setp.ne.b32 _p53,_r125,0;selp.b32 _r126,-1,0,_p53;xor.b32 _r127,_r11,_r126;
-and.b32 _r128,_r253,31;shr.u32 _r129,_r127,_r128;not.b32 _r22,_r129;setp.eq.b32 _p54,_r22,0;mov.b32 _r255,32;@_p54 bra _L20;add.s32 _r130,_r22,-1;not.b32 _r131,_r22;and.b32 _r132,_r131,_r130;
-popc.b32 _r255,_r132;_L20: add.s32 _r253,_r255,_r253;_L19: sub.s32 _r133,_r253,_r16;add.s32 _r134,_r133,-128;setp.lt.s32 _p55,_r134,0;@_p55 bra _L21;cvt.u32.u64 _r12,_d72;and.b32 _r135,_r253,_r17;
-setp.ne.b32 _p56,_r135,0;selp.b32 _r136,-1,0,_p56;xor.b32 _r137,_r12,_r136;and.b32 _r138,_r253,31;shr.u32 _r139,_r137,_r138;not.b32 _r23,_r139;setp.eq.b32 _p57,_r23,0;mov.b32 _r256,32;@_p57 bra _L22;
-add.s32 _r140,_r23,-1;not.b32 _r141,_r23;and.b32 _r142,_r141,_r140;popc.b32 _r256,_r142;_L22: add.s32 _r253,_r256,_r253;_L21: sub.s32 _r143,_r253,_r16;add.s32 _r144,_r143,-160;
-setp.lt.s32 _p58,_r144,0;@_p58 bra _L23;cvt.u32.u64 _r13,_d74;and.b32 _r145,_r253,_r17;setp.ne.b32 _p59,_r145,0;selp.b32 _r146,-1,0,_p59;xor.b32 _r147,_r13,_r146;and.b32 _r148,_r253,31;
-shr.u32 _r149,_r147,_r148;not.b32 _r24,_r149;setp.eq.b32 _p60,_r24,0;mov.b32 _r257,32;@_p60 bra _L24;add.s32 _r150,_r24,-1;not.b32 _r151,_r24;and.b32 _r152,_r151,_r150;popc.b32 _r257,_r152;_L24:
-add.s32 _r253,_r257,_r253;_L23: sub.s32 _r153,_r253,_r16;add.s32 _r154,_r153,-192;setp.lt.s32 _p61,_r154,0;@_p61 bra _L25;cvt.u32.u64 _r14,_d76;and.b32 _r155,_r253,_r17;setp.ne.b32 _p62,_r155,0;
-selp.b32 _r156,-1,0,_p62;xor.b32 _r157,_r14,_r156;and.b32 _r158,_r253,31;shr.u32 _r159,_r157,_r158;not.b32 _r25,_r159;setp.eq.b32 _p63,_r25,0;mov.b32 _r258,32;@_p63 bra _L26;add.s32 _r160,_r25,-1;
-not.b32 _r161,_r25;and.b32 _r162,_r161,_r160;popc.b32 _r258,_r162;_L26: add.s32 _r253,_r258,_r253;_L25: sub.s32 _r163,_r253,_r16;add.s32 _r164,_r163,-224;setp.lt.s32 _p64,_r164,0;@_p64 bra _L27;
-cvt.u32.u64 _r15,_d78;and.b32 _r165,_r253,_r17;setp.ne.b32 _p65,_r165,0;selp.b32 _r166,-1,0,_p65;xor.b32 _r167,_r15,_r166;and.b32 _r168,_r253,31;shr.u32 _r169,_r167,_r168;not.b32 _r26,_r169;
-setp.eq.b32 _p66,_r26,0;mov.b32 _r259,32;@_p66 bra _L28;add.s32 _r170,_r26,-1;not.b32 _r171,_r26;and.b32 _r172,_r171,_r170;popc.b32 _r259,_r172;_L28: add.s32 _r253,_r259,_r253;_L27:
-add.s32 _r173,_r16,256;setp.ne.b32 _p67,_r253,_r173;sub.s32 _r251,_r253,_r6;setp.lt.s32 _p68,_r251,0;and.pred _p69,_p67,_p68;@_p69 bra _L29;bra.uni _L13;_L29: and.b32 _r174,_r253,31;
-or.b32 _r175,_r174,32;mov.b64 _d91,1;shl.b64 _d90,_d91,_r175;and.b32 _r176,_r253,_r9;shr.u32 _r177,_r176,5;mul.wide.u32 _d92,_r177,8;add.s64 _d89,_d4,_d92;
-atom.relaxed.gpu.global.or.b64 _d88,[_d89],_d90;and.b32 _r178,_r253,_r17;setp.ne.b32 _p70,_r178,0;cvt.u32.u64 _r179,_d88;selp.b32 _r180,-1,0,_p70;xor.b32 _r181,_r179,_r180;shr.u32 _r182,_r181,_r174;
-not.b32 _r19,_r182;setp.eq.b32 _p71,_r19,0;mov.b32 _r250,32;@_p71 bra _L12;add.s32 _r183,_r19,-1;not.b32 _r184,_r19;and.b32 _r185,_r184,_r183;popc.b32 _r250,_r185;bra.uni _L12;_L5: mov.b32 _r248,0;
-bra.uni _L30;_L31: ld.relaxed.gpu.global.u64 _d55,[_d3];and.b64 _d56,_d55,1;setp.ne.b64 _p34,_d56,0;not.pred _p35,_p34;@_p35 bra _L4;_L30: .pragma "nounroll";mov.u64 _d7,%%globaltimer;
-sub.s64 _d8,_d7,_d161;ld.b64 _d50,[_d3+192];ld.b64 _d51,[_d50];shr.u64 _d52,_d51,3;setp.le.u64 _p31,_d8,_d52;@_p31 bra _L32;add.s32 _r248,_r248,1;setp.eq.b32 _p32,_r248,8;mov.b64 _d161,_d7;
-@_p32 bra _L33;_L32: setp.gt.u64 _p33,_d8,32000;@_p33 bra _L34;bra.uni _L31;_L34: shr.u64 _d53,_d8,7;min.u64 _d54,_d53,4000;cvt.u32.u64 _r66,_d54;nanosleep.u32 _r66;bra.uni _L31;_L10:
-fence.acq_rel.sys;_L11: and.b32 _r187,_r253,65535;prmt.b32 _r186,_r187,0,0x123U;st.relaxed.sys.global.u32 [_d5],_r186;setp.eq.b64 _p76,_d6,0;@_p76 bra _L8;@_p75 bra _L35;bra.uni _L36;_L35:
-fence.acq_rel.gpu;bra.uni _L37;_L36: fence.acq_rel.sys;_L37: shr.u32 _r188,_r186,8;prmt.b32 _r189,_r4,0,0x123U;shr.u32 _r190,_r189,8;cvt.u64.u32 _d94,_r190;shl.b64 _d95,_d94,32;cvt.u64.u32 _d96,_r188;
-or.b64 _d93,_d95,_d96;st.mmio.relaxed.sys.global.u64 [_d6],_d93;_L8: sub.s32 _r192,_r253,_r7;mul.wide.u32 _d99,_r192,8;not.b64 _d100,_d99;mov.u32 _r191,%%lanemask_lt; shr.u32 _r191,_r191,31;
-cvt.u64.u32 _d101,_r191;or.b64 _d98,_d101,_d100;atom.release.gpu.global.add.u64 _d97,[_d3],_d98;_L3: mov.u64 _d102,%%globaltimer;ld.b64 _d11,[_d3+192];mov.pred _p134,0;_L38: .pragma "nounroll";
-setp.ne.b32 _p77,_r260,26;mov.b32 _r263,_r260;@_p77 bra _L39;ld.acquire.gpu.global.u64 _d165,[_d129];setp.gt.u64 _p78,_d165,4294967295;cvt.u32.u64 _r193,_d165;sub.s32 _r261,_r193,_r2;
-setp.gt.s32 _p79,_r261,-1;or.pred _p80,_p78,_p79;@_p80 bra _L40;ld.b32 _r194,[_d3+168];and.b32 _r28,_r194,1;setp.eq.b32 _p81,_r28,0;add.s64 _d110,_d3,528;@_p81 bra _L41;bra.uni _L42;_L41:
-ld.b64 _d12,[_d3+176];add.s64 _d103,_d12,60;ld.acquire.sys.global.u32 _r198,[_d103];prmt.b32 _r29,_r198,0,0x123U;and.b32 _r199,_r29,240;setp.ne.b32 _p84,_r199,208;@_p84 bra _L43;add.s64 _d108,_d12,52;
-ld.relaxed.sys.global.u32 _r201,[_d108];ld.b64 _d13,[_d3+248];setp.eq.b64 _p86,_d13,0;@_p86 bra _L44;ld.acquire.sys.global.u32 _r203,[_d13];setp.ne.b32 _p87,_r203,0;mov.b64 _d163,34359738368;
-@_p87 bra _L45;_L44: shr.u32 _r202,_r201,24;cvt.u16.u32 _s1,_r202;add.s16 _s5,_s1,-18;setp.lt.u16 _p88,_s5,2;@_p88 bra _L46;mov.b64 _d163,34359738368;setp.eq.b16 _p89,_s1,240;@_p89 bra _L45;
-setp.ne.b16 _p90,_s1,21;@_p90 bra _L47;bra.uni _L45;_L47: mov.b64 _d163,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r195,[_d110];setp.eq.b32 _p82,_r195,0;@_p82 bra _L48;bra.uni _L49;
-_L48: mov.b32 _r197,1;atom.relaxed.gpu.global.or.b32 _r196,[_d110],_r197;setp.eq.b32 _p83,_r196,0;@_p83 bra _L41;bra.uni _L49;_L43: add.s32 _r200,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r200; }
-cvt.u16.u64 _s3,_d165;setp.eq.b16 _p85,_s2,_s3;@_p85 bra _L50;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d104,_s4;add.s64 _d105,_d165,_d104;and.b64 _d107,_d105,4294967295;
-atom.release.gpu.global.cas.b64 _d106,[_d129],_d165,_d107;bra.uni _L50;_L46: mov.b64 _d163,38654705664;_L45: ld.relaxed.gpu.global.u64 _d164,[_d129];_L51: .pragma "nounroll";
-setp.gt.u64 _p91,_d164,4294967295;@_p91 bra _L50;or.b64 _d109,_d164,_d163;atom.release.gpu.global.cas.b64 _d14,[_d129],_d164,_d109;setp.eq.b64 _p92,_d14,_d164;mov.b64 _d164,_d14;@_p92 bra _L50;
-bra.uni _L51;_L50: @_p81 bra _L49;mov.b32 _r204,0;st.relaxed.gpu.global.u32 [_d110],_r204;_L49: ld.acquire.gpu.global.u64 _d165,[_d129];cvt.u32.u64 _r205,_d165;sub.s32 _r261,_r205,_r2;_L40:
-setp.lt.u64 _p93,_d165,4294967296;setp.lt.s32 _p94,_r261,0;mov.b32 _r263,26;and.pred _p95,_p93,_p94;@_p95 bra _L39;{ .reg .b32 tmp; mov.b64 {tmp,_r206},_d165; }setp.gt.u64 _p96,_d165,111669149695;
-selp.b32 _r30,24,_r206,_p96;mov.b32 _r262,7;setp.eq.b32 _p97,_r30,10;@_p97 bra _L52;setp.eq.b32 _p98,_r30,6;@_p98 bra _L52;setp.ne.b32 _p99,_r30,0;@_p99 bra _L53;mov.b32 _r262,26;bra.uni _L52;_L53:
-mov.b32 _r262,_r30;_L52: setp.eq.b32 _p100,_r262,26;selp.b32 _r263,0,_r262,_p100;_L39: setp.ne.b32 _p101,_r263,26;or.pred _p102,_p134,_p101;selp.b32 _r264,_r263,6,_p101;@_p102 bra _L54;
-mov.u64 _d111,%%globaltimer;sub.s64 _d15,_d111,_d102;min.u64 _d112,_d160,3000;setp.gt.u64 _p103,_d112,_d15;@_p103 bra _L55;shr.u64 _d113,_d111,17;cvt.u32.u64 _r207,_d113;or.b32 _r211,_r207,1;
-add.s64 _d114,_d11,32;ld.relaxed.gpu.global.u32 _r210,[_d114];sub.s32 _r208,_r210,_r211;setp.lt.u32 _p104,_r208,3;@_p104 bra _L55;setp.ne.b32 _p105,_r210,0;@_p105 bra _L56;bra.uni _L57;_L56:
-atom.relaxed.gpu.global.cas.b32 _r209,[_d114],_r210,_r211;setp.eq.b32 _p106,_r209,_r210;@_p106 bra _L57;bra.uni _L55;_L57: ld.b64 _d16,[_d11+24];setp.eq.b64 _p107,_d16,0;mov.pred _p135,0;
-@_p107 bra _L58;ld.relaxed.sys.global.u32 _r212,[_d16];setp.ne.b32 _p135,_r212,0;_L58: setp.eq.b32 _p108,_r210,0;xor.pred _p109,_p108,_p135;not.pred _p110,_p109;@_p110 bra _L59;
-selp.b32 _r213,0,_r211,_p135;st.relaxed.gpu.global.u32 [_d114],_r213;_L59: mov.b32 _r264,10;@_p135 bra _L54;_L55: setp.ge.u64 _p134,_d15,_d160;setp.lt.u64 _p111,_d15,32001;@_p111 bra _L38;
-shr.u64 _d115,_d15,7;min.u64 _d116,_d115,4000;cvt.u32.u64 _r214,_d116;nanosleep.u32 _r214;bra.uni _L38;_L54: mov.u64 _d117,%%globaltimer;sub.s64 _d120,_d117,_d102;setp.lt.u64 _p113,_d120,50000;
-@_p113 bra _L60;add.s64 _d119,_d3,520;atom.relaxed.gpu.global.add.u64 _d118,[_d119],_d120;_L60: setp.gt.u32 _p112,_r264,25;selp.b32 _r268,24,_r264,_p112;setp.eq.b32 _p114,_r268,0;mov.b32 _r269,0;
-@_p114 bra _L61;ld.b64 _d121,[_d3+184];setp.eq.b64 _p115,_d121,0;mov.b32 _r266,0;mov.b32 _r265,_r266;@_p115 bra _L62;ld.relaxed.sys.global.u32 _r265,[_d121];_L62: ld.b64 _d122,[_d3+192];
-ld.b64 _d123,[_d122+8];setp.eq.b64 _p116,_d123,0;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r215,[_d123];shl.b32 _r216,_r215,4;and.b32 _r266,_r216,65520;_L63: ld.acquire.gpu.global.u64 _d124,[_d129];
-cvt.u32.u64 _r217,_d124;add.s32 _r218,_r265,_r217;shl.b32 _r219,_r218,17;or.b32 _r220,_r219,_r266;or.b32 _r267,_r220,65536;xor.b32 _r221,_r267,_r247;setp.gt.u32 _p117,_r221,65535;@_p117 bra _L64;
-setp.gt.u32 _p118,_r221,15;or.pred _p119,_p116,_p118;and.b32 _r222,_r247,15;selp.b32 _r223,1,0,_p119;add.s32 _r224,_r222,_r223;or.b32 _r267,_r224,_r267;_L64: shr.u32 _r225,_r267,3;
-and.b32 _r226,_r225,1;setp.ne.b32 _p120,_r226,0;setp.ne.b32 _p121,_r268,6;or.pred _p122,_p121,_p120;@_p122 bra _L65;ld.b64 _d125,[_d3+192];ld.b64 _d126,[_d125];shr.u64 _d160,_d126,3;
-mov.b32 _r247,_r267;bra.uni _L2;_L33: ld.relaxed.gpu.global.u64 _d162,[_d129];_L66: .pragma "nounroll";shr.u64 _d9,_d162,32;setp.ne.b64 _p36,_d9,0;@_p36 bra _L67;or.b64 _d57,_d162,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d129],_d162,_d57;setp.eq.b64 _p40,_d10,_d162;mov.b32 _r260,6;mov.b64 _d162,_d10;@_p40 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r67,_d9;
-setp.gt.u64 _p37,_d162,111669149695;selp.b32 _r8,24,_r67,_p37;mov.b32 _r260,7;setp.eq.b32 _p38,_r8,6;@_p38 bra _L68;setp.eq.b32 _p39,_r8,10;@_p39 bra _L68;mov.b32 _r260,_r8;_L68: mov.b64 _d59,4;
-atom.relaxed.gpu.global.or.b64 _d58,[_d3],_d59;bra.uni _L3;_L65: ld.relaxed.gpu.global.u64 _d127,[_d3];ld.acquire.gpu.global.u64 _d128,[_d129];ld.b64 _d17,[_d3+192];ld.b64 _d130,[_d17+96];
-setp.eq.b64 _p123,_d130,0;@_p123 bra _L69;add.s64 _d131,_d17,104;mov.b32 _r228,1;atom.relaxed.gpu.global.add.u32 _r227,[_d131],_r228;and.b32 _r31,_r227,15;shl.b32 _r230,_r228,_r31;
-add.s64 _d144,_d17,108;atom.acquire.gpu.global.or.b32 _r229,[_d144],_r230;and.b32 _r231,_r230,_r229;setp.ne.b32 _p124,_r231,0;@_p124 bra _L69;shr.u64 _d140,_d127,32;and.b64 _d142,_d128,4294967295;
-ld.b64 _d145,[_d17+96];mul.wide.u32 _d146,_r31,64;add.s64 _d132,_d145,_d146;mov.b64 _d133,0;st.relaxed.sys.global.u64 [_d132],_d133;fence.acq_rel.sys;shl.b32 _r239,_r268,16;or.b32 _r240,_r239,774;
-mov.u32 _r232,%%ctaid.x;mov.u32 _r233,%%ctaid.y;mov.u32 _r234,%%ctaid.z;mov.u32 _r235,%%nctaid.y;mad.lo.s32 _r241,_r235,_r234,_r233;mov.u32 _r236,%%nctaid.x;mad.lo.s32 _r242,_r241,_r236,_r232;
-cvt.u64.u32 _d147,_r242;shl.b64 _d148,_d147,32;cvt.u64.u32 _d149,_r240;or.b64 _d135,_d148,_d149;add.s64 _d134,_d132,8;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d132,16;
-st.relaxed.sys.global.u64 [_d136],_d137;add.s64 _d138,_d132,24;st.relaxed.sys.global.u64 [_d138],_d133;add.s64 _d139,_d132,32;st.relaxed.sys.global.u64 [_d139],_d140;add.s64 _d141,_d132,40;
-st.relaxed.sys.global.u64 [_d141],_d142;cvt.u64.u32 _d150,_r227;add.s64 _d143,_d150,1;st.release.sys.global.u64 [_d132],_d143;not.b32 _r238,_r230;atom.release.gpu.global.and.b32 _r237,[_d144],_r238;
-_L69: ld.relaxed.gpu.global.u64 _d166,[_d129];_L70: .pragma "nounroll";shr.u64 _d18,_d166,32;setp.ne.b64 _p125,_d18,0;@_p125 bra _L71;cvt.u64.u32 _d152,_r268;shl.b64 _d153,_d152,32;
-or.b64 _d151,_d166,_d153;atom.release.gpu.global.cas.b64 _d19,[_d129],_d166,_d151;setp.eq.b64 _p129,_d19,_d166;mov.b64 _d166,_d19;@_p129 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r243,_d18;
-setp.gt.u64 _p126,_d166,111669149695;selp.b32 _r32,24,_r243,_p126;mov.b32 _r268,7;setp.eq.b32 _p127,_r32,6;@_p127 bra _L72;setp.eq.b32 _p128,_r32,10;@_p128 bra _L72;mov.b32 _r268,_r32;_L72:
-mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d3],_d155;mov.b32 _r269,_r268;_L61: setp.eq.b32 _p130,_r269,0;selp.b32 _r270,26,_r269,_p130;_L1: setp.ne.b32 _p131,_r270,26;@_p131 bra _L0;
-and.b32 _r52,_r1,4;setp.eq.b64 _p17,_d29,0;add.s64 _d42,_d29,_d20;setp.eq.b32 _p18,_r52,0;setp.ne.b32 _p19,_r51,0;mov.b64 _d157,%4;selp.b64 _d156,0,_d42,_p17;or.pred _p1,_p18,_p19;@_p1 bra _L73;
-bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75: st.relaxed.sys.global.u64 [_d156],_d157;add.s64 _d158,_d3,512;mov.b64 _d159,0;st.relaxed.gpu.global.u64 [_d158],_d159;
-mov.b32 _r270,26;_L0: setp.eq.b32 _p132,_r270,26;selp.b32 _r244,0,_r270,_p132;setp.lt.u32 _p133,_r244,26;selp.b32 _r245,_r244,24,_p133;selp.b32 _r246,0,_r245,_p132;mov.b32 _v0,_r246;_end:
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<136>;.reg .b16 _s<6>;.reg .b32 _r<272>;.reg .b64 _d<163>;mov.b64 _d23,%1;mov.b64 _d1,%2;shr.u64 _d19,_d1,59;setp.ne.b64 _p2,_d19,5;setp.ne.b64 _p3,_d19,0;
+selp.b32 _r36,11,1,_p3;selp.b32 _r271,_r36,1,_p2;and.b64 _d20,_d1,-72057594037927936;setp.ne.b64 _p4,_d20,3314649325744685056;setp.eq.b64 _p5,_d23,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r35,%6;
+mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d23];add.s64 _d26,_d23,16;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d23,32;
+ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d30,_d21,_d18;and.b64 _d31,_d30,7;setp.eq.b64 _p7,_d31,0;shr.u64 _d32,_d25,40;cvt.u32.u64 _r37,_d32;cvt.u32.u64 _r38,_d1;
+setp.eq.b32 _p8,_r37,_r38;shr.u64 _d33,_d25,39;cvt.u32.u64 _r39,_d33;shl.b32 _r40,_r38,1;setp.eq.b32 _p9,_r39,_r40;selp.b32 _r41,3,1,_p9;setp.ge.u64 _p10,_d22,_d18;sub.s64 _d34,_d22,_d18;
+setp.gt.u64 _p11,_d34,7;selp.b32 _r42,_r41,2,_p8;shr.u64 _d35,_d1,48;cvt.u32.u64 _r43,_d35;and.b32 _r44,_r43,255;setp.gt.u32 _p12,_r34,_r44;selp.b32 _r45,5,26,_p12;selp.b32 _r46,_r45,4,_p7;
+selp.b32 _r47,_r46,_r42,_p9;selp.b32 _r48,_r47,_r42,_p11;selp.b32 _r49,_r48,_r42,_p10;setp.gt.u32 _p13,_r35,1;selp.b32 _r50,1,26,_p13;setp.eq.b32 _p14,_r49,26;selp.b32 _r271,_r50,_r49,_p14;
+setp.ne.b32 _p15,_r271,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d25; }and.b32 _r51,_r1,34;setp.ne.b32 _p16,_r51,2;mov.b32 _r271,25;@_p16 bra _L0;mul.wide.u32 _d39,_r34,640;
+add.s64 _d137,_d24,_d39;add.s64 _d36,_d137,260;ld.relaxed.gpu.global.u32 _r52,[_d36];ld.relaxed.gpu.global.u64 _d37,[_d137];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d37; }add.s64 _d130,_d137,384;
+ld.acquire.gpu.global.u64 _d38,[_d130];setp.lt.u64 _p20,_d38,4294967296;cvt.u32.u64 _r54,_d38;sub.s32 _r55,_r54,_r2;setp.gt.s32 _p21,_r55,-1;mov.b32 _r271,26;and.pred _p22,_p20,_p21;@_p22 bra _L1;
+mov.b32 _r248,0;mov.b64 _d156,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d41,[_d137];cvt.u32.u64 _r56,_d41;shr.u32 _r57,_r56,3;setp.ne.b32 _p23,_r57,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d41; }sub.s32 _r59,_r58,_r57;and.b32 _r60,_r59,31;setp.eq.b32 _p24,_r60,0;selp.b32 _r61,-31,0,_p24;selp.b32 _r62,_r61,0,_p23;add.s32 _r63,_r57,_r2;
+sub.s32 _r64,_r58,_r63;add.s32 _r65,_r64,_r62;setp.gt.s32 _p25,_r65,-1;mov.b32 _r261,26;@_p25 bra _L3;ld.b64 _d2,[_d137+136];ld.v2.b64 {_d3,_d4},[_d137+144];ld.v4.b32 {_r3,_r4,_r5,_r66},[_d137+160];
+mov.b64 _d43,2;atom.release.gpu.global.or.b64 _d42,[_d137],_d43;and.b64 _d44,_d42,2;setp.ne.b64 _p26,_d44,0;@_p26 bra _L3;and.b64 _d45,_d42,1;setp.ne.b64 _p27,_d45,0;not.pred _p28,_p27;@_p28 bra _L4;
+mov.u64 _d157,%%globaltimer;ld.relaxed.gpu.global.u64 _d46,[_d137];and.b64 _d47,_d46,1;setp.ne.b64 _p29,_d47,0;not.pred _p30,_p29;@_p30 bra _L4;bra.uni _L5;_L4: mov.b64 _d59,3;
+atom.acquire.gpu.global.xor.b64 _d58,[_d137],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d58; }cvt.u32.u64 _r69,_d58;shr.u32 _r70,_r69,3;sub.s32 _r7,_r6,_r70;shr.u64 _d60,_d58,2;and.b64 _d61,_d60,1;
+setp.ne.b64 _p41,_d61,0;setp.eq.b32 _p42,_r70,0;or.pred _p43,_p41,_p42;mov.b32 _r254,_r7;@_p43 bra _L6;bra.uni _L7;_L6: setp.eq.b32 _p74,_r254,_r7;@_p74 bra _L8;and.b32 _r27,_r5,1;
+setp.eq.b32 _p75,_r27,0;@_p75 bra _L9;bra.uni _L10;_L9: fence.acq_rel.gpu;bra.uni _L11;_L12: setp.eq.b32 _p72,_r251,0;@_p72 bra _L6;add.s32 _r254,_r251,_r254;sub.s32 _r252,_r254,_r6;_L13:
+setp.lt.s32 _p73,_r252,0;@_p73 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r71,_r254,_r9;shr.u32 _r72,_r71,5;mul.wide.u32 _d78,_r72,8;add.s64 _d63,_d2,_d78;
+ld.relaxed.gpu.global.u64 _d62,[_d63];add.s32 _r73,_r254,32;and.b32 _r74,_r73,_r9;shr.u32 _r75,_r74,5;mul.wide.u32 _d79,_r75,8;add.s64 _d65,_d2,_d79;ld.relaxed.gpu.global.u64 _d64,[_d65];
+add.s32 _r76,_r254,64;and.b32 _r77,_r76,_r9;shr.u32 _r78,_r77,5;mul.wide.u32 _d80,_r78,8;add.s64 _d67,_d2,_d80;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r79,_r254,96;and.b32 _r80,_r79,_r9;
+shr.u32 _r81,_r80,5;mul.wide.u32 _d81,_r81,8;add.s64 _d69,_d2,_d81;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r82,_r254,128;and.b32 _r83,_r82,_r9;shr.u32 _r84,_r83,5;mul.wide.u32 _d82,_r84,8;
+add.s64 _d71,_d2,_d82;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r85,_r254,160;and.b32 _r86,_r85,_r9;shr.u32 _r87,_r86,5;mul.wide.u32 _d83,_r87,8;add.s64 _d73,_d2,_d83;
+ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r88,_r254,192;and.b32 _r89,_r88,_r9;shr.u32 _r90,_r89,5;mul.wide.u32 _d84,_r90,8;add.s64 _d75,_d2,_d84;ld.relaxed.gpu.global.u64 _d74,[_d75];
+add.s32 _r91,_r254,224;and.b32 _r92,_r91,_r9;shr.u32 _r93,_r92,5;mul.wide.u32 _d85,_r93,8;add.s64 _d77,_d2,_d85;ld.relaxed.gpu.global.u64 _d76,[_d77];cvt.u32.u64 _r94,_d62;max.u32 _r17,_r3,32;
+and.b32 _r95,_r254,_r17;setp.ne.b32 _p44,_r95,0;selp.b32 _r96,-1,0,_p44;xor.b32 _r97,_r94,_r96;and.b32 _r98,_r254,31;shr.u32 _r99,_r97,_r98;not.b32 _r18,_r99;setp.eq.b32 _p45,_r18,0;mov.b32 _r250,32;
+@_p45 bra _L14;add.s32 _r100,_r18,-1;not.b32 _r101,_r18;and.b32 _r102,_r101,_r100;popc.b32 _r250,_r102;_L14: and.b32 _r16,_r254,-32;add.s32 _r254,_r250,_r254;sub.s32 _r103,_r254,_r16;
+add.s32 _r104,_r103,-32;setp.lt.s32 _p46,_r104,0;@_p46 bra _L15;cvt.u32.u64 _r105,_d64;and.b32 _r106,_r254,_r17;setp.ne.b32 _p47,_r106,0;selp.b32 _r107,-1,0,_p47;xor.b32 _r108,_r105,_r107;
+and.b32 _r109,_r254,31;shr.u32 _r110,_r108,_r109;not.b32 _r20,_r110;setp.eq.b32 _p48,_r20,0;mov.b32 _r253,32;@_p48 bra _L16;add.s32 _r111,_r20,-1;not.b32 _r112,_r20;and.b32 _r113,_r112,_r111;
+popc.b32 _r253,_r113;_L16: add.s32 _r254,_r253,_r254;_L15: sub.s32 _r114,_r254,_r16;add.s32 _r115,_r114,-64;setp.lt.s32 _p49,_r115,0;@_p49 bra _L17;cvt.u32.u64 _r10,_d66;and.b32 _r116,_r254,_r17;
+setp.ne.b32 _p50,_r116,0;selp.b32 _r117,-1,0,_p50;xor.b32 _r118,_r10,_r117;and.b32 _r119,_r254,31;shr.u32 _r120,_r118,_r119;not.b32 _r21,_r120;setp.eq.b32 _p51,_r21,0;mov.b32 _r255,32;@_p51 bra _L18;
+add.s32 _r121,_r21,-1;not.b32 _r122,_r21;and.b32 _r123,_r122,_r121;popc.b32 _r255,_r123;_L18: add.s32 _r254,_r255,_r254;_L17: sub.s32 _r124,_r254,_r16;add.s32 _r125,_r124,-96;setp.lt.s32 _p52,_r125,0;
+@_p52 bra _L19;cvt.u32.u64 _r11,_d68;and.b32 _r126,_r254,_r17;setp.ne.b32 _p53,_r126,0;selp.b32 _r127,-1,0,_p53;xor.b32 _r128,_r11,_r127;and.b32 _r129,_r254,31;shr.u32 _r130,_r128,_r129;
+not.b32 _r22,_r130;setp.eq.b32 _p54,_r22,0;mov.b32 _r256,32;@_p54 bra _L20;add.s32 _r131,_r22,-1;not.b32 _r132,_r22;and.b32 _r133,_r132,_r131;popc.b32 _r256,_r133;_L20: add.s32 _r254,_r256,_r254;_L19:
+sub.s32 _r134,_r254,_r16;add.s32 _r135,_r134,-128;setp.lt.s32 _p55,_r135,0;@_p55 bra _L21;cvt.u32.u64 _r12,_d70;and.b32 _r136,_r254,_r17;setp.ne.b32 _p56,_r136,0;selp.b32 _r137,-1,0,_p56;
+xor.b32 _r138,_r12,_r137;and.b32 _r139,_r254,31;shr.u32 _r140,_r138,_r139;not.b32 _r23,_r140;setp.eq.b32 _p57,_r23,0;mov.b32 _r257,32;@_p57 bra _L22;add.s32 _r141,_r23,-1;not.b32 _r142,_r23;
+and.b32 _r143,_r142,_r141;popc.b32 _r257,_r143;_L22: add.s32 _r254,_r257,_r254;_L21: sub.s32 _r144,_r254,_r16;add.s32 _r145,_r144,-160;setp.lt.s32 _p58,_r145,0;@_p58 bra _L23;cvt.u32.u64 _r13,_d72;
+and.b32 _r146,_r254,_r17;setp.ne.b32 _p59,_r146,0;selp.b32 _r147,-1,0,_p59;xor.b32 _r148,_r13,_r147;and.b32 _r149,_r254,31;shr.u32 _r150,_r148,_r149;not.b32 _r24,_r150;setp.eq.b32 _p60,_r24,0;
+mov.b32 _r258,32;@_p60 bra _L24;add.s32 _r151,_r24,-1;not.b32 _r152,_r24;and.b32 _r153,_r152,_r151;popc.b32 _r258,_r153;_L24: add.s32 _r254,_r258,_r254;_L23: sub.s32 _r154,_r254,_r16;
+add.s32 _r155,_r154,-192;setp.lt.s32 _p61,_r155,0;@_p61 bra _L25;cvt.u32.u64 _r14,_d74;and.b32 _r156,_r254,_r17;setp.ne.b32 _p62,_r156,0;selp.b32 _r157,-1,0,_p62;xor.b32 _r158,_r14,_r157;
+and.b32 _r159,_r254,31;shr.u32 _r160,_r158,_r159;not.b32 _r25,_r160;setp.eq.b32 _p63,_r25,0;mov.b32 _r259,32;@_p63 bra _L26;add.s32 _r161,_r25,-1;not.b32 _r162,_r25;and.b32 _r163,_r162,_r161;
+popc.b32 _r259,_r163;_L26: add.s32 _r254,_r259,_r254;_L25: sub.s32 _r164,_r254,_r16;add.s32 _r165,_r164,-224;setp.lt.s32 _p64,_r165,0;@_p64 bra _L27;cvt.u32.u64 _r15,_d76;and.b32 _r166,_r254,_r17;
+setp.ne.b32 _p65,_r166,0;selp.b32 _r167,-1,0,_p65;xor.b32 _r168,_r15,_r167;and.b32 _r169,_r254,31;shr.u32 _r170,_r168,_r169;not.b32 _r26,_r170;setp.eq.b32 _p66,_r26,0;mov.b32 _r260,32;@_p66 bra _L28;
+add.s32 _r171,_r26,-1;not.b32 _r172,_r26;and.b32 _r173,_r172,_r171;popc.b32 _r260,_r173;_L28: add.s32 _r254,_r260,_r254;_L27: add.s32 _r174,_r16,256;setp.ne.b32 _p67,_r254,_r174;
+sub.s32 _r252,_r254,_r6;setp.lt.s32 _p68,_r252,0;and.pred _p69,_p67,_p68;@_p69 bra _L29;bra.uni _L13;_L29: and.b32 _r175,_r254,31;or.b32 _r176,_r175,32;mov.b64 _d89,1;shl.b64 _d88,_d89,_r176;
+and.b32 _r177,_r254,_r9;shr.u32 _r178,_r177,5;mul.wide.u32 _d90,_r178,8;add.s64 _d87,_d2,_d90;atom.relaxed.gpu.global.or.b64 _d86,[_d87],_d88;and.b32 _r179,_r254,_r17;setp.ne.b32 _p70,_r179,0;
+cvt.u32.u64 _r180,_d86;selp.b32 _r181,-1,0,_p70;xor.b32 _r182,_r180,_r181;shr.u32 _r183,_r182,_r175;not.b32 _r19,_r183;setp.eq.b32 _p71,_r19,0;mov.b32 _r251,32;@_p71 bra _L12;add.s32 _r184,_r19,-1;
+not.b32 _r185,_r19;and.b32 _r186,_r185,_r184;popc.b32 _r251,_r186;bra.uni _L12;_L5: mov.b32 _r249,0;bra.uni _L30;_L31: ld.relaxed.gpu.global.u64 _d53,[_d137];and.b64 _d54,_d53,1;
+setp.ne.b64 _p34,_d54,0;not.pred _p35,_p34;@_p35 bra _L4;_L30: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d157;ld.b64 _d48,[_d137+192];ld.b64 _d49,[_d48];shr.u64 _d50,_d49,3;
+setp.le.u64 _p31,_d6,_d50;@_p31 bra _L32;add.s32 _r249,_r249,1;setp.eq.b32 _p32,_r249,8;mov.b64 _d157,_d5;@_p32 bra _L33;_L32: setp.gt.u64 _p33,_d6,32000;@_p33 bra _L34;bra.uni _L31;_L34:
+shr.u64 _d51,_d6,7;min.u64 _d52,_d51,4000;cvt.u32.u64 _r67,_d52;nanosleep.u32 _r67;bra.uni _L31;_L10: fence.acq_rel.sys;_L11: and.b32 _r188,_r254,65535;prmt.b32 _r187,_r188,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r187;setp.eq.b64 _p76,_d4,0;@_p76 bra _L8;@_p75 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L36: fence.acq_rel.sys;_L37: shr.u32 _r189,_r187,8;
+prmt.b32 _r190,_r4,0,0x123U;shr.u32 _r191,_r190,8;cvt.u64.u32 _d92,_r191;shl.b64 _d93,_d92,32;cvt.u64.u32 _d94,_r189;or.b64 _d91,_d93,_d94;st.mmio.relaxed.sys.global.u64 [_d4],_d91;_L8:
+sub.s32 _r193,_r254,_r7;mul.wide.u32 _d97,_r193,8;not.b64 _d98,_d97;mov.u32 _r192,%%lanemask_lt; shr.u32 _r192,_r192,31;cvt.u64.u32 _d99,_r192;or.b64 _d96,_d99,_d98;
+atom.release.gpu.global.add.u64 _d95,[_d137],_d96;_L3: mov.u64 _d100,%%globaltimer;ld.b64 _d9,[_d137+192];mov.pred _p134,0;_L38: .pragma "nounroll";setp.ne.b32 _p77,_r261,26;mov.b32 _r264,_r261;
+@_p77 bra _L39;ld.acquire.gpu.global.u64 _d161,[_d130];setp.gt.u64 _p78,_d161,4294967295;cvt.u32.u64 _r194,_d161;sub.s32 _r262,_r194,_r2;setp.gt.s32 _p79,_r262,-1;or.pred _p80,_p78,_p79;
+@_p80 bra _L40;ld.b32 _r195,[_d137+168];and.b32 _r28,_r195,1;setp.eq.b32 _p81,_r28,0;add.s64 _d108,_d137,528;@_p81 bra _L41;bra.uni _L42;_L41: ld.b64 _d10,[_d137+176];add.s64 _d101,_d10,60;
+ld.acquire.sys.global.u32 _r199,[_d101];prmt.b32 _r29,_r199,0,0x123U;and.b32 _r200,_r29,240;setp.ne.b32 _p84,_r200,208;@_p84 bra _L43;add.s64 _d106,_d10,52;ld.relaxed.sys.global.u32 _r202,[_d106];
+ld.b64 _d11,[_d137+248];setp.eq.b64 _p86,_d11,0;@_p86 bra _L44;ld.acquire.sys.global.u32 _r204,[_d11];setp.ne.b32 _p87,_r204,0;mov.b64 _d159,34359738368;@_p87 bra _L45;_L44: shr.u32 _r203,_r202,24;
+cvt.u16.u32 _s1,_r203;add.s16 _s5,_s1,-18;setp.lt.u16 _p88,_s5,2;@_p88 bra _L46;mov.b64 _d159,34359738368;setp.eq.b16 _p89,_s1,240;@_p89 bra _L45;setp.ne.b16 _p90,_s1,21;@_p90 bra _L47;bra.uni _L45;
+_L47: mov.b64 _d159,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r196,[_d108];setp.eq.b32 _p82,_r196,0;@_p82 bra _L48;bra.uni _L49;_L48: mov.b32 _r198,1;
+atom.relaxed.gpu.global.or.b32 _r197,[_d108],_r198;setp.eq.b32 _p83,_r197,0;@_p83 bra _L41;bra.uni _L49;_L43: add.s32 _r201,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r201; }cvt.u16.u64 _s3,_d161;
+setp.eq.b16 _p85,_s2,_s3;@_p85 bra _L50;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d102,_s4;add.s64 _d103,_d161,_d102;and.b64 _d105,_d103,4294967295;atom.release.gpu.global.cas.b64 _d104,[_d130],_d161,_d105;
+bra.uni _L50;_L46: mov.b64 _d159,38654705664;_L45: ld.relaxed.gpu.global.u64 _d160,[_d130];_L51: .pragma "nounroll";setp.gt.u64 _p91,_d160,4294967295;@_p91 bra _L50;or.b64 _d107,_d160,_d159;
+atom.release.gpu.global.cas.b64 _d12,[_d130],_d160,_d107;setp.eq.b64 _p92,_d12,_d160;mov.b64 _d160,_d12;@_p92 bra _L50;bra.uni _L51;_L50: @_p81 bra _L49;mov.b32 _r205,0;
+st.relaxed.gpu.global.u32 [_d108],_r205;_L49: ld.acquire.gpu.global.u64 _d161,[_d130];cvt.u32.u64 _r206,_d161;sub.s32 _r262,_r206,_r2;_L40: setp.lt.u64 _p93,_d161,4294967296;setp.lt.s32 _p94,_r262,0;
+mov.b32 _r264,26;and.pred _p95,_p93,_p94;@_p95 bra _L39;{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d161; }setp.gt.u64 _p96,_d161,111669149695;selp.b32 _r30,24,_r207,_p96;mov.b32 _r263,7;
+setp.eq.b32 _p97,_r30,10;@_p97 bra _L52;setp.eq.b32 _p98,_r30,6;@_p98 bra _L52;setp.ne.b32 _p99,_r30,0;@_p99 bra _L53;mov.b32 _r263,26;bra.uni _L52;_L53: mov.b32 _r263,_r30;_L52:
+setp.eq.b32 _p100,_r263,26;selp.b32 _r264,0,_r263,_p100;_L39: setp.ne.b32 _p101,_r264,26;or.pred _p102,_p134,_p101;selp.b32 _r265,_r264,6,_p101;@_p102 bra _L54;mov.u64 _d109,%%globaltimer;
+sub.s64 _d13,_d109,_d100;min.u64 _d110,_d156,3000;setp.gt.u64 _p103,_d110,_d13;@_p103 bra _L55;shr.u64 _d111,_d109,17;cvt.u32.u64 _r208,_d111;or.b32 _r212,_r208,1;add.s64 _d112,_d9,32;
+ld.relaxed.gpu.global.u32 _r211,[_d112];sub.s32 _r209,_r211,_r212;setp.lt.u32 _p104,_r209,3;@_p104 bra _L55;setp.ne.b32 _p105,_r211,0;@_p105 bra _L56;bra.uni _L57;_L56:
+atom.relaxed.gpu.global.cas.b32 _r210,[_d112],_r211,_r212;setp.eq.b32 _p106,_r210,_r211;@_p106 bra _L57;bra.uni _L55;_L57: ld.b64 _d14,[_d9+24];setp.eq.b64 _p107,_d14,0;mov.pred _p135,0;
+@_p107 bra _L58;ld.relaxed.sys.global.u32 _r213,[_d14];setp.ne.b32 _p135,_r213,0;_L58: setp.eq.b32 _p108,_r211,0;xor.pred _p109,_p108,_p135;not.pred _p110,_p109;@_p110 bra _L59;
+selp.b32 _r214,0,_r212,_p135;st.relaxed.gpu.global.u32 [_d112],_r214;_L59: mov.b32 _r265,10;@_p135 bra _L54;_L55: setp.ge.u64 _p134,_d13,_d156;setp.lt.u64 _p111,_d13,32001;@_p111 bra _L38;
+shr.u64 _d113,_d13,7;min.u64 _d114,_d113,4000;cvt.u32.u64 _r215,_d114;nanosleep.u32 _r215;bra.uni _L38;_L54: mov.u64 _d115,%%globaltimer;sub.s64 _d118,_d115,_d100;setp.lt.u64 _p113,_d118,50000;
+@_p113 bra _L60;add.s64 _d117,_d137,520;atom.relaxed.gpu.global.add.u64 _d116,[_d117],_d118;_L60: setp.gt.u32 _p112,_r265,25;selp.b32 _r269,24,_r265,_p112;setp.eq.b32 _p114,_r269,0;mov.b32 _r270,0;
+@_p114 bra _L61;ld.b64 _d119,[_d137+184];setp.eq.b64 _p115,_d119,0;mov.b32 _r267,0;mov.b32 _r266,_r267;@_p115 bra _L62;ld.relaxed.sys.global.u32 _r266,[_d119];_L62: ld.b64 _d120,[_d137+192];
+ld.b64 _d121,[_d120+8];setp.eq.b64 _p116,_d121,0;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r216,[_d121];shl.b32 _r217,_r216,4;and.b32 _r267,_r217,65520;_L63: ld.acquire.gpu.global.u64 _d122,[_d130];
+cvt.u32.u64 _r218,_d122;add.s32 _r219,_r266,_r218;shl.b32 _r220,_r219,17;or.b32 _r221,_r220,_r267;or.b32 _r268,_r221,65536;xor.b32 _r222,_r268,_r248;setp.gt.u32 _p117,_r222,65535;@_p117 bra _L64;
+setp.gt.u32 _p118,_r222,15;or.pred _p119,_p116,_p118;and.b32 _r223,_r248,15;selp.b32 _r224,1,0,_p119;add.s32 _r225,_r223,_r224;or.b32 _r268,_r225,_r268;_L64: shr.u32 _r226,_r268,3;
+and.b32 _r227,_r226,1;setp.ne.b32 _p120,_r227,0;setp.ne.b32 _p121,_r269,6;or.pred _p122,_p121,_p120;ld.b64 _d15,[_d137+192];@_p122 bra _L65;ld.b64 _d123,[_d15];shr.u64 _d156,_d123,3;
+mov.b32 _r248,_r268;bra.uni _L2;_L33: ld.relaxed.gpu.global.u64 _d158,[_d130];_L66: .pragma "nounroll";shr.u64 _d7,_d158,32;setp.ne.b64 _p36,_d7,0;@_p36 bra _L67;or.b64 _d55,_d158,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d130],_d158,_d55;setp.eq.b64 _p40,_d8,_d158;mov.b32 _r261,6;mov.b64 _d158,_d8;@_p40 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r68,_d7;
+setp.gt.u64 _p37,_d158,111669149695;selp.b32 _r8,24,_r68,_p37;mov.b32 _r261,7;setp.eq.b32 _p38,_r8,6;@_p38 bra _L68;setp.eq.b32 _p39,_r8,10;@_p39 bra _L68;mov.b32 _r261,_r8;_L68: mov.b64 _d57,4;
+atom.relaxed.gpu.global.or.b64 _d56,[_d137],_d57;bra.uni _L3;_L65: ld.b64 _d124,[_d15+96];setp.eq.b64 _p123,_d124,0;@_p123 bra _L69;add.s64 _d125,_d15,104;mov.b32 _r229,1;
+atom.relaxed.gpu.global.add.u32 _r228,[_d125],_r229;add.s32 _r31,_r228,1;and.b32 _r32,_r31,15;shl.b32 _r231,_r229,_r32;add.s64 _d141,_d15,108;atom.acquire.gpu.global.or.b32 _r230,[_d141],_r231;
+and.b32 _r232,_r231,_r230;setp.ne.b32 _p124,_r232,0;@_p124 bra _L69;ld.b64 _d142,[_d15+96];mul.wide.u32 _d143,_r32,64;add.s64 _d126,_d142,_d143;mov.b64 _d127,0;st.relaxed.sys.global.u64 [_d126],_d127;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d128,[_d137];shr.u64 _d134,_d128,32;ld.acquire.gpu.global.u64 _d129,[_d130];and.b64 _d132,_d129,4294967295;add.s64 _d131,_d126,40;
+st.relaxed.sys.global.u64 [_d131],_d132;add.s64 _d133,_d126,32;st.relaxed.sys.global.u64 [_d133],_d134;add.s64 _d135,_d126,24;st.relaxed.sys.global.u64 [_d135],_d127;add.s64 _d136,_d126,16;
+st.relaxed.sys.global.u64 [_d136],_d137;shl.b32 _r240,_r269,16;or.b32 _r241,_r240,774;mov.u32 _r233,%%ctaid.x;mov.u32 _r234,%%ctaid.y;mov.u32 _r235,%%ctaid.z;mov.u32 _r236,%%nctaid.y;
+mad.lo.s32 _r242,_r236,_r235,_r234;mov.u32 _r237,%%nctaid.x;mad.lo.s32 _r243,_r242,_r237,_r233;cvt.u64.u32 _d144,_r243;shl.b64 _d145,_d144,32;cvt.u64.u32 _d146,_r241;or.b64 _d139,_d145,_d146;
+add.s64 _d138,_d126,8;st.relaxed.sys.global.u64 [_d138],_d139;cvt.u64.u32 _d140,_r31;st.release.sys.global.u64 [_d126],_d140;not.b32 _r239,_r231;atom.release.gpu.global.and.b32 _r238,[_d141],_r239;
+_L69: ld.relaxed.gpu.global.u64 _d162,[_d130];_L70: .pragma "nounroll";shr.u64 _d16,_d162,32;setp.ne.b64 _p125,_d16,0;@_p125 bra _L71;cvt.u64.u32 _d148,_r269;shl.b64 _d149,_d148,32;
+or.b64 _d147,_d162,_d149;atom.release.gpu.global.cas.b64 _d17,[_d130],_d162,_d147;setp.eq.b64 _p129,_d17,_d162;mov.b64 _d162,_d17;@_p129 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r244,_d16;
+setp.gt.u64 _p126,_d162,111669149695;selp.b32 _r33,24,_r244,_p126;mov.b32 _r269,7;setp.eq.b32 _p127,_r33,6;@_p127 bra _L72;setp.eq.b32 _p128,_r33,10;@_p128 bra _L72;mov.b32 _r269,_r33;_L72:
+mov.b64 _d151,4;atom.relaxed.gpu.global.or.b64 _d150,[_d137],_d151;mov.b32 _r270,_r269;_L61: setp.eq.b32 _p130,_r270,0;selp.b32 _r271,26,_r270,_p130;_L1: setp.ne.b32 _p131,_r271,26;@_p131 bra _L0;
+and.b32 _r53,_r1,4;setp.eq.b64 _p17,_d27,0;add.s64 _d40,_d27,_d18;setp.eq.b32 _p18,_r53,0;setp.ne.b32 _p19,_r52,0;mov.b64 _d153,%4;selp.b64 _d152,0,_d40,_p17;or.pred _p1,_p18,_p19;@_p1 bra _L73;
+bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75: st.relaxed.sys.global.u64 [_d152],_d153;add.s64 _d154,_d137,512;mov.b64 _d155,0;st.relaxed.gpu.global.u64 [_d154],_d155;
+mov.b32 _r271,26;_L0: setp.eq.b32 _p132,_r271,26;selp.b32 _r245,0,_r271,_p132;setp.lt.u32 _p133,_r245,26;selp.b32 _r246,_r245,24,_p133;selp.b32 _r247,0,_r246,_p132;mov.b32 _v0,_r247;_end:
 mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
@@ -1531,108 +1525,108 @@ mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_signal_set_warp(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<140>;.reg .b16 _s<6>;.reg .b32 _r<282>;.reg .b64 _d<167>;mov.b32 _r35,1;mov.b32 _r36,-1;{ .reg .pred vote; setp.ne.u32 vote,_r35,0; vote.sync.ballot.b32 _r252,vote,_r36; }
-bar.warp.sync _r252;mov.u32 _r37,%%lanemask_lt;and.b32 _r38,_r37,_r252;setp.ne.b32 _p2,_r38,0;mov.b32 _r280,0;@_p2 bra _L0;mov.b64 _d25,%1;mov.b64 _d1,%2;shr.u64 _d21,_d1,59;setp.ne.b64 _p3,_d21,5;
-setp.ne.b64 _p4,_d21,0;selp.b32 _r39,11,1,_p4;selp.b32 _r279,_r39,1,_p3;and.b64 _d22,_d1,-72057594037927936;setp.ne.b64 _p5,_d22,3314649325744685056;setp.eq.b64 _p6,_d25,0;or.pred _p7,_p5,_p6;
-@_p7 bra _L1;mov.b32 _r34,%6;mov.b32 _r33,%5;mov.b64 _d20,%3;ld.relaxed.gpu.global.v2.u64 {_d23,_d24},[_d25];add.s64 _d28,_d25,16;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d28];add.s64 _d31,_d25,32;
-ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];add.s64 _d32,_d23,_d20;and.b64 _d33,_d32,7;setp.eq.b64 _p8,_d33,0;shr.u64 _d34,_d27,40;cvt.u32.u64 _r40,_d34;cvt.u32.u64 _r41,_d1;
-setp.eq.b32 _p9,_r40,_r41;shr.u64 _d35,_d27,39;cvt.u32.u64 _r42,_d35;shl.b32 _r43,_r41,1;setp.eq.b32 _p10,_r42,_r43;selp.b32 _r44,3,1,_p10;setp.ge.u64 _p11,_d24,_d20;sub.s64 _d36,_d24,_d20;
-setp.gt.u64 _p12,_d36,7;selp.b32 _r45,_r44,2,_p9;shr.u64 _d37,_d1,48;cvt.u32.u64 _r46,_d37;and.b32 _r47,_r46,255;setp.gt.u32 _p13,_r33,_r47;selp.b32 _r48,5,26,_p13;selp.b32 _r49,_r48,4,_p8;
-selp.b32 _r50,_r49,_r45,_p10;selp.b32 _r51,_r50,_r45,_p12;selp.b32 _r52,_r51,_r45,_p11;setp.gt.u32 _p14,_r34,1;selp.b32 _r53,1,26,_p14;setp.eq.b32 _p15,_r52,26;selp.b32 _r279,_r53,_r52,_p15;
-setp.ne.b32 _p16,_r279,26;@_p16 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d27; }and.b32 _r54,_r1,34;setp.ne.b32 _p17,_r54,2;mov.b32 _r279,25;@_p17 bra _L1;mul.wide.u32 _d41,_r33,640;
-add.s64 _d3,_d26,_d41;add.s64 _d38,_d3,260;ld.relaxed.gpu.global.u32 _r55,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d39; }add.s64 _d129,_d3,384;
-ld.acquire.gpu.global.u64 _d40,[_d129];setp.lt.u64 _p21,_d40,4294967296;cvt.u32.u64 _r57,_d40;sub.s32 _r58,_r57,_r2;setp.gt.s32 _p22,_r58,-1;mov.b32 _r279,26;and.pred _p23,_p21,_p22;@_p23 bra _L2;
-cvt.u64.u32 _d2,_r33;mad.lo.s64 _d137,_d2,640,_d26;mov.b32 _r256,0;mov.b64 _d160,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d43,[_d3];cvt.u32.u64 _r59,_d43;shr.u32 _r60,_r59,3;
-setp.ne.b32 _p24,_r60,0;{ .reg .b32 tmp; mov.b64 {tmp,_r61},_d43; }sub.s32 _r62,_r61,_r60;and.b32 _r63,_r62,31;setp.eq.b32 _p25,_r63,0;selp.b32 _r64,-31,0,_p25;selp.b32 _r65,_r64,0,_p24;
-add.s32 _r66,_r60,_r2;sub.s32 _r67,_r61,_r66;add.s32 _r68,_r67,_r65;setp.gt.s32 _p26,_r68,-1;mov.b32 _r269,26;@_p26 bra _L4;ld.b64 _d4,[_d3+136];ld.v2.b64 {_d5,_d6},[_d3+144];
-ld.v4.b32 {_r3,_r4,_r5,_r69},[_d3+160];mov.b64 _d45,2;atom.release.gpu.global.or.b64 _d44,[_d3],_d45;and.b64 _d46,_d44,2;setp.ne.b64 _p27,_d46,0;@_p27 bra _L4;and.b64 _d47,_d44,1;
-setp.ne.b64 _p28,_d47,0;not.pred _p29,_p28;@_p29 bra _L5;mov.u64 _d161,%%globaltimer;ld.relaxed.gpu.global.u64 _d48,[_d3];and.b64 _d49,_d48,1;setp.ne.b64 _p30,_d49,0;not.pred _p31,_p30;@_p31 bra _L5;
-bra.uni _L6;_L5: mov.b64 _d61,3;atom.acquire.gpu.global.xor.b64 _d60,[_d3],_d61;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d60; }cvt.u32.u64 _r72,_d60;shr.u32 _r73,_r72,3;sub.s32 _r7,_r6,_r73;
-shr.u64 _d62,_d60,2;and.b64 _d63,_d62,1;setp.ne.b64 _p42,_d63,0;setp.eq.b32 _p43,_r73,0;or.pred _p44,_p42,_p43;mov.b32 _r262,_r7;@_p44 bra _L7;bra.uni _L8;_L7: setp.eq.b32 _p75,_r262,_r7;
-@_p75 bra _L9;and.b32 _r27,_r5,1;setp.eq.b32 _p76,_r27,0;@_p76 bra _L10;bra.uni _L11;_L10: fence.acq_rel.gpu;bra.uni _L12;_L13: setp.eq.b32 _p73,_r259,0;@_p73 bra _L7;add.s32 _r262,_r259,_r262;
-sub.s32 _r260,_r262,_r6;_L14: setp.lt.s32 _p74,_r260,0;@_p74 bra _L8;bra.uni _L7;_L8: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r74,_r262,_r9;shr.u32 _r75,_r74,5;mul.wide.u32 _d80,_r75,8;
-add.s64 _d65,_d4,_d80;ld.relaxed.gpu.global.u64 _d64,[_d65];add.s32 _r76,_r262,32;and.b32 _r77,_r76,_r9;shr.u32 _r78,_r77,5;mul.wide.u32 _d81,_r78,8;add.s64 _d67,_d4,_d81;
-ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r79,_r262,64;and.b32 _r80,_r79,_r9;shr.u32 _r81,_r80,5;mul.wide.u32 _d82,_r81,8;add.s64 _d69,_d4,_d82;ld.relaxed.gpu.global.u64 _d68,[_d69];
-add.s32 _r82,_r262,96;and.b32 _r83,_r82,_r9;shr.u32 _r84,_r83,5;mul.wide.u32 _d83,_r84,8;add.s64 _d71,_d4,_d83;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r85,_r262,128;and.b32 _r86,_r85,_r9;
-shr.u32 _r87,_r86,5;mul.wide.u32 _d84,_r87,8;add.s64 _d73,_d4,_d84;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r88,_r262,160;and.b32 _r89,_r88,_r9;shr.u32 _r90,_r89,5;mul.wide.u32 _d85,_r90,8;
-add.s64 _d75,_d4,_d85;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r91,_r262,192;and.b32 _r92,_r91,_r9;shr.u32 _r93,_r92,5;mul.wide.u32 _d86,_r93,8;add.s64 _d77,_d4,_d86;
-ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r94,_r262,224;and.b32 _r95,_r94,_r9;shr.u32 _r96,_r95,5;mul.wide.u32 _d87,_r96,8;add.s64 _d79,_d4,_d87;ld.relaxed.gpu.global.u64 _d78,[_d79];
-cvt.u32.u64 _r97,_d64;max.u32 _r17,_r3,32;and.b32 _r98,_r262,_r17;setp.ne.b32 _p45,_r98,0;selp.b32 _r99,-1,0,_p45;xor.b32 _r100,_r97,_r99;and.b32 _r101,_r262,31;shr.u32 _r102,_r100,_r101;
-not.b32 _r18,_r102;setp.eq.b32 _p46,_r18,0;mov.b32 _r258,32;@_p46 bra _L15;add.s32 _r103,_r18,-1;not.b32 _r104,_r18;and.b32 _r105,_r104,_r103;popc.b32 _r258,_r105;_L15: and.b32 _r16,_r262,-32;
-add.s32 _r262,_r258,_r262;sub.s32 _r106,_r262,_r16;add.s32 _r107,_r106,-32;setp.lt.s32 _p47,_r107,0;@_p47 bra _L16;cvt.u32.u64 _r108,_d66;and.b32 _r109,_r262,_r17;setp.ne.b32 _p48,_r109,0;
-selp.b32 _r110,-1,0,_p48;xor.b32 _r111,_r108,_r110;and.b32 _r112,_r262,31;shr.u32 _r113,_r111,_r112;not.b32 _r20,_r113;setp.eq.b32 _p49,_r20,0;mov.b32 _r261,32;@_p49 bra _L17;add.s32 _r114,_r20,-1;
-not.b32 _r115,_r20;and.b32 _r116,_r115,_r114;popc.b32 _r261,_r116;_L17: add.s32 _r262,_r261,_r262;_L16: sub.s32 _r117,_r262,_r16;add.s32 _r118,_r117,-64;setp.lt.s32 _p50,_r118,0;@_p50 bra _L18;
-cvt.u32.u64 _r10,_d68;and.b32 _r119,_r262,_r17;setp.ne.b32 _p51,_r119,0;selp.b32 _r120,-1,0,_p51;xor.b32 _r121,_r10,_r120;and.b32 _r122,_r262,31;shr.u32 _r123,_r121,_r122;not.b32 _r21,_r123;
-setp.eq.b32 _p52,_r21,0;mov.b32 _r263,32;@_p52 bra _L19;add.s32 _r124,_r21,-1;not.b32 _r125,_r21;and.b32 _r126,_r125,_r124;popc.b32 _r263,_r126;_L19: add.s32 _r262,_r263,_r262;_L18:
-sub.s32 _r127,_r262,_r16;add.s32 _r128,_r127,-96;setp.lt.s32 _p53,_r128,0;@_p53 bra _L20;cvt.u32.u64 _r11,_d70;and.b32 _r129,_r262,_r17;setp.ne.b32 _p54,_r129,0;selp.b32 _r130,-1,0,_p54;
-xor.b32 _r131,_r11,_r130;and.b32 _r132,_r262,31;shr.u32 _r133,_r131,_r132;not.b32 _r22,_r133;setp.eq.b32 _p55,_r22,0;mov.b32 _r264,32;@_p55 bra _L21;add.s32 _r134,_r22,-1;not.b32 _r135,_r22;
-and.b32 _r136,_r135,_r134;popc.b32 _r264,_r136;_L21: add.s32 _r262,_r264,_r262;_L20: sub.s32 _r137,_r262,_r16;add.s32 _r138,_r137,-128;setp.lt.s32 _p56,_r138,0;@_p56 bra _L22;cvt.u32.u64 _r12,_d72;
-and.b32 _r139,_r262,_r17;setp.ne.b32 _p57,_r139,0;selp.b32 _r140,-1,0,_p57;xor.b32 _r141,_r12,_r140;and.b32 _r142,_r262,31;shr.u32 _r143,_r141,_r142;not.b32 _r23,_r143;setp.eq.b32 _p58,_r23,0;
-mov.b32 _r265,32;@_p58 bra _L23;add.s32 _r144,_r23,-1;not.b32 _r145,_r23;and.b32 _r146,_r145,_r144;popc.b32 _r265,_r146;_L23: add.s32 _r262,_r265,_r262;_L22: sub.s32 _r147,_r262,_r16;
-add.s32 _r148,_r147,-160;setp.lt.s32 _p59,_r148,0;@_p59 bra _L24;cvt.u32.u64 _r13,_d74;and.b32 _r149,_r262,_r17;setp.ne.b32 _p60,_r149,0;selp.b32 _r150,-1,0,_p60;xor.b32 _r151,_r13,_r150;
-and.b32 _r152,_r262,31;shr.u32 _r153,_r151,_r152;not.b32 _r24,_r153;setp.eq.b32 _p61,_r24,0;mov.b32 _r266,32;@_p61 bra _L25;add.s32 _r154,_r24,-1;not.b32 _r155,_r24;and.b32 _r156,_r155,_r154;
-popc.b32 _r266,_r156;_L25: add.s32 _r262,_r266,_r262;_L24: sub.s32 _r157,_r262,_r16;add.s32 _r158,_r157,-192;setp.lt.s32 _p62,_r158,0;@_p62 bra _L26;cvt.u32.u64 _r14,_d76;and.b32 _r159,_r262,_r17;
-setp.ne.b32 _p63,_r159,0;selp.b32 _r160,-1,0,_p63;xor.b32 _r161,_r14,_r160;and.b32 _r162,_r262,31;shr.u32 _r163,_r161,_r162;not.b32 _r25,_r163;setp.eq.b32 _p64,_r25,0;mov.b32 _r267,32;@_p64 bra _L27;
-add.s32 _r164,_r25,-1;not.b32 _r165,_r25;and.b32 _r166,_r165,_r164;popc.b32 _r267,_r166;_L27: add.s32 _r262,_r267,_r262;_L26: sub.s32 _r167,_r262,_r16;add.s32 _r168,_r167,-224;
-setp.lt.s32 _p65,_r168,0;@_p65 bra _L28;cvt.u32.u64 _r15,_d78;and.b32 _r169,_r262,_r17;setp.ne.b32 _p66,_r169,0;selp.b32 _r170,-1,0,_p66;xor.b32 _r171,_r15,_r170;and.b32 _r172,_r262,31;
-shr.u32 _r173,_r171,_r172;not.b32 _r26,_r173;setp.eq.b32 _p67,_r26,0;mov.b32 _r268,32;@_p67 bra _L29;add.s32 _r174,_r26,-1;not.b32 _r175,_r26;and.b32 _r176,_r175,_r174;popc.b32 _r268,_r176;_L29:
-add.s32 _r262,_r268,_r262;_L28: add.s32 _r177,_r16,256;setp.ne.b32 _p68,_r262,_r177;sub.s32 _r260,_r262,_r6;setp.lt.s32 _p69,_r260,0;and.pred _p70,_p68,_p69;@_p70 bra _L30;bra.uni _L14;_L30:
-and.b32 _r178,_r262,31;or.b32 _r179,_r178,32;mov.b64 _d91,1;shl.b64 _d90,_d91,_r179;and.b32 _r180,_r262,_r9;shr.u32 _r181,_r180,5;mul.wide.u32 _d92,_r181,8;add.s64 _d89,_d4,_d92;
-atom.relaxed.gpu.global.or.b64 _d88,[_d89],_d90;and.b32 _r182,_r262,_r17;setp.ne.b32 _p71,_r182,0;cvt.u32.u64 _r183,_d88;selp.b32 _r184,-1,0,_p71;xor.b32 _r185,_r183,_r184;shr.u32 _r186,_r185,_r178;
-not.b32 _r19,_r186;setp.eq.b32 _p72,_r19,0;mov.b32 _r259,32;@_p72 bra _L13;add.s32 _r187,_r19,-1;not.b32 _r188,_r19;and.b32 _r189,_r188,_r187;popc.b32 _r259,_r189;bra.uni _L13;_L6: mov.b32 _r257,0;
-bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d55,[_d3];and.b64 _d56,_d55,1;setp.ne.b64 _p35,_d56,0;not.pred _p36,_p35;@_p36 bra _L5;_L31: .pragma "nounroll";mov.u64 _d7,%%globaltimer;
-sub.s64 _d8,_d7,_d161;ld.b64 _d50,[_d3+192];ld.b64 _d51,[_d50];shr.u64 _d52,_d51,3;setp.le.u64 _p32,_d8,_d52;@_p32 bra _L33;add.s32 _r257,_r257,1;setp.eq.b32 _p33,_r257,8;mov.b64 _d161,_d7;
-@_p33 bra _L34;_L33: setp.gt.u64 _p34,_d8,32000;@_p34 bra _L35;bra.uni _L32;_L35: shr.u64 _d53,_d8,7;min.u64 _d54,_d53,4000;cvt.u32.u64 _r70,_d54;nanosleep.u32 _r70;bra.uni _L32;_L11:
-fence.acq_rel.sys;_L12: and.b32 _r191,_r262,65535;prmt.b32 _r190,_r191,0,0x123U;st.relaxed.sys.global.u32 [_d5],_r190;setp.eq.b64 _p77,_d6,0;@_p77 bra _L9;@_p76 bra _L36;bra.uni _L37;_L36:
-fence.acq_rel.gpu;bra.uni _L38;_L37: fence.acq_rel.sys;_L38: shr.u32 _r192,_r190,8;prmt.b32 _r193,_r4,0,0x123U;shr.u32 _r194,_r193,8;cvt.u64.u32 _d94,_r194;shl.b64 _d95,_d94,32;cvt.u64.u32 _d96,_r192;
-or.b64 _d93,_d95,_d96;st.mmio.relaxed.sys.global.u64 [_d6],_d93;_L9: sub.s32 _r196,_r262,_r7;mul.wide.u32 _d99,_r196,8;not.b64 _d100,_d99;mov.u32 _r195,%%lanemask_lt; shr.u32 _r195,_r195,31;
-cvt.u64.u32 _d101,_r195;or.b64 _d98,_d101,_d100;atom.release.gpu.global.add.u64 _d97,[_d3],_d98;_L4: mov.u64 _d102,%%globaltimer;ld.b64 _d11,[_d3+192];mov.pred _p138,0;_L39: .pragma "nounroll";
-setp.ne.b32 _p78,_r269,26;mov.b32 _r272,_r269;@_p78 bra _L40;ld.acquire.gpu.global.u64 _d165,[_d129];setp.gt.u64 _p79,_d165,4294967295;cvt.u32.u64 _r197,_d165;sub.s32 _r270,_r197,_r2;
-setp.gt.s32 _p80,_r270,-1;or.pred _p81,_p79,_p80;@_p81 bra _L41;ld.b32 _r198,[_d3+168];and.b32 _r28,_r198,1;setp.eq.b32 _p82,_r28,0;add.s64 _d110,_d3,528;@_p82 bra _L42;bra.uni _L43;_L42:
-ld.b64 _d12,[_d3+176];add.s64 _d103,_d12,60;ld.acquire.sys.global.u32 _r202,[_d103];prmt.b32 _r29,_r202,0,0x123U;and.b32 _r203,_r29,240;setp.ne.b32 _p85,_r203,208;@_p85 bra _L44;add.s64 _d108,_d12,52;
-ld.relaxed.sys.global.u32 _r205,[_d108];ld.b64 _d13,[_d3+248];setp.eq.b64 _p87,_d13,0;@_p87 bra _L45;ld.acquire.sys.global.u32 _r207,[_d13];setp.ne.b32 _p88,_r207,0;mov.b64 _d163,34359738368;
-@_p88 bra _L46;_L45: shr.u32 _r206,_r205,24;cvt.u16.u32 _s1,_r206;add.s16 _s5,_s1,-18;setp.lt.u16 _p89,_s5,2;@_p89 bra _L47;mov.b64 _d163,34359738368;setp.eq.b16 _p90,_s1,240;@_p90 bra _L46;
-setp.ne.b16 _p91,_s1,21;@_p91 bra _L48;bra.uni _L46;_L48: mov.b64 _d163,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r199,[_d110];setp.eq.b32 _p83,_r199,0;@_p83 bra _L49;bra.uni _L50;
-_L49: mov.b32 _r201,1;atom.relaxed.gpu.global.or.b32 _r200,[_d110],_r201;setp.eq.b32 _p84,_r200,0;@_p84 bra _L42;bra.uni _L50;_L44: add.s32 _r204,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r204; }
-cvt.u16.u64 _s3,_d165;setp.eq.b16 _p86,_s2,_s3;@_p86 bra _L51;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d104,_s4;add.s64 _d105,_d165,_d104;and.b64 _d107,_d105,4294967295;
-atom.release.gpu.global.cas.b64 _d106,[_d129],_d165,_d107;bra.uni _L51;_L47: mov.b64 _d163,38654705664;_L46: ld.relaxed.gpu.global.u64 _d164,[_d129];_L52: .pragma "nounroll";
-setp.gt.u64 _p92,_d164,4294967295;@_p92 bra _L51;or.b64 _d109,_d164,_d163;atom.release.gpu.global.cas.b64 _d14,[_d129],_d164,_d109;setp.eq.b64 _p93,_d14,_d164;mov.b64 _d164,_d14;@_p93 bra _L51;
-bra.uni _L52;_L51: @_p82 bra _L50;mov.b32 _r208,0;st.relaxed.gpu.global.u32 [_d110],_r208;_L50: ld.acquire.gpu.global.u64 _d165,[_d129];cvt.u32.u64 _r209,_d165;sub.s32 _r270,_r209,_r2;_L41:
-setp.lt.u64 _p94,_d165,4294967296;setp.lt.s32 _p95,_r270,0;mov.b32 _r272,26;and.pred _p96,_p94,_p95;@_p96 bra _L40;{ .reg .b32 tmp; mov.b64 {tmp,_r210},_d165; }setp.gt.u64 _p97,_d165,111669149695;
-selp.b32 _r30,24,_r210,_p97;mov.b32 _r271,7;setp.eq.b32 _p98,_r30,10;@_p98 bra _L53;setp.eq.b32 _p99,_r30,6;@_p99 bra _L53;setp.ne.b32 _p100,_r30,0;@_p100 bra _L54;mov.b32 _r271,26;bra.uni _L53;_L54:
-mov.b32 _r271,_r30;_L53: setp.eq.b32 _p101,_r271,26;selp.b32 _r272,0,_r271,_p101;_L40: setp.ne.b32 _p102,_r272,26;or.pred _p103,_p138,_p102;selp.b32 _r273,_r272,6,_p102;@_p103 bra _L55;
-mov.u64 _d111,%%globaltimer;sub.s64 _d15,_d111,_d102;min.u64 _d112,_d160,3000;setp.gt.u64 _p104,_d112,_d15;@_p104 bra _L56;shr.u64 _d113,_d111,17;cvt.u32.u64 _r211,_d113;or.b32 _r215,_r211,1;
-add.s64 _d114,_d11,32;ld.relaxed.gpu.global.u32 _r214,[_d114];sub.s32 _r212,_r214,_r215;setp.lt.u32 _p105,_r212,3;@_p105 bra _L56;setp.ne.b32 _p106,_r214,0;@_p106 bra _L57;bra.uni _L58;_L57:
-atom.relaxed.gpu.global.cas.b32 _r213,[_d114],_r214,_r215;setp.eq.b32 _p107,_r213,_r214;@_p107 bra _L58;bra.uni _L56;_L58: ld.b64 _d16,[_d11+24];setp.eq.b64 _p108,_d16,0;mov.pred _p139,0;
-@_p108 bra _L59;ld.relaxed.sys.global.u32 _r216,[_d16];setp.ne.b32 _p139,_r216,0;_L59: setp.eq.b32 _p109,_r214,0;xor.pred _p110,_p109,_p139;not.pred _p111,_p110;@_p111 bra _L60;
-selp.b32 _r217,0,_r215,_p139;st.relaxed.gpu.global.u32 [_d114],_r217;_L60: mov.b32 _r273,10;@_p139 bra _L55;_L56: setp.ge.u64 _p138,_d15,_d160;setp.lt.u64 _p112,_d15,32001;@_p112 bra _L39;
-shr.u64 _d115,_d15,7;min.u64 _d116,_d115,4000;cvt.u32.u64 _r218,_d116;nanosleep.u32 _r218;bra.uni _L39;_L55: mov.u64 _d117,%%globaltimer;sub.s64 _d120,_d117,_d102;setp.lt.u64 _p114,_d120,50000;
-@_p114 bra _L61;add.s64 _d119,_d3,520;atom.relaxed.gpu.global.add.u64 _d118,[_d119],_d120;_L61: setp.gt.u32 _p113,_r273,25;selp.b32 _r277,24,_r273,_p113;setp.eq.b32 _p115,_r277,0;mov.b32 _r278,0;
-@_p115 bra _L62;ld.b64 _d121,[_d3+184];setp.eq.b64 _p116,_d121,0;mov.b32 _r275,0;mov.b32 _r274,_r275;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r274,[_d121];_L63: ld.b64 _d122,[_d3+192];
-ld.b64 _d123,[_d122+8];setp.eq.b64 _p117,_d123,0;@_p117 bra _L64;ld.relaxed.sys.global.u32 _r219,[_d123];shl.b32 _r220,_r219,4;and.b32 _r275,_r220,65520;_L64: ld.acquire.gpu.global.u64 _d124,[_d129];
-cvt.u32.u64 _r221,_d124;add.s32 _r222,_r274,_r221;shl.b32 _r223,_r222,17;or.b32 _r224,_r223,_r275;or.b32 _r276,_r224,65536;xor.b32 _r225,_r276,_r256;setp.gt.u32 _p118,_r225,65535;@_p118 bra _L65;
-setp.gt.u32 _p119,_r225,15;or.pred _p120,_p117,_p119;and.b32 _r226,_r256,15;selp.b32 _r227,1,0,_p120;add.s32 _r228,_r226,_r227;or.b32 _r276,_r228,_r276;_L65: shr.u32 _r229,_r276,3;
-and.b32 _r230,_r229,1;setp.ne.b32 _p121,_r230,0;setp.ne.b32 _p122,_r277,6;or.pred _p123,_p122,_p121;@_p123 bra _L66;ld.b64 _d125,[_d3+192];ld.b64 _d126,[_d125];shr.u64 _d160,_d126,3;
-mov.b32 _r256,_r276;bra.uni _L3;_L34: ld.relaxed.gpu.global.u64 _d162,[_d129];_L67: .pragma "nounroll";shr.u64 _d9,_d162,32;setp.ne.b64 _p37,_d9,0;@_p37 bra _L68;or.b64 _d57,_d162,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d129],_d162,_d57;setp.eq.b64 _p41,_d10,_d162;mov.b32 _r269,6;mov.b64 _d162,_d10;@_p41 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r71,_d9;
-setp.gt.u64 _p38,_d162,111669149695;selp.b32 _r8,24,_r71,_p38;mov.b32 _r269,7;setp.eq.b32 _p39,_r8,6;@_p39 bra _L69;setp.eq.b32 _p40,_r8,10;@_p40 bra _L69;mov.b32 _r269,_r8;_L69: mov.b64 _d59,4;
-atom.relaxed.gpu.global.or.b64 _d58,[_d3],_d59;bra.uni _L4;_L66: ld.relaxed.gpu.global.u64 _d127,[_d3];ld.acquire.gpu.global.u64 _d128,[_d129];ld.b64 _d17,[_d3+192];ld.b64 _d130,[_d17+96];
-setp.eq.b64 _p124,_d130,0;@_p124 bra _L70;add.s64 _d131,_d17,104;mov.b32 _r232,1;atom.relaxed.gpu.global.add.u32 _r231,[_d131],_r232;and.b32 _r31,_r231,15;shl.b32 _r234,_r232,_r31;
-add.s64 _d144,_d17,108;atom.acquire.gpu.global.or.b32 _r233,[_d144],_r234;and.b32 _r235,_r234,_r233;setp.ne.b32 _p125,_r235,0;@_p125 bra _L70;shr.u64 _d140,_d127,32;and.b64 _d142,_d128,4294967295;
-ld.b64 _d145,[_d17+96];mul.wide.u32 _d146,_r31,64;add.s64 _d132,_d145,_d146;mov.b64 _d133,0;st.relaxed.sys.global.u64 [_d132],_d133;fence.acq_rel.sys;shl.b32 _r243,_r277,16;or.b32 _r244,_r243,774;
-mov.u32 _r236,%%ctaid.x;mov.u32 _r237,%%ctaid.y;mov.u32 _r238,%%ctaid.z;mov.u32 _r239,%%nctaid.y;mad.lo.s32 _r245,_r239,_r238,_r237;mov.u32 _r240,%%nctaid.x;mad.lo.s32 _r246,_r245,_r240,_r236;
-cvt.u64.u32 _d147,_r246;shl.b64 _d148,_d147,32;cvt.u64.u32 _d149,_r244;or.b64 _d135,_d148,_d149;add.s64 _d134,_d132,8;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d132,16;
-st.relaxed.sys.global.u64 [_d136],_d137;add.s64 _d138,_d132,24;st.relaxed.sys.global.u64 [_d138],_d133;add.s64 _d139,_d132,32;st.relaxed.sys.global.u64 [_d139],_d140;add.s64 _d141,_d132,40;
-st.relaxed.sys.global.u64 [_d141],_d142;cvt.u64.u32 _d150,_r231;add.s64 _d143,_d150,1;st.release.sys.global.u64 [_d132],_d143;not.b32 _r242,_r234;atom.release.gpu.global.and.b32 _r241,[_d144],_r242;
-_L70: ld.relaxed.gpu.global.u64 _d166,[_d129];_L71: .pragma "nounroll";shr.u64 _d18,_d166,32;setp.ne.b64 _p126,_d18,0;@_p126 bra _L72;cvt.u64.u32 _d152,_r277;shl.b64 _d153,_d152,32;
-or.b64 _d151,_d166,_d153;atom.release.gpu.global.cas.b64 _d19,[_d129],_d166,_d151;setp.eq.b64 _p130,_d19,_d166;mov.b64 _d166,_d19;@_p130 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r247,_d18;
-setp.gt.u64 _p127,_d166,111669149695;selp.b32 _r32,24,_r247,_p127;mov.b32 _r277,7;setp.eq.b32 _p128,_r32,6;@_p128 bra _L73;setp.eq.b32 _p129,_r32,10;@_p129 bra _L73;mov.b32 _r277,_r32;_L73:
-mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d3],_d155;mov.b32 _r278,_r277;_L62: setp.eq.b32 _p131,_r278,0;selp.b32 _r279,26,_r278,_p131;_L2: setp.ne.b32 _p132,_r279,26;@_p132 bra _L1;
-and.b32 _r56,_r1,4;setp.eq.b64 _p18,_d29,0;add.s64 _d42,_d29,_d20;setp.eq.b32 _p19,_r56,0;setp.ne.b32 _p20,_r55,0;mov.b64 _d157,%4;selp.b64 _d156,0,_d42,_p18;or.pred _p1,_p19,_p20;@_p1 bra _L74;
-bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76: st.relaxed.sys.global.u64 [_d156],_d157;add.s64 _d158,_d3,512;mov.b64 _d159,0;st.relaxed.gpu.global.u64 [_d158],_d159;
-mov.b32 _r279,26;_L1: setp.eq.b32 _p133,_r279,26;selp.b32 _r280,0,_r279,_p133;_L0: bar.warp.sync _r252;setp.eq.b32 _p134,_r252,0;mov.b32 _r281,32;@_p134 bra _L77;add.s32 _r248,_r252,-1;
-not.b32 _r249,_r252;and.b32 _r250,_r249,_r248;popc.b32 _r281,_r250;_L77: shfl.sync.idx.b32 _r251,_r280,_r281,31,_r252;setp.gt.u32 _p135,_r251,25;selp.b32 _r253,24,_r251,_p135;
-setp.eq.b32 _p136,_r253,0;selp.b32 _r254,26,_r253,_p136;setp.eq.b32 _p137,_r254,26;selp.b32 _r255,0,_r254,_p137;mov.b32 _v0,_r255;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<140>;.reg .b16 _s<6>;.reg .b32 _r<283>;.reg .b64 _d<163>;mov.b32 _r36,1;mov.b32 _r37,-1;{ .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r253,vote,_r37; }
+bar.warp.sync _r253;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r253;setp.ne.b32 _p2,_r39,0;mov.b32 _r281,0;@_p2 bra _L0;mov.b64 _d23,%1;mov.b64 _d1,%2;shr.u64 _d19,_d1,59;setp.ne.b64 _p3,_d19,5;
+setp.ne.b64 _p4,_d19,0;selp.b32 _r40,11,1,_p4;selp.b32 _r280,_r40,1,_p3;and.b64 _d20,_d1,-72057594037927936;setp.ne.b64 _p5,_d20,3314649325744685056;setp.eq.b64 _p6,_d23,0;or.pred _p7,_p5,_p6;
+@_p7 bra _L1;mov.b32 _r35,%6;mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d23];add.s64 _d26,_d23,16;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d23,32;
+ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d30,_d21,_d18;and.b64 _d31,_d30,7;setp.eq.b64 _p8,_d31,0;shr.u64 _d32,_d25,40;cvt.u32.u64 _r41,_d32;cvt.u32.u64 _r42,_d1;
+setp.eq.b32 _p9,_r41,_r42;shr.u64 _d33,_d25,39;cvt.u32.u64 _r43,_d33;shl.b32 _r44,_r42,1;setp.eq.b32 _p10,_r43,_r44;selp.b32 _r45,3,1,_p10;setp.ge.u64 _p11,_d22,_d18;sub.s64 _d34,_d22,_d18;
+setp.gt.u64 _p12,_d34,7;selp.b32 _r46,_r45,2,_p9;shr.u64 _d35,_d1,48;cvt.u32.u64 _r47,_d35;and.b32 _r48,_r47,255;setp.gt.u32 _p13,_r34,_r48;selp.b32 _r49,5,26,_p13;selp.b32 _r50,_r49,4,_p8;
+selp.b32 _r51,_r50,_r46,_p10;selp.b32 _r52,_r51,_r46,_p12;selp.b32 _r53,_r52,_r46,_p11;setp.gt.u32 _p14,_r35,1;selp.b32 _r54,1,26,_p14;setp.eq.b32 _p15,_r53,26;selp.b32 _r280,_r54,_r53,_p15;
+setp.ne.b32 _p16,_r280,26;@_p16 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d25; }and.b32 _r55,_r1,34;setp.ne.b32 _p17,_r55,2;mov.b32 _r280,25;@_p17 bra _L1;mul.wide.u32 _d39,_r34,640;
+add.s64 _d137,_d24,_d39;add.s64 _d36,_d137,260;ld.relaxed.gpu.global.u32 _r56,[_d36];ld.relaxed.gpu.global.u64 _d37,[_d137];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d37; }add.s64 _d130,_d137,384;
+ld.acquire.gpu.global.u64 _d38,[_d130];setp.lt.u64 _p21,_d38,4294967296;cvt.u32.u64 _r58,_d38;sub.s32 _r59,_r58,_r2;setp.gt.s32 _p22,_r59,-1;mov.b32 _r280,26;and.pred _p23,_p21,_p22;@_p23 bra _L2;
+mov.b32 _r257,0;mov.b64 _d156,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d41,[_d137];cvt.u32.u64 _r60,_d41;shr.u32 _r61,_r60,3;setp.ne.b32 _p24,_r61,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d41; }sub.s32 _r63,_r62,_r61;and.b32 _r64,_r63,31;setp.eq.b32 _p25,_r64,0;selp.b32 _r65,-31,0,_p25;selp.b32 _r66,_r65,0,_p24;add.s32 _r67,_r61,_r2;
+sub.s32 _r68,_r62,_r67;add.s32 _r69,_r68,_r66;setp.gt.s32 _p26,_r69,-1;mov.b32 _r270,26;@_p26 bra _L4;ld.b64 _d2,[_d137+136];ld.v2.b64 {_d3,_d4},[_d137+144];ld.v4.b32 {_r3,_r4,_r5,_r70},[_d137+160];
+mov.b64 _d43,2;atom.release.gpu.global.or.b64 _d42,[_d137],_d43;and.b64 _d44,_d42,2;setp.ne.b64 _p27,_d44,0;@_p27 bra _L4;and.b64 _d45,_d42,1;setp.ne.b64 _p28,_d45,0;not.pred _p29,_p28;@_p29 bra _L5;
+mov.u64 _d157,%%globaltimer;ld.relaxed.gpu.global.u64 _d46,[_d137];and.b64 _d47,_d46,1;setp.ne.b64 _p30,_d47,0;not.pred _p31,_p30;@_p31 bra _L5;bra.uni _L6;_L5: mov.b64 _d59,3;
+atom.acquire.gpu.global.xor.b64 _d58,[_d137],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d58; }cvt.u32.u64 _r73,_d58;shr.u32 _r74,_r73,3;sub.s32 _r7,_r6,_r74;shr.u64 _d60,_d58,2;and.b64 _d61,_d60,1;
+setp.ne.b64 _p42,_d61,0;setp.eq.b32 _p43,_r74,0;or.pred _p44,_p42,_p43;mov.b32 _r263,_r7;@_p44 bra _L7;bra.uni _L8;_L7: setp.eq.b32 _p75,_r263,_r7;@_p75 bra _L9;and.b32 _r27,_r5,1;
+setp.eq.b32 _p76,_r27,0;@_p76 bra _L10;bra.uni _L11;_L10: fence.acq_rel.gpu;bra.uni _L12;_L13: setp.eq.b32 _p73,_r260,0;@_p73 bra _L7;add.s32 _r263,_r260,_r263;sub.s32 _r261,_r263,_r6;_L14:
+setp.lt.s32 _p74,_r261,0;@_p74 bra _L8;bra.uni _L7;_L8: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r75,_r263,_r9;shr.u32 _r76,_r75,5;mul.wide.u32 _d78,_r76,8;add.s64 _d63,_d2,_d78;
+ld.relaxed.gpu.global.u64 _d62,[_d63];add.s32 _r77,_r263,32;and.b32 _r78,_r77,_r9;shr.u32 _r79,_r78,5;mul.wide.u32 _d79,_r79,8;add.s64 _d65,_d2,_d79;ld.relaxed.gpu.global.u64 _d64,[_d65];
+add.s32 _r80,_r263,64;and.b32 _r81,_r80,_r9;shr.u32 _r82,_r81,5;mul.wide.u32 _d80,_r82,8;add.s64 _d67,_d2,_d80;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r83,_r263,96;and.b32 _r84,_r83,_r9;
+shr.u32 _r85,_r84,5;mul.wide.u32 _d81,_r85,8;add.s64 _d69,_d2,_d81;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r86,_r263,128;and.b32 _r87,_r86,_r9;shr.u32 _r88,_r87,5;mul.wide.u32 _d82,_r88,8;
+add.s64 _d71,_d2,_d82;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r89,_r263,160;and.b32 _r90,_r89,_r9;shr.u32 _r91,_r90,5;mul.wide.u32 _d83,_r91,8;add.s64 _d73,_d2,_d83;
+ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r92,_r263,192;and.b32 _r93,_r92,_r9;shr.u32 _r94,_r93,5;mul.wide.u32 _d84,_r94,8;add.s64 _d75,_d2,_d84;ld.relaxed.gpu.global.u64 _d74,[_d75];
+add.s32 _r95,_r263,224;and.b32 _r96,_r95,_r9;shr.u32 _r97,_r96,5;mul.wide.u32 _d85,_r97,8;add.s64 _d77,_d2,_d85;ld.relaxed.gpu.global.u64 _d76,[_d77];cvt.u32.u64 _r98,_d62;max.u32 _r17,_r3,32;
+and.b32 _r99,_r263,_r17;setp.ne.b32 _p45,_r99,0;selp.b32 _r100,-1,0,_p45;xor.b32 _r101,_r98,_r100;and.b32 _r102,_r263,31;shr.u32 _r103,_r101,_r102;not.b32 _r18,_r103;setp.eq.b32 _p46,_r18,0;
+mov.b32 _r259,32;@_p46 bra _L15;add.s32 _r104,_r18,-1;not.b32 _r105,_r18;and.b32 _r106,_r105,_r104;popc.b32 _r259,_r106;_L15: and.b32 _r16,_r263,-32;add.s32 _r263,_r259,_r263;sub.s32 _r107,_r263,_r16;
+add.s32 _r108,_r107,-32;setp.lt.s32 _p47,_r108,0;@_p47 bra _L16;cvt.u32.u64 _r109,_d64;and.b32 _r110,_r263,_r17;setp.ne.b32 _p48,_r110,0;selp.b32 _r111,-1,0,_p48;xor.b32 _r112,_r109,_r111;
+and.b32 _r113,_r263,31;shr.u32 _r114,_r112,_r113;not.b32 _r20,_r114;setp.eq.b32 _p49,_r20,0;mov.b32 _r262,32;@_p49 bra _L17;add.s32 _r115,_r20,-1;not.b32 _r116,_r20;and.b32 _r117,_r116,_r115;
+popc.b32 _r262,_r117;_L17: add.s32 _r263,_r262,_r263;_L16: sub.s32 _r118,_r263,_r16;add.s32 _r119,_r118,-64;setp.lt.s32 _p50,_r119,0;@_p50 bra _L18;cvt.u32.u64 _r10,_d66;and.b32 _r120,_r263,_r17;
+setp.ne.b32 _p51,_r120,0;selp.b32 _r121,-1,0,_p51;xor.b32 _r122,_r10,_r121;and.b32 _r123,_r263,31;shr.u32 _r124,_r122,_r123;not.b32 _r21,_r124;setp.eq.b32 _p52,_r21,0;mov.b32 _r264,32;@_p52 bra _L19;
+add.s32 _r125,_r21,-1;not.b32 _r126,_r21;and.b32 _r127,_r126,_r125;popc.b32 _r264,_r127;_L19: add.s32 _r263,_r264,_r263;_L18: sub.s32 _r128,_r263,_r16;add.s32 _r129,_r128,-96;setp.lt.s32 _p53,_r129,0;
+@_p53 bra _L20;cvt.u32.u64 _r11,_d68;and.b32 _r130,_r263,_r17;setp.ne.b32 _p54,_r130,0;selp.b32 _r131,-1,0,_p54;xor.b32 _r132,_r11,_r131;and.b32 _r133,_r263,31;shr.u32 _r134,_r132,_r133;
+not.b32 _r22,_r134;setp.eq.b32 _p55,_r22,0;mov.b32 _r265,32;@_p55 bra _L21;add.s32 _r135,_r22,-1;not.b32 _r136,_r22;and.b32 _r137,_r136,_r135;popc.b32 _r265,_r137;_L21: add.s32 _r263,_r265,_r263;_L20:
+sub.s32 _r138,_r263,_r16;add.s32 _r139,_r138,-128;setp.lt.s32 _p56,_r139,0;@_p56 bra _L22;cvt.u32.u64 _r12,_d70;and.b32 _r140,_r263,_r17;setp.ne.b32 _p57,_r140,0;selp.b32 _r141,-1,0,_p57;
+xor.b32 _r142,_r12,_r141;and.b32 _r143,_r263,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p58,_r23,0;mov.b32 _r266,32;@_p58 bra _L23;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;
+and.b32 _r147,_r146,_r145;popc.b32 _r266,_r147;_L23: add.s32 _r263,_r266,_r263;_L22: sub.s32 _r148,_r263,_r16;add.s32 _r149,_r148,-160;setp.lt.s32 _p59,_r149,0;@_p59 bra _L24;cvt.u32.u64 _r13,_d72;
+and.b32 _r150,_r263,_r17;setp.ne.b32 _p60,_r150,0;selp.b32 _r151,-1,0,_p60;xor.b32 _r152,_r13,_r151;and.b32 _r153,_r263,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p61,_r24,0;
+mov.b32 _r267,32;@_p61 bra _L25;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;popc.b32 _r267,_r157;_L25: add.s32 _r263,_r267,_r263;_L24: sub.s32 _r158,_r263,_r16;
+add.s32 _r159,_r158,-192;setp.lt.s32 _p62,_r159,0;@_p62 bra _L26;cvt.u32.u64 _r14,_d74;and.b32 _r160,_r263,_r17;setp.ne.b32 _p63,_r160,0;selp.b32 _r161,-1,0,_p63;xor.b32 _r162,_r14,_r161;
+and.b32 _r163,_r263,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p64,_r25,0;mov.b32 _r268,32;@_p64 bra _L27;add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;
+popc.b32 _r268,_r167;_L27: add.s32 _r263,_r268,_r263;_L26: sub.s32 _r168,_r263,_r16;add.s32 _r169,_r168,-224;setp.lt.s32 _p65,_r169,0;@_p65 bra _L28;cvt.u32.u64 _r15,_d76;and.b32 _r170,_r263,_r17;
+setp.ne.b32 _p66,_r170,0;selp.b32 _r171,-1,0,_p66;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r263,31;shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p67,_r26,0;mov.b32 _r269,32;@_p67 bra _L29;
+add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r269,_r177;_L29: add.s32 _r263,_r269,_r263;_L28: add.s32 _r178,_r16,256;setp.ne.b32 _p68,_r263,_r178;
+sub.s32 _r261,_r263,_r6;setp.lt.s32 _p69,_r261,0;and.pred _p70,_p68,_p69;@_p70 bra _L30;bra.uni _L14;_L30: and.b32 _r179,_r263,31;or.b32 _r180,_r179,32;mov.b64 _d89,1;shl.b64 _d88,_d89,_r180;
+and.b32 _r181,_r263,_r9;shr.u32 _r182,_r181,5;mul.wide.u32 _d90,_r182,8;add.s64 _d87,_d2,_d90;atom.relaxed.gpu.global.or.b64 _d86,[_d87],_d88;and.b32 _r183,_r263,_r17;setp.ne.b32 _p71,_r183,0;
+cvt.u32.u64 _r184,_d86;selp.b32 _r185,-1,0,_p71;xor.b32 _r186,_r184,_r185;shr.u32 _r187,_r186,_r179;not.b32 _r19,_r187;setp.eq.b32 _p72,_r19,0;mov.b32 _r260,32;@_p72 bra _L13;add.s32 _r188,_r19,-1;
+not.b32 _r189,_r19;and.b32 _r190,_r189,_r188;popc.b32 _r260,_r190;bra.uni _L13;_L6: mov.b32 _r258,0;bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d53,[_d137];and.b64 _d54,_d53,1;
+setp.ne.b64 _p35,_d54,0;not.pred _p36,_p35;@_p36 bra _L5;_L31: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d157;ld.b64 _d48,[_d137+192];ld.b64 _d49,[_d48];shr.u64 _d50,_d49,3;
+setp.le.u64 _p32,_d6,_d50;@_p32 bra _L33;add.s32 _r258,_r258,1;setp.eq.b32 _p33,_r258,8;mov.b64 _d157,_d5;@_p33 bra _L34;_L33: setp.gt.u64 _p34,_d6,32000;@_p34 bra _L35;bra.uni _L32;_L35:
+shr.u64 _d51,_d6,7;min.u64 _d52,_d51,4000;cvt.u32.u64 _r71,_d52;nanosleep.u32 _r71;bra.uni _L32;_L11: fence.acq_rel.sys;_L12: and.b32 _r192,_r263,65535;prmt.b32 _r191,_r192,0,0x123U;
+st.relaxed.sys.global.u32 [_d3],_r191;setp.eq.b64 _p77,_d4,0;@_p77 bra _L9;@_p76 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;bra.uni _L38;_L37: fence.acq_rel.sys;_L38: shr.u32 _r193,_r191,8;
+prmt.b32 _r194,_r4,0,0x123U;shr.u32 _r195,_r194,8;cvt.u64.u32 _d92,_r195;shl.b64 _d93,_d92,32;cvt.u64.u32 _d94,_r193;or.b64 _d91,_d93,_d94;st.mmio.relaxed.sys.global.u64 [_d4],_d91;_L9:
+sub.s32 _r197,_r263,_r7;mul.wide.u32 _d97,_r197,8;not.b64 _d98,_d97;mov.u32 _r196,%%lanemask_lt; shr.u32 _r196,_r196,31;cvt.u64.u32 _d99,_r196;or.b64 _d96,_d99,_d98;
+atom.release.gpu.global.add.u64 _d95,[_d137],_d96;_L4: mov.u64 _d100,%%globaltimer;ld.b64 _d9,[_d137+192];mov.pred _p138,0;_L39: .pragma "nounroll";setp.ne.b32 _p78,_r270,26;mov.b32 _r273,_r270;
+@_p78 bra _L40;ld.acquire.gpu.global.u64 _d161,[_d130];setp.gt.u64 _p79,_d161,4294967295;cvt.u32.u64 _r198,_d161;sub.s32 _r271,_r198,_r2;setp.gt.s32 _p80,_r271,-1;or.pred _p81,_p79,_p80;
+@_p81 bra _L41;ld.b32 _r199,[_d137+168];and.b32 _r28,_r199,1;setp.eq.b32 _p82,_r28,0;add.s64 _d108,_d137,528;@_p82 bra _L42;bra.uni _L43;_L42: ld.b64 _d10,[_d137+176];add.s64 _d101,_d10,60;
+ld.acquire.sys.global.u32 _r203,[_d101];prmt.b32 _r29,_r203,0,0x123U;and.b32 _r204,_r29,240;setp.ne.b32 _p85,_r204,208;@_p85 bra _L44;add.s64 _d106,_d10,52;ld.relaxed.sys.global.u32 _r206,[_d106];
+ld.b64 _d11,[_d137+248];setp.eq.b64 _p87,_d11,0;@_p87 bra _L45;ld.acquire.sys.global.u32 _r208,[_d11];setp.ne.b32 _p88,_r208,0;mov.b64 _d159,34359738368;@_p88 bra _L46;_L45: shr.u32 _r207,_r206,24;
+cvt.u16.u32 _s1,_r207;add.s16 _s5,_s1,-18;setp.lt.u16 _p89,_s5,2;@_p89 bra _L47;mov.b64 _d159,34359738368;setp.eq.b16 _p90,_s1,240;@_p90 bra _L46;setp.ne.b16 _p91,_s1,21;@_p91 bra _L48;bra.uni _L46;
+_L48: mov.b64 _d159,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r200,[_d108];setp.eq.b32 _p83,_r200,0;@_p83 bra _L49;bra.uni _L50;_L49: mov.b32 _r202,1;
+atom.relaxed.gpu.global.or.b32 _r201,[_d108],_r202;setp.eq.b32 _p84,_r201,0;@_p84 bra _L42;bra.uni _L50;_L44: add.s32 _r205,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r205; }cvt.u16.u64 _s3,_d161;
+setp.eq.b16 _p86,_s2,_s3;@_p86 bra _L51;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d102,_s4;add.s64 _d103,_d161,_d102;and.b64 _d105,_d103,4294967295;atom.release.gpu.global.cas.b64 _d104,[_d130],_d161,_d105;
+bra.uni _L51;_L47: mov.b64 _d159,38654705664;_L46: ld.relaxed.gpu.global.u64 _d160,[_d130];_L52: .pragma "nounroll";setp.gt.u64 _p92,_d160,4294967295;@_p92 bra _L51;or.b64 _d107,_d160,_d159;
+atom.release.gpu.global.cas.b64 _d12,[_d130],_d160,_d107;setp.eq.b64 _p93,_d12,_d160;mov.b64 _d160,_d12;@_p93 bra _L51;bra.uni _L52;_L51: @_p82 bra _L50;mov.b32 _r209,0;
+st.relaxed.gpu.global.u32 [_d108],_r209;_L50: ld.acquire.gpu.global.u64 _d161,[_d130];cvt.u32.u64 _r210,_d161;sub.s32 _r271,_r210,_r2;_L41: setp.lt.u64 _p94,_d161,4294967296;setp.lt.s32 _p95,_r271,0;
+mov.b32 _r273,26;and.pred _p96,_p94,_p95;@_p96 bra _L40;{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d161; }setp.gt.u64 _p97,_d161,111669149695;selp.b32 _r30,24,_r211,_p97;mov.b32 _r272,7;
+setp.eq.b32 _p98,_r30,10;@_p98 bra _L53;setp.eq.b32 _p99,_r30,6;@_p99 bra _L53;setp.ne.b32 _p100,_r30,0;@_p100 bra _L54;mov.b32 _r272,26;bra.uni _L53;_L54: mov.b32 _r272,_r30;_L53:
+setp.eq.b32 _p101,_r272,26;selp.b32 _r273,0,_r272,_p101;_L40: setp.ne.b32 _p102,_r273,26;or.pred _p103,_p138,_p102;selp.b32 _r274,_r273,6,_p102;@_p103 bra _L55;mov.u64 _d109,%%globaltimer;
+sub.s64 _d13,_d109,_d100;min.u64 _d110,_d156,3000;setp.gt.u64 _p104,_d110,_d13;@_p104 bra _L56;shr.u64 _d111,_d109,17;cvt.u32.u64 _r212,_d111;or.b32 _r216,_r212,1;add.s64 _d112,_d9,32;
+ld.relaxed.gpu.global.u32 _r215,[_d112];sub.s32 _r213,_r215,_r216;setp.lt.u32 _p105,_r213,3;@_p105 bra _L56;setp.ne.b32 _p106,_r215,0;@_p106 bra _L57;bra.uni _L58;_L57:
+atom.relaxed.gpu.global.cas.b32 _r214,[_d112],_r215,_r216;setp.eq.b32 _p107,_r214,_r215;@_p107 bra _L58;bra.uni _L56;_L58: ld.b64 _d14,[_d9+24];setp.eq.b64 _p108,_d14,0;mov.pred _p139,0;
+@_p108 bra _L59;ld.relaxed.sys.global.u32 _r217,[_d14];setp.ne.b32 _p139,_r217,0;_L59: setp.eq.b32 _p109,_r215,0;xor.pred _p110,_p109,_p139;not.pred _p111,_p110;@_p111 bra _L60;
+selp.b32 _r218,0,_r216,_p139;st.relaxed.gpu.global.u32 [_d112],_r218;_L60: mov.b32 _r274,10;@_p139 bra _L55;_L56: setp.ge.u64 _p138,_d13,_d156;setp.lt.u64 _p112,_d13,32001;@_p112 bra _L39;
+shr.u64 _d113,_d13,7;min.u64 _d114,_d113,4000;cvt.u32.u64 _r219,_d114;nanosleep.u32 _r219;bra.uni _L39;_L55: mov.u64 _d115,%%globaltimer;sub.s64 _d118,_d115,_d100;setp.lt.u64 _p114,_d118,50000;
+@_p114 bra _L61;add.s64 _d117,_d137,520;atom.relaxed.gpu.global.add.u64 _d116,[_d117],_d118;_L61: setp.gt.u32 _p113,_r274,25;selp.b32 _r278,24,_r274,_p113;setp.eq.b32 _p115,_r278,0;mov.b32 _r279,0;
+@_p115 bra _L62;ld.b64 _d119,[_d137+184];setp.eq.b64 _p116,_d119,0;mov.b32 _r276,0;mov.b32 _r275,_r276;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r275,[_d119];_L63: ld.b64 _d120,[_d137+192];
+ld.b64 _d121,[_d120+8];setp.eq.b64 _p117,_d121,0;@_p117 bra _L64;ld.relaxed.sys.global.u32 _r220,[_d121];shl.b32 _r221,_r220,4;and.b32 _r276,_r221,65520;_L64: ld.acquire.gpu.global.u64 _d122,[_d130];
+cvt.u32.u64 _r222,_d122;add.s32 _r223,_r275,_r222;shl.b32 _r224,_r223,17;or.b32 _r225,_r224,_r276;or.b32 _r277,_r225,65536;xor.b32 _r226,_r277,_r257;setp.gt.u32 _p118,_r226,65535;@_p118 bra _L65;
+setp.gt.u32 _p119,_r226,15;or.pred _p120,_p117,_p119;and.b32 _r227,_r257,15;selp.b32 _r228,1,0,_p120;add.s32 _r229,_r227,_r228;or.b32 _r277,_r229,_r277;_L65: shr.u32 _r230,_r277,3;
+and.b32 _r231,_r230,1;setp.ne.b32 _p121,_r231,0;setp.ne.b32 _p122,_r278,6;or.pred _p123,_p122,_p121;ld.b64 _d15,[_d137+192];@_p123 bra _L66;ld.b64 _d123,[_d15];shr.u64 _d156,_d123,3;
+mov.b32 _r257,_r277;bra.uni _L3;_L34: ld.relaxed.gpu.global.u64 _d158,[_d130];_L67: .pragma "nounroll";shr.u64 _d7,_d158,32;setp.ne.b64 _p37,_d7,0;@_p37 bra _L68;or.b64 _d55,_d158,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d130],_d158,_d55;setp.eq.b64 _p41,_d8,_d158;mov.b32 _r270,6;mov.b64 _d158,_d8;@_p41 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r72,_d7;
+setp.gt.u64 _p38,_d158,111669149695;selp.b32 _r8,24,_r72,_p38;mov.b32 _r270,7;setp.eq.b32 _p39,_r8,6;@_p39 bra _L69;setp.eq.b32 _p40,_r8,10;@_p40 bra _L69;mov.b32 _r270,_r8;_L69: mov.b64 _d57,4;
+atom.relaxed.gpu.global.or.b64 _d56,[_d137],_d57;bra.uni _L4;_L66: ld.b64 _d124,[_d15+96];setp.eq.b64 _p124,_d124,0;@_p124 bra _L70;add.s64 _d125,_d15,104;mov.b32 _r233,1;
+atom.relaxed.gpu.global.add.u32 _r232,[_d125],_r233;add.s32 _r31,_r232,1;and.b32 _r32,_r31,15;shl.b32 _r235,_r233,_r32;add.s64 _d141,_d15,108;atom.acquire.gpu.global.or.b32 _r234,[_d141],_r235;
+and.b32 _r236,_r235,_r234;setp.ne.b32 _p125,_r236,0;@_p125 bra _L70;ld.b64 _d142,[_d15+96];mul.wide.u32 _d143,_r32,64;add.s64 _d126,_d142,_d143;mov.b64 _d127,0;st.relaxed.sys.global.u64 [_d126],_d127;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d128,[_d137];shr.u64 _d134,_d128,32;ld.acquire.gpu.global.u64 _d129,[_d130];and.b64 _d132,_d129,4294967295;add.s64 _d131,_d126,40;
+st.relaxed.sys.global.u64 [_d131],_d132;add.s64 _d133,_d126,32;st.relaxed.sys.global.u64 [_d133],_d134;add.s64 _d135,_d126,24;st.relaxed.sys.global.u64 [_d135],_d127;add.s64 _d136,_d126,16;
+st.relaxed.sys.global.u64 [_d136],_d137;shl.b32 _r244,_r278,16;or.b32 _r245,_r244,774;mov.u32 _r237,%%ctaid.x;mov.u32 _r238,%%ctaid.y;mov.u32 _r239,%%ctaid.z;mov.u32 _r240,%%nctaid.y;
+mad.lo.s32 _r246,_r240,_r239,_r238;mov.u32 _r241,%%nctaid.x;mad.lo.s32 _r247,_r246,_r241,_r237;cvt.u64.u32 _d144,_r247;shl.b64 _d145,_d144,32;cvt.u64.u32 _d146,_r245;or.b64 _d139,_d145,_d146;
+add.s64 _d138,_d126,8;st.relaxed.sys.global.u64 [_d138],_d139;cvt.u64.u32 _d140,_r31;st.release.sys.global.u64 [_d126],_d140;not.b32 _r243,_r235;atom.release.gpu.global.and.b32 _r242,[_d141],_r243;
+_L70: ld.relaxed.gpu.global.u64 _d162,[_d130];_L71: .pragma "nounroll";shr.u64 _d16,_d162,32;setp.ne.b64 _p126,_d16,0;@_p126 bra _L72;cvt.u64.u32 _d148,_r278;shl.b64 _d149,_d148,32;
+or.b64 _d147,_d162,_d149;atom.release.gpu.global.cas.b64 _d17,[_d130],_d162,_d147;setp.eq.b64 _p130,_d17,_d162;mov.b64 _d162,_d17;@_p130 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r248,_d16;
+setp.gt.u64 _p127,_d162,111669149695;selp.b32 _r33,24,_r248,_p127;mov.b32 _r278,7;setp.eq.b32 _p128,_r33,6;@_p128 bra _L73;setp.eq.b32 _p129,_r33,10;@_p129 bra _L73;mov.b32 _r278,_r33;_L73:
+mov.b64 _d151,4;atom.relaxed.gpu.global.or.b64 _d150,[_d137],_d151;mov.b32 _r279,_r278;_L62: setp.eq.b32 _p131,_r279,0;selp.b32 _r280,26,_r279,_p131;_L2: setp.ne.b32 _p132,_r280,26;@_p132 bra _L1;
+and.b32 _r57,_r1,4;setp.eq.b64 _p18,_d27,0;add.s64 _d40,_d27,_d18;setp.eq.b32 _p19,_r57,0;setp.ne.b32 _p20,_r56,0;mov.b64 _d153,%4;selp.b64 _d152,0,_d40,_p18;or.pred _p1,_p19,_p20;@_p1 bra _L74;
+bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76: st.relaxed.sys.global.u64 [_d152],_d153;add.s64 _d154,_d137,512;mov.b64 _d155,0;st.relaxed.gpu.global.u64 [_d154],_d155;
+mov.b32 _r280,26;_L1: setp.eq.b32 _p133,_r280,26;selp.b32 _r281,0,_r280,_p133;_L0: bar.warp.sync _r253;setp.eq.b32 _p134,_r253,0;mov.b32 _r282,32;@_p134 bra _L77;add.s32 _r249,_r253,-1;
+not.b32 _r250,_r253;and.b32 _r251,_r250,_r249;popc.b32 _r282,_r251;_L77: shfl.sync.idx.b32 _r252,_r281,_r282,31,_r253;setp.gt.u32 _p135,_r252,25;selp.b32 _r254,24,_r252,_p135;
+setp.eq.b32 _p136,_r254,0;selp.b32 _r255,26,_r254,_p136;setp.eq.b32 _p137,_r255,26;selp.b32 _r256,0,_r255,_p137;mov.b32 _v0,_r256;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1642,121 +1636,121 @@ setp.eq.b32 _p136,_r253,0;selp.b32 _r254,26,_r253,_p136;setp.eq.b32 _p137,_r254,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_set_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b16 _s<6>;.reg .b32 _r<318>;.reg .b64 _d<167>;mov.u32 _r38,%8;setp.ne.b32 _p2,_r38,0;mov.u32 _r39,%%ntid.x;mov.u32 _r40,%%ntid.y;mov.u32 _r41,%%tid.z;
-mov.u32 _r42,%%tid.y;mad.lo.s32 _r45,_r41,_r40,_r42;mov.u32 _r43,%%tid.x;mad.lo.s32 _r1,_r45,_r39,_r43;mul.lo.s32 _r46,_r40,_r39;mov.u32 _r44,%%ntid.z;mul.lo.s32 _r2,_r46,_r44;@_p2 bra _L0;
-bra.uni _L1;_L0: and.b32 _r48,_r1,-128;sub.s32 _r49,_r2,_r48;min.u32 _r50,_r49,128;and.b32 _r51,_r50,31;setp.eq.b32 _p3,_r51,0;and.b32 _r52,_r50,224;add.s32 _r53,_r52,32;selp.b32 _r292,_r50,_r53,_p3;
-shr.u32 _r54,_r1,7;sub.s32 _r293,15,_r54;and.b32 _r290,_r1,127;mov.u32 _r47,%7;shl.b32 _r55,_r54,2;add.s32 _r291,_r55,_r47;bra.uni _L2;_L1: mov.b32 _r57,1;mov.b32 _r292,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r57,0; setp.ne.u32 part,_r292,0;@part barrier.red.popc.u32 _r56,_r292,_r292,vote; @!part barrier.red.popc.u32 _r56,0,vote; }setp.eq.b32 _p4,_r56,_r2;
-mov.b32 _r290,_r1;@_p4 bra _L3;mov.b32 _r59,-1;{ .reg .pred vote; setp.ne.u32 vote,_r57,0; vote.sync.ballot.b32 _r58,vote,_r59; }mov.u32 _r60,%%lanemask_lt;and.b32 _r61,_r60,_r58;popc.b32 _r290,_r61;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r64,0;mov.b32 _r288,_r64;mov.b32 _r289,_r64;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r289;selp.b32 _r63,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r64,0;@part barrier.red.popc.u32 _r62,_r64,_r64,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p7,_r289,_r3;
-selp.b32 _r65,_r62,0,_p7;add.s32 _r290,_r65,_r290;add.s32 _r289,_r289,1;add.s32 _r288,_r288,32;setp.lt.u32 _p8,_r288,_r2;@_p8 bra _L4;_L3: mov.u32 _r291,%7;mov.b32 _r293,_r292;_L2: mov.b32 _r67,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r292,0;@part barrier.red.popc.u32 _r66,_r293,_r292,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.ne.b32 _p9,_r290,0;
-@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r292,0;@part barrier.red.popc.u32 _r68,_r293,_r292,vote; @!part barrier.red.popc.u32 _r68,0,vote; }
-bra.uni _L7;_L6: mov.b64 _d25,%1;mov.b64 _d1,%2;shr.u64 _d21,_d1,59;setp.ne.b64 _p10,_d21,5;setp.ne.b64 _p11,_d21,0;selp.b32 _r69,11,1,_p11;selp.b32 _r317,_r69,1,_p10;
-and.b64 _d22,_d1,-72057594037927936;setp.ne.b64 _p12,_d22,3314649325744685056;setp.eq.b64 _p13,_d25,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r37,%6;mov.b32 _r36,%5;mov.b64 _d20,%3;
-ld.relaxed.gpu.global.v2.u64 {_d23,_d24},[_d25];add.s64 _d28,_d25,16;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d28];add.s64 _d31,_d25,32;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];
-add.s64 _d32,_d23,_d20;and.b64 _d33,_d32,7;setp.eq.b64 _p15,_d33,0;shr.u64 _d34,_d27,40;cvt.u32.u64 _r70,_d34;cvt.u32.u64 _r71,_d1;setp.eq.b32 _p16,_r70,_r71;shr.u64 _d35,_d27,39;
-cvt.u32.u64 _r72,_d35;shl.b32 _r73,_r71,1;setp.eq.b32 _p17,_r72,_r73;selp.b32 _r74,3,1,_p17;setp.ge.u64 _p18,_d24,_d20;sub.s64 _d36,_d24,_d20;setp.gt.u64 _p19,_d36,7;selp.b32 _r75,_r74,2,_p16;
-shr.u64 _d37,_d1,48;cvt.u32.u64 _r76,_d37;and.b32 _r77,_r76,255;setp.gt.u32 _p20,_r36,_r77;selp.b32 _r78,5,26,_p20;selp.b32 _r79,_r78,4,_p15;selp.b32 _r80,_r79,_r75,_p17;selp.b32 _r81,_r80,_r75,_p19;
-selp.b32 _r82,_r81,_r75,_p18;setp.gt.u32 _p21,_r37,1;selp.b32 _r83,1,26,_p21;setp.eq.b32 _p22,_r82,26;selp.b32 _r317,_r83,_r82,_p22;setp.ne.b32 _p23,_r317,26;@_p23 bra _L8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d27; }and.b32 _r84,_r4,34;setp.ne.b32 _p24,_r84,2;mov.b32 _r317,25;@_p24 bra _L8;mul.wide.u32 _d41,_r36,640;add.s64 _d3,_d26,_d41;add.s64 _d38,_d3,260;
-ld.relaxed.gpu.global.u32 _r85,[_d38];ld.relaxed.gpu.global.u64 _d39,[_d3];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d39; }add.s64 _d129,_d3,384;ld.acquire.gpu.global.u64 _d40,[_d129];
-setp.lt.u64 _p28,_d40,4294967296;cvt.u32.u64 _r87,_d40;sub.s32 _r88,_r87,_r5;setp.gt.s32 _p29,_r88,-1;mov.b32 _r317,26;and.pred _p30,_p28,_p29;@_p30 bra _L9;cvt.u64.u32 _d2,_r36;
-mad.lo.s64 _d137,_d2,640,_d26;mov.b32 _r294,0;mov.b64 _d160,100000;_L10: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d43,[_d3];cvt.u32.u64 _r89,_d43;shr.u32 _r90,_r89,3;setp.ne.b32 _p31,_r90,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d43; }sub.s32 _r92,_r91,_r90;and.b32 _r93,_r92,31;setp.eq.b32 _p32,_r93,0;selp.b32 _r94,-31,0,_p32;selp.b32 _r95,_r94,0,_p31;add.s32 _r96,_r90,_r5;
-sub.s32 _r97,_r91,_r96;add.s32 _r98,_r97,_r95;setp.gt.s32 _p33,_r98,-1;mov.b32 _r307,26;@_p33 bra _L11;ld.b64 _d4,[_d3+136];ld.v2.b64 {_d5,_d6},[_d3+144];ld.v4.b32 {_r6,_r7,_r8,_r99},[_d3+160];
-mov.b64 _d45,2;atom.release.gpu.global.or.b64 _d44,[_d3],_d45;and.b64 _d46,_d44,2;setp.ne.b64 _p34,_d46,0;@_p34 bra _L11;and.b64 _d47,_d44,1;setp.ne.b64 _p35,_d47,0;not.pred _p36,_p35;@_p36 bra _L12;
-mov.u64 _d161,%%globaltimer;ld.relaxed.gpu.global.u64 _d48,[_d3];and.b64 _d49,_d48,1;setp.ne.b64 _p37,_d49,0;not.pred _p38,_p37;@_p38 bra _L12;bra.uni _L13;_L12: mov.b64 _d61,3;
-atom.acquire.gpu.global.xor.b64 _d60,[_d3],_d61;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d60; }cvt.u32.u64 _r102,_d60;shr.u32 _r103,_r102,3;sub.s32 _r10,_r9,_r103;shr.u64 _d62,_d60,2;and.b64 _d63,_d62,1;
-setp.ne.b64 _p49,_d63,0;setp.eq.b32 _p50,_r103,0;or.pred _p51,_p49,_p50;mov.b32 _r300,_r10;@_p51 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p82,_r300,_r10;@_p82 bra _L16;and.b32 _r30,_r8,1;
-setp.eq.b32 _p83,_r30,0;@_p83 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p80,_r297,0;@_p80 bra _L14;add.s32 _r300,_r297,_r300;sub.s32 _r298,_r300,_r9;_L21:
-setp.lt.s32 _p81,_r298,0;@_p81 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r104,_r300,_r12;shr.u32 _r105,_r104,5;mul.wide.u32 _d80,_r105,8;add.s64 _d65,_d4,_d80;
-ld.relaxed.gpu.global.u64 _d64,[_d65];add.s32 _r106,_r300,32;and.b32 _r107,_r106,_r12;shr.u32 _r108,_r107,5;mul.wide.u32 _d81,_r108,8;add.s64 _d67,_d4,_d81;ld.relaxed.gpu.global.u64 _d66,[_d67];
-add.s32 _r109,_r300,64;and.b32 _r110,_r109,_r12;shr.u32 _r111,_r110,5;mul.wide.u32 _d82,_r111,8;add.s64 _d69,_d4,_d82;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r112,_r300,96;
-and.b32 _r113,_r112,_r12;shr.u32 _r114,_r113,5;mul.wide.u32 _d83,_r114,8;add.s64 _d71,_d4,_d83;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r115,_r300,128;and.b32 _r116,_r115,_r12;
-shr.u32 _r117,_r116,5;mul.wide.u32 _d84,_r117,8;add.s64 _d73,_d4,_d84;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r118,_r300,160;and.b32 _r119,_r118,_r12;shr.u32 _r120,_r119,5;
-mul.wide.u32 _d85,_r120,8;add.s64 _d75,_d4,_d85;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r121,_r300,192;and.b32 _r122,_r121,_r12;shr.u32 _r123,_r122,5;mul.wide.u32 _d86,_r123,8;
-add.s64 _d77,_d4,_d86;ld.relaxed.gpu.global.u64 _d76,[_d77];add.s32 _r124,_r300,224;and.b32 _r125,_r124,_r12;shr.u32 _r126,_r125,5;mul.wide.u32 _d87,_r126,8;add.s64 _d79,_d4,_d87;
-ld.relaxed.gpu.global.u64 _d78,[_d79];cvt.u32.u64 _r127,_d64;max.u32 _r20,_r6,32;and.b32 _r128,_r300,_r20;setp.ne.b32 _p52,_r128,0;selp.b32 _r129,-1,0,_p52;xor.b32 _r130,_r127,_r129;
-and.b32 _r131,_r300,31;shr.u32 _r132,_r130,_r131;not.b32 _r21,_r132;setp.eq.b32 _p53,_r21,0;mov.b32 _r296,32;@_p53 bra _L22;add.s32 _r133,_r21,-1;not.b32 _r134,_r21;and.b32 _r135,_r134,_r133;
-popc.b32 _r296,_r135;_L22: and.b32 _r19,_r300,-32;add.s32 _r300,_r296,_r300;sub.s32 _r136,_r300,_r19;add.s32 _r137,_r136,-32;setp.lt.s32 _p54,_r137,0;@_p54 bra _L23;cvt.u32.u64 _r138,_d66;
-and.b32 _r139,_r300,_r20;setp.ne.b32 _p55,_r139,0;selp.b32 _r140,-1,0,_p55;xor.b32 _r141,_r138,_r140;and.b32 _r142,_r300,31;shr.u32 _r143,_r141,_r142;not.b32 _r23,_r143;setp.eq.b32 _p56,_r23,0;
-mov.b32 _r299,32;@_p56 bra _L24;add.s32 _r144,_r23,-1;not.b32 _r145,_r23;and.b32 _r146,_r145,_r144;popc.b32 _r299,_r146;_L24: add.s32 _r300,_r299,_r300;_L23: sub.s32 _r147,_r300,_r19;
-add.s32 _r148,_r147,-64;setp.lt.s32 _p57,_r148,0;@_p57 bra _L25;cvt.u32.u64 _r13,_d68;and.b32 _r149,_r300,_r20;setp.ne.b32 _p58,_r149,0;selp.b32 _r150,-1,0,_p58;xor.b32 _r151,_r13,_r150;
-and.b32 _r152,_r300,31;shr.u32 _r153,_r151,_r152;not.b32 _r24,_r153;setp.eq.b32 _p59,_r24,0;mov.b32 _r301,32;@_p59 bra _L26;add.s32 _r154,_r24,-1;not.b32 _r155,_r24;and.b32 _r156,_r155,_r154;
-popc.b32 _r301,_r156;_L26: add.s32 _r300,_r301,_r300;_L25: sub.s32 _r157,_r300,_r19;add.s32 _r158,_r157,-96;setp.lt.s32 _p60,_r158,0;@_p60 bra _L27;cvt.u32.u64 _r14,_d70;and.b32 _r159,_r300,_r20;
-setp.ne.b32 _p61,_r159,0;selp.b32 _r160,-1,0,_p61;xor.b32 _r161,_r14,_r160;and.b32 _r162,_r300,31;shr.u32 _r163,_r161,_r162;not.b32 _r25,_r163;setp.eq.b32 _p62,_r25,0;mov.b32 _r302,32;@_p62 bra _L28;
-add.s32 _r164,_r25,-1;not.b32 _r165,_r25;and.b32 _r166,_r165,_r164;popc.b32 _r302,_r166;_L28: add.s32 _r300,_r302,_r300;_L27: sub.s32 _r167,_r300,_r19;add.s32 _r168,_r167,-128;
-setp.lt.s32 _p63,_r168,0;@_p63 bra _L29;cvt.u32.u64 _r15,_d72;and.b32 _r169,_r300,_r20;setp.ne.b32 _p64,_r169,0;selp.b32 _r170,-1,0,_p64;xor.b32 _r171,_r15,_r170;and.b32 _r172,_r300,31;
-shr.u32 _r173,_r171,_r172;not.b32 _r26,_r173;setp.eq.b32 _p65,_r26,0;mov.b32 _r303,32;@_p65 bra _L30;add.s32 _r174,_r26,-1;not.b32 _r175,_r26;and.b32 _r176,_r175,_r174;popc.b32 _r303,_r176;_L30:
-add.s32 _r300,_r303,_r300;_L29: sub.s32 _r177,_r300,_r19;add.s32 _r178,_r177,-160;setp.lt.s32 _p66,_r178,0;@_p66 bra _L31;cvt.u32.u64 _r16,_d74;and.b32 _r179,_r300,_r20;setp.ne.b32 _p67,_r179,0;
-selp.b32 _r180,-1,0,_p67;xor.b32 _r181,_r16,_r180;and.b32 _r182,_r300,31;shr.u32 _r183,_r181,_r182;not.b32 _r27,_r183;setp.eq.b32 _p68,_r27,0;mov.b32 _r304,32;@_p68 bra _L32;add.s32 _r184,_r27,-1;
-not.b32 _r185,_r27;and.b32 _r186,_r185,_r184;popc.b32 _r304,_r186;_L32: add.s32 _r300,_r304,_r300;_L31: sub.s32 _r187,_r300,_r19;add.s32 _r188,_r187,-192;setp.lt.s32 _p69,_r188,0;@_p69 bra _L33;
-cvt.u32.u64 _r17,_d76;and.b32 _r189,_r300,_r20;setp.ne.b32 _p70,_r189,0;selp.b32 _r190,-1,0,_p70;xor.b32 _r191,_r17,_r190;and.b32 _r192,_r300,31;shr.u32 _r193,_r191,_r192;not.b32 _r28,_r193;
-setp.eq.b32 _p71,_r28,0;mov.b32 _r305,32;@_p71 bra _L34;add.s32 _r194,_r28,-1;not.b32 _r195,_r28;and.b32 _r196,_r195,_r194;popc.b32 _r305,_r196;_L34: add.s32 _r300,_r305,_r300;_L33:
-sub.s32 _r197,_r300,_r19;add.s32 _r198,_r197,-224;setp.lt.s32 _p72,_r198,0;@_p72 bra _L35;cvt.u32.u64 _r18,_d78;and.b32 _r199,_r300,_r20;setp.ne.b32 _p73,_r199,0;selp.b32 _r200,-1,0,_p73;
-xor.b32 _r201,_r18,_r200;and.b32 _r202,_r300,31;shr.u32 _r203,_r201,_r202;not.b32 _r29,_r203;setp.eq.b32 _p74,_r29,0;mov.b32 _r306,32;@_p74 bra _L36;add.s32 _r204,_r29,-1;not.b32 _r205,_r29;
-and.b32 _r206,_r205,_r204;popc.b32 _r306,_r206;_L36: add.s32 _r300,_r306,_r300;_L35: add.s32 _r207,_r19,256;setp.ne.b32 _p75,_r300,_r207;sub.s32 _r298,_r300,_r9;setp.lt.s32 _p76,_r298,0;
-and.pred _p77,_p75,_p76;@_p77 bra _L37;bra.uni _L21;_L37: and.b32 _r208,_r300,31;or.b32 _r209,_r208,32;mov.b64 _d91,1;shl.b64 _d90,_d91,_r209;and.b32 _r210,_r300,_r12;shr.u32 _r211,_r210,5;
-mul.wide.u32 _d92,_r211,8;add.s64 _d89,_d4,_d92;atom.relaxed.gpu.global.or.b64 _d88,[_d89],_d90;and.b32 _r212,_r300,_r20;setp.ne.b32 _p78,_r212,0;cvt.u32.u64 _r213,_d88;selp.b32 _r214,-1,0,_p78;
-xor.b32 _r215,_r213,_r214;shr.u32 _r216,_r215,_r208;not.b32 _r22,_r216;setp.eq.b32 _p79,_r22,0;mov.b32 _r297,32;@_p79 bra _L20;add.s32 _r217,_r22,-1;not.b32 _r218,_r22;and.b32 _r219,_r218,_r217;
-popc.b32 _r297,_r219;bra.uni _L20;_L13: mov.b32 _r295,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d55,[_d3];and.b64 _d56,_d55,1;setp.ne.b64 _p42,_d56,0;not.pred _p43,_p42;@_p43 bra _L12;_L38:
-.pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d161;ld.b64 _d50,[_d3+192];ld.b64 _d51,[_d50];shr.u64 _d52,_d51,3;setp.le.u64 _p39,_d8,_d52;@_p39 bra _L40;add.s32 _r295,_r295,1;
-setp.eq.b32 _p40,_r295,8;mov.b64 _d161,_d7;@_p40 bra _L41;_L40: setp.gt.u64 _p41,_d8,32000;@_p41 bra _L42;bra.uni _L39;_L42: shr.u64 _d53,_d8,7;min.u64 _d54,_d53,4000;cvt.u32.u64 _r100,_d54;
-nanosleep.u32 _r100;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r221,_r300,65535;prmt.b32 _r220,_r221,0,0x123U;st.relaxed.sys.global.u32 [_d5],_r220;setp.eq.b64 _p84,_d6,0;@_p84 bra _L16;
-@_p83 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r222,_r220,8;prmt.b32 _r223,_r7,0,0x123U;shr.u32 _r224,_r223,8;cvt.u64.u32 _d94,_r224;
-shl.b64 _d95,_d94,32;cvt.u64.u32 _d96,_r222;or.b64 _d93,_d95,_d96;st.mmio.relaxed.sys.global.u64 [_d6],_d93;_L16: sub.s32 _r226,_r300,_r10;mul.wide.u32 _d99,_r226,8;not.b64 _d100,_d99;
-mov.u32 _r225,%%lanemask_lt; shr.u32 _r225,_r225,31;cvt.u64.u32 _d101,_r225;or.b64 _d98,_d101,_d100;atom.release.gpu.global.add.u64 _d97,[_d3],_d98;_L11: mov.u64 _d102,%%globaltimer;
-ld.b64 _d11,[_d3+192];mov.pred _p144,0;_L46: .pragma "nounroll";setp.ne.b32 _p85,_r307,26;mov.b32 _r310,_r307;@_p85 bra _L47;ld.acquire.gpu.global.u64 _d165,[_d129];setp.gt.u64 _p86,_d165,4294967295;
-cvt.u32.u64 _r227,_d165;sub.s32 _r308,_r227,_r5;setp.gt.s32 _p87,_r308,-1;or.pred _p88,_p86,_p87;@_p88 bra _L48;ld.b32 _r228,[_d3+168];and.b32 _r31,_r228,1;setp.eq.b32 _p89,_r31,0;
-add.s64 _d110,_d3,528;@_p89 bra _L49;bra.uni _L50;_L49: ld.b64 _d12,[_d3+176];add.s64 _d103,_d12,60;ld.acquire.sys.global.u32 _r232,[_d103];prmt.b32 _r32,_r232,0,0x123U;and.b32 _r233,_r32,240;
-setp.ne.b32 _p92,_r233,208;@_p92 bra _L51;add.s64 _d108,_d12,52;ld.relaxed.sys.global.u32 _r235,[_d108];ld.b64 _d13,[_d3+248];setp.eq.b64 _p94,_d13,0;@_p94 bra _L52;
-ld.acquire.sys.global.u32 _r237,[_d13];setp.ne.b32 _p95,_r237,0;mov.b64 _d163,34359738368;@_p95 bra _L53;_L52: shr.u32 _r236,_r235,24;cvt.u16.u32 _s1,_r236;add.s16 _s5,_s1,-18;setp.lt.u16 _p96,_s5,2;
-@_p96 bra _L54;mov.b64 _d163,34359738368;setp.eq.b16 _p97,_s1,240;@_p97 bra _L53;setp.ne.b16 _p98,_s1,21;@_p98 bra _L55;bra.uni _L53;_L55: mov.b64 _d163,30064771072;bra.uni _L53;_L50:
-ld.relaxed.gpu.global.u32 _r229,[_d110];setp.eq.b32 _p90,_r229,0;@_p90 bra _L56;bra.uni _L57;_L56: mov.b32 _r231,1;atom.relaxed.gpu.global.or.b32 _r230,[_d110],_r231;setp.eq.b32 _p91,_r230,0;
-@_p91 bra _L49;bra.uni _L57;_L51: add.s32 _r234,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r234; }cvt.u16.u64 _s3,_d165;setp.eq.b16 _p93,_s2,_s3;@_p93 bra _L58;sub.s16 _s4,_s2,_s3;
-cvt.u64.u16 _d104,_s4;add.s64 _d105,_d165,_d104;and.b64 _d107,_d105,4294967295;atom.release.gpu.global.cas.b64 _d106,[_d129],_d165,_d107;bra.uni _L58;_L54: mov.b64 _d163,38654705664;_L53:
-ld.relaxed.gpu.global.u64 _d164,[_d129];_L59: .pragma "nounroll";setp.gt.u64 _p99,_d164,4294967295;@_p99 bra _L58;or.b64 _d109,_d164,_d163;atom.release.gpu.global.cas.b64 _d14,[_d129],_d164,_d109;
-setp.eq.b64 _p100,_d14,_d164;mov.b64 _d164,_d14;@_p100 bra _L58;bra.uni _L59;_L58: @_p89 bra _L57;mov.b32 _r238,0;st.relaxed.gpu.global.u32 [_d110],_r238;_L57: ld.acquire.gpu.global.u64 _d165,[_d129];
-cvt.u32.u64 _r239,_d165;sub.s32 _r308,_r239,_r5;_L48: setp.lt.u64 _p101,_d165,4294967296;setp.lt.s32 _p102,_r308,0;mov.b32 _r310,26;and.pred _p103,_p101,_p102;@_p103 bra _L47;
-{ .reg .b32 tmp; mov.b64 {tmp,_r240},_d165; }setp.gt.u64 _p104,_d165,111669149695;selp.b32 _r33,24,_r240,_p104;mov.b32 _r309,7;setp.eq.b32 _p105,_r33,10;@_p105 bra _L60;setp.eq.b32 _p106,_r33,6;
-@_p106 bra _L60;setp.ne.b32 _p107,_r33,0;@_p107 bra _L61;mov.b32 _r309,26;bra.uni _L60;_L61: mov.b32 _r309,_r33;_L60: setp.eq.b32 _p108,_r309,26;selp.b32 _r310,0,_r309,_p108;_L47:
-setp.ne.b32 _p109,_r310,26;or.pred _p110,_p144,_p109;selp.b32 _r311,_r310,6,_p109;@_p110 bra _L62;mov.u64 _d111,%%globaltimer;sub.s64 _d15,_d111,_d102;min.u64 _d112,_d160,3000;
-setp.gt.u64 _p111,_d112,_d15;@_p111 bra _L63;shr.u64 _d113,_d111,17;cvt.u32.u64 _r241,_d113;or.b32 _r245,_r241,1;add.s64 _d114,_d11,32;ld.relaxed.gpu.global.u32 _r244,[_d114];
-sub.s32 _r242,_r244,_r245;setp.lt.u32 _p112,_r242,3;@_p112 bra _L63;setp.ne.b32 _p113,_r244,0;@_p113 bra _L64;bra.uni _L65;_L64: atom.relaxed.gpu.global.cas.b32 _r243,[_d114],_r244,_r245;
-setp.eq.b32 _p114,_r243,_r244;@_p114 bra _L65;bra.uni _L63;_L65: ld.b64 _d16,[_d11+24];setp.eq.b64 _p115,_d16,0;mov.pred _p145,0;@_p115 bra _L66;ld.relaxed.sys.global.u32 _r246,[_d16];
-setp.ne.b32 _p145,_r246,0;_L66: setp.eq.b32 _p116,_r244,0;xor.pred _p117,_p116,_p145;not.pred _p118,_p117;@_p118 bra _L67;selp.b32 _r247,0,_r245,_p145;st.relaxed.gpu.global.u32 [_d114],_r247;_L67:
-mov.b32 _r311,10;@_p145 bra _L62;_L63: setp.ge.u64 _p144,_d15,_d160;setp.lt.u64 _p119,_d15,32001;@_p119 bra _L46;shr.u64 _d115,_d15,7;min.u64 _d116,_d115,4000;cvt.u32.u64 _r248,_d116;
-nanosleep.u32 _r248;bra.uni _L46;_L62: mov.u64 _d117,%%globaltimer;sub.s64 _d120,_d117,_d102;setp.lt.u64 _p121,_d120,50000;@_p121 bra _L68;add.s64 _d119,_d3,520;
-atom.relaxed.gpu.global.add.u64 _d118,[_d119],_d120;_L68: setp.gt.u32 _p120,_r311,25;selp.b32 _r315,24,_r311,_p120;setp.eq.b32 _p122,_r315,0;mov.b32 _r316,0;@_p122 bra _L69;ld.b64 _d121,[_d3+184];
-setp.eq.b64 _p123,_d121,0;mov.b32 _r313,0;mov.b32 _r312,_r313;@_p123 bra _L70;ld.relaxed.sys.global.u32 _r312,[_d121];_L70: ld.b64 _d122,[_d3+192];ld.b64 _d123,[_d122+8];setp.eq.b64 _p124,_d123,0;
-@_p124 bra _L71;ld.relaxed.sys.global.u32 _r249,[_d123];shl.b32 _r250,_r249,4;and.b32 _r313,_r250,65520;_L71: ld.acquire.gpu.global.u64 _d124,[_d129];cvt.u32.u64 _r251,_d124;add.s32 _r252,_r312,_r251;
-shl.b32 _r253,_r252,17;or.b32 _r254,_r253,_r313;or.b32 _r314,_r254,65536;xor.b32 _r255,_r314,_r294;setp.gt.u32 _p125,_r255,65535;@_p125 bra _L72;setp.gt.u32 _p126,_r255,15;or.pred _p127,_p124,_p126;
-and.b32 _r256,_r294,15;selp.b32 _r257,1,0,_p127;add.s32 _r258,_r256,_r257;or.b32 _r314,_r258,_r314;_L72: shr.u32 _r259,_r314,3;and.b32 _r260,_r259,1;setp.ne.b32 _p128,_r260,0;
-setp.ne.b32 _p129,_r315,6;or.pred _p130,_p129,_p128;@_p130 bra _L73;ld.b64 _d125,[_d3+192];ld.b64 _d126,[_d125];shr.u64 _d160,_d126,3;mov.b32 _r294,_r314;bra.uni _L10;_L41:
-ld.relaxed.gpu.global.u64 _d162,[_d129];_L74: .pragma "nounroll";shr.u64 _d9,_d162,32;setp.ne.b64 _p44,_d9,0;@_p44 bra _L75;or.b64 _d57,_d162,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d129],_d162,_d57;setp.eq.b64 _p48,_d10,_d162;mov.b32 _r307,6;mov.b64 _d162,_d10;@_p48 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r101,_d9;
-setp.gt.u64 _p45,_d162,111669149695;selp.b32 _r11,24,_r101,_p45;mov.b32 _r307,7;setp.eq.b32 _p46,_r11,6;@_p46 bra _L76;setp.eq.b32 _p47,_r11,10;@_p47 bra _L76;mov.b32 _r307,_r11;_L76: mov.b64 _d59,4;
-atom.relaxed.gpu.global.or.b64 _d58,[_d3],_d59;bra.uni _L11;_L73: ld.relaxed.gpu.global.u64 _d127,[_d3];ld.acquire.gpu.global.u64 _d128,[_d129];ld.b64 _d17,[_d3+192];ld.b64 _d130,[_d17+96];
-setp.eq.b64 _p131,_d130,0;@_p131 bra _L77;add.s64 _d131,_d17,104;mov.b32 _r262,1;atom.relaxed.gpu.global.add.u32 _r261,[_d131],_r262;and.b32 _r34,_r261,15;shl.b32 _r264,_r262,_r34;
-add.s64 _d144,_d17,108;atom.acquire.gpu.global.or.b32 _r263,[_d144],_r264;and.b32 _r265,_r264,_r263;setp.ne.b32 _p132,_r265,0;@_p132 bra _L77;shr.u64 _d140,_d127,32;and.b64 _d142,_d128,4294967295;
-ld.b64 _d145,[_d17+96];mul.wide.u32 _d146,_r34,64;add.s64 _d132,_d145,_d146;mov.b64 _d133,0;st.relaxed.sys.global.u64 [_d132],_d133;fence.acq_rel.sys;shl.b32 _r273,_r315,16;or.b32 _r274,_r273,774;
-mov.u32 _r266,%%ctaid.x;mov.u32 _r267,%%ctaid.y;mov.u32 _r268,%%ctaid.z;mov.u32 _r269,%%nctaid.y;mad.lo.s32 _r275,_r269,_r268,_r267;mov.u32 _r270,%%nctaid.x;mad.lo.s32 _r276,_r275,_r270,_r266;
-cvt.u64.u32 _d147,_r276;shl.b64 _d148,_d147,32;cvt.u64.u32 _d149,_r274;or.b64 _d135,_d148,_d149;add.s64 _d134,_d132,8;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d132,16;
-st.relaxed.sys.global.u64 [_d136],_d137;add.s64 _d138,_d132,24;st.relaxed.sys.global.u64 [_d138],_d133;add.s64 _d139,_d132,32;st.relaxed.sys.global.u64 [_d139],_d140;add.s64 _d141,_d132,40;
-st.relaxed.sys.global.u64 [_d141],_d142;cvt.u64.u32 _d150,_r261;add.s64 _d143,_d150,1;st.release.sys.global.u64 [_d132],_d143;not.b32 _r272,_r264;atom.release.gpu.global.and.b32 _r271,[_d144],_r272;
-_L77: ld.relaxed.gpu.global.u64 _d166,[_d129];_L78: .pragma "nounroll";shr.u64 _d18,_d166,32;setp.ne.b64 _p133,_d18,0;@_p133 bra _L79;cvt.u64.u32 _d152,_r315;shl.b64 _d153,_d152,32;
-or.b64 _d151,_d166,_d153;atom.release.gpu.global.cas.b64 _d19,[_d129],_d166,_d151;setp.eq.b64 _p137,_d19,_d166;mov.b64 _d166,_d19;@_p137 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r277,_d18;
-setp.gt.u64 _p134,_d166,111669149695;selp.b32 _r35,24,_r277,_p134;mov.b32 _r315,7;setp.eq.b32 _p135,_r35,6;@_p135 bra _L80;setp.eq.b32 _p136,_r35,10;@_p136 bra _L80;mov.b32 _r315,_r35;_L80:
-mov.b64 _d155,4;atom.relaxed.gpu.global.or.b64 _d154,[_d3],_d155;mov.b32 _r316,_r315;_L69: setp.eq.b32 _p138,_r316,0;selp.b32 _r317,26,_r316,_p138;_L9: setp.ne.b32 _p139,_r317,26;@_p139 bra _L8;
-and.b32 _r86,_r4,4;setp.eq.b64 _p25,_d29,0;add.s64 _d42,_d29,_d20;setp.eq.b32 _p26,_r86,0;setp.ne.b32 _p27,_r85,0;mov.b64 _d157,%4;selp.b64 _d156,0,_d42,_p25;or.pred _p1,_p26,_p27;@_p1 bra _L81;
-bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83: st.relaxed.sys.global.u64 [_d156],_d157;add.s64 _d158,_d3,512;mov.b64 _d159,0;st.relaxed.gpu.global.u64 [_d158],_d159;
-mov.b32 _r317,26;_L8: mov.b32 _r279,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r279,0; setp.ne.u32 part,_r292,0;
-@part barrier.red.popc.u32 _r278,_r293,_r292,vote; @!part barrier.red.popc.u32 _r278,0,vote; }setp.eq.b32 _p140,_r317,26;selp.b32 _r280,0,_r317,_p140;st.shared.u32 [_r291],_r280;_L7: mov.b32 _r282,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r292,0;@part barrier.red.popc.u32 _r281,_r293,_r292,vote; @!part barrier.red.popc.u32 _r281,0,vote; }ld.shared.u32 _r283,[_r291];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r282,0; setp.ne.u32 part,_r292,0;@part barrier.red.popc.u32 _r284,_r293,_r292,vote; @!part barrier.red.popc.u32 _r284,0,vote; }setp.gt.u32 _p141,_r283,25;
-selp.b32 _r285,24,_r283,_p141;setp.eq.b32 _p142,_r285,0;selp.b32 _r286,26,_r285,_p142;setp.eq.b32 _p143,_r286,26;selp.b32 _r287,0,_r286,_p143;mov.b32 _v0,_r287;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b16 _s<6>;.reg .b32 _r<319>;.reg .b64 _d<163>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
+mov.u32 _r43,%%tid.y;mad.lo.s32 _r46,_r42,_r41,_r43;mov.u32 _r44,%%tid.x;mad.lo.s32 _r1,_r46,_r40,_r44;mul.lo.s32 _r47,_r41,_r40;mov.u32 _r45,%%ntid.z;mul.lo.s32 _r2,_r47,_r45;@_p2 bra _L0;
+bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r293,_r51,_r54,_p3;
+shr.u32 _r55,_r1,7;sub.s32 _r294,15,_r55;and.b32 _r291,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,2;add.s32 _r292,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r293,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r57,_r293,_r293,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
+mov.b32 _r291,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r291,_r62;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r289,_r65;mov.b32 _r290,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r290;selp.b32 _r64,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r290,_r3;
+selp.b32 _r66,_r63,0,_p7;add.s32 _r291,_r66,_r291;add.s32 _r290,_r290,1;add.s32 _r289,_r289,32;setp.lt.u32 _p8,_r289,_r2;@_p8 bra _L4;_L3: mov.u32 _r292,%7;mov.b32 _r294,_r293;_L2: mov.b32 _r68,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r67,_r294,_r293,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r291,0;
+@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r69,_r294,_r293,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
+bra.uni _L7;_L6: mov.b64 _d23,%1;mov.b64 _d1,%2;shr.u64 _d19,_d1,59;setp.ne.b64 _p10,_d19,5;setp.ne.b64 _p11,_d19,0;selp.b32 _r70,11,1,_p11;selp.b32 _r318,_r70,1,_p10;
+and.b64 _d20,_d1,-72057594037927936;setp.ne.b64 _p12,_d20,3314649325744685056;setp.eq.b64 _p13,_d23,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
+ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d23];add.s64 _d26,_d23,16;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d23,32;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];
+add.s64 _d30,_d21,_d18;and.b64 _d31,_d30,7;setp.eq.b64 _p15,_d31,0;shr.u64 _d32,_d25,40;cvt.u32.u64 _r71,_d32;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p16,_r71,_r72;shr.u64 _d33,_d25,39;
+cvt.u32.u64 _r73,_d33;shl.b32 _r74,_r72,1;setp.eq.b32 _p17,_r73,_r74;selp.b32 _r75,3,1,_p17;setp.ge.u64 _p18,_d22,_d18;sub.s64 _d34,_d22,_d18;setp.gt.u64 _p19,_d34,7;selp.b32 _r76,_r75,2,_p16;
+shr.u64 _d35,_d1,48;cvt.u32.u64 _r77,_d35;and.b32 _r78,_r77,255;setp.gt.u32 _p20,_r37,_r78;selp.b32 _r79,5,26,_p20;selp.b32 _r80,_r79,4,_p15;selp.b32 _r81,_r80,_r76,_p17;selp.b32 _r82,_r81,_r76,_p19;
+selp.b32 _r83,_r82,_r76,_p18;setp.gt.u32 _p21,_r38,1;selp.b32 _r84,1,26,_p21;setp.eq.b32 _p22,_r83,26;selp.b32 _r318,_r84,_r83,_p22;setp.ne.b32 _p23,_r318,26;@_p23 bra _L8;
+{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d25; }and.b32 _r85,_r4,34;setp.ne.b32 _p24,_r85,2;mov.b32 _r318,25;@_p24 bra _L8;mul.wide.u32 _d39,_r37,640;add.s64 _d137,_d24,_d39;add.s64 _d36,_d137,260;
+ld.relaxed.gpu.global.u32 _r86,[_d36];ld.relaxed.gpu.global.u64 _d37,[_d137];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d37; }add.s64 _d130,_d137,384;ld.acquire.gpu.global.u64 _d38,[_d130];
+setp.lt.u64 _p28,_d38,4294967296;cvt.u32.u64 _r88,_d38;sub.s32 _r89,_r88,_r5;setp.gt.s32 _p29,_r89,-1;mov.b32 _r318,26;and.pred _p30,_p28,_p29;@_p30 bra _L9;mov.b32 _r295,0;mov.b64 _d156,100000;_L10:
+.pragma "nounroll";ld.relaxed.gpu.global.u64 _d41,[_d137];cvt.u32.u64 _r90,_d41;shr.u32 _r91,_r90,3;setp.ne.b32 _p31,_r91,0;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d41; }sub.s32 _r93,_r92,_r91;
+and.b32 _r94,_r93,31;setp.eq.b32 _p32,_r94,0;selp.b32 _r95,-31,0,_p32;selp.b32 _r96,_r95,0,_p31;add.s32 _r97,_r91,_r5;sub.s32 _r98,_r92,_r97;add.s32 _r99,_r98,_r96;setp.gt.s32 _p33,_r99,-1;
+mov.b32 _r308,26;@_p33 bra _L11;ld.b64 _d2,[_d137+136];ld.v2.b64 {_d3,_d4},[_d137+144];ld.v4.b32 {_r6,_r7,_r8,_r100},[_d137+160];mov.b64 _d43,2;atom.release.gpu.global.or.b64 _d42,[_d137],_d43;
+and.b64 _d44,_d42,2;setp.ne.b64 _p34,_d44,0;@_p34 bra _L11;and.b64 _d45,_d42,1;setp.ne.b64 _p35,_d45,0;not.pred _p36,_p35;@_p36 bra _L12;mov.u64 _d157,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d46,[_d137];and.b64 _d47,_d46,1;setp.ne.b64 _p37,_d47,0;not.pred _p38,_p37;@_p38 bra _L12;bra.uni _L13;_L12: mov.b64 _d59,3;
+atom.acquire.gpu.global.xor.b64 _d58,[_d137],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d58; }cvt.u32.u64 _r103,_d58;shr.u32 _r104,_r103,3;sub.s32 _r10,_r9,_r104;shr.u64 _d60,_d58,2;and.b64 _d61,_d60,1;
+setp.ne.b64 _p49,_d61,0;setp.eq.b32 _p50,_r104,0;or.pred _p51,_p49,_p50;mov.b32 _r301,_r10;@_p51 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p82,_r301,_r10;@_p82 bra _L16;and.b32 _r30,_r8,1;
+setp.eq.b32 _p83,_r30,0;@_p83 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p80,_r298,0;@_p80 bra _L14;add.s32 _r301,_r298,_r301;sub.s32 _r299,_r301,_r9;_L21:
+setp.lt.s32 _p81,_r299,0;@_p81 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r105,_r301,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d78,_r106,8;add.s64 _d63,_d2,_d78;
+ld.relaxed.gpu.global.u64 _d62,[_d63];add.s32 _r107,_r301,32;and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d79,_r109,8;add.s64 _d65,_d2,_d79;ld.relaxed.gpu.global.u64 _d64,[_d65];
+add.s32 _r110,_r301,64;and.b32 _r111,_r110,_r12;shr.u32 _r112,_r111,5;mul.wide.u32 _d80,_r112,8;add.s64 _d67,_d2,_d80;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r113,_r301,96;
+and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;mul.wide.u32 _d81,_r115,8;add.s64 _d69,_d2,_d81;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r116,_r301,128;and.b32 _r117,_r116,_r12;
+shr.u32 _r118,_r117,5;mul.wide.u32 _d82,_r118,8;add.s64 _d71,_d2,_d82;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r119,_r301,160;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;
+mul.wide.u32 _d83,_r121,8;add.s64 _d73,_d2,_d83;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r122,_r301,192;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d84,_r124,8;
+add.s64 _d75,_d2,_d84;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r125,_r301,224;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d85,_r127,8;add.s64 _d77,_d2,_d85;
+ld.relaxed.gpu.global.u64 _d76,[_d77];cvt.u32.u64 _r128,_d62;max.u32 _r20,_r6,32;and.b32 _r129,_r301,_r20;setp.ne.b32 _p52,_r129,0;selp.b32 _r130,-1,0,_p52;xor.b32 _r131,_r128,_r130;
+and.b32 _r132,_r301,31;shr.u32 _r133,_r131,_r132;not.b32 _r21,_r133;setp.eq.b32 _p53,_r21,0;mov.b32 _r297,32;@_p53 bra _L22;add.s32 _r134,_r21,-1;not.b32 _r135,_r21;and.b32 _r136,_r135,_r134;
+popc.b32 _r297,_r136;_L22: and.b32 _r19,_r301,-32;add.s32 _r301,_r297,_r301;sub.s32 _r137,_r301,_r19;add.s32 _r138,_r137,-32;setp.lt.s32 _p54,_r138,0;@_p54 bra _L23;cvt.u32.u64 _r139,_d64;
+and.b32 _r140,_r301,_r20;setp.ne.b32 _p55,_r140,0;selp.b32 _r141,-1,0,_p55;xor.b32 _r142,_r139,_r141;and.b32 _r143,_r301,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p56,_r23,0;
+mov.b32 _r300,32;@_p56 bra _L24;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;and.b32 _r147,_r146,_r145;popc.b32 _r300,_r147;_L24: add.s32 _r301,_r300,_r301;_L23: sub.s32 _r148,_r301,_r19;
+add.s32 _r149,_r148,-64;setp.lt.s32 _p57,_r149,0;@_p57 bra _L25;cvt.u32.u64 _r13,_d66;and.b32 _r150,_r301,_r20;setp.ne.b32 _p58,_r150,0;selp.b32 _r151,-1,0,_p58;xor.b32 _r152,_r13,_r151;
+and.b32 _r153,_r301,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p59,_r24,0;mov.b32 _r302,32;@_p59 bra _L26;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;
+popc.b32 _r302,_r157;_L26: add.s32 _r301,_r302,_r301;_L25: sub.s32 _r158,_r301,_r19;add.s32 _r159,_r158,-96;setp.lt.s32 _p60,_r159,0;@_p60 bra _L27;cvt.u32.u64 _r14,_d68;and.b32 _r160,_r301,_r20;
+setp.ne.b32 _p61,_r160,0;selp.b32 _r161,-1,0,_p61;xor.b32 _r162,_r14,_r161;and.b32 _r163,_r301,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p62,_r25,0;mov.b32 _r303,32;@_p62 bra _L28;
+add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;popc.b32 _r303,_r167;_L28: add.s32 _r301,_r303,_r301;_L27: sub.s32 _r168,_r301,_r19;add.s32 _r169,_r168,-128;
+setp.lt.s32 _p63,_r169,0;@_p63 bra _L29;cvt.u32.u64 _r15,_d70;and.b32 _r170,_r301,_r20;setp.ne.b32 _p64,_r170,0;selp.b32 _r171,-1,0,_p64;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r301,31;
+shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p65,_r26,0;mov.b32 _r304,32;@_p65 bra _L30;add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r304,_r177;_L30:
+add.s32 _r301,_r304,_r301;_L29: sub.s32 _r178,_r301,_r19;add.s32 _r179,_r178,-160;setp.lt.s32 _p66,_r179,0;@_p66 bra _L31;cvt.u32.u64 _r16,_d72;and.b32 _r180,_r301,_r20;setp.ne.b32 _p67,_r180,0;
+selp.b32 _r181,-1,0,_p67;xor.b32 _r182,_r16,_r181;and.b32 _r183,_r301,31;shr.u32 _r184,_r182,_r183;not.b32 _r27,_r184;setp.eq.b32 _p68,_r27,0;mov.b32 _r305,32;@_p68 bra _L32;add.s32 _r185,_r27,-1;
+not.b32 _r186,_r27;and.b32 _r187,_r186,_r185;popc.b32 _r305,_r187;_L32: add.s32 _r301,_r305,_r301;_L31: sub.s32 _r188,_r301,_r19;add.s32 _r189,_r188,-192;setp.lt.s32 _p69,_r189,0;@_p69 bra _L33;
+cvt.u32.u64 _r17,_d74;and.b32 _r190,_r301,_r20;setp.ne.b32 _p70,_r190,0;selp.b32 _r191,-1,0,_p70;xor.b32 _r192,_r17,_r191;and.b32 _r193,_r301,31;shr.u32 _r194,_r192,_r193;not.b32 _r28,_r194;
+setp.eq.b32 _p71,_r28,0;mov.b32 _r306,32;@_p71 bra _L34;add.s32 _r195,_r28,-1;not.b32 _r196,_r28;and.b32 _r197,_r196,_r195;popc.b32 _r306,_r197;_L34: add.s32 _r301,_r306,_r301;_L33:
+sub.s32 _r198,_r301,_r19;add.s32 _r199,_r198,-224;setp.lt.s32 _p72,_r199,0;@_p72 bra _L35;cvt.u32.u64 _r18,_d76;and.b32 _r200,_r301,_r20;setp.ne.b32 _p73,_r200,0;selp.b32 _r201,-1,0,_p73;
+xor.b32 _r202,_r18,_r201;and.b32 _r203,_r301,31;shr.u32 _r204,_r202,_r203;not.b32 _r29,_r204;setp.eq.b32 _p74,_r29,0;mov.b32 _r307,32;@_p74 bra _L36;add.s32 _r205,_r29,-1;not.b32 _r206,_r29;
+and.b32 _r207,_r206,_r205;popc.b32 _r307,_r207;_L36: add.s32 _r301,_r307,_r301;_L35: add.s32 _r208,_r19,256;setp.ne.b32 _p75,_r301,_r208;sub.s32 _r299,_r301,_r9;setp.lt.s32 _p76,_r299,0;
+and.pred _p77,_p75,_p76;@_p77 bra _L37;bra.uni _L21;_L37: and.b32 _r209,_r301,31;or.b32 _r210,_r209,32;mov.b64 _d89,1;shl.b64 _d88,_d89,_r210;and.b32 _r211,_r301,_r12;shr.u32 _r212,_r211,5;
+mul.wide.u32 _d90,_r212,8;add.s64 _d87,_d2,_d90;atom.relaxed.gpu.global.or.b64 _d86,[_d87],_d88;and.b32 _r213,_r301,_r20;setp.ne.b32 _p78,_r213,0;cvt.u32.u64 _r214,_d86;selp.b32 _r215,-1,0,_p78;
+xor.b32 _r216,_r214,_r215;shr.u32 _r217,_r216,_r209;not.b32 _r22,_r217;setp.eq.b32 _p79,_r22,0;mov.b32 _r298,32;@_p79 bra _L20;add.s32 _r218,_r22,-1;not.b32 _r219,_r22;and.b32 _r220,_r219,_r218;
+popc.b32 _r298,_r220;bra.uni _L20;_L13: mov.b32 _r296,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d53,[_d137];and.b64 _d54,_d53,1;setp.ne.b64 _p42,_d54,0;not.pred _p43,_p42;@_p43 bra _L12;_L38:
+.pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d157;ld.b64 _d48,[_d137+192];ld.b64 _d49,[_d48];shr.u64 _d50,_d49,3;setp.le.u64 _p39,_d6,_d50;@_p39 bra _L40;add.s32 _r296,_r296,1;
+setp.eq.b32 _p40,_r296,8;mov.b64 _d157,_d5;@_p40 bra _L41;_L40: setp.gt.u64 _p41,_d6,32000;@_p41 bra _L42;bra.uni _L39;_L42: shr.u64 _d51,_d6,7;min.u64 _d52,_d51,4000;cvt.u32.u64 _r101,_d52;
+nanosleep.u32 _r101;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r222,_r301,65535;prmt.b32 _r221,_r222,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r221;setp.eq.b64 _p84,_d4,0;@_p84 bra _L16;
+@_p83 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r223,_r221,8;prmt.b32 _r224,_r7,0,0x123U;shr.u32 _r225,_r224,8;cvt.u64.u32 _d92,_r225;
+shl.b64 _d93,_d92,32;cvt.u64.u32 _d94,_r223;or.b64 _d91,_d93,_d94;st.mmio.relaxed.sys.global.u64 [_d4],_d91;_L16: sub.s32 _r227,_r301,_r10;mul.wide.u32 _d97,_r227,8;not.b64 _d98,_d97;
+mov.u32 _r226,%%lanemask_lt; shr.u32 _r226,_r226,31;cvt.u64.u32 _d99,_r226;or.b64 _d96,_d99,_d98;atom.release.gpu.global.add.u64 _d95,[_d137],_d96;_L11: mov.u64 _d100,%%globaltimer;
+ld.b64 _d9,[_d137+192];mov.pred _p144,0;_L46: .pragma "nounroll";setp.ne.b32 _p85,_r308,26;mov.b32 _r311,_r308;@_p85 bra _L47;ld.acquire.gpu.global.u64 _d161,[_d130];setp.gt.u64 _p86,_d161,4294967295;
+cvt.u32.u64 _r228,_d161;sub.s32 _r309,_r228,_r5;setp.gt.s32 _p87,_r309,-1;or.pred _p88,_p86,_p87;@_p88 bra _L48;ld.b32 _r229,[_d137+168];and.b32 _r31,_r229,1;setp.eq.b32 _p89,_r31,0;
+add.s64 _d108,_d137,528;@_p89 bra _L49;bra.uni _L50;_L49: ld.b64 _d10,[_d137+176];add.s64 _d101,_d10,60;ld.acquire.sys.global.u32 _r233,[_d101];prmt.b32 _r32,_r233,0,0x123U;and.b32 _r234,_r32,240;
+setp.ne.b32 _p92,_r234,208;@_p92 bra _L51;add.s64 _d106,_d10,52;ld.relaxed.sys.global.u32 _r236,[_d106];ld.b64 _d11,[_d137+248];setp.eq.b64 _p94,_d11,0;@_p94 bra _L52;
+ld.acquire.sys.global.u32 _r238,[_d11];setp.ne.b32 _p95,_r238,0;mov.b64 _d159,34359738368;@_p95 bra _L53;_L52: shr.u32 _r237,_r236,24;cvt.u16.u32 _s1,_r237;add.s16 _s5,_s1,-18;setp.lt.u16 _p96,_s5,2;
+@_p96 bra _L54;mov.b64 _d159,34359738368;setp.eq.b16 _p97,_s1,240;@_p97 bra _L53;setp.ne.b16 _p98,_s1,21;@_p98 bra _L55;bra.uni _L53;_L55: mov.b64 _d159,30064771072;bra.uni _L53;_L50:
+ld.relaxed.gpu.global.u32 _r230,[_d108];setp.eq.b32 _p90,_r230,0;@_p90 bra _L56;bra.uni _L57;_L56: mov.b32 _r232,1;atom.relaxed.gpu.global.or.b32 _r231,[_d108],_r232;setp.eq.b32 _p91,_r231,0;
+@_p91 bra _L49;bra.uni _L57;_L51: add.s32 _r235,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r235; }cvt.u16.u64 _s3,_d161;setp.eq.b16 _p93,_s2,_s3;@_p93 bra _L58;sub.s16 _s4,_s2,_s3;
+cvt.u64.u16 _d102,_s4;add.s64 _d103,_d161,_d102;and.b64 _d105,_d103,4294967295;atom.release.gpu.global.cas.b64 _d104,[_d130],_d161,_d105;bra.uni _L58;_L54: mov.b64 _d159,38654705664;_L53:
+ld.relaxed.gpu.global.u64 _d160,[_d130];_L59: .pragma "nounroll";setp.gt.u64 _p99,_d160,4294967295;@_p99 bra _L58;or.b64 _d107,_d160,_d159;atom.release.gpu.global.cas.b64 _d12,[_d130],_d160,_d107;
+setp.eq.b64 _p100,_d12,_d160;mov.b64 _d160,_d12;@_p100 bra _L58;bra.uni _L59;_L58: @_p89 bra _L57;mov.b32 _r239,0;st.relaxed.gpu.global.u32 [_d108],_r239;_L57: ld.acquire.gpu.global.u64 _d161,[_d130];
+cvt.u32.u64 _r240,_d161;sub.s32 _r309,_r240,_r5;_L48: setp.lt.u64 _p101,_d161,4294967296;setp.lt.s32 _p102,_r309,0;mov.b32 _r311,26;and.pred _p103,_p101,_p102;@_p103 bra _L47;
+{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d161; }setp.gt.u64 _p104,_d161,111669149695;selp.b32 _r33,24,_r241,_p104;mov.b32 _r310,7;setp.eq.b32 _p105,_r33,10;@_p105 bra _L60;setp.eq.b32 _p106,_r33,6;
+@_p106 bra _L60;setp.ne.b32 _p107,_r33,0;@_p107 bra _L61;mov.b32 _r310,26;bra.uni _L60;_L61: mov.b32 _r310,_r33;_L60: setp.eq.b32 _p108,_r310,26;selp.b32 _r311,0,_r310,_p108;_L47:
+setp.ne.b32 _p109,_r311,26;or.pred _p110,_p144,_p109;selp.b32 _r312,_r311,6,_p109;@_p110 bra _L62;mov.u64 _d109,%%globaltimer;sub.s64 _d13,_d109,_d100;min.u64 _d110,_d156,3000;
+setp.gt.u64 _p111,_d110,_d13;@_p111 bra _L63;shr.u64 _d111,_d109,17;cvt.u32.u64 _r242,_d111;or.b32 _r246,_r242,1;add.s64 _d112,_d9,32;ld.relaxed.gpu.global.u32 _r245,[_d112];sub.s32 _r243,_r245,_r246;
+setp.lt.u32 _p112,_r243,3;@_p112 bra _L63;setp.ne.b32 _p113,_r245,0;@_p113 bra _L64;bra.uni _L65;_L64: atom.relaxed.gpu.global.cas.b32 _r244,[_d112],_r245,_r246;setp.eq.b32 _p114,_r244,_r245;
+@_p114 bra _L65;bra.uni _L63;_L65: ld.b64 _d14,[_d9+24];setp.eq.b64 _p115,_d14,0;mov.pred _p145,0;@_p115 bra _L66;ld.relaxed.sys.global.u32 _r247,[_d14];setp.ne.b32 _p145,_r247,0;_L66:
+setp.eq.b32 _p116,_r245,0;xor.pred _p117,_p116,_p145;not.pred _p118,_p117;@_p118 bra _L67;selp.b32 _r248,0,_r246,_p145;st.relaxed.gpu.global.u32 [_d112],_r248;_L67: mov.b32 _r312,10;@_p145 bra _L62;
+_L63: setp.ge.u64 _p144,_d13,_d156;setp.lt.u64 _p119,_d13,32001;@_p119 bra _L46;shr.u64 _d113,_d13,7;min.u64 _d114,_d113,4000;cvt.u32.u64 _r249,_d114;nanosleep.u32 _r249;bra.uni _L46;_L62:
+mov.u64 _d115,%%globaltimer;sub.s64 _d118,_d115,_d100;setp.lt.u64 _p121,_d118,50000;@_p121 bra _L68;add.s64 _d117,_d137,520;atom.relaxed.gpu.global.add.u64 _d116,[_d117],_d118;_L68:
+setp.gt.u32 _p120,_r312,25;selp.b32 _r316,24,_r312,_p120;setp.eq.b32 _p122,_r316,0;mov.b32 _r317,0;@_p122 bra _L69;ld.b64 _d119,[_d137+184];setp.eq.b64 _p123,_d119,0;mov.b32 _r314,0;
+mov.b32 _r313,_r314;@_p123 bra _L70;ld.relaxed.sys.global.u32 _r313,[_d119];_L70: ld.b64 _d120,[_d137+192];ld.b64 _d121,[_d120+8];setp.eq.b64 _p124,_d121,0;@_p124 bra _L71;
+ld.relaxed.sys.global.u32 _r250,[_d121];shl.b32 _r251,_r250,4;and.b32 _r314,_r251,65520;_L71: ld.acquire.gpu.global.u64 _d122,[_d130];cvt.u32.u64 _r252,_d122;add.s32 _r253,_r313,_r252;
+shl.b32 _r254,_r253,17;or.b32 _r255,_r254,_r314;or.b32 _r315,_r255,65536;xor.b32 _r256,_r315,_r295;setp.gt.u32 _p125,_r256,65535;@_p125 bra _L72;setp.gt.u32 _p126,_r256,15;or.pred _p127,_p124,_p126;
+and.b32 _r257,_r295,15;selp.b32 _r258,1,0,_p127;add.s32 _r259,_r257,_r258;or.b32 _r315,_r259,_r315;_L72: shr.u32 _r260,_r315,3;and.b32 _r261,_r260,1;setp.ne.b32 _p128,_r261,0;
+setp.ne.b32 _p129,_r316,6;or.pred _p130,_p129,_p128;ld.b64 _d15,[_d137+192];@_p130 bra _L73;ld.b64 _d123,[_d15];shr.u64 _d156,_d123,3;mov.b32 _r295,_r315;bra.uni _L10;_L41:
+ld.relaxed.gpu.global.u64 _d158,[_d130];_L74: .pragma "nounroll";shr.u64 _d7,_d158,32;setp.ne.b64 _p44,_d7,0;@_p44 bra _L75;or.b64 _d55,_d158,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d130],_d158,_d55;setp.eq.b64 _p48,_d8,_d158;mov.b32 _r308,6;mov.b64 _d158,_d8;@_p48 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r102,_d7;
+setp.gt.u64 _p45,_d158,111669149695;selp.b32 _r11,24,_r102,_p45;mov.b32 _r308,7;setp.eq.b32 _p46,_r11,6;@_p46 bra _L76;setp.eq.b32 _p47,_r11,10;@_p47 bra _L76;mov.b32 _r308,_r11;_L76: mov.b64 _d57,4;
+atom.relaxed.gpu.global.or.b64 _d56,[_d137],_d57;bra.uni _L11;_L73: ld.b64 _d124,[_d15+96];setp.eq.b64 _p131,_d124,0;@_p131 bra _L77;add.s64 _d125,_d15,104;mov.b32 _r263,1;
+atom.relaxed.gpu.global.add.u32 _r262,[_d125],_r263;add.s32 _r34,_r262,1;and.b32 _r35,_r34,15;shl.b32 _r265,_r263,_r35;add.s64 _d141,_d15,108;atom.acquire.gpu.global.or.b32 _r264,[_d141],_r265;
+and.b32 _r266,_r265,_r264;setp.ne.b32 _p132,_r266,0;@_p132 bra _L77;ld.b64 _d142,[_d15+96];mul.wide.u32 _d143,_r35,64;add.s64 _d126,_d142,_d143;mov.b64 _d127,0;st.relaxed.sys.global.u64 [_d126],_d127;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d128,[_d137];shr.u64 _d134,_d128,32;ld.acquire.gpu.global.u64 _d129,[_d130];and.b64 _d132,_d129,4294967295;add.s64 _d131,_d126,40;
+st.relaxed.sys.global.u64 [_d131],_d132;add.s64 _d133,_d126,32;st.relaxed.sys.global.u64 [_d133],_d134;add.s64 _d135,_d126,24;st.relaxed.sys.global.u64 [_d135],_d127;add.s64 _d136,_d126,16;
+st.relaxed.sys.global.u64 [_d136],_d137;shl.b32 _r274,_r316,16;or.b32 _r275,_r274,774;mov.u32 _r267,%%ctaid.x;mov.u32 _r268,%%ctaid.y;mov.u32 _r269,%%ctaid.z;mov.u32 _r270,%%nctaid.y;
+mad.lo.s32 _r276,_r270,_r269,_r268;mov.u32 _r271,%%nctaid.x;mad.lo.s32 _r277,_r276,_r271,_r267;cvt.u64.u32 _d144,_r277;shl.b64 _d145,_d144,32;cvt.u64.u32 _d146,_r275;or.b64 _d139,_d145,_d146;
+add.s64 _d138,_d126,8;st.relaxed.sys.global.u64 [_d138],_d139;cvt.u64.u32 _d140,_r34;st.release.sys.global.u64 [_d126],_d140;not.b32 _r273,_r265;atom.release.gpu.global.and.b32 _r272,[_d141],_r273;
+_L77: ld.relaxed.gpu.global.u64 _d162,[_d130];_L78: .pragma "nounroll";shr.u64 _d16,_d162,32;setp.ne.b64 _p133,_d16,0;@_p133 bra _L79;cvt.u64.u32 _d148,_r316;shl.b64 _d149,_d148,32;
+or.b64 _d147,_d162,_d149;atom.release.gpu.global.cas.b64 _d17,[_d130],_d162,_d147;setp.eq.b64 _p137,_d17,_d162;mov.b64 _d162,_d17;@_p137 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r278,_d16;
+setp.gt.u64 _p134,_d162,111669149695;selp.b32 _r36,24,_r278,_p134;mov.b32 _r316,7;setp.eq.b32 _p135,_r36,6;@_p135 bra _L80;setp.eq.b32 _p136,_r36,10;@_p136 bra _L80;mov.b32 _r316,_r36;_L80:
+mov.b64 _d151,4;atom.relaxed.gpu.global.or.b64 _d150,[_d137],_d151;mov.b32 _r317,_r316;_L69: setp.eq.b32 _p138,_r317,0;selp.b32 _r318,26,_r317,_p138;_L9: setp.ne.b32 _p139,_r318,26;@_p139 bra _L8;
+and.b32 _r87,_r4,4;setp.eq.b64 _p25,_d27,0;add.s64 _d40,_d27,_d18;setp.eq.b32 _p26,_r87,0;setp.ne.b32 _p27,_r86,0;mov.b64 _d153,%4;selp.b64 _d152,0,_d40,_p25;or.pred _p1,_p26,_p27;@_p1 bra _L81;
+bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83: st.relaxed.sys.global.u64 [_d152],_d153;add.s64 _d154,_d137,512;mov.b64 _d155,0;st.relaxed.gpu.global.u64 [_d154],_d155;
+mov.b32 _r318,26;_L8: mov.b32 _r280,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r280,0; setp.ne.u32 part,_r293,0;
+@part barrier.red.popc.u32 _r279,_r294,_r293,vote; @!part barrier.red.popc.u32 _r279,0,vote; }setp.eq.b32 _p140,_r318,26;selp.b32 _r281,0,_r318,_p140;st.shared.u32 [_r292],_r281;_L7: mov.b32 _r283,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r283,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r282,_r294,_r293,vote; @!part barrier.red.popc.u32 _r282,0,vote; }ld.shared.u32 _r284,[_r292];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r283,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r285,_r294,_r293,vote; @!part barrier.red.popc.u32 _r285,0,vote; }setp.gt.u32 _p141,_r284,25;
+selp.b32 _r286,24,_r284,_p141;setp.eq.b32 _p142,_r286,0;selp.b32 _r287,26,_r286,_p142;setp.eq.b32 _p143,_r287,26;selp.b32 _r288,0,_r287,_p143;mov.b32 _v0,_r288;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

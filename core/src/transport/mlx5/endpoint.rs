@@ -29,6 +29,7 @@ impl Connecting for PeerQps {
             target_memory: Mutex::new(target_memory),
             sides: queues.sides.clone(),
             slot,
+            start,
         }))
     }
 }
@@ -56,6 +57,7 @@ pub(crate) struct Mlx5Endpoint {
     target_memory: Mutex<TargetMemory>,
     sides: PerSide<Arc<QueueSet>>,
     slot: u32,
+    start: u32,
 }
 
 #[cfg(test)]
@@ -67,6 +69,10 @@ impl Mlx5Endpoint {
 }
 
 impl Endpoint for Mlx5Endpoint {
+    fn first_index(&self) -> Option<u32> {
+        Some(self.start)
+    }
+
     fn import(&self, region: &RemoteRegion) -> Result<RemoteAccess> {
         let key = only_rkey(region.rkeys)?;
         if region.holds_data {
