@@ -1674,8 +1674,19 @@ peal_status_t peal_request_stats(const peal_request_t *request, peal_request_sta
 peal_status_t peal_request_release(peal_request_t *request);
 
 /**
- * Queues `peal_put_signal` on `stream`: a `cudaStream_t` of the context's GPU, or null for the default stream. The
- * stream goes on once the source is free. Keep its regions until it has run.
+ * Queues `peal_put` on `stream`: a `cudaStream_t` of the context's GPU, or null for the default stream. The stream goes
+ * on once the source is free. Keep its regions until it has run.
+ */
+peal_status_t peal_stream_put(const peal_import_t *dst,
+                              uint64_t dst_offset,
+                              const peal_region_t *src,
+                              uint64_t src_offset,
+                              uint64_t bytes,
+                              uint32_t channel,
+                              void *stream);
+
+/**
+ * Queues `peal_put_signal` on `stream`, as `peal_stream_put` does a put.
  */
 peal_status_t peal_stream_put_signal(const peal_import_t *dst,
                                      uint64_t dst_offset,

@@ -15,8 +15,26 @@ use crate::list::{options_of, peal_list_options_t};
 use crate::prepared::peal_prepared_t;
 use crate::region::peal_region_t;
 
-/// Queues `peal_put_signal` on `stream`: a `cudaStream_t` of the context's GPU, or null for the default stream. The
-/// stream goes on once the source is free. Keep its regions until it has run.
+/// Queues `peal_put` on `stream`: a `cudaStream_t` of the context's GPU, or null for the default stream. The stream goes
+/// on once the source is free. Keep its regions until it has run.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn peal_stream_put(
+    dst: Option<&peal_import_t>,
+    dst_offset: u64,
+    src: Option<&peal_region_t>,
+    src_offset: u64,
+    bytes: u64,
+    channel: u32,
+    stream: *mut c_void,
+) -> Status {
+    guard(|| {
+        let (dst, src) = (&required!(dst).remote, &required!(src).region);
+        // SAFETY: the caller passes a live stream, and keeps the regions.
+        unsafe { dst.stream_put(dst_offset, src, src_offset, bytes, channel, stream.into()) }
+    })
+}
+
+/// Queues `peal_put_signal` on `stream`, as `peal_stream_put` does a put.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_stream_put_signal(
     dst: Option<&peal_import_t>,

@@ -102,6 +102,8 @@ fn perform(task: Task) -> Result<bool> {
         Task::Fmt => {
             test::rustfmt()?.run()?;
             test::clang_format()?.arg("-i").run()?;
+            test::python::ruff("check --select I,RUF022 --fix")?.run()?;
+            test::python::ruff("format")?.run()?;
         }
         Task::Fuzz { targets, seconds } => fuzz::run(&targets, seconds)?,
         Task::Valgrind { arguments } => valgrind::run(&arguments)?,

@@ -61,7 +61,9 @@ const TOOLS: &[Tool] = &[
         ..Tool::PLAIN
     },
     // Always the packages, because each release finds other faults.
-    Tool { name: "python-lint", conda: "ruff=0.16 mypy=2.3", ..Tool::PLAIN },
+    Tool { name: "python-lint", conda: "ruff=0.16 mypy=2.3 numpy", ..Tool::PLAIN },
+    // Always the package, because a system's may lack `venv`, or the wheels that the tests need.
+    Tool { name: "python", conda: "python=3.12", ..Tool::PLAIN },
     Tool { name: "cmake", programs: &["cmake"], conda: "cmake", ..Tool::PLAIN },
     Tool { name: "pkg-config", programs: &["pkg-config"], conda: "pkg-config", ..Tool::PLAIN },
     // Always the package, because mpirun's options differ between releases. That of 5.0 cannot be kept to loopback.

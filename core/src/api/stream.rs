@@ -53,6 +53,23 @@ impl Context {
         let failure = &self.stream_kernels()?.failure;
         self.check_streams().inspect_err(|_| failure.clear()).map_err(|error| self.with_unrung(error, true))
     }
+
+    /// Waits for the work that is queued on its GPU now, on any stream. Unlike `cudaDeviceSynchronize`, it does not break
+    /// a capture that is under way. A CPU rank has nothing to wait for.
+    pub fn synchronize(&self) -> Result<()> {
+        self.runtime().owner.check().and_then(|()| self.gpu().map_or(Ok(()), |gpu| gpu.synchronize()))
+    }
+
+    /// Waits for the work that is in one stream, as `cudaStreamSynchronize` does.
+    ///
+    /// # Safety
+    /// The stream belongs to the context's GPU.
+    pub unsafe fn stream_synchronize(&self, stream: RawStream) -> Result<()> {
+        let gpu = self.stream_kernels().map(|_| self.gpu().expect("it has the kernels"))?;
+        let _entered = gpu.enter()?;
+        // SAFETY: the caller upholds this function's contract.
+        Ok(unsafe { gpu.driver().synchronize_stream(stream) }?)
+    }
 }
 
 impl StreamKernels {
@@ -87,9 +104,27 @@ fn slice_bytes(bytes: u64) -> u64 {
 }
 
 impl Import {
-    /// Queues a [put with signal](Import::put_signal) on `stream`. It counts as a kernel's operation, and can be
-    /// captured in a graph. Bad arguments fail here; later failures go to [`Context::stream_take_failure`].
-    /// The stream goes on once the source is free, as after `cudaMemcpyAsync`.
+    /// Queues a [put](Import::put) on `stream`. It counts as a kernel's operation, and can be captured in a graph. Bad
+    /// arguments fail here; later failures go to [`Context::stream_take_failure`]. The stream goes on once the source is
+    /// free, as after `cudaMemcpyAsync`.
+    ///
+    /// # Safety
+    /// The stream belongs to the context's GPU, and neither region is released before it has run.
+    pub unsafe fn stream_put(
+        &self,
+        dst_offset: u64,
+        src: &Region,
+        src_offset: u64,
+        bytes: u64,
+        channel: u32,
+        stream: RawStream,
+    ) -> Result<()> {
+        let _range = profiler::range("stream_put");
+        // SAFETY: the caller upholds this function's contract.
+        unsafe { self.queue_put(dst_offset, (src, src_offset), bytes, None, channel, stream) }
+    }
+
+    /// Queues a [put with signal](Import::put_signal), as [`Import::stream_put`] does a put.
     ///
     /// # Safety
     /// The stream belongs to the context's GPU, and the three regions are not released before it has run.
@@ -107,9 +142,26 @@ impl Import {
         channel: u32,
         stream: RawStream,
     ) -> Result<()> {
-        let (kernels, _range) = (self.context.stream_kernels()?, profiler::range("stream_put_signal"));
+        let (signal, _range) = (Some((signal, signal_offset, op, value)), profiler::range("stream_put_signal"));
+        // SAFETY: the caller upholds this function's contract.
+        unsafe { self.queue_put(dst_offset, (src, src_offset), bytes, signal, channel, stream) }
+    }
+
+    /// # Safety
+    /// As for [`Import::stream_put_signal`].
+    unsafe fn queue_put(
+        &self,
+        dst_offset: u64,
+        (src, src_offset): (&Region, u64),
+        bytes: u64,
+        signal: Option<(&Import, u64, SignalOp, u64)>,
+        channel: u32,
+        stream: RawStream,
+    ) -> Result<()> {
+        let (kernels, has_signal) = (self.context.stream_kernels()?, signal.is_some());
         self.check_copy(dst_offset, src, src_offset, bytes, false)?;
-        self.check_signal(signal, signal_offset)?;
+        signal.map_or(Ok(()), |(signal, offset, ..)| self.check_signal(signal, offset))?;
+        let (signal, signal_offset, op, value) = signal.unwrap_or((self, 0, SignalOp::Set, 0));
         self.session.check_channel(channel)?;
         self.context.check_streams()?;
 
@@ -136,10 +188,13 @@ impl Import {
         unsafe {
             // Post the signal only once the source is free: if the wait for that fails, the stream may overwrite the
             // source.
-            if lends || bytes > slice {
+            if lends || bytes > slice || !has_signal && bytes != 0 {
                 let arguments = &mut [argument(&mut put), argument(&mut slice), argument(&mut failure)];
                 kernels.put.launch(stream, bytes.div_ceil(slice) as u32, THREADS, arguments)?;
                 put.bytes = 0;
+            }
+            if !has_signal {
+                return Ok(());
             }
             kernels.put_signal.launch(stream, 1, THREADS, &mut [argument(&mut put), argument(&mut failure)])
         }

@@ -40,6 +40,20 @@ impl Communicator {
         self.window(|context| unsafe { context.register(start, bytes) })
     }
 
+    /// The same, for memory that [`owner` keeps allocated](Context::register_owned).
+    ///
+    /// # Safety
+    /// As for [`Context::register_owned`].
+    pub unsafe fn register_window_owned(
+        &self,
+        start: *mut u8,
+        bytes: u64,
+        owner: impl Send + 'static,
+    ) -> Result<Window> {
+        // SAFETY: the caller upholds this function's contract.
+        self.window(|context| unsafe { context.register_owned(start, bytes, owner) })
+    }
+
     /// A rank that has no region takes part all the same, so that the others fail too.
     pub(super) fn window(&self, region: impl FnOnce(&Context) -> Result<Region>) -> Result<Window> {
         let make = || {

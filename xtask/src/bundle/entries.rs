@@ -15,7 +15,7 @@ pub const TEST_PROGRAMS: &[(&str, &str)] = &[("peal", "memory_gpu")];
 pub const C_PROGRAMS: &[&str] = &["examples/kv_pull.c", "ffi/tests/c/per_thread_stream.c"];
 
 /// The folders whose C, CUDA and Python sources are copied.
-pub const FOLDERS: &[&str] = &["include", "examples"];
+pub const FOLDERS: &[&str] = &["include", "examples", "benches/python", "bindings/python"];
 
 /// A command to run. Its programs are looked up in the bundle's `bin/`, then on `PATH`.
 pub struct Entry {
@@ -55,9 +55,21 @@ pub const TESTS: &[Entry] = &[
         under: "over-model-nic PEAL_GPU_DOORBELL=yes",
         ..Entry::PLAIN
     },
-    Entry { name: "pytorch/default", command: "pytorch.sh device mapped", seconds: 120, ..Entry::PLAIN },
-    Entry { name: "pytorch/expandable", command: "pytorch.sh vmm mapped expandable_segments:True", ..Entry::PLAIN },
-    Entry { name: "pytorch/async", command: "pytorch.sh pool tcp backend:cudaMallocAsync", ..Entry::PLAIN },
+    Entry { name: "python/ring/default", command: "python.sh ring cudaMalloc mapped", seconds: 120, ..Entry::PLAIN },
+    Entry {
+        name: "python/ring/expandable",
+        command: "python.sh ring VMM mapped expandable_segments:True",
+        ..Entry::PLAIN
+    },
+    Entry { name: "python/ring/async", command: "python.sh ring pool tcp backend:cudaMallocAsync", ..Entry::PLAIN },
+    Entry { name: "python/tensors", command: "python.sh run bindings/python/tests/on_gpu.py", ..Entry::PLAIN },
+    Entry { name: "python/triton/mapped", command: "python.sh gemm mapped", ..Entry::PLAIN },
+    Entry {
+        name: "python/triton/tcp",
+        command: "python.sh gemm tcp",
+        under: "env PEAL_MAPPED=no PEAL_LOOPBACK=no",
+        ..Entry::PLAIN
+    },
     Entry { name: "memory", command: "memory_gpu --nocapture", ..Entry::PLAIN },
     Entry {
         name: "conformance/one-process",
@@ -126,4 +138,5 @@ pub const TESTS: &[Entry] = &[
 ];
 
 /// What `run bench` runs.
-pub const BENCHMARKS: &[Entry] = &[];
+pub const BENCHMARKS: &[Entry] =
+    &[Entry { name: "triton", command: "python.sh run benches/python/triton_gemm_bench.py", ..Entry::PLAIN }];

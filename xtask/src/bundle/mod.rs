@@ -44,8 +44,13 @@ pub fn build(bundle: &Path) -> Result<()> {
     ptxas.arg(bundle.join("ptx/conformance.ptx")).run()?;
     if !BINARIES.is_empty() {
         let packages = BINARIES.iter().flat_map(|(package, _)| ["--package", package]);
-        cargo("build --release").args(packages).env(ptx::FOLDER_VARIABLE, ptx::folder()).run()?;
+        let mut build = cargo("build --release --package peal-python");
+        build.args(packages).env(ptx::FOLDER_VARIABLE, ptx::folder()).env("PYO3_BUILD_EXTENSION_MODULE", "1").run()?;
     }
+    // With its sources, which are copied below, this makes the Python package.
+    let package = bundle.join("bindings/python/python/peal");
+    strip(&workspace::target().join("release/lib_core.so"), &package.join("_core.abi3.so"))?;
+    std::os::unix::fs::symlink("../../../../include", package.join("include"))?;
     for (_, path) in BINARIES {
         let name = Path::new(path).file_name().context("a binary needs a name")?;
         strip(&workspace::target().join("release").join(name), &bundle.join(path))?;
@@ -61,7 +66,7 @@ pub fn build(bundle: &Path) -> Result<()> {
     cargo("build --quiet --package xtask --bin run-bundle").run()?;
     strip(&workspace::target().join("debug/run-bundle"), &bundle.join("run"))?;
     strip(&crate::rust_example::build()?, &bundle.join("bin/rust-example"))?;
-    fs::copy(workspace::root().join("xtask/src/bundle/pytorch.sh"), bundle.join("bin/pytorch.sh"))?;
+    fs::copy(workspace::root().join("xtask/src/bundle/python.sh"), bundle.join("bin/python.sh"))?;
 
     for folder in FOLDERS {
         for file in workspace::files_in(&workspace::root().join(folder), &["h", "inc", "c", "cu", "cuh", "py"])? {

@@ -1,4 +1,4 @@
-//! Generates the committed files: `peal.h`, the bodies of its device functions, and the library's own kernels.
+//! Generates the committed files: `peal.h`, the bodies of its device functions, Triton's functions, and the library's own kernels.
 
 mod declarations;
 mod families;
@@ -7,6 +7,7 @@ mod limits;
 mod module;
 #[cfg(test)]
 mod tests;
+mod triton;
 mod wrapper;
 
 use anyhow::{Context, Result, ensure};
@@ -57,6 +58,7 @@ fn generate() -> Result<Vec<(String, String)>> {
             files.push((format!("include/{path}"), banner.clone() + &wrapper::define_all(&module, &own)?));
         }
         index += "#endif\n";
+        files.push((triton::path(set), triton::module(set, &module, &declarations.device)?));
     }
     files.extend([(HEADER.into(), declarations.header), (BODIES.into(), index)]);
     for product in ptx::PRODUCTS {

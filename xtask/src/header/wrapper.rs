@@ -29,6 +29,14 @@ fn template_name(signature: &Signature) -> String {
     signature.symbol.replace("__", "_")
 }
 
+/// The declaration that stands before a function's `asm` statement.
+pub fn head_of_body(signature: &Signature) -> String {
+    match signature.as_warpgroup() {
+        Some(_) => signature.text.replacen(&signature.name, &template_name(signature), 1),
+        None => signature.text.clone(),
+    }
+}
+
 /// The call by which `caller` hands over to the function `name` of its own level.
 fn continuation(caller: &Signature, name: &str, all: &[Signature]) -> Result<String> {
     let (base, overload) = name.split_at(name.find("__").unwrap_or(name.len()));
@@ -48,7 +56,7 @@ fn continuation(caller: &Signature, name: &str, all: &[Signature]) -> Result<Str
 }
 
 /// The argument that a marked store writes through, if the function has such a store.
-fn out_parameter(function: &Function, signature: &Signature) -> Result<Option<usize>> {
+pub fn out_parameter(function: &Function, signature: &Signature) -> Result<Option<usize>> {
     if !function.body.iter().any(|line| line.contains(OUT_MARK)) {
         return Ok(None);
     }
@@ -116,7 +124,7 @@ fn define(function: &Function, signature: &Signature, all: &[Signature]) -> Resu
     let Some(warpgroup) = warpgroup else { return Ok(format!("\nPEAL_DEVICE {} {{\n{body}}}\n", signature.text)) };
 
     let name = template_name(signature);
-    let head = signature.text.replacen(&signature.name, &name, 1);
+    let head = head_of_body(signature);
     let arguments = signature.arguments.iter().map(|(_, name)| name.as_str()).collect::<Vec<_>>().join(", ");
     let levels = [(signature, false), (&warpgroup, true)].map(|(level, is_warpgroup)| {
         format!("PEAL_DEVICE {} {{\n    return peal_detail::{name}<{is_warpgroup}>({arguments});\n}}\n", level.text)

@@ -1,10 +1,11 @@
 //! `cargo xtask test`: every check that needs no GPU.
 
+mod example_crate;
 mod header_use;
 mod installed;
 mod manual;
-mod other_languages;
 mod packaged;
+pub mod python;
 mod rust_cuda;
 mod sass;
 mod schedule;
@@ -30,7 +31,7 @@ type Step = (&'static str, fn(&mut Tally) -> Result<()>);
 const SOURCES: &[Step] = &[
     ("fmt", format),
     ("shellcheck", shellcheck),
-    ("python", other_languages::python),
+    ("python-lint", python::lint),
     ("structure", structure::check),
     ("no-std", no_std),
     ("rust-cuda", rust_cuda::check),
@@ -39,8 +40,9 @@ const SOURCES: &[Step] = &[
     ("header-use", header_use::check),
     ("sass", sass::check),
     ("clippy", clippy),
-    ("rust-example", other_languages::rust),
+    ("rust-example", example_crate::check),
     ("loom", loom),
+    ("python", python::check),
 ];
 const TESTS: &[Step] = &[("tests", tests)];
 /// These replace the libraries and the command that the tests run.
@@ -58,8 +60,7 @@ const NICS: &[Step] = &[("mlx5", mlx5), ("verbs", verbs)];
 /// The library's tests that only the `mlx5` step can run.
 const ON_THE_MODEL_NIC: &str = "api::tests::mlx5::";
 
-/// Gives a build of some packages the features that the whole workspace has, so that the host core is built once. The
-/// command has no library and none of the others' tests, so `--lib` and `--test` select nothing of it.
+/// Gives a build of some packages the features that the whole workspace has, so that the host core is built once.
 const SAME_FEATURES: &str = "--package peal-cli";
 
 /// Runs the steps of these names, or all of them.

@@ -58,8 +58,12 @@ fn in_unpacked(folder: &Path, arguments: &str) -> Command {
     cargo
 }
 
-/// From a repository of its own that holds the files as they are now, committed or not.
 fn from_git(folder: &Path) -> Result<()> {
+    install_and_run(folder, &["--git", &snapshot(folder)?, "peal-cli"])
+}
+
+/// The URL of a new repository in `folder` that holds the files as they are now, committed or not.
+pub fn snapshot(folder: &Path) -> Result<String> {
     let repository = folder.join("peal.git");
     fs::create_dir_all(&repository)?;
     for arguments in ["init --quiet", "add --all", "commit --quiet --message=peal"] {
@@ -70,7 +74,7 @@ fn from_git(folder: &Path) -> Result<()> {
         git.args(["-c", "user.name=peal", "-c", "user.email=", "--work-tree=.", "--git-dir"]).arg(&repository);
         git.args(arguments.split(' ')).read()?;
     }
-    install_and_run(folder, &["--git", &format!("file://{}", repository.display()), "peal-cli"])
+    Ok(format!("file://{}", repository.display()))
 }
 
 fn install_and_run(folder: &Path, source: &[&str]) -> Result<()> {

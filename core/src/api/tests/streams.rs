@@ -72,3 +72,21 @@ fn a_get_a_signal_a_flush_and_a_counted_wait_do_their_work() {
         assert_eq!(ends.contexts.0.stream_take_failure(), Ok(()));
     }
 }
+
+#[test]
+fn a_put_with_no_signal_moves_its_bytes_and_nothing_else() {
+    let ((_, process), stream) = (super::lists::fake_process(), RawStream::from(std::ptr::null_mut()));
+    for (path, bytes) in PATHS.into_iter().flat_map(|path| [0, 8, 300_000].map(|bytes| (path, bytes))) {
+        let (ends, sent) = (Ends::on_gpu(path, &process, (true, true), 300_008), pattern(bytes, 5));
+        ends.source.write(0, &sent).and(ends.target.write(0, &[0; 300_008])).unwrap();
+        // SAFETY: each has run when its call returns.
+        unsafe {
+            ends.to.stream_put(8, &ends.source, 0, bytes as u64, 1, stream).unwrap();
+            ends.peer.stream_flush(1, PATIENCE, stream).and(ends.contexts.0.stream_synchronize(stream)).unwrap();
+        }
+        ends.contexts.0.synchronize().and(ends.contexts.0.stream_take_failure()).unwrap();
+        let mut arrived = vec![1; 300_008];
+        ends.target.read(0, &mut arrived).unwrap();
+        assert!(arrived == [&[0; 8], &sent[..], &vec![0; 300_000 - bytes]].concat(), "{bytes} bytes by {path:?}");
+    }
+}

@@ -1,4 +1,4 @@
-//! The examples in Python and in Rust. Running them takes a GPU, and is left to the bundle.
+//! The example in Rust. Running it takes a GPU, and is left to the bundle.
 
 use std::path::Path;
 
@@ -6,21 +6,10 @@ use anyhow::{Context, Result};
 
 use crate::process::Run;
 use crate::tally::Tally;
-use crate::{ptx, rust_example, tools, workspace};
-
-pub fn python(tally: &mut Tally) -> Result<()> {
-    let tools = tools::get("python-lint")?;
-    let checks = ["ruff format --check --no-cache .", "ruff check --no-cache .", "mypy --cache-dir=/dev/null ."];
-    for (program, arguments) in checks.iter().filter_map(|check| check.split_once(' ')) {
-        let mut command = tools.command(program);
-        command.current_dir(workspace::root().join("examples/pytorch")).args(arguments.split(' '));
-        tally.check(&format!("{program} {arguments}"), command.read().map(drop));
-    }
-    Ok(())
-}
+use crate::{ptx, rust_example};
 
 /// The build script inherits clippy, so this lints the kernel too.
-pub fn rust(tally: &mut Tally) -> Result<()> {
+pub fn check(tally: &mut Tally) -> Result<()> {
     let mut clippy = rust_example::cargo("clippy --quiet --message-format json-render-diagnostics")?;
     let messages = clippy.args(["--", "-Dwarnings"]).read()?;
     let scripts = messages.lines().filter_map(|line| serde_json::from_str::<serde_json::Value>(line).ok());
