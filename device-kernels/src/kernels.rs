@@ -82,31 +82,56 @@ pub unsafe extern "ptx-kernel" fn peal_ring_doorbell(queue: *const Queue) {
     _ = unsafe { &*queue }.publish();
 }
 
-/// Keeps the first failure where the host can read it.
-#[inline(always)]
-fn report(team: impl Team, failure: &Word32, outcome: Result<(), Status>) {
-    if let Err(status) = outcome
-        && team.leads()
-        && failure.load(Order::SysRelaxed) == 0
-    {
-        failure.store(status as u32, Order::SysRelaxed);
+/// Where stream-ordered operations keep their first failure.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct StreamFailure {
+    /// In host memory, where the host reads and clears it.
+    status: *const Word32,
+    /// In the GPU's memory: how many failures there have been, and a count at which the status was found clear. While
+    /// they are equal, blocks need not queue up to read the status over PCIe.
+    counts: *const [Word32; 2],
+}
+
+impl StreamFailure {
+    /// # Safety
+    /// Both pointers are valid.
+    #[inline(always)]
+    unsafe fn report(self, team: impl Team, outcome: Result<(), Status>) {
+        // SAFETY: the caller upholds this function's contract.
+        let (word, [failures, _]) = unsafe { (&*self.status, &*self.counts) };
+        if let Err(status) = outcome
+            && team.leads()
+        {
+            if word.load(Order::SysRelaxed) == 0 {
+                word.store(status as u32, Order::SysRelaxed);
+            }
+            // Pairs with the acquire in `is_set`.
+            sys::fence(true);
+            failures.fetch_add(1, Order::Relaxed);
+        }
+    }
+
+    /// # Safety
+    /// Both pointers are valid.
+    #[inline(always)]
+    unsafe fn is_set(self) -> bool {
+        // SAFETY: the caller upholds this function's contract.
+        let (word, [failures, found_clear]) = unsafe { (&*self.status, &*self.counts) };
+        let count = failures.load(Order::Acquire);
+        if count == found_clear.load(Order::Relaxed) {
+            return false;
+        }
+        let is_set = word.load(Order::SysRelaxed) != 0;
+        if !is_set {
+            found_clear.store(count, Order::Relaxed);
+        }
+        is_set
     }
 }
 
-/// Runs an operation unless an earlier one has failed. Its stream may then hold old data, which must not go out.
-///
-/// # Safety
-/// Every thread of the block calls, and `failure` is valid.
-#[inline(always)]
-unsafe fn unless_failed(failure: *const Word32, operation: impl FnOnce(Block, &Word32)) {
-    // SAFETY: the caller upholds this function's contract.
-    let (block, failure) = unsafe { (Block::live(), &*failure) };
-    if !block.any(block.leads() && failure.load(Order::SysRelaxed) != 0) {
-        operation(block, failure);
-    }
-}
-
-/// Defines a kernel that runs `$outcome` in each block unless an earlier operation has failed, and reports for `$team`.
+/// Defines a kernel that runs `$outcome` in each block and reports for `$team`. After an earlier failure it does
+/// nothing: its stream may then hold old data, which must not go out.
 macro_rules! stream_kernels {
     ($($(#[$doc:meta])+ fn $name:ident($($argument:ident: $type:ty),+) |$block:ident| $team:expr => $outcome:expr;)+) => {$(
         $(#[$doc])+
@@ -114,14 +139,13 @@ macro_rules! stream_kernels {
         /// # Safety
         /// As for the method that it calls, and `failure` is valid.
         #[unsafe(no_mangle)]
-        pub unsafe extern "ptx-kernel" fn $name($($argument: $type,)+ failure: *const Word32) {
+        pub unsafe extern "ptx-kernel" fn $name($($argument: $type,)+ failure: StreamFailure) {
             // SAFETY: every thread of the block runs this, and the caller upholds this function's contract.
             unsafe {
-                unless_failed(
-                    failure,
-                    #[inline(always)]
-                    |$block, failure| report($team, failure, $outcome),
-                )
+                let $block = Block::live();
+                if !$block.any($block.leads() && failure.is_set()) {
+                    failure.report($team, $outcome);
+                }
             }
         }
     )+};
@@ -164,10 +188,10 @@ stream_kernels! {
 /// # Safety
 /// The crate's contract, and `failure` is valid.
 #[unsafe(no_mangle)]
-pub unsafe extern "ptx-kernel" fn peal_run_wait(wait: StreamWait, failure: *const Word32) {
+pub unsafe extern "ptx-kernel" fn peal_run_wait(wait: StreamWait, failure: StreamFailure) {
     // SAFETY: every thread of the block runs this, and the caller upholds this function's contract.
     unsafe {
         let block = Block::live();
-        report(block, &*failure, wait.run(block));
+        failure.report(block, wait.run(block));
     }
 }

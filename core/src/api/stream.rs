@@ -78,7 +78,12 @@ impl StreamKernels {
     unsafe fn queue_finish(&self, mut finish: StreamFinish, stream: RawStream) -> Result<()> {
         // SAFETY: these are the kernel's parameters.
         unsafe {
-            self.finish.launch(stream, 1, THREADS, &mut [argument(&mut finish), argument(&mut self.failure.address())])
+            self.finish.launch(
+                stream,
+                1,
+                THREADS,
+                &mut [argument(&mut finish), argument(&mut self.failure_parameter())],
+            )
         }
     }
 }
@@ -183,7 +188,7 @@ impl Import {
             is_get: 0,
         };
         let mut slice = if lends { bytes } else { slice_bytes(bytes) };
-        let mut failure = kernels.failure.address();
+        let mut failure = kernels.failure_parameter();
         // SAFETY: these are the kernels' parameters, and the regions that they name last until the stream has run.
         unsafe {
             // Post the signal only once the source is free: if the wait for that fails, the stream may overwrite the
@@ -257,7 +262,8 @@ impl Region {
             is_get: 1,
         };
         let is_queued = src.as_ptr().is_none();
-        let (mut slice, mut failure) = (if is_queued { bytes } else { slice_bytes(bytes) }, kernels.failure.address());
+        let (mut slice, mut failure) =
+            (if is_queued { bytes } else { slice_bytes(bytes) }, kernels.failure_parameter());
         let arguments = &mut [argument(&mut get), argument(&mut slice), argument(&mut failure)];
         // SAFETY: these are the kernel's parameters, and the regions that they name last until the stream has run.
         unsafe {
@@ -329,7 +335,7 @@ impl Region {
                 stream,
                 1,
                 THREADS,
-                &mut [argument(&mut wait), argument(&mut kernels.failure.address())],
+                &mut [argument(&mut wait), argument(&mut kernels.failure_parameter())],
             )
         }
     }
@@ -362,7 +368,8 @@ impl Communicator {
             return Err(Error::new(Status::InvalidArgument, format_args!("there are {BARRIERS} barriers, from 0")));
         }
         context.check_streams()?;
-        let (mut group, mut timeout_ns, mut failure) = (self.handle(), nanoseconds(timeout), kernels.failure.address());
+        let (mut group, mut timeout_ns, mut failure) =
+            (self.handle(), nanoseconds(timeout), kernels.failure_parameter());
         let arguments =
             &mut [argument(&mut group), argument(&mut number), argument(&mut timeout_ns), argument(&mut failure)];
         // SAFETY: these are the kernel's parameters, and the group lasts until the stream has run.
@@ -425,7 +432,7 @@ impl PreparedList {
                 ..finish
             };
         }
-        let mut failure = kernels.failure.address();
+        let mut failure = kernels.failure_parameter();
         let arguments = &mut [argument(&mut pages), argument(&mut failure)];
         let blocks = |items: u32, each: u32| items.div_ceil(each).min(MOST_PAGE_BLOCKS);
         // SAFETY: these are the kernels' parameters, and the caller keeps all that they name until the stream has run.

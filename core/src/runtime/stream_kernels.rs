@@ -9,7 +9,7 @@ use peal_device::internals::sys::{Order, Word32};
 
 use crate::memory::MemoryBlock;
 use crate::sys::cuda::{Gpu, Kernel, Module, Stream};
-use crate::{Error, Result, Status};
+use crate::{Error, Mode, Result, Status};
 
 pub(crate) struct StreamKernels {
     pub put: Kernel,
@@ -22,6 +22,8 @@ pub(crate) struct StreamKernels {
     ring: Kernel,
     gpu: Arc<Gpu>,
     pub failure: Arc<StreamFailure>,
+    /// Two words by which the kernels tell whether they need to read `failure`.
+    failure_counts: MemoryBlock,
 }
 
 /// The status of the first operation that failed, until it is taken.
@@ -35,11 +37,6 @@ impl StreamFailure {
     fn word(&self) -> &Word32 {
         // SAFETY: the block is one aligned word of host memory.
         unsafe { &*(self.block.addr() as *const Word32) }
-    }
-
-    /// Where the kernels write it.
-    pub fn address(&self) -> u64 {
-        self.block.addr()
     }
 
     pub fn clear(&self) {
@@ -82,7 +79,13 @@ impl StreamKernels {
             ring: module.kernel("peal_ring_doorbell")?,
             gpu: gpu.clone(),
             failure: Arc::new(StreamFailure { block: MemoryBlock::pinned(gpu, 4)?, is_logged: AtomicBool::new(false) }),
+            failure_counts: MemoryBlock::device(gpu, 8, 128, Mode::No)?,
         })
+    }
+
+    /// The last parameter of each stream-ordered kernel.
+    pub fn failure_parameter(&self) -> [u64; 2] {
+        [self.failure.block.addr(), self.failure_counts.addr()]
     }
 
     /// Has a kernel ring for what is deferred on a queue of the GPU's threads, without waiting for it.

@@ -73,7 +73,7 @@ unsafe fn with_host_pages(pages: StreamPages, run: impl Fn(&StreamPages) -> Resu
 }
 
 impl Process {
-    /// Defines a kernel whose last parameter is the word for a stream's failure.
+    /// Defines a kernel whose last parameter begins with the address of the word for a stream's failure.
     fn define_stream_kernel(&self, name: &str, run: fn(&[*mut c_void]) -> Result<(), Status>) {
         let is_wait = name == "peal_run_wait";
         self.define_kernel(name, move |arguments| {
