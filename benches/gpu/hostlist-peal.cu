@@ -86,7 +86,7 @@ void measure_lists(Harness &harness, uint32_t count, const char *mode) {
             return Sample{time.count(), outcome.front().fault()};
         });
     };
-    peal_posted_t posted;
+    peal_posted_t posted{};
     auto finish = [&](peal_status_t status) {
         PEAL(status);
         if (posted.protocol != PEAL_LIST_PROTOCOL_BATCH) die("hostlist", "the list took another protocol");

@@ -216,20 +216,26 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> Elements for ListedElements<'_
 
     #[inline]
     fn check_each(&self, mut visit: impl FnMut(&Pair, Ranges) -> bool) -> Result<bool> {
-        let mut last: Option<(&Import, &Region, Pair)> = None;
-        for nth in 0..self.count {
-            let named = |error: Error| error.during(format_args!("element {nth}"));
-            let element @ HostElement { dst, src, bytes, .. } = (self.element)(nth).map_err(named)?;
-            let ranges = Ranges { remote: element.dst_offset, local: element.src_offset, bytes };
-            let is_same = |(import, region, pair): &(&Import, &Region, Pair)| {
-                std::ptr::eq(*import, dst) & std::ptr::eq(*region, src) & pair.holds(ranges) & !pair.lacks_mr()
-            };
-            let (_, _, pair) = match &mut last {
-                Some(known) if is_same(known) => known,
-                last => last.insert((dst, src, self.check(element).map_err(named)?)),
-            };
-            if bytes != 0 && !visit(pair, ranges) {
-                return Ok(false);
+        let ranges_of = |it: &HostElement| Ranges { remote: it.dst_offset, local: it.src_offset, bytes: it.bytes };
+        let mut nth = 0;
+        while nth < self.count {
+            let checked = (self.element)(nth).and_then(|first| Ok((first, self.check(first)?)));
+            let (first, pair) = checked.map_err(|error| error.during(format_args!("element {nth}")))?;
+            let mut ranges = ranges_of(&first);
+            // Fast path: the run of elements between the same two objects. Whatever ends it gets the whole check.
+            loop {
+                if ranges.bytes != 0 && !visit(&pair, ranges) {
+                    return Ok(false);
+                }
+                nth += 1;
+                if nth == self.count || pair.lacks_mr() {
+                    break;
+                }
+                let Ok(next) = (self.element)(nth) else { break };
+                ranges = ranges_of(&next);
+                if !(std::ptr::eq(first.dst, next.dst) & std::ptr::eq(first.src, next.src) & pair.holds(ranges)) {
+                    break;
+                }
             }
         }
         Ok(true)

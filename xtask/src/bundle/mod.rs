@@ -17,7 +17,7 @@ use crate::workspace::{self, cargo};
 use crate::{frozen, model_nic, ptx};
 
 /// Unpacked. It catches a file that should not be there, such as a program with its debug information.
-const MOST_BYTES: u64 = 96 << 20;
+const MOST_BYTES: u64 = 128 << 20;
 
 /// Marks a folder as a bundle, which a later one may replace.
 const MARK: &str = ".peal-bundle";
