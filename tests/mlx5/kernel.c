@@ -52,7 +52,7 @@ EXPORTED int open(const char *path, int flags, ...) {
     struct context *context = calloc(1, sizeof *context);
     int fd = memfd_create("uverbs", MFD_CLOEXEC);
     REQUIRE(context && fd >= 0 && fd < MOST_FDS && !ftruncate(fd, REGISTER_BYTES), "cannot make the device's file");
-    pthread_mutex_lock(&lock);
+    lock_ahead_of_nic();
     *context = (struct context){.fd = fd, .next = contexts};
     by_fd[fd] = contexts = context;
     model_options.live_objects++;
@@ -64,7 +64,7 @@ EXPORTED int open(const char *path, int flags, ...) {
 EXPORTED int close(int fd) {
     struct context *context = context_of(fd), **link = &contexts;
     if (context) {
-        pthread_mutex_lock(&lock);
+        lock_ahead_of_nic();
         objects_require_none(context);
         while (*link != context) link = &(*link)->next;
         *link = context->next;
@@ -83,7 +83,7 @@ EXPORTED int ioctl(int fd, unsigned long request, ...) {
     va_end(arguments);
     if (!context_of(fd)) return syscall(SYS_ioctl, fd, request, argument);
 
-    pthread_mutex_lock(&lock);
+    lock_ahead_of_nic();
     int error = uverbs_ioctl(context_of(fd), argument);
     pthread_mutex_unlock(&lock);
     if (error) errno = error;

@@ -128,6 +128,8 @@ struct object {
 
 // It guards all of the model.
 extern pthread_mutex_t lock;
+// The mutex is not fair, so a NIC that is always busy would keep the program's commands out for good.
+void lock_ahead_of_nic(void);
 extern struct context *contexts;
 
 _Noreturn void misuse(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -232,8 +232,17 @@ static bool pass(void) {
     return is_busy;
 }
 
+static _Atomic unsigned wanting_lock;
+
+void lock_ahead_of_nic(void) {
+    wanting_lock++;
+    pthread_mutex_lock(&lock);
+    wanting_lock--;
+}
+
 static void *run(void *unused) {
     for (uint64_t last_busy = 0;;) {
+        while (wanting_lock) sched_yield();
         pthread_mutex_lock(&lock);
         while (!watched) pthread_cond_wait(&has_watched, &lock);
         bool is_busy = pass(), may_spin = !has_remote_peers;

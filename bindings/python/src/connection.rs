@@ -38,6 +38,11 @@ impl Connection {
         call(py, || unsafe { connection.stream_flush(channel, duration(timeout), raw_stream(stream)) })
     }
 
+    fn has_failed(&self, py: Python<'_>) -> PyResult<bool> {
+        let connection = self.0.get(py)?;
+        call(py, || Ok(connection.failure()?.is_some()))
+    }
+
     fn notify(&self, py: Python<'_>, bytes: &[u8]) -> PyResult<()> {
         let connection = self.0.get(py)?;
         call(py, || connection.notify(bytes))

@@ -193,3 +193,17 @@ def test_what_peal_cannot_honour_is_named():
     ]:
         with pytest.raises(peal.nixl.nixlNotSupportedError, match=name):
             call()
+
+
+def test_a_lost_agent_is_reported_and_can_be_added_again():
+    ours, theirs = peal.nixl.nixl_agent("ours"), peal.nixl.nixl_agent("theirs")
+    ours.deregister_memory(ours.register_memory([(0, 0, 0, "")], "DRAM"))
+    ours.add_remote_agent(theirs.get_agent_metadata())
+    del theirs
+    deadline = time.monotonic() + 20
+    while ours.check_remote_metadata("theirs") and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert not ours.check_remote_metadata("theirs")
+    theirs = peal.nixl.nixl_agent("theirs")
+    ours.send_notif(ours.add_remote_agent(theirs.get_agent_metadata()), b"back")
+    assert notifs(theirs, 1) == {"ours": [b"back"]}

@@ -159,3 +159,14 @@ def test_the_log_goes_to_logging(caplog, monkeypatch):
     peal.Context(timeout=0.5).close()
     [record] = [record for record in caplog.records if "PEAL_NO_SUCH_SETTING" in record.message]
     assert (record.name, record.levelno) == ("peal", logging.WARNING)
+
+
+def test_a_wait_for_a_list_tells_of_a_full_mailbox(pair):
+    requests = [pair.to_data.put_list(pair.sender.alloc(8), 0, 0, 8, notification=bytes(60000)) for _ in range(6)]
+    pair.connection.flush()
+    with pytest.raises(peal.TimedOutError, match="room in its mailbox"):
+        requests[-1].wait(0.05)
+    count = 0
+    while count < 6:
+        count += len(pair.receiver.notifications())
+    requests[-1].wait()

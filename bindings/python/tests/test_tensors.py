@@ -20,6 +20,11 @@ class OnlyDLPack:
         return self.inner.__dlpack__()
 
 
+class Negated(OnlyDLPack):
+    def is_neg(self):
+        return True
+
+
 class OnlyCudaArray:
     @property
     def __cuda_array_interface__(self):
@@ -52,6 +57,7 @@ def test_each_protocol_gives_the_tensors_own_bytes(pair, make):
         (memoryview(bytearray(8))[::2], "not contiguous"),
         (OnlyDLPack(np.zeros(2), (2, 1)), "another device: cuda:1"),
         (OnlyDLPack(np.zeros(2), (10, 0)), "cannot reach"),
+        (Negated(np.zeros(2)), "resolve_neg"),
         (OnlyCudaArray(), "another device"),
     ],
 )

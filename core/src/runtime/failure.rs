@@ -151,6 +151,11 @@ impl Session {
             (channel, queue.reserved().wrapping_sub(queue.parts().2), self.lists(channel).posts.waiting())
         };
         let (peer, path) = (self.label(), self.path);
+        let is_notifying = self.channels(channel).any(|channel| self.lists(channel).notifications.waiting() != 0);
+        let is_settled = |channel| self.host_queue(channel).outcome(self.host_queue(channel).reserved()).is_some();
+        if is_notifying && self.channels(channel).all(|it| is_settled(it) && self.lists(it).posts.waiting() == 0) {
+            return format!("a list's notification waits for {peer} to make room in its mailbox");
+        }
         match self.channels(channel).map(counts).find(|&(_, requests, lists)| requests | lists != 0) {
             Some((channel, requests, lists)) => format!(
                 "channel {channel} to {peer} over {path} has {requests} requests that have not completed, and {lists} \

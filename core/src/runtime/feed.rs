@@ -1,8 +1,10 @@
 //! Posting a list's elements one after another, for as long as that needs no wait.
 
 use std::cell::Cell;
+use std::sync::atomic::Ordering;
 
 use peal_device::internals::feed::{Direction, try_post_piece};
+use peal_device::internals::sys::now_ns;
 use peal_device::{ListElement, Thread};
 
 use super::copier::Advance;
@@ -87,8 +89,8 @@ impl Feed {
             rest.bytes -= self.offset;
             let bytes = self.post(session, rest, gpu_ends, channel)?;
             if bytes == 0 {
-                session.ring_for_lists(channel)?;
-                return Ok(if posts == 0 { Advance::Waiting } else { Advance::Worked });
+                let advance = if posts == 0 { Advance::Waiting } else { Advance::Worked };
+                return session.ring_after(advance, channel);
             }
             (self.next, self.offset) =
                 if bytes == rest.bytes { (self.next + 1, 0) } else { (self.next, self.offset + bytes) };
@@ -146,5 +148,17 @@ impl Session {
             Ok(())
         };
         ring(self).and_then(|()| self.twin().as_deref().map_or(Ok(()), ring))
+    }
+
+    /// Rings after a step of a list, and passes its outcome on. Each wake-up makes the proxy spin, so steps that find
+    /// the channel as it was ring only eight times a second.
+    pub(super) fn ring_after(&self, advance: Advance, channel: u32) -> Result<Advance> {
+        let reserved = |session: &Self| session.host_queue(channel).reserved();
+        let posted = reserved(self).wrapping_add(self.twin().as_deref().map_or(0, reserved));
+        let state = now_ns() >> 27 << 32 | u64::from(posted);
+        if self.lists(channel).last_rung.swap(state, Ordering::Relaxed) != state || advance != Advance::Waiting {
+            self.ring_for_lists(channel)?;
+        }
+        Ok(advance)
     }
 }

@@ -49,6 +49,8 @@ pub(crate) struct ChannelLists {
     /// For the lists that were not posted whole in their calls, and for their notifications.
     pub posts: Tickets,
     pub notifications: Tickets,
+    /// The time and the queue's index at which a step last rang.
+    pub last_rung: AtomicU64,
     /// Changes whenever one of them makes progress.
     pub steps: AtomicU32,
     /// Whether one was given up before all of it had gone out.

@@ -62,7 +62,7 @@ impl Transfer {
         }
         let unfinished = if self.mover.take().is_some() { Advance::Worked } else { Advance::Waiting };
         if !is_due || !self.try_signal().map_err(unposted)? || !self.try_flush_wqes()? {
-            return self.session.ring_for_lists(channel).map(|()| unfinished);
+            return self.session.ring_after(unfinished, channel);
         }
         Ok(Advance::Finished)
     }

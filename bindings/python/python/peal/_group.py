@@ -31,6 +31,8 @@ def _launcher(source: Any, rank: int | None, size: int | None) -> tuple[AllGathe
             return parts
 
         return gather, dist.get_rank(group), count
+    if dist is not None and source is dist.GroupMember.NON_GROUP_MEMBER:
+        raise InvalidArgumentError("this rank is not a member of the process group")
     if hasattr(source, "allgather") and hasattr(source, "Get_rank"):
         return source.allgather, source.Get_rank(), source.Get_size()
     if not callable(source) or rank is None or size is None:

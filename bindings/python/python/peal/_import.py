@@ -195,7 +195,8 @@ class Import(Addressable):
         options: "tuple[int, Signal | Import | None, Bytes | None]",
         stream: StreamArgument,
     ) -> Request:
-        rows = table(imports=0, offsets=ranges[0], regions=0, local_offsets=ranges[1], nbytes=ranges[2])
+        here = {"dst_offsets" if is_get else "src_offsets": ranges[1]}
+        rows = table(imports=0, offsets=ranges[0], regions=0, **here, nbytes=ranges[2])
         with self._local(end, is_get) as local:
             is_past = (rows[:, 3] > local.nbytes) | (rows[:, 4] > np.uint64(local.nbytes) - rows[:, 3])
             if is_past.any():

@@ -9,7 +9,7 @@ from ._arguments import Handle, handle, seconds, unsigned, word
 from ._lifetime import Closable
 from ._streams import CURRENT_STREAM, StreamArgument
 from ._tensors import Exported, Memory, Shape, Tensor, tensor_of
-from .errors import InvalidArgumentError
+from .errors import InvalidArgumentError, OutOfRangeError
 
 if TYPE_CHECKING:
     from ._context import Context
@@ -111,6 +111,8 @@ class Region(Addressable):
         count_offset = unsigned(offset + 8 if count_offset is None else count_offset, "count_offset")
         limit = seconds(timeout, self.context._core.timeout)
         self._check_writable()
+        if count_offset + 8 > self.nbytes:
+            raise OutOfRangeError(f"the region is too short: it has no 8 bytes at {count_offset} for the wait's count")
         if (on := self.context._stream(stream, self)) is not None:
             return self._core.stream_wait_count((offset, count_offset, step), limit, on.pointer)
         if count_offset == offset:

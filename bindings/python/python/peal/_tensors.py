@@ -55,6 +55,8 @@ def _from_dlpack(tensor: Tensor, gpu: int | None) -> Memory:
         where = "the CPU" if gpu is None else f"cuda:{gpu}"
         raise InvalidArgumentError(f"the tensor is on another device: cuda:{ordinal}, and the context is on {where}")
     is_on_gpu = kind in (_CUDA, _CUDA_MANAGED)
+    if getattr(tensor, "is_neg", bool)():
+        raise InvalidArgumentError("the tensor's memory has the negatives of its values: call resolve_neg() first")
     # PyTorch exports no tensor that has a gradient. A detached one also keeps the storage if `set_` replaces it.
     tensor = tensor.detach() if hasattr(tensor, "detach") else tensor
     # The stream -1 asks for no synchronization, which would break a capture.

@@ -32,23 +32,25 @@ pub(crate) enum Resource {
 #[derive(Debug)]
 pub(crate) struct Owned {
     gpu: Arc<Gpu>,
-    resources: Vec<Resource>,
+    /// Kept apart, so that the stream of a context's first list takes no allocation.
+    first: Option<Resource>,
+    later: Vec<Resource>,
 }
 
 impl Owned {
     /// Owns one resource, which the caller has just had from this GPU's driver.
     pub(crate) fn of(gpu: &Arc<Gpu>, resource: Resource) -> Self {
-        Self { gpu: gpu.clone(), resources: vec![resource] }
+        Self { gpu: gpu.clone(), first: Some(resource), later: Vec::new() }
     }
 
     /// Owns an allocation from a pool, which kernels may use.
     pub(crate) fn of_pool_memory(gpu: &Arc<Gpu>, addr: u64) -> Self {
-        Self { gpu: gpu.clone(), resources: vec![Resource::Memory(addr), Resource::KernelUse] }
+        Self { gpu: gpu.clone(), first: Some(Resource::Memory(addr)), later: vec![Resource::KernelUse] }
     }
 
     /// Owns one more.
     pub(crate) fn push(&mut self, resource: Resource) {
-        self.resources.push(resource);
+        self.later.push(resource);
     }
 
     pub(crate) fn gpu(&self) -> &Arc<Gpu> {
@@ -61,14 +63,12 @@ impl Owned {
     }
 
     fn give_back(&mut self) -> DriverResult {
-        if self.resources.is_empty() {
-            return Ok(());
-        }
+        let Some(first) = self.first.take() else { return Ok(()) };
         // Most of these calls work with no context, so they are made even if it cannot be entered.
         let entered = self.gpu.enter();
         let mut outcome = entered.as_ref().map(drop).map_err(|error| *error);
         let driver = self.gpu.driver();
-        for resource in self.resources.drain(..).rev() {
+        for resource in self.later.drain(..).rev().chain([first]) {
             // SAFETY: the resource is ours alone and is given back once, and its holder has finished with it.
             let step = unsafe {
                 match resource {

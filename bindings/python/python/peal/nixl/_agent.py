@@ -120,7 +120,7 @@ class nixl_agent:
                 raise nixlNotSupportedError(
                     f"VRAM of device {device}: an agent has one GPU, and this one is on {where}"
                 )
-            if ranges[nth] not in self._regions and ranges[nth] not in made:
+            if size and ranges[nth] not in self._regions and ranges[nth] not in made:
                 owner = descs._owners[nth] if descs._owners else None
                 made[ranges[nth]] = context._register(Memory(address, size, is_on_gpu, True, owner))
         self._regions.update(made)
@@ -135,7 +135,8 @@ class nixl_agent:
             raise nixlNotFoundError(f"{size} bytes at {address:#x} are not registered")
         self._registrations -= ranges
         for where in ranges.keys() - self._registrations.keys():
-            self._regions.pop(where)._close_logging_failure()
+            if where in self._regions:
+                self._regions.pop(where)._close_logging_failure()
 
     def _metadata(self) -> Metadata:
         return Metadata(self.name, self._context().address, {where: it.key for where, it in self._regions.items()})
@@ -147,7 +148,7 @@ class nixl_agent:
 
     def _meet(self, metadata: Metadata) -> Remote:
         known = self._remotes.get(metadata.name)
-        if known is not None and known.metadata.address == metadata.address:
+        if known is not None and known.metadata.address == metadata.address and not known.has_failed():
             known.update(metadata)
             return known
         remote = self._remotes[metadata.name] = Remote(self._context().connect(metadata.address), metadata)
@@ -181,14 +182,14 @@ class nixl_agent:
 
     @_call
     def check_remote_metadata(self, agent: str | bytes, descs: nixlXferDList | None = None) -> bool:
-        """Whether the agent has been added, and has registered all these ranges."""
+        """Whether the agent has been added, has not been lost since, and has registered all these ranges."""
         try:
             remote = self._remote(agent)
             if descs is not None and not descs.isEmpty():
                 locate([where[1:] for where in of_type(descs._type, remote.metadata.keys)], descs._rows, "it")
         except nixlNotFoundError:
             return False
-        return True
+        return not remote.has_failed()
 
     def _locate(self, mem_type: str, rows: Rows) -> tuple[list[Region], Rows]:
         ranges = of_type(mem_type, self._regions)

@@ -50,6 +50,9 @@ class Remote:
         self.connection, self.metadata = connection, metadata
         self._imports: dict[bytes, Import] = {}
 
+    def has_failed(self) -> bool:
+        return self.connection._core.has_failed()
+
     def update(self, metadata: Metadata) -> None:
         kept = set(metadata.keys.values())
         self.metadata, self._imports = metadata, {key: it for key, it in self._imports.items() if key in kept}
