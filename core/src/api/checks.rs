@@ -73,7 +73,7 @@ impl Import {
 
     /// The region's host handle, if the region belongs to this import's context. The handle's own check is too weak for
     /// safe code: it tells contexts apart by only 16 bits, and its generation wraps.
-    #[inline]
+    #[inline(always)]
     pub(super) fn local_handle(&self, region: &Region) -> Result<peal_device::LocalHandle> {
         if !Arc::ptr_eq(region.context.runtime(), &self.session.runtime) {
             return Err(Error::new(

@@ -42,6 +42,7 @@ pub(super) struct RemoteEnd {
 
 impl Region {
     /// It has been found live.
+    #[inline]
     pub(super) fn end_of_list(&self) -> Result<LocalEnd> {
         let memory = self.memory()?;
         let (is_read_only, has_mr) = (memory.registration.is_read_only(), memory.mrs.is_ok());

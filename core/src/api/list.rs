@@ -220,20 +220,26 @@ impl<'e, F: Fn(usize) -> Result<HostElement<'e>>> Elements for ListedElements<'_
         let mut nth = 0;
         while nth < self.count {
             let checked = (self.element)(nth).and_then(|first| Ok((first, self.check(first)?)));
-            let (first, pair) = checked.map_err(|error| error.during(format_args!("element {nth}")))?;
-            let mut ranges = ranges_of(&first);
-            // Fast path: the run of elements between the same two objects. Whatever ends it gets the whole check.
+            let (first, mut pair) = checked.map_err(|error| error.during(format_args!("element {nth}")))?;
+            let (mut ranges, mut region) = (ranges_of(&first), first.src);
+            // Fast path: the run of elements that share an import. Whatever ends it gets the whole check.
             loop {
                 if ranges.bytes != 0 && !visit(&pair, ranges) {
                     return Ok(false);
                 }
                 nth += 1;
-                if nth == self.count || pair.lacks_mr() {
+                if nth == self.count {
                     break;
                 }
                 let Ok(next) = (self.element)(nth) else { break };
-                ranges = ranges_of(&next);
-                if !(std::ptr::eq(first.dst, next.dst) & std::ptr::eq(first.src, next.src) & pair.holds(ranges)) {
+                if !std::ptr::eq(region, next.src) {
+                    match first.dst.local_handle(next.src).and_then(|_| next.src.end_of_list()) {
+                        Ok(local) if !(self.is_get && local.is_read_only) => pair = Pair::new(pair.remote, local),
+                        _ => break,
+                    }
+                }
+                (ranges, region) = (ranges_of(&next), next.src);
+                if !(std::ptr::eq(first.dst, next.dst) & pair.holds(ranges) & !pair.lacks_mr()) {
                     break;
                 }
             }

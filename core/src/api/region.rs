@@ -162,7 +162,7 @@ impl Region {
     }
 
     /// Fails if it is deregistered, or inherited by a fork.
-    #[inline]
+    #[inline(always)]
     pub(super) fn memory(&self) -> Result<&Memory> {
         self.context.runtime().owner.check()?;
         self.memory.as_deref().ok_or_else(|| Error::new(Status::StaleHandle, "the region is deregistered"))

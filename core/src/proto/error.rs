@@ -18,6 +18,8 @@ pub struct Error {
 
 impl Error {
     /// An error with this status and message.
+    #[cold]
+    #[inline(never)]
     pub fn new(status: Status, message: impl Display) -> Self {
         Self { status, message: message.to_string() }
     }
@@ -29,6 +31,8 @@ impl Error {
 
     /// The same error, with what was being done put before its message.
     #[must_use]
+    #[cold]
+    #[inline(never)]
     pub fn during(self, action: impl Display) -> Self {
         Self::new(self.status, format_args!("{action}: {}", self.message))
     }

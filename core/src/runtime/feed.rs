@@ -105,7 +105,7 @@ impl Feed {
         Ok(Advance::Finished)
     }
 
-    #[inline]
+    #[inline(always)]
     fn post(&self, session: &Session, element: ListElement, gpu_ends: GpuEnds, channel: u32) -> Result<u64> {
         let (runtime, error) = (&session.runtime, Cell::new(None));
         // SAFETY: the device crate passes checked ranges, which are the GPU's own addresses if both ends are in a GPU.

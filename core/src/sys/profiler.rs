@@ -21,6 +21,7 @@ pub(crate) fn range(name: &str) -> Option<NvtxRange> {
 }
 
 impl Drop for NvtxRange {
+    #[cold]
     fn drop(&mut self) {
         nvtx::range_pop!();
     }
