@@ -8,9 +8,9 @@ use peal_device::{
 
 use super::checks::check_value_length;
 use super::{Import, Region};
-use crate::Result;
 use crate::runtime::host_team::{CopyKind, HostTeam};
 use crate::sys::profiler;
+use crate::{Error, Result};
 
 bitflags::bitflags! {
     /// How an operation is posted.
@@ -51,6 +51,18 @@ impl Import {
         }
     }
 
+    #[inline(always)]
+    fn wake_proxy(&self, flags: Flags) {
+        let wakeup = &self.session.wakeup;
+        // A deferred post seldom leaves the proxy anything to do.
+        if flags.contains(Flags::DEFER) { wakeup.wake_if_sleeping() } else { wakeup.wake_for(self.session.slot.index) }
+    }
+
+    #[cold]
+    fn explain(&self, cause: Option<Error>, status: Status, channel: u32) -> Error {
+        cause.unwrap_or_else(|| self.session.explain(status, channel, self.path()))
+    }
+
     /// Holds a signal or an atomic until the lists that were started on its channel have been posted.
     #[inline]
     fn follow_lists(&self, channel: u32) -> Result<()> {
@@ -80,18 +92,10 @@ macro_rules! operate {
                 $operation(Thread, $($argument),*)
             }
         };
-        let wakeup = &$remote.session.wakeup;
-        // A deferred post seldom leaves the proxy anything to do.
-        if $flags.contains(Flags::DEFER) {
-            wakeup.wake_if_sleeping()
-        } else {
-            wakeup.wake_for($remote.session.slot.index)
-        }
+        $remote.wake_proxy($flags);
         outcome.map_err(|status| {
             let cause = error.take().or_else(|| $check.err().filter(|error| error.status() == status));
-            cause
-                .unwrap_or_else(|| $remote.session.explain(status, $channel, $remote.path()))
-                .during(stringify!($operation))
+            $remote.explain(cause, status, $channel).during(stringify!($operation))
         })
     }};
 }
@@ -108,7 +112,33 @@ impl Import {
         channel: u32,
         flags: Flags,
     ) -> Result<()> {
+        let is_on_gpu = self.mapped.cpu == 0 && self.mapped.gpu != 0;
+        if !src.is_ready_for(&self.context) || self.owner.is_ancestor() || is_on_gpu || !Flags::DEFER.contains(flags) {
+            return self.put_in_general(dst_offset, src, src_offset, bytes, channel, flags);
+        }
+        // Fast path: between host memories, from a source that an earlier put has checked.
+        let (to, from, bits) = (self.handles.host, src.handles.host, (flags & Flags::DEFER).bits());
+        // SAFETY: the handles are the host's own, of objects that are borrowed here and keep their context alive.
+        let outcome = unsafe { put(Thread, to, dst_offset, from, src_offset, bytes, channel, bits) };
+        self.wake_proxy(flags);
+        outcome.map_err(move |status| {
+            let cause = self.check_copy(dst_offset, src, src_offset, bytes, false).err();
+            self.explain(cause.filter(|error| error.status() == status), status, channel).during("put")
+        })
+    }
+
+    #[inline(never)]
+    fn put_in_general(
+        &self,
+        dst_offset: u64,
+        src: &Region,
+        src_offset: u64,
+        bytes: u64,
+        channel: u32,
+        flags: Flags,
+    ) -> Result<()> {
         let (to, from) = (self.handles.host, self.local_handle(src)?);
+        src.note_ready();
         operate!(
             self,
             Some(src),

@@ -24,6 +24,7 @@ use crate::runtime::exports::{Memory, proof_of};
 use crate::runtime::session::Session;
 use crate::runtime::transfer::Used;
 use crate::runtime::work_queue::log_failure;
+use crate::sys::fork::Owner;
 use crate::transport::{Caps, RemoteAccess, RemoteRegion};
 use crate::{Error, Mode, Path, Result, Status};
 
@@ -56,6 +57,8 @@ pub struct Import {
     is_granted: bool,
     is_begun: bool,
     pub(super) session: Arc<Session>,
+    /// The context's, kept here to spare a put three loads.
+    pub(super) owner: Owner,
     pub(super) context: Context,
 }
 
@@ -99,6 +102,7 @@ impl Import {
             is_granted: false,
             is_begun: true,
             session: session.clone(),
+            owner: session.runtime.owner,
             context: peer.context.clone(),
         };
         let id = session.runtime.import_ids.lock().take().map_err(|error| error.during("the context's imports"))?;

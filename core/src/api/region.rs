@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use peal_device::LocalHandle;
 use peal_device::internals::descriptor::{Descriptor, DescriptorFlags};
@@ -43,6 +43,8 @@ pub struct Region {
     kind: MemoryKind,
     /// `None` once it is deregistered.
     memory: Option<Arc<Memory>>,
+    /// See [`Region::is_ready_for`].
+    is_ready: AtomicBool,
     pub(super) context: Context,
 }
 
@@ -92,7 +94,8 @@ impl Region {
         flags.set(DescriptorFlags::NIC_REFUSED, memory.mrs.is_err());
         flags.set(DescriptorFlags::READ_ONLY, is_read_only);
         let (handles, memory) = (PerSide { host: LocalHandle::default(), gpu: None }, Some(memory));
-        let mut region = Self { id, secret, handles, start, address, len, kind, memory, context: context.clone() };
+        let (is_ready, context) = (AtomicBool::new(false), context.clone());
+        let mut region = Self { id, secret, handles, start, address, len, kind, memory, is_ready, context };
         region.handles = runtime.sides.try_map(|side| {
             let (address, key) = (start.for_threads(side.is_on_gpu()), alias.unwrap_or(region_number(id)));
             side.memory.describe_region(
@@ -159,6 +162,19 @@ impl Region {
     /// Fails, with the cause, if the context's NIC could not register it.
     pub(super) fn check_nic_reaches(&self) -> Result<()> {
         self.memory()?.mrs.as_ref().map(drop).map_err(Clone::clone)
+    }
+
+    /// Whether it is that context's, is live host memory and is marked as used, and no profiler wants to see its puts.
+    #[inline(always)]
+    pub(super) fn is_ready_for(&self, context: &Context) -> bool {
+        self.is_ready.load(Ordering::Relaxed) & Arc::ptr_eq(&self.context.0, &context.0)
+    }
+
+    /// For a region that has just been found live, and marked as used.
+    pub(super) fn note_ready(&self) {
+        if self.start.cpu != 0 && !profiler::is_attached() && !self.is_ready.load(Ordering::Relaxed) {
+            self.is_ready.store(true, Ordering::Relaxed);
+        }
     }
 
     /// Fails if it is deregistered, or inherited by a fork.
@@ -295,7 +311,7 @@ impl Region {
     fn withdraw(&mut self) -> Result<()> {
         let runtime = self.context.runtime();
         let memory = withdraw(self.context.sessions(), self.id)?;
-        self.memory = None;
+        (self.memory, self.is_ready) = (None, AtomicBool::new(false));
         runtime.exports.free_leftovers();
         exports::release(memory).map_err(|error| error.during("releasing its memory"))
     }

@@ -9,6 +9,11 @@ static IS_ATTACHED: LazyLock<bool> = LazyLock::new(|| std::env::var_os("NVTX_INJ
 #[must_use]
 pub(crate) struct NvtxRange(());
 
+#[inline]
+pub(crate) fn is_attached() -> bool {
+    *IS_ATTACHED
+}
+
 /// Begins a range, if a profiler is attached.
 #[inline]
 pub(crate) fn range(name: &str) -> Option<NvtxRange> {
@@ -17,7 +22,7 @@ pub(crate) fn range(name: &str) -> Option<NvtxRange> {
         nvtx::range_push!("peal {name}");
         NvtxRange(())
     }
-    IS_ATTACHED.then(|| push(name))
+    is_attached().then(|| push(name))
 }
 
 impl Drop for NvtxRange {

@@ -70,7 +70,8 @@ impl Results {
         for (line, number) in text.lines().map(str::trim).zip(1..).filter(|(line, _)| line.starts_with('{')) {
             let figure: Figure = serde_json::from_str(line).with_context(|| format!("line {number}"))?;
             ensure!(figure.verified, "line {number}: the result failed its check");
-            ensure!(figure.value > 0.0, "line {number}: the value is not positive");
+            // Memory may grow by nothing.
+            ensure!(figure.value > 0.0 || figure.unit == "MiB", "line {number}: the value is not positive");
             figures.push(figure);
         }
         ensure!(!figures.is_empty(), "there is no result line");
