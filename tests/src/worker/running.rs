@@ -14,6 +14,7 @@ use super::gpu::Slot;
 /// Each thread takes its teams in order, so in a larger launch a team may wait only for those before it.
 const MOST_THREADS: u32 = 8;
 
+#[allow(clippy::large_enum_variant, reason = "a worker has only a few launches")]
 pub enum Running {
     Kernel(Slot),
     Threads(Arc<HostJob>, Vec<JoinHandle<()>>),

@@ -3,6 +3,24 @@ from typing import TypeAlias, final
 
 from typing_extensions import Self
 
+__all__ = [
+    "ALL_CHANNELS",
+    "MAX_NOTIFICATION",
+    "VERSION",
+    "Connection",
+    "Context",
+    "Group",
+    "Import",
+    "PreparedList",
+    "Region",
+    "Request",
+    "Window",
+    "command",
+    "describe_dlpack",
+    "to_dlpack",
+    "wait_any",
+]
+
 ALL_CHANNELS: int
 MAX_NOTIFICATION: int
 VERSION: str
