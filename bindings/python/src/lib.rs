@@ -31,8 +31,6 @@ mod _core {
     #[pymodule_export]
     const ALL_CHANNELS: u32 = peal::ALL_CHANNELS;
     #[pymodule_export]
-    const MAX_NOTIFICATION: usize = peal::MAX_NOTIFICATION;
-    #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 
     /// Runs the `peal` command, and gives its exit status.

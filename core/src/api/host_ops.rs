@@ -79,9 +79,7 @@ macro_rules! operate {
         $remote.session.runtime.owner.check()?;
         let _range = profiler::range(stringify!($operation));
         let (local, error): (Option<&Region>, _) = ($local, Cell::new(None));
-        let is_on_gpu = |cpu: u64, gpu: u64| cpu == 0 && gpu != 0;
-        let must_reach = is_on_gpu($remote.mapped.cpu, $remote.mapped.gpu)
-            || local.is_some_and(|local| is_on_gpu(local.start.cpu, local.start.gpu));
+        let must_reach = $remote.mapped.is_gpu_only() || local.is_some_and(|local| local.start.is_gpu_only());
         // SAFETY: the handles are the host's own, of objects that are borrowed here and keep their contexts alive.
         // The team is given only checked ranges.
         let outcome = unsafe {
@@ -112,7 +110,7 @@ impl Import {
         channel: u32,
         flags: Flags,
     ) -> Result<()> {
-        let is_on_gpu = self.mapped.cpu == 0 && self.mapped.gpu != 0;
+        let is_on_gpu = self.mapped.is_gpu_only();
         if !src.is_ready_for(&self.context) || self.owner.is_ancestor() || is_on_gpu || !Flags::DEFER.contains(flags) {
             return self.put_in_general(dst_offset, src, src_offset, bytes, channel, flags);
         }

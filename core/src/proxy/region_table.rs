@@ -38,6 +38,12 @@ impl Addresses {
         if on_gpu || self.cpu == 0 { self.gpu } else { self.cpu }
     }
 
+    /// Whether it is mapped for the GPU's threads, and not for the host's.
+    #[inline]
+    pub fn is_gpu_only(self) -> bool {
+        self.cpu == 0 && self.gpu != 0
+    }
+
     pub fn plus(self, offset: u64) -> Self {
         let shift = |address| if address == 0 { 0 } else { address + offset };
         Self { cpu: shift(self.cpu), gpu: shift(self.gpu) }

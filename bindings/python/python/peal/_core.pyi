@@ -5,7 +5,6 @@ from typing_extensions import Self
 
 __all__ = [
     "ALL_CHANNELS",
-    "MAX_NOTIFICATION",
     "VERSION",
     "Connection",
     "Context",
@@ -22,7 +21,6 @@ __all__ = [
 ]
 
 ALL_CHANNELS: int
-MAX_NOTIFICATION: int
 VERSION: str
 
 _Signal: TypeAlias = tuple[Import, int, bool, int]
