@@ -37,6 +37,19 @@ pub(crate) trait Link: Send {
     /// Sends what it can, and returns the total count of frames that it is done with.
     fn flush(&mut self) -> Result<u64>;
 
+    /// Whether it has [`Link::move_payload`].
+    fn can_move_payloads(&self) -> bool {
+        false
+    }
+
+    /// Copies what it has yet to send of its `nth` frame's payload, counting from 1, and goes on from the copy.
+    ///
+    /// # Safety
+    /// [`Link::flush`] has not counted the frame. `to` has room for its payload, and lasts as that had to.
+    unsafe fn move_payload(&mut self, _nth: u64, _to: *mut u8) {
+        unreachable!("this link cannot move a payload");
+    }
+
     /// Hands over what it can, and says whether all frames will now reach the peer even if this end or its process
     /// goes away. None of them may have a payload. It is cheaper than [`Link::flush`], until which they may be held
     /// back.

@@ -280,3 +280,30 @@ fn peers_that_stop_reading_one_after_another_leave_reply_buffers_for_a_healthy_o
         assert_eq!(remote.path(), Path::Tcp);
     }
 }
+
+#[test]
+fn a_gets_answer_has_the_bytes_of_when_it_was_served_however_late_it_is_read() {
+    const PIECE: usize = 16 << 10;
+    let (a, b) = (Context::new(&config(Path::Tcp)).unwrap(), Config { inbox: 64 << 20, ..config(Path::Tcp) });
+    let b = Context::new(&b).unwrap();
+    let region = b.alloc(PIECE as u64 + 8).unwrap();
+    let key = Key::decode(&region.key().unwrap()).unwrap();
+    let (outbound, mut stream) = raw_session(&a, &b);
+    outbound.import(key.region, proof_of(&key.encode())).unwrap();
+    region.write(0, &pattern(PIECE, 1)).unwrap();
+    // Together the answers are more than the kernel buffers. The value shows that all have been served.
+    let get = Frame { kind: FrameKind::Get, channel: 0, region: key.region, position: 0, size: PIECE as u64, value: 0 };
+    let value = Frame { kind: FrameKind::Value, position: PIECE as u64, size: 8, value: 1, ..get };
+    let overwrite = Frame { kind: FrameKind::FetchAdd, size: 0, value: 1, ..get };
+    stream.write_all(&[get.encode().repeat(800), overwrite.encode().into(), value.encode().into()].concat()).unwrap();
+    eventually(|| region.signal_read(PIECE as u64) == Ok(1));
+    region.write(0, &pattern(PIECE, 2)).unwrap();
+    drop(region);
+    let (mut answer, wanted) = (vec![0; PIECE], pattern(PIECE, 1));
+    for nth in 0..800 {
+        let mut answers = std::iter::from_fn(|| reply(&mut stream)).filter(|frame| frame.kind != FrameKind::Done);
+        assert_eq!(answers.next().map(|frame| frame.kind), Some(FrameKind::Data));
+        stream.read_exact(&mut answer).unwrap();
+        assert!(answer == wanted, "answer {nth}");
+    }
+}

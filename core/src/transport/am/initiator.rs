@@ -57,6 +57,8 @@ pub(super) struct Initiator {
     turn: usize,
     in_flight: VecDeque<InFlight>,
     bytes_in_flight: u64,
+    /// How many of the batches in flight the link has finished reading.
+    read_batches: usize,
     /// Counts of frames: those sent, those that the target has accepted, and those that it has finished.
     sent: u64,
     accepted: u64,
@@ -85,6 +87,7 @@ impl Initiator {
             turn: 0,
             in_flight,
             bytes_in_flight: 0,
+            read_batches: 0,
             sent: 0,
             accepted: 0,
             answered: 0,
@@ -196,7 +199,10 @@ impl Initiator {
         let received = taken == Ok(true) || answered != self.answered;
         let is_over = taken.is_err() || flushed.is_err() && !received && self.incoming.is_none();
         match flushed.and_then(|gone| taken.map(|_| gone)) {
-            Ok(gone) => return (gone, received),
+            Ok(gone) => {
+                self.return_staging(gone);
+                return (gone, received);
+            }
             Err(error) => self.note_end(error),
         }
         if is_over {
@@ -204,6 +210,17 @@ impl Initiator {
         }
         // A broken link reads no more payloads.
         (self.sent, received)
+    }
+
+    /// Frees the chunks of the first `gone` frames. Waiting for the target's reply would keep each twice as long.
+    fn return_staging(&mut self, gone: u64) {
+        while let Some(batch) = self.in_flight.get_mut(self.read_batches).filter(|batch| batch.upto <= gone) {
+            if let FrameResource::Chunk(chunk) = batch.hold {
+                batch.hold = FrameResource::Nothing;
+                self.channels[usize::from(batch.channel)].end.return_chunk(chunk);
+            }
+            self.read_batches += 1;
+        }
     }
 
     fn fail(&mut self, number: usize, syndrome: Syndrome, why: &str) {
@@ -348,6 +365,7 @@ impl Initiator {
 
     fn retire(&mut self, batch: InFlight, shard: &mut ShardState) {
         self.bytes_in_flight -= u64::from(batch.bytes);
+        self.read_batches = self.read_batches.saturating_sub(1);
         let channel = &self.channels[usize::from(batch.channel)];
         match batch.hold {
             FrameResource::Chunk(chunk) => channel.end.return_chunk(chunk),

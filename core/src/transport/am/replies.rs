@@ -40,6 +40,8 @@ pub(super) struct Replies {
     sent: u64,
     /// Buffers that the link still reads, each with the count of frames at which it is done.
     lent: VecDeque<(u64, ReplyBuffer)>,
+    /// How many of the last of those are empty, because the link reads the answer from its region.
+    in_regions: usize,
     /// How many buffers it has that count against the pool's `lendable`.
     borrowed: usize,
     spares: heapless::Vec<u64, SPARES>,
@@ -58,6 +60,7 @@ impl Replies {
             accepted: 0,
             sent: 0,
             lent: VecDeque::with_capacity(pool + SPARES),
+            in_regions: 0,
             borrowed: 0,
             spares: (0..SPARES as u64).map(|nth| first + nth * MAX_GET_BYTES).collect(),
             _spare_memory: memory,
@@ -113,6 +116,34 @@ impl Replies {
         self.waiting.push_back(Reply { frame, mark: shard.written(), buffer });
     }
 
+    /// Has the link read a get's answer from its region, which saves a copy, if it can start now. Otherwise it gives the
+    /// buffer back to the caller. The buffer takes what the link has not sent by the end of [`Replies::send`].
+    ///
+    /// # Safety
+    /// `from` is readable for the frame's payload until then.
+    pub unsafe fn send_from_region(
+        &mut self,
+        (frame, from): (Frame, u64),
+        buffer: ReplyBuffer,
+        link: &mut dyn Link,
+        shard: &ShardState,
+    ) -> Option<ReplyBuffer> {
+        let is_due = self.waiting.is_empty() && shard.written() <= shard.applied();
+        if !(is_due && buffer.spare.is_none() && link.can_move_payloads() && link.room() > 0) {
+            return Some(buffer);
+        }
+        // SAFETY: the caller keeps the bytes until `send` has moved what is left of them.
+        unsafe { link.send(&frame, from as *const u8) };
+        (self.covered, self.sent, self.in_regions) = (frame.position, self.sent + 1, self.in_regions + 1);
+        self.lent.push_back((self.sent, buffer));
+        None
+    }
+
+    /// Whether the link may still read an answer from its region.
+    pub fn reads_regions(&self) -> bool {
+        self.in_regions != 0
+    }
+
     /// Tells the peer that its first `count` requests are accepted. None of them may have an unsent answer. Returns
     /// whether the peer will receive that even if this process exits now.
     pub fn accept(&mut self, count: u64, link: &mut dyn Link) -> Result<bool> {
@@ -128,9 +159,16 @@ impl Replies {
 
     /// Sends the replies that are due, and says whether there were any.
     pub fn send(&mut self, link: &mut dyn Link, shard: &mut ShardState) -> Result<bool> {
-        let first = self.sent;
+        let (first, in_regions) = (self.sent, self.lent.len() - std::mem::take(&mut self.in_regions)..self.lent.len());
         self.pass_on(link, shard);
         let gone = link.flush()?;
+        // A peer that stops reading must not keep a region from ending, or see what is written to it later.
+        for (nth, buffer) in self.lent.range(in_regions).filter(|(nth, _)| *nth > gone) {
+            // SAFETY: the buffer holds any answer, and is lent until the link is done with the frame.
+            unsafe {
+                link.move_payload(*nth, buffer.pooled.expect("only an answer in a spare leaves its buffer") as _)
+            };
+        }
         while let Some((_, buffer)) = self.lent.pop_front_if(|(count, _)| *count <= gone) {
             self.give_back(buffer, &mut shard.replies);
         }
@@ -175,6 +213,7 @@ impl Replies {
 
     /// For a session whose link has been dropped: gives back the buffers that the inbox no longer writes.
     pub fn discard(&mut self, shard: &mut ShardState) {
+        self.in_regions = 0;
         while let Some((_, buffer)) = self.lent.pop_front() {
             self.give_back(buffer, &mut shard.replies);
         }

@@ -136,7 +136,9 @@ impl Responder {
             }
             let frames = link.arrived()?;
             let Some(&frame) = frames.first() else { break };
-            if let values @ 1.. = self.write_values(frames, shard) {
+            if frame.kind != FrameKind::Get && self.replies.reads_regions() {
+                break;
+            } else if let values @ 1.. = self.write_values(frames, shard) {
                 link.take(values);
                 self.taken += values as u64;
                 continue;
@@ -145,7 +147,7 @@ impl Responder {
                 break;
             }
             link.take(1);
-            bytes += frame.payload_len();
+            bytes += if frame.kind == FrameKind::Get { frame.size as usize } else { frame.payload_len() };
             self.taken += u64::from(self.incoming.is_none());
         }
         Ok(took_payload || self.taken != first || self.incoming.is_some() && bytes != 0)
@@ -196,7 +198,7 @@ impl Responder {
 
     /// Returns false, having done nothing, if there is no room for the request yet.
     #[inline(always)]
-    fn carry_out(&mut self, frame: &Frame, link: &dyn Link, shard: &mut ShardState) -> Result<bool> {
+    fn carry_out(&mut self, frame: &Frame, link: &mut dyn Link, shard: &mut ShardState) -> Result<bool> {
         let op = match frame.kind {
             FrameKind::Put | FrameKind::Value | FrameKind::Get => None,
             FrameKind::Set => Some(AtomicOp::Set),
@@ -238,7 +240,17 @@ impl Responder {
             _ => {}
         }
 
-        let Some(buffer) = self.replies.take_buffer(link, &mut shard.replies) else { return Ok(false) };
+        let Some(mut buffer) = self.replies.take_buffer(link, &mut shard.replies) else { return Ok(false) };
+        let reply = Frame::reply(if op.is_some() { FrameKind::Old } else { FrameKind::Data }, self.taken + 1);
+        let reply = Frame { size: bytes, ..reply };
+        if op.is_none() && place.at.cpu != 0 {
+            // SAFETY: the range is checked. No region ends during a pass, and this one ends by sending its replies or
+            // dropping its link.
+            match unsafe { self.replies.send_from_region((reply, place.at.cpu), buffer, link, shard) } {
+                Some(unused) => buffer = unused,
+                None => return Ok(true),
+            }
+        }
         let answer = buffer.pooled.and_then(|to| match op {
             Some(op) => shard.update(place, op, frame.value, frame.size, to).then_some(to),
             None => shard.read(place, bytes as usize, to),
@@ -247,8 +259,7 @@ impl Responder {
             self.replies.give_back(buffer, &mut shard.replies);
             return Ok(false);
         };
-        let reply = Frame::reply(if op.is_some() { FrameKind::Old } else { FrameKind::Data }, self.taken + 1);
-        self.replies.queue(Frame { size: bytes, ..reply }, Some((buffer, answer)), shard);
+        self.replies.queue(reply, Some((buffer, answer)), shard);
         Ok(true)
     }
 }

@@ -27,6 +27,8 @@ struct IoPiece {
     address: usize,
     len: usize,
     frames: u64,
+    /// Whether it is one frame's payload, where its sender keeps it. Other pieces follow each other in `headers`.
+    is_payload: bool,
 }
 
 /// One end of a connection.
@@ -106,10 +108,12 @@ impl TcpLink {
         }
     }
 
-    fn queue(&mut self, address: usize, len: usize, frames: u64) {
+    /// Queues the end of `headers`, from `start` on.
+    fn queue_headers(&mut self, start: usize, frames: u64) {
+        let (address, len) = (self.headers.as_ptr() as usize + start, self.headers.len() - start);
         match self.pieces.back_mut() {
-            Some(last) if last.address + last.len == address => (last.len, last.frames) = (last.len + len, frames),
-            _ => self.pieces.push_back(IoPiece { address, len, frames }),
+            Some(last) if !last.is_payload => (last.len, last.frames) = (last.len + len, frames),
+            _ => self.pieces.push_back(IoPiece { address, len, frames, is_payload: false }),
         }
     }
 
@@ -225,10 +229,9 @@ impl Link for TcpLink {
             }
         }
         self.queued += 1;
-        let (address, header_len) = (self.headers.as_ptr() as usize + start, self.headers.len() - start);
-        self.queue(address, header_len, self.queued - u64::from(len > COPIED_BYTES));
+        self.queue_headers(start, self.queued - u64::from(len > COPIED_BYTES));
         if len > COPIED_BYTES {
-            self.queue(payload as usize, len, self.queued);
+            self.pieces.push_back(IoPiece { address: payload as usize, len, frames: self.queued, is_payload: true });
         }
     }
 
@@ -237,7 +240,7 @@ impl Link for TcpLink {
         let start = self.headers.len();
         frames.iter().for_each(|frame| self.headers.extend_from_slice(&frame.encode()));
         self.queued += frames.len() as u64;
-        self.queue(self.headers.as_ptr() as usize + start, self.headers.len() - start, self.queued);
+        self.queue_headers(start, self.queued);
     }
 
     fn flush(&mut self) -> Result<u64> {
@@ -247,6 +250,20 @@ impl Link for TcpLink {
             sockopt::set_tcp_nodelay(&self.socket, true).map_err(lost)?;
         }
         Ok(self.gone)
+    }
+
+    fn can_move_payloads(&self) -> bool {
+        true
+    }
+
+    unsafe fn move_payload(&mut self, nth: u64, to: *mut u8) {
+        let place = self.pieces.partition_point(|piece| piece.frames < nth);
+        // A short payload is in `headers` already.
+        if let Some(piece) = self.pieces.get_mut(place).filter(|piece| piece.is_payload) {
+            // SAFETY: the piece is what is left of the payload, for all of which `to` has room.
+            unsafe { copy_shared(to, piece.address as *const u8, piece.len) };
+            piece.address = to as usize;
+        }
     }
 
     fn commit(&mut self) -> Result<bool> {
