@@ -1,5 +1,5 @@
 // The kernels of a KV-cache transfer. The decoding rank says where it has free pages, and the prefilling rank puts a
-// request's pages there, with one list put and one signal for each layer.
+// request's pages there, with one list put and one signal for each plane of a layer.
 #pragma once
 #include "support/rank.cuh"
 
@@ -9,7 +9,7 @@
 constexpr uint32_t PREFILL = 0, DECODE = 1, KV_RANKS = 2;
 // Each layer has two planes, K and V, of `POOL_PAGES` each. A request has the same `PAGES` of every plane.
 constexpr uint32_t LAYERS = 32, PLANES = 2 * LAYERS, POOL_PAGES = 160, PAGES = 128, PAGE_BYTES = 32 << 10;
-constexpr uint32_t PIECES_OF_LAYER = 2 * PAGES, PAGE_VECTORS = PAGE_BYTES / sizeof(uint4);
+constexpr uint32_t PAGE_VECTORS = PAGE_BYTES / sizeof(uint4);
 constexpr uint64_t MOVED_BYTES = uint64_t(PLANES) * PAGES * PAGE_BYTES;
 constexpr uint32_t BLANK = ~0u;
 
@@ -26,7 +26,7 @@ struct Tables {
 
 // What a rank's peer writes, besides the cache.
 struct Mailbox {
-    uint64_t requests, layers[LAYERS]; // Signals: how often each has arrived.
+    uint64_t requests, layers[LAYERS]; // Signals: how many requests, and planes of each layer, have arrived.
     uint32_t to[PAGES];
 };
 
@@ -70,7 +70,7 @@ struct Kv {
         : cache(peal_win_handle(pages)), mailbox(peal_win_handle(self.share(sizeof(Mailbox)))),
           pages(part_of<uint4>(pages)), tables(self.upload(draw_tables(transfers))),
           requested_ns(self.allocate<uint64_t>(transfers)), arrived_ns(self.allocate<unsigned long long>(transfers)),
-          fault(self.fault), channels(self.channels), blocks(self.blocks(LAYERS)) {
+          fault(self.fault), channels(self.channels), blocks(self.blocks(PLANES)) {
         if (self.number == PREFILL) fill_cache<<<blocks, BLOCK_THREADS, 0, self.stream>>>(this->pages);
     }
 
@@ -97,21 +97,20 @@ __global__ void request_pages(Kv kv, uint32_t transfer) {
                     transfer);
 }
 
-// The prefilling rank waits for that table. Then a block makes a layer's list from the two tables, and puts it.
+// The prefilling rank waits for that table. Then a block makes a plane's list from the two tables, and puts it.
 __global__ void __launch_bounds__(BLOCK_THREADS) send_layers(Kv kv, uint32_t transfer) {
-    __shared__ peal_list_element_t list[PIECES_OF_LAYER];
+    __shared__ peal_list_element_t list[PAGES];
+    const peal_remote_t cache = peal_window_at(kv.cache, DECODE), mailbox = peal_window_at(kv.mailbox, DECODE);
     kv.fault->check(
         peal_wait_signal_block(kv.mailbox, offsetof(Mailbox, requests), PEAL_CMP_GT, transfer, PATIENCE_NS, nullptr),
         transfer);
-    for (uint32_t layer = blockIdx.x; layer < LAYERS; layer += gridDim.x) {
-        if (threadIdx.x < PIECES_OF_LAYER) {
-            const uint32_t plane = 2 * layer + threadIdx.x / PAGES, nth = threadIdx.x % PAGES;
-            list[threadIdx.x] = {peal_window_at(kv.cache, DECODE),
-                                 page_offset(plane, part_of<Mailbox>(kv.mailbox)->to[nth]), peal_window_local(kv.cache),
-                                 page_offset(plane, kv.tables[transfer].from[nth]), PAGE_BYTES};
+    for (uint32_t plane = blockIdx.x; plane < PLANES; plane += gridDim.x) {
+        if (const uint32_t nth = threadIdx.x; nth < PAGES) {
+            list[nth] = {cache, page_offset(plane, part_of<Mailbox>(kv.mailbox)->to[nth]), peal_window_local(kv.cache),
+                         page_offset(plane, kv.tables[transfer].from[nth]), PAGE_BYTES};
         }
-        kv.fault->check(peal_put_list_signal_block(list, PIECES_OF_LAYER, peal_window_at(kv.mailbox, DECODE),
-                                                   layer_signal(layer), PEAL_SIGNAL_OP_ADD, 1, layer % kv.channels, 0),
+        kv.fault->check(peal_put_list_signal_block(list, PAGES, mailbox, layer_signal(plane / 2), PEAL_SIGNAL_OP_ADD, 1,
+                                                   plane % kv.channels, 0),
                         transfer);
     }
 }
@@ -132,9 +131,9 @@ inline void launch_send_layers(const Kv &kv, uint32_t transfer, cudaStream_t str
 // A block waits for a layer, and checks every page of it in the same kernel: those that were not listed too.
 __global__ void __launch_bounds__(BLOCK_THREADS) receive_layers(Kv kv, uint32_t transfer) {
     for (uint32_t layer = blockIdx.x; layer < LAYERS; layer += gridDim.x) {
-        kv.fault->check(
-            peal_wait_signal_block(kv.mailbox, layer_signal(layer), PEAL_CMP_GT, transfer, PATIENCE_NS, nullptr),
-            transfer);
+        kv.fault->check(peal_wait_signal_block(kv.mailbox, layer_signal(layer), PEAL_CMP_GE, 2 * (transfer + 1),
+                                               PATIENCE_NS, nullptr),
+                        transfer);
         if (threadIdx.x == 0) atomicMax(&kv.arrived_ns[transfer], clock_ns());
         bool is_right = true;
         for (uint32_t nth = threadIdx.x / LANES; nth < 2 * POOL_PAGES; nth += blockDim.x / LANES) {

@@ -9,30 +9,32 @@
 
 // All that the kernels ask of peal. The benchmark puts raw pointers in its place.
 struct PealWire {
-    peal_local_t local;
-    peal_remote_t at[MOE_RANKS];
-    peal_local_view_t local_view;
-    peal_remote_view_t view_at[MOE_RANKS];
+    peal_local_view_t local;
+    peal_remote_view_t at[MOE_RANKS];
 
     __device__ static PealWire of(peal_window_t window) {
-        PealWire wire;
-        wire.local_view = peal_view(wire.local = peal_window_local(window));
-        for (uint32_t rank = 0; rank < MOE_RANKS; rank++)
-            wire.view_at[rank] = peal_view(wire.at[rank] = peal_window_at(window, rank));
+        PealWire wire{peal_view(peal_window_local(window)), {}};
+        for (uint32_t rank = 0; rank < MOE_RANKS; rank++) wire.at[rank] = peal_view(peal_window_at(window, rank));
         return wire;
     }
     __device__ peal_status_t put_warp(uint32_t rank, uint64_t to, uint64_t from, uint32_t bytes, uint32_t channel,
                                       bool defers) const {
-        return peal_put_warp(view_at[rank], to, local_view, from, bytes, channel,
-                             PEAL_ALIGNED | (defers ? PEAL_DEFER : 0));
+        return peal_put_warp(at[rank], to, local, from, bytes, channel, PEAL_ALIGNED | (defers ? PEAL_DEFER : 0));
+    }
+    // A warp writes where `place` says, and then commits.
+    __device__ peal_status_t place(uint32_t rank, uint64_t to, uint64_t from, uint32_t bytes, void **pointer) const {
+        return peal_put_pointer(at[rank], to, local, from, bytes, pointer);
+    }
+    __device__ peal_status_t commit_warp(uint32_t rank, uint64_t to, uint64_t from, uint32_t bytes, uint32_t channel,
+                                         bool defers) const {
+        return peal_put_warp(at[rank], to, local, from, bytes, channel, PEAL_IN_PLACE | (defers ? PEAL_DEFER : 0));
     }
     __device__ peal_status_t add(uint32_t rank, uint64_t signal, uint64_t value, uint32_t channel) const {
         return peal_signal_add(at[rank], signal, value, channel, 0);
     }
     __device__ peal_status_t wait_block(uint64_t signal, uint64_t least, uint64_t *seen) const {
-        return peal_wait_signal_block(local_view, signal, PEAL_CMP_GE, least, PATIENCE_NS, seen);
+        return peal_wait_signal_block(local, signal, PEAL_CMP_GE, least, PATIENCE_NS, seen);
     }
-    __device__ peal_status_t reset(uint64_t signal) const { return peal_signal_reset(local, signal); }
 };
 
 // Offsets into a rank's window. Iterations alternate between two copies of what peers write. A `lane` is one local
@@ -174,7 +176,8 @@ __device__ void receive_tokens(const Moe &moe, const Wire &wire, uint32_t iterat
         if (CHECKS) check_tokens(moe, iteration, lane, count_plus_one - 1);
         if (threadIdx.x == 0) {
             moe.received[lane] = count_plus_one - 1;
-            moe.fault->check(wire.reset(moe.layout.count(iteration, lane)), iteration);
+            // No peer adds to it again before this rank has answered.
+            *moe.at<uint64_t>(moe.layout.count(iteration, lane)) = 0;
         }
     }
 }
@@ -199,17 +202,22 @@ __device__ inline void run_expert(Shape shape, uint32_t expert, const uint32_t *
     }
 }
 
-// A warp works on each token of a lane and puts the result back; then the block says that this expert has answered.
+// A warp works on each token of a lane and writes the result in place; then the block says that this expert has
+// answered.
 template <class Wire> __device__ void send_results(const Moe &moe, const Wire &wire, uint32_t iteration) {
     for (uint32_t lane = blockIdx.x; lane < moe.shape.experts; lane += gridDim.x) {
         const uint32_t expert = moe.expert_of(lane), owner = lane % MOE_RANKS, count = moe.received[lane];
         for (uint32_t slot = threadIdx.x / LANES; slot < count; slot += blockDim.x / LANES) {
             const uint32_t *message = moe.at<uint32_t>(moe.layout.recv(iteration, lane, slot));
             const uint64_t to = moe.layout.back(iteration, expert, message[0]), from = moe.layout.result(lane, slot);
-            run_expert(moe.shape, expert, message, moe.at<uint4>(from));
-            const bool defers = slot % 4 != 3;
-            moe.fault->check(wire.put_warp(owner, to, from, moe.shape.result_bytes(), moe.channel(expert), defers),
-                             iteration);
+            const uint32_t bytes = moe.shape.result_bytes();
+            void *result;
+            peal_status_t status = wire.place(owner, to, from, bytes, &result);
+            if (status == PEAL_OK) {
+                run_expert(moe.shape, expert, message, static_cast<uint4 *>(result));
+                status = wire.commit_warp(owner, to, from, bytes, moe.channel(expert), /*defers*/ slot % 4 != 3);
+            }
+            moe.fault->check(status, iteration);
         }
         __syncthreads();
         if (threadIdx.x == 0)

@@ -2247,12 +2247,28 @@ PEAL_DEVICE peal_status_t peal_signal_add_block(peal_remote_t dst, uint64_t offs
 PEAL_DEVICE peal_status_t peal_signal_add_warpgroup(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
 
 /**
+ * The same, through a view.
+ */
+PEAL_DEVICE peal_status_t peal_signal_add(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_signal_add_warp(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_signal_add_block(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_signal_add_warpgroup(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+
+/**
  * Stores `value` in a peer's signal, after every put and get before it on the channel.
  */
 PEAL_DEVICE peal_status_t peal_signal_set(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
 PEAL_DEVICE peal_status_t peal_signal_set_warp(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
 PEAL_DEVICE peal_status_t peal_signal_set_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
 PEAL_DEVICE peal_status_t peal_signal_set_warpgroup(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+
+/**
+ * The same, through a view.
+ */
+PEAL_DEVICE peal_status_t peal_signal_set(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_signal_set_warp(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_signal_set_block(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
+PEAL_DEVICE peal_status_t peal_signal_set_warpgroup(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags);
 #endif
 
 #if (PEAL_OPS) & PEAL_OPS_ATOMICS

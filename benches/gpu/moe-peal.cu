@@ -15,6 +15,15 @@ struct RawWire {
         return PEAL_OK;
     }
 
+    __device__ peal_status_t place(uint32_t rank, uint64_t to, uint64_t, uint32_t, void **pointer) const {
+        *pointer = at[rank] + to;
+        return PEAL_OK;
+    }
+
+    __device__ peal_status_t commit_warp(uint32_t, uint64_t, uint64_t, uint32_t, uint32_t, bool) const {
+        return PEAL_OK;
+    }
+
     __device__ peal_status_t add(uint32_t rank, uint64_t signal, uint64_t value, uint32_t) const {
         raw::add(at[rank] + signal, value);
         return PEAL_OK;
@@ -24,11 +33,6 @@ struct RawWire {
     __device__ peal_status_t wait_block(uint64_t signal, uint64_t least, uint64_t *seen) const {
         if (threadIdx.x == 0) *seen = raw::wait(here + signal, least);
         __syncthreads();
-        return PEAL_OK;
-    }
-
-    __device__ peal_status_t reset(uint64_t signal) const {
-        *reinterpret_cast<uint64_t *>(here + signal) = 0;
         return PEAL_OK;
     }
 };

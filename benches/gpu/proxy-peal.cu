@@ -3,12 +3,12 @@
 #include "pingpong.cuh"
 
 // Each sending block has a channel to itself.
-constexpr unsigned SENDERS = 8, THREADS = 512;
+constexpr unsigned SENDERS = 8, SENDER_THREADS = 512;
 
 // Checks in the kernel that saw the signals, and the last words first: those are what a signal could have overtaken.
 __device__ void check_arrivals(const uint64_t *words, size_t count, Outcome *outcome) {
     unsigned wrong = 0;
-    for (size_t from_end = threadIdx.x; from_end < count; from_end += THREADS) {
+    for (size_t from_end = threadIdx.x; from_end < count; from_end += blockDim.x) {
         size_t word = count - 1 - from_end;
         wrong += words[word] != pattern(word);
     }
@@ -22,7 +22,7 @@ template <unsigned COUNT> struct Links {
 };
 
 // The last block receives. The time runs from the first put until it has seen every sender's signal.
-template <Level level, unsigned BYTES, unsigned LINKS>
+template <Level level, unsigned BYTES, unsigned LINKS, unsigned THREADS>
 __global__ void __launch_bounds__(THREADS)
     stream(const __grid_constant__ Links<LINKS> links, unsigned puts_per_link, Outcome *outcome) {
     cooperative_groups::this_grid().sync();
@@ -38,13 +38,14 @@ __global__ void __launch_bounds__(THREADS)
             check_arrivals(links.arrivals[link], size_t(puts_per_link) * BYTES / sizeof(uint64_t), outcome);
         return;
     }
+    if (threadIdx.x >= SENDER_THREADS) return;
     if (threadIdx.x % WARP == 0) outcome->started();
     const PealLink::Device link = links.device[blockIdx.x % LINKS];
     const unsigned channel = blockIdx.x / LINKS;
     int status = 0;
 #pragma unroll 1
-    for (unsigned put = (channel * THREADS + threadIdx.x) / TEAM; put < puts_per_link;
-         put += CHANNELS * THREADS / TEAM) {
+    for (unsigned put = (channel * SENDER_THREADS + threadIdx.x) / TEAM; put < puts_per_link;
+         put += CHANNELS * SENDER_THREADS / TEAM) {
         uint64_t offset = uint64_t(put) * BYTES;
         if constexpr (level == Level::THREAD)
             status = peal_put(link.dst, offset, link.src, offset, BYTES, channel, 0);
@@ -58,9 +59,9 @@ __global__ void __launch_bounds__(THREADS)
 }
 
 // `per_put` is what one put a nanosecond comes to in the label's unit.
-template <Level level, unsigned BYTES, unsigned PUTS, unsigned LINKS = 1>
+template <Level level, unsigned BYTES, unsigned PUTS, unsigned LINKS = 1, unsigned THREADS = SENDER_THREADS>
 void measure_stream(Harness &harness, const Label &label, PealLink::Ranks &ranks, double per_put) {
-    static_assert(PUTS % (SENDERS * THREADS) == 0, "the lanes of a warp must make equally many calls");
+    static_assert(PUTS % (SENDERS * SENDER_THREADS) == 0, "the lanes of a warp must make equally many calls");
     if (!harness.wants(label)) return;
     std::vector<PealLink> owners;
     Links<LINKS> links;
@@ -72,7 +73,7 @@ void measure_stream(Harness &harness, const Label &label, PealLink::Ranks &ranks
     harness.measure(label, [&] {
         outcome.clear();
         for (PealLink &link : owners) link.buffers.clear_receiver();
-        run_together(stream<level, BYTES, LINKS>, SENDERS + 1, THREADS, links, PUTS / LINKS, outcome.get());
+        run_together(stream<level, BYTES, LINKS, THREADS>, SENDERS + 1, THREADS, links, PUTS / LINKS, outcome.get());
         Outcome seen = outcome.front();
         return Sample{per_put * PUTS / seen.ns(), seen.fault()};
     });
@@ -87,9 +88,10 @@ int main(int argc, char **argv) {
         measure_stream<Level::WHOLE_WARP, TOKEN_BYTES, 1 << 15>(harness, label("7168B", "GB/s"), ranks, TOKEN_BYTES);
         measure_round_trip<Level::WHOLE_WARP, PealLink>(harness, label("rtt", "us"), ranks);
     }
-    // A connection is served by one proxy thread, so four threads need four connections.
+    // A connection is served by one proxy thread, so four threads need four connections. One block applies all that
+    // they bring, so it is as wide as can be.
     PealLink::Ranks ranks(PEAL_PATH_LOOPBACK, "proxy_threads", "4");
-    measure_stream<Level::WHOLE_WARP, TOKEN_BYTES, 1 << 15, 4>(harness, label("7168B-4threads", "GB/s"), ranks,
-                                                               TOKEN_BYTES);
+    measure_stream<Level::WHOLE_WARP, TOKEN_BYTES, 1 << 15, 4, 1024>(harness, label("7168B-4threads", "GB/s"), ranks,
+                                                                     TOKEN_BYTES);
     return harness.exit_code();
 }

@@ -8,7 +8,7 @@ pub const VECTOR: u32 = 16;
 /// The most 16-byte loads that a thread keeps in flight. Each holds four registers.
 pub const MOST_LOADS_IN_FLIGHT: usize = 7;
 /// Longer copies go in rounds, so that the loops count in 32 bits.
-const ROUND_BYTES: u64 = 1 << 30;
+pub const ROUND_BYTES: u64 = 1 << 30;
 
 /// One thread's part in a copy.
 #[derive(Clone, Copy, Debug)]
@@ -89,6 +89,39 @@ pub unsafe fn copy_as(is_aligned: bool, share: CopyShare, in_flight: usize, to: 
         // Otherwise LLVM keeps the two bases and an offset, and adds them up for each access.
         let advance = |address: u64| sys::not_before_wide(address + in_flight as u64 * step);
         (to, from, left) = (advance(to), advance(from), left - in_flight as i64 * step as i64);
+    }
+}
+
+/// What 32 threads copy at a time in [`copy_by_warps`].
+pub const WARP_PIECE_BYTES: u32 = 2048;
+
+/// Copies an aligned range in few instructions. Each 32 of `size` threads take whole pieces, so the distance between a
+/// thread's loads is a constant, and a short copy leaves most warps idle.
+///
+/// # Safety
+/// As for [`copy`]. Both addresses and `bytes` are multiples of 16, `bytes` is at most 2^30, and `size` is a multiple of
+/// 32.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices keep the array in registers")]
+pub unsafe fn copy_by_warps(CopyShare { rank, size }: CopyShare, to: u64, from: u64, bytes: u32) {
+    const STEP: u32 = 32 * VECTOR;
+    let mut at = rank / 32 * WARP_PIECE_BYTES + rank % 32 * VECTOR;
+    while at < bytes {
+        let (to, from, left) = (to + u64::from(at), from + u64::from(at), bytes - at);
+        let mut loaded = [[0; 4]; (WARP_PIECE_BYTES / STEP) as usize];
+        for i in 0..loaded.len() {
+            if left > i as u32 * STEP {
+                // SAFETY: the vector is aligned, and inside the range. Likewise below.
+                loaded[i] = unsafe { sys::load_vector(from + i as u64 * u64::from(STEP)) };
+            }
+        }
+        for i in 0..loaded.len() {
+            if left > i as u32 * STEP {
+                // SAFETY: as above.
+                unsafe { sys::store_vector(to + i as u64 * u64::from(STEP), loaded[i]) };
+            }
+        }
+        at += size / 32 * WARP_PIECE_BYTES;
     }
 }
 
@@ -269,6 +302,31 @@ mod tests {
             let pages = mmap(0, (PAGES + 2) * PAGE, 0, PRIVATE_ANONYMOUS, -1, 0).add(PAGE);
             assert_eq!(mprotect(pages, PAGES * PAGE, READ_WRITE), 0);
             core::slice::from_raw_parts_mut(pages, PAGES * PAGE)
+        }
+    }
+
+    #[test]
+    fn warps_copy_an_aligned_range_exactly() {
+        let (source, target) = (fenced_pages(), fenced_pages());
+        source.iter_mut().enumerate().for_each(|(i, byte)| *byte = (i % 251) as u8);
+        for (size, bytes) in
+            [32, 96, 1024].into_iter().flat_map(|size| [0, 16, 528, 2048, 2064, 8176].map(|it| (size, it)))
+        {
+            target.fill(0xff);
+            let from = &source[source.len() - bytes..];
+            for rank in 0..size {
+                // SAFETY: both ranges are aligned, and inside their buffers.
+                unsafe {
+                    copy_by_warps(
+                        CopyShare { rank, size },
+                        target.as_mut_ptr() as u64,
+                        from.as_ptr() as u64,
+                        bytes as u32,
+                    )
+                };
+            }
+            assert_eq!(target[..bytes], *from, "{bytes} by {size}");
+            assert!(target[bytes..].iter().all(|&byte| byte == 0xff));
         }
     }
 

@@ -41,8 +41,9 @@ impl<T> Sealed for WithPaths<T> {}
 
 impl<T: Team> Team for WithPaths<T> {
     const ALONE: bool = T::ALONE;
-    const IS_WARP: bool = T::IS_WARP;
+    const IS_BLOCK: bool = T::IS_BLOCK;
     const LOADS_IN_FLIGHT: usize = T::LOADS_IN_FLIGHT;
+    const LOADS_OVER_PCIE: usize = T::LOADS_OVER_PCIE;
     const ADDRESSES_MEMORY: bool = T::ADDRESSES_MEMORY;
 
     #[inline(always)]
@@ -66,6 +67,11 @@ impl<T: Team> Team for WithPaths<T> {
     }
 
     #[inline(always)]
+    fn enter(self) {
+        self.team.enter();
+    }
+
+    #[inline(always)]
     fn any(self, vote: bool) -> bool {
         self.team.any(vote)
     }
@@ -78,6 +84,11 @@ impl<T: Team> Team for WithPaths<T> {
     #[inline(always)]
     fn share(self, value: u32) -> u32 {
         self.team.share(value)
+    }
+
+    #[inline(always)]
+    fn share_wide(self, value: u64) -> u64 {
+        self.team.share_wide(value)
     }
 
     #[inline(always)]

@@ -19,12 +19,15 @@ pub trait Team: Copy + Sealed {
     /// Whether each thread calls for itself, so that lanes may arrive with different arguments.
     #[doc(hidden)]
     const ALONE: bool;
-    /// Whether it is the lanes of one warp.
+    /// Whether it is a block or a warpgroup.
     #[doc(hidden)]
-    const IS_WARP: bool = false;
+    const IS_BLOCK: bool = false;
     /// The 16-byte loads that each thread keeps in flight during a copy.
     #[doc(hidden)]
     const LOADS_IN_FLIGHT: usize = 4;
+    /// The same for the inbox's copies, where each load takes over a microsecond.
+    #[doc(hidden)]
+    const LOADS_OVER_PCIE: usize = Self::LOADS_IN_FLIGHT;
     /// Whether the threads can address every region. A host thread cannot address a GPU's.
     #[doc(hidden)]
     const ADDRESSES_MEMORY: bool = true;
@@ -53,6 +56,13 @@ pub trait Team: Copy + Sealed {
     #[inline(always)]
     fn paths(self) -> PathSet {
         PathSet::All
+    }
+
+    /// Synchronises the team at the start of an operation, unless making the team has just done that.
+    #[doc(hidden)]
+    #[inline(always)]
+    fn enter(self) {
+        self.sync();
     }
 
     /// Synchronises the team, and says whether any thread passes true.
@@ -232,7 +242,6 @@ impl Warp {
 
 impl Team for Warp {
     const ALONE: bool = false;
-    const IS_WARP: bool = true;
 
     #[inline(always)]
     fn rank(self) -> u32 {
@@ -303,6 +312,8 @@ pub struct Block {
     size: u32,
     barrier: BlockBarrier,
     scratch: BlockScratch,
+    /// Whether it serves one call, and was synchronised when it was made for that.
+    is_synced: bool,
 }
 
 impl Block {
@@ -326,7 +337,18 @@ impl Block {
                 warp += 1;
             }
         }
-        Self { rank, size, barrier, scratch }
+        Self { rank, size, barrier, scratch, is_synced: false }
+    }
+
+    /// [`Block::live`] for the one call that comes next.
+    ///
+    /// # Safety
+    /// As for that.
+    #[cfg(all(target_arch = "nvptx64", feature = "c-api"))]
+    #[inline(always)]
+    pub(crate) unsafe fn for_one_call() -> Self {
+        // SAFETY: the caller upholds this function's contract.
+        Self { is_synced: true, ..unsafe { Self::live() } }
     }
 
     /// The caller's warpgroup: 128 threads that start at a multiple of 128 in the block, or as many as are left.
@@ -342,12 +364,14 @@ impl Block {
         let (number, rank) = (index / THREADS, index % THREADS);
         let size = (launched - number * THREADS).min(THREADS);
         let barrier = BlockBarrier { id: 15 - number, threads: size.next_multiple_of(32) };
-        Self { rank, size, barrier, scratch: BlockScratch::here(number) }
+        Self { rank, size, barrier, scratch: BlockScratch::here(number), is_synced: false }
     }
 }
 
 impl Team for Block {
     const ALONE: bool = false;
+    const IS_BLOCK: bool = true;
+    const LOADS_OVER_PCIE: usize = copy::MOST_LOADS_IN_FLIGHT;
 
     #[inline(always)]
     fn rank(self) -> u32 {
@@ -365,6 +389,13 @@ impl Team for Block {
     }
 
     #[inline(always)]
+    fn enter(self) {
+        if !self.is_synced {
+            self.sync();
+        }
+    }
+
+    #[inline(always)]
     fn any(self, vote: bool) -> bool {
         self.barrier.count(vote) != 0
     }
@@ -377,6 +408,11 @@ impl Team for Block {
     #[inline(always)]
     fn share(self, value: u32) -> u32 {
         self.scratch.share(self.barrier, self.leads(), value)
+    }
+
+    #[inline(always)]
+    fn share_wide(self, value: u64) -> u64 {
+        self.scratch.share_wide(self.barrier, self.leads(), value)
     }
 
     #[inline(always)]
@@ -437,5 +473,15 @@ impl<T: Team, const LOADS_ALONE: usize> Team for Posting<T, LOADS_ALONE> {
     #[inline(always)]
     fn share(self, value: u32) -> u32 {
         self.0.share(value)
+    }
+
+    #[inline(always)]
+    fn sync_any(self, vote: bool) -> bool {
+        self.0.sync_any(vote)
+    }
+
+    #[inline(always)]
+    fn share_wide(self, value: u64) -> u64 {
+        self.0.share_wide(value)
     }
 }

@@ -151,8 +151,9 @@ pub(crate) fn wait_since(
             event = watch(context, (peer_inbox, peer_poller), team, started, timeout_ns, &mut expired, &mut poll);
         }
         // Passes the leader's acquires on to the team.
-        team.sync();
-        if team.paths() != PathSet::All {
+        if !team.sync_any(event != Status::Ok as u64) {
+            return Status::Ok;
+        } else if team.paths() != PathSet::All {
             return Status::from_code(team.share(event as u32));
         }
         event = team.share_wide(event);
@@ -193,9 +194,8 @@ pub(crate) fn wait_for_arrival(
     const POLLS_PER_LOOK: u32 = if cfg!(loom) { 1 } else { 32 };
     // The spin phase only holds off the inbox.
     let spins = team.paths() == PathSet::All;
-    if spins && team.any(team.leads() && spin(context, &mut timeout_ns, || poll(false).is_some())) {
-        // Passes the leader's acquire on to the team.
-        team.sync();
+    // Passes the leader's acquire on to the team.
+    if spins && team.sync_any(team.leads() && spin(context, &mut timeout_ns, || poll(false).is_some())) {
         return Ok(());
     }
     let mut polls = 0_u32;

@@ -41,7 +41,7 @@ unsafe fn block_or_warpgroup() -> Block {
     // SAFETY: the statement touches a register only, and the caller upholds this function's contract.
     unsafe {
         core::arch::asm!("/* peal.is_warpgroup */ mov.u32 {}, 0;", out(reg32) is_warpgroup, options(pure, nomem));
-        if is_warpgroup == 0 { Block::live() } else { Block::warpgroup() }
+        if is_warpgroup == 0 { Block::for_one_call() } else { Block::warpgroup() }
     }
 }
 

@@ -137,11 +137,27 @@ operations! {
         Status::of(crate::signal_add(team(), dst, offset, value, channel, flags))
     }
 
+    /// The same, through a view.
+    fn peal_signal_add__view, peal_signal_add_warp__view, peal_signal_add_block__view(
+        dst: RemoteView, offset: u64, value: u64, channel: u32, flags: u32,
+    ) |team| {
+        let is_done = dst.try_signal(team(), offset, (SignalOp::Add, value), channel, flags);
+        if is_done { Status::Ok } else { continue_as!(peal_signal_add) }
+    }
+
     /// Stores `value` in a peer's signal, after every put and get before it on the channel.
     fn peal_signal_set, peal_signal_set_warp, peal_signal_set_block(
         dst: RemoteHandle, offset: u64, value: u64, channel: u32, flags: u32,
     ) |team| {
         Status::of(crate::signal_set(team(), dst, offset, value, channel, flags))
+    }
+
+    /// The same, through a view.
+    fn peal_signal_set__view, peal_signal_set_warp__view, peal_signal_set_block__view(
+        dst: RemoteView, offset: u64, value: u64, channel: u32, flags: u32,
+    ) |team| {
+        let is_done = dst.try_signal(team(), offset, (SignalOp::Set, value), channel, flags);
+        if is_done { Status::Ok } else { continue_as!(peal_signal_set) }
     }
 
     /// Adds `value` to a peer's word, and waits for what it held. `old` may be null.
@@ -195,7 +211,7 @@ operations! {
         signal: LocalView, offset: u64, compare: CompareCode, value: u64, timeout_ns: u64, seen: *mut u64,
     ) |team| {
         let Ok(compare) = Compare::from_code(compare) else { return Status::InvalidArgument };
-        match signal.try_wait_signal(team(), offset, compare, value) {
+        match signal.try_wait_signal(team(), offset, compare, value, timeout_ns) {
             Some(found) => answer(Ok(found), seen),
             None => continue_as!(peal_wait_signal),
         }

@@ -20,9 +20,14 @@ const OPERAND_TOP: u64 = 1 << 56;
 const IS_VALID: u64 = 1 << 57;
 
 /// The words `[start, end]`, `[to, value]` and `[target, operand]`.
-#[repr(C, align(16))]
+#[repr(C)]
 #[derive(Default)]
-pub struct FlaggedEntry([[Word64; 2]; 3]);
+pub struct FlaggedEntry([Sector; 3]);
+
+/// Two words with 32 bytes to themselves. Loads from one sector of host memory cross PCIe one after another.
+#[repr(C, align(32))]
+#[derive(Default)]
+struct Sector([Word64; 2]);
 
 /// One reading of a [`FlaggedEntry`], which may be stale or torn.
 #[derive(Clone, Copy)]
@@ -31,7 +36,7 @@ pub(super) struct FlaggedBatch([[u64; 2]; 3]);
 impl FlaggedEntry {
     #[inline(always)]
     pub(super) fn load(&self) -> FlaggedBatch {
-        FlaggedBatch([sys::load_pair(&self.0[0]), sys::load_pair(&self.0[1]), sys::load_pair(&self.0[2])])
+        FlaggedBatch([sys::load_pair(&self.0[0].0), sys::load_pair(&self.0[1].0), sys::load_pair(&self.0[2].0)])
     }
 }
 
@@ -43,13 +48,13 @@ impl FlaggedEntry {
         let tops = ((value >> 63) * VALUE_TOP) | ((operand >> 63) * OPERAND_TOP);
         let first = start.0 | u64::from(bytes) << BYTES_SHIFT | kind << KIND_SHIFT | tops | IS_VALID;
         for (words, pair) in self.0.iter().zip([[first, end.0], [to, value], [target, operand]]) {
-            sys::store_pair(words, pair.map(|word| word & !FLAG | (u64::from(flag) * FLAG)));
+            sys::store_pair(&words.0, pair.map(|word| word & !FLAG | (u64::from(flag) * FLAG)));
         }
     }
 
     /// Withdraws the copy. Counts wrap, so otherwise a later batch would have the same start.
     pub(super) fn clear(&self) {
-        self.0[0][0].store(0, sys::Order::SysRelaxed);
+        self.0[0].0[0].store(0, sys::Order::SysRelaxed);
     }
 }
 

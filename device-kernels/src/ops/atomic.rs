@@ -127,10 +127,11 @@ impl Update {
     /// Applies the update through the mapping. Earlier WQEs on the channel must have completed.
     #[inline(always)]
     pub fn apply_mapped(&self, queue: &Queue, needs_sys_scope: bool) -> u64 {
+        let operand = sys::unshared(self.operand);
         // Pairs with the acquire of whoever waits on the word: every mapped put before this is in place.
         sys::fence(needs_sys_scope);
         // SAFETY: the span is a checked, aligned word of a mapping.
-        let old = self.op.apply(unsafe { &*(self.word.mapped as *const Word64) }, self.operand, self.compare);
+        let old = self.op.apply(unsafe { &*(self.word.mapped as *const Word64) }, operand, self.compare);
         queue.note_mapped_signal();
         old
     }

@@ -11,7 +11,7 @@ use crate::queue::RESULT_CELLS;
 use crate::sys::{self, Order, Word64};
 use crate::team::flushing;
 use crate::wait::{DeviceContext, wait_for_arrival};
-use crate::{Compare, GroupHandle, Status, Team};
+use crate::{Compare, GroupHandle, PathSet, Status, Team};
 
 /// The low bits of a word of [`BarrierState::steps`], and what finishing a barrier adds to it.
 const ENTERED: u64 = 1;
@@ -38,9 +38,11 @@ struct Survey {
 #[derive(Clone, Copy)]
 struct Barrier<'a> {
     members: Members,
-    state: &'a BarrierState,
     context: &'a DeviceContext,
-    number: u32,
+    /// Each rank's arrival at this barrier.
+    arrivals: *const Word64,
+    /// Where this rank's arrival is in each rank's region.
+    offset: u64,
 }
 
 /// Flushes every channel to every rank of the group, and waits until all have done the same. It is the group's
@@ -69,7 +71,7 @@ pub unsafe fn numbered_barrier(
     number: u32,
     timeout_ns: u64,
 ) -> Result<(), Status> {
-    team.sync();
+    team.enter();
     group.check_kind().and(require(number < BARRIERS, Status::InvalidArgument))?;
     // SAFETY: the crate's contract covers the handle, `check_live` finds the table live, and it starts with a barrier
     // state that has a word for each number.
@@ -78,11 +80,13 @@ pub unsafe fn numbered_barrier(
         team.agree(table.check_live())?;
         let (address, context) = (table.span(0).address, table.context());
         let members = Members::new(address, table.length(), MEMBERS_OFFSET);
-        let barrier = Barrier { members, state: &*(address as *const BarrierState), context, number };
-        let word = barrier.state.steps.get_unchecked(number as usize);
+        let (state, first) = (&*(address as *const BarrierState), u64::from(number) * u64::from(members.size));
+        let (arrivals, offset) = (state.arrivals.wrapping_add(first as usize), (first + state.rank) * 8);
+        let (barrier, word) =
+            (Barrier { members, context, arrivals, offset }, state.steps.get_unchecked(number as usize));
         // Its result is needed only after the survey, so the two overlap.
         let found = if team.leads() { word.fetch_or(ENTERED, Order::Relaxed) } else { 0 };
-        let survey = barrier.survey(team);
+        let survey = barrier.survey(team, table.channels());
         let mut steps = team.share_wide(found);
         require(steps & ENTERED == 0, Status::Busy)?;
         let passed = barrier.pass(team, survey, &mut steps, timeout_ns);
@@ -99,16 +103,10 @@ pub unsafe fn numbered_barrier(
 }
 
 impl Barrier<'_> {
-    /// Where a rank's arrival is, among the words of each rank's arrivals.
-    #[inline(always)]
-    fn index(self, rank: u32) -> u64 {
-        u64::from(self.number) * u64::from(self.members.size) + u64::from(rank)
-    }
-
     #[inline(always)]
     fn arrival(&self, rank: u32) -> &Word64 {
         // SAFETY: there is a word for each number and rank, for as long as the group lives.
-        unsafe { &*self.state.arrivals.add(self.index(rank) as usize) }
+        unsafe { &*self.arrivals.add(rank as usize) }
     }
 
     #[inline(always)]
@@ -119,23 +117,33 @@ impl Barrier<'_> {
 
     /// Flushes the idle channels but for the fence, and tells the whole team what else there is.
     #[inline(always)]
-    fn survey(self, team: impl Team) -> Survey {
-        let (mut mine, mut rank) = (Survey::default(), team.rank());
+    fn survey(self, team: impl Team, channels: u32) -> Survey {
+        // A team that is large enough gives each queue a thread, and so goes round this loop once.
+        let channel_bits = u32::BITS - (channels - 1).leading_zeros();
+        let is_spread = self.members.size <= team.size() >> channel_bits;
+        let channel = (team.rank() & ((1 << channel_bits) - 1)).min(channels - 1);
+        let (mut mine, mut rank) = (Survey::default(), team.rank() >> if is_spread { channel_bits } else { 0 });
         while rank < self.members.size {
             // SAFETY: the rank is in the table, whose handles belong to a live context.
             let arrivals = unsafe { self.members.at(rank).remote.read() }.within(team.paths());
             if arrivals.check_live().is_ok() {
                 mine.is_queued |= !arrivals.maps_signals();
                 mine.is_outside |= arrivals.check_word_path().is_err();
-                // SAFETY: the import was found live, and every peer has a channel 0.
-                let (is_far, busy) = unsafe { (arrivals.queue(0).needs_sys_fence(), flush_idle_channels(&arrivals)) };
-                mine.needs_sys_scope |= is_far | !arrivals.has(DescriptorFlags::SAME_GPU);
-                mine.is_busy |= busy != 0;
+                // SAFETY: the import was found live, and its peer has every channel of the context.
+                unsafe {
+                    let is_far = arrivals.queue(0).needs_sys_fence();
+                    mine.is_busy |= match is_spread & !arrivals.has(DescriptorFlags::TWO_PATHS) {
+                        true => !arrivals.queue(channel).acquire_and_flush_if_idle(),
+                        false => flush_idle_channels(&arrivals) != 0,
+                    };
+                    mine.needs_sys_scope |= is_far | !arrivals.has(DescriptorFlags::SAME_GPU);
+                }
             } else {
                 mine.is_busy = true;
             }
             rank += team.size();
         }
+        // Passes each thread's acquires on to the team.
         let needs_sys_scope = team.sync_any(mine.needs_sys_scope | mine.is_busy | mine.is_queued);
         if !team.any(mine.is_busy | mine.is_queued) {
             return Survey { needs_sys_scope, ..Survey::default() };
@@ -147,8 +155,18 @@ impl Barrier<'_> {
     /// Goes through the barrier as far as it can, and records that in `steps`.
     #[inline(always)]
     fn pass(self, team: impl Team, survey: Survey, steps: &mut u64, timeout_ns: u64) -> Result<(), Status> {
-        require(!survey.is_outside, Status::OutsidePathSet)?;
         let (deadline, count) = (sys::now_ns().saturating_add(timeout_ns), *steps / ONE_BARRIER + 1);
+        // Fast path: with every rank mapped and idle, the instructions lie together. Each launch fetches them anew.
+        if !(survey.is_busy | survey.is_queued) {
+            // A rank that has just left is found by the wait below.
+            _ = self.announce(team.with_paths(PathSet::Mapped), Survey { is_busy: false, ..survey }, count);
+            *steps |= ANNOUNCED;
+            if self.poll_side_by_side(team, count) {
+                *steps = count * ONE_BARRIER;
+                return Ok(());
+            }
+        }
+        require(!survey.is_outside, Status::OutsidePathSet)?;
         // A call that timed out may have announced this rank, and then the others may have passed and left. The wait
         // below still fails unless a lost rank has arrived.
         let is_announced = *steps & ANNOUNCED != 0;
@@ -158,13 +176,9 @@ impl Barrier<'_> {
             team.sync();
         }
         let announced = if is_announced { Ok(()) } else { self.announce(team, survey, count) };
-        if survey.is_busy | survey.is_queued {
-            settle(team, announced)?;
-        }
+        settle(team, announced)?;
         *steps |= ANNOUNCED;
-        if survey.is_queued || !self.poll_side_by_side(team, count) {
-            self.wait(team, count, deadline.saturating_sub(sys::now_ns()))?;
-        }
+        self.wait(team, count, deadline.saturating_sub(sys::now_ns()))?;
         *steps = count * ONE_BARRIER;
         Ok(())
     }
@@ -172,7 +186,7 @@ impl Barrier<'_> {
     /// Signals this rank's arrival to this thread's share of the ranks. Doing so twice harms nothing.
     #[inline(always)]
     fn announce(self, team: impl Team, survey: Survey, count: u64) -> Result<(), Status> {
-        let (mut rank, offset) = (team.rank(), self.index(self.state.rank as u32) * size_of::<Word64>() as u64);
+        let (mut rank, offset) = (team.rank(), self.offset);
         while rank < self.members.size {
             // SAFETY: the rank is in the table, whose handles belong to a live context.
             let arrivals = unsafe { self.members.at(rank).remote.read() }.within(team.paths());

@@ -111,7 +111,7 @@ pub unsafe fn wait_signal(
     value: u64,
     timeout_ns: u64,
 ) -> Result<u64, Status> {
-    team.sync();
+    team.enter();
     // SAFETY: the caller upholds this function's contract.
     let (word, context) = unsafe { check(team, signal, offset, false) }?;
     let seen = Cell::new(0);
@@ -146,7 +146,7 @@ pub unsafe fn wait_any(
     value: u64,
     timeout_ns: u64,
 ) -> Result<u32, Status> {
-    team.sync();
+    team.enter();
     require(mask != 0, Status::InvalidArgument)?;
     let last = match sys::split(mask) {
         [low, 0] => 31 - low.leading_zeros(),

@@ -84,7 +84,7 @@ impl LocalView {
         };
         let address = self.pointer.wrapping_add(offset);
         if self.holds(offset, PACKET_BYTES) & address.is_multiple_of(PACKET_BYTES)
-            && Self::poll_eagerly(|| has_come(address))
+            && Self::poll_eagerly(thread.paths(), timeout_ns, || has_come(address))
         {
             return Ok(value);
         }

@@ -5,20 +5,25 @@
 
 use super::atomic::SignalOp;
 use super::transfer::{copy, is_one_word};
-use super::{IN_PLACE, check_copy_flags, check_flags, rings_db};
-use crate::copy::write_value;
+use super::{ALIGNED, DEFER, IN_PLACE, check_copy_flags, check_flags, rings_db};
+use crate::copy::{CopyShare, ROUND_BYTES, WARP_PIECE_BYTES, copy_by_warps, write_value};
 use crate::descriptor::{DescriptorFlags, channels_of, have_same_context};
 use crate::inbox::AtomicOp;
 use crate::queue::{Glance, Queue};
 use crate::sys::{self, Order, Unit, Word64};
-use crate::{Compare, LocalHandle, RemoteHandle, Signal, Status, Team};
+use crate::{Compare, LocalHandle, PathSet, RemoteHandle, Signal, Status, Team};
 
 /// The low bits of [`RemoteView::queues`].
 const MAPS_SIGNALS: u64 = 1;
 const SAME_GPU: u64 = 2;
 
-/// How often a wait polls before it goes on as the handle's, which has a deadline. That takes a few microseconds.
-const EAGER_POLLS: u32 = if cfg!(loom) { 1 } else { 16 };
+/// How often a wait polls before it goes on as the handle's, which has a deadline and applies the inbox. A poll takes
+/// about 2^8 ns.
+#[inline(always)]
+fn eager_polls(paths: PathSet, timeout_ns: u64) -> u32 {
+    let most = if paths == PathSet::All { 16 } else { 128 };
+    if cfg!(loom) | (timeout_ns >> 8 < most) { 1 } else { most as u32 }
+}
 
 /// An import that has been checked once. Opaque. Like a peer pointer it is valid until the import is released, and may
 /// be kept from one kernel to the next. It works on every path, and saves time on `mapped`.
@@ -143,7 +148,8 @@ impl RemoteView {
     /// # Safety
     /// [`Self::can_signal`] holds, and `queue` is the channel's.
     #[inline(always)]
-    unsafe fn signal(self, offset: u64, op: AtomicOp, value: u64, queue: &Queue, (glance, is_far): Look) -> bool {
+    unsafe fn update(self, offset: u64, op: AtomicOp, value: u64, queue: &Queue, (glance, is_far): Look) -> bool {
+        let value = sys::unshared(value);
         // Pairs with the acquire of whoever waits on the word: every mapped put before this is in place. Its scope does
         // not depend on the look, so the look's loads overlap it.
         sys::fence(self.queues & SAME_GPU == 0);
@@ -176,18 +182,40 @@ impl RemoteView {
         flags: u32,
     ) -> bool {
         let (to, from) = (self.pointer.wrapping_add(dst_offset), src.pointer.wrapping_add(src_offset));
-        let is_valid = self.can_copy(dst_offset, src, src_offset, bytes, channel)
-            & check_copy_flags(flags, true, to | from | bytes).is_ok();
+        let is_valid = || {
+            self.can_copy(dst_offset, src, src_offset, bytes, channel)
+                & check_copy_flags(flags, true, to | from | bytes).is_ok()
+        };
+        // A block's warps all wait at the same barriers, so no other work hides their instructions or their loads.
+        // Only the warps with bytes to copy check them, and the source is on its way to the L2 cache meanwhile.
+        if T::IS_BLOCK & (flags & !DEFER == ALIGNED) & team.size().is_multiple_of(32) & (bytes <= ROUND_BYTES) {
+            // The last thread glances at the queue, since it is the least likely to have bytes.
+            let (start, glances) = (team.rank() * (WARP_PIECE_BYTES / 32), team.rank() + 1 == team.size());
+            if (start < bytes as u32) && src.holds(src_offset, bytes) {
+                sys::prefetch(from + u64::from(start));
+            }
+            team.enter();
+            let mut is_done = true;
+            if (start & !(WARP_PIECE_BYTES - 1) < bytes as u32) | glances {
+                is_done = is_valid();
+                // SAFETY: this thread has checked both ranges and the channel, and the team is synchronised.
+                unsafe {
+                    if is_done {
+                        copy_by_warps(CopyShare::of(team), to, from, bytes as u32);
+                        is_done = !glances || self.queue(channel).glance().is_clear_for_put(rings_db(flags));
+                    }
+                }
+            }
+            return !team.sync_any(!is_done);
+        }
         // Threads that each made the view can disagree, if the import went stale in between.
-        if team.sync_any(!is_valid) {
+        if team.sync_any(!is_valid()) {
             return false;
         }
         // SAFETY: both ranges and the channel are checked, and the team is synchronised.
         unsafe {
             let glance = if team.leads() { self.queue(channel).glance() } else { Glance::IDLE };
             let copied = copy_word_or_more(team, to, from, bytes, flags);
-            // A warp has others to hide the glance's latency, and no registers to keep it through the copy.
-            let glance = if T::IS_WARP { glance } else { glance.not_before() };
             !team.sync_any(!(glance.is_clear_for_put(rings_db(flags)) & copied))
         }
     }
@@ -234,6 +262,26 @@ impl RemoteView {
         flags: u32,
     ) -> bool {
         let (to, from) = (self.pointer.wrapping_add(dst_offset), src.pointer.wrapping_add(src_offset));
+        // Fast path: a single thread's word is all latency, so only the checks that make the loads safe come before
+        // them. Two aligned words cannot partly overlap.
+        if is_one_word(team, to, from, bytes) & check_flags(flags).is_ok() {
+            if !(src.holds(src_offset, 8) & self.reaches(0, 0, channel)) {
+                return false;
+            }
+            // SAFETY: the source and the channel are checked, and the rest is before it is used.
+            unsafe {
+                let (word, queue) = (u64::load(from), self.queue(channel));
+                let look = look_at(queue);
+                if !(holds(self.limit, dst_offset, 8)
+                    & have_same_context(self.handle.tag, src.handle.tag)
+                    & signal.can_signal(signal_offset, self))
+                {
+                    return false;
+                }
+                u64::store(to, word);
+                return signal.update(signal_offset, op.into(), value, queue, look);
+            }
+        }
         let is_valid = self.can_copy(dst_offset, src, src_offset, bytes, channel)
             & check_copy_flags(flags, true, to | from | bytes).is_ok()
             & signal.can_signal(signal_offset, self);
@@ -244,10 +292,10 @@ impl RemoteView {
         unsafe {
             let queue = self.queue(channel);
             let look = if team.leads() { look_at(queue) } else { (Glance::IDLE, 0) };
-            let copied = copy_word_or_more(team, to, from, bytes, flags);
+            let copied = copy(team, to, from, bytes, flags).is_ok();
             // The leader's fence now covers every thread's stores.
             team.sync();
-            !team.sync_any(team.leads() && !(copied && signal.signal(signal_offset, op.into(), value, queue, look)))
+            !team.sync_any(team.leads() && !(copied && signal.update(signal_offset, op.into(), value, queue, look)))
         }
     }
 
@@ -300,7 +348,7 @@ impl RemoteView {
             & (1..=8).contains(&bytes)
             & check_flags(flags).is_ok()
             & signal.can_signal(signal_offset, self);
-        team.sync();
+        team.enter();
         let mut is_done = false;
         if team.leads() & is_valid {
             // SAFETY: the range, the signal and the channel are checked.
@@ -308,7 +356,7 @@ impl RemoteView {
                 let queue = self.queue(channel);
                 let look = look_at(queue);
                 write_value(self.pointer + dst_offset, value, bytes);
-                is_done = signal.signal(signal_offset, op.into(), signal_value, queue, look);
+                is_done = signal.update(signal_offset, op.into(), signal_value, queue, look);
             }
         }
         team.sync_any(is_done)
@@ -340,6 +388,76 @@ impl RemoteView {
             }
             let signal = Signal { remote: signal.handle, offset: signal_offset, op, value: signal_value };
             crate::put_value_signal(team, self.handle, dst_offset, value, bytes, signal, channel, flags)
+        }
+    }
+
+    /// Like [`Self::try_put_signal`].
+    ///
+    /// # Safety
+    /// See [the crate's contract](crate#safety).
+    #[inline(always)]
+    pub(crate) unsafe fn try_signal(
+        self,
+        team: impl Team,
+        offset: u64,
+        (op, value): (SignalOp, u64),
+        channel: u32,
+        flags: u32,
+    ) -> bool {
+        team.enter();
+        let mut is_done = false;
+        if team.leads() && self.reaches(offset, 8, channel) & check_flags(flags).is_ok() & self.can_signal(offset, self)
+        {
+            // SAFETY: the signal and the channel are checked.
+            unsafe {
+                let queue = self.queue(channel);
+                is_done = self.update(offset, op.into(), value, queue, look_at(queue));
+            }
+        }
+        team.sync_any(is_done)
+    }
+
+    /// [`signal_add`](crate::signal_add), through a view.
+    ///
+    /// # Safety
+    /// See [the crate's contract](crate#safety).
+    #[inline(always)]
+    pub unsafe fn signal_add(
+        self,
+        team: impl Team,
+        offset: u64,
+        value: u64,
+        channel: u32,
+        flags: u32,
+    ) -> Result<(), Status> {
+        // SAFETY: the caller upholds this function's contract.
+        unsafe {
+            if self.try_signal(team, offset, (SignalOp::Add, value), channel, flags) {
+                return Ok(());
+            }
+            crate::signal_add(team, self.handle, offset, value, channel, flags)
+        }
+    }
+
+    /// [`signal_set`](crate::signal_set), through a view.
+    ///
+    /// # Safety
+    /// See [the crate's contract](crate#safety).
+    #[inline(always)]
+    pub unsafe fn signal_set(
+        self,
+        team: impl Team,
+        offset: u64,
+        value: u64,
+        channel: u32,
+        flags: u32,
+    ) -> Result<(), Status> {
+        // SAFETY: the caller upholds this function's contract.
+        unsafe {
+            if self.try_signal(team, offset, (SignalOp::Set, value), channel, flags) {
+                return Ok(());
+            }
+            crate::signal_set(team, self.handle, offset, value, channel, flags)
         }
     }
 
@@ -405,12 +523,12 @@ impl LocalView {
 
     /// Calls `is_met` a few times, and says whether it became true.
     #[inline(always)]
-    pub(super) fn poll_eagerly(mut is_met: impl FnMut() -> bool) -> bool {
-        let mut polls = 0;
+    pub(super) fn poll_eagerly(paths: PathSet, timeout_ns: u64, mut is_met: impl FnMut() -> bool) -> bool {
+        let mut left = eager_polls(paths, timeout_ns);
         while !is_met() {
             // Otherwise LLVM unrolls the loop.
-            polls = sys::not_before(polls + 1);
-            if polls == EAGER_POLLS {
+            left = sys::not_before(left - 1);
+            if left == 0 {
                 return false;
             }
         }
@@ -428,11 +546,14 @@ impl LocalView {
         offset: u64,
         compare: Compare,
         value: u64,
+        timeout_ns: u64,
     ) -> Option<u64> {
         let (address, mut seen) = (self.pointer.wrapping_add(offset), 0);
-        team.sync();
+        team.enter();
         let is_met = (team.leads() & self.holds(offset, 8) & address.is_multiple_of(8))
             && Self::poll_eagerly(
+                team.paths(),
+                timeout_ns,
                 #[inline(always)]
                 || {
                     // SAFETY: the word is checked. The load pairs with the fence before each update of a signal.
@@ -459,7 +580,7 @@ impl LocalView {
     ) -> Result<u64, Status> {
         // SAFETY: the caller upholds this function's contract.
         unsafe {
-            match self.try_wait_signal(team, offset, compare, value) {
+            match self.try_wait_signal(team, offset, compare, value, timeout_ns) {
                 Some(seen) => Ok(seen),
                 None => crate::wait_signal(team, self.handle, offset, compare, value, timeout_ns),
             }

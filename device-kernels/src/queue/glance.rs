@@ -53,4 +53,11 @@ impl Queue {
         }
         is_idle
     }
+
+    /// The same, for a caller that leaves the fence to another thread of its team: it acquires the completions itself.
+    #[inline(always)]
+    pub(crate) fn acquire_and_flush_if_idle(&self) -> bool {
+        let (is_by_nic, state) = (self.has_flush_wqes(), QueueState(self.state.load(Order::Relaxed)));
+        self.flush_if_idle(Glance { state, progress: self.progress() }, is_by_nic)
+    }
 }

@@ -122,7 +122,7 @@ pub unsafe fn load_fresh_pair(address: u64) -> [u64; 2] {
     [a.load(Ordering::Relaxed), b.load(Ordering::Relaxed)]
 }
 
-/// Starts to fetch a line that the caller will soon read. Only CPUs have this.
+/// Starts to fetch a line that the caller will soon read.
 #[inline(always)]
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub fn prefetch(address: u64) {
@@ -223,6 +223,11 @@ impl BlockScratch {
 
     #[inline(always)]
     pub fn share(self, _barrier: BlockBarrier, _leads: bool, value: u32) -> u32 {
+        value
+    }
+
+    #[inline(always)]
+    pub fn share_wide(self, _barrier: BlockBarrier, _leads: bool, value: u64) -> u64 {
         value
     }
 }

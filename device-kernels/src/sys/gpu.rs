@@ -84,6 +84,13 @@ pub unsafe fn store_vector(address: u64, [a, b, c, d]: [u32; 4]) {
     }
 }
 
+/// Asks for the line at this address of global memory to be brought into the L2 cache.
+#[inline(always)]
+pub fn prefetch(address: u64) {
+    // SAFETY: a hint, which changes no memory.
+    unsafe { asm!("prefetch.global.L2 [{}];", in(reg64) address) }
+}
+
 /// Reads two words past the L1 cache, so that a running kernel sees what the host has written since it began.
 ///
 /// # Safety
@@ -251,9 +258,9 @@ impl BlockBarrier {
 
 // A word for each warpgroup, for the whole module. Declared inside an `asm!`, they would be other words in each copy of
 // that. The header generator knows this name, and passes the address of a C++ variable in its place.
-global_asm!(".shared .align 4 .b8 peal_scratch[32];");
+global_asm!(".shared .align 8 .b8 peal_scratch[64];");
 
-/// Four bytes of shared memory, through which one thread broadcasts to its block or warpgroup.
+/// Eight bytes of shared memory, through which one thread broadcasts to its block or warpgroup.
 #[derive(Clone, Copy, Debug)]
 pub struct BlockScratch(u32);
 
@@ -264,20 +271,29 @@ impl BlockScratch {
         let address: u32;
         // SAFETY: takes the address of a variable.
         unsafe { asm!("mov.u32 {}, peal_scratch;", out(reg32) address, options(pure, nomem)) };
-        Self(address + 4 * warpgroup)
-    }
-
-    /// The `value` of the one live thread of the barrier that `leads`.
-    #[inline(always)]
-    pub fn share(self, barrier: BlockBarrier, leads: bool, mut value: u32) -> u32 {
-        if leads {
-            // SAFETY: the address is this team's scratch, and the last barrier below ended its earlier use.
-            unsafe { asm!("st.shared.u32 [{}], {};", in(reg32) self.0, in(reg32) value) };
-        }
-        barrier.count(false);
-        // SAFETY: as above; the barrier has made the store visible.
-        unsafe { asm!("ld.shared.u32 {}, [{}];", out(reg32) value, in(reg32) self.0) };
-        barrier.count(false);
-        value
+        Self(address + 8 * warpgroup)
     }
 }
+
+macro_rules! share {
+    ($name:ident, $int:ty, $reg:ident) => {
+        impl BlockScratch {
+            /// The `value` of the one live thread of the barrier that `leads`.
+            #[inline(always)]
+            pub fn $name(self, barrier: BlockBarrier, leads: bool, mut value: $int) -> $int {
+                if leads {
+                    // SAFETY: the address is this team's scratch, and the last barrier below ended its earlier use.
+                    unsafe { asm!(concat!("st.shared.", stringify!($int), " [{}], {};"), in(reg32) self.0, in($reg) value) };
+                }
+                barrier.count(false);
+                // SAFETY: as above; the barrier has made the store visible.
+                unsafe { asm!(concat!("ld.shared.", stringify!($int), " {}, [{}];"), out($reg) value, in(reg32) self.0) };
+                barrier.count(false);
+                value
+            }
+        }
+    };
+}
+
+share!(share, u32, reg32);
+share!(share_wide, u64, reg64);

@@ -310,329 +310,333 @@ atom.release.gpu.global.and.b32 _r741,[_d476],_r742;bra.uni _L55;_L57: add.s32 _
 
 PEAL_DEVICE peal_status_t peal_flush_warp(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<388>;.reg .b16 _s<11>;.reg .b32 _r<880>;.reg .b64 _d<499>;mov.b64 _d61,%1;mov.b64 _d1,%2;mov.b32 _r121,1;mov.b32 _r122,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r121,0; vote.sync.ballot.b32 _r120,vote,_r122; }bar.warp.sync _r120;shr.u64 _d57,_d1,59;setp.ne.b64 _p3,_d57,5;setp.ne.b64 _p4,_d57,0;selp.b32 _r123,11,1,_p4;
-selp.b32 _r879,_r123,1,_p3;and.b64 _d58,_d1,-72057594037927936;setp.ne.b64 _p5,_d58,3170534137668829184;setp.eq.b64 _p6,_d61,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
-ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];add.s64 _d64,_d61,16;ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];shr.u64 _d65,_d63,40;cvt.u32.u64 _r124,_d65;cvt.u32.u64 _r125,_d1;
-setp.eq.b32 _p8,_r124,_r125;setp.eq.b32 _p369,_r120,0;@_p8 bra _L1;bra.uni _L2;_L1: mov.b32 _r134,0;{ .reg .pred vote; setp.ne.u32 vote,_r134,0; vote.sync.ballot.b32 _r133,vote,_r120; }
-setp.eq.b32 _p11,_r133,0;mov.b32 _r879,26;@_p11 bra _L3;mov.b32 _r813,32;@_p369 bra _L4;add.s32 _r135,_r120,-1;not.b32 _r136,_r120;and.b32 _r137,_r136,_r135;popc.b32 _r813,_r137;_L4: mov.b32 _r139,2;
-shfl.sync.idx.b32 _r138,_r139,_r813,31,_r120;setp.gt.u32 _p12,_r138,25;selp.b32 _r879,24,_r138,_p12;bra.uni _L3;_L2: mov.b32 _r127,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r127,0; vote.sync.ballot.b32 _r126,vote,_r120; }setp.eq.b32 _p9,_r126,0;mov.b32 _r879,2;@_p9 bra _L3;mov.b32 _r812,32;@_p369 bra _L5;add.s32 _r128,_r120,-1;
-not.b32 _r129,_r120;and.b32 _r130,_r129,_r128;popc.b32 _r812,_r130;_L5: mov.b32 _r132,2;shfl.sync.idx.b32 _r131,_r132,_r812,31,_r120;setp.gt.u32 _p10,_r131,25;selp.b32 _r879,24,_r131,_p10;_L3:
-setp.ne.b32 _p13,_r879,26;@_p13 bra _L0;add.s64 _d67,_d60,137438945264;shr.u64 _d68,_d67,5;cvt.u32.u64 _r1,_d68;mov.u64 _d66,%%globaltimer;setp.eq.b32 _p14,_r1,0;mov.b32 _r140,26;mov.b32 _r879,_r140;
-@_p14 bra _L6;mov.b64 _d56,%3;add.s64 _d2,_d59,8208;not.b64 _d69,_d56;min.u64 _d70,_d66,_d69;add.s64 _d3,_d70,_d56;mov.b32 _r814,0;bra.uni _L7;_L8: popc.b32 _r804,_r120;add.s32 _r814,_r814,_r804;
-setp.lt.u32 _p365,_r814,_r1;mov.b32 _r879,_r140;@_p365 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";mov.u32 _r141,%%lanemask_lt;and.b32 _r2,_r141,_r120;popc.b32 _r3,_r2;add.s32 _r4,_r3,_r814;
-setp.ge.u32 _p16,_r4,_r1;mov.pred _p15,0;mov.pred _p376,_p15;@_p16 bra _L9;mul.wide.u32 _d76,_r4,32;add.s64 _d77,_d2,_d76;ld.v2.b64 {_d73,_d4},[_d77];ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];
-add.s64 _d75,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d74},[_d75];shr.u64 _d78,_d74,40;cvt.u32.u64 _r142,_d78;cvt.u32.u64 _r143,_d4;setp.ne.b32 _p18,_r142,_r143;mov.pred _p17,-1;mov.pred _p376,_p17;
-@_p18 bra _L9;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d74; }and.b32 _r144,_r5,32;setp.ne.b32 _p19,_r144,0;shr.u64 _d79,_d4,48;cvt.u32.u64 _r145,_d79;and.b32 _r6,_r145,255;mov.b32 _r816,-1;@_p19 bra _L10;
-ld.b32 _r7,[_d5+240];mov.b32 _r816,0;mov.b32 _r815,_r816;bra.uni _L11;_L12: selp.b32 _r170,1,0,_p40;and.b32 _r171,_r11,31;shl.b32 _r172,_r170,_r171;or.b32 _r816,_r172,_r14;add.s32 _r815,_r815,4;
-setp.le.u32 _p41,_r815,_r6;@_p41 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";setp.ne.b32 _p20,_r7,0;min.u32 _r8,_r6,_r815;mul.wide.u32 _d96,_r8,640;add.s64 _d81,_d5,_d96;
-ld.relaxed.gpu.global.u64 _d80,[_d81];add.s64 _d83,_d81,384;ld.relaxed.gpu.global.u64 _d82,[_d83];add.s32 _r146,_r815,1;min.u32 _r9,_r6,_r146;mul.wide.u32 _d97,_r9,640;add.s64 _d85,_d5,_d97;
-ld.relaxed.gpu.global.u64 _d84,[_d85];add.s64 _d87,_d85,384;ld.relaxed.gpu.global.u64 _d86,[_d87];add.s32 _r147,_r815,2;min.u32 _r10,_r6,_r147;mul.wide.u32 _d98,_r10,640;add.s64 _d89,_d5,_d98;
-ld.relaxed.gpu.global.u64 _d88,[_d89];add.s64 _d91,_d89,384;ld.relaxed.gpu.global.u64 _d90,[_d91];add.s32 _r148,_r815,3;min.u32 _r11,_r6,_r148;mul.wide.u32 _d99,_r11,640;add.s64 _d93,_d5,_d99;
-ld.relaxed.gpu.global.u64 _d92,[_d93];add.s64 _d95,_d93,384;ld.relaxed.gpu.global.u64 _d94,[_d95];shr.u64 _d100,_d80,32;{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d80; }setp.lt.u64 _p21,_d82,4294967296;
-cvt.u32.u64 _r150,_d82;sub.s32 _r151,_r150,_r149;setp.gt.s32 _p22,_r151,-1;and.pred _p372,_p21,_p22;or.b64 _d103,_d100,4294967296;add.s64 _d102,_d81,512;and.pred _p23,_p20,_p372;@_p23 bra _L13;
-bra.uni _L14;_L13: ld.relaxed.gpu.global.u64 _d101,[_d102];setp.eq.b64 _p372,_d101,_d103;_L14: @_p372 bra _L15;bra.uni _L16;_L15: st.relaxed.gpu.global.u64 [_d102],_d103;_L16: setp.eq.b32 _p24,_r7,0;
-shr.u64 _d104,_d84,32;{ .reg .b32 tmp; mov.b64 {tmp,_r155},_d84; }setp.gt.u64 _p26,_d86,4294967295;cvt.u32.u64 _r156,_d86;sub.s32 _r157,_r156,_r155;setp.lt.s32 _p27,_r157,0;or.pred _p28,_p26,_p27;
-or.pred _p29,_p24,_p28;not.pred _p373,_p28;or.b64 _d107,_d104,4294967296;add.s64 _d106,_d85,512;@_p29 bra _L17;ld.relaxed.gpu.global.u64 _d105,[_d106];setp.eq.b64 _p373,_d105,_d107;_L17:
-not.pred _p30,_p373;@_p30 bra _L18;st.relaxed.gpu.global.u64 [_d106],_d107;_L18: shr.u64 _d108,_d88,32;{ .reg .b32 tmp; mov.b64 {tmp,_r161},_d88; }setp.gt.u64 _p31,_d90,4294967295;
-cvt.u32.u64 _r162,_d90;sub.s32 _r163,_r162,_r161;setp.lt.s32 _p32,_r163,0;or.pred _p33,_p31,_p32;or.pred _p34,_p24,_p33;not.pred _p374,_p33;or.b64 _d111,_d108,4294967296;add.s64 _d110,_d89,512;
-@_p34 bra _L19;ld.relaxed.gpu.global.u64 _d109,[_d110];setp.eq.b64 _p374,_d109,_d111;_L19: not.pred _p35,_p374;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d110],_d111;_L20: shr.u64 _d112,_d92,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d92; }setp.gt.u64 _p36,_d94,4294967295;cvt.u32.u64 _r168,_d94;sub.s32 _r169,_r168,_r167;setp.lt.s32 _p37,_r169,0;or.pred _p38,_p36,_p37;or.pred _p39,_p24,_p38;
-not.pred _p375,_p38;or.b64 _d115,_d112,4294967296;add.s64 _d114,_d93,512;@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d113,[_d114];setp.eq.b64 _p375,_d113,_d115;_L21: not.pred _p25,_p372;
-selp.b32 _r152,1,0,_p25;and.b32 _r153,_r8,31;shl.b32 _r154,_r152,_r153;or.b32 _r12,_r154,_r816;selp.b32 _r158,1,0,_p30;and.b32 _r159,_r9,31;shl.b32 _r160,_r158,_r159;or.b32 _r13,_r160,_r12;
-selp.b32 _r164,1,0,_p35;and.b32 _r165,_r10,31;shl.b32 _r166,_r164,_r165;or.b32 _r14,_r166,_r13;not.pred _p40,_p375;@_p40 bra _L12;st.relaxed.gpu.global.u64 [_d114],_d115;bra.uni _L12;_L10:
-setp.eq.b32 _p42,_r816,0;mov.pred _p376,_p15;@_p42 bra _L9;mov.b32 _r817,0;bra.uni _L22;_L23: fence.acq_rel.gpu;_L24: shr.u32 _r298,_r296,8;prmt.b32 _r299,_r17,0,0x123U;shr.u32 _r300,_r299,8;
-cvt.u64.u32 _d171,_r300;shl.b64 _d172,_d171,32;cvt.u64.u32 _d173,_r298;or.b64 _d170,_d172,_d173;st.mmio.relaxed.sys.global.u64 [_d8],_d170;_L25: sub.s32 _r302,_r823,_r20;mul.wide.u32 _d176,_r302,8;
-not.b64 _d177,_d176;mov.u32 _r301,%%lanemask_lt; shr.u32 _r301,_r301,31;cvt.u64.u32 _d178,_r301;or.b64 _d175,_d178,_d177;atom.release.gpu.global.add.u64 _d174,[_d117],_d175;_L26: add.s32 _r817,_r15,1;
-setp.eq.b32 _p94,_r15,_r6;mov.pred _p376,_p17;@_p94 bra _L9;_L22: .pragma "nounroll";mov.b32 _r15,_r817;and.b32 _r173,_r15,31;shr.u32 _r174,_r816,_r173;and.b32 _r175,_r174,1;setp.ne.b32 _p43,_r175,0;
-not.pred _p44,_p43;@_p44 bra _L26;mul.wide.u32 _d118,_r15,640;add.s64 _d117,_d5,_d118;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d119,_d116,4294967288;setp.ne.b64 _p45,_d119,0;@_p45 bra _L27;
-bra.uni _L26;_L27: ld.b64 _d6,[_d117+136];ld.v2.b64 {_d7,_d8},[_d117+144];ld.v4.b32 {_r16,_r17,_r18,_r176},[_d117+160];mov.b64 _d121,2;atom.release.gpu.global.or.b64 _d120,[_d117],_d121;
-and.b64 _d122,_d120,2;setp.ne.b64 _p46,_d122,0;@_p46 bra _L26;and.b64 _d123,_d120,1;setp.ne.b64 _p47,_d123,0;not.pred _p48,_p47;@_p48 bra _L28;mov.u64 _d486,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d124,[_d117];and.b64 _d125,_d124,1;setp.ne.b64 _p49,_d125,0;not.pred _p50,_p49;@_p50 bra _L28;bra.uni _L29;_L28: mov.b64 _d138,3;
-atom.acquire.gpu.global.xor.b64 _d137,[_d117],_d138;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d137; }cvt.u32.u64 _r178,_d137;shr.u32 _r179,_r178,3;sub.s32 _r20,_r19,_r179;shr.u64 _d139,_d137,2;
-and.b64 _d140,_d139,1;setp.ne.b64 _p58,_d140,0;setp.eq.b32 _p59,_r179,0;or.pred _p60,_p58,_p59;mov.b32 _r823,_r20;@_p60 bra _L30;bra.uni _L31;_L30: setp.eq.b32 _p91,_r823,_r20;@_p91 bra _L25;
-and.b32 _r39,_r18,1;setp.eq.b32 _p92,_r39,0;@_p92 bra _L32;bra.uni _L33;_L32: fence.acq_rel.gpu;bra.uni _L34;_L35: setp.lt.s32 _p90,_r821,0;@_p90 bra _L31;bra.uni _L30;_L31: .pragma "nounroll";
-add.s32 _r21,_r16,-1;and.b32 _r180,_r823,_r21;shr.u32 _r181,_r180,5;mul.wide.u32 _d157,_r181,8;add.s64 _d142,_d6,_d157;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r182,_r823,32;
-and.b32 _r183,_r182,_r21;shr.u32 _r184,_r183,5;mul.wide.u32 _d158,_r184,8;add.s64 _d144,_d6,_d158;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r185,_r823,64;and.b32 _r186,_r185,_r21;
-shr.u32 _r187,_r186,5;mul.wide.u32 _d159,_r187,8;add.s64 _d146,_d6,_d159;ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r188,_r823,96;and.b32 _r189,_r188,_r21;shr.u32 _r190,_r189,5;
-mul.wide.u32 _d160,_r190,8;add.s64 _d148,_d6,_d160;ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r191,_r823,128;and.b32 _r192,_r191,_r21;shr.u32 _r193,_r192,5;mul.wide.u32 _d161,_r193,8;
-add.s64 _d150,_d6,_d161;ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r194,_r823,160;and.b32 _r195,_r194,_r21;shr.u32 _r196,_r195,5;mul.wide.u32 _d162,_r196,8;add.s64 _d152,_d6,_d162;
-ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r197,_r823,192;and.b32 _r198,_r197,_r21;shr.u32 _r199,_r198,5;mul.wide.u32 _d163,_r199,8;add.s64 _d154,_d6,_d163;
-ld.relaxed.gpu.global.u64 _d153,[_d154];add.s32 _r200,_r823,224;and.b32 _r201,_r200,_r21;shr.u32 _r202,_r201,5;mul.wide.u32 _d164,_r202,8;add.s64 _d156,_d6,_d164;
-ld.relaxed.gpu.global.u64 _d155,[_d156];cvt.u32.u64 _r203,_d141;max.u32 _r29,_r16,32;and.b32 _r204,_r823,_r29;setp.ne.b32 _p61,_r204,0;selp.b32 _r205,-1,0,_p61;xor.b32 _r206,_r203,_r205;
-and.b32 _r207,_r823,31;shr.u32 _r208,_r206,_r207;not.b32 _r30,_r208;setp.eq.b32 _p62,_r30,0;mov.b32 _r819,32;@_p62 bra _L36;add.s32 _r209,_r30,-1;not.b32 _r210,_r30;and.b32 _r211,_r210,_r209;
-popc.b32 _r819,_r211;_L36: and.b32 _r28,_r823,-32;add.s32 _r823,_r819,_r823;sub.s32 _r212,_r823,_r28;add.s32 _r213,_r212,-32;setp.lt.s32 _p63,_r213,0;@_p63 bra _L37;cvt.u32.u64 _r214,_d143;
-and.b32 _r215,_r823,_r29;setp.ne.b32 _p64,_r215,0;selp.b32 _r216,-1,0,_p64;xor.b32 _r217,_r214,_r216;and.b32 _r218,_r823,31;shr.u32 _r219,_r217,_r218;not.b32 _r32,_r219;setp.eq.b32 _p65,_r32,0;
-mov.b32 _r822,32;@_p65 bra _L38;add.s32 _r220,_r32,-1;not.b32 _r221,_r32;and.b32 _r222,_r221,_r220;popc.b32 _r822,_r222;_L38: add.s32 _r823,_r822,_r823;_L37: sub.s32 _r223,_r823,_r28;
-add.s32 _r224,_r223,-64;setp.lt.s32 _p66,_r224,0;@_p66 bra _L39;cvt.u32.u64 _r22,_d145;and.b32 _r225,_r823,_r29;setp.ne.b32 _p67,_r225,0;selp.b32 _r226,-1,0,_p67;xor.b32 _r227,_r22,_r226;
-and.b32 _r228,_r823,31;shr.u32 _r229,_r227,_r228;not.b32 _r33,_r229;setp.eq.b32 _p68,_r33,0;mov.b32 _r824,32;@_p68 bra _L40;add.s32 _r230,_r33,-1;not.b32 _r231,_r33;and.b32 _r232,_r231,_r230;
-popc.b32 _r824,_r232;_L40: add.s32 _r823,_r824,_r823;_L39: sub.s32 _r233,_r823,_r28;add.s32 _r234,_r233,-96;setp.lt.s32 _p69,_r234,0;@_p69 bra _L41;cvt.u32.u64 _r23,_d147;and.b32 _r235,_r823,_r29;
-setp.ne.b32 _p70,_r235,0;selp.b32 _r236,-1,0,_p70;xor.b32 _r237,_r23,_r236;and.b32 _r238,_r823,31;shr.u32 _r239,_r237,_r238;not.b32 _r34,_r239;setp.eq.b32 _p71,_r34,0;mov.b32 _r825,32;@_p71 bra _L42;
-add.s32 _r240,_r34,-1;not.b32 _r241,_r34;and.b32 _r242,_r241,_r240;popc.b32 _r825,_r242;_L42: add.s32 _r823,_r825,_r823;_L41: sub.s32 _r243,_r823,_r28;add.s32 _r244,_r243,-128;
-setp.lt.s32 _p72,_r244,0;@_p72 bra _L43;cvt.u32.u64 _r24,_d149;and.b32 _r245,_r823,_r29;setp.ne.b32 _p73,_r245,0;selp.b32 _r246,-1,0,_p73;xor.b32 _r247,_r24,_r246;and.b32 _r248,_r823,31;
-shr.u32 _r249,_r247,_r248;not.b32 _r35,_r249;setp.eq.b32 _p74,_r35,0;mov.b32 _r826,32;@_p74 bra _L44;add.s32 _r250,_r35,-1;not.b32 _r251,_r35;and.b32 _r252,_r251,_r250;popc.b32 _r826,_r252;_L44:
-add.s32 _r823,_r826,_r823;_L43: sub.s32 _r253,_r823,_r28;add.s32 _r254,_r253,-160;setp.lt.s32 _p75,_r254,0;@_p75 bra _L45;cvt.u32.u64 _r25,_d151;and.b32 _r255,_r823,_r29;setp.ne.b32 _p76,_r255,0;
-selp.b32 _r256,-1,0,_p76;xor.b32 _r257,_r25,_r256;and.b32 _r258,_r823,31;shr.u32 _r259,_r257,_r258;not.b32 _r36,_r259;setp.eq.b32 _p77,_r36,0;mov.b32 _r827,32;@_p77 bra _L46;add.s32 _r260,_r36,-1;
-not.b32 _r261,_r36;and.b32 _r262,_r261,_r260;popc.b32 _r827,_r262;_L46: add.s32 _r823,_r827,_r823;_L45: sub.s32 _r263,_r823,_r28;add.s32 _r264,_r263,-192;setp.lt.s32 _p78,_r264,0;@_p78 bra _L47;
-cvt.u32.u64 _r26,_d153;and.b32 _r265,_r823,_r29;setp.ne.b32 _p79,_r265,0;selp.b32 _r266,-1,0,_p79;xor.b32 _r267,_r26,_r266;and.b32 _r268,_r823,31;shr.u32 _r269,_r267,_r268;not.b32 _r37,_r269;
-setp.eq.b32 _p80,_r37,0;mov.b32 _r828,32;@_p80 bra _L48;add.s32 _r270,_r37,-1;not.b32 _r271,_r37;and.b32 _r272,_r271,_r270;popc.b32 _r828,_r272;_L48: add.s32 _r823,_r828,_r823;_L47:
-sub.s32 _r273,_r823,_r28;add.s32 _r274,_r273,-224;setp.lt.s32 _p81,_r274,0;@_p81 bra _L49;cvt.u32.u64 _r27,_d155;and.b32 _r275,_r823,_r29;setp.ne.b32 _p82,_r275,0;selp.b32 _r276,-1,0,_p82;
-xor.b32 _r277,_r27,_r276;and.b32 _r278,_r823,31;shr.u32 _r279,_r277,_r278;not.b32 _r38,_r279;setp.eq.b32 _p83,_r38,0;mov.b32 _r829,32;@_p83 bra _L50;add.s32 _r280,_r38,-1;not.b32 _r281,_r38;
-and.b32 _r282,_r281,_r280;popc.b32 _r829,_r282;_L50: add.s32 _r823,_r829,_r823;_L49: add.s32 _r283,_r28,256;setp.ne.b32 _p84,_r823,_r283;sub.s32 _r821,_r823,_r19;setp.lt.s32 _p85,_r821,0;
-and.pred _p86,_p84,_p85;@_p86 bra _L51;bra.uni _L35;_L51: and.b32 _r284,_r823,31;or.b32 _r285,_r284,32;mov.b64 _d168,1;shl.b64 _d167,_d168,_r285;and.b32 _r286,_r823,_r21;shr.u32 _r287,_r286,5;
-mul.wide.u32 _d169,_r287,8;add.s64 _d166,_d6,_d169;atom.relaxed.gpu.global.or.b64 _d165,[_d166],_d167;and.b32 _r288,_r823,_r29;setp.ne.b32 _p87,_r288,0;cvt.u32.u64 _r289,_d165;
-selp.b32 _r290,-1,0,_p87;xor.b32 _r291,_r289,_r290;shr.u32 _r292,_r291,_r284;not.b32 _r31,_r292;setp.eq.b32 _p88,_r31,0;mov.b32 _r820,32;@_p88 bra _L52;add.s32 _r293,_r31,-1;not.b32 _r294,_r31;
-and.b32 _r295,_r294,_r293;popc.b32 _r820,_r295;_L52: setp.eq.b32 _p89,_r820,0;@_p89 bra _L30;add.s32 _r823,_r820,_r823;sub.s32 _r821,_r823,_r19;bra.uni _L35;_L29: mov.b32 _r818,0;bra.uni _L53;_L54:
-ld.relaxed.gpu.global.u64 _d131,[_d117];and.b64 _d132,_d131,1;setp.ne.b64 _p54,_d132,0;not.pred _p55,_p54;@_p55 bra _L28;_L53: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d486;
-ld.b64 _d126,[_d117+192];ld.b64 _d127,[_d126];shr.u64 _d128,_d127,3;setp.le.u64 _p51,_d10,_d128;@_p51 bra _L55;add.s32 _r818,_r818,1;setp.eq.b32 _p52,_r818,8;mov.b64 _d486,_d9;@_p52 bra _L56;_L55:
-setp.gt.u64 _p53,_d10,32000;@_p53 bra _L57;bra.uni _L54;_L57: shr.u64 _d129,_d10,7;min.u64 _d130,_d129,4000;cvt.u32.u64 _r177,_d130;nanosleep.u32 _r177;bra.uni _L54;_L33: fence.acq_rel.sys;_L34:
-and.b32 _r297,_r823,65535;prmt.b32 _r296,_r297,0,0x123U;st.relaxed.sys.global.u32 [_d7],_r296;setp.eq.b64 _p93,_d8,0;@_p93 bra _L25;@_p92 bra _L23;fence.acq_rel.sys;bra.uni _L24;_L56:
-add.s64 _d133,_d117,384;ld.relaxed.gpu.global.u64 _d487,[_d133];_L58: .pragma "nounroll";setp.gt.u64 _p56,_d487,4294967295;@_p56 bra _L59;or.b64 _d134,_d487,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d133],_d487,_d134;setp.ne.b64 _p57,_d11,_d487;mov.b64 _d487,_d11;@_p57 bra _L58;_L59: mov.b64 _d136,4;atom.relaxed.gpu.global.or.b64 _d135,[_d117],_d136;
-bra.uni _L26;_L9: selp.b32 _r304,1,0,_p376;{ .reg .pred vote; setp.ne.u32 vote,_r304,0; vote.sync.ballot.b32 _r303,vote,_r120; }setp.eq.b32 _p95,_r303,0;@_p95 bra _L8;mov.b32 _r830,0;bra.uni _L60;
-_L61: setp.eq.b32 _p359,_r50,1;bar.warp.sync _r120;selp.b32 _r801,1,0,_p359;{ .reg .pred vote; setp.ne.u32 vote,_r801,0; vote.sync.ballot.b32 _r800,vote,_r120; }setp.eq.b32 _p360,_r800,0;
-selp.b32 _r879,26,8,_p360;_L62: setp.eq.b32 _p361,_r879,26;@_p361 bra _L63;bra.uni _L6;_L63: add.s32 _r830,_r830,1;setp.ge.u32 _p362,_r3,_r830;and.pred _p363,_p376,_p362;selp.b32 _r803,1,0,_p363;
-{ .reg .pred vote; setp.ne.u32 vote,_r803,0; vote.sync.ballot.b32 _r802,vote,_r120; }setp.eq.b32 _p364,_r802,0;@_p364 bra _L8;_L60: .pragma "nounroll";setp.eq.b32 _p96,_r3,_r830;
-and.pred _p97,_p376,_p96;selp.b32 _r306,1,0,_p97;{ .reg .pred vote; setp.ne.u32 vote,_r306,0; vote.sync.ballot.b32 _r305,vote,_r120; }setp.eq.b32 _p98,_r305,0;@_p98 bra _L63;add.s32 _r307,_r830,_r814;
-mul.wide.u32 _d185,_r307,32;add.s64 _d186,_d2,_d185;ld.v2.b64 {_d181,_d12},[_d186];ld.relaxed.gpu.global.v2.u64 {_d179,_d180},[_d181];add.s64 _d184,_d181,16;
-ld.relaxed.gpu.global.v2.u64 {_d182,_d183},[_d184];shr.u64 _d187,_d183,40;cvt.u32.u64 _r308,_d187;cvt.u32.u64 _r309,_d12;setp.eq.b32 _p99,_r308,_r309;@_p99 bra _L64;bra.uni _L65;_L64: mov.b32 _r318,0;
-{ .reg .pred vote; setp.ne.u32 vote,_r318,0; vote.sync.ballot.b32 _r317,vote,_r120; }setp.eq.b32 _p102,_r317,0;mov.b32 _r879,26;@_p102 bra _L66;mov.b32 _r832,32;@_p369 bra _L67;add.s32 _r319,_r120,-1;
-not.b32 _r320,_r120;and.b32 _r321,_r320,_r319;popc.b32 _r832,_r321;_L67: mov.b32 _r323,2;shfl.sync.idx.b32 _r322,_r323,_r832,31,_r120;setp.gt.u32 _p103,_r322,25;selp.b32 _r879,24,_r322,_p103;
-bra.uni _L66;_L65: mov.b32 _r311,1;{ .reg .pred vote; setp.ne.u32 vote,_r311,0; vote.sync.ballot.b32 _r310,vote,_r120; }setp.eq.b32 _p100,_r310,0;mov.b32 _r879,2;@_p100 bra _L66;mov.b32 _r831,32;
-@_p369 bra _L68;add.s32 _r312,_r120,-1;not.b32 _r313,_r120;and.b32 _r314,_r313,_r312;popc.b32 _r831,_r314;_L68: mov.b32 _r316,2;shfl.sync.idx.b32 _r315,_r316,_r831,31,_r120;setp.gt.u32 _p101,_r315,25;
-selp.b32 _r879,24,_r315,_p101;_L66: setp.ne.b32 _p104,_r879,26;@_p104 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d183; }shr.u64 _d188,_d12,48;cvt.u32.u64 _r324,_d188;and.b32 _r41,_r324,255;
-setp.ne.b32 _p105,_r2,0;mov.b32 _r834,0;@_p105 bra _L69;and.b32 _r325,_r40,32;setp.ne.b32 _p106,_r325,0;mov.b32 _r834,-1;@_p106 bra _L69;ld.b32 _r42,[_d182+240];mov.b32 _r834,0;mov.b32 _r833,_r834;
-bra.uni _L70;_L71: selp.b32 _r350,1,0,_p127;and.b32 _r351,_r46,31;shl.b32 _r352,_r350,_r351;or.b32 _r834,_r352,_r49;add.s32 _r833,_r833,4;setp.le.u32 _p128,_r833,_r41;@_p128 bra _L70;bra.uni _L69;
-_L70: .pragma "nounroll";setp.ne.b32 _p107,_r42,0;min.u32 _r43,_r41,_r833;mul.wide.u32 _d205,_r43,640;add.s64 _d190,_d182,_d205;ld.relaxed.gpu.global.u64 _d189,[_d190];add.s64 _d192,_d190,384;
-ld.relaxed.gpu.global.u64 _d191,[_d192];add.s32 _r326,_r833,1;min.u32 _r44,_r41,_r326;mul.wide.u32 _d206,_r44,640;add.s64 _d194,_d182,_d206;ld.relaxed.gpu.global.u64 _d193,[_d194];
-add.s64 _d196,_d194,384;ld.relaxed.gpu.global.u64 _d195,[_d196];add.s32 _r327,_r833,2;min.u32 _r45,_r41,_r327;mul.wide.u32 _d207,_r45,640;add.s64 _d198,_d182,_d207;
-ld.relaxed.gpu.global.u64 _d197,[_d198];add.s64 _d200,_d198,384;ld.relaxed.gpu.global.u64 _d199,[_d200];add.s32 _r328,_r833,3;min.u32 _r46,_r41,_r328;mul.wide.u32 _d208,_r46,640;
-add.s64 _d202,_d182,_d208;ld.relaxed.gpu.global.u64 _d201,[_d202];add.s64 _d204,_d202,384;ld.relaxed.gpu.global.u64 _d203,[_d204];shr.u64 _d209,_d189,32;{ .reg .b32 tmp; mov.b64 {tmp,_r329},_d189; }
-setp.lt.u64 _p108,_d191,4294967296;cvt.u32.u64 _r330,_d191;sub.s32 _r331,_r330,_r329;setp.gt.s32 _p109,_r331,-1;and.pred _p377,_p108,_p109;or.b64 _d212,_d209,4294967296;add.s64 _d211,_d190,512;
-and.pred _p110,_p107,_p377;@_p110 bra _L72;bra.uni _L73;_L72: ld.relaxed.gpu.global.u64 _d210,[_d211];setp.eq.b64 _p377,_d210,_d212;_L73: @_p377 bra _L74;bra.uni _L75;_L74:
-st.relaxed.gpu.global.u64 [_d211],_d212;_L75: setp.eq.b32 _p111,_r42,0;shr.u64 _d213,_d193,32;{ .reg .b32 tmp; mov.b64 {tmp,_r335},_d193; }setp.gt.u64 _p113,_d195,4294967295;cvt.u32.u64 _r336,_d195;
-sub.s32 _r337,_r336,_r335;setp.lt.s32 _p114,_r337,0;or.pred _p115,_p113,_p114;or.pred _p116,_p111,_p115;not.pred _p378,_p115;or.b64 _d216,_d213,4294967296;add.s64 _d215,_d194,512;@_p116 bra _L76;
-ld.relaxed.gpu.global.u64 _d214,[_d215];setp.eq.b64 _p378,_d214,_d216;_L76: not.pred _p117,_p378;@_p117 bra _L77;st.relaxed.gpu.global.u64 [_d215],_d216;_L77: shr.u64 _d217,_d197,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r341},_d197; }setp.gt.u64 _p118,_d199,4294967295;cvt.u32.u64 _r342,_d199;sub.s32 _r343,_r342,_r341;setp.lt.s32 _p119,_r343,0;or.pred _p120,_p118,_p119;
-or.pred _p121,_p111,_p120;not.pred _p379,_p120;or.b64 _d220,_d217,4294967296;add.s64 _d219,_d198,512;@_p121 bra _L78;ld.relaxed.gpu.global.u64 _d218,[_d219];setp.eq.b64 _p379,_d218,_d220;_L78:
-not.pred _p122,_p379;@_p122 bra _L79;st.relaxed.gpu.global.u64 [_d219],_d220;_L79: shr.u64 _d221,_d201,32;{ .reg .b32 tmp; mov.b64 {tmp,_r347},_d201; }setp.gt.u64 _p123,_d203,4294967295;
-cvt.u32.u64 _r348,_d203;sub.s32 _r349,_r348,_r347;setp.lt.s32 _p124,_r349,0;or.pred _p125,_p123,_p124;or.pred _p126,_p111,_p125;not.pred _p380,_p125;or.b64 _d224,_d221,4294967296;
-add.s64 _d223,_d202,512;@_p126 bra _L80;ld.relaxed.gpu.global.u64 _d222,[_d223];setp.eq.b64 _p380,_d222,_d224;_L80: not.pred _p112,_p377;selp.b32 _r332,1,0,_p112;and.b32 _r333,_r43,31;
-shl.b32 _r334,_r332,_r333;or.b32 _r47,_r334,_r834;selp.b32 _r338,1,0,_p117;and.b32 _r339,_r44,31;shl.b32 _r340,_r338,_r339;or.b32 _r48,_r340,_r47;selp.b32 _r344,1,0,_p122;and.b32 _r345,_r45,31;
-shl.b32 _r346,_r344,_r345;or.b32 _r49,_r346,_r48;not.pred _p127,_p380;@_p127 bra _L71;st.relaxed.gpu.global.u64 [_d223],_d224;bra.uni _L71;_L69: mov.b32 _r835,32;@_p369 bra _L81;
-add.s32 _r353,_r120,-1;not.b32 _r354,_r120;and.b32 _r355,_r354,_r353;popc.b32 _r835,_r355;_L81: shfl.sync.idx.b32 _r356,_r834,_r835,31,_r120;bfe.u32 _r358,_r40,5,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r358,0; vote.sync.ballot.b32 _r357,vote,_r120; }mov.b32 _r50,0;mov.b32 _r836,_r50;_L82: .pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84:
-setp.ne.b32 _p356,_r357,0;max.u32 _r50,_r878,_r50;not.pred _p357,_p1;and.pred _p1,_p356,_p357;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;bra.uni _L86;_L83: .pragma "nounroll";
-and.b32 _r359,_r836,31;shr.u32 _r360,_r356,_r359;and.b32 _r361,_r360,1;setp.ne.b32 _p129,_r361,0;not.pred _p130,_p129;@_p130 bra _L85;mul.wide.u32 _d225,_r836,640;add.s64 _d488,_d182,_d225;
-@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d227,_d488,264;ld.relaxed.gpu.global.u64 _d226,[_d227];and.b64 _d488,_d226,-2;_L88: mov.pred _p381,0;mov.b32 _r362,0;mov.b32 _r879,_r362;_L89:
-.pragma "nounroll";mov.b32 _r51,_r362;@_p105 bra _L90;ld.relaxed.gpu.global.u64 _d228,[_d488];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d228; }_L90: setp.ne.b32 _p131,_r879,0;setp.eq.b32 _p371,_r2,0;
-add.s64 _d483,_d488,520;add.s64 _d484,_d488,384;add.s64 _d485,_d488,528;@_p131 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p228,_r879,0;not.pred _p229,_p381;and.pred _p230,_p229,_p228;@_p230 bra _L93;
-bra.uni _L94;_L93: ld.b32 _r527,[_d488+240];setp.eq.b32 _p231,_r527,0;mov.pred _p381,0;mov.b32 _r879,0;@_p231 bra _L94;mov.u64 _d307,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d488];
-mov.u64 _d309,%%globaltimer;mov.b32 _r855,0;mov.pred _p384,0;add.s64 _d447,_d488,540;@_p105 bra _L95;bra.uni _L96;_L95: bar.warp.sync _r120;shfl.sync.idx.b32 _r764,_r855,_r835,31,_r120;
-mov.u64 _d445,%%globaltimer;sub.s64 _d30,_d445,_d309;setp.gt.u64 _p340,_d30,49999;and.pred _p341,_p371,_p340;@_p341 bra _L97;bra.uni _L98;_L97: atom.relaxed.gpu.global.add.u64 _d446,[_d483],_d30;_L98:
-setp.gt.u32 _p339,_r764,25;selp.b32 _r879,24,_r764,_p339;mov.pred _p381,-1;not.pred _p342,_p384;@_p342 bra _L89;mov.b32 _r766,-1;atom.relaxed.gpu.global.add.u32 _r765,[_d447],_r766;bra.uni _L89;_L92:
-mov.b32 _r879,0;mov.b32 _r837,_r879;@_p105 bra _L99;ld.acquire.gpu.global.u64 _d229,[_d484];setp.gt.u64 _p132,_d229,4294967295;cvt.u32.u64 _r363,_d229;sub.s32 _r364,_r363,_r51;
-setp.lt.s32 _p133,_r364,0;or.pred _p134,_p132,_p133;selp.b32 _r837,1,0,_p134;_L99: { .reg .pred vote; setp.ne.u32 vote,_r837,0; vote.sync.ballot.b32 _r365,vote,_r120; }setp.eq.b32 _p135,_r365,0;
-@_p135 bra _L91;mov.u64 _d230,%%globaltimer;mov.b32 _r850,26;@_p105 bra _L100;ld.relaxed.gpu.global.u64 _d232,[_d488];cvt.u32.u64 _r366,_d232;shr.u32 _r367,_r366,3;setp.ne.b32 _p136,_r367,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r368},_d232; }sub.s32 _r369,_r368,_r367;and.b32 _r370,_r369,31;setp.eq.b32 _p137,_r370,0;selp.b32 _r371,-31,0,_p137;selp.b32 _r372,_r371,0,_p136;
-add.s32 _r373,_r51,_r367;sub.s32 _r374,_r368,_r373;add.s32 _r375,_r374,_r372;setp.gt.s32 _p138,_r375,-1;@_p138 bra _L100;ld.b64 _d14,[_d488+136];ld.v2.b64 {_d15,_d16},[_d488+144];
-ld.v4.b32 {_r52,_r53,_r54,_r376},[_d488+160];mov.b64 _d234,2;atom.release.gpu.global.or.b64 _d233,[_d488],_d234;and.b64 _d235,_d233,2;setp.ne.b64 _p139,_d235,0;@_p139 bra _L100;and.b64 _d236,_d233,1;
-setp.ne.b64 _p140,_d236,0;not.pred _p141,_p140;@_p141 bra _L101;mov.u64 _d489,%%globaltimer;ld.relaxed.gpu.global.u64 _d237,[_d488];and.b64 _d238,_d237,1;setp.ne.b64 _p142,_d238,0;
-not.pred _p143,_p142;@_p143 bra _L101;bra.uni _L102;_L101: mov.b64 _d250,3;atom.acquire.gpu.global.xor.b64 _d249,[_d488],_d250;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d249; }cvt.u32.u64 _r379,_d249;
-shr.u32 _r380,_r379,3;sub.s32 _r56,_r55,_r380;shr.u64 _d251,_d249,2;and.b64 _d252,_d251,1;setp.ne.b64 _p154,_d252,0;setp.eq.b32 _p155,_r380,0;or.pred _p156,_p154,_p155;mov.b32 _r843,_r56;
-@_p156 bra _L103;bra.uni _L104;_L103: setp.eq.b32 _p187,_r843,_r56;@_p187 bra _L105;and.b32 _r76,_r54,1;setp.eq.b32 _p188,_r76,0;@_p188 bra _L106;bra.uni _L107;_L106: fence.acq_rel.gpu;bra.uni _L108;
-_L96: max.u64 _d310,_d3,_d307;sub.s64 _d28,_d310,_d307;{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d308; }ld.b64 _d29,[_d488+192];mov.pred _p384,0;mov.pred _p385,_p384;_L109: .pragma "nounroll";
-add.s64 _d311,_d488,536;ld.relaxed.gpu.global.u32 _r528,[_d311];ld.b32 _d31,[_d488+240];ld.relaxed.gpu.global.u64 _d312,[_d488];ld.acquire.gpu.global.u64 _d313,[_d484];shr.u64 _d314,_d313,32;
-setp.ne.b64 _p232,_d314,0;@_p232 bra _L110;sub.s32 _r529,_r528,_r80;{ .reg .b32 tmp; mov.b64 {tmp,_r82},_d312; }sub.s32 _r530,_r82,_r80;setp.gt.u32 _p233,_r529,_r530;@_p233 bra _L111;bra.uni _L110;
-_L111: cvt.u32.u64 _r531,_d31;add.s32 _r84,_r531,_r82;cvt.u32.u64 _r532,_d313;add.s64 _d33,_d488,160;ld.b32 _r533,[_d488+160];sub.s32 _r534,_r532,_r84;add.s32 _r85,_r534,_r533;
-setp.gt.s32 _p239,_r85,-1;@_p239 bra _L112;bra.uni _L113;_L112: mul.lo.s64 _d37,_d31,4294967304;add.s64 _d324,_d37,_d312;atom.relaxed.gpu.global.cas.b64 _d323,[_d488],_d312,_d324;
-setp.ne.b64 _p253,_d323,_d312;mov.b32 _r876,26;@_p253 bra _L114;st.relaxed.gpu.global.u32 [_d311],_r84;ld.v2.b64 {_d38,_d39},[_d488+128];ld.v2.b64 {_d40,_d41},[_d488+144];
-ld.v4.b32 {_r88,_r89,_r90,_r546},[_d33];setp.eq.b32 _p254,_r531,0;@_p254 bra _L115;add.s32 _r859,_r88,-1;setp.eq.b32 _p255,_r531,1;shl.b32 _r808,_r89,8;@_p255 bra _L116;bra.uni _L117;_L116:
-or.b32 _r547,_r808,3;prmt.b32 _r858,_r547,0,0x123U;mov.b32 _r860,0;bra.uni _L118;_L110: { .reg .b32 tmp; mov.b64 {tmp,_r81},_d313; }setp.gt.u64 _p234,_d313,111669149695;selp.b32 _r83,24,_r81,_p234;
-setp.eq.b32 _p235,_r83,0;@_p235 bra _L119;mov.b32 _r875,7;setp.eq.b32 _p236,_r83,6;@_p236 bra _L120;setp.eq.b32 _p237,_r83,10;@_p237 bra _L120;mov.b32 _r875,_r83;bra.uni _L120;_L119: mov.b32 _r875,26;
-_L120: setp.eq.b32 _p238,_r875,26;selp.b32 _r876,0,_r875,_p238;_L114: setp.eq.b32 _p326,_r876,26;setp.ne.b32 _p327,_r876,26;or.pred _p328,_p327,_p384;or.pred _p384,_p326,_p384;@_p328 bra _L121;
-mov.b32 _r755,1;atom.relaxed.gpu.global.add.u32 _r754,[_d447],_r755;mov.pred _p384,-1;_L121: or.pred _p329,_p385,_p327;selp.b32 _r855,_r876,6,_p327;@_p329 bra _L95;mov.u64 _d439,%%globaltimer;
-sub.s64 _d53,_d439,_d309;min.u64 _d440,_d28,3000;setp.gt.u64 _p330,_d440,_d53;@_p330 bra _L122;shr.u64 _d441,_d439,17;cvt.u32.u64 _r756,_d441;or.b32 _r760,_r756,1;add.s64 _d442,_d29,32;
-ld.relaxed.gpu.global.u32 _r759,[_d442];sub.s32 _r757,_r759,_r760;setp.lt.u32 _p331,_r757,3;@_p331 bra _L122;setp.ne.b32 _p332,_r759,0;@_p332 bra _L123;bra.uni _L124;_L123:
-atom.relaxed.gpu.global.cas.b32 _r758,[_d442],_r759,_r760;setp.eq.b32 _p333,_r758,_r759;@_p333 bra _L124;bra.uni _L122;_L124: ld.b64 _d54,[_d29+24];setp.eq.b64 _p334,_d54,0;mov.pred _p386,0;
-@_p334 bra _L125;ld.relaxed.sys.global.u32 _r761,[_d54];setp.ne.b32 _p386,_r761,0;_L125: setp.eq.b32 _p335,_r759,0;xor.pred _p336,_p335,_p386;not.pred _p337,_p336;@_p337 bra _L126;
-selp.b32 _r762,0,_r760,_p386;st.relaxed.gpu.global.u32 [_d442],_r762;_L126: mov.b32 _r855,10;@_p386 bra _L95;_L122: setp.ge.u64 _p385,_d53,_d28;setp.lt.u64 _p338,_d53,32001;@_p338 bra _L109;
-shr.u64 _d443,_d53,7;min.u64 _d444,_d443,4000;cvt.u32.u64 _r763,_d444;nanosleep.u32 _r763;bra.uni _L109;_L113: ld.b32 _r535,[_d488+168];and.b32 _r86,_r535,1;setp.eq.b32 _p240,_r86,0;@_p240 bra _L127;
-bra.uni _L128;_L127: ld.b64 _d34,[_d488+176];add.s64 _d315,_d34,60;ld.acquire.sys.global.u32 _r539,[_d315];prmt.b32 _r87,_r539,0,0x123U;and.b32 _r540,_r87,240;setp.ne.b32 _p243,_r540,208;
-@_p243 bra _L129;add.s64 _d320,_d34,52;ld.relaxed.sys.global.u32 _r542,[_d320];ld.b64 _d35,[_d488+248];setp.eq.b64 _p245,_d35,0;@_p245 bra _L130;ld.acquire.sys.global.u32 _r544,[_d35];
-setp.ne.b32 _p246,_r544,0;mov.b64 _d494,34359738368;@_p246 bra _L131;_L130: shr.u32 _r543,_r542,24;cvt.u16.u32 _s2,_r543;add.s16 _s10,_s2,-18;setp.lt.u16 _p247,_s10,2;@_p247 bra _L132;
-mov.b64 _d494,34359738368;setp.eq.b16 _p248,_s2,240;@_p248 bra _L131;setp.ne.b16 _p249,_s2,21;@_p249 bra _L133;bra.uni _L131;_L133: mov.b64 _d494,30064771072;bra.uni _L131;_L128:
-ld.relaxed.gpu.global.u32 _r536,[_d485];setp.eq.b32 _p241,_r536,0;@_p241 bra _L134;bra.uni _L135;_L134: mov.b32 _r538,1;atom.relaxed.gpu.global.or.b32 _r537,[_d485],_r538;setp.eq.b32 _p242,_r537,0;
-@_p242 bra _L127;bra.uni _L135;_L129: add.s32 _r541,_r87,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r541; }cvt.u16.u64 _s8,_d313;setp.eq.b16 _p244,_s7,_s8;@_p244 bra _L136;sub.s16 _s9,_s7,_s8;
-cvt.u64.u16 _d316,_s9;add.s64 _d317,_d313,_d316;and.b64 _d319,_d317,4294967295;atom.release.gpu.global.cas.b64 _d318,[_d484],_d313,_d319;bra.uni _L136;_L117: add.s32 _r860,_r531,-1;
-shl.b32 _r856,_r82,8;mov.b32 _r548,0;mov.b64 _d496,0;mov.b32 _r857,_r548;_L137: .pragma "nounroll";add.s32 _r558,_r82,_r857;add.s32 _r857,_r857,1;and.b32 _r559,_r558,_r859;mul.wide.u32 _d328,_r559,64;
-add.s64 _d325,_d38,_d328;ld.b64 _d329,[_d488+232];add.s64 _d330,_d329,_d496;ld.b64 _d331,[_d330];ld.b64 _d332,[_d330+8];ld.v2.b32 {_r560,_r561},[_d330+16];ld.b32 _r562,[_d330+24];
-setp.eq.b32 _p256,_r562,0;cvt.u32.u64 _r563,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r564},_d332; }prmt.b32 _r555,_r561,0,0x123U;prmt.b32 _r556,_r564,0,0x123U;prmt.b32 _r557,_r563,0,0x123U;
-and.b32 _r565,_r856,16776960;selp.b32 _r566,16,8,_p256;or.b32 _r567,_r566,_r565;cvt.u32.u64 _r568,_d331;{ .reg .b32 tmp; mov.b64 {tmp,_r569},_d331; }or.b32 _r570,_r808,3;prmt.b32 _r549,_r567,0,0x123U;
-prmt.b32 _r858,_r570,0,0x123U;selp.b32 _r550,0,-2147483648,_p256;st.global.v4.u32 [_d325],{_r549,_r858,_r550,_r548};add.s64 _d326,_d325,16;prmt.b32 _r551,_r569,0,0x123U;prmt.b32 _r552,_r568,0,0x123U;
-prmt.b32 _r553,_r560,0,0x123U;st.global.v4.u32 [_d326],{_r551,_r552,_r553,_r548};add.s64 _d327,_d325,32;mov.b32 _r554,134217728;st.global.v4.u32 [_d327],{_r554,_r555,_r556,_r557};
-add.s32 _r856,_r856,256;add.s64 _d496,_d496,32;setp.ne.b32 _p257,_r860,_r857;@_p257 bra _L137;_L118: add.s32 _r581,_r860,_r82;add.s32 _r582,_r860,1;setp.eq.b32 _p258,_r582,_r531;
-selp.b32 _r583,134217728,0,_p258;and.b32 _r584,_r581,_r859;mul.wide.u32 _d336,_r584,64;add.s64 _d333,_d38,_d336;ld.b64 _d337,[_d488+232];mul.wide.u32 _d338,_r860,32;add.s64 _d339,_d337,_d338;
-ld.b64 _d340,[_d339];ld.b64 _d341,[_d339+8];ld.v2.b32 {_r585,_r586},[_d339+16];ld.b32 _r587,[_d339+24];setp.eq.b32 _p259,_r587,0;cvt.u32.u64 _r588,_d341;{ .reg .b32 tmp; mov.b64 {tmp,_r589},_d341; }
-prmt.b32 _r578,_r586,0,0x123U;prmt.b32 _r579,_r589,0,0x123U;prmt.b32 _r580,_r588,0,0x123U;shl.b32 _r590,_r581,8;and.b32 _r591,_r590,16776960;selp.b32 _r592,16,8,_p259;or.b32 _r593,_r592,_r591;
-cvt.u32.u64 _r594,_d340;{ .reg .b32 tmp; mov.b64 {tmp,_r595},_d340; }prmt.b32 _r571,_r593,0,0x123U;or.b32 _r596,_r583,-2147483648;selp.b32 _r572,_r583,_r596,_p259;mov.b32 _r573,0;
-st.global.v4.u32 [_d333],{_r571,_r858,_r572,_r573};add.s64 _d334,_d333,16;prmt.b32 _r574,_r595,0,0x123U;prmt.b32 _r575,_r594,0,0x123U;prmt.b32 _r576,_r585,0,0x123U;
-st.global.v4.u32 [_d334],{_r574,_r575,_r576,_r573};add.s64 _d335,_d333,32;mov.b32 _r577,134217728;st.global.v4.u32 [_d335],{_r577,_r578,_r579,_r580};_L115: shr.u64 _d32,_d312,32;
-and.b64 _d42,_d312,4294967295;setp.eq.b64 _p260,_d42,0;and.b32 _r809,_r90,1;cvt.u32.u64 _r810,_d32;add.s32 _r811,_r82,32;@_p260 bra _L138;setp.ne.b32 _p261,_r809,0;not.pred _p262,_p261;
-@_p262 bra _L139;bra.uni _L140;_L139: fence.acq_rel.gpu;bra.uni _L141;_L138: and.b64 _d342,_d312,-4294967296;add.s64 _d43,_d342,_d37;or.b64 _d344,_d43,1;
-atom.relaxed.gpu.global.cas.b64 _d343,[_d488],_d43,_d344;setp.eq.b32 _p263,_r809,0;@_p263 bra _L142;bra.uni _L143;_L142: fence.acq_rel.gpu;bra.uni _L144;_L140: fence.acq_rel.sys;bra.uni _L141;_L143:
-fence.acq_rel.sys;_L144: setp.ne.b64 _p264,_d343,_d43;@_p264 bra _L141;neg.s32 _r736,_r531;and.b32 _r737,_r736,31;mov.b32 _r738,-1;shr.u32 _r739,_r738,_r737;cvt.u64.u32 _d423,_r739;
-and.b32 _r740,_r810,31;shl.b64 _d424,_d423,_r740;shr.u64 _d429,_d424,32;add.s32 _r741,_r88,-1;and.b32 _r742,_r741,_r82;shr.u32 _r743,_r742,5;mul.wide.u32 _d425,_r743,8;add.s64 _d421,_d39,_d425;
-and.b64 _d422,_d424,4294967295;atom.relaxed.gpu.global.xor.b64 _d420,[_d421],_d422;setp.lt.u32 _p321,_r531,2;setp.eq.b64 _p322,_d429,0;or.pred _p323,_p321,_p322;@_p323 bra _L145;
-and.b32 _r744,_r741,_r811;shr.u32 _r745,_r744,5;mul.wide.u32 _d426,_r745,8;add.s64 _d428,_d39,_d426;atom.relaxed.gpu.global.xor.b64 _d427,[_d428],_d429;_L145:
-{ .reg .b32 tmp; mov.b64 {tmp,_r747},_d43; }and.b32 _r748,_r747,65535;prmt.b32 _r746,_r748,0,0x123U;st.relaxed.sys.global.u32 [_d40],_r746;setp.eq.b64 _p324,_d41,0;@_p324 bra _L146;@_p263 bra _L147;
-bra.uni _L148;_L147: fence.acq_rel.gpu;bra.uni _L149;_L141: neg.s32 _r597,_r531;and.b32 _r598,_r597,31;mov.b32 _r599,-1;shr.u32 _r600,_r599,_r598;cvt.u64.u32 _d348,_r600;and.b32 _r601,_r810,31;
-shl.b64 _d44,_d348,_r601;shr.u64 _d45,_d44,32;add.s32 _r602,_r88,-1;and.b32 _r603,_r602,_r82;shr.u32 _r604,_r603,5;mul.wide.u32 _d349,_r604,8;add.s64 _d346,_d39,_d349;and.b64 _d347,_d44,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d345,[_d346],_d347;setp.lt.u32 _p265,_r531,2;setp.eq.b64 _p266,_d45,0;or.pred _p267,_p265,_p266;and.b32 _r605,_r602,_r811;shr.u32 _r606,_r605,5;
-mul.wide.u32 _d350,_r606,8;add.s64 _d358,_d39,_d350;mov.b32 _r861,0;@_p267 bra _L150;atom.relaxed.gpu.global.xor.b64 _d351,[_d358],_d45;{ .reg .b32 tmp; mov.b64 {tmp,_r861},_d351; }_L150:
-shr.u64 _d352,_d345,32;and.b64 _d353,_d352,_d44;setp.ne.b64 _p268,_d353,0;@_p268 bra _L151;bra.uni _L152;_L151: shl.b64 _d354,_d353,32;not.b64 _d356,_d354;
-atom.relaxed.gpu.global.and.b64 _d355,[_d346],_d356;_L152: cvt.u32.u64 _r607,_d45;and.b32 _r91,_r861,_r607;setp.eq.b32 _p269,_r91,0;@_p269 bra _L153;cvt.u64.u32 _d360,_r91;shl.b64 _d361,_d360,32;
-not.b64 _d359,_d361;atom.relaxed.gpu.global.and.b64 _d357,[_d358],_d359;bra.uni _L153;_L132: mov.b64 _d494,38654705664;_L131: ld.relaxed.gpu.global.u64 _d495,[_d484];_L154: .pragma "nounroll";
-setp.gt.u64 _p250,_d495,4294967295;@_p250 bra _L136;or.b64 _d321,_d495,_d494;atom.release.gpu.global.cas.b64 _d36,[_d484],_d495,_d321;setp.eq.b64 _p251,_d36,_d495;mov.b64 _d495,_d36;@_p251 bra _L136;
-bra.uni _L154;_L136: @_p240 bra _L135;mov.b32 _r545,0;st.relaxed.gpu.global.u32 [_d485],_r545;_L135: and.b64 _d322,_d312,4294967288;setp.eq.b64 _p252,_d322,0;mov.b32 _r874,26;@_p252 bra _L155;_L153:
-ld.b64 _d46,[_d488+136];ld.v2.b64 {_d47,_d48},[_d488+144];ld.v4.b32 {_r92,_r93,_r94,_r608},[_d33];mov.b64 _d363,2;atom.release.gpu.global.or.b64 _d362,[_d488],_d363;and.b64 _d364,_d362,2;
-setp.ne.b64 _p270,_d364,0;mov.b32 _r874,26;@_p270 bra _L155;and.b64 _d365,_d362,1;setp.ne.b64 _p271,_d365,0;not.pred _p272,_p271;@_p272 bra _L156;mov.u64 _d497,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d366,[_d488];and.b64 _d367,_d366,1;setp.ne.b64 _p273,_d367,0;not.pred _p274,_p273;@_p274 bra _L156;bra.uni _L157;_L156: mov.b64 _d379,3;
-atom.acquire.gpu.global.xor.b64 _d378,[_d488],_d379;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d378; }cvt.u32.u64 _r611,_d378;shr.u32 _r612,_r611,3;sub.s32 _r96,_r95,_r612;shr.u64 _d380,_d378,2;
-and.b64 _d381,_d380,1;setp.ne.b64 _p285,_d381,0;setp.eq.b32 _p286,_r612,0;or.pred _p287,_p285,_p286;mov.b32 _r867,_r96;@_p287 bra _L158;bra.uni _L159;_L158: setp.eq.b32 _p318,_r867,_r96;
-@_p318 bra _L160;and.b32 _r116,_r94,1;setp.eq.b32 _p319,_r116,0;@_p319 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L164: setp.lt.s32 _p317,_r865,0;@_p317 bra _L159;bra.uni _L158;
-_L159: .pragma "nounroll";add.s32 _r98,_r92,-1;and.b32 _r613,_r867,_r98;shr.u32 _r614,_r613,5;mul.wide.u32 _d398,_r614,8;add.s64 _d383,_d46,_d398;ld.relaxed.gpu.global.u64 _d382,[_d383];
-add.s32 _r615,_r867,32;and.b32 _r616,_r615,_r98;shr.u32 _r617,_r616,5;mul.wide.u32 _d399,_r617,8;add.s64 _d385,_d46,_d399;ld.relaxed.gpu.global.u64 _d384,[_d385];add.s32 _r618,_r867,64;
-and.b32 _r619,_r618,_r98;shr.u32 _r620,_r619,5;mul.wide.u32 _d400,_r620,8;add.s64 _d387,_d46,_d400;ld.relaxed.gpu.global.u64 _d386,[_d387];add.s32 _r621,_r867,96;and.b32 _r622,_r621,_r98;
-shr.u32 _r623,_r622,5;mul.wide.u32 _d401,_r623,8;add.s64 _d389,_d46,_d401;ld.relaxed.gpu.global.u64 _d388,[_d389];add.s32 _r624,_r867,128;and.b32 _r625,_r624,_r98;shr.u32 _r626,_r625,5;
-mul.wide.u32 _d402,_r626,8;add.s64 _d391,_d46,_d402;ld.relaxed.gpu.global.u64 _d390,[_d391];add.s32 _r627,_r867,160;and.b32 _r628,_r627,_r98;shr.u32 _r629,_r628,5;mul.wide.u32 _d403,_r629,8;
-add.s64 _d393,_d46,_d403;ld.relaxed.gpu.global.u64 _d392,[_d393];add.s32 _r630,_r867,192;and.b32 _r631,_r630,_r98;shr.u32 _r632,_r631,5;mul.wide.u32 _d404,_r632,8;add.s64 _d395,_d46,_d404;
-ld.relaxed.gpu.global.u64 _d394,[_d395];add.s32 _r633,_r867,224;and.b32 _r634,_r633,_r98;shr.u32 _r635,_r634,5;mul.wide.u32 _d405,_r635,8;add.s64 _d397,_d46,_d405;
-ld.relaxed.gpu.global.u64 _d396,[_d397];cvt.u32.u64 _r636,_d382;max.u32 _r106,_r92,32;and.b32 _r637,_r867,_r106;setp.ne.b32 _p288,_r637,0;selp.b32 _r638,-1,0,_p288;xor.b32 _r639,_r636,_r638;
-and.b32 _r640,_r867,31;shr.u32 _r641,_r639,_r640;not.b32 _r107,_r641;setp.eq.b32 _p289,_r107,0;mov.b32 _r863,32;@_p289 bra _L165;add.s32 _r642,_r107,-1;not.b32 _r643,_r107;and.b32 _r644,_r643,_r642;
-popc.b32 _r863,_r644;_L165: and.b32 _r105,_r867,-32;add.s32 _r867,_r863,_r867;sub.s32 _r645,_r867,_r105;add.s32 _r646,_r645,-32;setp.lt.s32 _p290,_r646,0;@_p290 bra _L166;cvt.u32.u64 _r647,_d384;
-and.b32 _r648,_r867,_r106;setp.ne.b32 _p291,_r648,0;selp.b32 _r649,-1,0,_p291;xor.b32 _r650,_r647,_r649;and.b32 _r651,_r867,31;shr.u32 _r652,_r650,_r651;not.b32 _r109,_r652;setp.eq.b32 _p292,_r109,0;
-mov.b32 _r866,32;@_p292 bra _L167;add.s32 _r653,_r109,-1;not.b32 _r654,_r109;and.b32 _r655,_r654,_r653;popc.b32 _r866,_r655;_L167: add.s32 _r867,_r866,_r867;_L166: sub.s32 _r656,_r867,_r105;
-add.s32 _r657,_r656,-64;setp.lt.s32 _p293,_r657,0;@_p293 bra _L168;cvt.u32.u64 _r99,_d386;and.b32 _r658,_r867,_r106;setp.ne.b32 _p294,_r658,0;selp.b32 _r659,-1,0,_p294;xor.b32 _r660,_r99,_r659;
-and.b32 _r661,_r867,31;shr.u32 _r662,_r660,_r661;not.b32 _r110,_r662;setp.eq.b32 _p295,_r110,0;mov.b32 _r868,32;@_p295 bra _L169;add.s32 _r663,_r110,-1;not.b32 _r664,_r110;and.b32 _r665,_r664,_r663;
-popc.b32 _r868,_r665;_L169: add.s32 _r867,_r868,_r867;_L168: sub.s32 _r666,_r867,_r105;add.s32 _r667,_r666,-96;setp.lt.s32 _p296,_r667,0;@_p296 bra _L170;cvt.u32.u64 _r100,_d388;
-and.b32 _r668,_r867,_r106;setp.ne.b32 _p297,_r668,0;selp.b32 _r669,-1,0,_p297;xor.b32 _r670,_r100,_r669;and.b32 _r671,_r867,31;shr.u32 _r672,_r670,_r671;not.b32 _r111,_r672;setp.eq.b32 _p298,_r111,0;
-mov.b32 _r869,32;@_p298 bra _L171;add.s32 _r673,_r111,-1;not.b32 _r674,_r111;and.b32 _r675,_r674,_r673;popc.b32 _r869,_r675;_L171: add.s32 _r867,_r869,_r867;_L170: sub.s32 _r676,_r867,_r105;
-add.s32 _r677,_r676,-128;setp.lt.s32 _p299,_r677,0;@_p299 bra _L172;cvt.u32.u64 _r101,_d390;and.b32 _r678,_r867,_r106;setp.ne.b32 _p300,_r678,0;selp.b32 _r679,-1,0,_p300;xor.b32 _r680,_r101,_r679;
-and.b32 _r681,_r867,31;shr.u32 _r682,_r680,_r681;not.b32 _r112,_r682;setp.eq.b32 _p301,_r112,0;mov.b32 _r870,32;@_p301 bra _L173;add.s32 _r683,_r112,-1;not.b32 _r684,_r112;and.b32 _r685,_r684,_r683;
-popc.b32 _r870,_r685;_L173: add.s32 _r867,_r870,_r867;_L172: sub.s32 _r686,_r867,_r105;add.s32 _r687,_r686,-160;setp.lt.s32 _p302,_r687,0;@_p302 bra _L174;cvt.u32.u64 _r102,_d392;
-and.b32 _r688,_r867,_r106;setp.ne.b32 _p303,_r688,0;selp.b32 _r689,-1,0,_p303;xor.b32 _r690,_r102,_r689;and.b32 _r691,_r867,31;shr.u32 _r692,_r690,_r691;not.b32 _r113,_r692;setp.eq.b32 _p304,_r113,0;
-mov.b32 _r871,32;@_p304 bra _L175;add.s32 _r693,_r113,-1;not.b32 _r694,_r113;and.b32 _r695,_r694,_r693;popc.b32 _r871,_r695;_L175: add.s32 _r867,_r871,_r867;_L174: sub.s32 _r696,_r867,_r105;
-add.s32 _r697,_r696,-192;setp.lt.s32 _p305,_r697,0;@_p305 bra _L176;cvt.u32.u64 _r103,_d394;and.b32 _r698,_r867,_r106;setp.ne.b32 _p306,_r698,0;selp.b32 _r699,-1,0,_p306;xor.b32 _r700,_r103,_r699;
-and.b32 _r701,_r867,31;shr.u32 _r702,_r700,_r701;not.b32 _r114,_r702;setp.eq.b32 _p307,_r114,0;mov.b32 _r872,32;@_p307 bra _L177;add.s32 _r703,_r114,-1;not.b32 _r704,_r114;and.b32 _r705,_r704,_r703;
-popc.b32 _r872,_r705;_L177: add.s32 _r867,_r872,_r867;_L176: sub.s32 _r706,_r867,_r105;add.s32 _r707,_r706,-224;setp.lt.s32 _p308,_r707,0;@_p308 bra _L178;cvt.u32.u64 _r104,_d396;
-and.b32 _r708,_r867,_r106;setp.ne.b32 _p309,_r708,0;selp.b32 _r709,-1,0,_p309;xor.b32 _r710,_r104,_r709;and.b32 _r711,_r867,31;shr.u32 _r712,_r710,_r711;not.b32 _r115,_r712;setp.eq.b32 _p310,_r115,0;
-mov.b32 _r873,32;@_p310 bra _L179;add.s32 _r713,_r115,-1;not.b32 _r714,_r115;and.b32 _r715,_r714,_r713;popc.b32 _r873,_r715;_L179: add.s32 _r867,_r873,_r867;_L178: add.s32 _r716,_r105,256;
-setp.ne.b32 _p311,_r867,_r716;sub.s32 _r865,_r867,_r95;setp.lt.s32 _p312,_r865,0;and.pred _p313,_p311,_p312;@_p313 bra _L180;bra.uni _L164;_L180: and.b32 _r717,_r867,31;or.b32 _r718,_r717,32;
-mov.b64 _d409,1;shl.b64 _d408,_d409,_r718;and.b32 _r719,_r867,_r98;shr.u32 _r720,_r719,5;mul.wide.u32 _d410,_r720,8;add.s64 _d407,_d46,_d410;atom.relaxed.gpu.global.or.b64 _d406,[_d407],_d408;
-and.b32 _r721,_r867,_r106;setp.ne.b32 _p314,_r721,0;cvt.u32.u64 _r722,_d406;selp.b32 _r723,-1,0,_p314;xor.b32 _r724,_r722,_r723;shr.u32 _r725,_r724,_r717;not.b32 _r108,_r725;setp.eq.b32 _p315,_r108,0;
-mov.b32 _r864,32;@_p315 bra _L181;add.s32 _r726,_r108,-1;not.b32 _r727,_r108;and.b32 _r728,_r727,_r726;popc.b32 _r864,_r728;_L181: setp.eq.b32 _p316,_r864,0;@_p316 bra _L158;add.s32 _r867,_r864,_r867;
-sub.s32 _r865,_r867,_r95;bra.uni _L164;_L157: mov.b32 _r862,0;bra.uni _L182;_L183: ld.relaxed.gpu.global.u64 _d373,[_d488];and.b64 _d374,_d373,1;setp.ne.b64 _p278,_d374,0;not.pred _p279,_p278;
-@_p279 bra _L156;_L182: .pragma "nounroll";mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d497;ld.b64 _d368,[_d488+192];ld.b64 _d369,[_d368];shr.u64 _d370,_d369,3;setp.le.u64 _p275,_d50,_d370;
-@_p275 bra _L184;add.s32 _r862,_r862,1;setp.eq.b32 _p276,_r862,8;mov.b64 _d497,_d49;@_p276 bra _L185;_L184: setp.gt.u64 _p277,_d50,32000;@_p277 bra _L186;bra.uni _L183;_L186: shr.u64 _d371,_d50,7;
-min.u64 _d372,_d371,4000;cvt.u32.u64 _r609,_d372;nanosleep.u32 _r609;bra.uni _L183;_L162: fence.acq_rel.sys;_L163: and.b32 _r730,_r867,65535;prmt.b32 _r729,_r730,0,0x123U;
-st.relaxed.sys.global.u32 [_d47],_r729;setp.eq.b64 _p320,_d48,0;@_p320 bra _L160;@_p319 bra _L187;bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L188: fence.acq_rel.sys;_L189:
-shr.u32 _r731,_r729,8;prmt.b32 _r732,_r93,0,0x123U;shr.u32 _r733,_r732,8;cvt.u64.u32 _d412,_r733;shl.b64 _d413,_d412,32;cvt.u64.u32 _d414,_r731;or.b64 _d411,_d413,_d414;
-st.mmio.relaxed.sys.global.u64 [_d48],_d411;_L160: sub.s32 _r735,_r867,_r96;mul.wide.u32 _d417,_r735,8;not.b64 _d418,_d417;mov.u32 _r734,%%lanemask_lt; shr.u32 _r734,_r734,31;cvt.u64.u32 _d419,_r734;
-or.b64 _d416,_d419,_d418;atom.release.gpu.global.add.u64 _d415,[_d488],_d416;bra.uni _L155;_L185: ld.relaxed.gpu.global.u64 _d498,[_d484];_L190: .pragma "nounroll";shr.u64 _d51,_d498,32;
-setp.ne.b64 _p280,_d51,0;@_p280 bra _L191;or.b64 _d375,_d498,25769803776;atom.release.gpu.global.cas.b64 _d52,[_d484],_d498,_d375;setp.eq.b64 _p284,_d52,_d498;mov.b32 _r874,6;mov.b64 _d498,_d52;
-@_p284 bra _L192;bra.uni _L190;_L148: fence.acq_rel.sys;_L149: shr.u32 _r749,_r746,8;prmt.b32 _r750,_r89,0,0x123U;shr.u32 _r751,_r750,8;cvt.u64.u32 _d431,_r751;shl.b64 _d432,_d431,32;
-cvt.u64.u32 _d433,_r749;or.b64 _d430,_d432,_d433;st.mmio.relaxed.sys.global.u64 [_d41],_d430;_L146: shl.b64 _d436,_d31,3;not.b64 _d437,_d436;mov.u32 _r752,%%lanemask_lt; shr.u32 _r752,_r752,31;
-cvt.u64.u32 _d438,_r752;or.b64 _d435,_d438,_d437;atom.release.gpu.global.add.u64 _d434,[_d488],_d435;mov.b32 _r874,26;bra.uni _L155;_L191: cvt.u32.u64 _r610,_d51;setp.gt.u64 _p281,_d498,111669149695;
-selp.b32 _r97,24,_r610,_p281;mov.b32 _r874,7;setp.eq.b32 _p282,_r97,6;@_p282 bra _L192;setp.eq.b32 _p283,_r97,10;@_p283 bra _L192;mov.b32 _r874,_r97;_L192: mov.b64 _d377,4;
-atom.relaxed.gpu.global.or.b64 _d376,[_d488],_d377;_L155: selp.b32 _r753,0,26,_p239;setp.eq.b32 _p325,_r874,26;selp.b32 _r876,_r753,_r874,_p325;bra.uni _L114;_L193: setp.lt.s32 _p186,_r841,0;
-@_p186 bra _L104;bra.uni _L103;_L104: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r381,_r843,_r58;shr.u32 _r382,_r381,5;mul.wide.u32 _d269,_r382,8;add.s64 _d254,_d14,_d269;
-ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r383,_r843,32;and.b32 _r384,_r383,_r58;shr.u32 _r385,_r384,5;mul.wide.u32 _d270,_r385,8;add.s64 _d256,_d14,_d270;
-ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r386,_r843,64;and.b32 _r387,_r386,_r58;shr.u32 _r388,_r387,5;mul.wide.u32 _d271,_r388,8;add.s64 _d258,_d14,_d271;
-ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r389,_r843,96;and.b32 _r390,_r389,_r58;shr.u32 _r391,_r390,5;mul.wide.u32 _d272,_r391,8;add.s64 _d260,_d14,_d272;
-ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r392,_r843,128;and.b32 _r393,_r392,_r58;shr.u32 _r394,_r393,5;mul.wide.u32 _d273,_r394,8;add.s64 _d262,_d14,_d273;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r395,_r843,160;and.b32 _r396,_r395,_r58;shr.u32 _r397,_r396,5;mul.wide.u32 _d274,_r397,8;add.s64 _d264,_d14,_d274;
-ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r398,_r843,192;and.b32 _r399,_r398,_r58;shr.u32 _r400,_r399,5;mul.wide.u32 _d275,_r400,8;add.s64 _d266,_d14,_d275;
-ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r401,_r843,224;and.b32 _r402,_r401,_r58;shr.u32 _r403,_r402,5;mul.wide.u32 _d276,_r403,8;add.s64 _d268,_d14,_d276;
-ld.relaxed.gpu.global.u64 _d267,[_d268];cvt.u32.u64 _r404,_d253;max.u32 _r66,_r52,32;and.b32 _r405,_r843,_r66;setp.ne.b32 _p157,_r405,0;selp.b32 _r406,-1,0,_p157;xor.b32 _r407,_r404,_r406;
-and.b32 _r408,_r843,31;shr.u32 _r409,_r407,_r408;not.b32 _r67,_r409;setp.eq.b32 _p158,_r67,0;mov.b32 _r839,32;@_p158 bra _L194;add.s32 _r410,_r67,-1;not.b32 _r411,_r67;and.b32 _r412,_r411,_r410;
-popc.b32 _r839,_r412;_L194: and.b32 _r65,_r843,-32;add.s32 _r843,_r839,_r843;sub.s32 _r413,_r843,_r65;add.s32 _r414,_r413,-32;setp.lt.s32 _p159,_r414,0;@_p159 bra _L195;cvt.u32.u64 _r415,_d255;
-and.b32 _r416,_r843,_r66;setp.ne.b32 _p160,_r416,0;selp.b32 _r417,-1,0,_p160;xor.b32 _r418,_r415,_r417;and.b32 _r419,_r843,31;shr.u32 _r420,_r418,_r419;not.b32 _r69,_r420;setp.eq.b32 _p161,_r69,0;
-mov.b32 _r842,32;@_p161 bra _L196;add.s32 _r421,_r69,-1;not.b32 _r422,_r69;and.b32 _r423,_r422,_r421;popc.b32 _r842,_r423;_L196: add.s32 _r843,_r842,_r843;_L195: sub.s32 _r424,_r843,_r65;
-add.s32 _r425,_r424,-64;setp.lt.s32 _p162,_r425,0;@_p162 bra _L197;cvt.u32.u64 _r59,_d257;and.b32 _r426,_r843,_r66;setp.ne.b32 _p163,_r426,0;selp.b32 _r427,-1,0,_p163;xor.b32 _r428,_r59,_r427;
-and.b32 _r429,_r843,31;shr.u32 _r430,_r428,_r429;not.b32 _r70,_r430;setp.eq.b32 _p164,_r70,0;mov.b32 _r844,32;@_p164 bra _L198;add.s32 _r431,_r70,-1;not.b32 _r432,_r70;and.b32 _r433,_r432,_r431;
-popc.b32 _r844,_r433;_L198: add.s32 _r843,_r844,_r843;_L197: sub.s32 _r434,_r843,_r65;add.s32 _r435,_r434,-96;setp.lt.s32 _p165,_r435,0;@_p165 bra _L199;cvt.u32.u64 _r60,_d259;
-and.b32 _r436,_r843,_r66;setp.ne.b32 _p166,_r436,0;selp.b32 _r437,-1,0,_p166;xor.b32 _r438,_r60,_r437;and.b32 _r439,_r843,31;shr.u32 _r440,_r438,_r439;not.b32 _r71,_r440;setp.eq.b32 _p167,_r71,0;
-mov.b32 _r845,32;@_p167 bra _L200;add.s32 _r441,_r71,-1;not.b32 _r442,_r71;and.b32 _r443,_r442,_r441;popc.b32 _r845,_r443;_L200: add.s32 _r843,_r845,_r843;_L199: sub.s32 _r444,_r843,_r65;
-add.s32 _r445,_r444,-128;setp.lt.s32 _p168,_r445,0;@_p168 bra _L201;cvt.u32.u64 _r61,_d261;and.b32 _r446,_r843,_r66;setp.ne.b32 _p169,_r446,0;selp.b32 _r447,-1,0,_p169;xor.b32 _r448,_r61,_r447;
-and.b32 _r449,_r843,31;shr.u32 _r450,_r448,_r449;not.b32 _r72,_r450;setp.eq.b32 _p170,_r72,0;mov.b32 _r846,32;@_p170 bra _L202;add.s32 _r451,_r72,-1;not.b32 _r452,_r72;and.b32 _r453,_r452,_r451;
-popc.b32 _r846,_r453;_L202: add.s32 _r843,_r846,_r843;_L201: sub.s32 _r454,_r843,_r65;add.s32 _r455,_r454,-160;setp.lt.s32 _p171,_r455,0;@_p171 bra _L203;cvt.u32.u64 _r62,_d263;
-and.b32 _r456,_r843,_r66;setp.ne.b32 _p172,_r456,0;selp.b32 _r457,-1,0,_p172;xor.b32 _r458,_r62,_r457;and.b32 _r459,_r843,31;shr.u32 _r460,_r458,_r459;not.b32 _r73,_r460;setp.eq.b32 _p173,_r73,0;
-mov.b32 _r847,32;@_p173 bra _L204;add.s32 _r461,_r73,-1;not.b32 _r462,_r73;and.b32 _r463,_r462,_r461;popc.b32 _r847,_r463;_L204: add.s32 _r843,_r847,_r843;_L203: sub.s32 _r464,_r843,_r65;
-add.s32 _r465,_r464,-192;setp.lt.s32 _p174,_r465,0;@_p174 bra _L205;cvt.u32.u64 _r63,_d265;and.b32 _r466,_r843,_r66;setp.ne.b32 _p175,_r466,0;selp.b32 _r467,-1,0,_p175;xor.b32 _r468,_r63,_r467;
-and.b32 _r469,_r843,31;shr.u32 _r470,_r468,_r469;not.b32 _r74,_r470;setp.eq.b32 _p176,_r74,0;mov.b32 _r848,32;@_p176 bra _L206;add.s32 _r471,_r74,-1;not.b32 _r472,_r74;and.b32 _r473,_r472,_r471;
-popc.b32 _r848,_r473;_L206: add.s32 _r843,_r848,_r843;_L205: sub.s32 _r474,_r843,_r65;add.s32 _r475,_r474,-224;setp.lt.s32 _p177,_r475,0;@_p177 bra _L207;cvt.u32.u64 _r64,_d267;
-and.b32 _r476,_r843,_r66;setp.ne.b32 _p178,_r476,0;selp.b32 _r477,-1,0,_p178;xor.b32 _r478,_r64,_r477;and.b32 _r479,_r843,31;shr.u32 _r480,_r478,_r479;not.b32 _r75,_r480;setp.eq.b32 _p179,_r75,0;
-mov.b32 _r849,32;@_p179 bra _L208;add.s32 _r481,_r75,-1;not.b32 _r482,_r75;and.b32 _r483,_r482,_r481;popc.b32 _r849,_r483;_L208: add.s32 _r843,_r849,_r843;_L207: add.s32 _r484,_r65,256;
-setp.ne.b32 _p180,_r843,_r484;sub.s32 _r841,_r843,_r55;setp.lt.s32 _p181,_r841,0;and.pred _p182,_p180,_p181;@_p182 bra _L209;bra.uni _L193;_L209: and.b32 _r485,_r843,31;or.b32 _r486,_r485,32;
-mov.b64 _d280,1;shl.b64 _d279,_d280,_r486;and.b32 _r487,_r843,_r58;shr.u32 _r488,_r487,5;mul.wide.u32 _d281,_r488,8;add.s64 _d278,_d14,_d281;atom.relaxed.gpu.global.or.b64 _d277,[_d278],_d279;
-and.b32 _r489,_r843,_r66;setp.ne.b32 _p183,_r489,0;cvt.u32.u64 _r490,_d277;selp.b32 _r491,-1,0,_p183;xor.b32 _r492,_r490,_r491;shr.u32 _r493,_r492,_r485;not.b32 _r68,_r493;setp.eq.b32 _p184,_r68,0;
-mov.b32 _r840,32;@_p184 bra _L210;add.s32 _r494,_r68,-1;not.b32 _r495,_r68;and.b32 _r496,_r495,_r494;popc.b32 _r840,_r496;_L210: setp.eq.b32 _p185,_r840,0;@_p185 bra _L103;add.s32 _r843,_r840,_r843;
-sub.s32 _r841,_r843,_r55;bra.uni _L193;_L102: mov.b32 _r838,0;bra.uni _L211;_L212: ld.relaxed.gpu.global.u64 _d244,[_d488];and.b64 _d245,_d244,1;setp.ne.b64 _p147,_d245,0;not.pred _p148,_p147;
-@_p148 bra _L101;_L211: .pragma "nounroll";mov.u64 _d17,%%globaltimer;sub.s64 _d18,_d17,_d489;ld.b64 _d239,[_d488+192];ld.b64 _d240,[_d239];shr.u64 _d241,_d240,3;setp.le.u64 _p144,_d18,_d241;
-@_p144 bra _L213;add.s32 _r838,_r838,1;setp.eq.b32 _p145,_r838,8;mov.b64 _d489,_d17;@_p145 bra _L214;_L213: setp.gt.u64 _p146,_d18,32000;@_p146 bra _L215;bra.uni _L212;_L215: shr.u64 _d242,_d18,7;
-min.u64 _d243,_d242,4000;cvt.u32.u64 _r377,_d243;nanosleep.u32 _r377;bra.uni _L212;_L107: fence.acq_rel.sys;_L108: and.b32 _r498,_r843,65535;prmt.b32 _r497,_r498,0,0x123U;
-st.relaxed.sys.global.u32 [_d15],_r497;setp.eq.b64 _p189,_d16,0;@_p189 bra _L105;@_p188 bra _L216;bra.uni _L217;_L216: fence.acq_rel.gpu;bra.uni _L218;_L217: fence.acq_rel.sys;_L218:
-shr.u32 _r499,_r497,8;prmt.b32 _r500,_r53,0,0x123U;shr.u32 _r501,_r500,8;cvt.u64.u32 _d283,_r501;shl.b64 _d284,_d283,32;cvt.u64.u32 _d285,_r499;or.b64 _d282,_d284,_d285;
-st.mmio.relaxed.sys.global.u64 [_d16],_d282;_L105: sub.s32 _r503,_r843,_r56;mul.wide.u32 _d288,_r503,8;not.b64 _d289,_d288;mov.u32 _r502,%%lanemask_lt; shr.u32 _r502,_r502,31;cvt.u64.u32 _d290,_r502;
-or.b64 _d287,_d290,_d289;atom.release.gpu.global.add.u64 _d286,[_d488],_d287;_L100: mov.u64 _d291,%%globaltimer;mov.b32 _r851,0;@_p105 bra _L219;bra.uni _L220;_L219: bar.warp.sync _r120;
-shfl.sync.idx.b32 _r526,_r851,_r835,31,_r120;setp.gt.u32 _p225,_r526,25;selp.b32 _r879,24,_r526,_p225;mov.u64 _d305,%%globaltimer;sub.s64 _d22,_d305,_d291;setp.gt.u64 _p226,_d22,49999;
-and.pred _p227,_p371,_p226;@_p227 bra _L221;bra.uni _L91;_L221: atom.relaxed.gpu.global.add.u64 _d306,[_d483],_d22;bra.uni _L91;_L220: max.u64 _d231,_d3,_d230;sub.s64 _d13,_d231,_d230;
-ld.b64 _d21,[_d488+192];mov.pred _p382,0;_L222: .pragma "nounroll";setp.ne.b32 _p190,_r850,26;mov.b32 _r854,_r850;@_p190 bra _L223;ld.acquire.gpu.global.u64 _d493,[_d484];
-setp.gt.u64 _p191,_d493,4294967295;cvt.u32.u64 _r504,_d493;sub.s32 _r852,_r504,_r51;setp.gt.s32 _p192,_r852,-1;or.pred _p193,_p191,_p192;@_p193 bra _L224;ld.b32 _r505,[_d488+168];and.b32 _r77,_r505,1;
-setp.eq.b32 _p194,_r77,0;@_p194 bra _L225;bra.uni _L226;_L225: ld.b64 _d23,[_d488+176];add.s64 _d292,_d23,60;ld.acquire.sys.global.u32 _r509,[_d292];prmt.b32 _r78,_r509,0,0x123U;
-and.b32 _r510,_r78,240;setp.ne.b32 _p197,_r510,208;@_p197 bra _L227;add.s64 _d297,_d23,52;ld.relaxed.sys.global.u32 _r512,[_d297];ld.b64 _d24,[_d488+248];setp.eq.b64 _p199,_d24,0;@_p199 bra _L228;
-ld.acquire.sys.global.u32 _r514,[_d24];setp.ne.b32 _p200,_r514,0;mov.b64 _d491,34359738368;@_p200 bra _L229;_L228: shr.u32 _r513,_r512,24;cvt.u16.u32 _s1,_r513;add.s16 _s6,_s1,-18;
-setp.lt.u16 _p201,_s6,2;@_p201 bra _L230;mov.b64 _d491,34359738368;setp.eq.b16 _p202,_s1,240;@_p202 bra _L229;setp.ne.b16 _p203,_s1,21;@_p203 bra _L231;bra.uni _L229;_L231: mov.b64 _d491,30064771072;
-bra.uni _L229;_L226: ld.relaxed.gpu.global.u32 _r506,[_d485];setp.eq.b32 _p195,_r506,0;@_p195 bra _L232;bra.uni _L233;_L232: mov.b32 _r508,1;atom.relaxed.gpu.global.or.b32 _r507,[_d485],_r508;
-setp.eq.b32 _p196,_r507,0;@_p196 bra _L225;bra.uni _L233;_L227: add.s32 _r511,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r511; }cvt.u16.u64 _s4,_d493;setp.eq.b16 _p198,_s3,_s4;@_p198 bra _L234;
-sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d293,_s5;add.s64 _d294,_d493,_d293;and.b64 _d296,_d294,4294967295;atom.release.gpu.global.cas.b64 _d295,[_d484],_d493,_d296;bra.uni _L234;_L230:
-mov.b64 _d491,38654705664;_L229: ld.relaxed.gpu.global.u64 _d492,[_d484];_L235: .pragma "nounroll";setp.gt.u64 _p204,_d492,4294967295;@_p204 bra _L234;or.b64 _d298,_d492,_d491;
-atom.release.gpu.global.cas.b64 _d25,[_d484],_d492,_d298;setp.eq.b64 _p205,_d25,_d492;mov.b64 _d492,_d25;@_p205 bra _L234;bra.uni _L235;_L234: @_p194 bra _L233;mov.b32 _r515,0;
-st.relaxed.gpu.global.u32 [_d485],_r515;_L233: ld.acquire.gpu.global.u64 _d493,[_d484];cvt.u32.u64 _r516,_d493;sub.s32 _r852,_r516,_r51;_L224: setp.lt.u64 _p206,_d493,4294967296;
-setp.lt.s32 _p207,_r852,0;mov.b32 _r854,26;and.pred _p208,_p206,_p207;@_p208 bra _L223;{ .reg .b32 tmp; mov.b64 {tmp,_r517},_d493; }setp.gt.u64 _p209,_d493,111669149695;selp.b32 _r79,24,_r517,_p209;
-mov.b32 _r853,7;setp.eq.b32 _p210,_r79,10;@_p210 bra _L236;setp.eq.b32 _p211,_r79,6;@_p211 bra _L236;setp.ne.b32 _p212,_r79,0;@_p212 bra _L237;mov.b32 _r853,26;bra.uni _L236;_L237: mov.b32 _r853,_r79;
-_L236: setp.eq.b32 _p213,_r853,26;selp.b32 _r854,0,_r853,_p213;_L223: setp.ne.b32 _p214,_r854,26;or.pred _p215,_p382,_p214;selp.b32 _r851,_r854,6,_p214;@_p215 bra _L219;mov.u64 _d299,%%globaltimer;
-sub.s64 _d26,_d299,_d291;min.u64 _d300,_d13,3000;setp.gt.u64 _p216,_d300,_d26;@_p216 bra _L238;shr.u64 _d301,_d299,17;cvt.u32.u64 _r518,_d301;or.b32 _r522,_r518,1;add.s64 _d302,_d21,32;
-ld.relaxed.gpu.global.u32 _r521,[_d302];sub.s32 _r519,_r521,_r522;setp.lt.u32 _p217,_r519,3;@_p217 bra _L238;setp.ne.b32 _p218,_r521,0;@_p218 bra _L239;bra.uni _L240;_L239:
-atom.relaxed.gpu.global.cas.b32 _r520,[_d302],_r521,_r522;setp.eq.b32 _p219,_r520,_r521;@_p219 bra _L240;bra.uni _L238;_L240: ld.b64 _d27,[_d21+24];setp.eq.b64 _p220,_d27,0;mov.pred _p383,0;
-@_p220 bra _L241;ld.relaxed.sys.global.u32 _r523,[_d27];setp.ne.b32 _p383,_r523,0;_L241: setp.eq.b32 _p221,_r521,0;xor.pred _p222,_p221,_p383;not.pred _p223,_p222;@_p223 bra _L242;
-selp.b32 _r524,0,_r522,_p383;st.relaxed.gpu.global.u32 [_d302],_r524;_L242: mov.b32 _r851,10;@_p383 bra _L219;_L238: setp.ge.u64 _p382,_d26,_d13;setp.lt.u64 _p224,_d26,32001;@_p224 bra _L222;
-shr.u64 _d303,_d26,7;min.u64 _d304,_d303,4000;cvt.u32.u64 _r525,_d304;nanosleep.u32 _r525;bra.uni _L222;_L214: ld.relaxed.gpu.global.u64 _d490,[_d484];_L243: .pragma "nounroll";shr.u64 _d19,_d490,32;
-setp.ne.b64 _p149,_d19,0;@_p149 bra _L244;or.b64 _d246,_d490,25769803776;atom.release.gpu.global.cas.b64 _d20,[_d484],_d490,_d246;setp.eq.b64 _p153,_d20,_d490;mov.b32 _r850,6;mov.b64 _d490,_d20;
-@_p153 bra _L245;bra.uni _L243;_L244: cvt.u32.u64 _r378,_d19;setp.gt.u64 _p150,_d490,111669149695;selp.b32 _r57,24,_r378,_p150;mov.b32 _r850,7;setp.eq.b32 _p151,_r57,6;@_p151 bra _L245;
-setp.eq.b32 _p152,_r57,10;@_p152 bra _L245;mov.b32 _r850,_r57;_L245: mov.b64 _d248,4;atom.relaxed.gpu.global.or.b64 _d247,[_d488],_d248;bra.uni _L100;_L94: mov.b32 _r878,0;setp.ne.b32 _p370,_r879,0;
-@_p371 bra _L246;_L247: @_p370 bra _L248;bra.uni _L84;_L248: setp.eq.b32 _p350,_r878,3;selp.b32 _r783,1,0,_p350;{ .reg .pred vote; setp.ne.u32 vote,_r783,0; vote.sync.ballot.b32 _r782,vote,_r120; }
-setp.eq.b32 _p351,_r782,0;@_p351 bra _L84;bra.uni _L249;_L246: mov.b32 _r877,3;setp.eq.b32 _p343,_r879,8;@_p343 bra _L250;@_p370 bra _L251;cvt.u64.u32 _d460,_r51;or.b64 _d459,_d460,4294967296;
-add.s64 _d458,_d488,512;st.relaxed.gpu.global.u64 [_d458],_d459;bra.uni _L247;_L250: ld.relaxed.gpu.global.u64 _d448,[_d488];and.b64 _d449,_d448,4;setp.eq.b64 _p344,_d449,0;@_p344 bra _L252;
-bra.uni _L251;_L252: @_p381 bra _L253;ld.acquire.gpu.global.u64 _d450,[_d484];ld.b64 _d452,[_d488+176];add.s64 _d451,_d452,60;ld.acquire.sys.global.u32 _r767,[_d451];prmt.b32 _r117,_r767,0,0x123U;
-and.b32 _r768,_r117,240;setp.ne.b32 _p345,_r768,208;mov.pred _p387,-1;@_p345 bra _L254;add.s64 _d453,_d452,52;ld.relaxed.sys.global.u32 _r769,[_d453];and.b32 _r770,_r769,-16777216;
-setp.eq.b32 _p387,_r770,-268435456;_L254: add.s32 _r771,_r117,65536;shr.u32 _r772,_r771,16;cvt.u32.u64 _r773,_d450;sub.s32 _r774,_r772,_r773;and.b32 _r775,_r774,65535;selp.b32 _r776,_r775,0,_p387;
-sub.s32 _r777,_r773,_r51;add.s32 _r778,_r777,_r776;setp.lt.s32 _p346,_r778,0;@_p346 bra _L251;_L253: add.s64 _d455,_d488,512;ld.relaxed.gpu.global.u64 _d454,[_d455];cvt.u64.u32 _d457,_r51;
-or.b64 _d456,_d457,4294967296;setp.eq.b64 _p347,_d454,_d456;selp.b32 _r877,1,2,_p347;st.relaxed.gpu.global.u64 [_d455],_d456;_L251: setp.eq.b32 _p348,_r877,2;mov.b32 _r878,2;@_p348 bra _L247;
-add.s32 _r779,_r879,-6;and.b32 _r780,_r779,-5;setp.eq.b32 _p349,_r780,0;mov.b32 _r878,_r877;@_p349 bra _L247;add.s64 _d461,_d488,548;mov.b32 _r781,1;st.relaxed.gpu.global.u32 [_d461],_r781;
-mov.b32 _r878,_r877;bra.uni _L247;_L86: setp.eq.b32 _p358,_r836,_r41;@_p358 bra _L61;add.s32 _r836,_r836,1;bra.uni _L82;_L249: setp.ne.b64 _p352,_d56,0;and.pred _p353,_p352,_p371;@_p353 bra _L255;
-bra.uni _L62;_L255: ld.b64 _d55,[_d488+192];ld.b64 _d462,[_d55+96];setp.eq.b64 _p354,_d462,0;@_p354 bra _L62;add.s64 _d463,_d55,104;mov.b32 _r785,1;atom.relaxed.gpu.global.add.u32 _r784,[_d463],_r785;
-add.s32 _r118,_r784,1;and.b32 _r119,_r118,15;shl.b32 _r787,_r785,_r119;add.s64 _d477,_d55,108;atom.acquire.gpu.global.or.b32 _r786,[_d477],_r787;and.b32 _r788,_r787,_r786;setp.ne.b32 _p355,_r788,0;
-@_p355 bra _L62;ld.b64 _d478,[_d55+96];mul.wide.u32 _d479,_r119,64;add.s64 _d464,_d478,_d479;mov.b64 _d465,0;st.relaxed.sys.global.u64 [_d464],_d465;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d466,[_d488];shr.u64 _d471,_d466,32;ld.acquire.gpu.global.u64 _d467,[_d484];and.b64 _d469,_d467,4294967295;add.s64 _d468,_d464,40;st.relaxed.sys.global.u64 [_d468],_d469;
-add.s64 _d470,_d464,32;st.relaxed.sys.global.u64 [_d470],_d471;add.s64 _d472,_d464,24;st.relaxed.sys.global.u64 [_d472],_d465;add.s64 _d473,_d464,16;st.relaxed.sys.global.u64 [_d473],_d488;
-shl.b32 _r796,_r879,16;or.b32 _r797,_r796,773;mov.u32 _r789,%%ctaid.x;mov.u32 _r790,%%ctaid.y;mov.u32 _r791,%%ctaid.z;mov.u32 _r792,%%nctaid.y;mad.lo.s32 _r798,_r792,_r791,_r790;
-mov.u32 _r793,%%nctaid.x;mad.lo.s32 _r799,_r798,_r793,_r789;cvt.u64.u32 _d480,_r799;shl.b64 _d481,_d480,32;cvt.u64.u32 _d482,_r797;or.b64 _d475,_d481,_d482;add.s64 _d474,_d464,8;
-st.relaxed.sys.global.u64 [_d474],_d475;cvt.u64.u32 _d476,_r118;st.release.sys.global.u64 [_d464],_d476;not.b32 _r795,_r787;atom.release.gpu.global.and.b32 _r794,[_d477],_r795;bra.uni _L62;_L6:
-setp.ne.b32 _p366,_r879,26;@_p366 bra _L0;bar.warp.sync _r120;mov.u32 _r805,%%lanemask_lt;and.b32 _r806,_r805,_r120;setp.eq.b32 _p367,_r806,0;@_p367 bra _L256;bra.uni _L257;_L256: fence.acq_rel.sys;
-_L257: bar.warp.sync _r120;mov.b32 _r879,26;_L0: setp.eq.b32 _p368,_r879,26;selp.b32 _r807,0,_r879,_p368;mov.b32 _v0,_r807;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<390>;.reg .b16 _s<11>;.reg .b32 _r<884>;.reg .b64 _d<502>;mov.b64 _d59,%1;mov.b64 _d1,%2;mov.b32 _r121,1;mov.b32 _r122,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r121,0; vote.sync.ballot.b32 _r120,vote,_r122; }bar.warp.sync _r120;shr.u64 _d55,_d1,59;setp.ne.b64 _p3,_d55,5;setp.ne.b64 _p4,_d55,0;selp.b32 _r123,11,1,_p4;
+selp.b32 _r860,_r123,1,_p3;and.b64 _d56,_d1,-72057594037927936;setp.ne.b64 _p5,_d56,3170534137668829184;setp.eq.b64 _p6,_d59,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
+ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];shr.u64 _d63,_d61,40;cvt.u32.u64 _r124,_d63;cvt.u32.u64 _r125,_d1;
+setp.eq.b32 _p8,_r124,_r125;setp.eq.b32 _p372,_r120,0;@_p8 bra _L1;bra.uni _L2;_L1: mov.b32 _r134,0;{ .reg .pred vote; setp.ne.u32 vote,_r134,0; vote.sync.ballot.b32 _r133,vote,_r120; }
+setp.eq.b32 _p11,_r133,0;mov.b32 _r860,26;@_p11 bra _L3;mov.b32 _r819,32;@_p372 bra _L4;add.s32 _r135,_r120,-1;not.b32 _r136,_r120;and.b32 _r137,_r136,_r135;popc.b32 _r819,_r137;_L4: mov.b32 _r139,2;
+shfl.sync.idx.b32 _r138,_r139,_r819,31,_r120;setp.gt.u32 _p12,_r138,25;selp.b32 _r860,24,_r138,_p12;bra.uni _L3;_L2: mov.b32 _r127,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r127,0; vote.sync.ballot.b32 _r126,vote,_r120; }setp.eq.b32 _p9,_r126,0;mov.b32 _r860,2;@_p9 bra _L3;mov.b32 _r818,32;@_p372 bra _L5;add.s32 _r128,_r120,-1;
+not.b32 _r129,_r120;and.b32 _r130,_r129,_r128;popc.b32 _r818,_r130;_L5: mov.b32 _r132,2;shfl.sync.idx.b32 _r131,_r132,_r818,31,_r120;setp.gt.u32 _p10,_r131,25;selp.b32 _r860,24,_r131,_p10;_L3:
+setp.ne.b32 _p13,_r860,26;@_p13 bra _L0;add.s64 _d65,_d58,137438945264;shr.u64 _d66,_d65,5;cvt.u32.u64 _r1,_d66;mov.u64 _d64,%%globaltimer;setp.eq.b32 _p14,_r1,0;mov.b32 _r140,26;mov.b32 _r860,_r140;
+@_p14 bra _L6;mov.b64 _d54,%3;add.s64 _d2,_d57,8208;not.b64 _d67,_d54;min.u64 _d68,_d64,_d67;add.s64 _d3,_d68,_d54;mov.b32 _r820,0;bra.uni _L7;_L8: popc.b32 _r810,_r120;add.s32 _r820,_r820,_r810;
+setp.lt.u32 _p368,_r820,_r1;mov.b32 _r860,_r140;@_p368 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";mov.u32 _r141,%%lanemask_lt;and.b32 _r2,_r141,_r120;popc.b32 _r3,_r2;add.s32 _r4,_r3,_r820;
+setp.ge.u32 _p16,_r4,_r1;mov.pred _p15,0;mov.pred _p378,_p15;@_p16 bra _L9;mul.wide.u32 _d74,_r4,32;add.s64 _d75,_d2,_d74;ld.v2.b64 {_d71,_d4},[_d75];ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
+add.s64 _d73,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d72},[_d73];shr.u64 _d76,_d72,40;cvt.u32.u64 _r142,_d76;cvt.u32.u64 _r143,_d4;setp.ne.b32 _p18,_r142,_r143;mov.pred _p17,-1;mov.pred _p378,_p17;
+@_p18 bra _L9;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d72; }and.b32 _r144,_r5,32;setp.ne.b32 _p19,_r144,0;shr.u64 _d77,_d4,48;cvt.u32.u64 _r145,_d77;and.b32 _r6,_r145,255;mov.b32 _r822,-1;@_p19 bra _L10;
+ld.b32 _r7,[_d5+240];mov.b32 _r822,0;mov.b32 _r821,_r822;bra.uni _L11;_L12: selp.b32 _r170,1,0,_p40;and.b32 _r171,_r11,31;shl.b32 _r172,_r170,_r171;or.b32 _r822,_r172,_r14;add.s32 _r821,_r821,4;
+setp.le.u32 _p41,_r821,_r6;@_p41 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";setp.ne.b32 _p20,_r7,0;min.u32 _r8,_r6,_r821;mul.wide.u32 _d94,_r8,640;add.s64 _d79,_d5,_d94;
+ld.relaxed.gpu.global.u64 _d78,[_d79];add.s64 _d81,_d79,384;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s32 _r146,_r821,1;min.u32 _r9,_r6,_r146;mul.wide.u32 _d95,_r9,640;add.s64 _d83,_d5,_d95;
+ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];add.s32 _r147,_r821,2;min.u32 _r10,_r6,_r147;mul.wide.u32 _d96,_r10,640;add.s64 _d87,_d5,_d96;
+ld.relaxed.gpu.global.u64 _d86,[_d87];add.s64 _d89,_d87,384;ld.relaxed.gpu.global.u64 _d88,[_d89];add.s32 _r148,_r821,3;min.u32 _r11,_r6,_r148;mul.wide.u32 _d97,_r11,640;add.s64 _d91,_d5,_d97;
+ld.relaxed.gpu.global.u64 _d90,[_d91];add.s64 _d93,_d91,384;ld.relaxed.gpu.global.u64 _d92,[_d93];shr.u64 _d98,_d78,32;{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d78; }setp.lt.u64 _p21,_d80,4294967296;
+cvt.u32.u64 _r150,_d80;sub.s32 _r151,_r150,_r149;setp.gt.s32 _p22,_r151,-1;and.pred _p374,_p21,_p22;or.b64 _d101,_d98,4294967296;add.s64 _d100,_d79,512;and.pred _p23,_p20,_p374;@_p23 bra _L13;
+bra.uni _L14;_L13: ld.relaxed.gpu.global.u64 _d99,[_d100];setp.eq.b64 _p374,_d99,_d101;_L14: @_p374 bra _L15;bra.uni _L16;_L15: st.relaxed.gpu.global.u64 [_d100],_d101;_L16: setp.eq.b32 _p24,_r7,0;
+shr.u64 _d102,_d82,32;{ .reg .b32 tmp; mov.b64 {tmp,_r155},_d82; }setp.gt.u64 _p26,_d84,4294967295;cvt.u32.u64 _r156,_d84;sub.s32 _r157,_r156,_r155;setp.lt.s32 _p27,_r157,0;or.pred _p28,_p26,_p27;
+or.pred _p29,_p24,_p28;not.pred _p375,_p28;or.b64 _d105,_d102,4294967296;add.s64 _d104,_d83,512;@_p29 bra _L17;ld.relaxed.gpu.global.u64 _d103,[_d104];setp.eq.b64 _p375,_d103,_d105;_L17:
+not.pred _p30,_p375;@_p30 bra _L18;st.relaxed.gpu.global.u64 [_d104],_d105;_L18: shr.u64 _d106,_d86,32;{ .reg .b32 tmp; mov.b64 {tmp,_r161},_d86; }setp.gt.u64 _p31,_d88,4294967295;
+cvt.u32.u64 _r162,_d88;sub.s32 _r163,_r162,_r161;setp.lt.s32 _p32,_r163,0;or.pred _p33,_p31,_p32;or.pred _p34,_p24,_p33;not.pred _p376,_p33;or.b64 _d109,_d106,4294967296;add.s64 _d108,_d87,512;
+@_p34 bra _L19;ld.relaxed.gpu.global.u64 _d107,[_d108];setp.eq.b64 _p376,_d107,_d109;_L19: not.pred _p35,_p376;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d108],_d109;_L20: shr.u64 _d110,_d90,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d90; }setp.gt.u64 _p36,_d92,4294967295;cvt.u32.u64 _r168,_d92;sub.s32 _r169,_r168,_r167;setp.lt.s32 _p37,_r169,0;or.pred _p38,_p36,_p37;or.pred _p39,_p24,_p38;
+not.pred _p377,_p38;or.b64 _d113,_d110,4294967296;add.s64 _d112,_d91,512;@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d111,[_d112];setp.eq.b64 _p377,_d111,_d113;_L21: not.pred _p25,_p374;
+selp.b32 _r152,1,0,_p25;and.b32 _r153,_r8,31;shl.b32 _r154,_r152,_r153;or.b32 _r12,_r154,_r822;selp.b32 _r158,1,0,_p30;and.b32 _r159,_r9,31;shl.b32 _r160,_r158,_r159;or.b32 _r13,_r160,_r12;
+selp.b32 _r164,1,0,_p35;and.b32 _r165,_r10,31;shl.b32 _r166,_r164,_r165;or.b32 _r14,_r166,_r13;not.pred _p40,_p377;@_p40 bra _L12;st.relaxed.gpu.global.u64 [_d112],_d113;bra.uni _L12;_L10:
+setp.eq.b32 _p42,_r822,0;mov.pred _p378,_p15;@_p42 bra _L9;mov.b32 _r823,0;bra.uni _L22;_L23: fence.acq_rel.gpu;_L24: shr.u32 _r298,_r296,8;prmt.b32 _r299,_r17,0,0x123U;shr.u32 _r300,_r299,8;
+cvt.u64.u32 _d169,_r300;shl.b64 _d170,_d169,32;cvt.u64.u32 _d171,_r298;or.b64 _d168,_d170,_d171;st.mmio.relaxed.sys.global.u64 [_d8],_d168;_L25: sub.s32 _r302,_r829,_r20;mul.wide.u32 _d174,_r302,8;
+not.b64 _d175,_d174;mov.u32 _r301,%%lanemask_lt; shr.u32 _r301,_r301,31;cvt.u64.u32 _d176,_r301;or.b64 _d173,_d176,_d175;atom.release.gpu.global.add.u64 _d172,[_d115],_d173;_L26: add.s32 _r823,_r15,1;
+setp.eq.b32 _p94,_r15,_r6;mov.pred _p378,_p17;@_p94 bra _L9;_L22: .pragma "nounroll";mov.b32 _r15,_r823;and.b32 _r173,_r15,31;shr.u32 _r174,_r822,_r173;and.b32 _r175,_r174,1;setp.ne.b32 _p43,_r175,0;
+not.pred _p44,_p43;@_p44 bra _L26;mul.wide.u32 _d116,_r15,640;add.s64 _d115,_d5,_d116;ld.relaxed.gpu.global.u64 _d114,[_d115];and.b64 _d117,_d114,4294967288;setp.ne.b64 _p45,_d117,0;@_p45 bra _L27;
+bra.uni _L26;_L27: ld.b64 _d6,[_d115+136];ld.v2.b64 {_d7,_d8},[_d115+144];ld.v4.b32 {_r16,_r17,_r18,_r176},[_d115+160];mov.b64 _d119,2;atom.release.gpu.global.or.b64 _d118,[_d115],_d119;
+and.b64 _d120,_d118,2;setp.ne.b64 _p46,_d120,0;@_p46 bra _L26;and.b64 _d121,_d118,1;setp.ne.b64 _p47,_d121,0;not.pred _p48,_p47;@_p48 bra _L28;mov.u64 _d487,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d122,[_d115];and.b64 _d123,_d122,1;setp.ne.b64 _p49,_d123,0;not.pred _p50,_p49;@_p50 bra _L28;bra.uni _L29;_L28: mov.b64 _d136,3;
+atom.acquire.gpu.global.xor.b64 _d135,[_d115],_d136;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d135; }cvt.u32.u64 _r178,_d135;shr.u32 _r179,_r178,3;sub.s32 _r20,_r19,_r179;shr.u64 _d137,_d135,2;
+and.b64 _d138,_d137,1;setp.ne.b64 _p58,_d138,0;setp.eq.b32 _p59,_r179,0;or.pred _p60,_p58,_p59;mov.b32 _r829,_r20;@_p60 bra _L30;bra.uni _L31;_L30: setp.eq.b32 _p91,_r829,_r20;@_p91 bra _L25;
+and.b32 _r39,_r18,1;setp.eq.b32 _p92,_r39,0;@_p92 bra _L32;bra.uni _L33;_L32: fence.acq_rel.gpu;bra.uni _L34;_L35: setp.eq.b32 _p89,_r826,0;@_p89 bra _L30;add.s32 _r829,_r826,_r829;
+sub.s32 _r827,_r829,_r19;_L36: setp.lt.s32 _p90,_r827,0;@_p90 bra _L31;bra.uni _L30;_L31: .pragma "nounroll";add.s32 _r21,_r16,-1;and.b32 _r180,_r829,_r21;shr.u32 _r181,_r180,5;
+mul.wide.u32 _d155,_r181,8;add.s64 _d140,_d6,_d155;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s32 _r182,_r829,32;and.b32 _r183,_r182,_r21;shr.u32 _r184,_r183,5;mul.wide.u32 _d156,_r184,8;
+add.s64 _d142,_d6,_d156;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r185,_r829,64;and.b32 _r186,_r185,_r21;shr.u32 _r187,_r186,5;mul.wide.u32 _d157,_r187,8;add.s64 _d144,_d6,_d157;
+ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r188,_r829,96;and.b32 _r189,_r188,_r21;shr.u32 _r190,_r189,5;mul.wide.u32 _d158,_r190,8;add.s64 _d146,_d6,_d158;
+ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r191,_r829,128;and.b32 _r192,_r191,_r21;shr.u32 _r193,_r192,5;mul.wide.u32 _d159,_r193,8;add.s64 _d148,_d6,_d159;
+ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r194,_r829,160;and.b32 _r195,_r194,_r21;shr.u32 _r196,_r195,5;mul.wide.u32 _d160,_r196,8;add.s64 _d150,_d6,_d160;
+ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r197,_r829,192;and.b32 _r198,_r197,_r21;shr.u32 _r199,_r198,5;mul.wide.u32 _d161,_r199,8;add.s64 _d152,_d6,_d161;
+ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r200,_r829,224;and.b32 _r201,_r200,_r21;shr.u32 _r202,_r201,5;mul.wide.u32 _d162,_r202,8;add.s64 _d154,_d6,_d162;
+ld.relaxed.gpu.global.u64 _d153,[_d154];cvt.u32.u64 _r203,_d139;max.u32 _r29,_r16,32;and.b32 _r204,_r829,_r29;setp.ne.b32 _p61,_r204,0;selp.b32 _r205,-1,0,_p61;xor.b32 _r206,_r203,_r205;
+and.b32 _r207,_r829,31;shr.u32 _r208,_r206,_r207;not.b32 _r30,_r208;setp.eq.b32 _p62,_r30,0;mov.b32 _r825,32;@_p62 bra _L37;add.s32 _r209,_r30,-1;not.b32 _r210,_r30;and.b32 _r211,_r210,_r209;
+popc.b32 _r825,_r211;_L37: and.b32 _r28,_r829,-32;add.s32 _r829,_r825,_r829;sub.s32 _r212,_r829,_r28;add.s32 _r213,_r212,-32;setp.lt.s32 _p63,_r213,0;@_p63 bra _L38;cvt.u32.u64 _r214,_d141;
+and.b32 _r215,_r829,_r29;setp.ne.b32 _p64,_r215,0;selp.b32 _r216,-1,0,_p64;xor.b32 _r217,_r214,_r216;and.b32 _r218,_r829,31;shr.u32 _r219,_r217,_r218;not.b32 _r32,_r219;setp.eq.b32 _p65,_r32,0;
+mov.b32 _r828,32;@_p65 bra _L39;add.s32 _r220,_r32,-1;not.b32 _r221,_r32;and.b32 _r222,_r221,_r220;popc.b32 _r828,_r222;_L39: add.s32 _r829,_r828,_r829;_L38: sub.s32 _r223,_r829,_r28;
+add.s32 _r224,_r223,-64;setp.lt.s32 _p66,_r224,0;@_p66 bra _L40;cvt.u32.u64 _r22,_d143;and.b32 _r225,_r829,_r29;setp.ne.b32 _p67,_r225,0;selp.b32 _r226,-1,0,_p67;xor.b32 _r227,_r22,_r226;
+and.b32 _r228,_r829,31;shr.u32 _r229,_r227,_r228;not.b32 _r33,_r229;setp.eq.b32 _p68,_r33,0;mov.b32 _r830,32;@_p68 bra _L41;add.s32 _r230,_r33,-1;not.b32 _r231,_r33;and.b32 _r232,_r231,_r230;
+popc.b32 _r830,_r232;_L41: add.s32 _r829,_r830,_r829;_L40: sub.s32 _r233,_r829,_r28;add.s32 _r234,_r233,-96;setp.lt.s32 _p69,_r234,0;@_p69 bra _L42;cvt.u32.u64 _r23,_d145;and.b32 _r235,_r829,_r29;
+setp.ne.b32 _p70,_r235,0;selp.b32 _r236,-1,0,_p70;xor.b32 _r237,_r23,_r236;and.b32 _r238,_r829,31;shr.u32 _r239,_r237,_r238;not.b32 _r34,_r239;setp.eq.b32 _p71,_r34,0;mov.b32 _r831,32;@_p71 bra _L43;
+add.s32 _r240,_r34,-1;not.b32 _r241,_r34;and.b32 _r242,_r241,_r240;popc.b32 _r831,_r242;_L43: add.s32 _r829,_r831,_r829;_L42: sub.s32 _r243,_r829,_r28;add.s32 _r244,_r243,-128;
+setp.lt.s32 _p72,_r244,0;@_p72 bra _L44;cvt.u32.u64 _r24,_d147;and.b32 _r245,_r829,_r29;setp.ne.b32 _p73,_r245,0;selp.b32 _r246,-1,0,_p73;xor.b32 _r247,_r24,_r246;and.b32 _r248,_r829,31;
+shr.u32 _r249,_r247,_r248;not.b32 _r35,_r249;setp.eq.b32 _p74,_r35,0;mov.b32 _r832,32;@_p74 bra _L45;add.s32 _r250,_r35,-1;not.b32 _r251,_r35;and.b32 _r252,_r251,_r250;popc.b32 _r832,_r252;_L45:
+add.s32 _r829,_r832,_r829;_L44: sub.s32 _r253,_r829,_r28;add.s32 _r254,_r253,-160;setp.lt.s32 _p75,_r254,0;@_p75 bra _L46;cvt.u32.u64 _r25,_d149;and.b32 _r255,_r829,_r29;setp.ne.b32 _p76,_r255,0;
+selp.b32 _r256,-1,0,_p76;xor.b32 _r257,_r25,_r256;and.b32 _r258,_r829,31;shr.u32 _r259,_r257,_r258;not.b32 _r36,_r259;setp.eq.b32 _p77,_r36,0;mov.b32 _r833,32;@_p77 bra _L47;add.s32 _r260,_r36,-1;
+not.b32 _r261,_r36;and.b32 _r262,_r261,_r260;popc.b32 _r833,_r262;_L47: add.s32 _r829,_r833,_r829;_L46: sub.s32 _r263,_r829,_r28;add.s32 _r264,_r263,-192;setp.lt.s32 _p78,_r264,0;@_p78 bra _L48;
+cvt.u32.u64 _r26,_d151;and.b32 _r265,_r829,_r29;setp.ne.b32 _p79,_r265,0;selp.b32 _r266,-1,0,_p79;xor.b32 _r267,_r26,_r266;and.b32 _r268,_r829,31;shr.u32 _r269,_r267,_r268;not.b32 _r37,_r269;
+setp.eq.b32 _p80,_r37,0;mov.b32 _r834,32;@_p80 bra _L49;add.s32 _r270,_r37,-1;not.b32 _r271,_r37;and.b32 _r272,_r271,_r270;popc.b32 _r834,_r272;_L49: add.s32 _r829,_r834,_r829;_L48:
+sub.s32 _r273,_r829,_r28;add.s32 _r274,_r273,-224;setp.lt.s32 _p81,_r274,0;@_p81 bra _L50;cvt.u32.u64 _r27,_d153;and.b32 _r275,_r829,_r29;setp.ne.b32 _p82,_r275,0;selp.b32 _r276,-1,0,_p82;
+xor.b32 _r277,_r27,_r276;and.b32 _r278,_r829,31;shr.u32 _r279,_r277,_r278;not.b32 _r38,_r279;setp.eq.b32 _p83,_r38,0;mov.b32 _r835,32;@_p83 bra _L51;add.s32 _r280,_r38,-1;not.b32 _r281,_r38;
+and.b32 _r282,_r281,_r280;popc.b32 _r835,_r282;_L51: add.s32 _r829,_r835,_r829;_L50: add.s32 _r283,_r28,256;setp.ne.b32 _p84,_r829,_r283;sub.s32 _r827,_r829,_r19;setp.lt.s32 _p85,_r827,0;
+and.pred _p86,_p84,_p85;@_p86 bra _L52;bra.uni _L36;_L52: and.b32 _r284,_r829,31;or.b32 _r285,_r284,32;mov.b64 _d166,1;shl.b64 _d165,_d166,_r285;and.b32 _r286,_r829,_r21;shr.u32 _r287,_r286,5;
+mul.wide.u32 _d167,_r287,8;add.s64 _d164,_d6,_d167;atom.relaxed.gpu.global.or.b64 _d163,[_d164],_d165;and.b32 _r288,_r829,_r29;setp.ne.b32 _p87,_r288,0;cvt.u32.u64 _r289,_d163;
+selp.b32 _r290,-1,0,_p87;xor.b32 _r291,_r289,_r290;shr.u32 _r292,_r291,_r284;not.b32 _r31,_r292;setp.eq.b32 _p88,_r31,0;mov.b32 _r826,32;@_p88 bra _L35;add.s32 _r293,_r31,-1;not.b32 _r294,_r31;
+and.b32 _r295,_r294,_r293;popc.b32 _r826,_r295;bra.uni _L35;_L29: mov.b32 _r824,0;bra.uni _L53;_L54: ld.relaxed.gpu.global.u64 _d129,[_d115];and.b64 _d130,_d129,1;setp.ne.b64 _p54,_d130,0;
+not.pred _p55,_p54;@_p55 bra _L28;_L53: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d487;ld.b64 _d124,[_d115+192];ld.b64 _d125,[_d124];shr.u64 _d126,_d125,3;
+setp.le.u64 _p51,_d10,_d126;@_p51 bra _L55;add.s32 _r824,_r824,1;setp.eq.b32 _p52,_r824,8;mov.b64 _d487,_d9;@_p52 bra _L56;_L55: setp.gt.u64 _p53,_d10,32000;@_p53 bra _L57;bra.uni _L54;_L57:
+shr.u64 _d127,_d10,7;min.u64 _d128,_d127,4000;cvt.u32.u64 _r177,_d128;nanosleep.u32 _r177;bra.uni _L54;_L33: fence.acq_rel.sys;_L34: and.b32 _r297,_r829,65535;prmt.b32 _r296,_r297,0,0x123U;
+st.relaxed.sys.global.u32 [_d7],_r296;setp.eq.b64 _p93,_d8,0;@_p93 bra _L25;@_p92 bra _L23;fence.acq_rel.sys;bra.uni _L24;_L56: add.s64 _d131,_d115,384;ld.relaxed.gpu.global.u64 _d488,[_d131];_L58:
+.pragma "nounroll";setp.gt.u64 _p56,_d488,4294967295;@_p56 bra _L59;or.b64 _d132,_d488,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d131],_d488,_d132;setp.ne.b64 _p57,_d11,_d488;
+mov.b64 _d488,_d11;@_p57 bra _L58;_L59: mov.b64 _d134,4;atom.relaxed.gpu.global.or.b64 _d133,[_d115],_d134;bra.uni _L26;_L9: selp.b32 _r304,1,0,_p378;
+{ .reg .pred vote; setp.ne.u32 vote,_r304,0; vote.sync.ballot.b32 _r303,vote,_r120; }setp.eq.b32 _p95,_r303,0;@_p95 bra _L8;mov.b32 _r836,0;bra.uni _L60;_L61: setp.eq.b32 _p362,_r50,1;
+bar.warp.sync _r120;selp.b32 _r807,1,0,_p362;{ .reg .pred vote; setp.ne.u32 vote,_r807,0; vote.sync.ballot.b32 _r806,vote,_r120; }setp.eq.b32 _p363,_r806,0;selp.b32 _r860,26,8,_p363;_L62:
+setp.eq.b32 _p364,_r860,26;@_p364 bra _L63;bra.uni _L6;_L63: add.s32 _r836,_r836,1;setp.ge.u32 _p365,_r3,_r836;and.pred _p366,_p378,_p365;selp.b32 _r809,1,0,_p366;
+{ .reg .pred vote; setp.ne.u32 vote,_r809,0; vote.sync.ballot.b32 _r808,vote,_r120; }setp.eq.b32 _p367,_r808,0;@_p367 bra _L8;_L60: .pragma "nounroll";setp.eq.b32 _p96,_r3,_r836;
+and.pred _p97,_p378,_p96;selp.b32 _r306,1,0,_p97;{ .reg .pred vote; setp.ne.u32 vote,_r306,0; vote.sync.ballot.b32 _r305,vote,_r120; }setp.eq.b32 _p98,_r305,0;@_p98 bra _L63;add.s32 _r307,_r836,_r820;
+mul.wide.u32 _d183,_r307,32;add.s64 _d184,_d2,_d183;ld.v2.b64 {_d179,_d12},[_d184];ld.relaxed.gpu.global.v2.u64 {_d177,_d178},[_d179];add.s64 _d182,_d179,16;
+ld.relaxed.gpu.global.v2.u64 {_d180,_d181},[_d182];shr.u64 _d185,_d181,40;cvt.u32.u64 _r308,_d185;cvt.u32.u64 _r309,_d12;setp.eq.b32 _p99,_r308,_r309;@_p99 bra _L64;bra.uni _L65;_L64: mov.b32 _r318,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r318,0; vote.sync.ballot.b32 _r317,vote,_r120; }setp.eq.b32 _p102,_r317,0;mov.b32 _r860,26;@_p102 bra _L66;mov.b32 _r838,32;@_p372 bra _L67;add.s32 _r319,_r120,-1;
+not.b32 _r320,_r120;and.b32 _r321,_r320,_r319;popc.b32 _r838,_r321;_L67: mov.b32 _r323,2;shfl.sync.idx.b32 _r322,_r323,_r838,31,_r120;setp.gt.u32 _p103,_r322,25;selp.b32 _r860,24,_r322,_p103;
+bra.uni _L66;_L65: mov.b32 _r311,1;{ .reg .pred vote; setp.ne.u32 vote,_r311,0; vote.sync.ballot.b32 _r310,vote,_r120; }setp.eq.b32 _p100,_r310,0;mov.b32 _r860,2;@_p100 bra _L66;mov.b32 _r837,32;
+@_p372 bra _L68;add.s32 _r312,_r120,-1;not.b32 _r313,_r120;and.b32 _r314,_r313,_r312;popc.b32 _r837,_r314;_L68: mov.b32 _r316,2;shfl.sync.idx.b32 _r315,_r316,_r837,31,_r120;setp.gt.u32 _p101,_r315,25;
+selp.b32 _r860,24,_r315,_p101;_L66: setp.ne.b32 _p104,_r860,26;@_p104 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d181; }shr.u64 _d186,_d12,48;cvt.u32.u64 _r324,_d186;and.b32 _r41,_r324,255;
+setp.ne.b32 _p105,_r2,0;mov.b32 _r840,0;@_p105 bra _L69;and.b32 _r325,_r40,32;setp.ne.b32 _p106,_r325,0;mov.b32 _r840,-1;@_p106 bra _L69;ld.b32 _r42,[_d180+240];mov.b32 _r840,0;mov.b32 _r839,_r840;
+bra.uni _L70;_L71: selp.b32 _r350,1,0,_p127;and.b32 _r351,_r46,31;shl.b32 _r352,_r350,_r351;or.b32 _r840,_r352,_r49;add.s32 _r839,_r839,4;setp.le.u32 _p128,_r839,_r41;@_p128 bra _L70;bra.uni _L69;
+_L70: .pragma "nounroll";setp.ne.b32 _p107,_r42,0;min.u32 _r43,_r41,_r839;mul.wide.u32 _d203,_r43,640;add.s64 _d188,_d180,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;
+ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r326,_r839,1;min.u32 _r44,_r41,_r326;mul.wide.u32 _d204,_r44,640;add.s64 _d192,_d180,_d204;ld.relaxed.gpu.global.u64 _d191,[_d192];
+add.s64 _d194,_d192,384;ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r327,_r839,2;min.u32 _r45,_r41,_r327;mul.wide.u32 _d205,_r45,640;add.s64 _d196,_d180,_d205;
+ld.relaxed.gpu.global.u64 _d195,[_d196];add.s64 _d198,_d196,384;ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r328,_r839,3;min.u32 _r46,_r41,_r328;mul.wide.u32 _d206,_r46,640;
+add.s64 _d200,_d180,_d206;ld.relaxed.gpu.global.u64 _d199,[_d200];add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r329},_d187; }
+setp.lt.u64 _p108,_d189,4294967296;cvt.u32.u64 _r330,_d189;sub.s32 _r331,_r330,_r329;setp.gt.s32 _p109,_r331,-1;and.pred _p379,_p108,_p109;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;
+and.pred _p110,_p107,_p379;@_p110 bra _L72;bra.uni _L73;_L72: ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p379,_d208,_d210;_L73: @_p379 bra _L74;bra.uni _L75;_L74:
+st.relaxed.gpu.global.u64 [_d209],_d210;_L75: setp.eq.b32 _p111,_r42,0;shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r335},_d191; }setp.gt.u64 _p113,_d193,4294967295;cvt.u32.u64 _r336,_d193;
+sub.s32 _r337,_r336,_r335;setp.lt.s32 _p114,_r337,0;or.pred _p115,_p113,_p114;or.pred _p116,_p111,_p115;not.pred _p380,_p115;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p116 bra _L76;
+ld.relaxed.gpu.global.u64 _d212,[_d213];setp.eq.b64 _p380,_d212,_d214;_L76: not.pred _p117,_p380;@_p117 bra _L77;st.relaxed.gpu.global.u64 [_d213],_d214;_L77: shr.u64 _d215,_d195,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r341},_d195; }setp.gt.u64 _p118,_d197,4294967295;cvt.u32.u64 _r342,_d197;sub.s32 _r343,_r342,_r341;setp.lt.s32 _p119,_r343,0;or.pred _p120,_p118,_p119;
+or.pred _p121,_p111,_p120;not.pred _p381,_p120;or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p121 bra _L78;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p381,_d216,_d218;_L78:
+not.pred _p122,_p381;@_p122 bra _L79;st.relaxed.gpu.global.u64 [_d217],_d218;_L79: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r347},_d199; }setp.gt.u64 _p123,_d201,4294967295;
+cvt.u32.u64 _r348,_d201;sub.s32 _r349,_r348,_r347;setp.lt.s32 _p124,_r349,0;or.pred _p125,_p123,_p124;or.pred _p126,_p111,_p125;not.pred _p382,_p125;or.b64 _d222,_d219,4294967296;
+add.s64 _d221,_d200,512;@_p126 bra _L80;ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p382,_d220,_d222;_L80: not.pred _p112,_p379;selp.b32 _r332,1,0,_p112;and.b32 _r333,_r43,31;
+shl.b32 _r334,_r332,_r333;or.b32 _r47,_r334,_r840;selp.b32 _r338,1,0,_p117;and.b32 _r339,_r44,31;shl.b32 _r340,_r338,_r339;or.b32 _r48,_r340,_r47;selp.b32 _r344,1,0,_p122;and.b32 _r345,_r45,31;
+shl.b32 _r346,_r344,_r345;or.b32 _r49,_r346,_r48;not.pred _p127,_p382;@_p127 bra _L71;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L71;_L69: mov.b32 _r841,32;@_p372 bra _L81;
+add.s32 _r353,_r120,-1;not.b32 _r354,_r120;and.b32 _r355,_r354,_r353;popc.b32 _r841,_r355;_L81: shfl.sync.idx.b32 _r356,_r840,_r841,31,_r120;bfe.u32 _r358,_r40,5,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r358,0; vote.sync.ballot.b32 _r357,vote,_r120; }mov.b32 _r50,0;mov.b32 _r842,_r50;_L82: .pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84:
+setp.ne.b32 _p359,_r357,0;max.u32 _r50,_r883,_r50;not.pred _p360,_p1;and.pred _p1,_p359,_p360;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;bra.uni _L86;_L83: .pragma "nounroll";
+and.b32 _r359,_r842,31;shr.u32 _r360,_r356,_r359;and.b32 _r361,_r360,1;setp.ne.b32 _p129,_r361,0;not.pred _p130,_p129;@_p130 bra _L85;mul.wide.u32 _d223,_r842,640;add.s64 _d489,_d180,_d223;
+@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d225,_d489,264;ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d489,_d224,-2;_L88: mov.pred _p383,0;mov.b32 _r362,0;mov.b32 _r860,_r362;_L89:
+.pragma "nounroll";mov.b32 _r51,_r362;@_p105 bra _L90;ld.relaxed.gpu.global.u64 _d226,[_d489];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d226; }_L90: setp.ne.b32 _p131,_r860,0;add.s64 _d485,_d489,520;
+add.s64 _d486,_d489,384;@_p131 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p229,_r860,0;not.pred _p230,_p383;and.pred _p231,_p230,_p229;@_p231 bra _L93;bra.uni _L94;_L93: ld.b32 _r530,[_d489+240];
+setp.eq.b32 _p232,_r530,0;mov.pred _p383,0;mov.b32 _r860,0;@_p232 bra _L94;mov.u64 _d307,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d489];mov.u64 _d309,%%globaltimer;mov.b64 _d496,0;
+mov.pred _p386,0;add.s64 _d449,_d489,540;@_p105 bra _L95;max.u64 _d310,_d3,_d307;sub.s64 _d27,_d310,_d307;{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d308; }ld.b64 _d28,[_d489+192];mov.pred _p386,0;
+mov.pred _p387,_p386;_L96: .pragma "nounroll";add.s64 _d311,_d489,536;ld.relaxed.gpu.global.u32 _r531,[_d311];ld.b32 _d29,[_d489+240];ld.relaxed.gpu.global.u64 _d312,[_d489];
+ld.acquire.gpu.global.u64 _d313,[_d486];shr.u64 _d314,_d313,32;setp.ne.b64 _p233,_d314,0;@_p233 bra _L97;sub.s32 _r532,_r531,_r80;{ .reg .b32 tmp; mov.b64 {tmp,_r82},_d312; }sub.s32 _r533,_r82,_r80;
+setp.gt.u32 _p234,_r532,_r533;@_p234 bra _L98;bra.uni _L97;_L98: cvt.u32.u64 _r534,_d29;add.s32 _r84,_r534,_r82;cvt.u32.u64 _r535,_d313;add.s64 _d31,_d489,160;ld.b32 _r536,[_d489+160];
+sub.s32 _r537,_r535,_r84;add.s32 _r85,_r537,_r536;setp.gt.s32 _p240,_r85,-1;@_p240 bra _L99;bra.uni _L100;_L99: mul.lo.s64 _d35,_d29,4294967304;add.s64 _d325,_d35,_d312;
+atom.relaxed.gpu.global.cas.b64 _d324,[_d489],_d312,_d325;setp.ne.b64 _p254,_d324,_d312;mov.b32 _r881,26;@_p254 bra _L101;st.relaxed.gpu.global.u32 [_d311],_r84;ld.v2.b64 {_d36,_d37},[_d489+128];
+ld.v2.b64 {_d38,_d39},[_d489+144];ld.v4.b32 {_r88,_r89,_r90,_r549},[_d31];setp.eq.b32 _p255,_r534,0;@_p255 bra _L102;add.s32 _r864,_r88,-1;setp.eq.b32 _p256,_r534,1;shl.b32 _r814,_r89,8;
+@_p256 bra _L103;bra.uni _L104;_L103: or.b32 _r550,_r814,3;prmt.b32 _r863,_r550,0,0x123U;mov.b32 _r865,0;bra.uni _L105;_L97: { .reg .b32 tmp; mov.b64 {tmp,_r81},_d313; }
+setp.gt.u64 _p235,_d313,111669149695;selp.b32 _r83,24,_r81,_p235;setp.eq.b32 _p236,_r83,0;@_p236 bra _L106;mov.b32 _r880,7;setp.eq.b32 _p237,_r83,6;@_p237 bra _L107;setp.eq.b32 _p238,_r83,10;
+@_p238 bra _L107;mov.b32 _r880,_r83;bra.uni _L107;_L106: mov.b32 _r880,26;_L107: setp.eq.b32 _p239,_r880,26;selp.b32 _r881,0,_r880,_p239;_L101: setp.eq.b32 _p327,_r881,26;setp.ne.b32 _p328,_r881,26;
+or.pred _p329,_p328,_p386;or.pred _p386,_p327,_p386;@_p329 bra _L108;mov.b32 _r758,1;atom.relaxed.gpu.global.add.u32 _r757,[_d449],_r758;mov.pred _p386,-1;_L108: @_p327 bra _L109;bra.uni _L110;_L109:
+mov.b64 _d496,6;@_p387 bra _L95;mov.u64 _d440,%%globaltimer;sub.s64 _d51,_d440,_d309;min.u64 _d441,_d27,3000;setp.gt.u64 _p330,_d441,_d51;@_p330 bra _L111;shr.u64 _d442,_d440,17;
+cvt.u32.u64 _r759,_d442;or.b32 _r763,_r759,1;add.s64 _d443,_d28,32;ld.relaxed.gpu.global.u32 _r762,[_d443];sub.s32 _r760,_r762,_r763;setp.lt.u32 _p331,_r760,3;@_p331 bra _L111;
+setp.ne.b32 _p332,_r762,0;@_p332 bra _L112;bra.uni _L113;_L112: atom.relaxed.gpu.global.cas.b32 _r761,[_d443],_r762,_r763;setp.eq.b32 _p333,_r761,_r762;@_p333 bra _L113;bra.uni _L111;_L113:
+ld.b64 _d52,[_d28+24];setp.eq.b64 _p334,_d52,0;mov.pred _p388,0;@_p334 bra _L114;ld.relaxed.sys.global.u32 _r764,[_d52];setp.ne.b32 _p388,_r764,0;_L114: setp.eq.b32 _p335,_r762,0;
+xor.pred _p336,_p335,_p388;not.pred _p337,_p336;@_p337 bra _L115;selp.b32 _r765,0,_r763,_p388;st.relaxed.gpu.global.u32 [_d443],_r765;_L115: mov.b64 _d496,10;@_p388 bra _L95;_L111:
+setp.ge.u64 _p387,_d51,_d27;setp.lt.u64 _p338,_d51,32001;@_p338 bra _L96;shr.u64 _d444,_d51,7;min.u64 _d445,_d444,4000;cvt.u32.u64 _r766,_d445;nanosleep.u32 _r766;bra.uni _L96;_L100:
+ld.b32 _r538,[_d489+168];and.b32 _r86,_r538,1;setp.eq.b32 _p241,_r86,0;add.s64 _d322,_d489,528;@_p241 bra _L116;bra.uni _L117;_L116: ld.b64 _d32,[_d489+176];add.s64 _d315,_d32,60;
+ld.acquire.sys.global.u32 _r542,[_d315];prmt.b32 _r87,_r542,0,0x123U;and.b32 _r543,_r87,240;setp.ne.b32 _p244,_r543,208;@_p244 bra _L118;add.s64 _d320,_d32,52;ld.relaxed.sys.global.u32 _r545,[_d320];
+ld.b64 _d33,[_d489+248];setp.eq.b64 _p246,_d33,0;@_p246 bra _L119;ld.acquire.sys.global.u32 _r547,[_d33];setp.ne.b32 _p247,_r547,0;mov.b64 _d497,34359738368;@_p247 bra _L120;_L119:
+shr.u32 _r546,_r545,24;cvt.u16.u32 _s2,_r546;add.s16 _s10,_s2,-18;setp.lt.u16 _p248,_s10,2;@_p248 bra _L121;mov.b64 _d497,34359738368;setp.eq.b16 _p249,_s2,240;@_p249 bra _L120;
+setp.ne.b16 _p250,_s2,21;@_p250 bra _L122;bra.uni _L120;_L122: mov.b64 _d497,30064771072;bra.uni _L120;_L117: ld.relaxed.gpu.global.u32 _r539,[_d322];setp.eq.b32 _p242,_r539,0;@_p242 bra _L123;
+bra.uni _L124;_L123: mov.b32 _r541,1;atom.relaxed.gpu.global.or.b32 _r540,[_d322],_r541;setp.eq.b32 _p243,_r540,0;@_p243 bra _L116;bra.uni _L124;_L118: add.s32 _r544,_r87,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r544; }cvt.u16.u64 _s8,_d313;setp.eq.b16 _p245,_s7,_s8;@_p245 bra _L125;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d316,_s9;add.s64 _d317,_d313,_d316;
+and.b64 _d319,_d317,4294967295;atom.release.gpu.global.cas.b64 _d318,[_d486],_d313,_d319;bra.uni _L125;_L104: add.s32 _r865,_r534,-1;shl.b32 _r861,_r82,8;mov.b32 _r551,0;mov.b64 _d499,0;
+mov.b32 _r862,_r551;_L126: .pragma "nounroll";add.s32 _r561,_r82,_r862;add.s32 _r862,_r862,1;and.b32 _r562,_r561,_r864;mul.wide.u32 _d329,_r562,64;add.s64 _d326,_d36,_d329;ld.b64 _d330,[_d489+232];
+add.s64 _d331,_d330,_d499;ld.b64 _d332,[_d331];ld.b64 _d333,[_d331+8];ld.v2.b32 {_r563,_r564},[_d331+16];ld.b32 _r565,[_d331+24];setp.eq.b32 _p257,_r565,0;cvt.u32.u64 _r566,_d333;
+{ .reg .b32 tmp; mov.b64 {tmp,_r567},_d333; }prmt.b32 _r558,_r564,0,0x123U;prmt.b32 _r559,_r567,0,0x123U;prmt.b32 _r560,_r566,0,0x123U;and.b32 _r568,_r861,16776960;selp.b32 _r569,16,8,_p257;
+or.b32 _r570,_r569,_r568;cvt.u32.u64 _r571,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r572},_d332; }or.b32 _r573,_r814,3;prmt.b32 _r552,_r570,0,0x123U;prmt.b32 _r863,_r573,0,0x123U;
+selp.b32 _r553,0,-2147483648,_p257;st.global.v4.u32 [_d326],{_r552,_r863,_r553,_r551};add.s64 _d327,_d326,16;prmt.b32 _r554,_r572,0,0x123U;prmt.b32 _r555,_r571,0,0x123U;prmt.b32 _r556,_r563,0,0x123U;
+st.global.v4.u32 [_d327],{_r554,_r555,_r556,_r551};add.s64 _d328,_d326,32;mov.b32 _r557,134217728;st.global.v4.u32 [_d328],{_r557,_r558,_r559,_r560};add.s32 _r861,_r861,256;add.s64 _d499,_d499,32;
+setp.ne.b32 _p258,_r865,_r862;@_p258 bra _L126;_L105: add.s32 _r584,_r865,_r82;add.s32 _r585,_r865,1;setp.eq.b32 _p259,_r585,_r534;selp.b32 _r586,134217728,0,_p259;and.b32 _r587,_r584,_r864;
+mul.wide.u32 _d337,_r587,64;add.s64 _d334,_d36,_d337;ld.b64 _d338,[_d489+232];mul.wide.u32 _d339,_r865,32;add.s64 _d340,_d338,_d339;ld.b64 _d341,[_d340];ld.b64 _d342,[_d340+8];
+ld.v2.b32 {_r588,_r589},[_d340+16];ld.b32 _r590,[_d340+24];setp.eq.b32 _p260,_r590,0;cvt.u32.u64 _r591,_d342;{ .reg .b32 tmp; mov.b64 {tmp,_r592},_d342; }prmt.b32 _r581,_r589,0,0x123U;
+prmt.b32 _r582,_r592,0,0x123U;prmt.b32 _r583,_r591,0,0x123U;shl.b32 _r593,_r584,8;and.b32 _r594,_r593,16776960;selp.b32 _r595,16,8,_p260;or.b32 _r596,_r595,_r594;cvt.u32.u64 _r597,_d341;
+{ .reg .b32 tmp; mov.b64 {tmp,_r598},_d341; }prmt.b32 _r574,_r596,0,0x123U;or.b32 _r599,_r586,-2147483648;selp.b32 _r575,_r586,_r599,_p260;mov.b32 _r576,0;
+st.global.v4.u32 [_d334],{_r574,_r863,_r575,_r576};add.s64 _d335,_d334,16;prmt.b32 _r577,_r598,0,0x123U;prmt.b32 _r578,_r597,0,0x123U;prmt.b32 _r579,_r588,0,0x123U;
+st.global.v4.u32 [_d335],{_r577,_r578,_r579,_r576};add.s64 _d336,_d334,32;mov.b32 _r580,134217728;st.global.v4.u32 [_d336],{_r580,_r581,_r582,_r583};_L102: shr.u64 _d30,_d312,32;
+and.b64 _d40,_d312,4294967295;setp.eq.b64 _p261,_d40,0;and.b32 _r815,_r90,1;cvt.u32.u64 _r816,_d30;add.s32 _r817,_r82,32;@_p261 bra _L127;setp.ne.b32 _p262,_r815,0;not.pred _p263,_p262;
+@_p263 bra _L128;bra.uni _L129;_L128: fence.acq_rel.gpu;bra.uni _L130;_L127: and.b64 _d343,_d312,-4294967296;add.s64 _d41,_d343,_d35;or.b64 _d345,_d41,1;
+atom.relaxed.gpu.global.cas.b64 _d344,[_d489],_d41,_d345;setp.eq.b32 _p264,_r815,0;@_p264 bra _L131;bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L129: fence.acq_rel.sys;bra.uni _L130;_L132:
+fence.acq_rel.sys;_L133: setp.ne.b64 _p265,_d344,_d41;@_p265 bra _L130;neg.s32 _r739,_r534;and.b32 _r740,_r739,31;mov.b32 _r741,-1;shr.u32 _r742,_r741,_r740;cvt.u64.u32 _d424,_r742;
+and.b32 _r743,_r816,31;shl.b64 _d425,_d424,_r743;shr.u64 _d430,_d425,32;add.s32 _r744,_r88,-1;and.b32 _r745,_r744,_r82;shr.u32 _r746,_r745,5;mul.wide.u32 _d426,_r746,8;add.s64 _d422,_d37,_d426;
+and.b64 _d423,_d425,4294967295;atom.relaxed.gpu.global.xor.b64 _d421,[_d422],_d423;setp.lt.u32 _p322,_r534,2;setp.eq.b64 _p323,_d430,0;or.pred _p324,_p322,_p323;@_p324 bra _L134;
+and.b32 _r747,_r744,_r817;shr.u32 _r748,_r747,5;mul.wide.u32 _d427,_r748,8;add.s64 _d429,_d37,_d427;atom.relaxed.gpu.global.xor.b64 _d428,[_d429],_d430;_L134:
+{ .reg .b32 tmp; mov.b64 {tmp,_r750},_d41; }and.b32 _r751,_r750,65535;prmt.b32 _r749,_r751,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r749;setp.eq.b64 _p325,_d39,0;@_p325 bra _L135;@_p264 bra _L136;
+bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L130: neg.s32 _r600,_r534;and.b32 _r601,_r600,31;mov.b32 _r602,-1;shr.u32 _r603,_r602,_r601;cvt.u64.u32 _d349,_r603;and.b32 _r604,_r816,31;
+shl.b64 _d42,_d349,_r604;shr.u64 _d43,_d42,32;add.s32 _r605,_r88,-1;and.b32 _r606,_r605,_r82;shr.u32 _r607,_r606,5;mul.wide.u32 _d350,_r607,8;add.s64 _d347,_d37,_d350;and.b64 _d348,_d42,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d346,[_d347],_d348;setp.lt.u32 _p266,_r534,2;setp.eq.b64 _p267,_d43,0;or.pred _p268,_p266,_p267;and.b32 _r608,_r605,_r817;shr.u32 _r609,_r608,5;
+mul.wide.u32 _d351,_r609,8;add.s64 _d359,_d37,_d351;mov.b32 _r866,0;@_p268 bra _L139;atom.relaxed.gpu.global.xor.b64 _d352,[_d359],_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r866},_d352; }_L139:
+shr.u64 _d353,_d346,32;and.b64 _d354,_d353,_d42;setp.ne.b64 _p269,_d354,0;@_p269 bra _L140;bra.uni _L141;_L140: shl.b64 _d355,_d354,32;not.b64 _d357,_d355;
+atom.relaxed.gpu.global.and.b64 _d356,[_d347],_d357;_L141: cvt.u32.u64 _r610,_d43;and.b32 _r91,_r866,_r610;setp.eq.b32 _p270,_r91,0;@_p270 bra _L142;cvt.u64.u32 _d361,_r91;shl.b64 _d362,_d361,32;
+not.b64 _d360,_d362;atom.relaxed.gpu.global.and.b64 _d358,[_d359],_d360;bra.uni _L142;_L121: mov.b64 _d497,38654705664;_L120: ld.relaxed.gpu.global.u64 _d498,[_d486];_L143: .pragma "nounroll";
+setp.gt.u64 _p251,_d498,4294967295;@_p251 bra _L125;or.b64 _d321,_d498,_d497;atom.release.gpu.global.cas.b64 _d34,[_d486],_d498,_d321;setp.eq.b64 _p252,_d34,_d498;mov.b64 _d498,_d34;@_p252 bra _L125;
+bra.uni _L143;_L125: @_p241 bra _L124;mov.b32 _r548,0;st.relaxed.gpu.global.u32 [_d322],_r548;_L124: and.b64 _d323,_d312,4294967288;setp.eq.b64 _p253,_d323,0;mov.b32 _r879,26;@_p253 bra _L144;_L142:
+ld.b64 _d44,[_d489+136];ld.v2.b64 {_d45,_d46},[_d489+144];ld.v4.b32 {_r92,_r93,_r94,_r611},[_d31];mov.b64 _d364,2;atom.release.gpu.global.or.b64 _d363,[_d489],_d364;and.b64 _d365,_d363,2;
+setp.ne.b64 _p271,_d365,0;mov.b32 _r879,26;@_p271 bra _L144;and.b64 _d366,_d363,1;setp.ne.b64 _p272,_d366,0;not.pred _p273,_p272;@_p273 bra _L145;mov.u64 _d500,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d367,[_d489];and.b64 _d368,_d367,1;setp.ne.b64 _p274,_d368,0;not.pred _p275,_p274;@_p275 bra _L145;bra.uni _L146;_L145: mov.b64 _d380,3;
+atom.acquire.gpu.global.xor.b64 _d379,[_d489],_d380;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d379; }cvt.u32.u64 _r614,_d379;shr.u32 _r615,_r614,3;sub.s32 _r96,_r95,_r615;shr.u64 _d381,_d379,2;
+and.b64 _d382,_d381,1;setp.ne.b64 _p286,_d382,0;setp.eq.b32 _p287,_r615,0;or.pred _p288,_p286,_p287;mov.b32 _r872,_r96;@_p288 bra _L147;bra.uni _L148;_L147: setp.eq.b32 _p319,_r872,_r96;
+@_p319 bra _L149;and.b32 _r116,_r94,1;setp.eq.b32 _p320,_r116,0;@_p320 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L153: setp.lt.s32 _p318,_r870,0;@_p318 bra _L148;bra.uni _L147;
+_L148: .pragma "nounroll";add.s32 _r98,_r92,-1;and.b32 _r616,_r872,_r98;shr.u32 _r617,_r616,5;mul.wide.u32 _d399,_r617,8;add.s64 _d384,_d44,_d399;ld.relaxed.gpu.global.u64 _d383,[_d384];
+add.s32 _r618,_r872,32;and.b32 _r619,_r618,_r98;shr.u32 _r620,_r619,5;mul.wide.u32 _d400,_r620,8;add.s64 _d386,_d44,_d400;ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r621,_r872,64;
+and.b32 _r622,_r621,_r98;shr.u32 _r623,_r622,5;mul.wide.u32 _d401,_r623,8;add.s64 _d388,_d44,_d401;ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r624,_r872,96;and.b32 _r625,_r624,_r98;
+shr.u32 _r626,_r625,5;mul.wide.u32 _d402,_r626,8;add.s64 _d390,_d44,_d402;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r627,_r872,128;and.b32 _r628,_r627,_r98;shr.u32 _r629,_r628,5;
+mul.wide.u32 _d403,_r629,8;add.s64 _d392,_d44,_d403;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r630,_r872,160;and.b32 _r631,_r630,_r98;shr.u32 _r632,_r631,5;mul.wide.u32 _d404,_r632,8;
+add.s64 _d394,_d44,_d404;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r633,_r872,192;and.b32 _r634,_r633,_r98;shr.u32 _r635,_r634,5;mul.wide.u32 _d405,_r635,8;add.s64 _d396,_d44,_d405;
+ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r636,_r872,224;and.b32 _r637,_r636,_r98;shr.u32 _r638,_r637,5;mul.wide.u32 _d406,_r638,8;add.s64 _d398,_d44,_d406;
+ld.relaxed.gpu.global.u64 _d397,[_d398];cvt.u32.u64 _r639,_d383;max.u32 _r106,_r92,32;and.b32 _r640,_r872,_r106;setp.ne.b32 _p289,_r640,0;selp.b32 _r641,-1,0,_p289;xor.b32 _r642,_r639,_r641;
+and.b32 _r643,_r872,31;shr.u32 _r644,_r642,_r643;not.b32 _r107,_r644;setp.eq.b32 _p290,_r107,0;mov.b32 _r868,32;@_p290 bra _L154;add.s32 _r645,_r107,-1;not.b32 _r646,_r107;and.b32 _r647,_r646,_r645;
+popc.b32 _r868,_r647;_L154: and.b32 _r105,_r872,-32;add.s32 _r872,_r868,_r872;sub.s32 _r648,_r872,_r105;add.s32 _r649,_r648,-32;setp.lt.s32 _p291,_r649,0;@_p291 bra _L155;cvt.u32.u64 _r650,_d385;
+and.b32 _r651,_r872,_r106;setp.ne.b32 _p292,_r651,0;selp.b32 _r652,-1,0,_p292;xor.b32 _r653,_r650,_r652;and.b32 _r654,_r872,31;shr.u32 _r655,_r653,_r654;not.b32 _r109,_r655;setp.eq.b32 _p293,_r109,0;
+mov.b32 _r871,32;@_p293 bra _L156;add.s32 _r656,_r109,-1;not.b32 _r657,_r109;and.b32 _r658,_r657,_r656;popc.b32 _r871,_r658;_L156: add.s32 _r872,_r871,_r872;_L155: sub.s32 _r659,_r872,_r105;
+add.s32 _r660,_r659,-64;setp.lt.s32 _p294,_r660,0;@_p294 bra _L157;cvt.u32.u64 _r99,_d387;and.b32 _r661,_r872,_r106;setp.ne.b32 _p295,_r661,0;selp.b32 _r662,-1,0,_p295;xor.b32 _r663,_r99,_r662;
+and.b32 _r664,_r872,31;shr.u32 _r665,_r663,_r664;not.b32 _r110,_r665;setp.eq.b32 _p296,_r110,0;mov.b32 _r873,32;@_p296 bra _L158;add.s32 _r666,_r110,-1;not.b32 _r667,_r110;and.b32 _r668,_r667,_r666;
+popc.b32 _r873,_r668;_L158: add.s32 _r872,_r873,_r872;_L157: sub.s32 _r669,_r872,_r105;add.s32 _r670,_r669,-96;setp.lt.s32 _p297,_r670,0;@_p297 bra _L159;cvt.u32.u64 _r100,_d389;
+and.b32 _r671,_r872,_r106;setp.ne.b32 _p298,_r671,0;selp.b32 _r672,-1,0,_p298;xor.b32 _r673,_r100,_r672;and.b32 _r674,_r872,31;shr.u32 _r675,_r673,_r674;not.b32 _r111,_r675;setp.eq.b32 _p299,_r111,0;
+mov.b32 _r874,32;@_p299 bra _L160;add.s32 _r676,_r111,-1;not.b32 _r677,_r111;and.b32 _r678,_r677,_r676;popc.b32 _r874,_r678;_L160: add.s32 _r872,_r874,_r872;_L159: sub.s32 _r679,_r872,_r105;
+add.s32 _r680,_r679,-128;setp.lt.s32 _p300,_r680,0;@_p300 bra _L161;cvt.u32.u64 _r101,_d391;and.b32 _r681,_r872,_r106;setp.ne.b32 _p301,_r681,0;selp.b32 _r682,-1,0,_p301;xor.b32 _r683,_r101,_r682;
+and.b32 _r684,_r872,31;shr.u32 _r685,_r683,_r684;not.b32 _r112,_r685;setp.eq.b32 _p302,_r112,0;mov.b32 _r875,32;@_p302 bra _L162;add.s32 _r686,_r112,-1;not.b32 _r687,_r112;and.b32 _r688,_r687,_r686;
+popc.b32 _r875,_r688;_L162: add.s32 _r872,_r875,_r872;_L161: sub.s32 _r689,_r872,_r105;add.s32 _r690,_r689,-160;setp.lt.s32 _p303,_r690,0;@_p303 bra _L163;cvt.u32.u64 _r102,_d393;
+and.b32 _r691,_r872,_r106;setp.ne.b32 _p304,_r691,0;selp.b32 _r692,-1,0,_p304;xor.b32 _r693,_r102,_r692;and.b32 _r694,_r872,31;shr.u32 _r695,_r693,_r694;not.b32 _r113,_r695;setp.eq.b32 _p305,_r113,0;
+mov.b32 _r876,32;@_p305 bra _L164;add.s32 _r696,_r113,-1;not.b32 _r697,_r113;and.b32 _r698,_r697,_r696;popc.b32 _r876,_r698;_L164: add.s32 _r872,_r876,_r872;_L163: sub.s32 _r699,_r872,_r105;
+add.s32 _r700,_r699,-192;setp.lt.s32 _p306,_r700,0;@_p306 bra _L165;cvt.u32.u64 _r103,_d395;and.b32 _r701,_r872,_r106;setp.ne.b32 _p307,_r701,0;selp.b32 _r702,-1,0,_p307;xor.b32 _r703,_r103,_r702;
+and.b32 _r704,_r872,31;shr.u32 _r705,_r703,_r704;not.b32 _r114,_r705;setp.eq.b32 _p308,_r114,0;mov.b32 _r877,32;@_p308 bra _L166;add.s32 _r706,_r114,-1;not.b32 _r707,_r114;and.b32 _r708,_r707,_r706;
+popc.b32 _r877,_r708;_L166: add.s32 _r872,_r877,_r872;_L165: sub.s32 _r709,_r872,_r105;add.s32 _r710,_r709,-224;setp.lt.s32 _p309,_r710,0;@_p309 bra _L167;cvt.u32.u64 _r104,_d397;
+and.b32 _r711,_r872,_r106;setp.ne.b32 _p310,_r711,0;selp.b32 _r712,-1,0,_p310;xor.b32 _r713,_r104,_r712;and.b32 _r714,_r872,31;shr.u32 _r715,_r713,_r714;not.b32 _r115,_r715;setp.eq.b32 _p311,_r115,0;
+mov.b32 _r878,32;@_p311 bra _L168;add.s32 _r716,_r115,-1;not.b32 _r717,_r115;and.b32 _r718,_r717,_r716;popc.b32 _r878,_r718;_L168: add.s32 _r872,_r878,_r872;_L167: add.s32 _r719,_r105,256;
+setp.ne.b32 _p312,_r872,_r719;sub.s32 _r870,_r872,_r95;setp.lt.s32 _p313,_r870,0;and.pred _p314,_p312,_p313;@_p314 bra _L169;bra.uni _L153;_L169: and.b32 _r720,_r872,31;or.b32 _r721,_r720,32;
+mov.b64 _d410,1;shl.b64 _d409,_d410,_r721;and.b32 _r722,_r872,_r98;shr.u32 _r723,_r722,5;mul.wide.u32 _d411,_r723,8;add.s64 _d408,_d44,_d411;atom.relaxed.gpu.global.or.b64 _d407,[_d408],_d409;
+and.b32 _r724,_r872,_r106;setp.ne.b32 _p315,_r724,0;cvt.u32.u64 _r725,_d407;selp.b32 _r726,-1,0,_p315;xor.b32 _r727,_r725,_r726;shr.u32 _r728,_r727,_r720;not.b32 _r108,_r728;setp.eq.b32 _p316,_r108,0;
+mov.b32 _r869,32;@_p316 bra _L170;add.s32 _r729,_r108,-1;not.b32 _r730,_r108;and.b32 _r731,_r730,_r729;popc.b32 _r869,_r731;_L170: setp.eq.b32 _p317,_r869,0;@_p317 bra _L147;add.s32 _r872,_r869,_r872;
+sub.s32 _r870,_r872,_r95;bra.uni _L153;_L146: mov.b32 _r867,0;bra.uni _L171;_L172: ld.relaxed.gpu.global.u64 _d374,[_d489];and.b64 _d375,_d374,1;setp.ne.b64 _p279,_d375,0;not.pred _p280,_p279;
+@_p280 bra _L145;_L171: .pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d500;ld.b64 _d369,[_d489+192];ld.b64 _d370,[_d369];shr.u64 _d371,_d370,3;setp.le.u64 _p276,_d48,_d371;
+@_p276 bra _L173;add.s32 _r867,_r867,1;setp.eq.b32 _p277,_r867,8;mov.b64 _d500,_d47;@_p277 bra _L174;_L173: setp.gt.u64 _p278,_d48,32000;@_p278 bra _L175;bra.uni _L172;_L175: shr.u64 _d372,_d48,7;
+min.u64 _d373,_d372,4000;cvt.u32.u64 _r612,_d373;nanosleep.u32 _r612;bra.uni _L172;_L151: fence.acq_rel.sys;_L152: and.b32 _r733,_r872,65535;prmt.b32 _r732,_r733,0,0x123U;
+st.relaxed.sys.global.u32 [_d45],_r732;setp.eq.b64 _p321,_d46,0;@_p321 bra _L149;@_p320 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;bra.uni _L178;_L177: fence.acq_rel.sys;_L178:
+shr.u32 _r734,_r732,8;prmt.b32 _r735,_r93,0,0x123U;shr.u32 _r736,_r735,8;cvt.u64.u32 _d413,_r736;shl.b64 _d414,_d413,32;cvt.u64.u32 _d415,_r734;or.b64 _d412,_d414,_d415;
+st.mmio.relaxed.sys.global.u64 [_d46],_d412;_L149: sub.s32 _r738,_r872,_r96;mul.wide.u32 _d418,_r738,8;not.b64 _d419,_d418;mov.u32 _r737,%%lanemask_lt; shr.u32 _r737,_r737,31;cvt.u64.u32 _d420,_r737;
+or.b64 _d417,_d420,_d419;atom.release.gpu.global.add.u64 _d416,[_d489],_d417;bra.uni _L144;_L174: ld.relaxed.gpu.global.u64 _d501,[_d486];_L179: .pragma "nounroll";shr.u64 _d49,_d501,32;
+setp.ne.b64 _p281,_d49,0;@_p281 bra _L180;or.b64 _d376,_d501,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d486],_d501,_d376;setp.eq.b64 _p285,_d50,_d501;mov.b32 _r879,6;mov.b64 _d501,_d50;
+@_p285 bra _L181;bra.uni _L179;_L137: fence.acq_rel.sys;_L138: shr.u32 _r752,_r749,8;prmt.b32 _r753,_r89,0,0x123U;shr.u32 _r754,_r753,8;cvt.u64.u32 _d432,_r754;shl.b64 _d433,_d432,32;
+cvt.u64.u32 _d434,_r752;or.b64 _d431,_d433,_d434;st.mmio.relaxed.sys.global.u64 [_d39],_d431;_L135: shl.b64 _d437,_d29,3;not.b64 _d438,_d437;mov.u32 _r755,%%lanemask_lt; shr.u32 _r755,_r755,31;
+cvt.u64.u32 _d439,_r755;or.b64 _d436,_d439,_d438;atom.release.gpu.global.add.u64 _d435,[_d489],_d436;mov.b32 _r879,26;bra.uni _L144;_L180: cvt.u32.u64 _r613,_d49;setp.gt.u64 _p282,_d501,111669149695;
+selp.b32 _r97,24,_r613,_p282;mov.b32 _r879,7;setp.eq.b32 _p283,_r97,6;@_p283 bra _L181;setp.eq.b32 _p284,_r97,10;@_p284 bra _L181;mov.b32 _r879,_r97;_L181: mov.b64 _d378,4;
+atom.relaxed.gpu.global.or.b64 _d377,[_d489],_d378;_L144: selp.b32 _r756,0,26,_p240;setp.eq.b32 _p326,_r879,26;selp.b32 _r881,_r756,_r879,_p326;bra.uni _L101;_L92: mov.b32 _r860,0;mov.b32 _r843,_r860;
+@_p105 bra _L182;ld.acquire.gpu.global.u64 _d227,[_d486];setp.gt.u64 _p132,_d227,4294967295;cvt.u32.u64 _r363,_d227;sub.s32 _r364,_r363,_r51;setp.lt.s32 _p133,_r364,0;or.pred _p134,_p132,_p133;
+selp.b32 _r843,1,0,_p134;_L182: { .reg .pred vote; setp.ne.u32 vote,_r843,0; vote.sync.ballot.b32 _r365,vote,_r120; }setp.eq.b32 _p135,_r365,0;@_p135 bra _L91;mov.u64 _d228,%%globaltimer;
+mov.b32 _r856,26;@_p105 bra _L183;ld.relaxed.gpu.global.u64 _d230,[_d489];cvt.u32.u64 _r366,_d230;shr.u32 _r367,_r366,3;setp.ne.b32 _p136,_r367,0;{ .reg .b32 tmp; mov.b64 {tmp,_r368},_d230; }
+sub.s32 _r369,_r368,_r367;and.b32 _r370,_r369,31;setp.eq.b32 _p137,_r370,0;selp.b32 _r371,-31,0,_p137;selp.b32 _r372,_r371,0,_p136;add.s32 _r373,_r51,_r367;sub.s32 _r374,_r368,_r373;
+add.s32 _r375,_r374,_r372;setp.gt.s32 _p138,_r375,-1;@_p138 bra _L183;ld.b64 _d14,[_d489+136];ld.v2.b64 {_d15,_d16},[_d489+144];ld.v4.b32 {_r52,_r53,_r54,_r376},[_d489+160];mov.b64 _d232,2;
+atom.release.gpu.global.or.b64 _d231,[_d489],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p139,_d233,0;@_p139 bra _L183;and.b64 _d234,_d231,1;setp.ne.b64 _p140,_d234,0;not.pred _p141,_p140;
+@_p141 bra _L184;mov.u64 _d490,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d489];and.b64 _d236,_d235,1;setp.ne.b64 _p142,_d236,0;not.pred _p143,_p142;@_p143 bra _L184;bra.uni _L185;_L184:
+mov.b64 _d248,3;atom.acquire.gpu.global.xor.b64 _d247,[_d489],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d247; }cvt.u32.u64 _r379,_d247;shr.u32 _r380,_r379,3;sub.s32 _r56,_r55,_r380;
+shr.u64 _d249,_d247,2;and.b64 _d250,_d249,1;setp.ne.b64 _p154,_d250,0;setp.eq.b32 _p155,_r380,0;or.pred _p156,_p154,_p155;mov.b32 _r849,_r56;@_p156 bra _L186;bra.uni _L187;_L186:
+setp.eq.b32 _p187,_r849,_r56;@_p187 bra _L188;and.b32 _r76,_r54,1;setp.eq.b32 _p188,_r76,0;@_p188 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L110: cvt.u64.u32 _d496,_r881;_L95:
+setp.ne.b64 _p339,_d496,0;bar.warp.sync _r120;selp.b32 _r768,1,0,_p339;{ .reg .pred vote; setp.ne.u32 vote,_r768,0; vote.sync.ballot.b32 _r767,vote,_r120; }setp.eq.b32 _p340,_r767,0;mov.b32 _r860,0;
+@_p340 bra _L192;cvt.u32.u64 _r770,_d496;shfl.sync.idx.b32 _r769,_r770,_r841,31,_r120;setp.gt.u32 _p341,_r769,25;selp.b32 _r860,24,_r769,_p341;_L192: mov.u64 _d446,%%globaltimer;
+sub.s64 _d448,_d446,_d309;setp.lt.u64 _p342,_d448,50000;or.pred _p343,_p105,_p342;@_p343 bra _L193;atom.relaxed.gpu.global.add.u64 _d447,[_d485],_d448;_L193: mov.pred _p383,-1;not.pred _p344,_p386;
+@_p344 bra _L89;mov.b32 _r772,-1;atom.relaxed.gpu.global.add.u32 _r771,[_d449],_r772;bra.uni _L89;_L194: setp.eq.b32 _p185,_r846,0;@_p185 bra _L186;add.s32 _r849,_r846,_r849;sub.s32 _r847,_r849,_r55;
+_L195: setp.lt.s32 _p186,_r847,0;@_p186 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r381,_r849,_r58;shr.u32 _r382,_r381,5;mul.wide.u32 _d267,_r382,8;
+add.s64 _d252,_d14,_d267;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r383,_r849,32;and.b32 _r384,_r383,_r58;shr.u32 _r385,_r384,5;mul.wide.u32 _d268,_r385,8;add.s64 _d254,_d14,_d268;
+ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r386,_r849,64;and.b32 _r387,_r386,_r58;shr.u32 _r388,_r387,5;mul.wide.u32 _d269,_r388,8;add.s64 _d256,_d14,_d269;
+ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r389,_r849,96;and.b32 _r390,_r389,_r58;shr.u32 _r391,_r390,5;mul.wide.u32 _d270,_r391,8;add.s64 _d258,_d14,_d270;
+ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r392,_r849,128;and.b32 _r393,_r392,_r58;shr.u32 _r394,_r393,5;mul.wide.u32 _d271,_r394,8;add.s64 _d260,_d14,_d271;
+ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r395,_r849,160;and.b32 _r396,_r395,_r58;shr.u32 _r397,_r396,5;mul.wide.u32 _d272,_r397,8;add.s64 _d262,_d14,_d272;
+ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r398,_r849,192;and.b32 _r399,_r398,_r58;shr.u32 _r400,_r399,5;mul.wide.u32 _d273,_r400,8;add.s64 _d264,_d14,_d273;
+ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r401,_r849,224;and.b32 _r402,_r401,_r58;shr.u32 _r403,_r402,5;mul.wide.u32 _d274,_r403,8;add.s64 _d266,_d14,_d274;
+ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r404,_d251;max.u32 _r66,_r52,32;and.b32 _r405,_r849,_r66;setp.ne.b32 _p157,_r405,0;selp.b32 _r406,-1,0,_p157;xor.b32 _r407,_r404,_r406;
+and.b32 _r408,_r849,31;shr.u32 _r409,_r407,_r408;not.b32 _r67,_r409;setp.eq.b32 _p158,_r67,0;mov.b32 _r845,32;@_p158 bra _L196;add.s32 _r410,_r67,-1;not.b32 _r411,_r67;and.b32 _r412,_r411,_r410;
+popc.b32 _r845,_r412;_L196: and.b32 _r65,_r849,-32;add.s32 _r849,_r845,_r849;sub.s32 _r413,_r849,_r65;add.s32 _r414,_r413,-32;setp.lt.s32 _p159,_r414,0;@_p159 bra _L197;cvt.u32.u64 _r415,_d253;
+and.b32 _r416,_r849,_r66;setp.ne.b32 _p160,_r416,0;selp.b32 _r417,-1,0,_p160;xor.b32 _r418,_r415,_r417;and.b32 _r419,_r849,31;shr.u32 _r420,_r418,_r419;not.b32 _r69,_r420;setp.eq.b32 _p161,_r69,0;
+mov.b32 _r848,32;@_p161 bra _L198;add.s32 _r421,_r69,-1;not.b32 _r422,_r69;and.b32 _r423,_r422,_r421;popc.b32 _r848,_r423;_L198: add.s32 _r849,_r848,_r849;_L197: sub.s32 _r424,_r849,_r65;
+add.s32 _r425,_r424,-64;setp.lt.s32 _p162,_r425,0;@_p162 bra _L199;cvt.u32.u64 _r59,_d255;and.b32 _r426,_r849,_r66;setp.ne.b32 _p163,_r426,0;selp.b32 _r427,-1,0,_p163;xor.b32 _r428,_r59,_r427;
+and.b32 _r429,_r849,31;shr.u32 _r430,_r428,_r429;not.b32 _r70,_r430;setp.eq.b32 _p164,_r70,0;mov.b32 _r850,32;@_p164 bra _L200;add.s32 _r431,_r70,-1;not.b32 _r432,_r70;and.b32 _r433,_r432,_r431;
+popc.b32 _r850,_r433;_L200: add.s32 _r849,_r850,_r849;_L199: sub.s32 _r434,_r849,_r65;add.s32 _r435,_r434,-96;setp.lt.s32 _p165,_r435,0;@_p165 bra _L201;cvt.u32.u64 _r60,_d257;
+and.b32 _r436,_r849,_r66;setp.ne.b32 _p166,_r436,0;selp.b32 _r437,-1,0,_p166;xor.b32 _r438,_r60,_r437;and.b32 _r439,_r849,31;shr.u32 _r440,_r438,_r439;not.b32 _r71,_r440;setp.eq.b32 _p167,_r71,0;
+mov.b32 _r851,32;@_p167 bra _L202;add.s32 _r441,_r71,-1;not.b32 _r442,_r71;and.b32 _r443,_r442,_r441;popc.b32 _r851,_r443;_L202: add.s32 _r849,_r851,_r849;_L201: sub.s32 _r444,_r849,_r65;
+add.s32 _r445,_r444,-128;setp.lt.s32 _p168,_r445,0;@_p168 bra _L203;cvt.u32.u64 _r61,_d259;and.b32 _r446,_r849,_r66;setp.ne.b32 _p169,_r446,0;selp.b32 _r447,-1,0,_p169;xor.b32 _r448,_r61,_r447;
+and.b32 _r449,_r849,31;shr.u32 _r450,_r448,_r449;not.b32 _r72,_r450;setp.eq.b32 _p170,_r72,0;mov.b32 _r852,32;@_p170 bra _L204;add.s32 _r451,_r72,-1;not.b32 _r452,_r72;and.b32 _r453,_r452,_r451;
+popc.b32 _r852,_r453;_L204: add.s32 _r849,_r852,_r849;_L203: sub.s32 _r454,_r849,_r65;add.s32 _r455,_r454,-160;setp.lt.s32 _p171,_r455,0;@_p171 bra _L205;cvt.u32.u64 _r62,_d261;
+and.b32 _r456,_r849,_r66;setp.ne.b32 _p172,_r456,0;selp.b32 _r457,-1,0,_p172;xor.b32 _r458,_r62,_r457;and.b32 _r459,_r849,31;shr.u32 _r460,_r458,_r459;not.b32 _r73,_r460;setp.eq.b32 _p173,_r73,0;
+mov.b32 _r853,32;@_p173 bra _L206;add.s32 _r461,_r73,-1;not.b32 _r462,_r73;and.b32 _r463,_r462,_r461;popc.b32 _r853,_r463;_L206: add.s32 _r849,_r853,_r849;_L205: sub.s32 _r464,_r849,_r65;
+add.s32 _r465,_r464,-192;setp.lt.s32 _p174,_r465,0;@_p174 bra _L207;cvt.u32.u64 _r63,_d263;and.b32 _r466,_r849,_r66;setp.ne.b32 _p175,_r466,0;selp.b32 _r467,-1,0,_p175;xor.b32 _r468,_r63,_r467;
+and.b32 _r469,_r849,31;shr.u32 _r470,_r468,_r469;not.b32 _r74,_r470;setp.eq.b32 _p176,_r74,0;mov.b32 _r854,32;@_p176 bra _L208;add.s32 _r471,_r74,-1;not.b32 _r472,_r74;and.b32 _r473,_r472,_r471;
+popc.b32 _r854,_r473;_L208: add.s32 _r849,_r854,_r849;_L207: sub.s32 _r474,_r849,_r65;add.s32 _r475,_r474,-224;setp.lt.s32 _p177,_r475,0;@_p177 bra _L209;cvt.u32.u64 _r64,_d265;
+and.b32 _r476,_r849,_r66;setp.ne.b32 _p178,_r476,0;selp.b32 _r477,-1,0,_p178;xor.b32 _r478,_r64,_r477;and.b32 _r479,_r849,31;shr.u32 _r480,_r478,_r479;not.b32 _r75,_r480;setp.eq.b32 _p179,_r75,0;
+mov.b32 _r855,32;@_p179 bra _L210;add.s32 _r481,_r75,-1;not.b32 _r482,_r75;and.b32 _r483,_r482,_r481;popc.b32 _r855,_r483;_L210: add.s32 _r849,_r855,_r849;_L209: add.s32 _r484,_r65,256;
+setp.ne.b32 _p180,_r849,_r484;sub.s32 _r847,_r849,_r55;setp.lt.s32 _p181,_r847,0;and.pred _p182,_p180,_p181;@_p182 bra _L211;bra.uni _L195;_L211: and.b32 _r485,_r849,31;or.b32 _r486,_r485,32;
+mov.b64 _d278,1;shl.b64 _d277,_d278,_r486;and.b32 _r487,_r849,_r58;shr.u32 _r488,_r487,5;mul.wide.u32 _d279,_r488,8;add.s64 _d276,_d14,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;
+and.b32 _r489,_r849,_r66;setp.ne.b32 _p183,_r489,0;cvt.u32.u64 _r490,_d275;selp.b32 _r491,-1,0,_p183;xor.b32 _r492,_r490,_r491;shr.u32 _r493,_r492,_r485;not.b32 _r68,_r493;setp.eq.b32 _p184,_r68,0;
+mov.b32 _r846,32;@_p184 bra _L194;add.s32 _r494,_r68,-1;not.b32 _r495,_r68;and.b32 _r496,_r495,_r494;popc.b32 _r846,_r496;bra.uni _L194;_L185: mov.b32 _r844,0;bra.uni _L212;_L213:
+ld.relaxed.gpu.global.u64 _d242,[_d489];and.b64 _d243,_d242,1;setp.ne.b64 _p147,_d243,0;not.pred _p148,_p147;@_p148 bra _L184;_L212: .pragma "nounroll";mov.u64 _d17,%%globaltimer;
+sub.s64 _d18,_d17,_d490;ld.b64 _d237,[_d489+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p144,_d18,_d239;@_p144 bra _L214;add.s32 _r844,_r844,1;setp.eq.b32 _p145,_r844,8;
+mov.b64 _d490,_d17;@_p145 bra _L215;_L214: setp.gt.u64 _p146,_d18,32000;@_p146 bra _L216;bra.uni _L213;_L216: shr.u64 _d240,_d18,7;min.u64 _d241,_d240,4000;cvt.u32.u64 _r377,_d241;nanosleep.u32 _r377;
+bra.uni _L213;_L190: fence.acq_rel.sys;_L191: and.b32 _r498,_r849,65535;prmt.b32 _r497,_r498,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r497;setp.eq.b64 _p189,_d16,0;@_p189 bra _L188;@_p188 bra _L217;
+bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r499,_r497,8;prmt.b32 _r500,_r53,0,0x123U;shr.u32 _r501,_r500,8;cvt.u64.u32 _d281,_r501;
+shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r499;or.b64 _d280,_d282,_d283;st.mmio.relaxed.sys.global.u64 [_d16],_d280;_L188: sub.s32 _r503,_r849,_r56;mul.wide.u32 _d286,_r503,8;not.b64 _d287,_d286;
+mov.u32 _r502,%%lanemask_lt; shr.u32 _r502,_r502,31;cvt.u64.u32 _d288,_r502;or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d489],_d285;_L183: mov.u64 _d289,%%globaltimer;
+mov.b64 _d492,0;@_p105 bra _L220;max.u64 _d229,_d3,_d228;sub.s64 _d13,_d229,_d228;ld.b64 _d21,[_d489+192];mov.pred _p384,0;_L221: .pragma "nounroll";setp.ne.b32 _p190,_r856,26;mov.b32 _r859,_r856;
+@_p190 bra _L222;ld.acquire.gpu.global.u64 _d495,[_d486];setp.gt.u64 _p191,_d495,4294967295;cvt.u32.u64 _r504,_d495;sub.s32 _r857,_r504,_r51;setp.gt.s32 _p192,_r857,-1;or.pred _p193,_p191,_p192;
+@_p193 bra _L223;ld.b32 _r505,[_d489+168];and.b32 _r77,_r505,1;setp.eq.b32 _p194,_r77,0;add.s64 _d297,_d489,528;@_p194 bra _L224;bra.uni _L225;_L224: ld.b64 _d22,[_d489+176];add.s64 _d290,_d22,60;
+ld.acquire.sys.global.u32 _r509,[_d290];prmt.b32 _r78,_r509,0,0x123U;and.b32 _r510,_r78,240;setp.ne.b32 _p197,_r510,208;@_p197 bra _L226;add.s64 _d295,_d22,52;ld.relaxed.sys.global.u32 _r512,[_d295];
+ld.b64 _d23,[_d489+248];setp.eq.b64 _p199,_d23,0;@_p199 bra _L227;ld.acquire.sys.global.u32 _r514,[_d23];setp.ne.b32 _p200,_r514,0;mov.b64 _d493,34359738368;@_p200 bra _L228;_L227:
+shr.u32 _r513,_r512,24;cvt.u16.u32 _s1,_r513;add.s16 _s6,_s1,-18;setp.lt.u16 _p201,_s6,2;@_p201 bra _L229;mov.b64 _d493,34359738368;setp.eq.b16 _p202,_s1,240;@_p202 bra _L228;setp.ne.b16 _p203,_s1,21;
+@_p203 bra _L230;bra.uni _L228;_L230: mov.b64 _d493,30064771072;bra.uni _L228;_L225: ld.relaxed.gpu.global.u32 _r506,[_d297];setp.eq.b32 _p195,_r506,0;@_p195 bra _L231;bra.uni _L232;_L231:
+mov.b32 _r508,1;atom.relaxed.gpu.global.or.b32 _r507,[_d297],_r508;setp.eq.b32 _p196,_r507,0;@_p196 bra _L224;bra.uni _L232;_L226: add.s32 _r511,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r511; }
+cvt.u16.u64 _s4,_d495;setp.eq.b16 _p198,_s3,_s4;@_p198 bra _L233;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d495,_d291;and.b64 _d294,_d292,4294967295;
+atom.release.gpu.global.cas.b64 _d293,[_d486],_d495,_d294;bra.uni _L233;_L229: mov.b64 _d493,38654705664;_L228: ld.relaxed.gpu.global.u64 _d494,[_d486];_L234: .pragma "nounroll";
+setp.gt.u64 _p204,_d494,4294967295;@_p204 bra _L233;or.b64 _d296,_d494,_d493;atom.release.gpu.global.cas.b64 _d24,[_d486],_d494,_d296;setp.eq.b64 _p205,_d24,_d494;mov.b64 _d494,_d24;@_p205 bra _L233;
+bra.uni _L234;_L233: @_p194 bra _L232;mov.b32 _r515,0;st.relaxed.gpu.global.u32 [_d297],_r515;_L232: ld.acquire.gpu.global.u64 _d495,[_d486];cvt.u32.u64 _r516,_d495;sub.s32 _r857,_r516,_r51;_L223:
+setp.lt.u64 _p206,_d495,4294967296;setp.lt.s32 _p207,_r857,0;mov.b32 _r859,26;and.pred _p208,_p206,_p207;@_p208 bra _L222;{ .reg .b32 tmp; mov.b64 {tmp,_r517},_d495; }
+setp.gt.u64 _p209,_d495,111669149695;selp.b32 _r79,24,_r517,_p209;mov.b32 _r858,7;setp.eq.b32 _p210,_r79,10;@_p210 bra _L235;setp.eq.b32 _p211,_r79,6;@_p211 bra _L235;setp.ne.b32 _p212,_r79,0;
+@_p212 bra _L236;mov.b32 _r858,26;bra.uni _L235;_L236: mov.b32 _r858,_r79;_L235: setp.eq.b32 _p213,_r858,26;selp.b32 _r859,0,_r858,_p213;_L222: setp.eq.b32 _p214,_r859,26;@_p214 bra _L237;
+bra.uni _L238;_L237: mov.b64 _d492,6;@_p384 bra _L220;mov.u64 _d298,%%globaltimer;sub.s64 _d25,_d298,_d289;min.u64 _d299,_d13,3000;setp.gt.u64 _p215,_d299,_d25;@_p215 bra _L239;shr.u64 _d300,_d298,17;
+cvt.u32.u64 _r518,_d300;or.b32 _r522,_r518,1;add.s64 _d301,_d21,32;ld.relaxed.gpu.global.u32 _r521,[_d301];sub.s32 _r519,_r521,_r522;setp.lt.u32 _p216,_r519,3;@_p216 bra _L239;
+setp.ne.b32 _p217,_r521,0;@_p217 bra _L240;bra.uni _L241;_L240: atom.relaxed.gpu.global.cas.b32 _r520,[_d301],_r521,_r522;setp.eq.b32 _p218,_r520,_r521;@_p218 bra _L241;bra.uni _L239;_L241:
+ld.b64 _d26,[_d21+24];setp.eq.b64 _p219,_d26,0;mov.pred _p385,0;@_p219 bra _L242;ld.relaxed.sys.global.u32 _r523,[_d26];setp.ne.b32 _p385,_r523,0;_L242: setp.eq.b32 _p220,_r521,0;
+xor.pred _p221,_p220,_p385;not.pred _p222,_p221;@_p222 bra _L243;selp.b32 _r524,0,_r522,_p385;st.relaxed.gpu.global.u32 [_d301],_r524;_L243: mov.b64 _d492,10;@_p385 bra _L220;_L239:
+setp.ge.u64 _p384,_d25,_d13;setp.lt.u64 _p223,_d25,32001;@_p223 bra _L221;shr.u64 _d302,_d25,7;min.u64 _d303,_d302,4000;cvt.u32.u64 _r525,_d303;nanosleep.u32 _r525;bra.uni _L221;_L238:
+cvt.u64.u32 _d492,_r859;_L220: setp.ne.b64 _p224,_d492,0;bar.warp.sync _r120;selp.b32 _r527,1,0,_p224;{ .reg .pred vote; setp.ne.u32 vote,_r527,0; vote.sync.ballot.b32 _r526,vote,_r120; }
+setp.eq.b32 _p225,_r526,0;mov.b32 _r860,0;@_p225 bra _L244;cvt.u32.u64 _r529,_d492;shfl.sync.idx.b32 _r528,_r529,_r841,31,_r120;setp.gt.u32 _p226,_r528,25;selp.b32 _r860,24,_r528,_p226;_L244:
+mov.u64 _d304,%%globaltimer;sub.s64 _d306,_d304,_d289;setp.lt.u64 _p227,_d306,50000;or.pred _p228,_p105,_p227;@_p228 bra _L91;atom.relaxed.gpu.global.add.u64 _d305,[_d485],_d306;bra.uni _L91;_L215:
+ld.relaxed.gpu.global.u64 _d491,[_d486];_L245: .pragma "nounroll";shr.u64 _d19,_d491,32;setp.ne.b64 _p149,_d19,0;@_p149 bra _L246;or.b64 _d244,_d491,25769803776;
+atom.release.gpu.global.cas.b64 _d20,[_d486],_d491,_d244;setp.eq.b64 _p153,_d20,_d491;mov.b32 _r856,6;mov.b64 _d491,_d20;@_p153 bra _L247;bra.uni _L245;_L246: cvt.u32.u64 _r378,_d19;
+setp.gt.u64 _p150,_d491,111669149695;selp.b32 _r57,24,_r378,_p150;mov.b32 _r856,7;setp.eq.b32 _p151,_r57,6;@_p151 bra _L247;setp.eq.b32 _p152,_r57,10;@_p152 bra _L247;mov.b32 _r856,_r57;_L247:
+mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d489],_d246;bra.uni _L183;_L94: setp.eq.b32 _p345,_r2,0;mov.b32 _r883,0;setp.ne.b32 _p373,_r860,0;@_p345 bra _L248;_L249: @_p373 bra _L250;
+bra.uni _L84;_L250: setp.eq.b32 _p353,_r883,3;selp.b32 _r789,1,0,_p353;{ .reg .pred vote; setp.ne.u32 vote,_r789,0; vote.sync.ballot.b32 _r788,vote,_r120; }setp.eq.b32 _p354,_r788,0;@_p354 bra _L84;
+bra.uni _L251;_L248: mov.b32 _r882,3;setp.eq.b32 _p346,_r860,8;@_p346 bra _L252;@_p373 bra _L253;cvt.u64.u32 _d462,_r51;or.b64 _d461,_d462,4294967296;add.s64 _d460,_d489,512;
+st.relaxed.gpu.global.u64 [_d460],_d461;bra.uni _L249;_L252: ld.relaxed.gpu.global.u64 _d450,[_d489];and.b64 _d451,_d450,4;setp.eq.b64 _p347,_d451,0;@_p347 bra _L254;bra.uni _L253;_L254:
+@_p383 bra _L255;ld.acquire.gpu.global.u64 _d452,[_d486];ld.b64 _d454,[_d489+176];add.s64 _d453,_d454,60;ld.acquire.sys.global.u32 _r773,[_d453];prmt.b32 _r117,_r773,0,0x123U;and.b32 _r774,_r117,240;
+setp.ne.b32 _p348,_r774,208;mov.pred _p389,-1;@_p348 bra _L256;add.s64 _d455,_d454,52;ld.relaxed.sys.global.u32 _r775,[_d455];and.b32 _r776,_r775,-16777216;setp.eq.b32 _p389,_r776,-268435456;_L256:
+add.s32 _r777,_r117,65536;shr.u32 _r778,_r777,16;cvt.u32.u64 _r779,_d452;sub.s32 _r780,_r778,_r779;and.b32 _r781,_r780,65535;selp.b32 _r782,_r781,0,_p389;sub.s32 _r783,_r779,_r51;
+add.s32 _r784,_r783,_r782;setp.lt.s32 _p349,_r784,0;@_p349 bra _L253;_L255: add.s64 _d457,_d489,512;ld.relaxed.gpu.global.u64 _d456,[_d457];cvt.u64.u32 _d459,_r51;or.b64 _d458,_d459,4294967296;
+setp.eq.b64 _p350,_d456,_d458;selp.b32 _r882,1,2,_p350;st.relaxed.gpu.global.u64 [_d457],_d458;_L253: setp.eq.b32 _p351,_r882,2;mov.b32 _r883,2;@_p351 bra _L249;add.s32 _r785,_r860,-6;
+and.b32 _r786,_r785,-5;setp.eq.b32 _p352,_r786,0;mov.b32 _r883,_r882;@_p352 bra _L249;add.s64 _d463,_d489,548;mov.b32 _r787,1;st.relaxed.gpu.global.u32 [_d463],_r787;mov.b32 _r883,_r882;bra.uni _L249;
+_L86: setp.eq.b32 _p361,_r842,_r41;@_p361 bra _L61;add.s32 _r842,_r842,1;bra.uni _L82;_L251: setp.ne.b64 _p355,_d54,0;and.pred _p356,_p355,_p345;@_p356 bra _L257;bra.uni _L62;_L257:
+ld.b64 _d53,[_d489+192];ld.b64 _d464,[_d53+96];setp.eq.b64 _p357,_d464,0;@_p357 bra _L62;add.s64 _d465,_d53,104;mov.b32 _r791,1;atom.relaxed.gpu.global.add.u32 _r790,[_d465],_r791;
+add.s32 _r118,_r790,1;and.b32 _r119,_r118,15;shl.b32 _r793,_r791,_r119;add.s64 _d479,_d53,108;atom.acquire.gpu.global.or.b32 _r792,[_d479],_r793;and.b32 _r794,_r793,_r792;setp.ne.b32 _p358,_r794,0;
+@_p358 bra _L62;ld.b64 _d480,[_d53+96];mul.wide.u32 _d481,_r119,64;add.s64 _d466,_d480,_d481;mov.b64 _d467,0;st.relaxed.sys.global.u64 [_d466],_d467;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d468,[_d489];shr.u64 _d473,_d468,32;ld.acquire.gpu.global.u64 _d469,[_d486];and.b64 _d471,_d469,4294967295;add.s64 _d470,_d466,40;st.relaxed.sys.global.u64 [_d470],_d471;
+add.s64 _d472,_d466,32;st.relaxed.sys.global.u64 [_d472],_d473;add.s64 _d474,_d466,24;st.relaxed.sys.global.u64 [_d474],_d467;add.s64 _d475,_d466,16;st.relaxed.sys.global.u64 [_d475],_d489;
+shl.b32 _r802,_r860,16;or.b32 _r803,_r802,773;mov.u32 _r795,%%ctaid.x;mov.u32 _r796,%%ctaid.y;mov.u32 _r797,%%ctaid.z;mov.u32 _r798,%%nctaid.y;mad.lo.s32 _r804,_r798,_r797,_r796;
+mov.u32 _r799,%%nctaid.x;mad.lo.s32 _r805,_r804,_r799,_r795;cvt.u64.u32 _d482,_r805;shl.b64 _d483,_d482,32;cvt.u64.u32 _d484,_r803;or.b64 _d477,_d483,_d484;add.s64 _d476,_d466,8;
+st.relaxed.sys.global.u64 [_d476],_d477;cvt.u64.u32 _d478,_r118;st.release.sys.global.u64 [_d466],_d478;not.b32 _r801,_r793;atom.release.gpu.global.and.b32 _r800,[_d479],_r801;bra.uni _L62;_L6:
+setp.ne.b32 _p369,_r860,26;@_p369 bra _L0;bar.warp.sync _r120;mov.u32 _r811,%%lanemask_lt;and.b32 _r812,_r811,_r120;setp.eq.b32 _p370,_r812,0;@_p370 bra _L258;bra.uni _L259;_L258: fence.acq_rel.sys;
+_L259: bar.warp.sync _r120;mov.b32 _r860,26;_L0: setp.eq.b32 _p371,_r860,26;selp.b32 _r813,0,_r860,_p371;mov.b32 _v0,_r813;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -642,108 +646,109 @@ _L257: bar.warp.sync _r120;mov.b32 _r879,26;_L0: setp.eq.b32 _p368,_r879,26;selp
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block_group(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<390>;.reg .b16 _s<11>;.reg .b32 _r<904>;.reg .b64 _d<499>;mov.b64 _d59,%1;mov.b64 _d1,%2;mov.u32 _r121,%5;setp.ne.b32 _p3,_r121,0;mov.u32 _r122,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<391>;.reg .b16 _s<11>;.reg .b32 _r<902>;.reg .b64 _d<502>;mov.b64 _d59,%1;mov.b64 _d1,%2;mov.u32 _r121,%5;setp.ne.b32 _p3,_r121,0;mov.u32 _r122,%%ntid.x;
 mov.u32 _r123,%%ntid.y;mov.u32 _r124,%%tid.z;mov.u32 _r125,%%tid.y;mad.lo.s32 _r128,_r124,_r123,_r125;mov.u32 _r126,%%tid.x;mad.lo.s32 _r1,_r128,_r122,_r126;mul.lo.s32 _r129,_r123,_r122;
-mov.u32 _r127,%%ntid.z;mul.lo.s32 _r2,_r129,_r127;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r131,_r1,-128;sub.s32 _r132,_r2,_r131;min.u32 _r838,_r132,128;and.b32 _r133,_r838,31;setp.eq.b32 _p4,_r133,0;
-and.b32 _r134,_r838,224;add.s32 _r135,_r134,32;selp.b32 _r839,_r838,_r135,_p4;shr.u32 _r136,_r1,7;sub.s32 _r840,15,_r136;and.b32 _r836,_r1,127;mov.u32 _r130,%4;shl.b32 _r137,_r136,2;
-add.s32 _r837,_r137,_r130;bra.uni _L2;_L1: mov.b32 _r138,1;mov.b32 _r839,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r838,_r839,_r839,vote; @!part barrier.red.popc.u32 _r838,0,vote; }setp.eq.b32 _p5,_r838,_r2;mov.b32 _r836,_r1;@_p5 bra _L3;mov.b32 _r140,-1;
+mov.u32 _r127,%%ntid.z;mul.lo.s32 _r2,_r129,_r127;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r131,_r1,-128;sub.s32 _r132,_r2,_r131;min.u32 _r840,_r132,128;and.b32 _r133,_r840,31;setp.eq.b32 _p4,_r133,0;
+and.b32 _r134,_r840,224;add.s32 _r135,_r134,32;selp.b32 _r838,_r840,_r135,_p4;shr.u32 _r136,_r1,7;sub.s32 _r839,15,_r136;and.b32 _r836,_r1,127;mov.u32 _r130,%4;shl.b32 _r137,_r136,3;
+add.s32 _r837,_r137,_r130;bra.uni _L2;_L1: mov.b32 _r138,1;mov.b32 _r838,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r840,_r838,_r838,vote; @!part barrier.red.popc.u32 _r840,0,vote; }setp.eq.b32 _p5,_r840,_r2;mov.b32 _r836,_r1;@_p5 bra _L3;mov.b32 _r140,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r138,0; vote.sync.ballot.b32 _r139,vote,_r140; }mov.u32 _r141,%%lanemask_lt;and.b32 _r142,_r141,_r139;popc.b32 _r836,_r142;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
 shr.u32 _r3,_r1,5;mov.b32 _r145,0;mov.b32 _r834,_r145;mov.b32 _r835,_r145;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r835;selp.b32 _r144,1,0,_p7;
 { .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r145,0;@part barrier.red.popc.u32 _r143,_r145,_r145,vote; @!part barrier.red.popc.u32 _r143,0,vote; }setp.lt.u32 _p8,_r835,_r3;
-selp.b32 _r146,_r143,0,_p8;add.s32 _r836,_r146,_r836;add.s32 _r835,_r835,1;add.s32 _r834,_r834,32;setp.lt.u32 _p9,_r834,_r2;@_p9 bra _L4;_L3: mov.u32 _r837,%4;mov.b32 _r840,_r839;_L2: mov.b32 _r148,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r147,_r840,_r839,vote; @!part barrier.red.popc.u32 _r147,0,vote; }shr.u64 _d55,_d1,59;
-setp.ne.b64 _p10,_d55,5;setp.ne.b64 _p11,_d55,0;selp.b32 _r149,11,1,_p11;selp.b32 _r903,_r149,1,_p10;and.b64 _d56,_d1,-72057594037927936;setp.ne.b64 _p12,_d56,3170534137668829184;
+selp.b32 _r146,_r143,0,_p8;add.s32 _r836,_r146,_r836;add.s32 _r835,_r835,1;add.s32 _r834,_r834,32;setp.lt.u32 _p9,_r834,_r2;@_p9 bra _L4;_L3: mov.u32 _r837,%4;mov.b32 _r839,_r838;_L2: mov.b32 _r148,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r147,_r839,_r838,vote; @!part barrier.red.popc.u32 _r147,0,vote; }shr.u64 _d55,_d1,59;
+setp.ne.b64 _p10,_d55,5;setp.ne.b64 _p11,_d55,0;selp.b32 _r149,11,1,_p11;selp.b32 _r878,_r149,1,_p10;and.b64 _d56,_d1,-72057594037927936;setp.ne.b64 _p12,_d56,3170534137668829184;
 setp.eq.b64 _p13,_d59,0;or.pred _p14,_p12,_p13;@_p14 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];shr.u64 _d63,_d61,40;
-cvt.u32.u64 _r152,_d63;cvt.u32.u64 _r153,_d1;setp.ne.b32 _p15,_r152,_r153;selp.b32 _r903,2,26,_p15;selp.b32 _r151,1,0,_p15;{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r150,_r840,_r839,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p16,_r150,0;setp.ne.b32 _p371,_r836,0;@_p16 bra _L6;@_p371 bra _L7;mov.b32 _r154,2;
-st.shared.u32 [_r837],_r154;_L7: mov.b32 _r156,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r155,_r840,_r839,vote; @!part barrier.red.popc.u32 _r155,0,vote; }ld.shared.u32 _r157,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r158,_r840,_r839,vote; @!part barrier.red.popc.u32 _r158,0,vote; }setp.gt.u32 _p17,_r157,25;selp.b32 _r903,24,_r157,_p17;_L6: setp.ne.b32 _p18,_r903,26;@_p18 bra _L5;
-add.s64 _d65,_d58,137438945264;shr.u64 _d66,_d65,5;cvt.u32.u64 _r4,_d66;mov.u64 _d64,%%globaltimer;setp.eq.b32 _p19,_r4,0;mov.b32 _r159,26;setp.eq.b32 _p373,_r836,0;mov.b32 _r903,_r159;@_p19 bra _L8;
-mov.b64 _d54,%3;add.s64 _d2,_d57,8208;not.b64 _d67,_d54;min.u64 _d68,_d64,_d67;add.s64 _d3,_d68,_d54;mov.b32 _r841,0;bra.uni _L9;_L10: add.s32 _r841,_r841,_r838;setp.lt.u32 _p368,_r841,_r4;
-mov.b32 _r903,_r159;@_p368 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r5,_r841,_r836;setp.ge.u32 _p21,_r5,_r4;mov.pred _p20,0;mov.pred _p378,_p20;@_p21 bra _L11;mul.wide.u32 _d74,_r5,32;
+cvt.u32.u64 _r152,_d63;cvt.u32.u64 _r153,_d1;setp.ne.b32 _p15,_r152,_r153;selp.b32 _r878,2,26,_p15;selp.b32 _r151,1,0,_p15;{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r150,_r839,_r838,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p16,_r150,0;setp.ne.b32 _p372,_r836,0;@_p16 bra _L6;@_p372 bra _L7;mov.b32 _r154,2;
+st.shared.u32 [_r837],_r154;_L7: mov.b32 _r156,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r155,_r839,_r838,vote; @!part barrier.red.popc.u32 _r155,0,vote; }ld.shared.u32 _r157,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r158,_r839,_r838,vote; @!part barrier.red.popc.u32 _r158,0,vote; }setp.gt.u32 _p17,_r157,25;selp.b32 _r878,24,_r157,_p17;_L6: setp.ne.b32 _p18,_r878,26;@_p18 bra _L5;
+add.s64 _d65,_d58,137438945264;shr.u64 _d66,_d65,5;cvt.u32.u64 _r4,_d66;mov.u64 _d64,%%globaltimer;setp.eq.b32 _p19,_r4,0;mov.b32 _r159,26;setp.eq.b32 _p374,_r836,0;mov.b32 _r878,_r159;@_p19 bra _L8;
+mov.b64 _d54,%3;add.s64 _d2,_d57,8208;not.b64 _d67,_d54;min.u64 _d68,_d64,_d67;add.s64 _d3,_d68,_d54;mov.b32 _r841,0;bra.uni _L9;_L10: add.s32 _r841,_r841,_r840;setp.lt.u32 _p369,_r841,_r4;
+mov.b32 _r878,_r159;@_p369 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r5,_r841,_r836;setp.ge.u32 _p21,_r5,_r4;mov.pred _p20,0;mov.pred _p379,_p20;@_p21 bra _L11;mul.wide.u32 _d74,_r5,32;
 add.s64 _d75,_d2,_d74;ld.v2.b64 {_d71,_d4},[_d75];ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d73,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d72},[_d73];shr.u64 _d76,_d72,40;
-cvt.u32.u64 _r160,_d76;cvt.u32.u64 _r161,_d4;setp.ne.b32 _p23,_r160,_r161;mov.pred _p22,-1;mov.pred _p378,_p22;@_p23 bra _L11;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d72; }and.b32 _r162,_r6,32;
+cvt.u32.u64 _r160,_d76;cvt.u32.u64 _r161,_d4;setp.ne.b32 _p23,_r160,_r161;mov.pred _p22,-1;mov.pred _p379,_p22;@_p23 bra _L11;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d72; }and.b32 _r162,_r6,32;
 setp.ne.b32 _p24,_r162,0;shr.u64 _d77,_d4,48;cvt.u32.u64 _r163,_d77;and.b32 _r7,_r163,255;mov.b32 _r843,-1;@_p24 bra _L12;ld.b32 _r8,[_d5+240];mov.b32 _r843,0;mov.b32 _r842,_r843;bra.uni _L13;_L14:
 selp.b32 _r188,1,0,_p45;and.b32 _r189,_r12,31;shl.b32 _r190,_r188,_r189;or.b32 _r843,_r190,_r15;add.s32 _r842,_r842,4;setp.le.u32 _p46,_r842,_r7;@_p46 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";
 setp.ne.b32 _p25,_r8,0;min.u32 _r9,_r7,_r842;mul.wide.u32 _d94,_r9,640;add.s64 _d79,_d5,_d94;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s64 _d81,_d79,384;ld.relaxed.gpu.global.u64 _d80,[_d81];
 add.s32 _r164,_r842,1;min.u32 _r10,_r7,_r164;mul.wide.u32 _d95,_r10,640;add.s64 _d83,_d5,_d95;ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];
 add.s32 _r165,_r842,2;min.u32 _r11,_r7,_r165;mul.wide.u32 _d96,_r11,640;add.s64 _d87,_d5,_d96;ld.relaxed.gpu.global.u64 _d86,[_d87];add.s64 _d89,_d87,384;ld.relaxed.gpu.global.u64 _d88,[_d89];
 add.s32 _r166,_r842,3;min.u32 _r12,_r7,_r166;mul.wide.u32 _d97,_r12,640;add.s64 _d91,_d5,_d97;ld.relaxed.gpu.global.u64 _d90,[_d91];add.s64 _d93,_d91,384;ld.relaxed.gpu.global.u64 _d92,[_d93];
-shr.u64 _d98,_d78,32;{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d78; }setp.lt.u64 _p26,_d80,4294967296;cvt.u32.u64 _r168,_d80;sub.s32 _r169,_r168,_r167;setp.gt.s32 _p27,_r169,-1;and.pred _p374,_p26,_p27;
-or.b64 _d101,_d98,4294967296;add.s64 _d100,_d79,512;and.pred _p28,_p25,_p374;@_p28 bra _L15;bra.uni _L16;_L15: ld.relaxed.gpu.global.u64 _d99,[_d100];setp.eq.b64 _p374,_d99,_d101;_L16: @_p374 bra _L17;
+shr.u64 _d98,_d78,32;{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d78; }setp.lt.u64 _p26,_d80,4294967296;cvt.u32.u64 _r168,_d80;sub.s32 _r169,_r168,_r167;setp.gt.s32 _p27,_r169,-1;and.pred _p375,_p26,_p27;
+or.b64 _d101,_d98,4294967296;add.s64 _d100,_d79,512;and.pred _p28,_p25,_p375;@_p28 bra _L15;bra.uni _L16;_L15: ld.relaxed.gpu.global.u64 _d99,[_d100];setp.eq.b64 _p375,_d99,_d101;_L16: @_p375 bra _L17;
 bra.uni _L18;_L17: st.relaxed.gpu.global.u64 [_d100],_d101;_L18: setp.eq.b32 _p29,_r8,0;shr.u64 _d102,_d82,32;{ .reg .b32 tmp; mov.b64 {tmp,_r173},_d82; }setp.gt.u64 _p31,_d84,4294967295;
-cvt.u32.u64 _r174,_d84;sub.s32 _r175,_r174,_r173;setp.lt.s32 _p32,_r175,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p375,_p33;or.b64 _d105,_d102,4294967296;add.s64 _d104,_d83,512;
-@_p34 bra _L19;ld.relaxed.gpu.global.u64 _d103,[_d104];setp.eq.b64 _p375,_d103,_d105;_L19: not.pred _p35,_p375;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d104],_d105;_L20: shr.u64 _d106,_d86,32;
+cvt.u32.u64 _r174,_d84;sub.s32 _r175,_r174,_r173;setp.lt.s32 _p32,_r175,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p376,_p33;or.b64 _d105,_d102,4294967296;add.s64 _d104,_d83,512;
+@_p34 bra _L19;ld.relaxed.gpu.global.u64 _d103,[_d104];setp.eq.b64 _p376,_d103,_d105;_L19: not.pred _p35,_p376;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d104],_d105;_L20: shr.u64 _d106,_d86,32;
 { .reg .b32 tmp; mov.b64 {tmp,_r179},_d86; }setp.gt.u64 _p36,_d88,4294967295;cvt.u32.u64 _r180,_d88;sub.s32 _r181,_r180,_r179;setp.lt.s32 _p37,_r181,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;
-not.pred _p376,_p38;or.b64 _d109,_d106,4294967296;add.s64 _d108,_d87,512;@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d107,[_d108];setp.eq.b64 _p376,_d107,_d109;_L21: not.pred _p40,_p376;@_p40 bra _L22;
+not.pred _p377,_p38;or.b64 _d109,_d106,4294967296;add.s64 _d108,_d87,512;@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d107,[_d108];setp.eq.b64 _p377,_d107,_d109;_L21: not.pred _p40,_p377;@_p40 bra _L22;
 st.relaxed.gpu.global.u64 [_d108],_d109;_L22: shr.u64 _d110,_d90,32;{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d90; }setp.gt.u64 _p41,_d92,4294967295;cvt.u32.u64 _r186,_d92;sub.s32 _r187,_r186,_r185;
-setp.lt.s32 _p42,_r187,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p377,_p43;or.b64 _d113,_d110,4294967296;add.s64 _d112,_d91,512;@_p44 bra _L23;ld.relaxed.gpu.global.u64 _d111,[_d112];
-setp.eq.b64 _p377,_d111,_d113;_L23: not.pred _p30,_p374;selp.b32 _r170,1,0,_p30;and.b32 _r171,_r9,31;shl.b32 _r172,_r170,_r171;or.b32 _r13,_r172,_r843;selp.b32 _r176,1,0,_p35;and.b32 _r177,_r10,31;
-shl.b32 _r178,_r176,_r177;or.b32 _r14,_r178,_r13;selp.b32 _r182,1,0,_p40;and.b32 _r183,_r11,31;shl.b32 _r184,_r182,_r183;or.b32 _r15,_r184,_r14;not.pred _p45,_p377;@_p45 bra _L14;
-st.relaxed.gpu.global.u64 [_d112],_d113;bra.uni _L14;_L12: setp.eq.b32 _p47,_r843,0;mov.pred _p378,_p20;@_p47 bra _L11;mov.b32 _r844,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r316,_r314,8;
+setp.lt.s32 _p42,_r187,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p378,_p43;or.b64 _d113,_d110,4294967296;add.s64 _d112,_d91,512;@_p44 bra _L23;ld.relaxed.gpu.global.u64 _d111,[_d112];
+setp.eq.b64 _p378,_d111,_d113;_L23: not.pred _p30,_p375;selp.b32 _r170,1,0,_p30;and.b32 _r171,_r9,31;shl.b32 _r172,_r170,_r171;or.b32 _r13,_r172,_r843;selp.b32 _r176,1,0,_p35;and.b32 _r177,_r10,31;
+shl.b32 _r178,_r176,_r177;or.b32 _r14,_r178,_r13;selp.b32 _r182,1,0,_p40;and.b32 _r183,_r11,31;shl.b32 _r184,_r182,_r183;or.b32 _r15,_r184,_r14;not.pred _p45,_p378;@_p45 bra _L14;
+st.relaxed.gpu.global.u64 [_d112],_d113;bra.uni _L14;_L12: setp.eq.b32 _p47,_r843,0;mov.pred _p379,_p20;@_p47 bra _L11;mov.b32 _r844,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r316,_r314,8;
 prmt.b32 _r317,_r18,0,0x123U;shr.u32 _r318,_r317,8;cvt.u64.u32 _d169,_r318;shl.b64 _d170,_d169,32;cvt.u64.u32 _d171,_r316;or.b64 _d168,_d170,_d171;st.mmio.relaxed.sys.global.u64 [_d8],_d168;_L27:
 sub.s32 _r320,_r850,_r21;mul.wide.u32 _d174,_r320,8;not.b64 _d175,_d174;mov.u32 _r319,%%lanemask_lt; shr.u32 _r319,_r319,31;cvt.u64.u32 _d176,_r319;or.b64 _d173,_d176,_d175;
-atom.release.gpu.global.add.u64 _d172,[_d115],_d173;_L28: add.s32 _r844,_r16,1;setp.eq.b32 _p99,_r16,_r7;mov.pred _p378,_p22;@_p99 bra _L11;_L24: .pragma "nounroll";mov.b32 _r16,_r844;
+atom.release.gpu.global.add.u64 _d172,[_d115],_d173;_L28: add.s32 _r844,_r16,1;setp.eq.b32 _p99,_r16,_r7;mov.pred _p379,_p22;@_p99 bra _L11;_L24: .pragma "nounroll";mov.b32 _r16,_r844;
 and.b32 _r191,_r16,31;shr.u32 _r192,_r843,_r191;and.b32 _r193,_r192,1;setp.ne.b32 _p48,_r193,0;not.pred _p49,_p48;@_p49 bra _L28;mul.wide.u32 _d116,_r16,640;add.s64 _d115,_d5,_d116;
 ld.relaxed.gpu.global.u64 _d114,[_d115];and.b64 _d117,_d114,4294967288;setp.ne.b64 _p50,_d117,0;@_p50 bra _L29;bra.uni _L28;_L29: ld.b64 _d6,[_d115+136];ld.v2.b64 {_d7,_d8},[_d115+144];
 ld.v4.b32 {_r17,_r18,_r19,_r194},[_d115+160];mov.b64 _d119,2;atom.release.gpu.global.or.b64 _d118,[_d115],_d119;and.b64 _d120,_d118,2;setp.ne.b64 _p51,_d120,0;@_p51 bra _L28;and.b64 _d121,_d118,1;
-setp.ne.b64 _p52,_d121,0;not.pred _p53,_p52;@_p53 bra _L30;mov.u64 _d486,%%globaltimer;ld.relaxed.gpu.global.u64 _d122,[_d115];and.b64 _d123,_d122,1;setp.ne.b64 _p54,_d123,0;not.pred _p55,_p54;
+setp.ne.b64 _p52,_d121,0;not.pred _p53,_p52;@_p53 bra _L30;mov.u64 _d487,%%globaltimer;ld.relaxed.gpu.global.u64 _d122,[_d115];and.b64 _d123,_d122,1;setp.ne.b64 _p54,_d123,0;not.pred _p55,_p54;
 @_p55 bra _L30;bra.uni _L31;_L30: mov.b64 _d136,3;atom.acquire.gpu.global.xor.b64 _d135,[_d115],_d136;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d135; }cvt.u32.u64 _r196,_d135;shr.u32 _r197,_r196,3;
 sub.s32 _r21,_r20,_r197;shr.u64 _d137,_d135,2;and.b64 _d138,_d137,1;setp.ne.b64 _p63,_d138,0;setp.eq.b32 _p64,_r197,0;or.pred _p65,_p63,_p64;mov.b32 _r850,_r21;@_p65 bra _L32;bra.uni _L33;_L32:
-setp.eq.b32 _p96,_r850,_r21;@_p96 bra _L27;and.b32 _r40,_r19,1;setp.eq.b32 _p97,_r40,0;@_p97 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p95,_r848,0;@_p95 bra _L33;
-bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r22,_r17,-1;and.b32 _r198,_r850,_r22;shr.u32 _r199,_r198,5;mul.wide.u32 _d155,_r199,8;add.s64 _d140,_d6,_d155;ld.relaxed.gpu.global.u64 _d139,[_d140];
-add.s32 _r200,_r850,32;and.b32 _r201,_r200,_r22;shr.u32 _r202,_r201,5;mul.wide.u32 _d156,_r202,8;add.s64 _d142,_d6,_d156;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r203,_r850,64;
-and.b32 _r204,_r203,_r22;shr.u32 _r205,_r204,5;mul.wide.u32 _d157,_r205,8;add.s64 _d144,_d6,_d157;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r206,_r850,96;and.b32 _r207,_r206,_r22;
-shr.u32 _r208,_r207,5;mul.wide.u32 _d158,_r208,8;add.s64 _d146,_d6,_d158;ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r209,_r850,128;and.b32 _r210,_r209,_r22;shr.u32 _r211,_r210,5;
-mul.wide.u32 _d159,_r211,8;add.s64 _d148,_d6,_d159;ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r212,_r850,160;and.b32 _r213,_r212,_r22;shr.u32 _r214,_r213,5;mul.wide.u32 _d160,_r214,8;
-add.s64 _d150,_d6,_d160;ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r215,_r850,192;and.b32 _r216,_r215,_r22;shr.u32 _r217,_r216,5;mul.wide.u32 _d161,_r217,8;add.s64 _d152,_d6,_d161;
+setp.eq.b32 _p96,_r850,_r21;@_p96 bra _L27;and.b32 _r40,_r19,1;setp.eq.b32 _p97,_r40,0;@_p97 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.eq.b32 _p94,_r847,0;@_p94 bra _L32;
+add.s32 _r850,_r847,_r850;sub.s32 _r848,_r850,_r20;_L38: setp.lt.s32 _p95,_r848,0;@_p95 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r22,_r17,-1;and.b32 _r198,_r850,_r22;
+shr.u32 _r199,_r198,5;mul.wide.u32 _d155,_r199,8;add.s64 _d140,_d6,_d155;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s32 _r200,_r850,32;and.b32 _r201,_r200,_r22;shr.u32 _r202,_r201,5;
+mul.wide.u32 _d156,_r202,8;add.s64 _d142,_d6,_d156;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r203,_r850,64;and.b32 _r204,_r203,_r22;shr.u32 _r205,_r204,5;mul.wide.u32 _d157,_r205,8;
+add.s64 _d144,_d6,_d157;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r206,_r850,96;and.b32 _r207,_r206,_r22;shr.u32 _r208,_r207,5;mul.wide.u32 _d158,_r208,8;add.s64 _d146,_d6,_d158;
+ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r209,_r850,128;and.b32 _r210,_r209,_r22;shr.u32 _r211,_r210,5;mul.wide.u32 _d159,_r211,8;add.s64 _d148,_d6,_d159;
+ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r212,_r850,160;and.b32 _r213,_r212,_r22;shr.u32 _r214,_r213,5;mul.wide.u32 _d160,_r214,8;add.s64 _d150,_d6,_d160;
+ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r215,_r850,192;and.b32 _r216,_r215,_r22;shr.u32 _r217,_r216,5;mul.wide.u32 _d161,_r217,8;add.s64 _d152,_d6,_d161;
 ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r218,_r850,224;and.b32 _r219,_r218,_r22;shr.u32 _r220,_r219,5;mul.wide.u32 _d162,_r220,8;add.s64 _d154,_d6,_d162;
 ld.relaxed.gpu.global.u64 _d153,[_d154];cvt.u32.u64 _r221,_d139;max.u32 _r30,_r17,32;and.b32 _r222,_r850,_r30;setp.ne.b32 _p66,_r222,0;selp.b32 _r223,-1,0,_p66;xor.b32 _r224,_r221,_r223;
-and.b32 _r225,_r850,31;shr.u32 _r226,_r224,_r225;not.b32 _r31,_r226;setp.eq.b32 _p67,_r31,0;mov.b32 _r846,32;@_p67 bra _L38;add.s32 _r227,_r31,-1;not.b32 _r228,_r31;and.b32 _r229,_r228,_r227;
-popc.b32 _r846,_r229;_L38: and.b32 _r29,_r850,-32;add.s32 _r850,_r846,_r850;sub.s32 _r230,_r850,_r29;add.s32 _r231,_r230,-32;setp.lt.s32 _p68,_r231,0;@_p68 bra _L39;cvt.u32.u64 _r232,_d141;
+and.b32 _r225,_r850,31;shr.u32 _r226,_r224,_r225;not.b32 _r31,_r226;setp.eq.b32 _p67,_r31,0;mov.b32 _r846,32;@_p67 bra _L39;add.s32 _r227,_r31,-1;not.b32 _r228,_r31;and.b32 _r229,_r228,_r227;
+popc.b32 _r846,_r229;_L39: and.b32 _r29,_r850,-32;add.s32 _r850,_r846,_r850;sub.s32 _r230,_r850,_r29;add.s32 _r231,_r230,-32;setp.lt.s32 _p68,_r231,0;@_p68 bra _L40;cvt.u32.u64 _r232,_d141;
 and.b32 _r233,_r850,_r30;setp.ne.b32 _p69,_r233,0;selp.b32 _r234,-1,0,_p69;xor.b32 _r235,_r232,_r234;and.b32 _r236,_r850,31;shr.u32 _r237,_r235,_r236;not.b32 _r33,_r237;setp.eq.b32 _p70,_r33,0;
-mov.b32 _r849,32;@_p70 bra _L40;add.s32 _r238,_r33,-1;not.b32 _r239,_r33;and.b32 _r240,_r239,_r238;popc.b32 _r849,_r240;_L40: add.s32 _r850,_r849,_r850;_L39: sub.s32 _r241,_r850,_r29;
-add.s32 _r242,_r241,-64;setp.lt.s32 _p71,_r242,0;@_p71 bra _L41;cvt.u32.u64 _r23,_d143;and.b32 _r243,_r850,_r30;setp.ne.b32 _p72,_r243,0;selp.b32 _r244,-1,0,_p72;xor.b32 _r245,_r23,_r244;
-and.b32 _r246,_r850,31;shr.u32 _r247,_r245,_r246;not.b32 _r34,_r247;setp.eq.b32 _p73,_r34,0;mov.b32 _r851,32;@_p73 bra _L42;add.s32 _r248,_r34,-1;not.b32 _r249,_r34;and.b32 _r250,_r249,_r248;
-popc.b32 _r851,_r250;_L42: add.s32 _r850,_r851,_r850;_L41: sub.s32 _r251,_r850,_r29;add.s32 _r252,_r251,-96;setp.lt.s32 _p74,_r252,0;@_p74 bra _L43;cvt.u32.u64 _r24,_d145;and.b32 _r253,_r850,_r30;
-setp.ne.b32 _p75,_r253,0;selp.b32 _r254,-1,0,_p75;xor.b32 _r255,_r24,_r254;and.b32 _r256,_r850,31;shr.u32 _r257,_r255,_r256;not.b32 _r35,_r257;setp.eq.b32 _p76,_r35,0;mov.b32 _r852,32;@_p76 bra _L44;
-add.s32 _r258,_r35,-1;not.b32 _r259,_r35;and.b32 _r260,_r259,_r258;popc.b32 _r852,_r260;_L44: add.s32 _r850,_r852,_r850;_L43: sub.s32 _r261,_r850,_r29;add.s32 _r262,_r261,-128;
-setp.lt.s32 _p77,_r262,0;@_p77 bra _L45;cvt.u32.u64 _r25,_d147;and.b32 _r263,_r850,_r30;setp.ne.b32 _p78,_r263,0;selp.b32 _r264,-1,0,_p78;xor.b32 _r265,_r25,_r264;and.b32 _r266,_r850,31;
-shr.u32 _r267,_r265,_r266;not.b32 _r36,_r267;setp.eq.b32 _p79,_r36,0;mov.b32 _r853,32;@_p79 bra _L46;add.s32 _r268,_r36,-1;not.b32 _r269,_r36;and.b32 _r270,_r269,_r268;popc.b32 _r853,_r270;_L46:
-add.s32 _r850,_r853,_r850;_L45: sub.s32 _r271,_r850,_r29;add.s32 _r272,_r271,-160;setp.lt.s32 _p80,_r272,0;@_p80 bra _L47;cvt.u32.u64 _r26,_d149;and.b32 _r273,_r850,_r30;setp.ne.b32 _p81,_r273,0;
-selp.b32 _r274,-1,0,_p81;xor.b32 _r275,_r26,_r274;and.b32 _r276,_r850,31;shr.u32 _r277,_r275,_r276;not.b32 _r37,_r277;setp.eq.b32 _p82,_r37,0;mov.b32 _r854,32;@_p82 bra _L48;add.s32 _r278,_r37,-1;
-not.b32 _r279,_r37;and.b32 _r280,_r279,_r278;popc.b32 _r854,_r280;_L48: add.s32 _r850,_r854,_r850;_L47: sub.s32 _r281,_r850,_r29;add.s32 _r282,_r281,-192;setp.lt.s32 _p83,_r282,0;@_p83 bra _L49;
+mov.b32 _r849,32;@_p70 bra _L41;add.s32 _r238,_r33,-1;not.b32 _r239,_r33;and.b32 _r240,_r239,_r238;popc.b32 _r849,_r240;_L41: add.s32 _r850,_r849,_r850;_L40: sub.s32 _r241,_r850,_r29;
+add.s32 _r242,_r241,-64;setp.lt.s32 _p71,_r242,0;@_p71 bra _L42;cvt.u32.u64 _r23,_d143;and.b32 _r243,_r850,_r30;setp.ne.b32 _p72,_r243,0;selp.b32 _r244,-1,0,_p72;xor.b32 _r245,_r23,_r244;
+and.b32 _r246,_r850,31;shr.u32 _r247,_r245,_r246;not.b32 _r34,_r247;setp.eq.b32 _p73,_r34,0;mov.b32 _r851,32;@_p73 bra _L43;add.s32 _r248,_r34,-1;not.b32 _r249,_r34;and.b32 _r250,_r249,_r248;
+popc.b32 _r851,_r250;_L43: add.s32 _r850,_r851,_r850;_L42: sub.s32 _r251,_r850,_r29;add.s32 _r252,_r251,-96;setp.lt.s32 _p74,_r252,0;@_p74 bra _L44;cvt.u32.u64 _r24,_d145;and.b32 _r253,_r850,_r30;
+setp.ne.b32 _p75,_r253,0;selp.b32 _r254,-1,0,_p75;xor.b32 _r255,_r24,_r254;and.b32 _r256,_r850,31;shr.u32 _r257,_r255,_r256;not.b32 _r35,_r257;setp.eq.b32 _p76,_r35,0;mov.b32 _r852,32;@_p76 bra _L45;
+add.s32 _r258,_r35,-1;not.b32 _r259,_r35;and.b32 _r260,_r259,_r258;popc.b32 _r852,_r260;_L45: add.s32 _r850,_r852,_r850;_L44: sub.s32 _r261,_r850,_r29;add.s32 _r262,_r261,-128;
+setp.lt.s32 _p77,_r262,0;@_p77 bra _L46;cvt.u32.u64 _r25,_d147;and.b32 _r263,_r850,_r30;setp.ne.b32 _p78,_r263,0;selp.b32 _r264,-1,0,_p78;xor.b32 _r265,_r25,_r264;and.b32 _r266,_r850,31;
+shr.u32 _r267,_r265,_r266;not.b32 _r36,_r267;setp.eq.b32 _p79,_r36,0;mov.b32 _r853,32;@_p79 bra _L47;add.s32 _r268,_r36,-1;not.b32 _r269,_r36;and.b32 _r270,_r269,_r268;popc.b32 _r853,_r270;_L47:
+add.s32 _r850,_r853,_r850;_L46: sub.s32 _r271,_r850,_r29;add.s32 _r272,_r271,-160;setp.lt.s32 _p80,_r272,0;@_p80 bra _L48;cvt.u32.u64 _r26,_d149;and.b32 _r273,_r850,_r30;setp.ne.b32 _p81,_r273,0;
+selp.b32 _r274,-1,0,_p81;xor.b32 _r275,_r26,_r274;and.b32 _r276,_r850,31;shr.u32 _r277,_r275,_r276;not.b32 _r37,_r277;setp.eq.b32 _p82,_r37,0;mov.b32 _r854,32;@_p82 bra _L49;add.s32 _r278,_r37,-1;
+not.b32 _r279,_r37;and.b32 _r280,_r279,_r278;popc.b32 _r854,_r280;_L49: add.s32 _r850,_r854,_r850;_L48: sub.s32 _r281,_r850,_r29;add.s32 _r282,_r281,-192;setp.lt.s32 _p83,_r282,0;@_p83 bra _L50;
 cvt.u32.u64 _r27,_d151;and.b32 _r283,_r850,_r30;setp.ne.b32 _p84,_r283,0;selp.b32 _r284,-1,0,_p84;xor.b32 _r285,_r27,_r284;and.b32 _r286,_r850,31;shr.u32 _r287,_r285,_r286;not.b32 _r38,_r287;
-setp.eq.b32 _p85,_r38,0;mov.b32 _r855,32;@_p85 bra _L50;add.s32 _r288,_r38,-1;not.b32 _r289,_r38;and.b32 _r290,_r289,_r288;popc.b32 _r855,_r290;_L50: add.s32 _r850,_r855,_r850;_L49:
-sub.s32 _r291,_r850,_r29;add.s32 _r292,_r291,-224;setp.lt.s32 _p86,_r292,0;@_p86 bra _L51;cvt.u32.u64 _r28,_d153;and.b32 _r293,_r850,_r30;setp.ne.b32 _p87,_r293,0;selp.b32 _r294,-1,0,_p87;
-xor.b32 _r295,_r28,_r294;and.b32 _r296,_r850,31;shr.u32 _r297,_r295,_r296;not.b32 _r39,_r297;setp.eq.b32 _p88,_r39,0;mov.b32 _r856,32;@_p88 bra _L52;add.s32 _r298,_r39,-1;not.b32 _r299,_r39;
-and.b32 _r300,_r299,_r298;popc.b32 _r856,_r300;_L52: add.s32 _r850,_r856,_r850;_L51: add.s32 _r301,_r29,256;setp.ne.b32 _p89,_r850,_r301;sub.s32 _r848,_r850,_r20;setp.lt.s32 _p90,_r848,0;
-and.pred _p91,_p89,_p90;@_p91 bra _L53;bra.uni _L37;_L53: and.b32 _r302,_r850,31;or.b32 _r303,_r302,32;mov.b64 _d166,1;shl.b64 _d165,_d166,_r303;and.b32 _r304,_r850,_r22;shr.u32 _r305,_r304,5;
+setp.eq.b32 _p85,_r38,0;mov.b32 _r855,32;@_p85 bra _L51;add.s32 _r288,_r38,-1;not.b32 _r289,_r38;and.b32 _r290,_r289,_r288;popc.b32 _r855,_r290;_L51: add.s32 _r850,_r855,_r850;_L50:
+sub.s32 _r291,_r850,_r29;add.s32 _r292,_r291,-224;setp.lt.s32 _p86,_r292,0;@_p86 bra _L52;cvt.u32.u64 _r28,_d153;and.b32 _r293,_r850,_r30;setp.ne.b32 _p87,_r293,0;selp.b32 _r294,-1,0,_p87;
+xor.b32 _r295,_r28,_r294;and.b32 _r296,_r850,31;shr.u32 _r297,_r295,_r296;not.b32 _r39,_r297;setp.eq.b32 _p88,_r39,0;mov.b32 _r856,32;@_p88 bra _L53;add.s32 _r298,_r39,-1;not.b32 _r299,_r39;
+and.b32 _r300,_r299,_r298;popc.b32 _r856,_r300;_L53: add.s32 _r850,_r856,_r850;_L52: add.s32 _r301,_r29,256;setp.ne.b32 _p89,_r850,_r301;sub.s32 _r848,_r850,_r20;setp.lt.s32 _p90,_r848,0;
+and.pred _p91,_p89,_p90;@_p91 bra _L54;bra.uni _L38;_L54: and.b32 _r302,_r850,31;or.b32 _r303,_r302,32;mov.b64 _d166,1;shl.b64 _d165,_d166,_r303;and.b32 _r304,_r850,_r22;shr.u32 _r305,_r304,5;
 mul.wide.u32 _d167,_r305,8;add.s64 _d164,_d6,_d167;atom.relaxed.gpu.global.or.b64 _d163,[_d164],_d165;and.b32 _r306,_r850,_r30;setp.ne.b32 _p92,_r306,0;cvt.u32.u64 _r307,_d163;
-selp.b32 _r308,-1,0,_p92;xor.b32 _r309,_r307,_r308;shr.u32 _r310,_r309,_r302;not.b32 _r32,_r310;setp.eq.b32 _p93,_r32,0;mov.b32 _r847,32;@_p93 bra _L54;add.s32 _r311,_r32,-1;not.b32 _r312,_r32;
-and.b32 _r313,_r312,_r311;popc.b32 _r847,_r313;_L54: setp.eq.b32 _p94,_r847,0;@_p94 bra _L32;add.s32 _r850,_r847,_r850;sub.s32 _r848,_r850,_r20;bra.uni _L37;_L31: mov.b32 _r845,0;bra.uni _L55;_L56:
-ld.relaxed.gpu.global.u64 _d129,[_d115];and.b64 _d130,_d129,1;setp.ne.b64 _p59,_d130,0;not.pred _p60,_p59;@_p60 bra _L30;_L55: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d486;
-ld.b64 _d124,[_d115+192];ld.b64 _d125,[_d124];shr.u64 _d126,_d125,3;setp.le.u64 _p56,_d10,_d126;@_p56 bra _L57;add.s32 _r845,_r845,1;setp.eq.b32 _p57,_r845,8;mov.b64 _d486,_d9;@_p57 bra _L58;_L57:
-setp.gt.u64 _p58,_d10,32000;@_p58 bra _L59;bra.uni _L56;_L59: shr.u64 _d127,_d10,7;min.u64 _d128,_d127,4000;cvt.u32.u64 _r195,_d128;nanosleep.u32 _r195;bra.uni _L56;_L35: fence.acq_rel.sys;_L36:
-and.b32 _r315,_r850,65535;prmt.b32 _r314,_r315,0,0x123U;st.relaxed.sys.global.u32 [_d7],_r314;setp.eq.b64 _p98,_d8,0;@_p98 bra _L27;@_p97 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58:
-add.s64 _d131,_d115,384;ld.relaxed.gpu.global.u64 _d487,[_d131];_L60: .pragma "nounroll";setp.gt.u64 _p61,_d487,4294967295;@_p61 bra _L61;or.b64 _d132,_d487,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d131],_d487,_d132;setp.ne.b64 _p62,_d11,_d487;mov.b64 _d487,_d11;@_p62 bra _L60;_L61: mov.b64 _d134,4;atom.relaxed.gpu.global.or.b64 _d133,[_d115],_d134;
-bra.uni _L28;_L11: selp.b32 _r322,1,0,_p378;{ .reg .pred vote,part; setp.ne.u32 vote,_r322,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r321,_r840,_r839,vote; @!part barrier.red.popc.u32 _r321,0,vote; }setp.eq.b32 _p100,_r321,0;@_p100 bra _L10;mov.b32 _r857,0;bra.uni _L62;_L63: setp.eq.b32 _p362,_r51,1;
-selp.b32 _r823,1,0,_p362;{ .reg .pred vote,part; setp.ne.u32 vote,_r823,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r822,_r840,_r839,vote; @!part barrier.red.popc.u32 _r822,0,vote; }
-setp.eq.b32 _p363,_r822,0;selp.b32 _r903,26,8,_p363;_L64: setp.eq.b32 _p364,_r903,26;@_p364 bra _L65;bra.uni _L8;_L65: add.s32 _r857,_r857,1;setp.ge.u32 _p365,_r836,_r857;and.pred _p366,_p378,_p365;
-selp.b32 _r825,1,0,_p366;{ .reg .pred vote,part; setp.ne.u32 vote,_r825,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r824,_r840,_r839,vote; @!part barrier.red.popc.u32 _r824,0,vote; }
-setp.eq.b32 _p367,_r824,0;@_p367 bra _L10;_L62: .pragma "nounroll";setp.eq.b32 _p101,_r836,_r857;and.pred _p102,_p378,_p101;selp.b32 _r324,1,0,_p102;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r324,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r323,_r840,_r839,vote; @!part barrier.red.popc.u32 _r323,0,vote; }setp.eq.b32 _p103,_r323,0;
-@_p103 bra _L65;add.s32 _r327,_r857,_r841;mul.wide.u32 _d183,_r327,32;add.s64 _d184,_d2,_d183;ld.v2.b64 {_d179,_d12},[_d184];ld.relaxed.gpu.global.v2.u64 {_d177,_d178},[_d179];add.s64 _d182,_d179,16;
-ld.relaxed.gpu.global.v2.u64 {_d180,_d181},[_d182];shr.u64 _d185,_d181,40;cvt.u32.u64 _r328,_d185;cvt.u32.u64 _r329,_d12;setp.ne.b32 _p104,_r328,_r329;selp.b32 _r903,2,26,_p104;
-selp.b32 _r326,1,0,_p104;{ .reg .pred vote,part; setp.ne.u32 vote,_r326,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r325,_r840,_r839,vote; @!part barrier.red.popc.u32 _r325,0,vote; }
-setp.eq.b32 _p105,_r325,0;@_p105 bra _L66;@_p371 bra _L67;mov.b32 _r330,2;st.shared.u32 [_r837],_r330;_L67: mov.b32 _r332,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r331,_r840,_r839,vote; @!part barrier.red.popc.u32 _r331,0,vote; }ld.shared.u32 _r333,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r334,_r840,_r839,vote; @!part barrier.red.popc.u32 _r334,0,vote; }setp.gt.u32 _p106,_r333,25;selp.b32 _r903,24,_r333,_p106;_L66: setp.eq.b32 _p107,_r903,26;@_p107 bra _L68;
-bra.uni _L8;_L68: { .reg .b32 tmp; mov.b64 {tmp,_r41},_d181; }shr.u64 _d186,_d12,48;cvt.u32.u64 _r335,_d186;and.b32 _r42,_r335,255;@_p371 bra _L69;and.b32 _r336,_r41,32;setp.ne.b32 _p108,_r336,0;
+selp.b32 _r308,-1,0,_p92;xor.b32 _r309,_r307,_r308;shr.u32 _r310,_r309,_r302;not.b32 _r32,_r310;setp.eq.b32 _p93,_r32,0;mov.b32 _r847,32;@_p93 bra _L37;add.s32 _r311,_r32,-1;not.b32 _r312,_r32;
+and.b32 _r313,_r312,_r311;popc.b32 _r847,_r313;bra.uni _L37;_L31: mov.b32 _r845,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d129,[_d115];and.b64 _d130,_d129,1;setp.ne.b64 _p59,_d130,0;
+not.pred _p60,_p59;@_p60 bra _L30;_L55: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d487;ld.b64 _d124,[_d115+192];ld.b64 _d125,[_d124];shr.u64 _d126,_d125,3;
+setp.le.u64 _p56,_d10,_d126;@_p56 bra _L57;add.s32 _r845,_r845,1;setp.eq.b32 _p57,_r845,8;mov.b64 _d487,_d9;@_p57 bra _L58;_L57: setp.gt.u64 _p58,_d10,32000;@_p58 bra _L59;bra.uni _L56;_L59:
+shr.u64 _d127,_d10,7;min.u64 _d128,_d127,4000;cvt.u32.u64 _r195,_d128;nanosleep.u32 _r195;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r315,_r850,65535;prmt.b32 _r314,_r315,0,0x123U;
+st.relaxed.sys.global.u32 [_d7],_r314;setp.eq.b64 _p98,_d8,0;@_p98 bra _L27;@_p97 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d131,_d115,384;ld.relaxed.gpu.global.u64 _d488,[_d131];_L60:
+.pragma "nounroll";setp.gt.u64 _p61,_d488,4294967295;@_p61 bra _L61;or.b64 _d132,_d488,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d131],_d488,_d132;setp.ne.b64 _p62,_d11,_d488;
+mov.b64 _d488,_d11;@_p62 bra _L60;_L61: mov.b64 _d134,4;atom.relaxed.gpu.global.or.b64 _d133,[_d115],_d134;bra.uni _L28;_L11: selp.b32 _r322,1,0,_p379;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r322,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r321,_r839,_r838,vote; @!part barrier.red.popc.u32 _r321,0,vote; }setp.eq.b32 _p100,_r321,0;
+@_p100 bra _L10;mov.b32 _r857,0;bra.uni _L62;_L63: setp.eq.b32 _p363,_r51,1;selp.b32 _r823,1,0,_p363;{ .reg .pred vote,part; setp.ne.u32 vote,_r823,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r822,_r839,_r838,vote; @!part barrier.red.popc.u32 _r822,0,vote; }setp.eq.b32 _p364,_r822,0;selp.b32 _r878,26,8,_p364;_L64: setp.eq.b32 _p365,_r878,26;@_p365 bra _L65;
+bra.uni _L8;_L65: add.s32 _r857,_r857,1;setp.ge.u32 _p366,_r836,_r857;and.pred _p367,_p379,_p366;selp.b32 _r825,1,0,_p367;{ .reg .pred vote,part; setp.ne.u32 vote,_r825,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r824,_r839,_r838,vote; @!part barrier.red.popc.u32 _r824,0,vote; }setp.eq.b32 _p368,_r824,0;@_p368 bra _L10;_L62: .pragma "nounroll";setp.eq.b32 _p101,_r836,_r857;
+and.pred _p102,_p379,_p101;selp.b32 _r324,1,0,_p102;{ .reg .pred vote,part; setp.ne.u32 vote,_r324,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r323,_r839,_r838,vote; @!part barrier.red.popc.u32 _r323,0,vote; }setp.eq.b32 _p103,_r323,0;@_p103 bra _L65;add.s32 _r327,_r857,_r841;mul.wide.u32 _d183,_r327,32;
+add.s64 _d184,_d2,_d183;ld.v2.b64 {_d179,_d12},[_d184];ld.relaxed.gpu.global.v2.u64 {_d177,_d178},[_d179];add.s64 _d182,_d179,16;ld.relaxed.gpu.global.v2.u64 {_d180,_d181},[_d182];
+shr.u64 _d185,_d181,40;cvt.u32.u64 _r328,_d185;cvt.u32.u64 _r329,_d12;setp.ne.b32 _p104,_r328,_r329;selp.b32 _r878,2,26,_p104;selp.b32 _r326,1,0,_p104;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r326,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r325,_r839,_r838,vote; @!part barrier.red.popc.u32 _r325,0,vote; }setp.eq.b32 _p105,_r325,0;
+@_p105 bra _L66;@_p372 bra _L67;mov.b32 _r330,2;st.shared.u32 [_r837],_r330;_L67: mov.b32 _r332,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r331,_r839,_r838,vote; @!part barrier.red.popc.u32 _r331,0,vote; }ld.shared.u32 _r333,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r334,_r839,_r838,vote; @!part barrier.red.popc.u32 _r334,0,vote; }setp.gt.u32 _p106,_r333,25;selp.b32 _r878,24,_r333,_p106;_L66: setp.eq.b32 _p107,_r878,26;@_p107 bra _L68;
+bra.uni _L8;_L68: { .reg .b32 tmp; mov.b64 {tmp,_r41},_d181; }shr.u64 _d186,_d12,48;cvt.u32.u64 _r335,_d186;and.b32 _r42,_r335,255;@_p372 bra _L69;and.b32 _r336,_r41,32;setp.ne.b32 _p108,_r336,0;
 mov.b32 _r859,-1;@_p108 bra _L70;ld.b32 _r43,[_d180+240];mov.b32 _r859,0;mov.b32 _r858,_r859;bra.uni _L71;_L72: selp.b32 _r361,1,0,_p129;and.b32 _r362,_r47,31;shl.b32 _r363,_r361,_r362;
 or.b32 _r859,_r363,_r50;add.s32 _r858,_r858,4;setp.le.u32 _p130,_r858,_r42;@_p130 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";setp.ne.b32 _p109,_r43,0;min.u32 _r44,_r42,_r858;
 mul.wide.u32 _d203,_r44,640;add.s64 _d188,_d180,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r337,_r858,1;
@@ -751,151 +756,153 @@ min.u32 _r45,_r42,_r337;mul.wide.u32 _d204,_r45,640;add.s64 _d192,_d180,_d204;ld
 add.s32 _r338,_r858,2;min.u32 _r46,_r42,_r338;mul.wide.u32 _d205,_r46,640;add.s64 _d196,_d180,_d205;ld.relaxed.gpu.global.u64 _d195,[_d196];add.s64 _d198,_d196,384;
 ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r339,_r858,3;min.u32 _r47,_r42,_r339;mul.wide.u32 _d206,_r47,640;add.s64 _d200,_d180,_d206;ld.relaxed.gpu.global.u64 _d199,[_d200];
 add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d187; }setp.lt.u64 _p110,_d189,4294967296;cvt.u32.u64 _r341,_d189;
-sub.s32 _r342,_r341,_r340;setp.gt.s32 _p111,_r342,-1;and.pred _p379,_p110,_p111;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;and.pred _p112,_p109,_p379;@_p112 bra _L73;bra.uni _L74;_L73:
-ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p379,_d208,_d210;_L74: @_p379 bra _L75;bra.uni _L76;_L75: st.relaxed.gpu.global.u64 [_d209],_d210;_L76: setp.eq.b32 _p113,_r43,0;
+sub.s32 _r342,_r341,_r340;setp.gt.s32 _p111,_r342,-1;and.pred _p380,_p110,_p111;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;and.pred _p112,_p109,_p380;@_p112 bra _L73;bra.uni _L74;_L73:
+ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p380,_d208,_d210;_L74: @_p380 bra _L75;bra.uni _L76;_L75: st.relaxed.gpu.global.u64 [_d209],_d210;_L76: setp.eq.b32 _p113,_r43,0;
 shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r346},_d191; }setp.gt.u64 _p115,_d193,4294967295;cvt.u32.u64 _r347,_d193;sub.s32 _r348,_r347,_r346;setp.lt.s32 _p116,_r348,0;
-or.pred _p117,_p115,_p116;or.pred _p118,_p113,_p117;not.pred _p380,_p117;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p118 bra _L77;ld.relaxed.gpu.global.u64 _d212,[_d213];
-setp.eq.b64 _p380,_d212,_d214;_L77: not.pred _p119,_p380;@_p119 bra _L78;st.relaxed.gpu.global.u64 [_d213],_d214;_L78: shr.u64 _d215,_d195,32;{ .reg .b32 tmp; mov.b64 {tmp,_r352},_d195; }
-setp.gt.u64 _p120,_d197,4294967295;cvt.u32.u64 _r353,_d197;sub.s32 _r354,_r353,_r352;setp.lt.s32 _p121,_r354,0;or.pred _p122,_p120,_p121;or.pred _p123,_p113,_p122;not.pred _p381,_p122;
-or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p123 bra _L79;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p381,_d216,_d218;_L79: not.pred _p124,_p381;@_p124 bra _L80;
+or.pred _p117,_p115,_p116;or.pred _p118,_p113,_p117;not.pred _p381,_p117;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p118 bra _L77;ld.relaxed.gpu.global.u64 _d212,[_d213];
+setp.eq.b64 _p381,_d212,_d214;_L77: not.pred _p119,_p381;@_p119 bra _L78;st.relaxed.gpu.global.u64 [_d213],_d214;_L78: shr.u64 _d215,_d195,32;{ .reg .b32 tmp; mov.b64 {tmp,_r352},_d195; }
+setp.gt.u64 _p120,_d197,4294967295;cvt.u32.u64 _r353,_d197;sub.s32 _r354,_r353,_r352;setp.lt.s32 _p121,_r354,0;or.pred _p122,_p120,_p121;or.pred _p123,_p113,_p122;not.pred _p382,_p122;
+or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p123 bra _L79;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p382,_d216,_d218;_L79: not.pred _p124,_p382;@_p124 bra _L80;
 st.relaxed.gpu.global.u64 [_d217],_d218;_L80: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r358},_d199; }setp.gt.u64 _p125,_d201,4294967295;cvt.u32.u64 _r359,_d201;sub.s32 _r360,_r359,_r358;
-setp.lt.s32 _p126,_r360,0;or.pred _p127,_p125,_p126;or.pred _p128,_p113,_p127;not.pred _p382,_p127;or.b64 _d222,_d219,4294967296;add.s64 _d221,_d200,512;@_p128 bra _L81;
-ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p382,_d220,_d222;_L81: not.pred _p114,_p379;selp.b32 _r343,1,0,_p114;and.b32 _r344,_r44,31;shl.b32 _r345,_r343,_r344;or.b32 _r48,_r345,_r859;
+setp.lt.s32 _p126,_r360,0;or.pred _p127,_p125,_p126;or.pred _p128,_p113,_p127;not.pred _p383,_p127;or.b64 _d222,_d219,4294967296;add.s64 _d221,_d200,512;@_p128 bra _L81;
+ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p383,_d220,_d222;_L81: not.pred _p114,_p380;selp.b32 _r343,1,0,_p114;and.b32 _r344,_r44,31;shl.b32 _r345,_r343,_r344;or.b32 _r48,_r345,_r859;
 selp.b32 _r349,1,0,_p119;and.b32 _r350,_r45,31;shl.b32 _r351,_r349,_r350;or.b32 _r49,_r351,_r48;selp.b32 _r355,1,0,_p124;and.b32 _r356,_r46,31;shl.b32 _r357,_r355,_r356;or.b32 _r50,_r357,_r49;
-not.pred _p129,_p382;@_p129 bra _L72;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L72;_L70: st.shared.u32 [_r837],_r859;_L69: mov.b32 _r51,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r364,_r840,_r839,vote; @!part barrier.red.popc.u32 _r364,0,vote; }ld.shared.u32 _r365,[_r837];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r366,_r840,_r839,vote; @!part barrier.red.popc.u32 _r366,0,vote; }bfe.u32 _r368,_r41,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r368,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r367,_r840,_r839,vote; @!part barrier.red.popc.u32 _r367,0,vote; }mov.b32 _r860,_r51;_L82:
-.pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84: setp.ne.b32 _p359,_r367,0;max.u32 _r51,_r902,_r51;not.pred _p360,_p1;and.pred _p1,_p359,_p360;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;
+not.pred _p129,_p383;@_p129 bra _L72;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L72;_L70: st.shared.u32 [_r837],_r859;_L69: mov.b32 _r51,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r364,_r839,_r838,vote; @!part barrier.red.popc.u32 _r364,0,vote; }ld.shared.u32 _r365,[_r837];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r366,_r839,_r838,vote; @!part barrier.red.popc.u32 _r366,0,vote; }bfe.u32 _r368,_r41,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r368,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r367,_r839,_r838,vote; @!part barrier.red.popc.u32 _r367,0,vote; }mov.b32 _r860,_r51;_L82:
+.pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84: setp.ne.b32 _p360,_r367,0;max.u32 _r51,_r901,_r51;not.pred _p361,_p1;and.pred _p1,_p360,_p361;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;
 bra.uni _L86;_L83: .pragma "nounroll";and.b32 _r369,_r860,31;shr.u32 _r370,_r365,_r369;and.b32 _r371,_r370,1;setp.ne.b32 _p131,_r371,0;not.pred _p132,_p131;@_p132 bra _L85;
-mul.wide.u32 _d223,_r860,640;add.s64 _d488,_d180,_d223;@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d225,_d488,264;ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d488,_d224,-2;_L88: mov.pred _p383,0;
-mov.b32 _r372,0;mov.b32 _r903,_r372;_L89: .pragma "nounroll";mov.b32 _r52,_r372;@_p371 bra _L90;ld.relaxed.gpu.global.u64 _d226,[_d488];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d226; }_L90:
-setp.ne.b32 _p133,_r903,0;add.s64 _d483,_d488,520;add.s64 _d484,_d488,384;add.s64 _d485,_d488,528;@_p133 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p231,_r903,0;not.pred _p232,_p383;
-and.pred _p233,_p232,_p231;@_p233 bra _L93;bra.uni _L94;_L93: ld.b32 _r544,[_d488+240];setp.eq.b32 _p234,_r544,0;mov.pred _p383,0;mov.b32 _r903,0;@_p234 bra _L94;mov.u64 _d306,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d307,[_d488];mov.u64 _d308,%%globaltimer;mov.b32 _r545,0;mov.pred _p386,0;add.s64 _d447,_d488,540;mov.b32 _r879,_r545;@_p371 bra _L95;bra.uni _L96;_L95:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r545,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r782,_r840,_r839,vote; @!part barrier.red.popc.u32 _r782,0,vote; }@_p373 bra _L97;bra.uni _L98;
-_L97: st.shared.u32 [_r837],_r879;_L98: mov.b32 _r784,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r783,_r840,_r839,vote; @!part barrier.red.popc.u32 _r783,0,vote; }ld.shared.u32 _r785,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r786,_r840,_r839,vote; @!part barrier.red.popc.u32 _r786,0,vote; }mov.u64 _d444,%%globaltimer;sub.s64 _d446,_d444,_d308;setp.lt.u64 _p343,_d446,50000;
-or.pred _p344,_p371,_p343;@_p344 bra _L99;atom.relaxed.gpu.global.add.u64 _d445,[_d483],_d446;_L99: setp.gt.u32 _p342,_r785,25;selp.b32 _r903,24,_r785,_p342;mov.pred _p383,-1;not.pred _p345,_p386;
-@_p345 bra _L89;mov.b32 _r788,-1;atom.relaxed.gpu.global.add.u32 _r787,[_d447],_r788;bra.uni _L89;_L92: mov.b32 _r903,0;mov.b32 _r861,_r903;@_p371 bra _L100;ld.acquire.gpu.global.u64 _d227,[_d484];
-setp.gt.u64 _p134,_d227,4294967295;cvt.u32.u64 _r373,_d227;sub.s32 _r374,_r373,_r52;setp.lt.s32 _p135,_r374,0;or.pred _p136,_p134,_p135;selp.b32 _r861,1,0,_p136;_L100:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r861,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r375,_r840,_r839,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p137,_r375,0;
-@_p137 bra _L91;mov.u64 _d228,%%globaltimer;mov.b32 _r874,26;@_p371 bra _L101;ld.relaxed.gpu.global.u64 _d230,[_d488];cvt.u32.u64 _r376,_d230;shr.u32 _r377,_r376,3;setp.ne.b32 _p138,_r377,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r378},_d230; }sub.s32 _r379,_r378,_r377;and.b32 _r380,_r379,31;setp.eq.b32 _p139,_r380,0;selp.b32 _r381,-31,0,_p139;selp.b32 _r382,_r381,0,_p138;
-add.s32 _r383,_r52,_r377;sub.s32 _r384,_r378,_r383;add.s32 _r385,_r384,_r382;setp.gt.s32 _p140,_r385,-1;@_p140 bra _L101;ld.b64 _d14,[_d488+136];ld.v2.b64 {_d15,_d16},[_d488+144];
-ld.v4.b32 {_r53,_r54,_r55,_r386},[_d488+160];mov.b64 _d232,2;atom.release.gpu.global.or.b64 _d231,[_d488],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p141,_d233,0;@_p141 bra _L101;and.b64 _d234,_d231,1;
-setp.ne.b64 _p142,_d234,0;not.pred _p143,_p142;@_p143 bra _L102;mov.u64 _d489,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d488];and.b64 _d236,_d235,1;setp.ne.b64 _p144,_d236,0;
-not.pred _p145,_p144;@_p145 bra _L102;bra.uni _L103;_L102: mov.b64 _d248,3;atom.acquire.gpu.global.xor.b64 _d247,[_d488],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d247; }cvt.u32.u64 _r389,_d247;
-shr.u32 _r390,_r389,3;sub.s32 _r57,_r56,_r390;shr.u64 _d249,_d247,2;and.b64 _d250,_d249,1;setp.ne.b64 _p156,_d250,0;setp.eq.b32 _p157,_r390,0;or.pred _p158,_p156,_p157;mov.b32 _r867,_r57;
-@_p158 bra _L104;bra.uni _L105;_L104: setp.eq.b32 _p189,_r867,_r57;@_p189 bra _L106;and.b32 _r77,_r55,1;setp.eq.b32 _p190,_r77,0;@_p190 bra _L107;bra.uni _L108;_L107: fence.acq_rel.gpu;bra.uni _L109;
-_L96: max.u64 _d309,_d3,_d306;sub.s64 _d27,_d309,_d306;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d307; }ld.b64 _d28,[_d488+192];mov.pred _p386,0;mov.pred _p387,_p386;_L110: .pragma "nounroll";
-add.s64 _d310,_d488,536;ld.relaxed.gpu.global.u32 _r546,[_d310];ld.b32 _d29,[_d488+240];ld.relaxed.gpu.global.u64 _d311,[_d488];ld.acquire.gpu.global.u64 _d312,[_d484];shr.u64 _d313,_d312,32;
-setp.ne.b64 _p235,_d313,0;@_p235 bra _L111;sub.s32 _r547,_r546,_r81;{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d311; }sub.s32 _r548,_r83,_r81;setp.gt.u32 _p236,_r547,_r548;@_p236 bra _L112;bra.uni _L111;
-_L112: cvt.u32.u64 _r549,_d29;add.s32 _r85,_r549,_r83;cvt.u32.u64 _r550,_d312;add.s64 _d31,_d488,160;ld.b32 _r551,[_d488+160];sub.s32 _r552,_r550,_r85;add.s32 _r86,_r552,_r551;
-setp.gt.s32 _p242,_r86,-1;@_p242 bra _L113;bra.uni _L114;_L113: mul.lo.s64 _d35,_d29,4294967304;add.s64 _d323,_d35,_d311;atom.relaxed.gpu.global.cas.b64 _d322,[_d488],_d311,_d323;
-setp.ne.b64 _p256,_d322,_d311;mov.b32 _r900,26;@_p256 bra _L115;st.relaxed.gpu.global.u32 [_d310],_r85;ld.v2.b64 {_d36,_d37},[_d488+128];ld.v2.b64 {_d38,_d39},[_d488+144];
-ld.v4.b32 {_r89,_r90,_r91,_r564},[_d31];setp.eq.b32 _p257,_r549,0;@_p257 bra _L116;add.s32 _r883,_r89,-1;setp.eq.b32 _p258,_r549,1;shl.b32 _r830,_r90,8;@_p258 bra _L117;bra.uni _L118;_L117:
-or.b32 _r565,_r830,3;prmt.b32 _r882,_r565,0,0x123U;mov.b32 _r884,0;bra.uni _L119;_L111: { .reg .b32 tmp; mov.b64 {tmp,_r82},_d312; }setp.gt.u64 _p237,_d312,111669149695;selp.b32 _r84,24,_r82,_p237;
-setp.eq.b32 _p238,_r84,0;@_p238 bra _L120;mov.b32 _r899,7;setp.eq.b32 _p239,_r84,6;@_p239 bra _L121;setp.eq.b32 _p240,_r84,10;@_p240 bra _L121;mov.b32 _r899,_r84;bra.uni _L121;_L120: mov.b32 _r899,26;
-_L121: setp.eq.b32 _p241,_r899,26;selp.b32 _r900,0,_r899,_p241;_L115: setp.eq.b32 _p329,_r900,26;setp.ne.b32 _p330,_r900,26;or.pred _p331,_p330,_p386;or.pred _p386,_p329,_p386;@_p331 bra _L122;
-mov.b32 _r773,1;atom.relaxed.gpu.global.add.u32 _r772,[_d447],_r773;mov.pred _p386,-1;_L122: or.pred _p332,_p387,_p330;selp.b32 _r879,_r900,6,_p330;@_p332 bra _L95;mov.u64 _d438,%%globaltimer;
-sub.s64 _d51,_d438,_d308;min.u64 _d439,_d27,3000;setp.gt.u64 _p333,_d439,_d51;@_p333 bra _L123;shr.u64 _d440,_d438,17;cvt.u32.u64 _r774,_d440;or.b32 _r778,_r774,1;add.s64 _d441,_d28,32;
-ld.relaxed.gpu.global.u32 _r777,[_d441];sub.s32 _r775,_r777,_r778;setp.lt.u32 _p334,_r775,3;@_p334 bra _L123;setp.ne.b32 _p335,_r777,0;@_p335 bra _L124;bra.uni _L125;_L124:
-atom.relaxed.gpu.global.cas.b32 _r776,[_d441],_r777,_r778;setp.eq.b32 _p336,_r776,_r777;@_p336 bra _L125;bra.uni _L123;_L125: ld.b64 _d52,[_d28+24];setp.eq.b64 _p337,_d52,0;mov.pred _p388,0;
-@_p337 bra _L126;ld.relaxed.sys.global.u32 _r779,[_d52];setp.ne.b32 _p388,_r779,0;_L126: setp.eq.b32 _p338,_r777,0;xor.pred _p339,_p338,_p388;not.pred _p340,_p339;@_p340 bra _L127;
-selp.b32 _r780,0,_r778,_p388;st.relaxed.gpu.global.u32 [_d441],_r780;_L127: mov.b32 _r879,10;@_p388 bra _L95;_L123: setp.ge.u64 _p387,_d51,_d27;setp.lt.u64 _p341,_d51,32001;@_p341 bra _L110;
-shr.u64 _d442,_d51,7;min.u64 _d443,_d442,4000;cvt.u32.u64 _r781,_d443;nanosleep.u32 _r781;bra.uni _L110;_L114: ld.b32 _r553,[_d488+168];and.b32 _r87,_r553,1;setp.eq.b32 _p243,_r87,0;@_p243 bra _L128;
-bra.uni _L129;_L128: ld.b64 _d32,[_d488+176];add.s64 _d314,_d32,60;ld.acquire.sys.global.u32 _r557,[_d314];prmt.b32 _r88,_r557,0,0x123U;and.b32 _r558,_r88,240;setp.ne.b32 _p246,_r558,208;
-@_p246 bra _L130;add.s64 _d319,_d32,52;ld.relaxed.sys.global.u32 _r560,[_d319];ld.b64 _d33,[_d488+248];setp.eq.b64 _p248,_d33,0;@_p248 bra _L131;ld.acquire.sys.global.u32 _r562,[_d33];
-setp.ne.b32 _p249,_r562,0;mov.b64 _d494,34359738368;@_p249 bra _L132;_L131: shr.u32 _r561,_r560,24;cvt.u16.u32 _s2,_r561;add.s16 _s10,_s2,-18;setp.lt.u16 _p250,_s10,2;@_p250 bra _L133;
-mov.b64 _d494,34359738368;setp.eq.b16 _p251,_s2,240;@_p251 bra _L132;setp.ne.b16 _p252,_s2,21;@_p252 bra _L134;bra.uni _L132;_L134: mov.b64 _d494,30064771072;bra.uni _L132;_L129:
-ld.relaxed.gpu.global.u32 _r554,[_d485];setp.eq.b32 _p244,_r554,0;@_p244 bra _L135;bra.uni _L136;_L135: mov.b32 _r556,1;atom.relaxed.gpu.global.or.b32 _r555,[_d485],_r556;setp.eq.b32 _p245,_r555,0;
-@_p245 bra _L128;bra.uni _L136;_L130: add.s32 _r559,_r88,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r559; }cvt.u16.u64 _s8,_d312;setp.eq.b16 _p247,_s7,_s8;@_p247 bra _L137;sub.s16 _s9,_s7,_s8;
-cvt.u64.u16 _d315,_s9;add.s64 _d316,_d312,_d315;and.b64 _d318,_d316,4294967295;atom.release.gpu.global.cas.b64 _d317,[_d484],_d312,_d318;bra.uni _L137;_L118: add.s32 _r884,_r549,-1;
-shl.b32 _r880,_r83,8;mov.b32 _r566,0;mov.b64 _d496,0;mov.b32 _r881,_r566;_L138: .pragma "nounroll";add.s32 _r576,_r83,_r881;add.s32 _r881,_r881,1;and.b32 _r577,_r576,_r883;mul.wide.u32 _d327,_r577,64;
-add.s64 _d324,_d36,_d327;ld.b64 _d328,[_d488+232];add.s64 _d329,_d328,_d496;ld.b64 _d330,[_d329];ld.b64 _d331,[_d329+8];ld.v2.b32 {_r578,_r579},[_d329+16];ld.b32 _r580,[_d329+24];
-setp.eq.b32 _p259,_r580,0;cvt.u32.u64 _r581,_d331;{ .reg .b32 tmp; mov.b64 {tmp,_r582},_d331; }prmt.b32 _r573,_r579,0,0x123U;prmt.b32 _r574,_r582,0,0x123U;prmt.b32 _r575,_r581,0,0x123U;
-and.b32 _r583,_r880,16776960;selp.b32 _r584,16,8,_p259;or.b32 _r585,_r584,_r583;cvt.u32.u64 _r586,_d330;{ .reg .b32 tmp; mov.b64 {tmp,_r587},_d330; }or.b32 _r588,_r830,3;prmt.b32 _r567,_r585,0,0x123U;
-prmt.b32 _r882,_r588,0,0x123U;selp.b32 _r568,0,-2147483648,_p259;st.global.v4.u32 [_d324],{_r567,_r882,_r568,_r566};add.s64 _d325,_d324,16;prmt.b32 _r569,_r587,0,0x123U;prmt.b32 _r570,_r586,0,0x123U;
-prmt.b32 _r571,_r578,0,0x123U;st.global.v4.u32 [_d325],{_r569,_r570,_r571,_r566};add.s64 _d326,_d324,32;mov.b32 _r572,134217728;st.global.v4.u32 [_d326],{_r572,_r573,_r574,_r575};
-add.s32 _r880,_r880,256;add.s64 _d496,_d496,32;setp.ne.b32 _p260,_r884,_r881;@_p260 bra _L138;_L119: add.s32 _r599,_r884,_r83;add.s32 _r600,_r884,1;setp.eq.b32 _p261,_r600,_r549;
-selp.b32 _r601,134217728,0,_p261;and.b32 _r602,_r599,_r883;mul.wide.u32 _d335,_r602,64;add.s64 _d332,_d36,_d335;ld.b64 _d336,[_d488+232];mul.wide.u32 _d337,_r884,32;add.s64 _d338,_d336,_d337;
-ld.b64 _d339,[_d338];ld.b64 _d340,[_d338+8];ld.v2.b32 {_r603,_r604},[_d338+16];ld.b32 _r605,[_d338+24];setp.eq.b32 _p262,_r605,0;cvt.u32.u64 _r606,_d340;{ .reg .b32 tmp; mov.b64 {tmp,_r607},_d340; }
-prmt.b32 _r596,_r604,0,0x123U;prmt.b32 _r597,_r607,0,0x123U;prmt.b32 _r598,_r606,0,0x123U;shl.b32 _r608,_r599,8;and.b32 _r609,_r608,16776960;selp.b32 _r610,16,8,_p262;or.b32 _r611,_r610,_r609;
-cvt.u32.u64 _r612,_d339;{ .reg .b32 tmp; mov.b64 {tmp,_r613},_d339; }prmt.b32 _r589,_r611,0,0x123U;or.b32 _r614,_r601,-2147483648;selp.b32 _r590,_r601,_r614,_p262;mov.b32 _r591,0;
-st.global.v4.u32 [_d332],{_r589,_r882,_r590,_r591};add.s64 _d333,_d332,16;prmt.b32 _r592,_r613,0,0x123U;prmt.b32 _r593,_r612,0,0x123U;prmt.b32 _r594,_r603,0,0x123U;
-st.global.v4.u32 [_d333],{_r592,_r593,_r594,_r591};add.s64 _d334,_d332,32;mov.b32 _r595,134217728;st.global.v4.u32 [_d334],{_r595,_r596,_r597,_r598};_L116: shr.u64 _d30,_d311,32;
-and.b64 _d40,_d311,4294967295;setp.eq.b64 _p263,_d40,0;and.b32 _r831,_r91,1;cvt.u32.u64 _r832,_d30;add.s32 _r833,_r83,32;@_p263 bra _L139;setp.ne.b32 _p264,_r831,0;not.pred _p265,_p264;
-@_p265 bra _L140;bra.uni _L141;_L140: fence.acq_rel.gpu;bra.uni _L142;_L139: and.b64 _d341,_d311,-4294967296;add.s64 _d41,_d341,_d35;or.b64 _d343,_d41,1;
-atom.relaxed.gpu.global.cas.b64 _d342,[_d488],_d41,_d343;setp.eq.b32 _p266,_r831,0;@_p266 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L141: fence.acq_rel.sys;bra.uni _L142;_L144:
-fence.acq_rel.sys;_L145: setp.ne.b64 _p267,_d342,_d41;@_p267 bra _L142;neg.s32 _r754,_r549;and.b32 _r755,_r754,31;mov.b32 _r756,-1;shr.u32 _r757,_r756,_r755;cvt.u64.u32 _d422,_r757;
-and.b32 _r758,_r832,31;shl.b64 _d423,_d422,_r758;shr.u64 _d428,_d423,32;add.s32 _r759,_r89,-1;and.b32 _r760,_r759,_r83;shr.u32 _r761,_r760,5;mul.wide.u32 _d424,_r761,8;add.s64 _d420,_d37,_d424;
-and.b64 _d421,_d423,4294967295;atom.relaxed.gpu.global.xor.b64 _d419,[_d420],_d421;setp.lt.u32 _p324,_r549,2;setp.eq.b64 _p325,_d428,0;or.pred _p326,_p324,_p325;@_p326 bra _L146;
-and.b32 _r762,_r759,_r833;shr.u32 _r763,_r762,5;mul.wide.u32 _d425,_r763,8;add.s64 _d427,_d37,_d425;atom.relaxed.gpu.global.xor.b64 _d426,[_d427],_d428;_L146:
-{ .reg .b32 tmp; mov.b64 {tmp,_r765},_d41; }and.b32 _r766,_r765,65535;prmt.b32 _r764,_r766,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r764;setp.eq.b64 _p327,_d39,0;@_p327 bra _L147;@_p266 bra _L148;
-bra.uni _L149;_L148: fence.acq_rel.gpu;bra.uni _L150;_L142: neg.s32 _r615,_r549;and.b32 _r616,_r615,31;mov.b32 _r617,-1;shr.u32 _r618,_r617,_r616;cvt.u64.u32 _d347,_r618;and.b32 _r619,_r832,31;
-shl.b64 _d42,_d347,_r619;shr.u64 _d43,_d42,32;add.s32 _r620,_r89,-1;and.b32 _r621,_r620,_r83;shr.u32 _r622,_r621,5;mul.wide.u32 _d348,_r622,8;add.s64 _d345,_d37,_d348;and.b64 _d346,_d42,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d344,[_d345],_d346;setp.lt.u32 _p268,_r549,2;setp.eq.b64 _p269,_d43,0;or.pred _p270,_p268,_p269;and.b32 _r623,_r620,_r833;shr.u32 _r624,_r623,5;
-mul.wide.u32 _d349,_r624,8;add.s64 _d357,_d37,_d349;mov.b32 _r885,0;@_p270 bra _L151;atom.relaxed.gpu.global.xor.b64 _d350,[_d357],_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r885},_d350; }_L151:
-shr.u64 _d351,_d344,32;and.b64 _d352,_d351,_d42;setp.ne.b64 _p271,_d352,0;@_p271 bra _L152;bra.uni _L153;_L152: shl.b64 _d353,_d352,32;not.b64 _d355,_d353;
-atom.relaxed.gpu.global.and.b64 _d354,[_d345],_d355;_L153: cvt.u32.u64 _r625,_d43;and.b32 _r92,_r885,_r625;setp.eq.b32 _p272,_r92,0;@_p272 bra _L154;cvt.u64.u32 _d359,_r92;shl.b64 _d360,_d359,32;
-not.b64 _d358,_d360;atom.relaxed.gpu.global.and.b64 _d356,[_d357],_d358;bra.uni _L154;_L133: mov.b64 _d494,38654705664;_L132: ld.relaxed.gpu.global.u64 _d495,[_d484];_L155: .pragma "nounroll";
-setp.gt.u64 _p253,_d495,4294967295;@_p253 bra _L137;or.b64 _d320,_d495,_d494;atom.release.gpu.global.cas.b64 _d34,[_d484],_d495,_d320;setp.eq.b64 _p254,_d34,_d495;mov.b64 _d495,_d34;@_p254 bra _L137;
-bra.uni _L155;_L137: @_p243 bra _L136;mov.b32 _r563,0;st.relaxed.gpu.global.u32 [_d485],_r563;_L136: and.b64 _d321,_d311,4294967288;setp.eq.b64 _p255,_d321,0;mov.b32 _r898,26;@_p255 bra _L156;_L154:
-ld.b64 _d44,[_d488+136];ld.v2.b64 {_d45,_d46},[_d488+144];ld.v4.b32 {_r93,_r94,_r95,_r626},[_d31];mov.b64 _d362,2;atom.release.gpu.global.or.b64 _d361,[_d488],_d362;and.b64 _d363,_d361,2;
-setp.ne.b64 _p273,_d363,0;mov.b32 _r898,26;@_p273 bra _L156;and.b64 _d364,_d361,1;setp.ne.b64 _p274,_d364,0;not.pred _p275,_p274;@_p275 bra _L157;mov.u64 _d497,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d365,[_d488];and.b64 _d366,_d365,1;setp.ne.b64 _p276,_d366,0;not.pred _p277,_p276;@_p277 bra _L157;bra.uni _L158;_L157: mov.b64 _d378,3;
-atom.acquire.gpu.global.xor.b64 _d377,[_d488],_d378;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d377; }cvt.u32.u64 _r629,_d377;shr.u32 _r630,_r629,3;sub.s32 _r97,_r96,_r630;shr.u64 _d379,_d377,2;
-and.b64 _d380,_d379,1;setp.ne.b64 _p288,_d380,0;setp.eq.b32 _p289,_r630,0;or.pred _p290,_p288,_p289;mov.b32 _r891,_r97;@_p290 bra _L159;bra.uni _L160;_L159: setp.eq.b32 _p321,_r891,_r97;
-@_p321 bra _L161;and.b32 _r117,_r95,1;setp.eq.b32 _p322,_r117,0;@_p322 bra _L162;bra.uni _L163;_L162: fence.acq_rel.gpu;bra.uni _L164;_L165: setp.lt.s32 _p320,_r889,0;@_p320 bra _L160;bra.uni _L159;
-_L160: .pragma "nounroll";add.s32 _r99,_r93,-1;and.b32 _r631,_r891,_r99;shr.u32 _r632,_r631,5;mul.wide.u32 _d397,_r632,8;add.s64 _d382,_d44,_d397;ld.relaxed.gpu.global.u64 _d381,[_d382];
-add.s32 _r633,_r891,32;and.b32 _r634,_r633,_r99;shr.u32 _r635,_r634,5;mul.wide.u32 _d398,_r635,8;add.s64 _d384,_d44,_d398;ld.relaxed.gpu.global.u64 _d383,[_d384];add.s32 _r636,_r891,64;
-and.b32 _r637,_r636,_r99;shr.u32 _r638,_r637,5;mul.wide.u32 _d399,_r638,8;add.s64 _d386,_d44,_d399;ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r639,_r891,96;and.b32 _r640,_r639,_r99;
-shr.u32 _r641,_r640,5;mul.wide.u32 _d400,_r641,8;add.s64 _d388,_d44,_d400;ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r642,_r891,128;and.b32 _r643,_r642,_r99;shr.u32 _r644,_r643,5;
-mul.wide.u32 _d401,_r644,8;add.s64 _d390,_d44,_d401;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r645,_r891,160;and.b32 _r646,_r645,_r99;shr.u32 _r647,_r646,5;mul.wide.u32 _d402,_r647,8;
-add.s64 _d392,_d44,_d402;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r648,_r891,192;and.b32 _r649,_r648,_r99;shr.u32 _r650,_r649,5;mul.wide.u32 _d403,_r650,8;add.s64 _d394,_d44,_d403;
-ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r651,_r891,224;and.b32 _r652,_r651,_r99;shr.u32 _r653,_r652,5;mul.wide.u32 _d404,_r653,8;add.s64 _d396,_d44,_d404;
-ld.relaxed.gpu.global.u64 _d395,[_d396];cvt.u32.u64 _r654,_d381;max.u32 _r107,_r93,32;and.b32 _r655,_r891,_r107;setp.ne.b32 _p291,_r655,0;selp.b32 _r656,-1,0,_p291;xor.b32 _r657,_r654,_r656;
-and.b32 _r658,_r891,31;shr.u32 _r659,_r657,_r658;not.b32 _r108,_r659;setp.eq.b32 _p292,_r108,0;mov.b32 _r887,32;@_p292 bra _L166;add.s32 _r660,_r108,-1;not.b32 _r661,_r108;and.b32 _r662,_r661,_r660;
-popc.b32 _r887,_r662;_L166: and.b32 _r106,_r891,-32;add.s32 _r891,_r887,_r891;sub.s32 _r663,_r891,_r106;add.s32 _r664,_r663,-32;setp.lt.s32 _p293,_r664,0;@_p293 bra _L167;cvt.u32.u64 _r665,_d383;
-and.b32 _r666,_r891,_r107;setp.ne.b32 _p294,_r666,0;selp.b32 _r667,-1,0,_p294;xor.b32 _r668,_r665,_r667;and.b32 _r669,_r891,31;shr.u32 _r670,_r668,_r669;not.b32 _r110,_r670;setp.eq.b32 _p295,_r110,0;
-mov.b32 _r890,32;@_p295 bra _L168;add.s32 _r671,_r110,-1;not.b32 _r672,_r110;and.b32 _r673,_r672,_r671;popc.b32 _r890,_r673;_L168: add.s32 _r891,_r890,_r891;_L167: sub.s32 _r674,_r891,_r106;
-add.s32 _r675,_r674,-64;setp.lt.s32 _p296,_r675,0;@_p296 bra _L169;cvt.u32.u64 _r100,_d385;and.b32 _r676,_r891,_r107;setp.ne.b32 _p297,_r676,0;selp.b32 _r677,-1,0,_p297;xor.b32 _r678,_r100,_r677;
-and.b32 _r679,_r891,31;shr.u32 _r680,_r678,_r679;not.b32 _r111,_r680;setp.eq.b32 _p298,_r111,0;mov.b32 _r892,32;@_p298 bra _L170;add.s32 _r681,_r111,-1;not.b32 _r682,_r111;and.b32 _r683,_r682,_r681;
-popc.b32 _r892,_r683;_L170: add.s32 _r891,_r892,_r891;_L169: sub.s32 _r684,_r891,_r106;add.s32 _r685,_r684,-96;setp.lt.s32 _p299,_r685,0;@_p299 bra _L171;cvt.u32.u64 _r101,_d387;
-and.b32 _r686,_r891,_r107;setp.ne.b32 _p300,_r686,0;selp.b32 _r687,-1,0,_p300;xor.b32 _r688,_r101,_r687;and.b32 _r689,_r891,31;shr.u32 _r690,_r688,_r689;not.b32 _r112,_r690;setp.eq.b32 _p301,_r112,0;
-mov.b32 _r893,32;@_p301 bra _L172;add.s32 _r691,_r112,-1;not.b32 _r692,_r112;and.b32 _r693,_r692,_r691;popc.b32 _r893,_r693;_L172: add.s32 _r891,_r893,_r891;_L171: sub.s32 _r694,_r891,_r106;
-add.s32 _r695,_r694,-128;setp.lt.s32 _p302,_r695,0;@_p302 bra _L173;cvt.u32.u64 _r102,_d389;and.b32 _r696,_r891,_r107;setp.ne.b32 _p303,_r696,0;selp.b32 _r697,-1,0,_p303;xor.b32 _r698,_r102,_r697;
-and.b32 _r699,_r891,31;shr.u32 _r700,_r698,_r699;not.b32 _r113,_r700;setp.eq.b32 _p304,_r113,0;mov.b32 _r894,32;@_p304 bra _L174;add.s32 _r701,_r113,-1;not.b32 _r702,_r113;and.b32 _r703,_r702,_r701;
-popc.b32 _r894,_r703;_L174: add.s32 _r891,_r894,_r891;_L173: sub.s32 _r704,_r891,_r106;add.s32 _r705,_r704,-160;setp.lt.s32 _p305,_r705,0;@_p305 bra _L175;cvt.u32.u64 _r103,_d391;
-and.b32 _r706,_r891,_r107;setp.ne.b32 _p306,_r706,0;selp.b32 _r707,-1,0,_p306;xor.b32 _r708,_r103,_r707;and.b32 _r709,_r891,31;shr.u32 _r710,_r708,_r709;not.b32 _r114,_r710;setp.eq.b32 _p307,_r114,0;
-mov.b32 _r895,32;@_p307 bra _L176;add.s32 _r711,_r114,-1;not.b32 _r712,_r114;and.b32 _r713,_r712,_r711;popc.b32 _r895,_r713;_L176: add.s32 _r891,_r895,_r891;_L175: sub.s32 _r714,_r891,_r106;
-add.s32 _r715,_r714,-192;setp.lt.s32 _p308,_r715,0;@_p308 bra _L177;cvt.u32.u64 _r104,_d393;and.b32 _r716,_r891,_r107;setp.ne.b32 _p309,_r716,0;selp.b32 _r717,-1,0,_p309;xor.b32 _r718,_r104,_r717;
-and.b32 _r719,_r891,31;shr.u32 _r720,_r718,_r719;not.b32 _r115,_r720;setp.eq.b32 _p310,_r115,0;mov.b32 _r896,32;@_p310 bra _L178;add.s32 _r721,_r115,-1;not.b32 _r722,_r115;and.b32 _r723,_r722,_r721;
-popc.b32 _r896,_r723;_L178: add.s32 _r891,_r896,_r891;_L177: sub.s32 _r724,_r891,_r106;add.s32 _r725,_r724,-224;setp.lt.s32 _p311,_r725,0;@_p311 bra _L179;cvt.u32.u64 _r105,_d395;
-and.b32 _r726,_r891,_r107;setp.ne.b32 _p312,_r726,0;selp.b32 _r727,-1,0,_p312;xor.b32 _r728,_r105,_r727;and.b32 _r729,_r891,31;shr.u32 _r730,_r728,_r729;not.b32 _r116,_r730;setp.eq.b32 _p313,_r116,0;
-mov.b32 _r897,32;@_p313 bra _L180;add.s32 _r731,_r116,-1;not.b32 _r732,_r116;and.b32 _r733,_r732,_r731;popc.b32 _r897,_r733;_L180: add.s32 _r891,_r897,_r891;_L179: add.s32 _r734,_r106,256;
-setp.ne.b32 _p314,_r891,_r734;sub.s32 _r889,_r891,_r96;setp.lt.s32 _p315,_r889,0;and.pred _p316,_p314,_p315;@_p316 bra _L181;bra.uni _L165;_L181: and.b32 _r735,_r891,31;or.b32 _r736,_r735,32;
-mov.b64 _d408,1;shl.b64 _d407,_d408,_r736;and.b32 _r737,_r891,_r99;shr.u32 _r738,_r737,5;mul.wide.u32 _d409,_r738,8;add.s64 _d406,_d44,_d409;atom.relaxed.gpu.global.or.b64 _d405,[_d406],_d407;
-and.b32 _r739,_r891,_r107;setp.ne.b32 _p317,_r739,0;cvt.u32.u64 _r740,_d405;selp.b32 _r741,-1,0,_p317;xor.b32 _r742,_r740,_r741;shr.u32 _r743,_r742,_r735;not.b32 _r109,_r743;setp.eq.b32 _p318,_r109,0;
-mov.b32 _r888,32;@_p318 bra _L182;add.s32 _r744,_r109,-1;not.b32 _r745,_r109;and.b32 _r746,_r745,_r744;popc.b32 _r888,_r746;_L182: setp.eq.b32 _p319,_r888,0;@_p319 bra _L159;add.s32 _r891,_r888,_r891;
-sub.s32 _r889,_r891,_r96;bra.uni _L165;_L158: mov.b32 _r886,0;bra.uni _L183;_L184: ld.relaxed.gpu.global.u64 _d372,[_d488];and.b64 _d373,_d372,1;setp.ne.b64 _p281,_d373,0;not.pred _p282,_p281;
-@_p282 bra _L157;_L183: .pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d497;ld.b64 _d367,[_d488+192];ld.b64 _d368,[_d367];shr.u64 _d369,_d368,3;setp.le.u64 _p278,_d48,_d369;
-@_p278 bra _L185;add.s32 _r886,_r886,1;setp.eq.b32 _p279,_r886,8;mov.b64 _d497,_d47;@_p279 bra _L186;_L185: setp.gt.u64 _p280,_d48,32000;@_p280 bra _L187;bra.uni _L184;_L187: shr.u64 _d370,_d48,7;
-min.u64 _d371,_d370,4000;cvt.u32.u64 _r627,_d371;nanosleep.u32 _r627;bra.uni _L184;_L163: fence.acq_rel.sys;_L164: and.b32 _r748,_r891,65535;prmt.b32 _r747,_r748,0,0x123U;
-st.relaxed.sys.global.u32 [_d45],_r747;setp.eq.b64 _p323,_d46,0;@_p323 bra _L161;@_p322 bra _L188;bra.uni _L189;_L188: fence.acq_rel.gpu;bra.uni _L190;_L189: fence.acq_rel.sys;_L190:
-shr.u32 _r749,_r747,8;prmt.b32 _r750,_r94,0,0x123U;shr.u32 _r751,_r750,8;cvt.u64.u32 _d411,_r751;shl.b64 _d412,_d411,32;cvt.u64.u32 _d413,_r749;or.b64 _d410,_d412,_d413;
-st.mmio.relaxed.sys.global.u64 [_d46],_d410;_L161: sub.s32 _r753,_r891,_r97;mul.wide.u32 _d416,_r753,8;not.b64 _d417,_d416;mov.u32 _r752,%%lanemask_lt; shr.u32 _r752,_r752,31;cvt.u64.u32 _d418,_r752;
-or.b64 _d415,_d418,_d417;atom.release.gpu.global.add.u64 _d414,[_d488],_d415;bra.uni _L156;_L186: ld.relaxed.gpu.global.u64 _d498,[_d484];_L191: .pragma "nounroll";shr.u64 _d49,_d498,32;
-setp.ne.b64 _p283,_d49,0;@_p283 bra _L192;or.b64 _d374,_d498,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d484],_d498,_d374;setp.eq.b64 _p287,_d50,_d498;mov.b32 _r898,6;mov.b64 _d498,_d50;
-@_p287 bra _L193;bra.uni _L191;_L149: fence.acq_rel.sys;_L150: shr.u32 _r767,_r764,8;prmt.b32 _r768,_r90,0,0x123U;shr.u32 _r769,_r768,8;cvt.u64.u32 _d430,_r769;shl.b64 _d431,_d430,32;
-cvt.u64.u32 _d432,_r767;or.b64 _d429,_d431,_d432;st.mmio.relaxed.sys.global.u64 [_d39],_d429;_L147: shl.b64 _d435,_d29,3;not.b64 _d436,_d435;mov.u32 _r770,%%lanemask_lt; shr.u32 _r770,_r770,31;
-cvt.u64.u32 _d437,_r770;or.b64 _d434,_d437,_d436;atom.release.gpu.global.add.u64 _d433,[_d488],_d434;mov.b32 _r898,26;bra.uni _L156;_L192: cvt.u32.u64 _r628,_d49;setp.gt.u64 _p284,_d498,111669149695;
-selp.b32 _r98,24,_r628,_p284;mov.b32 _r898,7;setp.eq.b32 _p285,_r98,6;@_p285 bra _L193;setp.eq.b32 _p286,_r98,10;@_p286 bra _L193;mov.b32 _r898,_r98;_L193: mov.b64 _d376,4;
-atom.relaxed.gpu.global.or.b64 _d375,[_d488],_d376;_L156: selp.b32 _r771,0,26,_p242;setp.eq.b32 _p328,_r898,26;selp.b32 _r900,_r771,_r898,_p328;bra.uni _L115;_L194: setp.lt.s32 _p188,_r865,0;
-@_p188 bra _L105;bra.uni _L104;_L105: .pragma "nounroll";add.s32 _r59,_r53,-1;and.b32 _r391,_r867,_r59;shr.u32 _r392,_r391,5;mul.wide.u32 _d267,_r392,8;add.s64 _d252,_d14,_d267;
-ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r393,_r867,32;and.b32 _r394,_r393,_r59;shr.u32 _r395,_r394,5;mul.wide.u32 _d268,_r395,8;add.s64 _d254,_d14,_d268;
+mul.wide.u32 _d223,_r860,640;add.s64 _d489,_d180,_d223;@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d225,_d489,264;ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d489,_d224,-2;_L88: mov.pred _p384,0;
+mov.b32 _r372,0;mov.b32 _r878,_r372;_L89: .pragma "nounroll";mov.b32 _r52,_r372;@_p372 bra _L90;ld.relaxed.gpu.global.u64 _d226,[_d489];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d226; }_L90:
+setp.ne.b32 _p133,_r878,0;add.s64 _d485,_d489,520;add.s64 _d486,_d489,384;@_p133 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p231,_r878,0;not.pred _p232,_p384;and.pred _p233,_p232,_p231;@_p233 bra _L93;
+bra.uni _L94;_L93: ld.b32 _r543,[_d489+240];setp.eq.b32 _p234,_r543,0;mov.pred _p384,0;mov.b32 _r878,0;@_p234 bra _L94;mov.u64 _d307,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d489];
+mov.u64 _d309,%%globaltimer;mov.b64 _d496,0;mov.pred _p387,0;add.s64 _d449,_d489,540;@_p372 bra _L95;max.u64 _d310,_d3,_d307;sub.s64 _d27,_d310,_d307;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d308; }
+ld.b64 _d28,[_d489+192];mov.pred _p387,0;mov.pred _p388,_p387;_L96: .pragma "nounroll";add.s64 _d311,_d489,536;ld.relaxed.gpu.global.u32 _r544,[_d311];ld.b32 _d29,[_d489+240];
+ld.relaxed.gpu.global.u64 _d312,[_d489];ld.acquire.gpu.global.u64 _d313,[_d486];shr.u64 _d314,_d313,32;setp.ne.b64 _p235,_d314,0;@_p235 bra _L97;sub.s32 _r545,_r544,_r81;
+{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d312; }sub.s32 _r546,_r83,_r81;setp.gt.u32 _p236,_r545,_r546;@_p236 bra _L98;bra.uni _L97;_L98: cvt.u32.u64 _r547,_d29;add.s32 _r85,_r547,_r83;
+cvt.u32.u64 _r548,_d313;add.s64 _d31,_d489,160;ld.b32 _r549,[_d489+160];sub.s32 _r550,_r548,_r85;add.s32 _r86,_r550,_r549;setp.gt.s32 _p242,_r86,-1;@_p242 bra _L99;bra.uni _L100;_L99:
+mul.lo.s64 _d35,_d29,4294967304;add.s64 _d325,_d35,_d312;atom.relaxed.gpu.global.cas.b64 _d324,[_d489],_d312,_d325;setp.ne.b64 _p256,_d324,_d312;mov.b32 _r899,26;@_p256 bra _L101;
+st.relaxed.gpu.global.u32 [_d311],_r85;ld.v2.b64 {_d36,_d37},[_d489+128];ld.v2.b64 {_d38,_d39},[_d489+144];ld.v4.b32 {_r89,_r90,_r91,_r562},[_d31];setp.eq.b32 _p257,_r547,0;@_p257 bra _L102;
+add.s32 _r882,_r89,-1;setp.eq.b32 _p258,_r547,1;shl.b32 _r830,_r90,8;@_p258 bra _L103;bra.uni _L104;_L103: or.b32 _r563,_r830,3;prmt.b32 _r881,_r563,0,0x123U;mov.b32 _r883,0;bra.uni _L105;_L97:
+{ .reg .b32 tmp; mov.b64 {tmp,_r82},_d313; }setp.gt.u64 _p237,_d313,111669149695;selp.b32 _r84,24,_r82,_p237;setp.eq.b32 _p238,_r84,0;@_p238 bra _L106;mov.b32 _r898,7;setp.eq.b32 _p239,_r84,6;
+@_p239 bra _L107;setp.eq.b32 _p240,_r84,10;@_p240 bra _L107;mov.b32 _r898,_r84;bra.uni _L107;_L106: mov.b32 _r898,26;_L107: setp.eq.b32 _p241,_r898,26;selp.b32 _r899,0,_r898,_p241;_L101:
+setp.eq.b32 _p329,_r899,26;setp.ne.b32 _p330,_r899,26;or.pred _p331,_p330,_p387;or.pred _p387,_p329,_p387;@_p331 bra _L108;mov.b32 _r771,1;atom.relaxed.gpu.global.add.u32 _r770,[_d449],_r771;
+mov.pred _p387,-1;_L108: @_p329 bra _L109;bra.uni _L110;_L109: mov.b64 _d496,6;@_p388 bra _L95;mov.u64 _d440,%%globaltimer;sub.s64 _d51,_d440,_d309;min.u64 _d441,_d27,3000;
+setp.gt.u64 _p332,_d441,_d51;@_p332 bra _L111;shr.u64 _d442,_d440,17;cvt.u32.u64 _r772,_d442;or.b32 _r776,_r772,1;add.s64 _d443,_d28,32;ld.relaxed.gpu.global.u32 _r775,[_d443];
+sub.s32 _r773,_r775,_r776;setp.lt.u32 _p333,_r773,3;@_p333 bra _L111;setp.ne.b32 _p334,_r775,0;@_p334 bra _L112;bra.uni _L113;_L112: atom.relaxed.gpu.global.cas.b32 _r774,[_d443],_r775,_r776;
+setp.eq.b32 _p335,_r774,_r775;@_p335 bra _L113;bra.uni _L111;_L113: ld.b64 _d52,[_d28+24];setp.eq.b64 _p336,_d52,0;mov.pred _p389,0;@_p336 bra _L114;ld.relaxed.sys.global.u32 _r777,[_d52];
+setp.ne.b32 _p389,_r777,0;_L114: setp.eq.b32 _p337,_r775,0;xor.pred _p338,_p337,_p389;not.pred _p339,_p338;@_p339 bra _L115;selp.b32 _r778,0,_r776,_p389;st.relaxed.gpu.global.u32 [_d443],_r778;_L115:
+mov.b64 _d496,10;@_p389 bra _L95;_L111: setp.ge.u64 _p388,_d51,_d27;setp.lt.u64 _p340,_d51,32001;@_p340 bra _L96;shr.u64 _d444,_d51,7;min.u64 _d445,_d444,4000;cvt.u32.u64 _r779,_d445;
+nanosleep.u32 _r779;bra.uni _L96;_L100: ld.b32 _r551,[_d489+168];and.b32 _r87,_r551,1;setp.eq.b32 _p243,_r87,0;add.s64 _d322,_d489,528;@_p243 bra _L116;bra.uni _L117;_L116: ld.b64 _d32,[_d489+176];
+add.s64 _d315,_d32,60;ld.acquire.sys.global.u32 _r555,[_d315];prmt.b32 _r88,_r555,0,0x123U;and.b32 _r556,_r88,240;setp.ne.b32 _p246,_r556,208;@_p246 bra _L118;add.s64 _d320,_d32,52;
+ld.relaxed.sys.global.u32 _r558,[_d320];ld.b64 _d33,[_d489+248];setp.eq.b64 _p248,_d33,0;@_p248 bra _L119;ld.acquire.sys.global.u32 _r560,[_d33];setp.ne.b32 _p249,_r560,0;mov.b64 _d497,34359738368;
+@_p249 bra _L120;_L119: shr.u32 _r559,_r558,24;cvt.u16.u32 _s2,_r559;add.s16 _s10,_s2,-18;setp.lt.u16 _p250,_s10,2;@_p250 bra _L121;mov.b64 _d497,34359738368;setp.eq.b16 _p251,_s2,240;
+@_p251 bra _L120;setp.ne.b16 _p252,_s2,21;@_p252 bra _L122;bra.uni _L120;_L122: mov.b64 _d497,30064771072;bra.uni _L120;_L117: ld.relaxed.gpu.global.u32 _r552,[_d322];setp.eq.b32 _p244,_r552,0;
+@_p244 bra _L123;bra.uni _L124;_L123: mov.b32 _r554,1;atom.relaxed.gpu.global.or.b32 _r553,[_d322],_r554;setp.eq.b32 _p245,_r553,0;@_p245 bra _L116;bra.uni _L124;_L118: add.s32 _r557,_r88,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r557; }cvt.u16.u64 _s8,_d313;setp.eq.b16 _p247,_s7,_s8;@_p247 bra _L125;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d316,_s9;add.s64 _d317,_d313,_d316;
+and.b64 _d319,_d317,4294967295;atom.release.gpu.global.cas.b64 _d318,[_d486],_d313,_d319;bra.uni _L125;_L104: add.s32 _r883,_r547,-1;shl.b32 _r879,_r83,8;mov.b32 _r564,0;mov.b64 _d499,0;
+mov.b32 _r880,_r564;_L126: .pragma "nounroll";add.s32 _r574,_r83,_r880;add.s32 _r880,_r880,1;and.b32 _r575,_r574,_r882;mul.wide.u32 _d329,_r575,64;add.s64 _d326,_d36,_d329;ld.b64 _d330,[_d489+232];
+add.s64 _d331,_d330,_d499;ld.b64 _d332,[_d331];ld.b64 _d333,[_d331+8];ld.v2.b32 {_r576,_r577},[_d331+16];ld.b32 _r578,[_d331+24];setp.eq.b32 _p259,_r578,0;cvt.u32.u64 _r579,_d333;
+{ .reg .b32 tmp; mov.b64 {tmp,_r580},_d333; }prmt.b32 _r571,_r577,0,0x123U;prmt.b32 _r572,_r580,0,0x123U;prmt.b32 _r573,_r579,0,0x123U;and.b32 _r581,_r879,16776960;selp.b32 _r582,16,8,_p259;
+or.b32 _r583,_r582,_r581;cvt.u32.u64 _r584,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r585},_d332; }or.b32 _r586,_r830,3;prmt.b32 _r565,_r583,0,0x123U;prmt.b32 _r881,_r586,0,0x123U;
+selp.b32 _r566,0,-2147483648,_p259;st.global.v4.u32 [_d326],{_r565,_r881,_r566,_r564};add.s64 _d327,_d326,16;prmt.b32 _r567,_r585,0,0x123U;prmt.b32 _r568,_r584,0,0x123U;prmt.b32 _r569,_r576,0,0x123U;
+st.global.v4.u32 [_d327],{_r567,_r568,_r569,_r564};add.s64 _d328,_d326,32;mov.b32 _r570,134217728;st.global.v4.u32 [_d328],{_r570,_r571,_r572,_r573};add.s32 _r879,_r879,256;add.s64 _d499,_d499,32;
+setp.ne.b32 _p260,_r883,_r880;@_p260 bra _L126;_L105: add.s32 _r597,_r883,_r83;add.s32 _r598,_r883,1;setp.eq.b32 _p261,_r598,_r547;selp.b32 _r599,134217728,0,_p261;and.b32 _r600,_r597,_r882;
+mul.wide.u32 _d337,_r600,64;add.s64 _d334,_d36,_d337;ld.b64 _d338,[_d489+232];mul.wide.u32 _d339,_r883,32;add.s64 _d340,_d338,_d339;ld.b64 _d341,[_d340];ld.b64 _d342,[_d340+8];
+ld.v2.b32 {_r601,_r602},[_d340+16];ld.b32 _r603,[_d340+24];setp.eq.b32 _p262,_r603,0;cvt.u32.u64 _r604,_d342;{ .reg .b32 tmp; mov.b64 {tmp,_r605},_d342; }prmt.b32 _r594,_r602,0,0x123U;
+prmt.b32 _r595,_r605,0,0x123U;prmt.b32 _r596,_r604,0,0x123U;shl.b32 _r606,_r597,8;and.b32 _r607,_r606,16776960;selp.b32 _r608,16,8,_p262;or.b32 _r609,_r608,_r607;cvt.u32.u64 _r610,_d341;
+{ .reg .b32 tmp; mov.b64 {tmp,_r611},_d341; }prmt.b32 _r587,_r609,0,0x123U;or.b32 _r612,_r599,-2147483648;selp.b32 _r588,_r599,_r612,_p262;mov.b32 _r589,0;
+st.global.v4.u32 [_d334],{_r587,_r881,_r588,_r589};add.s64 _d335,_d334,16;prmt.b32 _r590,_r611,0,0x123U;prmt.b32 _r591,_r610,0,0x123U;prmt.b32 _r592,_r601,0,0x123U;
+st.global.v4.u32 [_d335],{_r590,_r591,_r592,_r589};add.s64 _d336,_d334,32;mov.b32 _r593,134217728;st.global.v4.u32 [_d336],{_r593,_r594,_r595,_r596};_L102: shr.u64 _d30,_d312,32;
+and.b64 _d40,_d312,4294967295;setp.eq.b64 _p263,_d40,0;and.b32 _r831,_r91,1;cvt.u32.u64 _r832,_d30;add.s32 _r833,_r83,32;@_p263 bra _L127;setp.ne.b32 _p264,_r831,0;not.pred _p265,_p264;
+@_p265 bra _L128;bra.uni _L129;_L128: fence.acq_rel.gpu;bra.uni _L130;_L127: and.b64 _d343,_d312,-4294967296;add.s64 _d41,_d343,_d35;or.b64 _d345,_d41,1;
+atom.relaxed.gpu.global.cas.b64 _d344,[_d489],_d41,_d345;setp.eq.b32 _p266,_r831,0;@_p266 bra _L131;bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L129: fence.acq_rel.sys;bra.uni _L130;_L132:
+fence.acq_rel.sys;_L133: setp.ne.b64 _p267,_d344,_d41;@_p267 bra _L130;neg.s32 _r752,_r547;and.b32 _r753,_r752,31;mov.b32 _r754,-1;shr.u32 _r755,_r754,_r753;cvt.u64.u32 _d424,_r755;
+and.b32 _r756,_r832,31;shl.b64 _d425,_d424,_r756;shr.u64 _d430,_d425,32;add.s32 _r757,_r89,-1;and.b32 _r758,_r757,_r83;shr.u32 _r759,_r758,5;mul.wide.u32 _d426,_r759,8;add.s64 _d422,_d37,_d426;
+and.b64 _d423,_d425,4294967295;atom.relaxed.gpu.global.xor.b64 _d421,[_d422],_d423;setp.lt.u32 _p324,_r547,2;setp.eq.b64 _p325,_d430,0;or.pred _p326,_p324,_p325;@_p326 bra _L134;
+and.b32 _r760,_r757,_r833;shr.u32 _r761,_r760,5;mul.wide.u32 _d427,_r761,8;add.s64 _d429,_d37,_d427;atom.relaxed.gpu.global.xor.b64 _d428,[_d429],_d430;_L134:
+{ .reg .b32 tmp; mov.b64 {tmp,_r763},_d41; }and.b32 _r764,_r763,65535;prmt.b32 _r762,_r764,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r762;setp.eq.b64 _p327,_d39,0;@_p327 bra _L135;@_p266 bra _L136;
+bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L130: neg.s32 _r613,_r547;and.b32 _r614,_r613,31;mov.b32 _r615,-1;shr.u32 _r616,_r615,_r614;cvt.u64.u32 _d349,_r616;and.b32 _r617,_r832,31;
+shl.b64 _d42,_d349,_r617;shr.u64 _d43,_d42,32;add.s32 _r618,_r89,-1;and.b32 _r619,_r618,_r83;shr.u32 _r620,_r619,5;mul.wide.u32 _d350,_r620,8;add.s64 _d347,_d37,_d350;and.b64 _d348,_d42,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d346,[_d347],_d348;setp.lt.u32 _p268,_r547,2;setp.eq.b64 _p269,_d43,0;or.pred _p270,_p268,_p269;and.b32 _r621,_r618,_r833;shr.u32 _r622,_r621,5;
+mul.wide.u32 _d351,_r622,8;add.s64 _d359,_d37,_d351;mov.b32 _r884,0;@_p270 bra _L139;atom.relaxed.gpu.global.xor.b64 _d352,[_d359],_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r884},_d352; }_L139:
+shr.u64 _d353,_d346,32;and.b64 _d354,_d353,_d42;setp.ne.b64 _p271,_d354,0;@_p271 bra _L140;bra.uni _L141;_L140: shl.b64 _d355,_d354,32;not.b64 _d357,_d355;
+atom.relaxed.gpu.global.and.b64 _d356,[_d347],_d357;_L141: cvt.u32.u64 _r623,_d43;and.b32 _r92,_r884,_r623;setp.eq.b32 _p272,_r92,0;@_p272 bra _L142;cvt.u64.u32 _d361,_r92;shl.b64 _d362,_d361,32;
+not.b64 _d360,_d362;atom.relaxed.gpu.global.and.b64 _d358,[_d359],_d360;bra.uni _L142;_L121: mov.b64 _d497,38654705664;_L120: ld.relaxed.gpu.global.u64 _d498,[_d486];_L143: .pragma "nounroll";
+setp.gt.u64 _p253,_d498,4294967295;@_p253 bra _L125;or.b64 _d321,_d498,_d497;atom.release.gpu.global.cas.b64 _d34,[_d486],_d498,_d321;setp.eq.b64 _p254,_d34,_d498;mov.b64 _d498,_d34;@_p254 bra _L125;
+bra.uni _L143;_L125: @_p243 bra _L124;mov.b32 _r561,0;st.relaxed.gpu.global.u32 [_d322],_r561;_L124: and.b64 _d323,_d312,4294967288;setp.eq.b64 _p255,_d323,0;mov.b32 _r897,26;@_p255 bra _L144;_L142:
+ld.b64 _d44,[_d489+136];ld.v2.b64 {_d45,_d46},[_d489+144];ld.v4.b32 {_r93,_r94,_r95,_r624},[_d31];mov.b64 _d364,2;atom.release.gpu.global.or.b64 _d363,[_d489],_d364;and.b64 _d365,_d363,2;
+setp.ne.b64 _p273,_d365,0;mov.b32 _r897,26;@_p273 bra _L144;and.b64 _d366,_d363,1;setp.ne.b64 _p274,_d366,0;not.pred _p275,_p274;@_p275 bra _L145;mov.u64 _d500,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d367,[_d489];and.b64 _d368,_d367,1;setp.ne.b64 _p276,_d368,0;not.pred _p277,_p276;@_p277 bra _L145;bra.uni _L146;_L145: mov.b64 _d380,3;
+atom.acquire.gpu.global.xor.b64 _d379,[_d489],_d380;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d379; }cvt.u32.u64 _r627,_d379;shr.u32 _r628,_r627,3;sub.s32 _r97,_r96,_r628;shr.u64 _d381,_d379,2;
+and.b64 _d382,_d381,1;setp.ne.b64 _p288,_d382,0;setp.eq.b32 _p289,_r628,0;or.pred _p290,_p288,_p289;mov.b32 _r890,_r97;@_p290 bra _L147;bra.uni _L148;_L147: setp.eq.b32 _p321,_r890,_r97;
+@_p321 bra _L149;and.b32 _r117,_r95,1;setp.eq.b32 _p322,_r117,0;@_p322 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L153: setp.lt.s32 _p320,_r888,0;@_p320 bra _L148;bra.uni _L147;
+_L148: .pragma "nounroll";add.s32 _r99,_r93,-1;and.b32 _r629,_r890,_r99;shr.u32 _r630,_r629,5;mul.wide.u32 _d399,_r630,8;add.s64 _d384,_d44,_d399;ld.relaxed.gpu.global.u64 _d383,[_d384];
+add.s32 _r631,_r890,32;and.b32 _r632,_r631,_r99;shr.u32 _r633,_r632,5;mul.wide.u32 _d400,_r633,8;add.s64 _d386,_d44,_d400;ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r634,_r890,64;
+and.b32 _r635,_r634,_r99;shr.u32 _r636,_r635,5;mul.wide.u32 _d401,_r636,8;add.s64 _d388,_d44,_d401;ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r637,_r890,96;and.b32 _r638,_r637,_r99;
+shr.u32 _r639,_r638,5;mul.wide.u32 _d402,_r639,8;add.s64 _d390,_d44,_d402;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r640,_r890,128;and.b32 _r641,_r640,_r99;shr.u32 _r642,_r641,5;
+mul.wide.u32 _d403,_r642,8;add.s64 _d392,_d44,_d403;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r643,_r890,160;and.b32 _r644,_r643,_r99;shr.u32 _r645,_r644,5;mul.wide.u32 _d404,_r645,8;
+add.s64 _d394,_d44,_d404;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r646,_r890,192;and.b32 _r647,_r646,_r99;shr.u32 _r648,_r647,5;mul.wide.u32 _d405,_r648,8;add.s64 _d396,_d44,_d405;
+ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r649,_r890,224;and.b32 _r650,_r649,_r99;shr.u32 _r651,_r650,5;mul.wide.u32 _d406,_r651,8;add.s64 _d398,_d44,_d406;
+ld.relaxed.gpu.global.u64 _d397,[_d398];cvt.u32.u64 _r652,_d383;max.u32 _r107,_r93,32;and.b32 _r653,_r890,_r107;setp.ne.b32 _p291,_r653,0;selp.b32 _r654,-1,0,_p291;xor.b32 _r655,_r652,_r654;
+and.b32 _r656,_r890,31;shr.u32 _r657,_r655,_r656;not.b32 _r108,_r657;setp.eq.b32 _p292,_r108,0;mov.b32 _r886,32;@_p292 bra _L154;add.s32 _r658,_r108,-1;not.b32 _r659,_r108;and.b32 _r660,_r659,_r658;
+popc.b32 _r886,_r660;_L154: and.b32 _r106,_r890,-32;add.s32 _r890,_r886,_r890;sub.s32 _r661,_r890,_r106;add.s32 _r662,_r661,-32;setp.lt.s32 _p293,_r662,0;@_p293 bra _L155;cvt.u32.u64 _r663,_d385;
+and.b32 _r664,_r890,_r107;setp.ne.b32 _p294,_r664,0;selp.b32 _r665,-1,0,_p294;xor.b32 _r666,_r663,_r665;and.b32 _r667,_r890,31;shr.u32 _r668,_r666,_r667;not.b32 _r110,_r668;setp.eq.b32 _p295,_r110,0;
+mov.b32 _r889,32;@_p295 bra _L156;add.s32 _r669,_r110,-1;not.b32 _r670,_r110;and.b32 _r671,_r670,_r669;popc.b32 _r889,_r671;_L156: add.s32 _r890,_r889,_r890;_L155: sub.s32 _r672,_r890,_r106;
+add.s32 _r673,_r672,-64;setp.lt.s32 _p296,_r673,0;@_p296 bra _L157;cvt.u32.u64 _r100,_d387;and.b32 _r674,_r890,_r107;setp.ne.b32 _p297,_r674,0;selp.b32 _r675,-1,0,_p297;xor.b32 _r676,_r100,_r675;
+and.b32 _r677,_r890,31;shr.u32 _r678,_r676,_r677;not.b32 _r111,_r678;setp.eq.b32 _p298,_r111,0;mov.b32 _r891,32;@_p298 bra _L158;add.s32 _r679,_r111,-1;not.b32 _r680,_r111;and.b32 _r681,_r680,_r679;
+popc.b32 _r891,_r681;_L158: add.s32 _r890,_r891,_r890;_L157: sub.s32 _r682,_r890,_r106;add.s32 _r683,_r682,-96;setp.lt.s32 _p299,_r683,0;@_p299 bra _L159;cvt.u32.u64 _r101,_d389;
+and.b32 _r684,_r890,_r107;setp.ne.b32 _p300,_r684,0;selp.b32 _r685,-1,0,_p300;xor.b32 _r686,_r101,_r685;and.b32 _r687,_r890,31;shr.u32 _r688,_r686,_r687;not.b32 _r112,_r688;setp.eq.b32 _p301,_r112,0;
+mov.b32 _r892,32;@_p301 bra _L160;add.s32 _r689,_r112,-1;not.b32 _r690,_r112;and.b32 _r691,_r690,_r689;popc.b32 _r892,_r691;_L160: add.s32 _r890,_r892,_r890;_L159: sub.s32 _r692,_r890,_r106;
+add.s32 _r693,_r692,-128;setp.lt.s32 _p302,_r693,0;@_p302 bra _L161;cvt.u32.u64 _r102,_d391;and.b32 _r694,_r890,_r107;setp.ne.b32 _p303,_r694,0;selp.b32 _r695,-1,0,_p303;xor.b32 _r696,_r102,_r695;
+and.b32 _r697,_r890,31;shr.u32 _r698,_r696,_r697;not.b32 _r113,_r698;setp.eq.b32 _p304,_r113,0;mov.b32 _r893,32;@_p304 bra _L162;add.s32 _r699,_r113,-1;not.b32 _r700,_r113;and.b32 _r701,_r700,_r699;
+popc.b32 _r893,_r701;_L162: add.s32 _r890,_r893,_r890;_L161: sub.s32 _r702,_r890,_r106;add.s32 _r703,_r702,-160;setp.lt.s32 _p305,_r703,0;@_p305 bra _L163;cvt.u32.u64 _r103,_d393;
+and.b32 _r704,_r890,_r107;setp.ne.b32 _p306,_r704,0;selp.b32 _r705,-1,0,_p306;xor.b32 _r706,_r103,_r705;and.b32 _r707,_r890,31;shr.u32 _r708,_r706,_r707;not.b32 _r114,_r708;setp.eq.b32 _p307,_r114,0;
+mov.b32 _r894,32;@_p307 bra _L164;add.s32 _r709,_r114,-1;not.b32 _r710,_r114;and.b32 _r711,_r710,_r709;popc.b32 _r894,_r711;_L164: add.s32 _r890,_r894,_r890;_L163: sub.s32 _r712,_r890,_r106;
+add.s32 _r713,_r712,-192;setp.lt.s32 _p308,_r713,0;@_p308 bra _L165;cvt.u32.u64 _r104,_d395;and.b32 _r714,_r890,_r107;setp.ne.b32 _p309,_r714,0;selp.b32 _r715,-1,0,_p309;xor.b32 _r716,_r104,_r715;
+and.b32 _r717,_r890,31;shr.u32 _r718,_r716,_r717;not.b32 _r115,_r718;setp.eq.b32 _p310,_r115,0;mov.b32 _r895,32;@_p310 bra _L166;add.s32 _r719,_r115,-1;not.b32 _r720,_r115;and.b32 _r721,_r720,_r719;
+popc.b32 _r895,_r721;_L166: add.s32 _r890,_r895,_r890;_L165: sub.s32 _r722,_r890,_r106;add.s32 _r723,_r722,-224;setp.lt.s32 _p311,_r723,0;@_p311 bra _L167;cvt.u32.u64 _r105,_d397;
+and.b32 _r724,_r890,_r107;setp.ne.b32 _p312,_r724,0;selp.b32 _r725,-1,0,_p312;xor.b32 _r726,_r105,_r725;and.b32 _r727,_r890,31;shr.u32 _r728,_r726,_r727;not.b32 _r116,_r728;setp.eq.b32 _p313,_r116,0;
+mov.b32 _r896,32;@_p313 bra _L168;add.s32 _r729,_r116,-1;not.b32 _r730,_r116;and.b32 _r731,_r730,_r729;popc.b32 _r896,_r731;_L168: add.s32 _r890,_r896,_r890;_L167: add.s32 _r732,_r106,256;
+setp.ne.b32 _p314,_r890,_r732;sub.s32 _r888,_r890,_r96;setp.lt.s32 _p315,_r888,0;and.pred _p316,_p314,_p315;@_p316 bra _L169;bra.uni _L153;_L169: and.b32 _r733,_r890,31;or.b32 _r734,_r733,32;
+mov.b64 _d410,1;shl.b64 _d409,_d410,_r734;and.b32 _r735,_r890,_r99;shr.u32 _r736,_r735,5;mul.wide.u32 _d411,_r736,8;add.s64 _d408,_d44,_d411;atom.relaxed.gpu.global.or.b64 _d407,[_d408],_d409;
+and.b32 _r737,_r890,_r107;setp.ne.b32 _p317,_r737,0;cvt.u32.u64 _r738,_d407;selp.b32 _r739,-1,0,_p317;xor.b32 _r740,_r738,_r739;shr.u32 _r741,_r740,_r733;not.b32 _r109,_r741;setp.eq.b32 _p318,_r109,0;
+mov.b32 _r887,32;@_p318 bra _L170;add.s32 _r742,_r109,-1;not.b32 _r743,_r109;and.b32 _r744,_r743,_r742;popc.b32 _r887,_r744;_L170: setp.eq.b32 _p319,_r887,0;@_p319 bra _L147;add.s32 _r890,_r887,_r890;
+sub.s32 _r888,_r890,_r96;bra.uni _L153;_L146: mov.b32 _r885,0;bra.uni _L171;_L172: ld.relaxed.gpu.global.u64 _d374,[_d489];and.b64 _d375,_d374,1;setp.ne.b64 _p281,_d375,0;not.pred _p282,_p281;
+@_p282 bra _L145;_L171: .pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d500;ld.b64 _d369,[_d489+192];ld.b64 _d370,[_d369];shr.u64 _d371,_d370,3;setp.le.u64 _p278,_d48,_d371;
+@_p278 bra _L173;add.s32 _r885,_r885,1;setp.eq.b32 _p279,_r885,8;mov.b64 _d500,_d47;@_p279 bra _L174;_L173: setp.gt.u64 _p280,_d48,32000;@_p280 bra _L175;bra.uni _L172;_L175: shr.u64 _d372,_d48,7;
+min.u64 _d373,_d372,4000;cvt.u32.u64 _r625,_d373;nanosleep.u32 _r625;bra.uni _L172;_L151: fence.acq_rel.sys;_L152: and.b32 _r746,_r890,65535;prmt.b32 _r745,_r746,0,0x123U;
+st.relaxed.sys.global.u32 [_d45],_r745;setp.eq.b64 _p323,_d46,0;@_p323 bra _L149;@_p322 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;bra.uni _L178;_L177: fence.acq_rel.sys;_L178:
+shr.u32 _r747,_r745,8;prmt.b32 _r748,_r94,0,0x123U;shr.u32 _r749,_r748,8;cvt.u64.u32 _d413,_r749;shl.b64 _d414,_d413,32;cvt.u64.u32 _d415,_r747;or.b64 _d412,_d414,_d415;
+st.mmio.relaxed.sys.global.u64 [_d46],_d412;_L149: sub.s32 _r751,_r890,_r97;mul.wide.u32 _d418,_r751,8;not.b64 _d419,_d418;mov.u32 _r750,%%lanemask_lt; shr.u32 _r750,_r750,31;cvt.u64.u32 _d420,_r750;
+or.b64 _d417,_d420,_d419;atom.release.gpu.global.add.u64 _d416,[_d489],_d417;bra.uni _L144;_L174: ld.relaxed.gpu.global.u64 _d501,[_d486];_L179: .pragma "nounroll";shr.u64 _d49,_d501,32;
+setp.ne.b64 _p283,_d49,0;@_p283 bra _L180;or.b64 _d376,_d501,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d486],_d501,_d376;setp.eq.b64 _p287,_d50,_d501;mov.b32 _r897,6;mov.b64 _d501,_d50;
+@_p287 bra _L181;bra.uni _L179;_L137: fence.acq_rel.sys;_L138: shr.u32 _r765,_r762,8;prmt.b32 _r766,_r90,0,0x123U;shr.u32 _r767,_r766,8;cvt.u64.u32 _d432,_r767;shl.b64 _d433,_d432,32;
+cvt.u64.u32 _d434,_r765;or.b64 _d431,_d433,_d434;st.mmio.relaxed.sys.global.u64 [_d39],_d431;_L135: shl.b64 _d437,_d29,3;not.b64 _d438,_d437;mov.u32 _r768,%%lanemask_lt; shr.u32 _r768,_r768,31;
+cvt.u64.u32 _d439,_r768;or.b64 _d436,_d439,_d438;atom.release.gpu.global.add.u64 _d435,[_d489],_d436;mov.b32 _r897,26;bra.uni _L144;_L180: cvt.u32.u64 _r626,_d49;setp.gt.u64 _p284,_d501,111669149695;
+selp.b32 _r98,24,_r626,_p284;mov.b32 _r897,7;setp.eq.b32 _p285,_r98,6;@_p285 bra _L181;setp.eq.b32 _p286,_r98,10;@_p286 bra _L181;mov.b32 _r897,_r98;_L181: mov.b64 _d378,4;
+atom.relaxed.gpu.global.or.b64 _d377,[_d489],_d378;_L144: selp.b32 _r769,0,26,_p242;setp.eq.b32 _p328,_r897,26;selp.b32 _r899,_r769,_r897,_p328;bra.uni _L101;_L92: mov.b32 _r878,0;mov.b32 _r861,_r878;
+@_p372 bra _L182;ld.acquire.gpu.global.u64 _d227,[_d486];setp.gt.u64 _p134,_d227,4294967295;cvt.u32.u64 _r373,_d227;sub.s32 _r374,_r373,_r52;setp.lt.s32 _p135,_r374,0;or.pred _p136,_p134,_p135;
+selp.b32 _r861,1,0,_p136;_L182: { .reg .pred vote,part; setp.ne.u32 vote,_r861,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r375,_r839,_r838,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p137,_r375,0;@_p137 bra _L91;mov.u64 _d228,%%globaltimer;mov.b32 _r874,26;@_p372 bra _L183;
+ld.relaxed.gpu.global.u64 _d230,[_d489];cvt.u32.u64 _r376,_d230;shr.u32 _r377,_r376,3;setp.ne.b32 _p138,_r377,0;{ .reg .b32 tmp; mov.b64 {tmp,_r378},_d230; }sub.s32 _r379,_r378,_r377;
+and.b32 _r380,_r379,31;setp.eq.b32 _p139,_r380,0;selp.b32 _r381,-31,0,_p139;selp.b32 _r382,_r381,0,_p138;add.s32 _r383,_r52,_r377;sub.s32 _r384,_r378,_r383;add.s32 _r385,_r384,_r382;
+setp.gt.s32 _p140,_r385,-1;@_p140 bra _L183;ld.b64 _d14,[_d489+136];ld.v2.b64 {_d15,_d16},[_d489+144];ld.v4.b32 {_r53,_r54,_r55,_r386},[_d489+160];mov.b64 _d232,2;
+atom.release.gpu.global.or.b64 _d231,[_d489],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p141,_d233,0;@_p141 bra _L183;and.b64 _d234,_d231,1;setp.ne.b64 _p142,_d234,0;not.pred _p143,_p142;
+@_p143 bra _L184;mov.u64 _d490,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d489];and.b64 _d236,_d235,1;setp.ne.b64 _p144,_d236,0;not.pred _p145,_p144;@_p145 bra _L184;bra.uni _L185;_L184:
+mov.b64 _d248,3;atom.acquire.gpu.global.xor.b64 _d247,[_d489],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d247; }cvt.u32.u64 _r389,_d247;shr.u32 _r390,_r389,3;sub.s32 _r57,_r56,_r390;
+shr.u64 _d249,_d247,2;and.b64 _d250,_d249,1;setp.ne.b64 _p156,_d250,0;setp.eq.b32 _p157,_r390,0;or.pred _p158,_p156,_p157;mov.b32 _r867,_r57;@_p158 bra _L186;bra.uni _L187;_L186:
+setp.eq.b32 _p189,_r867,_r57;@_p189 bra _L188;and.b32 _r77,_r55,1;setp.eq.b32 _p190,_r77,0;@_p190 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L110: cvt.u64.u32 _d496,_r899;_L95:
+setp.ne.b64 _p341,_d496,0;selp.b32 _r781,1,0,_p341;{ .reg .pred vote,part; setp.ne.u32 vote,_r781,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r780,_r839,_r838,vote; @!part barrier.red.popc.u32 _r780,0,vote; }setp.eq.b32 _p342,_r780,0;mov.b32 _r878,0;@_p342 bra _L192;@_p372 bra _L193;cvt.u32.u64 _r782,_d496;
+st.shared.u32 [_r837],_r782;_L193: mov.b32 _r784,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r783,_r839,_r838,vote; @!part barrier.red.popc.u32 _r783,0,vote; }ld.shared.u32 _r785,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r786,_r839,_r838,vote; @!part barrier.red.popc.u32 _r786,0,vote; }setp.gt.u32 _p343,_r785,25;selp.b32 _r878,24,_r785,_p343;_L192: mov.u64 _d446,%%globaltimer;
+sub.s64 _d448,_d446,_d309;setp.lt.u64 _p344,_d448,50000;or.pred _p345,_p372,_p344;@_p345 bra _L194;atom.relaxed.gpu.global.add.u64 _d447,[_d485],_d448;_L194: mov.pred _p384,-1;not.pred _p346,_p387;
+@_p346 bra _L89;mov.b32 _r788,-1;atom.relaxed.gpu.global.add.u32 _r787,[_d449],_r788;bra.uni _L89;_L195: setp.eq.b32 _p187,_r864,0;@_p187 bra _L186;add.s32 _r867,_r864,_r867;sub.s32 _r865,_r867,_r56;
+_L196: setp.lt.s32 _p188,_r865,0;@_p188 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";add.s32 _r59,_r53,-1;and.b32 _r391,_r867,_r59;shr.u32 _r392,_r391,5;mul.wide.u32 _d267,_r392,8;
+add.s64 _d252,_d14,_d267;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r393,_r867,32;and.b32 _r394,_r393,_r59;shr.u32 _r395,_r394,5;mul.wide.u32 _d268,_r395,8;add.s64 _d254,_d14,_d268;
 ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r396,_r867,64;and.b32 _r397,_r396,_r59;shr.u32 _r398,_r397,5;mul.wide.u32 _d269,_r398,8;add.s64 _d256,_d14,_d269;
 ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r399,_r867,96;and.b32 _r400,_r399,_r59;shr.u32 _r401,_r400,5;mul.wide.u32 _d270,_r401,8;add.s64 _d258,_d14,_d270;
 ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r402,_r867,128;and.b32 _r403,_r402,_r59;shr.u32 _r404,_r403,5;mul.wide.u32 _d271,_r404,8;add.s64 _d260,_d14,_d271;
@@ -903,89 +910,89 @@ ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r405,_r867,160;and.b32 _r406,_r
 ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r408,_r867,192;and.b32 _r409,_r408,_r59;shr.u32 _r410,_r409,5;mul.wide.u32 _d273,_r410,8;add.s64 _d264,_d14,_d273;
 ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r411,_r867,224;and.b32 _r412,_r411,_r59;shr.u32 _r413,_r412,5;mul.wide.u32 _d274,_r413,8;add.s64 _d266,_d14,_d274;
 ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r414,_d251;max.u32 _r67,_r53,32;and.b32 _r415,_r867,_r67;setp.ne.b32 _p159,_r415,0;selp.b32 _r416,-1,0,_p159;xor.b32 _r417,_r414,_r416;
-and.b32 _r418,_r867,31;shr.u32 _r419,_r417,_r418;not.b32 _r68,_r419;setp.eq.b32 _p160,_r68,0;mov.b32 _r863,32;@_p160 bra _L195;add.s32 _r420,_r68,-1;not.b32 _r421,_r68;and.b32 _r422,_r421,_r420;
-popc.b32 _r863,_r422;_L195: and.b32 _r66,_r867,-32;add.s32 _r867,_r863,_r867;sub.s32 _r423,_r867,_r66;add.s32 _r424,_r423,-32;setp.lt.s32 _p161,_r424,0;@_p161 bra _L196;cvt.u32.u64 _r425,_d253;
+and.b32 _r418,_r867,31;shr.u32 _r419,_r417,_r418;not.b32 _r68,_r419;setp.eq.b32 _p160,_r68,0;mov.b32 _r863,32;@_p160 bra _L197;add.s32 _r420,_r68,-1;not.b32 _r421,_r68;and.b32 _r422,_r421,_r420;
+popc.b32 _r863,_r422;_L197: and.b32 _r66,_r867,-32;add.s32 _r867,_r863,_r867;sub.s32 _r423,_r867,_r66;add.s32 _r424,_r423,-32;setp.lt.s32 _p161,_r424,0;@_p161 bra _L198;cvt.u32.u64 _r425,_d253;
 and.b32 _r426,_r867,_r67;setp.ne.b32 _p162,_r426,0;selp.b32 _r427,-1,0,_p162;xor.b32 _r428,_r425,_r427;and.b32 _r429,_r867,31;shr.u32 _r430,_r428,_r429;not.b32 _r70,_r430;setp.eq.b32 _p163,_r70,0;
-mov.b32 _r866,32;@_p163 bra _L197;add.s32 _r431,_r70,-1;not.b32 _r432,_r70;and.b32 _r433,_r432,_r431;popc.b32 _r866,_r433;_L197: add.s32 _r867,_r866,_r867;_L196: sub.s32 _r434,_r867,_r66;
-add.s32 _r435,_r434,-64;setp.lt.s32 _p164,_r435,0;@_p164 bra _L198;cvt.u32.u64 _r60,_d255;and.b32 _r436,_r867,_r67;setp.ne.b32 _p165,_r436,0;selp.b32 _r437,-1,0,_p165;xor.b32 _r438,_r60,_r437;
-and.b32 _r439,_r867,31;shr.u32 _r440,_r438,_r439;not.b32 _r71,_r440;setp.eq.b32 _p166,_r71,0;mov.b32 _r868,32;@_p166 bra _L199;add.s32 _r441,_r71,-1;not.b32 _r442,_r71;and.b32 _r443,_r442,_r441;
-popc.b32 _r868,_r443;_L199: add.s32 _r867,_r868,_r867;_L198: sub.s32 _r444,_r867,_r66;add.s32 _r445,_r444,-96;setp.lt.s32 _p167,_r445,0;@_p167 bra _L200;cvt.u32.u64 _r61,_d257;
+mov.b32 _r866,32;@_p163 bra _L199;add.s32 _r431,_r70,-1;not.b32 _r432,_r70;and.b32 _r433,_r432,_r431;popc.b32 _r866,_r433;_L199: add.s32 _r867,_r866,_r867;_L198: sub.s32 _r434,_r867,_r66;
+add.s32 _r435,_r434,-64;setp.lt.s32 _p164,_r435,0;@_p164 bra _L200;cvt.u32.u64 _r60,_d255;and.b32 _r436,_r867,_r67;setp.ne.b32 _p165,_r436,0;selp.b32 _r437,-1,0,_p165;xor.b32 _r438,_r60,_r437;
+and.b32 _r439,_r867,31;shr.u32 _r440,_r438,_r439;not.b32 _r71,_r440;setp.eq.b32 _p166,_r71,0;mov.b32 _r868,32;@_p166 bra _L201;add.s32 _r441,_r71,-1;not.b32 _r442,_r71;and.b32 _r443,_r442,_r441;
+popc.b32 _r868,_r443;_L201: add.s32 _r867,_r868,_r867;_L200: sub.s32 _r444,_r867,_r66;add.s32 _r445,_r444,-96;setp.lt.s32 _p167,_r445,0;@_p167 bra _L202;cvt.u32.u64 _r61,_d257;
 and.b32 _r446,_r867,_r67;setp.ne.b32 _p168,_r446,0;selp.b32 _r447,-1,0,_p168;xor.b32 _r448,_r61,_r447;and.b32 _r449,_r867,31;shr.u32 _r450,_r448,_r449;not.b32 _r72,_r450;setp.eq.b32 _p169,_r72,0;
-mov.b32 _r869,32;@_p169 bra _L201;add.s32 _r451,_r72,-1;not.b32 _r452,_r72;and.b32 _r453,_r452,_r451;popc.b32 _r869,_r453;_L201: add.s32 _r867,_r869,_r867;_L200: sub.s32 _r454,_r867,_r66;
-add.s32 _r455,_r454,-128;setp.lt.s32 _p170,_r455,0;@_p170 bra _L202;cvt.u32.u64 _r62,_d259;and.b32 _r456,_r867,_r67;setp.ne.b32 _p171,_r456,0;selp.b32 _r457,-1,0,_p171;xor.b32 _r458,_r62,_r457;
-and.b32 _r459,_r867,31;shr.u32 _r460,_r458,_r459;not.b32 _r73,_r460;setp.eq.b32 _p172,_r73,0;mov.b32 _r870,32;@_p172 bra _L203;add.s32 _r461,_r73,-1;not.b32 _r462,_r73;and.b32 _r463,_r462,_r461;
-popc.b32 _r870,_r463;_L203: add.s32 _r867,_r870,_r867;_L202: sub.s32 _r464,_r867,_r66;add.s32 _r465,_r464,-160;setp.lt.s32 _p173,_r465,0;@_p173 bra _L204;cvt.u32.u64 _r63,_d261;
+mov.b32 _r869,32;@_p169 bra _L203;add.s32 _r451,_r72,-1;not.b32 _r452,_r72;and.b32 _r453,_r452,_r451;popc.b32 _r869,_r453;_L203: add.s32 _r867,_r869,_r867;_L202: sub.s32 _r454,_r867,_r66;
+add.s32 _r455,_r454,-128;setp.lt.s32 _p170,_r455,0;@_p170 bra _L204;cvt.u32.u64 _r62,_d259;and.b32 _r456,_r867,_r67;setp.ne.b32 _p171,_r456,0;selp.b32 _r457,-1,0,_p171;xor.b32 _r458,_r62,_r457;
+and.b32 _r459,_r867,31;shr.u32 _r460,_r458,_r459;not.b32 _r73,_r460;setp.eq.b32 _p172,_r73,0;mov.b32 _r870,32;@_p172 bra _L205;add.s32 _r461,_r73,-1;not.b32 _r462,_r73;and.b32 _r463,_r462,_r461;
+popc.b32 _r870,_r463;_L205: add.s32 _r867,_r870,_r867;_L204: sub.s32 _r464,_r867,_r66;add.s32 _r465,_r464,-160;setp.lt.s32 _p173,_r465,0;@_p173 bra _L206;cvt.u32.u64 _r63,_d261;
 and.b32 _r466,_r867,_r67;setp.ne.b32 _p174,_r466,0;selp.b32 _r467,-1,0,_p174;xor.b32 _r468,_r63,_r467;and.b32 _r469,_r867,31;shr.u32 _r470,_r468,_r469;not.b32 _r74,_r470;setp.eq.b32 _p175,_r74,0;
-mov.b32 _r871,32;@_p175 bra _L205;add.s32 _r471,_r74,-1;not.b32 _r472,_r74;and.b32 _r473,_r472,_r471;popc.b32 _r871,_r473;_L205: add.s32 _r867,_r871,_r867;_L204: sub.s32 _r474,_r867,_r66;
-add.s32 _r475,_r474,-192;setp.lt.s32 _p176,_r475,0;@_p176 bra _L206;cvt.u32.u64 _r64,_d263;and.b32 _r476,_r867,_r67;setp.ne.b32 _p177,_r476,0;selp.b32 _r477,-1,0,_p177;xor.b32 _r478,_r64,_r477;
-and.b32 _r479,_r867,31;shr.u32 _r480,_r478,_r479;not.b32 _r75,_r480;setp.eq.b32 _p178,_r75,0;mov.b32 _r872,32;@_p178 bra _L207;add.s32 _r481,_r75,-1;not.b32 _r482,_r75;and.b32 _r483,_r482,_r481;
-popc.b32 _r872,_r483;_L207: add.s32 _r867,_r872,_r867;_L206: sub.s32 _r484,_r867,_r66;add.s32 _r485,_r484,-224;setp.lt.s32 _p179,_r485,0;@_p179 bra _L208;cvt.u32.u64 _r65,_d265;
+mov.b32 _r871,32;@_p175 bra _L207;add.s32 _r471,_r74,-1;not.b32 _r472,_r74;and.b32 _r473,_r472,_r471;popc.b32 _r871,_r473;_L207: add.s32 _r867,_r871,_r867;_L206: sub.s32 _r474,_r867,_r66;
+add.s32 _r475,_r474,-192;setp.lt.s32 _p176,_r475,0;@_p176 bra _L208;cvt.u32.u64 _r64,_d263;and.b32 _r476,_r867,_r67;setp.ne.b32 _p177,_r476,0;selp.b32 _r477,-1,0,_p177;xor.b32 _r478,_r64,_r477;
+and.b32 _r479,_r867,31;shr.u32 _r480,_r478,_r479;not.b32 _r75,_r480;setp.eq.b32 _p178,_r75,0;mov.b32 _r872,32;@_p178 bra _L209;add.s32 _r481,_r75,-1;not.b32 _r482,_r75;and.b32 _r483,_r482,_r481;
+popc.b32 _r872,_r483;_L209: add.s32 _r867,_r872,_r867;_L208: sub.s32 _r484,_r867,_r66;add.s32 _r485,_r484,-224;setp.lt.s32 _p179,_r485,0;@_p179 bra _L210;cvt.u32.u64 _r65,_d265;
 and.b32 _r486,_r867,_r67;setp.ne.b32 _p180,_r486,0;selp.b32 _r487,-1,0,_p180;xor.b32 _r488,_r65,_r487;and.b32 _r489,_r867,31;shr.u32 _r490,_r488,_r489;not.b32 _r76,_r490;setp.eq.b32 _p181,_r76,0;
-mov.b32 _r873,32;@_p181 bra _L209;add.s32 _r491,_r76,-1;not.b32 _r492,_r76;and.b32 _r493,_r492,_r491;popc.b32 _r873,_r493;_L209: add.s32 _r867,_r873,_r867;_L208: add.s32 _r494,_r66,256;
-setp.ne.b32 _p182,_r867,_r494;sub.s32 _r865,_r867,_r56;setp.lt.s32 _p183,_r865,0;and.pred _p184,_p182,_p183;@_p184 bra _L210;bra.uni _L194;_L210: and.b32 _r495,_r867,31;or.b32 _r496,_r495,32;
+mov.b32 _r873,32;@_p181 bra _L211;add.s32 _r491,_r76,-1;not.b32 _r492,_r76;and.b32 _r493,_r492,_r491;popc.b32 _r873,_r493;_L211: add.s32 _r867,_r873,_r867;_L210: add.s32 _r494,_r66,256;
+setp.ne.b32 _p182,_r867,_r494;sub.s32 _r865,_r867,_r56;setp.lt.s32 _p183,_r865,0;and.pred _p184,_p182,_p183;@_p184 bra _L212;bra.uni _L196;_L212: and.b32 _r495,_r867,31;or.b32 _r496,_r495,32;
 mov.b64 _d278,1;shl.b64 _d277,_d278,_r496;and.b32 _r497,_r867,_r59;shr.u32 _r498,_r497,5;mul.wide.u32 _d279,_r498,8;add.s64 _d276,_d14,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;
 and.b32 _r499,_r867,_r67;setp.ne.b32 _p185,_r499,0;cvt.u32.u64 _r500,_d275;selp.b32 _r501,-1,0,_p185;xor.b32 _r502,_r500,_r501;shr.u32 _r503,_r502,_r495;not.b32 _r69,_r503;setp.eq.b32 _p186,_r69,0;
-mov.b32 _r864,32;@_p186 bra _L211;add.s32 _r504,_r69,-1;not.b32 _r505,_r69;and.b32 _r506,_r505,_r504;popc.b32 _r864,_r506;_L211: setp.eq.b32 _p187,_r864,0;@_p187 bra _L104;add.s32 _r867,_r864,_r867;
-sub.s32 _r865,_r867,_r56;bra.uni _L194;_L103: mov.b32 _r862,0;bra.uni _L212;_L213: ld.relaxed.gpu.global.u64 _d242,[_d488];and.b64 _d243,_d242,1;setp.ne.b64 _p149,_d243,0;not.pred _p150,_p149;
-@_p150 bra _L102;_L212: .pragma "nounroll";mov.u64 _d17,%%globaltimer;sub.s64 _d18,_d17,_d489;ld.b64 _d237,[_d488+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p146,_d18,_d239;
-@_p146 bra _L214;add.s32 _r862,_r862,1;setp.eq.b32 _p147,_r862,8;mov.b64 _d489,_d17;@_p147 bra _L215;_L214: setp.gt.u64 _p148,_d18,32000;@_p148 bra _L216;bra.uni _L213;_L216: shr.u64 _d240,_d18,7;
-min.u64 _d241,_d240,4000;cvt.u32.u64 _r387,_d241;nanosleep.u32 _r387;bra.uni _L213;_L108: fence.acq_rel.sys;_L109: and.b32 _r508,_r867,65535;prmt.b32 _r507,_r508,0,0x123U;
-st.relaxed.sys.global.u32 [_d15],_r507;setp.eq.b64 _p191,_d16,0;@_p191 bra _L106;@_p190 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219:
-shr.u32 _r509,_r507,8;prmt.b32 _r510,_r54,0,0x123U;shr.u32 _r511,_r510,8;cvt.u64.u32 _d281,_r511;shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r509;or.b64 _d280,_d282,_d283;
-st.mmio.relaxed.sys.global.u64 [_d16],_d280;_L106: sub.s32 _r513,_r867,_r57;mul.wide.u32 _d286,_r513,8;not.b64 _d287,_d286;mov.u32 _r512,%%lanemask_lt; shr.u32 _r512,_r512,31;cvt.u64.u32 _d288,_r512;
-or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d488],_d285;_L101: mov.u64 _d289,%%globaltimer;@_p371 bra _L220;bra.uni _L221;_L220: mov.b32 _r515,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r515,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r514,_r840,_r839,vote; @!part barrier.red.popc.u32 _r514,0,vote; }bra.uni _L222;_L221:
-max.u64 _d229,_d3,_d228;sub.s64 _d13,_d229,_d228;ld.b64 _d21,[_d488+192];mov.pred _p384,0;_L223: .pragma "nounroll";setp.ne.b32 _p192,_r874,26;mov.b32 _r877,_r874;@_p192 bra _L224;
-ld.acquire.gpu.global.u64 _d493,[_d484];setp.gt.u64 _p193,_d493,4294967295;cvt.u32.u64 _r516,_d493;sub.s32 _r875,_r516,_r52;setp.gt.s32 _p194,_r875,-1;or.pred _p195,_p193,_p194;@_p195 bra _L225;
-ld.b32 _r517,[_d488+168];and.b32 _r78,_r517,1;setp.eq.b32 _p196,_r78,0;@_p196 bra _L226;bra.uni _L227;_L226: ld.b64 _d22,[_d488+176];add.s64 _d290,_d22,60;ld.acquire.sys.global.u32 _r521,[_d290];
-prmt.b32 _r79,_r521,0,0x123U;and.b32 _r522,_r79,240;setp.ne.b32 _p199,_r522,208;@_p199 bra _L228;add.s64 _d295,_d22,52;ld.relaxed.sys.global.u32 _r524,[_d295];ld.b64 _d23,[_d488+248];
-setp.eq.b64 _p201,_d23,0;@_p201 bra _L229;ld.acquire.sys.global.u32 _r526,[_d23];setp.ne.b32 _p202,_r526,0;mov.b64 _d491,34359738368;@_p202 bra _L230;_L229: shr.u32 _r525,_r524,24;
-cvt.u16.u32 _s1,_r525;add.s16 _s6,_s1,-18;setp.lt.u16 _p203,_s6,2;@_p203 bra _L231;mov.b64 _d491,34359738368;setp.eq.b16 _p204,_s1,240;@_p204 bra _L230;setp.ne.b16 _p205,_s1,21;@_p205 bra _L232;
-bra.uni _L230;_L232: mov.b64 _d491,30064771072;bra.uni _L230;_L227: ld.relaxed.gpu.global.u32 _r518,[_d485];setp.eq.b32 _p197,_r518,0;@_p197 bra _L233;bra.uni _L234;_L233: mov.b32 _r520,1;
-atom.relaxed.gpu.global.or.b32 _r519,[_d485],_r520;setp.eq.b32 _p198,_r519,0;@_p198 bra _L226;bra.uni _L234;_L228: add.s32 _r523,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r523; }
-cvt.u16.u64 _s4,_d493;setp.eq.b16 _p200,_s3,_s4;@_p200 bra _L235;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d493,_d291;and.b64 _d294,_d292,4294967295;
-atom.release.gpu.global.cas.b64 _d293,[_d484],_d493,_d294;bra.uni _L235;_L231: mov.b64 _d491,38654705664;_L230: ld.relaxed.gpu.global.u64 _d492,[_d484];_L236: .pragma "nounroll";
-setp.gt.u64 _p206,_d492,4294967295;@_p206 bra _L235;or.b64 _d296,_d492,_d491;atom.release.gpu.global.cas.b64 _d24,[_d484],_d492,_d296;setp.eq.b64 _p207,_d24,_d492;mov.b64 _d492,_d24;@_p207 bra _L235;
-bra.uni _L236;_L235: @_p196 bra _L234;mov.b32 _r527,0;st.relaxed.gpu.global.u32 [_d485],_r527;_L234: ld.acquire.gpu.global.u64 _d493,[_d484];cvt.u32.u64 _r528,_d493;sub.s32 _r875,_r528,_r52;_L225:
-setp.lt.u64 _p208,_d493,4294967296;setp.lt.s32 _p209,_r875,0;mov.b32 _r877,26;and.pred _p210,_p208,_p209;@_p210 bra _L224;{ .reg .b32 tmp; mov.b64 {tmp,_r529},_d493; }
-setp.gt.u64 _p211,_d493,111669149695;selp.b32 _r80,24,_r529,_p211;mov.b32 _r876,7;setp.eq.b32 _p212,_r80,10;@_p212 bra _L237;setp.eq.b32 _p213,_r80,6;@_p213 bra _L237;setp.ne.b32 _p214,_r80,0;
-@_p214 bra _L238;mov.b32 _r876,26;bra.uni _L237;_L238: mov.b32 _r876,_r80;_L237: setp.eq.b32 _p215,_r876,26;selp.b32 _r877,0,_r876,_p215;_L224: setp.ne.b32 _p216,_r877,26;or.pred _p217,_p384,_p216;
-selp.b32 _r878,_r877,6,_p216;not.pred _p218,_p217;@_p218 bra _L239;bra.uni _L240;_L239: mov.u64 _d297,%%globaltimer;sub.s64 _d25,_d297,_d289;min.u64 _d298,_d13,3000;setp.gt.u64 _p219,_d298,_d25;
-@_p219 bra _L241;shr.u64 _d299,_d297,17;cvt.u32.u64 _r530,_d299;or.b32 _r534,_r530,1;add.s64 _d300,_d21,32;ld.relaxed.gpu.global.u32 _r533,[_d300];sub.s32 _r531,_r533,_r534;setp.lt.u32 _p220,_r531,3;
-@_p220 bra _L241;setp.ne.b32 _p221,_r533,0;@_p221 bra _L242;bra.uni _L243;_L242: atom.relaxed.gpu.global.cas.b32 _r532,[_d300],_r533,_r534;setp.eq.b32 _p222,_r532,_r533;@_p222 bra _L243;bra.uni _L241;
-_L243: ld.b64 _d26,[_d21+24];setp.eq.b64 _p223,_d26,0;mov.pred _p385,0;@_p223 bra _L244;ld.relaxed.sys.global.u32 _r535,[_d26];setp.ne.b32 _p385,_r535,0;_L244: setp.eq.b32 _p224,_r533,0;
-xor.pred _p225,_p224,_p385;not.pred _p226,_p225;@_p226 bra _L245;selp.b32 _r536,0,_r534,_p385;st.relaxed.gpu.global.u32 [_d300],_r536;_L245: mov.b32 _r878,10;@_p385 bra _L240;_L241:
-setp.ge.u64 _p384,_d25,_d13;setp.lt.u64 _p227,_d25,32001;@_p227 bra _L223;shr.u64 _d301,_d25,7;min.u64 _d302,_d301,4000;cvt.u32.u64 _r537,_d302;nanosleep.u32 _r537;bra.uni _L223;_L240: mov.b32 _r539,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r539,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r538,_r840,_r839,vote; @!part barrier.red.popc.u32 _r538,0,vote; }st.shared.u32 [_r837],_r878;
-_L222: mov.b32 _r541,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r541,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r540,_r840,_r839,vote; @!part barrier.red.popc.u32 _r540,0,vote; }
-ld.shared.u32 _r542,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r541,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r543,_r840,_r839,vote; @!part barrier.red.popc.u32 _r543,0,vote; }
-setp.gt.u32 _p228,_r542,25;selp.b32 _r903,24,_r542,_p228;mov.u64 _d303,%%globaltimer;sub.s64 _d305,_d303,_d289;setp.lt.u64 _p229,_d305,50000;or.pred _p230,_p371,_p229;@_p230 bra _L91;
-atom.relaxed.gpu.global.add.u64 _d304,[_d483],_d305;bra.uni _L91;_L215: ld.relaxed.gpu.global.u64 _d490,[_d484];_L246: .pragma "nounroll";shr.u64 _d19,_d490,32;setp.ne.b64 _p151,_d19,0;
-@_p151 bra _L247;or.b64 _d244,_d490,25769803776;atom.release.gpu.global.cas.b64 _d20,[_d484],_d490,_d244;setp.eq.b64 _p155,_d20,_d490;mov.b32 _r874,6;mov.b64 _d490,_d20;@_p155 bra _L248;bra.uni _L246;
-_L247: cvt.u32.u64 _r388,_d19;setp.gt.u64 _p152,_d490,111669149695;selp.b32 _r58,24,_r388,_p152;mov.b32 _r874,7;setp.eq.b32 _p153,_r58,6;@_p153 bra _L248;setp.eq.b32 _p154,_r58,10;@_p154 bra _L248;
-mov.b32 _r874,_r58;_L248: mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d488],_d246;bra.uni _L101;_L94: mov.b32 _r902,0;setp.ne.b32 _p372,_r903,0;@_p373 bra _L249;_L250: @_p372 bra _L251;
-bra.uni _L84;_L251: setp.eq.b32 _p353,_r902,3;selp.b32 _r805,1,0,_p353;{ .reg .pred vote,part; setp.ne.u32 vote,_r805,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r804,_r840,_r839,vote; @!part barrier.red.popc.u32 _r804,0,vote; }setp.eq.b32 _p354,_r804,0;@_p354 bra _L84;bra.uni _L252;_L249: mov.b32 _r901,3;setp.eq.b32 _p346,_r903,8;
-@_p346 bra _L253;@_p372 bra _L254;cvt.u64.u32 _d460,_r52;or.b64 _d459,_d460,4294967296;add.s64 _d458,_d488,512;st.relaxed.gpu.global.u64 [_d458],_d459;bra.uni _L250;_L253:
-ld.relaxed.gpu.global.u64 _d448,[_d488];and.b64 _d449,_d448,4;setp.eq.b64 _p347,_d449,0;@_p347 bra _L255;bra.uni _L254;_L255: @_p383 bra _L256;ld.acquire.gpu.global.u64 _d450,[_d484];
-ld.b64 _d452,[_d488+176];add.s64 _d451,_d452,60;ld.acquire.sys.global.u32 _r789,[_d451];prmt.b32 _r118,_r789,0,0x123U;and.b32 _r790,_r118,240;setp.ne.b32 _p348,_r790,208;mov.pred _p389,-1;
-@_p348 bra _L257;add.s64 _d453,_d452,52;ld.relaxed.sys.global.u32 _r791,[_d453];and.b32 _r792,_r791,-16777216;setp.eq.b32 _p389,_r792,-268435456;_L257: add.s32 _r793,_r118,65536;
-shr.u32 _r794,_r793,16;cvt.u32.u64 _r795,_d450;sub.s32 _r796,_r794,_r795;and.b32 _r797,_r796,65535;selp.b32 _r798,_r797,0,_p389;sub.s32 _r799,_r795,_r52;add.s32 _r800,_r799,_r798;
-setp.lt.s32 _p349,_r800,0;@_p349 bra _L254;_L256: add.s64 _d455,_d488,512;ld.relaxed.gpu.global.u64 _d454,[_d455];cvt.u64.u32 _d457,_r52;or.b64 _d456,_d457,4294967296;setp.eq.b64 _p350,_d454,_d456;
-selp.b32 _r901,1,2,_p350;st.relaxed.gpu.global.u64 [_d455],_d456;_L254: setp.eq.b32 _p351,_r901,2;mov.b32 _r902,2;@_p351 bra _L250;add.s32 _r801,_r903,-6;and.b32 _r802,_r801,-5;
-setp.eq.b32 _p352,_r802,0;mov.b32 _r902,_r901;@_p352 bra _L250;add.s64 _d461,_d488,548;mov.b32 _r803,1;st.relaxed.gpu.global.u32 [_d461],_r803;mov.b32 _r902,_r901;bra.uni _L250;_L86:
-setp.eq.b32 _p361,_r860,_r42;@_p361 bra _L63;add.s32 _r860,_r860,1;bra.uni _L82;_L252: setp.ne.b64 _p355,_d54,0;and.pred _p356,_p355,_p373;@_p356 bra _L258;bra.uni _L64;_L258: ld.b64 _d53,[_d488+192];
-ld.b64 _d462,[_d53+96];setp.eq.b64 _p357,_d462,0;@_p357 bra _L64;add.s64 _d463,_d53,104;mov.b32 _r807,1;atom.relaxed.gpu.global.add.u32 _r806,[_d463],_r807;add.s32 _r119,_r806,1;
-and.b32 _r120,_r119,15;shl.b32 _r809,_r807,_r120;add.s64 _d477,_d53,108;atom.acquire.gpu.global.or.b32 _r808,[_d477],_r809;and.b32 _r810,_r809,_r808;setp.ne.b32 _p358,_r810,0;@_p358 bra _L64;
-ld.b64 _d478,[_d53+96];mul.wide.u32 _d479,_r120,64;add.s64 _d464,_d478,_d479;mov.b64 _d465,0;st.relaxed.sys.global.u64 [_d464],_d465;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d466,[_d488];
-shr.u64 _d471,_d466,32;ld.acquire.gpu.global.u64 _d467,[_d484];and.b64 _d469,_d467,4294967295;add.s64 _d468,_d464,40;st.relaxed.sys.global.u64 [_d468],_d469;add.s64 _d470,_d464,32;
-st.relaxed.sys.global.u64 [_d470],_d471;add.s64 _d472,_d464,24;st.relaxed.sys.global.u64 [_d472],_d465;add.s64 _d473,_d464,16;st.relaxed.sys.global.u64 [_d473],_d488;shl.b32 _r818,_r903,16;
+mov.b32 _r864,32;@_p186 bra _L195;add.s32 _r504,_r69,-1;not.b32 _r505,_r69;and.b32 _r506,_r505,_r504;popc.b32 _r864,_r506;bra.uni _L195;_L185: mov.b32 _r862,0;bra.uni _L213;_L214:
+ld.relaxed.gpu.global.u64 _d242,[_d489];and.b64 _d243,_d242,1;setp.ne.b64 _p149,_d243,0;not.pred _p150,_p149;@_p150 bra _L184;_L213: .pragma "nounroll";mov.u64 _d17,%%globaltimer;
+sub.s64 _d18,_d17,_d490;ld.b64 _d237,[_d489+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p146,_d18,_d239;@_p146 bra _L215;add.s32 _r862,_r862,1;setp.eq.b32 _p147,_r862,8;
+mov.b64 _d490,_d17;@_p147 bra _L216;_L215: setp.gt.u64 _p148,_d18,32000;@_p148 bra _L217;bra.uni _L214;_L217: shr.u64 _d240,_d18,7;min.u64 _d241,_d240,4000;cvt.u32.u64 _r387,_d241;nanosleep.u32 _r387;
+bra.uni _L214;_L190: fence.acq_rel.sys;_L191: and.b32 _r508,_r867,65535;prmt.b32 _r507,_r508,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r507;setp.eq.b64 _p191,_d16,0;@_p191 bra _L188;@_p190 bra _L218;
+bra.uni _L219;_L218: fence.acq_rel.gpu;bra.uni _L220;_L219: fence.acq_rel.sys;_L220: shr.u32 _r509,_r507,8;prmt.b32 _r510,_r54,0,0x123U;shr.u32 _r511,_r510,8;cvt.u64.u32 _d281,_r511;
+shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r509;or.b64 _d280,_d282,_d283;st.mmio.relaxed.sys.global.u64 [_d16],_d280;_L188: sub.s32 _r513,_r867,_r57;mul.wide.u32 _d286,_r513,8;not.b64 _d287,_d286;
+mov.u32 _r512,%%lanemask_lt; shr.u32 _r512,_r512,31;cvt.u64.u32 _d288,_r512;or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d489],_d285;_L183: mov.u64 _d289,%%globaltimer;
+mov.b64 _d492,0;@_p372 bra _L221;max.u64 _d229,_d3,_d228;sub.s64 _d13,_d229,_d228;ld.b64 _d21,[_d489+192];mov.pred _p385,0;_L222: .pragma "nounroll";setp.ne.b32 _p192,_r874,26;mov.b32 _r877,_r874;
+@_p192 bra _L223;ld.acquire.gpu.global.u64 _d495,[_d486];setp.gt.u64 _p193,_d495,4294967295;cvt.u32.u64 _r514,_d495;sub.s32 _r875,_r514,_r52;setp.gt.s32 _p194,_r875,-1;or.pred _p195,_p193,_p194;
+@_p195 bra _L224;ld.b32 _r515,[_d489+168];and.b32 _r78,_r515,1;setp.eq.b32 _p196,_r78,0;add.s64 _d297,_d489,528;@_p196 bra _L225;bra.uni _L226;_L225: ld.b64 _d22,[_d489+176];add.s64 _d290,_d22,60;
+ld.acquire.sys.global.u32 _r519,[_d290];prmt.b32 _r79,_r519,0,0x123U;and.b32 _r520,_r79,240;setp.ne.b32 _p199,_r520,208;@_p199 bra _L227;add.s64 _d295,_d22,52;ld.relaxed.sys.global.u32 _r522,[_d295];
+ld.b64 _d23,[_d489+248];setp.eq.b64 _p201,_d23,0;@_p201 bra _L228;ld.acquire.sys.global.u32 _r524,[_d23];setp.ne.b32 _p202,_r524,0;mov.b64 _d493,34359738368;@_p202 bra _L229;_L228:
+shr.u32 _r523,_r522,24;cvt.u16.u32 _s1,_r523;add.s16 _s6,_s1,-18;setp.lt.u16 _p203,_s6,2;@_p203 bra _L230;mov.b64 _d493,34359738368;setp.eq.b16 _p204,_s1,240;@_p204 bra _L229;setp.ne.b16 _p205,_s1,21;
+@_p205 bra _L231;bra.uni _L229;_L231: mov.b64 _d493,30064771072;bra.uni _L229;_L226: ld.relaxed.gpu.global.u32 _r516,[_d297];setp.eq.b32 _p197,_r516,0;@_p197 bra _L232;bra.uni _L233;_L232:
+mov.b32 _r518,1;atom.relaxed.gpu.global.or.b32 _r517,[_d297],_r518;setp.eq.b32 _p198,_r517,0;@_p198 bra _L225;bra.uni _L233;_L227: add.s32 _r521,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r521; }
+cvt.u16.u64 _s4,_d495;setp.eq.b16 _p200,_s3,_s4;@_p200 bra _L234;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d495,_d291;and.b64 _d294,_d292,4294967295;
+atom.release.gpu.global.cas.b64 _d293,[_d486],_d495,_d294;bra.uni _L234;_L230: mov.b64 _d493,38654705664;_L229: ld.relaxed.gpu.global.u64 _d494,[_d486];_L235: .pragma "nounroll";
+setp.gt.u64 _p206,_d494,4294967295;@_p206 bra _L234;or.b64 _d296,_d494,_d493;atom.release.gpu.global.cas.b64 _d24,[_d486],_d494,_d296;setp.eq.b64 _p207,_d24,_d494;mov.b64 _d494,_d24;@_p207 bra _L234;
+bra.uni _L235;_L234: @_p196 bra _L233;mov.b32 _r525,0;st.relaxed.gpu.global.u32 [_d297],_r525;_L233: ld.acquire.gpu.global.u64 _d495,[_d486];cvt.u32.u64 _r526,_d495;sub.s32 _r875,_r526,_r52;_L224:
+setp.lt.u64 _p208,_d495,4294967296;setp.lt.s32 _p209,_r875,0;mov.b32 _r877,26;and.pred _p210,_p208,_p209;@_p210 bra _L223;{ .reg .b32 tmp; mov.b64 {tmp,_r527},_d495; }
+setp.gt.u64 _p211,_d495,111669149695;selp.b32 _r80,24,_r527,_p211;mov.b32 _r876,7;setp.eq.b32 _p212,_r80,10;@_p212 bra _L236;setp.eq.b32 _p213,_r80,6;@_p213 bra _L236;setp.ne.b32 _p214,_r80,0;
+@_p214 bra _L237;mov.b32 _r876,26;bra.uni _L236;_L237: mov.b32 _r876,_r80;_L236: setp.eq.b32 _p215,_r876,26;selp.b32 _r877,0,_r876,_p215;_L223: setp.eq.b32 _p216,_r877,26;@_p216 bra _L238;
+bra.uni _L239;_L238: mov.b64 _d492,6;@_p385 bra _L221;mov.u64 _d298,%%globaltimer;sub.s64 _d25,_d298,_d289;min.u64 _d299,_d13,3000;setp.gt.u64 _p217,_d299,_d25;@_p217 bra _L240;shr.u64 _d300,_d298,17;
+cvt.u32.u64 _r528,_d300;or.b32 _r532,_r528,1;add.s64 _d301,_d21,32;ld.relaxed.gpu.global.u32 _r531,[_d301];sub.s32 _r529,_r531,_r532;setp.lt.u32 _p218,_r529,3;@_p218 bra _L240;
+setp.ne.b32 _p219,_r531,0;@_p219 bra _L241;bra.uni _L242;_L241: atom.relaxed.gpu.global.cas.b32 _r530,[_d301],_r531,_r532;setp.eq.b32 _p220,_r530,_r531;@_p220 bra _L242;bra.uni _L240;_L242:
+ld.b64 _d26,[_d21+24];setp.eq.b64 _p221,_d26,0;mov.pred _p386,0;@_p221 bra _L243;ld.relaxed.sys.global.u32 _r533,[_d26];setp.ne.b32 _p386,_r533,0;_L243: setp.eq.b32 _p222,_r531,0;
+xor.pred _p223,_p222,_p386;not.pred _p224,_p223;@_p224 bra _L244;selp.b32 _r534,0,_r532,_p386;st.relaxed.gpu.global.u32 [_d301],_r534;_L244: mov.b64 _d492,10;@_p386 bra _L221;_L240:
+setp.ge.u64 _p385,_d25,_d13;setp.lt.u64 _p225,_d25,32001;@_p225 bra _L222;shr.u64 _d302,_d25,7;min.u64 _d303,_d302,4000;cvt.u32.u64 _r535,_d303;nanosleep.u32 _r535;bra.uni _L222;_L239:
+cvt.u64.u32 _d492,_r877;_L221: setp.ne.b64 _p226,_d492,0;selp.b32 _r537,1,0,_p226;{ .reg .pred vote,part; setp.ne.u32 vote,_r537,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r536,_r839,_r838,vote; @!part barrier.red.popc.u32 _r536,0,vote; }setp.eq.b32 _p227,_r536,0;mov.b32 _r878,0;@_p227 bra _L245;@_p372 bra _L246;cvt.u32.u64 _r538,_d492;
+st.shared.u32 [_r837],_r538;_L246: mov.b32 _r540,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r540,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r539,_r839,_r838,vote; @!part barrier.red.popc.u32 _r539,0,vote; }ld.shared.u32 _r541,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r540,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r542,_r839,_r838,vote; @!part barrier.red.popc.u32 _r542,0,vote; }setp.gt.u32 _p228,_r541,25;selp.b32 _r878,24,_r541,_p228;_L245: mov.u64 _d304,%%globaltimer;
+sub.s64 _d306,_d304,_d289;setp.lt.u64 _p229,_d306,50000;or.pred _p230,_p372,_p229;@_p230 bra _L91;atom.relaxed.gpu.global.add.u64 _d305,[_d485],_d306;bra.uni _L91;_L216:
+ld.relaxed.gpu.global.u64 _d491,[_d486];_L247: .pragma "nounroll";shr.u64 _d19,_d491,32;setp.ne.b64 _p151,_d19,0;@_p151 bra _L248;or.b64 _d244,_d491,25769803776;
+atom.release.gpu.global.cas.b64 _d20,[_d486],_d491,_d244;setp.eq.b64 _p155,_d20,_d491;mov.b32 _r874,6;mov.b64 _d491,_d20;@_p155 bra _L249;bra.uni _L247;_L248: cvt.u32.u64 _r388,_d19;
+setp.gt.u64 _p152,_d491,111669149695;selp.b32 _r58,24,_r388,_p152;mov.b32 _r874,7;setp.eq.b32 _p153,_r58,6;@_p153 bra _L249;setp.eq.b32 _p154,_r58,10;@_p154 bra _L249;mov.b32 _r874,_r58;_L249:
+mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d489],_d246;bra.uni _L183;_L94: mov.b32 _r901,0;setp.ne.b32 _p373,_r878,0;@_p374 bra _L250;_L251: @_p373 bra _L252;bra.uni _L84;_L252:
+setp.eq.b32 _p354,_r901,3;selp.b32 _r805,1,0,_p354;{ .reg .pred vote,part; setp.ne.u32 vote,_r805,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r804,_r839,_r838,vote; @!part barrier.red.popc.u32 _r804,0,vote; }setp.eq.b32 _p355,_r804,0;@_p355 bra _L84;bra.uni _L253;_L250: mov.b32 _r900,3;setp.eq.b32 _p347,_r878,8;
+@_p347 bra _L254;@_p373 bra _L255;cvt.u64.u32 _d462,_r52;or.b64 _d461,_d462,4294967296;add.s64 _d460,_d489,512;st.relaxed.gpu.global.u64 [_d460],_d461;bra.uni _L251;_L254:
+ld.relaxed.gpu.global.u64 _d450,[_d489];and.b64 _d451,_d450,4;setp.eq.b64 _p348,_d451,0;@_p348 bra _L256;bra.uni _L255;_L256: @_p384 bra _L257;ld.acquire.gpu.global.u64 _d452,[_d486];
+ld.b64 _d454,[_d489+176];add.s64 _d453,_d454,60;ld.acquire.sys.global.u32 _r789,[_d453];prmt.b32 _r118,_r789,0,0x123U;and.b32 _r790,_r118,240;setp.ne.b32 _p349,_r790,208;mov.pred _p390,-1;
+@_p349 bra _L258;add.s64 _d455,_d454,52;ld.relaxed.sys.global.u32 _r791,[_d455];and.b32 _r792,_r791,-16777216;setp.eq.b32 _p390,_r792,-268435456;_L258: add.s32 _r793,_r118,65536;
+shr.u32 _r794,_r793,16;cvt.u32.u64 _r795,_d452;sub.s32 _r796,_r794,_r795;and.b32 _r797,_r796,65535;selp.b32 _r798,_r797,0,_p390;sub.s32 _r799,_r795,_r52;add.s32 _r800,_r799,_r798;
+setp.lt.s32 _p350,_r800,0;@_p350 bra _L255;_L257: add.s64 _d457,_d489,512;ld.relaxed.gpu.global.u64 _d456,[_d457];cvt.u64.u32 _d459,_r52;or.b64 _d458,_d459,4294967296;setp.eq.b64 _p351,_d456,_d458;
+selp.b32 _r900,1,2,_p351;st.relaxed.gpu.global.u64 [_d457],_d458;_L255: setp.eq.b32 _p352,_r900,2;mov.b32 _r901,2;@_p352 bra _L251;add.s32 _r801,_r878,-6;and.b32 _r802,_r801,-5;
+setp.eq.b32 _p353,_r802,0;mov.b32 _r901,_r900;@_p353 bra _L251;add.s64 _d463,_d489,548;mov.b32 _r803,1;st.relaxed.gpu.global.u32 [_d463],_r803;mov.b32 _r901,_r900;bra.uni _L251;_L86:
+setp.eq.b32 _p362,_r860,_r42;@_p362 bra _L63;add.s32 _r860,_r860,1;bra.uni _L82;_L253: setp.ne.b64 _p356,_d54,0;and.pred _p357,_p356,_p374;@_p357 bra _L259;bra.uni _L64;_L259: ld.b64 _d53,[_d489+192];
+ld.b64 _d464,[_d53+96];setp.eq.b64 _p358,_d464,0;@_p358 bra _L64;add.s64 _d465,_d53,104;mov.b32 _r807,1;atom.relaxed.gpu.global.add.u32 _r806,[_d465],_r807;add.s32 _r119,_r806,1;
+and.b32 _r120,_r119,15;shl.b32 _r809,_r807,_r120;add.s64 _d479,_d53,108;atom.acquire.gpu.global.or.b32 _r808,[_d479],_r809;and.b32 _r810,_r809,_r808;setp.ne.b32 _p359,_r810,0;@_p359 bra _L64;
+ld.b64 _d480,[_d53+96];mul.wide.u32 _d481,_r120,64;add.s64 _d466,_d480,_d481;mov.b64 _d467,0;st.relaxed.sys.global.u64 [_d466],_d467;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d468,[_d489];
+shr.u64 _d473,_d468,32;ld.acquire.gpu.global.u64 _d469,[_d486];and.b64 _d471,_d469,4294967295;add.s64 _d470,_d466,40;st.relaxed.sys.global.u64 [_d470],_d471;add.s64 _d472,_d466,32;
+st.relaxed.sys.global.u64 [_d472],_d473;add.s64 _d474,_d466,24;st.relaxed.sys.global.u64 [_d474],_d467;add.s64 _d475,_d466,16;st.relaxed.sys.global.u64 [_d475],_d489;shl.b32 _r818,_r878,16;
 or.b32 _r819,_r818,773;mov.u32 _r811,%%ctaid.x;mov.u32 _r812,%%ctaid.y;mov.u32 _r813,%%ctaid.z;mov.u32 _r814,%%nctaid.y;mad.lo.s32 _r820,_r814,_r813,_r812;mov.u32 _r815,%%nctaid.x;
-mad.lo.s32 _r821,_r820,_r815,_r811;cvt.u64.u32 _d480,_r821;shl.b64 _d481,_d480,32;cvt.u64.u32 _d482,_r819;or.b64 _d475,_d481,_d482;add.s64 _d474,_d464,8;st.relaxed.sys.global.u64 [_d474],_d475;
-cvt.u64.u32 _d476,_r119;st.release.sys.global.u64 [_d464],_d476;not.b32 _r817,_r809;atom.release.gpu.global.and.b32 _r816,[_d477],_r817;bra.uni _L64;_L8: setp.ne.b32 _p369,_r903,26;@_p369 bra _L5;
-mov.b32 _r827,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r826,_r840,_r839,vote; @!part barrier.red.popc.u32 _r826,0,vote; }
-@_p373 bra _L259;bra.uni _L260;_L259: fence.acq_rel.sys;_L260: { .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r828,_r840,_r839,vote; @!part barrier.red.popc.u32 _r828,0,vote; }mov.b32 _r903,26;_L5: setp.eq.b32 _p370,_r903,26;selp.b32 _r829,0,_r903,_p370;mov.b32 _v0,_r829;_end:
+mad.lo.s32 _r821,_r820,_r815,_r811;cvt.u64.u32 _d482,_r821;shl.b64 _d483,_d482,32;cvt.u64.u32 _d484,_r819;or.b64 _d477,_d483,_d484;add.s64 _d476,_d466,8;st.relaxed.sys.global.u64 [_d476],_d477;
+cvt.u64.u32 _d478,_r119;st.release.sys.global.u64 [_d466],_d478;not.b32 _r817,_r809;atom.release.gpu.global.and.b32 _r816,[_d479],_r817;bra.uni _L64;_L8: setp.ne.b32 _p370,_r878,26;@_p370 bra _L5;
+mov.b32 _r827,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r826,_r839,_r838,vote; @!part barrier.red.popc.u32 _r826,0,vote; }
+@_p374 bra _L260;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: { .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r828,_r839,_r838,vote; @!part barrier.red.popc.u32 _r828,0,vote; }mov.b32 _r878,26;_L5: setp.eq.b32 _p371,_r878,26;selp.b32 _r829,0,_r878,_p371;mov.b32 _v0,_r829;_end:
 mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -1002,401 +1009,413 @@ PEAL_DEVICE peal_status_t peal_flush_warpgroup(peal_group_t group, uint64_t time
 
 PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<505>;.reg .b16 _s<16>;.reg .b32 _r<939>;.reg .b64 _d<707>;mov.b64 _d85,%1;mov.b32 _r135,%3;mov.b64 _d1,%2;shr.u64 _d82,_d1,59;setp.ne.b64 _p4,_d82,5;
-setp.ne.b64 _p5,_d82,0;selp.b32 _r136,11,1,_p5;selp.b32 _r137,_r136,1,_p4;and.b64 _d83,_d1,-72057594037927936;setp.eq.b64 _p6,_d83,3170534137668829184;setp.ne.b64 _p7,_d85,0;and.pred _p8,_p6,_p7;
-setp.lt.u32 _p9,_r135,1024;selp.b32 _r138,26,1,_p9;selp.b32 _r930,_r138,_r137,_p8;and.pred _p10,_p9,_p8;not.pred _p11,_p10;@_p11 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d84},[_d85];
-add.s64 _d87,_d85,16;ld.relaxed.gpu.global.v2.u64 {_d3,_d86},[_d87];shr.u64 _d88,_d86,40;cvt.u32.u64 _r139,_d88;cvt.u32.u64 _r140,_d1;setp.ne.b32 _p12,_r139,_r140;mov.b32 _r930,2;@_p12 bra _L0;
-add.s64 _d4,_d2,8208;add.s64 _d91,_d84,137438945264;shr.u64 _d5,_d91,5;cvt.u32.u64 _r1,_d5;mul.wide.u32 _d92,_r135,8;add.s64 _d89,_d2,_d92;mov.b64 _d90,1;
-atom.relaxed.gpu.global.or.b64 _d706,[_d89],_d90;setp.eq.b32 _p13,_r1,0;mov.pred _p474,0;mov.pred _p483,_p474;mov.pred _p475,_p474;mov.pred _p484,_p474;@_p13 bra _L1;mov.pred _p484,0;mov.b32 _r865,0;
-mov.pred _p476,_p484;mov.pred _p483,_p484;mov.pred _p482,_p484;bra.uni _L2;_L3: setp.ne.b32 _p481,_r866,0;_L4: and.b32 _r144,_r2,34;setp.ne.b32 _p15,_r144,2;or.pred _p483,_p483,_p15;
-or.pred _p484,_p484,_p15;setp.ne.b32 _p39,_r143,0;and.b32 _r174,_r2,4;setp.eq.b32 _p40,_r174,0;or.pred _p41,_p40,_p39;or.pred _p482,_p482,_p41;or.pred _p475,_p476,_p481;_L5: add.s32 _r865,_r865,1;
-setp.eq.b32 _p42,_r865,_r1;mov.pred _p476,_p475;@_p42 bra _L6;_L2: .pragma "nounroll";mul.wide.u32 _d101,_r865,32;add.s64 _d102,_d4,_d101;ld.v2.b64 {_d95,_d7},[_d102+16];
-ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d97,_d95,16;ld.relaxed.gpu.global.v2.u64 {_d8,_d96},[_d97];add.s64 _d100,_d95,32;ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];
-shr.u64 _d103,_d96,40;cvt.u32.u64 _r141,_d103;cvt.u32.u64 _r142,_d7;setp.ne.b32 _p14,_r141,_r142;mov.pred _p475,-1;@_p14 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d96; }add.s64 _d104,_d8,260;
-ld.relaxed.gpu.global.u32 _r143,[_d104];and.b32 _r145,_r2,32;setp.ne.b32 _p16,_r145,0;mov.pred _p481,-1;@_p16 bra _L4;shr.u64 _d105,_d7,48;cvt.u32.u64 _r146,_d105;and.b32 _r3,_r146,255;
-ld.b32 _r4,[_d8+240];mov.b32 _r866,0;mov.b32 _r867,_r866;bra.uni _L7;_L8: selp.b32 _r171,1,0,_p37;and.b32 _r172,_r8,31;shl.b32 _r173,_r171,_r172;or.b32 _r866,_r173,_r11;add.s32 _r867,_r867,4;
-setp.le.u32 _p38,_r867,_r3;@_p38 bra _L7;bra.uni _L3;_L7: .pragma "nounroll";setp.ne.b32 _p17,_r4,0;min.u32 _r5,_r3,_r867;mul.wide.u32 _d122,_r5,640;add.s64 _d107,_d8,_d122;
-ld.relaxed.gpu.global.u64 _d106,[_d107];add.s64 _d109,_d107,384;ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r147,_r867,1;min.u32 _r6,_r3,_r147;mul.wide.u32 _d123,_r6,640;add.s64 _d111,_d8,_d123;
-ld.relaxed.gpu.global.u64 _d110,[_d111];add.s64 _d113,_d111,384;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r148,_r867,2;min.u32 _r7,_r3,_r148;mul.wide.u32 _d124,_r7,640;add.s64 _d115,_d8,_d124;
-ld.relaxed.gpu.global.u64 _d114,[_d115];add.s64 _d117,_d115,384;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r149,_r867,3;min.u32 _r8,_r3,_r149;mul.wide.u32 _d125,_r8,640;add.s64 _d119,_d8,_d125;
-ld.relaxed.gpu.global.u64 _d118,[_d119];add.s64 _d121,_d119,384;ld.relaxed.gpu.global.u64 _d120,[_d121];shr.u64 _d126,_d106,32;{ .reg .b32 tmp; mov.b64 {tmp,_r150},_d106; }
-setp.lt.u64 _p18,_d108,4294967296;cvt.u32.u64 _r151,_d108;sub.s32 _r152,_r151,_r150;setp.gt.s32 _p19,_r152,-1;and.pred _p477,_p18,_p19;or.b64 _d129,_d126,4294967296;add.s64 _d128,_d107,512;
-and.pred _p20,_p17,_p477;@_p20 bra _L9;bra.uni _L10;_L9: ld.relaxed.gpu.global.u64 _d127,[_d128];setp.eq.b64 _p477,_d127,_d129;_L10: @_p477 bra _L11;bra.uni _L12;_L11:
-st.relaxed.gpu.global.u64 [_d128],_d129;_L12: setp.eq.b32 _p21,_r4,0;shr.u64 _d130,_d110,32;{ .reg .b32 tmp; mov.b64 {tmp,_r156},_d110; }setp.gt.u64 _p23,_d112,4294967295;cvt.u32.u64 _r157,_d112;
-sub.s32 _r158,_r157,_r156;setp.lt.s32 _p24,_r158,0;or.pred _p25,_p23,_p24;or.pred _p26,_p21,_p25;not.pred _p478,_p25;or.b64 _d133,_d130,4294967296;add.s64 _d132,_d111,512;@_p26 bra _L13;
-ld.relaxed.gpu.global.u64 _d131,[_d132];setp.eq.b64 _p478,_d131,_d133;_L13: not.pred _p27,_p478;@_p27 bra _L14;st.relaxed.gpu.global.u64 [_d132],_d133;_L14: shr.u64 _d134,_d114,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r162},_d114; }setp.gt.u64 _p28,_d116,4294967295;cvt.u32.u64 _r163,_d116;sub.s32 _r164,_r163,_r162;setp.lt.s32 _p29,_r164,0;or.pred _p30,_p28,_p29;or.pred _p31,_p21,_p30;
-not.pred _p479,_p30;or.b64 _d137,_d134,4294967296;add.s64 _d136,_d115,512;@_p31 bra _L15;ld.relaxed.gpu.global.u64 _d135,[_d136];setp.eq.b64 _p479,_d135,_d137;_L15: not.pred _p32,_p479;@_p32 bra _L16;
-st.relaxed.gpu.global.u64 [_d136],_d137;_L16: shr.u64 _d138,_d118,32;{ .reg .b32 tmp; mov.b64 {tmp,_r168},_d118; }setp.gt.u64 _p33,_d120,4294967295;cvt.u32.u64 _r169,_d120;sub.s32 _r170,_r169,_r168;
-setp.lt.s32 _p34,_r170,0;or.pred _p35,_p33,_p34;or.pred _p36,_p21,_p35;not.pred _p480,_p35;or.b64 _d141,_d138,4294967296;add.s64 _d140,_d119,512;@_p36 bra _L17;ld.relaxed.gpu.global.u64 _d139,[_d140];
-setp.eq.b64 _p480,_d139,_d141;_L17: not.pred _p22,_p477;selp.b32 _r153,1,0,_p22;and.b32 _r154,_r5,31;shl.b32 _r155,_r153,_r154;or.b32 _r9,_r155,_r866;selp.b32 _r159,1,0,_p27;and.b32 _r160,_r6,31;
-shl.b32 _r161,_r159,_r160;or.b32 _r10,_r161,_r9;selp.b32 _r165,1,0,_p32;and.b32 _r166,_r7,31;shl.b32 _r167,_r165,_r166;or.b32 _r11,_r167,_r10;not.pred _p37,_p480;@_p37 bra _L8;
-st.relaxed.gpu.global.u64 [_d140],_d141;bra.uni _L8;_L6: or.pred _p474,_p482,_p475;_L1: and.b64 _d142,_d706,1;setp.ne.b64 _p43,_d142,0;not.pred _p44,_p43;mov.b32 _r930,13;@_p44 bra _L18;bra.uni _L0;
-_L18: or.pred _p2,_p483,_p475;and.pred _p45,_p2,_p484;mov.b32 _r930,25;@_p45 bra _L19;mov.b64 _d81,%4;mov.u64 _d143,%%globaltimer;not.b64 _d144,_d81;min.u64 _d145,_d143,_d144;add.s64 _d9,_d145,_d81;
-and.b64 _d12,_d706,2;setp.ne.b64 _p473,_d12,0;@_p475 bra _L20;bra.uni _L21;_L20: mov.b32 _r175,26;mov.b32 _r930,_r175;@_p13 bra _L22;mov.b32 _r868,0;_L23: .pragma "nounroll";
-mul.wide.u32 _d151,_r868,32;add.s64 _d13,_d4,_d151;ld.v2.b64 {_d148,_d14},[_d13];ld.relaxed.gpu.global.v2.u64 {_d146,_d147},[_d148];add.s64 _d150,_d148,16;
-ld.relaxed.gpu.global.v2.u64 {_d15,_d149},[_d150];shr.u64 _d152,_d149,40;cvt.u32.u64 _r176,_d152;cvt.u32.u64 _r177,_d14;setp.ne.b32 _p46,_r176,_r177;mov.pred _p490,-1;mov.pred _p489,_p490;
-@_p46 bra _L24;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d149; }and.b32 _r178,_r12,32;setp.ne.b32 _p47,_r178,0;shr.u64 _d153,_d14,48;cvt.u32.u64 _r179,_d153;and.b32 _r13,_r179,255;mov.b32 _r870,-1;
-@_p47 bra _L25;ld.b32 _r14,[_d15+240];mov.b32 _r870,0;mov.b32 _r869,_r870;bra.uni _L26;_L27: selp.b32 _r204,1,0,_p68;and.b32 _r205,_r18,31;shl.b32 _r206,_r204,_r205;or.b32 _r870,_r206,_r21;
-add.s32 _r869,_r869,4;setp.le.u32 _p69,_r869,_r13;@_p69 bra _L26;bra.uni _L25;_L26: .pragma "nounroll";setp.ne.b32 _p48,_r14,0;min.u32 _r15,_r13,_r869;mul.wide.u32 _d170,_r15,640;
-add.s64 _d155,_d15,_d170;ld.relaxed.gpu.global.u64 _d154,[_d155];add.s64 _d157,_d155,384;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s32 _r180,_r869,1;min.u32 _r16,_r13,_r180;
-mul.wide.u32 _d171,_r16,640;add.s64 _d159,_d15,_d171;ld.relaxed.gpu.global.u64 _d158,[_d159];add.s64 _d161,_d159,384;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s32 _r181,_r869,2;
-min.u32 _r17,_r13,_r181;mul.wide.u32 _d172,_r17,640;add.s64 _d163,_d15,_d172;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s64 _d165,_d163,384;ld.relaxed.gpu.global.u64 _d164,[_d165];
-add.s32 _r182,_r869,3;min.u32 _r18,_r13,_r182;mul.wide.u32 _d173,_r18,640;add.s64 _d167,_d15,_d173;ld.relaxed.gpu.global.u64 _d166,[_d167];add.s64 _d169,_d167,384;
-ld.relaxed.gpu.global.u64 _d168,[_d169];shr.u64 _d174,_d154,32;{ .reg .b32 tmp; mov.b64 {tmp,_r183},_d154; }setp.lt.u64 _p49,_d156,4294967296;cvt.u32.u64 _r184,_d156;sub.s32 _r185,_r184,_r183;
-setp.gt.s32 _p50,_r185,-1;and.pred _p485,_p49,_p50;or.b64 _d177,_d174,4294967296;add.s64 _d176,_d155,512;and.pred _p51,_p48,_p485;@_p51 bra _L28;bra.uni _L29;_L28:
-ld.relaxed.gpu.global.u64 _d175,[_d176];setp.eq.b64 _p485,_d175,_d177;_L29: @_p485 bra _L30;bra.uni _L31;_L30: st.relaxed.gpu.global.u64 [_d176],_d177;_L31: setp.eq.b32 _p52,_r14,0;
-shr.u64 _d178,_d158,32;{ .reg .b32 tmp; mov.b64 {tmp,_r189},_d158; }setp.gt.u64 _p54,_d160,4294967295;cvt.u32.u64 _r190,_d160;sub.s32 _r191,_r190,_r189;setp.lt.s32 _p55,_r191,0;or.pred _p56,_p54,_p55;
-or.pred _p57,_p52,_p56;not.pred _p486,_p56;or.b64 _d181,_d178,4294967296;add.s64 _d180,_d159,512;@_p57 bra _L32;ld.relaxed.gpu.global.u64 _d179,[_d180];setp.eq.b64 _p486,_d179,_d181;_L32:
-not.pred _p58,_p486;@_p58 bra _L33;st.relaxed.gpu.global.u64 [_d180],_d181;_L33: shr.u64 _d182,_d162,32;{ .reg .b32 tmp; mov.b64 {tmp,_r195},_d162; }setp.gt.u64 _p59,_d164,4294967295;
-cvt.u32.u64 _r196,_d164;sub.s32 _r197,_r196,_r195;setp.lt.s32 _p60,_r197,0;or.pred _p61,_p59,_p60;or.pred _p62,_p52,_p61;not.pred _p487,_p61;or.b64 _d185,_d182,4294967296;add.s64 _d184,_d163,512;
-@_p62 bra _L34;ld.relaxed.gpu.global.u64 _d183,[_d184];setp.eq.b64 _p487,_d183,_d185;_L34: not.pred _p63,_p487;@_p63 bra _L35;st.relaxed.gpu.global.u64 [_d184],_d185;_L35: shr.u64 _d186,_d166,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d166; }setp.gt.u64 _p64,_d168,4294967295;cvt.u32.u64 _r202,_d168;sub.s32 _r203,_r202,_r201;setp.lt.s32 _p65,_r203,0;or.pred _p66,_p64,_p65;or.pred _p67,_p52,_p66;
-not.pred _p488,_p66;or.b64 _d189,_d186,4294967296;add.s64 _d188,_d167,512;@_p67 bra _L36;ld.relaxed.gpu.global.u64 _d187,[_d188];setp.eq.b64 _p488,_d187,_d189;_L36: not.pred _p53,_p485;
-selp.b32 _r186,1,0,_p53;and.b32 _r187,_r15,31;shl.b32 _r188,_r186,_r187;or.b32 _r19,_r188,_r870;selp.b32 _r192,1,0,_p58;and.b32 _r193,_r16,31;shl.b32 _r194,_r192,_r193;or.b32 _r20,_r194,_r19;
-selp.b32 _r198,1,0,_p63;and.b32 _r199,_r17,31;shl.b32 _r200,_r198,_r199;or.b32 _r21,_r200,_r20;not.pred _p68,_p488;@_p68 bra _L27;st.relaxed.gpu.global.u64 [_d188],_d189;bra.uni _L27;_L25:
-setp.eq.b32 _p70,_r870,0;mov.pred _p489,0;@_p70 bra _L24;mov.b32 _r871,0;bra.uni _L37;_L38: fence.acq_rel.gpu;_L39: shr.u32 _r332,_r330,8;prmt.b32 _r333,_r24,0,0x123U;shr.u32 _r334,_r333,8;
-cvt.u64.u32 _d245,_r334;shl.b64 _d246,_d245,32;cvt.u64.u32 _d247,_r332;or.b64 _d244,_d246,_d247;st.mmio.relaxed.sys.global.u64 [_d18],_d244;_L40: sub.s32 _r336,_r877,_r27;mul.wide.u32 _d250,_r336,8;
-not.b64 _d251,_d250;mov.u32 _r335,%%lanemask_lt; shr.u32 _r335,_r335,31;cvt.u64.u32 _d252,_r335;or.b64 _d249,_d252,_d251;atom.release.gpu.global.add.u64 _d248,[_d191],_d249;_L41: add.s32 _r871,_r22,1;
-setp.eq.b32 _p122,_r22,_r13;mov.pred _p489,_p490;@_p122 bra _L24;_L37: .pragma "nounroll";mov.b32 _r22,_r871;and.b32 _r207,_r22,31;shr.u32 _r208,_r870,_r207;and.b32 _r209,_r208,1;
-setp.ne.b32 _p71,_r209,0;not.pred _p72,_p71;@_p72 bra _L41;mul.wide.u32 _d192,_r22,640;add.s64 _d191,_d15,_d192;ld.relaxed.gpu.global.u64 _d190,[_d191];and.b64 _d193,_d190,4294967288;
-setp.ne.b64 _p73,_d193,0;@_p73 bra _L42;bra.uni _L41;_L42: ld.b64 _d16,[_d191+136];ld.v2.b64 {_d17,_d18},[_d191+144];ld.v4.b32 {_r23,_r24,_r25,_r210},[_d191+160];mov.b64 _d195,2;
-atom.release.gpu.global.or.b64 _d194,[_d191],_d195;and.b64 _d196,_d194,2;setp.ne.b64 _p74,_d196,0;@_p74 bra _L41;and.b64 _d197,_d194,1;setp.ne.b64 _p75,_d197,0;not.pred _p76,_p75;@_p76 bra _L43;
-mov.u64 _d683,%%globaltimer;ld.relaxed.gpu.global.u64 _d198,[_d191];and.b64 _d199,_d198,1;setp.ne.b64 _p77,_d199,0;not.pred _p78,_p77;@_p78 bra _L43;bra.uni _L44;_L43: mov.b64 _d212,3;
-atom.acquire.gpu.global.xor.b64 _d211,[_d191],_d212;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d211; }cvt.u32.u64 _r212,_d211;shr.u32 _r213,_r212,3;sub.s32 _r27,_r26,_r213;shr.u64 _d213,_d211,2;
-and.b64 _d214,_d213,1;setp.ne.b64 _p86,_d214,0;setp.eq.b32 _p87,_r213,0;or.pred _p88,_p86,_p87;mov.b32 _r877,_r27;@_p88 bra _L45;bra.uni _L46;_L45: setp.eq.b32 _p119,_r877,_r27;@_p119 bra _L40;
-and.b32 _r46,_r25,1;setp.eq.b32 _p120,_r46,0;@_p120 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L50: setp.eq.b32 _p117,_r874,0;@_p117 bra _L45;add.s32 _r877,_r874,_r877;
-sub.s32 _r875,_r877,_r26;_L51: setp.lt.s32 _p118,_r875,0;@_p118 bra _L46;bra.uni _L45;_L46: .pragma "nounroll";add.s32 _r28,_r23,-1;and.b32 _r214,_r877,_r28;shr.u32 _r215,_r214,5;
-mul.wide.u32 _d231,_r215,8;add.s64 _d216,_d16,_d231;ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r216,_r877,32;and.b32 _r217,_r216,_r28;shr.u32 _r218,_r217,5;mul.wide.u32 _d232,_r218,8;
-add.s64 _d218,_d16,_d232;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r219,_r877,64;and.b32 _r220,_r219,_r28;shr.u32 _r221,_r220,5;mul.wide.u32 _d233,_r221,8;add.s64 _d220,_d16,_d233;
-ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r222,_r877,96;and.b32 _r223,_r222,_r28;shr.u32 _r224,_r223,5;mul.wide.u32 _d234,_r224,8;add.s64 _d222,_d16,_d234;
-ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r225,_r877,128;and.b32 _r226,_r225,_r28;shr.u32 _r227,_r226,5;mul.wide.u32 _d235,_r227,8;add.s64 _d224,_d16,_d235;
-ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r228,_r877,160;and.b32 _r229,_r228,_r28;shr.u32 _r230,_r229,5;mul.wide.u32 _d236,_r230,8;add.s64 _d226,_d16,_d236;
-ld.relaxed.gpu.global.u64 _d225,[_d226];add.s32 _r231,_r877,192;and.b32 _r232,_r231,_r28;shr.u32 _r233,_r232,5;mul.wide.u32 _d237,_r233,8;add.s64 _d228,_d16,_d237;
-ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r234,_r877,224;and.b32 _r235,_r234,_r28;shr.u32 _r236,_r235,5;mul.wide.u32 _d238,_r236,8;add.s64 _d230,_d16,_d238;
-ld.relaxed.gpu.global.u64 _d229,[_d230];cvt.u32.u64 _r237,_d215;max.u32 _r36,_r23,32;and.b32 _r238,_r877,_r36;setp.ne.b32 _p89,_r238,0;selp.b32 _r239,-1,0,_p89;xor.b32 _r240,_r237,_r239;
-and.b32 _r241,_r877,31;shr.u32 _r242,_r240,_r241;not.b32 _r37,_r242;setp.eq.b32 _p90,_r37,0;mov.b32 _r873,32;@_p90 bra _L52;add.s32 _r243,_r37,-1;not.b32 _r244,_r37;and.b32 _r245,_r244,_r243;
-popc.b32 _r873,_r245;_L52: and.b32 _r35,_r877,-32;add.s32 _r877,_r873,_r877;sub.s32 _r246,_r877,_r35;add.s32 _r247,_r246,-32;setp.lt.s32 _p91,_r247,0;@_p91 bra _L53;cvt.u32.u64 _r248,_d217;
-and.b32 _r249,_r877,_r36;setp.ne.b32 _p92,_r249,0;selp.b32 _r250,-1,0,_p92;xor.b32 _r251,_r248,_r250;and.b32 _r252,_r877,31;shr.u32 _r253,_r251,_r252;not.b32 _r39,_r253;setp.eq.b32 _p93,_r39,0;
-mov.b32 _r876,32;@_p93 bra _L54;add.s32 _r254,_r39,-1;not.b32 _r255,_r39;and.b32 _r256,_r255,_r254;popc.b32 _r876,_r256;_L54: add.s32 _r877,_r876,_r877;_L53: sub.s32 _r257,_r877,_r35;
-add.s32 _r258,_r257,-64;setp.lt.s32 _p94,_r258,0;@_p94 bra _L55;cvt.u32.u64 _r29,_d219;and.b32 _r259,_r877,_r36;setp.ne.b32 _p95,_r259,0;selp.b32 _r260,-1,0,_p95;xor.b32 _r261,_r29,_r260;
-and.b32 _r262,_r877,31;shr.u32 _r263,_r261,_r262;not.b32 _r40,_r263;setp.eq.b32 _p96,_r40,0;mov.b32 _r878,32;@_p96 bra _L56;add.s32 _r264,_r40,-1;not.b32 _r265,_r40;and.b32 _r266,_r265,_r264;
-popc.b32 _r878,_r266;_L56: add.s32 _r877,_r878,_r877;_L55: sub.s32 _r267,_r877,_r35;add.s32 _r268,_r267,-96;setp.lt.s32 _p97,_r268,0;@_p97 bra _L57;cvt.u32.u64 _r30,_d221;and.b32 _r269,_r877,_r36;
-setp.ne.b32 _p98,_r269,0;selp.b32 _r270,-1,0,_p98;xor.b32 _r271,_r30,_r270;and.b32 _r272,_r877,31;shr.u32 _r273,_r271,_r272;not.b32 _r41,_r273;setp.eq.b32 _p99,_r41,0;mov.b32 _r879,32;@_p99 bra _L58;
-add.s32 _r274,_r41,-1;not.b32 _r275,_r41;and.b32 _r276,_r275,_r274;popc.b32 _r879,_r276;_L58: add.s32 _r877,_r879,_r877;_L57: sub.s32 _r277,_r877,_r35;add.s32 _r278,_r277,-128;
-setp.lt.s32 _p100,_r278,0;@_p100 bra _L59;cvt.u32.u64 _r31,_d223;and.b32 _r279,_r877,_r36;setp.ne.b32 _p101,_r279,0;selp.b32 _r280,-1,0,_p101;xor.b32 _r281,_r31,_r280;and.b32 _r282,_r877,31;
-shr.u32 _r283,_r281,_r282;not.b32 _r42,_r283;setp.eq.b32 _p102,_r42,0;mov.b32 _r880,32;@_p102 bra _L60;add.s32 _r284,_r42,-1;not.b32 _r285,_r42;and.b32 _r286,_r285,_r284;popc.b32 _r880,_r286;_L60:
-add.s32 _r877,_r880,_r877;_L59: sub.s32 _r287,_r877,_r35;add.s32 _r288,_r287,-160;setp.lt.s32 _p103,_r288,0;@_p103 bra _L61;cvt.u32.u64 _r32,_d225;and.b32 _r289,_r877,_r36;setp.ne.b32 _p104,_r289,0;
-selp.b32 _r290,-1,0,_p104;xor.b32 _r291,_r32,_r290;and.b32 _r292,_r877,31;shr.u32 _r293,_r291,_r292;not.b32 _r43,_r293;setp.eq.b32 _p105,_r43,0;mov.b32 _r881,32;@_p105 bra _L62;add.s32 _r294,_r43,-1;
-not.b32 _r295,_r43;and.b32 _r296,_r295,_r294;popc.b32 _r881,_r296;_L62: add.s32 _r877,_r881,_r877;_L61: sub.s32 _r297,_r877,_r35;add.s32 _r298,_r297,-192;setp.lt.s32 _p106,_r298,0;@_p106 bra _L63;
-cvt.u32.u64 _r33,_d227;and.b32 _r299,_r877,_r36;setp.ne.b32 _p107,_r299,0;selp.b32 _r300,-1,0,_p107;xor.b32 _r301,_r33,_r300;and.b32 _r302,_r877,31;shr.u32 _r303,_r301,_r302;not.b32 _r44,_r303;
-setp.eq.b32 _p108,_r44,0;mov.b32 _r882,32;@_p108 bra _L64;add.s32 _r304,_r44,-1;not.b32 _r305,_r44;and.b32 _r306,_r305,_r304;popc.b32 _r882,_r306;_L64: add.s32 _r877,_r882,_r877;_L63:
-sub.s32 _r307,_r877,_r35;add.s32 _r308,_r307,-224;setp.lt.s32 _p109,_r308,0;@_p109 bra _L65;cvt.u32.u64 _r34,_d229;and.b32 _r309,_r877,_r36;setp.ne.b32 _p110,_r309,0;selp.b32 _r310,-1,0,_p110;
-xor.b32 _r311,_r34,_r310;and.b32 _r312,_r877,31;shr.u32 _r313,_r311,_r312;not.b32 _r45,_r313;setp.eq.b32 _p111,_r45,0;mov.b32 _r883,32;@_p111 bra _L66;add.s32 _r314,_r45,-1;not.b32 _r315,_r45;
-and.b32 _r316,_r315,_r314;popc.b32 _r883,_r316;_L66: add.s32 _r877,_r883,_r877;_L65: add.s32 _r317,_r35,256;setp.ne.b32 _p112,_r877,_r317;sub.s32 _r875,_r877,_r26;setp.lt.s32 _p113,_r875,0;
-and.pred _p114,_p112,_p113;@_p114 bra _L67;bra.uni _L51;_L67: and.b32 _r318,_r877,31;or.b32 _r319,_r318,32;mov.b64 _d242,1;shl.b64 _d241,_d242,_r319;and.b32 _r320,_r877,_r28;shr.u32 _r321,_r320,5;
-mul.wide.u32 _d243,_r321,8;add.s64 _d240,_d16,_d243;atom.relaxed.gpu.global.or.b64 _d239,[_d240],_d241;and.b32 _r322,_r877,_r36;setp.ne.b32 _p115,_r322,0;cvt.u32.u64 _r323,_d239;
-selp.b32 _r324,-1,0,_p115;xor.b32 _r325,_r323,_r324;shr.u32 _r326,_r325,_r318;not.b32 _r38,_r326;setp.eq.b32 _p116,_r38,0;mov.b32 _r874,32;@_p116 bra _L50;add.s32 _r327,_r38,-1;not.b32 _r328,_r38;
-and.b32 _r329,_r328,_r327;popc.b32 _r874,_r329;bra.uni _L50;_L44: mov.b32 _r872,0;bra.uni _L68;_L69: ld.relaxed.gpu.global.u64 _d205,[_d191];and.b64 _d206,_d205,1;setp.ne.b64 _p82,_d206,0;
-not.pred _p83,_p82;@_p83 bra _L43;_L68: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d683;ld.b64 _d200,[_d191+192];ld.b64 _d201,[_d200];shr.u64 _d202,_d201,3;
-setp.le.u64 _p79,_d20,_d202;@_p79 bra _L70;add.s32 _r872,_r872,1;setp.eq.b32 _p80,_r872,8;mov.b64 _d683,_d19;@_p80 bra _L71;_L70: setp.gt.u64 _p81,_d20,32000;@_p81 bra _L72;bra.uni _L69;_L72:
-shr.u64 _d203,_d20,7;min.u64 _d204,_d203,4000;cvt.u32.u64 _r211,_d204;nanosleep.u32 _r211;bra.uni _L69;_L48: fence.acq_rel.sys;_L49: and.b32 _r331,_r877,65535;prmt.b32 _r330,_r331,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r330;setp.eq.b64 _p121,_d18,0;@_p121 bra _L40;@_p120 bra _L38;fence.acq_rel.sys;bra.uni _L39;_L71: add.s64 _d207,_d191,384;ld.relaxed.gpu.global.u64 _d684,[_d207];
-_L73: .pragma "nounroll";setp.gt.u64 _p84,_d684,4294967295;@_p84 bra _L74;or.b64 _d208,_d684,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d207],_d684,_d208;setp.ne.b64 _p85,_d21,_d684;
-mov.b64 _d684,_d21;@_p85 bra _L73;_L74: mov.b64 _d210,4;atom.relaxed.gpu.global.or.b64 _d209,[_d191],_d210;bra.uni _L41;_L75: setp.eq.b32 _p373,_r887,1;selp.b32 _r930,8,26,_p373;_L76:
-setp.eq.b32 _p374,_r930,8;and.pred _p375,_p473,_p374;setp.eq.b32 _p376,_r930,26;or.pred _p377,_p376,_p375;mov.pred _p490,0;@_p377 bra _L24;bra.uni _L22;_L24: .pragma "nounroll";
-and.pred _p123,_p489,_p490;@_p123 bra _L77;bra.uni _L78;_L77: ld.v2.b64 {_d255,_d22},[_d13];ld.relaxed.gpu.global.v2.u64 {_d253,_d254},[_d255];add.s64 _d258,_d255,16;
-ld.relaxed.gpu.global.v2.u64 {_d256,_d257},[_d258];shr.u64 _d259,_d257,40;cvt.u32.u64 _r337,_d259;cvt.u32.u64 _r338,_d22;setp.ne.b32 _p125,_r337,_r338;mov.b32 _r930,2;@_p125 bra _L22;
-{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d257; }shr.u64 _d260,_d22,48;cvt.u32.u64 _r339,_d260;and.b32 _r48,_r339,255;and.b32 _r49,_r47,32;setp.ne.b32 _p126,_r49,0;mov.b32 _r885,-1;@_p126 bra _L79;
-ld.b32 _r50,[_d256+240];mov.b32 _r885,0;mov.b32 _r884,_r885;bra.uni _L80;_L81: selp.b32 _r364,1,0,_p147;and.b32 _r365,_r54,31;shl.b32 _r366,_r364,_r365;or.b32 _r885,_r366,_r57;add.s32 _r884,_r884,4;
-setp.le.u32 _p148,_r884,_r48;@_p148 bra _L80;bra.uni _L79;_L80: .pragma "nounroll";setp.ne.b32 _p127,_r50,0;min.u32 _r51,_r48,_r884;mul.wide.u32 _d277,_r51,640;add.s64 _d262,_d256,_d277;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s64 _d264,_d262,384;ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r340,_r884,1;min.u32 _r52,_r48,_r340;mul.wide.u32 _d278,_r52,640;
-add.s64 _d266,_d256,_d278;ld.relaxed.gpu.global.u64 _d265,[_d266];add.s64 _d268,_d266,384;ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r341,_r884,2;min.u32 _r53,_r48,_r341;
-mul.wide.u32 _d279,_r53,640;add.s64 _d270,_d256,_d279;ld.relaxed.gpu.global.u64 _d269,[_d270];add.s64 _d272,_d270,384;ld.relaxed.gpu.global.u64 _d271,[_d272];add.s32 _r342,_r884,3;
-min.u32 _r54,_r48,_r342;mul.wide.u32 _d280,_r54,640;add.s64 _d274,_d256,_d280;ld.relaxed.gpu.global.u64 _d273,[_d274];add.s64 _d276,_d274,384;ld.relaxed.gpu.global.u64 _d275,[_d276];
-shr.u64 _d281,_d261,32;{ .reg .b32 tmp; mov.b64 {tmp,_r343},_d261; }setp.lt.u64 _p128,_d263,4294967296;cvt.u32.u64 _r344,_d263;sub.s32 _r345,_r344,_r343;setp.gt.s32 _p129,_r345,-1;
-and.pred _p491,_p128,_p129;or.b64 _d284,_d281,4294967296;add.s64 _d283,_d262,512;and.pred _p130,_p127,_p491;@_p130 bra _L82;bra.uni _L83;_L82: ld.relaxed.gpu.global.u64 _d282,[_d283];
-setp.eq.b64 _p491,_d282,_d284;_L83: @_p491 bra _L84;bra.uni _L85;_L84: st.relaxed.gpu.global.u64 [_d283],_d284;_L85: setp.eq.b32 _p131,_r50,0;shr.u64 _d285,_d265,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r349},_d265; }setp.gt.u64 _p133,_d267,4294967295;cvt.u32.u64 _r350,_d267;sub.s32 _r351,_r350,_r349;setp.lt.s32 _p134,_r351,0;or.pred _p135,_p133,_p134;
-or.pred _p136,_p131,_p135;not.pred _p492,_p135;or.b64 _d288,_d285,4294967296;add.s64 _d287,_d266,512;@_p136 bra _L86;ld.relaxed.gpu.global.u64 _d286,[_d287];setp.eq.b64 _p492,_d286,_d288;_L86:
-not.pred _p137,_p492;@_p137 bra _L87;st.relaxed.gpu.global.u64 [_d287],_d288;_L87: shr.u64 _d289,_d269,32;{ .reg .b32 tmp; mov.b64 {tmp,_r355},_d269; }setp.gt.u64 _p138,_d271,4294967295;
-cvt.u32.u64 _r356,_d271;sub.s32 _r357,_r356,_r355;setp.lt.s32 _p139,_r357,0;or.pred _p140,_p138,_p139;or.pred _p141,_p131,_p140;not.pred _p493,_p140;or.b64 _d292,_d289,4294967296;
-add.s64 _d291,_d270,512;@_p141 bra _L88;ld.relaxed.gpu.global.u64 _d290,[_d291];setp.eq.b64 _p493,_d290,_d292;_L88: not.pred _p142,_p493;@_p142 bra _L89;st.relaxed.gpu.global.u64 [_d291],_d292;_L89:
-shr.u64 _d293,_d273,32;{ .reg .b32 tmp; mov.b64 {tmp,_r361},_d273; }setp.gt.u64 _p143,_d275,4294967295;cvt.u32.u64 _r362,_d275;sub.s32 _r363,_r362,_r361;setp.lt.s32 _p144,_r363,0;
-or.pred _p145,_p143,_p144;or.pred _p146,_p131,_p145;not.pred _p494,_p145;or.b64 _d296,_d293,4294967296;add.s64 _d295,_d274,512;@_p146 bra _L90;ld.relaxed.gpu.global.u64 _d294,[_d295];
-setp.eq.b64 _p494,_d294,_d296;_L90: not.pred _p132,_p491;selp.b32 _r346,1,0,_p132;and.b32 _r347,_r51,31;shl.b32 _r348,_r346,_r347;or.b32 _r55,_r348,_r885;selp.b32 _r352,1,0,_p137;
-and.b32 _r353,_r52,31;shl.b32 _r354,_r352,_r353;or.b32 _r56,_r354,_r55;selp.b32 _r358,1,0,_p142;and.b32 _r359,_r53,31;shl.b32 _r360,_r358,_r359;or.b32 _r57,_r360,_r56;not.pred _p147,_p494;
-@_p147 bra _L81;st.relaxed.gpu.global.u64 [_d295],_d296;bra.uni _L81;_L79: mov.b32 _r887,0;mov.b32 _r886,_r887;_L91: .pragma "nounroll";mov.pred _p495,0;bra.uni _L92;_L93: mov.pred _p3,_p495;
-mov.pred _p495,-1;@_p3 bra _L92;bra.uni _L94;_L92: .pragma "nounroll";and.b32 _r367,_r886,31;shr.u32 _r368,_r885,_r367;and.b32 _r369,_r368,1;setp.ne.b32 _p149,_r369,0;not.pred _p150,_p149;
-@_p150 bra _L93;mul.wide.u32 _d297,_r886,640;add.s64 _d685,_d256,_d297;@_p495 bra _L95;bra.uni _L96;_L95: add.s64 _d299,_d685,264;ld.relaxed.gpu.global.u64 _d298,[_d299];and.b64 _d685,_d298,-2;_L96:
-mov.pred _p496,0;mov.b32 _r930,0;_L97: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d300,[_d685];{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d300; }setp.ne.b32 _p151,_r930,0;add.s64 _d682,_d685,384;
-add.s64 _d521,_d685,520;add.s64 _d395,_d685,528;@_p151 bra _L98;ld.acquire.gpu.global.u64 _d301,[_d682];setp.lt.u64 _p152,_d301,4294967296;cvt.u32.u64 _r370,_d301;sub.s32 _r371,_r370,_r58;
-setp.gt.s32 _p153,_r371,-1;mov.b32 _r930,0;and.pred _p154,_p152,_p153;@_p154 bra _L98;mov.u64 _d302,%%globaltimer;ld.relaxed.gpu.global.u64 _d303,[_d685];cvt.u32.u64 _r372,_d303;shr.u32 _r373,_r372,3;
-setp.ne.b32 _p155,_r373,0;{ .reg .b32 tmp; mov.b64 {tmp,_r374},_d303; }sub.s32 _r375,_r374,_r373;and.b32 _r376,_r375,31;setp.eq.b32 _p156,_r376,0;selp.b32 _r377,-31,0,_p156;
-selp.b32 _r378,_r377,0,_p155;add.s32 _r379,_r373,_r58;sub.s32 _r380,_r374,_r379;add.s32 _r381,_r380,_r378;setp.gt.s32 _p157,_r381,-1;mov.b32 _r900,26;@_p157 bra _L99;ld.b64 _d25,[_d685+136];
-ld.v2.b64 {_d26,_d27},[_d685+144];ld.v4.b32 {_r59,_r60,_r61,_r382},[_d685+160];mov.b64 _d306,2;atom.release.gpu.global.or.b64 _d305,[_d685],_d306;and.b64 _d307,_d305,2;setp.ne.b64 _p158,_d307,0;
-@_p158 bra _L99;and.b64 _d308,_d305,1;setp.ne.b64 _p159,_d308,0;not.pred _p160,_p159;@_p160 bra _L100;mov.u64 _d686,%%globaltimer;ld.relaxed.gpu.global.u64 _d309,[_d685];and.b64 _d310,_d309,1;
-setp.ne.b64 _p161,_d310,0;not.pred _p162,_p161;@_p162 bra _L100;bra.uni _L101;_L100: mov.b64 _d322,3;atom.acquire.gpu.global.xor.b64 _d321,[_d685],_d322;{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d321; }
-cvt.u32.u64 _r385,_d321;shr.u32 _r386,_r385,3;sub.s32 _r63,_r62,_r386;shr.u64 _d323,_d321,2;and.b64 _d324,_d323,1;setp.ne.b64 _p173,_d324,0;setp.eq.b32 _p174,_r386,0;or.pred _p175,_p173,_p174;
-mov.b32 _r893,_r63;@_p175 bra _L102;bra.uni _L103;_L102: setp.eq.b32 _p206,_r893,_r63;@_p206 bra _L104;and.b32 _r83,_r61,1;setp.eq.b32 _p207,_r83,0;@_p207 bra _L105;bra.uni _L106;_L105:
-fence.acq_rel.gpu;bra.uni _L107;_L108: setp.eq.b32 _p204,_r890,0;@_p204 bra _L102;add.s32 _r893,_r890,_r893;sub.s32 _r891,_r893,_r62;_L109: setp.lt.s32 _p205,_r891,0;@_p205 bra _L103;bra.uni _L102;
-_L103: .pragma "nounroll";add.s32 _r65,_r59,-1;and.b32 _r387,_r893,_r65;shr.u32 _r388,_r387,5;mul.wide.u32 _d341,_r388,8;add.s64 _d326,_d25,_d341;ld.relaxed.gpu.global.u64 _d325,[_d326];
-add.s32 _r389,_r893,32;and.b32 _r390,_r389,_r65;shr.u32 _r391,_r390,5;mul.wide.u32 _d342,_r391,8;add.s64 _d328,_d25,_d342;ld.relaxed.gpu.global.u64 _d327,[_d328];add.s32 _r392,_r893,64;
-and.b32 _r393,_r392,_r65;shr.u32 _r394,_r393,5;mul.wide.u32 _d343,_r394,8;add.s64 _d330,_d25,_d343;ld.relaxed.gpu.global.u64 _d329,[_d330];add.s32 _r395,_r893,96;and.b32 _r396,_r395,_r65;
-shr.u32 _r397,_r396,5;mul.wide.u32 _d344,_r397,8;add.s64 _d332,_d25,_d344;ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r398,_r893,128;and.b32 _r399,_r398,_r65;shr.u32 _r400,_r399,5;
-mul.wide.u32 _d345,_r400,8;add.s64 _d334,_d25,_d345;ld.relaxed.gpu.global.u64 _d333,[_d334];add.s32 _r401,_r893,160;and.b32 _r402,_r401,_r65;shr.u32 _r403,_r402,5;mul.wide.u32 _d346,_r403,8;
-add.s64 _d336,_d25,_d346;ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r404,_r893,192;and.b32 _r405,_r404,_r65;shr.u32 _r406,_r405,5;mul.wide.u32 _d347,_r406,8;add.s64 _d338,_d25,_d347;
-ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r407,_r893,224;and.b32 _r408,_r407,_r65;shr.u32 _r409,_r408,5;mul.wide.u32 _d348,_r409,8;add.s64 _d340,_d25,_d348;
-ld.relaxed.gpu.global.u64 _d339,[_d340];cvt.u32.u64 _r410,_d325;max.u32 _r73,_r59,32;and.b32 _r411,_r893,_r73;setp.ne.b32 _p176,_r411,0;selp.b32 _r412,-1,0,_p176;xor.b32 _r413,_r410,_r412;
-and.b32 _r414,_r893,31;shr.u32 _r415,_r413,_r414;not.b32 _r74,_r415;setp.eq.b32 _p177,_r74,0;mov.b32 _r889,32;@_p177 bra _L110;add.s32 _r416,_r74,-1;not.b32 _r417,_r74;and.b32 _r418,_r417,_r416;
-popc.b32 _r889,_r418;_L110: and.b32 _r72,_r893,-32;add.s32 _r893,_r889,_r893;sub.s32 _r419,_r893,_r72;add.s32 _r420,_r419,-32;setp.lt.s32 _p178,_r420,0;@_p178 bra _L111;cvt.u32.u64 _r421,_d327;
-and.b32 _r422,_r893,_r73;setp.ne.b32 _p179,_r422,0;selp.b32 _r423,-1,0,_p179;xor.b32 _r424,_r421,_r423;and.b32 _r425,_r893,31;shr.u32 _r426,_r424,_r425;not.b32 _r76,_r426;setp.eq.b32 _p180,_r76,0;
-mov.b32 _r892,32;@_p180 bra _L112;add.s32 _r427,_r76,-1;not.b32 _r428,_r76;and.b32 _r429,_r428,_r427;popc.b32 _r892,_r429;_L112: add.s32 _r893,_r892,_r893;_L111: sub.s32 _r430,_r893,_r72;
-add.s32 _r431,_r430,-64;setp.lt.s32 _p181,_r431,0;@_p181 bra _L113;cvt.u32.u64 _r66,_d329;and.b32 _r432,_r893,_r73;setp.ne.b32 _p182,_r432,0;selp.b32 _r433,-1,0,_p182;xor.b32 _r434,_r66,_r433;
-and.b32 _r435,_r893,31;shr.u32 _r436,_r434,_r435;not.b32 _r77,_r436;setp.eq.b32 _p183,_r77,0;mov.b32 _r894,32;@_p183 bra _L114;add.s32 _r437,_r77,-1;not.b32 _r438,_r77;and.b32 _r439,_r438,_r437;
-popc.b32 _r894,_r439;_L114: add.s32 _r893,_r894,_r893;_L113: sub.s32 _r440,_r893,_r72;add.s32 _r441,_r440,-96;setp.lt.s32 _p184,_r441,0;@_p184 bra _L115;cvt.u32.u64 _r67,_d331;
-and.b32 _r442,_r893,_r73;setp.ne.b32 _p185,_r442,0;selp.b32 _r443,-1,0,_p185;xor.b32 _r444,_r67,_r443;and.b32 _r445,_r893,31;shr.u32 _r446,_r444,_r445;not.b32 _r78,_r446;setp.eq.b32 _p186,_r78,0;
-mov.b32 _r895,32;@_p186 bra _L116;add.s32 _r447,_r78,-1;not.b32 _r448,_r78;and.b32 _r449,_r448,_r447;popc.b32 _r895,_r449;_L116: add.s32 _r893,_r895,_r893;_L115: sub.s32 _r450,_r893,_r72;
-add.s32 _r451,_r450,-128;setp.lt.s32 _p187,_r451,0;@_p187 bra _L117;cvt.u32.u64 _r68,_d333;and.b32 _r452,_r893,_r73;setp.ne.b32 _p188,_r452,0;selp.b32 _r453,-1,0,_p188;xor.b32 _r454,_r68,_r453;
-and.b32 _r455,_r893,31;shr.u32 _r456,_r454,_r455;not.b32 _r79,_r456;setp.eq.b32 _p189,_r79,0;mov.b32 _r896,32;@_p189 bra _L118;add.s32 _r457,_r79,-1;not.b32 _r458,_r79;and.b32 _r459,_r458,_r457;
-popc.b32 _r896,_r459;_L118: add.s32 _r893,_r896,_r893;_L117: sub.s32 _r460,_r893,_r72;add.s32 _r461,_r460,-160;setp.lt.s32 _p190,_r461,0;@_p190 bra _L119;cvt.u32.u64 _r69,_d335;
-and.b32 _r462,_r893,_r73;setp.ne.b32 _p191,_r462,0;selp.b32 _r463,-1,0,_p191;xor.b32 _r464,_r69,_r463;and.b32 _r465,_r893,31;shr.u32 _r466,_r464,_r465;not.b32 _r80,_r466;setp.eq.b32 _p192,_r80,0;
-mov.b32 _r897,32;@_p192 bra _L120;add.s32 _r467,_r80,-1;not.b32 _r468,_r80;and.b32 _r469,_r468,_r467;popc.b32 _r897,_r469;_L120: add.s32 _r893,_r897,_r893;_L119: sub.s32 _r470,_r893,_r72;
-add.s32 _r471,_r470,-192;setp.lt.s32 _p193,_r471,0;@_p193 bra _L121;cvt.u32.u64 _r70,_d337;and.b32 _r472,_r893,_r73;setp.ne.b32 _p194,_r472,0;selp.b32 _r473,-1,0,_p194;xor.b32 _r474,_r70,_r473;
-and.b32 _r475,_r893,31;shr.u32 _r476,_r474,_r475;not.b32 _r81,_r476;setp.eq.b32 _p195,_r81,0;mov.b32 _r898,32;@_p195 bra _L122;add.s32 _r477,_r81,-1;not.b32 _r478,_r81;and.b32 _r479,_r478,_r477;
-popc.b32 _r898,_r479;_L122: add.s32 _r893,_r898,_r893;_L121: sub.s32 _r480,_r893,_r72;add.s32 _r481,_r480,-224;setp.lt.s32 _p196,_r481,0;@_p196 bra _L123;cvt.u32.u64 _r71,_d339;
-and.b32 _r482,_r893,_r73;setp.ne.b32 _p197,_r482,0;selp.b32 _r483,-1,0,_p197;xor.b32 _r484,_r71,_r483;and.b32 _r485,_r893,31;shr.u32 _r486,_r484,_r485;not.b32 _r82,_r486;setp.eq.b32 _p198,_r82,0;
-mov.b32 _r899,32;@_p198 bra _L124;add.s32 _r487,_r82,-1;not.b32 _r488,_r82;and.b32 _r489,_r488,_r487;popc.b32 _r899,_r489;_L124: add.s32 _r893,_r899,_r893;_L123: add.s32 _r490,_r72,256;
-setp.ne.b32 _p199,_r893,_r490;sub.s32 _r891,_r893,_r62;setp.lt.s32 _p200,_r891,0;and.pred _p201,_p199,_p200;@_p201 bra _L125;bra.uni _L109;_L125: and.b32 _r491,_r893,31;or.b32 _r492,_r491,32;
-mov.b64 _d352,1;shl.b64 _d351,_d352,_r492;and.b32 _r493,_r893,_r65;shr.u32 _r494,_r493,5;mul.wide.u32 _d353,_r494,8;add.s64 _d350,_d25,_d353;atom.relaxed.gpu.global.or.b64 _d349,[_d350],_d351;
-and.b32 _r495,_r893,_r73;setp.ne.b32 _p202,_r495,0;cvt.u32.u64 _r496,_d349;selp.b32 _r497,-1,0,_p202;xor.b32 _r498,_r496,_r497;shr.u32 _r499,_r498,_r491;not.b32 _r75,_r499;setp.eq.b32 _p203,_r75,0;
-mov.b32 _r890,32;@_p203 bra _L108;add.s32 _r500,_r75,-1;not.b32 _r501,_r75;and.b32 _r502,_r501,_r500;popc.b32 _r890,_r502;bra.uni _L108;_L101: mov.b32 _r888,0;bra.uni _L126;_L127:
-ld.relaxed.gpu.global.u64 _d316,[_d685];and.b64 _d317,_d316,1;setp.ne.b64 _p166,_d317,0;not.pred _p167,_p166;@_p167 bra _L100;_L126: .pragma "nounroll";mov.u64 _d28,%%globaltimer;
-sub.s64 _d29,_d28,_d686;ld.b64 _d311,[_d685+192];ld.b64 _d312,[_d311];shr.u64 _d313,_d312,3;setp.le.u64 _p163,_d29,_d313;@_p163 bra _L128;add.s32 _r888,_r888,1;setp.eq.b32 _p164,_r888,8;
-mov.b64 _d686,_d28;@_p164 bra _L129;_L128: setp.gt.u64 _p165,_d29,32000;@_p165 bra _L130;bra.uni _L127;_L130: shr.u64 _d314,_d29,7;min.u64 _d315,_d314,4000;cvt.u32.u64 _r383,_d315;nanosleep.u32 _r383;
-bra.uni _L127;_L106: fence.acq_rel.sys;_L107: and.b32 _r504,_r893,65535;prmt.b32 _r503,_r504,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r503;setp.eq.b64 _p208,_d27,0;@_p208 bra _L104;@_p207 bra _L131;
-bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L132: fence.acq_rel.sys;_L133: shr.u32 _r505,_r503,8;prmt.b32 _r506,_r60,0,0x123U;shr.u32 _r507,_r506,8;cvt.u64.u32 _d355,_r507;
-shl.b64 _d356,_d355,32;cvt.u64.u32 _d357,_r505;or.b64 _d354,_d356,_d357;st.mmio.relaxed.sys.global.u64 [_d27],_d354;_L104: sub.s32 _r509,_r893,_r63;mul.wide.u32 _d360,_r509,8;not.b64 _d361,_d360;
-mov.u32 _r508,%%lanemask_lt; shr.u32 _r508,_r508,31;cvt.u64.u32 _d362,_r508;or.b64 _d359,_d362,_d361;atom.release.gpu.global.add.u64 _d358,[_d685],_d359;_L99: max.u64 _d304,_d9,_d302;
-sub.s64 _d24,_d304,_d302;mov.u64 _d363,%%globaltimer;ld.b64 _d32,[_d685+192];mov.pred _p497,0;_L134: .pragma "nounroll";setp.ne.b32 _p209,_r900,26;mov.b32 _r903,_r900;@_p209 bra _L135;
-ld.acquire.gpu.global.u64 _d690,[_d682];setp.gt.u64 _p210,_d690,4294967295;cvt.u32.u64 _r510,_d690;sub.s32 _r901,_r510,_r58;setp.gt.s32 _p211,_r901,-1;or.pred _p212,_p210,_p211;@_p212 bra _L136;
-ld.b32 _r511,[_d685+168];and.b32 _r84,_r511,1;setp.eq.b32 _p213,_r84,0;@_p213 bra _L137;bra.uni _L138;_L137: ld.b64 _d33,[_d685+176];add.s64 _d364,_d33,60;ld.acquire.sys.global.u32 _r515,[_d364];
-prmt.b32 _r85,_r515,0,0x123U;and.b32 _r516,_r85,240;setp.ne.b32 _p216,_r516,208;@_p216 bra _L139;add.s64 _d369,_d33,52;ld.relaxed.sys.global.u32 _r518,[_d369];ld.b64 _d34,[_d685+248];
-setp.eq.b64 _p218,_d34,0;@_p218 bra _L140;ld.acquire.sys.global.u32 _r520,[_d34];setp.ne.b32 _p219,_r520,0;mov.b64 _d688,34359738368;@_p219 bra _L141;_L140: shr.u32 _r519,_r518,24;
-cvt.u16.u32 _s1,_r519;add.s16 _s7,_s1,-18;setp.lt.u16 _p220,_s7,2;@_p220 bra _L142;mov.b64 _d688,34359738368;setp.eq.b16 _p221,_s1,240;@_p221 bra _L141;setp.ne.b16 _p222,_s1,21;@_p222 bra _L143;
-bra.uni _L141;_L143: mov.b64 _d688,30064771072;bra.uni _L141;_L138: ld.relaxed.gpu.global.u32 _r512,[_d395];setp.eq.b32 _p214,_r512,0;@_p214 bra _L144;bra.uni _L145;_L144: mov.b32 _r514,1;
-atom.relaxed.gpu.global.or.b32 _r513,[_d395],_r514;setp.eq.b32 _p215,_r513,0;@_p215 bra _L137;bra.uni _L145;_L139: add.s32 _r517,_r85,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r517; }
-cvt.u16.u64 _s5,_d690;setp.eq.b16 _p217,_s4,_s5;@_p217 bra _L146;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d365,_s6;add.s64 _d366,_d690,_d365;and.b64 _d368,_d366,4294967295;
-atom.release.gpu.global.cas.b64 _d367,[_d682],_d690,_d368;bra.uni _L146;_L142: mov.b64 _d688,38654705664;_L141: ld.relaxed.gpu.global.u64 _d689,[_d682];_L147: .pragma "nounroll";
-setp.gt.u64 _p223,_d689,4294967295;@_p223 bra _L146;or.b64 _d370,_d689,_d688;atom.release.gpu.global.cas.b64 _d35,[_d682],_d689,_d370;setp.eq.b64 _p224,_d35,_d689;mov.b64 _d689,_d35;@_p224 bra _L146;
-bra.uni _L147;_L146: @_p213 bra _L145;mov.b32 _r521,0;st.relaxed.gpu.global.u32 [_d395],_r521;_L145: ld.acquire.gpu.global.u64 _d690,[_d682];cvt.u32.u64 _r522,_d690;sub.s32 _r901,_r522,_r58;_L136:
-setp.lt.u64 _p225,_d690,4294967296;setp.lt.s32 _p226,_r901,0;mov.b32 _r903,26;and.pred _p227,_p225,_p226;@_p227 bra _L135;{ .reg .b32 tmp; mov.b64 {tmp,_r523},_d690; }
-setp.gt.u64 _p228,_d690,111669149695;selp.b32 _r86,24,_r523,_p228;mov.b32 _r902,7;setp.eq.b32 _p229,_r86,10;@_p229 bra _L148;setp.eq.b32 _p230,_r86,6;@_p230 bra _L148;setp.ne.b32 _p231,_r86,0;
-@_p231 bra _L149;mov.b32 _r902,26;bra.uni _L148;_L149: mov.b32 _r902,_r86;_L148: setp.eq.b32 _p232,_r902,26;selp.b32 _r903,0,_r902,_p232;_L135: setp.ne.b32 _p233,_r903,26;or.pred _p234,_p497,_p233;
-selp.b32 _r904,_r903,6,_p233;@_p234 bra _L150;mov.u64 _d371,%%globaltimer;sub.s64 _d36,_d371,_d363;min.u64 _d372,_d24,3000;setp.gt.u64 _p235,_d372,_d36;@_p235 bra _L151;shr.u64 _d373,_d371,17;
-cvt.u32.u64 _r524,_d373;or.b32 _r528,_r524,1;add.s64 _d374,_d32,32;ld.relaxed.gpu.global.u32 _r527,[_d374];sub.s32 _r525,_r527,_r528;setp.lt.u32 _p236,_r525,3;@_p236 bra _L151;
-setp.ne.b32 _p237,_r527,0;@_p237 bra _L152;bra.uni _L153;_L152: atom.relaxed.gpu.global.cas.b32 _r526,[_d374],_r527,_r528;setp.eq.b32 _p238,_r526,_r527;@_p238 bra _L153;bra.uni _L151;_L153:
-ld.b64 _d37,[_d32+24];setp.eq.b64 _p239,_d37,0;mov.pred _p498,0;@_p239 bra _L154;ld.relaxed.sys.global.u32 _r529,[_d37];setp.ne.b32 _p498,_r529,0;_L154: setp.eq.b32 _p240,_r527,0;
-xor.pred _p241,_p240,_p498;not.pred _p242,_p241;@_p242 bra _L155;selp.b32 _r530,0,_r528,_p498;st.relaxed.gpu.global.u32 [_d374],_r530;_L155: mov.b32 _r904,10;@_p498 bra _L150;_L151:
-setp.ge.u64 _p497,_d36,_d24;setp.lt.u64 _p243,_d36,32001;@_p243 bra _L134;shr.u64 _d375,_d36,7;min.u64 _d376,_d375,4000;cvt.u32.u64 _r531,_d376;nanosleep.u32 _r531;bra.uni _L134;_L150:
-setp.gt.u32 _p244,_r904,25;selp.b32 _r930,24,_r904,_p244;mov.u64 _d377,%%globaltimer;sub.s64 _d379,_d377,_d363;setp.lt.u64 _p245,_d379,50000;@_p245 bra _L98;
-atom.relaxed.gpu.global.add.u64 _d378,[_d521],_d379;_L98: setp.ne.b32 _p246,_r930,0;or.pred _p247,_p496,_p246;@_p247 bra _L156;ld.b32 _r532,[_d685+240];setp.eq.b32 _p248,_r532,0;mov.pred _p496,0;
-mov.b32 _r930,0;@_p248 bra _L156;mov.u64 _d380,%%globaltimer;max.u64 _d383,_d9,_d380;sub.s64 _d38,_d383,_d380;ld.relaxed.gpu.global.u64 _d381,[_d685];{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d381; }
-mov.u64 _d382,%%globaltimer;ld.b64 _d39,[_d685+192];mov.pred _p499,0;mov.pred _p500,_p499;_L157: .pragma "nounroll";add.s64 _d384,_d685,536;ld.relaxed.gpu.global.u32 _r533,[_d384];
-ld.b32 _d40,[_d685+240];ld.relaxed.gpu.global.u64 _d385,[_d685];ld.acquire.gpu.global.u64 _d386,[_d682];shr.u64 _d387,_d386,32;setp.ne.b64 _p249,_d387,0;@_p249 bra _L158;sub.s32 _r534,_r533,_r87;
-{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d385; }sub.s32 _r535,_r89,_r87;setp.gt.u32 _p250,_r534,_r535;@_p250 bra _L159;bra.uni _L158;_L159: cvt.u32.u64 _r536,_d40;add.s32 _r91,_r536,_r89;
-cvt.u32.u64 _r537,_d386;add.s64 _d42,_d685,160;ld.b32 _r538,[_d685+160];sub.s32 _r539,_r537,_r91;add.s32 _r92,_r539,_r538;setp.gt.s32 _p256,_r92,-1;@_p256 bra _L160;bra.uni _L161;_L160:
-mul.lo.s64 _d46,_d40,4294967304;add.s64 _d398,_d46,_d385;atom.relaxed.gpu.global.cas.b64 _d397,[_d685],_d385,_d398;setp.ne.b64 _p270,_d397,_d385;mov.b32 _r925,26;@_p270 bra _L162;
-st.relaxed.gpu.global.u32 [_d384],_r91;ld.v2.b64 {_d47,_d48},[_d685+128];ld.v2.b64 {_d49,_d50},[_d685+144];ld.v4.b32 {_r95,_r96,_r97,_r551},[_d42];setp.eq.b32 _p271,_r536,0;@_p271 bra _L163;
-add.s32 _r908,_r95,-1;setp.eq.b32 _p272,_r536,1;shl.b32 _r861,_r96,8;@_p272 bra _L164;bra.uni _L165;_L164: or.b32 _r552,_r861,3;prmt.b32 _r907,_r552,0,0x123U;mov.b32 _r909,0;bra.uni _L166;_L158:
-{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d386; }setp.gt.u64 _p251,_d386,111669149695;selp.b32 _r90,24,_r88,_p251;setp.eq.b32 _p252,_r90,0;@_p252 bra _L167;mov.b32 _r924,7;setp.eq.b32 _p253,_r90,6;
-@_p253 bra _L168;setp.eq.b32 _p254,_r90,10;@_p254 bra _L168;mov.b32 _r924,_r90;bra.uni _L168;_L167: mov.b32 _r924,26;_L168: setp.eq.b32 _p255,_r924,26;selp.b32 _r925,0,_r924,_p255;_L162:
-setp.eq.b32 _p343,_r925,26;setp.ne.b32 _p344,_r925,26;or.pred _p345,_p344,_p499;or.pred _p499,_p343,_p499;add.s64 _d62,_d685,540;@_p345 bra _L169;mov.b32 _r760,1;
-atom.relaxed.gpu.global.add.u32 _r759,[_d62],_r760;mov.pred _p499,-1;_L169: or.pred _p346,_p500,_p344;selp.b32 _r926,_r925,6,_p344;@_p346 bra _L170;mov.u64 _d513,%%globaltimer;
-sub.s64 _d63,_d513,_d382;min.u64 _d514,_d38,3000;setp.gt.u64 _p347,_d514,_d63;@_p347 bra _L171;shr.u64 _d515,_d513,17;cvt.u32.u64 _r761,_d515;or.b32 _r765,_r761,1;add.s64 _d516,_d39,32;
-ld.relaxed.gpu.global.u32 _r764,[_d516];sub.s32 _r762,_r764,_r765;setp.lt.u32 _p348,_r762,3;@_p348 bra _L171;setp.ne.b32 _p349,_r764,0;@_p349 bra _L172;bra.uni _L173;_L172:
-atom.relaxed.gpu.global.cas.b32 _r763,[_d516],_r764,_r765;setp.eq.b32 _p350,_r763,_r764;@_p350 bra _L173;bra.uni _L171;_L173: ld.b64 _d64,[_d39+24];setp.eq.b64 _p351,_d64,0;mov.pred _p501,0;
-@_p351 bra _L174;ld.relaxed.sys.global.u32 _r766,[_d64];setp.ne.b32 _p501,_r766,0;_L174: setp.eq.b32 _p352,_r764,0;xor.pred _p353,_p352,_p501;not.pred _p354,_p353;@_p354 bra _L175;
-selp.b32 _r767,0,_r765,_p501;st.relaxed.gpu.global.u32 [_d516],_r767;_L175: mov.b32 _r926,10;@_p501 bra _L170;_L171: setp.ge.u64 _p500,_d63,_d38;setp.lt.u64 _p355,_d63,32001;@_p355 bra _L157;
-shr.u64 _d517,_d63,7;min.u64 _d518,_d517,4000;cvt.u32.u64 _r768,_d518;nanosleep.u32 _r768;bra.uni _L157;_L161: ld.b32 _r540,[_d685+168];and.b32 _r93,_r540,1;setp.eq.b32 _p257,_r93,0;@_p257 bra _L176;
-bra.uni _L177;_L176: ld.b64 _d43,[_d685+176];add.s64 _d388,_d43,60;ld.acquire.sys.global.u32 _r544,[_d388];prmt.b32 _r94,_r544,0,0x123U;and.b32 _r545,_r94,240;setp.ne.b32 _p260,_r545,208;
-@_p260 bra _L178;add.s64 _d393,_d43,52;ld.relaxed.sys.global.u32 _r547,[_d393];ld.b64 _d44,[_d685+248];setp.eq.b64 _p262,_d44,0;@_p262 bra _L179;ld.acquire.sys.global.u32 _r549,[_d44];
-setp.ne.b32 _p263,_r549,0;mov.b64 _d691,34359738368;@_p263 bra _L180;_L179: shr.u32 _r548,_r547,24;cvt.u16.u32 _s2,_r548;add.s16 _s11,_s2,-18;setp.lt.u16 _p264,_s11,2;@_p264 bra _L181;
-mov.b64 _d691,34359738368;setp.eq.b16 _p265,_s2,240;@_p265 bra _L180;setp.ne.b16 _p266,_s2,21;@_p266 bra _L182;bra.uni _L180;_L182: mov.b64 _d691,30064771072;bra.uni _L180;_L177:
-ld.relaxed.gpu.global.u32 _r541,[_d395];setp.eq.b32 _p258,_r541,0;@_p258 bra _L183;bra.uni _L184;_L183: mov.b32 _r543,1;atom.relaxed.gpu.global.or.b32 _r542,[_d395],_r543;setp.eq.b32 _p259,_r542,0;
-@_p259 bra _L176;bra.uni _L184;_L178: add.s32 _r546,_r94,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r546; }cvt.u16.u64 _s9,_d386;setp.eq.b16 _p261,_s8,_s9;@_p261 bra _L185;sub.s16 _s10,_s8,_s9;
-cvt.u64.u16 _d389,_s10;add.s64 _d390,_d386,_d389;and.b64 _d392,_d390,4294967295;atom.release.gpu.global.cas.b64 _d391,[_d682],_d386,_d392;bra.uni _L185;_L165: add.s32 _r909,_r536,-1;
-shl.b32 _r905,_r89,8;mov.b32 _r553,0;mov.b64 _d693,0;mov.b32 _r906,_r553;_L186: .pragma "nounroll";add.s32 _r563,_r89,_r906;add.s32 _r906,_r906,1;and.b32 _r564,_r563,_r908;mul.wide.u32 _d402,_r564,64;
-add.s64 _d399,_d47,_d402;ld.b64 _d403,[_d685+232];add.s64 _d404,_d403,_d693;ld.b64 _d405,[_d404];ld.b64 _d406,[_d404+8];ld.v2.b32 {_r565,_r566},[_d404+16];ld.b32 _r567,[_d404+24];
-setp.eq.b32 _p273,_r567,0;cvt.u32.u64 _r568,_d406;{ .reg .b32 tmp; mov.b64 {tmp,_r569},_d406; }prmt.b32 _r560,_r566,0,0x123U;prmt.b32 _r561,_r569,0,0x123U;prmt.b32 _r562,_r568,0,0x123U;
-and.b32 _r570,_r905,16776960;selp.b32 _r571,16,8,_p273;or.b32 _r572,_r571,_r570;cvt.u32.u64 _r573,_d405;{ .reg .b32 tmp; mov.b64 {tmp,_r574},_d405; }or.b32 _r575,_r861,3;prmt.b32 _r554,_r572,0,0x123U;
-prmt.b32 _r907,_r575,0,0x123U;selp.b32 _r555,0,-2147483648,_p273;st.global.v4.u32 [_d399],{_r554,_r907,_r555,_r553};add.s64 _d400,_d399,16;prmt.b32 _r556,_r574,0,0x123U;prmt.b32 _r557,_r573,0,0x123U;
-prmt.b32 _r558,_r565,0,0x123U;st.global.v4.u32 [_d400],{_r556,_r557,_r558,_r553};add.s64 _d401,_d399,32;mov.b32 _r559,134217728;st.global.v4.u32 [_d401],{_r559,_r560,_r561,_r562};
-add.s32 _r905,_r905,256;add.s64 _d693,_d693,32;setp.ne.b32 _p274,_r909,_r906;@_p274 bra _L186;_L166: add.s32 _r586,_r909,_r89;add.s32 _r587,_r909,1;setp.eq.b32 _p275,_r587,_r536;
-selp.b32 _r588,134217728,0,_p275;and.b32 _r589,_r586,_r908;mul.wide.u32 _d410,_r589,64;add.s64 _d407,_d47,_d410;ld.b64 _d411,[_d685+232];mul.wide.u32 _d412,_r909,32;add.s64 _d413,_d411,_d412;
-ld.b64 _d414,[_d413];ld.b64 _d415,[_d413+8];ld.v2.b32 {_r590,_r591},[_d413+16];ld.b32 _r592,[_d413+24];setp.eq.b32 _p276,_r592,0;cvt.u32.u64 _r593,_d415;{ .reg .b32 tmp; mov.b64 {tmp,_r594},_d415; }
-prmt.b32 _r583,_r591,0,0x123U;prmt.b32 _r584,_r594,0,0x123U;prmt.b32 _r585,_r593,0,0x123U;shl.b32 _r595,_r586,8;and.b32 _r596,_r595,16776960;selp.b32 _r597,16,8,_p276;or.b32 _r598,_r597,_r596;
-cvt.u32.u64 _r599,_d414;{ .reg .b32 tmp; mov.b64 {tmp,_r600},_d414; }prmt.b32 _r576,_r598,0,0x123U;or.b32 _r601,_r588,-2147483648;selp.b32 _r577,_r588,_r601,_p276;mov.b32 _r578,0;
-st.global.v4.u32 [_d407],{_r576,_r907,_r577,_r578};add.s64 _d408,_d407,16;prmt.b32 _r579,_r600,0,0x123U;prmt.b32 _r580,_r599,0,0x123U;prmt.b32 _r581,_r590,0,0x123U;
-st.global.v4.u32 [_d408],{_r579,_r580,_r581,_r578};add.s64 _d409,_d407,32;mov.b32 _r582,134217728;st.global.v4.u32 [_d409],{_r582,_r583,_r584,_r585};_L163: shr.u64 _d41,_d385,32;
-and.b64 _d51,_d385,4294967295;setp.eq.b64 _p277,_d51,0;and.b32 _r862,_r97,1;cvt.u32.u64 _r863,_d41;add.s32 _r864,_r89,32;@_p277 bra _L187;setp.ne.b32 _p278,_r862,0;not.pred _p279,_p278;
-@_p279 bra _L188;bra.uni _L189;_L188: fence.acq_rel.gpu;bra.uni _L190;_L187: and.b64 _d416,_d385,-4294967296;add.s64 _d52,_d416,_d46;or.b64 _d418,_d52,1;
-atom.relaxed.gpu.global.cas.b64 _d417,[_d685],_d52,_d418;setp.eq.b32 _p280,_r862,0;@_p280 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L189: fence.acq_rel.sys;bra.uni _L190;_L192:
-fence.acq_rel.sys;_L193: setp.ne.b64 _p281,_d417,_d52;@_p281 bra _L190;neg.s32 _r741,_r536;and.b32 _r742,_r741,31;mov.b32 _r743,-1;shr.u32 _r744,_r743,_r742;cvt.u64.u32 _d497,_r744;
-and.b32 _r745,_r863,31;shl.b64 _d498,_d497,_r745;shr.u64 _d503,_d498,32;add.s32 _r746,_r95,-1;and.b32 _r747,_r746,_r89;shr.u32 _r748,_r747,5;mul.wide.u32 _d499,_r748,8;add.s64 _d495,_d48,_d499;
-and.b64 _d496,_d498,4294967295;atom.relaxed.gpu.global.xor.b64 _d494,[_d495],_d496;setp.lt.u32 _p338,_r536,2;setp.eq.b64 _p339,_d503,0;or.pred _p340,_p338,_p339;@_p340 bra _L194;
-and.b32 _r749,_r746,_r864;shr.u32 _r750,_r749,5;mul.wide.u32 _d500,_r750,8;add.s64 _d502,_d48,_d500;atom.relaxed.gpu.global.xor.b64 _d501,[_d502],_d503;_L194:
-{ .reg .b32 tmp; mov.b64 {tmp,_r752},_d52; }and.b32 _r753,_r752,65535;prmt.b32 _r751,_r753,0,0x123U;st.relaxed.sys.global.u32 [_d49],_r751;setp.eq.b64 _p341,_d50,0;@_p341 bra _L195;@_p280 bra _L196;
-bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L190: neg.s32 _r602,_r536;and.b32 _r603,_r602,31;mov.b32 _r604,-1;shr.u32 _r605,_r604,_r603;cvt.u64.u32 _d422,_r605;and.b32 _r606,_r863,31;
-shl.b64 _d53,_d422,_r606;shr.u64 _d54,_d53,32;add.s32 _r607,_r95,-1;and.b32 _r608,_r607,_r89;shr.u32 _r609,_r608,5;mul.wide.u32 _d423,_r609,8;add.s64 _d420,_d48,_d423;and.b64 _d421,_d53,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d419,[_d420],_d421;setp.lt.u32 _p282,_r536,2;setp.eq.b64 _p283,_d54,0;or.pred _p284,_p282,_p283;and.b32 _r610,_r607,_r864;shr.u32 _r611,_r610,5;
-mul.wide.u32 _d424,_r611,8;add.s64 _d432,_d48,_d424;mov.b32 _r910,0;@_p284 bra _L199;atom.relaxed.gpu.global.xor.b64 _d425,[_d432],_d54;{ .reg .b32 tmp; mov.b64 {tmp,_r910},_d425; }_L199:
-shr.u64 _d426,_d419,32;and.b64 _d427,_d426,_d53;setp.ne.b64 _p285,_d427,0;@_p285 bra _L200;bra.uni _L201;_L200: shl.b64 _d428,_d427,32;not.b64 _d430,_d428;
-atom.relaxed.gpu.global.and.b64 _d429,[_d420],_d430;_L201: cvt.u32.u64 _r612,_d54;and.b32 _r98,_r910,_r612;setp.eq.b32 _p286,_r98,0;@_p286 bra _L202;cvt.u64.u32 _d434,_r98;shl.b64 _d435,_d434,32;
-not.b64 _d433,_d435;atom.relaxed.gpu.global.and.b64 _d431,[_d432],_d433;bra.uni _L202;_L181: mov.b64 _d691,38654705664;_L180: ld.relaxed.gpu.global.u64 _d692,[_d682];_L203: .pragma "nounroll";
-setp.gt.u64 _p267,_d692,4294967295;@_p267 bra _L185;or.b64 _d394,_d692,_d691;atom.release.gpu.global.cas.b64 _d45,[_d682],_d692,_d394;setp.eq.b64 _p268,_d45,_d692;mov.b64 _d692,_d45;@_p268 bra _L185;
-bra.uni _L203;_L185: @_p257 bra _L184;mov.b32 _r550,0;st.relaxed.gpu.global.u32 [_d395],_r550;_L184: and.b64 _d396,_d385,4294967288;setp.eq.b64 _p269,_d396,0;mov.b32 _r923,26;@_p269 bra _L204;_L202:
-ld.b64 _d55,[_d685+136];ld.v2.b64 {_d56,_d57},[_d685+144];ld.v4.b32 {_r99,_r100,_r101,_r613},[_d42];mov.b64 _d437,2;atom.release.gpu.global.or.b64 _d436,[_d685],_d437;and.b64 _d438,_d436,2;
-setp.ne.b64 _p287,_d438,0;mov.b32 _r923,26;@_p287 bra _L204;and.b64 _d439,_d436,1;setp.ne.b64 _p288,_d439,0;not.pred _p289,_p288;@_p289 bra _L205;mov.u64 _d694,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d440,[_d685];and.b64 _d441,_d440,1;setp.ne.b64 _p290,_d441,0;not.pred _p291,_p290;@_p291 bra _L205;bra.uni _L206;_L205: mov.b64 _d453,3;
-atom.acquire.gpu.global.xor.b64 _d452,[_d685],_d453;{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d452; }cvt.u32.u64 _r616,_d452;shr.u32 _r617,_r616,3;sub.s32 _r103,_r102,_r617;shr.u64 _d454,_d452,2;
-and.b64 _d455,_d454,1;setp.ne.b64 _p302,_d455,0;setp.eq.b32 _p303,_r617,0;or.pred _p304,_p302,_p303;mov.b32 _r916,_r103;@_p304 bra _L207;bra.uni _L208;_L207: setp.eq.b32 _p335,_r916,_r103;
-@_p335 bra _L209;and.b32 _r123,_r101,1;setp.eq.b32 _p336,_r123,0;@_p336 bra _L210;bra.uni _L211;_L210: fence.acq_rel.gpu;bra.uni _L212;_L213: setp.lt.s32 _p334,_r914,0;@_p334 bra _L208;bra.uni _L207;
-_L208: .pragma "nounroll";add.s32 _r105,_r99,-1;and.b32 _r618,_r916,_r105;shr.u32 _r619,_r618,5;mul.wide.u32 _d472,_r619,8;add.s64 _d457,_d55,_d472;ld.relaxed.gpu.global.u64 _d456,[_d457];
-add.s32 _r620,_r916,32;and.b32 _r621,_r620,_r105;shr.u32 _r622,_r621,5;mul.wide.u32 _d473,_r622,8;add.s64 _d459,_d55,_d473;ld.relaxed.gpu.global.u64 _d458,[_d459];add.s32 _r623,_r916,64;
-and.b32 _r624,_r623,_r105;shr.u32 _r625,_r624,5;mul.wide.u32 _d474,_r625,8;add.s64 _d461,_d55,_d474;ld.relaxed.gpu.global.u64 _d460,[_d461];add.s32 _r626,_r916,96;and.b32 _r627,_r626,_r105;
-shr.u32 _r628,_r627,5;mul.wide.u32 _d475,_r628,8;add.s64 _d463,_d55,_d475;ld.relaxed.gpu.global.u64 _d462,[_d463];add.s32 _r629,_r916,128;and.b32 _r630,_r629,_r105;shr.u32 _r631,_r630,5;
-mul.wide.u32 _d476,_r631,8;add.s64 _d465,_d55,_d476;ld.relaxed.gpu.global.u64 _d464,[_d465];add.s32 _r632,_r916,160;and.b32 _r633,_r632,_r105;shr.u32 _r634,_r633,5;mul.wide.u32 _d477,_r634,8;
-add.s64 _d467,_d55,_d477;ld.relaxed.gpu.global.u64 _d466,[_d467];add.s32 _r635,_r916,192;and.b32 _r636,_r635,_r105;shr.u32 _r637,_r636,5;mul.wide.u32 _d478,_r637,8;add.s64 _d469,_d55,_d478;
-ld.relaxed.gpu.global.u64 _d468,[_d469];add.s32 _r638,_r916,224;and.b32 _r639,_r638,_r105;shr.u32 _r640,_r639,5;mul.wide.u32 _d479,_r640,8;add.s64 _d471,_d55,_d479;
-ld.relaxed.gpu.global.u64 _d470,[_d471];cvt.u32.u64 _r641,_d456;max.u32 _r113,_r99,32;and.b32 _r642,_r916,_r113;setp.ne.b32 _p305,_r642,0;selp.b32 _r643,-1,0,_p305;xor.b32 _r644,_r641,_r643;
-and.b32 _r645,_r916,31;shr.u32 _r646,_r644,_r645;not.b32 _r114,_r646;setp.eq.b32 _p306,_r114,0;mov.b32 _r912,32;@_p306 bra _L214;add.s32 _r647,_r114,-1;not.b32 _r648,_r114;and.b32 _r649,_r648,_r647;
-popc.b32 _r912,_r649;_L214: and.b32 _r112,_r916,-32;add.s32 _r916,_r912,_r916;sub.s32 _r650,_r916,_r112;add.s32 _r651,_r650,-32;setp.lt.s32 _p307,_r651,0;@_p307 bra _L215;cvt.u32.u64 _r652,_d458;
-and.b32 _r653,_r916,_r113;setp.ne.b32 _p308,_r653,0;selp.b32 _r654,-1,0,_p308;xor.b32 _r655,_r652,_r654;and.b32 _r656,_r916,31;shr.u32 _r657,_r655,_r656;not.b32 _r116,_r657;setp.eq.b32 _p309,_r116,0;
-mov.b32 _r915,32;@_p309 bra _L216;add.s32 _r658,_r116,-1;not.b32 _r659,_r116;and.b32 _r660,_r659,_r658;popc.b32 _r915,_r660;_L216: add.s32 _r916,_r915,_r916;_L215: sub.s32 _r661,_r916,_r112;
-add.s32 _r662,_r661,-64;setp.lt.s32 _p310,_r662,0;@_p310 bra _L217;cvt.u32.u64 _r106,_d460;and.b32 _r663,_r916,_r113;setp.ne.b32 _p311,_r663,0;selp.b32 _r664,-1,0,_p311;xor.b32 _r665,_r106,_r664;
-and.b32 _r666,_r916,31;shr.u32 _r667,_r665,_r666;not.b32 _r117,_r667;setp.eq.b32 _p312,_r117,0;mov.b32 _r917,32;@_p312 bra _L218;add.s32 _r668,_r117,-1;not.b32 _r669,_r117;and.b32 _r670,_r669,_r668;
-popc.b32 _r917,_r670;_L218: add.s32 _r916,_r917,_r916;_L217: sub.s32 _r671,_r916,_r112;add.s32 _r672,_r671,-96;setp.lt.s32 _p313,_r672,0;@_p313 bra _L219;cvt.u32.u64 _r107,_d462;
-and.b32 _r673,_r916,_r113;setp.ne.b32 _p314,_r673,0;selp.b32 _r674,-1,0,_p314;xor.b32 _r675,_r107,_r674;and.b32 _r676,_r916,31;shr.u32 _r677,_r675,_r676;not.b32 _r118,_r677;setp.eq.b32 _p315,_r118,0;
-mov.b32 _r918,32;@_p315 bra _L220;add.s32 _r678,_r118,-1;not.b32 _r679,_r118;and.b32 _r680,_r679,_r678;popc.b32 _r918,_r680;_L220: add.s32 _r916,_r918,_r916;_L219: sub.s32 _r681,_r916,_r112;
-add.s32 _r682,_r681,-128;setp.lt.s32 _p316,_r682,0;@_p316 bra _L221;cvt.u32.u64 _r108,_d464;and.b32 _r683,_r916,_r113;setp.ne.b32 _p317,_r683,0;selp.b32 _r684,-1,0,_p317;xor.b32 _r685,_r108,_r684;
-and.b32 _r686,_r916,31;shr.u32 _r687,_r685,_r686;not.b32 _r119,_r687;setp.eq.b32 _p318,_r119,0;mov.b32 _r919,32;@_p318 bra _L222;add.s32 _r688,_r119,-1;not.b32 _r689,_r119;and.b32 _r690,_r689,_r688;
-popc.b32 _r919,_r690;_L222: add.s32 _r916,_r919,_r916;_L221: sub.s32 _r691,_r916,_r112;add.s32 _r692,_r691,-160;setp.lt.s32 _p319,_r692,0;@_p319 bra _L223;cvt.u32.u64 _r109,_d466;
-and.b32 _r693,_r916,_r113;setp.ne.b32 _p320,_r693,0;selp.b32 _r694,-1,0,_p320;xor.b32 _r695,_r109,_r694;and.b32 _r696,_r916,31;shr.u32 _r697,_r695,_r696;not.b32 _r120,_r697;setp.eq.b32 _p321,_r120,0;
-mov.b32 _r920,32;@_p321 bra _L224;add.s32 _r698,_r120,-1;not.b32 _r699,_r120;and.b32 _r700,_r699,_r698;popc.b32 _r920,_r700;_L224: add.s32 _r916,_r920,_r916;_L223: sub.s32 _r701,_r916,_r112;
-add.s32 _r702,_r701,-192;setp.lt.s32 _p322,_r702,0;@_p322 bra _L225;cvt.u32.u64 _r110,_d468;and.b32 _r703,_r916,_r113;setp.ne.b32 _p323,_r703,0;selp.b32 _r704,-1,0,_p323;xor.b32 _r705,_r110,_r704;
-and.b32 _r706,_r916,31;shr.u32 _r707,_r705,_r706;not.b32 _r121,_r707;setp.eq.b32 _p324,_r121,0;mov.b32 _r921,32;@_p324 bra _L226;add.s32 _r708,_r121,-1;not.b32 _r709,_r121;and.b32 _r710,_r709,_r708;
-popc.b32 _r921,_r710;_L226: add.s32 _r916,_r921,_r916;_L225: sub.s32 _r711,_r916,_r112;add.s32 _r712,_r711,-224;setp.lt.s32 _p325,_r712,0;@_p325 bra _L227;cvt.u32.u64 _r111,_d470;
-and.b32 _r713,_r916,_r113;setp.ne.b32 _p326,_r713,0;selp.b32 _r714,-1,0,_p326;xor.b32 _r715,_r111,_r714;and.b32 _r716,_r916,31;shr.u32 _r717,_r715,_r716;not.b32 _r122,_r717;setp.eq.b32 _p327,_r122,0;
-mov.b32 _r922,32;@_p327 bra _L228;add.s32 _r718,_r122,-1;not.b32 _r719,_r122;and.b32 _r720,_r719,_r718;popc.b32 _r922,_r720;_L228: add.s32 _r916,_r922,_r916;_L227: add.s32 _r721,_r112,256;
-setp.ne.b32 _p328,_r916,_r721;sub.s32 _r914,_r916,_r102;setp.lt.s32 _p329,_r914,0;and.pred _p330,_p328,_p329;@_p330 bra _L229;bra.uni _L213;_L229: and.b32 _r722,_r916,31;or.b32 _r723,_r722,32;
-mov.b64 _d483,1;shl.b64 _d482,_d483,_r723;and.b32 _r724,_r916,_r105;shr.u32 _r725,_r724,5;mul.wide.u32 _d484,_r725,8;add.s64 _d481,_d55,_d484;atom.relaxed.gpu.global.or.b64 _d480,[_d481],_d482;
-and.b32 _r726,_r916,_r113;setp.ne.b32 _p331,_r726,0;cvt.u32.u64 _r727,_d480;selp.b32 _r728,-1,0,_p331;xor.b32 _r729,_r727,_r728;shr.u32 _r730,_r729,_r722;not.b32 _r115,_r730;setp.eq.b32 _p332,_r115,0;
-mov.b32 _r913,32;@_p332 bra _L230;add.s32 _r731,_r115,-1;not.b32 _r732,_r115;and.b32 _r733,_r732,_r731;popc.b32 _r913,_r733;_L230: setp.eq.b32 _p333,_r913,0;@_p333 bra _L207;add.s32 _r916,_r913,_r916;
-sub.s32 _r914,_r916,_r102;bra.uni _L213;_L206: mov.b32 _r911,0;bra.uni _L231;_L232: ld.relaxed.gpu.global.u64 _d447,[_d685];and.b64 _d448,_d447,1;setp.ne.b64 _p295,_d448,0;not.pred _p296,_p295;
-@_p296 bra _L205;_L231: .pragma "nounroll";mov.u64 _d58,%%globaltimer;sub.s64 _d59,_d58,_d694;ld.b64 _d442,[_d685+192];ld.b64 _d443,[_d442];shr.u64 _d444,_d443,3;setp.le.u64 _p292,_d59,_d444;
-@_p292 bra _L233;add.s32 _r911,_r911,1;setp.eq.b32 _p293,_r911,8;mov.b64 _d694,_d58;@_p293 bra _L234;_L233: setp.gt.u64 _p294,_d59,32000;@_p294 bra _L235;bra.uni _L232;_L235: shr.u64 _d445,_d59,7;
-min.u64 _d446,_d445,4000;cvt.u32.u64 _r614,_d446;nanosleep.u32 _r614;bra.uni _L232;_L211: fence.acq_rel.sys;_L212: and.b32 _r735,_r916,65535;prmt.b32 _r734,_r735,0,0x123U;
-st.relaxed.sys.global.u32 [_d56],_r734;setp.eq.b64 _p337,_d57,0;@_p337 bra _L209;@_p336 bra _L236;bra.uni _L237;_L236: fence.acq_rel.gpu;bra.uni _L238;_L237: fence.acq_rel.sys;_L238:
-shr.u32 _r736,_r734,8;prmt.b32 _r737,_r100,0,0x123U;shr.u32 _r738,_r737,8;cvt.u64.u32 _d486,_r738;shl.b64 _d487,_d486,32;cvt.u64.u32 _d488,_r736;or.b64 _d485,_d487,_d488;
-st.mmio.relaxed.sys.global.u64 [_d57],_d485;_L209: sub.s32 _r740,_r916,_r103;mul.wide.u32 _d491,_r740,8;not.b64 _d492,_d491;mov.u32 _r739,%%lanemask_lt; shr.u32 _r739,_r739,31;cvt.u64.u32 _d493,_r739;
-or.b64 _d490,_d493,_d492;atom.release.gpu.global.add.u64 _d489,[_d685],_d490;bra.uni _L204;_L234: ld.relaxed.gpu.global.u64 _d695,[_d682];_L239: .pragma "nounroll";shr.u64 _d60,_d695,32;
-setp.ne.b64 _p297,_d60,0;@_p297 bra _L240;or.b64 _d449,_d695,25769803776;atom.release.gpu.global.cas.b64 _d61,[_d682],_d695,_d449;setp.eq.b64 _p301,_d61,_d695;mov.b32 _r923,6;mov.b64 _d695,_d61;
-@_p301 bra _L241;bra.uni _L239;_L197: fence.acq_rel.sys;_L198: shr.u32 _r754,_r751,8;prmt.b32 _r755,_r96,0,0x123U;shr.u32 _r756,_r755,8;cvt.u64.u32 _d505,_r756;shl.b64 _d506,_d505,32;
-cvt.u64.u32 _d507,_r754;or.b64 _d504,_d506,_d507;st.mmio.relaxed.sys.global.u64 [_d50],_d504;_L195: shl.b64 _d510,_d40,3;not.b64 _d511,_d510;mov.u32 _r757,%%lanemask_lt; shr.u32 _r757,_r757,31;
-cvt.u64.u32 _d512,_r757;or.b64 _d509,_d512,_d511;atom.release.gpu.global.add.u64 _d508,[_d685],_d509;mov.b32 _r923,26;bra.uni _L204;_L240: cvt.u32.u64 _r615,_d60;setp.gt.u64 _p298,_d695,111669149695;
-selp.b32 _r104,24,_r615,_p298;mov.b32 _r923,7;setp.eq.b32 _p299,_r104,6;@_p299 bra _L241;setp.eq.b32 _p300,_r104,10;@_p300 bra _L241;mov.b32 _r923,_r104;_L241: mov.b64 _d451,4;
-atom.relaxed.gpu.global.or.b64 _d450,[_d685],_d451;_L204: selp.b32 _r758,0,26,_p256;setp.eq.b32 _p342,_r923,26;selp.b32 _r925,_r758,_r923,_p342;bra.uni _L162;_L170: mov.u64 _d519,%%globaltimer;
-sub.s64 _d522,_d519,_d382;setp.lt.u64 _p357,_d522,50000;@_p357 bra _L242;atom.relaxed.gpu.global.add.u64 _d520,[_d521],_d522;_L242: setp.gt.u32 _p356,_r926,25;selp.b32 _r930,24,_r926,_p356;
-mov.pred _p496,-1;not.pred _p358,_p499;@_p358 bra _L97;mov.b32 _r770,-1;atom.relaxed.gpu.global.add.u32 _r769,[_d62],_r770;bra.uni _L97;_L129: ld.relaxed.gpu.global.u64 _d687,[_d682];_L243:
-.pragma "nounroll";shr.u64 _d30,_d687,32;setp.ne.b64 _p168,_d30,0;@_p168 bra _L244;or.b64 _d318,_d687,25769803776;atom.release.gpu.global.cas.b64 _d31,[_d682],_d687,_d318;setp.eq.b64 _p172,_d31,_d687;
-mov.b32 _r900,6;mov.b64 _d687,_d31;@_p172 bra _L245;bra.uni _L243;_L244: cvt.u32.u64 _r384,_d30;setp.gt.u64 _p169,_d687,111669149695;selp.b32 _r64,24,_r384,_p169;mov.b32 _r900,7;
-setp.eq.b32 _p170,_r64,6;@_p170 bra _L245;setp.eq.b32 _p171,_r64,10;@_p171 bra _L245;mov.b32 _r900,_r64;_L245: mov.b64 _d320,4;atom.relaxed.gpu.global.or.b64 _d319,[_d685],_d320;bra.uni _L99;_L156:
-shr.u64 _d23,_d300,32;mov.b32 _r927,3;setp.eq.b32 _p359,_r930,8;setp.ne.b32 _p472,_r930,0;@_p359 bra _L246;@_p472 bra _L247;or.b64 _d533,_d23,4294967296;add.s64 _d532,_d685,512;
-st.relaxed.gpu.global.u64 [_d532],_d533;mov.b32 _r928,0;bra.uni _L248;_L246: ld.relaxed.gpu.global.u64 _d523,[_d685];and.b64 _d524,_d523,4;setp.eq.b64 _p360,_d524,0;@_p360 bra _L249;bra.uni _L247;
-_L249: @_p496 bra _L250;ld.acquire.gpu.global.u64 _d525,[_d682];ld.b64 _d527,[_d685+176];add.s64 _d526,_d527,60;ld.acquire.sys.global.u32 _r771,[_d526];prmt.b32 _r124,_r771,0,0x123U;
-and.b32 _r772,_r124,240;setp.ne.b32 _p361,_r772,208;mov.pred _p502,-1;@_p361 bra _L251;add.s64 _d528,_d527,52;ld.relaxed.sys.global.u32 _r773,[_d528];and.b32 _r774,_r773,-16777216;
-setp.eq.b32 _p502,_r774,-268435456;_L251: add.s32 _r775,_r124,65536;shr.u32 _r776,_r775,16;cvt.u32.u64 _r777,_d525;sub.s32 _r778,_r776,_r777;and.b32 _r779,_r778,65535;selp.b32 _r780,_r779,0,_p502;
-sub.s32 _r781,_r777,_r58;add.s32 _r782,_r781,_r780;setp.lt.s32 _p362,_r782,0;@_p362 bra _L247;_L250: add.s64 _d530,_d685,512;ld.relaxed.gpu.global.u64 _d529,[_d530];or.b64 _d531,_d23,4294967296;
-setp.eq.b64 _p363,_d529,_d531;selp.b32 _r927,1,2,_p363;st.relaxed.gpu.global.u64 [_d530],_d531;_L247: setp.eq.b32 _p364,_r927,2;mov.b32 _r928,2;@_p364 bra _L248;add.s32 _r783,_r930,-6;
-and.b32 _r784,_r783,-5;setp.eq.b32 _p365,_r784,0;mov.b32 _r928,_r927;@_p365 bra _L248;add.s64 _d534,_d685,548;mov.b32 _r785,1;st.relaxed.gpu.global.u32 [_d534],_r785;mov.b32 _r928,_r927;_L248:
-setp.eq.b32 _p366,_r928,3;and.pred _p367,_p472,_p366;@_p367 bra _L252;max.u32 _r887,_r928,_r887;not.pred _p368,_p495;and.pred _p495,_p126,_p368;bra.uni _L93;_L94: setp.eq.b32 _p372,_r886,_r48;
-@_p372 bra _L75;add.s32 _r886,_r886,1;bra.uni _L91;_L252: setp.eq.b64 _p369,_d81,0;@_p369 bra _L76;ld.b64 _d65,[_d685+192];ld.b64 _d535,[_d65+96];setp.eq.b64 _p370,_d535,0;@_p370 bra _L76;
-add.s64 _d536,_d65,104;mov.b32 _r787,1;atom.relaxed.gpu.global.add.u32 _r786,[_d536],_r787;add.s32 _r125,_r786,1;and.b32 _r126,_r125,15;shl.b32 _r789,_r787,_r126;add.s64 _d550,_d65,108;
-atom.acquire.gpu.global.or.b32 _r788,[_d550],_r789;and.b32 _r790,_r789,_r788;setp.ne.b32 _p371,_r790,0;@_p371 bra _L76;ld.b64 _d551,[_d65+96];mul.wide.u32 _d552,_r126,64;add.s64 _d537,_d551,_d552;
-mov.b64 _d538,0;st.relaxed.sys.global.u64 [_d537],_d538;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d539,[_d685];shr.u64 _d544,_d539,32;ld.acquire.gpu.global.u64 _d540,[_d682];
-and.b64 _d542,_d540,4294967295;add.s64 _d541,_d537,40;st.relaxed.sys.global.u64 [_d541],_d542;add.s64 _d543,_d537,32;st.relaxed.sys.global.u64 [_d543],_d544;add.s64 _d545,_d537,24;
-st.relaxed.sys.global.u64 [_d545],_d538;add.s64 _d546,_d537,16;st.relaxed.sys.global.u64 [_d546],_d685;shl.b32 _r798,_r930,16;or.b32 _r799,_r798,773;mov.u32 _r791,%%ctaid.x;mov.u32 _r792,%%ctaid.y;
-mov.u32 _r793,%%ctaid.z;mov.u32 _r794,%%nctaid.y;mad.lo.s32 _r800,_r794,_r793,_r792;mov.u32 _r795,%%nctaid.x;mad.lo.s32 _r801,_r800,_r795,_r791;cvt.u64.u32 _d553,_r801;shl.b64 _d554,_d553,32;
-cvt.u64.u32 _d555,_r799;or.b64 _d548,_d554,_d555;add.s64 _d547,_d537,8;st.relaxed.sys.global.u64 [_d547],_d548;cvt.u64.u32 _d549,_r125;st.release.sys.global.u64 [_d537],_d549;not.b32 _r797,_r789;
-atom.release.gpu.global.and.b32 _r796,[_d550],_r797;bra.uni _L76;_L78: add.s32 _r868,_r868,1;setp.eq.b32 _p124,_r868,_r1;mov.b32 _r930,_r175;@_p124 bra _L22;bra.uni _L23;_L22:
-setp.eq.b32 _p378,_r930,26;@_p378 bra _L21;bra.uni _L19;_L21: cvt.u64.u32 _d6,_r135;shr.u64 _d10,_d706,2;add.s64 _d11,_d10,1;mov.b32 _r802,26;and.b64 _d681,_d5,4294967295;mov.b32 _r930,_r802;
-@_p473 bra _L253;mov.b32 _r930,_r802;@_p13 bra _L253;or.pred _p1,_p483,_p474;ld.b32 _d556,[_d2+8200];mad.lo.s64 _d557,_d681,_d6,_d556;shl.b64 _d66,_d557,3;ld.v2.b64 {_d560,_d67},[_d4+16];
-ld.relaxed.gpu.global.v2.u64 {_d558,_d559},[_d560];add.s64 _d563,_d560,16;ld.relaxed.gpu.global.v2.u64 {_d561,_d562},[_d563];add.s64 _d566,_d560,32;ld.relaxed.gpu.global.v2.u64 {_d564,_d565},[_d566];
-@_p1 bra _L254;bra.uni _L255;_L254: fence.acq_rel.sys;bra.uni _L256;_L255: fence.acq_rel.gpu;_L256: and.b64 _d567,_d558,7;setp.ne.b64 _p379,_d567,0;cvt.u32.u64 _r804,_d67;shr.u64 _d568,_d562,39;
-cvt.u32.u64 _r805,_d568;shl.b32 _r806,_r804,1;setp.ne.b32 _p380,_r806,_r805;setp.lt.u64 _p381,_d559,_d66;sub.s64 _d569,_d559,_d66;setp.lt.u64 _p382,_d569,8;or.pred _p383,_p381,_p382;
-or.pred _p384,_p383,_p380;mov.b32 _r803,8;or.pred _p385,_p384,_p379;mov.b32 _r930,_r803;@_p385 bra _L253;not.pred _p387,_p475;@_p387 bra _L257;add.s64 _d572,_d561,384;
-ld.relaxed.gpu.global.u64 _d571,[_d572];{ .reg .b32 tmp; mov.b64 {tmp,_r807},_d571; }setp.gt.u64 _p388,_d571,111669149695;selp.b32 _r127,24,_r807,_p388;mov.b32 _r930,7;setp.eq.b32 _p389,_r127,10;
-@_p389 bra _L258;setp.eq.b32 _p390,_r127,6;@_p390 bra _L258;setp.ne.b32 _p391,_r127,0;@_p391 bra _L259;mov.b32 _r930,26;bra.uni _L258;_L259: mov.b32 _r930,_r127;_L258: setp.ne.b32 _p392,_r930,26;
-@_p392 bra _L253;_L257: setp.eq.b64 _p386,_d564,0;add.s64 _d570,_d564,_d66;selp.b64 _d68,0,_d570,_p386;atom.relaxed.sys.global.max.u64 _d573,[_d68],_d11;add.s64 _d574,_d561,512;mov.b64 _d575,0;
-st.relaxed.gpu.global.u64 [_d574],_d575;setp.eq.b32 _p393,_r1,1;mov.b32 _r930,_r802;@_p393 bra _L253;bra.uni _L260;_L253: setp.ne.b32 _p408,_r930,26;and.pred _p409,_p408,_p2;@_p409 bra _L19;
-@_p483 bra _L261;@_p13 bra _L262;mov.b32 _r931,0;mov.b32 _r932,_r931;_L263: .pragma "nounroll";ld.b64 _d597,[_d2+8192];mul.lo.s64 _d598,_d681,_d6;shl.b64 _d599,_d598,3;add.s64 _d600,_d597,_d599;
-mul.wide.u32 _d601,_r932,8;add.s64 _d596,_d600,_d601;ld.acquire.sys.global.u64 _d595,[_d596];setp.le.u64 _p410,_d595,_d10;setp.gt.u64 _p411,_d595,_d10;selp.b32 _r812,1,0,_p411;
-add.s32 _r932,_r932,_r812;selp.b32 _r813,1,0,_p410;add.s32 _r931,_r931,_r813;setp.lt.u32 _p412,_r932,_r1;setp.lt.u32 _p413,_r931,64;and.pred _p414,_p412,_p413;@_p414 bra _L263;
-setp.ge.u32 _p415,_r932,_r1;@_p415 bra _L262;_L261: or.b64 _d706,_d706,2;mov.u64 _d602,%%globaltimer;max.u64 _d604,_d9,_d602;sub.s64 _d70,_d604,_d602;mov.u64 _d603,%%globaltimer;cvt.u64.u32 _d605,_r1;
-mul.lo.s64 _d606,_d6,_d605;shl.b64 _d701,_d606,3;mov.pred _p503,0;mov.b32 _r935,0;mov.b32 _r933,_r935;_L264: .pragma "nounroll";add.s32 _r933,_r933,1;and.b32 _r129,_r933,31;
-setp.ge.u32 _p416,_r935,_r1;@_p416 bra _L265;mul.wide.u32 _d607,_r935,8;add.s64 _d697,_d701,_d607;mov.b32 _r934,_r935;_L266: .pragma "nounroll";ld.b64 _d610,[_d2+8192];add.s64 _d609,_d610,_d697;
-ld.acquire.sys.global.u64 _d608,[_d609];setp.gt.u64 _p417,_d608,_d10;mov.b32 _r935,_r934;@_p417 bra _L267;bra.uni _L265;_L267: add.s32 _r934,_r934,1;add.s64 _d697,_d697,8;setp.eq.b32 _p418,_r1,_r934;
-mov.b32 _r935,_r1;@_p418 bra _L265;bra.uni _L266;_L265: setp.ne.b32 _p419,_r129,0;setp.ge.u32 _p420,_r935,_r1;or.pred _p421,_p419,_p420;mov.b32 _r936,_r935;@_p421 bra _L268;bra.uni _L269;_L268:
-setp.eq.b32 _p446,_r935,_r1;selp.b32 _r937,0,26,_p446;_L270: setp.ne.b32 _p447,_r937,26;or.pred _p448,_p503,_p447;selp.b32 _r938,_r937,6,_p447;@_p448 bra _L271;mov.u64 _d640,%%globaltimer;
-sub.s64 _d77,_d640,_d603;min.u64 _d641,_d70,3000;setp.gt.u64 _p449,_d641,_d77;@_p449 bra _L272;shr.u64 _d642,_d640,17;cvt.u32.u64 _r830,_d642;or.b32 _r834,_r830,1;add.s64 _d643,_d3,32;
-ld.relaxed.gpu.global.u32 _r833,[_d643];sub.s32 _r831,_r833,_r834;setp.lt.u32 _p450,_r831,3;@_p450 bra _L272;setp.ne.b32 _p451,_r833,0;@_p451 bra _L273;bra.uni _L274;_L273:
-atom.relaxed.gpu.global.cas.b32 _r832,[_d643],_r833,_r834;setp.eq.b32 _p452,_r832,_r833;@_p452 bra _L274;bra.uni _L272;_L274: ld.b64 _d78,[_d3+24];setp.eq.b64 _p453,_d78,0;mov.pred _p504,0;
-@_p453 bra _L275;ld.relaxed.sys.global.u32 _r835,[_d78];setp.ne.b32 _p504,_r835,0;_L275: setp.eq.b32 _p454,_r833,0;xor.pred _p455,_p454,_p504;not.pred _p456,_p455;@_p456 bra _L276;
-selp.b32 _r836,0,_r834,_p504;st.relaxed.gpu.global.u32 [_d643],_r836;_L276: mov.b32 _r938,10;@_p504 bra _L271;_L272: setp.ge.u64 _p503,_d77,_d70;setp.lt.u64 _p457,_d77,32001;@_p457 bra _L264;
-shr.u64 _d644,_d77,7;min.u64 _d645,_d644,4000;cvt.u32.u64 _r837,_d645;nanosleep.u32 _r837;bra.uni _L264;_L277: cvt.u32.u64 _r829,_d71;add.s32 _r936,_r829,1;setp.eq.b32 _p445,_r936,_r1;
-@_p445 bra _L268;_L269: .pragma "nounroll";mul.wide.u32 _d616,_r936,32;add.s64 _d617,_d4,_d616;ld.v2.b64 {_d613,_d618},[_d617];ld.relaxed.gpu.global.v2.u64 {_d611,_d612},[_d613];
-add.s64 _d615,_d613,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d614},[_d615];shr.u64 _d619,_d614,40;cvt.u32.u64 _r814,_d619;cvt.u32.u64 _r815,_d618;setp.ne.b32 _p422,_r814,_r815;mov.b32 _r937,2;
-@_p422 bra _L278;add.s64 _d621,_d72,384;ld.acquire.gpu.global.u64 _d620,[_d621];ld.b32 _r816,[_d72+168];and.b32 _r130,_r816,1;setp.eq.b32 _p423,_r130,0;add.s64 _d629,_d72,528;@_p423 bra _L279;
-bra.uni _L280;_L279: ld.b64 _d73,[_d72+176];add.s64 _d622,_d73,60;ld.acquire.sys.global.u32 _r820,[_d622];prmt.b32 _r131,_r820,0,0x123U;and.b32 _r821,_r131,240;setp.ne.b32 _p426,_r821,208;
-@_p426 bra _L281;add.s64 _d627,_d73,52;ld.relaxed.sys.global.u32 _r823,[_d627];ld.b64 _d74,[_d72+248];setp.eq.b64 _p428,_d74,0;@_p428 bra _L282;ld.acquire.sys.global.u32 _r825,[_d74];
-setp.ne.b32 _p429,_r825,0;mov.b64 _d698,34359738368;@_p429 bra _L283;_L282: shr.u32 _r824,_r823,24;cvt.u16.u32 _s3,_r824;add.s16 _s15,_s3,-18;setp.lt.u16 _p430,_s15,2;@_p430 bra _L284;
-mov.b64 _d698,34359738368;setp.eq.b16 _p431,_s3,240;@_p431 bra _L283;setp.ne.b16 _p432,_s3,21;@_p432 bra _L285;bra.uni _L283;_L285: mov.b64 _d698,30064771072;bra.uni _L283;_L280:
-ld.relaxed.gpu.global.u32 _r817,[_d629];setp.eq.b32 _p424,_r817,0;@_p424 bra _L286;bra.uni _L287;_L286: mov.b32 _r819,1;atom.relaxed.gpu.global.or.b32 _r818,[_d629],_r819;setp.eq.b32 _p425,_r818,0;
-@_p425 bra _L279;bra.uni _L287;_L281: add.s32 _r822,_r131,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r822; }cvt.u16.u64 _s13,_d620;setp.eq.b16 _p427,_s12,_s13;@_p427 bra _L288;sub.s16 _s14,_s12,_s13;
-cvt.u64.u16 _d623,_s14;add.s64 _d624,_d620,_d623;and.b64 _d626,_d624,4294967295;atom.release.gpu.global.cas.b64 _d625,[_d621],_d620,_d626;bra.uni _L288;_L284: mov.b64 _d698,38654705664;_L283:
-ld.relaxed.gpu.global.u64 _d699,[_d621];_L289: .pragma "nounroll";setp.gt.u64 _p433,_d699,4294967295;@_p433 bra _L288;or.b64 _d628,_d699,_d698;atom.release.gpu.global.cas.b64 _d75,[_d621],_d699,_d628;
-setp.eq.b64 _p434,_d75,_d699;mov.b64 _d699,_d75;@_p434 bra _L288;bra.uni _L289;_L288: @_p423 bra _L287;mov.b32 _r826,0;st.relaxed.gpu.global.u32 [_d629],_r826;_L287: ld.b64 _d630,[_d72+248];
-setp.eq.b64 _p435,_d630,0;@_p435 bra _L290;ld.acquire.sys.global.u32 _r827,[_d630];setp.ne.b32 _p436,_r827,0;@_p436 bra _L291;bra.uni _L290;_L291: ld.relaxed.gpu.global.u64 _d700,[_d621];_L292:
-.pragma "nounroll";setp.gt.u64 _p437,_d700,4294967295;@_p437 bra _L290;or.b64 _d631,_d700,34359738368;atom.release.gpu.global.cas.b64 _d76,[_d621],_d700,_d631;setp.eq.b64 _p438,_d76,_d700;
-mov.b64 _d700,_d76;@_p438 bra _L290;bra.uni _L292;_L290: ld.acquire.gpu.global.u64 _d632,[_d621];{ .reg .b32 tmp; mov.b64 {tmp,_r828},_d632; }setp.gt.u64 _p439,_d632,111669149695;
-selp.b32 _r132,24,_r828,_p439;setp.eq.b32 _p440,_r132,0;@_p440 bra _L293;mov.b32 _r937,7;setp.eq.b32 _p441,_r132,6;@_p441 bra _L278;setp.eq.b32 _p442,_r132,10;@_p442 bra _L278;mov.b32 _r937,_r132;
-bra.uni _L278;_L293: mov.b32 _r937,26;_L278: cvt.u64.u32 _d71,_r936;setp.eq.b32 _p443,_r937,26;@_p443 bra _L277;ld.b64 _d635,[_d2+8192];mul.lo.s64 _d636,_d681,_d6;shl.b64 _d637,_d636,3;
-add.s64 _d638,_d635,_d637;shl.b64 _d639,_d71,3;add.s64 _d634,_d638,_d639;ld.acquire.sys.global.u64 _d633,[_d634];setp.le.u64 _p444,_d633,_d10;@_p444 bra _L270;bra.uni _L277;_L271:
-setp.gt.u32 _p458,_r938,25;selp.b32 _r930,24,_r938,_p458;setp.eq.b32 _p459,_r930,0;setp.le.u64 _p460,_d9,_d602;or.pred _p461,_p460,_p459;@_p461 bra _L294;ld.b64 _d646,[_d3+96];
-setp.eq.b64 _p462,_d646,0;@_p462 bra _L294;add.s64 _d647,_d3,104;mov.b32 _r839,1;atom.relaxed.gpu.global.add.u32 _r838,[_d647],_r839;add.s32 _r133,_r838,1;and.b32 _r134,_r133,15;
-shl.b32 _r841,_r839,_r134;add.s64 _d677,_d3,108;atom.acquire.gpu.global.or.b32 _r840,[_d677],_r841;and.b32 _r842,_r841,_r840;setp.ne.b32 _p463,_r842,0;@_p463 bra _L294;ld.b64 _d648,[_d3+96];
-mul.wide.u32 _d649,_r134,64;add.s64 _d675,_d648,_d649;mov.b64 _d702,0;st.relaxed.sys.global.u64 [_d675],_d702;fence.acq_rel.sys;max.u32 _r843,_r1,1;add.s32 _r844,_r843,-1;cvt.u64.u32 _d79,_r844;_L295:
-.pragma "nounroll";mov.b64 _d703,_d702;cvt.u32.u64 _r845,_d79;cvt.u32.u64 _r846,_d703;setp.ne.b32 _p464,_r845,_r846;@_p464 bra _L296;bra.uni _L297;_L296: ld.b64 _d652,[_d2+8192];
-mul.lo.s64 _d704,_d681,_d6;add.s64 _d651,_d652,_d701;ld.acquire.sys.global.u64 _d650,[_d651];setp.gt.u64 _p465,_d650,_d10;add.s64 _d702,_d703,1;add.s64 _d701,_d701,8;@_p465 bra _L295;bra.uni _L298;
-_L260: add.s64 _d696,_d4,56;add.s32 _r929,_r1,-1;bra.uni _L299;_L300: mov.b32 _r930,26;_L301: setp.eq.b32 _p406,_r930,26;@_p406 bra _L302;bra.uni _L253;_L302: setp.eq.b64 _p401,_d582,0;
-add.s64 _d589,_d582,_d66;selp.b64 _d69,0,_d589,_p401;atom.relaxed.sys.global.max.u64 _d592,[_d69],_d11;add.s64 _d593,_d579,512;mov.b64 _d594,0;st.relaxed.gpu.global.u64 [_d593],_d594;
-add.s64 _d696,_d696,32;add.s32 _r929,_r929,-1;setp.eq.b32 _p407,_r929,0;mov.b32 _r930,_r802;@_p407 bra _L253;_L299: .pragma "nounroll";ld.v2.b64 {_d578,_d585},[_d696+-8];
-ld.relaxed.gpu.global.v2.u64 {_d576,_d577},[_d578];add.s64 _d581,_d578,16;ld.relaxed.gpu.global.v2.u64 {_d579,_d580},[_d581];add.s64 _d584,_d578,32;ld.relaxed.gpu.global.v2.u64 {_d582,_d583},[_d584];
-and.b64 _d586,_d576,7;setp.ne.b64 _p394,_d586,0;cvt.u32.u64 _r808,_d585;shr.u64 _d587,_d580,39;cvt.u32.u64 _r809,_d587;shl.b32 _r810,_r808,1;setp.ne.b32 _p395,_r810,_r809;setp.lt.u64 _p396,_d577,_d66;
-sub.s64 _d588,_d577,_d66;setp.lt.u64 _p397,_d588,8;or.pred _p398,_p396,_p397;or.pred _p399,_p398,_p395;or.pred _p400,_p399,_p394;mov.b32 _r930,_r803;@_p400 bra _L253;@_p475 bra _L303;bra.uni _L302;
-_L303: add.s64 _d591,_d579,384;ld.relaxed.gpu.global.u64 _d590,[_d591];{ .reg .b32 tmp; mov.b64 {tmp,_r811},_d590; }setp.gt.u64 _p402,_d590,111669149695;selp.b32 _r128,24,_r811,_p402;
-setp.eq.b32 _p403,_r128,0;@_p403 bra _L300;mov.b32 _r930,7;setp.eq.b32 _p404,_r128,10;@_p404 bra _L301;setp.ne.b32 _p405,_r128,6;@_p405 bra _L304;bra.uni _L301;_L304: mov.b32 _r930,_r128;
-bra.uni _L301;_L297: mul.lo.s64 _d704,_d681,_d6;mov.b64 _d703,_d79;_L298: ld.b64 _d653,[_d2+8192];shl.b64 _d654,_d704,3;add.s64 _d655,_d653,_d654;shl.b64 _d656,_d703,3;add.s64 _d671,_d655,_d656;
-ld.relaxed.sys.global.u64 _d668,[_d671];shl.b64 _d657,_d703,5;add.s64 _d658,_d4,_d657;ld.v2.b64 {_d662,_d80},[_d658];and.b64 _d659,_d80,-72057594037927936;setp.ne.b64 _p466,_d659,3386706919782612992;
-setp.eq.b64 _p467,_d662,0;mov.b64 _d705,0;or.pred _p468,_p467,_p466;@_p468 bra _L305;ld.relaxed.gpu.global.v2.u64 {_d660,_d661},[_d662];add.s64 _d665,_d662,16;
-ld.relaxed.gpu.global.v2.u64 {_d663,_d664},[_d665];shr.u64 _d666,_d664,40;cvt.u32.u64 _r847,_d666;cvt.u32.u64 _r848,_d80;setp.eq.b32 _p469,_r847,_r848;selp.b64 _d705,_d663,0,_p469;_L305:
-add.s64 _d667,_d675,40;st.relaxed.sys.global.u64 [_d667],_d668;add.s64 _d669,_d675,32;st.relaxed.sys.global.u64 [_d669],_d11;add.s64 _d670,_d675,24;st.relaxed.sys.global.u64 [_d670],_d671;
-add.s64 _d672,_d675,16;st.relaxed.sys.global.u64 [_d672],_d705;shl.b32 _r856,_r930,16;or.b32 _r857,_r856,772;mov.u32 _r849,%%ctaid.x;mov.u32 _r850,%%ctaid.y;mov.u32 _r851,%%ctaid.z;
-mov.u32 _r852,%%nctaid.y;mad.lo.s32 _r858,_r852,_r851,_r850;mov.u32 _r853,%%nctaid.x;mad.lo.s32 _r859,_r858,_r853,_r849;cvt.u64.u32 _d678,_r859;shl.b64 _d679,_d678,32;cvt.u64.u32 _d680,_r857;
-or.b64 _d674,_d679,_d680;add.s64 _d673,_d675,8;st.relaxed.sys.global.u64 [_d673],_d674;cvt.u64.u32 _d676,_r133;st.release.sys.global.u64 [_d675],_d676;not.b32 _r855,_r841;
-atom.release.gpu.global.and.b32 _r854,[_d677],_r855;_L294: setp.ne.b32 _p470,_r930,0;@_p470 bra _L19;_L262: shl.b64 _d706,_d11,2;mov.b32 _r930,26;_L19: @_p483 bra _L306;bra.uni _L307;_L306:
-fence.acq_rel.gpu;_L307: st.relaxed.gpu.global.u64 [_d89],_d706;_L0: setp.eq.b32 _p471,_r930,26;selp.b32 _r860,0,_r930,_p471;mov.b32 _v0,_r860;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<531>;.reg .b16 _s<16>;.reg .b32 _r<957>;.reg .b64 _d<742>;mov.b64 _d89,%1;mov.b32 _r138,%3;mov.b64 _d1,%2;shr.u64 _d86,_d1,59;setp.ne.b64 _p5,_d86,5;
+setp.ne.b64 _p6,_d86,0;selp.b32 _r139,11,1,_p6;selp.b32 _r140,_r139,1,_p5;and.b64 _d87,_d1,-72057594037927936;setp.eq.b64 _p7,_d87,3170534137668829184;setp.ne.b64 _p8,_d89,0;and.pred _p9,_p7,_p8;
+setp.lt.u32 _p10,_r138,1024;selp.b32 _r141,26,1,_p10;selp.b32 _r950,_r141,_r140,_p9;and.pred _p11,_p10,_p9;not.pred _p12,_p11;@_p12 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d88},[_d89];
+add.s64 _d92,_d89,16;ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];shr.u64 _d93,_d91,40;cvt.u32.u64 _r142,_d93;cvt.u32.u64 _r143,_d1;setp.ne.b32 _p13,_r142,_r143;mov.b32 _r950,2;@_p13 bra _L0;
+add.s64 _d3,_d2,8208;add.s64 _d96,_d88,137438945264;shr.u64 _d97,_d96,5;cvt.u32.u64 _r1,_d97;ld.b64 _d5,[_d2+8192];ld.b64 _d101,[_d2+8200];mul.wide.u32 _d103,_r138,8;add.s64 _d94,_d2,_d103;
+mov.b64 _d95,1;atom.relaxed.gpu.global.or.b64 _d741,[_d94],_d95;setp.eq.b32 _p14,_r1,0;mov.pred _p500,0;mov.pred _p508,_p500;mov.pred _p509,_p500;mov.pred _p510,_p500;@_p14 bra _L1;
+shr.u64 _d104,_d1,48;cvt.u32.u64 _r144,_d104;and.b32 _r145,_r144,255;clz.b32 _r146,_r145;sub.s32 _r147,32,_r146;mov.b32 _r148,1;shr.u32 _r2,_r148,_r147;mov.pred _p510,0;mov.b32 _r882,0;
+mov.pred _p509,_p510;mov.pred _p508,_p510;mov.pred _p501,_p510;bra.uni _L2;_L3: not.pred _p507,_p506;_L4: and.b32 _r152,_r3,34;setp.ne.b32 _p18,_r152,2;or.pred _p508,_p508,_p18;
+or.pred _p510,_p510,_p18;setp.ne.b32 _p47,_r151,0;or.pred _p500,_p501,_p507;and.b32 _r185,_r3,4;setp.eq.b32 _p48,_r185,0;or.pred _p49,_p48,_p47;or.pred _p509,_p509,_p49;_L5: add.s32 _r882,_r882,1;
+setp.eq.b32 _p50,_r882,_r1;mov.pred _p501,_p500;@_p50 bra _L1;_L2: .pragma "nounroll";mul.wide.u32 _d113,_r882,32;add.s64 _d114,_d3,_d113;ld.v2.b64 {_d107,_d8},[_d114+16];
+ld.relaxed.gpu.global.v2.u64 {_d105,_d106},[_d107];add.s64 _d109,_d107,16;ld.relaxed.gpu.global.v2.u64 {_d9,_d108},[_d109];add.s64 _d112,_d107,32;ld.relaxed.gpu.global.v2.u64 {_d110,_d111},[_d112];
+shr.u64 _d115,_d108,40;cvt.u32.u64 _r149,_d115;cvt.u32.u64 _r150,_d8;setp.ne.b32 _p15,_r149,_r150;mov.pred _p500,-1;@_p15 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d108; }setp.ge.u32 _p16,_r2,_r1;
+and.b32 _r4,_r3,32;setp.eq.b32 _p17,_r4,0;add.s64 _d116,_d9,260;ld.relaxed.gpu.global.u32 _r151,[_d116];and.pred _p19,_p16,_p17;@_p19 bra _L6;bra.uni _L7;_L6: ld.b32 _r181,[_d9+240];
+setp.ne.b32 _p43,_r181,0;ld.relaxed.gpu.global.u64 _d154,[_d9];add.s64 _d156,_d9,384;ld.acquire.gpu.global.u64 _d155,[_d156];shr.u64 _d157,_d154,32;{ .reg .b32 tmp; mov.b64 {tmp,_r182},_d154; }
+setp.lt.u64 _p44,_d155,4294967296;cvt.u32.u64 _r183,_d155;sub.s32 _r184,_r183,_r182;setp.gt.s32 _p45,_r184,-1;and.pred _p506,_p44,_p45;or.b64 _d160,_d157,4294967296;add.s64 _d159,_d9,512;
+and.pred _p46,_p43,_p506;@_p46 bra _L8;bra.uni _L9;_L8: ld.relaxed.gpu.global.u64 _d158,[_d159];setp.eq.b64 _p506,_d158,_d160;_L9: @_p506 bra _L10;bra.uni _L3;_L10:
+st.relaxed.gpu.global.u64 [_d159],_d160;bra.uni _L3;_L7: setp.ne.b32 _p20,_r4,0;mov.pred _p507,-1;@_p20 bra _L4;shr.u64 _d117,_d8,48;cvt.u32.u64 _r153,_d117;and.b32 _r5,_r153,255;ld.b32 _r6,[_d9+240];
+mov.b32 _r883,0;mov.b32 _r884,_r883;bra.uni _L11;_L12: selp.b32 _r178,1,0,_p41;and.b32 _r179,_r10,31;shl.b32 _r180,_r178,_r179;or.b32 _r883,_r180,_r13;add.s32 _r884,_r884,4;setp.le.u32 _p42,_r884,_r5;
+@_p42 bra _L11;bra.uni _L13;_L11: .pragma "nounroll";setp.ne.b32 _p21,_r6,0;min.u32 _r7,_r5,_r884;mul.wide.u32 _d134,_r7,640;add.s64 _d119,_d9,_d134;ld.relaxed.gpu.global.u64 _d118,[_d119];
+add.s64 _d121,_d119,384;ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r154,_r884,1;min.u32 _r8,_r5,_r154;mul.wide.u32 _d135,_r8,640;add.s64 _d123,_d9,_d135;ld.relaxed.gpu.global.u64 _d122,[_d123];
+add.s64 _d125,_d123,384;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r155,_r884,2;min.u32 _r9,_r5,_r155;mul.wide.u32 _d136,_r9,640;add.s64 _d127,_d9,_d136;ld.relaxed.gpu.global.u64 _d126,[_d127];
+add.s64 _d129,_d127,384;ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r156,_r884,3;min.u32 _r10,_r5,_r156;mul.wide.u32 _d137,_r10,640;add.s64 _d131,_d9,_d137;
+ld.relaxed.gpu.global.u64 _d130,[_d131];add.s64 _d133,_d131,384;ld.relaxed.gpu.global.u64 _d132,[_d133];shr.u64 _d138,_d118,32;{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d118; }
+setp.lt.u64 _p22,_d120,4294967296;cvt.u32.u64 _r158,_d120;sub.s32 _r159,_r158,_r157;setp.gt.s32 _p23,_r159,-1;and.pred _p502,_p22,_p23;or.b64 _d141,_d138,4294967296;add.s64 _d140,_d119,512;
+and.pred _p24,_p21,_p502;@_p24 bra _L14;bra.uni _L15;_L14: ld.relaxed.gpu.global.u64 _d139,[_d140];setp.eq.b64 _p502,_d139,_d141;_L15: @_p502 bra _L16;bra.uni _L17;_L16:
+st.relaxed.gpu.global.u64 [_d140],_d141;_L17: setp.eq.b32 _p25,_r6,0;shr.u64 _d142,_d122,32;{ .reg .b32 tmp; mov.b64 {tmp,_r163},_d122; }setp.gt.u64 _p27,_d124,4294967295;cvt.u32.u64 _r164,_d124;
+sub.s32 _r165,_r164,_r163;setp.lt.s32 _p28,_r165,0;or.pred _p29,_p27,_p28;or.pred _p30,_p25,_p29;not.pred _p503,_p29;or.b64 _d145,_d142,4294967296;add.s64 _d144,_d123,512;@_p30 bra _L18;
+ld.relaxed.gpu.global.u64 _d143,[_d144];setp.eq.b64 _p503,_d143,_d145;_L18: not.pred _p31,_p503;@_p31 bra _L19;st.relaxed.gpu.global.u64 [_d144],_d145;_L19: shr.u64 _d146,_d126,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r169},_d126; }setp.gt.u64 _p32,_d128,4294967295;cvt.u32.u64 _r170,_d128;sub.s32 _r171,_r170,_r169;setp.lt.s32 _p33,_r171,0;or.pred _p34,_p32,_p33;or.pred _p35,_p25,_p34;
+not.pred _p504,_p34;or.b64 _d149,_d146,4294967296;add.s64 _d148,_d127,512;@_p35 bra _L20;ld.relaxed.gpu.global.u64 _d147,[_d148];setp.eq.b64 _p504,_d147,_d149;_L20: not.pred _p36,_p504;@_p36 bra _L21;
+st.relaxed.gpu.global.u64 [_d148],_d149;_L21: shr.u64 _d150,_d130,32;{ .reg .b32 tmp; mov.b64 {tmp,_r175},_d130; }setp.gt.u64 _p37,_d132,4294967295;cvt.u32.u64 _r176,_d132;sub.s32 _r177,_r176,_r175;
+setp.lt.s32 _p38,_r177,0;or.pred _p39,_p37,_p38;or.pred _p40,_p25,_p39;not.pred _p505,_p39;or.b64 _d153,_d150,4294967296;add.s64 _d152,_d131,512;@_p40 bra _L22;ld.relaxed.gpu.global.u64 _d151,[_d152];
+setp.eq.b64 _p505,_d151,_d153;_L22: not.pred _p26,_p502;selp.b32 _r160,1,0,_p26;and.b32 _r161,_r7,31;shl.b32 _r162,_r160,_r161;or.b32 _r11,_r162,_r883;selp.b32 _r166,1,0,_p31;and.b32 _r167,_r8,31;
+shl.b32 _r168,_r166,_r167;or.b32 _r12,_r168,_r11;selp.b32 _r172,1,0,_p36;and.b32 _r173,_r9,31;shl.b32 _r174,_r172,_r173;or.b32 _r13,_r174,_r12;not.pred _p41,_p505;@_p41 bra _L12;
+st.relaxed.gpu.global.u64 [_d152],_d153;bra.uni _L12;_L13: setp.ne.b32 _p507,_r883,0;bra.uni _L4;_L1: and.b64 _d161,_d741,1;setp.ne.b64 _p51,_d161,0;not.pred _p52,_p51;mov.b32 _r950,13;@_p52 bra _L23;
+bra.uni _L0;_L23: cvt.u64.u32 _d98,_r138;and.b64 _d99,_d97,4294967295;mul.lo.s64 _d4,_d99,_d98;shl.b64 _d100,_d4,3;add.s64 _d102,_d101,_d4;add.s64 _d6,_d5,_d100;shl.b64 _d7,_d102,3;
+or.pred _p2,_p500,_p508;or.pred _p1,_p2,_p509;mov.u64 _d162,%%globaltimer;shr.u64 _d11,_d741,2;add.s64 _d12,_d11,1;@_p2 bra _L24;@_p14 bra _L25;ld.v2.b64 {_d167,_d13},[_d3+16];
+ld.relaxed.gpu.global.v2.u64 {_d165,_d166},[_d167];add.s64 _d170,_d167,16;ld.relaxed.gpu.global.v2.u64 {_d168,_d169},[_d170];add.s64 _d173,_d167,32;ld.relaxed.gpu.global.v2.u64 {_d171,_d172},[_d173];
+@_p1 bra _L26;bra.uni _L27;_L26: fence.acq_rel.sys;bra.uni _L28;_L27: fence.acq_rel.gpu;_L28: and.b64 _d174,_d165,7;setp.ne.b64 _p53,_d174,0;cvt.u32.u64 _r186,_d13;shr.u64 _d175,_d169,39;
+cvt.u32.u64 _r187,_d175;shl.b32 _r188,_r186,1;setp.ne.b32 _p54,_r188,_r187;setp.lt.u64 _p55,_d166,_d7;sub.s64 _d176,_d166,_d7;setp.lt.u64 _p56,_d176,8;or.pred _p57,_p55,_p56;or.pred _p58,_p57,_p54;
+or.pred _p59,_p58,_p53;@_p59 bra _L25;setp.eq.b64 _p60,_d171,0;add.s64 _d181,_d171,_d7;selp.b64 _d178,0,_d181,_p60;atom.relaxed.sys.global.max.u64 _d177,[_d178],_d12;add.s64 _d179,_d168,512;
+mov.b64 _d180,0;st.relaxed.gpu.global.u64 [_d179],_d180;setp.eq.b32 _p61,_r1,1;@_p61 bra _L25;add.s64 _d718,_d3,56;add.s32 _r885,_r1,-1;_L29: .pragma "nounroll";ld.v2.b64 {_d184,_d191},[_d718+-8];
+ld.relaxed.gpu.global.v2.u64 {_d182,_d183},[_d184];add.s64 _d187,_d184,16;ld.relaxed.gpu.global.v2.u64 {_d185,_d186},[_d187];add.s64 _d190,_d184,32;ld.relaxed.gpu.global.v2.u64 {_d188,_d189},[_d190];
+and.b64 _d192,_d182,7;setp.ne.b64 _p62,_d192,0;cvt.u32.u64 _r189,_d191;shr.u64 _d193,_d186,39;cvt.u32.u64 _r190,_d193;shl.b32 _r191,_r189,1;setp.ne.b32 _p63,_r191,_r190;setp.lt.u64 _p64,_d183,_d7;
+sub.s64 _d194,_d183,_d7;setp.lt.u64 _p65,_d194,8;or.pred _p66,_p64,_p65;or.pred _p67,_p66,_p63;or.pred _p68,_p67,_p62;@_p68 bra _L25;setp.eq.b64 _p69,_d188,0;add.s64 _d199,_d188,_d7;
+selp.b64 _d196,0,_d199,_p69;atom.relaxed.sys.global.max.u64 _d195,[_d196],_d12;add.s64 _d197,_d185,512;mov.b64 _d198,0;st.relaxed.gpu.global.u64 [_d197],_d198;add.s64 _d718,_d718,32;
+add.s32 _r885,_r885,-1;setp.ne.b32 _p70,_r885,0;@_p70 bra _L29;_L25: @_p14 bra _L30;or.b64 _d741,_d741,2;mov.b32 _r886,0;mov.b32 _r887,_r886;_L31: .pragma "nounroll";mul.wide.u32 _d202,_r887,8;
+add.s64 _d201,_d6,_d202;ld.acquire.sys.global.u64 _d200,[_d201];setp.le.u64 _p71,_d200,_d11;setp.gt.u64 _p72,_d200,_d11;selp.b32 _r192,1,0,_p72;add.s32 _r887,_r887,_r192;selp.b32 _r193,1,0,_p71;
+add.s32 _r886,_r886,_r193;setp.lt.u32 _p73,_r887,_r1;setp.lt.u32 _p74,_r886,64;and.pred _p75,_p73,_p74;@_p75 bra _L31;setp.ge.u32 _p76,_r887,_r1;@_p76 bra _L30;_L24: and.pred _p3,_p2,_p510;
+mov.b32 _r950,25;@_p3 bra _L32;mov.b64 _d85,%4;not.b64 _d163,_d85;min.u64 _d164,_d162,_d163;add.s64 _d10,_d164,_d85;and.b64 _d14,_d741,2;setp.ne.b64 _p499,_d14,0;@_p500 bra _L33;bra.uni _L34;_L33:
+mov.b32 _r194,26;mov.b32 _r950,_r194;@_p14 bra _L35;mov.b32 _r888,0;_L36: .pragma "nounroll";mul.wide.u32 _d208,_r888,32;add.s64 _d17,_d3,_d208;ld.v2.b64 {_d205,_d18},[_d17];
+ld.relaxed.gpu.global.v2.u64 {_d203,_d204},[_d205];add.s64 _d207,_d205,16;ld.relaxed.gpu.global.v2.u64 {_d19,_d206},[_d207];shr.u64 _d209,_d206,40;cvt.u32.u64 _r195,_d209;cvt.u32.u64 _r196,_d18;
+setp.ne.b32 _p77,_r195,_r196;mov.pred _p516,-1;mov.pred _p515,_p516;@_p77 bra _L37;{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d206; }and.b32 _r197,_r15,32;setp.ne.b32 _p78,_r197,0;shr.u64 _d210,_d18,48;
+cvt.u32.u64 _r198,_d210;and.b32 _r16,_r198,255;mov.b32 _r890,-1;@_p78 bra _L38;ld.b32 _r17,[_d19+240];mov.b32 _r890,0;mov.b32 _r889,_r890;bra.uni _L39;_L40: selp.b32 _r223,1,0,_p99;
+and.b32 _r224,_r21,31;shl.b32 _r225,_r223,_r224;or.b32 _r890,_r225,_r24;add.s32 _r889,_r889,4;setp.le.u32 _p100,_r889,_r16;@_p100 bra _L39;bra.uni _L38;_L39: .pragma "nounroll";
+setp.ne.b32 _p79,_r17,0;min.u32 _r18,_r16,_r889;mul.wide.u32 _d227,_r18,640;add.s64 _d212,_d19,_d227;ld.relaxed.gpu.global.u64 _d211,[_d212];add.s64 _d214,_d212,384;
+ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r199,_r889,1;min.u32 _r19,_r16,_r199;mul.wide.u32 _d228,_r19,640;add.s64 _d216,_d19,_d228;ld.relaxed.gpu.global.u64 _d215,[_d216];
+add.s64 _d218,_d216,384;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r200,_r889,2;min.u32 _r20,_r16,_r200;mul.wide.u32 _d229,_r20,640;add.s64 _d220,_d19,_d229;
+ld.relaxed.gpu.global.u64 _d219,[_d220];add.s64 _d222,_d220,384;ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r201,_r889,3;min.u32 _r21,_r16,_r201;mul.wide.u32 _d230,_r21,640;
+add.s64 _d224,_d19,_d230;ld.relaxed.gpu.global.u64 _d223,[_d224];add.s64 _d226,_d224,384;ld.relaxed.gpu.global.u64 _d225,[_d226];shr.u64 _d231,_d211,32;{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d211; }
+setp.lt.u64 _p80,_d213,4294967296;cvt.u32.u64 _r203,_d213;sub.s32 _r204,_r203,_r202;setp.gt.s32 _p81,_r204,-1;and.pred _p511,_p80,_p81;or.b64 _d234,_d231,4294967296;add.s64 _d233,_d212,512;
+and.pred _p82,_p79,_p511;@_p82 bra _L41;bra.uni _L42;_L41: ld.relaxed.gpu.global.u64 _d232,[_d233];setp.eq.b64 _p511,_d232,_d234;_L42: @_p511 bra _L43;bra.uni _L44;_L43:
+st.relaxed.gpu.global.u64 [_d233],_d234;_L44: setp.eq.b32 _p83,_r17,0;shr.u64 _d235,_d215,32;{ .reg .b32 tmp; mov.b64 {tmp,_r208},_d215; }setp.gt.u64 _p85,_d217,4294967295;cvt.u32.u64 _r209,_d217;
+sub.s32 _r210,_r209,_r208;setp.lt.s32 _p86,_r210,0;or.pred _p87,_p85,_p86;or.pred _p88,_p83,_p87;not.pred _p512,_p87;or.b64 _d238,_d235,4294967296;add.s64 _d237,_d216,512;@_p88 bra _L45;
+ld.relaxed.gpu.global.u64 _d236,[_d237];setp.eq.b64 _p512,_d236,_d238;_L45: not.pred _p89,_p512;@_p89 bra _L46;st.relaxed.gpu.global.u64 [_d237],_d238;_L46: shr.u64 _d239,_d219,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r214},_d219; }setp.gt.u64 _p90,_d221,4294967295;cvt.u32.u64 _r215,_d221;sub.s32 _r216,_r215,_r214;setp.lt.s32 _p91,_r216,0;or.pred _p92,_p90,_p91;or.pred _p93,_p83,_p92;
+not.pred _p513,_p92;or.b64 _d242,_d239,4294967296;add.s64 _d241,_d220,512;@_p93 bra _L47;ld.relaxed.gpu.global.u64 _d240,[_d241];setp.eq.b64 _p513,_d240,_d242;_L47: not.pred _p94,_p513;@_p94 bra _L48;
+st.relaxed.gpu.global.u64 [_d241],_d242;_L48: shr.u64 _d243,_d223,32;{ .reg .b32 tmp; mov.b64 {tmp,_r220},_d223; }setp.gt.u64 _p95,_d225,4294967295;cvt.u32.u64 _r221,_d225;sub.s32 _r222,_r221,_r220;
+setp.lt.s32 _p96,_r222,0;or.pred _p97,_p95,_p96;or.pred _p98,_p83,_p97;not.pred _p514,_p97;or.b64 _d246,_d243,4294967296;add.s64 _d245,_d224,512;@_p98 bra _L49;ld.relaxed.gpu.global.u64 _d244,[_d245];
+setp.eq.b64 _p514,_d244,_d246;_L49: not.pred _p84,_p511;selp.b32 _r205,1,0,_p84;and.b32 _r206,_r18,31;shl.b32 _r207,_r205,_r206;or.b32 _r22,_r207,_r890;selp.b32 _r211,1,0,_p89;and.b32 _r212,_r19,31;
+shl.b32 _r213,_r211,_r212;or.b32 _r23,_r213,_r22;selp.b32 _r217,1,0,_p94;and.b32 _r218,_r20,31;shl.b32 _r219,_r217,_r218;or.b32 _r24,_r219,_r23;not.pred _p99,_p514;@_p99 bra _L40;
+st.relaxed.gpu.global.u64 [_d245],_d246;bra.uni _L40;_L38: setp.eq.b32 _p101,_r890,0;mov.pred _p515,0;@_p101 bra _L37;mov.b32 _r891,0;bra.uni _L50;_L51: fence.acq_rel.gpu;_L52: shr.u32 _r351,_r349,8;
+prmt.b32 _r352,_r27,0,0x123U;shr.u32 _r353,_r352,8;cvt.u64.u32 _d302,_r353;shl.b64 _d303,_d302,32;cvt.u64.u32 _d304,_r351;or.b64 _d301,_d303,_d304;st.mmio.relaxed.sys.global.u64 [_d22],_d301;_L53:
+sub.s32 _r355,_r897,_r30;mul.wide.u32 _d307,_r355,8;not.b64 _d308,_d307;mov.u32 _r354,%%lanemask_lt; shr.u32 _r354,_r354,31;cvt.u64.u32 _d309,_r354;or.b64 _d306,_d309,_d308;
+atom.release.gpu.global.add.u64 _d305,[_d248],_d306;_L54: add.s32 _r891,_r25,1;setp.eq.b32 _p153,_r25,_r16;mov.pred _p515,_p516;@_p153 bra _L37;_L50: .pragma "nounroll";mov.b32 _r25,_r891;
+and.b32 _r226,_r25,31;shr.u32 _r227,_r890,_r226;and.b32 _r228,_r227,1;setp.ne.b32 _p102,_r228,0;not.pred _p103,_p102;@_p103 bra _L54;mul.wide.u32 _d249,_r25,640;add.s64 _d248,_d19,_d249;
+ld.relaxed.gpu.global.u64 _d247,[_d248];and.b64 _d250,_d247,4294967288;setp.ne.b64 _p104,_d250,0;@_p104 bra _L55;bra.uni _L54;_L55: ld.b64 _d20,[_d248+136];ld.v2.b64 {_d21,_d22},[_d248+144];
+ld.v4.b32 {_r26,_r27,_r28,_r229},[_d248+160];mov.b64 _d252,2;atom.release.gpu.global.or.b64 _d251,[_d248],_d252;and.b64 _d253,_d251,2;setp.ne.b64 _p105,_d253,0;@_p105 bra _L54;and.b64 _d254,_d251,1;
+setp.ne.b64 _p106,_d254,0;not.pred _p107,_p106;@_p107 bra _L56;mov.u64 _d719,%%globaltimer;ld.relaxed.gpu.global.u64 _d255,[_d248];and.b64 _d256,_d255,1;setp.ne.b64 _p108,_d256,0;not.pred _p109,_p108;
+@_p109 bra _L56;bra.uni _L57;_L56: mov.b64 _d269,3;atom.acquire.gpu.global.xor.b64 _d268,[_d248],_d269;{ .reg .b32 tmp; mov.b64 {tmp,_r29},_d268; }cvt.u32.u64 _r231,_d268;shr.u32 _r232,_r231,3;
+sub.s32 _r30,_r29,_r232;shr.u64 _d270,_d268,2;and.b64 _d271,_d270,1;setp.ne.b64 _p117,_d271,0;setp.eq.b32 _p118,_r232,0;or.pred _p119,_p117,_p118;mov.b32 _r897,_r30;@_p119 bra _L58;bra.uni _L59;_L58:
+setp.eq.b32 _p150,_r897,_r30;@_p150 bra _L53;and.b32 _r49,_r28,1;setp.eq.b32 _p151,_r49,0;@_p151 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;_L63: setp.eq.b32 _p148,_r894,0;
+@_p148 bra _L58;add.s32 _r897,_r894,_r897;sub.s32 _r895,_r897,_r29;_L64: setp.lt.s32 _p149,_r895,0;@_p149 bra _L59;bra.uni _L58;_L59: .pragma "nounroll";add.s32 _r31,_r26,-1;and.b32 _r233,_r897,_r31;
+shr.u32 _r234,_r233,5;mul.wide.u32 _d288,_r234,8;add.s64 _d273,_d20,_d288;ld.relaxed.gpu.global.u64 _d272,[_d273];add.s32 _r235,_r897,32;and.b32 _r236,_r235,_r31;shr.u32 _r237,_r236,5;
+mul.wide.u32 _d289,_r237,8;add.s64 _d275,_d20,_d289;ld.relaxed.gpu.global.u64 _d274,[_d275];add.s32 _r238,_r897,64;and.b32 _r239,_r238,_r31;shr.u32 _r240,_r239,5;mul.wide.u32 _d290,_r240,8;
+add.s64 _d277,_d20,_d290;ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r241,_r897,96;and.b32 _r242,_r241,_r31;shr.u32 _r243,_r242,5;mul.wide.u32 _d291,_r243,8;add.s64 _d279,_d20,_d291;
+ld.relaxed.gpu.global.u64 _d278,[_d279];add.s32 _r244,_r897,128;and.b32 _r245,_r244,_r31;shr.u32 _r246,_r245,5;mul.wide.u32 _d292,_r246,8;add.s64 _d281,_d20,_d292;
+ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r247,_r897,160;and.b32 _r248,_r247,_r31;shr.u32 _r249,_r248,5;mul.wide.u32 _d293,_r249,8;add.s64 _d283,_d20,_d293;
+ld.relaxed.gpu.global.u64 _d282,[_d283];add.s32 _r250,_r897,192;and.b32 _r251,_r250,_r31;shr.u32 _r252,_r251,5;mul.wide.u32 _d294,_r252,8;add.s64 _d285,_d20,_d294;
+ld.relaxed.gpu.global.u64 _d284,[_d285];add.s32 _r253,_r897,224;and.b32 _r254,_r253,_r31;shr.u32 _r255,_r254,5;mul.wide.u32 _d295,_r255,8;add.s64 _d287,_d20,_d295;
+ld.relaxed.gpu.global.u64 _d286,[_d287];cvt.u32.u64 _r256,_d272;max.u32 _r39,_r26,32;and.b32 _r257,_r897,_r39;setp.ne.b32 _p120,_r257,0;selp.b32 _r258,-1,0,_p120;xor.b32 _r259,_r256,_r258;
+and.b32 _r260,_r897,31;shr.u32 _r261,_r259,_r260;not.b32 _r40,_r261;setp.eq.b32 _p121,_r40,0;mov.b32 _r893,32;@_p121 bra _L65;add.s32 _r262,_r40,-1;not.b32 _r263,_r40;and.b32 _r264,_r263,_r262;
+popc.b32 _r893,_r264;_L65: and.b32 _r38,_r897,-32;add.s32 _r897,_r893,_r897;sub.s32 _r265,_r897,_r38;add.s32 _r266,_r265,-32;setp.lt.s32 _p122,_r266,0;@_p122 bra _L66;cvt.u32.u64 _r267,_d274;
+and.b32 _r268,_r897,_r39;setp.ne.b32 _p123,_r268,0;selp.b32 _r269,-1,0,_p123;xor.b32 _r270,_r267,_r269;and.b32 _r271,_r897,31;shr.u32 _r272,_r270,_r271;not.b32 _r42,_r272;setp.eq.b32 _p124,_r42,0;
+mov.b32 _r896,32;@_p124 bra _L67;add.s32 _r273,_r42,-1;not.b32 _r274,_r42;and.b32 _r275,_r274,_r273;popc.b32 _r896,_r275;_L67: add.s32 _r897,_r896,_r897;_L66: sub.s32 _r276,_r897,_r38;
+add.s32 _r277,_r276,-64;setp.lt.s32 _p125,_r277,0;@_p125 bra _L68;cvt.u32.u64 _r32,_d276;and.b32 _r278,_r897,_r39;setp.ne.b32 _p126,_r278,0;selp.b32 _r279,-1,0,_p126;xor.b32 _r280,_r32,_r279;
+and.b32 _r281,_r897,31;shr.u32 _r282,_r280,_r281;not.b32 _r43,_r282;setp.eq.b32 _p127,_r43,0;mov.b32 _r898,32;@_p127 bra _L69;add.s32 _r283,_r43,-1;not.b32 _r284,_r43;and.b32 _r285,_r284,_r283;
+popc.b32 _r898,_r285;_L69: add.s32 _r897,_r898,_r897;_L68: sub.s32 _r286,_r897,_r38;add.s32 _r287,_r286,-96;setp.lt.s32 _p128,_r287,0;@_p128 bra _L70;cvt.u32.u64 _r33,_d278;and.b32 _r288,_r897,_r39;
+setp.ne.b32 _p129,_r288,0;selp.b32 _r289,-1,0,_p129;xor.b32 _r290,_r33,_r289;and.b32 _r291,_r897,31;shr.u32 _r292,_r290,_r291;not.b32 _r44,_r292;setp.eq.b32 _p130,_r44,0;mov.b32 _r899,32;
+@_p130 bra _L71;add.s32 _r293,_r44,-1;not.b32 _r294,_r44;and.b32 _r295,_r294,_r293;popc.b32 _r899,_r295;_L71: add.s32 _r897,_r899,_r897;_L70: sub.s32 _r296,_r897,_r38;add.s32 _r297,_r296,-128;
+setp.lt.s32 _p131,_r297,0;@_p131 bra _L72;cvt.u32.u64 _r34,_d280;and.b32 _r298,_r897,_r39;setp.ne.b32 _p132,_r298,0;selp.b32 _r299,-1,0,_p132;xor.b32 _r300,_r34,_r299;and.b32 _r301,_r897,31;
+shr.u32 _r302,_r300,_r301;not.b32 _r45,_r302;setp.eq.b32 _p133,_r45,0;mov.b32 _r900,32;@_p133 bra _L73;add.s32 _r303,_r45,-1;not.b32 _r304,_r45;and.b32 _r305,_r304,_r303;popc.b32 _r900,_r305;_L73:
+add.s32 _r897,_r900,_r897;_L72: sub.s32 _r306,_r897,_r38;add.s32 _r307,_r306,-160;setp.lt.s32 _p134,_r307,0;@_p134 bra _L74;cvt.u32.u64 _r35,_d282;and.b32 _r308,_r897,_r39;setp.ne.b32 _p135,_r308,0;
+selp.b32 _r309,-1,0,_p135;xor.b32 _r310,_r35,_r309;and.b32 _r311,_r897,31;shr.u32 _r312,_r310,_r311;not.b32 _r46,_r312;setp.eq.b32 _p136,_r46,0;mov.b32 _r901,32;@_p136 bra _L75;add.s32 _r313,_r46,-1;
+not.b32 _r314,_r46;and.b32 _r315,_r314,_r313;popc.b32 _r901,_r315;_L75: add.s32 _r897,_r901,_r897;_L74: sub.s32 _r316,_r897,_r38;add.s32 _r317,_r316,-192;setp.lt.s32 _p137,_r317,0;@_p137 bra _L76;
+cvt.u32.u64 _r36,_d284;and.b32 _r318,_r897,_r39;setp.ne.b32 _p138,_r318,0;selp.b32 _r319,-1,0,_p138;xor.b32 _r320,_r36,_r319;and.b32 _r321,_r897,31;shr.u32 _r322,_r320,_r321;not.b32 _r47,_r322;
+setp.eq.b32 _p139,_r47,0;mov.b32 _r902,32;@_p139 bra _L77;add.s32 _r323,_r47,-1;not.b32 _r324,_r47;and.b32 _r325,_r324,_r323;popc.b32 _r902,_r325;_L77: add.s32 _r897,_r902,_r897;_L76:
+sub.s32 _r326,_r897,_r38;add.s32 _r327,_r326,-224;setp.lt.s32 _p140,_r327,0;@_p140 bra _L78;cvt.u32.u64 _r37,_d286;and.b32 _r328,_r897,_r39;setp.ne.b32 _p141,_r328,0;selp.b32 _r329,-1,0,_p141;
+xor.b32 _r330,_r37,_r329;and.b32 _r331,_r897,31;shr.u32 _r332,_r330,_r331;not.b32 _r48,_r332;setp.eq.b32 _p142,_r48,0;mov.b32 _r903,32;@_p142 bra _L79;add.s32 _r333,_r48,-1;not.b32 _r334,_r48;
+and.b32 _r335,_r334,_r333;popc.b32 _r903,_r335;_L79: add.s32 _r897,_r903,_r897;_L78: add.s32 _r336,_r38,256;setp.ne.b32 _p143,_r897,_r336;sub.s32 _r895,_r897,_r29;setp.lt.s32 _p144,_r895,0;
+and.pred _p145,_p143,_p144;@_p145 bra _L80;bra.uni _L64;_L80: and.b32 _r337,_r897,31;or.b32 _r338,_r337,32;mov.b64 _d299,1;shl.b64 _d298,_d299,_r338;and.b32 _r339,_r897,_r31;shr.u32 _r340,_r339,5;
+mul.wide.u32 _d300,_r340,8;add.s64 _d297,_d20,_d300;atom.relaxed.gpu.global.or.b64 _d296,[_d297],_d298;and.b32 _r341,_r897,_r39;setp.ne.b32 _p146,_r341,0;cvt.u32.u64 _r342,_d296;
+selp.b32 _r343,-1,0,_p146;xor.b32 _r344,_r342,_r343;shr.u32 _r345,_r344,_r337;not.b32 _r41,_r345;setp.eq.b32 _p147,_r41,0;mov.b32 _r894,32;@_p147 bra _L63;add.s32 _r346,_r41,-1;not.b32 _r347,_r41;
+and.b32 _r348,_r347,_r346;popc.b32 _r894,_r348;bra.uni _L63;_L57: mov.b32 _r892,0;bra.uni _L81;_L82: ld.relaxed.gpu.global.u64 _d262,[_d248];and.b64 _d263,_d262,1;setp.ne.b64 _p113,_d263,0;
+not.pred _p114,_p113;@_p114 bra _L56;_L81: .pragma "nounroll";mov.u64 _d23,%%globaltimer;sub.s64 _d24,_d23,_d719;ld.b64 _d257,[_d248+192];ld.b64 _d258,[_d257];shr.u64 _d259,_d258,3;
+setp.le.u64 _p110,_d24,_d259;@_p110 bra _L83;add.s32 _r892,_r892,1;setp.eq.b32 _p111,_r892,8;mov.b64 _d719,_d23;@_p111 bra _L84;_L83: setp.gt.u64 _p112,_d24,32000;@_p112 bra _L85;bra.uni _L82;_L85:
+shr.u64 _d260,_d24,7;min.u64 _d261,_d260,4000;cvt.u32.u64 _r230,_d261;nanosleep.u32 _r230;bra.uni _L82;_L61: fence.acq_rel.sys;_L62: and.b32 _r350,_r897,65535;prmt.b32 _r349,_r350,0,0x123U;
+st.relaxed.sys.global.u32 [_d21],_r349;setp.eq.b64 _p152,_d22,0;@_p152 bra _L53;@_p151 bra _L51;fence.acq_rel.sys;bra.uni _L52;_L84: add.s64 _d264,_d248,384;ld.relaxed.gpu.global.u64 _d720,[_d264];
+_L86: .pragma "nounroll";setp.gt.u64 _p115,_d720,4294967295;@_p115 bra _L87;or.b64 _d265,_d720,25769803776;atom.release.gpu.global.cas.b64 _d25,[_d264],_d720,_d265;setp.ne.b64 _p116,_d25,_d720;
+mov.b64 _d720,_d25;@_p116 bra _L86;_L87: mov.b64 _d267,4;atom.relaxed.gpu.global.or.b64 _d266,[_d248],_d267;bra.uni _L54;_L88: setp.eq.b32 _p404,_r907,1;selp.b32 _r950,8,26,_p404;_L89:
+setp.eq.b32 _p405,_r950,8;and.pred _p406,_p499,_p405;setp.eq.b32 _p407,_r950,26;or.pred _p408,_p407,_p406;mov.pred _p516,0;@_p408 bra _L37;bra.uni _L35;_L37: .pragma "nounroll";
+and.pred _p154,_p515,_p516;@_p154 bra _L90;bra.uni _L91;_L90: ld.v2.b64 {_d312,_d26},[_d17];ld.relaxed.gpu.global.v2.u64 {_d310,_d311},[_d312];add.s64 _d315,_d312,16;
+ld.relaxed.gpu.global.v2.u64 {_d313,_d314},[_d315];shr.u64 _d316,_d314,40;cvt.u32.u64 _r356,_d316;cvt.u32.u64 _r357,_d26;setp.ne.b32 _p156,_r356,_r357;mov.b32 _r950,2;@_p156 bra _L35;
+{ .reg .b32 tmp; mov.b64 {tmp,_r50},_d314; }shr.u64 _d317,_d26,48;cvt.u32.u64 _r358,_d317;and.b32 _r51,_r358,255;and.b32 _r52,_r50,32;setp.ne.b32 _p157,_r52,0;mov.b32 _r905,-1;@_p157 bra _L92;
+ld.b32 _r53,[_d313+240];mov.b32 _r905,0;mov.b32 _r904,_r905;bra.uni _L93;_L94: selp.b32 _r383,1,0,_p178;and.b32 _r384,_r57,31;shl.b32 _r385,_r383,_r384;or.b32 _r905,_r385,_r60;add.s32 _r904,_r904,4;
+setp.le.u32 _p179,_r904,_r51;@_p179 bra _L93;bra.uni _L92;_L93: .pragma "nounroll";setp.ne.b32 _p158,_r53,0;min.u32 _r54,_r51,_r904;mul.wide.u32 _d334,_r54,640;add.s64 _d319,_d313,_d334;
+ld.relaxed.gpu.global.u64 _d318,[_d319];add.s64 _d321,_d319,384;ld.relaxed.gpu.global.u64 _d320,[_d321];add.s32 _r359,_r904,1;min.u32 _r55,_r51,_r359;mul.wide.u32 _d335,_r55,640;
+add.s64 _d323,_d313,_d335;ld.relaxed.gpu.global.u64 _d322,[_d323];add.s64 _d325,_d323,384;ld.relaxed.gpu.global.u64 _d324,[_d325];add.s32 _r360,_r904,2;min.u32 _r56,_r51,_r360;
+mul.wide.u32 _d336,_r56,640;add.s64 _d327,_d313,_d336;ld.relaxed.gpu.global.u64 _d326,[_d327];add.s64 _d329,_d327,384;ld.relaxed.gpu.global.u64 _d328,[_d329];add.s32 _r361,_r904,3;
+min.u32 _r57,_r51,_r361;mul.wide.u32 _d337,_r57,640;add.s64 _d331,_d313,_d337;ld.relaxed.gpu.global.u64 _d330,[_d331];add.s64 _d333,_d331,384;ld.relaxed.gpu.global.u64 _d332,[_d333];
+shr.u64 _d338,_d318,32;{ .reg .b32 tmp; mov.b64 {tmp,_r362},_d318; }setp.lt.u64 _p159,_d320,4294967296;cvt.u32.u64 _r363,_d320;sub.s32 _r364,_r363,_r362;setp.gt.s32 _p160,_r364,-1;
+and.pred _p517,_p159,_p160;or.b64 _d341,_d338,4294967296;add.s64 _d340,_d319,512;and.pred _p161,_p158,_p517;@_p161 bra _L95;bra.uni _L96;_L95: ld.relaxed.gpu.global.u64 _d339,[_d340];
+setp.eq.b64 _p517,_d339,_d341;_L96: @_p517 bra _L97;bra.uni _L98;_L97: st.relaxed.gpu.global.u64 [_d340],_d341;_L98: setp.eq.b32 _p162,_r53,0;shr.u64 _d342,_d322,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r368},_d322; }setp.gt.u64 _p164,_d324,4294967295;cvt.u32.u64 _r369,_d324;sub.s32 _r370,_r369,_r368;setp.lt.s32 _p165,_r370,0;or.pred _p166,_p164,_p165;
+or.pred _p167,_p162,_p166;not.pred _p518,_p166;or.b64 _d345,_d342,4294967296;add.s64 _d344,_d323,512;@_p167 bra _L99;ld.relaxed.gpu.global.u64 _d343,[_d344];setp.eq.b64 _p518,_d343,_d345;_L99:
+not.pred _p168,_p518;@_p168 bra _L100;st.relaxed.gpu.global.u64 [_d344],_d345;_L100: shr.u64 _d346,_d326,32;{ .reg .b32 tmp; mov.b64 {tmp,_r374},_d326; }setp.gt.u64 _p169,_d328,4294967295;
+cvt.u32.u64 _r375,_d328;sub.s32 _r376,_r375,_r374;setp.lt.s32 _p170,_r376,0;or.pred _p171,_p169,_p170;or.pred _p172,_p162,_p171;not.pred _p519,_p171;or.b64 _d349,_d346,4294967296;
+add.s64 _d348,_d327,512;@_p172 bra _L101;ld.relaxed.gpu.global.u64 _d347,[_d348];setp.eq.b64 _p519,_d347,_d349;_L101: not.pred _p173,_p519;@_p173 bra _L102;st.relaxed.gpu.global.u64 [_d348],_d349;
+_L102: shr.u64 _d350,_d330,32;{ .reg .b32 tmp; mov.b64 {tmp,_r380},_d330; }setp.gt.u64 _p174,_d332,4294967295;cvt.u32.u64 _r381,_d332;sub.s32 _r382,_r381,_r380;setp.lt.s32 _p175,_r382,0;
+or.pred _p176,_p174,_p175;or.pred _p177,_p162,_p176;not.pred _p520,_p176;or.b64 _d353,_d350,4294967296;add.s64 _d352,_d331,512;@_p177 bra _L103;ld.relaxed.gpu.global.u64 _d351,[_d352];
+setp.eq.b64 _p520,_d351,_d353;_L103: not.pred _p163,_p517;selp.b32 _r365,1,0,_p163;and.b32 _r366,_r54,31;shl.b32 _r367,_r365,_r366;or.b32 _r58,_r367,_r905;selp.b32 _r371,1,0,_p168;
+and.b32 _r372,_r55,31;shl.b32 _r373,_r371,_r372;or.b32 _r59,_r373,_r58;selp.b32 _r377,1,0,_p173;and.b32 _r378,_r56,31;shl.b32 _r379,_r377,_r378;or.b32 _r60,_r379,_r59;not.pred _p178,_p520;
+@_p178 bra _L94;st.relaxed.gpu.global.u64 [_d352],_d353;bra.uni _L94;_L92: mov.b32 _r907,0;mov.b32 _r906,_r907;_L104: .pragma "nounroll";mov.pred _p521,0;bra.uni _L105;_L106: mov.pred _p4,_p521;
+mov.pred _p521,-1;@_p4 bra _L105;bra.uni _L107;_L105: .pragma "nounroll";and.b32 _r386,_r906,31;shr.u32 _r387,_r905,_r386;and.b32 _r388,_r387,1;setp.ne.b32 _p180,_r388,0;not.pred _p181,_p180;
+@_p181 bra _L106;mul.wide.u32 _d354,_r906,640;add.s64 _d721,_d313,_d354;@_p521 bra _L108;bra.uni _L109;_L108: add.s64 _d356,_d721,264;ld.relaxed.gpu.global.u64 _d355,[_d356];and.b64 _d721,_d355,-2;
+_L109: mov.pred _p522,0;mov.b32 _r950,0;_L110: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d357,[_d721];{ .reg .b32 tmp; mov.b64 {tmp,_r61},_d357; }setp.ne.b32 _p182,_r950,0;add.s64 _d717,_d721,384;
+add.s64 _d578,_d721,520;add.s64 _d452,_d721,528;@_p182 bra _L111;ld.acquire.gpu.global.u64 _d358,[_d717];setp.lt.u64 _p183,_d358,4294967296;cvt.u32.u64 _r389,_d358;sub.s32 _r390,_r389,_r61;
+setp.gt.s32 _p184,_r390,-1;mov.b32 _r950,0;and.pred _p185,_p183,_p184;@_p185 bra _L111;mov.u64 _d359,%%globaltimer;ld.relaxed.gpu.global.u64 _d360,[_d721];cvt.u32.u64 _r391,_d360;
+shr.u32 _r392,_r391,3;setp.ne.b32 _p186,_r392,0;{ .reg .b32 tmp; mov.b64 {tmp,_r393},_d360; }sub.s32 _r394,_r393,_r392;and.b32 _r395,_r394,31;setp.eq.b32 _p187,_r395,0;selp.b32 _r396,-31,0,_p187;
+selp.b32 _r397,_r396,0,_p186;add.s32 _r398,_r392,_r61;sub.s32 _r399,_r393,_r398;add.s32 _r400,_r399,_r397;setp.gt.s32 _p188,_r400,-1;mov.b32 _r920,26;@_p188 bra _L112;ld.b64 _d29,[_d721+136];
+ld.v2.b64 {_d30,_d31},[_d721+144];ld.v4.b32 {_r62,_r63,_r64,_r401},[_d721+160];mov.b64 _d363,2;atom.release.gpu.global.or.b64 _d362,[_d721],_d363;and.b64 _d364,_d362,2;setp.ne.b64 _p189,_d364,0;
+@_p189 bra _L112;and.b64 _d365,_d362,1;setp.ne.b64 _p190,_d365,0;not.pred _p191,_p190;@_p191 bra _L113;mov.u64 _d722,%%globaltimer;ld.relaxed.gpu.global.u64 _d366,[_d721];and.b64 _d367,_d366,1;
+setp.ne.b64 _p192,_d367,0;not.pred _p193,_p192;@_p193 bra _L113;bra.uni _L114;_L113: mov.b64 _d379,3;atom.acquire.gpu.global.xor.b64 _d378,[_d721],_d379;{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d378; }
+cvt.u32.u64 _r404,_d378;shr.u32 _r405,_r404,3;sub.s32 _r66,_r65,_r405;shr.u64 _d380,_d378,2;and.b64 _d381,_d380,1;setp.ne.b64 _p204,_d381,0;setp.eq.b32 _p205,_r405,0;or.pred _p206,_p204,_p205;
+mov.b32 _r913,_r66;@_p206 bra _L115;bra.uni _L116;_L115: setp.eq.b32 _p237,_r913,_r66;@_p237 bra _L117;and.b32 _r86,_r64,1;setp.eq.b32 _p238,_r86,0;@_p238 bra _L118;bra.uni _L119;_L118:
+fence.acq_rel.gpu;bra.uni _L120;_L121: setp.eq.b32 _p235,_r910,0;@_p235 bra _L115;add.s32 _r913,_r910,_r913;sub.s32 _r911,_r913,_r65;_L122: setp.lt.s32 _p236,_r911,0;@_p236 bra _L116;bra.uni _L115;
+_L116: .pragma "nounroll";add.s32 _r68,_r62,-1;and.b32 _r406,_r913,_r68;shr.u32 _r407,_r406,5;mul.wide.u32 _d398,_r407,8;add.s64 _d383,_d29,_d398;ld.relaxed.gpu.global.u64 _d382,[_d383];
+add.s32 _r408,_r913,32;and.b32 _r409,_r408,_r68;shr.u32 _r410,_r409,5;mul.wide.u32 _d399,_r410,8;add.s64 _d385,_d29,_d399;ld.relaxed.gpu.global.u64 _d384,[_d385];add.s32 _r411,_r913,64;
+and.b32 _r412,_r411,_r68;shr.u32 _r413,_r412,5;mul.wide.u32 _d400,_r413,8;add.s64 _d387,_d29,_d400;ld.relaxed.gpu.global.u64 _d386,[_d387];add.s32 _r414,_r913,96;and.b32 _r415,_r414,_r68;
+shr.u32 _r416,_r415,5;mul.wide.u32 _d401,_r416,8;add.s64 _d389,_d29,_d401;ld.relaxed.gpu.global.u64 _d388,[_d389];add.s32 _r417,_r913,128;and.b32 _r418,_r417,_r68;shr.u32 _r419,_r418,5;
+mul.wide.u32 _d402,_r419,8;add.s64 _d391,_d29,_d402;ld.relaxed.gpu.global.u64 _d390,[_d391];add.s32 _r420,_r913,160;and.b32 _r421,_r420,_r68;shr.u32 _r422,_r421,5;mul.wide.u32 _d403,_r422,8;
+add.s64 _d393,_d29,_d403;ld.relaxed.gpu.global.u64 _d392,[_d393];add.s32 _r423,_r913,192;and.b32 _r424,_r423,_r68;shr.u32 _r425,_r424,5;mul.wide.u32 _d404,_r425,8;add.s64 _d395,_d29,_d404;
+ld.relaxed.gpu.global.u64 _d394,[_d395];add.s32 _r426,_r913,224;and.b32 _r427,_r426,_r68;shr.u32 _r428,_r427,5;mul.wide.u32 _d405,_r428,8;add.s64 _d397,_d29,_d405;
+ld.relaxed.gpu.global.u64 _d396,[_d397];cvt.u32.u64 _r429,_d382;max.u32 _r76,_r62,32;and.b32 _r430,_r913,_r76;setp.ne.b32 _p207,_r430,0;selp.b32 _r431,-1,0,_p207;xor.b32 _r432,_r429,_r431;
+and.b32 _r433,_r913,31;shr.u32 _r434,_r432,_r433;not.b32 _r77,_r434;setp.eq.b32 _p208,_r77,0;mov.b32 _r909,32;@_p208 bra _L123;add.s32 _r435,_r77,-1;not.b32 _r436,_r77;and.b32 _r437,_r436,_r435;
+popc.b32 _r909,_r437;_L123: and.b32 _r75,_r913,-32;add.s32 _r913,_r909,_r913;sub.s32 _r438,_r913,_r75;add.s32 _r439,_r438,-32;setp.lt.s32 _p209,_r439,0;@_p209 bra _L124;cvt.u32.u64 _r440,_d384;
+and.b32 _r441,_r913,_r76;setp.ne.b32 _p210,_r441,0;selp.b32 _r442,-1,0,_p210;xor.b32 _r443,_r440,_r442;and.b32 _r444,_r913,31;shr.u32 _r445,_r443,_r444;not.b32 _r79,_r445;setp.eq.b32 _p211,_r79,0;
+mov.b32 _r912,32;@_p211 bra _L125;add.s32 _r446,_r79,-1;not.b32 _r447,_r79;and.b32 _r448,_r447,_r446;popc.b32 _r912,_r448;_L125: add.s32 _r913,_r912,_r913;_L124: sub.s32 _r449,_r913,_r75;
+add.s32 _r450,_r449,-64;setp.lt.s32 _p212,_r450,0;@_p212 bra _L126;cvt.u32.u64 _r69,_d386;and.b32 _r451,_r913,_r76;setp.ne.b32 _p213,_r451,0;selp.b32 _r452,-1,0,_p213;xor.b32 _r453,_r69,_r452;
+and.b32 _r454,_r913,31;shr.u32 _r455,_r453,_r454;not.b32 _r80,_r455;setp.eq.b32 _p214,_r80,0;mov.b32 _r914,32;@_p214 bra _L127;add.s32 _r456,_r80,-1;not.b32 _r457,_r80;and.b32 _r458,_r457,_r456;
+popc.b32 _r914,_r458;_L127: add.s32 _r913,_r914,_r913;_L126: sub.s32 _r459,_r913,_r75;add.s32 _r460,_r459,-96;setp.lt.s32 _p215,_r460,0;@_p215 bra _L128;cvt.u32.u64 _r70,_d388;
+and.b32 _r461,_r913,_r76;setp.ne.b32 _p216,_r461,0;selp.b32 _r462,-1,0,_p216;xor.b32 _r463,_r70,_r462;and.b32 _r464,_r913,31;shr.u32 _r465,_r463,_r464;not.b32 _r81,_r465;setp.eq.b32 _p217,_r81,0;
+mov.b32 _r915,32;@_p217 bra _L129;add.s32 _r466,_r81,-1;not.b32 _r467,_r81;and.b32 _r468,_r467,_r466;popc.b32 _r915,_r468;_L129: add.s32 _r913,_r915,_r913;_L128: sub.s32 _r469,_r913,_r75;
+add.s32 _r470,_r469,-128;setp.lt.s32 _p218,_r470,0;@_p218 bra _L130;cvt.u32.u64 _r71,_d390;and.b32 _r471,_r913,_r76;setp.ne.b32 _p219,_r471,0;selp.b32 _r472,-1,0,_p219;xor.b32 _r473,_r71,_r472;
+and.b32 _r474,_r913,31;shr.u32 _r475,_r473,_r474;not.b32 _r82,_r475;setp.eq.b32 _p220,_r82,0;mov.b32 _r916,32;@_p220 bra _L131;add.s32 _r476,_r82,-1;not.b32 _r477,_r82;and.b32 _r478,_r477,_r476;
+popc.b32 _r916,_r478;_L131: add.s32 _r913,_r916,_r913;_L130: sub.s32 _r479,_r913,_r75;add.s32 _r480,_r479,-160;setp.lt.s32 _p221,_r480,0;@_p221 bra _L132;cvt.u32.u64 _r72,_d392;
+and.b32 _r481,_r913,_r76;setp.ne.b32 _p222,_r481,0;selp.b32 _r482,-1,0,_p222;xor.b32 _r483,_r72,_r482;and.b32 _r484,_r913,31;shr.u32 _r485,_r483,_r484;not.b32 _r83,_r485;setp.eq.b32 _p223,_r83,0;
+mov.b32 _r917,32;@_p223 bra _L133;add.s32 _r486,_r83,-1;not.b32 _r487,_r83;and.b32 _r488,_r487,_r486;popc.b32 _r917,_r488;_L133: add.s32 _r913,_r917,_r913;_L132: sub.s32 _r489,_r913,_r75;
+add.s32 _r490,_r489,-192;setp.lt.s32 _p224,_r490,0;@_p224 bra _L134;cvt.u32.u64 _r73,_d394;and.b32 _r491,_r913,_r76;setp.ne.b32 _p225,_r491,0;selp.b32 _r492,-1,0,_p225;xor.b32 _r493,_r73,_r492;
+and.b32 _r494,_r913,31;shr.u32 _r495,_r493,_r494;not.b32 _r84,_r495;setp.eq.b32 _p226,_r84,0;mov.b32 _r918,32;@_p226 bra _L135;add.s32 _r496,_r84,-1;not.b32 _r497,_r84;and.b32 _r498,_r497,_r496;
+popc.b32 _r918,_r498;_L135: add.s32 _r913,_r918,_r913;_L134: sub.s32 _r499,_r913,_r75;add.s32 _r500,_r499,-224;setp.lt.s32 _p227,_r500,0;@_p227 bra _L136;cvt.u32.u64 _r74,_d396;
+and.b32 _r501,_r913,_r76;setp.ne.b32 _p228,_r501,0;selp.b32 _r502,-1,0,_p228;xor.b32 _r503,_r74,_r502;and.b32 _r504,_r913,31;shr.u32 _r505,_r503,_r504;not.b32 _r85,_r505;setp.eq.b32 _p229,_r85,0;
+mov.b32 _r919,32;@_p229 bra _L137;add.s32 _r506,_r85,-1;not.b32 _r507,_r85;and.b32 _r508,_r507,_r506;popc.b32 _r919,_r508;_L137: add.s32 _r913,_r919,_r913;_L136: add.s32 _r509,_r75,256;
+setp.ne.b32 _p230,_r913,_r509;sub.s32 _r911,_r913,_r65;setp.lt.s32 _p231,_r911,0;and.pred _p232,_p230,_p231;@_p232 bra _L138;bra.uni _L122;_L138: and.b32 _r510,_r913,31;or.b32 _r511,_r510,32;
+mov.b64 _d409,1;shl.b64 _d408,_d409,_r511;and.b32 _r512,_r913,_r68;shr.u32 _r513,_r512,5;mul.wide.u32 _d410,_r513,8;add.s64 _d407,_d29,_d410;atom.relaxed.gpu.global.or.b64 _d406,[_d407],_d408;
+and.b32 _r514,_r913,_r76;setp.ne.b32 _p233,_r514,0;cvt.u32.u64 _r515,_d406;selp.b32 _r516,-1,0,_p233;xor.b32 _r517,_r515,_r516;shr.u32 _r518,_r517,_r510;not.b32 _r78,_r518;setp.eq.b32 _p234,_r78,0;
+mov.b32 _r910,32;@_p234 bra _L121;add.s32 _r519,_r78,-1;not.b32 _r520,_r78;and.b32 _r521,_r520,_r519;popc.b32 _r910,_r521;bra.uni _L121;_L114: mov.b32 _r908,0;bra.uni _L139;_L140:
+ld.relaxed.gpu.global.u64 _d373,[_d721];and.b64 _d374,_d373,1;setp.ne.b64 _p197,_d374,0;not.pred _p198,_p197;@_p198 bra _L113;_L139: .pragma "nounroll";mov.u64 _d32,%%globaltimer;
+sub.s64 _d33,_d32,_d722;ld.b64 _d368,[_d721+192];ld.b64 _d369,[_d368];shr.u64 _d370,_d369,3;setp.le.u64 _p194,_d33,_d370;@_p194 bra _L141;add.s32 _r908,_r908,1;setp.eq.b32 _p195,_r908,8;
+mov.b64 _d722,_d32;@_p195 bra _L142;_L141: setp.gt.u64 _p196,_d33,32000;@_p196 bra _L143;bra.uni _L140;_L143: shr.u64 _d371,_d33,7;min.u64 _d372,_d371,4000;cvt.u32.u64 _r402,_d372;nanosleep.u32 _r402;
+bra.uni _L140;_L119: fence.acq_rel.sys;_L120: and.b32 _r523,_r913,65535;prmt.b32 _r522,_r523,0,0x123U;st.relaxed.sys.global.u32 [_d30],_r522;setp.eq.b64 _p239,_d31,0;@_p239 bra _L117;@_p238 bra _L144;
+bra.uni _L145;_L144: fence.acq_rel.gpu;bra.uni _L146;_L145: fence.acq_rel.sys;_L146: shr.u32 _r524,_r522,8;prmt.b32 _r525,_r63,0,0x123U;shr.u32 _r526,_r525,8;cvt.u64.u32 _d412,_r526;
+shl.b64 _d413,_d412,32;cvt.u64.u32 _d414,_r524;or.b64 _d411,_d413,_d414;st.mmio.relaxed.sys.global.u64 [_d31],_d411;_L117: sub.s32 _r528,_r913,_r66;mul.wide.u32 _d417,_r528,8;not.b64 _d418,_d417;
+mov.u32 _r527,%%lanemask_lt; shr.u32 _r527,_r527,31;cvt.u64.u32 _d419,_r527;or.b64 _d416,_d419,_d418;atom.release.gpu.global.add.u64 _d415,[_d721],_d416;_L112: max.u64 _d361,_d10,_d359;
+sub.s64 _d28,_d361,_d359;mov.u64 _d420,%%globaltimer;ld.b64 _d36,[_d721+192];mov.pred _p523,0;_L147: .pragma "nounroll";setp.ne.b32 _p240,_r920,26;mov.b32 _r923,_r920;@_p240 bra _L148;
+ld.acquire.gpu.global.u64 _d726,[_d717];setp.gt.u64 _p241,_d726,4294967295;cvt.u32.u64 _r529,_d726;sub.s32 _r921,_r529,_r61;setp.gt.s32 _p242,_r921,-1;or.pred _p243,_p241,_p242;@_p243 bra _L149;
+ld.b32 _r530,[_d721+168];and.b32 _r87,_r530,1;setp.eq.b32 _p244,_r87,0;@_p244 bra _L150;bra.uni _L151;_L150: ld.b64 _d37,[_d721+176];add.s64 _d421,_d37,60;ld.acquire.sys.global.u32 _r534,[_d421];
+prmt.b32 _r88,_r534,0,0x123U;and.b32 _r535,_r88,240;setp.ne.b32 _p247,_r535,208;@_p247 bra _L152;add.s64 _d426,_d37,52;ld.relaxed.sys.global.u32 _r537,[_d426];ld.b64 _d38,[_d721+248];
+setp.eq.b64 _p249,_d38,0;@_p249 bra _L153;ld.acquire.sys.global.u32 _r539,[_d38];setp.ne.b32 _p250,_r539,0;mov.b64 _d724,34359738368;@_p250 bra _L154;_L153: shr.u32 _r538,_r537,24;
+cvt.u16.u32 _s1,_r538;add.s16 _s7,_s1,-18;setp.lt.u16 _p251,_s7,2;@_p251 bra _L155;mov.b64 _d724,34359738368;setp.eq.b16 _p252,_s1,240;@_p252 bra _L154;setp.ne.b16 _p253,_s1,21;@_p253 bra _L156;
+bra.uni _L154;_L156: mov.b64 _d724,30064771072;bra.uni _L154;_L151: ld.relaxed.gpu.global.u32 _r531,[_d452];setp.eq.b32 _p245,_r531,0;@_p245 bra _L157;bra.uni _L158;_L157: mov.b32 _r533,1;
+atom.relaxed.gpu.global.or.b32 _r532,[_d452],_r533;setp.eq.b32 _p246,_r532,0;@_p246 bra _L150;bra.uni _L158;_L152: add.s32 _r536,_r88,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r536; }
+cvt.u16.u64 _s5,_d726;setp.eq.b16 _p248,_s4,_s5;@_p248 bra _L159;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d422,_s6;add.s64 _d423,_d726,_d422;and.b64 _d425,_d423,4294967295;
+atom.release.gpu.global.cas.b64 _d424,[_d717],_d726,_d425;bra.uni _L159;_L155: mov.b64 _d724,38654705664;_L154: ld.relaxed.gpu.global.u64 _d725,[_d717];_L160: .pragma "nounroll";
+setp.gt.u64 _p254,_d725,4294967295;@_p254 bra _L159;or.b64 _d427,_d725,_d724;atom.release.gpu.global.cas.b64 _d39,[_d717],_d725,_d427;setp.eq.b64 _p255,_d39,_d725;mov.b64 _d725,_d39;@_p255 bra _L159;
+bra.uni _L160;_L159: @_p244 bra _L158;mov.b32 _r540,0;st.relaxed.gpu.global.u32 [_d452],_r540;_L158: ld.acquire.gpu.global.u64 _d726,[_d717];cvt.u32.u64 _r541,_d726;sub.s32 _r921,_r541,_r61;_L149:
+setp.lt.u64 _p256,_d726,4294967296;setp.lt.s32 _p257,_r921,0;mov.b32 _r923,26;and.pred _p258,_p256,_p257;@_p258 bra _L148;{ .reg .b32 tmp; mov.b64 {tmp,_r542},_d726; }
+setp.gt.u64 _p259,_d726,111669149695;selp.b32 _r89,24,_r542,_p259;mov.b32 _r922,7;setp.eq.b32 _p260,_r89,10;@_p260 bra _L161;setp.eq.b32 _p261,_r89,6;@_p261 bra _L161;setp.ne.b32 _p262,_r89,0;
+@_p262 bra _L162;mov.b32 _r922,26;bra.uni _L161;_L162: mov.b32 _r922,_r89;_L161: setp.eq.b32 _p263,_r922,26;selp.b32 _r923,0,_r922,_p263;_L148: setp.ne.b32 _p264,_r923,26;or.pred _p265,_p523,_p264;
+selp.b32 _r924,_r923,6,_p264;@_p265 bra _L163;mov.u64 _d428,%%globaltimer;sub.s64 _d40,_d428,_d420;min.u64 _d429,_d28,3000;setp.gt.u64 _p266,_d429,_d40;@_p266 bra _L164;shr.u64 _d430,_d428,17;
+cvt.u32.u64 _r543,_d430;or.b32 _r547,_r543,1;add.s64 _d431,_d36,32;ld.relaxed.gpu.global.u32 _r546,[_d431];sub.s32 _r544,_r546,_r547;setp.lt.u32 _p267,_r544,3;@_p267 bra _L164;
+setp.ne.b32 _p268,_r546,0;@_p268 bra _L165;bra.uni _L166;_L165: atom.relaxed.gpu.global.cas.b32 _r545,[_d431],_r546,_r547;setp.eq.b32 _p269,_r545,_r546;@_p269 bra _L166;bra.uni _L164;_L166:
+ld.b64 _d41,[_d36+24];setp.eq.b64 _p270,_d41,0;mov.pred _p524,0;@_p270 bra _L167;ld.relaxed.sys.global.u32 _r548,[_d41];setp.ne.b32 _p524,_r548,0;_L167: setp.eq.b32 _p271,_r546,0;
+xor.pred _p272,_p271,_p524;not.pred _p273,_p272;@_p273 bra _L168;selp.b32 _r549,0,_r547,_p524;st.relaxed.gpu.global.u32 [_d431],_r549;_L168: mov.b32 _r924,10;@_p524 bra _L163;_L164:
+setp.ge.u64 _p523,_d40,_d28;setp.lt.u64 _p274,_d40,32001;@_p274 bra _L147;shr.u64 _d432,_d40,7;min.u64 _d433,_d432,4000;cvt.u32.u64 _r550,_d433;nanosleep.u32 _r550;bra.uni _L147;_L163:
+setp.gt.u32 _p275,_r924,25;selp.b32 _r950,24,_r924,_p275;mov.u64 _d434,%%globaltimer;sub.s64 _d436,_d434,_d420;setp.lt.u64 _p276,_d436,50000;@_p276 bra _L111;
+atom.relaxed.gpu.global.add.u64 _d435,[_d578],_d436;_L111: setp.ne.b32 _p277,_r950,0;or.pred _p278,_p522,_p277;@_p278 bra _L169;ld.b32 _r551,[_d721+240];setp.eq.b32 _p279,_r551,0;mov.pred _p522,0;
+mov.b32 _r950,0;@_p279 bra _L169;mov.u64 _d437,%%globaltimer;max.u64 _d440,_d10,_d437;sub.s64 _d42,_d440,_d437;ld.relaxed.gpu.global.u64 _d438,[_d721];{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d438; }
+mov.u64 _d439,%%globaltimer;ld.b64 _d43,[_d721+192];mov.pred _p525,0;mov.pred _p526,_p525;_L170: .pragma "nounroll";add.s64 _d441,_d721,536;ld.relaxed.gpu.global.u32 _r552,[_d441];
+ld.b32 _d44,[_d721+240];ld.relaxed.gpu.global.u64 _d442,[_d721];ld.acquire.gpu.global.u64 _d443,[_d717];shr.u64 _d444,_d443,32;setp.ne.b64 _p280,_d444,0;@_p280 bra _L171;sub.s32 _r553,_r552,_r90;
+{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d442; }sub.s32 _r554,_r92,_r90;setp.gt.u32 _p281,_r553,_r554;@_p281 bra _L172;bra.uni _L171;_L172: cvt.u32.u64 _r555,_d44;add.s32 _r94,_r555,_r92;
+cvt.u32.u64 _r556,_d443;add.s64 _d46,_d721,160;ld.b32 _r557,[_d721+160];sub.s32 _r558,_r556,_r94;add.s32 _r95,_r558,_r557;setp.gt.s32 _p287,_r95,-1;@_p287 bra _L173;bra.uni _L174;_L173:
+mul.lo.s64 _d50,_d44,4294967304;add.s64 _d455,_d50,_d442;atom.relaxed.gpu.global.cas.b64 _d454,[_d721],_d442,_d455;setp.ne.b64 _p301,_d454,_d442;mov.b32 _r945,26;@_p301 bra _L175;
+st.relaxed.gpu.global.u32 [_d441],_r94;ld.v2.b64 {_d51,_d52},[_d721+128];ld.v2.b64 {_d53,_d54},[_d721+144];ld.v4.b32 {_r98,_r99,_r100,_r570},[_d46];setp.eq.b32 _p302,_r555,0;@_p302 bra _L176;
+add.s32 _r928,_r98,-1;setp.eq.b32 _p303,_r555,1;shl.b32 _r878,_r99,8;@_p303 bra _L177;bra.uni _L178;_L177: or.b32 _r571,_r878,3;prmt.b32 _r927,_r571,0,0x123U;mov.b32 _r929,0;bra.uni _L179;_L171:
+{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d443; }setp.gt.u64 _p282,_d443,111669149695;selp.b32 _r93,24,_r91,_p282;setp.eq.b32 _p283,_r93,0;@_p283 bra _L180;mov.b32 _r944,7;setp.eq.b32 _p284,_r93,6;
+@_p284 bra _L181;setp.eq.b32 _p285,_r93,10;@_p285 bra _L181;mov.b32 _r944,_r93;bra.uni _L181;_L180: mov.b32 _r944,26;_L181: setp.eq.b32 _p286,_r944,26;selp.b32 _r945,0,_r944,_p286;_L175:
+setp.eq.b32 _p374,_r945,26;setp.ne.b32 _p375,_r945,26;or.pred _p376,_p375,_p525;or.pred _p525,_p374,_p525;add.s64 _d66,_d721,540;@_p376 bra _L182;mov.b32 _r779,1;
+atom.relaxed.gpu.global.add.u32 _r778,[_d66],_r779;mov.pred _p525,-1;_L182: or.pred _p377,_p526,_p375;selp.b32 _r946,_r945,6,_p375;@_p377 bra _L183;mov.u64 _d570,%%globaltimer;
+sub.s64 _d67,_d570,_d439;min.u64 _d571,_d42,3000;setp.gt.u64 _p378,_d571,_d67;@_p378 bra _L184;shr.u64 _d572,_d570,17;cvt.u32.u64 _r780,_d572;or.b32 _r784,_r780,1;add.s64 _d573,_d43,32;
+ld.relaxed.gpu.global.u32 _r783,[_d573];sub.s32 _r781,_r783,_r784;setp.lt.u32 _p379,_r781,3;@_p379 bra _L184;setp.ne.b32 _p380,_r783,0;@_p380 bra _L185;bra.uni _L186;_L185:
+atom.relaxed.gpu.global.cas.b32 _r782,[_d573],_r783,_r784;setp.eq.b32 _p381,_r782,_r783;@_p381 bra _L186;bra.uni _L184;_L186: ld.b64 _d68,[_d43+24];setp.eq.b64 _p382,_d68,0;mov.pred _p527,0;
+@_p382 bra _L187;ld.relaxed.sys.global.u32 _r785,[_d68];setp.ne.b32 _p527,_r785,0;_L187: setp.eq.b32 _p383,_r783,0;xor.pred _p384,_p383,_p527;not.pred _p385,_p384;@_p385 bra _L188;
+selp.b32 _r786,0,_r784,_p527;st.relaxed.gpu.global.u32 [_d573],_r786;_L188: mov.b32 _r946,10;@_p527 bra _L183;_L184: setp.ge.u64 _p526,_d67,_d42;setp.lt.u64 _p386,_d67,32001;@_p386 bra _L170;
+shr.u64 _d574,_d67,7;min.u64 _d575,_d574,4000;cvt.u32.u64 _r787,_d575;nanosleep.u32 _r787;bra.uni _L170;_L174: ld.b32 _r559,[_d721+168];and.b32 _r96,_r559,1;setp.eq.b32 _p288,_r96,0;@_p288 bra _L189;
+bra.uni _L190;_L189: ld.b64 _d47,[_d721+176];add.s64 _d445,_d47,60;ld.acquire.sys.global.u32 _r563,[_d445];prmt.b32 _r97,_r563,0,0x123U;and.b32 _r564,_r97,240;setp.ne.b32 _p291,_r564,208;
+@_p291 bra _L191;add.s64 _d450,_d47,52;ld.relaxed.sys.global.u32 _r566,[_d450];ld.b64 _d48,[_d721+248];setp.eq.b64 _p293,_d48,0;@_p293 bra _L192;ld.acquire.sys.global.u32 _r568,[_d48];
+setp.ne.b32 _p294,_r568,0;mov.b64 _d727,34359738368;@_p294 bra _L193;_L192: shr.u32 _r567,_r566,24;cvt.u16.u32 _s2,_r567;add.s16 _s11,_s2,-18;setp.lt.u16 _p295,_s11,2;@_p295 bra _L194;
+mov.b64 _d727,34359738368;setp.eq.b16 _p296,_s2,240;@_p296 bra _L193;setp.ne.b16 _p297,_s2,21;@_p297 bra _L195;bra.uni _L193;_L195: mov.b64 _d727,30064771072;bra.uni _L193;_L190:
+ld.relaxed.gpu.global.u32 _r560,[_d452];setp.eq.b32 _p289,_r560,0;@_p289 bra _L196;bra.uni _L197;_L196: mov.b32 _r562,1;atom.relaxed.gpu.global.or.b32 _r561,[_d452],_r562;setp.eq.b32 _p290,_r561,0;
+@_p290 bra _L189;bra.uni _L197;_L191: add.s32 _r565,_r97,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r565; }cvt.u16.u64 _s9,_d443;setp.eq.b16 _p292,_s8,_s9;@_p292 bra _L198;sub.s16 _s10,_s8,_s9;
+cvt.u64.u16 _d446,_s10;add.s64 _d447,_d443,_d446;and.b64 _d449,_d447,4294967295;atom.release.gpu.global.cas.b64 _d448,[_d717],_d443,_d449;bra.uni _L198;_L178: add.s32 _r929,_r555,-1;
+shl.b32 _r925,_r92,8;mov.b32 _r572,0;mov.b64 _d729,0;mov.b32 _r926,_r572;_L199: .pragma "nounroll";add.s32 _r582,_r92,_r926;add.s32 _r926,_r926,1;and.b32 _r583,_r582,_r928;mul.wide.u32 _d459,_r583,64;
+add.s64 _d456,_d51,_d459;ld.b64 _d460,[_d721+232];add.s64 _d461,_d460,_d729;ld.b64 _d462,[_d461];ld.b64 _d463,[_d461+8];ld.v2.b32 {_r584,_r585},[_d461+16];ld.b32 _r586,[_d461+24];
+setp.eq.b32 _p304,_r586,0;cvt.u32.u64 _r587,_d463;{ .reg .b32 tmp; mov.b64 {tmp,_r588},_d463; }prmt.b32 _r579,_r585,0,0x123U;prmt.b32 _r580,_r588,0,0x123U;prmt.b32 _r581,_r587,0,0x123U;
+and.b32 _r589,_r925,16776960;selp.b32 _r590,16,8,_p304;or.b32 _r591,_r590,_r589;cvt.u32.u64 _r592,_d462;{ .reg .b32 tmp; mov.b64 {tmp,_r593},_d462; }or.b32 _r594,_r878,3;prmt.b32 _r573,_r591,0,0x123U;
+prmt.b32 _r927,_r594,0,0x123U;selp.b32 _r574,0,-2147483648,_p304;st.global.v4.u32 [_d456],{_r573,_r927,_r574,_r572};add.s64 _d457,_d456,16;prmt.b32 _r575,_r593,0,0x123U;prmt.b32 _r576,_r592,0,0x123U;
+prmt.b32 _r577,_r584,0,0x123U;st.global.v4.u32 [_d457],{_r575,_r576,_r577,_r572};add.s64 _d458,_d456,32;mov.b32 _r578,134217728;st.global.v4.u32 [_d458],{_r578,_r579,_r580,_r581};
+add.s32 _r925,_r925,256;add.s64 _d729,_d729,32;setp.ne.b32 _p305,_r929,_r926;@_p305 bra _L199;_L179: add.s32 _r605,_r929,_r92;add.s32 _r606,_r929,1;setp.eq.b32 _p306,_r606,_r555;
+selp.b32 _r607,134217728,0,_p306;and.b32 _r608,_r605,_r928;mul.wide.u32 _d467,_r608,64;add.s64 _d464,_d51,_d467;ld.b64 _d468,[_d721+232];mul.wide.u32 _d469,_r929,32;add.s64 _d470,_d468,_d469;
+ld.b64 _d471,[_d470];ld.b64 _d472,[_d470+8];ld.v2.b32 {_r609,_r610},[_d470+16];ld.b32 _r611,[_d470+24];setp.eq.b32 _p307,_r611,0;cvt.u32.u64 _r612,_d472;{ .reg .b32 tmp; mov.b64 {tmp,_r613},_d472; }
+prmt.b32 _r602,_r610,0,0x123U;prmt.b32 _r603,_r613,0,0x123U;prmt.b32 _r604,_r612,0,0x123U;shl.b32 _r614,_r605,8;and.b32 _r615,_r614,16776960;selp.b32 _r616,16,8,_p307;or.b32 _r617,_r616,_r615;
+cvt.u32.u64 _r618,_d471;{ .reg .b32 tmp; mov.b64 {tmp,_r619},_d471; }prmt.b32 _r595,_r617,0,0x123U;or.b32 _r620,_r607,-2147483648;selp.b32 _r596,_r607,_r620,_p307;mov.b32 _r597,0;
+st.global.v4.u32 [_d464],{_r595,_r927,_r596,_r597};add.s64 _d465,_d464,16;prmt.b32 _r598,_r619,0,0x123U;prmt.b32 _r599,_r618,0,0x123U;prmt.b32 _r600,_r609,0,0x123U;
+st.global.v4.u32 [_d465],{_r598,_r599,_r600,_r597};add.s64 _d466,_d464,32;mov.b32 _r601,134217728;st.global.v4.u32 [_d466],{_r601,_r602,_r603,_r604};_L176: shr.u64 _d45,_d442,32;
+and.b64 _d55,_d442,4294967295;setp.eq.b64 _p308,_d55,0;and.b32 _r879,_r100,1;cvt.u32.u64 _r880,_d45;add.s32 _r881,_r92,32;@_p308 bra _L200;setp.ne.b32 _p309,_r879,0;not.pred _p310,_p309;
+@_p310 bra _L201;bra.uni _L202;_L201: fence.acq_rel.gpu;bra.uni _L203;_L200: and.b64 _d473,_d442,-4294967296;add.s64 _d56,_d473,_d50;or.b64 _d475,_d56,1;
+atom.relaxed.gpu.global.cas.b64 _d474,[_d721],_d56,_d475;setp.eq.b32 _p311,_r879,0;@_p311 bra _L204;bra.uni _L205;_L204: fence.acq_rel.gpu;bra.uni _L206;_L202: fence.acq_rel.sys;bra.uni _L203;_L205:
+fence.acq_rel.sys;_L206: setp.ne.b64 _p312,_d474,_d56;@_p312 bra _L203;neg.s32 _r760,_r555;and.b32 _r761,_r760,31;mov.b32 _r762,-1;shr.u32 _r763,_r762,_r761;cvt.u64.u32 _d554,_r763;
+and.b32 _r764,_r880,31;shl.b64 _d555,_d554,_r764;shr.u64 _d560,_d555,32;add.s32 _r765,_r98,-1;and.b32 _r766,_r765,_r92;shr.u32 _r767,_r766,5;mul.wide.u32 _d556,_r767,8;add.s64 _d552,_d52,_d556;
+and.b64 _d553,_d555,4294967295;atom.relaxed.gpu.global.xor.b64 _d551,[_d552],_d553;setp.lt.u32 _p369,_r555,2;setp.eq.b64 _p370,_d560,0;or.pred _p371,_p369,_p370;@_p371 bra _L207;
+and.b32 _r768,_r765,_r881;shr.u32 _r769,_r768,5;mul.wide.u32 _d557,_r769,8;add.s64 _d559,_d52,_d557;atom.relaxed.gpu.global.xor.b64 _d558,[_d559],_d560;_L207:
+{ .reg .b32 tmp; mov.b64 {tmp,_r771},_d56; }and.b32 _r772,_r771,65535;prmt.b32 _r770,_r772,0,0x123U;st.relaxed.sys.global.u32 [_d53],_r770;setp.eq.b64 _p372,_d54,0;@_p372 bra _L208;@_p311 bra _L209;
+bra.uni _L210;_L209: fence.acq_rel.gpu;bra.uni _L211;_L203: neg.s32 _r621,_r555;and.b32 _r622,_r621,31;mov.b32 _r623,-1;shr.u32 _r624,_r623,_r622;cvt.u64.u32 _d479,_r624;and.b32 _r625,_r880,31;
+shl.b64 _d57,_d479,_r625;shr.u64 _d58,_d57,32;add.s32 _r626,_r98,-1;and.b32 _r627,_r626,_r92;shr.u32 _r628,_r627,5;mul.wide.u32 _d480,_r628,8;add.s64 _d477,_d52,_d480;and.b64 _d478,_d57,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d476,[_d477],_d478;setp.lt.u32 _p313,_r555,2;setp.eq.b64 _p314,_d58,0;or.pred _p315,_p313,_p314;and.b32 _r629,_r626,_r881;shr.u32 _r630,_r629,5;
+mul.wide.u32 _d481,_r630,8;add.s64 _d489,_d52,_d481;mov.b32 _r930,0;@_p315 bra _L212;atom.relaxed.gpu.global.xor.b64 _d482,[_d489],_d58;{ .reg .b32 tmp; mov.b64 {tmp,_r930},_d482; }_L212:
+shr.u64 _d483,_d476,32;and.b64 _d484,_d483,_d57;setp.ne.b64 _p316,_d484,0;@_p316 bra _L213;bra.uni _L214;_L213: shl.b64 _d485,_d484,32;not.b64 _d487,_d485;
+atom.relaxed.gpu.global.and.b64 _d486,[_d477],_d487;_L214: cvt.u32.u64 _r631,_d58;and.b32 _r101,_r930,_r631;setp.eq.b32 _p317,_r101,0;@_p317 bra _L215;cvt.u64.u32 _d491,_r101;shl.b64 _d492,_d491,32;
+not.b64 _d490,_d492;atom.relaxed.gpu.global.and.b64 _d488,[_d489],_d490;bra.uni _L215;_L194: mov.b64 _d727,38654705664;_L193: ld.relaxed.gpu.global.u64 _d728,[_d717];_L216: .pragma "nounroll";
+setp.gt.u64 _p298,_d728,4294967295;@_p298 bra _L198;or.b64 _d451,_d728,_d727;atom.release.gpu.global.cas.b64 _d49,[_d717],_d728,_d451;setp.eq.b64 _p299,_d49,_d728;mov.b64 _d728,_d49;@_p299 bra _L198;
+bra.uni _L216;_L198: @_p288 bra _L197;mov.b32 _r569,0;st.relaxed.gpu.global.u32 [_d452],_r569;_L197: and.b64 _d453,_d442,4294967288;setp.eq.b64 _p300,_d453,0;mov.b32 _r943,26;@_p300 bra _L217;_L215:
+ld.b64 _d59,[_d721+136];ld.v2.b64 {_d60,_d61},[_d721+144];ld.v4.b32 {_r102,_r103,_r104,_r632},[_d46];mov.b64 _d494,2;atom.release.gpu.global.or.b64 _d493,[_d721],_d494;and.b64 _d495,_d493,2;
+setp.ne.b64 _p318,_d495,0;mov.b32 _r943,26;@_p318 bra _L217;and.b64 _d496,_d493,1;setp.ne.b64 _p319,_d496,0;not.pred _p320,_p319;@_p320 bra _L218;mov.u64 _d730,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d497,[_d721];and.b64 _d498,_d497,1;setp.ne.b64 _p321,_d498,0;not.pred _p322,_p321;@_p322 bra _L218;bra.uni _L219;_L218: mov.b64 _d510,3;
+atom.acquire.gpu.global.xor.b64 _d509,[_d721],_d510;{ .reg .b32 tmp; mov.b64 {tmp,_r105},_d509; }cvt.u32.u64 _r635,_d509;shr.u32 _r636,_r635,3;sub.s32 _r106,_r105,_r636;shr.u64 _d511,_d509,2;
+and.b64 _d512,_d511,1;setp.ne.b64 _p333,_d512,0;setp.eq.b32 _p334,_r636,0;or.pred _p335,_p333,_p334;mov.b32 _r936,_r106;@_p335 bra _L220;bra.uni _L221;_L220: setp.eq.b32 _p366,_r936,_r106;
+@_p366 bra _L222;and.b32 _r126,_r104,1;setp.eq.b32 _p367,_r126,0;@_p367 bra _L223;bra.uni _L224;_L223: fence.acq_rel.gpu;bra.uni _L225;_L226: setp.lt.s32 _p365,_r934,0;@_p365 bra _L221;bra.uni _L220;
+_L221: .pragma "nounroll";add.s32 _r108,_r102,-1;and.b32 _r637,_r936,_r108;shr.u32 _r638,_r637,5;mul.wide.u32 _d529,_r638,8;add.s64 _d514,_d59,_d529;ld.relaxed.gpu.global.u64 _d513,[_d514];
+add.s32 _r639,_r936,32;and.b32 _r640,_r639,_r108;shr.u32 _r641,_r640,5;mul.wide.u32 _d530,_r641,8;add.s64 _d516,_d59,_d530;ld.relaxed.gpu.global.u64 _d515,[_d516];add.s32 _r642,_r936,64;
+and.b32 _r643,_r642,_r108;shr.u32 _r644,_r643,5;mul.wide.u32 _d531,_r644,8;add.s64 _d518,_d59,_d531;ld.relaxed.gpu.global.u64 _d517,[_d518];add.s32 _r645,_r936,96;and.b32 _r646,_r645,_r108;
+shr.u32 _r647,_r646,5;mul.wide.u32 _d532,_r647,8;add.s64 _d520,_d59,_d532;ld.relaxed.gpu.global.u64 _d519,[_d520];add.s32 _r648,_r936,128;and.b32 _r649,_r648,_r108;shr.u32 _r650,_r649,5;
+mul.wide.u32 _d533,_r650,8;add.s64 _d522,_d59,_d533;ld.relaxed.gpu.global.u64 _d521,[_d522];add.s32 _r651,_r936,160;and.b32 _r652,_r651,_r108;shr.u32 _r653,_r652,5;mul.wide.u32 _d534,_r653,8;
+add.s64 _d524,_d59,_d534;ld.relaxed.gpu.global.u64 _d523,[_d524];add.s32 _r654,_r936,192;and.b32 _r655,_r654,_r108;shr.u32 _r656,_r655,5;mul.wide.u32 _d535,_r656,8;add.s64 _d526,_d59,_d535;
+ld.relaxed.gpu.global.u64 _d525,[_d526];add.s32 _r657,_r936,224;and.b32 _r658,_r657,_r108;shr.u32 _r659,_r658,5;mul.wide.u32 _d536,_r659,8;add.s64 _d528,_d59,_d536;
+ld.relaxed.gpu.global.u64 _d527,[_d528];cvt.u32.u64 _r660,_d513;max.u32 _r116,_r102,32;and.b32 _r661,_r936,_r116;setp.ne.b32 _p336,_r661,0;selp.b32 _r662,-1,0,_p336;xor.b32 _r663,_r660,_r662;
+and.b32 _r664,_r936,31;shr.u32 _r665,_r663,_r664;not.b32 _r117,_r665;setp.eq.b32 _p337,_r117,0;mov.b32 _r932,32;@_p337 bra _L227;add.s32 _r666,_r117,-1;not.b32 _r667,_r117;and.b32 _r668,_r667,_r666;
+popc.b32 _r932,_r668;_L227: and.b32 _r115,_r936,-32;add.s32 _r936,_r932,_r936;sub.s32 _r669,_r936,_r115;add.s32 _r670,_r669,-32;setp.lt.s32 _p338,_r670,0;@_p338 bra _L228;cvt.u32.u64 _r671,_d515;
+and.b32 _r672,_r936,_r116;setp.ne.b32 _p339,_r672,0;selp.b32 _r673,-1,0,_p339;xor.b32 _r674,_r671,_r673;and.b32 _r675,_r936,31;shr.u32 _r676,_r674,_r675;not.b32 _r119,_r676;setp.eq.b32 _p340,_r119,0;
+mov.b32 _r935,32;@_p340 bra _L229;add.s32 _r677,_r119,-1;not.b32 _r678,_r119;and.b32 _r679,_r678,_r677;popc.b32 _r935,_r679;_L229: add.s32 _r936,_r935,_r936;_L228: sub.s32 _r680,_r936,_r115;
+add.s32 _r681,_r680,-64;setp.lt.s32 _p341,_r681,0;@_p341 bra _L230;cvt.u32.u64 _r109,_d517;and.b32 _r682,_r936,_r116;setp.ne.b32 _p342,_r682,0;selp.b32 _r683,-1,0,_p342;xor.b32 _r684,_r109,_r683;
+and.b32 _r685,_r936,31;shr.u32 _r686,_r684,_r685;not.b32 _r120,_r686;setp.eq.b32 _p343,_r120,0;mov.b32 _r937,32;@_p343 bra _L231;add.s32 _r687,_r120,-1;not.b32 _r688,_r120;and.b32 _r689,_r688,_r687;
+popc.b32 _r937,_r689;_L231: add.s32 _r936,_r937,_r936;_L230: sub.s32 _r690,_r936,_r115;add.s32 _r691,_r690,-96;setp.lt.s32 _p344,_r691,0;@_p344 bra _L232;cvt.u32.u64 _r110,_d519;
+and.b32 _r692,_r936,_r116;setp.ne.b32 _p345,_r692,0;selp.b32 _r693,-1,0,_p345;xor.b32 _r694,_r110,_r693;and.b32 _r695,_r936,31;shr.u32 _r696,_r694,_r695;not.b32 _r121,_r696;setp.eq.b32 _p346,_r121,0;
+mov.b32 _r938,32;@_p346 bra _L233;add.s32 _r697,_r121,-1;not.b32 _r698,_r121;and.b32 _r699,_r698,_r697;popc.b32 _r938,_r699;_L233: add.s32 _r936,_r938,_r936;_L232: sub.s32 _r700,_r936,_r115;
+add.s32 _r701,_r700,-128;setp.lt.s32 _p347,_r701,0;@_p347 bra _L234;cvt.u32.u64 _r111,_d521;and.b32 _r702,_r936,_r116;setp.ne.b32 _p348,_r702,0;selp.b32 _r703,-1,0,_p348;xor.b32 _r704,_r111,_r703;
+and.b32 _r705,_r936,31;shr.u32 _r706,_r704,_r705;not.b32 _r122,_r706;setp.eq.b32 _p349,_r122,0;mov.b32 _r939,32;@_p349 bra _L235;add.s32 _r707,_r122,-1;not.b32 _r708,_r122;and.b32 _r709,_r708,_r707;
+popc.b32 _r939,_r709;_L235: add.s32 _r936,_r939,_r936;_L234: sub.s32 _r710,_r936,_r115;add.s32 _r711,_r710,-160;setp.lt.s32 _p350,_r711,0;@_p350 bra _L236;cvt.u32.u64 _r112,_d523;
+and.b32 _r712,_r936,_r116;setp.ne.b32 _p351,_r712,0;selp.b32 _r713,-1,0,_p351;xor.b32 _r714,_r112,_r713;and.b32 _r715,_r936,31;shr.u32 _r716,_r714,_r715;not.b32 _r123,_r716;setp.eq.b32 _p352,_r123,0;
+mov.b32 _r940,32;@_p352 bra _L237;add.s32 _r717,_r123,-1;not.b32 _r718,_r123;and.b32 _r719,_r718,_r717;popc.b32 _r940,_r719;_L237: add.s32 _r936,_r940,_r936;_L236: sub.s32 _r720,_r936,_r115;
+add.s32 _r721,_r720,-192;setp.lt.s32 _p353,_r721,0;@_p353 bra _L238;cvt.u32.u64 _r113,_d525;and.b32 _r722,_r936,_r116;setp.ne.b32 _p354,_r722,0;selp.b32 _r723,-1,0,_p354;xor.b32 _r724,_r113,_r723;
+and.b32 _r725,_r936,31;shr.u32 _r726,_r724,_r725;not.b32 _r124,_r726;setp.eq.b32 _p355,_r124,0;mov.b32 _r941,32;@_p355 bra _L239;add.s32 _r727,_r124,-1;not.b32 _r728,_r124;and.b32 _r729,_r728,_r727;
+popc.b32 _r941,_r729;_L239: add.s32 _r936,_r941,_r936;_L238: sub.s32 _r730,_r936,_r115;add.s32 _r731,_r730,-224;setp.lt.s32 _p356,_r731,0;@_p356 bra _L240;cvt.u32.u64 _r114,_d527;
+and.b32 _r732,_r936,_r116;setp.ne.b32 _p357,_r732,0;selp.b32 _r733,-1,0,_p357;xor.b32 _r734,_r114,_r733;and.b32 _r735,_r936,31;shr.u32 _r736,_r734,_r735;not.b32 _r125,_r736;setp.eq.b32 _p358,_r125,0;
+mov.b32 _r942,32;@_p358 bra _L241;add.s32 _r737,_r125,-1;not.b32 _r738,_r125;and.b32 _r739,_r738,_r737;popc.b32 _r942,_r739;_L241: add.s32 _r936,_r942,_r936;_L240: add.s32 _r740,_r115,256;
+setp.ne.b32 _p359,_r936,_r740;sub.s32 _r934,_r936,_r105;setp.lt.s32 _p360,_r934,0;and.pred _p361,_p359,_p360;@_p361 bra _L242;bra.uni _L226;_L242: and.b32 _r741,_r936,31;or.b32 _r742,_r741,32;
+mov.b64 _d540,1;shl.b64 _d539,_d540,_r742;and.b32 _r743,_r936,_r108;shr.u32 _r744,_r743,5;mul.wide.u32 _d541,_r744,8;add.s64 _d538,_d59,_d541;atom.relaxed.gpu.global.or.b64 _d537,[_d538],_d539;
+and.b32 _r745,_r936,_r116;setp.ne.b32 _p362,_r745,0;cvt.u32.u64 _r746,_d537;selp.b32 _r747,-1,0,_p362;xor.b32 _r748,_r746,_r747;shr.u32 _r749,_r748,_r741;not.b32 _r118,_r749;setp.eq.b32 _p363,_r118,0;
+mov.b32 _r933,32;@_p363 bra _L243;add.s32 _r750,_r118,-1;not.b32 _r751,_r118;and.b32 _r752,_r751,_r750;popc.b32 _r933,_r752;_L243: setp.eq.b32 _p364,_r933,0;@_p364 bra _L220;add.s32 _r936,_r933,_r936;
+sub.s32 _r934,_r936,_r105;bra.uni _L226;_L219: mov.b32 _r931,0;bra.uni _L244;_L245: ld.relaxed.gpu.global.u64 _d504,[_d721];and.b64 _d505,_d504,1;setp.ne.b64 _p326,_d505,0;not.pred _p327,_p326;
+@_p327 bra _L218;_L244: .pragma "nounroll";mov.u64 _d62,%%globaltimer;sub.s64 _d63,_d62,_d730;ld.b64 _d499,[_d721+192];ld.b64 _d500,[_d499];shr.u64 _d501,_d500,3;setp.le.u64 _p323,_d63,_d501;
+@_p323 bra _L246;add.s32 _r931,_r931,1;setp.eq.b32 _p324,_r931,8;mov.b64 _d730,_d62;@_p324 bra _L247;_L246: setp.gt.u64 _p325,_d63,32000;@_p325 bra _L248;bra.uni _L245;_L248: shr.u64 _d502,_d63,7;
+min.u64 _d503,_d502,4000;cvt.u32.u64 _r633,_d503;nanosleep.u32 _r633;bra.uni _L245;_L224: fence.acq_rel.sys;_L225: and.b32 _r754,_r936,65535;prmt.b32 _r753,_r754,0,0x123U;
+st.relaxed.sys.global.u32 [_d60],_r753;setp.eq.b64 _p368,_d61,0;@_p368 bra _L222;@_p367 bra _L249;bra.uni _L250;_L249: fence.acq_rel.gpu;bra.uni _L251;_L250: fence.acq_rel.sys;_L251:
+shr.u32 _r755,_r753,8;prmt.b32 _r756,_r103,0,0x123U;shr.u32 _r757,_r756,8;cvt.u64.u32 _d543,_r757;shl.b64 _d544,_d543,32;cvt.u64.u32 _d545,_r755;or.b64 _d542,_d544,_d545;
+st.mmio.relaxed.sys.global.u64 [_d61],_d542;_L222: sub.s32 _r759,_r936,_r106;mul.wide.u32 _d548,_r759,8;not.b64 _d549,_d548;mov.u32 _r758,%%lanemask_lt; shr.u32 _r758,_r758,31;cvt.u64.u32 _d550,_r758;
+or.b64 _d547,_d550,_d549;atom.release.gpu.global.add.u64 _d546,[_d721],_d547;bra.uni _L217;_L247: ld.relaxed.gpu.global.u64 _d731,[_d717];_L252: .pragma "nounroll";shr.u64 _d64,_d731,32;
+setp.ne.b64 _p328,_d64,0;@_p328 bra _L253;or.b64 _d506,_d731,25769803776;atom.release.gpu.global.cas.b64 _d65,[_d717],_d731,_d506;setp.eq.b64 _p332,_d65,_d731;mov.b32 _r943,6;mov.b64 _d731,_d65;
+@_p332 bra _L254;bra.uni _L252;_L210: fence.acq_rel.sys;_L211: shr.u32 _r773,_r770,8;prmt.b32 _r774,_r99,0,0x123U;shr.u32 _r775,_r774,8;cvt.u64.u32 _d562,_r775;shl.b64 _d563,_d562,32;
+cvt.u64.u32 _d564,_r773;or.b64 _d561,_d563,_d564;st.mmio.relaxed.sys.global.u64 [_d54],_d561;_L208: shl.b64 _d567,_d44,3;not.b64 _d568,_d567;mov.u32 _r776,%%lanemask_lt; shr.u32 _r776,_r776,31;
+cvt.u64.u32 _d569,_r776;or.b64 _d566,_d569,_d568;atom.release.gpu.global.add.u64 _d565,[_d721],_d566;mov.b32 _r943,26;bra.uni _L217;_L253: cvt.u32.u64 _r634,_d64;setp.gt.u64 _p329,_d731,111669149695;
+selp.b32 _r107,24,_r634,_p329;mov.b32 _r943,7;setp.eq.b32 _p330,_r107,6;@_p330 bra _L254;setp.eq.b32 _p331,_r107,10;@_p331 bra _L254;mov.b32 _r943,_r107;_L254: mov.b64 _d508,4;
+atom.relaxed.gpu.global.or.b64 _d507,[_d721],_d508;_L217: selp.b32 _r777,0,26,_p287;setp.eq.b32 _p373,_r943,26;selp.b32 _r945,_r777,_r943,_p373;bra.uni _L175;_L183: mov.u64 _d576,%%globaltimer;
+sub.s64 _d579,_d576,_d439;setp.lt.u64 _p388,_d579,50000;@_p388 bra _L255;atom.relaxed.gpu.global.add.u64 _d577,[_d578],_d579;_L255: setp.gt.u32 _p387,_r946,25;selp.b32 _r950,24,_r946,_p387;
+mov.pred _p522,-1;not.pred _p389,_p525;@_p389 bra _L110;mov.b32 _r789,-1;atom.relaxed.gpu.global.add.u32 _r788,[_d66],_r789;bra.uni _L110;_L142: ld.relaxed.gpu.global.u64 _d723,[_d717];_L256:
+.pragma "nounroll";shr.u64 _d34,_d723,32;setp.ne.b64 _p199,_d34,0;@_p199 bra _L257;or.b64 _d375,_d723,25769803776;atom.release.gpu.global.cas.b64 _d35,[_d717],_d723,_d375;setp.eq.b64 _p203,_d35,_d723;
+mov.b32 _r920,6;mov.b64 _d723,_d35;@_p203 bra _L258;bra.uni _L256;_L257: cvt.u32.u64 _r403,_d34;setp.gt.u64 _p200,_d723,111669149695;selp.b32 _r67,24,_r403,_p200;mov.b32 _r920,7;
+setp.eq.b32 _p201,_r67,6;@_p201 bra _L258;setp.eq.b32 _p202,_r67,10;@_p202 bra _L258;mov.b32 _r920,_r67;_L258: mov.b64 _d377,4;atom.relaxed.gpu.global.or.b64 _d376,[_d721],_d377;bra.uni _L112;_L169:
+shr.u64 _d27,_d357,32;mov.b32 _r947,3;setp.eq.b32 _p390,_r950,8;setp.ne.b32 _p498,_r950,0;@_p390 bra _L259;@_p498 bra _L260;or.b64 _d590,_d27,4294967296;add.s64 _d589,_d721,512;
+st.relaxed.gpu.global.u64 [_d589],_d590;mov.b32 _r948,0;bra.uni _L261;_L259: ld.relaxed.gpu.global.u64 _d580,[_d721];and.b64 _d581,_d580,4;setp.eq.b64 _p391,_d581,0;@_p391 bra _L262;bra.uni _L260;
+_L262: @_p522 bra _L263;ld.acquire.gpu.global.u64 _d582,[_d717];ld.b64 _d584,[_d721+176];add.s64 _d583,_d584,60;ld.acquire.sys.global.u32 _r790,[_d583];prmt.b32 _r127,_r790,0,0x123U;
+and.b32 _r791,_r127,240;setp.ne.b32 _p392,_r791,208;mov.pred _p528,-1;@_p392 bra _L264;add.s64 _d585,_d584,52;ld.relaxed.sys.global.u32 _r792,[_d585];and.b32 _r793,_r792,-16777216;
+setp.eq.b32 _p528,_r793,-268435456;_L264: add.s32 _r794,_r127,65536;shr.u32 _r795,_r794,16;cvt.u32.u64 _r796,_d582;sub.s32 _r797,_r795,_r796;and.b32 _r798,_r797,65535;selp.b32 _r799,_r798,0,_p528;
+sub.s32 _r800,_r796,_r61;add.s32 _r801,_r800,_r799;setp.lt.s32 _p393,_r801,0;@_p393 bra _L260;_L263: add.s64 _d587,_d721,512;ld.relaxed.gpu.global.u64 _d586,[_d587];or.b64 _d588,_d27,4294967296;
+setp.eq.b64 _p394,_d586,_d588;selp.b32 _r947,1,2,_p394;st.relaxed.gpu.global.u64 [_d587],_d588;_L260: setp.eq.b32 _p395,_r947,2;mov.b32 _r948,2;@_p395 bra _L261;add.s32 _r802,_r950,-6;
+and.b32 _r803,_r802,-5;setp.eq.b32 _p396,_r803,0;mov.b32 _r948,_r947;@_p396 bra _L261;add.s64 _d591,_d721,548;mov.b32 _r804,1;st.relaxed.gpu.global.u32 [_d591],_r804;mov.b32 _r948,_r947;_L261:
+setp.eq.b32 _p397,_r948,3;and.pred _p398,_p498,_p397;@_p398 bra _L265;max.u32 _r907,_r948,_r907;not.pred _p399,_p521;and.pred _p521,_p157,_p399;bra.uni _L106;_L107: setp.eq.b32 _p403,_r906,_r51;
+@_p403 bra _L88;add.s32 _r906,_r906,1;bra.uni _L104;_L265: setp.eq.b64 _p400,_d85,0;@_p400 bra _L89;ld.b64 _d69,[_d721+192];ld.b64 _d592,[_d69+96];setp.eq.b64 _p401,_d592,0;@_p401 bra _L89;
+add.s64 _d593,_d69,104;mov.b32 _r806,1;atom.relaxed.gpu.global.add.u32 _r805,[_d593],_r806;add.s32 _r128,_r805,1;and.b32 _r129,_r128,15;shl.b32 _r808,_r806,_r129;add.s64 _d607,_d69,108;
+atom.acquire.gpu.global.or.b32 _r807,[_d607],_r808;and.b32 _r809,_r808,_r807;setp.ne.b32 _p402,_r809,0;@_p402 bra _L89;ld.b64 _d608,[_d69+96];mul.wide.u32 _d609,_r129,64;add.s64 _d594,_d608,_d609;
+mov.b64 _d595,0;st.relaxed.sys.global.u64 [_d594],_d595;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d596,[_d721];shr.u64 _d601,_d596,32;ld.acquire.gpu.global.u64 _d597,[_d717];
+and.b64 _d599,_d597,4294967295;add.s64 _d598,_d594,40;st.relaxed.sys.global.u64 [_d598],_d599;add.s64 _d600,_d594,32;st.relaxed.sys.global.u64 [_d600],_d601;add.s64 _d602,_d594,24;
+st.relaxed.sys.global.u64 [_d602],_d595;add.s64 _d603,_d594,16;st.relaxed.sys.global.u64 [_d603],_d721;shl.b32 _r817,_r950,16;or.b32 _r818,_r817,773;mov.u32 _r810,%%ctaid.x;mov.u32 _r811,%%ctaid.y;
+mov.u32 _r812,%%ctaid.z;mov.u32 _r813,%%nctaid.y;mad.lo.s32 _r819,_r813,_r812,_r811;mov.u32 _r814,%%nctaid.x;mad.lo.s32 _r820,_r819,_r814,_r810;cvt.u64.u32 _d610,_r820;shl.b64 _d611,_d610,32;
+cvt.u64.u32 _d612,_r818;or.b64 _d605,_d611,_d612;add.s64 _d604,_d594,8;st.relaxed.sys.global.u64 [_d604],_d605;cvt.u64.u32 _d606,_r128;st.release.sys.global.u64 [_d594],_d606;not.b32 _r816,_r808;
+atom.release.gpu.global.and.b32 _r815,[_d607],_r816;bra.uni _L89;_L91: add.s32 _r888,_r888,1;setp.eq.b32 _p155,_r888,_r1;mov.b32 _r950,_r194;@_p155 bra _L35;bra.uni _L36;_L35:
+setp.eq.b32 _p409,_r950,26;@_p409 bra _L34;bra.uni _L32;_L34: or.pred _p410,_p499,_p14;mov.b32 _r821,26;mov.b32 _r950,_r821;@_p410 bra _L266;ld.v2.b64 {_d615,_d15},[_d3+16];
+ld.relaxed.gpu.global.v2.u64 {_d613,_d614},[_d615];add.s64 _d618,_d615,16;ld.relaxed.gpu.global.v2.u64 {_d616,_d617},[_d618];add.s64 _d621,_d615,32;ld.relaxed.gpu.global.v2.u64 {_d619,_d620},[_d621];
+@_p1 bra _L267;bra.uni _L268;_L267: fence.acq_rel.sys;bra.uni _L269;_L30: shl.b64 _d741,_d12,2;mov.b32 _r950,26;bra.uni _L32;_L268: fence.acq_rel.gpu;_L269: and.b64 _d622,_d613,7;
+setp.ne.b64 _p411,_d622,0;cvt.u32.u64 _r823,_d15;shr.u64 _d623,_d617,39;cvt.u32.u64 _r824,_d623;shl.b32 _r825,_r823,1;setp.ne.b32 _p412,_r825,_r824;setp.lt.u64 _p413,_d614,_d7;sub.s64 _d624,_d614,_d7;
+setp.lt.u64 _p414,_d624,8;or.pred _p415,_p413,_p414;or.pred _p416,_p415,_p412;mov.b32 _r822,8;or.pred _p417,_p416,_p411;mov.b32 _r950,_r822;@_p417 bra _L266;not.pred _p419,_p500;@_p419 bra _L270;
+add.s64 _d627,_d616,384;ld.relaxed.gpu.global.u64 _d626,[_d627];{ .reg .b32 tmp; mov.b64 {tmp,_r826},_d626; }setp.gt.u64 _p420,_d626,111669149695;selp.b32 _r14,24,_r826,_p420;mov.b32 _r950,7;
+setp.eq.b32 _p421,_r14,10;@_p421 bra _L271;setp.eq.b32 _p422,_r14,6;@_p422 bra _L271;setp.ne.b32 _p423,_r14,0;@_p423 bra _L272;mov.b32 _r950,26;bra.uni _L271;_L272: mov.b32 _r950,_r14;_L271:
+setp.ne.b32 _p424,_r950,26;@_p424 bra _L266;_L270: setp.eq.b64 _p418,_d619,0;add.s64 _d625,_d619,_d7;selp.b64 _d16,0,_d625,_p418;atom.relaxed.sys.global.max.u64 _d628,[_d16],_d12;
+add.s64 _d629,_d616,512;mov.b64 _d630,0;st.relaxed.gpu.global.u64 [_d629],_d630;setp.eq.b32 _p425,_r1,1;mov.b32 _r950,_r821;@_p425 bra _L266;bra.uni _L273;_L266: setp.ne.b32 _p440,_r950,26;
+@_p440 bra _L32;or.b64 _d71,_d741,2;mov.u64 _d650,%%globaltimer;max.u64 _d652,_d10,_d650;sub.s64 _d72,_d652,_d650;mov.u64 _d651,%%globaltimer;add.s64 _d73,_d5,_d100;mov.pred _p529,0;mov.b32 _r953,0;
+mov.b32 _r951,_r953;_L274: .pragma "nounroll";add.s32 _r951,_r951,1;and.b32 _r131,_r951,31;setp.ge.u32 _p441,_r953,_r1;@_p441 bra _L275;mul.wide.u32 _d653,_r953,8;add.s64 _d733,_d73,_d653;
+mov.b32 _r952,_r953;_L276: .pragma "nounroll";ld.acquire.sys.global.u64 _d654,[_d733];setp.gt.u64 _p442,_d654,_d11;mov.b32 _r953,_r952;@_p442 bra _L277;bra.uni _L275;_L277: add.s32 _r952,_r952,1;
+add.s64 _d733,_d733,8;setp.eq.b32 _p443,_r1,_r952;mov.b32 _r953,_r1;@_p443 bra _L275;bra.uni _L276;_L275: setp.ne.b32 _p444,_r131,0;setp.ge.u32 _p445,_r953,_r1;or.pred _p446,_p444,_p445;
+mov.b32 _r954,_r953;@_p446 bra _L278;bra.uni _L279;_L278: setp.eq.b32 _p471,_r953,_r1;selp.b32 _r955,0,26,_p471;_L280: setp.ne.b32 _p472,_r955,26;or.pred _p473,_p529,_p472;
+selp.b32 _r956,_r955,6,_p472;@_p473 bra _L281;mov.u64 _d680,%%globaltimer;sub.s64 _d80,_d680,_d651;min.u64 _d681,_d72,3000;setp.gt.u64 _p474,_d681,_d80;@_p474 bra _L282;shr.u64 _d682,_d680,17;
+cvt.u32.u64 _r847,_d682;or.b32 _r851,_r847,1;add.s64 _d683,_d90,32;ld.relaxed.gpu.global.u32 _r850,[_d683];sub.s32 _r848,_r850,_r851;setp.lt.u32 _p475,_r848,3;@_p475 bra _L282;
+setp.ne.b32 _p476,_r850,0;@_p476 bra _L283;bra.uni _L284;_L283: atom.relaxed.gpu.global.cas.b32 _r849,[_d683],_r850,_r851;setp.eq.b32 _p477,_r849,_r850;@_p477 bra _L284;bra.uni _L282;_L284:
+ld.b64 _d81,[_d90+24];setp.eq.b64 _p478,_d81,0;mov.pred _p530,0;@_p478 bra _L285;ld.relaxed.sys.global.u32 _r852,[_d81];setp.ne.b32 _p530,_r852,0;_L285: setp.eq.b32 _p479,_r850,0;
+xor.pred _p480,_p479,_p530;not.pred _p481,_p480;@_p481 bra _L286;selp.b32 _r853,0,_r851,_p530;st.relaxed.gpu.global.u32 [_d683],_r853;_L286: mov.b32 _r956,10;@_p530 bra _L281;_L282:
+setp.ge.u64 _p529,_d80,_d72;setp.lt.u64 _p482,_d80,32001;@_p482 bra _L274;shr.u64 _d684,_d80,7;min.u64 _d685,_d684,4000;cvt.u32.u64 _r854,_d685;nanosleep.u32 _r854;bra.uni _L274;_L287:
+cvt.u32.u64 _r846,_d74;add.s32 _r954,_r846,1;setp.eq.b32 _p470,_r954,_r1;@_p470 bra _L278;_L279: .pragma "nounroll";mul.wide.u32 _d660,_r954,32;add.s64 _d661,_d3,_d660;ld.v2.b64 {_d657,_d662},[_d661];
+ld.relaxed.gpu.global.v2.u64 {_d655,_d656},[_d657];add.s64 _d659,_d657,16;ld.relaxed.gpu.global.v2.u64 {_d75,_d658},[_d659];shr.u64 _d663,_d658,40;cvt.u32.u64 _r831,_d663;cvt.u32.u64 _r832,_d662;
+setp.ne.b32 _p447,_r831,_r832;mov.b32 _r955,2;@_p447 bra _L288;add.s64 _d665,_d75,384;ld.acquire.gpu.global.u64 _d664,[_d665];ld.b32 _r833,[_d75+168];and.b32 _r132,_r833,1;setp.eq.b32 _p448,_r132,0;
+add.s64 _d673,_d75,528;@_p448 bra _L289;bra.uni _L290;_L289: ld.b64 _d76,[_d75+176];add.s64 _d666,_d76,60;ld.acquire.sys.global.u32 _r837,[_d666];prmt.b32 _r133,_r837,0,0x123U;and.b32 _r838,_r133,240;
+setp.ne.b32 _p451,_r838,208;@_p451 bra _L291;add.s64 _d671,_d76,52;ld.relaxed.sys.global.u32 _r840,[_d671];ld.b64 _d77,[_d75+248];setp.eq.b64 _p453,_d77,0;@_p453 bra _L292;
+ld.acquire.sys.global.u32 _r842,[_d77];setp.ne.b32 _p454,_r842,0;mov.b64 _d734,34359738368;@_p454 bra _L293;_L292: shr.u32 _r841,_r840,24;cvt.u16.u32 _s3,_r841;add.s16 _s15,_s3,-18;
+setp.lt.u16 _p455,_s15,2;@_p455 bra _L294;mov.b64 _d734,34359738368;setp.eq.b16 _p456,_s3,240;@_p456 bra _L293;setp.ne.b16 _p457,_s3,21;@_p457 bra _L295;bra.uni _L293;_L295: mov.b64 _d734,30064771072;
+bra.uni _L293;_L290: ld.relaxed.gpu.global.u32 _r834,[_d673];setp.eq.b32 _p449,_r834,0;@_p449 bra _L296;bra.uni _L297;_L296: mov.b32 _r836,1;atom.relaxed.gpu.global.or.b32 _r835,[_d673],_r836;
+setp.eq.b32 _p450,_r835,0;@_p450 bra _L289;bra.uni _L297;_L291: add.s32 _r839,_r133,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r839; }cvt.u16.u64 _s13,_d664;setp.eq.b16 _p452,_s12,_s13;
+@_p452 bra _L298;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d667,_s14;add.s64 _d668,_d664,_d667;and.b64 _d670,_d668,4294967295;atom.release.gpu.global.cas.b64 _d669,[_d665],_d664,_d670;bra.uni _L298;_L294:
+mov.b64 _d734,38654705664;_L293: ld.relaxed.gpu.global.u64 _d735,[_d665];_L299: .pragma "nounroll";setp.gt.u64 _p458,_d735,4294967295;@_p458 bra _L298;or.b64 _d672,_d735,_d734;
+atom.release.gpu.global.cas.b64 _d78,[_d665],_d735,_d672;setp.eq.b64 _p459,_d78,_d735;mov.b64 _d735,_d78;@_p459 bra _L298;bra.uni _L299;_L298: @_p448 bra _L297;mov.b32 _r843,0;
+st.relaxed.gpu.global.u32 [_d673],_r843;_L297: ld.b64 _d674,[_d75+248];setp.eq.b64 _p460,_d674,0;@_p460 bra _L300;ld.acquire.sys.global.u32 _r844,[_d674];setp.ne.b32 _p461,_r844,0;@_p461 bra _L301;
+bra.uni _L300;_L301: ld.relaxed.gpu.global.u64 _d736,[_d665];_L302: .pragma "nounroll";setp.gt.u64 _p462,_d736,4294967295;@_p462 bra _L300;or.b64 _d675,_d736,34359738368;
+atom.release.gpu.global.cas.b64 _d79,[_d665],_d736,_d675;setp.eq.b64 _p463,_d79,_d736;mov.b64 _d736,_d79;@_p463 bra _L300;bra.uni _L302;_L300: ld.acquire.gpu.global.u64 _d676,[_d665];
+{ .reg .b32 tmp; mov.b64 {tmp,_r845},_d676; }setp.gt.u64 _p464,_d676,111669149695;selp.b32 _r134,24,_r845,_p464;setp.eq.b32 _p465,_r134,0;@_p465 bra _L303;mov.b32 _r955,7;setp.eq.b32 _p466,_r134,6;
+@_p466 bra _L288;setp.eq.b32 _p467,_r134,10;@_p467 bra _L288;mov.b32 _r955,_r134;bra.uni _L288;_L303: mov.b32 _r955,26;_L288: cvt.u64.u32 _d74,_r954;setp.eq.b32 _p468,_r955,26;@_p468 bra _L287;
+shl.b64 _d679,_d74,3;add.s64 _d678,_d6,_d679;ld.acquire.sys.global.u64 _d677,[_d678];setp.le.u64 _p469,_d677,_d11;@_p469 bra _L280;bra.uni _L287;_L281: setp.gt.u32 _p483,_r956,25;
+selp.b32 _r135,24,_r956,_p483;setp.eq.b32 _p484,_r135,0;setp.le.u64 _p485,_d10,_d650;or.pred _p486,_p485,_p484;@_p486 bra _L304;ld.b64 _d686,[_d90+96];setp.eq.b64 _p487,_d686,0;@_p487 bra _L304;
+add.s64 _d687,_d90,104;mov.b32 _r856,1;atom.relaxed.gpu.global.add.u32 _r855,[_d687],_r856;add.s32 _r136,_r855,1;and.b32 _r137,_r136,15;shl.b32 _r858,_r856,_r137;add.s64 _d712,_d90,108;
+atom.acquire.gpu.global.or.b32 _r857,[_d712],_r858;and.b32 _r859,_r858,_r857;setp.ne.b32 _p488,_r859,0;@_p488 bra _L304;ld.b64 _d688,[_d90+96];mul.wide.u32 _d689,_r137,64;add.s64 _d710,_d688,_d689;
+mov.b64 _d738,0;st.relaxed.sys.global.u64 [_d710],_d738;fence.acq_rel.sys;max.u32 _r860,_r1,1;add.s32 _r861,_r860,-1;cvt.u64.u32 _d82,_r861;mov.b64 _d737,_d6;_L305: .pragma "nounroll";
+mov.b64 _d83,_d738;cvt.u32.u64 _r862,_d82;cvt.u32.u64 _r863,_d83;setp.eq.b32 _p489,_r862,_r863;mov.b64 _d739,_d82;@_p489 bra _L306;ld.acquire.sys.global.u64 _d690,[_d737];setp.gt.u64 _p490,_d690,_d11;
+add.s64 _d738,_d83,1;add.s64 _d737,_d737,8;mov.b64 _d739,_d83;@_p490 bra _L305;_L306: shl.b64 _d691,_d739,3;add.s64 _d706,_d6,_d691;ld.relaxed.sys.global.u64 _d703,[_d706];shl.b64 _d692,_d739,5;
+add.s64 _d693,_d3,_d692;ld.v2.b64 {_d697,_d84},[_d693];and.b64 _d694,_d84,-72057594037927936;setp.ne.b64 _p491,_d694,3386706919782612992;setp.eq.b64 _p492,_d697,0;mov.b64 _d740,0;
+or.pred _p493,_p492,_p491;@_p493 bra _L307;ld.relaxed.gpu.global.v2.u64 {_d695,_d696},[_d697];add.s64 _d700,_d697,16;ld.relaxed.gpu.global.v2.u64 {_d698,_d699},[_d700];shr.u64 _d701,_d699,40;
+cvt.u32.u64 _r864,_d701;cvt.u32.u64 _r865,_d84;setp.eq.b32 _p494,_r864,_r865;selp.b64 _d740,_d698,0,_p494;_L307: add.s64 _d702,_d710,40;st.relaxed.sys.global.u64 [_d702],_d703;add.s64 _d704,_d710,32;
+st.relaxed.sys.global.u64 [_d704],_d12;add.s64 _d705,_d710,24;st.relaxed.sys.global.u64 [_d705],_d706;add.s64 _d707,_d710,16;st.relaxed.sys.global.u64 [_d707],_d740;shl.b32 _r873,_r135,16;
+or.b32 _r874,_r873,772;mov.u32 _r866,%%ctaid.x;mov.u32 _r867,%%ctaid.y;mov.u32 _r868,%%ctaid.z;mov.u32 _r869,%%nctaid.y;mad.lo.s32 _r875,_r869,_r868,_r867;mov.u32 _r870,%%nctaid.x;
+mad.lo.s32 _r876,_r875,_r870,_r866;cvt.u64.u32 _d713,_r876;shl.b64 _d714,_d713,32;cvt.u64.u32 _d715,_r874;or.b64 _d709,_d714,_d715;add.s64 _d708,_d710,8;st.relaxed.sys.global.u64 [_d708],_d709;
+cvt.u64.u32 _d711,_r136;st.release.sys.global.u64 [_d710],_d711;not.b32 _r872,_r858;atom.release.gpu.global.and.b32 _r871,[_d712],_r872;_L304: setp.ne.b32 _p495,_r135,0;selp.b32 _r950,_r135,26,_p495;
+setp.eq.b32 _p496,_r950,26;shl.b64 _d716,_d12,2;selp.b64 _d741,_d716,_d71,_p496;_L32: @_p508 bra _L308;bra.uni _L309;_L308: fence.acq_rel.gpu;_L309: st.relaxed.gpu.global.u64 [_d94],_d741;_L0:
+setp.eq.b32 _p497,_r950,26;selp.b32 _r877,0,_r950,_p497;mov.b32 _v0,_r877;bra _end;_L273: add.s64 _d732,_d3,56;add.s32 _r949,_r1,-1;bra.uni _L310;_L311: mov.b32 _r950,26;_L312:
+setp.eq.b32 _p438,_r950,26;@_p438 bra _L313;bra.uni _L266;_L313: setp.eq.b64 _p433,_d637,0;add.s64 _d644,_d637,_d7;selp.b64 _d70,0,_d644,_p433;atom.relaxed.sys.global.max.u64 _d647,[_d70],_d12;
+add.s64 _d648,_d634,512;mov.b64 _d649,0;st.relaxed.gpu.global.u64 [_d648],_d649;add.s64 _d732,_d732,32;add.s32 _r949,_r949,-1;setp.eq.b32 _p439,_r949,0;mov.b32 _r950,_r821;@_p439 bra _L266;_L310:
+.pragma "nounroll";ld.v2.b64 {_d633,_d640},[_d732+-8];ld.relaxed.gpu.global.v2.u64 {_d631,_d632},[_d633];add.s64 _d636,_d633,16;ld.relaxed.gpu.global.v2.u64 {_d634,_d635},[_d636];
+add.s64 _d639,_d633,32;ld.relaxed.gpu.global.v2.u64 {_d637,_d638},[_d639];and.b64 _d641,_d631,7;setp.ne.b64 _p426,_d641,0;cvt.u32.u64 _r827,_d640;shr.u64 _d642,_d635,39;cvt.u32.u64 _r828,_d642;
+shl.b32 _r829,_r827,1;setp.ne.b32 _p427,_r829,_r828;setp.lt.u64 _p428,_d632,_d7;sub.s64 _d643,_d632,_d7;setp.lt.u64 _p429,_d643,8;or.pred _p430,_p428,_p429;or.pred _p431,_p430,_p427;
+or.pred _p432,_p431,_p426;mov.b32 _r950,_r822;@_p432 bra _L266;@_p500 bra _L314;bra.uni _L313;_L314: add.s64 _d646,_d634,384;ld.relaxed.gpu.global.u64 _d645,[_d646];
+{ .reg .b32 tmp; mov.b64 {tmp,_r830},_d645; }setp.gt.u64 _p434,_d645,111669149695;selp.b32 _r130,24,_r830,_p434;setp.eq.b32 _p435,_r130,0;@_p435 bra _L311;mov.b32 _r950,7;setp.eq.b32 _p436,_r130,10;
+@_p436 bra _L312;setp.ne.b32 _p437,_r130,6;@_p437 bra _L315;bra.uni _L312;_L315: mov.b32 _r950,_r130;bra.uni _L312;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -1405,432 +1424,447 @@ fence.acq_rel.gpu;_L307: st.relaxed.gpu.global.u64 [_d89],_d706;_L0: setp.eq.b32
 
 PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<535>;.reg .b16 _s<16>;.reg .b32 _r<1020>;.reg .b64 _d<697>;mov.b64 _d85,%1;mov.b32 _r140,%3;mov.b64 _d1,%2;mov.b32 _r142,1;mov.b32 _r143,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r142,0; vote.sync.ballot.b32 _r141,vote,_r143; }bar.warp.sync _r141;shr.u64 _d82,_d1,59;setp.ne.b64 _p4,_d82,5;setp.ne.b64 _p5,_d82,0;selp.b32 _r144,11,1,_p5;
-selp.b32 _r145,_r144,1,_p4;and.b64 _d83,_d1,-72057594037927936;setp.eq.b64 _p6,_d83,3170534137668829184;setp.ne.b64 _p7,_d85,0;and.pred _p8,_p6,_p7;setp.lt.u32 _p9,_r140,1024;selp.b32 _r146,26,1,_p9;
-selp.b32 _r1008,_r146,_r145,_p8;and.pred _p10,_p9,_p8;not.pred _p11,_p10;@_p11 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d3,_d84},[_d85];add.s64 _d87,_d85,16;
-ld.relaxed.gpu.global.v2.u64 {_d2,_d86},[_d87];shr.u64 _d88,_d86,40;cvt.u32.u64 _r147,_d88;cvt.u32.u64 _r148,_d1;setp.eq.b32 _p12,_r147,_r148;@_p12 bra _L1;bra.uni _L2;_L1: mov.b32 _r157,0;
-{ .reg .pred vote; setp.ne.u32 vote,_r157,0; vote.sync.ballot.b32 _r156,vote,_r141; }setp.eq.b32 _p16,_r156,0;mov.b32 _r1008,26;@_p16 bra _L3;setp.eq.b32 _p17,_r141,0;mov.b32 _r939,32;@_p17 bra _L4;
-add.s32 _r158,_r141,-1;not.b32 _r159,_r141;and.b32 _r160,_r159,_r158;popc.b32 _r939,_r160;_L4: mov.b32 _r162,2;shfl.sync.idx.b32 _r161,_r162,_r939,31,_r141;setp.gt.u32 _p18,_r161,25;
-selp.b32 _r1008,24,_r161,_p18;bra.uni _L3;_L2: mov.b32 _r150,1;{ .reg .pred vote; setp.ne.u32 vote,_r150,0; vote.sync.ballot.b32 _r149,vote,_r141; }setp.eq.b32 _p13,_r149,0;mov.b32 _r1008,2;
-@_p13 bra _L3;setp.eq.b32 _p14,_r141,0;mov.b32 _r938,32;@_p14 bra _L5;add.s32 _r151,_r141,-1;not.b32 _r152,_r141;and.b32 _r153,_r152,_r151;popc.b32 _r938,_r153;_L5: mov.b32 _r155,2;
-shfl.sync.idx.b32 _r154,_r155,_r938,31,_r141;setp.gt.u32 _p15,_r154,25;selp.b32 _r1008,24,_r154,_p15;_L3: setp.ne.b32 _p19,_r1008,26;@_p19 bra _L0;add.s64 _d89,_d84,137438945264;shr.u64 _d5,_d89,5;
-cvt.u32.u64 _r1,_d5;mul.wide.u32 _d90,_r140,8;add.s64 _d7,_d3,_d90;mov.u32 _r163,%%lanemask_lt;and.b32 _r2,_r163,_r141;popc.b32 _r1012,_r2;setp.ne.b32 _p20,_r2,0;mov.b64 _d673,0;@_p20 bra _L6;
-mov.b64 _d91,1;atom.relaxed.gpu.global.or.b64 _d673,[_d7],_d91;_L6: add.s64 _d4,_d3,8208;setp.ge.u32 _p21,_r1012,_r1;mov.b32 _r944,0;mov.pred _p505,0;popc.b32 _r937,_r141;mov.pred _p509,_p505;
-mov.pred _p506,_p505;mov.b32 _r940,_r944;@_p21 bra _L7;mov.pred _p508,0;mov.b32 _r941,_r1012;mov.pred _p507,_p508;mov.pred _p509,_p508;mov.pred _p510,_p508;bra.uni _L8;_L9: setp.ne.b32 _p515,_r942,0;
-_L10: and.b32 _r167,_r3,34;setp.ne.b32 _p23,_r167,2;or.pred _p509,_p509,_p23;or.pred _p507,_p507,_p23;setp.ne.b32 _p47,_r166,0;and.b32 _r197,_r3,4;setp.eq.b32 _p48,_r197,0;or.pred _p49,_p48,_p47;
-or.pred _p510,_p510,_p49;or.pred _p506,_p508,_p515;_L11: add.s32 _r941,_r941,_r937;setp.lt.u32 _p50,_r941,_r1;mov.pred _p508,_p506;@_p50 bra _L8;bra.uni _L12;_L8: .pragma "nounroll";
-mul.wide.u32 _d101,_r941,32;add.s64 _d102,_d4,_d101;ld.v2.b64 {_d94,_d8},[_d102+16];ld.relaxed.gpu.global.v2.u64 {_d92,_d93},[_d94];add.s64 _d97,_d94,16;
-ld.relaxed.gpu.global.v2.u64 {_d95,_d96},[_d97];add.s64 _d100,_d94,32;ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];shr.u64 _d103,_d96,40;cvt.u32.u64 _r164,_d103;cvt.u32.u64 _r165,_d8;
-setp.eq.b32 _p22,_r164,_r165;mov.pred _p506,-1;@_p22 bra _L13;bra.uni _L11;_L13: { .reg .b32 tmp; mov.b64 {tmp,_r3},_d96; }add.s64 _d104,_d95,260;ld.relaxed.gpu.global.u32 _r166,[_d104];
-and.b32 _r168,_r3,32;setp.ne.b32 _p24,_r168,0;mov.pred _p515,-1;@_p24 bra _L10;shr.u64 _d105,_d8,48;cvt.u32.u64 _r169,_d105;and.b32 _r4,_r169,255;ld.b32 _r5,[_d95+240];mov.b32 _r942,0;
-mov.b32 _r943,_r942;bra.uni _L14;_L15: selp.b32 _r194,1,0,_p45;and.b32 _r195,_r9,31;shl.b32 _r196,_r194,_r195;or.b32 _r942,_r196,_r12;add.s32 _r943,_r943,4;setp.le.u32 _p46,_r943,_r4;@_p46 bra _L14;
-bra.uni _L9;_L14: .pragma "nounroll";setp.ne.b32 _p25,_r5,0;min.u32 _r6,_r4,_r943;mul.wide.u32 _d122,_r6,640;add.s64 _d107,_d95,_d122;ld.relaxed.gpu.global.u64 _d106,[_d107];add.s64 _d109,_d107,384;
-ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r170,_r943,1;min.u32 _r7,_r4,_r170;mul.wide.u32 _d123,_r7,640;add.s64 _d111,_d95,_d123;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s64 _d113,_d111,384;
-ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r171,_r943,2;min.u32 _r8,_r4,_r171;mul.wide.u32 _d124,_r8,640;add.s64 _d115,_d95,_d124;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s64 _d117,_d115,384;
-ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r172,_r943,3;min.u32 _r9,_r4,_r172;mul.wide.u32 _d125,_r9,640;add.s64 _d119,_d95,_d125;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s64 _d121,_d119,384;
-ld.relaxed.gpu.global.u64 _d120,[_d121];shr.u64 _d126,_d106,32;{ .reg .b32 tmp; mov.b64 {tmp,_r173},_d106; }setp.lt.u64 _p26,_d108,4294967296;cvt.u32.u64 _r174,_d108;sub.s32 _r175,_r174,_r173;
-setp.gt.s32 _p27,_r175,-1;and.pred _p511,_p26,_p27;or.b64 _d129,_d126,4294967296;add.s64 _d128,_d107,512;and.pred _p28,_p25,_p511;@_p28 bra _L16;bra.uni _L17;_L16:
-ld.relaxed.gpu.global.u64 _d127,[_d128];setp.eq.b64 _p511,_d127,_d129;_L17: @_p511 bra _L18;bra.uni _L19;_L18: st.relaxed.gpu.global.u64 [_d128],_d129;_L19: setp.eq.b32 _p29,_r5,0;
-shr.u64 _d130,_d110,32;{ .reg .b32 tmp; mov.b64 {tmp,_r179},_d110; }setp.gt.u64 _p31,_d112,4294967295;cvt.u32.u64 _r180,_d112;sub.s32 _r181,_r180,_r179;setp.lt.s32 _p32,_r181,0;or.pred _p33,_p31,_p32;
-or.pred _p34,_p29,_p33;not.pred _p512,_p33;or.b64 _d133,_d130,4294967296;add.s64 _d132,_d111,512;@_p34 bra _L20;ld.relaxed.gpu.global.u64 _d131,[_d132];setp.eq.b64 _p512,_d131,_d133;_L20:
-not.pred _p35,_p512;@_p35 bra _L21;st.relaxed.gpu.global.u64 [_d132],_d133;_L21: shr.u64 _d134,_d114,32;{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d114; }setp.gt.u64 _p36,_d116,4294967295;
-cvt.u32.u64 _r186,_d116;sub.s32 _r187,_r186,_r185;setp.lt.s32 _p37,_r187,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;not.pred _p513,_p38;or.b64 _d137,_d134,4294967296;add.s64 _d136,_d115,512;
-@_p39 bra _L22;ld.relaxed.gpu.global.u64 _d135,[_d136];setp.eq.b64 _p513,_d135,_d137;_L22: not.pred _p40,_p513;@_p40 bra _L23;st.relaxed.gpu.global.u64 [_d136],_d137;_L23: shr.u64 _d138,_d118,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r191},_d118; }setp.gt.u64 _p41,_d120,4294967295;cvt.u32.u64 _r192,_d120;sub.s32 _r193,_r192,_r191;setp.lt.s32 _p42,_r193,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;
-not.pred _p514,_p43;or.b64 _d141,_d138,4294967296;add.s64 _d140,_d119,512;@_p44 bra _L24;ld.relaxed.gpu.global.u64 _d139,[_d140];setp.eq.b64 _p514,_d139,_d141;_L24: not.pred _p30,_p511;
-selp.b32 _r176,1,0,_p30;and.b32 _r177,_r6,31;shl.b32 _r178,_r176,_r177;or.b32 _r10,_r178,_r942;selp.b32 _r182,1,0,_p35;and.b32 _r183,_r7,31;shl.b32 _r184,_r182,_r183;or.b32 _r11,_r184,_r10;
-selp.b32 _r188,1,0,_p40;and.b32 _r189,_r8,31;shl.b32 _r190,_r188,_r189;or.b32 _r12,_r190,_r11;not.pred _p45,_p514;@_p45 bra _L15;st.relaxed.gpu.global.u64 [_d140],_d141;bra.uni _L15;_L12:
-or.pred _p505,_p510,_p506;selp.b32 _r940,1,0,_p507;_L7: or.pred _p51,_p509,_p505;bar.warp.sync _r141;selp.b32 _r199,1,0,_p51;
-{ .reg .pred vote; setp.ne.u32 vote,_r199,0; vote.sync.ballot.b32 _r198,vote,_r141; }or.pred _p52,_p509,_p506;selp.b32 _r201,1,0,_p52;
-{ .reg .pred vote; setp.ne.u32 vote,_r201,0; vote.sync.ballot.b32 _r200,vote,_r141; }setp.eq.b32 _p53,_r200,0;mov.pred _p516,-1;@_p53 bra _L25;selp.b32 _r203,1,0,_p506;
-{ .reg .pred vote; setp.ne.u32 vote,_r203,0; vote.sync.ballot.b32 _r202,vote,_r141; }setp.ne.b32 _p54,_r202,0;selp.b32 _r205,1,0,_p509;
-{ .reg .pred vote; setp.ne.u32 vote,_r205,0; vote.sync.ballot.b32 _r204,vote,_r141; }setp.eq.b32 _p55,_r204,0;{ .reg .pred vote; setp.ne.u32 vote,_r940,0; vote.sync.ballot.b32 _r206,vote,_r141; }
-setp.eq.b32 _p516,_r206,0;selp.b32 _r207,0,256,_p55;selp.b32 _r208,1,0,_p54;or.b32 _r944,_r207,_r208;_L25: cvt.u32.u64 _r13,_d673;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d673; }setp.eq.b32 _p56,_r141,0;
-mov.b32 _r945,32;@_p56 bra _L26;add.s32 _r209,_r141,-1;not.b32 _r210,_r141;and.b32 _r211,_r210,_r209;popc.b32 _r945,_r211;_L26: shfl.sync.idx.b32 _r212,_r13,_r945,31,_r141;
-shfl.sync.idx.b32 _r213,_r14,_r945,31,_r141;and.b32 _r214,_r212,1;setp.ne.b32 _p57,_r214,0;mov.b32 _r1008,13;@_p57 bra _L0;cvt.u64.u32 _d142,_r213;shl.b64 _d143,_d142,32;cvt.u64.u32 _d9,_r212;
-or.b64 _d696,_d143,_d9;mov.b32 _r1008,25;not.pred _p58,_p516;setp.eq.b32 _p502,_r2,0;@_p58 bra _L27;mov.b64 _d81,%4;mov.u64 _d144,%%globaltimer;not.b64 _d145,_d81;min.u64 _d146,_d144,_d145;
-add.s64 _d10,_d146,_d81;and.b64 _d13,_d9,2;and.b32 _r215,_r944,1;setp.ne.b32 _p1,_r215,0;setp.ne.b64 _p504,_d13,0;@_p1 bra _L28;bra.uni _L29;_L28: setp.eq.b32 _p59,_r1,0;mov.b32 _r216,26;
-mov.b32 _r1008,_r216;@_p59 bra _L30;mov.b32 _r946,0;bra.uni _L31;_L32: add.s32 _r946,_r946,_r937;setp.lt.u32 _p412,_r946,_r1;mov.b32 _r1008,_r216;@_p412 bra _L31;bra.uni _L30;_L31: .pragma "nounroll";
-add.s32 _r15,_r946,_r1012;setp.ge.u32 _p61,_r15,_r1;mov.pred _p60,0;mov.pred _p521,_p60;@_p61 bra _L33;mul.wide.u32 _d152,_r15,32;add.s64 _d153,_d4,_d152;ld.v2.b64 {_d149,_d14},[_d153];
-ld.relaxed.gpu.global.v2.u64 {_d147,_d148},[_d149];add.s64 _d151,_d149,16;ld.relaxed.gpu.global.v2.u64 {_d15,_d150},[_d151];shr.u64 _d154,_d150,40;cvt.u32.u64 _r217,_d154;cvt.u32.u64 _r218,_d14;
-setp.ne.b32 _p63,_r217,_r218;mov.pred _p62,-1;mov.pred _p521,_p62;@_p63 bra _L33;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d150; }and.b32 _r219,_r16,32;setp.ne.b32 _p64,_r219,0;shr.u64 _d155,_d14,48;
-cvt.u32.u64 _r220,_d155;and.b32 _r17,_r220,255;mov.b32 _r948,-1;@_p64 bra _L34;ld.b32 _r18,[_d15+240];mov.b32 _r948,0;mov.b32 _r947,_r948;bra.uni _L35;_L36: selp.b32 _r245,1,0,_p85;
-and.b32 _r246,_r22,31;shl.b32 _r247,_r245,_r246;or.b32 _r948,_r247,_r25;add.s32 _r947,_r947,4;setp.le.u32 _p86,_r947,_r17;@_p86 bra _L35;bra.uni _L34;_L35: .pragma "nounroll";setp.ne.b32 _p65,_r18,0;
-min.u32 _r19,_r17,_r947;mul.wide.u32 _d172,_r19,640;add.s64 _d157,_d15,_d172;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s64 _d159,_d157,384;ld.relaxed.gpu.global.u64 _d158,[_d159];
-add.s32 _r221,_r947,1;min.u32 _r20,_r17,_r221;mul.wide.u32 _d173,_r20,640;add.s64 _d161,_d15,_d173;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s64 _d163,_d161,384;
-ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r222,_r947,2;min.u32 _r21,_r17,_r222;mul.wide.u32 _d174,_r21,640;add.s64 _d165,_d15,_d174;ld.relaxed.gpu.global.u64 _d164,[_d165];
-add.s64 _d167,_d165,384;ld.relaxed.gpu.global.u64 _d166,[_d167];add.s32 _r223,_r947,3;min.u32 _r22,_r17,_r223;mul.wide.u32 _d175,_r22,640;add.s64 _d169,_d15,_d175;
-ld.relaxed.gpu.global.u64 _d168,[_d169];add.s64 _d171,_d169,384;ld.relaxed.gpu.global.u64 _d170,[_d171];shr.u64 _d176,_d156,32;{ .reg .b32 tmp; mov.b64 {tmp,_r224},_d156; }
-setp.lt.u64 _p66,_d158,4294967296;cvt.u32.u64 _r225,_d158;sub.s32 _r226,_r225,_r224;setp.gt.s32 _p67,_r226,-1;and.pred _p517,_p66,_p67;or.b64 _d179,_d176,4294967296;add.s64 _d178,_d157,512;
-and.pred _p68,_p65,_p517;@_p68 bra _L37;bra.uni _L38;_L37: ld.relaxed.gpu.global.u64 _d177,[_d178];setp.eq.b64 _p517,_d177,_d179;_L38: @_p517 bra _L39;bra.uni _L40;_L39:
-st.relaxed.gpu.global.u64 [_d178],_d179;_L40: setp.eq.b32 _p69,_r18,0;shr.u64 _d180,_d160,32;{ .reg .b32 tmp; mov.b64 {tmp,_r230},_d160; }setp.gt.u64 _p71,_d162,4294967295;cvt.u32.u64 _r231,_d162;
-sub.s32 _r232,_r231,_r230;setp.lt.s32 _p72,_r232,0;or.pred _p73,_p71,_p72;or.pred _p74,_p69,_p73;not.pred _p518,_p73;or.b64 _d183,_d180,4294967296;add.s64 _d182,_d161,512;@_p74 bra _L41;
-ld.relaxed.gpu.global.u64 _d181,[_d182];setp.eq.b64 _p518,_d181,_d183;_L41: not.pred _p75,_p518;@_p75 bra _L42;st.relaxed.gpu.global.u64 [_d182],_d183;_L42: shr.u64 _d184,_d164,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d164; }setp.gt.u64 _p76,_d166,4294967295;cvt.u32.u64 _r237,_d166;sub.s32 _r238,_r237,_r236;setp.lt.s32 _p77,_r238,0;or.pred _p78,_p76,_p77;or.pred _p79,_p69,_p78;
-not.pred _p519,_p78;or.b64 _d187,_d184,4294967296;add.s64 _d186,_d165,512;@_p79 bra _L43;ld.relaxed.gpu.global.u64 _d185,[_d186];setp.eq.b64 _p519,_d185,_d187;_L43: not.pred _p80,_p519;@_p80 bra _L44;
-st.relaxed.gpu.global.u64 [_d186],_d187;_L44: shr.u64 _d188,_d168,32;{ .reg .b32 tmp; mov.b64 {tmp,_r242},_d168; }setp.gt.u64 _p81,_d170,4294967295;cvt.u32.u64 _r243,_d170;sub.s32 _r244,_r243,_r242;
-setp.lt.s32 _p82,_r244,0;or.pred _p83,_p81,_p82;or.pred _p84,_p69,_p83;not.pred _p520,_p83;or.b64 _d191,_d188,4294967296;add.s64 _d190,_d169,512;@_p84 bra _L45;ld.relaxed.gpu.global.u64 _d189,[_d190];
-setp.eq.b64 _p520,_d189,_d191;_L45: not.pred _p70,_p517;selp.b32 _r227,1,0,_p70;and.b32 _r228,_r19,31;shl.b32 _r229,_r227,_r228;or.b32 _r23,_r229,_r948;selp.b32 _r233,1,0,_p75;and.b32 _r234,_r20,31;
-shl.b32 _r235,_r233,_r234;or.b32 _r24,_r235,_r23;selp.b32 _r239,1,0,_p80;and.b32 _r240,_r21,31;shl.b32 _r241,_r239,_r240;or.b32 _r25,_r241,_r24;not.pred _p85,_p520;@_p85 bra _L36;
-st.relaxed.gpu.global.u64 [_d190],_d191;bra.uni _L36;_L34: setp.eq.b32 _p87,_r948,0;mov.pred _p521,_p60;@_p87 bra _L33;mov.b32 _r949,0;bra.uni _L46;_L47: fence.acq_rel.gpu;_L48: shr.u32 _r373,_r371,8;
-prmt.b32 _r374,_r28,0,0x123U;shr.u32 _r375,_r374,8;cvt.u64.u32 _d247,_r375;shl.b64 _d248,_d247,32;cvt.u64.u32 _d249,_r373;or.b64 _d246,_d248,_d249;st.mmio.relaxed.sys.global.u64 [_d18],_d246;_L49:
-sub.s32 _r377,_r955,_r31;mul.wide.u32 _d252,_r377,8;not.b64 _d253,_d252;mov.u32 _r376,%%lanemask_lt; shr.u32 _r376,_r376,31;cvt.u64.u32 _d254,_r376;or.b64 _d251,_d254,_d253;
-atom.release.gpu.global.add.u64 _d250,[_d193],_d251;_L50: add.s32 _r949,_r26,1;setp.eq.b32 _p139,_r26,_r17;mov.pred _p521,_p62;@_p139 bra _L33;_L46: .pragma "nounroll";mov.b32 _r26,_r949;
-and.b32 _r248,_r26,31;shr.u32 _r249,_r948,_r248;and.b32 _r250,_r249,1;setp.ne.b32 _p88,_r250,0;not.pred _p89,_p88;@_p89 bra _L50;mul.wide.u32 _d194,_r26,640;add.s64 _d193,_d15,_d194;
-ld.relaxed.gpu.global.u64 _d192,[_d193];and.b64 _d195,_d192,4294967288;setp.ne.b64 _p90,_d195,0;@_p90 bra _L51;bra.uni _L50;_L51: ld.b64 _d16,[_d193+136];ld.v2.b64 {_d17,_d18},[_d193+144];
-ld.v4.b32 {_r27,_r28,_r29,_r251},[_d193+160];mov.b64 _d197,2;atom.release.gpu.global.or.b64 _d196,[_d193],_d197;and.b64 _d198,_d196,2;setp.ne.b64 _p91,_d198,0;@_p91 bra _L50;and.b64 _d199,_d196,1;
-setp.ne.b64 _p92,_d199,0;not.pred _p93,_p92;@_p93 bra _L52;mov.u64 _d674,%%globaltimer;ld.relaxed.gpu.global.u64 _d200,[_d193];and.b64 _d201,_d200,1;setp.ne.b64 _p94,_d201,0;not.pred _p95,_p94;
-@_p95 bra _L52;bra.uni _L53;_L52: mov.b64 _d214,3;atom.acquire.gpu.global.xor.b64 _d213,[_d193],_d214;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d213; }cvt.u32.u64 _r253,_d213;shr.u32 _r254,_r253,3;
-sub.s32 _r31,_r30,_r254;shr.u64 _d215,_d213,2;and.b64 _d216,_d215,1;setp.ne.b64 _p103,_d216,0;setp.eq.b32 _p104,_r254,0;or.pred _p105,_p103,_p104;mov.b32 _r955,_r31;@_p105 bra _L54;bra.uni _L55;_L54:
-setp.eq.b32 _p136,_r955,_r31;@_p136 bra _L49;and.b32 _r50,_r29,1;setp.eq.b32 _p137,_r50,0;@_p137 bra _L56;bra.uni _L57;_L56: fence.acq_rel.gpu;bra.uni _L58;_L59: setp.lt.s32 _p135,_r953,0;
-@_p135 bra _L55;bra.uni _L54;_L55: .pragma "nounroll";add.s32 _r32,_r27,-1;and.b32 _r255,_r955,_r32;shr.u32 _r256,_r255,5;mul.wide.u32 _d233,_r256,8;add.s64 _d218,_d16,_d233;
-ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r257,_r955,32;and.b32 _r258,_r257,_r32;shr.u32 _r259,_r258,5;mul.wide.u32 _d234,_r259,8;add.s64 _d220,_d16,_d234;
-ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r260,_r955,64;and.b32 _r261,_r260,_r32;shr.u32 _r262,_r261,5;mul.wide.u32 _d235,_r262,8;add.s64 _d222,_d16,_d235;
-ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r263,_r955,96;and.b32 _r264,_r263,_r32;shr.u32 _r265,_r264,5;mul.wide.u32 _d236,_r265,8;add.s64 _d224,_d16,_d236;
-ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r266,_r955,128;and.b32 _r267,_r266,_r32;shr.u32 _r268,_r267,5;mul.wide.u32 _d237,_r268,8;add.s64 _d226,_d16,_d237;
-ld.relaxed.gpu.global.u64 _d225,[_d226];add.s32 _r269,_r955,160;and.b32 _r270,_r269,_r32;shr.u32 _r271,_r270,5;mul.wide.u32 _d238,_r271,8;add.s64 _d228,_d16,_d238;
-ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r272,_r955,192;and.b32 _r273,_r272,_r32;shr.u32 _r274,_r273,5;mul.wide.u32 _d239,_r274,8;add.s64 _d230,_d16,_d239;
-ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r275,_r955,224;and.b32 _r276,_r275,_r32;shr.u32 _r277,_r276,5;mul.wide.u32 _d240,_r277,8;add.s64 _d232,_d16,_d240;
-ld.relaxed.gpu.global.u64 _d231,[_d232];cvt.u32.u64 _r278,_d217;max.u32 _r40,_r27,32;and.b32 _r279,_r955,_r40;setp.ne.b32 _p106,_r279,0;selp.b32 _r280,-1,0,_p106;xor.b32 _r281,_r278,_r280;
-and.b32 _r282,_r955,31;shr.u32 _r283,_r281,_r282;not.b32 _r41,_r283;setp.eq.b32 _p107,_r41,0;mov.b32 _r951,32;@_p107 bra _L60;add.s32 _r284,_r41,-1;not.b32 _r285,_r41;and.b32 _r286,_r285,_r284;
-popc.b32 _r951,_r286;_L60: and.b32 _r39,_r955,-32;add.s32 _r955,_r951,_r955;sub.s32 _r287,_r955,_r39;add.s32 _r288,_r287,-32;setp.lt.s32 _p108,_r288,0;@_p108 bra _L61;cvt.u32.u64 _r289,_d219;
-and.b32 _r290,_r955,_r40;setp.ne.b32 _p109,_r290,0;selp.b32 _r291,-1,0,_p109;xor.b32 _r292,_r289,_r291;and.b32 _r293,_r955,31;shr.u32 _r294,_r292,_r293;not.b32 _r43,_r294;setp.eq.b32 _p110,_r43,0;
-mov.b32 _r954,32;@_p110 bra _L62;add.s32 _r295,_r43,-1;not.b32 _r296,_r43;and.b32 _r297,_r296,_r295;popc.b32 _r954,_r297;_L62: add.s32 _r955,_r954,_r955;_L61: sub.s32 _r298,_r955,_r39;
-add.s32 _r299,_r298,-64;setp.lt.s32 _p111,_r299,0;@_p111 bra _L63;cvt.u32.u64 _r33,_d221;and.b32 _r300,_r955,_r40;setp.ne.b32 _p112,_r300,0;selp.b32 _r301,-1,0,_p112;xor.b32 _r302,_r33,_r301;
-and.b32 _r303,_r955,31;shr.u32 _r304,_r302,_r303;not.b32 _r44,_r304;setp.eq.b32 _p113,_r44,0;mov.b32 _r956,32;@_p113 bra _L64;add.s32 _r305,_r44,-1;not.b32 _r306,_r44;and.b32 _r307,_r306,_r305;
-popc.b32 _r956,_r307;_L64: add.s32 _r955,_r956,_r955;_L63: sub.s32 _r308,_r955,_r39;add.s32 _r309,_r308,-96;setp.lt.s32 _p114,_r309,0;@_p114 bra _L65;cvt.u32.u64 _r34,_d223;and.b32 _r310,_r955,_r40;
-setp.ne.b32 _p115,_r310,0;selp.b32 _r311,-1,0,_p115;xor.b32 _r312,_r34,_r311;and.b32 _r313,_r955,31;shr.u32 _r314,_r312,_r313;not.b32 _r45,_r314;setp.eq.b32 _p116,_r45,0;mov.b32 _r957,32;
-@_p116 bra _L66;add.s32 _r315,_r45,-1;not.b32 _r316,_r45;and.b32 _r317,_r316,_r315;popc.b32 _r957,_r317;_L66: add.s32 _r955,_r957,_r955;_L65: sub.s32 _r318,_r955,_r39;add.s32 _r319,_r318,-128;
-setp.lt.s32 _p117,_r319,0;@_p117 bra _L67;cvt.u32.u64 _r35,_d225;and.b32 _r320,_r955,_r40;setp.ne.b32 _p118,_r320,0;selp.b32 _r321,-1,0,_p118;xor.b32 _r322,_r35,_r321;and.b32 _r323,_r955,31;
-shr.u32 _r324,_r322,_r323;not.b32 _r46,_r324;setp.eq.b32 _p119,_r46,0;mov.b32 _r958,32;@_p119 bra _L68;add.s32 _r325,_r46,-1;not.b32 _r326,_r46;and.b32 _r327,_r326,_r325;popc.b32 _r958,_r327;_L68:
-add.s32 _r955,_r958,_r955;_L67: sub.s32 _r328,_r955,_r39;add.s32 _r329,_r328,-160;setp.lt.s32 _p120,_r329,0;@_p120 bra _L69;cvt.u32.u64 _r36,_d227;and.b32 _r330,_r955,_r40;setp.ne.b32 _p121,_r330,0;
-selp.b32 _r331,-1,0,_p121;xor.b32 _r332,_r36,_r331;and.b32 _r333,_r955,31;shr.u32 _r334,_r332,_r333;not.b32 _r47,_r334;setp.eq.b32 _p122,_r47,0;mov.b32 _r959,32;@_p122 bra _L70;add.s32 _r335,_r47,-1;
-not.b32 _r336,_r47;and.b32 _r337,_r336,_r335;popc.b32 _r959,_r337;_L70: add.s32 _r955,_r959,_r955;_L69: sub.s32 _r338,_r955,_r39;add.s32 _r339,_r338,-192;setp.lt.s32 _p123,_r339,0;@_p123 bra _L71;
-cvt.u32.u64 _r37,_d229;and.b32 _r340,_r955,_r40;setp.ne.b32 _p124,_r340,0;selp.b32 _r341,-1,0,_p124;xor.b32 _r342,_r37,_r341;and.b32 _r343,_r955,31;shr.u32 _r344,_r342,_r343;not.b32 _r48,_r344;
-setp.eq.b32 _p125,_r48,0;mov.b32 _r960,32;@_p125 bra _L72;add.s32 _r345,_r48,-1;not.b32 _r346,_r48;and.b32 _r347,_r346,_r345;popc.b32 _r960,_r347;_L72: add.s32 _r955,_r960,_r955;_L71:
-sub.s32 _r348,_r955,_r39;add.s32 _r349,_r348,-224;setp.lt.s32 _p126,_r349,0;@_p126 bra _L73;cvt.u32.u64 _r38,_d231;and.b32 _r350,_r955,_r40;setp.ne.b32 _p127,_r350,0;selp.b32 _r351,-1,0,_p127;
-xor.b32 _r352,_r38,_r351;and.b32 _r353,_r955,31;shr.u32 _r354,_r352,_r353;not.b32 _r49,_r354;setp.eq.b32 _p128,_r49,0;mov.b32 _r961,32;@_p128 bra _L74;add.s32 _r355,_r49,-1;not.b32 _r356,_r49;
-and.b32 _r357,_r356,_r355;popc.b32 _r961,_r357;_L74: add.s32 _r955,_r961,_r955;_L73: add.s32 _r358,_r39,256;setp.ne.b32 _p129,_r955,_r358;sub.s32 _r953,_r955,_r30;setp.lt.s32 _p130,_r953,0;
-and.pred _p131,_p129,_p130;@_p131 bra _L75;bra.uni _L59;_L75: and.b32 _r359,_r955,31;or.b32 _r360,_r359,32;mov.b64 _d244,1;shl.b64 _d243,_d244,_r360;and.b32 _r361,_r955,_r32;shr.u32 _r362,_r361,5;
-mul.wide.u32 _d245,_r362,8;add.s64 _d242,_d16,_d245;atom.relaxed.gpu.global.or.b64 _d241,[_d242],_d243;and.b32 _r363,_r955,_r40;setp.ne.b32 _p132,_r363,0;cvt.u32.u64 _r364,_d241;
-selp.b32 _r365,-1,0,_p132;xor.b32 _r366,_r364,_r365;shr.u32 _r367,_r366,_r359;not.b32 _r42,_r367;setp.eq.b32 _p133,_r42,0;mov.b32 _r952,32;@_p133 bra _L76;add.s32 _r368,_r42,-1;not.b32 _r369,_r42;
-and.b32 _r370,_r369,_r368;popc.b32 _r952,_r370;_L76: setp.eq.b32 _p134,_r952,0;@_p134 bra _L54;add.s32 _r955,_r952,_r955;sub.s32 _r953,_r955,_r30;bra.uni _L59;_L53: mov.b32 _r950,0;bra.uni _L77;_L78:
-ld.relaxed.gpu.global.u64 _d207,[_d193];and.b64 _d208,_d207,1;setp.ne.b64 _p99,_d208,0;not.pred _p100,_p99;@_p100 bra _L52;_L77: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d674;
-ld.b64 _d202,[_d193+192];ld.b64 _d203,[_d202];shr.u64 _d204,_d203,3;setp.le.u64 _p96,_d20,_d204;@_p96 bra _L79;add.s32 _r950,_r950,1;setp.eq.b32 _p97,_r950,8;mov.b64 _d674,_d19;@_p97 bra _L80;_L79:
-setp.gt.u64 _p98,_d20,32000;@_p98 bra _L81;bra.uni _L78;_L81: shr.u64 _d205,_d20,7;min.u64 _d206,_d205,4000;cvt.u32.u64 _r252,_d206;nanosleep.u32 _r252;bra.uni _L78;_L57: fence.acq_rel.sys;_L58:
-and.b32 _r372,_r955,65535;prmt.b32 _r371,_r372,0,0x123U;st.relaxed.sys.global.u32 [_d17],_r371;setp.eq.b64 _p138,_d18,0;@_p138 bra _L49;@_p137 bra _L47;fence.acq_rel.sys;bra.uni _L48;_L80:
-add.s64 _d209,_d193,384;ld.relaxed.gpu.global.u64 _d675,[_d209];_L82: .pragma "nounroll";setp.gt.u64 _p101,_d675,4294967295;@_p101 bra _L83;or.b64 _d210,_d675,25769803776;
-atom.release.gpu.global.cas.b64 _d21,[_d209],_d675,_d210;setp.ne.b64 _p102,_d21,_d675;mov.b64 _d675,_d21;@_p102 bra _L82;_L83: mov.b64 _d212,4;atom.relaxed.gpu.global.or.b64 _d211,[_d193],_d212;
-bra.uni _L50;_L33: selp.b32 _r379,1,0,_p521;{ .reg .pred vote; setp.ne.u32 vote,_r379,0; vote.sync.ballot.b32 _r378,vote,_r141; }setp.eq.b32 _p140,_r378,0;@_p140 bra _L32;mov.b32 _r962,0;bra.uni _L84;
-_L85: setp.eq.b32 _p403,_r61,1;bar.warp.sync _r141;selp.b32 _r867,1,0,_p403;{ .reg .pred vote; setp.ne.u32 vote,_r867,0; vote.sync.ballot.b32 _r866,vote,_r141; }setp.eq.b32 _p404,_r866,0;
-selp.b32 _r1008,26,8,_p404;_L86: setp.eq.b32 _p405,_r1008,8;and.pred _p406,_p504,_p405;setp.eq.b32 _p407,_r1008,26;or.pred _p408,_p407,_p406;@_p408 bra _L87;bra.uni _L30;_L87: add.s32 _r962,_r962,1;
-setp.ge.u32 _p409,_r1012,_r962;and.pred _p410,_p521,_p409;selp.b32 _r869,1,0,_p410;{ .reg .pred vote; setp.ne.u32 vote,_r869,0; vote.sync.ballot.b32 _r868,vote,_r141; }setp.eq.b32 _p411,_r868,0;
-@_p411 bra _L32;_L84: .pragma "nounroll";setp.eq.b32 _p141,_r1012,_r962;and.pred _p142,_p521,_p141;selp.b32 _r381,1,0,_p142;
-{ .reg .pred vote; setp.ne.u32 vote,_r381,0; vote.sync.ballot.b32 _r380,vote,_r141; }setp.eq.b32 _p143,_r380,0;@_p143 bra _L87;add.s32 _r382,_r962,_r946;mul.wide.u32 _d261,_r382,32;
-add.s64 _d262,_d4,_d261;ld.v2.b64 {_d257,_d22},[_d262];ld.relaxed.gpu.global.v2.u64 {_d255,_d256},[_d257];add.s64 _d260,_d257,16;ld.relaxed.gpu.global.v2.u64 {_d258,_d259},[_d260];
-shr.u64 _d263,_d259,40;cvt.u32.u64 _r383,_d263;cvt.u32.u64 _r384,_d22;setp.eq.b32 _p144,_r383,_r384;@_p144 bra _L88;bra.uni _L89;_L88: mov.b32 _r390,0;
-{ .reg .pred vote; setp.ne.u32 vote,_r390,0; vote.sync.ballot.b32 _r389,vote,_r141; }setp.eq.b32 _p147,_r389,0;mov.b32 _r1008,26;@_p147 bra _L90;mov.b32 _r392,2;
-shfl.sync.idx.b32 _r391,_r392,_r945,31,_r141;setp.gt.u32 _p148,_r391,25;selp.b32 _r1008,24,_r391,_p148;bra.uni _L90;_L89: mov.b32 _r386,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r386,0; vote.sync.ballot.b32 _r385,vote,_r141; }setp.eq.b32 _p145,_r385,0;mov.b32 _r1008,2;@_p145 bra _L90;mov.b32 _r388,2;
-shfl.sync.idx.b32 _r387,_r388,_r945,31,_r141;setp.gt.u32 _p146,_r387,25;selp.b32 _r1008,24,_r387,_p146;_L90: setp.ne.b32 _p149,_r1008,26;@_p149 bra _L30;{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d259; }
-shr.u64 _d264,_d22,48;cvt.u32.u64 _r393,_d264;and.b32 _r52,_r393,255;mov.b32 _r61,0;mov.b32 _r964,_r61;@_p20 bra _L91;and.b32 _r394,_r51,32;setp.ne.b32 _p150,_r394,0;mov.b32 _r964,-1;@_p150 bra _L91;
-ld.b32 _r53,[_d258+240];mov.b32 _r964,0;mov.b32 _r963,_r964;bra.uni _L92;_L93: selp.b32 _r419,1,0,_p171;and.b32 _r420,_r57,31;shl.b32 _r421,_r419,_r420;or.b32 _r964,_r421,_r60;add.s32 _r963,_r963,4;
-setp.le.u32 _p172,_r963,_r52;@_p172 bra _L92;bra.uni _L91;_L92: .pragma "nounroll";setp.ne.b32 _p151,_r53,0;min.u32 _r54,_r52,_r963;mul.wide.u32 _d281,_r54,640;add.s64 _d266,_d258,_d281;
-ld.relaxed.gpu.global.u64 _d265,[_d266];add.s64 _d268,_d266,384;ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r395,_r963,1;min.u32 _r55,_r52,_r395;mul.wide.u32 _d282,_r55,640;
-add.s64 _d270,_d258,_d282;ld.relaxed.gpu.global.u64 _d269,[_d270];add.s64 _d272,_d270,384;ld.relaxed.gpu.global.u64 _d271,[_d272];add.s32 _r396,_r963,2;min.u32 _r56,_r52,_r396;
-mul.wide.u32 _d283,_r56,640;add.s64 _d274,_d258,_d283;ld.relaxed.gpu.global.u64 _d273,[_d274];add.s64 _d276,_d274,384;ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r397,_r963,3;
-min.u32 _r57,_r52,_r397;mul.wide.u32 _d284,_r57,640;add.s64 _d278,_d258,_d284;ld.relaxed.gpu.global.u64 _d277,[_d278];add.s64 _d280,_d278,384;ld.relaxed.gpu.global.u64 _d279,[_d280];
-shr.u64 _d285,_d265,32;{ .reg .b32 tmp; mov.b64 {tmp,_r398},_d265; }setp.lt.u64 _p152,_d267,4294967296;cvt.u32.u64 _r399,_d267;sub.s32 _r400,_r399,_r398;setp.gt.s32 _p153,_r400,-1;
-and.pred _p522,_p152,_p153;or.b64 _d288,_d285,4294967296;add.s64 _d287,_d266,512;and.pred _p154,_p151,_p522;@_p154 bra _L94;bra.uni _L95;_L94: ld.relaxed.gpu.global.u64 _d286,[_d287];
-setp.eq.b64 _p522,_d286,_d288;_L95: @_p522 bra _L96;bra.uni _L97;_L96: st.relaxed.gpu.global.u64 [_d287],_d288;_L97: setp.eq.b32 _p155,_r53,0;shr.u64 _d289,_d269,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r404},_d269; }setp.gt.u64 _p157,_d271,4294967295;cvt.u32.u64 _r405,_d271;sub.s32 _r406,_r405,_r404;setp.lt.s32 _p158,_r406,0;or.pred _p159,_p157,_p158;
-or.pred _p160,_p155,_p159;not.pred _p523,_p159;or.b64 _d292,_d289,4294967296;add.s64 _d291,_d270,512;@_p160 bra _L98;ld.relaxed.gpu.global.u64 _d290,[_d291];setp.eq.b64 _p523,_d290,_d292;_L98:
-not.pred _p161,_p523;@_p161 bra _L99;st.relaxed.gpu.global.u64 [_d291],_d292;_L99: shr.u64 _d293,_d273,32;{ .reg .b32 tmp; mov.b64 {tmp,_r410},_d273; }setp.gt.u64 _p162,_d275,4294967295;
-cvt.u32.u64 _r411,_d275;sub.s32 _r412,_r411,_r410;setp.lt.s32 _p163,_r412,0;or.pred _p164,_p162,_p163;or.pred _p165,_p155,_p164;not.pred _p524,_p164;or.b64 _d296,_d293,4294967296;
-add.s64 _d295,_d274,512;@_p165 bra _L100;ld.relaxed.gpu.global.u64 _d294,[_d295];setp.eq.b64 _p524,_d294,_d296;_L100: not.pred _p166,_p524;@_p166 bra _L101;st.relaxed.gpu.global.u64 [_d295],_d296;
-_L101: shr.u64 _d297,_d277,32;{ .reg .b32 tmp; mov.b64 {tmp,_r416},_d277; }setp.gt.u64 _p167,_d279,4294967295;cvt.u32.u64 _r417,_d279;sub.s32 _r418,_r417,_r416;setp.lt.s32 _p168,_r418,0;
-or.pred _p169,_p167,_p168;or.pred _p170,_p155,_p169;not.pred _p525,_p169;or.b64 _d300,_d297,4294967296;add.s64 _d299,_d278,512;@_p170 bra _L102;ld.relaxed.gpu.global.u64 _d298,[_d299];
-setp.eq.b64 _p525,_d298,_d300;_L102: not.pred _p156,_p522;selp.b32 _r401,1,0,_p156;and.b32 _r402,_r54,31;shl.b32 _r403,_r401,_r402;or.b32 _r58,_r403,_r964;selp.b32 _r407,1,0,_p161;
-and.b32 _r408,_r55,31;shl.b32 _r409,_r407,_r408;or.b32 _r59,_r409,_r58;selp.b32 _r413,1,0,_p166;and.b32 _r414,_r56,31;shl.b32 _r415,_r413,_r414;or.b32 _r60,_r415,_r59;not.pred _p171,_p525;
-@_p171 bra _L93;st.relaxed.gpu.global.u64 [_d299],_d300;bra.uni _L93;_L91: shfl.sync.idx.b32 _r422,_r964,_r945,31,_r141;bfe.u32 _r424,_r51,5,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r424,0; vote.sync.ballot.b32 _r423,vote,_r141; }mov.b32 _r965,_r61;_L103: .pragma "nounroll";mov.pred _p2,0;bra.uni _L104;_L105: setp.ne.b32 _p400,_r423,0;
-max.u32 _r61,_r1007,_r61;not.pred _p401,_p2;and.pred _p2,_p400,_p401;_L106: mov.pred _p3,_p2;mov.pred _p2,-1;@_p3 bra _L104;bra.uni _L107;_L104: .pragma "nounroll";and.b32 _r425,_r965,31;
-shr.u32 _r426,_r422,_r425;and.b32 _r427,_r426,1;setp.ne.b32 _p173,_r427,0;not.pred _p174,_p173;@_p174 bra _L106;mul.wide.u32 _d301,_r965,640;add.s64 _d676,_d258,_d301;@_p2 bra _L108;bra.uni _L109;
-_L108: add.s64 _d303,_d676,264;ld.relaxed.gpu.global.u64 _d302,[_d303];and.b64 _d676,_d302,-2;_L109: mov.pred _p526,0;mov.b32 _r428,0;mov.b32 _r1008,_r428;_L110: .pragma "nounroll";mov.b32 _r62,_r428;
-@_p20 bra _L111;ld.relaxed.gpu.global.u64 _d304,[_d676];{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d304; }_L111: setp.ne.b32 _p175,_r1008,0;add.s64 _d670,_d676,520;add.s64 _d671,_d676,384;
-add.s64 _d672,_d676,528;@_p175 bra _L112;bra.uni _L113;_L112: setp.eq.b32 _p272,_r1008,0;not.pred _p273,_p526;and.pred _p274,_p273,_p272;@_p274 bra _L114;bra.uni _L115;_L114: ld.b32 _r593,[_d676+240];
-setp.eq.b32 _p275,_r593,0;mov.pred _p526,0;mov.b32 _r1008,0;@_p275 bra _L115;mov.u64 _d383,%%globaltimer;ld.relaxed.gpu.global.u64 _d384,[_d676];mov.u64 _d385,%%globaltimer;mov.b32 _r984,0;
-mov.pred _p529,0;add.s64 _d523,_d676,540;@_p20 bra _L116;bra.uni _L117;_L116: bar.warp.sync _r141;shfl.sync.idx.b32 _r830,_r984,_r945,31,_r141;mov.u64 _d521,%%globaltimer;sub.s64 _d40,_d521,_d385;
-setp.gt.u64 _p384,_d40,49999;and.pred _p385,_p502,_p384;@_p385 bra _L118;bra.uni _L119;_L118: atom.relaxed.gpu.global.add.u64 _d522,[_d670],_d40;_L119: setp.gt.u32 _p383,_r830,25;
-selp.b32 _r1008,24,_r830,_p383;mov.pred _p526,-1;not.pred _p386,_p529;@_p386 bra _L110;mov.b32 _r832,-1;atom.relaxed.gpu.global.add.u32 _r831,[_d523],_r832;bra.uni _L110;_L113: mov.b32 _r1008,0;
-mov.b32 _r966,_r1008;@_p20 bra _L120;ld.acquire.gpu.global.u64 _d305,[_d671];setp.gt.u64 _p176,_d305,4294967295;cvt.u32.u64 _r429,_d305;sub.s32 _r430,_r429,_r62;setp.lt.s32 _p177,_r430,0;
-or.pred _p178,_p176,_p177;selp.b32 _r966,1,0,_p178;_L120: { .reg .pred vote; setp.ne.u32 vote,_r966,0; vote.sync.ballot.b32 _r431,vote,_r141; }setp.eq.b32 _p179,_r431,0;@_p179 bra _L112;
-mov.u64 _d306,%%globaltimer;mov.b32 _r979,26;@_p20 bra _L121;ld.relaxed.gpu.global.u64 _d308,[_d676];cvt.u32.u64 _r432,_d308;shr.u32 _r433,_r432,3;setp.ne.b32 _p180,_r433,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r434},_d308; }sub.s32 _r435,_r434,_r433;and.b32 _r436,_r435,31;setp.eq.b32 _p181,_r436,0;selp.b32 _r437,-31,0,_p181;selp.b32 _r438,_r437,0,_p180;
-add.s32 _r439,_r62,_r433;sub.s32 _r440,_r434,_r439;add.s32 _r441,_r440,_r438;setp.gt.s32 _p182,_r441,-1;@_p182 bra _L121;ld.b64 _d24,[_d676+136];ld.v2.b64 {_d25,_d26},[_d676+144];
-ld.v4.b32 {_r63,_r64,_r65,_r442},[_d676+160];mov.b64 _d310,2;atom.release.gpu.global.or.b64 _d309,[_d676],_d310;and.b64 _d311,_d309,2;setp.ne.b64 _p183,_d311,0;@_p183 bra _L121;and.b64 _d312,_d309,1;
-setp.ne.b64 _p184,_d312,0;not.pred _p185,_p184;@_p185 bra _L122;mov.u64 _d677,%%globaltimer;ld.relaxed.gpu.global.u64 _d313,[_d676];and.b64 _d314,_d313,1;setp.ne.b64 _p186,_d314,0;
-not.pred _p187,_p186;@_p187 bra _L122;bra.uni _L123;_L122: mov.b64 _d326,3;atom.acquire.gpu.global.xor.b64 _d325,[_d676],_d326;{ .reg .b32 tmp; mov.b64 {tmp,_r66},_d325; }cvt.u32.u64 _r445,_d325;
-shr.u32 _r446,_r445,3;sub.s32 _r67,_r66,_r446;shr.u64 _d327,_d325,2;and.b64 _d328,_d327,1;setp.ne.b64 _p198,_d328,0;setp.eq.b32 _p199,_r446,0;or.pred _p200,_p198,_p199;mov.b32 _r972,_r67;
-@_p200 bra _L124;bra.uni _L125;_L124: setp.eq.b32 _p231,_r972,_r67;@_p231 bra _L126;and.b32 _r87,_r65,1;setp.eq.b32 _p232,_r87,0;@_p232 bra _L127;bra.uni _L128;_L127: fence.acq_rel.gpu;bra.uni _L129;
-_L117: max.u64 _d386,_d10,_d383;sub.s64 _d38,_d386,_d383;{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d384; }ld.b64 _d39,[_d676+192];mov.pred _p529,0;mov.pred _p530,_p529;_L130: .pragma "nounroll";
-add.s64 _d387,_d676,536;ld.relaxed.gpu.global.u32 _r594,[_d387];ld.b32 _d41,[_d676+240];ld.relaxed.gpu.global.u64 _d388,[_d676];ld.acquire.gpu.global.u64 _d389,[_d671];shr.u64 _d390,_d389,32;
-setp.ne.b64 _p276,_d390,0;@_p276 bra _L131;sub.s32 _r595,_r594,_r91;{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d388; }sub.s32 _r596,_r93,_r91;setp.gt.u32 _p277,_r595,_r596;@_p277 bra _L132;bra.uni _L131;
-_L132: cvt.u32.u64 _r597,_d41;add.s32 _r95,_r597,_r93;cvt.u32.u64 _r598,_d389;add.s64 _d43,_d676,160;ld.b32 _r599,[_d676+160];sub.s32 _r600,_r598,_r95;add.s32 _r96,_r600,_r599;
-setp.gt.s32 _p283,_r96,-1;@_p283 bra _L133;bra.uni _L134;_L133: mul.lo.s64 _d47,_d41,4294967304;add.s64 _d400,_d47,_d388;atom.relaxed.gpu.global.cas.b64 _d399,[_d676],_d388,_d400;
-setp.ne.b64 _p297,_d399,_d388;mov.b32 _r1005,26;@_p297 bra _L135;st.relaxed.gpu.global.u32 [_d387],_r95;ld.v2.b64 {_d48,_d49},[_d676+128];ld.v2.b64 {_d50,_d51},[_d676+144];
-ld.v4.b32 {_r99,_r100,_r101,_r612},[_d43];setp.eq.b32 _p298,_r597,0;@_p298 bra _L136;add.s32 _r988,_r99,-1;setp.eq.b32 _p299,_r597,1;shl.b32 _r933,_r100,8;@_p299 bra _L137;bra.uni _L138;_L137:
-or.b32 _r613,_r933,3;prmt.b32 _r987,_r613,0,0x123U;mov.b32 _r989,0;bra.uni _L139;_L131: { .reg .b32 tmp; mov.b64 {tmp,_r92},_d389; }setp.gt.u64 _p278,_d389,111669149695;selp.b32 _r94,24,_r92,_p278;
-setp.eq.b32 _p279,_r94,0;@_p279 bra _L140;mov.b32 _r1004,7;setp.eq.b32 _p280,_r94,6;@_p280 bra _L141;setp.eq.b32 _p281,_r94,10;@_p281 bra _L141;mov.b32 _r1004,_r94;bra.uni _L141;_L140:
-mov.b32 _r1004,26;_L141: setp.eq.b32 _p282,_r1004,26;selp.b32 _r1005,0,_r1004,_p282;_L135: setp.eq.b32 _p370,_r1005,26;setp.ne.b32 _p371,_r1005,26;or.pred _p372,_p371,_p529;or.pred _p529,_p370,_p529;
-@_p372 bra _L142;mov.b32 _r821,1;atom.relaxed.gpu.global.add.u32 _r820,[_d523],_r821;mov.pred _p529,-1;_L142: or.pred _p373,_p530,_p371;selp.b32 _r984,_r1005,6,_p371;@_p373 bra _L116;
-mov.u64 _d515,%%globaltimer;sub.s64 _d63,_d515,_d385;min.u64 _d516,_d38,3000;setp.gt.u64 _p374,_d516,_d63;@_p374 bra _L143;shr.u64 _d517,_d515,17;cvt.u32.u64 _r822,_d517;or.b32 _r826,_r822,1;
-add.s64 _d518,_d39,32;ld.relaxed.gpu.global.u32 _r825,[_d518];sub.s32 _r823,_r825,_r826;setp.lt.u32 _p375,_r823,3;@_p375 bra _L143;setp.ne.b32 _p376,_r825,0;@_p376 bra _L144;bra.uni _L145;_L144:
-atom.relaxed.gpu.global.cas.b32 _r824,[_d518],_r825,_r826;setp.eq.b32 _p377,_r824,_r825;@_p377 bra _L145;bra.uni _L143;_L145: ld.b64 _d64,[_d39+24];setp.eq.b64 _p378,_d64,0;mov.pred _p531,0;
-@_p378 bra _L146;ld.relaxed.sys.global.u32 _r827,[_d64];setp.ne.b32 _p531,_r827,0;_L146: setp.eq.b32 _p379,_r825,0;xor.pred _p380,_p379,_p531;not.pred _p381,_p380;@_p381 bra _L147;
-selp.b32 _r828,0,_r826,_p531;st.relaxed.gpu.global.u32 [_d518],_r828;_L147: mov.b32 _r984,10;@_p531 bra _L116;_L143: setp.ge.u64 _p530,_d63,_d38;setp.lt.u64 _p382,_d63,32001;@_p382 bra _L130;
-shr.u64 _d519,_d63,7;min.u64 _d520,_d519,4000;cvt.u32.u64 _r829,_d520;nanosleep.u32 _r829;bra.uni _L130;_L134: ld.b32 _r601,[_d676+168];and.b32 _r97,_r601,1;setp.eq.b32 _p284,_r97,0;@_p284 bra _L148;
-bra.uni _L149;_L148: ld.b64 _d44,[_d676+176];add.s64 _d391,_d44,60;ld.acquire.sys.global.u32 _r605,[_d391];prmt.b32 _r98,_r605,0,0x123U;and.b32 _r606,_r98,240;setp.ne.b32 _p287,_r606,208;
-@_p287 bra _L150;add.s64 _d396,_d44,52;ld.relaxed.sys.global.u32 _r608,[_d396];ld.b64 _d45,[_d676+248];setp.eq.b64 _p289,_d45,0;@_p289 bra _L151;ld.acquire.sys.global.u32 _r610,[_d45];
-setp.ne.b32 _p290,_r610,0;mov.b64 _d682,34359738368;@_p290 bra _L152;_L151: shr.u32 _r609,_r608,24;cvt.u16.u32 _s2,_r609;add.s16 _s11,_s2,-18;setp.lt.u16 _p291,_s11,2;@_p291 bra _L153;
-mov.b64 _d682,34359738368;setp.eq.b16 _p292,_s2,240;@_p292 bra _L152;setp.ne.b16 _p293,_s2,21;@_p293 bra _L154;bra.uni _L152;_L154: mov.b64 _d682,30064771072;bra.uni _L152;_L149:
-ld.relaxed.gpu.global.u32 _r602,[_d672];setp.eq.b32 _p285,_r602,0;@_p285 bra _L155;bra.uni _L156;_L155: mov.b32 _r604,1;atom.relaxed.gpu.global.or.b32 _r603,[_d672],_r604;setp.eq.b32 _p286,_r603,0;
-@_p286 bra _L148;bra.uni _L156;_L150: add.s32 _r607,_r98,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r607; }cvt.u16.u64 _s9,_d389;setp.eq.b16 _p288,_s8,_s9;@_p288 bra _L157;sub.s16 _s10,_s8,_s9;
-cvt.u64.u16 _d392,_s10;add.s64 _d393,_d389,_d392;and.b64 _d395,_d393,4294967295;atom.release.gpu.global.cas.b64 _d394,[_d671],_d389,_d395;bra.uni _L157;_L138: add.s32 _r989,_r597,-1;
-shl.b32 _r985,_r93,8;mov.b32 _r614,0;mov.b64 _d684,0;mov.b32 _r986,_r614;_L158: .pragma "nounroll";add.s32 _r624,_r93,_r986;add.s32 _r986,_r986,1;and.b32 _r625,_r624,_r988;mul.wide.u32 _d404,_r625,64;
-add.s64 _d401,_d48,_d404;ld.b64 _d405,[_d676+232];add.s64 _d406,_d405,_d684;ld.b64 _d407,[_d406];ld.b64 _d408,[_d406+8];ld.v2.b32 {_r626,_r627},[_d406+16];ld.b32 _r628,[_d406+24];
-setp.eq.b32 _p300,_r628,0;cvt.u32.u64 _r629,_d408;{ .reg .b32 tmp; mov.b64 {tmp,_r630},_d408; }prmt.b32 _r621,_r627,0,0x123U;prmt.b32 _r622,_r630,0,0x123U;prmt.b32 _r623,_r629,0,0x123U;
-and.b32 _r631,_r985,16776960;selp.b32 _r632,16,8,_p300;or.b32 _r633,_r632,_r631;cvt.u32.u64 _r634,_d407;{ .reg .b32 tmp; mov.b64 {tmp,_r635},_d407; }or.b32 _r636,_r933,3;prmt.b32 _r615,_r633,0,0x123U;
-prmt.b32 _r987,_r636,0,0x123U;selp.b32 _r616,0,-2147483648,_p300;st.global.v4.u32 [_d401],{_r615,_r987,_r616,_r614};add.s64 _d402,_d401,16;prmt.b32 _r617,_r635,0,0x123U;prmt.b32 _r618,_r634,0,0x123U;
-prmt.b32 _r619,_r626,0,0x123U;st.global.v4.u32 [_d402],{_r617,_r618,_r619,_r614};add.s64 _d403,_d401,32;mov.b32 _r620,134217728;st.global.v4.u32 [_d403],{_r620,_r621,_r622,_r623};
-add.s32 _r985,_r985,256;add.s64 _d684,_d684,32;setp.ne.b32 _p301,_r989,_r986;@_p301 bra _L158;_L139: add.s32 _r647,_r989,_r93;add.s32 _r648,_r989,1;setp.eq.b32 _p302,_r648,_r597;
-selp.b32 _r649,134217728,0,_p302;and.b32 _r650,_r647,_r988;mul.wide.u32 _d412,_r650,64;add.s64 _d409,_d48,_d412;ld.b64 _d413,[_d676+232];mul.wide.u32 _d414,_r989,32;add.s64 _d415,_d413,_d414;
-ld.b64 _d416,[_d415];ld.b64 _d417,[_d415+8];ld.v2.b32 {_r651,_r652},[_d415+16];ld.b32 _r653,[_d415+24];setp.eq.b32 _p303,_r653,0;cvt.u32.u64 _r654,_d417;{ .reg .b32 tmp; mov.b64 {tmp,_r655},_d417; }
-prmt.b32 _r644,_r652,0,0x123U;prmt.b32 _r645,_r655,0,0x123U;prmt.b32 _r646,_r654,0,0x123U;shl.b32 _r656,_r647,8;and.b32 _r657,_r656,16776960;selp.b32 _r658,16,8,_p303;or.b32 _r659,_r658,_r657;
-cvt.u32.u64 _r660,_d416;{ .reg .b32 tmp; mov.b64 {tmp,_r661},_d416; }prmt.b32 _r637,_r659,0,0x123U;or.b32 _r662,_r649,-2147483648;selp.b32 _r638,_r649,_r662,_p303;mov.b32 _r639,0;
-st.global.v4.u32 [_d409],{_r637,_r987,_r638,_r639};add.s64 _d410,_d409,16;prmt.b32 _r640,_r661,0,0x123U;prmt.b32 _r641,_r660,0,0x123U;prmt.b32 _r642,_r651,0,0x123U;
-st.global.v4.u32 [_d410],{_r640,_r641,_r642,_r639};add.s64 _d411,_d409,32;mov.b32 _r643,134217728;st.global.v4.u32 [_d411],{_r643,_r644,_r645,_r646};_L136: shr.u64 _d42,_d388,32;
-and.b64 _d52,_d388,4294967295;setp.eq.b64 _p304,_d52,0;and.b32 _r934,_r101,1;cvt.u32.u64 _r935,_d42;add.s32 _r936,_r93,32;@_p304 bra _L159;setp.ne.b32 _p305,_r934,0;not.pred _p306,_p305;
-@_p306 bra _L160;bra.uni _L161;_L160: fence.acq_rel.gpu;bra.uni _L162;_L159: and.b64 _d418,_d388,-4294967296;add.s64 _d53,_d418,_d47;or.b64 _d420,_d53,1;
-atom.relaxed.gpu.global.cas.b64 _d419,[_d676],_d53,_d420;setp.eq.b32 _p307,_r934,0;@_p307 bra _L163;bra.uni _L164;_L163: fence.acq_rel.gpu;bra.uni _L165;_L161: fence.acq_rel.sys;bra.uni _L162;_L164:
-fence.acq_rel.sys;_L165: setp.ne.b64 _p308,_d419,_d53;@_p308 bra _L162;neg.s32 _r802,_r597;and.b32 _r803,_r802,31;mov.b32 _r804,-1;shr.u32 _r805,_r804,_r803;cvt.u64.u32 _d499,_r805;
-and.b32 _r806,_r935,31;shl.b64 _d500,_d499,_r806;shr.u64 _d505,_d500,32;add.s32 _r807,_r99,-1;and.b32 _r808,_r807,_r93;shr.u32 _r809,_r808,5;mul.wide.u32 _d501,_r809,8;add.s64 _d497,_d49,_d501;
-and.b64 _d498,_d500,4294967295;atom.relaxed.gpu.global.xor.b64 _d496,[_d497],_d498;setp.lt.u32 _p365,_r597,2;setp.eq.b64 _p366,_d505,0;or.pred _p367,_p365,_p366;@_p367 bra _L166;
-and.b32 _r810,_r807,_r936;shr.u32 _r811,_r810,5;mul.wide.u32 _d502,_r811,8;add.s64 _d504,_d49,_d502;atom.relaxed.gpu.global.xor.b64 _d503,[_d504],_d505;_L166:
-{ .reg .b32 tmp; mov.b64 {tmp,_r813},_d53; }and.b32 _r814,_r813,65535;prmt.b32 _r812,_r814,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r812;setp.eq.b64 _p368,_d51,0;@_p368 bra _L167;@_p307 bra _L168;
-bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;_L162: neg.s32 _r663,_r597;and.b32 _r664,_r663,31;mov.b32 _r665,-1;shr.u32 _r666,_r665,_r664;cvt.u64.u32 _d424,_r666;and.b32 _r667,_r935,31;
-shl.b64 _d54,_d424,_r667;shr.u64 _d55,_d54,32;add.s32 _r668,_r99,-1;and.b32 _r669,_r668,_r93;shr.u32 _r670,_r669,5;mul.wide.u32 _d425,_r670,8;add.s64 _d422,_d49,_d425;and.b64 _d423,_d54,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d421,[_d422],_d423;setp.lt.u32 _p309,_r597,2;setp.eq.b64 _p310,_d55,0;or.pred _p311,_p309,_p310;and.b32 _r671,_r668,_r936;shr.u32 _r672,_r671,5;
-mul.wide.u32 _d426,_r672,8;add.s64 _d434,_d49,_d426;mov.b32 _r990,0;@_p311 bra _L171;atom.relaxed.gpu.global.xor.b64 _d427,[_d434],_d55;{ .reg .b32 tmp; mov.b64 {tmp,_r990},_d427; }_L171:
-shr.u64 _d428,_d421,32;and.b64 _d429,_d428,_d54;setp.ne.b64 _p312,_d429,0;@_p312 bra _L172;bra.uni _L173;_L172: shl.b64 _d430,_d429,32;not.b64 _d432,_d430;
-atom.relaxed.gpu.global.and.b64 _d431,[_d422],_d432;_L173: cvt.u32.u64 _r673,_d55;and.b32 _r102,_r990,_r673;setp.eq.b32 _p313,_r102,0;@_p313 bra _L174;cvt.u64.u32 _d436,_r102;shl.b64 _d437,_d436,32;
-not.b64 _d435,_d437;atom.relaxed.gpu.global.and.b64 _d433,[_d434],_d435;bra.uni _L174;_L153: mov.b64 _d682,38654705664;_L152: ld.relaxed.gpu.global.u64 _d683,[_d671];_L175: .pragma "nounroll";
-setp.gt.u64 _p294,_d683,4294967295;@_p294 bra _L157;or.b64 _d397,_d683,_d682;atom.release.gpu.global.cas.b64 _d46,[_d671],_d683,_d397;setp.eq.b64 _p295,_d46,_d683;mov.b64 _d683,_d46;@_p295 bra _L157;
-bra.uni _L175;_L157: @_p284 bra _L156;mov.b32 _r611,0;st.relaxed.gpu.global.u32 [_d672],_r611;_L156: and.b64 _d398,_d388,4294967288;setp.eq.b64 _p296,_d398,0;mov.b32 _r1003,26;@_p296 bra _L176;_L174:
-ld.b64 _d56,[_d676+136];ld.v2.b64 {_d57,_d58},[_d676+144];ld.v4.b32 {_r103,_r104,_r105,_r674},[_d43];mov.b64 _d439,2;atom.release.gpu.global.or.b64 _d438,[_d676],_d439;and.b64 _d440,_d438,2;
-setp.ne.b64 _p314,_d440,0;mov.b32 _r1003,26;@_p314 bra _L176;and.b64 _d441,_d438,1;setp.ne.b64 _p315,_d441,0;not.pred _p316,_p315;@_p316 bra _L177;mov.u64 _d685,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d442,[_d676];and.b64 _d443,_d442,1;setp.ne.b64 _p317,_d443,0;not.pred _p318,_p317;@_p318 bra _L177;bra.uni _L178;_L177: mov.b64 _d455,3;
-atom.acquire.gpu.global.xor.b64 _d454,[_d676],_d455;{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d454; }cvt.u32.u64 _r677,_d454;shr.u32 _r678,_r677,3;sub.s32 _r107,_r106,_r678;shr.u64 _d456,_d454,2;
-and.b64 _d457,_d456,1;setp.ne.b64 _p329,_d457,0;setp.eq.b32 _p330,_r678,0;or.pred _p331,_p329,_p330;mov.b32 _r996,_r107;@_p331 bra _L179;bra.uni _L180;_L179: setp.eq.b32 _p362,_r996,_r107;
-@_p362 bra _L181;and.b32 _r127,_r105,1;setp.eq.b32 _p363,_r127,0;@_p363 bra _L182;bra.uni _L183;_L182: fence.acq_rel.gpu;bra.uni _L184;_L185: setp.lt.s32 _p361,_r994,0;@_p361 bra _L180;bra.uni _L179;
-_L180: .pragma "nounroll";add.s32 _r109,_r103,-1;and.b32 _r679,_r996,_r109;shr.u32 _r680,_r679,5;mul.wide.u32 _d474,_r680,8;add.s64 _d459,_d56,_d474;ld.relaxed.gpu.global.u64 _d458,[_d459];
-add.s32 _r681,_r996,32;and.b32 _r682,_r681,_r109;shr.u32 _r683,_r682,5;mul.wide.u32 _d475,_r683,8;add.s64 _d461,_d56,_d475;ld.relaxed.gpu.global.u64 _d460,[_d461];add.s32 _r684,_r996,64;
-and.b32 _r685,_r684,_r109;shr.u32 _r686,_r685,5;mul.wide.u32 _d476,_r686,8;add.s64 _d463,_d56,_d476;ld.relaxed.gpu.global.u64 _d462,[_d463];add.s32 _r687,_r996,96;and.b32 _r688,_r687,_r109;
-shr.u32 _r689,_r688,5;mul.wide.u32 _d477,_r689,8;add.s64 _d465,_d56,_d477;ld.relaxed.gpu.global.u64 _d464,[_d465];add.s32 _r690,_r996,128;and.b32 _r691,_r690,_r109;shr.u32 _r692,_r691,5;
-mul.wide.u32 _d478,_r692,8;add.s64 _d467,_d56,_d478;ld.relaxed.gpu.global.u64 _d466,[_d467];add.s32 _r693,_r996,160;and.b32 _r694,_r693,_r109;shr.u32 _r695,_r694,5;mul.wide.u32 _d479,_r695,8;
-add.s64 _d469,_d56,_d479;ld.relaxed.gpu.global.u64 _d468,[_d469];add.s32 _r696,_r996,192;and.b32 _r697,_r696,_r109;shr.u32 _r698,_r697,5;mul.wide.u32 _d480,_r698,8;add.s64 _d471,_d56,_d480;
-ld.relaxed.gpu.global.u64 _d470,[_d471];add.s32 _r699,_r996,224;and.b32 _r700,_r699,_r109;shr.u32 _r701,_r700,5;mul.wide.u32 _d481,_r701,8;add.s64 _d473,_d56,_d481;
-ld.relaxed.gpu.global.u64 _d472,[_d473];cvt.u32.u64 _r702,_d458;max.u32 _r117,_r103,32;and.b32 _r703,_r996,_r117;setp.ne.b32 _p332,_r703,0;selp.b32 _r704,-1,0,_p332;xor.b32 _r705,_r702,_r704;
-and.b32 _r706,_r996,31;shr.u32 _r707,_r705,_r706;not.b32 _r118,_r707;setp.eq.b32 _p333,_r118,0;mov.b32 _r992,32;@_p333 bra _L186;add.s32 _r708,_r118,-1;not.b32 _r709,_r118;and.b32 _r710,_r709,_r708;
-popc.b32 _r992,_r710;_L186: and.b32 _r116,_r996,-32;add.s32 _r996,_r992,_r996;sub.s32 _r711,_r996,_r116;add.s32 _r712,_r711,-32;setp.lt.s32 _p334,_r712,0;@_p334 bra _L187;cvt.u32.u64 _r713,_d460;
-and.b32 _r714,_r996,_r117;setp.ne.b32 _p335,_r714,0;selp.b32 _r715,-1,0,_p335;xor.b32 _r716,_r713,_r715;and.b32 _r717,_r996,31;shr.u32 _r718,_r716,_r717;not.b32 _r120,_r718;setp.eq.b32 _p336,_r120,0;
-mov.b32 _r995,32;@_p336 bra _L188;add.s32 _r719,_r120,-1;not.b32 _r720,_r120;and.b32 _r721,_r720,_r719;popc.b32 _r995,_r721;_L188: add.s32 _r996,_r995,_r996;_L187: sub.s32 _r722,_r996,_r116;
-add.s32 _r723,_r722,-64;setp.lt.s32 _p337,_r723,0;@_p337 bra _L189;cvt.u32.u64 _r110,_d462;and.b32 _r724,_r996,_r117;setp.ne.b32 _p338,_r724,0;selp.b32 _r725,-1,0,_p338;xor.b32 _r726,_r110,_r725;
-and.b32 _r727,_r996,31;shr.u32 _r728,_r726,_r727;not.b32 _r121,_r728;setp.eq.b32 _p339,_r121,0;mov.b32 _r997,32;@_p339 bra _L190;add.s32 _r729,_r121,-1;not.b32 _r730,_r121;and.b32 _r731,_r730,_r729;
-popc.b32 _r997,_r731;_L190: add.s32 _r996,_r997,_r996;_L189: sub.s32 _r732,_r996,_r116;add.s32 _r733,_r732,-96;setp.lt.s32 _p340,_r733,0;@_p340 bra _L191;cvt.u32.u64 _r111,_d464;
-and.b32 _r734,_r996,_r117;setp.ne.b32 _p341,_r734,0;selp.b32 _r735,-1,0,_p341;xor.b32 _r736,_r111,_r735;and.b32 _r737,_r996,31;shr.u32 _r738,_r736,_r737;not.b32 _r122,_r738;setp.eq.b32 _p342,_r122,0;
-mov.b32 _r998,32;@_p342 bra _L192;add.s32 _r739,_r122,-1;not.b32 _r740,_r122;and.b32 _r741,_r740,_r739;popc.b32 _r998,_r741;_L192: add.s32 _r996,_r998,_r996;_L191: sub.s32 _r742,_r996,_r116;
-add.s32 _r743,_r742,-128;setp.lt.s32 _p343,_r743,0;@_p343 bra _L193;cvt.u32.u64 _r112,_d466;and.b32 _r744,_r996,_r117;setp.ne.b32 _p344,_r744,0;selp.b32 _r745,-1,0,_p344;xor.b32 _r746,_r112,_r745;
-and.b32 _r747,_r996,31;shr.u32 _r748,_r746,_r747;not.b32 _r123,_r748;setp.eq.b32 _p345,_r123,0;mov.b32 _r999,32;@_p345 bra _L194;add.s32 _r749,_r123,-1;not.b32 _r750,_r123;and.b32 _r751,_r750,_r749;
-popc.b32 _r999,_r751;_L194: add.s32 _r996,_r999,_r996;_L193: sub.s32 _r752,_r996,_r116;add.s32 _r753,_r752,-160;setp.lt.s32 _p346,_r753,0;@_p346 bra _L195;cvt.u32.u64 _r113,_d468;
-and.b32 _r754,_r996,_r117;setp.ne.b32 _p347,_r754,0;selp.b32 _r755,-1,0,_p347;xor.b32 _r756,_r113,_r755;and.b32 _r757,_r996,31;shr.u32 _r758,_r756,_r757;not.b32 _r124,_r758;setp.eq.b32 _p348,_r124,0;
-mov.b32 _r1000,32;@_p348 bra _L196;add.s32 _r759,_r124,-1;not.b32 _r760,_r124;and.b32 _r761,_r760,_r759;popc.b32 _r1000,_r761;_L196: add.s32 _r996,_r1000,_r996;_L195: sub.s32 _r762,_r996,_r116;
-add.s32 _r763,_r762,-192;setp.lt.s32 _p349,_r763,0;@_p349 bra _L197;cvt.u32.u64 _r114,_d470;and.b32 _r764,_r996,_r117;setp.ne.b32 _p350,_r764,0;selp.b32 _r765,-1,0,_p350;xor.b32 _r766,_r114,_r765;
-and.b32 _r767,_r996,31;shr.u32 _r768,_r766,_r767;not.b32 _r125,_r768;setp.eq.b32 _p351,_r125,0;mov.b32 _r1001,32;@_p351 bra _L198;add.s32 _r769,_r125,-1;not.b32 _r770,_r125;and.b32 _r771,_r770,_r769;
-popc.b32 _r1001,_r771;_L198: add.s32 _r996,_r1001,_r996;_L197: sub.s32 _r772,_r996,_r116;add.s32 _r773,_r772,-224;setp.lt.s32 _p352,_r773,0;@_p352 bra _L199;cvt.u32.u64 _r115,_d472;
-and.b32 _r774,_r996,_r117;setp.ne.b32 _p353,_r774,0;selp.b32 _r775,-1,0,_p353;xor.b32 _r776,_r115,_r775;and.b32 _r777,_r996,31;shr.u32 _r778,_r776,_r777;not.b32 _r126,_r778;setp.eq.b32 _p354,_r126,0;
-mov.b32 _r1002,32;@_p354 bra _L200;add.s32 _r779,_r126,-1;not.b32 _r780,_r126;and.b32 _r781,_r780,_r779;popc.b32 _r1002,_r781;_L200: add.s32 _r996,_r1002,_r996;_L199: add.s32 _r782,_r116,256;
-setp.ne.b32 _p355,_r996,_r782;sub.s32 _r994,_r996,_r106;setp.lt.s32 _p356,_r994,0;and.pred _p357,_p355,_p356;@_p357 bra _L201;bra.uni _L185;_L201: and.b32 _r783,_r996,31;or.b32 _r784,_r783,32;
-mov.b64 _d485,1;shl.b64 _d484,_d485,_r784;and.b32 _r785,_r996,_r109;shr.u32 _r786,_r785,5;mul.wide.u32 _d486,_r786,8;add.s64 _d483,_d56,_d486;atom.relaxed.gpu.global.or.b64 _d482,[_d483],_d484;
-and.b32 _r787,_r996,_r117;setp.ne.b32 _p358,_r787,0;cvt.u32.u64 _r788,_d482;selp.b32 _r789,-1,0,_p358;xor.b32 _r790,_r788,_r789;shr.u32 _r791,_r790,_r783;not.b32 _r119,_r791;setp.eq.b32 _p359,_r119,0;
-mov.b32 _r993,32;@_p359 bra _L202;add.s32 _r792,_r119,-1;not.b32 _r793,_r119;and.b32 _r794,_r793,_r792;popc.b32 _r993,_r794;_L202: setp.eq.b32 _p360,_r993,0;@_p360 bra _L179;add.s32 _r996,_r993,_r996;
-sub.s32 _r994,_r996,_r106;bra.uni _L185;_L178: mov.b32 _r991,0;bra.uni _L203;_L204: ld.relaxed.gpu.global.u64 _d449,[_d676];and.b64 _d450,_d449,1;setp.ne.b64 _p322,_d450,0;not.pred _p323,_p322;
-@_p323 bra _L177;_L203: .pragma "nounroll";mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d685;ld.b64 _d444,[_d676+192];ld.b64 _d445,[_d444];shr.u64 _d446,_d445,3;setp.le.u64 _p319,_d60,_d446;
-@_p319 bra _L205;add.s32 _r991,_r991,1;setp.eq.b32 _p320,_r991,8;mov.b64 _d685,_d59;@_p320 bra _L206;_L205: setp.gt.u64 _p321,_d60,32000;@_p321 bra _L207;bra.uni _L204;_L207: shr.u64 _d447,_d60,7;
-min.u64 _d448,_d447,4000;cvt.u32.u64 _r675,_d448;nanosleep.u32 _r675;bra.uni _L204;_L183: fence.acq_rel.sys;_L184: and.b32 _r796,_r996,65535;prmt.b32 _r795,_r796,0,0x123U;
-st.relaxed.sys.global.u32 [_d57],_r795;setp.eq.b64 _p364,_d58,0;@_p364 bra _L181;@_p363 bra _L208;bra.uni _L209;_L208: fence.acq_rel.gpu;bra.uni _L210;_L209: fence.acq_rel.sys;_L210:
-shr.u32 _r797,_r795,8;prmt.b32 _r798,_r104,0,0x123U;shr.u32 _r799,_r798,8;cvt.u64.u32 _d488,_r799;shl.b64 _d489,_d488,32;cvt.u64.u32 _d490,_r797;or.b64 _d487,_d489,_d490;
-st.mmio.relaxed.sys.global.u64 [_d58],_d487;_L181: sub.s32 _r801,_r996,_r107;mul.wide.u32 _d493,_r801,8;not.b64 _d494,_d493;mov.u32 _r800,%%lanemask_lt; shr.u32 _r800,_r800,31;cvt.u64.u32 _d495,_r800;
-or.b64 _d492,_d495,_d494;atom.release.gpu.global.add.u64 _d491,[_d676],_d492;bra.uni _L176;_L206: ld.relaxed.gpu.global.u64 _d686,[_d671];_L211: .pragma "nounroll";shr.u64 _d61,_d686,32;
-setp.ne.b64 _p324,_d61,0;@_p324 bra _L212;or.b64 _d451,_d686,25769803776;atom.release.gpu.global.cas.b64 _d62,[_d671],_d686,_d451;setp.eq.b64 _p328,_d62,_d686;mov.b32 _r1003,6;mov.b64 _d686,_d62;
-@_p328 bra _L213;bra.uni _L211;_L169: fence.acq_rel.sys;_L170: shr.u32 _r815,_r812,8;prmt.b32 _r816,_r100,0,0x123U;shr.u32 _r817,_r816,8;cvt.u64.u32 _d507,_r817;shl.b64 _d508,_d507,32;
-cvt.u64.u32 _d509,_r815;or.b64 _d506,_d508,_d509;st.mmio.relaxed.sys.global.u64 [_d51],_d506;_L167: shl.b64 _d512,_d41,3;not.b64 _d513,_d512;mov.u32 _r818,%%lanemask_lt; shr.u32 _r818,_r818,31;
-cvt.u64.u32 _d514,_r818;or.b64 _d511,_d514,_d513;atom.release.gpu.global.add.u64 _d510,[_d676],_d511;mov.b32 _r1003,26;bra.uni _L176;_L212: cvt.u32.u64 _r676,_d61;setp.gt.u64 _p325,_d686,111669149695;
-selp.b32 _r108,24,_r676,_p325;mov.b32 _r1003,7;setp.eq.b32 _p326,_r108,6;@_p326 bra _L213;setp.eq.b32 _p327,_r108,10;@_p327 bra _L213;mov.b32 _r1003,_r108;_L213: mov.b64 _d453,4;
-atom.relaxed.gpu.global.or.b64 _d452,[_d676],_d453;_L176: selp.b32 _r819,0,26,_p283;setp.eq.b32 _p369,_r1003,26;selp.b32 _r1005,_r819,_r1003,_p369;bra.uni _L135;_L214: setp.lt.s32 _p230,_r970,0;
-@_p230 bra _L125;bra.uni _L124;_L125: .pragma "nounroll";add.s32 _r69,_r63,-1;and.b32 _r447,_r972,_r69;shr.u32 _r448,_r447,5;mul.wide.u32 _d345,_r448,8;add.s64 _d330,_d24,_d345;
-ld.relaxed.gpu.global.u64 _d329,[_d330];add.s32 _r449,_r972,32;and.b32 _r450,_r449,_r69;shr.u32 _r451,_r450,5;mul.wide.u32 _d346,_r451,8;add.s64 _d332,_d24,_d346;
-ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r452,_r972,64;and.b32 _r453,_r452,_r69;shr.u32 _r454,_r453,5;mul.wide.u32 _d347,_r454,8;add.s64 _d334,_d24,_d347;
-ld.relaxed.gpu.global.u64 _d333,[_d334];add.s32 _r455,_r972,96;and.b32 _r456,_r455,_r69;shr.u32 _r457,_r456,5;mul.wide.u32 _d348,_r457,8;add.s64 _d336,_d24,_d348;
-ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r458,_r972,128;and.b32 _r459,_r458,_r69;shr.u32 _r460,_r459,5;mul.wide.u32 _d349,_r460,8;add.s64 _d338,_d24,_d349;
-ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r461,_r972,160;and.b32 _r462,_r461,_r69;shr.u32 _r463,_r462,5;mul.wide.u32 _d350,_r463,8;add.s64 _d340,_d24,_d350;
-ld.relaxed.gpu.global.u64 _d339,[_d340];add.s32 _r464,_r972,192;and.b32 _r465,_r464,_r69;shr.u32 _r466,_r465,5;mul.wide.u32 _d351,_r466,8;add.s64 _d342,_d24,_d351;
-ld.relaxed.gpu.global.u64 _d341,[_d342];add.s32 _r467,_r972,224;and.b32 _r468,_r467,_r69;shr.u32 _r469,_r468,5;mul.wide.u32 _d352,_r469,8;add.s64 _d344,_d24,_d352;
-ld.relaxed.gpu.global.u64 _d343,[_d344];cvt.u32.u64 _r470,_d329;max.u32 _r77,_r63,32;and.b32 _r471,_r972,_r77;setp.ne.b32 _p201,_r471,0;selp.b32 _r472,-1,0,_p201;xor.b32 _r473,_r470,_r472;
-and.b32 _r474,_r972,31;shr.u32 _r475,_r473,_r474;not.b32 _r78,_r475;setp.eq.b32 _p202,_r78,0;mov.b32 _r968,32;@_p202 bra _L215;add.s32 _r476,_r78,-1;not.b32 _r477,_r78;and.b32 _r478,_r477,_r476;
-popc.b32 _r968,_r478;_L215: and.b32 _r76,_r972,-32;add.s32 _r972,_r968,_r972;sub.s32 _r479,_r972,_r76;add.s32 _r480,_r479,-32;setp.lt.s32 _p203,_r480,0;@_p203 bra _L216;cvt.u32.u64 _r481,_d331;
-and.b32 _r482,_r972,_r77;setp.ne.b32 _p204,_r482,0;selp.b32 _r483,-1,0,_p204;xor.b32 _r484,_r481,_r483;and.b32 _r485,_r972,31;shr.u32 _r486,_r484,_r485;not.b32 _r80,_r486;setp.eq.b32 _p205,_r80,0;
-mov.b32 _r971,32;@_p205 bra _L217;add.s32 _r487,_r80,-1;not.b32 _r488,_r80;and.b32 _r489,_r488,_r487;popc.b32 _r971,_r489;_L217: add.s32 _r972,_r971,_r972;_L216: sub.s32 _r490,_r972,_r76;
-add.s32 _r491,_r490,-64;setp.lt.s32 _p206,_r491,0;@_p206 bra _L218;cvt.u32.u64 _r70,_d333;and.b32 _r492,_r972,_r77;setp.ne.b32 _p207,_r492,0;selp.b32 _r493,-1,0,_p207;xor.b32 _r494,_r70,_r493;
-and.b32 _r495,_r972,31;shr.u32 _r496,_r494,_r495;not.b32 _r81,_r496;setp.eq.b32 _p208,_r81,0;mov.b32 _r973,32;@_p208 bra _L219;add.s32 _r497,_r81,-1;not.b32 _r498,_r81;and.b32 _r499,_r498,_r497;
-popc.b32 _r973,_r499;_L219: add.s32 _r972,_r973,_r972;_L218: sub.s32 _r500,_r972,_r76;add.s32 _r501,_r500,-96;setp.lt.s32 _p209,_r501,0;@_p209 bra _L220;cvt.u32.u64 _r71,_d335;
-and.b32 _r502,_r972,_r77;setp.ne.b32 _p210,_r502,0;selp.b32 _r503,-1,0,_p210;xor.b32 _r504,_r71,_r503;and.b32 _r505,_r972,31;shr.u32 _r506,_r504,_r505;not.b32 _r82,_r506;setp.eq.b32 _p211,_r82,0;
-mov.b32 _r974,32;@_p211 bra _L221;add.s32 _r507,_r82,-1;not.b32 _r508,_r82;and.b32 _r509,_r508,_r507;popc.b32 _r974,_r509;_L221: add.s32 _r972,_r974,_r972;_L220: sub.s32 _r510,_r972,_r76;
-add.s32 _r511,_r510,-128;setp.lt.s32 _p212,_r511,0;@_p212 bra _L222;cvt.u32.u64 _r72,_d337;and.b32 _r512,_r972,_r77;setp.ne.b32 _p213,_r512,0;selp.b32 _r513,-1,0,_p213;xor.b32 _r514,_r72,_r513;
-and.b32 _r515,_r972,31;shr.u32 _r516,_r514,_r515;not.b32 _r83,_r516;setp.eq.b32 _p214,_r83,0;mov.b32 _r975,32;@_p214 bra _L223;add.s32 _r517,_r83,-1;not.b32 _r518,_r83;and.b32 _r519,_r518,_r517;
-popc.b32 _r975,_r519;_L223: add.s32 _r972,_r975,_r972;_L222: sub.s32 _r520,_r972,_r76;add.s32 _r521,_r520,-160;setp.lt.s32 _p215,_r521,0;@_p215 bra _L224;cvt.u32.u64 _r73,_d339;
-and.b32 _r522,_r972,_r77;setp.ne.b32 _p216,_r522,0;selp.b32 _r523,-1,0,_p216;xor.b32 _r524,_r73,_r523;and.b32 _r525,_r972,31;shr.u32 _r526,_r524,_r525;not.b32 _r84,_r526;setp.eq.b32 _p217,_r84,0;
-mov.b32 _r976,32;@_p217 bra _L225;add.s32 _r527,_r84,-1;not.b32 _r528,_r84;and.b32 _r529,_r528,_r527;popc.b32 _r976,_r529;_L225: add.s32 _r972,_r976,_r972;_L224: sub.s32 _r530,_r972,_r76;
-add.s32 _r531,_r530,-192;setp.lt.s32 _p218,_r531,0;@_p218 bra _L226;cvt.u32.u64 _r74,_d341;and.b32 _r532,_r972,_r77;setp.ne.b32 _p219,_r532,0;selp.b32 _r533,-1,0,_p219;xor.b32 _r534,_r74,_r533;
-and.b32 _r535,_r972,31;shr.u32 _r536,_r534,_r535;not.b32 _r85,_r536;setp.eq.b32 _p220,_r85,0;mov.b32 _r977,32;@_p220 bra _L227;add.s32 _r537,_r85,-1;not.b32 _r538,_r85;and.b32 _r539,_r538,_r537;
-popc.b32 _r977,_r539;_L227: add.s32 _r972,_r977,_r972;_L226: sub.s32 _r540,_r972,_r76;add.s32 _r541,_r540,-224;setp.lt.s32 _p221,_r541,0;@_p221 bra _L228;cvt.u32.u64 _r75,_d343;
-and.b32 _r542,_r972,_r77;setp.ne.b32 _p222,_r542,0;selp.b32 _r543,-1,0,_p222;xor.b32 _r544,_r75,_r543;and.b32 _r545,_r972,31;shr.u32 _r546,_r544,_r545;not.b32 _r86,_r546;setp.eq.b32 _p223,_r86,0;
-mov.b32 _r978,32;@_p223 bra _L229;add.s32 _r547,_r86,-1;not.b32 _r548,_r86;and.b32 _r549,_r548,_r547;popc.b32 _r978,_r549;_L229: add.s32 _r972,_r978,_r972;_L228: add.s32 _r550,_r76,256;
-setp.ne.b32 _p224,_r972,_r550;sub.s32 _r970,_r972,_r66;setp.lt.s32 _p225,_r970,0;and.pred _p226,_p224,_p225;@_p226 bra _L230;bra.uni _L214;_L230: and.b32 _r551,_r972,31;or.b32 _r552,_r551,32;
-mov.b64 _d356,1;shl.b64 _d355,_d356,_r552;and.b32 _r553,_r972,_r69;shr.u32 _r554,_r553,5;mul.wide.u32 _d357,_r554,8;add.s64 _d354,_d24,_d357;atom.relaxed.gpu.global.or.b64 _d353,[_d354],_d355;
-and.b32 _r555,_r972,_r77;setp.ne.b32 _p227,_r555,0;cvt.u32.u64 _r556,_d353;selp.b32 _r557,-1,0,_p227;xor.b32 _r558,_r556,_r557;shr.u32 _r559,_r558,_r551;not.b32 _r79,_r559;setp.eq.b32 _p228,_r79,0;
-mov.b32 _r969,32;@_p228 bra _L231;add.s32 _r560,_r79,-1;not.b32 _r561,_r79;and.b32 _r562,_r561,_r560;popc.b32 _r969,_r562;_L231: setp.eq.b32 _p229,_r969,0;@_p229 bra _L124;add.s32 _r972,_r969,_r972;
-sub.s32 _r970,_r972,_r66;bra.uni _L214;_L123: mov.b32 _r967,0;bra.uni _L232;_L233: ld.relaxed.gpu.global.u64 _d320,[_d676];and.b64 _d321,_d320,1;setp.ne.b64 _p191,_d321,0;not.pred _p192,_p191;
-@_p192 bra _L122;_L232: .pragma "nounroll";mov.u64 _d27,%%globaltimer;sub.s64 _d28,_d27,_d677;ld.b64 _d315,[_d676+192];ld.b64 _d316,[_d315];shr.u64 _d317,_d316,3;setp.le.u64 _p188,_d28,_d317;
-@_p188 bra _L234;add.s32 _r967,_r967,1;setp.eq.b32 _p189,_r967,8;mov.b64 _d677,_d27;@_p189 bra _L235;_L234: setp.gt.u64 _p190,_d28,32000;@_p190 bra _L236;bra.uni _L233;_L236: shr.u64 _d318,_d28,7;
-min.u64 _d319,_d318,4000;cvt.u32.u64 _r443,_d319;nanosleep.u32 _r443;bra.uni _L233;_L128: fence.acq_rel.sys;_L129: and.b32 _r564,_r972,65535;prmt.b32 _r563,_r564,0,0x123U;
-st.relaxed.sys.global.u32 [_d25],_r563;setp.eq.b64 _p233,_d26,0;@_p233 bra _L126;@_p232 bra _L237;bra.uni _L238;_L237: fence.acq_rel.gpu;bra.uni _L239;_L238: fence.acq_rel.sys;_L239:
-shr.u32 _r565,_r563,8;prmt.b32 _r566,_r64,0,0x123U;shr.u32 _r567,_r566,8;cvt.u64.u32 _d359,_r567;shl.b64 _d360,_d359,32;cvt.u64.u32 _d361,_r565;or.b64 _d358,_d360,_d361;
-st.mmio.relaxed.sys.global.u64 [_d26],_d358;_L126: sub.s32 _r569,_r972,_r67;mul.wide.u32 _d364,_r569,8;not.b64 _d365,_d364;mov.u32 _r568,%%lanemask_lt; shr.u32 _r568,_r568,31;cvt.u64.u32 _d366,_r568;
-or.b64 _d363,_d366,_d365;atom.release.gpu.global.add.u64 _d362,[_d676],_d363;_L121: mov.u64 _d367,%%globaltimer;mov.b32 _r980,0;@_p20 bra _L240;bra.uni _L241;_L240: bar.warp.sync _r141;
-shfl.sync.idx.b32 _r592,_r980,_r945,31,_r141;setp.gt.u32 _p269,_r592,25;selp.b32 _r1008,24,_r592,_p269;mov.u64 _d381,%%globaltimer;sub.s64 _d32,_d381,_d367;setp.gt.u64 _p270,_d32,49999;
-and.pred _p271,_p502,_p270;@_p271 bra _L242;bra.uni _L112;_L242: atom.relaxed.gpu.global.add.u64 _d382,[_d670],_d32;bra.uni _L112;_L241: max.u64 _d307,_d10,_d306;sub.s64 _d23,_d307,_d306;
-ld.b64 _d31,[_d676+192];mov.pred _p527,0;_L243: .pragma "nounroll";setp.ne.b32 _p234,_r979,26;mov.b32 _r983,_r979;@_p234 bra _L244;ld.acquire.gpu.global.u64 _d681,[_d671];
-setp.gt.u64 _p235,_d681,4294967295;cvt.u32.u64 _r570,_d681;sub.s32 _r981,_r570,_r62;setp.gt.s32 _p236,_r981,-1;or.pred _p237,_p235,_p236;@_p237 bra _L245;ld.b32 _r571,[_d676+168];and.b32 _r88,_r571,1;
-setp.eq.b32 _p238,_r88,0;@_p238 bra _L246;bra.uni _L247;_L246: ld.b64 _d33,[_d676+176];add.s64 _d368,_d33,60;ld.acquire.sys.global.u32 _r575,[_d368];prmt.b32 _r89,_r575,0,0x123U;
-and.b32 _r576,_r89,240;setp.ne.b32 _p241,_r576,208;@_p241 bra _L248;add.s64 _d373,_d33,52;ld.relaxed.sys.global.u32 _r578,[_d373];ld.b64 _d34,[_d676+248];setp.eq.b64 _p243,_d34,0;@_p243 bra _L249;
-ld.acquire.sys.global.u32 _r580,[_d34];setp.ne.b32 _p244,_r580,0;mov.b64 _d679,34359738368;@_p244 bra _L250;_L249: shr.u32 _r579,_r578,24;cvt.u16.u32 _s1,_r579;add.s16 _s7,_s1,-18;
-setp.lt.u16 _p245,_s7,2;@_p245 bra _L251;mov.b64 _d679,34359738368;setp.eq.b16 _p246,_s1,240;@_p246 bra _L250;setp.ne.b16 _p247,_s1,21;@_p247 bra _L252;bra.uni _L250;_L252: mov.b64 _d679,30064771072;
-bra.uni _L250;_L247: ld.relaxed.gpu.global.u32 _r572,[_d672];setp.eq.b32 _p239,_r572,0;@_p239 bra _L253;bra.uni _L254;_L253: mov.b32 _r574,1;atom.relaxed.gpu.global.or.b32 _r573,[_d672],_r574;
-setp.eq.b32 _p240,_r573,0;@_p240 bra _L246;bra.uni _L254;_L248: add.s32 _r577,_r89,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r577; }cvt.u16.u64 _s5,_d681;setp.eq.b16 _p242,_s4,_s5;@_p242 bra _L255;
-sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d369,_s6;add.s64 _d370,_d681,_d369;and.b64 _d372,_d370,4294967295;atom.release.gpu.global.cas.b64 _d371,[_d671],_d681,_d372;bra.uni _L255;_L251:
-mov.b64 _d679,38654705664;_L250: ld.relaxed.gpu.global.u64 _d680,[_d671];_L256: .pragma "nounroll";setp.gt.u64 _p248,_d680,4294967295;@_p248 bra _L255;or.b64 _d374,_d680,_d679;
-atom.release.gpu.global.cas.b64 _d35,[_d671],_d680,_d374;setp.eq.b64 _p249,_d35,_d680;mov.b64 _d680,_d35;@_p249 bra _L255;bra.uni _L256;_L255: @_p238 bra _L254;mov.b32 _r581,0;
-st.relaxed.gpu.global.u32 [_d672],_r581;_L254: ld.acquire.gpu.global.u64 _d681,[_d671];cvt.u32.u64 _r582,_d681;sub.s32 _r981,_r582,_r62;_L245: setp.lt.u64 _p250,_d681,4294967296;
-setp.lt.s32 _p251,_r981,0;mov.b32 _r983,26;and.pred _p252,_p250,_p251;@_p252 bra _L244;{ .reg .b32 tmp; mov.b64 {tmp,_r583},_d681; }setp.gt.u64 _p253,_d681,111669149695;selp.b32 _r90,24,_r583,_p253;
-mov.b32 _r982,7;setp.eq.b32 _p254,_r90,10;@_p254 bra _L257;setp.eq.b32 _p255,_r90,6;@_p255 bra _L257;setp.ne.b32 _p256,_r90,0;@_p256 bra _L258;mov.b32 _r982,26;bra.uni _L257;_L258: mov.b32 _r982,_r90;
-_L257: setp.eq.b32 _p257,_r982,26;selp.b32 _r983,0,_r982,_p257;_L244: setp.ne.b32 _p258,_r983,26;or.pred _p259,_p527,_p258;selp.b32 _r980,_r983,6,_p258;@_p259 bra _L240;mov.u64 _d375,%%globaltimer;
-sub.s64 _d36,_d375,_d367;min.u64 _d376,_d23,3000;setp.gt.u64 _p260,_d376,_d36;@_p260 bra _L259;shr.u64 _d377,_d375,17;cvt.u32.u64 _r584,_d377;or.b32 _r588,_r584,1;add.s64 _d378,_d31,32;
-ld.relaxed.gpu.global.u32 _r587,[_d378];sub.s32 _r585,_r587,_r588;setp.lt.u32 _p261,_r585,3;@_p261 bra _L259;setp.ne.b32 _p262,_r587,0;@_p262 bra _L260;bra.uni _L261;_L260:
-atom.relaxed.gpu.global.cas.b32 _r586,[_d378],_r587,_r588;setp.eq.b32 _p263,_r586,_r587;@_p263 bra _L261;bra.uni _L259;_L261: ld.b64 _d37,[_d31+24];setp.eq.b64 _p264,_d37,0;mov.pred _p528,0;
-@_p264 bra _L262;ld.relaxed.sys.global.u32 _r589,[_d37];setp.ne.b32 _p528,_r589,0;_L262: setp.eq.b32 _p265,_r587,0;xor.pred _p266,_p265,_p528;not.pred _p267,_p266;@_p267 bra _L263;
-selp.b32 _r590,0,_r588,_p528;st.relaxed.gpu.global.u32 [_d378],_r590;_L263: mov.b32 _r980,10;@_p528 bra _L240;_L259: setp.ge.u64 _p527,_d36,_d23;setp.lt.u64 _p268,_d36,32001;@_p268 bra _L243;
-shr.u64 _d379,_d36,7;min.u64 _d380,_d379,4000;cvt.u32.u64 _r591,_d380;nanosleep.u32 _r591;bra.uni _L243;_L235: ld.relaxed.gpu.global.u64 _d678,[_d671];_L264: .pragma "nounroll";shr.u64 _d29,_d678,32;
-setp.ne.b64 _p193,_d29,0;@_p193 bra _L265;or.b64 _d322,_d678,25769803776;atom.release.gpu.global.cas.b64 _d30,[_d671],_d678,_d322;setp.eq.b64 _p197,_d30,_d678;mov.b32 _r979,6;mov.b64 _d678,_d30;
-@_p197 bra _L266;bra.uni _L264;_L265: cvt.u32.u64 _r444,_d29;setp.gt.u64 _p194,_d678,111669149695;selp.b32 _r68,24,_r444,_p194;mov.b32 _r979,7;setp.eq.b32 _p195,_r68,6;@_p195 bra _L266;
-setp.eq.b32 _p196,_r68,10;@_p196 bra _L266;mov.b32 _r979,_r68;_L266: mov.b64 _d324,4;atom.relaxed.gpu.global.or.b64 _d323,[_d676],_d324;bra.uni _L121;_L115: mov.b32 _r1007,0;
-setp.ne.b32 _p503,_r1008,0;@_p502 bra _L267;_L268: @_p503 bra _L269;bra.uni _L105;_L269: setp.eq.b32 _p394,_r1007,3;selp.b32 _r849,1,0,_p394;
-{ .reg .pred vote; setp.ne.u32 vote,_r849,0; vote.sync.ballot.b32 _r848,vote,_r141; }setp.eq.b32 _p395,_r848,0;@_p395 bra _L105;bra.uni _L270;_L267: mov.b32 _r1006,3;setp.eq.b32 _p387,_r1008,8;
-@_p387 bra _L271;@_p503 bra _L272;cvt.u64.u32 _d536,_r62;or.b64 _d535,_d536,4294967296;add.s64 _d534,_d676,512;st.relaxed.gpu.global.u64 [_d534],_d535;bra.uni _L268;_L271:
-ld.relaxed.gpu.global.u64 _d524,[_d676];and.b64 _d525,_d524,4;setp.eq.b64 _p388,_d525,0;@_p388 bra _L273;bra.uni _L272;_L273: @_p526 bra _L274;ld.acquire.gpu.global.u64 _d526,[_d671];
-ld.b64 _d528,[_d676+176];add.s64 _d527,_d528,60;ld.acquire.sys.global.u32 _r833,[_d527];prmt.b32 _r128,_r833,0,0x123U;and.b32 _r834,_r128,240;setp.ne.b32 _p389,_r834,208;mov.pred _p532,-1;
-@_p389 bra _L275;add.s64 _d529,_d528,52;ld.relaxed.sys.global.u32 _r835,[_d529];and.b32 _r836,_r835,-16777216;setp.eq.b32 _p532,_r836,-268435456;_L275: add.s32 _r837,_r128,65536;
-shr.u32 _r838,_r837,16;cvt.u32.u64 _r839,_d526;sub.s32 _r840,_r838,_r839;and.b32 _r841,_r840,65535;selp.b32 _r842,_r841,0,_p532;sub.s32 _r843,_r839,_r62;add.s32 _r844,_r843,_r842;
-setp.lt.s32 _p390,_r844,0;@_p390 bra _L272;_L274: add.s64 _d531,_d676,512;ld.relaxed.gpu.global.u64 _d530,[_d531];cvt.u64.u32 _d533,_r62;or.b64 _d532,_d533,4294967296;setp.eq.b64 _p391,_d530,_d532;
-selp.b32 _r1006,1,2,_p391;st.relaxed.gpu.global.u64 [_d531],_d532;_L272: setp.eq.b32 _p392,_r1006,2;mov.b32 _r1007,2;@_p392 bra _L268;add.s32 _r845,_r1008,-6;and.b32 _r846,_r845,-5;
-setp.eq.b32 _p393,_r846,0;mov.b32 _r1007,_r1006;@_p393 bra _L268;add.s64 _d537,_d676,548;mov.b32 _r847,1;st.relaxed.gpu.global.u32 [_d537],_r847;mov.b32 _r1007,_r1006;bra.uni _L268;_L107:
-setp.eq.b32 _p402,_r965,_r52;@_p402 bra _L85;add.s32 _r965,_r965,1;bra.uni _L103;_L270: setp.ne.b64 _p396,_d81,0;and.pred _p397,_p396,_p502;@_p397 bra _L276;bra.uni _L86;_L276: ld.b64 _d65,[_d676+192];
-ld.b64 _d538,[_d65+96];setp.eq.b64 _p398,_d538,0;@_p398 bra _L86;add.s64 _d539,_d65,104;mov.b32 _r851,1;atom.relaxed.gpu.global.add.u32 _r850,[_d539],_r851;add.s32 _r129,_r850,1;
-and.b32 _r130,_r129,15;shl.b32 _r853,_r851,_r130;add.s64 _d553,_d65,108;atom.acquire.gpu.global.or.b32 _r852,[_d553],_r853;and.b32 _r854,_r853,_r852;setp.ne.b32 _p399,_r854,0;@_p399 bra _L86;
-ld.b64 _d554,[_d65+96];mul.wide.u32 _d555,_r130,64;add.s64 _d540,_d554,_d555;mov.b64 _d541,0;st.relaxed.sys.global.u64 [_d540],_d541;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d542,[_d676];
-shr.u64 _d547,_d542,32;ld.acquire.gpu.global.u64 _d543,[_d671];and.b64 _d545,_d543,4294967295;add.s64 _d544,_d540,40;st.relaxed.sys.global.u64 [_d544],_d545;add.s64 _d546,_d540,32;
-st.relaxed.sys.global.u64 [_d546],_d547;add.s64 _d548,_d540,24;st.relaxed.sys.global.u64 [_d548],_d541;add.s64 _d549,_d540,16;st.relaxed.sys.global.u64 [_d549],_d676;shl.b32 _r862,_r1008,16;
-or.b32 _r863,_r862,773;mov.u32 _r855,%%ctaid.x;mov.u32 _r856,%%ctaid.y;mov.u32 _r857,%%ctaid.z;mov.u32 _r858,%%nctaid.y;mad.lo.s32 _r864,_r858,_r857,_r856;mov.u32 _r859,%%nctaid.x;
-mad.lo.s32 _r865,_r864,_r859,_r855;cvt.u64.u32 _d556,_r865;shl.b64 _d557,_d556,32;cvt.u64.u32 _d558,_r863;or.b64 _d551,_d557,_d558;add.s64 _d550,_d540,8;st.relaxed.sys.global.u64 [_d550],_d551;
-cvt.u64.u32 _d552,_r129;st.release.sys.global.u64 [_d540],_d552;not.b32 _r861,_r853;atom.release.gpu.global.and.b32 _r860,[_d553],_r861;bra.uni _L86;_L30: setp.ne.b32 _p413,_r1008,26;@_p413 bra _L27;
-bar.warp.sync _r141;_L29: cvt.u64.u32 _d6,_r140;shr.u64 _d11,_d696,2;add.s64 _d12,_d11,1;mov.b32 _r870,26;and.b64 _d669,_d5,4294967295;mov.b32 _r1008,_r870;@_p504 bra _L277;mov.b32 _r1008,_r870;
-@_p21 bra _L277;ld.b32 _d559,[_d3+8200];mad.lo.s64 _d560,_d669,_d6,_d559;shl.b64 _d66,_d560,3;mov.b32 _r1009,_r1012;bra.uni _L278;_L279: mov.b32 _r1008,26;_L280: setp.eq.b32 _p428,_r1008,26;
-@_p428 bra _L281;bra.uni _L277;_L281: setp.eq.b64 _p423,_d567,0;add.s64 _d575,_d567,_d66;selp.b64 _d68,0,_d575,_p423;atom.relaxed.sys.global.max.u64 _d578,[_d68],_d12;add.s64 _d579,_d564,512;
-mov.b64 _d580,0;st.relaxed.gpu.global.u64 [_d579],_d580;add.s32 _r1009,_r1009,_r937;setp.lt.u32 _p429,_r1009,_r1;mov.b32 _r1008,_r870;@_p429 bra _L278;bra.uni _L277;_L278: .pragma "nounroll";
-mul.wide.u32 _d570,_r1009,32;add.s64 _d571,_d4,_d570;ld.v2.b64 {_d563,_d67},[_d571+16];ld.relaxed.gpu.global.v2.u64 {_d561,_d562},[_d563];add.s64 _d566,_d563,16;
-ld.relaxed.gpu.global.v2.u64 {_d564,_d565},[_d566];add.s64 _d569,_d563,32;ld.relaxed.gpu.global.v2.u64 {_d567,_d568},[_d569];setp.ne.b32 _p414,_r1009,_r1012;@_p414 bra _L282;setp.eq.b32 _p415,_r198,0;
-@_p415 bra _L283;fence.acq_rel.sys;bra.uni _L282;_L283: fence.acq_rel.gpu;_L282: and.b64 _d572,_d561,7;setp.eq.b64 _p416,_d572,0;cvt.u32.u64 _r871,_d67;shr.u64 _d573,_d565,39;cvt.u32.u64 _r872,_d573;
-shl.b32 _r873,_r871,1;setp.eq.b32 _p417,_r873,_r872;setp.ge.u64 _p418,_d562,_d66;sub.s64 _d574,_d562,_d66;setp.gt.u64 _p419,_d574,7;and.pred _p420,_p418,_p419;and.pred _p421,_p420,_p417;
-and.pred _p422,_p421,_p416;mov.b32 _r1008,8;@_p422 bra _L284;bra.uni _L277;_L284: @_p1 bra _L285;bra.uni _L281;_L285: add.s64 _d577,_d564,384;ld.relaxed.gpu.global.u64 _d576,[_d577];
-{ .reg .b32 tmp; mov.b64 {tmp,_r874},_d576; }setp.gt.u64 _p424,_d576,111669149695;selp.b32 _r131,24,_r874,_p424;setp.eq.b32 _p425,_r131,0;@_p425 bra _L279;mov.b32 _r1008,7;setp.eq.b32 _p426,_r131,10;
-@_p426 bra _L280;setp.ne.b32 _p427,_r131,6;@_p427 bra _L286;bra.uni _L280;_L286: mov.b32 _r1008,_r131;bra.uni _L280;_L277: and.b32 _r875,_r944,257;setp.ne.b32 _p430,_r875,0;@_p430 bra _L287;
-bra.uni _L288;_L287: bar.warp.sync _r141;setp.ne.b32 _p431,_r1008,26;selp.b32 _r877,1,0,_p431;{ .reg .pred vote; setp.ne.u32 vote,_r877,0; vote.sync.ballot.b32 _r876,vote,_r141; }
-setp.eq.b32 _p432,_r876,0;@_p432 bra _L289;mov.b32 _r1010,0;_L290: .pragma "nounroll";add.s32 _r1010,_r1010,1;setp.eq.b32 _p433,_r1008,26;selp.b32 _r880,0,_r1008,_p433;setp.eq.b32 _p434,_r1010,_r880;
-selp.b32 _r879,1,0,_p434;{ .reg .pred vote; setp.ne.u32 vote,_r879,0; vote.sync.ballot.b32 _r878,vote,_r141; }setp.eq.b32 _p435,_r878,0;@_p435 bra _L290;setp.gt.u32 _p436,_r1010,25;
-selp.b32 _r1008,24,_r1010,_p436;_L289: setp.eq.b32 _p437,_r1008,26;@_p437 bra _L288;bra.uni _L27;_L288: and.b32 _r132,_r944,256;setp.ne.b32 _p438,_r132,0;@_p438 bra _L291;mov.b32 _r1013,0;
-@_p21 bra _L292;mov.b32 _r1011,0;_L293: .pragma "nounroll";ld.b64 _d583,[_d3+8192];mul.lo.s64 _d584,_d669,_d6;shl.b64 _d585,_d584,3;add.s64 _d586,_d583,_d585;mul.wide.u32 _d587,_r1012,8;
-add.s64 _d582,_d586,_d587;ld.acquire.sys.global.u64 _d581,[_d582];setp.le.u64 _p439,_d581,_d11;selp.b32 _r881,0,_r937,_p439;add.s32 _r1012,_r881,_r1012;selp.b32 _r882,1,0,_p439;
-add.s32 _r1011,_r1011,_r882;setp.lt.u32 _p440,_r1012,_r1;setp.lt.u32 _p441,_r1011,64;and.pred _p442,_p440,_p441;@_p442 bra _L293;selp.b32 _r1013,1,0,_p440;_L292: bar.warp.sync _r141;
-{ .reg .pred vote; setp.ne.u32 vote,_r1013,0; vote.sync.ballot.b32 _r883,vote,_r141; }setp.eq.b32 _p443,_r883,0;@_p443 bra _L294;_L291: mov.u64 _d588,%%globaltimer;mov.b32 _r1014,0;
-mov.u64 _d589,%%globaltimer;@_p20 bra _L295;bra.uni _L296;_L295: bar.warp.sync _r141;shfl.sync.idx.b32 _r908,_r1014,_r945,31,_r141;setp.gt.u32 _p486,_r908,25;selp.b32 _r133,24,_r908,_p486;
-setp.ne.b32 _p487,_r133,0;setp.gt.u64 _p488,_d10,_d588;and.pred _p489,_p502,_p488;and.pred _p490,_p489,_p487;@_p490 bra _L297;bra.uni _L298;_L297: ld.b64 _d632,[_d2+96];setp.eq.b64 _p491,_d632,0;
-@_p491 bra _L298;add.s64 _d633,_d2,104;mov.b32 _r910,1;atom.relaxed.gpu.global.add.u32 _r909,[_d633],_r910;add.s32 _r138,_r909,1;and.b32 _r139,_r138,15;shl.b32 _r912,_r910,_r139;add.s64 _d665,_d2,108;
-atom.acquire.gpu.global.or.b32 _r911,[_d665],_r912;and.b32 _r913,_r912,_r911;setp.ne.b32 _p492,_r913,0;@_p492 bra _L298;ld.b64 _d634,[_d2+96];mul.wide.u32 _d635,_r139,64;add.s64 _d663,_d634,_d635;
-mov.b64 _d692,0;st.relaxed.sys.global.u64 [_d663],_d692;fence.acq_rel.sys;max.u32 _r914,_r1,1;add.s32 _r915,_r914,-1;cvt.u64.u32 _d636,_r1;mul.lo.s64 _d637,_d6,_d636;shl.b64 _d691,_d637,3;
-cvt.u64.u32 _d79,_r915;_L299: .pragma "nounroll";mov.b64 _d693,_d692;cvt.u32.u64 _r916,_d79;cvt.u32.u64 _r917,_d693;setp.ne.b32 _p493,_r916,_r917;@_p493 bra _L300;bra.uni _L301;_L300:
-ld.b64 _d640,[_d3+8192];mul.lo.s64 _d694,_d669,_d6;add.s64 _d639,_d640,_d691;ld.acquire.sys.global.u64 _d638,[_d639];setp.gt.u64 _p494,_d638,_d11;add.s64 _d692,_d693,1;add.s64 _d691,_d691,8;
-@_p494 bra _L299;bra.uni _L302;_L296: max.u64 _d590,_d10,_d588;sub.s64 _d69,_d590,_d588;cvt.u64.u32 _d591,_r1;mul.lo.s64 _d592,_d6,_d591;shl.b64 _d70,_d592,3;mov.pred _p533,0;mov.b32 _r1017,0;
-mov.b32 _r1015,_r1017;_L303: .pragma "nounroll";add.s32 _r1015,_r1015,1;and.b32 _r134,_r1015,31;setp.ge.u32 _p444,_r1017,_r1;@_p444 bra _L304;mul.wide.u32 _d593,_r1017,8;add.s64 _d687,_d70,_d593;
-mov.b32 _r1016,_r1017;_L305: .pragma "nounroll";ld.b64 _d596,[_d3+8192];add.s64 _d595,_d596,_d687;ld.acquire.sys.global.u64 _d594,[_d595];setp.gt.u64 _p445,_d594,_d11;mov.b32 _r1017,_r1016;
-@_p445 bra _L306;bra.uni _L304;_L306: add.s32 _r1016,_r1016,1;add.s64 _d687,_d687,8;setp.eq.b32 _p446,_r1,_r1016;mov.b32 _r1017,_r1;@_p446 bra _L304;bra.uni _L305;_L304: setp.ne.b32 _p447,_r134,0;
-setp.ge.u32 _p448,_r1017,_r1;or.pred _p449,_p447,_p448;mov.b32 _r1018,_r1017;@_p449 bra _L307;bra.uni _L308;_L307: setp.eq.b32 _p474,_r1017,_r1;selp.b32 _r1019,0,26,_p474;_L309:
-setp.ne.b32 _p475,_r1019,26;or.pred _p476,_p533,_p475;selp.b32 _r1014,_r1019,6,_p475;@_p476 bra _L295;mov.u64 _d626,%%globaltimer;sub.s64 _d77,_d626,_d589;min.u64 _d627,_d69,3000;
-setp.gt.u64 _p477,_d627,_d77;@_p477 bra _L310;shr.u64 _d628,_d626,17;cvt.u32.u64 _r900,_d628;or.b32 _r904,_r900,1;add.s64 _d629,_d2,32;ld.relaxed.gpu.global.u32 _r903,[_d629];
-sub.s32 _r901,_r903,_r904;setp.lt.u32 _p478,_r901,3;@_p478 bra _L310;setp.ne.b32 _p479,_r903,0;@_p479 bra _L311;bra.uni _L312;_L311: atom.relaxed.gpu.global.cas.b32 _r902,[_d629],_r903,_r904;
-setp.eq.b32 _p480,_r902,_r903;@_p480 bra _L312;bra.uni _L310;_L312: ld.b64 _d78,[_d2+24];setp.eq.b64 _p481,_d78,0;mov.pred _p534,0;@_p481 bra _L313;ld.relaxed.sys.global.u32 _r905,[_d78];
-setp.ne.b32 _p534,_r905,0;_L313: setp.eq.b32 _p482,_r903,0;xor.pred _p483,_p482,_p534;not.pred _p484,_p483;@_p484 bra _L314;selp.b32 _r906,0,_r904,_p534;st.relaxed.gpu.global.u32 [_d629],_r906;_L314:
-mov.b32 _r1014,10;@_p534 bra _L295;_L310: setp.ge.u64 _p533,_d77,_d69;setp.lt.u64 _p485,_d77,32001;@_p485 bra _L303;shr.u64 _d630,_d77,7;min.u64 _d631,_d630,4000;cvt.u32.u64 _r907,_d631;
-nanosleep.u32 _r907;bra.uni _L303;_L315: cvt.u32.u64 _r899,_d71;add.s32 _r1018,_r899,1;setp.eq.b32 _p473,_r1018,_r1;@_p473 bra _L307;_L308: .pragma "nounroll";mul.wide.u32 _d602,_r1018,32;
-add.s64 _d603,_d4,_d602;ld.v2.b64 {_d599,_d604},[_d603];ld.relaxed.gpu.global.v2.u64 {_d597,_d598},[_d599];add.s64 _d601,_d599,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d600},[_d601];
-shr.u64 _d605,_d600,40;cvt.u32.u64 _r884,_d605;cvt.u32.u64 _r885,_d604;setp.ne.b32 _p450,_r884,_r885;mov.b32 _r1019,2;@_p450 bra _L316;add.s64 _d607,_d72,384;ld.acquire.gpu.global.u64 _d606,[_d607];
-ld.b32 _r886,[_d72+168];and.b32 _r135,_r886,1;setp.eq.b32 _p451,_r135,0;add.s64 _d615,_d72,528;@_p451 bra _L317;bra.uni _L318;_L317: ld.b64 _d73,[_d72+176];add.s64 _d608,_d73,60;
-ld.acquire.sys.global.u32 _r890,[_d608];prmt.b32 _r136,_r890,0,0x123U;and.b32 _r891,_r136,240;setp.ne.b32 _p454,_r891,208;@_p454 bra _L319;add.s64 _d613,_d73,52;
-ld.relaxed.sys.global.u32 _r893,[_d613];ld.b64 _d74,[_d72+248];setp.eq.b64 _p456,_d74,0;@_p456 bra _L320;ld.acquire.sys.global.u32 _r895,[_d74];setp.ne.b32 _p457,_r895,0;mov.b64 _d688,34359738368;
-@_p457 bra _L321;_L320: shr.u32 _r894,_r893,24;cvt.u16.u32 _s3,_r894;add.s16 _s15,_s3,-18;setp.lt.u16 _p458,_s15,2;@_p458 bra _L322;mov.b64 _d688,34359738368;setp.eq.b16 _p459,_s3,240;
-@_p459 bra _L321;setp.ne.b16 _p460,_s3,21;@_p460 bra _L323;bra.uni _L321;_L323: mov.b64 _d688,30064771072;bra.uni _L321;_L318: ld.relaxed.gpu.global.u32 _r887,[_d615];setp.eq.b32 _p452,_r887,0;
-@_p452 bra _L324;bra.uni _L325;_L324: mov.b32 _r889,1;atom.relaxed.gpu.global.or.b32 _r888,[_d615],_r889;setp.eq.b32 _p453,_r888,0;@_p453 bra _L317;bra.uni _L325;_L319: add.s32 _r892,_r136,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r892; }cvt.u16.u64 _s13,_d606;setp.eq.b16 _p455,_s12,_s13;@_p455 bra _L326;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d609,_s14;add.s64 _d610,_d606,_d609;
-and.b64 _d612,_d610,4294967295;atom.release.gpu.global.cas.b64 _d611,[_d607],_d606,_d612;bra.uni _L326;_L322: mov.b64 _d688,38654705664;_L321: ld.relaxed.gpu.global.u64 _d689,[_d607];_L327:
-.pragma "nounroll";setp.gt.u64 _p461,_d689,4294967295;@_p461 bra _L326;or.b64 _d614,_d689,_d688;atom.release.gpu.global.cas.b64 _d75,[_d607],_d689,_d614;setp.eq.b64 _p462,_d75,_d689;
-mov.b64 _d689,_d75;@_p462 bra _L326;bra.uni _L327;_L326: @_p451 bra _L325;mov.b32 _r896,0;st.relaxed.gpu.global.u32 [_d615],_r896;_L325: ld.b64 _d616,[_d72+248];setp.eq.b64 _p463,_d616,0;
-@_p463 bra _L328;ld.acquire.sys.global.u32 _r897,[_d616];setp.ne.b32 _p464,_r897,0;@_p464 bra _L329;bra.uni _L328;_L329: ld.relaxed.gpu.global.u64 _d690,[_d607];_L330: .pragma "nounroll";
-setp.gt.u64 _p465,_d690,4294967295;@_p465 bra _L328;or.b64 _d617,_d690,34359738368;atom.release.gpu.global.cas.b64 _d76,[_d607],_d690,_d617;setp.eq.b64 _p466,_d76,_d690;mov.b64 _d690,_d76;
-@_p466 bra _L328;bra.uni _L330;_L328: ld.acquire.gpu.global.u64 _d618,[_d607];{ .reg .b32 tmp; mov.b64 {tmp,_r898},_d618; }setp.gt.u64 _p467,_d618,111669149695;selp.b32 _r137,24,_r898,_p467;
-setp.eq.b32 _p468,_r137,0;@_p468 bra _L331;mov.b32 _r1019,7;setp.eq.b32 _p469,_r137,6;@_p469 bra _L316;setp.eq.b32 _p470,_r137,10;@_p470 bra _L316;mov.b32 _r1019,_r137;bra.uni _L316;_L331:
-mov.b32 _r1019,26;_L316: cvt.u64.u32 _d71,_r1018;setp.eq.b32 _p471,_r1019,26;@_p471 bra _L315;ld.b64 _d621,[_d3+8192];mul.lo.s64 _d622,_d669,_d6;shl.b64 _d623,_d622,3;add.s64 _d624,_d621,_d623;
-shl.b64 _d625,_d71,3;add.s64 _d620,_d624,_d625;ld.acquire.sys.global.u64 _d619,[_d620];setp.le.u64 _p472,_d619,_d11;@_p472 bra _L309;bra.uni _L315;_L301: mul.lo.s64 _d694,_d669,_d6;mov.b64 _d693,_d79;
-_L302: ld.b64 _d641,[_d3+8192];shl.b64 _d642,_d694,3;add.s64 _d643,_d641,_d642;shl.b64 _d644,_d693,3;add.s64 _d659,_d643,_d644;ld.relaxed.sys.global.u64 _d656,[_d659];shl.b64 _d645,_d693,5;
-add.s64 _d646,_d4,_d645;ld.v2.b64 {_d650,_d80},[_d646];and.b64 _d647,_d80,-72057594037927936;setp.ne.b64 _p495,_d647,3386706919782612992;setp.eq.b64 _p496,_d650,0;mov.b64 _d695,0;
-or.pred _p497,_p496,_p495;@_p497 bra _L332;ld.relaxed.gpu.global.v2.u64 {_d648,_d649},[_d650];add.s64 _d653,_d650,16;ld.relaxed.gpu.global.v2.u64 {_d651,_d652},[_d653];shr.u64 _d654,_d652,40;
-cvt.u32.u64 _r918,_d654;cvt.u32.u64 _r919,_d80;setp.eq.b32 _p498,_r918,_r919;selp.b64 _d695,_d651,0,_p498;_L332: add.s64 _d655,_d663,40;st.relaxed.sys.global.u64 [_d655],_d656;add.s64 _d657,_d663,32;
-st.relaxed.sys.global.u64 [_d657],_d12;add.s64 _d658,_d663,24;st.relaxed.sys.global.u64 [_d658],_d659;add.s64 _d660,_d663,16;st.relaxed.sys.global.u64 [_d660],_d695;shl.b32 _r927,_r133,16;
-or.b32 _r928,_r927,772;mov.u32 _r920,%%ctaid.x;mov.u32 _r921,%%ctaid.y;mov.u32 _r922,%%ctaid.z;mov.u32 _r923,%%nctaid.y;mad.lo.s32 _r929,_r923,_r922,_r921;mov.u32 _r924,%%nctaid.x;
-mad.lo.s32 _r930,_r929,_r924,_r920;cvt.u64.u32 _d666,_r930;shl.b64 _d667,_d666,32;cvt.u64.u32 _d668,_r928;or.b64 _d662,_d667,_d668;add.s64 _d661,_d663,8;st.relaxed.sys.global.u64 [_d661],_d662;
-cvt.u64.u32 _d664,_r138;st.release.sys.global.u64 [_d663],_d664;not.b32 _r926,_r912;atom.release.gpu.global.and.b32 _r925,[_d665],_r926;_L298: or.b64 _d696,_d696,2;selp.b32 _r1008,_r133,26,_p487;
-setp.ne.b32 _p499,_r1008,26;@_p499 bra _L27;_L294: shl.b64 _d696,_d12,2;mov.b32 _r1008,26;_L27: @_p502 bra _L333;bra.uni _L334;_L333: and.b32 _r931,_r944,256;setp.ne.b32 _p500,_r931,0;
-@_p500 bra _L335;bra.uni _L336;_L335: fence.acq_rel.gpu;_L336: st.relaxed.gpu.global.u64 [_d7],_d696;_L334: bar.warp.sync _r141;_L0: setp.eq.b32 _p501,_r1008,26;selp.b32 _r932,0,_r1008,_p501;
-mov.b32 _v0,_r932;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<557>;.reg .b16 _s<16>;.reg .b32 _r<1048>;.reg .b64 _d<718>;mov.b64 _d86,%1;mov.b32 _r143,%3;mov.b64 _d1,%2;mov.b32 _r145,1;mov.b32 _r146,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r145,0; vote.sync.ballot.b32 _r144,vote,_r146; }bar.warp.sync _r144;shr.u64 _d83,_d1,59;setp.ne.b64 _p4,_d83,5;setp.ne.b64 _p5,_d83,0;selp.b32 _r147,11,1,_p5;
+selp.b32 _r148,_r147,1,_p4;and.b64 _d84,_d1,-72057594037927936;setp.eq.b64 _p6,_d84,3170534137668829184;setp.ne.b64 _p7,_d86,0;and.pred _p8,_p6,_p7;setp.lt.u32 _p9,_r143,1024;selp.b32 _r149,26,1,_p9;
+selp.b32 _r1016,_r149,_r148,_p8;and.pred _p10,_p9,_p8;not.pred _p11,_p10;@_p11 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d85},[_d86];add.s64 _d89,_d86,16;
+ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d89];shr.u64 _d90,_d88,40;cvt.u32.u64 _r150,_d90;cvt.u32.u64 _r151,_d1;setp.eq.b32 _p12,_r150,_r151;@_p12 bra _L1;bra.uni _L2;_L1: mov.b32 _r160,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r160,0; vote.sync.ballot.b32 _r159,vote,_r144; }setp.eq.b32 _p16,_r159,0;mov.b32 _r1016,26;@_p16 bra _L3;setp.eq.b32 _p17,_r144,0;mov.b32 _r967,32;@_p17 bra _L4;
+add.s32 _r161,_r144,-1;not.b32 _r162,_r144;and.b32 _r163,_r162,_r161;popc.b32 _r967,_r163;_L4: mov.b32 _r165,2;shfl.sync.idx.b32 _r164,_r165,_r967,31,_r144;setp.gt.u32 _p18,_r164,25;
+selp.b32 _r1016,24,_r164,_p18;bra.uni _L3;_L2: mov.b32 _r153,1;{ .reg .pred vote; setp.ne.u32 vote,_r153,0; vote.sync.ballot.b32 _r152,vote,_r144; }setp.eq.b32 _p13,_r152,0;mov.b32 _r1016,2;
+@_p13 bra _L3;setp.eq.b32 _p14,_r144,0;mov.b32 _r966,32;@_p14 bra _L5;add.s32 _r154,_r144,-1;not.b32 _r155,_r144;and.b32 _r156,_r155,_r154;popc.b32 _r966,_r156;_L5: mov.b32 _r158,2;
+shfl.sync.idx.b32 _r157,_r158,_r966,31,_r144;setp.gt.u32 _p15,_r157,25;selp.b32 _r1016,24,_r157,_p15;_L3: setp.ne.b32 _p19,_r1016,26;@_p19 bra _L0;add.s64 _d91,_d85,137438945264;shr.u64 _d92,_d91,5;
+cvt.u32.u64 _r1,_d92;ld.b64 _d5,[_d2+8192];ld.b64 _d96,[_d2+8200];mul.wide.u32 _d98,_r143,8;add.s64 _d8,_d2,_d98;mov.u32 _r166,%%lanemask_lt;and.b32 _r2,_r166,_r144;popc.b32 _r3,_r2;
+setp.ne.b32 _p20,_r2,0;mov.b64 _d692,0;@_p20 bra _L6;mov.b64 _d99,1;atom.relaxed.gpu.global.or.b64 _d692,[_d8],_d99;_L6: add.s64 _d3,_d2,8208;shr.u64 _d100,_d1,48;cvt.u32.u64 _r167,_d100;
+and.b32 _r168,_r167,255;clz.b32 _r169,_r168;sub.s32 _r170,32,_r169;popc.b32 _r4,_r144;shr.u32 _r5,_r4,_r170;setp.ge.u32 _p21,_r5,_r1;selp.b32 _r175,_r170,0,_p21;shr.u32 _r969,_r3,_r175;
+setp.ge.u32 _p22,_r969,_r1;mov.b32 _r972,0;mov.pred _p527,0;mov.pred _p530,_p527;mov.pred _p529,_p527;mov.b32 _r968,_r972;@_p22 bra _L7;mov.b32 _r171,-1;shl.b32 _r172,_r171,_r170;not.b32 _r173,_r172;
+and.b32 _r174,_r3,_r173;min.u32 _r6,_r168,_r174;mov.pred _p529,0;mov.pred _p528,_p529;mov.pred _p530,_p529;mov.pred _p531,_p529;bra.uni _L8;_L9: not.pred _p537,_p536;_L10: and.b32 _r179,_r7,34;
+setp.ne.b32 _p25,_r179,2;or.pred _p530,_p530,_p25;or.pred _p528,_p528,_p25;setp.ne.b32 _p54,_r178,0;or.pred _p527,_p531,_p537;and.b32 _r212,_r7,4;setp.eq.b32 _p55,_r212,0;or.pred _p56,_p55,_p54;
+or.pred _p529,_p529,_p56;_L11: add.s32 _r969,_r969,_r4;setp.lt.u32 _p57,_r969,_r1;mov.pred _p531,_p527;@_p57 bra _L8;bra.uni _L12;_L8: .pragma "nounroll";mul.wide.u32 _d109,_r969,32;
+add.s64 _d110,_d3,_d109;ld.v2.b64 {_d103,_d9},[_d110+16];ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d105,_d103,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d104},[_d105];
+add.s64 _d108,_d103,32;ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];shr.u64 _d111,_d104,40;cvt.u32.u64 _r176,_d111;cvt.u32.u64 _r177,_d9;setp.eq.b32 _p23,_r176,_r177;mov.pred _p527,-1;
+@_p23 bra _L13;bra.uni _L11;_L13: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d104; }and.b32 _r8,_r7,32;setp.eq.b32 _p24,_r8,0;add.s64 _d112,_d10,260;ld.relaxed.gpu.global.u32 _r178,[_d112];
+and.pred _p26,_p21,_p24;@_p26 bra _L14;bra.uni _L15;_L14: mul.wide.u32 _d154,_r6,640;add.s64 _d151,_d10,_d154;ld.b32 _r208,[_d151+240];setp.ne.b32 _p50,_r208,0;ld.relaxed.gpu.global.u64 _d150,[_d151];
+add.s64 _d153,_d151,384;ld.acquire.gpu.global.u64 _d152,[_d153];shr.u64 _d155,_d150,32;{ .reg .b32 tmp; mov.b64 {tmp,_r209},_d150; }setp.lt.u64 _p51,_d152,4294967296;cvt.u32.u64 _r210,_d152;
+sub.s32 _r211,_r210,_r209;setp.gt.s32 _p52,_r211,-1;and.pred _p536,_p51,_p52;or.b64 _d158,_d155,4294967296;add.s64 _d157,_d151,512;and.pred _p53,_p50,_p536;@_p53 bra _L16;bra.uni _L17;_L16:
+ld.relaxed.gpu.global.u64 _d156,[_d157];setp.eq.b64 _p536,_d156,_d158;_L17: @_p536 bra _L18;bra.uni _L9;_L18: st.relaxed.gpu.global.u64 [_d157],_d158;bra.uni _L9;_L15: setp.ne.b32 _p27,_r8,0;
+mov.pred _p537,-1;@_p27 bra _L10;shr.u64 _d113,_d9,48;cvt.u32.u64 _r180,_d113;and.b32 _r9,_r180,255;ld.b32 _r10,[_d10+240];mov.b32 _r970,0;mov.b32 _r971,_r970;bra.uni _L19;_L20:
+selp.b32 _r205,1,0,_p48;and.b32 _r206,_r14,31;shl.b32 _r207,_r205,_r206;or.b32 _r970,_r207,_r17;add.s32 _r971,_r971,4;setp.le.u32 _p49,_r971,_r9;@_p49 bra _L19;bra.uni _L21;_L19: .pragma "nounroll";
+setp.ne.b32 _p28,_r10,0;min.u32 _r11,_r9,_r971;mul.wide.u32 _d130,_r11,640;add.s64 _d115,_d10,_d130;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s64 _d117,_d115,384;
+ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r181,_r971,1;min.u32 _r12,_r9,_r181;mul.wide.u32 _d131,_r12,640;add.s64 _d119,_d10,_d131;ld.relaxed.gpu.global.u64 _d118,[_d119];
+add.s64 _d121,_d119,384;ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r182,_r971,2;min.u32 _r13,_r9,_r182;mul.wide.u32 _d132,_r13,640;add.s64 _d123,_d10,_d132;
+ld.relaxed.gpu.global.u64 _d122,[_d123];add.s64 _d125,_d123,384;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r183,_r971,3;min.u32 _r14,_r9,_r183;mul.wide.u32 _d133,_r14,640;
+add.s64 _d127,_d10,_d133;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s64 _d129,_d127,384;ld.relaxed.gpu.global.u64 _d128,[_d129];shr.u64 _d134,_d114,32;{ .reg .b32 tmp; mov.b64 {tmp,_r184},_d114; }
+setp.lt.u64 _p29,_d116,4294967296;cvt.u32.u64 _r185,_d116;sub.s32 _r186,_r185,_r184;setp.gt.s32 _p30,_r186,-1;and.pred _p532,_p29,_p30;or.b64 _d137,_d134,4294967296;add.s64 _d136,_d115,512;
+and.pred _p31,_p28,_p532;@_p31 bra _L22;bra.uni _L23;_L22: ld.relaxed.gpu.global.u64 _d135,[_d136];setp.eq.b64 _p532,_d135,_d137;_L23: @_p532 bra _L24;bra.uni _L25;_L24:
+st.relaxed.gpu.global.u64 [_d136],_d137;_L25: setp.eq.b32 _p32,_r10,0;shr.u64 _d138,_d118,32;{ .reg .b32 tmp; mov.b64 {tmp,_r190},_d118; }setp.gt.u64 _p34,_d120,4294967295;cvt.u32.u64 _r191,_d120;
+sub.s32 _r192,_r191,_r190;setp.lt.s32 _p35,_r192,0;or.pred _p36,_p34,_p35;or.pred _p37,_p32,_p36;not.pred _p533,_p36;or.b64 _d141,_d138,4294967296;add.s64 _d140,_d119,512;@_p37 bra _L26;
+ld.relaxed.gpu.global.u64 _d139,[_d140];setp.eq.b64 _p533,_d139,_d141;_L26: not.pred _p38,_p533;@_p38 bra _L27;st.relaxed.gpu.global.u64 [_d140],_d141;_L27: shr.u64 _d142,_d122,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r196},_d122; }setp.gt.u64 _p39,_d124,4294967295;cvt.u32.u64 _r197,_d124;sub.s32 _r198,_r197,_r196;setp.lt.s32 _p40,_r198,0;or.pred _p41,_p39,_p40;or.pred _p42,_p32,_p41;
+not.pred _p534,_p41;or.b64 _d145,_d142,4294967296;add.s64 _d144,_d123,512;@_p42 bra _L28;ld.relaxed.gpu.global.u64 _d143,[_d144];setp.eq.b64 _p534,_d143,_d145;_L28: not.pred _p43,_p534;@_p43 bra _L29;
+st.relaxed.gpu.global.u64 [_d144],_d145;_L29: shr.u64 _d146,_d126,32;{ .reg .b32 tmp; mov.b64 {tmp,_r202},_d126; }setp.gt.u64 _p44,_d128,4294967295;cvt.u32.u64 _r203,_d128;sub.s32 _r204,_r203,_r202;
+setp.lt.s32 _p45,_r204,0;or.pred _p46,_p44,_p45;or.pred _p47,_p32,_p46;not.pred _p535,_p46;or.b64 _d149,_d146,4294967296;add.s64 _d148,_d127,512;@_p47 bra _L30;ld.relaxed.gpu.global.u64 _d147,[_d148];
+setp.eq.b64 _p535,_d147,_d149;_L30: not.pred _p33,_p532;selp.b32 _r187,1,0,_p33;and.b32 _r188,_r11,31;shl.b32 _r189,_r187,_r188;or.b32 _r15,_r189,_r970;selp.b32 _r193,1,0,_p38;and.b32 _r194,_r12,31;
+shl.b32 _r195,_r193,_r194;or.b32 _r16,_r195,_r15;selp.b32 _r199,1,0,_p43;and.b32 _r200,_r13,31;shl.b32 _r201,_r199,_r200;or.b32 _r17,_r201,_r16;not.pred _p48,_p535;@_p48 bra _L20;
+st.relaxed.gpu.global.u64 [_d148],_d149;bra.uni _L20;_L21: setp.ne.b32 _p537,_r970,0;bra.uni _L10;_L12: selp.b32 _r968,1,0,_p528;_L7: or.pred _p58,_p527,_p530;or.pred _p59,_p58,_p529;
+bar.warp.sync _r144;selp.b32 _r214,1,0,_p59;{ .reg .pred vote; setp.ne.u32 vote,_r214,0; vote.sync.ballot.b32 _r213,vote,_r144; }selp.b32 _r216,1,0,_p58;
+{ .reg .pred vote; setp.ne.u32 vote,_r216,0; vote.sync.ballot.b32 _r215,vote,_r144; }setp.eq.b32 _p60,_r215,0;mov.pred _p538,-1;mov.b32 _r973,_r972;@_p60 bra _L31;selp.b32 _r218,1,0,_p527;
+{ .reg .pred vote; setp.ne.u32 vote,_r218,0; vote.sync.ballot.b32 _r217,vote,_r144; }setp.ne.b32 _p61,_r217,0;selp.b32 _r220,1,0,_p530;
+{ .reg .pred vote; setp.ne.u32 vote,_r220,0; vote.sync.ballot.b32 _r219,vote,_r144; }setp.eq.b32 _p62,_r219,0;{ .reg .pred vote; setp.ne.u32 vote,_r968,0; vote.sync.ballot.b32 _r221,vote,_r144; }
+setp.eq.b32 _p538,_r221,0;selp.b32 _r972,0,256,_p62;selp.b32 _r973,1,0,_p61;_L31: cvt.u32.u64 _r18,_d692;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d692; }setp.eq.b32 _p63,_r144,0;mov.b32 _r974,32;
+@_p63 bra _L32;add.s32 _r222,_r144,-1;not.b32 _r223,_r144;and.b32 _r224,_r223,_r222;popc.b32 _r974,_r224;_L32: shfl.sync.idx.b32 _r225,_r18,_r974,31,_r144;shfl.sync.idx.b32 _r226,_r19,_r974,31,_r144;
+and.b32 _r227,_r225,1;setp.ne.b32 _p64,_r227,0;mov.b32 _r1016,13;@_p64 bra _L0;cvt.u64.u32 _d93,_r143;and.b64 _d94,_d92,4294967295;mul.lo.s64 _d4,_d94,_d93;shl.b64 _d95,_d4,3;add.s64 _d97,_d96,_d4;
+add.s64 _d6,_d5,_d95;shl.b64 _d7,_d97,3;cvt.u64.u32 _d159,_r226;shl.b64 _d160,_d159,32;cvt.u64.u32 _d161,_r225;or.b64 _d717,_d160,_d161;shr.u32 _r228,_r972,8;mov.u64 _d162,%%globaltimer;
+shr.u64 _d12,_d717,2;add.s64 _d13,_d12,1;or.b32 _r230,_r973,_r228;setp.ne.b32 _p65,_r230,0;setp.eq.b32 _p525,_r2,0;setp.eq.b32 _p526,_r213,0;@_p65 bra _L33;setp.ge.u32 _p66,_r3,_r1;@_p66 bra _L34;
+mov.b32 _r975,0;_L35: .pragma "nounroll";add.s32 _r231,_r3,_r975;mul.wide.u32 _d174,_r231,32;add.s64 _d175,_d3,_d174;ld.v2.b64 {_d167,_d14},[_d175+16];
+ld.relaxed.gpu.global.v2.u64 {_d165,_d166},[_d167];add.s64 _d170,_d167,16;ld.relaxed.gpu.global.v2.u64 {_d168,_d169},[_d170];add.s64 _d173,_d167,32;ld.relaxed.gpu.global.v2.u64 {_d171,_d172},[_d173];
+setp.ne.b32 _p67,_r975,0;@_p67 bra _L36;@_p526 bra _L37;fence.acq_rel.sys;bra.uni _L36;_L37: fence.acq_rel.gpu;_L36: and.b64 _d176,_d165,7;setp.eq.b64 _p68,_d176,0;cvt.u32.u64 _r232,_d14;
+shr.u64 _d177,_d169,39;cvt.u32.u64 _r233,_d177;shl.b32 _r234,_r232,1;setp.eq.b32 _p69,_r234,_r233;setp.ge.u64 _p70,_d166,_d7;sub.s64 _d178,_d166,_d7;setp.gt.u64 _p71,_d178,7;and.pred _p72,_p70,_p71;
+and.pred _p73,_p72,_p69;and.pred _p74,_p73,_p68;@_p74 bra _L38;bra.uni _L34;_L38: setp.eq.b64 _p75,_d171,0;add.s64 _d183,_d171,_d7;selp.b64 _d180,0,_d183,_p75;
+atom.relaxed.sys.global.max.u64 _d179,[_d180],_d13;add.s64 _d181,_d168,512;mov.b64 _d182,0;st.relaxed.gpu.global.u64 [_d181],_d182;add.s32 _r975,_r975,_r4;add.s32 _r235,_r3,_r975;
+setp.lt.u32 _p76,_r235,_r1;@_p76 bra _L35;_L34: mov.b32 _r978,0;@_p66 bra _L39;mov.b32 _r976,0;mov.b32 _r977,_r3;_L40: .pragma "nounroll";mul.wide.u32 _d186,_r977,8;add.s64 _d185,_d6,_d186;
+ld.acquire.sys.global.u64 _d184,[_d185];setp.le.u64 _p77,_d184,_d12;selp.b32 _r236,0,_r4,_p77;add.s32 _r977,_r236,_r977;selp.b32 _r237,1,0,_p77;add.s32 _r976,_r976,_r237;setp.lt.u32 _p78,_r977,_r1;
+setp.lt.u32 _p79,_r976,64;and.pred _p80,_p78,_p79;@_p80 bra _L40;selp.b32 _r978,1,0,_p78;_L39: or.b64 _d717,_d717,2;bar.warp.sync _r144;
+{ .reg .pred vote; setp.ne.u32 vote,_r978,0; vote.sync.ballot.b32 _r238,vote,_r144; }setp.eq.b32 _p81,_r238,0;@_p81 bra _L41;_L33: mov.b32 _r1016,25;@_p538 bra _L42;bra.uni _L43;_L42: mov.b64 _d82,%4;
+not.b64 _d163,_d82;min.u64 _d164,_d162,_d163;add.s64 _d11,_d164,_d82;and.b32 _r229,_r973,1;setp.ne.b32 _p1,_r229,0;and.b64 _d15,_d717,2;setp.ne.b64 _p524,_d15,0;@_p1 bra _L44;bra.uni _L45;_L44:
+setp.eq.b32 _p82,_r1,0;mov.b32 _r239,26;mov.b32 _r1016,_r239;@_p82 bra _L46;mov.b32 _r979,0;bra.uni _L47;_L48: add.s32 _r979,_r979,_r4;setp.lt.u32 _p437,_r979,_r1;mov.b32 _r1016,_r239;@_p437 bra _L47;
+bra.uni _L46;_L47: .pragma "nounroll";add.s32 _r20,_r979,_r3;setp.ge.u32 _p84,_r20,_r1;mov.pred _p83,0;mov.pred _p543,_p83;@_p84 bra _L49;mul.wide.u32 _d192,_r20,32;add.s64 _d193,_d3,_d192;
+ld.v2.b64 {_d189,_d16},[_d193];ld.relaxed.gpu.global.v2.u64 {_d187,_d188},[_d189];add.s64 _d191,_d189,16;ld.relaxed.gpu.global.v2.u64 {_d17,_d190},[_d191];shr.u64 _d194,_d190,40;
+cvt.u32.u64 _r240,_d194;cvt.u32.u64 _r241,_d16;setp.ne.b32 _p86,_r240,_r241;mov.pred _p85,-1;mov.pred _p543,_p85;@_p86 bra _L49;{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d190; }and.b32 _r242,_r21,32;
+setp.ne.b32 _p87,_r242,0;shr.u64 _d195,_d16,48;cvt.u32.u64 _r243,_d195;and.b32 _r22,_r243,255;mov.b32 _r981,-1;@_p87 bra _L50;ld.b32 _r23,[_d17+240];mov.b32 _r981,0;mov.b32 _r980,_r981;bra.uni _L51;
+_L52: selp.b32 _r268,1,0,_p108;and.b32 _r269,_r27,31;shl.b32 _r270,_r268,_r269;or.b32 _r981,_r270,_r30;add.s32 _r980,_r980,4;setp.le.u32 _p109,_r980,_r22;@_p109 bra _L51;bra.uni _L50;_L51:
+.pragma "nounroll";setp.ne.b32 _p88,_r23,0;min.u32 _r24,_r22,_r980;mul.wide.u32 _d212,_r24,640;add.s64 _d197,_d17,_d212;ld.relaxed.gpu.global.u64 _d196,[_d197];add.s64 _d199,_d197,384;
+ld.relaxed.gpu.global.u64 _d198,[_d199];add.s32 _r244,_r980,1;min.u32 _r25,_r22,_r244;mul.wide.u32 _d213,_r25,640;add.s64 _d201,_d17,_d213;ld.relaxed.gpu.global.u64 _d200,[_d201];
+add.s64 _d203,_d201,384;ld.relaxed.gpu.global.u64 _d202,[_d203];add.s32 _r245,_r980,2;min.u32 _r26,_r22,_r245;mul.wide.u32 _d214,_r26,640;add.s64 _d205,_d17,_d214;
+ld.relaxed.gpu.global.u64 _d204,[_d205];add.s64 _d207,_d205,384;ld.relaxed.gpu.global.u64 _d206,[_d207];add.s32 _r246,_r980,3;min.u32 _r27,_r22,_r246;mul.wide.u32 _d215,_r27,640;
+add.s64 _d209,_d17,_d215;ld.relaxed.gpu.global.u64 _d208,[_d209];add.s64 _d211,_d209,384;ld.relaxed.gpu.global.u64 _d210,[_d211];shr.u64 _d216,_d196,32;{ .reg .b32 tmp; mov.b64 {tmp,_r247},_d196; }
+setp.lt.u64 _p89,_d198,4294967296;cvt.u32.u64 _r248,_d198;sub.s32 _r249,_r248,_r247;setp.gt.s32 _p90,_r249,-1;and.pred _p539,_p89,_p90;or.b64 _d219,_d216,4294967296;add.s64 _d218,_d197,512;
+and.pred _p91,_p88,_p539;@_p91 bra _L53;bra.uni _L54;_L53: ld.relaxed.gpu.global.u64 _d217,[_d218];setp.eq.b64 _p539,_d217,_d219;_L54: @_p539 bra _L55;bra.uni _L56;_L55:
+st.relaxed.gpu.global.u64 [_d218],_d219;_L56: setp.eq.b32 _p92,_r23,0;shr.u64 _d220,_d200,32;{ .reg .b32 tmp; mov.b64 {tmp,_r253},_d200; }setp.gt.u64 _p94,_d202,4294967295;cvt.u32.u64 _r254,_d202;
+sub.s32 _r255,_r254,_r253;setp.lt.s32 _p95,_r255,0;or.pred _p96,_p94,_p95;or.pred _p97,_p92,_p96;not.pred _p540,_p96;or.b64 _d223,_d220,4294967296;add.s64 _d222,_d201,512;@_p97 bra _L57;
+ld.relaxed.gpu.global.u64 _d221,[_d222];setp.eq.b64 _p540,_d221,_d223;_L57: not.pred _p98,_p540;@_p98 bra _L58;st.relaxed.gpu.global.u64 [_d222],_d223;_L58: shr.u64 _d224,_d204,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r259},_d204; }setp.gt.u64 _p99,_d206,4294967295;cvt.u32.u64 _r260,_d206;sub.s32 _r261,_r260,_r259;setp.lt.s32 _p100,_r261,0;or.pred _p101,_p99,_p100;
+or.pred _p102,_p92,_p101;not.pred _p541,_p101;or.b64 _d227,_d224,4294967296;add.s64 _d226,_d205,512;@_p102 bra _L59;ld.relaxed.gpu.global.u64 _d225,[_d226];setp.eq.b64 _p541,_d225,_d227;_L59:
+not.pred _p103,_p541;@_p103 bra _L60;st.relaxed.gpu.global.u64 [_d226],_d227;_L60: shr.u64 _d228,_d208,32;{ .reg .b32 tmp; mov.b64 {tmp,_r265},_d208; }setp.gt.u64 _p104,_d210,4294967295;
+cvt.u32.u64 _r266,_d210;sub.s32 _r267,_r266,_r265;setp.lt.s32 _p105,_r267,0;or.pred _p106,_p104,_p105;or.pred _p107,_p92,_p106;not.pred _p542,_p106;or.b64 _d231,_d228,4294967296;
+add.s64 _d230,_d209,512;@_p107 bra _L61;ld.relaxed.gpu.global.u64 _d229,[_d230];setp.eq.b64 _p542,_d229,_d231;_L61: not.pred _p93,_p539;selp.b32 _r250,1,0,_p93;and.b32 _r251,_r24,31;
+shl.b32 _r252,_r250,_r251;or.b32 _r28,_r252,_r981;selp.b32 _r256,1,0,_p98;and.b32 _r257,_r25,31;shl.b32 _r258,_r256,_r257;or.b32 _r29,_r258,_r28;selp.b32 _r262,1,0,_p103;and.b32 _r263,_r26,31;
+shl.b32 _r264,_r262,_r263;or.b32 _r30,_r264,_r29;not.pred _p108,_p542;@_p108 bra _L52;st.relaxed.gpu.global.u64 [_d230],_d231;bra.uni _L52;_L50: setp.eq.b32 _p110,_r981,0;mov.pred _p543,_p83;
+@_p110 bra _L49;mov.b32 _r982,0;bra.uni _L62;_L63: fence.acq_rel.gpu;_L64: shr.u32 _r396,_r394,8;prmt.b32 _r397,_r33,0,0x123U;shr.u32 _r398,_r397,8;cvt.u64.u32 _d287,_r398;shl.b64 _d288,_d287,32;
+cvt.u64.u32 _d289,_r396;or.b64 _d286,_d288,_d289;st.mmio.relaxed.sys.global.u64 [_d20],_d286;_L65: sub.s32 _r400,_r988,_r36;mul.wide.u32 _d292,_r400,8;not.b64 _d293,_d292;
+mov.u32 _r399,%%lanemask_lt; shr.u32 _r399,_r399,31;cvt.u64.u32 _d294,_r399;or.b64 _d291,_d294,_d293;atom.release.gpu.global.add.u64 _d290,[_d233],_d291;_L66: add.s32 _r982,_r31,1;
+setp.eq.b32 _p162,_r31,_r22;mov.pred _p543,_p85;@_p162 bra _L49;_L62: .pragma "nounroll";mov.b32 _r31,_r982;and.b32 _r271,_r31,31;shr.u32 _r272,_r981,_r271;and.b32 _r273,_r272,1;
+setp.ne.b32 _p111,_r273,0;not.pred _p112,_p111;@_p112 bra _L66;mul.wide.u32 _d234,_r31,640;add.s64 _d233,_d17,_d234;ld.relaxed.gpu.global.u64 _d232,[_d233];and.b64 _d235,_d232,4294967288;
+setp.ne.b64 _p113,_d235,0;@_p113 bra _L67;bra.uni _L66;_L67: ld.b64 _d18,[_d233+136];ld.v2.b64 {_d19,_d20},[_d233+144];ld.v4.b32 {_r32,_r33,_r34,_r274},[_d233+160];mov.b64 _d237,2;
+atom.release.gpu.global.or.b64 _d236,[_d233],_d237;and.b64 _d238,_d236,2;setp.ne.b64 _p114,_d238,0;@_p114 bra _L66;and.b64 _d239,_d236,1;setp.ne.b64 _p115,_d239,0;not.pred _p116,_p115;@_p116 bra _L68;
+mov.u64 _d693,%%globaltimer;ld.relaxed.gpu.global.u64 _d240,[_d233];and.b64 _d241,_d240,1;setp.ne.b64 _p117,_d241,0;not.pred _p118,_p117;@_p118 bra _L68;bra.uni _L69;_L68: mov.b64 _d254,3;
+atom.acquire.gpu.global.xor.b64 _d253,[_d233],_d254;{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d253; }cvt.u32.u64 _r276,_d253;shr.u32 _r277,_r276,3;sub.s32 _r36,_r35,_r277;shr.u64 _d255,_d253,2;
+and.b64 _d256,_d255,1;setp.ne.b64 _p126,_d256,0;setp.eq.b32 _p127,_r277,0;or.pred _p128,_p126,_p127;mov.b32 _r988,_r36;@_p128 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p159,_r988,_r36;@_p159 bra _L65;
+and.b32 _r55,_r34,1;setp.eq.b32 _p160,_r55,0;@_p160 bra _L72;bra.uni _L73;_L72: fence.acq_rel.gpu;bra.uni _L74;_L75: setp.eq.b32 _p157,_r985,0;@_p157 bra _L70;add.s32 _r988,_r985,_r988;
+sub.s32 _r986,_r988,_r35;_L76: setp.lt.s32 _p158,_r986,0;@_p158 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r37,_r32,-1;and.b32 _r278,_r988,_r37;shr.u32 _r279,_r278,5;
+mul.wide.u32 _d273,_r279,8;add.s64 _d258,_d18,_d273;ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r280,_r988,32;and.b32 _r281,_r280,_r37;shr.u32 _r282,_r281,5;mul.wide.u32 _d274,_r282,8;
+add.s64 _d260,_d18,_d274;ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r283,_r988,64;and.b32 _r284,_r283,_r37;shr.u32 _r285,_r284,5;mul.wide.u32 _d275,_r285,8;add.s64 _d262,_d18,_d275;
+ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r286,_r988,96;and.b32 _r287,_r286,_r37;shr.u32 _r288,_r287,5;mul.wide.u32 _d276,_r288,8;add.s64 _d264,_d18,_d276;
+ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r289,_r988,128;and.b32 _r290,_r289,_r37;shr.u32 _r291,_r290,5;mul.wide.u32 _d277,_r291,8;add.s64 _d266,_d18,_d277;
+ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r292,_r988,160;and.b32 _r293,_r292,_r37;shr.u32 _r294,_r293,5;mul.wide.u32 _d278,_r294,8;add.s64 _d268,_d18,_d278;
+ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r295,_r988,192;and.b32 _r296,_r295,_r37;shr.u32 _r297,_r296,5;mul.wide.u32 _d279,_r297,8;add.s64 _d270,_d18,_d279;
+ld.relaxed.gpu.global.u64 _d269,[_d270];add.s32 _r298,_r988,224;and.b32 _r299,_r298,_r37;shr.u32 _r300,_r299,5;mul.wide.u32 _d280,_r300,8;add.s64 _d272,_d18,_d280;
+ld.relaxed.gpu.global.u64 _d271,[_d272];cvt.u32.u64 _r301,_d257;max.u32 _r45,_r32,32;and.b32 _r302,_r988,_r45;setp.ne.b32 _p129,_r302,0;selp.b32 _r303,-1,0,_p129;xor.b32 _r304,_r301,_r303;
+and.b32 _r305,_r988,31;shr.u32 _r306,_r304,_r305;not.b32 _r46,_r306;setp.eq.b32 _p130,_r46,0;mov.b32 _r984,32;@_p130 bra _L77;add.s32 _r307,_r46,-1;not.b32 _r308,_r46;and.b32 _r309,_r308,_r307;
+popc.b32 _r984,_r309;_L77: and.b32 _r44,_r988,-32;add.s32 _r988,_r984,_r988;sub.s32 _r310,_r988,_r44;add.s32 _r311,_r310,-32;setp.lt.s32 _p131,_r311,0;@_p131 bra _L78;cvt.u32.u64 _r312,_d259;
+and.b32 _r313,_r988,_r45;setp.ne.b32 _p132,_r313,0;selp.b32 _r314,-1,0,_p132;xor.b32 _r315,_r312,_r314;and.b32 _r316,_r988,31;shr.u32 _r317,_r315,_r316;not.b32 _r48,_r317;setp.eq.b32 _p133,_r48,0;
+mov.b32 _r987,32;@_p133 bra _L79;add.s32 _r318,_r48,-1;not.b32 _r319,_r48;and.b32 _r320,_r319,_r318;popc.b32 _r987,_r320;_L79: add.s32 _r988,_r987,_r988;_L78: sub.s32 _r321,_r988,_r44;
+add.s32 _r322,_r321,-64;setp.lt.s32 _p134,_r322,0;@_p134 bra _L80;cvt.u32.u64 _r38,_d261;and.b32 _r323,_r988,_r45;setp.ne.b32 _p135,_r323,0;selp.b32 _r324,-1,0,_p135;xor.b32 _r325,_r38,_r324;
+and.b32 _r326,_r988,31;shr.u32 _r327,_r325,_r326;not.b32 _r49,_r327;setp.eq.b32 _p136,_r49,0;mov.b32 _r989,32;@_p136 bra _L81;add.s32 _r328,_r49,-1;not.b32 _r329,_r49;and.b32 _r330,_r329,_r328;
+popc.b32 _r989,_r330;_L81: add.s32 _r988,_r989,_r988;_L80: sub.s32 _r331,_r988,_r44;add.s32 _r332,_r331,-96;setp.lt.s32 _p137,_r332,0;@_p137 bra _L82;cvt.u32.u64 _r39,_d263;and.b32 _r333,_r988,_r45;
+setp.ne.b32 _p138,_r333,0;selp.b32 _r334,-1,0,_p138;xor.b32 _r335,_r39,_r334;and.b32 _r336,_r988,31;shr.u32 _r337,_r335,_r336;not.b32 _r50,_r337;setp.eq.b32 _p139,_r50,0;mov.b32 _r990,32;
+@_p139 bra _L83;add.s32 _r338,_r50,-1;not.b32 _r339,_r50;and.b32 _r340,_r339,_r338;popc.b32 _r990,_r340;_L83: add.s32 _r988,_r990,_r988;_L82: sub.s32 _r341,_r988,_r44;add.s32 _r342,_r341,-128;
+setp.lt.s32 _p140,_r342,0;@_p140 bra _L84;cvt.u32.u64 _r40,_d265;and.b32 _r343,_r988,_r45;setp.ne.b32 _p141,_r343,0;selp.b32 _r344,-1,0,_p141;xor.b32 _r345,_r40,_r344;and.b32 _r346,_r988,31;
+shr.u32 _r347,_r345,_r346;not.b32 _r51,_r347;setp.eq.b32 _p142,_r51,0;mov.b32 _r991,32;@_p142 bra _L85;add.s32 _r348,_r51,-1;not.b32 _r349,_r51;and.b32 _r350,_r349,_r348;popc.b32 _r991,_r350;_L85:
+add.s32 _r988,_r991,_r988;_L84: sub.s32 _r351,_r988,_r44;add.s32 _r352,_r351,-160;setp.lt.s32 _p143,_r352,0;@_p143 bra _L86;cvt.u32.u64 _r41,_d267;and.b32 _r353,_r988,_r45;setp.ne.b32 _p144,_r353,0;
+selp.b32 _r354,-1,0,_p144;xor.b32 _r355,_r41,_r354;and.b32 _r356,_r988,31;shr.u32 _r357,_r355,_r356;not.b32 _r52,_r357;setp.eq.b32 _p145,_r52,0;mov.b32 _r992,32;@_p145 bra _L87;add.s32 _r358,_r52,-1;
+not.b32 _r359,_r52;and.b32 _r360,_r359,_r358;popc.b32 _r992,_r360;_L87: add.s32 _r988,_r992,_r988;_L86: sub.s32 _r361,_r988,_r44;add.s32 _r362,_r361,-192;setp.lt.s32 _p146,_r362,0;@_p146 bra _L88;
+cvt.u32.u64 _r42,_d269;and.b32 _r363,_r988,_r45;setp.ne.b32 _p147,_r363,0;selp.b32 _r364,-1,0,_p147;xor.b32 _r365,_r42,_r364;and.b32 _r366,_r988,31;shr.u32 _r367,_r365,_r366;not.b32 _r53,_r367;
+setp.eq.b32 _p148,_r53,0;mov.b32 _r993,32;@_p148 bra _L89;add.s32 _r368,_r53,-1;not.b32 _r369,_r53;and.b32 _r370,_r369,_r368;popc.b32 _r993,_r370;_L89: add.s32 _r988,_r993,_r988;_L88:
+sub.s32 _r371,_r988,_r44;add.s32 _r372,_r371,-224;setp.lt.s32 _p149,_r372,0;@_p149 bra _L90;cvt.u32.u64 _r43,_d271;and.b32 _r373,_r988,_r45;setp.ne.b32 _p150,_r373,0;selp.b32 _r374,-1,0,_p150;
+xor.b32 _r375,_r43,_r374;and.b32 _r376,_r988,31;shr.u32 _r377,_r375,_r376;not.b32 _r54,_r377;setp.eq.b32 _p151,_r54,0;mov.b32 _r994,32;@_p151 bra _L91;add.s32 _r378,_r54,-1;not.b32 _r379,_r54;
+and.b32 _r380,_r379,_r378;popc.b32 _r994,_r380;_L91: add.s32 _r988,_r994,_r988;_L90: add.s32 _r381,_r44,256;setp.ne.b32 _p152,_r988,_r381;sub.s32 _r986,_r988,_r35;setp.lt.s32 _p153,_r986,0;
+and.pred _p154,_p152,_p153;@_p154 bra _L92;bra.uni _L76;_L92: and.b32 _r382,_r988,31;or.b32 _r383,_r382,32;mov.b64 _d284,1;shl.b64 _d283,_d284,_r383;and.b32 _r384,_r988,_r37;shr.u32 _r385,_r384,5;
+mul.wide.u32 _d285,_r385,8;add.s64 _d282,_d18,_d285;atom.relaxed.gpu.global.or.b64 _d281,[_d282],_d283;and.b32 _r386,_r988,_r45;setp.ne.b32 _p155,_r386,0;cvt.u32.u64 _r387,_d281;
+selp.b32 _r388,-1,0,_p155;xor.b32 _r389,_r387,_r388;shr.u32 _r390,_r389,_r382;not.b32 _r47,_r390;setp.eq.b32 _p156,_r47,0;mov.b32 _r985,32;@_p156 bra _L75;add.s32 _r391,_r47,-1;not.b32 _r392,_r47;
+and.b32 _r393,_r392,_r391;popc.b32 _r985,_r393;bra.uni _L75;_L69: mov.b32 _r983,0;bra.uni _L93;_L94: ld.relaxed.gpu.global.u64 _d247,[_d233];and.b64 _d248,_d247,1;setp.ne.b64 _p122,_d248,0;
+not.pred _p123,_p122;@_p123 bra _L68;_L93: .pragma "nounroll";mov.u64 _d21,%%globaltimer;sub.s64 _d22,_d21,_d693;ld.b64 _d242,[_d233+192];ld.b64 _d243,[_d242];shr.u64 _d244,_d243,3;
+setp.le.u64 _p119,_d22,_d244;@_p119 bra _L95;add.s32 _r983,_r983,1;setp.eq.b32 _p120,_r983,8;mov.b64 _d693,_d21;@_p120 bra _L96;_L95: setp.gt.u64 _p121,_d22,32000;@_p121 bra _L97;bra.uni _L94;_L97:
+shr.u64 _d245,_d22,7;min.u64 _d246,_d245,4000;cvt.u32.u64 _r275,_d246;nanosleep.u32 _r275;bra.uni _L94;_L73: fence.acq_rel.sys;_L74: and.b32 _r395,_r988,65535;prmt.b32 _r394,_r395,0,0x123U;
+st.relaxed.sys.global.u32 [_d19],_r394;setp.eq.b64 _p161,_d20,0;@_p161 bra _L65;@_p160 bra _L63;fence.acq_rel.sys;bra.uni _L64;_L96: add.s64 _d249,_d233,384;ld.relaxed.gpu.global.u64 _d694,[_d249];
+_L98: .pragma "nounroll";setp.gt.u64 _p124,_d694,4294967295;@_p124 bra _L99;or.b64 _d250,_d694,25769803776;atom.release.gpu.global.cas.b64 _d23,[_d249],_d694,_d250;setp.ne.b64 _p125,_d23,_d694;
+mov.b64 _d694,_d23;@_p125 bra _L98;_L99: mov.b64 _d252,4;atom.relaxed.gpu.global.or.b64 _d251,[_d233],_d252;bra.uni _L66;_L49: selp.b32 _r402,1,0,_p543;
+{ .reg .pred vote; setp.ne.u32 vote,_r402,0; vote.sync.ballot.b32 _r401,vote,_r144; }setp.eq.b32 _p163,_r401,0;@_p163 bra _L48;mov.b32 _r995,0;bra.uni _L100;_L101: setp.eq.b32 _p428,_r66,1;
+bar.warp.sync _r144;selp.b32 _r896,1,0,_p428;{ .reg .pred vote; setp.ne.u32 vote,_r896,0; vote.sync.ballot.b32 _r895,vote,_r144; }setp.eq.b32 _p429,_r895,0;selp.b32 _r1016,26,8,_p429;_L102:
+setp.eq.b32 _p430,_r1016,8;and.pred _p431,_p524,_p430;setp.eq.b32 _p432,_r1016,26;or.pred _p433,_p432,_p431;@_p433 bra _L103;bra.uni _L46;_L103: add.s32 _r995,_r995,1;setp.ge.u32 _p434,_r3,_r995;
+and.pred _p435,_p543,_p434;selp.b32 _r898,1,0,_p435;{ .reg .pred vote; setp.ne.u32 vote,_r898,0; vote.sync.ballot.b32 _r897,vote,_r144; }setp.eq.b32 _p436,_r897,0;@_p436 bra _L48;_L100:
+.pragma "nounroll";setp.eq.b32 _p164,_r3,_r995;and.pred _p165,_p543,_p164;selp.b32 _r404,1,0,_p165;{ .reg .pred vote; setp.ne.u32 vote,_r404,0; vote.sync.ballot.b32 _r403,vote,_r144; }
+setp.eq.b32 _p166,_r403,0;@_p166 bra _L103;add.s32 _r405,_r995,_r979;mul.wide.u32 _d301,_r405,32;add.s64 _d302,_d3,_d301;ld.v2.b64 {_d297,_d24},[_d302];
+ld.relaxed.gpu.global.v2.u64 {_d295,_d296},[_d297];add.s64 _d300,_d297,16;ld.relaxed.gpu.global.v2.u64 {_d298,_d299},[_d300];shr.u64 _d303,_d299,40;cvt.u32.u64 _r406,_d303;cvt.u32.u64 _r407,_d24;
+setp.eq.b32 _p167,_r406,_r407;@_p167 bra _L104;bra.uni _L105;_L104: mov.b32 _r413,0;{ .reg .pred vote; setp.ne.u32 vote,_r413,0; vote.sync.ballot.b32 _r412,vote,_r144; }setp.eq.b32 _p170,_r412,0;
+mov.b32 _r1016,26;@_p170 bra _L106;mov.b32 _r415,2;shfl.sync.idx.b32 _r414,_r415,_r974,31,_r144;setp.gt.u32 _p171,_r414,25;selp.b32 _r1016,24,_r414,_p171;bra.uni _L106;_L105: mov.b32 _r409,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r409,0; vote.sync.ballot.b32 _r408,vote,_r144; }setp.eq.b32 _p168,_r408,0;mov.b32 _r1016,2;@_p168 bra _L106;mov.b32 _r411,2;
+shfl.sync.idx.b32 _r410,_r411,_r974,31,_r144;setp.gt.u32 _p169,_r410,25;selp.b32 _r1016,24,_r410,_p169;_L106: setp.ne.b32 _p172,_r1016,26;@_p172 bra _L46;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d299; }
+shr.u64 _d304,_d24,48;cvt.u32.u64 _r416,_d304;and.b32 _r57,_r416,255;mov.b32 _r66,0;mov.b32 _r997,_r66;@_p20 bra _L107;and.b32 _r417,_r56,32;setp.ne.b32 _p173,_r417,0;mov.b32 _r997,-1;
+@_p173 bra _L107;ld.b32 _r58,[_d298+240];mov.b32 _r997,0;mov.b32 _r996,_r997;bra.uni _L108;_L109: selp.b32 _r442,1,0,_p194;and.b32 _r443,_r62,31;shl.b32 _r444,_r442,_r443;or.b32 _r997,_r444,_r65;
+add.s32 _r996,_r996,4;setp.le.u32 _p195,_r996,_r57;@_p195 bra _L108;bra.uni _L107;_L108: .pragma "nounroll";setp.ne.b32 _p174,_r58,0;min.u32 _r59,_r57,_r996;mul.wide.u32 _d321,_r59,640;
+add.s64 _d306,_d298,_d321;ld.relaxed.gpu.global.u64 _d305,[_d306];add.s64 _d308,_d306,384;ld.relaxed.gpu.global.u64 _d307,[_d308];add.s32 _r418,_r996,1;min.u32 _r60,_r57,_r418;
+mul.wide.u32 _d322,_r60,640;add.s64 _d310,_d298,_d322;ld.relaxed.gpu.global.u64 _d309,[_d310];add.s64 _d312,_d310,384;ld.relaxed.gpu.global.u64 _d311,[_d312];add.s32 _r419,_r996,2;
+min.u32 _r61,_r57,_r419;mul.wide.u32 _d323,_r61,640;add.s64 _d314,_d298,_d323;ld.relaxed.gpu.global.u64 _d313,[_d314];add.s64 _d316,_d314,384;ld.relaxed.gpu.global.u64 _d315,[_d316];
+add.s32 _r420,_r996,3;min.u32 _r62,_r57,_r420;mul.wide.u32 _d324,_r62,640;add.s64 _d318,_d298,_d324;ld.relaxed.gpu.global.u64 _d317,[_d318];add.s64 _d320,_d318,384;
+ld.relaxed.gpu.global.u64 _d319,[_d320];shr.u64 _d325,_d305,32;{ .reg .b32 tmp; mov.b64 {tmp,_r421},_d305; }setp.lt.u64 _p175,_d307,4294967296;cvt.u32.u64 _r422,_d307;sub.s32 _r423,_r422,_r421;
+setp.gt.s32 _p176,_r423,-1;and.pred _p544,_p175,_p176;or.b64 _d328,_d325,4294967296;add.s64 _d327,_d306,512;and.pred _p177,_p174,_p544;@_p177 bra _L110;bra.uni _L111;_L110:
+ld.relaxed.gpu.global.u64 _d326,[_d327];setp.eq.b64 _p544,_d326,_d328;_L111: @_p544 bra _L112;bra.uni _L113;_L112: st.relaxed.gpu.global.u64 [_d327],_d328;_L113: setp.eq.b32 _p178,_r58,0;
+shr.u64 _d329,_d309,32;{ .reg .b32 tmp; mov.b64 {tmp,_r427},_d309; }setp.gt.u64 _p180,_d311,4294967295;cvt.u32.u64 _r428,_d311;sub.s32 _r429,_r428,_r427;setp.lt.s32 _p181,_r429,0;
+or.pred _p182,_p180,_p181;or.pred _p183,_p178,_p182;not.pred _p545,_p182;or.b64 _d332,_d329,4294967296;add.s64 _d331,_d310,512;@_p183 bra _L114;ld.relaxed.gpu.global.u64 _d330,[_d331];
+setp.eq.b64 _p545,_d330,_d332;_L114: not.pred _p184,_p545;@_p184 bra _L115;st.relaxed.gpu.global.u64 [_d331],_d332;_L115: shr.u64 _d333,_d313,32;{ .reg .b32 tmp; mov.b64 {tmp,_r433},_d313; }
+setp.gt.u64 _p185,_d315,4294967295;cvt.u32.u64 _r434,_d315;sub.s32 _r435,_r434,_r433;setp.lt.s32 _p186,_r435,0;or.pred _p187,_p185,_p186;or.pred _p188,_p178,_p187;not.pred _p546,_p187;
+or.b64 _d336,_d333,4294967296;add.s64 _d335,_d314,512;@_p188 bra _L116;ld.relaxed.gpu.global.u64 _d334,[_d335];setp.eq.b64 _p546,_d334,_d336;_L116: not.pred _p189,_p546;@_p189 bra _L117;
+st.relaxed.gpu.global.u64 [_d335],_d336;_L117: shr.u64 _d337,_d317,32;{ .reg .b32 tmp; mov.b64 {tmp,_r439},_d317; }setp.gt.u64 _p190,_d319,4294967295;cvt.u32.u64 _r440,_d319;sub.s32 _r441,_r440,_r439;
+setp.lt.s32 _p191,_r441,0;or.pred _p192,_p190,_p191;or.pred _p193,_p178,_p192;not.pred _p547,_p192;or.b64 _d340,_d337,4294967296;add.s64 _d339,_d318,512;@_p193 bra _L118;
+ld.relaxed.gpu.global.u64 _d338,[_d339];setp.eq.b64 _p547,_d338,_d340;_L118: not.pred _p179,_p544;selp.b32 _r424,1,0,_p179;and.b32 _r425,_r59,31;shl.b32 _r426,_r424,_r425;or.b32 _r63,_r426,_r997;
+selp.b32 _r430,1,0,_p184;and.b32 _r431,_r60,31;shl.b32 _r432,_r430,_r431;or.b32 _r64,_r432,_r63;selp.b32 _r436,1,0,_p189;and.b32 _r437,_r61,31;shl.b32 _r438,_r436,_r437;or.b32 _r65,_r438,_r64;
+not.pred _p194,_p547;@_p194 bra _L109;st.relaxed.gpu.global.u64 [_d339],_d340;bra.uni _L109;_L107: shfl.sync.idx.b32 _r445,_r997,_r974,31,_r144;bfe.u32 _r447,_r56,5,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r447,0; vote.sync.ballot.b32 _r446,vote,_r144; }mov.b32 _r998,_r66;_L119: .pragma "nounroll";mov.pred _p2,0;bra.uni _L120;_L121: setp.ne.b32 _p425,_r446,0;
+max.u32 _r66,_r1039,_r66;not.pred _p426,_p2;and.pred _p2,_p425,_p426;_L122: mov.pred _p3,_p2;mov.pred _p2,-1;@_p3 bra _L120;bra.uni _L123;_L120: .pragma "nounroll";and.b32 _r448,_r998,31;
+shr.u32 _r449,_r445,_r448;and.b32 _r450,_r449,1;setp.ne.b32 _p196,_r450,0;not.pred _p197,_p196;@_p197 bra _L122;mul.wide.u32 _d341,_r998,640;add.s64 _d695,_d298,_d341;@_p2 bra _L124;bra.uni _L125;
+_L124: add.s64 _d343,_d695,264;ld.relaxed.gpu.global.u64 _d342,[_d343];and.b64 _d695,_d342,-2;_L125: mov.pred _p548,0;mov.b32 _r451,0;mov.b32 _r1016,_r451;_L126: .pragma "nounroll";mov.b32 _r67,_r451;
+@_p20 bra _L127;ld.relaxed.gpu.global.u64 _d344,[_d695];{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d344; }_L127: setp.ne.b32 _p198,_r1016,0;add.s64 _d690,_d695,520;add.s64 _d691,_d695,384;@_p198 bra _L128;
+bra.uni _L129;_L128: setp.eq.b32 _p296,_r1016,0;not.pred _p297,_p548;and.pred _p298,_p297,_p296;@_p298 bra _L130;bra.uni _L131;_L130: ld.b32 _r619,[_d695+240];setp.eq.b32 _p299,_r619,0;
+mov.pred _p548,0;mov.b32 _r1016,0;@_p299 bra _L131;mov.u64 _d425,%%globaltimer;ld.relaxed.gpu.global.u64 _d426,[_d695];mov.u64 _d427,%%globaltimer;mov.b64 _d702,0;mov.pred _p551,0;
+add.s64 _d567,_d695,540;@_p20 bra _L132;max.u64 _d428,_d11,_d425;sub.s64 _d39,_d428,_d425;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d426; }ld.b64 _d40,[_d695+192];mov.pred _p551,0;mov.pred _p552,_p551;
+_L133: .pragma "nounroll";add.s64 _d429,_d695,536;ld.relaxed.gpu.global.u32 _r620,[_d429];ld.b32 _d41,[_d695+240];ld.relaxed.gpu.global.u64 _d430,[_d695];ld.acquire.gpu.global.u64 _d431,[_d691];
+shr.u64 _d432,_d431,32;setp.ne.b64 _p300,_d432,0;@_p300 bra _L134;sub.s32 _r621,_r620,_r96;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d430; }sub.s32 _r622,_r98,_r96;setp.gt.u32 _p301,_r621,_r622;
+@_p301 bra _L135;bra.uni _L134;_L135: cvt.u32.u64 _r623,_d41;add.s32 _r100,_r623,_r98;cvt.u32.u64 _r624,_d431;add.s64 _d43,_d695,160;ld.b32 _r625,[_d695+160];sub.s32 _r626,_r624,_r100;
+add.s32 _r101,_r626,_r625;setp.gt.s32 _p307,_r101,-1;@_p307 bra _L136;bra.uni _L137;_L136: mul.lo.s64 _d47,_d41,4294967304;add.s64 _d443,_d47,_d430;
+atom.relaxed.gpu.global.cas.b64 _d442,[_d695],_d430,_d443;setp.ne.b64 _p321,_d442,_d430;mov.b32 _r1037,26;@_p321 bra _L138;st.relaxed.gpu.global.u32 [_d429],_r100;ld.v2.b64 {_d48,_d49},[_d695+128];
+ld.v2.b64 {_d50,_d51},[_d695+144];ld.v4.b32 {_r104,_r105,_r106,_r638},[_d43];setp.eq.b32 _p322,_r623,0;@_p322 bra _L139;add.s32 _r1020,_r104,-1;setp.eq.b32 _p323,_r623,1;shl.b32 _r962,_r105,8;
+@_p323 bra _L140;bra.uni _L141;_L140: or.b32 _r639,_r962,3;prmt.b32 _r1019,_r639,0,0x123U;mov.b32 _r1021,0;bra.uni _L142;_L134: { .reg .b32 tmp; mov.b64 {tmp,_r97},_d431; }
+setp.gt.u64 _p302,_d431,111669149695;selp.b32 _r99,24,_r97,_p302;setp.eq.b32 _p303,_r99,0;@_p303 bra _L143;mov.b32 _r1036,7;setp.eq.b32 _p304,_r99,6;@_p304 bra _L144;setp.eq.b32 _p305,_r99,10;
+@_p305 bra _L144;mov.b32 _r1036,_r99;bra.uni _L144;_L143: mov.b32 _r1036,26;_L144: setp.eq.b32 _p306,_r1036,26;selp.b32 _r1037,0,_r1036,_p306;_L138: setp.eq.b32 _p394,_r1037,26;
+setp.ne.b32 _p395,_r1037,26;or.pred _p396,_p395,_p551;or.pred _p551,_p394,_p551;@_p396 bra _L145;mov.b32 _r847,1;atom.relaxed.gpu.global.add.u32 _r846,[_d567],_r847;mov.pred _p551,-1;_L145:
+@_p394 bra _L146;bra.uni _L147;_L146: mov.b64 _d702,6;@_p552 bra _L132;mov.u64 _d558,%%globaltimer;sub.s64 _d63,_d558,_d427;min.u64 _d559,_d39,3000;setp.gt.u64 _p397,_d559,_d63;@_p397 bra _L148;
+shr.u64 _d560,_d558,17;cvt.u32.u64 _r848,_d560;or.b32 _r852,_r848,1;add.s64 _d561,_d40,32;ld.relaxed.gpu.global.u32 _r851,[_d561];sub.s32 _r849,_r851,_r852;setp.lt.u32 _p398,_r849,3;@_p398 bra _L148;
+setp.ne.b32 _p399,_r851,0;@_p399 bra _L149;bra.uni _L150;_L149: atom.relaxed.gpu.global.cas.b32 _r850,[_d561],_r851,_r852;setp.eq.b32 _p400,_r850,_r851;@_p400 bra _L150;bra.uni _L148;_L150:
+ld.b64 _d64,[_d40+24];setp.eq.b64 _p401,_d64,0;mov.pred _p553,0;@_p401 bra _L151;ld.relaxed.sys.global.u32 _r853,[_d64];setp.ne.b32 _p553,_r853,0;_L151: setp.eq.b32 _p402,_r851,0;
+xor.pred _p403,_p402,_p553;not.pred _p404,_p403;@_p404 bra _L152;selp.b32 _r854,0,_r852,_p553;st.relaxed.gpu.global.u32 [_d561],_r854;_L152: mov.b64 _d702,10;@_p553 bra _L132;_L148:
+setp.ge.u64 _p552,_d63,_d39;setp.lt.u64 _p405,_d63,32001;@_p405 bra _L133;shr.u64 _d562,_d63,7;min.u64 _d563,_d562,4000;cvt.u32.u64 _r855,_d563;nanosleep.u32 _r855;bra.uni _L133;_L137:
+ld.b32 _r627,[_d695+168];and.b32 _r102,_r627,1;setp.eq.b32 _p308,_r102,0;add.s64 _d440,_d695,528;@_p308 bra _L153;bra.uni _L154;_L153: ld.b64 _d44,[_d695+176];add.s64 _d433,_d44,60;
+ld.acquire.sys.global.u32 _r631,[_d433];prmt.b32 _r103,_r631,0,0x123U;and.b32 _r632,_r103,240;setp.ne.b32 _p311,_r632,208;@_p311 bra _L155;add.s64 _d438,_d44,52;
+ld.relaxed.sys.global.u32 _r634,[_d438];ld.b64 _d45,[_d695+248];setp.eq.b64 _p313,_d45,0;@_p313 bra _L156;ld.acquire.sys.global.u32 _r636,[_d45];setp.ne.b32 _p314,_r636,0;mov.b64 _d703,34359738368;
+@_p314 bra _L157;_L156: shr.u32 _r635,_r634,24;cvt.u16.u32 _s2,_r635;add.s16 _s11,_s2,-18;setp.lt.u16 _p315,_s11,2;@_p315 bra _L158;mov.b64 _d703,34359738368;setp.eq.b16 _p316,_s2,240;
+@_p316 bra _L157;setp.ne.b16 _p317,_s2,21;@_p317 bra _L159;bra.uni _L157;_L159: mov.b64 _d703,30064771072;bra.uni _L157;_L154: ld.relaxed.gpu.global.u32 _r628,[_d440];setp.eq.b32 _p309,_r628,0;
+@_p309 bra _L160;bra.uni _L161;_L160: mov.b32 _r630,1;atom.relaxed.gpu.global.or.b32 _r629,[_d440],_r630;setp.eq.b32 _p310,_r629,0;@_p310 bra _L153;bra.uni _L161;_L155: add.s32 _r633,_r103,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r633; }cvt.u16.u64 _s9,_d431;setp.eq.b16 _p312,_s8,_s9;@_p312 bra _L162;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d434,_s10;add.s64 _d435,_d431,_d434;
+and.b64 _d437,_d435,4294967295;atom.release.gpu.global.cas.b64 _d436,[_d691],_d431,_d437;bra.uni _L162;_L141: add.s32 _r1021,_r623,-1;shl.b32 _r1017,_r98,8;mov.b32 _r640,0;mov.b64 _d705,0;
+mov.b32 _r1018,_r640;_L163: .pragma "nounroll";add.s32 _r650,_r98,_r1018;add.s32 _r1018,_r1018,1;and.b32 _r651,_r650,_r1020;mul.wide.u32 _d447,_r651,64;add.s64 _d444,_d48,_d447;
+ld.b64 _d448,[_d695+232];add.s64 _d449,_d448,_d705;ld.b64 _d450,[_d449];ld.b64 _d451,[_d449+8];ld.v2.b32 {_r652,_r653},[_d449+16];ld.b32 _r654,[_d449+24];setp.eq.b32 _p324,_r654,0;
+cvt.u32.u64 _r655,_d451;{ .reg .b32 tmp; mov.b64 {tmp,_r656},_d451; }prmt.b32 _r647,_r653,0,0x123U;prmt.b32 _r648,_r656,0,0x123U;prmt.b32 _r649,_r655,0,0x123U;and.b32 _r657,_r1017,16776960;
+selp.b32 _r658,16,8,_p324;or.b32 _r659,_r658,_r657;cvt.u32.u64 _r660,_d450;{ .reg .b32 tmp; mov.b64 {tmp,_r661},_d450; }or.b32 _r662,_r962,3;prmt.b32 _r641,_r659,0,0x123U;
+prmt.b32 _r1019,_r662,0,0x123U;selp.b32 _r642,0,-2147483648,_p324;st.global.v4.u32 [_d444],{_r641,_r1019,_r642,_r640};add.s64 _d445,_d444,16;prmt.b32 _r643,_r661,0,0x123U;
+prmt.b32 _r644,_r660,0,0x123U;prmt.b32 _r645,_r652,0,0x123U;st.global.v4.u32 [_d445],{_r643,_r644,_r645,_r640};add.s64 _d446,_d444,32;mov.b32 _r646,134217728;
+st.global.v4.u32 [_d446],{_r646,_r647,_r648,_r649};add.s32 _r1017,_r1017,256;add.s64 _d705,_d705,32;setp.ne.b32 _p325,_r1021,_r1018;@_p325 bra _L163;_L142: add.s32 _r673,_r1021,_r98;
+add.s32 _r674,_r1021,1;setp.eq.b32 _p326,_r674,_r623;selp.b32 _r675,134217728,0,_p326;and.b32 _r676,_r673,_r1020;mul.wide.u32 _d455,_r676,64;add.s64 _d452,_d48,_d455;ld.b64 _d456,[_d695+232];
+mul.wide.u32 _d457,_r1021,32;add.s64 _d458,_d456,_d457;ld.b64 _d459,[_d458];ld.b64 _d460,[_d458+8];ld.v2.b32 {_r677,_r678},[_d458+16];ld.b32 _r679,[_d458+24];setp.eq.b32 _p327,_r679,0;
+cvt.u32.u64 _r680,_d460;{ .reg .b32 tmp; mov.b64 {tmp,_r681},_d460; }prmt.b32 _r670,_r678,0,0x123U;prmt.b32 _r671,_r681,0,0x123U;prmt.b32 _r672,_r680,0,0x123U;shl.b32 _r682,_r673,8;
+and.b32 _r683,_r682,16776960;selp.b32 _r684,16,8,_p327;or.b32 _r685,_r684,_r683;cvt.u32.u64 _r686,_d459;{ .reg .b32 tmp; mov.b64 {tmp,_r687},_d459; }prmt.b32 _r663,_r685,0,0x123U;
+or.b32 _r688,_r675,-2147483648;selp.b32 _r664,_r675,_r688,_p327;mov.b32 _r665,0;st.global.v4.u32 [_d452],{_r663,_r1019,_r664,_r665};add.s64 _d453,_d452,16;prmt.b32 _r666,_r687,0,0x123U;
+prmt.b32 _r667,_r686,0,0x123U;prmt.b32 _r668,_r677,0,0x123U;st.global.v4.u32 [_d453],{_r666,_r667,_r668,_r665};add.s64 _d454,_d452,32;mov.b32 _r669,134217728;
+st.global.v4.u32 [_d454],{_r669,_r670,_r671,_r672};_L139: shr.u64 _d42,_d430,32;and.b64 _d52,_d430,4294967295;setp.eq.b64 _p328,_d52,0;and.b32 _r963,_r106,1;cvt.u32.u64 _r964,_d42;
+add.s32 _r965,_r98,32;@_p328 bra _L164;setp.ne.b32 _p329,_r963,0;not.pred _p330,_p329;@_p330 bra _L165;bra.uni _L166;_L165: fence.acq_rel.gpu;bra.uni _L167;_L164: and.b64 _d461,_d430,-4294967296;
+add.s64 _d53,_d461,_d47;or.b64 _d463,_d53,1;atom.relaxed.gpu.global.cas.b64 _d462,[_d695],_d53,_d463;setp.eq.b32 _p331,_r963,0;@_p331 bra _L168;bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;
+_L166: fence.acq_rel.sys;bra.uni _L167;_L169: fence.acq_rel.sys;_L170: setp.ne.b64 _p332,_d462,_d53;@_p332 bra _L167;neg.s32 _r828,_r623;and.b32 _r829,_r828,31;mov.b32 _r830,-1;
+shr.u32 _r831,_r830,_r829;cvt.u64.u32 _d542,_r831;and.b32 _r832,_r964,31;shl.b64 _d543,_d542,_r832;shr.u64 _d548,_d543,32;add.s32 _r833,_r104,-1;and.b32 _r834,_r833,_r98;shr.u32 _r835,_r834,5;
+mul.wide.u32 _d544,_r835,8;add.s64 _d540,_d49,_d544;and.b64 _d541,_d543,4294967295;atom.relaxed.gpu.global.xor.b64 _d539,[_d540],_d541;setp.lt.u32 _p389,_r623,2;setp.eq.b64 _p390,_d548,0;
+or.pred _p391,_p389,_p390;@_p391 bra _L171;and.b32 _r836,_r833,_r965;shr.u32 _r837,_r836,5;mul.wide.u32 _d545,_r837,8;add.s64 _d547,_d49,_d545;atom.relaxed.gpu.global.xor.b64 _d546,[_d547],_d548;
+_L171: { .reg .b32 tmp; mov.b64 {tmp,_r839},_d53; }and.b32 _r840,_r839,65535;prmt.b32 _r838,_r840,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r838;setp.eq.b64 _p392,_d51,0;@_p392 bra _L172;
+@_p331 bra _L173;bra.uni _L174;_L173: fence.acq_rel.gpu;bra.uni _L175;_L167: neg.s32 _r689,_r623;and.b32 _r690,_r689,31;mov.b32 _r691,-1;shr.u32 _r692,_r691,_r690;cvt.u64.u32 _d467,_r692;
+and.b32 _r693,_r964,31;shl.b64 _d54,_d467,_r693;shr.u64 _d55,_d54,32;add.s32 _r694,_r104,-1;and.b32 _r695,_r694,_r98;shr.u32 _r696,_r695,5;mul.wide.u32 _d468,_r696,8;add.s64 _d465,_d49,_d468;
+and.b64 _d466,_d54,4294967295;atom.relaxed.gpu.global.xor.b64 _d464,[_d465],_d466;setp.lt.u32 _p333,_r623,2;setp.eq.b64 _p334,_d55,0;or.pred _p335,_p333,_p334;and.b32 _r697,_r694,_r965;
+shr.u32 _r698,_r697,5;mul.wide.u32 _d469,_r698,8;add.s64 _d477,_d49,_d469;mov.b32 _r1022,0;@_p335 bra _L176;atom.relaxed.gpu.global.xor.b64 _d470,[_d477],_d55;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1022},_d470; }_L176: shr.u64 _d471,_d464,32;and.b64 _d472,_d471,_d54;setp.ne.b64 _p336,_d472,0;@_p336 bra _L177;bra.uni _L178;_L177: shl.b64 _d473,_d472,32;
+not.b64 _d475,_d473;atom.relaxed.gpu.global.and.b64 _d474,[_d465],_d475;_L178: cvt.u32.u64 _r699,_d55;and.b32 _r107,_r1022,_r699;setp.eq.b32 _p337,_r107,0;@_p337 bra _L179;cvt.u64.u32 _d479,_r107;
+shl.b64 _d480,_d479,32;not.b64 _d478,_d480;atom.relaxed.gpu.global.and.b64 _d476,[_d477],_d478;bra.uni _L179;_L158: mov.b64 _d703,38654705664;_L157: ld.relaxed.gpu.global.u64 _d704,[_d691];_L180:
+.pragma "nounroll";setp.gt.u64 _p318,_d704,4294967295;@_p318 bra _L162;or.b64 _d439,_d704,_d703;atom.release.gpu.global.cas.b64 _d46,[_d691],_d704,_d439;setp.eq.b64 _p319,_d46,_d704;
+mov.b64 _d704,_d46;@_p319 bra _L162;bra.uni _L180;_L162: @_p308 bra _L161;mov.b32 _r637,0;st.relaxed.gpu.global.u32 [_d440],_r637;_L161: and.b64 _d441,_d430,4294967288;setp.eq.b64 _p320,_d441,0;
+mov.b32 _r1035,26;@_p320 bra _L181;_L179: ld.b64 _d56,[_d695+136];ld.v2.b64 {_d57,_d58},[_d695+144];ld.v4.b32 {_r108,_r109,_r110,_r700},[_d43];mov.b64 _d482,2;
+atom.release.gpu.global.or.b64 _d481,[_d695],_d482;and.b64 _d483,_d481,2;setp.ne.b64 _p338,_d483,0;mov.b32 _r1035,26;@_p338 bra _L181;and.b64 _d484,_d481,1;setp.ne.b64 _p339,_d484,0;
+not.pred _p340,_p339;@_p340 bra _L182;mov.u64 _d706,%%globaltimer;ld.relaxed.gpu.global.u64 _d485,[_d695];and.b64 _d486,_d485,1;setp.ne.b64 _p341,_d486,0;not.pred _p342,_p341;@_p342 bra _L182;
+bra.uni _L183;_L182: mov.b64 _d498,3;atom.acquire.gpu.global.xor.b64 _d497,[_d695],_d498;{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d497; }cvt.u32.u64 _r703,_d497;shr.u32 _r704,_r703,3;
+sub.s32 _r112,_r111,_r704;shr.u64 _d499,_d497,2;and.b64 _d500,_d499,1;setp.ne.b64 _p353,_d500,0;setp.eq.b32 _p354,_r704,0;or.pred _p355,_p353,_p354;mov.b32 _r1028,_r112;@_p355 bra _L184;bra.uni _L185;
+_L184: setp.eq.b32 _p386,_r1028,_r112;@_p386 bra _L186;and.b32 _r132,_r110,1;setp.eq.b32 _p387,_r132,0;@_p387 bra _L187;bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L190:
+setp.lt.s32 _p385,_r1026,0;@_p385 bra _L185;bra.uni _L184;_L185: .pragma "nounroll";add.s32 _r114,_r108,-1;and.b32 _r705,_r1028,_r114;shr.u32 _r706,_r705,5;mul.wide.u32 _d517,_r706,8;
+add.s64 _d502,_d56,_d517;ld.relaxed.gpu.global.u64 _d501,[_d502];add.s32 _r707,_r1028,32;and.b32 _r708,_r707,_r114;shr.u32 _r709,_r708,5;mul.wide.u32 _d518,_r709,8;add.s64 _d504,_d56,_d518;
+ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r710,_r1028,64;and.b32 _r711,_r710,_r114;shr.u32 _r712,_r711,5;mul.wide.u32 _d519,_r712,8;add.s64 _d506,_d56,_d519;
+ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r713,_r1028,96;and.b32 _r714,_r713,_r114;shr.u32 _r715,_r714,5;mul.wide.u32 _d520,_r715,8;add.s64 _d508,_d56,_d520;
+ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r716,_r1028,128;and.b32 _r717,_r716,_r114;shr.u32 _r718,_r717,5;mul.wide.u32 _d521,_r718,8;add.s64 _d510,_d56,_d521;
+ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r719,_r1028,160;and.b32 _r720,_r719,_r114;shr.u32 _r721,_r720,5;mul.wide.u32 _d522,_r721,8;add.s64 _d512,_d56,_d522;
+ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r722,_r1028,192;and.b32 _r723,_r722,_r114;shr.u32 _r724,_r723,5;mul.wide.u32 _d523,_r724,8;add.s64 _d514,_d56,_d523;
+ld.relaxed.gpu.global.u64 _d513,[_d514];add.s32 _r725,_r1028,224;and.b32 _r726,_r725,_r114;shr.u32 _r727,_r726,5;mul.wide.u32 _d524,_r727,8;add.s64 _d516,_d56,_d524;
+ld.relaxed.gpu.global.u64 _d515,[_d516];cvt.u32.u64 _r728,_d501;max.u32 _r122,_r108,32;and.b32 _r729,_r1028,_r122;setp.ne.b32 _p356,_r729,0;selp.b32 _r730,-1,0,_p356;xor.b32 _r731,_r728,_r730;
+and.b32 _r732,_r1028,31;shr.u32 _r733,_r731,_r732;not.b32 _r123,_r733;setp.eq.b32 _p357,_r123,0;mov.b32 _r1024,32;@_p357 bra _L191;add.s32 _r734,_r123,-1;not.b32 _r735,_r123;and.b32 _r736,_r735,_r734;
+popc.b32 _r1024,_r736;_L191: and.b32 _r121,_r1028,-32;add.s32 _r1028,_r1024,_r1028;sub.s32 _r737,_r1028,_r121;add.s32 _r738,_r737,-32;setp.lt.s32 _p358,_r738,0;@_p358 bra _L192;
+cvt.u32.u64 _r739,_d503;and.b32 _r740,_r1028,_r122;setp.ne.b32 _p359,_r740,0;selp.b32 _r741,-1,0,_p359;xor.b32 _r742,_r739,_r741;and.b32 _r743,_r1028,31;shr.u32 _r744,_r742,_r743;not.b32 _r125,_r744;
+setp.eq.b32 _p360,_r125,0;mov.b32 _r1027,32;@_p360 bra _L193;add.s32 _r745,_r125,-1;not.b32 _r746,_r125;and.b32 _r747,_r746,_r745;popc.b32 _r1027,_r747;_L193: add.s32 _r1028,_r1027,_r1028;_L192:
+sub.s32 _r748,_r1028,_r121;add.s32 _r749,_r748,-64;setp.lt.s32 _p361,_r749,0;@_p361 bra _L194;cvt.u32.u64 _r115,_d505;and.b32 _r750,_r1028,_r122;setp.ne.b32 _p362,_r750,0;selp.b32 _r751,-1,0,_p362;
+xor.b32 _r752,_r115,_r751;and.b32 _r753,_r1028,31;shr.u32 _r754,_r752,_r753;not.b32 _r126,_r754;setp.eq.b32 _p363,_r126,0;mov.b32 _r1029,32;@_p363 bra _L195;add.s32 _r755,_r126,-1;not.b32 _r756,_r126;
+and.b32 _r757,_r756,_r755;popc.b32 _r1029,_r757;_L195: add.s32 _r1028,_r1029,_r1028;_L194: sub.s32 _r758,_r1028,_r121;add.s32 _r759,_r758,-96;setp.lt.s32 _p364,_r759,0;@_p364 bra _L196;
+cvt.u32.u64 _r116,_d507;and.b32 _r760,_r1028,_r122;setp.ne.b32 _p365,_r760,0;selp.b32 _r761,-1,0,_p365;xor.b32 _r762,_r116,_r761;and.b32 _r763,_r1028,31;shr.u32 _r764,_r762,_r763;not.b32 _r127,_r764;
+setp.eq.b32 _p366,_r127,0;mov.b32 _r1030,32;@_p366 bra _L197;add.s32 _r765,_r127,-1;not.b32 _r766,_r127;and.b32 _r767,_r766,_r765;popc.b32 _r1030,_r767;_L197: add.s32 _r1028,_r1030,_r1028;_L196:
+sub.s32 _r768,_r1028,_r121;add.s32 _r769,_r768,-128;setp.lt.s32 _p367,_r769,0;@_p367 bra _L198;cvt.u32.u64 _r117,_d509;and.b32 _r770,_r1028,_r122;setp.ne.b32 _p368,_r770,0;selp.b32 _r771,-1,0,_p368;
+xor.b32 _r772,_r117,_r771;and.b32 _r773,_r1028,31;shr.u32 _r774,_r772,_r773;not.b32 _r128,_r774;setp.eq.b32 _p369,_r128,0;mov.b32 _r1031,32;@_p369 bra _L199;add.s32 _r775,_r128,-1;not.b32 _r776,_r128;
+and.b32 _r777,_r776,_r775;popc.b32 _r1031,_r777;_L199: add.s32 _r1028,_r1031,_r1028;_L198: sub.s32 _r778,_r1028,_r121;add.s32 _r779,_r778,-160;setp.lt.s32 _p370,_r779,0;@_p370 bra _L200;
+cvt.u32.u64 _r118,_d511;and.b32 _r780,_r1028,_r122;setp.ne.b32 _p371,_r780,0;selp.b32 _r781,-1,0,_p371;xor.b32 _r782,_r118,_r781;and.b32 _r783,_r1028,31;shr.u32 _r784,_r782,_r783;not.b32 _r129,_r784;
+setp.eq.b32 _p372,_r129,0;mov.b32 _r1032,32;@_p372 bra _L201;add.s32 _r785,_r129,-1;not.b32 _r786,_r129;and.b32 _r787,_r786,_r785;popc.b32 _r1032,_r787;_L201: add.s32 _r1028,_r1032,_r1028;_L200:
+sub.s32 _r788,_r1028,_r121;add.s32 _r789,_r788,-192;setp.lt.s32 _p373,_r789,0;@_p373 bra _L202;cvt.u32.u64 _r119,_d513;and.b32 _r790,_r1028,_r122;setp.ne.b32 _p374,_r790,0;selp.b32 _r791,-1,0,_p374;
+xor.b32 _r792,_r119,_r791;and.b32 _r793,_r1028,31;shr.u32 _r794,_r792,_r793;not.b32 _r130,_r794;setp.eq.b32 _p375,_r130,0;mov.b32 _r1033,32;@_p375 bra _L203;add.s32 _r795,_r130,-1;not.b32 _r796,_r130;
+and.b32 _r797,_r796,_r795;popc.b32 _r1033,_r797;_L203: add.s32 _r1028,_r1033,_r1028;_L202: sub.s32 _r798,_r1028,_r121;add.s32 _r799,_r798,-224;setp.lt.s32 _p376,_r799,0;@_p376 bra _L204;
+cvt.u32.u64 _r120,_d515;and.b32 _r800,_r1028,_r122;setp.ne.b32 _p377,_r800,0;selp.b32 _r801,-1,0,_p377;xor.b32 _r802,_r120,_r801;and.b32 _r803,_r1028,31;shr.u32 _r804,_r802,_r803;not.b32 _r131,_r804;
+setp.eq.b32 _p378,_r131,0;mov.b32 _r1034,32;@_p378 bra _L205;add.s32 _r805,_r131,-1;not.b32 _r806,_r131;and.b32 _r807,_r806,_r805;popc.b32 _r1034,_r807;_L205: add.s32 _r1028,_r1034,_r1028;_L204:
+add.s32 _r808,_r121,256;setp.ne.b32 _p379,_r1028,_r808;sub.s32 _r1026,_r1028,_r111;setp.lt.s32 _p380,_r1026,0;and.pred _p381,_p379,_p380;@_p381 bra _L206;bra.uni _L190;_L206: and.b32 _r809,_r1028,31;
+or.b32 _r810,_r809,32;mov.b64 _d528,1;shl.b64 _d527,_d528,_r810;and.b32 _r811,_r1028,_r114;shr.u32 _r812,_r811,5;mul.wide.u32 _d529,_r812,8;add.s64 _d526,_d56,_d529;
+atom.relaxed.gpu.global.or.b64 _d525,[_d526],_d527;and.b32 _r813,_r1028,_r122;setp.ne.b32 _p382,_r813,0;cvt.u32.u64 _r814,_d525;selp.b32 _r815,-1,0,_p382;xor.b32 _r816,_r814,_r815;
+shr.u32 _r817,_r816,_r809;not.b32 _r124,_r817;setp.eq.b32 _p383,_r124,0;mov.b32 _r1025,32;@_p383 bra _L207;add.s32 _r818,_r124,-1;not.b32 _r819,_r124;and.b32 _r820,_r819,_r818;popc.b32 _r1025,_r820;
+_L207: setp.eq.b32 _p384,_r1025,0;@_p384 bra _L184;add.s32 _r1028,_r1025,_r1028;sub.s32 _r1026,_r1028,_r111;bra.uni _L190;_L183: mov.b32 _r1023,0;bra.uni _L208;_L209:
+ld.relaxed.gpu.global.u64 _d492,[_d695];and.b64 _d493,_d492,1;setp.ne.b64 _p346,_d493,0;not.pred _p347,_p346;@_p347 bra _L182;_L208: .pragma "nounroll";mov.u64 _d59,%%globaltimer;
+sub.s64 _d60,_d59,_d706;ld.b64 _d487,[_d695+192];ld.b64 _d488,[_d487];shr.u64 _d489,_d488,3;setp.le.u64 _p343,_d60,_d489;@_p343 bra _L210;add.s32 _r1023,_r1023,1;setp.eq.b32 _p344,_r1023,8;
+mov.b64 _d706,_d59;@_p344 bra _L211;_L210: setp.gt.u64 _p345,_d60,32000;@_p345 bra _L212;bra.uni _L209;_L212: shr.u64 _d490,_d60,7;min.u64 _d491,_d490,4000;cvt.u32.u64 _r701,_d491;nanosleep.u32 _r701;
+bra.uni _L209;_L188: fence.acq_rel.sys;_L189: and.b32 _r822,_r1028,65535;prmt.b32 _r821,_r822,0,0x123U;st.relaxed.sys.global.u32 [_d57],_r821;setp.eq.b64 _p388,_d58,0;@_p388 bra _L186;
+@_p387 bra _L213;bra.uni _L214;_L213: fence.acq_rel.gpu;bra.uni _L215;_L214: fence.acq_rel.sys;_L215: shr.u32 _r823,_r821,8;prmt.b32 _r824,_r109,0,0x123U;shr.u32 _r825,_r824,8;cvt.u64.u32 _d531,_r825;
+shl.b64 _d532,_d531,32;cvt.u64.u32 _d533,_r823;or.b64 _d530,_d532,_d533;st.mmio.relaxed.sys.global.u64 [_d58],_d530;_L186: sub.s32 _r827,_r1028,_r112;mul.wide.u32 _d536,_r827,8;not.b64 _d537,_d536;
+mov.u32 _r826,%%lanemask_lt; shr.u32 _r826,_r826,31;cvt.u64.u32 _d538,_r826;or.b64 _d535,_d538,_d537;atom.release.gpu.global.add.u64 _d534,[_d695],_d535;bra.uni _L181;_L211:
+ld.relaxed.gpu.global.u64 _d707,[_d691];_L216: .pragma "nounroll";shr.u64 _d61,_d707,32;setp.ne.b64 _p348,_d61,0;@_p348 bra _L217;or.b64 _d494,_d707,25769803776;
+atom.release.gpu.global.cas.b64 _d62,[_d691],_d707,_d494;setp.eq.b64 _p352,_d62,_d707;mov.b32 _r1035,6;mov.b64 _d707,_d62;@_p352 bra _L218;bra.uni _L216;_L174: fence.acq_rel.sys;_L175:
+shr.u32 _r841,_r838,8;prmt.b32 _r842,_r105,0,0x123U;shr.u32 _r843,_r842,8;cvt.u64.u32 _d550,_r843;shl.b64 _d551,_d550,32;cvt.u64.u32 _d552,_r841;or.b64 _d549,_d551,_d552;
+st.mmio.relaxed.sys.global.u64 [_d51],_d549;_L172: shl.b64 _d555,_d41,3;not.b64 _d556,_d555;mov.u32 _r844,%%lanemask_lt; shr.u32 _r844,_r844,31;cvt.u64.u32 _d557,_r844;or.b64 _d554,_d557,_d556;
+atom.release.gpu.global.add.u64 _d553,[_d695],_d554;mov.b32 _r1035,26;bra.uni _L181;_L217: cvt.u32.u64 _r702,_d61;setp.gt.u64 _p349,_d707,111669149695;selp.b32 _r113,24,_r702,_p349;mov.b32 _r1035,7;
+setp.eq.b32 _p350,_r113,6;@_p350 bra _L218;setp.eq.b32 _p351,_r113,10;@_p351 bra _L218;mov.b32 _r1035,_r113;_L218: mov.b64 _d496,4;atom.relaxed.gpu.global.or.b64 _d495,[_d695],_d496;_L181:
+selp.b32 _r845,0,26,_p307;setp.eq.b32 _p393,_r1035,26;selp.b32 _r1037,_r845,_r1035,_p393;bra.uni _L138;_L129: mov.b32 _r1016,0;mov.b32 _r999,_r1016;@_p20 bra _L219;
+ld.acquire.gpu.global.u64 _d345,[_d691];setp.gt.u64 _p199,_d345,4294967295;cvt.u32.u64 _r452,_d345;sub.s32 _r453,_r452,_r67;setp.lt.s32 _p200,_r453,0;or.pred _p201,_p199,_p200;
+selp.b32 _r999,1,0,_p201;_L219: { .reg .pred vote; setp.ne.u32 vote,_r999,0; vote.sync.ballot.b32 _r454,vote,_r144; }setp.eq.b32 _p202,_r454,0;@_p202 bra _L128;mov.u64 _d346,%%globaltimer;
+mov.b32 _r1012,26;@_p20 bra _L220;ld.relaxed.gpu.global.u64 _d348,[_d695];cvt.u32.u64 _r455,_d348;shr.u32 _r456,_r455,3;setp.ne.b32 _p203,_r456,0;{ .reg .b32 tmp; mov.b64 {tmp,_r457},_d348; }
+sub.s32 _r458,_r457,_r456;and.b32 _r459,_r458,31;setp.eq.b32 _p204,_r459,0;selp.b32 _r460,-31,0,_p204;selp.b32 _r461,_r460,0,_p203;add.s32 _r462,_r67,_r456;sub.s32 _r463,_r457,_r462;
+add.s32 _r464,_r463,_r461;setp.gt.s32 _p205,_r464,-1;@_p205 bra _L220;ld.b64 _d26,[_d695+136];ld.v2.b64 {_d27,_d28},[_d695+144];ld.v4.b32 {_r68,_r69,_r70,_r465},[_d695+160];mov.b64 _d350,2;
+atom.release.gpu.global.or.b64 _d349,[_d695],_d350;and.b64 _d351,_d349,2;setp.ne.b64 _p206,_d351,0;@_p206 bra _L220;and.b64 _d352,_d349,1;setp.ne.b64 _p207,_d352,0;not.pred _p208,_p207;
+@_p208 bra _L221;mov.u64 _d696,%%globaltimer;ld.relaxed.gpu.global.u64 _d353,[_d695];and.b64 _d354,_d353,1;setp.ne.b64 _p209,_d354,0;not.pred _p210,_p209;@_p210 bra _L221;bra.uni _L222;_L221:
+mov.b64 _d366,3;atom.acquire.gpu.global.xor.b64 _d365,[_d695],_d366;{ .reg .b32 tmp; mov.b64 {tmp,_r71},_d365; }cvt.u32.u64 _r468,_d365;shr.u32 _r469,_r468,3;sub.s32 _r72,_r71,_r469;
+shr.u64 _d367,_d365,2;and.b64 _d368,_d367,1;setp.ne.b64 _p221,_d368,0;setp.eq.b32 _p222,_r469,0;or.pred _p223,_p221,_p222;mov.b32 _r1005,_r72;@_p223 bra _L223;bra.uni _L224;_L223:
+setp.eq.b32 _p254,_r1005,_r72;@_p254 bra _L225;and.b32 _r92,_r70,1;setp.eq.b32 _p255,_r92,0;@_p255 bra _L226;bra.uni _L227;_L226: fence.acq_rel.gpu;bra.uni _L228;_L147: cvt.u64.u32 _d702,_r1037;_L132:
+setp.ne.b64 _p406,_d702,0;bar.warp.sync _r144;selp.b32 _r857,1,0,_p406;{ .reg .pred vote; setp.ne.u32 vote,_r857,0; vote.sync.ballot.b32 _r856,vote,_r144; }setp.eq.b32 _p407,_r856,0;mov.b32 _r1016,0;
+@_p407 bra _L229;cvt.u32.u64 _r859,_d702;shfl.sync.idx.b32 _r858,_r859,_r974,31,_r144;setp.gt.u32 _p408,_r858,25;selp.b32 _r1016,24,_r858,_p408;_L229: mov.u64 _d564,%%globaltimer;
+sub.s64 _d566,_d564,_d427;setp.lt.u64 _p409,_d566,50000;or.pred _p410,_p20,_p409;@_p410 bra _L230;atom.relaxed.gpu.global.add.u64 _d565,[_d690],_d566;_L230: mov.pred _p548,-1;not.pred _p411,_p551;
+@_p411 bra _L126;mov.b32 _r861,-1;atom.relaxed.gpu.global.add.u32 _r860,[_d567],_r861;bra.uni _L126;_L231: setp.eq.b32 _p252,_r1002,0;@_p252 bra _L223;add.s32 _r1005,_r1002,_r1005;
+sub.s32 _r1003,_r1005,_r71;_L232: setp.lt.s32 _p253,_r1003,0;@_p253 bra _L224;bra.uni _L223;_L224: .pragma "nounroll";add.s32 _r74,_r68,-1;and.b32 _r470,_r1005,_r74;shr.u32 _r471,_r470,5;
+mul.wide.u32 _d385,_r471,8;add.s64 _d370,_d26,_d385;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r472,_r1005,32;and.b32 _r473,_r472,_r74;shr.u32 _r474,_r473,5;mul.wide.u32 _d386,_r474,8;
+add.s64 _d372,_d26,_d386;ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r475,_r1005,64;and.b32 _r476,_r475,_r74;shr.u32 _r477,_r476,5;mul.wide.u32 _d387,_r477,8;add.s64 _d374,_d26,_d387;
+ld.relaxed.gpu.global.u64 _d373,[_d374];add.s32 _r478,_r1005,96;and.b32 _r479,_r478,_r74;shr.u32 _r480,_r479,5;mul.wide.u32 _d388,_r480,8;add.s64 _d376,_d26,_d388;
+ld.relaxed.gpu.global.u64 _d375,[_d376];add.s32 _r481,_r1005,128;and.b32 _r482,_r481,_r74;shr.u32 _r483,_r482,5;mul.wide.u32 _d389,_r483,8;add.s64 _d378,_d26,_d389;
+ld.relaxed.gpu.global.u64 _d377,[_d378];add.s32 _r484,_r1005,160;and.b32 _r485,_r484,_r74;shr.u32 _r486,_r485,5;mul.wide.u32 _d390,_r486,8;add.s64 _d380,_d26,_d390;
+ld.relaxed.gpu.global.u64 _d379,[_d380];add.s32 _r487,_r1005,192;and.b32 _r488,_r487,_r74;shr.u32 _r489,_r488,5;mul.wide.u32 _d391,_r489,8;add.s64 _d382,_d26,_d391;
+ld.relaxed.gpu.global.u64 _d381,[_d382];add.s32 _r490,_r1005,224;and.b32 _r491,_r490,_r74;shr.u32 _r492,_r491,5;mul.wide.u32 _d392,_r492,8;add.s64 _d384,_d26,_d392;
+ld.relaxed.gpu.global.u64 _d383,[_d384];cvt.u32.u64 _r493,_d369;max.u32 _r82,_r68,32;and.b32 _r494,_r1005,_r82;setp.ne.b32 _p224,_r494,0;selp.b32 _r495,-1,0,_p224;xor.b32 _r496,_r493,_r495;
+and.b32 _r497,_r1005,31;shr.u32 _r498,_r496,_r497;not.b32 _r83,_r498;setp.eq.b32 _p225,_r83,0;mov.b32 _r1001,32;@_p225 bra _L233;add.s32 _r499,_r83,-1;not.b32 _r500,_r83;and.b32 _r501,_r500,_r499;
+popc.b32 _r1001,_r501;_L233: and.b32 _r81,_r1005,-32;add.s32 _r1005,_r1001,_r1005;sub.s32 _r502,_r1005,_r81;add.s32 _r503,_r502,-32;setp.lt.s32 _p226,_r503,0;@_p226 bra _L234;cvt.u32.u64 _r504,_d371;
+and.b32 _r505,_r1005,_r82;setp.ne.b32 _p227,_r505,0;selp.b32 _r506,-1,0,_p227;xor.b32 _r507,_r504,_r506;and.b32 _r508,_r1005,31;shr.u32 _r509,_r507,_r508;not.b32 _r85,_r509;setp.eq.b32 _p228,_r85,0;
+mov.b32 _r1004,32;@_p228 bra _L235;add.s32 _r510,_r85,-1;not.b32 _r511,_r85;and.b32 _r512,_r511,_r510;popc.b32 _r1004,_r512;_L235: add.s32 _r1005,_r1004,_r1005;_L234: sub.s32 _r513,_r1005,_r81;
+add.s32 _r514,_r513,-64;setp.lt.s32 _p229,_r514,0;@_p229 bra _L236;cvt.u32.u64 _r75,_d373;and.b32 _r515,_r1005,_r82;setp.ne.b32 _p230,_r515,0;selp.b32 _r516,-1,0,_p230;xor.b32 _r517,_r75,_r516;
+and.b32 _r518,_r1005,31;shr.u32 _r519,_r517,_r518;not.b32 _r86,_r519;setp.eq.b32 _p231,_r86,0;mov.b32 _r1006,32;@_p231 bra _L237;add.s32 _r520,_r86,-1;not.b32 _r521,_r86;and.b32 _r522,_r521,_r520;
+popc.b32 _r1006,_r522;_L237: add.s32 _r1005,_r1006,_r1005;_L236: sub.s32 _r523,_r1005,_r81;add.s32 _r524,_r523,-96;setp.lt.s32 _p232,_r524,0;@_p232 bra _L238;cvt.u32.u64 _r76,_d375;
+and.b32 _r525,_r1005,_r82;setp.ne.b32 _p233,_r525,0;selp.b32 _r526,-1,0,_p233;xor.b32 _r527,_r76,_r526;and.b32 _r528,_r1005,31;shr.u32 _r529,_r527,_r528;not.b32 _r87,_r529;setp.eq.b32 _p234,_r87,0;
+mov.b32 _r1007,32;@_p234 bra _L239;add.s32 _r530,_r87,-1;not.b32 _r531,_r87;and.b32 _r532,_r531,_r530;popc.b32 _r1007,_r532;_L239: add.s32 _r1005,_r1007,_r1005;_L238: sub.s32 _r533,_r1005,_r81;
+add.s32 _r534,_r533,-128;setp.lt.s32 _p235,_r534,0;@_p235 bra _L240;cvt.u32.u64 _r77,_d377;and.b32 _r535,_r1005,_r82;setp.ne.b32 _p236,_r535,0;selp.b32 _r536,-1,0,_p236;xor.b32 _r537,_r77,_r536;
+and.b32 _r538,_r1005,31;shr.u32 _r539,_r537,_r538;not.b32 _r88,_r539;setp.eq.b32 _p237,_r88,0;mov.b32 _r1008,32;@_p237 bra _L241;add.s32 _r540,_r88,-1;not.b32 _r541,_r88;and.b32 _r542,_r541,_r540;
+popc.b32 _r1008,_r542;_L241: add.s32 _r1005,_r1008,_r1005;_L240: sub.s32 _r543,_r1005,_r81;add.s32 _r544,_r543,-160;setp.lt.s32 _p238,_r544,0;@_p238 bra _L242;cvt.u32.u64 _r78,_d379;
+and.b32 _r545,_r1005,_r82;setp.ne.b32 _p239,_r545,0;selp.b32 _r546,-1,0,_p239;xor.b32 _r547,_r78,_r546;and.b32 _r548,_r1005,31;shr.u32 _r549,_r547,_r548;not.b32 _r89,_r549;setp.eq.b32 _p240,_r89,0;
+mov.b32 _r1009,32;@_p240 bra _L243;add.s32 _r550,_r89,-1;not.b32 _r551,_r89;and.b32 _r552,_r551,_r550;popc.b32 _r1009,_r552;_L243: add.s32 _r1005,_r1009,_r1005;_L242: sub.s32 _r553,_r1005,_r81;
+add.s32 _r554,_r553,-192;setp.lt.s32 _p241,_r554,0;@_p241 bra _L244;cvt.u32.u64 _r79,_d381;and.b32 _r555,_r1005,_r82;setp.ne.b32 _p242,_r555,0;selp.b32 _r556,-1,0,_p242;xor.b32 _r557,_r79,_r556;
+and.b32 _r558,_r1005,31;shr.u32 _r559,_r557,_r558;not.b32 _r90,_r559;setp.eq.b32 _p243,_r90,0;mov.b32 _r1010,32;@_p243 bra _L245;add.s32 _r560,_r90,-1;not.b32 _r561,_r90;and.b32 _r562,_r561,_r560;
+popc.b32 _r1010,_r562;_L245: add.s32 _r1005,_r1010,_r1005;_L244: sub.s32 _r563,_r1005,_r81;add.s32 _r564,_r563,-224;setp.lt.s32 _p244,_r564,0;@_p244 bra _L246;cvt.u32.u64 _r80,_d383;
+and.b32 _r565,_r1005,_r82;setp.ne.b32 _p245,_r565,0;selp.b32 _r566,-1,0,_p245;xor.b32 _r567,_r80,_r566;and.b32 _r568,_r1005,31;shr.u32 _r569,_r567,_r568;not.b32 _r91,_r569;setp.eq.b32 _p246,_r91,0;
+mov.b32 _r1011,32;@_p246 bra _L247;add.s32 _r570,_r91,-1;not.b32 _r571,_r91;and.b32 _r572,_r571,_r570;popc.b32 _r1011,_r572;_L247: add.s32 _r1005,_r1011,_r1005;_L246: add.s32 _r573,_r81,256;
+setp.ne.b32 _p247,_r1005,_r573;sub.s32 _r1003,_r1005,_r71;setp.lt.s32 _p248,_r1003,0;and.pred _p249,_p247,_p248;@_p249 bra _L248;bra.uni _L232;_L248: and.b32 _r574,_r1005,31;or.b32 _r575,_r574,32;
+mov.b64 _d396,1;shl.b64 _d395,_d396,_r575;and.b32 _r576,_r1005,_r74;shr.u32 _r577,_r576,5;mul.wide.u32 _d397,_r577,8;add.s64 _d394,_d26,_d397;atom.relaxed.gpu.global.or.b64 _d393,[_d394],_d395;
+and.b32 _r578,_r1005,_r82;setp.ne.b32 _p250,_r578,0;cvt.u32.u64 _r579,_d393;selp.b32 _r580,-1,0,_p250;xor.b32 _r581,_r579,_r580;shr.u32 _r582,_r581,_r574;not.b32 _r84,_r582;setp.eq.b32 _p251,_r84,0;
+mov.b32 _r1002,32;@_p251 bra _L231;add.s32 _r583,_r84,-1;not.b32 _r584,_r84;and.b32 _r585,_r584,_r583;popc.b32 _r1002,_r585;bra.uni _L231;_L222: mov.b32 _r1000,0;bra.uni _L249;_L250:
+ld.relaxed.gpu.global.u64 _d360,[_d695];and.b64 _d361,_d360,1;setp.ne.b64 _p214,_d361,0;not.pred _p215,_p214;@_p215 bra _L221;_L249: .pragma "nounroll";mov.u64 _d29,%%globaltimer;
+sub.s64 _d30,_d29,_d696;ld.b64 _d355,[_d695+192];ld.b64 _d356,[_d355];shr.u64 _d357,_d356,3;setp.le.u64 _p211,_d30,_d357;@_p211 bra _L251;add.s32 _r1000,_r1000,1;setp.eq.b32 _p212,_r1000,8;
+mov.b64 _d696,_d29;@_p212 bra _L252;_L251: setp.gt.u64 _p213,_d30,32000;@_p213 bra _L253;bra.uni _L250;_L253: shr.u64 _d358,_d30,7;min.u64 _d359,_d358,4000;cvt.u32.u64 _r466,_d359;nanosleep.u32 _r466;
+bra.uni _L250;_L227: fence.acq_rel.sys;_L228: and.b32 _r587,_r1005,65535;prmt.b32 _r586,_r587,0,0x123U;st.relaxed.sys.global.u32 [_d27],_r586;setp.eq.b64 _p256,_d28,0;@_p256 bra _L225;
+@_p255 bra _L254;bra.uni _L255;_L254: fence.acq_rel.gpu;bra.uni _L256;_L255: fence.acq_rel.sys;_L256: shr.u32 _r588,_r586,8;prmt.b32 _r589,_r69,0,0x123U;shr.u32 _r590,_r589,8;cvt.u64.u32 _d399,_r590;
+shl.b64 _d400,_d399,32;cvt.u64.u32 _d401,_r588;or.b64 _d398,_d400,_d401;st.mmio.relaxed.sys.global.u64 [_d28],_d398;_L225: sub.s32 _r592,_r1005,_r72;mul.wide.u32 _d404,_r592,8;not.b64 _d405,_d404;
+mov.u32 _r591,%%lanemask_lt; shr.u32 _r591,_r591,31;cvt.u64.u32 _d406,_r591;or.b64 _d403,_d406,_d405;atom.release.gpu.global.add.u64 _d402,[_d695],_d403;_L220: mov.u64 _d407,%%globaltimer;
+mov.b64 _d698,0;@_p20 bra _L257;max.u64 _d347,_d11,_d346;sub.s64 _d25,_d347,_d346;ld.b64 _d33,[_d695+192];mov.pred _p549,0;_L258: .pragma "nounroll";setp.ne.b32 _p257,_r1012,26;mov.b32 _r1015,_r1012;
+@_p257 bra _L259;ld.acquire.gpu.global.u64 _d701,[_d691];setp.gt.u64 _p258,_d701,4294967295;cvt.u32.u64 _r593,_d701;sub.s32 _r1013,_r593,_r67;setp.gt.s32 _p259,_r1013,-1;or.pred _p260,_p258,_p259;
+@_p260 bra _L260;ld.b32 _r594,[_d695+168];and.b32 _r93,_r594,1;setp.eq.b32 _p261,_r93,0;add.s64 _d415,_d695,528;@_p261 bra _L261;bra.uni _L262;_L261: ld.b64 _d34,[_d695+176];add.s64 _d408,_d34,60;
+ld.acquire.sys.global.u32 _r598,[_d408];prmt.b32 _r94,_r598,0,0x123U;and.b32 _r599,_r94,240;setp.ne.b32 _p264,_r599,208;@_p264 bra _L263;add.s64 _d413,_d34,52;ld.relaxed.sys.global.u32 _r601,[_d413];
+ld.b64 _d35,[_d695+248];setp.eq.b64 _p266,_d35,0;@_p266 bra _L264;ld.acquire.sys.global.u32 _r603,[_d35];setp.ne.b32 _p267,_r603,0;mov.b64 _d699,34359738368;@_p267 bra _L265;_L264:
+shr.u32 _r602,_r601,24;cvt.u16.u32 _s1,_r602;add.s16 _s7,_s1,-18;setp.lt.u16 _p268,_s7,2;@_p268 bra _L266;mov.b64 _d699,34359738368;setp.eq.b16 _p269,_s1,240;@_p269 bra _L265;setp.ne.b16 _p270,_s1,21;
+@_p270 bra _L267;bra.uni _L265;_L267: mov.b64 _d699,30064771072;bra.uni _L265;_L262: ld.relaxed.gpu.global.u32 _r595,[_d415];setp.eq.b32 _p262,_r595,0;@_p262 bra _L268;bra.uni _L269;_L268:
+mov.b32 _r597,1;atom.relaxed.gpu.global.or.b32 _r596,[_d415],_r597;setp.eq.b32 _p263,_r596,0;@_p263 bra _L261;bra.uni _L269;_L263: add.s32 _r600,_r94,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r600; }
+cvt.u16.u64 _s5,_d701;setp.eq.b16 _p265,_s4,_s5;@_p265 bra _L270;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d409,_s6;add.s64 _d410,_d701,_d409;and.b64 _d412,_d410,4294967295;
+atom.release.gpu.global.cas.b64 _d411,[_d691],_d701,_d412;bra.uni _L270;_L266: mov.b64 _d699,38654705664;_L265: ld.relaxed.gpu.global.u64 _d700,[_d691];_L271: .pragma "nounroll";
+setp.gt.u64 _p271,_d700,4294967295;@_p271 bra _L270;or.b64 _d414,_d700,_d699;atom.release.gpu.global.cas.b64 _d36,[_d691],_d700,_d414;setp.eq.b64 _p272,_d36,_d700;mov.b64 _d700,_d36;@_p272 bra _L270;
+bra.uni _L271;_L270: @_p261 bra _L269;mov.b32 _r604,0;st.relaxed.gpu.global.u32 [_d415],_r604;_L269: ld.acquire.gpu.global.u64 _d701,[_d691];cvt.u32.u64 _r605,_d701;sub.s32 _r1013,_r605,_r67;_L260:
+setp.lt.u64 _p273,_d701,4294967296;setp.lt.s32 _p274,_r1013,0;mov.b32 _r1015,26;and.pred _p275,_p273,_p274;@_p275 bra _L259;{ .reg .b32 tmp; mov.b64 {tmp,_r606},_d701; }
+setp.gt.u64 _p276,_d701,111669149695;selp.b32 _r95,24,_r606,_p276;mov.b32 _r1014,7;setp.eq.b32 _p277,_r95,10;@_p277 bra _L272;setp.eq.b32 _p278,_r95,6;@_p278 bra _L272;setp.ne.b32 _p279,_r95,0;
+@_p279 bra _L273;mov.b32 _r1014,26;bra.uni _L272;_L273: mov.b32 _r1014,_r95;_L272: setp.eq.b32 _p280,_r1014,26;selp.b32 _r1015,0,_r1014,_p280;_L259: setp.eq.b32 _p281,_r1015,26;@_p281 bra _L274;
+bra.uni _L275;_L274: mov.b64 _d698,6;@_p549 bra _L257;mov.u64 _d416,%%globaltimer;sub.s64 _d37,_d416,_d407;min.u64 _d417,_d25,3000;setp.gt.u64 _p282,_d417,_d37;@_p282 bra _L276;shr.u64 _d418,_d416,17;
+cvt.u32.u64 _r607,_d418;or.b32 _r611,_r607,1;add.s64 _d419,_d33,32;ld.relaxed.gpu.global.u32 _r610,[_d419];sub.s32 _r608,_r610,_r611;setp.lt.u32 _p283,_r608,3;@_p283 bra _L276;
+setp.ne.b32 _p284,_r610,0;@_p284 bra _L277;bra.uni _L278;_L277: atom.relaxed.gpu.global.cas.b32 _r609,[_d419],_r610,_r611;setp.eq.b32 _p285,_r609,_r610;@_p285 bra _L278;bra.uni _L276;_L278:
+ld.b64 _d38,[_d33+24];setp.eq.b64 _p286,_d38,0;mov.pred _p550,0;@_p286 bra _L279;ld.relaxed.sys.global.u32 _r612,[_d38];setp.ne.b32 _p550,_r612,0;_L279: setp.eq.b32 _p287,_r610,0;
+xor.pred _p288,_p287,_p550;not.pred _p289,_p288;@_p289 bra _L280;selp.b32 _r613,0,_r611,_p550;st.relaxed.gpu.global.u32 [_d419],_r613;_L280: mov.b64 _d698,10;@_p550 bra _L257;_L276:
+setp.ge.u64 _p549,_d37,_d25;setp.lt.u64 _p290,_d37,32001;@_p290 bra _L258;shr.u64 _d420,_d37,7;min.u64 _d421,_d420,4000;cvt.u32.u64 _r614,_d421;nanosleep.u32 _r614;bra.uni _L258;_L275:
+cvt.u64.u32 _d698,_r1015;_L257: setp.ne.b64 _p291,_d698,0;bar.warp.sync _r144;selp.b32 _r616,1,0,_p291;{ .reg .pred vote; setp.ne.u32 vote,_r616,0; vote.sync.ballot.b32 _r615,vote,_r144; }
+setp.eq.b32 _p292,_r615,0;mov.b32 _r1016,0;@_p292 bra _L281;cvt.u32.u64 _r618,_d698;shfl.sync.idx.b32 _r617,_r618,_r974,31,_r144;setp.gt.u32 _p293,_r617,25;selp.b32 _r1016,24,_r617,_p293;_L281:
+mov.u64 _d422,%%globaltimer;sub.s64 _d424,_d422,_d407;setp.lt.u64 _p294,_d424,50000;or.pred _p295,_p20,_p294;@_p295 bra _L128;atom.relaxed.gpu.global.add.u64 _d423,[_d690],_d424;bra.uni _L128;_L252:
+ld.relaxed.gpu.global.u64 _d697,[_d691];_L282: .pragma "nounroll";shr.u64 _d31,_d697,32;setp.ne.b64 _p216,_d31,0;@_p216 bra _L283;or.b64 _d362,_d697,25769803776;
+atom.release.gpu.global.cas.b64 _d32,[_d691],_d697,_d362;setp.eq.b64 _p220,_d32,_d697;mov.b32 _r1012,6;mov.b64 _d697,_d32;@_p220 bra _L284;bra.uni _L282;_L283: cvt.u32.u64 _r467,_d31;
+setp.gt.u64 _p217,_d697,111669149695;selp.b32 _r73,24,_r467,_p217;mov.b32 _r1012,7;setp.eq.b32 _p218,_r73,6;@_p218 bra _L284;setp.eq.b32 _p219,_r73,10;@_p219 bra _L284;mov.b32 _r1012,_r73;_L284:
+mov.b64 _d364,4;atom.relaxed.gpu.global.or.b64 _d363,[_d695],_d364;bra.uni _L220;_L131: mov.b32 _r1039,0;setp.ne.b32 _p523,_r1016,0;@_p525 bra _L285;_L286: @_p523 bra _L287;bra.uni _L121;_L287:
+setp.eq.b32 _p419,_r1039,3;selp.b32 _r878,1,0,_p419;{ .reg .pred vote; setp.ne.u32 vote,_r878,0; vote.sync.ballot.b32 _r877,vote,_r144; }setp.eq.b32 _p420,_r877,0;@_p420 bra _L121;bra.uni _L288;_L285:
+mov.b32 _r1038,3;setp.eq.b32 _p412,_r1016,8;@_p412 bra _L289;@_p523 bra _L290;cvt.u64.u32 _d580,_r67;or.b64 _d579,_d580,4294967296;add.s64 _d578,_d695,512;st.relaxed.gpu.global.u64 [_d578],_d579;
+bra.uni _L286;_L289: ld.relaxed.gpu.global.u64 _d568,[_d695];and.b64 _d569,_d568,4;setp.eq.b64 _p413,_d569,0;@_p413 bra _L291;bra.uni _L290;_L291: @_p548 bra _L292;
+ld.acquire.gpu.global.u64 _d570,[_d691];ld.b64 _d572,[_d695+176];add.s64 _d571,_d572,60;ld.acquire.sys.global.u32 _r862,[_d571];prmt.b32 _r133,_r862,0,0x123U;and.b32 _r863,_r133,240;
+setp.ne.b32 _p414,_r863,208;mov.pred _p554,-1;@_p414 bra _L293;add.s64 _d573,_d572,52;ld.relaxed.sys.global.u32 _r864,[_d573];and.b32 _r865,_r864,-16777216;setp.eq.b32 _p554,_r865,-268435456;_L293:
+add.s32 _r866,_r133,65536;shr.u32 _r867,_r866,16;cvt.u32.u64 _r868,_d570;sub.s32 _r869,_r867,_r868;and.b32 _r870,_r869,65535;selp.b32 _r871,_r870,0,_p554;sub.s32 _r872,_r868,_r67;
+add.s32 _r873,_r872,_r871;setp.lt.s32 _p415,_r873,0;@_p415 bra _L290;_L292: add.s64 _d575,_d695,512;ld.relaxed.gpu.global.u64 _d574,[_d575];cvt.u64.u32 _d577,_r67;or.b64 _d576,_d577,4294967296;
+setp.eq.b64 _p416,_d574,_d576;selp.b32 _r1038,1,2,_p416;st.relaxed.gpu.global.u64 [_d575],_d576;_L290: setp.eq.b32 _p417,_r1038,2;mov.b32 _r1039,2;@_p417 bra _L286;add.s32 _r874,_r1016,-6;
+and.b32 _r875,_r874,-5;setp.eq.b32 _p418,_r875,0;mov.b32 _r1039,_r1038;@_p418 bra _L286;add.s64 _d581,_d695,548;mov.b32 _r876,1;st.relaxed.gpu.global.u32 [_d581],_r876;mov.b32 _r1039,_r1038;
+bra.uni _L286;_L123: setp.eq.b32 _p427,_r998,_r57;@_p427 bra _L101;add.s32 _r998,_r998,1;bra.uni _L119;_L288: setp.ne.b64 _p421,_d82,0;and.pred _p422,_p421,_p525;@_p422 bra _L294;bra.uni _L102;_L294:
+ld.b64 _d65,[_d695+192];ld.b64 _d582,[_d65+96];setp.eq.b64 _p423,_d582,0;@_p423 bra _L102;add.s64 _d583,_d65,104;mov.b32 _r880,1;atom.relaxed.gpu.global.add.u32 _r879,[_d583],_r880;
+add.s32 _r134,_r879,1;and.b32 _r135,_r134,15;shl.b32 _r882,_r880,_r135;add.s64 _d597,_d65,108;atom.acquire.gpu.global.or.b32 _r881,[_d597],_r882;and.b32 _r883,_r882,_r881;setp.ne.b32 _p424,_r883,0;
+@_p424 bra _L102;ld.b64 _d598,[_d65+96];mul.wide.u32 _d599,_r135,64;add.s64 _d584,_d598,_d599;mov.b64 _d585,0;st.relaxed.sys.global.u64 [_d584],_d585;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d586,[_d695];shr.u64 _d591,_d586,32;ld.acquire.gpu.global.u64 _d587,[_d691];and.b64 _d589,_d587,4294967295;add.s64 _d588,_d584,40;st.relaxed.sys.global.u64 [_d588],_d589;
+add.s64 _d590,_d584,32;st.relaxed.sys.global.u64 [_d590],_d591;add.s64 _d592,_d584,24;st.relaxed.sys.global.u64 [_d592],_d585;add.s64 _d593,_d584,16;st.relaxed.sys.global.u64 [_d593],_d695;
+shl.b32 _r891,_r1016,16;or.b32 _r892,_r891,773;mov.u32 _r884,%%ctaid.x;mov.u32 _r885,%%ctaid.y;mov.u32 _r886,%%ctaid.z;mov.u32 _r887,%%nctaid.y;mad.lo.s32 _r893,_r887,_r886,_r885;
+mov.u32 _r888,%%nctaid.x;mad.lo.s32 _r894,_r893,_r888,_r884;cvt.u64.u32 _d600,_r894;shl.b64 _d601,_d600,32;cvt.u64.u32 _d602,_r892;or.b64 _d595,_d601,_d602;add.s64 _d594,_d584,8;
+st.relaxed.sys.global.u64 [_d594],_d595;cvt.u64.u32 _d596,_r134;st.release.sys.global.u64 [_d584],_d596;not.b32 _r890,_r882;atom.release.gpu.global.and.b32 _r889,[_d597],_r890;bra.uni _L102;_L46:
+setp.ne.b32 _p438,_r1016,26;@_p438 bra _L43;bar.warp.sync _r144;_L45: setp.ge.u32 _p439,_r3,_r1;or.pred _p440,_p524,_p439;mov.b32 _r899,26;mov.b32 _r1016,_r899;@_p440 bra _L295;bra.uni _L296;_L295:
+bar.warp.sync _r144;setp.ne.b32 _p456,_r1016,26;selp.b32 _r907,1,0,_p456;{ .reg .pred vote; setp.ne.u32 vote,_r907,0; vote.sync.ballot.b32 _r906,vote,_r144; }setp.eq.b32 _p457,_r906,0;
+@_p457 bra _L297;mov.b32 _r1041,0;_L298: .pragma "nounroll";add.s32 _r1041,_r1041,1;setp.eq.b32 _p458,_r1016,26;selp.b32 _r910,0,_r1016,_p458;setp.eq.b32 _p459,_r1041,_r910;selp.b32 _r909,1,0,_p459;
+{ .reg .pred vote; setp.ne.u32 vote,_r909,0; vote.sync.ballot.b32 _r908,vote,_r144; }setp.eq.b32 _p460,_r908,0;@_p460 bra _L298;setp.gt.u32 _p461,_r1041,25;selp.b32 _r1016,24,_r1041,_p461;_L297:
+setp.ne.b32 _p462,_r1016,26;@_p462 bra _L43;mov.u64 _d623,%%globaltimer;mov.b64 _d708,0;mov.u64 _d624,%%globaltimer;@_p20 bra _L299;max.u64 _d625,_d11,_d623;sub.s64 _d69,_d625,_d623;
+add.s64 _d70,_d5,_d95;mov.pred _p555,0;mov.b32 _r1042,0;mov.b32 _r1043,_r1042;_L300: .pragma "nounroll";add.s32 _r1043,_r1043,1;and.b32 _r137,_r1043,31;setp.ge.u32 _p463,_r1042,_r1;@_p463 bra _L301;
+mul.wide.u32 _d626,_r1042,8;add.s64 _d709,_d70,_d626;mov.b32 _r1044,_r1042;_L302: .pragma "nounroll";ld.acquire.sys.global.u64 _d627,[_d709];setp.gt.u64 _p464,_d627,_d12;mov.b32 _r1042,_r1044;
+@_p464 bra _L303;bra.uni _L301;_L303: add.s32 _r1044,_r1044,1;add.s64 _d709,_d709,8;setp.eq.b32 _p465,_r1,_r1044;mov.b32 _r1042,_r1;@_p465 bra _L301;bra.uni _L302;_L301: setp.ne.b32 _p466,_r137,0;
+setp.ge.u32 _p467,_r1042,_r1;or.pred _p468,_p466,_p467;mov.b32 _r1045,_r1042;@_p468 bra _L304;bra.uni _L305;_L304: setp.eq.b32 _p493,_r1042,_r1;selp.b32 _r1046,0,26,_p493;_L306:
+setp.eq.b32 _p494,_r1046,26;@_p494 bra _L307;bra.uni _L308;_L307: mov.b64 _d708,6;@_p555 bra _L299;mov.u64 _d653,%%globaltimer;sub.s64 _d77,_d653,_d624;min.u64 _d654,_d69,3000;
+setp.gt.u64 _p495,_d654,_d77;@_p495 bra _L309;shr.u64 _d655,_d653,17;cvt.u32.u64 _r927,_d655;or.b32 _r931,_r927,1;add.s64 _d656,_d87,32;ld.relaxed.gpu.global.u32 _r930,[_d656];
+sub.s32 _r928,_r930,_r931;setp.lt.u32 _p496,_r928,3;@_p496 bra _L309;setp.ne.b32 _p497,_r930,0;@_p497 bra _L310;bra.uni _L311;_L310: atom.relaxed.gpu.global.cas.b32 _r929,[_d656],_r930,_r931;
+setp.eq.b32 _p498,_r929,_r930;@_p498 bra _L311;bra.uni _L309;_L311: ld.b64 _d78,[_d87+24];setp.eq.b64 _p499,_d78,0;mov.pred _p556,0;@_p499 bra _L312;ld.relaxed.sys.global.u32 _r932,[_d78];
+setp.ne.b32 _p556,_r932,0;_L312: setp.eq.b32 _p500,_r930,0;xor.pred _p501,_p500,_p556;not.pred _p502,_p501;@_p502 bra _L313;selp.b32 _r933,0,_r931,_p556;st.relaxed.gpu.global.u32 [_d656],_r933;_L313:
+mov.b64 _d708,10;@_p556 bra _L299;_L309: setp.ge.u64 _p555,_d77,_d69;setp.lt.u64 _p503,_d77,32001;@_p503 bra _L300;shr.u64 _d657,_d77,7;min.u64 _d658,_d657,4000;cvt.u32.u64 _r934,_d658;
+nanosleep.u32 _r934;bra.uni _L300;_L314: cvt.u32.u64 _r926,_d71;add.s32 _r1045,_r926,1;setp.eq.b32 _p492,_r1045,_r1;@_p492 bra _L304;_L305: .pragma "nounroll";mul.wide.u32 _d633,_r1045,32;
+add.s64 _d634,_d3,_d633;ld.v2.b64 {_d630,_d635},[_d634];ld.relaxed.gpu.global.v2.u64 {_d628,_d629},[_d630];add.s64 _d632,_d630,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d631},[_d632];
+shr.u64 _d636,_d631,40;cvt.u32.u64 _r911,_d636;cvt.u32.u64 _r912,_d635;setp.ne.b32 _p469,_r911,_r912;mov.b32 _r1046,2;@_p469 bra _L315;add.s64 _d638,_d72,384;ld.acquire.gpu.global.u64 _d637,[_d638];
+ld.b32 _r913,[_d72+168];and.b32 _r138,_r913,1;setp.eq.b32 _p470,_r138,0;add.s64 _d646,_d72,528;@_p470 bra _L316;bra.uni _L317;_L316: ld.b64 _d73,[_d72+176];add.s64 _d639,_d73,60;
+ld.acquire.sys.global.u32 _r917,[_d639];prmt.b32 _r139,_r917,0,0x123U;and.b32 _r918,_r139,240;setp.ne.b32 _p473,_r918,208;@_p473 bra _L318;add.s64 _d644,_d73,52;
+ld.relaxed.sys.global.u32 _r920,[_d644];ld.b64 _d74,[_d72+248];setp.eq.b64 _p475,_d74,0;@_p475 bra _L319;ld.acquire.sys.global.u32 _r922,[_d74];setp.ne.b32 _p476,_r922,0;mov.b64 _d710,34359738368;
+@_p476 bra _L320;_L319: shr.u32 _r921,_r920,24;cvt.u16.u32 _s3,_r921;add.s16 _s15,_s3,-18;setp.lt.u16 _p477,_s15,2;@_p477 bra _L321;mov.b64 _d710,34359738368;setp.eq.b16 _p478,_s3,240;
+@_p478 bra _L320;setp.ne.b16 _p479,_s3,21;@_p479 bra _L322;bra.uni _L320;_L322: mov.b64 _d710,30064771072;bra.uni _L320;_L317: ld.relaxed.gpu.global.u32 _r914,[_d646];setp.eq.b32 _p471,_r914,0;
+@_p471 bra _L323;bra.uni _L324;_L323: mov.b32 _r916,1;atom.relaxed.gpu.global.or.b32 _r915,[_d646],_r916;setp.eq.b32 _p472,_r915,0;@_p472 bra _L316;bra.uni _L324;_L318: add.s32 _r919,_r139,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r919; }cvt.u16.u64 _s13,_d637;setp.eq.b16 _p474,_s12,_s13;@_p474 bra _L325;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d640,_s14;add.s64 _d641,_d637,_d640;
+and.b64 _d643,_d641,4294967295;atom.release.gpu.global.cas.b64 _d642,[_d638],_d637,_d643;bra.uni _L325;_L321: mov.b64 _d710,38654705664;_L320: ld.relaxed.gpu.global.u64 _d711,[_d638];_L326:
+.pragma "nounroll";setp.gt.u64 _p480,_d711,4294967295;@_p480 bra _L325;or.b64 _d645,_d711,_d710;atom.release.gpu.global.cas.b64 _d75,[_d638],_d711,_d645;setp.eq.b64 _p481,_d75,_d711;
+mov.b64 _d711,_d75;@_p481 bra _L325;bra.uni _L326;_L325: @_p470 bra _L324;mov.b32 _r923,0;st.relaxed.gpu.global.u32 [_d646],_r923;_L324: ld.b64 _d647,[_d72+248];setp.eq.b64 _p482,_d647,0;
+@_p482 bra _L327;ld.acquire.sys.global.u32 _r924,[_d647];setp.ne.b32 _p483,_r924,0;@_p483 bra _L328;bra.uni _L327;_L328: ld.relaxed.gpu.global.u64 _d712,[_d638];_L329: .pragma "nounroll";
+setp.gt.u64 _p484,_d712,4294967295;@_p484 bra _L327;or.b64 _d648,_d712,34359738368;atom.release.gpu.global.cas.b64 _d76,[_d638],_d712,_d648;setp.eq.b64 _p485,_d76,_d712;mov.b64 _d712,_d76;
+@_p485 bra _L327;bra.uni _L329;_L327: ld.acquire.gpu.global.u64 _d649,[_d638];{ .reg .b32 tmp; mov.b64 {tmp,_r925},_d649; }setp.gt.u64 _p486,_d649,111669149695;selp.b32 _r140,24,_r925,_p486;
+setp.eq.b32 _p487,_r140,0;@_p487 bra _L330;mov.b32 _r1046,7;setp.eq.b32 _p488,_r140,6;@_p488 bra _L315;setp.eq.b32 _p489,_r140,10;@_p489 bra _L315;mov.b32 _r1046,_r140;bra.uni _L315;_L330:
+mov.b32 _r1046,26;_L315: cvt.u64.u32 _d71,_r1045;setp.eq.b32 _p490,_r1046,26;@_p490 bra _L314;shl.b64 _d652,_d71,3;add.s64 _d651,_d6,_d652;ld.acquire.sys.global.u64 _d650,[_d651];
+setp.le.u64 _p491,_d650,_d12;@_p491 bra _L306;bra.uni _L314;_L296: mov.b32 _r1040,0;bra.uni _L331;_L332: mov.b32 _r1016,26;_L333: setp.eq.b32 _p454,_r1016,26;@_p454 bra _L334;bra.uni _L295;_L334:
+setp.eq.b64 _p449,_d609,0;add.s64 _d617,_d609,_d7;selp.b64 _d67,0,_d617,_p449;atom.relaxed.sys.global.max.u64 _d620,[_d67],_d13;add.s64 _d621,_d606,512;mov.b64 _d622,0;
+st.relaxed.gpu.global.u64 [_d621],_d622;add.s32 _r1040,_r1040,_r4;add.s32 _r905,_r3,_r1040;setp.lt.u32 _p455,_r905,_r1;mov.b32 _r1016,_r899;@_p455 bra _L331;bra.uni _L295;_L331: .pragma "nounroll";
+add.s32 _r900,_r3,_r1040;mul.wide.u32 _d612,_r900,32;add.s64 _d613,_d3,_d612;ld.v2.b64 {_d605,_d66},[_d613+16];ld.relaxed.gpu.global.v2.u64 {_d603,_d604},[_d605];add.s64 _d608,_d605,16;
+ld.relaxed.gpu.global.v2.u64 {_d606,_d607},[_d608];add.s64 _d611,_d605,32;ld.relaxed.gpu.global.v2.u64 {_d609,_d610},[_d611];setp.ne.b32 _p441,_r1040,0;@_p441 bra _L335;@_p526 bra _L336;
+fence.acq_rel.sys;bra.uni _L335;_L336: fence.acq_rel.gpu;_L335: and.b64 _d614,_d603,7;setp.eq.b64 _p442,_d614,0;cvt.u32.u64 _r901,_d66;shr.u64 _d615,_d607,39;cvt.u32.u64 _r902,_d615;
+shl.b32 _r903,_r901,1;setp.eq.b32 _p443,_r903,_r902;setp.ge.u64 _p444,_d604,_d7;sub.s64 _d616,_d604,_d7;setp.gt.u64 _p445,_d616,7;and.pred _p446,_p444,_p445;and.pred _p447,_p446,_p443;
+and.pred _p448,_p447,_p442;mov.b32 _r1016,8;@_p448 bra _L337;bra.uni _L295;_L337: @_p1 bra _L338;bra.uni _L334;_L338: add.s64 _d619,_d606,384;ld.relaxed.gpu.global.u64 _d618,[_d619];
+{ .reg .b32 tmp; mov.b64 {tmp,_r904},_d618; }setp.gt.u64 _p450,_d618,111669149695;selp.b32 _r136,24,_r904,_p450;setp.eq.b32 _p451,_r136,0;@_p451 bra _L332;mov.b32 _r1016,7;setp.eq.b32 _p452,_r136,10;
+@_p452 bra _L333;setp.ne.b32 _p453,_r136,6;@_p453 bra _L339;bra.uni _L333;_L339: mov.b32 _r1016,_r136;bra.uni _L333;_L41: shl.b64 _d717,_d13,2;mov.b32 _r1016,26;bra.uni _L43;_L308:
+cvt.u64.u32 _d708,_r1046;_L299: setp.ne.b64 _p504,_d708,0;bar.warp.sync _r144;selp.b32 _r936,1,0,_p504;{ .reg .pred vote; setp.ne.u32 vote,_r936,0; vote.sync.ballot.b32 _r935,vote,_r144; }
+setp.eq.b32 _p505,_r935,0;mov.b32 _r1047,0;@_p505 bra _L340;cvt.u32.u64 _r938,_d708;shfl.sync.idx.b32 _r937,_r938,_r974,31,_r144;setp.gt.u32 _p506,_r937,25;selp.b32 _r1047,24,_r937,_p506;_L340:
+or.b64 _d68,_d717,2;setp.eq.b32 _p507,_r1047,0;setp.le.u64 _p508,_d11,_d623;or.pred _p509,_p20,_p508;or.pred _p510,_p509,_p507;@_p510 bra _L341;ld.b64 _d659,[_d87+96];setp.eq.b64 _p511,_d659,0;
+@_p511 bra _L341;add.s64 _d660,_d87,104;mov.b32 _r940,1;atom.relaxed.gpu.global.add.u32 _r939,[_d660],_r940;add.s32 _r141,_r939,1;and.b32 _r142,_r141,15;shl.b32 _r942,_r940,_r142;
+add.s64 _d685,_d87,108;atom.acquire.gpu.global.or.b32 _r941,[_d685],_r942;and.b32 _r943,_r942,_r941;setp.ne.b32 _p512,_r943,0;@_p512 bra _L341;ld.b64 _d661,[_d87+96];mul.wide.u32 _d662,_r142,64;
+add.s64 _d683,_d661,_d662;mov.b64 _d714,0;st.relaxed.sys.global.u64 [_d683],_d714;fence.acq_rel.sys;max.u32 _r944,_r1,1;add.s32 _r945,_r944,-1;cvt.u64.u32 _d79,_r945;mov.b64 _d713,_d6;_L342:
+.pragma "nounroll";mov.b64 _d80,_d714;cvt.u32.u64 _r946,_d79;cvt.u32.u64 _r947,_d80;setp.eq.b32 _p513,_r946,_r947;mov.b64 _d715,_d79;@_p513 bra _L343;ld.acquire.sys.global.u64 _d663,[_d713];
+setp.gt.u64 _p514,_d663,_d12;add.s64 _d714,_d80,1;add.s64 _d713,_d713,8;mov.b64 _d715,_d80;@_p514 bra _L342;_L343: shl.b64 _d664,_d715,3;add.s64 _d679,_d6,_d664;
+ld.relaxed.sys.global.u64 _d676,[_d679];shl.b64 _d665,_d715,5;add.s64 _d666,_d3,_d665;ld.v2.b64 {_d670,_d81},[_d666];and.b64 _d667,_d81,-72057594037927936;setp.ne.b64 _p515,_d667,3386706919782612992;
+setp.eq.b64 _p516,_d670,0;mov.b64 _d716,0;or.pred _p517,_p516,_p515;@_p517 bra _L344;ld.relaxed.gpu.global.v2.u64 {_d668,_d669},[_d670];add.s64 _d673,_d670,16;
+ld.relaxed.gpu.global.v2.u64 {_d671,_d672},[_d673];shr.u64 _d674,_d672,40;cvt.u32.u64 _r948,_d674;cvt.u32.u64 _r949,_d81;setp.eq.b32 _p518,_r948,_r949;selp.b64 _d716,_d671,0,_p518;_L344:
+add.s64 _d675,_d683,40;st.relaxed.sys.global.u64 [_d675],_d676;add.s64 _d677,_d683,32;st.relaxed.sys.global.u64 [_d677],_d13;add.s64 _d678,_d683,24;st.relaxed.sys.global.u64 [_d678],_d679;
+add.s64 _d680,_d683,16;st.relaxed.sys.global.u64 [_d680],_d716;shl.b32 _r957,_r1047,16;or.b32 _r958,_r957,772;mov.u32 _r950,%%ctaid.x;mov.u32 _r951,%%ctaid.y;mov.u32 _r952,%%ctaid.z;
+mov.u32 _r953,%%nctaid.y;mad.lo.s32 _r959,_r953,_r952,_r951;mov.u32 _r954,%%nctaid.x;mad.lo.s32 _r960,_r959,_r954,_r950;cvt.u64.u32 _d686,_r960;shl.b64 _d687,_d686,32;cvt.u64.u32 _d688,_r958;
+or.b64 _d682,_d687,_d688;add.s64 _d681,_d683,8;st.relaxed.sys.global.u64 [_d681],_d682;cvt.u64.u32 _d684,_r141;st.release.sys.global.u64 [_d683],_d684;not.b32 _r956,_r942;
+atom.release.gpu.global.and.b32 _r955,[_d685],_r956;_L341: setp.ne.b32 _p519,_r1047,0;selp.b32 _r1016,_r1047,26,_p519;setp.eq.b32 _p520,_r1016,26;shl.b64 _d689,_d13,2;selp.b64 _d717,_d689,_d68,_p520;
+_L43: @_p525 bra _L345;bra.uni _L346;_L345: setp.ne.b32 _p521,_r972,0;@_p521 bra _L347;bra.uni _L348;_L347: fence.acq_rel.gpu;_L348: st.relaxed.gpu.global.u64 [_d8],_d717;_L346: bar.warp.sync _r144;
+_L0: setp.eq.b32 _p522,_r1016,26;selp.b32 _r961,0,_r1016,_p522;mov.b32 _v0,_r961;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -1840,470 +1874,478 @@ mov.b32 _v0,_r932;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block_numbered(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<537>;.reg .b16 _s<16>;.reg .b32 _r<1069>;.reg .b64 _d<697>;mov.b32 _r139,%3;mov.b64 _d83,%1;mov.b64 _d1,%2;mov.u32 _r140,%6;setp.ne.b32 _p4,_r140,0;mov.u32 _r141,%%ntid.x;
-mov.u32 _r142,%%ntid.y;mov.u32 _r143,%%tid.z;mov.u32 _r144,%%tid.y;mad.lo.s32 _r147,_r143,_r142,_r144;mov.u32 _r145,%%tid.x;mad.lo.s32 _r1,_r147,_r141,_r145;mul.lo.s32 _r148,_r142,_r141;
-mov.u32 _r146,%%ntid.z;mul.lo.s32 _r2,_r148,_r146;@_p4 bra _L0;bra.uni _L1;_L0: and.b32 _r150,_r1,-128;sub.s32 _r151,_r2,_r150;min.u32 _r988,_r151,128;and.b32 _r152,_r988,31;setp.eq.b32 _p5,_r152,0;
-and.b32 _r153,_r988,224;add.s32 _r154,_r153,32;selp.b32 _r989,_r988,_r154,_p5;shr.u32 _r155,_r1,7;sub.s32 _r990,15,_r155;and.b32 _r986,_r1,127;mov.u32 _r149,%5;shl.b32 _r156,_r155,2;
-add.s32 _r987,_r156,_r149;bra.uni _L2;_L1: mov.b32 _r157,1;mov.b32 _r989,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r157,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r988,_r989,_r989,vote; @!part barrier.red.popc.u32 _r988,0,vote; }setp.eq.b32 _p6,_r988,_r2;mov.b32 _r986,_r1;@_p6 bra _L3;mov.b32 _r159,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r157,0; vote.sync.ballot.b32 _r158,vote,_r159; }mov.u32 _r160,%%lanemask_lt;and.b32 _r161,_r160,_r158;popc.b32 _r986,_r161;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r164,0;mov.b32 _r984,_r164;mov.b32 _r985,_r164;_L4: .pragma "nounroll";setp.eq.b32 _p8,_r3,_r985;selp.b32 _r163,1,0,_p8;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r163,0; setp.ne.u32 part,_r164,0;@part barrier.red.popc.u32 _r162,_r164,_r164,vote; @!part barrier.red.popc.u32 _r162,0,vote; }setp.lt.u32 _p9,_r985,_r3;
-selp.b32 _r165,_r162,0,_p9;add.s32 _r986,_r165,_r986;add.s32 _r985,_r985,1;add.s32 _r984,_r984,32;setp.lt.u32 _p10,_r984,_r2;@_p10 bra _L4;_L3: mov.u32 _r987,%5;mov.b32 _r990,_r989;_L2:
-mov.b32 _r167,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r167,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r166,_r990,_r989,vote; @!part barrier.red.popc.u32 _r166,0,vote; }
-shr.u64 _d80,_d1,59;setp.ne.b64 _p11,_d80,5;setp.ne.b64 _p12,_d80,0;selp.b32 _r168,11,1,_p12;selp.b32 _r169,_r168,1,_p11;and.b64 _d81,_d1,-72057594037927936;setp.eq.b64 _p13,_d81,3170534137668829184;
-setp.ne.b64 _p14,_d83,0;and.pred _p15,_p13,_p14;setp.lt.u32 _p16,_r139,1024;selp.b32 _r170,26,1,_p16;selp.b32 _r1058,_r170,_r169,_p15;and.pred _p17,_p16,_p15;not.pred _p18,_p17;@_p18 bra _L5;
-ld.relaxed.gpu.global.v2.u64 {_d3,_d82},[_d83];add.s64 _d85,_d83,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d84},[_d85];shr.u64 _d86,_d84,40;cvt.u32.u64 _r173,_d86;cvt.u32.u64 _r174,_d1;
-setp.ne.b32 _p19,_r173,_r174;selp.b32 _r1058,2,26,_p19;selp.b32 _r172,1,0,_p19;{ .reg .pred vote,part; setp.ne.u32 vote,_r172,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r171,_r990,_r989,vote; @!part barrier.red.popc.u32 _r171,0,vote; }setp.eq.b32 _p20,_r171,0;setp.ne.b32 _p503,_r986,0;@_p20 bra _L6;@_p503 bra _L7;mov.b32 _r175,2;
-st.shared.u32 [_r987],_r175;_L7: mov.b32 _r177,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r176,_r990,_r989,vote; @!part barrier.red.popc.u32 _r176,0,vote; }ld.shared.u32 _r178,[_r987];{ .reg .pred vote,part; setp.ne.u32 vote,_r177,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r179,_r990,_r989,vote; @!part barrier.red.popc.u32 _r179,0,vote; }setp.gt.u32 _p21,_r178,25;selp.b32 _r1058,24,_r178,_p21;_L6: setp.ne.b32 _p22,_r1058,26;@_p22 bra _L5;
-add.s64 _d87,_d82,137438945264;shr.u64 _d5,_d87,5;cvt.u32.u64 _r4,_d5;mul.wide.u32 _d88,_r139,8;add.s64 _d7,_d3,_d88;mov.b64 _d673,0;@_p503 bra _L8;mov.b64 _d89,1;
-atom.relaxed.gpu.global.or.b64 _d673,[_d7],_d89;_L8: add.s64 _d4,_d3,8208;setp.ge.u32 _p23,_r986,_r4;mov.b32 _r995,0;mov.pred _p507,0;mov.pred _p511,_p507;mov.pred _p508,_p507;mov.b32 _r991,_r995;
-@_p23 bra _L9;mov.pred _p510,0;mov.b32 _r992,_r986;mov.pred _p509,_p510;mov.pred _p511,_p510;mov.pred _p512,_p510;bra.uni _L10;_L11: setp.ne.b32 _p517,_r993,0;_L12: and.b32 _r183,_r5,34;
-setp.ne.b32 _p25,_r183,2;or.pred _p511,_p511,_p25;or.pred _p509,_p509,_p25;setp.ne.b32 _p49,_r182,0;and.b32 _r213,_r5,4;setp.eq.b32 _p50,_r213,0;or.pred _p51,_p50,_p49;or.pred _p512,_p512,_p51;
-or.pred _p508,_p510,_p517;_L13: add.s32 _r992,_r992,_r988;setp.lt.u32 _p52,_r992,_r4;mov.pred _p510,_p508;@_p52 bra _L10;bra.uni _L14;_L10: .pragma "nounroll";mul.wide.u32 _d99,_r992,32;
-add.s64 _d100,_d4,_d99;ld.v2.b64 {_d92,_d8},[_d100+16];ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d95,_d92,16;ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d92,32;
-ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];shr.u64 _d101,_d94,40;cvt.u32.u64 _r180,_d101;cvt.u32.u64 _r181,_d8;setp.eq.b32 _p24,_r180,_r181;mov.pred _p508,-1;@_p24 bra _L15;bra.uni _L13;_L15:
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d94; }add.s64 _d102,_d93,260;ld.relaxed.gpu.global.u32 _r182,[_d102];and.b32 _r184,_r5,32;setp.ne.b32 _p26,_r184,0;mov.pred _p517,-1;@_p26 bra _L12;
-shr.u64 _d103,_d8,48;cvt.u32.u64 _r185,_d103;and.b32 _r6,_r185,255;ld.b32 _r7,[_d93+240];mov.b32 _r993,0;mov.b32 _r994,_r993;bra.uni _L16;_L17: selp.b32 _r210,1,0,_p47;and.b32 _r211,_r11,31;
-shl.b32 _r212,_r210,_r211;or.b32 _r993,_r212,_r14;add.s32 _r994,_r994,4;setp.le.u32 _p48,_r994,_r6;@_p48 bra _L16;bra.uni _L11;_L16: .pragma "nounroll";setp.ne.b32 _p27,_r7,0;min.u32 _r8,_r6,_r994;
-mul.wide.u32 _d120,_r8,640;add.s64 _d105,_d93,_d120;ld.relaxed.gpu.global.u64 _d104,[_d105];add.s64 _d107,_d105,384;ld.relaxed.gpu.global.u64 _d106,[_d107];add.s32 _r186,_r994,1;min.u32 _r9,_r6,_r186;
-mul.wide.u32 _d121,_r9,640;add.s64 _d109,_d93,_d121;ld.relaxed.gpu.global.u64 _d108,[_d109];add.s64 _d111,_d109,384;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r187,_r994,2;
-min.u32 _r10,_r6,_r187;mul.wide.u32 _d122,_r10,640;add.s64 _d113,_d93,_d122;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s64 _d115,_d113,384;ld.relaxed.gpu.global.u64 _d114,[_d115];
-add.s32 _r188,_r994,3;min.u32 _r11,_r6,_r188;mul.wide.u32 _d123,_r11,640;add.s64 _d117,_d93,_d123;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s64 _d119,_d117,384;
-ld.relaxed.gpu.global.u64 _d118,[_d119];shr.u64 _d124,_d104,32;{ .reg .b32 tmp; mov.b64 {tmp,_r189},_d104; }setp.lt.u64 _p28,_d106,4294967296;cvt.u32.u64 _r190,_d106;sub.s32 _r191,_r190,_r189;
-setp.gt.s32 _p29,_r191,-1;and.pred _p513,_p28,_p29;or.b64 _d127,_d124,4294967296;add.s64 _d126,_d105,512;and.pred _p30,_p27,_p513;@_p30 bra _L18;bra.uni _L19;_L18:
-ld.relaxed.gpu.global.u64 _d125,[_d126];setp.eq.b64 _p513,_d125,_d127;_L19: @_p513 bra _L20;bra.uni _L21;_L20: st.relaxed.gpu.global.u64 [_d126],_d127;_L21: setp.eq.b32 _p31,_r7,0;
-shr.u64 _d128,_d108,32;{ .reg .b32 tmp; mov.b64 {tmp,_r195},_d108; }setp.gt.u64 _p33,_d110,4294967295;cvt.u32.u64 _r196,_d110;sub.s32 _r197,_r196,_r195;setp.lt.s32 _p34,_r197,0;or.pred _p35,_p33,_p34;
-or.pred _p36,_p31,_p35;not.pred _p514,_p35;or.b64 _d131,_d128,4294967296;add.s64 _d130,_d109,512;@_p36 bra _L22;ld.relaxed.gpu.global.u64 _d129,[_d130];setp.eq.b64 _p514,_d129,_d131;_L22:
-not.pred _p37,_p514;@_p37 bra _L23;st.relaxed.gpu.global.u64 [_d130],_d131;_L23: shr.u64 _d132,_d112,32;{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d112; }setp.gt.u64 _p38,_d114,4294967295;
-cvt.u32.u64 _r202,_d114;sub.s32 _r203,_r202,_r201;setp.lt.s32 _p39,_r203,0;or.pred _p40,_p38,_p39;or.pred _p41,_p31,_p40;not.pred _p515,_p40;or.b64 _d135,_d132,4294967296;add.s64 _d134,_d113,512;
-@_p41 bra _L24;ld.relaxed.gpu.global.u64 _d133,[_d134];setp.eq.b64 _p515,_d133,_d135;_L24: not.pred _p42,_p515;@_p42 bra _L25;st.relaxed.gpu.global.u64 [_d134],_d135;_L25: shr.u64 _d136,_d116,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d116; }setp.gt.u64 _p43,_d118,4294967295;cvt.u32.u64 _r208,_d118;sub.s32 _r209,_r208,_r207;setp.lt.s32 _p44,_r209,0;or.pred _p45,_p43,_p44;or.pred _p46,_p31,_p45;
-not.pred _p516,_p45;or.b64 _d139,_d136,4294967296;add.s64 _d138,_d117,512;@_p46 bra _L26;ld.relaxed.gpu.global.u64 _d137,[_d138];setp.eq.b64 _p516,_d137,_d139;_L26: not.pred _p32,_p513;
-selp.b32 _r192,1,0,_p32;and.b32 _r193,_r8,31;shl.b32 _r194,_r192,_r193;or.b32 _r12,_r194,_r993;selp.b32 _r198,1,0,_p37;and.b32 _r199,_r9,31;shl.b32 _r200,_r198,_r199;or.b32 _r13,_r200,_r12;
-selp.b32 _r204,1,0,_p42;and.b32 _r205,_r10,31;shl.b32 _r206,_r204,_r205;or.b32 _r14,_r206,_r13;not.pred _p47,_p516;@_p47 bra _L17;st.relaxed.gpu.global.u64 [_d138],_d139;bra.uni _L17;_L14:
-or.pred _p507,_p512,_p508;selp.b32 _r991,1,0,_p509;_L9: or.pred _p53,_p511,_p507;selp.b32 _r215,1,0,_p53;{ .reg .pred vote,part; setp.ne.u32 vote,_r215,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r214,_r990,_r989,vote; @!part barrier.red.popc.u32 _r214,0,vote; }or.pred _p54,_p511,_p508;selp.b32 _r217,1,0,_p54;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r217,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r216,_r990,_r989,vote; @!part barrier.red.popc.u32 _r216,0,vote; }setp.eq.b32 _p55,_r216,0;
-mov.pred _p518,-1;@_p55 bra _L27;selp.b32 _r219,1,0,_p508;{ .reg .pred vote,part; setp.ne.u32 vote,_r219,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r218,_r990,_r989,vote; @!part barrier.red.popc.u32 _r218,0,vote; }setp.ne.b32 _p56,_r218,0;selp.b32 _r221,1,0,_p511;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r221,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r220,_r990,_r989,vote; @!part barrier.red.popc.u32 _r220,0,vote; }setp.eq.b32 _p57,_r220,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r991,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r222,_r990,_r989,vote; @!part barrier.red.popc.u32 _r222,0,vote; }setp.eq.b32 _p518,_r222,0;
-selp.b32 _r223,0,256,_p57;selp.b32 _r224,1,0,_p56;or.b32 _r995,_r223,_r224;_L27: @_p503 bra _L28;cvt.u32.u64 _r225,_d673;st.shared.u32 [_r987],_r225;_L28: mov.b32 _r231,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r226,_r990,_r989,vote; @!part barrier.red.popc.u32 _r226,0,vote; }ld.shared.u32 _r227,[_r987];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r228,_r990,_r989,vote; @!part barrier.red.popc.u32 _r228,0,vote; }@_p503 bra _L29;
-{ .reg .b32 tmp; mov.b64 {tmp,_r229},_d673; }st.shared.u32 [_r987],_r229;_L29: { .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r230,_r990,_r989,vote; @!part barrier.red.popc.u32 _r230,0,vote; }ld.shared.u32 _r232,[_r987];{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r233,_r990,_r989,vote; @!part barrier.red.popc.u32 _r233,0,vote; }and.b32 _r234,_r227,1;setp.ne.b32 _p58,_r234,0;mov.b32 _r1058,13;@_p58 bra _L5;cvt.u64.u32 _d140,_r232;
-shl.b64 _d141,_d140,32;cvt.u64.u32 _d9,_r227;or.b64 _d696,_d141,_d9;mov.b32 _r1058,25;not.pred _p59,_p518;setp.eq.b32 _p504,_r986,0;@_p59 bra _L30;mov.b64 _d79,%4;mov.u64 _d142,%%globaltimer;
-not.b64 _d143,_d79;min.u64 _d144,_d142,_d143;add.s64 _d10,_d144,_d79;and.b64 _d13,_d9,2;and.b32 _r235,_r995,1;setp.ne.b32 _p1,_r235,0;setp.ne.b64 _p506,_d13,0;@_p1 bra _L31;bra.uni _L32;_L31:
-setp.eq.b32 _p60,_r4,0;mov.b32 _r236,26;mov.b32 _r1058,_r236;@_p60 bra _L33;mov.b32 _r996,0;bra.uni _L34;_L35: add.s32 _r996,_r996,_r988;setp.lt.u32 _p412,_r996,_r4;mov.b32 _r1058,_r236;
-@_p412 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";add.s32 _r15,_r996,_r986;setp.ge.u32 _p62,_r15,_r4;mov.pred _p61,0;mov.pred _p523,_p61;@_p62 bra _L36;mul.wide.u32 _d150,_r15,32;
-add.s64 _d151,_d4,_d150;ld.v2.b64 {_d147,_d14},[_d151];ld.relaxed.gpu.global.v2.u64 {_d145,_d146},[_d147];add.s64 _d149,_d147,16;ld.relaxed.gpu.global.v2.u64 {_d15,_d148},[_d149];
-shr.u64 _d152,_d148,40;cvt.u32.u64 _r237,_d152;cvt.u32.u64 _r238,_d14;setp.ne.b32 _p64,_r237,_r238;mov.pred _p63,-1;mov.pred _p523,_p63;@_p64 bra _L36;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d148; }
-and.b32 _r239,_r16,32;setp.ne.b32 _p65,_r239,0;shr.u64 _d153,_d14,48;cvt.u32.u64 _r240,_d153;and.b32 _r17,_r240,255;mov.b32 _r998,-1;@_p65 bra _L37;ld.b32 _r18,[_d15+240];mov.b32 _r998,0;
-mov.b32 _r997,_r998;bra.uni _L38;_L39: selp.b32 _r265,1,0,_p86;and.b32 _r266,_r22,31;shl.b32 _r267,_r265,_r266;or.b32 _r998,_r267,_r25;add.s32 _r997,_r997,4;setp.le.u32 _p87,_r997,_r17;@_p87 bra _L38;
-bra.uni _L37;_L38: .pragma "nounroll";setp.ne.b32 _p66,_r18,0;min.u32 _r19,_r17,_r997;mul.wide.u32 _d170,_r19,640;add.s64 _d155,_d15,_d170;ld.relaxed.gpu.global.u64 _d154,[_d155];
-add.s64 _d157,_d155,384;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s32 _r241,_r997,1;min.u32 _r20,_r17,_r241;mul.wide.u32 _d171,_r20,640;add.s64 _d159,_d15,_d171;
-ld.relaxed.gpu.global.u64 _d158,[_d159];add.s64 _d161,_d159,384;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s32 _r242,_r997,2;min.u32 _r21,_r17,_r242;mul.wide.u32 _d172,_r21,640;
-add.s64 _d163,_d15,_d172;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s64 _d165,_d163,384;ld.relaxed.gpu.global.u64 _d164,[_d165];add.s32 _r243,_r997,3;min.u32 _r22,_r17,_r243;
-mul.wide.u32 _d173,_r22,640;add.s64 _d167,_d15,_d173;ld.relaxed.gpu.global.u64 _d166,[_d167];add.s64 _d169,_d167,384;ld.relaxed.gpu.global.u64 _d168,[_d169];shr.u64 _d174,_d154,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r244},_d154; }setp.lt.u64 _p67,_d156,4294967296;cvt.u32.u64 _r245,_d156;sub.s32 _r246,_r245,_r244;setp.gt.s32 _p68,_r246,-1;and.pred _p519,_p67,_p68;
-or.b64 _d177,_d174,4294967296;add.s64 _d176,_d155,512;and.pred _p69,_p66,_p519;@_p69 bra _L40;bra.uni _L41;_L40: ld.relaxed.gpu.global.u64 _d175,[_d176];setp.eq.b64 _p519,_d175,_d177;_L41:
-@_p519 bra _L42;bra.uni _L43;_L42: st.relaxed.gpu.global.u64 [_d176],_d177;_L43: setp.eq.b32 _p70,_r18,0;shr.u64 _d178,_d158,32;{ .reg .b32 tmp; mov.b64 {tmp,_r250},_d158; }
-setp.gt.u64 _p72,_d160,4294967295;cvt.u32.u64 _r251,_d160;sub.s32 _r252,_r251,_r250;setp.lt.s32 _p73,_r252,0;or.pred _p74,_p72,_p73;or.pred _p75,_p70,_p74;not.pred _p520,_p74;
-or.b64 _d181,_d178,4294967296;add.s64 _d180,_d159,512;@_p75 bra _L44;ld.relaxed.gpu.global.u64 _d179,[_d180];setp.eq.b64 _p520,_d179,_d181;_L44: not.pred _p76,_p520;@_p76 bra _L45;
-st.relaxed.gpu.global.u64 [_d180],_d181;_L45: shr.u64 _d182,_d162,32;{ .reg .b32 tmp; mov.b64 {tmp,_r256},_d162; }setp.gt.u64 _p77,_d164,4294967295;cvt.u32.u64 _r257,_d164;sub.s32 _r258,_r257,_r256;
-setp.lt.s32 _p78,_r258,0;or.pred _p79,_p77,_p78;or.pred _p80,_p70,_p79;not.pred _p521,_p79;or.b64 _d185,_d182,4294967296;add.s64 _d184,_d163,512;@_p80 bra _L46;ld.relaxed.gpu.global.u64 _d183,[_d184];
-setp.eq.b64 _p521,_d183,_d185;_L46: not.pred _p81,_p521;@_p81 bra _L47;st.relaxed.gpu.global.u64 [_d184],_d185;_L47: shr.u64 _d186,_d166,32;{ .reg .b32 tmp; mov.b64 {tmp,_r262},_d166; }
-setp.gt.u64 _p82,_d168,4294967295;cvt.u32.u64 _r263,_d168;sub.s32 _r264,_r263,_r262;setp.lt.s32 _p83,_r264,0;or.pred _p84,_p82,_p83;or.pred _p85,_p70,_p84;not.pred _p522,_p84;
-or.b64 _d189,_d186,4294967296;add.s64 _d188,_d167,512;@_p85 bra _L48;ld.relaxed.gpu.global.u64 _d187,[_d188];setp.eq.b64 _p522,_d187,_d189;_L48: not.pred _p71,_p519;selp.b32 _r247,1,0,_p71;
-and.b32 _r248,_r19,31;shl.b32 _r249,_r247,_r248;or.b32 _r23,_r249,_r998;selp.b32 _r253,1,0,_p76;and.b32 _r254,_r20,31;shl.b32 _r255,_r253,_r254;or.b32 _r24,_r255,_r23;selp.b32 _r259,1,0,_p81;
-and.b32 _r260,_r21,31;shl.b32 _r261,_r259,_r260;or.b32 _r25,_r261,_r24;not.pred _p86,_p522;@_p86 bra _L39;st.relaxed.gpu.global.u64 [_d188],_d189;bra.uni _L39;_L37: setp.eq.b32 _p88,_r998,0;
-mov.pred _p523,_p61;@_p88 bra _L36;mov.b32 _r999,0;bra.uni _L49;_L50: fence.acq_rel.gpu;_L51: shr.u32 _r393,_r391,8;prmt.b32 _r394,_r28,0,0x123U;shr.u32 _r395,_r394,8;cvt.u64.u32 _d245,_r395;
-shl.b64 _d246,_d245,32;cvt.u64.u32 _d247,_r393;or.b64 _d244,_d246,_d247;st.mmio.relaxed.sys.global.u64 [_d18],_d244;_L52: sub.s32 _r397,_r1005,_r31;mul.wide.u32 _d250,_r397,8;not.b64 _d251,_d250;
-mov.u32 _r396,%%lanemask_lt; shr.u32 _r396,_r396,31;cvt.u64.u32 _d252,_r396;or.b64 _d249,_d252,_d251;atom.release.gpu.global.add.u64 _d248,[_d191],_d249;_L53: add.s32 _r999,_r26,1;
-setp.eq.b32 _p140,_r26,_r17;mov.pred _p523,_p63;@_p140 bra _L36;_L49: .pragma "nounroll";mov.b32 _r26,_r999;and.b32 _r268,_r26,31;shr.u32 _r269,_r998,_r268;and.b32 _r270,_r269,1;
-setp.ne.b32 _p89,_r270,0;not.pred _p90,_p89;@_p90 bra _L53;mul.wide.u32 _d192,_r26,640;add.s64 _d191,_d15,_d192;ld.relaxed.gpu.global.u64 _d190,[_d191];and.b64 _d193,_d190,4294967288;
-setp.ne.b64 _p91,_d193,0;@_p91 bra _L54;bra.uni _L53;_L54: ld.b64 _d16,[_d191+136];ld.v2.b64 {_d17,_d18},[_d191+144];ld.v4.b32 {_r27,_r28,_r29,_r271},[_d191+160];mov.b64 _d195,2;
-atom.release.gpu.global.or.b64 _d194,[_d191],_d195;and.b64 _d196,_d194,2;setp.ne.b64 _p92,_d196,0;@_p92 bra _L53;and.b64 _d197,_d194,1;setp.ne.b64 _p93,_d197,0;not.pred _p94,_p93;@_p94 bra _L55;
-mov.u64 _d674,%%globaltimer;ld.relaxed.gpu.global.u64 _d198,[_d191];and.b64 _d199,_d198,1;setp.ne.b64 _p95,_d199,0;not.pred _p96,_p95;@_p96 bra _L55;bra.uni _L56;_L55: mov.b64 _d212,3;
-atom.acquire.gpu.global.xor.b64 _d211,[_d191],_d212;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d211; }cvt.u32.u64 _r273,_d211;shr.u32 _r274,_r273,3;sub.s32 _r31,_r30,_r274;shr.u64 _d213,_d211,2;
-and.b64 _d214,_d213,1;setp.ne.b64 _p104,_d214,0;setp.eq.b32 _p105,_r274,0;or.pred _p106,_p104,_p105;mov.b32 _r1005,_r31;@_p106 bra _L57;bra.uni _L58;_L57: setp.eq.b32 _p137,_r1005,_r31;
-@_p137 bra _L52;and.b32 _r50,_r29,1;setp.eq.b32 _p138,_r50,0;@_p138 bra _L59;bra.uni _L60;_L59: fence.acq_rel.gpu;bra.uni _L61;_L62: setp.lt.s32 _p136,_r1003,0;@_p136 bra _L58;bra.uni _L57;_L58:
-.pragma "nounroll";add.s32 _r32,_r27,-1;and.b32 _r275,_r1005,_r32;shr.u32 _r276,_r275,5;mul.wide.u32 _d231,_r276,8;add.s64 _d216,_d16,_d231;ld.relaxed.gpu.global.u64 _d215,[_d216];
-add.s32 _r277,_r1005,32;and.b32 _r278,_r277,_r32;shr.u32 _r279,_r278,5;mul.wide.u32 _d232,_r279,8;add.s64 _d218,_d16,_d232;ld.relaxed.gpu.global.u64 _d217,[_d218];add.s32 _r280,_r1005,64;
-and.b32 _r281,_r280,_r32;shr.u32 _r282,_r281,5;mul.wide.u32 _d233,_r282,8;add.s64 _d220,_d16,_d233;ld.relaxed.gpu.global.u64 _d219,[_d220];add.s32 _r283,_r1005,96;and.b32 _r284,_r283,_r32;
-shr.u32 _r285,_r284,5;mul.wide.u32 _d234,_r285,8;add.s64 _d222,_d16,_d234;ld.relaxed.gpu.global.u64 _d221,[_d222];add.s32 _r286,_r1005,128;and.b32 _r287,_r286,_r32;shr.u32 _r288,_r287,5;
-mul.wide.u32 _d235,_r288,8;add.s64 _d224,_d16,_d235;ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r289,_r1005,160;and.b32 _r290,_r289,_r32;shr.u32 _r291,_r290,5;mul.wide.u32 _d236,_r291,8;
-add.s64 _d226,_d16,_d236;ld.relaxed.gpu.global.u64 _d225,[_d226];add.s32 _r292,_r1005,192;and.b32 _r293,_r292,_r32;shr.u32 _r294,_r293,5;mul.wide.u32 _d237,_r294,8;add.s64 _d228,_d16,_d237;
-ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r295,_r1005,224;and.b32 _r296,_r295,_r32;shr.u32 _r297,_r296,5;mul.wide.u32 _d238,_r297,8;add.s64 _d230,_d16,_d238;
-ld.relaxed.gpu.global.u64 _d229,[_d230];cvt.u32.u64 _r298,_d215;max.u32 _r40,_r27,32;and.b32 _r299,_r1005,_r40;setp.ne.b32 _p107,_r299,0;selp.b32 _r300,-1,0,_p107;xor.b32 _r301,_r298,_r300;
-and.b32 _r302,_r1005,31;shr.u32 _r303,_r301,_r302;not.b32 _r41,_r303;setp.eq.b32 _p108,_r41,0;mov.b32 _r1001,32;@_p108 bra _L63;add.s32 _r304,_r41,-1;not.b32 _r305,_r41;and.b32 _r306,_r305,_r304;
-popc.b32 _r1001,_r306;_L63: and.b32 _r39,_r1005,-32;add.s32 _r1005,_r1001,_r1005;sub.s32 _r307,_r1005,_r39;add.s32 _r308,_r307,-32;setp.lt.s32 _p109,_r308,0;@_p109 bra _L64;cvt.u32.u64 _r309,_d217;
-and.b32 _r310,_r1005,_r40;setp.ne.b32 _p110,_r310,0;selp.b32 _r311,-1,0,_p110;xor.b32 _r312,_r309,_r311;and.b32 _r313,_r1005,31;shr.u32 _r314,_r312,_r313;not.b32 _r43,_r314;setp.eq.b32 _p111,_r43,0;
-mov.b32 _r1004,32;@_p111 bra _L65;add.s32 _r315,_r43,-1;not.b32 _r316,_r43;and.b32 _r317,_r316,_r315;popc.b32 _r1004,_r317;_L65: add.s32 _r1005,_r1004,_r1005;_L64: sub.s32 _r318,_r1005,_r39;
-add.s32 _r319,_r318,-64;setp.lt.s32 _p112,_r319,0;@_p112 bra _L66;cvt.u32.u64 _r33,_d219;and.b32 _r320,_r1005,_r40;setp.ne.b32 _p113,_r320,0;selp.b32 _r321,-1,0,_p113;xor.b32 _r322,_r33,_r321;
-and.b32 _r323,_r1005,31;shr.u32 _r324,_r322,_r323;not.b32 _r44,_r324;setp.eq.b32 _p114,_r44,0;mov.b32 _r1006,32;@_p114 bra _L67;add.s32 _r325,_r44,-1;not.b32 _r326,_r44;and.b32 _r327,_r326,_r325;
-popc.b32 _r1006,_r327;_L67: add.s32 _r1005,_r1006,_r1005;_L66: sub.s32 _r328,_r1005,_r39;add.s32 _r329,_r328,-96;setp.lt.s32 _p115,_r329,0;@_p115 bra _L68;cvt.u32.u64 _r34,_d221;
-and.b32 _r330,_r1005,_r40;setp.ne.b32 _p116,_r330,0;selp.b32 _r331,-1,0,_p116;xor.b32 _r332,_r34,_r331;and.b32 _r333,_r1005,31;shr.u32 _r334,_r332,_r333;not.b32 _r45,_r334;setp.eq.b32 _p117,_r45,0;
-mov.b32 _r1007,32;@_p117 bra _L69;add.s32 _r335,_r45,-1;not.b32 _r336,_r45;and.b32 _r337,_r336,_r335;popc.b32 _r1007,_r337;_L69: add.s32 _r1005,_r1007,_r1005;_L68: sub.s32 _r338,_r1005,_r39;
-add.s32 _r339,_r338,-128;setp.lt.s32 _p118,_r339,0;@_p118 bra _L70;cvt.u32.u64 _r35,_d223;and.b32 _r340,_r1005,_r40;setp.ne.b32 _p119,_r340,0;selp.b32 _r341,-1,0,_p119;xor.b32 _r342,_r35,_r341;
-and.b32 _r343,_r1005,31;shr.u32 _r344,_r342,_r343;not.b32 _r46,_r344;setp.eq.b32 _p120,_r46,0;mov.b32 _r1008,32;@_p120 bra _L71;add.s32 _r345,_r46,-1;not.b32 _r346,_r46;and.b32 _r347,_r346,_r345;
-popc.b32 _r1008,_r347;_L71: add.s32 _r1005,_r1008,_r1005;_L70: sub.s32 _r348,_r1005,_r39;add.s32 _r349,_r348,-160;setp.lt.s32 _p121,_r349,0;@_p121 bra _L72;cvt.u32.u64 _r36,_d225;
-and.b32 _r350,_r1005,_r40;setp.ne.b32 _p122,_r350,0;selp.b32 _r351,-1,0,_p122;xor.b32 _r352,_r36,_r351;and.b32 _r353,_r1005,31;shr.u32 _r354,_r352,_r353;not.b32 _r47,_r354;setp.eq.b32 _p123,_r47,0;
-mov.b32 _r1009,32;@_p123 bra _L73;add.s32 _r355,_r47,-1;not.b32 _r356,_r47;and.b32 _r357,_r356,_r355;popc.b32 _r1009,_r357;_L73: add.s32 _r1005,_r1009,_r1005;_L72: sub.s32 _r358,_r1005,_r39;
-add.s32 _r359,_r358,-192;setp.lt.s32 _p124,_r359,0;@_p124 bra _L74;cvt.u32.u64 _r37,_d227;and.b32 _r360,_r1005,_r40;setp.ne.b32 _p125,_r360,0;selp.b32 _r361,-1,0,_p125;xor.b32 _r362,_r37,_r361;
-and.b32 _r363,_r1005,31;shr.u32 _r364,_r362,_r363;not.b32 _r48,_r364;setp.eq.b32 _p126,_r48,0;mov.b32 _r1010,32;@_p126 bra _L75;add.s32 _r365,_r48,-1;not.b32 _r366,_r48;and.b32 _r367,_r366,_r365;
-popc.b32 _r1010,_r367;_L75: add.s32 _r1005,_r1010,_r1005;_L74: sub.s32 _r368,_r1005,_r39;add.s32 _r369,_r368,-224;setp.lt.s32 _p127,_r369,0;@_p127 bra _L76;cvt.u32.u64 _r38,_d229;
-and.b32 _r370,_r1005,_r40;setp.ne.b32 _p128,_r370,0;selp.b32 _r371,-1,0,_p128;xor.b32 _r372,_r38,_r371;and.b32 _r373,_r1005,31;shr.u32 _r374,_r372,_r373;not.b32 _r49,_r374;setp.eq.b32 _p129,_r49,0;
-mov.b32 _r1011,32;@_p129 bra _L77;add.s32 _r375,_r49,-1;not.b32 _r376,_r49;and.b32 _r377,_r376,_r375;popc.b32 _r1011,_r377;_L77: add.s32 _r1005,_r1011,_r1005;_L76: add.s32 _r378,_r39,256;
-setp.ne.b32 _p130,_r1005,_r378;sub.s32 _r1003,_r1005,_r30;setp.lt.s32 _p131,_r1003,0;and.pred _p132,_p130,_p131;@_p132 bra _L78;bra.uni _L62;_L78: and.b32 _r379,_r1005,31;or.b32 _r380,_r379,32;
-mov.b64 _d242,1;shl.b64 _d241,_d242,_r380;and.b32 _r381,_r1005,_r32;shr.u32 _r382,_r381,5;mul.wide.u32 _d243,_r382,8;add.s64 _d240,_d16,_d243;atom.relaxed.gpu.global.or.b64 _d239,[_d240],_d241;
-and.b32 _r383,_r1005,_r40;setp.ne.b32 _p133,_r383,0;cvt.u32.u64 _r384,_d239;selp.b32 _r385,-1,0,_p133;xor.b32 _r386,_r384,_r385;shr.u32 _r387,_r386,_r379;not.b32 _r42,_r387;setp.eq.b32 _p134,_r42,0;
-mov.b32 _r1002,32;@_p134 bra _L79;add.s32 _r388,_r42,-1;not.b32 _r389,_r42;and.b32 _r390,_r389,_r388;popc.b32 _r1002,_r390;_L79: setp.eq.b32 _p135,_r1002,0;@_p135 bra _L57;
-add.s32 _r1005,_r1002,_r1005;sub.s32 _r1003,_r1005,_r30;bra.uni _L62;_L56: mov.b32 _r1000,0;bra.uni _L80;_L81: ld.relaxed.gpu.global.u64 _d205,[_d191];and.b64 _d206,_d205,1;setp.ne.b64 _p100,_d206,0;
-not.pred _p101,_p100;@_p101 bra _L55;_L80: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d674;ld.b64 _d200,[_d191+192];ld.b64 _d201,[_d200];shr.u64 _d202,_d201,3;
-setp.le.u64 _p97,_d20,_d202;@_p97 bra _L82;add.s32 _r1000,_r1000,1;setp.eq.b32 _p98,_r1000,8;mov.b64 _d674,_d19;@_p98 bra _L83;_L82: setp.gt.u64 _p99,_d20,32000;@_p99 bra _L84;bra.uni _L81;_L84:
-shr.u64 _d203,_d20,7;min.u64 _d204,_d203,4000;cvt.u32.u64 _r272,_d204;nanosleep.u32 _r272;bra.uni _L81;_L60: fence.acq_rel.sys;_L61: and.b32 _r392,_r1005,65535;prmt.b32 _r391,_r392,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r391;setp.eq.b64 _p139,_d18,0;@_p139 bra _L52;@_p138 bra _L50;fence.acq_rel.sys;bra.uni _L51;_L83: add.s64 _d207,_d191,384;ld.relaxed.gpu.global.u64 _d675,[_d207];
-_L85: .pragma "nounroll";setp.gt.u64 _p102,_d675,4294967295;@_p102 bra _L86;or.b64 _d208,_d675,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d207],_d675,_d208;setp.ne.b64 _p103,_d21,_d675;
-mov.b64 _d675,_d21;@_p103 bra _L85;_L86: mov.b64 _d210,4;atom.relaxed.gpu.global.or.b64 _d209,[_d191],_d210;bra.uni _L53;_L36: selp.b32 _r399,1,0,_p523;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r399,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r398,_r990,_r989,vote; @!part barrier.red.popc.u32 _r398,0,vote; }setp.eq.b32 _p141,_r398,0;
-@_p141 bra _L35;mov.b32 _r1012,0;bra.uni _L87;_L88: setp.eq.b32 _p403,_r61,1;selp.b32 _r900,1,0,_p403;{ .reg .pred vote,part; setp.ne.u32 vote,_r900,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r899,_r990,_r989,vote; @!part barrier.red.popc.u32 _r899,0,vote; }setp.eq.b32 _p404,_r899,0;selp.b32 _r1058,26,8,_p404;_L89: setp.eq.b32 _p405,_r1058,8;
-and.pred _p406,_p506,_p405;setp.eq.b32 _p407,_r1058,26;or.pred _p408,_p407,_p406;@_p408 bra _L90;bra.uni _L33;_L90: add.s32 _r1012,_r1012,1;setp.ge.u32 _p409,_r986,_r1012;and.pred _p410,_p523,_p409;
-selp.b32 _r902,1,0,_p410;{ .reg .pred vote,part; setp.ne.u32 vote,_r902,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r901,_r990,_r989,vote; @!part barrier.red.popc.u32 _r901,0,vote; }
-setp.eq.b32 _p411,_r901,0;@_p411 bra _L35;_L87: .pragma "nounroll";setp.eq.b32 _p142,_r986,_r1012;and.pred _p143,_p523,_p142;selp.b32 _r401,1,0,_p143;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r401,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r400,_r990,_r989,vote; @!part barrier.red.popc.u32 _r400,0,vote; }setp.eq.b32 _p144,_r400,0;
-@_p144 bra _L90;add.s32 _r404,_r1012,_r996;mul.wide.u32 _d259,_r404,32;add.s64 _d260,_d4,_d259;ld.v2.b64 {_d255,_d22},[_d260];ld.relaxed.gpu.global.v2.u64 {_d253,_d254},[_d255];add.s64 _d258,_d255,16;
-ld.relaxed.gpu.global.v2.u64 {_d256,_d257},[_d258];shr.u64 _d261,_d257,40;cvt.u32.u64 _r405,_d261;cvt.u32.u64 _r406,_d22;setp.ne.b32 _p145,_r405,_r406;selp.b32 _r1058,2,26,_p145;
-selp.b32 _r403,1,0,_p145;{ .reg .pred vote,part; setp.ne.u32 vote,_r403,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r402,_r990,_r989,vote; @!part barrier.red.popc.u32 _r402,0,vote; }
-setp.eq.b32 _p146,_r402,0;@_p146 bra _L91;@_p503 bra _L92;mov.b32 _r407,2;st.shared.u32 [_r987],_r407;_L92: mov.b32 _r409,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r409,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r408,_r990,_r989,vote; @!part barrier.red.popc.u32 _r408,0,vote; }ld.shared.u32 _r410,[_r987];{ .reg .pred vote,part; setp.ne.u32 vote,_r409,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r411,_r990,_r989,vote; @!part barrier.red.popc.u32 _r411,0,vote; }setp.gt.u32 _p147,_r410,25;selp.b32 _r1058,24,_r410,_p147;_L91: setp.eq.b32 _p148,_r1058,26;
-@_p148 bra _L93;bra.uni _L33;_L93: { .reg .b32 tmp; mov.b64 {tmp,_r51},_d257; }shr.u64 _d262,_d22,48;cvt.u32.u64 _r412,_d262;and.b32 _r52,_r412,255;@_p503 bra _L94;and.b32 _r413,_r51,32;
-setp.ne.b32 _p149,_r413,0;mov.b32 _r1014,-1;@_p149 bra _L95;ld.b32 _r53,[_d256+240];mov.b32 _r1014,0;mov.b32 _r1013,_r1014;bra.uni _L96;_L97: selp.b32 _r438,1,0,_p170;and.b32 _r439,_r57,31;
-shl.b32 _r440,_r438,_r439;or.b32 _r1014,_r440,_r60;add.s32 _r1013,_r1013,4;setp.le.u32 _p171,_r1013,_r52;@_p171 bra _L96;bra.uni _L95;_L96: .pragma "nounroll";setp.ne.b32 _p150,_r53,0;
-min.u32 _r54,_r52,_r1013;mul.wide.u32 _d279,_r54,640;add.s64 _d264,_d256,_d279;ld.relaxed.gpu.global.u64 _d263,[_d264];add.s64 _d266,_d264,384;ld.relaxed.gpu.global.u64 _d265,[_d266];
-add.s32 _r414,_r1013,1;min.u32 _r55,_r52,_r414;mul.wide.u32 _d280,_r55,640;add.s64 _d268,_d256,_d280;ld.relaxed.gpu.global.u64 _d267,[_d268];add.s64 _d270,_d268,384;
-ld.relaxed.gpu.global.u64 _d269,[_d270];add.s32 _r415,_r1013,2;min.u32 _r56,_r52,_r415;mul.wide.u32 _d281,_r56,640;add.s64 _d272,_d256,_d281;ld.relaxed.gpu.global.u64 _d271,[_d272];
-add.s64 _d274,_d272,384;ld.relaxed.gpu.global.u64 _d273,[_d274];add.s32 _r416,_r1013,3;min.u32 _r57,_r52,_r416;mul.wide.u32 _d282,_r57,640;add.s64 _d276,_d256,_d282;
-ld.relaxed.gpu.global.u64 _d275,[_d276];add.s64 _d278,_d276,384;ld.relaxed.gpu.global.u64 _d277,[_d278];shr.u64 _d283,_d263,32;{ .reg .b32 tmp; mov.b64 {tmp,_r417},_d263; }
-setp.lt.u64 _p151,_d265,4294967296;cvt.u32.u64 _r418,_d265;sub.s32 _r419,_r418,_r417;setp.gt.s32 _p152,_r419,-1;and.pred _p524,_p151,_p152;or.b64 _d286,_d283,4294967296;add.s64 _d285,_d264,512;
-and.pred _p153,_p150,_p524;@_p153 bra _L98;bra.uni _L99;_L98: ld.relaxed.gpu.global.u64 _d284,[_d285];setp.eq.b64 _p524,_d284,_d286;_L99: @_p524 bra _L100;bra.uni _L101;_L100:
-st.relaxed.gpu.global.u64 [_d285],_d286;_L101: setp.eq.b32 _p154,_r53,0;shr.u64 _d287,_d267,32;{ .reg .b32 tmp; mov.b64 {tmp,_r423},_d267; }setp.gt.u64 _p156,_d269,4294967295;cvt.u32.u64 _r424,_d269;
-sub.s32 _r425,_r424,_r423;setp.lt.s32 _p157,_r425,0;or.pred _p158,_p156,_p157;or.pred _p159,_p154,_p158;not.pred _p525,_p158;or.b64 _d290,_d287,4294967296;add.s64 _d289,_d268,512;@_p159 bra _L102;
-ld.relaxed.gpu.global.u64 _d288,[_d289];setp.eq.b64 _p525,_d288,_d290;_L102: not.pred _p160,_p525;@_p160 bra _L103;st.relaxed.gpu.global.u64 [_d289],_d290;_L103: shr.u64 _d291,_d271,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r429},_d271; }setp.gt.u64 _p161,_d273,4294967295;cvt.u32.u64 _r430,_d273;sub.s32 _r431,_r430,_r429;setp.lt.s32 _p162,_r431,0;or.pred _p163,_p161,_p162;
-or.pred _p164,_p154,_p163;not.pred _p526,_p163;or.b64 _d294,_d291,4294967296;add.s64 _d293,_d272,512;@_p164 bra _L104;ld.relaxed.gpu.global.u64 _d292,[_d293];setp.eq.b64 _p526,_d292,_d294;_L104:
-not.pred _p165,_p526;@_p165 bra _L105;st.relaxed.gpu.global.u64 [_d293],_d294;_L105: shr.u64 _d295,_d275,32;{ .reg .b32 tmp; mov.b64 {tmp,_r435},_d275; }setp.gt.u64 _p166,_d277,4294967295;
-cvt.u32.u64 _r436,_d277;sub.s32 _r437,_r436,_r435;setp.lt.s32 _p167,_r437,0;or.pred _p168,_p166,_p167;or.pred _p169,_p154,_p168;not.pred _p527,_p168;or.b64 _d298,_d295,4294967296;
-add.s64 _d297,_d276,512;@_p169 bra _L106;ld.relaxed.gpu.global.u64 _d296,[_d297];setp.eq.b64 _p527,_d296,_d298;_L106: not.pred _p155,_p524;selp.b32 _r420,1,0,_p155;and.b32 _r421,_r54,31;
-shl.b32 _r422,_r420,_r421;or.b32 _r58,_r422,_r1014;selp.b32 _r426,1,0,_p160;and.b32 _r427,_r55,31;shl.b32 _r428,_r426,_r427;or.b32 _r59,_r428,_r58;selp.b32 _r432,1,0,_p165;and.b32 _r433,_r56,31;
-shl.b32 _r434,_r432,_r433;or.b32 _r60,_r434,_r59;not.pred _p170,_p527;@_p170 bra _L97;st.relaxed.gpu.global.u64 [_d297],_d298;bra.uni _L97;_L95: st.shared.u32 [_r987],_r1014;_L94: mov.b32 _r61,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r61,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r441,_r990,_r989,vote; @!part barrier.red.popc.u32 _r441,0,vote; }ld.shared.u32 _r442,[_r987];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r61,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r443,_r990,_r989,vote; @!part barrier.red.popc.u32 _r443,0,vote; }bfe.u32 _r445,_r51,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r445,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r444,_r990,_r989,vote; @!part barrier.red.popc.u32 _r444,0,vote; }mov.b32 _r1015,_r61;_L107:
-.pragma "nounroll";mov.pred _p2,0;bra.uni _L108;_L109: setp.ne.b32 _p400,_r444,0;max.u32 _r61,_r1057,_r61;not.pred _p401,_p2;and.pred _p2,_p400,_p401;_L110: mov.pred _p3,_p2;mov.pred _p2,-1;
-@_p3 bra _L108;bra.uni _L111;_L108: .pragma "nounroll";and.b32 _r446,_r1015,31;shr.u32 _r447,_r442,_r446;and.b32 _r448,_r447,1;setp.ne.b32 _p172,_r448,0;not.pred _p173,_p172;@_p173 bra _L110;
-mul.wide.u32 _d299,_r1015,640;add.s64 _d676,_d256,_d299;@_p2 bra _L112;bra.uni _L113;_L112: add.s64 _d301,_d676,264;ld.relaxed.gpu.global.u64 _d300,[_d301];and.b64 _d676,_d300,-2;_L113:
-mov.pred _p528,0;mov.b32 _r449,0;mov.b32 _r1058,_r449;_L114: .pragma "nounroll";mov.b32 _r62,_r449;@_p503 bra _L115;ld.relaxed.gpu.global.u64 _d302,[_d676];{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d302; }
-_L115: setp.ne.b32 _p174,_r1058,0;add.s64 _d670,_d676,520;add.s64 _d671,_d676,384;add.s64 _d672,_d676,528;@_p174 bra _L116;bra.uni _L117;_L116: setp.eq.b32 _p272,_r1058,0;not.pred _p273,_p528;
-and.pred _p274,_p273,_p272;@_p274 bra _L118;bra.uni _L119;_L118: ld.b32 _r621,[_d676+240];setp.eq.b32 _p275,_r621,0;mov.pred _p528,0;mov.b32 _r1058,0;@_p275 bra _L119;mov.u64 _d382,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d383,[_d676];mov.u64 _d384,%%globaltimer;mov.b32 _r622,0;mov.pred _p531,0;add.s64 _d523,_d676,540;mov.b32 _r1034,_r622;@_p503 bra _L120;bra.uni _L121;_L120:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r622,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r859,_r990,_r989,vote; @!part barrier.red.popc.u32 _r859,0,vote; }@_p504 bra _L122;bra.uni _L123;
-_L122: st.shared.u32 [_r987],_r1034;_L123: mov.b32 _r861,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r861,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r860,_r990,_r989,vote; @!part barrier.red.popc.u32 _r860,0,vote; }ld.shared.u32 _r862,[_r987];{ .reg .pred vote,part; setp.ne.u32 vote,_r861,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r863,_r990,_r989,vote; @!part barrier.red.popc.u32 _r863,0,vote; }mov.u64 _d520,%%globaltimer;sub.s64 _d522,_d520,_d384;setp.lt.u64 _p384,_d522,50000;
-or.pred _p385,_p503,_p384;@_p385 bra _L124;atom.relaxed.gpu.global.add.u64 _d521,[_d670],_d522;_L124: setp.gt.u32 _p383,_r862,25;selp.b32 _r1058,24,_r862,_p383;mov.pred _p528,-1;not.pred _p386,_p531;
-@_p386 bra _L114;mov.b32 _r865,-1;atom.relaxed.gpu.global.add.u32 _r864,[_d523],_r865;bra.uni _L114;_L117: mov.b32 _r1058,0;mov.b32 _r1016,_r1058;@_p503 bra _L125;
-ld.acquire.gpu.global.u64 _d303,[_d671];setp.gt.u64 _p175,_d303,4294967295;cvt.u32.u64 _r450,_d303;sub.s32 _r451,_r450,_r62;setp.lt.s32 _p176,_r451,0;or.pred _p177,_p175,_p176;
-selp.b32 _r1016,1,0,_p177;_L125: { .reg .pred vote,part; setp.ne.u32 vote,_r1016,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r452,_r990,_r989,vote; @!part barrier.red.popc.u32 _r452,0,vote; }setp.eq.b32 _p178,_r452,0;@_p178 bra _L116;mov.u64 _d304,%%globaltimer;mov.b32 _r1029,26;@_p503 bra _L126;
-ld.relaxed.gpu.global.u64 _d306,[_d676];cvt.u32.u64 _r453,_d306;shr.u32 _r454,_r453,3;setp.ne.b32 _p179,_r454,0;{ .reg .b32 tmp; mov.b64 {tmp,_r455},_d306; }sub.s32 _r456,_r455,_r454;
-and.b32 _r457,_r456,31;setp.eq.b32 _p180,_r457,0;selp.b32 _r458,-31,0,_p180;selp.b32 _r459,_r458,0,_p179;add.s32 _r460,_r62,_r454;sub.s32 _r461,_r455,_r460;add.s32 _r462,_r461,_r459;
-setp.gt.s32 _p181,_r462,-1;@_p181 bra _L126;ld.b64 _d24,[_d676+136];ld.v2.b64 {_d25,_d26},[_d676+144];ld.v4.b32 {_r63,_r64,_r65,_r463},[_d676+160];mov.b64 _d308,2;
-atom.release.gpu.global.or.b64 _d307,[_d676],_d308;and.b64 _d309,_d307,2;setp.ne.b64 _p182,_d309,0;@_p182 bra _L126;and.b64 _d310,_d307,1;setp.ne.b64 _p183,_d310,0;not.pred _p184,_p183;
-@_p184 bra _L127;mov.u64 _d677,%%globaltimer;ld.relaxed.gpu.global.u64 _d311,[_d676];and.b64 _d312,_d311,1;setp.ne.b64 _p185,_d312,0;not.pred _p186,_p185;@_p186 bra _L127;bra.uni _L128;_L127:
-mov.b64 _d324,3;atom.acquire.gpu.global.xor.b64 _d323,[_d676],_d324;{ .reg .b32 tmp; mov.b64 {tmp,_r66},_d323; }cvt.u32.u64 _r466,_d323;shr.u32 _r467,_r466,3;sub.s32 _r67,_r66,_r467;
-shr.u64 _d325,_d323,2;and.b64 _d326,_d325,1;setp.ne.b64 _p197,_d326,0;setp.eq.b32 _p198,_r467,0;or.pred _p199,_p197,_p198;mov.b32 _r1022,_r67;@_p199 bra _L129;bra.uni _L130;_L129:
-setp.eq.b32 _p230,_r1022,_r67;@_p230 bra _L131;and.b32 _r87,_r65,1;setp.eq.b32 _p231,_r87,0;@_p231 bra _L132;bra.uni _L133;_L132: fence.acq_rel.gpu;bra.uni _L134;_L121: max.u64 _d385,_d10,_d382;
-sub.s64 _d37,_d385,_d382;{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d383; }ld.b64 _d38,[_d676+192];mov.pred _p531,0;mov.pred _p532,_p531;_L135: .pragma "nounroll";add.s64 _d386,_d676,536;
-ld.relaxed.gpu.global.u32 _r623,[_d386];ld.b32 _d39,[_d676+240];ld.relaxed.gpu.global.u64 _d387,[_d676];ld.acquire.gpu.global.u64 _d388,[_d671];shr.u64 _d389,_d388,32;setp.ne.b64 _p276,_d389,0;
-@_p276 bra _L136;sub.s32 _r624,_r623,_r91;{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d387; }sub.s32 _r625,_r93,_r91;setp.gt.u32 _p277,_r624,_r625;@_p277 bra _L137;bra.uni _L136;_L137: cvt.u32.u64 _r626,_d39;
-add.s32 _r95,_r626,_r93;cvt.u32.u64 _r627,_d388;add.s64 _d41,_d676,160;ld.b32 _r628,[_d676+160];sub.s32 _r629,_r627,_r95;add.s32 _r96,_r629,_r628;setp.gt.s32 _p283,_r96,-1;@_p283 bra _L138;
-bra.uni _L139;_L138: mul.lo.s64 _d45,_d39,4294967304;add.s64 _d399,_d45,_d387;atom.relaxed.gpu.global.cas.b64 _d398,[_d676],_d387,_d399;setp.ne.b64 _p297,_d398,_d387;mov.b32 _r1055,26;
-@_p297 bra _L140;st.relaxed.gpu.global.u32 [_d386],_r95;ld.v2.b64 {_d46,_d47},[_d676+128];ld.v2.b64 {_d48,_d49},[_d676+144];ld.v4.b32 {_r99,_r100,_r101,_r641},[_d41];setp.eq.b32 _p298,_r626,0;
-@_p298 bra _L141;add.s32 _r1038,_r99,-1;setp.eq.b32 _p299,_r626,1;shl.b32 _r980,_r100,8;@_p299 bra _L142;bra.uni _L143;_L142: or.b32 _r642,_r980,3;prmt.b32 _r1037,_r642,0,0x123U;mov.b32 _r1039,0;
-bra.uni _L144;_L136: { .reg .b32 tmp; mov.b64 {tmp,_r92},_d388; }setp.gt.u64 _p278,_d388,111669149695;selp.b32 _r94,24,_r92,_p278;setp.eq.b32 _p279,_r94,0;@_p279 bra _L145;mov.b32 _r1054,7;
-setp.eq.b32 _p280,_r94,6;@_p280 bra _L146;setp.eq.b32 _p281,_r94,10;@_p281 bra _L146;mov.b32 _r1054,_r94;bra.uni _L146;_L145: mov.b32 _r1054,26;_L146: setp.eq.b32 _p282,_r1054,26;
-selp.b32 _r1055,0,_r1054,_p282;_L140: setp.eq.b32 _p370,_r1055,26;setp.ne.b32 _p371,_r1055,26;or.pred _p372,_p371,_p531;or.pred _p531,_p370,_p531;@_p372 bra _L147;mov.b32 _r850,1;
-atom.relaxed.gpu.global.add.u32 _r849,[_d523],_r850;mov.pred _p531,-1;_L147: or.pred _p373,_p532,_p371;selp.b32 _r1034,_r1055,6,_p371;@_p373 bra _L120;mov.u64 _d514,%%globaltimer;
-sub.s64 _d61,_d514,_d384;min.u64 _d515,_d37,3000;setp.gt.u64 _p374,_d515,_d61;@_p374 bra _L148;shr.u64 _d516,_d514,17;cvt.u32.u64 _r851,_d516;or.b32 _r855,_r851,1;add.s64 _d517,_d38,32;
-ld.relaxed.gpu.global.u32 _r854,[_d517];sub.s32 _r852,_r854,_r855;setp.lt.u32 _p375,_r852,3;@_p375 bra _L148;setp.ne.b32 _p376,_r854,0;@_p376 bra _L149;bra.uni _L150;_L149:
-atom.relaxed.gpu.global.cas.b32 _r853,[_d517],_r854,_r855;setp.eq.b32 _p377,_r853,_r854;@_p377 bra _L150;bra.uni _L148;_L150: ld.b64 _d62,[_d38+24];setp.eq.b64 _p378,_d62,0;mov.pred _p533,0;
-@_p378 bra _L151;ld.relaxed.sys.global.u32 _r856,[_d62];setp.ne.b32 _p533,_r856,0;_L151: setp.eq.b32 _p379,_r854,0;xor.pred _p380,_p379,_p533;not.pred _p381,_p380;@_p381 bra _L152;
-selp.b32 _r857,0,_r855,_p533;st.relaxed.gpu.global.u32 [_d517],_r857;_L152: mov.b32 _r1034,10;@_p533 bra _L120;_L148: setp.ge.u64 _p532,_d61,_d37;setp.lt.u64 _p382,_d61,32001;@_p382 bra _L135;
-shr.u64 _d518,_d61,7;min.u64 _d519,_d518,4000;cvt.u32.u64 _r858,_d519;nanosleep.u32 _r858;bra.uni _L135;_L139: ld.b32 _r630,[_d676+168];and.b32 _r97,_r630,1;setp.eq.b32 _p284,_r97,0;@_p284 bra _L153;
-bra.uni _L154;_L153: ld.b64 _d42,[_d676+176];add.s64 _d390,_d42,60;ld.acquire.sys.global.u32 _r634,[_d390];prmt.b32 _r98,_r634,0,0x123U;and.b32 _r635,_r98,240;setp.ne.b32 _p287,_r635,208;
-@_p287 bra _L155;add.s64 _d395,_d42,52;ld.relaxed.sys.global.u32 _r637,[_d395];ld.b64 _d43,[_d676+248];setp.eq.b64 _p289,_d43,0;@_p289 bra _L156;ld.acquire.sys.global.u32 _r639,[_d43];
-setp.ne.b32 _p290,_r639,0;mov.b64 _d682,34359738368;@_p290 bra _L157;_L156: shr.u32 _r638,_r637,24;cvt.u16.u32 _s2,_r638;add.s16 _s11,_s2,-18;setp.lt.u16 _p291,_s11,2;@_p291 bra _L158;
-mov.b64 _d682,34359738368;setp.eq.b16 _p292,_s2,240;@_p292 bra _L157;setp.ne.b16 _p293,_s2,21;@_p293 bra _L159;bra.uni _L157;_L159: mov.b64 _d682,30064771072;bra.uni _L157;_L154:
-ld.relaxed.gpu.global.u32 _r631,[_d672];setp.eq.b32 _p285,_r631,0;@_p285 bra _L160;bra.uni _L161;_L160: mov.b32 _r633,1;atom.relaxed.gpu.global.or.b32 _r632,[_d672],_r633;setp.eq.b32 _p286,_r632,0;
-@_p286 bra _L153;bra.uni _L161;_L155: add.s32 _r636,_r98,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r636; }cvt.u16.u64 _s9,_d388;setp.eq.b16 _p288,_s8,_s9;@_p288 bra _L162;sub.s16 _s10,_s8,_s9;
-cvt.u64.u16 _d391,_s10;add.s64 _d392,_d388,_d391;and.b64 _d394,_d392,4294967295;atom.release.gpu.global.cas.b64 _d393,[_d671],_d388,_d394;bra.uni _L162;_L143: add.s32 _r1039,_r626,-1;
-shl.b32 _r1035,_r93,8;mov.b32 _r643,0;mov.b64 _d684,0;mov.b32 _r1036,_r643;_L163: .pragma "nounroll";add.s32 _r653,_r93,_r1036;add.s32 _r1036,_r1036,1;and.b32 _r654,_r653,_r1038;
-mul.wide.u32 _d403,_r654,64;add.s64 _d400,_d46,_d403;ld.b64 _d404,[_d676+232];add.s64 _d405,_d404,_d684;ld.b64 _d406,[_d405];ld.b64 _d407,[_d405+8];ld.v2.b32 {_r655,_r656},[_d405+16];
-ld.b32 _r657,[_d405+24];setp.eq.b32 _p300,_r657,0;cvt.u32.u64 _r658,_d407;{ .reg .b32 tmp; mov.b64 {tmp,_r659},_d407; }prmt.b32 _r650,_r656,0,0x123U;prmt.b32 _r651,_r659,0,0x123U;
-prmt.b32 _r652,_r658,0,0x123U;and.b32 _r660,_r1035,16776960;selp.b32 _r661,16,8,_p300;or.b32 _r662,_r661,_r660;cvt.u32.u64 _r663,_d406;{ .reg .b32 tmp; mov.b64 {tmp,_r664},_d406; }
-or.b32 _r665,_r980,3;prmt.b32 _r644,_r662,0,0x123U;prmt.b32 _r1037,_r665,0,0x123U;selp.b32 _r645,0,-2147483648,_p300;st.global.v4.u32 [_d400],{_r644,_r1037,_r645,_r643};add.s64 _d401,_d400,16;
-prmt.b32 _r646,_r664,0,0x123U;prmt.b32 _r647,_r663,0,0x123U;prmt.b32 _r648,_r655,0,0x123U;st.global.v4.u32 [_d401],{_r646,_r647,_r648,_r643};add.s64 _d402,_d400,32;mov.b32 _r649,134217728;
-st.global.v4.u32 [_d402],{_r649,_r650,_r651,_r652};add.s32 _r1035,_r1035,256;add.s64 _d684,_d684,32;setp.ne.b32 _p301,_r1039,_r1036;@_p301 bra _L163;_L144: add.s32 _r676,_r1039,_r93;
-add.s32 _r677,_r1039,1;setp.eq.b32 _p302,_r677,_r626;selp.b32 _r678,134217728,0,_p302;and.b32 _r679,_r676,_r1038;mul.wide.u32 _d411,_r679,64;add.s64 _d408,_d46,_d411;ld.b64 _d412,[_d676+232];
-mul.wide.u32 _d413,_r1039,32;add.s64 _d414,_d412,_d413;ld.b64 _d415,[_d414];ld.b64 _d416,[_d414+8];ld.v2.b32 {_r680,_r681},[_d414+16];ld.b32 _r682,[_d414+24];setp.eq.b32 _p303,_r682,0;
-cvt.u32.u64 _r683,_d416;{ .reg .b32 tmp; mov.b64 {tmp,_r684},_d416; }prmt.b32 _r673,_r681,0,0x123U;prmt.b32 _r674,_r684,0,0x123U;prmt.b32 _r675,_r683,0,0x123U;shl.b32 _r685,_r676,8;
-and.b32 _r686,_r685,16776960;selp.b32 _r687,16,8,_p303;or.b32 _r688,_r687,_r686;cvt.u32.u64 _r689,_d415;{ .reg .b32 tmp; mov.b64 {tmp,_r690},_d415; }prmt.b32 _r666,_r688,0,0x123U;
-or.b32 _r691,_r678,-2147483648;selp.b32 _r667,_r678,_r691,_p303;mov.b32 _r668,0;st.global.v4.u32 [_d408],{_r666,_r1037,_r667,_r668};add.s64 _d409,_d408,16;prmt.b32 _r669,_r690,0,0x123U;
-prmt.b32 _r670,_r689,0,0x123U;prmt.b32 _r671,_r680,0,0x123U;st.global.v4.u32 [_d409],{_r669,_r670,_r671,_r668};add.s64 _d410,_d408,32;mov.b32 _r672,134217728;
-st.global.v4.u32 [_d410],{_r672,_r673,_r674,_r675};_L141: shr.u64 _d40,_d387,32;and.b64 _d50,_d387,4294967295;setp.eq.b64 _p304,_d50,0;and.b32 _r981,_r101,1;cvt.u32.u64 _r982,_d40;
-add.s32 _r983,_r93,32;@_p304 bra _L164;setp.ne.b32 _p305,_r981,0;not.pred _p306,_p305;@_p306 bra _L165;bra.uni _L166;_L165: fence.acq_rel.gpu;bra.uni _L167;_L164: and.b64 _d417,_d387,-4294967296;
-add.s64 _d51,_d417,_d45;or.b64 _d419,_d51,1;atom.relaxed.gpu.global.cas.b64 _d418,[_d676],_d51,_d419;setp.eq.b32 _p307,_r981,0;@_p307 bra _L168;bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;
-_L166: fence.acq_rel.sys;bra.uni _L167;_L169: fence.acq_rel.sys;_L170: setp.ne.b64 _p308,_d418,_d51;@_p308 bra _L167;neg.s32 _r831,_r626;and.b32 _r832,_r831,31;mov.b32 _r833,-1;
-shr.u32 _r834,_r833,_r832;cvt.u64.u32 _d498,_r834;and.b32 _r835,_r982,31;shl.b64 _d499,_d498,_r835;shr.u64 _d504,_d499,32;add.s32 _r836,_r99,-1;and.b32 _r837,_r836,_r93;shr.u32 _r838,_r837,5;
-mul.wide.u32 _d500,_r838,8;add.s64 _d496,_d47,_d500;and.b64 _d497,_d499,4294967295;atom.relaxed.gpu.global.xor.b64 _d495,[_d496],_d497;setp.lt.u32 _p365,_r626,2;setp.eq.b64 _p366,_d504,0;
-or.pred _p367,_p365,_p366;@_p367 bra _L171;and.b32 _r839,_r836,_r983;shr.u32 _r840,_r839,5;mul.wide.u32 _d501,_r840,8;add.s64 _d503,_d47,_d501;atom.relaxed.gpu.global.xor.b64 _d502,[_d503],_d504;
-_L171: { .reg .b32 tmp; mov.b64 {tmp,_r842},_d51; }and.b32 _r843,_r842,65535;prmt.b32 _r841,_r843,0,0x123U;st.relaxed.sys.global.u32 [_d48],_r841;setp.eq.b64 _p368,_d49,0;@_p368 bra _L172;
-@_p307 bra _L173;bra.uni _L174;_L173: fence.acq_rel.gpu;bra.uni _L175;_L167: neg.s32 _r692,_r626;and.b32 _r693,_r692,31;mov.b32 _r694,-1;shr.u32 _r695,_r694,_r693;cvt.u64.u32 _d423,_r695;
-and.b32 _r696,_r982,31;shl.b64 _d52,_d423,_r696;shr.u64 _d53,_d52,32;add.s32 _r697,_r99,-1;and.b32 _r698,_r697,_r93;shr.u32 _r699,_r698,5;mul.wide.u32 _d424,_r699,8;add.s64 _d421,_d47,_d424;
-and.b64 _d422,_d52,4294967295;atom.relaxed.gpu.global.xor.b64 _d420,[_d421],_d422;setp.lt.u32 _p309,_r626,2;setp.eq.b64 _p310,_d53,0;or.pred _p311,_p309,_p310;and.b32 _r700,_r697,_r983;
-shr.u32 _r701,_r700,5;mul.wide.u32 _d425,_r701,8;add.s64 _d433,_d47,_d425;mov.b32 _r1040,0;@_p311 bra _L176;atom.relaxed.gpu.global.xor.b64 _d426,[_d433],_d53;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1040},_d426; }_L176: shr.u64 _d427,_d420,32;and.b64 _d428,_d427,_d52;setp.ne.b64 _p312,_d428,0;@_p312 bra _L177;bra.uni _L178;_L177: shl.b64 _d429,_d428,32;
-not.b64 _d431,_d429;atom.relaxed.gpu.global.and.b64 _d430,[_d421],_d431;_L178: cvt.u32.u64 _r702,_d53;and.b32 _r102,_r1040,_r702;setp.eq.b32 _p313,_r102,0;@_p313 bra _L179;cvt.u64.u32 _d435,_r102;
-shl.b64 _d436,_d435,32;not.b64 _d434,_d436;atom.relaxed.gpu.global.and.b64 _d432,[_d433],_d434;bra.uni _L179;_L158: mov.b64 _d682,38654705664;_L157: ld.relaxed.gpu.global.u64 _d683,[_d671];_L180:
-.pragma "nounroll";setp.gt.u64 _p294,_d683,4294967295;@_p294 bra _L162;or.b64 _d396,_d683,_d682;atom.release.gpu.global.cas.b64 _d44,[_d671],_d683,_d396;setp.eq.b64 _p295,_d44,_d683;
-mov.b64 _d683,_d44;@_p295 bra _L162;bra.uni _L180;_L162: @_p284 bra _L161;mov.b32 _r640,0;st.relaxed.gpu.global.u32 [_d672],_r640;_L161: and.b64 _d397,_d387,4294967288;setp.eq.b64 _p296,_d397,0;
-mov.b32 _r1053,26;@_p296 bra _L181;_L179: ld.b64 _d54,[_d676+136];ld.v2.b64 {_d55,_d56},[_d676+144];ld.v4.b32 {_r103,_r104,_r105,_r703},[_d41];mov.b64 _d438,2;
-atom.release.gpu.global.or.b64 _d437,[_d676],_d438;and.b64 _d439,_d437,2;setp.ne.b64 _p314,_d439,0;mov.b32 _r1053,26;@_p314 bra _L181;and.b64 _d440,_d437,1;setp.ne.b64 _p315,_d440,0;
-not.pred _p316,_p315;@_p316 bra _L182;mov.u64 _d685,%%globaltimer;ld.relaxed.gpu.global.u64 _d441,[_d676];and.b64 _d442,_d441,1;setp.ne.b64 _p317,_d442,0;not.pred _p318,_p317;@_p318 bra _L182;
-bra.uni _L183;_L182: mov.b64 _d454,3;atom.acquire.gpu.global.xor.b64 _d453,[_d676],_d454;{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d453; }cvt.u32.u64 _r706,_d453;shr.u32 _r707,_r706,3;
-sub.s32 _r107,_r106,_r707;shr.u64 _d455,_d453,2;and.b64 _d456,_d455,1;setp.ne.b64 _p329,_d456,0;setp.eq.b32 _p330,_r707,0;or.pred _p331,_p329,_p330;mov.b32 _r1046,_r107;@_p331 bra _L184;bra.uni _L185;
-_L184: setp.eq.b32 _p362,_r1046,_r107;@_p362 bra _L186;and.b32 _r127,_r105,1;setp.eq.b32 _p363,_r127,0;@_p363 bra _L187;bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L190:
-setp.lt.s32 _p361,_r1044,0;@_p361 bra _L185;bra.uni _L184;_L185: .pragma "nounroll";add.s32 _r109,_r103,-1;and.b32 _r708,_r1046,_r109;shr.u32 _r709,_r708,5;mul.wide.u32 _d473,_r709,8;
-add.s64 _d458,_d54,_d473;ld.relaxed.gpu.global.u64 _d457,[_d458];add.s32 _r710,_r1046,32;and.b32 _r711,_r710,_r109;shr.u32 _r712,_r711,5;mul.wide.u32 _d474,_r712,8;add.s64 _d460,_d54,_d474;
-ld.relaxed.gpu.global.u64 _d459,[_d460];add.s32 _r713,_r1046,64;and.b32 _r714,_r713,_r109;shr.u32 _r715,_r714,5;mul.wide.u32 _d475,_r715,8;add.s64 _d462,_d54,_d475;
-ld.relaxed.gpu.global.u64 _d461,[_d462];add.s32 _r716,_r1046,96;and.b32 _r717,_r716,_r109;shr.u32 _r718,_r717,5;mul.wide.u32 _d476,_r718,8;add.s64 _d464,_d54,_d476;
-ld.relaxed.gpu.global.u64 _d463,[_d464];add.s32 _r719,_r1046,128;and.b32 _r720,_r719,_r109;shr.u32 _r721,_r720,5;mul.wide.u32 _d477,_r721,8;add.s64 _d466,_d54,_d477;
-ld.relaxed.gpu.global.u64 _d465,[_d466];add.s32 _r722,_r1046,160;and.b32 _r723,_r722,_r109;shr.u32 _r724,_r723,5;mul.wide.u32 _d478,_r724,8;add.s64 _d468,_d54,_d478;
-ld.relaxed.gpu.global.u64 _d467,[_d468];add.s32 _r725,_r1046,192;and.b32 _r726,_r725,_r109;shr.u32 _r727,_r726,5;mul.wide.u32 _d479,_r727,8;add.s64 _d470,_d54,_d479;
-ld.relaxed.gpu.global.u64 _d469,[_d470];add.s32 _r728,_r1046,224;and.b32 _r729,_r728,_r109;shr.u32 _r730,_r729,5;mul.wide.u32 _d480,_r730,8;add.s64 _d472,_d54,_d480;
-ld.relaxed.gpu.global.u64 _d471,[_d472];cvt.u32.u64 _r731,_d457;max.u32 _r117,_r103,32;and.b32 _r732,_r1046,_r117;setp.ne.b32 _p332,_r732,0;selp.b32 _r733,-1,0,_p332;xor.b32 _r734,_r731,_r733;
-and.b32 _r735,_r1046,31;shr.u32 _r736,_r734,_r735;not.b32 _r118,_r736;setp.eq.b32 _p333,_r118,0;mov.b32 _r1042,32;@_p333 bra _L191;add.s32 _r737,_r118,-1;not.b32 _r738,_r118;and.b32 _r739,_r738,_r737;
-popc.b32 _r1042,_r739;_L191: and.b32 _r116,_r1046,-32;add.s32 _r1046,_r1042,_r1046;sub.s32 _r740,_r1046,_r116;add.s32 _r741,_r740,-32;setp.lt.s32 _p334,_r741,0;@_p334 bra _L192;
-cvt.u32.u64 _r742,_d459;and.b32 _r743,_r1046,_r117;setp.ne.b32 _p335,_r743,0;selp.b32 _r744,-1,0,_p335;xor.b32 _r745,_r742,_r744;and.b32 _r746,_r1046,31;shr.u32 _r747,_r745,_r746;not.b32 _r120,_r747;
-setp.eq.b32 _p336,_r120,0;mov.b32 _r1045,32;@_p336 bra _L193;add.s32 _r748,_r120,-1;not.b32 _r749,_r120;and.b32 _r750,_r749,_r748;popc.b32 _r1045,_r750;_L193: add.s32 _r1046,_r1045,_r1046;_L192:
-sub.s32 _r751,_r1046,_r116;add.s32 _r752,_r751,-64;setp.lt.s32 _p337,_r752,0;@_p337 bra _L194;cvt.u32.u64 _r110,_d461;and.b32 _r753,_r1046,_r117;setp.ne.b32 _p338,_r753,0;selp.b32 _r754,-1,0,_p338;
-xor.b32 _r755,_r110,_r754;and.b32 _r756,_r1046,31;shr.u32 _r757,_r755,_r756;not.b32 _r121,_r757;setp.eq.b32 _p339,_r121,0;mov.b32 _r1047,32;@_p339 bra _L195;add.s32 _r758,_r121,-1;not.b32 _r759,_r121;
-and.b32 _r760,_r759,_r758;popc.b32 _r1047,_r760;_L195: add.s32 _r1046,_r1047,_r1046;_L194: sub.s32 _r761,_r1046,_r116;add.s32 _r762,_r761,-96;setp.lt.s32 _p340,_r762,0;@_p340 bra _L196;
-cvt.u32.u64 _r111,_d463;and.b32 _r763,_r1046,_r117;setp.ne.b32 _p341,_r763,0;selp.b32 _r764,-1,0,_p341;xor.b32 _r765,_r111,_r764;and.b32 _r766,_r1046,31;shr.u32 _r767,_r765,_r766;not.b32 _r122,_r767;
-setp.eq.b32 _p342,_r122,0;mov.b32 _r1048,32;@_p342 bra _L197;add.s32 _r768,_r122,-1;not.b32 _r769,_r122;and.b32 _r770,_r769,_r768;popc.b32 _r1048,_r770;_L197: add.s32 _r1046,_r1048,_r1046;_L196:
-sub.s32 _r771,_r1046,_r116;add.s32 _r772,_r771,-128;setp.lt.s32 _p343,_r772,0;@_p343 bra _L198;cvt.u32.u64 _r112,_d465;and.b32 _r773,_r1046,_r117;setp.ne.b32 _p344,_r773,0;selp.b32 _r774,-1,0,_p344;
-xor.b32 _r775,_r112,_r774;and.b32 _r776,_r1046,31;shr.u32 _r777,_r775,_r776;not.b32 _r123,_r777;setp.eq.b32 _p345,_r123,0;mov.b32 _r1049,32;@_p345 bra _L199;add.s32 _r778,_r123,-1;not.b32 _r779,_r123;
-and.b32 _r780,_r779,_r778;popc.b32 _r1049,_r780;_L199: add.s32 _r1046,_r1049,_r1046;_L198: sub.s32 _r781,_r1046,_r116;add.s32 _r782,_r781,-160;setp.lt.s32 _p346,_r782,0;@_p346 bra _L200;
-cvt.u32.u64 _r113,_d467;and.b32 _r783,_r1046,_r117;setp.ne.b32 _p347,_r783,0;selp.b32 _r784,-1,0,_p347;xor.b32 _r785,_r113,_r784;and.b32 _r786,_r1046,31;shr.u32 _r787,_r785,_r786;not.b32 _r124,_r787;
-setp.eq.b32 _p348,_r124,0;mov.b32 _r1050,32;@_p348 bra _L201;add.s32 _r788,_r124,-1;not.b32 _r789,_r124;and.b32 _r790,_r789,_r788;popc.b32 _r1050,_r790;_L201: add.s32 _r1046,_r1050,_r1046;_L200:
-sub.s32 _r791,_r1046,_r116;add.s32 _r792,_r791,-192;setp.lt.s32 _p349,_r792,0;@_p349 bra _L202;cvt.u32.u64 _r114,_d469;and.b32 _r793,_r1046,_r117;setp.ne.b32 _p350,_r793,0;selp.b32 _r794,-1,0,_p350;
-xor.b32 _r795,_r114,_r794;and.b32 _r796,_r1046,31;shr.u32 _r797,_r795,_r796;not.b32 _r125,_r797;setp.eq.b32 _p351,_r125,0;mov.b32 _r1051,32;@_p351 bra _L203;add.s32 _r798,_r125,-1;not.b32 _r799,_r125;
-and.b32 _r800,_r799,_r798;popc.b32 _r1051,_r800;_L203: add.s32 _r1046,_r1051,_r1046;_L202: sub.s32 _r801,_r1046,_r116;add.s32 _r802,_r801,-224;setp.lt.s32 _p352,_r802,0;@_p352 bra _L204;
-cvt.u32.u64 _r115,_d471;and.b32 _r803,_r1046,_r117;setp.ne.b32 _p353,_r803,0;selp.b32 _r804,-1,0,_p353;xor.b32 _r805,_r115,_r804;and.b32 _r806,_r1046,31;shr.u32 _r807,_r805,_r806;not.b32 _r126,_r807;
-setp.eq.b32 _p354,_r126,0;mov.b32 _r1052,32;@_p354 bra _L205;add.s32 _r808,_r126,-1;not.b32 _r809,_r126;and.b32 _r810,_r809,_r808;popc.b32 _r1052,_r810;_L205: add.s32 _r1046,_r1052,_r1046;_L204:
-add.s32 _r811,_r116,256;setp.ne.b32 _p355,_r1046,_r811;sub.s32 _r1044,_r1046,_r106;setp.lt.s32 _p356,_r1044,0;and.pred _p357,_p355,_p356;@_p357 bra _L206;bra.uni _L190;_L206: and.b32 _r812,_r1046,31;
-or.b32 _r813,_r812,32;mov.b64 _d484,1;shl.b64 _d483,_d484,_r813;and.b32 _r814,_r1046,_r109;shr.u32 _r815,_r814,5;mul.wide.u32 _d485,_r815,8;add.s64 _d482,_d54,_d485;
-atom.relaxed.gpu.global.or.b64 _d481,[_d482],_d483;and.b32 _r816,_r1046,_r117;setp.ne.b32 _p358,_r816,0;cvt.u32.u64 _r817,_d481;selp.b32 _r818,-1,0,_p358;xor.b32 _r819,_r817,_r818;
-shr.u32 _r820,_r819,_r812;not.b32 _r119,_r820;setp.eq.b32 _p359,_r119,0;mov.b32 _r1043,32;@_p359 bra _L207;add.s32 _r821,_r119,-1;not.b32 _r822,_r119;and.b32 _r823,_r822,_r821;popc.b32 _r1043,_r823;
-_L207: setp.eq.b32 _p360,_r1043,0;@_p360 bra _L184;add.s32 _r1046,_r1043,_r1046;sub.s32 _r1044,_r1046,_r106;bra.uni _L190;_L183: mov.b32 _r1041,0;bra.uni _L208;_L209:
-ld.relaxed.gpu.global.u64 _d448,[_d676];and.b64 _d449,_d448,1;setp.ne.b64 _p322,_d449,0;not.pred _p323,_p322;@_p323 bra _L182;_L208: .pragma "nounroll";mov.u64 _d57,%%globaltimer;
-sub.s64 _d58,_d57,_d685;ld.b64 _d443,[_d676+192];ld.b64 _d444,[_d443];shr.u64 _d445,_d444,3;setp.le.u64 _p319,_d58,_d445;@_p319 bra _L210;add.s32 _r1041,_r1041,1;setp.eq.b32 _p320,_r1041,8;
-mov.b64 _d685,_d57;@_p320 bra _L211;_L210: setp.gt.u64 _p321,_d58,32000;@_p321 bra _L212;bra.uni _L209;_L212: shr.u64 _d446,_d58,7;min.u64 _d447,_d446,4000;cvt.u32.u64 _r704,_d447;nanosleep.u32 _r704;
-bra.uni _L209;_L188: fence.acq_rel.sys;_L189: and.b32 _r825,_r1046,65535;prmt.b32 _r824,_r825,0,0x123U;st.relaxed.sys.global.u32 [_d55],_r824;setp.eq.b64 _p364,_d56,0;@_p364 bra _L186;
-@_p363 bra _L213;bra.uni _L214;_L213: fence.acq_rel.gpu;bra.uni _L215;_L214: fence.acq_rel.sys;_L215: shr.u32 _r826,_r824,8;prmt.b32 _r827,_r104,0,0x123U;shr.u32 _r828,_r827,8;cvt.u64.u32 _d487,_r828;
-shl.b64 _d488,_d487,32;cvt.u64.u32 _d489,_r826;or.b64 _d486,_d488,_d489;st.mmio.relaxed.sys.global.u64 [_d56],_d486;_L186: sub.s32 _r830,_r1046,_r107;mul.wide.u32 _d492,_r830,8;not.b64 _d493,_d492;
-mov.u32 _r829,%%lanemask_lt; shr.u32 _r829,_r829,31;cvt.u64.u32 _d494,_r829;or.b64 _d491,_d494,_d493;atom.release.gpu.global.add.u64 _d490,[_d676],_d491;bra.uni _L181;_L211:
-ld.relaxed.gpu.global.u64 _d686,[_d671];_L216: .pragma "nounroll";shr.u64 _d59,_d686,32;setp.ne.b64 _p324,_d59,0;@_p324 bra _L217;or.b64 _d450,_d686,25769803776;
-atom.release.gpu.global.cas.b64 _d60,[_d671],_d686,_d450;setp.eq.b64 _p328,_d60,_d686;mov.b32 _r1053,6;mov.b64 _d686,_d60;@_p328 bra _L218;bra.uni _L216;_L174: fence.acq_rel.sys;_L175:
-shr.u32 _r844,_r841,8;prmt.b32 _r845,_r100,0,0x123U;shr.u32 _r846,_r845,8;cvt.u64.u32 _d506,_r846;shl.b64 _d507,_d506,32;cvt.u64.u32 _d508,_r844;or.b64 _d505,_d507,_d508;
-st.mmio.relaxed.sys.global.u64 [_d49],_d505;_L172: shl.b64 _d511,_d39,3;not.b64 _d512,_d511;mov.u32 _r847,%%lanemask_lt; shr.u32 _r847,_r847,31;cvt.u64.u32 _d513,_r847;or.b64 _d510,_d513,_d512;
-atom.release.gpu.global.add.u64 _d509,[_d676],_d510;mov.b32 _r1053,26;bra.uni _L181;_L217: cvt.u32.u64 _r705,_d59;setp.gt.u64 _p325,_d686,111669149695;selp.b32 _r108,24,_r705,_p325;mov.b32 _r1053,7;
-setp.eq.b32 _p326,_r108,6;@_p326 bra _L218;setp.eq.b32 _p327,_r108,10;@_p327 bra _L218;mov.b32 _r1053,_r108;_L218: mov.b64 _d452,4;atom.relaxed.gpu.global.or.b64 _d451,[_d676],_d452;_L181:
-selp.b32 _r848,0,26,_p283;setp.eq.b32 _p369,_r1053,26;selp.b32 _r1055,_r848,_r1053,_p369;bra.uni _L140;_L219: setp.lt.s32 _p229,_r1020,0;@_p229 bra _L130;bra.uni _L129;_L130: .pragma "nounroll";
-add.s32 _r69,_r63,-1;and.b32 _r468,_r1022,_r69;shr.u32 _r469,_r468,5;mul.wide.u32 _d343,_r469,8;add.s64 _d328,_d24,_d343;ld.relaxed.gpu.global.u64 _d327,[_d328];add.s32 _r470,_r1022,32;
-and.b32 _r471,_r470,_r69;shr.u32 _r472,_r471,5;mul.wide.u32 _d344,_r472,8;add.s64 _d330,_d24,_d344;ld.relaxed.gpu.global.u64 _d329,[_d330];add.s32 _r473,_r1022,64;and.b32 _r474,_r473,_r69;
-shr.u32 _r475,_r474,5;mul.wide.u32 _d345,_r475,8;add.s64 _d332,_d24,_d345;ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r476,_r1022,96;and.b32 _r477,_r476,_r69;shr.u32 _r478,_r477,5;
-mul.wide.u32 _d346,_r478,8;add.s64 _d334,_d24,_d346;ld.relaxed.gpu.global.u64 _d333,[_d334];add.s32 _r479,_r1022,128;and.b32 _r480,_r479,_r69;shr.u32 _r481,_r480,5;mul.wide.u32 _d347,_r481,8;
-add.s64 _d336,_d24,_d347;ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r482,_r1022,160;and.b32 _r483,_r482,_r69;shr.u32 _r484,_r483,5;mul.wide.u32 _d348,_r484,8;add.s64 _d338,_d24,_d348;
-ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r485,_r1022,192;and.b32 _r486,_r485,_r69;shr.u32 _r487,_r486,5;mul.wide.u32 _d349,_r487,8;add.s64 _d340,_d24,_d349;
-ld.relaxed.gpu.global.u64 _d339,[_d340];add.s32 _r488,_r1022,224;and.b32 _r489,_r488,_r69;shr.u32 _r490,_r489,5;mul.wide.u32 _d350,_r490,8;add.s64 _d342,_d24,_d350;
-ld.relaxed.gpu.global.u64 _d341,[_d342];cvt.u32.u64 _r491,_d327;max.u32 _r77,_r63,32;and.b32 _r492,_r1022,_r77;setp.ne.b32 _p200,_r492,0;selp.b32 _r493,-1,0,_p200;xor.b32 _r494,_r491,_r493;
-and.b32 _r495,_r1022,31;shr.u32 _r496,_r494,_r495;not.b32 _r78,_r496;setp.eq.b32 _p201,_r78,0;mov.b32 _r1018,32;@_p201 bra _L220;add.s32 _r497,_r78,-1;not.b32 _r498,_r78;and.b32 _r499,_r498,_r497;
-popc.b32 _r1018,_r499;_L220: and.b32 _r76,_r1022,-32;add.s32 _r1022,_r1018,_r1022;sub.s32 _r500,_r1022,_r76;add.s32 _r501,_r500,-32;setp.lt.s32 _p202,_r501,0;@_p202 bra _L221;cvt.u32.u64 _r502,_d329;
-and.b32 _r503,_r1022,_r77;setp.ne.b32 _p203,_r503,0;selp.b32 _r504,-1,0,_p203;xor.b32 _r505,_r502,_r504;and.b32 _r506,_r1022,31;shr.u32 _r507,_r505,_r506;not.b32 _r80,_r507;setp.eq.b32 _p204,_r80,0;
-mov.b32 _r1021,32;@_p204 bra _L222;add.s32 _r508,_r80,-1;not.b32 _r509,_r80;and.b32 _r510,_r509,_r508;popc.b32 _r1021,_r510;_L222: add.s32 _r1022,_r1021,_r1022;_L221: sub.s32 _r511,_r1022,_r76;
-add.s32 _r512,_r511,-64;setp.lt.s32 _p205,_r512,0;@_p205 bra _L223;cvt.u32.u64 _r70,_d331;and.b32 _r513,_r1022,_r77;setp.ne.b32 _p206,_r513,0;selp.b32 _r514,-1,0,_p206;xor.b32 _r515,_r70,_r514;
-and.b32 _r516,_r1022,31;shr.u32 _r517,_r515,_r516;not.b32 _r81,_r517;setp.eq.b32 _p207,_r81,0;mov.b32 _r1023,32;@_p207 bra _L224;add.s32 _r518,_r81,-1;not.b32 _r519,_r81;and.b32 _r520,_r519,_r518;
-popc.b32 _r1023,_r520;_L224: add.s32 _r1022,_r1023,_r1022;_L223: sub.s32 _r521,_r1022,_r76;add.s32 _r522,_r521,-96;setp.lt.s32 _p208,_r522,0;@_p208 bra _L225;cvt.u32.u64 _r71,_d333;
-and.b32 _r523,_r1022,_r77;setp.ne.b32 _p209,_r523,0;selp.b32 _r524,-1,0,_p209;xor.b32 _r525,_r71,_r524;and.b32 _r526,_r1022,31;shr.u32 _r527,_r525,_r526;not.b32 _r82,_r527;setp.eq.b32 _p210,_r82,0;
-mov.b32 _r1024,32;@_p210 bra _L226;add.s32 _r528,_r82,-1;not.b32 _r529,_r82;and.b32 _r530,_r529,_r528;popc.b32 _r1024,_r530;_L226: add.s32 _r1022,_r1024,_r1022;_L225: sub.s32 _r531,_r1022,_r76;
-add.s32 _r532,_r531,-128;setp.lt.s32 _p211,_r532,0;@_p211 bra _L227;cvt.u32.u64 _r72,_d335;and.b32 _r533,_r1022,_r77;setp.ne.b32 _p212,_r533,0;selp.b32 _r534,-1,0,_p212;xor.b32 _r535,_r72,_r534;
-and.b32 _r536,_r1022,31;shr.u32 _r537,_r535,_r536;not.b32 _r83,_r537;setp.eq.b32 _p213,_r83,0;mov.b32 _r1025,32;@_p213 bra _L228;add.s32 _r538,_r83,-1;not.b32 _r539,_r83;and.b32 _r540,_r539,_r538;
-popc.b32 _r1025,_r540;_L228: add.s32 _r1022,_r1025,_r1022;_L227: sub.s32 _r541,_r1022,_r76;add.s32 _r542,_r541,-160;setp.lt.s32 _p214,_r542,0;@_p214 bra _L229;cvt.u32.u64 _r73,_d337;
-and.b32 _r543,_r1022,_r77;setp.ne.b32 _p215,_r543,0;selp.b32 _r544,-1,0,_p215;xor.b32 _r545,_r73,_r544;and.b32 _r546,_r1022,31;shr.u32 _r547,_r545,_r546;not.b32 _r84,_r547;setp.eq.b32 _p216,_r84,0;
-mov.b32 _r1026,32;@_p216 bra _L230;add.s32 _r548,_r84,-1;not.b32 _r549,_r84;and.b32 _r550,_r549,_r548;popc.b32 _r1026,_r550;_L230: add.s32 _r1022,_r1026,_r1022;_L229: sub.s32 _r551,_r1022,_r76;
-add.s32 _r552,_r551,-192;setp.lt.s32 _p217,_r552,0;@_p217 bra _L231;cvt.u32.u64 _r74,_d339;and.b32 _r553,_r1022,_r77;setp.ne.b32 _p218,_r553,0;selp.b32 _r554,-1,0,_p218;xor.b32 _r555,_r74,_r554;
-and.b32 _r556,_r1022,31;shr.u32 _r557,_r555,_r556;not.b32 _r85,_r557;setp.eq.b32 _p219,_r85,0;mov.b32 _r1027,32;@_p219 bra _L232;add.s32 _r558,_r85,-1;not.b32 _r559,_r85;and.b32 _r560,_r559,_r558;
-popc.b32 _r1027,_r560;_L232: add.s32 _r1022,_r1027,_r1022;_L231: sub.s32 _r561,_r1022,_r76;add.s32 _r562,_r561,-224;setp.lt.s32 _p220,_r562,0;@_p220 bra _L233;cvt.u32.u64 _r75,_d341;
-and.b32 _r563,_r1022,_r77;setp.ne.b32 _p221,_r563,0;selp.b32 _r564,-1,0,_p221;xor.b32 _r565,_r75,_r564;and.b32 _r566,_r1022,31;shr.u32 _r567,_r565,_r566;not.b32 _r86,_r567;setp.eq.b32 _p222,_r86,0;
-mov.b32 _r1028,32;@_p222 bra _L234;add.s32 _r568,_r86,-1;not.b32 _r569,_r86;and.b32 _r570,_r569,_r568;popc.b32 _r1028,_r570;_L234: add.s32 _r1022,_r1028,_r1022;_L233: add.s32 _r571,_r76,256;
-setp.ne.b32 _p223,_r1022,_r571;sub.s32 _r1020,_r1022,_r66;setp.lt.s32 _p224,_r1020,0;and.pred _p225,_p223,_p224;@_p225 bra _L235;bra.uni _L219;_L235: and.b32 _r572,_r1022,31;or.b32 _r573,_r572,32;
-mov.b64 _d354,1;shl.b64 _d353,_d354,_r573;and.b32 _r574,_r1022,_r69;shr.u32 _r575,_r574,5;mul.wide.u32 _d355,_r575,8;add.s64 _d352,_d24,_d355;atom.relaxed.gpu.global.or.b64 _d351,[_d352],_d353;
-and.b32 _r576,_r1022,_r77;setp.ne.b32 _p226,_r576,0;cvt.u32.u64 _r577,_d351;selp.b32 _r578,-1,0,_p226;xor.b32 _r579,_r577,_r578;shr.u32 _r580,_r579,_r572;not.b32 _r79,_r580;setp.eq.b32 _p227,_r79,0;
-mov.b32 _r1019,32;@_p227 bra _L236;add.s32 _r581,_r79,-1;not.b32 _r582,_r79;and.b32 _r583,_r582,_r581;popc.b32 _r1019,_r583;_L236: setp.eq.b32 _p228,_r1019,0;@_p228 bra _L129;
-add.s32 _r1022,_r1019,_r1022;sub.s32 _r1020,_r1022,_r66;bra.uni _L219;_L128: mov.b32 _r1017,0;bra.uni _L237;_L238: ld.relaxed.gpu.global.u64 _d318,[_d676];and.b64 _d319,_d318,1;
-setp.ne.b64 _p190,_d319,0;not.pred _p191,_p190;@_p191 bra _L127;_L237: .pragma "nounroll";mov.u64 _d27,%%globaltimer;sub.s64 _d28,_d27,_d677;ld.b64 _d313,[_d676+192];ld.b64 _d314,[_d313];
-shr.u64 _d315,_d314,3;setp.le.u64 _p187,_d28,_d315;@_p187 bra _L239;add.s32 _r1017,_r1017,1;setp.eq.b32 _p188,_r1017,8;mov.b64 _d677,_d27;@_p188 bra _L240;_L239: setp.gt.u64 _p189,_d28,32000;
-@_p189 bra _L241;bra.uni _L238;_L241: shr.u64 _d316,_d28,7;min.u64 _d317,_d316,4000;cvt.u32.u64 _r464,_d317;nanosleep.u32 _r464;bra.uni _L238;_L133: fence.acq_rel.sys;_L134: and.b32 _r585,_r1022,65535;
-prmt.b32 _r584,_r585,0,0x123U;st.relaxed.sys.global.u32 [_d25],_r584;setp.eq.b64 _p232,_d26,0;@_p232 bra _L131;@_p231 bra _L242;bra.uni _L243;_L242: fence.acq_rel.gpu;bra.uni _L244;_L243:
-fence.acq_rel.sys;_L244: shr.u32 _r586,_r584,8;prmt.b32 _r587,_r64,0,0x123U;shr.u32 _r588,_r587,8;cvt.u64.u32 _d357,_r588;shl.b64 _d358,_d357,32;cvt.u64.u32 _d359,_r586;or.b64 _d356,_d358,_d359;
-st.mmio.relaxed.sys.global.u64 [_d26],_d356;_L131: sub.s32 _r590,_r1022,_r67;mul.wide.u32 _d362,_r590,8;not.b64 _d363,_d362;mov.u32 _r589,%%lanemask_lt; shr.u32 _r589,_r589,31;cvt.u64.u32 _d364,_r589;
-or.b64 _d361,_d364,_d363;atom.release.gpu.global.add.u64 _d360,[_d676],_d361;_L126: mov.u64 _d365,%%globaltimer;@_p503 bra _L245;bra.uni _L246;_L245: mov.b32 _r592,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r592,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r591,_r990,_r989,vote; @!part barrier.red.popc.u32 _r591,0,vote; }bra.uni _L247;_L246:
-max.u64 _d305,_d10,_d304;sub.s64 _d23,_d305,_d304;ld.b64 _d31,[_d676+192];mov.pred _p529,0;_L248: .pragma "nounroll";setp.ne.b32 _p233,_r1029,26;mov.b32 _r1032,_r1029;@_p233 bra _L249;
-ld.acquire.gpu.global.u64 _d681,[_d671];setp.gt.u64 _p234,_d681,4294967295;cvt.u32.u64 _r593,_d681;sub.s32 _r1030,_r593,_r62;setp.gt.s32 _p235,_r1030,-1;or.pred _p236,_p234,_p235;@_p236 bra _L250;
-ld.b32 _r594,[_d676+168];and.b32 _r88,_r594,1;setp.eq.b32 _p237,_r88,0;@_p237 bra _L251;bra.uni _L252;_L251: ld.b64 _d32,[_d676+176];add.s64 _d366,_d32,60;ld.acquire.sys.global.u32 _r598,[_d366];
-prmt.b32 _r89,_r598,0,0x123U;and.b32 _r599,_r89,240;setp.ne.b32 _p240,_r599,208;@_p240 bra _L253;add.s64 _d371,_d32,52;ld.relaxed.sys.global.u32 _r601,[_d371];ld.b64 _d33,[_d676+248];
-setp.eq.b64 _p242,_d33,0;@_p242 bra _L254;ld.acquire.sys.global.u32 _r603,[_d33];setp.ne.b32 _p243,_r603,0;mov.b64 _d679,34359738368;@_p243 bra _L255;_L254: shr.u32 _r602,_r601,24;
-cvt.u16.u32 _s1,_r602;add.s16 _s7,_s1,-18;setp.lt.u16 _p244,_s7,2;@_p244 bra _L256;mov.b64 _d679,34359738368;setp.eq.b16 _p245,_s1,240;@_p245 bra _L255;setp.ne.b16 _p246,_s1,21;@_p246 bra _L257;
-bra.uni _L255;_L257: mov.b64 _d679,30064771072;bra.uni _L255;_L252: ld.relaxed.gpu.global.u32 _r595,[_d672];setp.eq.b32 _p238,_r595,0;@_p238 bra _L258;bra.uni _L259;_L258: mov.b32 _r597,1;
-atom.relaxed.gpu.global.or.b32 _r596,[_d672],_r597;setp.eq.b32 _p239,_r596,0;@_p239 bra _L251;bra.uni _L259;_L253: add.s32 _r600,_r89,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r600; }
-cvt.u16.u64 _s5,_d681;setp.eq.b16 _p241,_s4,_s5;@_p241 bra _L260;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d367,_s6;add.s64 _d368,_d681,_d367;and.b64 _d370,_d368,4294967295;
-atom.release.gpu.global.cas.b64 _d369,[_d671],_d681,_d370;bra.uni _L260;_L256: mov.b64 _d679,38654705664;_L255: ld.relaxed.gpu.global.u64 _d680,[_d671];_L261: .pragma "nounroll";
-setp.gt.u64 _p247,_d680,4294967295;@_p247 bra _L260;or.b64 _d372,_d680,_d679;atom.release.gpu.global.cas.b64 _d34,[_d671],_d680,_d372;setp.eq.b64 _p248,_d34,_d680;mov.b64 _d680,_d34;@_p248 bra _L260;
-bra.uni _L261;_L260: @_p237 bra _L259;mov.b32 _r604,0;st.relaxed.gpu.global.u32 [_d672],_r604;_L259: ld.acquire.gpu.global.u64 _d681,[_d671];cvt.u32.u64 _r605,_d681;sub.s32 _r1030,_r605,_r62;_L250:
-setp.lt.u64 _p249,_d681,4294967296;setp.lt.s32 _p250,_r1030,0;mov.b32 _r1032,26;and.pred _p251,_p249,_p250;@_p251 bra _L249;{ .reg .b32 tmp; mov.b64 {tmp,_r606},_d681; }
-setp.gt.u64 _p252,_d681,111669149695;selp.b32 _r90,24,_r606,_p252;mov.b32 _r1031,7;setp.eq.b32 _p253,_r90,10;@_p253 bra _L262;setp.eq.b32 _p254,_r90,6;@_p254 bra _L262;setp.ne.b32 _p255,_r90,0;
-@_p255 bra _L263;mov.b32 _r1031,26;bra.uni _L262;_L263: mov.b32 _r1031,_r90;_L262: setp.eq.b32 _p256,_r1031,26;selp.b32 _r1032,0,_r1031,_p256;_L249: setp.ne.b32 _p257,_r1032,26;
-or.pred _p258,_p529,_p257;selp.b32 _r1033,_r1032,6,_p257;not.pred _p259,_p258;@_p259 bra _L264;bra.uni _L265;_L264: mov.u64 _d373,%%globaltimer;sub.s64 _d35,_d373,_d365;min.u64 _d374,_d23,3000;
-setp.gt.u64 _p260,_d374,_d35;@_p260 bra _L266;shr.u64 _d375,_d373,17;cvt.u32.u64 _r607,_d375;or.b32 _r611,_r607,1;add.s64 _d376,_d31,32;ld.relaxed.gpu.global.u32 _r610,[_d376];
-sub.s32 _r608,_r610,_r611;setp.lt.u32 _p261,_r608,3;@_p261 bra _L266;setp.ne.b32 _p262,_r610,0;@_p262 bra _L267;bra.uni _L268;_L267: atom.relaxed.gpu.global.cas.b32 _r609,[_d376],_r610,_r611;
-setp.eq.b32 _p263,_r609,_r610;@_p263 bra _L268;bra.uni _L266;_L268: ld.b64 _d36,[_d31+24];setp.eq.b64 _p264,_d36,0;mov.pred _p530,0;@_p264 bra _L269;ld.relaxed.sys.global.u32 _r612,[_d36];
-setp.ne.b32 _p530,_r612,0;_L269: setp.eq.b32 _p265,_r610,0;xor.pred _p266,_p265,_p530;not.pred _p267,_p266;@_p267 bra _L270;selp.b32 _r613,0,_r611,_p530;st.relaxed.gpu.global.u32 [_d376],_r613;_L270:
-mov.b32 _r1033,10;@_p530 bra _L265;_L266: setp.ge.u64 _p529,_d35,_d23;setp.lt.u64 _p268,_d35,32001;@_p268 bra _L248;shr.u64 _d377,_d35,7;min.u64 _d378,_d377,4000;cvt.u32.u64 _r614,_d378;
-nanosleep.u32 _r614;bra.uni _L248;_L265: mov.b32 _r616,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r616,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r615,_r990,_r989,vote; @!part barrier.red.popc.u32 _r615,0,vote; }st.shared.u32 [_r987],_r1033;_L247: mov.b32 _r618,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r618,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r617,_r990,_r989,vote; @!part barrier.red.popc.u32 _r617,0,vote; }ld.shared.u32 _r619,[_r987];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r618,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r620,_r990,_r989,vote; @!part barrier.red.popc.u32 _r620,0,vote; }setp.gt.u32 _p269,_r619,25;
-selp.b32 _r1058,24,_r619,_p269;mov.u64 _d379,%%globaltimer;sub.s64 _d381,_d379,_d365;setp.lt.u64 _p270,_d381,50000;or.pred _p271,_p503,_p270;@_p271 bra _L116;
-atom.relaxed.gpu.global.add.u64 _d380,[_d670],_d381;bra.uni _L116;_L240: ld.relaxed.gpu.global.u64 _d678,[_d671];_L271: .pragma "nounroll";shr.u64 _d29,_d678,32;setp.ne.b64 _p192,_d29,0;
-@_p192 bra _L272;or.b64 _d320,_d678,25769803776;atom.release.gpu.global.cas.b64 _d30,[_d671],_d678,_d320;setp.eq.b64 _p196,_d30,_d678;mov.b32 _r1029,6;mov.b64 _d678,_d30;@_p196 bra _L273;
-bra.uni _L271;_L272: cvt.u32.u64 _r465,_d29;setp.gt.u64 _p193,_d678,111669149695;selp.b32 _r68,24,_r465,_p193;mov.b32 _r1029,7;setp.eq.b32 _p194,_r68,6;@_p194 bra _L273;setp.eq.b32 _p195,_r68,10;
-@_p195 bra _L273;mov.b32 _r1029,_r68;_L273: mov.b64 _d322,4;atom.relaxed.gpu.global.or.b64 _d321,[_d676],_d322;bra.uni _L126;_L119: mov.b32 _r1057,0;setp.ne.b32 _p505,_r1058,0;@_p504 bra _L274;_L275:
-@_p505 bra _L276;bra.uni _L109;_L276: setp.eq.b32 _p394,_r1057,3;selp.b32 _r882,1,0,_p394;{ .reg .pred vote,part; setp.ne.u32 vote,_r882,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r881,_r990,_r989,vote; @!part barrier.red.popc.u32 _r881,0,vote; }setp.eq.b32 _p395,_r881,0;@_p395 bra _L109;bra.uni _L277;_L274: mov.b32 _r1056,3;
-setp.eq.b32 _p387,_r1058,8;@_p387 bra _L278;@_p505 bra _L279;cvt.u64.u32 _d536,_r62;or.b64 _d535,_d536,4294967296;add.s64 _d534,_d676,512;st.relaxed.gpu.global.u64 [_d534],_d535;bra.uni _L275;_L278:
-ld.relaxed.gpu.global.u64 _d524,[_d676];and.b64 _d525,_d524,4;setp.eq.b64 _p388,_d525,0;@_p388 bra _L280;bra.uni _L279;_L280: @_p528 bra _L281;ld.acquire.gpu.global.u64 _d526,[_d671];
-ld.b64 _d528,[_d676+176];add.s64 _d527,_d528,60;ld.acquire.sys.global.u32 _r866,[_d527];prmt.b32 _r128,_r866,0,0x123U;and.b32 _r867,_r128,240;setp.ne.b32 _p389,_r867,208;mov.pred _p534,-1;
-@_p389 bra _L282;add.s64 _d529,_d528,52;ld.relaxed.sys.global.u32 _r868,[_d529];and.b32 _r869,_r868,-16777216;setp.eq.b32 _p534,_r869,-268435456;_L282: add.s32 _r870,_r128,65536;
-shr.u32 _r871,_r870,16;cvt.u32.u64 _r872,_d526;sub.s32 _r873,_r871,_r872;and.b32 _r874,_r873,65535;selp.b32 _r875,_r874,0,_p534;sub.s32 _r876,_r872,_r62;add.s32 _r877,_r876,_r875;
-setp.lt.s32 _p390,_r877,0;@_p390 bra _L279;_L281: add.s64 _d531,_d676,512;ld.relaxed.gpu.global.u64 _d530,[_d531];cvt.u64.u32 _d533,_r62;or.b64 _d532,_d533,4294967296;setp.eq.b64 _p391,_d530,_d532;
-selp.b32 _r1056,1,2,_p391;st.relaxed.gpu.global.u64 [_d531],_d532;_L279: setp.eq.b32 _p392,_r1056,2;mov.b32 _r1057,2;@_p392 bra _L275;add.s32 _r878,_r1058,-6;and.b32 _r879,_r878,-5;
-setp.eq.b32 _p393,_r879,0;mov.b32 _r1057,_r1056;@_p393 bra _L275;add.s64 _d537,_d676,548;mov.b32 _r880,1;st.relaxed.gpu.global.u32 [_d537],_r880;mov.b32 _r1057,_r1056;bra.uni _L275;_L111:
-setp.eq.b32 _p402,_r1015,_r52;@_p402 bra _L88;add.s32 _r1015,_r1015,1;bra.uni _L107;_L277: setp.ne.b64 _p396,_d79,0;and.pred _p397,_p396,_p504;@_p397 bra _L283;bra.uni _L89;_L283:
-ld.b64 _d63,[_d676+192];ld.b64 _d538,[_d63+96];setp.eq.b64 _p398,_d538,0;@_p398 bra _L89;add.s64 _d539,_d63,104;mov.b32 _r884,1;atom.relaxed.gpu.global.add.u32 _r883,[_d539],_r884;
-add.s32 _r129,_r883,1;and.b32 _r130,_r129,15;shl.b32 _r886,_r884,_r130;add.s64 _d553,_d63,108;atom.acquire.gpu.global.or.b32 _r885,[_d553],_r886;and.b32 _r887,_r886,_r885;setp.ne.b32 _p399,_r887,0;
-@_p399 bra _L89;ld.b64 _d554,[_d63+96];mul.wide.u32 _d555,_r130,64;add.s64 _d540,_d554,_d555;mov.b64 _d541,0;st.relaxed.sys.global.u64 [_d540],_d541;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d542,[_d676];shr.u64 _d547,_d542,32;ld.acquire.gpu.global.u64 _d543,[_d671];and.b64 _d545,_d543,4294967295;add.s64 _d544,_d540,40;st.relaxed.sys.global.u64 [_d544],_d545;
-add.s64 _d546,_d540,32;st.relaxed.sys.global.u64 [_d546],_d547;add.s64 _d548,_d540,24;st.relaxed.sys.global.u64 [_d548],_d541;add.s64 _d549,_d540,16;st.relaxed.sys.global.u64 [_d549],_d676;
-shl.b32 _r895,_r1058,16;or.b32 _r896,_r895,773;mov.u32 _r888,%%ctaid.x;mov.u32 _r889,%%ctaid.y;mov.u32 _r890,%%ctaid.z;mov.u32 _r891,%%nctaid.y;mad.lo.s32 _r897,_r891,_r890,_r889;
-mov.u32 _r892,%%nctaid.x;mad.lo.s32 _r898,_r897,_r892,_r888;cvt.u64.u32 _d556,_r898;shl.b64 _d557,_d556,32;cvt.u64.u32 _d558,_r896;or.b64 _d551,_d557,_d558;add.s64 _d550,_d540,8;
-st.relaxed.sys.global.u64 [_d550],_d551;cvt.u64.u32 _d552,_r129;st.release.sys.global.u64 [_d540],_d552;not.b32 _r894,_r886;atom.release.gpu.global.and.b32 _r893,[_d553],_r894;bra.uni _L89;_L33:
-setp.ne.b32 _p413,_r1058,26;@_p413 bra _L30;mov.b32 _r904,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r904,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r903,_r990,_r989,vote; @!part barrier.red.popc.u32 _r903,0,vote; }_L32: cvt.u64.u32 _d6,_r139;shr.u64 _d11,_d696,2;add.s64 _d12,_d11,1;mov.b32 _r905,26;
-and.b64 _d669,_d5,4294967295;mov.b32 _r1058,_r905;@_p506 bra _L284;mov.b32 _r1058,_r905;@_p23 bra _L284;ld.b32 _d559,[_d3+8200];mad.lo.s64 _d560,_d669,_d6,_d559;shl.b64 _d64,_d560,3;mov.b32 _r1059,0;
-bra.uni _L285;_L286: mov.b32 _r1058,26;_L287: setp.eq.b32 _p428,_r1058,26;@_p428 bra _L288;bra.uni _L284;_L288: setp.eq.b64 _p423,_d567,0;add.s64 _d575,_d567,_d64;selp.b64 _d66,0,_d575,_p423;
-atom.relaxed.sys.global.max.u64 _d578,[_d66],_d12;add.s64 _d579,_d564,512;mov.b64 _d580,0;st.relaxed.gpu.global.u64 [_d579],_d580;add.s32 _r1059,_r1059,_r988;add.s32 _r911,_r986,_r1059;
-setp.lt.u32 _p429,_r911,_r4;mov.b32 _r1058,_r905;@_p429 bra _L285;bra.uni _L284;_L285: .pragma "nounroll";add.s32 _r906,_r986,_r1059;mul.wide.u32 _d570,_r906,32;add.s64 _d571,_d4,_d570;
-ld.v2.b64 {_d563,_d65},[_d571+16];ld.relaxed.gpu.global.v2.u64 {_d561,_d562},[_d563];add.s64 _d566,_d563,16;ld.relaxed.gpu.global.v2.u64 {_d564,_d565},[_d566];add.s64 _d569,_d563,32;
-ld.relaxed.gpu.global.v2.u64 {_d567,_d568},[_d569];setp.ne.b32 _p414,_r1059,0;@_p414 bra _L289;setp.eq.b32 _p415,_r214,0;@_p415 bra _L290;fence.acq_rel.sys;bra.uni _L289;_L290: fence.acq_rel.gpu;
-_L289: and.b64 _d572,_d561,7;setp.eq.b64 _p416,_d572,0;cvt.u32.u64 _r907,_d65;shr.u64 _d573,_d565,39;cvt.u32.u64 _r908,_d573;shl.b32 _r909,_r907,1;setp.eq.b32 _p417,_r909,_r908;
-setp.ge.u64 _p418,_d562,_d64;sub.s64 _d574,_d562,_d64;setp.gt.u64 _p419,_d574,7;and.pred _p420,_p418,_p419;and.pred _p421,_p420,_p417;and.pred _p422,_p421,_p416;mov.b32 _r1058,8;@_p422 bra _L291;
-bra.uni _L284;_L291: @_p1 bra _L292;bra.uni _L288;_L292: add.s64 _d577,_d564,384;ld.relaxed.gpu.global.u64 _d576,[_d577];{ .reg .b32 tmp; mov.b64 {tmp,_r910},_d576; }
-setp.gt.u64 _p424,_d576,111669149695;selp.b32 _r131,24,_r910,_p424;setp.eq.b32 _p425,_r131,0;@_p425 bra _L286;mov.b32 _r1058,7;setp.eq.b32 _p426,_r131,10;@_p426 bra _L287;setp.ne.b32 _p427,_r131,6;
-@_p427 bra _L293;bra.uni _L287;_L293: mov.b32 _r1058,_r131;bra.uni _L287;_L284: and.b32 _r912,_r995,257;setp.ne.b32 _p430,_r912,0;@_p430 bra _L294;bra.uni _L295;_L294: mov.b32 _r1060,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1060,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r913,_r990,_r989,vote; @!part barrier.red.popc.u32 _r913,0,vote; }setp.ne.b32 _p431,_r1058,26;
-selp.b32 _r915,1,0,_p431;{ .reg .pred vote,part; setp.ne.u32 vote,_r915,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r914,_r990,_r989,vote; @!part barrier.red.popc.u32 _r914,0,vote; }
-setp.eq.b32 _p432,_r914,0;@_p432 bra _L296;_L297: .pragma "nounroll";add.s32 _r1060,_r1060,1;setp.eq.b32 _p433,_r1058,26;selp.b32 _r918,0,_r1058,_p433;setp.eq.b32 _p434,_r1060,_r918;
-selp.b32 _r917,1,0,_p434;{ .reg .pred vote,part; setp.ne.u32 vote,_r917,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r916,_r990,_r989,vote; @!part barrier.red.popc.u32 _r916,0,vote; }
-setp.eq.b32 _p435,_r916,0;@_p435 bra _L297;setp.gt.u32 _p436,_r1060,25;selp.b32 _r1058,24,_r1060,_p436;_L296: setp.eq.b32 _p437,_r1058,26;@_p437 bra _L295;bra.uni _L30;_L295: and.b32 _r132,_r995,256;
-setp.ne.b32 _p438,_r132,0;@_p438 bra _L298;mov.b32 _r1062,0;@_p23 bra _L299;mov.b32 _r1061,0;_L300: .pragma "nounroll";ld.b64 _d583,[_d3+8192];mul.lo.s64 _d584,_d669,_d6;shl.b64 _d585,_d584,3;
-add.s64 _d586,_d583,_d585;mul.wide.u32 _d587,_r986,8;add.s64 _d582,_d586,_d587;ld.acquire.sys.global.u64 _d581,[_d582];setp.le.u64 _p439,_d581,_d11;selp.b32 _r919,0,_r988,_p439;
-add.s32 _r986,_r986,_r919;selp.b32 _r920,1,0,_p439;add.s32 _r1061,_r1061,_r920;setp.lt.u32 _p440,_r986,_r4;setp.lt.u32 _p441,_r1061,64;and.pred _p442,_p440,_p441;@_p442 bra _L300;
-selp.b32 _r1062,1,0,_p440;_L299: { .reg .pred vote,part; setp.ne.u32 vote,_r1062,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r921,_r990,_r989,vote; @!part barrier.red.popc.u32 _r921,0,vote; }setp.eq.b32 _p443,_r921,0;@_p443 bra _L301;_L298: mov.u64 _d588,%%globaltimer;mov.u64 _d589,%%globaltimer;
-@_p503 bra _L302;bra.uni _L303;_L302: mov.b32 _r923,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r923,0; setp.ne.u32 part,_r989,0;
-@part barrier.red.popc.u32 _r922,_r990,_r989,vote; @!part barrier.red.popc.u32 _r922,0,vote; }bra.uni _L304;_L303: max.u64 _d590,_d10,_d588;sub.s64 _d67,_d590,_d588;cvt.u64.u32 _d591,_r4;
-mul.lo.s64 _d592,_d6,_d591;shl.b64 _d68,_d592,3;mov.pred _p535,0;mov.b32 _r1063,0;mov.b32 _r1064,_r1063;_L305: .pragma "nounroll";add.s32 _r1064,_r1064,1;and.b32 _r133,_r1064,31;
-setp.ge.u32 _p444,_r1063,_r4;@_p444 bra _L306;mul.wide.u32 _d593,_r1063,8;add.s64 _d687,_d68,_d593;mov.b32 _r1065,_r1063;_L307: .pragma "nounroll";ld.b64 _d596,[_d3+8192];add.s64 _d595,_d596,_d687;
-ld.acquire.sys.global.u64 _d594,[_d595];setp.gt.u64 _p445,_d594,_d11;mov.b32 _r1063,_r1065;@_p445 bra _L308;bra.uni _L306;_L308: add.s32 _r1065,_r1065,1;add.s64 _d687,_d687,8;
-setp.eq.b32 _p446,_r4,_r1065;mov.b32 _r1063,_r4;@_p446 bra _L306;bra.uni _L307;_L306: setp.ne.b32 _p447,_r133,0;setp.ge.u32 _p448,_r1063,_r4;or.pred _p449,_p447,_p448;mov.b32 _r1066,_r1063;
-@_p449 bra _L309;bra.uni _L310;_L309: setp.eq.b32 _p474,_r1063,_r4;selp.b32 _r1067,0,26,_p474;_L311: setp.ne.b32 _p475,_r1067,26;or.pred _p476,_p535,_p475;selp.b32 _r1068,_r1067,6,_p475;
-not.pred _p477,_p476;@_p477 bra _L312;bra.uni _L313;_L312: mov.u64 _d626,%%globaltimer;sub.s64 _d75,_d626,_d589;min.u64 _d627,_d67,3000;setp.gt.u64 _p478,_d627,_d75;@_p478 bra _L314;
-shr.u64 _d628,_d626,17;cvt.u32.u64 _r940,_d628;or.b32 _r944,_r940,1;add.s64 _d629,_d2,32;ld.relaxed.gpu.global.u32 _r943,[_d629];sub.s32 _r941,_r943,_r944;setp.lt.u32 _p479,_r941,3;@_p479 bra _L314;
-setp.ne.b32 _p480,_r943,0;@_p480 bra _L315;bra.uni _L316;_L315: atom.relaxed.gpu.global.cas.b32 _r942,[_d629],_r943,_r944;setp.eq.b32 _p481,_r942,_r943;@_p481 bra _L316;bra.uni _L314;_L316:
-ld.b64 _d76,[_d2+24];setp.eq.b64 _p482,_d76,0;mov.pred _p536,0;@_p482 bra _L317;ld.relaxed.sys.global.u32 _r945,[_d76];setp.ne.b32 _p536,_r945,0;_L317: setp.eq.b32 _p483,_r943,0;
-xor.pred _p484,_p483,_p536;not.pred _p485,_p484;@_p485 bra _L318;selp.b32 _r946,0,_r944,_p536;st.relaxed.gpu.global.u32 [_d629],_r946;_L318: mov.b32 _r1068,10;@_p536 bra _L313;_L314:
-setp.ge.u64 _p535,_d75,_d67;setp.lt.u64 _p486,_d75,32001;@_p486 bra _L305;shr.u64 _d630,_d75,7;min.u64 _d631,_d630,4000;cvt.u32.u64 _r947,_d631;nanosleep.u32 _r947;bra.uni _L305;_L319:
-cvt.u32.u64 _r939,_d69;add.s32 _r1066,_r939,1;setp.eq.b32 _p473,_r1066,_r4;@_p473 bra _L309;_L310: .pragma "nounroll";mul.wide.u32 _d602,_r1066,32;add.s64 _d603,_d4,_d602;
-ld.v2.b64 {_d599,_d604},[_d603];ld.relaxed.gpu.global.v2.u64 {_d597,_d598},[_d599];add.s64 _d601,_d599,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d600},[_d601];shr.u64 _d605,_d600,40;
-cvt.u32.u64 _r924,_d605;cvt.u32.u64 _r925,_d604;setp.ne.b32 _p450,_r924,_r925;mov.b32 _r1067,2;@_p450 bra _L320;add.s64 _d607,_d70,384;ld.acquire.gpu.global.u64 _d606,[_d607];ld.b32 _r926,[_d70+168];
-and.b32 _r134,_r926,1;setp.eq.b32 _p451,_r134,0;add.s64 _d615,_d70,528;@_p451 bra _L321;bra.uni _L322;_L321: ld.b64 _d71,[_d70+176];add.s64 _d608,_d71,60;ld.acquire.sys.global.u32 _r930,[_d608];
-prmt.b32 _r135,_r930,0,0x123U;and.b32 _r931,_r135,240;setp.ne.b32 _p454,_r931,208;@_p454 bra _L323;add.s64 _d613,_d71,52;ld.relaxed.sys.global.u32 _r933,[_d613];ld.b64 _d72,[_d70+248];
-setp.eq.b64 _p456,_d72,0;@_p456 bra _L324;ld.acquire.sys.global.u32 _r935,[_d72];setp.ne.b32 _p457,_r935,0;mov.b64 _d688,34359738368;@_p457 bra _L325;_L324: shr.u32 _r934,_r933,24;
-cvt.u16.u32 _s3,_r934;add.s16 _s15,_s3,-18;setp.lt.u16 _p458,_s15,2;@_p458 bra _L326;mov.b64 _d688,34359738368;setp.eq.b16 _p459,_s3,240;@_p459 bra _L325;setp.ne.b16 _p460,_s3,21;@_p460 bra _L327;
-bra.uni _L325;_L327: mov.b64 _d688,30064771072;bra.uni _L325;_L322: ld.relaxed.gpu.global.u32 _r927,[_d615];setp.eq.b32 _p452,_r927,0;@_p452 bra _L328;bra.uni _L329;_L328: mov.b32 _r929,1;
-atom.relaxed.gpu.global.or.b32 _r928,[_d615],_r929;setp.eq.b32 _p453,_r928,0;@_p453 bra _L321;bra.uni _L329;_L323: add.s32 _r932,_r135,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r932; }
-cvt.u16.u64 _s13,_d606;setp.eq.b16 _p455,_s12,_s13;@_p455 bra _L330;sub.s16 _s14,_s12,_s13;cvt.u64.u16 _d609,_s14;add.s64 _d610,_d606,_d609;and.b64 _d612,_d610,4294967295;
-atom.release.gpu.global.cas.b64 _d611,[_d607],_d606,_d612;bra.uni _L330;_L326: mov.b64 _d688,38654705664;_L325: ld.relaxed.gpu.global.u64 _d689,[_d607];_L331: .pragma "nounroll";
-setp.gt.u64 _p461,_d689,4294967295;@_p461 bra _L330;or.b64 _d614,_d689,_d688;atom.release.gpu.global.cas.b64 _d73,[_d607],_d689,_d614;setp.eq.b64 _p462,_d73,_d689;mov.b64 _d689,_d73;@_p462 bra _L330;
-bra.uni _L331;_L330: @_p451 bra _L329;mov.b32 _r936,0;st.relaxed.gpu.global.u32 [_d615],_r936;_L329: ld.b64 _d616,[_d70+248];setp.eq.b64 _p463,_d616,0;@_p463 bra _L332;
-ld.acquire.sys.global.u32 _r937,[_d616];setp.ne.b32 _p464,_r937,0;@_p464 bra _L333;bra.uni _L332;_L333: ld.relaxed.gpu.global.u64 _d690,[_d607];_L334: .pragma "nounroll";
-setp.gt.u64 _p465,_d690,4294967295;@_p465 bra _L332;or.b64 _d617,_d690,34359738368;atom.release.gpu.global.cas.b64 _d74,[_d607],_d690,_d617;setp.eq.b64 _p466,_d74,_d690;mov.b64 _d690,_d74;
-@_p466 bra _L332;bra.uni _L334;_L332: ld.acquire.gpu.global.u64 _d618,[_d607];{ .reg .b32 tmp; mov.b64 {tmp,_r938},_d618; }setp.gt.u64 _p467,_d618,111669149695;selp.b32 _r136,24,_r938,_p467;
-setp.eq.b32 _p468,_r136,0;@_p468 bra _L335;mov.b32 _r1067,7;setp.eq.b32 _p469,_r136,6;@_p469 bra _L320;setp.eq.b32 _p470,_r136,10;@_p470 bra _L320;mov.b32 _r1067,_r136;bra.uni _L320;_L335:
-mov.b32 _r1067,26;_L320: cvt.u64.u32 _d69,_r1066;setp.eq.b32 _p471,_r1067,26;@_p471 bra _L319;ld.b64 _d621,[_d3+8192];mul.lo.s64 _d622,_d669,_d6;shl.b64 _d623,_d622,3;add.s64 _d624,_d621,_d623;
-shl.b64 _d625,_d69,3;add.s64 _d620,_d624,_d625;ld.acquire.sys.global.u64 _d619,[_d620];setp.le.u64 _p472,_d619,_d11;@_p472 bra _L311;bra.uni _L319;_L313: mov.b32 _r949,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r949,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r948,_r990,_r989,vote; @!part barrier.red.popc.u32 _r948,0,vote; }st.shared.u32 [_r987],_r1068;
-_L304: mov.b32 _r951,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r951,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r950,_r990,_r989,vote; @!part barrier.red.popc.u32 _r950,0,vote; }
-ld.shared.u32 _r952,[_r987];{ .reg .pred vote,part; setp.ne.u32 vote,_r951,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r953,_r990,_r989,vote; @!part barrier.red.popc.u32 _r953,0,vote; }
-setp.gt.u32 _p487,_r952,25;selp.b32 _r1058,24,_r952,_p487;setp.eq.b32 _p488,_r1058,0;setp.le.u64 _p489,_d10,_d588;or.pred _p490,_p503,_p489;or.pred _p491,_p490,_p488;@_p491 bra _L336;
-ld.b64 _d632,[_d2+96];setp.eq.b64 _p492,_d632,0;@_p492 bra _L336;add.s64 _d633,_d2,104;mov.b32 _r955,1;atom.relaxed.gpu.global.add.u32 _r954,[_d633],_r955;add.s32 _r137,_r954,1;and.b32 _r138,_r137,15;
-shl.b32 _r957,_r955,_r138;add.s64 _d665,_d2,108;atom.acquire.gpu.global.or.b32 _r956,[_d665],_r957;and.b32 _r958,_r957,_r956;setp.ne.b32 _p493,_r958,0;@_p493 bra _L336;ld.b64 _d634,[_d2+96];
-mul.wide.u32 _d635,_r138,64;add.s64 _d663,_d634,_d635;mov.b64 _d692,0;st.relaxed.sys.global.u64 [_d663],_d692;fence.acq_rel.sys;max.u32 _r959,_r4,1;add.s32 _r960,_r959,-1;cvt.u64.u32 _d636,_r4;
-mul.lo.s64 _d637,_d6,_d636;shl.b64 _d691,_d637,3;cvt.u64.u32 _d77,_r960;_L337: .pragma "nounroll";mov.b64 _d693,_d692;cvt.u32.u64 _r961,_d77;cvt.u32.u64 _r962,_d693;setp.ne.b32 _p494,_r961,_r962;
-@_p494 bra _L338;bra.uni _L339;_L338: ld.b64 _d640,[_d3+8192];mul.lo.s64 _d694,_d669,_d6;add.s64 _d639,_d640,_d691;ld.acquire.sys.global.u64 _d638,[_d639];setp.gt.u64 _p495,_d638,_d11;
-add.s64 _d692,_d693,1;add.s64 _d691,_d691,8;@_p495 bra _L337;bra.uni _L340;_L339: mul.lo.s64 _d694,_d669,_d6;mov.b64 _d693,_d77;_L340: ld.b64 _d641,[_d3+8192];shl.b64 _d642,_d694,3;
-add.s64 _d643,_d641,_d642;shl.b64 _d644,_d693,3;add.s64 _d659,_d643,_d644;ld.relaxed.sys.global.u64 _d656,[_d659];shl.b64 _d645,_d693,5;add.s64 _d646,_d4,_d645;ld.v2.b64 {_d650,_d78},[_d646];
-and.b64 _d647,_d78,-72057594037927936;setp.ne.b64 _p496,_d647,3386706919782612992;setp.eq.b64 _p497,_d650,0;mov.b64 _d695,0;or.pred _p498,_p497,_p496;@_p498 bra _L341;
-ld.relaxed.gpu.global.v2.u64 {_d648,_d649},[_d650];add.s64 _d653,_d650,16;ld.relaxed.gpu.global.v2.u64 {_d651,_d652},[_d653];shr.u64 _d654,_d652,40;cvt.u32.u64 _r963,_d654;cvt.u32.u64 _r964,_d78;
-setp.eq.b32 _p499,_r963,_r964;selp.b64 _d695,_d651,0,_p499;_L341: add.s64 _d655,_d663,40;st.relaxed.sys.global.u64 [_d655],_d656;add.s64 _d657,_d663,32;st.relaxed.sys.global.u64 [_d657],_d12;
-add.s64 _d658,_d663,24;st.relaxed.sys.global.u64 [_d658],_d659;add.s64 _d660,_d663,16;st.relaxed.sys.global.u64 [_d660],_d695;shl.b32 _r972,_r1058,16;or.b32 _r973,_r972,772;mov.u32 _r965,%%ctaid.x;
-mov.u32 _r966,%%ctaid.y;mov.u32 _r967,%%ctaid.z;mov.u32 _r968,%%nctaid.y;mad.lo.s32 _r974,_r968,_r967,_r966;mov.u32 _r969,%%nctaid.x;mad.lo.s32 _r975,_r974,_r969,_r965;cvt.u64.u32 _d666,_r975;
-shl.b64 _d667,_d666,32;cvt.u64.u32 _d668,_r973;or.b64 _d662,_d667,_d668;add.s64 _d661,_d663,8;st.relaxed.sys.global.u64 [_d661],_d662;cvt.u64.u32 _d664,_r137;st.release.sys.global.u64 [_d663],_d664;
-not.b32 _r971,_r957;atom.release.gpu.global.and.b32 _r970,[_d665],_r971;_L336: or.b64 _d696,_d696,2;setp.ne.b32 _p500,_r1058,0;@_p500 bra _L30;_L301: shl.b64 _d696,_d12,2;mov.b32 _r1058,26;_L30:
-@_p504 bra _L342;bra.uni _L343;_L342: and.b32 _r976,_r995,256;setp.ne.b32 _p501,_r976,0;@_p501 bra _L344;bra.uni _L345;_L344: fence.acq_rel.gpu;_L345: st.relaxed.gpu.global.u64 [_d7],_d696;_L343:
-mov.b32 _r978,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r978,0; setp.ne.u32 part,_r989,0;@part barrier.red.popc.u32 _r977,_r990,_r989,vote; @!part barrier.red.popc.u32 _r977,0,vote; }_L5:
-setp.eq.b32 _p502,_r1058,26;selp.b32 _r979,0,_r1058,_p502;mov.b32 _v0,_r979;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<558>;.reg .b16 _s<16>;.reg .b32 _r<1079>;.reg .b64 _d<716>;mov.u32 _r142,%6;setp.ne.b32 _p4,_r142,0;mov.u32 _r143,%%ntid.x;mov.u32 _r144,%%ntid.y;mov.u32 _r145,%%tid.z;
+mov.u32 _r146,%%tid.y;mad.lo.s32 _r149,_r145,_r144,_r146;mov.u32 _r147,%%tid.x;mad.lo.s32 _r1,_r149,_r143,_r147;mul.lo.s32 _r150,_r144,_r143;mov.u32 _r148,%%ntid.z;mul.lo.s32 _r2,_r150,_r148;
+@_p4 bra _L0;bra.uni _L1;_L0: and.b32 _r152,_r1,-128;sub.s32 _r153,_r2,_r152;min.u32 _r999,_r153,128;and.b32 _r154,_r999,31;setp.eq.b32 _p5,_r154,0;and.b32 _r155,_r999,224;add.s32 _r156,_r155,32;
+selp.b32 _r997,_r999,_r156,_p5;shr.u32 _r157,_r1,7;sub.s32 _r998,15,_r157;and.b32 _r995,_r1,127;mov.u32 _r151,%5;shl.b32 _r158,_r157,3;add.s32 _r996,_r158,_r151;bra.uni _L2;_L1: mov.b32 _r159,1;
+mov.b32 _r997,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r159,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r999,_r997,_r997,vote; @!part barrier.red.popc.u32 _r999,0,vote; }
+setp.eq.b32 _p6,_r999,_r2;mov.b32 _r995,_r1;@_p6 bra _L3;mov.b32 _r161,-1;{ .reg .pred vote; setp.ne.u32 vote,_r159,0; vote.sync.ballot.b32 _r160,vote,_r161; }mov.u32 _r162,%%lanemask_lt;
+and.b32 _r163,_r162,_r160;popc.b32 _r995,_r163;setp.eq.b32 _p7,_r2,0;@_p7 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r166,0;mov.b32 _r993,_r166;mov.b32 _r994,_r166;_L4: .pragma "nounroll";
+setp.eq.b32 _p8,_r3,_r994;selp.b32 _r165,1,0,_p8;{ .reg .pred vote,part; setp.ne.u32 vote,_r165,0; setp.ne.u32 part,_r166,0;
+@part barrier.red.popc.u32 _r164,_r166,_r166,vote; @!part barrier.red.popc.u32 _r164,0,vote; }setp.lt.u32 _p9,_r994,_r3;selp.b32 _r167,_r164,0,_p9;add.s32 _r995,_r167,_r995;add.s32 _r994,_r994,1;
+add.s32 _r993,_r993,32;setp.lt.u32 _p10,_r993,_r2;@_p10 bra _L4;_L3: mov.u32 _r996,%5;mov.b32 _r998,_r997;_L2: mov.b32 _r141,%3;mov.b64 _d86,%1;mov.b64 _d1,%2;setp.eq.b32 _p11,_r142,0;@_p11 bra _L5;
+mov.b32 _r169,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r168,_r998,_r997,vote; @!part barrier.red.popc.u32 _r168,0,vote; }_L5:
+shr.u64 _d83,_d1,59;setp.ne.b64 _p12,_d83,5;setp.ne.b64 _p13,_d83,0;selp.b32 _r170,11,1,_p13;selp.b32 _r171,_r170,1,_p12;and.b64 _d84,_d1,-72057594037927936;setp.eq.b64 _p14,_d84,3170534137668829184;
+setp.ne.b64 _p15,_d86,0;and.pred _p16,_p14,_p15;setp.lt.u32 _p17,_r141,1024;selp.b32 _r172,26,1,_p17;selp.b32 _r1047,_r172,_r171,_p16;and.pred _p18,_p17,_p16;not.pred _p19,_p18;@_p19 bra _L6;
+ld.relaxed.gpu.global.v2.u64 {_d2,_d85},[_d86];add.s64 _d89,_d86,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d89];shr.u64 _d90,_d88,40;cvt.u32.u64 _r175,_d90;cvt.u32.u64 _r176,_d1;
+setp.ne.b32 _p20,_r175,_r176;selp.b32 _r1047,2,26,_p20;selp.b32 _r174,1,0,_p20;{ .reg .pred vote,part; setp.ne.u32 vote,_r174,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r173,_r998,_r997,vote; @!part barrier.red.popc.u32 _r173,0,vote; }setp.eq.b32 _p21,_r173,0;setp.ne.b32 _p523,_r995,0;@_p21 bra _L7;@_p523 bra _L8;mov.b32 _r177,2;
+st.shared.u32 [_r996],_r177;_L8: mov.b32 _r179,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r179,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r178,_r998,_r997,vote; @!part barrier.red.popc.u32 _r178,0,vote; }ld.shared.u32 _r180,[_r996];{ .reg .pred vote,part; setp.ne.u32 vote,_r179,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r181,_r998,_r997,vote; @!part barrier.red.popc.u32 _r181,0,vote; }setp.gt.u32 _p22,_r180,25;selp.b32 _r1047,24,_r180,_p22;_L7: setp.ne.b32 _p23,_r1047,26;@_p23 bra _L6;
+add.s64 _d91,_d85,137438945264;shr.u64 _d92,_d91,5;cvt.u32.u64 _r4,_d92;ld.b64 _d5,[_d2+8192];ld.b64 _d96,[_d2+8200];mul.wide.u32 _d98,_r141,8;add.s64 _d8,_d2,_d98;mov.b64 _d690,0;@_p523 bra _L9;
+mov.b64 _d99,1;atom.relaxed.gpu.global.or.b64 _d690,[_d8],_d99;_L9: add.s64 _d3,_d2,8208;shr.u64 _d100,_d1,48;cvt.u32.u64 _r182,_d100;and.b32 _r183,_r182,255;clz.b32 _r184,_r183;
+sub.s32 _r185,32,_r184;shr.u32 _r5,_r999,_r185;setp.ge.u32 _p24,_r5,_r4;selp.b32 _r190,_r185,0,_p24;shr.u32 _r1001,_r995,_r190;setp.ge.u32 _p25,_r1001,_r4;mov.b32 _r1004,0;mov.pred _p528,0;
+mov.pred _p531,_p528;mov.pred _p530,_p528;mov.b32 _r1000,_r1004;@_p25 bra _L10;mov.b32 _r186,-1;shl.b32 _r187,_r186,_r185;not.b32 _r188,_r187;and.b32 _r189,_r995,_r188;min.u32 _r6,_r183,_r189;
+mov.pred _p530,0;mov.pred _p529,_p530;mov.pred _p531,_p530;mov.pred _p532,_p530;bra.uni _L11;_L12: not.pred _p538,_p537;_L13: and.b32 _r194,_r7,34;setp.ne.b32 _p28,_r194,2;or.pred _p531,_p531,_p28;
+or.pred _p529,_p529,_p28;setp.ne.b32 _p57,_r193,0;or.pred _p528,_p532,_p538;and.b32 _r227,_r7,4;setp.eq.b32 _p58,_r227,0;or.pred _p59,_p58,_p57;or.pred _p530,_p530,_p59;_L14:
+add.s32 _r1001,_r1001,_r999;setp.lt.u32 _p60,_r1001,_r4;mov.pred _p532,_p528;@_p60 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d109,_r1001,32;add.s64 _d110,_d3,_d109;
+ld.v2.b64 {_d103,_d9},[_d110+16];ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];add.s64 _d105,_d103,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d104},[_d105];add.s64 _d108,_d103,32;
+ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d108];shr.u64 _d111,_d104,40;cvt.u32.u64 _r191,_d111;cvt.u32.u64 _r192,_d9;setp.eq.b32 _p26,_r191,_r192;mov.pred _p528,-1;@_p26 bra _L16;bra.uni _L14;_L16:
+{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d104; }and.b32 _r8,_r7,32;setp.eq.b32 _p27,_r8,0;add.s64 _d112,_d10,260;ld.relaxed.gpu.global.u32 _r193,[_d112];and.pred _p29,_p24,_p27;@_p29 bra _L17;bra.uni _L18;
+_L17: mul.wide.u32 _d154,_r6,640;add.s64 _d151,_d10,_d154;ld.b32 _r223,[_d151+240];setp.ne.b32 _p53,_r223,0;ld.relaxed.gpu.global.u64 _d150,[_d151];add.s64 _d153,_d151,384;
+ld.acquire.gpu.global.u64 _d152,[_d153];shr.u64 _d155,_d150,32;{ .reg .b32 tmp; mov.b64 {tmp,_r224},_d150; }setp.lt.u64 _p54,_d152,4294967296;cvt.u32.u64 _r225,_d152;sub.s32 _r226,_r225,_r224;
+setp.gt.s32 _p55,_r226,-1;and.pred _p537,_p54,_p55;or.b64 _d158,_d155,4294967296;add.s64 _d157,_d151,512;and.pred _p56,_p53,_p537;@_p56 bra _L19;bra.uni _L20;_L19:
+ld.relaxed.gpu.global.u64 _d156,[_d157];setp.eq.b64 _p537,_d156,_d158;_L20: @_p537 bra _L21;bra.uni _L12;_L21: st.relaxed.gpu.global.u64 [_d157],_d158;bra.uni _L12;_L18: setp.ne.b32 _p30,_r8,0;
+mov.pred _p538,-1;@_p30 bra _L13;shr.u64 _d113,_d9,48;cvt.u32.u64 _r195,_d113;and.b32 _r9,_r195,255;ld.b32 _r10,[_d10+240];mov.b32 _r1002,0;mov.b32 _r1003,_r1002;bra.uni _L22;_L23:
+selp.b32 _r220,1,0,_p51;and.b32 _r221,_r14,31;shl.b32 _r222,_r220,_r221;or.b32 _r1002,_r222,_r17;add.s32 _r1003,_r1003,4;setp.le.u32 _p52,_r1003,_r9;@_p52 bra _L22;bra.uni _L24;_L22:
+.pragma "nounroll";setp.ne.b32 _p31,_r10,0;min.u32 _r11,_r9,_r1003;mul.wide.u32 _d130,_r11,640;add.s64 _d115,_d10,_d130;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s64 _d117,_d115,384;
+ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r196,_r1003,1;min.u32 _r12,_r9,_r196;mul.wide.u32 _d131,_r12,640;add.s64 _d119,_d10,_d131;ld.relaxed.gpu.global.u64 _d118,[_d119];
+add.s64 _d121,_d119,384;ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r197,_r1003,2;min.u32 _r13,_r9,_r197;mul.wide.u32 _d132,_r13,640;add.s64 _d123,_d10,_d132;
+ld.relaxed.gpu.global.u64 _d122,[_d123];add.s64 _d125,_d123,384;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r198,_r1003,3;min.u32 _r14,_r9,_r198;mul.wide.u32 _d133,_r14,640;
+add.s64 _d127,_d10,_d133;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s64 _d129,_d127,384;ld.relaxed.gpu.global.u64 _d128,[_d129];shr.u64 _d134,_d114,32;{ .reg .b32 tmp; mov.b64 {tmp,_r199},_d114; }
+setp.lt.u64 _p32,_d116,4294967296;cvt.u32.u64 _r200,_d116;sub.s32 _r201,_r200,_r199;setp.gt.s32 _p33,_r201,-1;and.pred _p533,_p32,_p33;or.b64 _d137,_d134,4294967296;add.s64 _d136,_d115,512;
+and.pred _p34,_p31,_p533;@_p34 bra _L25;bra.uni _L26;_L25: ld.relaxed.gpu.global.u64 _d135,[_d136];setp.eq.b64 _p533,_d135,_d137;_L26: @_p533 bra _L27;bra.uni _L28;_L27:
+st.relaxed.gpu.global.u64 [_d136],_d137;_L28: setp.eq.b32 _p35,_r10,0;shr.u64 _d138,_d118,32;{ .reg .b32 tmp; mov.b64 {tmp,_r205},_d118; }setp.gt.u64 _p37,_d120,4294967295;cvt.u32.u64 _r206,_d120;
+sub.s32 _r207,_r206,_r205;setp.lt.s32 _p38,_r207,0;or.pred _p39,_p37,_p38;or.pred _p40,_p35,_p39;not.pred _p534,_p39;or.b64 _d141,_d138,4294967296;add.s64 _d140,_d119,512;@_p40 bra _L29;
+ld.relaxed.gpu.global.u64 _d139,[_d140];setp.eq.b64 _p534,_d139,_d141;_L29: not.pred _p41,_p534;@_p41 bra _L30;st.relaxed.gpu.global.u64 [_d140],_d141;_L30: shr.u64 _d142,_d122,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d122; }setp.gt.u64 _p42,_d124,4294967295;cvt.u32.u64 _r212,_d124;sub.s32 _r213,_r212,_r211;setp.lt.s32 _p43,_r213,0;or.pred _p44,_p42,_p43;or.pred _p45,_p35,_p44;
+not.pred _p535,_p44;or.b64 _d145,_d142,4294967296;add.s64 _d144,_d123,512;@_p45 bra _L31;ld.relaxed.gpu.global.u64 _d143,[_d144];setp.eq.b64 _p535,_d143,_d145;_L31: not.pred _p46,_p535;@_p46 bra _L32;
+st.relaxed.gpu.global.u64 [_d144],_d145;_L32: shr.u64 _d146,_d126,32;{ .reg .b32 tmp; mov.b64 {tmp,_r217},_d126; }setp.gt.u64 _p47,_d128,4294967295;cvt.u32.u64 _r218,_d128;sub.s32 _r219,_r218,_r217;
+setp.lt.s32 _p48,_r219,0;or.pred _p49,_p47,_p48;or.pred _p50,_p35,_p49;not.pred _p536,_p49;or.b64 _d149,_d146,4294967296;add.s64 _d148,_d127,512;@_p50 bra _L33;ld.relaxed.gpu.global.u64 _d147,[_d148];
+setp.eq.b64 _p536,_d147,_d149;_L33: not.pred _p36,_p533;selp.b32 _r202,1,0,_p36;and.b32 _r203,_r11,31;shl.b32 _r204,_r202,_r203;or.b32 _r15,_r204,_r1002;selp.b32 _r208,1,0,_p41;and.b32 _r209,_r12,31;
+shl.b32 _r210,_r208,_r209;or.b32 _r16,_r210,_r15;selp.b32 _r214,1,0,_p46;and.b32 _r215,_r13,31;shl.b32 _r216,_r214,_r215;or.b32 _r17,_r216,_r16;not.pred _p51,_p536;@_p51 bra _L23;
+st.relaxed.gpu.global.u64 [_d148],_d149;bra.uni _L23;_L24: setp.ne.b32 _p538,_r1002,0;bra.uni _L13;_L15: selp.b32 _r1000,1,0,_p529;_L10: or.pred _p61,_p528,_p531;or.pred _p62,_p61,_p530;
+selp.b32 _r229,1,0,_p62;{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r228,_r998,_r997,vote; @!part barrier.red.popc.u32 _r228,0,vote; }
+selp.b32 _r231,1,0,_p61;{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r230,_r998,_r997,vote; @!part barrier.red.popc.u32 _r230,0,vote; }
+setp.eq.b32 _p63,_r230,0;mov.pred _p539,-1;mov.b32 _r1005,_r1004;@_p63 bra _L34;selp.b32 _r233,1,0,_p528;{ .reg .pred vote,part; setp.ne.u32 vote,_r233,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r232,_r998,_r997,vote; @!part barrier.red.popc.u32 _r232,0,vote; }setp.ne.b32 _p64,_r232,0;selp.b32 _r235,1,0,_p531;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r235,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r234,_r998,_r997,vote; @!part barrier.red.popc.u32 _r234,0,vote; }setp.eq.b32 _p65,_r234,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1000,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r236,_r998,_r997,vote; @!part barrier.red.popc.u32 _r236,0,vote; }setp.eq.b32 _p539,_r236,0;
+selp.b32 _r1004,0,256,_p65;selp.b32 _r1005,1,0,_p64;_L34: @_p523 bra _L35;st.shared.u64 [_r996],_d690;_L35: mov.b32 _r238,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r238,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r237,_r998,_r997,vote; @!part barrier.red.popc.u32 _r237,0,vote; }ld.shared.u64 _d715,[_r996];{ .reg .pred vote,part; setp.ne.u32 vote,_r238,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r239,_r998,_r997,vote; @!part barrier.red.popc.u32 _r239,0,vote; }and.b64 _d159,_d715,1;setp.ne.b64 _p66,_d159,0;mov.b32 _r1047,13;@_p66 bra _L6;cvt.u64.u32 _d93,_r141;
+and.b64 _d94,_d92,4294967295;mul.lo.s64 _d4,_d94,_d93;shl.b64 _d95,_d4,3;add.s64 _d97,_d96,_d4;add.s64 _d6,_d5,_d95;shl.b64 _d7,_d97,3;shr.u32 _r240,_r1004,8;mov.u64 _d160,%%globaltimer;
+shr.u64 _d12,_d715,2;add.s64 _d13,_d12,1;or.b32 _r242,_r1005,_r240;setp.ne.b32 _p67,_r242,0;setp.eq.b32 _p526,_r995,0;setp.eq.b32 _p527,_r228,0;@_p67 bra _L36;setp.ge.u32 _p68,_r995,_r4;
+@_p68 bra _L37;mov.b32 _r1006,0;_L38: .pragma "nounroll";add.s32 _r243,_r995,_r1006;mul.wide.u32 _d172,_r243,32;add.s64 _d173,_d3,_d172;ld.v2.b64 {_d165,_d14},[_d173+16];
+ld.relaxed.gpu.global.v2.u64 {_d163,_d164},[_d165];add.s64 _d168,_d165,16;ld.relaxed.gpu.global.v2.u64 {_d166,_d167},[_d168];add.s64 _d171,_d165,32;ld.relaxed.gpu.global.v2.u64 {_d169,_d170},[_d171];
+setp.ne.b32 _p69,_r1006,0;@_p69 bra _L39;@_p527 bra _L40;fence.acq_rel.sys;bra.uni _L39;_L40: fence.acq_rel.gpu;_L39: and.b64 _d174,_d163,7;setp.eq.b64 _p70,_d174,0;cvt.u32.u64 _r244,_d14;
+shr.u64 _d175,_d167,39;cvt.u32.u64 _r245,_d175;shl.b32 _r246,_r244,1;setp.eq.b32 _p71,_r246,_r245;setp.ge.u64 _p72,_d164,_d7;sub.s64 _d176,_d164,_d7;setp.gt.u64 _p73,_d176,7;and.pred _p74,_p72,_p73;
+and.pred _p75,_p74,_p71;and.pred _p76,_p75,_p70;@_p76 bra _L41;bra.uni _L37;_L41: setp.eq.b64 _p77,_d169,0;add.s64 _d181,_d169,_d7;selp.b64 _d178,0,_d181,_p77;
+atom.relaxed.sys.global.max.u64 _d177,[_d178],_d13;add.s64 _d179,_d166,512;mov.b64 _d180,0;st.relaxed.gpu.global.u64 [_d179],_d180;add.s32 _r1006,_r1006,_r999;add.s32 _r247,_r995,_r1006;
+setp.lt.u32 _p78,_r247,_r4;@_p78 bra _L38;_L37: mov.b32 _r1009,0;@_p68 bra _L42;mov.b32 _r1007,0;mov.b32 _r1008,_r995;_L43: .pragma "nounroll";mul.wide.u32 _d184,_r1008,8;add.s64 _d183,_d6,_d184;
+ld.acquire.sys.global.u64 _d182,[_d183];setp.le.u64 _p79,_d182,_d12;selp.b32 _r248,0,_r999,_p79;add.s32 _r1008,_r1008,_r248;selp.b32 _r249,1,0,_p79;add.s32 _r1007,_r1007,_r249;
+setp.lt.u32 _p80,_r1008,_r4;setp.lt.u32 _p81,_r1007,64;and.pred _p82,_p80,_p81;@_p82 bra _L43;selp.b32 _r1009,1,0,_p80;_L42: or.b64 _d715,_d715,2;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1009,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r250,_r998,_r997,vote; @!part barrier.red.popc.u32 _r250,0,vote; }setp.eq.b32 _p83,_r250,0;
+@_p83 bra _L44;_L36: mov.b32 _r1047,25;@_p539 bra _L45;bra.uni _L46;_L45: mov.b64 _d82,%4;not.b64 _d161,_d82;min.u64 _d162,_d160,_d161;add.s64 _d11,_d162,_d82;and.b32 _r241,_r1005,1;
+setp.ne.b32 _p1,_r241,0;and.b64 _d15,_d715,2;setp.ne.b64 _p525,_d15,0;@_p1 bra _L47;bra.uni _L48;_L47: setp.eq.b32 _p84,_r4,0;mov.b32 _r251,26;mov.b32 _r1047,_r251;@_p84 bra _L49;mov.b32 _r1010,0;
+bra.uni _L50;_L51: add.s32 _r1010,_r1010,_r999;setp.lt.u32 _p437,_r1010,_r4;mov.b32 _r1047,_r251;@_p437 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";add.s32 _r18,_r1010,_r995;
+setp.ge.u32 _p86,_r18,_r4;mov.pred _p85,0;mov.pred _p544,_p85;@_p86 bra _L52;mul.wide.u32 _d190,_r18,32;add.s64 _d191,_d3,_d190;ld.v2.b64 {_d187,_d16},[_d191];
+ld.relaxed.gpu.global.v2.u64 {_d185,_d186},[_d187];add.s64 _d189,_d187,16;ld.relaxed.gpu.global.v2.u64 {_d17,_d188},[_d189];shr.u64 _d192,_d188,40;cvt.u32.u64 _r252,_d192;cvt.u32.u64 _r253,_d16;
+setp.ne.b32 _p88,_r252,_r253;mov.pred _p87,-1;mov.pred _p544,_p87;@_p88 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d188; }and.b32 _r254,_r19,32;setp.ne.b32 _p89,_r254,0;shr.u64 _d193,_d16,48;
+cvt.u32.u64 _r255,_d193;and.b32 _r20,_r255,255;mov.b32 _r1012,-1;@_p89 bra _L53;ld.b32 _r21,[_d17+240];mov.b32 _r1012,0;mov.b32 _r1011,_r1012;bra.uni _L54;_L55: selp.b32 _r280,1,0,_p110;
+and.b32 _r281,_r25,31;shl.b32 _r282,_r280,_r281;or.b32 _r1012,_r282,_r28;add.s32 _r1011,_r1011,4;setp.le.u32 _p111,_r1011,_r20;@_p111 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";
+setp.ne.b32 _p90,_r21,0;min.u32 _r22,_r20,_r1011;mul.wide.u32 _d210,_r22,640;add.s64 _d195,_d17,_d210;ld.relaxed.gpu.global.u64 _d194,[_d195];add.s64 _d197,_d195,384;
+ld.relaxed.gpu.global.u64 _d196,[_d197];add.s32 _r256,_r1011,1;min.u32 _r23,_r20,_r256;mul.wide.u32 _d211,_r23,640;add.s64 _d199,_d17,_d211;ld.relaxed.gpu.global.u64 _d198,[_d199];
+add.s64 _d201,_d199,384;ld.relaxed.gpu.global.u64 _d200,[_d201];add.s32 _r257,_r1011,2;min.u32 _r24,_r20,_r257;mul.wide.u32 _d212,_r24,640;add.s64 _d203,_d17,_d212;
+ld.relaxed.gpu.global.u64 _d202,[_d203];add.s64 _d205,_d203,384;ld.relaxed.gpu.global.u64 _d204,[_d205];add.s32 _r258,_r1011,3;min.u32 _r25,_r20,_r258;mul.wide.u32 _d213,_r25,640;
+add.s64 _d207,_d17,_d213;ld.relaxed.gpu.global.u64 _d206,[_d207];add.s64 _d209,_d207,384;ld.relaxed.gpu.global.u64 _d208,[_d209];shr.u64 _d214,_d194,32;{ .reg .b32 tmp; mov.b64 {tmp,_r259},_d194; }
+setp.lt.u64 _p91,_d196,4294967296;cvt.u32.u64 _r260,_d196;sub.s32 _r261,_r260,_r259;setp.gt.s32 _p92,_r261,-1;and.pred _p540,_p91,_p92;or.b64 _d217,_d214,4294967296;add.s64 _d216,_d195,512;
+and.pred _p93,_p90,_p540;@_p93 bra _L56;bra.uni _L57;_L56: ld.relaxed.gpu.global.u64 _d215,[_d216];setp.eq.b64 _p540,_d215,_d217;_L57: @_p540 bra _L58;bra.uni _L59;_L58:
+st.relaxed.gpu.global.u64 [_d216],_d217;_L59: setp.eq.b32 _p94,_r21,0;shr.u64 _d218,_d198,32;{ .reg .b32 tmp; mov.b64 {tmp,_r265},_d198; }setp.gt.u64 _p96,_d200,4294967295;cvt.u32.u64 _r266,_d200;
+sub.s32 _r267,_r266,_r265;setp.lt.s32 _p97,_r267,0;or.pred _p98,_p96,_p97;or.pred _p99,_p94,_p98;not.pred _p541,_p98;or.b64 _d221,_d218,4294967296;add.s64 _d220,_d199,512;@_p99 bra _L60;
+ld.relaxed.gpu.global.u64 _d219,[_d220];setp.eq.b64 _p541,_d219,_d221;_L60: not.pred _p100,_p541;@_p100 bra _L61;st.relaxed.gpu.global.u64 [_d220],_d221;_L61: shr.u64 _d222,_d202,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r271},_d202; }setp.gt.u64 _p101,_d204,4294967295;cvt.u32.u64 _r272,_d204;sub.s32 _r273,_r272,_r271;setp.lt.s32 _p102,_r273,0;or.pred _p103,_p101,_p102;
+or.pred _p104,_p94,_p103;not.pred _p542,_p103;or.b64 _d225,_d222,4294967296;add.s64 _d224,_d203,512;@_p104 bra _L62;ld.relaxed.gpu.global.u64 _d223,[_d224];setp.eq.b64 _p542,_d223,_d225;_L62:
+not.pred _p105,_p542;@_p105 bra _L63;st.relaxed.gpu.global.u64 [_d224],_d225;_L63: shr.u64 _d226,_d206,32;{ .reg .b32 tmp; mov.b64 {tmp,_r277},_d206; }setp.gt.u64 _p106,_d208,4294967295;
+cvt.u32.u64 _r278,_d208;sub.s32 _r279,_r278,_r277;setp.lt.s32 _p107,_r279,0;or.pred _p108,_p106,_p107;or.pred _p109,_p94,_p108;not.pred _p543,_p108;or.b64 _d229,_d226,4294967296;
+add.s64 _d228,_d207,512;@_p109 bra _L64;ld.relaxed.gpu.global.u64 _d227,[_d228];setp.eq.b64 _p543,_d227,_d229;_L64: not.pred _p95,_p540;selp.b32 _r262,1,0,_p95;and.b32 _r263,_r22,31;
+shl.b32 _r264,_r262,_r263;or.b32 _r26,_r264,_r1012;selp.b32 _r268,1,0,_p100;and.b32 _r269,_r23,31;shl.b32 _r270,_r268,_r269;or.b32 _r27,_r270,_r26;selp.b32 _r274,1,0,_p105;and.b32 _r275,_r24,31;
+shl.b32 _r276,_r274,_r275;or.b32 _r28,_r276,_r27;not.pred _p110,_p543;@_p110 bra _L55;st.relaxed.gpu.global.u64 [_d228],_d229;bra.uni _L55;_L53: setp.eq.b32 _p112,_r1012,0;mov.pred _p544,_p85;
+@_p112 bra _L52;mov.b32 _r1013,0;bra.uni _L65;_L66: fence.acq_rel.gpu;_L67: shr.u32 _r408,_r406,8;prmt.b32 _r409,_r31,0,0x123U;shr.u32 _r410,_r409,8;cvt.u64.u32 _d285,_r410;shl.b64 _d286,_d285,32;
+cvt.u64.u32 _d287,_r408;or.b64 _d284,_d286,_d287;st.mmio.relaxed.sys.global.u64 [_d20],_d284;_L68: sub.s32 _r412,_r1019,_r34;mul.wide.u32 _d290,_r412,8;not.b64 _d291,_d290;
+mov.u32 _r411,%%lanemask_lt; shr.u32 _r411,_r411,31;cvt.u64.u32 _d292,_r411;or.b64 _d289,_d292,_d291;atom.release.gpu.global.add.u64 _d288,[_d231],_d289;_L69: add.s32 _r1013,_r29,1;
+setp.eq.b32 _p164,_r29,_r20;mov.pred _p544,_p87;@_p164 bra _L52;_L65: .pragma "nounroll";mov.b32 _r29,_r1013;and.b32 _r283,_r29,31;shr.u32 _r284,_r1012,_r283;and.b32 _r285,_r284,1;
+setp.ne.b32 _p113,_r285,0;not.pred _p114,_p113;@_p114 bra _L69;mul.wide.u32 _d232,_r29,640;add.s64 _d231,_d17,_d232;ld.relaxed.gpu.global.u64 _d230,[_d231];and.b64 _d233,_d230,4294967288;
+setp.ne.b64 _p115,_d233,0;@_p115 bra _L70;bra.uni _L69;_L70: ld.b64 _d18,[_d231+136];ld.v2.b64 {_d19,_d20},[_d231+144];ld.v4.b32 {_r30,_r31,_r32,_r286},[_d231+160];mov.b64 _d235,2;
+atom.release.gpu.global.or.b64 _d234,[_d231],_d235;and.b64 _d236,_d234,2;setp.ne.b64 _p116,_d236,0;@_p116 bra _L69;and.b64 _d237,_d234,1;setp.ne.b64 _p117,_d237,0;not.pred _p118,_p117;@_p118 bra _L71;
+mov.u64 _d691,%%globaltimer;ld.relaxed.gpu.global.u64 _d238,[_d231];and.b64 _d239,_d238,1;setp.ne.b64 _p119,_d239,0;not.pred _p120,_p119;@_p120 bra _L71;bra.uni _L72;_L71: mov.b64 _d252,3;
+atom.acquire.gpu.global.xor.b64 _d251,[_d231],_d252;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d251; }cvt.u32.u64 _r288,_d251;shr.u32 _r289,_r288,3;sub.s32 _r34,_r33,_r289;shr.u64 _d253,_d251,2;
+and.b64 _d254,_d253,1;setp.ne.b64 _p128,_d254,0;setp.eq.b32 _p129,_r289,0;or.pred _p130,_p128,_p129;mov.b32 _r1019,_r34;@_p130 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p161,_r1019,_r34;
+@_p161 bra _L68;and.b32 _r53,_r32,1;setp.eq.b32 _p162,_r53,0;@_p162 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;bra.uni _L77;_L78: setp.eq.b32 _p159,_r1016,0;@_p159 bra _L73;
+add.s32 _r1019,_r1016,_r1019;sub.s32 _r1017,_r1019,_r33;_L79: setp.lt.s32 _p160,_r1017,0;@_p160 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";add.s32 _r35,_r30,-1;and.b32 _r290,_r1019,_r35;
+shr.u32 _r291,_r290,5;mul.wide.u32 _d271,_r291,8;add.s64 _d256,_d18,_d271;ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r292,_r1019,32;and.b32 _r293,_r292,_r35;shr.u32 _r294,_r293,5;
+mul.wide.u32 _d272,_r294,8;add.s64 _d258,_d18,_d272;ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r295,_r1019,64;and.b32 _r296,_r295,_r35;shr.u32 _r297,_r296,5;mul.wide.u32 _d273,_r297,8;
+add.s64 _d260,_d18,_d273;ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r298,_r1019,96;and.b32 _r299,_r298,_r35;shr.u32 _r300,_r299,5;mul.wide.u32 _d274,_r300,8;add.s64 _d262,_d18,_d274;
+ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r301,_r1019,128;and.b32 _r302,_r301,_r35;shr.u32 _r303,_r302,5;mul.wide.u32 _d275,_r303,8;add.s64 _d264,_d18,_d275;
+ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r304,_r1019,160;and.b32 _r305,_r304,_r35;shr.u32 _r306,_r305,5;mul.wide.u32 _d276,_r306,8;add.s64 _d266,_d18,_d276;
+ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r307,_r1019,192;and.b32 _r308,_r307,_r35;shr.u32 _r309,_r308,5;mul.wide.u32 _d277,_r309,8;add.s64 _d268,_d18,_d277;
+ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r310,_r1019,224;and.b32 _r311,_r310,_r35;shr.u32 _r312,_r311,5;mul.wide.u32 _d278,_r312,8;add.s64 _d270,_d18,_d278;
+ld.relaxed.gpu.global.u64 _d269,[_d270];cvt.u32.u64 _r313,_d255;max.u32 _r43,_r30,32;and.b32 _r314,_r1019,_r43;setp.ne.b32 _p131,_r314,0;selp.b32 _r315,-1,0,_p131;xor.b32 _r316,_r313,_r315;
+and.b32 _r317,_r1019,31;shr.u32 _r318,_r316,_r317;not.b32 _r44,_r318;setp.eq.b32 _p132,_r44,0;mov.b32 _r1015,32;@_p132 bra _L80;add.s32 _r319,_r44,-1;not.b32 _r320,_r44;and.b32 _r321,_r320,_r319;
+popc.b32 _r1015,_r321;_L80: and.b32 _r42,_r1019,-32;add.s32 _r1019,_r1015,_r1019;sub.s32 _r322,_r1019,_r42;add.s32 _r323,_r322,-32;setp.lt.s32 _p133,_r323,0;@_p133 bra _L81;cvt.u32.u64 _r324,_d257;
+and.b32 _r325,_r1019,_r43;setp.ne.b32 _p134,_r325,0;selp.b32 _r326,-1,0,_p134;xor.b32 _r327,_r324,_r326;and.b32 _r328,_r1019,31;shr.u32 _r329,_r327,_r328;not.b32 _r46,_r329;setp.eq.b32 _p135,_r46,0;
+mov.b32 _r1018,32;@_p135 bra _L82;add.s32 _r330,_r46,-1;not.b32 _r331,_r46;and.b32 _r332,_r331,_r330;popc.b32 _r1018,_r332;_L82: add.s32 _r1019,_r1018,_r1019;_L81: sub.s32 _r333,_r1019,_r42;
+add.s32 _r334,_r333,-64;setp.lt.s32 _p136,_r334,0;@_p136 bra _L83;cvt.u32.u64 _r36,_d259;and.b32 _r335,_r1019,_r43;setp.ne.b32 _p137,_r335,0;selp.b32 _r336,-1,0,_p137;xor.b32 _r337,_r36,_r336;
+and.b32 _r338,_r1019,31;shr.u32 _r339,_r337,_r338;not.b32 _r47,_r339;setp.eq.b32 _p138,_r47,0;mov.b32 _r1020,32;@_p138 bra _L84;add.s32 _r340,_r47,-1;not.b32 _r341,_r47;and.b32 _r342,_r341,_r340;
+popc.b32 _r1020,_r342;_L84: add.s32 _r1019,_r1020,_r1019;_L83: sub.s32 _r343,_r1019,_r42;add.s32 _r344,_r343,-96;setp.lt.s32 _p139,_r344,0;@_p139 bra _L85;cvt.u32.u64 _r37,_d261;
+and.b32 _r345,_r1019,_r43;setp.ne.b32 _p140,_r345,0;selp.b32 _r346,-1,0,_p140;xor.b32 _r347,_r37,_r346;and.b32 _r348,_r1019,31;shr.u32 _r349,_r347,_r348;not.b32 _r48,_r349;setp.eq.b32 _p141,_r48,0;
+mov.b32 _r1021,32;@_p141 bra _L86;add.s32 _r350,_r48,-1;not.b32 _r351,_r48;and.b32 _r352,_r351,_r350;popc.b32 _r1021,_r352;_L86: add.s32 _r1019,_r1021,_r1019;_L85: sub.s32 _r353,_r1019,_r42;
+add.s32 _r354,_r353,-128;setp.lt.s32 _p142,_r354,0;@_p142 bra _L87;cvt.u32.u64 _r38,_d263;and.b32 _r355,_r1019,_r43;setp.ne.b32 _p143,_r355,0;selp.b32 _r356,-1,0,_p143;xor.b32 _r357,_r38,_r356;
+and.b32 _r358,_r1019,31;shr.u32 _r359,_r357,_r358;not.b32 _r49,_r359;setp.eq.b32 _p144,_r49,0;mov.b32 _r1022,32;@_p144 bra _L88;add.s32 _r360,_r49,-1;not.b32 _r361,_r49;and.b32 _r362,_r361,_r360;
+popc.b32 _r1022,_r362;_L88: add.s32 _r1019,_r1022,_r1019;_L87: sub.s32 _r363,_r1019,_r42;add.s32 _r364,_r363,-160;setp.lt.s32 _p145,_r364,0;@_p145 bra _L89;cvt.u32.u64 _r39,_d265;
+and.b32 _r365,_r1019,_r43;setp.ne.b32 _p146,_r365,0;selp.b32 _r366,-1,0,_p146;xor.b32 _r367,_r39,_r366;and.b32 _r368,_r1019,31;shr.u32 _r369,_r367,_r368;not.b32 _r50,_r369;setp.eq.b32 _p147,_r50,0;
+mov.b32 _r1023,32;@_p147 bra _L90;add.s32 _r370,_r50,-1;not.b32 _r371,_r50;and.b32 _r372,_r371,_r370;popc.b32 _r1023,_r372;_L90: add.s32 _r1019,_r1023,_r1019;_L89: sub.s32 _r373,_r1019,_r42;
+add.s32 _r374,_r373,-192;setp.lt.s32 _p148,_r374,0;@_p148 bra _L91;cvt.u32.u64 _r40,_d267;and.b32 _r375,_r1019,_r43;setp.ne.b32 _p149,_r375,0;selp.b32 _r376,-1,0,_p149;xor.b32 _r377,_r40,_r376;
+and.b32 _r378,_r1019,31;shr.u32 _r379,_r377,_r378;not.b32 _r51,_r379;setp.eq.b32 _p150,_r51,0;mov.b32 _r1024,32;@_p150 bra _L92;add.s32 _r380,_r51,-1;not.b32 _r381,_r51;and.b32 _r382,_r381,_r380;
+popc.b32 _r1024,_r382;_L92: add.s32 _r1019,_r1024,_r1019;_L91: sub.s32 _r383,_r1019,_r42;add.s32 _r384,_r383,-224;setp.lt.s32 _p151,_r384,0;@_p151 bra _L93;cvt.u32.u64 _r41,_d269;
+and.b32 _r385,_r1019,_r43;setp.ne.b32 _p152,_r385,0;selp.b32 _r386,-1,0,_p152;xor.b32 _r387,_r41,_r386;and.b32 _r388,_r1019,31;shr.u32 _r389,_r387,_r388;not.b32 _r52,_r389;setp.eq.b32 _p153,_r52,0;
+mov.b32 _r1025,32;@_p153 bra _L94;add.s32 _r390,_r52,-1;not.b32 _r391,_r52;and.b32 _r392,_r391,_r390;popc.b32 _r1025,_r392;_L94: add.s32 _r1019,_r1025,_r1019;_L93: add.s32 _r393,_r42,256;
+setp.ne.b32 _p154,_r1019,_r393;sub.s32 _r1017,_r1019,_r33;setp.lt.s32 _p155,_r1017,0;and.pred _p156,_p154,_p155;@_p156 bra _L95;bra.uni _L79;_L95: and.b32 _r394,_r1019,31;or.b32 _r395,_r394,32;
+mov.b64 _d282,1;shl.b64 _d281,_d282,_r395;and.b32 _r396,_r1019,_r35;shr.u32 _r397,_r396,5;mul.wide.u32 _d283,_r397,8;add.s64 _d280,_d18,_d283;atom.relaxed.gpu.global.or.b64 _d279,[_d280],_d281;
+and.b32 _r398,_r1019,_r43;setp.ne.b32 _p157,_r398,0;cvt.u32.u64 _r399,_d279;selp.b32 _r400,-1,0,_p157;xor.b32 _r401,_r399,_r400;shr.u32 _r402,_r401,_r394;not.b32 _r45,_r402;setp.eq.b32 _p158,_r45,0;
+mov.b32 _r1016,32;@_p158 bra _L78;add.s32 _r403,_r45,-1;not.b32 _r404,_r45;and.b32 _r405,_r404,_r403;popc.b32 _r1016,_r405;bra.uni _L78;_L72: mov.b32 _r1014,0;bra.uni _L96;_L97:
+ld.relaxed.gpu.global.u64 _d245,[_d231];and.b64 _d246,_d245,1;setp.ne.b64 _p124,_d246,0;not.pred _p125,_p124;@_p125 bra _L71;_L96: .pragma "nounroll";mov.u64 _d21,%%globaltimer;
+sub.s64 _d22,_d21,_d691;ld.b64 _d240,[_d231+192];ld.b64 _d241,[_d240];shr.u64 _d242,_d241,3;setp.le.u64 _p121,_d22,_d242;@_p121 bra _L98;add.s32 _r1014,_r1014,1;setp.eq.b32 _p122,_r1014,8;
+mov.b64 _d691,_d21;@_p122 bra _L99;_L98: setp.gt.u64 _p123,_d22,32000;@_p123 bra _L100;bra.uni _L97;_L100: shr.u64 _d243,_d22,7;min.u64 _d244,_d243,4000;cvt.u32.u64 _r287,_d244;nanosleep.u32 _r287;
+bra.uni _L97;_L76: fence.acq_rel.sys;_L77: and.b32 _r407,_r1019,65535;prmt.b32 _r406,_r407,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r406;setp.eq.b64 _p163,_d20,0;@_p163 bra _L68;@_p162 bra _L66;
+fence.acq_rel.sys;bra.uni _L67;_L99: add.s64 _d247,_d231,384;ld.relaxed.gpu.global.u64 _d692,[_d247];_L101: .pragma "nounroll";setp.gt.u64 _p126,_d692,4294967295;@_p126 bra _L102;
+or.b64 _d248,_d692,25769803776;atom.release.gpu.global.cas.b64 _d23,[_d247],_d692,_d248;setp.ne.b64 _p127,_d23,_d692;mov.b64 _d692,_d23;@_p127 bra _L101;_L102: mov.b64 _d250,4;
+atom.relaxed.gpu.global.or.b64 _d249,[_d231],_d250;bra.uni _L69;_L52: selp.b32 _r414,1,0,_p544;{ .reg .pred vote,part; setp.ne.u32 vote,_r414,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r413,_r998,_r997,vote; @!part barrier.red.popc.u32 _r413,0,vote; }setp.eq.b32 _p165,_r413,0;@_p165 bra _L51;mov.b32 _r1026,0;bra.uni _L103;_L104: setp.eq.b32 _p428,_r64,1;
+selp.b32 _r915,1,0,_p428;{ .reg .pred vote,part; setp.ne.u32 vote,_r915,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r914,_r998,_r997,vote; @!part barrier.red.popc.u32 _r914,0,vote; }
+setp.eq.b32 _p429,_r914,0;selp.b32 _r1047,26,8,_p429;_L105: setp.eq.b32 _p430,_r1047,8;and.pred _p431,_p525,_p430;setp.eq.b32 _p432,_r1047,26;or.pred _p433,_p432,_p431;@_p433 bra _L106;bra.uni _L49;
+_L106: add.s32 _r1026,_r1026,1;setp.ge.u32 _p434,_r995,_r1026;and.pred _p435,_p544,_p434;selp.b32 _r917,1,0,_p435;{ .reg .pred vote,part; setp.ne.u32 vote,_r917,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r916,_r998,_r997,vote; @!part barrier.red.popc.u32 _r916,0,vote; }setp.eq.b32 _p436,_r916,0;@_p436 bra _L51;_L103: .pragma "nounroll";setp.eq.b32 _p166,_r995,_r1026;
+and.pred _p167,_p544,_p166;selp.b32 _r416,1,0,_p167;{ .reg .pred vote,part; setp.ne.u32 vote,_r416,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r415,_r998,_r997,vote; @!part barrier.red.popc.u32 _r415,0,vote; }setp.eq.b32 _p168,_r415,0;@_p168 bra _L106;add.s32 _r419,_r1026,_r1010;mul.wide.u32 _d299,_r419,32;
+add.s64 _d300,_d3,_d299;ld.v2.b64 {_d295,_d24},[_d300];ld.relaxed.gpu.global.v2.u64 {_d293,_d294},[_d295];add.s64 _d298,_d295,16;ld.relaxed.gpu.global.v2.u64 {_d296,_d297},[_d298];
+shr.u64 _d301,_d297,40;cvt.u32.u64 _r420,_d301;cvt.u32.u64 _r421,_d24;setp.ne.b32 _p169,_r420,_r421;selp.b32 _r1047,2,26,_p169;selp.b32 _r418,1,0,_p169;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r418,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r417,_r998,_r997,vote; @!part barrier.red.popc.u32 _r417,0,vote; }setp.eq.b32 _p170,_r417,0;
+@_p170 bra _L107;@_p523 bra _L108;mov.b32 _r422,2;st.shared.u32 [_r996],_r422;_L108: mov.b32 _r424,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r424,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r423,_r998,_r997,vote; @!part barrier.red.popc.u32 _r423,0,vote; }ld.shared.u32 _r425,[_r996];{ .reg .pred vote,part; setp.ne.u32 vote,_r424,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r426,_r998,_r997,vote; @!part barrier.red.popc.u32 _r426,0,vote; }setp.gt.u32 _p171,_r425,25;selp.b32 _r1047,24,_r425,_p171;_L107: setp.eq.b32 _p172,_r1047,26;
+@_p172 bra _L109;bra.uni _L49;_L109: { .reg .b32 tmp; mov.b64 {tmp,_r54},_d297; }shr.u64 _d302,_d24,48;cvt.u32.u64 _r427,_d302;and.b32 _r55,_r427,255;@_p523 bra _L110;and.b32 _r428,_r54,32;
+setp.ne.b32 _p173,_r428,0;mov.b32 _r1028,-1;@_p173 bra _L111;ld.b32 _r56,[_d296+240];mov.b32 _r1028,0;mov.b32 _r1027,_r1028;bra.uni _L112;_L113: selp.b32 _r453,1,0,_p194;and.b32 _r454,_r60,31;
+shl.b32 _r455,_r453,_r454;or.b32 _r1028,_r455,_r63;add.s32 _r1027,_r1027,4;setp.le.u32 _p195,_r1027,_r55;@_p195 bra _L112;bra.uni _L111;_L112: .pragma "nounroll";setp.ne.b32 _p174,_r56,0;
+min.u32 _r57,_r55,_r1027;mul.wide.u32 _d319,_r57,640;add.s64 _d304,_d296,_d319;ld.relaxed.gpu.global.u64 _d303,[_d304];add.s64 _d306,_d304,384;ld.relaxed.gpu.global.u64 _d305,[_d306];
+add.s32 _r429,_r1027,1;min.u32 _r58,_r55,_r429;mul.wide.u32 _d320,_r58,640;add.s64 _d308,_d296,_d320;ld.relaxed.gpu.global.u64 _d307,[_d308];add.s64 _d310,_d308,384;
+ld.relaxed.gpu.global.u64 _d309,[_d310];add.s32 _r430,_r1027,2;min.u32 _r59,_r55,_r430;mul.wide.u32 _d321,_r59,640;add.s64 _d312,_d296,_d321;ld.relaxed.gpu.global.u64 _d311,[_d312];
+add.s64 _d314,_d312,384;ld.relaxed.gpu.global.u64 _d313,[_d314];add.s32 _r431,_r1027,3;min.u32 _r60,_r55,_r431;mul.wide.u32 _d322,_r60,640;add.s64 _d316,_d296,_d322;
+ld.relaxed.gpu.global.u64 _d315,[_d316];add.s64 _d318,_d316,384;ld.relaxed.gpu.global.u64 _d317,[_d318];shr.u64 _d323,_d303,32;{ .reg .b32 tmp; mov.b64 {tmp,_r432},_d303; }
+setp.lt.u64 _p175,_d305,4294967296;cvt.u32.u64 _r433,_d305;sub.s32 _r434,_r433,_r432;setp.gt.s32 _p176,_r434,-1;and.pred _p545,_p175,_p176;or.b64 _d326,_d323,4294967296;add.s64 _d325,_d304,512;
+and.pred _p177,_p174,_p545;@_p177 bra _L114;bra.uni _L115;_L114: ld.relaxed.gpu.global.u64 _d324,[_d325];setp.eq.b64 _p545,_d324,_d326;_L115: @_p545 bra _L116;bra.uni _L117;_L116:
+st.relaxed.gpu.global.u64 [_d325],_d326;_L117: setp.eq.b32 _p178,_r56,0;shr.u64 _d327,_d307,32;{ .reg .b32 tmp; mov.b64 {tmp,_r438},_d307; }setp.gt.u64 _p180,_d309,4294967295;cvt.u32.u64 _r439,_d309;
+sub.s32 _r440,_r439,_r438;setp.lt.s32 _p181,_r440,0;or.pred _p182,_p180,_p181;or.pred _p183,_p178,_p182;not.pred _p546,_p182;or.b64 _d330,_d327,4294967296;add.s64 _d329,_d308,512;@_p183 bra _L118;
+ld.relaxed.gpu.global.u64 _d328,[_d329];setp.eq.b64 _p546,_d328,_d330;_L118: not.pred _p184,_p546;@_p184 bra _L119;st.relaxed.gpu.global.u64 [_d329],_d330;_L119: shr.u64 _d331,_d311,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r444},_d311; }setp.gt.u64 _p185,_d313,4294967295;cvt.u32.u64 _r445,_d313;sub.s32 _r446,_r445,_r444;setp.lt.s32 _p186,_r446,0;or.pred _p187,_p185,_p186;
+or.pred _p188,_p178,_p187;not.pred _p547,_p187;or.b64 _d334,_d331,4294967296;add.s64 _d333,_d312,512;@_p188 bra _L120;ld.relaxed.gpu.global.u64 _d332,[_d333];setp.eq.b64 _p547,_d332,_d334;_L120:
+not.pred _p189,_p547;@_p189 bra _L121;st.relaxed.gpu.global.u64 [_d333],_d334;_L121: shr.u64 _d335,_d315,32;{ .reg .b32 tmp; mov.b64 {tmp,_r450},_d315; }setp.gt.u64 _p190,_d317,4294967295;
+cvt.u32.u64 _r451,_d317;sub.s32 _r452,_r451,_r450;setp.lt.s32 _p191,_r452,0;or.pred _p192,_p190,_p191;or.pred _p193,_p178,_p192;not.pred _p548,_p192;or.b64 _d338,_d335,4294967296;
+add.s64 _d337,_d316,512;@_p193 bra _L122;ld.relaxed.gpu.global.u64 _d336,[_d337];setp.eq.b64 _p548,_d336,_d338;_L122: not.pred _p179,_p545;selp.b32 _r435,1,0,_p179;and.b32 _r436,_r57,31;
+shl.b32 _r437,_r435,_r436;or.b32 _r61,_r437,_r1028;selp.b32 _r441,1,0,_p184;and.b32 _r442,_r58,31;shl.b32 _r443,_r441,_r442;or.b32 _r62,_r443,_r61;selp.b32 _r447,1,0,_p189;and.b32 _r448,_r59,31;
+shl.b32 _r449,_r447,_r448;or.b32 _r63,_r449,_r62;not.pred _p194,_p548;@_p194 bra _L113;st.relaxed.gpu.global.u64 [_d337],_d338;bra.uni _L113;_L111: st.shared.u32 [_r996],_r1028;_L110: mov.b32 _r64,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r456,_r998,_r997,vote; @!part barrier.red.popc.u32 _r456,0,vote; }ld.shared.u32 _r457,[_r996];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r458,_r998,_r997,vote; @!part barrier.red.popc.u32 _r458,0,vote; }bfe.u32 _r460,_r54,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r460,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r459,_r998,_r997,vote; @!part barrier.red.popc.u32 _r459,0,vote; }mov.b32 _r1029,_r64;_L123:
+.pragma "nounroll";mov.pred _p2,0;bra.uni _L124;_L125: setp.ne.b32 _p425,_r459,0;max.u32 _r64,_r1070,_r64;not.pred _p426,_p2;and.pred _p2,_p425,_p426;_L126: mov.pred _p3,_p2;mov.pred _p2,-1;
+@_p3 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";and.b32 _r461,_r1029,31;shr.u32 _r462,_r457,_r461;and.b32 _r463,_r462,1;setp.ne.b32 _p196,_r463,0;not.pred _p197,_p196;@_p197 bra _L126;
+mul.wide.u32 _d339,_r1029,640;add.s64 _d693,_d296,_d339;@_p2 bra _L128;bra.uni _L129;_L128: add.s64 _d341,_d693,264;ld.relaxed.gpu.global.u64 _d340,[_d341];and.b64 _d693,_d340,-2;_L129:
+mov.pred _p549,0;mov.b32 _r464,0;mov.b32 _r1047,_r464;_L130: .pragma "nounroll";mov.b32 _r65,_r464;@_p523 bra _L131;ld.relaxed.gpu.global.u64 _d342,[_d693];{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d342; }
+_L131: setp.ne.b32 _p198,_r1047,0;add.s64 _d688,_d693,520;add.s64 _d689,_d693,384;@_p198 bra _L132;bra.uni _L133;_L132: setp.eq.b32 _p296,_r1047,0;not.pred _p297,_p549;and.pred _p298,_p297,_p296;
+@_p298 bra _L134;bra.uni _L135;_L134: ld.b32 _r635,[_d693+240];setp.eq.b32 _p299,_r635,0;mov.pred _p549,0;mov.b32 _r1047,0;@_p299 bra _L135;mov.u64 _d423,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d424,[_d693];mov.u64 _d425,%%globaltimer;mov.b64 _d700,0;mov.pred _p552,0;add.s64 _d565,_d693,540;@_p523 bra _L136;max.u64 _d426,_d11,_d423;sub.s64 _d39,_d426,_d423;
+{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d424; }ld.b64 _d40,[_d693+192];mov.pred _p552,0;mov.pred _p553,_p552;_L137: .pragma "nounroll";add.s64 _d427,_d693,536;ld.relaxed.gpu.global.u32 _r636,[_d427];
+ld.b32 _d41,[_d693+240];ld.relaxed.gpu.global.u64 _d428,[_d693];ld.acquire.gpu.global.u64 _d429,[_d689];shr.u64 _d430,_d429,32;setp.ne.b64 _p300,_d430,0;@_p300 bra _L138;sub.s32 _r637,_r636,_r94;
+{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d428; }sub.s32 _r638,_r96,_r94;setp.gt.u32 _p301,_r637,_r638;@_p301 bra _L139;bra.uni _L138;_L139: cvt.u32.u64 _r639,_d41;add.s32 _r98,_r639,_r96;
+cvt.u32.u64 _r640,_d429;add.s64 _d43,_d693,160;ld.b32 _r641,[_d693+160];sub.s32 _r642,_r640,_r98;add.s32 _r99,_r642,_r641;setp.gt.s32 _p307,_r99,-1;@_p307 bra _L140;bra.uni _L141;_L140:
+mul.lo.s64 _d47,_d41,4294967304;add.s64 _d441,_d47,_d428;atom.relaxed.gpu.global.cas.b64 _d440,[_d693],_d428,_d441;setp.ne.b64 _p321,_d440,_d428;mov.b32 _r1068,26;@_p321 bra _L142;
+st.relaxed.gpu.global.u32 [_d427],_r98;ld.v2.b64 {_d48,_d49},[_d693+128];ld.v2.b64 {_d50,_d51},[_d693+144];ld.v4.b32 {_r102,_r103,_r104,_r654},[_d43];setp.eq.b32 _p322,_r639,0;@_p322 bra _L143;
+add.s32 _r1051,_r102,-1;setp.eq.b32 _p323,_r639,1;shl.b32 _r989,_r103,8;@_p323 bra _L144;bra.uni _L145;_L144: or.b32 _r655,_r989,3;prmt.b32 _r1050,_r655,0,0x123U;mov.b32 _r1052,0;bra.uni _L146;_L138:
+{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d429; }setp.gt.u64 _p302,_d429,111669149695;selp.b32 _r97,24,_r95,_p302;setp.eq.b32 _p303,_r97,0;@_p303 bra _L147;mov.b32 _r1067,7;setp.eq.b32 _p304,_r97,6;
+@_p304 bra _L148;setp.eq.b32 _p305,_r97,10;@_p305 bra _L148;mov.b32 _r1067,_r97;bra.uni _L148;_L147: mov.b32 _r1067,26;_L148: setp.eq.b32 _p306,_r1067,26;selp.b32 _r1068,0,_r1067,_p306;_L142:
+setp.eq.b32 _p394,_r1068,26;setp.ne.b32 _p395,_r1068,26;or.pred _p396,_p395,_p552;or.pred _p552,_p394,_p552;@_p396 bra _L149;mov.b32 _r863,1;atom.relaxed.gpu.global.add.u32 _r862,[_d565],_r863;
+mov.pred _p552,-1;_L149: @_p394 bra _L150;bra.uni _L151;_L150: mov.b64 _d700,6;@_p553 bra _L136;mov.u64 _d556,%%globaltimer;sub.s64 _d63,_d556,_d425;min.u64 _d557,_d39,3000;
+setp.gt.u64 _p397,_d557,_d63;@_p397 bra _L152;shr.u64 _d558,_d556,17;cvt.u32.u64 _r864,_d558;or.b32 _r868,_r864,1;add.s64 _d559,_d40,32;ld.relaxed.gpu.global.u32 _r867,[_d559];
+sub.s32 _r865,_r867,_r868;setp.lt.u32 _p398,_r865,3;@_p398 bra _L152;setp.ne.b32 _p399,_r867,0;@_p399 bra _L153;bra.uni _L154;_L153: atom.relaxed.gpu.global.cas.b32 _r866,[_d559],_r867,_r868;
+setp.eq.b32 _p400,_r866,_r867;@_p400 bra _L154;bra.uni _L152;_L154: ld.b64 _d64,[_d40+24];setp.eq.b64 _p401,_d64,0;mov.pred _p554,0;@_p401 bra _L155;ld.relaxed.sys.global.u32 _r869,[_d64];
+setp.ne.b32 _p554,_r869,0;_L155: setp.eq.b32 _p402,_r867,0;xor.pred _p403,_p402,_p554;not.pred _p404,_p403;@_p404 bra _L156;selp.b32 _r870,0,_r868,_p554;st.relaxed.gpu.global.u32 [_d559],_r870;_L156:
+mov.b64 _d700,10;@_p554 bra _L136;_L152: setp.ge.u64 _p553,_d63,_d39;setp.lt.u64 _p405,_d63,32001;@_p405 bra _L137;shr.u64 _d560,_d63,7;min.u64 _d561,_d560,4000;cvt.u32.u64 _r871,_d561;
+nanosleep.u32 _r871;bra.uni _L137;_L141: ld.b32 _r643,[_d693+168];and.b32 _r100,_r643,1;setp.eq.b32 _p308,_r100,0;add.s64 _d438,_d693,528;@_p308 bra _L157;bra.uni _L158;_L157: ld.b64 _d44,[_d693+176];
+add.s64 _d431,_d44,60;ld.acquire.sys.global.u32 _r647,[_d431];prmt.b32 _r101,_r647,0,0x123U;and.b32 _r648,_r101,240;setp.ne.b32 _p311,_r648,208;@_p311 bra _L159;add.s64 _d436,_d44,52;
+ld.relaxed.sys.global.u32 _r650,[_d436];ld.b64 _d45,[_d693+248];setp.eq.b64 _p313,_d45,0;@_p313 bra _L160;ld.acquire.sys.global.u32 _r652,[_d45];setp.ne.b32 _p314,_r652,0;mov.b64 _d701,34359738368;
+@_p314 bra _L161;_L160: shr.u32 _r651,_r650,24;cvt.u16.u32 _s2,_r651;add.s16 _s11,_s2,-18;setp.lt.u16 _p315,_s11,2;@_p315 bra _L162;mov.b64 _d701,34359738368;setp.eq.b16 _p316,_s2,240;
+@_p316 bra _L161;setp.ne.b16 _p317,_s2,21;@_p317 bra _L163;bra.uni _L161;_L163: mov.b64 _d701,30064771072;bra.uni _L161;_L158: ld.relaxed.gpu.global.u32 _r644,[_d438];setp.eq.b32 _p309,_r644,0;
+@_p309 bra _L164;bra.uni _L165;_L164: mov.b32 _r646,1;atom.relaxed.gpu.global.or.b32 _r645,[_d438],_r646;setp.eq.b32 _p310,_r645,0;@_p310 bra _L157;bra.uni _L165;_L159: add.s32 _r649,_r101,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s8},_r649; }cvt.u16.u64 _s9,_d429;setp.eq.b16 _p312,_s8,_s9;@_p312 bra _L166;sub.s16 _s10,_s8,_s9;cvt.u64.u16 _d432,_s10;add.s64 _d433,_d429,_d432;
+and.b64 _d435,_d433,4294967295;atom.release.gpu.global.cas.b64 _d434,[_d689],_d429,_d435;bra.uni _L166;_L145: add.s32 _r1052,_r639,-1;shl.b32 _r1048,_r96,8;mov.b32 _r656,0;mov.b64 _d703,0;
+mov.b32 _r1049,_r656;_L167: .pragma "nounroll";add.s32 _r666,_r96,_r1049;add.s32 _r1049,_r1049,1;and.b32 _r667,_r666,_r1051;mul.wide.u32 _d445,_r667,64;add.s64 _d442,_d48,_d445;
+ld.b64 _d446,[_d693+232];add.s64 _d447,_d446,_d703;ld.b64 _d448,[_d447];ld.b64 _d449,[_d447+8];ld.v2.b32 {_r668,_r669},[_d447+16];ld.b32 _r670,[_d447+24];setp.eq.b32 _p324,_r670,0;
+cvt.u32.u64 _r671,_d449;{ .reg .b32 tmp; mov.b64 {tmp,_r672},_d449; }prmt.b32 _r663,_r669,0,0x123U;prmt.b32 _r664,_r672,0,0x123U;prmt.b32 _r665,_r671,0,0x123U;and.b32 _r673,_r1048,16776960;
+selp.b32 _r674,16,8,_p324;or.b32 _r675,_r674,_r673;cvt.u32.u64 _r676,_d448;{ .reg .b32 tmp; mov.b64 {tmp,_r677},_d448; }or.b32 _r678,_r989,3;prmt.b32 _r657,_r675,0,0x123U;
+prmt.b32 _r1050,_r678,0,0x123U;selp.b32 _r658,0,-2147483648,_p324;st.global.v4.u32 [_d442],{_r657,_r1050,_r658,_r656};add.s64 _d443,_d442,16;prmt.b32 _r659,_r677,0,0x123U;
+prmt.b32 _r660,_r676,0,0x123U;prmt.b32 _r661,_r668,0,0x123U;st.global.v4.u32 [_d443],{_r659,_r660,_r661,_r656};add.s64 _d444,_d442,32;mov.b32 _r662,134217728;
+st.global.v4.u32 [_d444],{_r662,_r663,_r664,_r665};add.s32 _r1048,_r1048,256;add.s64 _d703,_d703,32;setp.ne.b32 _p325,_r1052,_r1049;@_p325 bra _L167;_L146: add.s32 _r689,_r1052,_r96;
+add.s32 _r690,_r1052,1;setp.eq.b32 _p326,_r690,_r639;selp.b32 _r691,134217728,0,_p326;and.b32 _r692,_r689,_r1051;mul.wide.u32 _d453,_r692,64;add.s64 _d450,_d48,_d453;ld.b64 _d454,[_d693+232];
+mul.wide.u32 _d455,_r1052,32;add.s64 _d456,_d454,_d455;ld.b64 _d457,[_d456];ld.b64 _d458,[_d456+8];ld.v2.b32 {_r693,_r694},[_d456+16];ld.b32 _r695,[_d456+24];setp.eq.b32 _p327,_r695,0;
+cvt.u32.u64 _r696,_d458;{ .reg .b32 tmp; mov.b64 {tmp,_r697},_d458; }prmt.b32 _r686,_r694,0,0x123U;prmt.b32 _r687,_r697,0,0x123U;prmt.b32 _r688,_r696,0,0x123U;shl.b32 _r698,_r689,8;
+and.b32 _r699,_r698,16776960;selp.b32 _r700,16,8,_p327;or.b32 _r701,_r700,_r699;cvt.u32.u64 _r702,_d457;{ .reg .b32 tmp; mov.b64 {tmp,_r703},_d457; }prmt.b32 _r679,_r701,0,0x123U;
+or.b32 _r704,_r691,-2147483648;selp.b32 _r680,_r691,_r704,_p327;mov.b32 _r681,0;st.global.v4.u32 [_d450],{_r679,_r1050,_r680,_r681};add.s64 _d451,_d450,16;prmt.b32 _r682,_r703,0,0x123U;
+prmt.b32 _r683,_r702,0,0x123U;prmt.b32 _r684,_r693,0,0x123U;st.global.v4.u32 [_d451],{_r682,_r683,_r684,_r681};add.s64 _d452,_d450,32;mov.b32 _r685,134217728;
+st.global.v4.u32 [_d452],{_r685,_r686,_r687,_r688};_L143: shr.u64 _d42,_d428,32;and.b64 _d52,_d428,4294967295;setp.eq.b64 _p328,_d52,0;and.b32 _r990,_r104,1;cvt.u32.u64 _r991,_d42;
+add.s32 _r992,_r96,32;@_p328 bra _L168;setp.ne.b32 _p329,_r990,0;not.pred _p330,_p329;@_p330 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;bra.uni _L171;_L168: and.b64 _d459,_d428,-4294967296;
+add.s64 _d53,_d459,_d47;or.b64 _d461,_d53,1;atom.relaxed.gpu.global.cas.b64 _d460,[_d693],_d53,_d461;setp.eq.b32 _p331,_r990,0;@_p331 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;
+_L170: fence.acq_rel.sys;bra.uni _L171;_L173: fence.acq_rel.sys;_L174: setp.ne.b64 _p332,_d460,_d53;@_p332 bra _L171;neg.s32 _r844,_r639;and.b32 _r845,_r844,31;mov.b32 _r846,-1;
+shr.u32 _r847,_r846,_r845;cvt.u64.u32 _d540,_r847;and.b32 _r848,_r991,31;shl.b64 _d541,_d540,_r848;shr.u64 _d546,_d541,32;add.s32 _r849,_r102,-1;and.b32 _r850,_r849,_r96;shr.u32 _r851,_r850,5;
+mul.wide.u32 _d542,_r851,8;add.s64 _d538,_d49,_d542;and.b64 _d539,_d541,4294967295;atom.relaxed.gpu.global.xor.b64 _d537,[_d538],_d539;setp.lt.u32 _p389,_r639,2;setp.eq.b64 _p390,_d546,0;
+or.pred _p391,_p389,_p390;@_p391 bra _L175;and.b32 _r852,_r849,_r992;shr.u32 _r853,_r852,5;mul.wide.u32 _d543,_r853,8;add.s64 _d545,_d49,_d543;atom.relaxed.gpu.global.xor.b64 _d544,[_d545],_d546;
+_L175: { .reg .b32 tmp; mov.b64 {tmp,_r855},_d53; }and.b32 _r856,_r855,65535;prmt.b32 _r854,_r856,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r854;setp.eq.b64 _p392,_d51,0;@_p392 bra _L176;
+@_p331 bra _L177;bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L171: neg.s32 _r705,_r639;and.b32 _r706,_r705,31;mov.b32 _r707,-1;shr.u32 _r708,_r707,_r706;cvt.u64.u32 _d465,_r708;
+and.b32 _r709,_r991,31;shl.b64 _d54,_d465,_r709;shr.u64 _d55,_d54,32;add.s32 _r710,_r102,-1;and.b32 _r711,_r710,_r96;shr.u32 _r712,_r711,5;mul.wide.u32 _d466,_r712,8;add.s64 _d463,_d49,_d466;
+and.b64 _d464,_d54,4294967295;atom.relaxed.gpu.global.xor.b64 _d462,[_d463],_d464;setp.lt.u32 _p333,_r639,2;setp.eq.b64 _p334,_d55,0;or.pred _p335,_p333,_p334;and.b32 _r713,_r710,_r992;
+shr.u32 _r714,_r713,5;mul.wide.u32 _d467,_r714,8;add.s64 _d475,_d49,_d467;mov.b32 _r1053,0;@_p335 bra _L180;atom.relaxed.gpu.global.xor.b64 _d468,[_d475],_d55;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1053},_d468; }_L180: shr.u64 _d469,_d462,32;and.b64 _d470,_d469,_d54;setp.ne.b64 _p336,_d470,0;@_p336 bra _L181;bra.uni _L182;_L181: shl.b64 _d471,_d470,32;
+not.b64 _d473,_d471;atom.relaxed.gpu.global.and.b64 _d472,[_d463],_d473;_L182: cvt.u32.u64 _r715,_d55;and.b32 _r105,_r1053,_r715;setp.eq.b32 _p337,_r105,0;@_p337 bra _L183;cvt.u64.u32 _d477,_r105;
+shl.b64 _d478,_d477,32;not.b64 _d476,_d478;atom.relaxed.gpu.global.and.b64 _d474,[_d475],_d476;bra.uni _L183;_L162: mov.b64 _d701,38654705664;_L161: ld.relaxed.gpu.global.u64 _d702,[_d689];_L184:
+.pragma "nounroll";setp.gt.u64 _p318,_d702,4294967295;@_p318 bra _L166;or.b64 _d437,_d702,_d701;atom.release.gpu.global.cas.b64 _d46,[_d689],_d702,_d437;setp.eq.b64 _p319,_d46,_d702;
+mov.b64 _d702,_d46;@_p319 bra _L166;bra.uni _L184;_L166: @_p308 bra _L165;mov.b32 _r653,0;st.relaxed.gpu.global.u32 [_d438],_r653;_L165: and.b64 _d439,_d428,4294967288;setp.eq.b64 _p320,_d439,0;
+mov.b32 _r1066,26;@_p320 bra _L185;_L183: ld.b64 _d56,[_d693+136];ld.v2.b64 {_d57,_d58},[_d693+144];ld.v4.b32 {_r106,_r107,_r108,_r716},[_d43];mov.b64 _d480,2;
+atom.release.gpu.global.or.b64 _d479,[_d693],_d480;and.b64 _d481,_d479,2;setp.ne.b64 _p338,_d481,0;mov.b32 _r1066,26;@_p338 bra _L185;and.b64 _d482,_d479,1;setp.ne.b64 _p339,_d482,0;
+not.pred _p340,_p339;@_p340 bra _L186;mov.u64 _d704,%%globaltimer;ld.relaxed.gpu.global.u64 _d483,[_d693];and.b64 _d484,_d483,1;setp.ne.b64 _p341,_d484,0;not.pred _p342,_p341;@_p342 bra _L186;
+bra.uni _L187;_L186: mov.b64 _d496,3;atom.acquire.gpu.global.xor.b64 _d495,[_d693],_d496;{ .reg .b32 tmp; mov.b64 {tmp,_r109},_d495; }cvt.u32.u64 _r719,_d495;shr.u32 _r720,_r719,3;
+sub.s32 _r110,_r109,_r720;shr.u64 _d497,_d495,2;and.b64 _d498,_d497,1;setp.ne.b64 _p353,_d498,0;setp.eq.b32 _p354,_r720,0;or.pred _p355,_p353,_p354;mov.b32 _r1059,_r110;@_p355 bra _L188;bra.uni _L189;
+_L188: setp.eq.b32 _p386,_r1059,_r110;@_p386 bra _L190;and.b32 _r130,_r108,1;setp.eq.b32 _p387,_r130,0;@_p387 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194:
+setp.lt.s32 _p385,_r1057,0;@_p385 bra _L189;bra.uni _L188;_L189: .pragma "nounroll";add.s32 _r112,_r106,-1;and.b32 _r721,_r1059,_r112;shr.u32 _r722,_r721,5;mul.wide.u32 _d515,_r722,8;
+add.s64 _d500,_d56,_d515;ld.relaxed.gpu.global.u64 _d499,[_d500];add.s32 _r723,_r1059,32;and.b32 _r724,_r723,_r112;shr.u32 _r725,_r724,5;mul.wide.u32 _d516,_r725,8;add.s64 _d502,_d56,_d516;
+ld.relaxed.gpu.global.u64 _d501,[_d502];add.s32 _r726,_r1059,64;and.b32 _r727,_r726,_r112;shr.u32 _r728,_r727,5;mul.wide.u32 _d517,_r728,8;add.s64 _d504,_d56,_d517;
+ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r729,_r1059,96;and.b32 _r730,_r729,_r112;shr.u32 _r731,_r730,5;mul.wide.u32 _d518,_r731,8;add.s64 _d506,_d56,_d518;
+ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r732,_r1059,128;and.b32 _r733,_r732,_r112;shr.u32 _r734,_r733,5;mul.wide.u32 _d519,_r734,8;add.s64 _d508,_d56,_d519;
+ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r735,_r1059,160;and.b32 _r736,_r735,_r112;shr.u32 _r737,_r736,5;mul.wide.u32 _d520,_r737,8;add.s64 _d510,_d56,_d520;
+ld.relaxed.gpu.global.u64 _d509,[_d510];add.s32 _r738,_r1059,192;and.b32 _r739,_r738,_r112;shr.u32 _r740,_r739,5;mul.wide.u32 _d521,_r740,8;add.s64 _d512,_d56,_d521;
+ld.relaxed.gpu.global.u64 _d511,[_d512];add.s32 _r741,_r1059,224;and.b32 _r742,_r741,_r112;shr.u32 _r743,_r742,5;mul.wide.u32 _d522,_r743,8;add.s64 _d514,_d56,_d522;
+ld.relaxed.gpu.global.u64 _d513,[_d514];cvt.u32.u64 _r744,_d499;max.u32 _r120,_r106,32;and.b32 _r745,_r1059,_r120;setp.ne.b32 _p356,_r745,0;selp.b32 _r746,-1,0,_p356;xor.b32 _r747,_r744,_r746;
+and.b32 _r748,_r1059,31;shr.u32 _r749,_r747,_r748;not.b32 _r121,_r749;setp.eq.b32 _p357,_r121,0;mov.b32 _r1055,32;@_p357 bra _L195;add.s32 _r750,_r121,-1;not.b32 _r751,_r121;and.b32 _r752,_r751,_r750;
+popc.b32 _r1055,_r752;_L195: and.b32 _r119,_r1059,-32;add.s32 _r1059,_r1055,_r1059;sub.s32 _r753,_r1059,_r119;add.s32 _r754,_r753,-32;setp.lt.s32 _p358,_r754,0;@_p358 bra _L196;
+cvt.u32.u64 _r755,_d501;and.b32 _r756,_r1059,_r120;setp.ne.b32 _p359,_r756,0;selp.b32 _r757,-1,0,_p359;xor.b32 _r758,_r755,_r757;and.b32 _r759,_r1059,31;shr.u32 _r760,_r758,_r759;not.b32 _r123,_r760;
+setp.eq.b32 _p360,_r123,0;mov.b32 _r1058,32;@_p360 bra _L197;add.s32 _r761,_r123,-1;not.b32 _r762,_r123;and.b32 _r763,_r762,_r761;popc.b32 _r1058,_r763;_L197: add.s32 _r1059,_r1058,_r1059;_L196:
+sub.s32 _r764,_r1059,_r119;add.s32 _r765,_r764,-64;setp.lt.s32 _p361,_r765,0;@_p361 bra _L198;cvt.u32.u64 _r113,_d503;and.b32 _r766,_r1059,_r120;setp.ne.b32 _p362,_r766,0;selp.b32 _r767,-1,0,_p362;
+xor.b32 _r768,_r113,_r767;and.b32 _r769,_r1059,31;shr.u32 _r770,_r768,_r769;not.b32 _r124,_r770;setp.eq.b32 _p363,_r124,0;mov.b32 _r1060,32;@_p363 bra _L199;add.s32 _r771,_r124,-1;not.b32 _r772,_r124;
+and.b32 _r773,_r772,_r771;popc.b32 _r1060,_r773;_L199: add.s32 _r1059,_r1060,_r1059;_L198: sub.s32 _r774,_r1059,_r119;add.s32 _r775,_r774,-96;setp.lt.s32 _p364,_r775,0;@_p364 bra _L200;
+cvt.u32.u64 _r114,_d505;and.b32 _r776,_r1059,_r120;setp.ne.b32 _p365,_r776,0;selp.b32 _r777,-1,0,_p365;xor.b32 _r778,_r114,_r777;and.b32 _r779,_r1059,31;shr.u32 _r780,_r778,_r779;not.b32 _r125,_r780;
+setp.eq.b32 _p366,_r125,0;mov.b32 _r1061,32;@_p366 bra _L201;add.s32 _r781,_r125,-1;not.b32 _r782,_r125;and.b32 _r783,_r782,_r781;popc.b32 _r1061,_r783;_L201: add.s32 _r1059,_r1061,_r1059;_L200:
+sub.s32 _r784,_r1059,_r119;add.s32 _r785,_r784,-128;setp.lt.s32 _p367,_r785,0;@_p367 bra _L202;cvt.u32.u64 _r115,_d507;and.b32 _r786,_r1059,_r120;setp.ne.b32 _p368,_r786,0;selp.b32 _r787,-1,0,_p368;
+xor.b32 _r788,_r115,_r787;and.b32 _r789,_r1059,31;shr.u32 _r790,_r788,_r789;not.b32 _r126,_r790;setp.eq.b32 _p369,_r126,0;mov.b32 _r1062,32;@_p369 bra _L203;add.s32 _r791,_r126,-1;not.b32 _r792,_r126;
+and.b32 _r793,_r792,_r791;popc.b32 _r1062,_r793;_L203: add.s32 _r1059,_r1062,_r1059;_L202: sub.s32 _r794,_r1059,_r119;add.s32 _r795,_r794,-160;setp.lt.s32 _p370,_r795,0;@_p370 bra _L204;
+cvt.u32.u64 _r116,_d509;and.b32 _r796,_r1059,_r120;setp.ne.b32 _p371,_r796,0;selp.b32 _r797,-1,0,_p371;xor.b32 _r798,_r116,_r797;and.b32 _r799,_r1059,31;shr.u32 _r800,_r798,_r799;not.b32 _r127,_r800;
+setp.eq.b32 _p372,_r127,0;mov.b32 _r1063,32;@_p372 bra _L205;add.s32 _r801,_r127,-1;not.b32 _r802,_r127;and.b32 _r803,_r802,_r801;popc.b32 _r1063,_r803;_L205: add.s32 _r1059,_r1063,_r1059;_L204:
+sub.s32 _r804,_r1059,_r119;add.s32 _r805,_r804,-192;setp.lt.s32 _p373,_r805,0;@_p373 bra _L206;cvt.u32.u64 _r117,_d511;and.b32 _r806,_r1059,_r120;setp.ne.b32 _p374,_r806,0;selp.b32 _r807,-1,0,_p374;
+xor.b32 _r808,_r117,_r807;and.b32 _r809,_r1059,31;shr.u32 _r810,_r808,_r809;not.b32 _r128,_r810;setp.eq.b32 _p375,_r128,0;mov.b32 _r1064,32;@_p375 bra _L207;add.s32 _r811,_r128,-1;not.b32 _r812,_r128;
+and.b32 _r813,_r812,_r811;popc.b32 _r1064,_r813;_L207: add.s32 _r1059,_r1064,_r1059;_L206: sub.s32 _r814,_r1059,_r119;add.s32 _r815,_r814,-224;setp.lt.s32 _p376,_r815,0;@_p376 bra _L208;
+cvt.u32.u64 _r118,_d513;and.b32 _r816,_r1059,_r120;setp.ne.b32 _p377,_r816,0;selp.b32 _r817,-1,0,_p377;xor.b32 _r818,_r118,_r817;and.b32 _r819,_r1059,31;shr.u32 _r820,_r818,_r819;not.b32 _r129,_r820;
+setp.eq.b32 _p378,_r129,0;mov.b32 _r1065,32;@_p378 bra _L209;add.s32 _r821,_r129,-1;not.b32 _r822,_r129;and.b32 _r823,_r822,_r821;popc.b32 _r1065,_r823;_L209: add.s32 _r1059,_r1065,_r1059;_L208:
+add.s32 _r824,_r119,256;setp.ne.b32 _p379,_r1059,_r824;sub.s32 _r1057,_r1059,_r109;setp.lt.s32 _p380,_r1057,0;and.pred _p381,_p379,_p380;@_p381 bra _L210;bra.uni _L194;_L210: and.b32 _r825,_r1059,31;
+or.b32 _r826,_r825,32;mov.b64 _d526,1;shl.b64 _d525,_d526,_r826;and.b32 _r827,_r1059,_r112;shr.u32 _r828,_r827,5;mul.wide.u32 _d527,_r828,8;add.s64 _d524,_d56,_d527;
+atom.relaxed.gpu.global.or.b64 _d523,[_d524],_d525;and.b32 _r829,_r1059,_r120;setp.ne.b32 _p382,_r829,0;cvt.u32.u64 _r830,_d523;selp.b32 _r831,-1,0,_p382;xor.b32 _r832,_r830,_r831;
+shr.u32 _r833,_r832,_r825;not.b32 _r122,_r833;setp.eq.b32 _p383,_r122,0;mov.b32 _r1056,32;@_p383 bra _L211;add.s32 _r834,_r122,-1;not.b32 _r835,_r122;and.b32 _r836,_r835,_r834;popc.b32 _r1056,_r836;
+_L211: setp.eq.b32 _p384,_r1056,0;@_p384 bra _L188;add.s32 _r1059,_r1056,_r1059;sub.s32 _r1057,_r1059,_r109;bra.uni _L194;_L187: mov.b32 _r1054,0;bra.uni _L212;_L213:
+ld.relaxed.gpu.global.u64 _d490,[_d693];and.b64 _d491,_d490,1;setp.ne.b64 _p346,_d491,0;not.pred _p347,_p346;@_p347 bra _L186;_L212: .pragma "nounroll";mov.u64 _d59,%%globaltimer;
+sub.s64 _d60,_d59,_d704;ld.b64 _d485,[_d693+192];ld.b64 _d486,[_d485];shr.u64 _d487,_d486,3;setp.le.u64 _p343,_d60,_d487;@_p343 bra _L214;add.s32 _r1054,_r1054,1;setp.eq.b32 _p344,_r1054,8;
+mov.b64 _d704,_d59;@_p344 bra _L215;_L214: setp.gt.u64 _p345,_d60,32000;@_p345 bra _L216;bra.uni _L213;_L216: shr.u64 _d488,_d60,7;min.u64 _d489,_d488,4000;cvt.u32.u64 _r717,_d489;nanosleep.u32 _r717;
+bra.uni _L213;_L192: fence.acq_rel.sys;_L193: and.b32 _r838,_r1059,65535;prmt.b32 _r837,_r838,0,0x123U;st.relaxed.sys.global.u32 [_d57],_r837;setp.eq.b64 _p388,_d58,0;@_p388 bra _L190;
+@_p387 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r839,_r837,8;prmt.b32 _r840,_r107,0,0x123U;shr.u32 _r841,_r840,8;cvt.u64.u32 _d529,_r841;
+shl.b64 _d530,_d529,32;cvt.u64.u32 _d531,_r839;or.b64 _d528,_d530,_d531;st.mmio.relaxed.sys.global.u64 [_d58],_d528;_L190: sub.s32 _r843,_r1059,_r110;mul.wide.u32 _d534,_r843,8;not.b64 _d535,_d534;
+mov.u32 _r842,%%lanemask_lt; shr.u32 _r842,_r842,31;cvt.u64.u32 _d536,_r842;or.b64 _d533,_d536,_d535;atom.release.gpu.global.add.u64 _d532,[_d693],_d533;bra.uni _L185;_L215:
+ld.relaxed.gpu.global.u64 _d705,[_d689];_L220: .pragma "nounroll";shr.u64 _d61,_d705,32;setp.ne.b64 _p348,_d61,0;@_p348 bra _L221;or.b64 _d492,_d705,25769803776;
+atom.release.gpu.global.cas.b64 _d62,[_d689],_d705,_d492;setp.eq.b64 _p352,_d62,_d705;mov.b32 _r1066,6;mov.b64 _d705,_d62;@_p352 bra _L222;bra.uni _L220;_L178: fence.acq_rel.sys;_L179:
+shr.u32 _r857,_r854,8;prmt.b32 _r858,_r103,0,0x123U;shr.u32 _r859,_r858,8;cvt.u64.u32 _d548,_r859;shl.b64 _d549,_d548,32;cvt.u64.u32 _d550,_r857;or.b64 _d547,_d549,_d550;
+st.mmio.relaxed.sys.global.u64 [_d51],_d547;_L176: shl.b64 _d553,_d41,3;not.b64 _d554,_d553;mov.u32 _r860,%%lanemask_lt; shr.u32 _r860,_r860,31;cvt.u64.u32 _d555,_r860;or.b64 _d552,_d555,_d554;
+atom.release.gpu.global.add.u64 _d551,[_d693],_d552;mov.b32 _r1066,26;bra.uni _L185;_L221: cvt.u32.u64 _r718,_d61;setp.gt.u64 _p349,_d705,111669149695;selp.b32 _r111,24,_r718,_p349;mov.b32 _r1066,7;
+setp.eq.b32 _p350,_r111,6;@_p350 bra _L222;setp.eq.b32 _p351,_r111,10;@_p351 bra _L222;mov.b32 _r1066,_r111;_L222: mov.b64 _d494,4;atom.relaxed.gpu.global.or.b64 _d493,[_d693],_d494;_L185:
+selp.b32 _r861,0,26,_p307;setp.eq.b32 _p393,_r1066,26;selp.b32 _r1068,_r861,_r1066,_p393;bra.uni _L142;_L133: mov.b32 _r1047,0;mov.b32 _r1030,_r1047;@_p523 bra _L223;
+ld.acquire.gpu.global.u64 _d343,[_d689];setp.gt.u64 _p199,_d343,4294967295;cvt.u32.u64 _r465,_d343;sub.s32 _r466,_r465,_r65;setp.lt.s32 _p200,_r466,0;or.pred _p201,_p199,_p200;
+selp.b32 _r1030,1,0,_p201;_L223: { .reg .pred vote,part; setp.ne.u32 vote,_r1030,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r467,_r998,_r997,vote; @!part barrier.red.popc.u32 _r467,0,vote; }setp.eq.b32 _p202,_r467,0;@_p202 bra _L132;mov.u64 _d344,%%globaltimer;mov.b32 _r1043,26;@_p523 bra _L224;
+ld.relaxed.gpu.global.u64 _d346,[_d693];cvt.u32.u64 _r468,_d346;shr.u32 _r469,_r468,3;setp.ne.b32 _p203,_r469,0;{ .reg .b32 tmp; mov.b64 {tmp,_r470},_d346; }sub.s32 _r471,_r470,_r469;
+and.b32 _r472,_r471,31;setp.eq.b32 _p204,_r472,0;selp.b32 _r473,-31,0,_p204;selp.b32 _r474,_r473,0,_p203;add.s32 _r475,_r65,_r469;sub.s32 _r476,_r470,_r475;add.s32 _r477,_r476,_r474;
+setp.gt.s32 _p205,_r477,-1;@_p205 bra _L224;ld.b64 _d26,[_d693+136];ld.v2.b64 {_d27,_d28},[_d693+144];ld.v4.b32 {_r66,_r67,_r68,_r478},[_d693+160];mov.b64 _d348,2;
+atom.release.gpu.global.or.b64 _d347,[_d693],_d348;and.b64 _d349,_d347,2;setp.ne.b64 _p206,_d349,0;@_p206 bra _L224;and.b64 _d350,_d347,1;setp.ne.b64 _p207,_d350,0;not.pred _p208,_p207;
+@_p208 bra _L225;mov.u64 _d694,%%globaltimer;ld.relaxed.gpu.global.u64 _d351,[_d693];and.b64 _d352,_d351,1;setp.ne.b64 _p209,_d352,0;not.pred _p210,_p209;@_p210 bra _L225;bra.uni _L226;_L225:
+mov.b64 _d364,3;atom.acquire.gpu.global.xor.b64 _d363,[_d693],_d364;{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d363; }cvt.u32.u64 _r481,_d363;shr.u32 _r482,_r481,3;sub.s32 _r70,_r69,_r482;
+shr.u64 _d365,_d363,2;and.b64 _d366,_d365,1;setp.ne.b64 _p221,_d366,0;setp.eq.b32 _p222,_r482,0;or.pred _p223,_p221,_p222;mov.b32 _r1036,_r70;@_p223 bra _L227;bra.uni _L228;_L227:
+setp.eq.b32 _p254,_r1036,_r70;@_p254 bra _L229;and.b32 _r90,_r68,1;setp.eq.b32 _p255,_r90,0;@_p255 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L151: cvt.u64.u32 _d700,_r1068;_L136:
+setp.ne.b64 _p406,_d700,0;selp.b32 _r873,1,0,_p406;{ .reg .pred vote,part; setp.ne.u32 vote,_r873,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r872,_r998,_r997,vote; @!part barrier.red.popc.u32 _r872,0,vote; }setp.eq.b32 _p407,_r872,0;mov.b32 _r1047,0;@_p407 bra _L233;@_p523 bra _L234;cvt.u32.u64 _r874,_d700;
+st.shared.u32 [_r996],_r874;_L234: mov.b32 _r876,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r876,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r875,_r998,_r997,vote; @!part barrier.red.popc.u32 _r875,0,vote; }ld.shared.u32 _r877,[_r996];{ .reg .pred vote,part; setp.ne.u32 vote,_r876,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r878,_r998,_r997,vote; @!part barrier.red.popc.u32 _r878,0,vote; }setp.gt.u32 _p408,_r877,25;selp.b32 _r1047,24,_r877,_p408;_L233: mov.u64 _d562,%%globaltimer;
+sub.s64 _d564,_d562,_d425;setp.lt.u64 _p409,_d564,50000;or.pred _p410,_p523,_p409;@_p410 bra _L235;atom.relaxed.gpu.global.add.u64 _d563,[_d688],_d564;_L235: mov.pred _p549,-1;not.pred _p411,_p552;
+@_p411 bra _L130;mov.b32 _r880,-1;atom.relaxed.gpu.global.add.u32 _r879,[_d565],_r880;bra.uni _L130;_L236: setp.eq.b32 _p252,_r1033,0;@_p252 bra _L227;add.s32 _r1036,_r1033,_r1036;
+sub.s32 _r1034,_r1036,_r69;_L237: setp.lt.s32 _p253,_r1034,0;@_p253 bra _L228;bra.uni _L227;_L228: .pragma "nounroll";add.s32 _r72,_r66,-1;and.b32 _r483,_r1036,_r72;shr.u32 _r484,_r483,5;
+mul.wide.u32 _d383,_r484,8;add.s64 _d368,_d26,_d383;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r485,_r1036,32;and.b32 _r486,_r485,_r72;shr.u32 _r487,_r486,5;mul.wide.u32 _d384,_r487,8;
+add.s64 _d370,_d26,_d384;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r488,_r1036,64;and.b32 _r489,_r488,_r72;shr.u32 _r490,_r489,5;mul.wide.u32 _d385,_r490,8;add.s64 _d372,_d26,_d385;
+ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r491,_r1036,96;and.b32 _r492,_r491,_r72;shr.u32 _r493,_r492,5;mul.wide.u32 _d386,_r493,8;add.s64 _d374,_d26,_d386;
+ld.relaxed.gpu.global.u64 _d373,[_d374];add.s32 _r494,_r1036,128;and.b32 _r495,_r494,_r72;shr.u32 _r496,_r495,5;mul.wide.u32 _d387,_r496,8;add.s64 _d376,_d26,_d387;
+ld.relaxed.gpu.global.u64 _d375,[_d376];add.s32 _r497,_r1036,160;and.b32 _r498,_r497,_r72;shr.u32 _r499,_r498,5;mul.wide.u32 _d388,_r499,8;add.s64 _d378,_d26,_d388;
+ld.relaxed.gpu.global.u64 _d377,[_d378];add.s32 _r500,_r1036,192;and.b32 _r501,_r500,_r72;shr.u32 _r502,_r501,5;mul.wide.u32 _d389,_r502,8;add.s64 _d380,_d26,_d389;
+ld.relaxed.gpu.global.u64 _d379,[_d380];add.s32 _r503,_r1036,224;and.b32 _r504,_r503,_r72;shr.u32 _r505,_r504,5;mul.wide.u32 _d390,_r505,8;add.s64 _d382,_d26,_d390;
+ld.relaxed.gpu.global.u64 _d381,[_d382];cvt.u32.u64 _r506,_d367;max.u32 _r80,_r66,32;and.b32 _r507,_r1036,_r80;setp.ne.b32 _p224,_r507,0;selp.b32 _r508,-1,0,_p224;xor.b32 _r509,_r506,_r508;
+and.b32 _r510,_r1036,31;shr.u32 _r511,_r509,_r510;not.b32 _r81,_r511;setp.eq.b32 _p225,_r81,0;mov.b32 _r1032,32;@_p225 bra _L238;add.s32 _r512,_r81,-1;not.b32 _r513,_r81;and.b32 _r514,_r513,_r512;
+popc.b32 _r1032,_r514;_L238: and.b32 _r79,_r1036,-32;add.s32 _r1036,_r1032,_r1036;sub.s32 _r515,_r1036,_r79;add.s32 _r516,_r515,-32;setp.lt.s32 _p226,_r516,0;@_p226 bra _L239;cvt.u32.u64 _r517,_d369;
+and.b32 _r518,_r1036,_r80;setp.ne.b32 _p227,_r518,0;selp.b32 _r519,-1,0,_p227;xor.b32 _r520,_r517,_r519;and.b32 _r521,_r1036,31;shr.u32 _r522,_r520,_r521;not.b32 _r83,_r522;setp.eq.b32 _p228,_r83,0;
+mov.b32 _r1035,32;@_p228 bra _L240;add.s32 _r523,_r83,-1;not.b32 _r524,_r83;and.b32 _r525,_r524,_r523;popc.b32 _r1035,_r525;_L240: add.s32 _r1036,_r1035,_r1036;_L239: sub.s32 _r526,_r1036,_r79;
+add.s32 _r527,_r526,-64;setp.lt.s32 _p229,_r527,0;@_p229 bra _L241;cvt.u32.u64 _r73,_d371;and.b32 _r528,_r1036,_r80;setp.ne.b32 _p230,_r528,0;selp.b32 _r529,-1,0,_p230;xor.b32 _r530,_r73,_r529;
+and.b32 _r531,_r1036,31;shr.u32 _r532,_r530,_r531;not.b32 _r84,_r532;setp.eq.b32 _p231,_r84,0;mov.b32 _r1037,32;@_p231 bra _L242;add.s32 _r533,_r84,-1;not.b32 _r534,_r84;and.b32 _r535,_r534,_r533;
+popc.b32 _r1037,_r535;_L242: add.s32 _r1036,_r1037,_r1036;_L241: sub.s32 _r536,_r1036,_r79;add.s32 _r537,_r536,-96;setp.lt.s32 _p232,_r537,0;@_p232 bra _L243;cvt.u32.u64 _r74,_d373;
+and.b32 _r538,_r1036,_r80;setp.ne.b32 _p233,_r538,0;selp.b32 _r539,-1,0,_p233;xor.b32 _r540,_r74,_r539;and.b32 _r541,_r1036,31;shr.u32 _r542,_r540,_r541;not.b32 _r85,_r542;setp.eq.b32 _p234,_r85,0;
+mov.b32 _r1038,32;@_p234 bra _L244;add.s32 _r543,_r85,-1;not.b32 _r544,_r85;and.b32 _r545,_r544,_r543;popc.b32 _r1038,_r545;_L244: add.s32 _r1036,_r1038,_r1036;_L243: sub.s32 _r546,_r1036,_r79;
+add.s32 _r547,_r546,-128;setp.lt.s32 _p235,_r547,0;@_p235 bra _L245;cvt.u32.u64 _r75,_d375;and.b32 _r548,_r1036,_r80;setp.ne.b32 _p236,_r548,0;selp.b32 _r549,-1,0,_p236;xor.b32 _r550,_r75,_r549;
+and.b32 _r551,_r1036,31;shr.u32 _r552,_r550,_r551;not.b32 _r86,_r552;setp.eq.b32 _p237,_r86,0;mov.b32 _r1039,32;@_p237 bra _L246;add.s32 _r553,_r86,-1;not.b32 _r554,_r86;and.b32 _r555,_r554,_r553;
+popc.b32 _r1039,_r555;_L246: add.s32 _r1036,_r1039,_r1036;_L245: sub.s32 _r556,_r1036,_r79;add.s32 _r557,_r556,-160;setp.lt.s32 _p238,_r557,0;@_p238 bra _L247;cvt.u32.u64 _r76,_d377;
+and.b32 _r558,_r1036,_r80;setp.ne.b32 _p239,_r558,0;selp.b32 _r559,-1,0,_p239;xor.b32 _r560,_r76,_r559;and.b32 _r561,_r1036,31;shr.u32 _r562,_r560,_r561;not.b32 _r87,_r562;setp.eq.b32 _p240,_r87,0;
+mov.b32 _r1040,32;@_p240 bra _L248;add.s32 _r563,_r87,-1;not.b32 _r564,_r87;and.b32 _r565,_r564,_r563;popc.b32 _r1040,_r565;_L248: add.s32 _r1036,_r1040,_r1036;_L247: sub.s32 _r566,_r1036,_r79;
+add.s32 _r567,_r566,-192;setp.lt.s32 _p241,_r567,0;@_p241 bra _L249;cvt.u32.u64 _r77,_d379;and.b32 _r568,_r1036,_r80;setp.ne.b32 _p242,_r568,0;selp.b32 _r569,-1,0,_p242;xor.b32 _r570,_r77,_r569;
+and.b32 _r571,_r1036,31;shr.u32 _r572,_r570,_r571;not.b32 _r88,_r572;setp.eq.b32 _p243,_r88,0;mov.b32 _r1041,32;@_p243 bra _L250;add.s32 _r573,_r88,-1;not.b32 _r574,_r88;and.b32 _r575,_r574,_r573;
+popc.b32 _r1041,_r575;_L250: add.s32 _r1036,_r1041,_r1036;_L249: sub.s32 _r576,_r1036,_r79;add.s32 _r577,_r576,-224;setp.lt.s32 _p244,_r577,0;@_p244 bra _L251;cvt.u32.u64 _r78,_d381;
+and.b32 _r578,_r1036,_r80;setp.ne.b32 _p245,_r578,0;selp.b32 _r579,-1,0,_p245;xor.b32 _r580,_r78,_r579;and.b32 _r581,_r1036,31;shr.u32 _r582,_r580,_r581;not.b32 _r89,_r582;setp.eq.b32 _p246,_r89,0;
+mov.b32 _r1042,32;@_p246 bra _L252;add.s32 _r583,_r89,-1;not.b32 _r584,_r89;and.b32 _r585,_r584,_r583;popc.b32 _r1042,_r585;_L252: add.s32 _r1036,_r1042,_r1036;_L251: add.s32 _r586,_r79,256;
+setp.ne.b32 _p247,_r1036,_r586;sub.s32 _r1034,_r1036,_r69;setp.lt.s32 _p248,_r1034,0;and.pred _p249,_p247,_p248;@_p249 bra _L253;bra.uni _L237;_L253: and.b32 _r587,_r1036,31;or.b32 _r588,_r587,32;
+mov.b64 _d394,1;shl.b64 _d393,_d394,_r588;and.b32 _r589,_r1036,_r72;shr.u32 _r590,_r589,5;mul.wide.u32 _d395,_r590,8;add.s64 _d392,_d26,_d395;atom.relaxed.gpu.global.or.b64 _d391,[_d392],_d393;
+and.b32 _r591,_r1036,_r80;setp.ne.b32 _p250,_r591,0;cvt.u32.u64 _r592,_d391;selp.b32 _r593,-1,0,_p250;xor.b32 _r594,_r592,_r593;shr.u32 _r595,_r594,_r587;not.b32 _r82,_r595;setp.eq.b32 _p251,_r82,0;
+mov.b32 _r1033,32;@_p251 bra _L236;add.s32 _r596,_r82,-1;not.b32 _r597,_r82;and.b32 _r598,_r597,_r596;popc.b32 _r1033,_r598;bra.uni _L236;_L226: mov.b32 _r1031,0;bra.uni _L254;_L255:
+ld.relaxed.gpu.global.u64 _d358,[_d693];and.b64 _d359,_d358,1;setp.ne.b64 _p214,_d359,0;not.pred _p215,_p214;@_p215 bra _L225;_L254: .pragma "nounroll";mov.u64 _d29,%%globaltimer;
+sub.s64 _d30,_d29,_d694;ld.b64 _d353,[_d693+192];ld.b64 _d354,[_d353];shr.u64 _d355,_d354,3;setp.le.u64 _p211,_d30,_d355;@_p211 bra _L256;add.s32 _r1031,_r1031,1;setp.eq.b32 _p212,_r1031,8;
+mov.b64 _d694,_d29;@_p212 bra _L257;_L256: setp.gt.u64 _p213,_d30,32000;@_p213 bra _L258;bra.uni _L255;_L258: shr.u64 _d356,_d30,7;min.u64 _d357,_d356,4000;cvt.u32.u64 _r479,_d357;nanosleep.u32 _r479;
+bra.uni _L255;_L231: fence.acq_rel.sys;_L232: and.b32 _r600,_r1036,65535;prmt.b32 _r599,_r600,0,0x123U;st.relaxed.sys.global.u32 [_d27],_r599;setp.eq.b64 _p256,_d28,0;@_p256 bra _L229;
+@_p255 bra _L259;bra.uni _L260;_L259: fence.acq_rel.gpu;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: shr.u32 _r601,_r599,8;prmt.b32 _r602,_r67,0,0x123U;shr.u32 _r603,_r602,8;cvt.u64.u32 _d397,_r603;
+shl.b64 _d398,_d397,32;cvt.u64.u32 _d399,_r601;or.b64 _d396,_d398,_d399;st.mmio.relaxed.sys.global.u64 [_d28],_d396;_L229: sub.s32 _r605,_r1036,_r70;mul.wide.u32 _d402,_r605,8;not.b64 _d403,_d402;
+mov.u32 _r604,%%lanemask_lt; shr.u32 _r604,_r604,31;cvt.u64.u32 _d404,_r604;or.b64 _d401,_d404,_d403;atom.release.gpu.global.add.u64 _d400,[_d693],_d401;_L224: mov.u64 _d405,%%globaltimer;
+mov.b64 _d696,0;@_p523 bra _L262;max.u64 _d345,_d11,_d344;sub.s64 _d25,_d345,_d344;ld.b64 _d33,[_d693+192];mov.pred _p550,0;_L263: .pragma "nounroll";setp.ne.b32 _p257,_r1043,26;mov.b32 _r1046,_r1043;
+@_p257 bra _L264;ld.acquire.gpu.global.u64 _d699,[_d689];setp.gt.u64 _p258,_d699,4294967295;cvt.u32.u64 _r606,_d699;sub.s32 _r1044,_r606,_r65;setp.gt.s32 _p259,_r1044,-1;or.pred _p260,_p258,_p259;
+@_p260 bra _L265;ld.b32 _r607,[_d693+168];and.b32 _r91,_r607,1;setp.eq.b32 _p261,_r91,0;add.s64 _d413,_d693,528;@_p261 bra _L266;bra.uni _L267;_L266: ld.b64 _d34,[_d693+176];add.s64 _d406,_d34,60;
+ld.acquire.sys.global.u32 _r611,[_d406];prmt.b32 _r92,_r611,0,0x123U;and.b32 _r612,_r92,240;setp.ne.b32 _p264,_r612,208;@_p264 bra _L268;add.s64 _d411,_d34,52;ld.relaxed.sys.global.u32 _r614,[_d411];
+ld.b64 _d35,[_d693+248];setp.eq.b64 _p266,_d35,0;@_p266 bra _L269;ld.acquire.sys.global.u32 _r616,[_d35];setp.ne.b32 _p267,_r616,0;mov.b64 _d697,34359738368;@_p267 bra _L270;_L269:
+shr.u32 _r615,_r614,24;cvt.u16.u32 _s1,_r615;add.s16 _s7,_s1,-18;setp.lt.u16 _p268,_s7,2;@_p268 bra _L271;mov.b64 _d697,34359738368;setp.eq.b16 _p269,_s1,240;@_p269 bra _L270;setp.ne.b16 _p270,_s1,21;
+@_p270 bra _L272;bra.uni _L270;_L272: mov.b64 _d697,30064771072;bra.uni _L270;_L267: ld.relaxed.gpu.global.u32 _r608,[_d413];setp.eq.b32 _p262,_r608,0;@_p262 bra _L273;bra.uni _L274;_L273:
+mov.b32 _r610,1;atom.relaxed.gpu.global.or.b32 _r609,[_d413],_r610;setp.eq.b32 _p263,_r609,0;@_p263 bra _L266;bra.uni _L274;_L268: add.s32 _r613,_r92,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s4},_r613; }
+cvt.u16.u64 _s5,_d699;setp.eq.b16 _p265,_s4,_s5;@_p265 bra _L275;sub.s16 _s6,_s4,_s5;cvt.u64.u16 _d407,_s6;add.s64 _d408,_d699,_d407;and.b64 _d410,_d408,4294967295;
+atom.release.gpu.global.cas.b64 _d409,[_d689],_d699,_d410;bra.uni _L275;_L271: mov.b64 _d697,38654705664;_L270: ld.relaxed.gpu.global.u64 _d698,[_d689];_L276: .pragma "nounroll";
+setp.gt.u64 _p271,_d698,4294967295;@_p271 bra _L275;or.b64 _d412,_d698,_d697;atom.release.gpu.global.cas.b64 _d36,[_d689],_d698,_d412;setp.eq.b64 _p272,_d36,_d698;mov.b64 _d698,_d36;@_p272 bra _L275;
+bra.uni _L276;_L275: @_p261 bra _L274;mov.b32 _r617,0;st.relaxed.gpu.global.u32 [_d413],_r617;_L274: ld.acquire.gpu.global.u64 _d699,[_d689];cvt.u32.u64 _r618,_d699;sub.s32 _r1044,_r618,_r65;_L265:
+setp.lt.u64 _p273,_d699,4294967296;setp.lt.s32 _p274,_r1044,0;mov.b32 _r1046,26;and.pred _p275,_p273,_p274;@_p275 bra _L264;{ .reg .b32 tmp; mov.b64 {tmp,_r619},_d699; }
+setp.gt.u64 _p276,_d699,111669149695;selp.b32 _r93,24,_r619,_p276;mov.b32 _r1045,7;setp.eq.b32 _p277,_r93,10;@_p277 bra _L277;setp.eq.b32 _p278,_r93,6;@_p278 bra _L277;setp.ne.b32 _p279,_r93,0;
+@_p279 bra _L278;mov.b32 _r1045,26;bra.uni _L277;_L278: mov.b32 _r1045,_r93;_L277: setp.eq.b32 _p280,_r1045,26;selp.b32 _r1046,0,_r1045,_p280;_L264: setp.eq.b32 _p281,_r1046,26;@_p281 bra _L279;
+bra.uni _L280;_L279: mov.b64 _d696,6;@_p550 bra _L262;mov.u64 _d414,%%globaltimer;sub.s64 _d37,_d414,_d405;min.u64 _d415,_d25,3000;setp.gt.u64 _p282,_d415,_d37;@_p282 bra _L281;shr.u64 _d416,_d414,17;
+cvt.u32.u64 _r620,_d416;or.b32 _r624,_r620,1;add.s64 _d417,_d33,32;ld.relaxed.gpu.global.u32 _r623,[_d417];sub.s32 _r621,_r623,_r624;setp.lt.u32 _p283,_r621,3;@_p283 bra _L281;
+setp.ne.b32 _p284,_r623,0;@_p284 bra _L282;bra.uni _L283;_L282: atom.relaxed.gpu.global.cas.b32 _r622,[_d417],_r623,_r624;setp.eq.b32 _p285,_r622,_r623;@_p285 bra _L283;bra.uni _L281;_L283:
+ld.b64 _d38,[_d33+24];setp.eq.b64 _p286,_d38,0;mov.pred _p551,0;@_p286 bra _L284;ld.relaxed.sys.global.u32 _r625,[_d38];setp.ne.b32 _p551,_r625,0;_L284: setp.eq.b32 _p287,_r623,0;
+xor.pred _p288,_p287,_p551;not.pred _p289,_p288;@_p289 bra _L285;selp.b32 _r626,0,_r624,_p551;st.relaxed.gpu.global.u32 [_d417],_r626;_L285: mov.b64 _d696,10;@_p551 bra _L262;_L281:
+setp.ge.u64 _p550,_d37,_d25;setp.lt.u64 _p290,_d37,32001;@_p290 bra _L263;shr.u64 _d418,_d37,7;min.u64 _d419,_d418,4000;cvt.u32.u64 _r627,_d419;nanosleep.u32 _r627;bra.uni _L263;_L280:
+cvt.u64.u32 _d696,_r1046;_L262: setp.ne.b64 _p291,_d696,0;selp.b32 _r629,1,0,_p291;{ .reg .pred vote,part; setp.ne.u32 vote,_r629,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r628,_r998,_r997,vote; @!part barrier.red.popc.u32 _r628,0,vote; }setp.eq.b32 _p292,_r628,0;mov.b32 _r1047,0;@_p292 bra _L286;@_p523 bra _L287;cvt.u32.u64 _r630,_d696;
+st.shared.u32 [_r996],_r630;_L287: mov.b32 _r632,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r632,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r631,_r998,_r997,vote; @!part barrier.red.popc.u32 _r631,0,vote; }ld.shared.u32 _r633,[_r996];{ .reg .pred vote,part; setp.ne.u32 vote,_r632,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r634,_r998,_r997,vote; @!part barrier.red.popc.u32 _r634,0,vote; }setp.gt.u32 _p293,_r633,25;selp.b32 _r1047,24,_r633,_p293;_L286: mov.u64 _d420,%%globaltimer;
+sub.s64 _d422,_d420,_d405;setp.lt.u64 _p294,_d422,50000;or.pred _p295,_p523,_p294;@_p295 bra _L132;atom.relaxed.gpu.global.add.u64 _d421,[_d688],_d422;bra.uni _L132;_L257:
+ld.relaxed.gpu.global.u64 _d695,[_d689];_L288: .pragma "nounroll";shr.u64 _d31,_d695,32;setp.ne.b64 _p216,_d31,0;@_p216 bra _L289;or.b64 _d360,_d695,25769803776;
+atom.release.gpu.global.cas.b64 _d32,[_d689],_d695,_d360;setp.eq.b64 _p220,_d32,_d695;mov.b32 _r1043,6;mov.b64 _d695,_d32;@_p220 bra _L290;bra.uni _L288;_L289: cvt.u32.u64 _r480,_d31;
+setp.gt.u64 _p217,_d695,111669149695;selp.b32 _r71,24,_r480,_p217;mov.b32 _r1043,7;setp.eq.b32 _p218,_r71,6;@_p218 bra _L290;setp.eq.b32 _p219,_r71,10;@_p219 bra _L290;mov.b32 _r1043,_r71;_L290:
+mov.b64 _d362,4;atom.relaxed.gpu.global.or.b64 _d361,[_d693],_d362;bra.uni _L224;_L135: mov.b32 _r1070,0;setp.ne.b32 _p524,_r1047,0;@_p526 bra _L291;_L292: @_p524 bra _L293;bra.uni _L125;_L293:
+setp.eq.b32 _p419,_r1070,3;selp.b32 _r897,1,0,_p419;{ .reg .pred vote,part; setp.ne.u32 vote,_r897,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r896,_r998,_r997,vote; @!part barrier.red.popc.u32 _r896,0,vote; }setp.eq.b32 _p420,_r896,0;@_p420 bra _L125;bra.uni _L294;_L291: mov.b32 _r1069,3;
+setp.eq.b32 _p412,_r1047,8;@_p412 bra _L295;@_p524 bra _L296;cvt.u64.u32 _d578,_r65;or.b64 _d577,_d578,4294967296;add.s64 _d576,_d693,512;st.relaxed.gpu.global.u64 [_d576],_d577;bra.uni _L292;_L295:
+ld.relaxed.gpu.global.u64 _d566,[_d693];and.b64 _d567,_d566,4;setp.eq.b64 _p413,_d567,0;@_p413 bra _L297;bra.uni _L296;_L297: @_p549 bra _L298;ld.acquire.gpu.global.u64 _d568,[_d689];
+ld.b64 _d570,[_d693+176];add.s64 _d569,_d570,60;ld.acquire.sys.global.u32 _r881,[_d569];prmt.b32 _r131,_r881,0,0x123U;and.b32 _r882,_r131,240;setp.ne.b32 _p414,_r882,208;mov.pred _p555,-1;
+@_p414 bra _L299;add.s64 _d571,_d570,52;ld.relaxed.sys.global.u32 _r883,[_d571];and.b32 _r884,_r883,-16777216;setp.eq.b32 _p555,_r884,-268435456;_L299: add.s32 _r885,_r131,65536;
+shr.u32 _r886,_r885,16;cvt.u32.u64 _r887,_d568;sub.s32 _r888,_r886,_r887;and.b32 _r889,_r888,65535;selp.b32 _r890,_r889,0,_p555;sub.s32 _r891,_r887,_r65;add.s32 _r892,_r891,_r890;
+setp.lt.s32 _p415,_r892,0;@_p415 bra _L296;_L298: add.s64 _d573,_d693,512;ld.relaxed.gpu.global.u64 _d572,[_d573];cvt.u64.u32 _d575,_r65;or.b64 _d574,_d575,4294967296;setp.eq.b64 _p416,_d572,_d574;
+selp.b32 _r1069,1,2,_p416;st.relaxed.gpu.global.u64 [_d573],_d574;_L296: setp.eq.b32 _p417,_r1069,2;mov.b32 _r1070,2;@_p417 bra _L292;add.s32 _r893,_r1047,-6;and.b32 _r894,_r893,-5;
+setp.eq.b32 _p418,_r894,0;mov.b32 _r1070,_r1069;@_p418 bra _L292;add.s64 _d579,_d693,548;mov.b32 _r895,1;st.relaxed.gpu.global.u32 [_d579],_r895;mov.b32 _r1070,_r1069;bra.uni _L292;_L127:
+setp.eq.b32 _p427,_r1029,_r55;@_p427 bra _L104;add.s32 _r1029,_r1029,1;bra.uni _L123;_L294: setp.ne.b64 _p421,_d82,0;and.pred _p422,_p421,_p526;@_p422 bra _L300;bra.uni _L105;_L300:
+ld.b64 _d65,[_d693+192];ld.b64 _d580,[_d65+96];setp.eq.b64 _p423,_d580,0;@_p423 bra _L105;add.s64 _d581,_d65,104;mov.b32 _r899,1;atom.relaxed.gpu.global.add.u32 _r898,[_d581],_r899;
+add.s32 _r132,_r898,1;and.b32 _r133,_r132,15;shl.b32 _r901,_r899,_r133;add.s64 _d595,_d65,108;atom.acquire.gpu.global.or.b32 _r900,[_d595],_r901;and.b32 _r902,_r901,_r900;setp.ne.b32 _p424,_r902,0;
+@_p424 bra _L105;ld.b64 _d596,[_d65+96];mul.wide.u32 _d597,_r133,64;add.s64 _d582,_d596,_d597;mov.b64 _d583,0;st.relaxed.sys.global.u64 [_d582],_d583;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d584,[_d693];shr.u64 _d589,_d584,32;ld.acquire.gpu.global.u64 _d585,[_d689];and.b64 _d587,_d585,4294967295;add.s64 _d586,_d582,40;st.relaxed.sys.global.u64 [_d586],_d587;
+add.s64 _d588,_d582,32;st.relaxed.sys.global.u64 [_d588],_d589;add.s64 _d590,_d582,24;st.relaxed.sys.global.u64 [_d590],_d583;add.s64 _d591,_d582,16;st.relaxed.sys.global.u64 [_d591],_d693;
+shl.b32 _r910,_r1047,16;or.b32 _r911,_r910,773;mov.u32 _r903,%%ctaid.x;mov.u32 _r904,%%ctaid.y;mov.u32 _r905,%%ctaid.z;mov.u32 _r906,%%nctaid.y;mad.lo.s32 _r912,_r906,_r905,_r904;
+mov.u32 _r907,%%nctaid.x;mad.lo.s32 _r913,_r912,_r907,_r903;cvt.u64.u32 _d598,_r913;shl.b64 _d599,_d598,32;cvt.u64.u32 _d600,_r911;or.b64 _d593,_d599,_d600;add.s64 _d592,_d582,8;
+st.relaxed.sys.global.u64 [_d592],_d593;cvt.u64.u32 _d594,_r132;st.release.sys.global.u64 [_d582],_d594;not.b32 _r909,_r901;atom.release.gpu.global.and.b32 _r908,[_d595],_r909;bra.uni _L105;_L49:
+setp.ne.b32 _p438,_r1047,26;@_p438 bra _L46;mov.b32 _r919,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r919,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r918,_r998,_r997,vote; @!part barrier.red.popc.u32 _r918,0,vote; }_L48: setp.ge.u32 _p439,_r995,_r4;or.pred _p440,_p525,_p439;mov.b32 _r920,26;mov.b32 _r1047,_r920;
+@_p440 bra _L301;bra.uni _L302;_L301: mov.b32 _r1072,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1072,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r927,_r998,_r997,vote; @!part barrier.red.popc.u32 _r927,0,vote; }setp.ne.b32 _p456,_r1047,26;selp.b32 _r929,1,0,_p456;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r929,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r928,_r998,_r997,vote; @!part barrier.red.popc.u32 _r928,0,vote; }setp.eq.b32 _p457,_r928,0;
+@_p457 bra _L303;_L304: .pragma "nounroll";add.s32 _r1072,_r1072,1;setp.eq.b32 _p458,_r1047,26;selp.b32 _r932,0,_r1047,_p458;setp.eq.b32 _p459,_r1072,_r932;selp.b32 _r931,1,0,_p459;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r931,0; setp.ne.u32 part,_r997,0;@part barrier.red.popc.u32 _r930,_r998,_r997,vote; @!part barrier.red.popc.u32 _r930,0,vote; }setp.eq.b32 _p460,_r930,0;
+@_p460 bra _L304;setp.gt.u32 _p461,_r1072,25;selp.b32 _r1047,24,_r1072,_p461;_L303: setp.ne.b32 _p462,_r1047,26;@_p462 bra _L46;mov.u64 _d621,%%globaltimer;mov.b64 _d706,0;mov.u64 _d622,%%globaltimer;
+@_p523 bra _L305;max.u64 _d623,_d11,_d621;sub.s64 _d69,_d623,_d621;add.s64 _d70,_d5,_d95;mov.pred _p556,0;mov.b32 _r1073,0;mov.b32 _r1074,_r1073;_L306: .pragma "nounroll";add.s32 _r1074,_r1074,1;
+and.b32 _r135,_r1074,31;setp.ge.u32 _p463,_r1073,_r4;@_p463 bra _L307;mul.wide.u32 _d624,_r1073,8;add.s64 _d707,_d70,_d624;mov.b32 _r1075,_r1073;_L308: .pragma "nounroll";
+ld.acquire.sys.global.u64 _d625,[_d707];setp.gt.u64 _p464,_d625,_d12;mov.b32 _r1073,_r1075;@_p464 bra _L309;bra.uni _L307;_L309: add.s32 _r1075,_r1075,1;add.s64 _d707,_d707,8;
+setp.eq.b32 _p465,_r4,_r1075;mov.b32 _r1073,_r4;@_p465 bra _L307;bra.uni _L308;_L307: setp.ne.b32 _p466,_r135,0;setp.ge.u32 _p467,_r1073,_r4;or.pred _p468,_p466,_p467;mov.b32 _r1076,_r1073;
+@_p468 bra _L310;bra.uni _L311;_L310: setp.eq.b32 _p493,_r1073,_r4;selp.b32 _r1077,0,26,_p493;_L312: setp.eq.b32 _p494,_r1077,26;@_p494 bra _L313;bra.uni _L314;_L313: mov.b64 _d706,6;@_p556 bra _L305;
+mov.u64 _d651,%%globaltimer;sub.s64 _d77,_d651,_d622;min.u64 _d652,_d69,3000;setp.gt.u64 _p495,_d652,_d77;@_p495 bra _L315;shr.u64 _d653,_d651,17;cvt.u32.u64 _r949,_d653;or.b32 _r953,_r949,1;
+add.s64 _d654,_d87,32;ld.relaxed.gpu.global.u32 _r952,[_d654];sub.s32 _r950,_r952,_r953;setp.lt.u32 _p496,_r950,3;@_p496 bra _L315;setp.ne.b32 _p497,_r952,0;@_p497 bra _L316;bra.uni _L317;_L316:
+atom.relaxed.gpu.global.cas.b32 _r951,[_d654],_r952,_r953;setp.eq.b32 _p498,_r951,_r952;@_p498 bra _L317;bra.uni _L315;_L317: ld.b64 _d78,[_d87+24];setp.eq.b64 _p499,_d78,0;mov.pred _p557,0;
+@_p499 bra _L318;ld.relaxed.sys.global.u32 _r954,[_d78];setp.ne.b32 _p557,_r954,0;_L318: setp.eq.b32 _p500,_r952,0;xor.pred _p501,_p500,_p557;not.pred _p502,_p501;@_p502 bra _L319;
+selp.b32 _r955,0,_r953,_p557;st.relaxed.gpu.global.u32 [_d654],_r955;_L319: mov.b64 _d706,10;@_p557 bra _L305;_L315: setp.ge.u64 _p556,_d77,_d69;setp.lt.u64 _p503,_d77,32001;@_p503 bra _L306;
+shr.u64 _d655,_d77,7;min.u64 _d656,_d655,4000;cvt.u32.u64 _r956,_d656;nanosleep.u32 _r956;bra.uni _L306;_L320: cvt.u32.u64 _r948,_d71;add.s32 _r1076,_r948,1;setp.eq.b32 _p492,_r1076,_r4;
+@_p492 bra _L310;_L311: .pragma "nounroll";mul.wide.u32 _d631,_r1076,32;add.s64 _d632,_d3,_d631;ld.v2.b64 {_d628,_d633},[_d632];ld.relaxed.gpu.global.v2.u64 {_d626,_d627},[_d628];
+add.s64 _d630,_d628,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d629},[_d630];shr.u64 _d634,_d629,40;cvt.u32.u64 _r933,_d634;cvt.u32.u64 _r934,_d633;setp.ne.b32 _p469,_r933,_r934;mov.b32 _r1077,2;
+@_p469 bra _L321;add.s64 _d636,_d72,384;ld.acquire.gpu.global.u64 _d635,[_d636];ld.b32 _r935,[_d72+168];and.b32 _r136,_r935,1;setp.eq.b32 _p470,_r136,0;add.s64 _d644,_d72,528;@_p470 bra _L322;
+bra.uni _L323;_L322: ld.b64 _d73,[_d72+176];add.s64 _d637,_d73,60;ld.acquire.sys.global.u32 _r939,[_d637];prmt.b32 _r137,_r939,0,0x123U;and.b32 _r940,_r137,240;setp.ne.b32 _p473,_r940,208;
+@_p473 bra _L324;add.s64 _d642,_d73,52;ld.relaxed.sys.global.u32 _r942,[_d642];ld.b64 _d74,[_d72+248];setp.eq.b64 _p475,_d74,0;@_p475 bra _L325;ld.acquire.sys.global.u32 _r944,[_d74];
+setp.ne.b32 _p476,_r944,0;mov.b64 _d708,34359738368;@_p476 bra _L326;_L325: shr.u32 _r943,_r942,24;cvt.u16.u32 _s3,_r943;add.s16 _s15,_s3,-18;setp.lt.u16 _p477,_s15,2;@_p477 bra _L327;
+mov.b64 _d708,34359738368;setp.eq.b16 _p478,_s3,240;@_p478 bra _L326;setp.ne.b16 _p479,_s3,21;@_p479 bra _L328;bra.uni _L326;_L328: mov.b64 _d708,30064771072;bra.uni _L326;_L323:
+ld.relaxed.gpu.global.u32 _r936,[_d644];setp.eq.b32 _p471,_r936,0;@_p471 bra _L329;bra.uni _L330;_L329: mov.b32 _r938,1;atom.relaxed.gpu.global.or.b32 _r937,[_d644],_r938;setp.eq.b32 _p472,_r937,0;
+@_p472 bra _L322;bra.uni _L330;_L324: add.s32 _r941,_r137,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s12},_r941; }cvt.u16.u64 _s13,_d635;setp.eq.b16 _p474,_s12,_s13;@_p474 bra _L331;sub.s16 _s14,_s12,_s13;
+cvt.u64.u16 _d638,_s14;add.s64 _d639,_d635,_d638;and.b64 _d641,_d639,4294967295;atom.release.gpu.global.cas.b64 _d640,[_d636],_d635,_d641;bra.uni _L331;_L327: mov.b64 _d708,38654705664;_L326:
+ld.relaxed.gpu.global.u64 _d709,[_d636];_L332: .pragma "nounroll";setp.gt.u64 _p480,_d709,4294967295;@_p480 bra _L331;or.b64 _d643,_d709,_d708;atom.release.gpu.global.cas.b64 _d75,[_d636],_d709,_d643;
+setp.eq.b64 _p481,_d75,_d709;mov.b64 _d709,_d75;@_p481 bra _L331;bra.uni _L332;_L331: @_p470 bra _L330;mov.b32 _r945,0;st.relaxed.gpu.global.u32 [_d644],_r945;_L330: ld.b64 _d645,[_d72+248];
+setp.eq.b64 _p482,_d645,0;@_p482 bra _L333;ld.acquire.sys.global.u32 _r946,[_d645];setp.ne.b32 _p483,_r946,0;@_p483 bra _L334;bra.uni _L333;_L334: ld.relaxed.gpu.global.u64 _d710,[_d636];_L335:
+.pragma "nounroll";setp.gt.u64 _p484,_d710,4294967295;@_p484 bra _L333;or.b64 _d646,_d710,34359738368;atom.release.gpu.global.cas.b64 _d76,[_d636],_d710,_d646;setp.eq.b64 _p485,_d76,_d710;
+mov.b64 _d710,_d76;@_p485 bra _L333;bra.uni _L335;_L333: ld.acquire.gpu.global.u64 _d647,[_d636];{ .reg .b32 tmp; mov.b64 {tmp,_r947},_d647; }setp.gt.u64 _p486,_d647,111669149695;
+selp.b32 _r138,24,_r947,_p486;setp.eq.b32 _p487,_r138,0;@_p487 bra _L336;mov.b32 _r1077,7;setp.eq.b32 _p488,_r138,6;@_p488 bra _L321;setp.eq.b32 _p489,_r138,10;@_p489 bra _L321;mov.b32 _r1077,_r138;
+bra.uni _L321;_L336: mov.b32 _r1077,26;_L321: cvt.u64.u32 _d71,_r1076;setp.eq.b32 _p490,_r1077,26;@_p490 bra _L320;shl.b64 _d650,_d71,3;add.s64 _d649,_d6,_d650;ld.acquire.sys.global.u64 _d648,[_d649];
+setp.le.u64 _p491,_d648,_d12;@_p491 bra _L312;bra.uni _L320;_L302: mov.b32 _r1071,0;bra.uni _L337;_L338: mov.b32 _r1047,26;_L339: setp.eq.b32 _p454,_r1047,26;@_p454 bra _L340;bra.uni _L301;_L340:
+setp.eq.b64 _p449,_d607,0;add.s64 _d615,_d607,_d7;selp.b64 _d67,0,_d615,_p449;atom.relaxed.sys.global.max.u64 _d618,[_d67],_d13;add.s64 _d619,_d604,512;mov.b64 _d620,0;
+st.relaxed.gpu.global.u64 [_d619],_d620;add.s32 _r1071,_r1071,_r999;add.s32 _r926,_r995,_r1071;setp.lt.u32 _p455,_r926,_r4;mov.b32 _r1047,_r920;@_p455 bra _L337;bra.uni _L301;_L337: .pragma "nounroll";
+add.s32 _r921,_r995,_r1071;mul.wide.u32 _d610,_r921,32;add.s64 _d611,_d3,_d610;ld.v2.b64 {_d603,_d66},[_d611+16];ld.relaxed.gpu.global.v2.u64 {_d601,_d602},[_d603];add.s64 _d606,_d603,16;
+ld.relaxed.gpu.global.v2.u64 {_d604,_d605},[_d606];add.s64 _d609,_d603,32;ld.relaxed.gpu.global.v2.u64 {_d607,_d608},[_d609];setp.ne.b32 _p441,_r1071,0;@_p441 bra _L341;@_p527 bra _L342;
+fence.acq_rel.sys;bra.uni _L341;_L342: fence.acq_rel.gpu;_L341: and.b64 _d612,_d601,7;setp.eq.b64 _p442,_d612,0;cvt.u32.u64 _r922,_d66;shr.u64 _d613,_d605,39;cvt.u32.u64 _r923,_d613;
+shl.b32 _r924,_r922,1;setp.eq.b32 _p443,_r924,_r923;setp.ge.u64 _p444,_d602,_d7;sub.s64 _d614,_d602,_d7;setp.gt.u64 _p445,_d614,7;and.pred _p446,_p444,_p445;and.pred _p447,_p446,_p443;
+and.pred _p448,_p447,_p442;mov.b32 _r1047,8;@_p448 bra _L343;bra.uni _L301;_L343: @_p1 bra _L344;bra.uni _L340;_L344: add.s64 _d617,_d604,384;ld.relaxed.gpu.global.u64 _d616,[_d617];
+{ .reg .b32 tmp; mov.b64 {tmp,_r925},_d616; }setp.gt.u64 _p450,_d616,111669149695;selp.b32 _r134,24,_r925,_p450;setp.eq.b32 _p451,_r134,0;@_p451 bra _L338;mov.b32 _r1047,7;setp.eq.b32 _p452,_r134,10;
+@_p452 bra _L339;setp.ne.b32 _p453,_r134,6;@_p453 bra _L345;bra.uni _L339;_L345: mov.b32 _r1047,_r134;bra.uni _L339;_L44: shl.b64 _d715,_d13,2;mov.b32 _r1047,26;bra.uni _L46;_L314:
+cvt.u64.u32 _d706,_r1077;_L305: setp.ne.b64 _p504,_d706,0;selp.b32 _r958,1,0,_p504;{ .reg .pred vote,part; setp.ne.u32 vote,_r958,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r957,_r998,_r997,vote; @!part barrier.red.popc.u32 _r957,0,vote; }setp.eq.b32 _p505,_r957,0;mov.b32 _r1078,0;@_p505 bra _L346;@_p523 bra _L347;cvt.u32.u64 _r959,_d706;
+st.shared.u32 [_r996],_r959;_L347: mov.b32 _r961,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r961,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r960,_r998,_r997,vote; @!part barrier.red.popc.u32 _r960,0,vote; }ld.shared.u32 _r962,[_r996];{ .reg .pred vote,part; setp.ne.u32 vote,_r961,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r963,_r998,_r997,vote; @!part barrier.red.popc.u32 _r963,0,vote; }setp.gt.u32 _p506,_r962,25;selp.b32 _r1078,24,_r962,_p506;_L346: or.b64 _d68,_d715,2;
+setp.eq.b32 _p507,_r1078,0;setp.le.u64 _p508,_d11,_d621;or.pred _p509,_p523,_p508;or.pred _p510,_p509,_p507;@_p510 bra _L348;ld.b64 _d657,[_d87+96];setp.eq.b64 _p511,_d657,0;@_p511 bra _L348;
+add.s64 _d658,_d87,104;mov.b32 _r965,1;atom.relaxed.gpu.global.add.u32 _r964,[_d658],_r965;add.s32 _r139,_r964,1;and.b32 _r140,_r139,15;shl.b32 _r967,_r965,_r140;add.s64 _d683,_d87,108;
+atom.acquire.gpu.global.or.b32 _r966,[_d683],_r967;and.b32 _r968,_r967,_r966;setp.ne.b32 _p512,_r968,0;@_p512 bra _L348;ld.b64 _d659,[_d87+96];mul.wide.u32 _d660,_r140,64;add.s64 _d681,_d659,_d660;
+mov.b64 _d712,0;st.relaxed.sys.global.u64 [_d681],_d712;fence.acq_rel.sys;max.u32 _r969,_r4,1;add.s32 _r970,_r969,-1;cvt.u64.u32 _d79,_r970;mov.b64 _d711,_d6;_L349: .pragma "nounroll";
+mov.b64 _d80,_d712;cvt.u32.u64 _r971,_d79;cvt.u32.u64 _r972,_d80;setp.eq.b32 _p513,_r971,_r972;mov.b64 _d713,_d79;@_p513 bra _L350;ld.acquire.sys.global.u64 _d661,[_d711];setp.gt.u64 _p514,_d661,_d12;
+add.s64 _d712,_d80,1;add.s64 _d711,_d711,8;mov.b64 _d713,_d80;@_p514 bra _L349;_L350: shl.b64 _d662,_d713,3;add.s64 _d677,_d6,_d662;ld.relaxed.sys.global.u64 _d674,[_d677];shl.b64 _d663,_d713,5;
+add.s64 _d664,_d3,_d663;ld.v2.b64 {_d668,_d81},[_d664];and.b64 _d665,_d81,-72057594037927936;setp.ne.b64 _p515,_d665,3386706919782612992;setp.eq.b64 _p516,_d668,0;mov.b64 _d714,0;
+or.pred _p517,_p516,_p515;@_p517 bra _L351;ld.relaxed.gpu.global.v2.u64 {_d666,_d667},[_d668];add.s64 _d671,_d668,16;ld.relaxed.gpu.global.v2.u64 {_d669,_d670},[_d671];shr.u64 _d672,_d670,40;
+cvt.u32.u64 _r973,_d672;cvt.u32.u64 _r974,_d81;setp.eq.b32 _p518,_r973,_r974;selp.b64 _d714,_d669,0,_p518;_L351: add.s64 _d673,_d681,40;st.relaxed.sys.global.u64 [_d673],_d674;add.s64 _d675,_d681,32;
+st.relaxed.sys.global.u64 [_d675],_d13;add.s64 _d676,_d681,24;st.relaxed.sys.global.u64 [_d676],_d677;add.s64 _d678,_d681,16;st.relaxed.sys.global.u64 [_d678],_d714;shl.b32 _r982,_r1078,16;
+or.b32 _r983,_r982,772;mov.u32 _r975,%%ctaid.x;mov.u32 _r976,%%ctaid.y;mov.u32 _r977,%%ctaid.z;mov.u32 _r978,%%nctaid.y;mad.lo.s32 _r984,_r978,_r977,_r976;mov.u32 _r979,%%nctaid.x;
+mad.lo.s32 _r985,_r984,_r979,_r975;cvt.u64.u32 _d684,_r985;shl.b64 _d685,_d684,32;cvt.u64.u32 _d686,_r983;or.b64 _d680,_d685,_d686;add.s64 _d679,_d681,8;st.relaxed.sys.global.u64 [_d679],_d680;
+cvt.u64.u32 _d682,_r139;st.release.sys.global.u64 [_d681],_d682;not.b32 _r981,_r967;atom.release.gpu.global.and.b32 _r980,[_d683],_r981;_L348: setp.ne.b32 _p519,_r1078,0;
+selp.b32 _r1047,_r1078,26,_p519;setp.eq.b32 _p520,_r1047,26;shl.b64 _d687,_d13,2;selp.b64 _d715,_d687,_d68,_p520;_L46: @_p526 bra _L352;bra.uni _L353;_L352: setp.ne.b32 _p521,_r1004,0;
+@_p521 bra _L354;bra.uni _L355;_L354: fence.acq_rel.gpu;_L355: st.relaxed.gpu.global.u64 [_d8],_d715;_L353: mov.b32 _r987,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r987,0; setp.ne.u32 part,_r997,0;
+@part barrier.red.popc.u32 _r986,_r998,_r997,vote; @!part barrier.red.popc.u32 _r986,0,vote; }_L6: setp.eq.b32 _p522,_r1047,26;selp.b32 _r988,0,_r1047,_p522;mov.b32 _v0,_r988;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

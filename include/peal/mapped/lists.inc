@@ -2,144 +2,145 @@
 
 PEAL_DEVICE peal_status_t peal_put_list(const peal_list_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<198>;.reg .b32 _r<375>;.reg .b64 _d<234>;mov.b32 _r67,%4;setp.gt.u32 _p6,_r67,1;mov.b32 _r68,1;mov.b32 _r374,_r68;@_p6 bra _L0;mov.b32 _r65,%2;setp.eq.b32 _p7,_r65,0;
-mov.b32 _r374,26;@_p7 bra _L0;mov.b64 _d25,%1;setp.ne.b64 _p8,_d25,0;and.b64 _d26,_d25,7;setp.eq.b64 _p9,_d26,0;and.pred _p10,_p8,_p9;mov.b32 _r374,_r68;@_p10 bra _L1;bra.uni _L0;_L1: mov.b32 _r66,%3;
-ld.b64 _d31,[_d25];ld.b64 _d9,[_d25+8];shr.u64 _d27,_d9,59;setp.ne.b64 _p11,_d27,5;setp.ne.b64 _p12,_d27,0;selp.b32 _r69,11,1,_p12;selp.b32 _r374,_r69,1,_p11;and.b64 _d28,_d9,-72057594037927936;
-setp.ne.b64 _p13,_d28,3314649325744685056;setp.eq.b64 _p14,_d31,0;or.pred _p15,_p13,_p14;@_p15 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];add.s64 _d34,_d31,16;
-ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];add.s64 _d37,_d31,32;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d37];shr.u64 _d38,_d33,40;cvt.u32.u64 _r70,_d38;cvt.u32.u64 _r71,_d9;
-setp.eq.b32 _p16,_r70,_r71;shr.u64 _d39,_d9,48;cvt.u32.u64 _r72,_d39;and.b32 _r73,_r72,255;setp.gt.u32 _p17,_r66,_r73;selp.b32 _r74,5,26,_p17;selp.b32 _r374,_r74,2,_p16;setp.ne.b32 _p18,_r374,26;
-@_p18 bra _L2;add.s32 _r325,_r65,-1;add.s64 _d224,_d25,24;bra.uni _L3;_L4: setp.eq.b32 _p46,_r29,26;selp.b32 _r97,_r327,_r29,_p46;setp.eq.b64 _p47,_d51,0;selp.b32 _r98,25,26,_p47;
-setp.eq.b32 _p48,_r97,26;selp.b32 _r374,_r98,_r97,_p48;_L5: setp.eq.b32 _p49,_r374,26;setp.ne.b32 _p50,_r325,0;add.s32 _r325,_r325,-1;add.s64 _d224,_d224,56;and.pred _p51,_p49,_p50;@_p51 bra _L3;
-bra.uni _L2;_L3: .pragma "nounroll";ld.b64 _d47,[_d224+-24];ld.b64 _d10,[_d224+-16];ld.b64 _d56,[_d224];ld.b64 _d40,[_d224+8];shr.u64 _d41,_d10,59;setp.ne.b64 _p19,_d41,5;setp.ne.b64 _p20,_d41,0;
-selp.b32 _r75,11,1,_p20;selp.b32 _r76,_r75,1,_p19;and.b64 _d42,_d10,-72057594037927936;setp.eq.b64 _p21,_d42,3314649325744685056;setp.ne.b64 _p22,_d47,0;and.pred _p23,_p21,_p22;shr.u64 _d43,_d40,59;
-setp.ne.b64 _p24,_d43,5;setp.ne.b64 _p25,_d43,0;selp.b32 _r77,11,1,_p25;selp.b32 _r78,_r77,1,_p24;and.b64 _d44,_d40,-72057594037927936;setp.eq.b64 _p26,_d44,3242591731706757120;
-setp.ne.b64 _p27,_d56,0;and.pred _p28,_p26,_p27;selp.b32 _r79,26,_r78,_p28;selp.b32 _r374,_r79,_r76,_p23;and.pred _p29,_p23,_p28;not.pred _p30,_p29;@_p30 bra _L5;ld.b64 _d11,[_d224+-8];
-ld.b64 _d12,[_d224+16];ld.b64 _d13,[_d224+24];ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d50,_d47,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];add.s64 _d53,_d47,32;
-ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d49; }ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];add.s64 _d59,_d56,16;
-ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];and.b32 _r94,_r27,16;setp.eq.b32 _p39,_r94,0;mov.b32 _r327,26;mov.b32 _r326,_r327;@_p39 bra _L6;add.s64 _d67,_d52,_d11;add.s64 _d68,_d54,_d12;
-sub.s64 _d69,_d67,_d68;setp.eq.b64 _p40,_d67,_d68;abs.s64 _d70,_d69;setp.ge.u64 _p41,_d70,_d13;selp.b32 _r95,26,1,_p41;selp.b32 _r326,26,_r95,_p40;_L6: xor.b64 _d60,_d40,_d10;
-and.b64 _d61,_d60,281470681743360;setp.eq.b64 _p31,_d61,0;shr.u64 _d62,_d49,40;cvt.u32.u64 _r80,_d62;cvt.u32.u64 _r81,_d10;setp.eq.b32 _p32,_r80,_r81;shr.u64 _d63,_d49,39;cvt.u32.u64 _r82,_d63;
-shl.b32 _r83,_r81,1;setp.eq.b32 _p33,_r82,_r83;selp.b32 _r84,3,1,_p33;setp.ge.u64 _p34,_d46,_d11;sub.s64 _d64,_d46,_d11;setp.le.u64 _p35,_d13,_d64;selp.b32 _r85,_r84,2,_p32;shr.u64 _d65,_d58,40;
-cvt.u32.u64 _r86,_d65;cvt.u32.u64 _r87,_d40;setp.eq.b32 _p36,_r86,_r87;setp.ge.u64 _p37,_d55,_d12;sub.s64 _d66,_d55,_d12;setp.le.u64 _p38,_d13,_d66;selp.b32 _r88,26,3,_p38;selp.b32 _r89,_r88,3,_p37;
-selp.b32 _r90,_r89,2,_p36;selp.b32 _r91,_r90,_r85,_p33;selp.b32 _r92,_r91,_r85,_p35;selp.b32 _r93,_r92,_r85,_p34;selp.b32 _r28,_r93,1,_p31;setp.eq.b32 _p42,_r28,26;selp.b32 _r29,_r326,_r28,_p42;
-setp.eq.b64 _p43,_d48,_d32;@_p43 bra _L4;and.b32 _r96,_r27,32;setp.eq.b32 _p44,_r96,0;mov.b32 _r327,1;@_p44 bra _L4;add.s64 _d72,_d48,264;ld.relaxed.gpu.global.u64 _d71,[_d72];and.b64 _d73,_d71,-2;
-setp.eq.b64 _p45,_d73,_d32;selp.b32 _r327,26,1,_p45;bra.uni _L4;_L2: setp.ne.b32 _p52,_r374,26;@_p52 bra _L0;mov.b32 _r328,0;bra.uni _L7;_L8: shr.u64 _d81,_d16,59;setp.ne.b64 _p60,_d81,0;
-setp.ne.b64 _p61,_d81,5;shr.u64 _d82,_d14,59;setp.ne.b64 _p62,_d82,0;setp.ne.b64 _p63,_d82,5;selp.b32 _r99,11,1,_p62;selp.b32 _r100,_r99,1,_p63;selp.b32 _r101,11,1,_p60;selp.b32 _r102,_r101,1,_p61;
-selp.b32 _r103,0,_r102,_p2;selp.b32 _r374,_r103,_r100,_p1;_L9: setp.eq.b32 _p131,_r374,26;@_p131 bra _L10;bra.uni _L11;_L10: min.u32 _r178,_r328,-2;add.s32 _r328,_r178,1;setp.lt.u32 _p132,_r328,_r65;
-mov.b32 _r374,26;@_p132 bra _L7;bra.uni _L11;_L7: .pragma "nounroll";mul.wide.u32 _d74,_r328,56;add.s64 _d75,_d25,_d74;ld.b64 _d76,[_d75+48];or.b64 _d77,_d76,4095;add.s64 _d78,_d77,1;
-min.u64 _d226,_d76,_d78;setp.ne.b64 _p53,_d226,0;@_p53 bra _L12;bra.uni _L10;_L12: ld.b64 _d85,[_d75];ld.b64 _d14,[_d75+8];ld.b64 _d94,[_d75+24];ld.b64 _d16,[_d75+32];
-and.b64 _d79,_d14,-72057594037927936;setp.eq.b64 _p54,_d79,3314649325744685056;setp.ne.b64 _p55,_d85,0;and.pred _p1,_p54,_p55;and.b64 _d80,_d16,-72057594037927936;
-setp.eq.b64 _p56,_d80,3242591731706757120;setp.ne.b64 _p57,_d94,0;and.pred _p2,_p56,_p57;and.pred _p58,_p1,_p2;not.pred _p59,_p58;@_p59 bra _L8;ld.b64 _d15,[_d75+16];ld.b64 _d17,[_d75+40];
-ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d85];add.s64 _d88,_d85,16;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d91,_d85,32;ld.relaxed.gpu.global.v2.u64 {_d89,_d90},[_d91];
-{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d87; }ld.relaxed.gpu.global.v2.u64 {_d92,_d93},[_d94];add.s64 _d97,_d94,16;ld.relaxed.gpu.global.v2.u64 {_d95,_d96},[_d97];xor.b64 _d98,_d16,_d14;
-and.b64 _d19,_d98,281470681743360;setp.eq.b64 _p65,_d19,0;cvt.u32.u64 _r31,_d14;shr.u64 _d99,_d87,39;cvt.u32.u64 _r32,_d99;shl.b32 _r33,_r31,1;setp.eq.b32 _p66,_r32,_r33;setp.ge.u64 _p67,_d84,_d15;
-sub.s64 _d100,_d84,_d15;setp.le.u64 _p68,_d226,_d100;and.pred _p69,_p67,_p68;and.pred _p3,_p69,_p66;shr.u64 _d101,_d96,40;cvt.u32.u64 _r34,_d101;cvt.u32.u64 _r35,_d16;setp.eq.b32 _p70,_r34,_r35;
-setp.ge.u64 _p71,_d93,_d17;sub.s64 _d102,_d93,_d17;setp.le.u64 _p72,_d226,_d102;and.pred _p4,_p71,_p72;and.pred _p73,_p4,_p70;and.pred _p74,_p3,_p73;shr.u64 _d103,_d14,48;cvt.u32.u64 _r104,_d103;
-and.b32 _r36,_r104,255;setp.le.u32 _p75,_r66,_r36;and.pred _p76,_p65,_p74;and.pred _p77,_p75,_p76;setp.ne.b64 _p78,_d89,0;and.pred _p79,_p78,_p77;@_p79 bra _L13;bra.uni _L14;_L13:
-add.s64 _d227,_d92,_d17;and.b32 _r115,_r30,16;setp.eq.b32 _p83,_r115,0;mov.b32 _r374,26;mov.pred _p197,-1;@_p83 bra _L15;add.s64 _d105,_d90,_d15;sub.s64 _d106,_d105,_d227;setp.eq.b64 _p84,_d105,_d227;
-abs.s64 _d107,_d106;setp.ge.u64 _p85,_d107,_d226;or.pred _p197,_p84,_p85;selp.b32 _r374,26,1,_p197;_L15: not.pred _p86,_p197;@_p86 bra _L9;add.s64 _d18,_d89,_d15;mul.wide.u32 _d104,_r66,640;
-add.s64 _d20,_d86,_d104;setp.eq.b64 _p87,_d226,8;or.b64 _d108,_d227,_d18;and.b64 _d109,_d108,7;setp.eq.b64 _p88,_d109,0;and.pred _p5,_p87,_p88;mov.b64 _d225,0;not.pred _p89,_p5;@_p89 bra _L16;
-ld.global.u64 _d225,[_d227];_L16: add.s64 _d111,_d20,384;ld.relaxed.gpu.global.u64 _d110,[_d111];{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d110; }setp.gt.u64 _p90,_d110,111669149695;
-selp.b32 _r38,24,_r116,_p90;setp.eq.b32 _p91,_r38,0;ld.relaxed.gpu.global.u64 _d112,[_d20];@_p91 bra _L17;ld.relaxed.gpu.global.u64 _d113,[_d111];{ .reg .b32 tmp; mov.b64 {tmp,_r117},_d113; }
-setp.gt.u64 _p92,_d113,111669149695;selp.b32 _r39,24,_r117,_p92;mov.b32 _r330,7;setp.eq.b32 _p93,_r39,10;@_p93 bra _L18;setp.eq.b32 _p94,_r39,6;@_p94 bra _L18;setp.ne.b32 _p95,_r39,0;@_p95 bra _L19;
-mov.b32 _r330,26;bra.uni _L18;_L14: selp.b32 _r105,26,3,_p4;selp.b32 _r106,_r105,2,_p70;shr.u32 _r107,_r30,8;setp.eq.b32 _p80,_r107,_r31;selp.b32 _r108,3,1,_p66;selp.b32 _r109,_r108,2,_p80;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<199>;.reg .b32 _r<375>;.reg .b64 _d<234>;mov.b32 _r67,%4;setp.gt.u32 _p6,_r67,1;mov.b32 _r68,1;mov.b32 _r374,_r68;@_p6 bra _L0;mov.b32 _r65,%2;setp.eq.b32 _p7,_r65,0;
+mov.b32 _r374,26;@_p7 bra _L0;mov.b64 _d26,%1;setp.ne.b64 _p8,_d26,0;and.b64 _d27,_d26,7;setp.eq.b64 _p9,_d27,0;and.pred _p10,_p8,_p9;mov.b32 _r374,_r68;@_p10 bra _L1;bra.uni _L0;_L1: mov.b32 _r66,%3;
+ld.b64 _d32,[_d26];ld.b64 _d9,[_d26+8];shr.u64 _d28,_d9,59;setp.ne.b64 _p11,_d28,5;setp.ne.b64 _p12,_d28,0;selp.b32 _r69,11,1,_p12;selp.b32 _r374,_r69,1,_p11;and.b64 _d29,_d9,-72057594037927936;
+setp.ne.b64 _p13,_d29,3314649325744685056;setp.eq.b64 _p14,_d32,0;or.pred _p15,_p13,_p14;@_p15 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];add.s64 _d35,_d32,16;
+ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d32,32;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];shr.u64 _d39,_d34,40;cvt.u32.u64 _r70,_d39;cvt.u32.u64 _r71,_d9;
+setp.eq.b32 _p16,_r70,_r71;shr.u64 _d40,_d9,48;cvt.u32.u64 _r72,_d40;and.b32 _r73,_r72,255;setp.gt.u32 _p17,_r66,_r73;selp.b32 _r74,5,26,_p17;selp.b32 _r374,_r74,2,_p16;setp.ne.b32 _p18,_r374,26;
+@_p18 bra _L2;add.s32 _r321,_r65,-1;add.s64 _d224,_d26,24;bra.uni _L3;_L4: setp.eq.b32 _p46,_r29,26;selp.b32 _r97,_r323,_r29,_p46;setp.eq.b64 _p47,_d52,0;selp.b32 _r98,25,26,_p47;
+setp.eq.b32 _p48,_r97,26;selp.b32 _r374,_r98,_r97,_p48;_L5: setp.eq.b32 _p49,_r374,26;setp.ne.b32 _p50,_r321,0;add.s32 _r321,_r321,-1;add.s64 _d224,_d224,56;and.pred _p51,_p49,_p50;@_p51 bra _L3;
+bra.uni _L2;_L3: .pragma "nounroll";ld.b64 _d48,[_d224+-24];ld.b64 _d10,[_d224+-16];ld.b64 _d57,[_d224];ld.b64 _d41,[_d224+8];shr.u64 _d42,_d10,59;setp.ne.b64 _p19,_d42,5;setp.ne.b64 _p20,_d42,0;
+selp.b32 _r75,11,1,_p20;selp.b32 _r76,_r75,1,_p19;and.b64 _d43,_d10,-72057594037927936;setp.eq.b64 _p21,_d43,3314649325744685056;setp.ne.b64 _p22,_d48,0;and.pred _p23,_p21,_p22;shr.u64 _d44,_d41,59;
+setp.ne.b64 _p24,_d44,5;setp.ne.b64 _p25,_d44,0;selp.b32 _r77,11,1,_p25;selp.b32 _r78,_r77,1,_p24;and.b64 _d45,_d41,-72057594037927936;setp.eq.b64 _p26,_d45,3242591731706757120;
+setp.ne.b64 _p27,_d57,0;and.pred _p28,_p26,_p27;selp.b32 _r79,26,_r78,_p28;selp.b32 _r374,_r79,_r76,_p23;and.pred _p29,_p23,_p28;not.pred _p30,_p29;@_p30 bra _L5;ld.b64 _d11,[_d224+-8];
+ld.b64 _d12,[_d224+16];ld.b64 _d13,[_d224+24];ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d51,_d48,16;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];add.s64 _d54,_d48,32;
+ld.relaxed.gpu.global.v2.u64 {_d52,_d53},[_d54];{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d50; }ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;
+ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];and.b32 _r94,_r27,16;setp.eq.b32 _p39,_r94,0;mov.b32 _r323,26;mov.b32 _r322,_r323;@_p39 bra _L6;add.s64 _d68,_d53,_d11;add.s64 _d69,_d55,_d12;
+sub.s64 _d70,_d68,_d69;setp.eq.b64 _p40,_d68,_d69;abs.s64 _d71,_d70;setp.ge.u64 _p41,_d71,_d13;selp.b32 _r95,26,1,_p41;selp.b32 _r322,26,_r95,_p40;_L6: xor.b64 _d61,_d41,_d10;
+and.b64 _d62,_d61,281470681743360;setp.eq.b64 _p31,_d62,0;shr.u64 _d63,_d50,40;cvt.u32.u64 _r80,_d63;cvt.u32.u64 _r81,_d10;setp.eq.b32 _p32,_r80,_r81;shr.u64 _d64,_d50,39;cvt.u32.u64 _r82,_d64;
+shl.b32 _r83,_r81,1;setp.eq.b32 _p33,_r82,_r83;selp.b32 _r84,3,1,_p33;setp.ge.u64 _p34,_d47,_d11;sub.s64 _d65,_d47,_d11;setp.le.u64 _p35,_d13,_d65;selp.b32 _r85,_r84,2,_p32;shr.u64 _d66,_d59,40;
+cvt.u32.u64 _r86,_d66;cvt.u32.u64 _r87,_d41;setp.eq.b32 _p36,_r86,_r87;setp.ge.u64 _p37,_d56,_d12;sub.s64 _d67,_d56,_d12;setp.le.u64 _p38,_d13,_d67;selp.b32 _r88,26,3,_p38;selp.b32 _r89,_r88,3,_p37;
+selp.b32 _r90,_r89,2,_p36;selp.b32 _r91,_r90,_r85,_p33;selp.b32 _r92,_r91,_r85,_p35;selp.b32 _r93,_r92,_r85,_p34;selp.b32 _r28,_r93,1,_p31;setp.eq.b32 _p42,_r28,26;selp.b32 _r29,_r322,_r28,_p42;
+setp.eq.b64 _p43,_d49,_d33;@_p43 bra _L4;and.b32 _r96,_r27,32;setp.eq.b32 _p44,_r96,0;mov.b32 _r323,1;@_p44 bra _L4;add.s64 _d73,_d49,264;ld.relaxed.gpu.global.u64 _d72,[_d73];and.b64 _d74,_d72,-2;
+setp.eq.b64 _p45,_d74,_d33;selp.b32 _r323,26,1,_p45;bra.uni _L4;_L2: setp.ne.b32 _p52,_r374,26;@_p52 bra _L0;mov.b32 _r324,0;bra.uni _L7;_L8: shr.u64 _d82,_d16,59;setp.ne.b64 _p60,_d82,0;
+setp.ne.b64 _p61,_d82,5;shr.u64 _d83,_d14,59;setp.ne.b64 _p62,_d83,0;setp.ne.b64 _p63,_d83,5;selp.b32 _r99,11,1,_p62;selp.b32 _r100,_r99,1,_p63;selp.b32 _r101,11,1,_p60;selp.b32 _r102,_r101,1,_p61;
+selp.b32 _r103,0,_r102,_p2;selp.b32 _r374,_r103,_r100,_p1;_L9: setp.eq.b32 _p132,_r374,26;@_p132 bra _L10;bra.uni _L11;_L10: min.u32 _r174,_r324,-2;add.s32 _r324,_r174,1;setp.lt.u32 _p133,_r324,_r65;
+mov.b32 _r374,26;@_p133 bra _L7;bra.uni _L11;_L7: .pragma "nounroll";mul.wide.u32 _d75,_r324,56;add.s64 _d76,_d26,_d75;ld.b64 _d77,[_d76+48];or.b64 _d78,_d77,4095;add.s64 _d79,_d78,1;
+min.u64 _d226,_d77,_d79;setp.ne.b64 _p53,_d226,0;@_p53 bra _L12;bra.uni _L10;_L12: ld.b64 _d86,[_d76];ld.b64 _d14,[_d76+8];ld.b64 _d95,[_d76+24];ld.b64 _d16,[_d76+32];
+and.b64 _d80,_d14,-72057594037927936;setp.eq.b64 _p54,_d80,3314649325744685056;setp.ne.b64 _p55,_d86,0;and.pred _p1,_p54,_p55;and.b64 _d81,_d16,-72057594037927936;
+setp.eq.b64 _p56,_d81,3242591731706757120;setp.ne.b64 _p57,_d95,0;and.pred _p2,_p56,_p57;and.pred _p58,_p1,_p2;not.pred _p59,_p58;@_p59 bra _L8;ld.b64 _d15,[_d76+16];ld.b64 _d17,[_d76+40];
+ld.relaxed.gpu.global.v2.u64 {_d84,_d85},[_d86];add.s64 _d89,_d86,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d89];add.s64 _d92,_d86,32;ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];
+{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d88; }ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d95,16;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];xor.b64 _d99,_d16,_d14;
+and.b64 _d19,_d99,281470681743360;setp.eq.b64 _p65,_d19,0;cvt.u32.u64 _r31,_d14;shr.u64 _d100,_d88,39;cvt.u32.u64 _r32,_d100;shl.b32 _r33,_r31,1;setp.eq.b32 _p66,_r32,_r33;setp.ge.u64 _p67,_d85,_d15;
+sub.s64 _d101,_d85,_d15;setp.le.u64 _p68,_d226,_d101;and.pred _p69,_p67,_p68;and.pred _p3,_p69,_p66;shr.u64 _d102,_d97,40;cvt.u32.u64 _r34,_d102;cvt.u32.u64 _r35,_d16;setp.eq.b32 _p70,_r34,_r35;
+setp.ge.u64 _p71,_d94,_d17;sub.s64 _d103,_d94,_d17;setp.le.u64 _p72,_d226,_d103;and.pred _p4,_p71,_p72;and.pred _p73,_p4,_p70;and.pred _p74,_p3,_p73;shr.u64 _d104,_d14,48;cvt.u32.u64 _r104,_d104;
+and.b32 _r36,_r104,255;setp.le.u32 _p75,_r66,_r36;and.pred _p76,_p65,_p74;and.pred _p77,_p75,_p76;setp.ne.b64 _p78,_d90,0;and.pred _p79,_p78,_p77;@_p79 bra _L13;bra.uni _L14;_L13:
+add.s64 _d227,_d93,_d17;and.b32 _r115,_r30,16;setp.eq.b32 _p83,_r115,0;mov.b32 _r374,26;mov.pred _p198,-1;@_p83 bra _L15;add.s64 _d106,_d91,_d15;sub.s64 _d107,_d106,_d227;setp.eq.b64 _p84,_d106,_d227;
+abs.s64 _d108,_d107;setp.ge.u64 _p85,_d108,_d226;or.pred _p198,_p84,_p85;selp.b32 _r374,26,1,_p198;_L15: not.pred _p86,_p198;@_p86 bra _L9;add.s64 _d18,_d90,_d15;mul.wide.u32 _d105,_r66,640;
+add.s64 _d20,_d87,_d105;setp.eq.b64 _p87,_d226,8;or.b64 _d109,_d227,_d18;and.b64 _d110,_d109,7;setp.eq.b64 _p88,_d110,0;and.pred _p5,_p87,_p88;mov.b64 _d225,0;not.pred _p89,_p5;@_p89 bra _L16;
+ld.global.u64 _d225,[_d227];_L16: add.s64 _d112,_d20,384;ld.relaxed.gpu.global.u64 _d111,[_d112];{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d111; }setp.gt.u64 _p90,_d111,111669149695;
+selp.b32 _r38,24,_r116,_p90;setp.eq.b32 _p91,_r38,0;ld.relaxed.gpu.global.u64 _d113,[_d20];@_p91 bra _L17;ld.relaxed.gpu.global.u64 _d114,[_d112];{ .reg .b32 tmp; mov.b64 {tmp,_r117},_d114; }
+setp.gt.u64 _p92,_d114,111669149695;selp.b32 _r39,24,_r117,_p92;mov.b32 _r326,7;setp.eq.b32 _p93,_r39,10;@_p93 bra _L18;setp.eq.b32 _p94,_r39,6;@_p94 bra _L18;setp.ne.b32 _p95,_r39,0;@_p95 bra _L19;
+mov.b32 _r326,26;bra.uni _L18;_L14: selp.b32 _r105,26,3,_p4;selp.b32 _r106,_r105,2,_p70;shr.u32 _r107,_r30,8;setp.eq.b32 _p80,_r107,_r31;selp.b32 _r108,3,1,_p66;selp.b32 _r109,_r108,2,_p80;
 selp.b32 _r110,_r106,_r109,_p3;selp.b32 _r111,_r110,1,_p65;setp.eq.b32 _p81,_r111,26;selp.b32 _r112,26,25,_p78;selp.b32 _r113,_r112,5,_p75;selp.b32 _r114,_r113,_r111,_p81;setp.eq.b32 _p82,_r114,26;
-selp.b32 _r374,0,_r114,_p82;bra.uni _L9;_L19: mov.b32 _r330,_r39;_L18: setp.ne.b32 _p96,_r330,26;@_p96 bra _L20;_L17: @_p5 bra _L21;bra.uni _L22;_L21: st.global.u64 [_d18],_d225;_L23:
-selp.b64 _d233,256,0,_p91;bra.uni _L24;_L22: setp.eq.b64 _p64,_d89,0;selp.b64 _d228,0,_d18,_p64;_L25: .pragma "nounroll";min.u64 _d21,_d226,1073741824;sub.s64 _d116,_d227,_d228;
-cvt.u32.u64 _r118,_d116;and.b32 _r40,_r118,15;cvt.u32.u64 _r41,_d21;cvt.u32.u64 _r119,_d228;neg.s32 _r120,_r119;and.b32 _r42,_r120,15;setp.lt.u32 _p97,_r42,_r40;selp.b32 _r43,16,0,_p97;
+selp.b32 _r374,0,_r114,_p82;bra.uni _L9;_L19: mov.b32 _r326,_r39;_L18: setp.ne.b32 _p96,_r326,26;@_p96 bra _L20;_L17: @_p5 bra _L21;bra.uni _L22;_L21: st.global.u64 [_d18],_d225;_L23:
+selp.b64 _d233,256,0,_p91;bra.uni _L24;_L22: setp.eq.b64 _p64,_d90,0;selp.b64 _d228,0,_d18,_p64;_L25: .pragma "nounroll";min.u64 _d21,_d226,1073741824;sub.s64 _d117,_d227,_d228;
+cvt.u32.u64 _r118,_d117;and.b32 _r40,_r118,15;cvt.u32.u64 _r41,_d21;cvt.u32.u64 _r119,_d228;neg.s32 _r120,_r119;and.b32 _r42,_r120,15;setp.lt.u32 _p97,_r42,_r40;selp.b32 _r43,16,0,_p97;
 or.b32 _r121,_r43,_r42;min.u32 _r44,_r121,_r41;sub.s32 _r122,_r41,_r44;neg.s32 _r123,_r118;and.b32 _r45,_r123,15;max.u32 _r124,_r122,_r45;sub.s32 _r46,_r124,_r45;and.b32 _r47,_r46,-16;
-or.b64 _d118,_d21,_d227;or.b64 _d119,_d118,_d228;cvt.u32.u64 _r48,_d119;and.b32 _r125,_r48,7;setp.ne.b32 _p98,_r125,0;setp.eq.b32 _p196,_r41,_r47;@_p98 bra _L26;bra.uni _L27;_L26: and.b32 _r126,_r48,3;
-setp.eq.b32 _p99,_r126,0;@_p99 bra _L28;@_p196 bra _L29;add.s32 _r127,_r43,_r42;min.u32 _r128,_r127,_r41;sub.s32 _r129,_r41,_r128;min.u32 _r130,_r129,_r45;add.s32 _r131,_r130,_r128;
-sub.s32 _r132,_r41,_r131;and.b32 _r133,_r132,-16;sub.s32 _r134,_r41,_r133;max.u32 _r50,_r134,1;mov.b32 _r332,0;_L30: .pragma "nounroll";setp.lt.u32 _p100,_r332,_r44;selp.b32 _r136,0,_r47,_p100;
-add.s32 _r137,_r136,_r332;cvt.u64.u32 _d122,_r137;add.s64 _d121,_d228,_d122;add.s64 _d120,_d227,_d122;ld.global.u8 _r135,[_d120];st.global.u8 [_d121],_r135;add.s32 _r332,_r332,1;
-setp.eq.b32 _p101,_r50,_r332;@_p101 bra _L29;bra.uni _L30;_L27: @_p196 bra _L29;sub.s32 _r49,_r41,_r47;mov.b32 _r331,0;_L31: .pragma "nounroll";setp.lt.u32 _p104,_r331,_r44;
-selp.b32 _r141,0,_r47,_p104;add.s32 _r142,_r141,_r331;cvt.u64.u32 _d129,_r142;add.s64 _d128,_d228,_d129;add.s64 _d127,_d227,_d129;ld.global.u64 _d126,[_d127];st.global.u64 [_d128],_d126;
-add.s32 _r331,_r331,8;setp.lt.u32 _p105,_r331,_r49;@_p105 bra _L31;bra.uni _L29;_L28: @_p196 bra _L29;sub.s32 _r51,_r41,_r47;mov.b32 _r333,0;_L32: .pragma "nounroll";setp.lt.u32 _p102,_r333,_r44;
-selp.b32 _r139,0,_r47,_p102;add.s32 _r140,_r139,_r333;cvt.u64.u32 _d125,_r140;add.s64 _d124,_d228,_d125;add.s64 _d123,_d227,_d125;ld.global.u32 _r138,[_d123];st.global.u32 [_d124],_r138;
-add.s32 _r333,_r333,4;setp.lt.u32 _p103,_r333,_r51;@_p103 bra _L32;_L29: setp.ne.b32 _p106,_r40,0;@_p106 bra _L33;bra.uni _L34;_L33: setp.gt.s32 _p107,_r46,15;@_p107 bra _L35;bra.uni _L36;_L35:
-cvt.u64.u32 _d117,_r44;add.s64 _d232,_d228,_d117;add.s64 _d22,_d227,_d117;cvt.u32.u64 _r54,_d22;add.s32 _r143,_r43,_r42;cvt.u64.u32 _d130,_r143;min.u64 _d131,_d226,_d130;add.s64 _d132,_d227,_d131;
-and.b64 _d133,_d132,-16;add.s64 _d231,_d133,16;min.u32 _r144,_r143,_r41;sub.s32 _r145,_r41,_r144;min.u32 _r146,_r145,_r45;sub.s32 _r147,_r41,_r146;sub.s32 _r148,_r147,_r144;and.b32 _r149,_r148,-16;
-add.s32 _r347,_r149,-16;bra.uni _L37;_L38: add.s64 _d136,_d232,16;shf.r.wrap.b32 _r156,_r356,_r355,_r154;shf.r.wrap.b32 _r157,_r355,_r354,_r154;shf.r.wrap.b32 _r158,_r354,_r353,_r154;
-shf.r.wrap.b32 _r159,_r353,_r352,_r154;st.global.v4.u32 [_d136],{_r156,_r157,_r158,_r159};_L39: add.s64 _d232,_d232,32;add.s64 _d231,_d231,32;add.s32 _r56,_r347,-32;add.s32 _r160,_r347,-16;
+or.b64 _d119,_d21,_d227;or.b64 _d120,_d119,_d228;cvt.u32.u64 _r48,_d120;and.b32 _r125,_r48,7;setp.ne.b32 _p98,_r125,0;setp.eq.b32 _p197,_r41,_r47;@_p98 bra _L26;bra.uni _L27;_L26: and.b32 _r126,_r48,3;
+setp.eq.b32 _p99,_r126,0;@_p99 bra _L28;@_p197 bra _L29;add.s32 _r127,_r43,_r42;min.u32 _r128,_r127,_r41;sub.s32 _r129,_r41,_r128;min.u32 _r130,_r129,_r45;add.s32 _r131,_r130,_r128;
+sub.s32 _r132,_r41,_r131;and.b32 _r133,_r132,-16;sub.s32 _r134,_r41,_r133;max.u32 _r50,_r134,1;mov.b32 _r328,0;_L30: .pragma "nounroll";setp.lt.u32 _p100,_r328,_r44;selp.b32 _r136,0,_r47,_p100;
+add.s32 _r137,_r136,_r328;cvt.u64.u32 _d123,_r137;add.s64 _d122,_d228,_d123;add.s64 _d121,_d227,_d123;ld.global.u8 _r135,[_d121];st.global.u8 [_d122],_r135;add.s32 _r328,_r328,1;
+setp.eq.b32 _p101,_r50,_r328;@_p101 bra _L29;bra.uni _L30;_L27: @_p197 bra _L29;sub.s32 _r49,_r41,_r47;mov.b32 _r327,0;_L31: .pragma "nounroll";setp.lt.u32 _p104,_r327,_r44;
+selp.b32 _r141,0,_r47,_p104;add.s32 _r142,_r141,_r327;cvt.u64.u32 _d130,_r142;add.s64 _d129,_d228,_d130;add.s64 _d128,_d227,_d130;ld.global.u64 _d127,[_d128];st.global.u64 [_d129],_d127;
+add.s32 _r327,_r327,8;setp.lt.u32 _p105,_r327,_r49;@_p105 bra _L31;bra.uni _L29;_L28: @_p197 bra _L29;sub.s32 _r51,_r41,_r47;mov.b32 _r329,0;_L32: .pragma "nounroll";setp.lt.u32 _p102,_r329,_r44;
+selp.b32 _r139,0,_r47,_p102;add.s32 _r140,_r139,_r329;cvt.u64.u32 _d126,_r140;add.s64 _d125,_d228,_d126;add.s64 _d124,_d227,_d126;ld.global.u32 _r138,[_d124];st.global.u32 [_d125],_r138;
+add.s32 _r329,_r329,4;setp.lt.u32 _p103,_r329,_r51;@_p103 bra _L32;_L29: setp.ne.b32 _p106,_r40,0;@_p106 bra _L33;bra.uni _L34;_L33: setp.gt.s32 _p107,_r46,15;@_p107 bra _L35;bra.uni _L36;_L35:
+cvt.u64.u32 _d118,_r44;add.s64 _d232,_d228,_d118;add.s64 _d22,_d227,_d118;cvt.u32.u64 _r54,_d22;add.s32 _r143,_r43,_r42;cvt.u64.u32 _d131,_r143;min.u64 _d132,_d226,_d131;add.s64 _d133,_d227,_d132;
+and.b64 _d134,_d133,-16;add.s64 _d231,_d134,16;min.u32 _r144,_r143,_r41;sub.s32 _r145,_r41,_r144;min.u32 _r146,_r145,_r45;sub.s32 _r147,_r41,_r146;sub.s32 _r148,_r147,_r144;and.b32 _r149,_r148,-16;
+add.s32 _r347,_r149,-16;bra.uni _L37;_L38: add.s64 _d137,_d232,16;shf.r.wrap.b32 _r156,_r356,_r355,_r154;shf.r.wrap.b32 _r157,_r355,_r354,_r154;shf.r.wrap.b32 _r158,_r354,_r353,_r154;
+shf.r.wrap.b32 _r159,_r353,_r352,_r154;st.global.v4.u32 [_d137],{_r156,_r157,_r158,_r159};_L39: add.s64 _d232,_d232,32;add.s64 _d231,_d231,32;add.s32 _r56,_r347,-32;add.s32 _r160,_r347,-16;
 setp.gt.s32 _p113,_r160,0;mov.b32 _r347,_r56;@_p113 bra _L37;bra.uni _L36;_L37: .pragma "nounroll";add.s32 _r55,_r347,16;setp.gt.s32 _p108,_r55,0;mov.b32 _r373,0;mov.b32 _r367,_r373;
-mov.b32 _r368,_r373;mov.b32 _r369,_r373;mov.b32 _r370,_r373;mov.b32 _r371,_r373;mov.b32 _r372,_r373;mov.b32 _r361,_r373;mov.b32 _r366,_r373;@_p108 bra _L40;bra.uni _L41;_L40: add.s64 _d134,_d231,-16;
-ld.global.v4.u32 {_r366,_r361,_r372,_r371},[_d134];ld.global.v4.u32 {_r370,_r369,_r368,_r367},[_d231];_L41: setp.lt.s32 _p109,_r55,17;mov.b32 _r58,_r373;mov.b32 _r59,_r373;mov.b32 _r60,_r373;
-mov.b32 _r61,_r373;mov.b32 _r62,_r373;mov.b32 _r63,_r373;mov.b32 _r356,_r373;@_p109 bra _L42;ld.global.v4.u32 {_r356,_r63,_r62,_r61},[_d231];add.s64 _d135,_d231,16;
-ld.global.v4.u32 {_r60,_r59,_r58,_r373},[_d135];_L42: and.b32 _r64,_r54,8;setp.eq.b32 _p110,_r64,0;mov.b32 _r357,_r369;mov.b32 _r358,_r370;mov.b32 _r359,_r371;mov.b32 _r360,_r372;@_p110 bra _L43;
+mov.b32 _r368,_r373;mov.b32 _r369,_r373;mov.b32 _r370,_r373;mov.b32 _r371,_r373;mov.b32 _r372,_r373;mov.b32 _r361,_r373;mov.b32 _r366,_r373;@_p108 bra _L40;bra.uni _L41;_L40: add.s64 _d135,_d231,-16;
+ld.global.v4.u32 {_r366,_r361,_r372,_r371},[_d135];ld.global.v4.u32 {_r370,_r369,_r368,_r367},[_d231];_L41: setp.lt.s32 _p109,_r55,17;mov.b32 _r58,_r373;mov.b32 _r59,_r373;mov.b32 _r60,_r373;
+mov.b32 _r61,_r373;mov.b32 _r62,_r373;mov.b32 _r63,_r373;mov.b32 _r356,_r373;@_p109 bra _L42;ld.global.v4.u32 {_r356,_r63,_r62,_r61},[_d231];add.s64 _d136,_d231,16;
+ld.global.v4.u32 {_r60,_r59,_r58,_r373},[_d136];_L42: and.b32 _r64,_r54,8;setp.eq.b32 _p110,_r64,0;mov.b32 _r357,_r369;mov.b32 _r358,_r370;mov.b32 _r359,_r371;mov.b32 _r360,_r372;@_p110 bra _L43;
 mov.b32 _r357,_r367;mov.b32 _r358,_r368;mov.b32 _r359,_r369;mov.b32 _r360,_r370;mov.b32 _r361,_r371;mov.b32 _r366,_r372;_L43: and.b32 _r57,_r54,4;setp.eq.b32 _p111,_r57,0;mov.b32 _r362,_r358;
 mov.b32 _r363,_r359;mov.b32 _r364,_r360;mov.b32 _r365,_r361;@_p111 bra _L44;mov.b32 _r362,_r357;mov.b32 _r363,_r358;mov.b32 _r364,_r359;mov.b32 _r365,_r360;mov.b32 _r366,_r361;_L44:
 shl.b32 _r155,_r54,3;and.b32 _r154,_r155,24;shf.r.wrap.b32 _r150,_r366,_r365,_r154;shf.r.wrap.b32 _r151,_r365,_r364,_r154;shf.r.wrap.b32 _r152,_r364,_r363,_r154;shf.r.wrap.b32 _r153,_r363,_r362,_r154;
 st.global.v4.u32 [_d232],{_r150,_r151,_r152,_r153};setp.gt.s32 _p112,_r347,0;@_p112 bra _L45;bra.uni _L39;_L45: mov.b32 _r348,_r59;mov.b32 _r349,_r60;mov.b32 _r350,_r61;mov.b32 _r351,_r62;
 @_p110 bra _L46;mov.b32 _r348,_r373;mov.b32 _r349,_r58;mov.b32 _r350,_r59;mov.b32 _r351,_r60;mov.b32 _r63,_r61;mov.b32 _r356,_r62;_L46: mov.b32 _r352,_r349;mov.b32 _r353,_r350;mov.b32 _r354,_r351;
 mov.b32 _r355,_r63;@_p111 bra _L38;mov.b32 _r352,_r348;mov.b32 _r353,_r349;mov.b32 _r354,_r350;mov.b32 _r355,_r351;mov.b32 _r356,_r63;bra.uni _L38;_L34: setp.lt.s32 _p114,_r46,16;@_p114 bra _L36;
-add.s32 _r161,_r43,_r42;cvt.u64.u32 _d137,_r161;min.u64 _d23,_d226,_d137;min.u32 _r162,_r161,_r41;sub.s32 _r163,_r41,_r162;min.u32 _r164,_r163,_r45;sub.s32 _r165,_r41,_r164;sub.s32 _r166,_r165,_r162;
-and.b32 _r167,_r166,-16;add.s32 _r334,_r167,-48;mov.b64 _d229,_d227;mov.b64 _d230,_d228;bra.uni _L47;_L48: add.s64 _d230,_d230,64;add.s64 _d229,_d229,64;add.s32 _r53,_r334,-64;add.s32 _r174,_r334,-16;
-setp.gt.s32 _p121,_r174,0;mov.b32 _r334,_r53;@_p121 bra _L47;bra.uni _L36;_L47: .pragma "nounroll";add.s64 _d138,_d23,_d229;add.s32 _r52,_r334,48;ld.global.v4.u32 {_r168,_r169,_r170,_r171},[_d138];
-setp.gt.s32 _p115,_r52,16;mov.b32 _r339,0;mov.b32 _r335,_r339;mov.b32 _r336,_r339;mov.b32 _r337,_r339;mov.b32 _r338,_r339;@_p115 bra _L49;bra.uni _L50;_L49: add.s64 _d139,_d138,16;
-ld.global.v4.u32 {_r335,_r336,_r337,_r338},[_d139];_L50: setp.lt.s32 _p116,_r52,33;mov.b32 _r340,_r339;mov.b32 _r341,_r339;mov.b32 _r342,_r339;@_p116 bra _L51;add.s64 _d140,_d138,32;
-ld.global.v4.u32 {_r339,_r340,_r341,_r342},[_d140];_L51: setp.lt.s32 _p117,_r52,49;mov.b32 _r343,0;mov.b32 _r344,_r343;mov.b32 _r345,_r343;mov.b32 _r346,_r343;@_p117 bra _L52;add.s64 _d141,_d138,48;
-ld.global.v4.u32 {_r343,_r344,_r345,_r346},[_d141];_L52: add.s64 _d24,_d23,_d230;st.global.v4.u32 [_d24],{_r168,_r169,_r170,_r171};add.s32 _r172,_r334,32;setp.gt.s32 _p118,_r172,0;@_p118 bra _L53;
-bra.uni _L54;_L53: add.s64 _d142,_d24,16;st.global.v4.u32 [_d142],{_r335,_r336,_r337,_r338};_L54: add.s32 _r173,_r334,16;setp.lt.s32 _p119,_r173,1;@_p119 bra _L55;add.s64 _d143,_d24,32;
-st.global.v4.u32 [_d143],{_r339,_r340,_r341,_r342};_L55: setp.lt.s32 _p120,_r334,1;@_p120 bra _L48;add.s64 _d144,_d24,48;st.global.v4.u32 [_d144],{_r343,_r344,_r345,_r346};bra.uni _L48;_L36:
-sub.s64 _d226,_d226,_d21;setp.eq.b64 _p122,_d226,0;@_p122 bra _L23;add.s64 _d228,_d228,_d21;add.s64 _d227,_d227,_d21;bra.uni _L25;_L20: cvt.u64.u32 _d114,_r330;shl.b64 _d115,_d114,32;
-or.b64 _d233,_d115,1;_L24: { .reg .b32 tmp; mov.b64 {tmp,_r175},_d233; }and.b64 _d145,_d233,1;setp.ne.b64 _p123,_d145,0;and.b64 _d146,_d233,257;setp.eq.b64 _p124,_d146,0;selp.b32 _r374,_r175,26,_p123;
-@_p124 bra _L56;bra.uni _L9;_L56: ld.relaxed.gpu.global.u64 _d147,[_d20];ld.relaxed.gpu.global.u64 _d148,[_d111];{ .reg .b32 tmp; mov.b64 {tmp,_r176},_d148; }setp.gt.u64 _p125,_d148,111669149695;
-selp.b32 _r37,24,_r176,_p125;setp.eq.b32 _p126,_r37,0;@_p126 bra _L57;mov.b32 _r329,7;setp.eq.b32 _p127,_r37,10;@_p127 bra _L58;setp.ne.b32 _p128,_r37,6;@_p128 bra _L59;bra.uni _L58;_L59:
-mov.b32 _r329,_r37;bra.uni _L58;_L57: mov.b32 _r329,26;_L58: setp.eq.b32 _p129,_r329,26;selp.b32 _r177,0,_r329,_p129;setp.eq.b32 _p130,_r177,0;selp.b32 _r374,26,_r177,_p130;bra.uni _L9;_L11:
-setp.ne.b32 _p133,_r374,26;@_p133 bra _L0;ld.b64 _d151,[_d25];ld.b32 _r179,[_d25+8];ld.relaxed.gpu.global.v2.u64 {_d149,_d150},[_d151];add.s64 _d154,_d151,16;
-ld.relaxed.gpu.global.v2.u64 {_d152,_d153},[_d154];add.s64 _d157,_d151,32;ld.relaxed.gpu.global.v2.u64 {_d155,_d156},[_d157];shr.u64 _d158,_d153,40;cvt.u32.u64 _r180,_d158;
-setp.eq.b32 _p134,_r180,_r179;mov.b32 _r324,2;@_p134 bra _L60;bra.uni _L61;_L60: mul.wide.u32 _d161,_r66,640;add.s64 _d1,_d152,_d161;add.s64 _d160,_d1,384;ld.relaxed.gpu.global.u64 _d159,[_d160];
-{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d159; }setp.gt.u64 _p135,_d159,111669149695;selp.b32 _r1,24,_r181,_p135;setp.eq.b32 _p136,_r1,0;@_p136 bra _L62;mov.b32 _r324,7;setp.eq.b32 _p137,_r1,10;
-@_p137 bra _L63;setp.ne.b32 _p138,_r1,6;@_p138 bra _L64;bra.uni _L63;_L64: mov.b32 _r324,_r1;bra.uni _L63;_L62: mov.b32 _r324,26;_L63: setp.eq.b32 _p139,_r324,26;@_p139 bra _L65;bra.uni _L61;_L65:
-setp.ne.b32 _p140,_r67,0;mov.b32 _r324,26;@_p140 bra _L61;bra.uni _L66;_L61: setp.eq.b32 _p193,_r324,26;selp.b32 _r310,0,_r324,_p193;setp.eq.b32 _p194,_r310,0;selp.b32 _r374,26,_r310,_p194;_L0:
-setp.eq.b32 _p195,_r374,26;selp.b32 _r311,0,_r374,_p195;mov.b32 _v0,_r311;bra _end;_L66: ld.relaxed.gpu.global.u64 _d162,[_d1];and.b64 _d163,_d162,4294967288;setp.eq.b64 _p141,_d163,0;@_p141 bra _L61;
-ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r2,_r3,_r4,_r182},[_d1+160];mov.b64 _d165,2;atom.release.gpu.global.or.b64 _d164,[_d1],_d165;and.b64 _d166,_d164,2;
-setp.ne.b64 _p142,_d166,0;@_p142 bra _L61;and.b64 _d167,_d164,1;setp.ne.b64 _p143,_d167,0;not.pred _p144,_p143;@_p144 bra _L67;mov.u64 _d222,%%globaltimer;ld.relaxed.gpu.global.u64 _d168,[_d1];
-and.b64 _d169,_d168,1;setp.ne.b64 _p145,_d169,0;not.pred _p146,_p145;@_p146 bra _L67;bra.uni _L68;_L67: mov.b64 _d181,3;atom.acquire.gpu.global.xor.b64 _d180,[_d1],_d181;
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d180; }cvt.u32.u64 _r185,_d180;shr.u32 _r186,_r185,3;sub.s32 _r6,_r5,_r186;shr.u64 _d182,_d180,2;and.b64 _d183,_d182,1;setp.ne.b64 _p157,_d183,0;
-setp.eq.b32 _p158,_r186,0;or.pred _p159,_p157,_p158;mov.b32 _r317,_r6;@_p159 bra _L69;bra.uni _L70;_L69: setp.eq.b32 _p190,_r317,_r6;@_p190 bra _L71;and.b32 _r26,_r4,1;setp.eq.b32 _p191,_r26,0;
-@_p191 bra _L72;bra.uni _L73;_L72: fence.acq_rel.gpu;bra.uni _L74;_L75: setp.lt.s32 _p189,_r315,0;@_p189 bra _L70;bra.uni _L69;_L70: .pragma "nounroll";add.s32 _r8,_r2,-1;and.b32 _r187,_r317,_r8;
-shr.u32 _r188,_r187,5;mul.wide.u32 _d200,_r188,8;add.s64 _d185,_d2,_d200;ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r189,_r317,32;and.b32 _r190,_r189,_r8;shr.u32 _r191,_r190,5;
-mul.wide.u32 _d201,_r191,8;add.s64 _d187,_d2,_d201;ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r192,_r317,64;and.b32 _r193,_r192,_r8;shr.u32 _r194,_r193,5;mul.wide.u32 _d202,_r194,8;
-add.s64 _d189,_d2,_d202;ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r195,_r317,96;and.b32 _r196,_r195,_r8;shr.u32 _r197,_r196,5;mul.wide.u32 _d203,_r197,8;add.s64 _d191,_d2,_d203;
-ld.relaxed.gpu.global.u64 _d190,[_d191];add.s32 _r198,_r317,128;and.b32 _r199,_r198,_r8;shr.u32 _r200,_r199,5;mul.wide.u32 _d204,_r200,8;add.s64 _d193,_d2,_d204;
-ld.relaxed.gpu.global.u64 _d192,[_d193];add.s32 _r201,_r317,160;and.b32 _r202,_r201,_r8;shr.u32 _r203,_r202,5;mul.wide.u32 _d205,_r203,8;add.s64 _d195,_d2,_d205;
-ld.relaxed.gpu.global.u64 _d194,[_d195];add.s32 _r204,_r317,192;and.b32 _r205,_r204,_r8;shr.u32 _r206,_r205,5;mul.wide.u32 _d206,_r206,8;add.s64 _d197,_d2,_d206;
-ld.relaxed.gpu.global.u64 _d196,[_d197];add.s32 _r207,_r317,224;and.b32 _r208,_r207,_r8;shr.u32 _r209,_r208,5;mul.wide.u32 _d207,_r209,8;add.s64 _d199,_d2,_d207;
-ld.relaxed.gpu.global.u64 _d198,[_d199];cvt.u32.u64 _r210,_d184;max.u32 _r16,_r2,32;and.b32 _r211,_r317,_r16;setp.ne.b32 _p160,_r211,0;selp.b32 _r212,-1,0,_p160;xor.b32 _r213,_r210,_r212;
-and.b32 _r214,_r317,31;shr.u32 _r215,_r213,_r214;not.b32 _r17,_r215;setp.eq.b32 _p161,_r17,0;mov.b32 _r313,32;@_p161 bra _L76;add.s32 _r216,_r17,-1;not.b32 _r217,_r17;and.b32 _r218,_r217,_r216;
-popc.b32 _r313,_r218;_L76: and.b32 _r15,_r317,-32;add.s32 _r317,_r313,_r317;sub.s32 _r219,_r317,_r15;add.s32 _r220,_r219,-32;setp.lt.s32 _p162,_r220,0;@_p162 bra _L77;cvt.u32.u64 _r221,_d186;
-and.b32 _r222,_r317,_r16;setp.ne.b32 _p163,_r222,0;selp.b32 _r223,-1,0,_p163;xor.b32 _r224,_r221,_r223;and.b32 _r225,_r317,31;shr.u32 _r226,_r224,_r225;not.b32 _r19,_r226;setp.eq.b32 _p164,_r19,0;
-mov.b32 _r316,32;@_p164 bra _L78;add.s32 _r227,_r19,-1;not.b32 _r228,_r19;and.b32 _r229,_r228,_r227;popc.b32 _r316,_r229;_L78: add.s32 _r317,_r316,_r317;_L77: sub.s32 _r230,_r317,_r15;
-add.s32 _r231,_r230,-64;setp.lt.s32 _p165,_r231,0;@_p165 bra _L79;cvt.u32.u64 _r9,_d188;and.b32 _r232,_r317,_r16;setp.ne.b32 _p166,_r232,0;selp.b32 _r233,-1,0,_p166;xor.b32 _r234,_r9,_r233;
-and.b32 _r235,_r317,31;shr.u32 _r236,_r234,_r235;not.b32 _r20,_r236;setp.eq.b32 _p167,_r20,0;mov.b32 _r318,32;@_p167 bra _L80;add.s32 _r237,_r20,-1;not.b32 _r238,_r20;and.b32 _r239,_r238,_r237;
-popc.b32 _r318,_r239;_L80: add.s32 _r317,_r318,_r317;_L79: sub.s32 _r240,_r317,_r15;add.s32 _r241,_r240,-96;setp.lt.s32 _p168,_r241,0;@_p168 bra _L81;cvt.u32.u64 _r10,_d190;and.b32 _r242,_r317,_r16;
-setp.ne.b32 _p169,_r242,0;selp.b32 _r243,-1,0,_p169;xor.b32 _r244,_r10,_r243;and.b32 _r245,_r317,31;shr.u32 _r246,_r244,_r245;not.b32 _r21,_r246;setp.eq.b32 _p170,_r21,0;mov.b32 _r319,32;
-@_p170 bra _L82;add.s32 _r247,_r21,-1;not.b32 _r248,_r21;and.b32 _r249,_r248,_r247;popc.b32 _r319,_r249;_L82: add.s32 _r317,_r319,_r317;_L81: sub.s32 _r250,_r317,_r15;add.s32 _r251,_r250,-128;
-setp.lt.s32 _p171,_r251,0;@_p171 bra _L83;cvt.u32.u64 _r11,_d192;and.b32 _r252,_r317,_r16;setp.ne.b32 _p172,_r252,0;selp.b32 _r253,-1,0,_p172;xor.b32 _r254,_r11,_r253;and.b32 _r255,_r317,31;
-shr.u32 _r256,_r254,_r255;not.b32 _r22,_r256;setp.eq.b32 _p173,_r22,0;mov.b32 _r320,32;@_p173 bra _L84;add.s32 _r257,_r22,-1;not.b32 _r258,_r22;and.b32 _r259,_r258,_r257;popc.b32 _r320,_r259;_L84:
-add.s32 _r317,_r320,_r317;_L83: sub.s32 _r260,_r317,_r15;add.s32 _r261,_r260,-160;setp.lt.s32 _p174,_r261,0;@_p174 bra _L85;cvt.u32.u64 _r12,_d194;and.b32 _r262,_r317,_r16;setp.ne.b32 _p175,_r262,0;
-selp.b32 _r263,-1,0,_p175;xor.b32 _r264,_r12,_r263;and.b32 _r265,_r317,31;shr.u32 _r266,_r264,_r265;not.b32 _r23,_r266;setp.eq.b32 _p176,_r23,0;mov.b32 _r321,32;@_p176 bra _L86;add.s32 _r267,_r23,-1;
-not.b32 _r268,_r23;and.b32 _r269,_r268,_r267;popc.b32 _r321,_r269;_L86: add.s32 _r317,_r321,_r317;_L85: sub.s32 _r270,_r317,_r15;add.s32 _r271,_r270,-192;setp.lt.s32 _p177,_r271,0;@_p177 bra _L87;
-cvt.u32.u64 _r13,_d196;and.b32 _r272,_r317,_r16;setp.ne.b32 _p178,_r272,0;selp.b32 _r273,-1,0,_p178;xor.b32 _r274,_r13,_r273;and.b32 _r275,_r317,31;shr.u32 _r276,_r274,_r275;not.b32 _r24,_r276;
-setp.eq.b32 _p179,_r24,0;mov.b32 _r322,32;@_p179 bra _L88;add.s32 _r277,_r24,-1;not.b32 _r278,_r24;and.b32 _r279,_r278,_r277;popc.b32 _r322,_r279;_L88: add.s32 _r317,_r322,_r317;_L87:
-sub.s32 _r280,_r317,_r15;add.s32 _r281,_r280,-224;setp.lt.s32 _p180,_r281,0;@_p180 bra _L89;cvt.u32.u64 _r14,_d198;and.b32 _r282,_r317,_r16;setp.ne.b32 _p181,_r282,0;selp.b32 _r283,-1,0,_p181;
-xor.b32 _r284,_r14,_r283;and.b32 _r285,_r317,31;shr.u32 _r286,_r284,_r285;not.b32 _r25,_r286;setp.eq.b32 _p182,_r25,0;mov.b32 _r323,32;@_p182 bra _L90;add.s32 _r287,_r25,-1;not.b32 _r288,_r25;
-and.b32 _r289,_r288,_r287;popc.b32 _r323,_r289;_L90: add.s32 _r317,_r323,_r317;_L89: add.s32 _r290,_r15,256;setp.ne.b32 _p183,_r317,_r290;sub.s32 _r315,_r317,_r5;setp.lt.s32 _p184,_r315,0;
-and.pred _p185,_p183,_p184;@_p185 bra _L91;bra.uni _L75;_L91: and.b32 _r291,_r317,31;or.b32 _r292,_r291,32;mov.b64 _d211,1;shl.b64 _d210,_d211,_r292;and.b32 _r293,_r317,_r8;shr.u32 _r294,_r293,5;
-mul.wide.u32 _d212,_r294,8;add.s64 _d209,_d2,_d212;atom.relaxed.gpu.global.or.b64 _d208,[_d209],_d210;and.b32 _r295,_r317,_r16;setp.ne.b32 _p186,_r295,0;cvt.u32.u64 _r296,_d208;
-selp.b32 _r297,-1,0,_p186;xor.b32 _r298,_r296,_r297;shr.u32 _r299,_r298,_r291;not.b32 _r18,_r299;setp.eq.b32 _p187,_r18,0;mov.b32 _r314,32;@_p187 bra _L92;add.s32 _r300,_r18,-1;not.b32 _r301,_r18;
-and.b32 _r302,_r301,_r300;popc.b32 _r314,_r302;_L92: setp.eq.b32 _p188,_r314,0;@_p188 bra _L69;add.s32 _r317,_r314,_r317;sub.s32 _r315,_r317,_r5;bra.uni _L75;_L68: mov.b32 _r312,0;bra.uni _L93;_L94:
-ld.relaxed.gpu.global.u64 _d175,[_d1];and.b64 _d176,_d175,1;setp.ne.b64 _p150,_d176,0;not.pred _p151,_p150;@_p151 bra _L67;_L93: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d222;
-ld.b64 _d170,[_d1+192];ld.b64 _d171,[_d170];shr.u64 _d172,_d171,3;setp.le.u64 _p147,_d6,_d172;@_p147 bra _L95;add.s32 _r312,_r312,1;setp.eq.b32 _p148,_r312,8;mov.b64 _d222,_d5;@_p148 bra _L96;_L95:
-setp.gt.u64 _p149,_d6,32000;@_p149 bra _L97;bra.uni _L94;_L97: shr.u64 _d173,_d6,7;min.u64 _d174,_d173,4000;cvt.u32.u64 _r183,_d174;nanosleep.u32 _r183;bra.uni _L94;_L73: fence.acq_rel.sys;_L74:
-and.b32 _r304,_r317,65535;prmt.b32 _r303,_r304,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r303;setp.eq.b64 _p192,_d4,0;@_p192 bra _L71;@_p191 bra _L98;bra.uni _L99;_L98: fence.acq_rel.gpu;
-bra.uni _L100;_L99: fence.acq_rel.sys;_L100: shr.u32 _r305,_r303,8;prmt.b32 _r306,_r3,0,0x123U;shr.u32 _r307,_r306,8;cvt.u64.u32 _d214,_r307;shl.b64 _d215,_d214,32;cvt.u64.u32 _d216,_r305;
-or.b64 _d213,_d215,_d216;st.mmio.relaxed.sys.global.u64 [_d4],_d213;_L71: sub.s32 _r309,_r317,_r6;mul.wide.u32 _d219,_r309,8;not.b64 _d220,_d219;mov.u32 _r308,%%lanemask_lt; shr.u32 _r308,_r308,31;
-cvt.u64.u32 _d221,_r308;or.b64 _d218,_d221,_d220;atom.release.gpu.global.add.u64 _d217,[_d1],_d218;bra.uni _L61;_L96: ld.relaxed.gpu.global.u64 _d223,[_d160];_L101: .pragma "nounroll";
-shr.u64 _d7,_d223,32;setp.ne.b64 _p152,_d7,0;@_p152 bra _L102;or.b64 _d177,_d223,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d160],_d223,_d177;setp.eq.b64 _p156,_d8,_d223;mov.b32 _r324,6;
-mov.b64 _d223,_d8;@_p156 bra _L103;bra.uni _L101;_L102: cvt.u32.u64 _r184,_d7;setp.gt.u64 _p153,_d223,111669149695;selp.b32 _r7,24,_r184,_p153;mov.b32 _r324,7;setp.eq.b32 _p154,_r7,6;@_p154 bra _L103;
-setp.eq.b32 _p155,_r7,10;@_p155 bra _L103;mov.b32 _r324,_r7;_L103: mov.b64 _d179,4;atom.relaxed.gpu.global.or.b64 _d178,[_d1],_d179;bra.uni _L61;_end: mov.b32 %0,_v0;})ptx"
+add.s32 _r161,_r43,_r42;cvt.u64.u32 _d138,_r161;min.u64 _d23,_d226,_d138;min.u32 _r162,_r161,_r41;sub.s32 _r163,_r41,_r162;min.u32 _r164,_r163,_r45;sub.s32 _r165,_r41,_r164;sub.s32 _r166,_r165,_r162;
+and.b32 _r167,_r166,-16;add.s32 _r330,_r167,-48;mov.b64 _d229,_d227;mov.b64 _d230,_d228;bra.uni _L47;_L48: add.s64 _d230,_d230,64;add.s64 _d229,_d229,64;add.s32 _r53,_r330,-64;add.s32 _r170,_r330,-16;
+setp.gt.s32 _p122,_r170,0;mov.b32 _r330,_r53;@_p122 bra _L47;bra.uni _L36;_L47: .pragma "nounroll";add.s64 _d25,_d23,_d229;add.s32 _r52,_r330,48;setp.gt.s32 _p115,_r52,0;mov.b32 _r335,0;
+mov.b32 _r331,_r335;mov.b32 _r332,_r335;mov.b32 _r333,_r335;mov.b32 _r334,_r335;@_p115 bra _L49;bra.uni _L50;_L49: ld.global.v4.u32 {_r331,_r332,_r333,_r334},[_d25];_L50: setp.lt.s32 _p116,_r52,17;
+mov.b32 _r336,_r335;mov.b32 _r337,_r335;mov.b32 _r338,_r335;@_p116 bra _L51;add.s64 _d139,_d25,16;ld.global.v4.u32 {_r335,_r336,_r337,_r338},[_d139];_L51: setp.lt.s32 _p117,_r52,33;mov.b32 _r343,0;
+mov.b32 _r339,_r343;mov.b32 _r340,_r343;mov.b32 _r341,_r343;mov.b32 _r342,_r343;@_p117 bra _L52;add.s64 _d140,_d25,32;ld.global.v4.u32 {_r339,_r340,_r341,_r342},[_d140];_L52: setp.lt.s32 _p118,_r52,49;
+mov.b32 _r344,_r343;mov.b32 _r345,_r343;mov.b32 _r346,_r343;@_p118 bra _L53;add.s64 _d141,_d25,48;ld.global.v4.u32 {_r343,_r344,_r345,_r346},[_d141];_L53: add.s64 _d24,_d23,_d230;
+st.global.v4.u32 [_d24],{_r331,_r332,_r333,_r334};add.s32 _r168,_r330,32;setp.gt.s32 _p119,_r168,0;@_p119 bra _L54;bra.uni _L55;_L54: add.s64 _d142,_d24,16;
+st.global.v4.u32 [_d142],{_r335,_r336,_r337,_r338};_L55: add.s32 _r169,_r330,16;setp.lt.s32 _p120,_r169,1;@_p120 bra _L56;add.s64 _d143,_d24,32;st.global.v4.u32 [_d143],{_r339,_r340,_r341,_r342};_L56:
+setp.lt.s32 _p121,_r330,1;@_p121 bra _L48;add.s64 _d144,_d24,48;st.global.v4.u32 [_d144],{_r343,_r344,_r345,_r346};bra.uni _L48;_L36: sub.s64 _d226,_d226,_d21;setp.eq.b64 _p123,_d226,0;
+@_p123 bra _L23;add.s64 _d228,_d228,_d21;add.s64 _d227,_d227,_d21;bra.uni _L25;_L20: cvt.u64.u32 _d115,_r326;shl.b64 _d116,_d115,32;or.b64 _d233,_d116,1;_L24:
+{ .reg .b32 tmp; mov.b64 {tmp,_r171},_d233; }and.b64 _d145,_d233,1;setp.ne.b64 _p124,_d145,0;and.b64 _d146,_d233,257;setp.eq.b64 _p125,_d146,0;selp.b32 _r374,_r171,26,_p124;@_p125 bra _L57;
+bra.uni _L9;_L57: ld.relaxed.gpu.global.u64 _d147,[_d20];ld.relaxed.gpu.global.u64 _d148,[_d112];{ .reg .b32 tmp; mov.b64 {tmp,_r172},_d148; }setp.gt.u64 _p126,_d148,111669149695;
+selp.b32 _r37,24,_r172,_p126;setp.eq.b32 _p127,_r37,0;@_p127 bra _L58;mov.b32 _r325,7;setp.eq.b32 _p128,_r37,10;@_p128 bra _L59;setp.ne.b32 _p129,_r37,6;@_p129 bra _L60;bra.uni _L59;_L60:
+mov.b32 _r325,_r37;bra.uni _L59;_L58: mov.b32 _r325,26;_L59: setp.eq.b32 _p130,_r325,26;selp.b32 _r173,0,_r325,_p130;setp.eq.b32 _p131,_r173,0;selp.b32 _r374,26,_r173,_p131;bra.uni _L9;_L11:
+setp.ne.b32 _p134,_r374,26;@_p134 bra _L0;ld.b64 _d151,[_d26];ld.b32 _r175,[_d26+8];ld.relaxed.gpu.global.v2.u64 {_d149,_d150},[_d151];add.s64 _d154,_d151,16;
+ld.relaxed.gpu.global.v2.u64 {_d152,_d153},[_d154];add.s64 _d157,_d151,32;ld.relaxed.gpu.global.v2.u64 {_d155,_d156},[_d157];shr.u64 _d158,_d153,40;cvt.u32.u64 _r176,_d158;
+setp.eq.b32 _p135,_r176,_r175;mov.b32 _r320,2;@_p135 bra _L61;bra.uni _L62;_L61: mul.wide.u32 _d161,_r66,640;add.s64 _d1,_d152,_d161;add.s64 _d160,_d1,384;ld.relaxed.gpu.global.u64 _d159,[_d160];
+{ .reg .b32 tmp; mov.b64 {tmp,_r177},_d159; }setp.gt.u64 _p136,_d159,111669149695;selp.b32 _r1,24,_r177,_p136;setp.eq.b32 _p137,_r1,0;@_p137 bra _L63;mov.b32 _r320,7;setp.eq.b32 _p138,_r1,10;
+@_p138 bra _L64;setp.ne.b32 _p139,_r1,6;@_p139 bra _L65;bra.uni _L64;_L65: mov.b32 _r320,_r1;bra.uni _L64;_L63: mov.b32 _r320,26;_L64: setp.eq.b32 _p140,_r320,26;@_p140 bra _L66;bra.uni _L62;_L66:
+setp.ne.b32 _p141,_r67,0;mov.b32 _r320,26;@_p141 bra _L62;bra.uni _L67;_L62: setp.eq.b32 _p194,_r320,26;selp.b32 _r306,0,_r320,_p194;setp.eq.b32 _p195,_r306,0;selp.b32 _r374,26,_r306,_p195;_L0:
+setp.eq.b32 _p196,_r374,26;selp.b32 _r307,0,_r374,_p196;mov.b32 _v0,_r307;bra _end;_L67: ld.relaxed.gpu.global.u64 _d162,[_d1];and.b64 _d163,_d162,4294967288;setp.eq.b64 _p142,_d163,0;@_p142 bra _L62;
+ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r2,_r3,_r4,_r178},[_d1+160];mov.b64 _d165,2;atom.release.gpu.global.or.b64 _d164,[_d1],_d165;and.b64 _d166,_d164,2;
+setp.ne.b64 _p143,_d166,0;@_p143 bra _L62;and.b64 _d167,_d164,1;setp.ne.b64 _p144,_d167,0;not.pred _p145,_p144;@_p145 bra _L68;mov.u64 _d222,%%globaltimer;ld.relaxed.gpu.global.u64 _d168,[_d1];
+and.b64 _d169,_d168,1;setp.ne.b64 _p146,_d169,0;not.pred _p147,_p146;@_p147 bra _L68;bra.uni _L69;_L68: mov.b64 _d181,3;atom.acquire.gpu.global.xor.b64 _d180,[_d1],_d181;
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d180; }cvt.u32.u64 _r181,_d180;shr.u32 _r182,_r181,3;sub.s32 _r6,_r5,_r182;shr.u64 _d182,_d180,2;and.b64 _d183,_d182,1;setp.ne.b64 _p158,_d183,0;
+setp.eq.b32 _p159,_r182,0;or.pred _p160,_p158,_p159;mov.b32 _r313,_r6;@_p160 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p191,_r313,_r6;@_p191 bra _L72;and.b32 _r26,_r4,1;setp.eq.b32 _p192,_r26,0;
+@_p192 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p190,_r311,0;@_p190 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r8,_r2,-1;and.b32 _r183,_r313,_r8;
+shr.u32 _r184,_r183,5;mul.wide.u32 _d200,_r184,8;add.s64 _d185,_d2,_d200;ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r185,_r313,32;and.b32 _r186,_r185,_r8;shr.u32 _r187,_r186,5;
+mul.wide.u32 _d201,_r187,8;add.s64 _d187,_d2,_d201;ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r188,_r313,64;and.b32 _r189,_r188,_r8;shr.u32 _r190,_r189,5;mul.wide.u32 _d202,_r190,8;
+add.s64 _d189,_d2,_d202;ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r191,_r313,96;and.b32 _r192,_r191,_r8;shr.u32 _r193,_r192,5;mul.wide.u32 _d203,_r193,8;add.s64 _d191,_d2,_d203;
+ld.relaxed.gpu.global.u64 _d190,[_d191];add.s32 _r194,_r313,128;and.b32 _r195,_r194,_r8;shr.u32 _r196,_r195,5;mul.wide.u32 _d204,_r196,8;add.s64 _d193,_d2,_d204;
+ld.relaxed.gpu.global.u64 _d192,[_d193];add.s32 _r197,_r313,160;and.b32 _r198,_r197,_r8;shr.u32 _r199,_r198,5;mul.wide.u32 _d205,_r199,8;add.s64 _d195,_d2,_d205;
+ld.relaxed.gpu.global.u64 _d194,[_d195];add.s32 _r200,_r313,192;and.b32 _r201,_r200,_r8;shr.u32 _r202,_r201,5;mul.wide.u32 _d206,_r202,8;add.s64 _d197,_d2,_d206;
+ld.relaxed.gpu.global.u64 _d196,[_d197];add.s32 _r203,_r313,224;and.b32 _r204,_r203,_r8;shr.u32 _r205,_r204,5;mul.wide.u32 _d207,_r205,8;add.s64 _d199,_d2,_d207;
+ld.relaxed.gpu.global.u64 _d198,[_d199];cvt.u32.u64 _r206,_d184;max.u32 _r16,_r2,32;and.b32 _r207,_r313,_r16;setp.ne.b32 _p161,_r207,0;selp.b32 _r208,-1,0,_p161;xor.b32 _r209,_r206,_r208;
+and.b32 _r210,_r313,31;shr.u32 _r211,_r209,_r210;not.b32 _r17,_r211;setp.eq.b32 _p162,_r17,0;mov.b32 _r309,32;@_p162 bra _L77;add.s32 _r212,_r17,-1;not.b32 _r213,_r17;and.b32 _r214,_r213,_r212;
+popc.b32 _r309,_r214;_L77: and.b32 _r15,_r313,-32;add.s32 _r313,_r309,_r313;sub.s32 _r215,_r313,_r15;add.s32 _r216,_r215,-32;setp.lt.s32 _p163,_r216,0;@_p163 bra _L78;cvt.u32.u64 _r217,_d186;
+and.b32 _r218,_r313,_r16;setp.ne.b32 _p164,_r218,0;selp.b32 _r219,-1,0,_p164;xor.b32 _r220,_r217,_r219;and.b32 _r221,_r313,31;shr.u32 _r222,_r220,_r221;not.b32 _r19,_r222;setp.eq.b32 _p165,_r19,0;
+mov.b32 _r312,32;@_p165 bra _L79;add.s32 _r223,_r19,-1;not.b32 _r224,_r19;and.b32 _r225,_r224,_r223;popc.b32 _r312,_r225;_L79: add.s32 _r313,_r312,_r313;_L78: sub.s32 _r226,_r313,_r15;
+add.s32 _r227,_r226,-64;setp.lt.s32 _p166,_r227,0;@_p166 bra _L80;cvt.u32.u64 _r9,_d188;and.b32 _r228,_r313,_r16;setp.ne.b32 _p167,_r228,0;selp.b32 _r229,-1,0,_p167;xor.b32 _r230,_r9,_r229;
+and.b32 _r231,_r313,31;shr.u32 _r232,_r230,_r231;not.b32 _r20,_r232;setp.eq.b32 _p168,_r20,0;mov.b32 _r314,32;@_p168 bra _L81;add.s32 _r233,_r20,-1;not.b32 _r234,_r20;and.b32 _r235,_r234,_r233;
+popc.b32 _r314,_r235;_L81: add.s32 _r313,_r314,_r313;_L80: sub.s32 _r236,_r313,_r15;add.s32 _r237,_r236,-96;setp.lt.s32 _p169,_r237,0;@_p169 bra _L82;cvt.u32.u64 _r10,_d190;and.b32 _r238,_r313,_r16;
+setp.ne.b32 _p170,_r238,0;selp.b32 _r239,-1,0,_p170;xor.b32 _r240,_r10,_r239;and.b32 _r241,_r313,31;shr.u32 _r242,_r240,_r241;not.b32 _r21,_r242;setp.eq.b32 _p171,_r21,0;mov.b32 _r315,32;
+@_p171 bra _L83;add.s32 _r243,_r21,-1;not.b32 _r244,_r21;and.b32 _r245,_r244,_r243;popc.b32 _r315,_r245;_L83: add.s32 _r313,_r315,_r313;_L82: sub.s32 _r246,_r313,_r15;add.s32 _r247,_r246,-128;
+setp.lt.s32 _p172,_r247,0;@_p172 bra _L84;cvt.u32.u64 _r11,_d192;and.b32 _r248,_r313,_r16;setp.ne.b32 _p173,_r248,0;selp.b32 _r249,-1,0,_p173;xor.b32 _r250,_r11,_r249;and.b32 _r251,_r313,31;
+shr.u32 _r252,_r250,_r251;not.b32 _r22,_r252;setp.eq.b32 _p174,_r22,0;mov.b32 _r316,32;@_p174 bra _L85;add.s32 _r253,_r22,-1;not.b32 _r254,_r22;and.b32 _r255,_r254,_r253;popc.b32 _r316,_r255;_L85:
+add.s32 _r313,_r316,_r313;_L84: sub.s32 _r256,_r313,_r15;add.s32 _r257,_r256,-160;setp.lt.s32 _p175,_r257,0;@_p175 bra _L86;cvt.u32.u64 _r12,_d194;and.b32 _r258,_r313,_r16;setp.ne.b32 _p176,_r258,0;
+selp.b32 _r259,-1,0,_p176;xor.b32 _r260,_r12,_r259;and.b32 _r261,_r313,31;shr.u32 _r262,_r260,_r261;not.b32 _r23,_r262;setp.eq.b32 _p177,_r23,0;mov.b32 _r317,32;@_p177 bra _L87;add.s32 _r263,_r23,-1;
+not.b32 _r264,_r23;and.b32 _r265,_r264,_r263;popc.b32 _r317,_r265;_L87: add.s32 _r313,_r317,_r313;_L86: sub.s32 _r266,_r313,_r15;add.s32 _r267,_r266,-192;setp.lt.s32 _p178,_r267,0;@_p178 bra _L88;
+cvt.u32.u64 _r13,_d196;and.b32 _r268,_r313,_r16;setp.ne.b32 _p179,_r268,0;selp.b32 _r269,-1,0,_p179;xor.b32 _r270,_r13,_r269;and.b32 _r271,_r313,31;shr.u32 _r272,_r270,_r271;not.b32 _r24,_r272;
+setp.eq.b32 _p180,_r24,0;mov.b32 _r318,32;@_p180 bra _L89;add.s32 _r273,_r24,-1;not.b32 _r274,_r24;and.b32 _r275,_r274,_r273;popc.b32 _r318,_r275;_L89: add.s32 _r313,_r318,_r313;_L88:
+sub.s32 _r276,_r313,_r15;add.s32 _r277,_r276,-224;setp.lt.s32 _p181,_r277,0;@_p181 bra _L90;cvt.u32.u64 _r14,_d198;and.b32 _r278,_r313,_r16;setp.ne.b32 _p182,_r278,0;selp.b32 _r279,-1,0,_p182;
+xor.b32 _r280,_r14,_r279;and.b32 _r281,_r313,31;shr.u32 _r282,_r280,_r281;not.b32 _r25,_r282;setp.eq.b32 _p183,_r25,0;mov.b32 _r319,32;@_p183 bra _L91;add.s32 _r283,_r25,-1;not.b32 _r284,_r25;
+and.b32 _r285,_r284,_r283;popc.b32 _r319,_r285;_L91: add.s32 _r313,_r319,_r313;_L90: add.s32 _r286,_r15,256;setp.ne.b32 _p184,_r313,_r286;sub.s32 _r311,_r313,_r5;setp.lt.s32 _p185,_r311,0;
+and.pred _p186,_p184,_p185;@_p186 bra _L92;bra.uni _L76;_L92: and.b32 _r287,_r313,31;or.b32 _r288,_r287,32;mov.b64 _d211,1;shl.b64 _d210,_d211,_r288;and.b32 _r289,_r313,_r8;shr.u32 _r290,_r289,5;
+mul.wide.u32 _d212,_r290,8;add.s64 _d209,_d2,_d212;atom.relaxed.gpu.global.or.b64 _d208,[_d209],_d210;and.b32 _r291,_r313,_r16;setp.ne.b32 _p187,_r291,0;cvt.u32.u64 _r292,_d208;
+selp.b32 _r293,-1,0,_p187;xor.b32 _r294,_r292,_r293;shr.u32 _r295,_r294,_r287;not.b32 _r18,_r295;setp.eq.b32 _p188,_r18,0;mov.b32 _r310,32;@_p188 bra _L93;add.s32 _r296,_r18,-1;not.b32 _r297,_r18;
+and.b32 _r298,_r297,_r296;popc.b32 _r310,_r298;_L93: setp.eq.b32 _p189,_r310,0;@_p189 bra _L70;add.s32 _r313,_r310,_r313;sub.s32 _r311,_r313,_r5;bra.uni _L76;_L69: mov.b32 _r308,0;bra.uni _L94;_L95:
+ld.relaxed.gpu.global.u64 _d175,[_d1];and.b64 _d176,_d175,1;setp.ne.b64 _p151,_d176,0;not.pred _p152,_p151;@_p152 bra _L68;_L94: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d222;
+ld.b64 _d170,[_d1+192];ld.b64 _d171,[_d170];shr.u64 _d172,_d171,3;setp.le.u64 _p148,_d6,_d172;@_p148 bra _L96;add.s32 _r308,_r308,1;setp.eq.b32 _p149,_r308,8;mov.b64 _d222,_d5;@_p149 bra _L97;_L96:
+setp.gt.u64 _p150,_d6,32000;@_p150 bra _L98;bra.uni _L95;_L98: shr.u64 _d173,_d6,7;min.u64 _d174,_d173,4000;cvt.u32.u64 _r179,_d174;nanosleep.u32 _r179;bra.uni _L95;_L74: fence.acq_rel.sys;_L75:
+and.b32 _r300,_r313,65535;prmt.b32 _r299,_r300,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r299;setp.eq.b64 _p193,_d4,0;@_p193 bra _L72;@_p192 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;
+bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r301,_r299,8;prmt.b32 _r302,_r3,0,0x123U;shr.u32 _r303,_r302,8;cvt.u64.u32 _d214,_r303;shl.b64 _d215,_d214,32;cvt.u64.u32 _d216,_r301;
+or.b64 _d213,_d215,_d216;st.mmio.relaxed.sys.global.u64 [_d4],_d213;_L72: sub.s32 _r305,_r313,_r6;mul.wide.u32 _d219,_r305,8;not.b64 _d220,_d219;mov.u32 _r304,%%lanemask_lt; shr.u32 _r304,_r304,31;
+cvt.u64.u32 _d221,_r304;or.b64 _d218,_d221,_d220;atom.release.gpu.global.add.u64 _d217,[_d1],_d218;bra.uni _L62;_L97: ld.relaxed.gpu.global.u64 _d223,[_d160];_L102: .pragma "nounroll";
+shr.u64 _d7,_d223,32;setp.ne.b64 _p153,_d7,0;@_p153 bra _L103;or.b64 _d177,_d223,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d160],_d223,_d177;setp.eq.b64 _p157,_d8,_d223;mov.b32 _r320,6;
+mov.b64 _d223,_d8;@_p157 bra _L104;bra.uni _L102;_L103: cvt.u32.u64 _r180,_d7;setp.gt.u64 _p154,_d223,111669149695;selp.b32 _r7,24,_r180,_p154;mov.b32 _r320,7;setp.eq.b32 _p155,_r7,6;@_p155 bra _L104;
+setp.eq.b32 _p156,_r7,10;@_p156 bra _L104;mov.b32 _r320,_r7;_L104: mov.b64 _d179,4;atom.relaxed.gpu.global.or.b64 _d178,[_d1],_d179;bra.uni _L62;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -346,7 +347,7 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_list_block(const pe
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<258>;.reg .b32 _r<548>;.reg .b64 _d<278>;mov.b32 _r82,%4;mov.u32 _r83,%6;setp.ne.b32 _p5,_r83,0;mov.u32 _r84,%%ntid.x;mov.u32 _r85,%%ntid.y;mov.u32 _r86,%%tid.z;
 mov.u32 _r87,%%tid.y;mad.lo.s32 _r90,_r86,_r85,_r87;mov.u32 _r88,%%tid.x;mad.lo.s32 _r1,_r90,_r84,_r88;mul.lo.s32 _r91,_r85,_r84;mov.u32 _r89,%%ntid.z;mul.lo.s32 _r2,_r91,_r89;@_p5 bra _L0;
 bra.uni _L1;_L0: and.b32 _r93,_r1,-128;sub.s32 _r94,_r2,_r93;min.u32 _r4,_r94,128;and.b32 _r95,_r4,31;setp.eq.b32 _p6,_r95,0;and.b32 _r96,_r4,224;add.s32 _r97,_r96,32;selp.b32 _r464,_r4,_r97,_p6;
-shr.u32 _r98,_r1,7;sub.s32 _r465,15,_r98;and.b32 _r462,_r1,127;mov.u32 _r92,%5;shl.b32 _r99,_r98,2;add.s32 _r463,_r99,_r92;bra.uni _L2;_L1: mov.b32 _r100,1;mov.b32 _r464,0;
+shr.u32 _r98,_r1,7;sub.s32 _r465,15,_r98;and.b32 _r462,_r1,127;mov.u32 _r92,%5;shl.b32 _r99,_r98,3;add.s32 _r463,_r99,_r92;bra.uni _L2;_L1: mov.b32 _r100,1;mov.b32 _r464,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r100,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r4,_r464,_r464,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p7,_r4,_r2;
 mov.b32 _r462,_r1;@_p7 bra _L3;mov.b32 _r102,-1;{ .reg .pred vote; setp.ne.u32 vote,_r100,0; vote.sync.ballot.b32 _r101,vote,_r102; }mov.u32 _r103,%%lanemask_lt;and.b32 _r104,_r103,_r101;
 popc.b32 _r462,_r104;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r107,0;mov.b32 _r460,_r107;mov.b32 _r461,_r107;_L4: .pragma "nounroll";setp.eq.b32 _p9,_r3,_r461;
@@ -561,202 +562,204 @@ PEAL_DEVICE peal_status_t peal_put_list_warpgroup(const peal_list_element_t *ele
 
 PEAL_DEVICE peal_status_t peal_put_list_signal(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<290>;.reg .b16 _s<6>;.reg .b32 _r<485>;.reg .b64 _d<332>;mov.b32 _r75,%6;setp.gt.u32 _p9,_r75,1;mov.b32 _r484,1;@_p9 bra _L0;mov.b32 _r77,%9;setp.gt.u32 _p10,_r77,1;
-mov.b32 _r437,1;@_p10 bra _L1;mov.b32 _r76,%8;mov.b64 _d38,%5;mov.b32 _r74,%2;mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p11,_r74,0;@_p11 bra _L2;mov.b64 _d37,%1;setp.ne.b64 _p12,_d37,0;
-and.b64 _d40,_d37,7;setp.eq.b64 _p13,_d40,0;and.pred _p14,_p12,_p13;@_p14 bra _L3;bra.uni _L1;_L3: ld.b64 _d45,[_d37];ld.b64 _d20,[_d37+8];shr.u64 _d41,_d20,59;setp.ne.b64 _p15,_d41,5;
-setp.ne.b64 _p16,_d41,0;selp.b32 _r78,11,1,_p16;selp.b32 _r437,_r78,1,_p15;and.b64 _d42,_d20,-72057594037927936;setp.ne.b64 _p17,_d42,3314649325744685056;setp.eq.b64 _p18,_d45,0;
-or.pred _p19,_p17,_p18;@_p19 bra _L4;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d45];add.s64 _d48,_d45,16;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d51,_d45,32;
-ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];shr.u64 _d52,_d47,40;cvt.u32.u64 _r79,_d52;cvt.u32.u64 _r80,_d20;setp.eq.b32 _p20,_r79,_r80;shr.u64 _d53,_d20,48;cvt.u32.u64 _r81,_d53;
-and.b32 _r82,_r81,255;setp.gt.u32 _p21,_r76,_r82;selp.b32 _r83,5,26,_p21;selp.b32 _r437,_r83,2,_p20;setp.ne.b32 _p22,_r437,26;@_p22 bra _L4;shr.u64 _d54,_d2,59;setp.ne.b64 _p23,_d54,5;
-setp.ne.b64 _p24,_d54,0;selp.b32 _r84,11,1,_p24;selp.b32 _r437,_r84,1,_p23;and.b64 _d55,_d2,-72057594037927936;setp.ne.b64 _p25,_d55,3314649325744685056;setp.eq.b64 _p26,_d1,0;or.pred _p27,_p25,_p26;
-@_p27 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d1];add.s64 _d60,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];
-{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d59; }add.s64 _d64,_d56,_d38;and.b64 _d21,_d64,7;shr.u64 _d65,_d59,40;cvt.u32.u64 _r85,_d65;cvt.u32.u64 _r86,_d2;setp.eq.b32 _p28,_r85,_r86;shr.u64 _d66,_d59,39;
-cvt.u32.u64 _r87,_d66;shl.b32 _r88,_r86,1;setp.eq.b32 _p29,_r87,_r88;selp.b32 _r89,3,1,_p29;setp.ge.u64 _p30,_d57,_d38;sub.s64 _d67,_d57,_d38;setp.gt.u64 _p31,_d67,7;and.pred _p32,_p30,_p31;
-and.pred _p3,_p32,_p29;selp.b32 _r35,_r89,2,_p28;setp.eq.b64 _p33,_d58,_d46;mov.b32 _r433,26;@_p33 bra _L6;and.b32 _r90,_r34,32;setp.eq.b32 _p34,_r90,0;mov.b32 _r433,1;@_p34 bra _L6;
-add.s64 _d69,_d58,264;ld.relaxed.gpu.global.u64 _d68,[_d69];and.b64 _d70,_d68,-2;setp.eq.b64 _p35,_d70,_d46;selp.b32 _r433,26,1,_p35;_L6: setp.eq.b64 _p36,_d21,0;selp.b32 _r91,_r433,4,_p36;
-selp.b32 _r92,_r91,_r35,_p3;and.b32 _r93,_r34,34;setp.eq.b32 _p37,_r93,2;selp.b32 _r94,26,25,_p37;setp.eq.b32 _p38,_r92,26;selp.b32 _r437,_r94,_r92,_p38;_L5: setp.ne.b32 _p39,_r437,26;@_p39 bra _L4;
-add.s32 _r434,_r74,-1;add.s64 _d322,_d37,24;bra.uni _L7;_L8: setp.eq.b32 _p67,_r38,26;selp.b32 _r117,_r436,_r38,_p67;setp.eq.b64 _p68,_d82,0;selp.b32 _r118,25,26,_p68;setp.eq.b32 _p69,_r117,26;
-selp.b32 _r437,_r118,_r117,_p69;_L9: setp.eq.b32 _p70,_r437,26;setp.ne.b32 _p71,_r434,0;add.s32 _r434,_r434,-1;add.s64 _d322,_d322,56;and.pred _p72,_p70,_p71;@_p72 bra _L7;bra.uni _L4;_L7:
-.pragma "nounroll";ld.b64 _d78,[_d322+-24];ld.b64 _d22,[_d322+-16];ld.b64 _d87,[_d322];ld.b64 _d71,[_d322+8];shr.u64 _d72,_d22,59;setp.ne.b64 _p40,_d72,5;setp.ne.b64 _p41,_d72,0;
-selp.b32 _r95,11,1,_p41;selp.b32 _r96,_r95,1,_p40;and.b64 _d73,_d22,-72057594037927936;setp.eq.b64 _p42,_d73,3314649325744685056;setp.ne.b64 _p43,_d78,0;and.pred _p44,_p42,_p43;shr.u64 _d74,_d71,59;
-setp.ne.b64 _p45,_d74,5;setp.ne.b64 _p46,_d74,0;selp.b32 _r97,11,1,_p46;selp.b32 _r98,_r97,1,_p45;and.b64 _d75,_d71,-72057594037927936;setp.eq.b64 _p47,_d75,3242591731706757120;
-setp.ne.b64 _p48,_d87,0;and.pred _p49,_p47,_p48;selp.b32 _r99,26,_r98,_p49;selp.b32 _r437,_r99,_r96,_p44;and.pred _p50,_p44,_p49;not.pred _p51,_p50;@_p51 bra _L9;ld.b64 _d23,[_d322+-8];
-ld.b64 _d24,[_d322+16];ld.b64 _d25,[_d322+24];ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];add.s64 _d81,_d78,16;ld.relaxed.gpu.global.v2.u64 {_d79,_d80},[_d81];add.s64 _d84,_d78,32;
-ld.relaxed.gpu.global.v2.u64 {_d82,_d83},[_d84];{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d80; }ld.relaxed.gpu.global.v2.u64 {_d85,_d86},[_d87];add.s64 _d90,_d87,16;
-ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];and.b32 _r114,_r36,16;setp.eq.b32 _p60,_r114,0;mov.b32 _r436,26;mov.b32 _r435,_r436;@_p60 bra _L10;add.s64 _d98,_d83,_d23;add.s64 _d99,_d85,_d24;
-sub.s64 _d100,_d98,_d99;setp.eq.b64 _p61,_d98,_d99;abs.s64 _d101,_d100;setp.ge.u64 _p62,_d101,_d25;selp.b32 _r115,26,1,_p62;selp.b32 _r435,26,_r115,_p61;_L10: xor.b64 _d91,_d71,_d22;
-and.b64 _d92,_d91,281470681743360;setp.eq.b64 _p52,_d92,0;shr.u64 _d93,_d80,40;cvt.u32.u64 _r100,_d93;cvt.u32.u64 _r101,_d22;setp.eq.b32 _p53,_r100,_r101;shr.u64 _d94,_d80,39;cvt.u32.u64 _r102,_d94;
-shl.b32 _r103,_r101,1;setp.eq.b32 _p54,_r102,_r103;selp.b32 _r104,3,1,_p54;setp.ge.u64 _p55,_d77,_d23;sub.s64 _d95,_d77,_d23;setp.le.u64 _p56,_d25,_d95;selp.b32 _r105,_r104,2,_p53;
-shr.u64 _d96,_d89,40;cvt.u32.u64 _r106,_d96;cvt.u32.u64 _r107,_d71;setp.eq.b32 _p57,_r106,_r107;setp.ge.u64 _p58,_d86,_d24;sub.s64 _d97,_d86,_d24;setp.le.u64 _p59,_d25,_d97;selp.b32 _r108,26,3,_p59;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<291>;.reg .b16 _s<6>;.reg .b32 _r<486>;.reg .b64 _d<334>;mov.b32 _r75,%6;setp.gt.u32 _p9,_r75,1;mov.b32 _r485,1;@_p9 bra _L0;mov.b32 _r77,%9;setp.gt.u32 _p10,_r77,1;
+mov.b32 _r434,1;@_p10 bra _L1;mov.b32 _r76,%8;mov.b64 _d40,%5;mov.b32 _r74,%2;mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p11,_r74,0;@_p11 bra _L2;mov.b64 _d39,%1;setp.ne.b64 _p12,_d39,0;
+and.b64 _d42,_d39,7;setp.eq.b64 _p13,_d42,0;and.pred _p14,_p12,_p13;@_p14 bra _L3;bra.uni _L1;_L3: ld.b64 _d47,[_d39];ld.b64 _d21,[_d39+8];shr.u64 _d43,_d21,59;setp.ne.b64 _p15,_d43,5;
+setp.ne.b64 _p16,_d43,0;selp.b32 _r78,11,1,_p16;selp.b32 _r434,_r78,1,_p15;and.b64 _d44,_d21,-72057594037927936;setp.ne.b64 _p17,_d44,3314649325744685056;setp.eq.b64 _p18,_d47,0;
+or.pred _p19,_p17,_p18;@_p19 bra _L4;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d50,_d47,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];add.s64 _d53,_d47,32;
+ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];shr.u64 _d54,_d49,40;cvt.u32.u64 _r79,_d54;cvt.u32.u64 _r80,_d21;setp.eq.b32 _p20,_r79,_r80;shr.u64 _d55,_d21,48;cvt.u32.u64 _r81,_d55;
+and.b32 _r82,_r81,255;setp.gt.u32 _p21,_r76,_r82;selp.b32 _r83,5,26,_p21;selp.b32 _r434,_r83,2,_p20;setp.ne.b32 _p22,_r434,26;@_p22 bra _L4;shr.u64 _d56,_d2,59;setp.ne.b64 _p23,_d56,5;
+setp.ne.b64 _p24,_d56,0;selp.b32 _r84,11,1,_p24;selp.b32 _r434,_r84,1,_p23;and.b64 _d57,_d2,-72057594037927936;setp.ne.b64 _p25,_d57,3314649325744685056;setp.eq.b64 _p26,_d1,0;or.pred _p27,_p25,_p26;
+@_p27 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d1];add.s64 _d62,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];
+{ .reg .b32 tmp; mov.b64 {tmp,_r34},_d61; }add.s64 _d66,_d58,_d40;and.b64 _d22,_d66,7;shr.u64 _d67,_d61,40;cvt.u32.u64 _r85,_d67;cvt.u32.u64 _r86,_d2;setp.eq.b32 _p28,_r85,_r86;shr.u64 _d68,_d61,39;
+cvt.u32.u64 _r87,_d68;shl.b32 _r88,_r86,1;setp.eq.b32 _p29,_r87,_r88;selp.b32 _r89,3,1,_p29;setp.ge.u64 _p30,_d59,_d40;sub.s64 _d69,_d59,_d40;setp.gt.u64 _p31,_d69,7;and.pred _p32,_p30,_p31;
+and.pred _p3,_p32,_p29;selp.b32 _r35,_r89,2,_p28;setp.eq.b64 _p33,_d60,_d48;mov.b32 _r430,26;@_p33 bra _L6;and.b32 _r90,_r34,32;setp.eq.b32 _p34,_r90,0;mov.b32 _r430,1;@_p34 bra _L6;
+add.s64 _d71,_d60,264;ld.relaxed.gpu.global.u64 _d70,[_d71];and.b64 _d72,_d70,-2;setp.eq.b64 _p35,_d72,_d48;selp.b32 _r430,26,1,_p35;_L6: setp.eq.b64 _p36,_d22,0;selp.b32 _r91,_r430,4,_p36;
+selp.b32 _r92,_r91,_r35,_p3;and.b32 _r93,_r34,34;setp.eq.b32 _p37,_r93,2;selp.b32 _r94,26,25,_p37;setp.eq.b32 _p38,_r92,26;selp.b32 _r434,_r94,_r92,_p38;_L5: setp.ne.b32 _p39,_r434,26;@_p39 bra _L4;
+add.s32 _r431,_r74,-1;add.s64 _d324,_d39,24;bra.uni _L7;_L8: setp.eq.b32 _p67,_r38,26;selp.b32 _r117,_r433,_r38,_p67;setp.eq.b64 _p68,_d84,0;selp.b32 _r118,25,26,_p68;setp.eq.b32 _p69,_r117,26;
+selp.b32 _r434,_r118,_r117,_p69;_L9: setp.eq.b32 _p70,_r434,26;setp.ne.b32 _p71,_r431,0;add.s32 _r431,_r431,-1;add.s64 _d324,_d324,56;and.pred _p72,_p70,_p71;@_p72 bra _L7;bra.uni _L4;_L7:
+.pragma "nounroll";ld.b64 _d80,[_d324+-24];ld.b64 _d23,[_d324+-16];ld.b64 _d89,[_d324];ld.b64 _d73,[_d324+8];shr.u64 _d74,_d23,59;setp.ne.b64 _p40,_d74,5;setp.ne.b64 _p41,_d74,0;
+selp.b32 _r95,11,1,_p41;selp.b32 _r96,_r95,1,_p40;and.b64 _d75,_d23,-72057594037927936;setp.eq.b64 _p42,_d75,3314649325744685056;setp.ne.b64 _p43,_d80,0;and.pred _p44,_p42,_p43;shr.u64 _d76,_d73,59;
+setp.ne.b64 _p45,_d76,5;setp.ne.b64 _p46,_d76,0;selp.b32 _r97,11,1,_p46;selp.b32 _r98,_r97,1,_p45;and.b64 _d77,_d73,-72057594037927936;setp.eq.b64 _p47,_d77,3242591731706757120;
+setp.ne.b64 _p48,_d89,0;and.pred _p49,_p47,_p48;selp.b32 _r99,26,_r98,_p49;selp.b32 _r434,_r99,_r96,_p44;and.pred _p50,_p44,_p49;not.pred _p51,_p50;@_p51 bra _L9;ld.b64 _d24,[_d324+-8];
+ld.b64 _d25,[_d324+16];ld.b64 _d26,[_d324+24];ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];add.s64 _d83,_d80,16;ld.relaxed.gpu.global.v2.u64 {_d81,_d82},[_d83];add.s64 _d86,_d80,32;
+ld.relaxed.gpu.global.v2.u64 {_d84,_d85},[_d86];{ .reg .b32 tmp; mov.b64 {tmp,_r36},_d82; }ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d89];add.s64 _d92,_d89,16;
+ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];and.b32 _r114,_r36,16;setp.eq.b32 _p60,_r114,0;mov.b32 _r433,26;mov.b32 _r432,_r433;@_p60 bra _L10;add.s64 _d100,_d85,_d24;add.s64 _d101,_d87,_d25;
+sub.s64 _d102,_d100,_d101;setp.eq.b64 _p61,_d100,_d101;abs.s64 _d103,_d102;setp.ge.u64 _p62,_d103,_d26;selp.b32 _r115,26,1,_p62;selp.b32 _r432,26,_r115,_p61;_L10: xor.b64 _d93,_d73,_d23;
+and.b64 _d94,_d93,281470681743360;setp.eq.b64 _p52,_d94,0;shr.u64 _d95,_d82,40;cvt.u32.u64 _r100,_d95;cvt.u32.u64 _r101,_d23;setp.eq.b32 _p53,_r100,_r101;shr.u64 _d96,_d82,39;cvt.u32.u64 _r102,_d96;
+shl.b32 _r103,_r101,1;setp.eq.b32 _p54,_r102,_r103;selp.b32 _r104,3,1,_p54;setp.ge.u64 _p55,_d79,_d24;sub.s64 _d97,_d79,_d24;setp.le.u64 _p56,_d26,_d97;selp.b32 _r105,_r104,2,_p53;
+shr.u64 _d98,_d91,40;cvt.u32.u64 _r106,_d98;cvt.u32.u64 _r107,_d73;setp.eq.b32 _p57,_r106,_r107;setp.ge.u64 _p58,_d88,_d25;sub.s64 _d99,_d88,_d25;setp.le.u64 _p59,_d26,_d99;selp.b32 _r108,26,3,_p59;
 selp.b32 _r109,_r108,3,_p58;selp.b32 _r110,_r109,2,_p57;selp.b32 _r111,_r110,_r105,_p54;selp.b32 _r112,_r111,_r105,_p56;selp.b32 _r113,_r112,_r105,_p55;selp.b32 _r37,_r113,1,_p52;
-setp.eq.b32 _p63,_r37,26;selp.b32 _r38,_r435,_r37,_p63;setp.eq.b64 _p64,_d79,_d46;@_p64 bra _L8;and.b32 _r116,_r36,32;setp.eq.b32 _p65,_r116,0;mov.b32 _r436,1;@_p65 bra _L8;add.s64 _d103,_d79,264;
-ld.relaxed.gpu.global.u64 _d102,[_d103];and.b64 _d104,_d102,-2;setp.eq.b64 _p66,_d104,_d46;selp.b32 _r436,26,1,_p66;bra.uni _L8;_L4: setp.ne.b32 _p73,_r437,26;@_p73 bra _L1;mov.b32 _r438,0;
-bra.uni _L11;_L12: shr.u64 _d112,_d28,59;setp.ne.b64 _p81,_d112,0;setp.ne.b64 _p82,_d112,5;shr.u64 _d113,_d26,59;setp.ne.b64 _p83,_d113,0;setp.ne.b64 _p84,_d113,5;selp.b32 _r119,11,1,_p83;
-selp.b32 _r120,_r119,1,_p84;selp.b32 _r121,11,1,_p81;selp.b32 _r122,_r121,1,_p82;selp.b32 _r123,0,_r122,_p5;selp.b32 _r437,_r123,_r120,_p4;_L13: setp.eq.b32 _p152,_r437,26;@_p152 bra _L14;
-bra.uni _L15;_L14: min.u32 _r198,_r438,-2;add.s32 _r438,_r198,1;setp.lt.u32 _p153,_r438,_r74;mov.b32 _r437,26;@_p153 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d105,_r438,56;
-add.s64 _d106,_d37,_d105;ld.b64 _d107,[_d106+48];or.b64 _d108,_d107,4095;add.s64 _d109,_d108,1;min.u64 _d324,_d107,_d109;setp.ne.b64 _p74,_d324,0;@_p74 bra _L16;bra.uni _L14;_L16: ld.b64 _d116,[_d106];
-ld.b64 _d26,[_d106+8];ld.b64 _d125,[_d106+24];ld.b64 _d28,[_d106+32];and.b64 _d110,_d26,-72057594037927936;setp.eq.b64 _p75,_d110,3314649325744685056;setp.ne.b64 _p76,_d116,0;and.pred _p4,_p75,_p76;
-and.b64 _d111,_d28,-72057594037927936;setp.eq.b64 _p77,_d111,3242591731706757120;setp.ne.b64 _p78,_d125,0;and.pred _p5,_p77,_p78;and.pred _p79,_p4,_p5;not.pred _p80,_p79;@_p80 bra _L12;
-ld.b64 _d27,[_d106+16];ld.b64 _d29,[_d106+40];ld.relaxed.gpu.global.v2.u64 {_d114,_d115},[_d116];add.s64 _d119,_d116,16;ld.relaxed.gpu.global.v2.u64 {_d117,_d118},[_d119];add.s64 _d122,_d116,32;
-ld.relaxed.gpu.global.v2.u64 {_d120,_d121},[_d122];{ .reg .b32 tmp; mov.b64 {tmp,_r39},_d118; }ld.relaxed.gpu.global.v2.u64 {_d123,_d124},[_d125];add.s64 _d128,_d125,16;
-ld.relaxed.gpu.global.v2.u64 {_d126,_d127},[_d128];xor.b64 _d129,_d28,_d26;and.b64 _d31,_d129,281470681743360;setp.eq.b64 _p86,_d31,0;cvt.u32.u64 _r40,_d26;shr.u64 _d130,_d118,39;
-cvt.u32.u64 _r41,_d130;shl.b32 _r42,_r40,1;setp.eq.b32 _p87,_r41,_r42;setp.ge.u64 _p88,_d115,_d27;sub.s64 _d131,_d115,_d27;setp.le.u64 _p89,_d324,_d131;and.pred _p90,_p88,_p89;and.pred _p6,_p90,_p87;
-shr.u64 _d132,_d127,40;cvt.u32.u64 _r43,_d132;cvt.u32.u64 _r44,_d28;setp.eq.b32 _p91,_r43,_r44;setp.ge.u64 _p92,_d124,_d29;sub.s64 _d133,_d124,_d29;setp.le.u64 _p93,_d324,_d133;and.pred _p7,_p92,_p93;
-and.pred _p94,_p7,_p91;and.pred _p95,_p6,_p94;shr.u64 _d134,_d26,48;cvt.u32.u64 _r124,_d134;and.b32 _r45,_r124,255;setp.le.u32 _p96,_r76,_r45;and.pred _p97,_p86,_p95;and.pred _p98,_p96,_p97;
-setp.ne.b64 _p99,_d120,0;and.pred _p100,_p99,_p98;@_p100 bra _L17;bra.uni _L18;_L17: add.s64 _d325,_d123,_d29;and.b32 _r135,_r39,16;setp.eq.b32 _p104,_r135,0;mov.b32 _r437,26;mov.pred _p289,-1;
-@_p104 bra _L19;add.s64 _d136,_d121,_d27;sub.s64 _d137,_d136,_d325;setp.eq.b64 _p105,_d136,_d325;abs.s64 _d138,_d137;setp.ge.u64 _p106,_d138,_d324;or.pred _p289,_p105,_p106;selp.b32 _r437,26,1,_p289;
-_L19: not.pred _p107,_p289;@_p107 bra _L13;add.s64 _d30,_d120,_d27;mul.wide.u32 _d135,_r76,640;add.s64 _d32,_d117,_d135;setp.eq.b64 _p108,_d324,8;or.b64 _d139,_d325,_d30;and.b64 _d140,_d139,7;
-setp.eq.b64 _p109,_d140,0;and.pred _p8,_p108,_p109;mov.b64 _d323,0;not.pred _p110,_p8;@_p110 bra _L20;ld.global.u64 _d323,[_d325];_L20: add.s64 _d142,_d32,384;ld.relaxed.gpu.global.u64 _d141,[_d142];
-{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d141; }setp.gt.u64 _p111,_d141,111669149695;selp.b32 _r47,24,_r136,_p111;setp.eq.b32 _p112,_r47,0;ld.relaxed.gpu.global.u64 _d143,[_d32];@_p112 bra _L21;
-ld.relaxed.gpu.global.u64 _d144,[_d142];{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d144; }setp.gt.u64 _p113,_d144,111669149695;selp.b32 _r48,24,_r137,_p113;mov.b32 _r440,7;setp.eq.b32 _p114,_r48,10;
-@_p114 bra _L22;setp.eq.b32 _p115,_r48,6;@_p115 bra _L22;setp.ne.b32 _p116,_r48,0;@_p116 bra _L23;mov.b32 _r440,26;bra.uni _L22;_L18: selp.b32 _r125,26,3,_p7;selp.b32 _r126,_r125,2,_p91;
+setp.eq.b32 _p63,_r37,26;selp.b32 _r38,_r432,_r37,_p63;setp.eq.b64 _p64,_d81,_d48;@_p64 bra _L8;and.b32 _r116,_r36,32;setp.eq.b32 _p65,_r116,0;mov.b32 _r433,1;@_p65 bra _L8;add.s64 _d105,_d81,264;
+ld.relaxed.gpu.global.u64 _d104,[_d105];and.b64 _d106,_d104,-2;setp.eq.b64 _p66,_d106,_d48;selp.b32 _r433,26,1,_p66;bra.uni _L8;_L4: setp.ne.b32 _p73,_r434,26;@_p73 bra _L1;mov.b32 _r435,0;
+bra.uni _L11;_L12: shr.u64 _d114,_d29,59;setp.ne.b64 _p81,_d114,0;setp.ne.b64 _p82,_d114,5;shr.u64 _d115,_d27,59;setp.ne.b64 _p83,_d115,0;setp.ne.b64 _p84,_d115,5;selp.b32 _r119,11,1,_p83;
+selp.b32 _r120,_r119,1,_p84;selp.b32 _r121,11,1,_p81;selp.b32 _r122,_r121,1,_p82;selp.b32 _r123,0,_r122,_p5;selp.b32 _r434,_r123,_r120,_p4;_L13: setp.eq.b32 _p153,_r434,26;@_p153 bra _L14;
+bra.uni _L15;_L14: min.u32 _r194,_r435,-2;add.s32 _r435,_r194,1;setp.lt.u32 _p154,_r435,_r74;mov.b32 _r434,26;@_p154 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d107,_r435,56;
+add.s64 _d108,_d39,_d107;ld.b64 _d109,[_d108+48];or.b64 _d110,_d109,4095;add.s64 _d111,_d110,1;min.u64 _d326,_d109,_d111;setp.ne.b64 _p74,_d326,0;@_p74 bra _L16;bra.uni _L14;_L16: ld.b64 _d118,[_d108];
+ld.b64 _d27,[_d108+8];ld.b64 _d127,[_d108+24];ld.b64 _d29,[_d108+32];and.b64 _d112,_d27,-72057594037927936;setp.eq.b64 _p75,_d112,3314649325744685056;setp.ne.b64 _p76,_d118,0;and.pred _p4,_p75,_p76;
+and.b64 _d113,_d29,-72057594037927936;setp.eq.b64 _p77,_d113,3242591731706757120;setp.ne.b64 _p78,_d127,0;and.pred _p5,_p77,_p78;and.pred _p79,_p4,_p5;not.pred _p80,_p79;@_p80 bra _L12;
+ld.b64 _d28,[_d108+16];ld.b64 _d30,[_d108+40];ld.relaxed.gpu.global.v2.u64 {_d116,_d117},[_d118];add.s64 _d121,_d118,16;ld.relaxed.gpu.global.v2.u64 {_d119,_d120},[_d121];add.s64 _d124,_d118,32;
+ld.relaxed.gpu.global.v2.u64 {_d122,_d123},[_d124];{ .reg .b32 tmp; mov.b64 {tmp,_r39},_d120; }ld.relaxed.gpu.global.v2.u64 {_d125,_d126},[_d127];add.s64 _d130,_d127,16;
+ld.relaxed.gpu.global.v2.u64 {_d128,_d129},[_d130];xor.b64 _d131,_d29,_d27;and.b64 _d32,_d131,281470681743360;setp.eq.b64 _p86,_d32,0;cvt.u32.u64 _r40,_d27;shr.u64 _d132,_d120,39;
+cvt.u32.u64 _r41,_d132;shl.b32 _r42,_r40,1;setp.eq.b32 _p87,_r41,_r42;setp.ge.u64 _p88,_d117,_d28;sub.s64 _d133,_d117,_d28;setp.le.u64 _p89,_d326,_d133;and.pred _p90,_p88,_p89;and.pred _p6,_p90,_p87;
+shr.u64 _d134,_d129,40;cvt.u32.u64 _r43,_d134;cvt.u32.u64 _r44,_d29;setp.eq.b32 _p91,_r43,_r44;setp.ge.u64 _p92,_d126,_d30;sub.s64 _d135,_d126,_d30;setp.le.u64 _p93,_d326,_d135;and.pred _p7,_p92,_p93;
+and.pred _p94,_p7,_p91;and.pred _p95,_p6,_p94;shr.u64 _d136,_d27,48;cvt.u32.u64 _r124,_d136;and.b32 _r45,_r124,255;setp.le.u32 _p96,_r76,_r45;and.pred _p97,_p86,_p95;and.pred _p98,_p96,_p97;
+setp.ne.b64 _p99,_d122,0;and.pred _p100,_p99,_p98;@_p100 bra _L17;bra.uni _L18;_L17: add.s64 _d327,_d125,_d30;and.b32 _r135,_r39,16;setp.eq.b32 _p104,_r135,0;mov.b32 _r434,26;mov.pred _p290,-1;
+@_p104 bra _L19;add.s64 _d138,_d123,_d28;sub.s64 _d139,_d138,_d327;setp.eq.b64 _p105,_d138,_d327;abs.s64 _d140,_d139;setp.ge.u64 _p106,_d140,_d326;or.pred _p290,_p105,_p106;selp.b32 _r434,26,1,_p290;
+_L19: not.pred _p107,_p290;@_p107 bra _L13;add.s64 _d31,_d122,_d28;mul.wide.u32 _d137,_r76,640;add.s64 _d33,_d119,_d137;setp.eq.b64 _p108,_d326,8;or.b64 _d141,_d327,_d31;and.b64 _d142,_d141,7;
+setp.eq.b64 _p109,_d142,0;and.pred _p8,_p108,_p109;mov.b64 _d325,0;not.pred _p110,_p8;@_p110 bra _L20;ld.global.u64 _d325,[_d327];_L20: add.s64 _d144,_d33,384;ld.relaxed.gpu.global.u64 _d143,[_d144];
+{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d143; }setp.gt.u64 _p111,_d143,111669149695;selp.b32 _r47,24,_r136,_p111;setp.eq.b32 _p112,_r47,0;ld.relaxed.gpu.global.u64 _d145,[_d33];@_p112 bra _L21;
+ld.relaxed.gpu.global.u64 _d146,[_d144];{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d146; }setp.gt.u64 _p113,_d146,111669149695;selp.b32 _r48,24,_r137,_p113;mov.b32 _r437,7;setp.eq.b32 _p114,_r48,10;
+@_p114 bra _L22;setp.eq.b32 _p115,_r48,6;@_p115 bra _L22;setp.ne.b32 _p116,_r48,0;@_p116 bra _L23;mov.b32 _r437,26;bra.uni _L22;_L18: selp.b32 _r125,26,3,_p7;selp.b32 _r126,_r125,2,_p91;
 shr.u32 _r127,_r39,8;setp.eq.b32 _p101,_r127,_r40;selp.b32 _r128,3,1,_p87;selp.b32 _r129,_r128,2,_p101;selp.b32 _r130,_r126,_r129,_p6;selp.b32 _r131,_r130,1,_p86;setp.eq.b32 _p102,_r131,26;
-selp.b32 _r132,26,25,_p99;selp.b32 _r133,_r132,5,_p96;selp.b32 _r134,_r133,_r131,_p102;setp.eq.b32 _p103,_r134,26;selp.b32 _r437,0,_r134,_p103;bra.uni _L13;_L23: mov.b32 _r440,_r48;_L22:
-setp.ne.b32 _p117,_r440,26;@_p117 bra _L24;_L21: @_p8 bra _L25;bra.uni _L26;_L25: st.global.u64 [_d30],_d323;_L27: selp.b64 _d331,256,0,_p112;bra.uni _L28;_L26: setp.eq.b64 _p85,_d120,0;
-selp.b64 _d326,0,_d30,_p85;_L29: .pragma "nounroll";min.u64 _d33,_d324,1073741824;sub.s64 _d147,_d325,_d326;cvt.u32.u64 _r138,_d147;and.b32 _r49,_r138,15;cvt.u32.u64 _r50,_d33;cvt.u32.u64 _r139,_d326;
+selp.b32 _r132,26,25,_p99;selp.b32 _r133,_r132,5,_p96;selp.b32 _r134,_r133,_r131,_p102;setp.eq.b32 _p103,_r134,26;selp.b32 _r434,0,_r134,_p103;bra.uni _L13;_L23: mov.b32 _r437,_r48;_L22:
+setp.ne.b32 _p117,_r437,26;@_p117 bra _L24;_L21: @_p8 bra _L25;bra.uni _L26;_L25: st.global.u64 [_d31],_d325;_L27: selp.b64 _d333,256,0,_p112;bra.uni _L28;_L26: setp.eq.b64 _p85,_d122,0;
+selp.b64 _d328,0,_d31,_p85;_L29: .pragma "nounroll";min.u64 _d34,_d326,1073741824;sub.s64 _d149,_d327,_d328;cvt.u32.u64 _r138,_d149;and.b32 _r49,_r138,15;cvt.u32.u64 _r50,_d34;cvt.u32.u64 _r139,_d328;
 neg.s32 _r140,_r139;and.b32 _r51,_r140,15;setp.lt.u32 _p118,_r51,_r49;selp.b32 _r52,16,0,_p118;or.b32 _r141,_r52,_r51;min.u32 _r53,_r141,_r50;sub.s32 _r142,_r50,_r53;neg.s32 _r143,_r138;
-and.b32 _r54,_r143,15;max.u32 _r144,_r142,_r54;sub.s32 _r55,_r144,_r54;and.b32 _r56,_r55,-16;or.b64 _d149,_d33,_d325;or.b64 _d150,_d149,_d326;cvt.u32.u64 _r57,_d150;and.b32 _r145,_r57,7;
-setp.ne.b32 _p119,_r145,0;setp.eq.b32 _p286,_r50,_r56;@_p119 bra _L30;bra.uni _L31;_L30: and.b32 _r146,_r57,3;setp.eq.b32 _p120,_r146,0;@_p120 bra _L32;@_p286 bra _L33;add.s32 _r147,_r52,_r51;
+and.b32 _r54,_r143,15;max.u32 _r144,_r142,_r54;sub.s32 _r55,_r144,_r54;and.b32 _r56,_r55,-16;or.b64 _d151,_d34,_d327;or.b64 _d152,_d151,_d328;cvt.u32.u64 _r57,_d152;and.b32 _r145,_r57,7;
+setp.ne.b32 _p119,_r145,0;setp.eq.b32 _p287,_r50,_r56;@_p119 bra _L30;bra.uni _L31;_L30: and.b32 _r146,_r57,3;setp.eq.b32 _p120,_r146,0;@_p120 bra _L32;@_p287 bra _L33;add.s32 _r147,_r52,_r51;
 min.u32 _r148,_r147,_r50;sub.s32 _r149,_r50,_r148;min.u32 _r150,_r149,_r54;add.s32 _r151,_r150,_r148;sub.s32 _r152,_r50,_r151;and.b32 _r153,_r152,-16;sub.s32 _r154,_r50,_r153;max.u32 _r59,_r154,1;
-mov.b32 _r442,0;_L34: .pragma "nounroll";setp.lt.u32 _p121,_r442,_r53;selp.b32 _r156,0,_r56,_p121;add.s32 _r157,_r156,_r442;cvt.u64.u32 _d153,_r157;add.s64 _d152,_d326,_d153;add.s64 _d151,_d325,_d153;
-ld.global.u8 _r155,[_d151];st.global.u8 [_d152],_r155;add.s32 _r442,_r442,1;setp.eq.b32 _p122,_r59,_r442;@_p122 bra _L33;bra.uni _L34;_L31: @_p286 bra _L33;sub.s32 _r58,_r50,_r56;mov.b32 _r441,0;_L35:
-.pragma "nounroll";setp.lt.u32 _p125,_r441,_r53;selp.b32 _r161,0,_r56,_p125;add.s32 _r162,_r161,_r441;cvt.u64.u32 _d160,_r162;add.s64 _d159,_d326,_d160;add.s64 _d158,_d325,_d160;
-ld.global.u64 _d157,[_d158];st.global.u64 [_d159],_d157;add.s32 _r441,_r441,8;setp.lt.u32 _p126,_r441,_r58;@_p126 bra _L35;bra.uni _L33;_L32: @_p286 bra _L33;sub.s32 _r60,_r50,_r56;mov.b32 _r443,0;
-_L36: .pragma "nounroll";setp.lt.u32 _p123,_r443,_r53;selp.b32 _r159,0,_r56,_p123;add.s32 _r160,_r159,_r443;cvt.u64.u32 _d156,_r160;add.s64 _d155,_d326,_d156;add.s64 _d154,_d325,_d156;
-ld.global.u32 _r158,[_d154];st.global.u32 [_d155],_r158;add.s32 _r443,_r443,4;setp.lt.u32 _p124,_r443,_r60;@_p124 bra _L36;_L33: setp.ne.b32 _p127,_r49,0;@_p127 bra _L37;bra.uni _L38;_L37:
-setp.gt.s32 _p128,_r55,15;@_p128 bra _L39;bra.uni _L40;_L39: cvt.u64.u32 _d148,_r53;add.s64 _d330,_d326,_d148;add.s64 _d34,_d325,_d148;cvt.u32.u64 _r63,_d34;add.s32 _r163,_r52,_r51;
-cvt.u64.u32 _d161,_r163;min.u64 _d162,_d324,_d161;add.s64 _d163,_d325,_d162;and.b64 _d164,_d163,-16;add.s64 _d329,_d164,16;min.u32 _r164,_r163,_r50;sub.s32 _r165,_r50,_r164;min.u32 _r166,_r165,_r54;
-sub.s32 _r167,_r50,_r166;sub.s32 _r168,_r167,_r164;and.b32 _r169,_r168,-16;add.s32 _r457,_r169,-16;bra.uni _L41;_L42: add.s64 _d167,_d330,16;shf.r.wrap.b32 _r176,_r466,_r465,_r174;
-shf.r.wrap.b32 _r177,_r465,_r464,_r174;shf.r.wrap.b32 _r178,_r464,_r463,_r174;shf.r.wrap.b32 _r179,_r463,_r462,_r174;st.global.v4.u32 [_d167],{_r176,_r177,_r178,_r179};_L43: add.s64 _d330,_d330,32;
-add.s64 _d329,_d329,32;add.s32 _r65,_r457,-32;add.s32 _r180,_r457,-16;setp.gt.s32 _p134,_r180,0;mov.b32 _r457,_r65;@_p134 bra _L41;bra.uni _L40;_L41: .pragma "nounroll";add.s32 _r64,_r457,16;
-setp.gt.s32 _p129,_r64,0;mov.b32 _r483,0;mov.b32 _r477,_r483;mov.b32 _r478,_r483;mov.b32 _r479,_r483;mov.b32 _r480,_r483;mov.b32 _r481,_r483;mov.b32 _r482,_r483;mov.b32 _r471,_r483;
-mov.b32 _r476,_r483;@_p129 bra _L44;bra.uni _L45;_L44: add.s64 _d165,_d329,-16;ld.global.v4.u32 {_r476,_r471,_r482,_r481},[_d165];ld.global.v4.u32 {_r480,_r479,_r478,_r477},[_d329];_L45:
-setp.lt.s32 _p130,_r64,17;mov.b32 _r67,_r483;mov.b32 _r68,_r483;mov.b32 _r69,_r483;mov.b32 _r70,_r483;mov.b32 _r71,_r483;mov.b32 _r72,_r483;mov.b32 _r466,_r483;@_p130 bra _L46;
-ld.global.v4.u32 {_r466,_r72,_r71,_r70},[_d329];add.s64 _d166,_d329,16;ld.global.v4.u32 {_r69,_r68,_r67,_r483},[_d166];_L46: and.b32 _r73,_r63,8;setp.eq.b32 _p131,_r73,0;mov.b32 _r467,_r479;
-mov.b32 _r468,_r480;mov.b32 _r469,_r481;mov.b32 _r470,_r482;@_p131 bra _L47;mov.b32 _r467,_r477;mov.b32 _r468,_r478;mov.b32 _r469,_r479;mov.b32 _r470,_r480;mov.b32 _r471,_r481;mov.b32 _r476,_r482;
-_L47: and.b32 _r66,_r63,4;setp.eq.b32 _p132,_r66,0;mov.b32 _r472,_r468;mov.b32 _r473,_r469;mov.b32 _r474,_r470;mov.b32 _r475,_r471;@_p132 bra _L48;mov.b32 _r472,_r467;mov.b32 _r473,_r468;
-mov.b32 _r474,_r469;mov.b32 _r475,_r470;mov.b32 _r476,_r471;_L48: shl.b32 _r175,_r63,3;and.b32 _r174,_r175,24;shf.r.wrap.b32 _r170,_r476,_r475,_r174;shf.r.wrap.b32 _r171,_r475,_r474,_r174;
-shf.r.wrap.b32 _r172,_r474,_r473,_r174;shf.r.wrap.b32 _r173,_r473,_r472,_r174;st.global.v4.u32 [_d330],{_r170,_r171,_r172,_r173};setp.gt.s32 _p133,_r457,0;@_p133 bra _L49;bra.uni _L43;_L49:
-mov.b32 _r458,_r68;mov.b32 _r459,_r69;mov.b32 _r460,_r70;mov.b32 _r461,_r71;@_p131 bra _L50;mov.b32 _r458,_r483;mov.b32 _r459,_r67;mov.b32 _r460,_r68;mov.b32 _r461,_r69;mov.b32 _r72,_r70;
-mov.b32 _r466,_r71;_L50: mov.b32 _r462,_r459;mov.b32 _r463,_r460;mov.b32 _r464,_r461;mov.b32 _r465,_r72;@_p132 bra _L42;mov.b32 _r462,_r458;mov.b32 _r463,_r459;mov.b32 _r464,_r460;mov.b32 _r465,_r461;
-mov.b32 _r466,_r72;bra.uni _L42;_L38: setp.lt.s32 _p135,_r55,16;@_p135 bra _L40;add.s32 _r181,_r52,_r51;cvt.u64.u32 _d168,_r181;min.u64 _d35,_d324,_d168;min.u32 _r182,_r181,_r50;
-sub.s32 _r183,_r50,_r182;min.u32 _r184,_r183,_r54;sub.s32 _r185,_r50,_r184;sub.s32 _r186,_r185,_r182;and.b32 _r187,_r186,-16;add.s32 _r444,_r187,-48;mov.b64 _d327,_d325;mov.b64 _d328,_d326;
-bra.uni _L51;_L52: add.s64 _d328,_d328,64;add.s64 _d327,_d327,64;add.s32 _r62,_r444,-64;add.s32 _r194,_r444,-16;setp.gt.s32 _p142,_r194,0;mov.b32 _r444,_r62;@_p142 bra _L51;bra.uni _L40;_L51:
-.pragma "nounroll";add.s64 _d169,_d35,_d327;add.s32 _r61,_r444,48;ld.global.v4.u32 {_r188,_r189,_r190,_r191},[_d169];setp.gt.s32 _p136,_r61,16;mov.b32 _r449,0;mov.b32 _r445,_r449;mov.b32 _r446,_r449;
-mov.b32 _r447,_r449;mov.b32 _r448,_r449;@_p136 bra _L53;bra.uni _L54;_L53: add.s64 _d170,_d169,16;ld.global.v4.u32 {_r445,_r446,_r447,_r448},[_d170];_L54: setp.lt.s32 _p137,_r61,33;
-mov.b32 _r450,_r449;mov.b32 _r451,_r449;mov.b32 _r452,_r449;@_p137 bra _L55;add.s64 _d171,_d169,32;ld.global.v4.u32 {_r449,_r450,_r451,_r452},[_d171];_L55: setp.lt.s32 _p138,_r61,49;mov.b32 _r453,0;
-mov.b32 _r454,_r453;mov.b32 _r455,_r453;mov.b32 _r456,_r453;@_p138 bra _L56;add.s64 _d172,_d169,48;ld.global.v4.u32 {_r453,_r454,_r455,_r456},[_d172];_L56: add.s64 _d36,_d35,_d328;
-st.global.v4.u32 [_d36],{_r188,_r189,_r190,_r191};add.s32 _r192,_r444,32;setp.gt.s32 _p139,_r192,0;@_p139 bra _L57;bra.uni _L58;_L57: add.s64 _d173,_d36,16;
-st.global.v4.u32 [_d173],{_r445,_r446,_r447,_r448};_L58: add.s32 _r193,_r444,16;setp.lt.s32 _p140,_r193,1;@_p140 bra _L59;add.s64 _d174,_d36,32;st.global.v4.u32 [_d174],{_r449,_r450,_r451,_r452};_L59:
-setp.lt.s32 _p141,_r444,1;@_p141 bra _L52;add.s64 _d175,_d36,48;st.global.v4.u32 [_d175],{_r453,_r454,_r455,_r456};bra.uni _L52;_L40: sub.s64 _d324,_d324,_d33;setp.eq.b64 _p143,_d324,0;
-@_p143 bra _L27;add.s64 _d326,_d326,_d33;add.s64 _d325,_d325,_d33;bra.uni _L29;_L24: cvt.u64.u32 _d145,_r440;shl.b64 _d146,_d145,32;or.b64 _d331,_d146,1;_L28:
-{ .reg .b32 tmp; mov.b64 {tmp,_r195},_d331; }and.b64 _d176,_d331,1;setp.ne.b64 _p144,_d176,0;and.b64 _d177,_d331,257;setp.eq.b64 _p145,_d177,0;selp.b32 _r437,_r195,26,_p144;@_p145 bra _L60;
-bra.uni _L13;_L60: ld.relaxed.gpu.global.u64 _d178,[_d32];ld.relaxed.gpu.global.u64 _d179,[_d142];{ .reg .b32 tmp; mov.b64 {tmp,_r196},_d179; }setp.gt.u64 _p146,_d179,111669149695;
-selp.b32 _r46,24,_r196,_p146;setp.eq.b32 _p147,_r46,0;@_p147 bra _L61;mov.b32 _r439,7;setp.eq.b32 _p148,_r46,10;@_p148 bra _L62;setp.ne.b32 _p149,_r46,6;@_p149 bra _L63;bra.uni _L62;_L63:
-mov.b32 _r439,_r46;bra.uni _L62;_L61: mov.b32 _r439,26;_L62: setp.eq.b32 _p150,_r439,26;selp.b32 _r197,0,_r439,_p150;setp.eq.b32 _p151,_r197,0;selp.b32 _r437,26,_r197,_p151;bra.uni _L13;_L15:
-setp.eq.b32 _p154,_r437,26;@_p154 bra _L2;bra.uni _L1;_L2: shr.u64 _d180,_d2,59;setp.ne.b64 _p155,_d180,5;setp.ne.b64 _p156,_d180,0;selp.b32 _r200,11,1,_p156;selp.b32 _r432,_r200,1,_p155;
-and.b64 _d181,_d2,-72057594037927936;setp.ne.b64 _p157,_d181,3314649325744685056;setp.eq.b64 _p158,_d1,0;or.pred _p159,_p157,_p158;@_p159 bra _L64;ld.relaxed.gpu.global.v2.u64 {_d182,_d183},[_d1];
-add.s64 _d186,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d184,_d185},[_d186];add.s64 _d189,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d187,_d188},[_d189];add.s64 _d190,_d182,_d38;and.b64 _d191,_d190,7;
-setp.eq.b64 _p160,_d191,0;shr.u64 _d192,_d185,40;cvt.u32.u64 _r201,_d192;cvt.u32.u64 _r202,_d2;setp.eq.b32 _p161,_r201,_r202;shr.u64 _d193,_d185,39;cvt.u32.u64 _r203,_d193;shl.b32 _r204,_r202,1;
-setp.eq.b32 _p162,_r203,_r204;selp.b32 _r205,3,1,_p162;setp.ge.u64 _p163,_d183,_d38;sub.s64 _d194,_d183,_d38;setp.gt.u64 _p164,_d194,7;selp.b32 _r206,_r205,2,_p161;shr.u64 _d195,_d2,48;
-cvt.u32.u64 _r207,_d195;and.b32 _r208,_r207,255;setp.gt.u32 _p165,_r76,_r208;selp.b32 _r209,5,26,_p165;selp.b32 _r210,_r209,4,_p160;selp.b32 _r211,_r210,_r206,_p162;selp.b32 _r212,_r211,_r206,_p164;
-selp.b32 _r432,_r212,_r206,_p163;setp.ne.b32 _p166,_r432,26;@_p166 bra _L64;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d185; }and.b32 _r213,_r1,34;setp.ne.b32 _p167,_r213,2;mov.b32 _r432,25;@_p167 bra _L64;
-mul.wide.u32 _d199,_r76,640;add.s64 _d297,_d184,_d199;add.s64 _d196,_d297,260;ld.relaxed.gpu.global.u32 _r214,[_d196];ld.relaxed.gpu.global.u64 _d197,[_d297];
-{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d197; }add.s64 _d290,_d297,384;ld.acquire.gpu.global.u64 _d198,[_d290];setp.lt.u64 _p171,_d198,4294967296;cvt.u32.u64 _r216,_d198;sub.s32 _r217,_r216,_r2;
-setp.gt.s32 _p172,_r217,-1;mov.b32 _r432,26;and.pred _p173,_p171,_p172;@_p173 bra _L65;mov.b32 _r409,0;mov.b64 _d315,100000;_L66: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d201,[_d297];
-cvt.u32.u64 _r218,_d201;shr.u32 _r219,_r218,3;setp.ne.b32 _p174,_r219,0;{ .reg .b32 tmp; mov.b64 {tmp,_r220},_d201; }sub.s32 _r221,_r220,_r219;and.b32 _r222,_r221,31;setp.eq.b32 _p175,_r222,0;
-selp.b32 _r223,-31,0,_p175;selp.b32 _r224,_r223,0,_p174;add.s32 _r225,_r219,_r2;sub.s32 _r226,_r220,_r225;add.s32 _r227,_r226,_r224;setp.gt.s32 _p176,_r227,-1;mov.b32 _r422,26;@_p176 bra _L67;
-ld.b64 _d4,[_d297+136];ld.v2.b64 {_d5,_d6},[_d297+144];ld.v4.b32 {_r3,_r4,_r5,_r228},[_d297+160];mov.b64 _d203,2;atom.release.gpu.global.or.b64 _d202,[_d297],_d203;and.b64 _d204,_d202,2;
-setp.ne.b64 _p177,_d204,0;@_p177 bra _L67;and.b64 _d205,_d202,1;setp.ne.b64 _p178,_d205,0;not.pred _p179,_p178;@_p179 bra _L68;mov.u64 _d316,%%globaltimer;ld.relaxed.gpu.global.u64 _d206,[_d297];
-and.b64 _d207,_d206,1;setp.ne.b64 _p180,_d207,0;not.pred _p181,_p180;@_p181 bra _L68;bra.uni _L69;_L68: mov.b64 _d219,3;atom.acquire.gpu.global.xor.b64 _d218,[_d297],_d219;
-{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d218; }cvt.u32.u64 _r231,_d218;shr.u32 _r232,_r231,3;sub.s32 _r7,_r6,_r232;shr.u64 _d220,_d218,2;and.b64 _d221,_d220,1;setp.ne.b64 _p192,_d221,0;
-setp.eq.b32 _p193,_r232,0;or.pred _p194,_p192,_p193;mov.b32 _r415,_r7;@_p194 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p225,_r415,_r7;@_p225 bra _L72;and.b32 _r27,_r5,1;setp.eq.b32 _p226,_r27,0;
-@_p226 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.eq.b32 _p223,_r412,0;@_p223 bra _L70;add.s32 _r415,_r412,_r415;sub.s32 _r413,_r415,_r6;_L77: setp.lt.s32 _p224,_r413,0;
-@_p224 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r233,_r415,_r9;shr.u32 _r234,_r233,5;mul.wide.u32 _d238,_r234,8;add.s64 _d223,_d4,_d238;
-ld.relaxed.gpu.global.u64 _d222,[_d223];add.s32 _r235,_r415,32;and.b32 _r236,_r235,_r9;shr.u32 _r237,_r236,5;mul.wide.u32 _d239,_r237,8;add.s64 _d225,_d4,_d239;ld.relaxed.gpu.global.u64 _d224,[_d225];
-add.s32 _r238,_r415,64;and.b32 _r239,_r238,_r9;shr.u32 _r240,_r239,5;mul.wide.u32 _d240,_r240,8;add.s64 _d227,_d4,_d240;ld.relaxed.gpu.global.u64 _d226,[_d227];add.s32 _r241,_r415,96;
-and.b32 _r242,_r241,_r9;shr.u32 _r243,_r242,5;mul.wide.u32 _d241,_r243,8;add.s64 _d229,_d4,_d241;ld.relaxed.gpu.global.u64 _d228,[_d229];add.s32 _r244,_r415,128;and.b32 _r245,_r244,_r9;
-shr.u32 _r246,_r245,5;mul.wide.u32 _d242,_r246,8;add.s64 _d231,_d4,_d242;ld.relaxed.gpu.global.u64 _d230,[_d231];add.s32 _r247,_r415,160;and.b32 _r248,_r247,_r9;shr.u32 _r249,_r248,5;
-mul.wide.u32 _d243,_r249,8;add.s64 _d233,_d4,_d243;ld.relaxed.gpu.global.u64 _d232,[_d233];add.s32 _r250,_r415,192;and.b32 _r251,_r250,_r9;shr.u32 _r252,_r251,5;mul.wide.u32 _d244,_r252,8;
-add.s64 _d235,_d4,_d244;ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r253,_r415,224;and.b32 _r254,_r253,_r9;shr.u32 _r255,_r254,5;mul.wide.u32 _d245,_r255,8;add.s64 _d237,_d4,_d245;
-ld.relaxed.gpu.global.u64 _d236,[_d237];cvt.u32.u64 _r256,_d222;max.u32 _r17,_r3,32;and.b32 _r257,_r415,_r17;setp.ne.b32 _p195,_r257,0;selp.b32 _r258,-1,0,_p195;xor.b32 _r259,_r256,_r258;
-and.b32 _r260,_r415,31;shr.u32 _r261,_r259,_r260;not.b32 _r18,_r261;setp.eq.b32 _p196,_r18,0;mov.b32 _r411,32;@_p196 bra _L78;add.s32 _r262,_r18,-1;not.b32 _r263,_r18;and.b32 _r264,_r263,_r262;
-popc.b32 _r411,_r264;_L78: and.b32 _r16,_r415,-32;add.s32 _r415,_r411,_r415;sub.s32 _r265,_r415,_r16;add.s32 _r266,_r265,-32;setp.lt.s32 _p197,_r266,0;@_p197 bra _L79;cvt.u32.u64 _r267,_d224;
-and.b32 _r268,_r415,_r17;setp.ne.b32 _p198,_r268,0;selp.b32 _r269,-1,0,_p198;xor.b32 _r270,_r267,_r269;and.b32 _r271,_r415,31;shr.u32 _r272,_r270,_r271;not.b32 _r20,_r272;setp.eq.b32 _p199,_r20,0;
-mov.b32 _r414,32;@_p199 bra _L80;add.s32 _r273,_r20,-1;not.b32 _r274,_r20;and.b32 _r275,_r274,_r273;popc.b32 _r414,_r275;_L80: add.s32 _r415,_r414,_r415;_L79: sub.s32 _r276,_r415,_r16;
-add.s32 _r277,_r276,-64;setp.lt.s32 _p200,_r277,0;@_p200 bra _L81;cvt.u32.u64 _r10,_d226;and.b32 _r278,_r415,_r17;setp.ne.b32 _p201,_r278,0;selp.b32 _r279,-1,0,_p201;xor.b32 _r280,_r10,_r279;
-and.b32 _r281,_r415,31;shr.u32 _r282,_r280,_r281;not.b32 _r21,_r282;setp.eq.b32 _p202,_r21,0;mov.b32 _r416,32;@_p202 bra _L82;add.s32 _r283,_r21,-1;not.b32 _r284,_r21;and.b32 _r285,_r284,_r283;
-popc.b32 _r416,_r285;_L82: add.s32 _r415,_r416,_r415;_L81: sub.s32 _r286,_r415,_r16;add.s32 _r287,_r286,-96;setp.lt.s32 _p203,_r287,0;@_p203 bra _L83;cvt.u32.u64 _r11,_d228;and.b32 _r288,_r415,_r17;
-setp.ne.b32 _p204,_r288,0;selp.b32 _r289,-1,0,_p204;xor.b32 _r290,_r11,_r289;and.b32 _r291,_r415,31;shr.u32 _r292,_r290,_r291;not.b32 _r22,_r292;setp.eq.b32 _p205,_r22,0;mov.b32 _r417,32;
-@_p205 bra _L84;add.s32 _r293,_r22,-1;not.b32 _r294,_r22;and.b32 _r295,_r294,_r293;popc.b32 _r417,_r295;_L84: add.s32 _r415,_r417,_r415;_L83: sub.s32 _r296,_r415,_r16;add.s32 _r297,_r296,-128;
-setp.lt.s32 _p206,_r297,0;@_p206 bra _L85;cvt.u32.u64 _r12,_d230;and.b32 _r298,_r415,_r17;setp.ne.b32 _p207,_r298,0;selp.b32 _r299,-1,0,_p207;xor.b32 _r300,_r12,_r299;and.b32 _r301,_r415,31;
-shr.u32 _r302,_r300,_r301;not.b32 _r23,_r302;setp.eq.b32 _p208,_r23,0;mov.b32 _r418,32;@_p208 bra _L86;add.s32 _r303,_r23,-1;not.b32 _r304,_r23;and.b32 _r305,_r304,_r303;popc.b32 _r418,_r305;_L86:
-add.s32 _r415,_r418,_r415;_L85: sub.s32 _r306,_r415,_r16;add.s32 _r307,_r306,-160;setp.lt.s32 _p209,_r307,0;@_p209 bra _L87;cvt.u32.u64 _r13,_d232;and.b32 _r308,_r415,_r17;setp.ne.b32 _p210,_r308,0;
-selp.b32 _r309,-1,0,_p210;xor.b32 _r310,_r13,_r309;and.b32 _r311,_r415,31;shr.u32 _r312,_r310,_r311;not.b32 _r24,_r312;setp.eq.b32 _p211,_r24,0;mov.b32 _r419,32;@_p211 bra _L88;add.s32 _r313,_r24,-1;
-not.b32 _r314,_r24;and.b32 _r315,_r314,_r313;popc.b32 _r419,_r315;_L88: add.s32 _r415,_r419,_r415;_L87: sub.s32 _r316,_r415,_r16;add.s32 _r317,_r316,-192;setp.lt.s32 _p212,_r317,0;@_p212 bra _L89;
-cvt.u32.u64 _r14,_d234;and.b32 _r318,_r415,_r17;setp.ne.b32 _p213,_r318,0;selp.b32 _r319,-1,0,_p213;xor.b32 _r320,_r14,_r319;and.b32 _r321,_r415,31;shr.u32 _r322,_r320,_r321;not.b32 _r25,_r322;
-setp.eq.b32 _p214,_r25,0;mov.b32 _r420,32;@_p214 bra _L90;add.s32 _r323,_r25,-1;not.b32 _r324,_r25;and.b32 _r325,_r324,_r323;popc.b32 _r420,_r325;_L90: add.s32 _r415,_r420,_r415;_L89:
-sub.s32 _r326,_r415,_r16;add.s32 _r327,_r326,-224;setp.lt.s32 _p215,_r327,0;@_p215 bra _L91;cvt.u32.u64 _r15,_d236;and.b32 _r328,_r415,_r17;setp.ne.b32 _p216,_r328,0;selp.b32 _r329,-1,0,_p216;
-xor.b32 _r330,_r15,_r329;and.b32 _r331,_r415,31;shr.u32 _r332,_r330,_r331;not.b32 _r26,_r332;setp.eq.b32 _p217,_r26,0;mov.b32 _r421,32;@_p217 bra _L92;add.s32 _r333,_r26,-1;not.b32 _r334,_r26;
-and.b32 _r335,_r334,_r333;popc.b32 _r421,_r335;_L92: add.s32 _r415,_r421,_r415;_L91: add.s32 _r336,_r16,256;setp.ne.b32 _p218,_r415,_r336;sub.s32 _r413,_r415,_r6;setp.lt.s32 _p219,_r413,0;
-and.pred _p220,_p218,_p219;@_p220 bra _L93;bra.uni _L77;_L93: and.b32 _r337,_r415,31;or.b32 _r338,_r337,32;mov.b64 _d249,1;shl.b64 _d248,_d249,_r338;and.b32 _r339,_r415,_r9;shr.u32 _r340,_r339,5;
-mul.wide.u32 _d250,_r340,8;add.s64 _d247,_d4,_d250;atom.relaxed.gpu.global.or.b64 _d246,[_d247],_d248;and.b32 _r341,_r415,_r17;setp.ne.b32 _p221,_r341,0;cvt.u32.u64 _r342,_d246;
-selp.b32 _r343,-1,0,_p221;xor.b32 _r344,_r342,_r343;shr.u32 _r345,_r344,_r337;not.b32 _r19,_r345;setp.eq.b32 _p222,_r19,0;mov.b32 _r412,32;@_p222 bra _L76;add.s32 _r346,_r19,-1;not.b32 _r347,_r19;
-and.b32 _r348,_r347,_r346;popc.b32 _r412,_r348;bra.uni _L76;_L69: mov.b32 _r410,0;bra.uni _L94;_L95: ld.relaxed.gpu.global.u64 _d213,[_d297];and.b64 _d214,_d213,1;setp.ne.b64 _p185,_d214,0;
-not.pred _p186,_p185;@_p186 bra _L68;_L94: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d316;ld.b64 _d208,[_d297+192];ld.b64 _d209,[_d208];shr.u64 _d210,_d209,3;
-setp.le.u64 _p182,_d8,_d210;@_p182 bra _L96;add.s32 _r410,_r410,1;setp.eq.b32 _p183,_r410,8;mov.b64 _d316,_d7;@_p183 bra _L97;_L96: setp.gt.u64 _p184,_d8,32000;@_p184 bra _L98;bra.uni _L95;_L98:
-shr.u64 _d211,_d8,7;min.u64 _d212,_d211,4000;cvt.u32.u64 _r229,_d212;nanosleep.u32 _r229;bra.uni _L95;_L74: fence.acq_rel.sys;_L75: and.b32 _r350,_r415,65535;prmt.b32 _r349,_r350,0,0x123U;
-st.relaxed.sys.global.u32 [_d5],_r349;setp.eq.b64 _p227,_d6,0;@_p227 bra _L72;@_p226 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r351,_r349,8;
-prmt.b32 _r352,_r4,0,0x123U;shr.u32 _r353,_r352,8;cvt.u64.u32 _d252,_r353;shl.b64 _d253,_d252,32;cvt.u64.u32 _d254,_r351;or.b64 _d251,_d253,_d254;st.mmio.relaxed.sys.global.u64 [_d6],_d251;_L72:
-sub.s32 _r355,_r415,_r7;mul.wide.u32 _d257,_r355,8;not.b64 _d258,_d257;mov.u32 _r354,%%lanemask_lt; shr.u32 _r354,_r354,31;cvt.u64.u32 _d259,_r354;or.b64 _d256,_d259,_d258;
-atom.release.gpu.global.add.u64 _d255,[_d297],_d256;_L67: mov.u64 _d260,%%globaltimer;ld.b64 _d11,[_d297+192];mov.pred _p287,0;_L102: .pragma "nounroll";setp.ne.b32 _p228,_r422,26;mov.b32 _r425,_r422;
-@_p228 bra _L103;ld.acquire.gpu.global.u64 _d320,[_d290];setp.gt.u64 _p229,_d320,4294967295;cvt.u32.u64 _r356,_d320;sub.s32 _r423,_r356,_r2;setp.gt.s32 _p230,_r423,-1;or.pred _p231,_p229,_p230;
-@_p231 bra _L104;ld.b32 _r357,[_d297+168];and.b32 _r28,_r357,1;setp.eq.b32 _p232,_r28,0;add.s64 _d268,_d297,528;@_p232 bra _L105;bra.uni _L106;_L105: ld.b64 _d12,[_d297+176];add.s64 _d261,_d12,60;
-ld.acquire.sys.global.u32 _r361,[_d261];prmt.b32 _r29,_r361,0,0x123U;and.b32 _r362,_r29,240;setp.ne.b32 _p235,_r362,208;@_p235 bra _L107;add.s64 _d266,_d12,52;ld.relaxed.sys.global.u32 _r364,[_d266];
-ld.b64 _d13,[_d297+248];setp.eq.b64 _p237,_d13,0;@_p237 bra _L108;ld.acquire.sys.global.u32 _r366,[_d13];setp.ne.b32 _p238,_r366,0;mov.b64 _d318,34359738368;@_p238 bra _L109;_L108:
-shr.u32 _r365,_r364,24;cvt.u16.u32 _s1,_r365;add.s16 _s5,_s1,-18;setp.lt.u16 _p239,_s5,2;@_p239 bra _L110;mov.b64 _d318,34359738368;setp.eq.b16 _p240,_s1,240;@_p240 bra _L109;setp.ne.b16 _p241,_s1,21;
-@_p241 bra _L111;bra.uni _L109;_L111: mov.b64 _d318,30064771072;bra.uni _L109;_L106: ld.relaxed.gpu.global.u32 _r358,[_d268];setp.eq.b32 _p233,_r358,0;@_p233 bra _L112;bra.uni _L113;_L112:
-mov.b32 _r360,1;atom.relaxed.gpu.global.or.b32 _r359,[_d268],_r360;setp.eq.b32 _p234,_r359,0;@_p234 bra _L105;bra.uni _L113;_L107: add.s32 _r363,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r363; }
-cvt.u16.u64 _s3,_d320;setp.eq.b16 _p236,_s2,_s3;@_p236 bra _L114;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d262,_s4;add.s64 _d263,_d320,_d262;and.b64 _d265,_d263,4294967295;
-atom.release.gpu.global.cas.b64 _d264,[_d290],_d320,_d265;bra.uni _L114;_L110: mov.b64 _d318,38654705664;_L109: ld.relaxed.gpu.global.u64 _d319,[_d290];_L115: .pragma "nounroll";
-setp.gt.u64 _p242,_d319,4294967295;@_p242 bra _L114;or.b64 _d267,_d319,_d318;atom.release.gpu.global.cas.b64 _d14,[_d290],_d319,_d267;setp.eq.b64 _p243,_d14,_d319;mov.b64 _d319,_d14;@_p243 bra _L114;
-bra.uni _L115;_L114: @_p232 bra _L113;mov.b32 _r367,0;st.relaxed.gpu.global.u32 [_d268],_r367;_L113: ld.acquire.gpu.global.u64 _d320,[_d290];cvt.u32.u64 _r368,_d320;sub.s32 _r423,_r368,_r2;_L104:
-setp.lt.u64 _p244,_d320,4294967296;setp.lt.s32 _p245,_r423,0;mov.b32 _r425,26;and.pred _p246,_p244,_p245;@_p246 bra _L103;{ .reg .b32 tmp; mov.b64 {tmp,_r369},_d320; }
-setp.gt.u64 _p247,_d320,111669149695;selp.b32 _r30,24,_r369,_p247;mov.b32 _r424,7;setp.eq.b32 _p248,_r30,10;@_p248 bra _L116;setp.eq.b32 _p249,_r30,6;@_p249 bra _L116;setp.ne.b32 _p250,_r30,0;
-@_p250 bra _L117;mov.b32 _r424,26;bra.uni _L116;_L117: mov.b32 _r424,_r30;_L116: setp.eq.b32 _p251,_r424,26;selp.b32 _r425,0,_r424,_p251;_L103: setp.ne.b32 _p252,_r425,26;or.pred _p253,_p287,_p252;
-selp.b32 _r426,_r425,6,_p252;@_p253 bra _L118;mov.u64 _d269,%%globaltimer;sub.s64 _d15,_d269,_d260;min.u64 _d270,_d315,3000;setp.gt.u64 _p254,_d270,_d15;@_p254 bra _L119;shr.u64 _d271,_d269,17;
-cvt.u32.u64 _r370,_d271;or.b32 _r374,_r370,1;add.s64 _d272,_d11,32;ld.relaxed.gpu.global.u32 _r373,[_d272];sub.s32 _r371,_r373,_r374;setp.lt.u32 _p255,_r371,3;@_p255 bra _L119;
-setp.ne.b32 _p256,_r373,0;@_p256 bra _L120;bra.uni _L121;_L120: atom.relaxed.gpu.global.cas.b32 _r372,[_d272],_r373,_r374;setp.eq.b32 _p257,_r372,_r373;@_p257 bra _L121;bra.uni _L119;_L121:
-ld.b64 _d16,[_d11+24];setp.eq.b64 _p258,_d16,0;mov.pred _p288,0;@_p258 bra _L122;ld.relaxed.sys.global.u32 _r375,[_d16];setp.ne.b32 _p288,_r375,0;_L122: setp.eq.b32 _p259,_r373,0;
-xor.pred _p260,_p259,_p288;not.pred _p261,_p260;@_p261 bra _L123;selp.b32 _r376,0,_r374,_p288;st.relaxed.gpu.global.u32 [_d272],_r376;_L123: mov.b32 _r426,10;@_p288 bra _L118;_L119:
-setp.ge.u64 _p287,_d15,_d315;setp.lt.u64 _p262,_d15,32001;@_p262 bra _L102;shr.u64 _d273,_d15,7;min.u64 _d274,_d273,4000;cvt.u32.u64 _r377,_d274;nanosleep.u32 _r377;bra.uni _L102;_L118:
-mov.u64 _d275,%%globaltimer;sub.s64 _d278,_d275,_d260;setp.lt.u64 _p264,_d278,50000;@_p264 bra _L124;add.s64 _d277,_d297,520;atom.relaxed.gpu.global.add.u64 _d276,[_d277],_d278;_L124:
-setp.gt.u32 _p263,_r426,25;selp.b32 _r430,24,_r426,_p263;setp.eq.b32 _p265,_r430,0;mov.b32 _r431,0;@_p265 bra _L125;ld.b64 _d279,[_d297+184];setp.eq.b64 _p266,_d279,0;mov.b32 _r428,0;
-mov.b32 _r427,_r428;@_p266 bra _L126;ld.relaxed.sys.global.u32 _r427,[_d279];_L126: ld.b64 _d280,[_d297+192];ld.b64 _d281,[_d280+8];setp.eq.b64 _p267,_d281,0;@_p267 bra _L127;
-ld.relaxed.sys.global.u32 _r378,[_d281];shl.b32 _r379,_r378,4;and.b32 _r428,_r379,65520;_L127: ld.acquire.gpu.global.u64 _d282,[_d290];cvt.u32.u64 _r380,_d282;add.s32 _r381,_r427,_r380;
-shl.b32 _r382,_r381,17;or.b32 _r383,_r382,_r428;or.b32 _r429,_r383,65536;xor.b32 _r384,_r429,_r409;setp.gt.u32 _p268,_r384,65535;@_p268 bra _L128;setp.gt.u32 _p269,_r384,15;or.pred _p270,_p267,_p269;
-and.b32 _r385,_r409,15;selp.b32 _r386,1,0,_p270;add.s32 _r387,_r385,_r386;or.b32 _r429,_r387,_r429;_L128: shr.u32 _r388,_r429,3;and.b32 _r389,_r388,1;setp.ne.b32 _p271,_r389,0;
-setp.ne.b32 _p272,_r430,6;or.pred _p273,_p272,_p271;ld.b64 _d17,[_d297+192];@_p273 bra _L129;ld.b64 _d283,[_d17];shr.u64 _d315,_d283,3;mov.b32 _r409,_r429;bra.uni _L66;_L97:
-ld.relaxed.gpu.global.u64 _d317,[_d290];_L130: .pragma "nounroll";shr.u64 _d9,_d317,32;setp.ne.b64 _p187,_d9,0;@_p187 bra _L131;or.b64 _d215,_d317,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d290],_d317,_d215;setp.eq.b64 _p191,_d10,_d317;mov.b32 _r422,6;mov.b64 _d317,_d10;@_p191 bra _L132;bra.uni _L130;_L131: cvt.u32.u64 _r230,_d9;
-setp.gt.u64 _p188,_d317,111669149695;selp.b32 _r8,24,_r230,_p188;mov.b32 _r422,7;setp.eq.b32 _p189,_r8,6;@_p189 bra _L132;setp.eq.b32 _p190,_r8,10;@_p190 bra _L132;mov.b32 _r422,_r8;_L132:
-mov.b64 _d217,4;atom.relaxed.gpu.global.or.b64 _d216,[_d297],_d217;bra.uni _L67;_L129: ld.b64 _d284,[_d17+96];setp.eq.b64 _p274,_d284,0;@_p274 bra _L133;add.s64 _d285,_d17,104;mov.b32 _r391,1;
-atom.relaxed.gpu.global.add.u32 _r390,[_d285],_r391;add.s32 _r31,_r390,1;and.b32 _r32,_r31,15;shl.b32 _r393,_r391,_r32;add.s64 _d301,_d17,108;atom.acquire.gpu.global.or.b32 _r392,[_d301],_r393;
-and.b32 _r394,_r393,_r392;setp.ne.b32 _p275,_r394,0;@_p275 bra _L133;ld.b64 _d302,[_d17+96];mul.wide.u32 _d303,_r32,64;add.s64 _d286,_d302,_d303;mov.b64 _d287,0;
-st.relaxed.sys.global.u64 [_d286],_d287;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d288,[_d297];shr.u64 _d294,_d288,32;ld.acquire.gpu.global.u64 _d289,[_d290];and.b64 _d292,_d289,4294967295;
-add.s64 _d291,_d286,40;st.relaxed.sys.global.u64 [_d291],_d292;add.s64 _d293,_d286,32;st.relaxed.sys.global.u64 [_d293],_d294;add.s64 _d295,_d286,24;st.relaxed.sys.global.u64 [_d295],_d287;
-add.s64 _d296,_d286,16;st.relaxed.sys.global.u64 [_d296],_d297;shl.b32 _r402,_r430,16;or.b32 _r403,_r402,774;mov.u32 _r395,%%ctaid.x;mov.u32 _r396,%%ctaid.y;mov.u32 _r397,%%ctaid.z;
-mov.u32 _r398,%%nctaid.y;mad.lo.s32 _r404,_r398,_r397,_r396;mov.u32 _r399,%%nctaid.x;mad.lo.s32 _r405,_r404,_r399,_r395;cvt.u64.u32 _d304,_r405;shl.b64 _d305,_d304,32;cvt.u64.u32 _d306,_r403;
-or.b64 _d299,_d305,_d306;add.s64 _d298,_d286,8;st.relaxed.sys.global.u64 [_d298],_d299;cvt.u64.u32 _d300,_r31;st.release.sys.global.u64 [_d286],_d300;not.b32 _r401,_r393;
-atom.release.gpu.global.and.b32 _r400,[_d301],_r401;_L133: ld.relaxed.gpu.global.u64 _d321,[_d290];_L134: .pragma "nounroll";shr.u64 _d18,_d321,32;setp.ne.b64 _p276,_d18,0;@_p276 bra _L135;
-cvt.u64.u32 _d308,_r430;shl.b64 _d309,_d308,32;or.b64 _d307,_d321,_d309;atom.release.gpu.global.cas.b64 _d19,[_d290],_d321,_d307;setp.eq.b64 _p280,_d19,_d321;mov.b64 _d321,_d19;@_p280 bra _L136;
-bra.uni _L134;_L135: cvt.u32.u64 _r406,_d18;setp.gt.u64 _p277,_d321,111669149695;selp.b32 _r33,24,_r406,_p277;mov.b32 _r430,7;setp.eq.b32 _p278,_r33,6;@_p278 bra _L136;setp.eq.b32 _p279,_r33,10;
-@_p279 bra _L136;mov.b32 _r430,_r33;_L136: mov.b64 _d311,4;atom.relaxed.gpu.global.or.b64 _d310,[_d297],_d311;mov.b32 _r431,_r430;_L125: setp.eq.b32 _p281,_r431,0;selp.b32 _r432,26,_r431,_p281;_L65:
-setp.ne.b32 _p282,_r432,26;@_p282 bra _L64;and.b32 _r215,_r1,4;and.b32 _r199,_r75,1;setp.eq.b64 _p168,_d187,0;add.s64 _d200,_d187,_d38;setp.eq.b32 _p169,_r215,0;setp.ne.b32 _p170,_r214,0;
-setp.ne.b32 _p1,_r199,0;or.pred _p2,_p169,_p170;@_p2 bra _L137;bra.uni _L138;_L137: fence.acq_rel.sys;bra.uni _L139;_L138: fence.acq_rel.gpu;_L139: mov.b64 _d39,%7;selp.b64 _d3,0,_d200,_p168;
-@_p1 bra _L140;bra.uni _L141;_L140: atom.relaxed.sys.global.add.u64 _d312,[_d3],_d39;bra.uni _L142;_L141: st.relaxed.sys.global.u64 [_d3],_d39;_L142: add.s64 _d313,_d297,512;mov.b64 _d314,0;
-st.relaxed.gpu.global.u64 [_d313],_d314;mov.b32 _r432,26;_L64: setp.eq.b32 _p283,_r432,26;selp.b32 _r407,0,_r432,_p283;setp.lt.u32 _p284,_r407,26;selp.b32 _r408,_r407,24,_p284;
-selp.b32 _r437,26,_r408,_p283;_L1: setp.eq.b32 _p285,_r437,26;selp.b32 _r484,0,_r437,_p285;_L0: mov.b32 _v0,_r484;_end: mov.b32 %0,_v0;})ptx"
+mov.b32 _r439,0;_L34: .pragma "nounroll";setp.lt.u32 _p121,_r439,_r53;selp.b32 _r156,0,_r56,_p121;add.s32 _r157,_r156,_r439;cvt.u64.u32 _d155,_r157;add.s64 _d154,_d328,_d155;add.s64 _d153,_d327,_d155;
+ld.global.u8 _r155,[_d153];st.global.u8 [_d154],_r155;add.s32 _r439,_r439,1;setp.eq.b32 _p122,_r59,_r439;@_p122 bra _L33;bra.uni _L34;_L31: @_p287 bra _L33;sub.s32 _r58,_r50,_r56;mov.b32 _r438,0;_L35:
+.pragma "nounroll";setp.lt.u32 _p125,_r438,_r53;selp.b32 _r161,0,_r56,_p125;add.s32 _r162,_r161,_r438;cvt.u64.u32 _d162,_r162;add.s64 _d161,_d328,_d162;add.s64 _d160,_d327,_d162;
+ld.global.u64 _d159,[_d160];st.global.u64 [_d161],_d159;add.s32 _r438,_r438,8;setp.lt.u32 _p126,_r438,_r58;@_p126 bra _L35;bra.uni _L33;_L32: @_p287 bra _L33;sub.s32 _r60,_r50,_r56;mov.b32 _r440,0;
+_L36: .pragma "nounroll";setp.lt.u32 _p123,_r440,_r53;selp.b32 _r159,0,_r56,_p123;add.s32 _r160,_r159,_r440;cvt.u64.u32 _d158,_r160;add.s64 _d157,_d328,_d158;add.s64 _d156,_d327,_d158;
+ld.global.u32 _r158,[_d156];st.global.u32 [_d157],_r158;add.s32 _r440,_r440,4;setp.lt.u32 _p124,_r440,_r60;@_p124 bra _L36;_L33: setp.ne.b32 _p127,_r49,0;@_p127 bra _L37;bra.uni _L38;_L37:
+setp.gt.s32 _p128,_r55,15;@_p128 bra _L39;bra.uni _L40;_L39: cvt.u64.u32 _d150,_r53;add.s64 _d332,_d328,_d150;add.s64 _d35,_d327,_d150;cvt.u32.u64 _r63,_d35;add.s32 _r163,_r52,_r51;
+cvt.u64.u32 _d163,_r163;min.u64 _d164,_d326,_d163;add.s64 _d165,_d327,_d164;and.b64 _d166,_d165,-16;add.s64 _d331,_d166,16;min.u32 _r164,_r163,_r50;sub.s32 _r165,_r50,_r164;min.u32 _r166,_r165,_r54;
+sub.s32 _r167,_r50,_r166;sub.s32 _r168,_r167,_r164;and.b32 _r169,_r168,-16;add.s32 _r458,_r169,-16;bra.uni _L41;_L42: add.s64 _d169,_d332,16;shf.r.wrap.b32 _r176,_r467,_r466,_r174;
+shf.r.wrap.b32 _r177,_r466,_r465,_r174;shf.r.wrap.b32 _r178,_r465,_r464,_r174;shf.r.wrap.b32 _r179,_r464,_r463,_r174;st.global.v4.u32 [_d169],{_r176,_r177,_r178,_r179};_L43: add.s64 _d332,_d332,32;
+add.s64 _d331,_d331,32;add.s32 _r65,_r458,-32;add.s32 _r180,_r458,-16;setp.gt.s32 _p134,_r180,0;mov.b32 _r458,_r65;@_p134 bra _L41;bra.uni _L40;_L41: .pragma "nounroll";add.s32 _r64,_r458,16;
+setp.gt.s32 _p129,_r64,0;mov.b32 _r484,0;mov.b32 _r478,_r484;mov.b32 _r479,_r484;mov.b32 _r480,_r484;mov.b32 _r481,_r484;mov.b32 _r482,_r484;mov.b32 _r483,_r484;mov.b32 _r472,_r484;
+mov.b32 _r477,_r484;@_p129 bra _L44;bra.uni _L45;_L44: add.s64 _d167,_d331,-16;ld.global.v4.u32 {_r477,_r472,_r483,_r482},[_d167];ld.global.v4.u32 {_r481,_r480,_r479,_r478},[_d331];_L45:
+setp.lt.s32 _p130,_r64,17;mov.b32 _r67,_r484;mov.b32 _r68,_r484;mov.b32 _r69,_r484;mov.b32 _r70,_r484;mov.b32 _r71,_r484;mov.b32 _r72,_r484;mov.b32 _r467,_r484;@_p130 bra _L46;
+ld.global.v4.u32 {_r467,_r72,_r71,_r70},[_d331];add.s64 _d168,_d331,16;ld.global.v4.u32 {_r69,_r68,_r67,_r484},[_d168];_L46: and.b32 _r73,_r63,8;setp.eq.b32 _p131,_r73,0;mov.b32 _r468,_r480;
+mov.b32 _r469,_r481;mov.b32 _r470,_r482;mov.b32 _r471,_r483;@_p131 bra _L47;mov.b32 _r468,_r478;mov.b32 _r469,_r479;mov.b32 _r470,_r480;mov.b32 _r471,_r481;mov.b32 _r472,_r482;mov.b32 _r477,_r483;
+_L47: and.b32 _r66,_r63,4;setp.eq.b32 _p132,_r66,0;mov.b32 _r473,_r469;mov.b32 _r474,_r470;mov.b32 _r475,_r471;mov.b32 _r476,_r472;@_p132 bra _L48;mov.b32 _r473,_r468;mov.b32 _r474,_r469;
+mov.b32 _r475,_r470;mov.b32 _r476,_r471;mov.b32 _r477,_r472;_L48: shl.b32 _r175,_r63,3;and.b32 _r174,_r175,24;shf.r.wrap.b32 _r170,_r477,_r476,_r174;shf.r.wrap.b32 _r171,_r476,_r475,_r174;
+shf.r.wrap.b32 _r172,_r475,_r474,_r174;shf.r.wrap.b32 _r173,_r474,_r473,_r174;st.global.v4.u32 [_d332],{_r170,_r171,_r172,_r173};setp.gt.s32 _p133,_r458,0;@_p133 bra _L49;bra.uni _L43;_L49:
+mov.b32 _r459,_r68;mov.b32 _r460,_r69;mov.b32 _r461,_r70;mov.b32 _r462,_r71;@_p131 bra _L50;mov.b32 _r459,_r484;mov.b32 _r460,_r67;mov.b32 _r461,_r68;mov.b32 _r462,_r69;mov.b32 _r72,_r70;
+mov.b32 _r467,_r71;_L50: mov.b32 _r463,_r460;mov.b32 _r464,_r461;mov.b32 _r465,_r462;mov.b32 _r466,_r72;@_p132 bra _L42;mov.b32 _r463,_r459;mov.b32 _r464,_r460;mov.b32 _r465,_r461;mov.b32 _r466,_r462;
+mov.b32 _r467,_r72;bra.uni _L42;_L38: setp.lt.s32 _p135,_r55,16;@_p135 bra _L40;add.s32 _r181,_r52,_r51;cvt.u64.u32 _d170,_r181;min.u64 _d36,_d326,_d170;min.u32 _r182,_r181,_r50;
+sub.s32 _r183,_r50,_r182;min.u32 _r184,_r183,_r54;sub.s32 _r185,_r50,_r184;sub.s32 _r186,_r185,_r182;and.b32 _r187,_r186,-16;add.s32 _r441,_r187,-48;mov.b64 _d329,_d327;mov.b64 _d330,_d328;
+bra.uni _L51;_L52: add.s64 _d330,_d330,64;add.s64 _d329,_d329,64;add.s32 _r62,_r441,-64;add.s32 _r190,_r441,-16;setp.gt.s32 _p143,_r190,0;mov.b32 _r441,_r62;@_p143 bra _L51;bra.uni _L40;_L51:
+.pragma "nounroll";add.s64 _d38,_d36,_d329;add.s32 _r61,_r441,48;setp.gt.s32 _p136,_r61,0;mov.b32 _r446,0;mov.b32 _r442,_r446;mov.b32 _r443,_r446;mov.b32 _r444,_r446;mov.b32 _r445,_r446;
+@_p136 bra _L53;bra.uni _L54;_L53: ld.global.v4.u32 {_r442,_r443,_r444,_r445},[_d38];_L54: setp.lt.s32 _p137,_r61,17;mov.b32 _r447,_r446;mov.b32 _r448,_r446;mov.b32 _r449,_r446;@_p137 bra _L55;
+add.s64 _d171,_d38,16;ld.global.v4.u32 {_r446,_r447,_r448,_r449},[_d171];_L55: setp.lt.s32 _p138,_r61,33;mov.b32 _r454,0;mov.b32 _r450,_r454;mov.b32 _r451,_r454;mov.b32 _r452,_r454;
+mov.b32 _r453,_r454;@_p138 bra _L56;add.s64 _d172,_d38,32;ld.global.v4.u32 {_r450,_r451,_r452,_r453},[_d172];_L56: setp.lt.s32 _p139,_r61,49;mov.b32 _r455,_r454;mov.b32 _r456,_r454;
+mov.b32 _r457,_r454;@_p139 bra _L57;add.s64 _d173,_d38,48;ld.global.v4.u32 {_r454,_r455,_r456,_r457},[_d173];_L57: add.s64 _d37,_d36,_d330;st.global.v4.u32 [_d37],{_r442,_r443,_r444,_r445};
+add.s32 _r188,_r441,32;setp.gt.s32 _p140,_r188,0;@_p140 bra _L58;bra.uni _L59;_L58: add.s64 _d174,_d37,16;st.global.v4.u32 [_d174],{_r446,_r447,_r448,_r449};_L59: add.s32 _r189,_r441,16;
+setp.lt.s32 _p141,_r189,1;@_p141 bra _L60;add.s64 _d175,_d37,32;st.global.v4.u32 [_d175],{_r450,_r451,_r452,_r453};_L60: setp.lt.s32 _p142,_r441,1;@_p142 bra _L52;add.s64 _d176,_d37,48;
+st.global.v4.u32 [_d176],{_r454,_r455,_r456,_r457};bra.uni _L52;_L40: sub.s64 _d326,_d326,_d34;setp.eq.b64 _p144,_d326,0;@_p144 bra _L27;add.s64 _d328,_d328,_d34;add.s64 _d327,_d327,_d34;bra.uni _L29;
+_L24: cvt.u64.u32 _d147,_r437;shl.b64 _d148,_d147,32;or.b64 _d333,_d148,1;_L28: { .reg .b32 tmp; mov.b64 {tmp,_r191},_d333; }and.b64 _d177,_d333,1;setp.ne.b64 _p145,_d177,0;and.b64 _d178,_d333,257;
+setp.eq.b64 _p146,_d178,0;selp.b32 _r434,_r191,26,_p145;@_p146 bra _L61;bra.uni _L13;_L61: ld.relaxed.gpu.global.u64 _d179,[_d33];ld.relaxed.gpu.global.u64 _d180,[_d144];
+{ .reg .b32 tmp; mov.b64 {tmp,_r192},_d180; }setp.gt.u64 _p147,_d180,111669149695;selp.b32 _r46,24,_r192,_p147;setp.eq.b32 _p148,_r46,0;@_p148 bra _L62;mov.b32 _r436,7;setp.eq.b32 _p149,_r46,10;
+@_p149 bra _L63;setp.ne.b32 _p150,_r46,6;@_p150 bra _L64;bra.uni _L63;_L64: mov.b32 _r436,_r46;bra.uni _L63;_L62: mov.b32 _r436,26;_L63: setp.eq.b32 _p151,_r436,26;selp.b32 _r193,0,_r436,_p151;
+setp.eq.b32 _p152,_r193,0;selp.b32 _r434,26,_r193,_p152;bra.uni _L13;_L15: setp.eq.b32 _p155,_r434,26;@_p155 bra _L2;bra.uni _L1;_L2: shr.u64 _d181,_d2,59;setp.ne.b64 _p156,_d181,5;
+setp.ne.b64 _p157,_d181,0;selp.b32 _r196,11,1,_p157;selp.b32 _r429,_r196,1,_p156;and.b64 _d182,_d2,-72057594037927936;setp.ne.b64 _p158,_d182,3314649325744685056;setp.eq.b64 _p159,_d1,0;
+or.pred _p160,_p158,_p159;@_p160 bra _L65;ld.relaxed.gpu.global.v2.u64 {_d183,_d184},[_d1];add.s64 _d187,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d185,_d186},[_d187];add.s64 _d190,_d1,32;
+ld.relaxed.gpu.global.v2.u64 {_d188,_d189},[_d190];add.s64 _d191,_d183,_d40;and.b64 _d192,_d191,7;setp.eq.b64 _p161,_d192,0;shr.u64 _d193,_d186,40;cvt.u32.u64 _r197,_d193;cvt.u32.u64 _r198,_d2;
+setp.eq.b32 _p162,_r197,_r198;shr.u64 _d194,_d186,39;cvt.u32.u64 _r199,_d194;shl.b32 _r200,_r198,1;setp.eq.b32 _p163,_r199,_r200;selp.b32 _r201,3,1,_p163;setp.ge.u64 _p164,_d184,_d40;
+sub.s64 _d195,_d184,_d40;setp.gt.u64 _p165,_d195,7;selp.b32 _r202,_r201,2,_p162;shr.u64 _d196,_d2,48;cvt.u32.u64 _r203,_d196;and.b32 _r204,_r203,255;setp.gt.u32 _p166,_r76,_r204;
+selp.b32 _r205,5,26,_p166;selp.b32 _r206,_r205,4,_p161;selp.b32 _r207,_r206,_r202,_p163;selp.b32 _r208,_r207,_r202,_p165;selp.b32 _r429,_r208,_r202,_p164;setp.ne.b32 _p167,_r429,26;@_p167 bra _L65;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d186; }and.b32 _r209,_r1,34;setp.ne.b32 _p168,_r209,2;mov.b32 _r429,25;@_p168 bra _L65;mul.wide.u32 _d200,_r76,640;add.s64 _d298,_d185,_d200;
+add.s64 _d197,_d298,260;ld.relaxed.gpu.global.u32 _r210,[_d197];ld.relaxed.gpu.global.u64 _d198,[_d298];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d198; }add.s64 _d291,_d298,384;
+ld.acquire.gpu.global.u64 _d199,[_d291];setp.lt.u64 _p172,_d199,4294967296;cvt.u32.u64 _r212,_d199;sub.s32 _r213,_r212,_r2;setp.gt.s32 _p173,_r213,-1;mov.b32 _r429,26;and.pred _p174,_p172,_p173;
+@_p174 bra _L66;mov.b32 _r406,0;mov.b64 _d317,100000;_L67: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d202,[_d298];cvt.u32.u64 _r214,_d202;shr.u32 _r215,_r214,3;setp.ne.b32 _p175,_r215,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r216},_d202; }sub.s32 _r217,_r216,_r215;and.b32 _r218,_r217,31;setp.eq.b32 _p176,_r218,0;selp.b32 _r219,-31,0,_p176;selp.b32 _r220,_r219,0,_p175;add.s32 _r221,_r215,_r2;
+sub.s32 _r222,_r216,_r221;add.s32 _r223,_r222,_r220;setp.gt.s32 _p177,_r223,-1;mov.b32 _r419,26;@_p177 bra _L68;ld.b64 _d4,[_d298+136];ld.v2.b64 {_d5,_d6},[_d298+144];
+ld.v4.b32 {_r3,_r4,_r5,_r224},[_d298+160];mov.b64 _d204,2;atom.release.gpu.global.or.b64 _d203,[_d298],_d204;and.b64 _d205,_d203,2;setp.ne.b64 _p178,_d205,0;@_p178 bra _L68;and.b64 _d206,_d203,1;
+setp.ne.b64 _p179,_d206,0;not.pred _p180,_p179;@_p180 bra _L69;mov.u64 _d318,%%globaltimer;ld.relaxed.gpu.global.u64 _d207,[_d298];and.b64 _d208,_d207,1;setp.ne.b64 _p181,_d208,0;not.pred _p182,_p181;
+@_p182 bra _L69;bra.uni _L70;_L69: mov.b64 _d220,3;atom.acquire.gpu.global.xor.b64 _d219,[_d298],_d220;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d219; }cvt.u32.u64 _r227,_d219;shr.u32 _r228,_r227,3;
+sub.s32 _r7,_r6,_r228;shr.u64 _d221,_d219,2;and.b64 _d222,_d221,1;setp.ne.b64 _p193,_d222,0;setp.eq.b32 _p194,_r228,0;or.pred _p195,_p193,_p194;mov.b32 _r412,_r7;@_p195 bra _L71;bra.uni _L72;_L71:
+setp.eq.b32 _p226,_r412,_r7;@_p226 bra _L73;and.b32 _r27,_r5,1;setp.eq.b32 _p227,_r27,0;@_p227 bra _L74;bra.uni _L75;_L74: fence.acq_rel.gpu;bra.uni _L76;_L77: setp.eq.b32 _p224,_r409,0;
+@_p224 bra _L71;add.s32 _r412,_r409,_r412;sub.s32 _r410,_r412,_r6;_L78: setp.lt.s32 _p225,_r410,0;@_p225 bra _L72;bra.uni _L71;_L72: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r229,_r412,_r9;
+shr.u32 _r230,_r229,5;mul.wide.u32 _d239,_r230,8;add.s64 _d224,_d4,_d239;ld.relaxed.gpu.global.u64 _d223,[_d224];add.s32 _r231,_r412,32;and.b32 _r232,_r231,_r9;shr.u32 _r233,_r232,5;
+mul.wide.u32 _d240,_r233,8;add.s64 _d226,_d4,_d240;ld.relaxed.gpu.global.u64 _d225,[_d226];add.s32 _r234,_r412,64;and.b32 _r235,_r234,_r9;shr.u32 _r236,_r235,5;mul.wide.u32 _d241,_r236,8;
+add.s64 _d228,_d4,_d241;ld.relaxed.gpu.global.u64 _d227,[_d228];add.s32 _r237,_r412,96;and.b32 _r238,_r237,_r9;shr.u32 _r239,_r238,5;mul.wide.u32 _d242,_r239,8;add.s64 _d230,_d4,_d242;
+ld.relaxed.gpu.global.u64 _d229,[_d230];add.s32 _r240,_r412,128;and.b32 _r241,_r240,_r9;shr.u32 _r242,_r241,5;mul.wide.u32 _d243,_r242,8;add.s64 _d232,_d4,_d243;
+ld.relaxed.gpu.global.u64 _d231,[_d232];add.s32 _r243,_r412,160;and.b32 _r244,_r243,_r9;shr.u32 _r245,_r244,5;mul.wide.u32 _d244,_r245,8;add.s64 _d234,_d4,_d244;
+ld.relaxed.gpu.global.u64 _d233,[_d234];add.s32 _r246,_r412,192;and.b32 _r247,_r246,_r9;shr.u32 _r248,_r247,5;mul.wide.u32 _d245,_r248,8;add.s64 _d236,_d4,_d245;
+ld.relaxed.gpu.global.u64 _d235,[_d236];add.s32 _r249,_r412,224;and.b32 _r250,_r249,_r9;shr.u32 _r251,_r250,5;mul.wide.u32 _d246,_r251,8;add.s64 _d238,_d4,_d246;
+ld.relaxed.gpu.global.u64 _d237,[_d238];cvt.u32.u64 _r252,_d223;max.u32 _r17,_r3,32;and.b32 _r253,_r412,_r17;setp.ne.b32 _p196,_r253,0;selp.b32 _r254,-1,0,_p196;xor.b32 _r255,_r252,_r254;
+and.b32 _r256,_r412,31;shr.u32 _r257,_r255,_r256;not.b32 _r18,_r257;setp.eq.b32 _p197,_r18,0;mov.b32 _r408,32;@_p197 bra _L79;add.s32 _r258,_r18,-1;not.b32 _r259,_r18;and.b32 _r260,_r259,_r258;
+popc.b32 _r408,_r260;_L79: and.b32 _r16,_r412,-32;add.s32 _r412,_r408,_r412;sub.s32 _r261,_r412,_r16;add.s32 _r262,_r261,-32;setp.lt.s32 _p198,_r262,0;@_p198 bra _L80;cvt.u32.u64 _r263,_d225;
+and.b32 _r264,_r412,_r17;setp.ne.b32 _p199,_r264,0;selp.b32 _r265,-1,0,_p199;xor.b32 _r266,_r263,_r265;and.b32 _r267,_r412,31;shr.u32 _r268,_r266,_r267;not.b32 _r20,_r268;setp.eq.b32 _p200,_r20,0;
+mov.b32 _r411,32;@_p200 bra _L81;add.s32 _r269,_r20,-1;not.b32 _r270,_r20;and.b32 _r271,_r270,_r269;popc.b32 _r411,_r271;_L81: add.s32 _r412,_r411,_r412;_L80: sub.s32 _r272,_r412,_r16;
+add.s32 _r273,_r272,-64;setp.lt.s32 _p201,_r273,0;@_p201 bra _L82;cvt.u32.u64 _r10,_d227;and.b32 _r274,_r412,_r17;setp.ne.b32 _p202,_r274,0;selp.b32 _r275,-1,0,_p202;xor.b32 _r276,_r10,_r275;
+and.b32 _r277,_r412,31;shr.u32 _r278,_r276,_r277;not.b32 _r21,_r278;setp.eq.b32 _p203,_r21,0;mov.b32 _r413,32;@_p203 bra _L83;add.s32 _r279,_r21,-1;not.b32 _r280,_r21;and.b32 _r281,_r280,_r279;
+popc.b32 _r413,_r281;_L83: add.s32 _r412,_r413,_r412;_L82: sub.s32 _r282,_r412,_r16;add.s32 _r283,_r282,-96;setp.lt.s32 _p204,_r283,0;@_p204 bra _L84;cvt.u32.u64 _r11,_d229;and.b32 _r284,_r412,_r17;
+setp.ne.b32 _p205,_r284,0;selp.b32 _r285,-1,0,_p205;xor.b32 _r286,_r11,_r285;and.b32 _r287,_r412,31;shr.u32 _r288,_r286,_r287;not.b32 _r22,_r288;setp.eq.b32 _p206,_r22,0;mov.b32 _r414,32;
+@_p206 bra _L85;add.s32 _r289,_r22,-1;not.b32 _r290,_r22;and.b32 _r291,_r290,_r289;popc.b32 _r414,_r291;_L85: add.s32 _r412,_r414,_r412;_L84: sub.s32 _r292,_r412,_r16;add.s32 _r293,_r292,-128;
+setp.lt.s32 _p207,_r293,0;@_p207 bra _L86;cvt.u32.u64 _r12,_d231;and.b32 _r294,_r412,_r17;setp.ne.b32 _p208,_r294,0;selp.b32 _r295,-1,0,_p208;xor.b32 _r296,_r12,_r295;and.b32 _r297,_r412,31;
+shr.u32 _r298,_r296,_r297;not.b32 _r23,_r298;setp.eq.b32 _p209,_r23,0;mov.b32 _r415,32;@_p209 bra _L87;add.s32 _r299,_r23,-1;not.b32 _r300,_r23;and.b32 _r301,_r300,_r299;popc.b32 _r415,_r301;_L87:
+add.s32 _r412,_r415,_r412;_L86: sub.s32 _r302,_r412,_r16;add.s32 _r303,_r302,-160;setp.lt.s32 _p210,_r303,0;@_p210 bra _L88;cvt.u32.u64 _r13,_d233;and.b32 _r304,_r412,_r17;setp.ne.b32 _p211,_r304,0;
+selp.b32 _r305,-1,0,_p211;xor.b32 _r306,_r13,_r305;and.b32 _r307,_r412,31;shr.u32 _r308,_r306,_r307;not.b32 _r24,_r308;setp.eq.b32 _p212,_r24,0;mov.b32 _r416,32;@_p212 bra _L89;add.s32 _r309,_r24,-1;
+not.b32 _r310,_r24;and.b32 _r311,_r310,_r309;popc.b32 _r416,_r311;_L89: add.s32 _r412,_r416,_r412;_L88: sub.s32 _r312,_r412,_r16;add.s32 _r313,_r312,-192;setp.lt.s32 _p213,_r313,0;@_p213 bra _L90;
+cvt.u32.u64 _r14,_d235;and.b32 _r314,_r412,_r17;setp.ne.b32 _p214,_r314,0;selp.b32 _r315,-1,0,_p214;xor.b32 _r316,_r14,_r315;and.b32 _r317,_r412,31;shr.u32 _r318,_r316,_r317;not.b32 _r25,_r318;
+setp.eq.b32 _p215,_r25,0;mov.b32 _r417,32;@_p215 bra _L91;add.s32 _r319,_r25,-1;not.b32 _r320,_r25;and.b32 _r321,_r320,_r319;popc.b32 _r417,_r321;_L91: add.s32 _r412,_r417,_r412;_L90:
+sub.s32 _r322,_r412,_r16;add.s32 _r323,_r322,-224;setp.lt.s32 _p216,_r323,0;@_p216 bra _L92;cvt.u32.u64 _r15,_d237;and.b32 _r324,_r412,_r17;setp.ne.b32 _p217,_r324,0;selp.b32 _r325,-1,0,_p217;
+xor.b32 _r326,_r15,_r325;and.b32 _r327,_r412,31;shr.u32 _r328,_r326,_r327;not.b32 _r26,_r328;setp.eq.b32 _p218,_r26,0;mov.b32 _r418,32;@_p218 bra _L93;add.s32 _r329,_r26,-1;not.b32 _r330,_r26;
+and.b32 _r331,_r330,_r329;popc.b32 _r418,_r331;_L93: add.s32 _r412,_r418,_r412;_L92: add.s32 _r332,_r16,256;setp.ne.b32 _p219,_r412,_r332;sub.s32 _r410,_r412,_r6;setp.lt.s32 _p220,_r410,0;
+and.pred _p221,_p219,_p220;@_p221 bra _L94;bra.uni _L78;_L94: and.b32 _r333,_r412,31;or.b32 _r334,_r333,32;mov.b64 _d250,1;shl.b64 _d249,_d250,_r334;and.b32 _r335,_r412,_r9;shr.u32 _r336,_r335,5;
+mul.wide.u32 _d251,_r336,8;add.s64 _d248,_d4,_d251;atom.relaxed.gpu.global.or.b64 _d247,[_d248],_d249;and.b32 _r337,_r412,_r17;setp.ne.b32 _p222,_r337,0;cvt.u32.u64 _r338,_d247;
+selp.b32 _r339,-1,0,_p222;xor.b32 _r340,_r338,_r339;shr.u32 _r341,_r340,_r333;not.b32 _r19,_r341;setp.eq.b32 _p223,_r19,0;mov.b32 _r409,32;@_p223 bra _L77;add.s32 _r342,_r19,-1;not.b32 _r343,_r19;
+and.b32 _r344,_r343,_r342;popc.b32 _r409,_r344;bra.uni _L77;_L70: mov.b32 _r407,0;bra.uni _L95;_L96: ld.relaxed.gpu.global.u64 _d214,[_d298];and.b64 _d215,_d214,1;setp.ne.b64 _p186,_d215,0;
+not.pred _p187,_p186;@_p187 bra _L69;_L95: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d318;ld.b64 _d209,[_d298+192];ld.b64 _d210,[_d209];shr.u64 _d211,_d210,3;
+setp.le.u64 _p183,_d8,_d211;@_p183 bra _L97;add.s32 _r407,_r407,1;setp.eq.b32 _p184,_r407,8;mov.b64 _d318,_d7;@_p184 bra _L98;_L97: setp.gt.u64 _p185,_d8,32000;@_p185 bra _L99;bra.uni _L96;_L99:
+shr.u64 _d212,_d8,7;min.u64 _d213,_d212,4000;cvt.u32.u64 _r225,_d213;nanosleep.u32 _r225;bra.uni _L96;_L75: fence.acq_rel.sys;_L76: and.b32 _r346,_r412,65535;prmt.b32 _r345,_r346,0,0x123U;
+st.relaxed.sys.global.u32 [_d5],_r345;setp.eq.b64 _p228,_d6,0;@_p228 bra _L73;@_p227 bra _L100;bra.uni _L101;_L100: fence.acq_rel.gpu;bra.uni _L102;_L101: fence.acq_rel.sys;_L102:
+shr.u32 _r347,_r345,8;prmt.b32 _r348,_r4,0,0x123U;shr.u32 _r349,_r348,8;cvt.u64.u32 _d253,_r349;shl.b64 _d254,_d253,32;cvt.u64.u32 _d255,_r347;or.b64 _d252,_d254,_d255;
+st.mmio.relaxed.sys.global.u64 [_d6],_d252;_L73: sub.s32 _r351,_r412,_r7;mul.wide.u32 _d258,_r351,8;not.b64 _d259,_d258;mov.u32 _r350,%%lanemask_lt; shr.u32 _r350,_r350,31;cvt.u64.u32 _d260,_r350;
+or.b64 _d257,_d260,_d259;atom.release.gpu.global.add.u64 _d256,[_d298],_d257;_L68: mov.u64 _d261,%%globaltimer;ld.b64 _d11,[_d298+192];mov.pred _p288,0;_L103: .pragma "nounroll";
+setp.ne.b32 _p229,_r419,26;mov.b32 _r422,_r419;@_p229 bra _L104;ld.acquire.gpu.global.u64 _d322,[_d291];setp.gt.u64 _p230,_d322,4294967295;cvt.u32.u64 _r352,_d322;sub.s32 _r420,_r352,_r2;
+setp.gt.s32 _p231,_r420,-1;or.pred _p232,_p230,_p231;@_p232 bra _L105;ld.b32 _r353,[_d298+168];and.b32 _r28,_r353,1;setp.eq.b32 _p233,_r28,0;add.s64 _d269,_d298,528;@_p233 bra _L106;bra.uni _L107;
+_L106: ld.b64 _d12,[_d298+176];add.s64 _d262,_d12,60;ld.acquire.sys.global.u32 _r357,[_d262];prmt.b32 _r29,_r357,0,0x123U;and.b32 _r358,_r29,240;setp.ne.b32 _p236,_r358,208;@_p236 bra _L108;
+add.s64 _d267,_d12,52;ld.relaxed.sys.global.u32 _r360,[_d267];ld.b64 _d13,[_d298+248];setp.eq.b64 _p238,_d13,0;@_p238 bra _L109;ld.acquire.sys.global.u32 _r362,[_d13];setp.ne.b32 _p239,_r362,0;
+mov.b64 _d320,34359738368;@_p239 bra _L110;_L109: shr.u32 _r361,_r360,24;cvt.u16.u32 _s1,_r361;add.s16 _s5,_s1,-18;setp.lt.u16 _p240,_s5,2;@_p240 bra _L111;mov.b64 _d320,34359738368;
+setp.eq.b16 _p241,_s1,240;@_p241 bra _L110;setp.ne.b16 _p242,_s1,21;@_p242 bra _L112;bra.uni _L110;_L112: mov.b64 _d320,30064771072;bra.uni _L110;_L107: ld.relaxed.gpu.global.u32 _r354,[_d269];
+setp.eq.b32 _p234,_r354,0;@_p234 bra _L113;bra.uni _L114;_L113: mov.b32 _r356,1;atom.relaxed.gpu.global.or.b32 _r355,[_d269],_r356;setp.eq.b32 _p235,_r355,0;@_p235 bra _L106;bra.uni _L114;_L108:
+add.s32 _r359,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r359; }cvt.u16.u64 _s3,_d322;setp.eq.b16 _p237,_s2,_s3;@_p237 bra _L115;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d263,_s4;
+add.s64 _d264,_d322,_d263;and.b64 _d266,_d264,4294967295;atom.release.gpu.global.cas.b64 _d265,[_d291],_d322,_d266;bra.uni _L115;_L111: mov.b64 _d320,38654705664;_L110:
+ld.relaxed.gpu.global.u64 _d321,[_d291];_L116: .pragma "nounroll";setp.gt.u64 _p243,_d321,4294967295;@_p243 bra _L115;or.b64 _d268,_d321,_d320;atom.release.gpu.global.cas.b64 _d14,[_d291],_d321,_d268;
+setp.eq.b64 _p244,_d14,_d321;mov.b64 _d321,_d14;@_p244 bra _L115;bra.uni _L116;_L115: @_p233 bra _L114;mov.b32 _r363,0;st.relaxed.gpu.global.u32 [_d269],_r363;_L114:
+ld.acquire.gpu.global.u64 _d322,[_d291];cvt.u32.u64 _r364,_d322;sub.s32 _r420,_r364,_r2;_L105: setp.lt.u64 _p245,_d322,4294967296;setp.lt.s32 _p246,_r420,0;mov.b32 _r422,26;and.pred _p247,_p245,_p246;
+@_p247 bra _L104;{ .reg .b32 tmp; mov.b64 {tmp,_r365},_d322; }setp.gt.u64 _p248,_d322,111669149695;selp.b32 _r30,24,_r365,_p248;mov.b32 _r421,7;setp.eq.b32 _p249,_r30,10;@_p249 bra _L117;
+setp.eq.b32 _p250,_r30,6;@_p250 bra _L117;setp.ne.b32 _p251,_r30,0;@_p251 bra _L118;mov.b32 _r421,26;bra.uni _L117;_L118: mov.b32 _r421,_r30;_L117: setp.eq.b32 _p252,_r421,26;
+selp.b32 _r422,0,_r421,_p252;_L104: setp.ne.b32 _p253,_r422,26;or.pred _p254,_p288,_p253;selp.b32 _r423,_r422,6,_p253;@_p254 bra _L119;mov.u64 _d270,%%globaltimer;sub.s64 _d15,_d270,_d261;
+min.u64 _d271,_d317,3000;setp.gt.u64 _p255,_d271,_d15;@_p255 bra _L120;shr.u64 _d272,_d270,17;cvt.u32.u64 _r366,_d272;or.b32 _r370,_r366,1;add.s64 _d273,_d11,32;
+ld.relaxed.gpu.global.u32 _r369,[_d273];sub.s32 _r367,_r369,_r370;setp.lt.u32 _p256,_r367,3;@_p256 bra _L120;setp.ne.b32 _p257,_r369,0;@_p257 bra _L121;bra.uni _L122;_L121:
+atom.relaxed.gpu.global.cas.b32 _r368,[_d273],_r369,_r370;setp.eq.b32 _p258,_r368,_r369;@_p258 bra _L122;bra.uni _L120;_L122: ld.b64 _d16,[_d11+24];setp.eq.b64 _p259,_d16,0;mov.pred _p289,0;
+@_p259 bra _L123;ld.relaxed.sys.global.u32 _r371,[_d16];setp.ne.b32 _p289,_r371,0;_L123: setp.eq.b32 _p260,_r369,0;xor.pred _p261,_p260,_p289;not.pred _p262,_p261;@_p262 bra _L124;
+selp.b32 _r372,0,_r370,_p289;st.relaxed.gpu.global.u32 [_d273],_r372;_L124: mov.b32 _r423,10;@_p289 bra _L119;_L120: setp.ge.u64 _p288,_d15,_d317;setp.lt.u64 _p263,_d15,32001;@_p263 bra _L103;
+shr.u64 _d274,_d15,7;min.u64 _d275,_d274,4000;cvt.u32.u64 _r373,_d275;nanosleep.u32 _r373;bra.uni _L103;_L119: mov.u64 _d276,%%globaltimer;sub.s64 _d279,_d276,_d261;setp.lt.u64 _p265,_d279,50000;
+@_p265 bra _L125;add.s64 _d278,_d298,520;atom.relaxed.gpu.global.add.u64 _d277,[_d278],_d279;_L125: setp.gt.u32 _p264,_r423,25;selp.b32 _r427,24,_r423,_p264;setp.eq.b32 _p266,_r427,0;mov.b32 _r428,0;
+@_p266 bra _L126;ld.b64 _d280,[_d298+184];setp.eq.b64 _p267,_d280,0;mov.b32 _r425,0;mov.b32 _r424,_r425;@_p267 bra _L127;ld.relaxed.sys.global.u32 _r424,[_d280];_L127: ld.b64 _d281,[_d298+192];
+ld.b64 _d282,[_d281+8];setp.eq.b64 _p268,_d282,0;@_p268 bra _L128;ld.relaxed.sys.global.u32 _r374,[_d282];shl.b32 _r375,_r374,4;and.b32 _r425,_r375,65520;_L128: ld.acquire.gpu.global.u64 _d283,[_d291];
+cvt.u32.u64 _r376,_d283;add.s32 _r377,_r424,_r376;shl.b32 _r378,_r377,17;or.b32 _r379,_r378,_r425;or.b32 _r426,_r379,65536;xor.b32 _r380,_r426,_r406;setp.gt.u32 _p269,_r380,65535;@_p269 bra _L129;
+setp.gt.u32 _p270,_r380,15;or.pred _p271,_p268,_p270;and.b32 _r381,_r406,15;selp.b32 _r382,1,0,_p271;add.s32 _r383,_r381,_r382;or.b32 _r426,_r383,_r426;_L129: shr.u32 _r384,_r426,3;
+and.b32 _r385,_r384,1;setp.ne.b32 _p272,_r385,0;setp.ne.b32 _p273,_r427,6;or.pred _p274,_p273,_p272;ld.b64 _d17,[_d298+192];@_p274 bra _L130;ld.b64 _d284,[_d17];shr.u64 _d317,_d284,3;
+mov.b32 _r406,_r426;bra.uni _L67;_L98: ld.relaxed.gpu.global.u64 _d319,[_d291];_L131: .pragma "nounroll";shr.u64 _d9,_d319,32;setp.ne.b64 _p188,_d9,0;@_p188 bra _L132;or.b64 _d216,_d319,25769803776;
+atom.release.gpu.global.cas.b64 _d10,[_d291],_d319,_d216;setp.eq.b64 _p192,_d10,_d319;mov.b32 _r419,6;mov.b64 _d319,_d10;@_p192 bra _L133;bra.uni _L131;_L132: cvt.u32.u64 _r226,_d9;
+setp.gt.u64 _p189,_d319,111669149695;selp.b32 _r8,24,_r226,_p189;mov.b32 _r419,7;setp.eq.b32 _p190,_r8,6;@_p190 bra _L133;setp.eq.b32 _p191,_r8,10;@_p191 bra _L133;mov.b32 _r419,_r8;_L133:
+mov.b64 _d218,4;atom.relaxed.gpu.global.or.b64 _d217,[_d298],_d218;bra.uni _L68;_L130: ld.b64 _d285,[_d17+96];setp.eq.b64 _p275,_d285,0;@_p275 bra _L134;add.s64 _d286,_d17,104;mov.b32 _r387,1;
+atom.relaxed.gpu.global.add.u32 _r386,[_d286],_r387;add.s32 _r31,_r386,1;and.b32 _r32,_r31,15;shl.b32 _r389,_r387,_r32;add.s64 _d302,_d17,108;atom.acquire.gpu.global.or.b32 _r388,[_d302],_r389;
+and.b32 _r390,_r389,_r388;setp.ne.b32 _p276,_r390,0;@_p276 bra _L134;ld.b64 _d303,[_d17+96];mul.wide.u32 _d304,_r32,64;add.s64 _d287,_d303,_d304;mov.b64 _d288,0;
+st.relaxed.sys.global.u64 [_d287],_d288;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d289,[_d298];shr.u64 _d295,_d289,32;ld.acquire.gpu.global.u64 _d290,[_d291];and.b64 _d293,_d290,4294967295;
+add.s64 _d292,_d287,40;st.relaxed.sys.global.u64 [_d292],_d293;add.s64 _d294,_d287,32;st.relaxed.sys.global.u64 [_d294],_d295;add.s64 _d296,_d287,24;st.relaxed.sys.global.u64 [_d296],_d288;
+add.s64 _d297,_d287,16;st.relaxed.sys.global.u64 [_d297],_d298;shl.b32 _r398,_r427,16;or.b32 _r399,_r398,774;mov.u32 _r391,%%ctaid.x;mov.u32 _r392,%%ctaid.y;mov.u32 _r393,%%ctaid.z;
+mov.u32 _r394,%%nctaid.y;mad.lo.s32 _r400,_r394,_r393,_r392;mov.u32 _r395,%%nctaid.x;mad.lo.s32 _r401,_r400,_r395,_r391;cvt.u64.u32 _d305,_r401;shl.b64 _d306,_d305,32;cvt.u64.u32 _d307,_r399;
+or.b64 _d300,_d306,_d307;add.s64 _d299,_d287,8;st.relaxed.sys.global.u64 [_d299],_d300;cvt.u64.u32 _d301,_r31;st.release.sys.global.u64 [_d287],_d301;not.b32 _r397,_r389;
+atom.release.gpu.global.and.b32 _r396,[_d302],_r397;_L134: ld.relaxed.gpu.global.u64 _d323,[_d291];_L135: .pragma "nounroll";shr.u64 _d18,_d323,32;setp.ne.b64 _p277,_d18,0;@_p277 bra _L136;
+cvt.u64.u32 _d309,_r427;shl.b64 _d310,_d309,32;or.b64 _d308,_d323,_d310;atom.release.gpu.global.cas.b64 _d19,[_d291],_d323,_d308;setp.eq.b64 _p281,_d19,_d323;mov.b64 _d323,_d19;@_p281 bra _L137;
+bra.uni _L135;_L136: cvt.u32.u64 _r402,_d18;setp.gt.u64 _p278,_d323,111669149695;selp.b32 _r33,24,_r402,_p278;mov.b32 _r427,7;setp.eq.b32 _p279,_r33,6;@_p279 bra _L137;setp.eq.b32 _p280,_r33,10;
+@_p280 bra _L137;mov.b32 _r427,_r33;_L137: mov.b64 _d312,4;atom.relaxed.gpu.global.or.b64 _d311,[_d298],_d312;mov.b32 _r428,_r427;_L126: setp.eq.b32 _p282,_r428,0;selp.b32 _r429,26,_r428,_p282;_L66:
+setp.ne.b32 _p283,_r429,26;@_p283 bra _L65;and.b32 _r211,_r1,4;and.b32 _r195,_r75,1;setp.eq.b64 _p169,_d188,0;add.s64 _d201,_d188,_d40;setp.eq.b32 _p170,_r211,0;setp.ne.b32 _p171,_r210,0;
+mov.b64 _d41,%7;setp.ne.b32 _p1,_r195,0;or.pred _p2,_p170,_p171;mov.u32 _r403,%%lanemask_lt; shr.u32 _r403,_r403,31;cvt.u64.u32 _d313,_r403;@_p2 bra _L138;bra.uni _L139;_L138: fence.acq_rel.sys;
+bra.uni _L140;_L139: fence.acq_rel.gpu;_L140: selp.b64 _d3,0,_d201,_p169;or.b64 _d20,_d41,_d313;@_p1 bra _L141;bra.uni _L142;_L141: atom.relaxed.sys.global.add.u64 _d314,[_d3],_d20;bra.uni _L143;
+_L142: st.relaxed.sys.global.u64 [_d3],_d20;_L143: add.s64 _d315,_d298,512;mov.b64 _d316,0;st.relaxed.gpu.global.u64 [_d315],_d316;mov.b32 _r429,26;_L65: setp.eq.b32 _p284,_r429,26;
+selp.b32 _r404,0,_r429,_p284;setp.lt.u32 _p285,_r404,26;selp.b32 _r405,_r404,24,_p285;selp.b32 _r434,26,_r405,_p284;_L1: setp.eq.b32 _p286,_r434,26;selp.b32 _r485,0,_r434,_p286;_L0: mov.b32 _v0,_r485;
+_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -765,252 +768,253 @@ selp.b32 _r437,26,_r408,_p283;_L1: setp.eq.b32 _p285,_r437,26;selp.b32 _r484,0,_
 
 PEAL_DEVICE peal_status_t peal_put_list_signal_warp(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<345>;.reg .b16 _s<6>;.reg .b32 _r<616>;.reg .b64 _d<377>;mov.b32 _r86,%6;setp.gt.u32 _p8,_r86,1;mov.b32 _r615,1;@_p8 bra _L0;mov.b32 _r88,%9;mov.b32 _r548,1;
-mov.b32 _r89,-1;{ .reg .pred vote; setp.ne.u32 vote,_r548,0; vote.sync.ballot.b32 _r1,vote,_r89; }bar.warp.sync _r1;setp.gt.u32 _p9,_r88,1;@_p9 bra _L1;mov.b32 _r87,%8;mov.b64 _d49,%5;mov.b32 _r85,%2;
-mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p10,_r85,0;@_p10 bra _L2;mov.b64 _d48,%1;setp.ne.b64 _p11,_d48,0;and.b64 _d51,_d48,7;setp.eq.b64 _p12,_d51,0;and.pred _p13,_p11,_p12;@_p13 bra _L3;
-bra.uni _L1;_L3: ld.b64 _d56,[_d48];ld.b64 _d20,[_d48+8];shr.u64 _d52,_d20,59;setp.ne.b64 _p14,_d52,5;setp.ne.b64 _p15,_d52,0;selp.b32 _r90,11,1,_p15;selp.b32 _r548,_r90,1,_p14;
-and.b64 _d53,_d20,-72057594037927936;setp.ne.b64 _p16,_d53,3314649325744685056;setp.eq.b64 _p17,_d56,0;mov.b32 _r547,0;or.pred _p18,_p16,_p17;@_p18 bra _L4;
-ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];add.s64 _d59,_d56,16;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d56,32;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];
-shr.u64 _d63,_d58,40;cvt.u32.u64 _r91,_d63;cvt.u32.u64 _r92,_d20;setp.eq.b32 _p19,_r91,_r92;shr.u64 _d64,_d20,48;cvt.u32.u64 _r93,_d64;and.b32 _r94,_r93,255;setp.gt.u32 _p20,_r87,_r94;
-selp.b32 _r95,5,26,_p20;selp.b32 _r548,_r95,2,_p19;setp.ne.b32 _p21,_r548,26;@_p21 bra _L4;shr.u64 _d65,_d2,59;setp.ne.b64 _p22,_d65,5;setp.ne.b64 _p23,_d65,0;selp.b32 _r96,11,1,_p23;
-selp.b32 _r548,_r96,1,_p22;and.b64 _d66,_d2,-72057594037927936;setp.ne.b64 _p24,_d66,3314649325744685056;setp.eq.b64 _p25,_d1,0;or.pred _p26,_p24,_p25;@_p26 bra _L5;
-ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d1];add.s64 _d71,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];
-{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d70; }add.s64 _d75,_d67,_d49;and.b64 _d21,_d75,7;shr.u64 _d76,_d70,40;cvt.u32.u64 _r97,_d76;cvt.u32.u64 _r98,_d2;setp.eq.b32 _p27,_r97,_r98;shr.u64 _d77,_d70,39;
-cvt.u32.u64 _r99,_d77;shl.b32 _r100,_r98,1;setp.eq.b32 _p28,_r99,_r100;selp.b32 _r101,3,1,_p28;setp.ge.u64 _p29,_d68,_d49;sub.s64 _d78,_d68,_d49;setp.gt.u64 _p30,_d78,7;and.pred _p31,_p29,_p30;
-and.pred _p3,_p31,_p28;selp.b32 _r36,_r101,2,_p27;setp.eq.b64 _p32,_d69,_d57;mov.b32 _r543,26;@_p32 bra _L6;and.b32 _r102,_r35,32;setp.eq.b32 _p33,_r102,0;mov.b32 _r543,1;@_p33 bra _L6;
-add.s64 _d80,_d69,264;ld.relaxed.gpu.global.u64 _d79,[_d80];and.b64 _d81,_d79,-2;setp.eq.b64 _p34,_d81,_d57;selp.b32 _r543,26,1,_p34;_L6: setp.eq.b64 _p35,_d21,0;selp.b32 _r103,_r543,4,_p35;
-selp.b32 _r104,_r103,_r36,_p3;and.b32 _r105,_r35,34;setp.eq.b32 _p36,_r105,2;selp.b32 _r106,26,25,_p36;setp.eq.b32 _p37,_r104,26;selp.b32 _r548,_r106,_r104,_p37;_L5: setp.ne.b32 _p38,_r548,26;
-@_p38 bra _L4;mov.u32 _r107,%%lanemask_lt;and.b32 _r108,_r107,_r1;popc.b32 _r544,_r108;setp.ge.u32 _p39,_r544,_r85;mov.b32 _r548,26;@_p39 bra _L4;mov.pred _p341,0;_L7: .pragma "nounroll";
-mul.wide.u32 _d82,_r544,56;add.s64 _d83,_d48,_d82;ld.b64 _d91,[_d83];ld.b64 _d22,[_d83+8];ld.b64 _d100,[_d83+24];ld.b64 _d84,[_d83+32];ld.b64 _d25,[_d83+48];shr.u64 _d85,_d22,59;
-setp.ne.b64 _p40,_d85,5;setp.ne.b64 _p41,_d85,0;selp.b32 _r109,11,1,_p41;selp.b32 _r110,_r109,1,_p40;and.b64 _d86,_d22,-72057594037927936;setp.eq.b64 _p42,_d86,3314649325744685056;
-setp.ne.b64 _p43,_d91,0;and.pred _p44,_p42,_p43;shr.u64 _d87,_d84,59;setp.ne.b64 _p45,_d87,5;setp.ne.b64 _p46,_d87,0;selp.b32 _r111,11,1,_p46;selp.b32 _r112,_r111,1,_p45;
-and.b64 _d88,_d84,-72057594037927936;setp.eq.b64 _p47,_d88,3242591731706757120;setp.ne.b64 _p48,_d100,0;and.pred _p49,_p47,_p48;selp.b32 _r113,26,_r112,_p49;selp.b32 _r548,_r113,_r110,_p44;
-and.pred _p50,_p44,_p49;not.pred _p51,_p50;@_p51 bra _L8;ld.b64 _d23,[_d83+16];ld.b64 _d24,[_d83+40];ld.relaxed.gpu.global.v2.u64 {_d89,_d90},[_d91];add.s64 _d94,_d91,16;
-ld.relaxed.gpu.global.v2.u64 {_d92,_d93},[_d94];add.s64 _d97,_d91,32;ld.relaxed.gpu.global.v2.u64 {_d95,_d96},[_d97];{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d93; }
-ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];add.s64 _d103,_d100,16;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];and.b32 _r128,_r37,16;setp.eq.b32 _p60,_r128,0;mov.b32 _r546,26;
-mov.b32 _r545,_r546;@_p60 bra _L9;add.s64 _d111,_d96,_d23;add.s64 _d112,_d98,_d24;sub.s64 _d113,_d111,_d112;setp.eq.b64 _p61,_d111,_d112;abs.s64 _d114,_d113;setp.ge.u64 _p62,_d114,_d25;
-selp.b32 _r129,26,1,_p62;selp.b32 _r545,26,_r129,_p61;_L9: xor.b64 _d104,_d84,_d22;and.b64 _d105,_d104,281470681743360;setp.eq.b64 _p52,_d105,0;shr.u64 _d106,_d93,40;cvt.u32.u64 _r114,_d106;
-cvt.u32.u64 _r115,_d22;setp.eq.b32 _p53,_r114,_r115;shr.u64 _d107,_d93,39;cvt.u32.u64 _r116,_d107;shl.b32 _r117,_r115,1;setp.eq.b32 _p54,_r116,_r117;selp.b32 _r118,3,1,_p54;setp.ge.u64 _p55,_d90,_d23;
-sub.s64 _d108,_d90,_d23;setp.le.u64 _p56,_d25,_d108;selp.b32 _r119,_r118,2,_p53;shr.u64 _d109,_d102,40;cvt.u32.u64 _r120,_d109;cvt.u32.u64 _r121,_d84;setp.eq.b32 _p57,_r120,_r121;
-setp.ge.u64 _p58,_d99,_d24;sub.s64 _d110,_d99,_d24;setp.le.u64 _p59,_d25,_d110;selp.b32 _r122,26,3,_p59;selp.b32 _r123,_r122,3,_p58;selp.b32 _r124,_r123,2,_p57;selp.b32 _r125,_r124,_r119,_p54;
-selp.b32 _r126,_r125,_r119,_p56;selp.b32 _r127,_r126,_r119,_p55;selp.b32 _r38,_r127,1,_p52;setp.eq.b32 _p63,_r38,26;selp.b32 _r39,_r545,_r38,_p63;setp.eq.b64 _p64,_d92,_d57;@_p64 bra _L10;
-and.b32 _r130,_r37,32;setp.eq.b32 _p65,_r130,0;mov.b32 _r546,1;@_p65 bra _L10;add.s64 _d116,_d92,264;ld.relaxed.gpu.global.u64 _d115,[_d116];and.b64 _d117,_d115,-2;setp.eq.b64 _p66,_d117,_d57;
-selp.b32 _r546,26,1,_p66;_L10: setp.eq.b32 _p67,_r39,26;selp.b32 _r131,_r546,_r39,_p67;setp.eq.b64 _p68,_d95,0;selp.b32 _r132,25,26,_p68;setp.eq.b32 _p69,_r131,26;selp.b32 _r548,_r132,_r131,_p69;_L8:
-setp.ne.b32 _p70,_r548,26;@_p70 bra _L11;setp.gt.u64 _p71,_d25,64;or.pred _p341,_p341,_p71;popc.b32 _r133,_r1;not.b32 _r134,_r133;min.u32 _r135,_r544,_r134;add.s32 _r544,_r135,_r133;
-setp.lt.u32 _p72,_r544,_r85;mov.b32 _r548,26;@_p72 bra _L7;_L11: selp.b32 _r547,1,0,_p341;_L4: bar.warp.sync _r1;setp.ne.b32 _p73,_r548,26;selp.b32 _r137,1,0,_p73;
-{ .reg .pred vote; setp.ne.u32 vote,_r137,0; vote.sync.ballot.b32 _r136,vote,_r1; }setp.eq.b32 _p74,_r136,0;@_p74 bra _L12;mov.b32 _r549,0;_L13: .pragma "nounroll";add.s32 _r549,_r549,1;
-setp.eq.b32 _p75,_r548,26;selp.b32 _r140,0,_r548,_p75;setp.eq.b32 _p76,_r549,_r140;selp.b32 _r139,1,0,_p76;{ .reg .pred vote; setp.ne.u32 vote,_r139,0; vote.sync.ballot.b32 _r138,vote,_r1; }
-setp.eq.b32 _p77,_r138,0;@_p77 bra _L13;setp.gt.u32 _p78,_r549,25;selp.b32 _r548,24,_r549,_p78;_L12: setp.ne.b32 _p79,_r548,26;@_p79 bra _L1;
-{ .reg .pred vote; setp.ne.u32 vote,_r547,0; vote.sync.ballot.b32 _r141,vote,_r1; }setp.eq.b32 _p80,_r141,0;@_p80 bra _L14;mov.b32 _r142,1;mov.b32 _r143,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r142,0; vote.sync.ballot.b32 _r550,vote,_r143; }bra.uni _L15;_L14: mov.u32 _r144,%%lanemask_lt;add.s32 _r550,_r144,1;_L15: popc.b32 _r553,_r1;
-mov.u32 _r145,%%lanemask_lt;and.b32 _r146,_r145,_r1;popc.b32 _r147,_r146;and.b32 _r40,_r145,_r550;popc.b32 _r41,_r40;sub.s32 _r554,_r147,_r41;popc.b32 _r512,_r550;@_p80 bra _L16;
-add.s32 _r148,_r554,31;shr.u32 _r554,_r148,5;add.s32 _r149,_r553,31;shr.u32 _r553,_r149,5;add.s32 _r150,_r148,_r512;shr.u32 _r151,_r150,5;setp.eq.b32 _p81,_r554,_r151;selp.b32 _r552,0,_r85,_p81;
-mov.b32 _r551,0;bra.uni _L17;_L16: add.s32 _r152,_r85,-1;clz.b32 _r153,_r152;sub.s32 _r154,32,_r153;or.b32 _r155,_r553,1;clz.b32 _r156,_r155;xor.b32 _r157,_r156,31;max.u32 _r158,_r157,_r154;
-sub.s32 _r551,_r158,_r154;setp.eq.b32 _p82,_r550,0;shl.b32 _r159,_r85,_r551;selp.b32 _r552,0,_r159,_p82;_L17: setp.ge.u32 _p83,_r554,_r552;mov.b32 _r160,26;mov.b32 _r548,_r160;@_p83 bra _L18;
-shl.b32 _r42,_r41,2;shl.b32 _r43,_r41,3;mul.wide.u32 _d26,_r41,16;bra.uni _L19;_L20: shr.u64 _d130,_d29,59;setp.ne.b64 _p91,_d130,0;setp.ne.b64 _p92,_d130,5;shr.u64 _d131,_d28,59;
-setp.ne.b64 _p93,_d131,0;setp.ne.b64 _p94,_d131,5;selp.b32 _r166,11,1,_p93;selp.b32 _r167,_r166,1,_p94;selp.b32 _r168,11,1,_p91;selp.b32 _r169,_r168,1,_p92;selp.b32 _r170,0,_r169,_p5;
-selp.b32 _r548,_r170,_r167,_p4;_L21: setp.eq.b32 _p196,_r548,26;@_p196 bra _L22;bra.uni _L18;_L22: not.b32 _r290,_r553;min.u32 _r291,_r554,_r290;add.s32 _r554,_r291,_r553;
-setp.lt.u32 _p197,_r554,_r552;mov.b32 _r548,_r160;@_p197 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";shr.u32 _r161,_r554,_r551;mul.wide.u32 _d118,_r161,56;add.s64 _d27,_d48,_d118;
-ld.b64 _d119,[_d27+48];shr.u64 _d120,_d119,_r551;or.b64 _d121,_d120,4095;add.s64 _d122,_d121,1;mov.b32 _r162,-1;shl.b32 _r163,_r162,_r551;not.b32 _r164,_r163;and.b32 _r165,_r554,_r164;
-cvt.u64.u32 _d123,_r165;mad.lo.s64 _d124,_d123,_d121,_d123;min.u64 _d30,_d119,_d124;sub.s64 _d125,_d119,_d30;min.u64 _d31,_d125,_d122;setp.ne.b64 _p84,_d31,0;@_p84 bra _L23;bra.uni _L22;_L23:
-ld.b64 _d134,[_d27];ld.b64 _d28,[_d27+8];ld.b64 _d143,[_d27+24];ld.b64 _d29,[_d27+32];ld.b64 _d126,[_d27+40];ld.b64 _d127,[_d27+16];@_p80 bra _L24;bar.warp.sync _r550;_L24:
-and.b64 _d128,_d28,-72057594037927936;setp.eq.b64 _p85,_d128,3314649325744685056;setp.ne.b64 _p86,_d134,0;and.pred _p4,_p85,_p86;and.b64 _d129,_d29,-72057594037927936;
-setp.eq.b64 _p87,_d129,3242591731706757120;setp.ne.b64 _p88,_d143,0;and.pred _p5,_p87,_p88;and.pred _p89,_p4,_p5;not.pred _p90,_p89;@_p90 bra _L20;add.s64 _d32,_d127,_d30;add.s64 _d33,_d126,_d30;
-ld.relaxed.gpu.global.v2.u64 {_d132,_d133},[_d134];add.s64 _d137,_d134,16;ld.relaxed.gpu.global.v2.u64 {_d135,_d136},[_d137];add.s64 _d140,_d134,32;ld.relaxed.gpu.global.v2.u64 {_d138,_d139},[_d140];
-ld.relaxed.gpu.global.v2.u64 {_d141,_d142},[_d143];add.s64 _d146,_d143,16;ld.relaxed.gpu.global.v2.u64 {_d144,_d145},[_d146];setp.eq.b64 _p95,_d138,0;xor.b64 _d148,_d29,_d28;
-and.b64 _d36,_d148,281470681743360;setp.ne.b64 _p96,_d36,0;cvt.u32.u64 _r172,_d28;shr.u64 _d150,_d136,39;cvt.u32.u64 _r173,_d150;shl.b32 _r174,_r172,1;setp.eq.b32 _p98,_r173,_r174;
-setp.ge.u64 _p99,_d133,_d32;sub.s64 _d151,_d133,_d32;setp.le.u64 _p100,_d31,_d151;and.pred _p101,_p99,_p100;and.pred _p6,_p101,_p98;shr.u64 _d152,_d145,40;cvt.u32.u64 _r176,_d152;
-cvt.u32.u64 _r177,_d29;setp.eq.b32 _p102,_r176,_r177;setp.ge.u64 _p103,_d142,_d33;sub.s64 _d153,_d142,_d33;setp.le.u64 _p104,_d31,_d153;and.pred _p105,_p103,_p104;and.pred _p106,_p105,_p102;
-and.pred _p107,_p6,_p106;not.pred _p108,_p107;shr.u64 _d154,_d28,48;cvt.u32.u64 _r179,_d154;and.b32 _r47,_r179,255;setp.gt.u32 _p109,_r87,_r47;or.pred _p110,_p96,_p108;or.pred _p111,_p109,_p110;
-or.pred _p342,_p95,_p111;@_p80 bra _L25;selp.b32 _r181,1,0,_p342;{ .reg .pred vote; setp.ne.u32 vote,_r181,0; vote.sync.ballot.b32 _r180,vote,_r550; }setp.ne.b32 _p342,_r180,0;_L25: @_p342 bra _L26;
-bra.uni _L27;_L26: shr.u64 _d149,_d136,40;cvt.u32.u64 _r171,_d149;setp.eq.b32 _p97,_r171,_r172;selp.b32 _r175,3,1,_p98;selp.b32 _r45,_r175,2,_p97;selp.b32 _r178,26,3,_p105;selp.b32 _r46,_r178,2,_p102;
-setp.ne.b64 _p186,_d138,0;setp.le.u32 _p187,_r87,_r47;setp.eq.b64 _p188,_d36,0;selp.b32 _r279,_r46,_r45,_p6;selp.b32 _r280,_r279,1,_p188;setp.eq.b32 _p189,_r280,26;selp.b32 _r281,26,25,_p186;
-selp.b32 _r282,_r281,5,_p187;selp.b32 _r556,_r282,_r280,_p189;@_p80 bra _L28;setp.ne.b32 _p190,_r556,26;selp.b32 _r284,1,0,_p190;
-{ .reg .pred vote; setp.ne.u32 vote,_r284,0; vote.sync.ballot.b32 _r283,vote,_r550; }setp.eq.b32 _p191,_r283,0;@_p191 bra _L28;setp.eq.b32 _p192,_r556,26;selp.b32 _r289,2,_r556,_p192;
-setp.eq.b32 _p193,_r550,0;mov.b32 _r555,32;@_p193 bra _L29;add.s32 _r285,_r550,-1;not.b32 _r286,_r550;and.b32 _r287,_r286,_r285;popc.b32 _r555,_r287;_L29: shfl.sync.idx.b32 _r288,_r289,_r555,31,_r550;
-setp.gt.u32 _p194,_r288,25;selp.b32 _r556,24,_r288,_p194;_L28: setp.eq.b32 _p195,_r556,26;selp.b32 _r548,0,_r556,_p195;bra.uni _L21;_L27: { .reg .b32 tmp; mov.b64 {tmp,_r44},_d136; }
-add.s64 _d35,_d141,_d33;and.b32 _r182,_r44,16;setp.eq.b32 _p112,_r182,0;mov.b32 _r548,26;mov.pred _p343,-1;@_p112 bra _L30;add.s64 _d156,_d139,_d32;sub.s64 _d157,_d156,_d35;
-setp.eq.b64 _p113,_d156,_d35;abs.s64 _d158,_d157;setp.ge.u64 _p114,_d158,_d31;or.pred _p343,_p113,_p114;selp.b32 _r548,26,1,_p343;_L30: not.pred _p115,_p343;@_p115 bra _L21;add.s64 _d147,_d138,_d32;
-selp.b64 _d34,0,_d147,_p95;setp.eq.b32 _p116,_r512,1;setp.eq.b64 _p117,_d31,8;and.pred _p118,_p116,_p117;or.b64 _d159,_d34,_d35;and.b64 _d160,_d159,7;setp.eq.b64 _p119,_d160,0;
-and.pred _p7,_p118,_p119;mov.b64 _d369,0;not.pred _p120,_p7;@_p120 bra _L31;ld.global.u64 _d369,[_d35];_L31: mul.wide.u32 _d155,_r87,640;add.s64 _d37,_d135,_d155;setp.ne.b32 _p121,_r40,0;
-mov.pred _p344,0;@_p121 bra _L32;add.s64 _d162,_d37,384;ld.relaxed.gpu.global.u64 _d161,[_d162];{ .reg .b32 tmp; mov.b64 {tmp,_r183},_d161; }setp.gt.u64 _p122,_d161,111669149695;
-selp.b32 _r184,24,_r183,_p122;setp.eq.b32 _p344,_r184,0;ld.relaxed.gpu.global.u64 _d163,[_d37];_L32: @_p80 bra _L33;selp.b32 _r186,1,0,_p344;
-{ .reg .pred vote; setp.ne.u32 vote,_r186,0; vote.sync.ballot.b32 _r185,vote,_r550; }setp.ne.b32 _p344,_r185,0;_L33: @_p344 bra _L34;mov.b32 _r562,0;@_p121 bra _L35;add.s64 _d165,_d37,384;
-ld.relaxed.gpu.global.u64 _d164,[_d165];{ .reg .b32 tmp; mov.b64 {tmp,_r187},_d164; }setp.gt.u64 _p123,_d164,111669149695;selp.b32 _r50,24,_r187,_p123;mov.b32 _r560,7;setp.eq.b32 _p124,_r50,10;
-@_p124 bra _L36;setp.eq.b32 _p125,_r50,6;@_p125 bra _L36;setp.ne.b32 _p126,_r50,0;@_p126 bra _L37;mov.b32 _r560,26;bra.uni _L36;_L37: mov.b32 _r560,_r50;_L36: setp.eq.b32 _p127,_r560,26;
-selp.b32 _r562,0,_r560,_p127;_L35: @_p80 bra _L38;bar.warp.sync _r550;setp.eq.b32 _p128,_r550,0;mov.b32 _r561,32;@_p128 bra _L39;add.s32 _r188,_r550,-1;not.b32 _r189,_r550;and.b32 _r190,_r189,_r188;
-popc.b32 _r561,_r190;_L39: shfl.sync.idx.b32 _r51,_r562,_r561,31,_r550;mov.b32 _r562,_r51;_L38: setp.gt.u32 _p129,_r562,25;selp.b32 _r52,24,_r562,_p129;setp.ne.b32 _p130,_r52,0;@_p130 bra _L40;
-bra.uni _L34;_L40: cvt.u64.u32 _d166,_r52;shl.b64 _d167,_d166,32;or.b64 _d376,_d167,1;bra.uni _L41;_L34: @_p7 bra _L42;bra.uni _L43;_L42: st.global.u64 [_d34],_d369;bra.uni _L44;_L43:
-setp.eq.b32 _p131,_r550,-1;@_p131 bra _L45;shl.b32 _r53,_r512,2;shl.b32 _r54,_r512,3;mul.wide.u32 _d38,_r512,16;_L46: .pragma "nounroll";min.u64 _d43,_d31,1073741824;sub.s64 _d168,_d35,_d34;
-cvt.u32.u64 _r191,_d168;and.b32 _r76,_r191,15;cvt.u32.u64 _r77,_d43;cvt.u32.u64 _r192,_d34;neg.s32 _r193,_r192;and.b32 _r78,_r193,15;setp.lt.u32 _p132,_r78,_r76;selp.b32 _r79,16,0,_p132;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<345>;.reg .b16 _s<6>;.reg .b32 _r<617>;.reg .b64 _d<379>;mov.b32 _r86,%6;setp.gt.u32 _p8,_r86,1;mov.b32 _r616,1;@_p8 bra _L0;mov.b32 _r88,%9;mov.b32 _r549,1;
+mov.b32 _r89,-1;{ .reg .pred vote; setp.ne.u32 vote,_r549,0; vote.sync.ballot.b32 _r1,vote,_r89; }bar.warp.sync _r1;setp.gt.u32 _p9,_r88,1;@_p9 bra _L1;mov.b32 _r87,%8;mov.b64 _d50,%5;mov.b32 _r85,%2;
+mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p10,_r85,0;@_p10 bra _L2;mov.b64 _d49,%1;setp.ne.b64 _p11,_d49,0;and.b64 _d52,_d49,7;setp.eq.b64 _p12,_d52,0;and.pred _p13,_p11,_p12;@_p13 bra _L3;
+bra.uni _L1;_L3: ld.b64 _d57,[_d49];ld.b64 _d21,[_d49+8];shr.u64 _d53,_d21,59;setp.ne.b64 _p14,_d53,5;setp.ne.b64 _p15,_d53,0;selp.b32 _r90,11,1,_p15;selp.b32 _r549,_r90,1,_p14;
+and.b64 _d54,_d21,-72057594037927936;setp.ne.b64 _p16,_d54,3314649325744685056;setp.eq.b64 _p17,_d57,0;mov.b32 _r548,0;or.pred _p18,_p16,_p17;@_p18 bra _L4;
+ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d57,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];
+shr.u64 _d64,_d59,40;cvt.u32.u64 _r91,_d64;cvt.u32.u64 _r92,_d21;setp.eq.b32 _p19,_r91,_r92;shr.u64 _d65,_d21,48;cvt.u32.u64 _r93,_d65;and.b32 _r94,_r93,255;setp.gt.u32 _p20,_r87,_r94;
+selp.b32 _r95,5,26,_p20;selp.b32 _r549,_r95,2,_p19;setp.ne.b32 _p21,_r549,26;@_p21 bra _L4;shr.u64 _d66,_d2,59;setp.ne.b64 _p22,_d66,5;setp.ne.b64 _p23,_d66,0;selp.b32 _r96,11,1,_p23;
+selp.b32 _r549,_r96,1,_p22;and.b64 _d67,_d2,-72057594037927936;setp.ne.b64 _p24,_d67,3314649325744685056;setp.eq.b64 _p25,_d1,0;or.pred _p26,_p24,_p25;@_p26 bra _L5;
+ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d1];add.s64 _d72,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];
+{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d71; }add.s64 _d76,_d68,_d50;and.b64 _d22,_d76,7;shr.u64 _d77,_d71,40;cvt.u32.u64 _r97,_d77;cvt.u32.u64 _r98,_d2;setp.eq.b32 _p27,_r97,_r98;shr.u64 _d78,_d71,39;
+cvt.u32.u64 _r99,_d78;shl.b32 _r100,_r98,1;setp.eq.b32 _p28,_r99,_r100;selp.b32 _r101,3,1,_p28;setp.ge.u64 _p29,_d69,_d50;sub.s64 _d79,_d69,_d50;setp.gt.u64 _p30,_d79,7;and.pred _p31,_p29,_p30;
+and.pred _p3,_p31,_p28;selp.b32 _r36,_r101,2,_p27;setp.eq.b64 _p32,_d70,_d58;mov.b32 _r544,26;@_p32 bra _L6;and.b32 _r102,_r35,32;setp.eq.b32 _p33,_r102,0;mov.b32 _r544,1;@_p33 bra _L6;
+add.s64 _d81,_d70,264;ld.relaxed.gpu.global.u64 _d80,[_d81];and.b64 _d82,_d80,-2;setp.eq.b64 _p34,_d82,_d58;selp.b32 _r544,26,1,_p34;_L6: setp.eq.b64 _p35,_d22,0;selp.b32 _r103,_r544,4,_p35;
+selp.b32 _r104,_r103,_r36,_p3;and.b32 _r105,_r35,34;setp.eq.b32 _p36,_r105,2;selp.b32 _r106,26,25,_p36;setp.eq.b32 _p37,_r104,26;selp.b32 _r549,_r106,_r104,_p37;_L5: setp.ne.b32 _p38,_r549,26;
+@_p38 bra _L4;mov.u32 _r107,%%lanemask_lt;and.b32 _r108,_r107,_r1;popc.b32 _r545,_r108;setp.ge.u32 _p39,_r545,_r85;mov.b32 _r549,26;@_p39 bra _L4;mov.pred _p341,0;_L7: .pragma "nounroll";
+mul.wide.u32 _d83,_r545,56;add.s64 _d84,_d49,_d83;ld.b64 _d92,[_d84];ld.b64 _d23,[_d84+8];ld.b64 _d101,[_d84+24];ld.b64 _d85,[_d84+32];ld.b64 _d26,[_d84+48];shr.u64 _d86,_d23,59;
+setp.ne.b64 _p40,_d86,5;setp.ne.b64 _p41,_d86,0;selp.b32 _r109,11,1,_p41;selp.b32 _r110,_r109,1,_p40;and.b64 _d87,_d23,-72057594037927936;setp.eq.b64 _p42,_d87,3314649325744685056;
+setp.ne.b64 _p43,_d92,0;and.pred _p44,_p42,_p43;shr.u64 _d88,_d85,59;setp.ne.b64 _p45,_d88,5;setp.ne.b64 _p46,_d88,0;selp.b32 _r111,11,1,_p46;selp.b32 _r112,_r111,1,_p45;
+and.b64 _d89,_d85,-72057594037927936;setp.eq.b64 _p47,_d89,3242591731706757120;setp.ne.b64 _p48,_d101,0;and.pred _p49,_p47,_p48;selp.b32 _r113,26,_r112,_p49;selp.b32 _r549,_r113,_r110,_p44;
+and.pred _p50,_p44,_p49;not.pred _p51,_p50;@_p51 bra _L8;ld.b64 _d24,[_d84+16];ld.b64 _d25,[_d84+40];ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d95,_d92,16;
+ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d92,32;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];{ .reg .b32 tmp; mov.b64 {tmp,_r37},_d94; }
+ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d101,16;ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];and.b32 _r128,_r37,16;setp.eq.b32 _p60,_r128,0;mov.b32 _r547,26;
+mov.b32 _r546,_r547;@_p60 bra _L9;add.s64 _d112,_d97,_d24;add.s64 _d113,_d99,_d25;sub.s64 _d114,_d112,_d113;setp.eq.b64 _p61,_d112,_d113;abs.s64 _d115,_d114;setp.ge.u64 _p62,_d115,_d26;
+selp.b32 _r129,26,1,_p62;selp.b32 _r546,26,_r129,_p61;_L9: xor.b64 _d105,_d85,_d23;and.b64 _d106,_d105,281470681743360;setp.eq.b64 _p52,_d106,0;shr.u64 _d107,_d94,40;cvt.u32.u64 _r114,_d107;
+cvt.u32.u64 _r115,_d23;setp.eq.b32 _p53,_r114,_r115;shr.u64 _d108,_d94,39;cvt.u32.u64 _r116,_d108;shl.b32 _r117,_r115,1;setp.eq.b32 _p54,_r116,_r117;selp.b32 _r118,3,1,_p54;setp.ge.u64 _p55,_d91,_d24;
+sub.s64 _d109,_d91,_d24;setp.le.u64 _p56,_d26,_d109;selp.b32 _r119,_r118,2,_p53;shr.u64 _d110,_d103,40;cvt.u32.u64 _r120,_d110;cvt.u32.u64 _r121,_d85;setp.eq.b32 _p57,_r120,_r121;
+setp.ge.u64 _p58,_d100,_d25;sub.s64 _d111,_d100,_d25;setp.le.u64 _p59,_d26,_d111;selp.b32 _r122,26,3,_p59;selp.b32 _r123,_r122,3,_p58;selp.b32 _r124,_r123,2,_p57;selp.b32 _r125,_r124,_r119,_p54;
+selp.b32 _r126,_r125,_r119,_p56;selp.b32 _r127,_r126,_r119,_p55;selp.b32 _r38,_r127,1,_p52;setp.eq.b32 _p63,_r38,26;selp.b32 _r39,_r546,_r38,_p63;setp.eq.b64 _p64,_d93,_d58;@_p64 bra _L10;
+and.b32 _r130,_r37,32;setp.eq.b32 _p65,_r130,0;mov.b32 _r547,1;@_p65 bra _L10;add.s64 _d117,_d93,264;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d118,_d116,-2;setp.eq.b64 _p66,_d118,_d58;
+selp.b32 _r547,26,1,_p66;_L10: setp.eq.b32 _p67,_r39,26;selp.b32 _r131,_r547,_r39,_p67;setp.eq.b64 _p68,_d96,0;selp.b32 _r132,25,26,_p68;setp.eq.b32 _p69,_r131,26;selp.b32 _r549,_r132,_r131,_p69;_L8:
+setp.ne.b32 _p70,_r549,26;@_p70 bra _L11;setp.gt.u64 _p71,_d26,64;or.pred _p341,_p341,_p71;popc.b32 _r133,_r1;not.b32 _r134,_r133;min.u32 _r135,_r545,_r134;add.s32 _r545,_r135,_r133;
+setp.lt.u32 _p72,_r545,_r85;mov.b32 _r549,26;@_p72 bra _L7;_L11: selp.b32 _r548,1,0,_p341;_L4: bar.warp.sync _r1;setp.ne.b32 _p73,_r549,26;selp.b32 _r137,1,0,_p73;
+{ .reg .pred vote; setp.ne.u32 vote,_r137,0; vote.sync.ballot.b32 _r136,vote,_r1; }setp.eq.b32 _p74,_r136,0;@_p74 bra _L12;mov.b32 _r550,0;_L13: .pragma "nounroll";add.s32 _r550,_r550,1;
+setp.eq.b32 _p75,_r549,26;selp.b32 _r140,0,_r549,_p75;setp.eq.b32 _p76,_r550,_r140;selp.b32 _r139,1,0,_p76;{ .reg .pred vote; setp.ne.u32 vote,_r139,0; vote.sync.ballot.b32 _r138,vote,_r1; }
+setp.eq.b32 _p77,_r138,0;@_p77 bra _L13;setp.gt.u32 _p78,_r550,25;selp.b32 _r549,24,_r550,_p78;_L12: setp.ne.b32 _p79,_r549,26;@_p79 bra _L1;
+{ .reg .pred vote; setp.ne.u32 vote,_r548,0; vote.sync.ballot.b32 _r141,vote,_r1; }setp.eq.b32 _p80,_r141,0;@_p80 bra _L14;mov.b32 _r142,1;mov.b32 _r143,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r142,0; vote.sync.ballot.b32 _r551,vote,_r143; }bra.uni _L15;_L14: mov.u32 _r144,%%lanemask_lt;add.s32 _r551,_r144,1;_L15: popc.b32 _r554,_r1;
+mov.u32 _r145,%%lanemask_lt;and.b32 _r146,_r145,_r1;popc.b32 _r147,_r146;and.b32 _r40,_r145,_r551;popc.b32 _r41,_r40;sub.s32 _r555,_r147,_r41;popc.b32 _r513,_r551;@_p80 bra _L16;
+add.s32 _r148,_r555,31;shr.u32 _r555,_r148,5;add.s32 _r149,_r554,31;shr.u32 _r554,_r149,5;add.s32 _r150,_r148,_r513;shr.u32 _r151,_r150,5;setp.eq.b32 _p81,_r555,_r151;selp.b32 _r553,0,_r85,_p81;
+mov.b32 _r552,0;bra.uni _L17;_L16: add.s32 _r152,_r85,-1;clz.b32 _r153,_r152;sub.s32 _r154,32,_r153;or.b32 _r155,_r554,1;clz.b32 _r156,_r155;xor.b32 _r157,_r156,31;max.u32 _r158,_r157,_r154;
+sub.s32 _r552,_r158,_r154;setp.eq.b32 _p82,_r551,0;shl.b32 _r159,_r85,_r552;selp.b32 _r553,0,_r159,_p82;_L17: setp.ge.u32 _p83,_r555,_r553;mov.b32 _r160,26;mov.b32 _r549,_r160;@_p83 bra _L18;
+shl.b32 _r42,_r41,2;shl.b32 _r43,_r41,3;mul.wide.u32 _d27,_r41,16;bra.uni _L19;_L20: shr.u64 _d131,_d30,59;setp.ne.b64 _p91,_d131,0;setp.ne.b64 _p92,_d131,5;shr.u64 _d132,_d29,59;
+setp.ne.b64 _p93,_d132,0;setp.ne.b64 _p94,_d132,5;selp.b32 _r166,11,1,_p93;selp.b32 _r167,_r166,1,_p94;selp.b32 _r168,11,1,_p91;selp.b32 _r169,_r168,1,_p92;selp.b32 _r170,0,_r169,_p5;
+selp.b32 _r549,_r170,_r167,_p4;_L21: setp.eq.b32 _p196,_r549,26;@_p196 bra _L22;bra.uni _L18;_L22: not.b32 _r290,_r554;min.u32 _r291,_r555,_r290;add.s32 _r555,_r291,_r554;
+setp.lt.u32 _p197,_r555,_r553;mov.b32 _r549,_r160;@_p197 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";shr.u32 _r161,_r555,_r552;mul.wide.u32 _d119,_r161,56;add.s64 _d28,_d49,_d119;
+ld.b64 _d120,[_d28+48];shr.u64 _d121,_d120,_r552;or.b64 _d122,_d121,4095;add.s64 _d123,_d122,1;mov.b32 _r162,-1;shl.b32 _r163,_r162,_r552;not.b32 _r164,_r163;and.b32 _r165,_r555,_r164;
+cvt.u64.u32 _d124,_r165;mad.lo.s64 _d125,_d124,_d122,_d124;min.u64 _d31,_d120,_d125;sub.s64 _d126,_d120,_d31;min.u64 _d32,_d126,_d123;setp.ne.b64 _p84,_d32,0;@_p84 bra _L23;bra.uni _L22;_L23:
+ld.b64 _d135,[_d28];ld.b64 _d29,[_d28+8];ld.b64 _d144,[_d28+24];ld.b64 _d30,[_d28+32];ld.b64 _d127,[_d28+40];ld.b64 _d128,[_d28+16];@_p80 bra _L24;bar.warp.sync _r551;_L24:
+and.b64 _d129,_d29,-72057594037927936;setp.eq.b64 _p85,_d129,3314649325744685056;setp.ne.b64 _p86,_d135,0;and.pred _p4,_p85,_p86;and.b64 _d130,_d30,-72057594037927936;
+setp.eq.b64 _p87,_d130,3242591731706757120;setp.ne.b64 _p88,_d144,0;and.pred _p5,_p87,_p88;and.pred _p89,_p4,_p5;not.pred _p90,_p89;@_p90 bra _L20;add.s64 _d33,_d128,_d31;add.s64 _d34,_d127,_d31;
+ld.relaxed.gpu.global.v2.u64 {_d133,_d134},[_d135];add.s64 _d138,_d135,16;ld.relaxed.gpu.global.v2.u64 {_d136,_d137},[_d138];add.s64 _d141,_d135,32;ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];
+ld.relaxed.gpu.global.v2.u64 {_d142,_d143},[_d144];add.s64 _d147,_d144,16;ld.relaxed.gpu.global.v2.u64 {_d145,_d146},[_d147];setp.eq.b64 _p95,_d139,0;xor.b64 _d149,_d30,_d29;
+and.b64 _d37,_d149,281470681743360;setp.ne.b64 _p96,_d37,0;cvt.u32.u64 _r172,_d29;shr.u64 _d151,_d137,39;cvt.u32.u64 _r173,_d151;shl.b32 _r174,_r172,1;setp.eq.b32 _p98,_r173,_r174;
+setp.ge.u64 _p99,_d134,_d33;sub.s64 _d152,_d134,_d33;setp.le.u64 _p100,_d32,_d152;and.pred _p101,_p99,_p100;and.pred _p6,_p101,_p98;shr.u64 _d153,_d146,40;cvt.u32.u64 _r176,_d153;
+cvt.u32.u64 _r177,_d30;setp.eq.b32 _p102,_r176,_r177;setp.ge.u64 _p103,_d143,_d34;sub.s64 _d154,_d143,_d34;setp.le.u64 _p104,_d32,_d154;and.pred _p105,_p103,_p104;and.pred _p106,_p105,_p102;
+and.pred _p107,_p6,_p106;not.pred _p108,_p107;shr.u64 _d155,_d29,48;cvt.u32.u64 _r179,_d155;and.b32 _r47,_r179,255;setp.gt.u32 _p109,_r87,_r47;or.pred _p110,_p96,_p108;or.pred _p111,_p109,_p110;
+or.pred _p342,_p95,_p111;@_p80 bra _L25;selp.b32 _r181,1,0,_p342;{ .reg .pred vote; setp.ne.u32 vote,_r181,0; vote.sync.ballot.b32 _r180,vote,_r551; }setp.ne.b32 _p342,_r180,0;_L25: @_p342 bra _L26;
+bra.uni _L27;_L26: shr.u64 _d150,_d137,40;cvt.u32.u64 _r171,_d150;setp.eq.b32 _p97,_r171,_r172;selp.b32 _r175,3,1,_p98;selp.b32 _r45,_r175,2,_p97;selp.b32 _r178,26,3,_p105;selp.b32 _r46,_r178,2,_p102;
+setp.ne.b64 _p186,_d139,0;setp.le.u32 _p187,_r87,_r47;setp.eq.b64 _p188,_d37,0;selp.b32 _r279,_r46,_r45,_p6;selp.b32 _r280,_r279,1,_p188;setp.eq.b32 _p189,_r280,26;selp.b32 _r281,26,25,_p186;
+selp.b32 _r282,_r281,5,_p187;selp.b32 _r557,_r282,_r280,_p189;@_p80 bra _L28;setp.ne.b32 _p190,_r557,26;selp.b32 _r284,1,0,_p190;
+{ .reg .pred vote; setp.ne.u32 vote,_r284,0; vote.sync.ballot.b32 _r283,vote,_r551; }setp.eq.b32 _p191,_r283,0;@_p191 bra _L28;setp.eq.b32 _p192,_r557,26;selp.b32 _r289,2,_r557,_p192;
+setp.eq.b32 _p193,_r551,0;mov.b32 _r556,32;@_p193 bra _L29;add.s32 _r285,_r551,-1;not.b32 _r286,_r551;and.b32 _r287,_r286,_r285;popc.b32 _r556,_r287;_L29: shfl.sync.idx.b32 _r288,_r289,_r556,31,_r551;
+setp.gt.u32 _p194,_r288,25;selp.b32 _r557,24,_r288,_p194;_L28: setp.eq.b32 _p195,_r557,26;selp.b32 _r549,0,_r557,_p195;bra.uni _L21;_L27: { .reg .b32 tmp; mov.b64 {tmp,_r44},_d137; }
+add.s64 _d36,_d142,_d34;and.b32 _r182,_r44,16;setp.eq.b32 _p112,_r182,0;mov.b32 _r549,26;mov.pred _p343,-1;@_p112 bra _L30;add.s64 _d157,_d140,_d33;sub.s64 _d158,_d157,_d36;
+setp.eq.b64 _p113,_d157,_d36;abs.s64 _d159,_d158;setp.ge.u64 _p114,_d159,_d32;or.pred _p343,_p113,_p114;selp.b32 _r549,26,1,_p343;_L30: not.pred _p115,_p343;@_p115 bra _L21;add.s64 _d148,_d139,_d33;
+selp.b64 _d35,0,_d148,_p95;setp.eq.b32 _p116,_r513,1;setp.eq.b64 _p117,_d32,8;and.pred _p118,_p116,_p117;or.b64 _d160,_d35,_d36;and.b64 _d161,_d160,7;setp.eq.b64 _p119,_d161,0;
+and.pred _p7,_p118,_p119;mov.b64 _d371,0;not.pred _p120,_p7;@_p120 bra _L31;ld.global.u64 _d371,[_d36];_L31: mul.wide.u32 _d156,_r87,640;add.s64 _d38,_d136,_d156;setp.ne.b32 _p121,_r40,0;
+mov.pred _p344,0;@_p121 bra _L32;add.s64 _d163,_d38,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r183},_d162; }setp.gt.u64 _p122,_d162,111669149695;
+selp.b32 _r184,24,_r183,_p122;setp.eq.b32 _p344,_r184,0;ld.relaxed.gpu.global.u64 _d164,[_d38];_L32: @_p80 bra _L33;selp.b32 _r186,1,0,_p344;
+{ .reg .pred vote; setp.ne.u32 vote,_r186,0; vote.sync.ballot.b32 _r185,vote,_r551; }setp.ne.b32 _p344,_r185,0;_L33: @_p344 bra _L34;mov.b32 _r563,0;@_p121 bra _L35;add.s64 _d166,_d38,384;
+ld.relaxed.gpu.global.u64 _d165,[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r187},_d165; }setp.gt.u64 _p123,_d165,111669149695;selp.b32 _r50,24,_r187,_p123;mov.b32 _r561,7;setp.eq.b32 _p124,_r50,10;
+@_p124 bra _L36;setp.eq.b32 _p125,_r50,6;@_p125 bra _L36;setp.ne.b32 _p126,_r50,0;@_p126 bra _L37;mov.b32 _r561,26;bra.uni _L36;_L37: mov.b32 _r561,_r50;_L36: setp.eq.b32 _p127,_r561,26;
+selp.b32 _r563,0,_r561,_p127;_L35: @_p80 bra _L38;bar.warp.sync _r551;setp.eq.b32 _p128,_r551,0;mov.b32 _r562,32;@_p128 bra _L39;add.s32 _r188,_r551,-1;not.b32 _r189,_r551;and.b32 _r190,_r189,_r188;
+popc.b32 _r562,_r190;_L39: shfl.sync.idx.b32 _r51,_r563,_r562,31,_r551;mov.b32 _r563,_r51;_L38: setp.gt.u32 _p129,_r563,25;selp.b32 _r52,24,_r563,_p129;setp.ne.b32 _p130,_r52,0;@_p130 bra _L40;
+bra.uni _L34;_L40: cvt.u64.u32 _d167,_r52;shl.b64 _d168,_d167,32;or.b64 _d378,_d168,1;bra.uni _L41;_L34: @_p7 bra _L42;bra.uni _L43;_L42: st.global.u64 [_d35],_d371;bra.uni _L44;_L43:
+setp.eq.b32 _p131,_r551,-1;@_p131 bra _L45;shl.b32 _r53,_r513,2;shl.b32 _r54,_r513,3;mul.wide.u32 _d39,_r513,16;_L46: .pragma "nounroll";min.u64 _d44,_d32,1073741824;sub.s64 _d169,_d36,_d35;
+cvt.u32.u64 _r191,_d169;and.b32 _r76,_r191,15;cvt.u32.u64 _r77,_d44;cvt.u32.u64 _r192,_d35;neg.s32 _r193,_r192;and.b32 _r78,_r193,15;setp.lt.u32 _p132,_r78,_r76;selp.b32 _r79,16,0,_p132;
 or.b32 _r194,_r79,_r78;min.u32 _r80,_r194,_r77;sub.s32 _r195,_r77,_r80;neg.s32 _r196,_r191;and.b32 _r197,_r196,15;max.u32 _r198,_r195,_r197;sub.s32 _r199,_r198,_r197;shr.u32 _r81,_r199,4;
-and.b32 _r82,_r199,-16;or.b64 _d170,_d43,_d35;or.b64 _d171,_d170,_d34;cvt.u32.u64 _r83,_d171;and.b32 _r200,_r83,7;setp.eq.b32 _p133,_r200,0;sub.s32 _r515,_r77,_r82;@_p133 bra _L47;
-and.b32 _r201,_r83,3;setp.eq.b32 _p134,_r201,0;@_p134 bra _L48;setp.ge.u32 _p135,_r41,_r515;mov.b32 _r600,_r41;@_p135 bra _L49;_L50: .pragma "nounroll";setp.lt.u32 _p136,_r600,_r80;
-selp.b32 _r203,0,_r82,_p136;add.s32 _r204,_r203,_r600;cvt.u64.u32 _d174,_r204;add.s64 _d173,_d34,_d174;add.s64 _d172,_d35,_d174;ld.global.u8 _r202,[_d172];st.global.u8 [_d173],_r202;
-add.s32 _r600,_r600,_r512;setp.lt.u32 _p137,_r600,_r515;@_p137 bra _L50;bra.uni _L49;_L47: setp.ge.u32 _p141,_r43,_r515;@_p141 bra _L49;mov.b32 _r599,_r43;_L51: .pragma "nounroll";
-setp.lt.u32 _p142,_r599,_r80;selp.b32 _r208,0,_r82,_p142;add.s32 _r209,_r208,_r599;cvt.u64.u32 _d181,_r209;add.s64 _d180,_d34,_d181;add.s64 _d179,_d35,_d181;ld.global.u64 _d178,[_d179];
-st.global.u64 [_d180],_d178;add.s32 _r599,_r599,_r54;setp.lt.u32 _p143,_r599,_r515;@_p143 bra _L51;bra.uni _L49;_L48: setp.ge.u32 _p138,_r42,_r515;@_p138 bra _L49;mov.b32 _r601,_r42;_L52:
-.pragma "nounroll";setp.lt.u32 _p139,_r601,_r80;selp.b32 _r206,0,_r82,_p139;add.s32 _r207,_r206,_r601;cvt.u64.u32 _d177,_r207;add.s64 _d176,_d34,_d177;add.s64 _d175,_d35,_d177;
-ld.global.u32 _r205,[_d175];st.global.u32 [_d176],_r205;add.s32 _r601,_r601,_r53;setp.lt.u32 _p140,_r601,_r515;@_p140 bra _L52;_L49: setp.ne.b32 _p144,_r76,0;shl.b32 _r513,_r512,4;
-sub.s32 _r514,_r81,_r41;@_p144 bra _L53;bra.uni _L54;_L53: shl.b32 _r603,_r514,4;setp.gt.s32 _p145,_r603,0;@_p145 bra _L55;bra.uni _L56;_L55: cvt.u64.u32 _d169,_r80;add.s64 _d44,_d35,_d169;
-cvt.u32.u64 _r84,_d44;add.s32 _r210,_r79,_r78;cvt.u64.u32 _d182,_r210;min.u64 _d183,_d31,_d182;add.s64 _d45,_d34,_d183;add.s64 _d184,_d35,_d183;and.b64 _d46,_d184,-16;mov.b64 _d375,_d26;bra.uni _L57;
-_L58: add.s64 _d47,_d45,_d375;shl.b32 _r224,_r84,3;and.b32 _r220,_r224,24;shf.r.wrap.b32 _r219,_r613,_r612,_r220;shf.r.wrap.b32 _r221,_r612,_r611,_r220;shf.r.wrap.b32 _r222,_r611,_r610,_r220;
-shf.r.wrap.b32 _r223,_r610,_r609,_r220;st.global.v4.u32 [_d47],{_r219,_r221,_r222,_r223};sub.s32 _r603,_r603,_r513;add.s64 _d375,_d375,_d38;setp.gt.s32 _p148,_r603,0;@_p148 bra _L57;bra.uni _L56;_L57:
-.pragma "nounroll";add.s64 _d185,_d46,_d375;ld.global.v4.u32 {_r613,_r608,_r211,_r212},[_d185];add.s64 _d186,_d185,16;ld.global.v4.u32 {_r213,_r214,_r215,_r216},[_d186];and.b32 _r217,_r84,8;
-setp.eq.b32 _p146,_r217,0;mov.b32 _r604,_r214;mov.b32 _r605,_r213;mov.b32 _r606,_r212;mov.b32 _r607,_r211;@_p146 bra _L59;mov.b32 _r604,_r216;mov.b32 _r605,_r215;mov.b32 _r606,_r214;
-mov.b32 _r607,_r213;mov.b32 _r608,_r212;mov.b32 _r613,_r211;_L59: and.b32 _r218,_r84,4;setp.eq.b32 _p147,_r218,0;mov.b32 _r609,_r605;mov.b32 _r610,_r606;mov.b32 _r611,_r607;mov.b32 _r612,_r608;
-@_p147 bra _L58;mov.b32 _r609,_r604;mov.b32 _r610,_r605;mov.b32 _r611,_r606;mov.b32 _r612,_r607;mov.b32 _r613,_r608;bra.uni _L58;_L54: shl.b32 _r602,_r514,4;setp.lt.s32 _p149,_r602,1;@_p149 bra _L56;
-add.s32 _r225,_r79,_r78;cvt.u64.u32 _d187,_r225;min.u64 _d188,_d31,_d187;add.s64 _d374,_d26,_d188;_L60: .pragma "nounroll";add.s64 _d190,_d34,_d374;add.s64 _d189,_d35,_d374;
-ld.global.v4.u32 {_r226,_r227,_r228,_r229},[_d189];st.global.v4.u32 [_d190],{_r226,_r227,_r228,_r229};sub.s32 _r602,_r602,_r513;add.s64 _d374,_d374,_d38;setp.gt.s32 _p150,_r602,0;@_p150 bra _L60;_L56:
-sub.s64 _d31,_d31,_d43;setp.eq.b64 _p151,_d31,0;@_p151 bra _L44;add.s64 _d34,_d34,_d43;add.s64 _d35,_d35,_d43;bra.uni _L46;_L61: add.s64 _d34,_d34,_d39;add.s64 _d35,_d35,_d39;_L45: .pragma "nounroll";
-min.u64 _d39,_d31,1073741824;sub.s64 _d191,_d35,_d34;cvt.u32.u64 _r230,_d191;and.b32 _r55,_r230,15;cvt.u32.u64 _r56,_d39;cvt.u32.u64 _r231,_d34;neg.s32 _r232,_r231;and.b32 _r57,_r232,15;
+and.b32 _r82,_r199,-16;or.b64 _d171,_d44,_d36;or.b64 _d172,_d171,_d35;cvt.u32.u64 _r83,_d172;and.b32 _r200,_r83,7;setp.eq.b32 _p133,_r200,0;sub.s32 _r516,_r77,_r82;@_p133 bra _L47;
+and.b32 _r201,_r83,3;setp.eq.b32 _p134,_r201,0;@_p134 bra _L48;setp.ge.u32 _p135,_r41,_r516;mov.b32 _r601,_r41;@_p135 bra _L49;_L50: .pragma "nounroll";setp.lt.u32 _p136,_r601,_r80;
+selp.b32 _r203,0,_r82,_p136;add.s32 _r204,_r203,_r601;cvt.u64.u32 _d175,_r204;add.s64 _d174,_d35,_d175;add.s64 _d173,_d36,_d175;ld.global.u8 _r202,[_d173];st.global.u8 [_d174],_r202;
+add.s32 _r601,_r601,_r513;setp.lt.u32 _p137,_r601,_r516;@_p137 bra _L50;bra.uni _L49;_L47: setp.ge.u32 _p141,_r43,_r516;@_p141 bra _L49;mov.b32 _r600,_r43;_L51: .pragma "nounroll";
+setp.lt.u32 _p142,_r600,_r80;selp.b32 _r208,0,_r82,_p142;add.s32 _r209,_r208,_r600;cvt.u64.u32 _d182,_r209;add.s64 _d181,_d35,_d182;add.s64 _d180,_d36,_d182;ld.global.u64 _d179,[_d180];
+st.global.u64 [_d181],_d179;add.s32 _r600,_r600,_r54;setp.lt.u32 _p143,_r600,_r516;@_p143 bra _L51;bra.uni _L49;_L48: setp.ge.u32 _p138,_r42,_r516;@_p138 bra _L49;mov.b32 _r602,_r42;_L52:
+.pragma "nounroll";setp.lt.u32 _p139,_r602,_r80;selp.b32 _r206,0,_r82,_p139;add.s32 _r207,_r206,_r602;cvt.u64.u32 _d178,_r207;add.s64 _d177,_d35,_d178;add.s64 _d176,_d36,_d178;
+ld.global.u32 _r205,[_d176];st.global.u32 [_d177],_r205;add.s32 _r602,_r602,_r53;setp.lt.u32 _p140,_r602,_r516;@_p140 bra _L52;_L49: setp.ne.b32 _p144,_r76,0;shl.b32 _r514,_r513,4;
+sub.s32 _r515,_r81,_r41;@_p144 bra _L53;bra.uni _L54;_L53: shl.b32 _r604,_r515,4;setp.gt.s32 _p145,_r604,0;@_p145 bra _L55;bra.uni _L56;_L55: cvt.u64.u32 _d170,_r80;add.s64 _d45,_d36,_d170;
+cvt.u32.u64 _r84,_d45;add.s32 _r210,_r79,_r78;cvt.u64.u32 _d183,_r210;min.u64 _d184,_d32,_d183;add.s64 _d46,_d35,_d184;add.s64 _d185,_d36,_d184;and.b64 _d47,_d185,-16;mov.b64 _d377,_d27;bra.uni _L57;
+_L58: add.s64 _d48,_d46,_d377;shl.b32 _r224,_r84,3;and.b32 _r220,_r224,24;shf.r.wrap.b32 _r219,_r614,_r613,_r220;shf.r.wrap.b32 _r221,_r613,_r612,_r220;shf.r.wrap.b32 _r222,_r612,_r611,_r220;
+shf.r.wrap.b32 _r223,_r611,_r610,_r220;st.global.v4.u32 [_d48],{_r219,_r221,_r222,_r223};sub.s32 _r604,_r604,_r514;add.s64 _d377,_d377,_d39;setp.gt.s32 _p148,_r604,0;@_p148 bra _L57;bra.uni _L56;_L57:
+.pragma "nounroll";add.s64 _d186,_d47,_d377;ld.global.v4.u32 {_r614,_r609,_r211,_r212},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r213,_r214,_r215,_r216},[_d187];and.b32 _r217,_r84,8;
+setp.eq.b32 _p146,_r217,0;mov.b32 _r605,_r214;mov.b32 _r606,_r213;mov.b32 _r607,_r212;mov.b32 _r608,_r211;@_p146 bra _L59;mov.b32 _r605,_r216;mov.b32 _r606,_r215;mov.b32 _r607,_r214;
+mov.b32 _r608,_r213;mov.b32 _r609,_r212;mov.b32 _r614,_r211;_L59: and.b32 _r218,_r84,4;setp.eq.b32 _p147,_r218,0;mov.b32 _r610,_r606;mov.b32 _r611,_r607;mov.b32 _r612,_r608;mov.b32 _r613,_r609;
+@_p147 bra _L58;mov.b32 _r610,_r605;mov.b32 _r611,_r606;mov.b32 _r612,_r607;mov.b32 _r613,_r608;mov.b32 _r614,_r609;bra.uni _L58;_L54: shl.b32 _r603,_r515,4;setp.lt.s32 _p149,_r603,1;@_p149 bra _L56;
+add.s32 _r225,_r79,_r78;cvt.u64.u32 _d188,_r225;min.u64 _d189,_d32,_d188;add.s64 _d376,_d27,_d189;_L60: .pragma "nounroll";add.s64 _d191,_d35,_d376;add.s64 _d190,_d36,_d376;
+ld.global.v4.u32 {_r226,_r227,_r228,_r229},[_d190];st.global.v4.u32 [_d191],{_r226,_r227,_r228,_r229};sub.s32 _r603,_r603,_r514;add.s64 _d376,_d376,_d39;setp.gt.s32 _p150,_r603,0;@_p150 bra _L60;_L56:
+sub.s64 _d32,_d32,_d44;setp.eq.b64 _p151,_d32,0;@_p151 bra _L44;add.s64 _d35,_d35,_d44;add.s64 _d36,_d36,_d44;bra.uni _L46;_L61: add.s64 _d35,_d35,_d40;add.s64 _d36,_d36,_d40;_L45: .pragma "nounroll";
+min.u64 _d40,_d32,1073741824;sub.s64 _d192,_d36,_d35;cvt.u32.u64 _r230,_d192;and.b32 _r55,_r230,15;cvt.u32.u64 _r56,_d40;cvt.u32.u64 _r231,_d35;neg.s32 _r232,_r231;and.b32 _r57,_r232,15;
 setp.lt.u32 _p152,_r57,_r55;selp.b32 _r58,16,0,_p152;or.b32 _r233,_r58,_r57;min.u32 _r59,_r233,_r56;sub.s32 _r234,_r56,_r59;neg.s32 _r235,_r230;and.b32 _r236,_r235,15;max.u32 _r237,_r234,_r236;
-sub.s32 _r238,_r237,_r236;and.b32 _r61,_r238,-16;or.b64 _d193,_d39,_d35;or.b64 _d194,_d193,_d34;cvt.u32.u64 _r62,_d194;and.b32 _r239,_r62,7;setp.eq.b32 _p153,_r239,0;@_p153 bra _L62;
-and.b32 _r240,_r62,3;setp.eq.b32 _p154,_r240,0;sub.s32 _r516,_r56,_r61;@_p154 bra _L63;setp.ge.u32 _p155,_r41,_r516;mov.b32 _r564,_r41;@_p155 bra _L64;_L65: .pragma "nounroll";
-setp.lt.u32 _p156,_r564,_r59;selp.b32 _r242,0,_r61,_p156;add.s32 _r243,_r242,_r564;cvt.u64.u32 _d197,_r243;add.s64 _d196,_d34,_d197;add.s64 _d195,_d35,_d197;ld.global.u8 _r241,[_d195];
-st.global.u8 [_d196],_r241;add.s32 _r564,_r564,32;setp.lt.u32 _p157,_r564,_r516;@_p157 bra _L65;bra.uni _L64;_L62: sub.s32 _r63,_r56,_r61;setp.ge.u32 _p161,_r43,_r63;@_p161 bra _L64;
-mov.b32 _r563,_r43;_L66: .pragma "nounroll";setp.lt.u32 _p162,_r563,_r59;selp.b32 _r247,0,_r61,_p162;add.s32 _r248,_r247,_r563;cvt.u64.u32 _d204,_r248;add.s64 _d203,_d34,_d204;
-add.s64 _d202,_d35,_d204;ld.global.u64 _d201,[_d202];st.global.u64 [_d203],_d201;add.s32 _r563,_r563,256;setp.lt.u32 _p163,_r563,_r63;@_p163 bra _L66;bra.uni _L64;_L63: setp.ge.u32 _p158,_r42,_r516;
-@_p158 bra _L64;mov.b32 _r565,_r42;_L67: .pragma "nounroll";setp.lt.u32 _p159,_r565,_r59;selp.b32 _r245,0,_r61,_p159;add.s32 _r246,_r245,_r565;cvt.u64.u32 _d200,_r246;add.s64 _d199,_d34,_d200;
-add.s64 _d198,_d35,_d200;ld.global.u32 _r244,[_d198];st.global.u32 [_d199],_r244;add.s32 _r565,_r565,128;setp.lt.u32 _p160,_r565,_r516;@_p160 bra _L67;_L64: shr.u32 _r60,_r238,4;
-setp.ne.b32 _p164,_r55,0;@_p164 bra _L68;bra.uni _L69;_L68: sub.s32 _r249,_r60,_r41;shl.b32 _r579,_r249,4;setp.gt.s32 _p165,_r579,0;@_p165 bra _L70;bra.uni _L71;_L70: cvt.u64.u32 _d192,_r59;
-add.s64 _d40,_d35,_d192;cvt.u32.u64 _r65,_d40;add.s32 _r250,_r58,_r57;cvt.u64.u32 _d205,_r250;min.u64 _d206,_d31,_d205;add.s64 _d373,_d34,_d206;add.s64 _d207,_d35,_d206;and.b64 _d372,_d207,-16;
-bra.uni _L72;_L73: add.s64 _d212,_d42,512;shf.r.wrap.b32 _r263,_r588,_r587,_r261;shf.r.wrap.b32 _r264,_r587,_r586,_r261;shf.r.wrap.b32 _r265,_r586,_r585,_r261;shf.r.wrap.b32 _r266,_r585,_r584,_r261;
-st.global.v4.u32 [_d212],{_r263,_r264,_r265,_r266};_L74: add.s32 _r66,_r579,-1024;add.s64 _d373,_d373,1024;add.s64 _d372,_d372,1024;setp.gt.u32 _p169,_r579,1024;mov.b32 _r579,_r66;@_p169 bra _L72;
-bra.uni _L71;_L72: .pragma "nounroll";add.s64 _d208,_d26,_d372;ld.global.v4.u32 {_r598,_r593,_r251,_r252},[_d208];add.s64 _d209,_d208,16;ld.global.v4.u32 {_r253,_r254,_r255,_r256},[_d209];
-setp.gt.u32 _p166,_r579,512;mov.b32 _r588,0;mov.b32 _r68,_r588;mov.b32 _r69,_r588;mov.b32 _r70,_r588;mov.b32 _r71,_r588;mov.b32 _r72,_r588;mov.b32 _r73,_r588;mov.b32 _r74,_r588;@_p166 bra _L75;
-bra.uni _L76;_L75: add.s64 _d210,_d208,512;ld.global.v4.u32 {_r588,_r68,_r69,_r70},[_d210];add.s64 _d211,_d208,528;ld.global.v4.u32 {_r71,_r72,_r73,_r74},[_d211];_L76: and.b32 _r75,_r65,8;
-setp.eq.b32 _p167,_r75,0;mov.b32 _r589,_r254;mov.b32 _r590,_r253;mov.b32 _r591,_r252;mov.b32 _r592,_r251;@_p167 bra _L77;mov.b32 _r589,_r256;mov.b32 _r590,_r255;mov.b32 _r591,_r254;
-mov.b32 _r592,_r253;mov.b32 _r593,_r252;mov.b32 _r598,_r251;_L77: and.b32 _r67,_r65,4;setp.eq.b32 _p168,_r67,0;mov.b32 _r594,_r590;mov.b32 _r595,_r591;mov.b32 _r596,_r592;mov.b32 _r597,_r593;
-@_p168 bra _L78;mov.b32 _r594,_r589;mov.b32 _r595,_r590;mov.b32 _r596,_r591;mov.b32 _r597,_r592;mov.b32 _r598,_r593;_L78: add.s64 _d42,_d26,_d373;shl.b32 _r262,_r65,3;and.b32 _r261,_r262,24;
-shf.r.wrap.b32 _r257,_r598,_r597,_r261;shf.r.wrap.b32 _r258,_r597,_r596,_r261;shf.r.wrap.b32 _r259,_r596,_r595,_r261;shf.r.wrap.b32 _r260,_r595,_r594,_r261;
-st.global.v4.u32 [_d42],{_r257,_r258,_r259,_r260};@_p166 bra _L79;bra.uni _L74;_L79: mov.b32 _r580,_r72;mov.b32 _r581,_r71;mov.b32 _r582,_r70;mov.b32 _r583,_r69;@_p167 bra _L80;mov.b32 _r580,_r74;
-mov.b32 _r581,_r73;mov.b32 _r582,_r72;mov.b32 _r583,_r71;mov.b32 _r68,_r70;mov.b32 _r588,_r69;_L80: mov.b32 _r584,_r581;mov.b32 _r585,_r582;mov.b32 _r586,_r583;mov.b32 _r587,_r68;@_p168 bra _L73;
-mov.b32 _r584,_r580;mov.b32 _r585,_r581;mov.b32 _r586,_r582;mov.b32 _r587,_r583;mov.b32 _r588,_r68;bra.uni _L73;_L69: sub.s32 _r267,_r60,_r41;shl.b32 _r566,_r267,4;setp.lt.s32 _p170,_r566,1;
-@_p170 bra _L71;add.s32 _r268,_r58,_r57;cvt.u64.u32 _d213,_r268;min.u64 _d214,_d31,_d213;add.s64 _d371,_d34,_d214;add.s64 _d370,_d35,_d214;bra.uni _L81;_L82: add.s32 _r64,_r566,-2048;
-add.s64 _d371,_d371,2048;add.s64 _d370,_d370,2048;setp.gt.u32 _p174,_r566,2048;mov.b32 _r566,_r64;@_p174 bra _L81;bra.uni _L71;_L81: .pragma "nounroll";add.s64 _d215,_d26,_d370;
-ld.global.v4.u32 {_r269,_r270,_r271,_r272},[_d215];setp.gt.u32 _p171,_r566,512;mov.b32 _r571,0;mov.b32 _r567,_r571;mov.b32 _r568,_r571;mov.b32 _r569,_r571;mov.b32 _r570,_r571;@_p171 bra _L83;
-bra.uni _L84;_L83: add.s64 _d216,_d215,512;ld.global.v4.u32 {_r567,_r568,_r569,_r570},[_d216];_L84: setp.lt.u32 _p172,_r566,1025;mov.b32 _r572,_r571;mov.b32 _r573,_r571;mov.b32 _r574,_r571;
-@_p172 bra _L85;add.s64 _d217,_d215,1024;ld.global.v4.u32 {_r571,_r572,_r573,_r574},[_d217];_L85: setp.lt.u32 _p173,_r566,1537;mov.b32 _r575,0;mov.b32 _r576,_r575;mov.b32 _r577,_r575;
-mov.b32 _r578,_r575;@_p173 bra _L86;add.s64 _d218,_d215,1536;ld.global.v4.u32 {_r575,_r576,_r577,_r578},[_d218];_L86: add.s64 _d41,_d26,_d371;st.global.v4.u32 [_d41],{_r269,_r270,_r271,_r272};
-@_p171 bra _L87;bra.uni _L88;_L87: add.s64 _d219,_d41,512;st.global.v4.u32 [_d219],{_r567,_r568,_r569,_r570};_L88: @_p172 bra _L89;add.s64 _d220,_d41,1024;
-st.global.v4.u32 [_d220],{_r571,_r572,_r573,_r574};_L89: @_p173 bra _L82;add.s64 _d221,_d41,1536;st.global.v4.u32 [_d221],{_r575,_r576,_r577,_r578};bra.uni _L82;_L71: sub.s64 _d31,_d31,_d39;
-setp.eq.b64 _p175,_d31,0;@_p175 bra _L44;bra.uni _L61;_L44: @_p80 bra _L90;bar.warp.sync _r550;_L90: selp.b64 _d376,256,0,_p344;_L41: { .reg .b32 tmp; mov.b64 {tmp,_r273},_d376; }
-and.b64 _d222,_d376,1;setp.ne.b64 _p176,_d222,0;and.b64 _d223,_d376,257;setp.eq.b64 _p177,_d223,0;selp.b32 _r548,_r273,26,_p176;@_p177 bra _L91;bra.uni _L21;_L91: mov.b32 _r559,0;@_p121 bra _L92;
-ld.relaxed.gpu.global.u64 _d224,[_d37];add.s64 _d226,_d37,384;ld.relaxed.gpu.global.u64 _d225,[_d226];{ .reg .b32 tmp; mov.b64 {tmp,_r274},_d225; }setp.gt.u64 _p178,_d225,111669149695;
-selp.b32 _r48,24,_r274,_p178;setp.eq.b32 _p179,_r48,0;@_p179 bra _L93;mov.b32 _r557,7;setp.eq.b32 _p180,_r48,10;@_p180 bra _L94;setp.ne.b32 _p181,_r48,6;@_p181 bra _L95;bra.uni _L94;_L95:
-mov.b32 _r557,_r48;bra.uni _L94;_L93: mov.b32 _r557,26;_L94: setp.eq.b32 _p182,_r557,26;selp.b32 _r559,0,_r557,_p182;_L92: @_p80 bra _L96;bar.warp.sync _r550;setp.eq.b32 _p183,_r550,0;
-mov.b32 _r558,32;@_p183 bra _L97;add.s32 _r275,_r550,-1;not.b32 _r276,_r550;and.b32 _r277,_r276,_r275;popc.b32 _r558,_r277;_L97: shfl.sync.idx.b32 _r49,_r559,_r558,31,_r550;mov.b32 _r559,_r49;_L96:
-setp.gt.u32 _p184,_r559,25;selp.b32 _r278,24,_r559,_p184;setp.eq.b32 _p185,_r278,0;selp.b32 _r548,26,_r278,_p185;bra.uni _L21;_L18: bar.warp.sync _r1;setp.ne.b32 _p198,_r548,26;
-selp.b32 _r293,1,0,_p198;{ .reg .pred vote; setp.ne.u32 vote,_r293,0; vote.sync.ballot.b32 _r292,vote,_r1; }setp.eq.b32 _p199,_r292,0;@_p199 bra _L98;mov.b32 _r614,0;_L99: .pragma "nounroll";
-add.s32 _r614,_r614,1;setp.eq.b32 _p200,_r548,26;selp.b32 _r296,0,_r548,_p200;setp.eq.b32 _p201,_r614,_r296;selp.b32 _r295,1,0,_p201;
-{ .reg .pred vote; setp.ne.u32 vote,_r295,0; vote.sync.ballot.b32 _r294,vote,_r1; }setp.eq.b32 _p202,_r294,0;@_p202 bra _L99;setp.gt.u32 _p203,_r614,25;selp.b32 _r548,24,_r614,_p203;_L98:
-setp.eq.b32 _p204,_r548,26;@_p204 bra _L2;bra.uni _L1;_L2: bar.warp.sync _r1;mov.u32 _r297,%%lanemask_lt;and.b32 _r299,_r297,_r1;setp.ne.b32 _p205,_r299,0;mov.b32 _r541,0;@_p205 bra _L100;
-shr.u64 _d227,_d2,59;setp.ne.b64 _p206,_d227,5;setp.ne.b64 _p207,_d227,0;selp.b32 _r300,11,1,_p207;selp.b32 _r540,_r300,1,_p206;and.b64 _d228,_d2,-72057594037927936;
-setp.ne.b64 _p208,_d228,3314649325744685056;setp.eq.b64 _p209,_d1,0;or.pred _p210,_p208,_p209;@_p210 bra _L101;ld.relaxed.gpu.global.v2.u64 {_d229,_d230},[_d1];add.s64 _d233,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d231,_d232},[_d233];add.s64 _d236,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d234,_d235},[_d236];add.s64 _d237,_d229,_d49;and.b64 _d238,_d237,7;setp.eq.b64 _p211,_d238,0;
-shr.u64 _d239,_d232,40;cvt.u32.u64 _r301,_d239;cvt.u32.u64 _r302,_d2;setp.eq.b32 _p212,_r301,_r302;shr.u64 _d240,_d232,39;cvt.u32.u64 _r303,_d240;shl.b32 _r304,_r302,1;setp.eq.b32 _p213,_r303,_r304;
-selp.b32 _r305,3,1,_p213;setp.ge.u64 _p214,_d230,_d49;sub.s64 _d241,_d230,_d49;setp.gt.u64 _p215,_d241,7;selp.b32 _r306,_r305,2,_p212;shr.u64 _d242,_d2,48;cvt.u32.u64 _r307,_d242;
+sub.s32 _r238,_r237,_r236;and.b32 _r61,_r238,-16;or.b64 _d194,_d40,_d36;or.b64 _d195,_d194,_d35;cvt.u32.u64 _r62,_d195;and.b32 _r239,_r62,7;setp.eq.b32 _p153,_r239,0;@_p153 bra _L62;
+and.b32 _r240,_r62,3;setp.eq.b32 _p154,_r240,0;sub.s32 _r517,_r56,_r61;@_p154 bra _L63;setp.ge.u32 _p155,_r41,_r517;mov.b32 _r565,_r41;@_p155 bra _L64;_L65: .pragma "nounroll";
+setp.lt.u32 _p156,_r565,_r59;selp.b32 _r242,0,_r61,_p156;add.s32 _r243,_r242,_r565;cvt.u64.u32 _d198,_r243;add.s64 _d197,_d35,_d198;add.s64 _d196,_d36,_d198;ld.global.u8 _r241,[_d196];
+st.global.u8 [_d197],_r241;add.s32 _r565,_r565,32;setp.lt.u32 _p157,_r565,_r517;@_p157 bra _L65;bra.uni _L64;_L62: sub.s32 _r63,_r56,_r61;setp.ge.u32 _p161,_r43,_r63;@_p161 bra _L64;
+mov.b32 _r564,_r43;_L66: .pragma "nounroll";setp.lt.u32 _p162,_r564,_r59;selp.b32 _r247,0,_r61,_p162;add.s32 _r248,_r247,_r564;cvt.u64.u32 _d205,_r248;add.s64 _d204,_d35,_d205;
+add.s64 _d203,_d36,_d205;ld.global.u64 _d202,[_d203];st.global.u64 [_d204],_d202;add.s32 _r564,_r564,256;setp.lt.u32 _p163,_r564,_r63;@_p163 bra _L66;bra.uni _L64;_L63: setp.ge.u32 _p158,_r42,_r517;
+@_p158 bra _L64;mov.b32 _r566,_r42;_L67: .pragma "nounroll";setp.lt.u32 _p159,_r566,_r59;selp.b32 _r245,0,_r61,_p159;add.s32 _r246,_r245,_r566;cvt.u64.u32 _d201,_r246;add.s64 _d200,_d35,_d201;
+add.s64 _d199,_d36,_d201;ld.global.u32 _r244,[_d199];st.global.u32 [_d200],_r244;add.s32 _r566,_r566,128;setp.lt.u32 _p160,_r566,_r517;@_p160 bra _L67;_L64: shr.u32 _r60,_r238,4;
+setp.ne.b32 _p164,_r55,0;@_p164 bra _L68;bra.uni _L69;_L68: sub.s32 _r249,_r60,_r41;shl.b32 _r580,_r249,4;setp.gt.s32 _p165,_r580,0;@_p165 bra _L70;bra.uni _L71;_L70: cvt.u64.u32 _d193,_r59;
+add.s64 _d41,_d36,_d193;cvt.u32.u64 _r65,_d41;add.s32 _r250,_r58,_r57;cvt.u64.u32 _d206,_r250;min.u64 _d207,_d32,_d206;add.s64 _d375,_d35,_d207;add.s64 _d208,_d36,_d207;and.b64 _d374,_d208,-16;
+bra.uni _L72;_L73: add.s64 _d213,_d43,512;shf.r.wrap.b32 _r263,_r589,_r588,_r261;shf.r.wrap.b32 _r264,_r588,_r587,_r261;shf.r.wrap.b32 _r265,_r587,_r586,_r261;shf.r.wrap.b32 _r266,_r586,_r585,_r261;
+st.global.v4.u32 [_d213],{_r263,_r264,_r265,_r266};_L74: add.s32 _r66,_r580,-1024;add.s64 _d375,_d375,1024;add.s64 _d374,_d374,1024;setp.gt.u32 _p169,_r580,1024;mov.b32 _r580,_r66;@_p169 bra _L72;
+bra.uni _L71;_L72: .pragma "nounroll";add.s64 _d209,_d27,_d374;ld.global.v4.u32 {_r599,_r594,_r251,_r252},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r253,_r254,_r255,_r256},[_d210];
+setp.gt.u32 _p166,_r580,512;mov.b32 _r589,0;mov.b32 _r68,_r589;mov.b32 _r69,_r589;mov.b32 _r70,_r589;mov.b32 _r71,_r589;mov.b32 _r72,_r589;mov.b32 _r73,_r589;mov.b32 _r74,_r589;@_p166 bra _L75;
+bra.uni _L76;_L75: add.s64 _d211,_d209,512;ld.global.v4.u32 {_r589,_r68,_r69,_r70},[_d211];add.s64 _d212,_d209,528;ld.global.v4.u32 {_r71,_r72,_r73,_r74},[_d212];_L76: and.b32 _r75,_r65,8;
+setp.eq.b32 _p167,_r75,0;mov.b32 _r590,_r254;mov.b32 _r591,_r253;mov.b32 _r592,_r252;mov.b32 _r593,_r251;@_p167 bra _L77;mov.b32 _r590,_r256;mov.b32 _r591,_r255;mov.b32 _r592,_r254;
+mov.b32 _r593,_r253;mov.b32 _r594,_r252;mov.b32 _r599,_r251;_L77: and.b32 _r67,_r65,4;setp.eq.b32 _p168,_r67,0;mov.b32 _r595,_r591;mov.b32 _r596,_r592;mov.b32 _r597,_r593;mov.b32 _r598,_r594;
+@_p168 bra _L78;mov.b32 _r595,_r590;mov.b32 _r596,_r591;mov.b32 _r597,_r592;mov.b32 _r598,_r593;mov.b32 _r599,_r594;_L78: add.s64 _d43,_d27,_d375;shl.b32 _r262,_r65,3;and.b32 _r261,_r262,24;
+shf.r.wrap.b32 _r257,_r599,_r598,_r261;shf.r.wrap.b32 _r258,_r598,_r597,_r261;shf.r.wrap.b32 _r259,_r597,_r596,_r261;shf.r.wrap.b32 _r260,_r596,_r595,_r261;
+st.global.v4.u32 [_d43],{_r257,_r258,_r259,_r260};@_p166 bra _L79;bra.uni _L74;_L79: mov.b32 _r581,_r72;mov.b32 _r582,_r71;mov.b32 _r583,_r70;mov.b32 _r584,_r69;@_p167 bra _L80;mov.b32 _r581,_r74;
+mov.b32 _r582,_r73;mov.b32 _r583,_r72;mov.b32 _r584,_r71;mov.b32 _r68,_r70;mov.b32 _r589,_r69;_L80: mov.b32 _r585,_r582;mov.b32 _r586,_r583;mov.b32 _r587,_r584;mov.b32 _r588,_r68;@_p168 bra _L73;
+mov.b32 _r585,_r581;mov.b32 _r586,_r582;mov.b32 _r587,_r583;mov.b32 _r588,_r584;mov.b32 _r589,_r68;bra.uni _L73;_L69: sub.s32 _r267,_r60,_r41;shl.b32 _r567,_r267,4;setp.lt.s32 _p170,_r567,1;
+@_p170 bra _L71;add.s32 _r268,_r58,_r57;cvt.u64.u32 _d214,_r268;min.u64 _d215,_d32,_d214;add.s64 _d373,_d35,_d215;add.s64 _d372,_d36,_d215;bra.uni _L81;_L82: add.s32 _r64,_r567,-2048;
+add.s64 _d373,_d373,2048;add.s64 _d372,_d372,2048;setp.gt.u32 _p174,_r567,2048;mov.b32 _r567,_r64;@_p174 bra _L81;bra.uni _L71;_L81: .pragma "nounroll";add.s64 _d216,_d27,_d372;
+ld.global.v4.u32 {_r269,_r270,_r271,_r272},[_d216];setp.gt.u32 _p171,_r567,512;mov.b32 _r572,0;mov.b32 _r568,_r572;mov.b32 _r569,_r572;mov.b32 _r570,_r572;mov.b32 _r571,_r572;@_p171 bra _L83;
+bra.uni _L84;_L83: add.s64 _d217,_d216,512;ld.global.v4.u32 {_r568,_r569,_r570,_r571},[_d217];_L84: setp.lt.u32 _p172,_r567,1025;mov.b32 _r573,_r572;mov.b32 _r574,_r572;mov.b32 _r575,_r572;
+@_p172 bra _L85;add.s64 _d218,_d216,1024;ld.global.v4.u32 {_r572,_r573,_r574,_r575},[_d218];_L85: setp.lt.u32 _p173,_r567,1537;mov.b32 _r576,0;mov.b32 _r577,_r576;mov.b32 _r578,_r576;
+mov.b32 _r579,_r576;@_p173 bra _L86;add.s64 _d219,_d216,1536;ld.global.v4.u32 {_r576,_r577,_r578,_r579},[_d219];_L86: add.s64 _d42,_d27,_d373;st.global.v4.u32 [_d42],{_r269,_r270,_r271,_r272};
+@_p171 bra _L87;bra.uni _L88;_L87: add.s64 _d220,_d42,512;st.global.v4.u32 [_d220],{_r568,_r569,_r570,_r571};_L88: @_p172 bra _L89;add.s64 _d221,_d42,1024;
+st.global.v4.u32 [_d221],{_r572,_r573,_r574,_r575};_L89: @_p173 bra _L82;add.s64 _d222,_d42,1536;st.global.v4.u32 [_d222],{_r576,_r577,_r578,_r579};bra.uni _L82;_L71: sub.s64 _d32,_d32,_d40;
+setp.eq.b64 _p175,_d32,0;@_p175 bra _L44;bra.uni _L61;_L44: @_p80 bra _L90;bar.warp.sync _r551;_L90: selp.b64 _d378,256,0,_p344;_L41: { .reg .b32 tmp; mov.b64 {tmp,_r273},_d378; }
+and.b64 _d223,_d378,1;setp.ne.b64 _p176,_d223,0;and.b64 _d224,_d378,257;setp.eq.b64 _p177,_d224,0;selp.b32 _r549,_r273,26,_p176;@_p177 bra _L91;bra.uni _L21;_L91: mov.b32 _r560,0;@_p121 bra _L92;
+ld.relaxed.gpu.global.u64 _d225,[_d38];add.s64 _d227,_d38,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r274},_d226; }setp.gt.u64 _p178,_d226,111669149695;
+selp.b32 _r48,24,_r274,_p178;setp.eq.b32 _p179,_r48,0;@_p179 bra _L93;mov.b32 _r558,7;setp.eq.b32 _p180,_r48,10;@_p180 bra _L94;setp.ne.b32 _p181,_r48,6;@_p181 bra _L95;bra.uni _L94;_L95:
+mov.b32 _r558,_r48;bra.uni _L94;_L93: mov.b32 _r558,26;_L94: setp.eq.b32 _p182,_r558,26;selp.b32 _r560,0,_r558,_p182;_L92: @_p80 bra _L96;bar.warp.sync _r551;setp.eq.b32 _p183,_r551,0;
+mov.b32 _r559,32;@_p183 bra _L97;add.s32 _r275,_r551,-1;not.b32 _r276,_r551;and.b32 _r277,_r276,_r275;popc.b32 _r559,_r277;_L97: shfl.sync.idx.b32 _r49,_r560,_r559,31,_r551;mov.b32 _r560,_r49;_L96:
+setp.gt.u32 _p184,_r560,25;selp.b32 _r278,24,_r560,_p184;setp.eq.b32 _p185,_r278,0;selp.b32 _r549,26,_r278,_p185;bra.uni _L21;_L18: bar.warp.sync _r1;setp.ne.b32 _p198,_r549,26;
+selp.b32 _r293,1,0,_p198;{ .reg .pred vote; setp.ne.u32 vote,_r293,0; vote.sync.ballot.b32 _r292,vote,_r1; }setp.eq.b32 _p199,_r292,0;@_p199 bra _L98;mov.b32 _r615,0;_L99: .pragma "nounroll";
+add.s32 _r615,_r615,1;setp.eq.b32 _p200,_r549,26;selp.b32 _r296,0,_r549,_p200;setp.eq.b32 _p201,_r615,_r296;selp.b32 _r295,1,0,_p201;
+{ .reg .pred vote; setp.ne.u32 vote,_r295,0; vote.sync.ballot.b32 _r294,vote,_r1; }setp.eq.b32 _p202,_r294,0;@_p202 bra _L99;setp.gt.u32 _p203,_r615,25;selp.b32 _r549,24,_r615,_p203;_L98:
+setp.eq.b32 _p204,_r549,26;@_p204 bra _L2;bra.uni _L1;_L2: bar.warp.sync _r1;mov.u32 _r297,%%lanemask_lt;and.b32 _r299,_r297,_r1;setp.ne.b32 _p205,_r299,0;mov.b32 _r542,0;@_p205 bra _L100;
+shr.u64 _d228,_d2,59;setp.ne.b64 _p206,_d228,5;setp.ne.b64 _p207,_d228,0;selp.b32 _r300,11,1,_p207;selp.b32 _r541,_r300,1,_p206;and.b64 _d229,_d2,-72057594037927936;
+setp.ne.b64 _p208,_d229,3314649325744685056;setp.eq.b64 _p209,_d1,0;or.pred _p210,_p208,_p209;@_p210 bra _L101;ld.relaxed.gpu.global.v2.u64 {_d230,_d231},[_d1];add.s64 _d234,_d1,16;
+ld.relaxed.gpu.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d239,_d238,7;setp.eq.b64 _p211,_d239,0;
+shr.u64 _d240,_d233,40;cvt.u32.u64 _r301,_d240;cvt.u32.u64 _r302,_d2;setp.eq.b32 _p212,_r301,_r302;shr.u64 _d241,_d233,39;cvt.u32.u64 _r303,_d241;shl.b32 _r304,_r302,1;setp.eq.b32 _p213,_r303,_r304;
+selp.b32 _r305,3,1,_p213;setp.ge.u64 _p214,_d231,_d50;sub.s64 _d242,_d231,_d50;setp.gt.u64 _p215,_d242,7;selp.b32 _r306,_r305,2,_p212;shr.u64 _d243,_d2,48;cvt.u32.u64 _r307,_d243;
 and.b32 _r308,_r307,255;setp.gt.u32 _p216,_r87,_r308;selp.b32 _r309,5,26,_p216;selp.b32 _r310,_r309,4,_p211;selp.b32 _r311,_r310,_r306,_p213;selp.b32 _r312,_r311,_r306,_p215;
-selp.b32 _r540,_r312,_r306,_p214;setp.ne.b32 _p217,_r540,26;@_p217 bra _L101;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d232; }and.b32 _r313,_r2,34;setp.ne.b32 _p218,_r313,2;mov.b32 _r540,25;
-@_p218 bra _L101;mul.wide.u32 _d246,_r87,640;add.s64 _d344,_d231,_d246;add.s64 _d243,_d344,260;ld.relaxed.gpu.global.u32 _r314,[_d243];ld.relaxed.gpu.global.u64 _d244,[_d344];
-{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d244; }add.s64 _d337,_d344,384;ld.acquire.gpu.global.u64 _d245,[_d337];setp.lt.u64 _p222,_d245,4294967296;cvt.u32.u64 _r316,_d245;sub.s32 _r317,_r316,_r3;
-setp.gt.s32 _p223,_r317,-1;mov.b32 _r540,26;and.pred _p224,_p222,_p223;@_p224 bra _L102;mov.b32 _r517,0;mov.b64 _d362,100000;_L103: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d248,[_d344];
-cvt.u32.u64 _r318,_d248;shr.u32 _r319,_r318,3;setp.ne.b32 _p225,_r319,0;{ .reg .b32 tmp; mov.b64 {tmp,_r320},_d248; }sub.s32 _r321,_r320,_r319;and.b32 _r322,_r321,31;setp.eq.b32 _p226,_r322,0;
-selp.b32 _r323,-31,0,_p226;selp.b32 _r324,_r323,0,_p225;add.s32 _r325,_r319,_r3;sub.s32 _r326,_r320,_r325;add.s32 _r327,_r326,_r324;setp.gt.s32 _p227,_r327,-1;mov.b32 _r530,26;@_p227 bra _L104;
-ld.b64 _d4,[_d344+136];ld.v2.b64 {_d5,_d6},[_d344+144];ld.v4.b32 {_r4,_r5,_r6,_r328},[_d344+160];mov.b64 _d250,2;atom.release.gpu.global.or.b64 _d249,[_d344],_d250;and.b64 _d251,_d249,2;
-setp.ne.b64 _p228,_d251,0;@_p228 bra _L104;and.b64 _d252,_d249,1;setp.ne.b64 _p229,_d252,0;not.pred _p230,_p229;@_p230 bra _L105;mov.u64 _d363,%%globaltimer;ld.relaxed.gpu.global.u64 _d253,[_d344];
-and.b64 _d254,_d253,1;setp.ne.b64 _p231,_d254,0;not.pred _p232,_p231;@_p232 bra _L105;bra.uni _L106;_L105: mov.b64 _d266,3;atom.acquire.gpu.global.xor.b64 _d265,[_d344],_d266;
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d265; }cvt.u32.u64 _r331,_d265;shr.u32 _r332,_r331,3;sub.s32 _r8,_r7,_r332;shr.u64 _d267,_d265,2;and.b64 _d268,_d267,1;setp.ne.b64 _p243,_d268,0;
-setp.eq.b32 _p244,_r332,0;or.pred _p245,_p243,_p244;mov.b32 _r523,_r8;@_p245 bra _L107;bra.uni _L108;_L107: setp.eq.b32 _p276,_r523,_r8;@_p276 bra _L109;and.b32 _r28,_r6,1;setp.eq.b32 _p277,_r28,0;
-@_p277 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L113: setp.lt.s32 _p275,_r521,0;@_p275 bra _L108;bra.uni _L107;_L108: .pragma "nounroll";add.s32 _r10,_r4,-1;
-and.b32 _r333,_r523,_r10;shr.u32 _r334,_r333,5;mul.wide.u32 _d285,_r334,8;add.s64 _d270,_d4,_d285;ld.relaxed.gpu.global.u64 _d269,[_d270];add.s32 _r335,_r523,32;and.b32 _r336,_r335,_r10;
-shr.u32 _r337,_r336,5;mul.wide.u32 _d286,_r337,8;add.s64 _d272,_d4,_d286;ld.relaxed.gpu.global.u64 _d271,[_d272];add.s32 _r338,_r523,64;and.b32 _r339,_r338,_r10;shr.u32 _r340,_r339,5;
-mul.wide.u32 _d287,_r340,8;add.s64 _d274,_d4,_d287;ld.relaxed.gpu.global.u64 _d273,[_d274];add.s32 _r341,_r523,96;and.b32 _r342,_r341,_r10;shr.u32 _r343,_r342,5;mul.wide.u32 _d288,_r343,8;
-add.s64 _d276,_d4,_d288;ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r344,_r523,128;and.b32 _r345,_r344,_r10;shr.u32 _r346,_r345,5;mul.wide.u32 _d289,_r346,8;add.s64 _d278,_d4,_d289;
-ld.relaxed.gpu.global.u64 _d277,[_d278];add.s32 _r347,_r523,160;and.b32 _r348,_r347,_r10;shr.u32 _r349,_r348,5;mul.wide.u32 _d290,_r349,8;add.s64 _d280,_d4,_d290;
-ld.relaxed.gpu.global.u64 _d279,[_d280];add.s32 _r350,_r523,192;and.b32 _r351,_r350,_r10;shr.u32 _r352,_r351,5;mul.wide.u32 _d291,_r352,8;add.s64 _d282,_d4,_d291;
-ld.relaxed.gpu.global.u64 _d281,[_d282];add.s32 _r353,_r523,224;and.b32 _r354,_r353,_r10;shr.u32 _r355,_r354,5;mul.wide.u32 _d292,_r355,8;add.s64 _d284,_d4,_d292;
-ld.relaxed.gpu.global.u64 _d283,[_d284];cvt.u32.u64 _r356,_d269;max.u32 _r18,_r4,32;and.b32 _r357,_r523,_r18;setp.ne.b32 _p246,_r357,0;selp.b32 _r358,-1,0,_p246;xor.b32 _r359,_r356,_r358;
-and.b32 _r360,_r523,31;shr.u32 _r361,_r359,_r360;not.b32 _r19,_r361;setp.eq.b32 _p247,_r19,0;mov.b32 _r519,32;@_p247 bra _L114;add.s32 _r362,_r19,-1;not.b32 _r363,_r19;and.b32 _r364,_r363,_r362;
-popc.b32 _r519,_r364;_L114: and.b32 _r17,_r523,-32;add.s32 _r523,_r519,_r523;sub.s32 _r365,_r523,_r17;add.s32 _r366,_r365,-32;setp.lt.s32 _p248,_r366,0;@_p248 bra _L115;cvt.u32.u64 _r367,_d271;
-and.b32 _r368,_r523,_r18;setp.ne.b32 _p249,_r368,0;selp.b32 _r369,-1,0,_p249;xor.b32 _r370,_r367,_r369;and.b32 _r371,_r523,31;shr.u32 _r372,_r370,_r371;not.b32 _r21,_r372;setp.eq.b32 _p250,_r21,0;
-mov.b32 _r522,32;@_p250 bra _L116;add.s32 _r373,_r21,-1;not.b32 _r374,_r21;and.b32 _r375,_r374,_r373;popc.b32 _r522,_r375;_L116: add.s32 _r523,_r522,_r523;_L115: sub.s32 _r376,_r523,_r17;
-add.s32 _r377,_r376,-64;setp.lt.s32 _p251,_r377,0;@_p251 bra _L117;cvt.u32.u64 _r11,_d273;and.b32 _r378,_r523,_r18;setp.ne.b32 _p252,_r378,0;selp.b32 _r379,-1,0,_p252;xor.b32 _r380,_r11,_r379;
-and.b32 _r381,_r523,31;shr.u32 _r382,_r380,_r381;not.b32 _r22,_r382;setp.eq.b32 _p253,_r22,0;mov.b32 _r524,32;@_p253 bra _L118;add.s32 _r383,_r22,-1;not.b32 _r384,_r22;and.b32 _r385,_r384,_r383;
-popc.b32 _r524,_r385;_L118: add.s32 _r523,_r524,_r523;_L117: sub.s32 _r386,_r523,_r17;add.s32 _r387,_r386,-96;setp.lt.s32 _p254,_r387,0;@_p254 bra _L119;cvt.u32.u64 _r12,_d275;
-and.b32 _r388,_r523,_r18;setp.ne.b32 _p255,_r388,0;selp.b32 _r389,-1,0,_p255;xor.b32 _r390,_r12,_r389;and.b32 _r391,_r523,31;shr.u32 _r392,_r390,_r391;not.b32 _r23,_r392;setp.eq.b32 _p256,_r23,0;
-mov.b32 _r525,32;@_p256 bra _L120;add.s32 _r393,_r23,-1;not.b32 _r394,_r23;and.b32 _r395,_r394,_r393;popc.b32 _r525,_r395;_L120: add.s32 _r523,_r525,_r523;_L119: sub.s32 _r396,_r523,_r17;
-add.s32 _r397,_r396,-128;setp.lt.s32 _p257,_r397,0;@_p257 bra _L121;cvt.u32.u64 _r13,_d277;and.b32 _r398,_r523,_r18;setp.ne.b32 _p258,_r398,0;selp.b32 _r399,-1,0,_p258;xor.b32 _r400,_r13,_r399;
-and.b32 _r401,_r523,31;shr.u32 _r402,_r400,_r401;not.b32 _r24,_r402;setp.eq.b32 _p259,_r24,0;mov.b32 _r526,32;@_p259 bra _L122;add.s32 _r403,_r24,-1;not.b32 _r404,_r24;and.b32 _r405,_r404,_r403;
-popc.b32 _r526,_r405;_L122: add.s32 _r523,_r526,_r523;_L121: sub.s32 _r406,_r523,_r17;add.s32 _r407,_r406,-160;setp.lt.s32 _p260,_r407,0;@_p260 bra _L123;cvt.u32.u64 _r14,_d279;
-and.b32 _r408,_r523,_r18;setp.ne.b32 _p261,_r408,0;selp.b32 _r409,-1,0,_p261;xor.b32 _r410,_r14,_r409;and.b32 _r411,_r523,31;shr.u32 _r412,_r410,_r411;not.b32 _r25,_r412;setp.eq.b32 _p262,_r25,0;
-mov.b32 _r527,32;@_p262 bra _L124;add.s32 _r413,_r25,-1;not.b32 _r414,_r25;and.b32 _r415,_r414,_r413;popc.b32 _r527,_r415;_L124: add.s32 _r523,_r527,_r523;_L123: sub.s32 _r416,_r523,_r17;
-add.s32 _r417,_r416,-192;setp.lt.s32 _p263,_r417,0;@_p263 bra _L125;cvt.u32.u64 _r15,_d281;and.b32 _r418,_r523,_r18;setp.ne.b32 _p264,_r418,0;selp.b32 _r419,-1,0,_p264;xor.b32 _r420,_r15,_r419;
-and.b32 _r421,_r523,31;shr.u32 _r422,_r420,_r421;not.b32 _r26,_r422;setp.eq.b32 _p265,_r26,0;mov.b32 _r528,32;@_p265 bra _L126;add.s32 _r423,_r26,-1;not.b32 _r424,_r26;and.b32 _r425,_r424,_r423;
-popc.b32 _r528,_r425;_L126: add.s32 _r523,_r528,_r523;_L125: sub.s32 _r426,_r523,_r17;add.s32 _r427,_r426,-224;setp.lt.s32 _p266,_r427,0;@_p266 bra _L127;cvt.u32.u64 _r16,_d283;
-and.b32 _r428,_r523,_r18;setp.ne.b32 _p267,_r428,0;selp.b32 _r429,-1,0,_p267;xor.b32 _r430,_r16,_r429;and.b32 _r431,_r523,31;shr.u32 _r432,_r430,_r431;not.b32 _r27,_r432;setp.eq.b32 _p268,_r27,0;
-mov.b32 _r529,32;@_p268 bra _L128;add.s32 _r433,_r27,-1;not.b32 _r434,_r27;and.b32 _r435,_r434,_r433;popc.b32 _r529,_r435;_L128: add.s32 _r523,_r529,_r523;_L127: add.s32 _r436,_r17,256;
-setp.ne.b32 _p269,_r523,_r436;sub.s32 _r521,_r523,_r7;setp.lt.s32 _p270,_r521,0;and.pred _p271,_p269,_p270;@_p271 bra _L129;bra.uni _L113;_L129: and.b32 _r437,_r523,31;or.b32 _r438,_r437,32;
-mov.b64 _d296,1;shl.b64 _d295,_d296,_r438;and.b32 _r439,_r523,_r10;shr.u32 _r440,_r439,5;mul.wide.u32 _d297,_r440,8;add.s64 _d294,_d4,_d297;atom.relaxed.gpu.global.or.b64 _d293,[_d294],_d295;
-and.b32 _r441,_r523,_r18;setp.ne.b32 _p272,_r441,0;cvt.u32.u64 _r442,_d293;selp.b32 _r443,-1,0,_p272;xor.b32 _r444,_r442,_r443;shr.u32 _r445,_r444,_r437;not.b32 _r20,_r445;setp.eq.b32 _p273,_r20,0;
-mov.b32 _r520,32;@_p273 bra _L130;add.s32 _r446,_r20,-1;not.b32 _r447,_r20;and.b32 _r448,_r447,_r446;popc.b32 _r520,_r448;_L130: setp.eq.b32 _p274,_r520,0;@_p274 bra _L107;add.s32 _r523,_r520,_r523;
-sub.s32 _r521,_r523,_r7;bra.uni _L113;_L106: mov.b32 _r518,0;bra.uni _L131;_L132: ld.relaxed.gpu.global.u64 _d260,[_d344];and.b64 _d261,_d260,1;setp.ne.b64 _p236,_d261,0;not.pred _p237,_p236;
-@_p237 bra _L105;_L131: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d363;ld.b64 _d255,[_d344+192];ld.b64 _d256,[_d255];shr.u64 _d257,_d256,3;setp.le.u64 _p233,_d8,_d257;
-@_p233 bra _L133;add.s32 _r518,_r518,1;setp.eq.b32 _p234,_r518,8;mov.b64 _d363,_d7;@_p234 bra _L134;_L133: setp.gt.u64 _p235,_d8,32000;@_p235 bra _L135;bra.uni _L132;_L135: shr.u64 _d258,_d8,7;
-min.u64 _d259,_d258,4000;cvt.u32.u64 _r329,_d259;nanosleep.u32 _r329;bra.uni _L132;_L111: fence.acq_rel.sys;_L112: and.b32 _r450,_r523,65535;prmt.b32 _r449,_r450,0,0x123U;
+selp.b32 _r541,_r312,_r306,_p214;setp.ne.b32 _p217,_r541,26;@_p217 bra _L101;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d233; }and.b32 _r313,_r2,34;setp.ne.b32 _p218,_r313,2;mov.b32 _r541,25;
+@_p218 bra _L101;mul.wide.u32 _d247,_r87,640;add.s64 _d345,_d232,_d247;add.s64 _d244,_d345,260;ld.relaxed.gpu.global.u32 _r314,[_d244];ld.relaxed.gpu.global.u64 _d245,[_d345];
+{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d245; }add.s64 _d338,_d345,384;ld.acquire.gpu.global.u64 _d246,[_d338];setp.lt.u64 _p222,_d246,4294967296;cvt.u32.u64 _r316,_d246;sub.s32 _r317,_r316,_r3;
+setp.gt.s32 _p223,_r317,-1;mov.b32 _r541,26;and.pred _p224,_p222,_p223;@_p224 bra _L102;mov.b32 _r518,0;mov.b64 _d364,100000;_L103: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d249,[_d345];
+cvt.u32.u64 _r318,_d249;shr.u32 _r319,_r318,3;setp.ne.b32 _p225,_r319,0;{ .reg .b32 tmp; mov.b64 {tmp,_r320},_d249; }sub.s32 _r321,_r320,_r319;and.b32 _r322,_r321,31;setp.eq.b32 _p226,_r322,0;
+selp.b32 _r323,-31,0,_p226;selp.b32 _r324,_r323,0,_p225;add.s32 _r325,_r319,_r3;sub.s32 _r326,_r320,_r325;add.s32 _r327,_r326,_r324;setp.gt.s32 _p227,_r327,-1;mov.b32 _r531,26;@_p227 bra _L104;
+ld.b64 _d4,[_d345+136];ld.v2.b64 {_d5,_d6},[_d345+144];ld.v4.b32 {_r4,_r5,_r6,_r328},[_d345+160];mov.b64 _d251,2;atom.release.gpu.global.or.b64 _d250,[_d345],_d251;and.b64 _d252,_d250,2;
+setp.ne.b64 _p228,_d252,0;@_p228 bra _L104;and.b64 _d253,_d250,1;setp.ne.b64 _p229,_d253,0;not.pred _p230,_p229;@_p230 bra _L105;mov.u64 _d365,%%globaltimer;ld.relaxed.gpu.global.u64 _d254,[_d345];
+and.b64 _d255,_d254,1;setp.ne.b64 _p231,_d255,0;not.pred _p232,_p231;@_p232 bra _L105;bra.uni _L106;_L105: mov.b64 _d267,3;atom.acquire.gpu.global.xor.b64 _d266,[_d345],_d267;
+{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d266; }cvt.u32.u64 _r331,_d266;shr.u32 _r332,_r331,3;sub.s32 _r8,_r7,_r332;shr.u64 _d268,_d266,2;and.b64 _d269,_d268,1;setp.ne.b64 _p243,_d269,0;
+setp.eq.b32 _p244,_r332,0;or.pred _p245,_p243,_p244;mov.b32 _r524,_r8;@_p245 bra _L107;bra.uni _L108;_L107: setp.eq.b32 _p276,_r524,_r8;@_p276 bra _L109;and.b32 _r28,_r6,1;setp.eq.b32 _p277,_r28,0;
+@_p277 bra _L110;bra.uni _L111;_L110: fence.acq_rel.gpu;bra.uni _L112;_L113: setp.lt.s32 _p275,_r522,0;@_p275 bra _L108;bra.uni _L107;_L108: .pragma "nounroll";add.s32 _r10,_r4,-1;
+and.b32 _r333,_r524,_r10;shr.u32 _r334,_r333,5;mul.wide.u32 _d286,_r334,8;add.s64 _d271,_d4,_d286;ld.relaxed.gpu.global.u64 _d270,[_d271];add.s32 _r335,_r524,32;and.b32 _r336,_r335,_r10;
+shr.u32 _r337,_r336,5;mul.wide.u32 _d287,_r337,8;add.s64 _d273,_d4,_d287;ld.relaxed.gpu.global.u64 _d272,[_d273];add.s32 _r338,_r524,64;and.b32 _r339,_r338,_r10;shr.u32 _r340,_r339,5;
+mul.wide.u32 _d288,_r340,8;add.s64 _d275,_d4,_d288;ld.relaxed.gpu.global.u64 _d274,[_d275];add.s32 _r341,_r524,96;and.b32 _r342,_r341,_r10;shr.u32 _r343,_r342,5;mul.wide.u32 _d289,_r343,8;
+add.s64 _d277,_d4,_d289;ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r344,_r524,128;and.b32 _r345,_r344,_r10;shr.u32 _r346,_r345,5;mul.wide.u32 _d290,_r346,8;add.s64 _d279,_d4,_d290;
+ld.relaxed.gpu.global.u64 _d278,[_d279];add.s32 _r347,_r524,160;and.b32 _r348,_r347,_r10;shr.u32 _r349,_r348,5;mul.wide.u32 _d291,_r349,8;add.s64 _d281,_d4,_d291;
+ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r350,_r524,192;and.b32 _r351,_r350,_r10;shr.u32 _r352,_r351,5;mul.wide.u32 _d292,_r352,8;add.s64 _d283,_d4,_d292;
+ld.relaxed.gpu.global.u64 _d282,[_d283];add.s32 _r353,_r524,224;and.b32 _r354,_r353,_r10;shr.u32 _r355,_r354,5;mul.wide.u32 _d293,_r355,8;add.s64 _d285,_d4,_d293;
+ld.relaxed.gpu.global.u64 _d284,[_d285];cvt.u32.u64 _r356,_d270;max.u32 _r18,_r4,32;and.b32 _r357,_r524,_r18;setp.ne.b32 _p246,_r357,0;selp.b32 _r358,-1,0,_p246;xor.b32 _r359,_r356,_r358;
+and.b32 _r360,_r524,31;shr.u32 _r361,_r359,_r360;not.b32 _r19,_r361;setp.eq.b32 _p247,_r19,0;mov.b32 _r520,32;@_p247 bra _L114;add.s32 _r362,_r19,-1;not.b32 _r363,_r19;and.b32 _r364,_r363,_r362;
+popc.b32 _r520,_r364;_L114: and.b32 _r17,_r524,-32;add.s32 _r524,_r520,_r524;sub.s32 _r365,_r524,_r17;add.s32 _r366,_r365,-32;setp.lt.s32 _p248,_r366,0;@_p248 bra _L115;cvt.u32.u64 _r367,_d272;
+and.b32 _r368,_r524,_r18;setp.ne.b32 _p249,_r368,0;selp.b32 _r369,-1,0,_p249;xor.b32 _r370,_r367,_r369;and.b32 _r371,_r524,31;shr.u32 _r372,_r370,_r371;not.b32 _r21,_r372;setp.eq.b32 _p250,_r21,0;
+mov.b32 _r523,32;@_p250 bra _L116;add.s32 _r373,_r21,-1;not.b32 _r374,_r21;and.b32 _r375,_r374,_r373;popc.b32 _r523,_r375;_L116: add.s32 _r524,_r523,_r524;_L115: sub.s32 _r376,_r524,_r17;
+add.s32 _r377,_r376,-64;setp.lt.s32 _p251,_r377,0;@_p251 bra _L117;cvt.u32.u64 _r11,_d274;and.b32 _r378,_r524,_r18;setp.ne.b32 _p252,_r378,0;selp.b32 _r379,-1,0,_p252;xor.b32 _r380,_r11,_r379;
+and.b32 _r381,_r524,31;shr.u32 _r382,_r380,_r381;not.b32 _r22,_r382;setp.eq.b32 _p253,_r22,0;mov.b32 _r525,32;@_p253 bra _L118;add.s32 _r383,_r22,-1;not.b32 _r384,_r22;and.b32 _r385,_r384,_r383;
+popc.b32 _r525,_r385;_L118: add.s32 _r524,_r525,_r524;_L117: sub.s32 _r386,_r524,_r17;add.s32 _r387,_r386,-96;setp.lt.s32 _p254,_r387,0;@_p254 bra _L119;cvt.u32.u64 _r12,_d276;
+and.b32 _r388,_r524,_r18;setp.ne.b32 _p255,_r388,0;selp.b32 _r389,-1,0,_p255;xor.b32 _r390,_r12,_r389;and.b32 _r391,_r524,31;shr.u32 _r392,_r390,_r391;not.b32 _r23,_r392;setp.eq.b32 _p256,_r23,0;
+mov.b32 _r526,32;@_p256 bra _L120;add.s32 _r393,_r23,-1;not.b32 _r394,_r23;and.b32 _r395,_r394,_r393;popc.b32 _r526,_r395;_L120: add.s32 _r524,_r526,_r524;_L119: sub.s32 _r396,_r524,_r17;
+add.s32 _r397,_r396,-128;setp.lt.s32 _p257,_r397,0;@_p257 bra _L121;cvt.u32.u64 _r13,_d278;and.b32 _r398,_r524,_r18;setp.ne.b32 _p258,_r398,0;selp.b32 _r399,-1,0,_p258;xor.b32 _r400,_r13,_r399;
+and.b32 _r401,_r524,31;shr.u32 _r402,_r400,_r401;not.b32 _r24,_r402;setp.eq.b32 _p259,_r24,0;mov.b32 _r527,32;@_p259 bra _L122;add.s32 _r403,_r24,-1;not.b32 _r404,_r24;and.b32 _r405,_r404,_r403;
+popc.b32 _r527,_r405;_L122: add.s32 _r524,_r527,_r524;_L121: sub.s32 _r406,_r524,_r17;add.s32 _r407,_r406,-160;setp.lt.s32 _p260,_r407,0;@_p260 bra _L123;cvt.u32.u64 _r14,_d280;
+and.b32 _r408,_r524,_r18;setp.ne.b32 _p261,_r408,0;selp.b32 _r409,-1,0,_p261;xor.b32 _r410,_r14,_r409;and.b32 _r411,_r524,31;shr.u32 _r412,_r410,_r411;not.b32 _r25,_r412;setp.eq.b32 _p262,_r25,0;
+mov.b32 _r528,32;@_p262 bra _L124;add.s32 _r413,_r25,-1;not.b32 _r414,_r25;and.b32 _r415,_r414,_r413;popc.b32 _r528,_r415;_L124: add.s32 _r524,_r528,_r524;_L123: sub.s32 _r416,_r524,_r17;
+add.s32 _r417,_r416,-192;setp.lt.s32 _p263,_r417,0;@_p263 bra _L125;cvt.u32.u64 _r15,_d282;and.b32 _r418,_r524,_r18;setp.ne.b32 _p264,_r418,0;selp.b32 _r419,-1,0,_p264;xor.b32 _r420,_r15,_r419;
+and.b32 _r421,_r524,31;shr.u32 _r422,_r420,_r421;not.b32 _r26,_r422;setp.eq.b32 _p265,_r26,0;mov.b32 _r529,32;@_p265 bra _L126;add.s32 _r423,_r26,-1;not.b32 _r424,_r26;and.b32 _r425,_r424,_r423;
+popc.b32 _r529,_r425;_L126: add.s32 _r524,_r529,_r524;_L125: sub.s32 _r426,_r524,_r17;add.s32 _r427,_r426,-224;setp.lt.s32 _p266,_r427,0;@_p266 bra _L127;cvt.u32.u64 _r16,_d284;
+and.b32 _r428,_r524,_r18;setp.ne.b32 _p267,_r428,0;selp.b32 _r429,-1,0,_p267;xor.b32 _r430,_r16,_r429;and.b32 _r431,_r524,31;shr.u32 _r432,_r430,_r431;not.b32 _r27,_r432;setp.eq.b32 _p268,_r27,0;
+mov.b32 _r530,32;@_p268 bra _L128;add.s32 _r433,_r27,-1;not.b32 _r434,_r27;and.b32 _r435,_r434,_r433;popc.b32 _r530,_r435;_L128: add.s32 _r524,_r530,_r524;_L127: add.s32 _r436,_r17,256;
+setp.ne.b32 _p269,_r524,_r436;sub.s32 _r522,_r524,_r7;setp.lt.s32 _p270,_r522,0;and.pred _p271,_p269,_p270;@_p271 bra _L129;bra.uni _L113;_L129: and.b32 _r437,_r524,31;or.b32 _r438,_r437,32;
+mov.b64 _d297,1;shl.b64 _d296,_d297,_r438;and.b32 _r439,_r524,_r10;shr.u32 _r440,_r439,5;mul.wide.u32 _d298,_r440,8;add.s64 _d295,_d4,_d298;atom.relaxed.gpu.global.or.b64 _d294,[_d295],_d296;
+and.b32 _r441,_r524,_r18;setp.ne.b32 _p272,_r441,0;cvt.u32.u64 _r442,_d294;selp.b32 _r443,-1,0,_p272;xor.b32 _r444,_r442,_r443;shr.u32 _r445,_r444,_r437;not.b32 _r20,_r445;setp.eq.b32 _p273,_r20,0;
+mov.b32 _r521,32;@_p273 bra _L130;add.s32 _r446,_r20,-1;not.b32 _r447,_r20;and.b32 _r448,_r447,_r446;popc.b32 _r521,_r448;_L130: setp.eq.b32 _p274,_r521,0;@_p274 bra _L107;add.s32 _r524,_r521,_r524;
+sub.s32 _r522,_r524,_r7;bra.uni _L113;_L106: mov.b32 _r519,0;bra.uni _L131;_L132: ld.relaxed.gpu.global.u64 _d261,[_d345];and.b64 _d262,_d261,1;setp.ne.b64 _p236,_d262,0;not.pred _p237,_p236;
+@_p237 bra _L105;_L131: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d365;ld.b64 _d256,[_d345+192];ld.b64 _d257,[_d256];shr.u64 _d258,_d257,3;setp.le.u64 _p233,_d8,_d258;
+@_p233 bra _L133;add.s32 _r519,_r519,1;setp.eq.b32 _p234,_r519,8;mov.b64 _d365,_d7;@_p234 bra _L134;_L133: setp.gt.u64 _p235,_d8,32000;@_p235 bra _L135;bra.uni _L132;_L135: shr.u64 _d259,_d8,7;
+min.u64 _d260,_d259,4000;cvt.u32.u64 _r329,_d260;nanosleep.u32 _r329;bra.uni _L132;_L111: fence.acq_rel.sys;_L112: and.b32 _r450,_r524,65535;prmt.b32 _r449,_r450,0,0x123U;
 st.relaxed.sys.global.u32 [_d5],_r449;setp.eq.b64 _p278,_d6,0;@_p278 bra _L109;@_p277 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L137: fence.acq_rel.sys;_L138:
-shr.u32 _r451,_r449,8;prmt.b32 _r452,_r5,0,0x123U;shr.u32 _r453,_r452,8;cvt.u64.u32 _d299,_r453;shl.b64 _d300,_d299,32;cvt.u64.u32 _d301,_r451;or.b64 _d298,_d300,_d301;
-st.mmio.relaxed.sys.global.u64 [_d6],_d298;_L109: sub.s32 _r455,_r523,_r8;mul.wide.u32 _d304,_r455,8;not.b64 _d305,_d304;mov.u32 _r454,%%lanemask_lt; shr.u32 _r454,_r454,31;cvt.u64.u32 _d306,_r454;
-or.b64 _d303,_d306,_d305;atom.release.gpu.global.add.u64 _d302,[_d344],_d303;_L104: mov.u64 _d307,%%globaltimer;ld.b64 _d11,[_d344+192];mov.pred _p339,0;_L139: .pragma "nounroll";
-setp.ne.b32 _p279,_r530,26;mov.b32 _r533,_r530;@_p279 bra _L140;ld.acquire.gpu.global.u64 _d367,[_d337];setp.gt.u64 _p280,_d367,4294967295;cvt.u32.u64 _r456,_d367;sub.s32 _r531,_r456,_r3;
-setp.gt.s32 _p281,_r531,-1;or.pred _p282,_p280,_p281;@_p282 bra _L141;ld.b32 _r457,[_d344+168];and.b32 _r29,_r457,1;setp.eq.b32 _p283,_r29,0;add.s64 _d315,_d344,528;@_p283 bra _L142;bra.uni _L143;
-_L142: ld.b64 _d12,[_d344+176];add.s64 _d308,_d12,60;ld.acquire.sys.global.u32 _r461,[_d308];prmt.b32 _r30,_r461,0,0x123U;and.b32 _r462,_r30,240;setp.ne.b32 _p286,_r462,208;@_p286 bra _L144;
-add.s64 _d313,_d12,52;ld.relaxed.sys.global.u32 _r464,[_d313];ld.b64 _d13,[_d344+248];setp.eq.b64 _p288,_d13,0;@_p288 bra _L145;ld.acquire.sys.global.u32 _r466,[_d13];setp.ne.b32 _p289,_r466,0;
-mov.b64 _d365,34359738368;@_p289 bra _L146;_L145: shr.u32 _r465,_r464,24;cvt.u16.u32 _s1,_r465;add.s16 _s5,_s1,-18;setp.lt.u16 _p290,_s5,2;@_p290 bra _L147;mov.b64 _d365,34359738368;
-setp.eq.b16 _p291,_s1,240;@_p291 bra _L146;setp.ne.b16 _p292,_s1,21;@_p292 bra _L148;bra.uni _L146;_L148: mov.b64 _d365,30064771072;bra.uni _L146;_L143: ld.relaxed.gpu.global.u32 _r458,[_d315];
-setp.eq.b32 _p284,_r458,0;@_p284 bra _L149;bra.uni _L150;_L149: mov.b32 _r460,1;atom.relaxed.gpu.global.or.b32 _r459,[_d315],_r460;setp.eq.b32 _p285,_r459,0;@_p285 bra _L142;bra.uni _L150;_L144:
-add.s32 _r463,_r30,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r463; }cvt.u16.u64 _s3,_d367;setp.eq.b16 _p287,_s2,_s3;@_p287 bra _L151;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d309,_s4;
-add.s64 _d310,_d367,_d309;and.b64 _d312,_d310,4294967295;atom.release.gpu.global.cas.b64 _d311,[_d337],_d367,_d312;bra.uni _L151;_L147: mov.b64 _d365,38654705664;_L146:
-ld.relaxed.gpu.global.u64 _d366,[_d337];_L152: .pragma "nounroll";setp.gt.u64 _p293,_d366,4294967295;@_p293 bra _L151;or.b64 _d314,_d366,_d365;atom.release.gpu.global.cas.b64 _d14,[_d337],_d366,_d314;
-setp.eq.b64 _p294,_d14,_d366;mov.b64 _d366,_d14;@_p294 bra _L151;bra.uni _L152;_L151: @_p283 bra _L150;mov.b32 _r467,0;st.relaxed.gpu.global.u32 [_d315],_r467;_L150:
-ld.acquire.gpu.global.u64 _d367,[_d337];cvt.u32.u64 _r468,_d367;sub.s32 _r531,_r468,_r3;_L141: setp.lt.u64 _p295,_d367,4294967296;setp.lt.s32 _p296,_r531,0;mov.b32 _r533,26;and.pred _p297,_p295,_p296;
-@_p297 bra _L140;{ .reg .b32 tmp; mov.b64 {tmp,_r469},_d367; }setp.gt.u64 _p298,_d367,111669149695;selp.b32 _r31,24,_r469,_p298;mov.b32 _r532,7;setp.eq.b32 _p299,_r31,10;@_p299 bra _L153;
-setp.eq.b32 _p300,_r31,6;@_p300 bra _L153;setp.ne.b32 _p301,_r31,0;@_p301 bra _L154;mov.b32 _r532,26;bra.uni _L153;_L154: mov.b32 _r532,_r31;_L153: setp.eq.b32 _p302,_r532,26;
-selp.b32 _r533,0,_r532,_p302;_L140: setp.ne.b32 _p303,_r533,26;or.pred _p304,_p339,_p303;selp.b32 _r534,_r533,6,_p303;@_p304 bra _L155;mov.u64 _d316,%%globaltimer;sub.s64 _d15,_d316,_d307;
-min.u64 _d317,_d362,3000;setp.gt.u64 _p305,_d317,_d15;@_p305 bra _L156;shr.u64 _d318,_d316,17;cvt.u32.u64 _r470,_d318;or.b32 _r474,_r470,1;add.s64 _d319,_d11,32;
-ld.relaxed.gpu.global.u32 _r473,[_d319];sub.s32 _r471,_r473,_r474;setp.lt.u32 _p306,_r471,3;@_p306 bra _L156;setp.ne.b32 _p307,_r473,0;@_p307 bra _L157;bra.uni _L158;_L157:
-atom.relaxed.gpu.global.cas.b32 _r472,[_d319],_r473,_r474;setp.eq.b32 _p308,_r472,_r473;@_p308 bra _L158;bra.uni _L156;_L158: ld.b64 _d16,[_d11+24];setp.eq.b64 _p309,_d16,0;mov.pred _p340,0;
+shr.u32 _r451,_r449,8;prmt.b32 _r452,_r5,0,0x123U;shr.u32 _r453,_r452,8;cvt.u64.u32 _d300,_r453;shl.b64 _d301,_d300,32;cvt.u64.u32 _d302,_r451;or.b64 _d299,_d301,_d302;
+st.mmio.relaxed.sys.global.u64 [_d6],_d299;_L109: sub.s32 _r455,_r524,_r8;mul.wide.u32 _d305,_r455,8;not.b64 _d306,_d305;mov.u32 _r454,%%lanemask_lt; shr.u32 _r454,_r454,31;cvt.u64.u32 _d307,_r454;
+or.b64 _d304,_d307,_d306;atom.release.gpu.global.add.u64 _d303,[_d345],_d304;_L104: mov.u64 _d308,%%globaltimer;ld.b64 _d11,[_d345+192];mov.pred _p339,0;_L139: .pragma "nounroll";
+setp.ne.b32 _p279,_r531,26;mov.b32 _r534,_r531;@_p279 bra _L140;ld.acquire.gpu.global.u64 _d369,[_d338];setp.gt.u64 _p280,_d369,4294967295;cvt.u32.u64 _r456,_d369;sub.s32 _r532,_r456,_r3;
+setp.gt.s32 _p281,_r532,-1;or.pred _p282,_p280,_p281;@_p282 bra _L141;ld.b32 _r457,[_d345+168];and.b32 _r29,_r457,1;setp.eq.b32 _p283,_r29,0;add.s64 _d316,_d345,528;@_p283 bra _L142;bra.uni _L143;
+_L142: ld.b64 _d12,[_d345+176];add.s64 _d309,_d12,60;ld.acquire.sys.global.u32 _r461,[_d309];prmt.b32 _r30,_r461,0,0x123U;and.b32 _r462,_r30,240;setp.ne.b32 _p286,_r462,208;@_p286 bra _L144;
+add.s64 _d314,_d12,52;ld.relaxed.sys.global.u32 _r464,[_d314];ld.b64 _d13,[_d345+248];setp.eq.b64 _p288,_d13,0;@_p288 bra _L145;ld.acquire.sys.global.u32 _r466,[_d13];setp.ne.b32 _p289,_r466,0;
+mov.b64 _d367,34359738368;@_p289 bra _L146;_L145: shr.u32 _r465,_r464,24;cvt.u16.u32 _s1,_r465;add.s16 _s5,_s1,-18;setp.lt.u16 _p290,_s5,2;@_p290 bra _L147;mov.b64 _d367,34359738368;
+setp.eq.b16 _p291,_s1,240;@_p291 bra _L146;setp.ne.b16 _p292,_s1,21;@_p292 bra _L148;bra.uni _L146;_L148: mov.b64 _d367,30064771072;bra.uni _L146;_L143: ld.relaxed.gpu.global.u32 _r458,[_d316];
+setp.eq.b32 _p284,_r458,0;@_p284 bra _L149;bra.uni _L150;_L149: mov.b32 _r460,1;atom.relaxed.gpu.global.or.b32 _r459,[_d316],_r460;setp.eq.b32 _p285,_r459,0;@_p285 bra _L142;bra.uni _L150;_L144:
+add.s32 _r463,_r30,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r463; }cvt.u16.u64 _s3,_d369;setp.eq.b16 _p287,_s2,_s3;@_p287 bra _L151;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d310,_s4;
+add.s64 _d311,_d369,_d310;and.b64 _d313,_d311,4294967295;atom.release.gpu.global.cas.b64 _d312,[_d338],_d369,_d313;bra.uni _L151;_L147: mov.b64 _d367,38654705664;_L146:
+ld.relaxed.gpu.global.u64 _d368,[_d338];_L152: .pragma "nounroll";setp.gt.u64 _p293,_d368,4294967295;@_p293 bra _L151;or.b64 _d315,_d368,_d367;atom.release.gpu.global.cas.b64 _d14,[_d338],_d368,_d315;
+setp.eq.b64 _p294,_d14,_d368;mov.b64 _d368,_d14;@_p294 bra _L151;bra.uni _L152;_L151: @_p283 bra _L150;mov.b32 _r467,0;st.relaxed.gpu.global.u32 [_d316],_r467;_L150:
+ld.acquire.gpu.global.u64 _d369,[_d338];cvt.u32.u64 _r468,_d369;sub.s32 _r532,_r468,_r3;_L141: setp.lt.u64 _p295,_d369,4294967296;setp.lt.s32 _p296,_r532,0;mov.b32 _r534,26;and.pred _p297,_p295,_p296;
+@_p297 bra _L140;{ .reg .b32 tmp; mov.b64 {tmp,_r469},_d369; }setp.gt.u64 _p298,_d369,111669149695;selp.b32 _r31,24,_r469,_p298;mov.b32 _r533,7;setp.eq.b32 _p299,_r31,10;@_p299 bra _L153;
+setp.eq.b32 _p300,_r31,6;@_p300 bra _L153;setp.ne.b32 _p301,_r31,0;@_p301 bra _L154;mov.b32 _r533,26;bra.uni _L153;_L154: mov.b32 _r533,_r31;_L153: setp.eq.b32 _p302,_r533,26;
+selp.b32 _r534,0,_r533,_p302;_L140: setp.ne.b32 _p303,_r534,26;or.pred _p304,_p339,_p303;selp.b32 _r535,_r534,6,_p303;@_p304 bra _L155;mov.u64 _d317,%%globaltimer;sub.s64 _d15,_d317,_d308;
+min.u64 _d318,_d364,3000;setp.gt.u64 _p305,_d318,_d15;@_p305 bra _L156;shr.u64 _d319,_d317,17;cvt.u32.u64 _r470,_d319;or.b32 _r474,_r470,1;add.s64 _d320,_d11,32;
+ld.relaxed.gpu.global.u32 _r473,[_d320];sub.s32 _r471,_r473,_r474;setp.lt.u32 _p306,_r471,3;@_p306 bra _L156;setp.ne.b32 _p307,_r473,0;@_p307 bra _L157;bra.uni _L158;_L157:
+atom.relaxed.gpu.global.cas.b32 _r472,[_d320],_r473,_r474;setp.eq.b32 _p308,_r472,_r473;@_p308 bra _L158;bra.uni _L156;_L158: ld.b64 _d16,[_d11+24];setp.eq.b64 _p309,_d16,0;mov.pred _p340,0;
 @_p309 bra _L159;ld.relaxed.sys.global.u32 _r475,[_d16];setp.ne.b32 _p340,_r475,0;_L159: setp.eq.b32 _p310,_r473,0;xor.pred _p311,_p310,_p340;not.pred _p312,_p311;@_p312 bra _L160;
-selp.b32 _r476,0,_r474,_p340;st.relaxed.gpu.global.u32 [_d319],_r476;_L160: mov.b32 _r534,10;@_p340 bra _L155;_L156: setp.ge.u64 _p339,_d15,_d362;setp.lt.u64 _p313,_d15,32001;@_p313 bra _L139;
-shr.u64 _d320,_d15,7;min.u64 _d321,_d320,4000;cvt.u32.u64 _r477,_d321;nanosleep.u32 _r477;bra.uni _L139;_L155: mov.u64 _d322,%%globaltimer;sub.s64 _d325,_d322,_d307;setp.lt.u64 _p315,_d325,50000;
-@_p315 bra _L161;add.s64 _d324,_d344,520;atom.relaxed.gpu.global.add.u64 _d323,[_d324],_d325;_L161: setp.gt.u32 _p314,_r534,25;selp.b32 _r538,24,_r534,_p314;setp.eq.b32 _p316,_r538,0;mov.b32 _r539,0;
-@_p316 bra _L162;ld.b64 _d326,[_d344+184];setp.eq.b64 _p317,_d326,0;mov.b32 _r536,0;mov.b32 _r535,_r536;@_p317 bra _L163;ld.relaxed.sys.global.u32 _r535,[_d326];_L163: ld.b64 _d327,[_d344+192];
-ld.b64 _d328,[_d327+8];setp.eq.b64 _p318,_d328,0;@_p318 bra _L164;ld.relaxed.sys.global.u32 _r478,[_d328];shl.b32 _r479,_r478,4;and.b32 _r536,_r479,65520;_L164: ld.acquire.gpu.global.u64 _d329,[_d337];
-cvt.u32.u64 _r480,_d329;add.s32 _r481,_r535,_r480;shl.b32 _r482,_r481,17;or.b32 _r483,_r482,_r536;or.b32 _r537,_r483,65536;xor.b32 _r484,_r537,_r517;setp.gt.u32 _p319,_r484,65535;@_p319 bra _L165;
-setp.gt.u32 _p320,_r484,15;or.pred _p321,_p318,_p320;and.b32 _r485,_r517,15;selp.b32 _r486,1,0,_p321;add.s32 _r487,_r485,_r486;or.b32 _r537,_r487,_r537;_L165: shr.u32 _r488,_r537,3;
-and.b32 _r489,_r488,1;setp.ne.b32 _p322,_r489,0;setp.ne.b32 _p323,_r538,6;or.pred _p324,_p323,_p322;ld.b64 _d17,[_d344+192];@_p324 bra _L166;ld.b64 _d330,[_d17];shr.u64 _d362,_d330,3;
-mov.b32 _r517,_r537;bra.uni _L103;_L134: ld.relaxed.gpu.global.u64 _d364,[_d337];_L167: .pragma "nounroll";shr.u64 _d9,_d364,32;setp.ne.b64 _p238,_d9,0;@_p238 bra _L168;or.b64 _d262,_d364,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d337],_d364,_d262;setp.eq.b64 _p242,_d10,_d364;mov.b32 _r530,6;mov.b64 _d364,_d10;@_p242 bra _L169;bra.uni _L167;_L168: cvt.u32.u64 _r330,_d9;
-setp.gt.u64 _p239,_d364,111669149695;selp.b32 _r9,24,_r330,_p239;mov.b32 _r530,7;setp.eq.b32 _p240,_r9,6;@_p240 bra _L169;setp.eq.b32 _p241,_r9,10;@_p241 bra _L169;mov.b32 _r530,_r9;_L169:
-mov.b64 _d264,4;atom.relaxed.gpu.global.or.b64 _d263,[_d344],_d264;bra.uni _L104;_L166: ld.b64 _d331,[_d17+96];setp.eq.b64 _p325,_d331,0;@_p325 bra _L170;add.s64 _d332,_d17,104;mov.b32 _r491,1;
-atom.relaxed.gpu.global.add.u32 _r490,[_d332],_r491;add.s32 _r32,_r490,1;and.b32 _r33,_r32,15;shl.b32 _r493,_r491,_r33;add.s64 _d348,_d17,108;atom.acquire.gpu.global.or.b32 _r492,[_d348],_r493;
-and.b32 _r494,_r493,_r492;setp.ne.b32 _p326,_r494,0;@_p326 bra _L170;ld.b64 _d349,[_d17+96];mul.wide.u32 _d350,_r33,64;add.s64 _d333,_d349,_d350;mov.b64 _d334,0;
-st.relaxed.sys.global.u64 [_d333],_d334;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d335,[_d344];shr.u64 _d341,_d335,32;ld.acquire.gpu.global.u64 _d336,[_d337];and.b64 _d339,_d336,4294967295;
-add.s64 _d338,_d333,40;st.relaxed.sys.global.u64 [_d338],_d339;add.s64 _d340,_d333,32;st.relaxed.sys.global.u64 [_d340],_d341;add.s64 _d342,_d333,24;st.relaxed.sys.global.u64 [_d342],_d334;
-add.s64 _d343,_d333,16;st.relaxed.sys.global.u64 [_d343],_d344;shl.b32 _r502,_r538,16;or.b32 _r503,_r502,774;mov.u32 _r495,%%ctaid.x;mov.u32 _r496,%%ctaid.y;mov.u32 _r497,%%ctaid.z;
-mov.u32 _r498,%%nctaid.y;mad.lo.s32 _r504,_r498,_r497,_r496;mov.u32 _r499,%%nctaid.x;mad.lo.s32 _r505,_r504,_r499,_r495;cvt.u64.u32 _d351,_r505;shl.b64 _d352,_d351,32;cvt.u64.u32 _d353,_r503;
-or.b64 _d346,_d352,_d353;add.s64 _d345,_d333,8;st.relaxed.sys.global.u64 [_d345],_d346;cvt.u64.u32 _d347,_r32;st.release.sys.global.u64 [_d333],_d347;not.b32 _r501,_r493;
-atom.release.gpu.global.and.b32 _r500,[_d348],_r501;_L170: ld.relaxed.gpu.global.u64 _d368,[_d337];_L171: .pragma "nounroll";shr.u64 _d18,_d368,32;setp.ne.b64 _p327,_d18,0;@_p327 bra _L172;
-cvt.u64.u32 _d355,_r538;shl.b64 _d356,_d355,32;or.b64 _d354,_d368,_d356;atom.release.gpu.global.cas.b64 _d19,[_d337],_d368,_d354;setp.eq.b64 _p331,_d19,_d368;mov.b64 _d368,_d19;@_p331 bra _L173;
-bra.uni _L171;_L172: cvt.u32.u64 _r506,_d18;setp.gt.u64 _p328,_d368,111669149695;selp.b32 _r34,24,_r506,_p328;mov.b32 _r538,7;setp.eq.b32 _p329,_r34,6;@_p329 bra _L173;setp.eq.b32 _p330,_r34,10;
-@_p330 bra _L173;mov.b32 _r538,_r34;_L173: mov.b64 _d358,4;atom.relaxed.gpu.global.or.b64 _d357,[_d344],_d358;mov.b32 _r539,_r538;_L162: setp.eq.b32 _p332,_r539,0;selp.b32 _r540,26,_r539,_p332;_L102:
-setp.ne.b32 _p333,_r540,26;@_p333 bra _L101;and.b32 _r315,_r2,4;and.b32 _r298,_r86,1;setp.eq.b64 _p219,_d234,0;add.s64 _d247,_d234,_d49;setp.eq.b32 _p220,_r315,0;setp.ne.b32 _p221,_r314,0;
-setp.ne.b32 _p1,_r298,0;or.pred _p2,_p220,_p221;@_p2 bra _L174;bra.uni _L175;_L174: fence.acq_rel.sys;bra.uni _L176;_L175: fence.acq_rel.gpu;_L176: mov.b64 _d50,%7;selp.b64 _d3,0,_d247,_p219;
-@_p1 bra _L177;bra.uni _L178;_L177: atom.relaxed.sys.global.add.u64 _d359,[_d3],_d50;bra.uni _L179;_L178: st.relaxed.sys.global.u64 [_d3],_d50;_L179: add.s64 _d360,_d344,512;mov.b64 _d361,0;
-st.relaxed.gpu.global.u64 [_d360],_d361;mov.b32 _r540,26;_L101: setp.eq.b32 _p334,_r540,26;selp.b32 _r541,0,_r540,_p334;_L100: bar.warp.sync _r1;setp.eq.b32 _p335,_r1,0;mov.b32 _r542,32;
-@_p335 bra _L180;add.s32 _r507,_r1,-1;not.b32 _r508,_r1;and.b32 _r509,_r508,_r507;popc.b32 _r542,_r509;_L180: shfl.sync.idx.b32 _r510,_r541,_r542,31,_r1;setp.gt.u32 _p336,_r510,25;
-selp.b32 _r511,24,_r510,_p336;setp.eq.b32 _p337,_r511,0;selp.b32 _r548,26,_r511,_p337;_L1: setp.eq.b32 _p338,_r548,26;selp.b32 _r615,0,_r548,_p338;_L0: mov.b32 _v0,_r615;_end: mov.b32 %0,_v0;})ptx"
+selp.b32 _r476,0,_r474,_p340;st.relaxed.gpu.global.u32 [_d320],_r476;_L160: mov.b32 _r535,10;@_p340 bra _L155;_L156: setp.ge.u64 _p339,_d15,_d364;setp.lt.u64 _p313,_d15,32001;@_p313 bra _L139;
+shr.u64 _d321,_d15,7;min.u64 _d322,_d321,4000;cvt.u32.u64 _r477,_d322;nanosleep.u32 _r477;bra.uni _L139;_L155: mov.u64 _d323,%%globaltimer;sub.s64 _d326,_d323,_d308;setp.lt.u64 _p315,_d326,50000;
+@_p315 bra _L161;add.s64 _d325,_d345,520;atom.relaxed.gpu.global.add.u64 _d324,[_d325],_d326;_L161: setp.gt.u32 _p314,_r535,25;selp.b32 _r539,24,_r535,_p314;setp.eq.b32 _p316,_r539,0;mov.b32 _r540,0;
+@_p316 bra _L162;ld.b64 _d327,[_d345+184];setp.eq.b64 _p317,_d327,0;mov.b32 _r537,0;mov.b32 _r536,_r537;@_p317 bra _L163;ld.relaxed.sys.global.u32 _r536,[_d327];_L163: ld.b64 _d328,[_d345+192];
+ld.b64 _d329,[_d328+8];setp.eq.b64 _p318,_d329,0;@_p318 bra _L164;ld.relaxed.sys.global.u32 _r478,[_d329];shl.b32 _r479,_r478,4;and.b32 _r537,_r479,65520;_L164: ld.acquire.gpu.global.u64 _d330,[_d338];
+cvt.u32.u64 _r480,_d330;add.s32 _r481,_r536,_r480;shl.b32 _r482,_r481,17;or.b32 _r483,_r482,_r537;or.b32 _r538,_r483,65536;xor.b32 _r484,_r538,_r518;setp.gt.u32 _p319,_r484,65535;@_p319 bra _L165;
+setp.gt.u32 _p320,_r484,15;or.pred _p321,_p318,_p320;and.b32 _r485,_r518,15;selp.b32 _r486,1,0,_p321;add.s32 _r487,_r485,_r486;or.b32 _r538,_r487,_r538;_L165: shr.u32 _r488,_r538,3;
+and.b32 _r489,_r488,1;setp.ne.b32 _p322,_r489,0;setp.ne.b32 _p323,_r539,6;or.pred _p324,_p323,_p322;ld.b64 _d17,[_d345+192];@_p324 bra _L166;ld.b64 _d331,[_d17];shr.u64 _d364,_d331,3;
+mov.b32 _r518,_r538;bra.uni _L103;_L134: ld.relaxed.gpu.global.u64 _d366,[_d338];_L167: .pragma "nounroll";shr.u64 _d9,_d366,32;setp.ne.b64 _p238,_d9,0;@_p238 bra _L168;or.b64 _d263,_d366,25769803776;
+atom.release.gpu.global.cas.b64 _d10,[_d338],_d366,_d263;setp.eq.b64 _p242,_d10,_d366;mov.b32 _r531,6;mov.b64 _d366,_d10;@_p242 bra _L169;bra.uni _L167;_L168: cvt.u32.u64 _r330,_d9;
+setp.gt.u64 _p239,_d366,111669149695;selp.b32 _r9,24,_r330,_p239;mov.b32 _r531,7;setp.eq.b32 _p240,_r9,6;@_p240 bra _L169;setp.eq.b32 _p241,_r9,10;@_p241 bra _L169;mov.b32 _r531,_r9;_L169:
+mov.b64 _d265,4;atom.relaxed.gpu.global.or.b64 _d264,[_d345],_d265;bra.uni _L104;_L166: ld.b64 _d332,[_d17+96];setp.eq.b64 _p325,_d332,0;@_p325 bra _L170;add.s64 _d333,_d17,104;mov.b32 _r491,1;
+atom.relaxed.gpu.global.add.u32 _r490,[_d333],_r491;add.s32 _r32,_r490,1;and.b32 _r33,_r32,15;shl.b32 _r493,_r491,_r33;add.s64 _d349,_d17,108;atom.acquire.gpu.global.or.b32 _r492,[_d349],_r493;
+and.b32 _r494,_r493,_r492;setp.ne.b32 _p326,_r494,0;@_p326 bra _L170;ld.b64 _d350,[_d17+96];mul.wide.u32 _d351,_r33,64;add.s64 _d334,_d350,_d351;mov.b64 _d335,0;
+st.relaxed.sys.global.u64 [_d334],_d335;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d336,[_d345];shr.u64 _d342,_d336,32;ld.acquire.gpu.global.u64 _d337,[_d338];and.b64 _d340,_d337,4294967295;
+add.s64 _d339,_d334,40;st.relaxed.sys.global.u64 [_d339],_d340;add.s64 _d341,_d334,32;st.relaxed.sys.global.u64 [_d341],_d342;add.s64 _d343,_d334,24;st.relaxed.sys.global.u64 [_d343],_d335;
+add.s64 _d344,_d334,16;st.relaxed.sys.global.u64 [_d344],_d345;shl.b32 _r502,_r539,16;or.b32 _r503,_r502,774;mov.u32 _r495,%%ctaid.x;mov.u32 _r496,%%ctaid.y;mov.u32 _r497,%%ctaid.z;
+mov.u32 _r498,%%nctaid.y;mad.lo.s32 _r504,_r498,_r497,_r496;mov.u32 _r499,%%nctaid.x;mad.lo.s32 _r505,_r504,_r499,_r495;cvt.u64.u32 _d352,_r505;shl.b64 _d353,_d352,32;cvt.u64.u32 _d354,_r503;
+or.b64 _d347,_d353,_d354;add.s64 _d346,_d334,8;st.relaxed.sys.global.u64 [_d346],_d347;cvt.u64.u32 _d348,_r32;st.release.sys.global.u64 [_d334],_d348;not.b32 _r501,_r493;
+atom.release.gpu.global.and.b32 _r500,[_d349],_r501;_L170: ld.relaxed.gpu.global.u64 _d370,[_d338];_L171: .pragma "nounroll";shr.u64 _d18,_d370,32;setp.ne.b64 _p327,_d18,0;@_p327 bra _L172;
+cvt.u64.u32 _d356,_r539;shl.b64 _d357,_d356,32;or.b64 _d355,_d370,_d357;atom.release.gpu.global.cas.b64 _d19,[_d338],_d370,_d355;setp.eq.b64 _p331,_d19,_d370;mov.b64 _d370,_d19;@_p331 bra _L173;
+bra.uni _L171;_L172: cvt.u32.u64 _r506,_d18;setp.gt.u64 _p328,_d370,111669149695;selp.b32 _r34,24,_r506,_p328;mov.b32 _r539,7;setp.eq.b32 _p329,_r34,6;@_p329 bra _L173;setp.eq.b32 _p330,_r34,10;
+@_p330 bra _L173;mov.b32 _r539,_r34;_L173: mov.b64 _d359,4;atom.relaxed.gpu.global.or.b64 _d358,[_d345],_d359;mov.b32 _r540,_r539;_L162: setp.eq.b32 _p332,_r540,0;selp.b32 _r541,26,_r540,_p332;_L102:
+setp.ne.b32 _p333,_r541,26;@_p333 bra _L101;and.b32 _r315,_r2,4;and.b32 _r298,_r86,1;setp.eq.b64 _p219,_d235,0;add.s64 _d248,_d235,_d50;setp.eq.b32 _p220,_r315,0;setp.ne.b32 _p221,_r314,0;
+mov.b64 _d51,%7;setp.ne.b32 _p1,_r298,0;or.pred _p2,_p220,_p221;mov.u32 _r507,%%lanemask_lt; shr.u32 _r507,_r507,31;cvt.u64.u32 _d360,_r507;@_p2 bra _L174;bra.uni _L175;_L174: fence.acq_rel.sys;
+bra.uni _L176;_L175: fence.acq_rel.gpu;_L176: selp.b64 _d3,0,_d248,_p219;or.b64 _d20,_d51,_d360;@_p1 bra _L177;bra.uni _L178;_L177: atom.relaxed.sys.global.add.u64 _d361,[_d3],_d20;bra.uni _L179;
+_L178: st.relaxed.sys.global.u64 [_d3],_d20;_L179: add.s64 _d362,_d345,512;mov.b64 _d363,0;st.relaxed.gpu.global.u64 [_d362],_d363;mov.b32 _r541,26;_L101: setp.eq.b32 _p334,_r541,26;
+selp.b32 _r542,0,_r541,_p334;_L100: bar.warp.sync _r1;setp.eq.b32 _p335,_r1,0;mov.b32 _r543,32;@_p335 bra _L180;add.s32 _r508,_r1,-1;not.b32 _r509,_r1;and.b32 _r510,_r509,_r508;popc.b32 _r543,_r510;
+_L180: shfl.sync.idx.b32 _r511,_r542,_r543,31,_r1;setp.gt.u32 _p336,_r511,25;selp.b32 _r512,24,_r511,_p336;setp.eq.b32 _p337,_r512,0;selp.b32 _r549,26,_r512,_p337;_L1: setp.eq.b32 _p338,_r549,26;
+selp.b32 _r616,0,_r549,_p338;_L0: mov.b32 _v0,_r616;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1020,270 +1024,271 @@ selp.b32 _r511,24,_r510,_p336;setp.eq.b32 _p337,_r511,0;selp.b32 _r548,26,_r511,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_list_signal_block(const peal_list_element_t *elements, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<350>;.reg .b16 _s<6>;.reg .b32 _r<658>;.reg .b64 _d<377>;mov.b32 _r90,%6;setp.gt.u32 _p8,_r90,1;mov.b32 _r657,1;@_p8 bra _L0;mov.b32 _r92,%9;mov.u32 _r93,%11;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<350>;.reg .b16 _s<6>;.reg .b32 _r<659>;.reg .b64 _d<379>;mov.b32 _r90,%6;setp.gt.u32 _p8,_r90,1;mov.b32 _r658,1;@_p8 bra _L0;mov.b32 _r92,%9;mov.u32 _r93,%11;
 setp.ne.b32 _p9,_r93,0;mov.u32 _r94,%%ntid.x;mov.u32 _r95,%%ntid.y;mov.u32 _r96,%%tid.z;mov.u32 _r97,%%tid.y;mad.lo.s32 _r100,_r96,_r95,_r97;mov.u32 _r98,%%tid.x;mad.lo.s32 _r1,_r100,_r94,_r98;
 mul.lo.s32 _r101,_r95,_r94;mov.u32 _r99,%%ntid.z;mul.lo.s32 _r2,_r101,_r99;@_p9 bra _L1;bra.uni _L2;_L1: and.b32 _r103,_r1,-128;sub.s32 _r104,_r2,_r103;min.u32 _r4,_r104,128;and.b32 _r105,_r4,31;
-setp.eq.b32 _p10,_r105,0;and.b32 _r106,_r4,224;add.s32 _r107,_r106,32;selp.b32 _r561,_r4,_r107,_p10;shr.u32 _r108,_r1,7;sub.s32 _r562,15,_r108;and.b32 _r559,_r1,127;mov.u32 _r102,%10;
-shl.b32 _r109,_r108,2;add.s32 _r560,_r109,_r102;bra.uni _L3;_L2: mov.b32 _r110,1;mov.b32 _r561,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r561,0;
-@part barrier.red.popc.u32 _r4,_r561,_r561,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p11,_r4,_r2;mov.b32 _r559,_r1;@_p11 bra _L4;mov.b32 _r112,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r110,0; vote.sync.ballot.b32 _r111,vote,_r112; }mov.u32 _r113,%%lanemask_lt;and.b32 _r114,_r113,_r111;popc.b32 _r559,_r114;setp.eq.b32 _p12,_r2,0;@_p12 bra _L4;
-shr.u32 _r3,_r1,5;mov.b32 _r117,0;mov.b32 _r557,_r117;mov.b32 _r558,_r117;_L5: .pragma "nounroll";setp.eq.b32 _p13,_r3,_r558;selp.b32 _r116,1,0,_p13;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r117,0;@part barrier.red.popc.u32 _r115,_r117,_r117,vote; @!part barrier.red.popc.u32 _r115,0,vote; }setp.lt.u32 _p14,_r558,_r3;
-selp.b32 _r118,_r115,0,_p14;add.s32 _r559,_r118,_r559;add.s32 _r558,_r558,1;add.s32 _r557,_r557,32;setp.lt.u32 _p15,_r557,_r2;@_p15 bra _L5;_L4: mov.u32 _r560,%10;mov.b32 _r562,_r561;_L3:
-mov.b32 _r120,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r561,0;@part barrier.red.popc.u32 _r119,_r562,_r561,vote; @!part barrier.red.popc.u32 _r119,0,vote; }
-setp.gt.u32 _p16,_r92,1;mov.b32 _r592,1;@_p16 bra _L6;mov.b32 _r91,%8;mov.b64 _d49,%5;mov.b32 _r89,%2;mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p17,_r89,0;@_p17 bra _L7;mov.b64 _d48,%1;
-setp.ne.b64 _p18,_d48,0;and.b64 _d51,_d48,7;setp.eq.b64 _p19,_d51,0;and.pred _p20,_p18,_p19;@_p20 bra _L8;bra.uni _L6;_L8: ld.b64 _d56,[_d48];ld.b64 _d20,[_d48+8];shr.u64 _d52,_d20,59;
-setp.ne.b64 _p21,_d52,5;setp.ne.b64 _p22,_d52,0;selp.b32 _r122,11,1,_p22;selp.b32 _r592,_r122,1,_p21;and.b64 _d53,_d20,-72057594037927936;setp.ne.b64 _p23,_d53,3314649325744685056;
-setp.eq.b64 _p24,_d56,0;mov.b32 _r121,0;or.pred _p25,_p23,_p24;mov.b32 _r591,_r121;@_p25 bra _L9;ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];add.s64 _d59,_d56,16;
-ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d56,32;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];shr.u64 _d63,_d58,40;cvt.u32.u64 _r123,_d63;cvt.u32.u64 _r124,_d20;
-setp.eq.b32 _p26,_r123,_r124;shr.u64 _d64,_d20,48;cvt.u32.u64 _r125,_d64;and.b32 _r126,_r125,255;setp.gt.u32 _p27,_r91,_r126;selp.b32 _r127,5,26,_p27;selp.b32 _r592,_r127,2,_p26;
-setp.ne.b32 _p28,_r592,26;mov.b32 _r591,_r121;@_p28 bra _L9;shr.u64 _d65,_d2,59;setp.ne.b64 _p29,_d65,5;setp.ne.b64 _p30,_d65,0;selp.b32 _r128,11,1,_p30;selp.b32 _r592,_r128,1,_p29;
-and.b64 _d66,_d2,-72057594037927936;setp.ne.b64 _p31,_d66,3314649325744685056;setp.eq.b64 _p32,_d1,0;or.pred _p33,_p31,_p32;@_p33 bra _L10;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d1];
-add.s64 _d71,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d70; }
-add.s64 _d75,_d67,_d49;and.b64 _d21,_d75,7;shr.u64 _d76,_d70,40;cvt.u32.u64 _r129,_d76;cvt.u32.u64 _r130,_d2;setp.eq.b32 _p34,_r129,_r130;shr.u64 _d77,_d70,39;cvt.u32.u64 _r131,_d77;
-shl.b32 _r132,_r130,1;setp.eq.b32 _p35,_r131,_r132;selp.b32 _r133,3,1,_p35;setp.ge.u64 _p36,_d68,_d49;sub.s64 _d78,_d68,_d49;setp.gt.u64 _p37,_d78,7;and.pred _p38,_p36,_p37;and.pred _p3,_p38,_p35;
-selp.b32 _r39,_r133,2,_p34;setp.eq.b64 _p39,_d69,_d57;mov.b32 _r587,26;@_p39 bra _L11;and.b32 _r134,_r38,32;setp.eq.b32 _p40,_r134,0;mov.b32 _r587,1;@_p40 bra _L11;add.s64 _d80,_d69,264;
-ld.relaxed.gpu.global.u64 _d79,[_d80];and.b64 _d81,_d79,-2;setp.eq.b64 _p41,_d81,_d57;selp.b32 _r587,26,1,_p41;_L11: setp.eq.b64 _p42,_d21,0;selp.b32 _r135,_r587,4,_p42;selp.b32 _r136,_r135,_r39,_p3;
-and.b32 _r137,_r38,34;setp.eq.b32 _p43,_r137,2;selp.b32 _r138,26,25,_p43;setp.eq.b32 _p44,_r136,26;selp.b32 _r592,_r138,_r136,_p44;_L10: setp.ne.b32 _p45,_r592,26;mov.b32 _r591,_r121;@_p45 bra _L9;
-setp.ge.u32 _p46,_r559,_r89;mov.b32 _r592,26;mov.b32 _r591,_r121;@_p46 bra _L9;mov.pred _p345,0;mov.b32 _r588,_r559;_L12: .pragma "nounroll";mul.wide.u32 _d82,_r588,56;add.s64 _d83,_d48,_d82;
-ld.b64 _d91,[_d83];ld.b64 _d22,[_d83+8];ld.b64 _d100,[_d83+24];ld.b64 _d84,[_d83+32];ld.b64 _d25,[_d83+48];shr.u64 _d85,_d22,59;setp.ne.b64 _p47,_d85,5;setp.ne.b64 _p48,_d85,0;
-selp.b32 _r139,11,1,_p48;selp.b32 _r140,_r139,1,_p47;and.b64 _d86,_d22,-72057594037927936;setp.eq.b64 _p49,_d86,3314649325744685056;setp.ne.b64 _p50,_d91,0;and.pred _p51,_p49,_p50;
-shr.u64 _d87,_d84,59;setp.ne.b64 _p52,_d87,5;setp.ne.b64 _p53,_d87,0;selp.b32 _r141,11,1,_p53;selp.b32 _r142,_r141,1,_p52;and.b64 _d88,_d84,-72057594037927936;
-setp.eq.b64 _p54,_d88,3242591731706757120;setp.ne.b64 _p55,_d100,0;and.pred _p56,_p54,_p55;selp.b32 _r143,26,_r142,_p56;selp.b32 _r592,_r143,_r140,_p51;and.pred _p57,_p51,_p56;not.pred _p58,_p57;
-@_p58 bra _L13;ld.b64 _d23,[_d83+16];ld.b64 _d24,[_d83+40];ld.relaxed.gpu.global.v2.u64 {_d89,_d90},[_d91];add.s64 _d94,_d91,16;ld.relaxed.gpu.global.v2.u64 {_d92,_d93},[_d94];add.s64 _d97,_d91,32;
-ld.relaxed.gpu.global.v2.u64 {_d95,_d96},[_d97];{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d93; }ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];add.s64 _d103,_d100,16;
-ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];and.b32 _r158,_r40,16;setp.eq.b32 _p67,_r158,0;mov.b32 _r590,26;mov.b32 _r589,_r590;@_p67 bra _L14;add.s64 _d111,_d96,_d23;add.s64 _d112,_d98,_d24;
-sub.s64 _d113,_d111,_d112;setp.eq.b64 _p68,_d111,_d112;abs.s64 _d114,_d113;setp.ge.u64 _p69,_d114,_d25;selp.b32 _r159,26,1,_p69;selp.b32 _r589,26,_r159,_p68;_L14: xor.b64 _d104,_d84,_d22;
-and.b64 _d105,_d104,281470681743360;setp.eq.b64 _p59,_d105,0;shr.u64 _d106,_d93,40;cvt.u32.u64 _r144,_d106;cvt.u32.u64 _r145,_d22;setp.eq.b32 _p60,_r144,_r145;shr.u64 _d107,_d93,39;
-cvt.u32.u64 _r146,_d107;shl.b32 _r147,_r145,1;setp.eq.b32 _p61,_r146,_r147;selp.b32 _r148,3,1,_p61;setp.ge.u64 _p62,_d90,_d23;sub.s64 _d108,_d90,_d23;setp.le.u64 _p63,_d25,_d108;
-selp.b32 _r149,_r148,2,_p60;shr.u64 _d109,_d102,40;cvt.u32.u64 _r150,_d109;cvt.u32.u64 _r151,_d84;setp.eq.b32 _p64,_r150,_r151;setp.ge.u64 _p65,_d99,_d24;sub.s64 _d110,_d99,_d24;
-setp.le.u64 _p66,_d25,_d110;selp.b32 _r152,26,3,_p66;selp.b32 _r153,_r152,3,_p65;selp.b32 _r154,_r153,2,_p64;selp.b32 _r155,_r154,_r149,_p61;selp.b32 _r156,_r155,_r149,_p63;
-selp.b32 _r157,_r156,_r149,_p62;selp.b32 _r41,_r157,1,_p59;setp.eq.b32 _p70,_r41,26;selp.b32 _r42,_r589,_r41,_p70;setp.eq.b64 _p71,_d92,_d57;@_p71 bra _L15;and.b32 _r160,_r40,32;
-setp.eq.b32 _p72,_r160,0;mov.b32 _r590,1;@_p72 bra _L15;add.s64 _d116,_d92,264;ld.relaxed.gpu.global.u64 _d115,[_d116];and.b64 _d117,_d115,-2;setp.eq.b64 _p73,_d117,_d57;selp.b32 _r590,26,1,_p73;_L15:
-setp.eq.b32 _p74,_r42,26;selp.b32 _r161,_r590,_r42,_p74;setp.eq.b64 _p75,_d95,0;selp.b32 _r162,25,26,_p75;setp.eq.b32 _p76,_r161,26;selp.b32 _r592,_r162,_r161,_p76;_L13: setp.ne.b32 _p77,_r592,26;
-@_p77 bra _L16;setp.gt.u64 _p78,_d25,64;or.pred _p345,_p345,_p78;not.b32 _r163,_r4;min.u32 _r164,_r588,_r163;add.s32 _r588,_r164,_r4;setp.lt.u32 _p79,_r588,_r89;mov.b32 _r592,26;@_p79 bra _L12;_L16:
-selp.b32 _r591,1,0,_p345;_L9: { .reg .pred vote,part; setp.ne.u32 vote,_r121,0; setp.ne.u32 part,_r561,0;@part barrier.red.popc.u32 _r165,_r562,_r561,vote; @!part barrier.red.popc.u32 _r165,0,vote; }
-setp.ne.b32 _p80,_r592,26;selp.b32 _r167,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r167,0; setp.ne.u32 part,_r561,0;
-@part barrier.red.popc.u32 _r166,_r562,_r561,vote; @!part barrier.red.popc.u32 _r166,0,vote; }setp.eq.b32 _p81,_r166,0;@_p81 bra _L17;mov.b32 _r593,0;_L18: .pragma "nounroll";add.s32 _r593,_r593,1;
-setp.eq.b32 _p82,_r592,26;selp.b32 _r170,0,_r592,_p82;setp.eq.b32 _p83,_r593,_r170;selp.b32 _r169,1,0,_p83;{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r561,0;
-@part barrier.red.popc.u32 _r168,_r562,_r561,vote; @!part barrier.red.popc.u32 _r168,0,vote; }setp.eq.b32 _p84,_r168,0;@_p84 bra _L18;setp.gt.u32 _p85,_r593,25;selp.b32 _r592,24,_r593,_p85;_L17:
-setp.ne.b32 _p86,_r592,26;@_p86 bra _L6;{ .reg .pred vote,part; setp.ne.u32 vote,_r591,0; setp.ne.u32 part,_r561,0;
-@part barrier.red.popc.u32 _r171,_r562,_r561,vote; @!part barrier.red.popc.u32 _r171,0,vote; }setp.eq.b32 _p87,_r171,0;@_p87 bra _L19;mov.b32 _r172,1;mov.b32 _r173,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r172,0; vote.sync.ballot.b32 _r594,vote,_r173; }bra.uni _L20;_L19: mov.u32 _r174,%%lanemask_lt;add.s32 _r594,_r174,1;_L20: mov.u32 _r175,%%lanemask_lt;
-and.b32 _r43,_r175,_r594;popc.b32 _r44,_r43;sub.s32 _r596,_r559,_r44;popc.b32 _r552,_r594;@_p87 bra _L21;add.s32 _r176,_r596,31;shr.u32 _r596,_r176,5;add.s32 _r177,_r4,31;shr.u32 _r4,_r177,5;
-add.s32 _r178,_r89,-1;clz.b32 _r179,_r178;sub.s32 _r180,32,_r179;or.b32 _r181,_r4,1;clz.b32 _r182,_r181;xor.b32 _r183,_r182,31;max.u32 _r184,_r183,_r180;sub.s32 _r595,_r184,_r180;
-add.s32 _r185,_r176,_r552;shr.u32 _r186,_r185,5;setp.eq.b32 _p346,_r596,_r186;bra.uni _L22;_L21: add.s32 _r187,_r89,-1;clz.b32 _r188,_r187;sub.s32 _r189,32,_r188;or.b32 _r190,_r4,1;
-clz.b32 _r191,_r190;xor.b32 _r192,_r191,31;max.u32 _r193,_r192,_r189;sub.s32 _r595,_r193,_r189;setp.eq.b32 _p346,_r594,0;_L22: shl.b32 _r195,_r89,_r595;selp.b32 _r45,0,_r195,_p346;
-setp.ge.u32 _p88,_r596,_r45;mov.b32 _r194,26;mov.b32 _r592,_r194;@_p88 bra _L23;shl.b32 _r46,_r44,2;shl.b32 _r47,_r44,3;mul.wide.u32 _d26,_r44,16;bra.uni _L24;_L25: shr.u64 _d130,_d29,59;
-setp.ne.b64 _p96,_d130,0;setp.ne.b64 _p97,_d130,5;shr.u64 _d131,_d28,59;setp.ne.b64 _p98,_d131,0;setp.ne.b64 _p99,_d131,5;selp.b32 _r201,11,1,_p98;selp.b32 _r202,_r201,1,_p99;selp.b32 _r203,11,1,_p96;
-selp.b32 _r204,_r203,1,_p97;selp.b32 _r205,0,_r204,_p5;selp.b32 _r592,_r205,_r202,_p4;_L26: setp.eq.b32 _p201,_r592,26;@_p201 bra _L27;bra.uni _L23;_L27: not.b32 _r325,_r4;min.u32 _r326,_r596,_r325;
-add.s32 _r596,_r326,_r4;setp.lt.u32 _p202,_r596,_r45;mov.b32 _r592,_r194;@_p202 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";shr.u32 _r196,_r596,_r595;mul.wide.u32 _d118,_r196,56;
-add.s64 _d27,_d48,_d118;ld.b64 _d119,[_d27+48];shr.u64 _d120,_d119,_r595;or.b64 _d121,_d120,4095;add.s64 _d122,_d121,1;mov.b32 _r197,-1;shl.b32 _r198,_r197,_r595;not.b32 _r199,_r198;
-and.b32 _r200,_r596,_r199;cvt.u64.u32 _d123,_r200;mad.lo.s64 _d124,_d123,_d121,_d123;min.u64 _d30,_d119,_d124;sub.s64 _d125,_d119,_d30;min.u64 _d31,_d125,_d122;setp.ne.b64 _p89,_d31,0;@_p89 bra _L28;
-bra.uni _L27;_L28: ld.b64 _d134,[_d27];ld.b64 _d28,[_d27+8];ld.b64 _d143,[_d27+24];ld.b64 _d29,[_d27+32];ld.b64 _d126,[_d27+40];ld.b64 _d127,[_d27+16];@_p87 bra _L29;bar.warp.sync _r594;_L29:
-and.b64 _d128,_d28,-72057594037927936;setp.eq.b64 _p90,_d128,3314649325744685056;setp.ne.b64 _p91,_d134,0;and.pred _p4,_p90,_p91;and.b64 _d129,_d29,-72057594037927936;
-setp.eq.b64 _p92,_d129,3242591731706757120;setp.ne.b64 _p93,_d143,0;and.pred _p5,_p92,_p93;and.pred _p94,_p4,_p5;not.pred _p95,_p94;@_p95 bra _L25;add.s64 _d32,_d127,_d30;add.s64 _d33,_d126,_d30;
-ld.relaxed.gpu.global.v2.u64 {_d132,_d133},[_d134];add.s64 _d137,_d134,16;ld.relaxed.gpu.global.v2.u64 {_d135,_d136},[_d137];add.s64 _d140,_d134,32;ld.relaxed.gpu.global.v2.u64 {_d138,_d139},[_d140];
-ld.relaxed.gpu.global.v2.u64 {_d141,_d142},[_d143];add.s64 _d146,_d143,16;ld.relaxed.gpu.global.v2.u64 {_d144,_d145},[_d146];setp.eq.b64 _p100,_d138,0;xor.b64 _d148,_d29,_d28;
-and.b64 _d36,_d148,281470681743360;setp.ne.b64 _p101,_d36,0;cvt.u32.u64 _r207,_d28;shr.u64 _d150,_d136,39;cvt.u32.u64 _r208,_d150;shl.b32 _r209,_r207,1;setp.eq.b32 _p103,_r208,_r209;
-setp.ge.u64 _p104,_d133,_d32;sub.s64 _d151,_d133,_d32;setp.le.u64 _p105,_d31,_d151;and.pred _p106,_p104,_p105;and.pred _p6,_p106,_p103;shr.u64 _d152,_d145,40;cvt.u32.u64 _r211,_d152;
-cvt.u32.u64 _r212,_d29;setp.eq.b32 _p107,_r211,_r212;setp.ge.u64 _p108,_d142,_d33;sub.s64 _d153,_d142,_d33;setp.le.u64 _p109,_d31,_d153;and.pred _p110,_p108,_p109;and.pred _p111,_p110,_p107;
-and.pred _p112,_p6,_p111;not.pred _p113,_p112;shr.u64 _d154,_d28,48;cvt.u32.u64 _r214,_d154;and.b32 _r51,_r214,255;setp.gt.u32 _p114,_r91,_r51;or.pred _p115,_p101,_p113;or.pred _p116,_p114,_p115;
-or.pred _p347,_p100,_p116;@_p87 bra _L30;selp.b32 _r216,1,0,_p347;{ .reg .pred vote; setp.ne.u32 vote,_r216,0; vote.sync.ballot.b32 _r215,vote,_r594; }setp.ne.b32 _p347,_r215,0;_L30: @_p347 bra _L31;
-bra.uni _L32;_L31: shr.u64 _d149,_d136,40;cvt.u32.u64 _r206,_d149;setp.eq.b32 _p102,_r206,_r207;selp.b32 _r210,3,1,_p103;selp.b32 _r49,_r210,2,_p102;selp.b32 _r213,26,3,_p110;
-selp.b32 _r50,_r213,2,_p107;setp.ne.b64 _p191,_d138,0;setp.le.u32 _p192,_r91,_r51;setp.eq.b64 _p193,_d36,0;selp.b32 _r314,_r50,_r49,_p6;selp.b32 _r315,_r314,1,_p193;setp.eq.b32 _p194,_r315,26;
-selp.b32 _r316,26,25,_p191;selp.b32 _r317,_r316,5,_p192;selp.b32 _r598,_r317,_r315,_p194;@_p87 bra _L33;setp.ne.b32 _p195,_r598,26;selp.b32 _r319,1,0,_p195;
-{ .reg .pred vote; setp.ne.u32 vote,_r319,0; vote.sync.ballot.b32 _r318,vote,_r594; }setp.eq.b32 _p196,_r318,0;@_p196 bra _L33;setp.eq.b32 _p197,_r598,26;selp.b32 _r324,2,_r598,_p197;
-setp.eq.b32 _p198,_r594,0;mov.b32 _r597,32;@_p198 bra _L34;add.s32 _r320,_r594,-1;not.b32 _r321,_r594;and.b32 _r322,_r321,_r320;popc.b32 _r597,_r322;_L34: shfl.sync.idx.b32 _r323,_r324,_r597,31,_r594;
-setp.gt.u32 _p199,_r323,25;selp.b32 _r598,24,_r323,_p199;_L33: setp.eq.b32 _p200,_r598,26;selp.b32 _r592,0,_r598,_p200;bra.uni _L26;_L32: { .reg .b32 tmp; mov.b64 {tmp,_r48},_d136; }
-add.s64 _d35,_d141,_d33;and.b32 _r217,_r48,16;setp.eq.b32 _p117,_r217,0;mov.b32 _r592,26;mov.pred _p348,-1;@_p117 bra _L35;add.s64 _d156,_d139,_d32;sub.s64 _d157,_d156,_d35;
-setp.eq.b64 _p118,_d156,_d35;abs.s64 _d158,_d157;setp.ge.u64 _p119,_d158,_d31;or.pred _p348,_p118,_p119;selp.b32 _r592,26,1,_p348;_L35: not.pred _p120,_p348;@_p120 bra _L26;add.s64 _d147,_d138,_d32;
-selp.b64 _d34,0,_d147,_p100;setp.eq.b32 _p121,_r552,1;setp.eq.b64 _p122,_d31,8;and.pred _p123,_p121,_p122;or.b64 _d159,_d34,_d35;and.b64 _d160,_d159,7;setp.eq.b64 _p124,_d160,0;
-and.pred _p7,_p123,_p124;mov.b64 _d369,0;not.pred _p125,_p7;@_p125 bra _L36;ld.global.u64 _d369,[_d35];_L36: mul.wide.u32 _d155,_r91,640;add.s64 _d37,_d135,_d155;setp.ne.b32 _p126,_r43,0;
-mov.pred _p349,0;@_p126 bra _L37;add.s64 _d162,_d37,384;ld.relaxed.gpu.global.u64 _d161,[_d162];{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d161; }setp.gt.u64 _p127,_d161,111669149695;
-selp.b32 _r219,24,_r218,_p127;setp.eq.b32 _p349,_r219,0;ld.relaxed.gpu.global.u64 _d163,[_d37];_L37: @_p87 bra _L38;selp.b32 _r221,1,0,_p349;
-{ .reg .pred vote; setp.ne.u32 vote,_r221,0; vote.sync.ballot.b32 _r220,vote,_r594; }setp.ne.b32 _p349,_r220,0;_L38: @_p349 bra _L39;mov.b32 _r604,0;@_p126 bra _L40;add.s64 _d165,_d37,384;
-ld.relaxed.gpu.global.u64 _d164,[_d165];{ .reg .b32 tmp; mov.b64 {tmp,_r222},_d164; }setp.gt.u64 _p128,_d164,111669149695;selp.b32 _r54,24,_r222,_p128;mov.b32 _r602,7;setp.eq.b32 _p129,_r54,10;
-@_p129 bra _L41;setp.eq.b32 _p130,_r54,6;@_p130 bra _L41;setp.ne.b32 _p131,_r54,0;@_p131 bra _L42;mov.b32 _r602,26;bra.uni _L41;_L42: mov.b32 _r602,_r54;_L41: setp.eq.b32 _p132,_r602,26;
-selp.b32 _r604,0,_r602,_p132;_L40: @_p87 bra _L43;bar.warp.sync _r594;setp.eq.b32 _p133,_r594,0;mov.b32 _r603,32;@_p133 bra _L44;add.s32 _r223,_r594,-1;not.b32 _r224,_r594;and.b32 _r225,_r224,_r223;
-popc.b32 _r603,_r225;_L44: shfl.sync.idx.b32 _r55,_r604,_r603,31,_r594;mov.b32 _r604,_r55;_L43: setp.gt.u32 _p134,_r604,25;selp.b32 _r56,24,_r604,_p134;setp.ne.b32 _p135,_r56,0;@_p135 bra _L45;
-bra.uni _L39;_L45: cvt.u64.u32 _d166,_r56;shl.b64 _d167,_d166,32;or.b64 _d376,_d167,1;bra.uni _L46;_L39: @_p7 bra _L47;bra.uni _L48;_L47: st.global.u64 [_d34],_d369;bra.uni _L49;_L48:
-setp.eq.b32 _p136,_r594,-1;@_p136 bra _L50;shl.b32 _r57,_r552,2;shl.b32 _r58,_r552,3;mul.wide.u32 _d38,_r552,16;_L51: .pragma "nounroll";min.u64 _d43,_d31,1073741824;sub.s64 _d168,_d35,_d34;
-cvt.u32.u64 _r226,_d168;and.b32 _r80,_r226,15;cvt.u32.u64 _r81,_d43;cvt.u32.u64 _r227,_d34;neg.s32 _r228,_r227;and.b32 _r82,_r228,15;setp.lt.u32 _p137,_r82,_r80;selp.b32 _r83,16,0,_p137;
+setp.eq.b32 _p10,_r105,0;and.b32 _r106,_r4,224;add.s32 _r107,_r106,32;selp.b32 _r562,_r4,_r107,_p10;shr.u32 _r108,_r1,7;sub.s32 _r563,15,_r108;and.b32 _r560,_r1,127;mov.u32 _r102,%10;
+shl.b32 _r109,_r108,3;add.s32 _r561,_r109,_r102;bra.uni _L3;_L2: mov.b32 _r110,1;mov.b32 _r562,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r562,0;
+@part barrier.red.popc.u32 _r4,_r562,_r562,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p11,_r4,_r2;mov.b32 _r560,_r1;@_p11 bra _L4;mov.b32 _r112,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r110,0; vote.sync.ballot.b32 _r111,vote,_r112; }mov.u32 _r113,%%lanemask_lt;and.b32 _r114,_r113,_r111;popc.b32 _r560,_r114;setp.eq.b32 _p12,_r2,0;@_p12 bra _L4;
+shr.u32 _r3,_r1,5;mov.b32 _r117,0;mov.b32 _r558,_r117;mov.b32 _r559,_r117;_L5: .pragma "nounroll";setp.eq.b32 _p13,_r3,_r559;selp.b32 _r116,1,0,_p13;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r117,0;@part barrier.red.popc.u32 _r115,_r117,_r117,vote; @!part barrier.red.popc.u32 _r115,0,vote; }setp.lt.u32 _p14,_r559,_r3;
+selp.b32 _r118,_r115,0,_p14;add.s32 _r560,_r118,_r560;add.s32 _r559,_r559,1;add.s32 _r558,_r558,32;setp.lt.u32 _p15,_r558,_r2;@_p15 bra _L5;_L4: mov.u32 _r561,%10;mov.b32 _r563,_r562;_L3:
+mov.b32 _r120,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r120,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r119,_r563,_r562,vote; @!part barrier.red.popc.u32 _r119,0,vote; }
+setp.gt.u32 _p16,_r92,1;mov.b32 _r593,1;@_p16 bra _L6;mov.b32 _r91,%8;mov.b64 _d50,%5;mov.b32 _r89,%2;mov.b64 _d1,%3;mov.b64 _d2,%4;setp.eq.b32 _p17,_r89,0;@_p17 bra _L7;mov.b64 _d49,%1;
+setp.ne.b64 _p18,_d49,0;and.b64 _d52,_d49,7;setp.eq.b64 _p19,_d52,0;and.pred _p20,_p18,_p19;@_p20 bra _L8;bra.uni _L6;_L8: ld.b64 _d57,[_d49];ld.b64 _d21,[_d49+8];shr.u64 _d53,_d21,59;
+setp.ne.b64 _p21,_d53,5;setp.ne.b64 _p22,_d53,0;selp.b32 _r122,11,1,_p22;selp.b32 _r593,_r122,1,_p21;and.b64 _d54,_d21,-72057594037927936;setp.ne.b64 _p23,_d54,3314649325744685056;
+setp.eq.b64 _p24,_d57,0;mov.b32 _r121,0;or.pred _p25,_p23,_p24;mov.b32 _r592,_r121;@_p25 bra _L9;ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;
+ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d57,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];shr.u64 _d64,_d59,40;cvt.u32.u64 _r123,_d64;cvt.u32.u64 _r124,_d21;
+setp.eq.b32 _p26,_r123,_r124;shr.u64 _d65,_d21,48;cvt.u32.u64 _r125,_d65;and.b32 _r126,_r125,255;setp.gt.u32 _p27,_r91,_r126;selp.b32 _r127,5,26,_p27;selp.b32 _r593,_r127,2,_p26;
+setp.ne.b32 _p28,_r593,26;mov.b32 _r592,_r121;@_p28 bra _L9;shr.u64 _d66,_d2,59;setp.ne.b64 _p29,_d66,5;setp.ne.b64 _p30,_d66,0;selp.b32 _r128,11,1,_p30;selp.b32 _r593,_r128,1,_p29;
+and.b64 _d67,_d2,-72057594037927936;setp.ne.b64 _p31,_d67,3314649325744685056;setp.eq.b64 _p32,_d1,0;or.pred _p33,_p31,_p32;@_p33 bra _L10;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d1];
+add.s64 _d72,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d71; }
+add.s64 _d76,_d68,_d50;and.b64 _d22,_d76,7;shr.u64 _d77,_d71,40;cvt.u32.u64 _r129,_d77;cvt.u32.u64 _r130,_d2;setp.eq.b32 _p34,_r129,_r130;shr.u64 _d78,_d71,39;cvt.u32.u64 _r131,_d78;
+shl.b32 _r132,_r130,1;setp.eq.b32 _p35,_r131,_r132;selp.b32 _r133,3,1,_p35;setp.ge.u64 _p36,_d69,_d50;sub.s64 _d79,_d69,_d50;setp.gt.u64 _p37,_d79,7;and.pred _p38,_p36,_p37;and.pred _p3,_p38,_p35;
+selp.b32 _r39,_r133,2,_p34;setp.eq.b64 _p39,_d70,_d58;mov.b32 _r588,26;@_p39 bra _L11;and.b32 _r134,_r38,32;setp.eq.b32 _p40,_r134,0;mov.b32 _r588,1;@_p40 bra _L11;add.s64 _d81,_d70,264;
+ld.relaxed.gpu.global.u64 _d80,[_d81];and.b64 _d82,_d80,-2;setp.eq.b64 _p41,_d82,_d58;selp.b32 _r588,26,1,_p41;_L11: setp.eq.b64 _p42,_d22,0;selp.b32 _r135,_r588,4,_p42;selp.b32 _r136,_r135,_r39,_p3;
+and.b32 _r137,_r38,34;setp.eq.b32 _p43,_r137,2;selp.b32 _r138,26,25,_p43;setp.eq.b32 _p44,_r136,26;selp.b32 _r593,_r138,_r136,_p44;_L10: setp.ne.b32 _p45,_r593,26;mov.b32 _r592,_r121;@_p45 bra _L9;
+setp.ge.u32 _p46,_r560,_r89;mov.b32 _r593,26;mov.b32 _r592,_r121;@_p46 bra _L9;mov.pred _p345,0;mov.b32 _r589,_r560;_L12: .pragma "nounroll";mul.wide.u32 _d83,_r589,56;add.s64 _d84,_d49,_d83;
+ld.b64 _d92,[_d84];ld.b64 _d23,[_d84+8];ld.b64 _d101,[_d84+24];ld.b64 _d85,[_d84+32];ld.b64 _d26,[_d84+48];shr.u64 _d86,_d23,59;setp.ne.b64 _p47,_d86,5;setp.ne.b64 _p48,_d86,0;
+selp.b32 _r139,11,1,_p48;selp.b32 _r140,_r139,1,_p47;and.b64 _d87,_d23,-72057594037927936;setp.eq.b64 _p49,_d87,3314649325744685056;setp.ne.b64 _p50,_d92,0;and.pred _p51,_p49,_p50;
+shr.u64 _d88,_d85,59;setp.ne.b64 _p52,_d88,5;setp.ne.b64 _p53,_d88,0;selp.b32 _r141,11,1,_p53;selp.b32 _r142,_r141,1,_p52;and.b64 _d89,_d85,-72057594037927936;
+setp.eq.b64 _p54,_d89,3242591731706757120;setp.ne.b64 _p55,_d101,0;and.pred _p56,_p54,_p55;selp.b32 _r143,26,_r142,_p56;selp.b32 _r593,_r143,_r140,_p51;and.pred _p57,_p51,_p56;not.pred _p58,_p57;
+@_p58 bra _L13;ld.b64 _d24,[_d84+16];ld.b64 _d25,[_d84+40];ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];add.s64 _d95,_d92,16;ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d92,32;
+ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d94; }ld.relaxed.gpu.global.v2.u64 {_d99,_d100},[_d101];add.s64 _d104,_d101,16;
+ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d104];and.b32 _r158,_r40,16;setp.eq.b32 _p67,_r158,0;mov.b32 _r591,26;mov.b32 _r590,_r591;@_p67 bra _L14;add.s64 _d112,_d97,_d24;add.s64 _d113,_d99,_d25;
+sub.s64 _d114,_d112,_d113;setp.eq.b64 _p68,_d112,_d113;abs.s64 _d115,_d114;setp.ge.u64 _p69,_d115,_d26;selp.b32 _r159,26,1,_p69;selp.b32 _r590,26,_r159,_p68;_L14: xor.b64 _d105,_d85,_d23;
+and.b64 _d106,_d105,281470681743360;setp.eq.b64 _p59,_d106,0;shr.u64 _d107,_d94,40;cvt.u32.u64 _r144,_d107;cvt.u32.u64 _r145,_d23;setp.eq.b32 _p60,_r144,_r145;shr.u64 _d108,_d94,39;
+cvt.u32.u64 _r146,_d108;shl.b32 _r147,_r145,1;setp.eq.b32 _p61,_r146,_r147;selp.b32 _r148,3,1,_p61;setp.ge.u64 _p62,_d91,_d24;sub.s64 _d109,_d91,_d24;setp.le.u64 _p63,_d26,_d109;
+selp.b32 _r149,_r148,2,_p60;shr.u64 _d110,_d103,40;cvt.u32.u64 _r150,_d110;cvt.u32.u64 _r151,_d85;setp.eq.b32 _p64,_r150,_r151;setp.ge.u64 _p65,_d100,_d25;sub.s64 _d111,_d100,_d25;
+setp.le.u64 _p66,_d26,_d111;selp.b32 _r152,26,3,_p66;selp.b32 _r153,_r152,3,_p65;selp.b32 _r154,_r153,2,_p64;selp.b32 _r155,_r154,_r149,_p61;selp.b32 _r156,_r155,_r149,_p63;
+selp.b32 _r157,_r156,_r149,_p62;selp.b32 _r41,_r157,1,_p59;setp.eq.b32 _p70,_r41,26;selp.b32 _r42,_r590,_r41,_p70;setp.eq.b64 _p71,_d93,_d58;@_p71 bra _L15;and.b32 _r160,_r40,32;
+setp.eq.b32 _p72,_r160,0;mov.b32 _r591,1;@_p72 bra _L15;add.s64 _d117,_d93,264;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d118,_d116,-2;setp.eq.b64 _p73,_d118,_d58;selp.b32 _r591,26,1,_p73;_L15:
+setp.eq.b32 _p74,_r42,26;selp.b32 _r161,_r591,_r42,_p74;setp.eq.b64 _p75,_d96,0;selp.b32 _r162,25,26,_p75;setp.eq.b32 _p76,_r161,26;selp.b32 _r593,_r162,_r161,_p76;_L13: setp.ne.b32 _p77,_r593,26;
+@_p77 bra _L16;setp.gt.u64 _p78,_d26,64;or.pred _p345,_p345,_p78;not.b32 _r163,_r4;min.u32 _r164,_r589,_r163;add.s32 _r589,_r164,_r4;setp.lt.u32 _p79,_r589,_r89;mov.b32 _r593,26;@_p79 bra _L12;_L16:
+selp.b32 _r592,1,0,_p345;_L9: { .reg .pred vote,part; setp.ne.u32 vote,_r121,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r165,_r563,_r562,vote; @!part barrier.red.popc.u32 _r165,0,vote; }
+setp.ne.b32 _p80,_r593,26;selp.b32 _r167,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r167,0; setp.ne.u32 part,_r562,0;
+@part barrier.red.popc.u32 _r166,_r563,_r562,vote; @!part barrier.red.popc.u32 _r166,0,vote; }setp.eq.b32 _p81,_r166,0;@_p81 bra _L17;mov.b32 _r594,0;_L18: .pragma "nounroll";add.s32 _r594,_r594,1;
+setp.eq.b32 _p82,_r593,26;selp.b32 _r170,0,_r593,_p82;setp.eq.b32 _p83,_r594,_r170;selp.b32 _r169,1,0,_p83;{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r562,0;
+@part barrier.red.popc.u32 _r168,_r563,_r562,vote; @!part barrier.red.popc.u32 _r168,0,vote; }setp.eq.b32 _p84,_r168,0;@_p84 bra _L18;setp.gt.u32 _p85,_r594,25;selp.b32 _r593,24,_r594,_p85;_L17:
+setp.ne.b32 _p86,_r593,26;@_p86 bra _L6;{ .reg .pred vote,part; setp.ne.u32 vote,_r592,0; setp.ne.u32 part,_r562,0;
+@part barrier.red.popc.u32 _r171,_r563,_r562,vote; @!part barrier.red.popc.u32 _r171,0,vote; }setp.eq.b32 _p87,_r171,0;@_p87 bra _L19;mov.b32 _r172,1;mov.b32 _r173,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r172,0; vote.sync.ballot.b32 _r595,vote,_r173; }bra.uni _L20;_L19: mov.u32 _r174,%%lanemask_lt;add.s32 _r595,_r174,1;_L20: mov.u32 _r175,%%lanemask_lt;
+and.b32 _r43,_r175,_r595;popc.b32 _r44,_r43;sub.s32 _r597,_r560,_r44;popc.b32 _r553,_r595;@_p87 bra _L21;add.s32 _r176,_r597,31;shr.u32 _r597,_r176,5;add.s32 _r177,_r4,31;shr.u32 _r4,_r177,5;
+add.s32 _r178,_r89,-1;clz.b32 _r179,_r178;sub.s32 _r180,32,_r179;or.b32 _r181,_r4,1;clz.b32 _r182,_r181;xor.b32 _r183,_r182,31;max.u32 _r184,_r183,_r180;sub.s32 _r596,_r184,_r180;
+add.s32 _r185,_r176,_r553;shr.u32 _r186,_r185,5;setp.eq.b32 _p346,_r597,_r186;bra.uni _L22;_L21: add.s32 _r187,_r89,-1;clz.b32 _r188,_r187;sub.s32 _r189,32,_r188;or.b32 _r190,_r4,1;
+clz.b32 _r191,_r190;xor.b32 _r192,_r191,31;max.u32 _r193,_r192,_r189;sub.s32 _r596,_r193,_r189;setp.eq.b32 _p346,_r595,0;_L22: shl.b32 _r195,_r89,_r596;selp.b32 _r45,0,_r195,_p346;
+setp.ge.u32 _p88,_r597,_r45;mov.b32 _r194,26;mov.b32 _r593,_r194;@_p88 bra _L23;shl.b32 _r46,_r44,2;shl.b32 _r47,_r44,3;mul.wide.u32 _d27,_r44,16;bra.uni _L24;_L25: shr.u64 _d131,_d30,59;
+setp.ne.b64 _p96,_d131,0;setp.ne.b64 _p97,_d131,5;shr.u64 _d132,_d29,59;setp.ne.b64 _p98,_d132,0;setp.ne.b64 _p99,_d132,5;selp.b32 _r201,11,1,_p98;selp.b32 _r202,_r201,1,_p99;selp.b32 _r203,11,1,_p96;
+selp.b32 _r204,_r203,1,_p97;selp.b32 _r205,0,_r204,_p5;selp.b32 _r593,_r205,_r202,_p4;_L26: setp.eq.b32 _p201,_r593,26;@_p201 bra _L27;bra.uni _L23;_L27: not.b32 _r325,_r4;min.u32 _r326,_r597,_r325;
+add.s32 _r597,_r326,_r4;setp.lt.u32 _p202,_r597,_r45;mov.b32 _r593,_r194;@_p202 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";shr.u32 _r196,_r597,_r596;mul.wide.u32 _d119,_r196,56;
+add.s64 _d28,_d49,_d119;ld.b64 _d120,[_d28+48];shr.u64 _d121,_d120,_r596;or.b64 _d122,_d121,4095;add.s64 _d123,_d122,1;mov.b32 _r197,-1;shl.b32 _r198,_r197,_r596;not.b32 _r199,_r198;
+and.b32 _r200,_r597,_r199;cvt.u64.u32 _d124,_r200;mad.lo.s64 _d125,_d124,_d122,_d124;min.u64 _d31,_d120,_d125;sub.s64 _d126,_d120,_d31;min.u64 _d32,_d126,_d123;setp.ne.b64 _p89,_d32,0;@_p89 bra _L28;
+bra.uni _L27;_L28: ld.b64 _d135,[_d28];ld.b64 _d29,[_d28+8];ld.b64 _d144,[_d28+24];ld.b64 _d30,[_d28+32];ld.b64 _d127,[_d28+40];ld.b64 _d128,[_d28+16];@_p87 bra _L29;bar.warp.sync _r595;_L29:
+and.b64 _d129,_d29,-72057594037927936;setp.eq.b64 _p90,_d129,3314649325744685056;setp.ne.b64 _p91,_d135,0;and.pred _p4,_p90,_p91;and.b64 _d130,_d30,-72057594037927936;
+setp.eq.b64 _p92,_d130,3242591731706757120;setp.ne.b64 _p93,_d144,0;and.pred _p5,_p92,_p93;and.pred _p94,_p4,_p5;not.pred _p95,_p94;@_p95 bra _L25;add.s64 _d33,_d128,_d31;add.s64 _d34,_d127,_d31;
+ld.relaxed.gpu.global.v2.u64 {_d133,_d134},[_d135];add.s64 _d138,_d135,16;ld.relaxed.gpu.global.v2.u64 {_d136,_d137},[_d138];add.s64 _d141,_d135,32;ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];
+ld.relaxed.gpu.global.v2.u64 {_d142,_d143},[_d144];add.s64 _d147,_d144,16;ld.relaxed.gpu.global.v2.u64 {_d145,_d146},[_d147];setp.eq.b64 _p100,_d139,0;xor.b64 _d149,_d30,_d29;
+and.b64 _d37,_d149,281470681743360;setp.ne.b64 _p101,_d37,0;cvt.u32.u64 _r207,_d29;shr.u64 _d151,_d137,39;cvt.u32.u64 _r208,_d151;shl.b32 _r209,_r207,1;setp.eq.b32 _p103,_r208,_r209;
+setp.ge.u64 _p104,_d134,_d33;sub.s64 _d152,_d134,_d33;setp.le.u64 _p105,_d32,_d152;and.pred _p106,_p104,_p105;and.pred _p6,_p106,_p103;shr.u64 _d153,_d146,40;cvt.u32.u64 _r211,_d153;
+cvt.u32.u64 _r212,_d30;setp.eq.b32 _p107,_r211,_r212;setp.ge.u64 _p108,_d143,_d34;sub.s64 _d154,_d143,_d34;setp.le.u64 _p109,_d32,_d154;and.pred _p110,_p108,_p109;and.pred _p111,_p110,_p107;
+and.pred _p112,_p6,_p111;not.pred _p113,_p112;shr.u64 _d155,_d29,48;cvt.u32.u64 _r214,_d155;and.b32 _r51,_r214,255;setp.gt.u32 _p114,_r91,_r51;or.pred _p115,_p101,_p113;or.pred _p116,_p114,_p115;
+or.pred _p347,_p100,_p116;@_p87 bra _L30;selp.b32 _r216,1,0,_p347;{ .reg .pred vote; setp.ne.u32 vote,_r216,0; vote.sync.ballot.b32 _r215,vote,_r595; }setp.ne.b32 _p347,_r215,0;_L30: @_p347 bra _L31;
+bra.uni _L32;_L31: shr.u64 _d150,_d137,40;cvt.u32.u64 _r206,_d150;setp.eq.b32 _p102,_r206,_r207;selp.b32 _r210,3,1,_p103;selp.b32 _r49,_r210,2,_p102;selp.b32 _r213,26,3,_p110;
+selp.b32 _r50,_r213,2,_p107;setp.ne.b64 _p191,_d139,0;setp.le.u32 _p192,_r91,_r51;setp.eq.b64 _p193,_d37,0;selp.b32 _r314,_r50,_r49,_p6;selp.b32 _r315,_r314,1,_p193;setp.eq.b32 _p194,_r315,26;
+selp.b32 _r316,26,25,_p191;selp.b32 _r317,_r316,5,_p192;selp.b32 _r599,_r317,_r315,_p194;@_p87 bra _L33;setp.ne.b32 _p195,_r599,26;selp.b32 _r319,1,0,_p195;
+{ .reg .pred vote; setp.ne.u32 vote,_r319,0; vote.sync.ballot.b32 _r318,vote,_r595; }setp.eq.b32 _p196,_r318,0;@_p196 bra _L33;setp.eq.b32 _p197,_r599,26;selp.b32 _r324,2,_r599,_p197;
+setp.eq.b32 _p198,_r595,0;mov.b32 _r598,32;@_p198 bra _L34;add.s32 _r320,_r595,-1;not.b32 _r321,_r595;and.b32 _r322,_r321,_r320;popc.b32 _r598,_r322;_L34: shfl.sync.idx.b32 _r323,_r324,_r598,31,_r595;
+setp.gt.u32 _p199,_r323,25;selp.b32 _r599,24,_r323,_p199;_L33: setp.eq.b32 _p200,_r599,26;selp.b32 _r593,0,_r599,_p200;bra.uni _L26;_L32: { .reg .b32 tmp; mov.b64 {tmp,_r48},_d137; }
+add.s64 _d36,_d142,_d34;and.b32 _r217,_r48,16;setp.eq.b32 _p117,_r217,0;mov.b32 _r593,26;mov.pred _p348,-1;@_p117 bra _L35;add.s64 _d157,_d140,_d33;sub.s64 _d158,_d157,_d36;
+setp.eq.b64 _p118,_d157,_d36;abs.s64 _d159,_d158;setp.ge.u64 _p119,_d159,_d32;or.pred _p348,_p118,_p119;selp.b32 _r593,26,1,_p348;_L35: not.pred _p120,_p348;@_p120 bra _L26;add.s64 _d148,_d139,_d33;
+selp.b64 _d35,0,_d148,_p100;setp.eq.b32 _p121,_r553,1;setp.eq.b64 _p122,_d32,8;and.pred _p123,_p121,_p122;or.b64 _d160,_d35,_d36;and.b64 _d161,_d160,7;setp.eq.b64 _p124,_d161,0;
+and.pred _p7,_p123,_p124;mov.b64 _d371,0;not.pred _p125,_p7;@_p125 bra _L36;ld.global.u64 _d371,[_d36];_L36: mul.wide.u32 _d156,_r91,640;add.s64 _d38,_d136,_d156;setp.ne.b32 _p126,_r43,0;
+mov.pred _p349,0;@_p126 bra _L37;add.s64 _d163,_d38,384;ld.relaxed.gpu.global.u64 _d162,[_d163];{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d162; }setp.gt.u64 _p127,_d162,111669149695;
+selp.b32 _r219,24,_r218,_p127;setp.eq.b32 _p349,_r219,0;ld.relaxed.gpu.global.u64 _d164,[_d38];_L37: @_p87 bra _L38;selp.b32 _r221,1,0,_p349;
+{ .reg .pred vote; setp.ne.u32 vote,_r221,0; vote.sync.ballot.b32 _r220,vote,_r595; }setp.ne.b32 _p349,_r220,0;_L38: @_p349 bra _L39;mov.b32 _r605,0;@_p126 bra _L40;add.s64 _d166,_d38,384;
+ld.relaxed.gpu.global.u64 _d165,[_d166];{ .reg .b32 tmp; mov.b64 {tmp,_r222},_d165; }setp.gt.u64 _p128,_d165,111669149695;selp.b32 _r54,24,_r222,_p128;mov.b32 _r603,7;setp.eq.b32 _p129,_r54,10;
+@_p129 bra _L41;setp.eq.b32 _p130,_r54,6;@_p130 bra _L41;setp.ne.b32 _p131,_r54,0;@_p131 bra _L42;mov.b32 _r603,26;bra.uni _L41;_L42: mov.b32 _r603,_r54;_L41: setp.eq.b32 _p132,_r603,26;
+selp.b32 _r605,0,_r603,_p132;_L40: @_p87 bra _L43;bar.warp.sync _r595;setp.eq.b32 _p133,_r595,0;mov.b32 _r604,32;@_p133 bra _L44;add.s32 _r223,_r595,-1;not.b32 _r224,_r595;and.b32 _r225,_r224,_r223;
+popc.b32 _r604,_r225;_L44: shfl.sync.idx.b32 _r55,_r605,_r604,31,_r595;mov.b32 _r605,_r55;_L43: setp.gt.u32 _p134,_r605,25;selp.b32 _r56,24,_r605,_p134;setp.ne.b32 _p135,_r56,0;@_p135 bra _L45;
+bra.uni _L39;_L45: cvt.u64.u32 _d167,_r56;shl.b64 _d168,_d167,32;or.b64 _d378,_d168,1;bra.uni _L46;_L39: @_p7 bra _L47;bra.uni _L48;_L47: st.global.u64 [_d35],_d371;bra.uni _L49;_L48:
+setp.eq.b32 _p136,_r595,-1;@_p136 bra _L50;shl.b32 _r57,_r553,2;shl.b32 _r58,_r553,3;mul.wide.u32 _d39,_r553,16;_L51: .pragma "nounroll";min.u64 _d44,_d32,1073741824;sub.s64 _d169,_d36,_d35;
+cvt.u32.u64 _r226,_d169;and.b32 _r80,_r226,15;cvt.u32.u64 _r81,_d44;cvt.u32.u64 _r227,_d35;neg.s32 _r228,_r227;and.b32 _r82,_r228,15;setp.lt.u32 _p137,_r82,_r80;selp.b32 _r83,16,0,_p137;
 or.b32 _r229,_r83,_r82;min.u32 _r84,_r229,_r81;sub.s32 _r230,_r81,_r84;neg.s32 _r231,_r226;and.b32 _r232,_r231,15;max.u32 _r233,_r230,_r232;sub.s32 _r234,_r233,_r232;shr.u32 _r85,_r234,4;
-and.b32 _r86,_r234,-16;or.b64 _d170,_d43,_d35;or.b64 _d171,_d170,_d34;cvt.u32.u64 _r87,_d171;and.b32 _r235,_r87,7;setp.eq.b32 _p138,_r235,0;sub.s32 _r555,_r81,_r86;@_p138 bra _L52;
-and.b32 _r236,_r87,3;setp.eq.b32 _p139,_r236,0;@_p139 bra _L53;setp.ge.u32 _p140,_r44,_r555;mov.b32 _r642,_r44;@_p140 bra _L54;_L55: .pragma "nounroll";setp.lt.u32 _p141,_r642,_r84;
-selp.b32 _r238,0,_r86,_p141;add.s32 _r239,_r238,_r642;cvt.u64.u32 _d174,_r239;add.s64 _d173,_d34,_d174;add.s64 _d172,_d35,_d174;ld.global.u8 _r237,[_d172];st.global.u8 [_d173],_r237;
-add.s32 _r642,_r642,_r552;setp.lt.u32 _p142,_r642,_r555;@_p142 bra _L55;bra.uni _L54;_L52: setp.ge.u32 _p146,_r47,_r555;@_p146 bra _L54;mov.b32 _r641,_r47;_L56: .pragma "nounroll";
-setp.lt.u32 _p147,_r641,_r84;selp.b32 _r243,0,_r86,_p147;add.s32 _r244,_r243,_r641;cvt.u64.u32 _d181,_r244;add.s64 _d180,_d34,_d181;add.s64 _d179,_d35,_d181;ld.global.u64 _d178,[_d179];
-st.global.u64 [_d180],_d178;add.s32 _r641,_r641,_r58;setp.lt.u32 _p148,_r641,_r555;@_p148 bra _L56;bra.uni _L54;_L53: setp.ge.u32 _p143,_r46,_r555;@_p143 bra _L54;mov.b32 _r643,_r46;_L57:
-.pragma "nounroll";setp.lt.u32 _p144,_r643,_r84;selp.b32 _r241,0,_r86,_p144;add.s32 _r242,_r241,_r643;cvt.u64.u32 _d177,_r242;add.s64 _d176,_d34,_d177;add.s64 _d175,_d35,_d177;
-ld.global.u32 _r240,[_d175];st.global.u32 [_d176],_r240;add.s32 _r643,_r643,_r57;setp.lt.u32 _p145,_r643,_r555;@_p145 bra _L57;_L54: setp.ne.b32 _p149,_r80,0;shl.b32 _r553,_r552,4;
-sub.s32 _r554,_r85,_r44;@_p149 bra _L58;bra.uni _L59;_L58: shl.b32 _r645,_r554,4;setp.gt.s32 _p150,_r645,0;@_p150 bra _L60;bra.uni _L61;_L60: cvt.u64.u32 _d169,_r84;add.s64 _d44,_d35,_d169;
-cvt.u32.u64 _r88,_d44;add.s32 _r245,_r83,_r82;cvt.u64.u32 _d182,_r245;min.u64 _d183,_d31,_d182;add.s64 _d45,_d34,_d183;add.s64 _d184,_d35,_d183;and.b64 _d46,_d184,-16;mov.b64 _d375,_d26;bra.uni _L62;
-_L63: add.s64 _d47,_d45,_d375;shl.b32 _r259,_r88,3;and.b32 _r255,_r259,24;shf.r.wrap.b32 _r254,_r655,_r654,_r255;shf.r.wrap.b32 _r256,_r654,_r653,_r255;shf.r.wrap.b32 _r257,_r653,_r652,_r255;
-shf.r.wrap.b32 _r258,_r652,_r651,_r255;st.global.v4.u32 [_d47],{_r254,_r256,_r257,_r258};sub.s32 _r645,_r645,_r553;add.s64 _d375,_d375,_d38;setp.gt.s32 _p153,_r645,0;@_p153 bra _L62;bra.uni _L61;_L62:
-.pragma "nounroll";add.s64 _d185,_d46,_d375;ld.global.v4.u32 {_r655,_r650,_r246,_r247},[_d185];add.s64 _d186,_d185,16;ld.global.v4.u32 {_r248,_r249,_r250,_r251},[_d186];and.b32 _r252,_r88,8;
-setp.eq.b32 _p151,_r252,0;mov.b32 _r646,_r249;mov.b32 _r647,_r248;mov.b32 _r648,_r247;mov.b32 _r649,_r246;@_p151 bra _L64;mov.b32 _r646,_r251;mov.b32 _r647,_r250;mov.b32 _r648,_r249;
-mov.b32 _r649,_r248;mov.b32 _r650,_r247;mov.b32 _r655,_r246;_L64: and.b32 _r253,_r88,4;setp.eq.b32 _p152,_r253,0;mov.b32 _r651,_r647;mov.b32 _r652,_r648;mov.b32 _r653,_r649;mov.b32 _r654,_r650;
-@_p152 bra _L63;mov.b32 _r651,_r646;mov.b32 _r652,_r647;mov.b32 _r653,_r648;mov.b32 _r654,_r649;mov.b32 _r655,_r650;bra.uni _L63;_L59: shl.b32 _r644,_r554,4;setp.lt.s32 _p154,_r644,1;@_p154 bra _L61;
-add.s32 _r260,_r83,_r82;cvt.u64.u32 _d187,_r260;min.u64 _d188,_d31,_d187;add.s64 _d374,_d26,_d188;_L65: .pragma "nounroll";add.s64 _d190,_d34,_d374;add.s64 _d189,_d35,_d374;
-ld.global.v4.u32 {_r261,_r262,_r263,_r264},[_d189];st.global.v4.u32 [_d190],{_r261,_r262,_r263,_r264};sub.s32 _r644,_r644,_r553;add.s64 _d374,_d374,_d38;setp.gt.s32 _p155,_r644,0;@_p155 bra _L65;_L61:
-sub.s64 _d31,_d31,_d43;setp.eq.b64 _p156,_d31,0;@_p156 bra _L49;add.s64 _d34,_d34,_d43;add.s64 _d35,_d35,_d43;bra.uni _L51;_L66: add.s64 _d34,_d34,_d39;add.s64 _d35,_d35,_d39;_L50: .pragma "nounroll";
-min.u64 _d39,_d31,1073741824;sub.s64 _d191,_d35,_d34;cvt.u32.u64 _r265,_d191;and.b32 _r59,_r265,15;cvt.u32.u64 _r60,_d39;cvt.u32.u64 _r266,_d34;neg.s32 _r267,_r266;and.b32 _r61,_r267,15;
+and.b32 _r86,_r234,-16;or.b64 _d171,_d44,_d36;or.b64 _d172,_d171,_d35;cvt.u32.u64 _r87,_d172;and.b32 _r235,_r87,7;setp.eq.b32 _p138,_r235,0;sub.s32 _r556,_r81,_r86;@_p138 bra _L52;
+and.b32 _r236,_r87,3;setp.eq.b32 _p139,_r236,0;@_p139 bra _L53;setp.ge.u32 _p140,_r44,_r556;mov.b32 _r643,_r44;@_p140 bra _L54;_L55: .pragma "nounroll";setp.lt.u32 _p141,_r643,_r84;
+selp.b32 _r238,0,_r86,_p141;add.s32 _r239,_r238,_r643;cvt.u64.u32 _d175,_r239;add.s64 _d174,_d35,_d175;add.s64 _d173,_d36,_d175;ld.global.u8 _r237,[_d173];st.global.u8 [_d174],_r237;
+add.s32 _r643,_r643,_r553;setp.lt.u32 _p142,_r643,_r556;@_p142 bra _L55;bra.uni _L54;_L52: setp.ge.u32 _p146,_r47,_r556;@_p146 bra _L54;mov.b32 _r642,_r47;_L56: .pragma "nounroll";
+setp.lt.u32 _p147,_r642,_r84;selp.b32 _r243,0,_r86,_p147;add.s32 _r244,_r243,_r642;cvt.u64.u32 _d182,_r244;add.s64 _d181,_d35,_d182;add.s64 _d180,_d36,_d182;ld.global.u64 _d179,[_d180];
+st.global.u64 [_d181],_d179;add.s32 _r642,_r642,_r58;setp.lt.u32 _p148,_r642,_r556;@_p148 bra _L56;bra.uni _L54;_L53: setp.ge.u32 _p143,_r46,_r556;@_p143 bra _L54;mov.b32 _r644,_r46;_L57:
+.pragma "nounroll";setp.lt.u32 _p144,_r644,_r84;selp.b32 _r241,0,_r86,_p144;add.s32 _r242,_r241,_r644;cvt.u64.u32 _d178,_r242;add.s64 _d177,_d35,_d178;add.s64 _d176,_d36,_d178;
+ld.global.u32 _r240,[_d176];st.global.u32 [_d177],_r240;add.s32 _r644,_r644,_r57;setp.lt.u32 _p145,_r644,_r556;@_p145 bra _L57;_L54: setp.ne.b32 _p149,_r80,0;shl.b32 _r554,_r553,4;
+sub.s32 _r555,_r85,_r44;@_p149 bra _L58;bra.uni _L59;_L58: shl.b32 _r646,_r555,4;setp.gt.s32 _p150,_r646,0;@_p150 bra _L60;bra.uni _L61;_L60: cvt.u64.u32 _d170,_r84;add.s64 _d45,_d36,_d170;
+cvt.u32.u64 _r88,_d45;add.s32 _r245,_r83,_r82;cvt.u64.u32 _d183,_r245;min.u64 _d184,_d32,_d183;add.s64 _d46,_d35,_d184;add.s64 _d185,_d36,_d184;and.b64 _d47,_d185,-16;mov.b64 _d377,_d27;bra.uni _L62;
+_L63: add.s64 _d48,_d46,_d377;shl.b32 _r259,_r88,3;and.b32 _r255,_r259,24;shf.r.wrap.b32 _r254,_r656,_r655,_r255;shf.r.wrap.b32 _r256,_r655,_r654,_r255;shf.r.wrap.b32 _r257,_r654,_r653,_r255;
+shf.r.wrap.b32 _r258,_r653,_r652,_r255;st.global.v4.u32 [_d48],{_r254,_r256,_r257,_r258};sub.s32 _r646,_r646,_r554;add.s64 _d377,_d377,_d39;setp.gt.s32 _p153,_r646,0;@_p153 bra _L62;bra.uni _L61;_L62:
+.pragma "nounroll";add.s64 _d186,_d47,_d377;ld.global.v4.u32 {_r656,_r651,_r246,_r247},[_d186];add.s64 _d187,_d186,16;ld.global.v4.u32 {_r248,_r249,_r250,_r251},[_d187];and.b32 _r252,_r88,8;
+setp.eq.b32 _p151,_r252,0;mov.b32 _r647,_r249;mov.b32 _r648,_r248;mov.b32 _r649,_r247;mov.b32 _r650,_r246;@_p151 bra _L64;mov.b32 _r647,_r251;mov.b32 _r648,_r250;mov.b32 _r649,_r249;
+mov.b32 _r650,_r248;mov.b32 _r651,_r247;mov.b32 _r656,_r246;_L64: and.b32 _r253,_r88,4;setp.eq.b32 _p152,_r253,0;mov.b32 _r652,_r648;mov.b32 _r653,_r649;mov.b32 _r654,_r650;mov.b32 _r655,_r651;
+@_p152 bra _L63;mov.b32 _r652,_r647;mov.b32 _r653,_r648;mov.b32 _r654,_r649;mov.b32 _r655,_r650;mov.b32 _r656,_r651;bra.uni _L63;_L59: shl.b32 _r645,_r555,4;setp.lt.s32 _p154,_r645,1;@_p154 bra _L61;
+add.s32 _r260,_r83,_r82;cvt.u64.u32 _d188,_r260;min.u64 _d189,_d32,_d188;add.s64 _d376,_d27,_d189;_L65: .pragma "nounroll";add.s64 _d191,_d35,_d376;add.s64 _d190,_d36,_d376;
+ld.global.v4.u32 {_r261,_r262,_r263,_r264},[_d190];st.global.v4.u32 [_d191],{_r261,_r262,_r263,_r264};sub.s32 _r645,_r645,_r554;add.s64 _d376,_d376,_d39;setp.gt.s32 _p155,_r645,0;@_p155 bra _L65;_L61:
+sub.s64 _d32,_d32,_d44;setp.eq.b64 _p156,_d32,0;@_p156 bra _L49;add.s64 _d35,_d35,_d44;add.s64 _d36,_d36,_d44;bra.uni _L51;_L66: add.s64 _d35,_d35,_d40;add.s64 _d36,_d36,_d40;_L50: .pragma "nounroll";
+min.u64 _d40,_d32,1073741824;sub.s64 _d192,_d36,_d35;cvt.u32.u64 _r265,_d192;and.b32 _r59,_r265,15;cvt.u32.u64 _r60,_d40;cvt.u32.u64 _r266,_d35;neg.s32 _r267,_r266;and.b32 _r61,_r267,15;
 setp.lt.u32 _p157,_r61,_r59;selp.b32 _r62,16,0,_p157;or.b32 _r268,_r62,_r61;min.u32 _r63,_r268,_r60;sub.s32 _r269,_r60,_r63;neg.s32 _r270,_r265;and.b32 _r271,_r270,15;max.u32 _r272,_r269,_r271;
-sub.s32 _r273,_r272,_r271;and.b32 _r65,_r273,-16;or.b64 _d193,_d39,_d35;or.b64 _d194,_d193,_d34;cvt.u32.u64 _r66,_d194;and.b32 _r274,_r66,7;setp.eq.b32 _p158,_r274,0;@_p158 bra _L67;
-and.b32 _r275,_r66,3;setp.eq.b32 _p159,_r275,0;sub.s32 _r556,_r60,_r65;@_p159 bra _L68;setp.ge.u32 _p160,_r44,_r556;mov.b32 _r606,_r44;@_p160 bra _L69;_L70: .pragma "nounroll";
-setp.lt.u32 _p161,_r606,_r63;selp.b32 _r277,0,_r65,_p161;add.s32 _r278,_r277,_r606;cvt.u64.u32 _d197,_r278;add.s64 _d196,_d34,_d197;add.s64 _d195,_d35,_d197;ld.global.u8 _r276,[_d195];
-st.global.u8 [_d196],_r276;add.s32 _r606,_r606,32;setp.lt.u32 _p162,_r606,_r556;@_p162 bra _L70;bra.uni _L69;_L67: sub.s32 _r67,_r60,_r65;setp.ge.u32 _p166,_r47,_r67;@_p166 bra _L69;
-mov.b32 _r605,_r47;_L71: .pragma "nounroll";setp.lt.u32 _p167,_r605,_r63;selp.b32 _r282,0,_r65,_p167;add.s32 _r283,_r282,_r605;cvt.u64.u32 _d204,_r283;add.s64 _d203,_d34,_d204;
-add.s64 _d202,_d35,_d204;ld.global.u64 _d201,[_d202];st.global.u64 [_d203],_d201;add.s32 _r605,_r605,256;setp.lt.u32 _p168,_r605,_r67;@_p168 bra _L71;bra.uni _L69;_L68: setp.ge.u32 _p163,_r46,_r556;
-@_p163 bra _L69;mov.b32 _r607,_r46;_L72: .pragma "nounroll";setp.lt.u32 _p164,_r607,_r63;selp.b32 _r280,0,_r65,_p164;add.s32 _r281,_r280,_r607;cvt.u64.u32 _d200,_r281;add.s64 _d199,_d34,_d200;
-add.s64 _d198,_d35,_d200;ld.global.u32 _r279,[_d198];st.global.u32 [_d199],_r279;add.s32 _r607,_r607,128;setp.lt.u32 _p165,_r607,_r556;@_p165 bra _L72;_L69: shr.u32 _r64,_r273,4;
-setp.ne.b32 _p169,_r59,0;@_p169 bra _L73;bra.uni _L74;_L73: sub.s32 _r284,_r64,_r44;shl.b32 _r621,_r284,4;setp.gt.s32 _p170,_r621,0;@_p170 bra _L75;bra.uni _L76;_L75: cvt.u64.u32 _d192,_r63;
-add.s64 _d40,_d35,_d192;cvt.u32.u64 _r69,_d40;add.s32 _r285,_r62,_r61;cvt.u64.u32 _d205,_r285;min.u64 _d206,_d31,_d205;add.s64 _d373,_d34,_d206;add.s64 _d207,_d35,_d206;and.b64 _d372,_d207,-16;
-bra.uni _L77;_L78: add.s64 _d212,_d42,512;shf.r.wrap.b32 _r298,_r630,_r629,_r296;shf.r.wrap.b32 _r299,_r629,_r628,_r296;shf.r.wrap.b32 _r300,_r628,_r627,_r296;shf.r.wrap.b32 _r301,_r627,_r626,_r296;
-st.global.v4.u32 [_d212],{_r298,_r299,_r300,_r301};_L79: add.s32 _r70,_r621,-1024;add.s64 _d373,_d373,1024;add.s64 _d372,_d372,1024;setp.gt.u32 _p174,_r621,1024;mov.b32 _r621,_r70;@_p174 bra _L77;
-bra.uni _L76;_L77: .pragma "nounroll";add.s64 _d208,_d26,_d372;ld.global.v4.u32 {_r640,_r635,_r286,_r287},[_d208];add.s64 _d209,_d208,16;ld.global.v4.u32 {_r288,_r289,_r290,_r291},[_d209];
-setp.gt.u32 _p171,_r621,512;mov.b32 _r630,0;mov.b32 _r72,_r630;mov.b32 _r73,_r630;mov.b32 _r74,_r630;mov.b32 _r75,_r630;mov.b32 _r76,_r630;mov.b32 _r77,_r630;mov.b32 _r78,_r630;@_p171 bra _L80;
-bra.uni _L81;_L80: add.s64 _d210,_d208,512;ld.global.v4.u32 {_r630,_r72,_r73,_r74},[_d210];add.s64 _d211,_d208,528;ld.global.v4.u32 {_r75,_r76,_r77,_r78},[_d211];_L81: and.b32 _r79,_r69,8;
-setp.eq.b32 _p172,_r79,0;mov.b32 _r631,_r289;mov.b32 _r632,_r288;mov.b32 _r633,_r287;mov.b32 _r634,_r286;@_p172 bra _L82;mov.b32 _r631,_r291;mov.b32 _r632,_r290;mov.b32 _r633,_r289;
-mov.b32 _r634,_r288;mov.b32 _r635,_r287;mov.b32 _r640,_r286;_L82: and.b32 _r71,_r69,4;setp.eq.b32 _p173,_r71,0;mov.b32 _r636,_r632;mov.b32 _r637,_r633;mov.b32 _r638,_r634;mov.b32 _r639,_r635;
-@_p173 bra _L83;mov.b32 _r636,_r631;mov.b32 _r637,_r632;mov.b32 _r638,_r633;mov.b32 _r639,_r634;mov.b32 _r640,_r635;_L83: add.s64 _d42,_d26,_d373;shl.b32 _r297,_r69,3;and.b32 _r296,_r297,24;
-shf.r.wrap.b32 _r292,_r640,_r639,_r296;shf.r.wrap.b32 _r293,_r639,_r638,_r296;shf.r.wrap.b32 _r294,_r638,_r637,_r296;shf.r.wrap.b32 _r295,_r637,_r636,_r296;
-st.global.v4.u32 [_d42],{_r292,_r293,_r294,_r295};@_p171 bra _L84;bra.uni _L79;_L84: mov.b32 _r622,_r76;mov.b32 _r623,_r75;mov.b32 _r624,_r74;mov.b32 _r625,_r73;@_p172 bra _L85;mov.b32 _r622,_r78;
-mov.b32 _r623,_r77;mov.b32 _r624,_r76;mov.b32 _r625,_r75;mov.b32 _r72,_r74;mov.b32 _r630,_r73;_L85: mov.b32 _r626,_r623;mov.b32 _r627,_r624;mov.b32 _r628,_r625;mov.b32 _r629,_r72;@_p173 bra _L78;
-mov.b32 _r626,_r622;mov.b32 _r627,_r623;mov.b32 _r628,_r624;mov.b32 _r629,_r625;mov.b32 _r630,_r72;bra.uni _L78;_L74: sub.s32 _r302,_r64,_r44;shl.b32 _r608,_r302,4;setp.lt.s32 _p175,_r608,1;
-@_p175 bra _L76;add.s32 _r303,_r62,_r61;cvt.u64.u32 _d213,_r303;min.u64 _d214,_d31,_d213;add.s64 _d371,_d34,_d214;add.s64 _d370,_d35,_d214;bra.uni _L86;_L87: add.s32 _r68,_r608,-2048;
-add.s64 _d371,_d371,2048;add.s64 _d370,_d370,2048;setp.gt.u32 _p179,_r608,2048;mov.b32 _r608,_r68;@_p179 bra _L86;bra.uni _L76;_L86: .pragma "nounroll";add.s64 _d215,_d26,_d370;
-ld.global.v4.u32 {_r304,_r305,_r306,_r307},[_d215];setp.gt.u32 _p176,_r608,512;mov.b32 _r613,0;mov.b32 _r609,_r613;mov.b32 _r610,_r613;mov.b32 _r611,_r613;mov.b32 _r612,_r613;@_p176 bra _L88;
-bra.uni _L89;_L88: add.s64 _d216,_d215,512;ld.global.v4.u32 {_r609,_r610,_r611,_r612},[_d216];_L89: setp.lt.u32 _p177,_r608,1025;mov.b32 _r614,_r613;mov.b32 _r615,_r613;mov.b32 _r616,_r613;
-@_p177 bra _L90;add.s64 _d217,_d215,1024;ld.global.v4.u32 {_r613,_r614,_r615,_r616},[_d217];_L90: setp.lt.u32 _p178,_r608,1537;mov.b32 _r617,0;mov.b32 _r618,_r617;mov.b32 _r619,_r617;
-mov.b32 _r620,_r617;@_p178 bra _L91;add.s64 _d218,_d215,1536;ld.global.v4.u32 {_r617,_r618,_r619,_r620},[_d218];_L91: add.s64 _d41,_d26,_d371;st.global.v4.u32 [_d41],{_r304,_r305,_r306,_r307};
-@_p176 bra _L92;bra.uni _L93;_L92: add.s64 _d219,_d41,512;st.global.v4.u32 [_d219],{_r609,_r610,_r611,_r612};_L93: @_p177 bra _L94;add.s64 _d220,_d41,1024;
-st.global.v4.u32 [_d220],{_r613,_r614,_r615,_r616};_L94: @_p178 bra _L87;add.s64 _d221,_d41,1536;st.global.v4.u32 [_d221],{_r617,_r618,_r619,_r620};bra.uni _L87;_L76: sub.s64 _d31,_d31,_d39;
-setp.eq.b64 _p180,_d31,0;@_p180 bra _L49;bra.uni _L66;_L49: @_p87 bra _L95;bar.warp.sync _r594;_L95: selp.b64 _d376,256,0,_p349;_L46: { .reg .b32 tmp; mov.b64 {tmp,_r308},_d376; }
-and.b64 _d222,_d376,1;setp.ne.b64 _p181,_d222,0;and.b64 _d223,_d376,257;setp.eq.b64 _p182,_d223,0;selp.b32 _r592,_r308,26,_p181;@_p182 bra _L96;bra.uni _L26;_L96: mov.b32 _r601,0;@_p126 bra _L97;
-ld.relaxed.gpu.global.u64 _d224,[_d37];add.s64 _d226,_d37,384;ld.relaxed.gpu.global.u64 _d225,[_d226];{ .reg .b32 tmp; mov.b64 {tmp,_r309},_d225; }setp.gt.u64 _p183,_d225,111669149695;
-selp.b32 _r52,24,_r309,_p183;setp.eq.b32 _p184,_r52,0;@_p184 bra _L98;mov.b32 _r599,7;setp.eq.b32 _p185,_r52,10;@_p185 bra _L99;setp.ne.b32 _p186,_r52,6;@_p186 bra _L100;bra.uni _L99;_L100:
-mov.b32 _r599,_r52;bra.uni _L99;_L98: mov.b32 _r599,26;_L99: setp.eq.b32 _p187,_r599,26;selp.b32 _r601,0,_r599,_p187;_L97: @_p87 bra _L101;bar.warp.sync _r594;setp.eq.b32 _p188,_r594,0;
-mov.b32 _r600,32;@_p188 bra _L102;add.s32 _r310,_r594,-1;not.b32 _r311,_r594;and.b32 _r312,_r311,_r310;popc.b32 _r600,_r312;_L102: shfl.sync.idx.b32 _r53,_r601,_r600,31,_r594;mov.b32 _r601,_r53;_L101:
-setp.gt.u32 _p189,_r601,25;selp.b32 _r313,24,_r601,_p189;setp.eq.b32 _p190,_r313,0;selp.b32 _r592,26,_r313,_p190;bra.uni _L26;_L23: mov.b32 _r656,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r656,0; setp.ne.u32 part,_r561,0;@part barrier.red.popc.u32 _r327,_r562,_r561,vote; @!part barrier.red.popc.u32 _r327,0,vote; }setp.ne.b32 _p203,_r592,26;
-selp.b32 _r329,1,0,_p203;{ .reg .pred vote,part; setp.ne.u32 vote,_r329,0; setp.ne.u32 part,_r561,0;@part barrier.red.popc.u32 _r328,_r562,_r561,vote; @!part barrier.red.popc.u32 _r328,0,vote; }
-setp.eq.b32 _p204,_r328,0;@_p204 bra _L103;_L104: .pragma "nounroll";add.s32 _r656,_r656,1;setp.eq.b32 _p205,_r592,26;selp.b32 _r332,0,_r592,_p205;setp.eq.b32 _p206,_r656,_r332;
-selp.b32 _r331,1,0,_p206;{ .reg .pred vote,part; setp.ne.u32 vote,_r331,0; setp.ne.u32 part,_r561,0;@part barrier.red.popc.u32 _r330,_r562,_r561,vote; @!part barrier.red.popc.u32 _r330,0,vote; }
-setp.eq.b32 _p207,_r330,0;@_p207 bra _L104;setp.gt.u32 _p208,_r656,25;selp.b32 _r592,24,_r656,_p208;_L103: setp.eq.b32 _p209,_r592,26;@_p209 bra _L7;bra.uni _L6;_L7: mov.b32 _r334,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r334,0; setp.ne.u32 part,_r561,0;@part barrier.red.popc.u32 _r333,_r562,_r561,vote; @!part barrier.red.popc.u32 _r333,0,vote; }setp.ne.b32 _p210,_r559,0;
-@_p210 bra _L105;bra.uni _L106;_L105: { .reg .pred vote,part; setp.ne.u32 vote,_r334,0; setp.ne.u32 part,_r561,0;
-@part barrier.red.popc.u32 _r336,_r562,_r561,vote; @!part barrier.red.popc.u32 _r336,0,vote; }bra.uni _L107;_L106: shr.u64 _d227,_d2,59;setp.ne.b64 _p211,_d227,5;setp.ne.b64 _p212,_d227,0;
-selp.b32 _r337,11,1,_p212;selp.b32 _r586,_r337,1,_p211;and.b64 _d228,_d2,-72057594037927936;setp.ne.b64 _p213,_d228,3314649325744685056;setp.eq.b64 _p214,_d1,0;or.pred _p215,_p213,_p214;
-@_p215 bra _L108;ld.relaxed.gpu.global.v2.u64 {_d229,_d230},[_d1];add.s64 _d233,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d231,_d232},[_d233];add.s64 _d236,_d1,32;
-ld.relaxed.gpu.global.v2.u64 {_d234,_d235},[_d236];add.s64 _d237,_d229,_d49;and.b64 _d238,_d237,7;setp.eq.b64 _p216,_d238,0;shr.u64 _d239,_d232,40;cvt.u32.u64 _r338,_d239;cvt.u32.u64 _r339,_d2;
-setp.eq.b32 _p217,_r338,_r339;shr.u64 _d240,_d232,39;cvt.u32.u64 _r340,_d240;shl.b32 _r341,_r339,1;setp.eq.b32 _p218,_r340,_r341;selp.b32 _r342,3,1,_p218;setp.ge.u64 _p219,_d230,_d49;
-sub.s64 _d241,_d230,_d49;setp.gt.u64 _p220,_d241,7;selp.b32 _r343,_r342,2,_p217;shr.u64 _d242,_d2,48;cvt.u32.u64 _r344,_d242;and.b32 _r345,_r344,255;setp.gt.u32 _p221,_r91,_r345;
-selp.b32 _r346,5,26,_p221;selp.b32 _r347,_r346,4,_p216;selp.b32 _r348,_r347,_r343,_p218;selp.b32 _r349,_r348,_r343,_p220;selp.b32 _r586,_r349,_r343,_p219;setp.ne.b32 _p222,_r586,26;@_p222 bra _L108;
-{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d232; }and.b32 _r350,_r5,34;setp.ne.b32 _p223,_r350,2;mov.b32 _r586,25;@_p223 bra _L108;mul.wide.u32 _d246,_r91,640;add.s64 _d344,_d231,_d246;
-add.s64 _d243,_d344,260;ld.relaxed.gpu.global.u32 _r351,[_d243];ld.relaxed.gpu.global.u64 _d244,[_d344];{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d244; }add.s64 _d337,_d344,384;
-ld.acquire.gpu.global.u64 _d245,[_d337];setp.lt.u64 _p227,_d245,4294967296;cvt.u32.u64 _r353,_d245;sub.s32 _r354,_r353,_r6;setp.gt.s32 _p228,_r354,-1;mov.b32 _r586,26;and.pred _p229,_p227,_p228;
-@_p229 bra _L109;mov.b32 _r563,0;mov.b64 _d362,100000;_L110: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d248,[_d344];cvt.u32.u64 _r355,_d248;shr.u32 _r356,_r355,3;setp.ne.b32 _p230,_r356,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r357},_d248; }sub.s32 _r358,_r357,_r356;and.b32 _r359,_r358,31;setp.eq.b32 _p231,_r359,0;selp.b32 _r360,-31,0,_p231;selp.b32 _r361,_r360,0,_p230;add.s32 _r362,_r356,_r6;
-sub.s32 _r363,_r357,_r362;add.s32 _r364,_r363,_r361;setp.gt.s32 _p232,_r364,-1;mov.b32 _r576,26;@_p232 bra _L111;ld.b64 _d4,[_d344+136];ld.v2.b64 {_d5,_d6},[_d344+144];
-ld.v4.b32 {_r7,_r8,_r9,_r365},[_d344+160];mov.b64 _d250,2;atom.release.gpu.global.or.b64 _d249,[_d344],_d250;and.b64 _d251,_d249,2;setp.ne.b64 _p233,_d251,0;@_p233 bra _L111;and.b64 _d252,_d249,1;
-setp.ne.b64 _p234,_d252,0;not.pred _p235,_p234;@_p235 bra _L112;mov.u64 _d363,%%globaltimer;ld.relaxed.gpu.global.u64 _d253,[_d344];and.b64 _d254,_d253,1;setp.ne.b64 _p236,_d254,0;
-not.pred _p237,_p236;@_p237 bra _L112;bra.uni _L113;_L112: mov.b64 _d266,3;atom.acquire.gpu.global.xor.b64 _d265,[_d344],_d266;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d265; }cvt.u32.u64 _r368,_d265;
-shr.u32 _r369,_r368,3;sub.s32 _r11,_r10,_r369;shr.u64 _d267,_d265,2;and.b64 _d268,_d267,1;setp.ne.b64 _p248,_d268,0;setp.eq.b32 _p249,_r369,0;or.pred _p250,_p248,_p249;mov.b32 _r569,_r11;
-@_p250 bra _L114;bra.uni _L115;_L114: setp.eq.b32 _p281,_r569,_r11;@_p281 bra _L116;and.b32 _r31,_r9,1;setp.eq.b32 _p282,_r31,0;@_p282 bra _L117;bra.uni _L118;_L117: fence.acq_rel.gpu;bra.uni _L119;
-_L120: setp.lt.s32 _p280,_r567,0;@_p280 bra _L115;bra.uni _L114;_L115: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r370,_r569,_r13;shr.u32 _r371,_r370,5;mul.wide.u32 _d285,_r371,8;
-add.s64 _d270,_d4,_d285;ld.relaxed.gpu.global.u64 _d269,[_d270];add.s32 _r372,_r569,32;and.b32 _r373,_r372,_r13;shr.u32 _r374,_r373,5;mul.wide.u32 _d286,_r374,8;add.s64 _d272,_d4,_d286;
-ld.relaxed.gpu.global.u64 _d271,[_d272];add.s32 _r375,_r569,64;and.b32 _r376,_r375,_r13;shr.u32 _r377,_r376,5;mul.wide.u32 _d287,_r377,8;add.s64 _d274,_d4,_d287;
-ld.relaxed.gpu.global.u64 _d273,[_d274];add.s32 _r378,_r569,96;and.b32 _r379,_r378,_r13;shr.u32 _r380,_r379,5;mul.wide.u32 _d288,_r380,8;add.s64 _d276,_d4,_d288;
-ld.relaxed.gpu.global.u64 _d275,[_d276];add.s32 _r381,_r569,128;and.b32 _r382,_r381,_r13;shr.u32 _r383,_r382,5;mul.wide.u32 _d289,_r383,8;add.s64 _d278,_d4,_d289;
-ld.relaxed.gpu.global.u64 _d277,[_d278];add.s32 _r384,_r569,160;and.b32 _r385,_r384,_r13;shr.u32 _r386,_r385,5;mul.wide.u32 _d290,_r386,8;add.s64 _d280,_d4,_d290;
-ld.relaxed.gpu.global.u64 _d279,[_d280];add.s32 _r387,_r569,192;and.b32 _r388,_r387,_r13;shr.u32 _r389,_r388,5;mul.wide.u32 _d291,_r389,8;add.s64 _d282,_d4,_d291;
-ld.relaxed.gpu.global.u64 _d281,[_d282];add.s32 _r390,_r569,224;and.b32 _r391,_r390,_r13;shr.u32 _r392,_r391,5;mul.wide.u32 _d292,_r392,8;add.s64 _d284,_d4,_d292;
-ld.relaxed.gpu.global.u64 _d283,[_d284];cvt.u32.u64 _r393,_d269;max.u32 _r21,_r7,32;and.b32 _r394,_r569,_r21;setp.ne.b32 _p251,_r394,0;selp.b32 _r395,-1,0,_p251;xor.b32 _r396,_r393,_r395;
-and.b32 _r397,_r569,31;shr.u32 _r398,_r396,_r397;not.b32 _r22,_r398;setp.eq.b32 _p252,_r22,0;mov.b32 _r565,32;@_p252 bra _L121;add.s32 _r399,_r22,-1;not.b32 _r400,_r22;and.b32 _r401,_r400,_r399;
-popc.b32 _r565,_r401;_L121: and.b32 _r20,_r569,-32;add.s32 _r569,_r565,_r569;sub.s32 _r402,_r569,_r20;add.s32 _r403,_r402,-32;setp.lt.s32 _p253,_r403,0;@_p253 bra _L122;cvt.u32.u64 _r404,_d271;
-and.b32 _r405,_r569,_r21;setp.ne.b32 _p254,_r405,0;selp.b32 _r406,-1,0,_p254;xor.b32 _r407,_r404,_r406;and.b32 _r408,_r569,31;shr.u32 _r409,_r407,_r408;not.b32 _r24,_r409;setp.eq.b32 _p255,_r24,0;
-mov.b32 _r568,32;@_p255 bra _L123;add.s32 _r410,_r24,-1;not.b32 _r411,_r24;and.b32 _r412,_r411,_r410;popc.b32 _r568,_r412;_L123: add.s32 _r569,_r568,_r569;_L122: sub.s32 _r413,_r569,_r20;
-add.s32 _r414,_r413,-64;setp.lt.s32 _p256,_r414,0;@_p256 bra _L124;cvt.u32.u64 _r14,_d273;and.b32 _r415,_r569,_r21;setp.ne.b32 _p257,_r415,0;selp.b32 _r416,-1,0,_p257;xor.b32 _r417,_r14,_r416;
-and.b32 _r418,_r569,31;shr.u32 _r419,_r417,_r418;not.b32 _r25,_r419;setp.eq.b32 _p258,_r25,0;mov.b32 _r570,32;@_p258 bra _L125;add.s32 _r420,_r25,-1;not.b32 _r421,_r25;and.b32 _r422,_r421,_r420;
-popc.b32 _r570,_r422;_L125: add.s32 _r569,_r570,_r569;_L124: sub.s32 _r423,_r569,_r20;add.s32 _r424,_r423,-96;setp.lt.s32 _p259,_r424,0;@_p259 bra _L126;cvt.u32.u64 _r15,_d275;
-and.b32 _r425,_r569,_r21;setp.ne.b32 _p260,_r425,0;selp.b32 _r426,-1,0,_p260;xor.b32 _r427,_r15,_r426;and.b32 _r428,_r569,31;shr.u32 _r429,_r427,_r428;not.b32 _r26,_r429;setp.eq.b32 _p261,_r26,0;
-mov.b32 _r571,32;@_p261 bra _L127;add.s32 _r430,_r26,-1;not.b32 _r431,_r26;and.b32 _r432,_r431,_r430;popc.b32 _r571,_r432;_L127: add.s32 _r569,_r571,_r569;_L126: sub.s32 _r433,_r569,_r20;
-add.s32 _r434,_r433,-128;setp.lt.s32 _p262,_r434,0;@_p262 bra _L128;cvt.u32.u64 _r16,_d277;and.b32 _r435,_r569,_r21;setp.ne.b32 _p263,_r435,0;selp.b32 _r436,-1,0,_p263;xor.b32 _r437,_r16,_r436;
-and.b32 _r438,_r569,31;shr.u32 _r439,_r437,_r438;not.b32 _r27,_r439;setp.eq.b32 _p264,_r27,0;mov.b32 _r572,32;@_p264 bra _L129;add.s32 _r440,_r27,-1;not.b32 _r441,_r27;and.b32 _r442,_r441,_r440;
-popc.b32 _r572,_r442;_L129: add.s32 _r569,_r572,_r569;_L128: sub.s32 _r443,_r569,_r20;add.s32 _r444,_r443,-160;setp.lt.s32 _p265,_r444,0;@_p265 bra _L130;cvt.u32.u64 _r17,_d279;
-and.b32 _r445,_r569,_r21;setp.ne.b32 _p266,_r445,0;selp.b32 _r446,-1,0,_p266;xor.b32 _r447,_r17,_r446;and.b32 _r448,_r569,31;shr.u32 _r449,_r447,_r448;not.b32 _r28,_r449;setp.eq.b32 _p267,_r28,0;
-mov.b32 _r573,32;@_p267 bra _L131;add.s32 _r450,_r28,-1;not.b32 _r451,_r28;and.b32 _r452,_r451,_r450;popc.b32 _r573,_r452;_L131: add.s32 _r569,_r573,_r569;_L130: sub.s32 _r453,_r569,_r20;
-add.s32 _r454,_r453,-192;setp.lt.s32 _p268,_r454,0;@_p268 bra _L132;cvt.u32.u64 _r18,_d281;and.b32 _r455,_r569,_r21;setp.ne.b32 _p269,_r455,0;selp.b32 _r456,-1,0,_p269;xor.b32 _r457,_r18,_r456;
-and.b32 _r458,_r569,31;shr.u32 _r459,_r457,_r458;not.b32 _r29,_r459;setp.eq.b32 _p270,_r29,0;mov.b32 _r574,32;@_p270 bra _L133;add.s32 _r460,_r29,-1;not.b32 _r461,_r29;and.b32 _r462,_r461,_r460;
-popc.b32 _r574,_r462;_L133: add.s32 _r569,_r574,_r569;_L132: sub.s32 _r463,_r569,_r20;add.s32 _r464,_r463,-224;setp.lt.s32 _p271,_r464,0;@_p271 bra _L134;cvt.u32.u64 _r19,_d283;
-and.b32 _r465,_r569,_r21;setp.ne.b32 _p272,_r465,0;selp.b32 _r466,-1,0,_p272;xor.b32 _r467,_r19,_r466;and.b32 _r468,_r569,31;shr.u32 _r469,_r467,_r468;not.b32 _r30,_r469;setp.eq.b32 _p273,_r30,0;
-mov.b32 _r575,32;@_p273 bra _L135;add.s32 _r470,_r30,-1;not.b32 _r471,_r30;and.b32 _r472,_r471,_r470;popc.b32 _r575,_r472;_L135: add.s32 _r569,_r575,_r569;_L134: add.s32 _r473,_r20,256;
-setp.ne.b32 _p274,_r569,_r473;sub.s32 _r567,_r569,_r10;setp.lt.s32 _p275,_r567,0;and.pred _p276,_p274,_p275;@_p276 bra _L136;bra.uni _L120;_L136: and.b32 _r474,_r569,31;or.b32 _r475,_r474,32;
-mov.b64 _d296,1;shl.b64 _d295,_d296,_r475;and.b32 _r476,_r569,_r13;shr.u32 _r477,_r476,5;mul.wide.u32 _d297,_r477,8;add.s64 _d294,_d4,_d297;atom.relaxed.gpu.global.or.b64 _d293,[_d294],_d295;
-and.b32 _r478,_r569,_r21;setp.ne.b32 _p277,_r478,0;cvt.u32.u64 _r479,_d293;selp.b32 _r480,-1,0,_p277;xor.b32 _r481,_r479,_r480;shr.u32 _r482,_r481,_r474;not.b32 _r23,_r482;setp.eq.b32 _p278,_r23,0;
-mov.b32 _r566,32;@_p278 bra _L137;add.s32 _r483,_r23,-1;not.b32 _r484,_r23;and.b32 _r485,_r484,_r483;popc.b32 _r566,_r485;_L137: setp.eq.b32 _p279,_r566,0;@_p279 bra _L114;add.s32 _r569,_r566,_r569;
-sub.s32 _r567,_r569,_r10;bra.uni _L120;_L113: mov.b32 _r564,0;bra.uni _L138;_L139: ld.relaxed.gpu.global.u64 _d260,[_d344];and.b64 _d261,_d260,1;setp.ne.b64 _p241,_d261,0;not.pred _p242,_p241;
-@_p242 bra _L112;_L138: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d363;ld.b64 _d255,[_d344+192];ld.b64 _d256,[_d255];shr.u64 _d257,_d256,3;setp.le.u64 _p238,_d8,_d257;
-@_p238 bra _L140;add.s32 _r564,_r564,1;setp.eq.b32 _p239,_r564,8;mov.b64 _d363,_d7;@_p239 bra _L141;_L140: setp.gt.u64 _p240,_d8,32000;@_p240 bra _L142;bra.uni _L139;_L142: shr.u64 _d258,_d8,7;
-min.u64 _d259,_d258,4000;cvt.u32.u64 _r366,_d259;nanosleep.u32 _r366;bra.uni _L139;_L118: fence.acq_rel.sys;_L119: and.b32 _r487,_r569,65535;prmt.b32 _r486,_r487,0,0x123U;
+sub.s32 _r273,_r272,_r271;and.b32 _r65,_r273,-16;or.b64 _d194,_d40,_d36;or.b64 _d195,_d194,_d35;cvt.u32.u64 _r66,_d195;and.b32 _r274,_r66,7;setp.eq.b32 _p158,_r274,0;@_p158 bra _L67;
+and.b32 _r275,_r66,3;setp.eq.b32 _p159,_r275,0;sub.s32 _r557,_r60,_r65;@_p159 bra _L68;setp.ge.u32 _p160,_r44,_r557;mov.b32 _r607,_r44;@_p160 bra _L69;_L70: .pragma "nounroll";
+setp.lt.u32 _p161,_r607,_r63;selp.b32 _r277,0,_r65,_p161;add.s32 _r278,_r277,_r607;cvt.u64.u32 _d198,_r278;add.s64 _d197,_d35,_d198;add.s64 _d196,_d36,_d198;ld.global.u8 _r276,[_d196];
+st.global.u8 [_d197],_r276;add.s32 _r607,_r607,32;setp.lt.u32 _p162,_r607,_r557;@_p162 bra _L70;bra.uni _L69;_L67: sub.s32 _r67,_r60,_r65;setp.ge.u32 _p166,_r47,_r67;@_p166 bra _L69;
+mov.b32 _r606,_r47;_L71: .pragma "nounroll";setp.lt.u32 _p167,_r606,_r63;selp.b32 _r282,0,_r65,_p167;add.s32 _r283,_r282,_r606;cvt.u64.u32 _d205,_r283;add.s64 _d204,_d35,_d205;
+add.s64 _d203,_d36,_d205;ld.global.u64 _d202,[_d203];st.global.u64 [_d204],_d202;add.s32 _r606,_r606,256;setp.lt.u32 _p168,_r606,_r67;@_p168 bra _L71;bra.uni _L69;_L68: setp.ge.u32 _p163,_r46,_r557;
+@_p163 bra _L69;mov.b32 _r608,_r46;_L72: .pragma "nounroll";setp.lt.u32 _p164,_r608,_r63;selp.b32 _r280,0,_r65,_p164;add.s32 _r281,_r280,_r608;cvt.u64.u32 _d201,_r281;add.s64 _d200,_d35,_d201;
+add.s64 _d199,_d36,_d201;ld.global.u32 _r279,[_d199];st.global.u32 [_d200],_r279;add.s32 _r608,_r608,128;setp.lt.u32 _p165,_r608,_r557;@_p165 bra _L72;_L69: shr.u32 _r64,_r273,4;
+setp.ne.b32 _p169,_r59,0;@_p169 bra _L73;bra.uni _L74;_L73: sub.s32 _r284,_r64,_r44;shl.b32 _r622,_r284,4;setp.gt.s32 _p170,_r622,0;@_p170 bra _L75;bra.uni _L76;_L75: cvt.u64.u32 _d193,_r63;
+add.s64 _d41,_d36,_d193;cvt.u32.u64 _r69,_d41;add.s32 _r285,_r62,_r61;cvt.u64.u32 _d206,_r285;min.u64 _d207,_d32,_d206;add.s64 _d375,_d35,_d207;add.s64 _d208,_d36,_d207;and.b64 _d374,_d208,-16;
+bra.uni _L77;_L78: add.s64 _d213,_d43,512;shf.r.wrap.b32 _r298,_r631,_r630,_r296;shf.r.wrap.b32 _r299,_r630,_r629,_r296;shf.r.wrap.b32 _r300,_r629,_r628,_r296;shf.r.wrap.b32 _r301,_r628,_r627,_r296;
+st.global.v4.u32 [_d213],{_r298,_r299,_r300,_r301};_L79: add.s32 _r70,_r622,-1024;add.s64 _d375,_d375,1024;add.s64 _d374,_d374,1024;setp.gt.u32 _p174,_r622,1024;mov.b32 _r622,_r70;@_p174 bra _L77;
+bra.uni _L76;_L77: .pragma "nounroll";add.s64 _d209,_d27,_d374;ld.global.v4.u32 {_r641,_r636,_r286,_r287},[_d209];add.s64 _d210,_d209,16;ld.global.v4.u32 {_r288,_r289,_r290,_r291},[_d210];
+setp.gt.u32 _p171,_r622,512;mov.b32 _r631,0;mov.b32 _r72,_r631;mov.b32 _r73,_r631;mov.b32 _r74,_r631;mov.b32 _r75,_r631;mov.b32 _r76,_r631;mov.b32 _r77,_r631;mov.b32 _r78,_r631;@_p171 bra _L80;
+bra.uni _L81;_L80: add.s64 _d211,_d209,512;ld.global.v4.u32 {_r631,_r72,_r73,_r74},[_d211];add.s64 _d212,_d209,528;ld.global.v4.u32 {_r75,_r76,_r77,_r78},[_d212];_L81: and.b32 _r79,_r69,8;
+setp.eq.b32 _p172,_r79,0;mov.b32 _r632,_r289;mov.b32 _r633,_r288;mov.b32 _r634,_r287;mov.b32 _r635,_r286;@_p172 bra _L82;mov.b32 _r632,_r291;mov.b32 _r633,_r290;mov.b32 _r634,_r289;
+mov.b32 _r635,_r288;mov.b32 _r636,_r287;mov.b32 _r641,_r286;_L82: and.b32 _r71,_r69,4;setp.eq.b32 _p173,_r71,0;mov.b32 _r637,_r633;mov.b32 _r638,_r634;mov.b32 _r639,_r635;mov.b32 _r640,_r636;
+@_p173 bra _L83;mov.b32 _r637,_r632;mov.b32 _r638,_r633;mov.b32 _r639,_r634;mov.b32 _r640,_r635;mov.b32 _r641,_r636;_L83: add.s64 _d43,_d27,_d375;shl.b32 _r297,_r69,3;and.b32 _r296,_r297,24;
+shf.r.wrap.b32 _r292,_r641,_r640,_r296;shf.r.wrap.b32 _r293,_r640,_r639,_r296;shf.r.wrap.b32 _r294,_r639,_r638,_r296;shf.r.wrap.b32 _r295,_r638,_r637,_r296;
+st.global.v4.u32 [_d43],{_r292,_r293,_r294,_r295};@_p171 bra _L84;bra.uni _L79;_L84: mov.b32 _r623,_r76;mov.b32 _r624,_r75;mov.b32 _r625,_r74;mov.b32 _r626,_r73;@_p172 bra _L85;mov.b32 _r623,_r78;
+mov.b32 _r624,_r77;mov.b32 _r625,_r76;mov.b32 _r626,_r75;mov.b32 _r72,_r74;mov.b32 _r631,_r73;_L85: mov.b32 _r627,_r624;mov.b32 _r628,_r625;mov.b32 _r629,_r626;mov.b32 _r630,_r72;@_p173 bra _L78;
+mov.b32 _r627,_r623;mov.b32 _r628,_r624;mov.b32 _r629,_r625;mov.b32 _r630,_r626;mov.b32 _r631,_r72;bra.uni _L78;_L74: sub.s32 _r302,_r64,_r44;shl.b32 _r609,_r302,4;setp.lt.s32 _p175,_r609,1;
+@_p175 bra _L76;add.s32 _r303,_r62,_r61;cvt.u64.u32 _d214,_r303;min.u64 _d215,_d32,_d214;add.s64 _d373,_d35,_d215;add.s64 _d372,_d36,_d215;bra.uni _L86;_L87: add.s32 _r68,_r609,-2048;
+add.s64 _d373,_d373,2048;add.s64 _d372,_d372,2048;setp.gt.u32 _p179,_r609,2048;mov.b32 _r609,_r68;@_p179 bra _L86;bra.uni _L76;_L86: .pragma "nounroll";add.s64 _d216,_d27,_d372;
+ld.global.v4.u32 {_r304,_r305,_r306,_r307},[_d216];setp.gt.u32 _p176,_r609,512;mov.b32 _r614,0;mov.b32 _r610,_r614;mov.b32 _r611,_r614;mov.b32 _r612,_r614;mov.b32 _r613,_r614;@_p176 bra _L88;
+bra.uni _L89;_L88: add.s64 _d217,_d216,512;ld.global.v4.u32 {_r610,_r611,_r612,_r613},[_d217];_L89: setp.lt.u32 _p177,_r609,1025;mov.b32 _r615,_r614;mov.b32 _r616,_r614;mov.b32 _r617,_r614;
+@_p177 bra _L90;add.s64 _d218,_d216,1024;ld.global.v4.u32 {_r614,_r615,_r616,_r617},[_d218];_L90: setp.lt.u32 _p178,_r609,1537;mov.b32 _r618,0;mov.b32 _r619,_r618;mov.b32 _r620,_r618;
+mov.b32 _r621,_r618;@_p178 bra _L91;add.s64 _d219,_d216,1536;ld.global.v4.u32 {_r618,_r619,_r620,_r621},[_d219];_L91: add.s64 _d42,_d27,_d373;st.global.v4.u32 [_d42],{_r304,_r305,_r306,_r307};
+@_p176 bra _L92;bra.uni _L93;_L92: add.s64 _d220,_d42,512;st.global.v4.u32 [_d220],{_r610,_r611,_r612,_r613};_L93: @_p177 bra _L94;add.s64 _d221,_d42,1024;
+st.global.v4.u32 [_d221],{_r614,_r615,_r616,_r617};_L94: @_p178 bra _L87;add.s64 _d222,_d42,1536;st.global.v4.u32 [_d222],{_r618,_r619,_r620,_r621};bra.uni _L87;_L76: sub.s64 _d32,_d32,_d40;
+setp.eq.b64 _p180,_d32,0;@_p180 bra _L49;bra.uni _L66;_L49: @_p87 bra _L95;bar.warp.sync _r595;_L95: selp.b64 _d378,256,0,_p349;_L46: { .reg .b32 tmp; mov.b64 {tmp,_r308},_d378; }
+and.b64 _d223,_d378,1;setp.ne.b64 _p181,_d223,0;and.b64 _d224,_d378,257;setp.eq.b64 _p182,_d224,0;selp.b32 _r593,_r308,26,_p181;@_p182 bra _L96;bra.uni _L26;_L96: mov.b32 _r602,0;@_p126 bra _L97;
+ld.relaxed.gpu.global.u64 _d225,[_d38];add.s64 _d227,_d38,384;ld.relaxed.gpu.global.u64 _d226,[_d227];{ .reg .b32 tmp; mov.b64 {tmp,_r309},_d226; }setp.gt.u64 _p183,_d226,111669149695;
+selp.b32 _r52,24,_r309,_p183;setp.eq.b32 _p184,_r52,0;@_p184 bra _L98;mov.b32 _r600,7;setp.eq.b32 _p185,_r52,10;@_p185 bra _L99;setp.ne.b32 _p186,_r52,6;@_p186 bra _L100;bra.uni _L99;_L100:
+mov.b32 _r600,_r52;bra.uni _L99;_L98: mov.b32 _r600,26;_L99: setp.eq.b32 _p187,_r600,26;selp.b32 _r602,0,_r600,_p187;_L97: @_p87 bra _L101;bar.warp.sync _r595;setp.eq.b32 _p188,_r595,0;
+mov.b32 _r601,32;@_p188 bra _L102;add.s32 _r310,_r595,-1;not.b32 _r311,_r595;and.b32 _r312,_r311,_r310;popc.b32 _r601,_r312;_L102: shfl.sync.idx.b32 _r53,_r602,_r601,31,_r595;mov.b32 _r602,_r53;_L101:
+setp.gt.u32 _p189,_r602,25;selp.b32 _r313,24,_r602,_p189;setp.eq.b32 _p190,_r313,0;selp.b32 _r593,26,_r313,_p190;bra.uni _L26;_L23: mov.b32 _r657,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r657,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r327,_r563,_r562,vote; @!part barrier.red.popc.u32 _r327,0,vote; }setp.ne.b32 _p203,_r593,26;
+selp.b32 _r329,1,0,_p203;{ .reg .pred vote,part; setp.ne.u32 vote,_r329,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r328,_r563,_r562,vote; @!part barrier.red.popc.u32 _r328,0,vote; }
+setp.eq.b32 _p204,_r328,0;@_p204 bra _L103;_L104: .pragma "nounroll";add.s32 _r657,_r657,1;setp.eq.b32 _p205,_r593,26;selp.b32 _r332,0,_r593,_p205;setp.eq.b32 _p206,_r657,_r332;
+selp.b32 _r331,1,0,_p206;{ .reg .pred vote,part; setp.ne.u32 vote,_r331,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r330,_r563,_r562,vote; @!part barrier.red.popc.u32 _r330,0,vote; }
+setp.eq.b32 _p207,_r330,0;@_p207 bra _L104;setp.gt.u32 _p208,_r657,25;selp.b32 _r593,24,_r657,_p208;_L103: setp.eq.b32 _p209,_r593,26;@_p209 bra _L7;bra.uni _L6;_L7: mov.b32 _r334,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r334,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r333,_r563,_r562,vote; @!part barrier.red.popc.u32 _r333,0,vote; }setp.ne.b32 _p210,_r560,0;
+@_p210 bra _L105;bra.uni _L106;_L105: { .reg .pred vote,part; setp.ne.u32 vote,_r334,0; setp.ne.u32 part,_r562,0;
+@part barrier.red.popc.u32 _r336,_r563,_r562,vote; @!part barrier.red.popc.u32 _r336,0,vote; }bra.uni _L107;_L106: shr.u64 _d228,_d2,59;setp.ne.b64 _p211,_d228,5;setp.ne.b64 _p212,_d228,0;
+selp.b32 _r337,11,1,_p212;selp.b32 _r587,_r337,1,_p211;and.b64 _d229,_d2,-72057594037927936;setp.ne.b64 _p213,_d229,3314649325744685056;setp.eq.b64 _p214,_d1,0;or.pred _p215,_p213,_p214;
+@_p215 bra _L108;ld.relaxed.gpu.global.v2.u64 {_d230,_d231},[_d1];add.s64 _d234,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d232,_d233},[_d234];add.s64 _d237,_d1,32;
+ld.relaxed.gpu.global.v2.u64 {_d235,_d236},[_d237];add.s64 _d238,_d230,_d50;and.b64 _d239,_d238,7;setp.eq.b64 _p216,_d239,0;shr.u64 _d240,_d233,40;cvt.u32.u64 _r338,_d240;cvt.u32.u64 _r339,_d2;
+setp.eq.b32 _p217,_r338,_r339;shr.u64 _d241,_d233,39;cvt.u32.u64 _r340,_d241;shl.b32 _r341,_r339,1;setp.eq.b32 _p218,_r340,_r341;selp.b32 _r342,3,1,_p218;setp.ge.u64 _p219,_d231,_d50;
+sub.s64 _d242,_d231,_d50;setp.gt.u64 _p220,_d242,7;selp.b32 _r343,_r342,2,_p217;shr.u64 _d243,_d2,48;cvt.u32.u64 _r344,_d243;and.b32 _r345,_r344,255;setp.gt.u32 _p221,_r91,_r345;
+selp.b32 _r346,5,26,_p221;selp.b32 _r347,_r346,4,_p216;selp.b32 _r348,_r347,_r343,_p218;selp.b32 _r349,_r348,_r343,_p220;selp.b32 _r587,_r349,_r343,_p219;setp.ne.b32 _p222,_r587,26;@_p222 bra _L108;
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d233; }and.b32 _r350,_r5,34;setp.ne.b32 _p223,_r350,2;mov.b32 _r587,25;@_p223 bra _L108;mul.wide.u32 _d247,_r91,640;add.s64 _d345,_d232,_d247;
+add.s64 _d244,_d345,260;ld.relaxed.gpu.global.u32 _r351,[_d244];ld.relaxed.gpu.global.u64 _d245,[_d345];{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d245; }add.s64 _d338,_d345,384;
+ld.acquire.gpu.global.u64 _d246,[_d338];setp.lt.u64 _p227,_d246,4294967296;cvt.u32.u64 _r353,_d246;sub.s32 _r354,_r353,_r6;setp.gt.s32 _p228,_r354,-1;mov.b32 _r587,26;and.pred _p229,_p227,_p228;
+@_p229 bra _L109;mov.b32 _r564,0;mov.b64 _d364,100000;_L110: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d249,[_d345];cvt.u32.u64 _r355,_d249;shr.u32 _r356,_r355,3;setp.ne.b32 _p230,_r356,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r357},_d249; }sub.s32 _r358,_r357,_r356;and.b32 _r359,_r358,31;setp.eq.b32 _p231,_r359,0;selp.b32 _r360,-31,0,_p231;selp.b32 _r361,_r360,0,_p230;add.s32 _r362,_r356,_r6;
+sub.s32 _r363,_r357,_r362;add.s32 _r364,_r363,_r361;setp.gt.s32 _p232,_r364,-1;mov.b32 _r577,26;@_p232 bra _L111;ld.b64 _d4,[_d345+136];ld.v2.b64 {_d5,_d6},[_d345+144];
+ld.v4.b32 {_r7,_r8,_r9,_r365},[_d345+160];mov.b64 _d251,2;atom.release.gpu.global.or.b64 _d250,[_d345],_d251;and.b64 _d252,_d250,2;setp.ne.b64 _p233,_d252,0;@_p233 bra _L111;and.b64 _d253,_d250,1;
+setp.ne.b64 _p234,_d253,0;not.pred _p235,_p234;@_p235 bra _L112;mov.u64 _d365,%%globaltimer;ld.relaxed.gpu.global.u64 _d254,[_d345];and.b64 _d255,_d254,1;setp.ne.b64 _p236,_d255,0;
+not.pred _p237,_p236;@_p237 bra _L112;bra.uni _L113;_L112: mov.b64 _d267,3;atom.acquire.gpu.global.xor.b64 _d266,[_d345],_d267;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d266; }cvt.u32.u64 _r368,_d266;
+shr.u32 _r369,_r368,3;sub.s32 _r11,_r10,_r369;shr.u64 _d268,_d266,2;and.b64 _d269,_d268,1;setp.ne.b64 _p248,_d269,0;setp.eq.b32 _p249,_r369,0;or.pred _p250,_p248,_p249;mov.b32 _r570,_r11;
+@_p250 bra _L114;bra.uni _L115;_L114: setp.eq.b32 _p281,_r570,_r11;@_p281 bra _L116;and.b32 _r31,_r9,1;setp.eq.b32 _p282,_r31,0;@_p282 bra _L117;bra.uni _L118;_L117: fence.acq_rel.gpu;bra.uni _L119;
+_L120: setp.lt.s32 _p280,_r568,0;@_p280 bra _L115;bra.uni _L114;_L115: .pragma "nounroll";add.s32 _r13,_r7,-1;and.b32 _r370,_r570,_r13;shr.u32 _r371,_r370,5;mul.wide.u32 _d286,_r371,8;
+add.s64 _d271,_d4,_d286;ld.relaxed.gpu.global.u64 _d270,[_d271];add.s32 _r372,_r570,32;and.b32 _r373,_r372,_r13;shr.u32 _r374,_r373,5;mul.wide.u32 _d287,_r374,8;add.s64 _d273,_d4,_d287;
+ld.relaxed.gpu.global.u64 _d272,[_d273];add.s32 _r375,_r570,64;and.b32 _r376,_r375,_r13;shr.u32 _r377,_r376,5;mul.wide.u32 _d288,_r377,8;add.s64 _d275,_d4,_d288;
+ld.relaxed.gpu.global.u64 _d274,[_d275];add.s32 _r378,_r570,96;and.b32 _r379,_r378,_r13;shr.u32 _r380,_r379,5;mul.wide.u32 _d289,_r380,8;add.s64 _d277,_d4,_d289;
+ld.relaxed.gpu.global.u64 _d276,[_d277];add.s32 _r381,_r570,128;and.b32 _r382,_r381,_r13;shr.u32 _r383,_r382,5;mul.wide.u32 _d290,_r383,8;add.s64 _d279,_d4,_d290;
+ld.relaxed.gpu.global.u64 _d278,[_d279];add.s32 _r384,_r570,160;and.b32 _r385,_r384,_r13;shr.u32 _r386,_r385,5;mul.wide.u32 _d291,_r386,8;add.s64 _d281,_d4,_d291;
+ld.relaxed.gpu.global.u64 _d280,[_d281];add.s32 _r387,_r570,192;and.b32 _r388,_r387,_r13;shr.u32 _r389,_r388,5;mul.wide.u32 _d292,_r389,8;add.s64 _d283,_d4,_d292;
+ld.relaxed.gpu.global.u64 _d282,[_d283];add.s32 _r390,_r570,224;and.b32 _r391,_r390,_r13;shr.u32 _r392,_r391,5;mul.wide.u32 _d293,_r392,8;add.s64 _d285,_d4,_d293;
+ld.relaxed.gpu.global.u64 _d284,[_d285];cvt.u32.u64 _r393,_d270;max.u32 _r21,_r7,32;and.b32 _r394,_r570,_r21;setp.ne.b32 _p251,_r394,0;selp.b32 _r395,-1,0,_p251;xor.b32 _r396,_r393,_r395;
+and.b32 _r397,_r570,31;shr.u32 _r398,_r396,_r397;not.b32 _r22,_r398;setp.eq.b32 _p252,_r22,0;mov.b32 _r566,32;@_p252 bra _L121;add.s32 _r399,_r22,-1;not.b32 _r400,_r22;and.b32 _r401,_r400,_r399;
+popc.b32 _r566,_r401;_L121: and.b32 _r20,_r570,-32;add.s32 _r570,_r566,_r570;sub.s32 _r402,_r570,_r20;add.s32 _r403,_r402,-32;setp.lt.s32 _p253,_r403,0;@_p253 bra _L122;cvt.u32.u64 _r404,_d272;
+and.b32 _r405,_r570,_r21;setp.ne.b32 _p254,_r405,0;selp.b32 _r406,-1,0,_p254;xor.b32 _r407,_r404,_r406;and.b32 _r408,_r570,31;shr.u32 _r409,_r407,_r408;not.b32 _r24,_r409;setp.eq.b32 _p255,_r24,0;
+mov.b32 _r569,32;@_p255 bra _L123;add.s32 _r410,_r24,-1;not.b32 _r411,_r24;and.b32 _r412,_r411,_r410;popc.b32 _r569,_r412;_L123: add.s32 _r570,_r569,_r570;_L122: sub.s32 _r413,_r570,_r20;
+add.s32 _r414,_r413,-64;setp.lt.s32 _p256,_r414,0;@_p256 bra _L124;cvt.u32.u64 _r14,_d274;and.b32 _r415,_r570,_r21;setp.ne.b32 _p257,_r415,0;selp.b32 _r416,-1,0,_p257;xor.b32 _r417,_r14,_r416;
+and.b32 _r418,_r570,31;shr.u32 _r419,_r417,_r418;not.b32 _r25,_r419;setp.eq.b32 _p258,_r25,0;mov.b32 _r571,32;@_p258 bra _L125;add.s32 _r420,_r25,-1;not.b32 _r421,_r25;and.b32 _r422,_r421,_r420;
+popc.b32 _r571,_r422;_L125: add.s32 _r570,_r571,_r570;_L124: sub.s32 _r423,_r570,_r20;add.s32 _r424,_r423,-96;setp.lt.s32 _p259,_r424,0;@_p259 bra _L126;cvt.u32.u64 _r15,_d276;
+and.b32 _r425,_r570,_r21;setp.ne.b32 _p260,_r425,0;selp.b32 _r426,-1,0,_p260;xor.b32 _r427,_r15,_r426;and.b32 _r428,_r570,31;shr.u32 _r429,_r427,_r428;not.b32 _r26,_r429;setp.eq.b32 _p261,_r26,0;
+mov.b32 _r572,32;@_p261 bra _L127;add.s32 _r430,_r26,-1;not.b32 _r431,_r26;and.b32 _r432,_r431,_r430;popc.b32 _r572,_r432;_L127: add.s32 _r570,_r572,_r570;_L126: sub.s32 _r433,_r570,_r20;
+add.s32 _r434,_r433,-128;setp.lt.s32 _p262,_r434,0;@_p262 bra _L128;cvt.u32.u64 _r16,_d278;and.b32 _r435,_r570,_r21;setp.ne.b32 _p263,_r435,0;selp.b32 _r436,-1,0,_p263;xor.b32 _r437,_r16,_r436;
+and.b32 _r438,_r570,31;shr.u32 _r439,_r437,_r438;not.b32 _r27,_r439;setp.eq.b32 _p264,_r27,0;mov.b32 _r573,32;@_p264 bra _L129;add.s32 _r440,_r27,-1;not.b32 _r441,_r27;and.b32 _r442,_r441,_r440;
+popc.b32 _r573,_r442;_L129: add.s32 _r570,_r573,_r570;_L128: sub.s32 _r443,_r570,_r20;add.s32 _r444,_r443,-160;setp.lt.s32 _p265,_r444,0;@_p265 bra _L130;cvt.u32.u64 _r17,_d280;
+and.b32 _r445,_r570,_r21;setp.ne.b32 _p266,_r445,0;selp.b32 _r446,-1,0,_p266;xor.b32 _r447,_r17,_r446;and.b32 _r448,_r570,31;shr.u32 _r449,_r447,_r448;not.b32 _r28,_r449;setp.eq.b32 _p267,_r28,0;
+mov.b32 _r574,32;@_p267 bra _L131;add.s32 _r450,_r28,-1;not.b32 _r451,_r28;and.b32 _r452,_r451,_r450;popc.b32 _r574,_r452;_L131: add.s32 _r570,_r574,_r570;_L130: sub.s32 _r453,_r570,_r20;
+add.s32 _r454,_r453,-192;setp.lt.s32 _p268,_r454,0;@_p268 bra _L132;cvt.u32.u64 _r18,_d282;and.b32 _r455,_r570,_r21;setp.ne.b32 _p269,_r455,0;selp.b32 _r456,-1,0,_p269;xor.b32 _r457,_r18,_r456;
+and.b32 _r458,_r570,31;shr.u32 _r459,_r457,_r458;not.b32 _r29,_r459;setp.eq.b32 _p270,_r29,0;mov.b32 _r575,32;@_p270 bra _L133;add.s32 _r460,_r29,-1;not.b32 _r461,_r29;and.b32 _r462,_r461,_r460;
+popc.b32 _r575,_r462;_L133: add.s32 _r570,_r575,_r570;_L132: sub.s32 _r463,_r570,_r20;add.s32 _r464,_r463,-224;setp.lt.s32 _p271,_r464,0;@_p271 bra _L134;cvt.u32.u64 _r19,_d284;
+and.b32 _r465,_r570,_r21;setp.ne.b32 _p272,_r465,0;selp.b32 _r466,-1,0,_p272;xor.b32 _r467,_r19,_r466;and.b32 _r468,_r570,31;shr.u32 _r469,_r467,_r468;not.b32 _r30,_r469;setp.eq.b32 _p273,_r30,0;
+mov.b32 _r576,32;@_p273 bra _L135;add.s32 _r470,_r30,-1;not.b32 _r471,_r30;and.b32 _r472,_r471,_r470;popc.b32 _r576,_r472;_L135: add.s32 _r570,_r576,_r570;_L134: add.s32 _r473,_r20,256;
+setp.ne.b32 _p274,_r570,_r473;sub.s32 _r568,_r570,_r10;setp.lt.s32 _p275,_r568,0;and.pred _p276,_p274,_p275;@_p276 bra _L136;bra.uni _L120;_L136: and.b32 _r474,_r570,31;or.b32 _r475,_r474,32;
+mov.b64 _d297,1;shl.b64 _d296,_d297,_r475;and.b32 _r476,_r570,_r13;shr.u32 _r477,_r476,5;mul.wide.u32 _d298,_r477,8;add.s64 _d295,_d4,_d298;atom.relaxed.gpu.global.or.b64 _d294,[_d295],_d296;
+and.b32 _r478,_r570,_r21;setp.ne.b32 _p277,_r478,0;cvt.u32.u64 _r479,_d294;selp.b32 _r480,-1,0,_p277;xor.b32 _r481,_r479,_r480;shr.u32 _r482,_r481,_r474;not.b32 _r23,_r482;setp.eq.b32 _p278,_r23,0;
+mov.b32 _r567,32;@_p278 bra _L137;add.s32 _r483,_r23,-1;not.b32 _r484,_r23;and.b32 _r485,_r484,_r483;popc.b32 _r567,_r485;_L137: setp.eq.b32 _p279,_r567,0;@_p279 bra _L114;add.s32 _r570,_r567,_r570;
+sub.s32 _r568,_r570,_r10;bra.uni _L120;_L113: mov.b32 _r565,0;bra.uni _L138;_L139: ld.relaxed.gpu.global.u64 _d261,[_d345];and.b64 _d262,_d261,1;setp.ne.b64 _p241,_d262,0;not.pred _p242,_p241;
+@_p242 bra _L112;_L138: .pragma "nounroll";mov.u64 _d7,%%globaltimer;sub.s64 _d8,_d7,_d365;ld.b64 _d256,[_d345+192];ld.b64 _d257,[_d256];shr.u64 _d258,_d257,3;setp.le.u64 _p238,_d8,_d258;
+@_p238 bra _L140;add.s32 _r565,_r565,1;setp.eq.b32 _p239,_r565,8;mov.b64 _d365,_d7;@_p239 bra _L141;_L140: setp.gt.u64 _p240,_d8,32000;@_p240 bra _L142;bra.uni _L139;_L142: shr.u64 _d259,_d8,7;
+min.u64 _d260,_d259,4000;cvt.u32.u64 _r366,_d260;nanosleep.u32 _r366;bra.uni _L139;_L118: fence.acq_rel.sys;_L119: and.b32 _r487,_r570,65535;prmt.b32 _r486,_r487,0,0x123U;
 st.relaxed.sys.global.u32 [_d5],_r486;setp.eq.b64 _p283,_d6,0;@_p283 bra _L116;@_p282 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L144: fence.acq_rel.sys;_L145:
-shr.u32 _r488,_r486,8;prmt.b32 _r489,_r8,0,0x123U;shr.u32 _r490,_r489,8;cvt.u64.u32 _d299,_r490;shl.b64 _d300,_d299,32;cvt.u64.u32 _d301,_r488;or.b64 _d298,_d300,_d301;
-st.mmio.relaxed.sys.global.u64 [_d6],_d298;_L116: sub.s32 _r492,_r569,_r11;mul.wide.u32 _d304,_r492,8;not.b64 _d305,_d304;mov.u32 _r491,%%lanemask_lt; shr.u32 _r491,_r491,31;cvt.u64.u32 _d306,_r491;
-or.b64 _d303,_d306,_d305;atom.release.gpu.global.add.u64 _d302,[_d344],_d303;_L111: mov.u64 _d307,%%globaltimer;ld.b64 _d11,[_d344+192];mov.pred _p343,0;_L146: .pragma "nounroll";
-setp.ne.b32 _p284,_r576,26;mov.b32 _r579,_r576;@_p284 bra _L147;ld.acquire.gpu.global.u64 _d367,[_d337];setp.gt.u64 _p285,_d367,4294967295;cvt.u32.u64 _r493,_d367;sub.s32 _r577,_r493,_r6;
-setp.gt.s32 _p286,_r577,-1;or.pred _p287,_p285,_p286;@_p287 bra _L148;ld.b32 _r494,[_d344+168];and.b32 _r32,_r494,1;setp.eq.b32 _p288,_r32,0;add.s64 _d315,_d344,528;@_p288 bra _L149;bra.uni _L150;
-_L149: ld.b64 _d12,[_d344+176];add.s64 _d308,_d12,60;ld.acquire.sys.global.u32 _r498,[_d308];prmt.b32 _r33,_r498,0,0x123U;and.b32 _r499,_r33,240;setp.ne.b32 _p291,_r499,208;@_p291 bra _L151;
-add.s64 _d313,_d12,52;ld.relaxed.sys.global.u32 _r501,[_d313];ld.b64 _d13,[_d344+248];setp.eq.b64 _p293,_d13,0;@_p293 bra _L152;ld.acquire.sys.global.u32 _r503,[_d13];setp.ne.b32 _p294,_r503,0;
-mov.b64 _d365,34359738368;@_p294 bra _L153;_L152: shr.u32 _r502,_r501,24;cvt.u16.u32 _s1,_r502;add.s16 _s5,_s1,-18;setp.lt.u16 _p295,_s5,2;@_p295 bra _L154;mov.b64 _d365,34359738368;
-setp.eq.b16 _p296,_s1,240;@_p296 bra _L153;setp.ne.b16 _p297,_s1,21;@_p297 bra _L155;bra.uni _L153;_L155: mov.b64 _d365,30064771072;bra.uni _L153;_L150: ld.relaxed.gpu.global.u32 _r495,[_d315];
-setp.eq.b32 _p289,_r495,0;@_p289 bra _L156;bra.uni _L157;_L156: mov.b32 _r497,1;atom.relaxed.gpu.global.or.b32 _r496,[_d315],_r497;setp.eq.b32 _p290,_r496,0;@_p290 bra _L149;bra.uni _L157;_L151:
-add.s32 _r500,_r33,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r500; }cvt.u16.u64 _s3,_d367;setp.eq.b16 _p292,_s2,_s3;@_p292 bra _L158;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d309,_s4;
-add.s64 _d310,_d367,_d309;and.b64 _d312,_d310,4294967295;atom.release.gpu.global.cas.b64 _d311,[_d337],_d367,_d312;bra.uni _L158;_L154: mov.b64 _d365,38654705664;_L153:
-ld.relaxed.gpu.global.u64 _d366,[_d337];_L159: .pragma "nounroll";setp.gt.u64 _p298,_d366,4294967295;@_p298 bra _L158;or.b64 _d314,_d366,_d365;atom.release.gpu.global.cas.b64 _d14,[_d337],_d366,_d314;
-setp.eq.b64 _p299,_d14,_d366;mov.b64 _d366,_d14;@_p299 bra _L158;bra.uni _L159;_L158: @_p288 bra _L157;mov.b32 _r504,0;st.relaxed.gpu.global.u32 [_d315],_r504;_L157:
-ld.acquire.gpu.global.u64 _d367,[_d337];cvt.u32.u64 _r505,_d367;sub.s32 _r577,_r505,_r6;_L148: setp.lt.u64 _p300,_d367,4294967296;setp.lt.s32 _p301,_r577,0;mov.b32 _r579,26;and.pred _p302,_p300,_p301;
-@_p302 bra _L147;{ .reg .b32 tmp; mov.b64 {tmp,_r506},_d367; }setp.gt.u64 _p303,_d367,111669149695;selp.b32 _r34,24,_r506,_p303;mov.b32 _r578,7;setp.eq.b32 _p304,_r34,10;@_p304 bra _L160;
-setp.eq.b32 _p305,_r34,6;@_p305 bra _L160;setp.ne.b32 _p306,_r34,0;@_p306 bra _L161;mov.b32 _r578,26;bra.uni _L160;_L161: mov.b32 _r578,_r34;_L160: setp.eq.b32 _p307,_r578,26;
-selp.b32 _r579,0,_r578,_p307;_L147: setp.ne.b32 _p308,_r579,26;or.pred _p309,_p343,_p308;selp.b32 _r580,_r579,6,_p308;@_p309 bra _L162;mov.u64 _d316,%%globaltimer;sub.s64 _d15,_d316,_d307;
-min.u64 _d317,_d362,3000;setp.gt.u64 _p310,_d317,_d15;@_p310 bra _L163;shr.u64 _d318,_d316,17;cvt.u32.u64 _r507,_d318;or.b32 _r511,_r507,1;add.s64 _d319,_d11,32;
-ld.relaxed.gpu.global.u32 _r510,[_d319];sub.s32 _r508,_r510,_r511;setp.lt.u32 _p311,_r508,3;@_p311 bra _L163;setp.ne.b32 _p312,_r510,0;@_p312 bra _L164;bra.uni _L165;_L164:
-atom.relaxed.gpu.global.cas.b32 _r509,[_d319],_r510,_r511;setp.eq.b32 _p313,_r509,_r510;@_p313 bra _L165;bra.uni _L163;_L165: ld.b64 _d16,[_d11+24];setp.eq.b64 _p314,_d16,0;mov.pred _p344,0;
+shr.u32 _r488,_r486,8;prmt.b32 _r489,_r8,0,0x123U;shr.u32 _r490,_r489,8;cvt.u64.u32 _d300,_r490;shl.b64 _d301,_d300,32;cvt.u64.u32 _d302,_r488;or.b64 _d299,_d301,_d302;
+st.mmio.relaxed.sys.global.u64 [_d6],_d299;_L116: sub.s32 _r492,_r570,_r11;mul.wide.u32 _d305,_r492,8;not.b64 _d306,_d305;mov.u32 _r491,%%lanemask_lt; shr.u32 _r491,_r491,31;cvt.u64.u32 _d307,_r491;
+or.b64 _d304,_d307,_d306;atom.release.gpu.global.add.u64 _d303,[_d345],_d304;_L111: mov.u64 _d308,%%globaltimer;ld.b64 _d11,[_d345+192];mov.pred _p343,0;_L146: .pragma "nounroll";
+setp.ne.b32 _p284,_r577,26;mov.b32 _r580,_r577;@_p284 bra _L147;ld.acquire.gpu.global.u64 _d369,[_d338];setp.gt.u64 _p285,_d369,4294967295;cvt.u32.u64 _r493,_d369;sub.s32 _r578,_r493,_r6;
+setp.gt.s32 _p286,_r578,-1;or.pred _p287,_p285,_p286;@_p287 bra _L148;ld.b32 _r494,[_d345+168];and.b32 _r32,_r494,1;setp.eq.b32 _p288,_r32,0;add.s64 _d316,_d345,528;@_p288 bra _L149;bra.uni _L150;
+_L149: ld.b64 _d12,[_d345+176];add.s64 _d309,_d12,60;ld.acquire.sys.global.u32 _r498,[_d309];prmt.b32 _r33,_r498,0,0x123U;and.b32 _r499,_r33,240;setp.ne.b32 _p291,_r499,208;@_p291 bra _L151;
+add.s64 _d314,_d12,52;ld.relaxed.sys.global.u32 _r501,[_d314];ld.b64 _d13,[_d345+248];setp.eq.b64 _p293,_d13,0;@_p293 bra _L152;ld.acquire.sys.global.u32 _r503,[_d13];setp.ne.b32 _p294,_r503,0;
+mov.b64 _d367,34359738368;@_p294 bra _L153;_L152: shr.u32 _r502,_r501,24;cvt.u16.u32 _s1,_r502;add.s16 _s5,_s1,-18;setp.lt.u16 _p295,_s5,2;@_p295 bra _L154;mov.b64 _d367,34359738368;
+setp.eq.b16 _p296,_s1,240;@_p296 bra _L153;setp.ne.b16 _p297,_s1,21;@_p297 bra _L155;bra.uni _L153;_L155: mov.b64 _d367,30064771072;bra.uni _L153;_L150: ld.relaxed.gpu.global.u32 _r495,[_d316];
+setp.eq.b32 _p289,_r495,0;@_p289 bra _L156;bra.uni _L157;_L156: mov.b32 _r497,1;atom.relaxed.gpu.global.or.b32 _r496,[_d316],_r497;setp.eq.b32 _p290,_r496,0;@_p290 bra _L149;bra.uni _L157;_L151:
+add.s32 _r500,_r33,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r500; }cvt.u16.u64 _s3,_d369;setp.eq.b16 _p292,_s2,_s3;@_p292 bra _L158;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d310,_s4;
+add.s64 _d311,_d369,_d310;and.b64 _d313,_d311,4294967295;atom.release.gpu.global.cas.b64 _d312,[_d338],_d369,_d313;bra.uni _L158;_L154: mov.b64 _d367,38654705664;_L153:
+ld.relaxed.gpu.global.u64 _d368,[_d338];_L159: .pragma "nounroll";setp.gt.u64 _p298,_d368,4294967295;@_p298 bra _L158;or.b64 _d315,_d368,_d367;atom.release.gpu.global.cas.b64 _d14,[_d338],_d368,_d315;
+setp.eq.b64 _p299,_d14,_d368;mov.b64 _d368,_d14;@_p299 bra _L158;bra.uni _L159;_L158: @_p288 bra _L157;mov.b32 _r504,0;st.relaxed.gpu.global.u32 [_d316],_r504;_L157:
+ld.acquire.gpu.global.u64 _d369,[_d338];cvt.u32.u64 _r505,_d369;sub.s32 _r578,_r505,_r6;_L148: setp.lt.u64 _p300,_d369,4294967296;setp.lt.s32 _p301,_r578,0;mov.b32 _r580,26;and.pred _p302,_p300,_p301;
+@_p302 bra _L147;{ .reg .b32 tmp; mov.b64 {tmp,_r506},_d369; }setp.gt.u64 _p303,_d369,111669149695;selp.b32 _r34,24,_r506,_p303;mov.b32 _r579,7;setp.eq.b32 _p304,_r34,10;@_p304 bra _L160;
+setp.eq.b32 _p305,_r34,6;@_p305 bra _L160;setp.ne.b32 _p306,_r34,0;@_p306 bra _L161;mov.b32 _r579,26;bra.uni _L160;_L161: mov.b32 _r579,_r34;_L160: setp.eq.b32 _p307,_r579,26;
+selp.b32 _r580,0,_r579,_p307;_L147: setp.ne.b32 _p308,_r580,26;or.pred _p309,_p343,_p308;selp.b32 _r581,_r580,6,_p308;@_p309 bra _L162;mov.u64 _d317,%%globaltimer;sub.s64 _d15,_d317,_d308;
+min.u64 _d318,_d364,3000;setp.gt.u64 _p310,_d318,_d15;@_p310 bra _L163;shr.u64 _d319,_d317,17;cvt.u32.u64 _r507,_d319;or.b32 _r511,_r507,1;add.s64 _d320,_d11,32;
+ld.relaxed.gpu.global.u32 _r510,[_d320];sub.s32 _r508,_r510,_r511;setp.lt.u32 _p311,_r508,3;@_p311 bra _L163;setp.ne.b32 _p312,_r510,0;@_p312 bra _L164;bra.uni _L165;_L164:
+atom.relaxed.gpu.global.cas.b32 _r509,[_d320],_r510,_r511;setp.eq.b32 _p313,_r509,_r510;@_p313 bra _L165;bra.uni _L163;_L165: ld.b64 _d16,[_d11+24];setp.eq.b64 _p314,_d16,0;mov.pred _p344,0;
 @_p314 bra _L166;ld.relaxed.sys.global.u32 _r512,[_d16];setp.ne.b32 _p344,_r512,0;_L166: setp.eq.b32 _p315,_r510,0;xor.pred _p316,_p315,_p344;not.pred _p317,_p316;@_p317 bra _L167;
-selp.b32 _r513,0,_r511,_p344;st.relaxed.gpu.global.u32 [_d319],_r513;_L167: mov.b32 _r580,10;@_p344 bra _L162;_L163: setp.ge.u64 _p343,_d15,_d362;setp.lt.u64 _p318,_d15,32001;@_p318 bra _L146;
-shr.u64 _d320,_d15,7;min.u64 _d321,_d320,4000;cvt.u32.u64 _r514,_d321;nanosleep.u32 _r514;bra.uni _L146;_L162: mov.u64 _d322,%%globaltimer;sub.s64 _d325,_d322,_d307;setp.lt.u64 _p320,_d325,50000;
-@_p320 bra _L168;add.s64 _d324,_d344,520;atom.relaxed.gpu.global.add.u64 _d323,[_d324],_d325;_L168: setp.gt.u32 _p319,_r580,25;selp.b32 _r584,24,_r580,_p319;setp.eq.b32 _p321,_r584,0;mov.b32 _r585,0;
-@_p321 bra _L169;ld.b64 _d326,[_d344+184];setp.eq.b64 _p322,_d326,0;mov.b32 _r582,0;mov.b32 _r581,_r582;@_p322 bra _L170;ld.relaxed.sys.global.u32 _r581,[_d326];_L170: ld.b64 _d327,[_d344+192];
-ld.b64 _d328,[_d327+8];setp.eq.b64 _p323,_d328,0;@_p323 bra _L171;ld.relaxed.sys.global.u32 _r515,[_d328];shl.b32 _r516,_r515,4;and.b32 _r582,_r516,65520;_L171: ld.acquire.gpu.global.u64 _d329,[_d337];
-cvt.u32.u64 _r517,_d329;add.s32 _r518,_r581,_r517;shl.b32 _r519,_r518,17;or.b32 _r520,_r519,_r582;or.b32 _r583,_r520,65536;xor.b32 _r521,_r583,_r563;setp.gt.u32 _p324,_r521,65535;@_p324 bra _L172;
-setp.gt.u32 _p325,_r521,15;or.pred _p326,_p323,_p325;and.b32 _r522,_r563,15;selp.b32 _r523,1,0,_p326;add.s32 _r524,_r522,_r523;or.b32 _r583,_r524,_r583;_L172: shr.u32 _r525,_r583,3;
-and.b32 _r526,_r525,1;setp.ne.b32 _p327,_r526,0;setp.ne.b32 _p328,_r584,6;or.pred _p329,_p328,_p327;ld.b64 _d17,[_d344+192];@_p329 bra _L173;ld.b64 _d330,[_d17];shr.u64 _d362,_d330,3;
-mov.b32 _r563,_r583;bra.uni _L110;_L141: ld.relaxed.gpu.global.u64 _d364,[_d337];_L174: .pragma "nounroll";shr.u64 _d9,_d364,32;setp.ne.b64 _p243,_d9,0;@_p243 bra _L175;or.b64 _d262,_d364,25769803776;
-atom.release.gpu.global.cas.b64 _d10,[_d337],_d364,_d262;setp.eq.b64 _p247,_d10,_d364;mov.b32 _r576,6;mov.b64 _d364,_d10;@_p247 bra _L176;bra.uni _L174;_L175: cvt.u32.u64 _r367,_d9;
-setp.gt.u64 _p244,_d364,111669149695;selp.b32 _r12,24,_r367,_p244;mov.b32 _r576,7;setp.eq.b32 _p245,_r12,6;@_p245 bra _L176;setp.eq.b32 _p246,_r12,10;@_p246 bra _L176;mov.b32 _r576,_r12;_L176:
-mov.b64 _d264,4;atom.relaxed.gpu.global.or.b64 _d263,[_d344],_d264;bra.uni _L111;_L173: ld.b64 _d331,[_d17+96];setp.eq.b64 _p330,_d331,0;@_p330 bra _L177;add.s64 _d332,_d17,104;mov.b32 _r528,1;
-atom.relaxed.gpu.global.add.u32 _r527,[_d332],_r528;add.s32 _r35,_r527,1;and.b32 _r36,_r35,15;shl.b32 _r530,_r528,_r36;add.s64 _d348,_d17,108;atom.acquire.gpu.global.or.b32 _r529,[_d348],_r530;
-and.b32 _r531,_r530,_r529;setp.ne.b32 _p331,_r531,0;@_p331 bra _L177;ld.b64 _d349,[_d17+96];mul.wide.u32 _d350,_r36,64;add.s64 _d333,_d349,_d350;mov.b64 _d334,0;
-st.relaxed.sys.global.u64 [_d333],_d334;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d335,[_d344];shr.u64 _d341,_d335,32;ld.acquire.gpu.global.u64 _d336,[_d337];and.b64 _d339,_d336,4294967295;
-add.s64 _d338,_d333,40;st.relaxed.sys.global.u64 [_d338],_d339;add.s64 _d340,_d333,32;st.relaxed.sys.global.u64 [_d340],_d341;add.s64 _d342,_d333,24;st.relaxed.sys.global.u64 [_d342],_d334;
-add.s64 _d343,_d333,16;st.relaxed.sys.global.u64 [_d343],_d344;shl.b32 _r539,_r584,16;or.b32 _r540,_r539,774;mov.u32 _r532,%%ctaid.x;mov.u32 _r533,%%ctaid.y;mov.u32 _r534,%%ctaid.z;
-mov.u32 _r535,%%nctaid.y;mad.lo.s32 _r541,_r535,_r534,_r533;mov.u32 _r536,%%nctaid.x;mad.lo.s32 _r542,_r541,_r536,_r532;cvt.u64.u32 _d351,_r542;shl.b64 _d352,_d351,32;cvt.u64.u32 _d353,_r540;
-or.b64 _d346,_d352,_d353;add.s64 _d345,_d333,8;st.relaxed.sys.global.u64 [_d345],_d346;cvt.u64.u32 _d347,_r35;st.release.sys.global.u64 [_d333],_d347;not.b32 _r538,_r530;
-atom.release.gpu.global.and.b32 _r537,[_d348],_r538;_L177: ld.relaxed.gpu.global.u64 _d368,[_d337];_L178: .pragma "nounroll";shr.u64 _d18,_d368,32;setp.ne.b64 _p332,_d18,0;@_p332 bra _L179;
-cvt.u64.u32 _d355,_r584;shl.b64 _d356,_d355,32;or.b64 _d354,_d368,_d356;atom.release.gpu.global.cas.b64 _d19,[_d337],_d368,_d354;setp.eq.b64 _p336,_d19,_d368;mov.b64 _d368,_d19;@_p336 bra _L180;
-bra.uni _L178;_L179: cvt.u32.u64 _r543,_d18;setp.gt.u64 _p333,_d368,111669149695;selp.b32 _r37,24,_r543,_p333;mov.b32 _r584,7;setp.eq.b32 _p334,_r37,6;@_p334 bra _L180;setp.eq.b32 _p335,_r37,10;
-@_p335 bra _L180;mov.b32 _r584,_r37;_L180: mov.b64 _d358,4;atom.relaxed.gpu.global.or.b64 _d357,[_d344],_d358;mov.b32 _r585,_r584;_L169: setp.eq.b32 _p337,_r585,0;selp.b32 _r586,26,_r585,_p337;_L109:
-setp.ne.b32 _p338,_r586,26;@_p338 bra _L108;and.b32 _r352,_r5,4;and.b32 _r335,_r90,1;setp.eq.b64 _p224,_d234,0;add.s64 _d247,_d234,_d49;setp.eq.b32 _p225,_r352,0;setp.ne.b32 _p226,_r351,0;
-setp.ne.b32 _p1,_r335,0;or.pred _p2,_p225,_p226;@_p2 bra _L181;bra.uni _L182;_L181: fence.acq_rel.sys;bra.uni _L183;_L182: fence.acq_rel.gpu;_L183: mov.b64 _d50,%7;selp.b64 _d3,0,_d247,_p224;
-@_p1 bra _L184;bra.uni _L185;_L184: atom.relaxed.sys.global.add.u64 _d359,[_d3],_d50;bra.uni _L186;_L185: st.relaxed.sys.global.u64 [_d3],_d50;_L186: add.s64 _d360,_d344,512;mov.b64 _d361,0;
-st.relaxed.gpu.global.u64 [_d360],_d361;mov.b32 _r586,26;_L108: mov.b32 _r545,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r545,0; setp.ne.u32 part,_r561,0;
-@part barrier.red.popc.u32 _r544,_r562,_r561,vote; @!part barrier.red.popc.u32 _r544,0,vote; }setp.eq.b32 _p339,_r586,26;selp.b32 _r546,0,_r586,_p339;st.shared.u32 [_r560],_r546;_L107: mov.b32 _r548,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r548,0; setp.ne.u32 part,_r561,0;@part barrier.red.popc.u32 _r547,_r562,_r561,vote; @!part barrier.red.popc.u32 _r547,0,vote; }ld.shared.u32 _r549,[_r560];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r548,0; setp.ne.u32 part,_r561,0;@part barrier.red.popc.u32 _r550,_r562,_r561,vote; @!part barrier.red.popc.u32 _r550,0,vote; }setp.gt.u32 _p340,_r549,25;
-selp.b32 _r551,24,_r549,_p340;setp.eq.b32 _p341,_r551,0;selp.b32 _r592,26,_r551,_p341;_L6: setp.eq.b32 _p342,_r592,26;selp.b32 _r657,0,_r592,_p342;_L0: mov.b32 _v0,_r657;_end: mov.b32 %0,_v0;})ptx"
+selp.b32 _r513,0,_r511,_p344;st.relaxed.gpu.global.u32 [_d320],_r513;_L167: mov.b32 _r581,10;@_p344 bra _L162;_L163: setp.ge.u64 _p343,_d15,_d364;setp.lt.u64 _p318,_d15,32001;@_p318 bra _L146;
+shr.u64 _d321,_d15,7;min.u64 _d322,_d321,4000;cvt.u32.u64 _r514,_d322;nanosleep.u32 _r514;bra.uni _L146;_L162: mov.u64 _d323,%%globaltimer;sub.s64 _d326,_d323,_d308;setp.lt.u64 _p320,_d326,50000;
+@_p320 bra _L168;add.s64 _d325,_d345,520;atom.relaxed.gpu.global.add.u64 _d324,[_d325],_d326;_L168: setp.gt.u32 _p319,_r581,25;selp.b32 _r585,24,_r581,_p319;setp.eq.b32 _p321,_r585,0;mov.b32 _r586,0;
+@_p321 bra _L169;ld.b64 _d327,[_d345+184];setp.eq.b64 _p322,_d327,0;mov.b32 _r583,0;mov.b32 _r582,_r583;@_p322 bra _L170;ld.relaxed.sys.global.u32 _r582,[_d327];_L170: ld.b64 _d328,[_d345+192];
+ld.b64 _d329,[_d328+8];setp.eq.b64 _p323,_d329,0;@_p323 bra _L171;ld.relaxed.sys.global.u32 _r515,[_d329];shl.b32 _r516,_r515,4;and.b32 _r583,_r516,65520;_L171: ld.acquire.gpu.global.u64 _d330,[_d338];
+cvt.u32.u64 _r517,_d330;add.s32 _r518,_r582,_r517;shl.b32 _r519,_r518,17;or.b32 _r520,_r519,_r583;or.b32 _r584,_r520,65536;xor.b32 _r521,_r584,_r564;setp.gt.u32 _p324,_r521,65535;@_p324 bra _L172;
+setp.gt.u32 _p325,_r521,15;or.pred _p326,_p323,_p325;and.b32 _r522,_r564,15;selp.b32 _r523,1,0,_p326;add.s32 _r524,_r522,_r523;or.b32 _r584,_r524,_r584;_L172: shr.u32 _r525,_r584,3;
+and.b32 _r526,_r525,1;setp.ne.b32 _p327,_r526,0;setp.ne.b32 _p328,_r585,6;or.pred _p329,_p328,_p327;ld.b64 _d17,[_d345+192];@_p329 bra _L173;ld.b64 _d331,[_d17];shr.u64 _d364,_d331,3;
+mov.b32 _r564,_r584;bra.uni _L110;_L141: ld.relaxed.gpu.global.u64 _d366,[_d338];_L174: .pragma "nounroll";shr.u64 _d9,_d366,32;setp.ne.b64 _p243,_d9,0;@_p243 bra _L175;or.b64 _d263,_d366,25769803776;
+atom.release.gpu.global.cas.b64 _d10,[_d338],_d366,_d263;setp.eq.b64 _p247,_d10,_d366;mov.b32 _r577,6;mov.b64 _d366,_d10;@_p247 bra _L176;bra.uni _L174;_L175: cvt.u32.u64 _r367,_d9;
+setp.gt.u64 _p244,_d366,111669149695;selp.b32 _r12,24,_r367,_p244;mov.b32 _r577,7;setp.eq.b32 _p245,_r12,6;@_p245 bra _L176;setp.eq.b32 _p246,_r12,10;@_p246 bra _L176;mov.b32 _r577,_r12;_L176:
+mov.b64 _d265,4;atom.relaxed.gpu.global.or.b64 _d264,[_d345],_d265;bra.uni _L111;_L173: ld.b64 _d332,[_d17+96];setp.eq.b64 _p330,_d332,0;@_p330 bra _L177;add.s64 _d333,_d17,104;mov.b32 _r528,1;
+atom.relaxed.gpu.global.add.u32 _r527,[_d333],_r528;add.s32 _r35,_r527,1;and.b32 _r36,_r35,15;shl.b32 _r530,_r528,_r36;add.s64 _d349,_d17,108;atom.acquire.gpu.global.or.b32 _r529,[_d349],_r530;
+and.b32 _r531,_r530,_r529;setp.ne.b32 _p331,_r531,0;@_p331 bra _L177;ld.b64 _d350,[_d17+96];mul.wide.u32 _d351,_r36,64;add.s64 _d334,_d350,_d351;mov.b64 _d335,0;
+st.relaxed.sys.global.u64 [_d334],_d335;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d336,[_d345];shr.u64 _d342,_d336,32;ld.acquire.gpu.global.u64 _d337,[_d338];and.b64 _d340,_d337,4294967295;
+add.s64 _d339,_d334,40;st.relaxed.sys.global.u64 [_d339],_d340;add.s64 _d341,_d334,32;st.relaxed.sys.global.u64 [_d341],_d342;add.s64 _d343,_d334,24;st.relaxed.sys.global.u64 [_d343],_d335;
+add.s64 _d344,_d334,16;st.relaxed.sys.global.u64 [_d344],_d345;shl.b32 _r539,_r585,16;or.b32 _r540,_r539,774;mov.u32 _r532,%%ctaid.x;mov.u32 _r533,%%ctaid.y;mov.u32 _r534,%%ctaid.z;
+mov.u32 _r535,%%nctaid.y;mad.lo.s32 _r541,_r535,_r534,_r533;mov.u32 _r536,%%nctaid.x;mad.lo.s32 _r542,_r541,_r536,_r532;cvt.u64.u32 _d352,_r542;shl.b64 _d353,_d352,32;cvt.u64.u32 _d354,_r540;
+or.b64 _d347,_d353,_d354;add.s64 _d346,_d334,8;st.relaxed.sys.global.u64 [_d346],_d347;cvt.u64.u32 _d348,_r35;st.release.sys.global.u64 [_d334],_d348;not.b32 _r538,_r530;
+atom.release.gpu.global.and.b32 _r537,[_d349],_r538;_L177: ld.relaxed.gpu.global.u64 _d370,[_d338];_L178: .pragma "nounroll";shr.u64 _d18,_d370,32;setp.ne.b64 _p332,_d18,0;@_p332 bra _L179;
+cvt.u64.u32 _d356,_r585;shl.b64 _d357,_d356,32;or.b64 _d355,_d370,_d357;atom.release.gpu.global.cas.b64 _d19,[_d338],_d370,_d355;setp.eq.b64 _p336,_d19,_d370;mov.b64 _d370,_d19;@_p336 bra _L180;
+bra.uni _L178;_L179: cvt.u32.u64 _r543,_d18;setp.gt.u64 _p333,_d370,111669149695;selp.b32 _r37,24,_r543,_p333;mov.b32 _r585,7;setp.eq.b32 _p334,_r37,6;@_p334 bra _L180;setp.eq.b32 _p335,_r37,10;
+@_p335 bra _L180;mov.b32 _r585,_r37;_L180: mov.b64 _d359,4;atom.relaxed.gpu.global.or.b64 _d358,[_d345],_d359;mov.b32 _r586,_r585;_L169: setp.eq.b32 _p337,_r586,0;selp.b32 _r587,26,_r586,_p337;_L109:
+setp.ne.b32 _p338,_r587,26;@_p338 bra _L108;and.b32 _r352,_r5,4;and.b32 _r335,_r90,1;setp.eq.b64 _p224,_d235,0;add.s64 _d248,_d235,_d50;setp.eq.b32 _p225,_r352,0;setp.ne.b32 _p226,_r351,0;
+mov.b64 _d51,%7;setp.ne.b32 _p1,_r335,0;or.pred _p2,_p225,_p226;mov.u32 _r544,%%lanemask_lt; shr.u32 _r544,_r544,31;cvt.u64.u32 _d360,_r544;@_p2 bra _L181;bra.uni _L182;_L181: fence.acq_rel.sys;
+bra.uni _L183;_L182: fence.acq_rel.gpu;_L183: selp.b64 _d3,0,_d248,_p224;or.b64 _d20,_d51,_d360;@_p1 bra _L184;bra.uni _L185;_L184: atom.relaxed.sys.global.add.u64 _d361,[_d3],_d20;bra.uni _L186;
+_L185: st.relaxed.sys.global.u64 [_d3],_d20;_L186: add.s64 _d362,_d345,512;mov.b64 _d363,0;st.relaxed.gpu.global.u64 [_d362],_d363;mov.b32 _r587,26;_L108: setp.eq.b32 _p339,_r587,26;
+selp.b32 _r547,0,_r587,_p339;mov.b32 _r546,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r546,0; setp.ne.u32 part,_r562,0;
+@part barrier.red.popc.u32 _r545,_r563,_r562,vote; @!part barrier.red.popc.u32 _r545,0,vote; }st.shared.u32 [_r561],_r547;_L107: mov.b32 _r549,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r549,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r548,_r563,_r562,vote; @!part barrier.red.popc.u32 _r548,0,vote; }ld.shared.u32 _r550,[_r561];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r549,0; setp.ne.u32 part,_r562,0;@part barrier.red.popc.u32 _r551,_r563,_r562,vote; @!part barrier.red.popc.u32 _r551,0,vote; }setp.gt.u32 _p340,_r550,25;
+selp.b32 _r552,24,_r550,_p340;setp.eq.b32 _p341,_r552,0;selp.b32 _r593,26,_r552,_p341;_L6: setp.eq.b32 _p342,_r593,26;selp.b32 _r658,0,_r593,_p342;_L0: mov.b32 _v0,_r658;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1299,143 +1304,144 @@ PEAL_DEVICE peal_status_t peal_put_list_signal_warpgroup(const peal_list_element
 
 PEAL_DEVICE peal_status_t peal_get_list(const peal_get_element_t *elements, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<197>;.reg .b32 _r<374>;.reg .b64 _d<231>;mov.b32 _r69,%4;setp.gt.u32 _p6,_r69,1;mov.b32 _r70,1;mov.b32 _r373,_r70;@_p6 bra _L0;mov.b32 _r67,%2;setp.eq.b32 _p7,_r67,0;
-mov.b32 _r373,26;@_p7 bra _L0;mov.b64 _d24,%1;setp.ne.b64 _p8,_d24,0;and.b64 _d25,_d24,7;setp.eq.b64 _p9,_d25,0;and.pred _p10,_p8,_p9;mov.b32 _r373,_r70;@_p10 bra _L1;bra.uni _L0;_L1: mov.b32 _r68,%3;
-ld.b64 _d30,[_d24+24];ld.b64 _d9,[_d24+32];shr.u64 _d26,_d9,59;setp.ne.b64 _p11,_d26,5;setp.ne.b64 _p12,_d26,0;selp.b32 _r71,11,1,_p12;selp.b32 _r373,_r71,1,_p11;and.b64 _d27,_d9,-72057594037927936;
-setp.ne.b64 _p13,_d27,3314649325744685056;setp.eq.b64 _p14,_d30,0;or.pred _p15,_p13,_p14;@_p15 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d30,16;
-ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];add.s64 _d36,_d30,32;ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];shr.u64 _d37,_d32,40;cvt.u32.u64 _r72,_d37;cvt.u32.u64 _r73,_d9;
-setp.eq.b32 _p16,_r72,_r73;shr.u64 _d38,_d9,48;cvt.u32.u64 _r74,_d38;and.b32 _r75,_r74,255;setp.gt.u32 _p17,_r68,_r75;selp.b32 _r76,5,26,_p17;selp.b32 _r373,_r76,2,_p16;setp.ne.b32 _p18,_r373,26;
-@_p18 bra _L2;add.s64 _d222,_d24,24;add.s32 _r324,_r67,-1;bra.uni _L3;_L4: setp.eq.b32 _p47,_r30,26;selp.b32 _r96,_r326,_r30,_p47;setp.eq.b64 _p48,_d50,0;selp.b32 _r97,25,26,_p48;
-setp.eq.b32 _p49,_r96,26;selp.b32 _r373,_r97,_r96,_p49;_L5: setp.eq.b32 _p50,_r373,26;setp.ne.b32 _p51,_r324,0;add.s32 _r324,_r324,-1;add.s64 _d222,_d222,56;and.pred _p52,_p50,_p51;@_p52 bra _L3;
-bra.uni _L2;_L3: .pragma "nounroll";ld.b64 _d55,[_d222+-24];ld.b64 _d39,[_d222+-16];ld.b64 _d46,[_d222];ld.b64 _d11,[_d222+8];shr.u64 _d40,_d11,59;setp.ne.b64 _p19,_d40,5;setp.ne.b64 _p20,_d40,0;
-selp.b32 _r77,11,1,_p20;selp.b32 _r78,_r77,1,_p19;and.b64 _d41,_d11,-72057594037927936;setp.eq.b64 _p21,_d41,3314649325744685056;setp.ne.b64 _p22,_d46,0;and.pred _p23,_p21,_p22;shr.u64 _d42,_d39,59;
-setp.ne.b64 _p24,_d42,5;setp.ne.b64 _p25,_d42,0;selp.b32 _r79,11,1,_p25;selp.b32 _r80,_r79,1,_p24;and.b64 _d43,_d39,-72057594037927936;setp.eq.b64 _p26,_d43,3242591731706757120;
-setp.ne.b64 _p27,_d55,0;and.pred _p28,_p26,_p27;selp.b32 _r81,26,_r80,_p28;selp.b32 _r373,_r81,_r78,_p23;and.pred _p29,_p23,_p28;not.pred _p30,_p29;@_p30 bra _L5;ld.b64 _d10,[_d222+-8];
-ld.b64 _d12,[_d222+16];ld.b64 _d13,[_d222+24];ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d46];add.s64 _d49,_d46,16;ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d49];add.s64 _d52,_d46,32;
-ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d48; }ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];add.s64 _d58,_d55,16;
-ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];xor.b64 _d59,_d11,_d39;and.b64 _d60,_d59,281470681743360;setp.eq.b64 _p31,_d60,0;shr.u64 _d61,_d48,40;cvt.u32.u64 _r82,_d61;cvt.u32.u64 _r83,_d11;
-setp.eq.b32 _p32,_r82,_r83;setp.ge.u64 _p33,_d45,_d12;sub.s64 _d62,_d45,_d12;setp.le.u64 _p34,_d13,_d62;selp.b32 _r84,26,3,_p34;selp.b32 _r85,_r84,3,_p33;selp.b32 _r86,_r85,2,_p32;
-selp.b32 _r28,_r86,1,_p31;shr.u64 _d63,_d57,40;cvt.u32.u64 _r87,_d63;cvt.u32.u64 _r88,_d39;setp.eq.b32 _p35,_r87,_r88;shr.u64 _d64,_d57,39;cvt.u32.u64 _r89,_d64;shl.b32 _r90,_r88,1;
-setp.eq.b32 _p36,_r89,_r90;selp.b32 _r91,3,1,_p36;selp.b32 _r29,_r91,2,_p35;and.b32 _r92,_r27,16;setp.eq.b32 _p40,_r92,0;mov.b32 _r326,26;mov.b32 _r325,_r326;@_p40 bra _L6;add.s64 _d66,_d51,_d12;
-add.s64 _d67,_d53,_d10;sub.s64 _d68,_d66,_d67;setp.eq.b64 _p41,_d66,_d67;abs.s64 _d69,_d68;setp.ge.u64 _p42,_d69,_d13;selp.b32 _r93,26,1,_p42;selp.b32 _r325,26,_r93,_p41;_L6:
-setp.ge.u64 _p37,_d54,_d10;sub.s64 _d65,_d54,_d10;setp.le.u64 _p38,_d13,_d65;and.pred _p39,_p37,_p38;and.pred _p1,_p39,_p36;setp.eq.b32 _p43,_r28,26;selp.b32 _r94,_r325,_r29,_p1;
-selp.b32 _r30,_r94,_r28,_p43;setp.eq.b64 _p44,_d47,_d31;@_p44 bra _L4;and.b32 _r95,_r27,32;setp.eq.b32 _p45,_r95,0;mov.b32 _r326,1;@_p45 bra _L4;add.s64 _d71,_d47,264;
-ld.relaxed.gpu.global.u64 _d70,[_d71];and.b64 _d72,_d70,-2;setp.eq.b64 _p46,_d72,_d31;selp.b32 _r326,26,1,_p46;bra.uni _L4;_L2: setp.ne.b32 _p53,_r373,26;@_p53 bra _L0;mov.b32 _r327,0;bra.uni _L7;_L8:
-shr.u64 _d80,_d14,59;setp.ne.b64 _p61,_d80,0;setp.ne.b64 _p62,_d80,5;shr.u64 _d81,_d16,59;setp.ne.b64 _p63,_d81,0;setp.ne.b64 _p64,_d81,5;selp.b32 _r98,11,1,_p63;selp.b32 _r99,_r98,1,_p64;
-selp.b32 _r100,11,1,_p61;selp.b32 _r101,_r100,1,_p62;selp.b32 _r102,0,_r101,_p3;selp.b32 _r373,_r102,_r99,_p2;_L9: setp.eq.b32 _p130,_r373,26;@_p130 bra _L10;bra.uni _L11;_L10: min.u32 _r177,_r327,-2;
-add.s32 _r327,_r177,1;setp.lt.u32 _p131,_r327,_r67;mov.b32 _r373,26;@_p131 bra _L7;bra.uni _L11;_L7: .pragma "nounroll";mul.wide.u32 _d73,_r327,56;add.s64 _d74,_d24,_d73;ld.b64 _d75,[_d74+48];
-or.b64 _d76,_d75,4095;add.s64 _d77,_d76,1;min.u64 _d223,_d75,_d77;setp.ne.b64 _p54,_d223,0;@_p54 bra _L12;bra.uni _L10;_L12: ld.b64 _d93,[_d74];ld.b64 _d14,[_d74+8];ld.b64 _d84,[_d74+24];
-ld.b64 _d16,[_d74+32];and.b64 _d78,_d16,-72057594037927936;setp.eq.b64 _p55,_d78,3314649325744685056;setp.ne.b64 _p56,_d84,0;and.pred _p2,_p55,_p56;and.b64 _d79,_d14,-72057594037927936;
-setp.eq.b64 _p57,_d79,3242591731706757120;setp.ne.b64 _p58,_d93,0;and.pred _p3,_p57,_p58;and.pred _p59,_p3,_p2;not.pred _p60,_p59;@_p60 bra _L8;ld.b64 _d15,[_d74+16];ld.b64 _d17,[_d74+40];
-ld.relaxed.gpu.global.v2.u64 {_d82,_d83},[_d84];add.s64 _d87,_d84,16;ld.relaxed.gpu.global.v2.u64 {_d85,_d86},[_d87];add.s64 _d90,_d84,32;ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];
-ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d93];add.s64 _d96,_d93,16;ld.relaxed.gpu.global.v2.u64 {_d94,_d95},[_d96];xor.b64 _d98,_d16,_d14;and.b64 _d18,_d98,281470681743360;setp.eq.b64 _p66,_d18,0;
-shr.u64 _d99,_d86,40;cvt.u32.u64 _r33,_d99;cvt.u32.u64 _r34,_d16;setp.eq.b32 _p67,_r33,_r34;setp.ge.u64 _p68,_d83,_d17;sub.s64 _d100,_d83,_d17;setp.le.u64 _p69,_d223,_d100;and.pred _p4,_p68,_p69;
-and.pred _p70,_p4,_p67;cvt.u32.u64 _r35,_d14;shr.u64 _d101,_d95,39;cvt.u32.u64 _r36,_d101;shl.b32 _r37,_r35,1;setp.eq.b32 _p71,_r36,_r37;setp.ge.u64 _p72,_d92,_d15;sub.s64 _d102,_d92,_d15;
-setp.le.u64 _p73,_d223,_d102;and.pred _p74,_p72,_p73;and.pred _p5,_p74,_p71;and.pred _p75,_p70,_p5;shr.u64 _d103,_d16,48;cvt.u32.u64 _r103,_d103;and.b32 _r38,_r103,255;setp.le.u32 _p76,_r68,_r38;
-and.pred _p77,_p66,_p75;and.pred _p78,_p76,_p77;setp.ne.b64 _p79,_d88,0;and.pred _p80,_p79,_p78;@_p80 bra _L13;bra.uni _L14;_L13: { .reg .b32 tmp; mov.b64 {tmp,_r31},_d86; }add.s64 _d225,_d91,_d15;
-and.b32 _r114,_r31,16;setp.eq.b32 _p84,_r114,0;mov.b32 _r373,26;mov.pred _p196,-1;@_p84 bra _L15;add.s64 _d105,_d89,_d17;sub.s64 _d106,_d105,_d225;setp.eq.b64 _p85,_d105,_d225;abs.s64 _d107,_d106;
-setp.ge.u64 _p86,_d107,_d223;or.pred _p196,_p85,_p86;selp.b32 _r373,26,1,_p196;_L15: not.pred _p87,_p196;@_p87 bra _L9;setp.eq.b64 _p65,_d88,0;add.s64 _d97,_d88,_d17;selp.b64 _d224,0,_d97,_p65;
-mul.wide.u32 _d104,_r68,640;add.s64 _d19,_d85,_d104;add.s64 _d109,_d19,384;ld.relaxed.gpu.global.u64 _d108,[_d109];{ .reg .b32 tmp; mov.b64 {tmp,_r115},_d108; }setp.gt.u64 _p88,_d108,111669149695;
-selp.b32 _r40,24,_r115,_p88;setp.ne.b32 _p89,_r40,0;ld.relaxed.gpu.global.u64 _d110,[_d19];@_p89 bra _L16;bra.uni _L17;_L16: ld.relaxed.gpu.global.u64 _d111,[_d109];
-{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d111; }setp.gt.u64 _p90,_d111,111669149695;selp.b32 _r41,24,_r116,_p90;mov.b32 _r329,7;setp.eq.b32 _p91,_r41,10;@_p91 bra _L18;setp.eq.b32 _p92,_r41,6;
-@_p92 bra _L18;setp.ne.b32 _p93,_r41,0;@_p93 bra _L19;mov.b32 _r329,26;bra.uni _L18;_L14: { .reg .b32 tmp; mov.b64 {tmp,_r32},_d95; }shr.u32 _r104,_r32,8;setp.eq.b32 _p81,_r104,_r35;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<198>;.reg .b32 _r<374>;.reg .b64 _d<231>;mov.b32 _r69,%4;setp.gt.u32 _p6,_r69,1;mov.b32 _r70,1;mov.b32 _r373,_r70;@_p6 bra _L0;mov.b32 _r67,%2;setp.eq.b32 _p7,_r67,0;
+mov.b32 _r373,26;@_p7 bra _L0;mov.b64 _d25,%1;setp.ne.b64 _p8,_d25,0;and.b64 _d26,_d25,7;setp.eq.b64 _p9,_d26,0;and.pred _p10,_p8,_p9;mov.b32 _r373,_r70;@_p10 bra _L1;bra.uni _L0;_L1: mov.b32 _r68,%3;
+ld.b64 _d31,[_d25+24];ld.b64 _d9,[_d25+32];shr.u64 _d27,_d9,59;setp.ne.b64 _p11,_d27,5;setp.ne.b64 _p12,_d27,0;selp.b32 _r71,11,1,_p12;selp.b32 _r373,_r71,1,_p11;and.b64 _d28,_d9,-72057594037927936;
+setp.ne.b64 _p13,_d28,3314649325744685056;setp.eq.b64 _p14,_d31,0;or.pred _p15,_p13,_p14;@_p15 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d31];add.s64 _d34,_d31,16;
+ld.relaxed.gpu.global.v2.u64 {_d32,_d33},[_d34];add.s64 _d37,_d31,32;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d37];shr.u64 _d38,_d33,40;cvt.u32.u64 _r72,_d38;cvt.u32.u64 _r73,_d9;
+setp.eq.b32 _p16,_r72,_r73;shr.u64 _d39,_d9,48;cvt.u32.u64 _r74,_d39;and.b32 _r75,_r74,255;setp.gt.u32 _p17,_r68,_r75;selp.b32 _r76,5,26,_p17;selp.b32 _r373,_r76,2,_p16;setp.ne.b32 _p18,_r373,26;
+@_p18 bra _L2;add.s64 _d222,_d25,24;add.s32 _r320,_r67,-1;bra.uni _L3;_L4: setp.eq.b32 _p47,_r30,26;selp.b32 _r96,_r322,_r30,_p47;setp.eq.b64 _p48,_d51,0;selp.b32 _r97,25,26,_p48;
+setp.eq.b32 _p49,_r96,26;selp.b32 _r373,_r97,_r96,_p49;_L5: setp.eq.b32 _p50,_r373,26;setp.ne.b32 _p51,_r320,0;add.s32 _r320,_r320,-1;add.s64 _d222,_d222,56;and.pred _p52,_p50,_p51;@_p52 bra _L3;
+bra.uni _L2;_L3: .pragma "nounroll";ld.b64 _d56,[_d222+-24];ld.b64 _d40,[_d222+-16];ld.b64 _d47,[_d222];ld.b64 _d11,[_d222+8];shr.u64 _d41,_d11,59;setp.ne.b64 _p19,_d41,5;setp.ne.b64 _p20,_d41,0;
+selp.b32 _r77,11,1,_p20;selp.b32 _r78,_r77,1,_p19;and.b64 _d42,_d11,-72057594037927936;setp.eq.b64 _p21,_d42,3314649325744685056;setp.ne.b64 _p22,_d47,0;and.pred _p23,_p21,_p22;shr.u64 _d43,_d40,59;
+setp.ne.b64 _p24,_d43,5;setp.ne.b64 _p25,_d43,0;selp.b32 _r79,11,1,_p25;selp.b32 _r80,_r79,1,_p24;and.b64 _d44,_d40,-72057594037927936;setp.eq.b64 _p26,_d44,3242591731706757120;
+setp.ne.b64 _p27,_d56,0;and.pred _p28,_p26,_p27;selp.b32 _r81,26,_r80,_p28;selp.b32 _r373,_r81,_r78,_p23;and.pred _p29,_p23,_p28;not.pred _p30,_p29;@_p30 bra _L5;ld.b64 _d10,[_d222+-8];
+ld.b64 _d12,[_d222+16];ld.b64 _d13,[_d222+24];ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d50,_d47,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];add.s64 _d53,_d47,32;
+ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];{ .reg .b32 tmp; mov.b64 {tmp,_r27},_d49; }ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];add.s64 _d59,_d56,16;
+ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];xor.b64 _d60,_d11,_d40;and.b64 _d61,_d60,281470681743360;setp.eq.b64 _p31,_d61,0;shr.u64 _d62,_d49,40;cvt.u32.u64 _r82,_d62;cvt.u32.u64 _r83,_d11;
+setp.eq.b32 _p32,_r82,_r83;setp.ge.u64 _p33,_d46,_d12;sub.s64 _d63,_d46,_d12;setp.le.u64 _p34,_d13,_d63;selp.b32 _r84,26,3,_p34;selp.b32 _r85,_r84,3,_p33;selp.b32 _r86,_r85,2,_p32;
+selp.b32 _r28,_r86,1,_p31;shr.u64 _d64,_d58,40;cvt.u32.u64 _r87,_d64;cvt.u32.u64 _r88,_d40;setp.eq.b32 _p35,_r87,_r88;shr.u64 _d65,_d58,39;cvt.u32.u64 _r89,_d65;shl.b32 _r90,_r88,1;
+setp.eq.b32 _p36,_r89,_r90;selp.b32 _r91,3,1,_p36;selp.b32 _r29,_r91,2,_p35;and.b32 _r92,_r27,16;setp.eq.b32 _p40,_r92,0;mov.b32 _r322,26;mov.b32 _r321,_r322;@_p40 bra _L6;add.s64 _d67,_d52,_d12;
+add.s64 _d68,_d54,_d10;sub.s64 _d69,_d67,_d68;setp.eq.b64 _p41,_d67,_d68;abs.s64 _d70,_d69;setp.ge.u64 _p42,_d70,_d13;selp.b32 _r93,26,1,_p42;selp.b32 _r321,26,_r93,_p41;_L6:
+setp.ge.u64 _p37,_d55,_d10;sub.s64 _d66,_d55,_d10;setp.le.u64 _p38,_d13,_d66;and.pred _p39,_p37,_p38;and.pred _p1,_p39,_p36;setp.eq.b32 _p43,_r28,26;selp.b32 _r94,_r321,_r29,_p1;
+selp.b32 _r30,_r94,_r28,_p43;setp.eq.b64 _p44,_d48,_d32;@_p44 bra _L4;and.b32 _r95,_r27,32;setp.eq.b32 _p45,_r95,0;mov.b32 _r322,1;@_p45 bra _L4;add.s64 _d72,_d48,264;
+ld.relaxed.gpu.global.u64 _d71,[_d72];and.b64 _d73,_d71,-2;setp.eq.b64 _p46,_d73,_d32;selp.b32 _r322,26,1,_p46;bra.uni _L4;_L2: setp.ne.b32 _p53,_r373,26;@_p53 bra _L0;mov.b32 _r323,0;bra.uni _L7;_L8:
+shr.u64 _d81,_d14,59;setp.ne.b64 _p61,_d81,0;setp.ne.b64 _p62,_d81,5;shr.u64 _d82,_d16,59;setp.ne.b64 _p63,_d82,0;setp.ne.b64 _p64,_d82,5;selp.b32 _r98,11,1,_p63;selp.b32 _r99,_r98,1,_p64;
+selp.b32 _r100,11,1,_p61;selp.b32 _r101,_r100,1,_p62;selp.b32 _r102,0,_r101,_p3;selp.b32 _r373,_r102,_r99,_p2;_L9: setp.eq.b32 _p131,_r373,26;@_p131 bra _L10;bra.uni _L11;_L10: min.u32 _r173,_r323,-2;
+add.s32 _r323,_r173,1;setp.lt.u32 _p132,_r323,_r67;mov.b32 _r373,26;@_p132 bra _L7;bra.uni _L11;_L7: .pragma "nounroll";mul.wide.u32 _d74,_r323,56;add.s64 _d75,_d25,_d74;ld.b64 _d76,[_d75+48];
+or.b64 _d77,_d76,4095;add.s64 _d78,_d77,1;min.u64 _d223,_d76,_d78;setp.ne.b64 _p54,_d223,0;@_p54 bra _L12;bra.uni _L10;_L12: ld.b64 _d94,[_d75];ld.b64 _d14,[_d75+8];ld.b64 _d85,[_d75+24];
+ld.b64 _d16,[_d75+32];and.b64 _d79,_d16,-72057594037927936;setp.eq.b64 _p55,_d79,3314649325744685056;setp.ne.b64 _p56,_d85,0;and.pred _p2,_p55,_p56;and.b64 _d80,_d14,-72057594037927936;
+setp.eq.b64 _p57,_d80,3242591731706757120;setp.ne.b64 _p58,_d94,0;and.pred _p3,_p57,_p58;and.pred _p59,_p3,_p2;not.pred _p60,_p59;@_p60 bra _L8;ld.b64 _d15,[_d75+16];ld.b64 _d17,[_d75+40];
+ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d85];add.s64 _d88,_d85,16;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d88];add.s64 _d91,_d85,32;ld.relaxed.gpu.global.v2.u64 {_d89,_d90},[_d91];
+ld.relaxed.gpu.global.v2.u64 {_d92,_d93},[_d94];add.s64 _d97,_d94,16;ld.relaxed.gpu.global.v2.u64 {_d95,_d96},[_d97];xor.b64 _d99,_d16,_d14;and.b64 _d18,_d99,281470681743360;setp.eq.b64 _p66,_d18,0;
+shr.u64 _d100,_d87,40;cvt.u32.u64 _r33,_d100;cvt.u32.u64 _r34,_d16;setp.eq.b32 _p67,_r33,_r34;setp.ge.u64 _p68,_d84,_d17;sub.s64 _d101,_d84,_d17;setp.le.u64 _p69,_d223,_d101;and.pred _p4,_p68,_p69;
+and.pred _p70,_p4,_p67;cvt.u32.u64 _r35,_d14;shr.u64 _d102,_d96,39;cvt.u32.u64 _r36,_d102;shl.b32 _r37,_r35,1;setp.eq.b32 _p71,_r36,_r37;setp.ge.u64 _p72,_d93,_d15;sub.s64 _d103,_d93,_d15;
+setp.le.u64 _p73,_d223,_d103;and.pred _p74,_p72,_p73;and.pred _p5,_p74,_p71;and.pred _p75,_p70,_p5;shr.u64 _d104,_d16,48;cvt.u32.u64 _r103,_d104;and.b32 _r38,_r103,255;setp.le.u32 _p76,_r68,_r38;
+and.pred _p77,_p66,_p75;and.pred _p78,_p76,_p77;setp.ne.b64 _p79,_d89,0;and.pred _p80,_p79,_p78;@_p80 bra _L13;bra.uni _L14;_L13: { .reg .b32 tmp; mov.b64 {tmp,_r31},_d87; }add.s64 _d225,_d92,_d15;
+and.b32 _r114,_r31,16;setp.eq.b32 _p84,_r114,0;mov.b32 _r373,26;mov.pred _p197,-1;@_p84 bra _L15;add.s64 _d106,_d90,_d17;sub.s64 _d107,_d106,_d225;setp.eq.b64 _p85,_d106,_d225;abs.s64 _d108,_d107;
+setp.ge.u64 _p86,_d108,_d223;or.pred _p197,_p85,_p86;selp.b32 _r373,26,1,_p197;_L15: not.pred _p87,_p197;@_p87 bra _L9;setp.eq.b64 _p65,_d89,0;add.s64 _d98,_d89,_d17;selp.b64 _d224,0,_d98,_p65;
+mul.wide.u32 _d105,_r68,640;add.s64 _d19,_d86,_d105;add.s64 _d110,_d19,384;ld.relaxed.gpu.global.u64 _d109,[_d110];{ .reg .b32 tmp; mov.b64 {tmp,_r115},_d109; }setp.gt.u64 _p88,_d109,111669149695;
+selp.b32 _r40,24,_r115,_p88;setp.ne.b32 _p89,_r40,0;ld.relaxed.gpu.global.u64 _d111,[_d19];@_p89 bra _L16;bra.uni _L17;_L16: ld.relaxed.gpu.global.u64 _d112,[_d110];
+{ .reg .b32 tmp; mov.b64 {tmp,_r116},_d112; }setp.gt.u64 _p90,_d112,111669149695;selp.b32 _r41,24,_r116,_p90;mov.b32 _r325,7;setp.eq.b32 _p91,_r41,10;@_p91 bra _L18;setp.eq.b32 _p92,_r41,6;
+@_p92 bra _L18;setp.ne.b32 _p93,_r41,0;@_p93 bra _L19;mov.b32 _r325,26;bra.uni _L18;_L14: { .reg .b32 tmp; mov.b64 {tmp,_r32},_d96; }shr.u32 _r104,_r32,8;setp.eq.b32 _p81,_r104,_r35;
 selp.b32 _r105,3,1,_p71;selp.b32 _r106,_r105,2,_p81;selp.b32 _r107,26,3,_p4;selp.b32 _r108,_r107,2,_p67;selp.b32 _r109,_r108,1,_p66;setp.eq.b32 _p82,_r109,26;selp.b32 _r110,26,5,_p76;
-selp.b32 _r111,_r110,_r106,_p5;selp.b32 _r112,_r111,_r109,_p82;setp.eq.b32 _p83,_r112,26;selp.b32 _r113,0,25,_p79;selp.b32 _r373,_r113,_r112,_p83;bra.uni _L9;_L19: mov.b32 _r329,_r41;_L18:
-setp.eq.b32 _p94,_r329,26;@_p94 bra _L17;cvt.u64.u32 _d112,_r329;shl.b64 _d113,_d112,32;or.b64 _d230,_d113,1;bra.uni _L20;_L21: add.s64 _d225,_d225,_d20;add.s64 _d224,_d224,_d20;_L17:
-.pragma "nounroll";min.u64 _d20,_d223,1073741824;sub.s64 _d114,_d224,_d225;cvt.u32.u64 _r117,_d114;and.b32 _r42,_r117,15;cvt.u32.u64 _r43,_d20;cvt.u32.u64 _r118,_d225;neg.s32 _r119,_r118;
+selp.b32 _r111,_r110,_r106,_p5;selp.b32 _r112,_r111,_r109,_p82;setp.eq.b32 _p83,_r112,26;selp.b32 _r113,0,25,_p79;selp.b32 _r373,_r113,_r112,_p83;bra.uni _L9;_L19: mov.b32 _r325,_r41;_L18:
+setp.eq.b32 _p94,_r325,26;@_p94 bra _L17;cvt.u64.u32 _d113,_r325;shl.b64 _d114,_d113,32;or.b64 _d230,_d114,1;bra.uni _L20;_L21: add.s64 _d225,_d225,_d20;add.s64 _d224,_d224,_d20;_L17:
+.pragma "nounroll";min.u64 _d20,_d223,1073741824;sub.s64 _d115,_d224,_d225;cvt.u32.u64 _r117,_d115;and.b32 _r42,_r117,15;cvt.u32.u64 _r43,_d20;cvt.u32.u64 _r118,_d225;neg.s32 _r119,_r118;
 and.b32 _r44,_r119,15;setp.lt.u32 _p95,_r44,_r42;selp.b32 _r45,16,0,_p95;or.b32 _r120,_r45,_r44;min.u32 _r46,_r120,_r43;sub.s32 _r121,_r43,_r46;neg.s32 _r122,_r117;and.b32 _r47,_r122,15;
-max.u32 _r123,_r121,_r47;sub.s32 _r48,_r123,_r47;and.b32 _r49,_r48,-16;or.b64 _d116,_d20,_d224;or.b64 _d117,_d116,_d225;cvt.u32.u64 _r50,_d117;and.b32 _r124,_r50,7;setp.ne.b32 _p96,_r124,0;
-setp.eq.b32 _p195,_r43,_r49;@_p96 bra _L22;bra.uni _L23;_L22: and.b32 _r125,_r50,3;setp.eq.b32 _p97,_r125,0;@_p97 bra _L24;@_p195 bra _L25;add.s32 _r126,_r45,_r44;min.u32 _r127,_r126,_r43;
-sub.s32 _r128,_r43,_r127;min.u32 _r129,_r128,_r47;add.s32 _r130,_r129,_r127;sub.s32 _r131,_r43,_r130;and.b32 _r132,_r131,-16;sub.s32 _r133,_r43,_r132;max.u32 _r52,_r133,1;mov.b32 _r331,0;_L26:
-.pragma "nounroll";setp.lt.u32 _p98,_r331,_r46;selp.b32 _r135,0,_r49,_p98;add.s32 _r136,_r135,_r331;cvt.u64.u32 _d120,_r136;add.s64 _d119,_d225,_d120;add.s64 _d118,_d224,_d120;
-ld.global.u8 _r134,[_d118];st.global.u8 [_d119],_r134;add.s32 _r331,_r331,1;setp.eq.b32 _p99,_r52,_r331;@_p99 bra _L25;bra.uni _L26;_L23: @_p195 bra _L25;sub.s32 _r51,_r43,_r49;mov.b32 _r330,0;_L27:
-.pragma "nounroll";setp.lt.u32 _p102,_r330,_r46;selp.b32 _r140,0,_r49,_p102;add.s32 _r141,_r140,_r330;cvt.u64.u32 _d127,_r141;add.s64 _d126,_d225,_d127;add.s64 _d125,_d224,_d127;
-ld.global.u64 _d124,[_d125];st.global.u64 [_d126],_d124;add.s32 _r330,_r330,8;setp.lt.u32 _p103,_r330,_r51;@_p103 bra _L27;bra.uni _L25;_L24: @_p195 bra _L25;sub.s32 _r53,_r43,_r49;mov.b32 _r332,0;
-_L28: .pragma "nounroll";setp.lt.u32 _p100,_r332,_r46;selp.b32 _r138,0,_r49,_p100;add.s32 _r139,_r138,_r332;cvt.u64.u32 _d123,_r139;add.s64 _d122,_d225,_d123;add.s64 _d121,_d224,_d123;
-ld.global.u32 _r137,[_d121];st.global.u32 [_d122],_r137;add.s32 _r332,_r332,4;setp.lt.u32 _p101,_r332,_r53;@_p101 bra _L28;_L25: setp.ne.b32 _p104,_r42,0;@_p104 bra _L29;bra.uni _L30;_L29:
-setp.gt.s32 _p105,_r48,15;@_p105 bra _L31;bra.uni _L32;_L31: cvt.u64.u32 _d115,_r46;add.s64 _d229,_d225,_d115;add.s64 _d21,_d224,_d115;cvt.u32.u64 _r56,_d21;add.s32 _r142,_r45,_r44;
-cvt.u64.u32 _d128,_r142;min.u64 _d129,_d223,_d128;add.s64 _d130,_d224,_d129;and.b64 _d131,_d130,-16;add.s64 _d228,_d131,16;min.u32 _r143,_r142,_r43;sub.s32 _r144,_r43,_r143;min.u32 _r145,_r144,_r47;
-sub.s32 _r146,_r43,_r145;sub.s32 _r147,_r146,_r143;and.b32 _r148,_r147,-16;add.s32 _r346,_r148,-16;bra.uni _L33;_L34: add.s64 _d134,_d229,16;shf.r.wrap.b32 _r155,_r355,_r354,_r153;
-shf.r.wrap.b32 _r156,_r354,_r353,_r153;shf.r.wrap.b32 _r157,_r353,_r352,_r153;shf.r.wrap.b32 _r158,_r352,_r351,_r153;st.global.v4.u32 [_d134],{_r155,_r156,_r157,_r158};_L35: add.s64 _d229,_d229,32;
+max.u32 _r123,_r121,_r47;sub.s32 _r48,_r123,_r47;and.b32 _r49,_r48,-16;or.b64 _d117,_d20,_d224;or.b64 _d118,_d117,_d225;cvt.u32.u64 _r50,_d118;and.b32 _r124,_r50,7;setp.ne.b32 _p96,_r124,0;
+setp.eq.b32 _p196,_r43,_r49;@_p96 bra _L22;bra.uni _L23;_L22: and.b32 _r125,_r50,3;setp.eq.b32 _p97,_r125,0;@_p97 bra _L24;@_p196 bra _L25;add.s32 _r126,_r45,_r44;min.u32 _r127,_r126,_r43;
+sub.s32 _r128,_r43,_r127;min.u32 _r129,_r128,_r47;add.s32 _r130,_r129,_r127;sub.s32 _r131,_r43,_r130;and.b32 _r132,_r131,-16;sub.s32 _r133,_r43,_r132;max.u32 _r52,_r133,1;mov.b32 _r327,0;_L26:
+.pragma "nounroll";setp.lt.u32 _p98,_r327,_r46;selp.b32 _r135,0,_r49,_p98;add.s32 _r136,_r135,_r327;cvt.u64.u32 _d121,_r136;add.s64 _d120,_d225,_d121;add.s64 _d119,_d224,_d121;
+ld.global.u8 _r134,[_d119];st.global.u8 [_d120],_r134;add.s32 _r327,_r327,1;setp.eq.b32 _p99,_r52,_r327;@_p99 bra _L25;bra.uni _L26;_L23: @_p196 bra _L25;sub.s32 _r51,_r43,_r49;mov.b32 _r326,0;_L27:
+.pragma "nounroll";setp.lt.u32 _p102,_r326,_r46;selp.b32 _r140,0,_r49,_p102;add.s32 _r141,_r140,_r326;cvt.u64.u32 _d128,_r141;add.s64 _d127,_d225,_d128;add.s64 _d126,_d224,_d128;
+ld.global.u64 _d125,[_d126];st.global.u64 [_d127],_d125;add.s32 _r326,_r326,8;setp.lt.u32 _p103,_r326,_r51;@_p103 bra _L27;bra.uni _L25;_L24: @_p196 bra _L25;sub.s32 _r53,_r43,_r49;mov.b32 _r328,0;
+_L28: .pragma "nounroll";setp.lt.u32 _p100,_r328,_r46;selp.b32 _r138,0,_r49,_p100;add.s32 _r139,_r138,_r328;cvt.u64.u32 _d124,_r139;add.s64 _d123,_d225,_d124;add.s64 _d122,_d224,_d124;
+ld.global.u32 _r137,[_d122];st.global.u32 [_d123],_r137;add.s32 _r328,_r328,4;setp.lt.u32 _p101,_r328,_r53;@_p101 bra _L28;_L25: setp.ne.b32 _p104,_r42,0;@_p104 bra _L29;bra.uni _L30;_L29:
+setp.gt.s32 _p105,_r48,15;@_p105 bra _L31;bra.uni _L32;_L31: cvt.u64.u32 _d116,_r46;add.s64 _d229,_d225,_d116;add.s64 _d21,_d224,_d116;cvt.u32.u64 _r56,_d21;add.s32 _r142,_r45,_r44;
+cvt.u64.u32 _d129,_r142;min.u64 _d130,_d223,_d129;add.s64 _d131,_d224,_d130;and.b64 _d132,_d131,-16;add.s64 _d228,_d132,16;min.u32 _r143,_r142,_r43;sub.s32 _r144,_r43,_r143;min.u32 _r145,_r144,_r47;
+sub.s32 _r146,_r43,_r145;sub.s32 _r147,_r146,_r143;and.b32 _r148,_r147,-16;add.s32 _r346,_r148,-16;bra.uni _L33;_L34: add.s64 _d135,_d229,16;shf.r.wrap.b32 _r155,_r355,_r354,_r153;
+shf.r.wrap.b32 _r156,_r354,_r353,_r153;shf.r.wrap.b32 _r157,_r353,_r352,_r153;shf.r.wrap.b32 _r158,_r352,_r351,_r153;st.global.v4.u32 [_d135],{_r155,_r156,_r157,_r158};_L35: add.s64 _d229,_d229,32;
 add.s64 _d228,_d228,32;add.s32 _r58,_r346,-32;add.s32 _r159,_r346,-16;setp.gt.s32 _p111,_r159,0;mov.b32 _r346,_r58;@_p111 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r57,_r346,16;
 setp.gt.s32 _p106,_r57,0;mov.b32 _r372,0;mov.b32 _r366,_r372;mov.b32 _r367,_r372;mov.b32 _r368,_r372;mov.b32 _r369,_r372;mov.b32 _r370,_r372;mov.b32 _r371,_r372;mov.b32 _r360,_r372;
-mov.b32 _r365,_r372;@_p106 bra _L36;bra.uni _L37;_L36: add.s64 _d132,_d228,-16;ld.global.v4.u32 {_r365,_r360,_r371,_r370},[_d132];ld.global.v4.u32 {_r369,_r368,_r367,_r366},[_d228];_L37:
+mov.b32 _r365,_r372;@_p106 bra _L36;bra.uni _L37;_L36: add.s64 _d133,_d228,-16;ld.global.v4.u32 {_r365,_r360,_r371,_r370},[_d133];ld.global.v4.u32 {_r369,_r368,_r367,_r366},[_d228];_L37:
 setp.lt.s32 _p107,_r57,17;mov.b32 _r60,_r372;mov.b32 _r61,_r372;mov.b32 _r62,_r372;mov.b32 _r63,_r372;mov.b32 _r64,_r372;mov.b32 _r65,_r372;mov.b32 _r355,_r372;@_p107 bra _L38;
-ld.global.v4.u32 {_r355,_r65,_r64,_r63},[_d228];add.s64 _d133,_d228,16;ld.global.v4.u32 {_r62,_r61,_r60,_r372},[_d133];_L38: and.b32 _r66,_r56,8;setp.eq.b32 _p108,_r66,0;mov.b32 _r356,_r368;
+ld.global.v4.u32 {_r355,_r65,_r64,_r63},[_d228];add.s64 _d134,_d228,16;ld.global.v4.u32 {_r62,_r61,_r60,_r372},[_d134];_L38: and.b32 _r66,_r56,8;setp.eq.b32 _p108,_r66,0;mov.b32 _r356,_r368;
 mov.b32 _r357,_r369;mov.b32 _r358,_r370;mov.b32 _r359,_r371;@_p108 bra _L39;mov.b32 _r356,_r366;mov.b32 _r357,_r367;mov.b32 _r358,_r368;mov.b32 _r359,_r369;mov.b32 _r360,_r370;mov.b32 _r365,_r371;
 _L39: and.b32 _r59,_r56,4;setp.eq.b32 _p109,_r59,0;mov.b32 _r361,_r357;mov.b32 _r362,_r358;mov.b32 _r363,_r359;mov.b32 _r364,_r360;@_p109 bra _L40;mov.b32 _r361,_r356;mov.b32 _r362,_r357;
 mov.b32 _r363,_r358;mov.b32 _r364,_r359;mov.b32 _r365,_r360;_L40: shl.b32 _r154,_r56,3;and.b32 _r153,_r154,24;shf.r.wrap.b32 _r149,_r365,_r364,_r153;shf.r.wrap.b32 _r150,_r364,_r363,_r153;
 shf.r.wrap.b32 _r151,_r363,_r362,_r153;shf.r.wrap.b32 _r152,_r362,_r361,_r153;st.global.v4.u32 [_d229],{_r149,_r150,_r151,_r152};setp.gt.s32 _p110,_r346,0;@_p110 bra _L41;bra.uni _L35;_L41:
 mov.b32 _r347,_r61;mov.b32 _r348,_r62;mov.b32 _r349,_r63;mov.b32 _r350,_r64;@_p108 bra _L42;mov.b32 _r347,_r372;mov.b32 _r348,_r60;mov.b32 _r349,_r61;mov.b32 _r350,_r62;mov.b32 _r65,_r63;
 mov.b32 _r355,_r64;_L42: mov.b32 _r351,_r348;mov.b32 _r352,_r349;mov.b32 _r353,_r350;mov.b32 _r354,_r65;@_p109 bra _L34;mov.b32 _r351,_r347;mov.b32 _r352,_r348;mov.b32 _r353,_r349;mov.b32 _r354,_r350;
-mov.b32 _r355,_r65;bra.uni _L34;_L30: setp.lt.s32 _p112,_r48,16;@_p112 bra _L32;add.s32 _r160,_r45,_r44;cvt.u64.u32 _d135,_r160;min.u64 _d22,_d223,_d135;min.u32 _r161,_r160,_r43;
-sub.s32 _r162,_r43,_r161;min.u32 _r163,_r162,_r47;sub.s32 _r164,_r43,_r163;sub.s32 _r165,_r164,_r161;and.b32 _r166,_r165,-16;add.s32 _r333,_r166,-48;mov.b64 _d226,_d224;mov.b64 _d227,_d225;
-bra.uni _L43;_L44: add.s64 _d227,_d227,64;add.s64 _d226,_d226,64;add.s32 _r55,_r333,-64;add.s32 _r173,_r333,-16;setp.gt.s32 _p119,_r173,0;mov.b32 _r333,_r55;@_p119 bra _L43;bra.uni _L32;_L43:
-.pragma "nounroll";add.s64 _d136,_d22,_d226;add.s32 _r54,_r333,48;ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d136];setp.gt.s32 _p113,_r54,16;mov.b32 _r338,0;mov.b32 _r334,_r338;mov.b32 _r335,_r338;
-mov.b32 _r336,_r338;mov.b32 _r337,_r338;@_p113 bra _L45;bra.uni _L46;_L45: add.s64 _d137,_d136,16;ld.global.v4.u32 {_r334,_r335,_r336,_r337},[_d137];_L46: setp.lt.s32 _p114,_r54,33;
-mov.b32 _r339,_r338;mov.b32 _r340,_r338;mov.b32 _r341,_r338;@_p114 bra _L47;add.s64 _d138,_d136,32;ld.global.v4.u32 {_r338,_r339,_r340,_r341},[_d138];_L47: setp.lt.s32 _p115,_r54,49;mov.b32 _r342,0;
-mov.b32 _r343,_r342;mov.b32 _r344,_r342;mov.b32 _r345,_r342;@_p115 bra _L48;add.s64 _d139,_d136,48;ld.global.v4.u32 {_r342,_r343,_r344,_r345},[_d139];_L48: add.s64 _d23,_d22,_d227;
-st.global.v4.u32 [_d23],{_r167,_r168,_r169,_r170};add.s32 _r171,_r333,32;setp.gt.s32 _p116,_r171,0;@_p116 bra _L49;bra.uni _L50;_L49: add.s64 _d140,_d23,16;
-st.global.v4.u32 [_d140],{_r334,_r335,_r336,_r337};_L50: add.s32 _r172,_r333,16;setp.lt.s32 _p117,_r172,1;@_p117 bra _L51;add.s64 _d141,_d23,32;st.global.v4.u32 [_d141],{_r338,_r339,_r340,_r341};_L51:
-setp.lt.s32 _p118,_r333,1;@_p118 bra _L44;add.s64 _d142,_d23,48;st.global.v4.u32 [_d142],{_r342,_r343,_r344,_r345};bra.uni _L44;_L32: sub.s64 _d223,_d223,_d20;setp.eq.b64 _p120,_d223,0;
-@_p120 bra _L52;bra.uni _L21;_L52: setp.eq.b32 _p121,_r40,0;selp.b64 _d230,256,0,_p121;_L20: { .reg .b32 tmp; mov.b64 {tmp,_r174},_d230; }and.b64 _d143,_d230,1;setp.ne.b64 _p122,_d143,0;
-and.b64 _d144,_d230,257;setp.eq.b64 _p123,_d144,0;selp.b32 _r373,_r174,26,_p122;@_p123 bra _L53;bra.uni _L9;_L53: ld.relaxed.gpu.global.u64 _d145,[_d19];ld.relaxed.gpu.global.u64 _d146,[_d109];
-{ .reg .b32 tmp; mov.b64 {tmp,_r175},_d146; }setp.gt.u64 _p124,_d146,111669149695;selp.b32 _r39,24,_r175,_p124;setp.eq.b32 _p125,_r39,0;@_p125 bra _L54;mov.b32 _r328,7;setp.eq.b32 _p126,_r39,10;
-@_p126 bra _L55;setp.ne.b32 _p127,_r39,6;@_p127 bra _L56;bra.uni _L55;_L56: mov.b32 _r328,_r39;bra.uni _L55;_L54: mov.b32 _r328,26;_L55: setp.eq.b32 _p128,_r328,26;selp.b32 _r176,0,_r328,_p128;
-setp.eq.b32 _p129,_r176,0;selp.b32 _r373,26,_r176,_p129;bra.uni _L9;_L11: setp.ne.b32 _p132,_r373,26;@_p132 bra _L0;ld.b64 _d149,[_d24+24];ld.b32 _r178,[_d24+32];
-ld.relaxed.gpu.global.v2.u64 {_d147,_d148},[_d149];add.s64 _d152,_d149,16;ld.relaxed.gpu.global.v2.u64 {_d150,_d151},[_d152];add.s64 _d155,_d149,32;ld.relaxed.gpu.global.v2.u64 {_d153,_d154},[_d155];
-shr.u64 _d156,_d151,40;cvt.u32.u64 _r179,_d156;setp.eq.b32 _p133,_r179,_r178;mov.b32 _r323,2;@_p133 bra _L57;bra.uni _L58;_L57: mul.wide.u32 _d159,_r68,640;add.s64 _d1,_d150,_d159;
-add.s64 _d158,_d1,384;ld.relaxed.gpu.global.u64 _d157,[_d158];{ .reg .b32 tmp; mov.b64 {tmp,_r180},_d157; }setp.gt.u64 _p134,_d157,111669149695;selp.b32 _r1,24,_r180,_p134;setp.eq.b32 _p135,_r1,0;
-@_p135 bra _L59;mov.b32 _r323,7;setp.eq.b32 _p136,_r1,10;@_p136 bra _L60;setp.ne.b32 _p137,_r1,6;@_p137 bra _L61;bra.uni _L60;_L61: mov.b32 _r323,_r1;bra.uni _L60;_L59: mov.b32 _r323,26;_L60:
-setp.eq.b32 _p138,_r323,26;@_p138 bra _L62;bra.uni _L58;_L62: setp.ne.b32 _p139,_r69,0;mov.b32 _r323,26;@_p139 bra _L58;bra.uni _L63;_L58: setp.eq.b32 _p192,_r323,26;selp.b32 _r309,0,_r323,_p192;
-setp.eq.b32 _p193,_r309,0;selp.b32 _r373,26,_r309,_p193;_L0: setp.eq.b32 _p194,_r373,26;selp.b32 _r310,0,_r373,_p194;mov.b32 _v0,_r310;bra _end;_L63: ld.relaxed.gpu.global.u64 _d160,[_d1];
-and.b64 _d161,_d160,4294967288;setp.eq.b64 _p140,_d161,0;@_p140 bra _L58;ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r2,_r3,_r4,_r181},[_d1+160];mov.b64 _d163,2;
-atom.release.gpu.global.or.b64 _d162,[_d1],_d163;and.b64 _d164,_d162,2;setp.ne.b64 _p141,_d164,0;@_p141 bra _L58;and.b64 _d165,_d162,1;setp.ne.b64 _p142,_d165,0;not.pred _p143,_p142;@_p143 bra _L64;
-mov.u64 _d220,%%globaltimer;ld.relaxed.gpu.global.u64 _d166,[_d1];and.b64 _d167,_d166,1;setp.ne.b64 _p144,_d167,0;not.pred _p145,_p144;@_p145 bra _L64;bra.uni _L65;_L64: mov.b64 _d179,3;
-atom.acquire.gpu.global.xor.b64 _d178,[_d1],_d179;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d178; }cvt.u32.u64 _r184,_d178;shr.u32 _r185,_r184,3;sub.s32 _r6,_r5,_r185;shr.u64 _d180,_d178,2;
-and.b64 _d181,_d180,1;setp.ne.b64 _p156,_d181,0;setp.eq.b32 _p157,_r185,0;or.pred _p158,_p156,_p157;mov.b32 _r316,_r6;@_p158 bra _L66;bra.uni _L67;_L66: setp.eq.b32 _p189,_r316,_r6;@_p189 bra _L68;
-and.b32 _r26,_r4,1;setp.eq.b32 _p190,_r26,0;@_p190 bra _L69;bra.uni _L70;_L69: fence.acq_rel.gpu;bra.uni _L71;_L72: setp.lt.s32 _p188,_r314,0;@_p188 bra _L67;bra.uni _L66;_L67: .pragma "nounroll";
-add.s32 _r8,_r2,-1;and.b32 _r186,_r316,_r8;shr.u32 _r187,_r186,5;mul.wide.u32 _d198,_r187,8;add.s64 _d183,_d2,_d198;ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r188,_r316,32;
-and.b32 _r189,_r188,_r8;shr.u32 _r190,_r189,5;mul.wide.u32 _d199,_r190,8;add.s64 _d185,_d2,_d199;ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r191,_r316,64;and.b32 _r192,_r191,_r8;
-shr.u32 _r193,_r192,5;mul.wide.u32 _d200,_r193,8;add.s64 _d187,_d2,_d200;ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r194,_r316,96;and.b32 _r195,_r194,_r8;shr.u32 _r196,_r195,5;
-mul.wide.u32 _d201,_r196,8;add.s64 _d189,_d2,_d201;ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r197,_r316,128;and.b32 _r198,_r197,_r8;shr.u32 _r199,_r198,5;mul.wide.u32 _d202,_r199,8;
-add.s64 _d191,_d2,_d202;ld.relaxed.gpu.global.u64 _d190,[_d191];add.s32 _r200,_r316,160;and.b32 _r201,_r200,_r8;shr.u32 _r202,_r201,5;mul.wide.u32 _d203,_r202,8;add.s64 _d193,_d2,_d203;
-ld.relaxed.gpu.global.u64 _d192,[_d193];add.s32 _r203,_r316,192;and.b32 _r204,_r203,_r8;shr.u32 _r205,_r204,5;mul.wide.u32 _d204,_r205,8;add.s64 _d195,_d2,_d204;
-ld.relaxed.gpu.global.u64 _d194,[_d195];add.s32 _r206,_r316,224;and.b32 _r207,_r206,_r8;shr.u32 _r208,_r207,5;mul.wide.u32 _d205,_r208,8;add.s64 _d197,_d2,_d205;
-ld.relaxed.gpu.global.u64 _d196,[_d197];cvt.u32.u64 _r209,_d182;max.u32 _r16,_r2,32;and.b32 _r210,_r316,_r16;setp.ne.b32 _p159,_r210,0;selp.b32 _r211,-1,0,_p159;xor.b32 _r212,_r209,_r211;
-and.b32 _r213,_r316,31;shr.u32 _r214,_r212,_r213;not.b32 _r17,_r214;setp.eq.b32 _p160,_r17,0;mov.b32 _r312,32;@_p160 bra _L73;add.s32 _r215,_r17,-1;not.b32 _r216,_r17;and.b32 _r217,_r216,_r215;
-popc.b32 _r312,_r217;_L73: and.b32 _r15,_r316,-32;add.s32 _r316,_r312,_r316;sub.s32 _r218,_r316,_r15;add.s32 _r219,_r218,-32;setp.lt.s32 _p161,_r219,0;@_p161 bra _L74;cvt.u32.u64 _r220,_d184;
-and.b32 _r221,_r316,_r16;setp.ne.b32 _p162,_r221,0;selp.b32 _r222,-1,0,_p162;xor.b32 _r223,_r220,_r222;and.b32 _r224,_r316,31;shr.u32 _r225,_r223,_r224;not.b32 _r19,_r225;setp.eq.b32 _p163,_r19,0;
-mov.b32 _r315,32;@_p163 bra _L75;add.s32 _r226,_r19,-1;not.b32 _r227,_r19;and.b32 _r228,_r227,_r226;popc.b32 _r315,_r228;_L75: add.s32 _r316,_r315,_r316;_L74: sub.s32 _r229,_r316,_r15;
-add.s32 _r230,_r229,-64;setp.lt.s32 _p164,_r230,0;@_p164 bra _L76;cvt.u32.u64 _r9,_d186;and.b32 _r231,_r316,_r16;setp.ne.b32 _p165,_r231,0;selp.b32 _r232,-1,0,_p165;xor.b32 _r233,_r9,_r232;
-and.b32 _r234,_r316,31;shr.u32 _r235,_r233,_r234;not.b32 _r20,_r235;setp.eq.b32 _p166,_r20,0;mov.b32 _r317,32;@_p166 bra _L77;add.s32 _r236,_r20,-1;not.b32 _r237,_r20;and.b32 _r238,_r237,_r236;
-popc.b32 _r317,_r238;_L77: add.s32 _r316,_r317,_r316;_L76: sub.s32 _r239,_r316,_r15;add.s32 _r240,_r239,-96;setp.lt.s32 _p167,_r240,0;@_p167 bra _L78;cvt.u32.u64 _r10,_d188;and.b32 _r241,_r316,_r16;
-setp.ne.b32 _p168,_r241,0;selp.b32 _r242,-1,0,_p168;xor.b32 _r243,_r10,_r242;and.b32 _r244,_r316,31;shr.u32 _r245,_r243,_r244;not.b32 _r21,_r245;setp.eq.b32 _p169,_r21,0;mov.b32 _r318,32;
-@_p169 bra _L79;add.s32 _r246,_r21,-1;not.b32 _r247,_r21;and.b32 _r248,_r247,_r246;popc.b32 _r318,_r248;_L79: add.s32 _r316,_r318,_r316;_L78: sub.s32 _r249,_r316,_r15;add.s32 _r250,_r249,-128;
-setp.lt.s32 _p170,_r250,0;@_p170 bra _L80;cvt.u32.u64 _r11,_d190;and.b32 _r251,_r316,_r16;setp.ne.b32 _p171,_r251,0;selp.b32 _r252,-1,0,_p171;xor.b32 _r253,_r11,_r252;and.b32 _r254,_r316,31;
-shr.u32 _r255,_r253,_r254;not.b32 _r22,_r255;setp.eq.b32 _p172,_r22,0;mov.b32 _r319,32;@_p172 bra _L81;add.s32 _r256,_r22,-1;not.b32 _r257,_r22;and.b32 _r258,_r257,_r256;popc.b32 _r319,_r258;_L81:
-add.s32 _r316,_r319,_r316;_L80: sub.s32 _r259,_r316,_r15;add.s32 _r260,_r259,-160;setp.lt.s32 _p173,_r260,0;@_p173 bra _L82;cvt.u32.u64 _r12,_d192;and.b32 _r261,_r316,_r16;setp.ne.b32 _p174,_r261,0;
-selp.b32 _r262,-1,0,_p174;xor.b32 _r263,_r12,_r262;and.b32 _r264,_r316,31;shr.u32 _r265,_r263,_r264;not.b32 _r23,_r265;setp.eq.b32 _p175,_r23,0;mov.b32 _r320,32;@_p175 bra _L83;add.s32 _r266,_r23,-1;
-not.b32 _r267,_r23;and.b32 _r268,_r267,_r266;popc.b32 _r320,_r268;_L83: add.s32 _r316,_r320,_r316;_L82: sub.s32 _r269,_r316,_r15;add.s32 _r270,_r269,-192;setp.lt.s32 _p176,_r270,0;@_p176 bra _L84;
-cvt.u32.u64 _r13,_d194;and.b32 _r271,_r316,_r16;setp.ne.b32 _p177,_r271,0;selp.b32 _r272,-1,0,_p177;xor.b32 _r273,_r13,_r272;and.b32 _r274,_r316,31;shr.u32 _r275,_r273,_r274;not.b32 _r24,_r275;
-setp.eq.b32 _p178,_r24,0;mov.b32 _r321,32;@_p178 bra _L85;add.s32 _r276,_r24,-1;not.b32 _r277,_r24;and.b32 _r278,_r277,_r276;popc.b32 _r321,_r278;_L85: add.s32 _r316,_r321,_r316;_L84:
-sub.s32 _r279,_r316,_r15;add.s32 _r280,_r279,-224;setp.lt.s32 _p179,_r280,0;@_p179 bra _L86;cvt.u32.u64 _r14,_d196;and.b32 _r281,_r316,_r16;setp.ne.b32 _p180,_r281,0;selp.b32 _r282,-1,0,_p180;
-xor.b32 _r283,_r14,_r282;and.b32 _r284,_r316,31;shr.u32 _r285,_r283,_r284;not.b32 _r25,_r285;setp.eq.b32 _p181,_r25,0;mov.b32 _r322,32;@_p181 bra _L87;add.s32 _r286,_r25,-1;not.b32 _r287,_r25;
-and.b32 _r288,_r287,_r286;popc.b32 _r322,_r288;_L87: add.s32 _r316,_r322,_r316;_L86: add.s32 _r289,_r15,256;setp.ne.b32 _p182,_r316,_r289;sub.s32 _r314,_r316,_r5;setp.lt.s32 _p183,_r314,0;
-and.pred _p184,_p182,_p183;@_p184 bra _L88;bra.uni _L72;_L88: and.b32 _r290,_r316,31;or.b32 _r291,_r290,32;mov.b64 _d209,1;shl.b64 _d208,_d209,_r291;and.b32 _r292,_r316,_r8;shr.u32 _r293,_r292,5;
-mul.wide.u32 _d210,_r293,8;add.s64 _d207,_d2,_d210;atom.relaxed.gpu.global.or.b64 _d206,[_d207],_d208;and.b32 _r294,_r316,_r16;setp.ne.b32 _p185,_r294,0;cvt.u32.u64 _r295,_d206;
-selp.b32 _r296,-1,0,_p185;xor.b32 _r297,_r295,_r296;shr.u32 _r298,_r297,_r290;not.b32 _r18,_r298;setp.eq.b32 _p186,_r18,0;mov.b32 _r313,32;@_p186 bra _L89;add.s32 _r299,_r18,-1;not.b32 _r300,_r18;
-and.b32 _r301,_r300,_r299;popc.b32 _r313,_r301;_L89: setp.eq.b32 _p187,_r313,0;@_p187 bra _L66;add.s32 _r316,_r313,_r316;sub.s32 _r314,_r316,_r5;bra.uni _L72;_L65: mov.b32 _r311,0;bra.uni _L90;_L91:
-ld.relaxed.gpu.global.u64 _d173,[_d1];and.b64 _d174,_d173,1;setp.ne.b64 _p149,_d174,0;not.pred _p150,_p149;@_p150 bra _L64;_L90: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d220;
-ld.b64 _d168,[_d1+192];ld.b64 _d169,[_d168];shr.u64 _d170,_d169,3;setp.le.u64 _p146,_d6,_d170;@_p146 bra _L92;add.s32 _r311,_r311,1;setp.eq.b32 _p147,_r311,8;mov.b64 _d220,_d5;@_p147 bra _L93;_L92:
-setp.gt.u64 _p148,_d6,32000;@_p148 bra _L94;bra.uni _L91;_L94: shr.u64 _d171,_d6,7;min.u64 _d172,_d171,4000;cvt.u32.u64 _r182,_d172;nanosleep.u32 _r182;bra.uni _L91;_L70: fence.acq_rel.sys;_L71:
-and.b32 _r303,_r316,65535;prmt.b32 _r302,_r303,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r302;setp.eq.b64 _p191,_d4,0;@_p191 bra _L68;@_p190 bra _L95;bra.uni _L96;_L95: fence.acq_rel.gpu;bra.uni _L97;
-_L96: fence.acq_rel.sys;_L97: shr.u32 _r304,_r302,8;prmt.b32 _r305,_r3,0,0x123U;shr.u32 _r306,_r305,8;cvt.u64.u32 _d212,_r306;shl.b64 _d213,_d212,32;cvt.u64.u32 _d214,_r304;or.b64 _d211,_d213,_d214;
-st.mmio.relaxed.sys.global.u64 [_d4],_d211;_L68: sub.s32 _r308,_r316,_r6;mul.wide.u32 _d217,_r308,8;not.b64 _d218,_d217;mov.u32 _r307,%%lanemask_lt; shr.u32 _r307,_r307,31;cvt.u64.u32 _d219,_r307;
-or.b64 _d216,_d219,_d218;atom.release.gpu.global.add.u64 _d215,[_d1],_d216;bra.uni _L58;_L93: ld.relaxed.gpu.global.u64 _d221,[_d158];_L98: .pragma "nounroll";shr.u64 _d7,_d221,32;
-setp.ne.b64 _p151,_d7,0;@_p151 bra _L99;or.b64 _d175,_d221,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d158],_d221,_d175;setp.eq.b64 _p155,_d8,_d221;mov.b32 _r323,6;mov.b64 _d221,_d8;
-@_p155 bra _L100;bra.uni _L98;_L99: cvt.u32.u64 _r183,_d7;setp.gt.u64 _p152,_d221,111669149695;selp.b32 _r7,24,_r183,_p152;mov.b32 _r323,7;setp.eq.b32 _p153,_r7,6;@_p153 bra _L100;
-setp.eq.b32 _p154,_r7,10;@_p154 bra _L100;mov.b32 _r323,_r7;_L100: mov.b64 _d177,4;atom.relaxed.gpu.global.or.b64 _d176,[_d1],_d177;bra.uni _L58;_end: mov.b32 %0,_v0;})ptx"
+mov.b32 _r355,_r65;bra.uni _L34;_L30: setp.lt.s32 _p112,_r48,16;@_p112 bra _L32;add.s32 _r160,_r45,_r44;cvt.u64.u32 _d136,_r160;min.u64 _d22,_d223,_d136;min.u32 _r161,_r160,_r43;
+sub.s32 _r162,_r43,_r161;min.u32 _r163,_r162,_r47;sub.s32 _r164,_r43,_r163;sub.s32 _r165,_r164,_r161;and.b32 _r166,_r165,-16;add.s32 _r329,_r166,-48;mov.b64 _d226,_d224;mov.b64 _d227,_d225;
+bra.uni _L43;_L44: add.s64 _d227,_d227,64;add.s64 _d226,_d226,64;add.s32 _r55,_r329,-64;add.s32 _r169,_r329,-16;setp.gt.s32 _p120,_r169,0;mov.b32 _r329,_r55;@_p120 bra _L43;bra.uni _L32;_L43:
+.pragma "nounroll";add.s64 _d24,_d22,_d226;add.s32 _r54,_r329,48;setp.gt.s32 _p113,_r54,0;mov.b32 _r334,0;mov.b32 _r330,_r334;mov.b32 _r331,_r334;mov.b32 _r332,_r334;mov.b32 _r333,_r334;
+@_p113 bra _L45;bra.uni _L46;_L45: ld.global.v4.u32 {_r330,_r331,_r332,_r333},[_d24];_L46: setp.lt.s32 _p114,_r54,17;mov.b32 _r335,_r334;mov.b32 _r336,_r334;mov.b32 _r337,_r334;@_p114 bra _L47;
+add.s64 _d137,_d24,16;ld.global.v4.u32 {_r334,_r335,_r336,_r337},[_d137];_L47: setp.lt.s32 _p115,_r54,33;mov.b32 _r342,0;mov.b32 _r338,_r342;mov.b32 _r339,_r342;mov.b32 _r340,_r342;
+mov.b32 _r341,_r342;@_p115 bra _L48;add.s64 _d138,_d24,32;ld.global.v4.u32 {_r338,_r339,_r340,_r341},[_d138];_L48: setp.lt.s32 _p116,_r54,49;mov.b32 _r343,_r342;mov.b32 _r344,_r342;
+mov.b32 _r345,_r342;@_p116 bra _L49;add.s64 _d139,_d24,48;ld.global.v4.u32 {_r342,_r343,_r344,_r345},[_d139];_L49: add.s64 _d23,_d22,_d227;st.global.v4.u32 [_d23],{_r330,_r331,_r332,_r333};
+add.s32 _r167,_r329,32;setp.gt.s32 _p117,_r167,0;@_p117 bra _L50;bra.uni _L51;_L50: add.s64 _d140,_d23,16;st.global.v4.u32 [_d140],{_r334,_r335,_r336,_r337};_L51: add.s32 _r168,_r329,16;
+setp.lt.s32 _p118,_r168,1;@_p118 bra _L52;add.s64 _d141,_d23,32;st.global.v4.u32 [_d141],{_r338,_r339,_r340,_r341};_L52: setp.lt.s32 _p119,_r329,1;@_p119 bra _L44;add.s64 _d142,_d23,48;
+st.global.v4.u32 [_d142],{_r342,_r343,_r344,_r345};bra.uni _L44;_L32: sub.s64 _d223,_d223,_d20;setp.eq.b64 _p121,_d223,0;@_p121 bra _L53;bra.uni _L21;_L53: setp.eq.b32 _p122,_r40,0;
+selp.b64 _d230,256,0,_p122;_L20: { .reg .b32 tmp; mov.b64 {tmp,_r170},_d230; }and.b64 _d143,_d230,1;setp.ne.b64 _p123,_d143,0;and.b64 _d144,_d230,257;setp.eq.b64 _p124,_d144,0;
+selp.b32 _r373,_r170,26,_p123;@_p124 bra _L54;bra.uni _L9;_L54: ld.relaxed.gpu.global.u64 _d145,[_d19];ld.relaxed.gpu.global.u64 _d146,[_d110];{ .reg .b32 tmp; mov.b64 {tmp,_r171},_d146; }
+setp.gt.u64 _p125,_d146,111669149695;selp.b32 _r39,24,_r171,_p125;setp.eq.b32 _p126,_r39,0;@_p126 bra _L55;mov.b32 _r324,7;setp.eq.b32 _p127,_r39,10;@_p127 bra _L56;setp.ne.b32 _p128,_r39,6;
+@_p128 bra _L57;bra.uni _L56;_L57: mov.b32 _r324,_r39;bra.uni _L56;_L55: mov.b32 _r324,26;_L56: setp.eq.b32 _p129,_r324,26;selp.b32 _r172,0,_r324,_p129;setp.eq.b32 _p130,_r172,0;
+selp.b32 _r373,26,_r172,_p130;bra.uni _L9;_L11: setp.ne.b32 _p133,_r373,26;@_p133 bra _L0;ld.b64 _d149,[_d25+24];ld.b32 _r174,[_d25+32];ld.relaxed.gpu.global.v2.u64 {_d147,_d148},[_d149];
+add.s64 _d152,_d149,16;ld.relaxed.gpu.global.v2.u64 {_d150,_d151},[_d152];add.s64 _d155,_d149,32;ld.relaxed.gpu.global.v2.u64 {_d153,_d154},[_d155];shr.u64 _d156,_d151,40;cvt.u32.u64 _r175,_d156;
+setp.eq.b32 _p134,_r175,_r174;mov.b32 _r319,2;@_p134 bra _L58;bra.uni _L59;_L58: mul.wide.u32 _d159,_r68,640;add.s64 _d1,_d150,_d159;add.s64 _d158,_d1,384;ld.relaxed.gpu.global.u64 _d157,[_d158];
+{ .reg .b32 tmp; mov.b64 {tmp,_r176},_d157; }setp.gt.u64 _p135,_d157,111669149695;selp.b32 _r1,24,_r176,_p135;setp.eq.b32 _p136,_r1,0;@_p136 bra _L60;mov.b32 _r319,7;setp.eq.b32 _p137,_r1,10;
+@_p137 bra _L61;setp.ne.b32 _p138,_r1,6;@_p138 bra _L62;bra.uni _L61;_L62: mov.b32 _r319,_r1;bra.uni _L61;_L60: mov.b32 _r319,26;_L61: setp.eq.b32 _p139,_r319,26;@_p139 bra _L63;bra.uni _L59;_L63:
+setp.ne.b32 _p140,_r69,0;mov.b32 _r319,26;@_p140 bra _L59;bra.uni _L64;_L59: setp.eq.b32 _p193,_r319,26;selp.b32 _r305,0,_r319,_p193;setp.eq.b32 _p194,_r305,0;selp.b32 _r373,26,_r305,_p194;_L0:
+setp.eq.b32 _p195,_r373,26;selp.b32 _r306,0,_r373,_p195;mov.b32 _v0,_r306;bra _end;_L64: ld.relaxed.gpu.global.u64 _d160,[_d1];and.b64 _d161,_d160,4294967288;setp.eq.b64 _p141,_d161,0;@_p141 bra _L59;
+ld.b64 _d2,[_d1+136];ld.v2.b64 {_d3,_d4},[_d1+144];ld.v4.b32 {_r2,_r3,_r4,_r177},[_d1+160];mov.b64 _d163,2;atom.release.gpu.global.or.b64 _d162,[_d1],_d163;and.b64 _d164,_d162,2;
+setp.ne.b64 _p142,_d164,0;@_p142 bra _L59;and.b64 _d165,_d162,1;setp.ne.b64 _p143,_d165,0;not.pred _p144,_p143;@_p144 bra _L65;mov.u64 _d220,%%globaltimer;ld.relaxed.gpu.global.u64 _d166,[_d1];
+and.b64 _d167,_d166,1;setp.ne.b64 _p145,_d167,0;not.pred _p146,_p145;@_p146 bra _L65;bra.uni _L66;_L65: mov.b64 _d179,3;atom.acquire.gpu.global.xor.b64 _d178,[_d1],_d179;
+{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d178; }cvt.u32.u64 _r180,_d178;shr.u32 _r181,_r180,3;sub.s32 _r6,_r5,_r181;shr.u64 _d180,_d178,2;and.b64 _d181,_d180,1;setp.ne.b64 _p157,_d181,0;
+setp.eq.b32 _p158,_r181,0;or.pred _p159,_p157,_p158;mov.b32 _r312,_r6;@_p159 bra _L67;bra.uni _L68;_L67: setp.eq.b32 _p190,_r312,_r6;@_p190 bra _L69;and.b32 _r26,_r4,1;setp.eq.b32 _p191,_r26,0;
+@_p191 bra _L70;bra.uni _L71;_L70: fence.acq_rel.gpu;bra.uni _L72;_L73: setp.lt.s32 _p189,_r310,0;@_p189 bra _L68;bra.uni _L67;_L68: .pragma "nounroll";add.s32 _r8,_r2,-1;and.b32 _r182,_r312,_r8;
+shr.u32 _r183,_r182,5;mul.wide.u32 _d198,_r183,8;add.s64 _d183,_d2,_d198;ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r184,_r312,32;and.b32 _r185,_r184,_r8;shr.u32 _r186,_r185,5;
+mul.wide.u32 _d199,_r186,8;add.s64 _d185,_d2,_d199;ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r187,_r312,64;and.b32 _r188,_r187,_r8;shr.u32 _r189,_r188,5;mul.wide.u32 _d200,_r189,8;
+add.s64 _d187,_d2,_d200;ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r190,_r312,96;and.b32 _r191,_r190,_r8;shr.u32 _r192,_r191,5;mul.wide.u32 _d201,_r192,8;add.s64 _d189,_d2,_d201;
+ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r193,_r312,128;and.b32 _r194,_r193,_r8;shr.u32 _r195,_r194,5;mul.wide.u32 _d202,_r195,8;add.s64 _d191,_d2,_d202;
+ld.relaxed.gpu.global.u64 _d190,[_d191];add.s32 _r196,_r312,160;and.b32 _r197,_r196,_r8;shr.u32 _r198,_r197,5;mul.wide.u32 _d203,_r198,8;add.s64 _d193,_d2,_d203;
+ld.relaxed.gpu.global.u64 _d192,[_d193];add.s32 _r199,_r312,192;and.b32 _r200,_r199,_r8;shr.u32 _r201,_r200,5;mul.wide.u32 _d204,_r201,8;add.s64 _d195,_d2,_d204;
+ld.relaxed.gpu.global.u64 _d194,[_d195];add.s32 _r202,_r312,224;and.b32 _r203,_r202,_r8;shr.u32 _r204,_r203,5;mul.wide.u32 _d205,_r204,8;add.s64 _d197,_d2,_d205;
+ld.relaxed.gpu.global.u64 _d196,[_d197];cvt.u32.u64 _r205,_d182;max.u32 _r16,_r2,32;and.b32 _r206,_r312,_r16;setp.ne.b32 _p160,_r206,0;selp.b32 _r207,-1,0,_p160;xor.b32 _r208,_r205,_r207;
+and.b32 _r209,_r312,31;shr.u32 _r210,_r208,_r209;not.b32 _r17,_r210;setp.eq.b32 _p161,_r17,0;mov.b32 _r308,32;@_p161 bra _L74;add.s32 _r211,_r17,-1;not.b32 _r212,_r17;and.b32 _r213,_r212,_r211;
+popc.b32 _r308,_r213;_L74: and.b32 _r15,_r312,-32;add.s32 _r312,_r308,_r312;sub.s32 _r214,_r312,_r15;add.s32 _r215,_r214,-32;setp.lt.s32 _p162,_r215,0;@_p162 bra _L75;cvt.u32.u64 _r216,_d184;
+and.b32 _r217,_r312,_r16;setp.ne.b32 _p163,_r217,0;selp.b32 _r218,-1,0,_p163;xor.b32 _r219,_r216,_r218;and.b32 _r220,_r312,31;shr.u32 _r221,_r219,_r220;not.b32 _r19,_r221;setp.eq.b32 _p164,_r19,0;
+mov.b32 _r311,32;@_p164 bra _L76;add.s32 _r222,_r19,-1;not.b32 _r223,_r19;and.b32 _r224,_r223,_r222;popc.b32 _r311,_r224;_L76: add.s32 _r312,_r311,_r312;_L75: sub.s32 _r225,_r312,_r15;
+add.s32 _r226,_r225,-64;setp.lt.s32 _p165,_r226,0;@_p165 bra _L77;cvt.u32.u64 _r9,_d186;and.b32 _r227,_r312,_r16;setp.ne.b32 _p166,_r227,0;selp.b32 _r228,-1,0,_p166;xor.b32 _r229,_r9,_r228;
+and.b32 _r230,_r312,31;shr.u32 _r231,_r229,_r230;not.b32 _r20,_r231;setp.eq.b32 _p167,_r20,0;mov.b32 _r313,32;@_p167 bra _L78;add.s32 _r232,_r20,-1;not.b32 _r233,_r20;and.b32 _r234,_r233,_r232;
+popc.b32 _r313,_r234;_L78: add.s32 _r312,_r313,_r312;_L77: sub.s32 _r235,_r312,_r15;add.s32 _r236,_r235,-96;setp.lt.s32 _p168,_r236,0;@_p168 bra _L79;cvt.u32.u64 _r10,_d188;and.b32 _r237,_r312,_r16;
+setp.ne.b32 _p169,_r237,0;selp.b32 _r238,-1,0,_p169;xor.b32 _r239,_r10,_r238;and.b32 _r240,_r312,31;shr.u32 _r241,_r239,_r240;not.b32 _r21,_r241;setp.eq.b32 _p170,_r21,0;mov.b32 _r314,32;
+@_p170 bra _L80;add.s32 _r242,_r21,-1;not.b32 _r243,_r21;and.b32 _r244,_r243,_r242;popc.b32 _r314,_r244;_L80: add.s32 _r312,_r314,_r312;_L79: sub.s32 _r245,_r312,_r15;add.s32 _r246,_r245,-128;
+setp.lt.s32 _p171,_r246,0;@_p171 bra _L81;cvt.u32.u64 _r11,_d190;and.b32 _r247,_r312,_r16;setp.ne.b32 _p172,_r247,0;selp.b32 _r248,-1,0,_p172;xor.b32 _r249,_r11,_r248;and.b32 _r250,_r312,31;
+shr.u32 _r251,_r249,_r250;not.b32 _r22,_r251;setp.eq.b32 _p173,_r22,0;mov.b32 _r315,32;@_p173 bra _L82;add.s32 _r252,_r22,-1;not.b32 _r253,_r22;and.b32 _r254,_r253,_r252;popc.b32 _r315,_r254;_L82:
+add.s32 _r312,_r315,_r312;_L81: sub.s32 _r255,_r312,_r15;add.s32 _r256,_r255,-160;setp.lt.s32 _p174,_r256,0;@_p174 bra _L83;cvt.u32.u64 _r12,_d192;and.b32 _r257,_r312,_r16;setp.ne.b32 _p175,_r257,0;
+selp.b32 _r258,-1,0,_p175;xor.b32 _r259,_r12,_r258;and.b32 _r260,_r312,31;shr.u32 _r261,_r259,_r260;not.b32 _r23,_r261;setp.eq.b32 _p176,_r23,0;mov.b32 _r316,32;@_p176 bra _L84;add.s32 _r262,_r23,-1;
+not.b32 _r263,_r23;and.b32 _r264,_r263,_r262;popc.b32 _r316,_r264;_L84: add.s32 _r312,_r316,_r312;_L83: sub.s32 _r265,_r312,_r15;add.s32 _r266,_r265,-192;setp.lt.s32 _p177,_r266,0;@_p177 bra _L85;
+cvt.u32.u64 _r13,_d194;and.b32 _r267,_r312,_r16;setp.ne.b32 _p178,_r267,0;selp.b32 _r268,-1,0,_p178;xor.b32 _r269,_r13,_r268;and.b32 _r270,_r312,31;shr.u32 _r271,_r269,_r270;not.b32 _r24,_r271;
+setp.eq.b32 _p179,_r24,0;mov.b32 _r317,32;@_p179 bra _L86;add.s32 _r272,_r24,-1;not.b32 _r273,_r24;and.b32 _r274,_r273,_r272;popc.b32 _r317,_r274;_L86: add.s32 _r312,_r317,_r312;_L85:
+sub.s32 _r275,_r312,_r15;add.s32 _r276,_r275,-224;setp.lt.s32 _p180,_r276,0;@_p180 bra _L87;cvt.u32.u64 _r14,_d196;and.b32 _r277,_r312,_r16;setp.ne.b32 _p181,_r277,0;selp.b32 _r278,-1,0,_p181;
+xor.b32 _r279,_r14,_r278;and.b32 _r280,_r312,31;shr.u32 _r281,_r279,_r280;not.b32 _r25,_r281;setp.eq.b32 _p182,_r25,0;mov.b32 _r318,32;@_p182 bra _L88;add.s32 _r282,_r25,-1;not.b32 _r283,_r25;
+and.b32 _r284,_r283,_r282;popc.b32 _r318,_r284;_L88: add.s32 _r312,_r318,_r312;_L87: add.s32 _r285,_r15,256;setp.ne.b32 _p183,_r312,_r285;sub.s32 _r310,_r312,_r5;setp.lt.s32 _p184,_r310,0;
+and.pred _p185,_p183,_p184;@_p185 bra _L89;bra.uni _L73;_L89: and.b32 _r286,_r312,31;or.b32 _r287,_r286,32;mov.b64 _d209,1;shl.b64 _d208,_d209,_r287;and.b32 _r288,_r312,_r8;shr.u32 _r289,_r288,5;
+mul.wide.u32 _d210,_r289,8;add.s64 _d207,_d2,_d210;atom.relaxed.gpu.global.or.b64 _d206,[_d207],_d208;and.b32 _r290,_r312,_r16;setp.ne.b32 _p186,_r290,0;cvt.u32.u64 _r291,_d206;
+selp.b32 _r292,-1,0,_p186;xor.b32 _r293,_r291,_r292;shr.u32 _r294,_r293,_r286;not.b32 _r18,_r294;setp.eq.b32 _p187,_r18,0;mov.b32 _r309,32;@_p187 bra _L90;add.s32 _r295,_r18,-1;not.b32 _r296,_r18;
+and.b32 _r297,_r296,_r295;popc.b32 _r309,_r297;_L90: setp.eq.b32 _p188,_r309,0;@_p188 bra _L67;add.s32 _r312,_r309,_r312;sub.s32 _r310,_r312,_r5;bra.uni _L73;_L66: mov.b32 _r307,0;bra.uni _L91;_L92:
+ld.relaxed.gpu.global.u64 _d173,[_d1];and.b64 _d174,_d173,1;setp.ne.b64 _p150,_d174,0;not.pred _p151,_p150;@_p151 bra _L65;_L91: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d220;
+ld.b64 _d168,[_d1+192];ld.b64 _d169,[_d168];shr.u64 _d170,_d169,3;setp.le.u64 _p147,_d6,_d170;@_p147 bra _L93;add.s32 _r307,_r307,1;setp.eq.b32 _p148,_r307,8;mov.b64 _d220,_d5;@_p148 bra _L94;_L93:
+setp.gt.u64 _p149,_d6,32000;@_p149 bra _L95;bra.uni _L92;_L95: shr.u64 _d171,_d6,7;min.u64 _d172,_d171,4000;cvt.u32.u64 _r178,_d172;nanosleep.u32 _r178;bra.uni _L92;_L71: fence.acq_rel.sys;_L72:
+and.b32 _r299,_r312,65535;prmt.b32 _r298,_r299,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r298;setp.eq.b64 _p192,_d4,0;@_p192 bra _L69;@_p191 bra _L96;bra.uni _L97;_L96: fence.acq_rel.gpu;bra.uni _L98;
+_L97: fence.acq_rel.sys;_L98: shr.u32 _r300,_r298,8;prmt.b32 _r301,_r3,0,0x123U;shr.u32 _r302,_r301,8;cvt.u64.u32 _d212,_r302;shl.b64 _d213,_d212,32;cvt.u64.u32 _d214,_r300;or.b64 _d211,_d213,_d214;
+st.mmio.relaxed.sys.global.u64 [_d4],_d211;_L69: sub.s32 _r304,_r312,_r6;mul.wide.u32 _d217,_r304,8;not.b64 _d218,_d217;mov.u32 _r303,%%lanemask_lt; shr.u32 _r303,_r303,31;cvt.u64.u32 _d219,_r303;
+or.b64 _d216,_d219,_d218;atom.release.gpu.global.add.u64 _d215,[_d1],_d216;bra.uni _L59;_L94: ld.relaxed.gpu.global.u64 _d221,[_d158];_L99: .pragma "nounroll";shr.u64 _d7,_d221,32;
+setp.ne.b64 _p152,_d7,0;@_p152 bra _L100;or.b64 _d175,_d221,25769803776;atom.release.gpu.global.cas.b64 _d8,[_d158],_d221,_d175;setp.eq.b64 _p156,_d8,_d221;mov.b32 _r319,6;mov.b64 _d221,_d8;
+@_p156 bra _L101;bra.uni _L99;_L100: cvt.u32.u64 _r179,_d7;setp.gt.u64 _p153,_d221,111669149695;selp.b32 _r7,24,_r179,_p153;mov.b32 _r319,7;setp.eq.b32 _p154,_r7,6;@_p154 bra _L101;
+setp.eq.b32 _p155,_r7,10;@_p155 bra _L101;mov.b32 _r319,_r7;_L101: mov.b64 _d177,4;atom.relaxed.gpu.global.or.b64 _d176,[_d1],_d177;bra.uni _L59;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"((unsigned long long)elements), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1640,7 +1646,7 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_get_list_block(const pe
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<254>;.reg .b32 _r<548>;.reg .b64 _d<275>;mov.b32 _r84,%4;mov.u32 _r85,%6;setp.ne.b32 _p5,_r85,0;mov.u32 _r86,%%ntid.x;mov.u32 _r87,%%ntid.y;mov.u32 _r88,%%tid.z;
 mov.u32 _r89,%%tid.y;mad.lo.s32 _r92,_r88,_r87,_r89;mov.u32 _r90,%%tid.x;mad.lo.s32 _r1,_r92,_r86,_r90;mul.lo.s32 _r93,_r87,_r86;mov.u32 _r91,%%ntid.z;mul.lo.s32 _r2,_r93,_r91;@_p5 bra _L0;
 bra.uni _L1;_L0: and.b32 _r95,_r1,-128;sub.s32 _r96,_r2,_r95;min.u32 _r4,_r96,128;and.b32 _r97,_r4,31;setp.eq.b32 _p6,_r97,0;and.b32 _r98,_r4,224;add.s32 _r99,_r98,32;selp.b32 _r464,_r4,_r99,_p6;
-shr.u32 _r100,_r1,7;sub.s32 _r465,15,_r100;and.b32 _r462,_r1,127;mov.u32 _r94,%5;shl.b32 _r101,_r100,2;add.s32 _r463,_r101,_r94;bra.uni _L2;_L1: mov.b32 _r102,1;mov.b32 _r464,0;
+shr.u32 _r100,_r1,7;sub.s32 _r465,15,_r100;and.b32 _r462,_r1,127;mov.u32 _r94,%5;shl.b32 _r101,_r100,3;add.s32 _r463,_r101,_r94;bra.uni _L2;_L1: mov.b32 _r102,1;mov.b32 _r464,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r102,0; setp.ne.u32 part,_r464,0;@part barrier.red.popc.u32 _r4,_r464,_r464,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p7,_r4,_r2;
 mov.b32 _r462,_r1;@_p7 bra _L3;mov.b32 _r104,-1;{ .reg .pred vote; setp.ne.u32 vote,_r102,0; vote.sync.ballot.b32 _r103,vote,_r104; }mov.u32 _r105,%%lanemask_lt;and.b32 _r106,_r105,_r103;
 popc.b32 _r462,_r106;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r109,0;mov.b32 _r460,_r109;mov.b32 _r461,_r109;_L4: .pragma "nounroll";setp.eq.b32 _p9,_r3,_r461;
@@ -1854,193 +1860,194 @@ PEAL_DEVICE peal_status_t peal_get_list_warpgroup(const peal_get_element_t *elem
 
 PEAL_DEVICE peal_status_t peal_put_strided(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<237>;.reg .b32 _r<466>;.reg .b64 _d<352>;mov.b64 _d29,%5;mov.b64 _d30,%6;mov.b64 _d258,%1;mov.b32 _r96,%12;mov.b64 _d1,%2;shr.u64 _d31,_d1,59;setp.ne.b64 _p9,_d31,5;
-setp.ne.b64 _p10,_d31,0;selp.b32 _r97,11,1,_p10;selp.b32 _r98,_r97,1,_p9;and.b64 _d32,_d1,-72057594037927936;setp.eq.b64 _p11,_d32,3314649325744685056;setp.ne.b64 _p12,_d258,0;and.pred _p1,_p11,_p12;
-shr.u64 _d33,_d30,59;setp.ne.b64 _p13,_d33,5;setp.ne.b64 _p14,_d33,0;selp.b32 _r99,11,1,_p14;selp.b32 _r100,_r99,1,_p13;and.b64 _d34,_d30,-72057594037927936;setp.eq.b64 _p15,_d34,3242591731706757120;
-setp.ne.b64 _p16,_d29,0;and.pred _p2,_p15,_p16;selp.b32 _r101,26,_r100,_p2;selp.b32 _r1,_r101,_r98,_p1;setp.gt.u32 _p17,_r96,1;selp.b32 _r102,1,26,_p17;and.pred _p3,_p1,_p2;
-selp.b32 _r398,_r102,_r1,_p3;setp.ne.b32 _p18,_r398,26;@_p18 bra _L0;mov.b32 _r391,%10;mov.b64 _d338,%9;mov.b64 _d28,%8;mov.b64 _d26,%4;setp.eq.b32 _p19,_r391,0;setp.eq.b64 _p20,_d338,0;
-or.pred _p4,_p20,_p19;mov.pred _p235,0;mov.b64 _d334,0;mov.b64 _d335,_d334;mov.b32 _r398,0;@_p4 bra _L1;setp.ne.b32 _p21,_r391,1;setp.lt.u64 _p22,_d26,_d338;and.pred _p23,_p22,_p21;mov.pred _p235,-1;
-mov.b32 _r398,1;mov.b64 _d334,0;mov.b64 _d335,0;@_p23 bra _L1;add.s32 _r103,_r391,-1;cvt.u64.u32 _d35,_r103;mul.hi.u64 _d36,_d26,_d35;setp.ne.b64 _p24,_d36,0;mul.lo.s64 _d37,_d26,_d35;
-add.s64 _d335,_d37,_d338;setp.lt.u64 _p25,_d335,_d37;or.pred _p26,_p24,_p25;mul.hi.u64 _d38,_d28,_d35;setp.ne.b64 _p27,_d38,0;mul.lo.s64 _d39,_d28,_d35;add.s64 _d334,_d39,_d338;
-setp.lt.u64 _p28,_d334,_d39;or.pred _p29,_p27,_p28;or.pred _p235,_p29,_p26;mov.b32 _r398,3;_L1: @_p235 bra _L0;mov.b32 _r95,%11;mov.b64 _d27,%7;mov.b64 _d25,%3;
-ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d258];add.s64 _d261,_d258,16;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d261];add.s64 _d264,_d258,32;ld.relaxed.gpu.global.v2.u64 {_d44,_d45},[_d264];
-ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d29];add.s64 _d50,_d29,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];xor.b64 _d51,_d30,_d1;and.b64 _d2,_d51,281470681743360;setp.eq.b64 _p30,_d2,0;
-shr.u64 _d52,_d43,40;cvt.u32.u64 _r104,_d52;cvt.u32.u64 _r3,_d1;setp.eq.b32 _p31,_r104,_r3;shr.u64 _d53,_d43,39;cvt.u32.u64 _r105,_d53;shl.b32 _r4,_r3,1;setp.eq.b32 _p32,_r105,_r4;
-selp.b32 _r106,3,1,_p32;setp.ge.u64 _p33,_d41,_d25;sub.s64 _d54,_d41,_d25;setp.le.u64 _p34,_d335,_d54;selp.b32 _r107,_r106,2,_p31;shr.u64 _d55,_d49,40;cvt.u32.u64 _r108,_d55;cvt.u32.u64 _r5,_d30;
-setp.eq.b32 _p35,_r108,_r5;setp.ge.u64 _p36,_d47,_d27;sub.s64 _d56,_d47,_d27;setp.le.u64 _p37,_d334,_d56;selp.b32 _r109,26,3,_p37;selp.b32 _r110,_r109,3,_p36;selp.b32 _r111,_r110,2,_p35;
-selp.b32 _r112,_r111,_r107,_p32;selp.b32 _r113,_r112,_r107,_p34;selp.b32 _r114,_r113,_r107,_p33;selp.b32 _r115,_r114,1,_p30;shr.u64 _d57,_d1,48;cvt.u32.u64 _r116,_d57;and.b32 _r6,_r116,255;
-setp.gt.u32 _p38,_r95,_r6;selp.b32 _r7,5,26,_p38;setp.eq.b32 _p39,_r115,26;selp.b32 _r117,_r7,_r115,_p39;setp.eq.b64 _p40,_d44,0;selp.b32 _r118,25,26,_p40;setp.eq.b32 _p41,_r117,26;
-selp.b32 _r398,_r118,_r117,_p41;setp.ne.b32 _p42,_r398,26;@_p42 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d43; }and.b32 _r119,_r2,16;setp.ne.b32 _p43,_r119,0;cvt.u64.u32 _d333,_r391;@_p43 bra _L2;
-add.s64 _d4,_d46,_d27;bra.uni _L3;_L2: add.s64 _d58,_d25,_d45;add.s64 _d4,_d27,_d46;sub.s64 _d336,_d58,_d4;setp.lt.s64 _p44,_d336,0;abs.s64 _d3,_d336;setp.eq.b32 _p45,_r391,1;
-setp.eq.b64 _p46,_d26,_d28;or.pred _p5,_p46,_p45;add.s64 _d59,_d333,-1;selp.b64 _d60,_d26,_d28,_p44;mad.lo.s64 _d61,_d60,_d59,_d338;setp.ge.u64 _p47,_d3,_d61;setp.eq.b64 _p48,_d336,0;
-and.pred _p49,_p5,_p48;or.pred _p50,_p47,_p49;or.pred _p51,_p50,_p20;or.pred _p52,_p19,_p51;@_p52 bra _L3;bra.uni _L4;_L3: add.s64 _d67,_d44,_d25;selp.b64 _d5,0,_d67,_p40;@_p4 bra _L5;
-setp.ne.b64 _p62,_d26,_d338;setp.ne.b64 _p63,_d28,_d338;or.pred _p64,_p62,_p63;@_p64 bra _L6;_L5: mul.lo.s64 _d338,_d338,_d333;mov.b32 _r391,1;_L6: or.b64 _d68,_d28,_d26;or.b64 _d69,_d4,_d68;
-or.b64 _d70,_d69,_d5;or.b64 _d6,_d70,_d338;and.b64 _d71,_d6,15;setp.ne.b64 _p65,_d71,0;setp.gt.u64 _p66,_d338,1073741824;or.pred _p67,_p66,_p65;mul.wide.u32 _d328,_r95,640;@_p67 bra _L7;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<238>;.reg .b32 _r<466>;.reg .b64 _d<352>;mov.b64 _d30,%5;mov.b64 _d31,%6;mov.b64 _d258,%1;mov.b32 _r96,%12;mov.b64 _d1,%2;shr.u64 _d32,_d1,59;setp.ne.b64 _p9,_d32,5;
+setp.ne.b64 _p10,_d32,0;selp.b32 _r97,11,1,_p10;selp.b32 _r98,_r97,1,_p9;and.b64 _d33,_d1,-72057594037927936;setp.eq.b64 _p11,_d33,3314649325744685056;setp.ne.b64 _p12,_d258,0;and.pred _p1,_p11,_p12;
+shr.u64 _d34,_d31,59;setp.ne.b64 _p13,_d34,5;setp.ne.b64 _p14,_d34,0;selp.b32 _r99,11,1,_p14;selp.b32 _r100,_r99,1,_p13;and.b64 _d35,_d31,-72057594037927936;setp.eq.b64 _p15,_d35,3242591731706757120;
+setp.ne.b64 _p16,_d30,0;and.pred _p2,_p15,_p16;selp.b32 _r101,26,_r100,_p2;selp.b32 _r1,_r101,_r98,_p1;setp.gt.u32 _p17,_r96,1;selp.b32 _r102,1,26,_p17;and.pred _p3,_p1,_p2;
+selp.b32 _r394,_r102,_r1,_p3;setp.ne.b32 _p18,_r394,26;@_p18 bra _L0;mov.b32 _r387,%10;mov.b64 _d338,%9;mov.b64 _d29,%8;mov.b64 _d27,%4;setp.eq.b32 _p19,_r387,0;setp.eq.b64 _p20,_d338,0;
+or.pred _p4,_p20,_p19;mov.pred _p236,0;mov.b64 _d334,0;mov.b64 _d335,_d334;mov.b32 _r394,0;@_p4 bra _L1;setp.ne.b32 _p21,_r387,1;setp.lt.u64 _p22,_d27,_d338;and.pred _p23,_p22,_p21;mov.pred _p236,-1;
+mov.b32 _r394,1;mov.b64 _d334,0;mov.b64 _d335,0;@_p23 bra _L1;add.s32 _r103,_r387,-1;cvt.u64.u32 _d36,_r103;mul.hi.u64 _d37,_d27,_d36;setp.ne.b64 _p24,_d37,0;mul.lo.s64 _d38,_d27,_d36;
+add.s64 _d335,_d38,_d338;setp.lt.u64 _p25,_d335,_d38;or.pred _p26,_p24,_p25;mul.hi.u64 _d39,_d29,_d36;setp.ne.b64 _p27,_d39,0;mul.lo.s64 _d40,_d29,_d36;add.s64 _d334,_d40,_d338;
+setp.lt.u64 _p28,_d334,_d40;or.pred _p29,_p27,_p28;or.pred _p236,_p29,_p26;mov.b32 _r394,3;_L1: @_p236 bra _L0;mov.b32 _r95,%11;mov.b64 _d28,%7;mov.b64 _d26,%3;
+ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d258];add.s64 _d261,_d258,16;ld.relaxed.gpu.global.v2.u64 {_d43,_d44},[_d261];add.s64 _d264,_d258,32;ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d264];
+ld.relaxed.gpu.global.v2.u64 {_d47,_d48},[_d30];add.s64 _d51,_d30,16;ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];xor.b64 _d52,_d31,_d1;and.b64 _d2,_d52,281470681743360;setp.eq.b64 _p30,_d2,0;
+shr.u64 _d53,_d44,40;cvt.u32.u64 _r104,_d53;cvt.u32.u64 _r3,_d1;setp.eq.b32 _p31,_r104,_r3;shr.u64 _d54,_d44,39;cvt.u32.u64 _r105,_d54;shl.b32 _r4,_r3,1;setp.eq.b32 _p32,_r105,_r4;
+selp.b32 _r106,3,1,_p32;setp.ge.u64 _p33,_d42,_d26;sub.s64 _d55,_d42,_d26;setp.le.u64 _p34,_d335,_d55;selp.b32 _r107,_r106,2,_p31;shr.u64 _d56,_d50,40;cvt.u32.u64 _r108,_d56;cvt.u32.u64 _r5,_d31;
+setp.eq.b32 _p35,_r108,_r5;setp.ge.u64 _p36,_d48,_d28;sub.s64 _d57,_d48,_d28;setp.le.u64 _p37,_d334,_d57;selp.b32 _r109,26,3,_p37;selp.b32 _r110,_r109,3,_p36;selp.b32 _r111,_r110,2,_p35;
+selp.b32 _r112,_r111,_r107,_p32;selp.b32 _r113,_r112,_r107,_p34;selp.b32 _r114,_r113,_r107,_p33;selp.b32 _r115,_r114,1,_p30;shr.u64 _d58,_d1,48;cvt.u32.u64 _r116,_d58;and.b32 _r6,_r116,255;
+setp.gt.u32 _p38,_r95,_r6;selp.b32 _r7,5,26,_p38;setp.eq.b32 _p39,_r115,26;selp.b32 _r117,_r7,_r115,_p39;setp.eq.b64 _p40,_d45,0;selp.b32 _r118,25,26,_p40;setp.eq.b32 _p41,_r117,26;
+selp.b32 _r394,_r118,_r117,_p41;setp.ne.b32 _p42,_r394,26;@_p42 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d44; }and.b32 _r119,_r2,16;setp.ne.b32 _p43,_r119,0;cvt.u64.u32 _d333,_r387;@_p43 bra _L2;
+add.s64 _d4,_d47,_d28;bra.uni _L3;_L2: add.s64 _d59,_d26,_d46;add.s64 _d4,_d28,_d47;sub.s64 _d336,_d59,_d4;setp.lt.s64 _p44,_d336,0;abs.s64 _d3,_d336;setp.eq.b32 _p45,_r387,1;
+setp.eq.b64 _p46,_d27,_d29;or.pred _p5,_p46,_p45;add.s64 _d60,_d333,-1;selp.b64 _d61,_d27,_d29,_p44;mad.lo.s64 _d62,_d61,_d60,_d338;setp.ge.u64 _p47,_d3,_d62;setp.eq.b64 _p48,_d336,0;
+and.pred _p49,_p5,_p48;or.pred _p50,_p47,_p49;or.pred _p51,_p50,_p20;or.pred _p52,_p19,_p51;@_p52 bra _L3;bra.uni _L4;_L3: add.s64 _d68,_d45,_d26;selp.b64 _d5,0,_d68,_p40;@_p4 bra _L5;
+setp.ne.b64 _p62,_d27,_d338;setp.ne.b64 _p63,_d29,_d338;or.pred _p64,_p62,_p63;@_p64 bra _L6;_L5: mul.lo.s64 _d338,_d338,_d333;mov.b32 _r387,1;_L6: or.b64 _d69,_d29,_d27;or.b64 _d70,_d4,_d69;
+or.b64 _d71,_d70,_d5;or.b64 _d6,_d71,_d338;and.b64 _d72,_d6,15;setp.ne.b64 _p65,_d72,0;setp.gt.u64 _p66,_d338,1073741824;or.pred _p67,_p66,_p65;mul.wide.u32 _d328,_r95,640;@_p67 bra _L7;
 cvt.u32.u64 _r123,_d338;shr.u32 _r8,_r123,4;setp.eq.b32 _p68,_r8,0;@_p68 bra _L7;setp.eq.b32 _p69,_r8,1;selp.b32 _r9,1,0,_p69;setp.ne.b32 _p70,_r8,1;selp.b32 _r10,1,0,_p70;mov.b32 _r124,0;
-mov.b32 _r392,_r124;mov.b32 _r393,_r124;bra.uni _L8;_L9: add.s32 _r143,_r24,_r10;setp.ge.u32 _p78,_r143,_r8;selp.b32 _r144,1,0,_p78;add.s32 _r145,_r144,_r9;not.b32 _r146,_r145;
-min.u32 _r147,_r23,_r146;add.s32 _r392,_r147,_r145;sub.s32 _r148,_r143,_r8;min.u32 _r393,_r143,_r148;setp.lt.u32 _p79,_r392,_r391;mov.b32 _r398,26;@_p79 bra _L8;bra.uni _L10;_L8: .pragma "nounroll";
-setp.lt.u32 _p71,_r392,_r391;cvt.u64.u32 _d332,_r392;shl.b32 _r388,_r393,4;mov.b32 _r394,_r124;mov.b32 _r395,_r124;mov.b32 _r396,_r124;mov.b32 _r397,_r124;@_p71 bra _L11;bra.uni _L12;_L11:
-cvt.u64.u32 _d73,_r388;add.s64 _d74,_d4,_d73;mad.lo.s64 _d72,_d28,_d332,_d74;ld.global.v4.u32 {_r397,_r396,_r395,_r394},[_d72];_L12: add.s32 _r125,_r393,_r10;setp.ge.u32 _p72,_r125,_r8;
-selp.b32 _r126,1,0,_p72;add.s32 _r127,_r126,_r9;not.b32 _r128,_r127;min.u32 _r129,_r392,_r128;add.s32 _r11,_r129,_r127;sub.s32 _r130,_r125,_r8;min.u32 _r12,_r125,_r130;setp.ge.u32 _p73,_r11,_r391;
-mov.b32 _r19,0;cvt.u64.u32 _d331,_r11;shl.b32 _r387,_r12,4;mov.b32 _r13,_r19;mov.b32 _r14,_r19;mov.b32 _r15,_r19;mov.b32 _r16,_r19;@_p73 bra _L13;cvt.u64.u32 _d76,_r387;add.s64 _d77,_d4,_d76;
-mad.lo.s64 _d75,_d28,_d331,_d77;ld.global.v4.u32 {_r16,_r15,_r14,_r13},[_d75];_L13: add.s32 _r131,_r12,_r10;setp.ge.u32 _p74,_r131,_r8;selp.b32 _r132,1,0,_p74;add.s32 _r133,_r132,_r9;
-not.b32 _r134,_r133;min.u32 _r135,_r11,_r134;add.s32 _r17,_r135,_r133;sub.s32 _r136,_r131,_r8;min.u32 _r18,_r131,_r136;setp.ge.u32 _p75,_r17,_r391;cvt.u64.u32 _d330,_r17;shl.b32 _r386,_r18,4;
-mov.b32 _r20,_r19;mov.b32 _r21,_r19;mov.b32 _r22,_r19;@_p75 bra _L14;cvt.u64.u32 _d79,_r386;add.s64 _d80,_d4,_d79;mad.lo.s64 _d78,_d28,_d330,_d80;ld.global.v4.u32 {_r22,_r21,_r20,_r19},[_d78];_L14:
+mov.b32 _r388,_r124;mov.b32 _r389,_r124;bra.uni _L8;_L9: add.s32 _r143,_r24,_r10;setp.ge.u32 _p78,_r143,_r8;selp.b32 _r144,1,0,_p78;add.s32 _r145,_r144,_r9;not.b32 _r146,_r145;
+min.u32 _r147,_r23,_r146;add.s32 _r388,_r147,_r145;sub.s32 _r148,_r143,_r8;min.u32 _r389,_r143,_r148;setp.lt.u32 _p79,_r388,_r387;mov.b32 _r394,26;@_p79 bra _L8;bra.uni _L10;_L8: .pragma "nounroll";
+setp.lt.u32 _p71,_r388,_r387;cvt.u64.u32 _d332,_r388;shl.b32 _r384,_r389,4;mov.b32 _r390,_r124;mov.b32 _r391,_r124;mov.b32 _r392,_r124;mov.b32 _r393,_r124;@_p71 bra _L11;bra.uni _L12;_L11:
+cvt.u64.u32 _d74,_r384;add.s64 _d75,_d4,_d74;mad.lo.s64 _d73,_d29,_d332,_d75;ld.global.v4.u32 {_r393,_r392,_r391,_r390},[_d73];_L12: add.s32 _r125,_r389,_r10;setp.ge.u32 _p72,_r125,_r8;
+selp.b32 _r126,1,0,_p72;add.s32 _r127,_r126,_r9;not.b32 _r128,_r127;min.u32 _r129,_r388,_r128;add.s32 _r11,_r129,_r127;sub.s32 _r130,_r125,_r8;min.u32 _r12,_r125,_r130;setp.ge.u32 _p73,_r11,_r387;
+mov.b32 _r19,0;cvt.u64.u32 _d331,_r11;shl.b32 _r383,_r12,4;mov.b32 _r13,_r19;mov.b32 _r14,_r19;mov.b32 _r15,_r19;mov.b32 _r16,_r19;@_p73 bra _L13;cvt.u64.u32 _d77,_r383;add.s64 _d78,_d4,_d77;
+mad.lo.s64 _d76,_d29,_d331,_d78;ld.global.v4.u32 {_r16,_r15,_r14,_r13},[_d76];_L13: add.s32 _r131,_r12,_r10;setp.ge.u32 _p74,_r131,_r8;selp.b32 _r132,1,0,_p74;add.s32 _r133,_r132,_r9;
+not.b32 _r134,_r133;min.u32 _r135,_r11,_r134;add.s32 _r17,_r135,_r133;sub.s32 _r136,_r131,_r8;min.u32 _r18,_r131,_r136;setp.ge.u32 _p75,_r17,_r387;cvt.u64.u32 _d330,_r17;shl.b32 _r382,_r18,4;
+mov.b32 _r20,_r19;mov.b32 _r21,_r19;mov.b32 _r22,_r19;@_p75 bra _L14;cvt.u64.u32 _d80,_r382;add.s64 _d81,_d4,_d80;mad.lo.s64 _d79,_d29,_d330,_d81;ld.global.v4.u32 {_r22,_r21,_r20,_r19},[_d79];_L14:
 add.s32 _r137,_r18,_r10;setp.ge.u32 _p76,_r137,_r8;selp.b32 _r138,1,0,_p76;add.s32 _r139,_r138,_r9;not.b32 _r140,_r139;min.u32 _r141,_r17,_r140;add.s32 _r23,_r141,_r139;sub.s32 _r142,_r137,_r8;
-min.u32 _r24,_r137,_r142;setp.ge.u32 _p77,_r23,_r391;mov.b32 _r25,0;cvt.u64.u32 _d329,_r23;shl.b32 _r385,_r24,4;mov.b32 _r26,_r25;mov.b32 _r27,_r25;mov.b32 _r28,_r25;@_p77 bra _L15;
-cvt.u64.u32 _d82,_r385;add.s64 _d83,_d4,_d82;mad.lo.s64 _d81,_d28,_d329,_d83;ld.global.v4.u32 {_r28,_r27,_r26,_r25},[_d81];_L15: @_p71 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d85,_r388;
-add.s64 _d86,_d5,_d85;mad.lo.s64 _d84,_d26,_d332,_d86;st.global.v4.u32 [_d84],{_r397,_r396,_r395,_r394};_L17: @_p73 bra _L18;cvt.u64.u32 _d88,_r387;add.s64 _d89,_d5,_d88;
-mad.lo.s64 _d87,_d26,_d331,_d89;st.global.v4.u32 [_d87],{_r16,_r15,_r14,_r13};_L18: @_p75 bra _L19;cvt.u64.u32 _d91,_r386;add.s64 _d92,_d5,_d91;mad.lo.s64 _d90,_d26,_d330,_d92;
-st.global.v4.u32 [_d90],{_r22,_r21,_r20,_r19};_L19: @_p77 bra _L9;cvt.u64.u32 _d94,_r385;add.s64 _d95,_d5,_d94;mad.lo.s64 _d93,_d26,_d329,_d95;st.global.v4.u32 [_d93],{_r28,_r27,_r26,_r25};
-bra.uni _L9;_L7: add.s64 _d96,_d338,-1;setp.lt.u64 _p80,_d96,64;@_p80 bra _L20;bra.uni _L21;_L20: and.b64 _d158,_d6,7;setp.ne.b64 _p151,_d158,0;cvt.u32.u64 _r384,_d338;@_p151 bra _L22;bra.uni _L23;
-_L22: and.b64 _d159,_d6,3;setp.eq.b64 _p152,_d159,0;@_p152 bra _L24;mov.b32 _r222,0;mov.b32 _r447,_r222;mov.b32 _r448,_r222;bra.uni _L25;_L26: add.s32 _r229,_r448,1;setp.eq.b32 _p157,_r229,_r384;
-min.u32 _r230,_r447,-5;add.s32 _r231,_r230,4;selp.b32 _r448,0,_r229,_p157;selp.b32 _r447,_r231,_r447,_p157;setp.lt.u32 _p158,_r447,_r391;mov.b32 _r398,26;@_p158 bra _L25;bra.uni _L10;_L25:
-.pragma "nounroll";setp.eq.b32 _p153,_r391,_r447;mov.b32 _r449,_r222;@_p153 bra _L27;cvt.u64.u32 _d161,_r447;cvt.u64.u32 _d162,_r448;add.s64 _d163,_d4,_d162;mad.lo.s64 _d160,_d28,_d161,_d163;
-ld.global.u8 _r449,[_d160];_L27: sub.s32 _r61,_r391,_r447;setp.lt.u32 _p154,_r61,2;mov.b32 _r63,0;mov.b32 _r62,_r63;@_p154 bra _L28;add.s32 _r223,_r447,1;cvt.u64.u32 _d165,_r223;
-cvt.u64.u32 _d166,_r448;add.s64 _d167,_d4,_d166;mad.lo.s64 _d164,_d28,_d165,_d167;ld.global.u8 _r62,[_d164];_L28: setp.lt.u32 _p155,_r61,3;@_p155 bra _L29;add.s32 _r224,_r447,2;
-cvt.u64.u32 _d169,_r224;cvt.u64.u32 _d170,_r448;add.s64 _d171,_d4,_d170;mad.lo.s64 _d168,_d28,_d169,_d171;ld.global.u8 _r63,[_d168];_L29: setp.lt.u32 _p156,_r61,4;mov.b32 _r64,0;@_p156 bra _L30;
-add.s32 _r225,_r447,3;cvt.u64.u32 _d173,_r225;cvt.u64.u32 _d174,_r448;add.s64 _d175,_d4,_d174;mad.lo.s64 _d172,_d28,_d173,_d175;ld.global.u8 _r64,[_d172];_L30: @_p153 bra _L31;cvt.u64.u32 _d177,_r447;
-cvt.u64.u32 _d178,_r448;add.s64 _d179,_d5,_d178;mad.lo.s64 _d176,_d26,_d177,_d179;st.global.u8 [_d176],_r449;_L31: @_p154 bra _L32;add.s32 _r226,_r447,1;cvt.u64.u32 _d181,_r226;
-cvt.u64.u32 _d182,_r448;add.s64 _d183,_d5,_d182;mad.lo.s64 _d180,_d26,_d181,_d183;st.global.u8 [_d180],_r62;_L32: @_p155 bra _L33;add.s32 _r227,_r447,2;cvt.u64.u32 _d185,_r227;cvt.u64.u32 _d186,_r448;
-add.s64 _d187,_d5,_d186;mad.lo.s64 _d184,_d26,_d185,_d187;st.global.u8 [_d184],_r63;_L33: @_p156 bra _L26;add.s32 _r228,_r447,3;cvt.u64.u32 _d189,_r228;cvt.u64.u32 _d190,_r448;add.s64 _d191,_d5,_d190;
-mad.lo.s64 _d188,_d26,_d189,_d191;st.global.u8 [_d188],_r64;bra.uni _L26;_L21: mov.b32 _r399,0;bra.uni _L34;_L35: selp.b32 _r398,0,_r1,_p3;_L36: setp.eq.b32 _p149,_r398,26;@_p149 bra _L37;
-bra.uni _L10;_L37: min.u32 _r221,_r399,-2;add.s32 _r399,_r221,1;setp.lt.u32 _p150,_r399,_r391;mov.b32 _r398,26;@_p150 bra _L34;bra.uni _L10;_L34: .pragma "nounroll";or.b64 _d98,_d338,4095;
-add.s64 _d99,_d98,1;min.u64 _d340,_d338,_d99;setp.ne.b64 _p81,_d340,0;@_p81 bra _L38;bra.uni _L37;_L38: not.pred _p82,_p3;@_p82 bra _L35;cvt.u64.u32 _d97,_r399;mad.lo.s64 _d7,_d26,_d97,_d25;
-mad.lo.s64 _d8,_d28,_d97,_d27;ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d258];ld.relaxed.gpu.global.v2.u64 {_d102,_d103},[_d261];ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d264];
-{ .reg .b32 tmp; mov.b64 {tmp,_r29},_d103; }ld.relaxed.gpu.global.v2.u64 {_d106,_d107},[_d29];ld.relaxed.gpu.global.v2.u64 {_d108,_d109},[_d50];shr.u64 _d110,_d103,39;cvt.u32.u64 _r30,_d110;
-setp.eq.b32 _p84,_r30,_r4;setp.ge.u64 _p85,_d101,_d7;sub.s64 _d111,_d101,_d7;setp.le.u64 _p86,_d340,_d111;and.pred _p87,_p85,_p86;and.pred _p6,_p87,_p84;shr.u64 _d112,_d109,40;cvt.u32.u64 _r31,_d112;
-setp.eq.b32 _p88,_r31,_r5;setp.ge.u64 _p89,_d107,_d8;sub.s64 _d113,_d107,_d8;setp.le.u64 _p90,_d340,_d113;and.pred _p7,_p89,_p90;setp.le.u32 _p91,_r95,_r6;and.pred _p92,_p91,_p7;
-and.pred _p93,_p92,_p88;and.pred _p94,_p6,_p93;and.pred _p95,_p30,_p94;setp.ne.b64 _p96,_d104,0;and.pred _p97,_p96,_p95;@_p97 bra _L39;bra.uni _L40;_L39: add.s64 _d341,_d106,_d8;and.b32 _r158,_r29,16;
-setp.eq.b32 _p101,_r158,0;mov.b32 _r398,26;mov.pred _p236,-1;@_p101 bra _L41;add.s64 _d114,_d105,_d7;sub.s64 _d115,_d114,_d341;setp.eq.b64 _p102,_d114,_d341;abs.s64 _d116,_d115;
-setp.ge.u64 _p103,_d116,_d340;or.pred _p236,_p102,_p103;selp.b32 _r398,26,1,_p236;_L41: not.pred _p104,_p236;@_p104 bra _L36;add.s64 _d9,_d104,_d7;add.s64 _d10,_d102,_d328;setp.eq.b64 _p105,_d340,8;
-or.b64 _d117,_d341,_d9;and.b64 _d118,_d117,7;setp.eq.b64 _p106,_d118,0;and.pred _p8,_p105,_p106;mov.b64 _d339,0;not.pred _p107,_p8;@_p107 bra _L42;ld.global.u64 _d339,[_d341];_L42:
-add.s64 _d120,_d10,384;ld.relaxed.gpu.global.u64 _d119,[_d120];{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d119; }setp.gt.u64 _p108,_d119,111669149695;selp.b32 _r33,24,_r159,_p108;setp.eq.b32 _p109,_r33,0;
-ld.relaxed.gpu.global.u64 _d121,[_d10];@_p109 bra _L43;ld.relaxed.gpu.global.u64 _d122,[_d120];{ .reg .b32 tmp; mov.b64 {tmp,_r160},_d122; }setp.gt.u64 _p110,_d122,111669149695;
-selp.b32 _r34,24,_r160,_p110;mov.b32 _r401,7;setp.eq.b32 _p111,_r34,10;@_p111 bra _L44;setp.eq.b32 _p112,_r34,6;@_p112 bra _L44;setp.ne.b32 _p113,_r34,0;@_p113 bra _L45;mov.b32 _r401,26;bra.uni _L44;
+min.u32 _r24,_r137,_r142;setp.ge.u32 _p77,_r23,_r387;mov.b32 _r25,0;cvt.u64.u32 _d329,_r23;shl.b32 _r381,_r24,4;mov.b32 _r26,_r25;mov.b32 _r27,_r25;mov.b32 _r28,_r25;@_p77 bra _L15;
+cvt.u64.u32 _d83,_r381;add.s64 _d84,_d4,_d83;mad.lo.s64 _d82,_d29,_d329,_d84;ld.global.v4.u32 {_r28,_r27,_r26,_r25},[_d82];_L15: @_p71 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d86,_r384;
+add.s64 _d87,_d5,_d86;mad.lo.s64 _d85,_d27,_d332,_d87;st.global.v4.u32 [_d85],{_r393,_r392,_r391,_r390};_L17: @_p73 bra _L18;cvt.u64.u32 _d89,_r383;add.s64 _d90,_d5,_d89;
+mad.lo.s64 _d88,_d27,_d331,_d90;st.global.v4.u32 [_d88],{_r16,_r15,_r14,_r13};_L18: @_p75 bra _L19;cvt.u64.u32 _d92,_r382;add.s64 _d93,_d5,_d92;mad.lo.s64 _d91,_d27,_d330,_d93;
+st.global.v4.u32 [_d91],{_r22,_r21,_r20,_r19};_L19: @_p77 bra _L9;cvt.u64.u32 _d95,_r381;add.s64 _d96,_d5,_d95;mad.lo.s64 _d94,_d27,_d329,_d96;st.global.v4.u32 [_d94],{_r28,_r27,_r26,_r25};
+bra.uni _L9;_L7: add.s64 _d97,_d338,-1;setp.lt.u64 _p80,_d97,64;@_p80 bra _L20;bra.uni _L21;_L20: and.b64 _d158,_d6,7;setp.ne.b64 _p152,_d158,0;cvt.u32.u64 _r380,_d338;@_p152 bra _L22;bra.uni _L23;
+_L22: and.b64 _d159,_d6,3;setp.eq.b64 _p153,_d159,0;@_p153 bra _L24;mov.b32 _r218,0;mov.b32 _r447,_r218;mov.b32 _r448,_r218;bra.uni _L25;_L26: add.s32 _r225,_r448,1;setp.eq.b32 _p158,_r225,_r380;
+min.u32 _r226,_r447,-5;add.s32 _r227,_r226,4;selp.b32 _r448,0,_r225,_p158;selp.b32 _r447,_r227,_r447,_p158;setp.lt.u32 _p159,_r447,_r387;mov.b32 _r394,26;@_p159 bra _L25;bra.uni _L10;_L25:
+.pragma "nounroll";setp.eq.b32 _p154,_r387,_r447;mov.b32 _r449,_r218;@_p154 bra _L27;cvt.u64.u32 _d161,_r447;cvt.u64.u32 _d162,_r448;add.s64 _d163,_d4,_d162;mad.lo.s64 _d160,_d29,_d161,_d163;
+ld.global.u8 _r449,[_d160];_L27: sub.s32 _r61,_r387,_r447;setp.lt.u32 _p155,_r61,2;mov.b32 _r63,0;mov.b32 _r62,_r63;@_p155 bra _L28;add.s32 _r219,_r447,1;cvt.u64.u32 _d165,_r219;
+cvt.u64.u32 _d166,_r448;add.s64 _d167,_d4,_d166;mad.lo.s64 _d164,_d29,_d165,_d167;ld.global.u8 _r62,[_d164];_L28: setp.lt.u32 _p156,_r61,3;@_p156 bra _L29;add.s32 _r220,_r447,2;
+cvt.u64.u32 _d169,_r220;cvt.u64.u32 _d170,_r448;add.s64 _d171,_d4,_d170;mad.lo.s64 _d168,_d29,_d169,_d171;ld.global.u8 _r63,[_d168];_L29: setp.lt.u32 _p157,_r61,4;mov.b32 _r64,0;@_p157 bra _L30;
+add.s32 _r221,_r447,3;cvt.u64.u32 _d173,_r221;cvt.u64.u32 _d174,_r448;add.s64 _d175,_d4,_d174;mad.lo.s64 _d172,_d29,_d173,_d175;ld.global.u8 _r64,[_d172];_L30: @_p154 bra _L31;cvt.u64.u32 _d177,_r447;
+cvt.u64.u32 _d178,_r448;add.s64 _d179,_d5,_d178;mad.lo.s64 _d176,_d27,_d177,_d179;st.global.u8 [_d176],_r449;_L31: @_p155 bra _L32;add.s32 _r222,_r447,1;cvt.u64.u32 _d181,_r222;
+cvt.u64.u32 _d182,_r448;add.s64 _d183,_d5,_d182;mad.lo.s64 _d180,_d27,_d181,_d183;st.global.u8 [_d180],_r62;_L32: @_p156 bra _L33;add.s32 _r223,_r447,2;cvt.u64.u32 _d185,_r223;cvt.u64.u32 _d186,_r448;
+add.s64 _d187,_d5,_d186;mad.lo.s64 _d184,_d27,_d185,_d187;st.global.u8 [_d184],_r63;_L33: @_p157 bra _L26;add.s32 _r224,_r447,3;cvt.u64.u32 _d189,_r224;cvt.u64.u32 _d190,_r448;add.s64 _d191,_d5,_d190;
+mad.lo.s64 _d188,_d27,_d189,_d191;st.global.u8 [_d188],_r64;bra.uni _L26;_L21: mov.b32 _r395,0;bra.uni _L34;_L35: selp.b32 _r394,0,_r1,_p3;_L36: setp.eq.b32 _p150,_r394,26;@_p150 bra _L37;
+bra.uni _L10;_L37: min.u32 _r217,_r395,-2;add.s32 _r395,_r217,1;setp.lt.u32 _p151,_r395,_r387;mov.b32 _r394,26;@_p151 bra _L34;bra.uni _L10;_L34: .pragma "nounroll";or.b64 _d99,_d338,4095;
+add.s64 _d100,_d99,1;min.u64 _d340,_d338,_d100;setp.ne.b64 _p81,_d340,0;@_p81 bra _L38;bra.uni _L37;_L38: not.pred _p82,_p3;@_p82 bra _L35;cvt.u64.u32 _d98,_r395;mad.lo.s64 _d7,_d27,_d98,_d26;
+mad.lo.s64 _d8,_d29,_d98,_d28;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d258];ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d261];ld.relaxed.gpu.global.v2.u64 {_d105,_d106},[_d264];
+{ .reg .b32 tmp; mov.b64 {tmp,_r29},_d104; }ld.relaxed.gpu.global.v2.u64 {_d107,_d108},[_d30];ld.relaxed.gpu.global.v2.u64 {_d109,_d110},[_d51];shr.u64 _d111,_d104,39;cvt.u32.u64 _r30,_d111;
+setp.eq.b32 _p84,_r30,_r4;setp.ge.u64 _p85,_d102,_d7;sub.s64 _d112,_d102,_d7;setp.le.u64 _p86,_d340,_d112;and.pred _p87,_p85,_p86;and.pred _p6,_p87,_p84;shr.u64 _d113,_d110,40;cvt.u32.u64 _r31,_d113;
+setp.eq.b32 _p88,_r31,_r5;setp.ge.u64 _p89,_d108,_d8;sub.s64 _d114,_d108,_d8;setp.le.u64 _p90,_d340,_d114;and.pred _p7,_p89,_p90;setp.le.u32 _p91,_r95,_r6;and.pred _p92,_p91,_p7;
+and.pred _p93,_p92,_p88;and.pred _p94,_p6,_p93;and.pred _p95,_p30,_p94;setp.ne.b64 _p96,_d105,0;and.pred _p97,_p96,_p95;@_p97 bra _L39;bra.uni _L40;_L39: add.s64 _d341,_d107,_d8;and.b32 _r158,_r29,16;
+setp.eq.b32 _p101,_r158,0;mov.b32 _r394,26;mov.pred _p237,-1;@_p101 bra _L41;add.s64 _d115,_d106,_d7;sub.s64 _d116,_d115,_d341;setp.eq.b64 _p102,_d115,_d341;abs.s64 _d117,_d116;
+setp.ge.u64 _p103,_d117,_d340;or.pred _p237,_p102,_p103;selp.b32 _r394,26,1,_p237;_L41: not.pred _p104,_p237;@_p104 bra _L36;add.s64 _d9,_d105,_d7;add.s64 _d10,_d103,_d328;setp.eq.b64 _p105,_d340,8;
+or.b64 _d118,_d341,_d9;and.b64 _d119,_d118,7;setp.eq.b64 _p106,_d119,0;and.pred _p8,_p105,_p106;mov.b64 _d339,0;not.pred _p107,_p8;@_p107 bra _L42;ld.global.u64 _d339,[_d341];_L42:
+add.s64 _d121,_d10,384;ld.relaxed.gpu.global.u64 _d120,[_d121];{ .reg .b32 tmp; mov.b64 {tmp,_r159},_d120; }setp.gt.u64 _p108,_d120,111669149695;selp.b32 _r33,24,_r159,_p108;setp.eq.b32 _p109,_r33,0;
+ld.relaxed.gpu.global.u64 _d122,[_d10];@_p109 bra _L43;ld.relaxed.gpu.global.u64 _d123,[_d121];{ .reg .b32 tmp; mov.b64 {tmp,_r160},_d123; }setp.gt.u64 _p110,_d123,111669149695;
+selp.b32 _r34,24,_r160,_p110;mov.b32 _r397,7;setp.eq.b32 _p111,_r34,10;@_p111 bra _L44;setp.eq.b32 _p112,_r34,6;@_p112 bra _L44;setp.ne.b32 _p113,_r34,0;@_p113 bra _L45;mov.b32 _r397,26;bra.uni _L44;
 _L40: selp.b32 _r149,26,3,_p7;selp.b32 _r150,_r149,2,_p88;shr.u32 _r151,_r29,8;setp.eq.b32 _p98,_r151,_r3;selp.b32 _r152,3,1,_p84;selp.b32 _r153,_r152,2,_p98;selp.b32 _r154,_r150,_r153,_p6;
-selp.b32 _r155,_r154,1,_p30;setp.eq.b32 _p99,_r155,26;selp.b32 _r156,_r7,_r155,_p99;setp.eq.b32 _p100,_r156,26;selp.b32 _r157,0,25,_p96;selp.b32 _r398,_r157,_r156,_p100;bra.uni _L36;_L45:
-mov.b32 _r401,_r34;_L44: setp.ne.b32 _p114,_r401,26;@_p114 bra _L46;_L43: @_p8 bra _L47;bra.uni _L48;_L47: st.global.u64 [_d9],_d339;_L49: selp.b64 _d347,256,0,_p109;bra.uni _L50;_L48:
-setp.eq.b64 _p83,_d104,0;selp.b64 _d342,0,_d9,_p83;_L51: .pragma "nounroll";min.u64 _d11,_d340,1073741824;sub.s64 _d125,_d341,_d342;cvt.u32.u64 _r161,_d125;and.b32 _r35,_r161,15;cvt.u32.u64 _r36,_d11;
+selp.b32 _r155,_r154,1,_p30;setp.eq.b32 _p99,_r155,26;selp.b32 _r156,_r7,_r155,_p99;setp.eq.b32 _p100,_r156,26;selp.b32 _r157,0,25,_p96;selp.b32 _r394,_r157,_r156,_p100;bra.uni _L36;_L45:
+mov.b32 _r397,_r34;_L44: setp.ne.b32 _p114,_r397,26;@_p114 bra _L46;_L43: @_p8 bra _L47;bra.uni _L48;_L47: st.global.u64 [_d9],_d339;_L49: selp.b64 _d347,256,0,_p109;bra.uni _L50;_L48:
+setp.eq.b64 _p83,_d105,0;selp.b64 _d342,0,_d9,_p83;_L51: .pragma "nounroll";min.u64 _d11,_d340,1073741824;sub.s64 _d126,_d341,_d342;cvt.u32.u64 _r161,_d126;and.b32 _r35,_r161,15;cvt.u32.u64 _r36,_d11;
 cvt.u32.u64 _r162,_d342;neg.s32 _r163,_r162;and.b32 _r37,_r163,15;setp.lt.u32 _p115,_r37,_r35;selp.b32 _r38,16,0,_p115;or.b32 _r164,_r38,_r37;min.u32 _r39,_r164,_r36;sub.s32 _r165,_r36,_r39;
-neg.s32 _r166,_r161;and.b32 _r40,_r166,15;max.u32 _r167,_r165,_r40;sub.s32 _r41,_r167,_r40;and.b32 _r42,_r41,-16;or.b64 _d127,_d11,_d341;or.b64 _d128,_d127,_d342;cvt.u32.u64 _r43,_d128;
-and.b32 _r168,_r43,7;setp.ne.b32 _p116,_r168,0;setp.eq.b32 _p234,_r36,_r42;@_p116 bra _L52;bra.uni _L53;_L52: and.b32 _r169,_r43,3;setp.eq.b32 _p117,_r169,0;@_p117 bra _L54;@_p234 bra _L55;
+neg.s32 _r166,_r161;and.b32 _r40,_r166,15;max.u32 _r167,_r165,_r40;sub.s32 _r41,_r167,_r40;and.b32 _r42,_r41,-16;or.b64 _d128,_d11,_d341;or.b64 _d129,_d128,_d342;cvt.u32.u64 _r43,_d129;
+and.b32 _r168,_r43,7;setp.ne.b32 _p116,_r168,0;setp.eq.b32 _p235,_r36,_r42;@_p116 bra _L52;bra.uni _L53;_L52: and.b32 _r169,_r43,3;setp.eq.b32 _p117,_r169,0;@_p117 bra _L54;@_p235 bra _L55;
 add.s32 _r170,_r38,_r37;min.u32 _r171,_r170,_r36;sub.s32 _r172,_r36,_r171;min.u32 _r173,_r172,_r40;add.s32 _r174,_r173,_r171;sub.s32 _r175,_r36,_r174;and.b32 _r176,_r175,-16;sub.s32 _r177,_r36,_r176;
-max.u32 _r45,_r177,1;mov.b32 _r403,0;_L56: .pragma "nounroll";setp.lt.u32 _p118,_r403,_r39;selp.b32 _r179,0,_r42,_p118;add.s32 _r180,_r179,_r403;cvt.u64.u32 _d131,_r180;add.s64 _d130,_d342,_d131;
-add.s64 _d129,_d341,_d131;ld.global.u8 _r178,[_d129];st.global.u8 [_d130],_r178;add.s32 _r403,_r403,1;setp.eq.b32 _p119,_r45,_r403;@_p119 bra _L55;bra.uni _L56;_L53: @_p234 bra _L55;
-sub.s32 _r44,_r36,_r42;mov.b32 _r402,0;_L57: .pragma "nounroll";setp.lt.u32 _p122,_r402,_r39;selp.b32 _r184,0,_r42,_p122;add.s32 _r185,_r184,_r402;cvt.u64.u32 _d138,_r185;add.s64 _d137,_d342,_d138;
-add.s64 _d136,_d341,_d138;ld.global.u64 _d135,[_d136];st.global.u64 [_d137],_d135;add.s32 _r402,_r402,8;setp.lt.u32 _p123,_r402,_r44;@_p123 bra _L57;bra.uni _L55;_L54: @_p234 bra _L55;
-sub.s32 _r46,_r36,_r42;mov.b32 _r404,0;_L58: .pragma "nounroll";setp.lt.u32 _p120,_r404,_r39;selp.b32 _r182,0,_r42,_p120;add.s32 _r183,_r182,_r404;cvt.u64.u32 _d134,_r183;add.s64 _d133,_d342,_d134;
-add.s64 _d132,_d341,_d134;ld.global.u32 _r181,[_d132];st.global.u32 [_d133],_r181;add.s32 _r404,_r404,4;setp.lt.u32 _p121,_r404,_r46;@_p121 bra _L58;_L55: setp.ne.b32 _p124,_r35,0;@_p124 bra _L59;
-bra.uni _L60;_L59: setp.gt.s32 _p125,_r41,15;@_p125 bra _L61;bra.uni _L62;_L61: cvt.u64.u32 _d126,_r39;add.s64 _d346,_d342,_d126;add.s64 _d12,_d341,_d126;cvt.u32.u64 _r49,_d12;add.s32 _r186,_r38,_r37;
-cvt.u64.u32 _d139,_r186;min.u64 _d140,_d340,_d139;add.s64 _d141,_d341,_d140;and.b64 _d142,_d141,-16;add.s64 _d345,_d142,16;min.u32 _r187,_r186,_r36;sub.s32 _r188,_r36,_r187;min.u32 _r189,_r188,_r40;
-sub.s32 _r190,_r36,_r189;sub.s32 _r191,_r190,_r187;and.b32 _r192,_r191,-16;add.s32 _r418,_r192,-16;bra.uni _L63;_L64: add.s64 _d145,_d346,16;shf.r.wrap.b32 _r199,_r427,_r426,_r197;
-shf.r.wrap.b32 _r200,_r426,_r425,_r197;shf.r.wrap.b32 _r201,_r425,_r424,_r197;shf.r.wrap.b32 _r202,_r424,_r423,_r197;st.global.v4.u32 [_d145],{_r199,_r200,_r201,_r202};_L65: add.s64 _d346,_d346,32;
+max.u32 _r45,_r177,1;mov.b32 _r399,0;_L56: .pragma "nounroll";setp.lt.u32 _p118,_r399,_r39;selp.b32 _r179,0,_r42,_p118;add.s32 _r180,_r179,_r399;cvt.u64.u32 _d132,_r180;add.s64 _d131,_d342,_d132;
+add.s64 _d130,_d341,_d132;ld.global.u8 _r178,[_d130];st.global.u8 [_d131],_r178;add.s32 _r399,_r399,1;setp.eq.b32 _p119,_r45,_r399;@_p119 bra _L55;bra.uni _L56;_L53: @_p235 bra _L55;
+sub.s32 _r44,_r36,_r42;mov.b32 _r398,0;_L57: .pragma "nounroll";setp.lt.u32 _p122,_r398,_r39;selp.b32 _r184,0,_r42,_p122;add.s32 _r185,_r184,_r398;cvt.u64.u32 _d139,_r185;add.s64 _d138,_d342,_d139;
+add.s64 _d137,_d341,_d139;ld.global.u64 _d136,[_d137];st.global.u64 [_d138],_d136;add.s32 _r398,_r398,8;setp.lt.u32 _p123,_r398,_r44;@_p123 bra _L57;bra.uni _L55;_L54: @_p235 bra _L55;
+sub.s32 _r46,_r36,_r42;mov.b32 _r400,0;_L58: .pragma "nounroll";setp.lt.u32 _p120,_r400,_r39;selp.b32 _r182,0,_r42,_p120;add.s32 _r183,_r182,_r400;cvt.u64.u32 _d135,_r183;add.s64 _d134,_d342,_d135;
+add.s64 _d133,_d341,_d135;ld.global.u32 _r181,[_d133];st.global.u32 [_d134],_r181;add.s32 _r400,_r400,4;setp.lt.u32 _p121,_r400,_r46;@_p121 bra _L58;_L55: setp.ne.b32 _p124,_r35,0;@_p124 bra _L59;
+bra.uni _L60;_L59: setp.gt.s32 _p125,_r41,15;@_p125 bra _L61;bra.uni _L62;_L61: cvt.u64.u32 _d127,_r39;add.s64 _d346,_d342,_d127;add.s64 _d12,_d341,_d127;cvt.u32.u64 _r49,_d12;add.s32 _r186,_r38,_r37;
+cvt.u64.u32 _d140,_r186;min.u64 _d141,_d340,_d140;add.s64 _d142,_d341,_d141;and.b64 _d143,_d142,-16;add.s64 _d345,_d143,16;min.u32 _r187,_r186,_r36;sub.s32 _r188,_r36,_r187;min.u32 _r189,_r188,_r40;
+sub.s32 _r190,_r36,_r189;sub.s32 _r191,_r190,_r187;and.b32 _r192,_r191,-16;add.s32 _r418,_r192,-16;bra.uni _L63;_L64: add.s64 _d146,_d346,16;shf.r.wrap.b32 _r199,_r427,_r426,_r197;
+shf.r.wrap.b32 _r200,_r426,_r425,_r197;shf.r.wrap.b32 _r201,_r425,_r424,_r197;shf.r.wrap.b32 _r202,_r424,_r423,_r197;st.global.v4.u32 [_d146],{_r199,_r200,_r201,_r202};_L65: add.s64 _d346,_d346,32;
 add.s64 _d345,_d345,32;add.s32 _r51,_r418,-32;add.s32 _r203,_r418,-16;setp.gt.s32 _p131,_r203,0;mov.b32 _r418,_r51;@_p131 bra _L63;bra.uni _L62;_L63: .pragma "nounroll";add.s32 _r50,_r418,16;
 setp.gt.s32 _p126,_r50,0;mov.b32 _r444,0;mov.b32 _r438,_r444;mov.b32 _r439,_r444;mov.b32 _r440,_r444;mov.b32 _r441,_r444;mov.b32 _r442,_r444;mov.b32 _r443,_r444;mov.b32 _r432,_r444;
-mov.b32 _r437,_r444;@_p126 bra _L66;bra.uni _L67;_L66: add.s64 _d143,_d345,-16;ld.global.v4.u32 {_r437,_r432,_r443,_r442},[_d143];ld.global.v4.u32 {_r441,_r440,_r439,_r438},[_d345];_L67:
+mov.b32 _r437,_r444;@_p126 bra _L66;bra.uni _L67;_L66: add.s64 _d144,_d345,-16;ld.global.v4.u32 {_r437,_r432,_r443,_r442},[_d144];ld.global.v4.u32 {_r441,_r440,_r439,_r438},[_d345];_L67:
 setp.lt.s32 _p127,_r50,17;mov.b32 _r53,_r444;mov.b32 _r54,_r444;mov.b32 _r55,_r444;mov.b32 _r56,_r444;mov.b32 _r57,_r444;mov.b32 _r58,_r444;mov.b32 _r427,_r444;@_p127 bra _L68;
-ld.global.v4.u32 {_r427,_r58,_r57,_r56},[_d345];add.s64 _d144,_d345,16;ld.global.v4.u32 {_r55,_r54,_r53,_r444},[_d144];_L68: and.b32 _r59,_r49,8;setp.eq.b32 _p128,_r59,0;mov.b32 _r428,_r440;
+ld.global.v4.u32 {_r427,_r58,_r57,_r56},[_d345];add.s64 _d145,_d345,16;ld.global.v4.u32 {_r55,_r54,_r53,_r444},[_d145];_L68: and.b32 _r59,_r49,8;setp.eq.b32 _p128,_r59,0;mov.b32 _r428,_r440;
 mov.b32 _r429,_r441;mov.b32 _r430,_r442;mov.b32 _r431,_r443;@_p128 bra _L69;mov.b32 _r428,_r438;mov.b32 _r429,_r439;mov.b32 _r430,_r440;mov.b32 _r431,_r441;mov.b32 _r432,_r442;mov.b32 _r437,_r443;
 _L69: and.b32 _r52,_r49,4;setp.eq.b32 _p129,_r52,0;mov.b32 _r433,_r429;mov.b32 _r434,_r430;mov.b32 _r435,_r431;mov.b32 _r436,_r432;@_p129 bra _L70;mov.b32 _r433,_r428;mov.b32 _r434,_r429;
 mov.b32 _r435,_r430;mov.b32 _r436,_r431;mov.b32 _r437,_r432;_L70: shl.b32 _r198,_r49,3;and.b32 _r197,_r198,24;shf.r.wrap.b32 _r193,_r437,_r436,_r197;shf.r.wrap.b32 _r194,_r436,_r435,_r197;
 shf.r.wrap.b32 _r195,_r435,_r434,_r197;shf.r.wrap.b32 _r196,_r434,_r433,_r197;st.global.v4.u32 [_d346],{_r193,_r194,_r195,_r196};setp.gt.s32 _p130,_r418,0;@_p130 bra _L71;bra.uni _L65;_L71:
 mov.b32 _r419,_r54;mov.b32 _r420,_r55;mov.b32 _r421,_r56;mov.b32 _r422,_r57;@_p128 bra _L72;mov.b32 _r419,_r444;mov.b32 _r420,_r53;mov.b32 _r421,_r54;mov.b32 _r422,_r55;mov.b32 _r58,_r56;
 mov.b32 _r427,_r57;_L72: mov.b32 _r423,_r420;mov.b32 _r424,_r421;mov.b32 _r425,_r422;mov.b32 _r426,_r58;@_p129 bra _L64;mov.b32 _r423,_r419;mov.b32 _r424,_r420;mov.b32 _r425,_r421;mov.b32 _r426,_r422;
-mov.b32 _r427,_r58;bra.uni _L64;_L60: setp.lt.s32 _p132,_r41,16;@_p132 bra _L62;add.s32 _r204,_r38,_r37;cvt.u64.u32 _d146,_r204;min.u64 _d13,_d340,_d146;min.u32 _r205,_r204,_r36;
-sub.s32 _r206,_r36,_r205;min.u32 _r207,_r206,_r40;sub.s32 _r208,_r36,_r207;sub.s32 _r209,_r208,_r205;and.b32 _r210,_r209,-16;add.s32 _r405,_r210,-48;mov.b64 _d343,_d341;mov.b64 _d344,_d342;
-bra.uni _L73;_L74: add.s64 _d344,_d344,64;add.s64 _d343,_d343,64;add.s32 _r48,_r405,-64;add.s32 _r217,_r405,-16;setp.gt.s32 _p139,_r217,0;mov.b32 _r405,_r48;@_p139 bra _L73;bra.uni _L62;_L73:
-.pragma "nounroll";add.s64 _d147,_d13,_d343;add.s32 _r47,_r405,48;ld.global.v4.u32 {_r211,_r212,_r213,_r214},[_d147];setp.gt.s32 _p133,_r47,16;mov.b32 _r410,0;mov.b32 _r406,_r410;mov.b32 _r407,_r410;
-mov.b32 _r408,_r410;mov.b32 _r409,_r410;@_p133 bra _L75;bra.uni _L76;_L75: add.s64 _d148,_d147,16;ld.global.v4.u32 {_r406,_r407,_r408,_r409},[_d148];_L76: setp.lt.s32 _p134,_r47,33;
-mov.b32 _r411,_r410;mov.b32 _r412,_r410;mov.b32 _r413,_r410;@_p134 bra _L77;add.s64 _d149,_d147,32;ld.global.v4.u32 {_r410,_r411,_r412,_r413},[_d149];_L77: setp.lt.s32 _p135,_r47,49;mov.b32 _r414,0;
-mov.b32 _r415,_r414;mov.b32 _r416,_r414;mov.b32 _r417,_r414;@_p135 bra _L78;add.s64 _d150,_d147,48;ld.global.v4.u32 {_r414,_r415,_r416,_r417},[_d150];_L78: add.s64 _d14,_d13,_d344;
-st.global.v4.u32 [_d14],{_r211,_r212,_r213,_r214};add.s32 _r215,_r405,32;setp.gt.s32 _p136,_r215,0;@_p136 bra _L79;bra.uni _L80;_L79: add.s64 _d151,_d14,16;
-st.global.v4.u32 [_d151],{_r406,_r407,_r408,_r409};_L80: add.s32 _r216,_r405,16;setp.lt.s32 _p137,_r216,1;@_p137 bra _L81;add.s64 _d152,_d14,32;st.global.v4.u32 [_d152],{_r410,_r411,_r412,_r413};_L81:
-setp.lt.s32 _p138,_r405,1;@_p138 bra _L74;add.s64 _d153,_d14,48;st.global.v4.u32 [_d153],{_r414,_r415,_r416,_r417};bra.uni _L74;_L62: sub.s64 _d340,_d340,_d11;setp.eq.b64 _p140,_d340,0;
-@_p140 bra _L49;add.s64 _d342,_d342,_d11;add.s64 _d341,_d341,_d11;bra.uni _L51;_L46: cvt.u64.u32 _d123,_r401;shl.b64 _d124,_d123,32;or.b64 _d347,_d124,1;_L50:
-{ .reg .b32 tmp; mov.b64 {tmp,_r218},_d347; }and.b64 _d154,_d347,1;setp.ne.b64 _p141,_d154,0;and.b64 _d155,_d347,257;setp.eq.b64 _p142,_d155,0;selp.b32 _r398,_r218,26,_p141;@_p142 bra _L82;
-bra.uni _L36;_L82: ld.relaxed.gpu.global.u64 _d156,[_d10];ld.relaxed.gpu.global.u64 _d157,[_d120];{ .reg .b32 tmp; mov.b64 {tmp,_r219},_d157; }setp.gt.u64 _p143,_d157,111669149695;
-selp.b32 _r32,24,_r219,_p143;setp.eq.b32 _p144,_r32,0;@_p144 bra _L83;mov.b32 _r400,7;setp.eq.b32 _p145,_r32,10;@_p145 bra _L84;setp.ne.b32 _p146,_r32,6;@_p146 bra _L85;bra.uni _L84;_L85:
-mov.b32 _r400,_r32;bra.uni _L84;_L83: mov.b32 _r400,26;_L84: setp.eq.b32 _p147,_r400,26;selp.b32 _r220,0,_r400,_p147;setp.eq.b32 _p148,_r220,0;selp.b32 _r398,26,_r220,_p148;bra.uni _L36;_L4:
-mov.b32 _r389,_r391;mov.b32 _r390,_r391;@_p5 bra _L86;bra.uni _L87;_L86: setp.eq.b64 _p58,_d28,0;or.pred _p59,_p58,_p45;mov.b32 _r398,1;@_p59 bra _L0;or.b64 _d63,_d3,_d28;
-and.b64 _d64,_d63,-4294967296;setp.ne.b64 _p60,_d64,0;@_p60 bra _L88;bra.uni _L89;_L88: rem.u64 _d337,_d3,_d28;bra.uni _L90;_L91: add.s64 _d336,_d336,_d26;add.s32 _r389,_r389,-1;_L92:
-setp.eq.b32 _p55,_r389,0;setp.eq.b32 _p56,_r390,0;or.pred _p57,_p55,_p56;@_p57 bra _L3;_L87: .pragma "nounroll";abs.s64 _d62,_d336;setp.lt.u64 _p53,_d62,_d338;mov.b32 _r398,1;@_p53 bra _L0;
-setp.lt.s64 _p54,_d336,0;@_p54 bra _L91;sub.s64 _d336,_d336,_d28;add.s32 _r390,_r390,-1;bra.uni _L92;_L23: mov.b32 _r445,0;mov.b32 _r446,_r445;bra.uni _L93;_L94: add.s32 _r248,_r446,8;
-setp.eq.b32 _p169,_r248,_r384;min.u32 _r249,_r445,-5;add.s32 _r250,_r249,4;selp.b32 _r446,0,_r248,_p169;selp.b32 _r445,_r250,_r445,_p169;setp.lt.u32 _p170,_r445,_r391;mov.b32 _r398,26;@_p170 bra _L93;
-bra.uni _L10;_L93: .pragma "nounroll";setp.eq.b32 _p165,_r391,_r445;mov.b64 _d349,0;mov.b64 _d348,_d349;@_p165 bra _L95;cvt.u64.u32 _d225,_r445;cvt.u64.u32 _d226,_r446;add.s64 _d227,_d4,_d226;
-mad.lo.s64 _d224,_d28,_d225,_d227;ld.global.u64 _d348,[_d224];_L95: sub.s32 _r60,_r391,_r445;setp.lt.u32 _p166,_r60,2;@_p166 bra _L96;add.s32 _r242,_r445,1;cvt.u64.u32 _d229,_r242;
-cvt.u64.u32 _d230,_r446;add.s64 _d231,_d4,_d230;mad.lo.s64 _d228,_d28,_d229,_d231;ld.global.u64 _d349,[_d228];_L96: setp.lt.u32 _p167,_r60,3;mov.b64 _d16,0;mov.b64 _d15,_d16;@_p167 bra _L97;
-add.s32 _r243,_r445,2;cvt.u64.u32 _d233,_r243;cvt.u64.u32 _d234,_r446;add.s64 _d235,_d4,_d234;mad.lo.s64 _d232,_d28,_d233,_d235;ld.global.u64 _d15,[_d232];_L97: setp.lt.u32 _p168,_r60,4;
-@_p168 bra _L98;add.s32 _r244,_r445,3;cvt.u64.u32 _d237,_r244;cvt.u64.u32 _d238,_r446;add.s64 _d239,_d4,_d238;mad.lo.s64 _d236,_d28,_d237,_d239;ld.global.u64 _d16,[_d236];_L98: @_p165 bra _L99;
-cvt.u64.u32 _d241,_r445;cvt.u64.u32 _d242,_r446;add.s64 _d243,_d5,_d242;mad.lo.s64 _d240,_d26,_d241,_d243;st.global.u64 [_d240],_d348;_L99: @_p166 bra _L100;add.s32 _r245,_r445,1;
-cvt.u64.u32 _d245,_r245;cvt.u64.u32 _d246,_r446;add.s64 _d247,_d5,_d246;mad.lo.s64 _d244,_d26,_d245,_d247;st.global.u64 [_d244],_d349;_L100: @_p167 bra _L101;add.s32 _r246,_r445,2;
-cvt.u64.u32 _d249,_r246;cvt.u64.u32 _d250,_r446;add.s64 _d251,_d5,_d250;mad.lo.s64 _d248,_d26,_d249,_d251;st.global.u64 [_d248],_d15;_L101: @_p168 bra _L94;add.s32 _r247,_r445,3;
-cvt.u64.u32 _d253,_r247;cvt.u64.u32 _d254,_r446;add.s64 _d255,_d5,_d254;mad.lo.s64 _d252,_d26,_d253,_d255;st.global.u64 [_d252],_d16;bra.uni _L94;_L24: mov.b32 _r232,0;mov.b32 _r450,_r232;
-mov.b32 _r451,_r232;bra.uni _L102;_L103: add.s32 _r239,_r451,4;setp.eq.b32 _p163,_r239,_r384;min.u32 _r240,_r450,-5;add.s32 _r241,_r240,4;selp.b32 _r451,0,_r239,_p163;selp.b32 _r450,_r241,_r450,_p163;
-setp.lt.u32 _p164,_r450,_r391;mov.b32 _r398,26;@_p164 bra _L102;bra.uni _L10;_L102: .pragma "nounroll";setp.eq.b32 _p159,_r391,_r450;mov.b32 _r452,_r232;@_p159 bra _L104;cvt.u64.u32 _d193,_r450;
-cvt.u64.u32 _d194,_r451;add.s64 _d195,_d4,_d194;mad.lo.s64 _d192,_d28,_d193,_d195;ld.global.u32 _r452,[_d192];_L104: sub.s32 _r65,_r391,_r450;setp.lt.u32 _p160,_r65,2;mov.b32 _r67,0;mov.b32 _r66,_r67;
-@_p160 bra _L105;add.s32 _r233,_r450,1;cvt.u64.u32 _d197,_r233;cvt.u64.u32 _d198,_r451;add.s64 _d199,_d4,_d198;mad.lo.s64 _d196,_d28,_d197,_d199;ld.global.u32 _r66,[_d196];_L105:
-setp.lt.u32 _p161,_r65,3;@_p161 bra _L106;add.s32 _r234,_r450,2;cvt.u64.u32 _d201,_r234;cvt.u64.u32 _d202,_r451;add.s64 _d203,_d4,_d202;mad.lo.s64 _d200,_d28,_d201,_d203;ld.global.u32 _r67,[_d200];
-_L106: setp.lt.u32 _p162,_r65,4;mov.b32 _r68,0;@_p162 bra _L107;add.s32 _r235,_r450,3;cvt.u64.u32 _d205,_r235;cvt.u64.u32 _d206,_r451;add.s64 _d207,_d4,_d206;mad.lo.s64 _d204,_d28,_d205,_d207;
-ld.global.u32 _r68,[_d204];_L107: @_p159 bra _L108;cvt.u64.u32 _d209,_r450;cvt.u64.u32 _d210,_r451;add.s64 _d211,_d5,_d210;mad.lo.s64 _d208,_d26,_d209,_d211;st.global.u32 [_d208],_r452;_L108:
-@_p160 bra _L109;add.s32 _r236,_r450,1;cvt.u64.u32 _d213,_r236;cvt.u64.u32 _d214,_r451;add.s64 _d215,_d5,_d214;mad.lo.s64 _d212,_d26,_d213,_d215;st.global.u32 [_d212],_r66;_L109: @_p161 bra _L110;
-add.s32 _r237,_r450,2;cvt.u64.u32 _d217,_r237;cvt.u64.u32 _d218,_r451;add.s64 _d219,_d5,_d218;mad.lo.s64 _d216,_d26,_d217,_d219;st.global.u32 [_d216],_r67;_L110: @_p162 bra _L103;
-add.s32 _r238,_r450,3;cvt.u64.u32 _d221,_r238;cvt.u64.u32 _d222,_r451;add.s64 _d223,_d5,_d222;mad.lo.s64 _d220,_d26,_d221,_d223;st.global.u32 [_d220],_r68;bra.uni _L103;_L10:
-setp.eq.b32 _p171,_r398,26;@_p171 bra _L111;bra.uni _L0;_L111: ld.relaxed.gpu.global.v2.u64 {_d256,_d257},[_d258];ld.relaxed.gpu.global.v2.u64 {_d259,_d260},[_d261];
-ld.relaxed.gpu.global.v2.u64 {_d262,_d263},[_d264];shr.u64 _d265,_d260,40;cvt.u32.u64 _r251,_d265;setp.ne.b32 _p172,_r251,_r3;mov.b32 _r465,2;@_p172 bra _L112;add.s64 _d17,_d259,_d328;
-add.s64 _d267,_d17,384;ld.relaxed.gpu.global.u64 _d266,[_d267];{ .reg .b32 tmp; mov.b64 {tmp,_r252},_d266; }setp.gt.u64 _p173,_d266,111669149695;selp.b32 _r69,24,_r252,_p173;setp.eq.b32 _p174,_r69,0;
-@_p174 bra _L113;mov.b32 _r465,7;setp.eq.b32 _p175,_r69,10;@_p175 bra _L114;setp.ne.b32 _p176,_r69,6;@_p176 bra _L115;bra.uni _L114;_L115: mov.b32 _r465,_r69;bra.uni _L114;_L113: mov.b32 _r465,26;
-_L114: setp.eq.b32 _p177,_r465,26;@_p177 bra _L116;bra.uni _L112;_L116: and.b32 _r253,_r96,1;setp.ne.b32 _p178,_r253,0;mov.b32 _r465,26;@_p178 bra _L112;ld.relaxed.gpu.global.u64 _d268,[_d17];
-and.b64 _d269,_d268,4294967288;setp.eq.b64 _p179,_d269,0;@_p179 bra _L112;ld.b64 _d18,[_d17+136];ld.v2.b64 {_d19,_d20},[_d17+144];ld.v4.b32 {_r70,_r71,_r72,_r254},[_d17+160];mov.b64 _d271,2;
-atom.release.gpu.global.or.b64 _d270,[_d17],_d271;and.b64 _d272,_d270,2;setp.ne.b64 _p180,_d272,0;@_p180 bra _L112;and.b64 _d273,_d270,1;setp.ne.b64 _p181,_d273,0;not.pred _p182,_p181;
-@_p182 bra _L117;mov.u64 _d350,%%globaltimer;ld.relaxed.gpu.global.u64 _d274,[_d17];and.b64 _d275,_d274,1;setp.ne.b64 _p183,_d275,0;not.pred _p184,_p183;@_p184 bra _L117;bra.uni _L118;_L117:
-mov.b64 _d287,3;atom.acquire.gpu.global.xor.b64 _d286,[_d17],_d287;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d286; }cvt.u32.u64 _r257,_d286;shr.u32 _r258,_r257,3;sub.s32 _r74,_r73,_r258;
-shr.u64 _d288,_d286,2;and.b64 _d289,_d288,1;setp.ne.b64 _p195,_d289,0;setp.eq.b32 _p196,_r258,0;or.pred _p197,_p195,_p196;mov.b32 _r458,_r74;@_p197 bra _L119;bra.uni _L120;_L119:
-setp.eq.b32 _p228,_r458,_r74;@_p228 bra _L121;and.b32 _r94,_r72,1;setp.eq.b32 _p229,_r94,0;@_p229 bra _L122;bra.uni _L123;_L122: fence.acq_rel.gpu;bra.uni _L124;_L125: setp.eq.b32 _p226,_r455,0;
-@_p226 bra _L119;add.s32 _r458,_r455,_r458;sub.s32 _r456,_r458,_r73;_L126: setp.lt.s32 _p227,_r456,0;@_p227 bra _L120;bra.uni _L119;_L120: .pragma "nounroll";add.s32 _r76,_r70,-1;
-and.b32 _r259,_r458,_r76;shr.u32 _r260,_r259,5;mul.wide.u32 _d306,_r260,8;add.s64 _d291,_d18,_d306;ld.relaxed.gpu.global.u64 _d290,[_d291];add.s32 _r261,_r458,32;and.b32 _r262,_r261,_r76;
-shr.u32 _r263,_r262,5;mul.wide.u32 _d307,_r263,8;add.s64 _d293,_d18,_d307;ld.relaxed.gpu.global.u64 _d292,[_d293];add.s32 _r264,_r458,64;and.b32 _r265,_r264,_r76;shr.u32 _r266,_r265,5;
-mul.wide.u32 _d308,_r266,8;add.s64 _d295,_d18,_d308;ld.relaxed.gpu.global.u64 _d294,[_d295];add.s32 _r267,_r458,96;and.b32 _r268,_r267,_r76;shr.u32 _r269,_r268,5;mul.wide.u32 _d309,_r269,8;
-add.s64 _d297,_d18,_d309;ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r270,_r458,128;and.b32 _r271,_r270,_r76;shr.u32 _r272,_r271,5;mul.wide.u32 _d310,_r272,8;add.s64 _d299,_d18,_d310;
-ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r273,_r458,160;and.b32 _r274,_r273,_r76;shr.u32 _r275,_r274,5;mul.wide.u32 _d311,_r275,8;add.s64 _d301,_d18,_d311;
-ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r276,_r458,192;and.b32 _r277,_r276,_r76;shr.u32 _r278,_r277,5;mul.wide.u32 _d312,_r278,8;add.s64 _d303,_d18,_d312;
-ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r279,_r458,224;and.b32 _r280,_r279,_r76;shr.u32 _r281,_r280,5;mul.wide.u32 _d313,_r281,8;add.s64 _d305,_d18,_d313;
-ld.relaxed.gpu.global.u64 _d304,[_d305];cvt.u32.u64 _r282,_d290;max.u32 _r84,_r70,32;and.b32 _r283,_r458,_r84;setp.ne.b32 _p198,_r283,0;selp.b32 _r284,-1,0,_p198;xor.b32 _r285,_r282,_r284;
-and.b32 _r286,_r458,31;shr.u32 _r287,_r285,_r286;not.b32 _r85,_r287;setp.eq.b32 _p199,_r85,0;mov.b32 _r454,32;@_p199 bra _L127;add.s32 _r288,_r85,-1;not.b32 _r289,_r85;and.b32 _r290,_r289,_r288;
-popc.b32 _r454,_r290;_L127: and.b32 _r83,_r458,-32;add.s32 _r458,_r454,_r458;sub.s32 _r291,_r458,_r83;add.s32 _r292,_r291,-32;setp.lt.s32 _p200,_r292,0;@_p200 bra _L128;cvt.u32.u64 _r293,_d292;
-and.b32 _r294,_r458,_r84;setp.ne.b32 _p201,_r294,0;selp.b32 _r295,-1,0,_p201;xor.b32 _r296,_r293,_r295;and.b32 _r297,_r458,31;shr.u32 _r298,_r296,_r297;not.b32 _r87,_r298;setp.eq.b32 _p202,_r87,0;
-mov.b32 _r457,32;@_p202 bra _L129;add.s32 _r299,_r87,-1;not.b32 _r300,_r87;and.b32 _r301,_r300,_r299;popc.b32 _r457,_r301;_L129: add.s32 _r458,_r457,_r458;_L128: sub.s32 _r302,_r458,_r83;
-add.s32 _r303,_r302,-64;setp.lt.s32 _p203,_r303,0;@_p203 bra _L130;cvt.u32.u64 _r77,_d294;and.b32 _r304,_r458,_r84;setp.ne.b32 _p204,_r304,0;selp.b32 _r305,-1,0,_p204;xor.b32 _r306,_r77,_r305;
-and.b32 _r307,_r458,31;shr.u32 _r308,_r306,_r307;not.b32 _r88,_r308;setp.eq.b32 _p205,_r88,0;mov.b32 _r459,32;@_p205 bra _L131;add.s32 _r309,_r88,-1;not.b32 _r310,_r88;and.b32 _r311,_r310,_r309;
-popc.b32 _r459,_r311;_L131: add.s32 _r458,_r459,_r458;_L130: sub.s32 _r312,_r458,_r83;add.s32 _r313,_r312,-96;setp.lt.s32 _p206,_r313,0;@_p206 bra _L132;cvt.u32.u64 _r78,_d296;
-and.b32 _r314,_r458,_r84;setp.ne.b32 _p207,_r314,0;selp.b32 _r315,-1,0,_p207;xor.b32 _r316,_r78,_r315;and.b32 _r317,_r458,31;shr.u32 _r318,_r316,_r317;not.b32 _r89,_r318;setp.eq.b32 _p208,_r89,0;
-mov.b32 _r460,32;@_p208 bra _L133;add.s32 _r319,_r89,-1;not.b32 _r320,_r89;and.b32 _r321,_r320,_r319;popc.b32 _r460,_r321;_L133: add.s32 _r458,_r460,_r458;_L132: sub.s32 _r322,_r458,_r83;
-add.s32 _r323,_r322,-128;setp.lt.s32 _p209,_r323,0;@_p209 bra _L134;cvt.u32.u64 _r79,_d298;and.b32 _r324,_r458,_r84;setp.ne.b32 _p210,_r324,0;selp.b32 _r325,-1,0,_p210;xor.b32 _r326,_r79,_r325;
-and.b32 _r327,_r458,31;shr.u32 _r328,_r326,_r327;not.b32 _r90,_r328;setp.eq.b32 _p211,_r90,0;mov.b32 _r461,32;@_p211 bra _L135;add.s32 _r329,_r90,-1;not.b32 _r330,_r90;and.b32 _r331,_r330,_r329;
-popc.b32 _r461,_r331;_L135: add.s32 _r458,_r461,_r458;_L134: sub.s32 _r332,_r458,_r83;add.s32 _r333,_r332,-160;setp.lt.s32 _p212,_r333,0;@_p212 bra _L136;cvt.u32.u64 _r80,_d300;
-and.b32 _r334,_r458,_r84;setp.ne.b32 _p213,_r334,0;selp.b32 _r335,-1,0,_p213;xor.b32 _r336,_r80,_r335;and.b32 _r337,_r458,31;shr.u32 _r338,_r336,_r337;not.b32 _r91,_r338;setp.eq.b32 _p214,_r91,0;
-mov.b32 _r462,32;@_p214 bra _L137;add.s32 _r339,_r91,-1;not.b32 _r340,_r91;and.b32 _r341,_r340,_r339;popc.b32 _r462,_r341;_L137: add.s32 _r458,_r462,_r458;_L136: sub.s32 _r342,_r458,_r83;
-add.s32 _r343,_r342,-192;setp.lt.s32 _p215,_r343,0;@_p215 bra _L138;cvt.u32.u64 _r81,_d302;and.b32 _r344,_r458,_r84;setp.ne.b32 _p216,_r344,0;selp.b32 _r345,-1,0,_p216;xor.b32 _r346,_r81,_r345;
-and.b32 _r347,_r458,31;shr.u32 _r348,_r346,_r347;not.b32 _r92,_r348;setp.eq.b32 _p217,_r92,0;mov.b32 _r463,32;@_p217 bra _L139;add.s32 _r349,_r92,-1;not.b32 _r350,_r92;and.b32 _r351,_r350,_r349;
-popc.b32 _r463,_r351;_L139: add.s32 _r458,_r463,_r458;_L138: sub.s32 _r352,_r458,_r83;add.s32 _r353,_r352,-224;setp.lt.s32 _p218,_r353,0;@_p218 bra _L140;cvt.u32.u64 _r82,_d304;
-and.b32 _r354,_r458,_r84;setp.ne.b32 _p219,_r354,0;selp.b32 _r355,-1,0,_p219;xor.b32 _r356,_r82,_r355;and.b32 _r357,_r458,31;shr.u32 _r358,_r356,_r357;not.b32 _r93,_r358;setp.eq.b32 _p220,_r93,0;
-mov.b32 _r464,32;@_p220 bra _L141;add.s32 _r359,_r93,-1;not.b32 _r360,_r93;and.b32 _r361,_r360,_r359;popc.b32 _r464,_r361;_L141: add.s32 _r458,_r464,_r458;_L140: add.s32 _r362,_r83,256;
-setp.ne.b32 _p221,_r458,_r362;sub.s32 _r456,_r458,_r73;setp.lt.s32 _p222,_r456,0;and.pred _p223,_p221,_p222;@_p223 bra _L142;bra.uni _L126;_L142: and.b32 _r363,_r458,31;or.b32 _r364,_r363,32;
-mov.b64 _d317,1;shl.b64 _d316,_d317,_r364;and.b32 _r365,_r458,_r76;shr.u32 _r366,_r365,5;mul.wide.u32 _d318,_r366,8;add.s64 _d315,_d18,_d318;atom.relaxed.gpu.global.or.b64 _d314,[_d315],_d316;
-and.b32 _r367,_r458,_r84;setp.ne.b32 _p224,_r367,0;cvt.u32.u64 _r368,_d314;selp.b32 _r369,-1,0,_p224;xor.b32 _r370,_r368,_r369;shr.u32 _r371,_r370,_r363;not.b32 _r86,_r371;setp.eq.b32 _p225,_r86,0;
-mov.b32 _r455,32;@_p225 bra _L125;add.s32 _r372,_r86,-1;not.b32 _r373,_r86;and.b32 _r374,_r373,_r372;popc.b32 _r455,_r374;bra.uni _L125;_L89: cvt.u32.u64 _r120,_d28;cvt.u32.u64 _r121,_d3;
-rem.u32 _r122,_r121,_r120;cvt.u64.u32 _d337,_r122;_L90: sub.s64 _d65,_d28,_d337;min.u64 _d66,_d337,_d65;setp.lt.u64 _p61,_d66,_d338;@_p61 bra _L0;bra.uni _L3;_L118: mov.b32 _r453,0;bra.uni _L143;
-_L144: ld.relaxed.gpu.global.u64 _d281,[_d17];and.b64 _d282,_d281,1;setp.ne.b64 _p188,_d282,0;not.pred _p189,_p188;@_p189 bra _L117;_L143: .pragma "nounroll";mov.u64 _d21,%%globaltimer;
-sub.s64 _d22,_d21,_d350;ld.b64 _d276,[_d17+192];ld.b64 _d277,[_d276];shr.u64 _d278,_d277,3;setp.le.u64 _p185,_d22,_d278;@_p185 bra _L145;add.s32 _r453,_r453,1;setp.eq.b32 _p186,_r453,8;
-mov.b64 _d350,_d21;@_p186 bra _L146;_L145: setp.gt.u64 _p187,_d22,32000;@_p187 bra _L147;bra.uni _L144;_L147: shr.u64 _d279,_d22,7;min.u64 _d280,_d279,4000;cvt.u32.u64 _r255,_d280;nanosleep.u32 _r255;
-bra.uni _L144;_L123: fence.acq_rel.sys;_L124: and.b32 _r376,_r458,65535;prmt.b32 _r375,_r376,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r375;setp.eq.b64 _p230,_d20,0;@_p230 bra _L121;@_p229 bra _L148;
-bra.uni _L149;_L148: fence.acq_rel.gpu;bra.uni _L150;_L149: fence.acq_rel.sys;_L150: shr.u32 _r377,_r375,8;prmt.b32 _r378,_r71,0,0x123U;shr.u32 _r379,_r378,8;cvt.u64.u32 _d320,_r379;
-shl.b64 _d321,_d320,32;cvt.u64.u32 _d322,_r377;or.b64 _d319,_d321,_d322;st.mmio.relaxed.sys.global.u64 [_d20],_d319;_L121: sub.s32 _r381,_r458,_r74;mul.wide.u32 _d325,_r381,8;not.b64 _d326,_d325;
-mov.u32 _r380,%%lanemask_lt; shr.u32 _r380,_r380,31;cvt.u64.u32 _d327,_r380;or.b64 _d324,_d327,_d326;atom.release.gpu.global.add.u64 _d323,[_d17],_d324;_L112: setp.eq.b32 _p231,_r465,26;
-selp.b32 _r382,0,_r465,_p231;setp.eq.b32 _p232,_r382,0;selp.b32 _r398,26,_r382,_p232;_L0: setp.eq.b32 _p233,_r398,26;selp.b32 _r383,0,_r398,_p233;mov.b32 _v0,_r383;bra _end;_L146:
-ld.relaxed.gpu.global.u64 _d351,[_d267];_L151: .pragma "nounroll";shr.u64 _d23,_d351,32;setp.ne.b64 _p190,_d23,0;@_p190 bra _L152;or.b64 _d283,_d351,25769803776;
-atom.release.gpu.global.cas.b64 _d24,[_d267],_d351,_d283;setp.eq.b64 _p194,_d24,_d351;mov.b32 _r465,6;mov.b64 _d351,_d24;@_p194 bra _L153;bra.uni _L151;_L152: cvt.u32.u64 _r256,_d23;
-setp.gt.u64 _p191,_d351,111669149695;selp.b32 _r75,24,_r256,_p191;mov.b32 _r465,7;setp.eq.b32 _p192,_r75,6;@_p192 bra _L153;setp.eq.b32 _p193,_r75,10;@_p193 bra _L153;mov.b32 _r465,_r75;_L153:
-mov.b64 _d285,4;atom.relaxed.gpu.global.or.b64 _d284,[_d17],_d285;bra.uni _L112;_end: mov.b32 %0,_v0;})ptx"
+mov.b32 _r427,_r58;bra.uni _L64;_L60: setp.lt.s32 _p132,_r41,16;@_p132 bra _L62;add.s32 _r204,_r38,_r37;cvt.u64.u32 _d147,_r204;min.u64 _d13,_d340,_d147;min.u32 _r205,_r204,_r36;
+sub.s32 _r206,_r36,_r205;min.u32 _r207,_r206,_r40;sub.s32 _r208,_r36,_r207;sub.s32 _r209,_r208,_r205;and.b32 _r210,_r209,-16;add.s32 _r401,_r210,-48;mov.b64 _d343,_d341;mov.b64 _d344,_d342;
+bra.uni _L73;_L74: add.s64 _d344,_d344,64;add.s64 _d343,_d343,64;add.s32 _r48,_r401,-64;add.s32 _r213,_r401,-16;setp.gt.s32 _p140,_r213,0;mov.b32 _r401,_r48;@_p140 bra _L73;bra.uni _L62;_L73:
+.pragma "nounroll";add.s64 _d15,_d13,_d343;add.s32 _r47,_r401,48;setp.gt.s32 _p133,_r47,0;mov.b32 _r406,0;mov.b32 _r402,_r406;mov.b32 _r403,_r406;mov.b32 _r404,_r406;mov.b32 _r405,_r406;
+@_p133 bra _L75;bra.uni _L76;_L75: ld.global.v4.u32 {_r402,_r403,_r404,_r405},[_d15];_L76: setp.lt.s32 _p134,_r47,17;mov.b32 _r407,_r406;mov.b32 _r408,_r406;mov.b32 _r409,_r406;@_p134 bra _L77;
+add.s64 _d148,_d15,16;ld.global.v4.u32 {_r406,_r407,_r408,_r409},[_d148];_L77: setp.lt.s32 _p135,_r47,33;mov.b32 _r414,0;mov.b32 _r410,_r414;mov.b32 _r411,_r414;mov.b32 _r412,_r414;
+mov.b32 _r413,_r414;@_p135 bra _L78;add.s64 _d149,_d15,32;ld.global.v4.u32 {_r410,_r411,_r412,_r413},[_d149];_L78: setp.lt.s32 _p136,_r47,49;mov.b32 _r415,_r414;mov.b32 _r416,_r414;
+mov.b32 _r417,_r414;@_p136 bra _L79;add.s64 _d150,_d15,48;ld.global.v4.u32 {_r414,_r415,_r416,_r417},[_d150];_L79: add.s64 _d14,_d13,_d344;st.global.v4.u32 [_d14],{_r402,_r403,_r404,_r405};
+add.s32 _r211,_r401,32;setp.gt.s32 _p137,_r211,0;@_p137 bra _L80;bra.uni _L81;_L80: add.s64 _d151,_d14,16;st.global.v4.u32 [_d151],{_r406,_r407,_r408,_r409};_L81: add.s32 _r212,_r401,16;
+setp.lt.s32 _p138,_r212,1;@_p138 bra _L82;add.s64 _d152,_d14,32;st.global.v4.u32 [_d152],{_r410,_r411,_r412,_r413};_L82: setp.lt.s32 _p139,_r401,1;@_p139 bra _L74;add.s64 _d153,_d14,48;
+st.global.v4.u32 [_d153],{_r414,_r415,_r416,_r417};bra.uni _L74;_L62: sub.s64 _d340,_d340,_d11;setp.eq.b64 _p141,_d340,0;@_p141 bra _L49;add.s64 _d342,_d342,_d11;add.s64 _d341,_d341,_d11;bra.uni _L51;
+_L46: cvt.u64.u32 _d124,_r397;shl.b64 _d125,_d124,32;or.b64 _d347,_d125,1;_L50: { .reg .b32 tmp; mov.b64 {tmp,_r214},_d347; }and.b64 _d154,_d347,1;setp.ne.b64 _p142,_d154,0;and.b64 _d155,_d347,257;
+setp.eq.b64 _p143,_d155,0;selp.b32 _r394,_r214,26,_p142;@_p143 bra _L83;bra.uni _L36;_L83: ld.relaxed.gpu.global.u64 _d156,[_d10];ld.relaxed.gpu.global.u64 _d157,[_d121];
+{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d157; }setp.gt.u64 _p144,_d157,111669149695;selp.b32 _r32,24,_r215,_p144;setp.eq.b32 _p145,_r32,0;@_p145 bra _L84;mov.b32 _r396,7;setp.eq.b32 _p146,_r32,10;
+@_p146 bra _L85;setp.ne.b32 _p147,_r32,6;@_p147 bra _L86;bra.uni _L85;_L86: mov.b32 _r396,_r32;bra.uni _L85;_L84: mov.b32 _r396,26;_L85: setp.eq.b32 _p148,_r396,26;selp.b32 _r216,0,_r396,_p148;
+setp.eq.b32 _p149,_r216,0;selp.b32 _r394,26,_r216,_p149;bra.uni _L36;_L4: mov.b32 _r385,_r387;mov.b32 _r386,_r387;@_p5 bra _L87;bra.uni _L88;_L87: setp.eq.b64 _p58,_d29,0;or.pred _p59,_p58,_p45;
+mov.b32 _r394,1;@_p59 bra _L0;or.b64 _d64,_d3,_d29;and.b64 _d65,_d64,-4294967296;setp.ne.b64 _p60,_d65,0;@_p60 bra _L89;bra.uni _L90;_L89: rem.u64 _d337,_d3,_d29;bra.uni _L91;_L92:
+add.s64 _d336,_d336,_d27;add.s32 _r385,_r385,-1;_L93: setp.eq.b32 _p55,_r385,0;setp.eq.b32 _p56,_r386,0;or.pred _p57,_p55,_p56;@_p57 bra _L3;_L88: .pragma "nounroll";abs.s64 _d63,_d336;
+setp.lt.u64 _p53,_d63,_d338;mov.b32 _r394,1;@_p53 bra _L0;setp.lt.s64 _p54,_d336,0;@_p54 bra _L92;sub.s64 _d336,_d336,_d29;add.s32 _r386,_r386,-1;bra.uni _L93;_L23: mov.b32 _r445,0;
+mov.b32 _r446,_r445;bra.uni _L94;_L95: add.s32 _r244,_r446,8;setp.eq.b32 _p170,_r244,_r380;min.u32 _r245,_r445,-5;add.s32 _r246,_r245,4;selp.b32 _r446,0,_r244,_p170;selp.b32 _r445,_r246,_r445,_p170;
+setp.lt.u32 _p171,_r445,_r387;mov.b32 _r394,26;@_p171 bra _L94;bra.uni _L10;_L94: .pragma "nounroll";setp.eq.b32 _p166,_r387,_r445;mov.b64 _d349,0;mov.b64 _d348,_d349;@_p166 bra _L96;
+cvt.u64.u32 _d225,_r445;cvt.u64.u32 _d226,_r446;add.s64 _d227,_d4,_d226;mad.lo.s64 _d224,_d29,_d225,_d227;ld.global.u64 _d348,[_d224];_L96: sub.s32 _r60,_r387,_r445;setp.lt.u32 _p167,_r60,2;
+@_p167 bra _L97;add.s32 _r238,_r445,1;cvt.u64.u32 _d229,_r238;cvt.u64.u32 _d230,_r446;add.s64 _d231,_d4,_d230;mad.lo.s64 _d228,_d29,_d229,_d231;ld.global.u64 _d349,[_d228];_L97:
+setp.lt.u32 _p168,_r60,3;mov.b64 _d17,0;mov.b64 _d16,_d17;@_p168 bra _L98;add.s32 _r239,_r445,2;cvt.u64.u32 _d233,_r239;cvt.u64.u32 _d234,_r446;add.s64 _d235,_d4,_d234;
+mad.lo.s64 _d232,_d29,_d233,_d235;ld.global.u64 _d16,[_d232];_L98: setp.lt.u32 _p169,_r60,4;@_p169 bra _L99;add.s32 _r240,_r445,3;cvt.u64.u32 _d237,_r240;cvt.u64.u32 _d238,_r446;
+add.s64 _d239,_d4,_d238;mad.lo.s64 _d236,_d29,_d237,_d239;ld.global.u64 _d17,[_d236];_L99: @_p166 bra _L100;cvt.u64.u32 _d241,_r445;cvt.u64.u32 _d242,_r446;add.s64 _d243,_d5,_d242;
+mad.lo.s64 _d240,_d27,_d241,_d243;st.global.u64 [_d240],_d348;_L100: @_p167 bra _L101;add.s32 _r241,_r445,1;cvt.u64.u32 _d245,_r241;cvt.u64.u32 _d246,_r446;add.s64 _d247,_d5,_d246;
+mad.lo.s64 _d244,_d27,_d245,_d247;st.global.u64 [_d244],_d349;_L101: @_p168 bra _L102;add.s32 _r242,_r445,2;cvt.u64.u32 _d249,_r242;cvt.u64.u32 _d250,_r446;add.s64 _d251,_d5,_d250;
+mad.lo.s64 _d248,_d27,_d249,_d251;st.global.u64 [_d248],_d16;_L102: @_p169 bra _L95;add.s32 _r243,_r445,3;cvt.u64.u32 _d253,_r243;cvt.u64.u32 _d254,_r446;add.s64 _d255,_d5,_d254;
+mad.lo.s64 _d252,_d27,_d253,_d255;st.global.u64 [_d252],_d17;bra.uni _L95;_L24: mov.b32 _r228,0;mov.b32 _r450,_r228;mov.b32 _r451,_r228;bra.uni _L103;_L104: add.s32 _r235,_r451,4;
+setp.eq.b32 _p164,_r235,_r380;min.u32 _r236,_r450,-5;add.s32 _r237,_r236,4;selp.b32 _r451,0,_r235,_p164;selp.b32 _r450,_r237,_r450,_p164;setp.lt.u32 _p165,_r450,_r387;mov.b32 _r394,26;
+@_p165 bra _L103;bra.uni _L10;_L103: .pragma "nounroll";setp.eq.b32 _p160,_r387,_r450;mov.b32 _r452,_r228;@_p160 bra _L105;cvt.u64.u32 _d193,_r450;cvt.u64.u32 _d194,_r451;add.s64 _d195,_d4,_d194;
+mad.lo.s64 _d192,_d29,_d193,_d195;ld.global.u32 _r452,[_d192];_L105: sub.s32 _r65,_r387,_r450;setp.lt.u32 _p161,_r65,2;mov.b32 _r67,0;mov.b32 _r66,_r67;@_p161 bra _L106;add.s32 _r229,_r450,1;
+cvt.u64.u32 _d197,_r229;cvt.u64.u32 _d198,_r451;add.s64 _d199,_d4,_d198;mad.lo.s64 _d196,_d29,_d197,_d199;ld.global.u32 _r66,[_d196];_L106: setp.lt.u32 _p162,_r65,3;@_p162 bra _L107;
+add.s32 _r230,_r450,2;cvt.u64.u32 _d201,_r230;cvt.u64.u32 _d202,_r451;add.s64 _d203,_d4,_d202;mad.lo.s64 _d200,_d29,_d201,_d203;ld.global.u32 _r67,[_d200];_L107: setp.lt.u32 _p163,_r65,4;
+mov.b32 _r68,0;@_p163 bra _L108;add.s32 _r231,_r450,3;cvt.u64.u32 _d205,_r231;cvt.u64.u32 _d206,_r451;add.s64 _d207,_d4,_d206;mad.lo.s64 _d204,_d29,_d205,_d207;ld.global.u32 _r68,[_d204];_L108:
+@_p160 bra _L109;cvt.u64.u32 _d209,_r450;cvt.u64.u32 _d210,_r451;add.s64 _d211,_d5,_d210;mad.lo.s64 _d208,_d27,_d209,_d211;st.global.u32 [_d208],_r452;_L109: @_p161 bra _L110;add.s32 _r232,_r450,1;
+cvt.u64.u32 _d213,_r232;cvt.u64.u32 _d214,_r451;add.s64 _d215,_d5,_d214;mad.lo.s64 _d212,_d27,_d213,_d215;st.global.u32 [_d212],_r66;_L110: @_p162 bra _L111;add.s32 _r233,_r450,2;
+cvt.u64.u32 _d217,_r233;cvt.u64.u32 _d218,_r451;add.s64 _d219,_d5,_d218;mad.lo.s64 _d216,_d27,_d217,_d219;st.global.u32 [_d216],_r67;_L111: @_p163 bra _L104;add.s32 _r234,_r450,3;
+cvt.u64.u32 _d221,_r234;cvt.u64.u32 _d222,_r451;add.s64 _d223,_d5,_d222;mad.lo.s64 _d220,_d27,_d221,_d223;st.global.u32 [_d220],_r68;bra.uni _L104;_L10: setp.eq.b32 _p172,_r394,26;@_p172 bra _L112;
+bra.uni _L0;_L112: ld.relaxed.gpu.global.v2.u64 {_d256,_d257},[_d258];ld.relaxed.gpu.global.v2.u64 {_d259,_d260},[_d261];ld.relaxed.gpu.global.v2.u64 {_d262,_d263},[_d264];shr.u64 _d265,_d260,40;
+cvt.u32.u64 _r247,_d265;setp.ne.b32 _p173,_r247,_r3;mov.b32 _r465,2;@_p173 bra _L113;add.s64 _d18,_d259,_d328;add.s64 _d267,_d18,384;ld.relaxed.gpu.global.u64 _d266,[_d267];
+{ .reg .b32 tmp; mov.b64 {tmp,_r248},_d266; }setp.gt.u64 _p174,_d266,111669149695;selp.b32 _r69,24,_r248,_p174;setp.eq.b32 _p175,_r69,0;@_p175 bra _L114;mov.b32 _r465,7;setp.eq.b32 _p176,_r69,10;
+@_p176 bra _L115;setp.ne.b32 _p177,_r69,6;@_p177 bra _L116;bra.uni _L115;_L116: mov.b32 _r465,_r69;bra.uni _L115;_L114: mov.b32 _r465,26;_L115: setp.eq.b32 _p178,_r465,26;@_p178 bra _L117;
+bra.uni _L113;_L117: and.b32 _r249,_r96,1;setp.ne.b32 _p179,_r249,0;mov.b32 _r465,26;@_p179 bra _L113;ld.relaxed.gpu.global.u64 _d268,[_d18];and.b64 _d269,_d268,4294967288;setp.eq.b64 _p180,_d269,0;
+@_p180 bra _L113;ld.b64 _d19,[_d18+136];ld.v2.b64 {_d20,_d21},[_d18+144];ld.v4.b32 {_r70,_r71,_r72,_r250},[_d18+160];mov.b64 _d271,2;atom.release.gpu.global.or.b64 _d270,[_d18],_d271;
+and.b64 _d272,_d270,2;setp.ne.b64 _p181,_d272,0;@_p181 bra _L113;and.b64 _d273,_d270,1;setp.ne.b64 _p182,_d273,0;not.pred _p183,_p182;@_p183 bra _L118;mov.u64 _d350,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d274,[_d18];and.b64 _d275,_d274,1;setp.ne.b64 _p184,_d275,0;not.pred _p185,_p184;@_p185 bra _L118;bra.uni _L119;_L118: mov.b64 _d287,3;
+atom.acquire.gpu.global.xor.b64 _d286,[_d18],_d287;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d286; }cvt.u32.u64 _r253,_d286;shr.u32 _r254,_r253,3;sub.s32 _r74,_r73,_r254;shr.u64 _d288,_d286,2;
+and.b64 _d289,_d288,1;setp.ne.b64 _p196,_d289,0;setp.eq.b32 _p197,_r254,0;or.pred _p198,_p196,_p197;mov.b32 _r458,_r74;@_p198 bra _L120;bra.uni _L121;_L120: setp.eq.b32 _p229,_r458,_r74;
+@_p229 bra _L122;and.b32 _r94,_r72,1;setp.eq.b32 _p230,_r94,0;@_p230 bra _L123;bra.uni _L124;_L123: fence.acq_rel.gpu;bra.uni _L125;_L126: setp.eq.b32 _p227,_r455,0;@_p227 bra _L120;
+add.s32 _r458,_r455,_r458;sub.s32 _r456,_r458,_r73;_L127: setp.lt.s32 _p228,_r456,0;@_p228 bra _L121;bra.uni _L120;_L121: .pragma "nounroll";add.s32 _r76,_r70,-1;and.b32 _r255,_r458,_r76;
+shr.u32 _r256,_r255,5;mul.wide.u32 _d306,_r256,8;add.s64 _d291,_d19,_d306;ld.relaxed.gpu.global.u64 _d290,[_d291];add.s32 _r257,_r458,32;and.b32 _r258,_r257,_r76;shr.u32 _r259,_r258,5;
+mul.wide.u32 _d307,_r259,8;add.s64 _d293,_d19,_d307;ld.relaxed.gpu.global.u64 _d292,[_d293];add.s32 _r260,_r458,64;and.b32 _r261,_r260,_r76;shr.u32 _r262,_r261,5;mul.wide.u32 _d308,_r262,8;
+add.s64 _d295,_d19,_d308;ld.relaxed.gpu.global.u64 _d294,[_d295];add.s32 _r263,_r458,96;and.b32 _r264,_r263,_r76;shr.u32 _r265,_r264,5;mul.wide.u32 _d309,_r265,8;add.s64 _d297,_d19,_d309;
+ld.relaxed.gpu.global.u64 _d296,[_d297];add.s32 _r266,_r458,128;and.b32 _r267,_r266,_r76;shr.u32 _r268,_r267,5;mul.wide.u32 _d310,_r268,8;add.s64 _d299,_d19,_d310;
+ld.relaxed.gpu.global.u64 _d298,[_d299];add.s32 _r269,_r458,160;and.b32 _r270,_r269,_r76;shr.u32 _r271,_r270,5;mul.wide.u32 _d311,_r271,8;add.s64 _d301,_d19,_d311;
+ld.relaxed.gpu.global.u64 _d300,[_d301];add.s32 _r272,_r458,192;and.b32 _r273,_r272,_r76;shr.u32 _r274,_r273,5;mul.wide.u32 _d312,_r274,8;add.s64 _d303,_d19,_d312;
+ld.relaxed.gpu.global.u64 _d302,[_d303];add.s32 _r275,_r458,224;and.b32 _r276,_r275,_r76;shr.u32 _r277,_r276,5;mul.wide.u32 _d313,_r277,8;add.s64 _d305,_d19,_d313;
+ld.relaxed.gpu.global.u64 _d304,[_d305];cvt.u32.u64 _r278,_d290;max.u32 _r84,_r70,32;and.b32 _r279,_r458,_r84;setp.ne.b32 _p199,_r279,0;selp.b32 _r280,-1,0,_p199;xor.b32 _r281,_r278,_r280;
+and.b32 _r282,_r458,31;shr.u32 _r283,_r281,_r282;not.b32 _r85,_r283;setp.eq.b32 _p200,_r85,0;mov.b32 _r454,32;@_p200 bra _L128;add.s32 _r284,_r85,-1;not.b32 _r285,_r85;and.b32 _r286,_r285,_r284;
+popc.b32 _r454,_r286;_L128: and.b32 _r83,_r458,-32;add.s32 _r458,_r454,_r458;sub.s32 _r287,_r458,_r83;add.s32 _r288,_r287,-32;setp.lt.s32 _p201,_r288,0;@_p201 bra _L129;cvt.u32.u64 _r289,_d292;
+and.b32 _r290,_r458,_r84;setp.ne.b32 _p202,_r290,0;selp.b32 _r291,-1,0,_p202;xor.b32 _r292,_r289,_r291;and.b32 _r293,_r458,31;shr.u32 _r294,_r292,_r293;not.b32 _r87,_r294;setp.eq.b32 _p203,_r87,0;
+mov.b32 _r457,32;@_p203 bra _L130;add.s32 _r295,_r87,-1;not.b32 _r296,_r87;and.b32 _r297,_r296,_r295;popc.b32 _r457,_r297;_L130: add.s32 _r458,_r457,_r458;_L129: sub.s32 _r298,_r458,_r83;
+add.s32 _r299,_r298,-64;setp.lt.s32 _p204,_r299,0;@_p204 bra _L131;cvt.u32.u64 _r77,_d294;and.b32 _r300,_r458,_r84;setp.ne.b32 _p205,_r300,0;selp.b32 _r301,-1,0,_p205;xor.b32 _r302,_r77,_r301;
+and.b32 _r303,_r458,31;shr.u32 _r304,_r302,_r303;not.b32 _r88,_r304;setp.eq.b32 _p206,_r88,0;mov.b32 _r459,32;@_p206 bra _L132;add.s32 _r305,_r88,-1;not.b32 _r306,_r88;and.b32 _r307,_r306,_r305;
+popc.b32 _r459,_r307;_L132: add.s32 _r458,_r459,_r458;_L131: sub.s32 _r308,_r458,_r83;add.s32 _r309,_r308,-96;setp.lt.s32 _p207,_r309,0;@_p207 bra _L133;cvt.u32.u64 _r78,_d296;
+and.b32 _r310,_r458,_r84;setp.ne.b32 _p208,_r310,0;selp.b32 _r311,-1,0,_p208;xor.b32 _r312,_r78,_r311;and.b32 _r313,_r458,31;shr.u32 _r314,_r312,_r313;not.b32 _r89,_r314;setp.eq.b32 _p209,_r89,0;
+mov.b32 _r460,32;@_p209 bra _L134;add.s32 _r315,_r89,-1;not.b32 _r316,_r89;and.b32 _r317,_r316,_r315;popc.b32 _r460,_r317;_L134: add.s32 _r458,_r460,_r458;_L133: sub.s32 _r318,_r458,_r83;
+add.s32 _r319,_r318,-128;setp.lt.s32 _p210,_r319,0;@_p210 bra _L135;cvt.u32.u64 _r79,_d298;and.b32 _r320,_r458,_r84;setp.ne.b32 _p211,_r320,0;selp.b32 _r321,-1,0,_p211;xor.b32 _r322,_r79,_r321;
+and.b32 _r323,_r458,31;shr.u32 _r324,_r322,_r323;not.b32 _r90,_r324;setp.eq.b32 _p212,_r90,0;mov.b32 _r461,32;@_p212 bra _L136;add.s32 _r325,_r90,-1;not.b32 _r326,_r90;and.b32 _r327,_r326,_r325;
+popc.b32 _r461,_r327;_L136: add.s32 _r458,_r461,_r458;_L135: sub.s32 _r328,_r458,_r83;add.s32 _r329,_r328,-160;setp.lt.s32 _p213,_r329,0;@_p213 bra _L137;cvt.u32.u64 _r80,_d300;
+and.b32 _r330,_r458,_r84;setp.ne.b32 _p214,_r330,0;selp.b32 _r331,-1,0,_p214;xor.b32 _r332,_r80,_r331;and.b32 _r333,_r458,31;shr.u32 _r334,_r332,_r333;not.b32 _r91,_r334;setp.eq.b32 _p215,_r91,0;
+mov.b32 _r462,32;@_p215 bra _L138;add.s32 _r335,_r91,-1;not.b32 _r336,_r91;and.b32 _r337,_r336,_r335;popc.b32 _r462,_r337;_L138: add.s32 _r458,_r462,_r458;_L137: sub.s32 _r338,_r458,_r83;
+add.s32 _r339,_r338,-192;setp.lt.s32 _p216,_r339,0;@_p216 bra _L139;cvt.u32.u64 _r81,_d302;and.b32 _r340,_r458,_r84;setp.ne.b32 _p217,_r340,0;selp.b32 _r341,-1,0,_p217;xor.b32 _r342,_r81,_r341;
+and.b32 _r343,_r458,31;shr.u32 _r344,_r342,_r343;not.b32 _r92,_r344;setp.eq.b32 _p218,_r92,0;mov.b32 _r463,32;@_p218 bra _L140;add.s32 _r345,_r92,-1;not.b32 _r346,_r92;and.b32 _r347,_r346,_r345;
+popc.b32 _r463,_r347;_L140: add.s32 _r458,_r463,_r458;_L139: sub.s32 _r348,_r458,_r83;add.s32 _r349,_r348,-224;setp.lt.s32 _p219,_r349,0;@_p219 bra _L141;cvt.u32.u64 _r82,_d304;
+and.b32 _r350,_r458,_r84;setp.ne.b32 _p220,_r350,0;selp.b32 _r351,-1,0,_p220;xor.b32 _r352,_r82,_r351;and.b32 _r353,_r458,31;shr.u32 _r354,_r352,_r353;not.b32 _r93,_r354;setp.eq.b32 _p221,_r93,0;
+mov.b32 _r464,32;@_p221 bra _L142;add.s32 _r355,_r93,-1;not.b32 _r356,_r93;and.b32 _r357,_r356,_r355;popc.b32 _r464,_r357;_L142: add.s32 _r458,_r464,_r458;_L141: add.s32 _r358,_r83,256;
+setp.ne.b32 _p222,_r458,_r358;sub.s32 _r456,_r458,_r73;setp.lt.s32 _p223,_r456,0;and.pred _p224,_p222,_p223;@_p224 bra _L143;bra.uni _L127;_L143: and.b32 _r359,_r458,31;or.b32 _r360,_r359,32;
+mov.b64 _d317,1;shl.b64 _d316,_d317,_r360;and.b32 _r361,_r458,_r76;shr.u32 _r362,_r361,5;mul.wide.u32 _d318,_r362,8;add.s64 _d315,_d19,_d318;atom.relaxed.gpu.global.or.b64 _d314,[_d315],_d316;
+and.b32 _r363,_r458,_r84;setp.ne.b32 _p225,_r363,0;cvt.u32.u64 _r364,_d314;selp.b32 _r365,-1,0,_p225;xor.b32 _r366,_r364,_r365;shr.u32 _r367,_r366,_r359;not.b32 _r86,_r367;setp.eq.b32 _p226,_r86,0;
+mov.b32 _r455,32;@_p226 bra _L126;add.s32 _r368,_r86,-1;not.b32 _r369,_r86;and.b32 _r370,_r369,_r368;popc.b32 _r455,_r370;bra.uni _L126;_L90: cvt.u32.u64 _r120,_d29;cvt.u32.u64 _r121,_d3;
+rem.u32 _r122,_r121,_r120;cvt.u64.u32 _d337,_r122;_L91: sub.s64 _d66,_d29,_d337;min.u64 _d67,_d337,_d66;setp.lt.u64 _p61,_d67,_d338;@_p61 bra _L0;bra.uni _L3;_L119: mov.b32 _r453,0;bra.uni _L144;
+_L145: ld.relaxed.gpu.global.u64 _d281,[_d18];and.b64 _d282,_d281,1;setp.ne.b64 _p189,_d282,0;not.pred _p190,_p189;@_p190 bra _L118;_L144: .pragma "nounroll";mov.u64 _d22,%%globaltimer;
+sub.s64 _d23,_d22,_d350;ld.b64 _d276,[_d18+192];ld.b64 _d277,[_d276];shr.u64 _d278,_d277,3;setp.le.u64 _p186,_d23,_d278;@_p186 bra _L146;add.s32 _r453,_r453,1;setp.eq.b32 _p187,_r453,8;
+mov.b64 _d350,_d22;@_p187 bra _L147;_L146: setp.gt.u64 _p188,_d23,32000;@_p188 bra _L148;bra.uni _L145;_L148: shr.u64 _d279,_d23,7;min.u64 _d280,_d279,4000;cvt.u32.u64 _r251,_d280;nanosleep.u32 _r251;
+bra.uni _L145;_L124: fence.acq_rel.sys;_L125: and.b32 _r372,_r458,65535;prmt.b32 _r371,_r372,0,0x123U;st.relaxed.sys.global.u32 [_d20],_r371;setp.eq.b64 _p231,_d21,0;@_p231 bra _L122;@_p230 bra _L149;
+bra.uni _L150;_L149: fence.acq_rel.gpu;bra.uni _L151;_L150: fence.acq_rel.sys;_L151: shr.u32 _r373,_r371,8;prmt.b32 _r374,_r71,0,0x123U;shr.u32 _r375,_r374,8;cvt.u64.u32 _d320,_r375;
+shl.b64 _d321,_d320,32;cvt.u64.u32 _d322,_r373;or.b64 _d319,_d321,_d322;st.mmio.relaxed.sys.global.u64 [_d21],_d319;_L122: sub.s32 _r377,_r458,_r74;mul.wide.u32 _d325,_r377,8;not.b64 _d326,_d325;
+mov.u32 _r376,%%lanemask_lt; shr.u32 _r376,_r376,31;cvt.u64.u32 _d327,_r376;or.b64 _d324,_d327,_d326;atom.release.gpu.global.add.u64 _d323,[_d18],_d324;_L113: setp.eq.b32 _p232,_r465,26;
+selp.b32 _r378,0,_r465,_p232;setp.eq.b32 _p233,_r378,0;selp.b32 _r394,26,_r378,_p233;_L0: setp.eq.b32 _p234,_r394,26;selp.b32 _r379,0,_r394,_p234;mov.b32 _v0,_r379;bra _end;_L147:
+ld.relaxed.gpu.global.u64 _d351,[_d267];_L152: .pragma "nounroll";shr.u64 _d24,_d351,32;setp.ne.b64 _p191,_d24,0;@_p191 bra _L153;or.b64 _d283,_d351,25769803776;
+atom.release.gpu.global.cas.b64 _d25,[_d267],_d351,_d283;setp.eq.b64 _p195,_d25,_d351;mov.b32 _r465,6;mov.b64 _d351,_d25;@_p195 bra _L154;bra.uni _L152;_L153: cvt.u32.u64 _r252,_d24;
+setp.gt.u64 _p192,_d351,111669149695;selp.b32 _r75,24,_r252,_p192;mov.b32 _r465,7;setp.eq.b32 _p193,_r75,6;@_p193 bra _L154;setp.eq.b32 _p194,_r75,10;@_p194 bra _L154;mov.b32 _r465,_r75;_L154:
+mov.b64 _d285,4;atom.relaxed.gpu.global.or.b64 _d284,[_d18],_d285;bra.uni _L113;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2293,7 +2300,7 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_strided_block(peal_
 mov.u32 _r121,%%ntid.x;mov.u32 _r122,%%ntid.y;mov.u32 _r123,%%tid.z;mov.u32 _r124,%%tid.y;mad.lo.s32 _r127,_r123,_r122,_r124;mov.u32 _r125,%%tid.x;mad.lo.s32 _r1,_r127,_r121,_r125;
 mul.lo.s32 _r128,_r122,_r121;mov.u32 _r126,%%ntid.z;mul.lo.s32 _r2,_r128,_r126;@_p8 bra _L0;bra.uni _L1;_L0: and.b32 _r130,_r1,-128;sub.s32 _r131,_r2,_r130;min.u32 _r4,_r131,128;and.b32 _r132,_r4,31;
 setp.eq.b32 _p9,_r132,0;and.b32 _r133,_r4,224;add.s32 _r134,_r133,32;selp.b32 _r543,_r4,_r134,_p9;shr.u32 _r135,_r1,7;sub.s32 _r544,15,_r135;and.b32 _r541,_r1,127;mov.u32 _r129,%13;
-shl.b32 _r136,_r135,2;add.s32 _r542,_r136,_r129;bra.uni _L2;_L1: mov.b32 _r137,1;mov.b32 _r543,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r543,0;
+shl.b32 _r136,_r135,3;add.s32 _r542,_r136,_r129;bra.uni _L2;_L1: mov.b32 _r137,1;mov.b32 _r543,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r543,0;
 @part barrier.red.popc.u32 _r4,_r543,_r543,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p10,_r4,_r2;mov.b32 _r541,_r1;@_p10 bra _L3;mov.b32 _r139,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r137,0; vote.sync.ballot.b32 _r138,vote,_r139; }mov.u32 _r140,%%lanemask_lt;and.b32 _r141,_r140,_r138;popc.b32 _r541,_r141;setp.eq.b32 _p11,_r2,0;@_p11 bra _L3;
 shr.u32 _r3,_r1,5;mov.b32 _r144,0;mov.b32 _r539,_r144;mov.b32 _r540,_r144;_L4: .pragma "nounroll";setp.eq.b32 _p12,_r3,_r540;selp.b32 _r143,1,0,_p12;
@@ -2552,252 +2559,254 @@ PEAL_DEVICE peal_status_t peal_put_strided_warpgroup(peal_remote_t dst, uint64_t
 
 PEAL_DEVICE peal_status_t peal_put_strided_signal(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<326>;.reg .b16 _s<6>;.reg .b32 _r<579>;.reg .b64 _d<451>;mov.b32 _r106,%14;setp.gt.u32 _p13,_r106,1;mov.b32 _r578,1;@_p13 bra _L0;mov.b32 _r108,%17;mov.b64 _d1,%1;
-mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;shr.u64 _d45,_d2,59;setp.ne.b64 _p14,_d45,5;setp.ne.b64 _p15,_d45,0;selp.b32 _r109,11,1,_p15;selp.b32 _r110,_r109,1,_p14;
-and.b64 _d46,_d2,-72057594037927936;setp.eq.b64 _p16,_d46,3314649325744685056;setp.ne.b64 _p17,_d1,0;and.pred _p1,_p16,_p17;shr.u64 _d47,_d4,59;setp.ne.b64 _p18,_d47,5;setp.ne.b64 _p19,_d47,0;
-selp.b32 _r111,11,1,_p19;selp.b32 _r112,_r111,1,_p18;and.b64 _d48,_d4,-72057594037927936;setp.eq.b64 _p20,_d48,3242591731706757120;setp.ne.b64 _p21,_d3,0;and.pred _p2,_p20,_p21;
-selp.b32 _r113,26,_r112,_p2;selp.b32 _r1,_r113,_r110,_p1;setp.gt.u32 _p22,_r108,1;selp.b32 _r2,1,26,_p22;and.pred _p3,_p1,_p2;selp.b32 _r499,_r2,_r1,_p3;setp.ne.b32 _p23,_r499,26;@_p23 bra _L1;
-mov.b32 _r492,%10;mov.b64 _d432,%9;mov.b64 _d42,%8;mov.b64 _d40,%4;setp.eq.b32 _p24,_r492,0;setp.eq.b64 _p25,_d432,0;or.pred _p4,_p25,_p24;mov.pred _p322,0;mov.b64 _d428,0;mov.b64 _d429,_d428;
-mov.b32 _r499,0;@_p4 bra _L2;setp.ne.b32 _p26,_r492,1;setp.lt.u64 _p27,_d40,_d432;and.pred _p28,_p27,_p26;mov.pred _p322,-1;mov.b32 _r499,1;mov.b64 _d428,0;mov.b64 _d429,0;@_p28 bra _L2;
-add.s32 _r114,_r492,-1;cvt.u64.u32 _d49,_r114;mul.hi.u64 _d50,_d40,_d49;setp.ne.b64 _p29,_d50,0;mul.lo.s64 _d51,_d40,_d49;add.s64 _d429,_d51,_d432;setp.lt.u64 _p30,_d429,_d51;or.pred _p31,_p29,_p30;
-mul.hi.u64 _d52,_d42,_d49;setp.ne.b64 _p32,_d52,0;mul.lo.s64 _d53,_d42,_d49;add.s64 _d428,_d53,_d432;setp.lt.u64 _p33,_d428,_d53;or.pred _p34,_p32,_p33;or.pred _p322,_p34,_p31;mov.b32 _r499,3;_L2:
-@_p322 bra _L1;mov.b32 _r107,%16;mov.b64 _d43,%13;mov.b64 _d41,%7;mov.b64 _d39,%3;mov.b64 _d291,%11;mov.b64 _d5,%12;ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d1];add.s64 _d58,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];add.s64 _d61,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d3];add.s64 _d66,_d3,16;
-ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];xor.b64 _d67,_d4,_d2;and.b64 _d6,_d67,281470681743360;setp.eq.b64 _p35,_d6,0;shr.u64 _d68,_d57,40;cvt.u32.u64 _r115,_d68;cvt.u32.u64 _r4,_d2;
-setp.eq.b32 _p36,_r115,_r4;shr.u64 _d69,_d57,39;cvt.u32.u64 _r116,_d69;shl.b32 _r5,_r4,1;setp.eq.b32 _p37,_r116,_r5;selp.b32 _r117,3,1,_p37;setp.ge.u64 _p38,_d55,_d39;sub.s64 _d70,_d55,_d39;
-setp.le.u64 _p39,_d429,_d70;selp.b32 _r118,_r117,2,_p36;shr.u64 _d71,_d65,40;cvt.u32.u64 _r119,_d71;cvt.u32.u64 _r6,_d4;setp.eq.b32 _p40,_r119,_r6;setp.ge.u64 _p41,_d63,_d41;sub.s64 _d72,_d63,_d41;
-setp.le.u64 _p42,_d428,_d72;selp.b32 _r120,26,3,_p42;selp.b32 _r121,_r120,3,_p41;selp.b32 _r122,_r121,2,_p40;selp.b32 _r123,_r122,_r118,_p37;selp.b32 _r124,_r123,_r118,_p39;
-selp.b32 _r125,_r124,_r118,_p38;selp.b32 _r126,_r125,1,_p35;shr.u64 _d73,_d2,48;cvt.u32.u64 _r127,_d73;and.b32 _r7,_r127,255;setp.gt.u32 _p43,_r107,_r7;selp.b32 _r8,5,26,_p43;
-setp.eq.b32 _p44,_r126,26;selp.b32 _r128,_r8,_r126,_p44;setp.eq.b64 _p45,_d59,0;selp.b32 _r129,25,26,_p45;setp.eq.b32 _p46,_r128,26;selp.b32 _r9,_r129,_r128,_p46;shr.u64 _d74,_d5,59;
-setp.ne.b64 _p47,_d74,5;setp.ne.b64 _p48,_d74,0;selp.b32 _r130,11,1,_p48;selp.b32 _r577,_r130,1,_p47;and.b64 _d75,_d5,-72057594037927936;setp.eq.b64 _p49,_d75,3314649325744685056;
-setp.ne.b64 _p50,_d291,0;and.pred _p5,_p49,_p50;not.pred _p51,_p5;mov.b32 _r489,_r577;@_p51 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d291];add.s64 _d80,_d291,16;
-ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];add.s64 _d83,_d291,32;ld.relaxed.gpu.global.v2.u64 {_d81,_d82},[_d83];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d79; }add.s64 _d84,_d76,_d43;
-and.b64 _d7,_d84,7;shr.u64 _d85,_d79,40;cvt.u32.u64 _r131,_d85;cvt.u32.u64 _r132,_d5;setp.eq.b32 _p52,_r131,_r132;shr.u64 _d86,_d79,39;cvt.u32.u64 _r133,_d86;shl.b32 _r134,_r132,1;
-setp.eq.b32 _p53,_r133,_r134;selp.b32 _r135,3,1,_p53;setp.ge.u64 _p54,_d77,_d43;sub.s64 _d87,_d77,_d43;setp.gt.u64 _p55,_d87,7;and.pred _p56,_p54,_p55;and.pred _p6,_p56,_p53;
-selp.b32 _r11,_r135,2,_p52;setp.eq.b64 _p57,_d78,_d56;mov.b32 _r488,26;@_p57 bra _L4;and.b32 _r136,_r10,32;setp.eq.b32 _p58,_r136,0;mov.b32 _r488,1;@_p58 bra _L4;add.s64 _d89,_d78,264;
-ld.relaxed.gpu.global.u64 _d88,[_d89];and.b64 _d90,_d88,-2;setp.eq.b64 _p59,_d90,_d56;selp.b32 _r488,26,1,_p59;_L4: setp.eq.b64 _p60,_d7,0;selp.b32 _r137,_r488,4,_p60;selp.b32 _r138,_r137,_r11,_p6;
-and.b32 _r139,_r10,34;setp.eq.b32 _p61,_r139,2;selp.b32 _r140,26,25,_p61;setp.eq.b32 _p62,_r138,26;selp.b32 _r489,_r140,_r138,_p62;_L3: setp.eq.b32 _p63,_r9,26;selp.b32 _r499,_r489,_r9,_p63;
-setp.ne.b32 _p64,_r499,26;@_p64 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d57; }and.b32 _r141,_r3,16;setp.ne.b32 _p65,_r141,0;cvt.u64.u32 _d427,_r492;@_p65 bra _L5;add.s64 _d9,_d62,_d41;bra.uni _L6;
-_L5: add.s64 _d91,_d39,_d60;add.s64 _d9,_d41,_d62;sub.s64 _d430,_d91,_d9;setp.lt.s64 _p66,_d430,0;abs.s64 _d8,_d430;setp.eq.b32 _p67,_r492,1;setp.eq.b64 _p68,_d40,_d42;or.pred _p7,_p68,_p67;
-add.s64 _d92,_d427,-1;selp.b64 _d93,_d40,_d42,_p66;mad.lo.s64 _d94,_d93,_d92,_d432;setp.ge.u64 _p69,_d8,_d94;setp.eq.b64 _p70,_d430,0;and.pred _p71,_p7,_p70;or.pred _p72,_p69,_p71;
-or.pred _p73,_p72,_p25;or.pred _p74,_p24,_p73;@_p74 bra _L6;bra.uni _L7;_L6: add.s64 _d100,_d59,_d39;selp.b64 _d10,0,_d100,_p45;@_p4 bra _L8;setp.ne.b64 _p84,_d40,_d432;setp.ne.b64 _p85,_d42,_d432;
-or.pred _p86,_p84,_p85;@_p86 bra _L9;_L8: mul.lo.s64 _d432,_d432,_d427;mov.b32 _r492,1;_L9: or.b64 _d101,_d42,_d40;or.b64 _d102,_d9,_d101;or.b64 _d103,_d102,_d10;or.b64 _d11,_d103,_d432;
-and.b64 _d104,_d11,15;setp.ne.b64 _p87,_d104,0;setp.gt.u64 _p88,_d432,1073741824;or.pred _p89,_p88,_p87;mul.wide.u32 _d422,_r107,640;@_p89 bra _L10;cvt.u32.u64 _r145,_d432;shr.u32 _r12,_r145,4;
-setp.eq.b32 _p90,_r12,0;@_p90 bra _L10;setp.eq.b32 _p91,_r12,1;selp.b32 _r13,1,0,_p91;setp.ne.b32 _p92,_r12,1;selp.b32 _r14,1,0,_p92;mov.b32 _r146,0;mov.b32 _r493,_r146;mov.b32 _r494,_r146;
-bra.uni _L11;_L12: add.s32 _r165,_r28,_r14;setp.ge.u32 _p100,_r165,_r12;selp.b32 _r166,1,0,_p100;add.s32 _r167,_r166,_r13;not.b32 _r168,_r167;min.u32 _r169,_r27,_r168;add.s32 _r493,_r169,_r167;
-sub.s32 _r170,_r165,_r12;min.u32 _r494,_r165,_r170;setp.lt.u32 _p101,_r493,_r492;mov.b32 _r499,26;@_p101 bra _L11;bra.uni _L13;_L11: .pragma "nounroll";setp.lt.u32 _p93,_r493,_r492;
-cvt.u64.u32 _d426,_r493;shl.b32 _r487,_r494,4;mov.b32 _r495,_r146;mov.b32 _r496,_r146;mov.b32 _r497,_r146;mov.b32 _r498,_r146;@_p93 bra _L14;bra.uni _L15;_L14: cvt.u64.u32 _d106,_r487;
-add.s64 _d107,_d9,_d106;mad.lo.s64 _d105,_d42,_d426,_d107;ld.global.v4.u32 {_r498,_r497,_r496,_r495},[_d105];_L15: add.s32 _r147,_r494,_r14;setp.ge.u32 _p94,_r147,_r12;selp.b32 _r148,1,0,_p94;
-add.s32 _r149,_r148,_r13;not.b32 _r150,_r149;min.u32 _r151,_r493,_r150;add.s32 _r15,_r151,_r149;sub.s32 _r152,_r147,_r12;min.u32 _r16,_r147,_r152;setp.ge.u32 _p95,_r15,_r492;mov.b32 _r23,0;
-cvt.u64.u32 _d425,_r15;shl.b32 _r486,_r16,4;mov.b32 _r17,_r23;mov.b32 _r18,_r23;mov.b32 _r19,_r23;mov.b32 _r20,_r23;@_p95 bra _L16;cvt.u64.u32 _d109,_r486;add.s64 _d110,_d9,_d109;
-mad.lo.s64 _d108,_d42,_d425,_d110;ld.global.v4.u32 {_r20,_r19,_r18,_r17},[_d108];_L16: add.s32 _r153,_r16,_r14;setp.ge.u32 _p96,_r153,_r12;selp.b32 _r154,1,0,_p96;add.s32 _r155,_r154,_r13;
-not.b32 _r156,_r155;min.u32 _r157,_r15,_r156;add.s32 _r21,_r157,_r155;sub.s32 _r158,_r153,_r12;min.u32 _r22,_r153,_r158;setp.ge.u32 _p97,_r21,_r492;cvt.u64.u32 _d424,_r21;shl.b32 _r485,_r22,4;
-mov.b32 _r24,_r23;mov.b32 _r25,_r23;mov.b32 _r26,_r23;@_p97 bra _L17;cvt.u64.u32 _d112,_r485;add.s64 _d113,_d9,_d112;mad.lo.s64 _d111,_d42,_d424,_d113;ld.global.v4.u32 {_r26,_r25,_r24,_r23},[_d111];
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<327>;.reg .b16 _s<6>;.reg .b32 _r<580>;.reg .b64 _d<453>;mov.b32 _r106,%14;setp.gt.u32 _p13,_r106,1;mov.b32 _r579,1;@_p13 bra _L0;mov.b32 _r108,%17;mov.b64 _d1,%1;
+mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;shr.u64 _d47,_d2,59;setp.ne.b64 _p14,_d47,5;setp.ne.b64 _p15,_d47,0;selp.b32 _r109,11,1,_p15;selp.b32 _r110,_r109,1,_p14;
+and.b64 _d48,_d2,-72057594037927936;setp.eq.b64 _p16,_d48,3314649325744685056;setp.ne.b64 _p17,_d1,0;and.pred _p1,_p16,_p17;shr.u64 _d49,_d4,59;setp.ne.b64 _p18,_d49,5;setp.ne.b64 _p19,_d49,0;
+selp.b32 _r111,11,1,_p19;selp.b32 _r112,_r111,1,_p18;and.b64 _d50,_d4,-72057594037927936;setp.eq.b64 _p20,_d50,3242591731706757120;setp.ne.b64 _p21,_d3,0;and.pred _p2,_p20,_p21;
+selp.b32 _r113,26,_r112,_p2;selp.b32 _r1,_r113,_r110,_p1;setp.gt.u32 _p22,_r108,1;selp.b32 _r2,1,26,_p22;and.pred _p3,_p1,_p2;selp.b32 _r496,_r2,_r1,_p3;setp.ne.b32 _p23,_r496,26;@_p23 bra _L1;
+mov.b32 _r489,%10;mov.b64 _d434,%9;mov.b64 _d44,%8;mov.b64 _d42,%4;setp.eq.b32 _p24,_r489,0;setp.eq.b64 _p25,_d434,0;or.pred _p4,_p25,_p24;mov.pred _p323,0;mov.b64 _d430,0;mov.b64 _d431,_d430;
+mov.b32 _r496,0;@_p4 bra _L2;setp.ne.b32 _p26,_r489,1;setp.lt.u64 _p27,_d42,_d434;and.pred _p28,_p27,_p26;mov.pred _p323,-1;mov.b32 _r496,1;mov.b64 _d430,0;mov.b64 _d431,0;@_p28 bra _L2;
+add.s32 _r114,_r489,-1;cvt.u64.u32 _d51,_r114;mul.hi.u64 _d52,_d42,_d51;setp.ne.b64 _p29,_d52,0;mul.lo.s64 _d53,_d42,_d51;add.s64 _d431,_d53,_d434;setp.lt.u64 _p30,_d431,_d53;or.pred _p31,_p29,_p30;
+mul.hi.u64 _d54,_d44,_d51;setp.ne.b64 _p32,_d54,0;mul.lo.s64 _d55,_d44,_d51;add.s64 _d430,_d55,_d434;setp.lt.u64 _p33,_d430,_d55;or.pred _p34,_p32,_p33;or.pred _p323,_p34,_p31;mov.b32 _r496,3;_L2:
+@_p323 bra _L1;mov.b32 _r107,%16;mov.b64 _d45,%13;mov.b64 _d43,%7;mov.b64 _d41,%3;mov.b64 _d292,%11;mov.b64 _d5,%12;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d1];add.s64 _d60,_d1,16;
+ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];add.s64 _d63,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d3];add.s64 _d68,_d3,16;
+ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];xor.b64 _d69,_d4,_d2;and.b64 _d6,_d69,281470681743360;setp.eq.b64 _p35,_d6,0;shr.u64 _d70,_d59,40;cvt.u32.u64 _r115,_d70;cvt.u32.u64 _r4,_d2;
+setp.eq.b32 _p36,_r115,_r4;shr.u64 _d71,_d59,39;cvt.u32.u64 _r116,_d71;shl.b32 _r5,_r4,1;setp.eq.b32 _p37,_r116,_r5;selp.b32 _r117,3,1,_p37;setp.ge.u64 _p38,_d57,_d41;sub.s64 _d72,_d57,_d41;
+setp.le.u64 _p39,_d431,_d72;selp.b32 _r118,_r117,2,_p36;shr.u64 _d73,_d67,40;cvt.u32.u64 _r119,_d73;cvt.u32.u64 _r6,_d4;setp.eq.b32 _p40,_r119,_r6;setp.ge.u64 _p41,_d65,_d43;sub.s64 _d74,_d65,_d43;
+setp.le.u64 _p42,_d430,_d74;selp.b32 _r120,26,3,_p42;selp.b32 _r121,_r120,3,_p41;selp.b32 _r122,_r121,2,_p40;selp.b32 _r123,_r122,_r118,_p37;selp.b32 _r124,_r123,_r118,_p39;
+selp.b32 _r125,_r124,_r118,_p38;selp.b32 _r126,_r125,1,_p35;shr.u64 _d75,_d2,48;cvt.u32.u64 _r127,_d75;and.b32 _r7,_r127,255;setp.gt.u32 _p43,_r107,_r7;selp.b32 _r8,5,26,_p43;
+setp.eq.b32 _p44,_r126,26;selp.b32 _r128,_r8,_r126,_p44;setp.eq.b64 _p45,_d61,0;selp.b32 _r129,25,26,_p45;setp.eq.b32 _p46,_r128,26;selp.b32 _r9,_r129,_r128,_p46;shr.u64 _d76,_d5,59;
+setp.ne.b64 _p47,_d76,5;setp.ne.b64 _p48,_d76,0;selp.b32 _r130,11,1,_p48;selp.b32 _r578,_r130,1,_p47;and.b64 _d77,_d5,-72057594037927936;setp.eq.b64 _p49,_d77,3314649325744685056;
+setp.ne.b64 _p50,_d292,0;and.pred _p5,_p49,_p50;not.pred _p51,_p5;mov.b32 _r486,_r578;@_p51 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d292];add.s64 _d82,_d292,16;
+ld.relaxed.gpu.global.v2.u64 {_d80,_d81},[_d82];add.s64 _d85,_d292,32;ld.relaxed.gpu.global.v2.u64 {_d83,_d84},[_d85];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d81; }add.s64 _d86,_d78,_d45;
+and.b64 _d7,_d86,7;shr.u64 _d87,_d81,40;cvt.u32.u64 _r131,_d87;cvt.u32.u64 _r132,_d5;setp.eq.b32 _p52,_r131,_r132;shr.u64 _d88,_d81,39;cvt.u32.u64 _r133,_d88;shl.b32 _r134,_r132,1;
+setp.eq.b32 _p53,_r133,_r134;selp.b32 _r135,3,1,_p53;setp.ge.u64 _p54,_d79,_d45;sub.s64 _d89,_d79,_d45;setp.gt.u64 _p55,_d89,7;and.pred _p56,_p54,_p55;and.pred _p6,_p56,_p53;
+selp.b32 _r11,_r135,2,_p52;setp.eq.b64 _p57,_d80,_d58;mov.b32 _r485,26;@_p57 bra _L4;and.b32 _r136,_r10,32;setp.eq.b32 _p58,_r136,0;mov.b32 _r485,1;@_p58 bra _L4;add.s64 _d91,_d80,264;
+ld.relaxed.gpu.global.u64 _d90,[_d91];and.b64 _d92,_d90,-2;setp.eq.b64 _p59,_d92,_d58;selp.b32 _r485,26,1,_p59;_L4: setp.eq.b64 _p60,_d7,0;selp.b32 _r137,_r485,4,_p60;selp.b32 _r138,_r137,_r11,_p6;
+and.b32 _r139,_r10,34;setp.eq.b32 _p61,_r139,2;selp.b32 _r140,26,25,_p61;setp.eq.b32 _p62,_r138,26;selp.b32 _r486,_r140,_r138,_p62;_L3: setp.eq.b32 _p63,_r9,26;selp.b32 _r496,_r486,_r9,_p63;
+setp.ne.b32 _p64,_r496,26;@_p64 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d59; }and.b32 _r141,_r3,16;setp.ne.b32 _p65,_r141,0;cvt.u64.u32 _d429,_r489;@_p65 bra _L5;add.s64 _d9,_d64,_d43;bra.uni _L6;
+_L5: add.s64 _d93,_d41,_d62;add.s64 _d9,_d43,_d64;sub.s64 _d432,_d93,_d9;setp.lt.s64 _p66,_d432,0;abs.s64 _d8,_d432;setp.eq.b32 _p67,_r489,1;setp.eq.b64 _p68,_d42,_d44;or.pred _p7,_p68,_p67;
+add.s64 _d94,_d429,-1;selp.b64 _d95,_d42,_d44,_p66;mad.lo.s64 _d96,_d95,_d94,_d434;setp.ge.u64 _p69,_d8,_d96;setp.eq.b64 _p70,_d432,0;and.pred _p71,_p7,_p70;or.pred _p72,_p69,_p71;
+or.pred _p73,_p72,_p25;or.pred _p74,_p24,_p73;@_p74 bra _L6;bra.uni _L7;_L6: add.s64 _d102,_d61,_d41;selp.b64 _d10,0,_d102,_p45;@_p4 bra _L8;setp.ne.b64 _p84,_d42,_d434;setp.ne.b64 _p85,_d44,_d434;
+or.pred _p86,_p84,_p85;@_p86 bra _L9;_L8: mul.lo.s64 _d434,_d434,_d429;mov.b32 _r489,1;_L9: or.b64 _d103,_d44,_d42;or.b64 _d104,_d9,_d103;or.b64 _d105,_d104,_d10;or.b64 _d11,_d105,_d434;
+and.b64 _d106,_d11,15;setp.ne.b64 _p87,_d106,0;setp.gt.u64 _p88,_d434,1073741824;or.pred _p89,_p88,_p87;mul.wide.u32 _d424,_r107,640;@_p89 bra _L10;cvt.u32.u64 _r145,_d434;shr.u32 _r12,_r145,4;
+setp.eq.b32 _p90,_r12,0;@_p90 bra _L10;setp.eq.b32 _p91,_r12,1;selp.b32 _r13,1,0,_p91;setp.ne.b32 _p92,_r12,1;selp.b32 _r14,1,0,_p92;mov.b32 _r146,0;mov.b32 _r490,_r146;mov.b32 _r491,_r146;
+bra.uni _L11;_L12: add.s32 _r165,_r28,_r14;setp.ge.u32 _p100,_r165,_r12;selp.b32 _r166,1,0,_p100;add.s32 _r167,_r166,_r13;not.b32 _r168,_r167;min.u32 _r169,_r27,_r168;add.s32 _r490,_r169,_r167;
+sub.s32 _r170,_r165,_r12;min.u32 _r491,_r165,_r170;setp.lt.u32 _p101,_r490,_r489;mov.b32 _r496,26;@_p101 bra _L11;bra.uni _L13;_L11: .pragma "nounroll";setp.lt.u32 _p93,_r490,_r489;
+cvt.u64.u32 _d428,_r490;shl.b32 _r484,_r491,4;mov.b32 _r492,_r146;mov.b32 _r493,_r146;mov.b32 _r494,_r146;mov.b32 _r495,_r146;@_p93 bra _L14;bra.uni _L15;_L14: cvt.u64.u32 _d108,_r484;
+add.s64 _d109,_d9,_d108;mad.lo.s64 _d107,_d44,_d428,_d109;ld.global.v4.u32 {_r495,_r494,_r493,_r492},[_d107];_L15: add.s32 _r147,_r491,_r14;setp.ge.u32 _p94,_r147,_r12;selp.b32 _r148,1,0,_p94;
+add.s32 _r149,_r148,_r13;not.b32 _r150,_r149;min.u32 _r151,_r490,_r150;add.s32 _r15,_r151,_r149;sub.s32 _r152,_r147,_r12;min.u32 _r16,_r147,_r152;setp.ge.u32 _p95,_r15,_r489;mov.b32 _r23,0;
+cvt.u64.u32 _d427,_r15;shl.b32 _r483,_r16,4;mov.b32 _r17,_r23;mov.b32 _r18,_r23;mov.b32 _r19,_r23;mov.b32 _r20,_r23;@_p95 bra _L16;cvt.u64.u32 _d111,_r483;add.s64 _d112,_d9,_d111;
+mad.lo.s64 _d110,_d44,_d427,_d112;ld.global.v4.u32 {_r20,_r19,_r18,_r17},[_d110];_L16: add.s32 _r153,_r16,_r14;setp.ge.u32 _p96,_r153,_r12;selp.b32 _r154,1,0,_p96;add.s32 _r155,_r154,_r13;
+not.b32 _r156,_r155;min.u32 _r157,_r15,_r156;add.s32 _r21,_r157,_r155;sub.s32 _r158,_r153,_r12;min.u32 _r22,_r153,_r158;setp.ge.u32 _p97,_r21,_r489;cvt.u64.u32 _d426,_r21;shl.b32 _r482,_r22,4;
+mov.b32 _r24,_r23;mov.b32 _r25,_r23;mov.b32 _r26,_r23;@_p97 bra _L17;cvt.u64.u32 _d114,_r482;add.s64 _d115,_d9,_d114;mad.lo.s64 _d113,_d44,_d426,_d115;ld.global.v4.u32 {_r26,_r25,_r24,_r23},[_d113];
 _L17: add.s32 _r159,_r22,_r14;setp.ge.u32 _p98,_r159,_r12;selp.b32 _r160,1,0,_p98;add.s32 _r161,_r160,_r13;not.b32 _r162,_r161;min.u32 _r163,_r21,_r162;add.s32 _r27,_r163,_r161;
-sub.s32 _r164,_r159,_r12;min.u32 _r28,_r159,_r164;setp.ge.u32 _p99,_r27,_r492;mov.b32 _r29,0;cvt.u64.u32 _d423,_r27;shl.b32 _r484,_r28,4;mov.b32 _r30,_r29;mov.b32 _r31,_r29;mov.b32 _r32,_r29;
-@_p99 bra _L18;cvt.u64.u32 _d115,_r484;add.s64 _d116,_d9,_d115;mad.lo.s64 _d114,_d42,_d423,_d116;ld.global.v4.u32 {_r32,_r31,_r30,_r29},[_d114];_L18: @_p93 bra _L19;bra.uni _L20;_L19:
-cvt.u64.u32 _d118,_r487;add.s64 _d119,_d10,_d118;mad.lo.s64 _d117,_d40,_d426,_d119;st.global.v4.u32 [_d117],{_r498,_r497,_r496,_r495};_L20: @_p95 bra _L21;cvt.u64.u32 _d121,_r486;
-add.s64 _d122,_d10,_d121;mad.lo.s64 _d120,_d40,_d425,_d122;st.global.v4.u32 [_d120],{_r20,_r19,_r18,_r17};_L21: @_p97 bra _L22;cvt.u64.u32 _d124,_r485;add.s64 _d125,_d10,_d124;
-mad.lo.s64 _d123,_d40,_d424,_d125;st.global.v4.u32 [_d123],{_r26,_r25,_r24,_r23};_L22: @_p99 bra _L12;cvt.u64.u32 _d127,_r484;add.s64 _d128,_d10,_d127;mad.lo.s64 _d126,_d40,_d423,_d128;
-st.global.v4.u32 [_d126],{_r32,_r31,_r30,_r29};bra.uni _L12;_L10: add.s64 _d129,_d432,-1;setp.lt.u64 _p102,_d129,64;@_p102 bra _L23;bra.uni _L24;_L23: and.b64 _d191,_d11,7;setp.ne.b64 _p173,_d191,0;
-cvt.u32.u64 _r483,_d432;@_p173 bra _L25;bra.uni _L26;_L25: and.b64 _d192,_d11,3;setp.eq.b64 _p174,_d192,0;@_p174 bra _L27;mov.b32 _r244,0;mov.b32 _r548,_r244;mov.b32 _r549,_r244;bra.uni _L28;_L29:
-add.s32 _r251,_r549,1;setp.eq.b32 _p179,_r251,_r483;min.u32 _r252,_r548,-5;add.s32 _r253,_r252,4;selp.b32 _r549,0,_r251,_p179;selp.b32 _r548,_r253,_r548,_p179;setp.lt.u32 _p180,_r548,_r492;
-mov.b32 _r499,26;@_p180 bra _L28;bra.uni _L13;_L28: .pragma "nounroll";setp.eq.b32 _p175,_r492,_r548;mov.b32 _r550,_r244;@_p175 bra _L30;cvt.u64.u32 _d194,_r548;cvt.u64.u32 _d195,_r549;
-add.s64 _d196,_d9,_d195;mad.lo.s64 _d193,_d42,_d194,_d196;ld.global.u8 _r550,[_d193];_L30: sub.s32 _r65,_r492,_r548;setp.lt.u32 _p176,_r65,2;mov.b32 _r67,0;mov.b32 _r66,_r67;@_p176 bra _L31;
-add.s32 _r245,_r548,1;cvt.u64.u32 _d198,_r245;cvt.u64.u32 _d199,_r549;add.s64 _d200,_d9,_d199;mad.lo.s64 _d197,_d42,_d198,_d200;ld.global.u8 _r66,[_d197];_L31: setp.lt.u32 _p177,_r65,3;
-@_p177 bra _L32;add.s32 _r246,_r548,2;cvt.u64.u32 _d202,_r246;cvt.u64.u32 _d203,_r549;add.s64 _d204,_d9,_d203;mad.lo.s64 _d201,_d42,_d202,_d204;ld.global.u8 _r67,[_d201];_L32: setp.lt.u32 _p178,_r65,4;
-mov.b32 _r68,0;@_p178 bra _L33;add.s32 _r247,_r548,3;cvt.u64.u32 _d206,_r247;cvt.u64.u32 _d207,_r549;add.s64 _d208,_d9,_d207;mad.lo.s64 _d205,_d42,_d206,_d208;ld.global.u8 _r68,[_d205];_L33:
-@_p175 bra _L34;cvt.u64.u32 _d210,_r548;cvt.u64.u32 _d211,_r549;add.s64 _d212,_d10,_d211;mad.lo.s64 _d209,_d40,_d210,_d212;st.global.u8 [_d209],_r550;_L34: @_p176 bra _L35;add.s32 _r248,_r548,1;
-cvt.u64.u32 _d214,_r248;cvt.u64.u32 _d215,_r549;add.s64 _d216,_d10,_d215;mad.lo.s64 _d213,_d40,_d214,_d216;st.global.u8 [_d213],_r66;_L35: @_p177 bra _L36;add.s32 _r249,_r548,2;
-cvt.u64.u32 _d218,_r249;cvt.u64.u32 _d219,_r549;add.s64 _d220,_d10,_d219;mad.lo.s64 _d217,_d40,_d218,_d220;st.global.u8 [_d217],_r67;_L36: @_p178 bra _L29;add.s32 _r250,_r548,3;
-cvt.u64.u32 _d222,_r250;cvt.u64.u32 _d223,_r549;add.s64 _d224,_d10,_d223;mad.lo.s64 _d221,_d40,_d222,_d224;st.global.u8 [_d221],_r68;bra.uni _L29;_L24: mov.b32 _r500,0;bra.uni _L37;_L38:
-selp.b32 _r499,0,_r1,_p3;_L39: setp.eq.b32 _p171,_r499,26;@_p171 bra _L40;bra.uni _L13;_L40: min.u32 _r243,_r500,-2;add.s32 _r500,_r243,1;setp.lt.u32 _p172,_r500,_r492;mov.b32 _r499,26;
-@_p172 bra _L37;bra.uni _L13;_L37: .pragma "nounroll";or.b64 _d131,_d432,4095;add.s64 _d132,_d131,1;min.u64 _d434,_d432,_d132;setp.ne.b64 _p103,_d434,0;@_p103 bra _L41;bra.uni _L40;_L41:
-not.pred _p104,_p3;@_p104 bra _L38;cvt.u64.u32 _d130,_r500;mad.lo.s64 _d12,_d40,_d130,_d39;mad.lo.s64 _d13,_d42,_d130,_d41;ld.relaxed.gpu.global.v2.u64 {_d133,_d134},[_d1];
-ld.relaxed.gpu.global.v2.u64 {_d135,_d136},[_d58];ld.relaxed.gpu.global.v2.u64 {_d137,_d138},[_d61];{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d136; }ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d3];
-ld.relaxed.gpu.global.v2.u64 {_d141,_d142},[_d66];shr.u64 _d143,_d136,39;cvt.u32.u64 _r34,_d143;setp.eq.b32 _p106,_r34,_r5;setp.ge.u64 _p107,_d134,_d12;sub.s64 _d144,_d134,_d12;
-setp.le.u64 _p108,_d434,_d144;and.pred _p109,_p107,_p108;and.pred _p8,_p109,_p106;shr.u64 _d145,_d142,40;cvt.u32.u64 _r35,_d145;setp.eq.b32 _p110,_r35,_r6;setp.ge.u64 _p111,_d140,_d13;
-sub.s64 _d146,_d140,_d13;setp.le.u64 _p112,_d434,_d146;and.pred _p9,_p111,_p112;setp.le.u32 _p113,_r107,_r7;and.pred _p114,_p113,_p9;and.pred _p115,_p114,_p110;and.pred _p116,_p8,_p115;
-and.pred _p117,_p35,_p116;setp.ne.b64 _p118,_d137,0;and.pred _p119,_p118,_p117;@_p119 bra _L42;bra.uni _L43;_L42: add.s64 _d435,_d139,_d13;and.b32 _r180,_r33,16;setp.eq.b32 _p123,_r180,0;
-mov.b32 _r499,26;mov.pred _p323,-1;@_p123 bra _L44;add.s64 _d147,_d138,_d12;sub.s64 _d148,_d147,_d435;setp.eq.b64 _p124,_d147,_d435;abs.s64 _d149,_d148;setp.ge.u64 _p125,_d149,_d434;
-or.pred _p323,_p124,_p125;selp.b32 _r499,26,1,_p323;_L44: not.pred _p126,_p323;@_p126 bra _L39;add.s64 _d14,_d137,_d12;add.s64 _d15,_d135,_d422;setp.eq.b64 _p127,_d434,8;or.b64 _d150,_d435,_d14;
-and.b64 _d151,_d150,7;setp.eq.b64 _p128,_d151,0;and.pred _p10,_p127,_p128;mov.b64 _d433,0;not.pred _p129,_p10;@_p129 bra _L45;ld.global.u64 _d433,[_d435];_L45: add.s64 _d153,_d15,384;
-ld.relaxed.gpu.global.u64 _d152,[_d153];{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d152; }setp.gt.u64 _p130,_d152,111669149695;selp.b32 _r37,24,_r181,_p130;setp.eq.b32 _p131,_r37,0;
-ld.relaxed.gpu.global.u64 _d154,[_d15];@_p131 bra _L46;ld.relaxed.gpu.global.u64 _d155,[_d153];{ .reg .b32 tmp; mov.b64 {tmp,_r182},_d155; }setp.gt.u64 _p132,_d155,111669149695;
-selp.b32 _r38,24,_r182,_p132;mov.b32 _r502,7;setp.eq.b32 _p133,_r38,10;@_p133 bra _L47;setp.eq.b32 _p134,_r38,6;@_p134 bra _L47;setp.ne.b32 _p135,_r38,0;@_p135 bra _L48;mov.b32 _r502,26;bra.uni _L47;
+sub.s32 _r164,_r159,_r12;min.u32 _r28,_r159,_r164;setp.ge.u32 _p99,_r27,_r489;mov.b32 _r29,0;cvt.u64.u32 _d425,_r27;shl.b32 _r481,_r28,4;mov.b32 _r30,_r29;mov.b32 _r31,_r29;mov.b32 _r32,_r29;
+@_p99 bra _L18;cvt.u64.u32 _d117,_r481;add.s64 _d118,_d9,_d117;mad.lo.s64 _d116,_d44,_d425,_d118;ld.global.v4.u32 {_r32,_r31,_r30,_r29},[_d116];_L18: @_p93 bra _L19;bra.uni _L20;_L19:
+cvt.u64.u32 _d120,_r484;add.s64 _d121,_d10,_d120;mad.lo.s64 _d119,_d42,_d428,_d121;st.global.v4.u32 [_d119],{_r495,_r494,_r493,_r492};_L20: @_p95 bra _L21;cvt.u64.u32 _d123,_r483;
+add.s64 _d124,_d10,_d123;mad.lo.s64 _d122,_d42,_d427,_d124;st.global.v4.u32 [_d122],{_r20,_r19,_r18,_r17};_L21: @_p97 bra _L22;cvt.u64.u32 _d126,_r482;add.s64 _d127,_d10,_d126;
+mad.lo.s64 _d125,_d42,_d426,_d127;st.global.v4.u32 [_d125],{_r26,_r25,_r24,_r23};_L22: @_p99 bra _L12;cvt.u64.u32 _d129,_r481;add.s64 _d130,_d10,_d129;mad.lo.s64 _d128,_d42,_d425,_d130;
+st.global.v4.u32 [_d128],{_r32,_r31,_r30,_r29};bra.uni _L12;_L10: add.s64 _d131,_d434,-1;setp.lt.u64 _p102,_d131,64;@_p102 bra _L23;bra.uni _L24;_L23: and.b64 _d192,_d11,7;setp.ne.b64 _p174,_d192,0;
+cvt.u32.u64 _r480,_d434;@_p174 bra _L25;bra.uni _L26;_L25: and.b64 _d193,_d11,3;setp.eq.b64 _p175,_d193,0;@_p175 bra _L27;mov.b32 _r240,0;mov.b32 _r549,_r240;mov.b32 _r550,_r240;bra.uni _L28;_L29:
+add.s32 _r247,_r550,1;setp.eq.b32 _p180,_r247,_r480;min.u32 _r248,_r549,-5;add.s32 _r249,_r248,4;selp.b32 _r550,0,_r247,_p180;selp.b32 _r549,_r249,_r549,_p180;setp.lt.u32 _p181,_r549,_r489;
+mov.b32 _r496,26;@_p181 bra _L28;bra.uni _L13;_L28: .pragma "nounroll";setp.eq.b32 _p176,_r489,_r549;mov.b32 _r551,_r240;@_p176 bra _L30;cvt.u64.u32 _d195,_r549;cvt.u64.u32 _d196,_r550;
+add.s64 _d197,_d9,_d196;mad.lo.s64 _d194,_d44,_d195,_d197;ld.global.u8 _r551,[_d194];_L30: sub.s32 _r65,_r489,_r549;setp.lt.u32 _p177,_r65,2;mov.b32 _r67,0;mov.b32 _r66,_r67;@_p177 bra _L31;
+add.s32 _r241,_r549,1;cvt.u64.u32 _d199,_r241;cvt.u64.u32 _d200,_r550;add.s64 _d201,_d9,_d200;mad.lo.s64 _d198,_d44,_d199,_d201;ld.global.u8 _r66,[_d198];_L31: setp.lt.u32 _p178,_r65,3;
+@_p178 bra _L32;add.s32 _r242,_r549,2;cvt.u64.u32 _d203,_r242;cvt.u64.u32 _d204,_r550;add.s64 _d205,_d9,_d204;mad.lo.s64 _d202,_d44,_d203,_d205;ld.global.u8 _r67,[_d202];_L32: setp.lt.u32 _p179,_r65,4;
+mov.b32 _r68,0;@_p179 bra _L33;add.s32 _r243,_r549,3;cvt.u64.u32 _d207,_r243;cvt.u64.u32 _d208,_r550;add.s64 _d209,_d9,_d208;mad.lo.s64 _d206,_d44,_d207,_d209;ld.global.u8 _r68,[_d206];_L33:
+@_p176 bra _L34;cvt.u64.u32 _d211,_r549;cvt.u64.u32 _d212,_r550;add.s64 _d213,_d10,_d212;mad.lo.s64 _d210,_d42,_d211,_d213;st.global.u8 [_d210],_r551;_L34: @_p177 bra _L35;add.s32 _r244,_r549,1;
+cvt.u64.u32 _d215,_r244;cvt.u64.u32 _d216,_r550;add.s64 _d217,_d10,_d216;mad.lo.s64 _d214,_d42,_d215,_d217;st.global.u8 [_d214],_r66;_L35: @_p178 bra _L36;add.s32 _r245,_r549,2;
+cvt.u64.u32 _d219,_r245;cvt.u64.u32 _d220,_r550;add.s64 _d221,_d10,_d220;mad.lo.s64 _d218,_d42,_d219,_d221;st.global.u8 [_d218],_r67;_L36: @_p179 bra _L29;add.s32 _r246,_r549,3;
+cvt.u64.u32 _d223,_r246;cvt.u64.u32 _d224,_r550;add.s64 _d225,_d10,_d224;mad.lo.s64 _d222,_d42,_d223,_d225;st.global.u8 [_d222],_r68;bra.uni _L29;_L24: mov.b32 _r497,0;bra.uni _L37;_L38:
+selp.b32 _r496,0,_r1,_p3;_L39: setp.eq.b32 _p172,_r496,26;@_p172 bra _L40;bra.uni _L13;_L40: min.u32 _r239,_r497,-2;add.s32 _r497,_r239,1;setp.lt.u32 _p173,_r497,_r489;mov.b32 _r496,26;
+@_p173 bra _L37;bra.uni _L13;_L37: .pragma "nounroll";or.b64 _d133,_d434,4095;add.s64 _d134,_d133,1;min.u64 _d436,_d434,_d134;setp.ne.b64 _p103,_d436,0;@_p103 bra _L41;bra.uni _L40;_L41:
+not.pred _p104,_p3;@_p104 bra _L38;cvt.u64.u32 _d132,_r497;mad.lo.s64 _d12,_d42,_d132,_d41;mad.lo.s64 _d13,_d44,_d132,_d43;ld.relaxed.gpu.global.v2.u64 {_d135,_d136},[_d1];
+ld.relaxed.gpu.global.v2.u64 {_d137,_d138},[_d60];ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d63];{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d138; }ld.relaxed.gpu.global.v2.u64 {_d141,_d142},[_d3];
+ld.relaxed.gpu.global.v2.u64 {_d143,_d144},[_d68];shr.u64 _d145,_d138,39;cvt.u32.u64 _r34,_d145;setp.eq.b32 _p106,_r34,_r5;setp.ge.u64 _p107,_d136,_d12;sub.s64 _d146,_d136,_d12;
+setp.le.u64 _p108,_d436,_d146;and.pred _p109,_p107,_p108;and.pred _p8,_p109,_p106;shr.u64 _d147,_d144,40;cvt.u32.u64 _r35,_d147;setp.eq.b32 _p110,_r35,_r6;setp.ge.u64 _p111,_d142,_d13;
+sub.s64 _d148,_d142,_d13;setp.le.u64 _p112,_d436,_d148;and.pred _p9,_p111,_p112;setp.le.u32 _p113,_r107,_r7;and.pred _p114,_p113,_p9;and.pred _p115,_p114,_p110;and.pred _p116,_p8,_p115;
+and.pred _p117,_p35,_p116;setp.ne.b64 _p118,_d139,0;and.pred _p119,_p118,_p117;@_p119 bra _L42;bra.uni _L43;_L42: add.s64 _d437,_d141,_d13;and.b32 _r180,_r33,16;setp.eq.b32 _p123,_r180,0;
+mov.b32 _r496,26;mov.pred _p324,-1;@_p123 bra _L44;add.s64 _d149,_d140,_d12;sub.s64 _d150,_d149,_d437;setp.eq.b64 _p124,_d149,_d437;abs.s64 _d151,_d150;setp.ge.u64 _p125,_d151,_d436;
+or.pred _p324,_p124,_p125;selp.b32 _r496,26,1,_p324;_L44: not.pred _p126,_p324;@_p126 bra _L39;add.s64 _d14,_d139,_d12;add.s64 _d15,_d137,_d424;setp.eq.b64 _p127,_d436,8;or.b64 _d152,_d437,_d14;
+and.b64 _d153,_d152,7;setp.eq.b64 _p128,_d153,0;and.pred _p10,_p127,_p128;mov.b64 _d435,0;not.pred _p129,_p10;@_p129 bra _L45;ld.global.u64 _d435,[_d437];_L45: add.s64 _d155,_d15,384;
+ld.relaxed.gpu.global.u64 _d154,[_d155];{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d154; }setp.gt.u64 _p130,_d154,111669149695;selp.b32 _r37,24,_r181,_p130;setp.eq.b32 _p131,_r37,0;
+ld.relaxed.gpu.global.u64 _d156,[_d15];@_p131 bra _L46;ld.relaxed.gpu.global.u64 _d157,[_d155];{ .reg .b32 tmp; mov.b64 {tmp,_r182},_d157; }setp.gt.u64 _p132,_d157,111669149695;
+selp.b32 _r38,24,_r182,_p132;mov.b32 _r499,7;setp.eq.b32 _p133,_r38,10;@_p133 bra _L47;setp.eq.b32 _p134,_r38,6;@_p134 bra _L47;setp.ne.b32 _p135,_r38,0;@_p135 bra _L48;mov.b32 _r499,26;bra.uni _L47;
 _L43: selp.b32 _r171,26,3,_p9;selp.b32 _r172,_r171,2,_p110;shr.u32 _r173,_r33,8;setp.eq.b32 _p120,_r173,_r4;selp.b32 _r174,3,1,_p106;selp.b32 _r175,_r174,2,_p120;selp.b32 _r176,_r172,_r175,_p8;
-selp.b32 _r177,_r176,1,_p35;setp.eq.b32 _p121,_r177,26;selp.b32 _r178,_r8,_r177,_p121;setp.eq.b32 _p122,_r178,26;selp.b32 _r179,0,25,_p118;selp.b32 _r499,_r179,_r178,_p122;bra.uni _L39;_L48:
-mov.b32 _r502,_r38;_L47: setp.ne.b32 _p136,_r502,26;@_p136 bra _L49;_L46: @_p10 bra _L50;bra.uni _L51;_L50: st.global.u64 [_d14],_d433;_L52: selp.b64 _d441,256,0,_p131;bra.uni _L53;_L51:
-setp.eq.b64 _p105,_d137,0;selp.b64 _d436,0,_d14,_p105;_L54: .pragma "nounroll";min.u64 _d16,_d434,1073741824;sub.s64 _d158,_d435,_d436;cvt.u32.u64 _r183,_d158;and.b32 _r39,_r183,15;
-cvt.u32.u64 _r40,_d16;cvt.u32.u64 _r184,_d436;neg.s32 _r185,_r184;and.b32 _r41,_r185,15;setp.lt.u32 _p137,_r41,_r39;selp.b32 _r42,16,0,_p137;or.b32 _r186,_r42,_r41;min.u32 _r43,_r186,_r40;
-sub.s32 _r187,_r40,_r43;neg.s32 _r188,_r183;and.b32 _r44,_r188,15;max.u32 _r189,_r187,_r44;sub.s32 _r45,_r189,_r44;and.b32 _r46,_r45,-16;or.b64 _d160,_d16,_d435;or.b64 _d161,_d160,_d436;
-cvt.u32.u64 _r47,_d161;and.b32 _r190,_r47,7;setp.ne.b32 _p138,_r190,0;setp.eq.b32 _p321,_r40,_r46;@_p138 bra _L55;bra.uni _L56;_L55: and.b32 _r191,_r47,3;setp.eq.b32 _p139,_r191,0;@_p139 bra _L57;
-@_p321 bra _L58;add.s32 _r192,_r42,_r41;min.u32 _r193,_r192,_r40;sub.s32 _r194,_r40,_r193;min.u32 _r195,_r194,_r44;add.s32 _r196,_r195,_r193;sub.s32 _r197,_r40,_r196;and.b32 _r198,_r197,-16;
-sub.s32 _r199,_r40,_r198;max.u32 _r49,_r199,1;mov.b32 _r504,0;_L59: .pragma "nounroll";setp.lt.u32 _p140,_r504,_r43;selp.b32 _r201,0,_r46,_p140;add.s32 _r202,_r201,_r504;cvt.u64.u32 _d164,_r202;
-add.s64 _d163,_d436,_d164;add.s64 _d162,_d435,_d164;ld.global.u8 _r200,[_d162];st.global.u8 [_d163],_r200;add.s32 _r504,_r504,1;setp.eq.b32 _p141,_r49,_r504;@_p141 bra _L58;bra.uni _L59;_L56:
-@_p321 bra _L58;sub.s32 _r48,_r40,_r46;mov.b32 _r503,0;_L60: .pragma "nounroll";setp.lt.u32 _p144,_r503,_r43;selp.b32 _r206,0,_r46,_p144;add.s32 _r207,_r206,_r503;cvt.u64.u32 _d171,_r207;
-add.s64 _d170,_d436,_d171;add.s64 _d169,_d435,_d171;ld.global.u64 _d168,[_d169];st.global.u64 [_d170],_d168;add.s32 _r503,_r503,8;setp.lt.u32 _p145,_r503,_r48;@_p145 bra _L60;bra.uni _L58;_L57:
-@_p321 bra _L58;sub.s32 _r50,_r40,_r46;mov.b32 _r505,0;_L61: .pragma "nounroll";setp.lt.u32 _p142,_r505,_r43;selp.b32 _r204,0,_r46,_p142;add.s32 _r205,_r204,_r505;cvt.u64.u32 _d167,_r205;
-add.s64 _d166,_d436,_d167;add.s64 _d165,_d435,_d167;ld.global.u32 _r203,[_d165];st.global.u32 [_d166],_r203;add.s32 _r505,_r505,4;setp.lt.u32 _p143,_r505,_r50;@_p143 bra _L61;_L58:
-setp.ne.b32 _p146,_r39,0;@_p146 bra _L62;bra.uni _L63;_L62: setp.gt.s32 _p147,_r45,15;@_p147 bra _L64;bra.uni _L65;_L64: cvt.u64.u32 _d159,_r43;add.s64 _d440,_d436,_d159;add.s64 _d17,_d435,_d159;
-cvt.u32.u64 _r53,_d17;add.s32 _r208,_r42,_r41;cvt.u64.u32 _d172,_r208;min.u64 _d173,_d434,_d172;add.s64 _d174,_d435,_d173;and.b64 _d175,_d174,-16;add.s64 _d439,_d175,16;min.u32 _r209,_r208,_r40;
-sub.s32 _r210,_r40,_r209;min.u32 _r211,_r210,_r44;sub.s32 _r212,_r40,_r211;sub.s32 _r213,_r212,_r209;and.b32 _r214,_r213,-16;add.s32 _r519,_r214,-16;bra.uni _L66;_L67: add.s64 _d178,_d440,16;
-shf.r.wrap.b32 _r221,_r528,_r527,_r219;shf.r.wrap.b32 _r222,_r527,_r526,_r219;shf.r.wrap.b32 _r223,_r526,_r525,_r219;shf.r.wrap.b32 _r224,_r525,_r524,_r219;
-st.global.v4.u32 [_d178],{_r221,_r222,_r223,_r224};_L68: add.s64 _d440,_d440,32;add.s64 _d439,_d439,32;add.s32 _r55,_r519,-32;add.s32 _r225,_r519,-16;setp.gt.s32 _p153,_r225,0;mov.b32 _r519,_r55;
-@_p153 bra _L66;bra.uni _L65;_L66: .pragma "nounroll";add.s32 _r54,_r519,16;setp.gt.s32 _p148,_r54,0;mov.b32 _r545,0;mov.b32 _r539,_r545;mov.b32 _r540,_r545;mov.b32 _r541,_r545;mov.b32 _r542,_r545;
-mov.b32 _r543,_r545;mov.b32 _r544,_r545;mov.b32 _r533,_r545;mov.b32 _r538,_r545;@_p148 bra _L69;bra.uni _L70;_L69: add.s64 _d176,_d439,-16;ld.global.v4.u32 {_r538,_r533,_r544,_r543},[_d176];
-ld.global.v4.u32 {_r542,_r541,_r540,_r539},[_d439];_L70: setp.lt.s32 _p149,_r54,17;mov.b32 _r57,_r545;mov.b32 _r58,_r545;mov.b32 _r59,_r545;mov.b32 _r60,_r545;mov.b32 _r61,_r545;mov.b32 _r62,_r545;
-mov.b32 _r528,_r545;@_p149 bra _L71;ld.global.v4.u32 {_r528,_r62,_r61,_r60},[_d439];add.s64 _d177,_d439,16;ld.global.v4.u32 {_r59,_r58,_r57,_r545},[_d177];_L71: and.b32 _r63,_r53,8;
-setp.eq.b32 _p150,_r63,0;mov.b32 _r529,_r541;mov.b32 _r530,_r542;mov.b32 _r531,_r543;mov.b32 _r532,_r544;@_p150 bra _L72;mov.b32 _r529,_r539;mov.b32 _r530,_r540;mov.b32 _r531,_r541;
-mov.b32 _r532,_r542;mov.b32 _r533,_r543;mov.b32 _r538,_r544;_L72: and.b32 _r56,_r53,4;setp.eq.b32 _p151,_r56,0;mov.b32 _r534,_r530;mov.b32 _r535,_r531;mov.b32 _r536,_r532;mov.b32 _r537,_r533;
-@_p151 bra _L73;mov.b32 _r534,_r529;mov.b32 _r535,_r530;mov.b32 _r536,_r531;mov.b32 _r537,_r532;mov.b32 _r538,_r533;_L73: shl.b32 _r220,_r53,3;and.b32 _r219,_r220,24;
-shf.r.wrap.b32 _r215,_r538,_r537,_r219;shf.r.wrap.b32 _r216,_r537,_r536,_r219;shf.r.wrap.b32 _r217,_r536,_r535,_r219;shf.r.wrap.b32 _r218,_r535,_r534,_r219;
-st.global.v4.u32 [_d440],{_r215,_r216,_r217,_r218};setp.gt.s32 _p152,_r519,0;@_p152 bra _L74;bra.uni _L68;_L74: mov.b32 _r520,_r58;mov.b32 _r521,_r59;mov.b32 _r522,_r60;mov.b32 _r523,_r61;
-@_p150 bra _L75;mov.b32 _r520,_r545;mov.b32 _r521,_r57;mov.b32 _r522,_r58;mov.b32 _r523,_r59;mov.b32 _r62,_r60;mov.b32 _r528,_r61;_L75: mov.b32 _r524,_r521;mov.b32 _r525,_r522;mov.b32 _r526,_r523;
-mov.b32 _r527,_r62;@_p151 bra _L67;mov.b32 _r524,_r520;mov.b32 _r525,_r521;mov.b32 _r526,_r522;mov.b32 _r527,_r523;mov.b32 _r528,_r62;bra.uni _L67;_L63: setp.lt.s32 _p154,_r45,16;@_p154 bra _L65;
-add.s32 _r226,_r42,_r41;cvt.u64.u32 _d179,_r226;min.u64 _d18,_d434,_d179;min.u32 _r227,_r226,_r40;sub.s32 _r228,_r40,_r227;min.u32 _r229,_r228,_r44;sub.s32 _r230,_r40,_r229;sub.s32 _r231,_r230,_r227;
-and.b32 _r232,_r231,-16;add.s32 _r506,_r232,-48;mov.b64 _d437,_d435;mov.b64 _d438,_d436;bra.uni _L76;_L77: add.s64 _d438,_d438,64;add.s64 _d437,_d437,64;add.s32 _r52,_r506,-64;add.s32 _r239,_r506,-16;
-setp.gt.s32 _p161,_r239,0;mov.b32 _r506,_r52;@_p161 bra _L76;bra.uni _L65;_L76: .pragma "nounroll";add.s64 _d180,_d18,_d437;add.s32 _r51,_r506,48;ld.global.v4.u32 {_r233,_r234,_r235,_r236},[_d180];
-setp.gt.s32 _p155,_r51,16;mov.b32 _r511,0;mov.b32 _r507,_r511;mov.b32 _r508,_r511;mov.b32 _r509,_r511;mov.b32 _r510,_r511;@_p155 bra _L78;bra.uni _L79;_L78: add.s64 _d181,_d180,16;
-ld.global.v4.u32 {_r507,_r508,_r509,_r510},[_d181];_L79: setp.lt.s32 _p156,_r51,33;mov.b32 _r512,_r511;mov.b32 _r513,_r511;mov.b32 _r514,_r511;@_p156 bra _L80;add.s64 _d182,_d180,32;
-ld.global.v4.u32 {_r511,_r512,_r513,_r514},[_d182];_L80: setp.lt.s32 _p157,_r51,49;mov.b32 _r515,0;mov.b32 _r516,_r515;mov.b32 _r517,_r515;mov.b32 _r518,_r515;@_p157 bra _L81;add.s64 _d183,_d180,48;
-ld.global.v4.u32 {_r515,_r516,_r517,_r518},[_d183];_L81: add.s64 _d19,_d18,_d438;st.global.v4.u32 [_d19],{_r233,_r234,_r235,_r236};add.s32 _r237,_r506,32;setp.gt.s32 _p158,_r237,0;@_p158 bra _L82;
-bra.uni _L83;_L82: add.s64 _d184,_d19,16;st.global.v4.u32 [_d184],{_r507,_r508,_r509,_r510};_L83: add.s32 _r238,_r506,16;setp.lt.s32 _p159,_r238,1;@_p159 bra _L84;add.s64 _d185,_d19,32;
-st.global.v4.u32 [_d185],{_r511,_r512,_r513,_r514};_L84: setp.lt.s32 _p160,_r506,1;@_p160 bra _L77;add.s64 _d186,_d19,48;st.global.v4.u32 [_d186],{_r515,_r516,_r517,_r518};bra.uni _L77;_L65:
-sub.s64 _d434,_d434,_d16;setp.eq.b64 _p162,_d434,0;@_p162 bra _L52;add.s64 _d436,_d436,_d16;add.s64 _d435,_d435,_d16;bra.uni _L54;_L49: cvt.u64.u32 _d156,_r502;shl.b64 _d157,_d156,32;
-or.b64 _d441,_d157,1;_L53: { .reg .b32 tmp; mov.b64 {tmp,_r240},_d441; }and.b64 _d187,_d441,1;setp.ne.b64 _p163,_d187,0;and.b64 _d188,_d441,257;setp.eq.b64 _p164,_d188,0;selp.b32 _r499,_r240,26,_p163;
-@_p164 bra _L85;bra.uni _L39;_L85: ld.relaxed.gpu.global.u64 _d189,[_d15];ld.relaxed.gpu.global.u64 _d190,[_d153];{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d190; }setp.gt.u64 _p165,_d190,111669149695;
-selp.b32 _r36,24,_r241,_p165;setp.eq.b32 _p166,_r36,0;@_p166 bra _L86;mov.b32 _r501,7;setp.eq.b32 _p167,_r36,10;@_p167 bra _L87;setp.ne.b32 _p168,_r36,6;@_p168 bra _L88;bra.uni _L87;_L88:
-mov.b32 _r501,_r36;bra.uni _L87;_L86: mov.b32 _r501,26;_L87: setp.eq.b32 _p169,_r501,26;selp.b32 _r242,0,_r501,_p169;setp.eq.b32 _p170,_r242,0;selp.b32 _r499,26,_r242,_p170;bra.uni _L39;_L7:
-mov.b32 _r490,_r492;mov.b32 _r491,_r492;@_p7 bra _L89;bra.uni _L90;_L89: setp.eq.b64 _p80,_d42,0;or.pred _p81,_p80,_p67;mov.b32 _r499,1;@_p81 bra _L1;or.b64 _d96,_d8,_d42;
-and.b64 _d97,_d96,-4294967296;setp.ne.b64 _p82,_d97,0;@_p82 bra _L91;bra.uni _L92;_L91: rem.u64 _d431,_d8,_d42;bra.uni _L93;_L94: add.s64 _d430,_d430,_d40;add.s32 _r490,_r490,-1;_L95:
-setp.eq.b32 _p77,_r490,0;setp.eq.b32 _p78,_r491,0;or.pred _p79,_p77,_p78;@_p79 bra _L6;_L90: .pragma "nounroll";abs.s64 _d95,_d430;setp.lt.u64 _p75,_d95,_d432;mov.b32 _r499,1;@_p75 bra _L1;
-setp.lt.s64 _p76,_d430,0;@_p76 bra _L94;sub.s64 _d430,_d430,_d42;add.s32 _r491,_r491,-1;bra.uni _L95;_L26: mov.b32 _r546,0;mov.b32 _r547,_r546;bra.uni _L96;_L97: add.s32 _r270,_r547,8;
-setp.eq.b32 _p191,_r270,_r483;min.u32 _r271,_r546,-5;add.s32 _r272,_r271,4;selp.b32 _r547,0,_r270,_p191;selp.b32 _r546,_r272,_r546,_p191;setp.lt.u32 _p192,_r546,_r492;mov.b32 _r499,26;@_p192 bra _L96;
-bra.uni _L13;_L96: .pragma "nounroll";setp.eq.b32 _p187,_r492,_r546;mov.b64 _d443,0;mov.b64 _d442,_d443;@_p187 bra _L98;cvt.u64.u32 _d258,_r546;cvt.u64.u32 _d259,_r547;add.s64 _d260,_d9,_d259;
-mad.lo.s64 _d257,_d42,_d258,_d260;ld.global.u64 _d442,[_d257];_L98: sub.s32 _r64,_r492,_r546;setp.lt.u32 _p188,_r64,2;@_p188 bra _L99;add.s32 _r264,_r546,1;cvt.u64.u32 _d262,_r264;
-cvt.u64.u32 _d263,_r547;add.s64 _d264,_d9,_d263;mad.lo.s64 _d261,_d42,_d262,_d264;ld.global.u64 _d443,[_d261];_L99: setp.lt.u32 _p189,_r64,3;mov.b64 _d21,0;mov.b64 _d20,_d21;@_p189 bra _L100;
-add.s32 _r265,_r546,2;cvt.u64.u32 _d266,_r265;cvt.u64.u32 _d267,_r547;add.s64 _d268,_d9,_d267;mad.lo.s64 _d265,_d42,_d266,_d268;ld.global.u64 _d20,[_d265];_L100: setp.lt.u32 _p190,_r64,4;
-@_p190 bra _L101;add.s32 _r266,_r546,3;cvt.u64.u32 _d270,_r266;cvt.u64.u32 _d271,_r547;add.s64 _d272,_d9,_d271;mad.lo.s64 _d269,_d42,_d270,_d272;ld.global.u64 _d21,[_d269];_L101: @_p187 bra _L102;
-cvt.u64.u32 _d274,_r546;cvt.u64.u32 _d275,_r547;add.s64 _d276,_d10,_d275;mad.lo.s64 _d273,_d40,_d274,_d276;st.global.u64 [_d273],_d442;_L102: @_p188 bra _L103;add.s32 _r267,_r546,1;
-cvt.u64.u32 _d278,_r267;cvt.u64.u32 _d279,_r547;add.s64 _d280,_d10,_d279;mad.lo.s64 _d277,_d40,_d278,_d280;st.global.u64 [_d277],_d443;_L103: @_p189 bra _L104;add.s32 _r268,_r546,2;
-cvt.u64.u32 _d282,_r268;cvt.u64.u32 _d283,_r547;add.s64 _d284,_d10,_d283;mad.lo.s64 _d281,_d40,_d282,_d284;st.global.u64 [_d281],_d20;_L104: @_p190 bra _L97;add.s32 _r269,_r546,3;
-cvt.u64.u32 _d286,_r269;cvt.u64.u32 _d287,_r547;add.s64 _d288,_d10,_d287;mad.lo.s64 _d285,_d40,_d286,_d288;st.global.u64 [_d285],_d21;bra.uni _L97;_L27: mov.b32 _r254,0;mov.b32 _r551,_r254;
-mov.b32 _r552,_r254;bra.uni _L105;_L106: add.s32 _r261,_r552,4;setp.eq.b32 _p185,_r261,_r483;min.u32 _r262,_r551,-5;add.s32 _r263,_r262,4;selp.b32 _r552,0,_r261,_p185;selp.b32 _r551,_r263,_r551,_p185;
-setp.lt.u32 _p186,_r551,_r492;mov.b32 _r499,26;@_p186 bra _L105;bra.uni _L13;_L105: .pragma "nounroll";setp.eq.b32 _p181,_r492,_r551;mov.b32 _r553,_r254;@_p181 bra _L107;cvt.u64.u32 _d226,_r551;
-cvt.u64.u32 _d227,_r552;add.s64 _d228,_d9,_d227;mad.lo.s64 _d225,_d42,_d226,_d228;ld.global.u32 _r553,[_d225];_L107: sub.s32 _r69,_r492,_r551;setp.lt.u32 _p182,_r69,2;mov.b32 _r71,0;mov.b32 _r70,_r71;
-@_p182 bra _L108;add.s32 _r255,_r551,1;cvt.u64.u32 _d230,_r255;cvt.u64.u32 _d231,_r552;add.s64 _d232,_d9,_d231;mad.lo.s64 _d229,_d42,_d230,_d232;ld.global.u32 _r70,[_d229];_L108:
-setp.lt.u32 _p183,_r69,3;@_p183 bra _L109;add.s32 _r256,_r551,2;cvt.u64.u32 _d234,_r256;cvt.u64.u32 _d235,_r552;add.s64 _d236,_d9,_d235;mad.lo.s64 _d233,_d42,_d234,_d236;ld.global.u32 _r71,[_d233];
-_L109: setp.lt.u32 _p184,_r69,4;mov.b32 _r72,0;@_p184 bra _L110;add.s32 _r257,_r551,3;cvt.u64.u32 _d238,_r257;cvt.u64.u32 _d239,_r552;add.s64 _d240,_d9,_d239;mad.lo.s64 _d237,_d42,_d238,_d240;
-ld.global.u32 _r72,[_d237];_L110: @_p181 bra _L111;cvt.u64.u32 _d242,_r551;cvt.u64.u32 _d243,_r552;add.s64 _d244,_d10,_d243;mad.lo.s64 _d241,_d40,_d242,_d244;st.global.u32 [_d241],_r553;_L111:
-@_p182 bra _L112;add.s32 _r258,_r551,1;cvt.u64.u32 _d246,_r258;cvt.u64.u32 _d247,_r552;add.s64 _d248,_d10,_d247;mad.lo.s64 _d245,_d40,_d246,_d248;st.global.u32 [_d245],_r70;_L112: @_p183 bra _L113;
-add.s32 _r259,_r551,2;cvt.u64.u32 _d250,_r259;cvt.u64.u32 _d251,_r552;add.s64 _d252,_d10,_d251;mad.lo.s64 _d249,_d40,_d250,_d252;st.global.u32 [_d249],_r71;_L113: @_p184 bra _L106;
-add.s32 _r260,_r551,3;cvt.u64.u32 _d254,_r260;cvt.u64.u32 _d255,_r552;add.s64 _d256,_d10,_d255;mad.lo.s64 _d253,_d40,_d254,_d256;st.global.u32 [_d253],_r72;bra.uni _L106;_L13:
-setp.eq.b32 _p193,_r499,26;@_p193 bra _L114;bra.uni _L1;_L114: @_p51 bra _L115;ld.relaxed.gpu.global.v2.u64 {_d289,_d290},[_d291];add.s64 _d294,_d291,16;
-ld.relaxed.gpu.global.v2.u64 {_d292,_d293},[_d294];add.s64 _d297,_d291,32;ld.relaxed.gpu.global.v2.u64 {_d295,_d296},[_d297];add.s64 _d298,_d289,_d43;and.b64 _d299,_d298,7;setp.eq.b64 _p194,_d299,0;
-shr.u64 _d300,_d293,40;cvt.u32.u64 _r274,_d300;cvt.u32.u64 _r275,_d5;setp.eq.b32 _p195,_r274,_r275;shr.u64 _d301,_d293,39;cvt.u32.u64 _r276,_d301;shl.b32 _r277,_r275,1;setp.eq.b32 _p196,_r276,_r277;
-selp.b32 _r278,3,1,_p196;setp.ge.u64 _p197,_d290,_d43;sub.s64 _d302,_d290,_d43;setp.gt.u64 _p198,_d302,7;selp.b32 _r279,_r278,2,_p195;shr.u64 _d303,_d5,48;cvt.u32.u64 _r280,_d303;
-and.b32 _r281,_r280,255;setp.gt.u32 _p199,_r107,_r281;selp.b32 _r282,5,26,_p199;selp.b32 _r283,_r282,4,_p194;selp.b32 _r284,_r283,_r279,_p196;selp.b32 _r285,_r284,_r279,_p198;
-selp.b32 _r286,_r285,_r279,_p197;setp.eq.b32 _p200,_r286,26;selp.b32 _r577,_r2,_r286,_p200;setp.ne.b32 _p201,_r577,26;@_p201 bra _L115;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d293; }
-and.b32 _r287,_r73,34;setp.ne.b32 _p202,_r287,2;mov.b32 _r577,25;@_p202 bra _L115;add.s64 _d404,_d292,_d422;add.s64 _d304,_d404,260;ld.relaxed.gpu.global.u32 _r288,[_d304];
-ld.relaxed.gpu.global.u64 _d305,[_d404];{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d305; }add.s64 _d397,_d404,384;ld.acquire.gpu.global.u64 _d306,[_d397];setp.lt.u64 _p206,_d306,4294967296;
-cvt.u32.u64 _r290,_d306;sub.s32 _r291,_r290,_r74;setp.gt.s32 _p207,_r291,-1;mov.b32 _r577,26;and.pred _p208,_p206,_p207;@_p208 bra _L116;mov.b32 _r554,0;mov.b64 _d444,100000;_L117: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d308,[_d404];cvt.u32.u64 _r292,_d308;shr.u32 _r293,_r292,3;setp.ne.b32 _p209,_r293,0;{ .reg .b32 tmp; mov.b64 {tmp,_r294},_d308; }sub.s32 _r295,_r294,_r293;
-and.b32 _r296,_r295,31;setp.eq.b32 _p210,_r296,0;selp.b32 _r297,-31,0,_p210;selp.b32 _r298,_r297,0,_p209;add.s32 _r299,_r293,_r74;sub.s32 _r300,_r294,_r299;add.s32 _r301,_r300,_r298;
-setp.gt.s32 _p211,_r301,-1;mov.b32 _r567,26;@_p211 bra _L118;ld.b64 _d23,[_d404+136];ld.v2.b64 {_d24,_d25},[_d404+144];ld.v4.b32 {_r75,_r76,_r77,_r302},[_d404+160];mov.b64 _d310,2;
-atom.release.gpu.global.or.b64 _d309,[_d404],_d310;and.b64 _d311,_d309,2;setp.ne.b64 _p212,_d311,0;@_p212 bra _L118;and.b64 _d312,_d309,1;setp.ne.b64 _p213,_d312,0;not.pred _p214,_p213;
-@_p214 bra _L119;mov.u64 _d445,%%globaltimer;ld.relaxed.gpu.global.u64 _d313,[_d404];and.b64 _d314,_d313,1;setp.ne.b64 _p215,_d314,0;not.pred _p216,_p215;@_p216 bra _L119;bra.uni _L120;_L119:
-mov.b64 _d326,3;atom.acquire.gpu.global.xor.b64 _d325,[_d404],_d326;{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d325; }cvt.u32.u64 _r305,_d325;shr.u32 _r306,_r305,3;sub.s32 _r79,_r78,_r306;
-shr.u64 _d327,_d325,2;and.b64 _d328,_d327,1;setp.ne.b64 _p227,_d328,0;setp.eq.b32 _p228,_r306,0;or.pred _p229,_p227,_p228;mov.b32 _r560,_r79;@_p229 bra _L121;bra.uni _L122;_L121:
-setp.eq.b32 _p260,_r560,_r79;@_p260 bra _L123;and.b32 _r99,_r77,1;setp.eq.b32 _p261,_r99,0;@_p261 bra _L124;bra.uni _L125;_L124: fence.acq_rel.gpu;bra.uni _L126;_L127: setp.eq.b32 _p258,_r557,0;
-@_p258 bra _L121;add.s32 _r560,_r557,_r560;sub.s32 _r558,_r560,_r78;_L128: setp.lt.s32 _p259,_r558,0;@_p259 bra _L122;bra.uni _L121;_L122: .pragma "nounroll";add.s32 _r81,_r75,-1;
-and.b32 _r307,_r560,_r81;shr.u32 _r308,_r307,5;mul.wide.u32 _d345,_r308,8;add.s64 _d330,_d23,_d345;ld.relaxed.gpu.global.u64 _d329,[_d330];add.s32 _r309,_r560,32;and.b32 _r310,_r309,_r81;
-shr.u32 _r311,_r310,5;mul.wide.u32 _d346,_r311,8;add.s64 _d332,_d23,_d346;ld.relaxed.gpu.global.u64 _d331,[_d332];add.s32 _r312,_r560,64;and.b32 _r313,_r312,_r81;shr.u32 _r314,_r313,5;
-mul.wide.u32 _d347,_r314,8;add.s64 _d334,_d23,_d347;ld.relaxed.gpu.global.u64 _d333,[_d334];add.s32 _r315,_r560,96;and.b32 _r316,_r315,_r81;shr.u32 _r317,_r316,5;mul.wide.u32 _d348,_r317,8;
-add.s64 _d336,_d23,_d348;ld.relaxed.gpu.global.u64 _d335,[_d336];add.s32 _r318,_r560,128;and.b32 _r319,_r318,_r81;shr.u32 _r320,_r319,5;mul.wide.u32 _d349,_r320,8;add.s64 _d338,_d23,_d349;
-ld.relaxed.gpu.global.u64 _d337,[_d338];add.s32 _r321,_r560,160;and.b32 _r322,_r321,_r81;shr.u32 _r323,_r322,5;mul.wide.u32 _d350,_r323,8;add.s64 _d340,_d23,_d350;
-ld.relaxed.gpu.global.u64 _d339,[_d340];add.s32 _r324,_r560,192;and.b32 _r325,_r324,_r81;shr.u32 _r326,_r325,5;mul.wide.u32 _d351,_r326,8;add.s64 _d342,_d23,_d351;
-ld.relaxed.gpu.global.u64 _d341,[_d342];add.s32 _r327,_r560,224;and.b32 _r328,_r327,_r81;shr.u32 _r329,_r328,5;mul.wide.u32 _d352,_r329,8;add.s64 _d344,_d23,_d352;
-ld.relaxed.gpu.global.u64 _d343,[_d344];cvt.u32.u64 _r330,_d329;max.u32 _r89,_r75,32;and.b32 _r331,_r560,_r89;setp.ne.b32 _p230,_r331,0;selp.b32 _r332,-1,0,_p230;xor.b32 _r333,_r330,_r332;
-and.b32 _r334,_r560,31;shr.u32 _r335,_r333,_r334;not.b32 _r90,_r335;setp.eq.b32 _p231,_r90,0;mov.b32 _r556,32;@_p231 bra _L129;add.s32 _r336,_r90,-1;not.b32 _r337,_r90;and.b32 _r338,_r337,_r336;
-popc.b32 _r556,_r338;_L129: and.b32 _r88,_r560,-32;add.s32 _r560,_r556,_r560;sub.s32 _r339,_r560,_r88;add.s32 _r340,_r339,-32;setp.lt.s32 _p232,_r340,0;@_p232 bra _L130;cvt.u32.u64 _r341,_d331;
-and.b32 _r342,_r560,_r89;setp.ne.b32 _p233,_r342,0;selp.b32 _r343,-1,0,_p233;xor.b32 _r344,_r341,_r343;and.b32 _r345,_r560,31;shr.u32 _r346,_r344,_r345;not.b32 _r92,_r346;setp.eq.b32 _p234,_r92,0;
-mov.b32 _r559,32;@_p234 bra _L131;add.s32 _r347,_r92,-1;not.b32 _r348,_r92;and.b32 _r349,_r348,_r347;popc.b32 _r559,_r349;_L131: add.s32 _r560,_r559,_r560;_L130: sub.s32 _r350,_r560,_r88;
-add.s32 _r351,_r350,-64;setp.lt.s32 _p235,_r351,0;@_p235 bra _L132;cvt.u32.u64 _r82,_d333;and.b32 _r352,_r560,_r89;setp.ne.b32 _p236,_r352,0;selp.b32 _r353,-1,0,_p236;xor.b32 _r354,_r82,_r353;
-and.b32 _r355,_r560,31;shr.u32 _r356,_r354,_r355;not.b32 _r93,_r356;setp.eq.b32 _p237,_r93,0;mov.b32 _r561,32;@_p237 bra _L133;add.s32 _r357,_r93,-1;not.b32 _r358,_r93;and.b32 _r359,_r358,_r357;
-popc.b32 _r561,_r359;_L133: add.s32 _r560,_r561,_r560;_L132: sub.s32 _r360,_r560,_r88;add.s32 _r361,_r360,-96;setp.lt.s32 _p238,_r361,0;@_p238 bra _L134;cvt.u32.u64 _r83,_d335;
-and.b32 _r362,_r560,_r89;setp.ne.b32 _p239,_r362,0;selp.b32 _r363,-1,0,_p239;xor.b32 _r364,_r83,_r363;and.b32 _r365,_r560,31;shr.u32 _r366,_r364,_r365;not.b32 _r94,_r366;setp.eq.b32 _p240,_r94,0;
-mov.b32 _r562,32;@_p240 bra _L135;add.s32 _r367,_r94,-1;not.b32 _r368,_r94;and.b32 _r369,_r368,_r367;popc.b32 _r562,_r369;_L135: add.s32 _r560,_r562,_r560;_L134: sub.s32 _r370,_r560,_r88;
-add.s32 _r371,_r370,-128;setp.lt.s32 _p241,_r371,0;@_p241 bra _L136;cvt.u32.u64 _r84,_d337;and.b32 _r372,_r560,_r89;setp.ne.b32 _p242,_r372,0;selp.b32 _r373,-1,0,_p242;xor.b32 _r374,_r84,_r373;
-and.b32 _r375,_r560,31;shr.u32 _r376,_r374,_r375;not.b32 _r95,_r376;setp.eq.b32 _p243,_r95,0;mov.b32 _r563,32;@_p243 bra _L137;add.s32 _r377,_r95,-1;not.b32 _r378,_r95;and.b32 _r379,_r378,_r377;
-popc.b32 _r563,_r379;_L137: add.s32 _r560,_r563,_r560;_L136: sub.s32 _r380,_r560,_r88;add.s32 _r381,_r380,-160;setp.lt.s32 _p244,_r381,0;@_p244 bra _L138;cvt.u32.u64 _r85,_d339;
-and.b32 _r382,_r560,_r89;setp.ne.b32 _p245,_r382,0;selp.b32 _r383,-1,0,_p245;xor.b32 _r384,_r85,_r383;and.b32 _r385,_r560,31;shr.u32 _r386,_r384,_r385;not.b32 _r96,_r386;setp.eq.b32 _p246,_r96,0;
-mov.b32 _r564,32;@_p246 bra _L139;add.s32 _r387,_r96,-1;not.b32 _r388,_r96;and.b32 _r389,_r388,_r387;popc.b32 _r564,_r389;_L139: add.s32 _r560,_r564,_r560;_L138: sub.s32 _r390,_r560,_r88;
-add.s32 _r391,_r390,-192;setp.lt.s32 _p247,_r391,0;@_p247 bra _L140;cvt.u32.u64 _r86,_d341;and.b32 _r392,_r560,_r89;setp.ne.b32 _p248,_r392,0;selp.b32 _r393,-1,0,_p248;xor.b32 _r394,_r86,_r393;
-and.b32 _r395,_r560,31;shr.u32 _r396,_r394,_r395;not.b32 _r97,_r396;setp.eq.b32 _p249,_r97,0;mov.b32 _r565,32;@_p249 bra _L141;add.s32 _r397,_r97,-1;not.b32 _r398,_r97;and.b32 _r399,_r398,_r397;
-popc.b32 _r565,_r399;_L141: add.s32 _r560,_r565,_r560;_L140: sub.s32 _r400,_r560,_r88;add.s32 _r401,_r400,-224;setp.lt.s32 _p250,_r401,0;@_p250 bra _L142;cvt.u32.u64 _r87,_d343;
-and.b32 _r402,_r560,_r89;setp.ne.b32 _p251,_r402,0;selp.b32 _r403,-1,0,_p251;xor.b32 _r404,_r87,_r403;and.b32 _r405,_r560,31;shr.u32 _r406,_r404,_r405;not.b32 _r98,_r406;setp.eq.b32 _p252,_r98,0;
-mov.b32 _r566,32;@_p252 bra _L143;add.s32 _r407,_r98,-1;not.b32 _r408,_r98;and.b32 _r409,_r408,_r407;popc.b32 _r566,_r409;_L143: add.s32 _r560,_r566,_r560;_L142: add.s32 _r410,_r88,256;
-setp.ne.b32 _p253,_r560,_r410;sub.s32 _r558,_r560,_r78;setp.lt.s32 _p254,_r558,0;and.pred _p255,_p253,_p254;@_p255 bra _L144;bra.uni _L128;_L144: and.b32 _r411,_r560,31;or.b32 _r412,_r411,32;
-mov.b64 _d356,1;shl.b64 _d355,_d356,_r412;and.b32 _r413,_r560,_r81;shr.u32 _r414,_r413,5;mul.wide.u32 _d357,_r414,8;add.s64 _d354,_d23,_d357;atom.relaxed.gpu.global.or.b64 _d353,[_d354],_d355;
-and.b32 _r415,_r560,_r89;setp.ne.b32 _p256,_r415,0;cvt.u32.u64 _r416,_d353;selp.b32 _r417,-1,0,_p256;xor.b32 _r418,_r416,_r417;shr.u32 _r419,_r418,_r411;not.b32 _r91,_r419;setp.eq.b32 _p257,_r91,0;
-mov.b32 _r557,32;@_p257 bra _L127;add.s32 _r420,_r91,-1;not.b32 _r421,_r91;and.b32 _r422,_r421,_r420;popc.b32 _r557,_r422;bra.uni _L127;_L120: mov.b32 _r555,0;bra.uni _L145;_L146:
-ld.relaxed.gpu.global.u64 _d320,[_d404];and.b64 _d321,_d320,1;setp.ne.b64 _p220,_d321,0;not.pred _p221,_p220;@_p221 bra _L119;_L145: .pragma "nounroll";mov.u64 _d26,%%globaltimer;
-sub.s64 _d27,_d26,_d445;ld.b64 _d315,[_d404+192];ld.b64 _d316,[_d315];shr.u64 _d317,_d316,3;setp.le.u64 _p217,_d27,_d317;@_p217 bra _L147;add.s32 _r555,_r555,1;setp.eq.b32 _p218,_r555,8;
-mov.b64 _d445,_d26;@_p218 bra _L148;_L147: setp.gt.u64 _p219,_d27,32000;@_p219 bra _L149;bra.uni _L146;_L149: shr.u64 _d318,_d27,7;min.u64 _d319,_d318,4000;cvt.u32.u64 _r303,_d319;nanosleep.u32 _r303;
-bra.uni _L146;_L125: fence.acq_rel.sys;_L126: and.b32 _r424,_r560,65535;prmt.b32 _r423,_r424,0,0x123U;st.relaxed.sys.global.u32 [_d24],_r423;setp.eq.b64 _p262,_d25,0;@_p262 bra _L123;@_p261 bra _L150;
-bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L151: fence.acq_rel.sys;_L152: shr.u32 _r425,_r423,8;prmt.b32 _r426,_r76,0,0x123U;shr.u32 _r427,_r426,8;cvt.u64.u32 _d359,_r427;
-shl.b64 _d360,_d359,32;cvt.u64.u32 _d361,_r425;or.b64 _d358,_d360,_d361;st.mmio.relaxed.sys.global.u64 [_d25],_d358;_L123: sub.s32 _r429,_r560,_r79;mul.wide.u32 _d364,_r429,8;not.b64 _d365,_d364;
-mov.u32 _r428,%%lanemask_lt; shr.u32 _r428,_r428,31;cvt.u64.u32 _d366,_r428;or.b64 _d363,_d366,_d365;atom.release.gpu.global.add.u64 _d362,[_d404],_d363;_L118: mov.u64 _d367,%%globaltimer;
-ld.b64 _d30,[_d404+192];mov.pred _p324,0;_L153: .pragma "nounroll";setp.ne.b32 _p263,_r567,26;mov.b32 _r570,_r567;@_p263 bra _L154;ld.acquire.gpu.global.u64 _d449,[_d397];
-setp.gt.u64 _p264,_d449,4294967295;cvt.u32.u64 _r430,_d449;sub.s32 _r568,_r430,_r74;setp.gt.s32 _p265,_r568,-1;or.pred _p266,_p264,_p265;@_p266 bra _L155;ld.b32 _r431,[_d404+168];
-and.b32 _r100,_r431,1;setp.eq.b32 _p267,_r100,0;add.s64 _d375,_d404,528;@_p267 bra _L156;bra.uni _L157;_L156: ld.b64 _d31,[_d404+176];add.s64 _d368,_d31,60;ld.acquire.sys.global.u32 _r435,[_d368];
-prmt.b32 _r101,_r435,0,0x123U;and.b32 _r436,_r101,240;setp.ne.b32 _p270,_r436,208;@_p270 bra _L158;add.s64 _d373,_d31,52;ld.relaxed.sys.global.u32 _r438,[_d373];ld.b64 _d32,[_d404+248];
-setp.eq.b64 _p272,_d32,0;@_p272 bra _L159;ld.acquire.sys.global.u32 _r440,[_d32];setp.ne.b32 _p273,_r440,0;mov.b64 _d447,34359738368;@_p273 bra _L160;_L159: shr.u32 _r439,_r438,24;
-cvt.u16.u32 _s1,_r439;add.s16 _s5,_s1,-18;setp.lt.u16 _p274,_s5,2;@_p274 bra _L161;mov.b64 _d447,34359738368;setp.eq.b16 _p275,_s1,240;@_p275 bra _L160;setp.ne.b16 _p276,_s1,21;@_p276 bra _L162;
-bra.uni _L160;_L162: mov.b64 _d447,30064771072;bra.uni _L160;_L157: ld.relaxed.gpu.global.u32 _r432,[_d375];setp.eq.b32 _p268,_r432,0;@_p268 bra _L163;bra.uni _L164;_L163: mov.b32 _r434,1;
-atom.relaxed.gpu.global.or.b32 _r433,[_d375],_r434;setp.eq.b32 _p269,_r433,0;@_p269 bra _L156;bra.uni _L164;_L158: add.s32 _r437,_r101,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r437; }
-cvt.u16.u64 _s3,_d449;setp.eq.b16 _p271,_s2,_s3;@_p271 bra _L165;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d369,_s4;add.s64 _d370,_d449,_d369;and.b64 _d372,_d370,4294967295;
-atom.release.gpu.global.cas.b64 _d371,[_d397],_d449,_d372;bra.uni _L165;_L161: mov.b64 _d447,38654705664;_L160: ld.relaxed.gpu.global.u64 _d448,[_d397];_L166: .pragma "nounroll";
-setp.gt.u64 _p277,_d448,4294967295;@_p277 bra _L165;or.b64 _d374,_d448,_d447;atom.release.gpu.global.cas.b64 _d33,[_d397],_d448,_d374;setp.eq.b64 _p278,_d33,_d448;mov.b64 _d448,_d33;@_p278 bra _L165;
-bra.uni _L166;_L165: @_p267 bra _L164;mov.b32 _r441,0;st.relaxed.gpu.global.u32 [_d375],_r441;_L164: ld.acquire.gpu.global.u64 _d449,[_d397];cvt.u32.u64 _r442,_d449;sub.s32 _r568,_r442,_r74;_L155:
-setp.lt.u64 _p279,_d449,4294967296;setp.lt.s32 _p280,_r568,0;mov.b32 _r570,26;and.pred _p281,_p279,_p280;@_p281 bra _L154;{ .reg .b32 tmp; mov.b64 {tmp,_r443},_d449; }
-setp.gt.u64 _p282,_d449,111669149695;selp.b32 _r102,24,_r443,_p282;mov.b32 _r569,7;setp.eq.b32 _p283,_r102,10;@_p283 bra _L167;setp.eq.b32 _p284,_r102,6;@_p284 bra _L167;setp.ne.b32 _p285,_r102,0;
-@_p285 bra _L168;mov.b32 _r569,26;bra.uni _L167;_L168: mov.b32 _r569,_r102;_L167: setp.eq.b32 _p286,_r569,26;selp.b32 _r570,0,_r569,_p286;_L154: setp.ne.b32 _p287,_r570,26;or.pred _p288,_p324,_p287;
-selp.b32 _r571,_r570,6,_p287;@_p288 bra _L169;mov.u64 _d376,%%globaltimer;sub.s64 _d34,_d376,_d367;min.u64 _d377,_d444,3000;setp.gt.u64 _p289,_d377,_d34;@_p289 bra _L170;shr.u64 _d378,_d376,17;
-cvt.u32.u64 _r444,_d378;or.b32 _r448,_r444,1;add.s64 _d379,_d30,32;ld.relaxed.gpu.global.u32 _r447,[_d379];sub.s32 _r445,_r447,_r448;setp.lt.u32 _p290,_r445,3;@_p290 bra _L170;
-setp.ne.b32 _p291,_r447,0;@_p291 bra _L171;bra.uni _L172;_L171: atom.relaxed.gpu.global.cas.b32 _r446,[_d379],_r447,_r448;setp.eq.b32 _p292,_r446,_r447;@_p292 bra _L172;bra.uni _L170;_L172:
-ld.b64 _d35,[_d30+24];setp.eq.b64 _p293,_d35,0;mov.pred _p325,0;@_p293 bra _L173;ld.relaxed.sys.global.u32 _r449,[_d35];setp.ne.b32 _p325,_r449,0;_L173: setp.eq.b32 _p294,_r447,0;
-xor.pred _p295,_p294,_p325;not.pred _p296,_p295;@_p296 bra _L174;selp.b32 _r450,0,_r448,_p325;st.relaxed.gpu.global.u32 [_d379],_r450;_L174: mov.b32 _r571,10;@_p325 bra _L169;_L170:
-setp.ge.u64 _p324,_d34,_d444;setp.lt.u64 _p297,_d34,32001;@_p297 bra _L153;shr.u64 _d380,_d34,7;min.u64 _d381,_d380,4000;cvt.u32.u64 _r451,_d381;nanosleep.u32 _r451;bra.uni _L153;_L169:
-mov.u64 _d382,%%globaltimer;sub.s64 _d385,_d382,_d367;setp.lt.u64 _p299,_d385,50000;@_p299 bra _L175;add.s64 _d384,_d404,520;atom.relaxed.gpu.global.add.u64 _d383,[_d384],_d385;_L175:
-setp.gt.u32 _p298,_r571,25;selp.b32 _r575,24,_r571,_p298;setp.eq.b32 _p300,_r575,0;mov.b32 _r576,0;@_p300 bra _L176;ld.b64 _d386,[_d404+184];setp.eq.b64 _p301,_d386,0;mov.b32 _r573,0;
-mov.b32 _r572,_r573;@_p301 bra _L177;ld.relaxed.sys.global.u32 _r572,[_d386];_L177: ld.b64 _d387,[_d404+192];ld.b64 _d388,[_d387+8];setp.eq.b64 _p302,_d388,0;@_p302 bra _L178;
-ld.relaxed.sys.global.u32 _r452,[_d388];shl.b32 _r453,_r452,4;and.b32 _r573,_r453,65520;_L178: ld.acquire.gpu.global.u64 _d389,[_d397];cvt.u32.u64 _r454,_d389;add.s32 _r455,_r572,_r454;
-shl.b32 _r456,_r455,17;or.b32 _r457,_r456,_r573;or.b32 _r574,_r457,65536;xor.b32 _r458,_r574,_r554;setp.gt.u32 _p303,_r458,65535;@_p303 bra _L179;setp.gt.u32 _p304,_r458,15;or.pred _p305,_p302,_p304;
-and.b32 _r459,_r554,15;selp.b32 _r460,1,0,_p305;add.s32 _r461,_r459,_r460;or.b32 _r574,_r461,_r574;_L179: shr.u32 _r462,_r574,3;and.b32 _r463,_r462,1;setp.ne.b32 _p306,_r463,0;
-setp.ne.b32 _p307,_r575,6;or.pred _p308,_p307,_p306;ld.b64 _d36,[_d404+192];@_p308 bra _L180;ld.b64 _d390,[_d36];shr.u64 _d444,_d390,3;mov.b32 _r554,_r574;bra.uni _L117;_L148:
-ld.relaxed.gpu.global.u64 _d446,[_d397];_L181: .pragma "nounroll";shr.u64 _d28,_d446,32;setp.ne.b64 _p222,_d28,0;@_p222 bra _L182;or.b64 _d322,_d446,25769803776;
-atom.release.gpu.global.cas.b64 _d29,[_d397],_d446,_d322;setp.eq.b64 _p226,_d29,_d446;mov.b32 _r567,6;mov.b64 _d446,_d29;@_p226 bra _L183;bra.uni _L181;_L182: cvt.u32.u64 _r304,_d28;
-setp.gt.u64 _p223,_d446,111669149695;selp.b32 _r80,24,_r304,_p223;mov.b32 _r567,7;setp.eq.b32 _p224,_r80,6;@_p224 bra _L183;setp.eq.b32 _p225,_r80,10;@_p225 bra _L183;mov.b32 _r567,_r80;_L183:
-mov.b64 _d324,4;atom.relaxed.gpu.global.or.b64 _d323,[_d404],_d324;bra.uni _L118;_L92: cvt.u32.u64 _r142,_d42;cvt.u32.u64 _r143,_d8;rem.u32 _r144,_r143,_r142;cvt.u64.u32 _d431,_r144;_L93:
-sub.s64 _d98,_d42,_d431;min.u64 _d99,_d431,_d98;setp.lt.u64 _p83,_d99,_d432;@_p83 bra _L1;bra.uni _L6;_L180: ld.b64 _d391,[_d36+96];setp.eq.b64 _p309,_d391,0;@_p309 bra _L184;add.s64 _d392,_d36,104;
-mov.b32 _r465,1;atom.relaxed.gpu.global.add.u32 _r464,[_d392],_r465;add.s32 _r103,_r464,1;and.b32 _r104,_r103,15;shl.b32 _r467,_r465,_r104;add.s64 _d408,_d36,108;
-atom.acquire.gpu.global.or.b32 _r466,[_d408],_r467;and.b32 _r468,_r467,_r466;setp.ne.b32 _p310,_r468,0;@_p310 bra _L184;ld.b64 _d409,[_d36+96];mul.wide.u32 _d410,_r104,64;add.s64 _d393,_d409,_d410;
-mov.b64 _d394,0;st.relaxed.sys.global.u64 [_d393],_d394;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d395,[_d404];shr.u64 _d401,_d395,32;ld.acquire.gpu.global.u64 _d396,[_d397];
-and.b64 _d399,_d396,4294967295;add.s64 _d398,_d393,40;st.relaxed.sys.global.u64 [_d398],_d399;add.s64 _d400,_d393,32;st.relaxed.sys.global.u64 [_d400],_d401;add.s64 _d402,_d393,24;
-st.relaxed.sys.global.u64 [_d402],_d394;add.s64 _d403,_d393,16;st.relaxed.sys.global.u64 [_d403],_d404;shl.b32 _r476,_r575,16;or.b32 _r477,_r476,774;mov.u32 _r469,%%ctaid.x;mov.u32 _r470,%%ctaid.y;
-mov.u32 _r471,%%ctaid.z;mov.u32 _r472,%%nctaid.y;mad.lo.s32 _r478,_r472,_r471,_r470;mov.u32 _r473,%%nctaid.x;mad.lo.s32 _r479,_r478,_r473,_r469;cvt.u64.u32 _d411,_r479;shl.b64 _d412,_d411,32;
-cvt.u64.u32 _d413,_r477;or.b64 _d406,_d412,_d413;add.s64 _d405,_d393,8;st.relaxed.sys.global.u64 [_d405],_d406;cvt.u64.u32 _d407,_r103;st.release.sys.global.u64 [_d393],_d407;not.b32 _r475,_r467;
-atom.release.gpu.global.and.b32 _r474,[_d408],_r475;_L184: ld.relaxed.gpu.global.u64 _d450,[_d397];_L185: .pragma "nounroll";shr.u64 _d37,_d450,32;setp.ne.b64 _p311,_d37,0;@_p311 bra _L186;
-cvt.u64.u32 _d415,_r575;shl.b64 _d416,_d415,32;or.b64 _d414,_d450,_d416;atom.release.gpu.global.cas.b64 _d38,[_d397],_d450,_d414;setp.eq.b64 _p315,_d38,_d450;mov.b64 _d450,_d38;@_p315 bra _L187;
-bra.uni _L185;_L186: cvt.u32.u64 _r480,_d37;setp.gt.u64 _p312,_d450,111669149695;selp.b32 _r105,24,_r480,_p312;mov.b32 _r575,7;setp.eq.b32 _p313,_r105,6;@_p313 bra _L187;setp.eq.b32 _p314,_r105,10;
-@_p314 bra _L187;mov.b32 _r575,_r105;_L187: mov.b64 _d418,4;atom.relaxed.gpu.global.or.b64 _d417,[_d404],_d418;mov.b32 _r576,_r575;_L176: setp.eq.b32 _p316,_r576,0;selp.b32 _r577,26,_r576,_p316;_L116:
-setp.ne.b32 _p317,_r577,26;@_p317 bra _L115;and.b32 _r289,_r73,4;and.b32 _r273,_r106,1;setp.eq.b64 _p203,_d295,0;add.s64 _d307,_d295,_d43;setp.eq.b32 _p204,_r289,0;setp.ne.b32 _p205,_r288,0;
-setp.ne.b32 _p11,_r273,0;or.pred _p12,_p204,_p205;@_p12 bra _L188;bra.uni _L189;_L188: fence.acq_rel.sys;bra.uni _L190;_L189: fence.acq_rel.gpu;_L190: mov.b64 _d44,%15;selp.b64 _d22,0,_d307,_p203;
-@_p11 bra _L191;bra.uni _L192;_L191: atom.relaxed.sys.global.add.u64 _d419,[_d22],_d44;bra.uni _L193;_L192: st.relaxed.sys.global.u64 [_d22],_d44;_L193: add.s64 _d420,_d404,512;mov.b64 _d421,0;
-st.relaxed.gpu.global.u64 [_d420],_d421;mov.b32 _r577,26;_L115: setp.eq.b32 _p318,_r577,26;selp.b32 _r481,0,_r577,_p318;setp.lt.u32 _p319,_r481,26;selp.b32 _r482,_r481,24,_p319;
-selp.b32 _r499,26,_r482,_p318;_L1: setp.eq.b32 _p320,_r499,26;selp.b32 _r578,0,_r499,_p320;_L0: mov.b32 _v0,_r578;_end: mov.b32 %0,_v0;})ptx"
+selp.b32 _r177,_r176,1,_p35;setp.eq.b32 _p121,_r177,26;selp.b32 _r178,_r8,_r177,_p121;setp.eq.b32 _p122,_r178,26;selp.b32 _r179,0,25,_p118;selp.b32 _r496,_r179,_r178,_p122;bra.uni _L39;_L48:
+mov.b32 _r499,_r38;_L47: setp.ne.b32 _p136,_r499,26;@_p136 bra _L49;_L46: @_p10 bra _L50;bra.uni _L51;_L50: st.global.u64 [_d14],_d435;_L52: selp.b64 _d443,256,0,_p131;bra.uni _L53;_L51:
+setp.eq.b64 _p105,_d139,0;selp.b64 _d438,0,_d14,_p105;_L54: .pragma "nounroll";min.u64 _d16,_d436,1073741824;sub.s64 _d160,_d437,_d438;cvt.u32.u64 _r183,_d160;and.b32 _r39,_r183,15;
+cvt.u32.u64 _r40,_d16;cvt.u32.u64 _r184,_d438;neg.s32 _r185,_r184;and.b32 _r41,_r185,15;setp.lt.u32 _p137,_r41,_r39;selp.b32 _r42,16,0,_p137;or.b32 _r186,_r42,_r41;min.u32 _r43,_r186,_r40;
+sub.s32 _r187,_r40,_r43;neg.s32 _r188,_r183;and.b32 _r44,_r188,15;max.u32 _r189,_r187,_r44;sub.s32 _r45,_r189,_r44;and.b32 _r46,_r45,-16;or.b64 _d162,_d16,_d437;or.b64 _d163,_d162,_d438;
+cvt.u32.u64 _r47,_d163;and.b32 _r190,_r47,7;setp.ne.b32 _p138,_r190,0;setp.eq.b32 _p322,_r40,_r46;@_p138 bra _L55;bra.uni _L56;_L55: and.b32 _r191,_r47,3;setp.eq.b32 _p139,_r191,0;@_p139 bra _L57;
+@_p322 bra _L58;add.s32 _r192,_r42,_r41;min.u32 _r193,_r192,_r40;sub.s32 _r194,_r40,_r193;min.u32 _r195,_r194,_r44;add.s32 _r196,_r195,_r193;sub.s32 _r197,_r40,_r196;and.b32 _r198,_r197,-16;
+sub.s32 _r199,_r40,_r198;max.u32 _r49,_r199,1;mov.b32 _r501,0;_L59: .pragma "nounroll";setp.lt.u32 _p140,_r501,_r43;selp.b32 _r201,0,_r46,_p140;add.s32 _r202,_r201,_r501;cvt.u64.u32 _d166,_r202;
+add.s64 _d165,_d438,_d166;add.s64 _d164,_d437,_d166;ld.global.u8 _r200,[_d164];st.global.u8 [_d165],_r200;add.s32 _r501,_r501,1;setp.eq.b32 _p141,_r49,_r501;@_p141 bra _L58;bra.uni _L59;_L56:
+@_p322 bra _L58;sub.s32 _r48,_r40,_r46;mov.b32 _r500,0;_L60: .pragma "nounroll";setp.lt.u32 _p144,_r500,_r43;selp.b32 _r206,0,_r46,_p144;add.s32 _r207,_r206,_r500;cvt.u64.u32 _d173,_r207;
+add.s64 _d172,_d438,_d173;add.s64 _d171,_d437,_d173;ld.global.u64 _d170,[_d171];st.global.u64 [_d172],_d170;add.s32 _r500,_r500,8;setp.lt.u32 _p145,_r500,_r48;@_p145 bra _L60;bra.uni _L58;_L57:
+@_p322 bra _L58;sub.s32 _r50,_r40,_r46;mov.b32 _r502,0;_L61: .pragma "nounroll";setp.lt.u32 _p142,_r502,_r43;selp.b32 _r204,0,_r46,_p142;add.s32 _r205,_r204,_r502;cvt.u64.u32 _d169,_r205;
+add.s64 _d168,_d438,_d169;add.s64 _d167,_d437,_d169;ld.global.u32 _r203,[_d167];st.global.u32 [_d168],_r203;add.s32 _r502,_r502,4;setp.lt.u32 _p143,_r502,_r50;@_p143 bra _L61;_L58:
+setp.ne.b32 _p146,_r39,0;@_p146 bra _L62;bra.uni _L63;_L62: setp.gt.s32 _p147,_r45,15;@_p147 bra _L64;bra.uni _L65;_L64: cvt.u64.u32 _d161,_r43;add.s64 _d442,_d438,_d161;add.s64 _d17,_d437,_d161;
+cvt.u32.u64 _r53,_d17;add.s32 _r208,_r42,_r41;cvt.u64.u32 _d174,_r208;min.u64 _d175,_d436,_d174;add.s64 _d176,_d437,_d175;and.b64 _d177,_d176,-16;add.s64 _d441,_d177,16;min.u32 _r209,_r208,_r40;
+sub.s32 _r210,_r40,_r209;min.u32 _r211,_r210,_r44;sub.s32 _r212,_r40,_r211;sub.s32 _r213,_r212,_r209;and.b32 _r214,_r213,-16;add.s32 _r520,_r214,-16;bra.uni _L66;_L67: add.s64 _d180,_d442,16;
+shf.r.wrap.b32 _r221,_r529,_r528,_r219;shf.r.wrap.b32 _r222,_r528,_r527,_r219;shf.r.wrap.b32 _r223,_r527,_r526,_r219;shf.r.wrap.b32 _r224,_r526,_r525,_r219;
+st.global.v4.u32 [_d180],{_r221,_r222,_r223,_r224};_L68: add.s64 _d442,_d442,32;add.s64 _d441,_d441,32;add.s32 _r55,_r520,-32;add.s32 _r225,_r520,-16;setp.gt.s32 _p153,_r225,0;mov.b32 _r520,_r55;
+@_p153 bra _L66;bra.uni _L65;_L66: .pragma "nounroll";add.s32 _r54,_r520,16;setp.gt.s32 _p148,_r54,0;mov.b32 _r546,0;mov.b32 _r540,_r546;mov.b32 _r541,_r546;mov.b32 _r542,_r546;mov.b32 _r543,_r546;
+mov.b32 _r544,_r546;mov.b32 _r545,_r546;mov.b32 _r534,_r546;mov.b32 _r539,_r546;@_p148 bra _L69;bra.uni _L70;_L69: add.s64 _d178,_d441,-16;ld.global.v4.u32 {_r539,_r534,_r545,_r544},[_d178];
+ld.global.v4.u32 {_r543,_r542,_r541,_r540},[_d441];_L70: setp.lt.s32 _p149,_r54,17;mov.b32 _r57,_r546;mov.b32 _r58,_r546;mov.b32 _r59,_r546;mov.b32 _r60,_r546;mov.b32 _r61,_r546;mov.b32 _r62,_r546;
+mov.b32 _r529,_r546;@_p149 bra _L71;ld.global.v4.u32 {_r529,_r62,_r61,_r60},[_d441];add.s64 _d179,_d441,16;ld.global.v4.u32 {_r59,_r58,_r57,_r546},[_d179];_L71: and.b32 _r63,_r53,8;
+setp.eq.b32 _p150,_r63,0;mov.b32 _r530,_r542;mov.b32 _r531,_r543;mov.b32 _r532,_r544;mov.b32 _r533,_r545;@_p150 bra _L72;mov.b32 _r530,_r540;mov.b32 _r531,_r541;mov.b32 _r532,_r542;
+mov.b32 _r533,_r543;mov.b32 _r534,_r544;mov.b32 _r539,_r545;_L72: and.b32 _r56,_r53,4;setp.eq.b32 _p151,_r56,0;mov.b32 _r535,_r531;mov.b32 _r536,_r532;mov.b32 _r537,_r533;mov.b32 _r538,_r534;
+@_p151 bra _L73;mov.b32 _r535,_r530;mov.b32 _r536,_r531;mov.b32 _r537,_r532;mov.b32 _r538,_r533;mov.b32 _r539,_r534;_L73: shl.b32 _r220,_r53,3;and.b32 _r219,_r220,24;
+shf.r.wrap.b32 _r215,_r539,_r538,_r219;shf.r.wrap.b32 _r216,_r538,_r537,_r219;shf.r.wrap.b32 _r217,_r537,_r536,_r219;shf.r.wrap.b32 _r218,_r536,_r535,_r219;
+st.global.v4.u32 [_d442],{_r215,_r216,_r217,_r218};setp.gt.s32 _p152,_r520,0;@_p152 bra _L74;bra.uni _L68;_L74: mov.b32 _r521,_r58;mov.b32 _r522,_r59;mov.b32 _r523,_r60;mov.b32 _r524,_r61;
+@_p150 bra _L75;mov.b32 _r521,_r546;mov.b32 _r522,_r57;mov.b32 _r523,_r58;mov.b32 _r524,_r59;mov.b32 _r62,_r60;mov.b32 _r529,_r61;_L75: mov.b32 _r525,_r522;mov.b32 _r526,_r523;mov.b32 _r527,_r524;
+mov.b32 _r528,_r62;@_p151 bra _L67;mov.b32 _r525,_r521;mov.b32 _r526,_r522;mov.b32 _r527,_r523;mov.b32 _r528,_r524;mov.b32 _r529,_r62;bra.uni _L67;_L63: setp.lt.s32 _p154,_r45,16;@_p154 bra _L65;
+add.s32 _r226,_r42,_r41;cvt.u64.u32 _d181,_r226;min.u64 _d18,_d436,_d181;min.u32 _r227,_r226,_r40;sub.s32 _r228,_r40,_r227;min.u32 _r229,_r228,_r44;sub.s32 _r230,_r40,_r229;sub.s32 _r231,_r230,_r227;
+and.b32 _r232,_r231,-16;add.s32 _r503,_r232,-48;mov.b64 _d439,_d437;mov.b64 _d440,_d438;bra.uni _L76;_L77: add.s64 _d440,_d440,64;add.s64 _d439,_d439,64;add.s32 _r52,_r503,-64;add.s32 _r235,_r503,-16;
+setp.gt.s32 _p162,_r235,0;mov.b32 _r503,_r52;@_p162 bra _L76;bra.uni _L65;_L76: .pragma "nounroll";add.s64 _d20,_d18,_d439;add.s32 _r51,_r503,48;setp.gt.s32 _p155,_r51,0;mov.b32 _r508,0;
+mov.b32 _r504,_r508;mov.b32 _r505,_r508;mov.b32 _r506,_r508;mov.b32 _r507,_r508;@_p155 bra _L78;bra.uni _L79;_L78: ld.global.v4.u32 {_r504,_r505,_r506,_r507},[_d20];_L79: setp.lt.s32 _p156,_r51,17;
+mov.b32 _r509,_r508;mov.b32 _r510,_r508;mov.b32 _r511,_r508;@_p156 bra _L80;add.s64 _d182,_d20,16;ld.global.v4.u32 {_r508,_r509,_r510,_r511},[_d182];_L80: setp.lt.s32 _p157,_r51,33;mov.b32 _r516,0;
+mov.b32 _r512,_r516;mov.b32 _r513,_r516;mov.b32 _r514,_r516;mov.b32 _r515,_r516;@_p157 bra _L81;add.s64 _d183,_d20,32;ld.global.v4.u32 {_r512,_r513,_r514,_r515},[_d183];_L81: setp.lt.s32 _p158,_r51,49;
+mov.b32 _r517,_r516;mov.b32 _r518,_r516;mov.b32 _r519,_r516;@_p158 bra _L82;add.s64 _d184,_d20,48;ld.global.v4.u32 {_r516,_r517,_r518,_r519},[_d184];_L82: add.s64 _d19,_d18,_d440;
+st.global.v4.u32 [_d19],{_r504,_r505,_r506,_r507};add.s32 _r233,_r503,32;setp.gt.s32 _p159,_r233,0;@_p159 bra _L83;bra.uni _L84;_L83: add.s64 _d185,_d19,16;
+st.global.v4.u32 [_d185],{_r508,_r509,_r510,_r511};_L84: add.s32 _r234,_r503,16;setp.lt.s32 _p160,_r234,1;@_p160 bra _L85;add.s64 _d186,_d19,32;st.global.v4.u32 [_d186],{_r512,_r513,_r514,_r515};_L85:
+setp.lt.s32 _p161,_r503,1;@_p161 bra _L77;add.s64 _d187,_d19,48;st.global.v4.u32 [_d187],{_r516,_r517,_r518,_r519};bra.uni _L77;_L65: sub.s64 _d436,_d436,_d16;setp.eq.b64 _p163,_d436,0;
+@_p163 bra _L52;add.s64 _d438,_d438,_d16;add.s64 _d437,_d437,_d16;bra.uni _L54;_L49: cvt.u64.u32 _d158,_r499;shl.b64 _d159,_d158,32;or.b64 _d443,_d159,1;_L53:
+{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d443; }and.b64 _d188,_d443,1;setp.ne.b64 _p164,_d188,0;and.b64 _d189,_d443,257;setp.eq.b64 _p165,_d189,0;selp.b32 _r496,_r236,26,_p164;@_p165 bra _L86;
+bra.uni _L39;_L86: ld.relaxed.gpu.global.u64 _d190,[_d15];ld.relaxed.gpu.global.u64 _d191,[_d155];{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d191; }setp.gt.u64 _p166,_d191,111669149695;
+selp.b32 _r36,24,_r237,_p166;setp.eq.b32 _p167,_r36,0;@_p167 bra _L87;mov.b32 _r498,7;setp.eq.b32 _p168,_r36,10;@_p168 bra _L88;setp.ne.b32 _p169,_r36,6;@_p169 bra _L89;bra.uni _L88;_L89:
+mov.b32 _r498,_r36;bra.uni _L88;_L87: mov.b32 _r498,26;_L88: setp.eq.b32 _p170,_r498,26;selp.b32 _r238,0,_r498,_p170;setp.eq.b32 _p171,_r238,0;selp.b32 _r496,26,_r238,_p171;bra.uni _L39;_L7:
+mov.b32 _r487,_r489;mov.b32 _r488,_r489;@_p7 bra _L90;bra.uni _L91;_L90: setp.eq.b64 _p80,_d44,0;or.pred _p81,_p80,_p67;mov.b32 _r496,1;@_p81 bra _L1;or.b64 _d98,_d8,_d44;
+and.b64 _d99,_d98,-4294967296;setp.ne.b64 _p82,_d99,0;@_p82 bra _L92;bra.uni _L93;_L92: rem.u64 _d433,_d8,_d44;bra.uni _L94;_L95: add.s64 _d432,_d432,_d42;add.s32 _r487,_r487,-1;_L96:
+setp.eq.b32 _p77,_r487,0;setp.eq.b32 _p78,_r488,0;or.pred _p79,_p77,_p78;@_p79 bra _L6;_L91: .pragma "nounroll";abs.s64 _d97,_d432;setp.lt.u64 _p75,_d97,_d434;mov.b32 _r496,1;@_p75 bra _L1;
+setp.lt.s64 _p76,_d432,0;@_p76 bra _L95;sub.s64 _d432,_d432,_d44;add.s32 _r488,_r488,-1;bra.uni _L96;_L26: mov.b32 _r547,0;mov.b32 _r548,_r547;bra.uni _L97;_L98: add.s32 _r266,_r548,8;
+setp.eq.b32 _p192,_r266,_r480;min.u32 _r267,_r547,-5;add.s32 _r268,_r267,4;selp.b32 _r548,0,_r266,_p192;selp.b32 _r547,_r268,_r547,_p192;setp.lt.u32 _p193,_r547,_r489;mov.b32 _r496,26;@_p193 bra _L97;
+bra.uni _L13;_L97: .pragma "nounroll";setp.eq.b32 _p188,_r489,_r547;mov.b64 _d445,0;mov.b64 _d444,_d445;@_p188 bra _L99;cvt.u64.u32 _d259,_r547;cvt.u64.u32 _d260,_r548;add.s64 _d261,_d9,_d260;
+mad.lo.s64 _d258,_d44,_d259,_d261;ld.global.u64 _d444,[_d258];_L99: sub.s32 _r64,_r489,_r547;setp.lt.u32 _p189,_r64,2;@_p189 bra _L100;add.s32 _r260,_r547,1;cvt.u64.u32 _d263,_r260;
+cvt.u64.u32 _d264,_r548;add.s64 _d265,_d9,_d264;mad.lo.s64 _d262,_d44,_d263,_d265;ld.global.u64 _d445,[_d262];_L100: setp.lt.u32 _p190,_r64,3;mov.b64 _d22,0;mov.b64 _d21,_d22;@_p190 bra _L101;
+add.s32 _r261,_r547,2;cvt.u64.u32 _d267,_r261;cvt.u64.u32 _d268,_r548;add.s64 _d269,_d9,_d268;mad.lo.s64 _d266,_d44,_d267,_d269;ld.global.u64 _d21,[_d266];_L101: setp.lt.u32 _p191,_r64,4;
+@_p191 bra _L102;add.s32 _r262,_r547,3;cvt.u64.u32 _d271,_r262;cvt.u64.u32 _d272,_r548;add.s64 _d273,_d9,_d272;mad.lo.s64 _d270,_d44,_d271,_d273;ld.global.u64 _d22,[_d270];_L102: @_p188 bra _L103;
+cvt.u64.u32 _d275,_r547;cvt.u64.u32 _d276,_r548;add.s64 _d277,_d10,_d276;mad.lo.s64 _d274,_d42,_d275,_d277;st.global.u64 [_d274],_d444;_L103: @_p189 bra _L104;add.s32 _r263,_r547,1;
+cvt.u64.u32 _d279,_r263;cvt.u64.u32 _d280,_r548;add.s64 _d281,_d10,_d280;mad.lo.s64 _d278,_d42,_d279,_d281;st.global.u64 [_d278],_d445;_L104: @_p190 bra _L105;add.s32 _r264,_r547,2;
+cvt.u64.u32 _d283,_r264;cvt.u64.u32 _d284,_r548;add.s64 _d285,_d10,_d284;mad.lo.s64 _d282,_d42,_d283,_d285;st.global.u64 [_d282],_d21;_L105: @_p191 bra _L98;add.s32 _r265,_r547,3;
+cvt.u64.u32 _d287,_r265;cvt.u64.u32 _d288,_r548;add.s64 _d289,_d10,_d288;mad.lo.s64 _d286,_d42,_d287,_d289;st.global.u64 [_d286],_d22;bra.uni _L98;_L27: mov.b32 _r250,0;mov.b32 _r552,_r250;
+mov.b32 _r553,_r250;bra.uni _L106;_L107: add.s32 _r257,_r553,4;setp.eq.b32 _p186,_r257,_r480;min.u32 _r258,_r552,-5;add.s32 _r259,_r258,4;selp.b32 _r553,0,_r257,_p186;selp.b32 _r552,_r259,_r552,_p186;
+setp.lt.u32 _p187,_r552,_r489;mov.b32 _r496,26;@_p187 bra _L106;bra.uni _L13;_L106: .pragma "nounroll";setp.eq.b32 _p182,_r489,_r552;mov.b32 _r554,_r250;@_p182 bra _L108;cvt.u64.u32 _d227,_r552;
+cvt.u64.u32 _d228,_r553;add.s64 _d229,_d9,_d228;mad.lo.s64 _d226,_d44,_d227,_d229;ld.global.u32 _r554,[_d226];_L108: sub.s32 _r69,_r489,_r552;setp.lt.u32 _p183,_r69,2;mov.b32 _r71,0;mov.b32 _r70,_r71;
+@_p183 bra _L109;add.s32 _r251,_r552,1;cvt.u64.u32 _d231,_r251;cvt.u64.u32 _d232,_r553;add.s64 _d233,_d9,_d232;mad.lo.s64 _d230,_d44,_d231,_d233;ld.global.u32 _r70,[_d230];_L109:
+setp.lt.u32 _p184,_r69,3;@_p184 bra _L110;add.s32 _r252,_r552,2;cvt.u64.u32 _d235,_r252;cvt.u64.u32 _d236,_r553;add.s64 _d237,_d9,_d236;mad.lo.s64 _d234,_d44,_d235,_d237;ld.global.u32 _r71,[_d234];
+_L110: setp.lt.u32 _p185,_r69,4;mov.b32 _r72,0;@_p185 bra _L111;add.s32 _r253,_r552,3;cvt.u64.u32 _d239,_r253;cvt.u64.u32 _d240,_r553;add.s64 _d241,_d9,_d240;mad.lo.s64 _d238,_d44,_d239,_d241;
+ld.global.u32 _r72,[_d238];_L111: @_p182 bra _L112;cvt.u64.u32 _d243,_r552;cvt.u64.u32 _d244,_r553;add.s64 _d245,_d10,_d244;mad.lo.s64 _d242,_d42,_d243,_d245;st.global.u32 [_d242],_r554;_L112:
+@_p183 bra _L113;add.s32 _r254,_r552,1;cvt.u64.u32 _d247,_r254;cvt.u64.u32 _d248,_r553;add.s64 _d249,_d10,_d248;mad.lo.s64 _d246,_d42,_d247,_d249;st.global.u32 [_d246],_r70;_L113: @_p184 bra _L114;
+add.s32 _r255,_r552,2;cvt.u64.u32 _d251,_r255;cvt.u64.u32 _d252,_r553;add.s64 _d253,_d10,_d252;mad.lo.s64 _d250,_d42,_d251,_d253;st.global.u32 [_d250],_r71;_L114: @_p185 bra _L107;
+add.s32 _r256,_r552,3;cvt.u64.u32 _d255,_r256;cvt.u64.u32 _d256,_r553;add.s64 _d257,_d10,_d256;mad.lo.s64 _d254,_d42,_d255,_d257;st.global.u32 [_d254],_r72;bra.uni _L107;_L13:
+setp.eq.b32 _p194,_r496,26;@_p194 bra _L115;bra.uni _L1;_L115: @_p51 bra _L116;ld.relaxed.gpu.global.v2.u64 {_d290,_d291},[_d292];add.s64 _d295,_d292,16;
+ld.relaxed.gpu.global.v2.u64 {_d293,_d294},[_d295];add.s64 _d298,_d292,32;ld.relaxed.gpu.global.v2.u64 {_d296,_d297},[_d298];add.s64 _d299,_d290,_d45;and.b64 _d300,_d299,7;setp.eq.b64 _p195,_d300,0;
+shr.u64 _d301,_d294,40;cvt.u32.u64 _r270,_d301;cvt.u32.u64 _r271,_d5;setp.eq.b32 _p196,_r270,_r271;shr.u64 _d302,_d294,39;cvt.u32.u64 _r272,_d302;shl.b32 _r273,_r271,1;setp.eq.b32 _p197,_r272,_r273;
+selp.b32 _r274,3,1,_p197;setp.ge.u64 _p198,_d291,_d45;sub.s64 _d303,_d291,_d45;setp.gt.u64 _p199,_d303,7;selp.b32 _r275,_r274,2,_p196;shr.u64 _d304,_d5,48;cvt.u32.u64 _r276,_d304;
+and.b32 _r277,_r276,255;setp.gt.u32 _p200,_r107,_r277;selp.b32 _r278,5,26,_p200;selp.b32 _r279,_r278,4,_p195;selp.b32 _r280,_r279,_r275,_p197;selp.b32 _r281,_r280,_r275,_p199;
+selp.b32 _r282,_r281,_r275,_p198;setp.eq.b32 _p201,_r282,26;selp.b32 _r578,_r2,_r282,_p201;setp.ne.b32 _p202,_r578,26;@_p202 bra _L116;{ .reg .b32 tmp; mov.b64 {tmp,_r73},_d294; }
+and.b32 _r283,_r73,34;setp.ne.b32 _p203,_r283,2;mov.b32 _r578,25;@_p203 bra _L116;add.s64 _d405,_d293,_d424;add.s64 _d305,_d405,260;ld.relaxed.gpu.global.u32 _r284,[_d305];
+ld.relaxed.gpu.global.u64 _d306,[_d405];{ .reg .b32 tmp; mov.b64 {tmp,_r74},_d306; }add.s64 _d398,_d405,384;ld.acquire.gpu.global.u64 _d307,[_d398];setp.lt.u64 _p207,_d307,4294967296;
+cvt.u32.u64 _r286,_d307;sub.s32 _r287,_r286,_r74;setp.gt.s32 _p208,_r287,-1;mov.b32 _r578,26;and.pred _p209,_p207,_p208;@_p209 bra _L117;mov.b32 _r555,0;mov.b64 _d446,100000;_L118: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d309,[_d405];cvt.u32.u64 _r288,_d309;shr.u32 _r289,_r288,3;setp.ne.b32 _p210,_r289,0;{ .reg .b32 tmp; mov.b64 {tmp,_r290},_d309; }sub.s32 _r291,_r290,_r289;
+and.b32 _r292,_r291,31;setp.eq.b32 _p211,_r292,0;selp.b32 _r293,-31,0,_p211;selp.b32 _r294,_r293,0,_p210;add.s32 _r295,_r289,_r74;sub.s32 _r296,_r290,_r295;add.s32 _r297,_r296,_r294;
+setp.gt.s32 _p212,_r297,-1;mov.b32 _r568,26;@_p212 bra _L119;ld.b64 _d24,[_d405+136];ld.v2.b64 {_d25,_d26},[_d405+144];ld.v4.b32 {_r75,_r76,_r77,_r298},[_d405+160];mov.b64 _d311,2;
+atom.release.gpu.global.or.b64 _d310,[_d405],_d311;and.b64 _d312,_d310,2;setp.ne.b64 _p213,_d312,0;@_p213 bra _L119;and.b64 _d313,_d310,1;setp.ne.b64 _p214,_d313,0;not.pred _p215,_p214;
+@_p215 bra _L120;mov.u64 _d447,%%globaltimer;ld.relaxed.gpu.global.u64 _d314,[_d405];and.b64 _d315,_d314,1;setp.ne.b64 _p216,_d315,0;not.pred _p217,_p216;@_p217 bra _L120;bra.uni _L121;_L120:
+mov.b64 _d327,3;atom.acquire.gpu.global.xor.b64 _d326,[_d405],_d327;{ .reg .b32 tmp; mov.b64 {tmp,_r78},_d326; }cvt.u32.u64 _r301,_d326;shr.u32 _r302,_r301,3;sub.s32 _r79,_r78,_r302;
+shr.u64 _d328,_d326,2;and.b64 _d329,_d328,1;setp.ne.b64 _p228,_d329,0;setp.eq.b32 _p229,_r302,0;or.pred _p230,_p228,_p229;mov.b32 _r561,_r79;@_p230 bra _L122;bra.uni _L123;_L122:
+setp.eq.b32 _p261,_r561,_r79;@_p261 bra _L124;and.b32 _r99,_r77,1;setp.eq.b32 _p262,_r99,0;@_p262 bra _L125;bra.uni _L126;_L125: fence.acq_rel.gpu;bra.uni _L127;_L128: setp.eq.b32 _p259,_r558,0;
+@_p259 bra _L122;add.s32 _r561,_r558,_r561;sub.s32 _r559,_r561,_r78;_L129: setp.lt.s32 _p260,_r559,0;@_p260 bra _L123;bra.uni _L122;_L123: .pragma "nounroll";add.s32 _r81,_r75,-1;
+and.b32 _r303,_r561,_r81;shr.u32 _r304,_r303,5;mul.wide.u32 _d346,_r304,8;add.s64 _d331,_d24,_d346;ld.relaxed.gpu.global.u64 _d330,[_d331];add.s32 _r305,_r561,32;and.b32 _r306,_r305,_r81;
+shr.u32 _r307,_r306,5;mul.wide.u32 _d347,_r307,8;add.s64 _d333,_d24,_d347;ld.relaxed.gpu.global.u64 _d332,[_d333];add.s32 _r308,_r561,64;and.b32 _r309,_r308,_r81;shr.u32 _r310,_r309,5;
+mul.wide.u32 _d348,_r310,8;add.s64 _d335,_d24,_d348;ld.relaxed.gpu.global.u64 _d334,[_d335];add.s32 _r311,_r561,96;and.b32 _r312,_r311,_r81;shr.u32 _r313,_r312,5;mul.wide.u32 _d349,_r313,8;
+add.s64 _d337,_d24,_d349;ld.relaxed.gpu.global.u64 _d336,[_d337];add.s32 _r314,_r561,128;and.b32 _r315,_r314,_r81;shr.u32 _r316,_r315,5;mul.wide.u32 _d350,_r316,8;add.s64 _d339,_d24,_d350;
+ld.relaxed.gpu.global.u64 _d338,[_d339];add.s32 _r317,_r561,160;and.b32 _r318,_r317,_r81;shr.u32 _r319,_r318,5;mul.wide.u32 _d351,_r319,8;add.s64 _d341,_d24,_d351;
+ld.relaxed.gpu.global.u64 _d340,[_d341];add.s32 _r320,_r561,192;and.b32 _r321,_r320,_r81;shr.u32 _r322,_r321,5;mul.wide.u32 _d352,_r322,8;add.s64 _d343,_d24,_d352;
+ld.relaxed.gpu.global.u64 _d342,[_d343];add.s32 _r323,_r561,224;and.b32 _r324,_r323,_r81;shr.u32 _r325,_r324,5;mul.wide.u32 _d353,_r325,8;add.s64 _d345,_d24,_d353;
+ld.relaxed.gpu.global.u64 _d344,[_d345];cvt.u32.u64 _r326,_d330;max.u32 _r89,_r75,32;and.b32 _r327,_r561,_r89;setp.ne.b32 _p231,_r327,0;selp.b32 _r328,-1,0,_p231;xor.b32 _r329,_r326,_r328;
+and.b32 _r330,_r561,31;shr.u32 _r331,_r329,_r330;not.b32 _r90,_r331;setp.eq.b32 _p232,_r90,0;mov.b32 _r557,32;@_p232 bra _L130;add.s32 _r332,_r90,-1;not.b32 _r333,_r90;and.b32 _r334,_r333,_r332;
+popc.b32 _r557,_r334;_L130: and.b32 _r88,_r561,-32;add.s32 _r561,_r557,_r561;sub.s32 _r335,_r561,_r88;add.s32 _r336,_r335,-32;setp.lt.s32 _p233,_r336,0;@_p233 bra _L131;cvt.u32.u64 _r337,_d332;
+and.b32 _r338,_r561,_r89;setp.ne.b32 _p234,_r338,0;selp.b32 _r339,-1,0,_p234;xor.b32 _r340,_r337,_r339;and.b32 _r341,_r561,31;shr.u32 _r342,_r340,_r341;not.b32 _r92,_r342;setp.eq.b32 _p235,_r92,0;
+mov.b32 _r560,32;@_p235 bra _L132;add.s32 _r343,_r92,-1;not.b32 _r344,_r92;and.b32 _r345,_r344,_r343;popc.b32 _r560,_r345;_L132: add.s32 _r561,_r560,_r561;_L131: sub.s32 _r346,_r561,_r88;
+add.s32 _r347,_r346,-64;setp.lt.s32 _p236,_r347,0;@_p236 bra _L133;cvt.u32.u64 _r82,_d334;and.b32 _r348,_r561,_r89;setp.ne.b32 _p237,_r348,0;selp.b32 _r349,-1,0,_p237;xor.b32 _r350,_r82,_r349;
+and.b32 _r351,_r561,31;shr.u32 _r352,_r350,_r351;not.b32 _r93,_r352;setp.eq.b32 _p238,_r93,0;mov.b32 _r562,32;@_p238 bra _L134;add.s32 _r353,_r93,-1;not.b32 _r354,_r93;and.b32 _r355,_r354,_r353;
+popc.b32 _r562,_r355;_L134: add.s32 _r561,_r562,_r561;_L133: sub.s32 _r356,_r561,_r88;add.s32 _r357,_r356,-96;setp.lt.s32 _p239,_r357,0;@_p239 bra _L135;cvt.u32.u64 _r83,_d336;
+and.b32 _r358,_r561,_r89;setp.ne.b32 _p240,_r358,0;selp.b32 _r359,-1,0,_p240;xor.b32 _r360,_r83,_r359;and.b32 _r361,_r561,31;shr.u32 _r362,_r360,_r361;not.b32 _r94,_r362;setp.eq.b32 _p241,_r94,0;
+mov.b32 _r563,32;@_p241 bra _L136;add.s32 _r363,_r94,-1;not.b32 _r364,_r94;and.b32 _r365,_r364,_r363;popc.b32 _r563,_r365;_L136: add.s32 _r561,_r563,_r561;_L135: sub.s32 _r366,_r561,_r88;
+add.s32 _r367,_r366,-128;setp.lt.s32 _p242,_r367,0;@_p242 bra _L137;cvt.u32.u64 _r84,_d338;and.b32 _r368,_r561,_r89;setp.ne.b32 _p243,_r368,0;selp.b32 _r369,-1,0,_p243;xor.b32 _r370,_r84,_r369;
+and.b32 _r371,_r561,31;shr.u32 _r372,_r370,_r371;not.b32 _r95,_r372;setp.eq.b32 _p244,_r95,0;mov.b32 _r564,32;@_p244 bra _L138;add.s32 _r373,_r95,-1;not.b32 _r374,_r95;and.b32 _r375,_r374,_r373;
+popc.b32 _r564,_r375;_L138: add.s32 _r561,_r564,_r561;_L137: sub.s32 _r376,_r561,_r88;add.s32 _r377,_r376,-160;setp.lt.s32 _p245,_r377,0;@_p245 bra _L139;cvt.u32.u64 _r85,_d340;
+and.b32 _r378,_r561,_r89;setp.ne.b32 _p246,_r378,0;selp.b32 _r379,-1,0,_p246;xor.b32 _r380,_r85,_r379;and.b32 _r381,_r561,31;shr.u32 _r382,_r380,_r381;not.b32 _r96,_r382;setp.eq.b32 _p247,_r96,0;
+mov.b32 _r565,32;@_p247 bra _L140;add.s32 _r383,_r96,-1;not.b32 _r384,_r96;and.b32 _r385,_r384,_r383;popc.b32 _r565,_r385;_L140: add.s32 _r561,_r565,_r561;_L139: sub.s32 _r386,_r561,_r88;
+add.s32 _r387,_r386,-192;setp.lt.s32 _p248,_r387,0;@_p248 bra _L141;cvt.u32.u64 _r86,_d342;and.b32 _r388,_r561,_r89;setp.ne.b32 _p249,_r388,0;selp.b32 _r389,-1,0,_p249;xor.b32 _r390,_r86,_r389;
+and.b32 _r391,_r561,31;shr.u32 _r392,_r390,_r391;not.b32 _r97,_r392;setp.eq.b32 _p250,_r97,0;mov.b32 _r566,32;@_p250 bra _L142;add.s32 _r393,_r97,-1;not.b32 _r394,_r97;and.b32 _r395,_r394,_r393;
+popc.b32 _r566,_r395;_L142: add.s32 _r561,_r566,_r561;_L141: sub.s32 _r396,_r561,_r88;add.s32 _r397,_r396,-224;setp.lt.s32 _p251,_r397,0;@_p251 bra _L143;cvt.u32.u64 _r87,_d344;
+and.b32 _r398,_r561,_r89;setp.ne.b32 _p252,_r398,0;selp.b32 _r399,-1,0,_p252;xor.b32 _r400,_r87,_r399;and.b32 _r401,_r561,31;shr.u32 _r402,_r400,_r401;not.b32 _r98,_r402;setp.eq.b32 _p253,_r98,0;
+mov.b32 _r567,32;@_p253 bra _L144;add.s32 _r403,_r98,-1;not.b32 _r404,_r98;and.b32 _r405,_r404,_r403;popc.b32 _r567,_r405;_L144: add.s32 _r561,_r567,_r561;_L143: add.s32 _r406,_r88,256;
+setp.ne.b32 _p254,_r561,_r406;sub.s32 _r559,_r561,_r78;setp.lt.s32 _p255,_r559,0;and.pred _p256,_p254,_p255;@_p256 bra _L145;bra.uni _L129;_L145: and.b32 _r407,_r561,31;or.b32 _r408,_r407,32;
+mov.b64 _d357,1;shl.b64 _d356,_d357,_r408;and.b32 _r409,_r561,_r81;shr.u32 _r410,_r409,5;mul.wide.u32 _d358,_r410,8;add.s64 _d355,_d24,_d358;atom.relaxed.gpu.global.or.b64 _d354,[_d355],_d356;
+and.b32 _r411,_r561,_r89;setp.ne.b32 _p257,_r411,0;cvt.u32.u64 _r412,_d354;selp.b32 _r413,-1,0,_p257;xor.b32 _r414,_r412,_r413;shr.u32 _r415,_r414,_r407;not.b32 _r91,_r415;setp.eq.b32 _p258,_r91,0;
+mov.b32 _r558,32;@_p258 bra _L128;add.s32 _r416,_r91,-1;not.b32 _r417,_r91;and.b32 _r418,_r417,_r416;popc.b32 _r558,_r418;bra.uni _L128;_L121: mov.b32 _r556,0;bra.uni _L146;_L147:
+ld.relaxed.gpu.global.u64 _d321,[_d405];and.b64 _d322,_d321,1;setp.ne.b64 _p221,_d322,0;not.pred _p222,_p221;@_p222 bra _L120;_L146: .pragma "nounroll";mov.u64 _d27,%%globaltimer;
+sub.s64 _d28,_d27,_d447;ld.b64 _d316,[_d405+192];ld.b64 _d317,[_d316];shr.u64 _d318,_d317,3;setp.le.u64 _p218,_d28,_d318;@_p218 bra _L148;add.s32 _r556,_r556,1;setp.eq.b32 _p219,_r556,8;
+mov.b64 _d447,_d27;@_p219 bra _L149;_L148: setp.gt.u64 _p220,_d28,32000;@_p220 bra _L150;bra.uni _L147;_L150: shr.u64 _d319,_d28,7;min.u64 _d320,_d319,4000;cvt.u32.u64 _r299,_d320;nanosleep.u32 _r299;
+bra.uni _L147;_L126: fence.acq_rel.sys;_L127: and.b32 _r420,_r561,65535;prmt.b32 _r419,_r420,0,0x123U;st.relaxed.sys.global.u32 [_d25],_r419;setp.eq.b64 _p263,_d26,0;@_p263 bra _L124;@_p262 bra _L151;
+bra.uni _L152;_L151: fence.acq_rel.gpu;bra.uni _L153;_L152: fence.acq_rel.sys;_L153: shr.u32 _r421,_r419,8;prmt.b32 _r422,_r76,0,0x123U;shr.u32 _r423,_r422,8;cvt.u64.u32 _d360,_r423;
+shl.b64 _d361,_d360,32;cvt.u64.u32 _d362,_r421;or.b64 _d359,_d361,_d362;st.mmio.relaxed.sys.global.u64 [_d26],_d359;_L124: sub.s32 _r425,_r561,_r79;mul.wide.u32 _d365,_r425,8;not.b64 _d366,_d365;
+mov.u32 _r424,%%lanemask_lt; shr.u32 _r424,_r424,31;cvt.u64.u32 _d367,_r424;or.b64 _d364,_d367,_d366;atom.release.gpu.global.add.u64 _d363,[_d405],_d364;_L119: mov.u64 _d368,%%globaltimer;
+ld.b64 _d31,[_d405+192];mov.pred _p325,0;_L154: .pragma "nounroll";setp.ne.b32 _p264,_r568,26;mov.b32 _r571,_r568;@_p264 bra _L155;ld.acquire.gpu.global.u64 _d451,[_d398];
+setp.gt.u64 _p265,_d451,4294967295;cvt.u32.u64 _r426,_d451;sub.s32 _r569,_r426,_r74;setp.gt.s32 _p266,_r569,-1;or.pred _p267,_p265,_p266;@_p267 bra _L156;ld.b32 _r427,[_d405+168];
+and.b32 _r100,_r427,1;setp.eq.b32 _p268,_r100,0;add.s64 _d376,_d405,528;@_p268 bra _L157;bra.uni _L158;_L157: ld.b64 _d32,[_d405+176];add.s64 _d369,_d32,60;ld.acquire.sys.global.u32 _r431,[_d369];
+prmt.b32 _r101,_r431,0,0x123U;and.b32 _r432,_r101,240;setp.ne.b32 _p271,_r432,208;@_p271 bra _L159;add.s64 _d374,_d32,52;ld.relaxed.sys.global.u32 _r434,[_d374];ld.b64 _d33,[_d405+248];
+setp.eq.b64 _p273,_d33,0;@_p273 bra _L160;ld.acquire.sys.global.u32 _r436,[_d33];setp.ne.b32 _p274,_r436,0;mov.b64 _d449,34359738368;@_p274 bra _L161;_L160: shr.u32 _r435,_r434,24;
+cvt.u16.u32 _s1,_r435;add.s16 _s5,_s1,-18;setp.lt.u16 _p275,_s5,2;@_p275 bra _L162;mov.b64 _d449,34359738368;setp.eq.b16 _p276,_s1,240;@_p276 bra _L161;setp.ne.b16 _p277,_s1,21;@_p277 bra _L163;
+bra.uni _L161;_L163: mov.b64 _d449,30064771072;bra.uni _L161;_L158: ld.relaxed.gpu.global.u32 _r428,[_d376];setp.eq.b32 _p269,_r428,0;@_p269 bra _L164;bra.uni _L165;_L164: mov.b32 _r430,1;
+atom.relaxed.gpu.global.or.b32 _r429,[_d376],_r430;setp.eq.b32 _p270,_r429,0;@_p270 bra _L157;bra.uni _L165;_L159: add.s32 _r433,_r101,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r433; }
+cvt.u16.u64 _s3,_d451;setp.eq.b16 _p272,_s2,_s3;@_p272 bra _L166;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d370,_s4;add.s64 _d371,_d451,_d370;and.b64 _d373,_d371,4294967295;
+atom.release.gpu.global.cas.b64 _d372,[_d398],_d451,_d373;bra.uni _L166;_L162: mov.b64 _d449,38654705664;_L161: ld.relaxed.gpu.global.u64 _d450,[_d398];_L167: .pragma "nounroll";
+setp.gt.u64 _p278,_d450,4294967295;@_p278 bra _L166;or.b64 _d375,_d450,_d449;atom.release.gpu.global.cas.b64 _d34,[_d398],_d450,_d375;setp.eq.b64 _p279,_d34,_d450;mov.b64 _d450,_d34;@_p279 bra _L166;
+bra.uni _L167;_L166: @_p268 bra _L165;mov.b32 _r437,0;st.relaxed.gpu.global.u32 [_d376],_r437;_L165: ld.acquire.gpu.global.u64 _d451,[_d398];cvt.u32.u64 _r438,_d451;sub.s32 _r569,_r438,_r74;_L156:
+setp.lt.u64 _p280,_d451,4294967296;setp.lt.s32 _p281,_r569,0;mov.b32 _r571,26;and.pred _p282,_p280,_p281;@_p282 bra _L155;{ .reg .b32 tmp; mov.b64 {tmp,_r439},_d451; }
+setp.gt.u64 _p283,_d451,111669149695;selp.b32 _r102,24,_r439,_p283;mov.b32 _r570,7;setp.eq.b32 _p284,_r102,10;@_p284 bra _L168;setp.eq.b32 _p285,_r102,6;@_p285 bra _L168;setp.ne.b32 _p286,_r102,0;
+@_p286 bra _L169;mov.b32 _r570,26;bra.uni _L168;_L169: mov.b32 _r570,_r102;_L168: setp.eq.b32 _p287,_r570,26;selp.b32 _r571,0,_r570,_p287;_L155: setp.ne.b32 _p288,_r571,26;or.pred _p289,_p325,_p288;
+selp.b32 _r572,_r571,6,_p288;@_p289 bra _L170;mov.u64 _d377,%%globaltimer;sub.s64 _d35,_d377,_d368;min.u64 _d378,_d446,3000;setp.gt.u64 _p290,_d378,_d35;@_p290 bra _L171;shr.u64 _d379,_d377,17;
+cvt.u32.u64 _r440,_d379;or.b32 _r444,_r440,1;add.s64 _d380,_d31,32;ld.relaxed.gpu.global.u32 _r443,[_d380];sub.s32 _r441,_r443,_r444;setp.lt.u32 _p291,_r441,3;@_p291 bra _L171;
+setp.ne.b32 _p292,_r443,0;@_p292 bra _L172;bra.uni _L173;_L172: atom.relaxed.gpu.global.cas.b32 _r442,[_d380],_r443,_r444;setp.eq.b32 _p293,_r442,_r443;@_p293 bra _L173;bra.uni _L171;_L173:
+ld.b64 _d36,[_d31+24];setp.eq.b64 _p294,_d36,0;mov.pred _p326,0;@_p294 bra _L174;ld.relaxed.sys.global.u32 _r445,[_d36];setp.ne.b32 _p326,_r445,0;_L174: setp.eq.b32 _p295,_r443,0;
+xor.pred _p296,_p295,_p326;not.pred _p297,_p296;@_p297 bra _L175;selp.b32 _r446,0,_r444,_p326;st.relaxed.gpu.global.u32 [_d380],_r446;_L175: mov.b32 _r572,10;@_p326 bra _L170;_L171:
+setp.ge.u64 _p325,_d35,_d446;setp.lt.u64 _p298,_d35,32001;@_p298 bra _L154;shr.u64 _d381,_d35,7;min.u64 _d382,_d381,4000;cvt.u32.u64 _r447,_d382;nanosleep.u32 _r447;bra.uni _L154;_L170:
+mov.u64 _d383,%%globaltimer;sub.s64 _d386,_d383,_d368;setp.lt.u64 _p300,_d386,50000;@_p300 bra _L176;add.s64 _d385,_d405,520;atom.relaxed.gpu.global.add.u64 _d384,[_d385],_d386;_L176:
+setp.gt.u32 _p299,_r572,25;selp.b32 _r576,24,_r572,_p299;setp.eq.b32 _p301,_r576,0;mov.b32 _r577,0;@_p301 bra _L177;ld.b64 _d387,[_d405+184];setp.eq.b64 _p302,_d387,0;mov.b32 _r574,0;
+mov.b32 _r573,_r574;@_p302 bra _L178;ld.relaxed.sys.global.u32 _r573,[_d387];_L178: ld.b64 _d388,[_d405+192];ld.b64 _d389,[_d388+8];setp.eq.b64 _p303,_d389,0;@_p303 bra _L179;
+ld.relaxed.sys.global.u32 _r448,[_d389];shl.b32 _r449,_r448,4;and.b32 _r574,_r449,65520;_L179: ld.acquire.gpu.global.u64 _d390,[_d398];cvt.u32.u64 _r450,_d390;add.s32 _r451,_r573,_r450;
+shl.b32 _r452,_r451,17;or.b32 _r453,_r452,_r574;or.b32 _r575,_r453,65536;xor.b32 _r454,_r575,_r555;setp.gt.u32 _p304,_r454,65535;@_p304 bra _L180;setp.gt.u32 _p305,_r454,15;or.pred _p306,_p303,_p305;
+and.b32 _r455,_r555,15;selp.b32 _r456,1,0,_p306;add.s32 _r457,_r455,_r456;or.b32 _r575,_r457,_r575;_L180: shr.u32 _r458,_r575,3;and.b32 _r459,_r458,1;setp.ne.b32 _p307,_r459,0;
+setp.ne.b32 _p308,_r576,6;or.pred _p309,_p308,_p307;ld.b64 _d37,[_d405+192];@_p309 bra _L181;ld.b64 _d391,[_d37];shr.u64 _d446,_d391,3;mov.b32 _r555,_r575;bra.uni _L118;_L149:
+ld.relaxed.gpu.global.u64 _d448,[_d398];_L182: .pragma "nounroll";shr.u64 _d29,_d448,32;setp.ne.b64 _p223,_d29,0;@_p223 bra _L183;or.b64 _d323,_d448,25769803776;
+atom.release.gpu.global.cas.b64 _d30,[_d398],_d448,_d323;setp.eq.b64 _p227,_d30,_d448;mov.b32 _r568,6;mov.b64 _d448,_d30;@_p227 bra _L184;bra.uni _L182;_L183: cvt.u32.u64 _r300,_d29;
+setp.gt.u64 _p224,_d448,111669149695;selp.b32 _r80,24,_r300,_p224;mov.b32 _r568,7;setp.eq.b32 _p225,_r80,6;@_p225 bra _L184;setp.eq.b32 _p226,_r80,10;@_p226 bra _L184;mov.b32 _r568,_r80;_L184:
+mov.b64 _d325,4;atom.relaxed.gpu.global.or.b64 _d324,[_d405],_d325;bra.uni _L119;_L93: cvt.u32.u64 _r142,_d44;cvt.u32.u64 _r143,_d8;rem.u32 _r144,_r143,_r142;cvt.u64.u32 _d433,_r144;_L94:
+sub.s64 _d100,_d44,_d433;min.u64 _d101,_d433,_d100;setp.lt.u64 _p83,_d101,_d434;@_p83 bra _L1;bra.uni _L6;_L181: ld.b64 _d392,[_d37+96];setp.eq.b64 _p310,_d392,0;@_p310 bra _L185;
+add.s64 _d393,_d37,104;mov.b32 _r461,1;atom.relaxed.gpu.global.add.u32 _r460,[_d393],_r461;add.s32 _r103,_r460,1;and.b32 _r104,_r103,15;shl.b32 _r463,_r461,_r104;add.s64 _d409,_d37,108;
+atom.acquire.gpu.global.or.b32 _r462,[_d409],_r463;and.b32 _r464,_r463,_r462;setp.ne.b32 _p311,_r464,0;@_p311 bra _L185;ld.b64 _d410,[_d37+96];mul.wide.u32 _d411,_r104,64;add.s64 _d394,_d410,_d411;
+mov.b64 _d395,0;st.relaxed.sys.global.u64 [_d394],_d395;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d396,[_d405];shr.u64 _d402,_d396,32;ld.acquire.gpu.global.u64 _d397,[_d398];
+and.b64 _d400,_d397,4294967295;add.s64 _d399,_d394,40;st.relaxed.sys.global.u64 [_d399],_d400;add.s64 _d401,_d394,32;st.relaxed.sys.global.u64 [_d401],_d402;add.s64 _d403,_d394,24;
+st.relaxed.sys.global.u64 [_d403],_d395;add.s64 _d404,_d394,16;st.relaxed.sys.global.u64 [_d404],_d405;shl.b32 _r472,_r576,16;or.b32 _r473,_r472,774;mov.u32 _r465,%%ctaid.x;mov.u32 _r466,%%ctaid.y;
+mov.u32 _r467,%%ctaid.z;mov.u32 _r468,%%nctaid.y;mad.lo.s32 _r474,_r468,_r467,_r466;mov.u32 _r469,%%nctaid.x;mad.lo.s32 _r475,_r474,_r469,_r465;cvt.u64.u32 _d412,_r475;shl.b64 _d413,_d412,32;
+cvt.u64.u32 _d414,_r473;or.b64 _d407,_d413,_d414;add.s64 _d406,_d394,8;st.relaxed.sys.global.u64 [_d406],_d407;cvt.u64.u32 _d408,_r103;st.release.sys.global.u64 [_d394],_d408;not.b32 _r471,_r463;
+atom.release.gpu.global.and.b32 _r470,[_d409],_r471;_L185: ld.relaxed.gpu.global.u64 _d452,[_d398];_L186: .pragma "nounroll";shr.u64 _d38,_d452,32;setp.ne.b64 _p312,_d38,0;@_p312 bra _L187;
+cvt.u64.u32 _d416,_r576;shl.b64 _d417,_d416,32;or.b64 _d415,_d452,_d417;atom.release.gpu.global.cas.b64 _d39,[_d398],_d452,_d415;setp.eq.b64 _p316,_d39,_d452;mov.b64 _d452,_d39;@_p316 bra _L188;
+bra.uni _L186;_L187: cvt.u32.u64 _r476,_d38;setp.gt.u64 _p313,_d452,111669149695;selp.b32 _r105,24,_r476,_p313;mov.b32 _r576,7;setp.eq.b32 _p314,_r105,6;@_p314 bra _L188;setp.eq.b32 _p315,_r105,10;
+@_p315 bra _L188;mov.b32 _r576,_r105;_L188: mov.b64 _d419,4;atom.relaxed.gpu.global.or.b64 _d418,[_d405],_d419;mov.b32 _r577,_r576;_L177: setp.eq.b32 _p317,_r577,0;selp.b32 _r578,26,_r577,_p317;_L117:
+setp.ne.b32 _p318,_r578,26;@_p318 bra _L116;and.b32 _r285,_r73,4;and.b32 _r269,_r106,1;setp.eq.b64 _p204,_d296,0;add.s64 _d308,_d296,_d45;setp.eq.b32 _p205,_r285,0;setp.ne.b32 _p206,_r284,0;
+mov.b64 _d46,%15;setp.ne.b32 _p11,_r269,0;or.pred _p12,_p205,_p206;mov.u32 _r477,%%lanemask_lt; shr.u32 _r477,_r477,31;cvt.u64.u32 _d420,_r477;@_p12 bra _L189;bra.uni _L190;_L189: fence.acq_rel.sys;
+bra.uni _L191;_L190: fence.acq_rel.gpu;_L191: selp.b64 _d23,0,_d308,_p204;or.b64 _d40,_d46,_d420;@_p11 bra _L192;bra.uni _L193;_L192: atom.relaxed.sys.global.add.u64 _d421,[_d23],_d40;bra.uni _L194;
+_L193: st.relaxed.sys.global.u64 [_d23],_d40;_L194: add.s64 _d422,_d405,512;mov.b64 _d423,0;st.relaxed.gpu.global.u64 [_d422],_d423;mov.b32 _r578,26;_L116: setp.eq.b32 _p319,_r578,26;
+selp.b32 _r478,0,_r578,_p319;setp.lt.u32 _p320,_r478,26;selp.b32 _r479,_r478,24,_p320;selp.b32 _r496,26,_r479,_p319;_L1: setp.eq.b32 _p321,_r496,26;selp.b32 _r579,0,_r496,_p321;_L0: mov.b32 _v0,_r579;
+_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2806,295 +2815,296 @@ selp.b32 _r499,26,_r482,_p318;_L1: setp.eq.b32 _p320,_r499,26;selp.b32 _r578,0,_
 
 PEAL_DEVICE peal_status_t peal_put_strided_signal_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<379>;.reg .b16 _s<6>;.reg .b32 _r<711>;.reg .b64 _d<472>;mov.b32 _r122,%14;setp.gt.u32 _p12,_r122,1;mov.b32 _r710,1;@_p12 bra _L0;mov.b32 _r124,%17;mov.b64 _d1,%1;
-mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.b32 _r125,1;mov.b32 _r126,-1;{ .reg .pred vote; setp.ne.u32 vote,_r125,0; vote.sync.ballot.b32 _r576,vote,_r126; }bar.warp.sync _r576;
-shr.u64 _d54,_d2,59;setp.ne.b64 _p13,_d54,5;setp.ne.b64 _p14,_d54,0;selp.b32 _r127,11,1,_p14;selp.b32 _r128,_r127,1,_p13;and.b64 _d55,_d2,-72057594037927936;setp.eq.b64 _p15,_d55,3314649325744685056;
-setp.ne.b64 _p16,_d1,0;and.pred _p1,_p15,_p16;shr.u64 _d56,_d4,59;setp.ne.b64 _p17,_d56,5;setp.ne.b64 _p18,_d56,0;selp.b32 _r129,11,1,_p18;selp.b32 _r130,_r129,1,_p17;
-and.b64 _d57,_d4,-72057594037927936;setp.eq.b64 _p19,_d57,3242591731706757120;setp.ne.b64 _p20,_d3,0;and.pred _p2,_p19,_p20;selp.b32 _r131,26,_r130,_p2;selp.b32 _r1,_r131,_r128,_p1;
-setp.gt.u32 _p21,_r124,1;selp.b32 _r2,1,26,_p21;and.pred _p3,_p1,_p2;selp.b32 _r612,_r2,_r1,_p3;setp.ne.b32 _p22,_r612,26;@_p22 bra _L1;mov.b32 _r12,%10;mov.b64 _d454,%9;mov.b64 _d51,%8;
-mov.b64 _d49,%4;setp.eq.b32 _p23,_r12,0;setp.eq.b64 _p24,_d454,0;or.pred _p4,_p24,_p23;mov.pred _p373,0;mov.b64 _d449,0;mov.b64 _d450,_d449;mov.b32 _r612,0;@_p4 bra _L2;setp.ne.b32 _p25,_r12,1;
-setp.lt.u64 _p26,_d49,_d454;and.pred _p27,_p26,_p25;mov.pred _p373,-1;mov.b32 _r612,1;mov.b64 _d449,0;mov.b64 _d450,0;@_p27 bra _L2;add.s32 _r132,_r12,-1;cvt.u64.u32 _d58,_r132;
-mul.hi.u64 _d59,_d49,_d58;setp.ne.b64 _p28,_d59,0;mul.lo.s64 _d60,_d49,_d58;add.s64 _d450,_d60,_d454;setp.lt.u64 _p29,_d450,_d60;or.pred _p30,_p28,_p29;mul.hi.u64 _d61,_d51,_d58;
-setp.ne.b64 _p31,_d61,0;mul.lo.s64 _d62,_d51,_d58;add.s64 _d449,_d62,_d454;setp.lt.u64 _p32,_d449,_d62;or.pred _p33,_p31,_p32;or.pred _p373,_p33,_p30;mov.b32 _r612,3;_L2: @_p373 bra _L1;
-mov.b32 _r123,%16;mov.b64 _d52,%13;mov.b64 _d50,%7;mov.b64 _d48,%3;mov.b64 _d306,%11;mov.b64 _d5,%12;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d1];add.s64 _d67,_d1,16;
-ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];add.s64 _d70,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d3];add.s64 _d75,_d3,16;
-ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];xor.b64 _d76,_d4,_d2;and.b64 _d6,_d76,281470681743360;setp.eq.b64 _p34,_d6,0;shr.u64 _d77,_d66,40;cvt.u32.u64 _r133,_d77;cvt.u32.u64 _r4,_d2;
-setp.eq.b32 _p35,_r133,_r4;shr.u64 _d78,_d66,39;cvt.u32.u64 _r134,_d78;shl.b32 _r5,_r4,1;setp.eq.b32 _p36,_r134,_r5;selp.b32 _r135,3,1,_p36;setp.ge.u64 _p37,_d64,_d48;sub.s64 _d79,_d64,_d48;
-setp.le.u64 _p38,_d450,_d79;selp.b32 _r136,_r135,2,_p35;shr.u64 _d80,_d74,40;cvt.u32.u64 _r137,_d80;cvt.u32.u64 _r6,_d4;setp.eq.b32 _p39,_r137,_r6;setp.ge.u64 _p40,_d72,_d50;sub.s64 _d81,_d72,_d50;
-setp.le.u64 _p41,_d449,_d81;selp.b32 _r138,26,3,_p41;selp.b32 _r139,_r138,3,_p40;selp.b32 _r140,_r139,2,_p39;selp.b32 _r141,_r140,_r136,_p36;selp.b32 _r142,_r141,_r136,_p38;
-selp.b32 _r143,_r142,_r136,_p37;selp.b32 _r144,_r143,1,_p34;shr.u64 _d82,_d2,48;cvt.u32.u64 _r145,_d82;and.b32 _r7,_r145,255;setp.gt.u32 _p42,_r123,_r7;selp.b32 _r8,5,26,_p42;
-setp.eq.b32 _p43,_r144,26;selp.b32 _r146,_r8,_r144,_p43;setp.eq.b64 _p44,_d68,0;selp.b32 _r147,25,26,_p44;setp.eq.b32 _p45,_r146,26;selp.b32 _r9,_r147,_r146,_p45;shr.u64 _d83,_d5,59;
-setp.ne.b64 _p46,_d83,5;setp.ne.b64 _p47,_d83,0;selp.b32 _r148,11,1,_p47;selp.b32 _r707,_r148,1,_p46;and.b64 _d84,_d5,-72057594037927936;setp.eq.b64 _p48,_d84,3314649325744685056;
-setp.ne.b64 _p49,_d306,0;and.pred _p5,_p48,_p49;not.pred _p50,_p5;mov.b32 _r601,_r707;@_p50 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d85,_d86},[_d306];add.s64 _d89,_d306,16;
-ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d89];add.s64 _d92,_d306,32;ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d88; }add.s64 _d93,_d85,_d52;
-and.b64 _d7,_d93,7;shr.u64 _d94,_d88,40;cvt.u32.u64 _r149,_d94;cvt.u32.u64 _r150,_d5;setp.eq.b32 _p51,_r149,_r150;shr.u64 _d95,_d88,39;cvt.u32.u64 _r151,_d95;shl.b32 _r152,_r150,1;
-setp.eq.b32 _p52,_r151,_r152;selp.b32 _r153,3,1,_p52;setp.ge.u64 _p53,_d86,_d52;sub.s64 _d96,_d86,_d52;setp.gt.u64 _p54,_d96,7;and.pred _p55,_p53,_p54;and.pred _p6,_p55,_p52;
-selp.b32 _r11,_r153,2,_p51;setp.eq.b64 _p56,_d87,_d65;mov.b32 _r600,26;@_p56 bra _L4;and.b32 _r154,_r10,32;setp.eq.b32 _p57,_r154,0;mov.b32 _r600,1;@_p57 bra _L4;add.s64 _d98,_d87,264;
-ld.relaxed.gpu.global.u64 _d97,[_d98];and.b64 _d99,_d97,-2;setp.eq.b64 _p58,_d99,_d65;selp.b32 _r600,26,1,_p58;_L4: setp.eq.b64 _p59,_d7,0;selp.b32 _r155,_r600,4,_p59;selp.b32 _r156,_r155,_r11,_p6;
-and.b32 _r157,_r10,34;setp.eq.b32 _p60,_r157,2;selp.b32 _r158,26,25,_p60;setp.eq.b32 _p61,_r156,26;selp.b32 _r601,_r158,_r156,_p61;_L3: setp.eq.b32 _p62,_r9,26;selp.b32 _r612,_r601,_r9,_p62;
-setp.ne.b32 _p63,_r612,26;selp.b32 _r160,1,0,_p63;{ .reg .pred vote; setp.ne.u32 vote,_r160,0; vote.sync.ballot.b32 _r159,vote,_r576; }setp.eq.b32 _p64,_r159,0;@_p64 bra _L5;setp.eq.b32 _p65,_r612,26;
-selp.b32 _r165,2,_r612,_p65;setp.eq.b32 _p66,_r576,0;mov.b32 _r602,32;@_p66 bra _L6;add.s32 _r161,_r576,-1;not.b32 _r162,_r576;and.b32 _r163,_r162,_r161;popc.b32 _r602,_r163;_L6:
-shfl.sync.idx.b32 _r164,_r165,_r602,31,_r576;setp.gt.u32 _p67,_r164,25;selp.b32 _r612,24,_r164,_p67;_L5: setp.ne.b32 _p68,_r612,26;@_p68 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d66; }
-and.b32 _r166,_r3,16;setp.ne.b32 _p69,_r166,0;cvt.u64.u32 _d448,_r12;@_p69 bra _L7;add.s64 _d453,_d71,_d50;bra.uni _L8;_L7: add.s64 _d100,_d48,_d69;add.s64 _d453,_d50,_d71;sub.s64 _d451,_d100,_d453;
-setp.lt.s64 _p70,_d451,0;abs.s64 _d8,_d451;setp.eq.b32 _p71,_r12,1;setp.eq.b64 _p72,_d49,_d51;or.pred _p7,_p72,_p71;add.s64 _d101,_d448,-1;selp.b64 _d102,_d49,_d51,_p70;
-mad.lo.s64 _d103,_d102,_d101,_d454;setp.ge.u64 _p73,_d8,_d103;setp.eq.b64 _p74,_d451,0;and.pred _p75,_p7,_p74;or.pred _p76,_p73,_p75;or.pred _p77,_p76,_p24;or.pred _p78,_p23,_p77;@_p78 bra _L8;
-bra.uni _L9;_L8: add.s64 _d109,_d68,_d48;selp.b64 _d9,0,_d109,_p44;@_p4 bra _L10;setp.ne.b64 _p88,_d49,_d454;setp.ne.b64 _p89,_d51,_d454;or.pred _p90,_p88,_p89;@_p90 bra _L11;_L10:
-mul.lo.s64 _d454,_d454,_d448;mov.b32 _r12,1;_L11: or.b64 _d110,_d51,_d49;or.b64 _d111,_d453,_d110;or.b64 _d112,_d111,_d9;or.b64 _d10,_d112,_d454;and.b64 _d113,_d10,15;setp.ne.b64 _p91,_d113,0;
-setp.gt.u64 _p92,_d454,1073741824;or.pred _p93,_p92,_p91;@_p93 bra _L12;cvt.u32.u64 _r170,_d454;shr.u32 _r13,_r170,4;setp.eq.b32 _p94,_r13,0;@_p94 bra _L12;mov.u32 _r171,%%lanemask_lt;
-and.b32 _r172,_r171,_r576;popc.b32 _r14,_r172;div.u32 _r605,_r14,_r13;setp.ge.u32 _p95,_r605,_r12;mov.b32 _r612,26;@_p95 bra _L13;popc.b32 _r173,_r576;div.u32 _r15,_r173,_r13;
-mul.lo.s32 _r174,_r15,_r13;sub.s32 _r16,_r173,_r174;mul.lo.s32 _r175,_r605,_r13;sub.s32 _r606,_r14,_r175;bra.uni _L14;_L15: add.s32 _r194,_r29,_r16;setp.ge.u32 _p103,_r194,_r13;
-selp.b32 _r195,1,0,_p103;add.s32 _r196,_r15,_r195;not.b32 _r197,_r196;min.u32 _r198,_r28,_r197;add.s32 _r605,_r198,_r196;sub.s32 _r199,_r194,_r13;min.u32 _r606,_r194,_r199;
-setp.lt.u32 _p104,_r605,_r12;@_p104 bra _L14;bra.uni _L13;_L14: .pragma "nounroll";setp.lt.u32 _p96,_r605,_r12;mov.b32 _r611,0;cvt.u64.u32 _d447,_r605;shl.b32 _r599,_r606,4;mov.b32 _r607,_r611;
-mov.b32 _r608,_r611;mov.b32 _r609,_r611;mov.b32 _r610,_r611;@_p96 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d115,_r599;add.s64 _d116,_d453,_d115;mad.lo.s64 _d114,_d51,_d447,_d116;
-ld.global.v4.u32 {_r610,_r609,_r608,_r607},[_d114];_L17: add.s32 _r176,_r606,_r16;setp.ge.u32 _p97,_r176,_r13;selp.b32 _r177,1,0,_p97;add.s32 _r178,_r15,_r177;not.b32 _r179,_r178;
-min.u32 _r180,_r605,_r179;add.s32 _r17,_r180,_r178;sub.s32 _r181,_r176,_r13;min.u32 _r18,_r176,_r181;setp.ge.u32 _p98,_r17,_r12;cvt.u64.u32 _d446,_r17;shl.b32 _r598,_r18,4;mov.b32 _r19,_r611;
-mov.b32 _r20,_r611;mov.b32 _r21,_r611;@_p98 bra _L18;cvt.u64.u32 _d118,_r598;add.s64 _d119,_d453,_d118;mad.lo.s64 _d117,_d51,_d446,_d119;ld.global.v4.u32 {_r21,_r20,_r19,_r611},[_d117];_L18:
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<379>;.reg .b16 _s<6>;.reg .b32 _r<712>;.reg .b64 _d<474>;mov.b32 _r122,%14;setp.gt.u32 _p12,_r122,1;mov.b32 _r711,1;@_p12 bra _L0;mov.b32 _r124,%17;mov.b64 _d1,%1;
+mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.b32 _r125,1;mov.b32 _r126,-1;{ .reg .pred vote; setp.ne.u32 vote,_r125,0; vote.sync.ballot.b32 _r577,vote,_r126; }bar.warp.sync _r577;
+shr.u64 _d55,_d2,59;setp.ne.b64 _p13,_d55,5;setp.ne.b64 _p14,_d55,0;selp.b32 _r127,11,1,_p14;selp.b32 _r128,_r127,1,_p13;and.b64 _d56,_d2,-72057594037927936;setp.eq.b64 _p15,_d56,3314649325744685056;
+setp.ne.b64 _p16,_d1,0;and.pred _p1,_p15,_p16;shr.u64 _d57,_d4,59;setp.ne.b64 _p17,_d57,5;setp.ne.b64 _p18,_d57,0;selp.b32 _r129,11,1,_p18;selp.b32 _r130,_r129,1,_p17;
+and.b64 _d58,_d4,-72057594037927936;setp.eq.b64 _p19,_d58,3242591731706757120;setp.ne.b64 _p20,_d3,0;and.pred _p2,_p19,_p20;selp.b32 _r131,26,_r130,_p2;selp.b32 _r1,_r131,_r128,_p1;
+setp.gt.u32 _p21,_r124,1;selp.b32 _r2,1,26,_p21;and.pred _p3,_p1,_p2;selp.b32 _r613,_r2,_r1,_p3;setp.ne.b32 _p22,_r613,26;@_p22 bra _L1;mov.b32 _r12,%10;mov.b64 _d456,%9;mov.b64 _d52,%8;
+mov.b64 _d50,%4;setp.eq.b32 _p23,_r12,0;setp.eq.b64 _p24,_d456,0;or.pred _p4,_p24,_p23;mov.pred _p373,0;mov.b64 _d451,0;mov.b64 _d452,_d451;mov.b32 _r613,0;@_p4 bra _L2;setp.ne.b32 _p25,_r12,1;
+setp.lt.u64 _p26,_d50,_d456;and.pred _p27,_p26,_p25;mov.pred _p373,-1;mov.b32 _r613,1;mov.b64 _d451,0;mov.b64 _d452,0;@_p27 bra _L2;add.s32 _r132,_r12,-1;cvt.u64.u32 _d59,_r132;
+mul.hi.u64 _d60,_d50,_d59;setp.ne.b64 _p28,_d60,0;mul.lo.s64 _d61,_d50,_d59;add.s64 _d452,_d61,_d456;setp.lt.u64 _p29,_d452,_d61;or.pred _p30,_p28,_p29;mul.hi.u64 _d62,_d52,_d59;
+setp.ne.b64 _p31,_d62,0;mul.lo.s64 _d63,_d52,_d59;add.s64 _d451,_d63,_d456;setp.lt.u64 _p32,_d451,_d63;or.pred _p33,_p31,_p32;or.pred _p373,_p33,_p30;mov.b32 _r613,3;_L2: @_p373 bra _L1;
+mov.b32 _r123,%16;mov.b64 _d53,%13;mov.b64 _d51,%7;mov.b64 _d49,%3;mov.b64 _d307,%11;mov.b64 _d5,%12;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d1];add.s64 _d68,_d1,16;
+ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d3];add.s64 _d76,_d3,16;
+ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];xor.b64 _d77,_d4,_d2;and.b64 _d6,_d77,281470681743360;setp.eq.b64 _p34,_d6,0;shr.u64 _d78,_d67,40;cvt.u32.u64 _r133,_d78;cvt.u32.u64 _r4,_d2;
+setp.eq.b32 _p35,_r133,_r4;shr.u64 _d79,_d67,39;cvt.u32.u64 _r134,_d79;shl.b32 _r5,_r4,1;setp.eq.b32 _p36,_r134,_r5;selp.b32 _r135,3,1,_p36;setp.ge.u64 _p37,_d65,_d49;sub.s64 _d80,_d65,_d49;
+setp.le.u64 _p38,_d452,_d80;selp.b32 _r136,_r135,2,_p35;shr.u64 _d81,_d75,40;cvt.u32.u64 _r137,_d81;cvt.u32.u64 _r6,_d4;setp.eq.b32 _p39,_r137,_r6;setp.ge.u64 _p40,_d73,_d51;sub.s64 _d82,_d73,_d51;
+setp.le.u64 _p41,_d451,_d82;selp.b32 _r138,26,3,_p41;selp.b32 _r139,_r138,3,_p40;selp.b32 _r140,_r139,2,_p39;selp.b32 _r141,_r140,_r136,_p36;selp.b32 _r142,_r141,_r136,_p38;
+selp.b32 _r143,_r142,_r136,_p37;selp.b32 _r144,_r143,1,_p34;shr.u64 _d83,_d2,48;cvt.u32.u64 _r145,_d83;and.b32 _r7,_r145,255;setp.gt.u32 _p42,_r123,_r7;selp.b32 _r8,5,26,_p42;
+setp.eq.b32 _p43,_r144,26;selp.b32 _r146,_r8,_r144,_p43;setp.eq.b64 _p44,_d69,0;selp.b32 _r147,25,26,_p44;setp.eq.b32 _p45,_r146,26;selp.b32 _r9,_r147,_r146,_p45;shr.u64 _d84,_d5,59;
+setp.ne.b64 _p46,_d84,5;setp.ne.b64 _p47,_d84,0;selp.b32 _r148,11,1,_p47;selp.b32 _r708,_r148,1,_p46;and.b64 _d85,_d5,-72057594037927936;setp.eq.b64 _p48,_d85,3314649325744685056;
+setp.ne.b64 _p49,_d307,0;and.pred _p5,_p48,_p49;not.pred _p50,_p5;mov.b32 _r602,_r708;@_p50 bra _L3;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d307];add.s64 _d90,_d307,16;
+ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];add.s64 _d93,_d307,32;ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d93];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d89; }add.s64 _d94,_d86,_d53;
+and.b64 _d7,_d94,7;shr.u64 _d95,_d89,40;cvt.u32.u64 _r149,_d95;cvt.u32.u64 _r150,_d5;setp.eq.b32 _p51,_r149,_r150;shr.u64 _d96,_d89,39;cvt.u32.u64 _r151,_d96;shl.b32 _r152,_r150,1;
+setp.eq.b32 _p52,_r151,_r152;selp.b32 _r153,3,1,_p52;setp.ge.u64 _p53,_d87,_d53;sub.s64 _d97,_d87,_d53;setp.gt.u64 _p54,_d97,7;and.pred _p55,_p53,_p54;and.pred _p6,_p55,_p52;
+selp.b32 _r11,_r153,2,_p51;setp.eq.b64 _p56,_d88,_d66;mov.b32 _r601,26;@_p56 bra _L4;and.b32 _r154,_r10,32;setp.eq.b32 _p57,_r154,0;mov.b32 _r601,1;@_p57 bra _L4;add.s64 _d99,_d88,264;
+ld.relaxed.gpu.global.u64 _d98,[_d99];and.b64 _d100,_d98,-2;setp.eq.b64 _p58,_d100,_d66;selp.b32 _r601,26,1,_p58;_L4: setp.eq.b64 _p59,_d7,0;selp.b32 _r155,_r601,4,_p59;selp.b32 _r156,_r155,_r11,_p6;
+and.b32 _r157,_r10,34;setp.eq.b32 _p60,_r157,2;selp.b32 _r158,26,25,_p60;setp.eq.b32 _p61,_r156,26;selp.b32 _r602,_r158,_r156,_p61;_L3: setp.eq.b32 _p62,_r9,26;selp.b32 _r613,_r602,_r9,_p62;
+setp.ne.b32 _p63,_r613,26;selp.b32 _r160,1,0,_p63;{ .reg .pred vote; setp.ne.u32 vote,_r160,0; vote.sync.ballot.b32 _r159,vote,_r577; }setp.eq.b32 _p64,_r159,0;@_p64 bra _L5;setp.eq.b32 _p65,_r613,26;
+selp.b32 _r165,2,_r613,_p65;setp.eq.b32 _p66,_r577,0;mov.b32 _r603,32;@_p66 bra _L6;add.s32 _r161,_r577,-1;not.b32 _r162,_r577;and.b32 _r163,_r162,_r161;popc.b32 _r603,_r163;_L6:
+shfl.sync.idx.b32 _r164,_r165,_r603,31,_r577;setp.gt.u32 _p67,_r164,25;selp.b32 _r613,24,_r164,_p67;_L5: setp.ne.b32 _p68,_r613,26;@_p68 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d67; }
+and.b32 _r166,_r3,16;setp.ne.b32 _p69,_r166,0;cvt.u64.u32 _d450,_r12;@_p69 bra _L7;add.s64 _d455,_d72,_d51;bra.uni _L8;_L7: add.s64 _d101,_d49,_d70;add.s64 _d455,_d51,_d72;sub.s64 _d453,_d101,_d455;
+setp.lt.s64 _p70,_d453,0;abs.s64 _d8,_d453;setp.eq.b32 _p71,_r12,1;setp.eq.b64 _p72,_d50,_d52;or.pred _p7,_p72,_p71;add.s64 _d102,_d450,-1;selp.b64 _d103,_d50,_d52,_p70;
+mad.lo.s64 _d104,_d103,_d102,_d456;setp.ge.u64 _p73,_d8,_d104;setp.eq.b64 _p74,_d453,0;and.pred _p75,_p7,_p74;or.pred _p76,_p73,_p75;or.pred _p77,_p76,_p24;or.pred _p78,_p23,_p77;@_p78 bra _L8;
+bra.uni _L9;_L8: add.s64 _d110,_d69,_d49;selp.b64 _d9,0,_d110,_p44;@_p4 bra _L10;setp.ne.b64 _p88,_d50,_d456;setp.ne.b64 _p89,_d52,_d456;or.pred _p90,_p88,_p89;@_p90 bra _L11;_L10:
+mul.lo.s64 _d456,_d456,_d450;mov.b32 _r12,1;_L11: or.b64 _d111,_d52,_d50;or.b64 _d112,_d455,_d111;or.b64 _d113,_d112,_d9;or.b64 _d10,_d113,_d456;and.b64 _d114,_d10,15;setp.ne.b64 _p91,_d114,0;
+setp.gt.u64 _p92,_d456,1073741824;or.pred _p93,_p92,_p91;@_p93 bra _L12;cvt.u32.u64 _r170,_d456;shr.u32 _r13,_r170,4;setp.eq.b32 _p94,_r13,0;@_p94 bra _L12;mov.u32 _r171,%%lanemask_lt;
+and.b32 _r172,_r171,_r577;popc.b32 _r14,_r172;div.u32 _r606,_r14,_r13;setp.ge.u32 _p95,_r606,_r12;mov.b32 _r613,26;@_p95 bra _L13;popc.b32 _r173,_r577;div.u32 _r15,_r173,_r13;
+mul.lo.s32 _r174,_r15,_r13;sub.s32 _r16,_r173,_r174;mul.lo.s32 _r175,_r606,_r13;sub.s32 _r607,_r14,_r175;bra.uni _L14;_L15: add.s32 _r194,_r29,_r16;setp.ge.u32 _p103,_r194,_r13;
+selp.b32 _r195,1,0,_p103;add.s32 _r196,_r15,_r195;not.b32 _r197,_r196;min.u32 _r198,_r28,_r197;add.s32 _r606,_r198,_r196;sub.s32 _r199,_r194,_r13;min.u32 _r607,_r194,_r199;
+setp.lt.u32 _p104,_r606,_r12;@_p104 bra _L14;bra.uni _L13;_L14: .pragma "nounroll";setp.lt.u32 _p96,_r606,_r12;mov.b32 _r612,0;cvt.u64.u32 _d449,_r606;shl.b32 _r600,_r607,4;mov.b32 _r608,_r612;
+mov.b32 _r609,_r612;mov.b32 _r610,_r612;mov.b32 _r611,_r612;@_p96 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d116,_r600;add.s64 _d117,_d455,_d116;mad.lo.s64 _d115,_d52,_d449,_d117;
+ld.global.v4.u32 {_r611,_r610,_r609,_r608},[_d115];_L17: add.s32 _r176,_r607,_r16;setp.ge.u32 _p97,_r176,_r13;selp.b32 _r177,1,0,_p97;add.s32 _r178,_r15,_r177;not.b32 _r179,_r178;
+min.u32 _r180,_r606,_r179;add.s32 _r17,_r180,_r178;sub.s32 _r181,_r176,_r13;min.u32 _r18,_r176,_r181;setp.ge.u32 _p98,_r17,_r12;cvt.u64.u32 _d448,_r17;shl.b32 _r599,_r18,4;mov.b32 _r19,_r612;
+mov.b32 _r20,_r612;mov.b32 _r21,_r612;@_p98 bra _L18;cvt.u64.u32 _d119,_r599;add.s64 _d120,_d455,_d119;mad.lo.s64 _d118,_d52,_d448,_d120;ld.global.v4.u32 {_r21,_r20,_r19,_r612},[_d118];_L18:
 add.s32 _r182,_r18,_r16;setp.ge.u32 _p99,_r182,_r13;selp.b32 _r183,1,0,_p99;add.s32 _r184,_r15,_r183;not.b32 _r185,_r184;min.u32 _r186,_r17,_r185;add.s32 _r22,_r186,_r184;sub.s32 _r187,_r182,_r13;
-min.u32 _r23,_r182,_r187;setp.ge.u32 _p100,_r22,_r12;mov.b32 _r30,0;cvt.u64.u32 _d445,_r22;shl.b32 _r597,_r23,4;mov.b32 _r24,_r30;mov.b32 _r25,_r30;mov.b32 _r26,_r30;mov.b32 _r27,_r30;@_p100 bra _L19;
-cvt.u64.u32 _d121,_r597;add.s64 _d122,_d453,_d121;mad.lo.s64 _d120,_d51,_d445,_d122;ld.global.v4.u32 {_r27,_r26,_r25,_r24},[_d120];_L19: add.s32 _r188,_r23,_r16;setp.ge.u32 _p101,_r188,_r13;
+min.u32 _r23,_r182,_r187;setp.ge.u32 _p100,_r22,_r12;mov.b32 _r30,0;cvt.u64.u32 _d447,_r22;shl.b32 _r598,_r23,4;mov.b32 _r24,_r30;mov.b32 _r25,_r30;mov.b32 _r26,_r30;mov.b32 _r27,_r30;@_p100 bra _L19;
+cvt.u64.u32 _d122,_r598;add.s64 _d123,_d455,_d122;mad.lo.s64 _d121,_d52,_d447,_d123;ld.global.v4.u32 {_r27,_r26,_r25,_r24},[_d121];_L19: add.s32 _r188,_r23,_r16;setp.ge.u32 _p101,_r188,_r13;
 selp.b32 _r189,1,0,_p101;add.s32 _r190,_r15,_r189;not.b32 _r191,_r190;min.u32 _r192,_r22,_r191;add.s32 _r28,_r192,_r190;sub.s32 _r193,_r188,_r13;min.u32 _r29,_r188,_r193;setp.ge.u32 _p102,_r28,_r12;
-cvt.u64.u32 _d444,_r28;shl.b32 _r596,_r29,4;mov.b32 _r31,_r30;mov.b32 _r32,_r30;mov.b32 _r33,_r30;@_p102 bra _L20;cvt.u64.u32 _d124,_r596;add.s64 _d125,_d453,_d124;mad.lo.s64 _d123,_d51,_d444,_d125;
-ld.global.v4.u32 {_r33,_r32,_r31,_r30},[_d123];_L20: @_p96 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d127,_r599;add.s64 _d128,_d9,_d127;mad.lo.s64 _d126,_d49,_d447,_d128;
-st.global.v4.u32 [_d126],{_r610,_r609,_r608,_r607};_L22: @_p98 bra _L23;cvt.u64.u32 _d130,_r598;add.s64 _d131,_d9,_d130;mad.lo.s64 _d129,_d49,_d446,_d131;
-st.global.v4.u32 [_d129],{_r21,_r20,_r19,_r611};_L23: @_p100 bra _L24;cvt.u64.u32 _d133,_r597;add.s64 _d134,_d9,_d133;mad.lo.s64 _d132,_d49,_d445,_d134;st.global.v4.u32 [_d132],{_r27,_r26,_r25,_r24};
-_L24: @_p102 bra _L15;cvt.u64.u32 _d136,_r596;add.s64 _d137,_d9,_d136;mad.lo.s64 _d135,_d49,_d444,_d137;st.global.v4.u32 [_d135],{_r33,_r32,_r31,_r30};bra.uni _L15;_L12: add.s64 _d138,_d454,-1;
-setp.gt.u64 _p105,_d138,63;@_p105 bra _L25;mov.u32 _r341,%%lanemask_lt;and.b32 _r342,_r341,_r576;popc.b32 _r678,_r342;popc.b32 _r79,_r576;and.b64 _d236,_d10,7;setp.ne.b64 _p213,_d236,0;
-shl.b32 _r589,_r79,1;mul.lo.s32 _r590,_r79,3;cvt.u32.u64 _r591,_d454;shl.b32 _r592,_r79,2;@_p213 bra _L26;bra.uni _L27;_L26: and.b64 _d237,_d10,3;setp.eq.b64 _p214,_d237,0;@_p214 bra _L28;
-setp.ge.u32 _p215,_r678,_r12;mov.b32 _r612,26;@_p215 bra _L13;mov.b32 _r343,0;mov.b32 _r680,_r343;bra.uni _L29;_L30: add.s32 _r344,_r680,1;setp.eq.b32 _p220,_r344,_r591;not.b32 _r345,_r592;
-min.u32 _r346,_r678,_r345;add.s32 _r347,_r346,_r592;selp.b32 _r680,0,_r344,_p220;selp.b32 _r678,_r347,_r678,_p220;setp.lt.u32 _p221,_r678,_r12;@_p221 bra _L29;bra.uni _L13;_L29: .pragma "nounroll";
-setp.eq.b32 _p216,_r12,_r678;cvt.u64.u32 _d438,_r678;cvt.u64.u32 _d439,_r680;mov.b32 _r681,_r343;@_p216 bra _L31;add.s64 _d239,_d453,_d439;mad.lo.s64 _d238,_d51,_d438,_d239;ld.global.u8 _r681,[_d238];
-_L31: sub.s32 _r81,_r12,_r678;setp.ge.u32 _p217,_r79,_r81;mov.b32 _r83,0;add.s32 _r585,_r79,_r678;mov.b32 _r82,_r83;@_p217 bra _L32;cvt.u64.u32 _d241,_r585;add.s64 _d242,_d453,_d439;
-mad.lo.s64 _d240,_d51,_d241,_d242;ld.global.u8 _r82,[_d240];_L32: setp.ge.u32 _p218,_r589,_r81;add.s32 _r584,_r589,_r678;@_p218 bra _L33;cvt.u64.u32 _d244,_r584;add.s64 _d245,_d453,_d439;
-mad.lo.s64 _d243,_d51,_d244,_d245;ld.global.u8 _r83,[_d243];_L33: setp.ge.u32 _p219,_r590,_r81;mov.b32 _r84,0;add.s32 _r583,_r590,_r678;@_p219 bra _L34;cvt.u64.u32 _d247,_r583;
-add.s64 _d248,_d453,_d439;mad.lo.s64 _d246,_d51,_d247,_d248;ld.global.u8 _r84,[_d246];_L34: @_p216 bra _L35;add.s64 _d250,_d9,_d439;mad.lo.s64 _d249,_d49,_d438,_d250;st.global.u8 [_d249],_r681;_L35:
-@_p217 bra _L36;cvt.u64.u32 _d252,_r585;add.s64 _d253,_d9,_d439;mad.lo.s64 _d251,_d49,_d252,_d253;st.global.u8 [_d251],_r82;_L36: @_p218 bra _L37;cvt.u64.u32 _d255,_r584;add.s64 _d256,_d9,_d439;
-mad.lo.s64 _d254,_d49,_d255,_d256;st.global.u8 [_d254],_r83;_L37: @_p219 bra _L30;cvt.u64.u32 _d258,_r583;add.s64 _d259,_d9,_d439;mad.lo.s64 _d257,_d49,_d258,_d259;st.global.u8 [_d257],_r84;
-bra.uni _L30;_L25: setp.lt.u64 _p106,_d454,65;@_p106 bra _L38;bra.uni _L39;_L38: mov.u32 _r202,%%lanemask_lt;add.s32 _r614,_r202,1;bra.uni _L40;_L9: mov.b32 _r603,_r12;mov.b32 _r604,_r12;
-@_p7 bra _L41;bra.uni _L42;_L41: setp.eq.b64 _p84,_d51,0;or.pred _p85,_p84,_p71;mov.b32 _r612,1;@_p85 bra _L1;or.b64 _d105,_d8,_d51;and.b64 _d106,_d105,-4294967296;setp.ne.b64 _p86,_d106,0;
-@_p86 bra _L43;bra.uni _L44;_L43: rem.u64 _d452,_d8,_d51;bra.uni _L45;_L46: add.s64 _d451,_d451,_d49;add.s32 _r603,_r603,-1;_L47: setp.eq.b32 _p81,_r603,0;setp.eq.b32 _p82,_r604,0;
-or.pred _p83,_p81,_p82;@_p83 bra _L8;_L42: .pragma "nounroll";abs.s64 _d104,_d451;setp.lt.u64 _p79,_d104,_d454;mov.b32 _r612,1;@_p79 bra _L1;setp.lt.s64 _p80,_d451,0;@_p80 bra _L46;
-sub.s64 _d451,_d451,_d51;add.s32 _r604,_r604,-1;bra.uni _L47;_L39: mov.b32 _r200,1;mov.b32 _r201,-1;{ .reg .pred vote; setp.ne.u32 vote,_r200,0; vote.sync.ballot.b32 _r614,vote,_r201; }_L40:
-popc.b32 _r617,_r576;mov.u32 _r203,%%lanemask_lt;and.b32 _r204,_r203,_r576;popc.b32 _r205,_r204;and.b32 _r34,_r203,_r614;popc.b32 _r35,_r34;sub.s32 _r618,_r205,_r35;popc.b32 _r578,_r614;
-@_p106 bra _L48;bra.uni _L49;_L48: add.s32 _r210,_r12,-1;clz.b32 _r211,_r210;sub.s32 _r212,32,_r211;or.b32 _r213,_r617,1;clz.b32 _r214,_r213;xor.b32 _r215,_r214,31;max.u32 _r216,_r215,_r212;
-sub.s32 _r615,_r216,_r212;setp.eq.b32 _p108,_r614,0;shl.b32 _r217,_r12,_r615;selp.b32 _r616,0,_r217,_p108;bra.uni _L50;_L49: add.s32 _r206,_r618,31;shr.u32 _r618,_r206,5;add.s32 _r207,_r617,31;
-shr.u32 _r617,_r207,5;add.s32 _r208,_r206,_r578;shr.u32 _r209,_r208,5;setp.eq.b32 _p107,_r618,_r209;selp.b32 _r616,0,_r12,_p107;mov.b32 _r615,0;_L50: setp.ge.u32 _p109,_r618,_r616;mov.b32 _r218,26;
-mov.b32 _r612,_r218;@_p109 bra _L13;shl.b32 _r36,_r35,2;shl.b32 _r37,_r35,3;mul.wide.u32 _d11,_r35,16;bra.uni _L51;_L52: selp.b32 _r612,0,_r1,_p3;_L53: setp.eq.b32 _p211,_r612,26;@_p211 bra _L54;
-bra.uni _L13;_L54: not.b32 _r339,_r617;min.u32 _r340,_r618,_r339;add.s32 _r618,_r340,_r617;setp.lt.u32 _p212,_r618,_r616;mov.b32 _r612,_r218;@_p212 bra _L51;bra.uni _L13;_L51: .pragma "nounroll";
-shr.u64 _d139,_d454,_r615;or.b64 _d140,_d139,4095;add.s64 _d141,_d140,1;mov.b32 _r219,-1;shl.b32 _r220,_r219,_r615;not.b32 _r221,_r220;and.b32 _r222,_r618,_r221;cvt.u64.u32 _d142,_r222;
-mad.lo.s64 _d143,_d142,_d140,_d142;min.u64 _d12,_d454,_d143;sub.s64 _d144,_d454,_d12;min.u64 _d13,_d144,_d141;setp.ne.b64 _p110,_d13,0;@_p110 bra _L55;bra.uni _L54;_L55: @_p106 bra _L56;
-bar.warp.sync _r614;_L56: not.pred _p111,_p3;@_p111 bra _L52;shr.u32 _r223,_r618,_r615;cvt.u64.u32 _d145,_r223;mad.lo.s64 _d146,_d51,_d145,_d50;mad.lo.s64 _d147,_d49,_d145,_d48;
-add.s64 _d14,_d147,_d12;add.s64 _d15,_d146,_d12;setp.ne.b64 _p112,_d6,0;ld.relaxed.gpu.global.v2.u64 {_d148,_d149},[_d1];ld.relaxed.gpu.global.v2.u64 {_d150,_d151},[_d67];
-ld.relaxed.gpu.global.v2.u64 {_d152,_d153},[_d70];ld.relaxed.gpu.global.v2.u64 {_d154,_d155},[_d3];ld.relaxed.gpu.global.v2.u64 {_d156,_d157},[_d75];setp.eq.b64 _p113,_d152,0;shr.u64 _d160,_d151,39;
-cvt.u32.u64 _r225,_d160;setp.eq.b32 _p115,_r225,_r5;setp.ge.u64 _p116,_d149,_d14;sub.s64 _d161,_d149,_d14;setp.le.u64 _p117,_d13,_d161;and.pred _p118,_p116,_p117;and.pred _p8,_p118,_p115;
-shr.u64 _d162,_d157,40;cvt.u32.u64 _r227,_d162;setp.eq.b32 _p119,_r227,_r6;setp.ge.u64 _p120,_d155,_d15;sub.s64 _d163,_d155,_d15;setp.le.u64 _p121,_d13,_d163;and.pred _p122,_p120,_p121;
+cvt.u64.u32 _d446,_r28;shl.b32 _r597,_r29,4;mov.b32 _r31,_r30;mov.b32 _r32,_r30;mov.b32 _r33,_r30;@_p102 bra _L20;cvt.u64.u32 _d125,_r597;add.s64 _d126,_d455,_d125;mad.lo.s64 _d124,_d52,_d446,_d126;
+ld.global.v4.u32 {_r33,_r32,_r31,_r30},[_d124];_L20: @_p96 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d128,_r600;add.s64 _d129,_d9,_d128;mad.lo.s64 _d127,_d50,_d449,_d129;
+st.global.v4.u32 [_d127],{_r611,_r610,_r609,_r608};_L22: @_p98 bra _L23;cvt.u64.u32 _d131,_r599;add.s64 _d132,_d9,_d131;mad.lo.s64 _d130,_d50,_d448,_d132;
+st.global.v4.u32 [_d130],{_r21,_r20,_r19,_r612};_L23: @_p100 bra _L24;cvt.u64.u32 _d134,_r598;add.s64 _d135,_d9,_d134;mad.lo.s64 _d133,_d50,_d447,_d135;st.global.v4.u32 [_d133],{_r27,_r26,_r25,_r24};
+_L24: @_p102 bra _L15;cvt.u64.u32 _d137,_r597;add.s64 _d138,_d9,_d137;mad.lo.s64 _d136,_d50,_d446,_d138;st.global.v4.u32 [_d136],{_r33,_r32,_r31,_r30};bra.uni _L15;_L12: add.s64 _d139,_d456,-1;
+setp.gt.u64 _p105,_d139,63;@_p105 bra _L25;mov.u32 _r341,%%lanemask_lt;and.b32 _r342,_r341,_r577;popc.b32 _r679,_r342;popc.b32 _r79,_r577;and.b64 _d237,_d10,7;setp.ne.b64 _p213,_d237,0;
+shl.b32 _r590,_r79,1;mul.lo.s32 _r591,_r79,3;cvt.u32.u64 _r592,_d456;shl.b32 _r593,_r79,2;@_p213 bra _L26;bra.uni _L27;_L26: and.b64 _d238,_d10,3;setp.eq.b64 _p214,_d238,0;@_p214 bra _L28;
+setp.ge.u32 _p215,_r679,_r12;mov.b32 _r613,26;@_p215 bra _L13;mov.b32 _r343,0;mov.b32 _r681,_r343;bra.uni _L29;_L30: add.s32 _r344,_r681,1;setp.eq.b32 _p220,_r344,_r592;not.b32 _r345,_r593;
+min.u32 _r346,_r679,_r345;add.s32 _r347,_r346,_r593;selp.b32 _r681,0,_r344,_p220;selp.b32 _r679,_r347,_r679,_p220;setp.lt.u32 _p221,_r679,_r12;@_p221 bra _L29;bra.uni _L13;_L29: .pragma "nounroll";
+setp.eq.b32 _p216,_r12,_r679;cvt.u64.u32 _d440,_r679;cvt.u64.u32 _d441,_r681;mov.b32 _r682,_r343;@_p216 bra _L31;add.s64 _d240,_d455,_d441;mad.lo.s64 _d239,_d52,_d440,_d240;ld.global.u8 _r682,[_d239];
+_L31: sub.s32 _r81,_r12,_r679;setp.ge.u32 _p217,_r79,_r81;mov.b32 _r83,0;add.s32 _r586,_r79,_r679;mov.b32 _r82,_r83;@_p217 bra _L32;cvt.u64.u32 _d242,_r586;add.s64 _d243,_d455,_d441;
+mad.lo.s64 _d241,_d52,_d242,_d243;ld.global.u8 _r82,[_d241];_L32: setp.ge.u32 _p218,_r590,_r81;add.s32 _r585,_r590,_r679;@_p218 bra _L33;cvt.u64.u32 _d245,_r585;add.s64 _d246,_d455,_d441;
+mad.lo.s64 _d244,_d52,_d245,_d246;ld.global.u8 _r83,[_d244];_L33: setp.ge.u32 _p219,_r591,_r81;mov.b32 _r84,0;add.s32 _r584,_r591,_r679;@_p219 bra _L34;cvt.u64.u32 _d248,_r584;
+add.s64 _d249,_d455,_d441;mad.lo.s64 _d247,_d52,_d248,_d249;ld.global.u8 _r84,[_d247];_L34: @_p216 bra _L35;add.s64 _d251,_d9,_d441;mad.lo.s64 _d250,_d50,_d440,_d251;st.global.u8 [_d250],_r682;_L35:
+@_p217 bra _L36;cvt.u64.u32 _d253,_r586;add.s64 _d254,_d9,_d441;mad.lo.s64 _d252,_d50,_d253,_d254;st.global.u8 [_d252],_r82;_L36: @_p218 bra _L37;cvt.u64.u32 _d256,_r585;add.s64 _d257,_d9,_d441;
+mad.lo.s64 _d255,_d50,_d256,_d257;st.global.u8 [_d255],_r83;_L37: @_p219 bra _L30;cvt.u64.u32 _d259,_r584;add.s64 _d260,_d9,_d441;mad.lo.s64 _d258,_d50,_d259,_d260;st.global.u8 [_d258],_r84;
+bra.uni _L30;_L25: setp.lt.u64 _p106,_d456,65;@_p106 bra _L38;bra.uni _L39;_L38: mov.u32 _r202,%%lanemask_lt;add.s32 _r615,_r202,1;bra.uni _L40;_L9: mov.b32 _r604,_r12;mov.b32 _r605,_r12;
+@_p7 bra _L41;bra.uni _L42;_L41: setp.eq.b64 _p84,_d52,0;or.pred _p85,_p84,_p71;mov.b32 _r613,1;@_p85 bra _L1;or.b64 _d106,_d8,_d52;and.b64 _d107,_d106,-4294967296;setp.ne.b64 _p86,_d107,0;
+@_p86 bra _L43;bra.uni _L44;_L43: rem.u64 _d454,_d8,_d52;bra.uni _L45;_L46: add.s64 _d453,_d453,_d50;add.s32 _r604,_r604,-1;_L47: setp.eq.b32 _p81,_r604,0;setp.eq.b32 _p82,_r605,0;
+or.pred _p83,_p81,_p82;@_p83 bra _L8;_L42: .pragma "nounroll";abs.s64 _d105,_d453;setp.lt.u64 _p79,_d105,_d456;mov.b32 _r613,1;@_p79 bra _L1;setp.lt.s64 _p80,_d453,0;@_p80 bra _L46;
+sub.s64 _d453,_d453,_d52;add.s32 _r605,_r605,-1;bra.uni _L47;_L39: mov.b32 _r200,1;mov.b32 _r201,-1;{ .reg .pred vote; setp.ne.u32 vote,_r200,0; vote.sync.ballot.b32 _r615,vote,_r201; }_L40:
+popc.b32 _r618,_r577;mov.u32 _r203,%%lanemask_lt;and.b32 _r204,_r203,_r577;popc.b32 _r205,_r204;and.b32 _r34,_r203,_r615;popc.b32 _r35,_r34;sub.s32 _r619,_r205,_r35;popc.b32 _r579,_r615;
+@_p106 bra _L48;bra.uni _L49;_L48: add.s32 _r210,_r12,-1;clz.b32 _r211,_r210;sub.s32 _r212,32,_r211;or.b32 _r213,_r618,1;clz.b32 _r214,_r213;xor.b32 _r215,_r214,31;max.u32 _r216,_r215,_r212;
+sub.s32 _r616,_r216,_r212;setp.eq.b32 _p108,_r615,0;shl.b32 _r217,_r12,_r616;selp.b32 _r617,0,_r217,_p108;bra.uni _L50;_L49: add.s32 _r206,_r619,31;shr.u32 _r619,_r206,5;add.s32 _r207,_r618,31;
+shr.u32 _r618,_r207,5;add.s32 _r208,_r206,_r579;shr.u32 _r209,_r208,5;setp.eq.b32 _p107,_r619,_r209;selp.b32 _r617,0,_r12,_p107;mov.b32 _r616,0;_L50: setp.ge.u32 _p109,_r619,_r617;mov.b32 _r218,26;
+mov.b32 _r613,_r218;@_p109 bra _L13;shl.b32 _r36,_r35,2;shl.b32 _r37,_r35,3;mul.wide.u32 _d11,_r35,16;bra.uni _L51;_L52: selp.b32 _r613,0,_r1,_p3;_L53: setp.eq.b32 _p211,_r613,26;@_p211 bra _L54;
+bra.uni _L13;_L54: not.b32 _r339,_r618;min.u32 _r340,_r619,_r339;add.s32 _r619,_r340,_r618;setp.lt.u32 _p212,_r619,_r617;mov.b32 _r613,_r218;@_p212 bra _L51;bra.uni _L13;_L51: .pragma "nounroll";
+shr.u64 _d140,_d456,_r616;or.b64 _d141,_d140,4095;add.s64 _d142,_d141,1;mov.b32 _r219,-1;shl.b32 _r220,_r219,_r616;not.b32 _r221,_r220;and.b32 _r222,_r619,_r221;cvt.u64.u32 _d143,_r222;
+mad.lo.s64 _d144,_d143,_d141,_d143;min.u64 _d12,_d456,_d144;sub.s64 _d145,_d456,_d12;min.u64 _d13,_d145,_d142;setp.ne.b64 _p110,_d13,0;@_p110 bra _L55;bra.uni _L54;_L55: @_p106 bra _L56;
+bar.warp.sync _r615;_L56: not.pred _p111,_p3;@_p111 bra _L52;shr.u32 _r223,_r619,_r616;cvt.u64.u32 _d146,_r223;mad.lo.s64 _d147,_d52,_d146,_d51;mad.lo.s64 _d148,_d50,_d146,_d49;
+add.s64 _d14,_d148,_d12;add.s64 _d15,_d147,_d12;setp.ne.b64 _p112,_d6,0;ld.relaxed.gpu.global.v2.u64 {_d149,_d150},[_d1];ld.relaxed.gpu.global.v2.u64 {_d151,_d152},[_d68];
+ld.relaxed.gpu.global.v2.u64 {_d153,_d154},[_d71];ld.relaxed.gpu.global.v2.u64 {_d155,_d156},[_d3];ld.relaxed.gpu.global.v2.u64 {_d157,_d158},[_d76];setp.eq.b64 _p113,_d153,0;shr.u64 _d161,_d152,39;
+cvt.u32.u64 _r225,_d161;setp.eq.b32 _p115,_r225,_r5;setp.ge.u64 _p116,_d150,_d14;sub.s64 _d162,_d150,_d14;setp.le.u64 _p117,_d13,_d162;and.pred _p118,_p116,_p117;and.pred _p8,_p118,_p115;
+shr.u64 _d163,_d158,40;cvt.u32.u64 _r227,_d163;setp.eq.b32 _p119,_r227,_r6;setp.ge.u64 _p120,_d156,_d15;sub.s64 _d164,_d156,_d15;setp.le.u64 _p121,_d13,_d164;and.pred _p122,_p120,_p121;
 setp.le.u32 _p123,_r123,_r7;and.pred _p124,_p123,_p122;and.pred _p125,_p124,_p119;and.pred _p126,_p8,_p125;not.pred _p127,_p126;or.pred _p128,_p112,_p127;or.pred _p374,_p113,_p128;@_p106 bra _L57;
-selp.b32 _r230,1,0,_p374;{ .reg .pred vote; setp.ne.u32 vote,_r230,0; vote.sync.ballot.b32 _r229,vote,_r614; }setp.ne.b32 _p374,_r229,0;_L57: @_p374 bra _L58;bra.uni _L59;_L58: shr.u64 _d159,_d151,40;
-cvt.u32.u64 _r224,_d159;setp.eq.b32 _p114,_r224,_r4;selp.b32 _r226,3,1,_p115;selp.b32 _r39,_r226,2,_p114;selp.b32 _r228,26,3,_p122;selp.b32 _r40,_r228,2,_p119;setp.ne.b64 _p203,_d152,0;
-selp.b32 _r328,_r40,_r39,_p8;selp.b32 _r329,_r328,1,_p34;setp.eq.b32 _p204,_r329,26;selp.b32 _r41,_r8,_r329,_p204;setp.eq.b32 _p205,_r41,26;selp.b32 _r330,26,25,_p203;selp.b32 _r620,_r330,_r41,_p205;
-@_p106 bra _L60;setp.ne.b32 _p206,_r620,26;selp.b32 _r332,1,0,_p206;{ .reg .pred vote; setp.ne.u32 vote,_r332,0; vote.sync.ballot.b32 _r331,vote,_r614; }setp.eq.b32 _p207,_r331,0;@_p207 bra _L60;
-selp.b32 _r333,2,25,_p203;selp.b32 _r338,_r333,_r41,_p205;setp.eq.b32 _p208,_r614,0;mov.b32 _r619,32;@_p208 bra _L61;add.s32 _r334,_r614,-1;not.b32 _r335,_r614;and.b32 _r336,_r335,_r334;
-popc.b32 _r619,_r336;_L61: shfl.sync.idx.b32 _r337,_r338,_r619,31,_r614;setp.gt.u32 _p209,_r337,25;selp.b32 _r620,24,_r337,_p209;_L60: setp.eq.b32 _p210,_r620,26;selp.b32 _r612,0,_r620,_p210;
-bra.uni _L53;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r38},_d151; }add.s64 _d17,_d154,_d15;and.b32 _r231,_r38,16;setp.eq.b32 _p129,_r231,0;mov.b32 _r612,26;mov.pred _p375,-1;@_p129 bra _L62;
-add.s64 _d165,_d153,_d14;sub.s64 _d166,_d165,_d17;setp.eq.b64 _p130,_d165,_d17;abs.s64 _d167,_d166;setp.ge.u64 _p131,_d167,_d13;or.pred _p375,_p130,_p131;selp.b32 _r612,26,1,_p375;_L62:
-not.pred _p132,_p375;@_p132 bra _L53;add.s64 _d158,_d152,_d14;selp.b64 _d16,0,_d158,_p113;setp.eq.b32 _p133,_r578,1;setp.eq.b64 _p134,_d13,8;and.pred _p135,_p133,_p134;or.b64 _d168,_d16,_d17;
-and.b64 _d169,_d168,7;setp.eq.b64 _p136,_d169,0;and.pred _p9,_p135,_p136;mov.b64 _d455,0;not.pred _p137,_p9;@_p137 bra _L63;ld.global.u64 _d455,[_d17];_L63: mul.wide.u32 _d164,_r123,640;
-add.s64 _d18,_d150,_d164;setp.ne.b32 _p138,_r34,0;mov.pred _p376,0;@_p138 bra _L64;add.s64 _d171,_d18,384;ld.relaxed.gpu.global.u64 _d170,[_d171];{ .reg .b32 tmp; mov.b64 {tmp,_r232},_d170; }
-setp.gt.u64 _p139,_d170,111669149695;selp.b32 _r233,24,_r232,_p139;setp.eq.b32 _p376,_r233,0;ld.relaxed.gpu.global.u64 _d172,[_d18];_L64: @_p106 bra _L65;selp.b32 _r235,1,0,_p376;
-{ .reg .pred vote; setp.ne.u32 vote,_r235,0; vote.sync.ballot.b32 _r234,vote,_r614; }setp.ne.b32 _p376,_r234,0;_L65: @_p376 bra _L66;mov.b32 _r626,0;@_p138 bra _L67;add.s64 _d174,_d18,384;
-ld.relaxed.gpu.global.u64 _d173,[_d174];{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d173; }setp.gt.u64 _p140,_d173,111669149695;selp.b32 _r44,24,_r236,_p140;mov.b32 _r624,7;setp.eq.b32 _p141,_r44,10;
-@_p141 bra _L68;setp.eq.b32 _p142,_r44,6;@_p142 bra _L68;setp.ne.b32 _p143,_r44,0;@_p143 bra _L69;mov.b32 _r624,26;bra.uni _L68;_L69: mov.b32 _r624,_r44;_L68: setp.eq.b32 _p144,_r624,26;
-selp.b32 _r626,0,_r624,_p144;_L67: @_p106 bra _L70;bar.warp.sync _r614;setp.eq.b32 _p145,_r614,0;mov.b32 _r625,32;@_p145 bra _L71;add.s32 _r237,_r614,-1;not.b32 _r238,_r614;and.b32 _r239,_r238,_r237;
-popc.b32 _r625,_r239;_L71: shfl.sync.idx.b32 _r45,_r626,_r625,31,_r614;mov.b32 _r626,_r45;_L70: setp.gt.u32 _p146,_r626,25;selp.b32 _r46,24,_r626,_p146;setp.ne.b32 _p147,_r46,0;@_p147 bra _L72;
-bra.uni _L66;_L72: cvt.u64.u32 _d175,_r46;shl.b64 _d176,_d175,32;or.b64 _d462,_d176,1;bra.uni _L73;_L66: @_p9 bra _L74;bra.uni _L75;_L74: st.global.u64 [_d16],_d455;bra.uni _L76;_L75:
-setp.eq.b32 _p148,_r614,-1;@_p148 bra _L77;shl.b32 _r47,_r578,2;shl.b32 _r48,_r578,3;mul.wide.u32 _d19,_r578,16;_L78: .pragma "nounroll";min.u64 _d24,_d13,1073741824;sub.s64 _d177,_d17,_d16;
-cvt.u32.u64 _r240,_d177;and.b32 _r70,_r240,15;cvt.u32.u64 _r71,_d24;cvt.u32.u64 _r241,_d16;neg.s32 _r242,_r241;and.b32 _r72,_r242,15;setp.lt.u32 _p149,_r72,_r70;selp.b32 _r73,16,0,_p149;
+selp.b32 _r230,1,0,_p374;{ .reg .pred vote; setp.ne.u32 vote,_r230,0; vote.sync.ballot.b32 _r229,vote,_r615; }setp.ne.b32 _p374,_r229,0;_L57: @_p374 bra _L58;bra.uni _L59;_L58: shr.u64 _d160,_d152,40;
+cvt.u32.u64 _r224,_d160;setp.eq.b32 _p114,_r224,_r4;selp.b32 _r226,3,1,_p115;selp.b32 _r39,_r226,2,_p114;selp.b32 _r228,26,3,_p122;selp.b32 _r40,_r228,2,_p119;setp.ne.b64 _p203,_d153,0;
+selp.b32 _r328,_r40,_r39,_p8;selp.b32 _r329,_r328,1,_p34;setp.eq.b32 _p204,_r329,26;selp.b32 _r41,_r8,_r329,_p204;setp.eq.b32 _p205,_r41,26;selp.b32 _r330,26,25,_p203;selp.b32 _r621,_r330,_r41,_p205;
+@_p106 bra _L60;setp.ne.b32 _p206,_r621,26;selp.b32 _r332,1,0,_p206;{ .reg .pred vote; setp.ne.u32 vote,_r332,0; vote.sync.ballot.b32 _r331,vote,_r615; }setp.eq.b32 _p207,_r331,0;@_p207 bra _L60;
+selp.b32 _r333,2,25,_p203;selp.b32 _r338,_r333,_r41,_p205;setp.eq.b32 _p208,_r615,0;mov.b32 _r620,32;@_p208 bra _L61;add.s32 _r334,_r615,-1;not.b32 _r335,_r615;and.b32 _r336,_r335,_r334;
+popc.b32 _r620,_r336;_L61: shfl.sync.idx.b32 _r337,_r338,_r620,31,_r615;setp.gt.u32 _p209,_r337,25;selp.b32 _r621,24,_r337,_p209;_L60: setp.eq.b32 _p210,_r621,26;selp.b32 _r613,0,_r621,_p210;
+bra.uni _L53;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r38},_d152; }add.s64 _d17,_d155,_d15;and.b32 _r231,_r38,16;setp.eq.b32 _p129,_r231,0;mov.b32 _r613,26;mov.pred _p375,-1;@_p129 bra _L62;
+add.s64 _d166,_d154,_d14;sub.s64 _d167,_d166,_d17;setp.eq.b64 _p130,_d166,_d17;abs.s64 _d168,_d167;setp.ge.u64 _p131,_d168,_d13;or.pred _p375,_p130,_p131;selp.b32 _r613,26,1,_p375;_L62:
+not.pred _p132,_p375;@_p132 bra _L53;add.s64 _d159,_d153,_d14;selp.b64 _d16,0,_d159,_p113;setp.eq.b32 _p133,_r579,1;setp.eq.b64 _p134,_d13,8;and.pred _p135,_p133,_p134;or.b64 _d169,_d16,_d17;
+and.b64 _d170,_d169,7;setp.eq.b64 _p136,_d170,0;and.pred _p9,_p135,_p136;mov.b64 _d457,0;not.pred _p137,_p9;@_p137 bra _L63;ld.global.u64 _d457,[_d17];_L63: mul.wide.u32 _d165,_r123,640;
+add.s64 _d18,_d151,_d165;setp.ne.b32 _p138,_r34,0;mov.pred _p376,0;@_p138 bra _L64;add.s64 _d172,_d18,384;ld.relaxed.gpu.global.u64 _d171,[_d172];{ .reg .b32 tmp; mov.b64 {tmp,_r232},_d171; }
+setp.gt.u64 _p139,_d171,111669149695;selp.b32 _r233,24,_r232,_p139;setp.eq.b32 _p376,_r233,0;ld.relaxed.gpu.global.u64 _d173,[_d18];_L64: @_p106 bra _L65;selp.b32 _r235,1,0,_p376;
+{ .reg .pred vote; setp.ne.u32 vote,_r235,0; vote.sync.ballot.b32 _r234,vote,_r615; }setp.ne.b32 _p376,_r234,0;_L65: @_p376 bra _L66;mov.b32 _r627,0;@_p138 bra _L67;add.s64 _d175,_d18,384;
+ld.relaxed.gpu.global.u64 _d174,[_d175];{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d174; }setp.gt.u64 _p140,_d174,111669149695;selp.b32 _r44,24,_r236,_p140;mov.b32 _r625,7;setp.eq.b32 _p141,_r44,10;
+@_p141 bra _L68;setp.eq.b32 _p142,_r44,6;@_p142 bra _L68;setp.ne.b32 _p143,_r44,0;@_p143 bra _L69;mov.b32 _r625,26;bra.uni _L68;_L69: mov.b32 _r625,_r44;_L68: setp.eq.b32 _p144,_r625,26;
+selp.b32 _r627,0,_r625,_p144;_L67: @_p106 bra _L70;bar.warp.sync _r615;setp.eq.b32 _p145,_r615,0;mov.b32 _r626,32;@_p145 bra _L71;add.s32 _r237,_r615,-1;not.b32 _r238,_r615;and.b32 _r239,_r238,_r237;
+popc.b32 _r626,_r239;_L71: shfl.sync.idx.b32 _r45,_r627,_r626,31,_r615;mov.b32 _r627,_r45;_L70: setp.gt.u32 _p146,_r627,25;selp.b32 _r46,24,_r627,_p146;setp.ne.b32 _p147,_r46,0;@_p147 bra _L72;
+bra.uni _L66;_L72: cvt.u64.u32 _d176,_r46;shl.b64 _d177,_d176,32;or.b64 _d464,_d177,1;bra.uni _L73;_L66: @_p9 bra _L74;bra.uni _L75;_L74: st.global.u64 [_d16],_d457;bra.uni _L76;_L75:
+setp.eq.b32 _p148,_r615,-1;@_p148 bra _L77;shl.b32 _r47,_r579,2;shl.b32 _r48,_r579,3;mul.wide.u32 _d19,_r579,16;_L78: .pragma "nounroll";min.u64 _d24,_d13,1073741824;sub.s64 _d178,_d17,_d16;
+cvt.u32.u64 _r240,_d178;and.b32 _r70,_r240,15;cvt.u32.u64 _r71,_d24;cvt.u32.u64 _r241,_d16;neg.s32 _r242,_r241;and.b32 _r72,_r242,15;setp.lt.u32 _p149,_r72,_r70;selp.b32 _r73,16,0,_p149;
 or.b32 _r243,_r73,_r72;min.u32 _r74,_r243,_r71;sub.s32 _r244,_r71,_r74;neg.s32 _r245,_r240;and.b32 _r246,_r245,15;max.u32 _r247,_r244,_r246;sub.s32 _r248,_r247,_r246;shr.u32 _r75,_r248,4;
-and.b32 _r76,_r248,-16;or.b64 _d179,_d24,_d17;or.b64 _d180,_d179,_d16;cvt.u32.u64 _r77,_d180;and.b32 _r249,_r77,7;setp.eq.b32 _p150,_r249,0;sub.s32 _r581,_r71,_r76;@_p150 bra _L79;
-and.b32 _r250,_r77,3;setp.eq.b32 _p151,_r250,0;@_p151 bra _L80;setp.ge.u32 _p152,_r35,_r581;mov.b32 _r664,_r35;@_p152 bra _L81;_L82: .pragma "nounroll";setp.lt.u32 _p153,_r664,_r74;
-selp.b32 _r252,0,_r76,_p153;add.s32 _r253,_r252,_r664;cvt.u64.u32 _d183,_r253;add.s64 _d182,_d16,_d183;add.s64 _d181,_d17,_d183;ld.global.u8 _r251,[_d181];st.global.u8 [_d182],_r251;
-add.s32 _r664,_r664,_r578;setp.lt.u32 _p154,_r664,_r581;@_p154 bra _L82;bra.uni _L81;_L79: setp.ge.u32 _p158,_r37,_r581;@_p158 bra _L81;mov.b32 _r663,_r37;_L83: .pragma "nounroll";
-setp.lt.u32 _p159,_r663,_r74;selp.b32 _r257,0,_r76,_p159;add.s32 _r258,_r257,_r663;cvt.u64.u32 _d190,_r258;add.s64 _d189,_d16,_d190;add.s64 _d188,_d17,_d190;ld.global.u64 _d187,[_d188];
-st.global.u64 [_d189],_d187;add.s32 _r663,_r663,_r48;setp.lt.u32 _p160,_r663,_r581;@_p160 bra _L83;bra.uni _L81;_L80: setp.ge.u32 _p155,_r36,_r581;@_p155 bra _L81;mov.b32 _r665,_r36;_L84:
-.pragma "nounroll";setp.lt.u32 _p156,_r665,_r74;selp.b32 _r255,0,_r76,_p156;add.s32 _r256,_r255,_r665;cvt.u64.u32 _d186,_r256;add.s64 _d185,_d16,_d186;add.s64 _d184,_d17,_d186;
-ld.global.u32 _r254,[_d184];st.global.u32 [_d185],_r254;add.s32 _r665,_r665,_r47;setp.lt.u32 _p157,_r665,_r581;@_p157 bra _L84;_L81: setp.ne.b32 _p161,_r70,0;shl.b32 _r579,_r578,4;
-sub.s32 _r580,_r75,_r35;@_p161 bra _L85;bra.uni _L86;_L85: shl.b32 _r667,_r580,4;setp.gt.s32 _p162,_r667,0;@_p162 bra _L87;bra.uni _L88;_L87: cvt.u64.u32 _d178,_r74;add.s64 _d25,_d17,_d178;
-cvt.u32.u64 _r78,_d25;add.s32 _r259,_r73,_r72;cvt.u64.u32 _d191,_r259;min.u64 _d192,_d13,_d191;add.s64 _d26,_d16,_d192;add.s64 _d193,_d17,_d192;and.b64 _d27,_d193,-16;mov.b64 _d461,_d11;bra.uni _L89;
-_L90: add.s64 _d28,_d26,_d461;shl.b32 _r273,_r78,3;and.b32 _r269,_r273,24;shf.r.wrap.b32 _r268,_r677,_r676,_r269;shf.r.wrap.b32 _r270,_r676,_r675,_r269;shf.r.wrap.b32 _r271,_r675,_r674,_r269;
-shf.r.wrap.b32 _r272,_r674,_r673,_r269;st.global.v4.u32 [_d28],{_r268,_r270,_r271,_r272};sub.s32 _r667,_r667,_r579;add.s64 _d461,_d461,_d19;setp.gt.s32 _p165,_r667,0;@_p165 bra _L89;bra.uni _L88;_L89:
-.pragma "nounroll";add.s64 _d194,_d27,_d461;ld.global.v4.u32 {_r677,_r672,_r260,_r261},[_d194];add.s64 _d195,_d194,16;ld.global.v4.u32 {_r262,_r263,_r264,_r265},[_d195];and.b32 _r266,_r78,8;
-setp.eq.b32 _p163,_r266,0;mov.b32 _r668,_r263;mov.b32 _r669,_r262;mov.b32 _r670,_r261;mov.b32 _r671,_r260;@_p163 bra _L91;mov.b32 _r668,_r265;mov.b32 _r669,_r264;mov.b32 _r670,_r263;
-mov.b32 _r671,_r262;mov.b32 _r672,_r261;mov.b32 _r677,_r260;_L91: and.b32 _r267,_r78,4;setp.eq.b32 _p164,_r267,0;mov.b32 _r673,_r669;mov.b32 _r674,_r670;mov.b32 _r675,_r671;mov.b32 _r676,_r672;
-@_p164 bra _L90;mov.b32 _r673,_r668;mov.b32 _r674,_r669;mov.b32 _r675,_r670;mov.b32 _r676,_r671;mov.b32 _r677,_r672;bra.uni _L90;_L86: shl.b32 _r666,_r580,4;setp.lt.s32 _p166,_r666,1;@_p166 bra _L88;
-add.s32 _r274,_r73,_r72;cvt.u64.u32 _d196,_r274;min.u64 _d197,_d13,_d196;add.s64 _d460,_d11,_d197;_L92: .pragma "nounroll";add.s64 _d199,_d16,_d460;add.s64 _d198,_d17,_d460;
-ld.global.v4.u32 {_r275,_r276,_r277,_r278},[_d198];st.global.v4.u32 [_d199],{_r275,_r276,_r277,_r278};sub.s32 _r666,_r666,_r579;add.s64 _d460,_d460,_d19;setp.gt.s32 _p167,_r666,0;@_p167 bra _L92;_L88:
+and.b32 _r76,_r248,-16;or.b64 _d180,_d24,_d17;or.b64 _d181,_d180,_d16;cvt.u32.u64 _r77,_d181;and.b32 _r249,_r77,7;setp.eq.b32 _p150,_r249,0;sub.s32 _r582,_r71,_r76;@_p150 bra _L79;
+and.b32 _r250,_r77,3;setp.eq.b32 _p151,_r250,0;@_p151 bra _L80;setp.ge.u32 _p152,_r35,_r582;mov.b32 _r665,_r35;@_p152 bra _L81;_L82: .pragma "nounroll";setp.lt.u32 _p153,_r665,_r74;
+selp.b32 _r252,0,_r76,_p153;add.s32 _r253,_r252,_r665;cvt.u64.u32 _d184,_r253;add.s64 _d183,_d16,_d184;add.s64 _d182,_d17,_d184;ld.global.u8 _r251,[_d182];st.global.u8 [_d183],_r251;
+add.s32 _r665,_r665,_r579;setp.lt.u32 _p154,_r665,_r582;@_p154 bra _L82;bra.uni _L81;_L79: setp.ge.u32 _p158,_r37,_r582;@_p158 bra _L81;mov.b32 _r664,_r37;_L83: .pragma "nounroll";
+setp.lt.u32 _p159,_r664,_r74;selp.b32 _r257,0,_r76,_p159;add.s32 _r258,_r257,_r664;cvt.u64.u32 _d191,_r258;add.s64 _d190,_d16,_d191;add.s64 _d189,_d17,_d191;ld.global.u64 _d188,[_d189];
+st.global.u64 [_d190],_d188;add.s32 _r664,_r664,_r48;setp.lt.u32 _p160,_r664,_r582;@_p160 bra _L83;bra.uni _L81;_L80: setp.ge.u32 _p155,_r36,_r582;@_p155 bra _L81;mov.b32 _r666,_r36;_L84:
+.pragma "nounroll";setp.lt.u32 _p156,_r666,_r74;selp.b32 _r255,0,_r76,_p156;add.s32 _r256,_r255,_r666;cvt.u64.u32 _d187,_r256;add.s64 _d186,_d16,_d187;add.s64 _d185,_d17,_d187;
+ld.global.u32 _r254,[_d185];st.global.u32 [_d186],_r254;add.s32 _r666,_r666,_r47;setp.lt.u32 _p157,_r666,_r582;@_p157 bra _L84;_L81: setp.ne.b32 _p161,_r70,0;shl.b32 _r580,_r579,4;
+sub.s32 _r581,_r75,_r35;@_p161 bra _L85;bra.uni _L86;_L85: shl.b32 _r668,_r581,4;setp.gt.s32 _p162,_r668,0;@_p162 bra _L87;bra.uni _L88;_L87: cvt.u64.u32 _d179,_r74;add.s64 _d25,_d17,_d179;
+cvt.u32.u64 _r78,_d25;add.s32 _r259,_r73,_r72;cvt.u64.u32 _d192,_r259;min.u64 _d193,_d13,_d192;add.s64 _d26,_d16,_d193;add.s64 _d194,_d17,_d193;and.b64 _d27,_d194,-16;mov.b64 _d463,_d11;bra.uni _L89;
+_L90: add.s64 _d28,_d26,_d463;shl.b32 _r273,_r78,3;and.b32 _r269,_r273,24;shf.r.wrap.b32 _r268,_r678,_r677,_r269;shf.r.wrap.b32 _r270,_r677,_r676,_r269;shf.r.wrap.b32 _r271,_r676,_r675,_r269;
+shf.r.wrap.b32 _r272,_r675,_r674,_r269;st.global.v4.u32 [_d28],{_r268,_r270,_r271,_r272};sub.s32 _r668,_r668,_r580;add.s64 _d463,_d463,_d19;setp.gt.s32 _p165,_r668,0;@_p165 bra _L89;bra.uni _L88;_L89:
+.pragma "nounroll";add.s64 _d195,_d27,_d463;ld.global.v4.u32 {_r678,_r673,_r260,_r261},[_d195];add.s64 _d196,_d195,16;ld.global.v4.u32 {_r262,_r263,_r264,_r265},[_d196];and.b32 _r266,_r78,8;
+setp.eq.b32 _p163,_r266,0;mov.b32 _r669,_r263;mov.b32 _r670,_r262;mov.b32 _r671,_r261;mov.b32 _r672,_r260;@_p163 bra _L91;mov.b32 _r669,_r265;mov.b32 _r670,_r264;mov.b32 _r671,_r263;
+mov.b32 _r672,_r262;mov.b32 _r673,_r261;mov.b32 _r678,_r260;_L91: and.b32 _r267,_r78,4;setp.eq.b32 _p164,_r267,0;mov.b32 _r674,_r670;mov.b32 _r675,_r671;mov.b32 _r676,_r672;mov.b32 _r677,_r673;
+@_p164 bra _L90;mov.b32 _r674,_r669;mov.b32 _r675,_r670;mov.b32 _r676,_r671;mov.b32 _r677,_r672;mov.b32 _r678,_r673;bra.uni _L90;_L86: shl.b32 _r667,_r581,4;setp.lt.s32 _p166,_r667,1;@_p166 bra _L88;
+add.s32 _r274,_r73,_r72;cvt.u64.u32 _d197,_r274;min.u64 _d198,_d13,_d197;add.s64 _d462,_d11,_d198;_L92: .pragma "nounroll";add.s64 _d200,_d16,_d462;add.s64 _d199,_d17,_d462;
+ld.global.v4.u32 {_r275,_r276,_r277,_r278},[_d199];st.global.v4.u32 [_d200],{_r275,_r276,_r277,_r278};sub.s32 _r667,_r667,_r580;add.s64 _d462,_d462,_d19;setp.gt.s32 _p167,_r667,0;@_p167 bra _L92;_L88:
 sub.s64 _d13,_d13,_d24;setp.eq.b64 _p168,_d13,0;@_p168 bra _L76;add.s64 _d16,_d16,_d24;add.s64 _d17,_d17,_d24;bra.uni _L78;_L93: add.s64 _d16,_d16,_d20;add.s64 _d17,_d17,_d20;_L77: .pragma "nounroll";
-min.u64 _d20,_d13,1073741824;sub.s64 _d200,_d17,_d16;cvt.u32.u64 _r279,_d200;and.b32 _r49,_r279,15;cvt.u32.u64 _r50,_d20;cvt.u32.u64 _r280,_d16;neg.s32 _r281,_r280;and.b32 _r51,_r281,15;
+min.u64 _d20,_d13,1073741824;sub.s64 _d201,_d17,_d16;cvt.u32.u64 _r279,_d201;and.b32 _r49,_r279,15;cvt.u32.u64 _r50,_d20;cvt.u32.u64 _r280,_d16;neg.s32 _r281,_r280;and.b32 _r51,_r281,15;
 setp.lt.u32 _p169,_r51,_r49;selp.b32 _r52,16,0,_p169;or.b32 _r282,_r52,_r51;min.u32 _r53,_r282,_r50;sub.s32 _r283,_r50,_r53;neg.s32 _r284,_r279;and.b32 _r285,_r284,15;max.u32 _r286,_r283,_r285;
-sub.s32 _r287,_r286,_r285;and.b32 _r55,_r287,-16;or.b64 _d202,_d20,_d17;or.b64 _d203,_d202,_d16;cvt.u32.u64 _r56,_d203;and.b32 _r288,_r56,7;setp.eq.b32 _p170,_r288,0;@_p170 bra _L94;
-and.b32 _r289,_r56,3;setp.eq.b32 _p171,_r289,0;sub.s32 _r582,_r50,_r55;@_p171 bra _L95;setp.ge.u32 _p172,_r35,_r582;mov.b32 _r628,_r35;@_p172 bra _L96;_L97: .pragma "nounroll";
-setp.lt.u32 _p173,_r628,_r53;selp.b32 _r291,0,_r55,_p173;add.s32 _r292,_r291,_r628;cvt.u64.u32 _d206,_r292;add.s64 _d205,_d16,_d206;add.s64 _d204,_d17,_d206;ld.global.u8 _r290,[_d204];
-st.global.u8 [_d205],_r290;add.s32 _r628,_r628,32;setp.lt.u32 _p174,_r628,_r582;@_p174 bra _L97;bra.uni _L96;_L94: sub.s32 _r57,_r50,_r55;setp.ge.u32 _p178,_r37,_r57;@_p178 bra _L96;
-mov.b32 _r627,_r37;_L98: .pragma "nounroll";setp.lt.u32 _p179,_r627,_r53;selp.b32 _r296,0,_r55,_p179;add.s32 _r297,_r296,_r627;cvt.u64.u32 _d213,_r297;add.s64 _d212,_d16,_d213;
-add.s64 _d211,_d17,_d213;ld.global.u64 _d210,[_d211];st.global.u64 [_d212],_d210;add.s32 _r627,_r627,256;setp.lt.u32 _p180,_r627,_r57;@_p180 bra _L98;bra.uni _L96;_L95: setp.ge.u32 _p175,_r36,_r582;
-@_p175 bra _L96;mov.b32 _r629,_r36;_L99: .pragma "nounroll";setp.lt.u32 _p176,_r629,_r53;selp.b32 _r294,0,_r55,_p176;add.s32 _r295,_r294,_r629;cvt.u64.u32 _d209,_r295;add.s64 _d208,_d16,_d209;
-add.s64 _d207,_d17,_d209;ld.global.u32 _r293,[_d207];st.global.u32 [_d208],_r293;add.s32 _r629,_r629,128;setp.lt.u32 _p177,_r629,_r582;@_p177 bra _L99;_L96: shr.u32 _r54,_r287,4;
-setp.ne.b32 _p181,_r49,0;@_p181 bra _L100;bra.uni _L101;_L100: sub.s32 _r298,_r54,_r35;shl.b32 _r643,_r298,4;setp.gt.s32 _p182,_r643,0;@_p182 bra _L102;bra.uni _L103;_L102: cvt.u64.u32 _d201,_r53;
-add.s64 _d21,_d17,_d201;cvt.u32.u64 _r59,_d21;add.s32 _r299,_r52,_r51;cvt.u64.u32 _d214,_r299;min.u64 _d215,_d13,_d214;add.s64 _d459,_d16,_d215;add.s64 _d216,_d17,_d215;and.b64 _d458,_d216,-16;
-bra.uni _L104;_L105: add.s64 _d221,_d23,512;shf.r.wrap.b32 _r312,_r652,_r651,_r310;shf.r.wrap.b32 _r313,_r651,_r650,_r310;shf.r.wrap.b32 _r314,_r650,_r649,_r310;shf.r.wrap.b32 _r315,_r649,_r648,_r310;
-st.global.v4.u32 [_d221],{_r312,_r313,_r314,_r315};_L106: add.s32 _r60,_r643,-1024;add.s64 _d459,_d459,1024;add.s64 _d458,_d458,1024;setp.gt.u32 _p186,_r643,1024;mov.b32 _r643,_r60;@_p186 bra _L104;
-bra.uni _L103;_L104: .pragma "nounroll";add.s64 _d217,_d11,_d458;ld.global.v4.u32 {_r662,_r657,_r300,_r301},[_d217];add.s64 _d218,_d217,16;ld.global.v4.u32 {_r302,_r303,_r304,_r305},[_d218];
-setp.gt.u32 _p183,_r643,512;mov.b32 _r652,0;mov.b32 _r62,_r652;mov.b32 _r63,_r652;mov.b32 _r64,_r652;mov.b32 _r65,_r652;mov.b32 _r66,_r652;mov.b32 _r67,_r652;mov.b32 _r68,_r652;@_p183 bra _L107;
-bra.uni _L108;_L107: add.s64 _d219,_d217,512;ld.global.v4.u32 {_r652,_r62,_r63,_r64},[_d219];add.s64 _d220,_d217,528;ld.global.v4.u32 {_r65,_r66,_r67,_r68},[_d220];_L108: and.b32 _r69,_r59,8;
-setp.eq.b32 _p184,_r69,0;mov.b32 _r653,_r303;mov.b32 _r654,_r302;mov.b32 _r655,_r301;mov.b32 _r656,_r300;@_p184 bra _L109;mov.b32 _r653,_r305;mov.b32 _r654,_r304;mov.b32 _r655,_r303;
-mov.b32 _r656,_r302;mov.b32 _r657,_r301;mov.b32 _r662,_r300;_L109: and.b32 _r61,_r59,4;setp.eq.b32 _p185,_r61,0;mov.b32 _r658,_r654;mov.b32 _r659,_r655;mov.b32 _r660,_r656;mov.b32 _r661,_r657;
-@_p185 bra _L110;mov.b32 _r658,_r653;mov.b32 _r659,_r654;mov.b32 _r660,_r655;mov.b32 _r661,_r656;mov.b32 _r662,_r657;_L110: add.s64 _d23,_d11,_d459;shl.b32 _r311,_r59,3;and.b32 _r310,_r311,24;
-shf.r.wrap.b32 _r306,_r662,_r661,_r310;shf.r.wrap.b32 _r307,_r661,_r660,_r310;shf.r.wrap.b32 _r308,_r660,_r659,_r310;shf.r.wrap.b32 _r309,_r659,_r658,_r310;
-st.global.v4.u32 [_d23],{_r306,_r307,_r308,_r309};@_p183 bra _L111;bra.uni _L106;_L111: mov.b32 _r644,_r66;mov.b32 _r645,_r65;mov.b32 _r646,_r64;mov.b32 _r647,_r63;@_p184 bra _L112;mov.b32 _r644,_r68;
-mov.b32 _r645,_r67;mov.b32 _r646,_r66;mov.b32 _r647,_r65;mov.b32 _r62,_r64;mov.b32 _r652,_r63;_L112: mov.b32 _r648,_r645;mov.b32 _r649,_r646;mov.b32 _r650,_r647;mov.b32 _r651,_r62;@_p185 bra _L105;
-mov.b32 _r648,_r644;mov.b32 _r649,_r645;mov.b32 _r650,_r646;mov.b32 _r651,_r647;mov.b32 _r652,_r62;bra.uni _L105;_L101: sub.s32 _r316,_r54,_r35;shl.b32 _r630,_r316,4;setp.lt.s32 _p187,_r630,1;
-@_p187 bra _L103;add.s32 _r317,_r52,_r51;cvt.u64.u32 _d222,_r317;min.u64 _d223,_d13,_d222;add.s64 _d457,_d16,_d223;add.s64 _d456,_d17,_d223;bra.uni _L113;_L114: add.s32 _r58,_r630,-2048;
-add.s64 _d457,_d457,2048;add.s64 _d456,_d456,2048;setp.gt.u32 _p191,_r630,2048;mov.b32 _r630,_r58;@_p191 bra _L113;bra.uni _L103;_L113: .pragma "nounroll";add.s64 _d224,_d11,_d456;
-ld.global.v4.u32 {_r318,_r319,_r320,_r321},[_d224];setp.gt.u32 _p188,_r630,512;mov.b32 _r635,0;mov.b32 _r631,_r635;mov.b32 _r632,_r635;mov.b32 _r633,_r635;mov.b32 _r634,_r635;@_p188 bra _L115;
-bra.uni _L116;_L115: add.s64 _d225,_d224,512;ld.global.v4.u32 {_r631,_r632,_r633,_r634},[_d225];_L116: setp.lt.u32 _p189,_r630,1025;mov.b32 _r636,_r635;mov.b32 _r637,_r635;mov.b32 _r638,_r635;
-@_p189 bra _L117;add.s64 _d226,_d224,1024;ld.global.v4.u32 {_r635,_r636,_r637,_r638},[_d226];_L117: setp.lt.u32 _p190,_r630,1537;mov.b32 _r639,0;mov.b32 _r640,_r639;mov.b32 _r641,_r639;
-mov.b32 _r642,_r639;@_p190 bra _L118;add.s64 _d227,_d224,1536;ld.global.v4.u32 {_r639,_r640,_r641,_r642},[_d227];_L118: add.s64 _d22,_d11,_d457;st.global.v4.u32 [_d22],{_r318,_r319,_r320,_r321};
-@_p188 bra _L119;bra.uni _L120;_L119: add.s64 _d228,_d22,512;st.global.v4.u32 [_d228],{_r631,_r632,_r633,_r634};_L120: @_p189 bra _L121;add.s64 _d229,_d22,1024;
-st.global.v4.u32 [_d229],{_r635,_r636,_r637,_r638};_L121: @_p190 bra _L114;add.s64 _d230,_d22,1536;st.global.v4.u32 [_d230],{_r639,_r640,_r641,_r642};bra.uni _L114;_L103: sub.s64 _d13,_d13,_d20;
-setp.eq.b64 _p192,_d13,0;@_p192 bra _L76;bra.uni _L93;_L76: @_p106 bra _L122;bar.warp.sync _r614;_L122: selp.b64 _d462,256,0,_p376;_L73: { .reg .b32 tmp; mov.b64 {tmp,_r322},_d462; }
-and.b64 _d231,_d462,1;setp.ne.b64 _p193,_d231,0;and.b64 _d232,_d462,257;setp.eq.b64 _p194,_d232,0;selp.b32 _r612,_r322,26,_p193;@_p194 bra _L123;bra.uni _L53;_L123: mov.b32 _r623,0;@_p138 bra _L124;
-ld.relaxed.gpu.global.u64 _d233,[_d18];add.s64 _d235,_d18,384;ld.relaxed.gpu.global.u64 _d234,[_d235];{ .reg .b32 tmp; mov.b64 {tmp,_r323},_d234; }setp.gt.u64 _p195,_d234,111669149695;
-selp.b32 _r42,24,_r323,_p195;setp.eq.b32 _p196,_r42,0;@_p196 bra _L125;mov.b32 _r621,7;setp.eq.b32 _p197,_r42,10;@_p197 bra _L126;setp.ne.b32 _p198,_r42,6;@_p198 bra _L127;bra.uni _L126;_L127:
-mov.b32 _r621,_r42;bra.uni _L126;_L125: mov.b32 _r621,26;_L126: setp.eq.b32 _p199,_r621,26;selp.b32 _r623,0,_r621,_p199;_L124: @_p106 bra _L128;bar.warp.sync _r614;setp.eq.b32 _p200,_r614,0;
-mov.b32 _r622,32;@_p200 bra _L129;add.s32 _r324,_r614,-1;not.b32 _r325,_r614;and.b32 _r326,_r325,_r324;popc.b32 _r622,_r326;_L129: shfl.sync.idx.b32 _r43,_r623,_r622,31,_r614;mov.b32 _r623,_r43;_L128:
-setp.gt.u32 _p201,_r623,25;selp.b32 _r327,24,_r623,_p201;setp.eq.b32 _p202,_r327,0;selp.b32 _r612,26,_r327,_p202;bra.uni _L53;_L27: setp.ge.u32 _p229,_r678,_r12;mov.b32 _r612,26;@_p229 bra _L13;
-mov.b32 _r679,0;bra.uni _L130;_L131: add.s32 _r353,_r679,8;setp.eq.b32 _p234,_r353,_r591;not.b32 _r354,_r592;min.u32 _r355,_r678,_r354;add.s32 _r356,_r355,_r592;selp.b32 _r679,0,_r353,_p234;
-selp.b32 _r678,_r356,_r678,_p234;setp.lt.u32 _p235,_r678,_r12;@_p235 bra _L130;bra.uni _L13;_L130: .pragma "nounroll";setp.eq.b32 _p230,_r12,_r678;mov.b64 _d464,0;cvt.u64.u32 _d442,_r678;
-cvt.u64.u32 _d443,_r679;mov.b64 _d463,_d464;@_p230 bra _L132;add.s64 _d283,_d453,_d443;mad.lo.s64 _d282,_d51,_d442,_d283;ld.global.u64 _d463,[_d282];_L132: sub.s32 _r80,_r12,_r678;
-setp.ge.u32 _p231,_r79,_r80;add.s32 _r595,_r79,_r678;@_p231 bra _L133;cvt.u64.u32 _d285,_r595;add.s64 _d286,_d453,_d443;mad.lo.s64 _d284,_d51,_d285,_d286;ld.global.u64 _d464,[_d284];_L133:
-setp.ge.u32 _p232,_r589,_r80;mov.b64 _d30,0;add.s32 _r594,_r589,_r678;mov.b64 _d29,_d30;@_p232 bra _L134;cvt.u64.u32 _d288,_r594;add.s64 _d289,_d453,_d443;mad.lo.s64 _d287,_d51,_d288,_d289;
-ld.global.u64 _d29,[_d287];_L134: setp.ge.u32 _p233,_r590,_r80;add.s32 _r593,_r590,_r678;@_p233 bra _L135;cvt.u64.u32 _d291,_r593;add.s64 _d292,_d453,_d443;mad.lo.s64 _d290,_d51,_d291,_d292;
-ld.global.u64 _d30,[_d290];_L135: @_p230 bra _L136;add.s64 _d294,_d9,_d443;mad.lo.s64 _d293,_d49,_d442,_d294;st.global.u64 [_d293],_d463;_L136: @_p231 bra _L137;cvt.u64.u32 _d296,_r595;
-add.s64 _d297,_d9,_d443;mad.lo.s64 _d295,_d49,_d296,_d297;st.global.u64 [_d295],_d464;_L137: @_p232 bra _L138;cvt.u64.u32 _d299,_r594;add.s64 _d300,_d9,_d443;mad.lo.s64 _d298,_d49,_d299,_d300;
-st.global.u64 [_d298],_d29;_L138: @_p233 bra _L131;cvt.u64.u32 _d302,_r593;add.s64 _d303,_d9,_d443;mad.lo.s64 _d301,_d49,_d302,_d303;st.global.u64 [_d301],_d30;bra.uni _L131;_L28:
-setp.ge.u32 _p222,_r678,_r12;mov.b32 _r612,26;@_p222 bra _L13;mov.b32 _r348,0;mov.b32 _r682,_r348;bra.uni _L139;_L140: add.s32 _r349,_r682,4;setp.eq.b32 _p227,_r349,_r591;not.b32 _r350,_r592;
-min.u32 _r351,_r678,_r350;add.s32 _r352,_r351,_r592;selp.b32 _r682,0,_r349,_p227;selp.b32 _r678,_r352,_r678,_p227;setp.lt.u32 _p228,_r678,_r12;@_p228 bra _L139;bra.uni _L13;_L139: .pragma "nounroll";
-setp.eq.b32 _p223,_r12,_r678;cvt.u64.u32 _d440,_r678;cvt.u64.u32 _d441,_r682;mov.b32 _r683,_r348;@_p223 bra _L141;add.s64 _d261,_d453,_d441;mad.lo.s64 _d260,_d51,_d440,_d261;
-ld.global.u32 _r683,[_d260];_L141: sub.s32 _r85,_r12,_r678;setp.ge.u32 _p224,_r79,_r85;mov.b32 _r87,0;add.s32 _r588,_r79,_r678;mov.b32 _r86,_r87;@_p224 bra _L142;cvt.u64.u32 _d263,_r588;
-add.s64 _d264,_d453,_d441;mad.lo.s64 _d262,_d51,_d263,_d264;ld.global.u32 _r86,[_d262];_L142: setp.ge.u32 _p225,_r589,_r85;add.s32 _r587,_r589,_r678;@_p225 bra _L143;cvt.u64.u32 _d266,_r587;
-add.s64 _d267,_d453,_d441;mad.lo.s64 _d265,_d51,_d266,_d267;ld.global.u32 _r87,[_d265];_L143: setp.ge.u32 _p226,_r590,_r85;mov.b32 _r88,0;add.s32 _r586,_r590,_r678;@_p226 bra _L144;
-cvt.u64.u32 _d269,_r586;add.s64 _d270,_d453,_d441;mad.lo.s64 _d268,_d51,_d269,_d270;ld.global.u32 _r88,[_d268];_L144: @_p223 bra _L145;add.s64 _d272,_d9,_d441;mad.lo.s64 _d271,_d49,_d440,_d272;
-st.global.u32 [_d271],_r683;_L145: @_p224 bra _L146;cvt.u64.u32 _d274,_r588;add.s64 _d275,_d9,_d441;mad.lo.s64 _d273,_d49,_d274,_d275;st.global.u32 [_d273],_r86;_L146: @_p225 bra _L147;
-cvt.u64.u32 _d277,_r587;add.s64 _d278,_d9,_d441;mad.lo.s64 _d276,_d49,_d277,_d278;st.global.u32 [_d276],_r87;_L147: @_p226 bra _L140;cvt.u64.u32 _d280,_r586;add.s64 _d281,_d9,_d441;
-mad.lo.s64 _d279,_d49,_d280,_d281;st.global.u32 [_d279],_r88;bra.uni _L140;_L13: bar.warp.sync _r576;setp.ne.b32 _p236,_r612,26;selp.b32 _r358,1,0,_p236;
-{ .reg .pred vote; setp.ne.u32 vote,_r358,0; vote.sync.ballot.b32 _r357,vote,_r576; }setp.eq.b32 _p237,_r357,0;@_p237 bra _L148;mov.b32 _r613,0;_L149: .pragma "nounroll";add.s32 _r613,_r613,1;
-setp.eq.b32 _p238,_r612,26;selp.b32 _r361,0,_r612,_p238;setp.eq.b32 _p239,_r613,_r361;selp.b32 _r360,1,0,_p239;{ .reg .pred vote; setp.ne.u32 vote,_r360,0; vote.sync.ballot.b32 _r359,vote,_r576; }
-setp.eq.b32 _p240,_r359,0;@_p240 bra _L149;setp.gt.u32 _p241,_r613,25;selp.b32 _r612,24,_r613,_p241;_L148: setp.eq.b32 _p242,_r612,26;@_p242 bra _L150;bra.uni _L1;_L150: bar.warp.sync _r576;
-mov.u32 _r362,%%lanemask_lt;and.b32 _r364,_r362,_r576;setp.ne.b32 _p243,_r364,0;mov.b32 _r708,0;@_p243 bra _L151;@_p50 bra _L152;ld.relaxed.gpu.global.v2.u64 {_d304,_d305},[_d306];
-add.s64 _d309,_d306,16;ld.relaxed.gpu.global.v2.u64 {_d307,_d308},[_d309];add.s64 _d312,_d306,32;ld.relaxed.gpu.global.v2.u64 {_d310,_d311},[_d312];add.s64 _d313,_d304,_d52;and.b64 _d314,_d313,7;
-setp.eq.b64 _p244,_d314,0;shr.u64 _d315,_d308,40;cvt.u32.u64 _r365,_d315;cvt.u32.u64 _r366,_d5;setp.eq.b32 _p245,_r365,_r366;shr.u64 _d316,_d308,39;cvt.u32.u64 _r367,_d316;shl.b32 _r368,_r366,1;
-setp.eq.b32 _p246,_r367,_r368;selp.b32 _r369,3,1,_p246;setp.ge.u64 _p247,_d305,_d52;sub.s64 _d317,_d305,_d52;setp.gt.u64 _p248,_d317,7;selp.b32 _r370,_r369,2,_p245;shr.u64 _d318,_d5,48;
-cvt.u32.u64 _r371,_d318;and.b32 _r372,_r371,255;setp.gt.u32 _p249,_r123,_r372;selp.b32 _r373,5,26,_p249;selp.b32 _r374,_r373,4,_p244;selp.b32 _r375,_r374,_r370,_p246;selp.b32 _r376,_r375,_r370,_p248;
-selp.b32 _r377,_r376,_r370,_p247;setp.eq.b32 _p250,_r377,26;selp.b32 _r707,_r2,_r377,_p250;setp.ne.b32 _p251,_r707,26;@_p251 bra _L152;{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d308; }
-and.b32 _r378,_r89,34;setp.ne.b32 _p252,_r378,2;mov.b32 _r707,25;@_p252 bra _L152;mul.wide.u32 _d322,_r123,640;add.s64 _d420,_d307,_d322;add.s64 _d319,_d420,260;
-ld.relaxed.gpu.global.u32 _r379,[_d319];ld.relaxed.gpu.global.u64 _d320,[_d420];{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d320; }add.s64 _d413,_d420,384;ld.acquire.gpu.global.u64 _d321,[_d413];
-setp.lt.u64 _p256,_d321,4294967296;cvt.u32.u64 _r381,_d321;sub.s32 _r382,_r381,_r90;setp.gt.s32 _p257,_r382,-1;mov.b32 _r707,26;and.pred _p258,_p256,_p257;@_p258 bra _L153;mov.b32 _r684,0;
-mov.b64 _d465,100000;_L154: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d324,[_d420];cvt.u32.u64 _r383,_d324;shr.u32 _r384,_r383,3;setp.ne.b32 _p259,_r384,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r385},_d324; }sub.s32 _r386,_r385,_r384;and.b32 _r387,_r386,31;setp.eq.b32 _p260,_r387,0;selp.b32 _r388,-31,0,_p260;selp.b32 _r389,_r388,0,_p259;
-add.s32 _r390,_r384,_r90;sub.s32 _r391,_r385,_r390;add.s32 _r392,_r391,_r389;setp.gt.s32 _p261,_r392,-1;mov.b32 _r697,26;@_p261 bra _L155;ld.b64 _d32,[_d420+136];ld.v2.b64 {_d33,_d34},[_d420+144];
-ld.v4.b32 {_r91,_r92,_r93,_r393},[_d420+160];mov.b64 _d326,2;atom.release.gpu.global.or.b64 _d325,[_d420],_d326;and.b64 _d327,_d325,2;setp.ne.b64 _p262,_d327,0;@_p262 bra _L155;and.b64 _d328,_d325,1;
-setp.ne.b64 _p263,_d328,0;not.pred _p264,_p263;@_p264 bra _L156;mov.u64 _d466,%%globaltimer;ld.relaxed.gpu.global.u64 _d329,[_d420];and.b64 _d330,_d329,1;setp.ne.b64 _p265,_d330,0;
-not.pred _p266,_p265;@_p266 bra _L156;bra.uni _L157;_L156: mov.b64 _d342,3;atom.acquire.gpu.global.xor.b64 _d341,[_d420],_d342;{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d341; }cvt.u32.u64 _r396,_d341;
-shr.u32 _r397,_r396,3;sub.s32 _r95,_r94,_r397;shr.u64 _d343,_d341,2;and.b64 _d344,_d343,1;setp.ne.b64 _p277,_d344,0;setp.eq.b32 _p278,_r397,0;or.pred _p279,_p277,_p278;mov.b32 _r690,_r95;
-@_p279 bra _L158;bra.uni _L159;_L158: setp.eq.b32 _p310,_r690,_r95;@_p310 bra _L160;and.b32 _r115,_r93,1;setp.eq.b32 _p311,_r115,0;@_p311 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;
-bra.uni _L163;_L164: setp.eq.b32 _p308,_r687,0;@_p308 bra _L158;add.s32 _r690,_r687,_r690;sub.s32 _r688,_r690,_r94;_L165: setp.lt.s32 _p309,_r688,0;@_p309 bra _L159;bra.uni _L158;_L159:
-.pragma "nounroll";add.s32 _r97,_r91,-1;and.b32 _r398,_r690,_r97;shr.u32 _r399,_r398,5;mul.wide.u32 _d361,_r399,8;add.s64 _d346,_d32,_d361;ld.relaxed.gpu.global.u64 _d345,[_d346];
-add.s32 _r400,_r690,32;and.b32 _r401,_r400,_r97;shr.u32 _r402,_r401,5;mul.wide.u32 _d362,_r402,8;add.s64 _d348,_d32,_d362;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r403,_r690,64;
-and.b32 _r404,_r403,_r97;shr.u32 _r405,_r404,5;mul.wide.u32 _d363,_r405,8;add.s64 _d350,_d32,_d363;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r406,_r690,96;and.b32 _r407,_r406,_r97;
-shr.u32 _r408,_r407,5;mul.wide.u32 _d364,_r408,8;add.s64 _d352,_d32,_d364;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r409,_r690,128;and.b32 _r410,_r409,_r97;shr.u32 _r411,_r410,5;
-mul.wide.u32 _d365,_r411,8;add.s64 _d354,_d32,_d365;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r412,_r690,160;and.b32 _r413,_r412,_r97;shr.u32 _r414,_r413,5;mul.wide.u32 _d366,_r414,8;
-add.s64 _d356,_d32,_d366;ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r415,_r690,192;and.b32 _r416,_r415,_r97;shr.u32 _r417,_r416,5;mul.wide.u32 _d367,_r417,8;add.s64 _d358,_d32,_d367;
-ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r418,_r690,224;and.b32 _r419,_r418,_r97;shr.u32 _r420,_r419,5;mul.wide.u32 _d368,_r420,8;add.s64 _d360,_d32,_d368;
-ld.relaxed.gpu.global.u64 _d359,[_d360];cvt.u32.u64 _r421,_d345;max.u32 _r105,_r91,32;and.b32 _r422,_r690,_r105;setp.ne.b32 _p280,_r422,0;selp.b32 _r423,-1,0,_p280;xor.b32 _r424,_r421,_r423;
-and.b32 _r425,_r690,31;shr.u32 _r426,_r424,_r425;not.b32 _r106,_r426;setp.eq.b32 _p281,_r106,0;mov.b32 _r686,32;@_p281 bra _L166;add.s32 _r427,_r106,-1;not.b32 _r428,_r106;and.b32 _r429,_r428,_r427;
-popc.b32 _r686,_r429;_L166: and.b32 _r104,_r690,-32;add.s32 _r690,_r686,_r690;sub.s32 _r430,_r690,_r104;add.s32 _r431,_r430,-32;setp.lt.s32 _p282,_r431,0;@_p282 bra _L167;cvt.u32.u64 _r432,_d347;
-and.b32 _r433,_r690,_r105;setp.ne.b32 _p283,_r433,0;selp.b32 _r434,-1,0,_p283;xor.b32 _r435,_r432,_r434;and.b32 _r436,_r690,31;shr.u32 _r437,_r435,_r436;not.b32 _r108,_r437;setp.eq.b32 _p284,_r108,0;
-mov.b32 _r689,32;@_p284 bra _L168;add.s32 _r438,_r108,-1;not.b32 _r439,_r108;and.b32 _r440,_r439,_r438;popc.b32 _r689,_r440;_L168: add.s32 _r690,_r689,_r690;_L167: sub.s32 _r441,_r690,_r104;
-add.s32 _r442,_r441,-64;setp.lt.s32 _p285,_r442,0;@_p285 bra _L169;cvt.u32.u64 _r98,_d349;and.b32 _r443,_r690,_r105;setp.ne.b32 _p286,_r443,0;selp.b32 _r444,-1,0,_p286;xor.b32 _r445,_r98,_r444;
-and.b32 _r446,_r690,31;shr.u32 _r447,_r445,_r446;not.b32 _r109,_r447;setp.eq.b32 _p287,_r109,0;mov.b32 _r691,32;@_p287 bra _L170;add.s32 _r448,_r109,-1;not.b32 _r449,_r109;and.b32 _r450,_r449,_r448;
-popc.b32 _r691,_r450;_L170: add.s32 _r690,_r691,_r690;_L169: sub.s32 _r451,_r690,_r104;add.s32 _r452,_r451,-96;setp.lt.s32 _p288,_r452,0;@_p288 bra _L171;cvt.u32.u64 _r99,_d351;
-and.b32 _r453,_r690,_r105;setp.ne.b32 _p289,_r453,0;selp.b32 _r454,-1,0,_p289;xor.b32 _r455,_r99,_r454;and.b32 _r456,_r690,31;shr.u32 _r457,_r455,_r456;not.b32 _r110,_r457;setp.eq.b32 _p290,_r110,0;
-mov.b32 _r692,32;@_p290 bra _L172;add.s32 _r458,_r110,-1;not.b32 _r459,_r110;and.b32 _r460,_r459,_r458;popc.b32 _r692,_r460;_L172: add.s32 _r690,_r692,_r690;_L171: sub.s32 _r461,_r690,_r104;
-add.s32 _r462,_r461,-128;setp.lt.s32 _p291,_r462,0;@_p291 bra _L173;cvt.u32.u64 _r100,_d353;and.b32 _r463,_r690,_r105;setp.ne.b32 _p292,_r463,0;selp.b32 _r464,-1,0,_p292;xor.b32 _r465,_r100,_r464;
-and.b32 _r466,_r690,31;shr.u32 _r467,_r465,_r466;not.b32 _r111,_r467;setp.eq.b32 _p293,_r111,0;mov.b32 _r693,32;@_p293 bra _L174;add.s32 _r468,_r111,-1;not.b32 _r469,_r111;and.b32 _r470,_r469,_r468;
-popc.b32 _r693,_r470;_L174: add.s32 _r690,_r693,_r690;_L173: sub.s32 _r471,_r690,_r104;add.s32 _r472,_r471,-160;setp.lt.s32 _p294,_r472,0;@_p294 bra _L175;cvt.u32.u64 _r101,_d355;
-and.b32 _r473,_r690,_r105;setp.ne.b32 _p295,_r473,0;selp.b32 _r474,-1,0,_p295;xor.b32 _r475,_r101,_r474;and.b32 _r476,_r690,31;shr.u32 _r477,_r475,_r476;not.b32 _r112,_r477;setp.eq.b32 _p296,_r112,0;
-mov.b32 _r694,32;@_p296 bra _L176;add.s32 _r478,_r112,-1;not.b32 _r479,_r112;and.b32 _r480,_r479,_r478;popc.b32 _r694,_r480;_L176: add.s32 _r690,_r694,_r690;_L175: sub.s32 _r481,_r690,_r104;
-add.s32 _r482,_r481,-192;setp.lt.s32 _p297,_r482,0;@_p297 bra _L177;cvt.u32.u64 _r102,_d357;and.b32 _r483,_r690,_r105;setp.ne.b32 _p298,_r483,0;selp.b32 _r484,-1,0,_p298;xor.b32 _r485,_r102,_r484;
-and.b32 _r486,_r690,31;shr.u32 _r487,_r485,_r486;not.b32 _r113,_r487;setp.eq.b32 _p299,_r113,0;mov.b32 _r695,32;@_p299 bra _L178;add.s32 _r488,_r113,-1;not.b32 _r489,_r113;and.b32 _r490,_r489,_r488;
-popc.b32 _r695,_r490;_L178: add.s32 _r690,_r695,_r690;_L177: sub.s32 _r491,_r690,_r104;add.s32 _r492,_r491,-224;setp.lt.s32 _p300,_r492,0;@_p300 bra _L179;cvt.u32.u64 _r103,_d359;
-and.b32 _r493,_r690,_r105;setp.ne.b32 _p301,_r493,0;selp.b32 _r494,-1,0,_p301;xor.b32 _r495,_r103,_r494;and.b32 _r496,_r690,31;shr.u32 _r497,_r495,_r496;not.b32 _r114,_r497;setp.eq.b32 _p302,_r114,0;
-mov.b32 _r696,32;@_p302 bra _L180;add.s32 _r498,_r114,-1;not.b32 _r499,_r114;and.b32 _r500,_r499,_r498;popc.b32 _r696,_r500;_L180: add.s32 _r690,_r696,_r690;_L179: add.s32 _r501,_r104,256;
-setp.ne.b32 _p303,_r690,_r501;sub.s32 _r688,_r690,_r94;setp.lt.s32 _p304,_r688,0;and.pred _p305,_p303,_p304;@_p305 bra _L181;bra.uni _L165;_L181: and.b32 _r502,_r690,31;or.b32 _r503,_r502,32;
-mov.b64 _d372,1;shl.b64 _d371,_d372,_r503;and.b32 _r504,_r690,_r97;shr.u32 _r505,_r504,5;mul.wide.u32 _d373,_r505,8;add.s64 _d370,_d32,_d373;atom.relaxed.gpu.global.or.b64 _d369,[_d370],_d371;
-and.b32 _r506,_r690,_r105;setp.ne.b32 _p306,_r506,0;cvt.u32.u64 _r507,_d369;selp.b32 _r508,-1,0,_p306;xor.b32 _r509,_r507,_r508;shr.u32 _r510,_r509,_r502;not.b32 _r107,_r510;setp.eq.b32 _p307,_r107,0;
-mov.b32 _r687,32;@_p307 bra _L164;add.s32 _r511,_r107,-1;not.b32 _r512,_r107;and.b32 _r513,_r512,_r511;popc.b32 _r687,_r513;bra.uni _L164;_L157: mov.b32 _r685,0;bra.uni _L182;_L183:
-ld.relaxed.gpu.global.u64 _d336,[_d420];and.b64 _d337,_d336,1;setp.ne.b64 _p270,_d337,0;not.pred _p271,_p270;@_p271 bra _L156;_L182: .pragma "nounroll";mov.u64 _d35,%%globaltimer;
-sub.s64 _d36,_d35,_d466;ld.b64 _d331,[_d420+192];ld.b64 _d332,[_d331];shr.u64 _d333,_d332,3;setp.le.u64 _p267,_d36,_d333;@_p267 bra _L184;add.s32 _r685,_r685,1;setp.eq.b32 _p268,_r685,8;
-mov.b64 _d466,_d35;@_p268 bra _L185;_L184: setp.gt.u64 _p269,_d36,32000;@_p269 bra _L186;bra.uni _L183;_L186: shr.u64 _d334,_d36,7;min.u64 _d335,_d334,4000;cvt.u32.u64 _r394,_d335;nanosleep.u32 _r394;
-bra.uni _L183;_L162: fence.acq_rel.sys;_L163: and.b32 _r515,_r690,65535;prmt.b32 _r514,_r515,0,0x123U;st.relaxed.sys.global.u32 [_d33],_r514;setp.eq.b64 _p312,_d34,0;@_p312 bra _L160;@_p311 bra _L187;
-bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L188: fence.acq_rel.sys;_L189: shr.u32 _r516,_r514,8;prmt.b32 _r517,_r92,0,0x123U;shr.u32 _r518,_r517,8;cvt.u64.u32 _d375,_r518;
-shl.b64 _d376,_d375,32;cvt.u64.u32 _d377,_r516;or.b64 _d374,_d376,_d377;st.mmio.relaxed.sys.global.u64 [_d34],_d374;_L160: sub.s32 _r520,_r690,_r95;mul.wide.u32 _d380,_r520,8;not.b64 _d381,_d380;
-mov.u32 _r519,%%lanemask_lt; shr.u32 _r519,_r519,31;cvt.u64.u32 _d382,_r519;or.b64 _d379,_d382,_d381;atom.release.gpu.global.add.u64 _d378,[_d420],_d379;_L155: mov.u64 _d383,%%globaltimer;
-ld.b64 _d39,[_d420+192];mov.pred _p377,0;_L190: .pragma "nounroll";setp.ne.b32 _p313,_r697,26;mov.b32 _r700,_r697;@_p313 bra _L191;ld.acquire.gpu.global.u64 _d470,[_d413];
-setp.gt.u64 _p314,_d470,4294967295;cvt.u32.u64 _r521,_d470;sub.s32 _r698,_r521,_r90;setp.gt.s32 _p315,_r698,-1;or.pred _p316,_p314,_p315;@_p316 bra _L192;ld.b32 _r522,[_d420+168];
-and.b32 _r116,_r522,1;setp.eq.b32 _p317,_r116,0;add.s64 _d391,_d420,528;@_p317 bra _L193;bra.uni _L194;_L193: ld.b64 _d40,[_d420+176];add.s64 _d384,_d40,60;ld.acquire.sys.global.u32 _r526,[_d384];
-prmt.b32 _r117,_r526,0,0x123U;and.b32 _r527,_r117,240;setp.ne.b32 _p320,_r527,208;@_p320 bra _L195;add.s64 _d389,_d40,52;ld.relaxed.sys.global.u32 _r529,[_d389];ld.b64 _d41,[_d420+248];
-setp.eq.b64 _p322,_d41,0;@_p322 bra _L196;ld.acquire.sys.global.u32 _r531,[_d41];setp.ne.b32 _p323,_r531,0;mov.b64 _d468,34359738368;@_p323 bra _L197;_L196: shr.u32 _r530,_r529,24;
-cvt.u16.u32 _s1,_r530;add.s16 _s5,_s1,-18;setp.lt.u16 _p324,_s5,2;@_p324 bra _L198;mov.b64 _d468,34359738368;setp.eq.b16 _p325,_s1,240;@_p325 bra _L197;setp.ne.b16 _p326,_s1,21;@_p326 bra _L199;
-bra.uni _L197;_L199: mov.b64 _d468,30064771072;bra.uni _L197;_L194: ld.relaxed.gpu.global.u32 _r523,[_d391];setp.eq.b32 _p318,_r523,0;@_p318 bra _L200;bra.uni _L201;_L200: mov.b32 _r525,1;
-atom.relaxed.gpu.global.or.b32 _r524,[_d391],_r525;setp.eq.b32 _p319,_r524,0;@_p319 bra _L193;bra.uni _L201;_L195: add.s32 _r528,_r117,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r528; }
-cvt.u16.u64 _s3,_d470;setp.eq.b16 _p321,_s2,_s3;@_p321 bra _L202;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d385,_s4;add.s64 _d386,_d470,_d385;and.b64 _d388,_d386,4294967295;
-atom.release.gpu.global.cas.b64 _d387,[_d413],_d470,_d388;bra.uni _L202;_L198: mov.b64 _d468,38654705664;_L197: ld.relaxed.gpu.global.u64 _d469,[_d413];_L203: .pragma "nounroll";
-setp.gt.u64 _p327,_d469,4294967295;@_p327 bra _L202;or.b64 _d390,_d469,_d468;atom.release.gpu.global.cas.b64 _d42,[_d413],_d469,_d390;setp.eq.b64 _p328,_d42,_d469;mov.b64 _d469,_d42;@_p328 bra _L202;
-bra.uni _L203;_L202: @_p317 bra _L201;mov.b32 _r532,0;st.relaxed.gpu.global.u32 [_d391],_r532;_L201: ld.acquire.gpu.global.u64 _d470,[_d413];cvt.u32.u64 _r533,_d470;sub.s32 _r698,_r533,_r90;_L192:
-setp.lt.u64 _p329,_d470,4294967296;setp.lt.s32 _p330,_r698,0;mov.b32 _r700,26;and.pred _p331,_p329,_p330;@_p331 bra _L191;{ .reg .b32 tmp; mov.b64 {tmp,_r534},_d470; }
-setp.gt.u64 _p332,_d470,111669149695;selp.b32 _r118,24,_r534,_p332;mov.b32 _r699,7;setp.eq.b32 _p333,_r118,10;@_p333 bra _L204;setp.eq.b32 _p334,_r118,6;@_p334 bra _L204;setp.ne.b32 _p335,_r118,0;
-@_p335 bra _L205;mov.b32 _r699,26;bra.uni _L204;_L205: mov.b32 _r699,_r118;_L204: setp.eq.b32 _p336,_r699,26;selp.b32 _r700,0,_r699,_p336;_L191: setp.ne.b32 _p337,_r700,26;or.pred _p338,_p377,_p337;
-selp.b32 _r701,_r700,6,_p337;@_p338 bra _L206;mov.u64 _d392,%%globaltimer;sub.s64 _d43,_d392,_d383;min.u64 _d393,_d465,3000;setp.gt.u64 _p339,_d393,_d43;@_p339 bra _L207;shr.u64 _d394,_d392,17;
-cvt.u32.u64 _r535,_d394;or.b32 _r539,_r535,1;add.s64 _d395,_d39,32;ld.relaxed.gpu.global.u32 _r538,[_d395];sub.s32 _r536,_r538,_r539;setp.lt.u32 _p340,_r536,3;@_p340 bra _L207;
-setp.ne.b32 _p341,_r538,0;@_p341 bra _L208;bra.uni _L209;_L208: atom.relaxed.gpu.global.cas.b32 _r537,[_d395],_r538,_r539;setp.eq.b32 _p342,_r537,_r538;@_p342 bra _L209;bra.uni _L207;_L209:
+sub.s32 _r287,_r286,_r285;and.b32 _r55,_r287,-16;or.b64 _d203,_d20,_d17;or.b64 _d204,_d203,_d16;cvt.u32.u64 _r56,_d204;and.b32 _r288,_r56,7;setp.eq.b32 _p170,_r288,0;@_p170 bra _L94;
+and.b32 _r289,_r56,3;setp.eq.b32 _p171,_r289,0;sub.s32 _r583,_r50,_r55;@_p171 bra _L95;setp.ge.u32 _p172,_r35,_r583;mov.b32 _r629,_r35;@_p172 bra _L96;_L97: .pragma "nounroll";
+setp.lt.u32 _p173,_r629,_r53;selp.b32 _r291,0,_r55,_p173;add.s32 _r292,_r291,_r629;cvt.u64.u32 _d207,_r292;add.s64 _d206,_d16,_d207;add.s64 _d205,_d17,_d207;ld.global.u8 _r290,[_d205];
+st.global.u8 [_d206],_r290;add.s32 _r629,_r629,32;setp.lt.u32 _p174,_r629,_r583;@_p174 bra _L97;bra.uni _L96;_L94: sub.s32 _r57,_r50,_r55;setp.ge.u32 _p178,_r37,_r57;@_p178 bra _L96;
+mov.b32 _r628,_r37;_L98: .pragma "nounroll";setp.lt.u32 _p179,_r628,_r53;selp.b32 _r296,0,_r55,_p179;add.s32 _r297,_r296,_r628;cvt.u64.u32 _d214,_r297;add.s64 _d213,_d16,_d214;
+add.s64 _d212,_d17,_d214;ld.global.u64 _d211,[_d212];st.global.u64 [_d213],_d211;add.s32 _r628,_r628,256;setp.lt.u32 _p180,_r628,_r57;@_p180 bra _L98;bra.uni _L96;_L95: setp.ge.u32 _p175,_r36,_r583;
+@_p175 bra _L96;mov.b32 _r630,_r36;_L99: .pragma "nounroll";setp.lt.u32 _p176,_r630,_r53;selp.b32 _r294,0,_r55,_p176;add.s32 _r295,_r294,_r630;cvt.u64.u32 _d210,_r295;add.s64 _d209,_d16,_d210;
+add.s64 _d208,_d17,_d210;ld.global.u32 _r293,[_d208];st.global.u32 [_d209],_r293;add.s32 _r630,_r630,128;setp.lt.u32 _p177,_r630,_r583;@_p177 bra _L99;_L96: shr.u32 _r54,_r287,4;
+setp.ne.b32 _p181,_r49,0;@_p181 bra _L100;bra.uni _L101;_L100: sub.s32 _r298,_r54,_r35;shl.b32 _r644,_r298,4;setp.gt.s32 _p182,_r644,0;@_p182 bra _L102;bra.uni _L103;_L102: cvt.u64.u32 _d202,_r53;
+add.s64 _d21,_d17,_d202;cvt.u32.u64 _r59,_d21;add.s32 _r299,_r52,_r51;cvt.u64.u32 _d215,_r299;min.u64 _d216,_d13,_d215;add.s64 _d461,_d16,_d216;add.s64 _d217,_d17,_d216;and.b64 _d460,_d217,-16;
+bra.uni _L104;_L105: add.s64 _d222,_d23,512;shf.r.wrap.b32 _r312,_r653,_r652,_r310;shf.r.wrap.b32 _r313,_r652,_r651,_r310;shf.r.wrap.b32 _r314,_r651,_r650,_r310;shf.r.wrap.b32 _r315,_r650,_r649,_r310;
+st.global.v4.u32 [_d222],{_r312,_r313,_r314,_r315};_L106: add.s32 _r60,_r644,-1024;add.s64 _d461,_d461,1024;add.s64 _d460,_d460,1024;setp.gt.u32 _p186,_r644,1024;mov.b32 _r644,_r60;@_p186 bra _L104;
+bra.uni _L103;_L104: .pragma "nounroll";add.s64 _d218,_d11,_d460;ld.global.v4.u32 {_r663,_r658,_r300,_r301},[_d218];add.s64 _d219,_d218,16;ld.global.v4.u32 {_r302,_r303,_r304,_r305},[_d219];
+setp.gt.u32 _p183,_r644,512;mov.b32 _r653,0;mov.b32 _r62,_r653;mov.b32 _r63,_r653;mov.b32 _r64,_r653;mov.b32 _r65,_r653;mov.b32 _r66,_r653;mov.b32 _r67,_r653;mov.b32 _r68,_r653;@_p183 bra _L107;
+bra.uni _L108;_L107: add.s64 _d220,_d218,512;ld.global.v4.u32 {_r653,_r62,_r63,_r64},[_d220];add.s64 _d221,_d218,528;ld.global.v4.u32 {_r65,_r66,_r67,_r68},[_d221];_L108: and.b32 _r69,_r59,8;
+setp.eq.b32 _p184,_r69,0;mov.b32 _r654,_r303;mov.b32 _r655,_r302;mov.b32 _r656,_r301;mov.b32 _r657,_r300;@_p184 bra _L109;mov.b32 _r654,_r305;mov.b32 _r655,_r304;mov.b32 _r656,_r303;
+mov.b32 _r657,_r302;mov.b32 _r658,_r301;mov.b32 _r663,_r300;_L109: and.b32 _r61,_r59,4;setp.eq.b32 _p185,_r61,0;mov.b32 _r659,_r655;mov.b32 _r660,_r656;mov.b32 _r661,_r657;mov.b32 _r662,_r658;
+@_p185 bra _L110;mov.b32 _r659,_r654;mov.b32 _r660,_r655;mov.b32 _r661,_r656;mov.b32 _r662,_r657;mov.b32 _r663,_r658;_L110: add.s64 _d23,_d11,_d461;shl.b32 _r311,_r59,3;and.b32 _r310,_r311,24;
+shf.r.wrap.b32 _r306,_r663,_r662,_r310;shf.r.wrap.b32 _r307,_r662,_r661,_r310;shf.r.wrap.b32 _r308,_r661,_r660,_r310;shf.r.wrap.b32 _r309,_r660,_r659,_r310;
+st.global.v4.u32 [_d23],{_r306,_r307,_r308,_r309};@_p183 bra _L111;bra.uni _L106;_L111: mov.b32 _r645,_r66;mov.b32 _r646,_r65;mov.b32 _r647,_r64;mov.b32 _r648,_r63;@_p184 bra _L112;mov.b32 _r645,_r68;
+mov.b32 _r646,_r67;mov.b32 _r647,_r66;mov.b32 _r648,_r65;mov.b32 _r62,_r64;mov.b32 _r653,_r63;_L112: mov.b32 _r649,_r646;mov.b32 _r650,_r647;mov.b32 _r651,_r648;mov.b32 _r652,_r62;@_p185 bra _L105;
+mov.b32 _r649,_r645;mov.b32 _r650,_r646;mov.b32 _r651,_r647;mov.b32 _r652,_r648;mov.b32 _r653,_r62;bra.uni _L105;_L101: sub.s32 _r316,_r54,_r35;shl.b32 _r631,_r316,4;setp.lt.s32 _p187,_r631,1;
+@_p187 bra _L103;add.s32 _r317,_r52,_r51;cvt.u64.u32 _d223,_r317;min.u64 _d224,_d13,_d223;add.s64 _d459,_d16,_d224;add.s64 _d458,_d17,_d224;bra.uni _L113;_L114: add.s32 _r58,_r631,-2048;
+add.s64 _d459,_d459,2048;add.s64 _d458,_d458,2048;setp.gt.u32 _p191,_r631,2048;mov.b32 _r631,_r58;@_p191 bra _L113;bra.uni _L103;_L113: .pragma "nounroll";add.s64 _d225,_d11,_d458;
+ld.global.v4.u32 {_r318,_r319,_r320,_r321},[_d225];setp.gt.u32 _p188,_r631,512;mov.b32 _r636,0;mov.b32 _r632,_r636;mov.b32 _r633,_r636;mov.b32 _r634,_r636;mov.b32 _r635,_r636;@_p188 bra _L115;
+bra.uni _L116;_L115: add.s64 _d226,_d225,512;ld.global.v4.u32 {_r632,_r633,_r634,_r635},[_d226];_L116: setp.lt.u32 _p189,_r631,1025;mov.b32 _r637,_r636;mov.b32 _r638,_r636;mov.b32 _r639,_r636;
+@_p189 bra _L117;add.s64 _d227,_d225,1024;ld.global.v4.u32 {_r636,_r637,_r638,_r639},[_d227];_L117: setp.lt.u32 _p190,_r631,1537;mov.b32 _r640,0;mov.b32 _r641,_r640;mov.b32 _r642,_r640;
+mov.b32 _r643,_r640;@_p190 bra _L118;add.s64 _d228,_d225,1536;ld.global.v4.u32 {_r640,_r641,_r642,_r643},[_d228];_L118: add.s64 _d22,_d11,_d459;st.global.v4.u32 [_d22],{_r318,_r319,_r320,_r321};
+@_p188 bra _L119;bra.uni _L120;_L119: add.s64 _d229,_d22,512;st.global.v4.u32 [_d229],{_r632,_r633,_r634,_r635};_L120: @_p189 bra _L121;add.s64 _d230,_d22,1024;
+st.global.v4.u32 [_d230],{_r636,_r637,_r638,_r639};_L121: @_p190 bra _L114;add.s64 _d231,_d22,1536;st.global.v4.u32 [_d231],{_r640,_r641,_r642,_r643};bra.uni _L114;_L103: sub.s64 _d13,_d13,_d20;
+setp.eq.b64 _p192,_d13,0;@_p192 bra _L76;bra.uni _L93;_L76: @_p106 bra _L122;bar.warp.sync _r615;_L122: selp.b64 _d464,256,0,_p376;_L73: { .reg .b32 tmp; mov.b64 {tmp,_r322},_d464; }
+and.b64 _d232,_d464,1;setp.ne.b64 _p193,_d232,0;and.b64 _d233,_d464,257;setp.eq.b64 _p194,_d233,0;selp.b32 _r613,_r322,26,_p193;@_p194 bra _L123;bra.uni _L53;_L123: mov.b32 _r624,0;@_p138 bra _L124;
+ld.relaxed.gpu.global.u64 _d234,[_d18];add.s64 _d236,_d18,384;ld.relaxed.gpu.global.u64 _d235,[_d236];{ .reg .b32 tmp; mov.b64 {tmp,_r323},_d235; }setp.gt.u64 _p195,_d235,111669149695;
+selp.b32 _r42,24,_r323,_p195;setp.eq.b32 _p196,_r42,0;@_p196 bra _L125;mov.b32 _r622,7;setp.eq.b32 _p197,_r42,10;@_p197 bra _L126;setp.ne.b32 _p198,_r42,6;@_p198 bra _L127;bra.uni _L126;_L127:
+mov.b32 _r622,_r42;bra.uni _L126;_L125: mov.b32 _r622,26;_L126: setp.eq.b32 _p199,_r622,26;selp.b32 _r624,0,_r622,_p199;_L124: @_p106 bra _L128;bar.warp.sync _r615;setp.eq.b32 _p200,_r615,0;
+mov.b32 _r623,32;@_p200 bra _L129;add.s32 _r324,_r615,-1;not.b32 _r325,_r615;and.b32 _r326,_r325,_r324;popc.b32 _r623,_r326;_L129: shfl.sync.idx.b32 _r43,_r624,_r623,31,_r615;mov.b32 _r624,_r43;_L128:
+setp.gt.u32 _p201,_r624,25;selp.b32 _r327,24,_r624,_p201;setp.eq.b32 _p202,_r327,0;selp.b32 _r613,26,_r327,_p202;bra.uni _L53;_L27: setp.ge.u32 _p229,_r679,_r12;mov.b32 _r613,26;@_p229 bra _L13;
+mov.b32 _r680,0;bra.uni _L130;_L131: add.s32 _r353,_r680,8;setp.eq.b32 _p234,_r353,_r592;not.b32 _r354,_r593;min.u32 _r355,_r679,_r354;add.s32 _r356,_r355,_r593;selp.b32 _r680,0,_r353,_p234;
+selp.b32 _r679,_r356,_r679,_p234;setp.lt.u32 _p235,_r679,_r12;@_p235 bra _L130;bra.uni _L13;_L130: .pragma "nounroll";setp.eq.b32 _p230,_r12,_r679;mov.b64 _d466,0;cvt.u64.u32 _d444,_r679;
+cvt.u64.u32 _d445,_r680;mov.b64 _d465,_d466;@_p230 bra _L132;add.s64 _d284,_d455,_d445;mad.lo.s64 _d283,_d52,_d444,_d284;ld.global.u64 _d465,[_d283];_L132: sub.s32 _r80,_r12,_r679;
+setp.ge.u32 _p231,_r79,_r80;add.s32 _r596,_r79,_r679;@_p231 bra _L133;cvt.u64.u32 _d286,_r596;add.s64 _d287,_d455,_d445;mad.lo.s64 _d285,_d52,_d286,_d287;ld.global.u64 _d466,[_d285];_L133:
+setp.ge.u32 _p232,_r590,_r80;mov.b64 _d30,0;add.s32 _r595,_r590,_r679;mov.b64 _d29,_d30;@_p232 bra _L134;cvt.u64.u32 _d289,_r595;add.s64 _d290,_d455,_d445;mad.lo.s64 _d288,_d52,_d289,_d290;
+ld.global.u64 _d29,[_d288];_L134: setp.ge.u32 _p233,_r591,_r80;add.s32 _r594,_r591,_r679;@_p233 bra _L135;cvt.u64.u32 _d292,_r594;add.s64 _d293,_d455,_d445;mad.lo.s64 _d291,_d52,_d292,_d293;
+ld.global.u64 _d30,[_d291];_L135: @_p230 bra _L136;add.s64 _d295,_d9,_d445;mad.lo.s64 _d294,_d50,_d444,_d295;st.global.u64 [_d294],_d465;_L136: @_p231 bra _L137;cvt.u64.u32 _d297,_r596;
+add.s64 _d298,_d9,_d445;mad.lo.s64 _d296,_d50,_d297,_d298;st.global.u64 [_d296],_d466;_L137: @_p232 bra _L138;cvt.u64.u32 _d300,_r595;add.s64 _d301,_d9,_d445;mad.lo.s64 _d299,_d50,_d300,_d301;
+st.global.u64 [_d299],_d29;_L138: @_p233 bra _L131;cvt.u64.u32 _d303,_r594;add.s64 _d304,_d9,_d445;mad.lo.s64 _d302,_d50,_d303,_d304;st.global.u64 [_d302],_d30;bra.uni _L131;_L28:
+setp.ge.u32 _p222,_r679,_r12;mov.b32 _r613,26;@_p222 bra _L13;mov.b32 _r348,0;mov.b32 _r683,_r348;bra.uni _L139;_L140: add.s32 _r349,_r683,4;setp.eq.b32 _p227,_r349,_r592;not.b32 _r350,_r593;
+min.u32 _r351,_r679,_r350;add.s32 _r352,_r351,_r593;selp.b32 _r683,0,_r349,_p227;selp.b32 _r679,_r352,_r679,_p227;setp.lt.u32 _p228,_r679,_r12;@_p228 bra _L139;bra.uni _L13;_L139: .pragma "nounroll";
+setp.eq.b32 _p223,_r12,_r679;cvt.u64.u32 _d442,_r679;cvt.u64.u32 _d443,_r683;mov.b32 _r684,_r348;@_p223 bra _L141;add.s64 _d262,_d455,_d443;mad.lo.s64 _d261,_d52,_d442,_d262;
+ld.global.u32 _r684,[_d261];_L141: sub.s32 _r85,_r12,_r679;setp.ge.u32 _p224,_r79,_r85;mov.b32 _r87,0;add.s32 _r589,_r79,_r679;mov.b32 _r86,_r87;@_p224 bra _L142;cvt.u64.u32 _d264,_r589;
+add.s64 _d265,_d455,_d443;mad.lo.s64 _d263,_d52,_d264,_d265;ld.global.u32 _r86,[_d263];_L142: setp.ge.u32 _p225,_r590,_r85;add.s32 _r588,_r590,_r679;@_p225 bra _L143;cvt.u64.u32 _d267,_r588;
+add.s64 _d268,_d455,_d443;mad.lo.s64 _d266,_d52,_d267,_d268;ld.global.u32 _r87,[_d266];_L143: setp.ge.u32 _p226,_r591,_r85;mov.b32 _r88,0;add.s32 _r587,_r591,_r679;@_p226 bra _L144;
+cvt.u64.u32 _d270,_r587;add.s64 _d271,_d455,_d443;mad.lo.s64 _d269,_d52,_d270,_d271;ld.global.u32 _r88,[_d269];_L144: @_p223 bra _L145;add.s64 _d273,_d9,_d443;mad.lo.s64 _d272,_d50,_d442,_d273;
+st.global.u32 [_d272],_r684;_L145: @_p224 bra _L146;cvt.u64.u32 _d275,_r589;add.s64 _d276,_d9,_d443;mad.lo.s64 _d274,_d50,_d275,_d276;st.global.u32 [_d274],_r86;_L146: @_p225 bra _L147;
+cvt.u64.u32 _d278,_r588;add.s64 _d279,_d9,_d443;mad.lo.s64 _d277,_d50,_d278,_d279;st.global.u32 [_d277],_r87;_L147: @_p226 bra _L140;cvt.u64.u32 _d281,_r587;add.s64 _d282,_d9,_d443;
+mad.lo.s64 _d280,_d50,_d281,_d282;st.global.u32 [_d280],_r88;bra.uni _L140;_L13: bar.warp.sync _r577;setp.ne.b32 _p236,_r613,26;selp.b32 _r358,1,0,_p236;
+{ .reg .pred vote; setp.ne.u32 vote,_r358,0; vote.sync.ballot.b32 _r357,vote,_r577; }setp.eq.b32 _p237,_r357,0;@_p237 bra _L148;mov.b32 _r614,0;_L149: .pragma "nounroll";add.s32 _r614,_r614,1;
+setp.eq.b32 _p238,_r613,26;selp.b32 _r361,0,_r613,_p238;setp.eq.b32 _p239,_r614,_r361;selp.b32 _r360,1,0,_p239;{ .reg .pred vote; setp.ne.u32 vote,_r360,0; vote.sync.ballot.b32 _r359,vote,_r577; }
+setp.eq.b32 _p240,_r359,0;@_p240 bra _L149;setp.gt.u32 _p241,_r614,25;selp.b32 _r613,24,_r614,_p241;_L148: setp.eq.b32 _p242,_r613,26;@_p242 bra _L150;bra.uni _L1;_L150: bar.warp.sync _r577;
+mov.u32 _r362,%%lanemask_lt;and.b32 _r364,_r362,_r577;setp.ne.b32 _p243,_r364,0;mov.b32 _r709,0;@_p243 bra _L151;@_p50 bra _L152;ld.relaxed.gpu.global.v2.u64 {_d305,_d306},[_d307];
+add.s64 _d310,_d307,16;ld.relaxed.gpu.global.v2.u64 {_d308,_d309},[_d310];add.s64 _d313,_d307,32;ld.relaxed.gpu.global.v2.u64 {_d311,_d312},[_d313];add.s64 _d314,_d305,_d53;and.b64 _d315,_d314,7;
+setp.eq.b64 _p244,_d315,0;shr.u64 _d316,_d309,40;cvt.u32.u64 _r365,_d316;cvt.u32.u64 _r366,_d5;setp.eq.b32 _p245,_r365,_r366;shr.u64 _d317,_d309,39;cvt.u32.u64 _r367,_d317;shl.b32 _r368,_r366,1;
+setp.eq.b32 _p246,_r367,_r368;selp.b32 _r369,3,1,_p246;setp.ge.u64 _p247,_d306,_d53;sub.s64 _d318,_d306,_d53;setp.gt.u64 _p248,_d318,7;selp.b32 _r370,_r369,2,_p245;shr.u64 _d319,_d5,48;
+cvt.u32.u64 _r371,_d319;and.b32 _r372,_r371,255;setp.gt.u32 _p249,_r123,_r372;selp.b32 _r373,5,26,_p249;selp.b32 _r374,_r373,4,_p244;selp.b32 _r375,_r374,_r370,_p246;selp.b32 _r376,_r375,_r370,_p248;
+selp.b32 _r377,_r376,_r370,_p247;setp.eq.b32 _p250,_r377,26;selp.b32 _r708,_r2,_r377,_p250;setp.ne.b32 _p251,_r708,26;@_p251 bra _L152;{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d309; }
+and.b32 _r378,_r89,34;setp.ne.b32 _p252,_r378,2;mov.b32 _r708,25;@_p252 bra _L152;mul.wide.u32 _d323,_r123,640;add.s64 _d421,_d308,_d323;add.s64 _d320,_d421,260;
+ld.relaxed.gpu.global.u32 _r379,[_d320];ld.relaxed.gpu.global.u64 _d321,[_d421];{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d321; }add.s64 _d414,_d421,384;ld.acquire.gpu.global.u64 _d322,[_d414];
+setp.lt.u64 _p256,_d322,4294967296;cvt.u32.u64 _r381,_d322;sub.s32 _r382,_r381,_r90;setp.gt.s32 _p257,_r382,-1;mov.b32 _r708,26;and.pred _p258,_p256,_p257;@_p258 bra _L153;mov.b32 _r685,0;
+mov.b64 _d467,100000;_L154: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d325,[_d421];cvt.u32.u64 _r383,_d325;shr.u32 _r384,_r383,3;setp.ne.b32 _p259,_r384,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r385},_d325; }sub.s32 _r386,_r385,_r384;and.b32 _r387,_r386,31;setp.eq.b32 _p260,_r387,0;selp.b32 _r388,-31,0,_p260;selp.b32 _r389,_r388,0,_p259;
+add.s32 _r390,_r384,_r90;sub.s32 _r391,_r385,_r390;add.s32 _r392,_r391,_r389;setp.gt.s32 _p261,_r392,-1;mov.b32 _r698,26;@_p261 bra _L155;ld.b64 _d32,[_d421+136];ld.v2.b64 {_d33,_d34},[_d421+144];
+ld.v4.b32 {_r91,_r92,_r93,_r393},[_d421+160];mov.b64 _d327,2;atom.release.gpu.global.or.b64 _d326,[_d421],_d327;and.b64 _d328,_d326,2;setp.ne.b64 _p262,_d328,0;@_p262 bra _L155;and.b64 _d329,_d326,1;
+setp.ne.b64 _p263,_d329,0;not.pred _p264,_p263;@_p264 bra _L156;mov.u64 _d468,%%globaltimer;ld.relaxed.gpu.global.u64 _d330,[_d421];and.b64 _d331,_d330,1;setp.ne.b64 _p265,_d331,0;
+not.pred _p266,_p265;@_p266 bra _L156;bra.uni _L157;_L156: mov.b64 _d343,3;atom.acquire.gpu.global.xor.b64 _d342,[_d421],_d343;{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d342; }cvt.u32.u64 _r396,_d342;
+shr.u32 _r397,_r396,3;sub.s32 _r95,_r94,_r397;shr.u64 _d344,_d342,2;and.b64 _d345,_d344,1;setp.ne.b64 _p277,_d345,0;setp.eq.b32 _p278,_r397,0;or.pred _p279,_p277,_p278;mov.b32 _r691,_r95;
+@_p279 bra _L158;bra.uni _L159;_L158: setp.eq.b32 _p310,_r691,_r95;@_p310 bra _L160;and.b32 _r115,_r93,1;setp.eq.b32 _p311,_r115,0;@_p311 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;
+bra.uni _L163;_L164: setp.eq.b32 _p308,_r688,0;@_p308 bra _L158;add.s32 _r691,_r688,_r691;sub.s32 _r689,_r691,_r94;_L165: setp.lt.s32 _p309,_r689,0;@_p309 bra _L159;bra.uni _L158;_L159:
+.pragma "nounroll";add.s32 _r97,_r91,-1;and.b32 _r398,_r691,_r97;shr.u32 _r399,_r398,5;mul.wide.u32 _d362,_r399,8;add.s64 _d347,_d32,_d362;ld.relaxed.gpu.global.u64 _d346,[_d347];
+add.s32 _r400,_r691,32;and.b32 _r401,_r400,_r97;shr.u32 _r402,_r401,5;mul.wide.u32 _d363,_r402,8;add.s64 _d349,_d32,_d363;ld.relaxed.gpu.global.u64 _d348,[_d349];add.s32 _r403,_r691,64;
+and.b32 _r404,_r403,_r97;shr.u32 _r405,_r404,5;mul.wide.u32 _d364,_r405,8;add.s64 _d351,_d32,_d364;ld.relaxed.gpu.global.u64 _d350,[_d351];add.s32 _r406,_r691,96;and.b32 _r407,_r406,_r97;
+shr.u32 _r408,_r407,5;mul.wide.u32 _d365,_r408,8;add.s64 _d353,_d32,_d365;ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r409,_r691,128;and.b32 _r410,_r409,_r97;shr.u32 _r411,_r410,5;
+mul.wide.u32 _d366,_r411,8;add.s64 _d355,_d32,_d366;ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r412,_r691,160;and.b32 _r413,_r412,_r97;shr.u32 _r414,_r413,5;mul.wide.u32 _d367,_r414,8;
+add.s64 _d357,_d32,_d367;ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r415,_r691,192;and.b32 _r416,_r415,_r97;shr.u32 _r417,_r416,5;mul.wide.u32 _d368,_r417,8;add.s64 _d359,_d32,_d368;
+ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r418,_r691,224;and.b32 _r419,_r418,_r97;shr.u32 _r420,_r419,5;mul.wide.u32 _d369,_r420,8;add.s64 _d361,_d32,_d369;
+ld.relaxed.gpu.global.u64 _d360,[_d361];cvt.u32.u64 _r421,_d346;max.u32 _r105,_r91,32;and.b32 _r422,_r691,_r105;setp.ne.b32 _p280,_r422,0;selp.b32 _r423,-1,0,_p280;xor.b32 _r424,_r421,_r423;
+and.b32 _r425,_r691,31;shr.u32 _r426,_r424,_r425;not.b32 _r106,_r426;setp.eq.b32 _p281,_r106,0;mov.b32 _r687,32;@_p281 bra _L166;add.s32 _r427,_r106,-1;not.b32 _r428,_r106;and.b32 _r429,_r428,_r427;
+popc.b32 _r687,_r429;_L166: and.b32 _r104,_r691,-32;add.s32 _r691,_r687,_r691;sub.s32 _r430,_r691,_r104;add.s32 _r431,_r430,-32;setp.lt.s32 _p282,_r431,0;@_p282 bra _L167;cvt.u32.u64 _r432,_d348;
+and.b32 _r433,_r691,_r105;setp.ne.b32 _p283,_r433,0;selp.b32 _r434,-1,0,_p283;xor.b32 _r435,_r432,_r434;and.b32 _r436,_r691,31;shr.u32 _r437,_r435,_r436;not.b32 _r108,_r437;setp.eq.b32 _p284,_r108,0;
+mov.b32 _r690,32;@_p284 bra _L168;add.s32 _r438,_r108,-1;not.b32 _r439,_r108;and.b32 _r440,_r439,_r438;popc.b32 _r690,_r440;_L168: add.s32 _r691,_r690,_r691;_L167: sub.s32 _r441,_r691,_r104;
+add.s32 _r442,_r441,-64;setp.lt.s32 _p285,_r442,0;@_p285 bra _L169;cvt.u32.u64 _r98,_d350;and.b32 _r443,_r691,_r105;setp.ne.b32 _p286,_r443,0;selp.b32 _r444,-1,0,_p286;xor.b32 _r445,_r98,_r444;
+and.b32 _r446,_r691,31;shr.u32 _r447,_r445,_r446;not.b32 _r109,_r447;setp.eq.b32 _p287,_r109,0;mov.b32 _r692,32;@_p287 bra _L170;add.s32 _r448,_r109,-1;not.b32 _r449,_r109;and.b32 _r450,_r449,_r448;
+popc.b32 _r692,_r450;_L170: add.s32 _r691,_r692,_r691;_L169: sub.s32 _r451,_r691,_r104;add.s32 _r452,_r451,-96;setp.lt.s32 _p288,_r452,0;@_p288 bra _L171;cvt.u32.u64 _r99,_d352;
+and.b32 _r453,_r691,_r105;setp.ne.b32 _p289,_r453,0;selp.b32 _r454,-1,0,_p289;xor.b32 _r455,_r99,_r454;and.b32 _r456,_r691,31;shr.u32 _r457,_r455,_r456;not.b32 _r110,_r457;setp.eq.b32 _p290,_r110,0;
+mov.b32 _r693,32;@_p290 bra _L172;add.s32 _r458,_r110,-1;not.b32 _r459,_r110;and.b32 _r460,_r459,_r458;popc.b32 _r693,_r460;_L172: add.s32 _r691,_r693,_r691;_L171: sub.s32 _r461,_r691,_r104;
+add.s32 _r462,_r461,-128;setp.lt.s32 _p291,_r462,0;@_p291 bra _L173;cvt.u32.u64 _r100,_d354;and.b32 _r463,_r691,_r105;setp.ne.b32 _p292,_r463,0;selp.b32 _r464,-1,0,_p292;xor.b32 _r465,_r100,_r464;
+and.b32 _r466,_r691,31;shr.u32 _r467,_r465,_r466;not.b32 _r111,_r467;setp.eq.b32 _p293,_r111,0;mov.b32 _r694,32;@_p293 bra _L174;add.s32 _r468,_r111,-1;not.b32 _r469,_r111;and.b32 _r470,_r469,_r468;
+popc.b32 _r694,_r470;_L174: add.s32 _r691,_r694,_r691;_L173: sub.s32 _r471,_r691,_r104;add.s32 _r472,_r471,-160;setp.lt.s32 _p294,_r472,0;@_p294 bra _L175;cvt.u32.u64 _r101,_d356;
+and.b32 _r473,_r691,_r105;setp.ne.b32 _p295,_r473,0;selp.b32 _r474,-1,0,_p295;xor.b32 _r475,_r101,_r474;and.b32 _r476,_r691,31;shr.u32 _r477,_r475,_r476;not.b32 _r112,_r477;setp.eq.b32 _p296,_r112,0;
+mov.b32 _r695,32;@_p296 bra _L176;add.s32 _r478,_r112,-1;not.b32 _r479,_r112;and.b32 _r480,_r479,_r478;popc.b32 _r695,_r480;_L176: add.s32 _r691,_r695,_r691;_L175: sub.s32 _r481,_r691,_r104;
+add.s32 _r482,_r481,-192;setp.lt.s32 _p297,_r482,0;@_p297 bra _L177;cvt.u32.u64 _r102,_d358;and.b32 _r483,_r691,_r105;setp.ne.b32 _p298,_r483,0;selp.b32 _r484,-1,0,_p298;xor.b32 _r485,_r102,_r484;
+and.b32 _r486,_r691,31;shr.u32 _r487,_r485,_r486;not.b32 _r113,_r487;setp.eq.b32 _p299,_r113,0;mov.b32 _r696,32;@_p299 bra _L178;add.s32 _r488,_r113,-1;not.b32 _r489,_r113;and.b32 _r490,_r489,_r488;
+popc.b32 _r696,_r490;_L178: add.s32 _r691,_r696,_r691;_L177: sub.s32 _r491,_r691,_r104;add.s32 _r492,_r491,-224;setp.lt.s32 _p300,_r492,0;@_p300 bra _L179;cvt.u32.u64 _r103,_d360;
+and.b32 _r493,_r691,_r105;setp.ne.b32 _p301,_r493,0;selp.b32 _r494,-1,0,_p301;xor.b32 _r495,_r103,_r494;and.b32 _r496,_r691,31;shr.u32 _r497,_r495,_r496;not.b32 _r114,_r497;setp.eq.b32 _p302,_r114,0;
+mov.b32 _r697,32;@_p302 bra _L180;add.s32 _r498,_r114,-1;not.b32 _r499,_r114;and.b32 _r500,_r499,_r498;popc.b32 _r697,_r500;_L180: add.s32 _r691,_r697,_r691;_L179: add.s32 _r501,_r104,256;
+setp.ne.b32 _p303,_r691,_r501;sub.s32 _r689,_r691,_r94;setp.lt.s32 _p304,_r689,0;and.pred _p305,_p303,_p304;@_p305 bra _L181;bra.uni _L165;_L181: and.b32 _r502,_r691,31;or.b32 _r503,_r502,32;
+mov.b64 _d373,1;shl.b64 _d372,_d373,_r503;and.b32 _r504,_r691,_r97;shr.u32 _r505,_r504,5;mul.wide.u32 _d374,_r505,8;add.s64 _d371,_d32,_d374;atom.relaxed.gpu.global.or.b64 _d370,[_d371],_d372;
+and.b32 _r506,_r691,_r105;setp.ne.b32 _p306,_r506,0;cvt.u32.u64 _r507,_d370;selp.b32 _r508,-1,0,_p306;xor.b32 _r509,_r507,_r508;shr.u32 _r510,_r509,_r502;not.b32 _r107,_r510;setp.eq.b32 _p307,_r107,0;
+mov.b32 _r688,32;@_p307 bra _L164;add.s32 _r511,_r107,-1;not.b32 _r512,_r107;and.b32 _r513,_r512,_r511;popc.b32 _r688,_r513;bra.uni _L164;_L157: mov.b32 _r686,0;bra.uni _L182;_L183:
+ld.relaxed.gpu.global.u64 _d337,[_d421];and.b64 _d338,_d337,1;setp.ne.b64 _p270,_d338,0;not.pred _p271,_p270;@_p271 bra _L156;_L182: .pragma "nounroll";mov.u64 _d35,%%globaltimer;
+sub.s64 _d36,_d35,_d468;ld.b64 _d332,[_d421+192];ld.b64 _d333,[_d332];shr.u64 _d334,_d333,3;setp.le.u64 _p267,_d36,_d334;@_p267 bra _L184;add.s32 _r686,_r686,1;setp.eq.b32 _p268,_r686,8;
+mov.b64 _d468,_d35;@_p268 bra _L185;_L184: setp.gt.u64 _p269,_d36,32000;@_p269 bra _L186;bra.uni _L183;_L186: shr.u64 _d335,_d36,7;min.u64 _d336,_d335,4000;cvt.u32.u64 _r394,_d336;nanosleep.u32 _r394;
+bra.uni _L183;_L162: fence.acq_rel.sys;_L163: and.b32 _r515,_r691,65535;prmt.b32 _r514,_r515,0,0x123U;st.relaxed.sys.global.u32 [_d33],_r514;setp.eq.b64 _p312,_d34,0;@_p312 bra _L160;@_p311 bra _L187;
+bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L188: fence.acq_rel.sys;_L189: shr.u32 _r516,_r514,8;prmt.b32 _r517,_r92,0,0x123U;shr.u32 _r518,_r517,8;cvt.u64.u32 _d376,_r518;
+shl.b64 _d377,_d376,32;cvt.u64.u32 _d378,_r516;or.b64 _d375,_d377,_d378;st.mmio.relaxed.sys.global.u64 [_d34],_d375;_L160: sub.s32 _r520,_r691,_r95;mul.wide.u32 _d381,_r520,8;not.b64 _d382,_d381;
+mov.u32 _r519,%%lanemask_lt; shr.u32 _r519,_r519,31;cvt.u64.u32 _d383,_r519;or.b64 _d380,_d383,_d382;atom.release.gpu.global.add.u64 _d379,[_d421],_d380;_L155: mov.u64 _d384,%%globaltimer;
+ld.b64 _d39,[_d421+192];mov.pred _p377,0;_L190: .pragma "nounroll";setp.ne.b32 _p313,_r698,26;mov.b32 _r701,_r698;@_p313 bra _L191;ld.acquire.gpu.global.u64 _d472,[_d414];
+setp.gt.u64 _p314,_d472,4294967295;cvt.u32.u64 _r521,_d472;sub.s32 _r699,_r521,_r90;setp.gt.s32 _p315,_r699,-1;or.pred _p316,_p314,_p315;@_p316 bra _L192;ld.b32 _r522,[_d421+168];
+and.b32 _r116,_r522,1;setp.eq.b32 _p317,_r116,0;add.s64 _d392,_d421,528;@_p317 bra _L193;bra.uni _L194;_L193: ld.b64 _d40,[_d421+176];add.s64 _d385,_d40,60;ld.acquire.sys.global.u32 _r526,[_d385];
+prmt.b32 _r117,_r526,0,0x123U;and.b32 _r527,_r117,240;setp.ne.b32 _p320,_r527,208;@_p320 bra _L195;add.s64 _d390,_d40,52;ld.relaxed.sys.global.u32 _r529,[_d390];ld.b64 _d41,[_d421+248];
+setp.eq.b64 _p322,_d41,0;@_p322 bra _L196;ld.acquire.sys.global.u32 _r531,[_d41];setp.ne.b32 _p323,_r531,0;mov.b64 _d470,34359738368;@_p323 bra _L197;_L196: shr.u32 _r530,_r529,24;
+cvt.u16.u32 _s1,_r530;add.s16 _s5,_s1,-18;setp.lt.u16 _p324,_s5,2;@_p324 bra _L198;mov.b64 _d470,34359738368;setp.eq.b16 _p325,_s1,240;@_p325 bra _L197;setp.ne.b16 _p326,_s1,21;@_p326 bra _L199;
+bra.uni _L197;_L199: mov.b64 _d470,30064771072;bra.uni _L197;_L194: ld.relaxed.gpu.global.u32 _r523,[_d392];setp.eq.b32 _p318,_r523,0;@_p318 bra _L200;bra.uni _L201;_L200: mov.b32 _r525,1;
+atom.relaxed.gpu.global.or.b32 _r524,[_d392],_r525;setp.eq.b32 _p319,_r524,0;@_p319 bra _L193;bra.uni _L201;_L195: add.s32 _r528,_r117,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r528; }
+cvt.u16.u64 _s3,_d472;setp.eq.b16 _p321,_s2,_s3;@_p321 bra _L202;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d386,_s4;add.s64 _d387,_d472,_d386;and.b64 _d389,_d387,4294967295;
+atom.release.gpu.global.cas.b64 _d388,[_d414],_d472,_d389;bra.uni _L202;_L198: mov.b64 _d470,38654705664;_L197: ld.relaxed.gpu.global.u64 _d471,[_d414];_L203: .pragma "nounroll";
+setp.gt.u64 _p327,_d471,4294967295;@_p327 bra _L202;or.b64 _d391,_d471,_d470;atom.release.gpu.global.cas.b64 _d42,[_d414],_d471,_d391;setp.eq.b64 _p328,_d42,_d471;mov.b64 _d471,_d42;@_p328 bra _L202;
+bra.uni _L203;_L202: @_p317 bra _L201;mov.b32 _r532,0;st.relaxed.gpu.global.u32 [_d392],_r532;_L201: ld.acquire.gpu.global.u64 _d472,[_d414];cvt.u32.u64 _r533,_d472;sub.s32 _r699,_r533,_r90;_L192:
+setp.lt.u64 _p329,_d472,4294967296;setp.lt.s32 _p330,_r699,0;mov.b32 _r701,26;and.pred _p331,_p329,_p330;@_p331 bra _L191;{ .reg .b32 tmp; mov.b64 {tmp,_r534},_d472; }
+setp.gt.u64 _p332,_d472,111669149695;selp.b32 _r118,24,_r534,_p332;mov.b32 _r700,7;setp.eq.b32 _p333,_r118,10;@_p333 bra _L204;setp.eq.b32 _p334,_r118,6;@_p334 bra _L204;setp.ne.b32 _p335,_r118,0;
+@_p335 bra _L205;mov.b32 _r700,26;bra.uni _L204;_L205: mov.b32 _r700,_r118;_L204: setp.eq.b32 _p336,_r700,26;selp.b32 _r701,0,_r700,_p336;_L191: setp.ne.b32 _p337,_r701,26;or.pred _p338,_p377,_p337;
+selp.b32 _r702,_r701,6,_p337;@_p338 bra _L206;mov.u64 _d393,%%globaltimer;sub.s64 _d43,_d393,_d384;min.u64 _d394,_d467,3000;setp.gt.u64 _p339,_d394,_d43;@_p339 bra _L207;shr.u64 _d395,_d393,17;
+cvt.u32.u64 _r535,_d395;or.b32 _r539,_r535,1;add.s64 _d396,_d39,32;ld.relaxed.gpu.global.u32 _r538,[_d396];sub.s32 _r536,_r538,_r539;setp.lt.u32 _p340,_r536,3;@_p340 bra _L207;
+setp.ne.b32 _p341,_r538,0;@_p341 bra _L208;bra.uni _L209;_L208: atom.relaxed.gpu.global.cas.b32 _r537,[_d396],_r538,_r539;setp.eq.b32 _p342,_r537,_r538;@_p342 bra _L209;bra.uni _L207;_L209:
 ld.b64 _d44,[_d39+24];setp.eq.b64 _p343,_d44,0;mov.pred _p378,0;@_p343 bra _L210;ld.relaxed.sys.global.u32 _r540,[_d44];setp.ne.b32 _p378,_r540,0;_L210: setp.eq.b32 _p344,_r538,0;
-xor.pred _p345,_p344,_p378;not.pred _p346,_p345;@_p346 bra _L211;selp.b32 _r541,0,_r539,_p378;st.relaxed.gpu.global.u32 [_d395],_r541;_L211: mov.b32 _r701,10;@_p378 bra _L206;_L207:
-setp.ge.u64 _p377,_d43,_d465;setp.lt.u64 _p347,_d43,32001;@_p347 bra _L190;shr.u64 _d396,_d43,7;min.u64 _d397,_d396,4000;cvt.u32.u64 _r542,_d397;nanosleep.u32 _r542;bra.uni _L190;_L206:
-mov.u64 _d398,%%globaltimer;sub.s64 _d401,_d398,_d383;setp.lt.u64 _p349,_d401,50000;@_p349 bra _L212;add.s64 _d400,_d420,520;atom.relaxed.gpu.global.add.u64 _d399,[_d400],_d401;_L212:
-setp.gt.u32 _p348,_r701,25;selp.b32 _r705,24,_r701,_p348;setp.eq.b32 _p350,_r705,0;mov.b32 _r706,0;@_p350 bra _L213;ld.b64 _d402,[_d420+184];setp.eq.b64 _p351,_d402,0;mov.b32 _r703,0;
-mov.b32 _r702,_r703;@_p351 bra _L214;ld.relaxed.sys.global.u32 _r702,[_d402];_L214: ld.b64 _d403,[_d420+192];ld.b64 _d404,[_d403+8];setp.eq.b64 _p352,_d404,0;@_p352 bra _L215;
-ld.relaxed.sys.global.u32 _r543,[_d404];shl.b32 _r544,_r543,4;and.b32 _r703,_r544,65520;_L215: ld.acquire.gpu.global.u64 _d405,[_d413];cvt.u32.u64 _r545,_d405;add.s32 _r546,_r702,_r545;
-shl.b32 _r547,_r546,17;or.b32 _r548,_r547,_r703;or.b32 _r704,_r548,65536;xor.b32 _r549,_r704,_r684;setp.gt.u32 _p353,_r549,65535;@_p353 bra _L216;setp.gt.u32 _p354,_r549,15;or.pred _p355,_p352,_p354;
-and.b32 _r550,_r684,15;selp.b32 _r551,1,0,_p355;add.s32 _r552,_r550,_r551;or.b32 _r704,_r552,_r704;_L216: shr.u32 _r553,_r704,3;and.b32 _r554,_r553,1;setp.ne.b32 _p356,_r554,0;
-setp.ne.b32 _p357,_r705,6;or.pred _p358,_p357,_p356;ld.b64 _d45,[_d420+192];@_p358 bra _L217;ld.b64 _d406,[_d45];shr.u64 _d465,_d406,3;mov.b32 _r684,_r704;bra.uni _L154;_L185:
-ld.relaxed.gpu.global.u64 _d467,[_d413];_L218: .pragma "nounroll";shr.u64 _d37,_d467,32;setp.ne.b64 _p272,_d37,0;@_p272 bra _L219;or.b64 _d338,_d467,25769803776;
-atom.release.gpu.global.cas.b64 _d38,[_d413],_d467,_d338;setp.eq.b64 _p276,_d38,_d467;mov.b32 _r697,6;mov.b64 _d467,_d38;@_p276 bra _L220;bra.uni _L218;_L219: cvt.u32.u64 _r395,_d37;
-setp.gt.u64 _p273,_d467,111669149695;selp.b32 _r96,24,_r395,_p273;mov.b32 _r697,7;setp.eq.b32 _p274,_r96,6;@_p274 bra _L220;setp.eq.b32 _p275,_r96,10;@_p275 bra _L220;mov.b32 _r697,_r96;_L220:
-mov.b64 _d340,4;atom.relaxed.gpu.global.or.b64 _d339,[_d420],_d340;bra.uni _L155;_L44: cvt.u32.u64 _r167,_d51;cvt.u32.u64 _r168,_d8;rem.u32 _r169,_r168,_r167;cvt.u64.u32 _d452,_r169;_L45:
-sub.s64 _d107,_d51,_d452;min.u64 _d108,_d452,_d107;setp.lt.u64 _p87,_d108,_d454;@_p87 bra _L1;bra.uni _L8;_L217: ld.b64 _d407,[_d45+96];setp.eq.b64 _p359,_d407,0;@_p359 bra _L221;
-add.s64 _d408,_d45,104;mov.b32 _r556,1;atom.relaxed.gpu.global.add.u32 _r555,[_d408],_r556;add.s32 _r119,_r555,1;and.b32 _r120,_r119,15;shl.b32 _r558,_r556,_r120;add.s64 _d424,_d45,108;
-atom.acquire.gpu.global.or.b32 _r557,[_d424],_r558;and.b32 _r559,_r558,_r557;setp.ne.b32 _p360,_r559,0;@_p360 bra _L221;ld.b64 _d425,[_d45+96];mul.wide.u32 _d426,_r120,64;add.s64 _d409,_d425,_d426;
-mov.b64 _d410,0;st.relaxed.sys.global.u64 [_d409],_d410;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d411,[_d420];shr.u64 _d417,_d411,32;ld.acquire.gpu.global.u64 _d412,[_d413];
-and.b64 _d415,_d412,4294967295;add.s64 _d414,_d409,40;st.relaxed.sys.global.u64 [_d414],_d415;add.s64 _d416,_d409,32;st.relaxed.sys.global.u64 [_d416],_d417;add.s64 _d418,_d409,24;
-st.relaxed.sys.global.u64 [_d418],_d410;add.s64 _d419,_d409,16;st.relaxed.sys.global.u64 [_d419],_d420;shl.b32 _r567,_r705,16;or.b32 _r568,_r567,774;mov.u32 _r560,%%ctaid.x;mov.u32 _r561,%%ctaid.y;
-mov.u32 _r562,%%ctaid.z;mov.u32 _r563,%%nctaid.y;mad.lo.s32 _r569,_r563,_r562,_r561;mov.u32 _r564,%%nctaid.x;mad.lo.s32 _r570,_r569,_r564,_r560;cvt.u64.u32 _d427,_r570;shl.b64 _d428,_d427,32;
-cvt.u64.u32 _d429,_r568;or.b64 _d422,_d428,_d429;add.s64 _d421,_d409,8;st.relaxed.sys.global.u64 [_d421],_d422;cvt.u64.u32 _d423,_r119;st.release.sys.global.u64 [_d409],_d423;not.b32 _r566,_r558;
-atom.release.gpu.global.and.b32 _r565,[_d424],_r566;_L221: ld.relaxed.gpu.global.u64 _d471,[_d413];_L222: .pragma "nounroll";shr.u64 _d46,_d471,32;setp.ne.b64 _p361,_d46,0;@_p361 bra _L223;
-cvt.u64.u32 _d431,_r705;shl.b64 _d432,_d431,32;or.b64 _d430,_d471,_d432;atom.release.gpu.global.cas.b64 _d47,[_d413],_d471,_d430;setp.eq.b64 _p365,_d47,_d471;mov.b64 _d471,_d47;@_p365 bra _L224;
-bra.uni _L222;_L223: cvt.u32.u64 _r571,_d46;setp.gt.u64 _p362,_d471,111669149695;selp.b32 _r121,24,_r571,_p362;mov.b32 _r705,7;setp.eq.b32 _p363,_r121,6;@_p363 bra _L224;setp.eq.b32 _p364,_r121,10;
-@_p364 bra _L224;mov.b32 _r705,_r121;_L224: mov.b64 _d434,4;atom.relaxed.gpu.global.or.b64 _d433,[_d420],_d434;mov.b32 _r706,_r705;_L213: setp.eq.b32 _p366,_r706,0;selp.b32 _r707,26,_r706,_p366;_L153:
-setp.ne.b32 _p367,_r707,26;@_p367 bra _L152;and.b32 _r380,_r89,4;and.b32 _r363,_r122,1;setp.eq.b64 _p253,_d310,0;add.s64 _d323,_d310,_d52;setp.eq.b32 _p254,_r380,0;setp.ne.b32 _p255,_r379,0;
-setp.ne.b32 _p10,_r363,0;or.pred _p11,_p254,_p255;@_p11 bra _L225;bra.uni _L226;_L225: fence.acq_rel.sys;bra.uni _L227;_L226: fence.acq_rel.gpu;_L227: mov.b64 _d53,%15;selp.b64 _d31,0,_d323,_p253;
-@_p10 bra _L228;bra.uni _L229;_L228: atom.relaxed.sys.global.add.u64 _d435,[_d31],_d53;bra.uni _L230;_L229: st.relaxed.sys.global.u64 [_d31],_d53;_L230: add.s64 _d436,_d420,512;mov.b64 _d437,0;
-st.relaxed.gpu.global.u64 [_d436],_d437;mov.b32 _r707,26;_L152: setp.eq.b32 _p368,_r707,26;selp.b32 _r708,0,_r707,_p368;_L151: bar.warp.sync _r576;setp.eq.b32 _p369,_r576,0;mov.b32 _r709,32;
-@_p369 bra _L231;add.s32 _r572,_r576,-1;not.b32 _r573,_r576;and.b32 _r574,_r573,_r572;popc.b32 _r709,_r574;_L231: shfl.sync.idx.b32 _r575,_r708,_r709,31,_r576;setp.gt.u32 _p370,_r575,25;
-selp.b32 _r577,24,_r575,_p370;setp.eq.b32 _p371,_r577,0;selp.b32 _r612,26,_r577,_p371;_L1: setp.eq.b32 _p372,_r612,26;selp.b32 _r710,0,_r612,_p372;_L0: mov.b32 _v0,_r710;_end: mov.b32 %0,_v0;})ptx"
+xor.pred _p345,_p344,_p378;not.pred _p346,_p345;@_p346 bra _L211;selp.b32 _r541,0,_r539,_p378;st.relaxed.gpu.global.u32 [_d396],_r541;_L211: mov.b32 _r702,10;@_p378 bra _L206;_L207:
+setp.ge.u64 _p377,_d43,_d467;setp.lt.u64 _p347,_d43,32001;@_p347 bra _L190;shr.u64 _d397,_d43,7;min.u64 _d398,_d397,4000;cvt.u32.u64 _r542,_d398;nanosleep.u32 _r542;bra.uni _L190;_L206:
+mov.u64 _d399,%%globaltimer;sub.s64 _d402,_d399,_d384;setp.lt.u64 _p349,_d402,50000;@_p349 bra _L212;add.s64 _d401,_d421,520;atom.relaxed.gpu.global.add.u64 _d400,[_d401],_d402;_L212:
+setp.gt.u32 _p348,_r702,25;selp.b32 _r706,24,_r702,_p348;setp.eq.b32 _p350,_r706,0;mov.b32 _r707,0;@_p350 bra _L213;ld.b64 _d403,[_d421+184];setp.eq.b64 _p351,_d403,0;mov.b32 _r704,0;
+mov.b32 _r703,_r704;@_p351 bra _L214;ld.relaxed.sys.global.u32 _r703,[_d403];_L214: ld.b64 _d404,[_d421+192];ld.b64 _d405,[_d404+8];setp.eq.b64 _p352,_d405,0;@_p352 bra _L215;
+ld.relaxed.sys.global.u32 _r543,[_d405];shl.b32 _r544,_r543,4;and.b32 _r704,_r544,65520;_L215: ld.acquire.gpu.global.u64 _d406,[_d414];cvt.u32.u64 _r545,_d406;add.s32 _r546,_r703,_r545;
+shl.b32 _r547,_r546,17;or.b32 _r548,_r547,_r704;or.b32 _r705,_r548,65536;xor.b32 _r549,_r705,_r685;setp.gt.u32 _p353,_r549,65535;@_p353 bra _L216;setp.gt.u32 _p354,_r549,15;or.pred _p355,_p352,_p354;
+and.b32 _r550,_r685,15;selp.b32 _r551,1,0,_p355;add.s32 _r552,_r550,_r551;or.b32 _r705,_r552,_r705;_L216: shr.u32 _r553,_r705,3;and.b32 _r554,_r553,1;setp.ne.b32 _p356,_r554,0;
+setp.ne.b32 _p357,_r706,6;or.pred _p358,_p357,_p356;ld.b64 _d45,[_d421+192];@_p358 bra _L217;ld.b64 _d407,[_d45];shr.u64 _d467,_d407,3;mov.b32 _r685,_r705;bra.uni _L154;_L185:
+ld.relaxed.gpu.global.u64 _d469,[_d414];_L218: .pragma "nounroll";shr.u64 _d37,_d469,32;setp.ne.b64 _p272,_d37,0;@_p272 bra _L219;or.b64 _d339,_d469,25769803776;
+atom.release.gpu.global.cas.b64 _d38,[_d414],_d469,_d339;setp.eq.b64 _p276,_d38,_d469;mov.b32 _r698,6;mov.b64 _d469,_d38;@_p276 bra _L220;bra.uni _L218;_L219: cvt.u32.u64 _r395,_d37;
+setp.gt.u64 _p273,_d469,111669149695;selp.b32 _r96,24,_r395,_p273;mov.b32 _r698,7;setp.eq.b32 _p274,_r96,6;@_p274 bra _L220;setp.eq.b32 _p275,_r96,10;@_p275 bra _L220;mov.b32 _r698,_r96;_L220:
+mov.b64 _d341,4;atom.relaxed.gpu.global.or.b64 _d340,[_d421],_d341;bra.uni _L155;_L44: cvt.u32.u64 _r167,_d52;cvt.u32.u64 _r168,_d8;rem.u32 _r169,_r168,_r167;cvt.u64.u32 _d454,_r169;_L45:
+sub.s64 _d108,_d52,_d454;min.u64 _d109,_d454,_d108;setp.lt.u64 _p87,_d109,_d456;@_p87 bra _L1;bra.uni _L8;_L217: ld.b64 _d408,[_d45+96];setp.eq.b64 _p359,_d408,0;@_p359 bra _L221;
+add.s64 _d409,_d45,104;mov.b32 _r556,1;atom.relaxed.gpu.global.add.u32 _r555,[_d409],_r556;add.s32 _r119,_r555,1;and.b32 _r120,_r119,15;shl.b32 _r558,_r556,_r120;add.s64 _d425,_d45,108;
+atom.acquire.gpu.global.or.b32 _r557,[_d425],_r558;and.b32 _r559,_r558,_r557;setp.ne.b32 _p360,_r559,0;@_p360 bra _L221;ld.b64 _d426,[_d45+96];mul.wide.u32 _d427,_r120,64;add.s64 _d410,_d426,_d427;
+mov.b64 _d411,0;st.relaxed.sys.global.u64 [_d410],_d411;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d412,[_d421];shr.u64 _d418,_d412,32;ld.acquire.gpu.global.u64 _d413,[_d414];
+and.b64 _d416,_d413,4294967295;add.s64 _d415,_d410,40;st.relaxed.sys.global.u64 [_d415],_d416;add.s64 _d417,_d410,32;st.relaxed.sys.global.u64 [_d417],_d418;add.s64 _d419,_d410,24;
+st.relaxed.sys.global.u64 [_d419],_d411;add.s64 _d420,_d410,16;st.relaxed.sys.global.u64 [_d420],_d421;shl.b32 _r567,_r706,16;or.b32 _r568,_r567,774;mov.u32 _r560,%%ctaid.x;mov.u32 _r561,%%ctaid.y;
+mov.u32 _r562,%%ctaid.z;mov.u32 _r563,%%nctaid.y;mad.lo.s32 _r569,_r563,_r562,_r561;mov.u32 _r564,%%nctaid.x;mad.lo.s32 _r570,_r569,_r564,_r560;cvt.u64.u32 _d428,_r570;shl.b64 _d429,_d428,32;
+cvt.u64.u32 _d430,_r568;or.b64 _d423,_d429,_d430;add.s64 _d422,_d410,8;st.relaxed.sys.global.u64 [_d422],_d423;cvt.u64.u32 _d424,_r119;st.release.sys.global.u64 [_d410],_d424;not.b32 _r566,_r558;
+atom.release.gpu.global.and.b32 _r565,[_d425],_r566;_L221: ld.relaxed.gpu.global.u64 _d473,[_d414];_L222: .pragma "nounroll";shr.u64 _d46,_d473,32;setp.ne.b64 _p361,_d46,0;@_p361 bra _L223;
+cvt.u64.u32 _d432,_r706;shl.b64 _d433,_d432,32;or.b64 _d431,_d473,_d433;atom.release.gpu.global.cas.b64 _d47,[_d414],_d473,_d431;setp.eq.b64 _p365,_d47,_d473;mov.b64 _d473,_d47;@_p365 bra _L224;
+bra.uni _L222;_L223: cvt.u32.u64 _r571,_d46;setp.gt.u64 _p362,_d473,111669149695;selp.b32 _r121,24,_r571,_p362;mov.b32 _r706,7;setp.eq.b32 _p363,_r121,6;@_p363 bra _L224;setp.eq.b32 _p364,_r121,10;
+@_p364 bra _L224;mov.b32 _r706,_r121;_L224: mov.b64 _d435,4;atom.relaxed.gpu.global.or.b64 _d434,[_d421],_d435;mov.b32 _r707,_r706;_L213: setp.eq.b32 _p366,_r707,0;selp.b32 _r708,26,_r707,_p366;_L153:
+setp.ne.b32 _p367,_r708,26;@_p367 bra _L152;and.b32 _r380,_r89,4;and.b32 _r363,_r122,1;setp.eq.b64 _p253,_d311,0;add.s64 _d324,_d311,_d53;setp.eq.b32 _p254,_r380,0;setp.ne.b32 _p255,_r379,0;
+mov.b64 _d54,%15;setp.ne.b32 _p10,_r363,0;or.pred _p11,_p254,_p255;mov.u32 _r572,%%lanemask_lt; shr.u32 _r572,_r572,31;cvt.u64.u32 _d436,_r572;@_p11 bra _L225;bra.uni _L226;_L225: fence.acq_rel.sys;
+bra.uni _L227;_L226: fence.acq_rel.gpu;_L227: selp.b64 _d31,0,_d324,_p253;or.b64 _d48,_d54,_d436;@_p10 bra _L228;bra.uni _L229;_L228: atom.relaxed.sys.global.add.u64 _d437,[_d31],_d48;bra.uni _L230;
+_L229: st.relaxed.sys.global.u64 [_d31],_d48;_L230: add.s64 _d438,_d421,512;mov.b64 _d439,0;st.relaxed.gpu.global.u64 [_d438],_d439;mov.b32 _r708,26;_L152: setp.eq.b32 _p368,_r708,26;
+selp.b32 _r709,0,_r708,_p368;_L151: bar.warp.sync _r577;setp.eq.b32 _p369,_r577,0;mov.b32 _r710,32;@_p369 bra _L231;add.s32 _r573,_r577,-1;not.b32 _r574,_r577;and.b32 _r575,_r574,_r573;
+popc.b32 _r710,_r575;_L231: shfl.sync.idx.b32 _r576,_r709,_r710,31,_r577;setp.gt.u32 _p370,_r576,25;selp.b32 _r578,24,_r576,_p370;setp.eq.b32 _p371,_r578,0;selp.b32 _r613,26,_r578,_p371;_L1:
+setp.eq.b32 _p372,_r613,26;selp.b32 _r711,0,_r613,_p372;_L0: mov.b32 _v0,_r711;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -3104,313 +3114,313 @@ selp.b32 _r577,24,_r575,_p370;setp.eq.b32 _p371,_r577,0;selp.b32 _r612,26,_r577,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_strided_signal_block(peal_remote_t dst, uint64_t dst_offset, uint64_t dst_stride, peal_local_t src, uint64_t src_offset, uint64_t src_stride, uint64_t bytes, uint32_t count, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<382>;.reg .b16 _s<6>;.reg .b32 _r<750>;.reg .b64 _d<476>;mov.b32 _r129,%14;setp.gt.u32 _p12,_r129,1;mov.b32 _r749,1;@_p12 bra _L0;mov.b32 _r131,%17;mov.b64 _d1,%1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<382>;.reg .b16 _s<6>;.reg .b32 _r<751>;.reg .b64 _d<478>;mov.b32 _r129,%14;setp.gt.u32 _p12,_r129,1;mov.b32 _r750,1;@_p12 bra _L0;mov.b32 _r131,%17;mov.b64 _d1,%1;
 mov.b64 _d2,%2;mov.b64 _d3,%5;mov.b64 _d4,%6;mov.u32 _r132,%19;setp.ne.b32 _p13,_r132,0;mov.u32 _r133,%%ntid.x;mov.u32 _r134,%%ntid.y;mov.u32 _r135,%%tid.z;mov.u32 _r136,%%tid.y;
 mad.lo.s32 _r139,_r135,_r134,_r136;mov.u32 _r137,%%tid.x;mad.lo.s32 _r1,_r139,_r133,_r137;mul.lo.s32 _r140,_r134,_r133;mov.u32 _r138,%%ntid.z;mul.lo.s32 _r2,_r140,_r138;@_p13 bra _L1;bra.uni _L2;_L1:
-and.b32 _r142,_r1,-128;sub.s32 _r143,_r2,_r142;min.u32 _r4,_r143,128;and.b32 _r144,_r4,31;setp.eq.b32 _p14,_r144,0;and.b32 _r145,_r4,224;add.s32 _r146,_r145,32;selp.b32 _r642,_r4,_r146,_p14;
-shr.u32 _r147,_r1,7;sub.s32 _r643,15,_r147;and.b32 _r640,_r1,127;mov.u32 _r141,%18;shl.b32 _r148,_r147,2;add.s32 _r641,_r148,_r141;bra.uni _L3;_L2: mov.b32 _r149,1;mov.b32 _r642,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r149,0; setp.ne.u32 part,_r642,0;@part barrier.red.popc.u32 _r4,_r642,_r642,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p15,_r4,_r2;
-mov.b32 _r640,_r1;@_p15 bra _L4;mov.b32 _r151,-1;{ .reg .pred vote; setp.ne.u32 vote,_r149,0; vote.sync.ballot.b32 _r150,vote,_r151; }mov.u32 _r152,%%lanemask_lt;and.b32 _r153,_r152,_r150;
-popc.b32 _r640,_r153;setp.eq.b32 _p16,_r2,0;@_p16 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r156,0;mov.b32 _r638,_r156;mov.b32 _r639,_r156;_L5: .pragma "nounroll";setp.eq.b32 _p17,_r3,_r639;
+and.b32 _r142,_r1,-128;sub.s32 _r143,_r2,_r142;min.u32 _r4,_r143,128;and.b32 _r144,_r4,31;setp.eq.b32 _p14,_r144,0;and.b32 _r145,_r4,224;add.s32 _r146,_r145,32;selp.b32 _r643,_r4,_r146,_p14;
+shr.u32 _r147,_r1,7;sub.s32 _r644,15,_r147;and.b32 _r641,_r1,127;mov.u32 _r141,%18;shl.b32 _r148,_r147,3;add.s32 _r642,_r148,_r141;bra.uni _L3;_L2: mov.b32 _r149,1;mov.b32 _r643,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r149,0; setp.ne.u32 part,_r643,0;@part barrier.red.popc.u32 _r4,_r643,_r643,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p15,_r4,_r2;
+mov.b32 _r641,_r1;@_p15 bra _L4;mov.b32 _r151,-1;{ .reg .pred vote; setp.ne.u32 vote,_r149,0; vote.sync.ballot.b32 _r150,vote,_r151; }mov.u32 _r152,%%lanemask_lt;and.b32 _r153,_r152,_r150;
+popc.b32 _r641,_r153;setp.eq.b32 _p16,_r2,0;@_p16 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r156,0;mov.b32 _r639,_r156;mov.b32 _r640,_r156;_L5: .pragma "nounroll";setp.eq.b32 _p17,_r3,_r640;
 selp.b32 _r155,1,0,_p17;{ .reg .pred vote,part; setp.ne.u32 vote,_r155,0; setp.ne.u32 part,_r156,0;@part barrier.red.popc.u32 _r154,_r156,_r156,vote; @!part barrier.red.popc.u32 _r154,0,vote; }
-setp.lt.u32 _p18,_r639,_r3;selp.b32 _r157,_r154,0,_p18;add.s32 _r640,_r157,_r640;add.s32 _r639,_r639,1;add.s32 _r638,_r638,32;setp.lt.u32 _p19,_r638,_r2;@_p19 bra _L5;_L4: mov.u32 _r641,%18;
-mov.b32 _r643,_r642;_L3: mov.b32 _r159,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r159,0; setp.ne.u32 part,_r642,0;
-@part barrier.red.popc.u32 _r158,_r643,_r642,vote; @!part barrier.red.popc.u32 _r158,0,vote; }shr.u64 _d54,_d2,59;setp.ne.b64 _p20,_d54,5;setp.ne.b64 _p21,_d54,0;selp.b32 _r160,11,1,_p21;
-selp.b32 _r161,_r160,1,_p20;and.b64 _d55,_d2,-72057594037927936;setp.eq.b64 _p22,_d55,3314649325744685056;setp.ne.b64 _p23,_d1,0;and.pred _p1,_p22,_p23;shr.u64 _d56,_d4,59;setp.ne.b64 _p24,_d56,5;
-setp.ne.b64 _p25,_d56,0;selp.b32 _r162,11,1,_p25;selp.b32 _r163,_r162,1,_p24;and.b64 _d57,_d4,-72057594037927936;setp.eq.b64 _p26,_d57,3242591731706757120;setp.ne.b64 _p27,_d3,0;
-and.pred _p2,_p26,_p27;selp.b32 _r164,26,_r163,_p2;selp.b32 _r5,_r164,_r161,_p1;setp.gt.u32 _p28,_r131,1;selp.b32 _r6,1,26,_p28;and.pred _p3,_p1,_p2;selp.b32 _r653,_r6,_r5,_p3;
-setp.ne.b32 _p29,_r653,26;@_p29 bra _L6;mov.b32 _r16,%10;mov.b64 _d458,%9;mov.b64 _d51,%8;mov.b64 _d49,%4;setp.eq.b32 _p30,_r16,0;setp.eq.b64 _p31,_d458,0;or.pred _p4,_p31,_p30;mov.pred _p375,0;
-mov.b64 _d453,0;mov.b64 _d454,_d453;mov.b32 _r653,0;@_p4 bra _L7;setp.ne.b32 _p32,_r16,1;setp.lt.u64 _p33,_d49,_d458;and.pred _p34,_p33,_p32;mov.pred _p375,-1;mov.b32 _r653,1;mov.b64 _d453,0;
-mov.b64 _d454,0;@_p34 bra _L7;add.s32 _r165,_r16,-1;cvt.u64.u32 _d58,_r165;mul.hi.u64 _d59,_d49,_d58;setp.ne.b64 _p35,_d59,0;mul.lo.s64 _d60,_d49,_d58;add.s64 _d454,_d60,_d458;
-setp.lt.u64 _p36,_d454,_d60;or.pred _p37,_p35,_p36;mul.hi.u64 _d61,_d51,_d58;setp.ne.b64 _p38,_d61,0;mul.lo.s64 _d62,_d51,_d58;add.s64 _d453,_d62,_d458;setp.lt.u64 _p39,_d453,_d62;
-or.pred _p40,_p38,_p39;or.pred _p375,_p40,_p37;mov.b32 _r653,3;_L7: @_p375 bra _L6;mov.b32 _r130,%16;mov.b64 _d52,%13;mov.b64 _d50,%7;mov.b64 _d48,%3;mov.b64 _d314,%11;mov.b64 _d5,%12;
-ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d1];add.s64 _d67,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];add.s64 _d70,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];
-ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d3];add.s64 _d75,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];xor.b64 _d76,_d4,_d2;and.b64 _d6,_d76,281470681743360;setp.eq.b64 _p41,_d6,0;
-shr.u64 _d77,_d66,40;cvt.u32.u64 _r166,_d77;cvt.u32.u64 _r8,_d2;setp.eq.b32 _p42,_r166,_r8;shr.u64 _d78,_d66,39;cvt.u32.u64 _r167,_d78;shl.b32 _r9,_r8,1;setp.eq.b32 _p43,_r167,_r9;
-selp.b32 _r168,3,1,_p43;setp.ge.u64 _p44,_d64,_d48;sub.s64 _d79,_d64,_d48;setp.le.u64 _p45,_d454,_d79;selp.b32 _r169,_r168,2,_p42;shr.u64 _d80,_d74,40;cvt.u32.u64 _r170,_d80;cvt.u32.u64 _r10,_d4;
-setp.eq.b32 _p46,_r170,_r10;setp.ge.u64 _p47,_d72,_d50;sub.s64 _d81,_d72,_d50;setp.le.u64 _p48,_d453,_d81;selp.b32 _r171,26,3,_p48;selp.b32 _r172,_r171,3,_p47;selp.b32 _r173,_r172,2,_p46;
-selp.b32 _r174,_r173,_r169,_p43;selp.b32 _r175,_r174,_r169,_p45;selp.b32 _r176,_r175,_r169,_p44;selp.b32 _r177,_r176,1,_p41;shr.u64 _d82,_d2,48;cvt.u32.u64 _r178,_d82;and.b32 _r11,_r178,255;
-setp.gt.u32 _p49,_r130,_r11;selp.b32 _r12,5,26,_p49;setp.eq.b32 _p50,_r177,26;selp.b32 _r179,_r12,_r177,_p50;setp.eq.b64 _p51,_d68,0;selp.b32 _r180,25,26,_p51;setp.eq.b32 _p52,_r179,26;
-selp.b32 _r13,_r180,_r179,_p52;shr.u64 _d83,_d5,59;setp.ne.b64 _p53,_d83,5;setp.ne.b64 _p54,_d83,0;selp.b32 _r181,11,1,_p54;selp.b32 _r748,_r181,1,_p53;and.b64 _d84,_d5,-72057594037927936;
-setp.eq.b64 _p55,_d84,3314649325744685056;setp.ne.b64 _p56,_d314,0;and.pred _p5,_p55,_p56;not.pred _p57,_p5;mov.b32 _r645,_r748;@_p57 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d85,_d86},[_d314];
-add.s64 _d89,_d314,16;ld.relaxed.gpu.global.v2.u64 {_d87,_d88},[_d89];add.s64 _d92,_d314,32;ld.relaxed.gpu.global.v2.u64 {_d90,_d91},[_d92];{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d88; }
-add.s64 _d93,_d85,_d52;and.b64 _d7,_d93,7;shr.u64 _d94,_d88,40;cvt.u32.u64 _r182,_d94;cvt.u32.u64 _r183,_d5;setp.eq.b32 _p58,_r182,_r183;shr.u64 _d95,_d88,39;cvt.u32.u64 _r184,_d95;
-shl.b32 _r185,_r183,1;setp.eq.b32 _p59,_r184,_r185;selp.b32 _r186,3,1,_p59;setp.ge.u64 _p60,_d86,_d52;sub.s64 _d96,_d86,_d52;setp.gt.u64 _p61,_d96,7;and.pred _p62,_p60,_p61;and.pred _p6,_p62,_p59;
-selp.b32 _r15,_r186,2,_p58;setp.eq.b64 _p63,_d87,_d65;mov.b32 _r644,26;@_p63 bra _L9;and.b32 _r187,_r14,32;setp.eq.b32 _p64,_r187,0;mov.b32 _r644,1;@_p64 bra _L9;add.s64 _d98,_d87,264;
-ld.relaxed.gpu.global.u64 _d97,[_d98];and.b64 _d99,_d97,-2;setp.eq.b64 _p65,_d99,_d65;selp.b32 _r644,26,1,_p65;_L9: setp.eq.b64 _p66,_d7,0;selp.b32 _r188,_r644,4,_p66;selp.b32 _r189,_r188,_r15,_p6;
-and.b32 _r190,_r14,34;setp.eq.b32 _p67,_r190,2;selp.b32 _r191,26,25,_p67;setp.eq.b32 _p68,_r189,26;selp.b32 _r645,_r191,_r189,_p68;_L8: setp.eq.b32 _p69,_r13,26;selp.b32 _r653,_r645,_r13,_p69;
-setp.ne.b32 _p70,_r653,26;selp.b32 _r193,1,0,_p70;{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r642,0;
-@part barrier.red.popc.u32 _r192,_r643,_r642,vote; @!part barrier.red.popc.u32 _r192,0,vote; }setp.eq.b32 _p71,_r192,0;@_p71 bra _L10;setp.ne.b32 _p72,_r640,0;@_p72 bra _L11;setp.eq.b32 _p73,_r653,26;
-selp.b32 _r194,2,_r653,_p73;st.shared.u32 [_r641],_r194;_L11: mov.b32 _r196,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r196,0; setp.ne.u32 part,_r642,0;
-@part barrier.red.popc.u32 _r195,_r643,_r642,vote; @!part barrier.red.popc.u32 _r195,0,vote; }ld.shared.u32 _r197,[_r641];{ .reg .pred vote,part; setp.ne.u32 vote,_r196,0; setp.ne.u32 part,_r642,0;
-@part barrier.red.popc.u32 _r198,_r643,_r642,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.gt.u32 _p74,_r197,25;selp.b32 _r653,24,_r197,_p74;_L10: setp.ne.b32 _p75,_r653,26;@_p75 bra _L6;
-{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d66; }and.b32 _r199,_r7,16;setp.ne.b32 _p76,_r199,0;cvt.u64.u32 _d452,_r16;@_p76 bra _L12;add.s64 _d457,_d71,_d50;bra.uni _L13;_L12: add.s64 _d100,_d48,_d69;
-add.s64 _d457,_d50,_d71;sub.s64 _d455,_d100,_d457;setp.lt.s64 _p77,_d455,0;abs.s64 _d8,_d455;setp.eq.b32 _p78,_r16,1;setp.eq.b64 _p79,_d49,_d51;or.pred _p7,_p79,_p78;add.s64 _d101,_d452,-1;
-selp.b64 _d102,_d49,_d51,_p77;mad.lo.s64 _d103,_d102,_d101,_d458;setp.ge.u64 _p80,_d8,_d103;setp.eq.b64 _p81,_d455,0;and.pred _p82,_p7,_p81;or.pred _p83,_p80,_p82;or.pred _p84,_p83,_p31;
-or.pred _p85,_p30,_p84;@_p85 bra _L13;bra.uni _L14;_L13: add.s64 _d109,_d68,_d48;selp.b64 _d9,0,_d109,_p51;@_p4 bra _L15;setp.ne.b64 _p95,_d49,_d458;setp.ne.b64 _p96,_d51,_d458;or.pred _p97,_p95,_p96;
-@_p97 bra _L16;_L15: mul.lo.s64 _d458,_d458,_d452;mov.b32 _r16,1;_L16: or.b64 _d110,_d51,_d49;or.b64 _d111,_d457,_d110;or.b64 _d112,_d111,_d9;or.b64 _d10,_d112,_d458;and.b64 _d113,_d10,15;
-setp.ne.b64 _p98,_d113,0;setp.gt.u64 _p99,_d458,1073741824;or.pred _p100,_p99,_p98;@_p100 bra _L17;cvt.u32.u64 _r203,_d458;shr.u32 _r17,_r203,4;setp.eq.b32 _p101,_r17,0;@_p101 bra _L17;
-div.u32 _r20,_r640,_r17;setp.ge.u32 _p102,_r20,_r16;mov.b32 _r653,26;@_p102 bra _L18;div.u32 _r18,_r4,_r17;mul.lo.s32 _r204,_r18,_r17;sub.s32 _r19,_r4,_r204;mul.lo.s32 _r205,_r20,_r17;
-sub.s32 _r21,_r640,_r205;bra.uni _L19;_L20: add.s32 _r232,_r34,_r19;setp.ge.u32 _p110,_r232,_r17;selp.b32 _r233,1,0,_p110;add.s32 _r234,_r18,_r233;not.b32 _r235,_r234;min.u32 _r236,_r33,_r235;
+setp.lt.u32 _p18,_r640,_r3;selp.b32 _r157,_r154,0,_p18;add.s32 _r641,_r157,_r641;add.s32 _r640,_r640,1;add.s32 _r639,_r639,32;setp.lt.u32 _p19,_r639,_r2;@_p19 bra _L5;_L4: mov.u32 _r642,%18;
+mov.b32 _r644,_r643;_L3: mov.b32 _r159,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r159,0; setp.ne.u32 part,_r643,0;
+@part barrier.red.popc.u32 _r158,_r644,_r643,vote; @!part barrier.red.popc.u32 _r158,0,vote; }shr.u64 _d55,_d2,59;setp.ne.b64 _p20,_d55,5;setp.ne.b64 _p21,_d55,0;selp.b32 _r160,11,1,_p21;
+selp.b32 _r161,_r160,1,_p20;and.b64 _d56,_d2,-72057594037927936;setp.eq.b64 _p22,_d56,3314649325744685056;setp.ne.b64 _p23,_d1,0;and.pred _p1,_p22,_p23;shr.u64 _d57,_d4,59;setp.ne.b64 _p24,_d57,5;
+setp.ne.b64 _p25,_d57,0;selp.b32 _r162,11,1,_p25;selp.b32 _r163,_r162,1,_p24;and.b64 _d58,_d4,-72057594037927936;setp.eq.b64 _p26,_d58,3242591731706757120;setp.ne.b64 _p27,_d3,0;
+and.pred _p2,_p26,_p27;selp.b32 _r164,26,_r163,_p2;selp.b32 _r5,_r164,_r161,_p1;setp.gt.u32 _p28,_r131,1;selp.b32 _r6,1,26,_p28;and.pred _p3,_p1,_p2;selp.b32 _r654,_r6,_r5,_p3;
+setp.ne.b32 _p29,_r654,26;@_p29 bra _L6;mov.b32 _r16,%10;mov.b64 _d460,%9;mov.b64 _d52,%8;mov.b64 _d50,%4;setp.eq.b32 _p30,_r16,0;setp.eq.b64 _p31,_d460,0;or.pred _p4,_p31,_p30;mov.pred _p375,0;
+mov.b64 _d455,0;mov.b64 _d456,_d455;mov.b32 _r654,0;@_p4 bra _L7;setp.ne.b32 _p32,_r16,1;setp.lt.u64 _p33,_d50,_d460;and.pred _p34,_p33,_p32;mov.pred _p375,-1;mov.b32 _r654,1;mov.b64 _d455,0;
+mov.b64 _d456,0;@_p34 bra _L7;add.s32 _r165,_r16,-1;cvt.u64.u32 _d59,_r165;mul.hi.u64 _d60,_d50,_d59;setp.ne.b64 _p35,_d60,0;mul.lo.s64 _d61,_d50,_d59;add.s64 _d456,_d61,_d460;
+setp.lt.u64 _p36,_d456,_d61;or.pred _p37,_p35,_p36;mul.hi.u64 _d62,_d52,_d59;setp.ne.b64 _p38,_d62,0;mul.lo.s64 _d63,_d52,_d59;add.s64 _d455,_d63,_d460;setp.lt.u64 _p39,_d455,_d63;
+or.pred _p40,_p38,_p39;or.pred _p375,_p40,_p37;mov.b32 _r654,3;_L7: @_p375 bra _L6;mov.b32 _r130,%16;mov.b64 _d53,%13;mov.b64 _d51,%7;mov.b64 _d49,%3;mov.b64 _d315,%11;mov.b64 _d5,%12;
+ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d1];add.s64 _d68,_d1,16;ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d1,32;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
+ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d3];add.s64 _d76,_d3,16;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];xor.b64 _d77,_d4,_d2;and.b64 _d6,_d77,281470681743360;setp.eq.b64 _p41,_d6,0;
+shr.u64 _d78,_d67,40;cvt.u32.u64 _r166,_d78;cvt.u32.u64 _r8,_d2;setp.eq.b32 _p42,_r166,_r8;shr.u64 _d79,_d67,39;cvt.u32.u64 _r167,_d79;shl.b32 _r9,_r8,1;setp.eq.b32 _p43,_r167,_r9;
+selp.b32 _r168,3,1,_p43;setp.ge.u64 _p44,_d65,_d49;sub.s64 _d80,_d65,_d49;setp.le.u64 _p45,_d456,_d80;selp.b32 _r169,_r168,2,_p42;shr.u64 _d81,_d75,40;cvt.u32.u64 _r170,_d81;cvt.u32.u64 _r10,_d4;
+setp.eq.b32 _p46,_r170,_r10;setp.ge.u64 _p47,_d73,_d51;sub.s64 _d82,_d73,_d51;setp.le.u64 _p48,_d455,_d82;selp.b32 _r171,26,3,_p48;selp.b32 _r172,_r171,3,_p47;selp.b32 _r173,_r172,2,_p46;
+selp.b32 _r174,_r173,_r169,_p43;selp.b32 _r175,_r174,_r169,_p45;selp.b32 _r176,_r175,_r169,_p44;selp.b32 _r177,_r176,1,_p41;shr.u64 _d83,_d2,48;cvt.u32.u64 _r178,_d83;and.b32 _r11,_r178,255;
+setp.gt.u32 _p49,_r130,_r11;selp.b32 _r12,5,26,_p49;setp.eq.b32 _p50,_r177,26;selp.b32 _r179,_r12,_r177,_p50;setp.eq.b64 _p51,_d69,0;selp.b32 _r180,25,26,_p51;setp.eq.b32 _p52,_r179,26;
+selp.b32 _r13,_r180,_r179,_p52;shr.u64 _d84,_d5,59;setp.ne.b64 _p53,_d84,5;setp.ne.b64 _p54,_d84,0;selp.b32 _r181,11,1,_p54;selp.b32 _r749,_r181,1,_p53;and.b64 _d85,_d5,-72057594037927936;
+setp.eq.b64 _p55,_d85,3314649325744685056;setp.ne.b64 _p56,_d315,0;and.pred _p5,_p55,_p56;not.pred _p57,_p5;mov.b32 _r646,_r749;@_p57 bra _L8;ld.relaxed.gpu.global.v2.u64 {_d86,_d87},[_d315];
+add.s64 _d90,_d315,16;ld.relaxed.gpu.global.v2.u64 {_d88,_d89},[_d90];add.s64 _d93,_d315,32;ld.relaxed.gpu.global.v2.u64 {_d91,_d92},[_d93];{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d89; }
+add.s64 _d94,_d86,_d53;and.b64 _d7,_d94,7;shr.u64 _d95,_d89,40;cvt.u32.u64 _r182,_d95;cvt.u32.u64 _r183,_d5;setp.eq.b32 _p58,_r182,_r183;shr.u64 _d96,_d89,39;cvt.u32.u64 _r184,_d96;
+shl.b32 _r185,_r183,1;setp.eq.b32 _p59,_r184,_r185;selp.b32 _r186,3,1,_p59;setp.ge.u64 _p60,_d87,_d53;sub.s64 _d97,_d87,_d53;setp.gt.u64 _p61,_d97,7;and.pred _p62,_p60,_p61;and.pred _p6,_p62,_p59;
+selp.b32 _r15,_r186,2,_p58;setp.eq.b64 _p63,_d88,_d66;mov.b32 _r645,26;@_p63 bra _L9;and.b32 _r187,_r14,32;setp.eq.b32 _p64,_r187,0;mov.b32 _r645,1;@_p64 bra _L9;add.s64 _d99,_d88,264;
+ld.relaxed.gpu.global.u64 _d98,[_d99];and.b64 _d100,_d98,-2;setp.eq.b64 _p65,_d100,_d66;selp.b32 _r645,26,1,_p65;_L9: setp.eq.b64 _p66,_d7,0;selp.b32 _r188,_r645,4,_p66;selp.b32 _r189,_r188,_r15,_p6;
+and.b32 _r190,_r14,34;setp.eq.b32 _p67,_r190,2;selp.b32 _r191,26,25,_p67;setp.eq.b32 _p68,_r189,26;selp.b32 _r646,_r191,_r189,_p68;_L8: setp.eq.b32 _p69,_r13,26;selp.b32 _r654,_r646,_r13,_p69;
+setp.ne.b32 _p70,_r654,26;selp.b32 _r193,1,0,_p70;{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r643,0;
+@part barrier.red.popc.u32 _r192,_r644,_r643,vote; @!part barrier.red.popc.u32 _r192,0,vote; }setp.eq.b32 _p71,_r192,0;@_p71 bra _L10;setp.ne.b32 _p72,_r641,0;@_p72 bra _L11;setp.eq.b32 _p73,_r654,26;
+selp.b32 _r194,2,_r654,_p73;st.shared.u32 [_r642],_r194;_L11: mov.b32 _r196,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r196,0; setp.ne.u32 part,_r643,0;
+@part barrier.red.popc.u32 _r195,_r644,_r643,vote; @!part barrier.red.popc.u32 _r195,0,vote; }ld.shared.u32 _r197,[_r642];{ .reg .pred vote,part; setp.ne.u32 vote,_r196,0; setp.ne.u32 part,_r643,0;
+@part barrier.red.popc.u32 _r198,_r644,_r643,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.gt.u32 _p74,_r197,25;selp.b32 _r654,24,_r197,_p74;_L10: setp.ne.b32 _p75,_r654,26;@_p75 bra _L6;
+{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d67; }and.b32 _r199,_r7,16;setp.ne.b32 _p76,_r199,0;cvt.u64.u32 _d454,_r16;@_p76 bra _L12;add.s64 _d459,_d72,_d51;bra.uni _L13;_L12: add.s64 _d101,_d49,_d70;
+add.s64 _d459,_d51,_d72;sub.s64 _d457,_d101,_d459;setp.lt.s64 _p77,_d457,0;abs.s64 _d8,_d457;setp.eq.b32 _p78,_r16,1;setp.eq.b64 _p79,_d50,_d52;or.pred _p7,_p79,_p78;add.s64 _d102,_d454,-1;
+selp.b64 _d103,_d50,_d52,_p77;mad.lo.s64 _d104,_d103,_d102,_d460;setp.ge.u64 _p80,_d8,_d104;setp.eq.b64 _p81,_d457,0;and.pred _p82,_p7,_p81;or.pred _p83,_p80,_p82;or.pred _p84,_p83,_p31;
+or.pred _p85,_p30,_p84;@_p85 bra _L13;bra.uni _L14;_L13: add.s64 _d110,_d69,_d49;selp.b64 _d9,0,_d110,_p51;@_p4 bra _L15;setp.ne.b64 _p95,_d50,_d460;setp.ne.b64 _p96,_d52,_d460;or.pred _p97,_p95,_p96;
+@_p97 bra _L16;_L15: mul.lo.s64 _d460,_d460,_d454;mov.b32 _r16,1;_L16: or.b64 _d111,_d52,_d50;or.b64 _d112,_d459,_d111;or.b64 _d113,_d112,_d9;or.b64 _d10,_d113,_d460;and.b64 _d114,_d10,15;
+setp.ne.b64 _p98,_d114,0;setp.gt.u64 _p99,_d460,1073741824;or.pred _p100,_p99,_p98;@_p100 bra _L17;cvt.u32.u64 _r203,_d460;shr.u32 _r17,_r203,4;setp.eq.b32 _p101,_r17,0;@_p101 bra _L17;
+div.u32 _r20,_r641,_r17;setp.ge.u32 _p102,_r20,_r16;mov.b32 _r654,26;@_p102 bra _L18;div.u32 _r18,_r4,_r17;mul.lo.s32 _r204,_r18,_r17;sub.s32 _r19,_r4,_r204;mul.lo.s32 _r205,_r20,_r17;
+sub.s32 _r21,_r641,_r205;bra.uni _L19;_L20: add.s32 _r232,_r34,_r19;setp.ge.u32 _p110,_r232,_r17;selp.b32 _r233,1,0,_p110;add.s32 _r234,_r18,_r233;not.b32 _r235,_r234;min.u32 _r236,_r33,_r235;
 add.s32 _r20,_r236,_r234;sub.s32 _r237,_r232,_r17;min.u32 _r21,_r232,_r237;setp.lt.u32 _p111,_r20,_r16;@_p111 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";setp.lt.u32 _p103,_r20,_r16;
-mov.b32 _r652,0;mov.b32 _r648,_r652;mov.b32 _r649,_r652;mov.b32 _r650,_r652;mov.b32 _r651,_r652;@_p103 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d115,_r20;shl.b32 _r206,_r21,4;cvt.u64.u32 _d116,_r206;
-add.s64 _d117,_d457,_d116;mad.lo.s64 _d114,_d51,_d115,_d117;ld.global.v4.u32 {_r651,_r650,_r649,_r648},[_d114];_L22: add.s32 _r207,_r21,_r19;setp.ge.u32 _p104,_r207,_r17;selp.b32 _r208,1,0,_p104;
-add.s32 _r209,_r18,_r208;not.b32 _r210,_r209;min.u32 _r211,_r20,_r210;add.s32 _r22,_r211,_r209;sub.s32 _r212,_r207,_r17;min.u32 _r23,_r207,_r212;setp.ge.u32 _p105,_r22,_r16;mov.b32 _r24,_r652;
-mov.b32 _r25,_r652;mov.b32 _r26,_r652;@_p105 bra _L23;cvt.u64.u32 _d119,_r22;shl.b32 _r213,_r23,4;cvt.u64.u32 _d120,_r213;add.s64 _d121,_d457,_d120;mad.lo.s64 _d118,_d51,_d119,_d121;
-ld.global.v4.u32 {_r26,_r25,_r24,_r652},[_d118];_L23: add.s32 _r214,_r23,_r19;setp.ge.u32 _p106,_r214,_r17;selp.b32 _r215,1,0,_p106;add.s32 _r216,_r18,_r215;not.b32 _r217,_r216;
+mov.b32 _r653,0;mov.b32 _r649,_r653;mov.b32 _r650,_r653;mov.b32 _r651,_r653;mov.b32 _r652,_r653;@_p103 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d116,_r20;shl.b32 _r206,_r21,4;cvt.u64.u32 _d117,_r206;
+add.s64 _d118,_d459,_d117;mad.lo.s64 _d115,_d52,_d116,_d118;ld.global.v4.u32 {_r652,_r651,_r650,_r649},[_d115];_L22: add.s32 _r207,_r21,_r19;setp.ge.u32 _p104,_r207,_r17;selp.b32 _r208,1,0,_p104;
+add.s32 _r209,_r18,_r208;not.b32 _r210,_r209;min.u32 _r211,_r20,_r210;add.s32 _r22,_r211,_r209;sub.s32 _r212,_r207,_r17;min.u32 _r23,_r207,_r212;setp.ge.u32 _p105,_r22,_r16;mov.b32 _r24,_r653;
+mov.b32 _r25,_r653;mov.b32 _r26,_r653;@_p105 bra _L23;cvt.u64.u32 _d120,_r22;shl.b32 _r213,_r23,4;cvt.u64.u32 _d121,_r213;add.s64 _d122,_d459,_d121;mad.lo.s64 _d119,_d52,_d120,_d122;
+ld.global.v4.u32 {_r26,_r25,_r24,_r653},[_d119];_L23: add.s32 _r214,_r23,_r19;setp.ge.u32 _p106,_r214,_r17;selp.b32 _r215,1,0,_p106;add.s32 _r216,_r18,_r215;not.b32 _r217,_r216;
 min.u32 _r218,_r22,_r217;add.s32 _r27,_r218,_r216;sub.s32 _r219,_r214,_r17;min.u32 _r28,_r214,_r219;setp.ge.u32 _p107,_r27,_r16;mov.b32 _r35,0;mov.b32 _r29,_r35;mov.b32 _r30,_r35;mov.b32 _r31,_r35;
-mov.b32 _r32,_r35;@_p107 bra _L24;cvt.u64.u32 _d123,_r27;shl.b32 _r220,_r28,4;cvt.u64.u32 _d124,_r220;add.s64 _d125,_d457,_d124;mad.lo.s64 _d122,_d51,_d123,_d125;
-ld.global.v4.u32 {_r32,_r31,_r30,_r29},[_d122];_L24: add.s32 _r221,_r28,_r19;setp.ge.u32 _p108,_r221,_r17;selp.b32 _r222,1,0,_p108;add.s32 _r223,_r18,_r222;not.b32 _r224,_r223;
+mov.b32 _r32,_r35;@_p107 bra _L24;cvt.u64.u32 _d124,_r27;shl.b32 _r220,_r28,4;cvt.u64.u32 _d125,_r220;add.s64 _d126,_d459,_d125;mad.lo.s64 _d123,_d52,_d124,_d126;
+ld.global.v4.u32 {_r32,_r31,_r30,_r29},[_d123];_L24: add.s32 _r221,_r28,_r19;setp.ge.u32 _p108,_r221,_r17;selp.b32 _r222,1,0,_p108;add.s32 _r223,_r18,_r222;not.b32 _r224,_r223;
 min.u32 _r225,_r27,_r224;add.s32 _r33,_r225,_r223;sub.s32 _r226,_r221,_r17;min.u32 _r34,_r221,_r226;setp.ge.u32 _p109,_r33,_r16;mov.b32 _r36,_r35;mov.b32 _r37,_r35;mov.b32 _r38,_r35;@_p109 bra _L25;
-cvt.u64.u32 _d127,_r33;shl.b32 _r227,_r34,4;cvt.u64.u32 _d128,_r227;add.s64 _d129,_d457,_d128;mad.lo.s64 _d126,_d51,_d127,_d129;ld.global.v4.u32 {_r38,_r37,_r36,_r35},[_d126];_L25: @_p103 bra _L26;
-bra.uni _L27;_L26: cvt.u64.u32 _d131,_r20;shl.b32 _r228,_r21,4;cvt.u64.u32 _d132,_r228;add.s64 _d133,_d9,_d132;mad.lo.s64 _d130,_d49,_d131,_d133;st.global.v4.u32 [_d130],{_r651,_r650,_r649,_r648};
-_L27: @_p105 bra _L28;cvt.u64.u32 _d135,_r22;shl.b32 _r229,_r23,4;cvt.u64.u32 _d136,_r229;add.s64 _d137,_d9,_d136;mad.lo.s64 _d134,_d49,_d135,_d137;st.global.v4.u32 [_d134],{_r26,_r25,_r24,_r652};
-_L28: @_p107 bra _L29;cvt.u64.u32 _d139,_r27;shl.b32 _r230,_r28,4;cvt.u64.u32 _d140,_r230;add.s64 _d141,_d9,_d140;mad.lo.s64 _d138,_d49,_d139,_d141;st.global.v4.u32 [_d138],{_r32,_r31,_r30,_r29};_L29:
-@_p109 bra _L20;cvt.u64.u32 _d143,_r33;shl.b32 _r231,_r34,4;cvt.u64.u32 _d144,_r231;add.s64 _d145,_d9,_d144;mad.lo.s64 _d142,_d49,_d143,_d145;st.global.v4.u32 [_d142],{_r38,_r37,_r36,_r35};
-bra.uni _L20;_L17: add.s64 _d146,_d458,-1;setp.gt.u64 _p112,_d146,63;@_p112 bra _L30;and.b64 _d244,_d10,7;setp.ne.b64 _p218,_d244,0;setp.ge.u32 _p374,_r640,_r16;shl.b32 _r631,_r4,1;
-mul.lo.s32 _r632,_r4,3;cvt.u32.u64 _r633,_d458;shl.b32 _r634,_r4,2;@_p218 bra _L31;bra.uni _L32;_L31: and.b64 _d245,_d10,3;mov.b32 _r653,26;setp.eq.b64 _p219,_d245,0;@_p219 bra _L33;@_p374 bra _L18;
-mov.b32 _r380,0;mov.b32 _r719,_r640;mov.b32 _r720,_r380;bra.uni _L34;_L35: add.s32 _r381,_r720,1;setp.eq.b32 _p224,_r381,_r633;not.b32 _r382,_r634;min.u32 _r383,_r719,_r382;add.s32 _r384,_r383,_r634;
-selp.b32 _r720,0,_r381,_p224;selp.b32 _r719,_r384,_r719,_p224;setp.lt.u32 _p225,_r719,_r16;@_p225 bra _L34;bra.uni _L18;_L34: .pragma "nounroll";setp.eq.b32 _p220,_r16,_r719;cvt.u64.u32 _d446,_r719;
-cvt.u64.u32 _d447,_r720;mov.b32 _r721,_r380;@_p220 bra _L36;add.s64 _d247,_d457,_d447;mad.lo.s64 _d246,_d51,_d446,_d247;ld.global.u8 _r721,[_d246];_L36: sub.s32 _r88,_r16,_r719;
-setp.ge.u32 _p221,_r4,_r88;mov.b32 _r90,0;add.s32 _r627,_r4,_r719;mov.b32 _r89,_r90;@_p221 bra _L37;cvt.u64.u32 _d249,_r627;add.s64 _d250,_d457,_d447;mad.lo.s64 _d248,_d51,_d249,_d250;
-ld.global.u8 _r89,[_d248];_L37: setp.ge.u32 _p222,_r631,_r88;add.s32 _r626,_r631,_r719;@_p222 bra _L38;cvt.u64.u32 _d252,_r626;add.s64 _d253,_d457,_d447;mad.lo.s64 _d251,_d51,_d252,_d253;
-ld.global.u8 _r90,[_d251];_L38: setp.ge.u32 _p223,_r632,_r88;mov.b32 _r91,0;add.s32 _r625,_r632,_r719;@_p223 bra _L39;cvt.u64.u32 _d255,_r625;add.s64 _d256,_d457,_d447;
-mad.lo.s64 _d254,_d51,_d255,_d256;ld.global.u8 _r91,[_d254];_L39: @_p220 bra _L40;add.s64 _d258,_d9,_d447;mad.lo.s64 _d257,_d49,_d446,_d258;st.global.u8 [_d257],_r721;_L40: @_p221 bra _L41;
-cvt.u64.u32 _d260,_r627;add.s64 _d261,_d9,_d447;mad.lo.s64 _d259,_d49,_d260,_d261;st.global.u8 [_d259],_r89;_L41: @_p222 bra _L42;cvt.u64.u32 _d263,_r626;add.s64 _d264,_d9,_d447;
-mad.lo.s64 _d262,_d49,_d263,_d264;st.global.u8 [_d262],_r90;_L42: @_p223 bra _L35;cvt.u64.u32 _d266,_r625;add.s64 _d267,_d9,_d447;mad.lo.s64 _d265,_d49,_d266,_d267;st.global.u8 [_d265],_r91;
-bra.uni _L35;_L30: setp.lt.u64 _p113,_d458,65;@_p113 bra _L43;bra.uni _L44;_L43: mov.u32 _r240,%%lanemask_lt;add.s32 _r655,_r240,1;bra.uni _L45;_L14: mov.b32 _r646,_r16;mov.b32 _r647,_r16;
-@_p7 bra _L46;bra.uni _L47;_L46: setp.eq.b64 _p91,_d51,0;or.pred _p92,_p91,_p78;mov.b32 _r653,1;@_p92 bra _L6;or.b64 _d105,_d8,_d51;and.b64 _d106,_d105,-4294967296;setp.ne.b64 _p93,_d106,0;
-@_p93 bra _L48;bra.uni _L49;_L48: rem.u64 _d456,_d8,_d51;bra.uni _L50;_L51: sub.s64 _d455,_d455,_d51;add.s32 _r647,_r647,-1;_L52: setp.eq.b32 _p88,_r646,0;setp.eq.b32 _p89,_r647,0;
-or.pred _p90,_p88,_p89;@_p90 bra _L13;_L47: .pragma "nounroll";abs.s64 _d104,_d455;setp.lt.u64 _p86,_d104,_d458;mov.b32 _r653,1;@_p86 bra _L6;setp.lt.s64 _p87,_d455,0;@_p87 bra _L53;bra.uni _L51;_L53:
-add.s64 _d455,_d455,_d49;add.s32 _r646,_r646,-1;bra.uni _L52;_L44: mov.b32 _r238,1;mov.b32 _r239,-1;{ .reg .pred vote; setp.ne.u32 vote,_r238,0; vote.sync.ballot.b32 _r655,vote,_r239; }_L45:
-mov.u32 _r241,%%lanemask_lt;and.b32 _r39,_r241,_r655;popc.b32 _r40,_r39;sub.s32 _r657,_r640,_r40;popc.b32 _r619,_r655;add.s32 _r624,_r16,-1;@_p113 bra _L54;bra.uni _L55;_L54: clz.b32 _r252,_r624;
-sub.s32 _r253,32,_r252;or.b32 _r254,_r4,1;clz.b32 _r255,_r254;xor.b32 _r256,_r255,31;max.u32 _r257,_r256,_r253;sub.s32 _r656,_r257,_r253;setp.eq.b32 _p376,_r655,0;bra.uni _L56;_L55:
-add.s32 _r242,_r657,31;shr.u32 _r657,_r242,5;add.s32 _r243,_r4,31;shr.u32 _r4,_r243,5;clz.b32 _r244,_r624;sub.s32 _r245,32,_r244;or.b32 _r246,_r4,1;clz.b32 _r247,_r246;xor.b32 _r248,_r247,31;
-max.u32 _r249,_r248,_r245;sub.s32 _r656,_r249,_r245;add.s32 _r250,_r242,_r619;shr.u32 _r251,_r250,5;setp.eq.b32 _p376,_r657,_r251;_L56: shl.b32 _r259,_r16,_r656;selp.b32 _r41,0,_r259,_p376;
-setp.ge.u32 _p114,_r657,_r41;mov.b32 _r258,26;mov.b32 _r653,_r258;@_p114 bra _L18;shl.b32 _r42,_r40,2;shl.b32 _r43,_r40,3;mul.wide.u32 _d11,_r40,16;bra.uni _L57;_L58: selp.b32 _r653,0,_r5,_p3;_L59:
-setp.eq.b32 _p216,_r653,26;@_p216 bra _L60;bra.uni _L18;_L60: not.b32 _r378,_r4;min.u32 _r379,_r657,_r378;add.s32 _r657,_r379,_r4;setp.lt.u32 _p217,_r657,_r41;mov.b32 _r653,_r258;@_p217 bra _L57;
-bra.uni _L18;_L57: .pragma "nounroll";shr.u64 _d147,_d458,_r656;or.b64 _d148,_d147,4095;add.s64 _d149,_d148,1;mov.b32 _r260,-1;shl.b32 _r261,_r260,_r656;not.b32 _r262,_r261;and.b32 _r263,_r657,_r262;
-cvt.u64.u32 _d150,_r263;mad.lo.s64 _d151,_d150,_d148,_d150;min.u64 _d12,_d458,_d151;sub.s64 _d152,_d458,_d12;min.u64 _d13,_d152,_d149;setp.ne.b64 _p115,_d13,0;@_p115 bra _L61;bra.uni _L60;_L61:
-@_p113 bra _L62;bar.warp.sync _r655;_L62: not.pred _p116,_p3;@_p116 bra _L58;shr.u32 _r264,_r657,_r656;cvt.u64.u32 _d153,_r264;mad.lo.s64 _d154,_d51,_d153,_d50;mad.lo.s64 _d155,_d49,_d153,_d48;
-add.s64 _d14,_d155,_d12;add.s64 _d15,_d154,_d12;setp.ne.b64 _p117,_d6,0;ld.relaxed.gpu.global.v2.u64 {_d156,_d157},[_d1];ld.relaxed.gpu.global.v2.u64 {_d158,_d159},[_d67];
-ld.relaxed.gpu.global.v2.u64 {_d160,_d161},[_d70];ld.relaxed.gpu.global.v2.u64 {_d162,_d163},[_d3];ld.relaxed.gpu.global.v2.u64 {_d164,_d165},[_d75];setp.eq.b64 _p118,_d160,0;shr.u64 _d168,_d159,39;
-cvt.u32.u64 _r266,_d168;setp.eq.b32 _p120,_r266,_r9;setp.ge.u64 _p121,_d157,_d14;sub.s64 _d169,_d157,_d14;setp.le.u64 _p122,_d13,_d169;and.pred _p123,_p121,_p122;and.pred _p8,_p123,_p120;
-shr.u64 _d170,_d165,40;cvt.u32.u64 _r268,_d170;setp.eq.b32 _p124,_r268,_r10;setp.ge.u64 _p125,_d163,_d15;sub.s64 _d171,_d163,_d15;setp.le.u64 _p126,_d13,_d171;and.pred _p127,_p125,_p126;
+cvt.u64.u32 _d128,_r33;shl.b32 _r227,_r34,4;cvt.u64.u32 _d129,_r227;add.s64 _d130,_d459,_d129;mad.lo.s64 _d127,_d52,_d128,_d130;ld.global.v4.u32 {_r38,_r37,_r36,_r35},[_d127];_L25: @_p103 bra _L26;
+bra.uni _L27;_L26: cvt.u64.u32 _d132,_r20;shl.b32 _r228,_r21,4;cvt.u64.u32 _d133,_r228;add.s64 _d134,_d9,_d133;mad.lo.s64 _d131,_d50,_d132,_d134;st.global.v4.u32 [_d131],{_r652,_r651,_r650,_r649};
+_L27: @_p105 bra _L28;cvt.u64.u32 _d136,_r22;shl.b32 _r229,_r23,4;cvt.u64.u32 _d137,_r229;add.s64 _d138,_d9,_d137;mad.lo.s64 _d135,_d50,_d136,_d138;st.global.v4.u32 [_d135],{_r26,_r25,_r24,_r653};
+_L28: @_p107 bra _L29;cvt.u64.u32 _d140,_r27;shl.b32 _r230,_r28,4;cvt.u64.u32 _d141,_r230;add.s64 _d142,_d9,_d141;mad.lo.s64 _d139,_d50,_d140,_d142;st.global.v4.u32 [_d139],{_r32,_r31,_r30,_r29};_L29:
+@_p109 bra _L20;cvt.u64.u32 _d144,_r33;shl.b32 _r231,_r34,4;cvt.u64.u32 _d145,_r231;add.s64 _d146,_d9,_d145;mad.lo.s64 _d143,_d50,_d144,_d146;st.global.v4.u32 [_d143],{_r38,_r37,_r36,_r35};
+bra.uni _L20;_L17: add.s64 _d147,_d460,-1;setp.gt.u64 _p112,_d147,63;@_p112 bra _L30;and.b64 _d245,_d10,7;setp.ne.b64 _p218,_d245,0;setp.ge.u32 _p374,_r641,_r16;shl.b32 _r632,_r4,1;
+mul.lo.s32 _r633,_r4,3;cvt.u32.u64 _r634,_d460;shl.b32 _r635,_r4,2;@_p218 bra _L31;bra.uni _L32;_L31: and.b64 _d246,_d10,3;mov.b32 _r654,26;setp.eq.b64 _p219,_d246,0;@_p219 bra _L33;@_p374 bra _L18;
+mov.b32 _r380,0;mov.b32 _r720,_r641;mov.b32 _r721,_r380;bra.uni _L34;_L35: add.s32 _r381,_r721,1;setp.eq.b32 _p224,_r381,_r634;not.b32 _r382,_r635;min.u32 _r383,_r720,_r382;add.s32 _r384,_r383,_r635;
+selp.b32 _r721,0,_r381,_p224;selp.b32 _r720,_r384,_r720,_p224;setp.lt.u32 _p225,_r720,_r16;@_p225 bra _L34;bra.uni _L18;_L34: .pragma "nounroll";setp.eq.b32 _p220,_r16,_r720;cvt.u64.u32 _d448,_r720;
+cvt.u64.u32 _d449,_r721;mov.b32 _r722,_r380;@_p220 bra _L36;add.s64 _d248,_d459,_d449;mad.lo.s64 _d247,_d52,_d448,_d248;ld.global.u8 _r722,[_d247];_L36: sub.s32 _r88,_r16,_r720;
+setp.ge.u32 _p221,_r4,_r88;mov.b32 _r90,0;add.s32 _r628,_r4,_r720;mov.b32 _r89,_r90;@_p221 bra _L37;cvt.u64.u32 _d250,_r628;add.s64 _d251,_d459,_d449;mad.lo.s64 _d249,_d52,_d250,_d251;
+ld.global.u8 _r89,[_d249];_L37: setp.ge.u32 _p222,_r632,_r88;add.s32 _r627,_r632,_r720;@_p222 bra _L38;cvt.u64.u32 _d253,_r627;add.s64 _d254,_d459,_d449;mad.lo.s64 _d252,_d52,_d253,_d254;
+ld.global.u8 _r90,[_d252];_L38: setp.ge.u32 _p223,_r633,_r88;mov.b32 _r91,0;add.s32 _r626,_r633,_r720;@_p223 bra _L39;cvt.u64.u32 _d256,_r626;add.s64 _d257,_d459,_d449;
+mad.lo.s64 _d255,_d52,_d256,_d257;ld.global.u8 _r91,[_d255];_L39: @_p220 bra _L40;add.s64 _d259,_d9,_d449;mad.lo.s64 _d258,_d50,_d448,_d259;st.global.u8 [_d258],_r722;_L40: @_p221 bra _L41;
+cvt.u64.u32 _d261,_r628;add.s64 _d262,_d9,_d449;mad.lo.s64 _d260,_d50,_d261,_d262;st.global.u8 [_d260],_r89;_L41: @_p222 bra _L42;cvt.u64.u32 _d264,_r627;add.s64 _d265,_d9,_d449;
+mad.lo.s64 _d263,_d50,_d264,_d265;st.global.u8 [_d263],_r90;_L42: @_p223 bra _L35;cvt.u64.u32 _d267,_r626;add.s64 _d268,_d9,_d449;mad.lo.s64 _d266,_d50,_d267,_d268;st.global.u8 [_d266],_r91;
+bra.uni _L35;_L30: setp.lt.u64 _p113,_d460,65;@_p113 bra _L43;bra.uni _L44;_L43: mov.u32 _r240,%%lanemask_lt;add.s32 _r656,_r240,1;bra.uni _L45;_L14: mov.b32 _r647,_r16;mov.b32 _r648,_r16;
+@_p7 bra _L46;bra.uni _L47;_L46: setp.eq.b64 _p91,_d52,0;or.pred _p92,_p91,_p78;mov.b32 _r654,1;@_p92 bra _L6;or.b64 _d106,_d8,_d52;and.b64 _d107,_d106,-4294967296;setp.ne.b64 _p93,_d107,0;
+@_p93 bra _L48;bra.uni _L49;_L48: rem.u64 _d458,_d8,_d52;bra.uni _L50;_L51: sub.s64 _d457,_d457,_d52;add.s32 _r648,_r648,-1;_L52: setp.eq.b32 _p88,_r647,0;setp.eq.b32 _p89,_r648,0;
+or.pred _p90,_p88,_p89;@_p90 bra _L13;_L47: .pragma "nounroll";abs.s64 _d105,_d457;setp.lt.u64 _p86,_d105,_d460;mov.b32 _r654,1;@_p86 bra _L6;setp.lt.s64 _p87,_d457,0;@_p87 bra _L53;bra.uni _L51;_L53:
+add.s64 _d457,_d457,_d50;add.s32 _r647,_r647,-1;bra.uni _L52;_L44: mov.b32 _r238,1;mov.b32 _r239,-1;{ .reg .pred vote; setp.ne.u32 vote,_r238,0; vote.sync.ballot.b32 _r656,vote,_r239; }_L45:
+mov.u32 _r241,%%lanemask_lt;and.b32 _r39,_r241,_r656;popc.b32 _r40,_r39;sub.s32 _r658,_r641,_r40;popc.b32 _r620,_r656;add.s32 _r625,_r16,-1;@_p113 bra _L54;bra.uni _L55;_L54: clz.b32 _r252,_r625;
+sub.s32 _r253,32,_r252;or.b32 _r254,_r4,1;clz.b32 _r255,_r254;xor.b32 _r256,_r255,31;max.u32 _r257,_r256,_r253;sub.s32 _r657,_r257,_r253;setp.eq.b32 _p376,_r656,0;bra.uni _L56;_L55:
+add.s32 _r242,_r658,31;shr.u32 _r658,_r242,5;add.s32 _r243,_r4,31;shr.u32 _r4,_r243,5;clz.b32 _r244,_r625;sub.s32 _r245,32,_r244;or.b32 _r246,_r4,1;clz.b32 _r247,_r246;xor.b32 _r248,_r247,31;
+max.u32 _r249,_r248,_r245;sub.s32 _r657,_r249,_r245;add.s32 _r250,_r242,_r620;shr.u32 _r251,_r250,5;setp.eq.b32 _p376,_r658,_r251;_L56: shl.b32 _r259,_r16,_r657;selp.b32 _r41,0,_r259,_p376;
+setp.ge.u32 _p114,_r658,_r41;mov.b32 _r258,26;mov.b32 _r654,_r258;@_p114 bra _L18;shl.b32 _r42,_r40,2;shl.b32 _r43,_r40,3;mul.wide.u32 _d11,_r40,16;bra.uni _L57;_L58: selp.b32 _r654,0,_r5,_p3;_L59:
+setp.eq.b32 _p216,_r654,26;@_p216 bra _L60;bra.uni _L18;_L60: not.b32 _r378,_r4;min.u32 _r379,_r658,_r378;add.s32 _r658,_r379,_r4;setp.lt.u32 _p217,_r658,_r41;mov.b32 _r654,_r258;@_p217 bra _L57;
+bra.uni _L18;_L57: .pragma "nounroll";shr.u64 _d148,_d460,_r657;or.b64 _d149,_d148,4095;add.s64 _d150,_d149,1;mov.b32 _r260,-1;shl.b32 _r261,_r260,_r657;not.b32 _r262,_r261;and.b32 _r263,_r658,_r262;
+cvt.u64.u32 _d151,_r263;mad.lo.s64 _d152,_d151,_d149,_d151;min.u64 _d12,_d460,_d152;sub.s64 _d153,_d460,_d12;min.u64 _d13,_d153,_d150;setp.ne.b64 _p115,_d13,0;@_p115 bra _L61;bra.uni _L60;_L61:
+@_p113 bra _L62;bar.warp.sync _r656;_L62: not.pred _p116,_p3;@_p116 bra _L58;shr.u32 _r264,_r658,_r657;cvt.u64.u32 _d154,_r264;mad.lo.s64 _d155,_d52,_d154,_d51;mad.lo.s64 _d156,_d50,_d154,_d49;
+add.s64 _d14,_d156,_d12;add.s64 _d15,_d155,_d12;setp.ne.b64 _p117,_d6,0;ld.relaxed.gpu.global.v2.u64 {_d157,_d158},[_d1];ld.relaxed.gpu.global.v2.u64 {_d159,_d160},[_d68];
+ld.relaxed.gpu.global.v2.u64 {_d161,_d162},[_d71];ld.relaxed.gpu.global.v2.u64 {_d163,_d164},[_d3];ld.relaxed.gpu.global.v2.u64 {_d165,_d166},[_d76];setp.eq.b64 _p118,_d161,0;shr.u64 _d169,_d160,39;
+cvt.u32.u64 _r266,_d169;setp.eq.b32 _p120,_r266,_r9;setp.ge.u64 _p121,_d158,_d14;sub.s64 _d170,_d158,_d14;setp.le.u64 _p122,_d13,_d170;and.pred _p123,_p121,_p122;and.pred _p8,_p123,_p120;
+shr.u64 _d171,_d166,40;cvt.u32.u64 _r268,_d171;setp.eq.b32 _p124,_r268,_r10;setp.ge.u64 _p125,_d164,_d15;sub.s64 _d172,_d164,_d15;setp.le.u64 _p126,_d13,_d172;and.pred _p127,_p125,_p126;
 setp.le.u32 _p128,_r130,_r11;and.pred _p129,_p128,_p127;and.pred _p130,_p129,_p124;and.pred _p131,_p8,_p130;not.pred _p132,_p131;or.pred _p133,_p117,_p132;or.pred _p377,_p118,_p133;@_p113 bra _L63;
-selp.b32 _r271,1,0,_p377;{ .reg .pred vote; setp.ne.u32 vote,_r271,0; vote.sync.ballot.b32 _r270,vote,_r655; }setp.ne.b32 _p377,_r270,0;_L63: @_p377 bra _L64;bra.uni _L65;_L64: shr.u64 _d167,_d159,40;
-cvt.u32.u64 _r265,_d167;setp.eq.b32 _p119,_r265,_r8;selp.b32 _r267,3,1,_p120;selp.b32 _r45,_r267,2,_p119;selp.b32 _r269,26,3,_p127;selp.b32 _r46,_r269,2,_p124;setp.ne.b64 _p208,_d160,0;
-selp.b32 _r367,_r46,_r45,_p8;selp.b32 _r368,_r367,1,_p41;setp.eq.b32 _p209,_r368,26;selp.b32 _r47,_r12,_r368,_p209;setp.eq.b32 _p210,_r47,26;selp.b32 _r369,26,25,_p208;selp.b32 _r659,_r369,_r47,_p210;
-@_p113 bra _L66;setp.ne.b32 _p211,_r659,26;selp.b32 _r371,1,0,_p211;{ .reg .pred vote; setp.ne.u32 vote,_r371,0; vote.sync.ballot.b32 _r370,vote,_r655; }setp.eq.b32 _p212,_r370,0;@_p212 bra _L66;
-selp.b32 _r372,2,25,_p208;selp.b32 _r377,_r372,_r47,_p210;setp.eq.b32 _p213,_r655,0;mov.b32 _r658,32;@_p213 bra _L67;add.s32 _r373,_r655,-1;not.b32 _r374,_r655;and.b32 _r375,_r374,_r373;
-popc.b32 _r658,_r375;_L67: shfl.sync.idx.b32 _r376,_r377,_r658,31,_r655;setp.gt.u32 _p214,_r376,25;selp.b32 _r659,24,_r376,_p214;_L66: setp.eq.b32 _p215,_r659,26;selp.b32 _r653,0,_r659,_p215;
-bra.uni _L59;_L65: { .reg .b32 tmp; mov.b64 {tmp,_r44},_d159; }add.s64 _d17,_d162,_d15;and.b32 _r272,_r44,16;setp.eq.b32 _p134,_r272,0;mov.b32 _r653,26;mov.pred _p378,-1;@_p134 bra _L68;
-add.s64 _d173,_d161,_d14;sub.s64 _d174,_d173,_d17;setp.eq.b64 _p135,_d173,_d17;abs.s64 _d175,_d174;setp.ge.u64 _p136,_d175,_d13;or.pred _p378,_p135,_p136;selp.b32 _r653,26,1,_p378;_L68:
-not.pred _p137,_p378;@_p137 bra _L59;add.s64 _d166,_d160,_d14;selp.b64 _d16,0,_d166,_p118;setp.eq.b32 _p138,_r619,1;setp.eq.b64 _p139,_d13,8;and.pred _p140,_p138,_p139;or.b64 _d176,_d16,_d17;
-and.b64 _d177,_d176,7;setp.eq.b64 _p141,_d177,0;and.pred _p9,_p140,_p141;mov.b64 _d459,0;not.pred _p142,_p9;@_p142 bra _L69;ld.global.u64 _d459,[_d17];_L69: mul.wide.u32 _d172,_r130,640;
-add.s64 _d18,_d158,_d172;setp.ne.b32 _p143,_r39,0;mov.pred _p379,0;@_p143 bra _L70;add.s64 _d179,_d18,384;ld.relaxed.gpu.global.u64 _d178,[_d179];{ .reg .b32 tmp; mov.b64 {tmp,_r273},_d178; }
-setp.gt.u64 _p144,_d178,111669149695;selp.b32 _r274,24,_r273,_p144;setp.eq.b32 _p379,_r274,0;ld.relaxed.gpu.global.u64 _d180,[_d18];_L70: @_p113 bra _L71;selp.b32 _r276,1,0,_p379;
-{ .reg .pred vote; setp.ne.u32 vote,_r276,0; vote.sync.ballot.b32 _r275,vote,_r655; }setp.ne.b32 _p379,_r275,0;_L71: @_p379 bra _L72;mov.b32 _r665,0;@_p143 bra _L73;add.s64 _d182,_d18,384;
-ld.relaxed.gpu.global.u64 _d181,[_d182];{ .reg .b32 tmp; mov.b64 {tmp,_r277},_d181; }setp.gt.u64 _p145,_d181,111669149695;selp.b32 _r50,24,_r277,_p145;mov.b32 _r663,7;setp.eq.b32 _p146,_r50,10;
-@_p146 bra _L74;setp.eq.b32 _p147,_r50,6;@_p147 bra _L74;setp.ne.b32 _p148,_r50,0;@_p148 bra _L75;mov.b32 _r663,26;bra.uni _L74;_L75: mov.b32 _r663,_r50;_L74: setp.eq.b32 _p149,_r663,26;
-selp.b32 _r665,0,_r663,_p149;_L73: @_p113 bra _L76;bar.warp.sync _r655;setp.eq.b32 _p150,_r655,0;mov.b32 _r664,32;@_p150 bra _L77;add.s32 _r278,_r655,-1;not.b32 _r279,_r655;and.b32 _r280,_r279,_r278;
-popc.b32 _r664,_r280;_L77: shfl.sync.idx.b32 _r51,_r665,_r664,31,_r655;mov.b32 _r665,_r51;_L76: setp.gt.u32 _p151,_r665,25;selp.b32 _r52,24,_r665,_p151;setp.ne.b32 _p152,_r52,0;@_p152 bra _L78;
-bra.uni _L72;_L78: cvt.u64.u32 _d183,_r52;shl.b64 _d184,_d183,32;or.b64 _d466,_d184,1;bra.uni _L79;_L72: @_p9 bra _L80;bra.uni _L81;_L80: st.global.u64 [_d16],_d459;bra.uni _L82;_L81:
-setp.eq.b32 _p153,_r655,-1;@_p153 bra _L83;shl.b32 _r53,_r619,2;shl.b32 _r54,_r619,3;mul.wide.u32 _d19,_r619,16;_L84: .pragma "nounroll";min.u64 _d24,_d13,1073741824;sub.s64 _d185,_d17,_d16;
-cvt.u32.u64 _r281,_d185;and.b32 _r75,_r281,15;cvt.u32.u64 _r76,_d24;cvt.u32.u64 _r282,_d16;neg.s32 _r283,_r282;and.b32 _r77,_r283,15;setp.lt.u32 _p154,_r77,_r75;selp.b32 _r78,16,0,_p154;
+selp.b32 _r271,1,0,_p377;{ .reg .pred vote; setp.ne.u32 vote,_r271,0; vote.sync.ballot.b32 _r270,vote,_r656; }setp.ne.b32 _p377,_r270,0;_L63: @_p377 bra _L64;bra.uni _L65;_L64: shr.u64 _d168,_d160,40;
+cvt.u32.u64 _r265,_d168;setp.eq.b32 _p119,_r265,_r8;selp.b32 _r267,3,1,_p120;selp.b32 _r45,_r267,2,_p119;selp.b32 _r269,26,3,_p127;selp.b32 _r46,_r269,2,_p124;setp.ne.b64 _p208,_d161,0;
+selp.b32 _r367,_r46,_r45,_p8;selp.b32 _r368,_r367,1,_p41;setp.eq.b32 _p209,_r368,26;selp.b32 _r47,_r12,_r368,_p209;setp.eq.b32 _p210,_r47,26;selp.b32 _r369,26,25,_p208;selp.b32 _r660,_r369,_r47,_p210;
+@_p113 bra _L66;setp.ne.b32 _p211,_r660,26;selp.b32 _r371,1,0,_p211;{ .reg .pred vote; setp.ne.u32 vote,_r371,0; vote.sync.ballot.b32 _r370,vote,_r656; }setp.eq.b32 _p212,_r370,0;@_p212 bra _L66;
+selp.b32 _r372,2,25,_p208;selp.b32 _r377,_r372,_r47,_p210;setp.eq.b32 _p213,_r656,0;mov.b32 _r659,32;@_p213 bra _L67;add.s32 _r373,_r656,-1;not.b32 _r374,_r656;and.b32 _r375,_r374,_r373;
+popc.b32 _r659,_r375;_L67: shfl.sync.idx.b32 _r376,_r377,_r659,31,_r656;setp.gt.u32 _p214,_r376,25;selp.b32 _r660,24,_r376,_p214;_L66: setp.eq.b32 _p215,_r660,26;selp.b32 _r654,0,_r660,_p215;
+bra.uni _L59;_L65: { .reg .b32 tmp; mov.b64 {tmp,_r44},_d160; }add.s64 _d17,_d163,_d15;and.b32 _r272,_r44,16;setp.eq.b32 _p134,_r272,0;mov.b32 _r654,26;mov.pred _p378,-1;@_p134 bra _L68;
+add.s64 _d174,_d162,_d14;sub.s64 _d175,_d174,_d17;setp.eq.b64 _p135,_d174,_d17;abs.s64 _d176,_d175;setp.ge.u64 _p136,_d176,_d13;or.pred _p378,_p135,_p136;selp.b32 _r654,26,1,_p378;_L68:
+not.pred _p137,_p378;@_p137 bra _L59;add.s64 _d167,_d161,_d14;selp.b64 _d16,0,_d167,_p118;setp.eq.b32 _p138,_r620,1;setp.eq.b64 _p139,_d13,8;and.pred _p140,_p138,_p139;or.b64 _d177,_d16,_d17;
+and.b64 _d178,_d177,7;setp.eq.b64 _p141,_d178,0;and.pred _p9,_p140,_p141;mov.b64 _d461,0;not.pred _p142,_p9;@_p142 bra _L69;ld.global.u64 _d461,[_d17];_L69: mul.wide.u32 _d173,_r130,640;
+add.s64 _d18,_d159,_d173;setp.ne.b32 _p143,_r39,0;mov.pred _p379,0;@_p143 bra _L70;add.s64 _d180,_d18,384;ld.relaxed.gpu.global.u64 _d179,[_d180];{ .reg .b32 tmp; mov.b64 {tmp,_r273},_d179; }
+setp.gt.u64 _p144,_d179,111669149695;selp.b32 _r274,24,_r273,_p144;setp.eq.b32 _p379,_r274,0;ld.relaxed.gpu.global.u64 _d181,[_d18];_L70: @_p113 bra _L71;selp.b32 _r276,1,0,_p379;
+{ .reg .pred vote; setp.ne.u32 vote,_r276,0; vote.sync.ballot.b32 _r275,vote,_r656; }setp.ne.b32 _p379,_r275,0;_L71: @_p379 bra _L72;mov.b32 _r666,0;@_p143 bra _L73;add.s64 _d183,_d18,384;
+ld.relaxed.gpu.global.u64 _d182,[_d183];{ .reg .b32 tmp; mov.b64 {tmp,_r277},_d182; }setp.gt.u64 _p145,_d182,111669149695;selp.b32 _r50,24,_r277,_p145;mov.b32 _r664,7;setp.eq.b32 _p146,_r50,10;
+@_p146 bra _L74;setp.eq.b32 _p147,_r50,6;@_p147 bra _L74;setp.ne.b32 _p148,_r50,0;@_p148 bra _L75;mov.b32 _r664,26;bra.uni _L74;_L75: mov.b32 _r664,_r50;_L74: setp.eq.b32 _p149,_r664,26;
+selp.b32 _r666,0,_r664,_p149;_L73: @_p113 bra _L76;bar.warp.sync _r656;setp.eq.b32 _p150,_r656,0;mov.b32 _r665,32;@_p150 bra _L77;add.s32 _r278,_r656,-1;not.b32 _r279,_r656;and.b32 _r280,_r279,_r278;
+popc.b32 _r665,_r280;_L77: shfl.sync.idx.b32 _r51,_r666,_r665,31,_r656;mov.b32 _r666,_r51;_L76: setp.gt.u32 _p151,_r666,25;selp.b32 _r52,24,_r666,_p151;setp.ne.b32 _p152,_r52,0;@_p152 bra _L78;
+bra.uni _L72;_L78: cvt.u64.u32 _d184,_r52;shl.b64 _d185,_d184,32;or.b64 _d468,_d185,1;bra.uni _L79;_L72: @_p9 bra _L80;bra.uni _L81;_L80: st.global.u64 [_d16],_d461;bra.uni _L82;_L81:
+setp.eq.b32 _p153,_r656,-1;@_p153 bra _L83;shl.b32 _r53,_r620,2;shl.b32 _r54,_r620,3;mul.wide.u32 _d19,_r620,16;_L84: .pragma "nounroll";min.u64 _d24,_d13,1073741824;sub.s64 _d186,_d17,_d16;
+cvt.u32.u64 _r281,_d186;and.b32 _r75,_r281,15;cvt.u32.u64 _r76,_d24;cvt.u32.u64 _r282,_d16;neg.s32 _r283,_r282;and.b32 _r77,_r283,15;setp.lt.u32 _p154,_r77,_r75;selp.b32 _r78,16,0,_p154;
 or.b32 _r284,_r78,_r77;min.u32 _r79,_r284,_r76;sub.s32 _r285,_r76,_r79;neg.s32 _r286,_r281;and.b32 _r287,_r286,15;max.u32 _r288,_r285,_r287;sub.s32 _r289,_r288,_r287;shr.u32 _r80,_r289,4;
-and.b32 _r81,_r289,-16;or.b64 _d187,_d24,_d17;or.b64 _d188,_d187,_d16;cvt.u32.u64 _r82,_d188;and.b32 _r290,_r82,7;setp.eq.b32 _p155,_r290,0;@_p155 bra _L85;and.b32 _r291,_r82,3;
-setp.eq.b32 _p156,_r291,0;@_p156 bra _L86;sub.s32 _r83,_r76,_r81;setp.ge.u32 _p157,_r40,_r83;mov.b32 _r703,_r40;@_p157 bra _L87;_L88: .pragma "nounroll";setp.lt.u32 _p158,_r703,_r79;
-selp.b32 _r293,0,_r81,_p158;add.s32 _r294,_r293,_r703;cvt.u64.u32 _d191,_r294;add.s64 _d190,_d16,_d191;add.s64 _d189,_d17,_d191;ld.global.u8 _r292,[_d189];st.global.u8 [_d190],_r292;
-add.s32 _r703,_r703,_r619;setp.lt.u32 _p159,_r703,_r83;@_p159 bra _L88;bra.uni _L87;_L85: sub.s32 _r84,_r76,_r81;setp.ge.u32 _p163,_r43,_r84;@_p163 bra _L87;mov.b32 _r702,_r43;_L89: .pragma "nounroll";
-setp.lt.u32 _p164,_r702,_r79;selp.b32 _r298,0,_r81,_p164;add.s32 _r299,_r298,_r702;cvt.u64.u32 _d198,_r299;add.s64 _d197,_d16,_d198;add.s64 _d196,_d17,_d198;ld.global.u64 _d195,[_d196];
-st.global.u64 [_d197],_d195;add.s32 _r702,_r702,_r54;setp.lt.u32 _p165,_r702,_r84;@_p165 bra _L89;bra.uni _L87;_L86: sub.s32 _r85,_r76,_r81;setp.ge.u32 _p160,_r42,_r85;@_p160 bra _L87;
-mov.b32 _r704,_r42;_L90: .pragma "nounroll";setp.lt.u32 _p161,_r704,_r79;selp.b32 _r296,0,_r81,_p161;add.s32 _r297,_r296,_r704;cvt.u64.u32 _d194,_r297;add.s64 _d193,_d16,_d194;
-add.s64 _d192,_d17,_d194;ld.global.u32 _r295,[_d192];st.global.u32 [_d193],_r295;add.s32 _r704,_r704,_r53;setp.lt.u32 _p162,_r704,_r85;@_p162 bra _L90;_L87: setp.ne.b32 _p166,_r75,0;
-shl.b32 _r620,_r619,4;sub.s32 _r621,_r80,_r40;@_p166 bra _L91;bra.uni _L92;_L91: shl.b32 _r706,_r621,4;setp.gt.s32 _p167,_r706,0;@_p167 bra _L93;bra.uni _L94;_L93: cvt.u64.u32 _d186,_r79;
-add.s64 _d25,_d17,_d186;cvt.u32.u64 _r86,_d25;add.s32 _r300,_r78,_r77;cvt.u64.u32 _d199,_r300;min.u64 _d200,_d13,_d199;add.s64 _d26,_d16,_d200;add.s64 _d201,_d17,_d200;and.b64 _d27,_d201,-16;
-mov.b64 _d465,_d11;bra.uni _L95;_L96: add.s64 _d28,_d26,_d465;shl.b32 _r314,_r86,3;and.b32 _r310,_r314,24;shf.r.wrap.b32 _r309,_r716,_r715,_r310;shf.r.wrap.b32 _r311,_r715,_r714,_r310;
-shf.r.wrap.b32 _r312,_r714,_r713,_r310;shf.r.wrap.b32 _r313,_r713,_r712,_r310;st.global.v4.u32 [_d28],{_r309,_r311,_r312,_r313};sub.s32 _r706,_r706,_r620;add.s64 _d465,_d465,_d19;
-setp.gt.s32 _p170,_r706,0;@_p170 bra _L95;bra.uni _L94;_L95: .pragma "nounroll";add.s64 _d202,_d27,_d465;ld.global.v4.u32 {_r716,_r711,_r301,_r302},[_d202];add.s64 _d203,_d202,16;
-ld.global.v4.u32 {_r303,_r304,_r305,_r306},[_d203];and.b32 _r307,_r86,8;setp.eq.b32 _p168,_r307,0;mov.b32 _r707,_r304;mov.b32 _r708,_r303;mov.b32 _r709,_r302;mov.b32 _r710,_r301;@_p168 bra _L97;
-mov.b32 _r707,_r306;mov.b32 _r708,_r305;mov.b32 _r709,_r304;mov.b32 _r710,_r303;mov.b32 _r711,_r302;mov.b32 _r716,_r301;_L97: and.b32 _r308,_r86,4;setp.eq.b32 _p169,_r308,0;mov.b32 _r712,_r708;
-mov.b32 _r713,_r709;mov.b32 _r714,_r710;mov.b32 _r715,_r711;@_p169 bra _L96;mov.b32 _r712,_r707;mov.b32 _r713,_r708;mov.b32 _r714,_r709;mov.b32 _r715,_r710;mov.b32 _r716,_r711;bra.uni _L96;_L92:
-shl.b32 _r705,_r621,4;setp.lt.s32 _p171,_r705,1;@_p171 bra _L94;add.s32 _r315,_r78,_r77;cvt.u64.u32 _d204,_r315;min.u64 _d205,_d13,_d204;add.s64 _d464,_d11,_d205;_L98: .pragma "nounroll";
-add.s64 _d207,_d16,_d464;add.s64 _d206,_d17,_d464;ld.global.v4.u32 {_r316,_r317,_r318,_r319},[_d206];st.global.v4.u32 [_d207],{_r316,_r317,_r318,_r319};sub.s32 _r705,_r705,_r620;
-add.s64 _d464,_d464,_d19;setp.gt.s32 _p172,_r705,0;@_p172 bra _L98;_L94: sub.s64 _d13,_d13,_d24;setp.eq.b64 _p173,_d13,0;@_p173 bra _L82;add.s64 _d16,_d16,_d24;add.s64 _d17,_d17,_d24;bra.uni _L84;
-_L99: add.s64 _d16,_d16,_d20;add.s64 _d17,_d17,_d20;_L83: .pragma "nounroll";min.u64 _d20,_d13,1073741824;sub.s64 _d208,_d17,_d16;cvt.u32.u64 _r320,_d208;and.b32 _r55,_r320,15;cvt.u32.u64 _r56,_d20;
+and.b32 _r81,_r289,-16;or.b64 _d188,_d24,_d17;or.b64 _d189,_d188,_d16;cvt.u32.u64 _r82,_d189;and.b32 _r290,_r82,7;setp.eq.b32 _p155,_r290,0;@_p155 bra _L85;and.b32 _r291,_r82,3;
+setp.eq.b32 _p156,_r291,0;@_p156 bra _L86;sub.s32 _r83,_r76,_r81;setp.ge.u32 _p157,_r40,_r83;mov.b32 _r704,_r40;@_p157 bra _L87;_L88: .pragma "nounroll";setp.lt.u32 _p158,_r704,_r79;
+selp.b32 _r293,0,_r81,_p158;add.s32 _r294,_r293,_r704;cvt.u64.u32 _d192,_r294;add.s64 _d191,_d16,_d192;add.s64 _d190,_d17,_d192;ld.global.u8 _r292,[_d190];st.global.u8 [_d191],_r292;
+add.s32 _r704,_r704,_r620;setp.lt.u32 _p159,_r704,_r83;@_p159 bra _L88;bra.uni _L87;_L85: sub.s32 _r84,_r76,_r81;setp.ge.u32 _p163,_r43,_r84;@_p163 bra _L87;mov.b32 _r703,_r43;_L89: .pragma "nounroll";
+setp.lt.u32 _p164,_r703,_r79;selp.b32 _r298,0,_r81,_p164;add.s32 _r299,_r298,_r703;cvt.u64.u32 _d199,_r299;add.s64 _d198,_d16,_d199;add.s64 _d197,_d17,_d199;ld.global.u64 _d196,[_d197];
+st.global.u64 [_d198],_d196;add.s32 _r703,_r703,_r54;setp.lt.u32 _p165,_r703,_r84;@_p165 bra _L89;bra.uni _L87;_L86: sub.s32 _r85,_r76,_r81;setp.ge.u32 _p160,_r42,_r85;@_p160 bra _L87;
+mov.b32 _r705,_r42;_L90: .pragma "nounroll";setp.lt.u32 _p161,_r705,_r79;selp.b32 _r296,0,_r81,_p161;add.s32 _r297,_r296,_r705;cvt.u64.u32 _d195,_r297;add.s64 _d194,_d16,_d195;
+add.s64 _d193,_d17,_d195;ld.global.u32 _r295,[_d193];st.global.u32 [_d194],_r295;add.s32 _r705,_r705,_r53;setp.lt.u32 _p162,_r705,_r85;@_p162 bra _L90;_L87: setp.ne.b32 _p166,_r75,0;
+shl.b32 _r621,_r620,4;sub.s32 _r622,_r80,_r40;@_p166 bra _L91;bra.uni _L92;_L91: shl.b32 _r707,_r622,4;setp.gt.s32 _p167,_r707,0;@_p167 bra _L93;bra.uni _L94;_L93: cvt.u64.u32 _d187,_r79;
+add.s64 _d25,_d17,_d187;cvt.u32.u64 _r86,_d25;add.s32 _r300,_r78,_r77;cvt.u64.u32 _d200,_r300;min.u64 _d201,_d13,_d200;add.s64 _d26,_d16,_d201;add.s64 _d202,_d17,_d201;and.b64 _d27,_d202,-16;
+mov.b64 _d467,_d11;bra.uni _L95;_L96: add.s64 _d28,_d26,_d467;shl.b32 _r314,_r86,3;and.b32 _r310,_r314,24;shf.r.wrap.b32 _r309,_r717,_r716,_r310;shf.r.wrap.b32 _r311,_r716,_r715,_r310;
+shf.r.wrap.b32 _r312,_r715,_r714,_r310;shf.r.wrap.b32 _r313,_r714,_r713,_r310;st.global.v4.u32 [_d28],{_r309,_r311,_r312,_r313};sub.s32 _r707,_r707,_r621;add.s64 _d467,_d467,_d19;
+setp.gt.s32 _p170,_r707,0;@_p170 bra _L95;bra.uni _L94;_L95: .pragma "nounroll";add.s64 _d203,_d27,_d467;ld.global.v4.u32 {_r717,_r712,_r301,_r302},[_d203];add.s64 _d204,_d203,16;
+ld.global.v4.u32 {_r303,_r304,_r305,_r306},[_d204];and.b32 _r307,_r86,8;setp.eq.b32 _p168,_r307,0;mov.b32 _r708,_r304;mov.b32 _r709,_r303;mov.b32 _r710,_r302;mov.b32 _r711,_r301;@_p168 bra _L97;
+mov.b32 _r708,_r306;mov.b32 _r709,_r305;mov.b32 _r710,_r304;mov.b32 _r711,_r303;mov.b32 _r712,_r302;mov.b32 _r717,_r301;_L97: and.b32 _r308,_r86,4;setp.eq.b32 _p169,_r308,0;mov.b32 _r713,_r709;
+mov.b32 _r714,_r710;mov.b32 _r715,_r711;mov.b32 _r716,_r712;@_p169 bra _L96;mov.b32 _r713,_r708;mov.b32 _r714,_r709;mov.b32 _r715,_r710;mov.b32 _r716,_r711;mov.b32 _r717,_r712;bra.uni _L96;_L92:
+shl.b32 _r706,_r622,4;setp.lt.s32 _p171,_r706,1;@_p171 bra _L94;add.s32 _r315,_r78,_r77;cvt.u64.u32 _d205,_r315;min.u64 _d206,_d13,_d205;add.s64 _d466,_d11,_d206;_L98: .pragma "nounroll";
+add.s64 _d208,_d16,_d466;add.s64 _d207,_d17,_d466;ld.global.v4.u32 {_r316,_r317,_r318,_r319},[_d207];st.global.v4.u32 [_d208],{_r316,_r317,_r318,_r319};sub.s32 _r706,_r706,_r621;
+add.s64 _d466,_d466,_d19;setp.gt.s32 _p172,_r706,0;@_p172 bra _L98;_L94: sub.s64 _d13,_d13,_d24;setp.eq.b64 _p173,_d13,0;@_p173 bra _L82;add.s64 _d16,_d16,_d24;add.s64 _d17,_d17,_d24;bra.uni _L84;
+_L99: add.s64 _d16,_d16,_d20;add.s64 _d17,_d17,_d20;_L83: .pragma "nounroll";min.u64 _d20,_d13,1073741824;sub.s64 _d209,_d17,_d16;cvt.u32.u64 _r320,_d209;and.b32 _r55,_r320,15;cvt.u32.u64 _r56,_d20;
 cvt.u32.u64 _r321,_d16;neg.s32 _r322,_r321;and.b32 _r57,_r322,15;setp.lt.u32 _p174,_r57,_r55;selp.b32 _r58,16,0,_p174;or.b32 _r323,_r58,_r57;min.u32 _r59,_r323,_r56;sub.s32 _r324,_r56,_r59;
-neg.s32 _r325,_r320;and.b32 _r326,_r325,15;max.u32 _r327,_r324,_r326;sub.s32 _r328,_r327,_r326;and.b32 _r61,_r328,-16;or.b64 _d210,_d20,_d17;or.b64 _d211,_d210,_d16;cvt.u32.u64 _r62,_d211;
-and.b32 _r329,_r62,7;setp.eq.b32 _p175,_r329,0;sub.s32 _r623,_r56,_r61;@_p175 bra _L100;and.b32 _r330,_r62,3;setp.eq.b32 _p176,_r330,0;@_p176 bra _L101;setp.ge.u32 _p177,_r40,_r623;mov.b32 _r667,_r40;
-@_p177 bra _L102;_L103: .pragma "nounroll";setp.lt.u32 _p178,_r667,_r59;selp.b32 _r332,0,_r61,_p178;add.s32 _r333,_r332,_r667;cvt.u64.u32 _d214,_r333;add.s64 _d213,_d16,_d214;add.s64 _d212,_d17,_d214;
-ld.global.u8 _r331,[_d212];st.global.u8 [_d213],_r331;add.s32 _r667,_r667,32;setp.lt.u32 _p179,_r667,_r623;@_p179 bra _L103;bra.uni _L102;_L100: setp.ge.u32 _p183,_r43,_r623;@_p183 bra _L102;
-mov.b32 _r666,_r43;_L104: .pragma "nounroll";setp.lt.u32 _p184,_r666,_r59;selp.b32 _r337,0,_r61,_p184;add.s32 _r338,_r337,_r666;cvt.u64.u32 _d221,_r338;add.s64 _d220,_d16,_d221;
-add.s64 _d219,_d17,_d221;ld.global.u64 _d218,[_d219];st.global.u64 [_d220],_d218;add.s32 _r666,_r666,256;setp.lt.u32 _p185,_r666,_r623;@_p185 bra _L104;bra.uni _L102;_L101:
-setp.ge.u32 _p180,_r42,_r623;@_p180 bra _L102;mov.b32 _r668,_r42;_L105: .pragma "nounroll";setp.lt.u32 _p181,_r668,_r59;selp.b32 _r335,0,_r61,_p181;add.s32 _r336,_r335,_r668;cvt.u64.u32 _d217,_r336;
-add.s64 _d216,_d16,_d217;add.s64 _d215,_d17,_d217;ld.global.u32 _r334,[_d215];st.global.u32 [_d216],_r334;add.s32 _r668,_r668,128;setp.lt.u32 _p182,_r668,_r623;@_p182 bra _L105;_L102:
-shr.u32 _r60,_r328,4;setp.ne.b32 _p186,_r55,0;sub.s32 _r622,_r60,_r40;@_p186 bra _L106;bra.uni _L107;_L106: shl.b32 _r682,_r622,4;setp.gt.s32 _p187,_r682,0;@_p187 bra _L108;bra.uni _L109;_L108:
-cvt.u64.u32 _d209,_r59;add.s64 _d21,_d17,_d209;cvt.u32.u64 _r64,_d21;add.s32 _r339,_r58,_r57;cvt.u64.u32 _d222,_r339;min.u64 _d223,_d13,_d222;add.s64 _d463,_d16,_d223;add.s64 _d224,_d17,_d223;
-and.b64 _d462,_d224,-16;bra.uni _L110;_L111: add.s64 _d229,_d23,512;shf.r.wrap.b32 _r352,_r691,_r690,_r350;shf.r.wrap.b32 _r353,_r690,_r689,_r350;shf.r.wrap.b32 _r354,_r689,_r688,_r350;
-shf.r.wrap.b32 _r355,_r688,_r687,_r350;st.global.v4.u32 [_d229],{_r352,_r353,_r354,_r355};_L112: add.s32 _r65,_r682,-1024;add.s64 _d463,_d463,1024;add.s64 _d462,_d462,1024;
-setp.gt.u32 _p191,_r682,1024;mov.b32 _r682,_r65;@_p191 bra _L110;bra.uni _L109;_L110: .pragma "nounroll";add.s64 _d225,_d11,_d462;ld.global.v4.u32 {_r701,_r696,_r340,_r341},[_d225];
-add.s64 _d226,_d225,16;ld.global.v4.u32 {_r342,_r343,_r344,_r345},[_d226];setp.gt.u32 _p188,_r682,512;mov.b32 _r691,0;mov.b32 _r67,_r691;mov.b32 _r68,_r691;mov.b32 _r69,_r691;mov.b32 _r70,_r691;
-mov.b32 _r71,_r691;mov.b32 _r72,_r691;mov.b32 _r73,_r691;@_p188 bra _L113;bra.uni _L114;_L113: add.s64 _d227,_d225,512;ld.global.v4.u32 {_r691,_r67,_r68,_r69},[_d227];add.s64 _d228,_d225,528;
-ld.global.v4.u32 {_r70,_r71,_r72,_r73},[_d228];_L114: and.b32 _r74,_r64,8;setp.eq.b32 _p189,_r74,0;mov.b32 _r692,_r343;mov.b32 _r693,_r342;mov.b32 _r694,_r341;mov.b32 _r695,_r340;@_p189 bra _L115;
-mov.b32 _r692,_r345;mov.b32 _r693,_r344;mov.b32 _r694,_r343;mov.b32 _r695,_r342;mov.b32 _r696,_r341;mov.b32 _r701,_r340;_L115: and.b32 _r66,_r64,4;setp.eq.b32 _p190,_r66,0;mov.b32 _r697,_r693;
-mov.b32 _r698,_r694;mov.b32 _r699,_r695;mov.b32 _r700,_r696;@_p190 bra _L116;mov.b32 _r697,_r692;mov.b32 _r698,_r693;mov.b32 _r699,_r694;mov.b32 _r700,_r695;mov.b32 _r701,_r696;_L116:
-add.s64 _d23,_d11,_d463;shl.b32 _r351,_r64,3;and.b32 _r350,_r351,24;shf.r.wrap.b32 _r346,_r701,_r700,_r350;shf.r.wrap.b32 _r347,_r700,_r699,_r350;shf.r.wrap.b32 _r348,_r699,_r698,_r350;
-shf.r.wrap.b32 _r349,_r698,_r697,_r350;st.global.v4.u32 [_d23],{_r346,_r347,_r348,_r349};@_p188 bra _L117;bra.uni _L112;_L117: mov.b32 _r683,_r71;mov.b32 _r684,_r70;mov.b32 _r685,_r69;
-mov.b32 _r686,_r68;@_p189 bra _L118;mov.b32 _r683,_r73;mov.b32 _r684,_r72;mov.b32 _r685,_r71;mov.b32 _r686,_r70;mov.b32 _r67,_r69;mov.b32 _r691,_r68;_L118: mov.b32 _r687,_r684;mov.b32 _r688,_r685;
-mov.b32 _r689,_r686;mov.b32 _r690,_r67;@_p190 bra _L111;mov.b32 _r687,_r683;mov.b32 _r688,_r684;mov.b32 _r689,_r685;mov.b32 _r690,_r686;mov.b32 _r691,_r67;bra.uni _L111;_L107: shl.b32 _r669,_r622,4;
-setp.lt.s32 _p192,_r669,1;@_p192 bra _L109;add.s32 _r356,_r58,_r57;cvt.u64.u32 _d230,_r356;min.u64 _d231,_d13,_d230;add.s64 _d461,_d16,_d231;add.s64 _d460,_d17,_d231;bra.uni _L119;_L120:
-add.s32 _r63,_r669,-2048;add.s64 _d461,_d461,2048;add.s64 _d460,_d460,2048;setp.gt.u32 _p196,_r669,2048;mov.b32 _r669,_r63;@_p196 bra _L119;bra.uni _L109;_L119: .pragma "nounroll";
-add.s64 _d232,_d11,_d460;ld.global.v4.u32 {_r357,_r358,_r359,_r360},[_d232];setp.gt.u32 _p193,_r669,512;mov.b32 _r674,0;mov.b32 _r670,_r674;mov.b32 _r671,_r674;mov.b32 _r672,_r674;mov.b32 _r673,_r674;
-@_p193 bra _L121;bra.uni _L122;_L121: add.s64 _d233,_d232,512;ld.global.v4.u32 {_r670,_r671,_r672,_r673},[_d233];_L122: setp.lt.u32 _p194,_r669,1025;mov.b32 _r675,_r674;mov.b32 _r676,_r674;
-mov.b32 _r677,_r674;@_p194 bra _L123;add.s64 _d234,_d232,1024;ld.global.v4.u32 {_r674,_r675,_r676,_r677},[_d234];_L123: setp.lt.u32 _p195,_r669,1537;mov.b32 _r678,0;mov.b32 _r679,_r678;
-mov.b32 _r680,_r678;mov.b32 _r681,_r678;@_p195 bra _L124;add.s64 _d235,_d232,1536;ld.global.v4.u32 {_r678,_r679,_r680,_r681},[_d235];_L124: add.s64 _d22,_d11,_d461;
-st.global.v4.u32 [_d22],{_r357,_r358,_r359,_r360};@_p193 bra _L125;bra.uni _L126;_L125: add.s64 _d236,_d22,512;st.global.v4.u32 [_d236],{_r670,_r671,_r672,_r673};_L126: @_p194 bra _L127;
-add.s64 _d237,_d22,1024;st.global.v4.u32 [_d237],{_r674,_r675,_r676,_r677};_L127: @_p195 bra _L120;add.s64 _d238,_d22,1536;st.global.v4.u32 [_d238],{_r678,_r679,_r680,_r681};bra.uni _L120;_L109:
-sub.s64 _d13,_d13,_d20;setp.eq.b64 _p197,_d13,0;@_p197 bra _L82;bra.uni _L99;_L82: @_p113 bra _L128;bar.warp.sync _r655;_L128: selp.b64 _d466,256,0,_p379;_L79:
-{ .reg .b32 tmp; mov.b64 {tmp,_r361},_d466; }and.b64 _d239,_d466,1;setp.ne.b64 _p198,_d239,0;and.b64 _d240,_d466,257;setp.eq.b64 _p199,_d240,0;selp.b32 _r653,_r361,26,_p198;@_p199 bra _L129;
-bra.uni _L59;_L129: mov.b32 _r662,0;@_p143 bra _L130;ld.relaxed.gpu.global.u64 _d241,[_d18];add.s64 _d243,_d18,384;ld.relaxed.gpu.global.u64 _d242,[_d243];{ .reg .b32 tmp; mov.b64 {tmp,_r362},_d242; }
-setp.gt.u64 _p200,_d242,111669149695;selp.b32 _r48,24,_r362,_p200;setp.eq.b32 _p201,_r48,0;@_p201 bra _L131;mov.b32 _r660,7;setp.eq.b32 _p202,_r48,10;@_p202 bra _L132;setp.ne.b32 _p203,_r48,6;
-@_p203 bra _L133;bra.uni _L132;_L133: mov.b32 _r660,_r48;bra.uni _L132;_L131: mov.b32 _r660,26;_L132: setp.eq.b32 _p204,_r660,26;selp.b32 _r662,0,_r660,_p204;_L130: @_p113 bra _L134;
-bar.warp.sync _r655;setp.eq.b32 _p205,_r655,0;mov.b32 _r661,32;@_p205 bra _L135;add.s32 _r363,_r655,-1;not.b32 _r364,_r655;and.b32 _r365,_r364,_r363;popc.b32 _r661,_r365;_L135:
-shfl.sync.idx.b32 _r49,_r662,_r661,31,_r655;mov.b32 _r662,_r49;_L134: setp.gt.u32 _p206,_r662,25;selp.b32 _r366,24,_r662,_p206;setp.eq.b32 _p207,_r366,0;selp.b32 _r653,26,_r366,_p207;bra.uni _L59;
-_L32: mov.b32 _r653,26;@_p374 bra _L18;mov.b32 _r718,0;mov.b32 _r717,_r640;bra.uni _L136;_L137: add.s32 _r390,_r718,8;setp.eq.b32 _p236,_r390,_r633;not.b32 _r391,_r634;min.u32 _r392,_r717,_r391;
-add.s32 _r393,_r392,_r634;selp.b32 _r718,0,_r390,_p236;selp.b32 _r717,_r393,_r717,_p236;setp.lt.u32 _p237,_r717,_r16;@_p237 bra _L136;bra.uni _L18;_L136: .pragma "nounroll";
-setp.eq.b32 _p232,_r16,_r717;mov.b64 _d468,0;cvt.u64.u32 _d450,_r717;cvt.u64.u32 _d451,_r718;mov.b64 _d467,_d468;@_p232 bra _L138;add.s64 _d291,_d457,_d451;mad.lo.s64 _d290,_d51,_d450,_d291;
-ld.global.u64 _d467,[_d290];_L138: sub.s32 _r87,_r16,_r717;setp.ge.u32 _p233,_r4,_r87;add.s32 _r637,_r4,_r717;@_p233 bra _L139;cvt.u64.u32 _d293,_r637;add.s64 _d294,_d457,_d451;
-mad.lo.s64 _d292,_d51,_d293,_d294;ld.global.u64 _d468,[_d292];_L139: setp.ge.u32 _p234,_r631,_r87;mov.b64 _d30,0;add.s32 _r636,_r631,_r717;mov.b64 _d29,_d30;@_p234 bra _L140;cvt.u64.u32 _d296,_r636;
-add.s64 _d297,_d457,_d451;mad.lo.s64 _d295,_d51,_d296,_d297;ld.global.u64 _d29,[_d295];_L140: setp.ge.u32 _p235,_r632,_r87;add.s32 _r635,_r632,_r717;@_p235 bra _L141;cvt.u64.u32 _d299,_r635;
-add.s64 _d300,_d457,_d451;mad.lo.s64 _d298,_d51,_d299,_d300;ld.global.u64 _d30,[_d298];_L141: @_p232 bra _L142;add.s64 _d302,_d9,_d451;mad.lo.s64 _d301,_d49,_d450,_d302;st.global.u64 [_d301],_d467;
-_L142: @_p233 bra _L143;cvt.u64.u32 _d304,_r637;add.s64 _d305,_d9,_d451;mad.lo.s64 _d303,_d49,_d304,_d305;st.global.u64 [_d303],_d468;_L143: @_p234 bra _L144;cvt.u64.u32 _d307,_r636;
-add.s64 _d308,_d9,_d451;mad.lo.s64 _d306,_d49,_d307,_d308;st.global.u64 [_d306],_d29;_L144: @_p235 bra _L137;cvt.u64.u32 _d310,_r635;add.s64 _d311,_d9,_d451;mad.lo.s64 _d309,_d49,_d310,_d311;
-st.global.u64 [_d309],_d30;bra.uni _L137;_L33: @_p374 bra _L18;mov.b32 _r385,0;mov.b32 _r722,_r640;mov.b32 _r723,_r385;bra.uni _L145;_L146: add.s32 _r386,_r723,4;setp.eq.b32 _p230,_r386,_r633;
-not.b32 _r387,_r634;min.u32 _r388,_r722,_r387;add.s32 _r389,_r388,_r634;selp.b32 _r723,0,_r386,_p230;selp.b32 _r722,_r389,_r722,_p230;setp.lt.u32 _p231,_r722,_r16;@_p231 bra _L145;bra.uni _L18;_L145:
-.pragma "nounroll";setp.eq.b32 _p226,_r16,_r722;cvt.u64.u32 _d448,_r722;cvt.u64.u32 _d449,_r723;mov.b32 _r724,_r385;@_p226 bra _L147;add.s64 _d269,_d457,_d449;mad.lo.s64 _d268,_d51,_d448,_d269;
-ld.global.u32 _r724,[_d268];_L147: sub.s32 _r92,_r16,_r722;setp.ge.u32 _p227,_r4,_r92;mov.b32 _r94,0;add.s32 _r630,_r4,_r722;mov.b32 _r93,_r94;@_p227 bra _L148;cvt.u64.u32 _d271,_r630;
-add.s64 _d272,_d457,_d449;mad.lo.s64 _d270,_d51,_d271,_d272;ld.global.u32 _r93,[_d270];_L148: setp.ge.u32 _p228,_r631,_r92;add.s32 _r629,_r631,_r722;@_p228 bra _L149;cvt.u64.u32 _d274,_r629;
-add.s64 _d275,_d457,_d449;mad.lo.s64 _d273,_d51,_d274,_d275;ld.global.u32 _r94,[_d273];_L149: setp.ge.u32 _p229,_r632,_r92;mov.b32 _r95,0;add.s32 _r628,_r632,_r722;@_p229 bra _L150;
-cvt.u64.u32 _d277,_r628;add.s64 _d278,_d457,_d449;mad.lo.s64 _d276,_d51,_d277,_d278;ld.global.u32 _r95,[_d276];_L150: @_p226 bra _L151;add.s64 _d280,_d9,_d449;mad.lo.s64 _d279,_d49,_d448,_d280;
-st.global.u32 [_d279],_r724;_L151: @_p227 bra _L152;cvt.u64.u32 _d282,_r630;add.s64 _d283,_d9,_d449;mad.lo.s64 _d281,_d49,_d282,_d283;st.global.u32 [_d281],_r93;_L152: @_p228 bra _L153;
-cvt.u64.u32 _d285,_r629;add.s64 _d286,_d9,_d449;mad.lo.s64 _d284,_d49,_d285,_d286;st.global.u32 [_d284],_r94;_L153: @_p229 bra _L146;cvt.u64.u32 _d288,_r628;add.s64 _d289,_d9,_d449;
-mad.lo.s64 _d287,_d49,_d288,_d289;st.global.u32 [_d287],_r95;bra.uni _L146;_L18: mov.b32 _r654,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r654,0; setp.ne.u32 part,_r642,0;
-@part barrier.red.popc.u32 _r394,_r643,_r642,vote; @!part barrier.red.popc.u32 _r394,0,vote; }setp.ne.b32 _p238,_r653,26;selp.b32 _r396,1,0,_p238;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r396,0; setp.ne.u32 part,_r642,0;@part barrier.red.popc.u32 _r395,_r643,_r642,vote; @!part barrier.red.popc.u32 _r395,0,vote; }setp.eq.b32 _p239,_r395,0;
-@_p239 bra _L154;_L155: .pragma "nounroll";add.s32 _r654,_r654,1;setp.eq.b32 _p240,_r653,26;selp.b32 _r399,0,_r653,_p240;setp.eq.b32 _p241,_r654,_r399;selp.b32 _r398,1,0,_p241;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r398,0; setp.ne.u32 part,_r642,0;@part barrier.red.popc.u32 _r397,_r643,_r642,vote; @!part barrier.red.popc.u32 _r397,0,vote; }setp.eq.b32 _p242,_r397,0;
-@_p242 bra _L155;setp.gt.u32 _p243,_r654,25;selp.b32 _r653,24,_r654,_p243;_L154: setp.eq.b32 _p244,_r653,26;@_p244 bra _L156;bra.uni _L6;_L156: mov.b32 _r401,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r401,0; setp.ne.u32 part,_r642,0;@part barrier.red.popc.u32 _r400,_r643,_r642,vote; @!part barrier.red.popc.u32 _r400,0,vote; }setp.ne.b32 _p245,_r640,0;
-@_p245 bra _L157;bra.uni _L158;_L157: { .reg .pred vote,part; setp.ne.u32 vote,_r401,0; setp.ne.u32 part,_r642,0;
-@part barrier.red.popc.u32 _r403,_r643,_r642,vote; @!part barrier.red.popc.u32 _r403,0,vote; }bra.uni _L159;_L158: @_p57 bra _L160;ld.relaxed.gpu.global.v2.u64 {_d312,_d313},[_d314];
-add.s64 _d317,_d314,16;ld.relaxed.gpu.global.v2.u64 {_d315,_d316},[_d317];add.s64 _d320,_d314,32;ld.relaxed.gpu.global.v2.u64 {_d318,_d319},[_d320];add.s64 _d321,_d312,_d52;and.b64 _d322,_d321,7;
-setp.eq.b64 _p246,_d322,0;shr.u64 _d323,_d316,40;cvt.u32.u64 _r404,_d323;cvt.u32.u64 _r405,_d5;setp.eq.b32 _p247,_r404,_r405;shr.u64 _d324,_d316,39;cvt.u32.u64 _r406,_d324;shl.b32 _r407,_r405,1;
-setp.eq.b32 _p248,_r406,_r407;selp.b32 _r408,3,1,_p248;setp.ge.u64 _p249,_d313,_d52;sub.s64 _d325,_d313,_d52;setp.gt.u64 _p250,_d325,7;selp.b32 _r409,_r408,2,_p247;shr.u64 _d326,_d5,48;
-cvt.u32.u64 _r410,_d326;and.b32 _r411,_r410,255;setp.gt.u32 _p251,_r130,_r411;selp.b32 _r412,5,26,_p251;selp.b32 _r413,_r412,4,_p246;selp.b32 _r414,_r413,_r409,_p248;selp.b32 _r415,_r414,_r409,_p250;
-selp.b32 _r416,_r415,_r409,_p249;setp.eq.b32 _p252,_r416,26;selp.b32 _r748,_r6,_r416,_p252;setp.ne.b32 _p253,_r748,26;@_p253 bra _L160;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d316; }
-and.b32 _r417,_r96,34;setp.ne.b32 _p254,_r417,2;mov.b32 _r748,25;@_p254 bra _L160;mul.wide.u32 _d330,_r130,640;add.s64 _d428,_d315,_d330;add.s64 _d327,_d428,260;
-ld.relaxed.gpu.global.u32 _r418,[_d327];ld.relaxed.gpu.global.u64 _d328,[_d428];{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d328; }add.s64 _d421,_d428,384;ld.acquire.gpu.global.u64 _d329,[_d421];
-setp.lt.u64 _p258,_d329,4294967296;cvt.u32.u64 _r420,_d329;sub.s32 _r421,_r420,_r97;setp.gt.s32 _p259,_r421,-1;mov.b32 _r748,26;and.pred _p260,_p258,_p259;@_p260 bra _L161;mov.b32 _r725,0;
-mov.b64 _d469,100000;_L162: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d332,[_d428];cvt.u32.u64 _r422,_d332;shr.u32 _r423,_r422,3;setp.ne.b32 _p261,_r423,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r424},_d332; }sub.s32 _r425,_r424,_r423;and.b32 _r426,_r425,31;setp.eq.b32 _p262,_r426,0;selp.b32 _r427,-31,0,_p262;selp.b32 _r428,_r427,0,_p261;
-add.s32 _r429,_r423,_r97;sub.s32 _r430,_r424,_r429;add.s32 _r431,_r430,_r428;setp.gt.s32 _p263,_r431,-1;mov.b32 _r738,26;@_p263 bra _L163;ld.b64 _d32,[_d428+136];ld.v2.b64 {_d33,_d34},[_d428+144];
-ld.v4.b32 {_r98,_r99,_r100,_r432},[_d428+160];mov.b64 _d334,2;atom.release.gpu.global.or.b64 _d333,[_d428],_d334;and.b64 _d335,_d333,2;setp.ne.b64 _p264,_d335,0;@_p264 bra _L163;and.b64 _d336,_d333,1;
-setp.ne.b64 _p265,_d336,0;not.pred _p266,_p265;@_p266 bra _L164;mov.u64 _d470,%%globaltimer;ld.relaxed.gpu.global.u64 _d337,[_d428];and.b64 _d338,_d337,1;setp.ne.b64 _p267,_d338,0;
-not.pred _p268,_p267;@_p268 bra _L164;bra.uni _L165;_L164: mov.b64 _d350,3;atom.acquire.gpu.global.xor.b64 _d349,[_d428],_d350;{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d349; }cvt.u32.u64 _r435,_d349;
-shr.u32 _r436,_r435,3;sub.s32 _r102,_r101,_r436;shr.u64 _d351,_d349,2;and.b64 _d352,_d351,1;setp.ne.b64 _p279,_d352,0;setp.eq.b32 _p280,_r436,0;or.pred _p281,_p279,_p280;mov.b32 _r731,_r102;
-@_p281 bra _L166;bra.uni _L167;_L166: setp.eq.b32 _p312,_r731,_r102;@_p312 bra _L168;and.b32 _r122,_r100,1;setp.eq.b32 _p313,_r122,0;@_p313 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;
-bra.uni _L171;_L172: setp.lt.s32 _p311,_r729,0;@_p311 bra _L167;bra.uni _L166;_L167: .pragma "nounroll";add.s32 _r104,_r98,-1;and.b32 _r437,_r731,_r104;shr.u32 _r438,_r437,5;
-mul.wide.u32 _d369,_r438,8;add.s64 _d354,_d32,_d369;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r439,_r731,32;and.b32 _r440,_r439,_r104;shr.u32 _r441,_r440,5;mul.wide.u32 _d370,_r441,8;
-add.s64 _d356,_d32,_d370;ld.relaxed.gpu.global.u64 _d355,[_d356];add.s32 _r442,_r731,64;and.b32 _r443,_r442,_r104;shr.u32 _r444,_r443,5;mul.wide.u32 _d371,_r444,8;add.s64 _d358,_d32,_d371;
-ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r445,_r731,96;and.b32 _r446,_r445,_r104;shr.u32 _r447,_r446,5;mul.wide.u32 _d372,_r447,8;add.s64 _d360,_d32,_d372;
-ld.relaxed.gpu.global.u64 _d359,[_d360];add.s32 _r448,_r731,128;and.b32 _r449,_r448,_r104;shr.u32 _r450,_r449,5;mul.wide.u32 _d373,_r450,8;add.s64 _d362,_d32,_d373;
-ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r451,_r731,160;and.b32 _r452,_r451,_r104;shr.u32 _r453,_r452,5;mul.wide.u32 _d374,_r453,8;add.s64 _d364,_d32,_d374;
-ld.relaxed.gpu.global.u64 _d363,[_d364];add.s32 _r454,_r731,192;and.b32 _r455,_r454,_r104;shr.u32 _r456,_r455,5;mul.wide.u32 _d375,_r456,8;add.s64 _d366,_d32,_d375;
-ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r457,_r731,224;and.b32 _r458,_r457,_r104;shr.u32 _r459,_r458,5;mul.wide.u32 _d376,_r459,8;add.s64 _d368,_d32,_d376;
-ld.relaxed.gpu.global.u64 _d367,[_d368];cvt.u32.u64 _r460,_d353;max.u32 _r112,_r98,32;and.b32 _r461,_r731,_r112;setp.ne.b32 _p282,_r461,0;selp.b32 _r462,-1,0,_p282;xor.b32 _r463,_r460,_r462;
-and.b32 _r464,_r731,31;shr.u32 _r465,_r463,_r464;not.b32 _r113,_r465;setp.eq.b32 _p283,_r113,0;mov.b32 _r727,32;@_p283 bra _L173;add.s32 _r466,_r113,-1;not.b32 _r467,_r113;and.b32 _r468,_r467,_r466;
-popc.b32 _r727,_r468;_L173: and.b32 _r111,_r731,-32;add.s32 _r731,_r727,_r731;sub.s32 _r469,_r731,_r111;add.s32 _r470,_r469,-32;setp.lt.s32 _p284,_r470,0;@_p284 bra _L174;cvt.u32.u64 _r471,_d355;
-and.b32 _r472,_r731,_r112;setp.ne.b32 _p285,_r472,0;selp.b32 _r473,-1,0,_p285;xor.b32 _r474,_r471,_r473;and.b32 _r475,_r731,31;shr.u32 _r476,_r474,_r475;not.b32 _r115,_r476;setp.eq.b32 _p286,_r115,0;
-mov.b32 _r730,32;@_p286 bra _L175;add.s32 _r477,_r115,-1;not.b32 _r478,_r115;and.b32 _r479,_r478,_r477;popc.b32 _r730,_r479;_L175: add.s32 _r731,_r730,_r731;_L174: sub.s32 _r480,_r731,_r111;
-add.s32 _r481,_r480,-64;setp.lt.s32 _p287,_r481,0;@_p287 bra _L176;cvt.u32.u64 _r105,_d357;and.b32 _r482,_r731,_r112;setp.ne.b32 _p288,_r482,0;selp.b32 _r483,-1,0,_p288;xor.b32 _r484,_r105,_r483;
-and.b32 _r485,_r731,31;shr.u32 _r486,_r484,_r485;not.b32 _r116,_r486;setp.eq.b32 _p289,_r116,0;mov.b32 _r732,32;@_p289 bra _L177;add.s32 _r487,_r116,-1;not.b32 _r488,_r116;and.b32 _r489,_r488,_r487;
-popc.b32 _r732,_r489;_L177: add.s32 _r731,_r732,_r731;_L176: sub.s32 _r490,_r731,_r111;add.s32 _r491,_r490,-96;setp.lt.s32 _p290,_r491,0;@_p290 bra _L178;cvt.u32.u64 _r106,_d359;
-and.b32 _r492,_r731,_r112;setp.ne.b32 _p291,_r492,0;selp.b32 _r493,-1,0,_p291;xor.b32 _r494,_r106,_r493;and.b32 _r495,_r731,31;shr.u32 _r496,_r494,_r495;not.b32 _r117,_r496;setp.eq.b32 _p292,_r117,0;
-mov.b32 _r733,32;@_p292 bra _L179;add.s32 _r497,_r117,-1;not.b32 _r498,_r117;and.b32 _r499,_r498,_r497;popc.b32 _r733,_r499;_L179: add.s32 _r731,_r733,_r731;_L178: sub.s32 _r500,_r731,_r111;
-add.s32 _r501,_r500,-128;setp.lt.s32 _p293,_r501,0;@_p293 bra _L180;cvt.u32.u64 _r107,_d361;and.b32 _r502,_r731,_r112;setp.ne.b32 _p294,_r502,0;selp.b32 _r503,-1,0,_p294;xor.b32 _r504,_r107,_r503;
-and.b32 _r505,_r731,31;shr.u32 _r506,_r504,_r505;not.b32 _r118,_r506;setp.eq.b32 _p295,_r118,0;mov.b32 _r734,32;@_p295 bra _L181;add.s32 _r507,_r118,-1;not.b32 _r508,_r118;and.b32 _r509,_r508,_r507;
-popc.b32 _r734,_r509;_L181: add.s32 _r731,_r734,_r731;_L180: sub.s32 _r510,_r731,_r111;add.s32 _r511,_r510,-160;setp.lt.s32 _p296,_r511,0;@_p296 bra _L182;cvt.u32.u64 _r108,_d363;
-and.b32 _r512,_r731,_r112;setp.ne.b32 _p297,_r512,0;selp.b32 _r513,-1,0,_p297;xor.b32 _r514,_r108,_r513;and.b32 _r515,_r731,31;shr.u32 _r516,_r514,_r515;not.b32 _r119,_r516;setp.eq.b32 _p298,_r119,0;
-mov.b32 _r735,32;@_p298 bra _L183;add.s32 _r517,_r119,-1;not.b32 _r518,_r119;and.b32 _r519,_r518,_r517;popc.b32 _r735,_r519;_L183: add.s32 _r731,_r735,_r731;_L182: sub.s32 _r520,_r731,_r111;
-add.s32 _r521,_r520,-192;setp.lt.s32 _p299,_r521,0;@_p299 bra _L184;cvt.u32.u64 _r109,_d365;and.b32 _r522,_r731,_r112;setp.ne.b32 _p300,_r522,0;selp.b32 _r523,-1,0,_p300;xor.b32 _r524,_r109,_r523;
-and.b32 _r525,_r731,31;shr.u32 _r526,_r524,_r525;not.b32 _r120,_r526;setp.eq.b32 _p301,_r120,0;mov.b32 _r736,32;@_p301 bra _L185;add.s32 _r527,_r120,-1;not.b32 _r528,_r120;and.b32 _r529,_r528,_r527;
-popc.b32 _r736,_r529;_L185: add.s32 _r731,_r736,_r731;_L184: sub.s32 _r530,_r731,_r111;add.s32 _r531,_r530,-224;setp.lt.s32 _p302,_r531,0;@_p302 bra _L186;cvt.u32.u64 _r110,_d367;
-and.b32 _r532,_r731,_r112;setp.ne.b32 _p303,_r532,0;selp.b32 _r533,-1,0,_p303;xor.b32 _r534,_r110,_r533;and.b32 _r535,_r731,31;shr.u32 _r536,_r534,_r535;not.b32 _r121,_r536;setp.eq.b32 _p304,_r121,0;
-mov.b32 _r737,32;@_p304 bra _L187;add.s32 _r537,_r121,-1;not.b32 _r538,_r121;and.b32 _r539,_r538,_r537;popc.b32 _r737,_r539;_L187: add.s32 _r731,_r737,_r731;_L186: add.s32 _r540,_r111,256;
-setp.ne.b32 _p305,_r731,_r540;sub.s32 _r729,_r731,_r101;setp.lt.s32 _p306,_r729,0;and.pred _p307,_p305,_p306;@_p307 bra _L188;bra.uni _L172;_L188: and.b32 _r541,_r731,31;or.b32 _r542,_r541,32;
-mov.b64 _d380,1;shl.b64 _d379,_d380,_r542;and.b32 _r543,_r731,_r104;shr.u32 _r544,_r543,5;mul.wide.u32 _d381,_r544,8;add.s64 _d378,_d32,_d381;atom.relaxed.gpu.global.or.b64 _d377,[_d378],_d379;
-and.b32 _r545,_r731,_r112;setp.ne.b32 _p308,_r545,0;cvt.u32.u64 _r546,_d377;selp.b32 _r547,-1,0,_p308;xor.b32 _r548,_r546,_r547;shr.u32 _r549,_r548,_r541;not.b32 _r114,_r549;setp.eq.b32 _p309,_r114,0;
-mov.b32 _r728,32;@_p309 bra _L189;add.s32 _r550,_r114,-1;not.b32 _r551,_r114;and.b32 _r552,_r551,_r550;popc.b32 _r728,_r552;_L189: setp.eq.b32 _p310,_r728,0;@_p310 bra _L166;add.s32 _r731,_r728,_r731;
-sub.s32 _r729,_r731,_r101;bra.uni _L172;_L165: mov.b32 _r726,0;bra.uni _L190;_L191: ld.relaxed.gpu.global.u64 _d344,[_d428];and.b64 _d345,_d344,1;setp.ne.b64 _p272,_d345,0;not.pred _p273,_p272;
-@_p273 bra _L164;_L190: .pragma "nounroll";mov.u64 _d35,%%globaltimer;sub.s64 _d36,_d35,_d470;ld.b64 _d339,[_d428+192];ld.b64 _d340,[_d339];shr.u64 _d341,_d340,3;setp.le.u64 _p269,_d36,_d341;
-@_p269 bra _L192;add.s32 _r726,_r726,1;setp.eq.b32 _p270,_r726,8;mov.b64 _d470,_d35;@_p270 bra _L193;_L192: setp.gt.u64 _p271,_d36,32000;@_p271 bra _L194;bra.uni _L191;_L194: shr.u64 _d342,_d36,7;
-min.u64 _d343,_d342,4000;cvt.u32.u64 _r433,_d343;nanosleep.u32 _r433;bra.uni _L191;_L170: fence.acq_rel.sys;_L171: and.b32 _r554,_r731,65535;prmt.b32 _r553,_r554,0,0x123U;
+neg.s32 _r325,_r320;and.b32 _r326,_r325,15;max.u32 _r327,_r324,_r326;sub.s32 _r328,_r327,_r326;and.b32 _r61,_r328,-16;or.b64 _d211,_d20,_d17;or.b64 _d212,_d211,_d16;cvt.u32.u64 _r62,_d212;
+and.b32 _r329,_r62,7;setp.eq.b32 _p175,_r329,0;sub.s32 _r624,_r56,_r61;@_p175 bra _L100;and.b32 _r330,_r62,3;setp.eq.b32 _p176,_r330,0;@_p176 bra _L101;setp.ge.u32 _p177,_r40,_r624;mov.b32 _r668,_r40;
+@_p177 bra _L102;_L103: .pragma "nounroll";setp.lt.u32 _p178,_r668,_r59;selp.b32 _r332,0,_r61,_p178;add.s32 _r333,_r332,_r668;cvt.u64.u32 _d215,_r333;add.s64 _d214,_d16,_d215;add.s64 _d213,_d17,_d215;
+ld.global.u8 _r331,[_d213];st.global.u8 [_d214],_r331;add.s32 _r668,_r668,32;setp.lt.u32 _p179,_r668,_r624;@_p179 bra _L103;bra.uni _L102;_L100: setp.ge.u32 _p183,_r43,_r624;@_p183 bra _L102;
+mov.b32 _r667,_r43;_L104: .pragma "nounroll";setp.lt.u32 _p184,_r667,_r59;selp.b32 _r337,0,_r61,_p184;add.s32 _r338,_r337,_r667;cvt.u64.u32 _d222,_r338;add.s64 _d221,_d16,_d222;
+add.s64 _d220,_d17,_d222;ld.global.u64 _d219,[_d220];st.global.u64 [_d221],_d219;add.s32 _r667,_r667,256;setp.lt.u32 _p185,_r667,_r624;@_p185 bra _L104;bra.uni _L102;_L101:
+setp.ge.u32 _p180,_r42,_r624;@_p180 bra _L102;mov.b32 _r669,_r42;_L105: .pragma "nounroll";setp.lt.u32 _p181,_r669,_r59;selp.b32 _r335,0,_r61,_p181;add.s32 _r336,_r335,_r669;cvt.u64.u32 _d218,_r336;
+add.s64 _d217,_d16,_d218;add.s64 _d216,_d17,_d218;ld.global.u32 _r334,[_d216];st.global.u32 [_d217],_r334;add.s32 _r669,_r669,128;setp.lt.u32 _p182,_r669,_r624;@_p182 bra _L105;_L102:
+shr.u32 _r60,_r328,4;setp.ne.b32 _p186,_r55,0;sub.s32 _r623,_r60,_r40;@_p186 bra _L106;bra.uni _L107;_L106: shl.b32 _r683,_r623,4;setp.gt.s32 _p187,_r683,0;@_p187 bra _L108;bra.uni _L109;_L108:
+cvt.u64.u32 _d210,_r59;add.s64 _d21,_d17,_d210;cvt.u32.u64 _r64,_d21;add.s32 _r339,_r58,_r57;cvt.u64.u32 _d223,_r339;min.u64 _d224,_d13,_d223;add.s64 _d465,_d16,_d224;add.s64 _d225,_d17,_d224;
+and.b64 _d464,_d225,-16;bra.uni _L110;_L111: add.s64 _d230,_d23,512;shf.r.wrap.b32 _r352,_r692,_r691,_r350;shf.r.wrap.b32 _r353,_r691,_r690,_r350;shf.r.wrap.b32 _r354,_r690,_r689,_r350;
+shf.r.wrap.b32 _r355,_r689,_r688,_r350;st.global.v4.u32 [_d230],{_r352,_r353,_r354,_r355};_L112: add.s32 _r65,_r683,-1024;add.s64 _d465,_d465,1024;add.s64 _d464,_d464,1024;
+setp.gt.u32 _p191,_r683,1024;mov.b32 _r683,_r65;@_p191 bra _L110;bra.uni _L109;_L110: .pragma "nounroll";add.s64 _d226,_d11,_d464;ld.global.v4.u32 {_r702,_r697,_r340,_r341},[_d226];
+add.s64 _d227,_d226,16;ld.global.v4.u32 {_r342,_r343,_r344,_r345},[_d227];setp.gt.u32 _p188,_r683,512;mov.b32 _r692,0;mov.b32 _r67,_r692;mov.b32 _r68,_r692;mov.b32 _r69,_r692;mov.b32 _r70,_r692;
+mov.b32 _r71,_r692;mov.b32 _r72,_r692;mov.b32 _r73,_r692;@_p188 bra _L113;bra.uni _L114;_L113: add.s64 _d228,_d226,512;ld.global.v4.u32 {_r692,_r67,_r68,_r69},[_d228];add.s64 _d229,_d226,528;
+ld.global.v4.u32 {_r70,_r71,_r72,_r73},[_d229];_L114: and.b32 _r74,_r64,8;setp.eq.b32 _p189,_r74,0;mov.b32 _r693,_r343;mov.b32 _r694,_r342;mov.b32 _r695,_r341;mov.b32 _r696,_r340;@_p189 bra _L115;
+mov.b32 _r693,_r345;mov.b32 _r694,_r344;mov.b32 _r695,_r343;mov.b32 _r696,_r342;mov.b32 _r697,_r341;mov.b32 _r702,_r340;_L115: and.b32 _r66,_r64,4;setp.eq.b32 _p190,_r66,0;mov.b32 _r698,_r694;
+mov.b32 _r699,_r695;mov.b32 _r700,_r696;mov.b32 _r701,_r697;@_p190 bra _L116;mov.b32 _r698,_r693;mov.b32 _r699,_r694;mov.b32 _r700,_r695;mov.b32 _r701,_r696;mov.b32 _r702,_r697;_L116:
+add.s64 _d23,_d11,_d465;shl.b32 _r351,_r64,3;and.b32 _r350,_r351,24;shf.r.wrap.b32 _r346,_r702,_r701,_r350;shf.r.wrap.b32 _r347,_r701,_r700,_r350;shf.r.wrap.b32 _r348,_r700,_r699,_r350;
+shf.r.wrap.b32 _r349,_r699,_r698,_r350;st.global.v4.u32 [_d23],{_r346,_r347,_r348,_r349};@_p188 bra _L117;bra.uni _L112;_L117: mov.b32 _r684,_r71;mov.b32 _r685,_r70;mov.b32 _r686,_r69;
+mov.b32 _r687,_r68;@_p189 bra _L118;mov.b32 _r684,_r73;mov.b32 _r685,_r72;mov.b32 _r686,_r71;mov.b32 _r687,_r70;mov.b32 _r67,_r69;mov.b32 _r692,_r68;_L118: mov.b32 _r688,_r685;mov.b32 _r689,_r686;
+mov.b32 _r690,_r687;mov.b32 _r691,_r67;@_p190 bra _L111;mov.b32 _r688,_r684;mov.b32 _r689,_r685;mov.b32 _r690,_r686;mov.b32 _r691,_r687;mov.b32 _r692,_r67;bra.uni _L111;_L107: shl.b32 _r670,_r623,4;
+setp.lt.s32 _p192,_r670,1;@_p192 bra _L109;add.s32 _r356,_r58,_r57;cvt.u64.u32 _d231,_r356;min.u64 _d232,_d13,_d231;add.s64 _d463,_d16,_d232;add.s64 _d462,_d17,_d232;bra.uni _L119;_L120:
+add.s32 _r63,_r670,-2048;add.s64 _d463,_d463,2048;add.s64 _d462,_d462,2048;setp.gt.u32 _p196,_r670,2048;mov.b32 _r670,_r63;@_p196 bra _L119;bra.uni _L109;_L119: .pragma "nounroll";
+add.s64 _d233,_d11,_d462;ld.global.v4.u32 {_r357,_r358,_r359,_r360},[_d233];setp.gt.u32 _p193,_r670,512;mov.b32 _r675,0;mov.b32 _r671,_r675;mov.b32 _r672,_r675;mov.b32 _r673,_r675;mov.b32 _r674,_r675;
+@_p193 bra _L121;bra.uni _L122;_L121: add.s64 _d234,_d233,512;ld.global.v4.u32 {_r671,_r672,_r673,_r674},[_d234];_L122: setp.lt.u32 _p194,_r670,1025;mov.b32 _r676,_r675;mov.b32 _r677,_r675;
+mov.b32 _r678,_r675;@_p194 bra _L123;add.s64 _d235,_d233,1024;ld.global.v4.u32 {_r675,_r676,_r677,_r678},[_d235];_L123: setp.lt.u32 _p195,_r670,1537;mov.b32 _r679,0;mov.b32 _r680,_r679;
+mov.b32 _r681,_r679;mov.b32 _r682,_r679;@_p195 bra _L124;add.s64 _d236,_d233,1536;ld.global.v4.u32 {_r679,_r680,_r681,_r682},[_d236];_L124: add.s64 _d22,_d11,_d463;
+st.global.v4.u32 [_d22],{_r357,_r358,_r359,_r360};@_p193 bra _L125;bra.uni _L126;_L125: add.s64 _d237,_d22,512;st.global.v4.u32 [_d237],{_r671,_r672,_r673,_r674};_L126: @_p194 bra _L127;
+add.s64 _d238,_d22,1024;st.global.v4.u32 [_d238],{_r675,_r676,_r677,_r678};_L127: @_p195 bra _L120;add.s64 _d239,_d22,1536;st.global.v4.u32 [_d239],{_r679,_r680,_r681,_r682};bra.uni _L120;_L109:
+sub.s64 _d13,_d13,_d20;setp.eq.b64 _p197,_d13,0;@_p197 bra _L82;bra.uni _L99;_L82: @_p113 bra _L128;bar.warp.sync _r656;_L128: selp.b64 _d468,256,0,_p379;_L79:
+{ .reg .b32 tmp; mov.b64 {tmp,_r361},_d468; }and.b64 _d240,_d468,1;setp.ne.b64 _p198,_d240,0;and.b64 _d241,_d468,257;setp.eq.b64 _p199,_d241,0;selp.b32 _r654,_r361,26,_p198;@_p199 bra _L129;
+bra.uni _L59;_L129: mov.b32 _r663,0;@_p143 bra _L130;ld.relaxed.gpu.global.u64 _d242,[_d18];add.s64 _d244,_d18,384;ld.relaxed.gpu.global.u64 _d243,[_d244];{ .reg .b32 tmp; mov.b64 {tmp,_r362},_d243; }
+setp.gt.u64 _p200,_d243,111669149695;selp.b32 _r48,24,_r362,_p200;setp.eq.b32 _p201,_r48,0;@_p201 bra _L131;mov.b32 _r661,7;setp.eq.b32 _p202,_r48,10;@_p202 bra _L132;setp.ne.b32 _p203,_r48,6;
+@_p203 bra _L133;bra.uni _L132;_L133: mov.b32 _r661,_r48;bra.uni _L132;_L131: mov.b32 _r661,26;_L132: setp.eq.b32 _p204,_r661,26;selp.b32 _r663,0,_r661,_p204;_L130: @_p113 bra _L134;
+bar.warp.sync _r656;setp.eq.b32 _p205,_r656,0;mov.b32 _r662,32;@_p205 bra _L135;add.s32 _r363,_r656,-1;not.b32 _r364,_r656;and.b32 _r365,_r364,_r363;popc.b32 _r662,_r365;_L135:
+shfl.sync.idx.b32 _r49,_r663,_r662,31,_r656;mov.b32 _r663,_r49;_L134: setp.gt.u32 _p206,_r663,25;selp.b32 _r366,24,_r663,_p206;setp.eq.b32 _p207,_r366,0;selp.b32 _r654,26,_r366,_p207;bra.uni _L59;
+_L32: mov.b32 _r654,26;@_p374 bra _L18;mov.b32 _r719,0;mov.b32 _r718,_r641;bra.uni _L136;_L137: add.s32 _r390,_r719,8;setp.eq.b32 _p236,_r390,_r634;not.b32 _r391,_r635;min.u32 _r392,_r718,_r391;
+add.s32 _r393,_r392,_r635;selp.b32 _r719,0,_r390,_p236;selp.b32 _r718,_r393,_r718,_p236;setp.lt.u32 _p237,_r718,_r16;@_p237 bra _L136;bra.uni _L18;_L136: .pragma "nounroll";
+setp.eq.b32 _p232,_r16,_r718;mov.b64 _d470,0;cvt.u64.u32 _d452,_r718;cvt.u64.u32 _d453,_r719;mov.b64 _d469,_d470;@_p232 bra _L138;add.s64 _d292,_d459,_d453;mad.lo.s64 _d291,_d52,_d452,_d292;
+ld.global.u64 _d469,[_d291];_L138: sub.s32 _r87,_r16,_r718;setp.ge.u32 _p233,_r4,_r87;add.s32 _r638,_r4,_r718;@_p233 bra _L139;cvt.u64.u32 _d294,_r638;add.s64 _d295,_d459,_d453;
+mad.lo.s64 _d293,_d52,_d294,_d295;ld.global.u64 _d470,[_d293];_L139: setp.ge.u32 _p234,_r632,_r87;mov.b64 _d30,0;add.s32 _r637,_r632,_r718;mov.b64 _d29,_d30;@_p234 bra _L140;cvt.u64.u32 _d297,_r637;
+add.s64 _d298,_d459,_d453;mad.lo.s64 _d296,_d52,_d297,_d298;ld.global.u64 _d29,[_d296];_L140: setp.ge.u32 _p235,_r633,_r87;add.s32 _r636,_r633,_r718;@_p235 bra _L141;cvt.u64.u32 _d300,_r636;
+add.s64 _d301,_d459,_d453;mad.lo.s64 _d299,_d52,_d300,_d301;ld.global.u64 _d30,[_d299];_L141: @_p232 bra _L142;add.s64 _d303,_d9,_d453;mad.lo.s64 _d302,_d50,_d452,_d303;st.global.u64 [_d302],_d469;
+_L142: @_p233 bra _L143;cvt.u64.u32 _d305,_r638;add.s64 _d306,_d9,_d453;mad.lo.s64 _d304,_d50,_d305,_d306;st.global.u64 [_d304],_d470;_L143: @_p234 bra _L144;cvt.u64.u32 _d308,_r637;
+add.s64 _d309,_d9,_d453;mad.lo.s64 _d307,_d50,_d308,_d309;st.global.u64 [_d307],_d29;_L144: @_p235 bra _L137;cvt.u64.u32 _d311,_r636;add.s64 _d312,_d9,_d453;mad.lo.s64 _d310,_d50,_d311,_d312;
+st.global.u64 [_d310],_d30;bra.uni _L137;_L33: @_p374 bra _L18;mov.b32 _r385,0;mov.b32 _r723,_r641;mov.b32 _r724,_r385;bra.uni _L145;_L146: add.s32 _r386,_r724,4;setp.eq.b32 _p230,_r386,_r634;
+not.b32 _r387,_r635;min.u32 _r388,_r723,_r387;add.s32 _r389,_r388,_r635;selp.b32 _r724,0,_r386,_p230;selp.b32 _r723,_r389,_r723,_p230;setp.lt.u32 _p231,_r723,_r16;@_p231 bra _L145;bra.uni _L18;_L145:
+.pragma "nounroll";setp.eq.b32 _p226,_r16,_r723;cvt.u64.u32 _d450,_r723;cvt.u64.u32 _d451,_r724;mov.b32 _r725,_r385;@_p226 bra _L147;add.s64 _d270,_d459,_d451;mad.lo.s64 _d269,_d52,_d450,_d270;
+ld.global.u32 _r725,[_d269];_L147: sub.s32 _r92,_r16,_r723;setp.ge.u32 _p227,_r4,_r92;mov.b32 _r94,0;add.s32 _r631,_r4,_r723;mov.b32 _r93,_r94;@_p227 bra _L148;cvt.u64.u32 _d272,_r631;
+add.s64 _d273,_d459,_d451;mad.lo.s64 _d271,_d52,_d272,_d273;ld.global.u32 _r93,[_d271];_L148: setp.ge.u32 _p228,_r632,_r92;add.s32 _r630,_r632,_r723;@_p228 bra _L149;cvt.u64.u32 _d275,_r630;
+add.s64 _d276,_d459,_d451;mad.lo.s64 _d274,_d52,_d275,_d276;ld.global.u32 _r94,[_d274];_L149: setp.ge.u32 _p229,_r633,_r92;mov.b32 _r95,0;add.s32 _r629,_r633,_r723;@_p229 bra _L150;
+cvt.u64.u32 _d278,_r629;add.s64 _d279,_d459,_d451;mad.lo.s64 _d277,_d52,_d278,_d279;ld.global.u32 _r95,[_d277];_L150: @_p226 bra _L151;add.s64 _d281,_d9,_d451;mad.lo.s64 _d280,_d50,_d450,_d281;
+st.global.u32 [_d280],_r725;_L151: @_p227 bra _L152;cvt.u64.u32 _d283,_r631;add.s64 _d284,_d9,_d451;mad.lo.s64 _d282,_d50,_d283,_d284;st.global.u32 [_d282],_r93;_L152: @_p228 bra _L153;
+cvt.u64.u32 _d286,_r630;add.s64 _d287,_d9,_d451;mad.lo.s64 _d285,_d50,_d286,_d287;st.global.u32 [_d285],_r94;_L153: @_p229 bra _L146;cvt.u64.u32 _d289,_r629;add.s64 _d290,_d9,_d451;
+mad.lo.s64 _d288,_d50,_d289,_d290;st.global.u32 [_d288],_r95;bra.uni _L146;_L18: mov.b32 _r655,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r655,0; setp.ne.u32 part,_r643,0;
+@part barrier.red.popc.u32 _r394,_r644,_r643,vote; @!part barrier.red.popc.u32 _r394,0,vote; }setp.ne.b32 _p238,_r654,26;selp.b32 _r396,1,0,_p238;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r396,0; setp.ne.u32 part,_r643,0;@part barrier.red.popc.u32 _r395,_r644,_r643,vote; @!part barrier.red.popc.u32 _r395,0,vote; }setp.eq.b32 _p239,_r395,0;
+@_p239 bra _L154;_L155: .pragma "nounroll";add.s32 _r655,_r655,1;setp.eq.b32 _p240,_r654,26;selp.b32 _r399,0,_r654,_p240;setp.eq.b32 _p241,_r655,_r399;selp.b32 _r398,1,0,_p241;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r398,0; setp.ne.u32 part,_r643,0;@part barrier.red.popc.u32 _r397,_r644,_r643,vote; @!part barrier.red.popc.u32 _r397,0,vote; }setp.eq.b32 _p242,_r397,0;
+@_p242 bra _L155;setp.gt.u32 _p243,_r655,25;selp.b32 _r654,24,_r655,_p243;_L154: setp.eq.b32 _p244,_r654,26;@_p244 bra _L156;bra.uni _L6;_L156: mov.b32 _r401,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r401,0; setp.ne.u32 part,_r643,0;@part barrier.red.popc.u32 _r400,_r644,_r643,vote; @!part barrier.red.popc.u32 _r400,0,vote; }setp.ne.b32 _p245,_r641,0;
+@_p245 bra _L157;bra.uni _L158;_L157: { .reg .pred vote,part; setp.ne.u32 vote,_r401,0; setp.ne.u32 part,_r643,0;
+@part barrier.red.popc.u32 _r403,_r644,_r643,vote; @!part barrier.red.popc.u32 _r403,0,vote; }bra.uni _L159;_L158: @_p57 bra _L160;ld.relaxed.gpu.global.v2.u64 {_d313,_d314},[_d315];
+add.s64 _d318,_d315,16;ld.relaxed.gpu.global.v2.u64 {_d316,_d317},[_d318];add.s64 _d321,_d315,32;ld.relaxed.gpu.global.v2.u64 {_d319,_d320},[_d321];add.s64 _d322,_d313,_d53;and.b64 _d323,_d322,7;
+setp.eq.b64 _p246,_d323,0;shr.u64 _d324,_d317,40;cvt.u32.u64 _r404,_d324;cvt.u32.u64 _r405,_d5;setp.eq.b32 _p247,_r404,_r405;shr.u64 _d325,_d317,39;cvt.u32.u64 _r406,_d325;shl.b32 _r407,_r405,1;
+setp.eq.b32 _p248,_r406,_r407;selp.b32 _r408,3,1,_p248;setp.ge.u64 _p249,_d314,_d53;sub.s64 _d326,_d314,_d53;setp.gt.u64 _p250,_d326,7;selp.b32 _r409,_r408,2,_p247;shr.u64 _d327,_d5,48;
+cvt.u32.u64 _r410,_d327;and.b32 _r411,_r410,255;setp.gt.u32 _p251,_r130,_r411;selp.b32 _r412,5,26,_p251;selp.b32 _r413,_r412,4,_p246;selp.b32 _r414,_r413,_r409,_p248;selp.b32 _r415,_r414,_r409,_p250;
+selp.b32 _r416,_r415,_r409,_p249;setp.eq.b32 _p252,_r416,26;selp.b32 _r749,_r6,_r416,_p252;setp.ne.b32 _p253,_r749,26;@_p253 bra _L160;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d317; }
+and.b32 _r417,_r96,34;setp.ne.b32 _p254,_r417,2;mov.b32 _r749,25;@_p254 bra _L160;mul.wide.u32 _d331,_r130,640;add.s64 _d429,_d316,_d331;add.s64 _d328,_d429,260;
+ld.relaxed.gpu.global.u32 _r418,[_d328];ld.relaxed.gpu.global.u64 _d329,[_d429];{ .reg .b32 tmp; mov.b64 {tmp,_r97},_d329; }add.s64 _d422,_d429,384;ld.acquire.gpu.global.u64 _d330,[_d422];
+setp.lt.u64 _p258,_d330,4294967296;cvt.u32.u64 _r420,_d330;sub.s32 _r421,_r420,_r97;setp.gt.s32 _p259,_r421,-1;mov.b32 _r749,26;and.pred _p260,_p258,_p259;@_p260 bra _L161;mov.b32 _r726,0;
+mov.b64 _d471,100000;_L162: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d333,[_d429];cvt.u32.u64 _r422,_d333;shr.u32 _r423,_r422,3;setp.ne.b32 _p261,_r423,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r424},_d333; }sub.s32 _r425,_r424,_r423;and.b32 _r426,_r425,31;setp.eq.b32 _p262,_r426,0;selp.b32 _r427,-31,0,_p262;selp.b32 _r428,_r427,0,_p261;
+add.s32 _r429,_r423,_r97;sub.s32 _r430,_r424,_r429;add.s32 _r431,_r430,_r428;setp.gt.s32 _p263,_r431,-1;mov.b32 _r739,26;@_p263 bra _L163;ld.b64 _d32,[_d429+136];ld.v2.b64 {_d33,_d34},[_d429+144];
+ld.v4.b32 {_r98,_r99,_r100,_r432},[_d429+160];mov.b64 _d335,2;atom.release.gpu.global.or.b64 _d334,[_d429],_d335;and.b64 _d336,_d334,2;setp.ne.b64 _p264,_d336,0;@_p264 bra _L163;and.b64 _d337,_d334,1;
+setp.ne.b64 _p265,_d337,0;not.pred _p266,_p265;@_p266 bra _L164;mov.u64 _d472,%%globaltimer;ld.relaxed.gpu.global.u64 _d338,[_d429];and.b64 _d339,_d338,1;setp.ne.b64 _p267,_d339,0;
+not.pred _p268,_p267;@_p268 bra _L164;bra.uni _L165;_L164: mov.b64 _d351,3;atom.acquire.gpu.global.xor.b64 _d350,[_d429],_d351;{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d350; }cvt.u32.u64 _r435,_d350;
+shr.u32 _r436,_r435,3;sub.s32 _r102,_r101,_r436;shr.u64 _d352,_d350,2;and.b64 _d353,_d352,1;setp.ne.b64 _p279,_d353,0;setp.eq.b32 _p280,_r436,0;or.pred _p281,_p279,_p280;mov.b32 _r732,_r102;
+@_p281 bra _L166;bra.uni _L167;_L166: setp.eq.b32 _p312,_r732,_r102;@_p312 bra _L168;and.b32 _r122,_r100,1;setp.eq.b32 _p313,_r122,0;@_p313 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;
+bra.uni _L171;_L172: setp.lt.s32 _p311,_r730,0;@_p311 bra _L167;bra.uni _L166;_L167: .pragma "nounroll";add.s32 _r104,_r98,-1;and.b32 _r437,_r732,_r104;shr.u32 _r438,_r437,5;
+mul.wide.u32 _d370,_r438,8;add.s64 _d355,_d32,_d370;ld.relaxed.gpu.global.u64 _d354,[_d355];add.s32 _r439,_r732,32;and.b32 _r440,_r439,_r104;shr.u32 _r441,_r440,5;mul.wide.u32 _d371,_r441,8;
+add.s64 _d357,_d32,_d371;ld.relaxed.gpu.global.u64 _d356,[_d357];add.s32 _r442,_r732,64;and.b32 _r443,_r442,_r104;shr.u32 _r444,_r443,5;mul.wide.u32 _d372,_r444,8;add.s64 _d359,_d32,_d372;
+ld.relaxed.gpu.global.u64 _d358,[_d359];add.s32 _r445,_r732,96;and.b32 _r446,_r445,_r104;shr.u32 _r447,_r446,5;mul.wide.u32 _d373,_r447,8;add.s64 _d361,_d32,_d373;
+ld.relaxed.gpu.global.u64 _d360,[_d361];add.s32 _r448,_r732,128;and.b32 _r449,_r448,_r104;shr.u32 _r450,_r449,5;mul.wide.u32 _d374,_r450,8;add.s64 _d363,_d32,_d374;
+ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r451,_r732,160;and.b32 _r452,_r451,_r104;shr.u32 _r453,_r452,5;mul.wide.u32 _d375,_r453,8;add.s64 _d365,_d32,_d375;
+ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r454,_r732,192;and.b32 _r455,_r454,_r104;shr.u32 _r456,_r455,5;mul.wide.u32 _d376,_r456,8;add.s64 _d367,_d32,_d376;
+ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r457,_r732,224;and.b32 _r458,_r457,_r104;shr.u32 _r459,_r458,5;mul.wide.u32 _d377,_r459,8;add.s64 _d369,_d32,_d377;
+ld.relaxed.gpu.global.u64 _d368,[_d369];cvt.u32.u64 _r460,_d354;max.u32 _r112,_r98,32;and.b32 _r461,_r732,_r112;setp.ne.b32 _p282,_r461,0;selp.b32 _r462,-1,0,_p282;xor.b32 _r463,_r460,_r462;
+and.b32 _r464,_r732,31;shr.u32 _r465,_r463,_r464;not.b32 _r113,_r465;setp.eq.b32 _p283,_r113,0;mov.b32 _r728,32;@_p283 bra _L173;add.s32 _r466,_r113,-1;not.b32 _r467,_r113;and.b32 _r468,_r467,_r466;
+popc.b32 _r728,_r468;_L173: and.b32 _r111,_r732,-32;add.s32 _r732,_r728,_r732;sub.s32 _r469,_r732,_r111;add.s32 _r470,_r469,-32;setp.lt.s32 _p284,_r470,0;@_p284 bra _L174;cvt.u32.u64 _r471,_d356;
+and.b32 _r472,_r732,_r112;setp.ne.b32 _p285,_r472,0;selp.b32 _r473,-1,0,_p285;xor.b32 _r474,_r471,_r473;and.b32 _r475,_r732,31;shr.u32 _r476,_r474,_r475;not.b32 _r115,_r476;setp.eq.b32 _p286,_r115,0;
+mov.b32 _r731,32;@_p286 bra _L175;add.s32 _r477,_r115,-1;not.b32 _r478,_r115;and.b32 _r479,_r478,_r477;popc.b32 _r731,_r479;_L175: add.s32 _r732,_r731,_r732;_L174: sub.s32 _r480,_r732,_r111;
+add.s32 _r481,_r480,-64;setp.lt.s32 _p287,_r481,0;@_p287 bra _L176;cvt.u32.u64 _r105,_d358;and.b32 _r482,_r732,_r112;setp.ne.b32 _p288,_r482,0;selp.b32 _r483,-1,0,_p288;xor.b32 _r484,_r105,_r483;
+and.b32 _r485,_r732,31;shr.u32 _r486,_r484,_r485;not.b32 _r116,_r486;setp.eq.b32 _p289,_r116,0;mov.b32 _r733,32;@_p289 bra _L177;add.s32 _r487,_r116,-1;not.b32 _r488,_r116;and.b32 _r489,_r488,_r487;
+popc.b32 _r733,_r489;_L177: add.s32 _r732,_r733,_r732;_L176: sub.s32 _r490,_r732,_r111;add.s32 _r491,_r490,-96;setp.lt.s32 _p290,_r491,0;@_p290 bra _L178;cvt.u32.u64 _r106,_d360;
+and.b32 _r492,_r732,_r112;setp.ne.b32 _p291,_r492,0;selp.b32 _r493,-1,0,_p291;xor.b32 _r494,_r106,_r493;and.b32 _r495,_r732,31;shr.u32 _r496,_r494,_r495;not.b32 _r117,_r496;setp.eq.b32 _p292,_r117,0;
+mov.b32 _r734,32;@_p292 bra _L179;add.s32 _r497,_r117,-1;not.b32 _r498,_r117;and.b32 _r499,_r498,_r497;popc.b32 _r734,_r499;_L179: add.s32 _r732,_r734,_r732;_L178: sub.s32 _r500,_r732,_r111;
+add.s32 _r501,_r500,-128;setp.lt.s32 _p293,_r501,0;@_p293 bra _L180;cvt.u32.u64 _r107,_d362;and.b32 _r502,_r732,_r112;setp.ne.b32 _p294,_r502,0;selp.b32 _r503,-1,0,_p294;xor.b32 _r504,_r107,_r503;
+and.b32 _r505,_r732,31;shr.u32 _r506,_r504,_r505;not.b32 _r118,_r506;setp.eq.b32 _p295,_r118,0;mov.b32 _r735,32;@_p295 bra _L181;add.s32 _r507,_r118,-1;not.b32 _r508,_r118;and.b32 _r509,_r508,_r507;
+popc.b32 _r735,_r509;_L181: add.s32 _r732,_r735,_r732;_L180: sub.s32 _r510,_r732,_r111;add.s32 _r511,_r510,-160;setp.lt.s32 _p296,_r511,0;@_p296 bra _L182;cvt.u32.u64 _r108,_d364;
+and.b32 _r512,_r732,_r112;setp.ne.b32 _p297,_r512,0;selp.b32 _r513,-1,0,_p297;xor.b32 _r514,_r108,_r513;and.b32 _r515,_r732,31;shr.u32 _r516,_r514,_r515;not.b32 _r119,_r516;setp.eq.b32 _p298,_r119,0;
+mov.b32 _r736,32;@_p298 bra _L183;add.s32 _r517,_r119,-1;not.b32 _r518,_r119;and.b32 _r519,_r518,_r517;popc.b32 _r736,_r519;_L183: add.s32 _r732,_r736,_r732;_L182: sub.s32 _r520,_r732,_r111;
+add.s32 _r521,_r520,-192;setp.lt.s32 _p299,_r521,0;@_p299 bra _L184;cvt.u32.u64 _r109,_d366;and.b32 _r522,_r732,_r112;setp.ne.b32 _p300,_r522,0;selp.b32 _r523,-1,0,_p300;xor.b32 _r524,_r109,_r523;
+and.b32 _r525,_r732,31;shr.u32 _r526,_r524,_r525;not.b32 _r120,_r526;setp.eq.b32 _p301,_r120,0;mov.b32 _r737,32;@_p301 bra _L185;add.s32 _r527,_r120,-1;not.b32 _r528,_r120;and.b32 _r529,_r528,_r527;
+popc.b32 _r737,_r529;_L185: add.s32 _r732,_r737,_r732;_L184: sub.s32 _r530,_r732,_r111;add.s32 _r531,_r530,-224;setp.lt.s32 _p302,_r531,0;@_p302 bra _L186;cvt.u32.u64 _r110,_d368;
+and.b32 _r532,_r732,_r112;setp.ne.b32 _p303,_r532,0;selp.b32 _r533,-1,0,_p303;xor.b32 _r534,_r110,_r533;and.b32 _r535,_r732,31;shr.u32 _r536,_r534,_r535;not.b32 _r121,_r536;setp.eq.b32 _p304,_r121,0;
+mov.b32 _r738,32;@_p304 bra _L187;add.s32 _r537,_r121,-1;not.b32 _r538,_r121;and.b32 _r539,_r538,_r537;popc.b32 _r738,_r539;_L187: add.s32 _r732,_r738,_r732;_L186: add.s32 _r540,_r111,256;
+setp.ne.b32 _p305,_r732,_r540;sub.s32 _r730,_r732,_r101;setp.lt.s32 _p306,_r730,0;and.pred _p307,_p305,_p306;@_p307 bra _L188;bra.uni _L172;_L188: and.b32 _r541,_r732,31;or.b32 _r542,_r541,32;
+mov.b64 _d381,1;shl.b64 _d380,_d381,_r542;and.b32 _r543,_r732,_r104;shr.u32 _r544,_r543,5;mul.wide.u32 _d382,_r544,8;add.s64 _d379,_d32,_d382;atom.relaxed.gpu.global.or.b64 _d378,[_d379],_d380;
+and.b32 _r545,_r732,_r112;setp.ne.b32 _p308,_r545,0;cvt.u32.u64 _r546,_d378;selp.b32 _r547,-1,0,_p308;xor.b32 _r548,_r546,_r547;shr.u32 _r549,_r548,_r541;not.b32 _r114,_r549;setp.eq.b32 _p309,_r114,0;
+mov.b32 _r729,32;@_p309 bra _L189;add.s32 _r550,_r114,-1;not.b32 _r551,_r114;and.b32 _r552,_r551,_r550;popc.b32 _r729,_r552;_L189: setp.eq.b32 _p310,_r729,0;@_p310 bra _L166;add.s32 _r732,_r729,_r732;
+sub.s32 _r730,_r732,_r101;bra.uni _L172;_L165: mov.b32 _r727,0;bra.uni _L190;_L191: ld.relaxed.gpu.global.u64 _d345,[_d429];and.b64 _d346,_d345,1;setp.ne.b64 _p272,_d346,0;not.pred _p273,_p272;
+@_p273 bra _L164;_L190: .pragma "nounroll";mov.u64 _d35,%%globaltimer;sub.s64 _d36,_d35,_d472;ld.b64 _d340,[_d429+192];ld.b64 _d341,[_d340];shr.u64 _d342,_d341,3;setp.le.u64 _p269,_d36,_d342;
+@_p269 bra _L192;add.s32 _r727,_r727,1;setp.eq.b32 _p270,_r727,8;mov.b64 _d472,_d35;@_p270 bra _L193;_L192: setp.gt.u64 _p271,_d36,32000;@_p271 bra _L194;bra.uni _L191;_L194: shr.u64 _d343,_d36,7;
+min.u64 _d344,_d343,4000;cvt.u32.u64 _r433,_d344;nanosleep.u32 _r433;bra.uni _L191;_L170: fence.acq_rel.sys;_L171: and.b32 _r554,_r732,65535;prmt.b32 _r553,_r554,0,0x123U;
 st.relaxed.sys.global.u32 [_d33],_r553;setp.eq.b64 _p314,_d34,0;@_p314 bra _L168;@_p313 bra _L195;bra.uni _L196;_L195: fence.acq_rel.gpu;bra.uni _L197;_L196: fence.acq_rel.sys;_L197:
-shr.u32 _r555,_r553,8;prmt.b32 _r556,_r99,0,0x123U;shr.u32 _r557,_r556,8;cvt.u64.u32 _d383,_r557;shl.b64 _d384,_d383,32;cvt.u64.u32 _d385,_r555;or.b64 _d382,_d384,_d385;
-st.mmio.relaxed.sys.global.u64 [_d34],_d382;_L168: sub.s32 _r559,_r731,_r102;mul.wide.u32 _d388,_r559,8;not.b64 _d389,_d388;mov.u32 _r558,%%lanemask_lt; shr.u32 _r558,_r558,31;cvt.u64.u32 _d390,_r558;
-or.b64 _d387,_d390,_d389;atom.release.gpu.global.add.u64 _d386,[_d428],_d387;_L163: mov.u64 _d391,%%globaltimer;ld.b64 _d39,[_d428+192];mov.pred _p380,0;_L198: .pragma "nounroll";
-setp.ne.b32 _p315,_r738,26;mov.b32 _r741,_r738;@_p315 bra _L199;ld.acquire.gpu.global.u64 _d474,[_d421];setp.gt.u64 _p316,_d474,4294967295;cvt.u32.u64 _r560,_d474;sub.s32 _r739,_r560,_r97;
-setp.gt.s32 _p317,_r739,-1;or.pred _p318,_p316,_p317;@_p318 bra _L200;ld.b32 _r561,[_d428+168];and.b32 _r123,_r561,1;setp.eq.b32 _p319,_r123,0;add.s64 _d399,_d428,528;@_p319 bra _L201;bra.uni _L202;
-_L201: ld.b64 _d40,[_d428+176];add.s64 _d392,_d40,60;ld.acquire.sys.global.u32 _r565,[_d392];prmt.b32 _r124,_r565,0,0x123U;and.b32 _r566,_r124,240;setp.ne.b32 _p322,_r566,208;@_p322 bra _L203;
-add.s64 _d397,_d40,52;ld.relaxed.sys.global.u32 _r568,[_d397];ld.b64 _d41,[_d428+248];setp.eq.b64 _p324,_d41,0;@_p324 bra _L204;ld.acquire.sys.global.u32 _r570,[_d41];setp.ne.b32 _p325,_r570,0;
-mov.b64 _d472,34359738368;@_p325 bra _L205;_L204: shr.u32 _r569,_r568,24;cvt.u16.u32 _s1,_r569;add.s16 _s5,_s1,-18;setp.lt.u16 _p326,_s5,2;@_p326 bra _L206;mov.b64 _d472,34359738368;
-setp.eq.b16 _p327,_s1,240;@_p327 bra _L205;setp.ne.b16 _p328,_s1,21;@_p328 bra _L207;bra.uni _L205;_L207: mov.b64 _d472,30064771072;bra.uni _L205;_L202: ld.relaxed.gpu.global.u32 _r562,[_d399];
-setp.eq.b32 _p320,_r562,0;@_p320 bra _L208;bra.uni _L209;_L208: mov.b32 _r564,1;atom.relaxed.gpu.global.or.b32 _r563,[_d399],_r564;setp.eq.b32 _p321,_r563,0;@_p321 bra _L201;bra.uni _L209;_L203:
-add.s32 _r567,_r124,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r567; }cvt.u16.u64 _s3,_d474;setp.eq.b16 _p323,_s2,_s3;@_p323 bra _L210;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d393,_s4;
-add.s64 _d394,_d474,_d393;and.b64 _d396,_d394,4294967295;atom.release.gpu.global.cas.b64 _d395,[_d421],_d474,_d396;bra.uni _L210;_L206: mov.b64 _d472,38654705664;_L205:
-ld.relaxed.gpu.global.u64 _d473,[_d421];_L211: .pragma "nounroll";setp.gt.u64 _p329,_d473,4294967295;@_p329 bra _L210;or.b64 _d398,_d473,_d472;atom.release.gpu.global.cas.b64 _d42,[_d421],_d473,_d398;
-setp.eq.b64 _p330,_d42,_d473;mov.b64 _d473,_d42;@_p330 bra _L210;bra.uni _L211;_L210: @_p319 bra _L209;mov.b32 _r571,0;st.relaxed.gpu.global.u32 [_d399],_r571;_L209:
-ld.acquire.gpu.global.u64 _d474,[_d421];cvt.u32.u64 _r572,_d474;sub.s32 _r739,_r572,_r97;_L200: setp.lt.u64 _p331,_d474,4294967296;setp.lt.s32 _p332,_r739,0;mov.b32 _r741,26;
-and.pred _p333,_p331,_p332;@_p333 bra _L199;{ .reg .b32 tmp; mov.b64 {tmp,_r573},_d474; }setp.gt.u64 _p334,_d474,111669149695;selp.b32 _r125,24,_r573,_p334;mov.b32 _r740,7;setp.eq.b32 _p335,_r125,10;
-@_p335 bra _L212;setp.eq.b32 _p336,_r125,6;@_p336 bra _L212;setp.ne.b32 _p337,_r125,0;@_p337 bra _L213;mov.b32 _r740,26;bra.uni _L212;_L213: mov.b32 _r740,_r125;_L212: setp.eq.b32 _p338,_r740,26;
-selp.b32 _r741,0,_r740,_p338;_L199: setp.ne.b32 _p339,_r741,26;or.pred _p340,_p380,_p339;selp.b32 _r742,_r741,6,_p339;@_p340 bra _L214;mov.u64 _d400,%%globaltimer;sub.s64 _d43,_d400,_d391;
-min.u64 _d401,_d469,3000;setp.gt.u64 _p341,_d401,_d43;@_p341 bra _L215;shr.u64 _d402,_d400,17;cvt.u32.u64 _r574,_d402;or.b32 _r578,_r574,1;add.s64 _d403,_d39,32;
-ld.relaxed.gpu.global.u32 _r577,[_d403];sub.s32 _r575,_r577,_r578;setp.lt.u32 _p342,_r575,3;@_p342 bra _L215;setp.ne.b32 _p343,_r577,0;@_p343 bra _L216;bra.uni _L217;_L216:
-atom.relaxed.gpu.global.cas.b32 _r576,[_d403],_r577,_r578;setp.eq.b32 _p344,_r576,_r577;@_p344 bra _L217;bra.uni _L215;_L217: ld.b64 _d44,[_d39+24];setp.eq.b64 _p345,_d44,0;mov.pred _p381,0;
+shr.u32 _r555,_r553,8;prmt.b32 _r556,_r99,0,0x123U;shr.u32 _r557,_r556,8;cvt.u64.u32 _d384,_r557;shl.b64 _d385,_d384,32;cvt.u64.u32 _d386,_r555;or.b64 _d383,_d385,_d386;
+st.mmio.relaxed.sys.global.u64 [_d34],_d383;_L168: sub.s32 _r559,_r732,_r102;mul.wide.u32 _d389,_r559,8;not.b64 _d390,_d389;mov.u32 _r558,%%lanemask_lt; shr.u32 _r558,_r558,31;cvt.u64.u32 _d391,_r558;
+or.b64 _d388,_d391,_d390;atom.release.gpu.global.add.u64 _d387,[_d429],_d388;_L163: mov.u64 _d392,%%globaltimer;ld.b64 _d39,[_d429+192];mov.pred _p380,0;_L198: .pragma "nounroll";
+setp.ne.b32 _p315,_r739,26;mov.b32 _r742,_r739;@_p315 bra _L199;ld.acquire.gpu.global.u64 _d476,[_d422];setp.gt.u64 _p316,_d476,4294967295;cvt.u32.u64 _r560,_d476;sub.s32 _r740,_r560,_r97;
+setp.gt.s32 _p317,_r740,-1;or.pred _p318,_p316,_p317;@_p318 bra _L200;ld.b32 _r561,[_d429+168];and.b32 _r123,_r561,1;setp.eq.b32 _p319,_r123,0;add.s64 _d400,_d429,528;@_p319 bra _L201;bra.uni _L202;
+_L201: ld.b64 _d40,[_d429+176];add.s64 _d393,_d40,60;ld.acquire.sys.global.u32 _r565,[_d393];prmt.b32 _r124,_r565,0,0x123U;and.b32 _r566,_r124,240;setp.ne.b32 _p322,_r566,208;@_p322 bra _L203;
+add.s64 _d398,_d40,52;ld.relaxed.sys.global.u32 _r568,[_d398];ld.b64 _d41,[_d429+248];setp.eq.b64 _p324,_d41,0;@_p324 bra _L204;ld.acquire.sys.global.u32 _r570,[_d41];setp.ne.b32 _p325,_r570,0;
+mov.b64 _d474,34359738368;@_p325 bra _L205;_L204: shr.u32 _r569,_r568,24;cvt.u16.u32 _s1,_r569;add.s16 _s5,_s1,-18;setp.lt.u16 _p326,_s5,2;@_p326 bra _L206;mov.b64 _d474,34359738368;
+setp.eq.b16 _p327,_s1,240;@_p327 bra _L205;setp.ne.b16 _p328,_s1,21;@_p328 bra _L207;bra.uni _L205;_L207: mov.b64 _d474,30064771072;bra.uni _L205;_L202: ld.relaxed.gpu.global.u32 _r562,[_d400];
+setp.eq.b32 _p320,_r562,0;@_p320 bra _L208;bra.uni _L209;_L208: mov.b32 _r564,1;atom.relaxed.gpu.global.or.b32 _r563,[_d400],_r564;setp.eq.b32 _p321,_r563,0;@_p321 bra _L201;bra.uni _L209;_L203:
+add.s32 _r567,_r124,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r567; }cvt.u16.u64 _s3,_d476;setp.eq.b16 _p323,_s2,_s3;@_p323 bra _L210;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d394,_s4;
+add.s64 _d395,_d476,_d394;and.b64 _d397,_d395,4294967295;atom.release.gpu.global.cas.b64 _d396,[_d422],_d476,_d397;bra.uni _L210;_L206: mov.b64 _d474,38654705664;_L205:
+ld.relaxed.gpu.global.u64 _d475,[_d422];_L211: .pragma "nounroll";setp.gt.u64 _p329,_d475,4294967295;@_p329 bra _L210;or.b64 _d399,_d475,_d474;atom.release.gpu.global.cas.b64 _d42,[_d422],_d475,_d399;
+setp.eq.b64 _p330,_d42,_d475;mov.b64 _d475,_d42;@_p330 bra _L210;bra.uni _L211;_L210: @_p319 bra _L209;mov.b32 _r571,0;st.relaxed.gpu.global.u32 [_d400],_r571;_L209:
+ld.acquire.gpu.global.u64 _d476,[_d422];cvt.u32.u64 _r572,_d476;sub.s32 _r740,_r572,_r97;_L200: setp.lt.u64 _p331,_d476,4294967296;setp.lt.s32 _p332,_r740,0;mov.b32 _r742,26;
+and.pred _p333,_p331,_p332;@_p333 bra _L199;{ .reg .b32 tmp; mov.b64 {tmp,_r573},_d476; }setp.gt.u64 _p334,_d476,111669149695;selp.b32 _r125,24,_r573,_p334;mov.b32 _r741,7;setp.eq.b32 _p335,_r125,10;
+@_p335 bra _L212;setp.eq.b32 _p336,_r125,6;@_p336 bra _L212;setp.ne.b32 _p337,_r125,0;@_p337 bra _L213;mov.b32 _r741,26;bra.uni _L212;_L213: mov.b32 _r741,_r125;_L212: setp.eq.b32 _p338,_r741,26;
+selp.b32 _r742,0,_r741,_p338;_L199: setp.ne.b32 _p339,_r742,26;or.pred _p340,_p380,_p339;selp.b32 _r743,_r742,6,_p339;@_p340 bra _L214;mov.u64 _d401,%%globaltimer;sub.s64 _d43,_d401,_d392;
+min.u64 _d402,_d471,3000;setp.gt.u64 _p341,_d402,_d43;@_p341 bra _L215;shr.u64 _d403,_d401,17;cvt.u32.u64 _r574,_d403;or.b32 _r578,_r574,1;add.s64 _d404,_d39,32;
+ld.relaxed.gpu.global.u32 _r577,[_d404];sub.s32 _r575,_r577,_r578;setp.lt.u32 _p342,_r575,3;@_p342 bra _L215;setp.ne.b32 _p343,_r577,0;@_p343 bra _L216;bra.uni _L217;_L216:
+atom.relaxed.gpu.global.cas.b32 _r576,[_d404],_r577,_r578;setp.eq.b32 _p344,_r576,_r577;@_p344 bra _L217;bra.uni _L215;_L217: ld.b64 _d44,[_d39+24];setp.eq.b64 _p345,_d44,0;mov.pred _p381,0;
 @_p345 bra _L218;ld.relaxed.sys.global.u32 _r579,[_d44];setp.ne.b32 _p381,_r579,0;_L218: setp.eq.b32 _p346,_r577,0;xor.pred _p347,_p346,_p381;not.pred _p348,_p347;@_p348 bra _L219;
-selp.b32 _r580,0,_r578,_p381;st.relaxed.gpu.global.u32 [_d403],_r580;_L219: mov.b32 _r742,10;@_p381 bra _L214;_L215: setp.ge.u64 _p380,_d43,_d469;setp.lt.u64 _p349,_d43,32001;@_p349 bra _L198;
-shr.u64 _d404,_d43,7;min.u64 _d405,_d404,4000;cvt.u32.u64 _r581,_d405;nanosleep.u32 _r581;bra.uni _L198;_L214: mov.u64 _d406,%%globaltimer;sub.s64 _d409,_d406,_d391;setp.lt.u64 _p351,_d409,50000;
-@_p351 bra _L220;add.s64 _d408,_d428,520;atom.relaxed.gpu.global.add.u64 _d407,[_d408],_d409;_L220: setp.gt.u32 _p350,_r742,25;selp.b32 _r746,24,_r742,_p350;setp.eq.b32 _p352,_r746,0;mov.b32 _r747,0;
-@_p352 bra _L221;ld.b64 _d410,[_d428+184];setp.eq.b64 _p353,_d410,0;mov.b32 _r744,0;mov.b32 _r743,_r744;@_p353 bra _L222;ld.relaxed.sys.global.u32 _r743,[_d410];_L222: ld.b64 _d411,[_d428+192];
-ld.b64 _d412,[_d411+8];setp.eq.b64 _p354,_d412,0;@_p354 bra _L223;ld.relaxed.sys.global.u32 _r582,[_d412];shl.b32 _r583,_r582,4;and.b32 _r744,_r583,65520;_L223: ld.acquire.gpu.global.u64 _d413,[_d421];
-cvt.u32.u64 _r584,_d413;add.s32 _r585,_r743,_r584;shl.b32 _r586,_r585,17;or.b32 _r587,_r586,_r744;or.b32 _r745,_r587,65536;xor.b32 _r588,_r745,_r725;setp.gt.u32 _p355,_r588,65535;@_p355 bra _L224;
-setp.gt.u32 _p356,_r588,15;or.pred _p357,_p354,_p356;and.b32 _r589,_r725,15;selp.b32 _r590,1,0,_p357;add.s32 _r591,_r589,_r590;or.b32 _r745,_r591,_r745;_L224: shr.u32 _r592,_r745,3;
-and.b32 _r593,_r592,1;setp.ne.b32 _p358,_r593,0;setp.ne.b32 _p359,_r746,6;or.pred _p360,_p359,_p358;ld.b64 _d45,[_d428+192];@_p360 bra _L225;ld.b64 _d414,[_d45];shr.u64 _d469,_d414,3;
-mov.b32 _r725,_r745;bra.uni _L162;_L193: ld.relaxed.gpu.global.u64 _d471,[_d421];_L226: .pragma "nounroll";shr.u64 _d37,_d471,32;setp.ne.b64 _p274,_d37,0;@_p274 bra _L227;
-or.b64 _d346,_d471,25769803776;atom.release.gpu.global.cas.b64 _d38,[_d421],_d471,_d346;setp.eq.b64 _p278,_d38,_d471;mov.b32 _r738,6;mov.b64 _d471,_d38;@_p278 bra _L228;bra.uni _L226;_L227:
-cvt.u32.u64 _r434,_d37;setp.gt.u64 _p275,_d471,111669149695;selp.b32 _r103,24,_r434,_p275;mov.b32 _r738,7;setp.eq.b32 _p276,_r103,6;@_p276 bra _L228;setp.eq.b32 _p277,_r103,10;@_p277 bra _L228;
-mov.b32 _r738,_r103;_L228: mov.b64 _d348,4;atom.relaxed.gpu.global.or.b64 _d347,[_d428],_d348;bra.uni _L163;_L49: cvt.u32.u64 _r200,_d51;cvt.u32.u64 _r201,_d8;rem.u32 _r202,_r201,_r200;
-cvt.u64.u32 _d456,_r202;_L50: sub.s64 _d107,_d51,_d456;min.u64 _d108,_d456,_d107;setp.lt.u64 _p94,_d108,_d458;@_p94 bra _L6;bra.uni _L13;_L225: ld.b64 _d415,[_d45+96];setp.eq.b64 _p361,_d415,0;
-@_p361 bra _L229;add.s64 _d416,_d45,104;mov.b32 _r595,1;atom.relaxed.gpu.global.add.u32 _r594,[_d416],_r595;add.s32 _r126,_r594,1;and.b32 _r127,_r126,15;shl.b32 _r597,_r595,_r127;
-add.s64 _d432,_d45,108;atom.acquire.gpu.global.or.b32 _r596,[_d432],_r597;and.b32 _r598,_r597,_r596;setp.ne.b32 _p362,_r598,0;@_p362 bra _L229;ld.b64 _d433,[_d45+96];mul.wide.u32 _d434,_r127,64;
-add.s64 _d417,_d433,_d434;mov.b64 _d418,0;st.relaxed.sys.global.u64 [_d417],_d418;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d419,[_d428];shr.u64 _d425,_d419,32;
-ld.acquire.gpu.global.u64 _d420,[_d421];and.b64 _d423,_d420,4294967295;add.s64 _d422,_d417,40;st.relaxed.sys.global.u64 [_d422],_d423;add.s64 _d424,_d417,32;st.relaxed.sys.global.u64 [_d424],_d425;
-add.s64 _d426,_d417,24;st.relaxed.sys.global.u64 [_d426],_d418;add.s64 _d427,_d417,16;st.relaxed.sys.global.u64 [_d427],_d428;shl.b32 _r606,_r746,16;or.b32 _r607,_r606,774;mov.u32 _r599,%%ctaid.x;
-mov.u32 _r600,%%ctaid.y;mov.u32 _r601,%%ctaid.z;mov.u32 _r602,%%nctaid.y;mad.lo.s32 _r608,_r602,_r601,_r600;mov.u32 _r603,%%nctaid.x;mad.lo.s32 _r609,_r608,_r603,_r599;cvt.u64.u32 _d435,_r609;
-shl.b64 _d436,_d435,32;cvt.u64.u32 _d437,_r607;or.b64 _d430,_d436,_d437;add.s64 _d429,_d417,8;st.relaxed.sys.global.u64 [_d429],_d430;cvt.u64.u32 _d431,_r126;st.release.sys.global.u64 [_d417],_d431;
-not.b32 _r605,_r597;atom.release.gpu.global.and.b32 _r604,[_d432],_r605;_L229: ld.relaxed.gpu.global.u64 _d475,[_d421];_L230: .pragma "nounroll";shr.u64 _d46,_d475,32;setp.ne.b64 _p363,_d46,0;
-@_p363 bra _L231;cvt.u64.u32 _d439,_r746;shl.b64 _d440,_d439,32;or.b64 _d438,_d475,_d440;atom.release.gpu.global.cas.b64 _d47,[_d421],_d475,_d438;setp.eq.b64 _p367,_d47,_d475;mov.b64 _d475,_d47;
-@_p367 bra _L232;bra.uni _L230;_L231: cvt.u32.u64 _r610,_d46;setp.gt.u64 _p364,_d475,111669149695;selp.b32 _r128,24,_r610,_p364;mov.b32 _r746,7;setp.eq.b32 _p365,_r128,6;@_p365 bra _L232;
-setp.eq.b32 _p366,_r128,10;@_p366 bra _L232;mov.b32 _r746,_r128;_L232: mov.b64 _d442,4;atom.relaxed.gpu.global.or.b64 _d441,[_d428],_d442;mov.b32 _r747,_r746;_L221: setp.eq.b32 _p368,_r747,0;
-selp.b32 _r748,26,_r747,_p368;_L161: setp.ne.b32 _p369,_r748,26;@_p369 bra _L160;and.b32 _r419,_r96,4;and.b32 _r402,_r129,1;setp.eq.b64 _p255,_d318,0;add.s64 _d331,_d318,_d52;
-setp.eq.b32 _p256,_r419,0;setp.ne.b32 _p257,_r418,0;setp.ne.b32 _p10,_r402,0;or.pred _p11,_p256,_p257;@_p11 bra _L233;bra.uni _L234;_L233: fence.acq_rel.sys;bra.uni _L235;_L234: fence.acq_rel.gpu;
-_L235: mov.b64 _d53,%15;selp.b64 _d31,0,_d331,_p255;@_p10 bra _L236;bra.uni _L237;_L236: atom.relaxed.sys.global.add.u64 _d443,[_d31],_d53;bra.uni _L238;_L237: st.relaxed.sys.global.u64 [_d31],_d53;
-_L238: add.s64 _d444,_d428,512;mov.b64 _d445,0;st.relaxed.gpu.global.u64 [_d444],_d445;mov.b32 _r748,26;_L160: mov.b32 _r612,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r612,0; setp.ne.u32 part,_r642,0;@part barrier.red.popc.u32 _r611,_r643,_r642,vote; @!part barrier.red.popc.u32 _r611,0,vote; }setp.eq.b32 _p370,_r748,26;
-selp.b32 _r613,0,_r748,_p370;st.shared.u32 [_r641],_r613;_L159: mov.b32 _r615,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r615,0; setp.ne.u32 part,_r642,0;
-@part barrier.red.popc.u32 _r614,_r643,_r642,vote; @!part barrier.red.popc.u32 _r614,0,vote; }ld.shared.u32 _r616,[_r641];{ .reg .pred vote,part; setp.ne.u32 vote,_r615,0; setp.ne.u32 part,_r642,0;
-@part barrier.red.popc.u32 _r617,_r643,_r642,vote; @!part barrier.red.popc.u32 _r617,0,vote; }setp.gt.u32 _p371,_r616,25;selp.b32 _r618,24,_r616,_p371;setp.eq.b32 _p372,_r618,0;
-selp.b32 _r653,26,_r618,_p372;_L6: setp.eq.b32 _p373,_r653,26;selp.b32 _r749,0,_r653,_p373;_L0: mov.b32 _v0,_r749;_end: mov.b32 %0,_v0;})ptx"
+selp.b32 _r580,0,_r578,_p381;st.relaxed.gpu.global.u32 [_d404],_r580;_L219: mov.b32 _r743,10;@_p381 bra _L214;_L215: setp.ge.u64 _p380,_d43,_d471;setp.lt.u64 _p349,_d43,32001;@_p349 bra _L198;
+shr.u64 _d405,_d43,7;min.u64 _d406,_d405,4000;cvt.u32.u64 _r581,_d406;nanosleep.u32 _r581;bra.uni _L198;_L214: mov.u64 _d407,%%globaltimer;sub.s64 _d410,_d407,_d392;setp.lt.u64 _p351,_d410,50000;
+@_p351 bra _L220;add.s64 _d409,_d429,520;atom.relaxed.gpu.global.add.u64 _d408,[_d409],_d410;_L220: setp.gt.u32 _p350,_r743,25;selp.b32 _r747,24,_r743,_p350;setp.eq.b32 _p352,_r747,0;mov.b32 _r748,0;
+@_p352 bra _L221;ld.b64 _d411,[_d429+184];setp.eq.b64 _p353,_d411,0;mov.b32 _r745,0;mov.b32 _r744,_r745;@_p353 bra _L222;ld.relaxed.sys.global.u32 _r744,[_d411];_L222: ld.b64 _d412,[_d429+192];
+ld.b64 _d413,[_d412+8];setp.eq.b64 _p354,_d413,0;@_p354 bra _L223;ld.relaxed.sys.global.u32 _r582,[_d413];shl.b32 _r583,_r582,4;and.b32 _r745,_r583,65520;_L223: ld.acquire.gpu.global.u64 _d414,[_d422];
+cvt.u32.u64 _r584,_d414;add.s32 _r585,_r744,_r584;shl.b32 _r586,_r585,17;or.b32 _r587,_r586,_r745;or.b32 _r746,_r587,65536;xor.b32 _r588,_r746,_r726;setp.gt.u32 _p355,_r588,65535;@_p355 bra _L224;
+setp.gt.u32 _p356,_r588,15;or.pred _p357,_p354,_p356;and.b32 _r589,_r726,15;selp.b32 _r590,1,0,_p357;add.s32 _r591,_r589,_r590;or.b32 _r746,_r591,_r746;_L224: shr.u32 _r592,_r746,3;
+and.b32 _r593,_r592,1;setp.ne.b32 _p358,_r593,0;setp.ne.b32 _p359,_r747,6;or.pred _p360,_p359,_p358;ld.b64 _d45,[_d429+192];@_p360 bra _L225;ld.b64 _d415,[_d45];shr.u64 _d471,_d415,3;
+mov.b32 _r726,_r746;bra.uni _L162;_L193: ld.relaxed.gpu.global.u64 _d473,[_d422];_L226: .pragma "nounroll";shr.u64 _d37,_d473,32;setp.ne.b64 _p274,_d37,0;@_p274 bra _L227;
+or.b64 _d347,_d473,25769803776;atom.release.gpu.global.cas.b64 _d38,[_d422],_d473,_d347;setp.eq.b64 _p278,_d38,_d473;mov.b32 _r739,6;mov.b64 _d473,_d38;@_p278 bra _L228;bra.uni _L226;_L227:
+cvt.u32.u64 _r434,_d37;setp.gt.u64 _p275,_d473,111669149695;selp.b32 _r103,24,_r434,_p275;mov.b32 _r739,7;setp.eq.b32 _p276,_r103,6;@_p276 bra _L228;setp.eq.b32 _p277,_r103,10;@_p277 bra _L228;
+mov.b32 _r739,_r103;_L228: mov.b64 _d349,4;atom.relaxed.gpu.global.or.b64 _d348,[_d429],_d349;bra.uni _L163;_L49: cvt.u32.u64 _r200,_d52;cvt.u32.u64 _r201,_d8;rem.u32 _r202,_r201,_r200;
+cvt.u64.u32 _d458,_r202;_L50: sub.s64 _d108,_d52,_d458;min.u64 _d109,_d458,_d108;setp.lt.u64 _p94,_d109,_d460;@_p94 bra _L6;bra.uni _L13;_L225: ld.b64 _d416,[_d45+96];setp.eq.b64 _p361,_d416,0;
+@_p361 bra _L229;add.s64 _d417,_d45,104;mov.b32 _r595,1;atom.relaxed.gpu.global.add.u32 _r594,[_d417],_r595;add.s32 _r126,_r594,1;and.b32 _r127,_r126,15;shl.b32 _r597,_r595,_r127;
+add.s64 _d433,_d45,108;atom.acquire.gpu.global.or.b32 _r596,[_d433],_r597;and.b32 _r598,_r597,_r596;setp.ne.b32 _p362,_r598,0;@_p362 bra _L229;ld.b64 _d434,[_d45+96];mul.wide.u32 _d435,_r127,64;
+add.s64 _d418,_d434,_d435;mov.b64 _d419,0;st.relaxed.sys.global.u64 [_d418],_d419;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d420,[_d429];shr.u64 _d426,_d420,32;
+ld.acquire.gpu.global.u64 _d421,[_d422];and.b64 _d424,_d421,4294967295;add.s64 _d423,_d418,40;st.relaxed.sys.global.u64 [_d423],_d424;add.s64 _d425,_d418,32;st.relaxed.sys.global.u64 [_d425],_d426;
+add.s64 _d427,_d418,24;st.relaxed.sys.global.u64 [_d427],_d419;add.s64 _d428,_d418,16;st.relaxed.sys.global.u64 [_d428],_d429;shl.b32 _r606,_r747,16;or.b32 _r607,_r606,774;mov.u32 _r599,%%ctaid.x;
+mov.u32 _r600,%%ctaid.y;mov.u32 _r601,%%ctaid.z;mov.u32 _r602,%%nctaid.y;mad.lo.s32 _r608,_r602,_r601,_r600;mov.u32 _r603,%%nctaid.x;mad.lo.s32 _r609,_r608,_r603,_r599;cvt.u64.u32 _d436,_r609;
+shl.b64 _d437,_d436,32;cvt.u64.u32 _d438,_r607;or.b64 _d431,_d437,_d438;add.s64 _d430,_d418,8;st.relaxed.sys.global.u64 [_d430],_d431;cvt.u64.u32 _d432,_r126;st.release.sys.global.u64 [_d418],_d432;
+not.b32 _r605,_r597;atom.release.gpu.global.and.b32 _r604,[_d433],_r605;_L229: ld.relaxed.gpu.global.u64 _d477,[_d422];_L230: .pragma "nounroll";shr.u64 _d46,_d477,32;setp.ne.b64 _p363,_d46,0;
+@_p363 bra _L231;cvt.u64.u32 _d440,_r747;shl.b64 _d441,_d440,32;or.b64 _d439,_d477,_d441;atom.release.gpu.global.cas.b64 _d47,[_d422],_d477,_d439;setp.eq.b64 _p367,_d47,_d477;mov.b64 _d477,_d47;
+@_p367 bra _L232;bra.uni _L230;_L231: cvt.u32.u64 _r610,_d46;setp.gt.u64 _p364,_d477,111669149695;selp.b32 _r128,24,_r610,_p364;mov.b32 _r747,7;setp.eq.b32 _p365,_r128,6;@_p365 bra _L232;
+setp.eq.b32 _p366,_r128,10;@_p366 bra _L232;mov.b32 _r747,_r128;_L232: mov.b64 _d443,4;atom.relaxed.gpu.global.or.b64 _d442,[_d429],_d443;mov.b32 _r748,_r747;_L221: setp.eq.b32 _p368,_r748,0;
+selp.b32 _r749,26,_r748,_p368;_L161: setp.ne.b32 _p369,_r749,26;@_p369 bra _L160;and.b32 _r419,_r96,4;and.b32 _r402,_r129,1;setp.eq.b64 _p255,_d319,0;add.s64 _d332,_d319,_d53;
+setp.eq.b32 _p256,_r419,0;setp.ne.b32 _p257,_r418,0;mov.b64 _d54,%15;setp.ne.b32 _p10,_r402,0;or.pred _p11,_p256,_p257;mov.u32 _r611,%%lanemask_lt; shr.u32 _r611,_r611,31;cvt.u64.u32 _d444,_r611;
+@_p11 bra _L233;bra.uni _L234;_L233: fence.acq_rel.sys;bra.uni _L235;_L234: fence.acq_rel.gpu;_L235: selp.b64 _d31,0,_d332,_p255;or.b64 _d48,_d54,_d444;@_p10 bra _L236;bra.uni _L237;_L236:
+atom.relaxed.sys.global.add.u64 _d445,[_d31],_d48;bra.uni _L238;_L237: st.relaxed.sys.global.u64 [_d31],_d48;_L238: add.s64 _d446,_d429,512;mov.b64 _d447,0;st.relaxed.gpu.global.u64 [_d446],_d447;
+mov.b32 _r749,26;_L160: setp.eq.b32 _p370,_r749,26;selp.b32 _r614,0,_r749,_p370;mov.b32 _r613,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r613,0; setp.ne.u32 part,_r643,0;
+@part barrier.red.popc.u32 _r612,_r644,_r643,vote; @!part barrier.red.popc.u32 _r612,0,vote; }st.shared.u32 [_r642],_r614;_L159: mov.b32 _r616,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r616,0; setp.ne.u32 part,_r643,0;@part barrier.red.popc.u32 _r615,_r644,_r643,vote; @!part barrier.red.popc.u32 _r615,0,vote; }ld.shared.u32 _r617,[_r642];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r616,0; setp.ne.u32 part,_r643,0;@part barrier.red.popc.u32 _r618,_r644,_r643,vote; @!part barrier.red.popc.u32 _r618,0,vote; }setp.gt.u32 _p371,_r617,25;
+selp.b32 _r619,24,_r617,_p371;setp.eq.b32 _p372,_r619,0;selp.b32 _r654,26,_r619,_p372;_L6: setp.eq.b32 _p373,_r654,26;selp.b32 _r750,0,_r654,_p373;_L0: mov.b32 _v0,_r750;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)dst_stride), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)src_stride), "l"((unsigned long long)bytes), "r"((unsigned)count), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -2,124 +2,125 @@
 
 PEAL_DEVICE peal_status_t peal_put(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<160>;.reg .b32 _r<353>;.reg .b64 _d<172>;mov.b64 _d38,%4;mov.b64 _d29,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d23,_d1,-72057594037927936;
-setp.eq.b64 _p9,_d23,3314649325744685056;setp.ne.b64 _p10,_d29,0;and.pred _p1,_p9,_p10;and.b64 _d24,_d2,-72057594037927936;setp.eq.b64 _p11,_d24,3242591731706757120;setp.ne.b64 _p12,_d38,0;
-and.pred _p2,_p11,_p12;and.pred _p13,_p1,_p2;not.pred _p14,_p13;@_p14 bra _L0;mov.b32 _r63,%9;mov.b32 _r62,%8;mov.b64 _d22,%7;mov.b64 _d21,%6;mov.b64 _d20,%3;
-ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d29,16;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];add.s64 _d35,_d29,32;ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d31; }ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d38,16;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];add.s64 _d42,_d27,_d20;
-setp.eq.b64 _p19,_d33,0;add.s64 _d3,_d33,_d20;selp.b64 _d4,0,_d3,_p19;add.s64 _d5,_d36,_d21;xor.b64 _d43,_d2,_d1;and.b64 _d6,_d43,281470681743360;setp.eq.b64 _p20,_d6,0;cvt.u32.u64 _r2,_d1;
-shr.u64 _d44,_d31,39;cvt.u32.u64 _r3,_d44;shl.b32 _r4,_r2,1;setp.eq.b32 _p21,_r3,_r4;setp.ge.u64 _p22,_d28,_d20;sub.s64 _d45,_d28,_d20;setp.le.u64 _p23,_d22,_d45;and.pred _p24,_p22,_p23;
-and.pred _p3,_p24,_p21;shr.u64 _d46,_d40,40;cvt.u32.u64 _r5,_d46;cvt.u32.u64 _r6,_d2;setp.eq.b32 _p25,_r5,_r6;setp.ge.u64 _p26,_d37,_d21;sub.s64 _d47,_d37,_d21;setp.le.u64 _p27,_d22,_d47;
-and.pred _p4,_p26,_p27;shr.u64 _d48,_d1,48;cvt.u32.u64 _r69,_d48;and.b32 _r7,_r69,255;setp.le.u32 _p28,_r62,_r7;or.b64 _d49,_d42,_d22;or.b64 _d50,_d49,_d4;or.b64 _d51,_d50,_d5;and.b32 _r8,_r63,2;
-setp.eq.b32 _p29,_r8,0;and.b64 _d52,_d51,15;setp.eq.b64 _p30,_d52,0;or.pred _p5,_p29,_p30;setp.lt.u32 _p31,_r63,8;and.pred _p32,_p31,_p5;and.pred _p33,_p4,_p32;and.pred _p34,_p25,_p33;
-and.pred _p35,_p3,_p34;and.pred _p36,_p20,_p35;and.pred _p37,_p28,_p36;setp.ne.b64 _p38,_d33,0;and.pred _p39,_p38,_p37;@_p39 bra _L1;bra.uni _L2;_L1: and.b32 _r82,_r1,16;setp.eq.b32 _p43,_r82,0;
-mov.b32 _r352,26;mov.pred _p159,-1;@_p43 bra _L3;add.s64 _d54,_d34,_d20;sub.s64 _d55,_d54,_d5;setp.eq.b64 _p44,_d54,_d5;abs.s64 _d56,_d55;setp.ge.u64 _p45,_d56,_d22;or.pred _p159,_p44,_p45;
-selp.b32 _r352,26,1,_p159;_L3: not.pred _p46,_p159;@_p46 bra _L4;mul.wide.u32 _d53,_r62,640;add.s64 _d7,_d30,_d53;and.b32 _r35,_r63,4;setp.eq.b32 _p47,_r35,0;setp.eq.b64 _p48,_d22,8;
-or.b64 _d57,_d5,_d3;and.b64 _d58,_d57,7;setp.eq.b64 _p49,_d58,0;and.pred _p50,_p48,_p49;and.pred _p7,_p47,_p50;mov.b64 _d166,0;not.pred _p51,_p7;@_p51 bra _L5;ld.global.u64 _d166,[_d5];_L5:
-add.s64 _d60,_d7,384;ld.relaxed.gpu.global.u64 _d59,[_d60];{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d59; }setp.gt.u64 _p52,_d59,111669149695;selp.b32 _r84,24,_r83,_p52;setp.eq.b32 _p53,_r84,0;
-ld.relaxed.gpu.global.u64 _d61,[_d7];and.b64 _d62,_d61,4294967288;setp.eq.b64 _p54,_d62,0;and.b32 _r85,_r63,1;setp.ne.b32 _p55,_r85,0;or.pred _p56,_p55,_p54;and.pred _p8,_p53,_p56;@_p8 bra _L6;
-ld.relaxed.gpu.global.u64 _d63,[_d60];{ .reg .b32 tmp; mov.b64 {tmp,_r86},_d63; }setp.gt.u64 _p57,_d63,111669149695;selp.b32 _r36,24,_r86,_p57;mov.b32 _r296,7;setp.eq.b32 _p58,_r36,10;@_p58 bra _L7;
-setp.eq.b32 _p59,_r36,6;@_p59 bra _L7;setp.ne.b32 _p60,_r36,0;@_p60 bra _L8;mov.b32 _r296,26;bra.uni _L7;_L0: shr.u64 _d25,_d2,59;setp.ne.b64 _p15,_d25,0;setp.ne.b64 _p16,_d25,5;shr.u64 _d26,_d1,59;
-setp.ne.b64 _p17,_d26,0;setp.ne.b64 _p18,_d26,5;selp.b32 _r64,11,1,_p17;selp.b32 _r65,_r64,1,_p18;selp.b32 _r66,11,1,_p15;selp.b32 _r67,_r66,1,_p16;selp.b32 _r68,0,_r67,_p2;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<161>;.reg .b32 _r<353>;.reg .b64 _d<172>;mov.b64 _d39,%4;mov.b64 _d30,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d24,_d1,-72057594037927936;
+setp.eq.b64 _p9,_d24,3314649325744685056;setp.ne.b64 _p10,_d30,0;and.pred _p1,_p9,_p10;and.b64 _d25,_d2,-72057594037927936;setp.eq.b64 _p11,_d25,3242591731706757120;setp.ne.b64 _p12,_d39,0;
+and.pred _p2,_p11,_p12;and.pred _p13,_p1,_p2;not.pred _p14,_p13;@_p14 bra _L0;mov.b32 _r63,%9;mov.b32 _r62,%8;mov.b64 _d23,%7;mov.b64 _d22,%6;mov.b64 _d21,%3;
+ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d30,16;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];add.s64 _d36,_d30,32;ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d32; }ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d39,16;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];add.s64 _d43,_d28,_d21;
+setp.eq.b64 _p19,_d34,0;add.s64 _d3,_d34,_d21;selp.b64 _d4,0,_d3,_p19;add.s64 _d5,_d37,_d22;xor.b64 _d44,_d2,_d1;and.b64 _d6,_d44,281470681743360;setp.eq.b64 _p20,_d6,0;cvt.u32.u64 _r2,_d1;
+shr.u64 _d45,_d32,39;cvt.u32.u64 _r3,_d45;shl.b32 _r4,_r2,1;setp.eq.b32 _p21,_r3,_r4;setp.ge.u64 _p22,_d29,_d21;sub.s64 _d46,_d29,_d21;setp.le.u64 _p23,_d23,_d46;and.pred _p24,_p22,_p23;
+and.pred _p3,_p24,_p21;shr.u64 _d47,_d41,40;cvt.u32.u64 _r5,_d47;cvt.u32.u64 _r6,_d2;setp.eq.b32 _p25,_r5,_r6;setp.ge.u64 _p26,_d38,_d22;sub.s64 _d48,_d38,_d22;setp.le.u64 _p27,_d23,_d48;
+and.pred _p4,_p26,_p27;shr.u64 _d49,_d1,48;cvt.u32.u64 _r69,_d49;and.b32 _r7,_r69,255;setp.le.u32 _p28,_r62,_r7;or.b64 _d50,_d43,_d23;or.b64 _d51,_d50,_d4;or.b64 _d52,_d51,_d5;and.b32 _r8,_r63,2;
+setp.eq.b32 _p29,_r8,0;and.b64 _d53,_d52,15;setp.eq.b64 _p30,_d53,0;or.pred _p5,_p29,_p30;setp.lt.u32 _p31,_r63,8;and.pred _p32,_p31,_p5;and.pred _p33,_p4,_p32;and.pred _p34,_p25,_p33;
+and.pred _p35,_p3,_p34;and.pred _p36,_p20,_p35;and.pred _p37,_p28,_p36;setp.ne.b64 _p38,_d34,0;and.pred _p39,_p38,_p37;@_p39 bra _L1;bra.uni _L2;_L1: and.b32 _r82,_r1,16;setp.eq.b32 _p43,_r82,0;
+mov.b32 _r352,26;mov.pred _p160,-1;@_p43 bra _L3;add.s64 _d55,_d35,_d21;sub.s64 _d56,_d55,_d5;setp.eq.b64 _p44,_d55,_d5;abs.s64 _d57,_d56;setp.ge.u64 _p45,_d57,_d23;or.pred _p160,_p44,_p45;
+selp.b32 _r352,26,1,_p160;_L3: not.pred _p46,_p160;@_p46 bra _L4;mul.wide.u32 _d54,_r62,640;add.s64 _d7,_d31,_d54;and.b32 _r35,_r63,4;setp.eq.b32 _p47,_r35,0;setp.eq.b64 _p48,_d23,8;
+or.b64 _d58,_d5,_d3;and.b64 _d59,_d58,7;setp.eq.b64 _p49,_d59,0;and.pred _p50,_p48,_p49;and.pred _p7,_p47,_p50;mov.b64 _d166,0;not.pred _p51,_p7;@_p51 bra _L5;ld.global.u64 _d166,[_d5];_L5:
+add.s64 _d61,_d7,384;ld.relaxed.gpu.global.u64 _d60,[_d61];{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d60; }setp.gt.u64 _p52,_d60,111669149695;selp.b32 _r84,24,_r83,_p52;setp.eq.b32 _p53,_r84,0;
+ld.relaxed.gpu.global.u64 _d62,[_d7];and.b64 _d63,_d62,4294967288;setp.eq.b64 _p54,_d63,0;and.b32 _r85,_r63,1;setp.ne.b32 _p55,_r85,0;or.pred _p56,_p55,_p54;and.pred _p8,_p53,_p56;@_p8 bra _L6;
+ld.relaxed.gpu.global.u64 _d64,[_d61];{ .reg .b32 tmp; mov.b64 {tmp,_r86},_d64; }setp.gt.u64 _p57,_d64,111669149695;selp.b32 _r36,24,_r86,_p57;mov.b32 _r292,7;setp.eq.b32 _p58,_r36,10;@_p58 bra _L7;
+setp.eq.b32 _p59,_r36,6;@_p59 bra _L7;setp.ne.b32 _p60,_r36,0;@_p60 bra _L8;mov.b32 _r292,26;bra.uni _L7;_L0: shr.u64 _d26,_d2,59;setp.ne.b64 _p15,_d26,0;setp.ne.b64 _p16,_d26,5;shr.u64 _d27,_d1,59;
+setp.ne.b64 _p17,_d27,0;setp.ne.b64 _p18,_d27,5;selp.b32 _r64,11,1,_p17;selp.b32 _r65,_r64,1,_p18;selp.b32 _r66,11,1,_p15;selp.b32 _r67,_r66,1,_p16;selp.b32 _r68,0,_r67,_p2;
 selp.b32 _r352,_r68,_r65,_p1;bra.uni _L4;_L2: selp.b32 _r70,26,4,_p5;selp.b32 _r71,_r70,1,_p31;selp.b32 _r72,26,3,_p4;selp.b32 _r73,_r72,2,_p25;shr.u32 _r74,_r1,8;setp.eq.b32 _p40,_r74,_r2;
 selp.b32 _r75,3,1,_p21;selp.b32 _r76,_r75,2,_p40;selp.b32 _r77,_r73,_r76,_p3;selp.b32 _r78,_r77,1,_p20;setp.eq.b32 _p41,_r78,26;selp.b32 _r79,_r71,5,_p28;selp.b32 _r80,_r79,_r78,_p41;
-setp.eq.b32 _p42,_r80,26;selp.b32 _r81,0,25,_p38;selp.b32 _r352,_r81,_r80,_p42;bra.uni _L4;_L8: mov.b32 _r296,_r36;_L7: setp.ne.b32 _p61,_r296,26;@_p61 bra _L9;_L6: @_p7 bra _L10;bra.uni _L11;_L10:
-st.global.u64 [_d3],_d166;bra.uni _L12;_L11: @_p47 bra _L13;bra.uni _L12;_L13: setp.ne.b32 _p62,_r8,0;@_p62 bra _L14;_L15: .pragma "nounroll";min.u64 _d15,_d22,1073741824;sub.s64 _d72,_d5,_d4;
-cvt.u32.u64 _r91,_d72;and.b32 _r37,_r91,15;cvt.u32.u64 _r38,_d15;cvt.u32.u64 _r92,_d4;neg.s32 _r93,_r92;and.b32 _r39,_r93,15;setp.lt.u32 _p68,_r39,_r37;selp.b32 _r40,16,0,_p68;or.b32 _r94,_r40,_r39;
-min.u32 _r41,_r94,_r38;sub.s32 _r95,_r38,_r41;neg.s32 _r96,_r91;and.b32 _r42,_r96,15;max.u32 _r97,_r95,_r42;sub.s32 _r43,_r97,_r42;and.b32 _r44,_r43,-16;or.b64 _d74,_d15,_d5;or.b64 _d75,_d74,_d4;
-cvt.u32.u64 _r45,_d75;and.b32 _r98,_r45,7;setp.ne.b32 _p69,_r98,0;setp.eq.b32 _p158,_r38,_r44;@_p69 bra _L16;bra.uni _L17;_L16: and.b32 _r99,_r45,3;setp.eq.b32 _p70,_r99,0;@_p70 bra _L18;
-@_p158 bra _L19;add.s32 _r100,_r40,_r39;min.u32 _r101,_r100,_r38;sub.s32 _r102,_r38,_r101;min.u32 _r103,_r102,_r42;add.s32 _r104,_r103,_r101;sub.s32 _r105,_r38,_r104;and.b32 _r106,_r105,-16;
-sub.s32 _r107,_r38,_r106;max.u32 _r47,_r107,1;mov.b32 _r298,0;_L20: .pragma "nounroll";setp.lt.u32 _p71,_r298,_r41;selp.b32 _r109,0,_r44,_p71;add.s32 _r110,_r109,_r298;cvt.u64.u32 _d78,_r110;
-add.s64 _d77,_d4,_d78;add.s64 _d76,_d5,_d78;ld.global.u8 _r108,[_d76];st.global.u8 [_d77],_r108;add.s32 _r298,_r298,1;setp.eq.b32 _p72,_r47,_r298;@_p72 bra _L19;bra.uni _L20;_L17: @_p158 bra _L19;
-sub.s32 _r46,_r38,_r44;mov.b32 _r297,0;_L21: .pragma "nounroll";setp.lt.u32 _p75,_r297,_r41;selp.b32 _r114,0,_r44,_p75;add.s32 _r115,_r114,_r297;cvt.u64.u32 _d85,_r115;add.s64 _d84,_d4,_d85;
-add.s64 _d83,_d5,_d85;ld.global.u64 _d82,[_d83];st.global.u64 [_d84],_d82;add.s32 _r297,_r297,8;setp.lt.u32 _p76,_r297,_r46;@_p76 bra _L21;bra.uni _L19;_L18: @_p158 bra _L19;sub.s32 _r48,_r38,_r44;
-mov.b32 _r299,0;_L22: .pragma "nounroll";setp.lt.u32 _p73,_r299,_r41;selp.b32 _r112,0,_r44,_p73;add.s32 _r113,_r112,_r299;cvt.u64.u32 _d81,_r113;add.s64 _d80,_d4,_d81;add.s64 _d79,_d5,_d81;
-ld.global.u32 _r111,[_d79];st.global.u32 [_d80],_r111;add.s32 _r299,_r299,4;setp.lt.u32 _p74,_r299,_r48;@_p74 bra _L22;_L19: setp.ne.b32 _p77,_r37,0;@_p77 bra _L23;bra.uni _L24;_L23:
-setp.gt.s32 _p78,_r43,15;@_p78 bra _L25;bra.uni _L26;_L25: cvt.u64.u32 _d73,_r41;add.s64 _d170,_d4,_d73;add.s64 _d16,_d5,_d73;cvt.u32.u64 _r51,_d16;add.s32 _r116,_r40,_r39;cvt.u64.u32 _d86,_r116;
-min.u64 _d87,_d22,_d86;add.s64 _d88,_d5,_d87;and.b64 _d89,_d88,-16;add.s64 _d169,_d89,16;min.u32 _r117,_r116,_r38;sub.s32 _r118,_r38,_r117;min.u32 _r119,_r118,_r42;sub.s32 _r120,_r38,_r119;
-sub.s32 _r121,_r120,_r117;and.b32 _r122,_r121,-16;add.s32 _r313,_r122,-16;bra.uni _L27;_L28: add.s64 _d92,_d170,16;shf.r.wrap.b32 _r129,_r322,_r321,_r127;shf.r.wrap.b32 _r130,_r321,_r320,_r127;
-shf.r.wrap.b32 _r131,_r320,_r319,_r127;shf.r.wrap.b32 _r132,_r319,_r318,_r127;st.global.v4.u32 [_d92],{_r129,_r130,_r131,_r132};_L29: add.s64 _d170,_d170,32;add.s64 _d169,_d169,32;
+setp.eq.b32 _p42,_r80,26;selp.b32 _r81,0,25,_p38;selp.b32 _r352,_r81,_r80,_p42;bra.uni _L4;_L8: mov.b32 _r292,_r36;_L7: setp.ne.b32 _p61,_r292,26;@_p61 bra _L9;_L6: @_p7 bra _L10;bra.uni _L11;_L10:
+st.global.u64 [_d3],_d166;bra.uni _L12;_L11: @_p47 bra _L13;bra.uni _L12;_L13: setp.ne.b32 _p62,_r8,0;@_p62 bra _L14;_L15: .pragma "nounroll";min.u64 _d15,_d23,1073741824;sub.s64 _d73,_d5,_d4;
+cvt.u32.u64 _r91,_d73;and.b32 _r37,_r91,15;cvt.u32.u64 _r38,_d15;cvt.u32.u64 _r92,_d4;neg.s32 _r93,_r92;and.b32 _r39,_r93,15;setp.lt.u32 _p68,_r39,_r37;selp.b32 _r40,16,0,_p68;or.b32 _r94,_r40,_r39;
+min.u32 _r41,_r94,_r38;sub.s32 _r95,_r38,_r41;neg.s32 _r96,_r91;and.b32 _r42,_r96,15;max.u32 _r97,_r95,_r42;sub.s32 _r43,_r97,_r42;and.b32 _r44,_r43,-16;or.b64 _d75,_d15,_d5;or.b64 _d76,_d75,_d4;
+cvt.u32.u64 _r45,_d76;and.b32 _r98,_r45,7;setp.ne.b32 _p69,_r98,0;setp.eq.b32 _p159,_r38,_r44;@_p69 bra _L16;bra.uni _L17;_L16: and.b32 _r99,_r45,3;setp.eq.b32 _p70,_r99,0;@_p70 bra _L18;
+@_p159 bra _L19;add.s32 _r100,_r40,_r39;min.u32 _r101,_r100,_r38;sub.s32 _r102,_r38,_r101;min.u32 _r103,_r102,_r42;add.s32 _r104,_r103,_r101;sub.s32 _r105,_r38,_r104;and.b32 _r106,_r105,-16;
+sub.s32 _r107,_r38,_r106;max.u32 _r47,_r107,1;mov.b32 _r294,0;_L20: .pragma "nounroll";setp.lt.u32 _p71,_r294,_r41;selp.b32 _r109,0,_r44,_p71;add.s32 _r110,_r109,_r294;cvt.u64.u32 _d79,_r110;
+add.s64 _d78,_d4,_d79;add.s64 _d77,_d5,_d79;ld.global.u8 _r108,[_d77];st.global.u8 [_d78],_r108;add.s32 _r294,_r294,1;setp.eq.b32 _p72,_r47,_r294;@_p72 bra _L19;bra.uni _L20;_L17: @_p159 bra _L19;
+sub.s32 _r46,_r38,_r44;mov.b32 _r293,0;_L21: .pragma "nounroll";setp.lt.u32 _p75,_r293,_r41;selp.b32 _r114,0,_r44,_p75;add.s32 _r115,_r114,_r293;cvt.u64.u32 _d86,_r115;add.s64 _d85,_d4,_d86;
+add.s64 _d84,_d5,_d86;ld.global.u64 _d83,[_d84];st.global.u64 [_d85],_d83;add.s32 _r293,_r293,8;setp.lt.u32 _p76,_r293,_r46;@_p76 bra _L21;bra.uni _L19;_L18: @_p159 bra _L19;sub.s32 _r48,_r38,_r44;
+mov.b32 _r295,0;_L22: .pragma "nounroll";setp.lt.u32 _p73,_r295,_r41;selp.b32 _r112,0,_r44,_p73;add.s32 _r113,_r112,_r295;cvt.u64.u32 _d82,_r113;add.s64 _d81,_d4,_d82;add.s64 _d80,_d5,_d82;
+ld.global.u32 _r111,[_d80];st.global.u32 [_d81],_r111;add.s32 _r295,_r295,4;setp.lt.u32 _p74,_r295,_r48;@_p74 bra _L22;_L19: setp.ne.b32 _p77,_r37,0;@_p77 bra _L23;bra.uni _L24;_L23:
+setp.gt.s32 _p78,_r43,15;@_p78 bra _L25;bra.uni _L26;_L25: cvt.u64.u32 _d74,_r41;add.s64 _d170,_d4,_d74;add.s64 _d16,_d5,_d74;cvt.u32.u64 _r51,_d16;add.s32 _r116,_r40,_r39;cvt.u64.u32 _d87,_r116;
+min.u64 _d88,_d23,_d87;add.s64 _d89,_d5,_d88;and.b64 _d90,_d89,-16;add.s64 _d169,_d90,16;min.u32 _r117,_r116,_r38;sub.s32 _r118,_r38,_r117;min.u32 _r119,_r118,_r42;sub.s32 _r120,_r38,_r119;
+sub.s32 _r121,_r120,_r117;and.b32 _r122,_r121,-16;add.s32 _r313,_r122,-16;bra.uni _L27;_L28: add.s64 _d93,_d170,16;shf.r.wrap.b32 _r129,_r322,_r321,_r127;shf.r.wrap.b32 _r130,_r321,_r320,_r127;
+shf.r.wrap.b32 _r131,_r320,_r319,_r127;shf.r.wrap.b32 _r132,_r319,_r318,_r127;st.global.v4.u32 [_d93],{_r129,_r130,_r131,_r132};_L29: add.s64 _d170,_d170,32;add.s64 _d169,_d169,32;
 add.s32 _r53,_r313,-32;add.s32 _r133,_r313,-16;setp.gt.s32 _p84,_r133,0;mov.b32 _r313,_r53;@_p84 bra _L27;bra.uni _L26;_L27: .pragma "nounroll";add.s32 _r52,_r313,16;setp.gt.s32 _p79,_r52,0;
 mov.b32 _r339,0;mov.b32 _r333,_r339;mov.b32 _r334,_r339;mov.b32 _r335,_r339;mov.b32 _r336,_r339;mov.b32 _r337,_r339;mov.b32 _r338,_r339;mov.b32 _r327,_r339;mov.b32 _r332,_r339;@_p79 bra _L30;
-bra.uni _L31;_L30: add.s64 _d90,_d169,-16;ld.global.v4.u32 {_r332,_r327,_r338,_r337},[_d90];ld.global.v4.u32 {_r336,_r335,_r334,_r333},[_d169];_L31: setp.lt.s32 _p80,_r52,17;mov.b32 _r55,_r339;
-mov.b32 _r56,_r339;mov.b32 _r57,_r339;mov.b32 _r58,_r339;mov.b32 _r59,_r339;mov.b32 _r60,_r339;mov.b32 _r322,_r339;@_p80 bra _L32;ld.global.v4.u32 {_r322,_r60,_r59,_r58},[_d169];add.s64 _d91,_d169,16;
-ld.global.v4.u32 {_r57,_r56,_r55,_r339},[_d91];_L32: and.b32 _r61,_r51,8;setp.eq.b32 _p81,_r61,0;mov.b32 _r323,_r335;mov.b32 _r324,_r336;mov.b32 _r325,_r337;mov.b32 _r326,_r338;@_p81 bra _L33;
+bra.uni _L31;_L30: add.s64 _d91,_d169,-16;ld.global.v4.u32 {_r332,_r327,_r338,_r337},[_d91];ld.global.v4.u32 {_r336,_r335,_r334,_r333},[_d169];_L31: setp.lt.s32 _p80,_r52,17;mov.b32 _r55,_r339;
+mov.b32 _r56,_r339;mov.b32 _r57,_r339;mov.b32 _r58,_r339;mov.b32 _r59,_r339;mov.b32 _r60,_r339;mov.b32 _r322,_r339;@_p80 bra _L32;ld.global.v4.u32 {_r322,_r60,_r59,_r58},[_d169];add.s64 _d92,_d169,16;
+ld.global.v4.u32 {_r57,_r56,_r55,_r339},[_d92];_L32: and.b32 _r61,_r51,8;setp.eq.b32 _p81,_r61,0;mov.b32 _r323,_r335;mov.b32 _r324,_r336;mov.b32 _r325,_r337;mov.b32 _r326,_r338;@_p81 bra _L33;
 mov.b32 _r323,_r333;mov.b32 _r324,_r334;mov.b32 _r325,_r335;mov.b32 _r326,_r336;mov.b32 _r327,_r337;mov.b32 _r332,_r338;_L33: and.b32 _r54,_r51,4;setp.eq.b32 _p82,_r54,0;mov.b32 _r328,_r324;
 mov.b32 _r329,_r325;mov.b32 _r330,_r326;mov.b32 _r331,_r327;@_p82 bra _L34;mov.b32 _r328,_r323;mov.b32 _r329,_r324;mov.b32 _r330,_r325;mov.b32 _r331,_r326;mov.b32 _r332,_r327;_L34:
 shl.b32 _r128,_r51,3;and.b32 _r127,_r128,24;shf.r.wrap.b32 _r123,_r332,_r331,_r127;shf.r.wrap.b32 _r124,_r331,_r330,_r127;shf.r.wrap.b32 _r125,_r330,_r329,_r127;shf.r.wrap.b32 _r126,_r329,_r328,_r127;
 st.global.v4.u32 [_d170],{_r123,_r124,_r125,_r126};setp.gt.s32 _p83,_r313,0;@_p83 bra _L35;bra.uni _L29;_L35: mov.b32 _r314,_r56;mov.b32 _r315,_r57;mov.b32 _r316,_r58;mov.b32 _r317,_r59;
 @_p81 bra _L36;mov.b32 _r314,_r339;mov.b32 _r315,_r55;mov.b32 _r316,_r56;mov.b32 _r317,_r57;mov.b32 _r60,_r58;mov.b32 _r322,_r59;_L36: mov.b32 _r318,_r315;mov.b32 _r319,_r316;mov.b32 _r320,_r317;
 mov.b32 _r321,_r60;@_p82 bra _L28;mov.b32 _r318,_r314;mov.b32 _r319,_r315;mov.b32 _r320,_r316;mov.b32 _r321,_r317;mov.b32 _r322,_r60;bra.uni _L28;_L24: setp.lt.s32 _p85,_r43,16;@_p85 bra _L26;
-add.s32 _r134,_r40,_r39;cvt.u64.u32 _d93,_r134;min.u64 _d17,_d22,_d93;min.u32 _r135,_r134,_r38;sub.s32 _r136,_r38,_r135;min.u32 _r137,_r136,_r42;sub.s32 _r138,_r38,_r137;sub.s32 _r139,_r138,_r135;
-and.b32 _r140,_r139,-16;add.s32 _r300,_r140,-48;mov.b64 _d167,_d5;mov.b64 _d168,_d4;bra.uni _L37;_L38: add.s64 _d168,_d168,64;add.s64 _d167,_d167,64;add.s32 _r50,_r300,-64;add.s32 _r147,_r300,-16;
-setp.gt.s32 _p92,_r147,0;mov.b32 _r300,_r50;@_p92 bra _L37;bra.uni _L26;_L37: .pragma "nounroll";add.s64 _d94,_d17,_d167;add.s32 _r49,_r300,48;ld.global.v4.u32 {_r141,_r142,_r143,_r144},[_d94];
-setp.gt.s32 _p86,_r49,16;mov.b32 _r305,0;mov.b32 _r301,_r305;mov.b32 _r302,_r305;mov.b32 _r303,_r305;mov.b32 _r304,_r305;@_p86 bra _L39;bra.uni _L40;_L39: add.s64 _d95,_d94,16;
-ld.global.v4.u32 {_r301,_r302,_r303,_r304},[_d95];_L40: setp.lt.s32 _p87,_r49,33;mov.b32 _r306,_r305;mov.b32 _r307,_r305;mov.b32 _r308,_r305;@_p87 bra _L41;add.s64 _d96,_d94,32;
-ld.global.v4.u32 {_r305,_r306,_r307,_r308},[_d96];_L41: setp.lt.s32 _p88,_r49,49;mov.b32 _r309,0;mov.b32 _r310,_r309;mov.b32 _r311,_r309;mov.b32 _r312,_r309;@_p88 bra _L42;add.s64 _d97,_d94,48;
-ld.global.v4.u32 {_r309,_r310,_r311,_r312},[_d97];_L42: add.s64 _d18,_d17,_d168;st.global.v4.u32 [_d18],{_r141,_r142,_r143,_r144};add.s32 _r145,_r300,32;setp.gt.s32 _p89,_r145,0;@_p89 bra _L43;
-bra.uni _L44;_L43: add.s64 _d98,_d18,16;st.global.v4.u32 [_d98],{_r301,_r302,_r303,_r304};_L44: add.s32 _r146,_r300,16;setp.lt.s32 _p90,_r146,1;@_p90 bra _L45;add.s64 _d99,_d18,32;
-st.global.v4.u32 [_d99],{_r305,_r306,_r307,_r308};_L45: setp.lt.s32 _p91,_r300,1;@_p91 bra _L38;add.s64 _d100,_d18,48;st.global.v4.u32 [_d100],{_r309,_r310,_r311,_r312};bra.uni _L38;_L26:
-sub.s64 _d22,_d22,_d15;setp.eq.b64 _p93,_d22,0;@_p93 bra _L12;add.s64 _d4,_d4,_d15;add.s64 _d5,_d5,_d15;bra.uni _L15;_L9: cvt.u64.u32 _d64,_r296;shl.b64 _d65,_d64,32;or.b64 _d171,_d65,1;bra.uni _L46;
-_L14: setp.lt.s64 _p63,_d22,1;@_p63 bra _L12;bra.uni _L47;_L12: selp.b64 _d171,256,0,_p8;_L46: { .reg .b32 tmp; mov.b64 {tmp,_r148},_d171; }and.b64 _d101,_d171,1;setp.ne.b64 _p94,_d101,0;
-and.b64 _d102,_d171,257;setp.eq.b64 _p95,_d102,0;selp.b32 _r352,_r148,26,_p94;@_p95 bra _L48;bra.uni _L4;_L48: ld.relaxed.gpu.global.u64 _d103,[_d7];and.b64 _d105,_d103,4294967288;
-setp.eq.b64 _p96,_d105,0;or.pred _p6,_p96,_p55;ld.relaxed.gpu.global.u64 _d104,[_d60];{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d104; }setp.gt.u64 _p97,_d104,111669149695;selp.b32 _r9,24,_r149,_p97;
-setp.eq.b32 _p98,_r9,0;@_p98 bra _L49;mov.b32 _r282,7;setp.eq.b32 _p99,_r9,10;@_p99 bra _L50;setp.ne.b32 _p100,_r9,6;@_p100 bra _L51;bra.uni _L50;_L51: mov.b32 _r282,_r9;bra.uni _L50;_L52:
-add.s64 _d4,_d4,64;mov.b64 _d4,_d4;add.s64 _d5,_d5,64;mov.b64 _d5,_d5;add.s64 _d19,_d22,-64;setp.gt.u64 _p67,_d22,64;mov.b64 _d22,_d19;@_p67 bra _L47;bra.uni _L12;_L47: .pragma "nounroll";
-ld.global.v4.u32 {_r87,_r88,_r89,_r90},[_d5];setp.gt.u64 _p64,_d22,16;mov.b32 _r344,0;mov.b32 _r340,_r344;mov.b32 _r341,_r344;mov.b32 _r342,_r344;mov.b32 _r343,_r344;@_p64 bra _L53;bra.uni _L54;_L53:
-add.s64 _d66,_d5,16;ld.global.v4.u32 {_r340,_r341,_r342,_r343},[_d66];_L54: setp.lt.u64 _p65,_d22,33;mov.b32 _r345,_r344;mov.b32 _r346,_r344;mov.b32 _r347,_r344;@_p65 bra _L55;add.s64 _d67,_d5,32;
-ld.global.v4.u32 {_r344,_r345,_r346,_r347},[_d67];_L55: setp.lt.u64 _p66,_d22,49;mov.b32 _r348,0;mov.b32 _r349,_r348;mov.b32 _r350,_r348;mov.b32 _r351,_r348;@_p66 bra _L56;add.s64 _d68,_d5,48;
-ld.global.v4.u32 {_r348,_r349,_r350,_r351},[_d68];_L56: st.global.v4.u32 [_d4],{_r87,_r88,_r89,_r90};@_p64 bra _L57;bra.uni _L58;_L57: add.s64 _d69,_d4,16;
-st.global.v4.u32 [_d69],{_r340,_r341,_r342,_r343};_L58: @_p65 bra _L59;add.s64 _d70,_d4,32;st.global.v4.u32 [_d70],{_r344,_r345,_r346,_r347};_L59: @_p66 bra _L52;add.s64 _d71,_d4,48;
-st.global.v4.u32 [_d71],{_r348,_r349,_r350,_r351};bra.uni _L52;_L49: mov.b32 _r282,26;_L50: setp.eq.b32 _p101,_r282,26;selp.b32 _r150,0,_r282,_p101;setp.ne.b32 _p102,_r150,0;or.pred _p103,_p102,_p6;
-selp.b32 _r295,_r150,26,_p102;@_p103 bra _L60;ld.b64 _d8,[_d7+136];ld.v2.b64 {_d9,_d10},[_d7+144];ld.v4.b32 {_r10,_r11,_r12,_r151},[_d7+160];mov.b64 _d107,2;
-atom.release.gpu.global.or.b64 _d106,[_d7],_d107;and.b64 _d108,_d106,2;setp.ne.b64 _p104,_d108,0;mov.b32 _r295,26;@_p104 bra _L60;and.b64 _d109,_d106,1;setp.ne.b64 _p105,_d109,0;not.pred _p106,_p105;
-@_p106 bra _L61;mov.u64 _d164,%%globaltimer;ld.relaxed.gpu.global.u64 _d110,[_d7];and.b64 _d111,_d110,1;setp.ne.b64 _p107,_d111,0;not.pred _p108,_p107;@_p108 bra _L61;bra.uni _L62;_L61:
-mov.b64 _d123,3;atom.acquire.gpu.global.xor.b64 _d122,[_d7],_d123;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d122; }cvt.u32.u64 _r154,_d122;shr.u32 _r155,_r154,3;sub.s32 _r14,_r13,_r155;
-shr.u64 _d124,_d122,2;and.b64 _d125,_d124,1;setp.ne.b64 _p119,_d125,0;setp.eq.b32 _p120,_r155,0;or.pred _p121,_p119,_p120;mov.b32 _r288,_r14;@_p121 bra _L63;bra.uni _L64;_L63:
-setp.eq.b32 _p152,_r288,_r14;@_p152 bra _L65;and.b32 _r34,_r12,1;setp.eq.b32 _p153,_r34,0;@_p153 bra _L66;bra.uni _L67;_L66: fence.acq_rel.gpu;bra.uni _L68;_L69: setp.eq.b32 _p150,_r285,0;
-@_p150 bra _L63;add.s32 _r288,_r285,_r288;sub.s32 _r286,_r288,_r13;_L70: setp.lt.s32 _p151,_r286,0;@_p151 bra _L64;bra.uni _L63;_L64: .pragma "nounroll";add.s32 _r16,_r10,-1;and.b32 _r156,_r288,_r16;
-shr.u32 _r157,_r156,5;mul.wide.u32 _d142,_r157,8;add.s64 _d127,_d8,_d142;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r158,_r288,32;and.b32 _r159,_r158,_r16;shr.u32 _r160,_r159,5;
-mul.wide.u32 _d143,_r160,8;add.s64 _d129,_d8,_d143;ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r161,_r288,64;and.b32 _r162,_r161,_r16;shr.u32 _r163,_r162,5;mul.wide.u32 _d144,_r163,8;
-add.s64 _d131,_d8,_d144;ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r164,_r288,96;and.b32 _r165,_r164,_r16;shr.u32 _r166,_r165,5;mul.wide.u32 _d145,_r166,8;add.s64 _d133,_d8,_d145;
-ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r167,_r288,128;and.b32 _r168,_r167,_r16;shr.u32 _r169,_r168,5;mul.wide.u32 _d146,_r169,8;add.s64 _d135,_d8,_d146;
-ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r170,_r288,160;and.b32 _r171,_r170,_r16;shr.u32 _r172,_r171,5;mul.wide.u32 _d147,_r172,8;add.s64 _d137,_d8,_d147;
-ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r173,_r288,192;and.b32 _r174,_r173,_r16;shr.u32 _r175,_r174,5;mul.wide.u32 _d148,_r175,8;add.s64 _d139,_d8,_d148;
-ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r176,_r288,224;and.b32 _r177,_r176,_r16;shr.u32 _r178,_r177,5;mul.wide.u32 _d149,_r178,8;add.s64 _d141,_d8,_d149;
-ld.relaxed.gpu.global.u64 _d140,[_d141];cvt.u32.u64 _r179,_d126;max.u32 _r24,_r10,32;and.b32 _r180,_r288,_r24;setp.ne.b32 _p122,_r180,0;selp.b32 _r181,-1,0,_p122;xor.b32 _r182,_r179,_r181;
-and.b32 _r183,_r288,31;shr.u32 _r184,_r182,_r183;not.b32 _r25,_r184;setp.eq.b32 _p123,_r25,0;mov.b32 _r284,32;@_p123 bra _L71;add.s32 _r185,_r25,-1;not.b32 _r186,_r25;and.b32 _r187,_r186,_r185;
-popc.b32 _r284,_r187;_L71: and.b32 _r23,_r288,-32;add.s32 _r288,_r284,_r288;sub.s32 _r188,_r288,_r23;add.s32 _r189,_r188,-32;setp.lt.s32 _p124,_r189,0;@_p124 bra _L72;cvt.u32.u64 _r190,_d128;
-and.b32 _r191,_r288,_r24;setp.ne.b32 _p125,_r191,0;selp.b32 _r192,-1,0,_p125;xor.b32 _r193,_r190,_r192;and.b32 _r194,_r288,31;shr.u32 _r195,_r193,_r194;not.b32 _r27,_r195;setp.eq.b32 _p126,_r27,0;
-mov.b32 _r287,32;@_p126 bra _L73;add.s32 _r196,_r27,-1;not.b32 _r197,_r27;and.b32 _r198,_r197,_r196;popc.b32 _r287,_r198;_L73: add.s32 _r288,_r287,_r288;_L72: sub.s32 _r199,_r288,_r23;
-add.s32 _r200,_r199,-64;setp.lt.s32 _p127,_r200,0;@_p127 bra _L74;cvt.u32.u64 _r17,_d130;and.b32 _r201,_r288,_r24;setp.ne.b32 _p128,_r201,0;selp.b32 _r202,-1,0,_p128;xor.b32 _r203,_r17,_r202;
-and.b32 _r204,_r288,31;shr.u32 _r205,_r203,_r204;not.b32 _r28,_r205;setp.eq.b32 _p129,_r28,0;mov.b32 _r289,32;@_p129 bra _L75;add.s32 _r206,_r28,-1;not.b32 _r207,_r28;and.b32 _r208,_r207,_r206;
-popc.b32 _r289,_r208;_L75: add.s32 _r288,_r289,_r288;_L74: sub.s32 _r209,_r288,_r23;add.s32 _r210,_r209,-96;setp.lt.s32 _p130,_r210,0;@_p130 bra _L76;cvt.u32.u64 _r18,_d132;and.b32 _r211,_r288,_r24;
-setp.ne.b32 _p131,_r211,0;selp.b32 _r212,-1,0,_p131;xor.b32 _r213,_r18,_r212;and.b32 _r214,_r288,31;shr.u32 _r215,_r213,_r214;not.b32 _r29,_r215;setp.eq.b32 _p132,_r29,0;mov.b32 _r290,32;
-@_p132 bra _L77;add.s32 _r216,_r29,-1;not.b32 _r217,_r29;and.b32 _r218,_r217,_r216;popc.b32 _r290,_r218;_L77: add.s32 _r288,_r290,_r288;_L76: sub.s32 _r219,_r288,_r23;add.s32 _r220,_r219,-128;
-setp.lt.s32 _p133,_r220,0;@_p133 bra _L78;cvt.u32.u64 _r19,_d134;and.b32 _r221,_r288,_r24;setp.ne.b32 _p134,_r221,0;selp.b32 _r222,-1,0,_p134;xor.b32 _r223,_r19,_r222;and.b32 _r224,_r288,31;
-shr.u32 _r225,_r223,_r224;not.b32 _r30,_r225;setp.eq.b32 _p135,_r30,0;mov.b32 _r291,32;@_p135 bra _L79;add.s32 _r226,_r30,-1;not.b32 _r227,_r30;and.b32 _r228,_r227,_r226;popc.b32 _r291,_r228;_L79:
-add.s32 _r288,_r291,_r288;_L78: sub.s32 _r229,_r288,_r23;add.s32 _r230,_r229,-160;setp.lt.s32 _p136,_r230,0;@_p136 bra _L80;cvt.u32.u64 _r20,_d136;and.b32 _r231,_r288,_r24;setp.ne.b32 _p137,_r231,0;
-selp.b32 _r232,-1,0,_p137;xor.b32 _r233,_r20,_r232;and.b32 _r234,_r288,31;shr.u32 _r235,_r233,_r234;not.b32 _r31,_r235;setp.eq.b32 _p138,_r31,0;mov.b32 _r292,32;@_p138 bra _L81;add.s32 _r236,_r31,-1;
-not.b32 _r237,_r31;and.b32 _r238,_r237,_r236;popc.b32 _r292,_r238;_L81: add.s32 _r288,_r292,_r288;_L80: sub.s32 _r239,_r288,_r23;add.s32 _r240,_r239,-192;setp.lt.s32 _p139,_r240,0;@_p139 bra _L82;
-cvt.u32.u64 _r21,_d138;and.b32 _r241,_r288,_r24;setp.ne.b32 _p140,_r241,0;selp.b32 _r242,-1,0,_p140;xor.b32 _r243,_r21,_r242;and.b32 _r244,_r288,31;shr.u32 _r245,_r243,_r244;not.b32 _r32,_r245;
-setp.eq.b32 _p141,_r32,0;mov.b32 _r293,32;@_p141 bra _L83;add.s32 _r246,_r32,-1;not.b32 _r247,_r32;and.b32 _r248,_r247,_r246;popc.b32 _r293,_r248;_L83: add.s32 _r288,_r293,_r288;_L82:
-sub.s32 _r249,_r288,_r23;add.s32 _r250,_r249,-224;setp.lt.s32 _p142,_r250,0;@_p142 bra _L84;cvt.u32.u64 _r22,_d140;and.b32 _r251,_r288,_r24;setp.ne.b32 _p143,_r251,0;selp.b32 _r252,-1,0,_p143;
-xor.b32 _r253,_r22,_r252;and.b32 _r254,_r288,31;shr.u32 _r255,_r253,_r254;not.b32 _r33,_r255;setp.eq.b32 _p144,_r33,0;mov.b32 _r294,32;@_p144 bra _L85;add.s32 _r256,_r33,-1;not.b32 _r257,_r33;
-and.b32 _r258,_r257,_r256;popc.b32 _r294,_r258;_L85: add.s32 _r288,_r294,_r288;_L84: add.s32 _r259,_r23,256;setp.ne.b32 _p145,_r288,_r259;sub.s32 _r286,_r288,_r13;setp.lt.s32 _p146,_r286,0;
-and.pred _p147,_p145,_p146;@_p147 bra _L86;bra.uni _L70;_L86: and.b32 _r260,_r288,31;or.b32 _r261,_r260,32;mov.b64 _d153,1;shl.b64 _d152,_d153,_r261;and.b32 _r262,_r288,_r16;shr.u32 _r263,_r262,5;
-mul.wide.u32 _d154,_r263,8;add.s64 _d151,_d8,_d154;atom.relaxed.gpu.global.or.b64 _d150,[_d151],_d152;and.b32 _r264,_r288,_r24;setp.ne.b32 _p148,_r264,0;cvt.u32.u64 _r265,_d150;
-selp.b32 _r266,-1,0,_p148;xor.b32 _r267,_r265,_r266;shr.u32 _r268,_r267,_r260;not.b32 _r26,_r268;setp.eq.b32 _p149,_r26,0;mov.b32 _r285,32;@_p149 bra _L69;add.s32 _r269,_r26,-1;not.b32 _r270,_r26;
-and.b32 _r271,_r270,_r269;popc.b32 _r285,_r271;bra.uni _L69;_L62: mov.b32 _r283,0;bra.uni _L87;_L88: ld.relaxed.gpu.global.u64 _d117,[_d7];and.b64 _d118,_d117,1;setp.ne.b64 _p112,_d118,0;
-not.pred _p113,_p112;@_p113 bra _L61;_L87: .pragma "nounroll";mov.u64 _d11,%%globaltimer;sub.s64 _d12,_d11,_d164;ld.b64 _d112,[_d7+192];ld.b64 _d113,[_d112];shr.u64 _d114,_d113,3;
-setp.le.u64 _p109,_d12,_d114;@_p109 bra _L89;add.s32 _r283,_r283,1;setp.eq.b32 _p110,_r283,8;mov.b64 _d164,_d11;@_p110 bra _L90;_L89: setp.gt.u64 _p111,_d12,32000;@_p111 bra _L91;bra.uni _L88;_L91:
-shr.u64 _d115,_d12,7;min.u64 _d116,_d115,4000;cvt.u32.u64 _r152,_d116;nanosleep.u32 _r152;bra.uni _L88;_L67: fence.acq_rel.sys;_L68: and.b32 _r273,_r288,65535;prmt.b32 _r272,_r273,0,0x123U;
-st.relaxed.sys.global.u32 [_d9],_r272;setp.eq.b64 _p154,_d10,0;@_p154 bra _L65;@_p153 bra _L92;bra.uni _L93;_L92: fence.acq_rel.gpu;bra.uni _L94;_L93: fence.acq_rel.sys;_L94: shr.u32 _r274,_r272,8;
-prmt.b32 _r275,_r11,0,0x123U;shr.u32 _r276,_r275,8;cvt.u64.u32 _d156,_r276;shl.b64 _d157,_d156,32;cvt.u64.u32 _d158,_r274;or.b64 _d155,_d157,_d158;st.mmio.relaxed.sys.global.u64 [_d10],_d155;_L65:
-sub.s32 _r278,_r288,_r14;mul.wide.u32 _d161,_r278,8;not.b64 _d162,_d161;mov.u32 _r277,%%lanemask_lt; shr.u32 _r277,_r277,31;cvt.u64.u32 _d163,_r277;or.b64 _d160,_d163,_d162;
-atom.release.gpu.global.add.u64 _d159,[_d7],_d160;_L60: setp.eq.b32 _p155,_r295,26;selp.b32 _r279,0,_r295,_p155;setp.lt.u32 _p156,_r279,26;selp.b32 _r280,_r279,24,_p156;selp.b32 _r352,26,_r280,_p155;
-_L4: setp.eq.b32 _p157,_r352,26;selp.b32 _r281,0,_r352,_p157;mov.b32 _v0,_r281;bra _end;_L90: ld.relaxed.gpu.global.u64 _d165,[_d60];_L95: .pragma "nounroll";shr.u64 _d13,_d165,32;
-setp.ne.b64 _p114,_d13,0;@_p114 bra _L96;or.b64 _d119,_d165,25769803776;atom.release.gpu.global.cas.b64 _d14,[_d60],_d165,_d119;setp.eq.b64 _p118,_d14,_d165;mov.b32 _r295,6;mov.b64 _d165,_d14;
-@_p118 bra _L97;bra.uni _L95;_L96: cvt.u32.u64 _r153,_d13;setp.gt.u64 _p115,_d165,111669149695;selp.b32 _r15,24,_r153,_p115;mov.b32 _r295,7;setp.eq.b32 _p116,_r15,6;@_p116 bra _L97;
-setp.eq.b32 _p117,_r15,10;@_p117 bra _L97;mov.b32 _r295,_r15;_L97: mov.b64 _d121,4;atom.relaxed.gpu.global.or.b64 _d120,[_d7],_d121;bra.uni _L60;_end: mov.b32 %0,_v0;})ptx"
+add.s32 _r134,_r40,_r39;cvt.u64.u32 _d94,_r134;min.u64 _d17,_d23,_d94;min.u32 _r135,_r134,_r38;sub.s32 _r136,_r38,_r135;min.u32 _r137,_r136,_r42;sub.s32 _r138,_r38,_r137;sub.s32 _r139,_r138,_r135;
+and.b32 _r140,_r139,-16;add.s32 _r296,_r140,-48;mov.b64 _d167,_d5;mov.b64 _d168,_d4;bra.uni _L37;_L38: add.s64 _d168,_d168,64;add.s64 _d167,_d167,64;add.s32 _r50,_r296,-64;add.s32 _r143,_r296,-16;
+setp.gt.s32 _p93,_r143,0;mov.b32 _r296,_r50;@_p93 bra _L37;bra.uni _L26;_L37: .pragma "nounroll";add.s64 _d19,_d17,_d167;add.s32 _r49,_r296,48;setp.gt.s32 _p86,_r49,0;mov.b32 _r301,0;
+mov.b32 _r297,_r301;mov.b32 _r298,_r301;mov.b32 _r299,_r301;mov.b32 _r300,_r301;@_p86 bra _L39;bra.uni _L40;_L39: ld.global.v4.u32 {_r297,_r298,_r299,_r300},[_d19];_L40: setp.lt.s32 _p87,_r49,17;
+mov.b32 _r302,_r301;mov.b32 _r303,_r301;mov.b32 _r304,_r301;@_p87 bra _L41;add.s64 _d95,_d19,16;ld.global.v4.u32 {_r301,_r302,_r303,_r304},[_d95];_L41: setp.lt.s32 _p88,_r49,33;mov.b32 _r309,0;
+mov.b32 _r305,_r309;mov.b32 _r306,_r309;mov.b32 _r307,_r309;mov.b32 _r308,_r309;@_p88 bra _L42;add.s64 _d96,_d19,32;ld.global.v4.u32 {_r305,_r306,_r307,_r308},[_d96];_L42: setp.lt.s32 _p89,_r49,49;
+mov.b32 _r310,_r309;mov.b32 _r311,_r309;mov.b32 _r312,_r309;@_p89 bra _L43;add.s64 _d97,_d19,48;ld.global.v4.u32 {_r309,_r310,_r311,_r312},[_d97];_L43: add.s64 _d18,_d17,_d168;
+st.global.v4.u32 [_d18],{_r297,_r298,_r299,_r300};add.s32 _r141,_r296,32;setp.gt.s32 _p90,_r141,0;@_p90 bra _L44;bra.uni _L45;_L44: add.s64 _d98,_d18,16;
+st.global.v4.u32 [_d98],{_r301,_r302,_r303,_r304};_L45: add.s32 _r142,_r296,16;setp.lt.s32 _p91,_r142,1;@_p91 bra _L46;add.s64 _d99,_d18,32;st.global.v4.u32 [_d99],{_r305,_r306,_r307,_r308};_L46:
+setp.lt.s32 _p92,_r296,1;@_p92 bra _L38;add.s64 _d100,_d18,48;st.global.v4.u32 [_d100],{_r309,_r310,_r311,_r312};bra.uni _L38;_L26: sub.s64 _d23,_d23,_d15;setp.eq.b64 _p94,_d23,0;@_p94 bra _L12;
+add.s64 _d4,_d4,_d15;add.s64 _d5,_d5,_d15;bra.uni _L15;_L9: cvt.u64.u32 _d65,_r292;shl.b64 _d66,_d65,32;or.b64 _d171,_d66,1;bra.uni _L47;_L14: setp.lt.s64 _p63,_d23,1;@_p63 bra _L12;bra.uni _L48;_L12:
+selp.b64 _d171,256,0,_p8;_L47: { .reg .b32 tmp; mov.b64 {tmp,_r144},_d171; }and.b64 _d101,_d171,1;setp.ne.b64 _p95,_d101,0;and.b64 _d102,_d171,257;setp.eq.b64 _p96,_d102,0;
+selp.b32 _r352,_r144,26,_p95;@_p96 bra _L49;bra.uni _L4;_L49: ld.relaxed.gpu.global.u64 _d103,[_d7];and.b64 _d105,_d103,4294967288;setp.eq.b64 _p97,_d105,0;or.pred _p6,_p97,_p55;
+ld.relaxed.gpu.global.u64 _d104,[_d61];{ .reg .b32 tmp; mov.b64 {tmp,_r145},_d104; }setp.gt.u64 _p98,_d104,111669149695;selp.b32 _r9,24,_r145,_p98;setp.eq.b32 _p99,_r9,0;@_p99 bra _L50;
+mov.b32 _r278,7;setp.eq.b32 _p100,_r9,10;@_p100 bra _L51;setp.ne.b32 _p101,_r9,6;@_p101 bra _L52;bra.uni _L51;_L52: mov.b32 _r278,_r9;bra.uni _L51;_L53: add.s64 _d4,_d4,64;mov.b64 _d4,_d4;
+add.s64 _d5,_d5,64;mov.b64 _d5,_d5;add.s64 _d20,_d23,-64;setp.gt.u64 _p67,_d23,64;mov.b64 _d23,_d20;@_p67 bra _L48;bra.uni _L12;_L48: .pragma "nounroll";ld.global.v4.u32 {_r87,_r88,_r89,_r90},[_d5];
+setp.gt.u64 _p64,_d23,16;mov.b32 _r344,0;mov.b32 _r340,_r344;mov.b32 _r341,_r344;mov.b32 _r342,_r344;mov.b32 _r343,_r344;@_p64 bra _L54;bra.uni _L55;_L54: add.s64 _d67,_d5,16;
+ld.global.v4.u32 {_r340,_r341,_r342,_r343},[_d67];_L55: setp.lt.u64 _p65,_d23,33;mov.b32 _r345,_r344;mov.b32 _r346,_r344;mov.b32 _r347,_r344;@_p65 bra _L56;add.s64 _d68,_d5,32;
+ld.global.v4.u32 {_r344,_r345,_r346,_r347},[_d68];_L56: setp.lt.u64 _p66,_d23,49;mov.b32 _r348,0;mov.b32 _r349,_r348;mov.b32 _r350,_r348;mov.b32 _r351,_r348;@_p66 bra _L57;add.s64 _d69,_d5,48;
+ld.global.v4.u32 {_r348,_r349,_r350,_r351},[_d69];_L57: st.global.v4.u32 [_d4],{_r87,_r88,_r89,_r90};@_p64 bra _L58;bra.uni _L59;_L58: add.s64 _d70,_d4,16;
+st.global.v4.u32 [_d70],{_r340,_r341,_r342,_r343};_L59: @_p65 bra _L60;add.s64 _d71,_d4,32;st.global.v4.u32 [_d71],{_r344,_r345,_r346,_r347};_L60: @_p66 bra _L53;add.s64 _d72,_d4,48;
+st.global.v4.u32 [_d72],{_r348,_r349,_r350,_r351};bra.uni _L53;_L50: mov.b32 _r278,26;_L51: setp.eq.b32 _p102,_r278,26;selp.b32 _r146,0,_r278,_p102;setp.ne.b32 _p103,_r146,0;or.pred _p104,_p103,_p6;
+selp.b32 _r291,_r146,26,_p103;@_p104 bra _L61;ld.b64 _d8,[_d7+136];ld.v2.b64 {_d9,_d10},[_d7+144];ld.v4.b32 {_r10,_r11,_r12,_r147},[_d7+160];mov.b64 _d107,2;
+atom.release.gpu.global.or.b64 _d106,[_d7],_d107;and.b64 _d108,_d106,2;setp.ne.b64 _p105,_d108,0;mov.b32 _r291,26;@_p105 bra _L61;and.b64 _d109,_d106,1;setp.ne.b64 _p106,_d109,0;not.pred _p107,_p106;
+@_p107 bra _L62;mov.u64 _d164,%%globaltimer;ld.relaxed.gpu.global.u64 _d110,[_d7];and.b64 _d111,_d110,1;setp.ne.b64 _p108,_d111,0;not.pred _p109,_p108;@_p109 bra _L62;bra.uni _L63;_L62:
+mov.b64 _d123,3;atom.acquire.gpu.global.xor.b64 _d122,[_d7],_d123;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d122; }cvt.u32.u64 _r150,_d122;shr.u32 _r151,_r150,3;sub.s32 _r14,_r13,_r151;
+shr.u64 _d124,_d122,2;and.b64 _d125,_d124,1;setp.ne.b64 _p120,_d125,0;setp.eq.b32 _p121,_r151,0;or.pred _p122,_p120,_p121;mov.b32 _r284,_r14;@_p122 bra _L64;bra.uni _L65;_L64:
+setp.eq.b32 _p153,_r284,_r14;@_p153 bra _L66;and.b32 _r34,_r12,1;setp.eq.b32 _p154,_r34,0;@_p154 bra _L67;bra.uni _L68;_L67: fence.acq_rel.gpu;bra.uni _L69;_L70: setp.eq.b32 _p151,_r281,0;
+@_p151 bra _L64;add.s32 _r284,_r281,_r284;sub.s32 _r282,_r284,_r13;_L71: setp.lt.s32 _p152,_r282,0;@_p152 bra _L65;bra.uni _L64;_L65: .pragma "nounroll";add.s32 _r16,_r10,-1;and.b32 _r152,_r284,_r16;
+shr.u32 _r153,_r152,5;mul.wide.u32 _d142,_r153,8;add.s64 _d127,_d8,_d142;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r154,_r284,32;and.b32 _r155,_r154,_r16;shr.u32 _r156,_r155,5;
+mul.wide.u32 _d143,_r156,8;add.s64 _d129,_d8,_d143;ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r157,_r284,64;and.b32 _r158,_r157,_r16;shr.u32 _r159,_r158,5;mul.wide.u32 _d144,_r159,8;
+add.s64 _d131,_d8,_d144;ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r160,_r284,96;and.b32 _r161,_r160,_r16;shr.u32 _r162,_r161,5;mul.wide.u32 _d145,_r162,8;add.s64 _d133,_d8,_d145;
+ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r163,_r284,128;and.b32 _r164,_r163,_r16;shr.u32 _r165,_r164,5;mul.wide.u32 _d146,_r165,8;add.s64 _d135,_d8,_d146;
+ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r166,_r284,160;and.b32 _r167,_r166,_r16;shr.u32 _r168,_r167,5;mul.wide.u32 _d147,_r168,8;add.s64 _d137,_d8,_d147;
+ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r169,_r284,192;and.b32 _r170,_r169,_r16;shr.u32 _r171,_r170,5;mul.wide.u32 _d148,_r171,8;add.s64 _d139,_d8,_d148;
+ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r172,_r284,224;and.b32 _r173,_r172,_r16;shr.u32 _r174,_r173,5;mul.wide.u32 _d149,_r174,8;add.s64 _d141,_d8,_d149;
+ld.relaxed.gpu.global.u64 _d140,[_d141];cvt.u32.u64 _r175,_d126;max.u32 _r24,_r10,32;and.b32 _r176,_r284,_r24;setp.ne.b32 _p123,_r176,0;selp.b32 _r177,-1,0,_p123;xor.b32 _r178,_r175,_r177;
+and.b32 _r179,_r284,31;shr.u32 _r180,_r178,_r179;not.b32 _r25,_r180;setp.eq.b32 _p124,_r25,0;mov.b32 _r280,32;@_p124 bra _L72;add.s32 _r181,_r25,-1;not.b32 _r182,_r25;and.b32 _r183,_r182,_r181;
+popc.b32 _r280,_r183;_L72: and.b32 _r23,_r284,-32;add.s32 _r284,_r280,_r284;sub.s32 _r184,_r284,_r23;add.s32 _r185,_r184,-32;setp.lt.s32 _p125,_r185,0;@_p125 bra _L73;cvt.u32.u64 _r186,_d128;
+and.b32 _r187,_r284,_r24;setp.ne.b32 _p126,_r187,0;selp.b32 _r188,-1,0,_p126;xor.b32 _r189,_r186,_r188;and.b32 _r190,_r284,31;shr.u32 _r191,_r189,_r190;not.b32 _r27,_r191;setp.eq.b32 _p127,_r27,0;
+mov.b32 _r283,32;@_p127 bra _L74;add.s32 _r192,_r27,-1;not.b32 _r193,_r27;and.b32 _r194,_r193,_r192;popc.b32 _r283,_r194;_L74: add.s32 _r284,_r283,_r284;_L73: sub.s32 _r195,_r284,_r23;
+add.s32 _r196,_r195,-64;setp.lt.s32 _p128,_r196,0;@_p128 bra _L75;cvt.u32.u64 _r17,_d130;and.b32 _r197,_r284,_r24;setp.ne.b32 _p129,_r197,0;selp.b32 _r198,-1,0,_p129;xor.b32 _r199,_r17,_r198;
+and.b32 _r200,_r284,31;shr.u32 _r201,_r199,_r200;not.b32 _r28,_r201;setp.eq.b32 _p130,_r28,0;mov.b32 _r285,32;@_p130 bra _L76;add.s32 _r202,_r28,-1;not.b32 _r203,_r28;and.b32 _r204,_r203,_r202;
+popc.b32 _r285,_r204;_L76: add.s32 _r284,_r285,_r284;_L75: sub.s32 _r205,_r284,_r23;add.s32 _r206,_r205,-96;setp.lt.s32 _p131,_r206,0;@_p131 bra _L77;cvt.u32.u64 _r18,_d132;and.b32 _r207,_r284,_r24;
+setp.ne.b32 _p132,_r207,0;selp.b32 _r208,-1,0,_p132;xor.b32 _r209,_r18,_r208;and.b32 _r210,_r284,31;shr.u32 _r211,_r209,_r210;not.b32 _r29,_r211;setp.eq.b32 _p133,_r29,0;mov.b32 _r286,32;
+@_p133 bra _L78;add.s32 _r212,_r29,-1;not.b32 _r213,_r29;and.b32 _r214,_r213,_r212;popc.b32 _r286,_r214;_L78: add.s32 _r284,_r286,_r284;_L77: sub.s32 _r215,_r284,_r23;add.s32 _r216,_r215,-128;
+setp.lt.s32 _p134,_r216,0;@_p134 bra _L79;cvt.u32.u64 _r19,_d134;and.b32 _r217,_r284,_r24;setp.ne.b32 _p135,_r217,0;selp.b32 _r218,-1,0,_p135;xor.b32 _r219,_r19,_r218;and.b32 _r220,_r284,31;
+shr.u32 _r221,_r219,_r220;not.b32 _r30,_r221;setp.eq.b32 _p136,_r30,0;mov.b32 _r287,32;@_p136 bra _L80;add.s32 _r222,_r30,-1;not.b32 _r223,_r30;and.b32 _r224,_r223,_r222;popc.b32 _r287,_r224;_L80:
+add.s32 _r284,_r287,_r284;_L79: sub.s32 _r225,_r284,_r23;add.s32 _r226,_r225,-160;setp.lt.s32 _p137,_r226,0;@_p137 bra _L81;cvt.u32.u64 _r20,_d136;and.b32 _r227,_r284,_r24;setp.ne.b32 _p138,_r227,0;
+selp.b32 _r228,-1,0,_p138;xor.b32 _r229,_r20,_r228;and.b32 _r230,_r284,31;shr.u32 _r231,_r229,_r230;not.b32 _r31,_r231;setp.eq.b32 _p139,_r31,0;mov.b32 _r288,32;@_p139 bra _L82;add.s32 _r232,_r31,-1;
+not.b32 _r233,_r31;and.b32 _r234,_r233,_r232;popc.b32 _r288,_r234;_L82: add.s32 _r284,_r288,_r284;_L81: sub.s32 _r235,_r284,_r23;add.s32 _r236,_r235,-192;setp.lt.s32 _p140,_r236,0;@_p140 bra _L83;
+cvt.u32.u64 _r21,_d138;and.b32 _r237,_r284,_r24;setp.ne.b32 _p141,_r237,0;selp.b32 _r238,-1,0,_p141;xor.b32 _r239,_r21,_r238;and.b32 _r240,_r284,31;shr.u32 _r241,_r239,_r240;not.b32 _r32,_r241;
+setp.eq.b32 _p142,_r32,0;mov.b32 _r289,32;@_p142 bra _L84;add.s32 _r242,_r32,-1;not.b32 _r243,_r32;and.b32 _r244,_r243,_r242;popc.b32 _r289,_r244;_L84: add.s32 _r284,_r289,_r284;_L83:
+sub.s32 _r245,_r284,_r23;add.s32 _r246,_r245,-224;setp.lt.s32 _p143,_r246,0;@_p143 bra _L85;cvt.u32.u64 _r22,_d140;and.b32 _r247,_r284,_r24;setp.ne.b32 _p144,_r247,0;selp.b32 _r248,-1,0,_p144;
+xor.b32 _r249,_r22,_r248;and.b32 _r250,_r284,31;shr.u32 _r251,_r249,_r250;not.b32 _r33,_r251;setp.eq.b32 _p145,_r33,0;mov.b32 _r290,32;@_p145 bra _L86;add.s32 _r252,_r33,-1;not.b32 _r253,_r33;
+and.b32 _r254,_r253,_r252;popc.b32 _r290,_r254;_L86: add.s32 _r284,_r290,_r284;_L85: add.s32 _r255,_r23,256;setp.ne.b32 _p146,_r284,_r255;sub.s32 _r282,_r284,_r13;setp.lt.s32 _p147,_r282,0;
+and.pred _p148,_p146,_p147;@_p148 bra _L87;bra.uni _L71;_L87: and.b32 _r256,_r284,31;or.b32 _r257,_r256,32;mov.b64 _d153,1;shl.b64 _d152,_d153,_r257;and.b32 _r258,_r284,_r16;shr.u32 _r259,_r258,5;
+mul.wide.u32 _d154,_r259,8;add.s64 _d151,_d8,_d154;atom.relaxed.gpu.global.or.b64 _d150,[_d151],_d152;and.b32 _r260,_r284,_r24;setp.ne.b32 _p149,_r260,0;cvt.u32.u64 _r261,_d150;
+selp.b32 _r262,-1,0,_p149;xor.b32 _r263,_r261,_r262;shr.u32 _r264,_r263,_r256;not.b32 _r26,_r264;setp.eq.b32 _p150,_r26,0;mov.b32 _r281,32;@_p150 bra _L70;add.s32 _r265,_r26,-1;not.b32 _r266,_r26;
+and.b32 _r267,_r266,_r265;popc.b32 _r281,_r267;bra.uni _L70;_L63: mov.b32 _r279,0;bra.uni _L88;_L89: ld.relaxed.gpu.global.u64 _d117,[_d7];and.b64 _d118,_d117,1;setp.ne.b64 _p113,_d118,0;
+not.pred _p114,_p113;@_p114 bra _L62;_L88: .pragma "nounroll";mov.u64 _d11,%%globaltimer;sub.s64 _d12,_d11,_d164;ld.b64 _d112,[_d7+192];ld.b64 _d113,[_d112];shr.u64 _d114,_d113,3;
+setp.le.u64 _p110,_d12,_d114;@_p110 bra _L90;add.s32 _r279,_r279,1;setp.eq.b32 _p111,_r279,8;mov.b64 _d164,_d11;@_p111 bra _L91;_L90: setp.gt.u64 _p112,_d12,32000;@_p112 bra _L92;bra.uni _L89;_L92:
+shr.u64 _d115,_d12,7;min.u64 _d116,_d115,4000;cvt.u32.u64 _r148,_d116;nanosleep.u32 _r148;bra.uni _L89;_L68: fence.acq_rel.sys;_L69: and.b32 _r269,_r284,65535;prmt.b32 _r268,_r269,0,0x123U;
+st.relaxed.sys.global.u32 [_d9],_r268;setp.eq.b64 _p155,_d10,0;@_p155 bra _L66;@_p154 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;bra.uni _L95;_L94: fence.acq_rel.sys;_L95: shr.u32 _r270,_r268,8;
+prmt.b32 _r271,_r11,0,0x123U;shr.u32 _r272,_r271,8;cvt.u64.u32 _d156,_r272;shl.b64 _d157,_d156,32;cvt.u64.u32 _d158,_r270;or.b64 _d155,_d157,_d158;st.mmio.relaxed.sys.global.u64 [_d10],_d155;_L66:
+sub.s32 _r274,_r284,_r14;mul.wide.u32 _d161,_r274,8;not.b64 _d162,_d161;mov.u32 _r273,%%lanemask_lt; shr.u32 _r273,_r273,31;cvt.u64.u32 _d163,_r273;or.b64 _d160,_d163,_d162;
+atom.release.gpu.global.add.u64 _d159,[_d7],_d160;_L61: setp.eq.b32 _p156,_r291,26;selp.b32 _r275,0,_r291,_p156;setp.lt.u32 _p157,_r275,26;selp.b32 _r276,_r275,24,_p157;selp.b32 _r352,26,_r276,_p156;
+_L4: setp.eq.b32 _p158,_r352,26;selp.b32 _r277,0,_r352,_p158;mov.b32 _v0,_r277;bra _end;_L91: ld.relaxed.gpu.global.u64 _d165,[_d61];_L96: .pragma "nounroll";shr.u64 _d13,_d165,32;
+setp.ne.b64 _p115,_d13,0;@_p115 bra _L97;or.b64 _d119,_d165,25769803776;atom.release.gpu.global.cas.b64 _d14,[_d61],_d165,_d119;setp.eq.b64 _p119,_d14,_d165;mov.b32 _r291,6;mov.b64 _d165,_d14;
+@_p119 bra _L98;bra.uni _L96;_L97: cvt.u32.u64 _r149,_d13;setp.gt.u64 _p116,_d165,111669149695;selp.b32 _r15,24,_r149,_p116;mov.b32 _r291,7;setp.eq.b32 _p117,_r15,6;@_p117 bra _L98;
+setp.eq.b32 _p118,_r15,10;@_p118 bra _L98;mov.b32 _r291,_r15;_L98: mov.b64 _d121,4;atom.relaxed.gpu.global.or.b64 _d120,[_d7],_d121;bra.uni _L61;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -289,14 +290,14 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block(peal_remote_t
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<179>;.reg .b32 _r<418>;.reg .b64 _d<193>;mov.b64 _d35,%1;mov.b64 _d1,%2;mov.b64 _d44,%4;mov.b64 _d2,%5;mov.u32 _r76,%11;setp.ne.b32 _p7,_r76,0;mov.u32 _r77,%%ntid.x;
 mov.u32 _r78,%%ntid.y;mov.u32 _r79,%%tid.z;mov.u32 _r80,%%tid.y;mad.lo.s32 _r83,_r79,_r78,_r80;mov.u32 _r81,%%tid.x;mad.lo.s32 _r1,_r83,_r77,_r81;mul.lo.s32 _r84,_r78,_r77;mov.u32 _r82,%%ntid.z;
-mul.lo.s32 _r2,_r84,_r82;@_p7 bra _L0;bra.uni _L1;_L0: and.b32 _r86,_r1,-128;sub.s32 _r87,_r2,_r86;min.u32 _r5,_r87,128;and.b32 _r88,_r5,31;setp.eq.b32 _p8,_r88,0;and.b32 _r89,_r5,224;
-add.s32 _r90,_r89,32;selp.b32 _r6,_r5,_r90,_p8;shr.u32 _r91,_r1,7;sub.s32 _r7,15,_r91;and.b32 _r351,_r1,127;mov.u32 _r85,%10;shl.b32 _r92,_r91,2;add.s32 _r4,_r92,_r85;bra.uni _L2;_L1: mov.b32 _r93,1;
-mov.b32 _r6,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r93,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r5,_r6,_r6,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p9,_r5,_r2;
+mul.lo.s32 _r2,_r84,_r82;@_p7 bra _L0;bra.uni _L1;_L0: and.b32 _r86,_r1,-128;sub.s32 _r87,_r2,_r86;min.u32 _r7,_r87,128;and.b32 _r88,_r7,31;setp.eq.b32 _p8,_r88,0;and.b32 _r89,_r7,224;
+add.s32 _r90,_r89,32;selp.b32 _r5,_r7,_r90,_p8;shr.u32 _r91,_r1,7;sub.s32 _r6,15,_r91;and.b32 _r351,_r1,127;mov.u32 _r85,%10;shl.b32 _r92,_r91,3;add.s32 _r4,_r92,_r85;bra.uni _L2;_L1: mov.b32 _r93,1;
+mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r93,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p9,_r7,_r2;
 mov.b32 _r351,_r1;@_p9 bra _L3;mov.b32 _r95,-1;{ .reg .pred vote; setp.ne.u32 vote,_r93,0; vote.sync.ballot.b32 _r94,vote,_r95; }mov.u32 _r96,%%lanemask_lt;and.b32 _r97,_r96,_r94;popc.b32 _r351,_r97;
 setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r100,0;mov.b32 _r349,_r100;mov.b32 _r350,_r100;_L4: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r350;selp.b32 _r99,1,0,_p11;
 { .reg .pred vote,part; setp.ne.u32 vote,_r99,0; setp.ne.u32 part,_r100,0;@part barrier.red.popc.u32 _r98,_r100,_r100,vote; @!part barrier.red.popc.u32 _r98,0,vote; }setp.lt.u32 _p12,_r350,_r3;
-selp.b32 _r101,_r98,0,_p12;add.s32 _r351,_r101,_r351;add.s32 _r350,_r350,1;add.s32 _r349,_r349,32;setp.lt.u32 _p13,_r349,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r7,_r6;_L2: mov.b32 _r103,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r103,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r102,_r7,_r6,vote; @!part barrier.red.popc.u32 _r102,0,vote; }and.b64 _d29,_d1,-72057594037927936;
+selp.b32 _r101,_r98,0,_p12;add.s32 _r351,_r101,_r351;add.s32 _r350,_r350,1;add.s32 _r349,_r349,32;setp.lt.u32 _p13,_r349,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2: mov.b32 _r103,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r103,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r102,_r6,_r5,vote; @!part barrier.red.popc.u32 _r102,0,vote; }and.b64 _d29,_d1,-72057594037927936;
 setp.eq.b64 _p14,_d29,3314649325744685056;setp.ne.b64 _p15,_d35,0;and.pred _p1,_p14,_p15;and.b64 _d30,_d2,-72057594037927936;setp.eq.b64 _p16,_d30,3242591731706757120;setp.ne.b64 _p17,_d44,0;
 and.pred _p2,_p16,_p17;and.pred _p18,_p1,_p2;not.pred _p19,_p18;@_p19 bra _L5;mov.b32 _r75,%9;mov.b32 _r74,%8;mov.b64 _d176,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;
 ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d35,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d35,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
@@ -307,14 +308,14 @@ and.pred _p3,_p29,_p26;shr.u64 _d53,_d46,40;cvt.u32.u64 _r12,_d53;cvt.u32.u64 _r
 and.pred _p4,_p31,_p32;shr.u64 _d55,_d1,48;cvt.u32.u64 _r111,_d55;and.b32 _r14,_r111,255;setp.gt.u32 _p33,_r74,_r14;or.b64 _d56,_d48,_d176;or.b64 _d57,_d56,_d3;or.b64 _d58,_d57,_d4;
 and.b32 _r15,_r75,2;setp.eq.b32 _p34,_r15,0;and.b64 _d59,_d58,15;setp.eq.b64 _p35,_d59,0;or.pred _p5,_p34,_p35;setp.lt.u32 _p36,_r75,8;and.pred _p37,_p36,_p5;and.pred _p38,_p4,_p37;
 and.pred _p39,_p30,_p38;and.pred _p40,_p3,_p39;not.pred _p41,_p40;or.pred _p42,_p25,_p41;or.pred _p43,_p33,_p42;or.pred _p44,_p24,_p43;selp.b32 _r110,1,0,_p44;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r109,_r7,_r6,vote; @!part barrier.red.popc.u32 _r109,0,vote; }setp.eq.b32 _p45,_r109,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r109,_r6,_r5,vote; @!part barrier.red.popc.u32 _r109,0,vote; }setp.eq.b32 _p45,_r109,0;
 @_p45 bra _L6;setp.ne.b64 _p46,_d39,0;setp.le.u32 _p47,_r74,_r14;setp.eq.b64 _p48,_d5,0;selp.b32 _r114,26,4,_p5;selp.b32 _r115,_r114,1,_p36;selp.b32 _r116,26,3,_p4;selp.b32 _r117,_r116,2,_p30;
 shr.u32 _r118,_r8,8;setp.eq.b32 _p49,_r118,_r9;selp.b32 _r119,3,1,_p26;selp.b32 _r120,_r119,2,_p49;selp.b32 _r121,_r117,_r120,_p3;selp.b32 _r122,_r121,1,_p48;setp.eq.b32 _p50,_r122,26;
 selp.b32 _r123,_r115,5,_p47;selp.b32 _r16,_r123,_r122,_p50;selp.b32 _r124,26,25,_p46;setp.eq.b32 _p51,_r16,26;selp.b32 _r352,_r124,_r16,_p51;setp.ne.b32 _p52,_r352,26;selp.b32 _r113,1,0,_p52;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r112,_r7,_r6,vote; @!part barrier.red.popc.u32 _r112,0,vote; }setp.eq.b32 _p53,_r112,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r112,_r6,_r5,vote; @!part barrier.red.popc.u32 _r112,0,vote; }setp.eq.b32 _p53,_r112,0;
 @_p53 bra _L7;setp.ne.b32 _p54,_r351,0;@_p54 bra _L8;selp.b32 _r125,2,25,_p46;selp.b32 _r126,_r125,_r16,_p51;st.shared.u32 [_r4],_r126;_L8: mov.b32 _r128,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r128,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r127,_r7,_r6,vote; @!part barrier.red.popc.u32 _r127,0,vote; }ld.shared.u32 _r129,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r128,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r130,_r7,_r6,vote; @!part barrier.red.popc.u32 _r130,0,vote; }setp.gt.u32 _p55,_r129,25;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r128,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r127,_r6,_r5,vote; @!part barrier.red.popc.u32 _r127,0,vote; }ld.shared.u32 _r129,[_r4];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r128,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r130,_r6,_r5,vote; @!part barrier.red.popc.u32 _r130,0,vote; }setp.gt.u32 _p55,_r129,25;
 selp.b32 _r352,24,_r129,_p55;_L7: setp.eq.b32 _p56,_r352,26;selp.b32 _r417,0,_r352,_p56;bra.uni _L9;_L5: shr.u64 _d31,_d2,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,5;shr.u64 _d32,_d1,59;
 setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,5;selp.b32 _r104,11,1,_p22;selp.b32 _r105,_r104,1,_p23;selp.b32 _r106,11,1,_p20;selp.b32 _r107,_r106,1,_p21;selp.b32 _r108,0,_r107,_p2;
 selp.b32 _r417,_r108,_r105,_p1;_L9: setp.eq.b32 _p177,_r417,26;selp.b32 _r343,0,_r417,_p177;mov.b32 _v0,_r343;bra _end;_L6: and.b32 _r131,_r8,16;setp.eq.b32 _p57,_r131,0;mov.b32 _r417,26;
@@ -322,15 +323,15 @@ mov.pred _p178,-1;@_p57 bra _L10;add.s64 _d61,_d40,_d27;sub.s64 _d62,_d61,_d4;se
 _L10: not.pred _p60,_p178;@_p60 bra _L9;mul.wide.u32 _d60,_r74,640;add.s64 _d6,_d36,_d60;setp.ne.b32 _p61,_r351,0;mov.b32 _r367,0;@_p61 bra _L11;add.s64 _d65,_d6,384;
 ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r132},_d64; }setp.gt.u64 _p62,_d64,111669149695;selp.b32 _r133,24,_r132,_p62;setp.eq.b32 _p63,_r133,0;
 ld.relaxed.gpu.global.u64 _d66,[_d6];and.b64 _d67,_d66,4294967288;setp.eq.b64 _p64,_d67,0;and.b32 _r134,_r75,1;setp.ne.b32 _p65,_r134,0;or.pred _p66,_p65,_p64;and.pred _p67,_p63,_p66;
-selp.b32 _r367,1,0,_p67;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r135,_r7,_r6,vote; @!part barrier.red.popc.u32 _r135,0,vote; }
-setp.ne.b32 _p68,_r135,0;@_p68 bra _L12;bra.uni _L13;_L12: and.b32 _r43,_r75,4;setp.ne.b32 _p76,_r43,0;@_p76 bra _L14;setp.ne.b32 _p77,_r15,0;shl.b32 _r344,_r5,5;mul.lo.s32 _r347,_r5,48;
-@_p77 bra _L15;shl.b32 _r46,_r351,2;shl.b32 _r47,_r5,2;shl.b32 _r48,_r351,3;shl.b32 _r49,_r5,3;shl.b32 _r152,_r351,4;cvt.u64.u32 _d14,_r152;shl.b32 _r153,_r5,4;cvt.u64.u32 _d15,_r153;
-mul.wide.u32 _d16,_r153,2;neg.s32 _r50,_r153;mul.wide.u32 _d17,_r153,4;mul.wide.u32 _d18,_r153,3;shl.b32 _r51,_r5,6;mul.lo.s32 _r52,_r5,-48;neg.s32 _r53,_r344;_L16: .pragma "nounroll";
+selp.b32 _r367,1,0,_p67;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r367,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r135,_r6,_r5,vote; @!part barrier.red.popc.u32 _r135,0,vote; }
+setp.ne.b32 _p68,_r135,0;@_p68 bra _L12;bra.uni _L13;_L12: and.b32 _r43,_r75,4;setp.ne.b32 _p76,_r43,0;@_p76 bra _L14;setp.ne.b32 _p77,_r15,0;shl.b32 _r344,_r7,5;mul.lo.s32 _r347,_r7,48;
+@_p77 bra _L15;shl.b32 _r46,_r351,2;shl.b32 _r47,_r7,2;shl.b32 _r48,_r351,3;shl.b32 _r49,_r7,3;shl.b32 _r152,_r351,4;cvt.u64.u32 _d14,_r152;shl.b32 _r153,_r7,4;cvt.u64.u32 _d15,_r153;
+mul.wide.u32 _d16,_r153,2;neg.s32 _r50,_r153;mul.wide.u32 _d17,_r153,4;mul.wide.u32 _d18,_r153,3;shl.b32 _r51,_r7,6;mul.lo.s32 _r52,_r7,-48;neg.s32 _r53,_r344;_L16: .pragma "nounroll";
 min.u64 _d19,_d176,1073741824;sub.s64 _d79,_d4,_d3;cvt.u32.u64 _r154,_d79;and.b32 _r54,_r154,15;cvt.u32.u64 _r55,_d19;cvt.u32.u64 _r155,_d3;neg.s32 _r156,_r155;and.b32 _r56,_r156,15;
 setp.lt.u32 _p83,_r56,_r54;selp.b32 _r57,16,0,_p83;or.b32 _r157,_r57,_r56;min.u32 _r58,_r157,_r55;sub.s32 _r158,_r55,_r58;neg.s32 _r159,_r154;and.b32 _r160,_r159,15;max.u32 _r161,_r158,_r160;
 sub.s32 _r162,_r161,_r160;and.b32 _r60,_r162,-16;or.b64 _d81,_d19,_d4;or.b64 _d82,_d81,_d3;cvt.u32.u64 _r61,_d82;and.b32 _r163,_r61,7;setp.eq.b32 _p84,_r163,0;sub.s32 _r348,_r55,_r60;@_p84 bra _L17;
 and.b32 _r164,_r61,3;setp.eq.b32 _p85,_r164,0;@_p85 bra _L18;setp.ge.u32 _p86,_r351,_r348;mov.b32 _r370,_r351;@_p86 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p87,_r370,_r58;
-selp.b32 _r166,0,_r60,_p87;add.s32 _r167,_r166,_r370;cvt.u64.u32 _d85,_r167;add.s64 _d84,_d3,_d85;add.s64 _d83,_d4,_d85;ld.global.u8 _r165,[_d83];st.global.u8 [_d84],_r165;add.s32 _r370,_r370,_r5;
+selp.b32 _r166,0,_r60,_p87;add.s32 _r167,_r166,_r370;cvt.u64.u32 _d85,_r167;add.s64 _d84,_d3,_d85;add.s64 _d83,_d4,_d85;ld.global.u8 _r165,[_d83];st.global.u8 [_d84],_r165;add.s32 _r370,_r370,_r7;
 setp.lt.u32 _p88,_r370,_r348;@_p88 bra _L20;bra.uni _L19;_L17: setp.ge.u32 _p92,_r48,_r348;@_p92 bra _L19;mov.b32 _r369,_r48;_L21: .pragma "nounroll";setp.lt.u32 _p93,_r369,_r58;
 selp.b32 _r171,0,_r60,_p93;add.s32 _r172,_r171,_r369;cvt.u64.u32 _d92,_r172;add.s64 _d91,_d3,_d92;add.s64 _d90,_d4,_d92;ld.global.u64 _d89,[_d90];st.global.u64 [_d91],_d89;add.s32 _r369,_r369,_r49;
 setp.lt.u32 _p94,_r369,_r348;@_p94 bra _L21;bra.uni _L19;_L18: setp.ge.u32 _p89,_r46,_r348;@_p89 bra _L19;mov.b32 _r371,_r46;_L22: .pragma "nounroll";setp.lt.u32 _p90,_r371,_r58;
@@ -361,9 +362,9 @@ add.s64 _d106,_d14,_d179;ld.global.v4.u32 {_r381,_r382,_r383,_r384},[_d106];_L41
 setp.gt.s32 _p106,_r196,0;@_p106 bra _L42;bra.uni _L43;_L42: add.s64 _d107,_d14,_d181;st.global.v4.u32 [_d107],{_r373,_r374,_r375,_r376};_L43: add.s32 _r197,_r53,_r372;setp.lt.s32 _p107,_r197,1;
 @_p107 bra _L44;add.s64 _d108,_d14,_d182;st.global.v4.u32 [_d108],{_r377,_r378,_r379,_r380};_L44: add.s32 _r198,_r52,_r372;setp.lt.s32 _p108,_r198,1;@_p108 bra _L37;add.s64 _d109,_d14,_d183;
 st.global.v4.u32 [_d109],{_r381,_r382,_r383,_r384};bra.uni _L37;_L26: sub.s64 _d176,_d176,_d19;setp.eq.b64 _p110,_d176,0;@_p110 bra _L14;add.s64 _d3,_d3,_d19;add.s64 _d4,_d4,_d19;bra.uni _L16;_L13:
-@_p61 bra _L45;bra.uni _L46;_L45: mov.b32 _r137,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r136,_r7,_r6,vote; @!part barrier.red.popc.u32 _r136,0,vote; }bra.uni _L47;_L15: shl.b32 _r147,_r351,4;cvt.u64.u32 _d24,_r147;sub.s64 _d191,_d176,_d24;
-setp.lt.s64 _p78,_d191,1;@_p78 bra _L14;shl.b32 _r146,_r5,4;cvt.u64.u32 _d23,_r146;add.s64 _d190,_d4,_d24;add.s64 _d189,_d3,_d24;shl.b64 _d25,_d23,2;bra.uni _L48;_L49: add.s64 _d189,_d78,_d23;
+@_p61 bra _L45;bra.uni _L46;_L45: mov.b32 _r137,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r137,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r136,_r6,_r5,vote; @!part barrier.red.popc.u32 _r136,0,vote; }bra.uni _L47;_L15: shl.b32 _r147,_r351,4;cvt.u64.u32 _d24,_r147;sub.s64 _d191,_d176,_d24;
+setp.lt.s64 _p78,_d191,1;@_p78 bra _L14;shl.b32 _r146,_r7,4;cvt.u64.u32 _d23,_r146;add.s64 _d190,_d4,_d24;add.s64 _d189,_d3,_d24;shl.b64 _d25,_d23,2;bra.uni _L48;_L49: add.s64 _d189,_d78,_d23;
 mov.b64 _d189,_d189;add.s64 _d190,_d190,_d25;mov.b64 _d190,_d190;sub.s64 _d191,_d191,_d25;setp.gt.s64 _p82,_d191,0;@_p82 bra _L48;bra.uni _L14;_L48: .pragma "nounroll";cvt.u32.u64 _r72,_d23;
 min.u64 _d72,_d191,1073741824;cvt.u32.u64 _r73,_d72;ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d190];setp.lt.u32 _p79,_r72,_r73;mov.b32 _r409,0;mov.b32 _r405,_r409;mov.b32 _r406,_r409;
 mov.b32 _r407,_r409;mov.b32 _r408,_r409;@_p79 bra _L50;bra.uni _L51;_L50: add.s64 _d73,_d190,_d23;ld.global.v4.u32 {_r405,_r406,_r407,_r408},[_d73];_L51: setp.ge.u32 _p80,_r344,_r73;
@@ -371,30 +372,30 @@ mov.b32 _r410,_r409;mov.b32 _r411,_r409;mov.b32 _r412,_r409;@_p80 bra _L52;shl.b
 setp.ge.u32 _p81,_r347,_r73;mov.b32 _r413,0;mov.b32 _r414,_r413;mov.b32 _r415,_r413;mov.b32 _r416,_r413;@_p81 bra _L53;mad.lo.s64 _d76,_d23,3,_d190;ld.global.v4.u32 {_r413,_r414,_r415,_r416},[_d76];
 _L53: st.global.v4.u32 [_d189],{_r148,_r149,_r150,_r151};add.s64 _d26,_d189,_d23;@_p79 bra _L54;bra.uni _L55;_L54: st.global.v4.u32 [_d26],{_r405,_r406,_r407,_r408};_L55: add.s64 _d77,_d26,_d23;
 @_p80 bra _L56;st.global.v4.u32 [_d77],{_r409,_r410,_r411,_r412};_L56: add.s64 _d78,_d77,_d23;@_p81 bra _L49;st.global.v4.u32 [_d78],{_r413,_r414,_r415,_r416};bra.uni _L49;_L14:
-setp.eq.b32 _p111,_r135,0;mov.b32 _r200,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r200,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r199,_r7,_r6,vote; @!part barrier.red.popc.u32 _r199,0,vote; }selp.b64 _d192,0,256,_p111;bra.uni _L57;_L46: add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];
+setp.eq.b32 _p111,_r135,0;mov.b32 _r200,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r200,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r199,_r6,_r5,vote; @!part barrier.red.popc.u32 _r199,0,vote; }selp.b64 _d192,0,256,_p111;bra.uni _L57;_L46: add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];
 { .reg .b32 tmp; mov.b64 {tmp,_r138},_d68; }setp.gt.u64 _p69,_d68,111669149695;selp.b32 _r44,24,_r138,_p69;mov.b32 _r368,7;setp.eq.b32 _p70,_r44,10;@_p70 bra _L58;setp.eq.b32 _p71,_r44,6;
-@_p71 bra _L58;setp.ne.b32 _p72,_r44,0;@_p72 bra _L59;mov.b32 _r368,26;bra.uni _L58;_L59: mov.b32 _r368,_r44;_L58: mov.b32 _r140,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r140,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r139,_r7,_r6,vote; @!part barrier.red.popc.u32 _r139,0,vote; }setp.eq.b32 _p73,_r368,26;
-selp.b32 _r141,0,_r368,_p73;st.shared.u32 [_r4],_r141;_L47: mov.b32 _r143,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r142,_r7,_r6,vote; @!part barrier.red.popc.u32 _r142,0,vote; }ld.shared.u32 _r144,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r145,_r7,_r6,vote; @!part barrier.red.popc.u32 _r145,0,vote; }setp.gt.u32 _p74,_r144,25;selp.b32 _r45,24,_r144,_p74;setp.eq.b32 _p75,_r45,0;@_p75 bra _L12;
-cvt.u64.u32 _d70,_r45;shl.b64 _d71,_d70,32;or.b64 _d192,_d71,1;_L57: { .reg .b32 tmp; mov.b64 {tmp,_r201},_d192; }and.b64 _d110,_d192,1;setp.ne.b64 _p112,_d110,0;and.b64 _d111,_d192,257;
-setp.eq.b64 _p113,_d111,0;selp.b32 _r417,_r201,26,_p112;@_p113 bra _L60;bra.uni _L9;_L60: @_p61 bra _L61;bra.uni _L62;_L61: mov.b32 _r203,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r203,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r202,_r7,_r6,vote; @!part barrier.red.popc.u32 _r202,0,vote; }bra.uni _L63;_L62:
-and.b32 _r204,_r75,1;setp.ne.b32 _p114,_r204,0;ld.relaxed.gpu.global.u64 _d112,[_d6];and.b64 _d115,_d112,4294967288;setp.eq.b64 _p115,_d115,0;or.pred _p6,_p115,_p114;add.s64 _d114,_d6,384;
-ld.relaxed.gpu.global.u64 _d113,[_d114];{ .reg .b32 tmp; mov.b64 {tmp,_r205},_d113; }setp.gt.u64 _p116,_d113,111669149695;selp.b32 _r17,24,_r205,_p116;setp.eq.b32 _p117,_r17,0;@_p117 bra _L64;
-mov.b32 _r353,7;setp.eq.b32 _p118,_r17,10;@_p118 bra _L65;setp.ne.b32 _p119,_r17,6;@_p119 bra _L66;bra.uni _L65;_L66: mov.b32 _r353,_r17;bra.uni _L65;_L64: mov.b32 _r353,26;_L65:
-setp.eq.b32 _p120,_r353,26;selp.b32 _r206,0,_r353,_p120;setp.ne.b32 _p121,_r206,0;or.pred _p122,_p121,_p6;selp.b32 _r366,_r206,26,_p121;@_p122 bra _L67;ld.b64 _d7,[_d6+136];
-ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r18,_r19,_r20,_r207},[_d6+160];mov.b64 _d117,2;atom.release.gpu.global.or.b64 _d116,[_d6],_d117;and.b64 _d118,_d116,2;setp.ne.b64 _p123,_d118,0;
-mov.b32 _r366,26;@_p123 bra _L67;and.b64 _d119,_d116,1;setp.ne.b64 _p124,_d119,0;not.pred _p125,_p124;@_p125 bra _L68;mov.u64 _d174,%%globaltimer;ld.relaxed.gpu.global.u64 _d120,[_d6];
-and.b64 _d121,_d120,1;setp.ne.b64 _p126,_d121,0;not.pred _p127,_p126;@_p127 bra _L68;bra.uni _L69;_L68: mov.b64 _d133,3;atom.acquire.gpu.global.xor.b64 _d132,[_d6],_d133;
-{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d132; }cvt.u32.u64 _r210,_d132;shr.u32 _r211,_r210,3;sub.s32 _r22,_r21,_r211;shr.u64 _d134,_d132,2;and.b64 _d135,_d134,1;setp.ne.b64 _p138,_d135,0;
-setp.eq.b32 _p139,_r211,0;or.pred _p140,_p138,_p139;mov.b32 _r359,_r22;@_p140 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p171,_r359,_r22;@_p171 bra _L72;and.b32 _r42,_r20,1;setp.eq.b32 _p172,_r42,0;
-@_p172 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p170,_r357,0;@_p170 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r24,_r18,-1;and.b32 _r212,_r359,_r24;
-shr.u32 _r213,_r212,5;mul.wide.u32 _d152,_r213,8;add.s64 _d137,_d7,_d152;ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r214,_r359,32;and.b32 _r215,_r214,_r24;shr.u32 _r216,_r215,5;
-mul.wide.u32 _d153,_r216,8;add.s64 _d139,_d7,_d153;ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r217,_r359,64;and.b32 _r218,_r217,_r24;shr.u32 _r219,_r218,5;mul.wide.u32 _d154,_r219,8;
-add.s64 _d141,_d7,_d154;ld.relaxed.gpu.global.u64 _d140,[_d141];add.s32 _r220,_r359,96;and.b32 _r221,_r220,_r24;shr.u32 _r222,_r221,5;mul.wide.u32 _d155,_r222,8;add.s64 _d143,_d7,_d155;
+@_p71 bra _L58;setp.ne.b32 _p72,_r44,0;@_p72 bra _L59;mov.b32 _r368,26;bra.uni _L58;_L59: mov.b32 _r368,_r44;_L58: setp.eq.b32 _p73,_r368,26;selp.b32 _r141,0,_r368,_p73;mov.b32 _r140,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r140,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r139,_r6,_r5,vote; @!part barrier.red.popc.u32 _r139,0,vote; }st.shared.u32 [_r4],_r141;_L47:
+mov.b32 _r143,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r142,_r6,_r5,vote; @!part barrier.red.popc.u32 _r142,0,vote; }
+ld.shared.u32 _r144,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r143,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r145,_r6,_r5,vote; @!part barrier.red.popc.u32 _r145,0,vote; }
+setp.gt.u32 _p74,_r144,25;selp.b32 _r45,24,_r144,_p74;setp.eq.b32 _p75,_r45,0;@_p75 bra _L12;cvt.u64.u32 _d70,_r45;shl.b64 _d71,_d70,32;or.b64 _d192,_d71,1;_L57:
+{ .reg .b32 tmp; mov.b64 {tmp,_r201},_d192; }and.b64 _d110,_d192,1;setp.ne.b64 _p112,_d110,0;and.b64 _d111,_d192,257;setp.eq.b64 _p113,_d111,0;selp.b32 _r417,_r201,26,_p112;@_p113 bra _L60;
+bra.uni _L9;_L60: @_p61 bra _L61;bra.uni _L62;_L61: mov.b32 _r203,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r203,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r202,_r6,_r5,vote; @!part barrier.red.popc.u32 _r202,0,vote; }bra.uni _L63;_L62: and.b32 _r204,_r75,1;setp.ne.b32 _p114,_r204,0;ld.relaxed.gpu.global.u64 _d112,[_d6];
+and.b64 _d115,_d112,4294967288;setp.eq.b64 _p115,_d115,0;or.pred _p6,_p115,_p114;add.s64 _d114,_d6,384;ld.relaxed.gpu.global.u64 _d113,[_d114];{ .reg .b32 tmp; mov.b64 {tmp,_r205},_d113; }
+setp.gt.u64 _p116,_d113,111669149695;selp.b32 _r17,24,_r205,_p116;setp.eq.b32 _p117,_r17,0;@_p117 bra _L64;mov.b32 _r353,7;setp.eq.b32 _p118,_r17,10;@_p118 bra _L65;setp.ne.b32 _p119,_r17,6;
+@_p119 bra _L66;bra.uni _L65;_L66: mov.b32 _r353,_r17;bra.uni _L65;_L64: mov.b32 _r353,26;_L65: setp.eq.b32 _p120,_r353,26;selp.b32 _r206,0,_r353,_p120;setp.ne.b32 _p121,_r206,0;
+or.pred _p122,_p121,_p6;selp.b32 _r366,_r206,26,_p121;@_p122 bra _L67;ld.b64 _d7,[_d6+136];ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r18,_r19,_r20,_r207},[_d6+160];mov.b64 _d117,2;
+atom.release.gpu.global.or.b64 _d116,[_d6],_d117;and.b64 _d118,_d116,2;setp.ne.b64 _p123,_d118,0;mov.b32 _r366,26;@_p123 bra _L67;and.b64 _d119,_d116,1;setp.ne.b64 _p124,_d119,0;not.pred _p125,_p124;
+@_p125 bra _L68;mov.u64 _d174,%%globaltimer;ld.relaxed.gpu.global.u64 _d120,[_d6];and.b64 _d121,_d120,1;setp.ne.b64 _p126,_d121,0;not.pred _p127,_p126;@_p127 bra _L68;bra.uni _L69;_L68:
+mov.b64 _d133,3;atom.acquire.gpu.global.xor.b64 _d132,[_d6],_d133;{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d132; }cvt.u32.u64 _r210,_d132;shr.u32 _r211,_r210,3;sub.s32 _r22,_r21,_r211;
+shr.u64 _d134,_d132,2;and.b64 _d135,_d134,1;setp.ne.b64 _p138,_d135,0;setp.eq.b32 _p139,_r211,0;or.pred _p140,_p138,_p139;mov.b32 _r359,_r22;@_p140 bra _L70;bra.uni _L71;_L70:
+setp.eq.b32 _p171,_r359,_r22;@_p171 bra _L72;and.b32 _r42,_r20,1;setp.eq.b32 _p172,_r42,0;@_p172 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p170,_r357,0;
+@_p170 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r24,_r18,-1;and.b32 _r212,_r359,_r24;shr.u32 _r213,_r212,5;mul.wide.u32 _d152,_r213,8;add.s64 _d137,_d7,_d152;
+ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r214,_r359,32;and.b32 _r215,_r214,_r24;shr.u32 _r216,_r215,5;mul.wide.u32 _d153,_r216,8;add.s64 _d139,_d7,_d153;
+ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r217,_r359,64;and.b32 _r218,_r217,_r24;shr.u32 _r219,_r218,5;mul.wide.u32 _d154,_r219,8;add.s64 _d141,_d7,_d154;
+ld.relaxed.gpu.global.u64 _d140,[_d141];add.s32 _r220,_r359,96;and.b32 _r221,_r220,_r24;shr.u32 _r222,_r221,5;mul.wide.u32 _d155,_r222,8;add.s64 _d143,_d7,_d155;
 ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r223,_r359,128;and.b32 _r224,_r223,_r24;shr.u32 _r225,_r224,5;mul.wide.u32 _d156,_r225,8;add.s64 _d145,_d7,_d156;
 ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r226,_r359,160;and.b32 _r227,_r226,_r24;shr.u32 _r228,_r227,5;mul.wide.u32 _d157,_r228,8;add.s64 _d147,_d7,_d157;
 ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r229,_r359,192;and.b32 _r230,_r229,_r24;shr.u32 _r231,_r230,5;mul.wide.u32 _d158,_r231,8;add.s64 _d149,_d7,_d158;
@@ -429,14 +430,14 @@ setp.gt.u64 _p130,_d11,32000;@_p130 bra _L98;bra.uni _L95;_L98: shr.u64 _d125,_d
 and.b32 _r329,_r359,65535;prmt.b32 _r328,_r329,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r328;setp.eq.b64 _p173,_d9,0;@_p173 bra _L72;@_p172 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;
 bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r330,_r328,8;prmt.b32 _r331,_r19,0,0x123U;shr.u32 _r332,_r331,8;cvt.u64.u32 _d166,_r332;shl.b64 _d167,_d166,32;cvt.u64.u32 _d168,_r330;
 or.b64 _d165,_d167,_d168;st.mmio.relaxed.sys.global.u64 [_d9],_d165;_L72: sub.s32 _r334,_r359,_r22;mul.wide.u32 _d171,_r334,8;not.b64 _d172,_d171;mov.u32 _r333,%%lanemask_lt; shr.u32 _r333,_r333,31;
-cvt.u64.u32 _d173,_r333;or.b64 _d170,_d173,_d172;atom.release.gpu.global.add.u64 _d169,[_d6],_d170;_L67: mov.b32 _r336,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r335,_r7,_r6,vote; @!part barrier.red.popc.u32 _r335,0,vote; }setp.eq.b32 _p174,_r366,26;selp.b32 _r337,0,_r366,_p174;st.shared.u32 [_r4],_r337;_L63: mov.b32 _r339,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r339,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r338,_r7,_r6,vote; @!part barrier.red.popc.u32 _r338,0,vote; }ld.shared.u32 _r340,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r339,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r341,_r7,_r6,vote; @!part barrier.red.popc.u32 _r341,0,vote; }setp.gt.u32 _p175,_r340,25;
-selp.b32 _r342,24,_r340,_p175;setp.eq.b32 _p176,_r342,0;selp.b32 _r417,26,_r342,_p176;bra.uni _L9;_L97: ld.relaxed.gpu.global.u64 _d175,[_d114];_L102: .pragma "nounroll";shr.u64 _d12,_d175,32;
-setp.ne.b64 _p133,_d12,0;@_p133 bra _L103;or.b64 _d129,_d175,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d114],_d175,_d129;setp.eq.b64 _p137,_d13,_d175;mov.b32 _r366,6;mov.b64 _d175,_d13;
-@_p137 bra _L104;bra.uni _L102;_L103: cvt.u32.u64 _r209,_d12;setp.gt.u64 _p134,_d175,111669149695;selp.b32 _r23,24,_r209,_p134;mov.b32 _r366,7;setp.eq.b32 _p135,_r23,6;@_p135 bra _L104;
-setp.eq.b32 _p136,_r23,10;@_p136 bra _L104;mov.b32 _r366,_r23;_L104: mov.b64 _d131,4;atom.relaxed.gpu.global.or.b64 _d130,[_d6],_d131;bra.uni _L67;_end: mov.b32 %0,_v0;})ptx"
+cvt.u64.u32 _d173,_r333;or.b64 _d170,_d173,_d172;atom.release.gpu.global.add.u64 _d169,[_d6],_d170;_L67: setp.eq.b32 _p174,_r366,26;selp.b32 _r337,0,_r366,_p174;mov.b32 _r336,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r336,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r335,_r6,_r5,vote; @!part barrier.red.popc.u32 _r335,0,vote; }st.shared.u32 [_r4],_r337;_L63:
+mov.b32 _r339,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r339,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r338,_r6,_r5,vote; @!part barrier.red.popc.u32 _r338,0,vote; }
+ld.shared.u32 _r340,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r339,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r341,_r6,_r5,vote; @!part barrier.red.popc.u32 _r341,0,vote; }
+setp.gt.u32 _p175,_r340,25;selp.b32 _r342,24,_r340,_p175;setp.eq.b32 _p176,_r342,0;selp.b32 _r417,26,_r342,_p176;bra.uni _L9;_L97: ld.relaxed.gpu.global.u64 _d175,[_d114];_L102: .pragma "nounroll";
+shr.u64 _d12,_d175,32;setp.ne.b64 _p133,_d12,0;@_p133 bra _L103;or.b64 _d129,_d175,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d114],_d175,_d129;setp.eq.b64 _p137,_d13,_d175;mov.b32 _r366,6;
+mov.b64 _d175,_d13;@_p137 bra _L104;bra.uni _L102;_L103: cvt.u32.u64 _r209,_d12;setp.gt.u64 _p134,_d175,111669149695;selp.b32 _r23,24,_r209,_p134;mov.b32 _r366,7;setp.eq.b32 _p135,_r23,6;
+@_p135 bra _L104;setp.eq.b32 _p136,_r23,10;@_p136 bra _L104;mov.b32 _r366,_r23;_L104: mov.b64 _d131,4;atom.relaxed.gpu.global.or.b64 _d130,[_d6],_d131;bra.uni _L67;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -452,124 +453,124 @@ PEAL_DEVICE peal_status_t peal_put_warpgroup(peal_remote_t dst, uint64_t dst_off
 
 PEAL_DEVICE peal_status_t peal_get(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<156>;.reg .b32 _r<355>;.reg .b64 _d<169>;mov.b64 _d35,%1;mov.b64 _d26,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d20,_d2,-72057594037927936;
-setp.eq.b64 _p8,_d20,3314649325744685056;setp.ne.b64 _p9,_d26,0;and.pred _p1,_p8,_p9;and.b64 _d21,_d1,-72057594037927936;setp.eq.b64 _p10,_d21,3242591731706757120;setp.ne.b64 _p11,_d35,0;
-and.pred _p2,_p10,_p11;and.pred _p12,_p2,_p1;not.pred _p13,_p12;@_p13 bra _L0;mov.b32 _r64,%9;mov.b32 _r63,%8;mov.b64 _d19,%7;mov.b64 _d18,%6;mov.b64 _d17,%3;
-ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d26,16;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d32,_d26,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d32];
-ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d35,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d39,_d24,_d18;setp.eq.b64 _p18,_d30,0;add.s64 _d40,_d30,_d18;
-selp.b64 _d167,0,_d40,_p18;add.s64 _d166,_d33,_d17;xor.b64 _d41,_d2,_d1;and.b64 _d3,_d41,281470681743360;setp.eq.b64 _p19,_d3,0;shr.u64 _d42,_d28,40;cvt.u32.u64 _r3,_d42;cvt.u32.u64 _r4,_d2;
-setp.eq.b32 _p20,_r3,_r4;setp.ge.u64 _p21,_d25,_d18;sub.s64 _d43,_d25,_d18;setp.le.u64 _p22,_d19,_d43;and.pred _p3,_p21,_p22;cvt.u32.u64 _r5,_d1;shr.u64 _d44,_d37,39;cvt.u32.u64 _r6,_d44;
-shl.b32 _r7,_r5,1;setp.eq.b32 _p23,_r6,_r7;setp.ge.u64 _p24,_d34,_d17;sub.s64 _d45,_d34,_d17;setp.le.u64 _p25,_d19,_d45;and.pred _p26,_p24,_p25;and.pred _p4,_p26,_p23;shr.u64 _d46,_d2,48;
-cvt.u32.u64 _r70,_d46;and.b32 _r8,_r70,255;setp.le.u32 _p27,_r63,_r8;or.b64 _d47,_d39,_d19;or.b64 _d48,_d47,_d167;or.b64 _d49,_d48,_d166;and.b32 _r9,_r64,2;setp.eq.b32 _p28,_r9,0;and.b64 _d50,_d49,15;
-setp.eq.b64 _p29,_d50,0;or.pred _p5,_p28,_p29;setp.lt.u32 _p30,_r64,4;and.pred _p31,_p30,_p5;and.pred _p32,_p3,_p31;and.pred _p33,_p20,_p32;and.pred _p34,_p4,_p33;and.pred _p35,_p19,_p34;
-and.pred _p36,_p27,_p35;setp.ne.b64 _p37,_d30,0;and.pred _p38,_p37,_p36;@_p38 bra _L1;bra.uni _L2;_L1: { .reg .b32 tmp; mov.b64 {tmp,_r1},_d28; }and.b32 _r84,_r1,16;setp.eq.b32 _p43,_r84,0;
-mov.b32 _r354,26;mov.pred _p155,-1;@_p43 bra _L3;add.s64 _d52,_d31,_d18;sub.s64 _d53,_d52,_d166;setp.eq.b64 _p44,_d52,_d166;abs.s64 _d54,_d53;setp.ge.u64 _p45,_d54,_d19;or.pred _p155,_p44,_p45;
-selp.b32 _r354,26,1,_p155;_L3: not.pred _p46,_p155;@_p46 bra _L4;mul.wide.u32 _d51,_r63,640;add.s64 _d4,_d27,_d51;add.s64 _d56,_d4,384;ld.relaxed.gpu.global.u64 _d55,[_d56];
-{ .reg .b32 tmp; mov.b64 {tmp,_r85},_d55; }setp.gt.u64 _p47,_d55,111669149695;selp.b32 _r86,24,_r85,_p47;setp.eq.b32 _p48,_r86,0;ld.relaxed.gpu.global.u64 _d57,[_d4];and.b64 _d58,_d57,4294967288;
-setp.eq.b64 _p49,_d58,0;and.b32 _r87,_r64,1;setp.ne.b32 _p50,_r87,0;or.pred _p51,_p50,_p49;and.pred _p7,_p48,_p51;@_p7 bra _L5;ld.relaxed.gpu.global.u64 _d59,[_d56];
-{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d59; }setp.gt.u64 _p52,_d59,111669149695;selp.b32 _r37,24,_r88,_p52;mov.b32 _r298,7;setp.eq.b32 _p53,_r37,10;@_p53 bra _L6;setp.eq.b32 _p54,_r37,6;@_p54 bra _L6;
-setp.ne.b32 _p55,_r37,0;@_p55 bra _L7;mov.b32 _r298,26;bra.uni _L6;_L0: shr.u64 _d22,_d1,59;setp.ne.b64 _p14,_d22,0;setp.ne.b64 _p15,_d22,5;shr.u64 _d23,_d2,59;setp.ne.b64 _p16,_d23,0;
-setp.ne.b64 _p17,_d23,5;selp.b32 _r65,11,1,_p16;selp.b32 _r66,_r65,1,_p17;selp.b32 _r67,11,1,_p14;selp.b32 _r68,_r67,1,_p15;selp.b32 _r69,0,_r68,_p2;selp.b32 _r354,_r69,_r66,_p1;bra.uni _L4;_L2:
-{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d37; }selp.b32 _r71,26,4,_p5;selp.b32 _r72,_r71,1,_p30;shr.u32 _r73,_r2,8;setp.eq.b32 _p39,_r73,_r5;selp.b32 _r74,3,1,_p23;selp.b32 _r75,_r74,2,_p39;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<157>;.reg .b32 _r<355>;.reg .b64 _d<169>;mov.b64 _d36,%1;mov.b64 _d27,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d21,_d2,-72057594037927936;
+setp.eq.b64 _p8,_d21,3314649325744685056;setp.ne.b64 _p9,_d27,0;and.pred _p1,_p8,_p9;and.b64 _d22,_d1,-72057594037927936;setp.eq.b64 _p10,_d22,3242591731706757120;setp.ne.b64 _p11,_d36,0;
+and.pred _p2,_p10,_p11;and.pred _p12,_p2,_p1;not.pred _p13,_p12;@_p13 bra _L0;mov.b32 _r64,%9;mov.b32 _r63,%8;mov.b64 _d20,%7;mov.b64 _d19,%6;mov.b64 _d18,%3;
+ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d27,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d33,_d27,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d33];
+ld.relaxed.gpu.global.v2.u64 {_d34,_d35},[_d36];add.s64 _d39,_d36,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d40,_d25,_d19;setp.eq.b64 _p18,_d31,0;add.s64 _d41,_d31,_d19;
+selp.b64 _d167,0,_d41,_p18;add.s64 _d166,_d34,_d18;xor.b64 _d42,_d2,_d1;and.b64 _d3,_d42,281470681743360;setp.eq.b64 _p19,_d3,0;shr.u64 _d43,_d29,40;cvt.u32.u64 _r3,_d43;cvt.u32.u64 _r4,_d2;
+setp.eq.b32 _p20,_r3,_r4;setp.ge.u64 _p21,_d26,_d19;sub.s64 _d44,_d26,_d19;setp.le.u64 _p22,_d20,_d44;and.pred _p3,_p21,_p22;cvt.u32.u64 _r5,_d1;shr.u64 _d45,_d38,39;cvt.u32.u64 _r6,_d45;
+shl.b32 _r7,_r5,1;setp.eq.b32 _p23,_r6,_r7;setp.ge.u64 _p24,_d35,_d18;sub.s64 _d46,_d35,_d18;setp.le.u64 _p25,_d20,_d46;and.pred _p26,_p24,_p25;and.pred _p4,_p26,_p23;shr.u64 _d47,_d2,48;
+cvt.u32.u64 _r70,_d47;and.b32 _r8,_r70,255;setp.le.u32 _p27,_r63,_r8;or.b64 _d48,_d40,_d20;or.b64 _d49,_d48,_d167;or.b64 _d50,_d49,_d166;and.b32 _r9,_r64,2;setp.eq.b32 _p28,_r9,0;and.b64 _d51,_d50,15;
+setp.eq.b64 _p29,_d51,0;or.pred _p5,_p28,_p29;setp.lt.u32 _p30,_r64,4;and.pred _p31,_p30,_p5;and.pred _p32,_p3,_p31;and.pred _p33,_p20,_p32;and.pred _p34,_p4,_p33;and.pred _p35,_p19,_p34;
+and.pred _p36,_p27,_p35;setp.ne.b64 _p37,_d31,0;and.pred _p38,_p37,_p36;@_p38 bra _L1;bra.uni _L2;_L1: { .reg .b32 tmp; mov.b64 {tmp,_r1},_d29; }and.b32 _r84,_r1,16;setp.eq.b32 _p43,_r84,0;
+mov.b32 _r354,26;mov.pred _p156,-1;@_p43 bra _L3;add.s64 _d53,_d32,_d19;sub.s64 _d54,_d53,_d166;setp.eq.b64 _p44,_d53,_d166;abs.s64 _d55,_d54;setp.ge.u64 _p45,_d55,_d20;or.pred _p156,_p44,_p45;
+selp.b32 _r354,26,1,_p156;_L3: not.pred _p46,_p156;@_p46 bra _L4;mul.wide.u32 _d52,_r63,640;add.s64 _d4,_d28,_d52;add.s64 _d57,_d4,384;ld.relaxed.gpu.global.u64 _d56,[_d57];
+{ .reg .b32 tmp; mov.b64 {tmp,_r85},_d56; }setp.gt.u64 _p47,_d56,111669149695;selp.b32 _r86,24,_r85,_p47;setp.eq.b32 _p48,_r86,0;ld.relaxed.gpu.global.u64 _d58,[_d4];and.b64 _d59,_d58,4294967288;
+setp.eq.b64 _p49,_d59,0;and.b32 _r87,_r64,1;setp.ne.b32 _p50,_r87,0;or.pred _p51,_p50,_p49;and.pred _p7,_p48,_p51;@_p7 bra _L5;ld.relaxed.gpu.global.u64 _d60,[_d57];
+{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d60; }setp.gt.u64 _p52,_d60,111669149695;selp.b32 _r37,24,_r88,_p52;mov.b32 _r294,7;setp.eq.b32 _p53,_r37,10;@_p53 bra _L6;setp.eq.b32 _p54,_r37,6;@_p54 bra _L6;
+setp.ne.b32 _p55,_r37,0;@_p55 bra _L7;mov.b32 _r294,26;bra.uni _L6;_L0: shr.u64 _d23,_d1,59;setp.ne.b64 _p14,_d23,0;setp.ne.b64 _p15,_d23,5;shr.u64 _d24,_d2,59;setp.ne.b64 _p16,_d24,0;
+setp.ne.b64 _p17,_d24,5;selp.b32 _r65,11,1,_p16;selp.b32 _r66,_r65,1,_p17;selp.b32 _r67,11,1,_p14;selp.b32 _r68,_r67,1,_p15;selp.b32 _r69,0,_r68,_p2;selp.b32 _r354,_r69,_r66,_p1;bra.uni _L4;_L2:
+{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d38; }selp.b32 _r71,26,4,_p5;selp.b32 _r72,_r71,1,_p30;shr.u32 _r73,_r2,8;setp.eq.b32 _p39,_r73,_r5;selp.b32 _r74,3,1,_p23;selp.b32 _r75,_r74,2,_p39;
 selp.b32 _r76,26,3,_p3;selp.b32 _r77,_r76,2,_p20;selp.b32 _r78,_r77,1,_p19;setp.eq.b32 _p40,_r78,26;selp.b32 _r79,26,5,_p27;selp.b32 _r80,_r79,_r75,_p4;selp.b32 _r81,_r80,_r78,_p40;
-setp.eq.b32 _p41,_r81,26;selp.b32 _r82,_r72,_r81,_p41;setp.eq.b32 _p42,_r82,26;selp.b32 _r83,0,25,_p37;selp.b32 _r354,_r83,_r82,_p42;bra.uni _L4;_L7: mov.b32 _r298,_r37;_L6: setp.eq.b32 _p56,_r298,26;
-@_p56 bra _L5;bra.uni _L8;_L5: and.b32 _r36,_r64,4;setp.ne.b32 _p57,_r36,0;@_p57 bra _L9;setp.ne.b32 _p58,_r9,0;@_p58 bra _L10;_L11: .pragma "nounroll";min.u64 _d12,_d19,1073741824;
-sub.s64 _d68,_d167,_d166;cvt.u32.u64 _r93,_d68;and.b32 _r38,_r93,15;cvt.u32.u64 _r39,_d12;cvt.u32.u64 _r94,_d166;neg.s32 _r95,_r94;and.b32 _r40,_r95,15;setp.lt.u32 _p64,_r40,_r38;
+setp.eq.b32 _p41,_r81,26;selp.b32 _r82,_r72,_r81,_p41;setp.eq.b32 _p42,_r82,26;selp.b32 _r83,0,25,_p37;selp.b32 _r354,_r83,_r82,_p42;bra.uni _L4;_L7: mov.b32 _r294,_r37;_L6: setp.eq.b32 _p56,_r294,26;
+@_p56 bra _L5;bra.uni _L8;_L5: and.b32 _r36,_r64,4;setp.ne.b32 _p57,_r36,0;@_p57 bra _L9;setp.ne.b32 _p58,_r9,0;@_p58 bra _L10;_L11: .pragma "nounroll";min.u64 _d12,_d20,1073741824;
+sub.s64 _d69,_d167,_d166;cvt.u32.u64 _r93,_d69;and.b32 _r38,_r93,15;cvt.u32.u64 _r39,_d12;cvt.u32.u64 _r94,_d166;neg.s32 _r95,_r94;and.b32 _r40,_r95,15;setp.lt.u32 _p64,_r40,_r38;
 selp.b32 _r41,16,0,_p64;or.b32 _r96,_r41,_r40;min.u32 _r42,_r96,_r39;sub.s32 _r97,_r39,_r42;neg.s32 _r98,_r93;and.b32 _r43,_r98,15;max.u32 _r99,_r97,_r43;sub.s32 _r44,_r99,_r43;and.b32 _r45,_r44,-16;
-or.b64 _d70,_d12,_d167;or.b64 _d71,_d70,_d166;cvt.u32.u64 _r46,_d71;and.b32 _r100,_r46,7;setp.ne.b32 _p65,_r100,0;setp.eq.b32 _p154,_r39,_r45;@_p65 bra _L12;bra.uni _L13;_L12: and.b32 _r101,_r46,3;
-setp.eq.b32 _p66,_r101,0;@_p66 bra _L14;@_p154 bra _L15;add.s32 _r102,_r41,_r40;min.u32 _r103,_r102,_r39;sub.s32 _r104,_r39,_r103;min.u32 _r105,_r104,_r43;add.s32 _r106,_r105,_r103;
-sub.s32 _r107,_r39,_r106;and.b32 _r108,_r107,-16;sub.s32 _r109,_r39,_r108;max.u32 _r48,_r109,1;mov.b32 _r300,0;_L16: .pragma "nounroll";setp.lt.u32 _p67,_r300,_r42;selp.b32 _r111,0,_r45,_p67;
-add.s32 _r112,_r111,_r300;cvt.u64.u32 _d74,_r112;add.s64 _d73,_d166,_d74;add.s64 _d72,_d167,_d74;ld.global.u8 _r110,[_d72];st.global.u8 [_d73],_r110;add.s32 _r300,_r300,1;setp.eq.b32 _p68,_r48,_r300;
-@_p68 bra _L15;bra.uni _L16;_L13: @_p154 bra _L15;sub.s32 _r47,_r39,_r45;mov.b32 _r299,0;_L17: .pragma "nounroll";setp.lt.u32 _p71,_r299,_r42;selp.b32 _r116,0,_r45,_p71;add.s32 _r117,_r116,_r299;
-cvt.u64.u32 _d81,_r117;add.s64 _d80,_d166,_d81;add.s64 _d79,_d167,_d81;ld.global.u64 _d78,[_d79];st.global.u64 [_d80],_d78;add.s32 _r299,_r299,8;setp.lt.u32 _p72,_r299,_r47;@_p72 bra _L17;
-bra.uni _L15;_L14: @_p154 bra _L15;sub.s32 _r49,_r39,_r45;mov.b32 _r301,0;_L18: .pragma "nounroll";setp.lt.u32 _p69,_r301,_r42;selp.b32 _r114,0,_r45,_p69;add.s32 _r115,_r114,_r301;
-cvt.u64.u32 _d77,_r115;add.s64 _d76,_d166,_d77;add.s64 _d75,_d167,_d77;ld.global.u32 _r113,[_d75];st.global.u32 [_d76],_r113;add.s32 _r301,_r301,4;setp.lt.u32 _p70,_r301,_r49;@_p70 bra _L18;_L15:
-setp.ne.b32 _p73,_r38,0;@_p73 bra _L19;bra.uni _L20;_L19: setp.gt.s32 _p74,_r44,15;@_p74 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d69,_r42;add.s64 _d165,_d166,_d69;add.s64 _d13,_d167,_d69;
-cvt.u32.u64 _r52,_d13;add.s32 _r118,_r41,_r40;cvt.u64.u32 _d82,_r118;min.u64 _d83,_d19,_d82;add.s64 _d84,_d167,_d83;and.b64 _d85,_d84,-16;add.s64 _d164,_d85,16;min.u32 _r119,_r118,_r39;
-sub.s32 _r120,_r39,_r119;min.u32 _r121,_r120,_r43;sub.s32 _r122,_r39,_r121;sub.s32 _r123,_r122,_r119;and.b32 _r124,_r123,-16;add.s32 _r315,_r124,-16;bra.uni _L23;_L24: add.s64 _d88,_d165,16;
+or.b64 _d71,_d12,_d167;or.b64 _d72,_d71,_d166;cvt.u32.u64 _r46,_d72;and.b32 _r100,_r46,7;setp.ne.b32 _p65,_r100,0;setp.eq.b32 _p155,_r39,_r45;@_p65 bra _L12;bra.uni _L13;_L12: and.b32 _r101,_r46,3;
+setp.eq.b32 _p66,_r101,0;@_p66 bra _L14;@_p155 bra _L15;add.s32 _r102,_r41,_r40;min.u32 _r103,_r102,_r39;sub.s32 _r104,_r39,_r103;min.u32 _r105,_r104,_r43;add.s32 _r106,_r105,_r103;
+sub.s32 _r107,_r39,_r106;and.b32 _r108,_r107,-16;sub.s32 _r109,_r39,_r108;max.u32 _r48,_r109,1;mov.b32 _r296,0;_L16: .pragma "nounroll";setp.lt.u32 _p67,_r296,_r42;selp.b32 _r111,0,_r45,_p67;
+add.s32 _r112,_r111,_r296;cvt.u64.u32 _d75,_r112;add.s64 _d74,_d166,_d75;add.s64 _d73,_d167,_d75;ld.global.u8 _r110,[_d73];st.global.u8 [_d74],_r110;add.s32 _r296,_r296,1;setp.eq.b32 _p68,_r48,_r296;
+@_p68 bra _L15;bra.uni _L16;_L13: @_p155 bra _L15;sub.s32 _r47,_r39,_r45;mov.b32 _r295,0;_L17: .pragma "nounroll";setp.lt.u32 _p71,_r295,_r42;selp.b32 _r116,0,_r45,_p71;add.s32 _r117,_r116,_r295;
+cvt.u64.u32 _d82,_r117;add.s64 _d81,_d166,_d82;add.s64 _d80,_d167,_d82;ld.global.u64 _d79,[_d80];st.global.u64 [_d81],_d79;add.s32 _r295,_r295,8;setp.lt.u32 _p72,_r295,_r47;@_p72 bra _L17;
+bra.uni _L15;_L14: @_p155 bra _L15;sub.s32 _r49,_r39,_r45;mov.b32 _r297,0;_L18: .pragma "nounroll";setp.lt.u32 _p69,_r297,_r42;selp.b32 _r114,0,_r45,_p69;add.s32 _r115,_r114,_r297;
+cvt.u64.u32 _d78,_r115;add.s64 _d77,_d166,_d78;add.s64 _d76,_d167,_d78;ld.global.u32 _r113,[_d76];st.global.u32 [_d77],_r113;add.s32 _r297,_r297,4;setp.lt.u32 _p70,_r297,_r49;@_p70 bra _L18;_L15:
+setp.ne.b32 _p73,_r38,0;@_p73 bra _L19;bra.uni _L20;_L19: setp.gt.s32 _p74,_r44,15;@_p74 bra _L21;bra.uni _L22;_L21: cvt.u64.u32 _d70,_r42;add.s64 _d165,_d166,_d70;add.s64 _d13,_d167,_d70;
+cvt.u32.u64 _r52,_d13;add.s32 _r118,_r41,_r40;cvt.u64.u32 _d83,_r118;min.u64 _d84,_d20,_d83;add.s64 _d85,_d167,_d84;and.b64 _d86,_d85,-16;add.s64 _d164,_d86,16;min.u32 _r119,_r118,_r39;
+sub.s32 _r120,_r39,_r119;min.u32 _r121,_r120,_r43;sub.s32 _r122,_r39,_r121;sub.s32 _r123,_r122,_r119;and.b32 _r124,_r123,-16;add.s32 _r315,_r124,-16;bra.uni _L23;_L24: add.s64 _d89,_d165,16;
 shf.r.wrap.b32 _r131,_r324,_r323,_r129;shf.r.wrap.b32 _r132,_r323,_r322,_r129;shf.r.wrap.b32 _r133,_r322,_r321,_r129;shf.r.wrap.b32 _r134,_r321,_r320,_r129;
-st.global.v4.u32 [_d88],{_r131,_r132,_r133,_r134};_L25: add.s64 _d165,_d165,32;add.s64 _d164,_d164,32;add.s32 _r54,_r315,-32;add.s32 _r135,_r315,-16;setp.gt.s32 _p80,_r135,0;mov.b32 _r315,_r54;
+st.global.v4.u32 [_d89],{_r131,_r132,_r133,_r134};_L25: add.s64 _d165,_d165,32;add.s64 _d164,_d164,32;add.s32 _r54,_r315,-32;add.s32 _r135,_r315,-16;setp.gt.s32 _p80,_r135,0;mov.b32 _r315,_r54;
 @_p80 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s32 _r53,_r315,16;setp.gt.s32 _p75,_r53,0;mov.b32 _r341,0;mov.b32 _r335,_r341;mov.b32 _r336,_r341;mov.b32 _r337,_r341;mov.b32 _r338,_r341;
-mov.b32 _r339,_r341;mov.b32 _r340,_r341;mov.b32 _r329,_r341;mov.b32 _r334,_r341;@_p75 bra _L26;bra.uni _L27;_L26: add.s64 _d86,_d164,-16;ld.global.v4.u32 {_r334,_r329,_r340,_r339},[_d86];
+mov.b32 _r339,_r341;mov.b32 _r340,_r341;mov.b32 _r329,_r341;mov.b32 _r334,_r341;@_p75 bra _L26;bra.uni _L27;_L26: add.s64 _d87,_d164,-16;ld.global.v4.u32 {_r334,_r329,_r340,_r339},[_d87];
 ld.global.v4.u32 {_r338,_r337,_r336,_r335},[_d164];_L27: setp.lt.s32 _p76,_r53,17;mov.b32 _r56,_r341;mov.b32 _r57,_r341;mov.b32 _r58,_r341;mov.b32 _r59,_r341;mov.b32 _r60,_r341;mov.b32 _r61,_r341;
-mov.b32 _r324,_r341;@_p76 bra _L28;ld.global.v4.u32 {_r324,_r61,_r60,_r59},[_d164];add.s64 _d87,_d164,16;ld.global.v4.u32 {_r58,_r57,_r56,_r341},[_d87];_L28: and.b32 _r62,_r52,8;
+mov.b32 _r324,_r341;@_p76 bra _L28;ld.global.v4.u32 {_r324,_r61,_r60,_r59},[_d164];add.s64 _d88,_d164,16;ld.global.v4.u32 {_r58,_r57,_r56,_r341},[_d88];_L28: and.b32 _r62,_r52,8;
 setp.eq.b32 _p77,_r62,0;mov.b32 _r325,_r337;mov.b32 _r326,_r338;mov.b32 _r327,_r339;mov.b32 _r328,_r340;@_p77 bra _L29;mov.b32 _r325,_r335;mov.b32 _r326,_r336;mov.b32 _r327,_r337;mov.b32 _r328,_r338;
 mov.b32 _r329,_r339;mov.b32 _r334,_r340;_L29: and.b32 _r55,_r52,4;setp.eq.b32 _p78,_r55,0;mov.b32 _r330,_r326;mov.b32 _r331,_r327;mov.b32 _r332,_r328;mov.b32 _r333,_r329;@_p78 bra _L30;
 mov.b32 _r330,_r325;mov.b32 _r331,_r326;mov.b32 _r332,_r327;mov.b32 _r333,_r328;mov.b32 _r334,_r329;_L30: shl.b32 _r130,_r52,3;and.b32 _r129,_r130,24;shf.r.wrap.b32 _r125,_r334,_r333,_r129;
 shf.r.wrap.b32 _r126,_r333,_r332,_r129;shf.r.wrap.b32 _r127,_r332,_r331,_r129;shf.r.wrap.b32 _r128,_r331,_r330,_r129;st.global.v4.u32 [_d165],{_r125,_r126,_r127,_r128};setp.gt.s32 _p79,_r315,0;
 @_p79 bra _L31;bra.uni _L25;_L31: mov.b32 _r316,_r57;mov.b32 _r317,_r58;mov.b32 _r318,_r59;mov.b32 _r319,_r60;@_p77 bra _L32;mov.b32 _r316,_r341;mov.b32 _r317,_r56;mov.b32 _r318,_r57;
 mov.b32 _r319,_r58;mov.b32 _r61,_r59;mov.b32 _r324,_r60;_L32: mov.b32 _r320,_r317;mov.b32 _r321,_r318;mov.b32 _r322,_r319;mov.b32 _r323,_r61;@_p78 bra _L24;mov.b32 _r320,_r316;mov.b32 _r321,_r317;
-mov.b32 _r322,_r318;mov.b32 _r323,_r319;mov.b32 _r324,_r61;bra.uni _L24;_L20: setp.lt.s32 _p81,_r44,16;@_p81 bra _L22;add.s32 _r136,_r41,_r40;cvt.u64.u32 _d89,_r136;min.u64 _d14,_d19,_d89;
-min.u32 _r137,_r136,_r39;sub.s32 _r138,_r39,_r137;min.u32 _r139,_r138,_r43;sub.s32 _r140,_r39,_r139;sub.s32 _r141,_r140,_r137;and.b32 _r142,_r141,-16;add.s32 _r302,_r142,-48;mov.b64 _d162,_d167;
-mov.b64 _d163,_d166;bra.uni _L33;_L34: add.s64 _d163,_d163,64;add.s64 _d162,_d162,64;add.s32 _r51,_r302,-64;add.s32 _r149,_r302,-16;setp.gt.s32 _p88,_r149,0;mov.b32 _r302,_r51;@_p88 bra _L33;
-bra.uni _L22;_L33: .pragma "nounroll";add.s64 _d90,_d14,_d162;add.s32 _r50,_r302,48;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d90];setp.gt.s32 _p82,_r50,16;mov.b32 _r307,0;mov.b32 _r303,_r307;
-mov.b32 _r304,_r307;mov.b32 _r305,_r307;mov.b32 _r306,_r307;@_p82 bra _L35;bra.uni _L36;_L35: add.s64 _d91,_d90,16;ld.global.v4.u32 {_r303,_r304,_r305,_r306},[_d91];_L36: setp.lt.s32 _p83,_r50,33;
-mov.b32 _r308,_r307;mov.b32 _r309,_r307;mov.b32 _r310,_r307;@_p83 bra _L37;add.s64 _d92,_d90,32;ld.global.v4.u32 {_r307,_r308,_r309,_r310},[_d92];_L37: setp.lt.s32 _p84,_r50,49;mov.b32 _r311,0;
-mov.b32 _r312,_r311;mov.b32 _r313,_r311;mov.b32 _r314,_r311;@_p84 bra _L38;add.s64 _d93,_d90,48;ld.global.v4.u32 {_r311,_r312,_r313,_r314},[_d93];_L38: add.s64 _d15,_d14,_d163;
-st.global.v4.u32 [_d15],{_r143,_r144,_r145,_r146};add.s32 _r147,_r302,32;setp.gt.s32 _p85,_r147,0;@_p85 bra _L39;bra.uni _L40;_L39: add.s64 _d94,_d15,16;
-st.global.v4.u32 [_d94],{_r303,_r304,_r305,_r306};_L40: add.s32 _r148,_r302,16;setp.lt.s32 _p86,_r148,1;@_p86 bra _L41;add.s64 _d95,_d15,32;st.global.v4.u32 [_d95],{_r307,_r308,_r309,_r310};_L41:
-setp.lt.s32 _p87,_r302,1;@_p87 bra _L34;add.s64 _d96,_d15,48;st.global.v4.u32 [_d96],{_r311,_r312,_r313,_r314};bra.uni _L34;_L22: sub.s64 _d19,_d19,_d12;setp.eq.b64 _p89,_d19,0;@_p89 bra _L9;
-add.s64 _d166,_d166,_d12;add.s64 _d167,_d167,_d12;bra.uni _L11;_L8: cvt.u64.u32 _d60,_r298;shl.b64 _d61,_d60,32;or.b64 _d168,_d61,1;bra.uni _L42;_L10: setp.lt.s64 _p59,_d19,1;@_p59 bra _L9;
-bra.uni _L43;_L9: selp.b64 _d168,256,0,_p7;_L42: { .reg .b32 tmp; mov.b64 {tmp,_r150},_d168; }and.b64 _d97,_d168,1;setp.ne.b64 _p90,_d97,0;and.b64 _d98,_d168,257;setp.eq.b64 _p91,_d98,0;
-selp.b32 _r354,_r150,26,_p90;@_p91 bra _L44;bra.uni _L4;_L44: ld.relaxed.gpu.global.u64 _d99,[_d4];and.b64 _d101,_d99,4294967288;setp.eq.b64 _p92,_d101,0;or.pred _p6,_p92,_p50;
-ld.relaxed.gpu.global.u64 _d100,[_d56];{ .reg .b32 tmp; mov.b64 {tmp,_r151},_d100; }setp.gt.u64 _p93,_d100,111669149695;selp.b32 _r10,24,_r151,_p93;setp.eq.b32 _p94,_r10,0;@_p94 bra _L45;
-mov.b32 _r284,7;setp.eq.b32 _p95,_r10,10;@_p95 bra _L46;setp.ne.b32 _p96,_r10,6;@_p96 bra _L47;bra.uni _L46;_L47: mov.b32 _r284,_r10;bra.uni _L46;_L48: add.s64 _d166,_d166,64;mov.b64 _d166,_d166;
-add.s64 _d167,_d167,64;mov.b64 _d167,_d167;add.s64 _d16,_d19,-64;setp.gt.u64 _p63,_d19,64;mov.b64 _d19,_d16;@_p63 bra _L43;bra.uni _L9;_L43: .pragma "nounroll";
-ld.global.v4.u32 {_r89,_r90,_r91,_r92},[_d167];setp.gt.u64 _p60,_d19,16;mov.b32 _r346,0;mov.b32 _r342,_r346;mov.b32 _r343,_r346;mov.b32 _r344,_r346;mov.b32 _r345,_r346;@_p60 bra _L49;bra.uni _L50;
-_L49: add.s64 _d62,_d167,16;ld.global.v4.u32 {_r342,_r343,_r344,_r345},[_d62];_L50: setp.lt.u64 _p61,_d19,33;mov.b32 _r347,_r346;mov.b32 _r348,_r346;mov.b32 _r349,_r346;@_p61 bra _L51;
-add.s64 _d63,_d167,32;ld.global.v4.u32 {_r346,_r347,_r348,_r349},[_d63];_L51: setp.lt.u64 _p62,_d19,49;mov.b32 _r350,0;mov.b32 _r351,_r350;mov.b32 _r352,_r350;mov.b32 _r353,_r350;@_p62 bra _L52;
-add.s64 _d64,_d167,48;ld.global.v4.u32 {_r350,_r351,_r352,_r353},[_d64];_L52: st.global.v4.u32 [_d166],{_r89,_r90,_r91,_r92};@_p60 bra _L53;bra.uni _L54;_L53: add.s64 _d65,_d166,16;
-st.global.v4.u32 [_d65],{_r342,_r343,_r344,_r345};_L54: @_p61 bra _L55;add.s64 _d66,_d166,32;st.global.v4.u32 [_d66],{_r346,_r347,_r348,_r349};_L55: @_p62 bra _L48;add.s64 _d67,_d166,48;
-st.global.v4.u32 [_d67],{_r350,_r351,_r352,_r353};bra.uni _L48;_L45: mov.b32 _r284,26;_L46: setp.eq.b32 _p97,_r284,26;selp.b32 _r152,0,_r284,_p97;setp.ne.b32 _p98,_r152,0;or.pred _p99,_p98,_p6;
-selp.b32 _r297,_r152,26,_p98;@_p99 bra _L56;ld.b64 _d5,[_d4+136];ld.v2.b64 {_d6,_d7},[_d4+144];ld.v4.b32 {_r11,_r12,_r13,_r153},[_d4+160];mov.b64 _d103,2;
-atom.release.gpu.global.or.b64 _d102,[_d4],_d103;and.b64 _d104,_d102,2;setp.ne.b64 _p100,_d104,0;mov.b32 _r297,26;@_p100 bra _L56;and.b64 _d105,_d102,1;setp.ne.b64 _p101,_d105,0;not.pred _p102,_p101;
-@_p102 bra _L57;mov.u64 _d160,%%globaltimer;ld.relaxed.gpu.global.u64 _d106,[_d4];and.b64 _d107,_d106,1;setp.ne.b64 _p103,_d107,0;not.pred _p104,_p103;@_p104 bra _L57;bra.uni _L58;_L57:
-mov.b64 _d119,3;atom.acquire.gpu.global.xor.b64 _d118,[_d4],_d119;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d118; }cvt.u32.u64 _r156,_d118;shr.u32 _r157,_r156,3;sub.s32 _r15,_r14,_r157;
-shr.u64 _d120,_d118,2;and.b64 _d121,_d120,1;setp.ne.b64 _p115,_d121,0;setp.eq.b32 _p116,_r157,0;or.pred _p117,_p115,_p116;mov.b32 _r290,_r15;@_p117 bra _L59;bra.uni _L60;_L59:
-setp.eq.b32 _p148,_r290,_r15;@_p148 bra _L61;and.b32 _r35,_r13,1;setp.eq.b32 _p149,_r35,0;@_p149 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L65: setp.eq.b32 _p146,_r287,0;
-@_p146 bra _L59;add.s32 _r290,_r287,_r290;sub.s32 _r288,_r290,_r14;_L66: setp.lt.s32 _p147,_r288,0;@_p147 bra _L60;bra.uni _L59;_L60: .pragma "nounroll";add.s32 _r17,_r11,-1;and.b32 _r158,_r290,_r17;
-shr.u32 _r159,_r158,5;mul.wide.u32 _d138,_r159,8;add.s64 _d123,_d5,_d138;ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r160,_r290,32;and.b32 _r161,_r160,_r17;shr.u32 _r162,_r161,5;
-mul.wide.u32 _d139,_r162,8;add.s64 _d125,_d5,_d139;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r163,_r290,64;and.b32 _r164,_r163,_r17;shr.u32 _r165,_r164,5;mul.wide.u32 _d140,_r165,8;
-add.s64 _d127,_d5,_d140;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r166,_r290,96;and.b32 _r167,_r166,_r17;shr.u32 _r168,_r167,5;mul.wide.u32 _d141,_r168,8;add.s64 _d129,_d5,_d141;
-ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r169,_r290,128;and.b32 _r170,_r169,_r17;shr.u32 _r171,_r170,5;mul.wide.u32 _d142,_r171,8;add.s64 _d131,_d5,_d142;
-ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r172,_r290,160;and.b32 _r173,_r172,_r17;shr.u32 _r174,_r173,5;mul.wide.u32 _d143,_r174,8;add.s64 _d133,_d5,_d143;
-ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r175,_r290,192;and.b32 _r176,_r175,_r17;shr.u32 _r177,_r176,5;mul.wide.u32 _d144,_r177,8;add.s64 _d135,_d5,_d144;
-ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r178,_r290,224;and.b32 _r179,_r178,_r17;shr.u32 _r180,_r179,5;mul.wide.u32 _d145,_r180,8;add.s64 _d137,_d5,_d145;
-ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r181,_d122;max.u32 _r25,_r11,32;and.b32 _r182,_r290,_r25;setp.ne.b32 _p118,_r182,0;selp.b32 _r183,-1,0,_p118;xor.b32 _r184,_r181,_r183;
-and.b32 _r185,_r290,31;shr.u32 _r186,_r184,_r185;not.b32 _r26,_r186;setp.eq.b32 _p119,_r26,0;mov.b32 _r286,32;@_p119 bra _L67;add.s32 _r187,_r26,-1;not.b32 _r188,_r26;and.b32 _r189,_r188,_r187;
-popc.b32 _r286,_r189;_L67: and.b32 _r24,_r290,-32;add.s32 _r290,_r286,_r290;sub.s32 _r190,_r290,_r24;add.s32 _r191,_r190,-32;setp.lt.s32 _p120,_r191,0;@_p120 bra _L68;cvt.u32.u64 _r192,_d124;
-and.b32 _r193,_r290,_r25;setp.ne.b32 _p121,_r193,0;selp.b32 _r194,-1,0,_p121;xor.b32 _r195,_r192,_r194;and.b32 _r196,_r290,31;shr.u32 _r197,_r195,_r196;not.b32 _r28,_r197;setp.eq.b32 _p122,_r28,0;
-mov.b32 _r289,32;@_p122 bra _L69;add.s32 _r198,_r28,-1;not.b32 _r199,_r28;and.b32 _r200,_r199,_r198;popc.b32 _r289,_r200;_L69: add.s32 _r290,_r289,_r290;_L68: sub.s32 _r201,_r290,_r24;
-add.s32 _r202,_r201,-64;setp.lt.s32 _p123,_r202,0;@_p123 bra _L70;cvt.u32.u64 _r18,_d126;and.b32 _r203,_r290,_r25;setp.ne.b32 _p124,_r203,0;selp.b32 _r204,-1,0,_p124;xor.b32 _r205,_r18,_r204;
-and.b32 _r206,_r290,31;shr.u32 _r207,_r205,_r206;not.b32 _r29,_r207;setp.eq.b32 _p125,_r29,0;mov.b32 _r291,32;@_p125 bra _L71;add.s32 _r208,_r29,-1;not.b32 _r209,_r29;and.b32 _r210,_r209,_r208;
-popc.b32 _r291,_r210;_L71: add.s32 _r290,_r291,_r290;_L70: sub.s32 _r211,_r290,_r24;add.s32 _r212,_r211,-96;setp.lt.s32 _p126,_r212,0;@_p126 bra _L72;cvt.u32.u64 _r19,_d128;and.b32 _r213,_r290,_r25;
-setp.ne.b32 _p127,_r213,0;selp.b32 _r214,-1,0,_p127;xor.b32 _r215,_r19,_r214;and.b32 _r216,_r290,31;shr.u32 _r217,_r215,_r216;not.b32 _r30,_r217;setp.eq.b32 _p128,_r30,0;mov.b32 _r292,32;
-@_p128 bra _L73;add.s32 _r218,_r30,-1;not.b32 _r219,_r30;and.b32 _r220,_r219,_r218;popc.b32 _r292,_r220;_L73: add.s32 _r290,_r292,_r290;_L72: sub.s32 _r221,_r290,_r24;add.s32 _r222,_r221,-128;
-setp.lt.s32 _p129,_r222,0;@_p129 bra _L74;cvt.u32.u64 _r20,_d130;and.b32 _r223,_r290,_r25;setp.ne.b32 _p130,_r223,0;selp.b32 _r224,-1,0,_p130;xor.b32 _r225,_r20,_r224;and.b32 _r226,_r290,31;
-shr.u32 _r227,_r225,_r226;not.b32 _r31,_r227;setp.eq.b32 _p131,_r31,0;mov.b32 _r293,32;@_p131 bra _L75;add.s32 _r228,_r31,-1;not.b32 _r229,_r31;and.b32 _r230,_r229,_r228;popc.b32 _r293,_r230;_L75:
-add.s32 _r290,_r293,_r290;_L74: sub.s32 _r231,_r290,_r24;add.s32 _r232,_r231,-160;setp.lt.s32 _p132,_r232,0;@_p132 bra _L76;cvt.u32.u64 _r21,_d132;and.b32 _r233,_r290,_r25;setp.ne.b32 _p133,_r233,0;
-selp.b32 _r234,-1,0,_p133;xor.b32 _r235,_r21,_r234;and.b32 _r236,_r290,31;shr.u32 _r237,_r235,_r236;not.b32 _r32,_r237;setp.eq.b32 _p134,_r32,0;mov.b32 _r294,32;@_p134 bra _L77;add.s32 _r238,_r32,-1;
-not.b32 _r239,_r32;and.b32 _r240,_r239,_r238;popc.b32 _r294,_r240;_L77: add.s32 _r290,_r294,_r290;_L76: sub.s32 _r241,_r290,_r24;add.s32 _r242,_r241,-192;setp.lt.s32 _p135,_r242,0;@_p135 bra _L78;
-cvt.u32.u64 _r22,_d134;and.b32 _r243,_r290,_r25;setp.ne.b32 _p136,_r243,0;selp.b32 _r244,-1,0,_p136;xor.b32 _r245,_r22,_r244;and.b32 _r246,_r290,31;shr.u32 _r247,_r245,_r246;not.b32 _r33,_r247;
-setp.eq.b32 _p137,_r33,0;mov.b32 _r295,32;@_p137 bra _L79;add.s32 _r248,_r33,-1;not.b32 _r249,_r33;and.b32 _r250,_r249,_r248;popc.b32 _r295,_r250;_L79: add.s32 _r290,_r295,_r290;_L78:
-sub.s32 _r251,_r290,_r24;add.s32 _r252,_r251,-224;setp.lt.s32 _p138,_r252,0;@_p138 bra _L80;cvt.u32.u64 _r23,_d136;and.b32 _r253,_r290,_r25;setp.ne.b32 _p139,_r253,0;selp.b32 _r254,-1,0,_p139;
-xor.b32 _r255,_r23,_r254;and.b32 _r256,_r290,31;shr.u32 _r257,_r255,_r256;not.b32 _r34,_r257;setp.eq.b32 _p140,_r34,0;mov.b32 _r296,32;@_p140 bra _L81;add.s32 _r258,_r34,-1;not.b32 _r259,_r34;
-and.b32 _r260,_r259,_r258;popc.b32 _r296,_r260;_L81: add.s32 _r290,_r296,_r290;_L80: add.s32 _r261,_r24,256;setp.ne.b32 _p141,_r290,_r261;sub.s32 _r288,_r290,_r14;setp.lt.s32 _p142,_r288,0;
-and.pred _p143,_p141,_p142;@_p143 bra _L82;bra.uni _L66;_L82: and.b32 _r262,_r290,31;or.b32 _r263,_r262,32;mov.b64 _d149,1;shl.b64 _d148,_d149,_r263;and.b32 _r264,_r290,_r17;shr.u32 _r265,_r264,5;
-mul.wide.u32 _d150,_r265,8;add.s64 _d147,_d5,_d150;atom.relaxed.gpu.global.or.b64 _d146,[_d147],_d148;and.b32 _r266,_r290,_r25;setp.ne.b32 _p144,_r266,0;cvt.u32.u64 _r267,_d146;
-selp.b32 _r268,-1,0,_p144;xor.b32 _r269,_r267,_r268;shr.u32 _r270,_r269,_r262;not.b32 _r27,_r270;setp.eq.b32 _p145,_r27,0;mov.b32 _r287,32;@_p145 bra _L65;add.s32 _r271,_r27,-1;not.b32 _r272,_r27;
-and.b32 _r273,_r272,_r271;popc.b32 _r287,_r273;bra.uni _L65;_L58: mov.b32 _r285,0;bra.uni _L83;_L84: ld.relaxed.gpu.global.u64 _d113,[_d4];and.b64 _d114,_d113,1;setp.ne.b64 _p108,_d114,0;
-not.pred _p109,_p108;@_p109 bra _L57;_L83: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d160;ld.b64 _d108,[_d4+192];ld.b64 _d109,[_d108];shr.u64 _d110,_d109,3;
-setp.le.u64 _p105,_d9,_d110;@_p105 bra _L85;add.s32 _r285,_r285,1;setp.eq.b32 _p106,_r285,8;mov.b64 _d160,_d8;@_p106 bra _L86;_L85: setp.gt.u64 _p107,_d9,32000;@_p107 bra _L87;bra.uni _L84;_L87:
-shr.u64 _d111,_d9,7;min.u64 _d112,_d111,4000;cvt.u32.u64 _r154,_d112;nanosleep.u32 _r154;bra.uni _L84;_L63: fence.acq_rel.sys;_L64: and.b32 _r275,_r290,65535;prmt.b32 _r274,_r275,0,0x123U;
-st.relaxed.sys.global.u32 [_d6],_r274;setp.eq.b64 _p150,_d7,0;@_p150 bra _L61;@_p149 bra _L88;bra.uni _L89;_L88: fence.acq_rel.gpu;bra.uni _L90;_L89: fence.acq_rel.sys;_L90: shr.u32 _r276,_r274,8;
-prmt.b32 _r277,_r12,0,0x123U;shr.u32 _r278,_r277,8;cvt.u64.u32 _d152,_r278;shl.b64 _d153,_d152,32;cvt.u64.u32 _d154,_r276;or.b64 _d151,_d153,_d154;st.mmio.relaxed.sys.global.u64 [_d7],_d151;_L61:
-sub.s32 _r280,_r290,_r15;mul.wide.u32 _d157,_r280,8;not.b64 _d158,_d157;mov.u32 _r279,%%lanemask_lt; shr.u32 _r279,_r279,31;cvt.u64.u32 _d159,_r279;or.b64 _d156,_d159,_d158;
-atom.release.gpu.global.add.u64 _d155,[_d4],_d156;_L56: setp.eq.b32 _p151,_r297,26;selp.b32 _r281,0,_r297,_p151;setp.lt.u32 _p152,_r281,26;selp.b32 _r282,_r281,24,_p152;selp.b32 _r354,26,_r282,_p151;
-_L4: setp.eq.b32 _p153,_r354,26;selp.b32 _r283,0,_r354,_p153;mov.b32 _v0,_r283;bra _end;_L86: ld.relaxed.gpu.global.u64 _d161,[_d56];_L91: .pragma "nounroll";shr.u64 _d10,_d161,32;
-setp.ne.b64 _p110,_d10,0;@_p110 bra _L92;or.b64 _d115,_d161,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d56],_d161,_d115;setp.eq.b64 _p114,_d11,_d161;mov.b32 _r297,6;mov.b64 _d161,_d11;
-@_p114 bra _L93;bra.uni _L91;_L92: cvt.u32.u64 _r155,_d10;setp.gt.u64 _p111,_d161,111669149695;selp.b32 _r16,24,_r155,_p111;mov.b32 _r297,7;setp.eq.b32 _p112,_r16,6;@_p112 bra _L93;
-setp.eq.b32 _p113,_r16,10;@_p113 bra _L93;mov.b32 _r297,_r16;_L93: mov.b64 _d117,4;atom.relaxed.gpu.global.or.b64 _d116,[_d4],_d117;bra.uni _L56;_end: mov.b32 %0,_v0;})ptx"
+mov.b32 _r322,_r318;mov.b32 _r323,_r319;mov.b32 _r324,_r61;bra.uni _L24;_L20: setp.lt.s32 _p81,_r44,16;@_p81 bra _L22;add.s32 _r136,_r41,_r40;cvt.u64.u32 _d90,_r136;min.u64 _d14,_d20,_d90;
+min.u32 _r137,_r136,_r39;sub.s32 _r138,_r39,_r137;min.u32 _r139,_r138,_r43;sub.s32 _r140,_r39,_r139;sub.s32 _r141,_r140,_r137;and.b32 _r142,_r141,-16;add.s32 _r298,_r142,-48;mov.b64 _d162,_d167;
+mov.b64 _d163,_d166;bra.uni _L33;_L34: add.s64 _d163,_d163,64;add.s64 _d162,_d162,64;add.s32 _r51,_r298,-64;add.s32 _r145,_r298,-16;setp.gt.s32 _p89,_r145,0;mov.b32 _r298,_r51;@_p89 bra _L33;
+bra.uni _L22;_L33: .pragma "nounroll";add.s64 _d16,_d14,_d162;add.s32 _r50,_r298,48;setp.gt.s32 _p82,_r50,0;mov.b32 _r303,0;mov.b32 _r299,_r303;mov.b32 _r300,_r303;mov.b32 _r301,_r303;
+mov.b32 _r302,_r303;@_p82 bra _L35;bra.uni _L36;_L35: ld.global.v4.u32 {_r299,_r300,_r301,_r302},[_d16];_L36: setp.lt.s32 _p83,_r50,17;mov.b32 _r304,_r303;mov.b32 _r305,_r303;mov.b32 _r306,_r303;
+@_p83 bra _L37;add.s64 _d91,_d16,16;ld.global.v4.u32 {_r303,_r304,_r305,_r306},[_d91];_L37: setp.lt.s32 _p84,_r50,33;mov.b32 _r311,0;mov.b32 _r307,_r311;mov.b32 _r308,_r311;mov.b32 _r309,_r311;
+mov.b32 _r310,_r311;@_p84 bra _L38;add.s64 _d92,_d16,32;ld.global.v4.u32 {_r307,_r308,_r309,_r310},[_d92];_L38: setp.lt.s32 _p85,_r50,49;mov.b32 _r312,_r311;mov.b32 _r313,_r311;mov.b32 _r314,_r311;
+@_p85 bra _L39;add.s64 _d93,_d16,48;ld.global.v4.u32 {_r311,_r312,_r313,_r314},[_d93];_L39: add.s64 _d15,_d14,_d163;st.global.v4.u32 [_d15],{_r299,_r300,_r301,_r302};add.s32 _r143,_r298,32;
+setp.gt.s32 _p86,_r143,0;@_p86 bra _L40;bra.uni _L41;_L40: add.s64 _d94,_d15,16;st.global.v4.u32 [_d94],{_r303,_r304,_r305,_r306};_L41: add.s32 _r144,_r298,16;setp.lt.s32 _p87,_r144,1;@_p87 bra _L42;
+add.s64 _d95,_d15,32;st.global.v4.u32 [_d95],{_r307,_r308,_r309,_r310};_L42: setp.lt.s32 _p88,_r298,1;@_p88 bra _L34;add.s64 _d96,_d15,48;st.global.v4.u32 [_d96],{_r311,_r312,_r313,_r314};
+bra.uni _L34;_L22: sub.s64 _d20,_d20,_d12;setp.eq.b64 _p90,_d20,0;@_p90 bra _L9;add.s64 _d166,_d166,_d12;add.s64 _d167,_d167,_d12;bra.uni _L11;_L8: cvt.u64.u32 _d61,_r294;shl.b64 _d62,_d61,32;
+or.b64 _d168,_d62,1;bra.uni _L43;_L10: setp.lt.s64 _p59,_d20,1;@_p59 bra _L9;bra.uni _L44;_L9: selp.b64 _d168,256,0,_p7;_L43: { .reg .b32 tmp; mov.b64 {tmp,_r146},_d168; }and.b64 _d97,_d168,1;
+setp.ne.b64 _p91,_d97,0;and.b64 _d98,_d168,257;setp.eq.b64 _p92,_d98,0;selp.b32 _r354,_r146,26,_p91;@_p92 bra _L45;bra.uni _L4;_L45: ld.relaxed.gpu.global.u64 _d99,[_d4];and.b64 _d101,_d99,4294967288;
+setp.eq.b64 _p93,_d101,0;or.pred _p6,_p93,_p50;ld.relaxed.gpu.global.u64 _d100,[_d57];{ .reg .b32 tmp; mov.b64 {tmp,_r147},_d100; }setp.gt.u64 _p94,_d100,111669149695;selp.b32 _r10,24,_r147,_p94;
+setp.eq.b32 _p95,_r10,0;@_p95 bra _L46;mov.b32 _r280,7;setp.eq.b32 _p96,_r10,10;@_p96 bra _L47;setp.ne.b32 _p97,_r10,6;@_p97 bra _L48;bra.uni _L47;_L48: mov.b32 _r280,_r10;bra.uni _L47;_L49:
+add.s64 _d166,_d166,64;mov.b64 _d166,_d166;add.s64 _d167,_d167,64;mov.b64 _d167,_d167;add.s64 _d17,_d20,-64;setp.gt.u64 _p63,_d20,64;mov.b64 _d20,_d17;@_p63 bra _L44;bra.uni _L9;_L44:
+.pragma "nounroll";ld.global.v4.u32 {_r89,_r90,_r91,_r92},[_d167];setp.gt.u64 _p60,_d20,16;mov.b32 _r346,0;mov.b32 _r342,_r346;mov.b32 _r343,_r346;mov.b32 _r344,_r346;mov.b32 _r345,_r346;
+@_p60 bra _L50;bra.uni _L51;_L50: add.s64 _d63,_d167,16;ld.global.v4.u32 {_r342,_r343,_r344,_r345},[_d63];_L51: setp.lt.u64 _p61,_d20,33;mov.b32 _r347,_r346;mov.b32 _r348,_r346;mov.b32 _r349,_r346;
+@_p61 bra _L52;add.s64 _d64,_d167,32;ld.global.v4.u32 {_r346,_r347,_r348,_r349},[_d64];_L52: setp.lt.u64 _p62,_d20,49;mov.b32 _r350,0;mov.b32 _r351,_r350;mov.b32 _r352,_r350;mov.b32 _r353,_r350;
+@_p62 bra _L53;add.s64 _d65,_d167,48;ld.global.v4.u32 {_r350,_r351,_r352,_r353},[_d65];_L53: st.global.v4.u32 [_d166],{_r89,_r90,_r91,_r92};@_p60 bra _L54;bra.uni _L55;_L54: add.s64 _d66,_d166,16;
+st.global.v4.u32 [_d66],{_r342,_r343,_r344,_r345};_L55: @_p61 bra _L56;add.s64 _d67,_d166,32;st.global.v4.u32 [_d67],{_r346,_r347,_r348,_r349};_L56: @_p62 bra _L49;add.s64 _d68,_d166,48;
+st.global.v4.u32 [_d68],{_r350,_r351,_r352,_r353};bra.uni _L49;_L46: mov.b32 _r280,26;_L47: setp.eq.b32 _p98,_r280,26;selp.b32 _r148,0,_r280,_p98;setp.ne.b32 _p99,_r148,0;or.pred _p100,_p99,_p6;
+selp.b32 _r293,_r148,26,_p99;@_p100 bra _L57;ld.b64 _d5,[_d4+136];ld.v2.b64 {_d6,_d7},[_d4+144];ld.v4.b32 {_r11,_r12,_r13,_r149},[_d4+160];mov.b64 _d103,2;
+atom.release.gpu.global.or.b64 _d102,[_d4],_d103;and.b64 _d104,_d102,2;setp.ne.b64 _p101,_d104,0;mov.b32 _r293,26;@_p101 bra _L57;and.b64 _d105,_d102,1;setp.ne.b64 _p102,_d105,0;not.pred _p103,_p102;
+@_p103 bra _L58;mov.u64 _d160,%%globaltimer;ld.relaxed.gpu.global.u64 _d106,[_d4];and.b64 _d107,_d106,1;setp.ne.b64 _p104,_d107,0;not.pred _p105,_p104;@_p105 bra _L58;bra.uni _L59;_L58:
+mov.b64 _d119,3;atom.acquire.gpu.global.xor.b64 _d118,[_d4],_d119;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d118; }cvt.u32.u64 _r152,_d118;shr.u32 _r153,_r152,3;sub.s32 _r15,_r14,_r153;
+shr.u64 _d120,_d118,2;and.b64 _d121,_d120,1;setp.ne.b64 _p116,_d121,0;setp.eq.b32 _p117,_r153,0;or.pred _p118,_p116,_p117;mov.b32 _r286,_r15;@_p118 bra _L60;bra.uni _L61;_L60:
+setp.eq.b32 _p149,_r286,_r15;@_p149 bra _L62;and.b32 _r35,_r13,1;setp.eq.b32 _p150,_r35,0;@_p150 bra _L63;bra.uni _L64;_L63: fence.acq_rel.gpu;bra.uni _L65;_L66: setp.eq.b32 _p147,_r283,0;
+@_p147 bra _L60;add.s32 _r286,_r283,_r286;sub.s32 _r284,_r286,_r14;_L67: setp.lt.s32 _p148,_r284,0;@_p148 bra _L61;bra.uni _L60;_L61: .pragma "nounroll";add.s32 _r17,_r11,-1;and.b32 _r154,_r286,_r17;
+shr.u32 _r155,_r154,5;mul.wide.u32 _d138,_r155,8;add.s64 _d123,_d5,_d138;ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r156,_r286,32;and.b32 _r157,_r156,_r17;shr.u32 _r158,_r157,5;
+mul.wide.u32 _d139,_r158,8;add.s64 _d125,_d5,_d139;ld.relaxed.gpu.global.u64 _d124,[_d125];add.s32 _r159,_r286,64;and.b32 _r160,_r159,_r17;shr.u32 _r161,_r160,5;mul.wide.u32 _d140,_r161,8;
+add.s64 _d127,_d5,_d140;ld.relaxed.gpu.global.u64 _d126,[_d127];add.s32 _r162,_r286,96;and.b32 _r163,_r162,_r17;shr.u32 _r164,_r163,5;mul.wide.u32 _d141,_r164,8;add.s64 _d129,_d5,_d141;
+ld.relaxed.gpu.global.u64 _d128,[_d129];add.s32 _r165,_r286,128;and.b32 _r166,_r165,_r17;shr.u32 _r167,_r166,5;mul.wide.u32 _d142,_r167,8;add.s64 _d131,_d5,_d142;
+ld.relaxed.gpu.global.u64 _d130,[_d131];add.s32 _r168,_r286,160;and.b32 _r169,_r168,_r17;shr.u32 _r170,_r169,5;mul.wide.u32 _d143,_r170,8;add.s64 _d133,_d5,_d143;
+ld.relaxed.gpu.global.u64 _d132,[_d133];add.s32 _r171,_r286,192;and.b32 _r172,_r171,_r17;shr.u32 _r173,_r172,5;mul.wide.u32 _d144,_r173,8;add.s64 _d135,_d5,_d144;
+ld.relaxed.gpu.global.u64 _d134,[_d135];add.s32 _r174,_r286,224;and.b32 _r175,_r174,_r17;shr.u32 _r176,_r175,5;mul.wide.u32 _d145,_r176,8;add.s64 _d137,_d5,_d145;
+ld.relaxed.gpu.global.u64 _d136,[_d137];cvt.u32.u64 _r177,_d122;max.u32 _r25,_r11,32;and.b32 _r178,_r286,_r25;setp.ne.b32 _p119,_r178,0;selp.b32 _r179,-1,0,_p119;xor.b32 _r180,_r177,_r179;
+and.b32 _r181,_r286,31;shr.u32 _r182,_r180,_r181;not.b32 _r26,_r182;setp.eq.b32 _p120,_r26,0;mov.b32 _r282,32;@_p120 bra _L68;add.s32 _r183,_r26,-1;not.b32 _r184,_r26;and.b32 _r185,_r184,_r183;
+popc.b32 _r282,_r185;_L68: and.b32 _r24,_r286,-32;add.s32 _r286,_r282,_r286;sub.s32 _r186,_r286,_r24;add.s32 _r187,_r186,-32;setp.lt.s32 _p121,_r187,0;@_p121 bra _L69;cvt.u32.u64 _r188,_d124;
+and.b32 _r189,_r286,_r25;setp.ne.b32 _p122,_r189,0;selp.b32 _r190,-1,0,_p122;xor.b32 _r191,_r188,_r190;and.b32 _r192,_r286,31;shr.u32 _r193,_r191,_r192;not.b32 _r28,_r193;setp.eq.b32 _p123,_r28,0;
+mov.b32 _r285,32;@_p123 bra _L70;add.s32 _r194,_r28,-1;not.b32 _r195,_r28;and.b32 _r196,_r195,_r194;popc.b32 _r285,_r196;_L70: add.s32 _r286,_r285,_r286;_L69: sub.s32 _r197,_r286,_r24;
+add.s32 _r198,_r197,-64;setp.lt.s32 _p124,_r198,0;@_p124 bra _L71;cvt.u32.u64 _r18,_d126;and.b32 _r199,_r286,_r25;setp.ne.b32 _p125,_r199,0;selp.b32 _r200,-1,0,_p125;xor.b32 _r201,_r18,_r200;
+and.b32 _r202,_r286,31;shr.u32 _r203,_r201,_r202;not.b32 _r29,_r203;setp.eq.b32 _p126,_r29,0;mov.b32 _r287,32;@_p126 bra _L72;add.s32 _r204,_r29,-1;not.b32 _r205,_r29;and.b32 _r206,_r205,_r204;
+popc.b32 _r287,_r206;_L72: add.s32 _r286,_r287,_r286;_L71: sub.s32 _r207,_r286,_r24;add.s32 _r208,_r207,-96;setp.lt.s32 _p127,_r208,0;@_p127 bra _L73;cvt.u32.u64 _r19,_d128;and.b32 _r209,_r286,_r25;
+setp.ne.b32 _p128,_r209,0;selp.b32 _r210,-1,0,_p128;xor.b32 _r211,_r19,_r210;and.b32 _r212,_r286,31;shr.u32 _r213,_r211,_r212;not.b32 _r30,_r213;setp.eq.b32 _p129,_r30,0;mov.b32 _r288,32;
+@_p129 bra _L74;add.s32 _r214,_r30,-1;not.b32 _r215,_r30;and.b32 _r216,_r215,_r214;popc.b32 _r288,_r216;_L74: add.s32 _r286,_r288,_r286;_L73: sub.s32 _r217,_r286,_r24;add.s32 _r218,_r217,-128;
+setp.lt.s32 _p130,_r218,0;@_p130 bra _L75;cvt.u32.u64 _r20,_d130;and.b32 _r219,_r286,_r25;setp.ne.b32 _p131,_r219,0;selp.b32 _r220,-1,0,_p131;xor.b32 _r221,_r20,_r220;and.b32 _r222,_r286,31;
+shr.u32 _r223,_r221,_r222;not.b32 _r31,_r223;setp.eq.b32 _p132,_r31,0;mov.b32 _r289,32;@_p132 bra _L76;add.s32 _r224,_r31,-1;not.b32 _r225,_r31;and.b32 _r226,_r225,_r224;popc.b32 _r289,_r226;_L76:
+add.s32 _r286,_r289,_r286;_L75: sub.s32 _r227,_r286,_r24;add.s32 _r228,_r227,-160;setp.lt.s32 _p133,_r228,0;@_p133 bra _L77;cvt.u32.u64 _r21,_d132;and.b32 _r229,_r286,_r25;setp.ne.b32 _p134,_r229,0;
+selp.b32 _r230,-1,0,_p134;xor.b32 _r231,_r21,_r230;and.b32 _r232,_r286,31;shr.u32 _r233,_r231,_r232;not.b32 _r32,_r233;setp.eq.b32 _p135,_r32,0;mov.b32 _r290,32;@_p135 bra _L78;add.s32 _r234,_r32,-1;
+not.b32 _r235,_r32;and.b32 _r236,_r235,_r234;popc.b32 _r290,_r236;_L78: add.s32 _r286,_r290,_r286;_L77: sub.s32 _r237,_r286,_r24;add.s32 _r238,_r237,-192;setp.lt.s32 _p136,_r238,0;@_p136 bra _L79;
+cvt.u32.u64 _r22,_d134;and.b32 _r239,_r286,_r25;setp.ne.b32 _p137,_r239,0;selp.b32 _r240,-1,0,_p137;xor.b32 _r241,_r22,_r240;and.b32 _r242,_r286,31;shr.u32 _r243,_r241,_r242;not.b32 _r33,_r243;
+setp.eq.b32 _p138,_r33,0;mov.b32 _r291,32;@_p138 bra _L80;add.s32 _r244,_r33,-1;not.b32 _r245,_r33;and.b32 _r246,_r245,_r244;popc.b32 _r291,_r246;_L80: add.s32 _r286,_r291,_r286;_L79:
+sub.s32 _r247,_r286,_r24;add.s32 _r248,_r247,-224;setp.lt.s32 _p139,_r248,0;@_p139 bra _L81;cvt.u32.u64 _r23,_d136;and.b32 _r249,_r286,_r25;setp.ne.b32 _p140,_r249,0;selp.b32 _r250,-1,0,_p140;
+xor.b32 _r251,_r23,_r250;and.b32 _r252,_r286,31;shr.u32 _r253,_r251,_r252;not.b32 _r34,_r253;setp.eq.b32 _p141,_r34,0;mov.b32 _r292,32;@_p141 bra _L82;add.s32 _r254,_r34,-1;not.b32 _r255,_r34;
+and.b32 _r256,_r255,_r254;popc.b32 _r292,_r256;_L82: add.s32 _r286,_r292,_r286;_L81: add.s32 _r257,_r24,256;setp.ne.b32 _p142,_r286,_r257;sub.s32 _r284,_r286,_r14;setp.lt.s32 _p143,_r284,0;
+and.pred _p144,_p142,_p143;@_p144 bra _L83;bra.uni _L67;_L83: and.b32 _r258,_r286,31;or.b32 _r259,_r258,32;mov.b64 _d149,1;shl.b64 _d148,_d149,_r259;and.b32 _r260,_r286,_r17;shr.u32 _r261,_r260,5;
+mul.wide.u32 _d150,_r261,8;add.s64 _d147,_d5,_d150;atom.relaxed.gpu.global.or.b64 _d146,[_d147],_d148;and.b32 _r262,_r286,_r25;setp.ne.b32 _p145,_r262,0;cvt.u32.u64 _r263,_d146;
+selp.b32 _r264,-1,0,_p145;xor.b32 _r265,_r263,_r264;shr.u32 _r266,_r265,_r258;not.b32 _r27,_r266;setp.eq.b32 _p146,_r27,0;mov.b32 _r283,32;@_p146 bra _L66;add.s32 _r267,_r27,-1;not.b32 _r268,_r27;
+and.b32 _r269,_r268,_r267;popc.b32 _r283,_r269;bra.uni _L66;_L59: mov.b32 _r281,0;bra.uni _L84;_L85: ld.relaxed.gpu.global.u64 _d113,[_d4];and.b64 _d114,_d113,1;setp.ne.b64 _p109,_d114,0;
+not.pred _p110,_p109;@_p110 bra _L58;_L84: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d160;ld.b64 _d108,[_d4+192];ld.b64 _d109,[_d108];shr.u64 _d110,_d109,3;
+setp.le.u64 _p106,_d9,_d110;@_p106 bra _L86;add.s32 _r281,_r281,1;setp.eq.b32 _p107,_r281,8;mov.b64 _d160,_d8;@_p107 bra _L87;_L86: setp.gt.u64 _p108,_d9,32000;@_p108 bra _L88;bra.uni _L85;_L88:
+shr.u64 _d111,_d9,7;min.u64 _d112,_d111,4000;cvt.u32.u64 _r150,_d112;nanosleep.u32 _r150;bra.uni _L85;_L64: fence.acq_rel.sys;_L65: and.b32 _r271,_r286,65535;prmt.b32 _r270,_r271,0,0x123U;
+st.relaxed.sys.global.u32 [_d6],_r270;setp.eq.b64 _p151,_d7,0;@_p151 bra _L62;@_p150 bra _L89;bra.uni _L90;_L89: fence.acq_rel.gpu;bra.uni _L91;_L90: fence.acq_rel.sys;_L91: shr.u32 _r272,_r270,8;
+prmt.b32 _r273,_r12,0,0x123U;shr.u32 _r274,_r273,8;cvt.u64.u32 _d152,_r274;shl.b64 _d153,_d152,32;cvt.u64.u32 _d154,_r272;or.b64 _d151,_d153,_d154;st.mmio.relaxed.sys.global.u64 [_d7],_d151;_L62:
+sub.s32 _r276,_r286,_r15;mul.wide.u32 _d157,_r276,8;not.b64 _d158,_d157;mov.u32 _r275,%%lanemask_lt; shr.u32 _r275,_r275,31;cvt.u64.u32 _d159,_r275;or.b64 _d156,_d159,_d158;
+atom.release.gpu.global.add.u64 _d155,[_d4],_d156;_L57: setp.eq.b32 _p152,_r293,26;selp.b32 _r277,0,_r293,_p152;setp.lt.u32 _p153,_r277,26;selp.b32 _r278,_r277,24,_p153;selp.b32 _r354,26,_r278,_p152;
+_L4: setp.eq.b32 _p154,_r354,26;selp.b32 _r279,0,_r354,_p154;mov.b32 _v0,_r279;bra _end;_L87: ld.relaxed.gpu.global.u64 _d161,[_d57];_L92: .pragma "nounroll";shr.u64 _d10,_d161,32;
+setp.ne.b64 _p111,_d10,0;@_p111 bra _L93;or.b64 _d115,_d161,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d57],_d161,_d115;setp.eq.b64 _p115,_d11,_d161;mov.b32 _r293,6;mov.b64 _d161,_d11;
+@_p115 bra _L94;bra.uni _L92;_L93: cvt.u32.u64 _r151,_d10;setp.gt.u64 _p112,_d161,111669149695;selp.b32 _r16,24,_r151,_p112;mov.b32 _r293,7;setp.eq.b32 _p113,_r16,6;@_p113 bra _L94;
+setp.eq.b32 _p114,_r16,10;@_p114 bra _L94;mov.b32 _r293,_r16;_L94: mov.b64 _d117,4;atom.relaxed.gpu.global.or.b64 _d116,[_d4],_d117;bra.uni _L57;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -740,14 +741,14 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_get_block(peal_local_t 
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<180>;.reg .b32 _r<420>;.reg .b64 _d<193>;mov.b64 _d44,%1;mov.b64 _d1,%2;mov.b64 _d35,%4;mov.b64 _d2,%5;mov.u32 _r77,%11;setp.ne.b32 _p7,_r77,0;mov.u32 _r78,%%ntid.x;
 mov.u32 _r79,%%ntid.y;mov.u32 _r80,%%tid.z;mov.u32 _r81,%%tid.y;mad.lo.s32 _r84,_r80,_r79,_r81;mov.u32 _r82,%%tid.x;mad.lo.s32 _r1,_r84,_r78,_r82;mul.lo.s32 _r85,_r79,_r78;mov.u32 _r83,%%ntid.z;
-mul.lo.s32 _r2,_r85,_r83;@_p7 bra _L0;bra.uni _L1;_L0: and.b32 _r87,_r1,-128;sub.s32 _r88,_r2,_r87;min.u32 _r5,_r88,128;and.b32 _r89,_r5,31;setp.eq.b32 _p8,_r89,0;and.b32 _r90,_r5,224;
-add.s32 _r91,_r90,32;selp.b32 _r6,_r5,_r91,_p8;shr.u32 _r92,_r1,7;sub.s32 _r7,15,_r92;and.b32 _r353,_r1,127;mov.u32 _r86,%10;shl.b32 _r93,_r92,2;add.s32 _r4,_r93,_r86;bra.uni _L2;_L1: mov.b32 _r94,1;
-mov.b32 _r6,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r5,_r6,_r6,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p9,_r5,_r2;
+mul.lo.s32 _r2,_r85,_r83;@_p7 bra _L0;bra.uni _L1;_L0: and.b32 _r87,_r1,-128;sub.s32 _r88,_r2,_r87;min.u32 _r7,_r88,128;and.b32 _r89,_r7,31;setp.eq.b32 _p8,_r89,0;and.b32 _r90,_r7,224;
+add.s32 _r91,_r90,32;selp.b32 _r5,_r7,_r91,_p8;shr.u32 _r92,_r1,7;sub.s32 _r6,15,_r92;and.b32 _r353,_r1,127;mov.u32 _r86,%10;shl.b32 _r93,_r92,3;add.s32 _r4,_r93,_r86;bra.uni _L2;_L1: mov.b32 _r94,1;
+mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p9,_r7,_r2;
 mov.b32 _r353,_r1;@_p9 bra _L3;mov.b32 _r96,-1;{ .reg .pred vote; setp.ne.u32 vote,_r94,0; vote.sync.ballot.b32 _r95,vote,_r96; }mov.u32 _r97,%%lanemask_lt;and.b32 _r98,_r97,_r95;popc.b32 _r353,_r98;
 setp.eq.b32 _p10,_r2,0;@_p10 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r101,0;mov.b32 _r351,_r101;mov.b32 _r352,_r101;_L4: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r352;selp.b32 _r100,1,0,_p11;
 { .reg .pred vote,part; setp.ne.u32 vote,_r100,0; setp.ne.u32 part,_r101,0;@part barrier.red.popc.u32 _r99,_r101,_r101,vote; @!part barrier.red.popc.u32 _r99,0,vote; }setp.lt.u32 _p12,_r352,_r3;
-selp.b32 _r102,_r99,0,_p12;add.s32 _r353,_r102,_r353;add.s32 _r352,_r352,1;add.s32 _r351,_r351,32;setp.lt.u32 _p13,_r351,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r7,_r6;_L2: mov.b32 _r104,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r103,_r7,_r6,vote; @!part barrier.red.popc.u32 _r103,0,vote; }and.b64 _d29,_d2,-72057594037927936;
+selp.b32 _r102,_r99,0,_p12;add.s32 _r353,_r102,_r353;add.s32 _r352,_r352,1;add.s32 _r351,_r351,32;setp.lt.u32 _p13,_r351,_r2;@_p13 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2: mov.b32 _r104,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r103,_r6,_r5,vote; @!part barrier.red.popc.u32 _r103,0,vote; }and.b64 _d29,_d2,-72057594037927936;
 setp.eq.b64 _p14,_d29,3314649325744685056;setp.ne.b64 _p15,_d35,0;and.pred _p1,_p14,_p15;and.b64 _d30,_d1,-72057594037927936;setp.eq.b64 _p16,_d30,3242591731706757120;setp.ne.b64 _p17,_d44,0;
 and.pred _p2,_p16,_p17;and.pred _p18,_p2,_p1;not.pred _p19,_p18;@_p19 bra _L5;mov.b32 _r76,%9;mov.b32 _r75,%8;mov.b64 _d176,%7;mov.b64 _d28,%6;mov.b64 _d27,%3;
 ld.relaxed.gpu.global.v2.u64 {_d33,_d34},[_d35];add.s64 _d38,_d35,16;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d38];add.s64 _d41,_d35,32;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];
@@ -757,15 +758,15 @@ setp.eq.b32 _p26,_r10,_r11;setp.ge.u64 _p27,_d34,_d28;sub.s64 _d52,_d34,_d28;set
 shl.b32 _r14,_r12,1;setp.eq.b32 _p29,_r13,_r14;setp.ge.u64 _p30,_d43,_d27;sub.s64 _d54,_d43,_d27;setp.le.u64 _p31,_d176,_d54;and.pred _p32,_p30,_p31;and.pred _p4,_p32,_p29;shr.u64 _d55,_d2,48;
 cvt.u32.u64 _r112,_d55;and.b32 _r15,_r112,255;setp.gt.u32 _p33,_r75,_r15;or.b64 _d56,_d48,_d176;or.b64 _d57,_d56,_d3;or.b64 _d58,_d57,_d4;and.b32 _r16,_r76,2;setp.eq.b32 _p34,_r16,0;
 and.b64 _d59,_d58,15;setp.eq.b64 _p35,_d59,0;or.pred _p5,_p34,_p35;setp.lt.u32 _p36,_r76,4;and.pred _p37,_p36,_p5;and.pred _p38,_p3,_p37;and.pred _p39,_p26,_p38;and.pred _p40,_p4,_p39;
-not.pred _p41,_p40;or.pred _p42,_p25,_p41;or.pred _p43,_p33,_p42;or.pred _p44,_p24,_p43;selp.b32 _r111,1,0,_p44;{ .reg .pred vote,part; setp.ne.u32 vote,_r111,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r110,_r7,_r6,vote; @!part barrier.red.popc.u32 _r110,0,vote; }setp.eq.b32 _p45,_r110,0;@_p45 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d46; }setp.ne.b64 _p46,_d39,0;
+not.pred _p41,_p40;or.pred _p42,_p25,_p41;or.pred _p43,_p33,_p42;or.pred _p44,_p24,_p43;selp.b32 _r111,1,0,_p44;{ .reg .pred vote,part; setp.ne.u32 vote,_r111,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r110,_r6,_r5,vote; @!part barrier.red.popc.u32 _r110,0,vote; }setp.eq.b32 _p45,_r110,0;@_p45 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d46; }setp.ne.b64 _p46,_d39,0;
 setp.le.u32 _p47,_r75,_r15;setp.eq.b64 _p48,_d5,0;selp.b32 _r115,26,4,_p5;selp.b32 _r116,_r115,1,_p36;shr.u32 _r117,_r9,8;setp.eq.b32 _p49,_r117,_r12;selp.b32 _r118,3,1,_p29;
 selp.b32 _r119,_r118,2,_p49;selp.b32 _r120,26,3,_p3;selp.b32 _r121,_r120,2,_p26;selp.b32 _r122,_r121,1,_p48;setp.eq.b32 _p50,_r122,26;selp.b32 _r123,26,5,_p47;selp.b32 _r124,_r123,_r119,_p4;
 selp.b32 _r125,_r124,_r122,_p50;setp.eq.b32 _p51,_r125,26;selp.b32 _r17,_r116,_r125,_p51;selp.b32 _r126,26,25,_p46;setp.eq.b32 _p52,_r17,26;selp.b32 _r354,_r126,_r17,_p52;setp.ne.b32 _p53,_r354,26;
-selp.b32 _r114,1,0,_p53;{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r113,_r7,_r6,vote; @!part barrier.red.popc.u32 _r113,0,vote; }
+selp.b32 _r114,1,0,_p53;{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r113,_r6,_r5,vote; @!part barrier.red.popc.u32 _r113,0,vote; }
 setp.eq.b32 _p54,_r113,0;@_p54 bra _L7;setp.ne.b32 _p55,_r353,0;@_p55 bra _L8;selp.b32 _r127,2,25,_p46;selp.b32 _r128,_r127,_r17,_p52;st.shared.u32 [_r4],_r128;_L8: mov.b32 _r130,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r130,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r129,_r7,_r6,vote; @!part barrier.red.popc.u32 _r129,0,vote; }ld.shared.u32 _r131,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r130,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r132,_r7,_r6,vote; @!part barrier.red.popc.u32 _r132,0,vote; }setp.gt.u32 _p56,_r131,25;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r130,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r129,_r6,_r5,vote; @!part barrier.red.popc.u32 _r129,0,vote; }ld.shared.u32 _r131,[_r4];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r130,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r132,_r6,_r5,vote; @!part barrier.red.popc.u32 _r132,0,vote; }setp.gt.u32 _p56,_r131,25;
 selp.b32 _r354,24,_r131,_p56;_L7: setp.eq.b32 _p57,_r354,26;selp.b32 _r419,0,_r354,_p57;bra.uni _L9;_L5: shr.u64 _d31,_d1,59;setp.ne.b64 _p20,_d31,0;setp.ne.b64 _p21,_d31,5;shr.u64 _d32,_d2,59;
 setp.ne.b64 _p22,_d32,0;setp.ne.b64 _p23,_d32,5;selp.b32 _r105,11,1,_p22;selp.b32 _r106,_r105,1,_p23;selp.b32 _r107,11,1,_p20;selp.b32 _r108,_r107,1,_p21;selp.b32 _r109,0,_r108,_p2;
 selp.b32 _r419,_r109,_r106,_p1;_L9: setp.eq.b32 _p178,_r419,26;selp.b32 _r345,0,_r419,_p178;mov.b32 _v0,_r345;bra _end;_L6: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d37; }and.b32 _r133,_r8,16;
@@ -773,15 +774,15 @@ setp.eq.b32 _p58,_r133,0;mov.b32 _r419,26;mov.pred _p179,-1;@_p58 bra _L10;add.s
 or.pred _p179,_p59,_p60;selp.b32 _r419,26,1,_p179;_L10: not.pred _p61,_p179;@_p61 bra _L9;mul.wide.u32 _d60,_r75,640;add.s64 _d6,_d36,_d60;setp.ne.b32 _p62,_r353,0;mov.b32 _r369,0;@_p62 bra _L11;
 add.s64 _d65,_d6,384;ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d64; }setp.gt.u64 _p63,_d64,111669149695;selp.b32 _r135,24,_r134,_p63;setp.eq.b32 _p64,_r135,0;
 ld.relaxed.gpu.global.u64 _d66,[_d6];and.b64 _d67,_d66,4294967288;setp.eq.b64 _p65,_d67,0;and.b32 _r136,_r76,1;setp.ne.b32 _p66,_r136,0;or.pred _p67,_p66,_p65;and.pred _p68,_p64,_p67;
-selp.b32 _r369,1,0,_p68;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r369,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r137,_r7,_r6,vote; @!part barrier.red.popc.u32 _r137,0,vote; }
-setp.ne.b32 _p69,_r137,0;@_p69 bra _L12;bra.uni _L13;_L12: and.b32 _r44,_r76,4;setp.ne.b32 _p77,_r44,0;@_p77 bra _L14;setp.ne.b32 _p78,_r16,0;shl.b32 _r346,_r5,5;mul.lo.s32 _r349,_r5,48;
-@_p78 bra _L15;shl.b32 _r47,_r353,2;shl.b32 _r48,_r5,2;shl.b32 _r49,_r353,3;shl.b32 _r50,_r5,3;shl.b32 _r154,_r353,4;cvt.u64.u32 _d14,_r154;shl.b32 _r155,_r5,4;cvt.u64.u32 _d15,_r155;
-mul.wide.u32 _d16,_r155,2;neg.s32 _r51,_r155;mul.wide.u32 _d17,_r155,4;mul.wide.u32 _d18,_r155,3;shl.b32 _r52,_r5,6;mul.lo.s32 _r53,_r5,-48;neg.s32 _r54,_r346;_L16: .pragma "nounroll";
+selp.b32 _r369,1,0,_p68;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r369,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r137,_r6,_r5,vote; @!part barrier.red.popc.u32 _r137,0,vote; }
+setp.ne.b32 _p69,_r137,0;@_p69 bra _L12;bra.uni _L13;_L12: and.b32 _r44,_r76,4;setp.ne.b32 _p77,_r44,0;@_p77 bra _L14;setp.ne.b32 _p78,_r16,0;shl.b32 _r346,_r7,5;mul.lo.s32 _r349,_r7,48;
+@_p78 bra _L15;shl.b32 _r47,_r353,2;shl.b32 _r48,_r7,2;shl.b32 _r49,_r353,3;shl.b32 _r50,_r7,3;shl.b32 _r154,_r353,4;cvt.u64.u32 _d14,_r154;shl.b32 _r155,_r7,4;cvt.u64.u32 _d15,_r155;
+mul.wide.u32 _d16,_r155,2;neg.s32 _r51,_r155;mul.wide.u32 _d17,_r155,4;mul.wide.u32 _d18,_r155,3;shl.b32 _r52,_r7,6;mul.lo.s32 _r53,_r7,-48;neg.s32 _r54,_r346;_L16: .pragma "nounroll";
 min.u64 _d19,_d176,1073741824;sub.s64 _d79,_d3,_d4;cvt.u32.u64 _r156,_d79;and.b32 _r55,_r156,15;cvt.u32.u64 _r56,_d19;cvt.u32.u64 _r157,_d4;neg.s32 _r158,_r157;and.b32 _r57,_r158,15;
 setp.lt.u32 _p84,_r57,_r55;selp.b32 _r58,16,0,_p84;or.b32 _r159,_r58,_r57;min.u32 _r59,_r159,_r56;sub.s32 _r160,_r56,_r59;neg.s32 _r161,_r156;and.b32 _r162,_r161,15;max.u32 _r163,_r160,_r162;
 sub.s32 _r164,_r163,_r162;and.b32 _r61,_r164,-16;or.b64 _d81,_d19,_d3;or.b64 _d82,_d81,_d4;cvt.u32.u64 _r62,_d82;and.b32 _r165,_r62,7;setp.eq.b32 _p85,_r165,0;sub.s32 _r350,_r56,_r61;@_p85 bra _L17;
 and.b32 _r166,_r62,3;setp.eq.b32 _p86,_r166,0;@_p86 bra _L18;setp.ge.u32 _p87,_r353,_r350;mov.b32 _r372,_r353;@_p87 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p88,_r372,_r59;
-selp.b32 _r168,0,_r61,_p88;add.s32 _r169,_r168,_r372;cvt.u64.u32 _d85,_r169;add.s64 _d84,_d4,_d85;add.s64 _d83,_d3,_d85;ld.global.u8 _r167,[_d83];st.global.u8 [_d84],_r167;add.s32 _r372,_r372,_r5;
+selp.b32 _r168,0,_r61,_p88;add.s32 _r169,_r168,_r372;cvt.u64.u32 _d85,_r169;add.s64 _d84,_d4,_d85;add.s64 _d83,_d3,_d85;ld.global.u8 _r167,[_d83];st.global.u8 [_d84],_r167;add.s32 _r372,_r372,_r7;
 setp.lt.u32 _p89,_r372,_r350;@_p89 bra _L20;bra.uni _L19;_L17: setp.ge.u32 _p93,_r49,_r350;@_p93 bra _L19;mov.b32 _r371,_r49;_L21: .pragma "nounroll";setp.lt.u32 _p94,_r371,_r59;
 selp.b32 _r173,0,_r61,_p94;add.s32 _r174,_r173,_r371;cvt.u64.u32 _d92,_r174;add.s64 _d91,_d4,_d92;add.s64 _d90,_d3,_d92;ld.global.u64 _d89,[_d90];st.global.u64 [_d91],_d89;add.s32 _r371,_r371,_r50;
 setp.lt.u32 _p95,_r371,_r350;@_p95 bra _L21;bra.uni _L19;_L18: setp.ge.u32 _p90,_r47,_r350;@_p90 bra _L19;mov.b32 _r373,_r47;_L22: .pragma "nounroll";setp.lt.u32 _p91,_r373,_r59;
@@ -812,9 +813,9 @@ add.s64 _d106,_d14,_d179;ld.global.v4.u32 {_r383,_r384,_r385,_r386},[_d106];_L41
 setp.gt.s32 _p107,_r198,0;@_p107 bra _L42;bra.uni _L43;_L42: add.s64 _d107,_d14,_d181;st.global.v4.u32 [_d107],{_r375,_r376,_r377,_r378};_L43: add.s32 _r199,_r54,_r374;setp.lt.s32 _p108,_r199,1;
 @_p108 bra _L44;add.s64 _d108,_d14,_d182;st.global.v4.u32 [_d108],{_r379,_r380,_r381,_r382};_L44: add.s32 _r200,_r53,_r374;setp.lt.s32 _p109,_r200,1;@_p109 bra _L37;add.s64 _d109,_d14,_d183;
 st.global.v4.u32 [_d109],{_r383,_r384,_r385,_r386};bra.uni _L37;_L26: sub.s64 _d176,_d176,_d19;setp.eq.b64 _p111,_d176,0;@_p111 bra _L14;add.s64 _d4,_d4,_d19;add.s64 _d3,_d3,_d19;bra.uni _L16;_L13:
-@_p62 bra _L45;bra.uni _L46;_L45: mov.b32 _r139,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r139,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r138,_r7,_r6,vote; @!part barrier.red.popc.u32 _r138,0,vote; }bra.uni _L47;_L15: shl.b32 _r149,_r353,4;cvt.u64.u32 _d24,_r149;sub.s64 _d191,_d176,_d24;
-setp.lt.s64 _p79,_d191,1;@_p79 bra _L14;shl.b32 _r148,_r5,4;cvt.u64.u32 _d23,_r148;add.s64 _d190,_d3,_d24;add.s64 _d189,_d4,_d24;shl.b64 _d25,_d23,2;bra.uni _L48;_L49: add.s64 _d189,_d78,_d23;
+@_p62 bra _L45;bra.uni _L46;_L45: mov.b32 _r139,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r139,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r138,_r6,_r5,vote; @!part barrier.red.popc.u32 _r138,0,vote; }bra.uni _L47;_L15: shl.b32 _r149,_r353,4;cvt.u64.u32 _d24,_r149;sub.s64 _d191,_d176,_d24;
+setp.lt.s64 _p79,_d191,1;@_p79 bra _L14;shl.b32 _r148,_r7,4;cvt.u64.u32 _d23,_r148;add.s64 _d190,_d3,_d24;add.s64 _d189,_d4,_d24;shl.b64 _d25,_d23,2;bra.uni _L48;_L49: add.s64 _d189,_d78,_d23;
 mov.b64 _d189,_d189;add.s64 _d190,_d190,_d25;mov.b64 _d190,_d190;sub.s64 _d191,_d191,_d25;setp.gt.s64 _p83,_d191,0;@_p83 bra _L48;bra.uni _L14;_L48: .pragma "nounroll";cvt.u32.u64 _r73,_d23;
 min.u64 _d72,_d191,1073741824;cvt.u32.u64 _r74,_d72;ld.global.v4.u32 {_r150,_r151,_r152,_r153},[_d190];setp.lt.u32 _p80,_r73,_r74;mov.b32 _r411,0;mov.b32 _r407,_r411;mov.b32 _r408,_r411;
 mov.b32 _r409,_r411;mov.b32 _r410,_r411;@_p80 bra _L50;bra.uni _L51;_L50: add.s64 _d73,_d190,_d23;ld.global.v4.u32 {_r407,_r408,_r409,_r410},[_d73];_L51: setp.ge.u32 _p81,_r346,_r74;
@@ -822,30 +823,30 @@ mov.b32 _r412,_r411;mov.b32 _r413,_r411;mov.b32 _r414,_r411;@_p81 bra _L52;shl.b
 setp.ge.u32 _p82,_r349,_r74;mov.b32 _r415,0;mov.b32 _r416,_r415;mov.b32 _r417,_r415;mov.b32 _r418,_r415;@_p82 bra _L53;mad.lo.s64 _d76,_d23,3,_d190;ld.global.v4.u32 {_r415,_r416,_r417,_r418},[_d76];
 _L53: st.global.v4.u32 [_d189],{_r150,_r151,_r152,_r153};add.s64 _d26,_d189,_d23;@_p80 bra _L54;bra.uni _L55;_L54: st.global.v4.u32 [_d26],{_r407,_r408,_r409,_r410};_L55: add.s64 _d77,_d26,_d23;
 @_p81 bra _L56;st.global.v4.u32 [_d77],{_r411,_r412,_r413,_r414};_L56: add.s64 _d78,_d77,_d23;@_p82 bra _L49;st.global.v4.u32 [_d78],{_r415,_r416,_r417,_r418};bra.uni _L49;_L14:
-setp.eq.b32 _p112,_r137,0;mov.b32 _r202,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r202,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r201,_r7,_r6,vote; @!part barrier.red.popc.u32 _r201,0,vote; }selp.b64 _d192,0,256,_p112;bra.uni _L57;_L46: add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];
+setp.eq.b32 _p112,_r137,0;mov.b32 _r202,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r202,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r201,_r6,_r5,vote; @!part barrier.red.popc.u32 _r201,0,vote; }selp.b64 _d192,0,256,_p112;bra.uni _L57;_L46: add.s64 _d69,_d6,384;ld.relaxed.gpu.global.u64 _d68,[_d69];
 { .reg .b32 tmp; mov.b64 {tmp,_r140},_d68; }setp.gt.u64 _p70,_d68,111669149695;selp.b32 _r45,24,_r140,_p70;mov.b32 _r370,7;setp.eq.b32 _p71,_r45,10;@_p71 bra _L58;setp.eq.b32 _p72,_r45,6;
-@_p72 bra _L58;setp.ne.b32 _p73,_r45,0;@_p73 bra _L59;mov.b32 _r370,26;bra.uni _L58;_L59: mov.b32 _r370,_r45;_L58: mov.b32 _r142,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r142,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r141,_r7,_r6,vote; @!part barrier.red.popc.u32 _r141,0,vote; }setp.eq.b32 _p74,_r370,26;
-selp.b32 _r143,0,_r370,_p74;st.shared.u32 [_r4],_r143;_L47: mov.b32 _r145,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r145,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r144,_r7,_r6,vote; @!part barrier.red.popc.u32 _r144,0,vote; }ld.shared.u32 _r146,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r145,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r147,_r7,_r6,vote; @!part barrier.red.popc.u32 _r147,0,vote; }setp.gt.u32 _p75,_r146,25;selp.b32 _r46,24,_r146,_p75;setp.eq.b32 _p76,_r46,0;@_p76 bra _L12;
-cvt.u64.u32 _d70,_r46;shl.b64 _d71,_d70,32;or.b64 _d192,_d71,1;_L57: { .reg .b32 tmp; mov.b64 {tmp,_r203},_d192; }and.b64 _d110,_d192,1;setp.ne.b64 _p113,_d110,0;and.b64 _d111,_d192,257;
-setp.eq.b64 _p114,_d111,0;selp.b32 _r419,_r203,26,_p113;@_p114 bra _L60;bra.uni _L9;_L60: @_p62 bra _L61;bra.uni _L62;_L61: mov.b32 _r205,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r205,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r204,_r7,_r6,vote; @!part barrier.red.popc.u32 _r204,0,vote; }bra.uni _L63;_L62:
-and.b32 _r206,_r76,1;setp.ne.b32 _p115,_r206,0;ld.relaxed.gpu.global.u64 _d112,[_d6];and.b64 _d115,_d112,4294967288;setp.eq.b64 _p116,_d115,0;or.pred _p6,_p116,_p115;add.s64 _d114,_d6,384;
-ld.relaxed.gpu.global.u64 _d113,[_d114];{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d113; }setp.gt.u64 _p117,_d113,111669149695;selp.b32 _r18,24,_r207,_p117;setp.eq.b32 _p118,_r18,0;@_p118 bra _L64;
-mov.b32 _r355,7;setp.eq.b32 _p119,_r18,10;@_p119 bra _L65;setp.ne.b32 _p120,_r18,6;@_p120 bra _L66;bra.uni _L65;_L66: mov.b32 _r355,_r18;bra.uni _L65;_L64: mov.b32 _r355,26;_L65:
-setp.eq.b32 _p121,_r355,26;selp.b32 _r208,0,_r355,_p121;setp.ne.b32 _p122,_r208,0;or.pred _p123,_p122,_p6;selp.b32 _r368,_r208,26,_p122;@_p123 bra _L67;ld.b64 _d7,[_d6+136];
-ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r19,_r20,_r21,_r209},[_d6+160];mov.b64 _d117,2;atom.release.gpu.global.or.b64 _d116,[_d6],_d117;and.b64 _d118,_d116,2;setp.ne.b64 _p124,_d118,0;
-mov.b32 _r368,26;@_p124 bra _L67;and.b64 _d119,_d116,1;setp.ne.b64 _p125,_d119,0;not.pred _p126,_p125;@_p126 bra _L68;mov.u64 _d174,%%globaltimer;ld.relaxed.gpu.global.u64 _d120,[_d6];
-and.b64 _d121,_d120,1;setp.ne.b64 _p127,_d121,0;not.pred _p128,_p127;@_p128 bra _L68;bra.uni _L69;_L68: mov.b64 _d133,3;atom.acquire.gpu.global.xor.b64 _d132,[_d6],_d133;
-{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d132; }cvt.u32.u64 _r212,_d132;shr.u32 _r213,_r212,3;sub.s32 _r23,_r22,_r213;shr.u64 _d134,_d132,2;and.b64 _d135,_d134,1;setp.ne.b64 _p139,_d135,0;
-setp.eq.b32 _p140,_r213,0;or.pred _p141,_p139,_p140;mov.b32 _r361,_r23;@_p141 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p172,_r361,_r23;@_p172 bra _L72;and.b32 _r43,_r21,1;setp.eq.b32 _p173,_r43,0;
-@_p173 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p171,_r359,0;@_p171 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r25,_r19,-1;and.b32 _r214,_r361,_r25;
-shr.u32 _r215,_r214,5;mul.wide.u32 _d152,_r215,8;add.s64 _d137,_d7,_d152;ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r216,_r361,32;and.b32 _r217,_r216,_r25;shr.u32 _r218,_r217,5;
-mul.wide.u32 _d153,_r218,8;add.s64 _d139,_d7,_d153;ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r219,_r361,64;and.b32 _r220,_r219,_r25;shr.u32 _r221,_r220,5;mul.wide.u32 _d154,_r221,8;
-add.s64 _d141,_d7,_d154;ld.relaxed.gpu.global.u64 _d140,[_d141];add.s32 _r222,_r361,96;and.b32 _r223,_r222,_r25;shr.u32 _r224,_r223,5;mul.wide.u32 _d155,_r224,8;add.s64 _d143,_d7,_d155;
+@_p72 bra _L58;setp.ne.b32 _p73,_r45,0;@_p73 bra _L59;mov.b32 _r370,26;bra.uni _L58;_L59: mov.b32 _r370,_r45;_L58: setp.eq.b32 _p74,_r370,26;selp.b32 _r143,0,_r370,_p74;mov.b32 _r142,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r142,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r141,_r6,_r5,vote; @!part barrier.red.popc.u32 _r141,0,vote; }st.shared.u32 [_r4],_r143;_L47:
+mov.b32 _r145,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r145,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r144,_r6,_r5,vote; @!part barrier.red.popc.u32 _r144,0,vote; }
+ld.shared.u32 _r146,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r145,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r147,_r6,_r5,vote; @!part barrier.red.popc.u32 _r147,0,vote; }
+setp.gt.u32 _p75,_r146,25;selp.b32 _r46,24,_r146,_p75;setp.eq.b32 _p76,_r46,0;@_p76 bra _L12;cvt.u64.u32 _d70,_r46;shl.b64 _d71,_d70,32;or.b64 _d192,_d71,1;_L57:
+{ .reg .b32 tmp; mov.b64 {tmp,_r203},_d192; }and.b64 _d110,_d192,1;setp.ne.b64 _p113,_d110,0;and.b64 _d111,_d192,257;setp.eq.b64 _p114,_d111,0;selp.b32 _r419,_r203,26,_p113;@_p114 bra _L60;
+bra.uni _L9;_L60: @_p62 bra _L61;bra.uni _L62;_L61: mov.b32 _r205,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r205,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r204,_r6,_r5,vote; @!part barrier.red.popc.u32 _r204,0,vote; }bra.uni _L63;_L62: and.b32 _r206,_r76,1;setp.ne.b32 _p115,_r206,0;ld.relaxed.gpu.global.u64 _d112,[_d6];
+and.b64 _d115,_d112,4294967288;setp.eq.b64 _p116,_d115,0;or.pred _p6,_p116,_p115;add.s64 _d114,_d6,384;ld.relaxed.gpu.global.u64 _d113,[_d114];{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d113; }
+setp.gt.u64 _p117,_d113,111669149695;selp.b32 _r18,24,_r207,_p117;setp.eq.b32 _p118,_r18,0;@_p118 bra _L64;mov.b32 _r355,7;setp.eq.b32 _p119,_r18,10;@_p119 bra _L65;setp.ne.b32 _p120,_r18,6;
+@_p120 bra _L66;bra.uni _L65;_L66: mov.b32 _r355,_r18;bra.uni _L65;_L64: mov.b32 _r355,26;_L65: setp.eq.b32 _p121,_r355,26;selp.b32 _r208,0,_r355,_p121;setp.ne.b32 _p122,_r208,0;
+or.pred _p123,_p122,_p6;selp.b32 _r368,_r208,26,_p122;@_p123 bra _L67;ld.b64 _d7,[_d6+136];ld.v2.b64 {_d8,_d9},[_d6+144];ld.v4.b32 {_r19,_r20,_r21,_r209},[_d6+160];mov.b64 _d117,2;
+atom.release.gpu.global.or.b64 _d116,[_d6],_d117;and.b64 _d118,_d116,2;setp.ne.b64 _p124,_d118,0;mov.b32 _r368,26;@_p124 bra _L67;and.b64 _d119,_d116,1;setp.ne.b64 _p125,_d119,0;not.pred _p126,_p125;
+@_p126 bra _L68;mov.u64 _d174,%%globaltimer;ld.relaxed.gpu.global.u64 _d120,[_d6];and.b64 _d121,_d120,1;setp.ne.b64 _p127,_d121,0;not.pred _p128,_p127;@_p128 bra _L68;bra.uni _L69;_L68:
+mov.b64 _d133,3;atom.acquire.gpu.global.xor.b64 _d132,[_d6],_d133;{ .reg .b32 tmp; mov.b64 {tmp,_r22},_d132; }cvt.u32.u64 _r212,_d132;shr.u32 _r213,_r212,3;sub.s32 _r23,_r22,_r213;
+shr.u64 _d134,_d132,2;and.b64 _d135,_d134,1;setp.ne.b64 _p139,_d135,0;setp.eq.b32 _p140,_r213,0;or.pred _p141,_p139,_p140;mov.b32 _r361,_r23;@_p141 bra _L70;bra.uni _L71;_L70:
+setp.eq.b32 _p172,_r361,_r23;@_p172 bra _L72;and.b32 _r43,_r21,1;setp.eq.b32 _p173,_r43,0;@_p173 bra _L73;bra.uni _L74;_L73: fence.acq_rel.gpu;bra.uni _L75;_L76: setp.lt.s32 _p171,_r359,0;
+@_p171 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";add.s32 _r25,_r19,-1;and.b32 _r214,_r361,_r25;shr.u32 _r215,_r214,5;mul.wide.u32 _d152,_r215,8;add.s64 _d137,_d7,_d152;
+ld.relaxed.gpu.global.u64 _d136,[_d137];add.s32 _r216,_r361,32;and.b32 _r217,_r216,_r25;shr.u32 _r218,_r217,5;mul.wide.u32 _d153,_r218,8;add.s64 _d139,_d7,_d153;
+ld.relaxed.gpu.global.u64 _d138,[_d139];add.s32 _r219,_r361,64;and.b32 _r220,_r219,_r25;shr.u32 _r221,_r220,5;mul.wide.u32 _d154,_r221,8;add.s64 _d141,_d7,_d154;
+ld.relaxed.gpu.global.u64 _d140,[_d141];add.s32 _r222,_r361,96;and.b32 _r223,_r222,_r25;shr.u32 _r224,_r223,5;mul.wide.u32 _d155,_r224,8;add.s64 _d143,_d7,_d155;
 ld.relaxed.gpu.global.u64 _d142,[_d143];add.s32 _r225,_r361,128;and.b32 _r226,_r225,_r25;shr.u32 _r227,_r226,5;mul.wide.u32 _d156,_r227,8;add.s64 _d145,_d7,_d156;
 ld.relaxed.gpu.global.u64 _d144,[_d145];add.s32 _r228,_r361,160;and.b32 _r229,_r228,_r25;shr.u32 _r230,_r229,5;mul.wide.u32 _d157,_r230,8;add.s64 _d147,_d7,_d157;
 ld.relaxed.gpu.global.u64 _d146,[_d147];add.s32 _r231,_r361,192;and.b32 _r232,_r231,_r25;shr.u32 _r233,_r232,5;mul.wide.u32 _d158,_r233,8;add.s64 _d149,_d7,_d158;
@@ -880,14 +881,14 @@ setp.gt.u64 _p131,_d11,32000;@_p131 bra _L98;bra.uni _L95;_L98: shr.u64 _d125,_d
 and.b32 _r331,_r361,65535;prmt.b32 _r330,_r331,0,0x123U;st.relaxed.sys.global.u32 [_d8],_r330;setp.eq.b64 _p174,_d9,0;@_p174 bra _L72;@_p173 bra _L99;bra.uni _L100;_L99: fence.acq_rel.gpu;
 bra.uni _L101;_L100: fence.acq_rel.sys;_L101: shr.u32 _r332,_r330,8;prmt.b32 _r333,_r20,0,0x123U;shr.u32 _r334,_r333,8;cvt.u64.u32 _d166,_r334;shl.b64 _d167,_d166,32;cvt.u64.u32 _d168,_r332;
 or.b64 _d165,_d167,_d168;st.mmio.relaxed.sys.global.u64 [_d9],_d165;_L72: sub.s32 _r336,_r361,_r23;mul.wide.u32 _d171,_r336,8;not.b64 _d172,_d171;mov.u32 _r335,%%lanemask_lt; shr.u32 _r335,_r335,31;
-cvt.u64.u32 _d173,_r335;or.b64 _d170,_d173,_d172;atom.release.gpu.global.add.u64 _d169,[_d6],_d170;_L67: mov.b32 _r338,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r338,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r337,_r7,_r6,vote; @!part barrier.red.popc.u32 _r337,0,vote; }setp.eq.b32 _p175,_r368,26;selp.b32 _r339,0,_r368,_p175;st.shared.u32 [_r4],_r339;_L63: mov.b32 _r341,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r340,_r7,_r6,vote; @!part barrier.red.popc.u32 _r340,0,vote; }ld.shared.u32 _r342,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r343,_r7,_r6,vote; @!part barrier.red.popc.u32 _r343,0,vote; }setp.gt.u32 _p176,_r342,25;
-selp.b32 _r344,24,_r342,_p176;setp.eq.b32 _p177,_r344,0;selp.b32 _r419,26,_r344,_p177;bra.uni _L9;_L97: ld.relaxed.gpu.global.u64 _d175,[_d114];_L102: .pragma "nounroll";shr.u64 _d12,_d175,32;
-setp.ne.b64 _p134,_d12,0;@_p134 bra _L103;or.b64 _d129,_d175,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d114],_d175,_d129;setp.eq.b64 _p138,_d13,_d175;mov.b32 _r368,6;mov.b64 _d175,_d13;
-@_p138 bra _L104;bra.uni _L102;_L103: cvt.u32.u64 _r211,_d12;setp.gt.u64 _p135,_d175,111669149695;selp.b32 _r24,24,_r211,_p135;mov.b32 _r368,7;setp.eq.b32 _p136,_r24,6;@_p136 bra _L104;
-setp.eq.b32 _p137,_r24,10;@_p137 bra _L104;mov.b32 _r368,_r24;_L104: mov.b64 _d131,4;atom.relaxed.gpu.global.or.b64 _d130,[_d6],_d131;bra.uni _L67;_end: mov.b32 %0,_v0;})ptx"
+cvt.u64.u32 _d173,_r335;or.b64 _d170,_d173,_d172;atom.release.gpu.global.add.u64 _d169,[_d6],_d170;_L67: setp.eq.b32 _p175,_r368,26;selp.b32 _r339,0,_r368,_p175;mov.b32 _r338,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r338,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r337,_r6,_r5,vote; @!part barrier.red.popc.u32 _r337,0,vote; }st.shared.u32 [_r4],_r339;_L63:
+mov.b32 _r341,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r340,_r6,_r5,vote; @!part barrier.red.popc.u32 _r340,0,vote; }
+ld.shared.u32 _r342,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r341,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r343,_r6,_r5,vote; @!part barrier.red.popc.u32 _r343,0,vote; }
+setp.gt.u32 _p176,_r342,25;selp.b32 _r344,24,_r342,_p176;setp.eq.b32 _p177,_r344,0;selp.b32 _r419,26,_r344,_p177;bra.uni _L9;_L97: ld.relaxed.gpu.global.u64 _d175,[_d114];_L102: .pragma "nounroll";
+shr.u64 _d12,_d175,32;setp.ne.b64 _p134,_d12,0;@_p134 bra _L103;or.b64 _d129,_d175,25769803776;atom.release.gpu.global.cas.b64 _d13,[_d114],_d175,_d129;setp.eq.b64 _p138,_d13,_d175;mov.b32 _r368,6;
+mov.b64 _d175,_d13;@_p138 bra _L104;bra.uni _L102;_L103: cvt.u32.u64 _r211,_d12;setp.gt.u64 _p135,_d175,111669149695;selp.b32 _r24,24,_r211,_p135;mov.b32 _r368,7;setp.eq.b32 _p136,_r24,6;
+@_p136 bra _L104;setp.eq.b32 _p137,_r24,10;@_p137 bra _L104;mov.b32 _r368,_r24;_L104: mov.b64 _d131,4;atom.relaxed.gpu.global.or.b64 _d130,[_d6],_d131;bra.uni _L67;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1046,7 +1047,7 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_block(peal_re
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<91>;.reg .b32 _r<240>;.reg .b64 _d<96>;mov.u32 _r34,%9;setp.ne.b32 _p1,_r34,0;mov.u32 _r35,%%ntid.x;mov.u32 _r36,%%ntid.y;mov.u32 _r37,%%tid.z;mov.u32 _r38,%%tid.y;
 mad.lo.s32 _r41,_r37,_r36,_r38;mov.u32 _r39,%%tid.x;mad.lo.s32 _r1,_r41,_r35,_r39;mul.lo.s32 _r42,_r36,_r35;mov.u32 _r40,%%ntid.z;mul.lo.s32 _r2,_r42,_r40;@_p1 bra _L0;bra.uni _L1;_L0:
 and.b32 _r44,_r1,-128;sub.s32 _r45,_r2,_r44;min.u32 _r46,_r45,128;and.b32 _r47,_r46,31;setp.eq.b32 _p2,_r47,0;and.b32 _r48,_r46,224;add.s32 _r49,_r48,32;selp.b32 _r225,_r46,_r49,_p2;
-shr.u32 _r50,_r1,7;sub.s32 _r226,15,_r50;and.b32 _r223,_r1,127;mov.u32 _r43,%8;shl.b32 _r51,_r50,2;add.s32 _r224,_r51,_r43;bra.uni _L2;_L1: mov.b32 _r53,1;mov.b32 _r225,0;
+shr.u32 _r50,_r1,7;sub.s32 _r226,15,_r50;and.b32 _r223,_r1,127;mov.u32 _r43,%8;shl.b32 _r51,_r50,3;add.s32 _r224,_r51,_r43;bra.uni _L2;_L1: mov.b32 _r53,1;mov.b32 _r225,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r225,0;@part barrier.red.popc.u32 _r52,_r225,_r225,vote; @!part barrier.red.popc.u32 _r52,0,vote; }setp.eq.b32 _p3,_r52,_r2;
 mov.b32 _r223,_r1;@_p3 bra _L3;mov.b32 _r55,-1;{ .reg .pred vote; setp.ne.u32 vote,_r53,0; vote.sync.ballot.b32 _r54,vote,_r55; }mov.u32 _r56,%%lanemask_lt;and.b32 _r57,_r56,_r54;popc.b32 _r223,_r57;
 setp.eq.b32 _p4,_r2,0;@_p4 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r60,0;mov.b32 _r221,_r60;mov.b32 _r222,_r60;_L4: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r222;selp.b32 _r59,1,0,_p5;
@@ -1109,8 +1110,8 @@ shr.u64 _d42,_d7,7;min.u64 _d43,_d42,4000;cvt.u32.u64 _r84,_d43;nanosleep.u32 _r
 st.relaxed.sys.global.u32 [_d4],_r204;setp.eq.b64 _p86,_d5,0;@_p86 bra _L21;@_p85 bra _L48;bra.uni _L49;_L48: fence.acq_rel.gpu;bra.uni _L50;_L49: fence.acq_rel.sys;_L50: shr.u32 _r206,_r204,8;
 prmt.b32 _r207,_r7,0,0x123U;shr.u32 _r208,_r207,8;cvt.u64.u32 _d83,_r208;shl.b64 _d84,_d83,32;cvt.u64.u32 _d85,_r206;or.b64 _d82,_d84,_d85;st.mmio.relaxed.sys.global.u64 [_d5],_d82;_L21:
 sub.s32 _r210,_r232,_r10;mul.wide.u32 _d88,_r210,8;not.b64 _d89,_d88;mov.u32 _r209,%%lanemask_lt; shr.u32 _r209,_r209,31;cvt.u64.u32 _d90,_r209;or.b64 _d87,_d90,_d89;
-atom.release.gpu.global.add.u64 _d86,[_d2],_d87;_L8: mov.b32 _r212,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r212,0; setp.ne.u32 part,_r225,0;
-@part barrier.red.popc.u32 _r211,_r226,_r225,vote; @!part barrier.red.popc.u32 _r211,0,vote; }setp.eq.b32 _p87,_r239,26;selp.b32 _r213,0,_r239,_p87;st.shared.u32 [_r224],_r213;_L7: mov.b32 _r215,0;
+atom.release.gpu.global.add.u64 _d86,[_d2],_d87;_L8: setp.eq.b32 _p87,_r239,26;selp.b32 _r213,0,_r239,_p87;mov.b32 _r212,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r212,0; setp.ne.u32 part,_r225,0;
+@part barrier.red.popc.u32 _r211,_r226,_r225,vote; @!part barrier.red.popc.u32 _r211,0,vote; }st.shared.u32 [_r224],_r213;_L7: mov.b32 _r215,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r215,0; setp.ne.u32 part,_r225,0;@part barrier.red.popc.u32 _r214,_r226,_r225,vote; @!part barrier.red.popc.u32 _r214,0,vote; }ld.shared.u32 _r216,[_r224];
 { .reg .pred vote,part; setp.ne.u32 vote,_r215,0; setp.ne.u32 part,_r225,0;@part barrier.red.popc.u32 _r217,_r226,_r225,vote; @!part barrier.red.popc.u32 _r217,0,vote; }setp.gt.u32 _p88,_r216,25;
 selp.b32 _r218,24,_r216,_p88;setp.eq.b32 _p89,_r218,0;selp.b32 _r219,26,_r218,_p89;setp.eq.b32 _p90,_r219,26;selp.b32 _r220,0,_r219,_p90;mov.b32 _v0,_r220;bra _end;_L46:
@@ -1293,57 +1294,57 @@ mov.b64 _d154,4;atom.relaxed.gpu.global.or.b64 _d153,[_d131],_d154;bra.uni _L2;_
 
 PEAL_DEVICE peal_status_t peal_put(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<66>;.reg .b32 _r<148>;.reg .b64 _d<76>;mov.b64 _d10,%5;mov.b64 _d8,%2;mov.b64 _d7,%1;mov.b32 _r28,%14;mov.b32 _r27,%13;mov.b64 _d75,%12;mov.b64 _d11,%6;mov.b64 _d12,%10;
-mov.b64 _d13,%8;mov.b64 _d14,%7;mov.b64 _d15,%11;add.s64 _d73,_d7,_d11;add.s64 _d74,_d14,_d15;sub.s64 _d16,_d73,_d74;setp.gt.u64 _p1,_d8,_d11;sub.s64 _d17,_d8,_d11;setp.lt.u64 _p2,_d75,_d17;
-and.pred _p3,_p1,_p2;shr.u64 _d18,_d10,48;cvt.u32.u64 _r29,_d18;and.b32 _r30,_r29,255;setp.le.u32 _p4,_r27,_r30;and.pred _p5,_p3,_p4;setp.gt.u64 _p6,_d13,_d15;sub.s64 _d19,_d13,_d15;
-setp.lt.u64 _p7,_d75,_d19;and.pred _p8,_p6,_p7;and.pred _p9,_p8,_p5;xor.b64 _d20,_d12,_d10;and.b64 _d21,_d20,281470681743360;setp.eq.b64 _p10,_d21,0;and.pred _p11,_p10,_p9;setp.ge.u64 _p12,_d16,_d75;
-and.pred _p13,_p12,_p11;neg.s64 _d22,_d16;setp.le.u64 _p14,_d75,_d22;and.pred _p15,_p14,_p13;or.b64 _d1,_d74,_d73;or.b64 _d23,_d1,_d75;and.b32 _r1,_r28,2;setp.eq.b32 _p16,_r1,0;and.b64 _d24,_d23,15;
-setp.eq.b64 _p17,_d24,0;or.pred _p18,_p16,_p17;setp.lt.u32 _p19,_r28,8;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;not.pred _p22,_p21;@_p22 bra _L0;mov.b64 _d9,%3;and.b64 _d27,_d9,-4;
-mul.wide.u32 _d28,_r27,640;add.s64 _d25,_d27,_d28;ld.relaxed.gpu.global.u64 _d66,[_d25];add.s64 _d26,_d25,384;ld.relaxed.gpu.global.u64 _d67,[_d26];setp.eq.b64 _p23,_d75,8;and.b64 _d29,_d1,7;
-setp.eq.b64 _p24,_d29,0;and.pred _p25,_p23,_p24;setp.lt.u32 _p26,_r28,4;and.pred _p27,_p26,_p25;@_p27 bra _L1;bra.uni _L2;_L1: ld.global.u64 _d65,[_d74];st.global.u64 [_d73],_d65;bra.uni _L3;_L2:
-@_p26 bra _L4;bra.uni _L3;_L4: setp.ne.b32 _p28,_r1,0;@_p28 bra _L5;_L6: .pragma "nounroll";min.u64 _d2,_d75,1073741824;sub.s64 _d36,_d74,_d73;cvt.u32.u64 _r35,_d36;and.b32 _r2,_r35,15;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<67>;.reg .b32 _r<148>;.reg .b64 _d<76>;mov.b64 _d11,%5;mov.b64 _d9,%2;mov.b64 _d8,%1;mov.b32 _r28,%14;mov.b32 _r27,%13;mov.b64 _d75,%12;mov.b64 _d12,%6;mov.b64 _d13,%10;
+mov.b64 _d14,%8;mov.b64 _d15,%7;mov.b64 _d16,%11;add.s64 _d73,_d8,_d12;add.s64 _d74,_d15,_d16;sub.s64 _d17,_d73,_d74;setp.gt.u64 _p1,_d9,_d12;sub.s64 _d18,_d9,_d12;setp.lt.u64 _p2,_d75,_d18;
+and.pred _p3,_p1,_p2;shr.u64 _d19,_d11,48;cvt.u32.u64 _r29,_d19;and.b32 _r30,_r29,255;setp.le.u32 _p4,_r27,_r30;and.pred _p5,_p3,_p4;setp.gt.u64 _p6,_d14,_d16;sub.s64 _d20,_d14,_d16;
+setp.lt.u64 _p7,_d75,_d20;and.pred _p8,_p6,_p7;and.pred _p9,_p8,_p5;xor.b64 _d21,_d13,_d11;and.b64 _d22,_d21,281470681743360;setp.eq.b64 _p10,_d22,0;and.pred _p11,_p10,_p9;setp.ge.u64 _p12,_d17,_d75;
+and.pred _p13,_p12,_p11;neg.s64 _d23,_d17;setp.le.u64 _p14,_d75,_d23;and.pred _p15,_p14,_p13;or.b64 _d1,_d74,_d73;or.b64 _d24,_d1,_d75;and.b32 _r1,_r28,2;setp.eq.b32 _p16,_r1,0;and.b64 _d25,_d24,15;
+setp.eq.b64 _p17,_d25,0;or.pred _p18,_p16,_p17;setp.lt.u32 _p19,_r28,8;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;not.pred _p22,_p21;@_p22 bra _L0;mov.b64 _d10,%3;and.b64 _d30,_d10,-4;
+mul.wide.u32 _d31,_r27,640;add.s64 _d27,_d30,_d31;ld.relaxed.gpu.global.u64 _d26,[_d27];add.s64 _d29,_d27,384;ld.relaxed.gpu.global.u64 _d28,[_d29];setp.eq.b64 _p23,_d75,8;and.b64 _d32,_d1,7;
+setp.eq.b64 _p24,_d32,0;and.pred _p25,_p23,_p24;setp.lt.u32 _p26,_r28,4;and.pred _p27,_p26,_p25;@_p27 bra _L1;bra.uni _L2;_L1: ld.global.u64 _d67,[_d74];st.global.u64 [_d73],_d67;bra.uni _L3;_L2:
+@_p26 bra _L4;bra.uni _L3;_L4: setp.ne.b32 _p28,_r1,0;@_p28 bra _L5;_L6: .pragma "nounroll";min.u64 _d2,_d75,1073741824;sub.s64 _d39,_d74,_d73;cvt.u32.u64 _r35,_d39;and.b32 _r2,_r35,15;
 cvt.u32.u64 _r3,_d2;cvt.u32.u64 _r36,_d73;neg.s32 _r37,_r36;and.b32 _r4,_r37,15;setp.lt.u32 _p34,_r4,_r2;selp.b32 _r5,16,0,_p34;or.b32 _r38,_r5,_r4;min.u32 _r6,_r38,_r3;sub.s32 _r39,_r3,_r6;
-neg.s32 _r40,_r35;and.b32 _r7,_r40,15;max.u32 _r41,_r39,_r7;sub.s32 _r8,_r41,_r7;and.b32 _r9,_r8,-16;or.b64 _d38,_d2,_d74;or.b64 _d39,_d38,_d73;cvt.u32.u64 _r10,_d39;and.b32 _r42,_r10,7;
-setp.ne.b32 _p35,_r42,0;setp.eq.b32 _p65,_r3,_r9;@_p35 bra _L7;bra.uni _L8;_L7: and.b32 _r43,_r10,3;setp.eq.b32 _p36,_r43,0;@_p36 bra _L9;@_p65 bra _L10;add.s32 _r44,_r5,_r4;min.u32 _r45,_r44,_r3;
-sub.s32 _r46,_r3,_r45;min.u32 _r47,_r46,_r7;add.s32 _r48,_r47,_r45;sub.s32 _r49,_r3,_r48;and.b32 _r50,_r49,-16;sub.s32 _r51,_r3,_r50;max.u32 _r12,_r51,1;mov.b32 _r94,0;_L11: .pragma "nounroll";
-setp.lt.u32 _p37,_r94,_r6;selp.b32 _r53,0,_r9,_p37;add.s32 _r54,_r53,_r94;cvt.u64.u32 _d42,_r54;add.s64 _d41,_d73,_d42;add.s64 _d40,_d74,_d42;ld.global.u8 _r52,[_d40];st.global.u8 [_d41],_r52;
-add.s32 _r94,_r94,1;setp.eq.b32 _p38,_r12,_r94;@_p38 bra _L10;bra.uni _L11;_L8: @_p65 bra _L10;sub.s32 _r11,_r3,_r9;mov.b32 _r93,0;_L12: .pragma "nounroll";setp.lt.u32 _p41,_r93,_r6;
-selp.b32 _r58,0,_r9,_p41;add.s32 _r59,_r58,_r93;cvt.u64.u32 _d49,_r59;add.s64 _d48,_d73,_d49;add.s64 _d47,_d74,_d49;ld.global.u64 _d46,[_d47];st.global.u64 [_d48],_d46;add.s32 _r93,_r93,8;
-setp.lt.u32 _p42,_r93,_r11;@_p42 bra _L12;bra.uni _L10;_L9: @_p65 bra _L10;sub.s32 _r13,_r3,_r9;mov.b32 _r95,0;_L13: .pragma "nounroll";setp.lt.u32 _p39,_r95,_r6;selp.b32 _r56,0,_r9,_p39;
-add.s32 _r57,_r56,_r95;cvt.u64.u32 _d45,_r57;add.s64 _d44,_d73,_d45;add.s64 _d43,_d74,_d45;ld.global.u32 _r55,[_d43];st.global.u32 [_d44],_r55;add.s32 _r95,_r95,4;setp.lt.u32 _p40,_r95,_r13;
-@_p40 bra _L13;_L10: setp.ne.b32 _p43,_r2,0;@_p43 bra _L14;bra.uni _L15;_L14: setp.gt.s32 _p44,_r8,15;@_p44 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d37,_r6;add.s64 _d72,_d73,_d37;
-add.s64 _d3,_d74,_d37;cvt.u32.u64 _r16,_d3;add.s32 _r60,_r5,_r4;cvt.u64.u32 _d50,_r60;min.u64 _d51,_d75,_d50;add.s64 _d52,_d74,_d51;and.b64 _d53,_d52,-16;add.s64 _d71,_d53,16;min.u32 _r61,_r60,_r3;
-sub.s32 _r62,_r3,_r61;min.u32 _r63,_r62,_r7;sub.s32 _r64,_r3,_r63;sub.s32 _r65,_r64,_r61;and.b32 _r66,_r65,-16;add.s32 _r109,_r66,-16;bra.uni _L18;_L19: add.s64 _d56,_d72,16;
-shf.r.wrap.b32 _r73,_r118,_r117,_r71;shf.r.wrap.b32 _r74,_r117,_r116,_r71;shf.r.wrap.b32 _r75,_r116,_r115,_r71;shf.r.wrap.b32 _r76,_r115,_r114,_r71;st.global.v4.u32 [_d56],{_r73,_r74,_r75,_r76};_L20:
+neg.s32 _r40,_r35;and.b32 _r7,_r40,15;max.u32 _r41,_r39,_r7;sub.s32 _r8,_r41,_r7;and.b32 _r9,_r8,-16;or.b64 _d41,_d2,_d74;or.b64 _d42,_d41,_d73;cvt.u32.u64 _r10,_d42;and.b32 _r42,_r10,7;
+setp.ne.b32 _p35,_r42,0;setp.eq.b32 _p66,_r3,_r9;@_p35 bra _L7;bra.uni _L8;_L7: and.b32 _r43,_r10,3;setp.eq.b32 _p36,_r43,0;@_p36 bra _L9;@_p66 bra _L10;add.s32 _r44,_r5,_r4;min.u32 _r45,_r44,_r3;
+sub.s32 _r46,_r3,_r45;min.u32 _r47,_r46,_r7;add.s32 _r48,_r47,_r45;sub.s32 _r49,_r3,_r48;and.b32 _r50,_r49,-16;sub.s32 _r51,_r3,_r50;max.u32 _r12,_r51,1;mov.b32 _r90,0;_L11: .pragma "nounroll";
+setp.lt.u32 _p37,_r90,_r6;selp.b32 _r53,0,_r9,_p37;add.s32 _r54,_r53,_r90;cvt.u64.u32 _d45,_r54;add.s64 _d44,_d73,_d45;add.s64 _d43,_d74,_d45;ld.global.u8 _r52,[_d43];st.global.u8 [_d44],_r52;
+add.s32 _r90,_r90,1;setp.eq.b32 _p38,_r12,_r90;@_p38 bra _L10;bra.uni _L11;_L8: @_p66 bra _L10;sub.s32 _r11,_r3,_r9;mov.b32 _r89,0;_L12: .pragma "nounroll";setp.lt.u32 _p41,_r89,_r6;
+selp.b32 _r58,0,_r9,_p41;add.s32 _r59,_r58,_r89;cvt.u64.u32 _d52,_r59;add.s64 _d51,_d73,_d52;add.s64 _d50,_d74,_d52;ld.global.u64 _d49,[_d50];st.global.u64 [_d51],_d49;add.s32 _r89,_r89,8;
+setp.lt.u32 _p42,_r89,_r11;@_p42 bra _L12;bra.uni _L10;_L9: @_p66 bra _L10;sub.s32 _r13,_r3,_r9;mov.b32 _r91,0;_L13: .pragma "nounroll";setp.lt.u32 _p39,_r91,_r6;selp.b32 _r56,0,_r9,_p39;
+add.s32 _r57,_r56,_r91;cvt.u64.u32 _d48,_r57;add.s64 _d47,_d73,_d48;add.s64 _d46,_d74,_d48;ld.global.u32 _r55,[_d46];st.global.u32 [_d47],_r55;add.s32 _r91,_r91,4;setp.lt.u32 _p40,_r91,_r13;
+@_p40 bra _L13;_L10: setp.ne.b32 _p43,_r2,0;@_p43 bra _L14;bra.uni _L15;_L14: setp.gt.s32 _p44,_r8,15;@_p44 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d40,_r6;add.s64 _d72,_d73,_d40;
+add.s64 _d3,_d74,_d40;cvt.u32.u64 _r16,_d3;add.s32 _r60,_r5,_r4;cvt.u64.u32 _d53,_r60;min.u64 _d54,_d75,_d53;add.s64 _d55,_d74,_d54;and.b64 _d56,_d55,-16;add.s64 _d71,_d56,16;min.u32 _r61,_r60,_r3;
+sub.s32 _r62,_r3,_r61;min.u32 _r63,_r62,_r7;sub.s32 _r64,_r3,_r63;sub.s32 _r65,_r64,_r61;and.b32 _r66,_r65,-16;add.s32 _r109,_r66,-16;bra.uni _L18;_L19: add.s64 _d59,_d72,16;
+shf.r.wrap.b32 _r73,_r118,_r117,_r71;shf.r.wrap.b32 _r74,_r117,_r116,_r71;shf.r.wrap.b32 _r75,_r116,_r115,_r71;shf.r.wrap.b32 _r76,_r115,_r114,_r71;st.global.v4.u32 [_d59],{_r73,_r74,_r75,_r76};_L20:
 add.s64 _d72,_d72,32;add.s64 _d71,_d71,32;add.s32 _r18,_r109,-32;add.s32 _r77,_r109,-16;setp.gt.s32 _p50,_r77,0;mov.b32 _r109,_r18;@_p50 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";
 add.s32 _r17,_r109,16;setp.gt.s32 _p45,_r17,0;mov.b32 _r135,0;mov.b32 _r129,_r135;mov.b32 _r130,_r135;mov.b32 _r131,_r135;mov.b32 _r132,_r135;mov.b32 _r133,_r135;mov.b32 _r134,_r135;
-mov.b32 _r123,_r135;mov.b32 _r128,_r135;@_p45 bra _L21;bra.uni _L22;_L21: add.s64 _d54,_d71,-16;ld.global.v4.u32 {_r128,_r123,_r134,_r133},[_d54];ld.global.v4.u32 {_r132,_r131,_r130,_r129},[_d71];
+mov.b32 _r123,_r135;mov.b32 _r128,_r135;@_p45 bra _L21;bra.uni _L22;_L21: add.s64 _d57,_d71,-16;ld.global.v4.u32 {_r128,_r123,_r134,_r133},[_d57];ld.global.v4.u32 {_r132,_r131,_r130,_r129},[_d71];
 _L22: setp.lt.s32 _p46,_r17,17;mov.b32 _r20,_r135;mov.b32 _r21,_r135;mov.b32 _r22,_r135;mov.b32 _r23,_r135;mov.b32 _r24,_r135;mov.b32 _r25,_r135;mov.b32 _r118,_r135;@_p46 bra _L23;
-ld.global.v4.u32 {_r118,_r25,_r24,_r23},[_d71];add.s64 _d55,_d71,16;ld.global.v4.u32 {_r22,_r21,_r20,_r135},[_d55];_L23: and.b32 _r26,_r16,8;setp.eq.b32 _p47,_r26,0;mov.b32 _r119,_r131;
+ld.global.v4.u32 {_r118,_r25,_r24,_r23},[_d71];add.s64 _d58,_d71,16;ld.global.v4.u32 {_r22,_r21,_r20,_r135},[_d58];_L23: and.b32 _r26,_r16,8;setp.eq.b32 _p47,_r26,0;mov.b32 _r119,_r131;
 mov.b32 _r120,_r132;mov.b32 _r121,_r133;mov.b32 _r122,_r134;@_p47 bra _L24;mov.b32 _r119,_r129;mov.b32 _r120,_r130;mov.b32 _r121,_r131;mov.b32 _r122,_r132;mov.b32 _r123,_r133;mov.b32 _r128,_r134;_L24:
 and.b32 _r19,_r16,4;setp.eq.b32 _p48,_r19,0;mov.b32 _r124,_r120;mov.b32 _r125,_r121;mov.b32 _r126,_r122;mov.b32 _r127,_r123;@_p48 bra _L25;mov.b32 _r124,_r119;mov.b32 _r125,_r120;mov.b32 _r126,_r121;
 mov.b32 _r127,_r122;mov.b32 _r128,_r123;_L25: shl.b32 _r72,_r16,3;and.b32 _r71,_r72,24;shf.r.wrap.b32 _r67,_r128,_r127,_r71;shf.r.wrap.b32 _r68,_r127,_r126,_r71;shf.r.wrap.b32 _r69,_r126,_r125,_r71;
 shf.r.wrap.b32 _r70,_r125,_r124,_r71;st.global.v4.u32 [_d72],{_r67,_r68,_r69,_r70};setp.gt.s32 _p49,_r109,0;@_p49 bra _L26;bra.uni _L20;_L26: mov.b32 _r110,_r21;mov.b32 _r111,_r22;mov.b32 _r112,_r23;
 mov.b32 _r113,_r24;@_p47 bra _L27;mov.b32 _r110,_r135;mov.b32 _r111,_r20;mov.b32 _r112,_r21;mov.b32 _r113,_r22;mov.b32 _r25,_r23;mov.b32 _r118,_r24;_L27: mov.b32 _r114,_r111;mov.b32 _r115,_r112;
 mov.b32 _r116,_r113;mov.b32 _r117,_r25;@_p48 bra _L19;mov.b32 _r114,_r110;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;mov.b32 _r118,_r25;bra.uni _L19;_L15: setp.lt.s32 _p51,_r8,16;
-@_p51 bra _L17;add.s32 _r78,_r5,_r4;cvt.u64.u32 _d57,_r78;min.u64 _d4,_d75,_d57;min.u32 _r79,_r78,_r3;sub.s32 _r80,_r3,_r79;min.u32 _r81,_r80,_r7;sub.s32 _r82,_r3,_r81;sub.s32 _r83,_r82,_r79;
-and.b32 _r84,_r83,-16;add.s32 _r96,_r84,-48;mov.b64 _d69,_d74;mov.b64 _d70,_d73;bra.uni _L28;_L29: add.s64 _d70,_d70,64;add.s64 _d69,_d69,64;add.s32 _r15,_r96,-64;add.s32 _r91,_r96,-16;
-setp.gt.s32 _p58,_r91,0;mov.b32 _r96,_r15;@_p58 bra _L28;bra.uni _L17;_L28: .pragma "nounroll";add.s64 _d58,_d4,_d69;add.s32 _r14,_r96,48;ld.global.v4.u32 {_r85,_r86,_r87,_r88},[_d58];
-setp.gt.s32 _p52,_r14,16;mov.b32 _r101,0;mov.b32 _r97,_r101;mov.b32 _r98,_r101;mov.b32 _r99,_r101;mov.b32 _r100,_r101;@_p52 bra _L30;bra.uni _L31;_L30: add.s64 _d59,_d58,16;
-ld.global.v4.u32 {_r97,_r98,_r99,_r100},[_d59];_L31: setp.lt.s32 _p53,_r14,33;mov.b32 _r102,_r101;mov.b32 _r103,_r101;mov.b32 _r104,_r101;@_p53 bra _L32;add.s64 _d60,_d58,32;
-ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d60];_L32: setp.lt.s32 _p54,_r14,49;mov.b32 _r105,0;mov.b32 _r106,_r105;mov.b32 _r107,_r105;mov.b32 _r108,_r105;@_p54 bra _L33;add.s64 _d61,_d58,48;
-ld.global.v4.u32 {_r105,_r106,_r107,_r108},[_d61];_L33: add.s64 _d5,_d4,_d70;st.global.v4.u32 [_d5],{_r85,_r86,_r87,_r88};add.s32 _r89,_r96,32;setp.gt.s32 _p55,_r89,0;@_p55 bra _L34;bra.uni _L35;_L34:
-add.s64 _d62,_d5,16;st.global.v4.u32 [_d62],{_r97,_r98,_r99,_r100};_L35: add.s32 _r90,_r96,16;setp.lt.s32 _p56,_r90,1;@_p56 bra _L36;add.s64 _d63,_d5,32;
-st.global.v4.u32 [_d63],{_r101,_r102,_r103,_r104};_L36: setp.lt.s32 _p57,_r96,1;@_p57 bra _L29;add.s64 _d64,_d5,48;st.global.v4.u32 [_d64],{_r105,_r106,_r107,_r108};bra.uni _L29;_L17:
-sub.s64 _d75,_d75,_d2;setp.eq.b64 _p59,_d75,0;@_p59 bra _L3;add.s64 _d73,_d73,_d2;add.s64 _d74,_d74,_d2;bra.uni _L6;_L5: setp.lt.s64 _p29,_d75,1;@_p29 bra _L3;bra.uni _L37;_L3: mov.b64 _d66,_d66;
-mov.b64 _d67,_d67;and.b32 _r92,_r28,1;setp.ne.b32 _p60,_r92,0;setp.lt.u64 _p61,_d67,4294967296;and.b64 _d68,_d66,4294967288;setp.eq.b64 _p62,_d68,0;or.pred _p63,_p60,_p62;and.pred _p64,_p61,_p63;
-@_p64 bra _L38;_L0: mov.b32 _v0,0xffffffff;bra _end;_L38: mov.b32 _v0,0;bra _end;_L39: add.s64 _d73,_d73,64;mov.b64 _d73,_d73;add.s64 _d74,_d74,64;mov.b64 _d74,_d74;add.s64 _d6,_d75,-64;
-setp.gt.u64 _p33,_d75,64;mov.b64 _d75,_d6;@_p33 bra _L37;bra.uni _L3;_L37: .pragma "nounroll";ld.global.v4.u32 {_r31,_r32,_r33,_r34},[_d74];setp.gt.u64 _p30,_d75,16;mov.b32 _r140,0;
-mov.b32 _r136,_r140;mov.b32 _r137,_r140;mov.b32 _r138,_r140;mov.b32 _r139,_r140;@_p30 bra _L40;bra.uni _L41;_L40: add.s64 _d30,_d74,16;ld.global.v4.u32 {_r136,_r137,_r138,_r139},[_d30];_L41:
-setp.lt.u64 _p31,_d75,33;mov.b32 _r141,_r140;mov.b32 _r142,_r140;mov.b32 _r143,_r140;@_p31 bra _L42;add.s64 _d31,_d74,32;ld.global.v4.u32 {_r140,_r141,_r142,_r143},[_d31];_L42:
-setp.lt.u64 _p32,_d75,49;mov.b32 _r144,0;mov.b32 _r145,_r144;mov.b32 _r146,_r144;mov.b32 _r147,_r144;@_p32 bra _L43;add.s64 _d32,_d74,48;ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d32];_L43:
-st.global.v4.u32 [_d73],{_r31,_r32,_r33,_r34};@_p30 bra _L44;bra.uni _L45;_L44: add.s64 _d33,_d73,16;st.global.v4.u32 [_d33],{_r136,_r137,_r138,_r139};_L45: @_p31 bra _L46;add.s64 _d34,_d73,32;
-st.global.v4.u32 [_d34],{_r140,_r141,_r142,_r143};_L46: @_p32 bra _L39;add.s64 _d35,_d73,48;st.global.v4.u32 [_d35],{_r144,_r145,_r146,_r147};bra.uni _L39;_end: mov.b32 %0,_v0;})ptx"
+@_p51 bra _L17;add.s32 _r78,_r5,_r4;cvt.u64.u32 _d60,_r78;min.u64 _d4,_d75,_d60;min.u32 _r79,_r78,_r3;sub.s32 _r80,_r3,_r79;min.u32 _r81,_r80,_r7;sub.s32 _r82,_r3,_r81;sub.s32 _r83,_r82,_r79;
+and.b32 _r84,_r83,-16;add.s32 _r92,_r84,-48;mov.b64 _d69,_d74;mov.b64 _d70,_d73;bra.uni _L28;_L29: add.s64 _d70,_d70,64;add.s64 _d69,_d69,64;add.s32 _r15,_r92,-64;add.s32 _r87,_r92,-16;
+setp.gt.s32 _p59,_r87,0;mov.b32 _r92,_r15;@_p59 bra _L28;bra.uni _L17;_L28: .pragma "nounroll";add.s64 _d6,_d4,_d69;add.s32 _r14,_r92,48;setp.gt.s32 _p52,_r14,0;mov.b32 _r97,0;mov.b32 _r93,_r97;
+mov.b32 _r94,_r97;mov.b32 _r95,_r97;mov.b32 _r96,_r97;@_p52 bra _L30;bra.uni _L31;_L30: ld.global.v4.u32 {_r93,_r94,_r95,_r96},[_d6];_L31: setp.lt.s32 _p53,_r14,17;mov.b32 _r98,_r97;mov.b32 _r99,_r97;
+mov.b32 _r100,_r97;@_p53 bra _L32;add.s64 _d61,_d6,16;ld.global.v4.u32 {_r97,_r98,_r99,_r100},[_d61];_L32: setp.lt.s32 _p54,_r14,33;mov.b32 _r105,0;mov.b32 _r101,_r105;mov.b32 _r102,_r105;
+mov.b32 _r103,_r105;mov.b32 _r104,_r105;@_p54 bra _L33;add.s64 _d62,_d6,32;ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d62];_L33: setp.lt.s32 _p55,_r14,49;mov.b32 _r106,_r105;mov.b32 _r107,_r105;
+mov.b32 _r108,_r105;@_p55 bra _L34;add.s64 _d63,_d6,48;ld.global.v4.u32 {_r105,_r106,_r107,_r108},[_d63];_L34: add.s64 _d5,_d4,_d70;st.global.v4.u32 [_d5],{_r93,_r94,_r95,_r96};add.s32 _r85,_r92,32;
+setp.gt.s32 _p56,_r85,0;@_p56 bra _L35;bra.uni _L36;_L35: add.s64 _d64,_d5,16;st.global.v4.u32 [_d64],{_r97,_r98,_r99,_r100};_L36: add.s32 _r86,_r92,16;setp.lt.s32 _p57,_r86,1;@_p57 bra _L37;
+add.s64 _d65,_d5,32;st.global.v4.u32 [_d65],{_r101,_r102,_r103,_r104};_L37: setp.lt.s32 _p58,_r92,1;@_p58 bra _L29;add.s64 _d66,_d5,48;st.global.v4.u32 [_d66],{_r105,_r106,_r107,_r108};bra.uni _L29;
+_L17: sub.s64 _d75,_d75,_d2;setp.eq.b64 _p60,_d75,0;@_p60 bra _L3;add.s64 _d73,_d73,_d2;add.s64 _d74,_d74,_d2;bra.uni _L6;_L5: setp.lt.s64 _p29,_d75,1;@_p29 bra _L3;bra.uni _L38;_L3:
+and.b32 _r88,_r28,1;setp.ne.b32 _p61,_r88,0;setp.lt.u64 _p62,_d28,4294967296;and.b64 _d68,_d26,4294967288;setp.eq.b64 _p63,_d68,0;or.pred _p64,_p61,_p63;and.pred _p65,_p62,_p64;@_p65 bra _L39;_L0:
+mov.b32 _v0,0xffffffff;bra _end;_L39: mov.b32 _v0,0;bra _end;_L40: add.s64 _d73,_d73,64;mov.b64 _d73,_d73;add.s64 _d74,_d74,64;mov.b64 _d74,_d74;add.s64 _d7,_d75,-64;setp.gt.u64 _p33,_d75,64;
+mov.b64 _d75,_d7;@_p33 bra _L38;bra.uni _L3;_L38: .pragma "nounroll";ld.global.v4.u32 {_r31,_r32,_r33,_r34},[_d74];setp.gt.u64 _p30,_d75,16;mov.b32 _r140,0;mov.b32 _r136,_r140;mov.b32 _r137,_r140;
+mov.b32 _r138,_r140;mov.b32 _r139,_r140;@_p30 bra _L41;bra.uni _L42;_L41: add.s64 _d33,_d74,16;ld.global.v4.u32 {_r136,_r137,_r138,_r139},[_d33];_L42: setp.lt.u64 _p31,_d75,33;mov.b32 _r141,_r140;
+mov.b32 _r142,_r140;mov.b32 _r143,_r140;@_p31 bra _L43;add.s64 _d34,_d74,32;ld.global.v4.u32 {_r140,_r141,_r142,_r143},[_d34];_L43: setp.lt.u64 _p32,_d75,49;mov.b32 _r144,0;mov.b32 _r145,_r144;
+mov.b32 _r146,_r144;mov.b32 _r147,_r144;@_p32 bra _L44;add.s64 _d35,_d74,48;ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d35];_L44: st.global.v4.u32 [_d73],{_r31,_r32,_r33,_r34};@_p30 bra _L45;
+bra.uni _L46;_L45: add.s64 _d36,_d73,16;st.global.v4.u32 [_d36],{_r136,_r137,_r138,_r139};_L46: @_p31 bra _L47;add.s64 _d37,_d73,32;st.global.v4.u32 [_d37],{_r140,_r141,_r142,_r143};_L47:
+@_p32 bra _L40;add.s64 _d38,_d73,48;st.global.v4.u32 [_d38],{_r144,_r145,_r146,_r147};bra.uni _L40;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1362,7 +1363,7 @@ setp.le.u64 _p14,_d105,_d34;and.pred _p15,_p14,_p13;or.b64 _d35,_d3,_d2;or.b64 _
 or.pred _p18,_p16,_p17;setp.lt.u32 _p19,_r37,8;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;not.pred _p22,_p21;bar.warp.sync _r40;selp.b32 _r42,1,0,_p22;
 { .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r40; }setp.ne.b32 _p23,_r41,0;@_p23 bra _L0;mov.u32 _r45,%%lanemask_lt;and.b32 _r46,_r45,_r40;setp.ne.b32 _p24,_r46,0;
 mov.pred _p85,0;mov.pred _p86,_p85;@_p24 bra _L1;mov.b64 _d1,%3;and.b64 _d42,_d1,-4;mul.wide.u32 _d43,_r36,640;add.s64 _d39,_d42,_d43;ld.relaxed.gpu.global.u64 _d38,[_d39];add.s64 _d41,_d39,384;
-ld.relaxed.gpu.global.u64 _d40,[_d41];setp.gt.u64 _p85,_d40,4294967295;and.b64 _d44,_d38,4294967288;setp.ne.b64 _p86,_d44,0;_L1: and.b32 _r47,_r37,4;setp.ne.b32 _p25,_r47,0;@_p25 bra _L2;
+ld.relaxed.gpu.global.u64 _d40,[_d41];setp.gt.u64 _p86,_d40,4294967295;and.b64 _d44,_d38,4294967288;setp.ne.b64 _p85,_d44,0;_L1: and.b32 _r47,_r37,4;setp.ne.b32 _p25,_r47,0;@_p25 bra _L2;
 popc.b32 _r2,_r46;setp.ne.b32 _p26,_r1,0;@_p26 bra _L3;setp.ne.b32 _p35,_r40,-1;@_p35 bra _L4;bra.uni _L5;_L4: shl.b32 _r145,_r2,2;shl.b32 _r147,_r2,3;popc.b32 _r24,_r40;shl.b32 _r25,_r24,2;
 shl.b32 _r26,_r24,3;mul.wide.u32 _d9,_r2,16;mul.wide.u32 _d10,_r24,16;_L6: .pragma "nounroll";min.u64 _d11,_d105,1073741824;sub.s64 _d51,_d3,_d2;cvt.u32.u64 _r57,_d51;and.b32 _r27,_r57,15;
 cvt.u32.u64 _r28,_d11;cvt.u32.u64 _r58,_d2;neg.s32 _r59,_r58;and.b32 _r29,_r59,15;setp.lt.u32 _p36,_r29,_r27;selp.b32 _r30,16,0,_p36;or.b32 _r60,_r30,_r29;min.u32 _r31,_r60,_r28;
@@ -1426,7 +1427,7 @@ _L55: add.s64 _d45,_d113,512;ld.global.v4.u32 {_r199,_r200,_r201,_r202},[_d45];_
 add.s64 _d46,_d113,1024;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d46];_L57: setp.lt.u64 _p33,_d114,1537;mov.b32 _r207,0;mov.b32 _r208,_r207;mov.b32 _r209,_r207;mov.b32 _r210,_r207;@_p33 bra _L58;
 add.s64 _d47,_d113,1536;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d47];_L58: st.global.v4.u32 [_d112],{_r53,_r54,_r55,_r56};@_p31 bra _L59;bra.uni _L60;_L59: add.s64 _d48,_d112,512;
 st.global.v4.u32 [_d48],{_r199,_r200,_r201,_r202};_L60: @_p32 bra _L61;add.s64 _d49,_d112,1024;st.global.v4.u32 [_d49],{_r203,_r204,_r205,_r206};_L61: @_p33 bra _L54;add.s64 _d50,_d112,1536;
-st.global.v4.u32 [_d50],{_r207,_r208,_r209,_r210};bra.uni _L54;_L2: and.b32 _r141,_r37,1;setp.ne.b32 _p80,_r141,0;not.pred _p81,_p80;and.pred _p82,_p81,_p86;or.pred _p83,_p85,_p82;bar.warp.sync _r40;
+st.global.v4.u32 [_d50],{_r207,_r208,_r209,_r210};bra.uni _L54;_L2: and.b32 _r141,_r37,1;setp.ne.b32 _p80,_r141,0;not.pred _p81,_p80;and.pred _p82,_p81,_p85;or.pred _p83,_p82,_p86;bar.warp.sync _r40;
 selp.b32 _r140,1,0,_p83;{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r139,vote,_r40; }setp.eq.b32 _p84,_r139,0;@_p84 bra _L62;_L0: mov.b32 _v0,0xffffffff;bra _end;_L62:
 mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
@@ -1439,71 +1440,92 @@ mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block_view(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<74>;.reg .b32 _r<179>;.reg .b64 _d<96>;mov.b32 _r34,%14;mov.b32 _r33,%13;mov.b64 _d78,%12;mov.b64 _d22,%11;mov.b64 _d21,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;
-mov.b64 _d5,%7;mov.b64 _d6,%8;mov.b64 _d7,%10;mov.u32 _r35,%15;setp.ne.b32 _p1,_r35,0;mov.u32 _r36,%%ntid.x;mov.u32 _r37,%%ntid.y;mov.u32 _r38,%%tid.z;mov.u32 _r39,%%tid.y;
-mad.lo.s32 _r42,_r38,_r37,_r39;mov.u32 _r40,%%tid.x;mad.lo.s32 _r1,_r42,_r36,_r40;mul.lo.s32 _r43,_r37,_r36;mov.u32 _r41,%%ntid.z;mul.lo.s32 _r2,_r43,_r41;@_p1 bra _L0;bra.uni _L1;_L0:
-and.b32 _r44,_r1,-128;sub.s32 _r45,_r2,_r44;min.u32 _r130,_r45,128;and.b32 _r46,_r130,31;setp.eq.b32 _p2,_r46,0;and.b32 _r47,_r130,224;add.s32 _r48,_r47,32;selp.b32 _r128,_r130,_r48,_p2;
-shr.u32 _r49,_r1,7;sub.s32 _r127,15,_r49;and.b32 _r129,_r1,127;bra.uni _L2;_L1: mov.b32 _r51,1;mov.b32 _r127,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r127,0;
-@part barrier.red.popc.u32 _r50,_r127,_r127,vote; @!part barrier.red.popc.u32 _r50,0,vote; }setp.eq.b32 _p3,_r50,_r2;mov.b32 _r128,_r127;mov.b32 _r129,_r1;mov.b32 _r130,_r2;@_p3 bra _L2;
-mov.b32 _r130,_r50;mov.b32 _r53,-1;{ .reg .pred vote; setp.ne.u32 vote,_r51,0; vote.sync.ballot.b32 _r52,vote,_r53; }mov.u32 _r54,%%lanemask_lt;and.b32 _r55,_r54,_r52;popc.b32 _r129,_r55;
-setp.eq.b32 _p4,_r2,0;mov.b32 _r128,_r127;@_p4 bra _L2;shr.u32 _r3,_r1,5;mov.b32 _r127,0;mov.b32 _r125,_r127;mov.b32 _r126,_r127;_L3: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r126;
-selp.b32 _r57,1,0,_p5;{ .reg .pred vote,part; setp.ne.u32 vote,_r57,0; setp.ne.u32 part,_r127,0;@part barrier.red.popc.u32 _r56,_r127,_r127,vote; @!part barrier.red.popc.u32 _r56,0,vote; }
-setp.lt.u32 _p6,_r126,_r3;selp.b32 _r58,_r56,0,_p6;add.s32 _r129,_r58,_r129;add.s32 _r126,_r126,1;add.s32 _r125,_r125,32;setp.lt.u32 _p7,_r125,_r2;mov.b32 _r128,_r127;@_p7 bra _L3;_L2:
-add.s64 _d80,_d1,_d21;add.s64 _d79,_d5,_d22;sub.s64 _d23,_d80,_d79;setp.gt.u64 _p8,_d2,_d21;sub.s64 _d24,_d2,_d21;setp.lt.u64 _p9,_d78,_d24;and.pred _p10,_p8,_p9;shr.u64 _d25,_d4,48;
-cvt.u32.u64 _r61,_d25;and.b32 _r62,_r61,255;setp.le.u32 _p11,_r33,_r62;and.pred _p12,_p10,_p11;setp.gt.u64 _p13,_d6,_d22;sub.s64 _d26,_d6,_d22;setp.lt.u64 _p14,_d78,_d26;and.pred _p15,_p13,_p14;
-and.pred _p16,_p15,_p12;xor.b64 _d27,_d7,_d4;and.b64 _d28,_d27,281470681743360;setp.eq.b64 _p17,_d28,0;and.pred _p18,_p17,_p16;setp.ge.u64 _p19,_d23,_d78;and.pred _p20,_p19,_p18;neg.s64 _d29,_d23;
-setp.le.u64 _p21,_d78,_d29;and.pred _p22,_p21,_p20;or.b64 _d30,_d79,_d80;or.b64 _d31,_d30,_d78;and.b32 _r4,_r34,2;setp.eq.b32 _p23,_r4,0;and.b64 _d32,_d31,15;setp.eq.b64 _p24,_d32,0;
-or.pred _p25,_p23,_p24;setp.lt.u32 _p26,_r34,8;and.pred _p27,_p26,_p25;and.pred _p28,_p27,_p22;not.pred _p29,_p28;selp.b32 _r60,1,0,_p29;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r60,0; setp.ne.u32 part,_r128,0;@part barrier.red.popc.u32 _r59,_r127,_r128,vote; @!part barrier.red.popc.u32 _r59,0,vote; }setp.ne.b32 _p30,_r59,0;
-@_p30 bra _L4;setp.ne.b32 _p31,_r129,0;mov.b64 _d76,0;mov.b64 _d77,_d76;@_p31 bra _L5;mov.b64 _d3,%3;and.b64 _d33,_d3,-4;mul.wide.u32 _d34,_r33,640;add.s64 _d35,_d33,_d34;add.s64 _d36,_d35,384;
-ld.relaxed.gpu.global.u64 _d77,[_d35];ld.relaxed.gpu.global.u64 _d76,[_d36];_L5: and.b32 _r63,_r34,4;setp.ne.b32 _p32,_r63,0;@_p32 bra _L6;setp.ne.b32 _p33,_r4,0;shl.b32 _r120,_r130,5;
-mul.lo.s32 _r123,_r130,48;@_p33 bra _L7;shl.b32 _r5,_r129,2;shl.b32 _r6,_r130,2;shl.b32 _r7,_r129,3;shl.b32 _r8,_r130,3;shl.b32 _r70,_r129,4;cvt.u64.u32 _d8,_r70;shl.b32 _r71,_r130,4;
-cvt.u64.u32 _d9,_r71;mul.wide.u32 _d10,_r71,2;neg.s32 _r9,_r71;mul.wide.u32 _d11,_r71,4;mul.wide.u32 _d12,_r71,3;shl.b32 _r10,_r130,6;mul.lo.s32 _r11,_r130,-48;neg.s32 _r12,_r120;_L8:
-.pragma "nounroll";min.u64 _d13,_d78,1073741824;sub.s64 _d44,_d79,_d80;cvt.u32.u64 _r72,_d44;and.b32 _r13,_r72,15;cvt.u32.u64 _r14,_d13;cvt.u32.u64 _r73,_d80;neg.s32 _r74,_r73;and.b32 _r15,_r74,15;
-setp.lt.u32 _p39,_r15,_r13;selp.b32 _r16,16,0,_p39;or.b32 _r75,_r16,_r15;min.u32 _r17,_r75,_r14;sub.s32 _r76,_r14,_r17;neg.s32 _r77,_r72;and.b32 _r78,_r77,15;max.u32 _r79,_r76,_r78;
-sub.s32 _r80,_r79,_r78;and.b32 _r19,_r80,-16;or.b64 _d46,_d13,_d79;or.b64 _d47,_d46,_d80;cvt.u32.u64 _r20,_d47;and.b32 _r81,_r20,7;setp.eq.b32 _p40,_r81,0;sub.s32 _r124,_r14,_r19;@_p40 bra _L9;
-and.b32 _r82,_r20,3;setp.eq.b32 _p41,_r82,0;@_p41 bra _L10;setp.ge.u32 _p42,_r129,_r124;mov.b32 _r132,_r129;@_p42 bra _L11;_L12: .pragma "nounroll";setp.lt.u32 _p43,_r132,_r17;
-selp.b32 _r84,0,_r19,_p43;add.s32 _r85,_r84,_r132;cvt.u64.u32 _d50,_r85;add.s64 _d49,_d80,_d50;add.s64 _d48,_d79,_d50;ld.global.u8 _r83,[_d48];st.global.u8 [_d49],_r83;add.s32 _r132,_r132,_r130;
-setp.lt.u32 _p44,_r132,_r124;@_p44 bra _L12;bra.uni _L11;_L9: setp.ge.u32 _p48,_r7,_r124;@_p48 bra _L11;mov.b32 _r131,_r7;_L13: .pragma "nounroll";setp.lt.u32 _p49,_r131,_r17;
-selp.b32 _r89,0,_r19,_p49;add.s32 _r90,_r89,_r131;cvt.u64.u32 _d57,_r90;add.s64 _d56,_d80,_d57;add.s64 _d55,_d79,_d57;ld.global.u64 _d54,[_d55];st.global.u64 [_d56],_d54;add.s32 _r131,_r131,_r8;
-setp.lt.u32 _p50,_r131,_r124;@_p50 bra _L13;bra.uni _L11;_L10: setp.ge.u32 _p45,_r5,_r124;@_p45 bra _L11;mov.b32 _r133,_r5;_L14: .pragma "nounroll";setp.lt.u32 _p46,_r133,_r17;
-selp.b32 _r87,0,_r19,_p46;add.s32 _r88,_r87,_r133;cvt.u64.u32 _d53,_r88;add.s64 _d52,_d80,_d53;add.s64 _d51,_d79,_d53;ld.global.u32 _r86,[_d51];st.global.u32 [_d52],_r86;add.s32 _r133,_r133,_r6;
-setp.lt.u32 _p47,_r133,_r124;@_p47 bra _L14;_L11: shr.u32 _r18,_r80,4;setp.ne.b32 _p51,_r13,0;sub.s32 _r121,_r18,_r129;cvt.u32.u64 _r122,_d9;@_p51 bra _L15;bra.uni _L16;_L15: shl.b32 _r147,_r121,4;
-setp.gt.s32 _p52,_r147,0;@_p52 bra _L17;bra.uni _L18;_L17: cvt.u64.u32 _d45,_r17;add.s64 _d14,_d79,_d45;cvt.u32.u64 _r21,_d14;add.s32 _r91,_r16,_r15;cvt.u64.u32 _d58,_r91;min.u64 _d59,_d78,_d58;
-add.s64 _d92,_d80,_d59;add.s64 _d91,_d92,_d9;add.s64 _d60,_d79,_d59;and.b64 _d90,_d60,-16;add.s64 _d89,_d9,_d90;bra.uni _L19;_L20: add.s64 _d65,_d8,_d91;shf.r.wrap.b32 _r105,_r156,_r155,_r102;
-shf.r.wrap.b32 _r106,_r155,_r154,_r102;shf.r.wrap.b32 _r107,_r154,_r153,_r102;shf.r.wrap.b32 _r108,_r153,_r152,_r102;st.global.v4.u32 [_d65],{_r105,_r106,_r107,_r108};_L21: add.s64 _d92,_d92,_d10;
-add.s64 _d91,_d91,_d10;add.s64 _d90,_d90,_d10;add.s64 _d89,_d89,_d10;sub.s32 _r147,_r147,_r120;setp.gt.s32 _p57,_r147,0;@_p57 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";add.s64 _d61,_d8,_d90;
-ld.global.v4.u32 {_r166,_r161,_r92,_r93},[_d61];add.s64 _d62,_d61,16;ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d62];setp.gt.s32 _p53,_r147,_r122;mov.b32 _r23,0;mov.b32 _r24,_r23;mov.b32 _r25,_r23;
-mov.b32 _r26,_r23;mov.b32 _r27,_r23;mov.b32 _r28,_r23;mov.b32 _r29,_r23;mov.b32 _r156,_r23;@_p53 bra _L22;bra.uni _L23;_L22: add.s64 _d63,_d8,_d89;ld.global.v4.u32 {_r156,_r29,_r28,_r27},[_d63];
-add.s64 _d64,_d63,16;ld.global.v4.u32 {_r26,_r25,_r24,_r23},[_d64];_L23: and.b32 _r30,_r21,8;setp.eq.b32 _p54,_r30,0;mov.b32 _r157,_r95;mov.b32 _r158,_r94;mov.b32 _r159,_r93;mov.b32 _r160,_r92;
-@_p54 bra _L24;mov.b32 _r157,_r97;mov.b32 _r158,_r96;mov.b32 _r159,_r95;mov.b32 _r160,_r94;mov.b32 _r161,_r93;mov.b32 _r166,_r92;_L24: and.b32 _r22,_r21,4;setp.eq.b32 _p55,_r22,0;mov.b32 _r162,_r158;
-mov.b32 _r163,_r159;mov.b32 _r164,_r160;mov.b32 _r165,_r161;@_p55 bra _L25;mov.b32 _r162,_r157;mov.b32 _r163,_r158;mov.b32 _r164,_r159;mov.b32 _r165,_r160;mov.b32 _r166,_r161;_L25:
-add.s64 _d16,_d8,_d92;shl.b32 _r103,_r21,3;and.b32 _r102,_r103,24;shf.r.wrap.b32 _r98,_r166,_r165,_r102;shf.r.wrap.b32 _r99,_r165,_r164,_r102;shf.r.wrap.b32 _r100,_r164,_r163,_r102;
-shf.r.wrap.b32 _r101,_r163,_r162,_r102;st.global.v4.u32 [_d16],{_r98,_r99,_r100,_r101};add.s32 _r104,_r9,_r147;setp.gt.s32 _p56,_r104,0;@_p56 bra _L26;bra.uni _L21;_L26: mov.b32 _r148,_r25;
-mov.b32 _r149,_r26;mov.b32 _r150,_r27;mov.b32 _r151,_r28;@_p54 bra _L27;mov.b32 _r148,_r23;mov.b32 _r149,_r24;mov.b32 _r150,_r25;mov.b32 _r151,_r26;mov.b32 _r29,_r27;mov.b32 _r156,_r28;_L27:
-mov.b32 _r152,_r149;mov.b32 _r153,_r150;mov.b32 _r154,_r151;mov.b32 _r155,_r29;@_p55 bra _L20;mov.b32 _r152,_r148;mov.b32 _r153,_r149;mov.b32 _r154,_r150;mov.b32 _r155,_r151;mov.b32 _r156,_r29;
-bra.uni _L20;_L16: shl.b32 _r134,_r121,4;setp.lt.s32 _p58,_r134,1;@_p58 bra _L18;add.s32 _r109,_r16,_r15;cvt.u64.u32 _d66,_r109;min.u64 _d67,_d78,_d66;add.s64 _d88,_d80,_d67;add.s64 _d87,_d88,_d12;
-add.s64 _d86,_d88,_d10;add.s64 _d85,_d88,_d9;add.s64 _d84,_d79,_d67;add.s64 _d83,_d84,_d12;add.s64 _d82,_d84,_d10;add.s64 _d81,_d84,_d9;bra.uni _L28;_L29: add.s64 _d88,_d88,_d11;
-add.s64 _d87,_d87,_d11;add.s64 _d86,_d86,_d11;add.s64 _d85,_d85,_d11;add.s64 _d84,_d84,_d11;add.s64 _d83,_d83,_d11;add.s64 _d82,_d82,_d11;add.s64 _d81,_d81,_d11;sub.s32 _r134,_r134,_r10;
-setp.gt.s32 _p65,_r134,0;@_p65 bra _L28;bra.uni _L18;_L28: .pragma "nounroll";add.s64 _d68,_d8,_d84;ld.global.v4.u32 {_r110,_r111,_r112,_r113},[_d68];setp.gt.s32 _p59,_r134,_r122;mov.b32 _r139,0;
-mov.b32 _r135,_r139;mov.b32 _r136,_r139;mov.b32 _r137,_r139;mov.b32 _r138,_r139;@_p59 bra _L30;bra.uni _L31;_L30: add.s64 _d69,_d8,_d81;ld.global.v4.u32 {_r135,_r136,_r137,_r138},[_d69];_L31:
-setp.le.s32 _p60,_r134,_r120;mov.b32 _r140,_r139;mov.b32 _r141,_r139;mov.b32 _r142,_r139;@_p60 bra _L32;add.s64 _d70,_d8,_d82;ld.global.v4.u32 {_r139,_r140,_r141,_r142},[_d70];_L32:
-setp.le.s32 _p61,_r134,_r123;mov.b32 _r143,0;mov.b32 _r144,_r143;mov.b32 _r145,_r143;mov.b32 _r146,_r143;@_p61 bra _L33;add.s64 _d71,_d8,_d83;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d71];_L33:
-add.s64 _d15,_d8,_d88;st.global.v4.u32 [_d15],{_r110,_r111,_r112,_r113};add.s32 _r114,_r9,_r134;setp.gt.s32 _p62,_r114,0;@_p62 bra _L34;bra.uni _L35;_L34: add.s64 _d72,_d8,_d85;
-st.global.v4.u32 [_d72],{_r135,_r136,_r137,_r138};_L35: add.s32 _r115,_r12,_r134;setp.lt.s32 _p63,_r115,1;@_p63 bra _L36;add.s64 _d73,_d8,_d86;st.global.v4.u32 [_d73],{_r139,_r140,_r141,_r142};_L36:
-add.s32 _r116,_r11,_r134;setp.lt.s32 _p64,_r116,1;@_p64 bra _L29;add.s64 _d74,_d8,_d87;st.global.v4.u32 [_d74],{_r143,_r144,_r145,_r146};bra.uni _L29;_L18: sub.s64 _d78,_d78,_d13;
-setp.eq.b64 _p66,_d78,0;@_p66 bra _L6;add.s64 _d80,_d80,_d13;add.s64 _d79,_d79,_d13;bra.uni _L8;_L7: shl.b32 _r65,_r129,4;cvt.u64.u32 _d18,_r65;sub.s64 _d95,_d78,_d18;setp.lt.s64 _p34,_d95,1;
-@_p34 bra _L6;shl.b32 _r64,_r130,4;cvt.u64.u32 _d17,_r64;add.s64 _d94,_d79,_d18;add.s64 _d93,_d80,_d18;shl.b64 _d19,_d17,2;bra.uni _L37;_L38: add.s64 _d93,_d43,_d17;mov.b64 _d93,_d93;
-add.s64 _d94,_d94,_d19;mov.b64 _d94,_d94;sub.s64 _d95,_d95,_d19;setp.gt.s64 _p38,_d95,0;@_p38 bra _L37;bra.uni _L6;_L37: .pragma "nounroll";cvt.u32.u64 _r31,_d17;min.u64 _d37,_d95,1073741824;
-cvt.u32.u64 _r32,_d37;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d94];setp.lt.u32 _p35,_r31,_r32;mov.b32 _r171,0;mov.b32 _r167,_r171;mov.b32 _r168,_r171;mov.b32 _r169,_r171;mov.b32 _r170,_r171;
-@_p35 bra _L39;bra.uni _L40;_L39: add.s64 _d38,_d94,_d17;ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d38];_L40: setp.ge.u32 _p36,_r120,_r32;mov.b32 _r172,_r171;mov.b32 _r173,_r171;
-mov.b32 _r174,_r171;@_p36 bra _L41;shl.b64 _d40,_d17,1;add.s64 _d39,_d40,_d94;ld.global.v4.u32 {_r171,_r172,_r173,_r174},[_d39];_L41: setp.ge.u32 _p37,_r123,_r32;mov.b32 _r175,0;mov.b32 _r176,_r175;
-mov.b32 _r177,_r175;mov.b32 _r178,_r175;@_p37 bra _L42;mad.lo.s64 _d41,_d17,3,_d94;ld.global.v4.u32 {_r175,_r176,_r177,_r178},[_d41];_L42: st.global.v4.u32 [_d93],{_r66,_r67,_r68,_r69};
-add.s64 _d20,_d93,_d17;@_p35 bra _L43;bra.uni _L44;_L43: st.global.v4.u32 [_d20],{_r167,_r168,_r169,_r170};_L44: add.s64 _d42,_d20,_d17;@_p36 bra _L45;
-st.global.v4.u32 [_d42],{_r171,_r172,_r173,_r174};_L45: add.s64 _d43,_d42,_d17;@_p37 bra _L38;st.global.v4.u32 [_d43],{_r175,_r176,_r177,_r178};bra.uni _L38;_L6: mov.b64 _d77,_d77;mov.b64 _d76,_d76;
-and.b32 _r119,_r34,1;setp.ne.b32 _p67,_r119,0;not.pred _p68,_p67;setp.gt.u64 _p69,_d76,4294967295;and.b64 _d75,_d77,4294967288;setp.ne.b64 _p70,_d75,0;and.pred _p71,_p68,_p70;or.pred _p72,_p69,_p71;
-selp.b32 _r118,1,0,_p72;{ .reg .pred vote,part; setp.ne.u32 vote,_r118,0; setp.ne.u32 part,_r128,0;@part barrier.red.popc.u32 _r117,_r127,_r128,vote; @!part barrier.red.popc.u32 _r117,0,vote; }
-setp.eq.b32 _p73,_r117,0;@_p73 bra _L46;_L4: mov.b32 _v0,0xffffffff;bra _end;_L46: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<116>;.reg .b32 _r<215>;.reg .b64 _d<125>;mov.b32 _r40,%14;mov.b64 _d109,%12;mov.b64 _d25,%11;mov.b64 _d24,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r41,%15;
+setp.ne.b32 _p1,_r41,0;mov.u32 _r42,%%ntid.x;mov.u32 _r43,%%ntid.y;mov.u32 _r44,%%tid.z;mov.u32 _r45,%%tid.y;mad.lo.s32 _r48,_r44,_r43,_r45;mov.u32 _r46,%%tid.x;mad.lo.s32 _r1,_r48,_r42,_r46;
+mul.lo.s32 _r49,_r43,_r42;mov.u32 _r47,%%ntid.z;mul.lo.s32 _r2,_r49,_r47;@_p1 bra _L0;bra.uni _L1;_L0: and.b32 _r50,_r1,-128;sub.s32 _r51,_r2,_r50;min.u32 _r149,_r51,128;and.b32 _r52,_r149,31;
+setp.eq.b32 _p2,_r52,0;and.b32 _r53,_r149,224;add.s32 _r54,_r53,32;selp.b32 _r147,_r149,_r54,_p2;shr.u32 _r55,_r1,7;sub.s32 _r148,15,_r55;and.b32 _r150,_r1,127;bra.uni _L2;_L1: mov.b32 _r57,1;
+mov.b32 _r147,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r57,0; setp.ne.u32 part,_r147,0;@part barrier.red.popc.u32 _r56,_r147,_r147,vote; @!part barrier.red.popc.u32 _r56,0,vote; }
+setp.eq.b32 _p3,_r56,_r2;mov.b32 _r148,_r147;mov.b32 _r149,_r2;mov.b32 _r150,_r1;@_p3 bra _L2;mov.b32 _r149,_r56;mov.b32 _r59,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r57,0; vote.sync.ballot.b32 _r58,vote,_r59; }mov.u32 _r60,%%lanemask_lt;and.b32 _r61,_r60,_r58;popc.b32 _r150,_r61;setp.eq.b32 _p4,_r2,0;mov.b32 _r148,_r147;
+@_p4 bra _L2;shr.u32 _r3,_r1,5;mov.b32 _r147,0;mov.b32 _r145,_r147;mov.b32 _r146,_r147;_L3: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r146;selp.b32 _r63,1,0,_p5;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r147,0;@part barrier.red.popc.u32 _r62,_r147,_r147,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p6,_r146,_r3;
+selp.b32 _r64,_r62,0,_p6;add.s32 _r150,_r64,_r150;add.s32 _r146,_r146,1;add.s32 _r145,_r145,32;setp.lt.u32 _p7,_r145,_r2;mov.b32 _r148,_r147;@_p7 bra _L3;_L2: mov.b32 _r39,%13;mov.b64 _d2,%2;
+mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d6,%8;mov.b64 _d7,%10;add.s64 _d8,_d1,_d24;add.s64 _d9,_d5,_d25;and.b32 _r65,_r40,-2;setp.eq.b32 _p8,_r65,2;and.b32 _r66,_r149,31;setp.eq.b32 _p9,_r66,0;
+and.pred _p10,_p8,_p9;setp.lt.u64 _p11,_d109,1073741825;and.pred _p12,_p11,_p10;@_p12 bra _L4;bra.uni _L5;_L4: shl.b32 _r5,_r150,6;cvt.u32.u64 _r7,_d109;setp.lt.u32 _p76,_r5,_r7;@_p76 bra _L6;
+bra.uni _L7;_L6: setp.le.u64 _p77,_d6,_d25;sub.s64 _d81,_d6,_d25;setp.ge.u64 _p78,_d109,_d81;or.pred _p79,_p77,_p78;@_p79 bra _L7;cvt.u64.u32 _d82,_r5;add.s64 _d83,_d9,_d82;prefetch.global.L2 [_d83];
+_L7: add.s32 _r6,_r150,1;setp.eq.b32 _p80,_r41,0;@_p80 bra _L8;mov.b32 _r128,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r128,0; setp.ne.u32 part,_r147,0;
+@part barrier.red.popc.u32 _r127,_r148,_r147,vote; @!part barrier.red.popc.u32 _r127,0,vote; }_L8: setp.eq.b32 _p81,_r6,_r149;and.b32 _r36,_r5,-2048;setp.lt.u32 _p82,_r36,_r7;or.pred _p83,_p81,_p82;
+mov.b32 _r129,0;mov.b32 _r199,_r129;@_p83 bra _L9;bra.uni _L10;_L9: sub.s64 _d84,_d8,_d9;setp.gt.u64 _p84,_d2,_d24;sub.s64 _d85,_d2,_d24;setp.lt.u64 _p85,_d109,_d85;and.pred _p86,_p84,_p85;
+shr.u64 _d86,_d4,48;cvt.u32.u64 _r130,_d86;and.b32 _r131,_r130,255;setp.le.u32 _p87,_r39,_r131;and.pred _p88,_p86,_p87;setp.gt.u64 _p89,_d6,_d25;sub.s64 _d87,_d6,_d25;setp.lt.u64 _p90,_d109,_d87;
+and.pred _p91,_p89,_p90;and.pred _p92,_p91,_p88;xor.b64 _d88,_d7,_d4;and.b64 _d89,_d88,281470681743360;setp.eq.b64 _p93,_d89,0;and.pred _p94,_p93,_p92;setp.ge.u64 _p95,_d84,_d109;
+and.pred _p96,_p95,_p94;neg.s64 _d90,_d84;setp.le.u64 _p97,_d109,_d90;and.pred _p98,_p97,_p96;or.b64 _d91,_d9,_d8;or.b64 _d92,_d91,_d109;and.b64 _d93,_d92,15;setp.eq.b64 _p99,_d93,0;
+and.pred _p100,_p99,_p98;mov.b32 _r199,1;@_p100 bra _L11;bra.uni _L10;_L11: shl.b32 _r132,_r150,4;and.b32 _r37,_r132,496;or.b32 _r201,_r36,_r37;setp.ge.u32 _p101,_r201,_r7;@_p101 bra _L12;
+shl.b32 _r38,_r149,6;sub.s32 _r133,_r7,_r37;sub.s32 _r200,_r133,_r36;bra.uni _L13;_L14: cvt.u32.u64 _r138,_d23;add.s32 _r201,_r138,_r38;sub.s32 _r200,_r200,_r38;setp.lt.u32 _p105,_r201,_r7;
+@_p105 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";cvt.u64.u32 _d23,_r201;add.s64 _d94,_d9,_d23;ld.global.v4.u32 {_r134,_r135,_r136,_r137},[_d94];setp.gt.u32 _p102,_r200,512;mov.b32 _r206,0;
+mov.b32 _r202,_r206;mov.b32 _r203,_r206;mov.b32 _r204,_r206;mov.b32 _r205,_r206;@_p102 bra _L15;bra.uni _L16;_L15: add.s64 _d95,_d94,512;ld.global.v4.u32 {_r205,_r204,_r203,_r202},[_d95];_L16:
+setp.lt.u32 _p103,_r200,1025;mov.b32 _r207,_r206;mov.b32 _r208,_r206;mov.b32 _r209,_r206;@_p103 bra _L17;add.s64 _d96,_d94,1024;ld.global.v4.u32 {_r209,_r208,_r207,_r206},[_d96];_L17:
+setp.lt.u32 _p104,_r200,1537;mov.b32 _r210,0;mov.b32 _r211,_r210;mov.b32 _r212,_r210;mov.b32 _r213,_r210;@_p104 bra _L18;add.s64 _d97,_d94,1536;ld.global.v4.u32 {_r213,_r212,_r211,_r210},[_d97];_L18:
+add.s64 _d98,_d8,_d23;st.global.v4.u32 [_d98],{_r134,_r135,_r136,_r137};@_p102 bra _L19;bra.uni _L20;_L19: add.s64 _d99,_d98,512;st.global.v4.u32 [_d99],{_r205,_r204,_r203,_r202};_L20: @_p103 bra _L21;
+add.s64 _d100,_d98,1024;st.global.v4.u32 [_d100],{_r209,_r208,_r207,_r206};_L21: @_p104 bra _L14;add.s64 _d101,_d98,1536;st.global.v4.u32 [_d101],{_r213,_r212,_r211,_r210};bra.uni _L14;_L5:
+sub.s64 _d26,_d8,_d9;setp.gt.u64 _p13,_d2,_d24;sub.s64 _d27,_d2,_d24;setp.lt.u64 _p14,_d109,_d27;and.pred _p15,_p13,_p14;shr.u64 _d28,_d4,48;cvt.u32.u64 _r69,_d28;and.b32 _r70,_r69,255;
+setp.le.u32 _p16,_r39,_r70;and.pred _p17,_p15,_p16;setp.gt.u64 _p18,_d6,_d25;sub.s64 _d29,_d6,_d25;setp.lt.u64 _p19,_d109,_d29;and.pred _p20,_p18,_p19;and.pred _p21,_p20,_p17;xor.b64 _d30,_d7,_d4;
+and.b64 _d31,_d30,281470681743360;setp.eq.b64 _p22,_d31,0;and.pred _p23,_p22,_p21;setp.ge.u64 _p24,_d26,_d109;and.pred _p25,_p24,_p23;neg.s64 _d32,_d26;setp.le.u64 _p26,_d109,_d32;
+and.pred _p27,_p26,_p25;or.b64 _d33,_d9,_d8;or.b64 _d34,_d33,_d109;and.b32 _r4,_r40,2;setp.eq.b32 _p28,_r4,0;and.b64 _d35,_d34,15;setp.eq.b64 _p29,_d35,0;or.pred _p30,_p28,_p29;
+setp.lt.u32 _p31,_r40,8;and.pred _p32,_p31,_p30;and.pred _p33,_p32,_p27;not.pred _p34,_p33;selp.b32 _r68,1,0,_p34;{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r147,0;
+@part barrier.red.popc.u32 _r67,_r148,_r147,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.eq.b32 _p35,_r67,0;@_p35 bra _L22;bra.uni _L23;_L22: setp.ne.b32 _p36,_r150,0;mov.pred _p114,0;
+mov.pred _p115,_p114;@_p36 bra _L24;and.b64 _d40,_d3,-4;mul.wide.u32 _d41,_r39,640;add.s64 _d37,_d40,_d41;ld.relaxed.gpu.global.u64 _d36,[_d37];add.s64 _d39,_d37,384;
+ld.relaxed.gpu.global.u64 _d38,[_d39];setp.gt.u64 _p115,_d38,4294967295;and.b64 _d42,_d36,4294967288;setp.ne.b64 _p114,_d42,0;_L24: and.b32 _r71,_r40,4;setp.ne.b32 _p37,_r71,0;@_p37 bra _L25;
+setp.ne.b32 _p38,_r4,0;shl.b32 _r140,_r149,5;mul.lo.s32 _r143,_r149,48;@_p38 bra _L26;shl.b32 _r8,_r150,2;shl.b32 _r9,_r149,2;shl.b32 _r10,_r150,3;shl.b32 _r11,_r149,3;shl.b32 _r78,_r150,4;
+cvt.u64.u32 _d10,_r78;shl.b32 _r79,_r149,4;cvt.u64.u32 _d11,_r79;mul.wide.u32 _d12,_r79,2;neg.s32 _r12,_r79;mul.wide.u32 _d13,_r79,4;mul.wide.u32 _d14,_r79,3;shl.b32 _r13,_r149,6;
+mul.lo.s32 _r14,_r149,-48;neg.s32 _r15,_r140;_L27: .pragma "nounroll";min.u64 _d15,_d109,1073741824;sub.s64 _d50,_d9,_d8;cvt.u32.u64 _r80,_d50;and.b32 _r16,_r80,15;cvt.u32.u64 _r17,_d15;
+cvt.u32.u64 _r81,_d8;neg.s32 _r82,_r81;and.b32 _r18,_r82,15;setp.lt.u32 _p44,_r18,_r16;selp.b32 _r19,16,0,_p44;or.b32 _r83,_r19,_r18;min.u32 _r20,_r83,_r17;sub.s32 _r84,_r17,_r20;neg.s32 _r85,_r80;
+and.b32 _r86,_r85,15;max.u32 _r87,_r84,_r86;sub.s32 _r88,_r87,_r86;and.b32 _r22,_r88,-16;or.b64 _d52,_d15,_d9;or.b64 _d53,_d52,_d8;cvt.u32.u64 _r23,_d53;and.b32 _r89,_r23,7;setp.eq.b32 _p45,_r89,0;
+sub.s32 _r144,_r17,_r22;@_p45 bra _L28;and.b32 _r90,_r23,3;setp.eq.b32 _p46,_r90,0;@_p46 bra _L29;setp.ge.u32 _p47,_r150,_r144;mov.b32 _r152,_r150;@_p47 bra _L30;_L31: .pragma "nounroll";
+setp.lt.u32 _p48,_r152,_r20;selp.b32 _r92,0,_r22,_p48;add.s32 _r93,_r92,_r152;cvt.u64.u32 _d56,_r93;add.s64 _d55,_d8,_d56;add.s64 _d54,_d9,_d56;ld.global.u8 _r91,[_d54];st.global.u8 [_d55],_r91;
+add.s32 _r152,_r152,_r149;setp.lt.u32 _p49,_r152,_r144;@_p49 bra _L31;bra.uni _L30;_L28: setp.ge.u32 _p53,_r10,_r144;@_p53 bra _L30;mov.b32 _r151,_r10;_L32: .pragma "nounroll";
+setp.lt.u32 _p54,_r151,_r20;selp.b32 _r97,0,_r22,_p54;add.s32 _r98,_r97,_r151;cvt.u64.u32 _d63,_r98;add.s64 _d62,_d8,_d63;add.s64 _d61,_d9,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;
+add.s32 _r151,_r151,_r11;setp.lt.u32 _p55,_r151,_r144;@_p55 bra _L32;bra.uni _L30;_L29: setp.ge.u32 _p50,_r8,_r144;@_p50 bra _L30;mov.b32 _r153,_r8;_L33: .pragma "nounroll";
+setp.lt.u32 _p51,_r153,_r20;selp.b32 _r95,0,_r22,_p51;add.s32 _r96,_r95,_r153;cvt.u64.u32 _d59,_r96;add.s64 _d58,_d8,_d59;add.s64 _d57,_d9,_d59;ld.global.u32 _r94,[_d57];st.global.u32 [_d58],_r94;
+add.s32 _r153,_r153,_r9;setp.lt.u32 _p52,_r153,_r144;@_p52 bra _L33;_L30: shr.u32 _r21,_r88,4;setp.ne.b32 _p56,_r16,0;sub.s32 _r141,_r21,_r150;cvt.u32.u64 _r142,_d11;@_p56 bra _L34;bra.uni _L35;_L34:
+shl.b32 _r167,_r141,4;setp.gt.s32 _p57,_r167,0;@_p57 bra _L36;bra.uni _L37;_L36: cvt.u64.u32 _d51,_r20;add.s64 _d16,_d9,_d51;cvt.u32.u64 _r24,_d16;add.s32 _r99,_r19,_r18;cvt.u64.u32 _d64,_r99;
+min.u64 _d65,_d109,_d64;add.s64 _d121,_d8,_d65;add.s64 _d120,_d121,_d11;add.s64 _d66,_d9,_d65;and.b64 _d119,_d66,-16;add.s64 _d118,_d11,_d119;bra.uni _L38;_L39: add.s64 _d71,_d10,_d120;
+shf.r.wrap.b32 _r113,_r176,_r175,_r110;shf.r.wrap.b32 _r114,_r175,_r174,_r110;shf.r.wrap.b32 _r115,_r174,_r173,_r110;shf.r.wrap.b32 _r116,_r173,_r172,_r110;
+st.global.v4.u32 [_d71],{_r113,_r114,_r115,_r116};_L40: add.s64 _d121,_d121,_d12;add.s64 _d120,_d120,_d12;add.s64 _d119,_d119,_d12;add.s64 _d118,_d118,_d12;sub.s32 _r167,_r167,_r140;
+setp.gt.s32 _p62,_r167,0;@_p62 bra _L38;bra.uni _L37;_L38: .pragma "nounroll";add.s64 _d67,_d10,_d119;ld.global.v4.u32 {_r186,_r181,_r100,_r101},[_d67];add.s64 _d68,_d67,16;
+ld.global.v4.u32 {_r102,_r103,_r104,_r105},[_d68];setp.gt.s32 _p58,_r167,_r142;mov.b32 _r26,0;mov.b32 _r27,_r26;mov.b32 _r28,_r26;mov.b32 _r29,_r26;mov.b32 _r30,_r26;mov.b32 _r31,_r26;
+mov.b32 _r32,_r26;mov.b32 _r176,_r26;@_p58 bra _L41;bra.uni _L42;_L41: add.s64 _d69,_d10,_d118;ld.global.v4.u32 {_r176,_r32,_r31,_r30},[_d69];add.s64 _d70,_d69,16;
+ld.global.v4.u32 {_r29,_r28,_r27,_r26},[_d70];_L42: and.b32 _r33,_r24,8;setp.eq.b32 _p59,_r33,0;mov.b32 _r177,_r103;mov.b32 _r178,_r102;mov.b32 _r179,_r101;mov.b32 _r180,_r100;@_p59 bra _L43;
+mov.b32 _r177,_r105;mov.b32 _r178,_r104;mov.b32 _r179,_r103;mov.b32 _r180,_r102;mov.b32 _r181,_r101;mov.b32 _r186,_r100;_L43: and.b32 _r25,_r24,4;setp.eq.b32 _p60,_r25,0;mov.b32 _r182,_r178;
+mov.b32 _r183,_r179;mov.b32 _r184,_r180;mov.b32 _r185,_r181;@_p60 bra _L44;mov.b32 _r182,_r177;mov.b32 _r183,_r178;mov.b32 _r184,_r179;mov.b32 _r185,_r180;mov.b32 _r186,_r181;_L44:
+add.s64 _d18,_d10,_d121;shl.b32 _r111,_r24,3;and.b32 _r110,_r111,24;shf.r.wrap.b32 _r106,_r186,_r185,_r110;shf.r.wrap.b32 _r107,_r185,_r184,_r110;shf.r.wrap.b32 _r108,_r184,_r183,_r110;
+shf.r.wrap.b32 _r109,_r183,_r182,_r110;st.global.v4.u32 [_d18],{_r106,_r107,_r108,_r109};add.s32 _r112,_r12,_r167;setp.gt.s32 _p61,_r112,0;@_p61 bra _L45;bra.uni _L40;_L45: mov.b32 _r168,_r28;
+mov.b32 _r169,_r29;mov.b32 _r170,_r30;mov.b32 _r171,_r31;@_p59 bra _L46;mov.b32 _r168,_r26;mov.b32 _r169,_r27;mov.b32 _r170,_r28;mov.b32 _r171,_r29;mov.b32 _r32,_r30;mov.b32 _r176,_r31;_L46:
+mov.b32 _r172,_r169;mov.b32 _r173,_r170;mov.b32 _r174,_r171;mov.b32 _r175,_r32;@_p60 bra _L39;mov.b32 _r172,_r168;mov.b32 _r173,_r169;mov.b32 _r174,_r170;mov.b32 _r175,_r171;mov.b32 _r176,_r32;
+bra.uni _L39;_L35: shl.b32 _r154,_r141,4;setp.lt.s32 _p63,_r154,1;@_p63 bra _L37;add.s32 _r117,_r19,_r18;cvt.u64.u32 _d72,_r117;min.u64 _d73,_d109,_d72;add.s64 _d117,_d8,_d73;add.s64 _d116,_d117,_d14;
+add.s64 _d115,_d117,_d12;add.s64 _d114,_d117,_d11;add.s64 _d113,_d9,_d73;add.s64 _d112,_d113,_d14;add.s64 _d111,_d113,_d12;add.s64 _d110,_d113,_d11;bra.uni _L47;_L48: add.s64 _d117,_d117,_d13;
+add.s64 _d116,_d116,_d13;add.s64 _d115,_d115,_d13;add.s64 _d114,_d114,_d13;add.s64 _d113,_d113,_d13;add.s64 _d112,_d112,_d13;add.s64 _d111,_d111,_d13;add.s64 _d110,_d110,_d13;sub.s32 _r154,_r154,_r13;
+setp.gt.s32 _p70,_r154,0;@_p70 bra _L47;bra.uni _L37;_L47: .pragma "nounroll";add.s64 _d74,_d10,_d113;ld.global.v4.u32 {_r118,_r119,_r120,_r121},[_d74];setp.gt.s32 _p64,_r154,_r142;mov.b32 _r159,0;
+mov.b32 _r155,_r159;mov.b32 _r156,_r159;mov.b32 _r157,_r159;mov.b32 _r158,_r159;@_p64 bra _L49;bra.uni _L50;_L49: add.s64 _d75,_d10,_d110;ld.global.v4.u32 {_r155,_r156,_r157,_r158},[_d75];_L50:
+setp.le.s32 _p65,_r154,_r140;mov.b32 _r160,_r159;mov.b32 _r161,_r159;mov.b32 _r162,_r159;@_p65 bra _L51;add.s64 _d76,_d10,_d111;ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d76];_L51:
+setp.le.s32 _p66,_r154,_r143;mov.b32 _r163,0;mov.b32 _r164,_r163;mov.b32 _r165,_r163;mov.b32 _r166,_r163;@_p66 bra _L52;add.s64 _d77,_d10,_d112;ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d77];_L52:
+add.s64 _d17,_d10,_d117;st.global.v4.u32 [_d17],{_r118,_r119,_r120,_r121};add.s32 _r122,_r12,_r154;setp.gt.s32 _p67,_r122,0;@_p67 bra _L53;bra.uni _L54;_L53: add.s64 _d78,_d10,_d114;
+st.global.v4.u32 [_d78],{_r155,_r156,_r157,_r158};_L54: add.s32 _r123,_r15,_r154;setp.lt.s32 _p68,_r123,1;@_p68 bra _L55;add.s64 _d79,_d10,_d115;st.global.v4.u32 [_d79],{_r159,_r160,_r161,_r162};_L55:
+add.s32 _r124,_r14,_r154;setp.lt.s32 _p69,_r124,1;@_p69 bra _L48;add.s64 _d80,_d10,_d116;st.global.v4.u32 [_d80],{_r163,_r164,_r165,_r166};bra.uni _L48;_L37: sub.s64 _d109,_d109,_d15;
+setp.eq.b64 _p71,_d109,0;@_p71 bra _L25;add.s64 _d8,_d8,_d15;add.s64 _d9,_d9,_d15;bra.uni _L27;_L12: setp.ne.b32 _p106,_r6,_r149;mov.b32 _r199,_r129;@_p106 bra _L10;and.b64 _d106,_d3,-4;
+mul.wide.u32 _d107,_r39,640;add.s64 _d103,_d106,_d107;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s64 _d105,_d103,384;ld.relaxed.gpu.global.u64 _d104,[_d105];and.b32 _r139,_r40,1;
+setp.ne.b32 _p107,_r139,0;not.pred _p108,_p107;setp.gt.u64 _p109,_d104,4294967295;and.b64 _d108,_d102,4294967288;setp.ne.b64 _p110,_d108,0;and.pred _p111,_p108,_p110;or.pred _p112,_p109,_p111;
+selp.b32 _r199,1,0,_p112;_L10: { .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r147,0;@part barrier.red.popc.u32 _r214,_r148,_r147,vote; @!part barrier.red.popc.u32 _r214,0,vote; }
+bra.uni _L56;_L26: shl.b32 _r73,_r150,4;cvt.u64.u32 _d20,_r73;sub.s64 _d124,_d109,_d20;setp.lt.s64 _p39,_d124,1;@_p39 bra _L25;shl.b32 _r72,_r149,4;cvt.u64.u32 _d19,_r72;add.s64 _d123,_d9,_d20;
+add.s64 _d122,_d8,_d20;shl.b64 _d21,_d19,2;bra.uni _L57;_L58: add.s64 _d122,_d49,_d19;mov.b64 _d122,_d122;add.s64 _d123,_d123,_d21;mov.b64 _d123,_d123;sub.s64 _d124,_d124,_d21;
+setp.gt.s64 _p43,_d124,0;@_p43 bra _L57;bra.uni _L25;_L57: .pragma "nounroll";cvt.u32.u64 _r34,_d19;min.u64 _d43,_d124,1073741824;cvt.u32.u64 _r35,_d43;ld.global.v4.u32 {_r74,_r75,_r76,_r77},[_d123];
+setp.lt.u32 _p40,_r34,_r35;mov.b32 _r191,0;mov.b32 _r187,_r191;mov.b32 _r188,_r191;mov.b32 _r189,_r191;mov.b32 _r190,_r191;@_p40 bra _L59;bra.uni _L60;_L59: add.s64 _d44,_d123,_d19;
+ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d44];_L60: setp.ge.u32 _p41,_r140,_r35;mov.b32 _r192,_r191;mov.b32 _r193,_r191;mov.b32 _r194,_r191;@_p41 bra _L61;shl.b64 _d46,_d19,1;
+add.s64 _d45,_d46,_d123;ld.global.v4.u32 {_r191,_r192,_r193,_r194},[_d45];_L61: setp.ge.u32 _p42,_r143,_r35;mov.b32 _r195,0;mov.b32 _r196,_r195;mov.b32 _r197,_r195;mov.b32 _r198,_r195;@_p42 bra _L62;
+mad.lo.s64 _d47,_d19,3,_d123;ld.global.v4.u32 {_r195,_r196,_r197,_r198},[_d47];_L62: st.global.v4.u32 [_d122],{_r74,_r75,_r76,_r77};add.s64 _d22,_d122,_d19;@_p40 bra _L63;bra.uni _L64;_L63:
+st.global.v4.u32 [_d22],{_r187,_r188,_r189,_r190};_L64: add.s64 _d48,_d22,_d19;@_p41 bra _L65;st.global.v4.u32 [_d48],{_r191,_r192,_r193,_r194};_L65: add.s64 _d49,_d48,_d19;@_p42 bra _L58;
+st.global.v4.u32 [_d49],{_r195,_r196,_r197,_r198};bra.uni _L58;_L25: and.b32 _r126,_r40,1;setp.ne.b32 _p72,_r126,0;not.pred _p73,_p72;and.pred _p74,_p73,_p114;or.pred _p75,_p74,_p115;
+selp.b32 _r125,1,0,_p75;{ .reg .pred vote,part; setp.ne.u32 vote,_r125,0; setp.ne.u32 part,_r147,0;@part barrier.red.popc.u32 _r214,_r148,_r147,vote; @!part barrier.red.popc.u32 _r214,0,vote; }_L56:
+setp.eq.b32 _p113,_r214,0;@_p113 bra _L66;_L23: mov.b32 _v0,0xffffffff;bra _end;_L66: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1713,112 +1735,111 @@ setp.ne.b64 _p95,_d18,0;@_p95 bra _L64;or.b64 _d101,_d152,25769803776;atom.relea
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_shared_block(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<148>;.reg .b32 _r<272>;.reg .b64 _d<153>;mov.b32 _r34,%14;mov.b32 _r33,%13;mov.b64 _d25,%12;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;mov.b64 _d5,%8;
-mov.b64 _d6,%9;mov.b64 _d7,%11;mov.u32 _r36,%17;setp.ne.b32 _p3,_r36,0;mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;
-mov.u32 _r41,%%tid.x;mad.lo.s32 _r1,_r43,_r37,_r41;mul.lo.s32 _r44,_r38,_r37;mov.u32 _r42,%%ntid.z;mul.lo.s32 _r2,_r44,_r42;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r46,_r1,-128;sub.s32 _r47,_r2,_r46;
-min.u32 _r4,_r47,128;and.b32 _r48,_r4,31;setp.eq.b32 _p4,_r48,0;and.b32 _r49,_r4,224;add.s32 _r50,_r49,32;selp.b32 _r252,_r4,_r50,_p4;shr.u32 _r51,_r1,7;sub.s32 _r253,15,_r51;and.b32 _r250,_r1,127;
-mov.u32 _r45,%16;shl.b32 _r52,_r51,2;add.s32 _r251,_r52,_r45;bra.uni _L2;_L1: mov.b32 _r53,1;mov.b32 _r252,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r252,0;
-@part barrier.red.popc.u32 _r4,_r252,_r252,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p5,_r4,_r2;mov.b32 _r250,_r1;@_p5 bra _L3;mov.b32 _r55,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r53,0; vote.sync.ballot.b32 _r54,vote,_r55; }mov.u32 _r56,%%lanemask_lt;and.b32 _r57,_r56,_r54;popc.b32 _r250,_r57;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r60,0;mov.b32 _r248,_r60;mov.b32 _r249,_r60;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r249;selp.b32 _r59,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r60,0;@part barrier.red.popc.u32 _r58,_r60,_r60,vote; @!part barrier.red.popc.u32 _r58,0,vote; }setp.lt.u32 _p8,_r249,_r3;
-selp.b32 _r61,_r58,0,_p8;add.s32 _r250,_r61,_r250;add.s32 _r249,_r249,1;add.s32 _r248,_r248,32;setp.lt.u32 _p9,_r248,_r2;@_p9 bra _L4;_L3: mov.u32 _r251,%16;mov.b32 _r253,_r252;_L2: mov.b64 _d63,%4;
-cvt.u64.u32 _d8,_r33;setp.gt.u64 _p11,_d2,_d23;sub.s64 _d26,_d2,_d23;setp.gt.u64 _p12,_d26,_d8;and.pred _p13,_p11,_p12;shr.u64 _d27,_d4,48;cvt.u32.u64 _r62,_d27;and.b32 _r5,_r62,255;
-setp.le.u32 _p14,_r34,_r5;add.s64 _d147,_d1,_d23;add.s64 _d28,_d25,_d5;sub.s64 _d29,_d147,_d28;setp.gt.u64 _p15,_d6,_d25;sub.s64 _d30,_d6,_d25;setp.gt.u64 _p16,_d30,_d8;and.pred _p17,_p15,_p16;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<148>;.reg .b32 _r<272>;.reg .b64 _d<153>;mov.b32 _r33,%14;mov.b32 _r32,%13;mov.b64 _d25,%12;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;mov.b64 _d5,%8;
+mov.b64 _d6,%9;mov.b64 _d7,%11;mov.u32 _r35,%17;setp.ne.b32 _p3,_r35,0;mov.u32 _r36,%%ntid.x;mov.u32 _r37,%%ntid.y;mov.u32 _r38,%%tid.z;mov.u32 _r39,%%tid.y;mad.lo.s32 _r42,_r38,_r37,_r39;
+mov.u32 _r40,%%tid.x;mad.lo.s32 _r1,_r42,_r36,_r40;mul.lo.s32 _r43,_r37,_r36;mov.u32 _r41,%%ntid.z;mul.lo.s32 _r2,_r43,_r41;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r45,_r1,-128;sub.s32 _r46,_r2,_r45;
+min.u32 _r253,_r46,128;and.b32 _r47,_r253,31;setp.eq.b32 _p4,_r47,0;and.b32 _r48,_r253,224;add.s32 _r49,_r48,32;selp.b32 _r251,_r253,_r49,_p4;shr.u32 _r50,_r1,7;sub.s32 _r252,15,_r50;
+and.b32 _r249,_r1,127;mov.u32 _r44,%16;shl.b32 _r51,_r50,3;add.s32 _r250,_r51,_r44;bra.uni _L2;_L1: mov.b32 _r52,1;mov.b32 _r251,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r52,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r253,_r251,_r251,vote; @!part barrier.red.popc.u32 _r253,0,vote; }setp.eq.b32 _p5,_r253,_r2;
+mov.b32 _r249,_r1;@_p5 bra _L3;mov.b32 _r54,-1;{ .reg .pred vote; setp.ne.u32 vote,_r52,0; vote.sync.ballot.b32 _r53,vote,_r54; }mov.u32 _r55,%%lanemask_lt;and.b32 _r56,_r55,_r53;popc.b32 _r249,_r56;
+setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r59,0;mov.b32 _r247,_r59;mov.b32 _r248,_r59;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r248;selp.b32 _r58,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r59,0;@part barrier.red.popc.u32 _r57,_r59,_r59,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.lt.u32 _p8,_r248,_r3;
+selp.b32 _r60,_r57,0,_p8;add.s32 _r249,_r60,_r249;add.s32 _r248,_r248,1;add.s32 _r247,_r247,32;setp.lt.u32 _p9,_r247,_r2;@_p9 bra _L4;_L3: mov.u32 _r250,%16;mov.b32 _r252,_r251;_L2: mov.b64 _d63,%4;
+cvt.u64.u32 _d8,_r32;setp.gt.u64 _p11,_d2,_d23;sub.s64 _d26,_d2,_d23;setp.gt.u64 _p12,_d26,_d8;and.pred _p13,_p11,_p12;shr.u64 _d27,_d4,48;cvt.u32.u64 _r61,_d27;and.b32 _r4,_r61,255;
+setp.le.u32 _p14,_r33,_r4;add.s64 _d147,_d1,_d23;add.s64 _d28,_d25,_d5;sub.s64 _d29,_d147,_d28;setp.gt.u64 _p15,_d6,_d25;sub.s64 _d30,_d6,_d25;setp.gt.u64 _p16,_d30,_d8;and.pred _p17,_p15,_p16;
 xor.b64 _d31,_d7,_d4;and.b64 _d9,_d31,281470681743360;setp.eq.b64 _p18,_d9,0;setp.ge.u64 _p19,_d29,_d8;and.pred _p20,_p19,_p17;neg.s64 _d32,_d29;setp.le.u64 _p21,_d8,_d32;and.pred _p22,_p21,_p20;
 and.pred _p23,_p13,_p22;and.pred _p24,_p18,_p23;mov.pred _p10,0;mov.pred _p147,_p10;mov.b32 _r256,0;@_p24 bra _L5;mov.b64 _d47,%10;shr.u64 _d33,_d4,59;setp.ne.b64 _p25,_d33,5;setp.ne.b64 _p26,_d33,0;
-selp.b32 _r63,11,1,_p26;selp.b32 _r64,_r63,1,_p25;and.b64 _d34,_d4,-72057594037927936;setp.eq.b64 _p27,_d34,3314649325744685056;setp.ne.b64 _p28,_d63,0;and.pred _p29,_p27,_p28;shr.u64 _d35,_d7,59;
-setp.ne.b64 _p30,_d35,5;setp.ne.b64 _p31,_d35,0;selp.b32 _r65,11,1,_p31;selp.b32 _r66,_r65,1,_p30;and.b64 _d36,_d7,-72057594037927936;setp.eq.b64 _p32,_d36,3242591731706757120;setp.ne.b64 _p33,_d47,0;
-and.pred _p34,_p32,_p33;selp.b32 _r67,26,_r66,_p34;selp.b32 _r256,_r67,_r64,_p29;and.pred _p35,_p29,_p34;mov.pred _p147,-1;not.pred _p36,_p35;mov.b64 _d147,0;@_p36 bra _L5;
+selp.b32 _r62,11,1,_p26;selp.b32 _r63,_r62,1,_p25;and.b64 _d34,_d4,-72057594037927936;setp.eq.b64 _p27,_d34,3314649325744685056;setp.ne.b64 _p28,_d63,0;and.pred _p29,_p27,_p28;shr.u64 _d35,_d7,59;
+setp.ne.b64 _p30,_d35,5;setp.ne.b64 _p31,_d35,0;selp.b32 _r64,11,1,_p31;selp.b32 _r65,_r64,1,_p30;and.b64 _d36,_d7,-72057594037927936;setp.eq.b64 _p32,_d36,3242591731706757120;setp.ne.b64 _p33,_d47,0;
+and.pred _p34,_p32,_p33;selp.b32 _r66,26,_r65,_p34;selp.b32 _r256,_r66,_r63,_p29;and.pred _p35,_p29,_p34;mov.pred _p147,-1;not.pred _p36,_p35;mov.b64 _d147,0;@_p36 bra _L5;
 ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d63];add.s64 _d41,_d63,16;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];add.s64 _d44,_d63,32;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];
-{ .reg .b32 tmp; mov.b64 {tmp,_r68},_d40; }ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d50,_d47,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];setp.eq.b64 _p37,_d42,0;
-add.s64 _d51,_d42,_d23;selp.b64 _d10,0,_d51,_p37;shr.u64 _d52,_d40,40;cvt.u32.u64 _r69,_d52;cvt.u32.u64 _r70,_d4;setp.eq.b32 _p38,_r69,_r70;shr.u64 _d53,_d40,39;cvt.u32.u64 _r71,_d53;
-shl.b32 _r72,_r70,1;setp.eq.b32 _p39,_r71,_r72;selp.b32 _r73,3,1,_p39;setp.ge.u64 _p40,_d38,_d23;sub.s64 _d54,_d38,_d23;setp.ge.u64 _p41,_d54,_d8;selp.b32 _r74,_r73,2,_p38;setp.eq.b64 _p42,_d10,0;
-setp.ne.b64 _p43,_d10,0;shr.u64 _d55,_d49,40;cvt.u32.u64 _r75,_d55;cvt.u32.u64 _r76,_d7;setp.eq.b32 _p44,_r75,_r76;shr.u64 _d56,_d49,39;cvt.u32.u64 _r77,_d56;shl.b32 _r78,_r76,1;
-setp.eq.b32 _p45,_r77,_r78;and.pred _p46,_p43,_p44;and.pred _p47,_p42,_p45;or.pred _p48,_p47,_p46;selp.b32 _r79,3,1,_p48;setp.ge.u64 _p49,_d46,_d25;sub.s64 _d57,_d46,_d25;setp.ge.u64 _p50,_d57,_d8;
-selp.b32 _r80,_r79,2,_p44;selp.b32 _r81,26,_r80,_p48;selp.b32 _r82,_r81,_r80,_p50;selp.b32 _r83,_r82,_r80,_p49;selp.b32 _r84,_r83,_r74,_p39;selp.b32 _r85,_r84,_r74,_p41;selp.b32 _r86,_r85,_r74,_p40;
-selp.b32 _r6,_r86,1,_p18;and.b32 _r87,_r68,16;setp.ne.b32 _p51,_r87,0;add.s64 _d146,_d45,_d25;@_p51 bra _L6;mov.b32 _r254,26;bra.uni _L7;_L6: add.s64 _d58,_d43,_d23;sub.s64 _d59,_d58,_d146;
-setp.eq.b64 _p52,_d58,_d146;abs.s64 _d60,_d59;setp.ge.u64 _p53,_d60,_d8;selp.b32 _r88,26,1,_p53;selp.b32 _r254,26,_r88,_p52;_L7: setp.eq.b32 _p54,_r6,26;selp.b32 _r256,_r254,_r6,_p54;
-setp.ne.b32 _p55,_r256,26;mov.b64 _d147,0;@_p55 bra _L5;selp.b64 _d147,_d146,_d10,_p42;mov.pred _p147,_p10;mov.b32 _r256,0;_L5: mov.b32 _r35,%15;mov.b64 _d24,%7;and.pred _p1,_p14,_p13;mov.b32 _r255,1;
+{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d40; }ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d50,_d47,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];setp.eq.b64 _p37,_d42,0;
+add.s64 _d51,_d42,_d23;selp.b64 _d10,0,_d51,_p37;shr.u64 _d52,_d40,40;cvt.u32.u64 _r68,_d52;cvt.u32.u64 _r69,_d4;setp.eq.b32 _p38,_r68,_r69;shr.u64 _d53,_d40,39;cvt.u32.u64 _r70,_d53;
+shl.b32 _r71,_r69,1;setp.eq.b32 _p39,_r70,_r71;selp.b32 _r72,3,1,_p39;setp.ge.u64 _p40,_d38,_d23;sub.s64 _d54,_d38,_d23;setp.ge.u64 _p41,_d54,_d8;selp.b32 _r73,_r72,2,_p38;setp.eq.b64 _p42,_d10,0;
+setp.ne.b64 _p43,_d10,0;shr.u64 _d55,_d49,40;cvt.u32.u64 _r74,_d55;cvt.u32.u64 _r75,_d7;setp.eq.b32 _p44,_r74,_r75;shr.u64 _d56,_d49,39;cvt.u32.u64 _r76,_d56;shl.b32 _r77,_r75,1;
+setp.eq.b32 _p45,_r76,_r77;and.pred _p46,_p43,_p44;and.pred _p47,_p42,_p45;or.pred _p48,_p47,_p46;selp.b32 _r78,3,1,_p48;setp.ge.u64 _p49,_d46,_d25;sub.s64 _d57,_d46,_d25;setp.ge.u64 _p50,_d57,_d8;
+selp.b32 _r79,_r78,2,_p44;selp.b32 _r80,26,_r79,_p48;selp.b32 _r81,_r80,_r79,_p50;selp.b32 _r82,_r81,_r79,_p49;selp.b32 _r83,_r82,_r73,_p39;selp.b32 _r84,_r83,_r73,_p41;selp.b32 _r85,_r84,_r73,_p40;
+selp.b32 _r5,_r85,1,_p18;and.b32 _r86,_r67,16;setp.ne.b32 _p51,_r86,0;add.s64 _d146,_d45,_d25;@_p51 bra _L6;mov.b32 _r254,26;bra.uni _L7;_L6: add.s64 _d58,_d43,_d23;sub.s64 _d59,_d58,_d146;
+setp.eq.b64 _p52,_d58,_d146;abs.s64 _d60,_d59;setp.ge.u64 _p53,_d60,_d8;selp.b32 _r87,26,1,_p53;selp.b32 _r254,26,_r87,_p52;_L7: setp.eq.b32 _p54,_r5,26;selp.b32 _r256,_r254,_r5,_p54;
+setp.ne.b32 _p55,_r256,26;mov.b64 _d147,0;@_p55 bra _L5;selp.b64 _d147,_d146,_d10,_p42;mov.pred _p147,_p10;mov.b32 _r256,0;_L5: mov.b32 _r34,%15;mov.b64 _d24,%7;and.pred _p1,_p14,_p13;mov.b32 _r255,1;
 @_p147 bra _L8;@_p1 bra _L9;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d63,16;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d63,32;
-ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];setp.eq.b64 _p56,_d67,0;mov.b32 _r256,25;@_p56 bra _L8;_L9: setp.gt.u32 _p57,_r34,_r5;setp.gt.u32 _p58,_r35,1;selp.b32 _r89,1,26,_p58;
-selp.b32 _r256,5,_r89,_p57;setp.ne.b32 _p59,_r256,26;@_p59 bra _L8;setp.eq.b64 _p60,_d24,0;selp.b32 _r256,1,26,_p60;selp.b32 _r255,1,0,_p60;_L8:
-)ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( { .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r252,0;
-@part barrier.red.popc.u32 _r90,_r253,_r252,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.ne.b32 _p61,_r90,0;and.b32 _r91,_r255,1;setp.ne.b32 _p2,_r91,0;@_p61 bra _L10;bra.uni _L11;_L10:
-selp.b32 _r270,_r256,26,_p2;{ .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r92,_r253,_r252,vote; @!part barrier.red.popc.u32 _r92,0,vote; }
-setp.eq.b32 _p62,_r92,0;@_p62 bra _L12;setp.ne.b32 _p63,_r250,0;@_p63 bra _L13;setp.eq.b32 _p64,_r270,26;selp.b32 _r93,2,_r270,_p64;st.shared.u32 [_r251],_r93;_L13: mov.b32 _r95,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r94,_r253,_r252,vote; @!part barrier.red.popc.u32 _r94,0,vote; }ld.shared.u32 _r96,[_r251];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r97,_r253,_r252,vote; @!part barrier.red.popc.u32 _r97,0,vote; }setp.gt.u32 _p65,_r96,25;
-selp.b32 _r270,24,_r96,_p65;bra.uni _L12;_L11: selp.b64 _d77,0,_d147,_p2;or.b64 _d70,_d8,_d24;or.b64 _d11,_d70,_d77;and.b64 _d71,_d11,3;setp.eq.b64 _p66,_d71,0;@_p66 bra _L14;
-setp.ge.u32 _p67,_r250,_r33;@_p67 bra _L15;cvt.u64.u32 _d148,_r250;cvt.u64.u32 _d12,_r4;_L16: .pragma "nounroll";add.s64 _d72,_d77,_d148;add.s64 _d73,_d24,_d148;ld.b8 _r98,[_d73];
-st.global.u8 [_d72],_r98;add.s64 _d148,_d148,_d12;setp.lt.u64 _p68,_d148,_d8;@_p68 bra _L16;bra.uni _L15;_L14: and.b64 _d74,_d11,12;setp.eq.b64 _p69,_d74,0;@_p69 bra _L17;mul.wide.u32 _d149,_r250,4;
-setp.ge.u64 _p70,_d149,_d8;@_p70 bra _L15;mul.wide.u32 _d13,_r4,4;_L18: .pragma "nounroll";add.s64 _d75,_d77,_d149;add.s64 _d76,_d24,_d149;ld.b32 _r99,[_d76];st.global.u32 [_d75],_r99;
-add.s64 _d149,_d149,_d13;setp.lt.u64 _p71,_d149,_d8;@_p71 bra _L18;bra.uni _L15;_L17: mov.u32 _r100,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d24; selp.u32 _r100,1,0,is; }") R"ptx(
-setp.ne.b32 _p72,_r100,0;@_p72 bra _L19;bra.uni _L20;_L19: setp.ne.b32 _p73,_r250,0;setp.eq.b32 _p74,_r33,0;or.pred _p75,_p74,_p73;@_p75 bra _L15;
-)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx( )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d24;") R"ptx(
-)ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d77],[from],_r33; }") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L15;
-_L20: mul.wide.u32 _d150,_r250,16;setp.ge.u64 _p76,_d150,_d8;@_p76 bra _L15;mul.wide.u32 _d14,_r4,16;add.s64 _d15,_d24,8;_L21: .pragma "nounroll";add.s64 _d78,_d77,_d150;add.s64 _d79,_d15,_d150;
-ld.v4.b32 {_r101,_r102,_r103,_r104},[_d79+-8];st.global.v4.u32 [_d78],{_r101,_r102,_r103,_r104};add.s64 _d150,_d150,_d14;setp.lt.u64 _p77,_d150,_d8;@_p77 bra _L21;_L15: not.pred _p78,_p1;
-selp.b32 _r106,1,0,_p78;{ .reg .pred vote,part; setp.ne.u32 vote,_r106,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r105,_r253,_r252,vote; @!part barrier.red.popc.u32 _r105,0,vote; }
-setp.eq.b32 _p79,_r105,0;mov.b32 _r270,27;@_p79 bra _L22;bra.uni _L12;_L22: setp.ne.b32 _p80,_r250,0;@_p80 bra _L23;bra.uni _L24;_L23: mov.b32 _r108,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r108,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r107,_r253,_r252,vote; @!part barrier.red.popc.u32 _r107,0,vote; }bra.uni _L25;_L24:
-mov.b64 _d3,%3;and.b64 _d84,_d3,-4;mul.wide.u32 _d85,_r34,640;add.s64 _d81,_d84,_d85;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s64 _d83,_d81,384;ld.relaxed.gpu.global.u64 _d82,[_d83];
-and.b32 _r110,_r35,1;setp.ne.b32 _p81,_r110,0;setp.lt.u64 _p82,_d82,4294967296;and.b64 _d86,_d80,4294967288;setp.eq.b64 _p83,_d86,0;or.pred _p84,_p81,_p83;and.pred _p85,_p82,_p84;mov.b32 _r109,26;
-mov.b32 _r269,_r109;@_p85 bra _L26;ld.relaxed.gpu.global.u64 _d87,[_d83];{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d87; }setp.gt.u64 _p86,_d87,111669149695;selp.b32 _r7,24,_r111,_p86;
-setp.eq.b32 _p87,_r7,0;@_p87 bra _L27;mov.b32 _r269,7;setp.eq.b32 _p88,_r7,10;@_p88 bra _L28;setp.ne.b32 _p89,_r7,6;@_p89 bra _L29;bra.uni _L28;_L29: mov.b32 _r269,_r7;bra.uni _L28;_L27:
-mov.b32 _r269,26;_L28: setp.eq.b32 _p90,_r269,26;@_p90 bra _L30;bra.uni _L26;_L30: ld.b64 _d16,[_d81+136];ld.v2.b64 {_d17,_d18},[_d81+144];ld.v4.b32 {_r8,_r9,_r10,_r112},[_d81+160];mov.b64 _d89,2;
-atom.release.gpu.global.or.b64 _d88,[_d81],_d89;and.b64 _d90,_d88,2;setp.ne.b64 _p91,_d90,0;mov.b32 _r269,_r109;@_p91 bra _L26;and.b64 _d91,_d88,1;setp.ne.b64 _p92,_d91,0;not.pred _p93,_p92;
-@_p93 bra _L31;mov.u64 _d151,%%globaltimer;ld.relaxed.gpu.global.u64 _d92,[_d81];and.b64 _d93,_d92,1;setp.ne.b64 _p94,_d93,0;not.pred _p95,_p94;@_p95 bra _L31;bra.uni _L32;_L31: mov.b64 _d105,3;
-atom.acquire.gpu.global.xor.b64 _d104,[_d81],_d105;{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d104; }cvt.u32.u64 _r115,_d104;shr.u32 _r116,_r115,3;sub.s32 _r12,_r11,_r116;shr.u64 _d106,_d104,2;
-and.b64 _d107,_d106,1;setp.ne.b64 _p106,_d107,0;setp.eq.b32 _p107,_r116,0;or.pred _p108,_p106,_p107;mov.b32 _r262,_r12;@_p108 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p139,_r262,_r12;@_p139 bra _L35;
-and.b32 _r32,_r10,1;setp.eq.b32 _p140,_r32,0;@_p140 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;bra.uni _L38;_L39: setp.eq.b32 _p137,_r259,0;@_p137 bra _L33;add.s32 _r262,_r259,_r262;
-sub.s32 _r260,_r262,_r11;_L40: setp.lt.s32 _p138,_r260,0;@_p138 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";add.s32 _r14,_r8,-1;and.b32 _r117,_r262,_r14;shr.u32 _r118,_r117,5;
-mul.wide.u32 _d124,_r118,8;add.s64 _d109,_d16,_d124;ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r119,_r262,32;and.b32 _r120,_r119,_r14;shr.u32 _r121,_r120,5;mul.wide.u32 _d125,_r121,8;
-add.s64 _d111,_d16,_d125;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r122,_r262,64;and.b32 _r123,_r122,_r14;shr.u32 _r124,_r123,5;mul.wide.u32 _d126,_r124,8;add.s64 _d113,_d16,_d126;
-ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r125,_r262,96;and.b32 _r126,_r125,_r14;shr.u32 _r127,_r126,5;mul.wide.u32 _d127,_r127,8;add.s64 _d115,_d16,_d127;
-ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r128,_r262,128;and.b32 _r129,_r128,_r14;shr.u32 _r130,_r129,5;mul.wide.u32 _d128,_r130,8;add.s64 _d117,_d16,_d128;
-ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r131,_r262,160;and.b32 _r132,_r131,_r14;shr.u32 _r133,_r132,5;mul.wide.u32 _d129,_r133,8;add.s64 _d119,_d16,_d129;
-ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r134,_r262,192;and.b32 _r135,_r134,_r14;shr.u32 _r136,_r135,5;mul.wide.u32 _d130,_r136,8;add.s64 _d121,_d16,_d130;
-ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r137,_r262,224;and.b32 _r138,_r137,_r14;shr.u32 _r139,_r138,5;mul.wide.u32 _d131,_r139,8;add.s64 _d123,_d16,_d131;
-ld.relaxed.gpu.global.u64 _d122,[_d123];cvt.u32.u64 _r140,_d108;max.u32 _r22,_r8,32;and.b32 _r141,_r262,_r22;setp.ne.b32 _p109,_r141,0;selp.b32 _r142,-1,0,_p109;xor.b32 _r143,_r140,_r142;
-and.b32 _r144,_r262,31;shr.u32 _r145,_r143,_r144;not.b32 _r23,_r145;setp.eq.b32 _p110,_r23,0;mov.b32 _r258,32;@_p110 bra _L41;add.s32 _r146,_r23,-1;not.b32 _r147,_r23;and.b32 _r148,_r147,_r146;
-popc.b32 _r258,_r148;_L41: and.b32 _r21,_r262,-32;add.s32 _r262,_r258,_r262;sub.s32 _r149,_r262,_r21;add.s32 _r150,_r149,-32;setp.lt.s32 _p111,_r150,0;@_p111 bra _L42;cvt.u32.u64 _r151,_d110;
-and.b32 _r152,_r262,_r22;setp.ne.b32 _p112,_r152,0;selp.b32 _r153,-1,0,_p112;xor.b32 _r154,_r151,_r153;and.b32 _r155,_r262,31;shr.u32 _r156,_r154,_r155;not.b32 _r25,_r156;setp.eq.b32 _p113,_r25,0;
-mov.b32 _r261,32;@_p113 bra _L43;add.s32 _r157,_r25,-1;not.b32 _r158,_r25;and.b32 _r159,_r158,_r157;popc.b32 _r261,_r159;_L43: add.s32 _r262,_r261,_r262;_L42: sub.s32 _r160,_r262,_r21;
-add.s32 _r161,_r160,-64;setp.lt.s32 _p114,_r161,0;@_p114 bra _L44;cvt.u32.u64 _r15,_d112;and.b32 _r162,_r262,_r22;setp.ne.b32 _p115,_r162,0;selp.b32 _r163,-1,0,_p115;xor.b32 _r164,_r15,_r163;
-and.b32 _r165,_r262,31;shr.u32 _r166,_r164,_r165;not.b32 _r26,_r166;setp.eq.b32 _p116,_r26,0;mov.b32 _r263,32;@_p116 bra _L45;add.s32 _r167,_r26,-1;not.b32 _r168,_r26;and.b32 _r169,_r168,_r167;
-popc.b32 _r263,_r169;_L45: add.s32 _r262,_r263,_r262;_L44: sub.s32 _r170,_r262,_r21;add.s32 _r171,_r170,-96;setp.lt.s32 _p117,_r171,0;@_p117 bra _L46;cvt.u32.u64 _r16,_d114;and.b32 _r172,_r262,_r22;
-setp.ne.b32 _p118,_r172,0;selp.b32 _r173,-1,0,_p118;xor.b32 _r174,_r16,_r173;and.b32 _r175,_r262,31;shr.u32 _r176,_r174,_r175;not.b32 _r27,_r176;setp.eq.b32 _p119,_r27,0;mov.b32 _r264,32;
-@_p119 bra _L47;add.s32 _r177,_r27,-1;not.b32 _r178,_r27;and.b32 _r179,_r178,_r177;popc.b32 _r264,_r179;_L47: add.s32 _r262,_r264,_r262;_L46: sub.s32 _r180,_r262,_r21;add.s32 _r181,_r180,-128;
-setp.lt.s32 _p120,_r181,0;@_p120 bra _L48;cvt.u32.u64 _r17,_d116;and.b32 _r182,_r262,_r22;setp.ne.b32 _p121,_r182,0;selp.b32 _r183,-1,0,_p121;xor.b32 _r184,_r17,_r183;and.b32 _r185,_r262,31;
-shr.u32 _r186,_r184,_r185;not.b32 _r28,_r186;setp.eq.b32 _p122,_r28,0;mov.b32 _r265,32;@_p122 bra _L49;add.s32 _r187,_r28,-1;not.b32 _r188,_r28;and.b32 _r189,_r188,_r187;popc.b32 _r265,_r189;_L49:
-add.s32 _r262,_r265,_r262;_L48: sub.s32 _r190,_r262,_r21;add.s32 _r191,_r190,-160;setp.lt.s32 _p123,_r191,0;@_p123 bra _L50;cvt.u32.u64 _r18,_d118;and.b32 _r192,_r262,_r22;setp.ne.b32 _p124,_r192,0;
-selp.b32 _r193,-1,0,_p124;xor.b32 _r194,_r18,_r193;and.b32 _r195,_r262,31;shr.u32 _r196,_r194,_r195;not.b32 _r29,_r196;setp.eq.b32 _p125,_r29,0;mov.b32 _r266,32;@_p125 bra _L51;add.s32 _r197,_r29,-1;
-not.b32 _r198,_r29;and.b32 _r199,_r198,_r197;popc.b32 _r266,_r199;_L51: add.s32 _r262,_r266,_r262;_L50: sub.s32 _r200,_r262,_r21;add.s32 _r201,_r200,-192;setp.lt.s32 _p126,_r201,0;@_p126 bra _L52;
-cvt.u32.u64 _r19,_d120;and.b32 _r202,_r262,_r22;setp.ne.b32 _p127,_r202,0;selp.b32 _r203,-1,0,_p127;xor.b32 _r204,_r19,_r203;and.b32 _r205,_r262,31;shr.u32 _r206,_r204,_r205;not.b32 _r30,_r206;
-setp.eq.b32 _p128,_r30,0;mov.b32 _r267,32;@_p128 bra _L53;add.s32 _r207,_r30,-1;not.b32 _r208,_r30;and.b32 _r209,_r208,_r207;popc.b32 _r267,_r209;_L53: add.s32 _r262,_r267,_r262;_L52:
-sub.s32 _r210,_r262,_r21;add.s32 _r211,_r210,-224;setp.lt.s32 _p129,_r211,0;@_p129 bra _L54;cvt.u32.u64 _r20,_d122;and.b32 _r212,_r262,_r22;setp.ne.b32 _p130,_r212,0;selp.b32 _r213,-1,0,_p130;
-xor.b32 _r214,_r20,_r213;and.b32 _r215,_r262,31;shr.u32 _r216,_r214,_r215;not.b32 _r31,_r216;setp.eq.b32 _p131,_r31,0;mov.b32 _r268,32;@_p131 bra _L55;add.s32 _r217,_r31,-1;not.b32 _r218,_r31;
-and.b32 _r219,_r218,_r217;popc.b32 _r268,_r219;_L55: add.s32 _r262,_r268,_r262;_L54: add.s32 _r220,_r21,256;setp.ne.b32 _p132,_r262,_r220;sub.s32 _r260,_r262,_r11;setp.lt.s32 _p133,_r260,0;
-and.pred _p134,_p132,_p133;@_p134 bra _L56;bra.uni _L40;_L56: and.b32 _r221,_r262,31;or.b32 _r222,_r221,32;mov.b64 _d135,1;shl.b64 _d134,_d135,_r222;and.b32 _r223,_r262,_r14;shr.u32 _r224,_r223,5;
-mul.wide.u32 _d136,_r224,8;add.s64 _d133,_d16,_d136;atom.relaxed.gpu.global.or.b64 _d132,[_d133],_d134;and.b32 _r225,_r262,_r22;setp.ne.b32 _p135,_r225,0;cvt.u32.u64 _r226,_d132;
-selp.b32 _r227,-1,0,_p135;xor.b32 _r228,_r226,_r227;shr.u32 _r229,_r228,_r221;not.b32 _r24,_r229;setp.eq.b32 _p136,_r24,0;mov.b32 _r259,32;@_p136 bra _L39;add.s32 _r230,_r24,-1;not.b32 _r231,_r24;
-and.b32 _r232,_r231,_r230;popc.b32 _r259,_r232;bra.uni _L39;_L32: mov.b32 _r257,0;bra.uni _L57;_L58: ld.relaxed.gpu.global.u64 _d99,[_d81];and.b64 _d100,_d99,1;setp.ne.b64 _p99,_d100,0;
+ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];setp.eq.b64 _p56,_d67,0;mov.b32 _r256,25;@_p56 bra _L8;_L9: setp.gt.u32 _p57,_r33,_r4;setp.gt.u32 _p58,_r34,1;selp.b32 _r88,1,26,_p58;
+selp.b32 _r256,5,_r88,_p57;setp.ne.b32 _p59,_r256,26;@_p59 bra _L8;setp.eq.b64 _p60,_d24,0;selp.b32 _r256,1,26,_p60;selp.b32 _r255,1,0,_p60;_L8:
+)ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( { .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r251,0;
+@part barrier.red.popc.u32 _r89,_r252,_r251,vote; @!part barrier.red.popc.u32 _r89,0,vote; }setp.ne.b32 _p61,_r89,0;and.b32 _r90,_r255,1;setp.ne.b32 _p2,_r90,0;@_p61 bra _L10;bra.uni _L11;_L10:
+selp.b32 _r270,_r256,26,_p2;{ .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r91,_r252,_r251,vote; @!part barrier.red.popc.u32 _r91,0,vote; }
+setp.eq.b32 _p62,_r91,0;@_p62 bra _L12;setp.ne.b32 _p63,_r249,0;@_p63 bra _L13;setp.eq.b32 _p64,_r270,26;selp.b32 _r92,2,_r270,_p64;st.shared.u32 [_r250],_r92;_L13: mov.b32 _r94,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r93,_r252,_r251,vote; @!part barrier.red.popc.u32 _r93,0,vote; }ld.shared.u32 _r95,[_r250];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r96,_r252,_r251,vote; @!part barrier.red.popc.u32 _r96,0,vote; }setp.gt.u32 _p65,_r95,25;
+selp.b32 _r270,24,_r95,_p65;bra.uni _L12;_L11: cvt.u64.u32 _d11,_r253;cvt.u64.u32 _d148,_r249;selp.b64 _d77,0,_d147,_p2;or.b64 _d70,_d8,_d24;or.b64 _d12,_d70,_d77;and.b64 _d71,_d12,3;
+setp.eq.b64 _p66,_d71,0;@_p66 bra _L14;setp.ge.u32 _p67,_r249,_r32;@_p67 bra _L15;_L16: .pragma "nounroll";add.s64 _d72,_d77,_d148;add.s64 _d73,_d24,_d148;ld.b8 _r97,[_d73];st.global.u8 [_d72],_r97;
+add.s64 _d148,_d148,_d11;setp.lt.u64 _p68,_d148,_d8;@_p68 bra _L16;bra.uni _L15;_L14: and.b64 _d74,_d12,12;setp.eq.b64 _p69,_d74,0;@_p69 bra _L17;shl.b64 _d149,_d148,2;setp.ge.u64 _p70,_d149,_d8;
+@_p70 bra _L15;shl.b64 _d13,_d11,2;_L18: .pragma "nounroll";add.s64 _d75,_d77,_d149;add.s64 _d76,_d24,_d149;ld.b32 _r98,[_d76];st.global.u32 [_d75],_r98;add.s64 _d149,_d149,_d13;
+setp.lt.u64 _p71,_d149,_d8;@_p71 bra _L18;bra.uni _L15;_L17: mov.u32 _r99,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d24; selp.u32 _r99,1,0,is; }") R"ptx( setp.ne.b32 _p72,_r99,0;
+@_p72 bra _L19;bra.uni _L20;_L19: setp.ne.b32 _p73,_r249,0;setp.eq.b32 _p74,_r32,0;or.pred _p75,_p74,_p73;@_p75 bra _L15;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx(
+)ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d24;") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d77],[from],_r32; }") R"ptx(
+)ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L15;_L20: shl.b64 _d150,_d148,4;setp.ge.u64 _p76,_d150,_d8;@_p76 bra _L15;shl.b64 _d14,_d11,4;
+add.s64 _d15,_d24,8;_L21: .pragma "nounroll";add.s64 _d78,_d77,_d150;add.s64 _d79,_d15,_d150;ld.v4.b32 {_r100,_r101,_r102,_r103},[_d79+-8];st.global.v4.u32 [_d78],{_r100,_r101,_r102,_r103};
+add.s64 _d150,_d150,_d14;setp.lt.u64 _p77,_d150,_d8;@_p77 bra _L21;_L15: not.pred _p78,_p1;selp.b32 _r105,1,0,_p78;{ .reg .pred vote,part; setp.ne.u32 vote,_r105,0; setp.ne.u32 part,_r251,0;
+@part barrier.red.popc.u32 _r104,_r252,_r251,vote; @!part barrier.red.popc.u32 _r104,0,vote; }setp.eq.b32 _p79,_r104,0;mov.b32 _r270,27;@_p79 bra _L22;bra.uni _L12;_L22: setp.ne.b32 _p80,_r249,0;
+@_p80 bra _L23;bra.uni _L24;_L23: mov.b32 _r107,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r107,0; setp.ne.u32 part,_r251,0;
+@part barrier.red.popc.u32 _r106,_r252,_r251,vote; @!part barrier.red.popc.u32 _r106,0,vote; }bra.uni _L25;_L24: mov.b64 _d3,%3;and.b64 _d84,_d3,-4;mul.wide.u32 _d85,_r33,640;add.s64 _d81,_d84,_d85;
+ld.relaxed.gpu.global.u64 _d80,[_d81];add.s64 _d83,_d81,384;ld.relaxed.gpu.global.u64 _d82,[_d83];and.b32 _r109,_r34,1;setp.ne.b32 _p81,_r109,0;setp.lt.u64 _p82,_d82,4294967296;
+and.b64 _d86,_d80,4294967288;setp.eq.b64 _p83,_d86,0;or.pred _p84,_p81,_p83;and.pred _p85,_p82,_p84;mov.b32 _r108,26;mov.b32 _r269,_r108;@_p85 bra _L26;ld.relaxed.gpu.global.u64 _d87,[_d83];
+{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d87; }setp.gt.u64 _p86,_d87,111669149695;selp.b32 _r6,24,_r110,_p86;setp.eq.b32 _p87,_r6,0;@_p87 bra _L27;mov.b32 _r269,7;setp.eq.b32 _p88,_r6,10;@_p88 bra _L28;
+setp.ne.b32 _p89,_r6,6;@_p89 bra _L29;bra.uni _L28;_L29: mov.b32 _r269,_r6;bra.uni _L28;_L27: mov.b32 _r269,26;_L28: setp.eq.b32 _p90,_r269,26;@_p90 bra _L30;bra.uni _L26;_L30: ld.b64 _d16,[_d81+136];
+ld.v2.b64 {_d17,_d18},[_d81+144];ld.v4.b32 {_r7,_r8,_r9,_r111},[_d81+160];mov.b64 _d89,2;atom.release.gpu.global.or.b64 _d88,[_d81],_d89;and.b64 _d90,_d88,2;setp.ne.b64 _p91,_d90,0;
+mov.b32 _r269,_r108;@_p91 bra _L26;and.b64 _d91,_d88,1;setp.ne.b64 _p92,_d91,0;not.pred _p93,_p92;@_p93 bra _L31;mov.u64 _d151,%%globaltimer;ld.relaxed.gpu.global.u64 _d92,[_d81];and.b64 _d93,_d92,1;
+setp.ne.b64 _p94,_d93,0;not.pred _p95,_p94;@_p95 bra _L31;bra.uni _L32;_L31: mov.b64 _d105,3;atom.acquire.gpu.global.xor.b64 _d104,[_d81],_d105;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d104; }
+cvt.u32.u64 _r114,_d104;shr.u32 _r115,_r114,3;sub.s32 _r11,_r10,_r115;shr.u64 _d106,_d104,2;and.b64 _d107,_d106,1;setp.ne.b64 _p106,_d107,0;setp.eq.b32 _p107,_r115,0;or.pred _p108,_p106,_p107;
+mov.b32 _r262,_r11;@_p108 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p139,_r262,_r11;@_p139 bra _L35;and.b32 _r31,_r9,1;setp.eq.b32 _p140,_r31,0;@_p140 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;
+bra.uni _L38;_L39: setp.eq.b32 _p137,_r259,0;@_p137 bra _L33;add.s32 _r262,_r259,_r262;sub.s32 _r260,_r262,_r10;_L40: setp.lt.s32 _p138,_r260,0;@_p138 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";
+add.s32 _r13,_r7,-1;and.b32 _r116,_r262,_r13;shr.u32 _r117,_r116,5;mul.wide.u32 _d124,_r117,8;add.s64 _d109,_d16,_d124;ld.relaxed.gpu.global.u64 _d108,[_d109];add.s32 _r118,_r262,32;
+and.b32 _r119,_r118,_r13;shr.u32 _r120,_r119,5;mul.wide.u32 _d125,_r120,8;add.s64 _d111,_d16,_d125;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r121,_r262,64;and.b32 _r122,_r121,_r13;
+shr.u32 _r123,_r122,5;mul.wide.u32 _d126,_r123,8;add.s64 _d113,_d16,_d126;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r124,_r262,96;and.b32 _r125,_r124,_r13;shr.u32 _r126,_r125,5;
+mul.wide.u32 _d127,_r126,8;add.s64 _d115,_d16,_d127;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r127,_r262,128;and.b32 _r128,_r127,_r13;shr.u32 _r129,_r128,5;mul.wide.u32 _d128,_r129,8;
+add.s64 _d117,_d16,_d128;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r130,_r262,160;and.b32 _r131,_r130,_r13;shr.u32 _r132,_r131,5;mul.wide.u32 _d129,_r132,8;add.s64 _d119,_d16,_d129;
+ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r133,_r262,192;and.b32 _r134,_r133,_r13;shr.u32 _r135,_r134,5;mul.wide.u32 _d130,_r135,8;add.s64 _d121,_d16,_d130;
+ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r136,_r262,224;and.b32 _r137,_r136,_r13;shr.u32 _r138,_r137,5;mul.wide.u32 _d131,_r138,8;add.s64 _d123,_d16,_d131;
+ld.relaxed.gpu.global.u64 _d122,[_d123];cvt.u32.u64 _r139,_d108;max.u32 _r21,_r7,32;and.b32 _r140,_r262,_r21;setp.ne.b32 _p109,_r140,0;selp.b32 _r141,-1,0,_p109;xor.b32 _r142,_r139,_r141;
+and.b32 _r143,_r262,31;shr.u32 _r144,_r142,_r143;not.b32 _r22,_r144;setp.eq.b32 _p110,_r22,0;mov.b32 _r258,32;@_p110 bra _L41;add.s32 _r145,_r22,-1;not.b32 _r146,_r22;and.b32 _r147,_r146,_r145;
+popc.b32 _r258,_r147;_L41: and.b32 _r20,_r262,-32;add.s32 _r262,_r258,_r262;sub.s32 _r148,_r262,_r20;add.s32 _r149,_r148,-32;setp.lt.s32 _p111,_r149,0;@_p111 bra _L42;cvt.u32.u64 _r150,_d110;
+and.b32 _r151,_r262,_r21;setp.ne.b32 _p112,_r151,0;selp.b32 _r152,-1,0,_p112;xor.b32 _r153,_r150,_r152;and.b32 _r154,_r262,31;shr.u32 _r155,_r153,_r154;not.b32 _r24,_r155;setp.eq.b32 _p113,_r24,0;
+mov.b32 _r261,32;@_p113 bra _L43;add.s32 _r156,_r24,-1;not.b32 _r157,_r24;and.b32 _r158,_r157,_r156;popc.b32 _r261,_r158;_L43: add.s32 _r262,_r261,_r262;_L42: sub.s32 _r159,_r262,_r20;
+add.s32 _r160,_r159,-64;setp.lt.s32 _p114,_r160,0;@_p114 bra _L44;cvt.u32.u64 _r14,_d112;and.b32 _r161,_r262,_r21;setp.ne.b32 _p115,_r161,0;selp.b32 _r162,-1,0,_p115;xor.b32 _r163,_r14,_r162;
+and.b32 _r164,_r262,31;shr.u32 _r165,_r163,_r164;not.b32 _r25,_r165;setp.eq.b32 _p116,_r25,0;mov.b32 _r263,32;@_p116 bra _L45;add.s32 _r166,_r25,-1;not.b32 _r167,_r25;and.b32 _r168,_r167,_r166;
+popc.b32 _r263,_r168;_L45: add.s32 _r262,_r263,_r262;_L44: sub.s32 _r169,_r262,_r20;add.s32 _r170,_r169,-96;setp.lt.s32 _p117,_r170,0;@_p117 bra _L46;cvt.u32.u64 _r15,_d114;and.b32 _r171,_r262,_r21;
+setp.ne.b32 _p118,_r171,0;selp.b32 _r172,-1,0,_p118;xor.b32 _r173,_r15,_r172;and.b32 _r174,_r262,31;shr.u32 _r175,_r173,_r174;not.b32 _r26,_r175;setp.eq.b32 _p119,_r26,0;mov.b32 _r264,32;
+@_p119 bra _L47;add.s32 _r176,_r26,-1;not.b32 _r177,_r26;and.b32 _r178,_r177,_r176;popc.b32 _r264,_r178;_L47: add.s32 _r262,_r264,_r262;_L46: sub.s32 _r179,_r262,_r20;add.s32 _r180,_r179,-128;
+setp.lt.s32 _p120,_r180,0;@_p120 bra _L48;cvt.u32.u64 _r16,_d116;and.b32 _r181,_r262,_r21;setp.ne.b32 _p121,_r181,0;selp.b32 _r182,-1,0,_p121;xor.b32 _r183,_r16,_r182;and.b32 _r184,_r262,31;
+shr.u32 _r185,_r183,_r184;not.b32 _r27,_r185;setp.eq.b32 _p122,_r27,0;mov.b32 _r265,32;@_p122 bra _L49;add.s32 _r186,_r27,-1;not.b32 _r187,_r27;and.b32 _r188,_r187,_r186;popc.b32 _r265,_r188;_L49:
+add.s32 _r262,_r265,_r262;_L48: sub.s32 _r189,_r262,_r20;add.s32 _r190,_r189,-160;setp.lt.s32 _p123,_r190,0;@_p123 bra _L50;cvt.u32.u64 _r17,_d118;and.b32 _r191,_r262,_r21;setp.ne.b32 _p124,_r191,0;
+selp.b32 _r192,-1,0,_p124;xor.b32 _r193,_r17,_r192;and.b32 _r194,_r262,31;shr.u32 _r195,_r193,_r194;not.b32 _r28,_r195;setp.eq.b32 _p125,_r28,0;mov.b32 _r266,32;@_p125 bra _L51;add.s32 _r196,_r28,-1;
+not.b32 _r197,_r28;and.b32 _r198,_r197,_r196;popc.b32 _r266,_r198;_L51: add.s32 _r262,_r266,_r262;_L50: sub.s32 _r199,_r262,_r20;add.s32 _r200,_r199,-192;setp.lt.s32 _p126,_r200,0;@_p126 bra _L52;
+cvt.u32.u64 _r18,_d120;and.b32 _r201,_r262,_r21;setp.ne.b32 _p127,_r201,0;selp.b32 _r202,-1,0,_p127;xor.b32 _r203,_r18,_r202;and.b32 _r204,_r262,31;shr.u32 _r205,_r203,_r204;not.b32 _r29,_r205;
+setp.eq.b32 _p128,_r29,0;mov.b32 _r267,32;@_p128 bra _L53;add.s32 _r206,_r29,-1;not.b32 _r207,_r29;and.b32 _r208,_r207,_r206;popc.b32 _r267,_r208;_L53: add.s32 _r262,_r267,_r262;_L52:
+sub.s32 _r209,_r262,_r20;add.s32 _r210,_r209,-224;setp.lt.s32 _p129,_r210,0;@_p129 bra _L54;cvt.u32.u64 _r19,_d122;and.b32 _r211,_r262,_r21;setp.ne.b32 _p130,_r211,0;selp.b32 _r212,-1,0,_p130;
+xor.b32 _r213,_r19,_r212;and.b32 _r214,_r262,31;shr.u32 _r215,_r213,_r214;not.b32 _r30,_r215;setp.eq.b32 _p131,_r30,0;mov.b32 _r268,32;@_p131 bra _L55;add.s32 _r216,_r30,-1;not.b32 _r217,_r30;
+and.b32 _r218,_r217,_r216;popc.b32 _r268,_r218;_L55: add.s32 _r262,_r268,_r262;_L54: add.s32 _r219,_r20,256;setp.ne.b32 _p132,_r262,_r219;sub.s32 _r260,_r262,_r10;setp.lt.s32 _p133,_r260,0;
+and.pred _p134,_p132,_p133;@_p134 bra _L56;bra.uni _L40;_L56: and.b32 _r220,_r262,31;or.b32 _r221,_r220,32;mov.b64 _d135,1;shl.b64 _d134,_d135,_r221;and.b32 _r222,_r262,_r13;shr.u32 _r223,_r222,5;
+mul.wide.u32 _d136,_r223,8;add.s64 _d133,_d16,_d136;atom.relaxed.gpu.global.or.b64 _d132,[_d133],_d134;and.b32 _r224,_r262,_r21;setp.ne.b32 _p135,_r224,0;cvt.u32.u64 _r225,_d132;
+selp.b32 _r226,-1,0,_p135;xor.b32 _r227,_r225,_r226;shr.u32 _r228,_r227,_r220;not.b32 _r23,_r228;setp.eq.b32 _p136,_r23,0;mov.b32 _r259,32;@_p136 bra _L39;add.s32 _r229,_r23,-1;not.b32 _r230,_r23;
+and.b32 _r231,_r230,_r229;popc.b32 _r259,_r231;bra.uni _L39;_L32: mov.b32 _r257,0;bra.uni _L57;_L58: ld.relaxed.gpu.global.u64 _d99,[_d81];and.b64 _d100,_d99,1;setp.ne.b64 _p99,_d100,0;
 not.pred _p100,_p99;@_p100 bra _L31;_L57: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d151;ld.b64 _d94,[_d81+192];ld.b64 _d95,[_d94];shr.u64 _d96,_d95,3;
 setp.le.u64 _p96,_d20,_d96;@_p96 bra _L59;add.s32 _r257,_r257,1;setp.eq.b32 _p97,_r257,8;mov.b64 _d151,_d19;@_p97 bra _L60;_L59: setp.gt.u64 _p98,_d20,32000;@_p98 bra _L61;bra.uni _L58;_L61:
-shr.u64 _d97,_d20,7;min.u64 _d98,_d97,4000;cvt.u32.u64 _r113,_d98;nanosleep.u32 _r113;bra.uni _L58;_L37: fence.acq_rel.sys;_L38: and.b32 _r234,_r262,65535;prmt.b32 _r233,_r234,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r233;setp.eq.b64 _p141,_d18,0;@_p141 bra _L35;@_p140 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L63: fence.acq_rel.sys;_L64: shr.u32 _r235,_r233,8;
-prmt.b32 _r236,_r9,0,0x123U;shr.u32 _r237,_r236,8;cvt.u64.u32 _d138,_r237;shl.b64 _d139,_d138,32;cvt.u64.u32 _d140,_r235;or.b64 _d137,_d139,_d140;st.mmio.relaxed.sys.global.u64 [_d18],_d137;_L35:
-sub.s32 _r239,_r262,_r12;mul.wide.u32 _d143,_r239,8;not.b64 _d144,_d143;mov.u32 _r238,%%lanemask_lt; shr.u32 _r238,_r238,31;cvt.u64.u32 _d145,_r238;or.b64 _d142,_d145,_d144;
-atom.release.gpu.global.add.u64 _d141,[_d81],_d142;mov.b32 _r269,_r109;_L26: mov.b32 _r241,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r252,0;
-@part barrier.red.popc.u32 _r240,_r253,_r252,vote; @!part barrier.red.popc.u32 _r240,0,vote; }setp.eq.b32 _p142,_r269,26;selp.b32 _r242,0,_r269,_p142;st.shared.u32 [_r251],_r242;_L25: mov.b32 _r244,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r244,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r243,_r253,_r252,vote; @!part barrier.red.popc.u32 _r243,0,vote; }ld.shared.u32 _r245,[_r251];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r244,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r246,_r253,_r252,vote; @!part barrier.red.popc.u32 _r246,0,vote; }setp.gt.u32 _p143,_r245,25;
-selp.b32 _r247,24,_r245,_p143;setp.eq.b32 _p144,_r247,0;selp.b32 _r270,26,_r247,_p144;_L12: setp.ne.b32 _p145,_r270,27;@_p145 bra _L65;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r271,0;bra.uni _L66;
-_L65: setp.eq.b32 _p146,_r270,26;selp.b32 _r271,0,_r270,_p146;_L66: mov.b32 _v0,_r271;bra _end;_L60: ld.relaxed.gpu.global.u64 _d152,[_d83];_L67: .pragma "nounroll";shr.u64 _d21,_d152,32;
-setp.ne.b64 _p101,_d21,0;@_p101 bra _L68;or.b64 _d101,_d152,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d83],_d152,_d101;setp.eq.b64 _p105,_d22,_d152;mov.b32 _r269,6;mov.b64 _d152,_d22;
-@_p105 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r114,_d21;setp.gt.u64 _p102,_d152,111669149695;selp.b32 _r13,24,_r114,_p102;mov.b32 _r269,7;setp.eq.b32 _p103,_r13,6;@_p103 bra _L69;
-setp.eq.b32 _p104,_r13,10;@_p104 bra _L69;mov.b32 _r269,_r13;_L69: mov.b64 _d103,4;atom.relaxed.gpu.global.or.b64 _d102,[_d81],_d103;bra.uni _L26;_end: mov.b32 %0,_v0;})ptx"
+shr.u64 _d97,_d20,7;min.u64 _d98,_d97,4000;cvt.u32.u64 _r112,_d98;nanosleep.u32 _r112;bra.uni _L58;_L37: fence.acq_rel.sys;_L38: and.b32 _r233,_r262,65535;prmt.b32 _r232,_r233,0,0x123U;
+st.relaxed.sys.global.u32 [_d17],_r232;setp.eq.b64 _p141,_d18,0;@_p141 bra _L35;@_p140 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L63: fence.acq_rel.sys;_L64: shr.u32 _r234,_r232,8;
+prmt.b32 _r235,_r8,0,0x123U;shr.u32 _r236,_r235,8;cvt.u64.u32 _d138,_r236;shl.b64 _d139,_d138,32;cvt.u64.u32 _d140,_r234;or.b64 _d137,_d139,_d140;st.mmio.relaxed.sys.global.u64 [_d18],_d137;_L35:
+sub.s32 _r238,_r262,_r11;mul.wide.u32 _d143,_r238,8;not.b64 _d144,_d143;mov.u32 _r237,%%lanemask_lt; shr.u32 _r237,_r237,31;cvt.u64.u32 _d145,_r237;or.b64 _d142,_d145,_d144;
+atom.release.gpu.global.add.u64 _d141,[_d81],_d142;mov.b32 _r269,_r108;_L26: setp.eq.b32 _p142,_r269,26;selp.b32 _r241,0,_r269,_p142;mov.b32 _r240,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r240,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r239,_r252,_r251,vote; @!part barrier.red.popc.u32 _r239,0,vote; }st.shared.u32 [_r250],_r241;
+_L25: mov.b32 _r243,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r243,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r242,_r252,_r251,vote; @!part barrier.red.popc.u32 _r242,0,vote; }
+ld.shared.u32 _r244,[_r250];{ .reg .pred vote,part; setp.ne.u32 vote,_r243,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r245,_r252,_r251,vote; @!part barrier.red.popc.u32 _r245,0,vote; }
+setp.gt.u32 _p143,_r244,25;selp.b32 _r246,24,_r244,_p143;setp.eq.b32 _p144,_r246,0;selp.b32 _r270,26,_r246,_p144;_L12: setp.ne.b32 _p145,_r270,27;@_p145 bra _L65;mov.b32 _v0,0xffffffff;bra _end;
+mov.b32 _r271,0;bra.uni _L66;_L65: setp.eq.b32 _p146,_r270,26;selp.b32 _r271,0,_r270,_p146;_L66: mov.b32 _v0,_r271;bra _end;_L60: ld.relaxed.gpu.global.u64 _d152,[_d83];_L67: .pragma "nounroll";
+shr.u64 _d21,_d152,32;setp.ne.b64 _p101,_d21,0;@_p101 bra _L68;or.b64 _d101,_d152,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d83],_d152,_d101;setp.eq.b64 _p105,_d22,_d152;mov.b32 _r269,6;
+mov.b64 _d152,_d22;@_p105 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r113,_d21;setp.gt.u64 _p102,_d152,111669149695;selp.b32 _r12,24,_r113,_p102;mov.b32 _r269,7;setp.eq.b32 _p103,_r12,6;@_p103 bra _L69;
+setp.eq.b32 _p104,_r12,10;@_p104 bra _L69;mov.b32 _r269,_r12;_L69: mov.b64 _d103,4;atom.relaxed.gpu.global.or.b64 _d102,[_d81],_d103;bra.uni _L26;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

@@ -2,191 +2,195 @@
 
 PEAL_DEVICE peal_status_t peal_put_signal(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<289>;.reg .b16 _s<6>;.reg .b32 _r<458>;.reg .b64 _d<276>;mov.b32 _r75,%11;setp.gt.u32 _p12,_r75,1;setp.ne.b32 _p13,_r75,0;selp.b32 _r457,1,0,_p13;@_p12 bra _L0;
-mov.b64 _d48,%1;mov.b64 _d1,%2;mov.b64 _d57,%4;mov.b64 _d2,%5;mov.b64 _d63,%8;mov.b64 _d3,%9;and.b64 _d40,_d1,-72057594037927936;setp.eq.b64 _p14,_d40,3314649325744685056;setp.ne.b64 _p15,_d48,0;
-and.pred _p1,_p14,_p15;and.b64 _d41,_d2,-72057594037927936;setp.eq.b64 _p16,_d41,3242591731706757120;setp.ne.b64 _p17,_d57,0;and.pred _p2,_p16,_p17;and.pred _p18,_p1,_p2;
-and.b64 _d42,_d3,-72057594037927936;setp.eq.b64 _p19,_d42,3314649325744685056;setp.ne.b64 _p20,_d63,0;and.pred _p3,_p19,_p20;and.pred _p21,_p18,_p3;not.pred _p22,_p21;@_p22 bra _L1;mov.b32 _r77,%14;
-mov.b32 _r76,%13;mov.b64 _d39,%12;mov.b64 _d38,%10;mov.b64 _d37,%7;mov.b64 _d36,%6;mov.b64 _d35,%3;ld.relaxed.gpu.global.v2.u64 {_d46,_d47},[_d48];add.s64 _d51,_d48,16;
-ld.relaxed.gpu.global.v2.u64 {_d49,_d50},[_d51];add.s64 _d54,_d48,32;ld.relaxed.gpu.global.v2.u64 {_d52,_d53},[_d54];{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d50; }
-ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d63,16;
-ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d63,32;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d65; }add.s64 _d4,_d61,_d38;
-setp.eq.b64 _p30,_d67,0;add.s64 _d70,_d67,_d38;selp.b64 _d5,0,_d70,_p30;setp.eq.b64 _p31,_d52,0;add.s64 _d7,_d52,_d35;selp.b64 _d8,0,_d7,_p31;add.s64 _d9,_d55,_d36;xor.b64 _d71,_d2,_d1;
-and.b64 _d10,_d71,281470681743360;setp.eq.b64 _p32,_d10,0;shr.u64 _d72,_d50,40;cvt.u32.u64 _r3,_d72;cvt.u32.u64 _r4,_d1;setp.eq.b32 _p33,_r3,_r4;shr.u64 _d73,_d1,48;cvt.u32.u64 _r87,_d73;
-and.b32 _r5,_r87,255;setp.le.u32 _p34,_r76,_r5;shr.u64 _d74,_d59,40;cvt.u32.u64 _r6,_d74;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p35,_r6,_r7;setp.ge.u64 _p36,_d56,_d36;sub.s64 _d11,_d56,_d36;
-setp.gt.u64 _p37,_d11,7;setp.eq.b64 _p38,_d37,8;or.b64 _d75,_d8,_d9;and.b64 _d76,_d75,7;setp.eq.b64 _p39,_d76,0;and.pred _p4,_p38,_p39;setp.ne.b64 _p40,_d8,0;and.pred _p41,_p37,_p40;
-and.pred _p42,_p36,_p41;and.pred _p43,_p42,_p35;and.pred _p44,_p33,_p43;and.pred _p45,_p32,_p44;and.pred _p46,_p34,_p45;and.pred _p47,_p4,_p46;and.b32 _r371,_r2,34;setp.ge.u64 _p281,_d47,_d35;
-setp.ge.u64 _p282,_d62,_d38;setp.ne.b64 _p283,_d64,_d49;@_p47 bra _L2;bra.uni _L3;_L2: mul.wide.u32 _d83,_r76,640;add.s64 _d80,_d49,_d83;ld.global.u64 _d77,[_d9];add.s64 _d78,_d80,260;
-ld.relaxed.gpu.global.u32 _r88,[_d78];ld.relaxed.gpu.global.u64 _d79,[_d80];add.s64 _d82,_d80,384;ld.acquire.gpu.global.u64 _d81,[_d82];setp.lt.u64 _p48,_d81,4294967296;
-{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d79; }cvt.u32.u64 _r90,_d81;sub.s32 _r91,_r90,_r89;setp.gt.s32 _p49,_r91,-1;and.pred _p50,_p48,_p49;setp.eq.b32 _p51,_r88,0;and.b32 _r8,_r2,4;
-setp.eq.b32 _p52,_r8,0;or.pred _p53,_p52,_p51;and.pred _p54,_p53,_p50;setp.eq.b32 _p55,_r371,2;and.pred _p56,_p55,_p54;shr.u32 _r375,_r1,7;shl.b32 _r92,_r3,1;setp.eq.b32 _p57,_r375,_r92;
-sub.s64 _d262,_d47,_d35;setp.gt.u64 _p58,_d262,7;and.pred _p59,_p281,_p58;and.pred _p60,_p59,_p57;and.pred _p61,_p60,_p56;and.b64 _d261,_d4,7;setp.eq.b64 _p62,_d261,0;cvt.u32.u64 _r374,_d3;
-shr.u32 _r373,_r2,7;shl.b32 _r372,_r374,1;setp.eq.b32 _p63,_r373,_r372;sub.s64 _d260,_d62,_d38;setp.gt.u64 _p64,_d260,7;and.pred _p65,_p282,_p64;and.pred _p66,_p65,_p63;and.pred _p67,_p66,_p62;
-and.pred _p68,_p67,_p61;not.pred _p69,_p68;or.pred _p70,_p283,_p69;setp.gt.u32 _p71,_r77,1;or.pred _p72,_p71,_p70;@_p72 bra _L4;st.global.u64 [_d8],_d77;@_p52 bra _L5;bra.uni _L6;_L5:
-fence.acq_rel.sys;bra.uni _L7;_L1: shr.u64 _d43,_d3,59;setp.ne.b64 _p23,_d43,0;setp.ne.b64 _p24,_d43,5;shr.u64 _d44,_d2,59;setp.ne.b64 _p25,_d44,0;setp.ne.b64 _p26,_d44,5;shr.u64 _d45,_d1,59;
-setp.ne.b64 _p27,_d45,0;setp.ne.b64 _p28,_d45,5;selp.b32 _r78,11,1,_p27;selp.b32 _r79,_r78,1,_p28;selp.b32 _r80,11,1,_p25;selp.b32 _r81,_r80,1,_p26;selp.b32 _r82,11,1,_p23;selp.b32 _r83,_r82,1,_p24;
-selp.b32 _r84,26,_r83,_p3;selp.b32 _r85,_r84,_r81,_p2;selp.b32 _r86,_r85,_r79,_p1;setp.eq.b32 _p29,_r86,26;selp.b32 _r457,0,_r86,_p29;bra.uni _L0;_L3: shr.u32 _r375,_r1,7;sub.s64 _d262,_d47,_d35;
-and.b64 _d261,_d4,7;cvt.u32.u64 _r374,_d3;shr.u32 _r373,_r2,7;sub.s64 _d260,_d62,_d38;shl.b32 _r372,_r374,1;_L4: add.s64 _d6,_d46,_d35;shl.b32 _r93,_r4,1;setp.eq.b32 _p73,_r375,_r93;
-setp.le.u64 _p74,_d37,_d262;and.pred _p75,_p281,_p74;and.pred _p5,_p75,_p73;setp.le.u64 _p76,_d37,_d11;and.pred _p6,_p36,_p76;setp.eq.b64 _p77,_d261,0;setp.eq.b32 _p79,_r373,_r372;
-setp.gt.u64 _p80,_d260,7;and.pred _p81,_p282,_p80;and.pred _p7,_p81,_p79;and.pred _p8,_p7,_p77;setp.eq.b64 _p285,_d64,_d49;and.b32 _r98,_r2,32;setp.eq.b32 _p82,_r98,0;or.pred _p83,_p285,_p82;
-or.pred _p284,_p283,_p82;add.s64 _d12,_d64,264;@_p83 bra _L8;ld.relaxed.gpu.global.u64 _d84,[_d12];and.b64 _d85,_d84,-2;setp.eq.b64 _p285,_d85,_d49;mov.pred _p284,0;_L8: setp.gt.u32 _p84,_r76,_r5;
-setp.ne.b64 _p85,_d10,0;or.b64 _d86,_d8,_d6;or.b64 _d87,_d86,_d9;or.b64 _d88,_d87,_d37;and.b32 _r12,_r77,2;setp.eq.b32 _p86,_r12,0;and.b64 _d89,_d88,15;setp.eq.b64 _p87,_d89,0;or.pred _p88,_p86,_p87;
-setp.lt.u32 _p89,_r77,8;and.pred _p90,_p89,_p88;and.pred _p91,_p90,_p8;and.pred _p92,_p91,_p285;and.pred _p93,_p6,_p92;and.pred _p94,_p35,_p93;and.pred _p95,_p5,_p94;not.pred _p96,_p95;
-or.pred _p97,_p85,_p96;or.pred _p98,_p84,_p97;or.pred _p99,_p31,_p98;setp.ne.b32 _p100,_r371,2;or.pred _p101,_p100,_p99;@_p101 bra _L9;and.b32 _r109,_r1,16;setp.eq.b32 _p111,_r109,0;mov.b32 _r457,26;
-mov.pred _p286,-1;@_p111 bra _L10;add.s64 _d92,_d53,_d35;sub.s64 _d93,_d92,_d9;setp.eq.b64 _p112,_d92,_d9;abs.s64 _d94,_d93;setp.ge.u64 _p113,_d94,_d37;or.pred _p286,_p112,_p113;
-selp.b32 _r457,26,1,_p286;_L10: not.pred _p114,_p286;@_p114 bra _L0;mul.wide.u32 _d95,_r76,640;add.s64 _d13,_d49,_d95;and.b32 _r15,_r77,4;setp.eq.b32 _p115,_r15,0;and.pred _p9,_p115,_p4;
-mov.b64 _d263,0;not.pred _p116,_p9;@_p116 bra _L11;ld.global.u64 _d263,[_d9];_L11: add.s64 _d141,_d13,260;ld.relaxed.gpu.global.u32 _r110,[_d141];ld.relaxed.gpu.global.u64 _d96,[_d13];
-add.s64 _d233,_d13,384;ld.acquire.gpu.global.u64 _d97,[_d233];setp.lt.u64 _p117,_d97,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d96; }cvt.u32.u64 _r112,_d97;sub.s32 _r113,_r112,_r111;
-setp.gt.s32 _p118,_r113,-1;and.pred _p119,_p117,_p118;setp.eq.b32 _p120,_r110,0;and.b32 _r16,_r2,4;setp.eq.b32 _p121,_r16,0;or.pred _p122,_p121,_p120;and.pred _p10,_p122,_p119;@_p10 bra _L12;
-ld.relaxed.gpu.global.u64 _d98,[_d233];{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d98; }setp.gt.u64 _p123,_d98,111669149695;selp.b32 _r17,24,_r114,_p123;mov.b32 _r376,7;setp.eq.b32 _p124,_r17,10;
-@_p124 bra _L13;setp.eq.b32 _p125,_r17,6;@_p125 bra _L13;setp.ne.b32 _p126,_r17,0;@_p126 bra _L14;mov.b32 _r376,26;bra.uni _L13;_L9: shr.u32 _r96,_r2,8;selp.b32 _r94,3,1,_p73;selp.b32 _r95,26,3,_p6;
-setp.eq.b32 _p78,_r96,_r374;selp.b32 _r97,3,1,_p79;selp.b32 _r9,_r94,2,_p33;selp.b32 _r10,_r95,2,_p35;selp.b32 _r11,_r97,2,_p78;selp.b32 _r99,26,4,_p88;selp.b32 _r13,_r99,1,_p89;
-setp.eq.b64 _p102,_d64,_d49;selp.b32 _r100,_r10,_r9,_p5;selp.b32 _r101,_r100,1,_p32;setp.eq.b32 _p103,_r101,26;selp.b32 _r102,26,4,_p77;selp.b32 _r103,_r102,_r11,_p7;selp.b32 _r104,_r103,5,_p34;
-selp.b32 _r14,_r104,_r101,_p103;or.pred _p104,_p102,_p284;selp.b32 _r456,26,1,_p102;@_p104 bra _L15;ld.relaxed.gpu.global.u64 _d90,[_d12];and.b64 _d91,_d90,-2;setp.eq.b64 _p105,_d91,_d49;
-selp.b32 _r456,26,1,_p105;_L15: setp.eq.b32 _p106,_r371,2;setp.ne.b64 _p107,_d52,0;setp.eq.b32 _p108,_r14,26;selp.b32 _r105,_r456,_r14,_p108;setp.eq.b32 _p109,_r105,26;selp.b32 _r106,_r13,_r105,_p109;
-setp.eq.b32 _p110,_r106,26;selp.b32 _r107,0,25,_p106;selp.b32 _r108,_r107,25,_p107;selp.b32 _r457,_r108,_r106,_p110;bra.uni _L0;_L6: fence.acq_rel.gpu;_L7: @_p13 bra _L16;bra.uni _L17;_L16:
-atom.relaxed.sys.global.add.u64 _d257,[_d5],_d39;bra.uni _L18;_L17: st.relaxed.sys.global.u64 [_d5],_d39;_L18: add.s64 _d258,_d80,512;mov.b64 _d259,0;st.relaxed.gpu.global.u64 [_d258],_d259;
-mov.b32 _r457,26;bra.uni _L0;_L14: mov.b32 _r376,_r17;_L13: setp.ne.b32 _p127,_r376,26;@_p127 bra _L19;_L12: @_p9 bra _L20;bra.uni _L21;_L20: st.global.u64 [_d7],_d263;bra.uni _L22;_L21:
-@_p115 bra _L23;bra.uni _L22;_L23: setp.ne.b32 _p128,_r12,0;@_p128 bra _L24;_L25: .pragma "nounroll";min.u64 _d14,_d37,1073741824;sub.s64 _d107,_d9,_d8;cvt.u32.u64 _r119,_d107;and.b32 _r18,_r119,15;
-cvt.u32.u64 _r19,_d14;cvt.u32.u64 _r120,_d8;neg.s32 _r121,_r120;and.b32 _r20,_r121,15;setp.lt.u32 _p134,_r20,_r18;selp.b32 _r21,16,0,_p134;or.b32 _r122,_r21,_r20;min.u32 _r22,_r122,_r19;
-sub.s32 _r123,_r19,_r22;neg.s32 _r124,_r119;and.b32 _r23,_r124,15;max.u32 _r125,_r123,_r23;sub.s32 _r24,_r125,_r23;and.b32 _r25,_r24,-16;or.b64 _d109,_d14,_d9;or.b64 _d110,_d109,_d8;
-cvt.u32.u64 _r26,_d110;and.b32 _r126,_r26,7;setp.ne.b32 _p135,_r126,0;@_p135 bra _L26;bra.uni _L27;_L26: and.b32 _r127,_r26,3;setp.eq.b32 _p136,_r127,0;@_p136 bra _L28;setp.eq.b32 _p137,_r19,_r25;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<290>;.reg .b16 _s<6>;.reg .b32 _r<461>;.reg .b64 _d<282>;mov.b32 _r75,%11;setp.gt.u32 _p12,_r75,1;setp.ne.b32 _p13,_r75,0;selp.b32 _r460,1,0,_p13;@_p12 bra _L0;
+mov.b64 _d52,%1;mov.b64 _d1,%2;mov.b64 _d61,%4;mov.b64 _d2,%5;mov.b64 _d67,%8;mov.b64 _d3,%9;and.b64 _d44,_d1,-72057594037927936;setp.eq.b64 _p14,_d44,3314649325744685056;setp.ne.b64 _p15,_d52,0;
+and.pred _p1,_p14,_p15;and.b64 _d45,_d2,-72057594037927936;setp.eq.b64 _p16,_d45,3242591731706757120;setp.ne.b64 _p17,_d61,0;and.pred _p2,_p16,_p17;and.pred _p18,_p1,_p2;
+and.b64 _d46,_d3,-72057594037927936;setp.eq.b64 _p19,_d46,3314649325744685056;setp.ne.b64 _p20,_d67,0;and.pred _p3,_p19,_p20;and.pred _p21,_p18,_p3;not.pred _p22,_p21;@_p22 bra _L1;mov.b32 _r77,%14;
+mov.b32 _r76,%13;mov.b64 _d43,%12;mov.b64 _d42,%10;mov.b64 _d41,%7;mov.b64 _d40,%6;mov.b64 _d39,%3;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];add.s64 _d55,_d52,16;
+ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];add.s64 _d58,_d52,32;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d54; }
+ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];add.s64 _d64,_d61,16;ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];add.s64 _d70,_d67,16;
+ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];add.s64 _d73,_d67,32;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d69; }add.s64 _d4,_d65,_d42;
+setp.eq.b64 _p30,_d71,0;add.s64 _d74,_d71,_d42;selp.b64 _d5,0,_d74,_p30;setp.eq.b64 _p31,_d56,0;add.s64 _d7,_d56,_d39;selp.b64 _d8,0,_d7,_p31;add.s64 _d9,_d59,_d40;xor.b64 _d75,_d2,_d1;
+and.b64 _d10,_d75,281470681743360;setp.eq.b64 _p32,_d10,0;shr.u64 _d76,_d54,40;cvt.u32.u64 _r3,_d76;cvt.u32.u64 _r4,_d1;setp.eq.b32 _p33,_r3,_r4;shr.u64 _d77,_d1,48;cvt.u32.u64 _r87,_d77;
+and.b32 _r5,_r87,255;setp.le.u32 _p34,_r76,_r5;shr.u64 _d78,_d63,40;cvt.u32.u64 _r6,_d78;cvt.u32.u64 _r7,_d2;setp.eq.b32 _p35,_r6,_r7;setp.ge.u64 _p36,_d60,_d40;sub.s64 _d11,_d60,_d40;
+setp.gt.u64 _p37,_d11,7;setp.eq.b64 _p38,_d41,8;or.b64 _d79,_d8,_d9;and.b64 _d80,_d79,7;setp.eq.b64 _p39,_d80,0;and.pred _p4,_p38,_p39;setp.ne.b64 _p40,_d8,0;and.pred _p41,_p37,_p40;
+and.pred _p42,_p36,_p41;and.pred _p43,_p42,_p35;and.pred _p44,_p33,_p43;and.pred _p45,_p32,_p44;and.pred _p46,_p34,_p45;and.pred _p47,_p4,_p46;and.b32 _r370,_r2,34;setp.ge.u64 _p282,_d51,_d39;
+setp.ge.u64 _p283,_d66,_d42;setp.ne.b64 _p284,_d68,_d53;@_p47 bra _L2;bra.uni _L3;_L2: mul.wide.u32 _d87,_r76,640;add.s64 _d84,_d53,_d87;ld.global.u64 _d81,[_d9];add.s64 _d82,_d84,260;
+ld.relaxed.gpu.global.u32 _r88,[_d82];ld.relaxed.gpu.global.u64 _d83,[_d84];add.s64 _d86,_d84,384;ld.acquire.gpu.global.u64 _d85,[_d86];setp.lt.u64 _p48,_d85,4294967296;
+{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d83; }cvt.u32.u64 _r90,_d85;sub.s32 _r91,_r90,_r89;setp.gt.s32 _p49,_r91,-1;and.pred _p50,_p48,_p49;setp.eq.b32 _p51,_r88,0;and.b32 _r8,_r2,4;
+setp.eq.b32 _p52,_r8,0;or.pred _p53,_p52,_p51;and.pred _p54,_p53,_p50;setp.eq.b32 _p55,_r370,2;and.pred _p56,_p55,_p54;shr.u32 _r374,_r1,7;shl.b32 _r92,_r3,1;setp.eq.b32 _p57,_r374,_r92;
+sub.s64 _d268,_d51,_d39;setp.gt.u64 _p58,_d268,7;and.pred _p59,_p282,_p58;and.pred _p60,_p59,_p57;and.pred _p61,_p60,_p56;and.b64 _d267,_d4,7;setp.eq.b64 _p62,_d267,0;cvt.u32.u64 _r373,_d3;
+shr.u32 _r372,_r2,7;shl.b32 _r371,_r373,1;setp.eq.b32 _p63,_r372,_r371;sub.s64 _d266,_d66,_d42;setp.gt.u64 _p64,_d266,7;and.pred _p65,_p283,_p64;and.pred _p66,_p65,_p63;and.pred _p67,_p66,_p62;
+and.pred _p68,_p67,_p61;not.pred _p69,_p68;or.pred _p70,_p284,_p69;setp.gt.u32 _p71,_r77,1;or.pred _p72,_p71,_p70;@_p72 bra _L4;st.global.u64 [_d8],_d81;
+mov.u32 _r368,%%lanemask_lt; shr.u32 _r368,_r368,31;cvt.u64.u32 _d262,_r368;@_p52 bra _L5;bra.uni _L6;_L5: fence.acq_rel.sys;bra.uni _L7;_L1: shr.u64 _d47,_d3,59;setp.ne.b64 _p23,_d47,0;
+setp.ne.b64 _p24,_d47,5;shr.u64 _d48,_d2,59;setp.ne.b64 _p25,_d48,0;setp.ne.b64 _p26,_d48,5;shr.u64 _d49,_d1,59;setp.ne.b64 _p27,_d49,0;setp.ne.b64 _p28,_d49,5;selp.b32 _r78,11,1,_p27;
+selp.b32 _r79,_r78,1,_p28;selp.b32 _r80,11,1,_p25;selp.b32 _r81,_r80,1,_p26;selp.b32 _r82,11,1,_p23;selp.b32 _r83,_r82,1,_p24;selp.b32 _r84,26,_r83,_p3;selp.b32 _r85,_r84,_r81,_p2;
+selp.b32 _r86,_r85,_r79,_p1;setp.eq.b32 _p29,_r86,26;selp.b32 _r460,0,_r86,_p29;bra.uni _L0;_L3: shr.u32 _r374,_r1,7;sub.s64 _d268,_d51,_d39;and.b64 _d267,_d4,7;cvt.u32.u64 _r373,_d3;
+shr.u32 _r372,_r2,7;sub.s64 _d266,_d66,_d42;shl.b32 _r371,_r373,1;_L4: add.s64 _d6,_d50,_d39;shl.b32 _r93,_r4,1;setp.eq.b32 _p73,_r374,_r93;setp.le.u64 _p74,_d41,_d268;and.pred _p75,_p282,_p74;
+and.pred _p5,_p75,_p73;setp.le.u64 _p76,_d41,_d11;and.pred _p6,_p36,_p76;setp.eq.b64 _p77,_d267,0;setp.eq.b32 _p79,_r372,_r371;setp.gt.u64 _p80,_d266,7;and.pred _p81,_p283,_p80;and.pred _p7,_p81,_p79;
+and.pred _p8,_p7,_p77;setp.eq.b64 _p286,_d68,_d53;and.b32 _r98,_r2,32;setp.eq.b32 _p82,_r98,0;or.pred _p83,_p286,_p82;or.pred _p285,_p284,_p82;add.s64 _d13,_d68,264;@_p83 bra _L8;
+ld.relaxed.gpu.global.u64 _d88,[_d13];and.b64 _d89,_d88,-2;setp.eq.b64 _p286,_d89,_d53;mov.pred _p285,0;_L8: setp.gt.u32 _p84,_r76,_r5;setp.ne.b64 _p85,_d10,0;or.b64 _d90,_d8,_d6;or.b64 _d91,_d90,_d9;
+or.b64 _d92,_d91,_d41;and.b32 _r12,_r77,2;setp.eq.b32 _p86,_r12,0;and.b64 _d93,_d92,15;setp.eq.b64 _p87,_d93,0;or.pred _p88,_p86,_p87;setp.lt.u32 _p89,_r77,8;and.pred _p90,_p89,_p88;
+and.pred _p91,_p90,_p8;and.pred _p92,_p91,_p286;and.pred _p93,_p6,_p92;and.pred _p94,_p35,_p93;and.pred _p95,_p5,_p94;not.pred _p96,_p95;or.pred _p97,_p85,_p96;or.pred _p98,_p84,_p97;
+or.pred _p99,_p31,_p98;setp.ne.b32 _p100,_r370,2;or.pred _p101,_p100,_p99;@_p101 bra _L9;and.b32 _r109,_r1,16;setp.eq.b32 _p111,_r109,0;mov.b32 _r460,26;mov.pred _p287,-1;@_p111 bra _L10;
+add.s64 _d96,_d57,_d39;sub.s64 _d97,_d96,_d9;setp.eq.b64 _p112,_d96,_d9;abs.s64 _d98,_d97;setp.ge.u64 _p113,_d98,_d41;or.pred _p287,_p112,_p113;selp.b32 _r460,26,1,_p287;_L10: not.pred _p114,_p287;
+@_p114 bra _L0;mul.wide.u32 _d99,_r76,640;add.s64 _d14,_d53,_d99;and.b32 _r15,_r77,4;setp.eq.b32 _p115,_r15,0;and.pred _p9,_p115,_p4;mov.b64 _d269,0;not.pred _p116,_p9;@_p116 bra _L11;
+ld.global.u64 _d269,[_d9];_L11: add.s64 _d145,_d14,260;ld.relaxed.gpu.global.u32 _r110,[_d145];ld.relaxed.gpu.global.u64 _d100,[_d14];add.s64 _d237,_d14,384;ld.acquire.gpu.global.u64 _d101,[_d237];
+setp.lt.u64 _p117,_d101,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d100; }cvt.u32.u64 _r112,_d101;sub.s32 _r113,_r112,_r111;setp.gt.s32 _p118,_r113,-1;and.pred _p119,_p117,_p118;
+setp.eq.b32 _p120,_r110,0;and.b32 _r16,_r2,4;setp.eq.b32 _p121,_r16,0;or.pred _p122,_p121,_p120;and.pred _p10,_p122,_p119;@_p10 bra _L12;ld.relaxed.gpu.global.u64 _d102,[_d237];
+{ .reg .b32 tmp; mov.b64 {tmp,_r114},_d102; }setp.gt.u64 _p123,_d102,111669149695;selp.b32 _r17,24,_r114,_p123;mov.b32 _r375,7;setp.eq.b32 _p124,_r17,10;@_p124 bra _L13;setp.eq.b32 _p125,_r17,6;
+@_p125 bra _L13;setp.ne.b32 _p126,_r17,0;@_p126 bra _L14;mov.b32 _r375,26;bra.uni _L13;_L9: shr.u32 _r96,_r2,8;selp.b32 _r94,3,1,_p73;selp.b32 _r95,26,3,_p6;setp.eq.b32 _p78,_r96,_r373;
+selp.b32 _r97,3,1,_p79;selp.b32 _r9,_r94,2,_p33;selp.b32 _r10,_r95,2,_p35;selp.b32 _r11,_r97,2,_p78;selp.b32 _r99,26,4,_p88;selp.b32 _r13,_r99,1,_p89;setp.eq.b64 _p102,_d68,_d53;
+selp.b32 _r100,_r10,_r9,_p5;selp.b32 _r101,_r100,1,_p32;setp.eq.b32 _p103,_r101,26;selp.b32 _r102,26,4,_p77;selp.b32 _r103,_r102,_r11,_p7;selp.b32 _r104,_r103,5,_p34;selp.b32 _r14,_r104,_r101,_p103;
+or.pred _p104,_p102,_p285;selp.b32 _r459,26,1,_p102;@_p104 bra _L15;ld.relaxed.gpu.global.u64 _d94,[_d13];and.b64 _d95,_d94,-2;setp.eq.b64 _p105,_d95,_d53;selp.b32 _r459,26,1,_p105;_L15:
+setp.eq.b32 _p106,_r370,2;setp.ne.b64 _p107,_d56,0;setp.eq.b32 _p108,_r14,26;selp.b32 _r105,_r459,_r14,_p108;setp.eq.b32 _p109,_r105,26;selp.b32 _r106,_r13,_r105,_p109;setp.eq.b32 _p110,_r106,26;
+selp.b32 _r107,0,25,_p106;selp.b32 _r108,_r107,25,_p107;selp.b32 _r460,_r108,_r106,_p110;bra.uni _L0;_L6: fence.acq_rel.gpu;_L7: or.b64 _d12,_d43,_d262;@_p13 bra _L16;bra.uni _L17;_L16:
+atom.relaxed.sys.global.add.u64 _d263,[_d5],_d12;bra.uni _L18;_L17: st.relaxed.sys.global.u64 [_d5],_d12;_L18: add.s64 _d264,_d84,512;mov.b64 _d265,0;st.relaxed.gpu.global.u64 [_d264],_d265;
+mov.b32 _r460,26;bra.uni _L0;_L14: mov.b32 _r375,_r17;_L13: setp.ne.b32 _p127,_r375,26;@_p127 bra _L19;_L12: @_p9 bra _L20;bra.uni _L21;_L20: st.global.u64 [_d7],_d269;bra.uni _L22;_L21:
+@_p115 bra _L23;bra.uni _L22;_L23: setp.ne.b32 _p128,_r12,0;@_p128 bra _L24;_L25: .pragma "nounroll";min.u64 _d15,_d41,1073741824;sub.s64 _d111,_d9,_d8;cvt.u32.u64 _r119,_d111;and.b32 _r18,_r119,15;
+cvt.u32.u64 _r19,_d15;cvt.u32.u64 _r120,_d8;neg.s32 _r121,_r120;and.b32 _r20,_r121,15;setp.lt.u32 _p134,_r20,_r18;selp.b32 _r21,16,0,_p134;or.b32 _r122,_r21,_r20;min.u32 _r22,_r122,_r19;
+sub.s32 _r123,_r19,_r22;neg.s32 _r124,_r119;and.b32 _r23,_r124,15;max.u32 _r125,_r123,_r23;sub.s32 _r24,_r125,_r23;and.b32 _r25,_r24,-16;or.b64 _d113,_d15,_d9;or.b64 _d114,_d113,_d8;
+cvt.u32.u64 _r26,_d114;and.b32 _r126,_r26,7;setp.ne.b32 _p135,_r126,0;@_p135 bra _L26;bra.uni _L27;_L26: and.b32 _r127,_r26,3;setp.eq.b32 _p136,_r127,0;@_p136 bra _L28;setp.eq.b32 _p137,_r19,_r25;
 @_p137 bra _L29;add.s32 _r128,_r21,_r20;min.u32 _r129,_r128,_r19;sub.s32 _r130,_r19,_r129;min.u32 _r131,_r130,_r23;add.s32 _r132,_r131,_r129;sub.s32 _r133,_r19,_r132;and.b32 _r134,_r133,-16;
-sub.s32 _r135,_r19,_r134;max.u32 _r28,_r135,1;mov.b32 _r378,0;_L30: .pragma "nounroll";setp.lt.u32 _p138,_r378,_r22;selp.b32 _r137,0,_r25,_p138;add.s32 _r138,_r137,_r378;cvt.u64.u32 _d113,_r138;
-add.s64 _d112,_d8,_d113;add.s64 _d111,_d9,_d113;ld.global.u8 _r136,[_d111];st.global.u8 [_d112],_r136;add.s32 _r378,_r378,1;setp.eq.b32 _p139,_r28,_r378;@_p139 bra _L29;bra.uni _L30;_L27:
-setp.eq.b32 _p143,_r19,_r25;@_p143 bra _L29;sub.s32 _r27,_r19,_r25;mov.b32 _r377,0;_L31: .pragma "nounroll";setp.lt.u32 _p144,_r377,_r22;selp.b32 _r142,0,_r25,_p144;add.s32 _r143,_r142,_r377;
-cvt.u64.u32 _d120,_r143;add.s64 _d119,_d8,_d120;add.s64 _d118,_d9,_d120;ld.global.u64 _d117,[_d118];st.global.u64 [_d119],_d117;add.s32 _r377,_r377,8;setp.lt.u32 _p145,_r377,_r27;@_p145 bra _L31;
-bra.uni _L29;_L28: setp.eq.b32 _p140,_r19,_r25;@_p140 bra _L29;sub.s32 _r29,_r19,_r25;mov.b32 _r379,0;_L32: .pragma "nounroll";setp.lt.u32 _p141,_r379,_r22;selp.b32 _r140,0,_r25,_p141;
-add.s32 _r141,_r140,_r379;cvt.u64.u32 _d116,_r141;add.s64 _d115,_d8,_d116;add.s64 _d114,_d9,_d116;ld.global.u32 _r139,[_d114];st.global.u32 [_d115],_r139;add.s32 _r379,_r379,4;
-setp.lt.u32 _p142,_r379,_r29;@_p142 bra _L32;_L29: setp.ne.b32 _p146,_r18,0;@_p146 bra _L33;bra.uni _L34;_L33: setp.gt.s32 _p147,_r24,15;@_p147 bra _L35;bra.uni _L36;_L35: cvt.u64.u32 _d108,_r22;
-add.s64 _d267,_d8,_d108;add.s64 _d15,_d9,_d108;cvt.u32.u64 _r32,_d15;add.s32 _r144,_r21,_r20;cvt.u64.u32 _d121,_r144;min.u64 _d122,_d37,_d121;add.s64 _d123,_d9,_d122;and.b64 _d124,_d123,-16;
-add.s64 _d266,_d124,16;min.u32 _r145,_r144,_r19;sub.s32 _r146,_r19,_r145;min.u32 _r147,_r146,_r23;sub.s32 _r148,_r19,_r147;sub.s32 _r149,_r148,_r145;and.b32 _r150,_r149,-16;add.s32 _r393,_r150,-16;
-bra.uni _L37;_L38: add.s64 _d127,_d267,16;shf.r.wrap.b32 _r157,_r402,_r401,_r155;shf.r.wrap.b32 _r158,_r401,_r400,_r155;shf.r.wrap.b32 _r159,_r400,_r399,_r155;shf.r.wrap.b32 _r160,_r399,_r398,_r155;
-st.global.v4.u32 [_d127],{_r157,_r158,_r159,_r160};_L39: add.s64 _d267,_d267,32;add.s64 _d266,_d266,32;add.s32 _r34,_r393,-32;add.s32 _r161,_r393,-16;setp.gt.s32 _p153,_r161,0;mov.b32 _r393,_r34;
-@_p153 bra _L37;bra.uni _L36;_L37: .pragma "nounroll";add.s32 _r33,_r393,16;setp.gt.s32 _p148,_r33,0;mov.b32 _r419,0;mov.b32 _r413,_r419;mov.b32 _r414,_r419;mov.b32 _r415,_r419;mov.b32 _r416,_r419;
-mov.b32 _r417,_r419;mov.b32 _r418,_r419;mov.b32 _r407,_r419;mov.b32 _r412,_r419;@_p148 bra _L40;bra.uni _L41;_L40: add.s64 _d125,_d266,-16;ld.global.v4.u32 {_r412,_r407,_r418,_r417},[_d125];
-ld.global.v4.u32 {_r416,_r415,_r414,_r413},[_d266];_L41: setp.lt.s32 _p149,_r33,17;mov.b32 _r36,_r419;mov.b32 _r37,_r419;mov.b32 _r38,_r419;mov.b32 _r39,_r419;mov.b32 _r40,_r419;mov.b32 _r41,_r419;
-mov.b32 _r402,_r419;@_p149 bra _L42;ld.global.v4.u32 {_r402,_r41,_r40,_r39},[_d266];add.s64 _d126,_d266,16;ld.global.v4.u32 {_r38,_r37,_r36,_r419},[_d126];_L42: and.b32 _r42,_r32,8;
-setp.eq.b32 _p150,_r42,0;mov.b32 _r403,_r415;mov.b32 _r404,_r416;mov.b32 _r405,_r417;mov.b32 _r406,_r418;@_p150 bra _L43;mov.b32 _r403,_r413;mov.b32 _r404,_r414;mov.b32 _r405,_r415;
-mov.b32 _r406,_r416;mov.b32 _r407,_r417;mov.b32 _r412,_r418;_L43: and.b32 _r35,_r32,4;setp.eq.b32 _p151,_r35,0;mov.b32 _r408,_r404;mov.b32 _r409,_r405;mov.b32 _r410,_r406;mov.b32 _r411,_r407;
-@_p151 bra _L44;mov.b32 _r408,_r403;mov.b32 _r409,_r404;mov.b32 _r410,_r405;mov.b32 _r411,_r406;mov.b32 _r412,_r407;_L44: shl.b32 _r156,_r32,3;and.b32 _r155,_r156,24;
-shf.r.wrap.b32 _r151,_r412,_r411,_r155;shf.r.wrap.b32 _r152,_r411,_r410,_r155;shf.r.wrap.b32 _r153,_r410,_r409,_r155;shf.r.wrap.b32 _r154,_r409,_r408,_r155;
-st.global.v4.u32 [_d267],{_r151,_r152,_r153,_r154};setp.gt.s32 _p152,_r393,0;@_p152 bra _L45;bra.uni _L39;_L45: mov.b32 _r394,_r37;mov.b32 _r395,_r38;mov.b32 _r396,_r39;mov.b32 _r397,_r40;
-@_p150 bra _L46;mov.b32 _r394,_r419;mov.b32 _r395,_r36;mov.b32 _r396,_r37;mov.b32 _r397,_r38;mov.b32 _r41,_r39;mov.b32 _r402,_r40;_L46: mov.b32 _r398,_r395;mov.b32 _r399,_r396;mov.b32 _r400,_r397;
-mov.b32 _r401,_r41;@_p151 bra _L38;mov.b32 _r398,_r394;mov.b32 _r399,_r395;mov.b32 _r400,_r396;mov.b32 _r401,_r397;mov.b32 _r402,_r41;bra.uni _L38;_L34: setp.lt.s32 _p154,_r24,16;@_p154 bra _L36;
-add.s32 _r162,_r21,_r20;cvt.u64.u32 _d128,_r162;min.u64 _d16,_d37,_d128;min.u32 _r163,_r162,_r19;sub.s32 _r164,_r19,_r163;min.u32 _r165,_r164,_r23;sub.s32 _r166,_r19,_r165;sub.s32 _r167,_r166,_r163;
-and.b32 _r168,_r167,-16;add.s32 _r380,_r168,-48;mov.b64 _d264,_d9;mov.b64 _d265,_d8;bra.uni _L47;_L48: add.s64 _d265,_d265,64;add.s64 _d264,_d264,64;add.s32 _r31,_r380,-64;add.s32 _r175,_r380,-16;
-setp.gt.s32 _p161,_r175,0;mov.b32 _r380,_r31;@_p161 bra _L47;bra.uni _L36;_L47: .pragma "nounroll";add.s64 _d129,_d16,_d264;add.s32 _r30,_r380,48;ld.global.v4.u32 {_r169,_r170,_r171,_r172},[_d129];
-setp.gt.s32 _p155,_r30,16;mov.b32 _r385,0;mov.b32 _r381,_r385;mov.b32 _r382,_r385;mov.b32 _r383,_r385;mov.b32 _r384,_r385;@_p155 bra _L49;bra.uni _L50;_L49: add.s64 _d130,_d129,16;
-ld.global.v4.u32 {_r381,_r382,_r383,_r384},[_d130];_L50: setp.lt.s32 _p156,_r30,33;mov.b32 _r386,_r385;mov.b32 _r387,_r385;mov.b32 _r388,_r385;@_p156 bra _L51;add.s64 _d131,_d129,32;
-ld.global.v4.u32 {_r385,_r386,_r387,_r388},[_d131];_L51: setp.lt.s32 _p157,_r30,49;mov.b32 _r389,0;mov.b32 _r390,_r389;mov.b32 _r391,_r389;mov.b32 _r392,_r389;@_p157 bra _L52;add.s64 _d132,_d129,48;
-ld.global.v4.u32 {_r389,_r390,_r391,_r392},[_d132];_L52: add.s64 _d17,_d16,_d265;st.global.v4.u32 [_d17],{_r169,_r170,_r171,_r172};add.s32 _r173,_r380,32;setp.gt.s32 _p158,_r173,0;@_p158 bra _L53;
-bra.uni _L54;_L53: add.s64 _d133,_d17,16;st.global.v4.u32 [_d133],{_r381,_r382,_r383,_r384};_L54: add.s32 _r174,_r380,16;setp.lt.s32 _p159,_r174,1;@_p159 bra _L55;add.s64 _d134,_d17,32;
-st.global.v4.u32 [_d134],{_r385,_r386,_r387,_r388};_L55: setp.lt.s32 _p160,_r380,1;@_p160 bra _L48;add.s64 _d135,_d17,48;st.global.v4.u32 [_d135],{_r389,_r390,_r391,_r392};bra.uni _L48;_L36:
-sub.s64 _d37,_d37,_d14;setp.eq.b64 _p162,_d37,0;@_p162 bra _L22;add.s64 _d8,_d8,_d14;add.s64 _d9,_d9,_d14;bra.uni _L25;_L19: cvt.u64.u32 _d99,_r376;shl.b64 _d100,_d99,32;or.b64 _d268,_d100,1;
-bra.uni _L56;_L24: setp.lt.s64 _p129,_d37,1;@_p129 bra _L22;bra.uni _L57;_L22: selp.b64 _d268,256,0,_p10;_L56: { .reg .b32 tmp; mov.b64 {tmp,_r457},_d268; }and.b64 _d136,_d268,1;
-setp.ne.b64 _p163,_d136,0;@_p163 bra _L0;and.b64 _d137,_d268,256;setp.ne.b64 _p164,_d137,0;@_p164 bra _L58;ld.relaxed.gpu.global.u32 _r176,[_d141];ld.relaxed.gpu.global.u64 _d142,[_d13];
-{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d142; }ld.acquire.gpu.global.u64 _d143,[_d233];setp.lt.u64 _p166,_d143,4294967296;cvt.u32.u64 _r177,_d143;sub.s32 _r178,_r177,_r43;setp.gt.s32 _p167,_r178,-1;
-mov.b32 _r455,26;and.pred _p168,_p166,_p167;@_p168 bra _L59;mov.b32 _r432,0;mov.b64 _d269,100000;_L60: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d144,[_d13];cvt.u32.u64 _r179,_d144;
-shr.u32 _r180,_r179,3;setp.ne.b32 _p169,_r180,0;{ .reg .b32 tmp; mov.b64 {tmp,_r181},_d144; }sub.s32 _r182,_r181,_r180;and.b32 _r183,_r182,31;setp.eq.b32 _p170,_r183,0;selp.b32 _r184,-31,0,_p170;
-selp.b32 _r185,_r184,0,_p169;add.s32 _r186,_r180,_r43;sub.s32 _r187,_r181,_r186;add.s32 _r188,_r187,_r185;setp.gt.s32 _p171,_r188,-1;mov.b32 _r445,26;@_p171 bra _L61;ld.b64 _d19,[_d13+136];
-ld.v2.b64 {_d20,_d21},[_d13+144];ld.v4.b32 {_r44,_r45,_r46,_r189},[_d13+160];mov.b64 _d146,2;atom.release.gpu.global.or.b64 _d145,[_d13],_d146;and.b64 _d147,_d145,2;setp.ne.b64 _p172,_d147,0;
-@_p172 bra _L61;and.b64 _d148,_d145,1;setp.ne.b64 _p173,_d148,0;not.pred _p174,_p173;@_p174 bra _L62;mov.u64 _d270,%%globaltimer;ld.relaxed.gpu.global.u64 _d149,[_d13];and.b64 _d150,_d149,1;
-setp.ne.b64 _p175,_d150,0;not.pred _p176,_p175;@_p176 bra _L62;bra.uni _L63;_L62: mov.b64 _d162,3;atom.acquire.gpu.global.xor.b64 _d161,[_d13],_d162;{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d161; }
-cvt.u32.u64 _r192,_d161;shr.u32 _r193,_r192,3;sub.s32 _r48,_r47,_r193;shr.u64 _d163,_d161,2;and.b64 _d164,_d163,1;setp.ne.b64 _p187,_d164,0;setp.eq.b32 _p188,_r193,0;or.pred _p189,_p187,_p188;
-mov.b32 _r438,_r48;@_p189 bra _L64;bra.uni _L65;_L64: setp.eq.b32 _p220,_r438,_r48;@_p220 bra _L66;and.b32 _r68,_r46,1;setp.eq.b32 _p221,_r68,0;@_p221 bra _L67;bra.uni _L68;_L67: fence.acq_rel.gpu;
-bra.uni _L69;_L70: setp.eq.b32 _p218,_r435,0;@_p218 bra _L64;add.s32 _r438,_r435,_r438;sub.s32 _r436,_r438,_r47;_L71: setp.lt.s32 _p219,_r436,0;@_p219 bra _L65;bra.uni _L64;_L65: .pragma "nounroll";
-add.s32 _r50,_r44,-1;and.b32 _r194,_r438,_r50;shr.u32 _r195,_r194,5;mul.wide.u32 _d181,_r195,8;add.s64 _d166,_d19,_d181;ld.relaxed.gpu.global.u64 _d165,[_d166];add.s32 _r196,_r438,32;
-and.b32 _r197,_r196,_r50;shr.u32 _r198,_r197,5;mul.wide.u32 _d182,_r198,8;add.s64 _d168,_d19,_d182;ld.relaxed.gpu.global.u64 _d167,[_d168];add.s32 _r199,_r438,64;and.b32 _r200,_r199,_r50;
-shr.u32 _r201,_r200,5;mul.wide.u32 _d183,_r201,8;add.s64 _d170,_d19,_d183;ld.relaxed.gpu.global.u64 _d169,[_d170];add.s32 _r202,_r438,96;and.b32 _r203,_r202,_r50;shr.u32 _r204,_r203,5;
-mul.wide.u32 _d184,_r204,8;add.s64 _d172,_d19,_d184;ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r205,_r438,128;and.b32 _r206,_r205,_r50;shr.u32 _r207,_r206,5;mul.wide.u32 _d185,_r207,8;
-add.s64 _d174,_d19,_d185;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r208,_r438,160;and.b32 _r209,_r208,_r50;shr.u32 _r210,_r209,5;mul.wide.u32 _d186,_r210,8;add.s64 _d176,_d19,_d186;
-ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r211,_r438,192;and.b32 _r212,_r211,_r50;shr.u32 _r213,_r212,5;mul.wide.u32 _d187,_r213,8;add.s64 _d178,_d19,_d187;
-ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r214,_r438,224;and.b32 _r215,_r214,_r50;shr.u32 _r216,_r215,5;mul.wide.u32 _d188,_r216,8;add.s64 _d180,_d19,_d188;
-ld.relaxed.gpu.global.u64 _d179,[_d180];cvt.u32.u64 _r217,_d165;max.u32 _r58,_r44,32;and.b32 _r218,_r438,_r58;setp.ne.b32 _p190,_r218,0;selp.b32 _r219,-1,0,_p190;xor.b32 _r220,_r217,_r219;
-and.b32 _r221,_r438,31;shr.u32 _r222,_r220,_r221;not.b32 _r59,_r222;setp.eq.b32 _p191,_r59,0;mov.b32 _r434,32;@_p191 bra _L72;add.s32 _r223,_r59,-1;not.b32 _r224,_r59;and.b32 _r225,_r224,_r223;
-popc.b32 _r434,_r225;_L72: and.b32 _r57,_r438,-32;add.s32 _r438,_r434,_r438;sub.s32 _r226,_r438,_r57;add.s32 _r227,_r226,-32;setp.lt.s32 _p192,_r227,0;@_p192 bra _L73;cvt.u32.u64 _r228,_d167;
-and.b32 _r229,_r438,_r58;setp.ne.b32 _p193,_r229,0;selp.b32 _r230,-1,0,_p193;xor.b32 _r231,_r228,_r230;and.b32 _r232,_r438,31;shr.u32 _r233,_r231,_r232;not.b32 _r61,_r233;setp.eq.b32 _p194,_r61,0;
-mov.b32 _r437,32;@_p194 bra _L74;add.s32 _r234,_r61,-1;not.b32 _r235,_r61;and.b32 _r236,_r235,_r234;popc.b32 _r437,_r236;_L74: add.s32 _r438,_r437,_r438;_L73: sub.s32 _r237,_r438,_r57;
-add.s32 _r238,_r237,-64;setp.lt.s32 _p195,_r238,0;@_p195 bra _L75;cvt.u32.u64 _r51,_d169;and.b32 _r239,_r438,_r58;setp.ne.b32 _p196,_r239,0;selp.b32 _r240,-1,0,_p196;xor.b32 _r241,_r51,_r240;
-and.b32 _r242,_r438,31;shr.u32 _r243,_r241,_r242;not.b32 _r62,_r243;setp.eq.b32 _p197,_r62,0;mov.b32 _r439,32;@_p197 bra _L76;add.s32 _r244,_r62,-1;not.b32 _r245,_r62;and.b32 _r246,_r245,_r244;
-popc.b32 _r439,_r246;_L76: add.s32 _r438,_r439,_r438;_L75: sub.s32 _r247,_r438,_r57;add.s32 _r248,_r247,-96;setp.lt.s32 _p198,_r248,0;@_p198 bra _L77;cvt.u32.u64 _r52,_d171;and.b32 _r249,_r438,_r58;
-setp.ne.b32 _p199,_r249,0;selp.b32 _r250,-1,0,_p199;xor.b32 _r251,_r52,_r250;and.b32 _r252,_r438,31;shr.u32 _r253,_r251,_r252;not.b32 _r63,_r253;setp.eq.b32 _p200,_r63,0;mov.b32 _r440,32;
-@_p200 bra _L78;add.s32 _r254,_r63,-1;not.b32 _r255,_r63;and.b32 _r256,_r255,_r254;popc.b32 _r440,_r256;_L78: add.s32 _r438,_r440,_r438;_L77: sub.s32 _r257,_r438,_r57;add.s32 _r258,_r257,-128;
-setp.lt.s32 _p201,_r258,0;@_p201 bra _L79;cvt.u32.u64 _r53,_d173;and.b32 _r259,_r438,_r58;setp.ne.b32 _p202,_r259,0;selp.b32 _r260,-1,0,_p202;xor.b32 _r261,_r53,_r260;and.b32 _r262,_r438,31;
-shr.u32 _r263,_r261,_r262;not.b32 _r64,_r263;setp.eq.b32 _p203,_r64,0;mov.b32 _r441,32;@_p203 bra _L80;add.s32 _r264,_r64,-1;not.b32 _r265,_r64;and.b32 _r266,_r265,_r264;popc.b32 _r441,_r266;_L80:
-add.s32 _r438,_r441,_r438;_L79: sub.s32 _r267,_r438,_r57;add.s32 _r268,_r267,-160;setp.lt.s32 _p204,_r268,0;@_p204 bra _L81;cvt.u32.u64 _r54,_d175;and.b32 _r269,_r438,_r58;setp.ne.b32 _p205,_r269,0;
-selp.b32 _r270,-1,0,_p205;xor.b32 _r271,_r54,_r270;and.b32 _r272,_r438,31;shr.u32 _r273,_r271,_r272;not.b32 _r65,_r273;setp.eq.b32 _p206,_r65,0;mov.b32 _r442,32;@_p206 bra _L82;add.s32 _r274,_r65,-1;
-not.b32 _r275,_r65;and.b32 _r276,_r275,_r274;popc.b32 _r442,_r276;_L82: add.s32 _r438,_r442,_r438;_L81: sub.s32 _r277,_r438,_r57;add.s32 _r278,_r277,-192;setp.lt.s32 _p207,_r278,0;@_p207 bra _L83;
-cvt.u32.u64 _r55,_d177;and.b32 _r279,_r438,_r58;setp.ne.b32 _p208,_r279,0;selp.b32 _r280,-1,0,_p208;xor.b32 _r281,_r55,_r280;and.b32 _r282,_r438,31;shr.u32 _r283,_r281,_r282;not.b32 _r66,_r283;
-setp.eq.b32 _p209,_r66,0;mov.b32 _r443,32;@_p209 bra _L84;add.s32 _r284,_r66,-1;not.b32 _r285,_r66;and.b32 _r286,_r285,_r284;popc.b32 _r443,_r286;_L84: add.s32 _r438,_r443,_r438;_L83:
-sub.s32 _r287,_r438,_r57;add.s32 _r288,_r287,-224;setp.lt.s32 _p210,_r288,0;@_p210 bra _L85;cvt.u32.u64 _r56,_d179;and.b32 _r289,_r438,_r58;setp.ne.b32 _p211,_r289,0;selp.b32 _r290,-1,0,_p211;
-xor.b32 _r291,_r56,_r290;and.b32 _r292,_r438,31;shr.u32 _r293,_r291,_r292;not.b32 _r67,_r293;setp.eq.b32 _p212,_r67,0;mov.b32 _r444,32;@_p212 bra _L86;add.s32 _r294,_r67,-1;not.b32 _r295,_r67;
-and.b32 _r296,_r295,_r294;popc.b32 _r444,_r296;_L86: add.s32 _r438,_r444,_r438;_L85: add.s32 _r297,_r57,256;setp.ne.b32 _p213,_r438,_r297;sub.s32 _r436,_r438,_r47;setp.lt.s32 _p214,_r436,0;
-and.pred _p215,_p213,_p214;@_p215 bra _L87;bra.uni _L71;_L87: and.b32 _r298,_r438,31;or.b32 _r299,_r298,32;mov.b64 _d192,1;shl.b64 _d191,_d192,_r299;and.b32 _r300,_r438,_r50;shr.u32 _r301,_r300,5;
-mul.wide.u32 _d193,_r301,8;add.s64 _d190,_d19,_d193;atom.relaxed.gpu.global.or.b64 _d189,[_d190],_d191;and.b32 _r302,_r438,_r58;setp.ne.b32 _p216,_r302,0;cvt.u32.u64 _r303,_d189;
-selp.b32 _r304,-1,0,_p216;xor.b32 _r305,_r303,_r304;shr.u32 _r306,_r305,_r298;not.b32 _r60,_r306;setp.eq.b32 _p217,_r60,0;mov.b32 _r435,32;@_p217 bra _L70;add.s32 _r307,_r60,-1;not.b32 _r308,_r60;
-and.b32 _r309,_r308,_r307;popc.b32 _r435,_r309;bra.uni _L70;_L63: mov.b32 _r433,0;bra.uni _L88;_L89: ld.relaxed.gpu.global.u64 _d156,[_d13];and.b64 _d157,_d156,1;setp.ne.b64 _p180,_d157,0;
-not.pred _p181,_p180;@_p181 bra _L62;_L88: .pragma "nounroll";mov.u64 _d22,%%globaltimer;sub.s64 _d23,_d22,_d270;ld.b64 _d151,[_d13+192];ld.b64 _d152,[_d151];shr.u64 _d153,_d152,3;
-setp.le.u64 _p177,_d23,_d153;@_p177 bra _L90;add.s32 _r433,_r433,1;setp.eq.b32 _p178,_r433,8;mov.b64 _d270,_d22;@_p178 bra _L91;_L90: setp.gt.u64 _p179,_d23,32000;@_p179 bra _L92;bra.uni _L89;_L92:
-shr.u64 _d154,_d23,7;min.u64 _d155,_d154,4000;cvt.u32.u64 _r190,_d155;nanosleep.u32 _r190;bra.uni _L89;_L68: fence.acq_rel.sys;_L69: and.b32 _r311,_r438,65535;prmt.b32 _r310,_r311,0,0x123U;
-st.relaxed.sys.global.u32 [_d20],_r310;setp.eq.b64 _p222,_d21,0;@_p222 bra _L66;@_p221 bra _L93;bra.uni _L94;_L93: fence.acq_rel.gpu;bra.uni _L95;_L94: fence.acq_rel.sys;_L95: shr.u32 _r312,_r310,8;
-prmt.b32 _r313,_r45,0,0x123U;shr.u32 _r314,_r313,8;cvt.u64.u32 _d195,_r314;shl.b64 _d196,_d195,32;cvt.u64.u32 _d197,_r312;or.b64 _d194,_d196,_d197;st.mmio.relaxed.sys.global.u64 [_d21],_d194;_L66:
-sub.s32 _r316,_r438,_r48;mul.wide.u32 _d200,_r316,8;not.b64 _d201,_d200;mov.u32 _r315,%%lanemask_lt; shr.u32 _r315,_r315,31;cvt.u64.u32 _d202,_r315;or.b64 _d199,_d202,_d201;
-atom.release.gpu.global.add.u64 _d198,[_d13],_d199;_L61: mov.u64 _d203,%%globaltimer;ld.b64 _d26,[_d13+192];mov.pred _p287,0;_L96: .pragma "nounroll";setp.ne.b32 _p223,_r445,26;mov.b32 _r448,_r445;
-@_p223 bra _L97;ld.acquire.gpu.global.u64 _d274,[_d233];setp.gt.u64 _p224,_d274,4294967295;cvt.u32.u64 _r317,_d274;sub.s32 _r446,_r317,_r43;setp.gt.s32 _p225,_r446,-1;or.pred _p226,_p224,_p225;
-@_p226 bra _L98;ld.b32 _r318,[_d13+168];and.b32 _r69,_r318,1;setp.eq.b32 _p227,_r69,0;add.s64 _d211,_d13,528;@_p227 bra _L99;bra.uni _L100;_L99: ld.b64 _d27,[_d13+176];add.s64 _d204,_d27,60;
-ld.acquire.sys.global.u32 _r322,[_d204];prmt.b32 _r70,_r322,0,0x123U;and.b32 _r323,_r70,240;setp.ne.b32 _p230,_r323,208;@_p230 bra _L101;add.s64 _d209,_d27,52;ld.relaxed.sys.global.u32 _r325,[_d209];
-ld.b64 _d28,[_d13+248];setp.eq.b64 _p232,_d28,0;@_p232 bra _L102;ld.acquire.sys.global.u32 _r327,[_d28];setp.ne.b32 _p233,_r327,0;mov.b64 _d272,34359738368;@_p233 bra _L103;_L102:
-shr.u32 _r326,_r325,24;cvt.u16.u32 _s1,_r326;add.s16 _s5,_s1,-18;setp.lt.u16 _p234,_s5,2;@_p234 bra _L104;mov.b64 _d272,34359738368;setp.eq.b16 _p235,_s1,240;@_p235 bra _L103;setp.ne.b16 _p236,_s1,21;
-@_p236 bra _L105;bra.uni _L103;_L105: mov.b64 _d272,30064771072;bra.uni _L103;_L100: ld.relaxed.gpu.global.u32 _r319,[_d211];setp.eq.b32 _p228,_r319,0;@_p228 bra _L106;bra.uni _L107;_L106:
-mov.b32 _r321,1;atom.relaxed.gpu.global.or.b32 _r320,[_d211],_r321;setp.eq.b32 _p229,_r320,0;@_p229 bra _L99;bra.uni _L107;_L101: add.s32 _r324,_r70,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r324; }
-cvt.u16.u64 _s3,_d274;setp.eq.b16 _p231,_s2,_s3;@_p231 bra _L108;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d205,_s4;add.s64 _d206,_d274,_d205;and.b64 _d208,_d206,4294967295;
-atom.release.gpu.global.cas.b64 _d207,[_d233],_d274,_d208;bra.uni _L108;_L104: mov.b64 _d272,38654705664;_L103: ld.relaxed.gpu.global.u64 _d273,[_d233];_L109: .pragma "nounroll";
-setp.gt.u64 _p237,_d273,4294967295;@_p237 bra _L108;or.b64 _d210,_d273,_d272;atom.release.gpu.global.cas.b64 _d29,[_d233],_d273,_d210;setp.eq.b64 _p238,_d29,_d273;mov.b64 _d273,_d29;@_p238 bra _L108;
-bra.uni _L109;_L108: @_p227 bra _L107;mov.b32 _r328,0;st.relaxed.gpu.global.u32 [_d211],_r328;_L107: ld.acquire.gpu.global.u64 _d274,[_d233];cvt.u32.u64 _r329,_d274;sub.s32 _r446,_r329,_r43;_L98:
-setp.lt.u64 _p239,_d274,4294967296;setp.lt.s32 _p240,_r446,0;mov.b32 _r448,26;and.pred _p241,_p239,_p240;@_p241 bra _L97;{ .reg .b32 tmp; mov.b64 {tmp,_r330},_d274; }
-setp.gt.u64 _p242,_d274,111669149695;selp.b32 _r71,24,_r330,_p242;mov.b32 _r447,7;setp.eq.b32 _p243,_r71,10;@_p243 bra _L110;setp.eq.b32 _p244,_r71,6;@_p244 bra _L110;setp.ne.b32 _p245,_r71,0;
-@_p245 bra _L111;mov.b32 _r447,26;bra.uni _L110;_L111: mov.b32 _r447,_r71;_L110: setp.eq.b32 _p246,_r447,26;selp.b32 _r448,0,_r447,_p246;_L97: setp.ne.b32 _p247,_r448,26;or.pred _p248,_p287,_p247;
-selp.b32 _r449,_r448,6,_p247;@_p248 bra _L112;mov.u64 _d212,%%globaltimer;sub.s64 _d30,_d212,_d203;min.u64 _d213,_d269,3000;setp.gt.u64 _p249,_d213,_d30;@_p249 bra _L113;shr.u64 _d214,_d212,17;
-cvt.u32.u64 _r331,_d214;or.b32 _r335,_r331,1;add.s64 _d215,_d26,32;ld.relaxed.gpu.global.u32 _r334,[_d215];sub.s32 _r332,_r334,_r335;setp.lt.u32 _p250,_r332,3;@_p250 bra _L113;
-setp.ne.b32 _p251,_r334,0;@_p251 bra _L114;bra.uni _L115;_L114: atom.relaxed.gpu.global.cas.b32 _r333,[_d215],_r334,_r335;setp.eq.b32 _p252,_r333,_r334;@_p252 bra _L115;bra.uni _L113;_L115:
-ld.b64 _d31,[_d26+24];setp.eq.b64 _p253,_d31,0;mov.pred _p288,0;@_p253 bra _L116;ld.relaxed.sys.global.u32 _r336,[_d31];setp.ne.b32 _p288,_r336,0;_L116: setp.eq.b32 _p254,_r334,0;
-xor.pred _p255,_p254,_p288;not.pred _p256,_p255;@_p256 bra _L117;selp.b32 _r337,0,_r335,_p288;st.relaxed.gpu.global.u32 [_d215],_r337;_L117: mov.b32 _r449,10;@_p288 bra _L112;_L113:
-setp.ge.u64 _p287,_d30,_d269;setp.lt.u64 _p257,_d30,32001;@_p257 bra _L96;shr.u64 _d216,_d30,7;min.u64 _d217,_d216,4000;cvt.u32.u64 _r338,_d217;nanosleep.u32 _r338;bra.uni _L96;_L112:
-mov.u64 _d218,%%globaltimer;sub.s64 _d221,_d218,_d203;setp.lt.u64 _p259,_d221,50000;@_p259 bra _L118;add.s64 _d220,_d13,520;atom.relaxed.gpu.global.add.u64 _d219,[_d220],_d221;_L118:
-setp.gt.u32 _p258,_r449,25;selp.b32 _r453,24,_r449,_p258;setp.eq.b32 _p260,_r453,0;mov.b32 _r454,0;@_p260 bra _L119;ld.b64 _d222,[_d13+184];setp.eq.b64 _p261,_d222,0;mov.b32 _r451,0;
-mov.b32 _r450,_r451;@_p261 bra _L120;ld.relaxed.sys.global.u32 _r450,[_d222];_L120: ld.b64 _d223,[_d13+192];ld.b64 _d224,[_d223+8];setp.eq.b64 _p262,_d224,0;@_p262 bra _L121;
-ld.relaxed.sys.global.u32 _r339,[_d224];shl.b32 _r340,_r339,4;and.b32 _r451,_r340,65520;_L121: ld.acquire.gpu.global.u64 _d225,[_d233];cvt.u32.u64 _r341,_d225;add.s32 _r342,_r450,_r341;
-shl.b32 _r343,_r342,17;or.b32 _r344,_r343,_r451;or.b32 _r452,_r344,65536;xor.b32 _r345,_r452,_r432;setp.gt.u32 _p263,_r345,65535;@_p263 bra _L122;setp.gt.u32 _p264,_r345,15;or.pred _p265,_p262,_p264;
-and.b32 _r346,_r432,15;selp.b32 _r347,1,0,_p265;add.s32 _r348,_r346,_r347;or.b32 _r452,_r348,_r452;_L122: shr.u32 _r349,_r452,3;and.b32 _r350,_r349,1;setp.ne.b32 _p266,_r350,0;
-setp.ne.b32 _p267,_r453,6;or.pred _p268,_p267,_p266;ld.b64 _d32,[_d13+192];@_p268 bra _L123;ld.b64 _d226,[_d32];shr.u64 _d269,_d226,3;mov.b32 _r432,_r452;bra.uni _L60;_L91:
-ld.relaxed.gpu.global.u64 _d271,[_d233];_L124: .pragma "nounroll";shr.u64 _d24,_d271,32;setp.ne.b64 _p182,_d24,0;@_p182 bra _L125;or.b64 _d158,_d271,25769803776;
-atom.release.gpu.global.cas.b64 _d25,[_d233],_d271,_d158;setp.eq.b64 _p186,_d25,_d271;mov.b32 _r445,6;mov.b64 _d271,_d25;@_p186 bra _L126;bra.uni _L124;_L125: cvt.u32.u64 _r191,_d24;
-setp.gt.u64 _p183,_d271,111669149695;selp.b32 _r49,24,_r191,_p183;mov.b32 _r445,7;setp.eq.b32 _p184,_r49,6;@_p184 bra _L126;setp.eq.b32 _p185,_r49,10;@_p185 bra _L126;mov.b32 _r445,_r49;_L126:
-mov.b64 _d160,4;atom.relaxed.gpu.global.or.b64 _d159,[_d13],_d160;bra.uni _L61;_L127: add.s64 _d8,_d8,64;mov.b64 _d8,_d8;add.s64 _d9,_d9,64;mov.b64 _d9,_d9;add.s64 _d18,_d37,-64;
-setp.gt.u64 _p133,_d37,64;mov.b64 _d37,_d18;@_p133 bra _L57;bra.uni _L22;_L57: .pragma "nounroll";ld.global.v4.u32 {_r115,_r116,_r117,_r118},[_d9];setp.gt.u64 _p130,_d37,16;mov.b32 _r424,0;
-mov.b32 _r420,_r424;mov.b32 _r421,_r424;mov.b32 _r422,_r424;mov.b32 _r423,_r424;@_p130 bra _L128;bra.uni _L129;_L128: add.s64 _d101,_d9,16;ld.global.v4.u32 {_r420,_r421,_r422,_r423},[_d101];_L129:
-setp.lt.u64 _p131,_d37,33;mov.b32 _r425,_r424;mov.b32 _r426,_r424;mov.b32 _r427,_r424;@_p131 bra _L130;add.s64 _d102,_d9,32;ld.global.v4.u32 {_r424,_r425,_r426,_r427},[_d102];_L130:
-setp.lt.u64 _p132,_d37,49;mov.b32 _r428,0;mov.b32 _r429,_r428;mov.b32 _r430,_r428;mov.b32 _r431,_r428;@_p132 bra _L131;add.s64 _d103,_d9,48;ld.global.v4.u32 {_r428,_r429,_r430,_r431},[_d103];_L131:
-st.global.v4.u32 [_d8],{_r115,_r116,_r117,_r118};@_p130 bra _L132;bra.uni _L133;_L132: add.s64 _d104,_d8,16;st.global.v4.u32 [_d104],{_r420,_r421,_r422,_r423};_L133: @_p131 bra _L134;
-add.s64 _d105,_d8,32;st.global.v4.u32 [_d105],{_r424,_r425,_r426,_r427};_L134: @_p132 bra _L127;add.s64 _d106,_d8,48;st.global.v4.u32 [_d106],{_r428,_r429,_r430,_r431};bra.uni _L127;_L58:
-@_p121 bra _L135;bra.uni _L136;_L135: fence.acq_rel.sys;bra.uni _L137;_L136: fence.acq_rel.gpu;_L137: @_p13 bra _L138;bra.uni _L139;_L138: atom.relaxed.sys.global.add.u64 _d138,[_d5],_d39;
-bra.uni _L140;_L139: st.relaxed.sys.global.u64 [_d5],_d39;_L140: add.s64 _d139,_d13,512;mov.b64 _d140,0;st.relaxed.gpu.global.u64 [_d139],_d140;mov.b32 _r455,26;bra.uni _L141;_L123:
-ld.b64 _d227,[_d32+96];setp.eq.b64 _p269,_d227,0;@_p269 bra _L142;add.s64 _d228,_d32,104;mov.b32 _r352,1;atom.relaxed.gpu.global.add.u32 _r351,[_d228],_r352;add.s32 _r72,_r351,1;and.b32 _r73,_r72,15;
-shl.b32 _r354,_r352,_r73;add.s64 _d243,_d32,108;atom.acquire.gpu.global.or.b32 _r353,[_d243],_r354;and.b32 _r355,_r354,_r353;setp.ne.b32 _p270,_r355,0;@_p270 bra _L142;ld.b64 _d244,[_d32+96];
-mul.wide.u32 _d245,_r73,64;add.s64 _d229,_d244,_d245;mov.b64 _d230,0;st.relaxed.sys.global.u64 [_d229],_d230;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d231,[_d13];shr.u64 _d237,_d231,32;
-ld.acquire.gpu.global.u64 _d232,[_d233];and.b64 _d235,_d232,4294967295;add.s64 _d234,_d229,40;st.relaxed.sys.global.u64 [_d234],_d235;add.s64 _d236,_d229,32;st.relaxed.sys.global.u64 [_d236],_d237;
-add.s64 _d238,_d229,24;st.relaxed.sys.global.u64 [_d238],_d230;add.s64 _d239,_d229,16;st.relaxed.sys.global.u64 [_d239],_d13;shl.b32 _r363,_r453,16;or.b32 _r364,_r363,774;mov.u32 _r356,%%ctaid.x;
-mov.u32 _r357,%%ctaid.y;mov.u32 _r358,%%ctaid.z;mov.u32 _r359,%%nctaid.y;mad.lo.s32 _r365,_r359,_r358,_r357;mov.u32 _r360,%%nctaid.x;mad.lo.s32 _r366,_r365,_r360,_r356;cvt.u64.u32 _d246,_r366;
-shl.b64 _d247,_d246,32;cvt.u64.u32 _d248,_r364;or.b64 _d241,_d247,_d248;add.s64 _d240,_d229,8;st.relaxed.sys.global.u64 [_d240],_d241;cvt.u64.u32 _d242,_r72;st.release.sys.global.u64 [_d229],_d242;
-not.b32 _r362,_r354;atom.release.gpu.global.and.b32 _r361,[_d243],_r362;_L142: ld.relaxed.gpu.global.u64 _d275,[_d233];_L143: .pragma "nounroll";shr.u64 _d33,_d275,32;setp.ne.b64 _p271,_d33,0;
-@_p271 bra _L144;cvt.u64.u32 _d250,_r453;shl.b64 _d251,_d250,32;or.b64 _d249,_d275,_d251;atom.release.gpu.global.cas.b64 _d34,[_d233],_d275,_d249;setp.eq.b64 _p275,_d34,_d275;mov.b64 _d275,_d34;
-@_p275 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r367,_d33;setp.gt.u64 _p272,_d275,111669149695;selp.b32 _r74,24,_r367,_p272;mov.b32 _r453,7;setp.eq.b32 _p273,_r74,6;@_p273 bra _L145;
-setp.eq.b32 _p274,_r74,10;@_p274 bra _L145;mov.b32 _r453,_r74;_L145: mov.b64 _d253,4;atom.relaxed.gpu.global.or.b64 _d252,[_d13],_d253;mov.b32 _r454,_r453;_L119: setp.eq.b32 _p276,_r454,0;
-selp.b32 _r455,26,_r454,_p276;_L59: setp.ne.b32 _p277,_r455,26;@_p277 bra _L141;setp.ne.b32 _p165,_r176,0;or.pred _p11,_p121,_p165;@_p11 bra _L146;bra.uni _L147;_L146: fence.acq_rel.sys;bra.uni _L148;
-_L147: fence.acq_rel.gpu;_L148: @_p13 bra _L149;bra.uni _L150;_L149: atom.relaxed.sys.global.add.u64 _d254,[_d5],_d39;bra.uni _L151;_L150: st.relaxed.sys.global.u64 [_d5],_d39;_L151:
-add.s64 _d255,_d13,512;mov.b64 _d256,0;st.relaxed.gpu.global.u64 [_d255],_d256;mov.b32 _r455,26;_L141: setp.eq.b32 _p278,_r455,26;selp.b32 _r368,0,_r455,_p278;setp.lt.u32 _p279,_r368,26;
-selp.b32 _r369,_r368,24,_p279;selp.b32 _r457,26,_r369,_p278;_L0: setp.eq.b32 _p280,_r457,26;selp.b32 _r370,0,_r457,_p280;mov.b32 _v0,_r370;_end: mov.b32 %0,_v0;})ptx"
+sub.s32 _r135,_r19,_r134;max.u32 _r28,_r135,1;mov.b32 _r377,0;_L30: .pragma "nounroll";setp.lt.u32 _p138,_r377,_r22;selp.b32 _r137,0,_r25,_p138;add.s32 _r138,_r137,_r377;cvt.u64.u32 _d117,_r138;
+add.s64 _d116,_d8,_d117;add.s64 _d115,_d9,_d117;ld.global.u8 _r136,[_d115];st.global.u8 [_d116],_r136;add.s32 _r377,_r377,1;setp.eq.b32 _p139,_r28,_r377;@_p139 bra _L29;bra.uni _L30;_L27:
+setp.eq.b32 _p143,_r19,_r25;@_p143 bra _L29;sub.s32 _r27,_r19,_r25;mov.b32 _r376,0;_L31: .pragma "nounroll";setp.lt.u32 _p144,_r376,_r22;selp.b32 _r142,0,_r25,_p144;add.s32 _r143,_r142,_r376;
+cvt.u64.u32 _d124,_r143;add.s64 _d123,_d8,_d124;add.s64 _d122,_d9,_d124;ld.global.u64 _d121,[_d122];st.global.u64 [_d123],_d121;add.s32 _r376,_r376,8;setp.lt.u32 _p145,_r376,_r27;@_p145 bra _L31;
+bra.uni _L29;_L28: setp.eq.b32 _p140,_r19,_r25;@_p140 bra _L29;sub.s32 _r29,_r19,_r25;mov.b32 _r378,0;_L32: .pragma "nounroll";setp.lt.u32 _p141,_r378,_r22;selp.b32 _r140,0,_r25,_p141;
+add.s32 _r141,_r140,_r378;cvt.u64.u32 _d120,_r141;add.s64 _d119,_d8,_d120;add.s64 _d118,_d9,_d120;ld.global.u32 _r139,[_d118];st.global.u32 [_d119],_r139;add.s32 _r378,_r378,4;
+setp.lt.u32 _p142,_r378,_r29;@_p142 bra _L32;_L29: setp.ne.b32 _p146,_r18,0;@_p146 bra _L33;bra.uni _L34;_L33: setp.gt.s32 _p147,_r24,15;@_p147 bra _L35;bra.uni _L36;_L35: cvt.u64.u32 _d112,_r22;
+add.s64 _d273,_d8,_d112;add.s64 _d16,_d9,_d112;cvt.u32.u64 _r32,_d16;add.s32 _r144,_r21,_r20;cvt.u64.u32 _d125,_r144;min.u64 _d126,_d41,_d125;add.s64 _d127,_d9,_d126;and.b64 _d128,_d127,-16;
+add.s64 _d272,_d128,16;min.u32 _r145,_r144,_r19;sub.s32 _r146,_r19,_r145;min.u32 _r147,_r146,_r23;sub.s32 _r148,_r19,_r147;sub.s32 _r149,_r148,_r145;and.b32 _r150,_r149,-16;add.s32 _r396,_r150,-16;
+bra.uni _L37;_L38: add.s64 _d131,_d273,16;shf.r.wrap.b32 _r157,_r405,_r404,_r155;shf.r.wrap.b32 _r158,_r404,_r403,_r155;shf.r.wrap.b32 _r159,_r403,_r402,_r155;shf.r.wrap.b32 _r160,_r402,_r401,_r155;
+st.global.v4.u32 [_d131],{_r157,_r158,_r159,_r160};_L39: add.s64 _d273,_d273,32;add.s64 _d272,_d272,32;add.s32 _r34,_r396,-32;add.s32 _r161,_r396,-16;setp.gt.s32 _p153,_r161,0;mov.b32 _r396,_r34;
+@_p153 bra _L37;bra.uni _L36;_L37: .pragma "nounroll";add.s32 _r33,_r396,16;setp.gt.s32 _p148,_r33,0;mov.b32 _r422,0;mov.b32 _r416,_r422;mov.b32 _r417,_r422;mov.b32 _r418,_r422;mov.b32 _r419,_r422;
+mov.b32 _r420,_r422;mov.b32 _r421,_r422;mov.b32 _r410,_r422;mov.b32 _r415,_r422;@_p148 bra _L40;bra.uni _L41;_L40: add.s64 _d129,_d272,-16;ld.global.v4.u32 {_r415,_r410,_r421,_r420},[_d129];
+ld.global.v4.u32 {_r419,_r418,_r417,_r416},[_d272];_L41: setp.lt.s32 _p149,_r33,17;mov.b32 _r36,_r422;mov.b32 _r37,_r422;mov.b32 _r38,_r422;mov.b32 _r39,_r422;mov.b32 _r40,_r422;mov.b32 _r41,_r422;
+mov.b32 _r405,_r422;@_p149 bra _L42;ld.global.v4.u32 {_r405,_r41,_r40,_r39},[_d272];add.s64 _d130,_d272,16;ld.global.v4.u32 {_r38,_r37,_r36,_r422},[_d130];_L42: and.b32 _r42,_r32,8;
+setp.eq.b32 _p150,_r42,0;mov.b32 _r406,_r418;mov.b32 _r407,_r419;mov.b32 _r408,_r420;mov.b32 _r409,_r421;@_p150 bra _L43;mov.b32 _r406,_r416;mov.b32 _r407,_r417;mov.b32 _r408,_r418;
+mov.b32 _r409,_r419;mov.b32 _r410,_r420;mov.b32 _r415,_r421;_L43: and.b32 _r35,_r32,4;setp.eq.b32 _p151,_r35,0;mov.b32 _r411,_r407;mov.b32 _r412,_r408;mov.b32 _r413,_r409;mov.b32 _r414,_r410;
+@_p151 bra _L44;mov.b32 _r411,_r406;mov.b32 _r412,_r407;mov.b32 _r413,_r408;mov.b32 _r414,_r409;mov.b32 _r415,_r410;_L44: shl.b32 _r156,_r32,3;and.b32 _r155,_r156,24;
+shf.r.wrap.b32 _r151,_r415,_r414,_r155;shf.r.wrap.b32 _r152,_r414,_r413,_r155;shf.r.wrap.b32 _r153,_r413,_r412,_r155;shf.r.wrap.b32 _r154,_r412,_r411,_r155;
+st.global.v4.u32 [_d273],{_r151,_r152,_r153,_r154};setp.gt.s32 _p152,_r396,0;@_p152 bra _L45;bra.uni _L39;_L45: mov.b32 _r397,_r37;mov.b32 _r398,_r38;mov.b32 _r399,_r39;mov.b32 _r400,_r40;
+@_p150 bra _L46;mov.b32 _r397,_r422;mov.b32 _r398,_r36;mov.b32 _r399,_r37;mov.b32 _r400,_r38;mov.b32 _r41,_r39;mov.b32 _r405,_r40;_L46: mov.b32 _r401,_r398;mov.b32 _r402,_r399;mov.b32 _r403,_r400;
+mov.b32 _r404,_r41;@_p151 bra _L38;mov.b32 _r401,_r397;mov.b32 _r402,_r398;mov.b32 _r403,_r399;mov.b32 _r404,_r400;mov.b32 _r405,_r41;bra.uni _L38;_L34: setp.lt.s32 _p154,_r24,16;@_p154 bra _L36;
+add.s32 _r162,_r21,_r20;cvt.u64.u32 _d132,_r162;min.u64 _d17,_d41,_d132;min.u32 _r163,_r162,_r19;sub.s32 _r164,_r19,_r163;min.u32 _r165,_r164,_r23;sub.s32 _r166,_r19,_r165;sub.s32 _r167,_r166,_r163;
+and.b32 _r168,_r167,-16;add.s32 _r379,_r168,-48;mov.b64 _d270,_d9;mov.b64 _d271,_d8;bra.uni _L47;_L48: add.s64 _d271,_d271,64;add.s64 _d270,_d270,64;add.s32 _r31,_r379,-64;add.s32 _r171,_r379,-16;
+setp.gt.s32 _p162,_r171,0;mov.b32 _r379,_r31;@_p162 bra _L47;bra.uni _L36;_L47: .pragma "nounroll";add.s64 _d19,_d17,_d270;add.s32 _r30,_r379,48;setp.gt.s32 _p155,_r30,0;mov.b32 _r384,0;
+mov.b32 _r380,_r384;mov.b32 _r381,_r384;mov.b32 _r382,_r384;mov.b32 _r383,_r384;@_p155 bra _L49;bra.uni _L50;_L49: ld.global.v4.u32 {_r380,_r381,_r382,_r383},[_d19];_L50: setp.lt.s32 _p156,_r30,17;
+mov.b32 _r385,_r384;mov.b32 _r386,_r384;mov.b32 _r387,_r384;@_p156 bra _L51;add.s64 _d133,_d19,16;ld.global.v4.u32 {_r384,_r385,_r386,_r387},[_d133];_L51: setp.lt.s32 _p157,_r30,33;mov.b32 _r392,0;
+mov.b32 _r388,_r392;mov.b32 _r389,_r392;mov.b32 _r390,_r392;mov.b32 _r391,_r392;@_p157 bra _L52;add.s64 _d134,_d19,32;ld.global.v4.u32 {_r388,_r389,_r390,_r391},[_d134];_L52: setp.lt.s32 _p158,_r30,49;
+mov.b32 _r393,_r392;mov.b32 _r394,_r392;mov.b32 _r395,_r392;@_p158 bra _L53;add.s64 _d135,_d19,48;ld.global.v4.u32 {_r392,_r393,_r394,_r395},[_d135];_L53: add.s64 _d18,_d17,_d271;
+st.global.v4.u32 [_d18],{_r380,_r381,_r382,_r383};add.s32 _r169,_r379,32;setp.gt.s32 _p159,_r169,0;@_p159 bra _L54;bra.uni _L55;_L54: add.s64 _d136,_d18,16;
+st.global.v4.u32 [_d136],{_r384,_r385,_r386,_r387};_L55: add.s32 _r170,_r379,16;setp.lt.s32 _p160,_r170,1;@_p160 bra _L56;add.s64 _d137,_d18,32;st.global.v4.u32 [_d137],{_r388,_r389,_r390,_r391};_L56:
+setp.lt.s32 _p161,_r379,1;@_p161 bra _L48;add.s64 _d138,_d18,48;st.global.v4.u32 [_d138],{_r392,_r393,_r394,_r395};bra.uni _L48;_L36: sub.s64 _d41,_d41,_d15;setp.eq.b64 _p163,_d41,0;@_p163 bra _L22;
+add.s64 _d8,_d8,_d15;add.s64 _d9,_d9,_d15;bra.uni _L25;_L19: cvt.u64.u32 _d103,_r375;shl.b64 _d104,_d103,32;or.b64 _d274,_d104,1;bra.uni _L57;_L24: setp.lt.s64 _p129,_d41,1;@_p129 bra _L22;
+bra.uni _L58;_L22: selp.b64 _d274,256,0,_p10;_L57: { .reg .b32 tmp; mov.b64 {tmp,_r460},_d274; }and.b64 _d139,_d274,1;setp.ne.b64 _p164,_d139,0;@_p164 bra _L0;and.b64 _d140,_d274,256;
+setp.ne.b64 _p165,_d140,0;@_p165 bra _L59;ld.relaxed.gpu.global.u32 _r173,[_d145];ld.relaxed.gpu.global.u64 _d146,[_d14];{ .reg .b32 tmp; mov.b64 {tmp,_r43},_d146; }
+ld.acquire.gpu.global.u64 _d147,[_d237];setp.lt.u64 _p167,_d147,4294967296;cvt.u32.u64 _r174,_d147;sub.s32 _r175,_r174,_r43;setp.gt.s32 _p168,_r175,-1;mov.b32 _r458,26;and.pred _p169,_p167,_p168;
+@_p169 bra _L60;mov.b32 _r435,0;mov.b64 _d275,100000;_L61: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d148,[_d14];cvt.u32.u64 _r176,_d148;shr.u32 _r177,_r176,3;setp.ne.b32 _p170,_r177,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r178},_d148; }sub.s32 _r179,_r178,_r177;and.b32 _r180,_r179,31;setp.eq.b32 _p171,_r180,0;selp.b32 _r181,-31,0,_p171;selp.b32 _r182,_r181,0,_p170;
+add.s32 _r183,_r177,_r43;sub.s32 _r184,_r178,_r183;add.s32 _r185,_r184,_r182;setp.gt.s32 _p172,_r185,-1;mov.b32 _r448,26;@_p172 bra _L62;ld.b64 _d21,[_d14+136];ld.v2.b64 {_d22,_d23},[_d14+144];
+ld.v4.b32 {_r44,_r45,_r46,_r186},[_d14+160];mov.b64 _d150,2;atom.release.gpu.global.or.b64 _d149,[_d14],_d150;and.b64 _d151,_d149,2;setp.ne.b64 _p173,_d151,0;@_p173 bra _L62;and.b64 _d152,_d149,1;
+setp.ne.b64 _p174,_d152,0;not.pred _p175,_p174;@_p175 bra _L63;mov.u64 _d276,%%globaltimer;ld.relaxed.gpu.global.u64 _d153,[_d14];and.b64 _d154,_d153,1;setp.ne.b64 _p176,_d154,0;not.pred _p177,_p176;
+@_p177 bra _L63;bra.uni _L64;_L63: mov.b64 _d166,3;atom.acquire.gpu.global.xor.b64 _d165,[_d14],_d166;{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d165; }cvt.u32.u64 _r189,_d165;shr.u32 _r190,_r189,3;
+sub.s32 _r48,_r47,_r190;shr.u64 _d167,_d165,2;and.b64 _d168,_d167,1;setp.ne.b64 _p188,_d168,0;setp.eq.b32 _p189,_r190,0;or.pred _p190,_p188,_p189;mov.b32 _r441,_r48;@_p190 bra _L65;bra.uni _L66;_L65:
+setp.eq.b32 _p221,_r441,_r48;@_p221 bra _L67;and.b32 _r68,_r46,1;setp.eq.b32 _p222,_r68,0;@_p222 bra _L68;bra.uni _L69;_L68: fence.acq_rel.gpu;bra.uni _L70;_L71: setp.eq.b32 _p219,_r438,0;
+@_p219 bra _L65;add.s32 _r441,_r438,_r441;sub.s32 _r439,_r441,_r47;_L72: setp.lt.s32 _p220,_r439,0;@_p220 bra _L66;bra.uni _L65;_L66: .pragma "nounroll";add.s32 _r50,_r44,-1;and.b32 _r191,_r441,_r50;
+shr.u32 _r192,_r191,5;mul.wide.u32 _d185,_r192,8;add.s64 _d170,_d21,_d185;ld.relaxed.gpu.global.u64 _d169,[_d170];add.s32 _r193,_r441,32;and.b32 _r194,_r193,_r50;shr.u32 _r195,_r194,5;
+mul.wide.u32 _d186,_r195,8;add.s64 _d172,_d21,_d186;ld.relaxed.gpu.global.u64 _d171,[_d172];add.s32 _r196,_r441,64;and.b32 _r197,_r196,_r50;shr.u32 _r198,_r197,5;mul.wide.u32 _d187,_r198,8;
+add.s64 _d174,_d21,_d187;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r199,_r441,96;and.b32 _r200,_r199,_r50;shr.u32 _r201,_r200,5;mul.wide.u32 _d188,_r201,8;add.s64 _d176,_d21,_d188;
+ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r202,_r441,128;and.b32 _r203,_r202,_r50;shr.u32 _r204,_r203,5;mul.wide.u32 _d189,_r204,8;add.s64 _d178,_d21,_d189;
+ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r205,_r441,160;and.b32 _r206,_r205,_r50;shr.u32 _r207,_r206,5;mul.wide.u32 _d190,_r207,8;add.s64 _d180,_d21,_d190;
+ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r208,_r441,192;and.b32 _r209,_r208,_r50;shr.u32 _r210,_r209,5;mul.wide.u32 _d191,_r210,8;add.s64 _d182,_d21,_d191;
+ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r211,_r441,224;and.b32 _r212,_r211,_r50;shr.u32 _r213,_r212,5;mul.wide.u32 _d192,_r213,8;add.s64 _d184,_d21,_d192;
+ld.relaxed.gpu.global.u64 _d183,[_d184];cvt.u32.u64 _r214,_d169;max.u32 _r58,_r44,32;and.b32 _r215,_r441,_r58;setp.ne.b32 _p191,_r215,0;selp.b32 _r216,-1,0,_p191;xor.b32 _r217,_r214,_r216;
+and.b32 _r218,_r441,31;shr.u32 _r219,_r217,_r218;not.b32 _r59,_r219;setp.eq.b32 _p192,_r59,0;mov.b32 _r437,32;@_p192 bra _L73;add.s32 _r220,_r59,-1;not.b32 _r221,_r59;and.b32 _r222,_r221,_r220;
+popc.b32 _r437,_r222;_L73: and.b32 _r57,_r441,-32;add.s32 _r441,_r437,_r441;sub.s32 _r223,_r441,_r57;add.s32 _r224,_r223,-32;setp.lt.s32 _p193,_r224,0;@_p193 bra _L74;cvt.u32.u64 _r225,_d171;
+and.b32 _r226,_r441,_r58;setp.ne.b32 _p194,_r226,0;selp.b32 _r227,-1,0,_p194;xor.b32 _r228,_r225,_r227;and.b32 _r229,_r441,31;shr.u32 _r230,_r228,_r229;not.b32 _r61,_r230;setp.eq.b32 _p195,_r61,0;
+mov.b32 _r440,32;@_p195 bra _L75;add.s32 _r231,_r61,-1;not.b32 _r232,_r61;and.b32 _r233,_r232,_r231;popc.b32 _r440,_r233;_L75: add.s32 _r441,_r440,_r441;_L74: sub.s32 _r234,_r441,_r57;
+add.s32 _r235,_r234,-64;setp.lt.s32 _p196,_r235,0;@_p196 bra _L76;cvt.u32.u64 _r51,_d173;and.b32 _r236,_r441,_r58;setp.ne.b32 _p197,_r236,0;selp.b32 _r237,-1,0,_p197;xor.b32 _r238,_r51,_r237;
+and.b32 _r239,_r441,31;shr.u32 _r240,_r238,_r239;not.b32 _r62,_r240;setp.eq.b32 _p198,_r62,0;mov.b32 _r442,32;@_p198 bra _L77;add.s32 _r241,_r62,-1;not.b32 _r242,_r62;and.b32 _r243,_r242,_r241;
+popc.b32 _r442,_r243;_L77: add.s32 _r441,_r442,_r441;_L76: sub.s32 _r244,_r441,_r57;add.s32 _r245,_r244,-96;setp.lt.s32 _p199,_r245,0;@_p199 bra _L78;cvt.u32.u64 _r52,_d175;and.b32 _r246,_r441,_r58;
+setp.ne.b32 _p200,_r246,0;selp.b32 _r247,-1,0,_p200;xor.b32 _r248,_r52,_r247;and.b32 _r249,_r441,31;shr.u32 _r250,_r248,_r249;not.b32 _r63,_r250;setp.eq.b32 _p201,_r63,0;mov.b32 _r443,32;
+@_p201 bra _L79;add.s32 _r251,_r63,-1;not.b32 _r252,_r63;and.b32 _r253,_r252,_r251;popc.b32 _r443,_r253;_L79: add.s32 _r441,_r443,_r441;_L78: sub.s32 _r254,_r441,_r57;add.s32 _r255,_r254,-128;
+setp.lt.s32 _p202,_r255,0;@_p202 bra _L80;cvt.u32.u64 _r53,_d177;and.b32 _r256,_r441,_r58;setp.ne.b32 _p203,_r256,0;selp.b32 _r257,-1,0,_p203;xor.b32 _r258,_r53,_r257;and.b32 _r259,_r441,31;
+shr.u32 _r260,_r258,_r259;not.b32 _r64,_r260;setp.eq.b32 _p204,_r64,0;mov.b32 _r444,32;@_p204 bra _L81;add.s32 _r261,_r64,-1;not.b32 _r262,_r64;and.b32 _r263,_r262,_r261;popc.b32 _r444,_r263;_L81:
+add.s32 _r441,_r444,_r441;_L80: sub.s32 _r264,_r441,_r57;add.s32 _r265,_r264,-160;setp.lt.s32 _p205,_r265,0;@_p205 bra _L82;cvt.u32.u64 _r54,_d179;and.b32 _r266,_r441,_r58;setp.ne.b32 _p206,_r266,0;
+selp.b32 _r267,-1,0,_p206;xor.b32 _r268,_r54,_r267;and.b32 _r269,_r441,31;shr.u32 _r270,_r268,_r269;not.b32 _r65,_r270;setp.eq.b32 _p207,_r65,0;mov.b32 _r445,32;@_p207 bra _L83;add.s32 _r271,_r65,-1;
+not.b32 _r272,_r65;and.b32 _r273,_r272,_r271;popc.b32 _r445,_r273;_L83: add.s32 _r441,_r445,_r441;_L82: sub.s32 _r274,_r441,_r57;add.s32 _r275,_r274,-192;setp.lt.s32 _p208,_r275,0;@_p208 bra _L84;
+cvt.u32.u64 _r55,_d181;and.b32 _r276,_r441,_r58;setp.ne.b32 _p209,_r276,0;selp.b32 _r277,-1,0,_p209;xor.b32 _r278,_r55,_r277;and.b32 _r279,_r441,31;shr.u32 _r280,_r278,_r279;not.b32 _r66,_r280;
+setp.eq.b32 _p210,_r66,0;mov.b32 _r446,32;@_p210 bra _L85;add.s32 _r281,_r66,-1;not.b32 _r282,_r66;and.b32 _r283,_r282,_r281;popc.b32 _r446,_r283;_L85: add.s32 _r441,_r446,_r441;_L84:
+sub.s32 _r284,_r441,_r57;add.s32 _r285,_r284,-224;setp.lt.s32 _p211,_r285,0;@_p211 bra _L86;cvt.u32.u64 _r56,_d183;and.b32 _r286,_r441,_r58;setp.ne.b32 _p212,_r286,0;selp.b32 _r287,-1,0,_p212;
+xor.b32 _r288,_r56,_r287;and.b32 _r289,_r441,31;shr.u32 _r290,_r288,_r289;not.b32 _r67,_r290;setp.eq.b32 _p213,_r67,0;mov.b32 _r447,32;@_p213 bra _L87;add.s32 _r291,_r67,-1;not.b32 _r292,_r67;
+and.b32 _r293,_r292,_r291;popc.b32 _r447,_r293;_L87: add.s32 _r441,_r447,_r441;_L86: add.s32 _r294,_r57,256;setp.ne.b32 _p214,_r441,_r294;sub.s32 _r439,_r441,_r47;setp.lt.s32 _p215,_r439,0;
+and.pred _p216,_p214,_p215;@_p216 bra _L88;bra.uni _L72;_L88: and.b32 _r295,_r441,31;or.b32 _r296,_r295,32;mov.b64 _d196,1;shl.b64 _d195,_d196,_r296;and.b32 _r297,_r441,_r50;shr.u32 _r298,_r297,5;
+mul.wide.u32 _d197,_r298,8;add.s64 _d194,_d21,_d197;atom.relaxed.gpu.global.or.b64 _d193,[_d194],_d195;and.b32 _r299,_r441,_r58;setp.ne.b32 _p217,_r299,0;cvt.u32.u64 _r300,_d193;
+selp.b32 _r301,-1,0,_p217;xor.b32 _r302,_r300,_r301;shr.u32 _r303,_r302,_r295;not.b32 _r60,_r303;setp.eq.b32 _p218,_r60,0;mov.b32 _r438,32;@_p218 bra _L71;add.s32 _r304,_r60,-1;not.b32 _r305,_r60;
+and.b32 _r306,_r305,_r304;popc.b32 _r438,_r306;bra.uni _L71;_L64: mov.b32 _r436,0;bra.uni _L89;_L90: ld.relaxed.gpu.global.u64 _d160,[_d14];and.b64 _d161,_d160,1;setp.ne.b64 _p181,_d161,0;
+not.pred _p182,_p181;@_p182 bra _L63;_L89: .pragma "nounroll";mov.u64 _d24,%%globaltimer;sub.s64 _d25,_d24,_d276;ld.b64 _d155,[_d14+192];ld.b64 _d156,[_d155];shr.u64 _d157,_d156,3;
+setp.le.u64 _p178,_d25,_d157;@_p178 bra _L91;add.s32 _r436,_r436,1;setp.eq.b32 _p179,_r436,8;mov.b64 _d276,_d24;@_p179 bra _L92;_L91: setp.gt.u64 _p180,_d25,32000;@_p180 bra _L93;bra.uni _L90;_L93:
+shr.u64 _d158,_d25,7;min.u64 _d159,_d158,4000;cvt.u32.u64 _r187,_d159;nanosleep.u32 _r187;bra.uni _L90;_L69: fence.acq_rel.sys;_L70: and.b32 _r308,_r441,65535;prmt.b32 _r307,_r308,0,0x123U;
+st.relaxed.sys.global.u32 [_d22],_r307;setp.eq.b64 _p223,_d23,0;@_p223 bra _L67;@_p222 bra _L94;bra.uni _L95;_L94: fence.acq_rel.gpu;bra.uni _L96;_L95: fence.acq_rel.sys;_L96: shr.u32 _r309,_r307,8;
+prmt.b32 _r310,_r45,0,0x123U;shr.u32 _r311,_r310,8;cvt.u64.u32 _d199,_r311;shl.b64 _d200,_d199,32;cvt.u64.u32 _d201,_r309;or.b64 _d198,_d200,_d201;st.mmio.relaxed.sys.global.u64 [_d23],_d198;_L67:
+sub.s32 _r313,_r441,_r48;mul.wide.u32 _d204,_r313,8;not.b64 _d205,_d204;mov.u32 _r312,%%lanemask_lt; shr.u32 _r312,_r312,31;cvt.u64.u32 _d206,_r312;or.b64 _d203,_d206,_d205;
+atom.release.gpu.global.add.u64 _d202,[_d14],_d203;_L62: mov.u64 _d207,%%globaltimer;ld.b64 _d28,[_d14+192];mov.pred _p288,0;_L97: .pragma "nounroll";setp.ne.b32 _p224,_r448,26;mov.b32 _r451,_r448;
+@_p224 bra _L98;ld.acquire.gpu.global.u64 _d280,[_d237];setp.gt.u64 _p225,_d280,4294967295;cvt.u32.u64 _r314,_d280;sub.s32 _r449,_r314,_r43;setp.gt.s32 _p226,_r449,-1;or.pred _p227,_p225,_p226;
+@_p227 bra _L99;ld.b32 _r315,[_d14+168];and.b32 _r69,_r315,1;setp.eq.b32 _p228,_r69,0;add.s64 _d215,_d14,528;@_p228 bra _L100;bra.uni _L101;_L100: ld.b64 _d29,[_d14+176];add.s64 _d208,_d29,60;
+ld.acquire.sys.global.u32 _r319,[_d208];prmt.b32 _r70,_r319,0,0x123U;and.b32 _r320,_r70,240;setp.ne.b32 _p231,_r320,208;@_p231 bra _L102;add.s64 _d213,_d29,52;ld.relaxed.sys.global.u32 _r322,[_d213];
+ld.b64 _d30,[_d14+248];setp.eq.b64 _p233,_d30,0;@_p233 bra _L103;ld.acquire.sys.global.u32 _r324,[_d30];setp.ne.b32 _p234,_r324,0;mov.b64 _d278,34359738368;@_p234 bra _L104;_L103:
+shr.u32 _r323,_r322,24;cvt.u16.u32 _s1,_r323;add.s16 _s5,_s1,-18;setp.lt.u16 _p235,_s5,2;@_p235 bra _L105;mov.b64 _d278,34359738368;setp.eq.b16 _p236,_s1,240;@_p236 bra _L104;setp.ne.b16 _p237,_s1,21;
+@_p237 bra _L106;bra.uni _L104;_L106: mov.b64 _d278,30064771072;bra.uni _L104;_L101: ld.relaxed.gpu.global.u32 _r316,[_d215];setp.eq.b32 _p229,_r316,0;@_p229 bra _L107;bra.uni _L108;_L107:
+mov.b32 _r318,1;atom.relaxed.gpu.global.or.b32 _r317,[_d215],_r318;setp.eq.b32 _p230,_r317,0;@_p230 bra _L100;bra.uni _L108;_L102: add.s32 _r321,_r70,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r321; }
+cvt.u16.u64 _s3,_d280;setp.eq.b16 _p232,_s2,_s3;@_p232 bra _L109;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d209,_s4;add.s64 _d210,_d280,_d209;and.b64 _d212,_d210,4294967295;
+atom.release.gpu.global.cas.b64 _d211,[_d237],_d280,_d212;bra.uni _L109;_L105: mov.b64 _d278,38654705664;_L104: ld.relaxed.gpu.global.u64 _d279,[_d237];_L110: .pragma "nounroll";
+setp.gt.u64 _p238,_d279,4294967295;@_p238 bra _L109;or.b64 _d214,_d279,_d278;atom.release.gpu.global.cas.b64 _d31,[_d237],_d279,_d214;setp.eq.b64 _p239,_d31,_d279;mov.b64 _d279,_d31;@_p239 bra _L109;
+bra.uni _L110;_L109: @_p228 bra _L108;mov.b32 _r325,0;st.relaxed.gpu.global.u32 [_d215],_r325;_L108: ld.acquire.gpu.global.u64 _d280,[_d237];cvt.u32.u64 _r326,_d280;sub.s32 _r449,_r326,_r43;_L99:
+setp.lt.u64 _p240,_d280,4294967296;setp.lt.s32 _p241,_r449,0;mov.b32 _r451,26;and.pred _p242,_p240,_p241;@_p242 bra _L98;{ .reg .b32 tmp; mov.b64 {tmp,_r327},_d280; }
+setp.gt.u64 _p243,_d280,111669149695;selp.b32 _r71,24,_r327,_p243;mov.b32 _r450,7;setp.eq.b32 _p244,_r71,10;@_p244 bra _L111;setp.eq.b32 _p245,_r71,6;@_p245 bra _L111;setp.ne.b32 _p246,_r71,0;
+@_p246 bra _L112;mov.b32 _r450,26;bra.uni _L111;_L112: mov.b32 _r450,_r71;_L111: setp.eq.b32 _p247,_r450,26;selp.b32 _r451,0,_r450,_p247;_L98: setp.ne.b32 _p248,_r451,26;or.pred _p249,_p288,_p248;
+selp.b32 _r452,_r451,6,_p248;@_p249 bra _L113;mov.u64 _d216,%%globaltimer;sub.s64 _d32,_d216,_d207;min.u64 _d217,_d275,3000;setp.gt.u64 _p250,_d217,_d32;@_p250 bra _L114;shr.u64 _d218,_d216,17;
+cvt.u32.u64 _r328,_d218;or.b32 _r332,_r328,1;add.s64 _d219,_d28,32;ld.relaxed.gpu.global.u32 _r331,[_d219];sub.s32 _r329,_r331,_r332;setp.lt.u32 _p251,_r329,3;@_p251 bra _L114;
+setp.ne.b32 _p252,_r331,0;@_p252 bra _L115;bra.uni _L116;_L115: atom.relaxed.gpu.global.cas.b32 _r330,[_d219],_r331,_r332;setp.eq.b32 _p253,_r330,_r331;@_p253 bra _L116;bra.uni _L114;_L116:
+ld.b64 _d33,[_d28+24];setp.eq.b64 _p254,_d33,0;mov.pred _p289,0;@_p254 bra _L117;ld.relaxed.sys.global.u32 _r333,[_d33];setp.ne.b32 _p289,_r333,0;_L117: setp.eq.b32 _p255,_r331,0;
+xor.pred _p256,_p255,_p289;not.pred _p257,_p256;@_p257 bra _L118;selp.b32 _r334,0,_r332,_p289;st.relaxed.gpu.global.u32 [_d219],_r334;_L118: mov.b32 _r452,10;@_p289 bra _L113;_L114:
+setp.ge.u64 _p288,_d32,_d275;setp.lt.u64 _p258,_d32,32001;@_p258 bra _L97;shr.u64 _d220,_d32,7;min.u64 _d221,_d220,4000;cvt.u32.u64 _r335,_d221;nanosleep.u32 _r335;bra.uni _L97;_L113:
+mov.u64 _d222,%%globaltimer;sub.s64 _d225,_d222,_d207;setp.lt.u64 _p260,_d225,50000;@_p260 bra _L119;add.s64 _d224,_d14,520;atom.relaxed.gpu.global.add.u64 _d223,[_d224],_d225;_L119:
+setp.gt.u32 _p259,_r452,25;selp.b32 _r456,24,_r452,_p259;setp.eq.b32 _p261,_r456,0;mov.b32 _r457,0;@_p261 bra _L120;ld.b64 _d226,[_d14+184];setp.eq.b64 _p262,_d226,0;mov.b32 _r454,0;
+mov.b32 _r453,_r454;@_p262 bra _L121;ld.relaxed.sys.global.u32 _r453,[_d226];_L121: ld.b64 _d227,[_d14+192];ld.b64 _d228,[_d227+8];setp.eq.b64 _p263,_d228,0;@_p263 bra _L122;
+ld.relaxed.sys.global.u32 _r336,[_d228];shl.b32 _r337,_r336,4;and.b32 _r454,_r337,65520;_L122: ld.acquire.gpu.global.u64 _d229,[_d237];cvt.u32.u64 _r338,_d229;add.s32 _r339,_r453,_r338;
+shl.b32 _r340,_r339,17;or.b32 _r341,_r340,_r454;or.b32 _r455,_r341,65536;xor.b32 _r342,_r455,_r435;setp.gt.u32 _p264,_r342,65535;@_p264 bra _L123;setp.gt.u32 _p265,_r342,15;or.pred _p266,_p263,_p265;
+and.b32 _r343,_r435,15;selp.b32 _r344,1,0,_p266;add.s32 _r345,_r343,_r344;or.b32 _r455,_r345,_r455;_L123: shr.u32 _r346,_r455,3;and.b32 _r347,_r346,1;setp.ne.b32 _p267,_r347,0;
+setp.ne.b32 _p268,_r456,6;or.pred _p269,_p268,_p267;ld.b64 _d34,[_d14+192];@_p269 bra _L124;ld.b64 _d230,[_d34];shr.u64 _d275,_d230,3;mov.b32 _r435,_r455;bra.uni _L61;_L92:
+ld.relaxed.gpu.global.u64 _d277,[_d237];_L125: .pragma "nounroll";shr.u64 _d26,_d277,32;setp.ne.b64 _p183,_d26,0;@_p183 bra _L126;or.b64 _d162,_d277,25769803776;
+atom.release.gpu.global.cas.b64 _d27,[_d237],_d277,_d162;setp.eq.b64 _p187,_d27,_d277;mov.b32 _r448,6;mov.b64 _d277,_d27;@_p187 bra _L127;bra.uni _L125;_L126: cvt.u32.u64 _r188,_d26;
+setp.gt.u64 _p184,_d277,111669149695;selp.b32 _r49,24,_r188,_p184;mov.b32 _r448,7;setp.eq.b32 _p185,_r49,6;@_p185 bra _L127;setp.eq.b32 _p186,_r49,10;@_p186 bra _L127;mov.b32 _r448,_r49;_L127:
+mov.b64 _d164,4;atom.relaxed.gpu.global.or.b64 _d163,[_d14],_d164;bra.uni _L62;_L128: add.s64 _d8,_d8,64;mov.b64 _d8,_d8;add.s64 _d9,_d9,64;mov.b64 _d9,_d9;add.s64 _d20,_d41,-64;
+setp.gt.u64 _p133,_d41,64;mov.b64 _d41,_d20;@_p133 bra _L58;bra.uni _L22;_L58: .pragma "nounroll";ld.global.v4.u32 {_r115,_r116,_r117,_r118},[_d9];setp.gt.u64 _p130,_d41,16;mov.b32 _r427,0;
+mov.b32 _r423,_r427;mov.b32 _r424,_r427;mov.b32 _r425,_r427;mov.b32 _r426,_r427;@_p130 bra _L129;bra.uni _L130;_L129: add.s64 _d105,_d9,16;ld.global.v4.u32 {_r423,_r424,_r425,_r426},[_d105];_L130:
+setp.lt.u64 _p131,_d41,33;mov.b32 _r428,_r427;mov.b32 _r429,_r427;mov.b32 _r430,_r427;@_p131 bra _L131;add.s64 _d106,_d9,32;ld.global.v4.u32 {_r427,_r428,_r429,_r430},[_d106];_L131:
+setp.lt.u64 _p132,_d41,49;mov.b32 _r431,0;mov.b32 _r432,_r431;mov.b32 _r433,_r431;mov.b32 _r434,_r431;@_p132 bra _L132;add.s64 _d107,_d9,48;ld.global.v4.u32 {_r431,_r432,_r433,_r434},[_d107];_L132:
+st.global.v4.u32 [_d8],{_r115,_r116,_r117,_r118};@_p130 bra _L133;bra.uni _L134;_L133: add.s64 _d108,_d8,16;st.global.v4.u32 [_d108],{_r423,_r424,_r425,_r426};_L134: @_p131 bra _L135;
+add.s64 _d109,_d8,32;st.global.v4.u32 [_d109],{_r427,_r428,_r429,_r430};_L135: @_p132 bra _L128;add.s64 _d110,_d8,48;st.global.v4.u32 [_d110],{_r431,_r432,_r433,_r434};bra.uni _L128;_L59:
+mov.u32 _r172,%%lanemask_lt; shr.u32 _r172,_r172,31;cvt.u64.u32 _d141,_r172;@_p121 bra _L136;bra.uni _L137;_L136: fence.acq_rel.sys;bra.uni _L138;_L137: fence.acq_rel.gpu;_L138: or.b64 _d38,_d43,_d141;
+@_p13 bra _L139;bra.uni _L140;_L139: atom.relaxed.sys.global.add.u64 _d142,[_d5],_d38;bra.uni _L141;_L140: st.relaxed.sys.global.u64 [_d5],_d38;_L141: add.s64 _d143,_d14,512;mov.b64 _d144,0;
+st.relaxed.gpu.global.u64 [_d143],_d144;mov.b32 _r458,26;bra.uni _L142;_L124: ld.b64 _d231,[_d34+96];setp.eq.b64 _p270,_d231,0;@_p270 bra _L143;add.s64 _d232,_d34,104;mov.b32 _r349,1;
+atom.relaxed.gpu.global.add.u32 _r348,[_d232],_r349;add.s32 _r72,_r348,1;and.b32 _r73,_r72,15;shl.b32 _r351,_r349,_r73;add.s64 _d247,_d34,108;atom.acquire.gpu.global.or.b32 _r350,[_d247],_r351;
+and.b32 _r352,_r351,_r350;setp.ne.b32 _p271,_r352,0;@_p271 bra _L143;ld.b64 _d248,[_d34+96];mul.wide.u32 _d249,_r73,64;add.s64 _d233,_d248,_d249;mov.b64 _d234,0;
+st.relaxed.sys.global.u64 [_d233],_d234;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d235,[_d14];shr.u64 _d241,_d235,32;ld.acquire.gpu.global.u64 _d236,[_d237];and.b64 _d239,_d236,4294967295;
+add.s64 _d238,_d233,40;st.relaxed.sys.global.u64 [_d238],_d239;add.s64 _d240,_d233,32;st.relaxed.sys.global.u64 [_d240],_d241;add.s64 _d242,_d233,24;st.relaxed.sys.global.u64 [_d242],_d234;
+add.s64 _d243,_d233,16;st.relaxed.sys.global.u64 [_d243],_d14;shl.b32 _r360,_r456,16;or.b32 _r361,_r360,774;mov.u32 _r353,%%ctaid.x;mov.u32 _r354,%%ctaid.y;mov.u32 _r355,%%ctaid.z;
+mov.u32 _r356,%%nctaid.y;mad.lo.s32 _r362,_r356,_r355,_r354;mov.u32 _r357,%%nctaid.x;mad.lo.s32 _r363,_r362,_r357,_r353;cvt.u64.u32 _d250,_r363;shl.b64 _d251,_d250,32;cvt.u64.u32 _d252,_r361;
+or.b64 _d245,_d251,_d252;add.s64 _d244,_d233,8;st.relaxed.sys.global.u64 [_d244],_d245;cvt.u64.u32 _d246,_r72;st.release.sys.global.u64 [_d233],_d246;not.b32 _r359,_r351;
+atom.release.gpu.global.and.b32 _r358,[_d247],_r359;_L143: ld.relaxed.gpu.global.u64 _d281,[_d237];_L144: .pragma "nounroll";shr.u64 _d35,_d281,32;setp.ne.b64 _p272,_d35,0;@_p272 bra _L145;
+cvt.u64.u32 _d254,_r456;shl.b64 _d255,_d254,32;or.b64 _d253,_d281,_d255;atom.release.gpu.global.cas.b64 _d36,[_d237],_d281,_d253;setp.eq.b64 _p276,_d36,_d281;mov.b64 _d281,_d36;@_p276 bra _L146;
+bra.uni _L144;_L145: cvt.u32.u64 _r364,_d35;setp.gt.u64 _p273,_d281,111669149695;selp.b32 _r74,24,_r364,_p273;mov.b32 _r456,7;setp.eq.b32 _p274,_r74,6;@_p274 bra _L146;setp.eq.b32 _p275,_r74,10;
+@_p275 bra _L146;mov.b32 _r456,_r74;_L146: mov.b64 _d257,4;atom.relaxed.gpu.global.or.b64 _d256,[_d14],_d257;mov.b32 _r457,_r456;_L120: setp.eq.b32 _p277,_r457,0;selp.b32 _r458,26,_r457,_p277;_L60:
+setp.ne.b32 _p278,_r458,26;@_p278 bra _L142;setp.ne.b32 _p166,_r173,0;or.pred _p11,_p121,_p166;mov.u32 _r365,%%lanemask_lt; shr.u32 _r365,_r365,31;cvt.u64.u32 _d258,_r365;@_p11 bra _L147;
+bra.uni _L148;_L147: fence.acq_rel.sys;bra.uni _L149;_L148: fence.acq_rel.gpu;_L149: or.b64 _d37,_d43,_d258;@_p13 bra _L150;bra.uni _L151;_L150: atom.relaxed.sys.global.add.u64 _d259,[_d5],_d37;
+bra.uni _L152;_L151: st.relaxed.sys.global.u64 [_d5],_d37;_L152: add.s64 _d260,_d14,512;mov.b64 _d261,0;st.relaxed.gpu.global.u64 [_d260],_d261;mov.b32 _r458,26;_L142: setp.eq.b32 _p279,_r458,26;
+selp.b32 _r366,0,_r458,_p279;setp.lt.u32 _p280,_r366,26;selp.b32 _r367,_r366,24,_p280;selp.b32 _r460,26,_r367,_p279;_L0: setp.eq.b32 _p281,_r460,26;selp.b32 _r369,0,_r460,_p281;mov.b32 _v0,_r369;_end:
+mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -195,213 +199,214 @@ selp.b32 _r369,_r368,24,_p279;selp.b32 _r457,26,_r369,_p278;_L0: setp.eq.b32 _p2
 
 PEAL_DEVICE peal_status_t peal_put_signal_warp(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<286>;.reg .b16 _s<6>;.reg .b32 _r<536>;.reg .b64 _d<311>;mov.b32 _r85,%11;setp.gt.u32 _p10,_r85,1;setp.ne.b32 _p11,_r85,0;selp.b32 _r535,1,0,_p11;@_p10 bra _L0;
-mov.b64 _d57,%1;mov.b64 _d1,%2;mov.b64 _d66,%4;mov.b64 _d2,%5;mov.b64 _d72,%8;mov.b64 _d3,%9;mov.b32 _r88,1;mov.b32 _r89,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r88,0; vote.sync.ballot.b32 _r1,vote,_r89; }bar.warp.sync _r1;and.b64 _d49,_d1,-72057594037927936;setp.eq.b64 _p12,_d49,3314649325744685056;
-setp.ne.b64 _p13,_d57,0;and.pred _p1,_p12,_p13;and.b64 _d50,_d2,-72057594037927936;setp.eq.b64 _p14,_d50,3242591731706757120;setp.ne.b64 _p15,_d66,0;and.pred _p2,_p14,_p15;and.pred _p16,_p1,_p2;
-and.b64 _d51,_d3,-72057594037927936;setp.eq.b64 _p17,_d51,3314649325744685056;setp.ne.b64 _p18,_d72,0;and.pred _p3,_p17,_p18;and.pred _p19,_p16,_p3;not.pred _p20,_p19;@_p20 bra _L1;mov.b32 _r87,%14;
-mov.b32 _r86,%13;mov.b64 _d47,%10;mov.b64 _d46,%7;mov.b64 _d45,%6;mov.b64 _d44,%3;ld.relaxed.gpu.global.v2.u64 {_d55,_d56},[_d57];add.s64 _d60,_d57,16;ld.relaxed.gpu.global.v2.u64 {_d58,_d59},[_d60];
-add.s64 _d63,_d57,32;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d66,16;ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];
-ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d78,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];
-{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d74; }add.s64 _d79,_d70,_d47;add.s64 _d5,_d55,_d44;setp.eq.b64 _p29,_d61,0;add.s64 _d81,_d61,_d44;selp.b64 _d6,0,_d81,_p29;add.s64 _d7,_d64,_d45;
-xor.b64 _d82,_d2,_d1;and.b64 _d8,_d82,281470681743360;cvt.u32.u64 _r100,_d1;shr.u64 _d84,_d1,48;cvt.u32.u64 _r101,_d84;and.b32 _r4,_r101,255;shr.u64 _d85,_d68,40;cvt.u32.u64 _r5,_d85;
-cvt.u32.u64 _r6,_d2;setp.eq.b32 _p30,_r5,_r6;setp.ge.u64 _p31,_d65,_d45;sub.s64 _d86,_d65,_d45;shr.u64 _d87,_d59,39;cvt.u32.u64 _r102,_d87;shl.b32 _r103,_r100,1;setp.eq.b32 _p33,_r102,_r103;
-setp.ge.u64 _p34,_d56,_d44;sub.s64 _d88,_d56,_d44;setp.le.u64 _p35,_d46,_d88;and.pred _p36,_p34,_p35;and.pred _p4,_p36,_p33;setp.le.u64 _p37,_d46,_d86;and.pred _p5,_p31,_p37;and.b64 _d9,_d79,7;
-setp.eq.b64 _p38,_d9,0;cvt.u32.u64 _r107,_d3;shr.u32 _r108,_r3,7;shl.b32 _r109,_r107,1;setp.eq.b32 _p40,_r108,_r109;setp.ge.u64 _p41,_d71,_d47;sub.s64 _d89,_d71,_d47;setp.gt.u64 _p42,_d89,7;
-and.pred _p43,_p41,_p42;and.pred _p6,_p43,_p40;and.pred _p7,_p6,_p38;setp.ne.b64 _p44,_d73,_d58;setp.eq.b64 _p282,_d73,_d58;and.b32 _r111,_r3,32;setp.eq.b32 _p45,_r111,0;or.pred _p46,_p282,_p45;
-or.pred _p281,_p44,_p45;add.s64 _d10,_d73,264;@_p46 bra _L2;ld.relaxed.gpu.global.u64 _d90,[_d10];and.b64 _d91,_d90,-2;setp.eq.b64 _p282,_d91,_d58;mov.pred _p281,0;_L2: setp.gt.u32 _p47,_r86,_r4;
-setp.ne.b64 _p48,_d8,0;or.b64 _d92,_d5,_d46;or.b64 _d93,_d92,_d6;or.b64 _d94,_d93,_d7;and.b32 _r10,_r87,2;setp.eq.b32 _p49,_r10,0;and.b64 _d95,_d94,15;setp.eq.b64 _p50,_d95,0;or.pred _p51,_p49,_p50;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<286>;.reg .b16 _s<6>;.reg .b32 _r<538>;.reg .b64 _d<315>;mov.b32 _r85,%11;setp.gt.u32 _p10,_r85,1;setp.ne.b32 _p11,_r85,0;selp.b32 _r537,1,0,_p11;@_p10 bra _L0;
+mov.b64 _d59,%1;mov.b64 _d1,%2;mov.b64 _d68,%4;mov.b64 _d2,%5;mov.b64 _d74,%8;mov.b64 _d3,%9;mov.b32 _r88,1;mov.b32 _r89,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r88,0; vote.sync.ballot.b32 _r1,vote,_r89; }bar.warp.sync _r1;and.b64 _d51,_d1,-72057594037927936;setp.eq.b64 _p12,_d51,3314649325744685056;
+setp.ne.b64 _p13,_d59,0;and.pred _p1,_p12,_p13;and.b64 _d52,_d2,-72057594037927936;setp.eq.b64 _p14,_d52,3242591731706757120;setp.ne.b64 _p15,_d68,0;and.pred _p2,_p14,_p15;and.pred _p16,_p1,_p2;
+and.b64 _d53,_d3,-72057594037927936;setp.eq.b64 _p17,_d53,3314649325744685056;setp.ne.b64 _p18,_d74,0;and.pred _p3,_p17,_p18;and.pred _p19,_p16,_p3;not.pred _p20,_p19;@_p20 bra _L1;mov.b32 _r87,%14;
+mov.b32 _r86,%13;mov.b64 _d49,%10;mov.b64 _d48,%7;mov.b64 _d47,%6;mov.b64 _d46,%3;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];
+add.s64 _d65,_d59,32;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d68,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
+ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];add.s64 _d77,_d74,16;ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d80,_d74,32;ld.relaxed.gpu.global.v2.u64 {_d78,_d79},[_d80];
+{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d76; }add.s64 _d81,_d72,_d49;add.s64 _d5,_d57,_d46;setp.eq.b64 _p29,_d63,0;add.s64 _d83,_d63,_d46;selp.b64 _d6,0,_d83,_p29;add.s64 _d7,_d66,_d47;
+xor.b64 _d84,_d2,_d1;and.b64 _d8,_d84,281470681743360;cvt.u32.u64 _r100,_d1;shr.u64 _d86,_d1,48;cvt.u32.u64 _r101,_d86;and.b32 _r4,_r101,255;shr.u64 _d87,_d70,40;cvt.u32.u64 _r5,_d87;
+cvt.u32.u64 _r6,_d2;setp.eq.b32 _p30,_r5,_r6;setp.ge.u64 _p31,_d67,_d47;sub.s64 _d88,_d67,_d47;shr.u64 _d89,_d61,39;cvt.u32.u64 _r102,_d89;shl.b32 _r103,_r100,1;setp.eq.b32 _p33,_r102,_r103;
+setp.ge.u64 _p34,_d58,_d46;sub.s64 _d90,_d58,_d46;setp.le.u64 _p35,_d48,_d90;and.pred _p36,_p34,_p35;and.pred _p4,_p36,_p33;setp.le.u64 _p37,_d48,_d88;and.pred _p5,_p31,_p37;and.b64 _d9,_d81,7;
+setp.eq.b64 _p38,_d9,0;cvt.u32.u64 _r107,_d3;shr.u32 _r108,_r3,7;shl.b32 _r109,_r107,1;setp.eq.b32 _p40,_r108,_r109;setp.ge.u64 _p41,_d73,_d49;sub.s64 _d91,_d73,_d49;setp.gt.u64 _p42,_d91,7;
+and.pred _p43,_p41,_p42;and.pred _p6,_p43,_p40;and.pred _p7,_p6,_p38;setp.ne.b64 _p44,_d75,_d60;setp.eq.b64 _p282,_d75,_d60;and.b32 _r111,_r3,32;setp.eq.b32 _p45,_r111,0;or.pred _p46,_p282,_p45;
+or.pred _p281,_p44,_p45;add.s64 _d10,_d75,264;@_p46 bra _L2;ld.relaxed.gpu.global.u64 _d92,[_d10];and.b64 _d93,_d92,-2;setp.eq.b64 _p282,_d93,_d60;mov.pred _p281,0;_L2: setp.gt.u32 _p47,_r86,_r4;
+setp.ne.b64 _p48,_d8,0;or.b64 _d94,_d5,_d48;or.b64 _d95,_d94,_d6;or.b64 _d96,_d95,_d7;and.b32 _r10,_r87,2;setp.eq.b32 _p49,_r10,0;and.b64 _d97,_d96,15;setp.eq.b64 _p50,_d97,0;or.pred _p51,_p49,_p50;
 setp.lt.u32 _p52,_r87,8;and.pred _p53,_p52,_p51;and.pred _p54,_p53,_p7;and.pred _p55,_p54,_p282;and.pred _p56,_p5,_p55;and.pred _p57,_p30,_p56;and.pred _p58,_p4,_p57;not.pred _p59,_p58;
 or.pred _p60,_p48,_p59;or.pred _p61,_p47,_p60;or.pred _p62,_p29,_p61;and.b32 _r12,_r3,34;setp.ne.b32 _p63,_r12,2;or.pred _p64,_p63,_p62;selp.b32 _r113,1,0,_p64;
-{ .reg .pred vote; setp.ne.u32 vote,_r113,0; vote.sync.ballot.b32 _r112,vote,_r1; }setp.ne.b32 _p65,_r112,0;@_p65 bra _L3;bra.uni _L4;_L3: shr.u64 _d83,_d59,40;cvt.u32.u64 _r99,_d83;
+{ .reg .pred vote; setp.ne.u32 vote,_r113,0; vote.sync.ballot.b32 _r112,vote,_r1; }setp.ne.b32 _p65,_r112,0;@_p65 bra _L3;bra.uni _L4;_L3: shr.u64 _d85,_d61,40;cvt.u32.u64 _r99,_d85;
 shr.u32 _r106,_r3,8;setp.eq.b32 _p32,_r99,_r100;selp.b32 _r104,3,1,_p33;selp.b32 _r105,26,3,_p5;setp.eq.b32 _p39,_r106,_r107;selp.b32 _r110,3,1,_p40;selp.b32 _r7,_r104,2,_p32;
-selp.b32 _r8,_r105,2,_p30;selp.b32 _r9,_r110,2,_p39;selp.b32 _r114,26,4,_p51;selp.b32 _r11,_r114,1,_p52;setp.eq.b64 _p66,_d73,_d58;setp.le.u32 _p67,_r86,_r4;setp.eq.b64 _p68,_d8,0;
+selp.b32 _r8,_r105,2,_p30;selp.b32 _r9,_r110,2,_p39;selp.b32 _r114,26,4,_p51;selp.b32 _r11,_r114,1,_p52;setp.eq.b64 _p66,_d75,_d60;setp.le.u32 _p67,_r86,_r4;setp.eq.b64 _p68,_d8,0;
 selp.b32 _r115,_r8,_r7,_p4;selp.b32 _r116,_r115,1,_p68;setp.eq.b32 _p69,_r116,26;selp.b32 _r117,26,4,_p38;selp.b32 _r118,_r117,_r9,_p6;selp.b32 _r119,_r118,5,_p67;selp.b32 _r13,_r119,_r116,_p69;
-or.pred _p70,_p66,_p281;selp.b32 _r532,26,1,_p66;@_p70 bra _L5;ld.relaxed.gpu.global.u64 _d96,[_d10];and.b64 _d97,_d96,-2;setp.eq.b64 _p71,_d97,_d58;selp.b32 _r532,26,1,_p71;_L5:
-setp.eq.b32 _p72,_r12,2;setp.ne.b64 _p73,_d61,0;setp.eq.b32 _p74,_r13,26;selp.b32 _r122,_r532,_r13,_p74;setp.eq.b32 _p75,_r122,26;selp.b32 _r84,_r11,_r122,_p75;setp.eq.b32 _p76,_r84,26;
-and.pred _p9,_p73,_p72;selp.b32 _r123,26,25,_p9;selp.b32 _r534,_r123,_r84,_p76;setp.ne.b32 _p77,_r534,26;selp.b32 _r121,1,0,_p77;
+or.pred _p70,_p66,_p281;selp.b32 _r534,26,1,_p66;@_p70 bra _L5;ld.relaxed.gpu.global.u64 _d98,[_d10];and.b64 _d99,_d98,-2;setp.eq.b64 _p71,_d99,_d60;selp.b32 _r534,26,1,_p71;_L5:
+setp.eq.b32 _p72,_r12,2;setp.ne.b64 _p73,_d63,0;setp.eq.b32 _p74,_r13,26;selp.b32 _r122,_r534,_r13,_p74;setp.eq.b32 _p75,_r122,26;selp.b32 _r84,_r11,_r122,_p75;setp.eq.b32 _p76,_r84,26;
+and.pred _p9,_p73,_p72;selp.b32 _r123,26,25,_p9;selp.b32 _r536,_r123,_r84,_p76;setp.ne.b32 _p77,_r536,26;selp.b32 _r121,1,0,_p77;
 { .reg .pred vote; setp.ne.u32 vote,_r121,0; vote.sync.ballot.b32 _r120,vote,_r1; }setp.eq.b32 _p78,_r120,0;@_p78 bra _L6;selp.b32 _r124,2,25,_p9;selp.b32 _r129,_r124,_r84,_p76;setp.eq.b32 _p79,_r1,0;
-mov.b32 _r533,32;@_p79 bra _L7;add.s32 _r125,_r1,-1;not.b32 _r126,_r1;and.b32 _r127,_r126,_r125;popc.b32 _r533,_r127;_L7: shfl.sync.idx.b32 _r128,_r129,_r533,31,_r1;setp.gt.u32 _p80,_r128,25;
-selp.b32 _r534,24,_r128,_p80;_L6: setp.eq.b32 _p81,_r534,26;selp.b32 _r535,0,_r534,_p81;bra.uni _L0;_L1: shr.u64 _d52,_d3,59;setp.ne.b64 _p21,_d52,0;setp.ne.b64 _p22,_d52,5;shr.u64 _d53,_d2,59;
-setp.ne.b64 _p23,_d53,0;setp.ne.b64 _p24,_d53,5;shr.u64 _d54,_d1,59;setp.ne.b64 _p25,_d54,0;setp.ne.b64 _p26,_d54,5;selp.b32 _r90,11,1,_p25;selp.b32 _r91,_r90,1,_p26;selp.b32 _r92,11,1,_p23;
+mov.b32 _r535,32;@_p79 bra _L7;add.s32 _r125,_r1,-1;not.b32 _r126,_r1;and.b32 _r127,_r126,_r125;popc.b32 _r535,_r127;_L7: shfl.sync.idx.b32 _r128,_r129,_r535,31,_r1;setp.gt.u32 _p80,_r128,25;
+selp.b32 _r536,24,_r128,_p80;_L6: setp.eq.b32 _p81,_r536,26;selp.b32 _r537,0,_r536,_p81;bra.uni _L0;_L1: shr.u64 _d54,_d3,59;setp.ne.b64 _p21,_d54,0;setp.ne.b64 _p22,_d54,5;shr.u64 _d55,_d2,59;
+setp.ne.b64 _p23,_d55,0;setp.ne.b64 _p24,_d55,5;shr.u64 _d56,_d1,59;setp.ne.b64 _p25,_d56,0;setp.ne.b64 _p26,_d56,5;selp.b32 _r90,11,1,_p25;selp.b32 _r91,_r90,1,_p26;selp.b32 _r92,11,1,_p23;
 selp.b32 _r93,_r92,1,_p24;selp.b32 _r94,11,1,_p21;selp.b32 _r95,_r94,1,_p22;selp.b32 _r96,26,_r95,_p3;selp.b32 _r97,_r96,_r93,_p2;selp.b32 _r98,_r97,_r91,_p1;setp.eq.b32 _p27,_r98,26;
-selp.b32 _r535,0,_r98,_p27;_L0: setp.eq.b32 _p280,_r535,26;selp.b32 _r431,0,_r535,_p280;mov.b32 _v0,_r431;bra _end;_L4: { .reg .b32 tmp; mov.b64 {tmp,_r2},_d59; }and.b32 _r130,_r2,16;
-setp.eq.b32 _p82,_r130,0;mov.b32 _r535,26;mov.pred _p283,-1;@_p82 bra _L8;add.s64 _d98,_d62,_d44;sub.s64 _d99,_d98,_d7;setp.eq.b64 _p83,_d98,_d7;abs.s64 _d100,_d99;setp.ge.u64 _p84,_d100,_d46;
-or.pred _p283,_p83,_p84;selp.b32 _r535,26,1,_p283;_L8: not.pred _p85,_p283;@_p85 bra _L0;mul.wide.u32 _d101,_r86,640;add.s64 _d11,_d58,_d101;mov.u32 _r131,%%lanemask_lt;and.b32 _r15,_r131,_r1;
-setp.ne.b32 _p86,_r15,0;mov.b32 _r439,0;@_p86 bra _L9;add.s64 _d102,_d11,260;ld.relaxed.gpu.global.u32 _r132,[_d102];ld.relaxed.gpu.global.u64 _d103,[_d11];add.s64 _d105,_d11,384;
-ld.acquire.gpu.global.u64 _d104,[_d105];setp.lt.u64 _p87,_d104,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d103; }cvt.u32.u64 _r134,_d104;sub.s32 _r135,_r134,_r133;setp.gt.s32 _p88,_r135,-1;
-and.pred _p89,_p87,_p88;setp.eq.b32 _p90,_r132,0;and.b32 _r136,_r3,4;setp.eq.b32 _p91,_r136,0;or.pred _p92,_p91,_p90;and.pred _p93,_p92,_p89;selp.b32 _r439,1,0,_p93;_L9:
-{ .reg .pred vote; setp.ne.u32 vote,_r439,0; vote.sync.ballot.b32 _r137,vote,_r1; }setp.ne.b32 _p94,_r137,0;@_p94 bra _L10;bra.uni _L11;_L10: and.b32 _r14,_r87,4;setp.ne.b32 _p103,_r14,0;
-@_p103 bra _L12;popc.b32 _r16,_r15;setp.ne.b32 _p104,_r10,0;@_p104 bra _L13;setp.ne.b32 _p113,_r1,-1;@_p113 bra _L14;bra.uni _L15;_L14: shl.b32 _r436,_r16,2;shl.b32 _r438,_r16,3;popc.b32 _r40,_r1;
-shl.b32 _r41,_r40,2;shl.b32 _r42,_r40,3;mul.wide.u32 _d17,_r16,16;mul.wide.u32 _d18,_r40,16;_L16: .pragma "nounroll";min.u64 _d19,_d46,1073741824;sub.s64 _d116,_d7,_d6;cvt.u32.u64 _r152,_d116;
+selp.b32 _r537,0,_r98,_p27;_L0: setp.eq.b32 _p280,_r537,26;selp.b32 _r433,0,_r537,_p280;mov.b32 _v0,_r433;bra _end;_L4: { .reg .b32 tmp; mov.b64 {tmp,_r2},_d61; }and.b32 _r130,_r2,16;
+setp.eq.b32 _p82,_r130,0;mov.b32 _r537,26;mov.pred _p283,-1;@_p82 bra _L8;add.s64 _d100,_d64,_d46;sub.s64 _d101,_d100,_d7;setp.eq.b64 _p83,_d100,_d7;abs.s64 _d102,_d101;setp.ge.u64 _p84,_d102,_d48;
+or.pred _p283,_p83,_p84;selp.b32 _r537,26,1,_p283;_L8: not.pred _p85,_p283;@_p85 bra _L0;mul.wide.u32 _d103,_r86,640;add.s64 _d11,_d60,_d103;mov.u32 _r131,%%lanemask_lt;and.b32 _r15,_r131,_r1;
+setp.ne.b32 _p86,_r15,0;mov.b32 _r441,0;@_p86 bra _L9;add.s64 _d104,_d11,260;ld.relaxed.gpu.global.u32 _r132,[_d104];ld.relaxed.gpu.global.u64 _d105,[_d11];add.s64 _d107,_d11,384;
+ld.acquire.gpu.global.u64 _d106,[_d107];setp.lt.u64 _p87,_d106,4294967296;{ .reg .b32 tmp; mov.b64 {tmp,_r133},_d105; }cvt.u32.u64 _r134,_d106;sub.s32 _r135,_r134,_r133;setp.gt.s32 _p88,_r135,-1;
+and.pred _p89,_p87,_p88;setp.eq.b32 _p90,_r132,0;and.b32 _r136,_r3,4;setp.eq.b32 _p91,_r136,0;or.pred _p92,_p91,_p90;and.pred _p93,_p92,_p89;selp.b32 _r441,1,0,_p93;_L9:
+{ .reg .pred vote; setp.ne.u32 vote,_r441,0; vote.sync.ballot.b32 _r137,vote,_r1; }setp.ne.b32 _p94,_r137,0;@_p94 bra _L10;bra.uni _L11;_L10: and.b32 _r14,_r87,4;setp.ne.b32 _p103,_r14,0;
+@_p103 bra _L12;popc.b32 _r16,_r15;setp.ne.b32 _p104,_r10,0;@_p104 bra _L13;setp.ne.b32 _p113,_r1,-1;@_p113 bra _L14;bra.uni _L15;_L14: shl.b32 _r438,_r16,2;shl.b32 _r440,_r16,3;popc.b32 _r40,_r1;
+shl.b32 _r41,_r40,2;shl.b32 _r42,_r40,3;mul.wide.u32 _d17,_r16,16;mul.wide.u32 _d18,_r40,16;_L16: .pragma "nounroll";min.u64 _d19,_d48,1073741824;sub.s64 _d118,_d7,_d6;cvt.u32.u64 _r152,_d118;
 and.b32 _r43,_r152,15;cvt.u32.u64 _r44,_d19;cvt.u32.u64 _r153,_d6;neg.s32 _r154,_r153;and.b32 _r45,_r154,15;setp.lt.u32 _p114,_r45,_r43;selp.b32 _r46,16,0,_p114;or.b32 _r155,_r46,_r45;
 min.u32 _r47,_r155,_r44;sub.s32 _r156,_r44,_r47;neg.s32 _r157,_r152;and.b32 _r158,_r157,15;max.u32 _r159,_r156,_r158;sub.s32 _r160,_r159,_r158;shr.u32 _r48,_r160,4;and.b32 _r49,_r160,-16;
-or.b64 _d118,_d19,_d7;or.b64 _d119,_d118,_d6;cvt.u32.u64 _r50,_d119;and.b32 _r161,_r50,7;setp.eq.b32 _p115,_r161,0;sub.s32 _r435,_r44,_r49;@_p115 bra _L17;and.b32 _r162,_r50,3;
-setp.eq.b32 _p116,_r162,0;@_p116 bra _L18;setp.ge.u32 _p117,_r16,_r435;mov.b32 _r480,_r16;@_p117 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p118,_r480,_r47;selp.b32 _r164,0,_r49,_p118;
-add.s32 _r165,_r164,_r480;cvt.u64.u32 _d122,_r165;add.s64 _d121,_d6,_d122;add.s64 _d120,_d7,_d122;ld.global.u8 _r163,[_d120];st.global.u8 [_d121],_r163;add.s32 _r480,_r480,_r40;
-setp.lt.u32 _p119,_r480,_r435;@_p119 bra _L20;bra.uni _L19;_L17: setp.ge.u32 _p123,_r438,_r435;@_p123 bra _L19;mov.b32 _r479,_r438;_L21: .pragma "nounroll";setp.lt.u32 _p124,_r479,_r47;
-selp.b32 _r169,0,_r49,_p124;add.s32 _r170,_r169,_r479;cvt.u64.u32 _d129,_r170;add.s64 _d128,_d6,_d129;add.s64 _d127,_d7,_d129;ld.global.u64 _d126,[_d127];st.global.u64 [_d128],_d126;
-add.s32 _r479,_r479,_r42;setp.lt.u32 _p125,_r479,_r435;@_p125 bra _L21;bra.uni _L19;_L18: setp.ge.u32 _p120,_r436,_r435;@_p120 bra _L19;mov.b32 _r481,_r436;_L22: .pragma "nounroll";
-setp.lt.u32 _p121,_r481,_r47;selp.b32 _r167,0,_r49,_p121;add.s32 _r168,_r167,_r481;cvt.u64.u32 _d125,_r168;add.s64 _d124,_d6,_d125;add.s64 _d123,_d7,_d125;ld.global.u32 _r166,[_d123];
-st.global.u32 [_d124],_r166;add.s32 _r481,_r481,_r41;setp.lt.u32 _p122,_r481,_r435;@_p122 bra _L22;_L19: setp.ne.b32 _p126,_r43,0;shl.b32 _r433,_r40,4;sub.s32 _r434,_r48,_r16;@_p126 bra _L23;
-bra.uni _L24;_L23: shl.b32 _r483,_r434,4;setp.gt.s32 _p127,_r483,0;@_p127 bra _L25;bra.uni _L26;_L25: cvt.u64.u32 _d117,_r47;add.s64 _d20,_d7,_d117;cvt.u32.u64 _r51,_d20;add.s32 _r171,_r46,_r45;
-cvt.u64.u32 _d130,_r171;min.u64 _d131,_d46,_d130;add.s64 _d21,_d6,_d131;add.s64 _d132,_d7,_d131;and.b64 _d22,_d132,-16;mov.b64 _d296,_d17;bra.uni _L27;_L28: add.s64 _d23,_d21,_d296;
-shl.b32 _r185,_r51,3;and.b32 _r181,_r185,24;shf.r.wrap.b32 _r180,_r493,_r492,_r181;shf.r.wrap.b32 _r182,_r492,_r491,_r181;shf.r.wrap.b32 _r183,_r491,_r490,_r181;shf.r.wrap.b32 _r184,_r490,_r489,_r181;
-st.global.v4.u32 [_d23],{_r180,_r182,_r183,_r184};sub.s32 _r483,_r483,_r433;add.s64 _d296,_d296,_d18;setp.gt.s32 _p130,_r483,0;@_p130 bra _L27;bra.uni _L26;_L27: .pragma "nounroll";
-add.s64 _d133,_d22,_d296;ld.global.v4.u32 {_r493,_r488,_r172,_r173},[_d133];add.s64 _d134,_d133,16;ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d134];and.b32 _r178,_r51,8;setp.eq.b32 _p128,_r178,0;
-mov.b32 _r484,_r175;mov.b32 _r485,_r174;mov.b32 _r486,_r173;mov.b32 _r487,_r172;@_p128 bra _L29;mov.b32 _r484,_r177;mov.b32 _r485,_r176;mov.b32 _r486,_r175;mov.b32 _r487,_r174;mov.b32 _r488,_r173;
-mov.b32 _r493,_r172;_L29: and.b32 _r179,_r51,4;setp.eq.b32 _p129,_r179,0;mov.b32 _r489,_r485;mov.b32 _r490,_r486;mov.b32 _r491,_r487;mov.b32 _r492,_r488;@_p129 bra _L28;mov.b32 _r489,_r484;
-mov.b32 _r490,_r485;mov.b32 _r491,_r486;mov.b32 _r492,_r487;mov.b32 _r493,_r488;bra.uni _L28;_L24: shl.b32 _r482,_r434,4;setp.lt.s32 _p131,_r482,1;@_p131 bra _L26;add.s32 _r186,_r46,_r45;
-cvt.u64.u32 _d135,_r186;min.u64 _d136,_d46,_d135;add.s64 _d295,_d17,_d136;_L30: .pragma "nounroll";add.s64 _d138,_d6,_d295;add.s64 _d137,_d7,_d295;ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d137];
-st.global.v4.u32 [_d138],{_r187,_r188,_r189,_r190};sub.s32 _r482,_r482,_r433;add.s64 _d295,_d295,_d18;setp.gt.s32 _p132,_r482,0;@_p132 bra _L30;_L26: sub.s64 _d46,_d46,_d19;setp.eq.b64 _p133,_d46,0;
-@_p133 bra _L12;add.s64 _d6,_d6,_d19;add.s64 _d7,_d7,_d19;bra.uni _L16;_L11: mov.b32 _r441,0;@_p86 bra _L31;add.s64 _d107,_d11,384;ld.relaxed.gpu.global.u64 _d106,[_d107];
-{ .reg .b32 tmp; mov.b64 {tmp,_r138},_d106; }setp.gt.u64 _p95,_d106,111669149695;selp.b32 _r17,24,_r138,_p95;mov.b32 _r440,7;setp.eq.b32 _p96,_r17,10;@_p96 bra _L32;setp.eq.b32 _p97,_r17,6;
-@_p97 bra _L32;setp.ne.b32 _p98,_r17,0;@_p98 bra _L33;mov.b32 _r440,26;bra.uni _L32;_L13: setp.ne.b32 _p105,_r1,-1;@_p105 bra _L34;bra.uni _L35;_L34: mul.wide.u32 _d27,_r16,16;sub.s64 _d302,_d46,_d27;
-setp.lt.s64 _p106,_d302,1;@_p106 bra _L12;popc.b32 _r143,_r1;mul.wide.u32 _d26,_r143,16;add.s64 _d301,_d7,_d27;add.s64 _d300,_d6,_d27;_L36: .pragma "nounroll";
-ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d301];st.global.v4.u32 [_d300],{_r144,_r145,_r146,_r147};add.s64 _d300,_d300,_d26;mov.b64 _d300,_d300;add.s64 _d301,_d301,_d26;mov.b64 _d301,_d301;
-sub.s64 _d302,_d302,_d26;setp.gt.s64 _p107,_d302,0;@_p107 bra _L36;bra.uni _L12;_L15: mul.wide.u32 _d12,_r16,16;_L37: .pragma "nounroll";min.u64 _d13,_d46,1073741824;sub.s64 _d139,_d7,_d6;
-cvt.u32.u64 _r191,_d139;and.b32 _r19,_r191,15;cvt.u32.u64 _r20,_d13;cvt.u32.u64 _r192,_d6;neg.s32 _r193,_r192;and.b32 _r21,_r193,15;setp.lt.u32 _p134,_r21,_r19;selp.b32 _r22,16,0,_p134;
+or.b64 _d120,_d19,_d7;or.b64 _d121,_d120,_d6;cvt.u32.u64 _r50,_d121;and.b32 _r161,_r50,7;setp.eq.b32 _p115,_r161,0;sub.s32 _r437,_r44,_r49;@_p115 bra _L17;and.b32 _r162,_r50,3;
+setp.eq.b32 _p116,_r162,0;@_p116 bra _L18;setp.ge.u32 _p117,_r16,_r437;mov.b32 _r482,_r16;@_p117 bra _L19;_L20: .pragma "nounroll";setp.lt.u32 _p118,_r482,_r47;selp.b32 _r164,0,_r49,_p118;
+add.s32 _r165,_r164,_r482;cvt.u64.u32 _d124,_r165;add.s64 _d123,_d6,_d124;add.s64 _d122,_d7,_d124;ld.global.u8 _r163,[_d122];st.global.u8 [_d123],_r163;add.s32 _r482,_r482,_r40;
+setp.lt.u32 _p119,_r482,_r437;@_p119 bra _L20;bra.uni _L19;_L17: setp.ge.u32 _p123,_r440,_r437;@_p123 bra _L19;mov.b32 _r481,_r440;_L21: .pragma "nounroll";setp.lt.u32 _p124,_r481,_r47;
+selp.b32 _r169,0,_r49,_p124;add.s32 _r170,_r169,_r481;cvt.u64.u32 _d131,_r170;add.s64 _d130,_d6,_d131;add.s64 _d129,_d7,_d131;ld.global.u64 _d128,[_d129];st.global.u64 [_d130],_d128;
+add.s32 _r481,_r481,_r42;setp.lt.u32 _p125,_r481,_r437;@_p125 bra _L21;bra.uni _L19;_L18: setp.ge.u32 _p120,_r438,_r437;@_p120 bra _L19;mov.b32 _r483,_r438;_L22: .pragma "nounroll";
+setp.lt.u32 _p121,_r483,_r47;selp.b32 _r167,0,_r49,_p121;add.s32 _r168,_r167,_r483;cvt.u64.u32 _d127,_r168;add.s64 _d126,_d6,_d127;add.s64 _d125,_d7,_d127;ld.global.u32 _r166,[_d125];
+st.global.u32 [_d126],_r166;add.s32 _r483,_r483,_r41;setp.lt.u32 _p122,_r483,_r437;@_p122 bra _L22;_L19: setp.ne.b32 _p126,_r43,0;shl.b32 _r435,_r40,4;sub.s32 _r436,_r48,_r16;@_p126 bra _L23;
+bra.uni _L24;_L23: shl.b32 _r485,_r436,4;setp.gt.s32 _p127,_r485,0;@_p127 bra _L25;bra.uni _L26;_L25: cvt.u64.u32 _d119,_r47;add.s64 _d20,_d7,_d119;cvt.u32.u64 _r51,_d20;add.s32 _r171,_r46,_r45;
+cvt.u64.u32 _d132,_r171;min.u64 _d133,_d48,_d132;add.s64 _d21,_d6,_d133;add.s64 _d134,_d7,_d133;and.b64 _d22,_d134,-16;mov.b64 _d300,_d17;bra.uni _L27;_L28: add.s64 _d23,_d21,_d300;
+shl.b32 _r185,_r51,3;and.b32 _r181,_r185,24;shf.r.wrap.b32 _r180,_r495,_r494,_r181;shf.r.wrap.b32 _r182,_r494,_r493,_r181;shf.r.wrap.b32 _r183,_r493,_r492,_r181;shf.r.wrap.b32 _r184,_r492,_r491,_r181;
+st.global.v4.u32 [_d23],{_r180,_r182,_r183,_r184};sub.s32 _r485,_r485,_r435;add.s64 _d300,_d300,_d18;setp.gt.s32 _p130,_r485,0;@_p130 bra _L27;bra.uni _L26;_L27: .pragma "nounroll";
+add.s64 _d135,_d22,_d300;ld.global.v4.u32 {_r495,_r490,_r172,_r173},[_d135];add.s64 _d136,_d135,16;ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d136];and.b32 _r178,_r51,8;setp.eq.b32 _p128,_r178,0;
+mov.b32 _r486,_r175;mov.b32 _r487,_r174;mov.b32 _r488,_r173;mov.b32 _r489,_r172;@_p128 bra _L29;mov.b32 _r486,_r177;mov.b32 _r487,_r176;mov.b32 _r488,_r175;mov.b32 _r489,_r174;mov.b32 _r490,_r173;
+mov.b32 _r495,_r172;_L29: and.b32 _r179,_r51,4;setp.eq.b32 _p129,_r179,0;mov.b32 _r491,_r487;mov.b32 _r492,_r488;mov.b32 _r493,_r489;mov.b32 _r494,_r490;@_p129 bra _L28;mov.b32 _r491,_r486;
+mov.b32 _r492,_r487;mov.b32 _r493,_r488;mov.b32 _r494,_r489;mov.b32 _r495,_r490;bra.uni _L28;_L24: shl.b32 _r484,_r436,4;setp.lt.s32 _p131,_r484,1;@_p131 bra _L26;add.s32 _r186,_r46,_r45;
+cvt.u64.u32 _d137,_r186;min.u64 _d138,_d48,_d137;add.s64 _d299,_d17,_d138;_L30: .pragma "nounroll";add.s64 _d140,_d6,_d299;add.s64 _d139,_d7,_d299;ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d139];
+st.global.v4.u32 [_d140],{_r187,_r188,_r189,_r190};sub.s32 _r484,_r484,_r435;add.s64 _d299,_d299,_d18;setp.gt.s32 _p132,_r484,0;@_p132 bra _L30;_L26: sub.s64 _d48,_d48,_d19;setp.eq.b64 _p133,_d48,0;
+@_p133 bra _L12;add.s64 _d6,_d6,_d19;add.s64 _d7,_d7,_d19;bra.uni _L16;_L11: mov.b32 _r443,0;@_p86 bra _L31;add.s64 _d109,_d11,384;ld.relaxed.gpu.global.u64 _d108,[_d109];
+{ .reg .b32 tmp; mov.b64 {tmp,_r138},_d108; }setp.gt.u64 _p95,_d108,111669149695;selp.b32 _r17,24,_r138,_p95;mov.b32 _r442,7;setp.eq.b32 _p96,_r17,10;@_p96 bra _L32;setp.eq.b32 _p97,_r17,6;
+@_p97 bra _L32;setp.ne.b32 _p98,_r17,0;@_p98 bra _L33;mov.b32 _r442,26;bra.uni _L32;_L13: setp.ne.b32 _p105,_r1,-1;@_p105 bra _L34;bra.uni _L35;_L34: mul.wide.u32 _d27,_r16,16;sub.s64 _d306,_d48,_d27;
+setp.lt.s64 _p106,_d306,1;@_p106 bra _L12;popc.b32 _r143,_r1;mul.wide.u32 _d26,_r143,16;add.s64 _d305,_d7,_d27;add.s64 _d304,_d6,_d27;_L36: .pragma "nounroll";
+ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d305];st.global.v4.u32 [_d304],{_r144,_r145,_r146,_r147};add.s64 _d304,_d304,_d26;mov.b64 _d304,_d304;add.s64 _d305,_d305,_d26;mov.b64 _d305,_d305;
+sub.s64 _d306,_d306,_d26;setp.gt.s64 _p107,_d306,0;@_p107 bra _L36;bra.uni _L12;_L15: mul.wide.u32 _d12,_r16,16;_L37: .pragma "nounroll";min.u64 _d13,_d48,1073741824;sub.s64 _d141,_d7,_d6;
+cvt.u32.u64 _r191,_d141;and.b32 _r19,_r191,15;cvt.u32.u64 _r20,_d13;cvt.u32.u64 _r192,_d6;neg.s32 _r193,_r192;and.b32 _r21,_r193,15;setp.lt.u32 _p134,_r21,_r19;selp.b32 _r22,16,0,_p134;
 or.b32 _r194,_r22,_r21;min.u32 _r23,_r194,_r20;sub.s32 _r195,_r20,_r23;neg.s32 _r196,_r191;and.b32 _r197,_r196,15;max.u32 _r198,_r195,_r197;sub.s32 _r199,_r198,_r197;and.b32 _r25,_r199,-16;
-or.b64 _d141,_d13,_d7;or.b64 _d142,_d141,_d6;cvt.u32.u64 _r26,_d142;and.b32 _r200,_r26,7;setp.eq.b32 _p135,_r200,0;@_p135 bra _L38;and.b32 _r201,_r26,3;setp.eq.b32 _p136,_r201,0;
-sub.s32 _r437,_r20,_r25;@_p136 bra _L39;setp.ge.u32 _p137,_r16,_r437;mov.b32 _r444,_r16;@_p137 bra _L40;_L41: .pragma "nounroll";setp.lt.u32 _p138,_r444,_r23;selp.b32 _r203,0,_r25,_p138;
-add.s32 _r204,_r203,_r444;cvt.u64.u32 _d145,_r204;add.s64 _d144,_d6,_d145;add.s64 _d143,_d7,_d145;ld.global.u8 _r202,[_d143];st.global.u8 [_d144],_r202;add.s32 _r444,_r444,32;
-setp.lt.u32 _p139,_r444,_r437;@_p139 bra _L41;bra.uni _L40;_L38: shl.b32 _r443,_r16,3;sub.s32 _r27,_r20,_r25;setp.ge.u32 _p143,_r443,_r27;@_p143 bra _L40;_L42: .pragma "nounroll";
-setp.lt.u32 _p144,_r443,_r23;selp.b32 _r208,0,_r25,_p144;add.s32 _r209,_r208,_r443;cvt.u64.u32 _d152,_r209;add.s64 _d151,_d6,_d152;add.s64 _d150,_d7,_d152;ld.global.u64 _d149,[_d150];
-st.global.u64 [_d151],_d149;add.s32 _r443,_r443,256;setp.lt.u32 _p145,_r443,_r27;@_p145 bra _L42;bra.uni _L40;_L39: shl.b32 _r445,_r16,2;setp.ge.u32 _p140,_r445,_r437;@_p140 bra _L40;_L43:
-.pragma "nounroll";setp.lt.u32 _p141,_r445,_r23;selp.b32 _r206,0,_r25,_p141;add.s32 _r207,_r206,_r445;cvt.u64.u32 _d148,_r207;add.s64 _d147,_d6,_d148;add.s64 _d146,_d7,_d148;
-ld.global.u32 _r205,[_d146];st.global.u32 [_d147],_r205;add.s32 _r445,_r445,128;setp.lt.u32 _p142,_r445,_r437;@_p142 bra _L43;_L40: shr.u32 _r24,_r199,4;setp.ne.b32 _p146,_r19,0;@_p146 bra _L44;
-bra.uni _L45;_L44: sub.s32 _r210,_r24,_r16;shl.b32 _r459,_r210,4;setp.gt.s32 _p147,_r459,0;@_p147 bra _L46;bra.uni _L47;_L46: cvt.u64.u32 _d140,_r23;add.s64 _d14,_d7,_d140;cvt.u32.u64 _r29,_d14;
-add.s32 _r211,_r22,_r21;cvt.u64.u32 _d153,_r211;min.u64 _d154,_d46,_d153;add.s64 _d294,_d6,_d154;add.s64 _d155,_d7,_d154;and.b64 _d293,_d155,-16;bra.uni _L48;_L49: add.s64 _d160,_d16,512;
-shf.r.wrap.b32 _r224,_r468,_r467,_r222;shf.r.wrap.b32 _r225,_r467,_r466,_r222;shf.r.wrap.b32 _r226,_r466,_r465,_r222;shf.r.wrap.b32 _r227,_r465,_r464,_r222;
-st.global.v4.u32 [_d160],{_r224,_r225,_r226,_r227};_L50: add.s32 _r30,_r459,-1024;add.s64 _d294,_d294,1024;add.s64 _d293,_d293,1024;setp.gt.u32 _p151,_r459,1024;mov.b32 _r459,_r30;@_p151 bra _L48;
-bra.uni _L47;_L48: .pragma "nounroll";add.s64 _d156,_d12,_d293;ld.global.v4.u32 {_r478,_r473,_r212,_r213},[_d156];add.s64 _d157,_d156,16;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d157];
-setp.gt.u32 _p148,_r459,512;mov.b32 _r468,0;mov.b32 _r32,_r468;mov.b32 _r33,_r468;mov.b32 _r34,_r468;mov.b32 _r35,_r468;mov.b32 _r36,_r468;mov.b32 _r37,_r468;mov.b32 _r38,_r468;@_p148 bra _L51;
-bra.uni _L52;_L51: add.s64 _d158,_d156,512;ld.global.v4.u32 {_r468,_r32,_r33,_r34},[_d158];add.s64 _d159,_d156,528;ld.global.v4.u32 {_r35,_r36,_r37,_r38},[_d159];_L52: and.b32 _r39,_r29,8;
-setp.eq.b32 _p149,_r39,0;mov.b32 _r469,_r215;mov.b32 _r470,_r214;mov.b32 _r471,_r213;mov.b32 _r472,_r212;@_p149 bra _L53;mov.b32 _r469,_r217;mov.b32 _r470,_r216;mov.b32 _r471,_r215;
-mov.b32 _r472,_r214;mov.b32 _r473,_r213;mov.b32 _r478,_r212;_L53: and.b32 _r31,_r29,4;setp.eq.b32 _p150,_r31,0;mov.b32 _r474,_r470;mov.b32 _r475,_r471;mov.b32 _r476,_r472;mov.b32 _r477,_r473;
-@_p150 bra _L54;mov.b32 _r474,_r469;mov.b32 _r475,_r470;mov.b32 _r476,_r471;mov.b32 _r477,_r472;mov.b32 _r478,_r473;_L54: add.s64 _d16,_d12,_d294;shl.b32 _r223,_r29,3;and.b32 _r222,_r223,24;
-shf.r.wrap.b32 _r218,_r478,_r477,_r222;shf.r.wrap.b32 _r219,_r477,_r476,_r222;shf.r.wrap.b32 _r220,_r476,_r475,_r222;shf.r.wrap.b32 _r221,_r475,_r474,_r222;
-st.global.v4.u32 [_d16],{_r218,_r219,_r220,_r221};@_p148 bra _L55;bra.uni _L50;_L55: mov.b32 _r460,_r36;mov.b32 _r461,_r35;mov.b32 _r462,_r34;mov.b32 _r463,_r33;@_p149 bra _L56;mov.b32 _r460,_r38;
-mov.b32 _r461,_r37;mov.b32 _r462,_r36;mov.b32 _r463,_r35;mov.b32 _r32,_r34;mov.b32 _r468,_r33;_L56: mov.b32 _r464,_r461;mov.b32 _r465,_r462;mov.b32 _r466,_r463;mov.b32 _r467,_r32;@_p150 bra _L49;
-mov.b32 _r464,_r460;mov.b32 _r465,_r461;mov.b32 _r466,_r462;mov.b32 _r467,_r463;mov.b32 _r468,_r32;bra.uni _L49;_L45: sub.s32 _r228,_r24,_r16;shl.b32 _r446,_r228,4;setp.lt.s32 _p152,_r446,1;
-@_p152 bra _L47;add.s32 _r229,_r22,_r21;cvt.u64.u32 _d161,_r229;min.u64 _d162,_d46,_d161;add.s64 _d292,_d6,_d162;add.s64 _d291,_d7,_d162;bra.uni _L57;_L58: add.s32 _r28,_r446,-2048;
-add.s64 _d292,_d292,2048;add.s64 _d291,_d291,2048;setp.gt.u32 _p156,_r446,2048;mov.b32 _r446,_r28;@_p156 bra _L57;bra.uni _L47;_L57: .pragma "nounroll";add.s64 _d163,_d12,_d291;
-ld.global.v4.u32 {_r230,_r231,_r232,_r233},[_d163];setp.gt.u32 _p153,_r446,512;mov.b32 _r451,0;mov.b32 _r447,_r451;mov.b32 _r448,_r451;mov.b32 _r449,_r451;mov.b32 _r450,_r451;@_p153 bra _L59;
-bra.uni _L60;_L59: add.s64 _d164,_d163,512;ld.global.v4.u32 {_r447,_r448,_r449,_r450},[_d164];_L60: setp.lt.u32 _p154,_r446,1025;mov.b32 _r452,_r451;mov.b32 _r453,_r451;mov.b32 _r454,_r451;
-@_p154 bra _L61;add.s64 _d165,_d163,1024;ld.global.v4.u32 {_r451,_r452,_r453,_r454},[_d165];_L61: setp.lt.u32 _p155,_r446,1537;mov.b32 _r455,0;mov.b32 _r456,_r455;mov.b32 _r457,_r455;
-mov.b32 _r458,_r455;@_p155 bra _L62;add.s64 _d166,_d163,1536;ld.global.v4.u32 {_r455,_r456,_r457,_r458},[_d166];_L62: add.s64 _d15,_d12,_d292;st.global.v4.u32 [_d15],{_r230,_r231,_r232,_r233};
-@_p153 bra _L63;bra.uni _L64;_L63: add.s64 _d167,_d15,512;st.global.v4.u32 [_d167],{_r447,_r448,_r449,_r450};_L64: @_p154 bra _L65;add.s64 _d168,_d15,1024;
-st.global.v4.u32 [_d168],{_r451,_r452,_r453,_r454};_L65: @_p155 bra _L58;add.s64 _d169,_d15,1536;st.global.v4.u32 [_d169],{_r455,_r456,_r457,_r458};bra.uni _L58;_L47: sub.s64 _d46,_d46,_d13;
-setp.eq.b64 _p157,_d46,0;@_p157 bra _L12;add.s64 _d6,_d6,_d13;add.s64 _d7,_d7,_d13;bra.uni _L37;_L35: mul.wide.u32 _d24,_r16,16;sub.s64 _d299,_d46,_d24;setp.lt.s64 _p108,_d299,1;@_p108 bra _L12;
-add.s64 _d298,_d7,_d24;add.s64 _d297,_d6,_d24;bra.uni _L66;_L67: add.s64 _d297,_d297,2048;mov.b64 _d297,_d297;add.s64 _d298,_d298,2048;mov.b64 _d298,_d298;add.s64 _d25,_d299,-2048;
-setp.gt.u64 _p112,_d299,2048;mov.b64 _d299,_d25;@_p112 bra _L66;bra.uni _L12;_L66: .pragma "nounroll";ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d298];setp.gt.u64 _p109,_d299,512;mov.b32 _r498,0;
-mov.b32 _r494,_r498;mov.b32 _r495,_r498;mov.b32 _r496,_r498;mov.b32 _r497,_r498;@_p109 bra _L68;bra.uni _L69;_L68: add.s64 _d110,_d298,512;ld.global.v4.u32 {_r494,_r495,_r496,_r497},[_d110];_L69:
-setp.lt.u64 _p110,_d299,1025;mov.b32 _r499,_r498;mov.b32 _r500,_r498;mov.b32 _r501,_r498;@_p110 bra _L70;add.s64 _d111,_d298,1024;ld.global.v4.u32 {_r498,_r499,_r500,_r501},[_d111];_L70:
-setp.lt.u64 _p111,_d299,1537;mov.b32 _r502,0;mov.b32 _r503,_r502;mov.b32 _r504,_r502;mov.b32 _r505,_r502;@_p111 bra _L71;add.s64 _d112,_d298,1536;ld.global.v4.u32 {_r502,_r503,_r504,_r505},[_d112];
-_L71: st.global.v4.u32 [_d297],{_r148,_r149,_r150,_r151};@_p109 bra _L72;bra.uni _L73;_L72: add.s64 _d113,_d297,512;st.global.v4.u32 [_d113],{_r494,_r495,_r496,_r497};_L73: @_p110 bra _L74;
-add.s64 _d114,_d297,1024;st.global.v4.u32 [_d114],{_r498,_r499,_r500,_r501};_L74: @_p111 bra _L67;add.s64 _d115,_d297,1536;st.global.v4.u32 [_d115],{_r502,_r503,_r504,_r505};bra.uni _L67;_L12:
-setp.eq.b32 _p158,_r137,0;bar.warp.sync _r1;selp.b64 _d303,0,256,_p158;bra.uni _L75;_L33: mov.b32 _r440,_r17;_L32: setp.eq.b32 _p99,_r440,26;selp.b32 _r441,0,_r440,_p99;_L31: bar.warp.sync _r1;
-setp.eq.b32 _p100,_r1,0;mov.b32 _r442,32;@_p100 bra _L76;add.s32 _r139,_r1,-1;not.b32 _r140,_r1;and.b32 _r141,_r140,_r139;popc.b32 _r442,_r141;_L76: shfl.sync.idx.b32 _r142,_r441,_r442,31,_r1;
-setp.gt.u32 _p101,_r142,25;selp.b32 _r18,24,_r142,_p101;setp.eq.b32 _p102,_r18,0;@_p102 bra _L10;cvt.u64.u32 _d108,_r18;shl.b64 _d109,_d108,32;or.b64 _d303,_d109,1;_L75:
-{ .reg .b32 tmp; mov.b64 {tmp,_r535},_d303; }and.b64 _d170,_d303,1;setp.ne.b64 _p159,_d170,0;@_p159 bra _L0;mov.b32 _r530,0;@_p86 bra _L77;setp.eq.b64 _p28,_d76,0;add.s64 _d80,_d76,_d47;
-mov.b64 _d48,%12;selp.b64 _d4,0,_d80,_p28;and.b64 _d171,_d303,256;setp.ne.b64 _p160,_d171,0;and.b32 _r432,_r3,4;@_p160 bra _L78;add.s64 _d175,_d11,260;ld.relaxed.gpu.global.u32 _r234,[_d175];
-ld.relaxed.gpu.global.u64 _d176,[_d11];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d176; }add.s64 _d267,_d11,384;ld.acquire.gpu.global.u64 _d177,[_d267];setp.lt.u64 _p164,_d177,4294967296;
-cvt.u32.u64 _r235,_d177;sub.s32 _r236,_r235,_r52;setp.gt.s32 _p165,_r236,-1;mov.b32 _r529,26;and.pred _p166,_p164,_p165;@_p166 bra _L79;mov.b32 _r506,0;mov.b64 _d304,100000;_L80: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d178,[_d11];cvt.u32.u64 _r237,_d178;shr.u32 _r238,_r237,3;setp.ne.b32 _p167,_r238,0;{ .reg .b32 tmp; mov.b64 {tmp,_r239},_d178; }sub.s32 _r240,_r239,_r238;
-and.b32 _r241,_r240,31;setp.eq.b32 _p168,_r241,0;selp.b32 _r242,-31,0,_p168;selp.b32 _r243,_r242,0,_p167;add.s32 _r244,_r238,_r52;sub.s32 _r245,_r239,_r244;add.s32 _r246,_r245,_r243;
-setp.gt.s32 _p169,_r246,-1;mov.b32 _r519,26;@_p169 bra _L81;ld.b64 _d28,[_d11+136];ld.v2.b64 {_d29,_d30},[_d11+144];ld.v4.b32 {_r53,_r54,_r55,_r247},[_d11+160];mov.b64 _d180,2;
-atom.release.gpu.global.or.b64 _d179,[_d11],_d180;and.b64 _d181,_d179,2;setp.ne.b64 _p170,_d181,0;@_p170 bra _L81;and.b64 _d182,_d179,1;setp.ne.b64 _p171,_d182,0;not.pred _p172,_p171;@_p172 bra _L82;
-mov.u64 _d305,%%globaltimer;ld.relaxed.gpu.global.u64 _d183,[_d11];and.b64 _d184,_d183,1;setp.ne.b64 _p173,_d184,0;not.pred _p174,_p173;@_p174 bra _L82;bra.uni _L83;_L82: mov.b64 _d196,3;
-atom.acquire.gpu.global.xor.b64 _d195,[_d11],_d196;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d195; }cvt.u32.u64 _r250,_d195;shr.u32 _r251,_r250,3;sub.s32 _r57,_r56,_r251;shr.u64 _d197,_d195,2;
-and.b64 _d198,_d197,1;setp.ne.b64 _p185,_d198,0;setp.eq.b32 _p186,_r251,0;or.pred _p187,_p185,_p186;mov.b32 _r512,_r57;@_p187 bra _L84;bra.uni _L85;_L84: setp.eq.b32 _p218,_r512,_r57;@_p218 bra _L86;
-and.b32 _r77,_r55,1;setp.eq.b32 _p219,_r77,0;@_p219 bra _L87;bra.uni _L88;_L87: fence.acq_rel.gpu;bra.uni _L89;_L90: setp.lt.s32 _p217,_r510,0;@_p217 bra _L85;bra.uni _L84;_L85: .pragma "nounroll";
-add.s32 _r59,_r53,-1;and.b32 _r252,_r512,_r59;shr.u32 _r253,_r252,5;mul.wide.u32 _d215,_r253,8;add.s64 _d200,_d28,_d215;ld.relaxed.gpu.global.u64 _d199,[_d200];add.s32 _r254,_r512,32;
-and.b32 _r255,_r254,_r59;shr.u32 _r256,_r255,5;mul.wide.u32 _d216,_r256,8;add.s64 _d202,_d28,_d216;ld.relaxed.gpu.global.u64 _d201,[_d202];add.s32 _r257,_r512,64;and.b32 _r258,_r257,_r59;
-shr.u32 _r259,_r258,5;mul.wide.u32 _d217,_r259,8;add.s64 _d204,_d28,_d217;ld.relaxed.gpu.global.u64 _d203,[_d204];add.s32 _r260,_r512,96;and.b32 _r261,_r260,_r59;shr.u32 _r262,_r261,5;
-mul.wide.u32 _d218,_r262,8;add.s64 _d206,_d28,_d218;ld.relaxed.gpu.global.u64 _d205,[_d206];add.s32 _r263,_r512,128;and.b32 _r264,_r263,_r59;shr.u32 _r265,_r264,5;mul.wide.u32 _d219,_r265,8;
-add.s64 _d208,_d28,_d219;ld.relaxed.gpu.global.u64 _d207,[_d208];add.s32 _r266,_r512,160;and.b32 _r267,_r266,_r59;shr.u32 _r268,_r267,5;mul.wide.u32 _d220,_r268,8;add.s64 _d210,_d28,_d220;
-ld.relaxed.gpu.global.u64 _d209,[_d210];add.s32 _r269,_r512,192;and.b32 _r270,_r269,_r59;shr.u32 _r271,_r270,5;mul.wide.u32 _d221,_r271,8;add.s64 _d212,_d28,_d221;
-ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r272,_r512,224;and.b32 _r273,_r272,_r59;shr.u32 _r274,_r273,5;mul.wide.u32 _d222,_r274,8;add.s64 _d214,_d28,_d222;
-ld.relaxed.gpu.global.u64 _d213,[_d214];cvt.u32.u64 _r275,_d199;max.u32 _r67,_r53,32;and.b32 _r276,_r512,_r67;setp.ne.b32 _p188,_r276,0;selp.b32 _r277,-1,0,_p188;xor.b32 _r278,_r275,_r277;
-and.b32 _r279,_r512,31;shr.u32 _r280,_r278,_r279;not.b32 _r68,_r280;setp.eq.b32 _p189,_r68,0;mov.b32 _r508,32;@_p189 bra _L91;add.s32 _r281,_r68,-1;not.b32 _r282,_r68;and.b32 _r283,_r282,_r281;
-popc.b32 _r508,_r283;_L91: and.b32 _r66,_r512,-32;add.s32 _r512,_r508,_r512;sub.s32 _r284,_r512,_r66;add.s32 _r285,_r284,-32;setp.lt.s32 _p190,_r285,0;@_p190 bra _L92;cvt.u32.u64 _r286,_d201;
-and.b32 _r287,_r512,_r67;setp.ne.b32 _p191,_r287,0;selp.b32 _r288,-1,0,_p191;xor.b32 _r289,_r286,_r288;and.b32 _r290,_r512,31;shr.u32 _r291,_r289,_r290;not.b32 _r70,_r291;setp.eq.b32 _p192,_r70,0;
-mov.b32 _r511,32;@_p192 bra _L93;add.s32 _r292,_r70,-1;not.b32 _r293,_r70;and.b32 _r294,_r293,_r292;popc.b32 _r511,_r294;_L93: add.s32 _r512,_r511,_r512;_L92: sub.s32 _r295,_r512,_r66;
-add.s32 _r296,_r295,-64;setp.lt.s32 _p193,_r296,0;@_p193 bra _L94;cvt.u32.u64 _r60,_d203;and.b32 _r297,_r512,_r67;setp.ne.b32 _p194,_r297,0;selp.b32 _r298,-1,0,_p194;xor.b32 _r299,_r60,_r298;
-and.b32 _r300,_r512,31;shr.u32 _r301,_r299,_r300;not.b32 _r71,_r301;setp.eq.b32 _p195,_r71,0;mov.b32 _r513,32;@_p195 bra _L95;add.s32 _r302,_r71,-1;not.b32 _r303,_r71;and.b32 _r304,_r303,_r302;
-popc.b32 _r513,_r304;_L95: add.s32 _r512,_r513,_r512;_L94: sub.s32 _r305,_r512,_r66;add.s32 _r306,_r305,-96;setp.lt.s32 _p196,_r306,0;@_p196 bra _L96;cvt.u32.u64 _r61,_d205;and.b32 _r307,_r512,_r67;
-setp.ne.b32 _p197,_r307,0;selp.b32 _r308,-1,0,_p197;xor.b32 _r309,_r61,_r308;and.b32 _r310,_r512,31;shr.u32 _r311,_r309,_r310;not.b32 _r72,_r311;setp.eq.b32 _p198,_r72,0;mov.b32 _r514,32;
-@_p198 bra _L97;add.s32 _r312,_r72,-1;not.b32 _r313,_r72;and.b32 _r314,_r313,_r312;popc.b32 _r514,_r314;_L97: add.s32 _r512,_r514,_r512;_L96: sub.s32 _r315,_r512,_r66;add.s32 _r316,_r315,-128;
-setp.lt.s32 _p199,_r316,0;@_p199 bra _L98;cvt.u32.u64 _r62,_d207;and.b32 _r317,_r512,_r67;setp.ne.b32 _p200,_r317,0;selp.b32 _r318,-1,0,_p200;xor.b32 _r319,_r62,_r318;and.b32 _r320,_r512,31;
-shr.u32 _r321,_r319,_r320;not.b32 _r73,_r321;setp.eq.b32 _p201,_r73,0;mov.b32 _r515,32;@_p201 bra _L99;add.s32 _r322,_r73,-1;not.b32 _r323,_r73;and.b32 _r324,_r323,_r322;popc.b32 _r515,_r324;_L99:
-add.s32 _r512,_r515,_r512;_L98: sub.s32 _r325,_r512,_r66;add.s32 _r326,_r325,-160;setp.lt.s32 _p202,_r326,0;@_p202 bra _L100;cvt.u32.u64 _r63,_d209;and.b32 _r327,_r512,_r67;setp.ne.b32 _p203,_r327,0;
-selp.b32 _r328,-1,0,_p203;xor.b32 _r329,_r63,_r328;and.b32 _r330,_r512,31;shr.u32 _r331,_r329,_r330;not.b32 _r74,_r331;setp.eq.b32 _p204,_r74,0;mov.b32 _r516,32;@_p204 bra _L101;add.s32 _r332,_r74,-1;
-not.b32 _r333,_r74;and.b32 _r334,_r333,_r332;popc.b32 _r516,_r334;_L101: add.s32 _r512,_r516,_r512;_L100: sub.s32 _r335,_r512,_r66;add.s32 _r336,_r335,-192;setp.lt.s32 _p205,_r336,0;@_p205 bra _L102;
-cvt.u32.u64 _r64,_d211;and.b32 _r337,_r512,_r67;setp.ne.b32 _p206,_r337,0;selp.b32 _r338,-1,0,_p206;xor.b32 _r339,_r64,_r338;and.b32 _r340,_r512,31;shr.u32 _r341,_r339,_r340;not.b32 _r75,_r341;
-setp.eq.b32 _p207,_r75,0;mov.b32 _r517,32;@_p207 bra _L103;add.s32 _r342,_r75,-1;not.b32 _r343,_r75;and.b32 _r344,_r343,_r342;popc.b32 _r517,_r344;_L103: add.s32 _r512,_r517,_r512;_L102:
-sub.s32 _r345,_r512,_r66;add.s32 _r346,_r345,-224;setp.lt.s32 _p208,_r346,0;@_p208 bra _L104;cvt.u32.u64 _r65,_d213;and.b32 _r347,_r512,_r67;setp.ne.b32 _p209,_r347,0;selp.b32 _r348,-1,0,_p209;
-xor.b32 _r349,_r65,_r348;and.b32 _r350,_r512,31;shr.u32 _r351,_r349,_r350;not.b32 _r76,_r351;setp.eq.b32 _p210,_r76,0;mov.b32 _r518,32;@_p210 bra _L105;add.s32 _r352,_r76,-1;not.b32 _r353,_r76;
-and.b32 _r354,_r353,_r352;popc.b32 _r518,_r354;_L105: add.s32 _r512,_r518,_r512;_L104: add.s32 _r355,_r66,256;setp.ne.b32 _p211,_r512,_r355;sub.s32 _r510,_r512,_r56;setp.lt.s32 _p212,_r510,0;
-and.pred _p213,_p211,_p212;@_p213 bra _L106;bra.uni _L90;_L106: and.b32 _r356,_r512,31;or.b32 _r357,_r356,32;mov.b64 _d226,1;shl.b64 _d225,_d226,_r357;and.b32 _r358,_r512,_r59;shr.u32 _r359,_r358,5;
-mul.wide.u32 _d227,_r359,8;add.s64 _d224,_d28,_d227;atom.relaxed.gpu.global.or.b64 _d223,[_d224],_d225;and.b32 _r360,_r512,_r67;setp.ne.b32 _p214,_r360,0;cvt.u32.u64 _r361,_d223;
-selp.b32 _r362,-1,0,_p214;xor.b32 _r363,_r361,_r362;shr.u32 _r364,_r363,_r356;not.b32 _r69,_r364;setp.eq.b32 _p215,_r69,0;mov.b32 _r509,32;@_p215 bra _L107;add.s32 _r365,_r69,-1;not.b32 _r366,_r69;
-and.b32 _r367,_r366,_r365;popc.b32 _r509,_r367;_L107: setp.eq.b32 _p216,_r509,0;@_p216 bra _L84;add.s32 _r512,_r509,_r512;sub.s32 _r510,_r512,_r56;bra.uni _L90;_L83: mov.b32 _r507,0;bra.uni _L108;
-_L109: ld.relaxed.gpu.global.u64 _d190,[_d11];and.b64 _d191,_d190,1;setp.ne.b64 _p178,_d191,0;not.pred _p179,_p178;@_p179 bra _L82;_L108: .pragma "nounroll";mov.u64 _d31,%%globaltimer;
-sub.s64 _d32,_d31,_d305;ld.b64 _d185,[_d11+192];ld.b64 _d186,[_d185];shr.u64 _d187,_d186,3;setp.le.u64 _p175,_d32,_d187;@_p175 bra _L110;add.s32 _r507,_r507,1;setp.eq.b32 _p176,_r507,8;
-mov.b64 _d305,_d31;@_p176 bra _L111;_L110: setp.gt.u64 _p177,_d32,32000;@_p177 bra _L112;bra.uni _L109;_L112: shr.u64 _d188,_d32,7;min.u64 _d189,_d188,4000;cvt.u32.u64 _r248,_d189;nanosleep.u32 _r248;
-bra.uni _L109;_L88: fence.acq_rel.sys;_L89: and.b32 _r369,_r512,65535;prmt.b32 _r368,_r369,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r368;setp.eq.b64 _p220,_d30,0;@_p220 bra _L86;@_p219 bra _L113;
-bra.uni _L114;_L113: fence.acq_rel.gpu;bra.uni _L115;_L114: fence.acq_rel.sys;_L115: shr.u32 _r370,_r368,8;prmt.b32 _r371,_r54,0,0x123U;shr.u32 _r372,_r371,8;cvt.u64.u32 _d229,_r372;
-shl.b64 _d230,_d229,32;cvt.u64.u32 _d231,_r370;or.b64 _d228,_d230,_d231;st.mmio.relaxed.sys.global.u64 [_d30],_d228;_L86: sub.s32 _r374,_r512,_r57;mul.wide.u32 _d234,_r374,8;not.b64 _d235,_d234;
-mov.u32 _r373,%%lanemask_lt; shr.u32 _r373,_r373,31;cvt.u64.u32 _d236,_r373;or.b64 _d233,_d236,_d235;atom.release.gpu.global.add.u64 _d232,[_d11],_d233;_L81: mov.u64 _d237,%%globaltimer;
-ld.b64 _d35,[_d11+192];mov.pred _p284,0;_L116: .pragma "nounroll";setp.ne.b32 _p221,_r519,26;mov.b32 _r522,_r519;@_p221 bra _L117;ld.acquire.gpu.global.u64 _d309,[_d267];
-setp.gt.u64 _p222,_d309,4294967295;cvt.u32.u64 _r375,_d309;sub.s32 _r520,_r375,_r52;setp.gt.s32 _p223,_r520,-1;or.pred _p224,_p222,_p223;@_p224 bra _L118;ld.b32 _r376,[_d11+168];and.b32 _r78,_r376,1;
-setp.eq.b32 _p225,_r78,0;add.s64 _d245,_d11,528;@_p225 bra _L119;bra.uni _L120;_L119: ld.b64 _d36,[_d11+176];add.s64 _d238,_d36,60;ld.acquire.sys.global.u32 _r380,[_d238];prmt.b32 _r79,_r380,0,0x123U;
-and.b32 _r381,_r79,240;setp.ne.b32 _p228,_r381,208;@_p228 bra _L121;add.s64 _d243,_d36,52;ld.relaxed.sys.global.u32 _r383,[_d243];ld.b64 _d37,[_d11+248];setp.eq.b64 _p230,_d37,0;@_p230 bra _L122;
-ld.acquire.sys.global.u32 _r385,[_d37];setp.ne.b32 _p231,_r385,0;mov.b64 _d307,34359738368;@_p231 bra _L123;_L122: shr.u32 _r384,_r383,24;cvt.u16.u32 _s1,_r384;add.s16 _s5,_s1,-18;
-setp.lt.u16 _p232,_s5,2;@_p232 bra _L124;mov.b64 _d307,34359738368;setp.eq.b16 _p233,_s1,240;@_p233 bra _L123;setp.ne.b16 _p234,_s1,21;@_p234 bra _L125;bra.uni _L123;_L125: mov.b64 _d307,30064771072;
-bra.uni _L123;_L120: ld.relaxed.gpu.global.u32 _r377,[_d245];setp.eq.b32 _p226,_r377,0;@_p226 bra _L126;bra.uni _L127;_L126: mov.b32 _r379,1;atom.relaxed.gpu.global.or.b32 _r378,[_d245],_r379;
-setp.eq.b32 _p227,_r378,0;@_p227 bra _L119;bra.uni _L127;_L121: add.s32 _r382,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r382; }cvt.u16.u64 _s3,_d309;setp.eq.b16 _p229,_s2,_s3;@_p229 bra _L128;
-sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d239,_s4;add.s64 _d240,_d309,_d239;and.b64 _d242,_d240,4294967295;atom.release.gpu.global.cas.b64 _d241,[_d267],_d309,_d242;bra.uni _L128;_L124:
-mov.b64 _d307,38654705664;_L123: ld.relaxed.gpu.global.u64 _d308,[_d267];_L129: .pragma "nounroll";setp.gt.u64 _p235,_d308,4294967295;@_p235 bra _L128;or.b64 _d244,_d308,_d307;
-atom.release.gpu.global.cas.b64 _d38,[_d267],_d308,_d244;setp.eq.b64 _p236,_d38,_d308;mov.b64 _d308,_d38;@_p236 bra _L128;bra.uni _L129;_L128: @_p225 bra _L127;mov.b32 _r386,0;
-st.relaxed.gpu.global.u32 [_d245],_r386;_L127: ld.acquire.gpu.global.u64 _d309,[_d267];cvt.u32.u64 _r387,_d309;sub.s32 _r520,_r387,_r52;_L118: setp.lt.u64 _p237,_d309,4294967296;
-setp.lt.s32 _p238,_r520,0;mov.b32 _r522,26;and.pred _p239,_p237,_p238;@_p239 bra _L117;{ .reg .b32 tmp; mov.b64 {tmp,_r388},_d309; }setp.gt.u64 _p240,_d309,111669149695;selp.b32 _r80,24,_r388,_p240;
-mov.b32 _r521,7;setp.eq.b32 _p241,_r80,10;@_p241 bra _L130;setp.eq.b32 _p242,_r80,6;@_p242 bra _L130;setp.ne.b32 _p243,_r80,0;@_p243 bra _L131;mov.b32 _r521,26;bra.uni _L130;_L131: mov.b32 _r521,_r80;
-_L130: setp.eq.b32 _p244,_r521,26;selp.b32 _r522,0,_r521,_p244;_L117: setp.ne.b32 _p245,_r522,26;or.pred _p246,_p284,_p245;selp.b32 _r523,_r522,6,_p245;@_p246 bra _L132;mov.u64 _d246,%%globaltimer;
-sub.s64 _d39,_d246,_d237;min.u64 _d247,_d304,3000;setp.gt.u64 _p247,_d247,_d39;@_p247 bra _L133;shr.u64 _d248,_d246,17;cvt.u32.u64 _r389,_d248;or.b32 _r393,_r389,1;add.s64 _d249,_d35,32;
-ld.relaxed.gpu.global.u32 _r392,[_d249];sub.s32 _r390,_r392,_r393;setp.lt.u32 _p248,_r390,3;@_p248 bra _L133;setp.ne.b32 _p249,_r392,0;@_p249 bra _L134;bra.uni _L135;_L134:
-atom.relaxed.gpu.global.cas.b32 _r391,[_d249],_r392,_r393;setp.eq.b32 _p250,_r391,_r392;@_p250 bra _L135;bra.uni _L133;_L135: ld.b64 _d40,[_d35+24];setp.eq.b64 _p251,_d40,0;mov.pred _p285,0;
-@_p251 bra _L136;ld.relaxed.sys.global.u32 _r394,[_d40];setp.ne.b32 _p285,_r394,0;_L136: setp.eq.b32 _p252,_r392,0;xor.pred _p253,_p252,_p285;not.pred _p254,_p253;@_p254 bra _L137;
-selp.b32 _r395,0,_r393,_p285;st.relaxed.gpu.global.u32 [_d249],_r395;_L137: mov.b32 _r523,10;@_p285 bra _L132;_L133: setp.ge.u64 _p284,_d39,_d304;setp.lt.u64 _p255,_d39,32001;@_p255 bra _L116;
-shr.u64 _d250,_d39,7;min.u64 _d251,_d250,4000;cvt.u32.u64 _r396,_d251;nanosleep.u32 _r396;bra.uni _L116;_L132: mov.u64 _d252,%%globaltimer;sub.s64 _d255,_d252,_d237;setp.lt.u64 _p257,_d255,50000;
-@_p257 bra _L138;add.s64 _d254,_d11,520;atom.relaxed.gpu.global.add.u64 _d253,[_d254],_d255;_L138: setp.gt.u32 _p256,_r523,25;selp.b32 _r527,24,_r523,_p256;setp.eq.b32 _p258,_r527,0;mov.b32 _r528,0;
-@_p258 bra _L139;ld.b64 _d256,[_d11+184];setp.eq.b64 _p259,_d256,0;mov.b32 _r525,0;mov.b32 _r524,_r525;@_p259 bra _L140;ld.relaxed.sys.global.u32 _r524,[_d256];_L140: ld.b64 _d257,[_d11+192];
-ld.b64 _d258,[_d257+8];setp.eq.b64 _p260,_d258,0;@_p260 bra _L141;ld.relaxed.sys.global.u32 _r397,[_d258];shl.b32 _r398,_r397,4;and.b32 _r525,_r398,65520;_L141: ld.acquire.gpu.global.u64 _d259,[_d267];
-cvt.u32.u64 _r399,_d259;add.s32 _r400,_r524,_r399;shl.b32 _r401,_r400,17;or.b32 _r402,_r401,_r525;or.b32 _r526,_r402,65536;xor.b32 _r403,_r526,_r506;setp.gt.u32 _p261,_r403,65535;@_p261 bra _L142;
-setp.gt.u32 _p262,_r403,15;or.pred _p263,_p260,_p262;and.b32 _r404,_r506,15;selp.b32 _r405,1,0,_p263;add.s32 _r406,_r404,_r405;or.b32 _r526,_r406,_r526;_L142: shr.u32 _r407,_r526,3;
-and.b32 _r408,_r407,1;setp.ne.b32 _p264,_r408,0;setp.ne.b32 _p265,_r527,6;or.pred _p266,_p265,_p264;ld.b64 _d41,[_d11+192];@_p266 bra _L143;ld.b64 _d260,[_d41];shr.u64 _d304,_d260,3;
-mov.b32 _r506,_r526;bra.uni _L80;_L111: ld.relaxed.gpu.global.u64 _d306,[_d267];_L144: .pragma "nounroll";shr.u64 _d33,_d306,32;setp.ne.b64 _p180,_d33,0;@_p180 bra _L145;
-or.b64 _d192,_d306,25769803776;atom.release.gpu.global.cas.b64 _d34,[_d267],_d306,_d192;setp.eq.b64 _p184,_d34,_d306;mov.b32 _r519,6;mov.b64 _d306,_d34;@_p184 bra _L146;bra.uni _L144;_L145:
-cvt.u32.u64 _r249,_d33;setp.gt.u64 _p181,_d306,111669149695;selp.b32 _r58,24,_r249,_p181;mov.b32 _r519,7;setp.eq.b32 _p182,_r58,6;@_p182 bra _L146;setp.eq.b32 _p183,_r58,10;@_p183 bra _L146;
-mov.b32 _r519,_r58;_L146: mov.b64 _d194,4;atom.relaxed.gpu.global.or.b64 _d193,[_d11],_d194;bra.uni _L81;_L78: setp.eq.b32 _p161,_r432,0;@_p161 bra _L147;bra.uni _L148;_L147: fence.acq_rel.sys;
-bra.uni _L149;_L148: fence.acq_rel.gpu;_L149: @_p11 bra _L150;bra.uni _L151;_L150: atom.relaxed.sys.global.add.u64 _d172,[_d4],_d48;bra.uni _L152;_L151: st.relaxed.sys.global.u64 [_d4],_d48;_L152:
-add.s64 _d173,_d11,512;mov.b64 _d174,0;st.relaxed.gpu.global.u64 [_d173],_d174;mov.b32 _r529,26;bra.uni _L153;_L143: ld.b64 _d261,[_d41+96];setp.eq.b64 _p267,_d261,0;@_p267 bra _L154;
-add.s64 _d262,_d41,104;mov.b32 _r410,1;atom.relaxed.gpu.global.add.u32 _r409,[_d262],_r410;add.s32 _r81,_r409,1;and.b32 _r82,_r81,15;shl.b32 _r412,_r410,_r82;add.s64 _d277,_d41,108;
-atom.acquire.gpu.global.or.b32 _r411,[_d277],_r412;and.b32 _r413,_r412,_r411;setp.ne.b32 _p268,_r413,0;@_p268 bra _L154;ld.b64 _d278,[_d41+96];mul.wide.u32 _d279,_r82,64;add.s64 _d263,_d278,_d279;
-mov.b64 _d264,0;st.relaxed.sys.global.u64 [_d263],_d264;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d265,[_d11];shr.u64 _d271,_d265,32;ld.acquire.gpu.global.u64 _d266,[_d267];
-and.b64 _d269,_d266,4294967295;add.s64 _d268,_d263,40;st.relaxed.sys.global.u64 [_d268],_d269;add.s64 _d270,_d263,32;st.relaxed.sys.global.u64 [_d270],_d271;add.s64 _d272,_d263,24;
-st.relaxed.sys.global.u64 [_d272],_d264;add.s64 _d273,_d263,16;st.relaxed.sys.global.u64 [_d273],_d11;shl.b32 _r421,_r527,16;or.b32 _r422,_r421,774;mov.u32 _r414,%%ctaid.x;mov.u32 _r415,%%ctaid.y;
-mov.u32 _r416,%%ctaid.z;mov.u32 _r417,%%nctaid.y;mad.lo.s32 _r423,_r417,_r416,_r415;mov.u32 _r418,%%nctaid.x;mad.lo.s32 _r424,_r423,_r418,_r414;cvt.u64.u32 _d280,_r424;shl.b64 _d281,_d280,32;
-cvt.u64.u32 _d282,_r422;or.b64 _d275,_d281,_d282;add.s64 _d274,_d263,8;st.relaxed.sys.global.u64 [_d274],_d275;cvt.u64.u32 _d276,_r81;st.release.sys.global.u64 [_d263],_d276;not.b32 _r420,_r412;
-atom.release.gpu.global.and.b32 _r419,[_d277],_r420;_L154: ld.relaxed.gpu.global.u64 _d310,[_d267];_L155: .pragma "nounroll";shr.u64 _d42,_d310,32;setp.ne.b64 _p269,_d42,0;@_p269 bra _L156;
-cvt.u64.u32 _d284,_r527;shl.b64 _d285,_d284,32;or.b64 _d283,_d310,_d285;atom.release.gpu.global.cas.b64 _d43,[_d267],_d310,_d283;setp.eq.b64 _p273,_d43,_d310;mov.b64 _d310,_d43;@_p273 bra _L157;
-bra.uni _L155;_L156: cvt.u32.u64 _r425,_d42;setp.gt.u64 _p270,_d310,111669149695;selp.b32 _r83,24,_r425,_p270;mov.b32 _r527,7;setp.eq.b32 _p271,_r83,6;@_p271 bra _L157;setp.eq.b32 _p272,_r83,10;
-@_p272 bra _L157;mov.b32 _r527,_r83;_L157: mov.b64 _d287,4;atom.relaxed.gpu.global.or.b64 _d286,[_d11],_d287;mov.b32 _r528,_r527;_L139: setp.eq.b32 _p274,_r528,0;selp.b32 _r529,26,_r528,_p274;_L79:
-setp.ne.b32 _p275,_r529,26;@_p275 bra _L153;setp.eq.b32 _p162,_r432,0;setp.ne.b32 _p163,_r234,0;or.pred _p8,_p162,_p163;@_p8 bra _L158;bra.uni _L159;_L158: fence.acq_rel.sys;bra.uni _L160;_L159:
-fence.acq_rel.gpu;_L160: @_p11 bra _L161;bra.uni _L162;_L161: atom.relaxed.sys.global.add.u64 _d288,[_d4],_d48;bra.uni _L163;_L162: st.relaxed.sys.global.u64 [_d4],_d48;_L163: add.s64 _d289,_d11,512;
-mov.b64 _d290,0;st.relaxed.gpu.global.u64 [_d289],_d290;mov.b32 _r529,26;_L153: setp.eq.b32 _p276,_r529,26;selp.b32 _r530,0,_r529,_p276;_L77: bar.warp.sync _r1;setp.eq.b32 _p277,_r1,0;
-mov.b32 _r531,32;@_p277 bra _L164;add.s32 _r426,_r1,-1;not.b32 _r427,_r1;and.b32 _r428,_r427,_r426;popc.b32 _r531,_r428;_L164: shfl.sync.idx.b32 _r429,_r530,_r531,31,_r1;setp.gt.u32 _p278,_r429,25;
-selp.b32 _r430,24,_r429,_p278;setp.eq.b32 _p279,_r430,0;selp.b32 _r535,26,_r430,_p279;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
+or.b64 _d143,_d13,_d7;or.b64 _d144,_d143,_d6;cvt.u32.u64 _r26,_d144;and.b32 _r200,_r26,7;setp.eq.b32 _p135,_r200,0;@_p135 bra _L38;and.b32 _r201,_r26,3;setp.eq.b32 _p136,_r201,0;
+sub.s32 _r439,_r20,_r25;@_p136 bra _L39;setp.ge.u32 _p137,_r16,_r439;mov.b32 _r446,_r16;@_p137 bra _L40;_L41: .pragma "nounroll";setp.lt.u32 _p138,_r446,_r23;selp.b32 _r203,0,_r25,_p138;
+add.s32 _r204,_r203,_r446;cvt.u64.u32 _d147,_r204;add.s64 _d146,_d6,_d147;add.s64 _d145,_d7,_d147;ld.global.u8 _r202,[_d145];st.global.u8 [_d146],_r202;add.s32 _r446,_r446,32;
+setp.lt.u32 _p139,_r446,_r439;@_p139 bra _L41;bra.uni _L40;_L38: shl.b32 _r445,_r16,3;sub.s32 _r27,_r20,_r25;setp.ge.u32 _p143,_r445,_r27;@_p143 bra _L40;_L42: .pragma "nounroll";
+setp.lt.u32 _p144,_r445,_r23;selp.b32 _r208,0,_r25,_p144;add.s32 _r209,_r208,_r445;cvt.u64.u32 _d154,_r209;add.s64 _d153,_d6,_d154;add.s64 _d152,_d7,_d154;ld.global.u64 _d151,[_d152];
+st.global.u64 [_d153],_d151;add.s32 _r445,_r445,256;setp.lt.u32 _p145,_r445,_r27;@_p145 bra _L42;bra.uni _L40;_L39: shl.b32 _r447,_r16,2;setp.ge.u32 _p140,_r447,_r439;@_p140 bra _L40;_L43:
+.pragma "nounroll";setp.lt.u32 _p141,_r447,_r23;selp.b32 _r206,0,_r25,_p141;add.s32 _r207,_r206,_r447;cvt.u64.u32 _d150,_r207;add.s64 _d149,_d6,_d150;add.s64 _d148,_d7,_d150;
+ld.global.u32 _r205,[_d148];st.global.u32 [_d149],_r205;add.s32 _r447,_r447,128;setp.lt.u32 _p142,_r447,_r439;@_p142 bra _L43;_L40: shr.u32 _r24,_r199,4;setp.ne.b32 _p146,_r19,0;@_p146 bra _L44;
+bra.uni _L45;_L44: sub.s32 _r210,_r24,_r16;shl.b32 _r461,_r210,4;setp.gt.s32 _p147,_r461,0;@_p147 bra _L46;bra.uni _L47;_L46: cvt.u64.u32 _d142,_r23;add.s64 _d14,_d7,_d142;cvt.u32.u64 _r29,_d14;
+add.s32 _r211,_r22,_r21;cvt.u64.u32 _d155,_r211;min.u64 _d156,_d48,_d155;add.s64 _d298,_d6,_d156;add.s64 _d157,_d7,_d156;and.b64 _d297,_d157,-16;bra.uni _L48;_L49: add.s64 _d162,_d16,512;
+shf.r.wrap.b32 _r224,_r470,_r469,_r222;shf.r.wrap.b32 _r225,_r469,_r468,_r222;shf.r.wrap.b32 _r226,_r468,_r467,_r222;shf.r.wrap.b32 _r227,_r467,_r466,_r222;
+st.global.v4.u32 [_d162],{_r224,_r225,_r226,_r227};_L50: add.s32 _r30,_r461,-1024;add.s64 _d298,_d298,1024;add.s64 _d297,_d297,1024;setp.gt.u32 _p151,_r461,1024;mov.b32 _r461,_r30;@_p151 bra _L48;
+bra.uni _L47;_L48: .pragma "nounroll";add.s64 _d158,_d12,_d297;ld.global.v4.u32 {_r480,_r475,_r212,_r213},[_d158];add.s64 _d159,_d158,16;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d159];
+setp.gt.u32 _p148,_r461,512;mov.b32 _r470,0;mov.b32 _r32,_r470;mov.b32 _r33,_r470;mov.b32 _r34,_r470;mov.b32 _r35,_r470;mov.b32 _r36,_r470;mov.b32 _r37,_r470;mov.b32 _r38,_r470;@_p148 bra _L51;
+bra.uni _L52;_L51: add.s64 _d160,_d158,512;ld.global.v4.u32 {_r470,_r32,_r33,_r34},[_d160];add.s64 _d161,_d158,528;ld.global.v4.u32 {_r35,_r36,_r37,_r38},[_d161];_L52: and.b32 _r39,_r29,8;
+setp.eq.b32 _p149,_r39,0;mov.b32 _r471,_r215;mov.b32 _r472,_r214;mov.b32 _r473,_r213;mov.b32 _r474,_r212;@_p149 bra _L53;mov.b32 _r471,_r217;mov.b32 _r472,_r216;mov.b32 _r473,_r215;
+mov.b32 _r474,_r214;mov.b32 _r475,_r213;mov.b32 _r480,_r212;_L53: and.b32 _r31,_r29,4;setp.eq.b32 _p150,_r31,0;mov.b32 _r476,_r472;mov.b32 _r477,_r473;mov.b32 _r478,_r474;mov.b32 _r479,_r475;
+@_p150 bra _L54;mov.b32 _r476,_r471;mov.b32 _r477,_r472;mov.b32 _r478,_r473;mov.b32 _r479,_r474;mov.b32 _r480,_r475;_L54: add.s64 _d16,_d12,_d298;shl.b32 _r223,_r29,3;and.b32 _r222,_r223,24;
+shf.r.wrap.b32 _r218,_r480,_r479,_r222;shf.r.wrap.b32 _r219,_r479,_r478,_r222;shf.r.wrap.b32 _r220,_r478,_r477,_r222;shf.r.wrap.b32 _r221,_r477,_r476,_r222;
+st.global.v4.u32 [_d16],{_r218,_r219,_r220,_r221};@_p148 bra _L55;bra.uni _L50;_L55: mov.b32 _r462,_r36;mov.b32 _r463,_r35;mov.b32 _r464,_r34;mov.b32 _r465,_r33;@_p149 bra _L56;mov.b32 _r462,_r38;
+mov.b32 _r463,_r37;mov.b32 _r464,_r36;mov.b32 _r465,_r35;mov.b32 _r32,_r34;mov.b32 _r470,_r33;_L56: mov.b32 _r466,_r463;mov.b32 _r467,_r464;mov.b32 _r468,_r465;mov.b32 _r469,_r32;@_p150 bra _L49;
+mov.b32 _r466,_r462;mov.b32 _r467,_r463;mov.b32 _r468,_r464;mov.b32 _r469,_r465;mov.b32 _r470,_r32;bra.uni _L49;_L45: sub.s32 _r228,_r24,_r16;shl.b32 _r448,_r228,4;setp.lt.s32 _p152,_r448,1;
+@_p152 bra _L47;add.s32 _r229,_r22,_r21;cvt.u64.u32 _d163,_r229;min.u64 _d164,_d48,_d163;add.s64 _d296,_d6,_d164;add.s64 _d295,_d7,_d164;bra.uni _L57;_L58: add.s32 _r28,_r448,-2048;
+add.s64 _d296,_d296,2048;add.s64 _d295,_d295,2048;setp.gt.u32 _p156,_r448,2048;mov.b32 _r448,_r28;@_p156 bra _L57;bra.uni _L47;_L57: .pragma "nounroll";add.s64 _d165,_d12,_d295;
+ld.global.v4.u32 {_r230,_r231,_r232,_r233},[_d165];setp.gt.u32 _p153,_r448,512;mov.b32 _r453,0;mov.b32 _r449,_r453;mov.b32 _r450,_r453;mov.b32 _r451,_r453;mov.b32 _r452,_r453;@_p153 bra _L59;
+bra.uni _L60;_L59: add.s64 _d166,_d165,512;ld.global.v4.u32 {_r449,_r450,_r451,_r452},[_d166];_L60: setp.lt.u32 _p154,_r448,1025;mov.b32 _r454,_r453;mov.b32 _r455,_r453;mov.b32 _r456,_r453;
+@_p154 bra _L61;add.s64 _d167,_d165,1024;ld.global.v4.u32 {_r453,_r454,_r455,_r456},[_d167];_L61: setp.lt.u32 _p155,_r448,1537;mov.b32 _r457,0;mov.b32 _r458,_r457;mov.b32 _r459,_r457;
+mov.b32 _r460,_r457;@_p155 bra _L62;add.s64 _d168,_d165,1536;ld.global.v4.u32 {_r457,_r458,_r459,_r460},[_d168];_L62: add.s64 _d15,_d12,_d296;st.global.v4.u32 [_d15],{_r230,_r231,_r232,_r233};
+@_p153 bra _L63;bra.uni _L64;_L63: add.s64 _d169,_d15,512;st.global.v4.u32 [_d169],{_r449,_r450,_r451,_r452};_L64: @_p154 bra _L65;add.s64 _d170,_d15,1024;
+st.global.v4.u32 [_d170],{_r453,_r454,_r455,_r456};_L65: @_p155 bra _L58;add.s64 _d171,_d15,1536;st.global.v4.u32 [_d171],{_r457,_r458,_r459,_r460};bra.uni _L58;_L47: sub.s64 _d48,_d48,_d13;
+setp.eq.b64 _p157,_d48,0;@_p157 bra _L12;add.s64 _d6,_d6,_d13;add.s64 _d7,_d7,_d13;bra.uni _L37;_L35: mul.wide.u32 _d24,_r16,16;sub.s64 _d303,_d48,_d24;setp.lt.s64 _p108,_d303,1;@_p108 bra _L12;
+add.s64 _d302,_d7,_d24;add.s64 _d301,_d6,_d24;bra.uni _L66;_L67: add.s64 _d301,_d301,2048;mov.b64 _d301,_d301;add.s64 _d302,_d302,2048;mov.b64 _d302,_d302;add.s64 _d25,_d303,-2048;
+setp.gt.u64 _p112,_d303,2048;mov.b64 _d303,_d25;@_p112 bra _L66;bra.uni _L12;_L66: .pragma "nounroll";ld.global.v4.u32 {_r148,_r149,_r150,_r151},[_d302];setp.gt.u64 _p109,_d303,512;mov.b32 _r500,0;
+mov.b32 _r496,_r500;mov.b32 _r497,_r500;mov.b32 _r498,_r500;mov.b32 _r499,_r500;@_p109 bra _L68;bra.uni _L69;_L68: add.s64 _d112,_d302,512;ld.global.v4.u32 {_r496,_r497,_r498,_r499},[_d112];_L69:
+setp.lt.u64 _p110,_d303,1025;mov.b32 _r501,_r500;mov.b32 _r502,_r500;mov.b32 _r503,_r500;@_p110 bra _L70;add.s64 _d113,_d302,1024;ld.global.v4.u32 {_r500,_r501,_r502,_r503},[_d113];_L70:
+setp.lt.u64 _p111,_d303,1537;mov.b32 _r504,0;mov.b32 _r505,_r504;mov.b32 _r506,_r504;mov.b32 _r507,_r504;@_p111 bra _L71;add.s64 _d114,_d302,1536;ld.global.v4.u32 {_r504,_r505,_r506,_r507},[_d114];
+_L71: st.global.v4.u32 [_d301],{_r148,_r149,_r150,_r151};@_p109 bra _L72;bra.uni _L73;_L72: add.s64 _d115,_d301,512;st.global.v4.u32 [_d115],{_r496,_r497,_r498,_r499};_L73: @_p110 bra _L74;
+add.s64 _d116,_d301,1024;st.global.v4.u32 [_d116],{_r500,_r501,_r502,_r503};_L74: @_p111 bra _L67;add.s64 _d117,_d301,1536;st.global.v4.u32 [_d117],{_r504,_r505,_r506,_r507};bra.uni _L67;_L12:
+setp.eq.b32 _p158,_r137,0;bar.warp.sync _r1;selp.b64 _d307,0,256,_p158;bra.uni _L75;_L33: mov.b32 _r442,_r17;_L32: setp.eq.b32 _p99,_r442,26;selp.b32 _r443,0,_r442,_p99;_L31: bar.warp.sync _r1;
+setp.eq.b32 _p100,_r1,0;mov.b32 _r444,32;@_p100 bra _L76;add.s32 _r139,_r1,-1;not.b32 _r140,_r1;and.b32 _r141,_r140,_r139;popc.b32 _r444,_r141;_L76: shfl.sync.idx.b32 _r142,_r443,_r444,31,_r1;
+setp.gt.u32 _p101,_r142,25;selp.b32 _r18,24,_r142,_p101;setp.eq.b32 _p102,_r18,0;@_p102 bra _L10;cvt.u64.u32 _d110,_r18;shl.b64 _d111,_d110,32;or.b64 _d307,_d111,1;_L75:
+{ .reg .b32 tmp; mov.b64 {tmp,_r537},_d307; }and.b64 _d172,_d307,1;setp.ne.b64 _p159,_d172,0;@_p159 bra _L0;mov.b32 _r532,0;@_p86 bra _L77;setp.eq.b64 _p28,_d78,0;add.s64 _d82,_d78,_d49;
+mov.b64 _d50,%12;selp.b64 _d4,0,_d82,_p28;and.b64 _d173,_d307,256;setp.ne.b64 _p160,_d173,0;and.b32 _r434,_r3,4;@_p160 bra _L78;add.s64 _d178,_d11,260;ld.relaxed.gpu.global.u32 _r235,[_d178];
+ld.relaxed.gpu.global.u64 _d179,[_d11];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d179; }add.s64 _d270,_d11,384;ld.acquire.gpu.global.u64 _d180,[_d270];setp.lt.u64 _p164,_d180,4294967296;
+cvt.u32.u64 _r236,_d180;sub.s32 _r237,_r236,_r52;setp.gt.s32 _p165,_r237,-1;mov.b32 _r531,26;and.pred _p166,_p164,_p165;@_p166 bra _L79;mov.b32 _r508,0;mov.b64 _d308,100000;_L80: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d181,[_d11];cvt.u32.u64 _r238,_d181;shr.u32 _r239,_r238,3;setp.ne.b32 _p167,_r239,0;{ .reg .b32 tmp; mov.b64 {tmp,_r240},_d181; }sub.s32 _r241,_r240,_r239;
+and.b32 _r242,_r241,31;setp.eq.b32 _p168,_r242,0;selp.b32 _r243,-31,0,_p168;selp.b32 _r244,_r243,0,_p167;add.s32 _r245,_r239,_r52;sub.s32 _r246,_r240,_r245;add.s32 _r247,_r246,_r244;
+setp.gt.s32 _p169,_r247,-1;mov.b32 _r521,26;@_p169 bra _L81;ld.b64 _d28,[_d11+136];ld.v2.b64 {_d29,_d30},[_d11+144];ld.v4.b32 {_r53,_r54,_r55,_r248},[_d11+160];mov.b64 _d183,2;
+atom.release.gpu.global.or.b64 _d182,[_d11],_d183;and.b64 _d184,_d182,2;setp.ne.b64 _p170,_d184,0;@_p170 bra _L81;and.b64 _d185,_d182,1;setp.ne.b64 _p171,_d185,0;not.pred _p172,_p171;@_p172 bra _L82;
+mov.u64 _d309,%%globaltimer;ld.relaxed.gpu.global.u64 _d186,[_d11];and.b64 _d187,_d186,1;setp.ne.b64 _p173,_d187,0;not.pred _p174,_p173;@_p174 bra _L82;bra.uni _L83;_L82: mov.b64 _d199,3;
+atom.acquire.gpu.global.xor.b64 _d198,[_d11],_d199;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d198; }cvt.u32.u64 _r251,_d198;shr.u32 _r252,_r251,3;sub.s32 _r57,_r56,_r252;shr.u64 _d200,_d198,2;
+and.b64 _d201,_d200,1;setp.ne.b64 _p185,_d201,0;setp.eq.b32 _p186,_r252,0;or.pred _p187,_p185,_p186;mov.b32 _r514,_r57;@_p187 bra _L84;bra.uni _L85;_L84: setp.eq.b32 _p218,_r514,_r57;@_p218 bra _L86;
+and.b32 _r77,_r55,1;setp.eq.b32 _p219,_r77,0;@_p219 bra _L87;bra.uni _L88;_L87: fence.acq_rel.gpu;bra.uni _L89;_L90: setp.lt.s32 _p217,_r512,0;@_p217 bra _L85;bra.uni _L84;_L85: .pragma "nounroll";
+add.s32 _r59,_r53,-1;and.b32 _r253,_r514,_r59;shr.u32 _r254,_r253,5;mul.wide.u32 _d218,_r254,8;add.s64 _d203,_d28,_d218;ld.relaxed.gpu.global.u64 _d202,[_d203];add.s32 _r255,_r514,32;
+and.b32 _r256,_r255,_r59;shr.u32 _r257,_r256,5;mul.wide.u32 _d219,_r257,8;add.s64 _d205,_d28,_d219;ld.relaxed.gpu.global.u64 _d204,[_d205];add.s32 _r258,_r514,64;and.b32 _r259,_r258,_r59;
+shr.u32 _r260,_r259,5;mul.wide.u32 _d220,_r260,8;add.s64 _d207,_d28,_d220;ld.relaxed.gpu.global.u64 _d206,[_d207];add.s32 _r261,_r514,96;and.b32 _r262,_r261,_r59;shr.u32 _r263,_r262,5;
+mul.wide.u32 _d221,_r263,8;add.s64 _d209,_d28,_d221;ld.relaxed.gpu.global.u64 _d208,[_d209];add.s32 _r264,_r514,128;and.b32 _r265,_r264,_r59;shr.u32 _r266,_r265,5;mul.wide.u32 _d222,_r266,8;
+add.s64 _d211,_d28,_d222;ld.relaxed.gpu.global.u64 _d210,[_d211];add.s32 _r267,_r514,160;and.b32 _r268,_r267,_r59;shr.u32 _r269,_r268,5;mul.wide.u32 _d223,_r269,8;add.s64 _d213,_d28,_d223;
+ld.relaxed.gpu.global.u64 _d212,[_d213];add.s32 _r270,_r514,192;and.b32 _r271,_r270,_r59;shr.u32 _r272,_r271,5;mul.wide.u32 _d224,_r272,8;add.s64 _d215,_d28,_d224;
+ld.relaxed.gpu.global.u64 _d214,[_d215];add.s32 _r273,_r514,224;and.b32 _r274,_r273,_r59;shr.u32 _r275,_r274,5;mul.wide.u32 _d225,_r275,8;add.s64 _d217,_d28,_d225;
+ld.relaxed.gpu.global.u64 _d216,[_d217];cvt.u32.u64 _r276,_d202;max.u32 _r67,_r53,32;and.b32 _r277,_r514,_r67;setp.ne.b32 _p188,_r277,0;selp.b32 _r278,-1,0,_p188;xor.b32 _r279,_r276,_r278;
+and.b32 _r280,_r514,31;shr.u32 _r281,_r279,_r280;not.b32 _r68,_r281;setp.eq.b32 _p189,_r68,0;mov.b32 _r510,32;@_p189 bra _L91;add.s32 _r282,_r68,-1;not.b32 _r283,_r68;and.b32 _r284,_r283,_r282;
+popc.b32 _r510,_r284;_L91: and.b32 _r66,_r514,-32;add.s32 _r514,_r510,_r514;sub.s32 _r285,_r514,_r66;add.s32 _r286,_r285,-32;setp.lt.s32 _p190,_r286,0;@_p190 bra _L92;cvt.u32.u64 _r287,_d204;
+and.b32 _r288,_r514,_r67;setp.ne.b32 _p191,_r288,0;selp.b32 _r289,-1,0,_p191;xor.b32 _r290,_r287,_r289;and.b32 _r291,_r514,31;shr.u32 _r292,_r290,_r291;not.b32 _r70,_r292;setp.eq.b32 _p192,_r70,0;
+mov.b32 _r513,32;@_p192 bra _L93;add.s32 _r293,_r70,-1;not.b32 _r294,_r70;and.b32 _r295,_r294,_r293;popc.b32 _r513,_r295;_L93: add.s32 _r514,_r513,_r514;_L92: sub.s32 _r296,_r514,_r66;
+add.s32 _r297,_r296,-64;setp.lt.s32 _p193,_r297,0;@_p193 bra _L94;cvt.u32.u64 _r60,_d206;and.b32 _r298,_r514,_r67;setp.ne.b32 _p194,_r298,0;selp.b32 _r299,-1,0,_p194;xor.b32 _r300,_r60,_r299;
+and.b32 _r301,_r514,31;shr.u32 _r302,_r300,_r301;not.b32 _r71,_r302;setp.eq.b32 _p195,_r71,0;mov.b32 _r515,32;@_p195 bra _L95;add.s32 _r303,_r71,-1;not.b32 _r304,_r71;and.b32 _r305,_r304,_r303;
+popc.b32 _r515,_r305;_L95: add.s32 _r514,_r515,_r514;_L94: sub.s32 _r306,_r514,_r66;add.s32 _r307,_r306,-96;setp.lt.s32 _p196,_r307,0;@_p196 bra _L96;cvt.u32.u64 _r61,_d208;and.b32 _r308,_r514,_r67;
+setp.ne.b32 _p197,_r308,0;selp.b32 _r309,-1,0,_p197;xor.b32 _r310,_r61,_r309;and.b32 _r311,_r514,31;shr.u32 _r312,_r310,_r311;not.b32 _r72,_r312;setp.eq.b32 _p198,_r72,0;mov.b32 _r516,32;
+@_p198 bra _L97;add.s32 _r313,_r72,-1;not.b32 _r314,_r72;and.b32 _r315,_r314,_r313;popc.b32 _r516,_r315;_L97: add.s32 _r514,_r516,_r514;_L96: sub.s32 _r316,_r514,_r66;add.s32 _r317,_r316,-128;
+setp.lt.s32 _p199,_r317,0;@_p199 bra _L98;cvt.u32.u64 _r62,_d210;and.b32 _r318,_r514,_r67;setp.ne.b32 _p200,_r318,0;selp.b32 _r319,-1,0,_p200;xor.b32 _r320,_r62,_r319;and.b32 _r321,_r514,31;
+shr.u32 _r322,_r320,_r321;not.b32 _r73,_r322;setp.eq.b32 _p201,_r73,0;mov.b32 _r517,32;@_p201 bra _L99;add.s32 _r323,_r73,-1;not.b32 _r324,_r73;and.b32 _r325,_r324,_r323;popc.b32 _r517,_r325;_L99:
+add.s32 _r514,_r517,_r514;_L98: sub.s32 _r326,_r514,_r66;add.s32 _r327,_r326,-160;setp.lt.s32 _p202,_r327,0;@_p202 bra _L100;cvt.u32.u64 _r63,_d212;and.b32 _r328,_r514,_r67;setp.ne.b32 _p203,_r328,0;
+selp.b32 _r329,-1,0,_p203;xor.b32 _r330,_r63,_r329;and.b32 _r331,_r514,31;shr.u32 _r332,_r330,_r331;not.b32 _r74,_r332;setp.eq.b32 _p204,_r74,0;mov.b32 _r518,32;@_p204 bra _L101;add.s32 _r333,_r74,-1;
+not.b32 _r334,_r74;and.b32 _r335,_r334,_r333;popc.b32 _r518,_r335;_L101: add.s32 _r514,_r518,_r514;_L100: sub.s32 _r336,_r514,_r66;add.s32 _r337,_r336,-192;setp.lt.s32 _p205,_r337,0;@_p205 bra _L102;
+cvt.u32.u64 _r64,_d214;and.b32 _r338,_r514,_r67;setp.ne.b32 _p206,_r338,0;selp.b32 _r339,-1,0,_p206;xor.b32 _r340,_r64,_r339;and.b32 _r341,_r514,31;shr.u32 _r342,_r340,_r341;not.b32 _r75,_r342;
+setp.eq.b32 _p207,_r75,0;mov.b32 _r519,32;@_p207 bra _L103;add.s32 _r343,_r75,-1;not.b32 _r344,_r75;and.b32 _r345,_r344,_r343;popc.b32 _r519,_r345;_L103: add.s32 _r514,_r519,_r514;_L102:
+sub.s32 _r346,_r514,_r66;add.s32 _r347,_r346,-224;setp.lt.s32 _p208,_r347,0;@_p208 bra _L104;cvt.u32.u64 _r65,_d216;and.b32 _r348,_r514,_r67;setp.ne.b32 _p209,_r348,0;selp.b32 _r349,-1,0,_p209;
+xor.b32 _r350,_r65,_r349;and.b32 _r351,_r514,31;shr.u32 _r352,_r350,_r351;not.b32 _r76,_r352;setp.eq.b32 _p210,_r76,0;mov.b32 _r520,32;@_p210 bra _L105;add.s32 _r353,_r76,-1;not.b32 _r354,_r76;
+and.b32 _r355,_r354,_r353;popc.b32 _r520,_r355;_L105: add.s32 _r514,_r520,_r514;_L104: add.s32 _r356,_r66,256;setp.ne.b32 _p211,_r514,_r356;sub.s32 _r512,_r514,_r56;setp.lt.s32 _p212,_r512,0;
+and.pred _p213,_p211,_p212;@_p213 bra _L106;bra.uni _L90;_L106: and.b32 _r357,_r514,31;or.b32 _r358,_r357,32;mov.b64 _d229,1;shl.b64 _d228,_d229,_r358;and.b32 _r359,_r514,_r59;shr.u32 _r360,_r359,5;
+mul.wide.u32 _d230,_r360,8;add.s64 _d227,_d28,_d230;atom.relaxed.gpu.global.or.b64 _d226,[_d227],_d228;and.b32 _r361,_r514,_r67;setp.ne.b32 _p214,_r361,0;cvt.u32.u64 _r362,_d226;
+selp.b32 _r363,-1,0,_p214;xor.b32 _r364,_r362,_r363;shr.u32 _r365,_r364,_r357;not.b32 _r69,_r365;setp.eq.b32 _p215,_r69,0;mov.b32 _r511,32;@_p215 bra _L107;add.s32 _r366,_r69,-1;not.b32 _r367,_r69;
+and.b32 _r368,_r367,_r366;popc.b32 _r511,_r368;_L107: setp.eq.b32 _p216,_r511,0;@_p216 bra _L84;add.s32 _r514,_r511,_r514;sub.s32 _r512,_r514,_r56;bra.uni _L90;_L83: mov.b32 _r509,0;bra.uni _L108;
+_L109: ld.relaxed.gpu.global.u64 _d193,[_d11];and.b64 _d194,_d193,1;setp.ne.b64 _p178,_d194,0;not.pred _p179,_p178;@_p179 bra _L82;_L108: .pragma "nounroll";mov.u64 _d31,%%globaltimer;
+sub.s64 _d32,_d31,_d309;ld.b64 _d188,[_d11+192];ld.b64 _d189,[_d188];shr.u64 _d190,_d189,3;setp.le.u64 _p175,_d32,_d190;@_p175 bra _L110;add.s32 _r509,_r509,1;setp.eq.b32 _p176,_r509,8;
+mov.b64 _d309,_d31;@_p176 bra _L111;_L110: setp.gt.u64 _p177,_d32,32000;@_p177 bra _L112;bra.uni _L109;_L112: shr.u64 _d191,_d32,7;min.u64 _d192,_d191,4000;cvt.u32.u64 _r249,_d192;nanosleep.u32 _r249;
+bra.uni _L109;_L88: fence.acq_rel.sys;_L89: and.b32 _r370,_r514,65535;prmt.b32 _r369,_r370,0,0x123U;st.relaxed.sys.global.u32 [_d29],_r369;setp.eq.b64 _p220,_d30,0;@_p220 bra _L86;@_p219 bra _L113;
+bra.uni _L114;_L113: fence.acq_rel.gpu;bra.uni _L115;_L114: fence.acq_rel.sys;_L115: shr.u32 _r371,_r369,8;prmt.b32 _r372,_r54,0,0x123U;shr.u32 _r373,_r372,8;cvt.u64.u32 _d232,_r373;
+shl.b64 _d233,_d232,32;cvt.u64.u32 _d234,_r371;or.b64 _d231,_d233,_d234;st.mmio.relaxed.sys.global.u64 [_d30],_d231;_L86: sub.s32 _r375,_r514,_r57;mul.wide.u32 _d237,_r375,8;not.b64 _d238,_d237;
+mov.u32 _r374,%%lanemask_lt; shr.u32 _r374,_r374,31;cvt.u64.u32 _d239,_r374;or.b64 _d236,_d239,_d238;atom.release.gpu.global.add.u64 _d235,[_d11],_d236;_L81: mov.u64 _d240,%%globaltimer;
+ld.b64 _d35,[_d11+192];mov.pred _p284,0;_L116: .pragma "nounroll";setp.ne.b32 _p221,_r521,26;mov.b32 _r524,_r521;@_p221 bra _L117;ld.acquire.gpu.global.u64 _d313,[_d270];
+setp.gt.u64 _p222,_d313,4294967295;cvt.u32.u64 _r376,_d313;sub.s32 _r522,_r376,_r52;setp.gt.s32 _p223,_r522,-1;or.pred _p224,_p222,_p223;@_p224 bra _L118;ld.b32 _r377,[_d11+168];and.b32 _r78,_r377,1;
+setp.eq.b32 _p225,_r78,0;add.s64 _d248,_d11,528;@_p225 bra _L119;bra.uni _L120;_L119: ld.b64 _d36,[_d11+176];add.s64 _d241,_d36,60;ld.acquire.sys.global.u32 _r381,[_d241];prmt.b32 _r79,_r381,0,0x123U;
+and.b32 _r382,_r79,240;setp.ne.b32 _p228,_r382,208;@_p228 bra _L121;add.s64 _d246,_d36,52;ld.relaxed.sys.global.u32 _r384,[_d246];ld.b64 _d37,[_d11+248];setp.eq.b64 _p230,_d37,0;@_p230 bra _L122;
+ld.acquire.sys.global.u32 _r386,[_d37];setp.ne.b32 _p231,_r386,0;mov.b64 _d311,34359738368;@_p231 bra _L123;_L122: shr.u32 _r385,_r384,24;cvt.u16.u32 _s1,_r385;add.s16 _s5,_s1,-18;
+setp.lt.u16 _p232,_s5,2;@_p232 bra _L124;mov.b64 _d311,34359738368;setp.eq.b16 _p233,_s1,240;@_p233 bra _L123;setp.ne.b16 _p234,_s1,21;@_p234 bra _L125;bra.uni _L123;_L125: mov.b64 _d311,30064771072;
+bra.uni _L123;_L120: ld.relaxed.gpu.global.u32 _r378,[_d248];setp.eq.b32 _p226,_r378,0;@_p226 bra _L126;bra.uni _L127;_L126: mov.b32 _r380,1;atom.relaxed.gpu.global.or.b32 _r379,[_d248],_r380;
+setp.eq.b32 _p227,_r379,0;@_p227 bra _L119;bra.uni _L127;_L121: add.s32 _r383,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r383; }cvt.u16.u64 _s3,_d313;setp.eq.b16 _p229,_s2,_s3;@_p229 bra _L128;
+sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d242,_s4;add.s64 _d243,_d313,_d242;and.b64 _d245,_d243,4294967295;atom.release.gpu.global.cas.b64 _d244,[_d270],_d313,_d245;bra.uni _L128;_L124:
+mov.b64 _d311,38654705664;_L123: ld.relaxed.gpu.global.u64 _d312,[_d270];_L129: .pragma "nounroll";setp.gt.u64 _p235,_d312,4294967295;@_p235 bra _L128;or.b64 _d247,_d312,_d311;
+atom.release.gpu.global.cas.b64 _d38,[_d270],_d312,_d247;setp.eq.b64 _p236,_d38,_d312;mov.b64 _d312,_d38;@_p236 bra _L128;bra.uni _L129;_L128: @_p225 bra _L127;mov.b32 _r387,0;
+st.relaxed.gpu.global.u32 [_d248],_r387;_L127: ld.acquire.gpu.global.u64 _d313,[_d270];cvt.u32.u64 _r388,_d313;sub.s32 _r522,_r388,_r52;_L118: setp.lt.u64 _p237,_d313,4294967296;
+setp.lt.s32 _p238,_r522,0;mov.b32 _r524,26;and.pred _p239,_p237,_p238;@_p239 bra _L117;{ .reg .b32 tmp; mov.b64 {tmp,_r389},_d313; }setp.gt.u64 _p240,_d313,111669149695;selp.b32 _r80,24,_r389,_p240;
+mov.b32 _r523,7;setp.eq.b32 _p241,_r80,10;@_p241 bra _L130;setp.eq.b32 _p242,_r80,6;@_p242 bra _L130;setp.ne.b32 _p243,_r80,0;@_p243 bra _L131;mov.b32 _r523,26;bra.uni _L130;_L131: mov.b32 _r523,_r80;
+_L130: setp.eq.b32 _p244,_r523,26;selp.b32 _r524,0,_r523,_p244;_L117: setp.ne.b32 _p245,_r524,26;or.pred _p246,_p284,_p245;selp.b32 _r525,_r524,6,_p245;@_p246 bra _L132;mov.u64 _d249,%%globaltimer;
+sub.s64 _d39,_d249,_d240;min.u64 _d250,_d308,3000;setp.gt.u64 _p247,_d250,_d39;@_p247 bra _L133;shr.u64 _d251,_d249,17;cvt.u32.u64 _r390,_d251;or.b32 _r394,_r390,1;add.s64 _d252,_d35,32;
+ld.relaxed.gpu.global.u32 _r393,[_d252];sub.s32 _r391,_r393,_r394;setp.lt.u32 _p248,_r391,3;@_p248 bra _L133;setp.ne.b32 _p249,_r393,0;@_p249 bra _L134;bra.uni _L135;_L134:
+atom.relaxed.gpu.global.cas.b32 _r392,[_d252],_r393,_r394;setp.eq.b32 _p250,_r392,_r393;@_p250 bra _L135;bra.uni _L133;_L135: ld.b64 _d40,[_d35+24];setp.eq.b64 _p251,_d40,0;mov.pred _p285,0;
+@_p251 bra _L136;ld.relaxed.sys.global.u32 _r395,[_d40];setp.ne.b32 _p285,_r395,0;_L136: setp.eq.b32 _p252,_r393,0;xor.pred _p253,_p252,_p285;not.pred _p254,_p253;@_p254 bra _L137;
+selp.b32 _r396,0,_r394,_p285;st.relaxed.gpu.global.u32 [_d252],_r396;_L137: mov.b32 _r525,10;@_p285 bra _L132;_L133: setp.ge.u64 _p284,_d39,_d308;setp.lt.u64 _p255,_d39,32001;@_p255 bra _L116;
+shr.u64 _d253,_d39,7;min.u64 _d254,_d253,4000;cvt.u32.u64 _r397,_d254;nanosleep.u32 _r397;bra.uni _L116;_L132: mov.u64 _d255,%%globaltimer;sub.s64 _d258,_d255,_d240;setp.lt.u64 _p257,_d258,50000;
+@_p257 bra _L138;add.s64 _d257,_d11,520;atom.relaxed.gpu.global.add.u64 _d256,[_d257],_d258;_L138: setp.gt.u32 _p256,_r525,25;selp.b32 _r529,24,_r525,_p256;setp.eq.b32 _p258,_r529,0;mov.b32 _r530,0;
+@_p258 bra _L139;ld.b64 _d259,[_d11+184];setp.eq.b64 _p259,_d259,0;mov.b32 _r527,0;mov.b32 _r526,_r527;@_p259 bra _L140;ld.relaxed.sys.global.u32 _r526,[_d259];_L140: ld.b64 _d260,[_d11+192];
+ld.b64 _d261,[_d260+8];setp.eq.b64 _p260,_d261,0;@_p260 bra _L141;ld.relaxed.sys.global.u32 _r398,[_d261];shl.b32 _r399,_r398,4;and.b32 _r527,_r399,65520;_L141: ld.acquire.gpu.global.u64 _d262,[_d270];
+cvt.u32.u64 _r400,_d262;add.s32 _r401,_r526,_r400;shl.b32 _r402,_r401,17;or.b32 _r403,_r402,_r527;or.b32 _r528,_r403,65536;xor.b32 _r404,_r528,_r508;setp.gt.u32 _p261,_r404,65535;@_p261 bra _L142;
+setp.gt.u32 _p262,_r404,15;or.pred _p263,_p260,_p262;and.b32 _r405,_r508,15;selp.b32 _r406,1,0,_p263;add.s32 _r407,_r405,_r406;or.b32 _r528,_r407,_r528;_L142: shr.u32 _r408,_r528,3;
+and.b32 _r409,_r408,1;setp.ne.b32 _p264,_r409,0;setp.ne.b32 _p265,_r529,6;or.pred _p266,_p265,_p264;ld.b64 _d41,[_d11+192];@_p266 bra _L143;ld.b64 _d263,[_d41];shr.u64 _d308,_d263,3;
+mov.b32 _r508,_r528;bra.uni _L80;_L111: ld.relaxed.gpu.global.u64 _d310,[_d270];_L144: .pragma "nounroll";shr.u64 _d33,_d310,32;setp.ne.b64 _p180,_d33,0;@_p180 bra _L145;
+or.b64 _d195,_d310,25769803776;atom.release.gpu.global.cas.b64 _d34,[_d270],_d310,_d195;setp.eq.b64 _p184,_d34,_d310;mov.b32 _r521,6;mov.b64 _d310,_d34;@_p184 bra _L146;bra.uni _L144;_L145:
+cvt.u32.u64 _r250,_d33;setp.gt.u64 _p181,_d310,111669149695;selp.b32 _r58,24,_r250,_p181;mov.b32 _r521,7;setp.eq.b32 _p182,_r58,6;@_p182 bra _L146;setp.eq.b32 _p183,_r58,10;@_p183 bra _L146;
+mov.b32 _r521,_r58;_L146: mov.b64 _d197,4;atom.relaxed.gpu.global.or.b64 _d196,[_d11],_d197;bra.uni _L81;_L78: setp.eq.b32 _p161,_r434,0;mov.u32 _r234,%%lanemask_lt; shr.u32 _r234,_r234,31;
+cvt.u64.u32 _d174,_r234;@_p161 bra _L147;bra.uni _L148;_L147: fence.acq_rel.sys;bra.uni _L149;_L148: fence.acq_rel.gpu;_L149: or.b64 _d45,_d50,_d174;@_p11 bra _L150;bra.uni _L151;_L150:
+atom.relaxed.sys.global.add.u64 _d175,[_d4],_d45;bra.uni _L152;_L151: st.relaxed.sys.global.u64 [_d4],_d45;_L152: add.s64 _d176,_d11,512;mov.b64 _d177,0;st.relaxed.gpu.global.u64 [_d176],_d177;
+mov.b32 _r531,26;bra.uni _L153;_L143: ld.b64 _d264,[_d41+96];setp.eq.b64 _p267,_d264,0;@_p267 bra _L154;add.s64 _d265,_d41,104;mov.b32 _r411,1;atom.relaxed.gpu.global.add.u32 _r410,[_d265],_r411;
+add.s32 _r81,_r410,1;and.b32 _r82,_r81,15;shl.b32 _r413,_r411,_r82;add.s64 _d280,_d41,108;atom.acquire.gpu.global.or.b32 _r412,[_d280],_r413;and.b32 _r414,_r413,_r412;setp.ne.b32 _p268,_r414,0;
+@_p268 bra _L154;ld.b64 _d281,[_d41+96];mul.wide.u32 _d282,_r82,64;add.s64 _d266,_d281,_d282;mov.b64 _d267,0;st.relaxed.sys.global.u64 [_d266],_d267;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d268,[_d11];shr.u64 _d274,_d268,32;ld.acquire.gpu.global.u64 _d269,[_d270];and.b64 _d272,_d269,4294967295;add.s64 _d271,_d266,40;st.relaxed.sys.global.u64 [_d271],_d272;
+add.s64 _d273,_d266,32;st.relaxed.sys.global.u64 [_d273],_d274;add.s64 _d275,_d266,24;st.relaxed.sys.global.u64 [_d275],_d267;add.s64 _d276,_d266,16;st.relaxed.sys.global.u64 [_d276],_d11;
+shl.b32 _r422,_r529,16;or.b32 _r423,_r422,774;mov.u32 _r415,%%ctaid.x;mov.u32 _r416,%%ctaid.y;mov.u32 _r417,%%ctaid.z;mov.u32 _r418,%%nctaid.y;mad.lo.s32 _r424,_r418,_r417,_r416;
+mov.u32 _r419,%%nctaid.x;mad.lo.s32 _r425,_r424,_r419,_r415;cvt.u64.u32 _d283,_r425;shl.b64 _d284,_d283,32;cvt.u64.u32 _d285,_r423;or.b64 _d278,_d284,_d285;add.s64 _d277,_d266,8;
+st.relaxed.sys.global.u64 [_d277],_d278;cvt.u64.u32 _d279,_r81;st.release.sys.global.u64 [_d266],_d279;not.b32 _r421,_r413;atom.release.gpu.global.and.b32 _r420,[_d280],_r421;_L154:
+ld.relaxed.gpu.global.u64 _d314,[_d270];_L155: .pragma "nounroll";shr.u64 _d42,_d314,32;setp.ne.b64 _p269,_d42,0;@_p269 bra _L156;cvt.u64.u32 _d287,_r529;shl.b64 _d288,_d287,32;
+or.b64 _d286,_d314,_d288;atom.release.gpu.global.cas.b64 _d43,[_d270],_d314,_d286;setp.eq.b64 _p273,_d43,_d314;mov.b64 _d314,_d43;@_p273 bra _L157;bra.uni _L155;_L156: cvt.u32.u64 _r426,_d42;
+setp.gt.u64 _p270,_d314,111669149695;selp.b32 _r83,24,_r426,_p270;mov.b32 _r529,7;setp.eq.b32 _p271,_r83,6;@_p271 bra _L157;setp.eq.b32 _p272,_r83,10;@_p272 bra _L157;mov.b32 _r529,_r83;_L157:
+mov.b64 _d290,4;atom.relaxed.gpu.global.or.b64 _d289,[_d11],_d290;mov.b32 _r530,_r529;_L139: setp.eq.b32 _p274,_r530,0;selp.b32 _r531,26,_r530,_p274;_L79: setp.ne.b32 _p275,_r531,26;@_p275 bra _L153;
+setp.eq.b32 _p162,_r434,0;setp.ne.b32 _p163,_r235,0;or.pred _p8,_p162,_p163;mov.u32 _r427,%%lanemask_lt; shr.u32 _r427,_r427,31;cvt.u64.u32 _d291,_r427;@_p8 bra _L158;bra.uni _L159;_L158:
+fence.acq_rel.sys;bra.uni _L160;_L159: fence.acq_rel.gpu;_L160: or.b64 _d44,_d50,_d291;@_p11 bra _L161;bra.uni _L162;_L161: atom.relaxed.sys.global.add.u64 _d292,[_d4],_d44;bra.uni _L163;_L162:
+st.relaxed.sys.global.u64 [_d4],_d44;_L163: add.s64 _d293,_d11,512;mov.b64 _d294,0;st.relaxed.gpu.global.u64 [_d293],_d294;mov.b32 _r531,26;_L153: setp.eq.b32 _p276,_r531,26;
+selp.b32 _r532,0,_r531,_p276;_L77: bar.warp.sync _r1;setp.eq.b32 _p277,_r1,0;mov.b32 _r533,32;@_p277 bra _L164;add.s32 _r428,_r1,-1;not.b32 _r429,_r1;and.b32 _r430,_r429,_r428;popc.b32 _r533,_r430;
+_L164: shfl.sync.idx.b32 _r431,_r532,_r533,31,_r1;setp.gt.u32 _p278,_r431,25;selp.b32 _r432,24,_r431,_p278;setp.eq.b32 _p279,_r432,0;selp.b32 _r537,26,_r432,_p279;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -411,212 +416,214 @@ selp.b32 _r430,24,_r429,_p278;setp.eq.b32 _p279,_r430,0;selp.b32 _r535,26,_r430,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_signal_block(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<271>;.reg .b16 _s<6>;.reg .b32 _r<517>;.reg .b64 _d<289>;mov.b32 _r84,%11;setp.gt.u32 _p10,_r84,1;setp.ne.b32 _p11,_r84,0;selp.b32 _r516,1,0,_p11;@_p10 bra _L0;
-mov.b64 _d53,%1;mov.b64 _d1,%2;mov.b64 _d62,%4;mov.b64 _d2,%5;mov.b64 _d68,%8;mov.b64 _d3,%9;mov.u32 _r87,%16;setp.ne.b32 _p12,_r87,0;mov.u32 _r88,%%ntid.x;mov.u32 _r89,%%ntid.y;mov.u32 _r90,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<271>;.reg .b16 _s<6>;.reg .b32 _r<519>;.reg .b64 _d<293>;mov.b32 _r84,%11;setp.gt.u32 _p10,_r84,1;setp.ne.b32 _p11,_r84,0;selp.b32 _r518,1,0,_p11;@_p10 bra _L0;
+mov.b64 _d55,%1;mov.b64 _d1,%2;mov.b64 _d64,%4;mov.b64 _d2,%5;mov.b64 _d70,%8;mov.b64 _d3,%9;mov.u32 _r87,%16;setp.ne.b32 _p12,_r87,0;mov.u32 _r88,%%ntid.x;mov.u32 _r89,%%ntid.y;mov.u32 _r90,%%tid.z;
 mov.u32 _r91,%%tid.y;mad.lo.s32 _r94,_r90,_r89,_r91;mov.u32 _r92,%%tid.x;mad.lo.s32 _r1,_r94,_r88,_r92;mul.lo.s32 _r95,_r89,_r88;mov.u32 _r93,%%ntid.z;mul.lo.s32 _r2,_r95,_r93;@_p12 bra _L1;
-bra.uni _L2;_L1: and.b32 _r97,_r1,-128;sub.s32 _r98,_r2,_r97;min.u32 _r5,_r98,128;and.b32 _r99,_r5,31;setp.eq.b32 _p13,_r99,0;and.b32 _r100,_r5,224;add.s32 _r101,_r100,32;selp.b32 _r6,_r5,_r101,_p13;
-shr.u32 _r102,_r1,7;sub.s32 _r7,15,_r102;and.b32 _r439,_r1,127;mov.u32 _r96,%15;shl.b32 _r103,_r102,2;add.s32 _r4,_r103,_r96;bra.uni _L3;_L2: mov.b32 _r104,1;mov.b32 _r6,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r5,_r6,_r6,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p14,_r5,_r2;
-mov.b32 _r439,_r1;@_p14 bra _L4;mov.b32 _r106,-1;{ .reg .pred vote; setp.ne.u32 vote,_r104,0; vote.sync.ballot.b32 _r105,vote,_r106; }mov.u32 _r107,%%lanemask_lt;and.b32 _r108,_r107,_r105;
-popc.b32 _r439,_r108;setp.eq.b32 _p15,_r2,0;@_p15 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r111,0;mov.b32 _r437,_r111;mov.b32 _r438,_r111;_L5: .pragma "nounroll";setp.eq.b32 _p16,_r3,_r438;
+bra.uni _L2;_L1: and.b32 _r97,_r1,-128;sub.s32 _r98,_r2,_r97;min.u32 _r7,_r98,128;and.b32 _r99,_r7,31;setp.eq.b32 _p13,_r99,0;and.b32 _r100,_r7,224;add.s32 _r101,_r100,32;selp.b32 _r5,_r7,_r101,_p13;
+shr.u32 _r102,_r1,7;sub.s32 _r6,15,_r102;and.b32 _r441,_r1,127;mov.u32 _r96,%15;shl.b32 _r103,_r102,3;add.s32 _r4,_r103,_r96;bra.uni _L3;_L2: mov.b32 _r104,1;mov.b32 _r5,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r104,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p14,_r7,_r2;
+mov.b32 _r441,_r1;@_p14 bra _L4;mov.b32 _r106,-1;{ .reg .pred vote; setp.ne.u32 vote,_r104,0; vote.sync.ballot.b32 _r105,vote,_r106; }mov.u32 _r107,%%lanemask_lt;and.b32 _r108,_r107,_r105;
+popc.b32 _r441,_r108;setp.eq.b32 _p15,_r2,0;@_p15 bra _L4;shr.u32 _r3,_r1,5;mov.b32 _r111,0;mov.b32 _r439,_r111;mov.b32 _r440,_r111;_L5: .pragma "nounroll";setp.eq.b32 _p16,_r3,_r440;
 selp.b32 _r110,1,0,_p16;{ .reg .pred vote,part; setp.ne.u32 vote,_r110,0; setp.ne.u32 part,_r111,0;@part barrier.red.popc.u32 _r109,_r111,_r111,vote; @!part barrier.red.popc.u32 _r109,0,vote; }
-setp.lt.u32 _p17,_r438,_r3;selp.b32 _r112,_r109,0,_p17;add.s32 _r439,_r112,_r439;add.s32 _r438,_r438,1;add.s32 _r437,_r437,32;setp.lt.u32 _p18,_r437,_r2;@_p18 bra _L5;_L4: mov.u32 _r4,%15;
-mov.b32 _r7,_r6;_L3: mov.b32 _r114,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r113,_r7,_r6,vote; @!part barrier.red.popc.u32 _r113,0,vote; }
-and.b64 _d45,_d1,-72057594037927936;setp.eq.b64 _p19,_d45,3314649325744685056;setp.ne.b64 _p20,_d53,0;and.pred _p1,_p19,_p20;and.b64 _d46,_d2,-72057594037927936;
-setp.eq.b64 _p21,_d46,3242591731706757120;setp.ne.b64 _p22,_d62,0;and.pred _p2,_p21,_p22;and.pred _p23,_p1,_p2;and.b64 _d47,_d3,-72057594037927936;setp.eq.b64 _p24,_d47,3314649325744685056;
-setp.ne.b64 _p25,_d68,0;and.pred _p3,_p24,_p25;and.pred _p26,_p23,_p3;not.pred _p27,_p26;@_p27 bra _L6;mov.b32 _r86,%14;mov.b32 _r85,%13;mov.b64 _d43,%10;mov.b64 _d265,%7;mov.b64 _d42,%6;
-mov.b64 _d41,%3;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];add.s64 _d56,_d53,16;ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];add.s64 _d59,_d53,32;
-ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];add.s64 _d65,_d62,16;ld.relaxed.gpu.global.v2.u64 {_d63,_d64},[_d65];
-ld.relaxed.gpu.global.v2.u64 {_d66,_d67},[_d68];add.s64 _d71,_d68,16;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d68,32;ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];
-{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d70; }add.s64 _d75,_d66,_d43;add.s64 _d5,_d51,_d41;setp.eq.b64 _p36,_d57,0;add.s64 _d77,_d57,_d41;selp.b64 _d6,0,_d77,_p36;add.s64 _d7,_d60,_d42;
-xor.b64 _d78,_d2,_d1;and.b64 _d8,_d78,281470681743360;cvt.u32.u64 _r125,_d1;shr.u64 _d80,_d1,48;cvt.u32.u64 _r126,_d80;and.b32 _r10,_r126,255;shr.u64 _d81,_d64,40;cvt.u32.u64 _r11,_d81;
-cvt.u32.u64 _r12,_d2;setp.eq.b32 _p37,_r11,_r12;setp.ge.u64 _p38,_d61,_d42;sub.s64 _d82,_d61,_d42;shr.u64 _d83,_d55,39;cvt.u32.u64 _r127,_d83;shl.b32 _r128,_r125,1;setp.eq.b32 _p40,_r127,_r128;
-setp.ge.u64 _p41,_d52,_d41;sub.s64 _d84,_d52,_d41;setp.le.u64 _p42,_d265,_d84;and.pred _p43,_p41,_p42;and.pred _p4,_p43,_p40;setp.le.u64 _p44,_d265,_d82;and.pred _p5,_p38,_p44;and.b64 _d9,_d75,7;
-setp.eq.b64 _p45,_d9,0;cvt.u32.u64 _r132,_d3;shr.u32 _r133,_r9,7;shl.b32 _r134,_r132,1;setp.eq.b32 _p47,_r133,_r134;setp.ge.u64 _p48,_d67,_d43;sub.s64 _d85,_d67,_d43;setp.gt.u64 _p49,_d85,7;
-and.pred _p50,_p48,_p49;and.pred _p6,_p50,_p47;and.pred _p7,_p6,_p45;setp.ne.b64 _p51,_d69,_d54;setp.eq.b64 _p267,_d69,_d54;and.b32 _r136,_r9,32;setp.eq.b32 _p52,_r136,0;or.pred _p53,_p267,_p52;
-or.pred _p266,_p51,_p52;add.s64 _d10,_d69,264;@_p53 bra _L7;ld.relaxed.gpu.global.u64 _d86,[_d10];and.b64 _d87,_d86,-2;setp.eq.b64 _p267,_d87,_d54;mov.pred _p266,0;_L7: setp.gt.u32 _p54,_r85,_r10;
-setp.ne.b64 _p55,_d8,0;or.b64 _d88,_d5,_d265;or.b64 _d89,_d88,_d6;or.b64 _d90,_d89,_d7;and.b32 _r16,_r86,2;setp.eq.b32 _p56,_r16,0;and.b64 _d91,_d90,15;setp.eq.b64 _p57,_d91,0;or.pred _p58,_p56,_p57;
+setp.lt.u32 _p17,_r440,_r3;selp.b32 _r112,_r109,0,_p17;add.s32 _r441,_r112,_r441;add.s32 _r440,_r440,1;add.s32 _r439,_r439,32;setp.lt.u32 _p18,_r439,_r2;@_p18 bra _L5;_L4: mov.u32 _r4,%15;
+mov.b32 _r6,_r5;_L3: mov.b32 _r114,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r114,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r113,_r6,_r5,vote; @!part barrier.red.popc.u32 _r113,0,vote; }
+and.b64 _d47,_d1,-72057594037927936;setp.eq.b64 _p19,_d47,3314649325744685056;setp.ne.b64 _p20,_d55,0;and.pred _p1,_p19,_p20;and.b64 _d48,_d2,-72057594037927936;
+setp.eq.b64 _p21,_d48,3242591731706757120;setp.ne.b64 _p22,_d64,0;and.pred _p2,_p21,_p22;and.pred _p23,_p1,_p2;and.b64 _d49,_d3,-72057594037927936;setp.eq.b64 _p24,_d49,3314649325744685056;
+setp.ne.b64 _p25,_d70,0;and.pred _p3,_p24,_p25;and.pred _p26,_p23,_p3;not.pred _p27,_p26;@_p27 bra _L6;mov.b32 _r86,%14;mov.b32 _r85,%13;mov.b64 _d45,%10;mov.b64 _d269,%7;mov.b64 _d44,%6;
+mov.b64 _d43,%3;ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];add.s64 _d58,_d55,16;ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];add.s64 _d61,_d55,32;
+ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];add.s64 _d67,_d64,16;ld.relaxed.gpu.global.v2.u64 {_d65,_d66},[_d67];
+ld.relaxed.gpu.global.v2.u64 {_d68,_d69},[_d70];add.s64 _d73,_d70,16;ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];add.s64 _d76,_d70,32;ld.relaxed.gpu.global.v2.u64 {_d74,_d75},[_d76];
+{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d72; }add.s64 _d77,_d68,_d45;add.s64 _d5,_d53,_d43;setp.eq.b64 _p36,_d59,0;add.s64 _d79,_d59,_d43;selp.b64 _d6,0,_d79,_p36;add.s64 _d7,_d62,_d44;
+xor.b64 _d80,_d2,_d1;and.b64 _d8,_d80,281470681743360;cvt.u32.u64 _r125,_d1;shr.u64 _d82,_d1,48;cvt.u32.u64 _r126,_d82;and.b32 _r10,_r126,255;shr.u64 _d83,_d66,40;cvt.u32.u64 _r11,_d83;
+cvt.u32.u64 _r12,_d2;setp.eq.b32 _p37,_r11,_r12;setp.ge.u64 _p38,_d63,_d44;sub.s64 _d84,_d63,_d44;shr.u64 _d85,_d57,39;cvt.u32.u64 _r127,_d85;shl.b32 _r128,_r125,1;setp.eq.b32 _p40,_r127,_r128;
+setp.ge.u64 _p41,_d54,_d43;sub.s64 _d86,_d54,_d43;setp.le.u64 _p42,_d269,_d86;and.pred _p43,_p41,_p42;and.pred _p4,_p43,_p40;setp.le.u64 _p44,_d269,_d84;and.pred _p5,_p38,_p44;and.b64 _d9,_d77,7;
+setp.eq.b64 _p45,_d9,0;cvt.u32.u64 _r132,_d3;shr.u32 _r133,_r9,7;shl.b32 _r134,_r132,1;setp.eq.b32 _p47,_r133,_r134;setp.ge.u64 _p48,_d69,_d45;sub.s64 _d87,_d69,_d45;setp.gt.u64 _p49,_d87,7;
+and.pred _p50,_p48,_p49;and.pred _p6,_p50,_p47;and.pred _p7,_p6,_p45;setp.ne.b64 _p51,_d71,_d56;setp.eq.b64 _p267,_d71,_d56;and.b32 _r136,_r9,32;setp.eq.b32 _p52,_r136,0;or.pred _p53,_p267,_p52;
+or.pred _p266,_p51,_p52;add.s64 _d10,_d71,264;@_p53 bra _L7;ld.relaxed.gpu.global.u64 _d88,[_d10];and.b64 _d89,_d88,-2;setp.eq.b64 _p267,_d89,_d56;mov.pred _p266,0;_L7: setp.gt.u32 _p54,_r85,_r10;
+setp.ne.b64 _p55,_d8,0;or.b64 _d90,_d5,_d269;or.b64 _d91,_d90,_d6;or.b64 _d92,_d91,_d7;and.b32 _r16,_r86,2;setp.eq.b32 _p56,_r16,0;and.b64 _d93,_d92,15;setp.eq.b64 _p57,_d93,0;or.pred _p58,_p56,_p57;
 setp.lt.u32 _p59,_r86,8;and.pred _p60,_p59,_p58;and.pred _p61,_p60,_p7;and.pred _p62,_p61,_p267;and.pred _p63,_p5,_p62;and.pred _p64,_p37,_p63;and.pred _p65,_p4,_p64;not.pred _p66,_p65;
 or.pred _p67,_p55,_p66;or.pred _p68,_p54,_p67;or.pred _p69,_p36,_p68;and.b32 _r18,_r9,34;setp.ne.b32 _p70,_r18,2;or.pred _p71,_p70,_p69;selp.b32 _r138,1,0,_p71;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r137,_r7,_r6,vote; @!part barrier.red.popc.u32 _r137,0,vote; }setp.ne.b32 _p72,_r137,0;
-@_p72 bra _L8;bra.uni _L9;_L8: shr.u64 _d79,_d55,40;cvt.u32.u64 _r124,_d79;shr.u32 _r131,_r9,8;setp.eq.b32 _p39,_r124,_r125;selp.b32 _r129,3,1,_p40;selp.b32 _r130,26,3,_p5;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r137,_r6,_r5,vote; @!part barrier.red.popc.u32 _r137,0,vote; }setp.ne.b32 _p72,_r137,0;
+@_p72 bra _L8;bra.uni _L9;_L8: shr.u64 _d81,_d57,40;cvt.u32.u64 _r124,_d81;shr.u32 _r131,_r9,8;setp.eq.b32 _p39,_r124,_r125;selp.b32 _r129,3,1,_p40;selp.b32 _r130,26,3,_p5;
 setp.eq.b32 _p46,_r131,_r132;selp.b32 _r135,3,1,_p47;selp.b32 _r13,_r129,2,_p39;selp.b32 _r14,_r130,2,_p37;selp.b32 _r15,_r135,2,_p46;selp.b32 _r139,26,4,_p58;selp.b32 _r17,_r139,1,_p59;
-setp.eq.b64 _p73,_d69,_d54;setp.le.u32 _p74,_r85,_r10;setp.eq.b64 _p75,_d8,0;selp.b32 _r140,_r14,_r13,_p4;selp.b32 _r141,_r140,1,_p75;setp.eq.b32 _p76,_r141,26;selp.b32 _r142,26,4,_p45;
-selp.b32 _r143,_r142,_r15,_p6;selp.b32 _r144,_r143,5,_p74;selp.b32 _r19,_r144,_r141,_p76;or.pred _p77,_p73,_p266;selp.b32 _r514,26,1,_p73;@_p77 bra _L10;ld.relaxed.gpu.global.u64 _d92,[_d10];
-and.b64 _d93,_d92,-2;setp.eq.b64 _p78,_d93,_d54;selp.b32 _r514,26,1,_p78;_L10: setp.eq.b32 _p79,_r18,2;setp.ne.b64 _p80,_d57,0;setp.eq.b32 _p81,_r19,26;selp.b32 _r147,_r514,_r19,_p81;
-setp.eq.b32 _p82,_r147,26;selp.b32 _r83,_r17,_r147,_p82;setp.eq.b32 _p83,_r83,26;and.pred _p9,_p80,_p79;selp.b32 _r148,26,25,_p9;selp.b32 _r515,_r148,_r83,_p83;setp.ne.b32 _p84,_r515,26;
-selp.b32 _r146,1,0,_p84;{ .reg .pred vote,part; setp.ne.u32 vote,_r146,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r145,_r7,_r6,vote; @!part barrier.red.popc.u32 _r145,0,vote; }
-setp.eq.b32 _p85,_r145,0;@_p85 bra _L11;setp.ne.b32 _p86,_r439,0;@_p86 bra _L12;selp.b32 _r149,2,25,_p9;selp.b32 _r150,_r149,_r83,_p83;st.shared.u32 [_r4],_r150;_L12: mov.b32 _r152,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r152,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r151,_r7,_r6,vote; @!part barrier.red.popc.u32 _r151,0,vote; }ld.shared.u32 _r153,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r152,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r154,_r7,_r6,vote; @!part barrier.red.popc.u32 _r154,0,vote; }setp.gt.u32 _p87,_r153,25;
-selp.b32 _r515,24,_r153,_p87;_L11: setp.eq.b32 _p88,_r515,26;selp.b32 _r516,0,_r515,_p88;bra.uni _L0;_L6: shr.u64 _d48,_d3,59;setp.ne.b64 _p28,_d48,0;setp.ne.b64 _p29,_d48,5;shr.u64 _d49,_d2,59;
-setp.ne.b64 _p30,_d49,0;setp.ne.b64 _p31,_d49,5;shr.u64 _d50,_d1,59;setp.ne.b64 _p32,_d50,0;setp.ne.b64 _p33,_d50,5;selp.b32 _r115,11,1,_p32;selp.b32 _r116,_r115,1,_p33;selp.b32 _r117,11,1,_p30;
+setp.eq.b64 _p73,_d71,_d56;setp.le.u32 _p74,_r85,_r10;setp.eq.b64 _p75,_d8,0;selp.b32 _r140,_r14,_r13,_p4;selp.b32 _r141,_r140,1,_p75;setp.eq.b32 _p76,_r141,26;selp.b32 _r142,26,4,_p45;
+selp.b32 _r143,_r142,_r15,_p6;selp.b32 _r144,_r143,5,_p74;selp.b32 _r19,_r144,_r141,_p76;or.pred _p77,_p73,_p266;selp.b32 _r516,26,1,_p73;@_p77 bra _L10;ld.relaxed.gpu.global.u64 _d94,[_d10];
+and.b64 _d95,_d94,-2;setp.eq.b64 _p78,_d95,_d56;selp.b32 _r516,26,1,_p78;_L10: setp.eq.b32 _p79,_r18,2;setp.ne.b64 _p80,_d59,0;setp.eq.b32 _p81,_r19,26;selp.b32 _r147,_r516,_r19,_p81;
+setp.eq.b32 _p82,_r147,26;selp.b32 _r83,_r17,_r147,_p82;setp.eq.b32 _p83,_r83,26;and.pred _p9,_p80,_p79;selp.b32 _r148,26,25,_p9;selp.b32 _r517,_r148,_r83,_p83;setp.ne.b32 _p84,_r517,26;
+selp.b32 _r146,1,0,_p84;{ .reg .pred vote,part; setp.ne.u32 vote,_r146,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r145,_r6,_r5,vote; @!part barrier.red.popc.u32 _r145,0,vote; }
+setp.eq.b32 _p85,_r145,0;@_p85 bra _L11;setp.ne.b32 _p86,_r441,0;@_p86 bra _L12;selp.b32 _r149,2,25,_p9;selp.b32 _r150,_r149,_r83,_p83;st.shared.u32 [_r4],_r150;_L12: mov.b32 _r152,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r152,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r151,_r6,_r5,vote; @!part barrier.red.popc.u32 _r151,0,vote; }ld.shared.u32 _r153,[_r4];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r152,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r154,_r6,_r5,vote; @!part barrier.red.popc.u32 _r154,0,vote; }setp.gt.u32 _p87,_r153,25;
+selp.b32 _r517,24,_r153,_p87;_L11: setp.eq.b32 _p88,_r517,26;selp.b32 _r518,0,_r517,_p88;bra.uni _L0;_L6: shr.u64 _d50,_d3,59;setp.ne.b64 _p28,_d50,0;setp.ne.b64 _p29,_d50,5;shr.u64 _d51,_d2,59;
+setp.ne.b64 _p30,_d51,0;setp.ne.b64 _p31,_d51,5;shr.u64 _d52,_d1,59;setp.ne.b64 _p32,_d52,0;setp.ne.b64 _p33,_d52,5;selp.b32 _r115,11,1,_p32;selp.b32 _r116,_r115,1,_p33;selp.b32 _r117,11,1,_p30;
 selp.b32 _r118,_r117,1,_p31;selp.b32 _r119,11,1,_p28;selp.b32 _r120,_r119,1,_p29;selp.b32 _r121,26,_r120,_p3;selp.b32 _r122,_r121,_r118,_p2;selp.b32 _r123,_r122,_r116,_p1;setp.eq.b32 _p34,_r123,26;
-selp.b32 _r516,0,_r123,_p34;_L0: setp.eq.b32 _p265,_r516,26;selp.b32 _r431,0,_r516,_p265;mov.b32 _v0,_r431;bra _end;_L9: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d55; }and.b32 _r155,_r8,16;
-setp.eq.b32 _p89,_r155,0;mov.b32 _r516,26;mov.pred _p268,-1;@_p89 bra _L13;add.s64 _d94,_d58,_d41;sub.s64 _d95,_d94,_d7;setp.eq.b64 _p90,_d94,_d7;abs.s64 _d96,_d95;setp.ge.u64 _p91,_d96,_d265;
-or.pred _p268,_p90,_p91;selp.b32 _r516,26,1,_p268;_L13: not.pred _p92,_p268;@_p92 bra _L0;mul.wide.u32 _d97,_r85,640;add.s64 _d11,_d54,_d97;setp.ne.b32 _p93,_r439,0;mov.b32 _r440,0;@_p93 bra _L14;
-add.s64 _d98,_d11,260;ld.relaxed.gpu.global.u32 _r156,[_d98];ld.relaxed.gpu.global.u64 _d99,[_d11];add.s64 _d101,_d11,384;ld.acquire.gpu.global.u64 _d100,[_d101];setp.lt.u64 _p94,_d100,4294967296;
-{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d99; }cvt.u32.u64 _r158,_d100;sub.s32 _r159,_r158,_r157;setp.gt.s32 _p95,_r159,-1;and.pred _p96,_p94,_p95;setp.eq.b32 _p97,_r156,0;and.b32 _r160,_r9,4;
-setp.eq.b32 _p98,_r160,0;or.pred _p99,_p98,_p97;and.pred _p100,_p99,_p96;selp.b32 _r440,1,0,_p100;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r440,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r161,_r7,_r6,vote; @!part barrier.red.popc.u32 _r161,0,vote; }setp.ne.b32 _p101,_r161,0;@_p101 bra _L15;bra.uni _L16;_L15: and.b32 _r20,_r86,4;setp.ne.b32 _p109,_r20,0;
-@_p109 bra _L17;setp.ne.b32 _p110,_r16,0;shl.b32 _r432,_r5,5;mul.lo.s32 _r435,_r5,48;@_p110 bra _L18;shl.b32 _r23,_r439,2;shl.b32 _r24,_r5,2;shl.b32 _r25,_r439,3;shl.b32 _r26,_r5,3;
-shl.b32 _r178,_r439,4;cvt.u64.u32 _d12,_r178;shl.b32 _r179,_r5,4;cvt.u64.u32 _d13,_r179;mul.wide.u32 _d14,_r179,2;neg.s32 _r27,_r179;mul.wide.u32 _d15,_r179,4;mul.wide.u32 _d16,_r179,3;
-shl.b32 _r28,_r5,6;mul.lo.s32 _r29,_r5,-48;neg.s32 _r30,_r432;_L19: .pragma "nounroll";min.u64 _d17,_d265,1073741824;sub.s64 _d113,_d7,_d6;cvt.u32.u64 _r180,_d113;and.b32 _r31,_r180,15;
+selp.b32 _r518,0,_r123,_p34;_L0: setp.eq.b32 _p265,_r518,26;selp.b32 _r433,0,_r518,_p265;mov.b32 _v0,_r433;bra _end;_L9: { .reg .b32 tmp; mov.b64 {tmp,_r8},_d57; }and.b32 _r155,_r8,16;
+setp.eq.b32 _p89,_r155,0;mov.b32 _r518,26;mov.pred _p268,-1;@_p89 bra _L13;add.s64 _d96,_d60,_d43;sub.s64 _d97,_d96,_d7;setp.eq.b64 _p90,_d96,_d7;abs.s64 _d98,_d97;setp.ge.u64 _p91,_d98,_d269;
+or.pred _p268,_p90,_p91;selp.b32 _r518,26,1,_p268;_L13: not.pred _p92,_p268;@_p92 bra _L0;mul.wide.u32 _d99,_r85,640;add.s64 _d11,_d56,_d99;setp.ne.b32 _p93,_r441,0;mov.b32 _r442,0;@_p93 bra _L14;
+add.s64 _d100,_d11,260;ld.relaxed.gpu.global.u32 _r156,[_d100];ld.relaxed.gpu.global.u64 _d101,[_d11];add.s64 _d103,_d11,384;ld.acquire.gpu.global.u64 _d102,[_d103];setp.lt.u64 _p94,_d102,4294967296;
+{ .reg .b32 tmp; mov.b64 {tmp,_r157},_d101; }cvt.u32.u64 _r158,_d102;sub.s32 _r159,_r158,_r157;setp.gt.s32 _p95,_r159,-1;and.pred _p96,_p94,_p95;setp.eq.b32 _p97,_r156,0;and.b32 _r160,_r9,4;
+setp.eq.b32 _p98,_r160,0;or.pred _p99,_p98,_p97;and.pred _p100,_p99,_p96;selp.b32 _r442,1,0,_p100;_L14: { .reg .pred vote,part; setp.ne.u32 vote,_r442,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r161,_r6,_r5,vote; @!part barrier.red.popc.u32 _r161,0,vote; }setp.ne.b32 _p101,_r161,0;@_p101 bra _L15;bra.uni _L16;_L15: and.b32 _r20,_r86,4;setp.ne.b32 _p109,_r20,0;
+@_p109 bra _L17;setp.ne.b32 _p110,_r16,0;shl.b32 _r434,_r7,5;mul.lo.s32 _r437,_r7,48;@_p110 bra _L18;shl.b32 _r23,_r441,2;shl.b32 _r24,_r7,2;shl.b32 _r25,_r441,3;shl.b32 _r26,_r7,3;
+shl.b32 _r178,_r441,4;cvt.u64.u32 _d12,_r178;shl.b32 _r179,_r7,4;cvt.u64.u32 _d13,_r179;mul.wide.u32 _d14,_r179,2;neg.s32 _r27,_r179;mul.wide.u32 _d15,_r179,4;mul.wide.u32 _d16,_r179,3;
+shl.b32 _r28,_r7,6;mul.lo.s32 _r29,_r7,-48;neg.s32 _r30,_r434;_L19: .pragma "nounroll";min.u64 _d17,_d269,1073741824;sub.s64 _d115,_d7,_d6;cvt.u32.u64 _r180,_d115;and.b32 _r31,_r180,15;
 cvt.u32.u64 _r32,_d17;cvt.u32.u64 _r181,_d6;neg.s32 _r182,_r181;and.b32 _r33,_r182,15;setp.lt.u32 _p116,_r33,_r31;selp.b32 _r34,16,0,_p116;or.b32 _r183,_r34,_r33;min.u32 _r35,_r183,_r32;
-sub.s32 _r184,_r32,_r35;neg.s32 _r185,_r180;and.b32 _r186,_r185,15;max.u32 _r187,_r184,_r186;sub.s32 _r188,_r187,_r186;and.b32 _r37,_r188,-16;or.b64 _d115,_d17,_d7;or.b64 _d116,_d115,_d6;
-cvt.u32.u64 _r38,_d116;and.b32 _r189,_r38,7;setp.eq.b32 _p117,_r189,0;sub.s32 _r436,_r32,_r37;@_p117 bra _L20;and.b32 _r190,_r38,3;setp.eq.b32 _p118,_r190,0;@_p118 bra _L21;
-setp.ge.u32 _p119,_r439,_r436;mov.b32 _r443,_r439;@_p119 bra _L22;_L23: .pragma "nounroll";setp.lt.u32 _p120,_r443,_r35;selp.b32 _r192,0,_r37,_p120;add.s32 _r193,_r192,_r443;cvt.u64.u32 _d119,_r193;
-add.s64 _d118,_d6,_d119;add.s64 _d117,_d7,_d119;ld.global.u8 _r191,[_d117];st.global.u8 [_d118],_r191;add.s32 _r443,_r443,_r5;setp.lt.u32 _p121,_r443,_r436;@_p121 bra _L23;bra.uni _L22;_L20:
-setp.ge.u32 _p125,_r25,_r436;@_p125 bra _L22;mov.b32 _r442,_r25;_L24: .pragma "nounroll";setp.lt.u32 _p126,_r442,_r35;selp.b32 _r197,0,_r37,_p126;add.s32 _r198,_r197,_r442;cvt.u64.u32 _d126,_r198;
-add.s64 _d125,_d6,_d126;add.s64 _d124,_d7,_d126;ld.global.u64 _d123,[_d124];st.global.u64 [_d125],_d123;add.s32 _r442,_r442,_r26;setp.lt.u32 _p127,_r442,_r436;@_p127 bra _L24;bra.uni _L22;_L21:
-setp.ge.u32 _p122,_r23,_r436;@_p122 bra _L22;mov.b32 _r444,_r23;_L25: .pragma "nounroll";setp.lt.u32 _p123,_r444,_r35;selp.b32 _r195,0,_r37,_p123;add.s32 _r196,_r195,_r444;cvt.u64.u32 _d122,_r196;
-add.s64 _d121,_d6,_d122;add.s64 _d120,_d7,_d122;ld.global.u32 _r194,[_d120];st.global.u32 [_d121],_r194;add.s32 _r444,_r444,_r24;setp.lt.u32 _p124,_r444,_r436;@_p124 bra _L25;_L22:
-shr.u32 _r36,_r188,4;setp.ne.b32 _p128,_r31,0;sub.s32 _r433,_r36,_r439;cvt.u32.u64 _r434,_d13;@_p128 bra _L26;bra.uni _L27;_L26: shl.b32 _r458,_r433,4;setp.gt.s32 _p129,_r458,0;@_p129 bra _L28;
-bra.uni _L29;_L28: cvt.u64.u32 _d114,_r35;add.s64 _d18,_d7,_d114;cvt.u32.u64 _r39,_d18;add.s32 _r199,_r34,_r33;cvt.u64.u32 _d127,_r199;min.u64 _d128,_d265,_d127;add.s64 _d277,_d6,_d128;
-add.s64 _d276,_d277,_d13;add.s64 _d129,_d7,_d128;and.b64 _d275,_d129,-16;add.s64 _d274,_d13,_d275;bra.uni _L30;_L31: add.s64 _d134,_d12,_d276;shf.r.wrap.b32 _r213,_r467,_r466,_r210;
-shf.r.wrap.b32 _r214,_r466,_r465,_r210;shf.r.wrap.b32 _r215,_r465,_r464,_r210;shf.r.wrap.b32 _r216,_r464,_r463,_r210;st.global.v4.u32 [_d134],{_r213,_r214,_r215,_r216};_L32: add.s64 _d277,_d277,_d14;
-add.s64 _d276,_d276,_d14;add.s64 _d275,_d275,_d14;add.s64 _d274,_d274,_d14;sub.s32 _r458,_r458,_r432;setp.gt.s32 _p134,_r458,0;@_p134 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";
-add.s64 _d130,_d12,_d275;ld.global.v4.u32 {_r477,_r472,_r200,_r201},[_d130];add.s64 _d131,_d130,16;ld.global.v4.u32 {_r202,_r203,_r204,_r205},[_d131];setp.gt.s32 _p130,_r458,_r434;mov.b32 _r41,0;
-mov.b32 _r42,_r41;mov.b32 _r43,_r41;mov.b32 _r44,_r41;mov.b32 _r45,_r41;mov.b32 _r46,_r41;mov.b32 _r47,_r41;mov.b32 _r467,_r41;@_p130 bra _L33;bra.uni _L34;_L33: add.s64 _d132,_d12,_d274;
-ld.global.v4.u32 {_r467,_r47,_r46,_r45},[_d132];add.s64 _d133,_d132,16;ld.global.v4.u32 {_r44,_r43,_r42,_r41},[_d133];_L34: and.b32 _r48,_r39,8;setp.eq.b32 _p131,_r48,0;mov.b32 _r468,_r203;
-mov.b32 _r469,_r202;mov.b32 _r470,_r201;mov.b32 _r471,_r200;@_p131 bra _L35;mov.b32 _r468,_r205;mov.b32 _r469,_r204;mov.b32 _r470,_r203;mov.b32 _r471,_r202;mov.b32 _r472,_r201;mov.b32 _r477,_r200;
-_L35: and.b32 _r40,_r39,4;setp.eq.b32 _p132,_r40,0;mov.b32 _r473,_r469;mov.b32 _r474,_r470;mov.b32 _r475,_r471;mov.b32 _r476,_r472;@_p132 bra _L36;mov.b32 _r473,_r468;mov.b32 _r474,_r469;
-mov.b32 _r475,_r470;mov.b32 _r476,_r471;mov.b32 _r477,_r472;_L36: add.s64 _d20,_d12,_d277;shl.b32 _r211,_r39,3;and.b32 _r210,_r211,24;shf.r.wrap.b32 _r206,_r477,_r476,_r210;
-shf.r.wrap.b32 _r207,_r476,_r475,_r210;shf.r.wrap.b32 _r208,_r475,_r474,_r210;shf.r.wrap.b32 _r209,_r474,_r473,_r210;st.global.v4.u32 [_d20],{_r206,_r207,_r208,_r209};add.s32 _r212,_r27,_r458;
-setp.gt.s32 _p133,_r212,0;@_p133 bra _L37;bra.uni _L32;_L37: mov.b32 _r459,_r43;mov.b32 _r460,_r44;mov.b32 _r461,_r45;mov.b32 _r462,_r46;@_p131 bra _L38;mov.b32 _r459,_r41;mov.b32 _r460,_r42;
-mov.b32 _r461,_r43;mov.b32 _r462,_r44;mov.b32 _r47,_r45;mov.b32 _r467,_r46;_L38: mov.b32 _r463,_r460;mov.b32 _r464,_r461;mov.b32 _r465,_r462;mov.b32 _r466,_r47;@_p132 bra _L31;mov.b32 _r463,_r459;
-mov.b32 _r464,_r460;mov.b32 _r465,_r461;mov.b32 _r466,_r462;mov.b32 _r467,_r47;bra.uni _L31;_L27: shl.b32 _r445,_r433,4;setp.lt.s32 _p135,_r445,1;@_p135 bra _L29;add.s32 _r217,_r34,_r33;
-cvt.u64.u32 _d135,_r217;min.u64 _d136,_d265,_d135;add.s64 _d273,_d6,_d136;add.s64 _d272,_d273,_d16;add.s64 _d271,_d273,_d14;add.s64 _d270,_d273,_d13;add.s64 _d269,_d7,_d136;add.s64 _d268,_d269,_d16;
-add.s64 _d267,_d269,_d14;add.s64 _d266,_d269,_d13;bra.uni _L39;_L40: add.s64 _d273,_d273,_d15;add.s64 _d272,_d272,_d15;add.s64 _d271,_d271,_d15;add.s64 _d270,_d270,_d15;add.s64 _d269,_d269,_d15;
-add.s64 _d268,_d268,_d15;add.s64 _d267,_d267,_d15;add.s64 _d266,_d266,_d15;sub.s32 _r445,_r445,_r28;setp.gt.s32 _p142,_r445,0;@_p142 bra _L39;bra.uni _L29;_L39: .pragma "nounroll";
-add.s64 _d137,_d12,_d269;ld.global.v4.u32 {_r218,_r219,_r220,_r221},[_d137];setp.gt.s32 _p136,_r445,_r434;mov.b32 _r450,0;mov.b32 _r446,_r450;mov.b32 _r447,_r450;mov.b32 _r448,_r450;
-mov.b32 _r449,_r450;@_p136 bra _L41;bra.uni _L42;_L41: add.s64 _d138,_d12,_d266;ld.global.v4.u32 {_r446,_r447,_r448,_r449},[_d138];_L42: setp.le.s32 _p137,_r445,_r432;mov.b32 _r451,_r450;
-mov.b32 _r452,_r450;mov.b32 _r453,_r450;@_p137 bra _L43;add.s64 _d139,_d12,_d267;ld.global.v4.u32 {_r450,_r451,_r452,_r453},[_d139];_L43: setp.le.s32 _p138,_r445,_r435;mov.b32 _r454,0;
-mov.b32 _r455,_r454;mov.b32 _r456,_r454;mov.b32 _r457,_r454;@_p138 bra _L44;add.s64 _d140,_d12,_d268;ld.global.v4.u32 {_r454,_r455,_r456,_r457},[_d140];_L44: add.s64 _d19,_d12,_d273;
-st.global.v4.u32 [_d19],{_r218,_r219,_r220,_r221};add.s32 _r222,_r27,_r445;setp.gt.s32 _p139,_r222,0;@_p139 bra _L45;bra.uni _L46;_L45: add.s64 _d141,_d12,_d270;
-st.global.v4.u32 [_d141],{_r446,_r447,_r448,_r449};_L46: add.s32 _r223,_r30,_r445;setp.lt.s32 _p140,_r223,1;@_p140 bra _L47;add.s64 _d142,_d12,_d271;st.global.v4.u32 [_d142],{_r450,_r451,_r452,_r453};
-_L47: add.s32 _r224,_r29,_r445;setp.lt.s32 _p141,_r224,1;@_p141 bra _L40;add.s64 _d143,_d12,_d272;st.global.v4.u32 [_d143],{_r454,_r455,_r456,_r457};bra.uni _L40;_L29: sub.s64 _d265,_d265,_d17;
-setp.eq.b64 _p143,_d265,0;@_p143 bra _L17;add.s64 _d6,_d6,_d17;add.s64 _d7,_d7,_d17;bra.uni _L19;_L16: @_p93 bra _L48;bra.uni _L49;_L48: mov.b32 _r163,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r163,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r162,_r7,_r6,vote; @!part barrier.red.popc.u32 _r162,0,vote; }bra.uni _L50;_L18:
-shl.b32 _r173,_r439,4;cvt.u64.u32 _d22,_r173;sub.s64 _d280,_d265,_d22;setp.lt.s64 _p111,_d280,1;@_p111 bra _L17;shl.b32 _r172,_r5,4;cvt.u64.u32 _d21,_r172;add.s64 _d279,_d7,_d22;
-add.s64 _d278,_d6,_d22;shl.b64 _d23,_d21,2;bra.uni _L51;_L52: add.s64 _d278,_d112,_d21;mov.b64 _d278,_d278;add.s64 _d279,_d279,_d23;mov.b64 _d279,_d279;sub.s64 _d280,_d280,_d23;
-setp.gt.s64 _p115,_d280,0;@_p115 bra _L51;bra.uni _L17;_L51: .pragma "nounroll";cvt.u32.u64 _r49,_d21;min.u64 _d106,_d280,1073741824;cvt.u32.u64 _r50,_d106;
-ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d279];setp.lt.u32 _p112,_r49,_r50;mov.b32 _r482,0;mov.b32 _r478,_r482;mov.b32 _r479,_r482;mov.b32 _r480,_r482;mov.b32 _r481,_r482;@_p112 bra _L53;
-bra.uni _L54;_L53: add.s64 _d107,_d279,_d21;ld.global.v4.u32 {_r478,_r479,_r480,_r481},[_d107];_L54: setp.ge.u32 _p113,_r432,_r50;mov.b32 _r483,_r482;mov.b32 _r484,_r482;mov.b32 _r485,_r482;
-@_p113 bra _L55;shl.b64 _d109,_d21,1;add.s64 _d108,_d109,_d279;ld.global.v4.u32 {_r482,_r483,_r484,_r485},[_d108];_L55: setp.ge.u32 _p114,_r435,_r50;mov.b32 _r486,0;mov.b32 _r487,_r486;
-mov.b32 _r488,_r486;mov.b32 _r489,_r486;@_p114 bra _L56;mad.lo.s64 _d110,_d21,3,_d279;ld.global.v4.u32 {_r486,_r487,_r488,_r489},[_d110];_L56: st.global.v4.u32 [_d278],{_r174,_r175,_r176,_r177};
-add.s64 _d24,_d278,_d21;@_p112 bra _L57;bra.uni _L58;_L57: st.global.v4.u32 [_d24],{_r478,_r479,_r480,_r481};_L58: add.s64 _d111,_d24,_d21;@_p113 bra _L59;
-st.global.v4.u32 [_d111],{_r482,_r483,_r484,_r485};_L59: add.s64 _d112,_d111,_d21;@_p114 bra _L52;st.global.v4.u32 [_d112],{_r486,_r487,_r488,_r489};bra.uni _L52;_L17: setp.eq.b32 _p144,_r161,0;
-mov.b32 _r226,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r226,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r225,_r7,_r6,vote; @!part barrier.red.popc.u32 _r225,0,vote; }
-selp.b64 _d281,0,256,_p144;bra.uni _L60;_L49: add.s64 _d103,_d11,384;ld.relaxed.gpu.global.u64 _d102,[_d103];{ .reg .b32 tmp; mov.b64 {tmp,_r164},_d102; }setp.gt.u64 _p102,_d102,111669149695;
-selp.b32 _r21,24,_r164,_p102;mov.b32 _r441,7;setp.eq.b32 _p103,_r21,10;@_p103 bra _L61;setp.eq.b32 _p104,_r21,6;@_p104 bra _L61;setp.ne.b32 _p105,_r21,0;@_p105 bra _L62;mov.b32 _r441,26;bra.uni _L61;
-_L62: mov.b32 _r441,_r21;_L61: mov.b32 _r166,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r166,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r165,_r7,_r6,vote; @!part barrier.red.popc.u32 _r165,0,vote; }setp.eq.b32 _p106,_r441,26;selp.b32 _r167,0,_r441,_p106;st.shared.u32 [_r4],_r167;_L50: mov.b32 _r169,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r168,_r7,_r6,vote; @!part barrier.red.popc.u32 _r168,0,vote; }ld.shared.u32 _r170,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r171,_r7,_r6,vote; @!part barrier.red.popc.u32 _r171,0,vote; }setp.gt.u32 _p107,_r170,25;
-selp.b32 _r22,24,_r170,_p107;setp.eq.b32 _p108,_r22,0;@_p108 bra _L15;cvt.u64.u32 _d104,_r22;shl.b64 _d105,_d104,32;or.b64 _d281,_d105,1;_L60: { .reg .b32 tmp; mov.b64 {tmp,_r516},_d281; }
-and.b64 _d144,_d281,1;setp.ne.b64 _p145,_d144,0;@_p145 bra _L0;@_p93 bra _L63;bra.uni _L64;_L63: mov.b32 _r228,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r228,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r227,_r7,_r6,vote; @!part barrier.red.popc.u32 _r227,0,vote; }bra.uni _L65;_L64: setp.eq.b64 _p35,_d72,0;add.s64 _d76,_d72,_d43;mov.b64 _d44,%12;selp.b64 _d4,0,_d76,_p35;
-and.b64 _d145,_d281,256;setp.ne.b64 _p146,_d145,0;@_p146 bra _L66;add.s64 _d149,_d11,260;ld.relaxed.gpu.global.u32 _r230,[_d149];ld.relaxed.gpu.global.u64 _d150,[_d11];
-{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d150; }add.s64 _d241,_d11,384;ld.acquire.gpu.global.u64 _d151,[_d241];setp.lt.u64 _p150,_d151,4294967296;cvt.u32.u64 _r232,_d151;sub.s32 _r233,_r232,_r51;
-setp.gt.s32 _p151,_r233,-1;mov.b32 _r513,26;and.pred _p152,_p150,_p151;@_p152 bra _L67;mov.b32 _r490,0;mov.b64 _d282,100000;_L68: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d152,[_d11];
-cvt.u32.u64 _r234,_d152;shr.u32 _r235,_r234,3;setp.ne.b32 _p153,_r235,0;{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d152; }sub.s32 _r237,_r236,_r235;and.b32 _r238,_r237,31;setp.eq.b32 _p154,_r238,0;
-selp.b32 _r239,-31,0,_p154;selp.b32 _r240,_r239,0,_p153;add.s32 _r241,_r235,_r51;sub.s32 _r242,_r236,_r241;add.s32 _r243,_r242,_r240;setp.gt.s32 _p155,_r243,-1;mov.b32 _r503,26;@_p155 bra _L69;
-ld.b64 _d25,[_d11+136];ld.v2.b64 {_d26,_d27},[_d11+144];ld.v4.b32 {_r52,_r53,_r54,_r244},[_d11+160];mov.b64 _d154,2;atom.release.gpu.global.or.b64 _d153,[_d11],_d154;and.b64 _d155,_d153,2;
-setp.ne.b64 _p156,_d155,0;@_p156 bra _L69;and.b64 _d156,_d153,1;setp.ne.b64 _p157,_d156,0;not.pred _p158,_p157;@_p158 bra _L70;mov.u64 _d283,%%globaltimer;ld.relaxed.gpu.global.u64 _d157,[_d11];
-and.b64 _d158,_d157,1;setp.ne.b64 _p159,_d158,0;not.pred _p160,_p159;@_p160 bra _L70;bra.uni _L71;_L70: mov.b64 _d170,3;atom.acquire.gpu.global.xor.b64 _d169,[_d11],_d170;
-{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d169; }cvt.u32.u64 _r247,_d169;shr.u32 _r248,_r247,3;sub.s32 _r56,_r55,_r248;shr.u64 _d171,_d169,2;and.b64 _d172,_d171,1;setp.ne.b64 _p171,_d172,0;
-setp.eq.b32 _p172,_r248,0;or.pred _p173,_p171,_p172;mov.b32 _r496,_r56;@_p173 bra _L72;bra.uni _L73;_L72: setp.eq.b32 _p204,_r496,_r56;@_p204 bra _L74;and.b32 _r76,_r54,1;setp.eq.b32 _p205,_r76,0;
-@_p205 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;bra.uni _L77;_L78: setp.lt.s32 _p203,_r494,0;@_p203 bra _L73;bra.uni _L72;_L73: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r249,_r496,_r58;
-shr.u32 _r250,_r249,5;mul.wide.u32 _d189,_r250,8;add.s64 _d174,_d25,_d189;ld.relaxed.gpu.global.u64 _d173,[_d174];add.s32 _r251,_r496,32;and.b32 _r252,_r251,_r58;shr.u32 _r253,_r252,5;
-mul.wide.u32 _d190,_r253,8;add.s64 _d176,_d25,_d190;ld.relaxed.gpu.global.u64 _d175,[_d176];add.s32 _r254,_r496,64;and.b32 _r255,_r254,_r58;shr.u32 _r256,_r255,5;mul.wide.u32 _d191,_r256,8;
-add.s64 _d178,_d25,_d191;ld.relaxed.gpu.global.u64 _d177,[_d178];add.s32 _r257,_r496,96;and.b32 _r258,_r257,_r58;shr.u32 _r259,_r258,5;mul.wide.u32 _d192,_r259,8;add.s64 _d180,_d25,_d192;
-ld.relaxed.gpu.global.u64 _d179,[_d180];add.s32 _r260,_r496,128;and.b32 _r261,_r260,_r58;shr.u32 _r262,_r261,5;mul.wide.u32 _d193,_r262,8;add.s64 _d182,_d25,_d193;
-ld.relaxed.gpu.global.u64 _d181,[_d182];add.s32 _r263,_r496,160;and.b32 _r264,_r263,_r58;shr.u32 _r265,_r264,5;mul.wide.u32 _d194,_r265,8;add.s64 _d184,_d25,_d194;
-ld.relaxed.gpu.global.u64 _d183,[_d184];add.s32 _r266,_r496,192;and.b32 _r267,_r266,_r58;shr.u32 _r268,_r267,5;mul.wide.u32 _d195,_r268,8;add.s64 _d186,_d25,_d195;
-ld.relaxed.gpu.global.u64 _d185,[_d186];add.s32 _r269,_r496,224;and.b32 _r270,_r269,_r58;shr.u32 _r271,_r270,5;mul.wide.u32 _d196,_r271,8;add.s64 _d188,_d25,_d196;
-ld.relaxed.gpu.global.u64 _d187,[_d188];cvt.u32.u64 _r272,_d173;max.u32 _r66,_r52,32;and.b32 _r273,_r496,_r66;setp.ne.b32 _p174,_r273,0;selp.b32 _r274,-1,0,_p174;xor.b32 _r275,_r272,_r274;
-and.b32 _r276,_r496,31;shr.u32 _r277,_r275,_r276;not.b32 _r67,_r277;setp.eq.b32 _p175,_r67,0;mov.b32 _r492,32;@_p175 bra _L79;add.s32 _r278,_r67,-1;not.b32 _r279,_r67;and.b32 _r280,_r279,_r278;
-popc.b32 _r492,_r280;_L79: and.b32 _r65,_r496,-32;add.s32 _r496,_r492,_r496;sub.s32 _r281,_r496,_r65;add.s32 _r282,_r281,-32;setp.lt.s32 _p176,_r282,0;@_p176 bra _L80;cvt.u32.u64 _r283,_d175;
-and.b32 _r284,_r496,_r66;setp.ne.b32 _p177,_r284,0;selp.b32 _r285,-1,0,_p177;xor.b32 _r286,_r283,_r285;and.b32 _r287,_r496,31;shr.u32 _r288,_r286,_r287;not.b32 _r69,_r288;setp.eq.b32 _p178,_r69,0;
-mov.b32 _r495,32;@_p178 bra _L81;add.s32 _r289,_r69,-1;not.b32 _r290,_r69;and.b32 _r291,_r290,_r289;popc.b32 _r495,_r291;_L81: add.s32 _r496,_r495,_r496;_L80: sub.s32 _r292,_r496,_r65;
-add.s32 _r293,_r292,-64;setp.lt.s32 _p179,_r293,0;@_p179 bra _L82;cvt.u32.u64 _r59,_d177;and.b32 _r294,_r496,_r66;setp.ne.b32 _p180,_r294,0;selp.b32 _r295,-1,0,_p180;xor.b32 _r296,_r59,_r295;
-and.b32 _r297,_r496,31;shr.u32 _r298,_r296,_r297;not.b32 _r70,_r298;setp.eq.b32 _p181,_r70,0;mov.b32 _r497,32;@_p181 bra _L83;add.s32 _r299,_r70,-1;not.b32 _r300,_r70;and.b32 _r301,_r300,_r299;
-popc.b32 _r497,_r301;_L83: add.s32 _r496,_r497,_r496;_L82: sub.s32 _r302,_r496,_r65;add.s32 _r303,_r302,-96;setp.lt.s32 _p182,_r303,0;@_p182 bra _L84;cvt.u32.u64 _r60,_d179;and.b32 _r304,_r496,_r66;
-setp.ne.b32 _p183,_r304,0;selp.b32 _r305,-1,0,_p183;xor.b32 _r306,_r60,_r305;and.b32 _r307,_r496,31;shr.u32 _r308,_r306,_r307;not.b32 _r71,_r308;setp.eq.b32 _p184,_r71,0;mov.b32 _r498,32;
-@_p184 bra _L85;add.s32 _r309,_r71,-1;not.b32 _r310,_r71;and.b32 _r311,_r310,_r309;popc.b32 _r498,_r311;_L85: add.s32 _r496,_r498,_r496;_L84: sub.s32 _r312,_r496,_r65;add.s32 _r313,_r312,-128;
-setp.lt.s32 _p185,_r313,0;@_p185 bra _L86;cvt.u32.u64 _r61,_d181;and.b32 _r314,_r496,_r66;setp.ne.b32 _p186,_r314,0;selp.b32 _r315,-1,0,_p186;xor.b32 _r316,_r61,_r315;and.b32 _r317,_r496,31;
-shr.u32 _r318,_r316,_r317;not.b32 _r72,_r318;setp.eq.b32 _p187,_r72,0;mov.b32 _r499,32;@_p187 bra _L87;add.s32 _r319,_r72,-1;not.b32 _r320,_r72;and.b32 _r321,_r320,_r319;popc.b32 _r499,_r321;_L87:
-add.s32 _r496,_r499,_r496;_L86: sub.s32 _r322,_r496,_r65;add.s32 _r323,_r322,-160;setp.lt.s32 _p188,_r323,0;@_p188 bra _L88;cvt.u32.u64 _r62,_d183;and.b32 _r324,_r496,_r66;setp.ne.b32 _p189,_r324,0;
-selp.b32 _r325,-1,0,_p189;xor.b32 _r326,_r62,_r325;and.b32 _r327,_r496,31;shr.u32 _r328,_r326,_r327;not.b32 _r73,_r328;setp.eq.b32 _p190,_r73,0;mov.b32 _r500,32;@_p190 bra _L89;add.s32 _r329,_r73,-1;
-not.b32 _r330,_r73;and.b32 _r331,_r330,_r329;popc.b32 _r500,_r331;_L89: add.s32 _r496,_r500,_r496;_L88: sub.s32 _r332,_r496,_r65;add.s32 _r333,_r332,-192;setp.lt.s32 _p191,_r333,0;@_p191 bra _L90;
-cvt.u32.u64 _r63,_d185;and.b32 _r334,_r496,_r66;setp.ne.b32 _p192,_r334,0;selp.b32 _r335,-1,0,_p192;xor.b32 _r336,_r63,_r335;and.b32 _r337,_r496,31;shr.u32 _r338,_r336,_r337;not.b32 _r74,_r338;
-setp.eq.b32 _p193,_r74,0;mov.b32 _r501,32;@_p193 bra _L91;add.s32 _r339,_r74,-1;not.b32 _r340,_r74;and.b32 _r341,_r340,_r339;popc.b32 _r501,_r341;_L91: add.s32 _r496,_r501,_r496;_L90:
-sub.s32 _r342,_r496,_r65;add.s32 _r343,_r342,-224;setp.lt.s32 _p194,_r343,0;@_p194 bra _L92;cvt.u32.u64 _r64,_d187;and.b32 _r344,_r496,_r66;setp.ne.b32 _p195,_r344,0;selp.b32 _r345,-1,0,_p195;
-xor.b32 _r346,_r64,_r345;and.b32 _r347,_r496,31;shr.u32 _r348,_r346,_r347;not.b32 _r75,_r348;setp.eq.b32 _p196,_r75,0;mov.b32 _r502,32;@_p196 bra _L93;add.s32 _r349,_r75,-1;not.b32 _r350,_r75;
-and.b32 _r351,_r350,_r349;popc.b32 _r502,_r351;_L93: add.s32 _r496,_r502,_r496;_L92: add.s32 _r352,_r65,256;setp.ne.b32 _p197,_r496,_r352;sub.s32 _r494,_r496,_r55;setp.lt.s32 _p198,_r494,0;
-and.pred _p199,_p197,_p198;@_p199 bra _L94;bra.uni _L78;_L94: and.b32 _r353,_r496,31;or.b32 _r354,_r353,32;mov.b64 _d200,1;shl.b64 _d199,_d200,_r354;and.b32 _r355,_r496,_r58;shr.u32 _r356,_r355,5;
-mul.wide.u32 _d201,_r356,8;add.s64 _d198,_d25,_d201;atom.relaxed.gpu.global.or.b64 _d197,[_d198],_d199;and.b32 _r357,_r496,_r66;setp.ne.b32 _p200,_r357,0;cvt.u32.u64 _r358,_d197;
-selp.b32 _r359,-1,0,_p200;xor.b32 _r360,_r358,_r359;shr.u32 _r361,_r360,_r353;not.b32 _r68,_r361;setp.eq.b32 _p201,_r68,0;mov.b32 _r493,32;@_p201 bra _L95;add.s32 _r362,_r68,-1;not.b32 _r363,_r68;
-and.b32 _r364,_r363,_r362;popc.b32 _r493,_r364;_L95: setp.eq.b32 _p202,_r493,0;@_p202 bra _L72;add.s32 _r496,_r493,_r496;sub.s32 _r494,_r496,_r55;bra.uni _L78;_L71: mov.b32 _r491,0;bra.uni _L96;_L97:
-ld.relaxed.gpu.global.u64 _d164,[_d11];and.b64 _d165,_d164,1;setp.ne.b64 _p164,_d165,0;not.pred _p165,_p164;@_p165 bra _L70;_L96: .pragma "nounroll";mov.u64 _d28,%%globaltimer;sub.s64 _d29,_d28,_d283;
-ld.b64 _d159,[_d11+192];ld.b64 _d160,[_d159];shr.u64 _d161,_d160,3;setp.le.u64 _p161,_d29,_d161;@_p161 bra _L98;add.s32 _r491,_r491,1;setp.eq.b32 _p162,_r491,8;mov.b64 _d283,_d28;@_p162 bra _L99;_L98:
-setp.gt.u64 _p163,_d29,32000;@_p163 bra _L100;bra.uni _L97;_L100: shr.u64 _d162,_d29,7;min.u64 _d163,_d162,4000;cvt.u32.u64 _r245,_d163;nanosleep.u32 _r245;bra.uni _L97;_L76: fence.acq_rel.sys;_L77:
-and.b32 _r366,_r496,65535;prmt.b32 _r365,_r366,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r365;setp.eq.b64 _p206,_d27,0;@_p206 bra _L74;@_p205 bra _L101;bra.uni _L102;_L101: fence.acq_rel.gpu;
-bra.uni _L103;_L102: fence.acq_rel.sys;_L103: shr.u32 _r367,_r365,8;prmt.b32 _r368,_r53,0,0x123U;shr.u32 _r369,_r368,8;cvt.u64.u32 _d203,_r369;shl.b64 _d204,_d203,32;cvt.u64.u32 _d205,_r367;
-or.b64 _d202,_d204,_d205;st.mmio.relaxed.sys.global.u64 [_d27],_d202;_L74: sub.s32 _r371,_r496,_r56;mul.wide.u32 _d208,_r371,8;not.b64 _d209,_d208;mov.u32 _r370,%%lanemask_lt; shr.u32 _r370,_r370,31;
-cvt.u64.u32 _d210,_r370;or.b64 _d207,_d210,_d209;atom.release.gpu.global.add.u64 _d206,[_d11],_d207;_L69: mov.u64 _d211,%%globaltimer;ld.b64 _d32,[_d11+192];mov.pred _p269,0;_L104: .pragma "nounroll";
-setp.ne.b32 _p207,_r503,26;mov.b32 _r506,_r503;@_p207 bra _L105;ld.acquire.gpu.global.u64 _d287,[_d241];setp.gt.u64 _p208,_d287,4294967295;cvt.u32.u64 _r372,_d287;sub.s32 _r504,_r372,_r51;
-setp.gt.s32 _p209,_r504,-1;or.pred _p210,_p208,_p209;@_p210 bra _L106;ld.b32 _r373,[_d11+168];and.b32 _r77,_r373,1;setp.eq.b32 _p211,_r77,0;add.s64 _d219,_d11,528;@_p211 bra _L107;bra.uni _L108;_L107:
-ld.b64 _d33,[_d11+176];add.s64 _d212,_d33,60;ld.acquire.sys.global.u32 _r377,[_d212];prmt.b32 _r78,_r377,0,0x123U;and.b32 _r378,_r78,240;setp.ne.b32 _p214,_r378,208;@_p214 bra _L109;
-add.s64 _d217,_d33,52;ld.relaxed.sys.global.u32 _r380,[_d217];ld.b64 _d34,[_d11+248];setp.eq.b64 _p216,_d34,0;@_p216 bra _L110;ld.acquire.sys.global.u32 _r382,[_d34];setp.ne.b32 _p217,_r382,0;
-mov.b64 _d285,34359738368;@_p217 bra _L111;_L110: shr.u32 _r381,_r380,24;cvt.u16.u32 _s1,_r381;add.s16 _s5,_s1,-18;setp.lt.u16 _p218,_s5,2;@_p218 bra _L112;mov.b64 _d285,34359738368;
-setp.eq.b16 _p219,_s1,240;@_p219 bra _L111;setp.ne.b16 _p220,_s1,21;@_p220 bra _L113;bra.uni _L111;_L113: mov.b64 _d285,30064771072;bra.uni _L111;_L108: ld.relaxed.gpu.global.u32 _r374,[_d219];
-setp.eq.b32 _p212,_r374,0;@_p212 bra _L114;bra.uni _L115;_L114: mov.b32 _r376,1;atom.relaxed.gpu.global.or.b32 _r375,[_d219],_r376;setp.eq.b32 _p213,_r375,0;@_p213 bra _L107;bra.uni _L115;_L109:
-add.s32 _r379,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r379; }cvt.u16.u64 _s3,_d287;setp.eq.b16 _p215,_s2,_s3;@_p215 bra _L116;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d213,_s4;
-add.s64 _d214,_d287,_d213;and.b64 _d216,_d214,4294967295;atom.release.gpu.global.cas.b64 _d215,[_d241],_d287,_d216;bra.uni _L116;_L112: mov.b64 _d285,38654705664;_L111:
-ld.relaxed.gpu.global.u64 _d286,[_d241];_L117: .pragma "nounroll";setp.gt.u64 _p221,_d286,4294967295;@_p221 bra _L116;or.b64 _d218,_d286,_d285;atom.release.gpu.global.cas.b64 _d35,[_d241],_d286,_d218;
-setp.eq.b64 _p222,_d35,_d286;mov.b64 _d286,_d35;@_p222 bra _L116;bra.uni _L117;_L116: @_p211 bra _L115;mov.b32 _r383,0;st.relaxed.gpu.global.u32 [_d219],_r383;_L115:
-ld.acquire.gpu.global.u64 _d287,[_d241];cvt.u32.u64 _r384,_d287;sub.s32 _r504,_r384,_r51;_L106: setp.lt.u64 _p223,_d287,4294967296;setp.lt.s32 _p224,_r504,0;mov.b32 _r506,26;
-and.pred _p225,_p223,_p224;@_p225 bra _L105;{ .reg .b32 tmp; mov.b64 {tmp,_r385},_d287; }setp.gt.u64 _p226,_d287,111669149695;selp.b32 _r79,24,_r385,_p226;mov.b32 _r505,7;setp.eq.b32 _p227,_r79,10;
-@_p227 bra _L118;setp.eq.b32 _p228,_r79,6;@_p228 bra _L118;setp.ne.b32 _p229,_r79,0;@_p229 bra _L119;mov.b32 _r505,26;bra.uni _L118;_L119: mov.b32 _r505,_r79;_L118: setp.eq.b32 _p230,_r505,26;
-selp.b32 _r506,0,_r505,_p230;_L105: setp.ne.b32 _p231,_r506,26;or.pred _p232,_p269,_p231;selp.b32 _r507,_r506,6,_p231;@_p232 bra _L120;mov.u64 _d220,%%globaltimer;sub.s64 _d36,_d220,_d211;
-min.u64 _d221,_d282,3000;setp.gt.u64 _p233,_d221,_d36;@_p233 bra _L121;shr.u64 _d222,_d220,17;cvt.u32.u64 _r386,_d222;or.b32 _r390,_r386,1;add.s64 _d223,_d32,32;
-ld.relaxed.gpu.global.u32 _r389,[_d223];sub.s32 _r387,_r389,_r390;setp.lt.u32 _p234,_r387,3;@_p234 bra _L121;setp.ne.b32 _p235,_r389,0;@_p235 bra _L122;bra.uni _L123;_L122:
-atom.relaxed.gpu.global.cas.b32 _r388,[_d223],_r389,_r390;setp.eq.b32 _p236,_r388,_r389;@_p236 bra _L123;bra.uni _L121;_L123: ld.b64 _d37,[_d32+24];setp.eq.b64 _p237,_d37,0;mov.pred _p270,0;
-@_p237 bra _L124;ld.relaxed.sys.global.u32 _r391,[_d37];setp.ne.b32 _p270,_r391,0;_L124: setp.eq.b32 _p238,_r389,0;xor.pred _p239,_p238,_p270;not.pred _p240,_p239;@_p240 bra _L125;
-selp.b32 _r392,0,_r390,_p270;st.relaxed.gpu.global.u32 [_d223],_r392;_L125: mov.b32 _r507,10;@_p270 bra _L120;_L121: setp.ge.u64 _p269,_d36,_d282;setp.lt.u64 _p241,_d36,32001;@_p241 bra _L104;
-shr.u64 _d224,_d36,7;min.u64 _d225,_d224,4000;cvt.u32.u64 _r393,_d225;nanosleep.u32 _r393;bra.uni _L104;_L120: mov.u64 _d226,%%globaltimer;sub.s64 _d229,_d226,_d211;setp.lt.u64 _p243,_d229,50000;
-@_p243 bra _L126;add.s64 _d228,_d11,520;atom.relaxed.gpu.global.add.u64 _d227,[_d228],_d229;_L126: setp.gt.u32 _p242,_r507,25;selp.b32 _r511,24,_r507,_p242;setp.eq.b32 _p244,_r511,0;mov.b32 _r512,0;
-@_p244 bra _L127;ld.b64 _d230,[_d11+184];setp.eq.b64 _p245,_d230,0;mov.b32 _r509,0;mov.b32 _r508,_r509;@_p245 bra _L128;ld.relaxed.sys.global.u32 _r508,[_d230];_L128: ld.b64 _d231,[_d11+192];
-ld.b64 _d232,[_d231+8];setp.eq.b64 _p246,_d232,0;@_p246 bra _L129;ld.relaxed.sys.global.u32 _r394,[_d232];shl.b32 _r395,_r394,4;and.b32 _r509,_r395,65520;_L129: ld.acquire.gpu.global.u64 _d233,[_d241];
-cvt.u32.u64 _r396,_d233;add.s32 _r397,_r508,_r396;shl.b32 _r398,_r397,17;or.b32 _r399,_r398,_r509;or.b32 _r510,_r399,65536;xor.b32 _r400,_r510,_r490;setp.gt.u32 _p247,_r400,65535;@_p247 bra _L130;
-setp.gt.u32 _p248,_r400,15;or.pred _p249,_p246,_p248;and.b32 _r401,_r490,15;selp.b32 _r402,1,0,_p249;add.s32 _r403,_r401,_r402;or.b32 _r510,_r403,_r510;_L130: shr.u32 _r404,_r510,3;
-and.b32 _r405,_r404,1;setp.ne.b32 _p250,_r405,0;setp.ne.b32 _p251,_r511,6;or.pred _p252,_p251,_p250;ld.b64 _d38,[_d11+192];@_p252 bra _L131;ld.b64 _d234,[_d38];shr.u64 _d282,_d234,3;
-mov.b32 _r490,_r510;bra.uni _L68;_L99: ld.relaxed.gpu.global.u64 _d284,[_d241];_L132: .pragma "nounroll";shr.u64 _d30,_d284,32;setp.ne.b64 _p166,_d30,0;@_p166 bra _L133;or.b64 _d166,_d284,25769803776;
-atom.release.gpu.global.cas.b64 _d31,[_d241],_d284,_d166;setp.eq.b64 _p170,_d31,_d284;mov.b32 _r503,6;mov.b64 _d284,_d31;@_p170 bra _L134;bra.uni _L132;_L133: cvt.u32.u64 _r246,_d30;
-setp.gt.u64 _p167,_d284,111669149695;selp.b32 _r57,24,_r246,_p167;mov.b32 _r503,7;setp.eq.b32 _p168,_r57,6;@_p168 bra _L134;setp.eq.b32 _p169,_r57,10;@_p169 bra _L134;mov.b32 _r503,_r57;_L134:
-mov.b64 _d168,4;atom.relaxed.gpu.global.or.b64 _d167,[_d11],_d168;bra.uni _L69;_L66: and.b32 _r229,_r9,4;setp.eq.b32 _p147,_r229,0;@_p147 bra _L135;bra.uni _L136;_L135: fence.acq_rel.sys;
-bra.uni _L137;_L136: fence.acq_rel.gpu;_L137: @_p11 bra _L138;bra.uni _L139;_L138: atom.relaxed.sys.global.add.u64 _d146,[_d4],_d44;bra.uni _L140;_L139: st.relaxed.sys.global.u64 [_d4],_d44;_L140:
-add.s64 _d147,_d11,512;mov.b64 _d148,0;st.relaxed.gpu.global.u64 [_d147],_d148;mov.b32 _r513,26;bra.uni _L141;_L131: ld.b64 _d235,[_d38+96];setp.eq.b64 _p253,_d235,0;@_p253 bra _L142;
-add.s64 _d236,_d38,104;mov.b32 _r407,1;atom.relaxed.gpu.global.add.u32 _r406,[_d236],_r407;add.s32 _r80,_r406,1;and.b32 _r81,_r80,15;shl.b32 _r409,_r407,_r81;add.s64 _d251,_d38,108;
-atom.acquire.gpu.global.or.b32 _r408,[_d251],_r409;and.b32 _r410,_r409,_r408;setp.ne.b32 _p254,_r410,0;@_p254 bra _L142;ld.b64 _d252,[_d38+96];mul.wide.u32 _d253,_r81,64;add.s64 _d237,_d252,_d253;
-mov.b64 _d238,0;st.relaxed.sys.global.u64 [_d237],_d238;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d239,[_d11];shr.u64 _d245,_d239,32;ld.acquire.gpu.global.u64 _d240,[_d241];
-and.b64 _d243,_d240,4294967295;add.s64 _d242,_d237,40;st.relaxed.sys.global.u64 [_d242],_d243;add.s64 _d244,_d237,32;st.relaxed.sys.global.u64 [_d244],_d245;add.s64 _d246,_d237,24;
-st.relaxed.sys.global.u64 [_d246],_d238;add.s64 _d247,_d237,16;st.relaxed.sys.global.u64 [_d247],_d11;shl.b32 _r418,_r511,16;or.b32 _r419,_r418,774;mov.u32 _r411,%%ctaid.x;mov.u32 _r412,%%ctaid.y;
-mov.u32 _r413,%%ctaid.z;mov.u32 _r414,%%nctaid.y;mad.lo.s32 _r420,_r414,_r413,_r412;mov.u32 _r415,%%nctaid.x;mad.lo.s32 _r421,_r420,_r415,_r411;cvt.u64.u32 _d254,_r421;shl.b64 _d255,_d254,32;
-cvt.u64.u32 _d256,_r419;or.b64 _d249,_d255,_d256;add.s64 _d248,_d237,8;st.relaxed.sys.global.u64 [_d248],_d249;cvt.u64.u32 _d250,_r80;st.release.sys.global.u64 [_d237],_d250;not.b32 _r417,_r409;
-atom.release.gpu.global.and.b32 _r416,[_d251],_r417;_L142: ld.relaxed.gpu.global.u64 _d288,[_d241];_L143: .pragma "nounroll";shr.u64 _d39,_d288,32;setp.ne.b64 _p255,_d39,0;@_p255 bra _L144;
-cvt.u64.u32 _d258,_r511;shl.b64 _d259,_d258,32;or.b64 _d257,_d288,_d259;atom.release.gpu.global.cas.b64 _d40,[_d241],_d288,_d257;setp.eq.b64 _p259,_d40,_d288;mov.b64 _d288,_d40;@_p259 bra _L145;
-bra.uni _L143;_L144: cvt.u32.u64 _r422,_d39;setp.gt.u64 _p256,_d288,111669149695;selp.b32 _r82,24,_r422,_p256;mov.b32 _r511,7;setp.eq.b32 _p257,_r82,6;@_p257 bra _L145;setp.eq.b32 _p258,_r82,10;
-@_p258 bra _L145;mov.b32 _r511,_r82;_L145: mov.b64 _d261,4;atom.relaxed.gpu.global.or.b64 _d260,[_d11],_d261;mov.b32 _r512,_r511;_L127: setp.eq.b32 _p260,_r512,0;selp.b32 _r513,26,_r512,_p260;_L67:
-setp.ne.b32 _p261,_r513,26;@_p261 bra _L141;and.b32 _r231,_r9,4;setp.eq.b32 _p148,_r231,0;setp.ne.b32 _p149,_r230,0;or.pred _p8,_p148,_p149;@_p8 bra _L146;bra.uni _L147;_L146: fence.acq_rel.sys;
-bra.uni _L148;_L147: fence.acq_rel.gpu;_L148: @_p11 bra _L149;bra.uni _L150;_L149: atom.relaxed.sys.global.add.u64 _d262,[_d4],_d44;bra.uni _L151;_L150: st.relaxed.sys.global.u64 [_d4],_d44;_L151:
-add.s64 _d263,_d11,512;mov.b64 _d264,0;st.relaxed.gpu.global.u64 [_d263],_d264;mov.b32 _r513,26;_L141: mov.b32 _r424,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r424,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r423,_r7,_r6,vote; @!part barrier.red.popc.u32 _r423,0,vote; }setp.eq.b32 _p262,_r513,26;selp.b32 _r425,0,_r513,_p262;st.shared.u32 [_r4],_r425;_L65: mov.b32 _r427,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r427,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r426,_r7,_r6,vote; @!part barrier.red.popc.u32 _r426,0,vote; }ld.shared.u32 _r428,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r427,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r429,_r7,_r6,vote; @!part barrier.red.popc.u32 _r429,0,vote; }setp.gt.u32 _p263,_r428,25;
-selp.b32 _r430,24,_r428,_p263;setp.eq.b32 _p264,_r430,0;selp.b32 _r516,26,_r430,_p264;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
+sub.s32 _r184,_r32,_r35;neg.s32 _r185,_r180;and.b32 _r186,_r185,15;max.u32 _r187,_r184,_r186;sub.s32 _r188,_r187,_r186;and.b32 _r37,_r188,-16;or.b64 _d117,_d17,_d7;or.b64 _d118,_d117,_d6;
+cvt.u32.u64 _r38,_d118;and.b32 _r189,_r38,7;setp.eq.b32 _p117,_r189,0;sub.s32 _r438,_r32,_r37;@_p117 bra _L20;and.b32 _r190,_r38,3;setp.eq.b32 _p118,_r190,0;@_p118 bra _L21;
+setp.ge.u32 _p119,_r441,_r438;mov.b32 _r445,_r441;@_p119 bra _L22;_L23: .pragma "nounroll";setp.lt.u32 _p120,_r445,_r35;selp.b32 _r192,0,_r37,_p120;add.s32 _r193,_r192,_r445;cvt.u64.u32 _d121,_r193;
+add.s64 _d120,_d6,_d121;add.s64 _d119,_d7,_d121;ld.global.u8 _r191,[_d119];st.global.u8 [_d120],_r191;add.s32 _r445,_r445,_r7;setp.lt.u32 _p121,_r445,_r438;@_p121 bra _L23;bra.uni _L22;_L20:
+setp.ge.u32 _p125,_r25,_r438;@_p125 bra _L22;mov.b32 _r444,_r25;_L24: .pragma "nounroll";setp.lt.u32 _p126,_r444,_r35;selp.b32 _r197,0,_r37,_p126;add.s32 _r198,_r197,_r444;cvt.u64.u32 _d128,_r198;
+add.s64 _d127,_d6,_d128;add.s64 _d126,_d7,_d128;ld.global.u64 _d125,[_d126];st.global.u64 [_d127],_d125;add.s32 _r444,_r444,_r26;setp.lt.u32 _p127,_r444,_r438;@_p127 bra _L24;bra.uni _L22;_L21:
+setp.ge.u32 _p122,_r23,_r438;@_p122 bra _L22;mov.b32 _r446,_r23;_L25: .pragma "nounroll";setp.lt.u32 _p123,_r446,_r35;selp.b32 _r195,0,_r37,_p123;add.s32 _r196,_r195,_r446;cvt.u64.u32 _d124,_r196;
+add.s64 _d123,_d6,_d124;add.s64 _d122,_d7,_d124;ld.global.u32 _r194,[_d122];st.global.u32 [_d123],_r194;add.s32 _r446,_r446,_r24;setp.lt.u32 _p124,_r446,_r438;@_p124 bra _L25;_L22:
+shr.u32 _r36,_r188,4;setp.ne.b32 _p128,_r31,0;sub.s32 _r435,_r36,_r441;cvt.u32.u64 _r436,_d13;@_p128 bra _L26;bra.uni _L27;_L26: shl.b32 _r460,_r435,4;setp.gt.s32 _p129,_r460,0;@_p129 bra _L28;
+bra.uni _L29;_L28: cvt.u64.u32 _d116,_r35;add.s64 _d18,_d7,_d116;cvt.u32.u64 _r39,_d18;add.s32 _r199,_r34,_r33;cvt.u64.u32 _d129,_r199;min.u64 _d130,_d269,_d129;add.s64 _d281,_d6,_d130;
+add.s64 _d280,_d281,_d13;add.s64 _d131,_d7,_d130;and.b64 _d279,_d131,-16;add.s64 _d278,_d13,_d279;bra.uni _L30;_L31: add.s64 _d136,_d12,_d280;shf.r.wrap.b32 _r213,_r469,_r468,_r210;
+shf.r.wrap.b32 _r214,_r468,_r467,_r210;shf.r.wrap.b32 _r215,_r467,_r466,_r210;shf.r.wrap.b32 _r216,_r466,_r465,_r210;st.global.v4.u32 [_d136],{_r213,_r214,_r215,_r216};_L32: add.s64 _d281,_d281,_d14;
+add.s64 _d280,_d280,_d14;add.s64 _d279,_d279,_d14;add.s64 _d278,_d278,_d14;sub.s32 _r460,_r460,_r434;setp.gt.s32 _p134,_r460,0;@_p134 bra _L30;bra.uni _L29;_L30: .pragma "nounroll";
+add.s64 _d132,_d12,_d279;ld.global.v4.u32 {_r479,_r474,_r200,_r201},[_d132];add.s64 _d133,_d132,16;ld.global.v4.u32 {_r202,_r203,_r204,_r205},[_d133];setp.gt.s32 _p130,_r460,_r436;mov.b32 _r41,0;
+mov.b32 _r42,_r41;mov.b32 _r43,_r41;mov.b32 _r44,_r41;mov.b32 _r45,_r41;mov.b32 _r46,_r41;mov.b32 _r47,_r41;mov.b32 _r469,_r41;@_p130 bra _L33;bra.uni _L34;_L33: add.s64 _d134,_d12,_d278;
+ld.global.v4.u32 {_r469,_r47,_r46,_r45},[_d134];add.s64 _d135,_d134,16;ld.global.v4.u32 {_r44,_r43,_r42,_r41},[_d135];_L34: and.b32 _r48,_r39,8;setp.eq.b32 _p131,_r48,0;mov.b32 _r470,_r203;
+mov.b32 _r471,_r202;mov.b32 _r472,_r201;mov.b32 _r473,_r200;@_p131 bra _L35;mov.b32 _r470,_r205;mov.b32 _r471,_r204;mov.b32 _r472,_r203;mov.b32 _r473,_r202;mov.b32 _r474,_r201;mov.b32 _r479,_r200;
+_L35: and.b32 _r40,_r39,4;setp.eq.b32 _p132,_r40,0;mov.b32 _r475,_r471;mov.b32 _r476,_r472;mov.b32 _r477,_r473;mov.b32 _r478,_r474;@_p132 bra _L36;mov.b32 _r475,_r470;mov.b32 _r476,_r471;
+mov.b32 _r477,_r472;mov.b32 _r478,_r473;mov.b32 _r479,_r474;_L36: add.s64 _d20,_d12,_d281;shl.b32 _r211,_r39,3;and.b32 _r210,_r211,24;shf.r.wrap.b32 _r206,_r479,_r478,_r210;
+shf.r.wrap.b32 _r207,_r478,_r477,_r210;shf.r.wrap.b32 _r208,_r477,_r476,_r210;shf.r.wrap.b32 _r209,_r476,_r475,_r210;st.global.v4.u32 [_d20],{_r206,_r207,_r208,_r209};add.s32 _r212,_r27,_r460;
+setp.gt.s32 _p133,_r212,0;@_p133 bra _L37;bra.uni _L32;_L37: mov.b32 _r461,_r43;mov.b32 _r462,_r44;mov.b32 _r463,_r45;mov.b32 _r464,_r46;@_p131 bra _L38;mov.b32 _r461,_r41;mov.b32 _r462,_r42;
+mov.b32 _r463,_r43;mov.b32 _r464,_r44;mov.b32 _r47,_r45;mov.b32 _r469,_r46;_L38: mov.b32 _r465,_r462;mov.b32 _r466,_r463;mov.b32 _r467,_r464;mov.b32 _r468,_r47;@_p132 bra _L31;mov.b32 _r465,_r461;
+mov.b32 _r466,_r462;mov.b32 _r467,_r463;mov.b32 _r468,_r464;mov.b32 _r469,_r47;bra.uni _L31;_L27: shl.b32 _r447,_r435,4;setp.lt.s32 _p135,_r447,1;@_p135 bra _L29;add.s32 _r217,_r34,_r33;
+cvt.u64.u32 _d137,_r217;min.u64 _d138,_d269,_d137;add.s64 _d277,_d6,_d138;add.s64 _d276,_d277,_d16;add.s64 _d275,_d277,_d14;add.s64 _d274,_d277,_d13;add.s64 _d273,_d7,_d138;add.s64 _d272,_d273,_d16;
+add.s64 _d271,_d273,_d14;add.s64 _d270,_d273,_d13;bra.uni _L39;_L40: add.s64 _d277,_d277,_d15;add.s64 _d276,_d276,_d15;add.s64 _d275,_d275,_d15;add.s64 _d274,_d274,_d15;add.s64 _d273,_d273,_d15;
+add.s64 _d272,_d272,_d15;add.s64 _d271,_d271,_d15;add.s64 _d270,_d270,_d15;sub.s32 _r447,_r447,_r28;setp.gt.s32 _p142,_r447,0;@_p142 bra _L39;bra.uni _L29;_L39: .pragma "nounroll";
+add.s64 _d139,_d12,_d273;ld.global.v4.u32 {_r218,_r219,_r220,_r221},[_d139];setp.gt.s32 _p136,_r447,_r436;mov.b32 _r452,0;mov.b32 _r448,_r452;mov.b32 _r449,_r452;mov.b32 _r450,_r452;
+mov.b32 _r451,_r452;@_p136 bra _L41;bra.uni _L42;_L41: add.s64 _d140,_d12,_d270;ld.global.v4.u32 {_r448,_r449,_r450,_r451},[_d140];_L42: setp.le.s32 _p137,_r447,_r434;mov.b32 _r453,_r452;
+mov.b32 _r454,_r452;mov.b32 _r455,_r452;@_p137 bra _L43;add.s64 _d141,_d12,_d271;ld.global.v4.u32 {_r452,_r453,_r454,_r455},[_d141];_L43: setp.le.s32 _p138,_r447,_r437;mov.b32 _r456,0;
+mov.b32 _r457,_r456;mov.b32 _r458,_r456;mov.b32 _r459,_r456;@_p138 bra _L44;add.s64 _d142,_d12,_d272;ld.global.v4.u32 {_r456,_r457,_r458,_r459},[_d142];_L44: add.s64 _d19,_d12,_d277;
+st.global.v4.u32 [_d19],{_r218,_r219,_r220,_r221};add.s32 _r222,_r27,_r447;setp.gt.s32 _p139,_r222,0;@_p139 bra _L45;bra.uni _L46;_L45: add.s64 _d143,_d12,_d274;
+st.global.v4.u32 [_d143],{_r448,_r449,_r450,_r451};_L46: add.s32 _r223,_r30,_r447;setp.lt.s32 _p140,_r223,1;@_p140 bra _L47;add.s64 _d144,_d12,_d275;st.global.v4.u32 [_d144],{_r452,_r453,_r454,_r455};
+_L47: add.s32 _r224,_r29,_r447;setp.lt.s32 _p141,_r224,1;@_p141 bra _L40;add.s64 _d145,_d12,_d276;st.global.v4.u32 [_d145],{_r456,_r457,_r458,_r459};bra.uni _L40;_L29: sub.s64 _d269,_d269,_d17;
+setp.eq.b64 _p143,_d269,0;@_p143 bra _L17;add.s64 _d6,_d6,_d17;add.s64 _d7,_d7,_d17;bra.uni _L19;_L16: @_p93 bra _L48;bra.uni _L49;_L48: mov.b32 _r163,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r163,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r162,_r6,_r5,vote; @!part barrier.red.popc.u32 _r162,0,vote; }bra.uni _L50;_L18:
+shl.b32 _r173,_r441,4;cvt.u64.u32 _d22,_r173;sub.s64 _d284,_d269,_d22;setp.lt.s64 _p111,_d284,1;@_p111 bra _L17;shl.b32 _r172,_r7,4;cvt.u64.u32 _d21,_r172;add.s64 _d283,_d7,_d22;
+add.s64 _d282,_d6,_d22;shl.b64 _d23,_d21,2;bra.uni _L51;_L52: add.s64 _d282,_d114,_d21;mov.b64 _d282,_d282;add.s64 _d283,_d283,_d23;mov.b64 _d283,_d283;sub.s64 _d284,_d284,_d23;
+setp.gt.s64 _p115,_d284,0;@_p115 bra _L51;bra.uni _L17;_L51: .pragma "nounroll";cvt.u32.u64 _r49,_d21;min.u64 _d108,_d284,1073741824;cvt.u32.u64 _r50,_d108;
+ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d283];setp.lt.u32 _p112,_r49,_r50;mov.b32 _r484,0;mov.b32 _r480,_r484;mov.b32 _r481,_r484;mov.b32 _r482,_r484;mov.b32 _r483,_r484;@_p112 bra _L53;
+bra.uni _L54;_L53: add.s64 _d109,_d283,_d21;ld.global.v4.u32 {_r480,_r481,_r482,_r483},[_d109];_L54: setp.ge.u32 _p113,_r434,_r50;mov.b32 _r485,_r484;mov.b32 _r486,_r484;mov.b32 _r487,_r484;
+@_p113 bra _L55;shl.b64 _d111,_d21,1;add.s64 _d110,_d111,_d283;ld.global.v4.u32 {_r484,_r485,_r486,_r487},[_d110];_L55: setp.ge.u32 _p114,_r437,_r50;mov.b32 _r488,0;mov.b32 _r489,_r488;
+mov.b32 _r490,_r488;mov.b32 _r491,_r488;@_p114 bra _L56;mad.lo.s64 _d112,_d21,3,_d283;ld.global.v4.u32 {_r488,_r489,_r490,_r491},[_d112];_L56: st.global.v4.u32 [_d282],{_r174,_r175,_r176,_r177};
+add.s64 _d24,_d282,_d21;@_p112 bra _L57;bra.uni _L58;_L57: st.global.v4.u32 [_d24],{_r480,_r481,_r482,_r483};_L58: add.s64 _d113,_d24,_d21;@_p113 bra _L59;
+st.global.v4.u32 [_d113],{_r484,_r485,_r486,_r487};_L59: add.s64 _d114,_d113,_d21;@_p114 bra _L52;st.global.v4.u32 [_d114],{_r488,_r489,_r490,_r491};bra.uni _L52;_L17: setp.eq.b32 _p144,_r161,0;
+mov.b32 _r226,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r226,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r225,_r6,_r5,vote; @!part barrier.red.popc.u32 _r225,0,vote; }
+selp.b64 _d285,0,256,_p144;bra.uni _L60;_L49: add.s64 _d105,_d11,384;ld.relaxed.gpu.global.u64 _d104,[_d105];{ .reg .b32 tmp; mov.b64 {tmp,_r164},_d104; }setp.gt.u64 _p102,_d104,111669149695;
+selp.b32 _r21,24,_r164,_p102;mov.b32 _r443,7;setp.eq.b32 _p103,_r21,10;@_p103 bra _L61;setp.eq.b32 _p104,_r21,6;@_p104 bra _L61;setp.ne.b32 _p105,_r21,0;@_p105 bra _L62;mov.b32 _r443,26;bra.uni _L61;
+_L62: mov.b32 _r443,_r21;_L61: mov.b32 _r166,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r166,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r165,_r6,_r5,vote; @!part barrier.red.popc.u32 _r165,0,vote; }setp.eq.b32 _p106,_r443,26;selp.b32 _r167,0,_r443,_p106;st.shared.u32 [_r4],_r167;_L50: mov.b32 _r169,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r168,_r6,_r5,vote; @!part barrier.red.popc.u32 _r168,0,vote; }ld.shared.u32 _r170,[_r4];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r169,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r171,_r6,_r5,vote; @!part barrier.red.popc.u32 _r171,0,vote; }setp.gt.u32 _p107,_r170,25;
+selp.b32 _r22,24,_r170,_p107;setp.eq.b32 _p108,_r22,0;@_p108 bra _L15;cvt.u64.u32 _d106,_r22;shl.b64 _d107,_d106,32;or.b64 _d285,_d107,1;_L60: { .reg .b32 tmp; mov.b64 {tmp,_r518},_d285; }
+and.b64 _d146,_d285,1;setp.ne.b64 _p145,_d146,0;@_p145 bra _L0;@_p93 bra _L63;bra.uni _L64;_L63: mov.b32 _r228,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r228,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r227,_r6,_r5,vote; @!part barrier.red.popc.u32 _r227,0,vote; }bra.uni _L65;_L64: setp.eq.b64 _p35,_d74,0;add.s64 _d78,_d74,_d45;mov.b64 _d46,%12;selp.b64 _d4,0,_d78,_p35;
+and.b64 _d147,_d285,256;setp.ne.b64 _p146,_d147,0;@_p146 bra _L66;add.s64 _d152,_d11,260;ld.relaxed.gpu.global.u32 _r231,[_d152];ld.relaxed.gpu.global.u64 _d153,[_d11];
+{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d153; }add.s64 _d244,_d11,384;ld.acquire.gpu.global.u64 _d154,[_d244];setp.lt.u64 _p150,_d154,4294967296;cvt.u32.u64 _r233,_d154;sub.s32 _r234,_r233,_r51;
+setp.gt.s32 _p151,_r234,-1;mov.b32 _r515,26;and.pred _p152,_p150,_p151;@_p152 bra _L67;mov.b32 _r492,0;mov.b64 _d286,100000;_L68: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d155,[_d11];
+cvt.u32.u64 _r235,_d155;shr.u32 _r236,_r235,3;setp.ne.b32 _p153,_r236,0;{ .reg .b32 tmp; mov.b64 {tmp,_r237},_d155; }sub.s32 _r238,_r237,_r236;and.b32 _r239,_r238,31;setp.eq.b32 _p154,_r239,0;
+selp.b32 _r240,-31,0,_p154;selp.b32 _r241,_r240,0,_p153;add.s32 _r242,_r236,_r51;sub.s32 _r243,_r237,_r242;add.s32 _r244,_r243,_r241;setp.gt.s32 _p155,_r244,-1;mov.b32 _r505,26;@_p155 bra _L69;
+ld.b64 _d25,[_d11+136];ld.v2.b64 {_d26,_d27},[_d11+144];ld.v4.b32 {_r52,_r53,_r54,_r245},[_d11+160];mov.b64 _d157,2;atom.release.gpu.global.or.b64 _d156,[_d11],_d157;and.b64 _d158,_d156,2;
+setp.ne.b64 _p156,_d158,0;@_p156 bra _L69;and.b64 _d159,_d156,1;setp.ne.b64 _p157,_d159,0;not.pred _p158,_p157;@_p158 bra _L70;mov.u64 _d287,%%globaltimer;ld.relaxed.gpu.global.u64 _d160,[_d11];
+and.b64 _d161,_d160,1;setp.ne.b64 _p159,_d161,0;not.pred _p160,_p159;@_p160 bra _L70;bra.uni _L71;_L70: mov.b64 _d173,3;atom.acquire.gpu.global.xor.b64 _d172,[_d11],_d173;
+{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d172; }cvt.u32.u64 _r248,_d172;shr.u32 _r249,_r248,3;sub.s32 _r56,_r55,_r249;shr.u64 _d174,_d172,2;and.b64 _d175,_d174,1;setp.ne.b64 _p171,_d175,0;
+setp.eq.b32 _p172,_r249,0;or.pred _p173,_p171,_p172;mov.b32 _r498,_r56;@_p173 bra _L72;bra.uni _L73;_L72: setp.eq.b32 _p204,_r498,_r56;@_p204 bra _L74;and.b32 _r76,_r54,1;setp.eq.b32 _p205,_r76,0;
+@_p205 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;bra.uni _L77;_L78: setp.lt.s32 _p203,_r496,0;@_p203 bra _L73;bra.uni _L72;_L73: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r250,_r498,_r58;
+shr.u32 _r251,_r250,5;mul.wide.u32 _d192,_r251,8;add.s64 _d177,_d25,_d192;ld.relaxed.gpu.global.u64 _d176,[_d177];add.s32 _r252,_r498,32;and.b32 _r253,_r252,_r58;shr.u32 _r254,_r253,5;
+mul.wide.u32 _d193,_r254,8;add.s64 _d179,_d25,_d193;ld.relaxed.gpu.global.u64 _d178,[_d179];add.s32 _r255,_r498,64;and.b32 _r256,_r255,_r58;shr.u32 _r257,_r256,5;mul.wide.u32 _d194,_r257,8;
+add.s64 _d181,_d25,_d194;ld.relaxed.gpu.global.u64 _d180,[_d181];add.s32 _r258,_r498,96;and.b32 _r259,_r258,_r58;shr.u32 _r260,_r259,5;mul.wide.u32 _d195,_r260,8;add.s64 _d183,_d25,_d195;
+ld.relaxed.gpu.global.u64 _d182,[_d183];add.s32 _r261,_r498,128;and.b32 _r262,_r261,_r58;shr.u32 _r263,_r262,5;mul.wide.u32 _d196,_r263,8;add.s64 _d185,_d25,_d196;
+ld.relaxed.gpu.global.u64 _d184,[_d185];add.s32 _r264,_r498,160;and.b32 _r265,_r264,_r58;shr.u32 _r266,_r265,5;mul.wide.u32 _d197,_r266,8;add.s64 _d187,_d25,_d197;
+ld.relaxed.gpu.global.u64 _d186,[_d187];add.s32 _r267,_r498,192;and.b32 _r268,_r267,_r58;shr.u32 _r269,_r268,5;mul.wide.u32 _d198,_r269,8;add.s64 _d189,_d25,_d198;
+ld.relaxed.gpu.global.u64 _d188,[_d189];add.s32 _r270,_r498,224;and.b32 _r271,_r270,_r58;shr.u32 _r272,_r271,5;mul.wide.u32 _d199,_r272,8;add.s64 _d191,_d25,_d199;
+ld.relaxed.gpu.global.u64 _d190,[_d191];cvt.u32.u64 _r273,_d176;max.u32 _r66,_r52,32;and.b32 _r274,_r498,_r66;setp.ne.b32 _p174,_r274,0;selp.b32 _r275,-1,0,_p174;xor.b32 _r276,_r273,_r275;
+and.b32 _r277,_r498,31;shr.u32 _r278,_r276,_r277;not.b32 _r67,_r278;setp.eq.b32 _p175,_r67,0;mov.b32 _r494,32;@_p175 bra _L79;add.s32 _r279,_r67,-1;not.b32 _r280,_r67;and.b32 _r281,_r280,_r279;
+popc.b32 _r494,_r281;_L79: and.b32 _r65,_r498,-32;add.s32 _r498,_r494,_r498;sub.s32 _r282,_r498,_r65;add.s32 _r283,_r282,-32;setp.lt.s32 _p176,_r283,0;@_p176 bra _L80;cvt.u32.u64 _r284,_d178;
+and.b32 _r285,_r498,_r66;setp.ne.b32 _p177,_r285,0;selp.b32 _r286,-1,0,_p177;xor.b32 _r287,_r284,_r286;and.b32 _r288,_r498,31;shr.u32 _r289,_r287,_r288;not.b32 _r69,_r289;setp.eq.b32 _p178,_r69,0;
+mov.b32 _r497,32;@_p178 bra _L81;add.s32 _r290,_r69,-1;not.b32 _r291,_r69;and.b32 _r292,_r291,_r290;popc.b32 _r497,_r292;_L81: add.s32 _r498,_r497,_r498;_L80: sub.s32 _r293,_r498,_r65;
+add.s32 _r294,_r293,-64;setp.lt.s32 _p179,_r294,0;@_p179 bra _L82;cvt.u32.u64 _r59,_d180;and.b32 _r295,_r498,_r66;setp.ne.b32 _p180,_r295,0;selp.b32 _r296,-1,0,_p180;xor.b32 _r297,_r59,_r296;
+and.b32 _r298,_r498,31;shr.u32 _r299,_r297,_r298;not.b32 _r70,_r299;setp.eq.b32 _p181,_r70,0;mov.b32 _r499,32;@_p181 bra _L83;add.s32 _r300,_r70,-1;not.b32 _r301,_r70;and.b32 _r302,_r301,_r300;
+popc.b32 _r499,_r302;_L83: add.s32 _r498,_r499,_r498;_L82: sub.s32 _r303,_r498,_r65;add.s32 _r304,_r303,-96;setp.lt.s32 _p182,_r304,0;@_p182 bra _L84;cvt.u32.u64 _r60,_d182;and.b32 _r305,_r498,_r66;
+setp.ne.b32 _p183,_r305,0;selp.b32 _r306,-1,0,_p183;xor.b32 _r307,_r60,_r306;and.b32 _r308,_r498,31;shr.u32 _r309,_r307,_r308;not.b32 _r71,_r309;setp.eq.b32 _p184,_r71,0;mov.b32 _r500,32;
+@_p184 bra _L85;add.s32 _r310,_r71,-1;not.b32 _r311,_r71;and.b32 _r312,_r311,_r310;popc.b32 _r500,_r312;_L85: add.s32 _r498,_r500,_r498;_L84: sub.s32 _r313,_r498,_r65;add.s32 _r314,_r313,-128;
+setp.lt.s32 _p185,_r314,0;@_p185 bra _L86;cvt.u32.u64 _r61,_d184;and.b32 _r315,_r498,_r66;setp.ne.b32 _p186,_r315,0;selp.b32 _r316,-1,0,_p186;xor.b32 _r317,_r61,_r316;and.b32 _r318,_r498,31;
+shr.u32 _r319,_r317,_r318;not.b32 _r72,_r319;setp.eq.b32 _p187,_r72,0;mov.b32 _r501,32;@_p187 bra _L87;add.s32 _r320,_r72,-1;not.b32 _r321,_r72;and.b32 _r322,_r321,_r320;popc.b32 _r501,_r322;_L87:
+add.s32 _r498,_r501,_r498;_L86: sub.s32 _r323,_r498,_r65;add.s32 _r324,_r323,-160;setp.lt.s32 _p188,_r324,0;@_p188 bra _L88;cvt.u32.u64 _r62,_d186;and.b32 _r325,_r498,_r66;setp.ne.b32 _p189,_r325,0;
+selp.b32 _r326,-1,0,_p189;xor.b32 _r327,_r62,_r326;and.b32 _r328,_r498,31;shr.u32 _r329,_r327,_r328;not.b32 _r73,_r329;setp.eq.b32 _p190,_r73,0;mov.b32 _r502,32;@_p190 bra _L89;add.s32 _r330,_r73,-1;
+not.b32 _r331,_r73;and.b32 _r332,_r331,_r330;popc.b32 _r502,_r332;_L89: add.s32 _r498,_r502,_r498;_L88: sub.s32 _r333,_r498,_r65;add.s32 _r334,_r333,-192;setp.lt.s32 _p191,_r334,0;@_p191 bra _L90;
+cvt.u32.u64 _r63,_d188;and.b32 _r335,_r498,_r66;setp.ne.b32 _p192,_r335,0;selp.b32 _r336,-1,0,_p192;xor.b32 _r337,_r63,_r336;and.b32 _r338,_r498,31;shr.u32 _r339,_r337,_r338;not.b32 _r74,_r339;
+setp.eq.b32 _p193,_r74,0;mov.b32 _r503,32;@_p193 bra _L91;add.s32 _r340,_r74,-1;not.b32 _r341,_r74;and.b32 _r342,_r341,_r340;popc.b32 _r503,_r342;_L91: add.s32 _r498,_r503,_r498;_L90:
+sub.s32 _r343,_r498,_r65;add.s32 _r344,_r343,-224;setp.lt.s32 _p194,_r344,0;@_p194 bra _L92;cvt.u32.u64 _r64,_d190;and.b32 _r345,_r498,_r66;setp.ne.b32 _p195,_r345,0;selp.b32 _r346,-1,0,_p195;
+xor.b32 _r347,_r64,_r346;and.b32 _r348,_r498,31;shr.u32 _r349,_r347,_r348;not.b32 _r75,_r349;setp.eq.b32 _p196,_r75,0;mov.b32 _r504,32;@_p196 bra _L93;add.s32 _r350,_r75,-1;not.b32 _r351,_r75;
+and.b32 _r352,_r351,_r350;popc.b32 _r504,_r352;_L93: add.s32 _r498,_r504,_r498;_L92: add.s32 _r353,_r65,256;setp.ne.b32 _p197,_r498,_r353;sub.s32 _r496,_r498,_r55;setp.lt.s32 _p198,_r496,0;
+and.pred _p199,_p197,_p198;@_p199 bra _L94;bra.uni _L78;_L94: and.b32 _r354,_r498,31;or.b32 _r355,_r354,32;mov.b64 _d203,1;shl.b64 _d202,_d203,_r355;and.b32 _r356,_r498,_r58;shr.u32 _r357,_r356,5;
+mul.wide.u32 _d204,_r357,8;add.s64 _d201,_d25,_d204;atom.relaxed.gpu.global.or.b64 _d200,[_d201],_d202;and.b32 _r358,_r498,_r66;setp.ne.b32 _p200,_r358,0;cvt.u32.u64 _r359,_d200;
+selp.b32 _r360,-1,0,_p200;xor.b32 _r361,_r359,_r360;shr.u32 _r362,_r361,_r354;not.b32 _r68,_r362;setp.eq.b32 _p201,_r68,0;mov.b32 _r495,32;@_p201 bra _L95;add.s32 _r363,_r68,-1;not.b32 _r364,_r68;
+and.b32 _r365,_r364,_r363;popc.b32 _r495,_r365;_L95: setp.eq.b32 _p202,_r495,0;@_p202 bra _L72;add.s32 _r498,_r495,_r498;sub.s32 _r496,_r498,_r55;bra.uni _L78;_L71: mov.b32 _r493,0;bra.uni _L96;_L97:
+ld.relaxed.gpu.global.u64 _d167,[_d11];and.b64 _d168,_d167,1;setp.ne.b64 _p164,_d168,0;not.pred _p165,_p164;@_p165 bra _L70;_L96: .pragma "nounroll";mov.u64 _d28,%%globaltimer;sub.s64 _d29,_d28,_d287;
+ld.b64 _d162,[_d11+192];ld.b64 _d163,[_d162];shr.u64 _d164,_d163,3;setp.le.u64 _p161,_d29,_d164;@_p161 bra _L98;add.s32 _r493,_r493,1;setp.eq.b32 _p162,_r493,8;mov.b64 _d287,_d28;@_p162 bra _L99;_L98:
+setp.gt.u64 _p163,_d29,32000;@_p163 bra _L100;bra.uni _L97;_L100: shr.u64 _d165,_d29,7;min.u64 _d166,_d165,4000;cvt.u32.u64 _r246,_d166;nanosleep.u32 _r246;bra.uni _L97;_L76: fence.acq_rel.sys;_L77:
+and.b32 _r367,_r498,65535;prmt.b32 _r366,_r367,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r366;setp.eq.b64 _p206,_d27,0;@_p206 bra _L74;@_p205 bra _L101;bra.uni _L102;_L101: fence.acq_rel.gpu;
+bra.uni _L103;_L102: fence.acq_rel.sys;_L103: shr.u32 _r368,_r366,8;prmt.b32 _r369,_r53,0,0x123U;shr.u32 _r370,_r369,8;cvt.u64.u32 _d206,_r370;shl.b64 _d207,_d206,32;cvt.u64.u32 _d208,_r368;
+or.b64 _d205,_d207,_d208;st.mmio.relaxed.sys.global.u64 [_d27],_d205;_L74: sub.s32 _r372,_r498,_r56;mul.wide.u32 _d211,_r372,8;not.b64 _d212,_d211;mov.u32 _r371,%%lanemask_lt; shr.u32 _r371,_r371,31;
+cvt.u64.u32 _d213,_r371;or.b64 _d210,_d213,_d212;atom.release.gpu.global.add.u64 _d209,[_d11],_d210;_L69: mov.u64 _d214,%%globaltimer;ld.b64 _d32,[_d11+192];mov.pred _p269,0;_L104: .pragma "nounroll";
+setp.ne.b32 _p207,_r505,26;mov.b32 _r508,_r505;@_p207 bra _L105;ld.acquire.gpu.global.u64 _d291,[_d244];setp.gt.u64 _p208,_d291,4294967295;cvt.u32.u64 _r373,_d291;sub.s32 _r506,_r373,_r51;
+setp.gt.s32 _p209,_r506,-1;or.pred _p210,_p208,_p209;@_p210 bra _L106;ld.b32 _r374,[_d11+168];and.b32 _r77,_r374,1;setp.eq.b32 _p211,_r77,0;add.s64 _d222,_d11,528;@_p211 bra _L107;bra.uni _L108;_L107:
+ld.b64 _d33,[_d11+176];add.s64 _d215,_d33,60;ld.acquire.sys.global.u32 _r378,[_d215];prmt.b32 _r78,_r378,0,0x123U;and.b32 _r379,_r78,240;setp.ne.b32 _p214,_r379,208;@_p214 bra _L109;
+add.s64 _d220,_d33,52;ld.relaxed.sys.global.u32 _r381,[_d220];ld.b64 _d34,[_d11+248];setp.eq.b64 _p216,_d34,0;@_p216 bra _L110;ld.acquire.sys.global.u32 _r383,[_d34];setp.ne.b32 _p217,_r383,0;
+mov.b64 _d289,34359738368;@_p217 bra _L111;_L110: shr.u32 _r382,_r381,24;cvt.u16.u32 _s1,_r382;add.s16 _s5,_s1,-18;setp.lt.u16 _p218,_s5,2;@_p218 bra _L112;mov.b64 _d289,34359738368;
+setp.eq.b16 _p219,_s1,240;@_p219 bra _L111;setp.ne.b16 _p220,_s1,21;@_p220 bra _L113;bra.uni _L111;_L113: mov.b64 _d289,30064771072;bra.uni _L111;_L108: ld.relaxed.gpu.global.u32 _r375,[_d222];
+setp.eq.b32 _p212,_r375,0;@_p212 bra _L114;bra.uni _L115;_L114: mov.b32 _r377,1;atom.relaxed.gpu.global.or.b32 _r376,[_d222],_r377;setp.eq.b32 _p213,_r376,0;@_p213 bra _L107;bra.uni _L115;_L109:
+add.s32 _r380,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r380; }cvt.u16.u64 _s3,_d291;setp.eq.b16 _p215,_s2,_s3;@_p215 bra _L116;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d216,_s4;
+add.s64 _d217,_d291,_d216;and.b64 _d219,_d217,4294967295;atom.release.gpu.global.cas.b64 _d218,[_d244],_d291,_d219;bra.uni _L116;_L112: mov.b64 _d289,38654705664;_L111:
+ld.relaxed.gpu.global.u64 _d290,[_d244];_L117: .pragma "nounroll";setp.gt.u64 _p221,_d290,4294967295;@_p221 bra _L116;or.b64 _d221,_d290,_d289;atom.release.gpu.global.cas.b64 _d35,[_d244],_d290,_d221;
+setp.eq.b64 _p222,_d35,_d290;mov.b64 _d290,_d35;@_p222 bra _L116;bra.uni _L117;_L116: @_p211 bra _L115;mov.b32 _r384,0;st.relaxed.gpu.global.u32 [_d222],_r384;_L115:
+ld.acquire.gpu.global.u64 _d291,[_d244];cvt.u32.u64 _r385,_d291;sub.s32 _r506,_r385,_r51;_L106: setp.lt.u64 _p223,_d291,4294967296;setp.lt.s32 _p224,_r506,0;mov.b32 _r508,26;
+and.pred _p225,_p223,_p224;@_p225 bra _L105;{ .reg .b32 tmp; mov.b64 {tmp,_r386},_d291; }setp.gt.u64 _p226,_d291,111669149695;selp.b32 _r79,24,_r386,_p226;mov.b32 _r507,7;setp.eq.b32 _p227,_r79,10;
+@_p227 bra _L118;setp.eq.b32 _p228,_r79,6;@_p228 bra _L118;setp.ne.b32 _p229,_r79,0;@_p229 bra _L119;mov.b32 _r507,26;bra.uni _L118;_L119: mov.b32 _r507,_r79;_L118: setp.eq.b32 _p230,_r507,26;
+selp.b32 _r508,0,_r507,_p230;_L105: setp.ne.b32 _p231,_r508,26;or.pred _p232,_p269,_p231;selp.b32 _r509,_r508,6,_p231;@_p232 bra _L120;mov.u64 _d223,%%globaltimer;sub.s64 _d36,_d223,_d214;
+min.u64 _d224,_d286,3000;setp.gt.u64 _p233,_d224,_d36;@_p233 bra _L121;shr.u64 _d225,_d223,17;cvt.u32.u64 _r387,_d225;or.b32 _r391,_r387,1;add.s64 _d226,_d32,32;
+ld.relaxed.gpu.global.u32 _r390,[_d226];sub.s32 _r388,_r390,_r391;setp.lt.u32 _p234,_r388,3;@_p234 bra _L121;setp.ne.b32 _p235,_r390,0;@_p235 bra _L122;bra.uni _L123;_L122:
+atom.relaxed.gpu.global.cas.b32 _r389,[_d226],_r390,_r391;setp.eq.b32 _p236,_r389,_r390;@_p236 bra _L123;bra.uni _L121;_L123: ld.b64 _d37,[_d32+24];setp.eq.b64 _p237,_d37,0;mov.pred _p270,0;
+@_p237 bra _L124;ld.relaxed.sys.global.u32 _r392,[_d37];setp.ne.b32 _p270,_r392,0;_L124: setp.eq.b32 _p238,_r390,0;xor.pred _p239,_p238,_p270;not.pred _p240,_p239;@_p240 bra _L125;
+selp.b32 _r393,0,_r391,_p270;st.relaxed.gpu.global.u32 [_d226],_r393;_L125: mov.b32 _r509,10;@_p270 bra _L120;_L121: setp.ge.u64 _p269,_d36,_d286;setp.lt.u64 _p241,_d36,32001;@_p241 bra _L104;
+shr.u64 _d227,_d36,7;min.u64 _d228,_d227,4000;cvt.u32.u64 _r394,_d228;nanosleep.u32 _r394;bra.uni _L104;_L120: mov.u64 _d229,%%globaltimer;sub.s64 _d232,_d229,_d214;setp.lt.u64 _p243,_d232,50000;
+@_p243 bra _L126;add.s64 _d231,_d11,520;atom.relaxed.gpu.global.add.u64 _d230,[_d231],_d232;_L126: setp.gt.u32 _p242,_r509,25;selp.b32 _r513,24,_r509,_p242;setp.eq.b32 _p244,_r513,0;mov.b32 _r514,0;
+@_p244 bra _L127;ld.b64 _d233,[_d11+184];setp.eq.b64 _p245,_d233,0;mov.b32 _r511,0;mov.b32 _r510,_r511;@_p245 bra _L128;ld.relaxed.sys.global.u32 _r510,[_d233];_L128: ld.b64 _d234,[_d11+192];
+ld.b64 _d235,[_d234+8];setp.eq.b64 _p246,_d235,0;@_p246 bra _L129;ld.relaxed.sys.global.u32 _r395,[_d235];shl.b32 _r396,_r395,4;and.b32 _r511,_r396,65520;_L129: ld.acquire.gpu.global.u64 _d236,[_d244];
+cvt.u32.u64 _r397,_d236;add.s32 _r398,_r510,_r397;shl.b32 _r399,_r398,17;or.b32 _r400,_r399,_r511;or.b32 _r512,_r400,65536;xor.b32 _r401,_r512,_r492;setp.gt.u32 _p247,_r401,65535;@_p247 bra _L130;
+setp.gt.u32 _p248,_r401,15;or.pred _p249,_p246,_p248;and.b32 _r402,_r492,15;selp.b32 _r403,1,0,_p249;add.s32 _r404,_r402,_r403;or.b32 _r512,_r404,_r512;_L130: shr.u32 _r405,_r512,3;
+and.b32 _r406,_r405,1;setp.ne.b32 _p250,_r406,0;setp.ne.b32 _p251,_r513,6;or.pred _p252,_p251,_p250;ld.b64 _d38,[_d11+192];@_p252 bra _L131;ld.b64 _d237,[_d38];shr.u64 _d286,_d237,3;
+mov.b32 _r492,_r512;bra.uni _L68;_L99: ld.relaxed.gpu.global.u64 _d288,[_d244];_L132: .pragma "nounroll";shr.u64 _d30,_d288,32;setp.ne.b64 _p166,_d30,0;@_p166 bra _L133;or.b64 _d169,_d288,25769803776;
+atom.release.gpu.global.cas.b64 _d31,[_d244],_d288,_d169;setp.eq.b64 _p170,_d31,_d288;mov.b32 _r505,6;mov.b64 _d288,_d31;@_p170 bra _L134;bra.uni _L132;_L133: cvt.u32.u64 _r247,_d30;
+setp.gt.u64 _p167,_d288,111669149695;selp.b32 _r57,24,_r247,_p167;mov.b32 _r505,7;setp.eq.b32 _p168,_r57,6;@_p168 bra _L134;setp.eq.b32 _p169,_r57,10;@_p169 bra _L134;mov.b32 _r505,_r57;_L134:
+mov.b64 _d171,4;atom.relaxed.gpu.global.or.b64 _d170,[_d11],_d171;bra.uni _L69;_L66: and.b32 _r230,_r9,4;setp.eq.b32 _p147,_r230,0;mov.u32 _r229,%%lanemask_lt; shr.u32 _r229,_r229,31;
+cvt.u64.u32 _d148,_r229;@_p147 bra _L135;bra.uni _L136;_L135: fence.acq_rel.sys;bra.uni _L137;_L136: fence.acq_rel.gpu;_L137: or.b64 _d42,_d46,_d148;@_p11 bra _L138;bra.uni _L139;_L138:
+atom.relaxed.sys.global.add.u64 _d149,[_d4],_d42;bra.uni _L140;_L139: st.relaxed.sys.global.u64 [_d4],_d42;_L140: add.s64 _d150,_d11,512;mov.b64 _d151,0;st.relaxed.gpu.global.u64 [_d150],_d151;
+mov.b32 _r515,26;bra.uni _L141;_L131: ld.b64 _d238,[_d38+96];setp.eq.b64 _p253,_d238,0;@_p253 bra _L142;add.s64 _d239,_d38,104;mov.b32 _r408,1;atom.relaxed.gpu.global.add.u32 _r407,[_d239],_r408;
+add.s32 _r80,_r407,1;and.b32 _r81,_r80,15;shl.b32 _r410,_r408,_r81;add.s64 _d254,_d38,108;atom.acquire.gpu.global.or.b32 _r409,[_d254],_r410;and.b32 _r411,_r410,_r409;setp.ne.b32 _p254,_r411,0;
+@_p254 bra _L142;ld.b64 _d255,[_d38+96];mul.wide.u32 _d256,_r81,64;add.s64 _d240,_d255,_d256;mov.b64 _d241,0;st.relaxed.sys.global.u64 [_d240],_d241;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d242,[_d11];shr.u64 _d248,_d242,32;ld.acquire.gpu.global.u64 _d243,[_d244];and.b64 _d246,_d243,4294967295;add.s64 _d245,_d240,40;st.relaxed.sys.global.u64 [_d245],_d246;
+add.s64 _d247,_d240,32;st.relaxed.sys.global.u64 [_d247],_d248;add.s64 _d249,_d240,24;st.relaxed.sys.global.u64 [_d249],_d241;add.s64 _d250,_d240,16;st.relaxed.sys.global.u64 [_d250],_d11;
+shl.b32 _r419,_r513,16;or.b32 _r420,_r419,774;mov.u32 _r412,%%ctaid.x;mov.u32 _r413,%%ctaid.y;mov.u32 _r414,%%ctaid.z;mov.u32 _r415,%%nctaid.y;mad.lo.s32 _r421,_r415,_r414,_r413;
+mov.u32 _r416,%%nctaid.x;mad.lo.s32 _r422,_r421,_r416,_r412;cvt.u64.u32 _d257,_r422;shl.b64 _d258,_d257,32;cvt.u64.u32 _d259,_r420;or.b64 _d252,_d258,_d259;add.s64 _d251,_d240,8;
+st.relaxed.sys.global.u64 [_d251],_d252;cvt.u64.u32 _d253,_r80;st.release.sys.global.u64 [_d240],_d253;not.b32 _r418,_r410;atom.release.gpu.global.and.b32 _r417,[_d254],_r418;_L142:
+ld.relaxed.gpu.global.u64 _d292,[_d244];_L143: .pragma "nounroll";shr.u64 _d39,_d292,32;setp.ne.b64 _p255,_d39,0;@_p255 bra _L144;cvt.u64.u32 _d261,_r513;shl.b64 _d262,_d261,32;
+or.b64 _d260,_d292,_d262;atom.release.gpu.global.cas.b64 _d40,[_d244],_d292,_d260;setp.eq.b64 _p259,_d40,_d292;mov.b64 _d292,_d40;@_p259 bra _L145;bra.uni _L143;_L144: cvt.u32.u64 _r423,_d39;
+setp.gt.u64 _p256,_d292,111669149695;selp.b32 _r82,24,_r423,_p256;mov.b32 _r513,7;setp.eq.b32 _p257,_r82,6;@_p257 bra _L145;setp.eq.b32 _p258,_r82,10;@_p258 bra _L145;mov.b32 _r513,_r82;_L145:
+mov.b64 _d264,4;atom.relaxed.gpu.global.or.b64 _d263,[_d11],_d264;mov.b32 _r514,_r513;_L127: setp.eq.b32 _p260,_r514,0;selp.b32 _r515,26,_r514,_p260;_L67: setp.ne.b32 _p261,_r515,26;@_p261 bra _L141;
+and.b32 _r232,_r9,4;setp.eq.b32 _p148,_r232,0;setp.ne.b32 _p149,_r231,0;or.pred _p8,_p148,_p149;mov.u32 _r424,%%lanemask_lt; shr.u32 _r424,_r424,31;cvt.u64.u32 _d265,_r424;@_p8 bra _L146;
+bra.uni _L147;_L146: fence.acq_rel.sys;bra.uni _L148;_L147: fence.acq_rel.gpu;_L148: or.b64 _d41,_d46,_d265;@_p11 bra _L149;bra.uni _L150;_L149: atom.relaxed.sys.global.add.u64 _d266,[_d4],_d41;
+bra.uni _L151;_L150: st.relaxed.sys.global.u64 [_d4],_d41;_L151: add.s64 _d267,_d11,512;mov.b64 _d268,0;st.relaxed.gpu.global.u64 [_d267],_d268;mov.b32 _r515,26;_L141: mov.b32 _r426,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r426,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r425,_r6,_r5,vote; @!part barrier.red.popc.u32 _r425,0,vote; }setp.eq.b32 _p262,_r515,26;
+selp.b32 _r427,0,_r515,_p262;st.shared.u32 [_r4],_r427;_L65: mov.b32 _r429,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r429,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r428,_r6,_r5,vote; @!part barrier.red.popc.u32 _r428,0,vote; }ld.shared.u32 _r430,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r429,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r431,_r6,_r5,vote; @!part barrier.red.popc.u32 _r431,0,vote; }setp.gt.u32 _p263,_r430,25;selp.b32 _r432,24,_r430,_p263;setp.eq.b32 _p264,_r432,0;
+selp.b32 _r518,26,_r432,_p264;bra.uni _L0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -632,131 +639,132 @@ PEAL_DEVICE peal_status_t peal_put_signal_warpgroup(peal_remote_t dst, uint64_t 
 
 PEAL_DEVICE peal_status_t peal_put_value_signal(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<182>;.reg .b16 _s<6>;.reg .b32 _r<311>;.reg .b64 _d<213>;mov.b32 _r42,%9;setp.gt.u32 _p6,_r42,1;mov.b32 _r310,1;@_p6 bra _L0;mov.b32 _r44,%12;mov.b64 _d52,%1;
-mov.b64 _d1,%2;shr.u64 _d24,_d1,59;setp.ne.b64 _p7,_d24,5;setp.ne.b64 _p8,_d24,0;selp.b32 _r45,11,1,_p8;selp.b32 _r1,_r45,1,_p7;and.b64 _d25,_d1,-72057594037927936;
-setp.ne.b64 _p9,_d25,3314649325744685056;setp.eq.b64 _p10,_d52,0;or.pred _p1,_p9,_p10;setp.gt.u32 _p11,_r44,1;selp.b32 _r2,1,26,_p11;selp.b32 _r309,_r1,_r2,_p1;setp.ne.b32 _p12,_r309,26;@_p12 bra _L1;
-mov.b64 _d22,%8;mov.b64 _d71,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d52];add.s64 _d55,_d52,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d55];add.s64 _d58,_d52,32;
-ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d58];shr.u64 _d32,_d29,40;cvt.u32.u64 _r3,_d32;cvt.u32.u64 _r4,_d1;shr.u64 _d33,_d2,59;setp.ne.b64 _p13,_d33,5;setp.ne.b64 _p14,_d33,0;
-selp.b32 _r46,11,1,_p14;selp.b32 _r308,_r46,1,_p13;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p15,_d34,3314649325744685056;setp.ne.b64 _p16,_d71,0;and.pred _p2,_p15,_p16;not.pred _p17,_p2;
-mov.b32 _r283,_r308;@_p17 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d71];add.s64 _d39,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d71,32;
-ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d38; }add.s64 _d43,_d35,_d22;and.b64 _d3,_d43,7;shr.u64 _d44,_d38,40;cvt.u32.u64 _r47,_d44;cvt.u32.u64 _r48,_d2;
-setp.eq.b32 _p18,_r47,_r48;shr.u64 _d45,_d38,39;cvt.u32.u64 _r49,_d45;shl.b32 _r50,_r48,1;setp.eq.b32 _p19,_r49,_r50;selp.b32 _r51,3,1,_p19;setp.ge.u64 _p20,_d36,_d22;sub.s64 _d46,_d36,_d22;
-setp.gt.u64 _p21,_d46,7;and.pred _p22,_p20,_p21;and.pred _p3,_p22,_p19;selp.b32 _r6,_r51,2,_p18;setp.eq.b64 _p23,_d37,_d28;mov.b32 _r282,26;@_p23 bra _L3;and.b32 _r52,_r5,32;setp.eq.b32 _p24,_r52,0;
-mov.b32 _r282,1;@_p24 bra _L3;add.s64 _d48,_d37,264;ld.relaxed.gpu.global.u64 _d47,[_d48];and.b64 _d49,_d47,-2;setp.eq.b64 _p25,_d49,_d28;selp.b32 _r282,26,1,_p25;_L3: setp.eq.b64 _p26,_d3,0;
-selp.b32 _r53,_r282,4,_p26;selp.b32 _r54,_r53,_r6,_p3;and.b32 _r55,_r5,34;setp.eq.b32 _p27,_r55,2;selp.b32 _r56,26,25,_p27;setp.eq.b32 _p28,_r54,26;selp.b32 _r283,_r56,_r54,_p28;_L2:
-setp.eq.b32 _p29,_r3,_r4;selp.b32 _r309,_r283,2,_p29;setp.ne.b32 _p30,_r309,26;@_p30 bra _L1;mov.b32 _r43,%11;mov.b32 _r41,%5;add.s32 _r57,_r41,-9;setp.lt.u32 _p31,_r57,-8;or.pred _p32,_p1,_p31;
-selp.b32 _r284,1,_r1,_p31;@_p32 bra _L4;mov.b64 _d21,%3;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];
-cvt.u64.u32 _d203,_r41;shr.u64 _d59,_d54,40;cvt.u32.u64 _r58,_d59;setp.eq.b32 _p33,_r58,_r4;shr.u64 _d60,_d54,39;cvt.u32.u64 _r59,_d60;shl.b32 _r60,_r4,1;setp.eq.b32 _p34,_r59,_r60;
-selp.b32 _r61,3,1,_p34;setp.ge.u64 _p35,_d51,_d21;sub.s64 _d61,_d51,_d21;setp.ge.u64 _p36,_d61,_d203;selp.b32 _r62,_r61,2,_p33;shr.u64 _d62,_d1,48;cvt.u32.u64 _r63,_d62;and.b32 _r64,_r63,255;
-setp.gt.u32 _p37,_r43,_r64;selp.b32 _r65,5,26,_p37;selp.b32 _r66,_r65,_r62,_p34;selp.b32 _r67,_r66,_r62,_p36;selp.b32 _r284,_r67,_r62,_p35;setp.ne.b32 _p38,_r284,26;@_p38 bra _L4;
-setp.eq.b64 _p39,_d56,0;mov.b32 _r284,25;@_p39 bra _L4;mul.wide.u32 _d65,_r43,640;add.s64 _d66,_d53,_d65;add.s64 _d64,_d66,384;ld.relaxed.gpu.global.u64 _d63,[_d64];
-{ .reg .b32 tmp; mov.b64 {tmp,_r68},_d63; }setp.gt.u64 _p40,_d63,111669149695;selp.b32 _r7,24,_r68,_p40;setp.eq.b32 _p41,_r7,0;@_p41 bra _L5;mov.b32 _r284,7;setp.eq.b32 _p42,_r7,10;@_p42 bra _L6;
-setp.ne.b32 _p43,_r7,6;@_p43 bra _L7;bra.uni _L6;_L7: mov.b32 _r284,_r7;bra.uni _L6;_L5: mov.b32 _r284,26;_L6: setp.eq.b32 _p44,_r284,26;@_p44 bra _L8;bra.uni _L4;_L8: mov.b64 _d205,%4;
-add.s64 _d204,_d56,_d21;setp.eq.b32 _p45,_r41,4;@_p45 bra _L9;setp.ne.b32 _p46,_r41,8;@_p46 bra _L10;and.b64 _d68,_d204,7;setp.ne.b64 _p48,_d68,0;@_p48 bra _L10;st.global.u64 [_d204],_d205;
-mov.b32 _r284,26;bra.uni _L4;_L9: and.b64 _d67,_d204,3;setp.eq.b64 _p47,_d67,0;@_p47 bra _L11;_L10: .pragma "nounroll";cvt.u32.u64 _r70,_d205;st.global.u8 [_d204],_r70;add.s64 _d204,_d204,1;
-shr.u64 _d205,_d205,8;add.s64 _d203,_d203,-1;setp.ne.b64 _p49,_d203,0;mov.b32 _r284,26;@_p49 bra _L10;_L4: setp.eq.b32 _p50,_r284,26;selp.b32 _r71,0,_r284,_p50;setp.gt.u32 _p51,_r71,25;
-selp.b32 _r309,24,_r71,_p51;setp.ne.b32 _p52,_r309,0;@_p52 bra _L1;@_p17 bra _L12;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];
-add.s64 _d77,_d71,32;ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d78,_d69,_d22;and.b64 _d79,_d78,7;setp.eq.b64 _p53,_d79,0;shr.u64 _d80,_d73,40;cvt.u32.u64 _r73,_d80;cvt.u32.u64 _r74,_d2;
-setp.eq.b32 _p54,_r73,_r74;shr.u64 _d81,_d73,39;cvt.u32.u64 _r75,_d81;shl.b32 _r76,_r74,1;setp.eq.b32 _p55,_r75,_r76;selp.b32 _r77,3,1,_p55;setp.ge.u64 _p56,_d70,_d22;sub.s64 _d82,_d70,_d22;
-setp.gt.u64 _p57,_d82,7;selp.b32 _r78,_r77,2,_p54;shr.u64 _d83,_d2,48;cvt.u32.u64 _r79,_d83;and.b32 _r80,_r79,255;setp.gt.u32 _p58,_r43,_r80;selp.b32 _r81,5,26,_p58;selp.b32 _r82,_r81,4,_p53;
-selp.b32 _r83,_r82,_r78,_p55;selp.b32 _r84,_r83,_r78,_p57;selp.b32 _r85,_r84,_r78,_p56;setp.eq.b32 _p59,_r85,26;selp.b32 _r308,_r2,_r85,_p59;setp.ne.b32 _p60,_r308,26;@_p60 bra _L12;
-{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d73; }and.b32 _r86,_r8,34;setp.ne.b32 _p61,_r86,2;mov.b32 _r308,25;@_p61 bra _L12;mul.wide.u32 _d87,_r43,640;add.s64 _d185,_d72,_d87;add.s64 _d84,_d185,260;
-ld.relaxed.gpu.global.u32 _r87,[_d84];ld.relaxed.gpu.global.u64 _d85,[_d185];{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d85; }add.s64 _d178,_d185,384;ld.acquire.gpu.global.u64 _d86,[_d178];
-setp.lt.u64 _p65,_d86,4294967296;cvt.u32.u64 _r89,_d86;sub.s32 _r90,_r89,_r9;setp.gt.s32 _p66,_r90,-1;mov.b32 _r308,26;and.pred _p67,_p65,_p66;@_p67 bra _L13;mov.b32 _r285,0;mov.b64 _d206,100000;_L14:
-.pragma "nounroll";ld.relaxed.gpu.global.u64 _d89,[_d185];cvt.u32.u64 _r91,_d89;shr.u32 _r92,_r91,3;setp.ne.b32 _p68,_r92,0;{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d89; }sub.s32 _r94,_r93,_r92;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<182>;.reg .b16 _s<6>;.reg .b32 _r<312>;.reg .b64 _d<215>;mov.b32 _r42,%9;setp.gt.u32 _p6,_r42,1;mov.b32 _r311,1;@_p6 bra _L0;mov.b32 _r44,%12;mov.b64 _d53,%1;
+mov.b64 _d1,%2;shr.u64 _d25,_d1,59;setp.ne.b64 _p7,_d25,5;setp.ne.b64 _p8,_d25,0;selp.b32 _r45,11,1,_p8;selp.b32 _r1,_r45,1,_p7;and.b64 _d26,_d1,-72057594037927936;
+setp.ne.b64 _p9,_d26,3314649325744685056;setp.eq.b64 _p10,_d53,0;or.pred _p1,_p9,_p10;setp.gt.u32 _p11,_r44,1;selp.b32 _r2,1,26,_p11;selp.b32 _r310,_r1,_r2,_p1;setp.ne.b32 _p12,_r310,26;@_p12 bra _L1;
+mov.b64 _d23,%8;mov.b64 _d72,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d53];add.s64 _d56,_d53,16;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d56];add.s64 _d59,_d53,32;
+ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];shr.u64 _d33,_d30,40;cvt.u32.u64 _r3,_d33;cvt.u32.u64 _r4,_d1;shr.u64 _d34,_d2,59;setp.ne.b64 _p13,_d34,5;setp.ne.b64 _p14,_d34,0;
+selp.b32 _r46,11,1,_p14;selp.b32 _r309,_r46,1,_p13;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p15,_d35,3314649325744685056;setp.ne.b64 _p16,_d72,0;and.pred _p2,_p15,_p16;not.pred _p17,_p2;
+mov.b32 _r284,_r309;@_p17 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;
+ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d39; }add.s64 _d44,_d36,_d23;and.b64 _d3,_d44,7;shr.u64 _d45,_d39,40;cvt.u32.u64 _r47,_d45;cvt.u32.u64 _r48,_d2;
+setp.eq.b32 _p18,_r47,_r48;shr.u64 _d46,_d39,39;cvt.u32.u64 _r49,_d46;shl.b32 _r50,_r48,1;setp.eq.b32 _p19,_r49,_r50;selp.b32 _r51,3,1,_p19;setp.ge.u64 _p20,_d37,_d23;sub.s64 _d47,_d37,_d23;
+setp.gt.u64 _p21,_d47,7;and.pred _p22,_p20,_p21;and.pred _p3,_p22,_p19;selp.b32 _r6,_r51,2,_p18;setp.eq.b64 _p23,_d38,_d29;mov.b32 _r283,26;@_p23 bra _L3;and.b32 _r52,_r5,32;setp.eq.b32 _p24,_r52,0;
+mov.b32 _r283,1;@_p24 bra _L3;add.s64 _d49,_d38,264;ld.relaxed.gpu.global.u64 _d48,[_d49];and.b64 _d50,_d48,-2;setp.eq.b64 _p25,_d50,_d29;selp.b32 _r283,26,1,_p25;_L3: setp.eq.b64 _p26,_d3,0;
+selp.b32 _r53,_r283,4,_p26;selp.b32 _r54,_r53,_r6,_p3;and.b32 _r55,_r5,34;setp.eq.b32 _p27,_r55,2;selp.b32 _r56,26,25,_p27;setp.eq.b32 _p28,_r54,26;selp.b32 _r284,_r56,_r54,_p28;_L2:
+setp.eq.b32 _p29,_r3,_r4;selp.b32 _r310,_r284,2,_p29;setp.ne.b32 _p30,_r310,26;@_p30 bra _L1;mov.b32 _r43,%11;mov.b32 _r41,%5;add.s32 _r57,_r41,-9;setp.lt.u32 _p31,_r57,-8;or.pred _p32,_p1,_p31;
+selp.b32 _r285,1,_r1,_p31;@_p32 bra _L4;mov.b64 _d22,%3;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];
+cvt.u64.u32 _d205,_r41;shr.u64 _d60,_d55,40;cvt.u32.u64 _r58,_d60;setp.eq.b32 _p33,_r58,_r4;shr.u64 _d61,_d55,39;cvt.u32.u64 _r59,_d61;shl.b32 _r60,_r4,1;setp.eq.b32 _p34,_r59,_r60;
+selp.b32 _r61,3,1,_p34;setp.ge.u64 _p35,_d52,_d22;sub.s64 _d62,_d52,_d22;setp.ge.u64 _p36,_d62,_d205;selp.b32 _r62,_r61,2,_p33;shr.u64 _d63,_d1,48;cvt.u32.u64 _r63,_d63;and.b32 _r64,_r63,255;
+setp.gt.u32 _p37,_r43,_r64;selp.b32 _r65,5,26,_p37;selp.b32 _r66,_r65,_r62,_p34;selp.b32 _r67,_r66,_r62,_p36;selp.b32 _r285,_r67,_r62,_p35;setp.ne.b32 _p38,_r285,26;@_p38 bra _L4;
+setp.eq.b64 _p39,_d57,0;mov.b32 _r285,25;@_p39 bra _L4;mul.wide.u32 _d66,_r43,640;add.s64 _d67,_d54,_d66;add.s64 _d65,_d67,384;ld.relaxed.gpu.global.u64 _d64,[_d65];
+{ .reg .b32 tmp; mov.b64 {tmp,_r68},_d64; }setp.gt.u64 _p40,_d64,111669149695;selp.b32 _r7,24,_r68,_p40;setp.eq.b32 _p41,_r7,0;@_p41 bra _L5;mov.b32 _r285,7;setp.eq.b32 _p42,_r7,10;@_p42 bra _L6;
+setp.ne.b32 _p43,_r7,6;@_p43 bra _L7;bra.uni _L6;_L7: mov.b32 _r285,_r7;bra.uni _L6;_L5: mov.b32 _r285,26;_L6: setp.eq.b32 _p44,_r285,26;@_p44 bra _L8;bra.uni _L4;_L8: mov.b64 _d207,%4;
+add.s64 _d206,_d57,_d22;setp.eq.b32 _p45,_r41,4;@_p45 bra _L9;setp.ne.b32 _p46,_r41,8;@_p46 bra _L10;and.b64 _d69,_d206,7;setp.ne.b64 _p48,_d69,0;@_p48 bra _L10;st.global.u64 [_d206],_d207;
+mov.b32 _r285,26;bra.uni _L4;_L9: and.b64 _d68,_d206,3;setp.eq.b64 _p47,_d68,0;@_p47 bra _L11;_L10: .pragma "nounroll";cvt.u32.u64 _r70,_d207;st.global.u8 [_d206],_r70;add.s64 _d206,_d206,1;
+shr.u64 _d207,_d207,8;add.s64 _d205,_d205,-1;setp.ne.b64 _p49,_d205,0;mov.b32 _r285,26;@_p49 bra _L10;_L4: setp.eq.b32 _p50,_r285,26;selp.b32 _r71,0,_r285,_p50;setp.gt.u32 _p51,_r71,25;
+selp.b32 _r310,24,_r71,_p51;setp.ne.b32 _p52,_r310,0;@_p52 bra _L1;@_p17 bra _L12;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];
+add.s64 _d78,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];add.s64 _d79,_d70,_d23;and.b64 _d80,_d79,7;setp.eq.b64 _p53,_d80,0;shr.u64 _d81,_d74,40;cvt.u32.u64 _r73,_d81;cvt.u32.u64 _r74,_d2;
+setp.eq.b32 _p54,_r73,_r74;shr.u64 _d82,_d74,39;cvt.u32.u64 _r75,_d82;shl.b32 _r76,_r74,1;setp.eq.b32 _p55,_r75,_r76;selp.b32 _r77,3,1,_p55;setp.ge.u64 _p56,_d71,_d23;sub.s64 _d83,_d71,_d23;
+setp.gt.u64 _p57,_d83,7;selp.b32 _r78,_r77,2,_p54;shr.u64 _d84,_d2,48;cvt.u32.u64 _r79,_d84;and.b32 _r80,_r79,255;setp.gt.u32 _p58,_r43,_r80;selp.b32 _r81,5,26,_p58;selp.b32 _r82,_r81,4,_p53;
+selp.b32 _r83,_r82,_r78,_p55;selp.b32 _r84,_r83,_r78,_p57;selp.b32 _r85,_r84,_r78,_p56;setp.eq.b32 _p59,_r85,26;selp.b32 _r309,_r2,_r85,_p59;setp.ne.b32 _p60,_r309,26;@_p60 bra _L12;
+{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d74; }and.b32 _r86,_r8,34;setp.ne.b32 _p61,_r86,2;mov.b32 _r309,25;@_p61 bra _L12;mul.wide.u32 _d88,_r43,640;add.s64 _d186,_d73,_d88;add.s64 _d85,_d186,260;
+ld.relaxed.gpu.global.u32 _r87,[_d85];ld.relaxed.gpu.global.u64 _d86,[_d186];{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d86; }add.s64 _d179,_d186,384;ld.acquire.gpu.global.u64 _d87,[_d179];
+setp.lt.u64 _p65,_d87,4294967296;cvt.u32.u64 _r89,_d87;sub.s32 _r90,_r89,_r9;setp.gt.s32 _p66,_r90,-1;mov.b32 _r309,26;and.pred _p67,_p65,_p66;@_p67 bra _L13;mov.b32 _r286,0;mov.b64 _d208,100000;_L14:
+.pragma "nounroll";ld.relaxed.gpu.global.u64 _d90,[_d186];cvt.u32.u64 _r91,_d90;shr.u32 _r92,_r91,3;setp.ne.b32 _p68,_r92,0;{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d90; }sub.s32 _r94,_r93,_r92;
 and.b32 _r95,_r94,31;setp.eq.b32 _p69,_r95,0;selp.b32 _r96,-31,0,_p69;selp.b32 _r97,_r96,0,_p68;add.s32 _r98,_r92,_r9;sub.s32 _r99,_r93,_r98;add.s32 _r100,_r99,_r97;setp.gt.s32 _p70,_r100,-1;
-mov.b32 _r298,26;@_p70 bra _L15;ld.b64 _d5,[_d185+136];ld.v2.b64 {_d6,_d7},[_d185+144];ld.v4.b32 {_r10,_r11,_r12,_r101},[_d185+160];mov.b64 _d91,2;atom.release.gpu.global.or.b64 _d90,[_d185],_d91;
-and.b64 _d92,_d90,2;setp.ne.b64 _p71,_d92,0;@_p71 bra _L15;and.b64 _d93,_d90,1;setp.ne.b64 _p72,_d93,0;not.pred _p73,_p72;@_p73 bra _L16;mov.u64 _d207,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d94,[_d185];and.b64 _d95,_d94,1;setp.ne.b64 _p74,_d95,0;not.pred _p75,_p74;@_p75 bra _L16;bra.uni _L17;_L16: mov.b64 _d107,3;
-atom.acquire.gpu.global.xor.b64 _d106,[_d185],_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d106; }cvt.u32.u64 _r104,_d106;shr.u32 _r105,_r104,3;sub.s32 _r14,_r13,_r105;shr.u64 _d108,_d106,2;
-and.b64 _d109,_d108,1;setp.ne.b64 _p86,_d109,0;setp.eq.b32 _p87,_r105,0;or.pred _p88,_p86,_p87;mov.b32 _r291,_r14;@_p88 bra _L18;bra.uni _L19;_L18: setp.eq.b32 _p119,_r291,_r14;@_p119 bra _L20;
-and.b32 _r34,_r12,1;setp.eq.b32 _p120,_r34,0;@_p120 bra _L21;bra.uni _L22;_L21: fence.acq_rel.gpu;bra.uni _L23;_L24: setp.eq.b32 _p117,_r288,0;@_p117 bra _L18;add.s32 _r291,_r288,_r291;
-sub.s32 _r289,_r291,_r13;_L25: setp.lt.s32 _p118,_r289,0;@_p118 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r16,_r10,-1;and.b32 _r106,_r291,_r16;shr.u32 _r107,_r106,5;
-mul.wide.u32 _d126,_r107,8;add.s64 _d111,_d5,_d126;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r108,_r291,32;and.b32 _r109,_r108,_r16;shr.u32 _r110,_r109,5;mul.wide.u32 _d127,_r110,8;
-add.s64 _d113,_d5,_d127;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r111,_r291,64;and.b32 _r112,_r111,_r16;shr.u32 _r113,_r112,5;mul.wide.u32 _d128,_r113,8;add.s64 _d115,_d5,_d128;
-ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r114,_r291,96;and.b32 _r115,_r114,_r16;shr.u32 _r116,_r115,5;mul.wide.u32 _d129,_r116,8;add.s64 _d117,_d5,_d129;
-ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r117,_r291,128;and.b32 _r118,_r117,_r16;shr.u32 _r119,_r118,5;mul.wide.u32 _d130,_r119,8;add.s64 _d119,_d5,_d130;
-ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r120,_r291,160;and.b32 _r121,_r120,_r16;shr.u32 _r122,_r121,5;mul.wide.u32 _d131,_r122,8;add.s64 _d121,_d5,_d131;
-ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r123,_r291,192;and.b32 _r124,_r123,_r16;shr.u32 _r125,_r124,5;mul.wide.u32 _d132,_r125,8;add.s64 _d123,_d5,_d132;
-ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r126,_r291,224;and.b32 _r127,_r126,_r16;shr.u32 _r128,_r127,5;mul.wide.u32 _d133,_r128,8;add.s64 _d125,_d5,_d133;
-ld.relaxed.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r129,_d110;max.u32 _r24,_r10,32;and.b32 _r130,_r291,_r24;setp.ne.b32 _p89,_r130,0;selp.b32 _r131,-1,0,_p89;xor.b32 _r132,_r129,_r131;
-and.b32 _r133,_r291,31;shr.u32 _r134,_r132,_r133;not.b32 _r25,_r134;setp.eq.b32 _p90,_r25,0;mov.b32 _r287,32;@_p90 bra _L26;add.s32 _r135,_r25,-1;not.b32 _r136,_r25;and.b32 _r137,_r136,_r135;
-popc.b32 _r287,_r137;_L26: and.b32 _r23,_r291,-32;add.s32 _r291,_r287,_r291;sub.s32 _r138,_r291,_r23;add.s32 _r139,_r138,-32;setp.lt.s32 _p91,_r139,0;@_p91 bra _L27;cvt.u32.u64 _r140,_d112;
-and.b32 _r141,_r291,_r24;setp.ne.b32 _p92,_r141,0;selp.b32 _r142,-1,0,_p92;xor.b32 _r143,_r140,_r142;and.b32 _r144,_r291,31;shr.u32 _r145,_r143,_r144;not.b32 _r27,_r145;setp.eq.b32 _p93,_r27,0;
-mov.b32 _r290,32;@_p93 bra _L28;add.s32 _r146,_r27,-1;not.b32 _r147,_r27;and.b32 _r148,_r147,_r146;popc.b32 _r290,_r148;_L28: add.s32 _r291,_r290,_r291;_L27: sub.s32 _r149,_r291,_r23;
-add.s32 _r150,_r149,-64;setp.lt.s32 _p94,_r150,0;@_p94 bra _L29;cvt.u32.u64 _r17,_d114;and.b32 _r151,_r291,_r24;setp.ne.b32 _p95,_r151,0;selp.b32 _r152,-1,0,_p95;xor.b32 _r153,_r17,_r152;
-and.b32 _r154,_r291,31;shr.u32 _r155,_r153,_r154;not.b32 _r28,_r155;setp.eq.b32 _p96,_r28,0;mov.b32 _r292,32;@_p96 bra _L30;add.s32 _r156,_r28,-1;not.b32 _r157,_r28;and.b32 _r158,_r157,_r156;
-popc.b32 _r292,_r158;_L30: add.s32 _r291,_r292,_r291;_L29: sub.s32 _r159,_r291,_r23;add.s32 _r160,_r159,-96;setp.lt.s32 _p97,_r160,0;@_p97 bra _L31;cvt.u32.u64 _r18,_d116;and.b32 _r161,_r291,_r24;
-setp.ne.b32 _p98,_r161,0;selp.b32 _r162,-1,0,_p98;xor.b32 _r163,_r18,_r162;and.b32 _r164,_r291,31;shr.u32 _r165,_r163,_r164;not.b32 _r29,_r165;setp.eq.b32 _p99,_r29,0;mov.b32 _r293,32;@_p99 bra _L32;
-add.s32 _r166,_r29,-1;not.b32 _r167,_r29;and.b32 _r168,_r167,_r166;popc.b32 _r293,_r168;_L32: add.s32 _r291,_r293,_r291;_L31: sub.s32 _r169,_r291,_r23;add.s32 _r170,_r169,-128;
-setp.lt.s32 _p100,_r170,0;@_p100 bra _L33;cvt.u32.u64 _r19,_d118;and.b32 _r171,_r291,_r24;setp.ne.b32 _p101,_r171,0;selp.b32 _r172,-1,0,_p101;xor.b32 _r173,_r19,_r172;and.b32 _r174,_r291,31;
-shr.u32 _r175,_r173,_r174;not.b32 _r30,_r175;setp.eq.b32 _p102,_r30,0;mov.b32 _r294,32;@_p102 bra _L34;add.s32 _r176,_r30,-1;not.b32 _r177,_r30;and.b32 _r178,_r177,_r176;popc.b32 _r294,_r178;_L34:
-add.s32 _r291,_r294,_r291;_L33: sub.s32 _r179,_r291,_r23;add.s32 _r180,_r179,-160;setp.lt.s32 _p103,_r180,0;@_p103 bra _L35;cvt.u32.u64 _r20,_d120;and.b32 _r181,_r291,_r24;setp.ne.b32 _p104,_r181,0;
-selp.b32 _r182,-1,0,_p104;xor.b32 _r183,_r20,_r182;and.b32 _r184,_r291,31;shr.u32 _r185,_r183,_r184;not.b32 _r31,_r185;setp.eq.b32 _p105,_r31,0;mov.b32 _r295,32;@_p105 bra _L36;add.s32 _r186,_r31,-1;
-not.b32 _r187,_r31;and.b32 _r188,_r187,_r186;popc.b32 _r295,_r188;_L36: add.s32 _r291,_r295,_r291;_L35: sub.s32 _r189,_r291,_r23;add.s32 _r190,_r189,-192;setp.lt.s32 _p106,_r190,0;@_p106 bra _L37;
-cvt.u32.u64 _r21,_d122;and.b32 _r191,_r291,_r24;setp.ne.b32 _p107,_r191,0;selp.b32 _r192,-1,0,_p107;xor.b32 _r193,_r21,_r192;and.b32 _r194,_r291,31;shr.u32 _r195,_r193,_r194;not.b32 _r32,_r195;
-setp.eq.b32 _p108,_r32,0;mov.b32 _r296,32;@_p108 bra _L38;add.s32 _r196,_r32,-1;not.b32 _r197,_r32;and.b32 _r198,_r197,_r196;popc.b32 _r296,_r198;_L38: add.s32 _r291,_r296,_r291;_L37:
-sub.s32 _r199,_r291,_r23;add.s32 _r200,_r199,-224;setp.lt.s32 _p109,_r200,0;@_p109 bra _L39;cvt.u32.u64 _r22,_d124;and.b32 _r201,_r291,_r24;setp.ne.b32 _p110,_r201,0;selp.b32 _r202,-1,0,_p110;
-xor.b32 _r203,_r22,_r202;and.b32 _r204,_r291,31;shr.u32 _r205,_r203,_r204;not.b32 _r33,_r205;setp.eq.b32 _p111,_r33,0;mov.b32 _r297,32;@_p111 bra _L40;add.s32 _r206,_r33,-1;not.b32 _r207,_r33;
-and.b32 _r208,_r207,_r206;popc.b32 _r297,_r208;_L40: add.s32 _r291,_r297,_r291;_L39: add.s32 _r209,_r23,256;setp.ne.b32 _p112,_r291,_r209;sub.s32 _r289,_r291,_r13;setp.lt.s32 _p113,_r289,0;
-and.pred _p114,_p112,_p113;@_p114 bra _L41;bra.uni _L25;_L41: and.b32 _r210,_r291,31;or.b32 _r211,_r210,32;mov.b64 _d137,1;shl.b64 _d136,_d137,_r211;and.b32 _r212,_r291,_r16;shr.u32 _r213,_r212,5;
-mul.wide.u32 _d138,_r213,8;add.s64 _d135,_d5,_d138;atom.relaxed.gpu.global.or.b64 _d134,[_d135],_d136;and.b32 _r214,_r291,_r24;setp.ne.b32 _p115,_r214,0;cvt.u32.u64 _r215,_d134;
-selp.b32 _r216,-1,0,_p115;xor.b32 _r217,_r215,_r216;shr.u32 _r218,_r217,_r210;not.b32 _r26,_r218;setp.eq.b32 _p116,_r26,0;mov.b32 _r288,32;@_p116 bra _L24;add.s32 _r219,_r26,-1;not.b32 _r220,_r26;
-and.b32 _r221,_r220,_r219;popc.b32 _r288,_r221;bra.uni _L24;_L17: mov.b32 _r286,0;bra.uni _L42;_L43: ld.relaxed.gpu.global.u64 _d101,[_d185];and.b64 _d102,_d101,1;setp.ne.b64 _p79,_d102,0;
-not.pred _p80,_p79;@_p80 bra _L16;_L42: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d207;ld.b64 _d96,[_d185+192];ld.b64 _d97,[_d96];shr.u64 _d98,_d97,3;setp.le.u64 _p76,_d9,_d98;
-@_p76 bra _L44;add.s32 _r286,_r286,1;setp.eq.b32 _p77,_r286,8;mov.b64 _d207,_d8;@_p77 bra _L45;_L44: setp.gt.u64 _p78,_d9,32000;@_p78 bra _L46;bra.uni _L43;_L46: shr.u64 _d99,_d9,7;
-min.u64 _d100,_d99,4000;cvt.u32.u64 _r102,_d100;nanosleep.u32 _r102;bra.uni _L43;_L22: fence.acq_rel.sys;_L23: and.b32 _r223,_r291,65535;prmt.b32 _r222,_r223,0,0x123U;
+mov.b32 _r299,26;@_p70 bra _L15;ld.b64 _d5,[_d186+136];ld.v2.b64 {_d6,_d7},[_d186+144];ld.v4.b32 {_r10,_r11,_r12,_r101},[_d186+160];mov.b64 _d92,2;atom.release.gpu.global.or.b64 _d91,[_d186],_d92;
+and.b64 _d93,_d91,2;setp.ne.b64 _p71,_d93,0;@_p71 bra _L15;and.b64 _d94,_d91,1;setp.ne.b64 _p72,_d94,0;not.pred _p73,_p72;@_p73 bra _L16;mov.u64 _d209,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d95,[_d186];and.b64 _d96,_d95,1;setp.ne.b64 _p74,_d96,0;not.pred _p75,_p74;@_p75 bra _L16;bra.uni _L17;_L16: mov.b64 _d108,3;
+atom.acquire.gpu.global.xor.b64 _d107,[_d186],_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d107; }cvt.u32.u64 _r104,_d107;shr.u32 _r105,_r104,3;sub.s32 _r14,_r13,_r105;shr.u64 _d109,_d107,2;
+and.b64 _d110,_d109,1;setp.ne.b64 _p86,_d110,0;setp.eq.b32 _p87,_r105,0;or.pred _p88,_p86,_p87;mov.b32 _r292,_r14;@_p88 bra _L18;bra.uni _L19;_L18: setp.eq.b32 _p119,_r292,_r14;@_p119 bra _L20;
+and.b32 _r34,_r12,1;setp.eq.b32 _p120,_r34,0;@_p120 bra _L21;bra.uni _L22;_L21: fence.acq_rel.gpu;bra.uni _L23;_L24: setp.eq.b32 _p117,_r289,0;@_p117 bra _L18;add.s32 _r292,_r289,_r292;
+sub.s32 _r290,_r292,_r13;_L25: setp.lt.s32 _p118,_r290,0;@_p118 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r16,_r10,-1;and.b32 _r106,_r292,_r16;shr.u32 _r107,_r106,5;
+mul.wide.u32 _d127,_r107,8;add.s64 _d112,_d5,_d127;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r108,_r292,32;and.b32 _r109,_r108,_r16;shr.u32 _r110,_r109,5;mul.wide.u32 _d128,_r110,8;
+add.s64 _d114,_d5,_d128;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r111,_r292,64;and.b32 _r112,_r111,_r16;shr.u32 _r113,_r112,5;mul.wide.u32 _d129,_r113,8;add.s64 _d116,_d5,_d129;
+ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r114,_r292,96;and.b32 _r115,_r114,_r16;shr.u32 _r116,_r115,5;mul.wide.u32 _d130,_r116,8;add.s64 _d118,_d5,_d130;
+ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r117,_r292,128;and.b32 _r118,_r117,_r16;shr.u32 _r119,_r118,5;mul.wide.u32 _d131,_r119,8;add.s64 _d120,_d5,_d131;
+ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r120,_r292,160;and.b32 _r121,_r120,_r16;shr.u32 _r122,_r121,5;mul.wide.u32 _d132,_r122,8;add.s64 _d122,_d5,_d132;
+ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r123,_r292,192;and.b32 _r124,_r123,_r16;shr.u32 _r125,_r124,5;mul.wide.u32 _d133,_r125,8;add.s64 _d124,_d5,_d133;
+ld.relaxed.gpu.global.u64 _d123,[_d124];add.s32 _r126,_r292,224;and.b32 _r127,_r126,_r16;shr.u32 _r128,_r127,5;mul.wide.u32 _d134,_r128,8;add.s64 _d126,_d5,_d134;
+ld.relaxed.gpu.global.u64 _d125,[_d126];cvt.u32.u64 _r129,_d111;max.u32 _r24,_r10,32;and.b32 _r130,_r292,_r24;setp.ne.b32 _p89,_r130,0;selp.b32 _r131,-1,0,_p89;xor.b32 _r132,_r129,_r131;
+and.b32 _r133,_r292,31;shr.u32 _r134,_r132,_r133;not.b32 _r25,_r134;setp.eq.b32 _p90,_r25,0;mov.b32 _r288,32;@_p90 bra _L26;add.s32 _r135,_r25,-1;not.b32 _r136,_r25;and.b32 _r137,_r136,_r135;
+popc.b32 _r288,_r137;_L26: and.b32 _r23,_r292,-32;add.s32 _r292,_r288,_r292;sub.s32 _r138,_r292,_r23;add.s32 _r139,_r138,-32;setp.lt.s32 _p91,_r139,0;@_p91 bra _L27;cvt.u32.u64 _r140,_d113;
+and.b32 _r141,_r292,_r24;setp.ne.b32 _p92,_r141,0;selp.b32 _r142,-1,0,_p92;xor.b32 _r143,_r140,_r142;and.b32 _r144,_r292,31;shr.u32 _r145,_r143,_r144;not.b32 _r27,_r145;setp.eq.b32 _p93,_r27,0;
+mov.b32 _r291,32;@_p93 bra _L28;add.s32 _r146,_r27,-1;not.b32 _r147,_r27;and.b32 _r148,_r147,_r146;popc.b32 _r291,_r148;_L28: add.s32 _r292,_r291,_r292;_L27: sub.s32 _r149,_r292,_r23;
+add.s32 _r150,_r149,-64;setp.lt.s32 _p94,_r150,0;@_p94 bra _L29;cvt.u32.u64 _r17,_d115;and.b32 _r151,_r292,_r24;setp.ne.b32 _p95,_r151,0;selp.b32 _r152,-1,0,_p95;xor.b32 _r153,_r17,_r152;
+and.b32 _r154,_r292,31;shr.u32 _r155,_r153,_r154;not.b32 _r28,_r155;setp.eq.b32 _p96,_r28,0;mov.b32 _r293,32;@_p96 bra _L30;add.s32 _r156,_r28,-1;not.b32 _r157,_r28;and.b32 _r158,_r157,_r156;
+popc.b32 _r293,_r158;_L30: add.s32 _r292,_r293,_r292;_L29: sub.s32 _r159,_r292,_r23;add.s32 _r160,_r159,-96;setp.lt.s32 _p97,_r160,0;@_p97 bra _L31;cvt.u32.u64 _r18,_d117;and.b32 _r161,_r292,_r24;
+setp.ne.b32 _p98,_r161,0;selp.b32 _r162,-1,0,_p98;xor.b32 _r163,_r18,_r162;and.b32 _r164,_r292,31;shr.u32 _r165,_r163,_r164;not.b32 _r29,_r165;setp.eq.b32 _p99,_r29,0;mov.b32 _r294,32;@_p99 bra _L32;
+add.s32 _r166,_r29,-1;not.b32 _r167,_r29;and.b32 _r168,_r167,_r166;popc.b32 _r294,_r168;_L32: add.s32 _r292,_r294,_r292;_L31: sub.s32 _r169,_r292,_r23;add.s32 _r170,_r169,-128;
+setp.lt.s32 _p100,_r170,0;@_p100 bra _L33;cvt.u32.u64 _r19,_d119;and.b32 _r171,_r292,_r24;setp.ne.b32 _p101,_r171,0;selp.b32 _r172,-1,0,_p101;xor.b32 _r173,_r19,_r172;and.b32 _r174,_r292,31;
+shr.u32 _r175,_r173,_r174;not.b32 _r30,_r175;setp.eq.b32 _p102,_r30,0;mov.b32 _r295,32;@_p102 bra _L34;add.s32 _r176,_r30,-1;not.b32 _r177,_r30;and.b32 _r178,_r177,_r176;popc.b32 _r295,_r178;_L34:
+add.s32 _r292,_r295,_r292;_L33: sub.s32 _r179,_r292,_r23;add.s32 _r180,_r179,-160;setp.lt.s32 _p103,_r180,0;@_p103 bra _L35;cvt.u32.u64 _r20,_d121;and.b32 _r181,_r292,_r24;setp.ne.b32 _p104,_r181,0;
+selp.b32 _r182,-1,0,_p104;xor.b32 _r183,_r20,_r182;and.b32 _r184,_r292,31;shr.u32 _r185,_r183,_r184;not.b32 _r31,_r185;setp.eq.b32 _p105,_r31,0;mov.b32 _r296,32;@_p105 bra _L36;add.s32 _r186,_r31,-1;
+not.b32 _r187,_r31;and.b32 _r188,_r187,_r186;popc.b32 _r296,_r188;_L36: add.s32 _r292,_r296,_r292;_L35: sub.s32 _r189,_r292,_r23;add.s32 _r190,_r189,-192;setp.lt.s32 _p106,_r190,0;@_p106 bra _L37;
+cvt.u32.u64 _r21,_d123;and.b32 _r191,_r292,_r24;setp.ne.b32 _p107,_r191,0;selp.b32 _r192,-1,0,_p107;xor.b32 _r193,_r21,_r192;and.b32 _r194,_r292,31;shr.u32 _r195,_r193,_r194;not.b32 _r32,_r195;
+setp.eq.b32 _p108,_r32,0;mov.b32 _r297,32;@_p108 bra _L38;add.s32 _r196,_r32,-1;not.b32 _r197,_r32;and.b32 _r198,_r197,_r196;popc.b32 _r297,_r198;_L38: add.s32 _r292,_r297,_r292;_L37:
+sub.s32 _r199,_r292,_r23;add.s32 _r200,_r199,-224;setp.lt.s32 _p109,_r200,0;@_p109 bra _L39;cvt.u32.u64 _r22,_d125;and.b32 _r201,_r292,_r24;setp.ne.b32 _p110,_r201,0;selp.b32 _r202,-1,0,_p110;
+xor.b32 _r203,_r22,_r202;and.b32 _r204,_r292,31;shr.u32 _r205,_r203,_r204;not.b32 _r33,_r205;setp.eq.b32 _p111,_r33,0;mov.b32 _r298,32;@_p111 bra _L40;add.s32 _r206,_r33,-1;not.b32 _r207,_r33;
+and.b32 _r208,_r207,_r206;popc.b32 _r298,_r208;_L40: add.s32 _r292,_r298,_r292;_L39: add.s32 _r209,_r23,256;setp.ne.b32 _p112,_r292,_r209;sub.s32 _r290,_r292,_r13;setp.lt.s32 _p113,_r290,0;
+and.pred _p114,_p112,_p113;@_p114 bra _L41;bra.uni _L25;_L41: and.b32 _r210,_r292,31;or.b32 _r211,_r210,32;mov.b64 _d138,1;shl.b64 _d137,_d138,_r211;and.b32 _r212,_r292,_r16;shr.u32 _r213,_r212,5;
+mul.wide.u32 _d139,_r213,8;add.s64 _d136,_d5,_d139;atom.relaxed.gpu.global.or.b64 _d135,[_d136],_d137;and.b32 _r214,_r292,_r24;setp.ne.b32 _p115,_r214,0;cvt.u32.u64 _r215,_d135;
+selp.b32 _r216,-1,0,_p115;xor.b32 _r217,_r215,_r216;shr.u32 _r218,_r217,_r210;not.b32 _r26,_r218;setp.eq.b32 _p116,_r26,0;mov.b32 _r289,32;@_p116 bra _L24;add.s32 _r219,_r26,-1;not.b32 _r220,_r26;
+and.b32 _r221,_r220,_r219;popc.b32 _r289,_r221;bra.uni _L24;_L17: mov.b32 _r287,0;bra.uni _L42;_L43: ld.relaxed.gpu.global.u64 _d102,[_d186];and.b64 _d103,_d102,1;setp.ne.b64 _p79,_d103,0;
+not.pred _p80,_p79;@_p80 bra _L16;_L42: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d209;ld.b64 _d97,[_d186+192];ld.b64 _d98,[_d97];shr.u64 _d99,_d98,3;setp.le.u64 _p76,_d9,_d99;
+@_p76 bra _L44;add.s32 _r287,_r287,1;setp.eq.b32 _p77,_r287,8;mov.b64 _d209,_d8;@_p77 bra _L45;_L44: setp.gt.u64 _p78,_d9,32000;@_p78 bra _L46;bra.uni _L43;_L46: shr.u64 _d100,_d9,7;
+min.u64 _d101,_d100,4000;cvt.u32.u64 _r102,_d101;nanosleep.u32 _r102;bra.uni _L43;_L22: fence.acq_rel.sys;_L23: and.b32 _r223,_r292,65535;prmt.b32 _r222,_r223,0,0x123U;
 st.relaxed.sys.global.u32 [_d6],_r222;setp.eq.b64 _p121,_d7,0;@_p121 bra _L20;@_p120 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L48: fence.acq_rel.sys;_L49: shr.u32 _r224,_r222,8;
-prmt.b32 _r225,_r11,0,0x123U;shr.u32 _r226,_r225,8;cvt.u64.u32 _d140,_r226;shl.b64 _d141,_d140,32;cvt.u64.u32 _d142,_r224;or.b64 _d139,_d141,_d142;st.mmio.relaxed.sys.global.u64 [_d7],_d139;_L20:
-sub.s32 _r228,_r291,_r14;mul.wide.u32 _d145,_r228,8;not.b64 _d146,_d145;mov.u32 _r227,%%lanemask_lt; shr.u32 _r227,_r227,31;cvt.u64.u32 _d147,_r227;or.b64 _d144,_d147,_d146;
-atom.release.gpu.global.add.u64 _d143,[_d185],_d144;_L15: mov.u64 _d148,%%globaltimer;ld.b64 _d12,[_d185+192];mov.pred _p180,0;_L50: .pragma "nounroll";setp.ne.b32 _p122,_r298,26;mov.b32 _r301,_r298;
-@_p122 bra _L51;ld.acquire.gpu.global.u64 _d211,[_d178];setp.gt.u64 _p123,_d211,4294967295;cvt.u32.u64 _r229,_d211;sub.s32 _r299,_r229,_r9;setp.gt.s32 _p124,_r299,-1;or.pred _p125,_p123,_p124;
-@_p125 bra _L52;ld.b32 _r230,[_d185+168];and.b32 _r35,_r230,1;setp.eq.b32 _p126,_r35,0;add.s64 _d156,_d185,528;@_p126 bra _L53;bra.uni _L54;_L53: ld.b64 _d13,[_d185+176];add.s64 _d149,_d13,60;
-ld.acquire.sys.global.u32 _r234,[_d149];prmt.b32 _r36,_r234,0,0x123U;and.b32 _r235,_r36,240;setp.ne.b32 _p129,_r235,208;@_p129 bra _L55;add.s64 _d154,_d13,52;ld.relaxed.sys.global.u32 _r237,[_d154];
-ld.b64 _d14,[_d185+248];setp.eq.b64 _p131,_d14,0;@_p131 bra _L56;ld.acquire.sys.global.u32 _r239,[_d14];setp.ne.b32 _p132,_r239,0;mov.b64 _d209,34359738368;@_p132 bra _L57;_L56: shr.u32 _r238,_r237,24;
-cvt.u16.u32 _s1,_r238;add.s16 _s5,_s1,-18;setp.lt.u16 _p133,_s5,2;@_p133 bra _L58;mov.b64 _d209,34359738368;setp.eq.b16 _p134,_s1,240;@_p134 bra _L57;setp.ne.b16 _p135,_s1,21;@_p135 bra _L59;
-bra.uni _L57;_L59: mov.b64 _d209,30064771072;bra.uni _L57;_L54: ld.relaxed.gpu.global.u32 _r231,[_d156];setp.eq.b32 _p127,_r231,0;@_p127 bra _L60;bra.uni _L61;_L60: mov.b32 _r233,1;
-atom.relaxed.gpu.global.or.b32 _r232,[_d156],_r233;setp.eq.b32 _p128,_r232,0;@_p128 bra _L53;bra.uni _L61;_L55: add.s32 _r236,_r36,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r236; }
-cvt.u16.u64 _s3,_d211;setp.eq.b16 _p130,_s2,_s3;@_p130 bra _L62;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d150,_s4;add.s64 _d151,_d211,_d150;and.b64 _d153,_d151,4294967295;
-atom.release.gpu.global.cas.b64 _d152,[_d178],_d211,_d153;bra.uni _L62;_L58: mov.b64 _d209,38654705664;_L57: ld.relaxed.gpu.global.u64 _d210,[_d178];_L63: .pragma "nounroll";
-setp.gt.u64 _p136,_d210,4294967295;@_p136 bra _L62;or.b64 _d155,_d210,_d209;atom.release.gpu.global.cas.b64 _d15,[_d178],_d210,_d155;setp.eq.b64 _p137,_d15,_d210;mov.b64 _d210,_d15;@_p137 bra _L62;
-bra.uni _L63;_L62: @_p126 bra _L61;mov.b32 _r240,0;st.relaxed.gpu.global.u32 [_d156],_r240;_L61: ld.acquire.gpu.global.u64 _d211,[_d178];cvt.u32.u64 _r241,_d211;sub.s32 _r299,_r241,_r9;_L52:
-setp.lt.u64 _p138,_d211,4294967296;setp.lt.s32 _p139,_r299,0;mov.b32 _r301,26;and.pred _p140,_p138,_p139;@_p140 bra _L51;{ .reg .b32 tmp; mov.b64 {tmp,_r242},_d211; }
-setp.gt.u64 _p141,_d211,111669149695;selp.b32 _r37,24,_r242,_p141;mov.b32 _r300,7;setp.eq.b32 _p142,_r37,10;@_p142 bra _L64;setp.eq.b32 _p143,_r37,6;@_p143 bra _L64;setp.ne.b32 _p144,_r37,0;
-@_p144 bra _L65;mov.b32 _r300,26;bra.uni _L64;_L65: mov.b32 _r300,_r37;_L64: setp.eq.b32 _p145,_r300,26;selp.b32 _r301,0,_r300,_p145;_L51: setp.ne.b32 _p146,_r301,26;or.pred _p147,_p180,_p146;
-selp.b32 _r302,_r301,6,_p146;@_p147 bra _L66;mov.u64 _d157,%%globaltimer;sub.s64 _d16,_d157,_d148;min.u64 _d158,_d206,3000;setp.gt.u64 _p148,_d158,_d16;@_p148 bra _L67;shr.u64 _d159,_d157,17;
-cvt.u32.u64 _r243,_d159;or.b32 _r247,_r243,1;add.s64 _d160,_d12,32;ld.relaxed.gpu.global.u32 _r246,[_d160];sub.s32 _r244,_r246,_r247;setp.lt.u32 _p149,_r244,3;@_p149 bra _L67;
-setp.ne.b32 _p150,_r246,0;@_p150 bra _L68;bra.uni _L69;_L68: atom.relaxed.gpu.global.cas.b32 _r245,[_d160],_r246,_r247;setp.eq.b32 _p151,_r245,_r246;@_p151 bra _L69;bra.uni _L67;_L69:
+prmt.b32 _r225,_r11,0,0x123U;shr.u32 _r226,_r225,8;cvt.u64.u32 _d141,_r226;shl.b64 _d142,_d141,32;cvt.u64.u32 _d143,_r224;or.b64 _d140,_d142,_d143;st.mmio.relaxed.sys.global.u64 [_d7],_d140;_L20:
+sub.s32 _r228,_r292,_r14;mul.wide.u32 _d146,_r228,8;not.b64 _d147,_d146;mov.u32 _r227,%%lanemask_lt; shr.u32 _r227,_r227,31;cvt.u64.u32 _d148,_r227;or.b64 _d145,_d148,_d147;
+atom.release.gpu.global.add.u64 _d144,[_d186],_d145;_L15: mov.u64 _d149,%%globaltimer;ld.b64 _d12,[_d186+192];mov.pred _p180,0;_L50: .pragma "nounroll";setp.ne.b32 _p122,_r299,26;mov.b32 _r302,_r299;
+@_p122 bra _L51;ld.acquire.gpu.global.u64 _d213,[_d179];setp.gt.u64 _p123,_d213,4294967295;cvt.u32.u64 _r229,_d213;sub.s32 _r300,_r229,_r9;setp.gt.s32 _p124,_r300,-1;or.pred _p125,_p123,_p124;
+@_p125 bra _L52;ld.b32 _r230,[_d186+168];and.b32 _r35,_r230,1;setp.eq.b32 _p126,_r35,0;add.s64 _d157,_d186,528;@_p126 bra _L53;bra.uni _L54;_L53: ld.b64 _d13,[_d186+176];add.s64 _d150,_d13,60;
+ld.acquire.sys.global.u32 _r234,[_d150];prmt.b32 _r36,_r234,0,0x123U;and.b32 _r235,_r36,240;setp.ne.b32 _p129,_r235,208;@_p129 bra _L55;add.s64 _d155,_d13,52;ld.relaxed.sys.global.u32 _r237,[_d155];
+ld.b64 _d14,[_d186+248];setp.eq.b64 _p131,_d14,0;@_p131 bra _L56;ld.acquire.sys.global.u32 _r239,[_d14];setp.ne.b32 _p132,_r239,0;mov.b64 _d211,34359738368;@_p132 bra _L57;_L56: shr.u32 _r238,_r237,24;
+cvt.u16.u32 _s1,_r238;add.s16 _s5,_s1,-18;setp.lt.u16 _p133,_s5,2;@_p133 bra _L58;mov.b64 _d211,34359738368;setp.eq.b16 _p134,_s1,240;@_p134 bra _L57;setp.ne.b16 _p135,_s1,21;@_p135 bra _L59;
+bra.uni _L57;_L59: mov.b64 _d211,30064771072;bra.uni _L57;_L54: ld.relaxed.gpu.global.u32 _r231,[_d157];setp.eq.b32 _p127,_r231,0;@_p127 bra _L60;bra.uni _L61;_L60: mov.b32 _r233,1;
+atom.relaxed.gpu.global.or.b32 _r232,[_d157],_r233;setp.eq.b32 _p128,_r232,0;@_p128 bra _L53;bra.uni _L61;_L55: add.s32 _r236,_r36,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r236; }
+cvt.u16.u64 _s3,_d213;setp.eq.b16 _p130,_s2,_s3;@_p130 bra _L62;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d151,_s4;add.s64 _d152,_d213,_d151;and.b64 _d154,_d152,4294967295;
+atom.release.gpu.global.cas.b64 _d153,[_d179],_d213,_d154;bra.uni _L62;_L58: mov.b64 _d211,38654705664;_L57: ld.relaxed.gpu.global.u64 _d212,[_d179];_L63: .pragma "nounroll";
+setp.gt.u64 _p136,_d212,4294967295;@_p136 bra _L62;or.b64 _d156,_d212,_d211;atom.release.gpu.global.cas.b64 _d15,[_d179],_d212,_d156;setp.eq.b64 _p137,_d15,_d212;mov.b64 _d212,_d15;@_p137 bra _L62;
+bra.uni _L63;_L62: @_p126 bra _L61;mov.b32 _r240,0;st.relaxed.gpu.global.u32 [_d157],_r240;_L61: ld.acquire.gpu.global.u64 _d213,[_d179];cvt.u32.u64 _r241,_d213;sub.s32 _r300,_r241,_r9;_L52:
+setp.lt.u64 _p138,_d213,4294967296;setp.lt.s32 _p139,_r300,0;mov.b32 _r302,26;and.pred _p140,_p138,_p139;@_p140 bra _L51;{ .reg .b32 tmp; mov.b64 {tmp,_r242},_d213; }
+setp.gt.u64 _p141,_d213,111669149695;selp.b32 _r37,24,_r242,_p141;mov.b32 _r301,7;setp.eq.b32 _p142,_r37,10;@_p142 bra _L64;setp.eq.b32 _p143,_r37,6;@_p143 bra _L64;setp.ne.b32 _p144,_r37,0;
+@_p144 bra _L65;mov.b32 _r301,26;bra.uni _L64;_L65: mov.b32 _r301,_r37;_L64: setp.eq.b32 _p145,_r301,26;selp.b32 _r302,0,_r301,_p145;_L51: setp.ne.b32 _p146,_r302,26;or.pred _p147,_p180,_p146;
+selp.b32 _r303,_r302,6,_p146;@_p147 bra _L66;mov.u64 _d158,%%globaltimer;sub.s64 _d16,_d158,_d149;min.u64 _d159,_d208,3000;setp.gt.u64 _p148,_d159,_d16;@_p148 bra _L67;shr.u64 _d160,_d158,17;
+cvt.u32.u64 _r243,_d160;or.b32 _r247,_r243,1;add.s64 _d161,_d12,32;ld.relaxed.gpu.global.u32 _r246,[_d161];sub.s32 _r244,_r246,_r247;setp.lt.u32 _p149,_r244,3;@_p149 bra _L67;
+setp.ne.b32 _p150,_r246,0;@_p150 bra _L68;bra.uni _L69;_L68: atom.relaxed.gpu.global.cas.b32 _r245,[_d161],_r246,_r247;setp.eq.b32 _p151,_r245,_r246;@_p151 bra _L69;bra.uni _L67;_L69:
 ld.b64 _d17,[_d12+24];setp.eq.b64 _p152,_d17,0;mov.pred _p181,0;@_p152 bra _L70;ld.relaxed.sys.global.u32 _r248,[_d17];setp.ne.b32 _p181,_r248,0;_L70: setp.eq.b32 _p153,_r246,0;
-xor.pred _p154,_p153,_p181;not.pred _p155,_p154;@_p155 bra _L71;selp.b32 _r249,0,_r247,_p181;st.relaxed.gpu.global.u32 [_d160],_r249;_L71: mov.b32 _r302,10;@_p181 bra _L66;_L67:
-setp.ge.u64 _p180,_d16,_d206;setp.lt.u64 _p156,_d16,32001;@_p156 bra _L50;shr.u64 _d161,_d16,7;min.u64 _d162,_d161,4000;cvt.u32.u64 _r250,_d162;nanosleep.u32 _r250;bra.uni _L50;_L66:
-mov.u64 _d163,%%globaltimer;sub.s64 _d166,_d163,_d148;setp.lt.u64 _p158,_d166,50000;@_p158 bra _L72;add.s64 _d165,_d185,520;atom.relaxed.gpu.global.add.u64 _d164,[_d165],_d166;_L72:
-setp.gt.u32 _p157,_r302,25;selp.b32 _r306,24,_r302,_p157;setp.eq.b32 _p159,_r306,0;mov.b32 _r307,0;@_p159 bra _L73;ld.b64 _d167,[_d185+184];setp.eq.b64 _p160,_d167,0;mov.b32 _r304,0;
-mov.b32 _r303,_r304;@_p160 bra _L74;ld.relaxed.sys.global.u32 _r303,[_d167];_L74: ld.b64 _d168,[_d185+192];ld.b64 _d169,[_d168+8];setp.eq.b64 _p161,_d169,0;@_p161 bra _L75;
-ld.relaxed.sys.global.u32 _r251,[_d169];shl.b32 _r252,_r251,4;and.b32 _r304,_r252,65520;_L75: ld.acquire.gpu.global.u64 _d170,[_d178];cvt.u32.u64 _r253,_d170;add.s32 _r254,_r303,_r253;
-shl.b32 _r255,_r254,17;or.b32 _r256,_r255,_r304;or.b32 _r305,_r256,65536;xor.b32 _r257,_r305,_r285;setp.gt.u32 _p162,_r257,65535;@_p162 bra _L76;setp.gt.u32 _p163,_r257,15;or.pred _p164,_p161,_p163;
-and.b32 _r258,_r285,15;selp.b32 _r259,1,0,_p164;add.s32 _r260,_r258,_r259;or.b32 _r305,_r260,_r305;_L76: shr.u32 _r261,_r305,3;and.b32 _r262,_r261,1;setp.ne.b32 _p165,_r262,0;
-setp.ne.b32 _p166,_r306,6;or.pred _p167,_p166,_p165;ld.b64 _d18,[_d185+192];@_p167 bra _L77;ld.b64 _d171,[_d18];shr.u64 _d206,_d171,3;mov.b32 _r285,_r305;bra.uni _L14;_L45:
-ld.relaxed.gpu.global.u64 _d208,[_d178];_L78: .pragma "nounroll";shr.u64 _d10,_d208,32;setp.ne.b64 _p81,_d10,0;@_p81 bra _L79;or.b64 _d103,_d208,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d178],_d208,_d103;setp.eq.b64 _p85,_d11,_d208;mov.b32 _r298,6;mov.b64 _d208,_d11;@_p85 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r103,_d10;
-setp.gt.u64 _p82,_d208,111669149695;selp.b32 _r15,24,_r103,_p82;mov.b32 _r298,7;setp.eq.b32 _p83,_r15,6;@_p83 bra _L80;setp.eq.b32 _p84,_r15,10;@_p84 bra _L80;mov.b32 _r298,_r15;_L80: mov.b64 _d105,4;
-atom.relaxed.gpu.global.or.b64 _d104,[_d185],_d105;bra.uni _L15;_L77: ld.b64 _d172,[_d18+96];setp.eq.b64 _p168,_d172,0;@_p168 bra _L81;add.s64 _d173,_d18,104;mov.b32 _r264,1;
-atom.relaxed.gpu.global.add.u32 _r263,[_d173],_r264;add.s32 _r38,_r263,1;and.b32 _r39,_r38,15;shl.b32 _r266,_r264,_r39;add.s64 _d189,_d18,108;atom.acquire.gpu.global.or.b32 _r265,[_d189],_r266;
-and.b32 _r267,_r266,_r265;setp.ne.b32 _p169,_r267,0;@_p169 bra _L81;ld.b64 _d190,[_d18+96];mul.wide.u32 _d191,_r39,64;add.s64 _d174,_d190,_d191;mov.b64 _d175,0;st.relaxed.sys.global.u64 [_d174],_d175;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d176,[_d185];shr.u64 _d182,_d176,32;ld.acquire.gpu.global.u64 _d177,[_d178];and.b64 _d180,_d177,4294967295;add.s64 _d179,_d174,40;
-st.relaxed.sys.global.u64 [_d179],_d180;add.s64 _d181,_d174,32;st.relaxed.sys.global.u64 [_d181],_d182;add.s64 _d183,_d174,24;st.relaxed.sys.global.u64 [_d183],_d175;add.s64 _d184,_d174,16;
-st.relaxed.sys.global.u64 [_d184],_d185;shl.b32 _r275,_r306,16;or.b32 _r276,_r275,774;mov.u32 _r268,%%ctaid.x;mov.u32 _r269,%%ctaid.y;mov.u32 _r270,%%ctaid.z;mov.u32 _r271,%%nctaid.y;
-mad.lo.s32 _r277,_r271,_r270,_r269;mov.u32 _r272,%%nctaid.x;mad.lo.s32 _r278,_r277,_r272,_r268;cvt.u64.u32 _d192,_r278;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r276;or.b64 _d187,_d193,_d194;
-add.s64 _d186,_d174,8;st.relaxed.sys.global.u64 [_d186],_d187;cvt.u64.u32 _d188,_r38;st.release.sys.global.u64 [_d174],_d188;not.b32 _r274,_r266;atom.release.gpu.global.and.b32 _r273,[_d189],_r274;
-_L81: ld.relaxed.gpu.global.u64 _d212,[_d178];_L82: .pragma "nounroll";shr.u64 _d19,_d212,32;setp.ne.b64 _p170,_d19,0;@_p170 bra _L83;cvt.u64.u32 _d196,_r306;shl.b64 _d197,_d196,32;
-or.b64 _d195,_d212,_d197;atom.release.gpu.global.cas.b64 _d20,[_d178],_d212,_d195;setp.eq.b64 _p174,_d20,_d212;mov.b64 _d212,_d20;@_p174 bra _L84;bra.uni _L82;_L11: cvt.u32.u64 _r69,_d205;
-st.global.u32 [_d204],_r69;mov.b32 _r284,26;bra.uni _L4;_L83: cvt.u32.u64 _r279,_d19;setp.gt.u64 _p171,_d212,111669149695;selp.b32 _r40,24,_r279,_p171;mov.b32 _r306,7;setp.eq.b32 _p172,_r40,6;
-@_p172 bra _L84;setp.eq.b32 _p173,_r40,10;@_p173 bra _L84;mov.b32 _r306,_r40;_L84: mov.b64 _d199,4;atom.relaxed.gpu.global.or.b64 _d198,[_d185],_d199;mov.b32 _r307,_r306;_L73:
-setp.eq.b32 _p175,_r307,0;selp.b32 _r308,26,_r307,_p175;_L13: setp.ne.b32 _p176,_r308,26;@_p176 bra _L12;and.b32 _r88,_r8,4;and.b32 _r72,_r42,1;setp.eq.b64 _p62,_d75,0;add.s64 _d88,_d75,_d22;
-setp.eq.b32 _p63,_r88,0;setp.ne.b32 _p64,_r87,0;setp.ne.b32 _p4,_r72,0;or.pred _p5,_p63,_p64;@_p5 bra _L85;bra.uni _L86;_L85: fence.acq_rel.sys;bra.uni _L87;_L86: fence.acq_rel.gpu;_L87:
-mov.b64 _d23,%10;selp.b64 _d4,0,_d88,_p62;@_p4 bra _L88;bra.uni _L89;_L88: atom.relaxed.sys.global.add.u64 _d200,[_d4],_d23;bra.uni _L90;_L89: st.relaxed.sys.global.u64 [_d4],_d23;_L90:
-add.s64 _d201,_d185,512;mov.b64 _d202,0;st.relaxed.gpu.global.u64 [_d201],_d202;mov.b32 _r308,26;_L12: setp.eq.b32 _p177,_r308,26;selp.b32 _r280,0,_r308,_p177;setp.lt.u32 _p178,_r280,26;
-selp.b32 _r281,_r280,24,_p178;selp.b32 _r309,26,_r281,_p177;_L1: setp.eq.b32 _p179,_r309,26;selp.b32 _r310,0,_r309,_p179;_L0: mov.b32 _v0,_r310;_end: mov.b32 %0,_v0;})ptx"
+xor.pred _p154,_p153,_p181;not.pred _p155,_p154;@_p155 bra _L71;selp.b32 _r249,0,_r247,_p181;st.relaxed.gpu.global.u32 [_d161],_r249;_L71: mov.b32 _r303,10;@_p181 bra _L66;_L67:
+setp.ge.u64 _p180,_d16,_d208;setp.lt.u64 _p156,_d16,32001;@_p156 bra _L50;shr.u64 _d162,_d16,7;min.u64 _d163,_d162,4000;cvt.u32.u64 _r250,_d163;nanosleep.u32 _r250;bra.uni _L50;_L66:
+mov.u64 _d164,%%globaltimer;sub.s64 _d167,_d164,_d149;setp.lt.u64 _p158,_d167,50000;@_p158 bra _L72;add.s64 _d166,_d186,520;atom.relaxed.gpu.global.add.u64 _d165,[_d166],_d167;_L72:
+setp.gt.u32 _p157,_r303,25;selp.b32 _r307,24,_r303,_p157;setp.eq.b32 _p159,_r307,0;mov.b32 _r308,0;@_p159 bra _L73;ld.b64 _d168,[_d186+184];setp.eq.b64 _p160,_d168,0;mov.b32 _r305,0;
+mov.b32 _r304,_r305;@_p160 bra _L74;ld.relaxed.sys.global.u32 _r304,[_d168];_L74: ld.b64 _d169,[_d186+192];ld.b64 _d170,[_d169+8];setp.eq.b64 _p161,_d170,0;@_p161 bra _L75;
+ld.relaxed.sys.global.u32 _r251,[_d170];shl.b32 _r252,_r251,4;and.b32 _r305,_r252,65520;_L75: ld.acquire.gpu.global.u64 _d171,[_d179];cvt.u32.u64 _r253,_d171;add.s32 _r254,_r304,_r253;
+shl.b32 _r255,_r254,17;or.b32 _r256,_r255,_r305;or.b32 _r306,_r256,65536;xor.b32 _r257,_r306,_r286;setp.gt.u32 _p162,_r257,65535;@_p162 bra _L76;setp.gt.u32 _p163,_r257,15;or.pred _p164,_p161,_p163;
+and.b32 _r258,_r286,15;selp.b32 _r259,1,0,_p164;add.s32 _r260,_r258,_r259;or.b32 _r306,_r260,_r306;_L76: shr.u32 _r261,_r306,3;and.b32 _r262,_r261,1;setp.ne.b32 _p165,_r262,0;
+setp.ne.b32 _p166,_r307,6;or.pred _p167,_p166,_p165;ld.b64 _d18,[_d186+192];@_p167 bra _L77;ld.b64 _d172,[_d18];shr.u64 _d208,_d172,3;mov.b32 _r286,_r306;bra.uni _L14;_L45:
+ld.relaxed.gpu.global.u64 _d210,[_d179];_L78: .pragma "nounroll";shr.u64 _d10,_d210,32;setp.ne.b64 _p81,_d10,0;@_p81 bra _L79;or.b64 _d104,_d210,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d179],_d210,_d104;setp.eq.b64 _p85,_d11,_d210;mov.b32 _r299,6;mov.b64 _d210,_d11;@_p85 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r103,_d10;
+setp.gt.u64 _p82,_d210,111669149695;selp.b32 _r15,24,_r103,_p82;mov.b32 _r299,7;setp.eq.b32 _p83,_r15,6;@_p83 bra _L80;setp.eq.b32 _p84,_r15,10;@_p84 bra _L80;mov.b32 _r299,_r15;_L80: mov.b64 _d106,4;
+atom.relaxed.gpu.global.or.b64 _d105,[_d186],_d106;bra.uni _L15;_L77: ld.b64 _d173,[_d18+96];setp.eq.b64 _p168,_d173,0;@_p168 bra _L81;add.s64 _d174,_d18,104;mov.b32 _r264,1;
+atom.relaxed.gpu.global.add.u32 _r263,[_d174],_r264;add.s32 _r38,_r263,1;and.b32 _r39,_r38,15;shl.b32 _r266,_r264,_r39;add.s64 _d190,_d18,108;atom.acquire.gpu.global.or.b32 _r265,[_d190],_r266;
+and.b32 _r267,_r266,_r265;setp.ne.b32 _p169,_r267,0;@_p169 bra _L81;ld.b64 _d191,[_d18+96];mul.wide.u32 _d192,_r39,64;add.s64 _d175,_d191,_d192;mov.b64 _d176,0;st.relaxed.sys.global.u64 [_d175],_d176;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d177,[_d186];shr.u64 _d183,_d177,32;ld.acquire.gpu.global.u64 _d178,[_d179];and.b64 _d181,_d178,4294967295;add.s64 _d180,_d175,40;
+st.relaxed.sys.global.u64 [_d180],_d181;add.s64 _d182,_d175,32;st.relaxed.sys.global.u64 [_d182],_d183;add.s64 _d184,_d175,24;st.relaxed.sys.global.u64 [_d184],_d176;add.s64 _d185,_d175,16;
+st.relaxed.sys.global.u64 [_d185],_d186;shl.b32 _r275,_r307,16;or.b32 _r276,_r275,774;mov.u32 _r268,%%ctaid.x;mov.u32 _r269,%%ctaid.y;mov.u32 _r270,%%ctaid.z;mov.u32 _r271,%%nctaid.y;
+mad.lo.s32 _r277,_r271,_r270,_r269;mov.u32 _r272,%%nctaid.x;mad.lo.s32 _r278,_r277,_r272,_r268;cvt.u64.u32 _d193,_r278;shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r276;or.b64 _d188,_d194,_d195;
+add.s64 _d187,_d175,8;st.relaxed.sys.global.u64 [_d187],_d188;cvt.u64.u32 _d189,_r38;st.release.sys.global.u64 [_d175],_d189;not.b32 _r274,_r266;atom.release.gpu.global.and.b32 _r273,[_d190],_r274;
+_L81: ld.relaxed.gpu.global.u64 _d214,[_d179];_L82: .pragma "nounroll";shr.u64 _d19,_d214,32;setp.ne.b64 _p170,_d19,0;@_p170 bra _L83;cvt.u64.u32 _d197,_r307;shl.b64 _d198,_d197,32;
+or.b64 _d196,_d214,_d198;atom.release.gpu.global.cas.b64 _d20,[_d179],_d214,_d196;setp.eq.b64 _p174,_d20,_d214;mov.b64 _d214,_d20;@_p174 bra _L84;bra.uni _L82;_L11: cvt.u32.u64 _r69,_d207;
+st.global.u32 [_d206],_r69;mov.b32 _r285,26;bra.uni _L4;_L83: cvt.u32.u64 _r279,_d19;setp.gt.u64 _p171,_d214,111669149695;selp.b32 _r40,24,_r279,_p171;mov.b32 _r307,7;setp.eq.b32 _p172,_r40,6;
+@_p172 bra _L84;setp.eq.b32 _p173,_r40,10;@_p173 bra _L84;mov.b32 _r307,_r40;_L84: mov.b64 _d200,4;atom.relaxed.gpu.global.or.b64 _d199,[_d186],_d200;mov.b32 _r308,_r307;_L73:
+setp.eq.b32 _p175,_r308,0;selp.b32 _r309,26,_r308,_p175;_L13: setp.ne.b32 _p176,_r309,26;@_p176 bra _L12;and.b32 _r88,_r8,4;and.b32 _r72,_r42,1;setp.eq.b64 _p62,_d76,0;add.s64 _d89,_d76,_d23;
+setp.eq.b32 _p63,_r88,0;setp.ne.b32 _p64,_r87,0;mov.b64 _d24,%10;setp.ne.b32 _p4,_r72,0;or.pred _p5,_p63,_p64;mov.u32 _r280,%%lanemask_lt; shr.u32 _r280,_r280,31;cvt.u64.u32 _d201,_r280;@_p5 bra _L85;
+bra.uni _L86;_L85: fence.acq_rel.sys;bra.uni _L87;_L86: fence.acq_rel.gpu;_L87: selp.b64 _d4,0,_d89,_p62;or.b64 _d21,_d24,_d201;@_p4 bra _L88;bra.uni _L89;_L88:
+atom.relaxed.sys.global.add.u64 _d202,[_d4],_d21;bra.uni _L90;_L89: st.relaxed.sys.global.u64 [_d4],_d21;_L90: add.s64 _d203,_d186,512;mov.b64 _d204,0;st.relaxed.gpu.global.u64 [_d203],_d204;
+mov.b32 _r309,26;_L12: setp.eq.b32 _p177,_r309,26;selp.b32 _r281,0,_r309,_p177;setp.lt.u32 _p178,_r281,26;selp.b32 _r282,_r281,24,_p178;selp.b32 _r310,26,_r282,_p177;_L1: setp.eq.b32 _p179,_r310,26;
+selp.b32 _r311,0,_r310,_p179;_L0: mov.b32 _v0,_r311;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -765,136 +773,136 @@ selp.b32 _r281,_r280,24,_p178;selp.b32 _r309,26,_r281,_p177;_L1: setp.eq.b32 _p1
 
 PEAL_DEVICE peal_status_t peal_put_value_signal_warp(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<189>;.reg .b16 _s<6>;.reg .b32 _r<330>;.reg .b64 _d<213>;mov.b32 _r43,%9;setp.gt.u32 _p6,_r43,1;mov.b32 _r329,1;@_p6 bra _L0;mov.b32 _r45,%12;mov.b64 _d52,%1;
-mov.b64 _d1,%2;mov.b32 _r46,1;mov.b32 _r47,-1;{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r295,vote,_r47; }shr.u64 _d24,_d1,59;setp.ne.b64 _p7,_d24,5;setp.ne.b64 _p8,_d24,0;
-selp.b32 _r48,11,1,_p8;selp.b32 _r1,_r48,1,_p7;and.b64 _d25,_d1,-72057594037927936;setp.ne.b64 _p9,_d25,3314649325744685056;setp.eq.b64 _p10,_d52,0;or.pred _p1,_p9,_p10;setp.gt.u32 _p11,_r45,1;
-selp.b32 _r2,1,26,_p11;selp.b32 _r328,_r1,_r2,_p1;setp.ne.b32 _p12,_r328,26;@_p12 bra _L1;mov.b64 _d22,%8;mov.b64 _d71,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d52];
-add.s64 _d55,_d52,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d55];add.s64 _d58,_d52,32;ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d58];shr.u64 _d32,_d29,40;cvt.u32.u64 _r3,_d32;cvt.u32.u64 _r4,_d1;
-shr.u64 _d33,_d2,59;setp.ne.b64 _p13,_d33,5;setp.ne.b64 _p14,_d33,0;selp.b32 _r49,11,1,_p14;selp.b32 _r326,_r49,1,_p13;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p15,_d34,3314649325744685056;
-setp.ne.b64 _p16,_d71,0;and.pred _p2,_p15,_p16;not.pred _p17,_p2;mov.b32 _r298,_r326;@_p17 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d71];add.s64 _d39,_d71,16;
-ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d71,32;ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d38; }add.s64 _d43,_d35,_d22;
-and.b64 _d3,_d43,7;shr.u64 _d44,_d38,40;cvt.u32.u64 _r50,_d44;cvt.u32.u64 _r51,_d2;setp.eq.b32 _p18,_r50,_r51;shr.u64 _d45,_d38,39;cvt.u32.u64 _r52,_d45;shl.b32 _r53,_r51,1;setp.eq.b32 _p19,_r52,_r53;
-selp.b32 _r54,3,1,_p19;setp.ge.u64 _p20,_d36,_d22;sub.s64 _d46,_d36,_d22;setp.gt.u64 _p21,_d46,7;and.pred _p22,_p20,_p21;and.pred _p3,_p22,_p19;selp.b32 _r6,_r54,2,_p18;setp.eq.b64 _p23,_d37,_d28;
-mov.b32 _r297,26;@_p23 bra _L3;and.b32 _r55,_r5,32;setp.eq.b32 _p24,_r55,0;mov.b32 _r297,1;@_p24 bra _L3;add.s64 _d48,_d37,264;ld.relaxed.gpu.global.u64 _d47,[_d48];and.b64 _d49,_d47,-2;
-setp.eq.b64 _p25,_d49,_d28;selp.b32 _r297,26,1,_p25;_L3: setp.eq.b64 _p26,_d3,0;selp.b32 _r56,_r297,4,_p26;selp.b32 _r57,_r56,_r6,_p3;and.b32 _r58,_r5,34;setp.eq.b32 _p27,_r58,2;
-selp.b32 _r59,26,25,_p27;setp.eq.b32 _p28,_r57,26;selp.b32 _r298,_r59,_r57,_p28;_L2: setp.eq.b32 _p29,_r3,_r4;selp.b32 _r328,_r298,2,_p29;setp.ne.b32 _p30,_r328,26;selp.b32 _r61,1,0,_p30;
-{ .reg .pred vote; setp.ne.u32 vote,_r61,0; vote.sync.ballot.b32 _r60,vote,_r295; }setp.eq.b32 _p31,_r60,0;setp.eq.b32 _p186,_r295,0;@_p31 bra _L4;setp.eq.b32 _p32,_r328,26;selp.b32 _r66,2,_r328,_p32;
-mov.b32 _r299,32;@_p186 bra _L5;add.s32 _r62,_r295,-1;not.b32 _r63,_r295;and.b32 _r64,_r63,_r62;popc.b32 _r299,_r64;_L5: shfl.sync.idx.b32 _r65,_r66,_r299,31,_r295;setp.gt.u32 _p33,_r65,25;
-selp.b32 _r328,24,_r65,_p33;_L4: setp.ne.b32 _p34,_r328,26;@_p34 bra _L1;mov.b32 _r44,%11;bar.warp.sync _r295;mov.u32 _r67,%%lanemask_lt;and.b32 _r7,_r67,_r295;setp.ne.b32 _p35,_r7,0;mov.b32 _r301,0;
-@_p35 bra _L6;mov.b32 _r42,%5;add.s32 _r68,_r42,-9;setp.lt.u32 _p36,_r68,-8;or.pred _p37,_p1,_p36;selp.b32 _r300,1,_r1,_p36;@_p37 bra _L7;mov.b64 _d21,%3;
-ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];cvt.u64.u32 _d203,_r42;shr.u64 _d59,_d54,40;
-cvt.u32.u64 _r69,_d59;setp.eq.b32 _p38,_r69,_r4;shr.u64 _d60,_d54,39;cvt.u32.u64 _r70,_d60;shl.b32 _r71,_r4,1;setp.eq.b32 _p39,_r70,_r71;selp.b32 _r72,3,1,_p39;setp.ge.u64 _p40,_d51,_d21;
-sub.s64 _d61,_d51,_d21;setp.ge.u64 _p41,_d61,_d203;selp.b32 _r73,_r72,2,_p38;shr.u64 _d62,_d1,48;cvt.u32.u64 _r74,_d62;and.b32 _r75,_r74,255;setp.gt.u32 _p42,_r44,_r75;selp.b32 _r76,5,26,_p42;
-selp.b32 _r77,_r76,_r73,_p39;selp.b32 _r78,_r77,_r73,_p41;selp.b32 _r300,_r78,_r73,_p40;setp.ne.b32 _p43,_r300,26;@_p43 bra _L7;setp.eq.b64 _p44,_d56,0;mov.b32 _r300,25;@_p44 bra _L7;
-mul.wide.u32 _d65,_r44,640;add.s64 _d66,_d53,_d65;add.s64 _d64,_d66,384;ld.relaxed.gpu.global.u64 _d63,[_d64];{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d63; }setp.gt.u64 _p45,_d63,111669149695;
-selp.b32 _r8,24,_r79,_p45;setp.eq.b32 _p46,_r8,0;@_p46 bra _L8;mov.b32 _r300,7;setp.eq.b32 _p47,_r8,10;@_p47 bra _L9;setp.ne.b32 _p48,_r8,6;@_p48 bra _L10;bra.uni _L9;_L10: mov.b32 _r300,_r8;
-bra.uni _L9;_L8: mov.b32 _r300,26;_L9: setp.eq.b32 _p49,_r300,26;@_p49 bra _L11;bra.uni _L7;_L11: mov.b64 _d205,%4;add.s64 _d204,_d56,_d21;setp.eq.b32 _p50,_r42,4;@_p50 bra _L12;
-setp.ne.b32 _p51,_r42,8;@_p51 bra _L13;and.b64 _d68,_d204,7;setp.ne.b64 _p53,_d68,0;@_p53 bra _L13;st.global.u64 [_d204],_d205;mov.b32 _r300,26;bra.uni _L7;_L12: and.b64 _d67,_d204,3;
-setp.eq.b64 _p52,_d67,0;@_p52 bra _L14;_L13: .pragma "nounroll";cvt.u32.u64 _r81,_d205;st.global.u8 [_d204],_r81;add.s64 _d204,_d204,1;shr.u64 _d205,_d205,8;add.s64 _d203,_d203,-1;
-setp.ne.b64 _p54,_d203,0;mov.b32 _r300,26;@_p54 bra _L13;_L7: setp.eq.b32 _p55,_r300,26;selp.b32 _r301,0,_r300,_p55;_L6: bar.warp.sync _r295;mov.b32 _r302,32;@_p186 bra _L15;add.s32 _r82,_r295,-1;
-not.b32 _r83,_r295;and.b32 _r84,_r83,_r82;popc.b32 _r302,_r84;_L15: shfl.sync.idx.b32 _r85,_r301,_r302,31,_r295;setp.gt.u32 _p56,_r85,25;selp.b32 _r328,24,_r85,_p56;setp.ne.b32 _p57,_r328,0;
-@_p57 bra _L1;bar.warp.sync _r295;mov.b32 _r327,0;@_p35 bra _L16;@_p17 bra _L17;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];
-add.s64 _d77,_d71,32;ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d78,_d69,_d22;and.b64 _d79,_d78,7;setp.eq.b64 _p58,_d79,0;shr.u64 _d80,_d73,40;cvt.u32.u64 _r87,_d80;cvt.u32.u64 _r88,_d2;
-setp.eq.b32 _p59,_r87,_r88;shr.u64 _d81,_d73,39;cvt.u32.u64 _r89,_d81;shl.b32 _r90,_r88,1;setp.eq.b32 _p60,_r89,_r90;selp.b32 _r91,3,1,_p60;setp.ge.u64 _p61,_d70,_d22;sub.s64 _d82,_d70,_d22;
-setp.gt.u64 _p62,_d82,7;selp.b32 _r92,_r91,2,_p59;shr.u64 _d83,_d2,48;cvt.u32.u64 _r93,_d83;and.b32 _r94,_r93,255;setp.gt.u32 _p63,_r44,_r94;selp.b32 _r95,5,26,_p63;selp.b32 _r96,_r95,4,_p58;
-selp.b32 _r97,_r96,_r92,_p60;selp.b32 _r98,_r97,_r92,_p62;selp.b32 _r99,_r98,_r92,_p61;setp.eq.b32 _p64,_r99,26;selp.b32 _r326,_r2,_r99,_p64;setp.ne.b32 _p65,_r326,26;@_p65 bra _L17;
-{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d73; }and.b32 _r100,_r9,34;setp.ne.b32 _p66,_r100,2;mov.b32 _r326,25;@_p66 bra _L17;mul.wide.u32 _d87,_r44,640;add.s64 _d185,_d72,_d87;add.s64 _d84,_d185,260;
-ld.relaxed.gpu.global.u32 _r101,[_d84];ld.relaxed.gpu.global.u64 _d85,[_d185];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d85; }add.s64 _d178,_d185,384;ld.acquire.gpu.global.u64 _d86,[_d178];
-setp.lt.u64 _p70,_d86,4294967296;cvt.u32.u64 _r103,_d86;sub.s32 _r104,_r103,_r10;setp.gt.s32 _p71,_r104,-1;mov.b32 _r326,26;and.pred _p72,_p70,_p71;@_p72 bra _L18;mov.b32 _r303,0;mov.b64 _d206,100000;
-_L19: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d89,[_d185];cvt.u32.u64 _r105,_d89;shr.u32 _r106,_r105,3;setp.ne.b32 _p73,_r106,0;{ .reg .b32 tmp; mov.b64 {tmp,_r107},_d89; }
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<189>;.reg .b16 _s<6>;.reg .b32 _r<331>;.reg .b64 _d<215>;mov.b32 _r43,%9;setp.gt.u32 _p6,_r43,1;mov.b32 _r330,1;@_p6 bra _L0;mov.b32 _r45,%12;mov.b64 _d53,%1;
+mov.b64 _d1,%2;mov.b32 _r46,1;mov.b32 _r47,-1;{ .reg .pred vote; setp.ne.u32 vote,_r46,0; vote.sync.ballot.b32 _r296,vote,_r47; }shr.u64 _d25,_d1,59;setp.ne.b64 _p7,_d25,5;setp.ne.b64 _p8,_d25,0;
+selp.b32 _r48,11,1,_p8;selp.b32 _r1,_r48,1,_p7;and.b64 _d26,_d1,-72057594037927936;setp.ne.b64 _p9,_d26,3314649325744685056;setp.eq.b64 _p10,_d53,0;or.pred _p1,_p9,_p10;setp.gt.u32 _p11,_r45,1;
+selp.b32 _r2,1,26,_p11;selp.b32 _r329,_r1,_r2,_p1;setp.ne.b32 _p12,_r329,26;@_p12 bra _L1;mov.b64 _d23,%8;mov.b64 _d72,%6;mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d53];
+add.s64 _d56,_d53,16;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d56];add.s64 _d59,_d53,32;ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];shr.u64 _d33,_d30,40;cvt.u32.u64 _r3,_d33;cvt.u32.u64 _r4,_d1;
+shr.u64 _d34,_d2,59;setp.ne.b64 _p13,_d34,5;setp.ne.b64 _p14,_d34,0;selp.b32 _r49,11,1,_p14;selp.b32 _r327,_r49,1,_p13;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p15,_d35,3314649325744685056;
+setp.ne.b64 _p16,_d72,0;and.pred _p2,_p15,_p16;not.pred _p17,_p2;mov.b32 _r299,_r327;@_p17 bra _L2;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;
+ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d39; }add.s64 _d44,_d36,_d23;
+and.b64 _d3,_d44,7;shr.u64 _d45,_d39,40;cvt.u32.u64 _r50,_d45;cvt.u32.u64 _r51,_d2;setp.eq.b32 _p18,_r50,_r51;shr.u64 _d46,_d39,39;cvt.u32.u64 _r52,_d46;shl.b32 _r53,_r51,1;setp.eq.b32 _p19,_r52,_r53;
+selp.b32 _r54,3,1,_p19;setp.ge.u64 _p20,_d37,_d23;sub.s64 _d47,_d37,_d23;setp.gt.u64 _p21,_d47,7;and.pred _p22,_p20,_p21;and.pred _p3,_p22,_p19;selp.b32 _r6,_r54,2,_p18;setp.eq.b64 _p23,_d38,_d29;
+mov.b32 _r298,26;@_p23 bra _L3;and.b32 _r55,_r5,32;setp.eq.b32 _p24,_r55,0;mov.b32 _r298,1;@_p24 bra _L3;add.s64 _d49,_d38,264;ld.relaxed.gpu.global.u64 _d48,[_d49];and.b64 _d50,_d48,-2;
+setp.eq.b64 _p25,_d50,_d29;selp.b32 _r298,26,1,_p25;_L3: setp.eq.b64 _p26,_d3,0;selp.b32 _r56,_r298,4,_p26;selp.b32 _r57,_r56,_r6,_p3;and.b32 _r58,_r5,34;setp.eq.b32 _p27,_r58,2;
+selp.b32 _r59,26,25,_p27;setp.eq.b32 _p28,_r57,26;selp.b32 _r299,_r59,_r57,_p28;_L2: setp.eq.b32 _p29,_r3,_r4;selp.b32 _r329,_r299,2,_p29;setp.ne.b32 _p30,_r329,26;selp.b32 _r61,1,0,_p30;
+{ .reg .pred vote; setp.ne.u32 vote,_r61,0; vote.sync.ballot.b32 _r60,vote,_r296; }setp.eq.b32 _p31,_r60,0;setp.eq.b32 _p186,_r296,0;@_p31 bra _L4;setp.eq.b32 _p32,_r329,26;selp.b32 _r66,2,_r329,_p32;
+mov.b32 _r300,32;@_p186 bra _L5;add.s32 _r62,_r296,-1;not.b32 _r63,_r296;and.b32 _r64,_r63,_r62;popc.b32 _r300,_r64;_L5: shfl.sync.idx.b32 _r65,_r66,_r300,31,_r296;setp.gt.u32 _p33,_r65,25;
+selp.b32 _r329,24,_r65,_p33;_L4: setp.ne.b32 _p34,_r329,26;@_p34 bra _L1;mov.b32 _r44,%11;bar.warp.sync _r296;mov.u32 _r67,%%lanemask_lt;and.b32 _r7,_r67,_r296;setp.ne.b32 _p35,_r7,0;mov.b32 _r302,0;
+@_p35 bra _L6;mov.b32 _r42,%5;add.s32 _r68,_r42,-9;setp.lt.u32 _p36,_r68,-8;or.pred _p37,_p1,_p36;selp.b32 _r301,1,_r1,_p36;@_p37 bra _L7;mov.b64 _d22,%3;
+ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];cvt.u64.u32 _d205,_r42;shr.u64 _d60,_d55,40;
+cvt.u32.u64 _r69,_d60;setp.eq.b32 _p38,_r69,_r4;shr.u64 _d61,_d55,39;cvt.u32.u64 _r70,_d61;shl.b32 _r71,_r4,1;setp.eq.b32 _p39,_r70,_r71;selp.b32 _r72,3,1,_p39;setp.ge.u64 _p40,_d52,_d22;
+sub.s64 _d62,_d52,_d22;setp.ge.u64 _p41,_d62,_d205;selp.b32 _r73,_r72,2,_p38;shr.u64 _d63,_d1,48;cvt.u32.u64 _r74,_d63;and.b32 _r75,_r74,255;setp.gt.u32 _p42,_r44,_r75;selp.b32 _r76,5,26,_p42;
+selp.b32 _r77,_r76,_r73,_p39;selp.b32 _r78,_r77,_r73,_p41;selp.b32 _r301,_r78,_r73,_p40;setp.ne.b32 _p43,_r301,26;@_p43 bra _L7;setp.eq.b64 _p44,_d57,0;mov.b32 _r301,25;@_p44 bra _L7;
+mul.wide.u32 _d66,_r44,640;add.s64 _d67,_d54,_d66;add.s64 _d65,_d67,384;ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d64; }setp.gt.u64 _p45,_d64,111669149695;
+selp.b32 _r8,24,_r79,_p45;setp.eq.b32 _p46,_r8,0;@_p46 bra _L8;mov.b32 _r301,7;setp.eq.b32 _p47,_r8,10;@_p47 bra _L9;setp.ne.b32 _p48,_r8,6;@_p48 bra _L10;bra.uni _L9;_L10: mov.b32 _r301,_r8;
+bra.uni _L9;_L8: mov.b32 _r301,26;_L9: setp.eq.b32 _p49,_r301,26;@_p49 bra _L11;bra.uni _L7;_L11: mov.b64 _d207,%4;add.s64 _d206,_d57,_d22;setp.eq.b32 _p50,_r42,4;@_p50 bra _L12;
+setp.ne.b32 _p51,_r42,8;@_p51 bra _L13;and.b64 _d69,_d206,7;setp.ne.b64 _p53,_d69,0;@_p53 bra _L13;st.global.u64 [_d206],_d207;mov.b32 _r301,26;bra.uni _L7;_L12: and.b64 _d68,_d206,3;
+setp.eq.b64 _p52,_d68,0;@_p52 bra _L14;_L13: .pragma "nounroll";cvt.u32.u64 _r81,_d207;st.global.u8 [_d206],_r81;add.s64 _d206,_d206,1;shr.u64 _d207,_d207,8;add.s64 _d205,_d205,-1;
+setp.ne.b64 _p54,_d205,0;mov.b32 _r301,26;@_p54 bra _L13;_L7: setp.eq.b32 _p55,_r301,26;selp.b32 _r302,0,_r301,_p55;_L6: bar.warp.sync _r296;mov.b32 _r303,32;@_p186 bra _L15;add.s32 _r82,_r296,-1;
+not.b32 _r83,_r296;and.b32 _r84,_r83,_r82;popc.b32 _r303,_r84;_L15: shfl.sync.idx.b32 _r85,_r302,_r303,31,_r296;setp.gt.u32 _p56,_r85,25;selp.b32 _r329,24,_r85,_p56;setp.ne.b32 _p57,_r329,0;
+@_p57 bra _L1;bar.warp.sync _r296;mov.b32 _r328,0;@_p35 bra _L16;@_p17 bra _L17;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];
+add.s64 _d78,_d72,32;ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];add.s64 _d79,_d70,_d23;and.b64 _d80,_d79,7;setp.eq.b64 _p58,_d80,0;shr.u64 _d81,_d74,40;cvt.u32.u64 _r87,_d81;cvt.u32.u64 _r88,_d2;
+setp.eq.b32 _p59,_r87,_r88;shr.u64 _d82,_d74,39;cvt.u32.u64 _r89,_d82;shl.b32 _r90,_r88,1;setp.eq.b32 _p60,_r89,_r90;selp.b32 _r91,3,1,_p60;setp.ge.u64 _p61,_d71,_d23;sub.s64 _d83,_d71,_d23;
+setp.gt.u64 _p62,_d83,7;selp.b32 _r92,_r91,2,_p59;shr.u64 _d84,_d2,48;cvt.u32.u64 _r93,_d84;and.b32 _r94,_r93,255;setp.gt.u32 _p63,_r44,_r94;selp.b32 _r95,5,26,_p63;selp.b32 _r96,_r95,4,_p58;
+selp.b32 _r97,_r96,_r92,_p60;selp.b32 _r98,_r97,_r92,_p62;selp.b32 _r99,_r98,_r92,_p61;setp.eq.b32 _p64,_r99,26;selp.b32 _r327,_r2,_r99,_p64;setp.ne.b32 _p65,_r327,26;@_p65 bra _L17;
+{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d74; }and.b32 _r100,_r9,34;setp.ne.b32 _p66,_r100,2;mov.b32 _r327,25;@_p66 bra _L17;mul.wide.u32 _d88,_r44,640;add.s64 _d186,_d73,_d88;add.s64 _d85,_d186,260;
+ld.relaxed.gpu.global.u32 _r101,[_d85];ld.relaxed.gpu.global.u64 _d86,[_d186];{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d86; }add.s64 _d179,_d186,384;ld.acquire.gpu.global.u64 _d87,[_d179];
+setp.lt.u64 _p70,_d87,4294967296;cvt.u32.u64 _r103,_d87;sub.s32 _r104,_r103,_r10;setp.gt.s32 _p71,_r104,-1;mov.b32 _r327,26;and.pred _p72,_p70,_p71;@_p72 bra _L18;mov.b32 _r304,0;mov.b64 _d208,100000;
+_L19: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d90,[_d186];cvt.u32.u64 _r105,_d90;shr.u32 _r106,_r105,3;setp.ne.b32 _p73,_r106,0;{ .reg .b32 tmp; mov.b64 {tmp,_r107},_d90; }
 sub.s32 _r108,_r107,_r106;and.b32 _r109,_r108,31;setp.eq.b32 _p74,_r109,0;selp.b32 _r110,-31,0,_p74;selp.b32 _r111,_r110,0,_p73;add.s32 _r112,_r106,_r10;sub.s32 _r113,_r107,_r112;
-add.s32 _r114,_r113,_r111;setp.gt.s32 _p75,_r114,-1;mov.b32 _r316,26;@_p75 bra _L20;ld.b64 _d5,[_d185+136];ld.v2.b64 {_d6,_d7},[_d185+144];ld.v4.b32 {_r11,_r12,_r13,_r115},[_d185+160];mov.b64 _d91,2;
-atom.release.gpu.global.or.b64 _d90,[_d185],_d91;and.b64 _d92,_d90,2;setp.ne.b64 _p76,_d92,0;@_p76 bra _L20;and.b64 _d93,_d90,1;setp.ne.b64 _p77,_d93,0;not.pred _p78,_p77;@_p78 bra _L21;
-mov.u64 _d207,%%globaltimer;ld.relaxed.gpu.global.u64 _d94,[_d185];and.b64 _d95,_d94,1;setp.ne.b64 _p79,_d95,0;not.pred _p80,_p79;@_p80 bra _L21;bra.uni _L22;_L21: mov.b64 _d107,3;
-atom.acquire.gpu.global.xor.b64 _d106,[_d185],_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d106; }cvt.u32.u64 _r118,_d106;shr.u32 _r119,_r118,3;sub.s32 _r15,_r14,_r119;shr.u64 _d108,_d106,2;
-and.b64 _d109,_d108,1;setp.ne.b64 _p91,_d109,0;setp.eq.b32 _p92,_r119,0;or.pred _p93,_p91,_p92;mov.b32 _r309,_r15;@_p93 bra _L23;bra.uni _L24;_L23: setp.eq.b32 _p124,_r309,_r15;@_p124 bra _L25;
-and.b32 _r35,_r13,1;setp.eq.b32 _p125,_r35,0;@_p125 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;_L29: setp.lt.s32 _p123,_r307,0;@_p123 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";
-add.s32 _r17,_r11,-1;and.b32 _r120,_r309,_r17;shr.u32 _r121,_r120,5;mul.wide.u32 _d126,_r121,8;add.s64 _d111,_d5,_d126;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r122,_r309,32;
-and.b32 _r123,_r122,_r17;shr.u32 _r124,_r123,5;mul.wide.u32 _d127,_r124,8;add.s64 _d113,_d5,_d127;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r125,_r309,64;and.b32 _r126,_r125,_r17;
-shr.u32 _r127,_r126,5;mul.wide.u32 _d128,_r127,8;add.s64 _d115,_d5,_d128;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r128,_r309,96;and.b32 _r129,_r128,_r17;shr.u32 _r130,_r129,5;
-mul.wide.u32 _d129,_r130,8;add.s64 _d117,_d5,_d129;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r131,_r309,128;and.b32 _r132,_r131,_r17;shr.u32 _r133,_r132,5;mul.wide.u32 _d130,_r133,8;
-add.s64 _d119,_d5,_d130;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r134,_r309,160;and.b32 _r135,_r134,_r17;shr.u32 _r136,_r135,5;mul.wide.u32 _d131,_r136,8;add.s64 _d121,_d5,_d131;
-ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r137,_r309,192;and.b32 _r138,_r137,_r17;shr.u32 _r139,_r138,5;mul.wide.u32 _d132,_r139,8;add.s64 _d123,_d5,_d132;
-ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r140,_r309,224;and.b32 _r141,_r140,_r17;shr.u32 _r142,_r141,5;mul.wide.u32 _d133,_r142,8;add.s64 _d125,_d5,_d133;
-ld.relaxed.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r143,_d110;max.u32 _r25,_r11,32;and.b32 _r144,_r309,_r25;setp.ne.b32 _p94,_r144,0;selp.b32 _r145,-1,0,_p94;xor.b32 _r146,_r143,_r145;
-and.b32 _r147,_r309,31;shr.u32 _r148,_r146,_r147;not.b32 _r26,_r148;setp.eq.b32 _p95,_r26,0;mov.b32 _r305,32;@_p95 bra _L30;add.s32 _r149,_r26,-1;not.b32 _r150,_r26;and.b32 _r151,_r150,_r149;
-popc.b32 _r305,_r151;_L30: and.b32 _r24,_r309,-32;add.s32 _r309,_r305,_r309;sub.s32 _r152,_r309,_r24;add.s32 _r153,_r152,-32;setp.lt.s32 _p96,_r153,0;@_p96 bra _L31;cvt.u32.u64 _r154,_d112;
-and.b32 _r155,_r309,_r25;setp.ne.b32 _p97,_r155,0;selp.b32 _r156,-1,0,_p97;xor.b32 _r157,_r154,_r156;and.b32 _r158,_r309,31;shr.u32 _r159,_r157,_r158;not.b32 _r28,_r159;setp.eq.b32 _p98,_r28,0;
-mov.b32 _r308,32;@_p98 bra _L32;add.s32 _r160,_r28,-1;not.b32 _r161,_r28;and.b32 _r162,_r161,_r160;popc.b32 _r308,_r162;_L32: add.s32 _r309,_r308,_r309;_L31: sub.s32 _r163,_r309,_r24;
-add.s32 _r164,_r163,-64;setp.lt.s32 _p99,_r164,0;@_p99 bra _L33;cvt.u32.u64 _r18,_d114;and.b32 _r165,_r309,_r25;setp.ne.b32 _p100,_r165,0;selp.b32 _r166,-1,0,_p100;xor.b32 _r167,_r18,_r166;
-and.b32 _r168,_r309,31;shr.u32 _r169,_r167,_r168;not.b32 _r29,_r169;setp.eq.b32 _p101,_r29,0;mov.b32 _r310,32;@_p101 bra _L34;add.s32 _r170,_r29,-1;not.b32 _r171,_r29;and.b32 _r172,_r171,_r170;
-popc.b32 _r310,_r172;_L34: add.s32 _r309,_r310,_r309;_L33: sub.s32 _r173,_r309,_r24;add.s32 _r174,_r173,-96;setp.lt.s32 _p102,_r174,0;@_p102 bra _L35;cvt.u32.u64 _r19,_d116;and.b32 _r175,_r309,_r25;
-setp.ne.b32 _p103,_r175,0;selp.b32 _r176,-1,0,_p103;xor.b32 _r177,_r19,_r176;and.b32 _r178,_r309,31;shr.u32 _r179,_r177,_r178;not.b32 _r30,_r179;setp.eq.b32 _p104,_r30,0;mov.b32 _r311,32;
-@_p104 bra _L36;add.s32 _r180,_r30,-1;not.b32 _r181,_r30;and.b32 _r182,_r181,_r180;popc.b32 _r311,_r182;_L36: add.s32 _r309,_r311,_r309;_L35: sub.s32 _r183,_r309,_r24;add.s32 _r184,_r183,-128;
-setp.lt.s32 _p105,_r184,0;@_p105 bra _L37;cvt.u32.u64 _r20,_d118;and.b32 _r185,_r309,_r25;setp.ne.b32 _p106,_r185,0;selp.b32 _r186,-1,0,_p106;xor.b32 _r187,_r20,_r186;and.b32 _r188,_r309,31;
-shr.u32 _r189,_r187,_r188;not.b32 _r31,_r189;setp.eq.b32 _p107,_r31,0;mov.b32 _r312,32;@_p107 bra _L38;add.s32 _r190,_r31,-1;not.b32 _r191,_r31;and.b32 _r192,_r191,_r190;popc.b32 _r312,_r192;_L38:
-add.s32 _r309,_r312,_r309;_L37: sub.s32 _r193,_r309,_r24;add.s32 _r194,_r193,-160;setp.lt.s32 _p108,_r194,0;@_p108 bra _L39;cvt.u32.u64 _r21,_d120;and.b32 _r195,_r309,_r25;setp.ne.b32 _p109,_r195,0;
-selp.b32 _r196,-1,0,_p109;xor.b32 _r197,_r21,_r196;and.b32 _r198,_r309,31;shr.u32 _r199,_r197,_r198;not.b32 _r32,_r199;setp.eq.b32 _p110,_r32,0;mov.b32 _r313,32;@_p110 bra _L40;add.s32 _r200,_r32,-1;
-not.b32 _r201,_r32;and.b32 _r202,_r201,_r200;popc.b32 _r313,_r202;_L40: add.s32 _r309,_r313,_r309;_L39: sub.s32 _r203,_r309,_r24;add.s32 _r204,_r203,-192;setp.lt.s32 _p111,_r204,0;@_p111 bra _L41;
-cvt.u32.u64 _r22,_d122;and.b32 _r205,_r309,_r25;setp.ne.b32 _p112,_r205,0;selp.b32 _r206,-1,0,_p112;xor.b32 _r207,_r22,_r206;and.b32 _r208,_r309,31;shr.u32 _r209,_r207,_r208;not.b32 _r33,_r209;
-setp.eq.b32 _p113,_r33,0;mov.b32 _r314,32;@_p113 bra _L42;add.s32 _r210,_r33,-1;not.b32 _r211,_r33;and.b32 _r212,_r211,_r210;popc.b32 _r314,_r212;_L42: add.s32 _r309,_r314,_r309;_L41:
-sub.s32 _r213,_r309,_r24;add.s32 _r214,_r213,-224;setp.lt.s32 _p114,_r214,0;@_p114 bra _L43;cvt.u32.u64 _r23,_d124;and.b32 _r215,_r309,_r25;setp.ne.b32 _p115,_r215,0;selp.b32 _r216,-1,0,_p115;
-xor.b32 _r217,_r23,_r216;and.b32 _r218,_r309,31;shr.u32 _r219,_r217,_r218;not.b32 _r34,_r219;setp.eq.b32 _p116,_r34,0;mov.b32 _r315,32;@_p116 bra _L44;add.s32 _r220,_r34,-1;not.b32 _r221,_r34;
-and.b32 _r222,_r221,_r220;popc.b32 _r315,_r222;_L44: add.s32 _r309,_r315,_r309;_L43: add.s32 _r223,_r24,256;setp.ne.b32 _p117,_r309,_r223;sub.s32 _r307,_r309,_r14;setp.lt.s32 _p118,_r307,0;
-and.pred _p119,_p117,_p118;@_p119 bra _L45;bra.uni _L29;_L45: and.b32 _r224,_r309,31;or.b32 _r225,_r224,32;mov.b64 _d137,1;shl.b64 _d136,_d137,_r225;and.b32 _r226,_r309,_r17;shr.u32 _r227,_r226,5;
-mul.wide.u32 _d138,_r227,8;add.s64 _d135,_d5,_d138;atom.relaxed.gpu.global.or.b64 _d134,[_d135],_d136;and.b32 _r228,_r309,_r25;setp.ne.b32 _p120,_r228,0;cvt.u32.u64 _r229,_d134;
-selp.b32 _r230,-1,0,_p120;xor.b32 _r231,_r229,_r230;shr.u32 _r232,_r231,_r224;not.b32 _r27,_r232;setp.eq.b32 _p121,_r27,0;mov.b32 _r306,32;@_p121 bra _L46;add.s32 _r233,_r27,-1;not.b32 _r234,_r27;
-and.b32 _r235,_r234,_r233;popc.b32 _r306,_r235;_L46: setp.eq.b32 _p122,_r306,0;@_p122 bra _L23;add.s32 _r309,_r306,_r309;sub.s32 _r307,_r309,_r14;bra.uni _L29;_L22: mov.b32 _r304,0;bra.uni _L47;_L48:
-ld.relaxed.gpu.global.u64 _d101,[_d185];and.b64 _d102,_d101,1;setp.ne.b64 _p84,_d102,0;not.pred _p85,_p84;@_p85 bra _L21;_L47: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d207;
-ld.b64 _d96,[_d185+192];ld.b64 _d97,[_d96];shr.u64 _d98,_d97,3;setp.le.u64 _p81,_d9,_d98;@_p81 bra _L49;add.s32 _r304,_r304,1;setp.eq.b32 _p82,_r304,8;mov.b64 _d207,_d8;@_p82 bra _L50;_L49:
-setp.gt.u64 _p83,_d9,32000;@_p83 bra _L51;bra.uni _L48;_L51: shr.u64 _d99,_d9,7;min.u64 _d100,_d99,4000;cvt.u32.u64 _r116,_d100;nanosleep.u32 _r116;bra.uni _L48;_L27: fence.acq_rel.sys;_L28:
-and.b32 _r237,_r309,65535;prmt.b32 _r236,_r237,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r236;setp.eq.b64 _p126,_d7,0;@_p126 bra _L25;@_p125 bra _L52;bra.uni _L53;_L52: fence.acq_rel.gpu;bra.uni _L54;
-_L53: fence.acq_rel.sys;_L54: shr.u32 _r238,_r236,8;prmt.b32 _r239,_r12,0,0x123U;shr.u32 _r240,_r239,8;cvt.u64.u32 _d140,_r240;shl.b64 _d141,_d140,32;cvt.u64.u32 _d142,_r238;or.b64 _d139,_d141,_d142;
-st.mmio.relaxed.sys.global.u64 [_d7],_d139;_L25: sub.s32 _r242,_r309,_r15;mul.wide.u32 _d145,_r242,8;not.b64 _d146,_d145;mov.u32 _r241,%%lanemask_lt; shr.u32 _r241,_r241,31;cvt.u64.u32 _d147,_r241;
-or.b64 _d144,_d147,_d146;atom.release.gpu.global.add.u64 _d143,[_d185],_d144;_L20: mov.u64 _d148,%%globaltimer;ld.b64 _d12,[_d185+192];mov.pred _p187,0;_L55: .pragma "nounroll";
-setp.ne.b32 _p127,_r316,26;mov.b32 _r319,_r316;@_p127 bra _L56;ld.acquire.gpu.global.u64 _d211,[_d178];setp.gt.u64 _p128,_d211,4294967295;cvt.u32.u64 _r243,_d211;sub.s32 _r317,_r243,_r10;
-setp.gt.s32 _p129,_r317,-1;or.pred _p130,_p128,_p129;@_p130 bra _L57;ld.b32 _r244,[_d185+168];and.b32 _r36,_r244,1;setp.eq.b32 _p131,_r36,0;add.s64 _d156,_d185,528;@_p131 bra _L58;bra.uni _L59;_L58:
-ld.b64 _d13,[_d185+176];add.s64 _d149,_d13,60;ld.acquire.sys.global.u32 _r248,[_d149];prmt.b32 _r37,_r248,0,0x123U;and.b32 _r249,_r37,240;setp.ne.b32 _p134,_r249,208;@_p134 bra _L60;
-add.s64 _d154,_d13,52;ld.relaxed.sys.global.u32 _r251,[_d154];ld.b64 _d14,[_d185+248];setp.eq.b64 _p136,_d14,0;@_p136 bra _L61;ld.acquire.sys.global.u32 _r253,[_d14];setp.ne.b32 _p137,_r253,0;
-mov.b64 _d209,34359738368;@_p137 bra _L62;_L61: shr.u32 _r252,_r251,24;cvt.u16.u32 _s1,_r252;add.s16 _s5,_s1,-18;setp.lt.u16 _p138,_s5,2;@_p138 bra _L63;mov.b64 _d209,34359738368;
-setp.eq.b16 _p139,_s1,240;@_p139 bra _L62;setp.ne.b16 _p140,_s1,21;@_p140 bra _L64;bra.uni _L62;_L64: mov.b64 _d209,30064771072;bra.uni _L62;_L59: ld.relaxed.gpu.global.u32 _r245,[_d156];
-setp.eq.b32 _p132,_r245,0;@_p132 bra _L65;bra.uni _L66;_L65: mov.b32 _r247,1;atom.relaxed.gpu.global.or.b32 _r246,[_d156],_r247;setp.eq.b32 _p133,_r246,0;@_p133 bra _L58;bra.uni _L66;_L60:
-add.s32 _r250,_r37,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r250; }cvt.u16.u64 _s3,_d211;setp.eq.b16 _p135,_s2,_s3;@_p135 bra _L67;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d150,_s4;add.s64 _d151,_d211,_d150;
-and.b64 _d153,_d151,4294967295;atom.release.gpu.global.cas.b64 _d152,[_d178],_d211,_d153;bra.uni _L67;_L63: mov.b64 _d209,38654705664;_L62: ld.relaxed.gpu.global.u64 _d210,[_d178];_L68:
-.pragma "nounroll";setp.gt.u64 _p141,_d210,4294967295;@_p141 bra _L67;or.b64 _d155,_d210,_d209;atom.release.gpu.global.cas.b64 _d15,[_d178],_d210,_d155;setp.eq.b64 _p142,_d15,_d210;mov.b64 _d210,_d15;
-@_p142 bra _L67;bra.uni _L68;_L67: @_p131 bra _L66;mov.b32 _r254,0;st.relaxed.gpu.global.u32 [_d156],_r254;_L66: ld.acquire.gpu.global.u64 _d211,[_d178];cvt.u32.u64 _r255,_d211;
-sub.s32 _r317,_r255,_r10;_L57: setp.lt.u64 _p143,_d211,4294967296;setp.lt.s32 _p144,_r317,0;mov.b32 _r319,26;and.pred _p145,_p143,_p144;@_p145 bra _L56;{ .reg .b32 tmp; mov.b64 {tmp,_r256},_d211; }
-setp.gt.u64 _p146,_d211,111669149695;selp.b32 _r38,24,_r256,_p146;mov.b32 _r318,7;setp.eq.b32 _p147,_r38,10;@_p147 bra _L69;setp.eq.b32 _p148,_r38,6;@_p148 bra _L69;setp.ne.b32 _p149,_r38,0;
-@_p149 bra _L70;mov.b32 _r318,26;bra.uni _L69;_L70: mov.b32 _r318,_r38;_L69: setp.eq.b32 _p150,_r318,26;selp.b32 _r319,0,_r318,_p150;_L56: setp.ne.b32 _p151,_r319,26;or.pred _p152,_p187,_p151;
-selp.b32 _r320,_r319,6,_p151;@_p152 bra _L71;mov.u64 _d157,%%globaltimer;sub.s64 _d16,_d157,_d148;min.u64 _d158,_d206,3000;setp.gt.u64 _p153,_d158,_d16;@_p153 bra _L72;shr.u64 _d159,_d157,17;
-cvt.u32.u64 _r257,_d159;or.b32 _r261,_r257,1;add.s64 _d160,_d12,32;ld.relaxed.gpu.global.u32 _r260,[_d160];sub.s32 _r258,_r260,_r261;setp.lt.u32 _p154,_r258,3;@_p154 bra _L72;
-setp.ne.b32 _p155,_r260,0;@_p155 bra _L73;bra.uni _L74;_L73: atom.relaxed.gpu.global.cas.b32 _r259,[_d160],_r260,_r261;setp.eq.b32 _p156,_r259,_r260;@_p156 bra _L74;bra.uni _L72;_L74:
+add.s32 _r114,_r113,_r111;setp.gt.s32 _p75,_r114,-1;mov.b32 _r317,26;@_p75 bra _L20;ld.b64 _d5,[_d186+136];ld.v2.b64 {_d6,_d7},[_d186+144];ld.v4.b32 {_r11,_r12,_r13,_r115},[_d186+160];mov.b64 _d92,2;
+atom.release.gpu.global.or.b64 _d91,[_d186],_d92;and.b64 _d93,_d91,2;setp.ne.b64 _p76,_d93,0;@_p76 bra _L20;and.b64 _d94,_d91,1;setp.ne.b64 _p77,_d94,0;not.pred _p78,_p77;@_p78 bra _L21;
+mov.u64 _d209,%%globaltimer;ld.relaxed.gpu.global.u64 _d95,[_d186];and.b64 _d96,_d95,1;setp.ne.b64 _p79,_d96,0;not.pred _p80,_p79;@_p80 bra _L21;bra.uni _L22;_L21: mov.b64 _d108,3;
+atom.acquire.gpu.global.xor.b64 _d107,[_d186],_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d107; }cvt.u32.u64 _r118,_d107;shr.u32 _r119,_r118,3;sub.s32 _r15,_r14,_r119;shr.u64 _d109,_d107,2;
+and.b64 _d110,_d109,1;setp.ne.b64 _p91,_d110,0;setp.eq.b32 _p92,_r119,0;or.pred _p93,_p91,_p92;mov.b32 _r310,_r15;@_p93 bra _L23;bra.uni _L24;_L23: setp.eq.b32 _p124,_r310,_r15;@_p124 bra _L25;
+and.b32 _r35,_r13,1;setp.eq.b32 _p125,_r35,0;@_p125 bra _L26;bra.uni _L27;_L26: fence.acq_rel.gpu;bra.uni _L28;_L29: setp.lt.s32 _p123,_r308,0;@_p123 bra _L24;bra.uni _L23;_L24: .pragma "nounroll";
+add.s32 _r17,_r11,-1;and.b32 _r120,_r310,_r17;shr.u32 _r121,_r120,5;mul.wide.u32 _d127,_r121,8;add.s64 _d112,_d5,_d127;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r122,_r310,32;
+and.b32 _r123,_r122,_r17;shr.u32 _r124,_r123,5;mul.wide.u32 _d128,_r124,8;add.s64 _d114,_d5,_d128;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r125,_r310,64;and.b32 _r126,_r125,_r17;
+shr.u32 _r127,_r126,5;mul.wide.u32 _d129,_r127,8;add.s64 _d116,_d5,_d129;ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r128,_r310,96;and.b32 _r129,_r128,_r17;shr.u32 _r130,_r129,5;
+mul.wide.u32 _d130,_r130,8;add.s64 _d118,_d5,_d130;ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r131,_r310,128;and.b32 _r132,_r131,_r17;shr.u32 _r133,_r132,5;mul.wide.u32 _d131,_r133,8;
+add.s64 _d120,_d5,_d131;ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r134,_r310,160;and.b32 _r135,_r134,_r17;shr.u32 _r136,_r135,5;mul.wide.u32 _d132,_r136,8;add.s64 _d122,_d5,_d132;
+ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r137,_r310,192;and.b32 _r138,_r137,_r17;shr.u32 _r139,_r138,5;mul.wide.u32 _d133,_r139,8;add.s64 _d124,_d5,_d133;
+ld.relaxed.gpu.global.u64 _d123,[_d124];add.s32 _r140,_r310,224;and.b32 _r141,_r140,_r17;shr.u32 _r142,_r141,5;mul.wide.u32 _d134,_r142,8;add.s64 _d126,_d5,_d134;
+ld.relaxed.gpu.global.u64 _d125,[_d126];cvt.u32.u64 _r143,_d111;max.u32 _r25,_r11,32;and.b32 _r144,_r310,_r25;setp.ne.b32 _p94,_r144,0;selp.b32 _r145,-1,0,_p94;xor.b32 _r146,_r143,_r145;
+and.b32 _r147,_r310,31;shr.u32 _r148,_r146,_r147;not.b32 _r26,_r148;setp.eq.b32 _p95,_r26,0;mov.b32 _r306,32;@_p95 bra _L30;add.s32 _r149,_r26,-1;not.b32 _r150,_r26;and.b32 _r151,_r150,_r149;
+popc.b32 _r306,_r151;_L30: and.b32 _r24,_r310,-32;add.s32 _r310,_r306,_r310;sub.s32 _r152,_r310,_r24;add.s32 _r153,_r152,-32;setp.lt.s32 _p96,_r153,0;@_p96 bra _L31;cvt.u32.u64 _r154,_d113;
+and.b32 _r155,_r310,_r25;setp.ne.b32 _p97,_r155,0;selp.b32 _r156,-1,0,_p97;xor.b32 _r157,_r154,_r156;and.b32 _r158,_r310,31;shr.u32 _r159,_r157,_r158;not.b32 _r28,_r159;setp.eq.b32 _p98,_r28,0;
+mov.b32 _r309,32;@_p98 bra _L32;add.s32 _r160,_r28,-1;not.b32 _r161,_r28;and.b32 _r162,_r161,_r160;popc.b32 _r309,_r162;_L32: add.s32 _r310,_r309,_r310;_L31: sub.s32 _r163,_r310,_r24;
+add.s32 _r164,_r163,-64;setp.lt.s32 _p99,_r164,0;@_p99 bra _L33;cvt.u32.u64 _r18,_d115;and.b32 _r165,_r310,_r25;setp.ne.b32 _p100,_r165,0;selp.b32 _r166,-1,0,_p100;xor.b32 _r167,_r18,_r166;
+and.b32 _r168,_r310,31;shr.u32 _r169,_r167,_r168;not.b32 _r29,_r169;setp.eq.b32 _p101,_r29,0;mov.b32 _r311,32;@_p101 bra _L34;add.s32 _r170,_r29,-1;not.b32 _r171,_r29;and.b32 _r172,_r171,_r170;
+popc.b32 _r311,_r172;_L34: add.s32 _r310,_r311,_r310;_L33: sub.s32 _r173,_r310,_r24;add.s32 _r174,_r173,-96;setp.lt.s32 _p102,_r174,0;@_p102 bra _L35;cvt.u32.u64 _r19,_d117;and.b32 _r175,_r310,_r25;
+setp.ne.b32 _p103,_r175,0;selp.b32 _r176,-1,0,_p103;xor.b32 _r177,_r19,_r176;and.b32 _r178,_r310,31;shr.u32 _r179,_r177,_r178;not.b32 _r30,_r179;setp.eq.b32 _p104,_r30,0;mov.b32 _r312,32;
+@_p104 bra _L36;add.s32 _r180,_r30,-1;not.b32 _r181,_r30;and.b32 _r182,_r181,_r180;popc.b32 _r312,_r182;_L36: add.s32 _r310,_r312,_r310;_L35: sub.s32 _r183,_r310,_r24;add.s32 _r184,_r183,-128;
+setp.lt.s32 _p105,_r184,0;@_p105 bra _L37;cvt.u32.u64 _r20,_d119;and.b32 _r185,_r310,_r25;setp.ne.b32 _p106,_r185,0;selp.b32 _r186,-1,0,_p106;xor.b32 _r187,_r20,_r186;and.b32 _r188,_r310,31;
+shr.u32 _r189,_r187,_r188;not.b32 _r31,_r189;setp.eq.b32 _p107,_r31,0;mov.b32 _r313,32;@_p107 bra _L38;add.s32 _r190,_r31,-1;not.b32 _r191,_r31;and.b32 _r192,_r191,_r190;popc.b32 _r313,_r192;_L38:
+add.s32 _r310,_r313,_r310;_L37: sub.s32 _r193,_r310,_r24;add.s32 _r194,_r193,-160;setp.lt.s32 _p108,_r194,0;@_p108 bra _L39;cvt.u32.u64 _r21,_d121;and.b32 _r195,_r310,_r25;setp.ne.b32 _p109,_r195,0;
+selp.b32 _r196,-1,0,_p109;xor.b32 _r197,_r21,_r196;and.b32 _r198,_r310,31;shr.u32 _r199,_r197,_r198;not.b32 _r32,_r199;setp.eq.b32 _p110,_r32,0;mov.b32 _r314,32;@_p110 bra _L40;add.s32 _r200,_r32,-1;
+not.b32 _r201,_r32;and.b32 _r202,_r201,_r200;popc.b32 _r314,_r202;_L40: add.s32 _r310,_r314,_r310;_L39: sub.s32 _r203,_r310,_r24;add.s32 _r204,_r203,-192;setp.lt.s32 _p111,_r204,0;@_p111 bra _L41;
+cvt.u32.u64 _r22,_d123;and.b32 _r205,_r310,_r25;setp.ne.b32 _p112,_r205,0;selp.b32 _r206,-1,0,_p112;xor.b32 _r207,_r22,_r206;and.b32 _r208,_r310,31;shr.u32 _r209,_r207,_r208;not.b32 _r33,_r209;
+setp.eq.b32 _p113,_r33,0;mov.b32 _r315,32;@_p113 bra _L42;add.s32 _r210,_r33,-1;not.b32 _r211,_r33;and.b32 _r212,_r211,_r210;popc.b32 _r315,_r212;_L42: add.s32 _r310,_r315,_r310;_L41:
+sub.s32 _r213,_r310,_r24;add.s32 _r214,_r213,-224;setp.lt.s32 _p114,_r214,0;@_p114 bra _L43;cvt.u32.u64 _r23,_d125;and.b32 _r215,_r310,_r25;setp.ne.b32 _p115,_r215,0;selp.b32 _r216,-1,0,_p115;
+xor.b32 _r217,_r23,_r216;and.b32 _r218,_r310,31;shr.u32 _r219,_r217,_r218;not.b32 _r34,_r219;setp.eq.b32 _p116,_r34,0;mov.b32 _r316,32;@_p116 bra _L44;add.s32 _r220,_r34,-1;not.b32 _r221,_r34;
+and.b32 _r222,_r221,_r220;popc.b32 _r316,_r222;_L44: add.s32 _r310,_r316,_r310;_L43: add.s32 _r223,_r24,256;setp.ne.b32 _p117,_r310,_r223;sub.s32 _r308,_r310,_r14;setp.lt.s32 _p118,_r308,0;
+and.pred _p119,_p117,_p118;@_p119 bra _L45;bra.uni _L29;_L45: and.b32 _r224,_r310,31;or.b32 _r225,_r224,32;mov.b64 _d138,1;shl.b64 _d137,_d138,_r225;and.b32 _r226,_r310,_r17;shr.u32 _r227,_r226,5;
+mul.wide.u32 _d139,_r227,8;add.s64 _d136,_d5,_d139;atom.relaxed.gpu.global.or.b64 _d135,[_d136],_d137;and.b32 _r228,_r310,_r25;setp.ne.b32 _p120,_r228,0;cvt.u32.u64 _r229,_d135;
+selp.b32 _r230,-1,0,_p120;xor.b32 _r231,_r229,_r230;shr.u32 _r232,_r231,_r224;not.b32 _r27,_r232;setp.eq.b32 _p121,_r27,0;mov.b32 _r307,32;@_p121 bra _L46;add.s32 _r233,_r27,-1;not.b32 _r234,_r27;
+and.b32 _r235,_r234,_r233;popc.b32 _r307,_r235;_L46: setp.eq.b32 _p122,_r307,0;@_p122 bra _L23;add.s32 _r310,_r307,_r310;sub.s32 _r308,_r310,_r14;bra.uni _L29;_L22: mov.b32 _r305,0;bra.uni _L47;_L48:
+ld.relaxed.gpu.global.u64 _d102,[_d186];and.b64 _d103,_d102,1;setp.ne.b64 _p84,_d103,0;not.pred _p85,_p84;@_p85 bra _L21;_L47: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d209;
+ld.b64 _d97,[_d186+192];ld.b64 _d98,[_d97];shr.u64 _d99,_d98,3;setp.le.u64 _p81,_d9,_d99;@_p81 bra _L49;add.s32 _r305,_r305,1;setp.eq.b32 _p82,_r305,8;mov.b64 _d209,_d8;@_p82 bra _L50;_L49:
+setp.gt.u64 _p83,_d9,32000;@_p83 bra _L51;bra.uni _L48;_L51: shr.u64 _d100,_d9,7;min.u64 _d101,_d100,4000;cvt.u32.u64 _r116,_d101;nanosleep.u32 _r116;bra.uni _L48;_L27: fence.acq_rel.sys;_L28:
+and.b32 _r237,_r310,65535;prmt.b32 _r236,_r237,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r236;setp.eq.b64 _p126,_d7,0;@_p126 bra _L25;@_p125 bra _L52;bra.uni _L53;_L52: fence.acq_rel.gpu;bra.uni _L54;
+_L53: fence.acq_rel.sys;_L54: shr.u32 _r238,_r236,8;prmt.b32 _r239,_r12,0,0x123U;shr.u32 _r240,_r239,8;cvt.u64.u32 _d141,_r240;shl.b64 _d142,_d141,32;cvt.u64.u32 _d143,_r238;or.b64 _d140,_d142,_d143;
+st.mmio.relaxed.sys.global.u64 [_d7],_d140;_L25: sub.s32 _r242,_r310,_r15;mul.wide.u32 _d146,_r242,8;not.b64 _d147,_d146;mov.u32 _r241,%%lanemask_lt; shr.u32 _r241,_r241,31;cvt.u64.u32 _d148,_r241;
+or.b64 _d145,_d148,_d147;atom.release.gpu.global.add.u64 _d144,[_d186],_d145;_L20: mov.u64 _d149,%%globaltimer;ld.b64 _d12,[_d186+192];mov.pred _p187,0;_L55: .pragma "nounroll";
+setp.ne.b32 _p127,_r317,26;mov.b32 _r320,_r317;@_p127 bra _L56;ld.acquire.gpu.global.u64 _d213,[_d179];setp.gt.u64 _p128,_d213,4294967295;cvt.u32.u64 _r243,_d213;sub.s32 _r318,_r243,_r10;
+setp.gt.s32 _p129,_r318,-1;or.pred _p130,_p128,_p129;@_p130 bra _L57;ld.b32 _r244,[_d186+168];and.b32 _r36,_r244,1;setp.eq.b32 _p131,_r36,0;add.s64 _d157,_d186,528;@_p131 bra _L58;bra.uni _L59;_L58:
+ld.b64 _d13,[_d186+176];add.s64 _d150,_d13,60;ld.acquire.sys.global.u32 _r248,[_d150];prmt.b32 _r37,_r248,0,0x123U;and.b32 _r249,_r37,240;setp.ne.b32 _p134,_r249,208;@_p134 bra _L60;
+add.s64 _d155,_d13,52;ld.relaxed.sys.global.u32 _r251,[_d155];ld.b64 _d14,[_d186+248];setp.eq.b64 _p136,_d14,0;@_p136 bra _L61;ld.acquire.sys.global.u32 _r253,[_d14];setp.ne.b32 _p137,_r253,0;
+mov.b64 _d211,34359738368;@_p137 bra _L62;_L61: shr.u32 _r252,_r251,24;cvt.u16.u32 _s1,_r252;add.s16 _s5,_s1,-18;setp.lt.u16 _p138,_s5,2;@_p138 bra _L63;mov.b64 _d211,34359738368;
+setp.eq.b16 _p139,_s1,240;@_p139 bra _L62;setp.ne.b16 _p140,_s1,21;@_p140 bra _L64;bra.uni _L62;_L64: mov.b64 _d211,30064771072;bra.uni _L62;_L59: ld.relaxed.gpu.global.u32 _r245,[_d157];
+setp.eq.b32 _p132,_r245,0;@_p132 bra _L65;bra.uni _L66;_L65: mov.b32 _r247,1;atom.relaxed.gpu.global.or.b32 _r246,[_d157],_r247;setp.eq.b32 _p133,_r246,0;@_p133 bra _L58;bra.uni _L66;_L60:
+add.s32 _r250,_r37,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r250; }cvt.u16.u64 _s3,_d213;setp.eq.b16 _p135,_s2,_s3;@_p135 bra _L67;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d151,_s4;add.s64 _d152,_d213,_d151;
+and.b64 _d154,_d152,4294967295;atom.release.gpu.global.cas.b64 _d153,[_d179],_d213,_d154;bra.uni _L67;_L63: mov.b64 _d211,38654705664;_L62: ld.relaxed.gpu.global.u64 _d212,[_d179];_L68:
+.pragma "nounroll";setp.gt.u64 _p141,_d212,4294967295;@_p141 bra _L67;or.b64 _d156,_d212,_d211;atom.release.gpu.global.cas.b64 _d15,[_d179],_d212,_d156;setp.eq.b64 _p142,_d15,_d212;mov.b64 _d212,_d15;
+@_p142 bra _L67;bra.uni _L68;_L67: @_p131 bra _L66;mov.b32 _r254,0;st.relaxed.gpu.global.u32 [_d157],_r254;_L66: ld.acquire.gpu.global.u64 _d213,[_d179];cvt.u32.u64 _r255,_d213;
+sub.s32 _r318,_r255,_r10;_L57: setp.lt.u64 _p143,_d213,4294967296;setp.lt.s32 _p144,_r318,0;mov.b32 _r320,26;and.pred _p145,_p143,_p144;@_p145 bra _L56;{ .reg .b32 tmp; mov.b64 {tmp,_r256},_d213; }
+setp.gt.u64 _p146,_d213,111669149695;selp.b32 _r38,24,_r256,_p146;mov.b32 _r319,7;setp.eq.b32 _p147,_r38,10;@_p147 bra _L69;setp.eq.b32 _p148,_r38,6;@_p148 bra _L69;setp.ne.b32 _p149,_r38,0;
+@_p149 bra _L70;mov.b32 _r319,26;bra.uni _L69;_L70: mov.b32 _r319,_r38;_L69: setp.eq.b32 _p150,_r319,26;selp.b32 _r320,0,_r319,_p150;_L56: setp.ne.b32 _p151,_r320,26;or.pred _p152,_p187,_p151;
+selp.b32 _r321,_r320,6,_p151;@_p152 bra _L71;mov.u64 _d158,%%globaltimer;sub.s64 _d16,_d158,_d149;min.u64 _d159,_d208,3000;setp.gt.u64 _p153,_d159,_d16;@_p153 bra _L72;shr.u64 _d160,_d158,17;
+cvt.u32.u64 _r257,_d160;or.b32 _r261,_r257,1;add.s64 _d161,_d12,32;ld.relaxed.gpu.global.u32 _r260,[_d161];sub.s32 _r258,_r260,_r261;setp.lt.u32 _p154,_r258,3;@_p154 bra _L72;
+setp.ne.b32 _p155,_r260,0;@_p155 bra _L73;bra.uni _L74;_L73: atom.relaxed.gpu.global.cas.b32 _r259,[_d161],_r260,_r261;setp.eq.b32 _p156,_r259,_r260;@_p156 bra _L74;bra.uni _L72;_L74:
 ld.b64 _d17,[_d12+24];setp.eq.b64 _p157,_d17,0;mov.pred _p188,0;@_p157 bra _L75;ld.relaxed.sys.global.u32 _r262,[_d17];setp.ne.b32 _p188,_r262,0;_L75: setp.eq.b32 _p158,_r260,0;
-xor.pred _p159,_p158,_p188;not.pred _p160,_p159;@_p160 bra _L76;selp.b32 _r263,0,_r261,_p188;st.relaxed.gpu.global.u32 [_d160],_r263;_L76: mov.b32 _r320,10;@_p188 bra _L71;_L72:
-setp.ge.u64 _p187,_d16,_d206;setp.lt.u64 _p161,_d16,32001;@_p161 bra _L55;shr.u64 _d161,_d16,7;min.u64 _d162,_d161,4000;cvt.u32.u64 _r264,_d162;nanosleep.u32 _r264;bra.uni _L55;_L71:
-mov.u64 _d163,%%globaltimer;sub.s64 _d166,_d163,_d148;setp.lt.u64 _p163,_d166,50000;@_p163 bra _L77;add.s64 _d165,_d185,520;atom.relaxed.gpu.global.add.u64 _d164,[_d165],_d166;_L77:
-setp.gt.u32 _p162,_r320,25;selp.b32 _r324,24,_r320,_p162;setp.eq.b32 _p164,_r324,0;mov.b32 _r325,0;@_p164 bra _L78;ld.b64 _d167,[_d185+184];setp.eq.b64 _p165,_d167,0;mov.b32 _r322,0;
-mov.b32 _r321,_r322;@_p165 bra _L79;ld.relaxed.sys.global.u32 _r321,[_d167];_L79: ld.b64 _d168,[_d185+192];ld.b64 _d169,[_d168+8];setp.eq.b64 _p166,_d169,0;@_p166 bra _L80;
-ld.relaxed.sys.global.u32 _r265,[_d169];shl.b32 _r266,_r265,4;and.b32 _r322,_r266,65520;_L80: ld.acquire.gpu.global.u64 _d170,[_d178];cvt.u32.u64 _r267,_d170;add.s32 _r268,_r321,_r267;
-shl.b32 _r269,_r268,17;or.b32 _r270,_r269,_r322;or.b32 _r323,_r270,65536;xor.b32 _r271,_r323,_r303;setp.gt.u32 _p167,_r271,65535;@_p167 bra _L81;setp.gt.u32 _p168,_r271,15;or.pred _p169,_p166,_p168;
-and.b32 _r272,_r303,15;selp.b32 _r273,1,0,_p169;add.s32 _r274,_r272,_r273;or.b32 _r323,_r274,_r323;_L81: shr.u32 _r275,_r323,3;and.b32 _r276,_r275,1;setp.ne.b32 _p170,_r276,0;
-setp.ne.b32 _p171,_r324,6;or.pred _p172,_p171,_p170;ld.b64 _d18,[_d185+192];@_p172 bra _L82;ld.b64 _d171,[_d18];shr.u64 _d206,_d171,3;mov.b32 _r303,_r323;bra.uni _L19;_L50:
-ld.relaxed.gpu.global.u64 _d208,[_d178];_L83: .pragma "nounroll";shr.u64 _d10,_d208,32;setp.ne.b64 _p86,_d10,0;@_p86 bra _L84;or.b64 _d103,_d208,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d178],_d208,_d103;setp.eq.b64 _p90,_d11,_d208;mov.b32 _r316,6;mov.b64 _d208,_d11;@_p90 bra _L85;bra.uni _L83;_L84: cvt.u32.u64 _r117,_d10;
-setp.gt.u64 _p87,_d208,111669149695;selp.b32 _r16,24,_r117,_p87;mov.b32 _r316,7;setp.eq.b32 _p88,_r16,6;@_p88 bra _L85;setp.eq.b32 _p89,_r16,10;@_p89 bra _L85;mov.b32 _r316,_r16;_L85: mov.b64 _d105,4;
-atom.relaxed.gpu.global.or.b64 _d104,[_d185],_d105;bra.uni _L20;_L82: ld.b64 _d172,[_d18+96];setp.eq.b64 _p173,_d172,0;@_p173 bra _L86;add.s64 _d173,_d18,104;mov.b32 _r278,1;
-atom.relaxed.gpu.global.add.u32 _r277,[_d173],_r278;add.s32 _r39,_r277,1;and.b32 _r40,_r39,15;shl.b32 _r280,_r278,_r40;add.s64 _d189,_d18,108;atom.acquire.gpu.global.or.b32 _r279,[_d189],_r280;
-and.b32 _r281,_r280,_r279;setp.ne.b32 _p174,_r281,0;@_p174 bra _L86;ld.b64 _d190,[_d18+96];mul.wide.u32 _d191,_r40,64;add.s64 _d174,_d190,_d191;mov.b64 _d175,0;st.relaxed.sys.global.u64 [_d174],_d175;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d176,[_d185];shr.u64 _d182,_d176,32;ld.acquire.gpu.global.u64 _d177,[_d178];and.b64 _d180,_d177,4294967295;add.s64 _d179,_d174,40;
-st.relaxed.sys.global.u64 [_d179],_d180;add.s64 _d181,_d174,32;st.relaxed.sys.global.u64 [_d181],_d182;add.s64 _d183,_d174,24;st.relaxed.sys.global.u64 [_d183],_d175;add.s64 _d184,_d174,16;
-st.relaxed.sys.global.u64 [_d184],_d185;shl.b32 _r289,_r324,16;or.b32 _r290,_r289,774;mov.u32 _r282,%%ctaid.x;mov.u32 _r283,%%ctaid.y;mov.u32 _r284,%%ctaid.z;mov.u32 _r285,%%nctaid.y;
-mad.lo.s32 _r291,_r285,_r284,_r283;mov.u32 _r286,%%nctaid.x;mad.lo.s32 _r292,_r291,_r286,_r282;cvt.u64.u32 _d192,_r292;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r290;or.b64 _d187,_d193,_d194;
-add.s64 _d186,_d174,8;st.relaxed.sys.global.u64 [_d186],_d187;cvt.u64.u32 _d188,_r39;st.release.sys.global.u64 [_d174],_d188;not.b32 _r288,_r280;atom.release.gpu.global.and.b32 _r287,[_d189],_r288;
-_L86: ld.relaxed.gpu.global.u64 _d212,[_d178];_L87: .pragma "nounroll";shr.u64 _d19,_d212,32;setp.ne.b64 _p175,_d19,0;@_p175 bra _L88;cvt.u64.u32 _d196,_r324;shl.b64 _d197,_d196,32;
-or.b64 _d195,_d212,_d197;atom.release.gpu.global.cas.b64 _d20,[_d178],_d212,_d195;setp.eq.b64 _p179,_d20,_d212;mov.b64 _d212,_d20;@_p179 bra _L89;bra.uni _L87;_L14: cvt.u32.u64 _r80,_d205;
-st.global.u32 [_d204],_r80;mov.b32 _r300,26;bra.uni _L7;_L88: cvt.u32.u64 _r293,_d19;setp.gt.u64 _p176,_d212,111669149695;selp.b32 _r41,24,_r293,_p176;mov.b32 _r324,7;setp.eq.b32 _p177,_r41,6;
-@_p177 bra _L89;setp.eq.b32 _p178,_r41,10;@_p178 bra _L89;mov.b32 _r324,_r41;_L89: mov.b64 _d199,4;atom.relaxed.gpu.global.or.b64 _d198,[_d185],_d199;mov.b32 _r325,_r324;_L78:
-setp.eq.b32 _p180,_r325,0;selp.b32 _r326,26,_r325,_p180;_L18: setp.ne.b32 _p181,_r326,26;@_p181 bra _L17;and.b32 _r102,_r9,4;and.b32 _r86,_r43,1;setp.eq.b64 _p67,_d75,0;add.s64 _d88,_d75,_d22;
-setp.eq.b32 _p68,_r102,0;setp.ne.b32 _p69,_r101,0;setp.ne.b32 _p4,_r86,0;or.pred _p5,_p68,_p69;@_p5 bra _L90;bra.uni _L91;_L90: fence.acq_rel.sys;bra.uni _L92;_L91: fence.acq_rel.gpu;_L92:
-mov.b64 _d23,%10;selp.b64 _d4,0,_d88,_p67;@_p4 bra _L93;bra.uni _L94;_L93: atom.relaxed.sys.global.add.u64 _d200,[_d4],_d23;bra.uni _L95;_L94: st.relaxed.sys.global.u64 [_d4],_d23;_L95:
-add.s64 _d201,_d185,512;mov.b64 _d202,0;st.relaxed.gpu.global.u64 [_d201],_d202;mov.b32 _r326,26;_L17: setp.eq.b32 _p182,_r326,26;selp.b32 _r327,0,_r326,_p182;_L16: bar.warp.sync _r295;
-shfl.sync.idx.b32 _r294,_r327,_r302,31,_r295;setp.gt.u32 _p183,_r294,25;selp.b32 _r296,24,_r294,_p183;setp.eq.b32 _p184,_r296,0;selp.b32 _r328,26,_r296,_p184;_L1: setp.eq.b32 _p185,_r328,26;
-selp.b32 _r329,0,_r328,_p185;_L0: mov.b32 _v0,_r329;_end: mov.b32 %0,_v0;})ptx"
+xor.pred _p159,_p158,_p188;not.pred _p160,_p159;@_p160 bra _L76;selp.b32 _r263,0,_r261,_p188;st.relaxed.gpu.global.u32 [_d161],_r263;_L76: mov.b32 _r321,10;@_p188 bra _L71;_L72:
+setp.ge.u64 _p187,_d16,_d208;setp.lt.u64 _p161,_d16,32001;@_p161 bra _L55;shr.u64 _d162,_d16,7;min.u64 _d163,_d162,4000;cvt.u32.u64 _r264,_d163;nanosleep.u32 _r264;bra.uni _L55;_L71:
+mov.u64 _d164,%%globaltimer;sub.s64 _d167,_d164,_d149;setp.lt.u64 _p163,_d167,50000;@_p163 bra _L77;add.s64 _d166,_d186,520;atom.relaxed.gpu.global.add.u64 _d165,[_d166],_d167;_L77:
+setp.gt.u32 _p162,_r321,25;selp.b32 _r325,24,_r321,_p162;setp.eq.b32 _p164,_r325,0;mov.b32 _r326,0;@_p164 bra _L78;ld.b64 _d168,[_d186+184];setp.eq.b64 _p165,_d168,0;mov.b32 _r323,0;
+mov.b32 _r322,_r323;@_p165 bra _L79;ld.relaxed.sys.global.u32 _r322,[_d168];_L79: ld.b64 _d169,[_d186+192];ld.b64 _d170,[_d169+8];setp.eq.b64 _p166,_d170,0;@_p166 bra _L80;
+ld.relaxed.sys.global.u32 _r265,[_d170];shl.b32 _r266,_r265,4;and.b32 _r323,_r266,65520;_L80: ld.acquire.gpu.global.u64 _d171,[_d179];cvt.u32.u64 _r267,_d171;add.s32 _r268,_r322,_r267;
+shl.b32 _r269,_r268,17;or.b32 _r270,_r269,_r323;or.b32 _r324,_r270,65536;xor.b32 _r271,_r324,_r304;setp.gt.u32 _p167,_r271,65535;@_p167 bra _L81;setp.gt.u32 _p168,_r271,15;or.pred _p169,_p166,_p168;
+and.b32 _r272,_r304,15;selp.b32 _r273,1,0,_p169;add.s32 _r274,_r272,_r273;or.b32 _r324,_r274,_r324;_L81: shr.u32 _r275,_r324,3;and.b32 _r276,_r275,1;setp.ne.b32 _p170,_r276,0;
+setp.ne.b32 _p171,_r325,6;or.pred _p172,_p171,_p170;ld.b64 _d18,[_d186+192];@_p172 bra _L82;ld.b64 _d172,[_d18];shr.u64 _d208,_d172,3;mov.b32 _r304,_r324;bra.uni _L19;_L50:
+ld.relaxed.gpu.global.u64 _d210,[_d179];_L83: .pragma "nounroll";shr.u64 _d10,_d210,32;setp.ne.b64 _p86,_d10,0;@_p86 bra _L84;or.b64 _d104,_d210,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d179],_d210,_d104;setp.eq.b64 _p90,_d11,_d210;mov.b32 _r317,6;mov.b64 _d210,_d11;@_p90 bra _L85;bra.uni _L83;_L84: cvt.u32.u64 _r117,_d10;
+setp.gt.u64 _p87,_d210,111669149695;selp.b32 _r16,24,_r117,_p87;mov.b32 _r317,7;setp.eq.b32 _p88,_r16,6;@_p88 bra _L85;setp.eq.b32 _p89,_r16,10;@_p89 bra _L85;mov.b32 _r317,_r16;_L85: mov.b64 _d106,4;
+atom.relaxed.gpu.global.or.b64 _d105,[_d186],_d106;bra.uni _L20;_L82: ld.b64 _d173,[_d18+96];setp.eq.b64 _p173,_d173,0;@_p173 bra _L86;add.s64 _d174,_d18,104;mov.b32 _r278,1;
+atom.relaxed.gpu.global.add.u32 _r277,[_d174],_r278;add.s32 _r39,_r277,1;and.b32 _r40,_r39,15;shl.b32 _r280,_r278,_r40;add.s64 _d190,_d18,108;atom.acquire.gpu.global.or.b32 _r279,[_d190],_r280;
+and.b32 _r281,_r280,_r279;setp.ne.b32 _p174,_r281,0;@_p174 bra _L86;ld.b64 _d191,[_d18+96];mul.wide.u32 _d192,_r40,64;add.s64 _d175,_d191,_d192;mov.b64 _d176,0;st.relaxed.sys.global.u64 [_d175],_d176;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d177,[_d186];shr.u64 _d183,_d177,32;ld.acquire.gpu.global.u64 _d178,[_d179];and.b64 _d181,_d178,4294967295;add.s64 _d180,_d175,40;
+st.relaxed.sys.global.u64 [_d180],_d181;add.s64 _d182,_d175,32;st.relaxed.sys.global.u64 [_d182],_d183;add.s64 _d184,_d175,24;st.relaxed.sys.global.u64 [_d184],_d176;add.s64 _d185,_d175,16;
+st.relaxed.sys.global.u64 [_d185],_d186;shl.b32 _r289,_r325,16;or.b32 _r290,_r289,774;mov.u32 _r282,%%ctaid.x;mov.u32 _r283,%%ctaid.y;mov.u32 _r284,%%ctaid.z;mov.u32 _r285,%%nctaid.y;
+mad.lo.s32 _r291,_r285,_r284,_r283;mov.u32 _r286,%%nctaid.x;mad.lo.s32 _r292,_r291,_r286,_r282;cvt.u64.u32 _d193,_r292;shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r290;or.b64 _d188,_d194,_d195;
+add.s64 _d187,_d175,8;st.relaxed.sys.global.u64 [_d187],_d188;cvt.u64.u32 _d189,_r39;st.release.sys.global.u64 [_d175],_d189;not.b32 _r288,_r280;atom.release.gpu.global.and.b32 _r287,[_d190],_r288;
+_L86: ld.relaxed.gpu.global.u64 _d214,[_d179];_L87: .pragma "nounroll";shr.u64 _d19,_d214,32;setp.ne.b64 _p175,_d19,0;@_p175 bra _L88;cvt.u64.u32 _d197,_r325;shl.b64 _d198,_d197,32;
+or.b64 _d196,_d214,_d198;atom.release.gpu.global.cas.b64 _d20,[_d179],_d214,_d196;setp.eq.b64 _p179,_d20,_d214;mov.b64 _d214,_d20;@_p179 bra _L89;bra.uni _L87;_L14: cvt.u32.u64 _r80,_d207;
+st.global.u32 [_d206],_r80;mov.b32 _r301,26;bra.uni _L7;_L88: cvt.u32.u64 _r293,_d19;setp.gt.u64 _p176,_d214,111669149695;selp.b32 _r41,24,_r293,_p176;mov.b32 _r325,7;setp.eq.b32 _p177,_r41,6;
+@_p177 bra _L89;setp.eq.b32 _p178,_r41,10;@_p178 bra _L89;mov.b32 _r325,_r41;_L89: mov.b64 _d200,4;atom.relaxed.gpu.global.or.b64 _d199,[_d186],_d200;mov.b32 _r326,_r325;_L78:
+setp.eq.b32 _p180,_r326,0;selp.b32 _r327,26,_r326,_p180;_L18: setp.ne.b32 _p181,_r327,26;@_p181 bra _L17;and.b32 _r102,_r9,4;and.b32 _r86,_r43,1;setp.eq.b64 _p67,_d76,0;add.s64 _d89,_d76,_d23;
+setp.eq.b32 _p68,_r102,0;setp.ne.b32 _p69,_r101,0;mov.b64 _d24,%10;setp.ne.b32 _p4,_r86,0;or.pred _p5,_p68,_p69;mov.u32 _r294,%%lanemask_lt; shr.u32 _r294,_r294,31;cvt.u64.u32 _d201,_r294;
+@_p5 bra _L90;bra.uni _L91;_L90: fence.acq_rel.sys;bra.uni _L92;_L91: fence.acq_rel.gpu;_L92: selp.b64 _d4,0,_d89,_p67;or.b64 _d21,_d24,_d201;@_p4 bra _L93;bra.uni _L94;_L93:
+atom.relaxed.sys.global.add.u64 _d202,[_d4],_d21;bra.uni _L95;_L94: st.relaxed.sys.global.u64 [_d4],_d21;_L95: add.s64 _d203,_d186,512;mov.b64 _d204,0;st.relaxed.gpu.global.u64 [_d203],_d204;
+mov.b32 _r327,26;_L17: setp.eq.b32 _p182,_r327,26;selp.b32 _r328,0,_r327,_p182;_L16: bar.warp.sync _r296;shfl.sync.idx.b32 _r295,_r328,_r303,31,_r296;setp.gt.u32 _p183,_r295,25;
+selp.b32 _r297,24,_r295,_p183;setp.eq.b32 _p184,_r297,0;selp.b32 _r329,26,_r297,_p184;_L1: setp.eq.b32 _p185,_r329,26;selp.b32 _r330,0,_r329,_p185;_L0: mov.b32 _v0,_r330;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -904,155 +912,156 @@ selp.b32 _r329,0,_r328,_p185;_L0: mov.b32 _v0,_r329;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_signal_block(peal_remote_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<195>;.reg .b16 _s<6>;.reg .b32 _r<373>;.reg .b64 _d<213>;mov.b32 _r45,%9;setp.gt.u32 _p6,_r45,1;mov.b32 _r372,1;@_p6 bra _L0;mov.b32 _r47,%12;mov.b64 _d52,%1;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<195>;.reg .b16 _s<6>;.reg .b32 _r<374>;.reg .b64 _d<215>;mov.b32 _r45,%9;setp.gt.u32 _p6,_r45,1;mov.b32 _r373,1;@_p6 bra _L0;mov.b32 _r47,%12;mov.b64 _d53,%1;
 mov.b64 _d1,%2;mov.u32 _r48,%14;setp.ne.b32 _p7,_r48,0;mov.u32 _r49,%%ntid.x;mov.u32 _r50,%%ntid.y;mov.u32 _r51,%%tid.z;mov.u32 _r52,%%tid.y;mad.lo.s32 _r55,_r51,_r50,_r52;mov.u32 _r53,%%tid.x;
 mad.lo.s32 _r1,_r55,_r49,_r53;mul.lo.s32 _r56,_r50,_r49;mov.u32 _r54,%%ntid.z;mul.lo.s32 _r2,_r56,_r54;@_p7 bra _L1;bra.uni _L2;_L1: and.b32 _r58,_r1,-128;sub.s32 _r59,_r2,_r58;min.u32 _r60,_r59,128;
-and.b32 _r61,_r60,31;setp.eq.b32 _p8,_r61,0;and.b32 _r62,_r60,224;add.s32 _r63,_r62,32;selp.b32 _r342,_r60,_r63,_p8;shr.u32 _r64,_r1,7;sub.s32 _r343,15,_r64;and.b32 _r340,_r1,127;mov.u32 _r57,%13;
-shl.b32 _r65,_r64,2;add.s32 _r341,_r65,_r57;bra.uni _L3;_L2: mov.b32 _r67,1;mov.b32 _r342,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r342,0;
-@part barrier.red.popc.u32 _r66,_r342,_r342,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.eq.b32 _p9,_r66,_r2;mov.b32 _r340,_r1;@_p9 bra _L4;mov.b32 _r69,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r67,0; vote.sync.ballot.b32 _r68,vote,_r69; }mov.u32 _r70,%%lanemask_lt;and.b32 _r71,_r70,_r68;popc.b32 _r340,_r71;setp.eq.b32 _p10,_r2,0;@_p10 bra _L4;
-shr.u32 _r3,_r1,5;mov.b32 _r74,0;mov.b32 _r338,_r74;mov.b32 _r339,_r74;_L5: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r339;selp.b32 _r73,1,0,_p11;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r74,0;@part barrier.red.popc.u32 _r72,_r74,_r74,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.lt.u32 _p12,_r339,_r3;
-selp.b32 _r75,_r72,0,_p12;add.s32 _r340,_r75,_r340;add.s32 _r339,_r339,1;add.s32 _r338,_r338,32;setp.lt.u32 _p13,_r338,_r2;@_p13 bra _L5;_L4: mov.u32 _r341,%13;mov.b32 _r343,_r342;_L3:
-shr.u64 _d24,_d1,59;setp.ne.b64 _p14,_d24,5;setp.ne.b64 _p15,_d24,0;selp.b32 _r76,11,1,_p15;selp.b32 _r4,_r76,1,_p14;and.b64 _d25,_d1,-72057594037927936;setp.ne.b64 _p16,_d25,3314649325744685056;
-setp.eq.b64 _p17,_d52,0;or.pred _p1,_p16,_p17;setp.gt.u32 _p18,_r47,1;selp.b32 _r5,1,26,_p18;selp.b32 _r371,_r4,_r5,_p1;setp.ne.b32 _p19,_r371,26;@_p19 bra _L6;mov.b64 _d22,%8;mov.b64 _d71,%6;
-mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d26,_d27},[_d52];add.s64 _d55,_d52,16;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d55];add.s64 _d58,_d52,32;
-ld.relaxed.gpu.global.v2.u64 {_d30,_d31},[_d58];shr.u64 _d32,_d29,40;cvt.u32.u64 _r6,_d32;cvt.u32.u64 _r7,_d1;shr.u64 _d33,_d2,59;setp.ne.b64 _p20,_d33,5;setp.ne.b64 _p21,_d33,0;
-selp.b32 _r77,11,1,_p21;selp.b32 _r370,_r77,1,_p20;and.b64 _d34,_d2,-72057594037927936;setp.eq.b64 _p22,_d34,3314649325744685056;setp.ne.b64 _p23,_d71,0;and.pred _p2,_p22,_p23;not.pred _p24,_p2;
-mov.b32 _r345,_r370;@_p24 bra _L7;ld.relaxed.gpu.global.v2.u64 {_d35,_d36},[_d71];add.s64 _d39,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d39];add.s64 _d42,_d71,32;
-ld.relaxed.gpu.global.v2.u64 {_d40,_d41},[_d42];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d38; }add.s64 _d43,_d35,_d22;and.b64 _d3,_d43,7;shr.u64 _d44,_d38,40;cvt.u32.u64 _r78,_d44;cvt.u32.u64 _r79,_d2;
-setp.eq.b32 _p25,_r78,_r79;shr.u64 _d45,_d38,39;cvt.u32.u64 _r80,_d45;shl.b32 _r81,_r79,1;setp.eq.b32 _p26,_r80,_r81;selp.b32 _r82,3,1,_p26;setp.ge.u64 _p27,_d36,_d22;sub.s64 _d46,_d36,_d22;
-setp.gt.u64 _p28,_d46,7;and.pred _p29,_p27,_p28;and.pred _p3,_p29,_p26;selp.b32 _r9,_r82,2,_p25;setp.eq.b64 _p30,_d37,_d28;mov.b32 _r344,26;@_p30 bra _L8;and.b32 _r83,_r8,32;setp.eq.b32 _p31,_r83,0;
-mov.b32 _r344,1;@_p31 bra _L8;add.s64 _d48,_d37,264;ld.relaxed.gpu.global.u64 _d47,[_d48];and.b64 _d49,_d47,-2;setp.eq.b64 _p32,_d49,_d28;selp.b32 _r344,26,1,_p32;_L8: setp.eq.b64 _p33,_d3,0;
-selp.b32 _r84,_r344,4,_p33;selp.b32 _r85,_r84,_r9,_p3;and.b32 _r86,_r8,34;setp.eq.b32 _p34,_r86,2;selp.b32 _r87,26,25,_p34;setp.eq.b32 _p35,_r85,26;selp.b32 _r345,_r87,_r85,_p35;_L7:
-setp.eq.b32 _p36,_r6,_r7;selp.b32 _r371,_r345,2,_p36;setp.ne.b32 _p37,_r371,26;selp.b32 _r89,1,0,_p37;{ .reg .pred vote,part; setp.ne.u32 vote,_r89,0; setp.ne.u32 part,_r342,0;
-@part barrier.red.popc.u32 _r88,_r343,_r342,vote; @!part barrier.red.popc.u32 _r88,0,vote; }setp.eq.b32 _p38,_r88,0;setp.ne.b32 _p192,_r340,0;@_p38 bra _L9;@_p192 bra _L10;setp.eq.b32 _p39,_r371,26;
-selp.b32 _r90,2,_r371,_p39;st.shared.u32 [_r341],_r90;_L10: mov.b32 _r92,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r342,0;
-@part barrier.red.popc.u32 _r91,_r343,_r342,vote; @!part barrier.red.popc.u32 _r91,0,vote; }ld.shared.u32 _r93,[_r341];{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r342,0;
-@part barrier.red.popc.u32 _r94,_r343,_r342,vote; @!part barrier.red.popc.u32 _r94,0,vote; }setp.gt.u32 _p40,_r93,25;selp.b32 _r371,24,_r93,_p40;_L9: setp.ne.b32 _p41,_r371,26;@_p41 bra _L6;
-mov.b32 _r46,%11;mov.b32 _r96,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r342,0;@part barrier.red.popc.u32 _r95,_r343,_r342,vote; @!part barrier.red.popc.u32 _r95,0,vote; }
-@_p192 bra _L11;bra.uni _L12;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r342,0;
-@part barrier.red.popc.u32 _r97,_r343,_r342,vote; @!part barrier.red.popc.u32 _r97,0,vote; }bra.uni _L13;_L12: mov.b32 _r44,%5;add.s32 _r98,_r44,-9;setp.lt.u32 _p42,_r98,-8;or.pred _p43,_p1,_p42;
-selp.b32 _r346,1,_r4,_p42;@_p43 bra _L14;mov.b64 _d21,%3;ld.relaxed.gpu.global.v2.u64 {_d50,_d51},[_d52];ld.relaxed.gpu.global.v2.u64 {_d53,_d54},[_d55];
-ld.relaxed.gpu.global.v2.u64 {_d56,_d57},[_d58];cvt.u64.u32 _d203,_r44;shr.u64 _d59,_d54,40;cvt.u32.u64 _r99,_d59;setp.eq.b32 _p44,_r99,_r7;shr.u64 _d60,_d54,39;cvt.u32.u64 _r100,_d60;
-shl.b32 _r101,_r7,1;setp.eq.b32 _p45,_r100,_r101;selp.b32 _r102,3,1,_p45;setp.ge.u64 _p46,_d51,_d21;sub.s64 _d61,_d51,_d21;setp.ge.u64 _p47,_d61,_d203;selp.b32 _r103,_r102,2,_p44;shr.u64 _d62,_d1,48;
-cvt.u32.u64 _r104,_d62;and.b32 _r105,_r104,255;setp.gt.u32 _p48,_r46,_r105;selp.b32 _r106,5,26,_p48;selp.b32 _r107,_r106,_r103,_p45;selp.b32 _r108,_r107,_r103,_p47;selp.b32 _r346,_r108,_r103,_p46;
-setp.ne.b32 _p49,_r346,26;@_p49 bra _L14;setp.eq.b64 _p50,_d56,0;mov.b32 _r346,25;@_p50 bra _L14;mul.wide.u32 _d65,_r46,640;add.s64 _d66,_d53,_d65;add.s64 _d64,_d66,384;
-ld.relaxed.gpu.global.u64 _d63,[_d64];{ .reg .b32 tmp; mov.b64 {tmp,_r109},_d63; }setp.gt.u64 _p51,_d63,111669149695;selp.b32 _r10,24,_r109,_p51;setp.eq.b32 _p52,_r10,0;@_p52 bra _L15;mov.b32 _r346,7;
-setp.eq.b32 _p53,_r10,10;@_p53 bra _L16;setp.ne.b32 _p54,_r10,6;@_p54 bra _L17;bra.uni _L16;_L17: mov.b32 _r346,_r10;bra.uni _L16;_L15: mov.b32 _r346,26;_L16: setp.eq.b32 _p55,_r346,26;@_p55 bra _L18;
-bra.uni _L14;_L18: mov.b64 _d205,%4;add.s64 _d204,_d56,_d21;setp.eq.b32 _p56,_r44,4;@_p56 bra _L19;setp.ne.b32 _p57,_r44,8;@_p57 bra _L20;and.b64 _d68,_d204,7;setp.ne.b64 _p59,_d68,0;@_p59 bra _L20;
-st.global.u64 [_d204],_d205;mov.b32 _r346,26;bra.uni _L14;_L19: and.b64 _d67,_d204,3;setp.eq.b64 _p58,_d67,0;@_p58 bra _L21;_L20: .pragma "nounroll";cvt.u32.u64 _r111,_d205;st.global.u8 [_d204],_r111;
-add.s64 _d204,_d204,1;shr.u64 _d205,_d205,8;add.s64 _d203,_d203,-1;setp.ne.b64 _p60,_d203,0;mov.b32 _r346,26;@_p60 bra _L20;_L14: mov.b32 _r113,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r342,0;@part barrier.red.popc.u32 _r112,_r343,_r342,vote; @!part barrier.red.popc.u32 _r112,0,vote; }setp.eq.b32 _p61,_r346,26;
-selp.b32 _r114,0,_r346,_p61;st.shared.u32 [_r341],_r114;_L13: mov.b32 _r116,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r342,0;
-@part barrier.red.popc.u32 _r115,_r343,_r342,vote; @!part barrier.red.popc.u32 _r115,0,vote; }ld.shared.u32 _r117,[_r341];{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r342,0;
-@part barrier.red.popc.u32 _r118,_r343,_r342,vote; @!part barrier.red.popc.u32 _r118,0,vote; }setp.gt.u32 _p62,_r117,25;selp.b32 _r371,24,_r117,_p62;setp.ne.b32 _p63,_r371,0;@_p63 bra _L6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r342,0;@part barrier.red.popc.u32 _r119,_r343,_r342,vote; @!part barrier.red.popc.u32 _r119,0,vote; }@_p192 bra _L22;bra.uni _L23;
-_L22: mov.b32 _r122,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r122,0; setp.ne.u32 part,_r342,0;@part barrier.red.popc.u32 _r121,_r343,_r342,vote; @!part barrier.red.popc.u32 _r121,0,vote; }
-bra.uni _L24;_L23: @_p24 bra _L25;ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d74,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d72,_d73},[_d74];add.s64 _d77,_d71,32;
-ld.relaxed.gpu.global.v2.u64 {_d75,_d76},[_d77];add.s64 _d78,_d69,_d22;and.b64 _d79,_d78,7;setp.eq.b64 _p64,_d79,0;shr.u64 _d80,_d73,40;cvt.u32.u64 _r123,_d80;cvt.u32.u64 _r124,_d2;
-setp.eq.b32 _p65,_r123,_r124;shr.u64 _d81,_d73,39;cvt.u32.u64 _r125,_d81;shl.b32 _r126,_r124,1;setp.eq.b32 _p66,_r125,_r126;selp.b32 _r127,3,1,_p66;setp.ge.u64 _p67,_d70,_d22;sub.s64 _d82,_d70,_d22;
-setp.gt.u64 _p68,_d82,7;selp.b32 _r128,_r127,2,_p65;shr.u64 _d83,_d2,48;cvt.u32.u64 _r129,_d83;and.b32 _r130,_r129,255;setp.gt.u32 _p69,_r46,_r130;selp.b32 _r131,5,26,_p69;selp.b32 _r132,_r131,4,_p64;
-selp.b32 _r133,_r132,_r128,_p66;selp.b32 _r134,_r133,_r128,_p68;selp.b32 _r135,_r134,_r128,_p67;setp.eq.b32 _p70,_r135,26;selp.b32 _r370,_r5,_r135,_p70;setp.ne.b32 _p71,_r370,26;@_p71 bra _L25;
-{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d73; }and.b32 _r136,_r11,34;setp.ne.b32 _p72,_r136,2;mov.b32 _r370,25;@_p72 bra _L25;mul.wide.u32 _d87,_r46,640;add.s64 _d185,_d72,_d87;add.s64 _d84,_d185,260;
-ld.relaxed.gpu.global.u32 _r137,[_d84];ld.relaxed.gpu.global.u64 _d85,[_d185];{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d85; }add.s64 _d178,_d185,384;ld.acquire.gpu.global.u64 _d86,[_d178];
-setp.lt.u64 _p76,_d86,4294967296;cvt.u32.u64 _r139,_d86;sub.s32 _r140,_r139,_r12;setp.gt.s32 _p77,_r140,-1;mov.b32 _r370,26;and.pred _p78,_p76,_p77;@_p78 bra _L26;mov.b32 _r347,0;mov.b64 _d206,100000;
-_L27: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d89,[_d185];cvt.u32.u64 _r141,_d89;shr.u32 _r142,_r141,3;setp.ne.b32 _p79,_r142,0;{ .reg .b32 tmp; mov.b64 {tmp,_r143},_d89; }
+and.b32 _r61,_r60,31;setp.eq.b32 _p8,_r61,0;and.b32 _r62,_r60,224;add.s32 _r63,_r62,32;selp.b32 _r343,_r60,_r63,_p8;shr.u32 _r64,_r1,7;sub.s32 _r344,15,_r64;and.b32 _r341,_r1,127;mov.u32 _r57,%13;
+shl.b32 _r65,_r64,3;add.s32 _r342,_r65,_r57;bra.uni _L3;_L2: mov.b32 _r67,1;mov.b32 _r343,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r67,0; setp.ne.u32 part,_r343,0;
+@part barrier.red.popc.u32 _r66,_r343,_r343,vote; @!part barrier.red.popc.u32 _r66,0,vote; }setp.eq.b32 _p9,_r66,_r2;mov.b32 _r341,_r1;@_p9 bra _L4;mov.b32 _r69,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r67,0; vote.sync.ballot.b32 _r68,vote,_r69; }mov.u32 _r70,%%lanemask_lt;and.b32 _r71,_r70,_r68;popc.b32 _r341,_r71;setp.eq.b32 _p10,_r2,0;@_p10 bra _L4;
+shr.u32 _r3,_r1,5;mov.b32 _r74,0;mov.b32 _r339,_r74;mov.b32 _r340,_r74;_L5: .pragma "nounroll";setp.eq.b32 _p11,_r3,_r340;selp.b32 _r73,1,0,_p11;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r73,0; setp.ne.u32 part,_r74,0;@part barrier.red.popc.u32 _r72,_r74,_r74,vote; @!part barrier.red.popc.u32 _r72,0,vote; }setp.lt.u32 _p12,_r340,_r3;
+selp.b32 _r75,_r72,0,_p12;add.s32 _r341,_r75,_r341;add.s32 _r340,_r340,1;add.s32 _r339,_r339,32;setp.lt.u32 _p13,_r339,_r2;@_p13 bra _L5;_L4: mov.u32 _r342,%13;mov.b32 _r344,_r343;_L3:
+shr.u64 _d25,_d1,59;setp.ne.b64 _p14,_d25,5;setp.ne.b64 _p15,_d25,0;selp.b32 _r76,11,1,_p15;selp.b32 _r4,_r76,1,_p14;and.b64 _d26,_d1,-72057594037927936;setp.ne.b64 _p16,_d26,3314649325744685056;
+setp.eq.b64 _p17,_d53,0;or.pred _p1,_p16,_p17;setp.gt.u32 _p18,_r47,1;selp.b32 _r5,1,26,_p18;selp.b32 _r372,_r4,_r5,_p1;setp.ne.b32 _p19,_r372,26;@_p19 bra _L6;mov.b64 _d23,%8;mov.b64 _d72,%6;
+mov.b64 _d2,%7;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d53];add.s64 _d56,_d53,16;ld.relaxed.gpu.global.v2.u64 {_d29,_d30},[_d56];add.s64 _d59,_d53,32;
+ld.relaxed.gpu.global.v2.u64 {_d31,_d32},[_d59];shr.u64 _d33,_d30,40;cvt.u32.u64 _r6,_d33;cvt.u32.u64 _r7,_d1;shr.u64 _d34,_d2,59;setp.ne.b64 _p20,_d34,5;setp.ne.b64 _p21,_d34,0;
+selp.b32 _r77,11,1,_p21;selp.b32 _r371,_r77,1,_p20;and.b64 _d35,_d2,-72057594037927936;setp.eq.b64 _p22,_d35,3314649325744685056;setp.ne.b64 _p23,_d72,0;and.pred _p2,_p22,_p23;not.pred _p24,_p2;
+mov.b32 _r346,_r371;@_p24 bra _L7;ld.relaxed.gpu.global.v2.u64 {_d36,_d37},[_d72];add.s64 _d40,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d38,_d39},[_d40];add.s64 _d43,_d72,32;
+ld.relaxed.gpu.global.v2.u64 {_d41,_d42},[_d43];{ .reg .b32 tmp; mov.b64 {tmp,_r8},_d39; }add.s64 _d44,_d36,_d23;and.b64 _d3,_d44,7;shr.u64 _d45,_d39,40;cvt.u32.u64 _r78,_d45;cvt.u32.u64 _r79,_d2;
+setp.eq.b32 _p25,_r78,_r79;shr.u64 _d46,_d39,39;cvt.u32.u64 _r80,_d46;shl.b32 _r81,_r79,1;setp.eq.b32 _p26,_r80,_r81;selp.b32 _r82,3,1,_p26;setp.ge.u64 _p27,_d37,_d23;sub.s64 _d47,_d37,_d23;
+setp.gt.u64 _p28,_d47,7;and.pred _p29,_p27,_p28;and.pred _p3,_p29,_p26;selp.b32 _r9,_r82,2,_p25;setp.eq.b64 _p30,_d38,_d29;mov.b32 _r345,26;@_p30 bra _L8;and.b32 _r83,_r8,32;setp.eq.b32 _p31,_r83,0;
+mov.b32 _r345,1;@_p31 bra _L8;add.s64 _d49,_d38,264;ld.relaxed.gpu.global.u64 _d48,[_d49];and.b64 _d50,_d48,-2;setp.eq.b64 _p32,_d50,_d29;selp.b32 _r345,26,1,_p32;_L8: setp.eq.b64 _p33,_d3,0;
+selp.b32 _r84,_r345,4,_p33;selp.b32 _r85,_r84,_r9,_p3;and.b32 _r86,_r8,34;setp.eq.b32 _p34,_r86,2;selp.b32 _r87,26,25,_p34;setp.eq.b32 _p35,_r85,26;selp.b32 _r346,_r87,_r85,_p35;_L7:
+setp.eq.b32 _p36,_r6,_r7;selp.b32 _r372,_r346,2,_p36;setp.ne.b32 _p37,_r372,26;selp.b32 _r89,1,0,_p37;{ .reg .pred vote,part; setp.ne.u32 vote,_r89,0; setp.ne.u32 part,_r343,0;
+@part barrier.red.popc.u32 _r88,_r344,_r343,vote; @!part barrier.red.popc.u32 _r88,0,vote; }setp.eq.b32 _p38,_r88,0;setp.ne.b32 _p192,_r341,0;@_p38 bra _L9;@_p192 bra _L10;setp.eq.b32 _p39,_r372,26;
+selp.b32 _r90,2,_r372,_p39;st.shared.u32 [_r342],_r90;_L10: mov.b32 _r92,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r343,0;
+@part barrier.red.popc.u32 _r91,_r344,_r343,vote; @!part barrier.red.popc.u32 _r91,0,vote; }ld.shared.u32 _r93,[_r342];{ .reg .pred vote,part; setp.ne.u32 vote,_r92,0; setp.ne.u32 part,_r343,0;
+@part barrier.red.popc.u32 _r94,_r344,_r343,vote; @!part barrier.red.popc.u32 _r94,0,vote; }setp.gt.u32 _p40,_r93,25;selp.b32 _r372,24,_r93,_p40;_L9: setp.ne.b32 _p41,_r372,26;@_p41 bra _L6;
+mov.b32 _r46,%11;mov.b32 _r96,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r343,0;@part barrier.red.popc.u32 _r95,_r344,_r343,vote; @!part barrier.red.popc.u32 _r95,0,vote; }
+@_p192 bra _L11;bra.uni _L12;_L11: { .reg .pred vote,part; setp.ne.u32 vote,_r96,0; setp.ne.u32 part,_r343,0;
+@part barrier.red.popc.u32 _r97,_r344,_r343,vote; @!part barrier.red.popc.u32 _r97,0,vote; }bra.uni _L13;_L12: mov.b32 _r44,%5;add.s32 _r98,_r44,-9;setp.lt.u32 _p42,_r98,-8;or.pred _p43,_p1,_p42;
+selp.b32 _r347,1,_r4,_p42;@_p43 bra _L14;mov.b64 _d22,%3;ld.relaxed.gpu.global.v2.u64 {_d51,_d52},[_d53];ld.relaxed.gpu.global.v2.u64 {_d54,_d55},[_d56];
+ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];cvt.u64.u32 _d205,_r44;shr.u64 _d60,_d55,40;cvt.u32.u64 _r99,_d60;setp.eq.b32 _p44,_r99,_r7;shr.u64 _d61,_d55,39;cvt.u32.u64 _r100,_d61;
+shl.b32 _r101,_r7,1;setp.eq.b32 _p45,_r100,_r101;selp.b32 _r102,3,1,_p45;setp.ge.u64 _p46,_d52,_d22;sub.s64 _d62,_d52,_d22;setp.ge.u64 _p47,_d62,_d205;selp.b32 _r103,_r102,2,_p44;shr.u64 _d63,_d1,48;
+cvt.u32.u64 _r104,_d63;and.b32 _r105,_r104,255;setp.gt.u32 _p48,_r46,_r105;selp.b32 _r106,5,26,_p48;selp.b32 _r107,_r106,_r103,_p45;selp.b32 _r108,_r107,_r103,_p47;selp.b32 _r347,_r108,_r103,_p46;
+setp.ne.b32 _p49,_r347,26;@_p49 bra _L14;setp.eq.b64 _p50,_d57,0;mov.b32 _r347,25;@_p50 bra _L14;mul.wide.u32 _d66,_r46,640;add.s64 _d67,_d54,_d66;add.s64 _d65,_d67,384;
+ld.relaxed.gpu.global.u64 _d64,[_d65];{ .reg .b32 tmp; mov.b64 {tmp,_r109},_d64; }setp.gt.u64 _p51,_d64,111669149695;selp.b32 _r10,24,_r109,_p51;setp.eq.b32 _p52,_r10,0;@_p52 bra _L15;mov.b32 _r347,7;
+setp.eq.b32 _p53,_r10,10;@_p53 bra _L16;setp.ne.b32 _p54,_r10,6;@_p54 bra _L17;bra.uni _L16;_L17: mov.b32 _r347,_r10;bra.uni _L16;_L15: mov.b32 _r347,26;_L16: setp.eq.b32 _p55,_r347,26;@_p55 bra _L18;
+bra.uni _L14;_L18: mov.b64 _d207,%4;add.s64 _d206,_d57,_d22;setp.eq.b32 _p56,_r44,4;@_p56 bra _L19;setp.ne.b32 _p57,_r44,8;@_p57 bra _L20;and.b64 _d69,_d206,7;setp.ne.b64 _p59,_d69,0;@_p59 bra _L20;
+st.global.u64 [_d206],_d207;mov.b32 _r347,26;bra.uni _L14;_L19: and.b64 _d68,_d206,3;setp.eq.b64 _p58,_d68,0;@_p58 bra _L21;_L20: .pragma "nounroll";cvt.u32.u64 _r111,_d207;st.global.u8 [_d206],_r111;
+add.s64 _d206,_d206,1;shr.u64 _d207,_d207,8;add.s64 _d205,_d205,-1;setp.ne.b64 _p60,_d205,0;mov.b32 _r347,26;@_p60 bra _L20;_L14: setp.eq.b32 _p61,_r347,26;selp.b32 _r114,0,_r347,_p61;mov.b32 _r113,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r113,0; setp.ne.u32 part,_r343,0;@part barrier.red.popc.u32 _r112,_r344,_r343,vote; @!part barrier.red.popc.u32 _r112,0,vote; }st.shared.u32 [_r342],_r114;
+_L13: mov.b32 _r116,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r343,0;@part barrier.red.popc.u32 _r115,_r344,_r343,vote; @!part barrier.red.popc.u32 _r115,0,vote; }
+ld.shared.u32 _r117,[_r342];{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r343,0;@part barrier.red.popc.u32 _r118,_r344,_r343,vote; @!part barrier.red.popc.u32 _r118,0,vote; }
+setp.gt.u32 _p62,_r117,25;selp.b32 _r372,24,_r117,_p62;setp.ne.b32 _p63,_r372,0;@_p63 bra _L6;{ .reg .pred vote,part; setp.ne.u32 vote,_r116,0; setp.ne.u32 part,_r343,0;
+@part barrier.red.popc.u32 _r119,_r344,_r343,vote; @!part barrier.red.popc.u32 _r119,0,vote; }@_p192 bra _L22;bra.uni _L23;_L22: mov.b32 _r122,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r122,0; setp.ne.u32 part,_r343,0;@part barrier.red.popc.u32 _r121,_r344,_r343,vote; @!part barrier.red.popc.u32 _r121,0,vote; }bra.uni _L24;_L23:
+@_p24 bra _L25;ld.relaxed.gpu.global.v2.u64 {_d70,_d71},[_d72];add.s64 _d75,_d72,16;ld.relaxed.gpu.global.v2.u64 {_d73,_d74},[_d75];add.s64 _d78,_d72,32;
+ld.relaxed.gpu.global.v2.u64 {_d76,_d77},[_d78];add.s64 _d79,_d70,_d23;and.b64 _d80,_d79,7;setp.eq.b64 _p64,_d80,0;shr.u64 _d81,_d74,40;cvt.u32.u64 _r123,_d81;cvt.u32.u64 _r124,_d2;
+setp.eq.b32 _p65,_r123,_r124;shr.u64 _d82,_d74,39;cvt.u32.u64 _r125,_d82;shl.b32 _r126,_r124,1;setp.eq.b32 _p66,_r125,_r126;selp.b32 _r127,3,1,_p66;setp.ge.u64 _p67,_d71,_d23;sub.s64 _d83,_d71,_d23;
+setp.gt.u64 _p68,_d83,7;selp.b32 _r128,_r127,2,_p65;shr.u64 _d84,_d2,48;cvt.u32.u64 _r129,_d84;and.b32 _r130,_r129,255;setp.gt.u32 _p69,_r46,_r130;selp.b32 _r131,5,26,_p69;selp.b32 _r132,_r131,4,_p64;
+selp.b32 _r133,_r132,_r128,_p66;selp.b32 _r134,_r133,_r128,_p68;selp.b32 _r135,_r134,_r128,_p67;setp.eq.b32 _p70,_r135,26;selp.b32 _r371,_r5,_r135,_p70;setp.ne.b32 _p71,_r371,26;@_p71 bra _L25;
+{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d74; }and.b32 _r136,_r11,34;setp.ne.b32 _p72,_r136,2;mov.b32 _r371,25;@_p72 bra _L25;mul.wide.u32 _d88,_r46,640;add.s64 _d186,_d73,_d88;add.s64 _d85,_d186,260;
+ld.relaxed.gpu.global.u32 _r137,[_d85];ld.relaxed.gpu.global.u64 _d86,[_d186];{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d86; }add.s64 _d179,_d186,384;ld.acquire.gpu.global.u64 _d87,[_d179];
+setp.lt.u64 _p76,_d87,4294967296;cvt.u32.u64 _r139,_d87;sub.s32 _r140,_r139,_r12;setp.gt.s32 _p77,_r140,-1;mov.b32 _r371,26;and.pred _p78,_p76,_p77;@_p78 bra _L26;mov.b32 _r348,0;mov.b64 _d208,100000;
+_L27: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d90,[_d186];cvt.u32.u64 _r141,_d90;shr.u32 _r142,_r141,3;setp.ne.b32 _p79,_r142,0;{ .reg .b32 tmp; mov.b64 {tmp,_r143},_d90; }
 sub.s32 _r144,_r143,_r142;and.b32 _r145,_r144,31;setp.eq.b32 _p80,_r145,0;selp.b32 _r146,-31,0,_p80;selp.b32 _r147,_r146,0,_p79;add.s32 _r148,_r142,_r12;sub.s32 _r149,_r143,_r148;
-add.s32 _r150,_r149,_r147;setp.gt.s32 _p81,_r150,-1;mov.b32 _r360,26;@_p81 bra _L28;ld.b64 _d5,[_d185+136];ld.v2.b64 {_d6,_d7},[_d185+144];ld.v4.b32 {_r13,_r14,_r15,_r151},[_d185+160];mov.b64 _d91,2;
-atom.release.gpu.global.or.b64 _d90,[_d185],_d91;and.b64 _d92,_d90,2;setp.ne.b64 _p82,_d92,0;@_p82 bra _L28;and.b64 _d93,_d90,1;setp.ne.b64 _p83,_d93,0;not.pred _p84,_p83;@_p84 bra _L29;
-mov.u64 _d207,%%globaltimer;ld.relaxed.gpu.global.u64 _d94,[_d185];and.b64 _d95,_d94,1;setp.ne.b64 _p85,_d95,0;not.pred _p86,_p85;@_p86 bra _L29;bra.uni _L30;_L29: mov.b64 _d107,3;
-atom.acquire.gpu.global.xor.b64 _d106,[_d185],_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d106; }cvt.u32.u64 _r154,_d106;shr.u32 _r155,_r154,3;sub.s32 _r17,_r16,_r155;shr.u64 _d108,_d106,2;
-and.b64 _d109,_d108,1;setp.ne.b64 _p97,_d109,0;setp.eq.b32 _p98,_r155,0;or.pred _p99,_p97,_p98;mov.b32 _r353,_r17;@_p99 bra _L31;bra.uni _L32;_L31: setp.eq.b32 _p130,_r353,_r17;@_p130 bra _L33;
-and.b32 _r37,_r15,1;setp.eq.b32 _p131,_r37,0;@_p131 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p129,_r351,0;@_p129 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";
-add.s32 _r19,_r13,-1;and.b32 _r156,_r353,_r19;shr.u32 _r157,_r156,5;mul.wide.u32 _d126,_r157,8;add.s64 _d111,_d5,_d126;ld.relaxed.gpu.global.u64 _d110,[_d111];add.s32 _r158,_r353,32;
-and.b32 _r159,_r158,_r19;shr.u32 _r160,_r159,5;mul.wide.u32 _d127,_r160,8;add.s64 _d113,_d5,_d127;ld.relaxed.gpu.global.u64 _d112,[_d113];add.s32 _r161,_r353,64;and.b32 _r162,_r161,_r19;
-shr.u32 _r163,_r162,5;mul.wide.u32 _d128,_r163,8;add.s64 _d115,_d5,_d128;ld.relaxed.gpu.global.u64 _d114,[_d115];add.s32 _r164,_r353,96;and.b32 _r165,_r164,_r19;shr.u32 _r166,_r165,5;
-mul.wide.u32 _d129,_r166,8;add.s64 _d117,_d5,_d129;ld.relaxed.gpu.global.u64 _d116,[_d117];add.s32 _r167,_r353,128;and.b32 _r168,_r167,_r19;shr.u32 _r169,_r168,5;mul.wide.u32 _d130,_r169,8;
-add.s64 _d119,_d5,_d130;ld.relaxed.gpu.global.u64 _d118,[_d119];add.s32 _r170,_r353,160;and.b32 _r171,_r170,_r19;shr.u32 _r172,_r171,5;mul.wide.u32 _d131,_r172,8;add.s64 _d121,_d5,_d131;
-ld.relaxed.gpu.global.u64 _d120,[_d121];add.s32 _r173,_r353,192;and.b32 _r174,_r173,_r19;shr.u32 _r175,_r174,5;mul.wide.u32 _d132,_r175,8;add.s64 _d123,_d5,_d132;
-ld.relaxed.gpu.global.u64 _d122,[_d123];add.s32 _r176,_r353,224;and.b32 _r177,_r176,_r19;shr.u32 _r178,_r177,5;mul.wide.u32 _d133,_r178,8;add.s64 _d125,_d5,_d133;
-ld.relaxed.gpu.global.u64 _d124,[_d125];cvt.u32.u64 _r179,_d110;max.u32 _r27,_r13,32;and.b32 _r180,_r353,_r27;setp.ne.b32 _p100,_r180,0;selp.b32 _r181,-1,0,_p100;xor.b32 _r182,_r179,_r181;
-and.b32 _r183,_r353,31;shr.u32 _r184,_r182,_r183;not.b32 _r28,_r184;setp.eq.b32 _p101,_r28,0;mov.b32 _r349,32;@_p101 bra _L38;add.s32 _r185,_r28,-1;not.b32 _r186,_r28;and.b32 _r187,_r186,_r185;
-popc.b32 _r349,_r187;_L38: and.b32 _r26,_r353,-32;add.s32 _r353,_r349,_r353;sub.s32 _r188,_r353,_r26;add.s32 _r189,_r188,-32;setp.lt.s32 _p102,_r189,0;@_p102 bra _L39;cvt.u32.u64 _r190,_d112;
-and.b32 _r191,_r353,_r27;setp.ne.b32 _p103,_r191,0;selp.b32 _r192,-1,0,_p103;xor.b32 _r193,_r190,_r192;and.b32 _r194,_r353,31;shr.u32 _r195,_r193,_r194;not.b32 _r30,_r195;setp.eq.b32 _p104,_r30,0;
-mov.b32 _r352,32;@_p104 bra _L40;add.s32 _r196,_r30,-1;not.b32 _r197,_r30;and.b32 _r198,_r197,_r196;popc.b32 _r352,_r198;_L40: add.s32 _r353,_r352,_r353;_L39: sub.s32 _r199,_r353,_r26;
-add.s32 _r200,_r199,-64;setp.lt.s32 _p105,_r200,0;@_p105 bra _L41;cvt.u32.u64 _r20,_d114;and.b32 _r201,_r353,_r27;setp.ne.b32 _p106,_r201,0;selp.b32 _r202,-1,0,_p106;xor.b32 _r203,_r20,_r202;
-and.b32 _r204,_r353,31;shr.u32 _r205,_r203,_r204;not.b32 _r31,_r205;setp.eq.b32 _p107,_r31,0;mov.b32 _r354,32;@_p107 bra _L42;add.s32 _r206,_r31,-1;not.b32 _r207,_r31;and.b32 _r208,_r207,_r206;
-popc.b32 _r354,_r208;_L42: add.s32 _r353,_r354,_r353;_L41: sub.s32 _r209,_r353,_r26;add.s32 _r210,_r209,-96;setp.lt.s32 _p108,_r210,0;@_p108 bra _L43;cvt.u32.u64 _r21,_d116;and.b32 _r211,_r353,_r27;
-setp.ne.b32 _p109,_r211,0;selp.b32 _r212,-1,0,_p109;xor.b32 _r213,_r21,_r212;and.b32 _r214,_r353,31;shr.u32 _r215,_r213,_r214;not.b32 _r32,_r215;setp.eq.b32 _p110,_r32,0;mov.b32 _r355,32;
-@_p110 bra _L44;add.s32 _r216,_r32,-1;not.b32 _r217,_r32;and.b32 _r218,_r217,_r216;popc.b32 _r355,_r218;_L44: add.s32 _r353,_r355,_r353;_L43: sub.s32 _r219,_r353,_r26;add.s32 _r220,_r219,-128;
-setp.lt.s32 _p111,_r220,0;@_p111 bra _L45;cvt.u32.u64 _r22,_d118;and.b32 _r221,_r353,_r27;setp.ne.b32 _p112,_r221,0;selp.b32 _r222,-1,0,_p112;xor.b32 _r223,_r22,_r222;and.b32 _r224,_r353,31;
-shr.u32 _r225,_r223,_r224;not.b32 _r33,_r225;setp.eq.b32 _p113,_r33,0;mov.b32 _r356,32;@_p113 bra _L46;add.s32 _r226,_r33,-1;not.b32 _r227,_r33;and.b32 _r228,_r227,_r226;popc.b32 _r356,_r228;_L46:
-add.s32 _r353,_r356,_r353;_L45: sub.s32 _r229,_r353,_r26;add.s32 _r230,_r229,-160;setp.lt.s32 _p114,_r230,0;@_p114 bra _L47;cvt.u32.u64 _r23,_d120;and.b32 _r231,_r353,_r27;setp.ne.b32 _p115,_r231,0;
-selp.b32 _r232,-1,0,_p115;xor.b32 _r233,_r23,_r232;and.b32 _r234,_r353,31;shr.u32 _r235,_r233,_r234;not.b32 _r34,_r235;setp.eq.b32 _p116,_r34,0;mov.b32 _r357,32;@_p116 bra _L48;add.s32 _r236,_r34,-1;
-not.b32 _r237,_r34;and.b32 _r238,_r237,_r236;popc.b32 _r357,_r238;_L48: add.s32 _r353,_r357,_r353;_L47: sub.s32 _r239,_r353,_r26;add.s32 _r240,_r239,-192;setp.lt.s32 _p117,_r240,0;@_p117 bra _L49;
-cvt.u32.u64 _r24,_d122;and.b32 _r241,_r353,_r27;setp.ne.b32 _p118,_r241,0;selp.b32 _r242,-1,0,_p118;xor.b32 _r243,_r24,_r242;and.b32 _r244,_r353,31;shr.u32 _r245,_r243,_r244;not.b32 _r35,_r245;
-setp.eq.b32 _p119,_r35,0;mov.b32 _r358,32;@_p119 bra _L50;add.s32 _r246,_r35,-1;not.b32 _r247,_r35;and.b32 _r248,_r247,_r246;popc.b32 _r358,_r248;_L50: add.s32 _r353,_r358,_r353;_L49:
-sub.s32 _r249,_r353,_r26;add.s32 _r250,_r249,-224;setp.lt.s32 _p120,_r250,0;@_p120 bra _L51;cvt.u32.u64 _r25,_d124;and.b32 _r251,_r353,_r27;setp.ne.b32 _p121,_r251,0;selp.b32 _r252,-1,0,_p121;
-xor.b32 _r253,_r25,_r252;and.b32 _r254,_r353,31;shr.u32 _r255,_r253,_r254;not.b32 _r36,_r255;setp.eq.b32 _p122,_r36,0;mov.b32 _r359,32;@_p122 bra _L52;add.s32 _r256,_r36,-1;not.b32 _r257,_r36;
-and.b32 _r258,_r257,_r256;popc.b32 _r359,_r258;_L52: add.s32 _r353,_r359,_r353;_L51: add.s32 _r259,_r26,256;setp.ne.b32 _p123,_r353,_r259;sub.s32 _r351,_r353,_r16;setp.lt.s32 _p124,_r351,0;
-and.pred _p125,_p123,_p124;@_p125 bra _L53;bra.uni _L37;_L53: and.b32 _r260,_r353,31;or.b32 _r261,_r260,32;mov.b64 _d137,1;shl.b64 _d136,_d137,_r261;and.b32 _r262,_r353,_r19;shr.u32 _r263,_r262,5;
-mul.wide.u32 _d138,_r263,8;add.s64 _d135,_d5,_d138;atom.relaxed.gpu.global.or.b64 _d134,[_d135],_d136;and.b32 _r264,_r353,_r27;setp.ne.b32 _p126,_r264,0;cvt.u32.u64 _r265,_d134;
-selp.b32 _r266,-1,0,_p126;xor.b32 _r267,_r265,_r266;shr.u32 _r268,_r267,_r260;not.b32 _r29,_r268;setp.eq.b32 _p127,_r29,0;mov.b32 _r350,32;@_p127 bra _L54;add.s32 _r269,_r29,-1;not.b32 _r270,_r29;
-and.b32 _r271,_r270,_r269;popc.b32 _r350,_r271;_L54: setp.eq.b32 _p128,_r350,0;@_p128 bra _L31;add.s32 _r353,_r350,_r353;sub.s32 _r351,_r353,_r16;bra.uni _L37;_L30: mov.b32 _r348,0;bra.uni _L55;_L56:
-ld.relaxed.gpu.global.u64 _d101,[_d185];and.b64 _d102,_d101,1;setp.ne.b64 _p90,_d102,0;not.pred _p91,_p90;@_p91 bra _L29;_L55: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d207;
-ld.b64 _d96,[_d185+192];ld.b64 _d97,[_d96];shr.u64 _d98,_d97,3;setp.le.u64 _p87,_d9,_d98;@_p87 bra _L57;add.s32 _r348,_r348,1;setp.eq.b32 _p88,_r348,8;mov.b64 _d207,_d8;@_p88 bra _L58;_L57:
-setp.gt.u64 _p89,_d9,32000;@_p89 bra _L59;bra.uni _L56;_L59: shr.u64 _d99,_d9,7;min.u64 _d100,_d99,4000;cvt.u32.u64 _r152,_d100;nanosleep.u32 _r152;bra.uni _L56;_L35: fence.acq_rel.sys;_L36:
-and.b32 _r273,_r353,65535;prmt.b32 _r272,_r273,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r272;setp.eq.b64 _p132,_d7,0;@_p132 bra _L33;@_p131 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;
-_L61: fence.acq_rel.sys;_L62: shr.u32 _r274,_r272,8;prmt.b32 _r275,_r14,0,0x123U;shr.u32 _r276,_r275,8;cvt.u64.u32 _d140,_r276;shl.b64 _d141,_d140,32;cvt.u64.u32 _d142,_r274;or.b64 _d139,_d141,_d142;
-st.mmio.relaxed.sys.global.u64 [_d7],_d139;_L33: sub.s32 _r278,_r353,_r17;mul.wide.u32 _d145,_r278,8;not.b64 _d146,_d145;mov.u32 _r277,%%lanemask_lt; shr.u32 _r277,_r277,31;cvt.u64.u32 _d147,_r277;
-or.b64 _d144,_d147,_d146;atom.release.gpu.global.add.u64 _d143,[_d185],_d144;_L28: mov.u64 _d148,%%globaltimer;ld.b64 _d12,[_d185+192];mov.pred _p193,0;_L63: .pragma "nounroll";
-setp.ne.b32 _p133,_r360,26;mov.b32 _r363,_r360;@_p133 bra _L64;ld.acquire.gpu.global.u64 _d211,[_d178];setp.gt.u64 _p134,_d211,4294967295;cvt.u32.u64 _r279,_d211;sub.s32 _r361,_r279,_r12;
-setp.gt.s32 _p135,_r361,-1;or.pred _p136,_p134,_p135;@_p136 bra _L65;ld.b32 _r280,[_d185+168];and.b32 _r38,_r280,1;setp.eq.b32 _p137,_r38,0;add.s64 _d156,_d185,528;@_p137 bra _L66;bra.uni _L67;_L66:
-ld.b64 _d13,[_d185+176];add.s64 _d149,_d13,60;ld.acquire.sys.global.u32 _r284,[_d149];prmt.b32 _r39,_r284,0,0x123U;and.b32 _r285,_r39,240;setp.ne.b32 _p140,_r285,208;@_p140 bra _L68;
-add.s64 _d154,_d13,52;ld.relaxed.sys.global.u32 _r287,[_d154];ld.b64 _d14,[_d185+248];setp.eq.b64 _p142,_d14,0;@_p142 bra _L69;ld.acquire.sys.global.u32 _r289,[_d14];setp.ne.b32 _p143,_r289,0;
-mov.b64 _d209,34359738368;@_p143 bra _L70;_L69: shr.u32 _r288,_r287,24;cvt.u16.u32 _s1,_r288;add.s16 _s5,_s1,-18;setp.lt.u16 _p144,_s5,2;@_p144 bra _L71;mov.b64 _d209,34359738368;
-setp.eq.b16 _p145,_s1,240;@_p145 bra _L70;setp.ne.b16 _p146,_s1,21;@_p146 bra _L72;bra.uni _L70;_L72: mov.b64 _d209,30064771072;bra.uni _L70;_L67: ld.relaxed.gpu.global.u32 _r281,[_d156];
-setp.eq.b32 _p138,_r281,0;@_p138 bra _L73;bra.uni _L74;_L73: mov.b32 _r283,1;atom.relaxed.gpu.global.or.b32 _r282,[_d156],_r283;setp.eq.b32 _p139,_r282,0;@_p139 bra _L66;bra.uni _L74;_L68:
-add.s32 _r286,_r39,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r286; }cvt.u16.u64 _s3,_d211;setp.eq.b16 _p141,_s2,_s3;@_p141 bra _L75;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d150,_s4;add.s64 _d151,_d211,_d150;
-and.b64 _d153,_d151,4294967295;atom.release.gpu.global.cas.b64 _d152,[_d178],_d211,_d153;bra.uni _L75;_L71: mov.b64 _d209,38654705664;_L70: ld.relaxed.gpu.global.u64 _d210,[_d178];_L76:
-.pragma "nounroll";setp.gt.u64 _p147,_d210,4294967295;@_p147 bra _L75;or.b64 _d155,_d210,_d209;atom.release.gpu.global.cas.b64 _d15,[_d178],_d210,_d155;setp.eq.b64 _p148,_d15,_d210;mov.b64 _d210,_d15;
-@_p148 bra _L75;bra.uni _L76;_L75: @_p137 bra _L74;mov.b32 _r290,0;st.relaxed.gpu.global.u32 [_d156],_r290;_L74: ld.acquire.gpu.global.u64 _d211,[_d178];cvt.u32.u64 _r291,_d211;
-sub.s32 _r361,_r291,_r12;_L65: setp.lt.u64 _p149,_d211,4294967296;setp.lt.s32 _p150,_r361,0;mov.b32 _r363,26;and.pred _p151,_p149,_p150;@_p151 bra _L64;{ .reg .b32 tmp; mov.b64 {tmp,_r292},_d211; }
-setp.gt.u64 _p152,_d211,111669149695;selp.b32 _r40,24,_r292,_p152;mov.b32 _r362,7;setp.eq.b32 _p153,_r40,10;@_p153 bra _L77;setp.eq.b32 _p154,_r40,6;@_p154 bra _L77;setp.ne.b32 _p155,_r40,0;
-@_p155 bra _L78;mov.b32 _r362,26;bra.uni _L77;_L78: mov.b32 _r362,_r40;_L77: setp.eq.b32 _p156,_r362,26;selp.b32 _r363,0,_r362,_p156;_L64: setp.ne.b32 _p157,_r363,26;or.pred _p158,_p193,_p157;
-selp.b32 _r364,_r363,6,_p157;@_p158 bra _L79;mov.u64 _d157,%%globaltimer;sub.s64 _d16,_d157,_d148;min.u64 _d158,_d206,3000;setp.gt.u64 _p159,_d158,_d16;@_p159 bra _L80;shr.u64 _d159,_d157,17;
-cvt.u32.u64 _r293,_d159;or.b32 _r297,_r293,1;add.s64 _d160,_d12,32;ld.relaxed.gpu.global.u32 _r296,[_d160];sub.s32 _r294,_r296,_r297;setp.lt.u32 _p160,_r294,3;@_p160 bra _L80;
-setp.ne.b32 _p161,_r296,0;@_p161 bra _L81;bra.uni _L82;_L81: atom.relaxed.gpu.global.cas.b32 _r295,[_d160],_r296,_r297;setp.eq.b32 _p162,_r295,_r296;@_p162 bra _L82;bra.uni _L80;_L82:
+add.s32 _r150,_r149,_r147;setp.gt.s32 _p81,_r150,-1;mov.b32 _r361,26;@_p81 bra _L28;ld.b64 _d5,[_d186+136];ld.v2.b64 {_d6,_d7},[_d186+144];ld.v4.b32 {_r13,_r14,_r15,_r151},[_d186+160];mov.b64 _d92,2;
+atom.release.gpu.global.or.b64 _d91,[_d186],_d92;and.b64 _d93,_d91,2;setp.ne.b64 _p82,_d93,0;@_p82 bra _L28;and.b64 _d94,_d91,1;setp.ne.b64 _p83,_d94,0;not.pred _p84,_p83;@_p84 bra _L29;
+mov.u64 _d209,%%globaltimer;ld.relaxed.gpu.global.u64 _d95,[_d186];and.b64 _d96,_d95,1;setp.ne.b64 _p85,_d96,0;not.pred _p86,_p85;@_p86 bra _L29;bra.uni _L30;_L29: mov.b64 _d108,3;
+atom.acquire.gpu.global.xor.b64 _d107,[_d186],_d108;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d107; }cvt.u32.u64 _r154,_d107;shr.u32 _r155,_r154,3;sub.s32 _r17,_r16,_r155;shr.u64 _d109,_d107,2;
+and.b64 _d110,_d109,1;setp.ne.b64 _p97,_d110,0;setp.eq.b32 _p98,_r155,0;or.pred _p99,_p97,_p98;mov.b32 _r354,_r17;@_p99 bra _L31;bra.uni _L32;_L31: setp.eq.b32 _p130,_r354,_r17;@_p130 bra _L33;
+and.b32 _r37,_r15,1;setp.eq.b32 _p131,_r37,0;@_p131 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p129,_r352,0;@_p129 bra _L32;bra.uni _L31;_L32: .pragma "nounroll";
+add.s32 _r19,_r13,-1;and.b32 _r156,_r354,_r19;shr.u32 _r157,_r156,5;mul.wide.u32 _d127,_r157,8;add.s64 _d112,_d5,_d127;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r158,_r354,32;
+and.b32 _r159,_r158,_r19;shr.u32 _r160,_r159,5;mul.wide.u32 _d128,_r160,8;add.s64 _d114,_d5,_d128;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r161,_r354,64;and.b32 _r162,_r161,_r19;
+shr.u32 _r163,_r162,5;mul.wide.u32 _d129,_r163,8;add.s64 _d116,_d5,_d129;ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r164,_r354,96;and.b32 _r165,_r164,_r19;shr.u32 _r166,_r165,5;
+mul.wide.u32 _d130,_r166,8;add.s64 _d118,_d5,_d130;ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r167,_r354,128;and.b32 _r168,_r167,_r19;shr.u32 _r169,_r168,5;mul.wide.u32 _d131,_r169,8;
+add.s64 _d120,_d5,_d131;ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r170,_r354,160;and.b32 _r171,_r170,_r19;shr.u32 _r172,_r171,5;mul.wide.u32 _d132,_r172,8;add.s64 _d122,_d5,_d132;
+ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r173,_r354,192;and.b32 _r174,_r173,_r19;shr.u32 _r175,_r174,5;mul.wide.u32 _d133,_r175,8;add.s64 _d124,_d5,_d133;
+ld.relaxed.gpu.global.u64 _d123,[_d124];add.s32 _r176,_r354,224;and.b32 _r177,_r176,_r19;shr.u32 _r178,_r177,5;mul.wide.u32 _d134,_r178,8;add.s64 _d126,_d5,_d134;
+ld.relaxed.gpu.global.u64 _d125,[_d126];cvt.u32.u64 _r179,_d111;max.u32 _r27,_r13,32;and.b32 _r180,_r354,_r27;setp.ne.b32 _p100,_r180,0;selp.b32 _r181,-1,0,_p100;xor.b32 _r182,_r179,_r181;
+and.b32 _r183,_r354,31;shr.u32 _r184,_r182,_r183;not.b32 _r28,_r184;setp.eq.b32 _p101,_r28,0;mov.b32 _r350,32;@_p101 bra _L38;add.s32 _r185,_r28,-1;not.b32 _r186,_r28;and.b32 _r187,_r186,_r185;
+popc.b32 _r350,_r187;_L38: and.b32 _r26,_r354,-32;add.s32 _r354,_r350,_r354;sub.s32 _r188,_r354,_r26;add.s32 _r189,_r188,-32;setp.lt.s32 _p102,_r189,0;@_p102 bra _L39;cvt.u32.u64 _r190,_d113;
+and.b32 _r191,_r354,_r27;setp.ne.b32 _p103,_r191,0;selp.b32 _r192,-1,0,_p103;xor.b32 _r193,_r190,_r192;and.b32 _r194,_r354,31;shr.u32 _r195,_r193,_r194;not.b32 _r30,_r195;setp.eq.b32 _p104,_r30,0;
+mov.b32 _r353,32;@_p104 bra _L40;add.s32 _r196,_r30,-1;not.b32 _r197,_r30;and.b32 _r198,_r197,_r196;popc.b32 _r353,_r198;_L40: add.s32 _r354,_r353,_r354;_L39: sub.s32 _r199,_r354,_r26;
+add.s32 _r200,_r199,-64;setp.lt.s32 _p105,_r200,0;@_p105 bra _L41;cvt.u32.u64 _r20,_d115;and.b32 _r201,_r354,_r27;setp.ne.b32 _p106,_r201,0;selp.b32 _r202,-1,0,_p106;xor.b32 _r203,_r20,_r202;
+and.b32 _r204,_r354,31;shr.u32 _r205,_r203,_r204;not.b32 _r31,_r205;setp.eq.b32 _p107,_r31,0;mov.b32 _r355,32;@_p107 bra _L42;add.s32 _r206,_r31,-1;not.b32 _r207,_r31;and.b32 _r208,_r207,_r206;
+popc.b32 _r355,_r208;_L42: add.s32 _r354,_r355,_r354;_L41: sub.s32 _r209,_r354,_r26;add.s32 _r210,_r209,-96;setp.lt.s32 _p108,_r210,0;@_p108 bra _L43;cvt.u32.u64 _r21,_d117;and.b32 _r211,_r354,_r27;
+setp.ne.b32 _p109,_r211,0;selp.b32 _r212,-1,0,_p109;xor.b32 _r213,_r21,_r212;and.b32 _r214,_r354,31;shr.u32 _r215,_r213,_r214;not.b32 _r32,_r215;setp.eq.b32 _p110,_r32,0;mov.b32 _r356,32;
+@_p110 bra _L44;add.s32 _r216,_r32,-1;not.b32 _r217,_r32;and.b32 _r218,_r217,_r216;popc.b32 _r356,_r218;_L44: add.s32 _r354,_r356,_r354;_L43: sub.s32 _r219,_r354,_r26;add.s32 _r220,_r219,-128;
+setp.lt.s32 _p111,_r220,0;@_p111 bra _L45;cvt.u32.u64 _r22,_d119;and.b32 _r221,_r354,_r27;setp.ne.b32 _p112,_r221,0;selp.b32 _r222,-1,0,_p112;xor.b32 _r223,_r22,_r222;and.b32 _r224,_r354,31;
+shr.u32 _r225,_r223,_r224;not.b32 _r33,_r225;setp.eq.b32 _p113,_r33,0;mov.b32 _r357,32;@_p113 bra _L46;add.s32 _r226,_r33,-1;not.b32 _r227,_r33;and.b32 _r228,_r227,_r226;popc.b32 _r357,_r228;_L46:
+add.s32 _r354,_r357,_r354;_L45: sub.s32 _r229,_r354,_r26;add.s32 _r230,_r229,-160;setp.lt.s32 _p114,_r230,0;@_p114 bra _L47;cvt.u32.u64 _r23,_d121;and.b32 _r231,_r354,_r27;setp.ne.b32 _p115,_r231,0;
+selp.b32 _r232,-1,0,_p115;xor.b32 _r233,_r23,_r232;and.b32 _r234,_r354,31;shr.u32 _r235,_r233,_r234;not.b32 _r34,_r235;setp.eq.b32 _p116,_r34,0;mov.b32 _r358,32;@_p116 bra _L48;add.s32 _r236,_r34,-1;
+not.b32 _r237,_r34;and.b32 _r238,_r237,_r236;popc.b32 _r358,_r238;_L48: add.s32 _r354,_r358,_r354;_L47: sub.s32 _r239,_r354,_r26;add.s32 _r240,_r239,-192;setp.lt.s32 _p117,_r240,0;@_p117 bra _L49;
+cvt.u32.u64 _r24,_d123;and.b32 _r241,_r354,_r27;setp.ne.b32 _p118,_r241,0;selp.b32 _r242,-1,0,_p118;xor.b32 _r243,_r24,_r242;and.b32 _r244,_r354,31;shr.u32 _r245,_r243,_r244;not.b32 _r35,_r245;
+setp.eq.b32 _p119,_r35,0;mov.b32 _r359,32;@_p119 bra _L50;add.s32 _r246,_r35,-1;not.b32 _r247,_r35;and.b32 _r248,_r247,_r246;popc.b32 _r359,_r248;_L50: add.s32 _r354,_r359,_r354;_L49:
+sub.s32 _r249,_r354,_r26;add.s32 _r250,_r249,-224;setp.lt.s32 _p120,_r250,0;@_p120 bra _L51;cvt.u32.u64 _r25,_d125;and.b32 _r251,_r354,_r27;setp.ne.b32 _p121,_r251,0;selp.b32 _r252,-1,0,_p121;
+xor.b32 _r253,_r25,_r252;and.b32 _r254,_r354,31;shr.u32 _r255,_r253,_r254;not.b32 _r36,_r255;setp.eq.b32 _p122,_r36,0;mov.b32 _r360,32;@_p122 bra _L52;add.s32 _r256,_r36,-1;not.b32 _r257,_r36;
+and.b32 _r258,_r257,_r256;popc.b32 _r360,_r258;_L52: add.s32 _r354,_r360,_r354;_L51: add.s32 _r259,_r26,256;setp.ne.b32 _p123,_r354,_r259;sub.s32 _r352,_r354,_r16;setp.lt.s32 _p124,_r352,0;
+and.pred _p125,_p123,_p124;@_p125 bra _L53;bra.uni _L37;_L53: and.b32 _r260,_r354,31;or.b32 _r261,_r260,32;mov.b64 _d138,1;shl.b64 _d137,_d138,_r261;and.b32 _r262,_r354,_r19;shr.u32 _r263,_r262,5;
+mul.wide.u32 _d139,_r263,8;add.s64 _d136,_d5,_d139;atom.relaxed.gpu.global.or.b64 _d135,[_d136],_d137;and.b32 _r264,_r354,_r27;setp.ne.b32 _p126,_r264,0;cvt.u32.u64 _r265,_d135;
+selp.b32 _r266,-1,0,_p126;xor.b32 _r267,_r265,_r266;shr.u32 _r268,_r267,_r260;not.b32 _r29,_r268;setp.eq.b32 _p127,_r29,0;mov.b32 _r351,32;@_p127 bra _L54;add.s32 _r269,_r29,-1;not.b32 _r270,_r29;
+and.b32 _r271,_r270,_r269;popc.b32 _r351,_r271;_L54: setp.eq.b32 _p128,_r351,0;@_p128 bra _L31;add.s32 _r354,_r351,_r354;sub.s32 _r352,_r354,_r16;bra.uni _L37;_L30: mov.b32 _r349,0;bra.uni _L55;_L56:
+ld.relaxed.gpu.global.u64 _d102,[_d186];and.b64 _d103,_d102,1;setp.ne.b64 _p90,_d103,0;not.pred _p91,_p90;@_p91 bra _L29;_L55: .pragma "nounroll";mov.u64 _d8,%%globaltimer;sub.s64 _d9,_d8,_d209;
+ld.b64 _d97,[_d186+192];ld.b64 _d98,[_d97];shr.u64 _d99,_d98,3;setp.le.u64 _p87,_d9,_d99;@_p87 bra _L57;add.s32 _r349,_r349,1;setp.eq.b32 _p88,_r349,8;mov.b64 _d209,_d8;@_p88 bra _L58;_L57:
+setp.gt.u64 _p89,_d9,32000;@_p89 bra _L59;bra.uni _L56;_L59: shr.u64 _d100,_d9,7;min.u64 _d101,_d100,4000;cvt.u32.u64 _r152,_d101;nanosleep.u32 _r152;bra.uni _L56;_L35: fence.acq_rel.sys;_L36:
+and.b32 _r273,_r354,65535;prmt.b32 _r272,_r273,0,0x123U;st.relaxed.sys.global.u32 [_d6],_r272;setp.eq.b64 _p132,_d7,0;@_p132 bra _L33;@_p131 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;
+_L61: fence.acq_rel.sys;_L62: shr.u32 _r274,_r272,8;prmt.b32 _r275,_r14,0,0x123U;shr.u32 _r276,_r275,8;cvt.u64.u32 _d141,_r276;shl.b64 _d142,_d141,32;cvt.u64.u32 _d143,_r274;or.b64 _d140,_d142,_d143;
+st.mmio.relaxed.sys.global.u64 [_d7],_d140;_L33: sub.s32 _r278,_r354,_r17;mul.wide.u32 _d146,_r278,8;not.b64 _d147,_d146;mov.u32 _r277,%%lanemask_lt; shr.u32 _r277,_r277,31;cvt.u64.u32 _d148,_r277;
+or.b64 _d145,_d148,_d147;atom.release.gpu.global.add.u64 _d144,[_d186],_d145;_L28: mov.u64 _d149,%%globaltimer;ld.b64 _d12,[_d186+192];mov.pred _p193,0;_L63: .pragma "nounroll";
+setp.ne.b32 _p133,_r361,26;mov.b32 _r364,_r361;@_p133 bra _L64;ld.acquire.gpu.global.u64 _d213,[_d179];setp.gt.u64 _p134,_d213,4294967295;cvt.u32.u64 _r279,_d213;sub.s32 _r362,_r279,_r12;
+setp.gt.s32 _p135,_r362,-1;or.pred _p136,_p134,_p135;@_p136 bra _L65;ld.b32 _r280,[_d186+168];and.b32 _r38,_r280,1;setp.eq.b32 _p137,_r38,0;add.s64 _d157,_d186,528;@_p137 bra _L66;bra.uni _L67;_L66:
+ld.b64 _d13,[_d186+176];add.s64 _d150,_d13,60;ld.acquire.sys.global.u32 _r284,[_d150];prmt.b32 _r39,_r284,0,0x123U;and.b32 _r285,_r39,240;setp.ne.b32 _p140,_r285,208;@_p140 bra _L68;
+add.s64 _d155,_d13,52;ld.relaxed.sys.global.u32 _r287,[_d155];ld.b64 _d14,[_d186+248];setp.eq.b64 _p142,_d14,0;@_p142 bra _L69;ld.acquire.sys.global.u32 _r289,[_d14];setp.ne.b32 _p143,_r289,0;
+mov.b64 _d211,34359738368;@_p143 bra _L70;_L69: shr.u32 _r288,_r287,24;cvt.u16.u32 _s1,_r288;add.s16 _s5,_s1,-18;setp.lt.u16 _p144,_s5,2;@_p144 bra _L71;mov.b64 _d211,34359738368;
+setp.eq.b16 _p145,_s1,240;@_p145 bra _L70;setp.ne.b16 _p146,_s1,21;@_p146 bra _L72;bra.uni _L70;_L72: mov.b64 _d211,30064771072;bra.uni _L70;_L67: ld.relaxed.gpu.global.u32 _r281,[_d157];
+setp.eq.b32 _p138,_r281,0;@_p138 bra _L73;bra.uni _L74;_L73: mov.b32 _r283,1;atom.relaxed.gpu.global.or.b32 _r282,[_d157],_r283;setp.eq.b32 _p139,_r282,0;@_p139 bra _L66;bra.uni _L74;_L68:
+add.s32 _r286,_r39,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r286; }cvt.u16.u64 _s3,_d213;setp.eq.b16 _p141,_s2,_s3;@_p141 bra _L75;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d151,_s4;add.s64 _d152,_d213,_d151;
+and.b64 _d154,_d152,4294967295;atom.release.gpu.global.cas.b64 _d153,[_d179],_d213,_d154;bra.uni _L75;_L71: mov.b64 _d211,38654705664;_L70: ld.relaxed.gpu.global.u64 _d212,[_d179];_L76:
+.pragma "nounroll";setp.gt.u64 _p147,_d212,4294967295;@_p147 bra _L75;or.b64 _d156,_d212,_d211;atom.release.gpu.global.cas.b64 _d15,[_d179],_d212,_d156;setp.eq.b64 _p148,_d15,_d212;mov.b64 _d212,_d15;
+@_p148 bra _L75;bra.uni _L76;_L75: @_p137 bra _L74;mov.b32 _r290,0;st.relaxed.gpu.global.u32 [_d157],_r290;_L74: ld.acquire.gpu.global.u64 _d213,[_d179];cvt.u32.u64 _r291,_d213;
+sub.s32 _r362,_r291,_r12;_L65: setp.lt.u64 _p149,_d213,4294967296;setp.lt.s32 _p150,_r362,0;mov.b32 _r364,26;and.pred _p151,_p149,_p150;@_p151 bra _L64;{ .reg .b32 tmp; mov.b64 {tmp,_r292},_d213; }
+setp.gt.u64 _p152,_d213,111669149695;selp.b32 _r40,24,_r292,_p152;mov.b32 _r363,7;setp.eq.b32 _p153,_r40,10;@_p153 bra _L77;setp.eq.b32 _p154,_r40,6;@_p154 bra _L77;setp.ne.b32 _p155,_r40,0;
+@_p155 bra _L78;mov.b32 _r363,26;bra.uni _L77;_L78: mov.b32 _r363,_r40;_L77: setp.eq.b32 _p156,_r363,26;selp.b32 _r364,0,_r363,_p156;_L64: setp.ne.b32 _p157,_r364,26;or.pred _p158,_p193,_p157;
+selp.b32 _r365,_r364,6,_p157;@_p158 bra _L79;mov.u64 _d158,%%globaltimer;sub.s64 _d16,_d158,_d149;min.u64 _d159,_d208,3000;setp.gt.u64 _p159,_d159,_d16;@_p159 bra _L80;shr.u64 _d160,_d158,17;
+cvt.u32.u64 _r293,_d160;or.b32 _r297,_r293,1;add.s64 _d161,_d12,32;ld.relaxed.gpu.global.u32 _r296,[_d161];sub.s32 _r294,_r296,_r297;setp.lt.u32 _p160,_r294,3;@_p160 bra _L80;
+setp.ne.b32 _p161,_r296,0;@_p161 bra _L81;bra.uni _L82;_L81: atom.relaxed.gpu.global.cas.b32 _r295,[_d161],_r296,_r297;setp.eq.b32 _p162,_r295,_r296;@_p162 bra _L82;bra.uni _L80;_L82:
 ld.b64 _d17,[_d12+24];setp.eq.b64 _p163,_d17,0;mov.pred _p194,0;@_p163 bra _L83;ld.relaxed.sys.global.u32 _r298,[_d17];setp.ne.b32 _p194,_r298,0;_L83: setp.eq.b32 _p164,_r296,0;
-xor.pred _p165,_p164,_p194;not.pred _p166,_p165;@_p166 bra _L84;selp.b32 _r299,0,_r297,_p194;st.relaxed.gpu.global.u32 [_d160],_r299;_L84: mov.b32 _r364,10;@_p194 bra _L79;_L80:
-setp.ge.u64 _p193,_d16,_d206;setp.lt.u64 _p167,_d16,32001;@_p167 bra _L63;shr.u64 _d161,_d16,7;min.u64 _d162,_d161,4000;cvt.u32.u64 _r300,_d162;nanosleep.u32 _r300;bra.uni _L63;_L79:
-mov.u64 _d163,%%globaltimer;sub.s64 _d166,_d163,_d148;setp.lt.u64 _p169,_d166,50000;@_p169 bra _L85;add.s64 _d165,_d185,520;atom.relaxed.gpu.global.add.u64 _d164,[_d165],_d166;_L85:
-setp.gt.u32 _p168,_r364,25;selp.b32 _r368,24,_r364,_p168;setp.eq.b32 _p170,_r368,0;mov.b32 _r369,0;@_p170 bra _L86;ld.b64 _d167,[_d185+184];setp.eq.b64 _p171,_d167,0;mov.b32 _r366,0;
-mov.b32 _r365,_r366;@_p171 bra _L87;ld.relaxed.sys.global.u32 _r365,[_d167];_L87: ld.b64 _d168,[_d185+192];ld.b64 _d169,[_d168+8];setp.eq.b64 _p172,_d169,0;@_p172 bra _L88;
-ld.relaxed.sys.global.u32 _r301,[_d169];shl.b32 _r302,_r301,4;and.b32 _r366,_r302,65520;_L88: ld.acquire.gpu.global.u64 _d170,[_d178];cvt.u32.u64 _r303,_d170;add.s32 _r304,_r365,_r303;
-shl.b32 _r305,_r304,17;or.b32 _r306,_r305,_r366;or.b32 _r367,_r306,65536;xor.b32 _r307,_r367,_r347;setp.gt.u32 _p173,_r307,65535;@_p173 bra _L89;setp.gt.u32 _p174,_r307,15;or.pred _p175,_p172,_p174;
-and.b32 _r308,_r347,15;selp.b32 _r309,1,0,_p175;add.s32 _r310,_r308,_r309;or.b32 _r367,_r310,_r367;_L89: shr.u32 _r311,_r367,3;and.b32 _r312,_r311,1;setp.ne.b32 _p176,_r312,0;
-setp.ne.b32 _p177,_r368,6;or.pred _p178,_p177,_p176;ld.b64 _d18,[_d185+192];@_p178 bra _L90;ld.b64 _d171,[_d18];shr.u64 _d206,_d171,3;mov.b32 _r347,_r367;bra.uni _L27;_L58:
-ld.relaxed.gpu.global.u64 _d208,[_d178];_L91: .pragma "nounroll";shr.u64 _d10,_d208,32;setp.ne.b64 _p92,_d10,0;@_p92 bra _L92;or.b64 _d103,_d208,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d178],_d208,_d103;setp.eq.b64 _p96,_d11,_d208;mov.b32 _r360,6;mov.b64 _d208,_d11;@_p96 bra _L93;bra.uni _L91;_L92: cvt.u32.u64 _r153,_d10;
-setp.gt.u64 _p93,_d208,111669149695;selp.b32 _r18,24,_r153,_p93;mov.b32 _r360,7;setp.eq.b32 _p94,_r18,6;@_p94 bra _L93;setp.eq.b32 _p95,_r18,10;@_p95 bra _L93;mov.b32 _r360,_r18;_L93: mov.b64 _d105,4;
-atom.relaxed.gpu.global.or.b64 _d104,[_d185],_d105;bra.uni _L28;_L90: ld.b64 _d172,[_d18+96];setp.eq.b64 _p179,_d172,0;@_p179 bra _L94;add.s64 _d173,_d18,104;mov.b32 _r314,1;
-atom.relaxed.gpu.global.add.u32 _r313,[_d173],_r314;add.s32 _r41,_r313,1;and.b32 _r42,_r41,15;shl.b32 _r316,_r314,_r42;add.s64 _d189,_d18,108;atom.acquire.gpu.global.or.b32 _r315,[_d189],_r316;
-and.b32 _r317,_r316,_r315;setp.ne.b32 _p180,_r317,0;@_p180 bra _L94;ld.b64 _d190,[_d18+96];mul.wide.u32 _d191,_r42,64;add.s64 _d174,_d190,_d191;mov.b64 _d175,0;st.relaxed.sys.global.u64 [_d174],_d175;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d176,[_d185];shr.u64 _d182,_d176,32;ld.acquire.gpu.global.u64 _d177,[_d178];and.b64 _d180,_d177,4294967295;add.s64 _d179,_d174,40;
-st.relaxed.sys.global.u64 [_d179],_d180;add.s64 _d181,_d174,32;st.relaxed.sys.global.u64 [_d181],_d182;add.s64 _d183,_d174,24;st.relaxed.sys.global.u64 [_d183],_d175;add.s64 _d184,_d174,16;
-st.relaxed.sys.global.u64 [_d184],_d185;shl.b32 _r325,_r368,16;or.b32 _r326,_r325,774;mov.u32 _r318,%%ctaid.x;mov.u32 _r319,%%ctaid.y;mov.u32 _r320,%%ctaid.z;mov.u32 _r321,%%nctaid.y;
-mad.lo.s32 _r327,_r321,_r320,_r319;mov.u32 _r322,%%nctaid.x;mad.lo.s32 _r328,_r327,_r322,_r318;cvt.u64.u32 _d192,_r328;shl.b64 _d193,_d192,32;cvt.u64.u32 _d194,_r326;or.b64 _d187,_d193,_d194;
-add.s64 _d186,_d174,8;st.relaxed.sys.global.u64 [_d186],_d187;cvt.u64.u32 _d188,_r41;st.release.sys.global.u64 [_d174],_d188;not.b32 _r324,_r316;atom.release.gpu.global.and.b32 _r323,[_d189],_r324;
-_L94: ld.relaxed.gpu.global.u64 _d212,[_d178];_L95: .pragma "nounroll";shr.u64 _d19,_d212,32;setp.ne.b64 _p181,_d19,0;@_p181 bra _L96;cvt.u64.u32 _d196,_r368;shl.b64 _d197,_d196,32;
-or.b64 _d195,_d212,_d197;atom.release.gpu.global.cas.b64 _d20,[_d178],_d212,_d195;setp.eq.b64 _p185,_d20,_d212;mov.b64 _d212,_d20;@_p185 bra _L97;bra.uni _L95;_L21: cvt.u32.u64 _r110,_d205;
-st.global.u32 [_d204],_r110;mov.b32 _r346,26;bra.uni _L14;_L96: cvt.u32.u64 _r329,_d19;setp.gt.u64 _p182,_d212,111669149695;selp.b32 _r43,24,_r329,_p182;mov.b32 _r368,7;setp.eq.b32 _p183,_r43,6;
-@_p183 bra _L97;setp.eq.b32 _p184,_r43,10;@_p184 bra _L97;mov.b32 _r368,_r43;_L97: mov.b64 _d199,4;atom.relaxed.gpu.global.or.b64 _d198,[_d185],_d199;mov.b32 _r369,_r368;_L86:
-setp.eq.b32 _p186,_r369,0;selp.b32 _r370,26,_r369,_p186;_L26: setp.ne.b32 _p187,_r370,26;@_p187 bra _L25;and.b32 _r138,_r11,4;and.b32 _r120,_r45,1;setp.eq.b64 _p73,_d75,0;add.s64 _d88,_d75,_d22;
-setp.eq.b32 _p74,_r138,0;setp.ne.b32 _p75,_r137,0;setp.ne.b32 _p4,_r120,0;or.pred _p5,_p74,_p75;@_p5 bra _L98;bra.uni _L99;_L98: fence.acq_rel.sys;bra.uni _L100;_L99: fence.acq_rel.gpu;_L100:
-mov.b64 _d23,%10;selp.b64 _d4,0,_d88,_p73;@_p4 bra _L101;bra.uni _L102;_L101: atom.relaxed.sys.global.add.u64 _d200,[_d4],_d23;bra.uni _L103;_L102: st.relaxed.sys.global.u64 [_d4],_d23;_L103:
-add.s64 _d201,_d185,512;mov.b64 _d202,0;st.relaxed.gpu.global.u64 [_d201],_d202;mov.b32 _r370,26;_L25: mov.b32 _r331,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r331,0; setp.ne.u32 part,_r342,0;
-@part barrier.red.popc.u32 _r330,_r343,_r342,vote; @!part barrier.red.popc.u32 _r330,0,vote; }setp.eq.b32 _p188,_r370,26;selp.b32 _r332,0,_r370,_p188;st.shared.u32 [_r341],_r332;_L24: mov.b32 _r334,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r334,0; setp.ne.u32 part,_r342,0;@part barrier.red.popc.u32 _r333,_r343,_r342,vote; @!part barrier.red.popc.u32 _r333,0,vote; }ld.shared.u32 _r335,[_r341];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r334,0; setp.ne.u32 part,_r342,0;@part barrier.red.popc.u32 _r336,_r343,_r342,vote; @!part barrier.red.popc.u32 _r336,0,vote; }setp.gt.u32 _p189,_r335,25;
-selp.b32 _r337,24,_r335,_p189;setp.eq.b32 _p190,_r337,0;selp.b32 _r371,26,_r337,_p190;_L6: setp.eq.b32 _p191,_r371,26;selp.b32 _r372,0,_r371,_p191;_L0: mov.b32 _v0,_r372;_end: mov.b32 %0,_v0;})ptx"
+xor.pred _p165,_p164,_p194;not.pred _p166,_p165;@_p166 bra _L84;selp.b32 _r299,0,_r297,_p194;st.relaxed.gpu.global.u32 [_d161],_r299;_L84: mov.b32 _r365,10;@_p194 bra _L79;_L80:
+setp.ge.u64 _p193,_d16,_d208;setp.lt.u64 _p167,_d16,32001;@_p167 bra _L63;shr.u64 _d162,_d16,7;min.u64 _d163,_d162,4000;cvt.u32.u64 _r300,_d163;nanosleep.u32 _r300;bra.uni _L63;_L79:
+mov.u64 _d164,%%globaltimer;sub.s64 _d167,_d164,_d149;setp.lt.u64 _p169,_d167,50000;@_p169 bra _L85;add.s64 _d166,_d186,520;atom.relaxed.gpu.global.add.u64 _d165,[_d166],_d167;_L85:
+setp.gt.u32 _p168,_r365,25;selp.b32 _r369,24,_r365,_p168;setp.eq.b32 _p170,_r369,0;mov.b32 _r370,0;@_p170 bra _L86;ld.b64 _d168,[_d186+184];setp.eq.b64 _p171,_d168,0;mov.b32 _r367,0;
+mov.b32 _r366,_r367;@_p171 bra _L87;ld.relaxed.sys.global.u32 _r366,[_d168];_L87: ld.b64 _d169,[_d186+192];ld.b64 _d170,[_d169+8];setp.eq.b64 _p172,_d170,0;@_p172 bra _L88;
+ld.relaxed.sys.global.u32 _r301,[_d170];shl.b32 _r302,_r301,4;and.b32 _r367,_r302,65520;_L88: ld.acquire.gpu.global.u64 _d171,[_d179];cvt.u32.u64 _r303,_d171;add.s32 _r304,_r366,_r303;
+shl.b32 _r305,_r304,17;or.b32 _r306,_r305,_r367;or.b32 _r368,_r306,65536;xor.b32 _r307,_r368,_r348;setp.gt.u32 _p173,_r307,65535;@_p173 bra _L89;setp.gt.u32 _p174,_r307,15;or.pred _p175,_p172,_p174;
+and.b32 _r308,_r348,15;selp.b32 _r309,1,0,_p175;add.s32 _r310,_r308,_r309;or.b32 _r368,_r310,_r368;_L89: shr.u32 _r311,_r368,3;and.b32 _r312,_r311,1;setp.ne.b32 _p176,_r312,0;
+setp.ne.b32 _p177,_r369,6;or.pred _p178,_p177,_p176;ld.b64 _d18,[_d186+192];@_p178 bra _L90;ld.b64 _d172,[_d18];shr.u64 _d208,_d172,3;mov.b32 _r348,_r368;bra.uni _L27;_L58:
+ld.relaxed.gpu.global.u64 _d210,[_d179];_L91: .pragma "nounroll";shr.u64 _d10,_d210,32;setp.ne.b64 _p92,_d10,0;@_p92 bra _L92;or.b64 _d104,_d210,25769803776;
+atom.release.gpu.global.cas.b64 _d11,[_d179],_d210,_d104;setp.eq.b64 _p96,_d11,_d210;mov.b32 _r361,6;mov.b64 _d210,_d11;@_p96 bra _L93;bra.uni _L91;_L92: cvt.u32.u64 _r153,_d10;
+setp.gt.u64 _p93,_d210,111669149695;selp.b32 _r18,24,_r153,_p93;mov.b32 _r361,7;setp.eq.b32 _p94,_r18,6;@_p94 bra _L93;setp.eq.b32 _p95,_r18,10;@_p95 bra _L93;mov.b32 _r361,_r18;_L93: mov.b64 _d106,4;
+atom.relaxed.gpu.global.or.b64 _d105,[_d186],_d106;bra.uni _L28;_L90: ld.b64 _d173,[_d18+96];setp.eq.b64 _p179,_d173,0;@_p179 bra _L94;add.s64 _d174,_d18,104;mov.b32 _r314,1;
+atom.relaxed.gpu.global.add.u32 _r313,[_d174],_r314;add.s32 _r41,_r313,1;and.b32 _r42,_r41,15;shl.b32 _r316,_r314,_r42;add.s64 _d190,_d18,108;atom.acquire.gpu.global.or.b32 _r315,[_d190],_r316;
+and.b32 _r317,_r316,_r315;setp.ne.b32 _p180,_r317,0;@_p180 bra _L94;ld.b64 _d191,[_d18+96];mul.wide.u32 _d192,_r42,64;add.s64 _d175,_d191,_d192;mov.b64 _d176,0;st.relaxed.sys.global.u64 [_d175],_d176;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d177,[_d186];shr.u64 _d183,_d177,32;ld.acquire.gpu.global.u64 _d178,[_d179];and.b64 _d181,_d178,4294967295;add.s64 _d180,_d175,40;
+st.relaxed.sys.global.u64 [_d180],_d181;add.s64 _d182,_d175,32;st.relaxed.sys.global.u64 [_d182],_d183;add.s64 _d184,_d175,24;st.relaxed.sys.global.u64 [_d184],_d176;add.s64 _d185,_d175,16;
+st.relaxed.sys.global.u64 [_d185],_d186;shl.b32 _r325,_r369,16;or.b32 _r326,_r325,774;mov.u32 _r318,%%ctaid.x;mov.u32 _r319,%%ctaid.y;mov.u32 _r320,%%ctaid.z;mov.u32 _r321,%%nctaid.y;
+mad.lo.s32 _r327,_r321,_r320,_r319;mov.u32 _r322,%%nctaid.x;mad.lo.s32 _r328,_r327,_r322,_r318;cvt.u64.u32 _d193,_r328;shl.b64 _d194,_d193,32;cvt.u64.u32 _d195,_r326;or.b64 _d188,_d194,_d195;
+add.s64 _d187,_d175,8;st.relaxed.sys.global.u64 [_d187],_d188;cvt.u64.u32 _d189,_r41;st.release.sys.global.u64 [_d175],_d189;not.b32 _r324,_r316;atom.release.gpu.global.and.b32 _r323,[_d190],_r324;
+_L94: ld.relaxed.gpu.global.u64 _d214,[_d179];_L95: .pragma "nounroll";shr.u64 _d19,_d214,32;setp.ne.b64 _p181,_d19,0;@_p181 bra _L96;cvt.u64.u32 _d197,_r369;shl.b64 _d198,_d197,32;
+or.b64 _d196,_d214,_d198;atom.release.gpu.global.cas.b64 _d20,[_d179],_d214,_d196;setp.eq.b64 _p185,_d20,_d214;mov.b64 _d214,_d20;@_p185 bra _L97;bra.uni _L95;_L21: cvt.u32.u64 _r110,_d207;
+st.global.u32 [_d206],_r110;mov.b32 _r347,26;bra.uni _L14;_L96: cvt.u32.u64 _r329,_d19;setp.gt.u64 _p182,_d214,111669149695;selp.b32 _r43,24,_r329,_p182;mov.b32 _r369,7;setp.eq.b32 _p183,_r43,6;
+@_p183 bra _L97;setp.eq.b32 _p184,_r43,10;@_p184 bra _L97;mov.b32 _r369,_r43;_L97: mov.b64 _d200,4;atom.relaxed.gpu.global.or.b64 _d199,[_d186],_d200;mov.b32 _r370,_r369;_L86:
+setp.eq.b32 _p186,_r370,0;selp.b32 _r371,26,_r370,_p186;_L26: setp.ne.b32 _p187,_r371,26;@_p187 bra _L25;and.b32 _r138,_r11,4;and.b32 _r120,_r45,1;setp.eq.b64 _p73,_d76,0;add.s64 _d89,_d76,_d23;
+setp.eq.b32 _p74,_r138,0;setp.ne.b32 _p75,_r137,0;mov.b64 _d24,%10;setp.ne.b32 _p4,_r120,0;or.pred _p5,_p74,_p75;mov.u32 _r330,%%lanemask_lt; shr.u32 _r330,_r330,31;cvt.u64.u32 _d201,_r330;
+@_p5 bra _L98;bra.uni _L99;_L98: fence.acq_rel.sys;bra.uni _L100;_L99: fence.acq_rel.gpu;_L100: selp.b64 _d4,0,_d89,_p73;or.b64 _d21,_d24,_d201;@_p4 bra _L101;bra.uni _L102;_L101:
+atom.relaxed.sys.global.add.u64 _d202,[_d4],_d21;bra.uni _L103;_L102: st.relaxed.sys.global.u64 [_d4],_d21;_L103: add.s64 _d203,_d186,512;mov.b64 _d204,0;st.relaxed.gpu.global.u64 [_d203],_d204;
+mov.b32 _r371,26;_L25: mov.b32 _r332,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r343,0;
+@part barrier.red.popc.u32 _r331,_r344,_r343,vote; @!part barrier.red.popc.u32 _r331,0,vote; }setp.eq.b32 _p188,_r371,26;selp.b32 _r333,0,_r371,_p188;st.shared.u32 [_r342],_r333;_L24: mov.b32 _r335,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r335,0; setp.ne.u32 part,_r343,0;@part barrier.red.popc.u32 _r334,_r344,_r343,vote; @!part barrier.red.popc.u32 _r334,0,vote; }ld.shared.u32 _r336,[_r342];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r335,0; setp.ne.u32 part,_r343,0;@part barrier.red.popc.u32 _r337,_r344,_r343,vote; @!part barrier.red.popc.u32 _r337,0,vote; }setp.gt.u32 _p189,_r336,25;
+selp.b32 _r338,24,_r336,_p189;setp.eq.b32 _p190,_r338,0;selp.b32 _r372,26,_r338,_p190;_L6: setp.eq.b32 _p191,_r372,26;selp.b32 _r373,0,_r372,_p191;_L0: mov.b32 _v0,_r373;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1068,106 +1077,106 @@ PEAL_DEVICE peal_status_t peal_put_value_signal_warpgroup(peal_remote_t dst, uin
 
 PEAL_DEVICE peal_status_t peal_signal_add(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<136>;.reg .b16 _s<6>;.reg .b32 _r<272>;.reg .b64 _d<164>;mov.b64 _d23,%1;mov.b64 _d1,%2;shr.u64 _d19,_d1,59;setp.ne.b64 _p2,_d19,5;setp.ne.b64 _p3,_d19,0;
-selp.b32 _r36,11,1,_p3;selp.b32 _r271,_r36,1,_p2;and.b64 _d20,_d1,-72057594037927936;setp.ne.b64 _p4,_d20,3314649325744685056;setp.eq.b64 _p5,_d23,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r35,%6;
-mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d23];add.s64 _d26,_d23,16;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d23,32;
-ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d30,_d21,_d18;and.b64 _d31,_d30,7;setp.eq.b64 _p7,_d31,0;shr.u64 _d32,_d25,40;cvt.u32.u64 _r37,_d32;cvt.u32.u64 _r38,_d1;
-setp.eq.b32 _p8,_r37,_r38;shr.u64 _d33,_d25,39;cvt.u32.u64 _r39,_d33;shl.b32 _r40,_r38,1;setp.eq.b32 _p9,_r39,_r40;selp.b32 _r41,3,1,_p9;setp.ge.u64 _p10,_d22,_d18;sub.s64 _d34,_d22,_d18;
-setp.gt.u64 _p11,_d34,7;selp.b32 _r42,_r41,2,_p8;shr.u64 _d35,_d1,48;cvt.u32.u64 _r43,_d35;and.b32 _r44,_r43,255;setp.gt.u32 _p12,_r34,_r44;selp.b32 _r45,5,26,_p12;selp.b32 _r46,_r45,4,_p7;
-selp.b32 _r47,_r46,_r42,_p9;selp.b32 _r48,_r47,_r42,_p11;selp.b32 _r49,_r48,_r42,_p10;setp.gt.u32 _p13,_r35,1;selp.b32 _r50,1,26,_p13;setp.eq.b32 _p14,_r49,26;selp.b32 _r271,_r50,_r49,_p14;
-setp.ne.b32 _p15,_r271,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d25; }and.b32 _r51,_r1,34;setp.ne.b32 _p16,_r51,2;mov.b32 _r271,25;@_p16 bra _L0;mul.wide.u32 _d39,_r34,640;
-add.s64 _d137,_d24,_d39;add.s64 _d36,_d137,260;ld.relaxed.gpu.global.u32 _r52,[_d36];ld.relaxed.gpu.global.u64 _d37,[_d137];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d37; }add.s64 _d130,_d137,384;
-ld.acquire.gpu.global.u64 _d38,[_d130];setp.lt.u64 _p20,_d38,4294967296;cvt.u32.u64 _r54,_d38;sub.s32 _r55,_r54,_r2;setp.gt.s32 _p21,_r55,-1;mov.b32 _r271,26;and.pred _p22,_p20,_p21;@_p22 bra _L1;
-mov.b32 _r248,0;mov.b64 _d157,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d41,[_d137];cvt.u32.u64 _r56,_d41;shr.u32 _r57,_r56,3;setp.ne.b32 _p23,_r57,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d41; }sub.s32 _r59,_r58,_r57;and.b32 _r60,_r59,31;setp.eq.b32 _p24,_r60,0;selp.b32 _r61,-31,0,_p24;selp.b32 _r62,_r61,0,_p23;add.s32 _r63,_r57,_r2;
-sub.s32 _r64,_r58,_r63;add.s32 _r65,_r64,_r62;setp.gt.s32 _p25,_r65,-1;mov.b32 _r261,26;@_p25 bra _L3;ld.b64 _d2,[_d137+136];ld.v2.b64 {_d3,_d4},[_d137+144];ld.v4.b32 {_r3,_r4,_r5,_r66},[_d137+160];
-mov.b64 _d43,2;atom.release.gpu.global.or.b64 _d42,[_d137],_d43;and.b64 _d44,_d42,2;setp.ne.b64 _p26,_d44,0;@_p26 bra _L3;and.b64 _d45,_d42,1;setp.ne.b64 _p27,_d45,0;not.pred _p28,_p27;@_p28 bra _L4;
-mov.u64 _d158,%%globaltimer;ld.relaxed.gpu.global.u64 _d46,[_d137];and.b64 _d47,_d46,1;setp.ne.b64 _p29,_d47,0;not.pred _p30,_p29;@_p30 bra _L4;bra.uni _L5;_L4: mov.b64 _d59,3;
-atom.acquire.gpu.global.xor.b64 _d58,[_d137],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d58; }cvt.u32.u64 _r69,_d58;shr.u32 _r70,_r69,3;sub.s32 _r7,_r6,_r70;shr.u64 _d60,_d58,2;and.b64 _d61,_d60,1;
-setp.ne.b64 _p41,_d61,0;setp.eq.b32 _p42,_r70,0;or.pred _p43,_p41,_p42;mov.b32 _r254,_r7;@_p43 bra _L6;bra.uni _L7;_L6: setp.eq.b32 _p74,_r254,_r7;@_p74 bra _L8;and.b32 _r27,_r5,1;
-setp.eq.b32 _p75,_r27,0;@_p75 bra _L9;bra.uni _L10;_L9: fence.acq_rel.gpu;bra.uni _L11;_L12: setp.eq.b32 _p72,_r251,0;@_p72 bra _L6;add.s32 _r254,_r251,_r254;sub.s32 _r252,_r254,_r6;_L13:
-setp.lt.s32 _p73,_r252,0;@_p73 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r71,_r254,_r9;shr.u32 _r72,_r71,5;mul.wide.u32 _d78,_r72,8;add.s64 _d63,_d2,_d78;
-ld.relaxed.gpu.global.u64 _d62,[_d63];add.s32 _r73,_r254,32;and.b32 _r74,_r73,_r9;shr.u32 _r75,_r74,5;mul.wide.u32 _d79,_r75,8;add.s64 _d65,_d2,_d79;ld.relaxed.gpu.global.u64 _d64,[_d65];
-add.s32 _r76,_r254,64;and.b32 _r77,_r76,_r9;shr.u32 _r78,_r77,5;mul.wide.u32 _d80,_r78,8;add.s64 _d67,_d2,_d80;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r79,_r254,96;and.b32 _r80,_r79,_r9;
-shr.u32 _r81,_r80,5;mul.wide.u32 _d81,_r81,8;add.s64 _d69,_d2,_d81;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r82,_r254,128;and.b32 _r83,_r82,_r9;shr.u32 _r84,_r83,5;mul.wide.u32 _d82,_r84,8;
-add.s64 _d71,_d2,_d82;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r85,_r254,160;and.b32 _r86,_r85,_r9;shr.u32 _r87,_r86,5;mul.wide.u32 _d83,_r87,8;add.s64 _d73,_d2,_d83;
-ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r88,_r254,192;and.b32 _r89,_r88,_r9;shr.u32 _r90,_r89,5;mul.wide.u32 _d84,_r90,8;add.s64 _d75,_d2,_d84;ld.relaxed.gpu.global.u64 _d74,[_d75];
-add.s32 _r91,_r254,224;and.b32 _r92,_r91,_r9;shr.u32 _r93,_r92,5;mul.wide.u32 _d85,_r93,8;add.s64 _d77,_d2,_d85;ld.relaxed.gpu.global.u64 _d76,[_d77];cvt.u32.u64 _r94,_d62;max.u32 _r17,_r3,32;
-and.b32 _r95,_r254,_r17;setp.ne.b32 _p44,_r95,0;selp.b32 _r96,-1,0,_p44;xor.b32 _r97,_r94,_r96;and.b32 _r98,_r254,31;shr.u32 _r99,_r97,_r98;not.b32 _r18,_r99;setp.eq.b32 _p45,_r18,0;mov.b32 _r250,32;
-@_p45 bra _L14;add.s32 _r100,_r18,-1;not.b32 _r101,_r18;and.b32 _r102,_r101,_r100;popc.b32 _r250,_r102;_L14: and.b32 _r16,_r254,-32;add.s32 _r254,_r250,_r254;sub.s32 _r103,_r254,_r16;
-add.s32 _r104,_r103,-32;setp.lt.s32 _p46,_r104,0;@_p46 bra _L15;cvt.u32.u64 _r105,_d64;and.b32 _r106,_r254,_r17;setp.ne.b32 _p47,_r106,0;selp.b32 _r107,-1,0,_p47;xor.b32 _r108,_r105,_r107;
-and.b32 _r109,_r254,31;shr.u32 _r110,_r108,_r109;not.b32 _r20,_r110;setp.eq.b32 _p48,_r20,0;mov.b32 _r253,32;@_p48 bra _L16;add.s32 _r111,_r20,-1;not.b32 _r112,_r20;and.b32 _r113,_r112,_r111;
-popc.b32 _r253,_r113;_L16: add.s32 _r254,_r253,_r254;_L15: sub.s32 _r114,_r254,_r16;add.s32 _r115,_r114,-64;setp.lt.s32 _p49,_r115,0;@_p49 bra _L17;cvt.u32.u64 _r10,_d66;and.b32 _r116,_r254,_r17;
-setp.ne.b32 _p50,_r116,0;selp.b32 _r117,-1,0,_p50;xor.b32 _r118,_r10,_r117;and.b32 _r119,_r254,31;shr.u32 _r120,_r118,_r119;not.b32 _r21,_r120;setp.eq.b32 _p51,_r21,0;mov.b32 _r255,32;@_p51 bra _L18;
-add.s32 _r121,_r21,-1;not.b32 _r122,_r21;and.b32 _r123,_r122,_r121;popc.b32 _r255,_r123;_L18: add.s32 _r254,_r255,_r254;_L17: sub.s32 _r124,_r254,_r16;add.s32 _r125,_r124,-96;setp.lt.s32 _p52,_r125,0;
-@_p52 bra _L19;cvt.u32.u64 _r11,_d68;and.b32 _r126,_r254,_r17;setp.ne.b32 _p53,_r126,0;selp.b32 _r127,-1,0,_p53;xor.b32 _r128,_r11,_r127;and.b32 _r129,_r254,31;shr.u32 _r130,_r128,_r129;
-not.b32 _r22,_r130;setp.eq.b32 _p54,_r22,0;mov.b32 _r256,32;@_p54 bra _L20;add.s32 _r131,_r22,-1;not.b32 _r132,_r22;and.b32 _r133,_r132,_r131;popc.b32 _r256,_r133;_L20: add.s32 _r254,_r256,_r254;_L19:
-sub.s32 _r134,_r254,_r16;add.s32 _r135,_r134,-128;setp.lt.s32 _p55,_r135,0;@_p55 bra _L21;cvt.u32.u64 _r12,_d70;and.b32 _r136,_r254,_r17;setp.ne.b32 _p56,_r136,0;selp.b32 _r137,-1,0,_p56;
-xor.b32 _r138,_r12,_r137;and.b32 _r139,_r254,31;shr.u32 _r140,_r138,_r139;not.b32 _r23,_r140;setp.eq.b32 _p57,_r23,0;mov.b32 _r257,32;@_p57 bra _L22;add.s32 _r141,_r23,-1;not.b32 _r142,_r23;
-and.b32 _r143,_r142,_r141;popc.b32 _r257,_r143;_L22: add.s32 _r254,_r257,_r254;_L21: sub.s32 _r144,_r254,_r16;add.s32 _r145,_r144,-160;setp.lt.s32 _p58,_r145,0;@_p58 bra _L23;cvt.u32.u64 _r13,_d72;
-and.b32 _r146,_r254,_r17;setp.ne.b32 _p59,_r146,0;selp.b32 _r147,-1,0,_p59;xor.b32 _r148,_r13,_r147;and.b32 _r149,_r254,31;shr.u32 _r150,_r148,_r149;not.b32 _r24,_r150;setp.eq.b32 _p60,_r24,0;
-mov.b32 _r258,32;@_p60 bra _L24;add.s32 _r151,_r24,-1;not.b32 _r152,_r24;and.b32 _r153,_r152,_r151;popc.b32 _r258,_r153;_L24: add.s32 _r254,_r258,_r254;_L23: sub.s32 _r154,_r254,_r16;
-add.s32 _r155,_r154,-192;setp.lt.s32 _p61,_r155,0;@_p61 bra _L25;cvt.u32.u64 _r14,_d74;and.b32 _r156,_r254,_r17;setp.ne.b32 _p62,_r156,0;selp.b32 _r157,-1,0,_p62;xor.b32 _r158,_r14,_r157;
-and.b32 _r159,_r254,31;shr.u32 _r160,_r158,_r159;not.b32 _r25,_r160;setp.eq.b32 _p63,_r25,0;mov.b32 _r259,32;@_p63 bra _L26;add.s32 _r161,_r25,-1;not.b32 _r162,_r25;and.b32 _r163,_r162,_r161;
-popc.b32 _r259,_r163;_L26: add.s32 _r254,_r259,_r254;_L25: sub.s32 _r164,_r254,_r16;add.s32 _r165,_r164,-224;setp.lt.s32 _p64,_r165,0;@_p64 bra _L27;cvt.u32.u64 _r15,_d76;and.b32 _r166,_r254,_r17;
-setp.ne.b32 _p65,_r166,0;selp.b32 _r167,-1,0,_p65;xor.b32 _r168,_r15,_r167;and.b32 _r169,_r254,31;shr.u32 _r170,_r168,_r169;not.b32 _r26,_r170;setp.eq.b32 _p66,_r26,0;mov.b32 _r260,32;@_p66 bra _L28;
-add.s32 _r171,_r26,-1;not.b32 _r172,_r26;and.b32 _r173,_r172,_r171;popc.b32 _r260,_r173;_L28: add.s32 _r254,_r260,_r254;_L27: add.s32 _r174,_r16,256;setp.ne.b32 _p67,_r254,_r174;
-sub.s32 _r252,_r254,_r6;setp.lt.s32 _p68,_r252,0;and.pred _p69,_p67,_p68;@_p69 bra _L29;bra.uni _L13;_L29: and.b32 _r175,_r254,31;or.b32 _r176,_r175,32;mov.b64 _d89,1;shl.b64 _d88,_d89,_r176;
-and.b32 _r177,_r254,_r9;shr.u32 _r178,_r177,5;mul.wide.u32 _d90,_r178,8;add.s64 _d87,_d2,_d90;atom.relaxed.gpu.global.or.b64 _d86,[_d87],_d88;and.b32 _r179,_r254,_r17;setp.ne.b32 _p70,_r179,0;
-cvt.u32.u64 _r180,_d86;selp.b32 _r181,-1,0,_p70;xor.b32 _r182,_r180,_r181;shr.u32 _r183,_r182,_r175;not.b32 _r19,_r183;setp.eq.b32 _p71,_r19,0;mov.b32 _r251,32;@_p71 bra _L12;add.s32 _r184,_r19,-1;
-not.b32 _r185,_r19;and.b32 _r186,_r185,_r184;popc.b32 _r251,_r186;bra.uni _L12;_L5: mov.b32 _r249,0;bra.uni _L30;_L31: ld.relaxed.gpu.global.u64 _d53,[_d137];and.b64 _d54,_d53,1;
-setp.ne.b64 _p34,_d54,0;not.pred _p35,_p34;@_p35 bra _L4;_L30: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d158;ld.b64 _d48,[_d137+192];ld.b64 _d49,[_d48];shr.u64 _d50,_d49,3;
-setp.le.u64 _p31,_d6,_d50;@_p31 bra _L32;add.s32 _r249,_r249,1;setp.eq.b32 _p32,_r249,8;mov.b64 _d158,_d5;@_p32 bra _L33;_L32: setp.gt.u64 _p33,_d6,32000;@_p33 bra _L34;bra.uni _L31;_L34:
-shr.u64 _d51,_d6,7;min.u64 _d52,_d51,4000;cvt.u32.u64 _r67,_d52;nanosleep.u32 _r67;bra.uni _L31;_L10: fence.acq_rel.sys;_L11: and.b32 _r188,_r254,65535;prmt.b32 _r187,_r188,0,0x123U;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<136>;.reg .b16 _s<6>;.reg .b32 _r<273>;.reg .b64 _d<166>;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p2,_d20,5;setp.ne.b64 _p3,_d20,0;
+selp.b32 _r36,11,1,_p3;selp.b32 _r272,_r36,1,_p2;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p4,_d21,3314649325744685056;setp.eq.b64 _p5,_d24,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r35,%6;
+mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;
+ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d32,_d31,7;setp.eq.b64 _p7,_d32,0;shr.u64 _d33,_d26,40;cvt.u32.u64 _r37,_d33;cvt.u32.u64 _r38,_d1;
+setp.eq.b32 _p8,_r37,_r38;shr.u64 _d34,_d26,39;cvt.u32.u64 _r39,_d34;shl.b32 _r40,_r38,1;setp.eq.b32 _p9,_r39,_r40;selp.b32 _r41,3,1,_p9;setp.ge.u64 _p10,_d23,_d18;sub.s64 _d35,_d23,_d18;
+setp.gt.u64 _p11,_d35,7;selp.b32 _r42,_r41,2,_p8;shr.u64 _d36,_d1,48;cvt.u32.u64 _r43,_d36;and.b32 _r44,_r43,255;setp.gt.u32 _p12,_r34,_r44;selp.b32 _r45,5,26,_p12;selp.b32 _r46,_r45,4,_p7;
+selp.b32 _r47,_r46,_r42,_p9;selp.b32 _r48,_r47,_r42,_p11;selp.b32 _r49,_r48,_r42,_p10;setp.gt.u32 _p13,_r35,1;selp.b32 _r50,1,26,_p13;setp.eq.b32 _p14,_r49,26;selp.b32 _r272,_r50,_r49,_p14;
+setp.ne.b32 _p15,_r272,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d26; }and.b32 _r51,_r1,34;setp.ne.b32 _p16,_r51,2;mov.b32 _r272,25;@_p16 bra _L0;mul.wide.u32 _d40,_r34,640;
+add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;ld.relaxed.gpu.global.u32 _r52,[_d37];ld.relaxed.gpu.global.u64 _d38,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d38; }add.s64 _d131,_d138,384;
+ld.acquire.gpu.global.u64 _d39,[_d131];setp.lt.u64 _p20,_d39,4294967296;cvt.u32.u64 _r54,_d39;sub.s32 _r55,_r54,_r2;setp.gt.s32 _p21,_r55,-1;mov.b32 _r272,26;and.pred _p22,_p20,_p21;@_p22 bra _L1;
+mov.b32 _r249,0;mov.b64 _d159,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r56,_d42;shr.u32 _r57,_r56,3;setp.ne.b32 _p23,_r57,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d42; }sub.s32 _r59,_r58,_r57;and.b32 _r60,_r59,31;setp.eq.b32 _p24,_r60,0;selp.b32 _r61,-31,0,_p24;selp.b32 _r62,_r61,0,_p23;add.s32 _r63,_r57,_r2;
+sub.s32 _r64,_r58,_r63;add.s32 _r65,_r64,_r62;setp.gt.s32 _p25,_r65,-1;mov.b32 _r262,26;@_p25 bra _L3;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r3,_r4,_r5,_r66},[_d138+160];
+mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;and.b64 _d45,_d43,2;setp.ne.b64 _p26,_d45,0;@_p26 bra _L3;and.b64 _d46,_d43,1;setp.ne.b64 _p27,_d46,0;not.pred _p28,_p27;@_p28 bra _L4;
+mov.u64 _d160,%%globaltimer;ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p29,_d48,0;not.pred _p30,_p29;@_p30 bra _L4;bra.uni _L5;_L4: mov.b64 _d60,3;
+atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d59; }cvt.u32.u64 _r69,_d59;shr.u32 _r70,_r69,3;sub.s32 _r7,_r6,_r70;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;
+setp.ne.b64 _p41,_d62,0;setp.eq.b32 _p42,_r70,0;or.pred _p43,_p41,_p42;mov.b32 _r255,_r7;@_p43 bra _L6;bra.uni _L7;_L6: setp.eq.b32 _p74,_r255,_r7;@_p74 bra _L8;and.b32 _r27,_r5,1;
+setp.eq.b32 _p75,_r27,0;@_p75 bra _L9;bra.uni _L10;_L9: fence.acq_rel.gpu;bra.uni _L11;_L12: setp.eq.b32 _p72,_r252,0;@_p72 bra _L6;add.s32 _r255,_r252,_r255;sub.s32 _r253,_r255,_r6;_L13:
+setp.lt.s32 _p73,_r253,0;@_p73 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r71,_r255,_r9;shr.u32 _r72,_r71,5;mul.wide.u32 _d79,_r72,8;add.s64 _d64,_d2,_d79;
+ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r73,_r255,32;and.b32 _r74,_r73,_r9;shr.u32 _r75,_r74,5;mul.wide.u32 _d80,_r75,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
+add.s32 _r76,_r255,64;and.b32 _r77,_r76,_r9;shr.u32 _r78,_r77,5;mul.wide.u32 _d81,_r78,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r79,_r255,96;and.b32 _r80,_r79,_r9;
+shr.u32 _r81,_r80,5;mul.wide.u32 _d82,_r81,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r82,_r255,128;and.b32 _r83,_r82,_r9;shr.u32 _r84,_r83,5;mul.wide.u32 _d83,_r84,8;
+add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r85,_r255,160;and.b32 _r86,_r85,_r9;shr.u32 _r87,_r86,5;mul.wide.u32 _d84,_r87,8;add.s64 _d74,_d2,_d84;
+ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r88,_r255,192;and.b32 _r89,_r88,_r9;shr.u32 _r90,_r89,5;mul.wide.u32 _d85,_r90,8;add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];
+add.s32 _r91,_r255,224;and.b32 _r92,_r91,_r9;shr.u32 _r93,_r92,5;mul.wide.u32 _d86,_r93,8;add.s64 _d78,_d2,_d86;ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r94,_d63;max.u32 _r17,_r3,32;
+and.b32 _r95,_r255,_r17;setp.ne.b32 _p44,_r95,0;selp.b32 _r96,-1,0,_p44;xor.b32 _r97,_r94,_r96;and.b32 _r98,_r255,31;shr.u32 _r99,_r97,_r98;not.b32 _r18,_r99;setp.eq.b32 _p45,_r18,0;mov.b32 _r251,32;
+@_p45 bra _L14;add.s32 _r100,_r18,-1;not.b32 _r101,_r18;and.b32 _r102,_r101,_r100;popc.b32 _r251,_r102;_L14: and.b32 _r16,_r255,-32;add.s32 _r255,_r251,_r255;sub.s32 _r103,_r255,_r16;
+add.s32 _r104,_r103,-32;setp.lt.s32 _p46,_r104,0;@_p46 bra _L15;cvt.u32.u64 _r105,_d65;and.b32 _r106,_r255,_r17;setp.ne.b32 _p47,_r106,0;selp.b32 _r107,-1,0,_p47;xor.b32 _r108,_r105,_r107;
+and.b32 _r109,_r255,31;shr.u32 _r110,_r108,_r109;not.b32 _r20,_r110;setp.eq.b32 _p48,_r20,0;mov.b32 _r254,32;@_p48 bra _L16;add.s32 _r111,_r20,-1;not.b32 _r112,_r20;and.b32 _r113,_r112,_r111;
+popc.b32 _r254,_r113;_L16: add.s32 _r255,_r254,_r255;_L15: sub.s32 _r114,_r255,_r16;add.s32 _r115,_r114,-64;setp.lt.s32 _p49,_r115,0;@_p49 bra _L17;cvt.u32.u64 _r10,_d67;and.b32 _r116,_r255,_r17;
+setp.ne.b32 _p50,_r116,0;selp.b32 _r117,-1,0,_p50;xor.b32 _r118,_r10,_r117;and.b32 _r119,_r255,31;shr.u32 _r120,_r118,_r119;not.b32 _r21,_r120;setp.eq.b32 _p51,_r21,0;mov.b32 _r256,32;@_p51 bra _L18;
+add.s32 _r121,_r21,-1;not.b32 _r122,_r21;and.b32 _r123,_r122,_r121;popc.b32 _r256,_r123;_L18: add.s32 _r255,_r256,_r255;_L17: sub.s32 _r124,_r255,_r16;add.s32 _r125,_r124,-96;setp.lt.s32 _p52,_r125,0;
+@_p52 bra _L19;cvt.u32.u64 _r11,_d69;and.b32 _r126,_r255,_r17;setp.ne.b32 _p53,_r126,0;selp.b32 _r127,-1,0,_p53;xor.b32 _r128,_r11,_r127;and.b32 _r129,_r255,31;shr.u32 _r130,_r128,_r129;
+not.b32 _r22,_r130;setp.eq.b32 _p54,_r22,0;mov.b32 _r257,32;@_p54 bra _L20;add.s32 _r131,_r22,-1;not.b32 _r132,_r22;and.b32 _r133,_r132,_r131;popc.b32 _r257,_r133;_L20: add.s32 _r255,_r257,_r255;_L19:
+sub.s32 _r134,_r255,_r16;add.s32 _r135,_r134,-128;setp.lt.s32 _p55,_r135,0;@_p55 bra _L21;cvt.u32.u64 _r12,_d71;and.b32 _r136,_r255,_r17;setp.ne.b32 _p56,_r136,0;selp.b32 _r137,-1,0,_p56;
+xor.b32 _r138,_r12,_r137;and.b32 _r139,_r255,31;shr.u32 _r140,_r138,_r139;not.b32 _r23,_r140;setp.eq.b32 _p57,_r23,0;mov.b32 _r258,32;@_p57 bra _L22;add.s32 _r141,_r23,-1;not.b32 _r142,_r23;
+and.b32 _r143,_r142,_r141;popc.b32 _r258,_r143;_L22: add.s32 _r255,_r258,_r255;_L21: sub.s32 _r144,_r255,_r16;add.s32 _r145,_r144,-160;setp.lt.s32 _p58,_r145,0;@_p58 bra _L23;cvt.u32.u64 _r13,_d73;
+and.b32 _r146,_r255,_r17;setp.ne.b32 _p59,_r146,0;selp.b32 _r147,-1,0,_p59;xor.b32 _r148,_r13,_r147;and.b32 _r149,_r255,31;shr.u32 _r150,_r148,_r149;not.b32 _r24,_r150;setp.eq.b32 _p60,_r24,0;
+mov.b32 _r259,32;@_p60 bra _L24;add.s32 _r151,_r24,-1;not.b32 _r152,_r24;and.b32 _r153,_r152,_r151;popc.b32 _r259,_r153;_L24: add.s32 _r255,_r259,_r255;_L23: sub.s32 _r154,_r255,_r16;
+add.s32 _r155,_r154,-192;setp.lt.s32 _p61,_r155,0;@_p61 bra _L25;cvt.u32.u64 _r14,_d75;and.b32 _r156,_r255,_r17;setp.ne.b32 _p62,_r156,0;selp.b32 _r157,-1,0,_p62;xor.b32 _r158,_r14,_r157;
+and.b32 _r159,_r255,31;shr.u32 _r160,_r158,_r159;not.b32 _r25,_r160;setp.eq.b32 _p63,_r25,0;mov.b32 _r260,32;@_p63 bra _L26;add.s32 _r161,_r25,-1;not.b32 _r162,_r25;and.b32 _r163,_r162,_r161;
+popc.b32 _r260,_r163;_L26: add.s32 _r255,_r260,_r255;_L25: sub.s32 _r164,_r255,_r16;add.s32 _r165,_r164,-224;setp.lt.s32 _p64,_r165,0;@_p64 bra _L27;cvt.u32.u64 _r15,_d77;and.b32 _r166,_r255,_r17;
+setp.ne.b32 _p65,_r166,0;selp.b32 _r167,-1,0,_p65;xor.b32 _r168,_r15,_r167;and.b32 _r169,_r255,31;shr.u32 _r170,_r168,_r169;not.b32 _r26,_r170;setp.eq.b32 _p66,_r26,0;mov.b32 _r261,32;@_p66 bra _L28;
+add.s32 _r171,_r26,-1;not.b32 _r172,_r26;and.b32 _r173,_r172,_r171;popc.b32 _r261,_r173;_L28: add.s32 _r255,_r261,_r255;_L27: add.s32 _r174,_r16,256;setp.ne.b32 _p67,_r255,_r174;
+sub.s32 _r253,_r255,_r6;setp.lt.s32 _p68,_r253,0;and.pred _p69,_p67,_p68;@_p69 bra _L29;bra.uni _L13;_L29: and.b32 _r175,_r255,31;or.b32 _r176,_r175,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r176;
+and.b32 _r177,_r255,_r9;shr.u32 _r178,_r177,5;mul.wide.u32 _d91,_r178,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r179,_r255,_r17;setp.ne.b32 _p70,_r179,0;
+cvt.u32.u64 _r180,_d87;selp.b32 _r181,-1,0,_p70;xor.b32 _r182,_r180,_r181;shr.u32 _r183,_r182,_r175;not.b32 _r19,_r183;setp.eq.b32 _p71,_r19,0;mov.b32 _r252,32;@_p71 bra _L12;add.s32 _r184,_r19,-1;
+not.b32 _r185,_r19;and.b32 _r186,_r185,_r184;popc.b32 _r252,_r186;bra.uni _L12;_L5: mov.b32 _r250,0;bra.uni _L30;_L31: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;
+setp.ne.b64 _p34,_d55,0;not.pred _p35,_p34;@_p35 bra _L4;_L30: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d160;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;
+setp.le.u64 _p31,_d6,_d51;@_p31 bra _L32;add.s32 _r250,_r250,1;setp.eq.b32 _p32,_r250,8;mov.b64 _d160,_d5;@_p32 bra _L33;_L32: setp.gt.u64 _p33,_d6,32000;@_p33 bra _L34;bra.uni _L31;_L34:
+shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r67,_d53;nanosleep.u32 _r67;bra.uni _L31;_L10: fence.acq_rel.sys;_L11: and.b32 _r188,_r255,65535;prmt.b32 _r187,_r188,0,0x123U;
 st.relaxed.sys.global.u32 [_d3],_r187;setp.eq.b64 _p76,_d4,0;@_p76 bra _L8;@_p75 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L36: fence.acq_rel.sys;_L37: shr.u32 _r189,_r187,8;
-prmt.b32 _r190,_r4,0,0x123U;shr.u32 _r191,_r190,8;cvt.u64.u32 _d92,_r191;shl.b64 _d93,_d92,32;cvt.u64.u32 _d94,_r189;or.b64 _d91,_d93,_d94;st.mmio.relaxed.sys.global.u64 [_d4],_d91;_L8:
-sub.s32 _r193,_r254,_r7;mul.wide.u32 _d97,_r193,8;not.b64 _d98,_d97;mov.u32 _r192,%%lanemask_lt; shr.u32 _r192,_r192,31;cvt.u64.u32 _d99,_r192;or.b64 _d96,_d99,_d98;
-atom.release.gpu.global.add.u64 _d95,[_d137],_d96;_L3: mov.u64 _d100,%%globaltimer;ld.b64 _d9,[_d137+192];mov.pred _p134,0;_L38: .pragma "nounroll";setp.ne.b32 _p77,_r261,26;mov.b32 _r264,_r261;
-@_p77 bra _L39;ld.acquire.gpu.global.u64 _d162,[_d130];setp.gt.u64 _p78,_d162,4294967295;cvt.u32.u64 _r194,_d162;sub.s32 _r262,_r194,_r2;setp.gt.s32 _p79,_r262,-1;or.pred _p80,_p78,_p79;
-@_p80 bra _L40;ld.b32 _r195,[_d137+168];and.b32 _r28,_r195,1;setp.eq.b32 _p81,_r28,0;add.s64 _d108,_d137,528;@_p81 bra _L41;bra.uni _L42;_L41: ld.b64 _d10,[_d137+176];add.s64 _d101,_d10,60;
-ld.acquire.sys.global.u32 _r199,[_d101];prmt.b32 _r29,_r199,0,0x123U;and.b32 _r200,_r29,240;setp.ne.b32 _p84,_r200,208;@_p84 bra _L43;add.s64 _d106,_d10,52;ld.relaxed.sys.global.u32 _r202,[_d106];
-ld.b64 _d11,[_d137+248];setp.eq.b64 _p86,_d11,0;@_p86 bra _L44;ld.acquire.sys.global.u32 _r204,[_d11];setp.ne.b32 _p87,_r204,0;mov.b64 _d160,34359738368;@_p87 bra _L45;_L44: shr.u32 _r203,_r202,24;
-cvt.u16.u32 _s1,_r203;add.s16 _s5,_s1,-18;setp.lt.u16 _p88,_s5,2;@_p88 bra _L46;mov.b64 _d160,34359738368;setp.eq.b16 _p89,_s1,240;@_p89 bra _L45;setp.ne.b16 _p90,_s1,21;@_p90 bra _L47;bra.uni _L45;
-_L47: mov.b64 _d160,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r196,[_d108];setp.eq.b32 _p82,_r196,0;@_p82 bra _L48;bra.uni _L49;_L48: mov.b32 _r198,1;
-atom.relaxed.gpu.global.or.b32 _r197,[_d108],_r198;setp.eq.b32 _p83,_r197,0;@_p83 bra _L41;bra.uni _L49;_L43: add.s32 _r201,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r201; }cvt.u16.u64 _s3,_d162;
-setp.eq.b16 _p85,_s2,_s3;@_p85 bra _L50;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d102,_s4;add.s64 _d103,_d162,_d102;and.b64 _d105,_d103,4294967295;atom.release.gpu.global.cas.b64 _d104,[_d130],_d162,_d105;
-bra.uni _L50;_L46: mov.b64 _d160,38654705664;_L45: ld.relaxed.gpu.global.u64 _d161,[_d130];_L51: .pragma "nounroll";setp.gt.u64 _p91,_d161,4294967295;@_p91 bra _L50;or.b64 _d107,_d161,_d160;
-atom.release.gpu.global.cas.b64 _d12,[_d130],_d161,_d107;setp.eq.b64 _p92,_d12,_d161;mov.b64 _d161,_d12;@_p92 bra _L50;bra.uni _L51;_L50: @_p81 bra _L49;mov.b32 _r205,0;
-st.relaxed.gpu.global.u32 [_d108],_r205;_L49: ld.acquire.gpu.global.u64 _d162,[_d130];cvt.u32.u64 _r206,_d162;sub.s32 _r262,_r206,_r2;_L40: setp.lt.u64 _p93,_d162,4294967296;setp.lt.s32 _p94,_r262,0;
-mov.b32 _r264,26;and.pred _p95,_p93,_p94;@_p95 bra _L39;{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d162; }setp.gt.u64 _p96,_d162,111669149695;selp.b32 _r30,24,_r207,_p96;mov.b32 _r263,7;
-setp.eq.b32 _p97,_r30,10;@_p97 bra _L52;setp.eq.b32 _p98,_r30,6;@_p98 bra _L52;setp.ne.b32 _p99,_r30,0;@_p99 bra _L53;mov.b32 _r263,26;bra.uni _L52;_L53: mov.b32 _r263,_r30;_L52:
-setp.eq.b32 _p100,_r263,26;selp.b32 _r264,0,_r263,_p100;_L39: setp.ne.b32 _p101,_r264,26;or.pred _p102,_p134,_p101;selp.b32 _r265,_r264,6,_p101;@_p102 bra _L54;mov.u64 _d109,%%globaltimer;
-sub.s64 _d13,_d109,_d100;min.u64 _d110,_d157,3000;setp.gt.u64 _p103,_d110,_d13;@_p103 bra _L55;shr.u64 _d111,_d109,17;cvt.u32.u64 _r208,_d111;or.b32 _r212,_r208,1;add.s64 _d112,_d9,32;
-ld.relaxed.gpu.global.u32 _r211,[_d112];sub.s32 _r209,_r211,_r212;setp.lt.u32 _p104,_r209,3;@_p104 bra _L55;setp.ne.b32 _p105,_r211,0;@_p105 bra _L56;bra.uni _L57;_L56:
-atom.relaxed.gpu.global.cas.b32 _r210,[_d112],_r211,_r212;setp.eq.b32 _p106,_r210,_r211;@_p106 bra _L57;bra.uni _L55;_L57: ld.b64 _d14,[_d9+24];setp.eq.b64 _p107,_d14,0;mov.pred _p135,0;
+prmt.b32 _r190,_r4,0,0x123U;shr.u32 _r191,_r190,8;cvt.u64.u32 _d93,_r191;shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r189;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L8:
+sub.s32 _r193,_r255,_r7;mul.wide.u32 _d98,_r193,8;not.b64 _d99,_d98;mov.u32 _r192,%%lanemask_lt; shr.u32 _r192,_r192,31;cvt.u64.u32 _d100,_r192;or.b64 _d97,_d100,_d99;
+atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L3: mov.u64 _d101,%%globaltimer;ld.b64 _d9,[_d138+192];mov.pred _p134,0;_L38: .pragma "nounroll";setp.ne.b32 _p77,_r262,26;mov.b32 _r265,_r262;
+@_p77 bra _L39;ld.acquire.gpu.global.u64 _d164,[_d131];setp.gt.u64 _p78,_d164,4294967295;cvt.u32.u64 _r194,_d164;sub.s32 _r263,_r194,_r2;setp.gt.s32 _p79,_r263,-1;or.pred _p80,_p78,_p79;
+@_p80 bra _L40;ld.b32 _r195,[_d138+168];and.b32 _r28,_r195,1;setp.eq.b32 _p81,_r28,0;add.s64 _d109,_d138,528;@_p81 bra _L41;bra.uni _L42;_L41: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;
+ld.acquire.sys.global.u32 _r199,[_d102];prmt.b32 _r29,_r199,0,0x123U;and.b32 _r200,_r29,240;setp.ne.b32 _p84,_r200,208;@_p84 bra _L43;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r202,[_d107];
+ld.b64 _d11,[_d138+248];setp.eq.b64 _p86,_d11,0;@_p86 bra _L44;ld.acquire.sys.global.u32 _r204,[_d11];setp.ne.b32 _p87,_r204,0;mov.b64 _d162,34359738368;@_p87 bra _L45;_L44: shr.u32 _r203,_r202,24;
+cvt.u16.u32 _s1,_r203;add.s16 _s5,_s1,-18;setp.lt.u16 _p88,_s5,2;@_p88 bra _L46;mov.b64 _d162,34359738368;setp.eq.b16 _p89,_s1,240;@_p89 bra _L45;setp.ne.b16 _p90,_s1,21;@_p90 bra _L47;bra.uni _L45;
+_L47: mov.b64 _d162,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r196,[_d109];setp.eq.b32 _p82,_r196,0;@_p82 bra _L48;bra.uni _L49;_L48: mov.b32 _r198,1;
+atom.relaxed.gpu.global.or.b32 _r197,[_d109],_r198;setp.eq.b32 _p83,_r197,0;@_p83 bra _L41;bra.uni _L49;_L43: add.s32 _r201,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r201; }cvt.u16.u64 _s3,_d164;
+setp.eq.b16 _p85,_s2,_s3;@_p85 bra _L50;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d103,_s4;add.s64 _d104,_d164,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d164,_d106;
+bra.uni _L50;_L46: mov.b64 _d162,38654705664;_L45: ld.relaxed.gpu.global.u64 _d163,[_d131];_L51: .pragma "nounroll";setp.gt.u64 _p91,_d163,4294967295;@_p91 bra _L50;or.b64 _d108,_d163,_d162;
+atom.release.gpu.global.cas.b64 _d12,[_d131],_d163,_d108;setp.eq.b64 _p92,_d12,_d163;mov.b64 _d163,_d12;@_p92 bra _L50;bra.uni _L51;_L50: @_p81 bra _L49;mov.b32 _r205,0;
+st.relaxed.gpu.global.u32 [_d109],_r205;_L49: ld.acquire.gpu.global.u64 _d164,[_d131];cvt.u32.u64 _r206,_d164;sub.s32 _r263,_r206,_r2;_L40: setp.lt.u64 _p93,_d164,4294967296;setp.lt.s32 _p94,_r263,0;
+mov.b32 _r265,26;and.pred _p95,_p93,_p94;@_p95 bra _L39;{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d164; }setp.gt.u64 _p96,_d164,111669149695;selp.b32 _r30,24,_r207,_p96;mov.b32 _r264,7;
+setp.eq.b32 _p97,_r30,10;@_p97 bra _L52;setp.eq.b32 _p98,_r30,6;@_p98 bra _L52;setp.ne.b32 _p99,_r30,0;@_p99 bra _L53;mov.b32 _r264,26;bra.uni _L52;_L53: mov.b32 _r264,_r30;_L52:
+setp.eq.b32 _p100,_r264,26;selp.b32 _r265,0,_r264,_p100;_L39: setp.ne.b32 _p101,_r265,26;or.pred _p102,_p134,_p101;selp.b32 _r266,_r265,6,_p101;@_p102 bra _L54;mov.u64 _d110,%%globaltimer;
+sub.s64 _d13,_d110,_d101;min.u64 _d111,_d159,3000;setp.gt.u64 _p103,_d111,_d13;@_p103 bra _L55;shr.u64 _d112,_d110,17;cvt.u32.u64 _r208,_d112;or.b32 _r212,_r208,1;add.s64 _d113,_d9,32;
+ld.relaxed.gpu.global.u32 _r211,[_d113];sub.s32 _r209,_r211,_r212;setp.lt.u32 _p104,_r209,3;@_p104 bra _L55;setp.ne.b32 _p105,_r211,0;@_p105 bra _L56;bra.uni _L57;_L56:
+atom.relaxed.gpu.global.cas.b32 _r210,[_d113],_r211,_r212;setp.eq.b32 _p106,_r210,_r211;@_p106 bra _L57;bra.uni _L55;_L57: ld.b64 _d14,[_d9+24];setp.eq.b64 _p107,_d14,0;mov.pred _p135,0;
 @_p107 bra _L58;ld.relaxed.sys.global.u32 _r213,[_d14];setp.ne.b32 _p135,_r213,0;_L58: setp.eq.b32 _p108,_r211,0;xor.pred _p109,_p108,_p135;not.pred _p110,_p109;@_p110 bra _L59;
-selp.b32 _r214,0,_r212,_p135;st.relaxed.gpu.global.u32 [_d112],_r214;_L59: mov.b32 _r265,10;@_p135 bra _L54;_L55: setp.ge.u64 _p134,_d13,_d157;setp.lt.u64 _p111,_d13,32001;@_p111 bra _L38;
-shr.u64 _d113,_d13,7;min.u64 _d114,_d113,4000;cvt.u32.u64 _r215,_d114;nanosleep.u32 _r215;bra.uni _L38;_L54: mov.u64 _d115,%%globaltimer;sub.s64 _d118,_d115,_d100;setp.lt.u64 _p113,_d118,50000;
-@_p113 bra _L60;add.s64 _d117,_d137,520;atom.relaxed.gpu.global.add.u64 _d116,[_d117],_d118;_L60: setp.gt.u32 _p112,_r265,25;selp.b32 _r269,24,_r265,_p112;setp.eq.b32 _p114,_r269,0;mov.b32 _r270,0;
-@_p114 bra _L61;ld.b64 _d119,[_d137+184];setp.eq.b64 _p115,_d119,0;mov.b32 _r267,0;mov.b32 _r266,_r267;@_p115 bra _L62;ld.relaxed.sys.global.u32 _r266,[_d119];_L62: ld.b64 _d120,[_d137+192];
-ld.b64 _d121,[_d120+8];setp.eq.b64 _p116,_d121,0;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r216,[_d121];shl.b32 _r217,_r216,4;and.b32 _r267,_r217,65520;_L63: ld.acquire.gpu.global.u64 _d122,[_d130];
-cvt.u32.u64 _r218,_d122;add.s32 _r219,_r266,_r218;shl.b32 _r220,_r219,17;or.b32 _r221,_r220,_r267;or.b32 _r268,_r221,65536;xor.b32 _r222,_r268,_r248;setp.gt.u32 _p117,_r222,65535;@_p117 bra _L64;
-setp.gt.u32 _p118,_r222,15;or.pred _p119,_p116,_p118;and.b32 _r223,_r248,15;selp.b32 _r224,1,0,_p119;add.s32 _r225,_r223,_r224;or.b32 _r268,_r225,_r268;_L64: shr.u32 _r226,_r268,3;
-and.b32 _r227,_r226,1;setp.ne.b32 _p120,_r227,0;setp.ne.b32 _p121,_r269,6;or.pred _p122,_p121,_p120;ld.b64 _d15,[_d137+192];@_p122 bra _L65;ld.b64 _d123,[_d15];shr.u64 _d157,_d123,3;
-mov.b32 _r248,_r268;bra.uni _L2;_L33: ld.relaxed.gpu.global.u64 _d159,[_d130];_L66: .pragma "nounroll";shr.u64 _d7,_d159,32;setp.ne.b64 _p36,_d7,0;@_p36 bra _L67;or.b64 _d55,_d159,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d130],_d159,_d55;setp.eq.b64 _p40,_d8,_d159;mov.b32 _r261,6;mov.b64 _d159,_d8;@_p40 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r68,_d7;
-setp.gt.u64 _p37,_d159,111669149695;selp.b32 _r8,24,_r68,_p37;mov.b32 _r261,7;setp.eq.b32 _p38,_r8,6;@_p38 bra _L68;setp.eq.b32 _p39,_r8,10;@_p39 bra _L68;mov.b32 _r261,_r8;_L68: mov.b64 _d57,4;
-atom.relaxed.gpu.global.or.b64 _d56,[_d137],_d57;bra.uni _L3;_L65: ld.b64 _d124,[_d15+96];setp.eq.b64 _p123,_d124,0;@_p123 bra _L69;add.s64 _d125,_d15,104;mov.b32 _r229,1;
-atom.relaxed.gpu.global.add.u32 _r228,[_d125],_r229;add.s32 _r31,_r228,1;and.b32 _r32,_r31,15;shl.b32 _r231,_r229,_r32;add.s64 _d141,_d15,108;atom.acquire.gpu.global.or.b32 _r230,[_d141],_r231;
-and.b32 _r232,_r231,_r230;setp.ne.b32 _p124,_r232,0;@_p124 bra _L69;ld.b64 _d142,[_d15+96];mul.wide.u32 _d143,_r32,64;add.s64 _d126,_d142,_d143;mov.b64 _d127,0;st.relaxed.sys.global.u64 [_d126],_d127;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d128,[_d137];shr.u64 _d134,_d128,32;ld.acquire.gpu.global.u64 _d129,[_d130];and.b64 _d132,_d129,4294967295;add.s64 _d131,_d126,40;
-st.relaxed.sys.global.u64 [_d131],_d132;add.s64 _d133,_d126,32;st.relaxed.sys.global.u64 [_d133],_d134;add.s64 _d135,_d126,24;st.relaxed.sys.global.u64 [_d135],_d127;add.s64 _d136,_d126,16;
-st.relaxed.sys.global.u64 [_d136],_d137;shl.b32 _r240,_r269,16;or.b32 _r241,_r240,774;mov.u32 _r233,%%ctaid.x;mov.u32 _r234,%%ctaid.y;mov.u32 _r235,%%ctaid.z;mov.u32 _r236,%%nctaid.y;
-mad.lo.s32 _r242,_r236,_r235,_r234;mov.u32 _r237,%%nctaid.x;mad.lo.s32 _r243,_r242,_r237,_r233;cvt.u64.u32 _d144,_r243;shl.b64 _d145,_d144,32;cvt.u64.u32 _d146,_r241;or.b64 _d139,_d145,_d146;
-add.s64 _d138,_d126,8;st.relaxed.sys.global.u64 [_d138],_d139;cvt.u64.u32 _d140,_r31;st.release.sys.global.u64 [_d126],_d140;not.b32 _r239,_r231;atom.release.gpu.global.and.b32 _r238,[_d141],_r239;
-_L69: ld.relaxed.gpu.global.u64 _d163,[_d130];_L70: .pragma "nounroll";shr.u64 _d16,_d163,32;setp.ne.b64 _p125,_d16,0;@_p125 bra _L71;cvt.u64.u32 _d148,_r269;shl.b64 _d149,_d148,32;
-or.b64 _d147,_d163,_d149;atom.release.gpu.global.cas.b64 _d17,[_d130],_d163,_d147;setp.eq.b64 _p129,_d17,_d163;mov.b64 _d163,_d17;@_p129 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r244,_d16;
-setp.gt.u64 _p126,_d163,111669149695;selp.b32 _r33,24,_r244,_p126;mov.b32 _r269,7;setp.eq.b32 _p127,_r33,6;@_p127 bra _L72;setp.eq.b32 _p128,_r33,10;@_p128 bra _L72;mov.b32 _r269,_r33;_L72:
-mov.b64 _d151,4;atom.relaxed.gpu.global.or.b64 _d150,[_d137],_d151;mov.b32 _r270,_r269;_L61: setp.eq.b32 _p130,_r270,0;selp.b32 _r271,26,_r270,_p130;_L1: setp.ne.b32 _p131,_r271,26;@_p131 bra _L0;
-and.b32 _r53,_r1,4;setp.eq.b64 _p17,_d27,0;add.s64 _d40,_d27,_d18;setp.eq.b32 _p18,_r53,0;setp.ne.b32 _p19,_r52,0;mov.b64 _d154,%4;selp.b64 _d153,0,_d40,_p17;or.pred _p1,_p18,_p19;@_p1 bra _L73;
-bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75: atom.relaxed.sys.global.add.u64 _d152,[_d153],_d154;add.s64 _d155,_d137,512;mov.b64 _d156,0;
-st.relaxed.gpu.global.u64 [_d155],_d156;mov.b32 _r271,26;_L0: setp.eq.b32 _p132,_r271,26;selp.b32 _r245,0,_r271,_p132;setp.lt.u32 _p133,_r245,26;selp.b32 _r246,_r245,24,_p133;
-selp.b32 _r247,0,_r246,_p132;mov.b32 _v0,_r247;_end: mov.b32 %0,_v0;})ptx"
+selp.b32 _r214,0,_r212,_p135;st.relaxed.gpu.global.u32 [_d113],_r214;_L59: mov.b32 _r266,10;@_p135 bra _L54;_L55: setp.ge.u64 _p134,_d13,_d159;setp.lt.u64 _p111,_d13,32001;@_p111 bra _L38;
+shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r215,_d115;nanosleep.u32 _r215;bra.uni _L38;_L54: mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p113,_d119,50000;
+@_p113 bra _L60;add.s64 _d118,_d138,520;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L60: setp.gt.u32 _p112,_r266,25;selp.b32 _r270,24,_r266,_p112;setp.eq.b32 _p114,_r270,0;mov.b32 _r271,0;
+@_p114 bra _L61;ld.b64 _d120,[_d138+184];setp.eq.b64 _p115,_d120,0;mov.b32 _r268,0;mov.b32 _r267,_r268;@_p115 bra _L62;ld.relaxed.sys.global.u32 _r267,[_d120];_L62: ld.b64 _d121,[_d138+192];
+ld.b64 _d122,[_d121+8];setp.eq.b64 _p116,_d122,0;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r216,[_d122];shl.b32 _r217,_r216,4;and.b32 _r268,_r217,65520;_L63: ld.acquire.gpu.global.u64 _d123,[_d131];
+cvt.u32.u64 _r218,_d123;add.s32 _r219,_r267,_r218;shl.b32 _r220,_r219,17;or.b32 _r221,_r220,_r268;or.b32 _r269,_r221,65536;xor.b32 _r222,_r269,_r249;setp.gt.u32 _p117,_r222,65535;@_p117 bra _L64;
+setp.gt.u32 _p118,_r222,15;or.pred _p119,_p116,_p118;and.b32 _r223,_r249,15;selp.b32 _r224,1,0,_p119;add.s32 _r225,_r223,_r224;or.b32 _r269,_r225,_r269;_L64: shr.u32 _r226,_r269,3;
+and.b32 _r227,_r226,1;setp.ne.b32 _p120,_r227,0;setp.ne.b32 _p121,_r270,6;or.pred _p122,_p121,_p120;ld.b64 _d15,[_d138+192];@_p122 bra _L65;ld.b64 _d124,[_d15];shr.u64 _d159,_d124,3;
+mov.b32 _r249,_r269;bra.uni _L2;_L33: ld.relaxed.gpu.global.u64 _d161,[_d131];_L66: .pragma "nounroll";shr.u64 _d7,_d161,32;setp.ne.b64 _p36,_d7,0;@_p36 bra _L67;or.b64 _d56,_d161,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d131],_d161,_d56;setp.eq.b64 _p40,_d8,_d161;mov.b32 _r262,6;mov.b64 _d161,_d8;@_p40 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r68,_d7;
+setp.gt.u64 _p37,_d161,111669149695;selp.b32 _r8,24,_r68,_p37;mov.b32 _r262,7;setp.eq.b32 _p38,_r8,6;@_p38 bra _L68;setp.eq.b32 _p39,_r8,10;@_p39 bra _L68;mov.b32 _r262,_r8;_L68: mov.b64 _d58,4;
+atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L3;_L65: ld.b64 _d125,[_d15+96];setp.eq.b64 _p123,_d125,0;@_p123 bra _L69;add.s64 _d126,_d15,104;mov.b32 _r229,1;
+atom.relaxed.gpu.global.add.u32 _r228,[_d126],_r229;add.s32 _r31,_r228,1;and.b32 _r32,_r31,15;shl.b32 _r231,_r229,_r32;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r230,[_d142],_r231;
+and.b32 _r232,_r231,_r230;setp.ne.b32 _p124,_r232,0;@_p124 bra _L69;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r32,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
+st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
+st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r240,_r270,16;or.b32 _r241,_r240,774;mov.u32 _r233,%%ctaid.x;mov.u32 _r234,%%ctaid.y;mov.u32 _r235,%%ctaid.z;mov.u32 _r236,%%nctaid.y;
+mad.lo.s32 _r242,_r236,_r235,_r234;mov.u32 _r237,%%nctaid.x;mad.lo.s32 _r243,_r242,_r237,_r233;cvt.u64.u32 _d145,_r243;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r241;or.b64 _d140,_d146,_d147;
+add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r31;st.release.sys.global.u64 [_d127],_d141;not.b32 _r239,_r231;atom.release.gpu.global.and.b32 _r238,[_d142],_r239;
+_L69: ld.relaxed.gpu.global.u64 _d165,[_d131];_L70: .pragma "nounroll";shr.u64 _d16,_d165,32;setp.ne.b64 _p125,_d16,0;@_p125 bra _L71;cvt.u64.u32 _d149,_r270;shl.b64 _d150,_d149,32;
+or.b64 _d148,_d165,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d165,_d148;setp.eq.b64 _p129,_d17,_d165;mov.b64 _d165,_d17;@_p129 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r244,_d16;
+setp.gt.u64 _p126,_d165,111669149695;selp.b32 _r33,24,_r244,_p126;mov.b32 _r270,7;setp.eq.b32 _p127,_r33,6;@_p127 bra _L72;setp.eq.b32 _p128,_r33,10;@_p128 bra _L72;mov.b32 _r270,_r33;_L72:
+mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r271,_r270;_L61: setp.eq.b32 _p130,_r271,0;selp.b32 _r272,26,_r271,_p130;_L1: setp.ne.b32 _p131,_r272,26;@_p131 bra _L0;
+and.b32 _r53,_r1,4;setp.eq.b64 _p17,_d28,0;add.s64 _d41,_d28,_d18;setp.eq.b32 _p18,_r53,0;setp.ne.b32 _p19,_r52,0;mov.b64 _d19,%4;selp.b64 _d155,0,_d41,_p17;or.pred _p1,_p18,_p19;
+mov.u32 _r245,%%lanemask_lt; shr.u32 _r245,_r245,31;cvt.u64.u32 _d153,_r245;or.b64 _d156,_d19,_d153;@_p1 bra _L73;bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75:
+atom.relaxed.sys.global.add.u64 _d154,[_d155],_d156;add.s64 _d157,_d138,512;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;mov.b32 _r272,26;_L0: setp.eq.b32 _p132,_r272,26;
+selp.b32 _r246,0,_r272,_p132;setp.lt.u32 _p133,_r246,26;selp.b32 _r247,_r246,24,_p133;selp.b32 _r248,0,_r247,_p132;mov.b32 _v0,_r248;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1176,108 +1185,109 @@ selp.b32 _r247,0,_r246,_p132;mov.b32 _v0,_r247;_end: mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_signal_add_warp(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<140>;.reg .b16 _s<6>;.reg .b32 _r<283>;.reg .b64 _d<164>;mov.b32 _r36,1;mov.b32 _r37,-1;{ .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r253,vote,_r37; }
-bar.warp.sync _r253;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r253;setp.ne.b32 _p2,_r39,0;mov.b32 _r281,0;@_p2 bra _L0;mov.b64 _d23,%1;mov.b64 _d1,%2;shr.u64 _d19,_d1,59;setp.ne.b64 _p3,_d19,5;
-setp.ne.b64 _p4,_d19,0;selp.b32 _r40,11,1,_p4;selp.b32 _r280,_r40,1,_p3;and.b64 _d20,_d1,-72057594037927936;setp.ne.b64 _p5,_d20,3314649325744685056;setp.eq.b64 _p6,_d23,0;or.pred _p7,_p5,_p6;
-@_p7 bra _L1;mov.b32 _r35,%6;mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d23];add.s64 _d26,_d23,16;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d23,32;
-ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d30,_d21,_d18;and.b64 _d31,_d30,7;setp.eq.b64 _p8,_d31,0;shr.u64 _d32,_d25,40;cvt.u32.u64 _r41,_d32;cvt.u32.u64 _r42,_d1;
-setp.eq.b32 _p9,_r41,_r42;shr.u64 _d33,_d25,39;cvt.u32.u64 _r43,_d33;shl.b32 _r44,_r42,1;setp.eq.b32 _p10,_r43,_r44;selp.b32 _r45,3,1,_p10;setp.ge.u64 _p11,_d22,_d18;sub.s64 _d34,_d22,_d18;
-setp.gt.u64 _p12,_d34,7;selp.b32 _r46,_r45,2,_p9;shr.u64 _d35,_d1,48;cvt.u32.u64 _r47,_d35;and.b32 _r48,_r47,255;setp.gt.u32 _p13,_r34,_r48;selp.b32 _r49,5,26,_p13;selp.b32 _r50,_r49,4,_p8;
-selp.b32 _r51,_r50,_r46,_p10;selp.b32 _r52,_r51,_r46,_p12;selp.b32 _r53,_r52,_r46,_p11;setp.gt.u32 _p14,_r35,1;selp.b32 _r54,1,26,_p14;setp.eq.b32 _p15,_r53,26;selp.b32 _r280,_r54,_r53,_p15;
-setp.ne.b32 _p16,_r280,26;@_p16 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d25; }and.b32 _r55,_r1,34;setp.ne.b32 _p17,_r55,2;mov.b32 _r280,25;@_p17 bra _L1;mul.wide.u32 _d39,_r34,640;
-add.s64 _d137,_d24,_d39;add.s64 _d36,_d137,260;ld.relaxed.gpu.global.u32 _r56,[_d36];ld.relaxed.gpu.global.u64 _d37,[_d137];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d37; }add.s64 _d130,_d137,384;
-ld.acquire.gpu.global.u64 _d38,[_d130];setp.lt.u64 _p21,_d38,4294967296;cvt.u32.u64 _r58,_d38;sub.s32 _r59,_r58,_r2;setp.gt.s32 _p22,_r59,-1;mov.b32 _r280,26;and.pred _p23,_p21,_p22;@_p23 bra _L2;
-mov.b32 _r257,0;mov.b64 _d157,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d41,[_d137];cvt.u32.u64 _r60,_d41;shr.u32 _r61,_r60,3;setp.ne.b32 _p24,_r61,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d41; }sub.s32 _r63,_r62,_r61;and.b32 _r64,_r63,31;setp.eq.b32 _p25,_r64,0;selp.b32 _r65,-31,0,_p25;selp.b32 _r66,_r65,0,_p24;add.s32 _r67,_r61,_r2;
-sub.s32 _r68,_r62,_r67;add.s32 _r69,_r68,_r66;setp.gt.s32 _p26,_r69,-1;mov.b32 _r270,26;@_p26 bra _L4;ld.b64 _d2,[_d137+136];ld.v2.b64 {_d3,_d4},[_d137+144];ld.v4.b32 {_r3,_r4,_r5,_r70},[_d137+160];
-mov.b64 _d43,2;atom.release.gpu.global.or.b64 _d42,[_d137],_d43;and.b64 _d44,_d42,2;setp.ne.b64 _p27,_d44,0;@_p27 bra _L4;and.b64 _d45,_d42,1;setp.ne.b64 _p28,_d45,0;not.pred _p29,_p28;@_p29 bra _L5;
-mov.u64 _d158,%%globaltimer;ld.relaxed.gpu.global.u64 _d46,[_d137];and.b64 _d47,_d46,1;setp.ne.b64 _p30,_d47,0;not.pred _p31,_p30;@_p31 bra _L5;bra.uni _L6;_L5: mov.b64 _d59,3;
-atom.acquire.gpu.global.xor.b64 _d58,[_d137],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d58; }cvt.u32.u64 _r73,_d58;shr.u32 _r74,_r73,3;sub.s32 _r7,_r6,_r74;shr.u64 _d60,_d58,2;and.b64 _d61,_d60,1;
-setp.ne.b64 _p42,_d61,0;setp.eq.b32 _p43,_r74,0;or.pred _p44,_p42,_p43;mov.b32 _r263,_r7;@_p44 bra _L7;bra.uni _L8;_L7: setp.eq.b32 _p75,_r263,_r7;@_p75 bra _L9;and.b32 _r27,_r5,1;
-setp.eq.b32 _p76,_r27,0;@_p76 bra _L10;bra.uni _L11;_L10: fence.acq_rel.gpu;bra.uni _L12;_L13: setp.eq.b32 _p73,_r260,0;@_p73 bra _L7;add.s32 _r263,_r260,_r263;sub.s32 _r261,_r263,_r6;_L14:
-setp.lt.s32 _p74,_r261,0;@_p74 bra _L8;bra.uni _L7;_L8: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r75,_r263,_r9;shr.u32 _r76,_r75,5;mul.wide.u32 _d78,_r76,8;add.s64 _d63,_d2,_d78;
-ld.relaxed.gpu.global.u64 _d62,[_d63];add.s32 _r77,_r263,32;and.b32 _r78,_r77,_r9;shr.u32 _r79,_r78,5;mul.wide.u32 _d79,_r79,8;add.s64 _d65,_d2,_d79;ld.relaxed.gpu.global.u64 _d64,[_d65];
-add.s32 _r80,_r263,64;and.b32 _r81,_r80,_r9;shr.u32 _r82,_r81,5;mul.wide.u32 _d80,_r82,8;add.s64 _d67,_d2,_d80;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r83,_r263,96;and.b32 _r84,_r83,_r9;
-shr.u32 _r85,_r84,5;mul.wide.u32 _d81,_r85,8;add.s64 _d69,_d2,_d81;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r86,_r263,128;and.b32 _r87,_r86,_r9;shr.u32 _r88,_r87,5;mul.wide.u32 _d82,_r88,8;
-add.s64 _d71,_d2,_d82;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r89,_r263,160;and.b32 _r90,_r89,_r9;shr.u32 _r91,_r90,5;mul.wide.u32 _d83,_r91,8;add.s64 _d73,_d2,_d83;
-ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r92,_r263,192;and.b32 _r93,_r92,_r9;shr.u32 _r94,_r93,5;mul.wide.u32 _d84,_r94,8;add.s64 _d75,_d2,_d84;ld.relaxed.gpu.global.u64 _d74,[_d75];
-add.s32 _r95,_r263,224;and.b32 _r96,_r95,_r9;shr.u32 _r97,_r96,5;mul.wide.u32 _d85,_r97,8;add.s64 _d77,_d2,_d85;ld.relaxed.gpu.global.u64 _d76,[_d77];cvt.u32.u64 _r98,_d62;max.u32 _r17,_r3,32;
-and.b32 _r99,_r263,_r17;setp.ne.b32 _p45,_r99,0;selp.b32 _r100,-1,0,_p45;xor.b32 _r101,_r98,_r100;and.b32 _r102,_r263,31;shr.u32 _r103,_r101,_r102;not.b32 _r18,_r103;setp.eq.b32 _p46,_r18,0;
-mov.b32 _r259,32;@_p46 bra _L15;add.s32 _r104,_r18,-1;not.b32 _r105,_r18;and.b32 _r106,_r105,_r104;popc.b32 _r259,_r106;_L15: and.b32 _r16,_r263,-32;add.s32 _r263,_r259,_r263;sub.s32 _r107,_r263,_r16;
-add.s32 _r108,_r107,-32;setp.lt.s32 _p47,_r108,0;@_p47 bra _L16;cvt.u32.u64 _r109,_d64;and.b32 _r110,_r263,_r17;setp.ne.b32 _p48,_r110,0;selp.b32 _r111,-1,0,_p48;xor.b32 _r112,_r109,_r111;
-and.b32 _r113,_r263,31;shr.u32 _r114,_r112,_r113;not.b32 _r20,_r114;setp.eq.b32 _p49,_r20,0;mov.b32 _r262,32;@_p49 bra _L17;add.s32 _r115,_r20,-1;not.b32 _r116,_r20;and.b32 _r117,_r116,_r115;
-popc.b32 _r262,_r117;_L17: add.s32 _r263,_r262,_r263;_L16: sub.s32 _r118,_r263,_r16;add.s32 _r119,_r118,-64;setp.lt.s32 _p50,_r119,0;@_p50 bra _L18;cvt.u32.u64 _r10,_d66;and.b32 _r120,_r263,_r17;
-setp.ne.b32 _p51,_r120,0;selp.b32 _r121,-1,0,_p51;xor.b32 _r122,_r10,_r121;and.b32 _r123,_r263,31;shr.u32 _r124,_r122,_r123;not.b32 _r21,_r124;setp.eq.b32 _p52,_r21,0;mov.b32 _r264,32;@_p52 bra _L19;
-add.s32 _r125,_r21,-1;not.b32 _r126,_r21;and.b32 _r127,_r126,_r125;popc.b32 _r264,_r127;_L19: add.s32 _r263,_r264,_r263;_L18: sub.s32 _r128,_r263,_r16;add.s32 _r129,_r128,-96;setp.lt.s32 _p53,_r129,0;
-@_p53 bra _L20;cvt.u32.u64 _r11,_d68;and.b32 _r130,_r263,_r17;setp.ne.b32 _p54,_r130,0;selp.b32 _r131,-1,0,_p54;xor.b32 _r132,_r11,_r131;and.b32 _r133,_r263,31;shr.u32 _r134,_r132,_r133;
-not.b32 _r22,_r134;setp.eq.b32 _p55,_r22,0;mov.b32 _r265,32;@_p55 bra _L21;add.s32 _r135,_r22,-1;not.b32 _r136,_r22;and.b32 _r137,_r136,_r135;popc.b32 _r265,_r137;_L21: add.s32 _r263,_r265,_r263;_L20:
-sub.s32 _r138,_r263,_r16;add.s32 _r139,_r138,-128;setp.lt.s32 _p56,_r139,0;@_p56 bra _L22;cvt.u32.u64 _r12,_d70;and.b32 _r140,_r263,_r17;setp.ne.b32 _p57,_r140,0;selp.b32 _r141,-1,0,_p57;
-xor.b32 _r142,_r12,_r141;and.b32 _r143,_r263,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p58,_r23,0;mov.b32 _r266,32;@_p58 bra _L23;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;
-and.b32 _r147,_r146,_r145;popc.b32 _r266,_r147;_L23: add.s32 _r263,_r266,_r263;_L22: sub.s32 _r148,_r263,_r16;add.s32 _r149,_r148,-160;setp.lt.s32 _p59,_r149,0;@_p59 bra _L24;cvt.u32.u64 _r13,_d72;
-and.b32 _r150,_r263,_r17;setp.ne.b32 _p60,_r150,0;selp.b32 _r151,-1,0,_p60;xor.b32 _r152,_r13,_r151;and.b32 _r153,_r263,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p61,_r24,0;
-mov.b32 _r267,32;@_p61 bra _L25;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;popc.b32 _r267,_r157;_L25: add.s32 _r263,_r267,_r263;_L24: sub.s32 _r158,_r263,_r16;
-add.s32 _r159,_r158,-192;setp.lt.s32 _p62,_r159,0;@_p62 bra _L26;cvt.u32.u64 _r14,_d74;and.b32 _r160,_r263,_r17;setp.ne.b32 _p63,_r160,0;selp.b32 _r161,-1,0,_p63;xor.b32 _r162,_r14,_r161;
-and.b32 _r163,_r263,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p64,_r25,0;mov.b32 _r268,32;@_p64 bra _L27;add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;
-popc.b32 _r268,_r167;_L27: add.s32 _r263,_r268,_r263;_L26: sub.s32 _r168,_r263,_r16;add.s32 _r169,_r168,-224;setp.lt.s32 _p65,_r169,0;@_p65 bra _L28;cvt.u32.u64 _r15,_d76;and.b32 _r170,_r263,_r17;
-setp.ne.b32 _p66,_r170,0;selp.b32 _r171,-1,0,_p66;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r263,31;shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p67,_r26,0;mov.b32 _r269,32;@_p67 bra _L29;
-add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r269,_r177;_L29: add.s32 _r263,_r269,_r263;_L28: add.s32 _r178,_r16,256;setp.ne.b32 _p68,_r263,_r178;
-sub.s32 _r261,_r263,_r6;setp.lt.s32 _p69,_r261,0;and.pred _p70,_p68,_p69;@_p70 bra _L30;bra.uni _L14;_L30: and.b32 _r179,_r263,31;or.b32 _r180,_r179,32;mov.b64 _d89,1;shl.b64 _d88,_d89,_r180;
-and.b32 _r181,_r263,_r9;shr.u32 _r182,_r181,5;mul.wide.u32 _d90,_r182,8;add.s64 _d87,_d2,_d90;atom.relaxed.gpu.global.or.b64 _d86,[_d87],_d88;and.b32 _r183,_r263,_r17;setp.ne.b32 _p71,_r183,0;
-cvt.u32.u64 _r184,_d86;selp.b32 _r185,-1,0,_p71;xor.b32 _r186,_r184,_r185;shr.u32 _r187,_r186,_r179;not.b32 _r19,_r187;setp.eq.b32 _p72,_r19,0;mov.b32 _r260,32;@_p72 bra _L13;add.s32 _r188,_r19,-1;
-not.b32 _r189,_r19;and.b32 _r190,_r189,_r188;popc.b32 _r260,_r190;bra.uni _L13;_L6: mov.b32 _r258,0;bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d53,[_d137];and.b64 _d54,_d53,1;
-setp.ne.b64 _p35,_d54,0;not.pred _p36,_p35;@_p36 bra _L5;_L31: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d158;ld.b64 _d48,[_d137+192];ld.b64 _d49,[_d48];shr.u64 _d50,_d49,3;
-setp.le.u64 _p32,_d6,_d50;@_p32 bra _L33;add.s32 _r258,_r258,1;setp.eq.b32 _p33,_r258,8;mov.b64 _d158,_d5;@_p33 bra _L34;_L33: setp.gt.u64 _p34,_d6,32000;@_p34 bra _L35;bra.uni _L32;_L35:
-shr.u64 _d51,_d6,7;min.u64 _d52,_d51,4000;cvt.u32.u64 _r71,_d52;nanosleep.u32 _r71;bra.uni _L32;_L11: fence.acq_rel.sys;_L12: and.b32 _r192,_r263,65535;prmt.b32 _r191,_r192,0,0x123U;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<140>;.reg .b16 _s<6>;.reg .b32 _r<284>;.reg .b64 _d<166>;mov.b32 _r36,1;mov.b32 _r37,-1;{ .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r254,vote,_r37; }
+bar.warp.sync _r254;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r254;setp.ne.b32 _p2,_r39,0;mov.b32 _r282,0;@_p2 bra _L0;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p3,_d20,5;
+setp.ne.b64 _p4,_d20,0;selp.b32 _r40,11,1,_p4;selp.b32 _r281,_r40,1,_p3;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p5,_d21,3314649325744685056;setp.eq.b64 _p6,_d24,0;or.pred _p7,_p5,_p6;
+@_p7 bra _L1;mov.b32 _r35,%6;mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;
+ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d32,_d31,7;setp.eq.b64 _p8,_d32,0;shr.u64 _d33,_d26,40;cvt.u32.u64 _r41,_d33;cvt.u32.u64 _r42,_d1;
+setp.eq.b32 _p9,_r41,_r42;shr.u64 _d34,_d26,39;cvt.u32.u64 _r43,_d34;shl.b32 _r44,_r42,1;setp.eq.b32 _p10,_r43,_r44;selp.b32 _r45,3,1,_p10;setp.ge.u64 _p11,_d23,_d18;sub.s64 _d35,_d23,_d18;
+setp.gt.u64 _p12,_d35,7;selp.b32 _r46,_r45,2,_p9;shr.u64 _d36,_d1,48;cvt.u32.u64 _r47,_d36;and.b32 _r48,_r47,255;setp.gt.u32 _p13,_r34,_r48;selp.b32 _r49,5,26,_p13;selp.b32 _r50,_r49,4,_p8;
+selp.b32 _r51,_r50,_r46,_p10;selp.b32 _r52,_r51,_r46,_p12;selp.b32 _r53,_r52,_r46,_p11;setp.gt.u32 _p14,_r35,1;selp.b32 _r54,1,26,_p14;setp.eq.b32 _p15,_r53,26;selp.b32 _r281,_r54,_r53,_p15;
+setp.ne.b32 _p16,_r281,26;@_p16 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d26; }and.b32 _r55,_r1,34;setp.ne.b32 _p17,_r55,2;mov.b32 _r281,25;@_p17 bra _L1;mul.wide.u32 _d40,_r34,640;
+add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;ld.relaxed.gpu.global.u32 _r56,[_d37];ld.relaxed.gpu.global.u64 _d38,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d38; }add.s64 _d131,_d138,384;
+ld.acquire.gpu.global.u64 _d39,[_d131];setp.lt.u64 _p21,_d39,4294967296;cvt.u32.u64 _r58,_d39;sub.s32 _r59,_r58,_r2;setp.gt.s32 _p22,_r59,-1;mov.b32 _r281,26;and.pred _p23,_p21,_p22;@_p23 bra _L2;
+mov.b32 _r258,0;mov.b64 _d159,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r60,_d42;shr.u32 _r61,_r60,3;setp.ne.b32 _p24,_r61,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d42; }sub.s32 _r63,_r62,_r61;and.b32 _r64,_r63,31;setp.eq.b32 _p25,_r64,0;selp.b32 _r65,-31,0,_p25;selp.b32 _r66,_r65,0,_p24;add.s32 _r67,_r61,_r2;
+sub.s32 _r68,_r62,_r67;add.s32 _r69,_r68,_r66;setp.gt.s32 _p26,_r69,-1;mov.b32 _r271,26;@_p26 bra _L4;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r3,_r4,_r5,_r70},[_d138+160];
+mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;and.b64 _d45,_d43,2;setp.ne.b64 _p27,_d45,0;@_p27 bra _L4;and.b64 _d46,_d43,1;setp.ne.b64 _p28,_d46,0;not.pred _p29,_p28;@_p29 bra _L5;
+mov.u64 _d160,%%globaltimer;ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p30,_d48,0;not.pred _p31,_p30;@_p31 bra _L5;bra.uni _L6;_L5: mov.b64 _d60,3;
+atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d59; }cvt.u32.u64 _r73,_d59;shr.u32 _r74,_r73,3;sub.s32 _r7,_r6,_r74;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;
+setp.ne.b64 _p42,_d62,0;setp.eq.b32 _p43,_r74,0;or.pred _p44,_p42,_p43;mov.b32 _r264,_r7;@_p44 bra _L7;bra.uni _L8;_L7: setp.eq.b32 _p75,_r264,_r7;@_p75 bra _L9;and.b32 _r27,_r5,1;
+setp.eq.b32 _p76,_r27,0;@_p76 bra _L10;bra.uni _L11;_L10: fence.acq_rel.gpu;bra.uni _L12;_L13: setp.eq.b32 _p73,_r261,0;@_p73 bra _L7;add.s32 _r264,_r261,_r264;sub.s32 _r262,_r264,_r6;_L14:
+setp.lt.s32 _p74,_r262,0;@_p74 bra _L8;bra.uni _L7;_L8: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r75,_r264,_r9;shr.u32 _r76,_r75,5;mul.wide.u32 _d79,_r76,8;add.s64 _d64,_d2,_d79;
+ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r77,_r264,32;and.b32 _r78,_r77,_r9;shr.u32 _r79,_r78,5;mul.wide.u32 _d80,_r79,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
+add.s32 _r80,_r264,64;and.b32 _r81,_r80,_r9;shr.u32 _r82,_r81,5;mul.wide.u32 _d81,_r82,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r83,_r264,96;and.b32 _r84,_r83,_r9;
+shr.u32 _r85,_r84,5;mul.wide.u32 _d82,_r85,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r86,_r264,128;and.b32 _r87,_r86,_r9;shr.u32 _r88,_r87,5;mul.wide.u32 _d83,_r88,8;
+add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r89,_r264,160;and.b32 _r90,_r89,_r9;shr.u32 _r91,_r90,5;mul.wide.u32 _d84,_r91,8;add.s64 _d74,_d2,_d84;
+ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r92,_r264,192;and.b32 _r93,_r92,_r9;shr.u32 _r94,_r93,5;mul.wide.u32 _d85,_r94,8;add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];
+add.s32 _r95,_r264,224;and.b32 _r96,_r95,_r9;shr.u32 _r97,_r96,5;mul.wide.u32 _d86,_r97,8;add.s64 _d78,_d2,_d86;ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r98,_d63;max.u32 _r17,_r3,32;
+and.b32 _r99,_r264,_r17;setp.ne.b32 _p45,_r99,0;selp.b32 _r100,-1,0,_p45;xor.b32 _r101,_r98,_r100;and.b32 _r102,_r264,31;shr.u32 _r103,_r101,_r102;not.b32 _r18,_r103;setp.eq.b32 _p46,_r18,0;
+mov.b32 _r260,32;@_p46 bra _L15;add.s32 _r104,_r18,-1;not.b32 _r105,_r18;and.b32 _r106,_r105,_r104;popc.b32 _r260,_r106;_L15: and.b32 _r16,_r264,-32;add.s32 _r264,_r260,_r264;sub.s32 _r107,_r264,_r16;
+add.s32 _r108,_r107,-32;setp.lt.s32 _p47,_r108,0;@_p47 bra _L16;cvt.u32.u64 _r109,_d65;and.b32 _r110,_r264,_r17;setp.ne.b32 _p48,_r110,0;selp.b32 _r111,-1,0,_p48;xor.b32 _r112,_r109,_r111;
+and.b32 _r113,_r264,31;shr.u32 _r114,_r112,_r113;not.b32 _r20,_r114;setp.eq.b32 _p49,_r20,0;mov.b32 _r263,32;@_p49 bra _L17;add.s32 _r115,_r20,-1;not.b32 _r116,_r20;and.b32 _r117,_r116,_r115;
+popc.b32 _r263,_r117;_L17: add.s32 _r264,_r263,_r264;_L16: sub.s32 _r118,_r264,_r16;add.s32 _r119,_r118,-64;setp.lt.s32 _p50,_r119,0;@_p50 bra _L18;cvt.u32.u64 _r10,_d67;and.b32 _r120,_r264,_r17;
+setp.ne.b32 _p51,_r120,0;selp.b32 _r121,-1,0,_p51;xor.b32 _r122,_r10,_r121;and.b32 _r123,_r264,31;shr.u32 _r124,_r122,_r123;not.b32 _r21,_r124;setp.eq.b32 _p52,_r21,0;mov.b32 _r265,32;@_p52 bra _L19;
+add.s32 _r125,_r21,-1;not.b32 _r126,_r21;and.b32 _r127,_r126,_r125;popc.b32 _r265,_r127;_L19: add.s32 _r264,_r265,_r264;_L18: sub.s32 _r128,_r264,_r16;add.s32 _r129,_r128,-96;setp.lt.s32 _p53,_r129,0;
+@_p53 bra _L20;cvt.u32.u64 _r11,_d69;and.b32 _r130,_r264,_r17;setp.ne.b32 _p54,_r130,0;selp.b32 _r131,-1,0,_p54;xor.b32 _r132,_r11,_r131;and.b32 _r133,_r264,31;shr.u32 _r134,_r132,_r133;
+not.b32 _r22,_r134;setp.eq.b32 _p55,_r22,0;mov.b32 _r266,32;@_p55 bra _L21;add.s32 _r135,_r22,-1;not.b32 _r136,_r22;and.b32 _r137,_r136,_r135;popc.b32 _r266,_r137;_L21: add.s32 _r264,_r266,_r264;_L20:
+sub.s32 _r138,_r264,_r16;add.s32 _r139,_r138,-128;setp.lt.s32 _p56,_r139,0;@_p56 bra _L22;cvt.u32.u64 _r12,_d71;and.b32 _r140,_r264,_r17;setp.ne.b32 _p57,_r140,0;selp.b32 _r141,-1,0,_p57;
+xor.b32 _r142,_r12,_r141;and.b32 _r143,_r264,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p58,_r23,0;mov.b32 _r267,32;@_p58 bra _L23;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;
+and.b32 _r147,_r146,_r145;popc.b32 _r267,_r147;_L23: add.s32 _r264,_r267,_r264;_L22: sub.s32 _r148,_r264,_r16;add.s32 _r149,_r148,-160;setp.lt.s32 _p59,_r149,0;@_p59 bra _L24;cvt.u32.u64 _r13,_d73;
+and.b32 _r150,_r264,_r17;setp.ne.b32 _p60,_r150,0;selp.b32 _r151,-1,0,_p60;xor.b32 _r152,_r13,_r151;and.b32 _r153,_r264,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p61,_r24,0;
+mov.b32 _r268,32;@_p61 bra _L25;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;popc.b32 _r268,_r157;_L25: add.s32 _r264,_r268,_r264;_L24: sub.s32 _r158,_r264,_r16;
+add.s32 _r159,_r158,-192;setp.lt.s32 _p62,_r159,0;@_p62 bra _L26;cvt.u32.u64 _r14,_d75;and.b32 _r160,_r264,_r17;setp.ne.b32 _p63,_r160,0;selp.b32 _r161,-1,0,_p63;xor.b32 _r162,_r14,_r161;
+and.b32 _r163,_r264,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p64,_r25,0;mov.b32 _r269,32;@_p64 bra _L27;add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;
+popc.b32 _r269,_r167;_L27: add.s32 _r264,_r269,_r264;_L26: sub.s32 _r168,_r264,_r16;add.s32 _r169,_r168,-224;setp.lt.s32 _p65,_r169,0;@_p65 bra _L28;cvt.u32.u64 _r15,_d77;and.b32 _r170,_r264,_r17;
+setp.ne.b32 _p66,_r170,0;selp.b32 _r171,-1,0,_p66;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r264,31;shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p67,_r26,0;mov.b32 _r270,32;@_p67 bra _L29;
+add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r270,_r177;_L29: add.s32 _r264,_r270,_r264;_L28: add.s32 _r178,_r16,256;setp.ne.b32 _p68,_r264,_r178;
+sub.s32 _r262,_r264,_r6;setp.lt.s32 _p69,_r262,0;and.pred _p70,_p68,_p69;@_p70 bra _L30;bra.uni _L14;_L30: and.b32 _r179,_r264,31;or.b32 _r180,_r179,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r180;
+and.b32 _r181,_r264,_r9;shr.u32 _r182,_r181,5;mul.wide.u32 _d91,_r182,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r183,_r264,_r17;setp.ne.b32 _p71,_r183,0;
+cvt.u32.u64 _r184,_d87;selp.b32 _r185,-1,0,_p71;xor.b32 _r186,_r184,_r185;shr.u32 _r187,_r186,_r179;not.b32 _r19,_r187;setp.eq.b32 _p72,_r19,0;mov.b32 _r261,32;@_p72 bra _L13;add.s32 _r188,_r19,-1;
+not.b32 _r189,_r19;and.b32 _r190,_r189,_r188;popc.b32 _r261,_r190;bra.uni _L13;_L6: mov.b32 _r259,0;bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;
+setp.ne.b64 _p35,_d55,0;not.pred _p36,_p35;@_p36 bra _L5;_L31: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d160;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;
+setp.le.u64 _p32,_d6,_d51;@_p32 bra _L33;add.s32 _r259,_r259,1;setp.eq.b32 _p33,_r259,8;mov.b64 _d160,_d5;@_p33 bra _L34;_L33: setp.gt.u64 _p34,_d6,32000;@_p34 bra _L35;bra.uni _L32;_L35:
+shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r71,_d53;nanosleep.u32 _r71;bra.uni _L32;_L11: fence.acq_rel.sys;_L12: and.b32 _r192,_r264,65535;prmt.b32 _r191,_r192,0,0x123U;
 st.relaxed.sys.global.u32 [_d3],_r191;setp.eq.b64 _p77,_d4,0;@_p77 bra _L9;@_p76 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;bra.uni _L38;_L37: fence.acq_rel.sys;_L38: shr.u32 _r193,_r191,8;
-prmt.b32 _r194,_r4,0,0x123U;shr.u32 _r195,_r194,8;cvt.u64.u32 _d92,_r195;shl.b64 _d93,_d92,32;cvt.u64.u32 _d94,_r193;or.b64 _d91,_d93,_d94;st.mmio.relaxed.sys.global.u64 [_d4],_d91;_L9:
-sub.s32 _r197,_r263,_r7;mul.wide.u32 _d97,_r197,8;not.b64 _d98,_d97;mov.u32 _r196,%%lanemask_lt; shr.u32 _r196,_r196,31;cvt.u64.u32 _d99,_r196;or.b64 _d96,_d99,_d98;
-atom.release.gpu.global.add.u64 _d95,[_d137],_d96;_L4: mov.u64 _d100,%%globaltimer;ld.b64 _d9,[_d137+192];mov.pred _p138,0;_L39: .pragma "nounroll";setp.ne.b32 _p78,_r270,26;mov.b32 _r273,_r270;
-@_p78 bra _L40;ld.acquire.gpu.global.u64 _d162,[_d130];setp.gt.u64 _p79,_d162,4294967295;cvt.u32.u64 _r198,_d162;sub.s32 _r271,_r198,_r2;setp.gt.s32 _p80,_r271,-1;or.pred _p81,_p79,_p80;
-@_p81 bra _L41;ld.b32 _r199,[_d137+168];and.b32 _r28,_r199,1;setp.eq.b32 _p82,_r28,0;add.s64 _d108,_d137,528;@_p82 bra _L42;bra.uni _L43;_L42: ld.b64 _d10,[_d137+176];add.s64 _d101,_d10,60;
-ld.acquire.sys.global.u32 _r203,[_d101];prmt.b32 _r29,_r203,0,0x123U;and.b32 _r204,_r29,240;setp.ne.b32 _p85,_r204,208;@_p85 bra _L44;add.s64 _d106,_d10,52;ld.relaxed.sys.global.u32 _r206,[_d106];
-ld.b64 _d11,[_d137+248];setp.eq.b64 _p87,_d11,0;@_p87 bra _L45;ld.acquire.sys.global.u32 _r208,[_d11];setp.ne.b32 _p88,_r208,0;mov.b64 _d160,34359738368;@_p88 bra _L46;_L45: shr.u32 _r207,_r206,24;
-cvt.u16.u32 _s1,_r207;add.s16 _s5,_s1,-18;setp.lt.u16 _p89,_s5,2;@_p89 bra _L47;mov.b64 _d160,34359738368;setp.eq.b16 _p90,_s1,240;@_p90 bra _L46;setp.ne.b16 _p91,_s1,21;@_p91 bra _L48;bra.uni _L46;
-_L48: mov.b64 _d160,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r200,[_d108];setp.eq.b32 _p83,_r200,0;@_p83 bra _L49;bra.uni _L50;_L49: mov.b32 _r202,1;
-atom.relaxed.gpu.global.or.b32 _r201,[_d108],_r202;setp.eq.b32 _p84,_r201,0;@_p84 bra _L42;bra.uni _L50;_L44: add.s32 _r205,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r205; }cvt.u16.u64 _s3,_d162;
-setp.eq.b16 _p86,_s2,_s3;@_p86 bra _L51;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d102,_s4;add.s64 _d103,_d162,_d102;and.b64 _d105,_d103,4294967295;atom.release.gpu.global.cas.b64 _d104,[_d130],_d162,_d105;
-bra.uni _L51;_L47: mov.b64 _d160,38654705664;_L46: ld.relaxed.gpu.global.u64 _d161,[_d130];_L52: .pragma "nounroll";setp.gt.u64 _p92,_d161,4294967295;@_p92 bra _L51;or.b64 _d107,_d161,_d160;
-atom.release.gpu.global.cas.b64 _d12,[_d130],_d161,_d107;setp.eq.b64 _p93,_d12,_d161;mov.b64 _d161,_d12;@_p93 bra _L51;bra.uni _L52;_L51: @_p82 bra _L50;mov.b32 _r209,0;
-st.relaxed.gpu.global.u32 [_d108],_r209;_L50: ld.acquire.gpu.global.u64 _d162,[_d130];cvt.u32.u64 _r210,_d162;sub.s32 _r271,_r210,_r2;_L41: setp.lt.u64 _p94,_d162,4294967296;setp.lt.s32 _p95,_r271,0;
-mov.b32 _r273,26;and.pred _p96,_p94,_p95;@_p96 bra _L40;{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d162; }setp.gt.u64 _p97,_d162,111669149695;selp.b32 _r30,24,_r211,_p97;mov.b32 _r272,7;
-setp.eq.b32 _p98,_r30,10;@_p98 bra _L53;setp.eq.b32 _p99,_r30,6;@_p99 bra _L53;setp.ne.b32 _p100,_r30,0;@_p100 bra _L54;mov.b32 _r272,26;bra.uni _L53;_L54: mov.b32 _r272,_r30;_L53:
-setp.eq.b32 _p101,_r272,26;selp.b32 _r273,0,_r272,_p101;_L40: setp.ne.b32 _p102,_r273,26;or.pred _p103,_p138,_p102;selp.b32 _r274,_r273,6,_p102;@_p103 bra _L55;mov.u64 _d109,%%globaltimer;
-sub.s64 _d13,_d109,_d100;min.u64 _d110,_d157,3000;setp.gt.u64 _p104,_d110,_d13;@_p104 bra _L56;shr.u64 _d111,_d109,17;cvt.u32.u64 _r212,_d111;or.b32 _r216,_r212,1;add.s64 _d112,_d9,32;
-ld.relaxed.gpu.global.u32 _r215,[_d112];sub.s32 _r213,_r215,_r216;setp.lt.u32 _p105,_r213,3;@_p105 bra _L56;setp.ne.b32 _p106,_r215,0;@_p106 bra _L57;bra.uni _L58;_L57:
-atom.relaxed.gpu.global.cas.b32 _r214,[_d112],_r215,_r216;setp.eq.b32 _p107,_r214,_r215;@_p107 bra _L58;bra.uni _L56;_L58: ld.b64 _d14,[_d9+24];setp.eq.b64 _p108,_d14,0;mov.pred _p139,0;
+prmt.b32 _r194,_r4,0,0x123U;shr.u32 _r195,_r194,8;cvt.u64.u32 _d93,_r195;shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r193;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L9:
+sub.s32 _r197,_r264,_r7;mul.wide.u32 _d98,_r197,8;not.b64 _d99,_d98;mov.u32 _r196,%%lanemask_lt; shr.u32 _r196,_r196,31;cvt.u64.u32 _d100,_r196;or.b64 _d97,_d100,_d99;
+atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L4: mov.u64 _d101,%%globaltimer;ld.b64 _d9,[_d138+192];mov.pred _p138,0;_L39: .pragma "nounroll";setp.ne.b32 _p78,_r271,26;mov.b32 _r274,_r271;
+@_p78 bra _L40;ld.acquire.gpu.global.u64 _d164,[_d131];setp.gt.u64 _p79,_d164,4294967295;cvt.u32.u64 _r198,_d164;sub.s32 _r272,_r198,_r2;setp.gt.s32 _p80,_r272,-1;or.pred _p81,_p79,_p80;
+@_p81 bra _L41;ld.b32 _r199,[_d138+168];and.b32 _r28,_r199,1;setp.eq.b32 _p82,_r28,0;add.s64 _d109,_d138,528;@_p82 bra _L42;bra.uni _L43;_L42: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;
+ld.acquire.sys.global.u32 _r203,[_d102];prmt.b32 _r29,_r203,0,0x123U;and.b32 _r204,_r29,240;setp.ne.b32 _p85,_r204,208;@_p85 bra _L44;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r206,[_d107];
+ld.b64 _d11,[_d138+248];setp.eq.b64 _p87,_d11,0;@_p87 bra _L45;ld.acquire.sys.global.u32 _r208,[_d11];setp.ne.b32 _p88,_r208,0;mov.b64 _d162,34359738368;@_p88 bra _L46;_L45: shr.u32 _r207,_r206,24;
+cvt.u16.u32 _s1,_r207;add.s16 _s5,_s1,-18;setp.lt.u16 _p89,_s5,2;@_p89 bra _L47;mov.b64 _d162,34359738368;setp.eq.b16 _p90,_s1,240;@_p90 bra _L46;setp.ne.b16 _p91,_s1,21;@_p91 bra _L48;bra.uni _L46;
+_L48: mov.b64 _d162,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r200,[_d109];setp.eq.b32 _p83,_r200,0;@_p83 bra _L49;bra.uni _L50;_L49: mov.b32 _r202,1;
+atom.relaxed.gpu.global.or.b32 _r201,[_d109],_r202;setp.eq.b32 _p84,_r201,0;@_p84 bra _L42;bra.uni _L50;_L44: add.s32 _r205,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r205; }cvt.u16.u64 _s3,_d164;
+setp.eq.b16 _p86,_s2,_s3;@_p86 bra _L51;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d103,_s4;add.s64 _d104,_d164,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d164,_d106;
+bra.uni _L51;_L47: mov.b64 _d162,38654705664;_L46: ld.relaxed.gpu.global.u64 _d163,[_d131];_L52: .pragma "nounroll";setp.gt.u64 _p92,_d163,4294967295;@_p92 bra _L51;or.b64 _d108,_d163,_d162;
+atom.release.gpu.global.cas.b64 _d12,[_d131],_d163,_d108;setp.eq.b64 _p93,_d12,_d163;mov.b64 _d163,_d12;@_p93 bra _L51;bra.uni _L52;_L51: @_p82 bra _L50;mov.b32 _r209,0;
+st.relaxed.gpu.global.u32 [_d109],_r209;_L50: ld.acquire.gpu.global.u64 _d164,[_d131];cvt.u32.u64 _r210,_d164;sub.s32 _r272,_r210,_r2;_L41: setp.lt.u64 _p94,_d164,4294967296;setp.lt.s32 _p95,_r272,0;
+mov.b32 _r274,26;and.pred _p96,_p94,_p95;@_p96 bra _L40;{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d164; }setp.gt.u64 _p97,_d164,111669149695;selp.b32 _r30,24,_r211,_p97;mov.b32 _r273,7;
+setp.eq.b32 _p98,_r30,10;@_p98 bra _L53;setp.eq.b32 _p99,_r30,6;@_p99 bra _L53;setp.ne.b32 _p100,_r30,0;@_p100 bra _L54;mov.b32 _r273,26;bra.uni _L53;_L54: mov.b32 _r273,_r30;_L53:
+setp.eq.b32 _p101,_r273,26;selp.b32 _r274,0,_r273,_p101;_L40: setp.ne.b32 _p102,_r274,26;or.pred _p103,_p138,_p102;selp.b32 _r275,_r274,6,_p102;@_p103 bra _L55;mov.u64 _d110,%%globaltimer;
+sub.s64 _d13,_d110,_d101;min.u64 _d111,_d159,3000;setp.gt.u64 _p104,_d111,_d13;@_p104 bra _L56;shr.u64 _d112,_d110,17;cvt.u32.u64 _r212,_d112;or.b32 _r216,_r212,1;add.s64 _d113,_d9,32;
+ld.relaxed.gpu.global.u32 _r215,[_d113];sub.s32 _r213,_r215,_r216;setp.lt.u32 _p105,_r213,3;@_p105 bra _L56;setp.ne.b32 _p106,_r215,0;@_p106 bra _L57;bra.uni _L58;_L57:
+atom.relaxed.gpu.global.cas.b32 _r214,[_d113],_r215,_r216;setp.eq.b32 _p107,_r214,_r215;@_p107 bra _L58;bra.uni _L56;_L58: ld.b64 _d14,[_d9+24];setp.eq.b64 _p108,_d14,0;mov.pred _p139,0;
 @_p108 bra _L59;ld.relaxed.sys.global.u32 _r217,[_d14];setp.ne.b32 _p139,_r217,0;_L59: setp.eq.b32 _p109,_r215,0;xor.pred _p110,_p109,_p139;not.pred _p111,_p110;@_p111 bra _L60;
-selp.b32 _r218,0,_r216,_p139;st.relaxed.gpu.global.u32 [_d112],_r218;_L60: mov.b32 _r274,10;@_p139 bra _L55;_L56: setp.ge.u64 _p138,_d13,_d157;setp.lt.u64 _p112,_d13,32001;@_p112 bra _L39;
-shr.u64 _d113,_d13,7;min.u64 _d114,_d113,4000;cvt.u32.u64 _r219,_d114;nanosleep.u32 _r219;bra.uni _L39;_L55: mov.u64 _d115,%%globaltimer;sub.s64 _d118,_d115,_d100;setp.lt.u64 _p114,_d118,50000;
-@_p114 bra _L61;add.s64 _d117,_d137,520;atom.relaxed.gpu.global.add.u64 _d116,[_d117],_d118;_L61: setp.gt.u32 _p113,_r274,25;selp.b32 _r278,24,_r274,_p113;setp.eq.b32 _p115,_r278,0;mov.b32 _r279,0;
-@_p115 bra _L62;ld.b64 _d119,[_d137+184];setp.eq.b64 _p116,_d119,0;mov.b32 _r276,0;mov.b32 _r275,_r276;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r275,[_d119];_L63: ld.b64 _d120,[_d137+192];
-ld.b64 _d121,[_d120+8];setp.eq.b64 _p117,_d121,0;@_p117 bra _L64;ld.relaxed.sys.global.u32 _r220,[_d121];shl.b32 _r221,_r220,4;and.b32 _r276,_r221,65520;_L64: ld.acquire.gpu.global.u64 _d122,[_d130];
-cvt.u32.u64 _r222,_d122;add.s32 _r223,_r275,_r222;shl.b32 _r224,_r223,17;or.b32 _r225,_r224,_r276;or.b32 _r277,_r225,65536;xor.b32 _r226,_r277,_r257;setp.gt.u32 _p118,_r226,65535;@_p118 bra _L65;
-setp.gt.u32 _p119,_r226,15;or.pred _p120,_p117,_p119;and.b32 _r227,_r257,15;selp.b32 _r228,1,0,_p120;add.s32 _r229,_r227,_r228;or.b32 _r277,_r229,_r277;_L65: shr.u32 _r230,_r277,3;
-and.b32 _r231,_r230,1;setp.ne.b32 _p121,_r231,0;setp.ne.b32 _p122,_r278,6;or.pred _p123,_p122,_p121;ld.b64 _d15,[_d137+192];@_p123 bra _L66;ld.b64 _d123,[_d15];shr.u64 _d157,_d123,3;
-mov.b32 _r257,_r277;bra.uni _L3;_L34: ld.relaxed.gpu.global.u64 _d159,[_d130];_L67: .pragma "nounroll";shr.u64 _d7,_d159,32;setp.ne.b64 _p37,_d7,0;@_p37 bra _L68;or.b64 _d55,_d159,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d130],_d159,_d55;setp.eq.b64 _p41,_d8,_d159;mov.b32 _r270,6;mov.b64 _d159,_d8;@_p41 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r72,_d7;
-setp.gt.u64 _p38,_d159,111669149695;selp.b32 _r8,24,_r72,_p38;mov.b32 _r270,7;setp.eq.b32 _p39,_r8,6;@_p39 bra _L69;setp.eq.b32 _p40,_r8,10;@_p40 bra _L69;mov.b32 _r270,_r8;_L69: mov.b64 _d57,4;
-atom.relaxed.gpu.global.or.b64 _d56,[_d137],_d57;bra.uni _L4;_L66: ld.b64 _d124,[_d15+96];setp.eq.b64 _p124,_d124,0;@_p124 bra _L70;add.s64 _d125,_d15,104;mov.b32 _r233,1;
-atom.relaxed.gpu.global.add.u32 _r232,[_d125],_r233;add.s32 _r31,_r232,1;and.b32 _r32,_r31,15;shl.b32 _r235,_r233,_r32;add.s64 _d141,_d15,108;atom.acquire.gpu.global.or.b32 _r234,[_d141],_r235;
-and.b32 _r236,_r235,_r234;setp.ne.b32 _p125,_r236,0;@_p125 bra _L70;ld.b64 _d142,[_d15+96];mul.wide.u32 _d143,_r32,64;add.s64 _d126,_d142,_d143;mov.b64 _d127,0;st.relaxed.sys.global.u64 [_d126],_d127;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d128,[_d137];shr.u64 _d134,_d128,32;ld.acquire.gpu.global.u64 _d129,[_d130];and.b64 _d132,_d129,4294967295;add.s64 _d131,_d126,40;
-st.relaxed.sys.global.u64 [_d131],_d132;add.s64 _d133,_d126,32;st.relaxed.sys.global.u64 [_d133],_d134;add.s64 _d135,_d126,24;st.relaxed.sys.global.u64 [_d135],_d127;add.s64 _d136,_d126,16;
-st.relaxed.sys.global.u64 [_d136],_d137;shl.b32 _r244,_r278,16;or.b32 _r245,_r244,774;mov.u32 _r237,%%ctaid.x;mov.u32 _r238,%%ctaid.y;mov.u32 _r239,%%ctaid.z;mov.u32 _r240,%%nctaid.y;
-mad.lo.s32 _r246,_r240,_r239,_r238;mov.u32 _r241,%%nctaid.x;mad.lo.s32 _r247,_r246,_r241,_r237;cvt.u64.u32 _d144,_r247;shl.b64 _d145,_d144,32;cvt.u64.u32 _d146,_r245;or.b64 _d139,_d145,_d146;
-add.s64 _d138,_d126,8;st.relaxed.sys.global.u64 [_d138],_d139;cvt.u64.u32 _d140,_r31;st.release.sys.global.u64 [_d126],_d140;not.b32 _r243,_r235;atom.release.gpu.global.and.b32 _r242,[_d141],_r243;
-_L70: ld.relaxed.gpu.global.u64 _d163,[_d130];_L71: .pragma "nounroll";shr.u64 _d16,_d163,32;setp.ne.b64 _p126,_d16,0;@_p126 bra _L72;cvt.u64.u32 _d148,_r278;shl.b64 _d149,_d148,32;
-or.b64 _d147,_d163,_d149;atom.release.gpu.global.cas.b64 _d17,[_d130],_d163,_d147;setp.eq.b64 _p130,_d17,_d163;mov.b64 _d163,_d17;@_p130 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r248,_d16;
-setp.gt.u64 _p127,_d163,111669149695;selp.b32 _r33,24,_r248,_p127;mov.b32 _r278,7;setp.eq.b32 _p128,_r33,6;@_p128 bra _L73;setp.eq.b32 _p129,_r33,10;@_p129 bra _L73;mov.b32 _r278,_r33;_L73:
-mov.b64 _d151,4;atom.relaxed.gpu.global.or.b64 _d150,[_d137],_d151;mov.b32 _r279,_r278;_L62: setp.eq.b32 _p131,_r279,0;selp.b32 _r280,26,_r279,_p131;_L2: setp.ne.b32 _p132,_r280,26;@_p132 bra _L1;
-and.b32 _r57,_r1,4;setp.eq.b64 _p18,_d27,0;add.s64 _d40,_d27,_d18;setp.eq.b32 _p19,_r57,0;setp.ne.b32 _p20,_r56,0;mov.b64 _d154,%4;selp.b64 _d153,0,_d40,_p18;or.pred _p1,_p19,_p20;@_p1 bra _L74;
-bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76: atom.relaxed.sys.global.add.u64 _d152,[_d153],_d154;add.s64 _d155,_d137,512;mov.b64 _d156,0;
-st.relaxed.gpu.global.u64 [_d155],_d156;mov.b32 _r280,26;_L1: setp.eq.b32 _p133,_r280,26;selp.b32 _r281,0,_r280,_p133;_L0: bar.warp.sync _r253;setp.eq.b32 _p134,_r253,0;mov.b32 _r282,32;
-@_p134 bra _L77;add.s32 _r249,_r253,-1;not.b32 _r250,_r253;and.b32 _r251,_r250,_r249;popc.b32 _r282,_r251;_L77: shfl.sync.idx.b32 _r252,_r281,_r282,31,_r253;setp.gt.u32 _p135,_r252,25;
-selp.b32 _r254,24,_r252,_p135;setp.eq.b32 _p136,_r254,0;selp.b32 _r255,26,_r254,_p136;setp.eq.b32 _p137,_r255,26;selp.b32 _r256,0,_r255,_p137;mov.b32 _v0,_r256;_end: mov.b32 %0,_v0;})ptx"
+selp.b32 _r218,0,_r216,_p139;st.relaxed.gpu.global.u32 [_d113],_r218;_L60: mov.b32 _r275,10;@_p139 bra _L55;_L56: setp.ge.u64 _p138,_d13,_d159;setp.lt.u64 _p112,_d13,32001;@_p112 bra _L39;
+shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r219,_d115;nanosleep.u32 _r219;bra.uni _L39;_L55: mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p114,_d119,50000;
+@_p114 bra _L61;add.s64 _d118,_d138,520;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L61: setp.gt.u32 _p113,_r275,25;selp.b32 _r279,24,_r275,_p113;setp.eq.b32 _p115,_r279,0;mov.b32 _r280,0;
+@_p115 bra _L62;ld.b64 _d120,[_d138+184];setp.eq.b64 _p116,_d120,0;mov.b32 _r277,0;mov.b32 _r276,_r277;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r276,[_d120];_L63: ld.b64 _d121,[_d138+192];
+ld.b64 _d122,[_d121+8];setp.eq.b64 _p117,_d122,0;@_p117 bra _L64;ld.relaxed.sys.global.u32 _r220,[_d122];shl.b32 _r221,_r220,4;and.b32 _r277,_r221,65520;_L64: ld.acquire.gpu.global.u64 _d123,[_d131];
+cvt.u32.u64 _r222,_d123;add.s32 _r223,_r276,_r222;shl.b32 _r224,_r223,17;or.b32 _r225,_r224,_r277;or.b32 _r278,_r225,65536;xor.b32 _r226,_r278,_r258;setp.gt.u32 _p118,_r226,65535;@_p118 bra _L65;
+setp.gt.u32 _p119,_r226,15;or.pred _p120,_p117,_p119;and.b32 _r227,_r258,15;selp.b32 _r228,1,0,_p120;add.s32 _r229,_r227,_r228;or.b32 _r278,_r229,_r278;_L65: shr.u32 _r230,_r278,3;
+and.b32 _r231,_r230,1;setp.ne.b32 _p121,_r231,0;setp.ne.b32 _p122,_r279,6;or.pred _p123,_p122,_p121;ld.b64 _d15,[_d138+192];@_p123 bra _L66;ld.b64 _d124,[_d15];shr.u64 _d159,_d124,3;
+mov.b32 _r258,_r278;bra.uni _L3;_L34: ld.relaxed.gpu.global.u64 _d161,[_d131];_L67: .pragma "nounroll";shr.u64 _d7,_d161,32;setp.ne.b64 _p37,_d7,0;@_p37 bra _L68;or.b64 _d56,_d161,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d131],_d161,_d56;setp.eq.b64 _p41,_d8,_d161;mov.b32 _r271,6;mov.b64 _d161,_d8;@_p41 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r72,_d7;
+setp.gt.u64 _p38,_d161,111669149695;selp.b32 _r8,24,_r72,_p38;mov.b32 _r271,7;setp.eq.b32 _p39,_r8,6;@_p39 bra _L69;setp.eq.b32 _p40,_r8,10;@_p40 bra _L69;mov.b32 _r271,_r8;_L69: mov.b64 _d58,4;
+atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L4;_L66: ld.b64 _d125,[_d15+96];setp.eq.b64 _p124,_d125,0;@_p124 bra _L70;add.s64 _d126,_d15,104;mov.b32 _r233,1;
+atom.relaxed.gpu.global.add.u32 _r232,[_d126],_r233;add.s32 _r31,_r232,1;and.b32 _r32,_r31,15;shl.b32 _r235,_r233,_r32;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r234,[_d142],_r235;
+and.b32 _r236,_r235,_r234;setp.ne.b32 _p125,_r236,0;@_p125 bra _L70;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r32,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
+st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
+st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r244,_r279,16;or.b32 _r245,_r244,774;mov.u32 _r237,%%ctaid.x;mov.u32 _r238,%%ctaid.y;mov.u32 _r239,%%ctaid.z;mov.u32 _r240,%%nctaid.y;
+mad.lo.s32 _r246,_r240,_r239,_r238;mov.u32 _r241,%%nctaid.x;mad.lo.s32 _r247,_r246,_r241,_r237;cvt.u64.u32 _d145,_r247;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r245;or.b64 _d140,_d146,_d147;
+add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r31;st.release.sys.global.u64 [_d127],_d141;not.b32 _r243,_r235;atom.release.gpu.global.and.b32 _r242,[_d142],_r243;
+_L70: ld.relaxed.gpu.global.u64 _d165,[_d131];_L71: .pragma "nounroll";shr.u64 _d16,_d165,32;setp.ne.b64 _p126,_d16,0;@_p126 bra _L72;cvt.u64.u32 _d149,_r279;shl.b64 _d150,_d149,32;
+or.b64 _d148,_d165,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d165,_d148;setp.eq.b64 _p130,_d17,_d165;mov.b64 _d165,_d17;@_p130 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r248,_d16;
+setp.gt.u64 _p127,_d165,111669149695;selp.b32 _r33,24,_r248,_p127;mov.b32 _r279,7;setp.eq.b32 _p128,_r33,6;@_p128 bra _L73;setp.eq.b32 _p129,_r33,10;@_p129 bra _L73;mov.b32 _r279,_r33;_L73:
+mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r280,_r279;_L62: setp.eq.b32 _p131,_r280,0;selp.b32 _r281,26,_r280,_p131;_L2: setp.ne.b32 _p132,_r281,26;@_p132 bra _L1;
+and.b32 _r57,_r1,4;setp.eq.b64 _p18,_d28,0;add.s64 _d41,_d28,_d18;setp.eq.b32 _p19,_r57,0;setp.ne.b32 _p20,_r56,0;mov.b64 _d19,%4;selp.b64 _d155,0,_d41,_p18;or.pred _p1,_p19,_p20;
+mov.u32 _r249,%%lanemask_lt; shr.u32 _r249,_r249,31;cvt.u64.u32 _d153,_r249;or.b64 _d156,_d19,_d153;@_p1 bra _L74;bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76:
+atom.relaxed.sys.global.add.u64 _d154,[_d155],_d156;add.s64 _d157,_d138,512;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;mov.b32 _r281,26;_L1: setp.eq.b32 _p133,_r281,26;
+selp.b32 _r282,0,_r281,_p133;_L0: bar.warp.sync _r254;setp.eq.b32 _p134,_r254,0;mov.b32 _r283,32;@_p134 bra _L77;add.s32 _r250,_r254,-1;not.b32 _r251,_r254;and.b32 _r252,_r251,_r250;
+popc.b32 _r283,_r252;_L77: shfl.sync.idx.b32 _r253,_r282,_r283,31,_r254;setp.gt.u32 _p135,_r253,25;selp.b32 _r255,24,_r253,_p135;setp.eq.b32 _p136,_r255,0;selp.b32 _r256,26,_r255,_p136;
+setp.eq.b32 _p137,_r256,26;selp.b32 _r257,0,_r256,_p137;mov.b32 _v0,_r257;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1287,121 +1297,122 @@ selp.b32 _r254,24,_r252,_p135;setp.eq.b32 _p136,_r254,0;selp.b32 _r255,26,_r254,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_add_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b16 _s<6>;.reg .b32 _r<319>;.reg .b64 _d<164>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b16 _s<6>;.reg .b32 _r<320>;.reg .b64 _d<166>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
 mov.u32 _r43,%%tid.y;mad.lo.s32 _r46,_r42,_r41,_r43;mov.u32 _r44,%%tid.x;mad.lo.s32 _r1,_r46,_r40,_r44;mul.lo.s32 _r47,_r41,_r40;mov.u32 _r45,%%ntid.z;mul.lo.s32 _r2,_r47,_r45;@_p2 bra _L0;
-bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r293,_r51,_r54,_p3;
-shr.u32 _r55,_r1,7;sub.s32 _r294,15,_r55;and.b32 _r291,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,2;add.s32 _r292,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r293,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r57,_r293,_r293,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
-mov.b32 _r291,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r291,_r62;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r289,_r65;mov.b32 _r290,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r290;selp.b32 _r64,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r290,_r3;
-selp.b32 _r66,_r63,0,_p7;add.s32 _r291,_r66,_r291;add.s32 _r290,_r290,1;add.s32 _r289,_r289,32;setp.lt.u32 _p8,_r289,_r2;@_p8 bra _L4;_L3: mov.u32 _r292,%7;mov.b32 _r294,_r293;_L2: mov.b32 _r68,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r67,_r294,_r293,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r291,0;
-@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r69,_r294,_r293,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
-bra.uni _L7;_L6: mov.b64 _d23,%1;mov.b64 _d1,%2;shr.u64 _d19,_d1,59;setp.ne.b64 _p10,_d19,5;setp.ne.b64 _p11,_d19,0;selp.b32 _r70,11,1,_p11;selp.b32 _r318,_r70,1,_p10;
-and.b64 _d20,_d1,-72057594037927936;setp.ne.b64 _p12,_d20,3314649325744685056;setp.eq.b64 _p13,_d23,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
-ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d23];add.s64 _d26,_d23,16;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d23,32;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];
-add.s64 _d30,_d21,_d18;and.b64 _d31,_d30,7;setp.eq.b64 _p15,_d31,0;shr.u64 _d32,_d25,40;cvt.u32.u64 _r71,_d32;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p16,_r71,_r72;shr.u64 _d33,_d25,39;
-cvt.u32.u64 _r73,_d33;shl.b32 _r74,_r72,1;setp.eq.b32 _p17,_r73,_r74;selp.b32 _r75,3,1,_p17;setp.ge.u64 _p18,_d22,_d18;sub.s64 _d34,_d22,_d18;setp.gt.u64 _p19,_d34,7;selp.b32 _r76,_r75,2,_p16;
-shr.u64 _d35,_d1,48;cvt.u32.u64 _r77,_d35;and.b32 _r78,_r77,255;setp.gt.u32 _p20,_r37,_r78;selp.b32 _r79,5,26,_p20;selp.b32 _r80,_r79,4,_p15;selp.b32 _r81,_r80,_r76,_p17;selp.b32 _r82,_r81,_r76,_p19;
-selp.b32 _r83,_r82,_r76,_p18;setp.gt.u32 _p21,_r38,1;selp.b32 _r84,1,26,_p21;setp.eq.b32 _p22,_r83,26;selp.b32 _r318,_r84,_r83,_p22;setp.ne.b32 _p23,_r318,26;@_p23 bra _L8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d25; }and.b32 _r85,_r4,34;setp.ne.b32 _p24,_r85,2;mov.b32 _r318,25;@_p24 bra _L8;mul.wide.u32 _d39,_r37,640;add.s64 _d137,_d24,_d39;add.s64 _d36,_d137,260;
-ld.relaxed.gpu.global.u32 _r86,[_d36];ld.relaxed.gpu.global.u64 _d37,[_d137];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d37; }add.s64 _d130,_d137,384;ld.acquire.gpu.global.u64 _d38,[_d130];
-setp.lt.u64 _p28,_d38,4294967296;cvt.u32.u64 _r88,_d38;sub.s32 _r89,_r88,_r5;setp.gt.s32 _p29,_r89,-1;mov.b32 _r318,26;and.pred _p30,_p28,_p29;@_p30 bra _L9;mov.b32 _r295,0;mov.b64 _d157,100000;_L10:
-.pragma "nounroll";ld.relaxed.gpu.global.u64 _d41,[_d137];cvt.u32.u64 _r90,_d41;shr.u32 _r91,_r90,3;setp.ne.b32 _p31,_r91,0;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d41; }sub.s32 _r93,_r92,_r91;
+bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r294,_r51,_r54,_p3;
+shr.u32 _r55,_r1,7;sub.s32 _r295,15,_r55;and.b32 _r292,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,3;add.s32 _r293,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r294,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r57,_r294,_r294,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
+mov.b32 _r292,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r292,_r62;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r290,_r65;mov.b32 _r291,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r291;selp.b32 _r64,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r291,_r3;
+selp.b32 _r66,_r63,0,_p7;add.s32 _r292,_r66,_r292;add.s32 _r291,_r291,1;add.s32 _r290,_r290,32;setp.lt.u32 _p8,_r290,_r2;@_p8 bra _L4;_L3: mov.u32 _r293,%7;mov.b32 _r295,_r294;_L2: mov.b32 _r68,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r67,_r295,_r294,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r292,0;
+@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r69,_r295,_r294,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
+bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,5;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r319,_r70,1,_p10;
+and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,3314649325744685056;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
+ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];
+add.s64 _d31,_d22,_d18;and.b64 _d32,_d31,7;setp.eq.b64 _p15,_d32,0;shr.u64 _d33,_d26,40;cvt.u32.u64 _r71,_d33;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p16,_r71,_r72;shr.u64 _d34,_d26,39;
+cvt.u32.u64 _r73,_d34;shl.b32 _r74,_r72,1;setp.eq.b32 _p17,_r73,_r74;selp.b32 _r75,3,1,_p17;setp.ge.u64 _p18,_d23,_d18;sub.s64 _d35,_d23,_d18;setp.gt.u64 _p19,_d35,7;selp.b32 _r76,_r75,2,_p16;
+shr.u64 _d36,_d1,48;cvt.u32.u64 _r77,_d36;and.b32 _r78,_r77,255;setp.gt.u32 _p20,_r37,_r78;selp.b32 _r79,5,26,_p20;selp.b32 _r80,_r79,4,_p15;selp.b32 _r81,_r80,_r76,_p17;selp.b32 _r82,_r81,_r76,_p19;
+selp.b32 _r83,_r82,_r76,_p18;setp.gt.u32 _p21,_r38,1;selp.b32 _r84,1,26,_p21;setp.eq.b32 _p22,_r83,26;selp.b32 _r319,_r84,_r83,_p22;setp.ne.b32 _p23,_r319,26;@_p23 bra _L8;
+{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r85,_r4,34;setp.ne.b32 _p24,_r85,2;mov.b32 _r319,25;@_p24 bra _L8;mul.wide.u32 _d40,_r37,640;add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;
+ld.relaxed.gpu.global.u32 _r86,[_d37];ld.relaxed.gpu.global.u64 _d38,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d38; }add.s64 _d131,_d138,384;ld.acquire.gpu.global.u64 _d39,[_d131];
+setp.lt.u64 _p28,_d39,4294967296;cvt.u32.u64 _r88,_d39;sub.s32 _r89,_r88,_r5;setp.gt.s32 _p29,_r89,-1;mov.b32 _r319,26;and.pred _p30,_p28,_p29;@_p30 bra _L9;mov.b32 _r296,0;mov.b64 _d159,100000;_L10:
+.pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r90,_d42;shr.u32 _r91,_r90,3;setp.ne.b32 _p31,_r91,0;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d42; }sub.s32 _r93,_r92,_r91;
 and.b32 _r94,_r93,31;setp.eq.b32 _p32,_r94,0;selp.b32 _r95,-31,0,_p32;selp.b32 _r96,_r95,0,_p31;add.s32 _r97,_r91,_r5;sub.s32 _r98,_r92,_r97;add.s32 _r99,_r98,_r96;setp.gt.s32 _p33,_r99,-1;
-mov.b32 _r308,26;@_p33 bra _L11;ld.b64 _d2,[_d137+136];ld.v2.b64 {_d3,_d4},[_d137+144];ld.v4.b32 {_r6,_r7,_r8,_r100},[_d137+160];mov.b64 _d43,2;atom.release.gpu.global.or.b64 _d42,[_d137],_d43;
-and.b64 _d44,_d42,2;setp.ne.b64 _p34,_d44,0;@_p34 bra _L11;and.b64 _d45,_d42,1;setp.ne.b64 _p35,_d45,0;not.pred _p36,_p35;@_p36 bra _L12;mov.u64 _d158,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d46,[_d137];and.b64 _d47,_d46,1;setp.ne.b64 _p37,_d47,0;not.pred _p38,_p37;@_p38 bra _L12;bra.uni _L13;_L12: mov.b64 _d59,3;
-atom.acquire.gpu.global.xor.b64 _d58,[_d137],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d58; }cvt.u32.u64 _r103,_d58;shr.u32 _r104,_r103,3;sub.s32 _r10,_r9,_r104;shr.u64 _d60,_d58,2;and.b64 _d61,_d60,1;
-setp.ne.b64 _p49,_d61,0;setp.eq.b32 _p50,_r104,0;or.pred _p51,_p49,_p50;mov.b32 _r301,_r10;@_p51 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p82,_r301,_r10;@_p82 bra _L16;and.b32 _r30,_r8,1;
-setp.eq.b32 _p83,_r30,0;@_p83 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p80,_r298,0;@_p80 bra _L14;add.s32 _r301,_r298,_r301;sub.s32 _r299,_r301,_r9;_L21:
-setp.lt.s32 _p81,_r299,0;@_p81 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r105,_r301,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d78,_r106,8;add.s64 _d63,_d2,_d78;
-ld.relaxed.gpu.global.u64 _d62,[_d63];add.s32 _r107,_r301,32;and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d79,_r109,8;add.s64 _d65,_d2,_d79;ld.relaxed.gpu.global.u64 _d64,[_d65];
-add.s32 _r110,_r301,64;and.b32 _r111,_r110,_r12;shr.u32 _r112,_r111,5;mul.wide.u32 _d80,_r112,8;add.s64 _d67,_d2,_d80;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r113,_r301,96;
-and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;mul.wide.u32 _d81,_r115,8;add.s64 _d69,_d2,_d81;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r116,_r301,128;and.b32 _r117,_r116,_r12;
-shr.u32 _r118,_r117,5;mul.wide.u32 _d82,_r118,8;add.s64 _d71,_d2,_d82;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r119,_r301,160;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;
-mul.wide.u32 _d83,_r121,8;add.s64 _d73,_d2,_d83;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r122,_r301,192;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d84,_r124,8;
-add.s64 _d75,_d2,_d84;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r125,_r301,224;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d85,_r127,8;add.s64 _d77,_d2,_d85;
-ld.relaxed.gpu.global.u64 _d76,[_d77];cvt.u32.u64 _r128,_d62;max.u32 _r20,_r6,32;and.b32 _r129,_r301,_r20;setp.ne.b32 _p52,_r129,0;selp.b32 _r130,-1,0,_p52;xor.b32 _r131,_r128,_r130;
-and.b32 _r132,_r301,31;shr.u32 _r133,_r131,_r132;not.b32 _r21,_r133;setp.eq.b32 _p53,_r21,0;mov.b32 _r297,32;@_p53 bra _L22;add.s32 _r134,_r21,-1;not.b32 _r135,_r21;and.b32 _r136,_r135,_r134;
-popc.b32 _r297,_r136;_L22: and.b32 _r19,_r301,-32;add.s32 _r301,_r297,_r301;sub.s32 _r137,_r301,_r19;add.s32 _r138,_r137,-32;setp.lt.s32 _p54,_r138,0;@_p54 bra _L23;cvt.u32.u64 _r139,_d64;
-and.b32 _r140,_r301,_r20;setp.ne.b32 _p55,_r140,0;selp.b32 _r141,-1,0,_p55;xor.b32 _r142,_r139,_r141;and.b32 _r143,_r301,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p56,_r23,0;
-mov.b32 _r300,32;@_p56 bra _L24;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;and.b32 _r147,_r146,_r145;popc.b32 _r300,_r147;_L24: add.s32 _r301,_r300,_r301;_L23: sub.s32 _r148,_r301,_r19;
-add.s32 _r149,_r148,-64;setp.lt.s32 _p57,_r149,0;@_p57 bra _L25;cvt.u32.u64 _r13,_d66;and.b32 _r150,_r301,_r20;setp.ne.b32 _p58,_r150,0;selp.b32 _r151,-1,0,_p58;xor.b32 _r152,_r13,_r151;
-and.b32 _r153,_r301,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p59,_r24,0;mov.b32 _r302,32;@_p59 bra _L26;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;
-popc.b32 _r302,_r157;_L26: add.s32 _r301,_r302,_r301;_L25: sub.s32 _r158,_r301,_r19;add.s32 _r159,_r158,-96;setp.lt.s32 _p60,_r159,0;@_p60 bra _L27;cvt.u32.u64 _r14,_d68;and.b32 _r160,_r301,_r20;
-setp.ne.b32 _p61,_r160,0;selp.b32 _r161,-1,0,_p61;xor.b32 _r162,_r14,_r161;and.b32 _r163,_r301,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p62,_r25,0;mov.b32 _r303,32;@_p62 bra _L28;
-add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;popc.b32 _r303,_r167;_L28: add.s32 _r301,_r303,_r301;_L27: sub.s32 _r168,_r301,_r19;add.s32 _r169,_r168,-128;
-setp.lt.s32 _p63,_r169,0;@_p63 bra _L29;cvt.u32.u64 _r15,_d70;and.b32 _r170,_r301,_r20;setp.ne.b32 _p64,_r170,0;selp.b32 _r171,-1,0,_p64;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r301,31;
-shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p65,_r26,0;mov.b32 _r304,32;@_p65 bra _L30;add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r304,_r177;_L30:
-add.s32 _r301,_r304,_r301;_L29: sub.s32 _r178,_r301,_r19;add.s32 _r179,_r178,-160;setp.lt.s32 _p66,_r179,0;@_p66 bra _L31;cvt.u32.u64 _r16,_d72;and.b32 _r180,_r301,_r20;setp.ne.b32 _p67,_r180,0;
-selp.b32 _r181,-1,0,_p67;xor.b32 _r182,_r16,_r181;and.b32 _r183,_r301,31;shr.u32 _r184,_r182,_r183;not.b32 _r27,_r184;setp.eq.b32 _p68,_r27,0;mov.b32 _r305,32;@_p68 bra _L32;add.s32 _r185,_r27,-1;
-not.b32 _r186,_r27;and.b32 _r187,_r186,_r185;popc.b32 _r305,_r187;_L32: add.s32 _r301,_r305,_r301;_L31: sub.s32 _r188,_r301,_r19;add.s32 _r189,_r188,-192;setp.lt.s32 _p69,_r189,0;@_p69 bra _L33;
-cvt.u32.u64 _r17,_d74;and.b32 _r190,_r301,_r20;setp.ne.b32 _p70,_r190,0;selp.b32 _r191,-1,0,_p70;xor.b32 _r192,_r17,_r191;and.b32 _r193,_r301,31;shr.u32 _r194,_r192,_r193;not.b32 _r28,_r194;
-setp.eq.b32 _p71,_r28,0;mov.b32 _r306,32;@_p71 bra _L34;add.s32 _r195,_r28,-1;not.b32 _r196,_r28;and.b32 _r197,_r196,_r195;popc.b32 _r306,_r197;_L34: add.s32 _r301,_r306,_r301;_L33:
-sub.s32 _r198,_r301,_r19;add.s32 _r199,_r198,-224;setp.lt.s32 _p72,_r199,0;@_p72 bra _L35;cvt.u32.u64 _r18,_d76;and.b32 _r200,_r301,_r20;setp.ne.b32 _p73,_r200,0;selp.b32 _r201,-1,0,_p73;
-xor.b32 _r202,_r18,_r201;and.b32 _r203,_r301,31;shr.u32 _r204,_r202,_r203;not.b32 _r29,_r204;setp.eq.b32 _p74,_r29,0;mov.b32 _r307,32;@_p74 bra _L36;add.s32 _r205,_r29,-1;not.b32 _r206,_r29;
-and.b32 _r207,_r206,_r205;popc.b32 _r307,_r207;_L36: add.s32 _r301,_r307,_r301;_L35: add.s32 _r208,_r19,256;setp.ne.b32 _p75,_r301,_r208;sub.s32 _r299,_r301,_r9;setp.lt.s32 _p76,_r299,0;
-and.pred _p77,_p75,_p76;@_p77 bra _L37;bra.uni _L21;_L37: and.b32 _r209,_r301,31;or.b32 _r210,_r209,32;mov.b64 _d89,1;shl.b64 _d88,_d89,_r210;and.b32 _r211,_r301,_r12;shr.u32 _r212,_r211,5;
-mul.wide.u32 _d90,_r212,8;add.s64 _d87,_d2,_d90;atom.relaxed.gpu.global.or.b64 _d86,[_d87],_d88;and.b32 _r213,_r301,_r20;setp.ne.b32 _p78,_r213,0;cvt.u32.u64 _r214,_d86;selp.b32 _r215,-1,0,_p78;
-xor.b32 _r216,_r214,_r215;shr.u32 _r217,_r216,_r209;not.b32 _r22,_r217;setp.eq.b32 _p79,_r22,0;mov.b32 _r298,32;@_p79 bra _L20;add.s32 _r218,_r22,-1;not.b32 _r219,_r22;and.b32 _r220,_r219,_r218;
-popc.b32 _r298,_r220;bra.uni _L20;_L13: mov.b32 _r296,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d53,[_d137];and.b64 _d54,_d53,1;setp.ne.b64 _p42,_d54,0;not.pred _p43,_p42;@_p43 bra _L12;_L38:
-.pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d158;ld.b64 _d48,[_d137+192];ld.b64 _d49,[_d48];shr.u64 _d50,_d49,3;setp.le.u64 _p39,_d6,_d50;@_p39 bra _L40;add.s32 _r296,_r296,1;
-setp.eq.b32 _p40,_r296,8;mov.b64 _d158,_d5;@_p40 bra _L41;_L40: setp.gt.u64 _p41,_d6,32000;@_p41 bra _L42;bra.uni _L39;_L42: shr.u64 _d51,_d6,7;min.u64 _d52,_d51,4000;cvt.u32.u64 _r101,_d52;
-nanosleep.u32 _r101;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r222,_r301,65535;prmt.b32 _r221,_r222,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r221;setp.eq.b64 _p84,_d4,0;@_p84 bra _L16;
-@_p83 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r223,_r221,8;prmt.b32 _r224,_r7,0,0x123U;shr.u32 _r225,_r224,8;cvt.u64.u32 _d92,_r225;
-shl.b64 _d93,_d92,32;cvt.u64.u32 _d94,_r223;or.b64 _d91,_d93,_d94;st.mmio.relaxed.sys.global.u64 [_d4],_d91;_L16: sub.s32 _r227,_r301,_r10;mul.wide.u32 _d97,_r227,8;not.b64 _d98,_d97;
-mov.u32 _r226,%%lanemask_lt; shr.u32 _r226,_r226,31;cvt.u64.u32 _d99,_r226;or.b64 _d96,_d99,_d98;atom.release.gpu.global.add.u64 _d95,[_d137],_d96;_L11: mov.u64 _d100,%%globaltimer;
-ld.b64 _d9,[_d137+192];mov.pred _p144,0;_L46: .pragma "nounroll";setp.ne.b32 _p85,_r308,26;mov.b32 _r311,_r308;@_p85 bra _L47;ld.acquire.gpu.global.u64 _d162,[_d130];setp.gt.u64 _p86,_d162,4294967295;
-cvt.u32.u64 _r228,_d162;sub.s32 _r309,_r228,_r5;setp.gt.s32 _p87,_r309,-1;or.pred _p88,_p86,_p87;@_p88 bra _L48;ld.b32 _r229,[_d137+168];and.b32 _r31,_r229,1;setp.eq.b32 _p89,_r31,0;
-add.s64 _d108,_d137,528;@_p89 bra _L49;bra.uni _L50;_L49: ld.b64 _d10,[_d137+176];add.s64 _d101,_d10,60;ld.acquire.sys.global.u32 _r233,[_d101];prmt.b32 _r32,_r233,0,0x123U;and.b32 _r234,_r32,240;
-setp.ne.b32 _p92,_r234,208;@_p92 bra _L51;add.s64 _d106,_d10,52;ld.relaxed.sys.global.u32 _r236,[_d106];ld.b64 _d11,[_d137+248];setp.eq.b64 _p94,_d11,0;@_p94 bra _L52;
-ld.acquire.sys.global.u32 _r238,[_d11];setp.ne.b32 _p95,_r238,0;mov.b64 _d160,34359738368;@_p95 bra _L53;_L52: shr.u32 _r237,_r236,24;cvt.u16.u32 _s1,_r237;add.s16 _s5,_s1,-18;setp.lt.u16 _p96,_s5,2;
-@_p96 bra _L54;mov.b64 _d160,34359738368;setp.eq.b16 _p97,_s1,240;@_p97 bra _L53;setp.ne.b16 _p98,_s1,21;@_p98 bra _L55;bra.uni _L53;_L55: mov.b64 _d160,30064771072;bra.uni _L53;_L50:
-ld.relaxed.gpu.global.u32 _r230,[_d108];setp.eq.b32 _p90,_r230,0;@_p90 bra _L56;bra.uni _L57;_L56: mov.b32 _r232,1;atom.relaxed.gpu.global.or.b32 _r231,[_d108],_r232;setp.eq.b32 _p91,_r231,0;
-@_p91 bra _L49;bra.uni _L57;_L51: add.s32 _r235,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r235; }cvt.u16.u64 _s3,_d162;setp.eq.b16 _p93,_s2,_s3;@_p93 bra _L58;sub.s16 _s4,_s2,_s3;
-cvt.u64.u16 _d102,_s4;add.s64 _d103,_d162,_d102;and.b64 _d105,_d103,4294967295;atom.release.gpu.global.cas.b64 _d104,[_d130],_d162,_d105;bra.uni _L58;_L54: mov.b64 _d160,38654705664;_L53:
-ld.relaxed.gpu.global.u64 _d161,[_d130];_L59: .pragma "nounroll";setp.gt.u64 _p99,_d161,4294967295;@_p99 bra _L58;or.b64 _d107,_d161,_d160;atom.release.gpu.global.cas.b64 _d12,[_d130],_d161,_d107;
-setp.eq.b64 _p100,_d12,_d161;mov.b64 _d161,_d12;@_p100 bra _L58;bra.uni _L59;_L58: @_p89 bra _L57;mov.b32 _r239,0;st.relaxed.gpu.global.u32 [_d108],_r239;_L57: ld.acquire.gpu.global.u64 _d162,[_d130];
-cvt.u32.u64 _r240,_d162;sub.s32 _r309,_r240,_r5;_L48: setp.lt.u64 _p101,_d162,4294967296;setp.lt.s32 _p102,_r309,0;mov.b32 _r311,26;and.pred _p103,_p101,_p102;@_p103 bra _L47;
-{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d162; }setp.gt.u64 _p104,_d162,111669149695;selp.b32 _r33,24,_r241,_p104;mov.b32 _r310,7;setp.eq.b32 _p105,_r33,10;@_p105 bra _L60;setp.eq.b32 _p106,_r33,6;
-@_p106 bra _L60;setp.ne.b32 _p107,_r33,0;@_p107 bra _L61;mov.b32 _r310,26;bra.uni _L60;_L61: mov.b32 _r310,_r33;_L60: setp.eq.b32 _p108,_r310,26;selp.b32 _r311,0,_r310,_p108;_L47:
-setp.ne.b32 _p109,_r311,26;or.pred _p110,_p144,_p109;selp.b32 _r312,_r311,6,_p109;@_p110 bra _L62;mov.u64 _d109,%%globaltimer;sub.s64 _d13,_d109,_d100;min.u64 _d110,_d157,3000;
-setp.gt.u64 _p111,_d110,_d13;@_p111 bra _L63;shr.u64 _d111,_d109,17;cvt.u32.u64 _r242,_d111;or.b32 _r246,_r242,1;add.s64 _d112,_d9,32;ld.relaxed.gpu.global.u32 _r245,[_d112];sub.s32 _r243,_r245,_r246;
-setp.lt.u32 _p112,_r243,3;@_p112 bra _L63;setp.ne.b32 _p113,_r245,0;@_p113 bra _L64;bra.uni _L65;_L64: atom.relaxed.gpu.global.cas.b32 _r244,[_d112],_r245,_r246;setp.eq.b32 _p114,_r244,_r245;
+mov.b32 _r309,26;@_p33 bra _L11;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r6,_r7,_r8,_r100},[_d138+160];mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;
+and.b64 _d45,_d43,2;setp.ne.b64 _p34,_d45,0;@_p34 bra _L11;and.b64 _d46,_d43,1;setp.ne.b64 _p35,_d46,0;not.pred _p36,_p35;@_p36 bra _L12;mov.u64 _d160,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p37,_d48,0;not.pred _p38,_p37;@_p38 bra _L12;bra.uni _L13;_L12: mov.b64 _d60,3;
+atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d59; }cvt.u32.u64 _r103,_d59;shr.u32 _r104,_r103,3;sub.s32 _r10,_r9,_r104;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;
+setp.ne.b64 _p49,_d62,0;setp.eq.b32 _p50,_r104,0;or.pred _p51,_p49,_p50;mov.b32 _r302,_r10;@_p51 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p82,_r302,_r10;@_p82 bra _L16;and.b32 _r30,_r8,1;
+setp.eq.b32 _p83,_r30,0;@_p83 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p80,_r299,0;@_p80 bra _L14;add.s32 _r302,_r299,_r302;sub.s32 _r300,_r302,_r9;_L21:
+setp.lt.s32 _p81,_r300,0;@_p81 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r105,_r302,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d79,_r106,8;add.s64 _d64,_d2,_d79;
+ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r107,_r302,32;and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d80,_r109,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
+add.s32 _r110,_r302,64;and.b32 _r111,_r110,_r12;shr.u32 _r112,_r111,5;mul.wide.u32 _d81,_r112,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r113,_r302,96;
+and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;mul.wide.u32 _d82,_r115,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r116,_r302,128;and.b32 _r117,_r116,_r12;
+shr.u32 _r118,_r117,5;mul.wide.u32 _d83,_r118,8;add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r119,_r302,160;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;
+mul.wide.u32 _d84,_r121,8;add.s64 _d74,_d2,_d84;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r122,_r302,192;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d85,_r124,8;
+add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r125,_r302,224;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d86,_r127,8;add.s64 _d78,_d2,_d86;
+ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r128,_d63;max.u32 _r20,_r6,32;and.b32 _r129,_r302,_r20;setp.ne.b32 _p52,_r129,0;selp.b32 _r130,-1,0,_p52;xor.b32 _r131,_r128,_r130;
+and.b32 _r132,_r302,31;shr.u32 _r133,_r131,_r132;not.b32 _r21,_r133;setp.eq.b32 _p53,_r21,0;mov.b32 _r298,32;@_p53 bra _L22;add.s32 _r134,_r21,-1;not.b32 _r135,_r21;and.b32 _r136,_r135,_r134;
+popc.b32 _r298,_r136;_L22: and.b32 _r19,_r302,-32;add.s32 _r302,_r298,_r302;sub.s32 _r137,_r302,_r19;add.s32 _r138,_r137,-32;setp.lt.s32 _p54,_r138,0;@_p54 bra _L23;cvt.u32.u64 _r139,_d65;
+and.b32 _r140,_r302,_r20;setp.ne.b32 _p55,_r140,0;selp.b32 _r141,-1,0,_p55;xor.b32 _r142,_r139,_r141;and.b32 _r143,_r302,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p56,_r23,0;
+mov.b32 _r301,32;@_p56 bra _L24;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;and.b32 _r147,_r146,_r145;popc.b32 _r301,_r147;_L24: add.s32 _r302,_r301,_r302;_L23: sub.s32 _r148,_r302,_r19;
+add.s32 _r149,_r148,-64;setp.lt.s32 _p57,_r149,0;@_p57 bra _L25;cvt.u32.u64 _r13,_d67;and.b32 _r150,_r302,_r20;setp.ne.b32 _p58,_r150,0;selp.b32 _r151,-1,0,_p58;xor.b32 _r152,_r13,_r151;
+and.b32 _r153,_r302,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p59,_r24,0;mov.b32 _r303,32;@_p59 bra _L26;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;
+popc.b32 _r303,_r157;_L26: add.s32 _r302,_r303,_r302;_L25: sub.s32 _r158,_r302,_r19;add.s32 _r159,_r158,-96;setp.lt.s32 _p60,_r159,0;@_p60 bra _L27;cvt.u32.u64 _r14,_d69;and.b32 _r160,_r302,_r20;
+setp.ne.b32 _p61,_r160,0;selp.b32 _r161,-1,0,_p61;xor.b32 _r162,_r14,_r161;and.b32 _r163,_r302,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p62,_r25,0;mov.b32 _r304,32;@_p62 bra _L28;
+add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;popc.b32 _r304,_r167;_L28: add.s32 _r302,_r304,_r302;_L27: sub.s32 _r168,_r302,_r19;add.s32 _r169,_r168,-128;
+setp.lt.s32 _p63,_r169,0;@_p63 bra _L29;cvt.u32.u64 _r15,_d71;and.b32 _r170,_r302,_r20;setp.ne.b32 _p64,_r170,0;selp.b32 _r171,-1,0,_p64;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r302,31;
+shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p65,_r26,0;mov.b32 _r305,32;@_p65 bra _L30;add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r305,_r177;_L30:
+add.s32 _r302,_r305,_r302;_L29: sub.s32 _r178,_r302,_r19;add.s32 _r179,_r178,-160;setp.lt.s32 _p66,_r179,0;@_p66 bra _L31;cvt.u32.u64 _r16,_d73;and.b32 _r180,_r302,_r20;setp.ne.b32 _p67,_r180,0;
+selp.b32 _r181,-1,0,_p67;xor.b32 _r182,_r16,_r181;and.b32 _r183,_r302,31;shr.u32 _r184,_r182,_r183;not.b32 _r27,_r184;setp.eq.b32 _p68,_r27,0;mov.b32 _r306,32;@_p68 bra _L32;add.s32 _r185,_r27,-1;
+not.b32 _r186,_r27;and.b32 _r187,_r186,_r185;popc.b32 _r306,_r187;_L32: add.s32 _r302,_r306,_r302;_L31: sub.s32 _r188,_r302,_r19;add.s32 _r189,_r188,-192;setp.lt.s32 _p69,_r189,0;@_p69 bra _L33;
+cvt.u32.u64 _r17,_d75;and.b32 _r190,_r302,_r20;setp.ne.b32 _p70,_r190,0;selp.b32 _r191,-1,0,_p70;xor.b32 _r192,_r17,_r191;and.b32 _r193,_r302,31;shr.u32 _r194,_r192,_r193;not.b32 _r28,_r194;
+setp.eq.b32 _p71,_r28,0;mov.b32 _r307,32;@_p71 bra _L34;add.s32 _r195,_r28,-1;not.b32 _r196,_r28;and.b32 _r197,_r196,_r195;popc.b32 _r307,_r197;_L34: add.s32 _r302,_r307,_r302;_L33:
+sub.s32 _r198,_r302,_r19;add.s32 _r199,_r198,-224;setp.lt.s32 _p72,_r199,0;@_p72 bra _L35;cvt.u32.u64 _r18,_d77;and.b32 _r200,_r302,_r20;setp.ne.b32 _p73,_r200,0;selp.b32 _r201,-1,0,_p73;
+xor.b32 _r202,_r18,_r201;and.b32 _r203,_r302,31;shr.u32 _r204,_r202,_r203;not.b32 _r29,_r204;setp.eq.b32 _p74,_r29,0;mov.b32 _r308,32;@_p74 bra _L36;add.s32 _r205,_r29,-1;not.b32 _r206,_r29;
+and.b32 _r207,_r206,_r205;popc.b32 _r308,_r207;_L36: add.s32 _r302,_r308,_r302;_L35: add.s32 _r208,_r19,256;setp.ne.b32 _p75,_r302,_r208;sub.s32 _r300,_r302,_r9;setp.lt.s32 _p76,_r300,0;
+and.pred _p77,_p75,_p76;@_p77 bra _L37;bra.uni _L21;_L37: and.b32 _r209,_r302,31;or.b32 _r210,_r209,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r210;and.b32 _r211,_r302,_r12;shr.u32 _r212,_r211,5;
+mul.wide.u32 _d91,_r212,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r213,_r302,_r20;setp.ne.b32 _p78,_r213,0;cvt.u32.u64 _r214,_d87;selp.b32 _r215,-1,0,_p78;
+xor.b32 _r216,_r214,_r215;shr.u32 _r217,_r216,_r209;not.b32 _r22,_r217;setp.eq.b32 _p79,_r22,0;mov.b32 _r299,32;@_p79 bra _L20;add.s32 _r218,_r22,-1;not.b32 _r219,_r22;and.b32 _r220,_r219,_r218;
+popc.b32 _r299,_r220;bra.uni _L20;_L13: mov.b32 _r297,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;setp.ne.b64 _p42,_d55,0;not.pred _p43,_p42;@_p43 bra _L12;_L38:
+.pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d160;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;setp.le.u64 _p39,_d6,_d51;@_p39 bra _L40;add.s32 _r297,_r297,1;
+setp.eq.b32 _p40,_r297,8;mov.b64 _d160,_d5;@_p40 bra _L41;_L40: setp.gt.u64 _p41,_d6,32000;@_p41 bra _L42;bra.uni _L39;_L42: shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r101,_d53;
+nanosleep.u32 _r101;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r222,_r302,65535;prmt.b32 _r221,_r222,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r221;setp.eq.b64 _p84,_d4,0;@_p84 bra _L16;
+@_p83 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r223,_r221,8;prmt.b32 _r224,_r7,0,0x123U;shr.u32 _r225,_r224,8;cvt.u64.u32 _d93,_r225;
+shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r223;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L16: sub.s32 _r227,_r302,_r10;mul.wide.u32 _d98,_r227,8;not.b64 _d99,_d98;
+mov.u32 _r226,%%lanemask_lt; shr.u32 _r226,_r226,31;cvt.u64.u32 _d100,_r226;or.b64 _d97,_d100,_d99;atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L11: mov.u64 _d101,%%globaltimer;
+ld.b64 _d9,[_d138+192];mov.pred _p144,0;_L46: .pragma "nounroll";setp.ne.b32 _p85,_r309,26;mov.b32 _r312,_r309;@_p85 bra _L47;ld.acquire.gpu.global.u64 _d164,[_d131];setp.gt.u64 _p86,_d164,4294967295;
+cvt.u32.u64 _r228,_d164;sub.s32 _r310,_r228,_r5;setp.gt.s32 _p87,_r310,-1;or.pred _p88,_p86,_p87;@_p88 bra _L48;ld.b32 _r229,[_d138+168];and.b32 _r31,_r229,1;setp.eq.b32 _p89,_r31,0;
+add.s64 _d109,_d138,528;@_p89 bra _L49;bra.uni _L50;_L49: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;ld.acquire.sys.global.u32 _r233,[_d102];prmt.b32 _r32,_r233,0,0x123U;and.b32 _r234,_r32,240;
+setp.ne.b32 _p92,_r234,208;@_p92 bra _L51;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r236,[_d107];ld.b64 _d11,[_d138+248];setp.eq.b64 _p94,_d11,0;@_p94 bra _L52;
+ld.acquire.sys.global.u32 _r238,[_d11];setp.ne.b32 _p95,_r238,0;mov.b64 _d162,34359738368;@_p95 bra _L53;_L52: shr.u32 _r237,_r236,24;cvt.u16.u32 _s1,_r237;add.s16 _s5,_s1,-18;setp.lt.u16 _p96,_s5,2;
+@_p96 bra _L54;mov.b64 _d162,34359738368;setp.eq.b16 _p97,_s1,240;@_p97 bra _L53;setp.ne.b16 _p98,_s1,21;@_p98 bra _L55;bra.uni _L53;_L55: mov.b64 _d162,30064771072;bra.uni _L53;_L50:
+ld.relaxed.gpu.global.u32 _r230,[_d109];setp.eq.b32 _p90,_r230,0;@_p90 bra _L56;bra.uni _L57;_L56: mov.b32 _r232,1;atom.relaxed.gpu.global.or.b32 _r231,[_d109],_r232;setp.eq.b32 _p91,_r231,0;
+@_p91 bra _L49;bra.uni _L57;_L51: add.s32 _r235,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r235; }cvt.u16.u64 _s3,_d164;setp.eq.b16 _p93,_s2,_s3;@_p93 bra _L58;sub.s16 _s4,_s2,_s3;
+cvt.u64.u16 _d103,_s4;add.s64 _d104,_d164,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d164,_d106;bra.uni _L58;_L54: mov.b64 _d162,38654705664;_L53:
+ld.relaxed.gpu.global.u64 _d163,[_d131];_L59: .pragma "nounroll";setp.gt.u64 _p99,_d163,4294967295;@_p99 bra _L58;or.b64 _d108,_d163,_d162;atom.release.gpu.global.cas.b64 _d12,[_d131],_d163,_d108;
+setp.eq.b64 _p100,_d12,_d163;mov.b64 _d163,_d12;@_p100 bra _L58;bra.uni _L59;_L58: @_p89 bra _L57;mov.b32 _r239,0;st.relaxed.gpu.global.u32 [_d109],_r239;_L57: ld.acquire.gpu.global.u64 _d164,[_d131];
+cvt.u32.u64 _r240,_d164;sub.s32 _r310,_r240,_r5;_L48: setp.lt.u64 _p101,_d164,4294967296;setp.lt.s32 _p102,_r310,0;mov.b32 _r312,26;and.pred _p103,_p101,_p102;@_p103 bra _L47;
+{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d164; }setp.gt.u64 _p104,_d164,111669149695;selp.b32 _r33,24,_r241,_p104;mov.b32 _r311,7;setp.eq.b32 _p105,_r33,10;@_p105 bra _L60;setp.eq.b32 _p106,_r33,6;
+@_p106 bra _L60;setp.ne.b32 _p107,_r33,0;@_p107 bra _L61;mov.b32 _r311,26;bra.uni _L60;_L61: mov.b32 _r311,_r33;_L60: setp.eq.b32 _p108,_r311,26;selp.b32 _r312,0,_r311,_p108;_L47:
+setp.ne.b32 _p109,_r312,26;or.pred _p110,_p144,_p109;selp.b32 _r313,_r312,6,_p109;@_p110 bra _L62;mov.u64 _d110,%%globaltimer;sub.s64 _d13,_d110,_d101;min.u64 _d111,_d159,3000;
+setp.gt.u64 _p111,_d111,_d13;@_p111 bra _L63;shr.u64 _d112,_d110,17;cvt.u32.u64 _r242,_d112;or.b32 _r246,_r242,1;add.s64 _d113,_d9,32;ld.relaxed.gpu.global.u32 _r245,[_d113];sub.s32 _r243,_r245,_r246;
+setp.lt.u32 _p112,_r243,3;@_p112 bra _L63;setp.ne.b32 _p113,_r245,0;@_p113 bra _L64;bra.uni _L65;_L64: atom.relaxed.gpu.global.cas.b32 _r244,[_d113],_r245,_r246;setp.eq.b32 _p114,_r244,_r245;
 @_p114 bra _L65;bra.uni _L63;_L65: ld.b64 _d14,[_d9+24];setp.eq.b64 _p115,_d14,0;mov.pred _p145,0;@_p115 bra _L66;ld.relaxed.sys.global.u32 _r247,[_d14];setp.ne.b32 _p145,_r247,0;_L66:
-setp.eq.b32 _p116,_r245,0;xor.pred _p117,_p116,_p145;not.pred _p118,_p117;@_p118 bra _L67;selp.b32 _r248,0,_r246,_p145;st.relaxed.gpu.global.u32 [_d112],_r248;_L67: mov.b32 _r312,10;@_p145 bra _L62;
-_L63: setp.ge.u64 _p144,_d13,_d157;setp.lt.u64 _p119,_d13,32001;@_p119 bra _L46;shr.u64 _d113,_d13,7;min.u64 _d114,_d113,4000;cvt.u32.u64 _r249,_d114;nanosleep.u32 _r249;bra.uni _L46;_L62:
-mov.u64 _d115,%%globaltimer;sub.s64 _d118,_d115,_d100;setp.lt.u64 _p121,_d118,50000;@_p121 bra _L68;add.s64 _d117,_d137,520;atom.relaxed.gpu.global.add.u64 _d116,[_d117],_d118;_L68:
-setp.gt.u32 _p120,_r312,25;selp.b32 _r316,24,_r312,_p120;setp.eq.b32 _p122,_r316,0;mov.b32 _r317,0;@_p122 bra _L69;ld.b64 _d119,[_d137+184];setp.eq.b64 _p123,_d119,0;mov.b32 _r314,0;
-mov.b32 _r313,_r314;@_p123 bra _L70;ld.relaxed.sys.global.u32 _r313,[_d119];_L70: ld.b64 _d120,[_d137+192];ld.b64 _d121,[_d120+8];setp.eq.b64 _p124,_d121,0;@_p124 bra _L71;
-ld.relaxed.sys.global.u32 _r250,[_d121];shl.b32 _r251,_r250,4;and.b32 _r314,_r251,65520;_L71: ld.acquire.gpu.global.u64 _d122,[_d130];cvt.u32.u64 _r252,_d122;add.s32 _r253,_r313,_r252;
-shl.b32 _r254,_r253,17;or.b32 _r255,_r254,_r314;or.b32 _r315,_r255,65536;xor.b32 _r256,_r315,_r295;setp.gt.u32 _p125,_r256,65535;@_p125 bra _L72;setp.gt.u32 _p126,_r256,15;or.pred _p127,_p124,_p126;
-and.b32 _r257,_r295,15;selp.b32 _r258,1,0,_p127;add.s32 _r259,_r257,_r258;or.b32 _r315,_r259,_r315;_L72: shr.u32 _r260,_r315,3;and.b32 _r261,_r260,1;setp.ne.b32 _p128,_r261,0;
-setp.ne.b32 _p129,_r316,6;or.pred _p130,_p129,_p128;ld.b64 _d15,[_d137+192];@_p130 bra _L73;ld.b64 _d123,[_d15];shr.u64 _d157,_d123,3;mov.b32 _r295,_r315;bra.uni _L10;_L41:
-ld.relaxed.gpu.global.u64 _d159,[_d130];_L74: .pragma "nounroll";shr.u64 _d7,_d159,32;setp.ne.b64 _p44,_d7,0;@_p44 bra _L75;or.b64 _d55,_d159,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d130],_d159,_d55;setp.eq.b64 _p48,_d8,_d159;mov.b32 _r308,6;mov.b64 _d159,_d8;@_p48 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r102,_d7;
-setp.gt.u64 _p45,_d159,111669149695;selp.b32 _r11,24,_r102,_p45;mov.b32 _r308,7;setp.eq.b32 _p46,_r11,6;@_p46 bra _L76;setp.eq.b32 _p47,_r11,10;@_p47 bra _L76;mov.b32 _r308,_r11;_L76: mov.b64 _d57,4;
-atom.relaxed.gpu.global.or.b64 _d56,[_d137],_d57;bra.uni _L11;_L73: ld.b64 _d124,[_d15+96];setp.eq.b64 _p131,_d124,0;@_p131 bra _L77;add.s64 _d125,_d15,104;mov.b32 _r263,1;
-atom.relaxed.gpu.global.add.u32 _r262,[_d125],_r263;add.s32 _r34,_r262,1;and.b32 _r35,_r34,15;shl.b32 _r265,_r263,_r35;add.s64 _d141,_d15,108;atom.acquire.gpu.global.or.b32 _r264,[_d141],_r265;
-and.b32 _r266,_r265,_r264;setp.ne.b32 _p132,_r266,0;@_p132 bra _L77;ld.b64 _d142,[_d15+96];mul.wide.u32 _d143,_r35,64;add.s64 _d126,_d142,_d143;mov.b64 _d127,0;st.relaxed.sys.global.u64 [_d126],_d127;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d128,[_d137];shr.u64 _d134,_d128,32;ld.acquire.gpu.global.u64 _d129,[_d130];and.b64 _d132,_d129,4294967295;add.s64 _d131,_d126,40;
-st.relaxed.sys.global.u64 [_d131],_d132;add.s64 _d133,_d126,32;st.relaxed.sys.global.u64 [_d133],_d134;add.s64 _d135,_d126,24;st.relaxed.sys.global.u64 [_d135],_d127;add.s64 _d136,_d126,16;
-st.relaxed.sys.global.u64 [_d136],_d137;shl.b32 _r274,_r316,16;or.b32 _r275,_r274,774;mov.u32 _r267,%%ctaid.x;mov.u32 _r268,%%ctaid.y;mov.u32 _r269,%%ctaid.z;mov.u32 _r270,%%nctaid.y;
-mad.lo.s32 _r276,_r270,_r269,_r268;mov.u32 _r271,%%nctaid.x;mad.lo.s32 _r277,_r276,_r271,_r267;cvt.u64.u32 _d144,_r277;shl.b64 _d145,_d144,32;cvt.u64.u32 _d146,_r275;or.b64 _d139,_d145,_d146;
-add.s64 _d138,_d126,8;st.relaxed.sys.global.u64 [_d138],_d139;cvt.u64.u32 _d140,_r34;st.release.sys.global.u64 [_d126],_d140;not.b32 _r273,_r265;atom.release.gpu.global.and.b32 _r272,[_d141],_r273;
-_L77: ld.relaxed.gpu.global.u64 _d163,[_d130];_L78: .pragma "nounroll";shr.u64 _d16,_d163,32;setp.ne.b64 _p133,_d16,0;@_p133 bra _L79;cvt.u64.u32 _d148,_r316;shl.b64 _d149,_d148,32;
-or.b64 _d147,_d163,_d149;atom.release.gpu.global.cas.b64 _d17,[_d130],_d163,_d147;setp.eq.b64 _p137,_d17,_d163;mov.b64 _d163,_d17;@_p137 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r278,_d16;
-setp.gt.u64 _p134,_d163,111669149695;selp.b32 _r36,24,_r278,_p134;mov.b32 _r316,7;setp.eq.b32 _p135,_r36,6;@_p135 bra _L80;setp.eq.b32 _p136,_r36,10;@_p136 bra _L80;mov.b32 _r316,_r36;_L80:
-mov.b64 _d151,4;atom.relaxed.gpu.global.or.b64 _d150,[_d137],_d151;mov.b32 _r317,_r316;_L69: setp.eq.b32 _p138,_r317,0;selp.b32 _r318,26,_r317,_p138;_L9: setp.ne.b32 _p139,_r318,26;@_p139 bra _L8;
-and.b32 _r87,_r4,4;setp.eq.b64 _p25,_d27,0;add.s64 _d40,_d27,_d18;setp.eq.b32 _p26,_r87,0;setp.ne.b32 _p27,_r86,0;mov.b64 _d154,%4;selp.b64 _d153,0,_d40,_p25;or.pred _p1,_p26,_p27;@_p1 bra _L81;
-bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83: atom.relaxed.sys.global.add.u64 _d152,[_d153],_d154;add.s64 _d155,_d137,512;mov.b64 _d156,0;
-st.relaxed.gpu.global.u64 [_d155],_d156;mov.b32 _r318,26;_L8: mov.b32 _r280,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r280,0; setp.ne.u32 part,_r293,0;
-@part barrier.red.popc.u32 _r279,_r294,_r293,vote; @!part barrier.red.popc.u32 _r279,0,vote; }setp.eq.b32 _p140,_r318,26;selp.b32 _r281,0,_r318,_p140;st.shared.u32 [_r292],_r281;_L7: mov.b32 _r283,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r283,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r282,_r294,_r293,vote; @!part barrier.red.popc.u32 _r282,0,vote; }ld.shared.u32 _r284,[_r292];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r283,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r285,_r294,_r293,vote; @!part barrier.red.popc.u32 _r285,0,vote; }setp.gt.u32 _p141,_r284,25;
-selp.b32 _r286,24,_r284,_p141;setp.eq.b32 _p142,_r286,0;selp.b32 _r287,26,_r286,_p142;setp.eq.b32 _p143,_r287,26;selp.b32 _r288,0,_r287,_p143;mov.b32 _v0,_r288;_end: mov.b32 %0,_v0;})ptx"
+setp.eq.b32 _p116,_r245,0;xor.pred _p117,_p116,_p145;not.pred _p118,_p117;@_p118 bra _L67;selp.b32 _r248,0,_r246,_p145;st.relaxed.gpu.global.u32 [_d113],_r248;_L67: mov.b32 _r313,10;@_p145 bra _L62;
+_L63: setp.ge.u64 _p144,_d13,_d159;setp.lt.u64 _p119,_d13,32001;@_p119 bra _L46;shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r249,_d115;nanosleep.u32 _r249;bra.uni _L46;_L62:
+mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p121,_d119,50000;@_p121 bra _L68;add.s64 _d118,_d138,520;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L68:
+setp.gt.u32 _p120,_r313,25;selp.b32 _r317,24,_r313,_p120;setp.eq.b32 _p122,_r317,0;mov.b32 _r318,0;@_p122 bra _L69;ld.b64 _d120,[_d138+184];setp.eq.b64 _p123,_d120,0;mov.b32 _r315,0;
+mov.b32 _r314,_r315;@_p123 bra _L70;ld.relaxed.sys.global.u32 _r314,[_d120];_L70: ld.b64 _d121,[_d138+192];ld.b64 _d122,[_d121+8];setp.eq.b64 _p124,_d122,0;@_p124 bra _L71;
+ld.relaxed.sys.global.u32 _r250,[_d122];shl.b32 _r251,_r250,4;and.b32 _r315,_r251,65520;_L71: ld.acquire.gpu.global.u64 _d123,[_d131];cvt.u32.u64 _r252,_d123;add.s32 _r253,_r314,_r252;
+shl.b32 _r254,_r253,17;or.b32 _r255,_r254,_r315;or.b32 _r316,_r255,65536;xor.b32 _r256,_r316,_r296;setp.gt.u32 _p125,_r256,65535;@_p125 bra _L72;setp.gt.u32 _p126,_r256,15;or.pred _p127,_p124,_p126;
+and.b32 _r257,_r296,15;selp.b32 _r258,1,0,_p127;add.s32 _r259,_r257,_r258;or.b32 _r316,_r259,_r316;_L72: shr.u32 _r260,_r316,3;and.b32 _r261,_r260,1;setp.ne.b32 _p128,_r261,0;
+setp.ne.b32 _p129,_r317,6;or.pred _p130,_p129,_p128;ld.b64 _d15,[_d138+192];@_p130 bra _L73;ld.b64 _d124,[_d15];shr.u64 _d159,_d124,3;mov.b32 _r296,_r316;bra.uni _L10;_L41:
+ld.relaxed.gpu.global.u64 _d161,[_d131];_L74: .pragma "nounroll";shr.u64 _d7,_d161,32;setp.ne.b64 _p44,_d7,0;@_p44 bra _L75;or.b64 _d56,_d161,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d131],_d161,_d56;setp.eq.b64 _p48,_d8,_d161;mov.b32 _r309,6;mov.b64 _d161,_d8;@_p48 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r102,_d7;
+setp.gt.u64 _p45,_d161,111669149695;selp.b32 _r11,24,_r102,_p45;mov.b32 _r309,7;setp.eq.b32 _p46,_r11,6;@_p46 bra _L76;setp.eq.b32 _p47,_r11,10;@_p47 bra _L76;mov.b32 _r309,_r11;_L76: mov.b64 _d58,4;
+atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L11;_L73: ld.b64 _d125,[_d15+96];setp.eq.b64 _p131,_d125,0;@_p131 bra _L77;add.s64 _d126,_d15,104;mov.b32 _r263,1;
+atom.relaxed.gpu.global.add.u32 _r262,[_d126],_r263;add.s32 _r34,_r262,1;and.b32 _r35,_r34,15;shl.b32 _r265,_r263,_r35;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r264,[_d142],_r265;
+and.b32 _r266,_r265,_r264;setp.ne.b32 _p132,_r266,0;@_p132 bra _L77;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r35,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
+st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
+st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r274,_r317,16;or.b32 _r275,_r274,774;mov.u32 _r267,%%ctaid.x;mov.u32 _r268,%%ctaid.y;mov.u32 _r269,%%ctaid.z;mov.u32 _r270,%%nctaid.y;
+mad.lo.s32 _r276,_r270,_r269,_r268;mov.u32 _r271,%%nctaid.x;mad.lo.s32 _r277,_r276,_r271,_r267;cvt.u64.u32 _d145,_r277;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r275;or.b64 _d140,_d146,_d147;
+add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r34;st.release.sys.global.u64 [_d127],_d141;not.b32 _r273,_r265;atom.release.gpu.global.and.b32 _r272,[_d142],_r273;
+_L77: ld.relaxed.gpu.global.u64 _d165,[_d131];_L78: .pragma "nounroll";shr.u64 _d16,_d165,32;setp.ne.b64 _p133,_d16,0;@_p133 bra _L79;cvt.u64.u32 _d149,_r317;shl.b64 _d150,_d149,32;
+or.b64 _d148,_d165,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d165,_d148;setp.eq.b64 _p137,_d17,_d165;mov.b64 _d165,_d17;@_p137 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r278,_d16;
+setp.gt.u64 _p134,_d165,111669149695;selp.b32 _r36,24,_r278,_p134;mov.b32 _r317,7;setp.eq.b32 _p135,_r36,6;@_p135 bra _L80;setp.eq.b32 _p136,_r36,10;@_p136 bra _L80;mov.b32 _r317,_r36;_L80:
+mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r318,_r317;_L69: setp.eq.b32 _p138,_r318,0;selp.b32 _r319,26,_r318,_p138;_L9: setp.ne.b32 _p139,_r319,26;@_p139 bra _L8;
+and.b32 _r87,_r4,4;setp.eq.b64 _p25,_d28,0;add.s64 _d41,_d28,_d18;setp.eq.b32 _p26,_r87,0;setp.ne.b32 _p27,_r86,0;mov.b64 _d19,%4;selp.b64 _d155,0,_d41,_p25;or.pred _p1,_p26,_p27;
+mov.u32 _r279,%%lanemask_lt; shr.u32 _r279,_r279,31;cvt.u64.u32 _d153,_r279;or.b64 _d156,_d19,_d153;@_p1 bra _L81;bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83:
+atom.relaxed.sys.global.add.u64 _d154,[_d155],_d156;add.s64 _d157,_d138,512;mov.b64 _d158,0;st.relaxed.gpu.global.u64 [_d157],_d158;mov.b32 _r319,26;_L8: setp.eq.b32 _p140,_r319,26;
+selp.b32 _r282,0,_r319,_p140;mov.b32 _r281,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r281,0; setp.ne.u32 part,_r294,0;
+@part barrier.red.popc.u32 _r280,_r295,_r294,vote; @!part barrier.red.popc.u32 _r280,0,vote; }st.shared.u32 [_r293],_r282;_L7: mov.b32 _r284,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r283,_r295,_r294,vote; @!part barrier.red.popc.u32 _r283,0,vote; }ld.shared.u32 _r285,[_r293];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r286,_r295,_r294,vote; @!part barrier.red.popc.u32 _r286,0,vote; }setp.gt.u32 _p141,_r285,25;
+selp.b32 _r287,24,_r285,_p141;setp.eq.b32 _p142,_r287,0;selp.b32 _r288,26,_r287,_p142;setp.eq.b32 _p143,_r288,26;selp.b32 _r289,0,_r288,_p143;mov.b32 _v0,_r289;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1417,106 +1428,106 @@ PEAL_DEVICE peal_status_t peal_signal_add_warpgroup(peal_remote_t dst, uint64_t 
 
 PEAL_DEVICE peal_status_t peal_signal_set(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<136>;.reg .b16 _s<6>;.reg .b32 _r<272>;.reg .b64 _d<163>;mov.b64 _d23,%1;mov.b64 _d1,%2;shr.u64 _d19,_d1,59;setp.ne.b64 _p2,_d19,5;setp.ne.b64 _p3,_d19,0;
-selp.b32 _r36,11,1,_p3;selp.b32 _r271,_r36,1,_p2;and.b64 _d20,_d1,-72057594037927936;setp.ne.b64 _p4,_d20,3314649325744685056;setp.eq.b64 _p5,_d23,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r35,%6;
-mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d23];add.s64 _d26,_d23,16;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d23,32;
-ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d30,_d21,_d18;and.b64 _d31,_d30,7;setp.eq.b64 _p7,_d31,0;shr.u64 _d32,_d25,40;cvt.u32.u64 _r37,_d32;cvt.u32.u64 _r38,_d1;
-setp.eq.b32 _p8,_r37,_r38;shr.u64 _d33,_d25,39;cvt.u32.u64 _r39,_d33;shl.b32 _r40,_r38,1;setp.eq.b32 _p9,_r39,_r40;selp.b32 _r41,3,1,_p9;setp.ge.u64 _p10,_d22,_d18;sub.s64 _d34,_d22,_d18;
-setp.gt.u64 _p11,_d34,7;selp.b32 _r42,_r41,2,_p8;shr.u64 _d35,_d1,48;cvt.u32.u64 _r43,_d35;and.b32 _r44,_r43,255;setp.gt.u32 _p12,_r34,_r44;selp.b32 _r45,5,26,_p12;selp.b32 _r46,_r45,4,_p7;
-selp.b32 _r47,_r46,_r42,_p9;selp.b32 _r48,_r47,_r42,_p11;selp.b32 _r49,_r48,_r42,_p10;setp.gt.u32 _p13,_r35,1;selp.b32 _r50,1,26,_p13;setp.eq.b32 _p14,_r49,26;selp.b32 _r271,_r50,_r49,_p14;
-setp.ne.b32 _p15,_r271,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d25; }and.b32 _r51,_r1,34;setp.ne.b32 _p16,_r51,2;mov.b32 _r271,25;@_p16 bra _L0;mul.wide.u32 _d39,_r34,640;
-add.s64 _d137,_d24,_d39;add.s64 _d36,_d137,260;ld.relaxed.gpu.global.u32 _r52,[_d36];ld.relaxed.gpu.global.u64 _d37,[_d137];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d37; }add.s64 _d130,_d137,384;
-ld.acquire.gpu.global.u64 _d38,[_d130];setp.lt.u64 _p20,_d38,4294967296;cvt.u32.u64 _r54,_d38;sub.s32 _r55,_r54,_r2;setp.gt.s32 _p21,_r55,-1;mov.b32 _r271,26;and.pred _p22,_p20,_p21;@_p22 bra _L1;
-mov.b32 _r248,0;mov.b64 _d156,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d41,[_d137];cvt.u32.u64 _r56,_d41;shr.u32 _r57,_r56,3;setp.ne.b32 _p23,_r57,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d41; }sub.s32 _r59,_r58,_r57;and.b32 _r60,_r59,31;setp.eq.b32 _p24,_r60,0;selp.b32 _r61,-31,0,_p24;selp.b32 _r62,_r61,0,_p23;add.s32 _r63,_r57,_r2;
-sub.s32 _r64,_r58,_r63;add.s32 _r65,_r64,_r62;setp.gt.s32 _p25,_r65,-1;mov.b32 _r261,26;@_p25 bra _L3;ld.b64 _d2,[_d137+136];ld.v2.b64 {_d3,_d4},[_d137+144];ld.v4.b32 {_r3,_r4,_r5,_r66},[_d137+160];
-mov.b64 _d43,2;atom.release.gpu.global.or.b64 _d42,[_d137],_d43;and.b64 _d44,_d42,2;setp.ne.b64 _p26,_d44,0;@_p26 bra _L3;and.b64 _d45,_d42,1;setp.ne.b64 _p27,_d45,0;not.pred _p28,_p27;@_p28 bra _L4;
-mov.u64 _d157,%%globaltimer;ld.relaxed.gpu.global.u64 _d46,[_d137];and.b64 _d47,_d46,1;setp.ne.b64 _p29,_d47,0;not.pred _p30,_p29;@_p30 bra _L4;bra.uni _L5;_L4: mov.b64 _d59,3;
-atom.acquire.gpu.global.xor.b64 _d58,[_d137],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d58; }cvt.u32.u64 _r69,_d58;shr.u32 _r70,_r69,3;sub.s32 _r7,_r6,_r70;shr.u64 _d60,_d58,2;and.b64 _d61,_d60,1;
-setp.ne.b64 _p41,_d61,0;setp.eq.b32 _p42,_r70,0;or.pred _p43,_p41,_p42;mov.b32 _r254,_r7;@_p43 bra _L6;bra.uni _L7;_L6: setp.eq.b32 _p74,_r254,_r7;@_p74 bra _L8;and.b32 _r27,_r5,1;
-setp.eq.b32 _p75,_r27,0;@_p75 bra _L9;bra.uni _L10;_L9: fence.acq_rel.gpu;bra.uni _L11;_L12: setp.eq.b32 _p72,_r251,0;@_p72 bra _L6;add.s32 _r254,_r251,_r254;sub.s32 _r252,_r254,_r6;_L13:
-setp.lt.s32 _p73,_r252,0;@_p73 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r71,_r254,_r9;shr.u32 _r72,_r71,5;mul.wide.u32 _d78,_r72,8;add.s64 _d63,_d2,_d78;
-ld.relaxed.gpu.global.u64 _d62,[_d63];add.s32 _r73,_r254,32;and.b32 _r74,_r73,_r9;shr.u32 _r75,_r74,5;mul.wide.u32 _d79,_r75,8;add.s64 _d65,_d2,_d79;ld.relaxed.gpu.global.u64 _d64,[_d65];
-add.s32 _r76,_r254,64;and.b32 _r77,_r76,_r9;shr.u32 _r78,_r77,5;mul.wide.u32 _d80,_r78,8;add.s64 _d67,_d2,_d80;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r79,_r254,96;and.b32 _r80,_r79,_r9;
-shr.u32 _r81,_r80,5;mul.wide.u32 _d81,_r81,8;add.s64 _d69,_d2,_d81;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r82,_r254,128;and.b32 _r83,_r82,_r9;shr.u32 _r84,_r83,5;mul.wide.u32 _d82,_r84,8;
-add.s64 _d71,_d2,_d82;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r85,_r254,160;and.b32 _r86,_r85,_r9;shr.u32 _r87,_r86,5;mul.wide.u32 _d83,_r87,8;add.s64 _d73,_d2,_d83;
-ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r88,_r254,192;and.b32 _r89,_r88,_r9;shr.u32 _r90,_r89,5;mul.wide.u32 _d84,_r90,8;add.s64 _d75,_d2,_d84;ld.relaxed.gpu.global.u64 _d74,[_d75];
-add.s32 _r91,_r254,224;and.b32 _r92,_r91,_r9;shr.u32 _r93,_r92,5;mul.wide.u32 _d85,_r93,8;add.s64 _d77,_d2,_d85;ld.relaxed.gpu.global.u64 _d76,[_d77];cvt.u32.u64 _r94,_d62;max.u32 _r17,_r3,32;
-and.b32 _r95,_r254,_r17;setp.ne.b32 _p44,_r95,0;selp.b32 _r96,-1,0,_p44;xor.b32 _r97,_r94,_r96;and.b32 _r98,_r254,31;shr.u32 _r99,_r97,_r98;not.b32 _r18,_r99;setp.eq.b32 _p45,_r18,0;mov.b32 _r250,32;
-@_p45 bra _L14;add.s32 _r100,_r18,-1;not.b32 _r101,_r18;and.b32 _r102,_r101,_r100;popc.b32 _r250,_r102;_L14: and.b32 _r16,_r254,-32;add.s32 _r254,_r250,_r254;sub.s32 _r103,_r254,_r16;
-add.s32 _r104,_r103,-32;setp.lt.s32 _p46,_r104,0;@_p46 bra _L15;cvt.u32.u64 _r105,_d64;and.b32 _r106,_r254,_r17;setp.ne.b32 _p47,_r106,0;selp.b32 _r107,-1,0,_p47;xor.b32 _r108,_r105,_r107;
-and.b32 _r109,_r254,31;shr.u32 _r110,_r108,_r109;not.b32 _r20,_r110;setp.eq.b32 _p48,_r20,0;mov.b32 _r253,32;@_p48 bra _L16;add.s32 _r111,_r20,-1;not.b32 _r112,_r20;and.b32 _r113,_r112,_r111;
-popc.b32 _r253,_r113;_L16: add.s32 _r254,_r253,_r254;_L15: sub.s32 _r114,_r254,_r16;add.s32 _r115,_r114,-64;setp.lt.s32 _p49,_r115,0;@_p49 bra _L17;cvt.u32.u64 _r10,_d66;and.b32 _r116,_r254,_r17;
-setp.ne.b32 _p50,_r116,0;selp.b32 _r117,-1,0,_p50;xor.b32 _r118,_r10,_r117;and.b32 _r119,_r254,31;shr.u32 _r120,_r118,_r119;not.b32 _r21,_r120;setp.eq.b32 _p51,_r21,0;mov.b32 _r255,32;@_p51 bra _L18;
-add.s32 _r121,_r21,-1;not.b32 _r122,_r21;and.b32 _r123,_r122,_r121;popc.b32 _r255,_r123;_L18: add.s32 _r254,_r255,_r254;_L17: sub.s32 _r124,_r254,_r16;add.s32 _r125,_r124,-96;setp.lt.s32 _p52,_r125,0;
-@_p52 bra _L19;cvt.u32.u64 _r11,_d68;and.b32 _r126,_r254,_r17;setp.ne.b32 _p53,_r126,0;selp.b32 _r127,-1,0,_p53;xor.b32 _r128,_r11,_r127;and.b32 _r129,_r254,31;shr.u32 _r130,_r128,_r129;
-not.b32 _r22,_r130;setp.eq.b32 _p54,_r22,0;mov.b32 _r256,32;@_p54 bra _L20;add.s32 _r131,_r22,-1;not.b32 _r132,_r22;and.b32 _r133,_r132,_r131;popc.b32 _r256,_r133;_L20: add.s32 _r254,_r256,_r254;_L19:
-sub.s32 _r134,_r254,_r16;add.s32 _r135,_r134,-128;setp.lt.s32 _p55,_r135,0;@_p55 bra _L21;cvt.u32.u64 _r12,_d70;and.b32 _r136,_r254,_r17;setp.ne.b32 _p56,_r136,0;selp.b32 _r137,-1,0,_p56;
-xor.b32 _r138,_r12,_r137;and.b32 _r139,_r254,31;shr.u32 _r140,_r138,_r139;not.b32 _r23,_r140;setp.eq.b32 _p57,_r23,0;mov.b32 _r257,32;@_p57 bra _L22;add.s32 _r141,_r23,-1;not.b32 _r142,_r23;
-and.b32 _r143,_r142,_r141;popc.b32 _r257,_r143;_L22: add.s32 _r254,_r257,_r254;_L21: sub.s32 _r144,_r254,_r16;add.s32 _r145,_r144,-160;setp.lt.s32 _p58,_r145,0;@_p58 bra _L23;cvt.u32.u64 _r13,_d72;
-and.b32 _r146,_r254,_r17;setp.ne.b32 _p59,_r146,0;selp.b32 _r147,-1,0,_p59;xor.b32 _r148,_r13,_r147;and.b32 _r149,_r254,31;shr.u32 _r150,_r148,_r149;not.b32 _r24,_r150;setp.eq.b32 _p60,_r24,0;
-mov.b32 _r258,32;@_p60 bra _L24;add.s32 _r151,_r24,-1;not.b32 _r152,_r24;and.b32 _r153,_r152,_r151;popc.b32 _r258,_r153;_L24: add.s32 _r254,_r258,_r254;_L23: sub.s32 _r154,_r254,_r16;
-add.s32 _r155,_r154,-192;setp.lt.s32 _p61,_r155,0;@_p61 bra _L25;cvt.u32.u64 _r14,_d74;and.b32 _r156,_r254,_r17;setp.ne.b32 _p62,_r156,0;selp.b32 _r157,-1,0,_p62;xor.b32 _r158,_r14,_r157;
-and.b32 _r159,_r254,31;shr.u32 _r160,_r158,_r159;not.b32 _r25,_r160;setp.eq.b32 _p63,_r25,0;mov.b32 _r259,32;@_p63 bra _L26;add.s32 _r161,_r25,-1;not.b32 _r162,_r25;and.b32 _r163,_r162,_r161;
-popc.b32 _r259,_r163;_L26: add.s32 _r254,_r259,_r254;_L25: sub.s32 _r164,_r254,_r16;add.s32 _r165,_r164,-224;setp.lt.s32 _p64,_r165,0;@_p64 bra _L27;cvt.u32.u64 _r15,_d76;and.b32 _r166,_r254,_r17;
-setp.ne.b32 _p65,_r166,0;selp.b32 _r167,-1,0,_p65;xor.b32 _r168,_r15,_r167;and.b32 _r169,_r254,31;shr.u32 _r170,_r168,_r169;not.b32 _r26,_r170;setp.eq.b32 _p66,_r26,0;mov.b32 _r260,32;@_p66 bra _L28;
-add.s32 _r171,_r26,-1;not.b32 _r172,_r26;and.b32 _r173,_r172,_r171;popc.b32 _r260,_r173;_L28: add.s32 _r254,_r260,_r254;_L27: add.s32 _r174,_r16,256;setp.ne.b32 _p67,_r254,_r174;
-sub.s32 _r252,_r254,_r6;setp.lt.s32 _p68,_r252,0;and.pred _p69,_p67,_p68;@_p69 bra _L29;bra.uni _L13;_L29: and.b32 _r175,_r254,31;or.b32 _r176,_r175,32;mov.b64 _d89,1;shl.b64 _d88,_d89,_r176;
-and.b32 _r177,_r254,_r9;shr.u32 _r178,_r177,5;mul.wide.u32 _d90,_r178,8;add.s64 _d87,_d2,_d90;atom.relaxed.gpu.global.or.b64 _d86,[_d87],_d88;and.b32 _r179,_r254,_r17;setp.ne.b32 _p70,_r179,0;
-cvt.u32.u64 _r180,_d86;selp.b32 _r181,-1,0,_p70;xor.b32 _r182,_r180,_r181;shr.u32 _r183,_r182,_r175;not.b32 _r19,_r183;setp.eq.b32 _p71,_r19,0;mov.b32 _r251,32;@_p71 bra _L12;add.s32 _r184,_r19,-1;
-not.b32 _r185,_r19;and.b32 _r186,_r185,_r184;popc.b32 _r251,_r186;bra.uni _L12;_L5: mov.b32 _r249,0;bra.uni _L30;_L31: ld.relaxed.gpu.global.u64 _d53,[_d137];and.b64 _d54,_d53,1;
-setp.ne.b64 _p34,_d54,0;not.pred _p35,_p34;@_p35 bra _L4;_L30: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d157;ld.b64 _d48,[_d137+192];ld.b64 _d49,[_d48];shr.u64 _d50,_d49,3;
-setp.le.u64 _p31,_d6,_d50;@_p31 bra _L32;add.s32 _r249,_r249,1;setp.eq.b32 _p32,_r249,8;mov.b64 _d157,_d5;@_p32 bra _L33;_L32: setp.gt.u64 _p33,_d6,32000;@_p33 bra _L34;bra.uni _L31;_L34:
-shr.u64 _d51,_d6,7;min.u64 _d52,_d51,4000;cvt.u32.u64 _r67,_d52;nanosleep.u32 _r67;bra.uni _L31;_L10: fence.acq_rel.sys;_L11: and.b32 _r188,_r254,65535;prmt.b32 _r187,_r188,0,0x123U;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<136>;.reg .b16 _s<6>;.reg .b32 _r<273>;.reg .b64 _d<165>;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p2,_d20,5;setp.ne.b64 _p3,_d20,0;
+selp.b32 _r36,11,1,_p3;selp.b32 _r272,_r36,1,_p2;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p4,_d21,3314649325744685056;setp.eq.b64 _p5,_d24,0;or.pred _p6,_p4,_p5;@_p6 bra _L0;mov.b32 _r35,%6;
+mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;
+ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d32,_d31,7;setp.eq.b64 _p7,_d32,0;shr.u64 _d33,_d26,40;cvt.u32.u64 _r37,_d33;cvt.u32.u64 _r38,_d1;
+setp.eq.b32 _p8,_r37,_r38;shr.u64 _d34,_d26,39;cvt.u32.u64 _r39,_d34;shl.b32 _r40,_r38,1;setp.eq.b32 _p9,_r39,_r40;selp.b32 _r41,3,1,_p9;setp.ge.u64 _p10,_d23,_d18;sub.s64 _d35,_d23,_d18;
+setp.gt.u64 _p11,_d35,7;selp.b32 _r42,_r41,2,_p8;shr.u64 _d36,_d1,48;cvt.u32.u64 _r43,_d36;and.b32 _r44,_r43,255;setp.gt.u32 _p12,_r34,_r44;selp.b32 _r45,5,26,_p12;selp.b32 _r46,_r45,4,_p7;
+selp.b32 _r47,_r46,_r42,_p9;selp.b32 _r48,_r47,_r42,_p11;selp.b32 _r49,_r48,_r42,_p10;setp.gt.u32 _p13,_r35,1;selp.b32 _r50,1,26,_p13;setp.eq.b32 _p14,_r49,26;selp.b32 _r272,_r50,_r49,_p14;
+setp.ne.b32 _p15,_r272,26;@_p15 bra _L0;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d26; }and.b32 _r51,_r1,34;setp.ne.b32 _p16,_r51,2;mov.b32 _r272,25;@_p16 bra _L0;mul.wide.u32 _d40,_r34,640;
+add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;ld.relaxed.gpu.global.u32 _r52,[_d37];ld.relaxed.gpu.global.u64 _d38,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d38; }add.s64 _d131,_d138,384;
+ld.acquire.gpu.global.u64 _d39,[_d131];setp.lt.u64 _p20,_d39,4294967296;cvt.u32.u64 _r54,_d39;sub.s32 _r55,_r54,_r2;setp.gt.s32 _p21,_r55,-1;mov.b32 _r272,26;and.pred _p22,_p20,_p21;@_p22 bra _L1;
+mov.b32 _r249,0;mov.b64 _d158,100000;_L2: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r56,_d42;shr.u32 _r57,_r56,3;setp.ne.b32 _p23,_r57,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d42; }sub.s32 _r59,_r58,_r57;and.b32 _r60,_r59,31;setp.eq.b32 _p24,_r60,0;selp.b32 _r61,-31,0,_p24;selp.b32 _r62,_r61,0,_p23;add.s32 _r63,_r57,_r2;
+sub.s32 _r64,_r58,_r63;add.s32 _r65,_r64,_r62;setp.gt.s32 _p25,_r65,-1;mov.b32 _r262,26;@_p25 bra _L3;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r3,_r4,_r5,_r66},[_d138+160];
+mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;and.b64 _d45,_d43,2;setp.ne.b64 _p26,_d45,0;@_p26 bra _L3;and.b64 _d46,_d43,1;setp.ne.b64 _p27,_d46,0;not.pred _p28,_p27;@_p28 bra _L4;
+mov.u64 _d159,%%globaltimer;ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p29,_d48,0;not.pred _p30,_p29;@_p30 bra _L4;bra.uni _L5;_L4: mov.b64 _d60,3;
+atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d59; }cvt.u32.u64 _r69,_d59;shr.u32 _r70,_r69,3;sub.s32 _r7,_r6,_r70;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;
+setp.ne.b64 _p41,_d62,0;setp.eq.b32 _p42,_r70,0;or.pred _p43,_p41,_p42;mov.b32 _r255,_r7;@_p43 bra _L6;bra.uni _L7;_L6: setp.eq.b32 _p74,_r255,_r7;@_p74 bra _L8;and.b32 _r27,_r5,1;
+setp.eq.b32 _p75,_r27,0;@_p75 bra _L9;bra.uni _L10;_L9: fence.acq_rel.gpu;bra.uni _L11;_L12: setp.eq.b32 _p72,_r252,0;@_p72 bra _L6;add.s32 _r255,_r252,_r255;sub.s32 _r253,_r255,_r6;_L13:
+setp.lt.s32 _p73,_r253,0;@_p73 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r71,_r255,_r9;shr.u32 _r72,_r71,5;mul.wide.u32 _d79,_r72,8;add.s64 _d64,_d2,_d79;
+ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r73,_r255,32;and.b32 _r74,_r73,_r9;shr.u32 _r75,_r74,5;mul.wide.u32 _d80,_r75,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
+add.s32 _r76,_r255,64;and.b32 _r77,_r76,_r9;shr.u32 _r78,_r77,5;mul.wide.u32 _d81,_r78,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r79,_r255,96;and.b32 _r80,_r79,_r9;
+shr.u32 _r81,_r80,5;mul.wide.u32 _d82,_r81,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r82,_r255,128;and.b32 _r83,_r82,_r9;shr.u32 _r84,_r83,5;mul.wide.u32 _d83,_r84,8;
+add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r85,_r255,160;and.b32 _r86,_r85,_r9;shr.u32 _r87,_r86,5;mul.wide.u32 _d84,_r87,8;add.s64 _d74,_d2,_d84;
+ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r88,_r255,192;and.b32 _r89,_r88,_r9;shr.u32 _r90,_r89,5;mul.wide.u32 _d85,_r90,8;add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];
+add.s32 _r91,_r255,224;and.b32 _r92,_r91,_r9;shr.u32 _r93,_r92,5;mul.wide.u32 _d86,_r93,8;add.s64 _d78,_d2,_d86;ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r94,_d63;max.u32 _r17,_r3,32;
+and.b32 _r95,_r255,_r17;setp.ne.b32 _p44,_r95,0;selp.b32 _r96,-1,0,_p44;xor.b32 _r97,_r94,_r96;and.b32 _r98,_r255,31;shr.u32 _r99,_r97,_r98;not.b32 _r18,_r99;setp.eq.b32 _p45,_r18,0;mov.b32 _r251,32;
+@_p45 bra _L14;add.s32 _r100,_r18,-1;not.b32 _r101,_r18;and.b32 _r102,_r101,_r100;popc.b32 _r251,_r102;_L14: and.b32 _r16,_r255,-32;add.s32 _r255,_r251,_r255;sub.s32 _r103,_r255,_r16;
+add.s32 _r104,_r103,-32;setp.lt.s32 _p46,_r104,0;@_p46 bra _L15;cvt.u32.u64 _r105,_d65;and.b32 _r106,_r255,_r17;setp.ne.b32 _p47,_r106,0;selp.b32 _r107,-1,0,_p47;xor.b32 _r108,_r105,_r107;
+and.b32 _r109,_r255,31;shr.u32 _r110,_r108,_r109;not.b32 _r20,_r110;setp.eq.b32 _p48,_r20,0;mov.b32 _r254,32;@_p48 bra _L16;add.s32 _r111,_r20,-1;not.b32 _r112,_r20;and.b32 _r113,_r112,_r111;
+popc.b32 _r254,_r113;_L16: add.s32 _r255,_r254,_r255;_L15: sub.s32 _r114,_r255,_r16;add.s32 _r115,_r114,-64;setp.lt.s32 _p49,_r115,0;@_p49 bra _L17;cvt.u32.u64 _r10,_d67;and.b32 _r116,_r255,_r17;
+setp.ne.b32 _p50,_r116,0;selp.b32 _r117,-1,0,_p50;xor.b32 _r118,_r10,_r117;and.b32 _r119,_r255,31;shr.u32 _r120,_r118,_r119;not.b32 _r21,_r120;setp.eq.b32 _p51,_r21,0;mov.b32 _r256,32;@_p51 bra _L18;
+add.s32 _r121,_r21,-1;not.b32 _r122,_r21;and.b32 _r123,_r122,_r121;popc.b32 _r256,_r123;_L18: add.s32 _r255,_r256,_r255;_L17: sub.s32 _r124,_r255,_r16;add.s32 _r125,_r124,-96;setp.lt.s32 _p52,_r125,0;
+@_p52 bra _L19;cvt.u32.u64 _r11,_d69;and.b32 _r126,_r255,_r17;setp.ne.b32 _p53,_r126,0;selp.b32 _r127,-1,0,_p53;xor.b32 _r128,_r11,_r127;and.b32 _r129,_r255,31;shr.u32 _r130,_r128,_r129;
+not.b32 _r22,_r130;setp.eq.b32 _p54,_r22,0;mov.b32 _r257,32;@_p54 bra _L20;add.s32 _r131,_r22,-1;not.b32 _r132,_r22;and.b32 _r133,_r132,_r131;popc.b32 _r257,_r133;_L20: add.s32 _r255,_r257,_r255;_L19:
+sub.s32 _r134,_r255,_r16;add.s32 _r135,_r134,-128;setp.lt.s32 _p55,_r135,0;@_p55 bra _L21;cvt.u32.u64 _r12,_d71;and.b32 _r136,_r255,_r17;setp.ne.b32 _p56,_r136,0;selp.b32 _r137,-1,0,_p56;
+xor.b32 _r138,_r12,_r137;and.b32 _r139,_r255,31;shr.u32 _r140,_r138,_r139;not.b32 _r23,_r140;setp.eq.b32 _p57,_r23,0;mov.b32 _r258,32;@_p57 bra _L22;add.s32 _r141,_r23,-1;not.b32 _r142,_r23;
+and.b32 _r143,_r142,_r141;popc.b32 _r258,_r143;_L22: add.s32 _r255,_r258,_r255;_L21: sub.s32 _r144,_r255,_r16;add.s32 _r145,_r144,-160;setp.lt.s32 _p58,_r145,0;@_p58 bra _L23;cvt.u32.u64 _r13,_d73;
+and.b32 _r146,_r255,_r17;setp.ne.b32 _p59,_r146,0;selp.b32 _r147,-1,0,_p59;xor.b32 _r148,_r13,_r147;and.b32 _r149,_r255,31;shr.u32 _r150,_r148,_r149;not.b32 _r24,_r150;setp.eq.b32 _p60,_r24,0;
+mov.b32 _r259,32;@_p60 bra _L24;add.s32 _r151,_r24,-1;not.b32 _r152,_r24;and.b32 _r153,_r152,_r151;popc.b32 _r259,_r153;_L24: add.s32 _r255,_r259,_r255;_L23: sub.s32 _r154,_r255,_r16;
+add.s32 _r155,_r154,-192;setp.lt.s32 _p61,_r155,0;@_p61 bra _L25;cvt.u32.u64 _r14,_d75;and.b32 _r156,_r255,_r17;setp.ne.b32 _p62,_r156,0;selp.b32 _r157,-1,0,_p62;xor.b32 _r158,_r14,_r157;
+and.b32 _r159,_r255,31;shr.u32 _r160,_r158,_r159;not.b32 _r25,_r160;setp.eq.b32 _p63,_r25,0;mov.b32 _r260,32;@_p63 bra _L26;add.s32 _r161,_r25,-1;not.b32 _r162,_r25;and.b32 _r163,_r162,_r161;
+popc.b32 _r260,_r163;_L26: add.s32 _r255,_r260,_r255;_L25: sub.s32 _r164,_r255,_r16;add.s32 _r165,_r164,-224;setp.lt.s32 _p64,_r165,0;@_p64 bra _L27;cvt.u32.u64 _r15,_d77;and.b32 _r166,_r255,_r17;
+setp.ne.b32 _p65,_r166,0;selp.b32 _r167,-1,0,_p65;xor.b32 _r168,_r15,_r167;and.b32 _r169,_r255,31;shr.u32 _r170,_r168,_r169;not.b32 _r26,_r170;setp.eq.b32 _p66,_r26,0;mov.b32 _r261,32;@_p66 bra _L28;
+add.s32 _r171,_r26,-1;not.b32 _r172,_r26;and.b32 _r173,_r172,_r171;popc.b32 _r261,_r173;_L28: add.s32 _r255,_r261,_r255;_L27: add.s32 _r174,_r16,256;setp.ne.b32 _p67,_r255,_r174;
+sub.s32 _r253,_r255,_r6;setp.lt.s32 _p68,_r253,0;and.pred _p69,_p67,_p68;@_p69 bra _L29;bra.uni _L13;_L29: and.b32 _r175,_r255,31;or.b32 _r176,_r175,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r176;
+and.b32 _r177,_r255,_r9;shr.u32 _r178,_r177,5;mul.wide.u32 _d91,_r178,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r179,_r255,_r17;setp.ne.b32 _p70,_r179,0;
+cvt.u32.u64 _r180,_d87;selp.b32 _r181,-1,0,_p70;xor.b32 _r182,_r180,_r181;shr.u32 _r183,_r182,_r175;not.b32 _r19,_r183;setp.eq.b32 _p71,_r19,0;mov.b32 _r252,32;@_p71 bra _L12;add.s32 _r184,_r19,-1;
+not.b32 _r185,_r19;and.b32 _r186,_r185,_r184;popc.b32 _r252,_r186;bra.uni _L12;_L5: mov.b32 _r250,0;bra.uni _L30;_L31: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;
+setp.ne.b64 _p34,_d55,0;not.pred _p35,_p34;@_p35 bra _L4;_L30: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d159;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;
+setp.le.u64 _p31,_d6,_d51;@_p31 bra _L32;add.s32 _r250,_r250,1;setp.eq.b32 _p32,_r250,8;mov.b64 _d159,_d5;@_p32 bra _L33;_L32: setp.gt.u64 _p33,_d6,32000;@_p33 bra _L34;bra.uni _L31;_L34:
+shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r67,_d53;nanosleep.u32 _r67;bra.uni _L31;_L10: fence.acq_rel.sys;_L11: and.b32 _r188,_r255,65535;prmt.b32 _r187,_r188,0,0x123U;
 st.relaxed.sys.global.u32 [_d3],_r187;setp.eq.b64 _p76,_d4,0;@_p76 bra _L8;@_p75 bra _L35;bra.uni _L36;_L35: fence.acq_rel.gpu;bra.uni _L37;_L36: fence.acq_rel.sys;_L37: shr.u32 _r189,_r187,8;
-prmt.b32 _r190,_r4,0,0x123U;shr.u32 _r191,_r190,8;cvt.u64.u32 _d92,_r191;shl.b64 _d93,_d92,32;cvt.u64.u32 _d94,_r189;or.b64 _d91,_d93,_d94;st.mmio.relaxed.sys.global.u64 [_d4],_d91;_L8:
-sub.s32 _r193,_r254,_r7;mul.wide.u32 _d97,_r193,8;not.b64 _d98,_d97;mov.u32 _r192,%%lanemask_lt; shr.u32 _r192,_r192,31;cvt.u64.u32 _d99,_r192;or.b64 _d96,_d99,_d98;
-atom.release.gpu.global.add.u64 _d95,[_d137],_d96;_L3: mov.u64 _d100,%%globaltimer;ld.b64 _d9,[_d137+192];mov.pred _p134,0;_L38: .pragma "nounroll";setp.ne.b32 _p77,_r261,26;mov.b32 _r264,_r261;
-@_p77 bra _L39;ld.acquire.gpu.global.u64 _d161,[_d130];setp.gt.u64 _p78,_d161,4294967295;cvt.u32.u64 _r194,_d161;sub.s32 _r262,_r194,_r2;setp.gt.s32 _p79,_r262,-1;or.pred _p80,_p78,_p79;
-@_p80 bra _L40;ld.b32 _r195,[_d137+168];and.b32 _r28,_r195,1;setp.eq.b32 _p81,_r28,0;add.s64 _d108,_d137,528;@_p81 bra _L41;bra.uni _L42;_L41: ld.b64 _d10,[_d137+176];add.s64 _d101,_d10,60;
-ld.acquire.sys.global.u32 _r199,[_d101];prmt.b32 _r29,_r199,0,0x123U;and.b32 _r200,_r29,240;setp.ne.b32 _p84,_r200,208;@_p84 bra _L43;add.s64 _d106,_d10,52;ld.relaxed.sys.global.u32 _r202,[_d106];
-ld.b64 _d11,[_d137+248];setp.eq.b64 _p86,_d11,0;@_p86 bra _L44;ld.acquire.sys.global.u32 _r204,[_d11];setp.ne.b32 _p87,_r204,0;mov.b64 _d159,34359738368;@_p87 bra _L45;_L44: shr.u32 _r203,_r202,24;
-cvt.u16.u32 _s1,_r203;add.s16 _s5,_s1,-18;setp.lt.u16 _p88,_s5,2;@_p88 bra _L46;mov.b64 _d159,34359738368;setp.eq.b16 _p89,_s1,240;@_p89 bra _L45;setp.ne.b16 _p90,_s1,21;@_p90 bra _L47;bra.uni _L45;
-_L47: mov.b64 _d159,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r196,[_d108];setp.eq.b32 _p82,_r196,0;@_p82 bra _L48;bra.uni _L49;_L48: mov.b32 _r198,1;
-atom.relaxed.gpu.global.or.b32 _r197,[_d108],_r198;setp.eq.b32 _p83,_r197,0;@_p83 bra _L41;bra.uni _L49;_L43: add.s32 _r201,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r201; }cvt.u16.u64 _s3,_d161;
-setp.eq.b16 _p85,_s2,_s3;@_p85 bra _L50;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d102,_s4;add.s64 _d103,_d161,_d102;and.b64 _d105,_d103,4294967295;atom.release.gpu.global.cas.b64 _d104,[_d130],_d161,_d105;
-bra.uni _L50;_L46: mov.b64 _d159,38654705664;_L45: ld.relaxed.gpu.global.u64 _d160,[_d130];_L51: .pragma "nounroll";setp.gt.u64 _p91,_d160,4294967295;@_p91 bra _L50;or.b64 _d107,_d160,_d159;
-atom.release.gpu.global.cas.b64 _d12,[_d130],_d160,_d107;setp.eq.b64 _p92,_d12,_d160;mov.b64 _d160,_d12;@_p92 bra _L50;bra.uni _L51;_L50: @_p81 bra _L49;mov.b32 _r205,0;
-st.relaxed.gpu.global.u32 [_d108],_r205;_L49: ld.acquire.gpu.global.u64 _d161,[_d130];cvt.u32.u64 _r206,_d161;sub.s32 _r262,_r206,_r2;_L40: setp.lt.u64 _p93,_d161,4294967296;setp.lt.s32 _p94,_r262,0;
-mov.b32 _r264,26;and.pred _p95,_p93,_p94;@_p95 bra _L39;{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d161; }setp.gt.u64 _p96,_d161,111669149695;selp.b32 _r30,24,_r207,_p96;mov.b32 _r263,7;
-setp.eq.b32 _p97,_r30,10;@_p97 bra _L52;setp.eq.b32 _p98,_r30,6;@_p98 bra _L52;setp.ne.b32 _p99,_r30,0;@_p99 bra _L53;mov.b32 _r263,26;bra.uni _L52;_L53: mov.b32 _r263,_r30;_L52:
-setp.eq.b32 _p100,_r263,26;selp.b32 _r264,0,_r263,_p100;_L39: setp.ne.b32 _p101,_r264,26;or.pred _p102,_p134,_p101;selp.b32 _r265,_r264,6,_p101;@_p102 bra _L54;mov.u64 _d109,%%globaltimer;
-sub.s64 _d13,_d109,_d100;min.u64 _d110,_d156,3000;setp.gt.u64 _p103,_d110,_d13;@_p103 bra _L55;shr.u64 _d111,_d109,17;cvt.u32.u64 _r208,_d111;or.b32 _r212,_r208,1;add.s64 _d112,_d9,32;
-ld.relaxed.gpu.global.u32 _r211,[_d112];sub.s32 _r209,_r211,_r212;setp.lt.u32 _p104,_r209,3;@_p104 bra _L55;setp.ne.b32 _p105,_r211,0;@_p105 bra _L56;bra.uni _L57;_L56:
-atom.relaxed.gpu.global.cas.b32 _r210,[_d112],_r211,_r212;setp.eq.b32 _p106,_r210,_r211;@_p106 bra _L57;bra.uni _L55;_L57: ld.b64 _d14,[_d9+24];setp.eq.b64 _p107,_d14,0;mov.pred _p135,0;
+prmt.b32 _r190,_r4,0,0x123U;shr.u32 _r191,_r190,8;cvt.u64.u32 _d93,_r191;shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r189;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L8:
+sub.s32 _r193,_r255,_r7;mul.wide.u32 _d98,_r193,8;not.b64 _d99,_d98;mov.u32 _r192,%%lanemask_lt; shr.u32 _r192,_r192,31;cvt.u64.u32 _d100,_r192;or.b64 _d97,_d100,_d99;
+atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L3: mov.u64 _d101,%%globaltimer;ld.b64 _d9,[_d138+192];mov.pred _p134,0;_L38: .pragma "nounroll";setp.ne.b32 _p77,_r262,26;mov.b32 _r265,_r262;
+@_p77 bra _L39;ld.acquire.gpu.global.u64 _d163,[_d131];setp.gt.u64 _p78,_d163,4294967295;cvt.u32.u64 _r194,_d163;sub.s32 _r263,_r194,_r2;setp.gt.s32 _p79,_r263,-1;or.pred _p80,_p78,_p79;
+@_p80 bra _L40;ld.b32 _r195,[_d138+168];and.b32 _r28,_r195,1;setp.eq.b32 _p81,_r28,0;add.s64 _d109,_d138,528;@_p81 bra _L41;bra.uni _L42;_L41: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;
+ld.acquire.sys.global.u32 _r199,[_d102];prmt.b32 _r29,_r199,0,0x123U;and.b32 _r200,_r29,240;setp.ne.b32 _p84,_r200,208;@_p84 bra _L43;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r202,[_d107];
+ld.b64 _d11,[_d138+248];setp.eq.b64 _p86,_d11,0;@_p86 bra _L44;ld.acquire.sys.global.u32 _r204,[_d11];setp.ne.b32 _p87,_r204,0;mov.b64 _d161,34359738368;@_p87 bra _L45;_L44: shr.u32 _r203,_r202,24;
+cvt.u16.u32 _s1,_r203;add.s16 _s5,_s1,-18;setp.lt.u16 _p88,_s5,2;@_p88 bra _L46;mov.b64 _d161,34359738368;setp.eq.b16 _p89,_s1,240;@_p89 bra _L45;setp.ne.b16 _p90,_s1,21;@_p90 bra _L47;bra.uni _L45;
+_L47: mov.b64 _d161,30064771072;bra.uni _L45;_L42: ld.relaxed.gpu.global.u32 _r196,[_d109];setp.eq.b32 _p82,_r196,0;@_p82 bra _L48;bra.uni _L49;_L48: mov.b32 _r198,1;
+atom.relaxed.gpu.global.or.b32 _r197,[_d109],_r198;setp.eq.b32 _p83,_r197,0;@_p83 bra _L41;bra.uni _L49;_L43: add.s32 _r201,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r201; }cvt.u16.u64 _s3,_d163;
+setp.eq.b16 _p85,_s2,_s3;@_p85 bra _L50;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d103,_s4;add.s64 _d104,_d163,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d163,_d106;
+bra.uni _L50;_L46: mov.b64 _d161,38654705664;_L45: ld.relaxed.gpu.global.u64 _d162,[_d131];_L51: .pragma "nounroll";setp.gt.u64 _p91,_d162,4294967295;@_p91 bra _L50;or.b64 _d108,_d162,_d161;
+atom.release.gpu.global.cas.b64 _d12,[_d131],_d162,_d108;setp.eq.b64 _p92,_d12,_d162;mov.b64 _d162,_d12;@_p92 bra _L50;bra.uni _L51;_L50: @_p81 bra _L49;mov.b32 _r205,0;
+st.relaxed.gpu.global.u32 [_d109],_r205;_L49: ld.acquire.gpu.global.u64 _d163,[_d131];cvt.u32.u64 _r206,_d163;sub.s32 _r263,_r206,_r2;_L40: setp.lt.u64 _p93,_d163,4294967296;setp.lt.s32 _p94,_r263,0;
+mov.b32 _r265,26;and.pred _p95,_p93,_p94;@_p95 bra _L39;{ .reg .b32 tmp; mov.b64 {tmp,_r207},_d163; }setp.gt.u64 _p96,_d163,111669149695;selp.b32 _r30,24,_r207,_p96;mov.b32 _r264,7;
+setp.eq.b32 _p97,_r30,10;@_p97 bra _L52;setp.eq.b32 _p98,_r30,6;@_p98 bra _L52;setp.ne.b32 _p99,_r30,0;@_p99 bra _L53;mov.b32 _r264,26;bra.uni _L52;_L53: mov.b32 _r264,_r30;_L52:
+setp.eq.b32 _p100,_r264,26;selp.b32 _r265,0,_r264,_p100;_L39: setp.ne.b32 _p101,_r265,26;or.pred _p102,_p134,_p101;selp.b32 _r266,_r265,6,_p101;@_p102 bra _L54;mov.u64 _d110,%%globaltimer;
+sub.s64 _d13,_d110,_d101;min.u64 _d111,_d158,3000;setp.gt.u64 _p103,_d111,_d13;@_p103 bra _L55;shr.u64 _d112,_d110,17;cvt.u32.u64 _r208,_d112;or.b32 _r212,_r208,1;add.s64 _d113,_d9,32;
+ld.relaxed.gpu.global.u32 _r211,[_d113];sub.s32 _r209,_r211,_r212;setp.lt.u32 _p104,_r209,3;@_p104 bra _L55;setp.ne.b32 _p105,_r211,0;@_p105 bra _L56;bra.uni _L57;_L56:
+atom.relaxed.gpu.global.cas.b32 _r210,[_d113],_r211,_r212;setp.eq.b32 _p106,_r210,_r211;@_p106 bra _L57;bra.uni _L55;_L57: ld.b64 _d14,[_d9+24];setp.eq.b64 _p107,_d14,0;mov.pred _p135,0;
 @_p107 bra _L58;ld.relaxed.sys.global.u32 _r213,[_d14];setp.ne.b32 _p135,_r213,0;_L58: setp.eq.b32 _p108,_r211,0;xor.pred _p109,_p108,_p135;not.pred _p110,_p109;@_p110 bra _L59;
-selp.b32 _r214,0,_r212,_p135;st.relaxed.gpu.global.u32 [_d112],_r214;_L59: mov.b32 _r265,10;@_p135 bra _L54;_L55: setp.ge.u64 _p134,_d13,_d156;setp.lt.u64 _p111,_d13,32001;@_p111 bra _L38;
-shr.u64 _d113,_d13,7;min.u64 _d114,_d113,4000;cvt.u32.u64 _r215,_d114;nanosleep.u32 _r215;bra.uni _L38;_L54: mov.u64 _d115,%%globaltimer;sub.s64 _d118,_d115,_d100;setp.lt.u64 _p113,_d118,50000;
-@_p113 bra _L60;add.s64 _d117,_d137,520;atom.relaxed.gpu.global.add.u64 _d116,[_d117],_d118;_L60: setp.gt.u32 _p112,_r265,25;selp.b32 _r269,24,_r265,_p112;setp.eq.b32 _p114,_r269,0;mov.b32 _r270,0;
-@_p114 bra _L61;ld.b64 _d119,[_d137+184];setp.eq.b64 _p115,_d119,0;mov.b32 _r267,0;mov.b32 _r266,_r267;@_p115 bra _L62;ld.relaxed.sys.global.u32 _r266,[_d119];_L62: ld.b64 _d120,[_d137+192];
-ld.b64 _d121,[_d120+8];setp.eq.b64 _p116,_d121,0;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r216,[_d121];shl.b32 _r217,_r216,4;and.b32 _r267,_r217,65520;_L63: ld.acquire.gpu.global.u64 _d122,[_d130];
-cvt.u32.u64 _r218,_d122;add.s32 _r219,_r266,_r218;shl.b32 _r220,_r219,17;or.b32 _r221,_r220,_r267;or.b32 _r268,_r221,65536;xor.b32 _r222,_r268,_r248;setp.gt.u32 _p117,_r222,65535;@_p117 bra _L64;
-setp.gt.u32 _p118,_r222,15;or.pred _p119,_p116,_p118;and.b32 _r223,_r248,15;selp.b32 _r224,1,0,_p119;add.s32 _r225,_r223,_r224;or.b32 _r268,_r225,_r268;_L64: shr.u32 _r226,_r268,3;
-and.b32 _r227,_r226,1;setp.ne.b32 _p120,_r227,0;setp.ne.b32 _p121,_r269,6;or.pred _p122,_p121,_p120;ld.b64 _d15,[_d137+192];@_p122 bra _L65;ld.b64 _d123,[_d15];shr.u64 _d156,_d123,3;
-mov.b32 _r248,_r268;bra.uni _L2;_L33: ld.relaxed.gpu.global.u64 _d158,[_d130];_L66: .pragma "nounroll";shr.u64 _d7,_d158,32;setp.ne.b64 _p36,_d7,0;@_p36 bra _L67;or.b64 _d55,_d158,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d130],_d158,_d55;setp.eq.b64 _p40,_d8,_d158;mov.b32 _r261,6;mov.b64 _d158,_d8;@_p40 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r68,_d7;
-setp.gt.u64 _p37,_d158,111669149695;selp.b32 _r8,24,_r68,_p37;mov.b32 _r261,7;setp.eq.b32 _p38,_r8,6;@_p38 bra _L68;setp.eq.b32 _p39,_r8,10;@_p39 bra _L68;mov.b32 _r261,_r8;_L68: mov.b64 _d57,4;
-atom.relaxed.gpu.global.or.b64 _d56,[_d137],_d57;bra.uni _L3;_L65: ld.b64 _d124,[_d15+96];setp.eq.b64 _p123,_d124,0;@_p123 bra _L69;add.s64 _d125,_d15,104;mov.b32 _r229,1;
-atom.relaxed.gpu.global.add.u32 _r228,[_d125],_r229;add.s32 _r31,_r228,1;and.b32 _r32,_r31,15;shl.b32 _r231,_r229,_r32;add.s64 _d141,_d15,108;atom.acquire.gpu.global.or.b32 _r230,[_d141],_r231;
-and.b32 _r232,_r231,_r230;setp.ne.b32 _p124,_r232,0;@_p124 bra _L69;ld.b64 _d142,[_d15+96];mul.wide.u32 _d143,_r32,64;add.s64 _d126,_d142,_d143;mov.b64 _d127,0;st.relaxed.sys.global.u64 [_d126],_d127;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d128,[_d137];shr.u64 _d134,_d128,32;ld.acquire.gpu.global.u64 _d129,[_d130];and.b64 _d132,_d129,4294967295;add.s64 _d131,_d126,40;
-st.relaxed.sys.global.u64 [_d131],_d132;add.s64 _d133,_d126,32;st.relaxed.sys.global.u64 [_d133],_d134;add.s64 _d135,_d126,24;st.relaxed.sys.global.u64 [_d135],_d127;add.s64 _d136,_d126,16;
-st.relaxed.sys.global.u64 [_d136],_d137;shl.b32 _r240,_r269,16;or.b32 _r241,_r240,774;mov.u32 _r233,%%ctaid.x;mov.u32 _r234,%%ctaid.y;mov.u32 _r235,%%ctaid.z;mov.u32 _r236,%%nctaid.y;
-mad.lo.s32 _r242,_r236,_r235,_r234;mov.u32 _r237,%%nctaid.x;mad.lo.s32 _r243,_r242,_r237,_r233;cvt.u64.u32 _d144,_r243;shl.b64 _d145,_d144,32;cvt.u64.u32 _d146,_r241;or.b64 _d139,_d145,_d146;
-add.s64 _d138,_d126,8;st.relaxed.sys.global.u64 [_d138],_d139;cvt.u64.u32 _d140,_r31;st.release.sys.global.u64 [_d126],_d140;not.b32 _r239,_r231;atom.release.gpu.global.and.b32 _r238,[_d141],_r239;
-_L69: ld.relaxed.gpu.global.u64 _d162,[_d130];_L70: .pragma "nounroll";shr.u64 _d16,_d162,32;setp.ne.b64 _p125,_d16,0;@_p125 bra _L71;cvt.u64.u32 _d148,_r269;shl.b64 _d149,_d148,32;
-or.b64 _d147,_d162,_d149;atom.release.gpu.global.cas.b64 _d17,[_d130],_d162,_d147;setp.eq.b64 _p129,_d17,_d162;mov.b64 _d162,_d17;@_p129 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r244,_d16;
-setp.gt.u64 _p126,_d162,111669149695;selp.b32 _r33,24,_r244,_p126;mov.b32 _r269,7;setp.eq.b32 _p127,_r33,6;@_p127 bra _L72;setp.eq.b32 _p128,_r33,10;@_p128 bra _L72;mov.b32 _r269,_r33;_L72:
-mov.b64 _d151,4;atom.relaxed.gpu.global.or.b64 _d150,[_d137],_d151;mov.b32 _r270,_r269;_L61: setp.eq.b32 _p130,_r270,0;selp.b32 _r271,26,_r270,_p130;_L1: setp.ne.b32 _p131,_r271,26;@_p131 bra _L0;
-and.b32 _r53,_r1,4;setp.eq.b64 _p17,_d27,0;add.s64 _d40,_d27,_d18;setp.eq.b32 _p18,_r53,0;setp.ne.b32 _p19,_r52,0;mov.b64 _d153,%4;selp.b64 _d152,0,_d40,_p17;or.pred _p1,_p18,_p19;@_p1 bra _L73;
-bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75: st.relaxed.sys.global.u64 [_d152],_d153;add.s64 _d154,_d137,512;mov.b64 _d155,0;st.relaxed.gpu.global.u64 [_d154],_d155;
-mov.b32 _r271,26;_L0: setp.eq.b32 _p132,_r271,26;selp.b32 _r245,0,_r271,_p132;setp.lt.u32 _p133,_r245,26;selp.b32 _r246,_r245,24,_p133;selp.b32 _r247,0,_r246,_p132;mov.b32 _v0,_r247;_end:
-mov.b32 %0,_v0;})ptx"
+selp.b32 _r214,0,_r212,_p135;st.relaxed.gpu.global.u32 [_d113],_r214;_L59: mov.b32 _r266,10;@_p135 bra _L54;_L55: setp.ge.u64 _p134,_d13,_d158;setp.lt.u64 _p111,_d13,32001;@_p111 bra _L38;
+shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r215,_d115;nanosleep.u32 _r215;bra.uni _L38;_L54: mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p113,_d119,50000;
+@_p113 bra _L60;add.s64 _d118,_d138,520;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L60: setp.gt.u32 _p112,_r266,25;selp.b32 _r270,24,_r266,_p112;setp.eq.b32 _p114,_r270,0;mov.b32 _r271,0;
+@_p114 bra _L61;ld.b64 _d120,[_d138+184];setp.eq.b64 _p115,_d120,0;mov.b32 _r268,0;mov.b32 _r267,_r268;@_p115 bra _L62;ld.relaxed.sys.global.u32 _r267,[_d120];_L62: ld.b64 _d121,[_d138+192];
+ld.b64 _d122,[_d121+8];setp.eq.b64 _p116,_d122,0;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r216,[_d122];shl.b32 _r217,_r216,4;and.b32 _r268,_r217,65520;_L63: ld.acquire.gpu.global.u64 _d123,[_d131];
+cvt.u32.u64 _r218,_d123;add.s32 _r219,_r267,_r218;shl.b32 _r220,_r219,17;or.b32 _r221,_r220,_r268;or.b32 _r269,_r221,65536;xor.b32 _r222,_r269,_r249;setp.gt.u32 _p117,_r222,65535;@_p117 bra _L64;
+setp.gt.u32 _p118,_r222,15;or.pred _p119,_p116,_p118;and.b32 _r223,_r249,15;selp.b32 _r224,1,0,_p119;add.s32 _r225,_r223,_r224;or.b32 _r269,_r225,_r269;_L64: shr.u32 _r226,_r269,3;
+and.b32 _r227,_r226,1;setp.ne.b32 _p120,_r227,0;setp.ne.b32 _p121,_r270,6;or.pred _p122,_p121,_p120;ld.b64 _d15,[_d138+192];@_p122 bra _L65;ld.b64 _d124,[_d15];shr.u64 _d158,_d124,3;
+mov.b32 _r249,_r269;bra.uni _L2;_L33: ld.relaxed.gpu.global.u64 _d160,[_d131];_L66: .pragma "nounroll";shr.u64 _d7,_d160,32;setp.ne.b64 _p36,_d7,0;@_p36 bra _L67;or.b64 _d56,_d160,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d131],_d160,_d56;setp.eq.b64 _p40,_d8,_d160;mov.b32 _r262,6;mov.b64 _d160,_d8;@_p40 bra _L68;bra.uni _L66;_L67: cvt.u32.u64 _r68,_d7;
+setp.gt.u64 _p37,_d160,111669149695;selp.b32 _r8,24,_r68,_p37;mov.b32 _r262,7;setp.eq.b32 _p38,_r8,6;@_p38 bra _L68;setp.eq.b32 _p39,_r8,10;@_p39 bra _L68;mov.b32 _r262,_r8;_L68: mov.b64 _d58,4;
+atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L3;_L65: ld.b64 _d125,[_d15+96];setp.eq.b64 _p123,_d125,0;@_p123 bra _L69;add.s64 _d126,_d15,104;mov.b32 _r229,1;
+atom.relaxed.gpu.global.add.u32 _r228,[_d126],_r229;add.s32 _r31,_r228,1;and.b32 _r32,_r31,15;shl.b32 _r231,_r229,_r32;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r230,[_d142],_r231;
+and.b32 _r232,_r231,_r230;setp.ne.b32 _p124,_r232,0;@_p124 bra _L69;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r32,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
+st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
+st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r240,_r270,16;or.b32 _r241,_r240,774;mov.u32 _r233,%%ctaid.x;mov.u32 _r234,%%ctaid.y;mov.u32 _r235,%%ctaid.z;mov.u32 _r236,%%nctaid.y;
+mad.lo.s32 _r242,_r236,_r235,_r234;mov.u32 _r237,%%nctaid.x;mad.lo.s32 _r243,_r242,_r237,_r233;cvt.u64.u32 _d145,_r243;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r241;or.b64 _d140,_d146,_d147;
+add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r31;st.release.sys.global.u64 [_d127],_d141;not.b32 _r239,_r231;atom.release.gpu.global.and.b32 _r238,[_d142],_r239;
+_L69: ld.relaxed.gpu.global.u64 _d164,[_d131];_L70: .pragma "nounroll";shr.u64 _d16,_d164,32;setp.ne.b64 _p125,_d16,0;@_p125 bra _L71;cvt.u64.u32 _d149,_r270;shl.b64 _d150,_d149,32;
+or.b64 _d148,_d164,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d164,_d148;setp.eq.b64 _p129,_d17,_d164;mov.b64 _d164,_d17;@_p129 bra _L72;bra.uni _L70;_L71: cvt.u32.u64 _r244,_d16;
+setp.gt.u64 _p126,_d164,111669149695;selp.b32 _r33,24,_r244,_p126;mov.b32 _r270,7;setp.eq.b32 _p127,_r33,6;@_p127 bra _L72;setp.eq.b32 _p128,_r33,10;@_p128 bra _L72;mov.b32 _r270,_r33;_L72:
+mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r271,_r270;_L61: setp.eq.b32 _p130,_r271,0;selp.b32 _r272,26,_r271,_p130;_L1: setp.ne.b32 _p131,_r272,26;@_p131 bra _L0;
+and.b32 _r53,_r1,4;setp.eq.b64 _p17,_d28,0;add.s64 _d41,_d28,_d18;setp.eq.b32 _p18,_r53,0;setp.ne.b32 _p19,_r52,0;mov.b64 _d19,%4;selp.b64 _d154,0,_d41,_p17;or.pred _p1,_p18,_p19;
+mov.u32 _r245,%%lanemask_lt; shr.u32 _r245,_r245,31;cvt.u64.u32 _d153,_r245;or.b64 _d155,_d19,_d153;@_p1 bra _L73;bra.uni _L74;_L73: fence.acq_rel.sys;bra.uni _L75;_L74: fence.acq_rel.gpu;_L75:
+st.relaxed.sys.global.u64 [_d154],_d155;add.s64 _d156,_d138,512;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;mov.b32 _r272,26;_L0: setp.eq.b32 _p132,_r272,26;selp.b32 _r246,0,_r272,_p132;
+setp.lt.u32 _p133,_r246,26;selp.b32 _r247,_r246,24,_p133;selp.b32 _r248,0,_r247,_p132;mov.b32 _v0,_r248;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1525,108 +1536,109 @@ mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_signal_set_warp(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<140>;.reg .b16 _s<6>;.reg .b32 _r<283>;.reg .b64 _d<163>;mov.b32 _r36,1;mov.b32 _r37,-1;{ .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r253,vote,_r37; }
-bar.warp.sync _r253;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r253;setp.ne.b32 _p2,_r39,0;mov.b32 _r281,0;@_p2 bra _L0;mov.b64 _d23,%1;mov.b64 _d1,%2;shr.u64 _d19,_d1,59;setp.ne.b64 _p3,_d19,5;
-setp.ne.b64 _p4,_d19,0;selp.b32 _r40,11,1,_p4;selp.b32 _r280,_r40,1,_p3;and.b64 _d20,_d1,-72057594037927936;setp.ne.b64 _p5,_d20,3314649325744685056;setp.eq.b64 _p6,_d23,0;or.pred _p7,_p5,_p6;
-@_p7 bra _L1;mov.b32 _r35,%6;mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d23];add.s64 _d26,_d23,16;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d23,32;
-ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];add.s64 _d30,_d21,_d18;and.b64 _d31,_d30,7;setp.eq.b64 _p8,_d31,0;shr.u64 _d32,_d25,40;cvt.u32.u64 _r41,_d32;cvt.u32.u64 _r42,_d1;
-setp.eq.b32 _p9,_r41,_r42;shr.u64 _d33,_d25,39;cvt.u32.u64 _r43,_d33;shl.b32 _r44,_r42,1;setp.eq.b32 _p10,_r43,_r44;selp.b32 _r45,3,1,_p10;setp.ge.u64 _p11,_d22,_d18;sub.s64 _d34,_d22,_d18;
-setp.gt.u64 _p12,_d34,7;selp.b32 _r46,_r45,2,_p9;shr.u64 _d35,_d1,48;cvt.u32.u64 _r47,_d35;and.b32 _r48,_r47,255;setp.gt.u32 _p13,_r34,_r48;selp.b32 _r49,5,26,_p13;selp.b32 _r50,_r49,4,_p8;
-selp.b32 _r51,_r50,_r46,_p10;selp.b32 _r52,_r51,_r46,_p12;selp.b32 _r53,_r52,_r46,_p11;setp.gt.u32 _p14,_r35,1;selp.b32 _r54,1,26,_p14;setp.eq.b32 _p15,_r53,26;selp.b32 _r280,_r54,_r53,_p15;
-setp.ne.b32 _p16,_r280,26;@_p16 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d25; }and.b32 _r55,_r1,34;setp.ne.b32 _p17,_r55,2;mov.b32 _r280,25;@_p17 bra _L1;mul.wide.u32 _d39,_r34,640;
-add.s64 _d137,_d24,_d39;add.s64 _d36,_d137,260;ld.relaxed.gpu.global.u32 _r56,[_d36];ld.relaxed.gpu.global.u64 _d37,[_d137];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d37; }add.s64 _d130,_d137,384;
-ld.acquire.gpu.global.u64 _d38,[_d130];setp.lt.u64 _p21,_d38,4294967296;cvt.u32.u64 _r58,_d38;sub.s32 _r59,_r58,_r2;setp.gt.s32 _p22,_r59,-1;mov.b32 _r280,26;and.pred _p23,_p21,_p22;@_p23 bra _L2;
-mov.b32 _r257,0;mov.b64 _d156,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d41,[_d137];cvt.u32.u64 _r60,_d41;shr.u32 _r61,_r60,3;setp.ne.b32 _p24,_r61,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d41; }sub.s32 _r63,_r62,_r61;and.b32 _r64,_r63,31;setp.eq.b32 _p25,_r64,0;selp.b32 _r65,-31,0,_p25;selp.b32 _r66,_r65,0,_p24;add.s32 _r67,_r61,_r2;
-sub.s32 _r68,_r62,_r67;add.s32 _r69,_r68,_r66;setp.gt.s32 _p26,_r69,-1;mov.b32 _r270,26;@_p26 bra _L4;ld.b64 _d2,[_d137+136];ld.v2.b64 {_d3,_d4},[_d137+144];ld.v4.b32 {_r3,_r4,_r5,_r70},[_d137+160];
-mov.b64 _d43,2;atom.release.gpu.global.or.b64 _d42,[_d137],_d43;and.b64 _d44,_d42,2;setp.ne.b64 _p27,_d44,0;@_p27 bra _L4;and.b64 _d45,_d42,1;setp.ne.b64 _p28,_d45,0;not.pred _p29,_p28;@_p29 bra _L5;
-mov.u64 _d157,%%globaltimer;ld.relaxed.gpu.global.u64 _d46,[_d137];and.b64 _d47,_d46,1;setp.ne.b64 _p30,_d47,0;not.pred _p31,_p30;@_p31 bra _L5;bra.uni _L6;_L5: mov.b64 _d59,3;
-atom.acquire.gpu.global.xor.b64 _d58,[_d137],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d58; }cvt.u32.u64 _r73,_d58;shr.u32 _r74,_r73,3;sub.s32 _r7,_r6,_r74;shr.u64 _d60,_d58,2;and.b64 _d61,_d60,1;
-setp.ne.b64 _p42,_d61,0;setp.eq.b32 _p43,_r74,0;or.pred _p44,_p42,_p43;mov.b32 _r263,_r7;@_p44 bra _L7;bra.uni _L8;_L7: setp.eq.b32 _p75,_r263,_r7;@_p75 bra _L9;and.b32 _r27,_r5,1;
-setp.eq.b32 _p76,_r27,0;@_p76 bra _L10;bra.uni _L11;_L10: fence.acq_rel.gpu;bra.uni _L12;_L13: setp.eq.b32 _p73,_r260,0;@_p73 bra _L7;add.s32 _r263,_r260,_r263;sub.s32 _r261,_r263,_r6;_L14:
-setp.lt.s32 _p74,_r261,0;@_p74 bra _L8;bra.uni _L7;_L8: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r75,_r263,_r9;shr.u32 _r76,_r75,5;mul.wide.u32 _d78,_r76,8;add.s64 _d63,_d2,_d78;
-ld.relaxed.gpu.global.u64 _d62,[_d63];add.s32 _r77,_r263,32;and.b32 _r78,_r77,_r9;shr.u32 _r79,_r78,5;mul.wide.u32 _d79,_r79,8;add.s64 _d65,_d2,_d79;ld.relaxed.gpu.global.u64 _d64,[_d65];
-add.s32 _r80,_r263,64;and.b32 _r81,_r80,_r9;shr.u32 _r82,_r81,5;mul.wide.u32 _d80,_r82,8;add.s64 _d67,_d2,_d80;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r83,_r263,96;and.b32 _r84,_r83,_r9;
-shr.u32 _r85,_r84,5;mul.wide.u32 _d81,_r85,8;add.s64 _d69,_d2,_d81;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r86,_r263,128;and.b32 _r87,_r86,_r9;shr.u32 _r88,_r87,5;mul.wide.u32 _d82,_r88,8;
-add.s64 _d71,_d2,_d82;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r89,_r263,160;and.b32 _r90,_r89,_r9;shr.u32 _r91,_r90,5;mul.wide.u32 _d83,_r91,8;add.s64 _d73,_d2,_d83;
-ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r92,_r263,192;and.b32 _r93,_r92,_r9;shr.u32 _r94,_r93,5;mul.wide.u32 _d84,_r94,8;add.s64 _d75,_d2,_d84;ld.relaxed.gpu.global.u64 _d74,[_d75];
-add.s32 _r95,_r263,224;and.b32 _r96,_r95,_r9;shr.u32 _r97,_r96,5;mul.wide.u32 _d85,_r97,8;add.s64 _d77,_d2,_d85;ld.relaxed.gpu.global.u64 _d76,[_d77];cvt.u32.u64 _r98,_d62;max.u32 _r17,_r3,32;
-and.b32 _r99,_r263,_r17;setp.ne.b32 _p45,_r99,0;selp.b32 _r100,-1,0,_p45;xor.b32 _r101,_r98,_r100;and.b32 _r102,_r263,31;shr.u32 _r103,_r101,_r102;not.b32 _r18,_r103;setp.eq.b32 _p46,_r18,0;
-mov.b32 _r259,32;@_p46 bra _L15;add.s32 _r104,_r18,-1;not.b32 _r105,_r18;and.b32 _r106,_r105,_r104;popc.b32 _r259,_r106;_L15: and.b32 _r16,_r263,-32;add.s32 _r263,_r259,_r263;sub.s32 _r107,_r263,_r16;
-add.s32 _r108,_r107,-32;setp.lt.s32 _p47,_r108,0;@_p47 bra _L16;cvt.u32.u64 _r109,_d64;and.b32 _r110,_r263,_r17;setp.ne.b32 _p48,_r110,0;selp.b32 _r111,-1,0,_p48;xor.b32 _r112,_r109,_r111;
-and.b32 _r113,_r263,31;shr.u32 _r114,_r112,_r113;not.b32 _r20,_r114;setp.eq.b32 _p49,_r20,0;mov.b32 _r262,32;@_p49 bra _L17;add.s32 _r115,_r20,-1;not.b32 _r116,_r20;and.b32 _r117,_r116,_r115;
-popc.b32 _r262,_r117;_L17: add.s32 _r263,_r262,_r263;_L16: sub.s32 _r118,_r263,_r16;add.s32 _r119,_r118,-64;setp.lt.s32 _p50,_r119,0;@_p50 bra _L18;cvt.u32.u64 _r10,_d66;and.b32 _r120,_r263,_r17;
-setp.ne.b32 _p51,_r120,0;selp.b32 _r121,-1,0,_p51;xor.b32 _r122,_r10,_r121;and.b32 _r123,_r263,31;shr.u32 _r124,_r122,_r123;not.b32 _r21,_r124;setp.eq.b32 _p52,_r21,0;mov.b32 _r264,32;@_p52 bra _L19;
-add.s32 _r125,_r21,-1;not.b32 _r126,_r21;and.b32 _r127,_r126,_r125;popc.b32 _r264,_r127;_L19: add.s32 _r263,_r264,_r263;_L18: sub.s32 _r128,_r263,_r16;add.s32 _r129,_r128,-96;setp.lt.s32 _p53,_r129,0;
-@_p53 bra _L20;cvt.u32.u64 _r11,_d68;and.b32 _r130,_r263,_r17;setp.ne.b32 _p54,_r130,0;selp.b32 _r131,-1,0,_p54;xor.b32 _r132,_r11,_r131;and.b32 _r133,_r263,31;shr.u32 _r134,_r132,_r133;
-not.b32 _r22,_r134;setp.eq.b32 _p55,_r22,0;mov.b32 _r265,32;@_p55 bra _L21;add.s32 _r135,_r22,-1;not.b32 _r136,_r22;and.b32 _r137,_r136,_r135;popc.b32 _r265,_r137;_L21: add.s32 _r263,_r265,_r263;_L20:
-sub.s32 _r138,_r263,_r16;add.s32 _r139,_r138,-128;setp.lt.s32 _p56,_r139,0;@_p56 bra _L22;cvt.u32.u64 _r12,_d70;and.b32 _r140,_r263,_r17;setp.ne.b32 _p57,_r140,0;selp.b32 _r141,-1,0,_p57;
-xor.b32 _r142,_r12,_r141;and.b32 _r143,_r263,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p58,_r23,0;mov.b32 _r266,32;@_p58 bra _L23;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;
-and.b32 _r147,_r146,_r145;popc.b32 _r266,_r147;_L23: add.s32 _r263,_r266,_r263;_L22: sub.s32 _r148,_r263,_r16;add.s32 _r149,_r148,-160;setp.lt.s32 _p59,_r149,0;@_p59 bra _L24;cvt.u32.u64 _r13,_d72;
-and.b32 _r150,_r263,_r17;setp.ne.b32 _p60,_r150,0;selp.b32 _r151,-1,0,_p60;xor.b32 _r152,_r13,_r151;and.b32 _r153,_r263,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p61,_r24,0;
-mov.b32 _r267,32;@_p61 bra _L25;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;popc.b32 _r267,_r157;_L25: add.s32 _r263,_r267,_r263;_L24: sub.s32 _r158,_r263,_r16;
-add.s32 _r159,_r158,-192;setp.lt.s32 _p62,_r159,0;@_p62 bra _L26;cvt.u32.u64 _r14,_d74;and.b32 _r160,_r263,_r17;setp.ne.b32 _p63,_r160,0;selp.b32 _r161,-1,0,_p63;xor.b32 _r162,_r14,_r161;
-and.b32 _r163,_r263,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p64,_r25,0;mov.b32 _r268,32;@_p64 bra _L27;add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;
-popc.b32 _r268,_r167;_L27: add.s32 _r263,_r268,_r263;_L26: sub.s32 _r168,_r263,_r16;add.s32 _r169,_r168,-224;setp.lt.s32 _p65,_r169,0;@_p65 bra _L28;cvt.u32.u64 _r15,_d76;and.b32 _r170,_r263,_r17;
-setp.ne.b32 _p66,_r170,0;selp.b32 _r171,-1,0,_p66;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r263,31;shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p67,_r26,0;mov.b32 _r269,32;@_p67 bra _L29;
-add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r269,_r177;_L29: add.s32 _r263,_r269,_r263;_L28: add.s32 _r178,_r16,256;setp.ne.b32 _p68,_r263,_r178;
-sub.s32 _r261,_r263,_r6;setp.lt.s32 _p69,_r261,0;and.pred _p70,_p68,_p69;@_p70 bra _L30;bra.uni _L14;_L30: and.b32 _r179,_r263,31;or.b32 _r180,_r179,32;mov.b64 _d89,1;shl.b64 _d88,_d89,_r180;
-and.b32 _r181,_r263,_r9;shr.u32 _r182,_r181,5;mul.wide.u32 _d90,_r182,8;add.s64 _d87,_d2,_d90;atom.relaxed.gpu.global.or.b64 _d86,[_d87],_d88;and.b32 _r183,_r263,_r17;setp.ne.b32 _p71,_r183,0;
-cvt.u32.u64 _r184,_d86;selp.b32 _r185,-1,0,_p71;xor.b32 _r186,_r184,_r185;shr.u32 _r187,_r186,_r179;not.b32 _r19,_r187;setp.eq.b32 _p72,_r19,0;mov.b32 _r260,32;@_p72 bra _L13;add.s32 _r188,_r19,-1;
-not.b32 _r189,_r19;and.b32 _r190,_r189,_r188;popc.b32 _r260,_r190;bra.uni _L13;_L6: mov.b32 _r258,0;bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d53,[_d137];and.b64 _d54,_d53,1;
-setp.ne.b64 _p35,_d54,0;not.pred _p36,_p35;@_p36 bra _L5;_L31: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d157;ld.b64 _d48,[_d137+192];ld.b64 _d49,[_d48];shr.u64 _d50,_d49,3;
-setp.le.u64 _p32,_d6,_d50;@_p32 bra _L33;add.s32 _r258,_r258,1;setp.eq.b32 _p33,_r258,8;mov.b64 _d157,_d5;@_p33 bra _L34;_L33: setp.gt.u64 _p34,_d6,32000;@_p34 bra _L35;bra.uni _L32;_L35:
-shr.u64 _d51,_d6,7;min.u64 _d52,_d51,4000;cvt.u32.u64 _r71,_d52;nanosleep.u32 _r71;bra.uni _L32;_L11: fence.acq_rel.sys;_L12: and.b32 _r192,_r263,65535;prmt.b32 _r191,_r192,0,0x123U;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<140>;.reg .b16 _s<6>;.reg .b32 _r<284>;.reg .b64 _d<165>;mov.b32 _r36,1;mov.b32 _r37,-1;{ .reg .pred vote; setp.ne.u32 vote,_r36,0; vote.sync.ballot.b32 _r254,vote,_r37; }
+bar.warp.sync _r254;mov.u32 _r38,%%lanemask_lt;and.b32 _r39,_r38,_r254;setp.ne.b32 _p2,_r39,0;mov.b32 _r282,0;@_p2 bra _L0;mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p3,_d20,5;
+setp.ne.b64 _p4,_d20,0;selp.b32 _r40,11,1,_p4;selp.b32 _r281,_r40,1,_p3;and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p5,_d21,3314649325744685056;setp.eq.b64 _p6,_d24,0;or.pred _p7,_p5,_p6;
+@_p7 bra _L1;mov.b32 _r35,%6;mov.b32 _r34,%5;mov.b64 _d18,%3;ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;
+ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];add.s64 _d31,_d22,_d18;and.b64 _d32,_d31,7;setp.eq.b64 _p8,_d32,0;shr.u64 _d33,_d26,40;cvt.u32.u64 _r41,_d33;cvt.u32.u64 _r42,_d1;
+setp.eq.b32 _p9,_r41,_r42;shr.u64 _d34,_d26,39;cvt.u32.u64 _r43,_d34;shl.b32 _r44,_r42,1;setp.eq.b32 _p10,_r43,_r44;selp.b32 _r45,3,1,_p10;setp.ge.u64 _p11,_d23,_d18;sub.s64 _d35,_d23,_d18;
+setp.gt.u64 _p12,_d35,7;selp.b32 _r46,_r45,2,_p9;shr.u64 _d36,_d1,48;cvt.u32.u64 _r47,_d36;and.b32 _r48,_r47,255;setp.gt.u32 _p13,_r34,_r48;selp.b32 _r49,5,26,_p13;selp.b32 _r50,_r49,4,_p8;
+selp.b32 _r51,_r50,_r46,_p10;selp.b32 _r52,_r51,_r46,_p12;selp.b32 _r53,_r52,_r46,_p11;setp.gt.u32 _p14,_r35,1;selp.b32 _r54,1,26,_p14;setp.eq.b32 _p15,_r53,26;selp.b32 _r281,_r54,_r53,_p15;
+setp.ne.b32 _p16,_r281,26;@_p16 bra _L1;{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d26; }and.b32 _r55,_r1,34;setp.ne.b32 _p17,_r55,2;mov.b32 _r281,25;@_p17 bra _L1;mul.wide.u32 _d40,_r34,640;
+add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;ld.relaxed.gpu.global.u32 _r56,[_d37];ld.relaxed.gpu.global.u64 _d38,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d38; }add.s64 _d131,_d138,384;
+ld.acquire.gpu.global.u64 _d39,[_d131];setp.lt.u64 _p21,_d39,4294967296;cvt.u32.u64 _r58,_d39;sub.s32 _r59,_r58,_r2;setp.gt.s32 _p22,_r59,-1;mov.b32 _r281,26;and.pred _p23,_p21,_p22;@_p23 bra _L2;
+mov.b32 _r258,0;mov.b64 _d158,100000;_L3: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r60,_d42;shr.u32 _r61,_r60,3;setp.ne.b32 _p24,_r61,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d42; }sub.s32 _r63,_r62,_r61;and.b32 _r64,_r63,31;setp.eq.b32 _p25,_r64,0;selp.b32 _r65,-31,0,_p25;selp.b32 _r66,_r65,0,_p24;add.s32 _r67,_r61,_r2;
+sub.s32 _r68,_r62,_r67;add.s32 _r69,_r68,_r66;setp.gt.s32 _p26,_r69,-1;mov.b32 _r271,26;@_p26 bra _L4;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r3,_r4,_r5,_r70},[_d138+160];
+mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;and.b64 _d45,_d43,2;setp.ne.b64 _p27,_d45,0;@_p27 bra _L4;and.b64 _d46,_d43,1;setp.ne.b64 _p28,_d46,0;not.pred _p29,_p28;@_p29 bra _L5;
+mov.u64 _d159,%%globaltimer;ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p30,_d48,0;not.pred _p31,_p30;@_p31 bra _L5;bra.uni _L6;_L5: mov.b64 _d60,3;
+atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d59; }cvt.u32.u64 _r73,_d59;shr.u32 _r74,_r73,3;sub.s32 _r7,_r6,_r74;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;
+setp.ne.b64 _p42,_d62,0;setp.eq.b32 _p43,_r74,0;or.pred _p44,_p42,_p43;mov.b32 _r264,_r7;@_p44 bra _L7;bra.uni _L8;_L7: setp.eq.b32 _p75,_r264,_r7;@_p75 bra _L9;and.b32 _r27,_r5,1;
+setp.eq.b32 _p76,_r27,0;@_p76 bra _L10;bra.uni _L11;_L10: fence.acq_rel.gpu;bra.uni _L12;_L13: setp.eq.b32 _p73,_r261,0;@_p73 bra _L7;add.s32 _r264,_r261,_r264;sub.s32 _r262,_r264,_r6;_L14:
+setp.lt.s32 _p74,_r262,0;@_p74 bra _L8;bra.uni _L7;_L8: .pragma "nounroll";add.s32 _r9,_r3,-1;and.b32 _r75,_r264,_r9;shr.u32 _r76,_r75,5;mul.wide.u32 _d79,_r76,8;add.s64 _d64,_d2,_d79;
+ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r77,_r264,32;and.b32 _r78,_r77,_r9;shr.u32 _r79,_r78,5;mul.wide.u32 _d80,_r79,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
+add.s32 _r80,_r264,64;and.b32 _r81,_r80,_r9;shr.u32 _r82,_r81,5;mul.wide.u32 _d81,_r82,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r83,_r264,96;and.b32 _r84,_r83,_r9;
+shr.u32 _r85,_r84,5;mul.wide.u32 _d82,_r85,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r86,_r264,128;and.b32 _r87,_r86,_r9;shr.u32 _r88,_r87,5;mul.wide.u32 _d83,_r88,8;
+add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r89,_r264,160;and.b32 _r90,_r89,_r9;shr.u32 _r91,_r90,5;mul.wide.u32 _d84,_r91,8;add.s64 _d74,_d2,_d84;
+ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r92,_r264,192;and.b32 _r93,_r92,_r9;shr.u32 _r94,_r93,5;mul.wide.u32 _d85,_r94,8;add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];
+add.s32 _r95,_r264,224;and.b32 _r96,_r95,_r9;shr.u32 _r97,_r96,5;mul.wide.u32 _d86,_r97,8;add.s64 _d78,_d2,_d86;ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r98,_d63;max.u32 _r17,_r3,32;
+and.b32 _r99,_r264,_r17;setp.ne.b32 _p45,_r99,0;selp.b32 _r100,-1,0,_p45;xor.b32 _r101,_r98,_r100;and.b32 _r102,_r264,31;shr.u32 _r103,_r101,_r102;not.b32 _r18,_r103;setp.eq.b32 _p46,_r18,0;
+mov.b32 _r260,32;@_p46 bra _L15;add.s32 _r104,_r18,-1;not.b32 _r105,_r18;and.b32 _r106,_r105,_r104;popc.b32 _r260,_r106;_L15: and.b32 _r16,_r264,-32;add.s32 _r264,_r260,_r264;sub.s32 _r107,_r264,_r16;
+add.s32 _r108,_r107,-32;setp.lt.s32 _p47,_r108,0;@_p47 bra _L16;cvt.u32.u64 _r109,_d65;and.b32 _r110,_r264,_r17;setp.ne.b32 _p48,_r110,0;selp.b32 _r111,-1,0,_p48;xor.b32 _r112,_r109,_r111;
+and.b32 _r113,_r264,31;shr.u32 _r114,_r112,_r113;not.b32 _r20,_r114;setp.eq.b32 _p49,_r20,0;mov.b32 _r263,32;@_p49 bra _L17;add.s32 _r115,_r20,-1;not.b32 _r116,_r20;and.b32 _r117,_r116,_r115;
+popc.b32 _r263,_r117;_L17: add.s32 _r264,_r263,_r264;_L16: sub.s32 _r118,_r264,_r16;add.s32 _r119,_r118,-64;setp.lt.s32 _p50,_r119,0;@_p50 bra _L18;cvt.u32.u64 _r10,_d67;and.b32 _r120,_r264,_r17;
+setp.ne.b32 _p51,_r120,0;selp.b32 _r121,-1,0,_p51;xor.b32 _r122,_r10,_r121;and.b32 _r123,_r264,31;shr.u32 _r124,_r122,_r123;not.b32 _r21,_r124;setp.eq.b32 _p52,_r21,0;mov.b32 _r265,32;@_p52 bra _L19;
+add.s32 _r125,_r21,-1;not.b32 _r126,_r21;and.b32 _r127,_r126,_r125;popc.b32 _r265,_r127;_L19: add.s32 _r264,_r265,_r264;_L18: sub.s32 _r128,_r264,_r16;add.s32 _r129,_r128,-96;setp.lt.s32 _p53,_r129,0;
+@_p53 bra _L20;cvt.u32.u64 _r11,_d69;and.b32 _r130,_r264,_r17;setp.ne.b32 _p54,_r130,0;selp.b32 _r131,-1,0,_p54;xor.b32 _r132,_r11,_r131;and.b32 _r133,_r264,31;shr.u32 _r134,_r132,_r133;
+not.b32 _r22,_r134;setp.eq.b32 _p55,_r22,0;mov.b32 _r266,32;@_p55 bra _L21;add.s32 _r135,_r22,-1;not.b32 _r136,_r22;and.b32 _r137,_r136,_r135;popc.b32 _r266,_r137;_L21: add.s32 _r264,_r266,_r264;_L20:
+sub.s32 _r138,_r264,_r16;add.s32 _r139,_r138,-128;setp.lt.s32 _p56,_r139,0;@_p56 bra _L22;cvt.u32.u64 _r12,_d71;and.b32 _r140,_r264,_r17;setp.ne.b32 _p57,_r140,0;selp.b32 _r141,-1,0,_p57;
+xor.b32 _r142,_r12,_r141;and.b32 _r143,_r264,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p58,_r23,0;mov.b32 _r267,32;@_p58 bra _L23;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;
+and.b32 _r147,_r146,_r145;popc.b32 _r267,_r147;_L23: add.s32 _r264,_r267,_r264;_L22: sub.s32 _r148,_r264,_r16;add.s32 _r149,_r148,-160;setp.lt.s32 _p59,_r149,0;@_p59 bra _L24;cvt.u32.u64 _r13,_d73;
+and.b32 _r150,_r264,_r17;setp.ne.b32 _p60,_r150,0;selp.b32 _r151,-1,0,_p60;xor.b32 _r152,_r13,_r151;and.b32 _r153,_r264,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p61,_r24,0;
+mov.b32 _r268,32;@_p61 bra _L25;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;popc.b32 _r268,_r157;_L25: add.s32 _r264,_r268,_r264;_L24: sub.s32 _r158,_r264,_r16;
+add.s32 _r159,_r158,-192;setp.lt.s32 _p62,_r159,0;@_p62 bra _L26;cvt.u32.u64 _r14,_d75;and.b32 _r160,_r264,_r17;setp.ne.b32 _p63,_r160,0;selp.b32 _r161,-1,0,_p63;xor.b32 _r162,_r14,_r161;
+and.b32 _r163,_r264,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p64,_r25,0;mov.b32 _r269,32;@_p64 bra _L27;add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;
+popc.b32 _r269,_r167;_L27: add.s32 _r264,_r269,_r264;_L26: sub.s32 _r168,_r264,_r16;add.s32 _r169,_r168,-224;setp.lt.s32 _p65,_r169,0;@_p65 bra _L28;cvt.u32.u64 _r15,_d77;and.b32 _r170,_r264,_r17;
+setp.ne.b32 _p66,_r170,0;selp.b32 _r171,-1,0,_p66;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r264,31;shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p67,_r26,0;mov.b32 _r270,32;@_p67 bra _L29;
+add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r270,_r177;_L29: add.s32 _r264,_r270,_r264;_L28: add.s32 _r178,_r16,256;setp.ne.b32 _p68,_r264,_r178;
+sub.s32 _r262,_r264,_r6;setp.lt.s32 _p69,_r262,0;and.pred _p70,_p68,_p69;@_p70 bra _L30;bra.uni _L14;_L30: and.b32 _r179,_r264,31;or.b32 _r180,_r179,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r180;
+and.b32 _r181,_r264,_r9;shr.u32 _r182,_r181,5;mul.wide.u32 _d91,_r182,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r183,_r264,_r17;setp.ne.b32 _p71,_r183,0;
+cvt.u32.u64 _r184,_d87;selp.b32 _r185,-1,0,_p71;xor.b32 _r186,_r184,_r185;shr.u32 _r187,_r186,_r179;not.b32 _r19,_r187;setp.eq.b32 _p72,_r19,0;mov.b32 _r261,32;@_p72 bra _L13;add.s32 _r188,_r19,-1;
+not.b32 _r189,_r19;and.b32 _r190,_r189,_r188;popc.b32 _r261,_r190;bra.uni _L13;_L6: mov.b32 _r259,0;bra.uni _L31;_L32: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;
+setp.ne.b64 _p35,_d55,0;not.pred _p36,_p35;@_p36 bra _L5;_L31: .pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d159;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;
+setp.le.u64 _p32,_d6,_d51;@_p32 bra _L33;add.s32 _r259,_r259,1;setp.eq.b32 _p33,_r259,8;mov.b64 _d159,_d5;@_p33 bra _L34;_L33: setp.gt.u64 _p34,_d6,32000;@_p34 bra _L35;bra.uni _L32;_L35:
+shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r71,_d53;nanosleep.u32 _r71;bra.uni _L32;_L11: fence.acq_rel.sys;_L12: and.b32 _r192,_r264,65535;prmt.b32 _r191,_r192,0,0x123U;
 st.relaxed.sys.global.u32 [_d3],_r191;setp.eq.b64 _p77,_d4,0;@_p77 bra _L9;@_p76 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;bra.uni _L38;_L37: fence.acq_rel.sys;_L38: shr.u32 _r193,_r191,8;
-prmt.b32 _r194,_r4,0,0x123U;shr.u32 _r195,_r194,8;cvt.u64.u32 _d92,_r195;shl.b64 _d93,_d92,32;cvt.u64.u32 _d94,_r193;or.b64 _d91,_d93,_d94;st.mmio.relaxed.sys.global.u64 [_d4],_d91;_L9:
-sub.s32 _r197,_r263,_r7;mul.wide.u32 _d97,_r197,8;not.b64 _d98,_d97;mov.u32 _r196,%%lanemask_lt; shr.u32 _r196,_r196,31;cvt.u64.u32 _d99,_r196;or.b64 _d96,_d99,_d98;
-atom.release.gpu.global.add.u64 _d95,[_d137],_d96;_L4: mov.u64 _d100,%%globaltimer;ld.b64 _d9,[_d137+192];mov.pred _p138,0;_L39: .pragma "nounroll";setp.ne.b32 _p78,_r270,26;mov.b32 _r273,_r270;
-@_p78 bra _L40;ld.acquire.gpu.global.u64 _d161,[_d130];setp.gt.u64 _p79,_d161,4294967295;cvt.u32.u64 _r198,_d161;sub.s32 _r271,_r198,_r2;setp.gt.s32 _p80,_r271,-1;or.pred _p81,_p79,_p80;
-@_p81 bra _L41;ld.b32 _r199,[_d137+168];and.b32 _r28,_r199,1;setp.eq.b32 _p82,_r28,0;add.s64 _d108,_d137,528;@_p82 bra _L42;bra.uni _L43;_L42: ld.b64 _d10,[_d137+176];add.s64 _d101,_d10,60;
-ld.acquire.sys.global.u32 _r203,[_d101];prmt.b32 _r29,_r203,0,0x123U;and.b32 _r204,_r29,240;setp.ne.b32 _p85,_r204,208;@_p85 bra _L44;add.s64 _d106,_d10,52;ld.relaxed.sys.global.u32 _r206,[_d106];
-ld.b64 _d11,[_d137+248];setp.eq.b64 _p87,_d11,0;@_p87 bra _L45;ld.acquire.sys.global.u32 _r208,[_d11];setp.ne.b32 _p88,_r208,0;mov.b64 _d159,34359738368;@_p88 bra _L46;_L45: shr.u32 _r207,_r206,24;
-cvt.u16.u32 _s1,_r207;add.s16 _s5,_s1,-18;setp.lt.u16 _p89,_s5,2;@_p89 bra _L47;mov.b64 _d159,34359738368;setp.eq.b16 _p90,_s1,240;@_p90 bra _L46;setp.ne.b16 _p91,_s1,21;@_p91 bra _L48;bra.uni _L46;
-_L48: mov.b64 _d159,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r200,[_d108];setp.eq.b32 _p83,_r200,0;@_p83 bra _L49;bra.uni _L50;_L49: mov.b32 _r202,1;
-atom.relaxed.gpu.global.or.b32 _r201,[_d108],_r202;setp.eq.b32 _p84,_r201,0;@_p84 bra _L42;bra.uni _L50;_L44: add.s32 _r205,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r205; }cvt.u16.u64 _s3,_d161;
-setp.eq.b16 _p86,_s2,_s3;@_p86 bra _L51;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d102,_s4;add.s64 _d103,_d161,_d102;and.b64 _d105,_d103,4294967295;atom.release.gpu.global.cas.b64 _d104,[_d130],_d161,_d105;
-bra.uni _L51;_L47: mov.b64 _d159,38654705664;_L46: ld.relaxed.gpu.global.u64 _d160,[_d130];_L52: .pragma "nounroll";setp.gt.u64 _p92,_d160,4294967295;@_p92 bra _L51;or.b64 _d107,_d160,_d159;
-atom.release.gpu.global.cas.b64 _d12,[_d130],_d160,_d107;setp.eq.b64 _p93,_d12,_d160;mov.b64 _d160,_d12;@_p93 bra _L51;bra.uni _L52;_L51: @_p82 bra _L50;mov.b32 _r209,0;
-st.relaxed.gpu.global.u32 [_d108],_r209;_L50: ld.acquire.gpu.global.u64 _d161,[_d130];cvt.u32.u64 _r210,_d161;sub.s32 _r271,_r210,_r2;_L41: setp.lt.u64 _p94,_d161,4294967296;setp.lt.s32 _p95,_r271,0;
-mov.b32 _r273,26;and.pred _p96,_p94,_p95;@_p96 bra _L40;{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d161; }setp.gt.u64 _p97,_d161,111669149695;selp.b32 _r30,24,_r211,_p97;mov.b32 _r272,7;
-setp.eq.b32 _p98,_r30,10;@_p98 bra _L53;setp.eq.b32 _p99,_r30,6;@_p99 bra _L53;setp.ne.b32 _p100,_r30,0;@_p100 bra _L54;mov.b32 _r272,26;bra.uni _L53;_L54: mov.b32 _r272,_r30;_L53:
-setp.eq.b32 _p101,_r272,26;selp.b32 _r273,0,_r272,_p101;_L40: setp.ne.b32 _p102,_r273,26;or.pred _p103,_p138,_p102;selp.b32 _r274,_r273,6,_p102;@_p103 bra _L55;mov.u64 _d109,%%globaltimer;
-sub.s64 _d13,_d109,_d100;min.u64 _d110,_d156,3000;setp.gt.u64 _p104,_d110,_d13;@_p104 bra _L56;shr.u64 _d111,_d109,17;cvt.u32.u64 _r212,_d111;or.b32 _r216,_r212,1;add.s64 _d112,_d9,32;
-ld.relaxed.gpu.global.u32 _r215,[_d112];sub.s32 _r213,_r215,_r216;setp.lt.u32 _p105,_r213,3;@_p105 bra _L56;setp.ne.b32 _p106,_r215,0;@_p106 bra _L57;bra.uni _L58;_L57:
-atom.relaxed.gpu.global.cas.b32 _r214,[_d112],_r215,_r216;setp.eq.b32 _p107,_r214,_r215;@_p107 bra _L58;bra.uni _L56;_L58: ld.b64 _d14,[_d9+24];setp.eq.b64 _p108,_d14,0;mov.pred _p139,0;
+prmt.b32 _r194,_r4,0,0x123U;shr.u32 _r195,_r194,8;cvt.u64.u32 _d93,_r195;shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r193;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L9:
+sub.s32 _r197,_r264,_r7;mul.wide.u32 _d98,_r197,8;not.b64 _d99,_d98;mov.u32 _r196,%%lanemask_lt; shr.u32 _r196,_r196,31;cvt.u64.u32 _d100,_r196;or.b64 _d97,_d100,_d99;
+atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L4: mov.u64 _d101,%%globaltimer;ld.b64 _d9,[_d138+192];mov.pred _p138,0;_L39: .pragma "nounroll";setp.ne.b32 _p78,_r271,26;mov.b32 _r274,_r271;
+@_p78 bra _L40;ld.acquire.gpu.global.u64 _d163,[_d131];setp.gt.u64 _p79,_d163,4294967295;cvt.u32.u64 _r198,_d163;sub.s32 _r272,_r198,_r2;setp.gt.s32 _p80,_r272,-1;or.pred _p81,_p79,_p80;
+@_p81 bra _L41;ld.b32 _r199,[_d138+168];and.b32 _r28,_r199,1;setp.eq.b32 _p82,_r28,0;add.s64 _d109,_d138,528;@_p82 bra _L42;bra.uni _L43;_L42: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;
+ld.acquire.sys.global.u32 _r203,[_d102];prmt.b32 _r29,_r203,0,0x123U;and.b32 _r204,_r29,240;setp.ne.b32 _p85,_r204,208;@_p85 bra _L44;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r206,[_d107];
+ld.b64 _d11,[_d138+248];setp.eq.b64 _p87,_d11,0;@_p87 bra _L45;ld.acquire.sys.global.u32 _r208,[_d11];setp.ne.b32 _p88,_r208,0;mov.b64 _d161,34359738368;@_p88 bra _L46;_L45: shr.u32 _r207,_r206,24;
+cvt.u16.u32 _s1,_r207;add.s16 _s5,_s1,-18;setp.lt.u16 _p89,_s5,2;@_p89 bra _L47;mov.b64 _d161,34359738368;setp.eq.b16 _p90,_s1,240;@_p90 bra _L46;setp.ne.b16 _p91,_s1,21;@_p91 bra _L48;bra.uni _L46;
+_L48: mov.b64 _d161,30064771072;bra.uni _L46;_L43: ld.relaxed.gpu.global.u32 _r200,[_d109];setp.eq.b32 _p83,_r200,0;@_p83 bra _L49;bra.uni _L50;_L49: mov.b32 _r202,1;
+atom.relaxed.gpu.global.or.b32 _r201,[_d109],_r202;setp.eq.b32 _p84,_r201,0;@_p84 bra _L42;bra.uni _L50;_L44: add.s32 _r205,_r29,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r205; }cvt.u16.u64 _s3,_d163;
+setp.eq.b16 _p86,_s2,_s3;@_p86 bra _L51;sub.s16 _s4,_s2,_s3;cvt.u64.u16 _d103,_s4;add.s64 _d104,_d163,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d163,_d106;
+bra.uni _L51;_L47: mov.b64 _d161,38654705664;_L46: ld.relaxed.gpu.global.u64 _d162,[_d131];_L52: .pragma "nounroll";setp.gt.u64 _p92,_d162,4294967295;@_p92 bra _L51;or.b64 _d108,_d162,_d161;
+atom.release.gpu.global.cas.b64 _d12,[_d131],_d162,_d108;setp.eq.b64 _p93,_d12,_d162;mov.b64 _d162,_d12;@_p93 bra _L51;bra.uni _L52;_L51: @_p82 bra _L50;mov.b32 _r209,0;
+st.relaxed.gpu.global.u32 [_d109],_r209;_L50: ld.acquire.gpu.global.u64 _d163,[_d131];cvt.u32.u64 _r210,_d163;sub.s32 _r272,_r210,_r2;_L41: setp.lt.u64 _p94,_d163,4294967296;setp.lt.s32 _p95,_r272,0;
+mov.b32 _r274,26;and.pred _p96,_p94,_p95;@_p96 bra _L40;{ .reg .b32 tmp; mov.b64 {tmp,_r211},_d163; }setp.gt.u64 _p97,_d163,111669149695;selp.b32 _r30,24,_r211,_p97;mov.b32 _r273,7;
+setp.eq.b32 _p98,_r30,10;@_p98 bra _L53;setp.eq.b32 _p99,_r30,6;@_p99 bra _L53;setp.ne.b32 _p100,_r30,0;@_p100 bra _L54;mov.b32 _r273,26;bra.uni _L53;_L54: mov.b32 _r273,_r30;_L53:
+setp.eq.b32 _p101,_r273,26;selp.b32 _r274,0,_r273,_p101;_L40: setp.ne.b32 _p102,_r274,26;or.pred _p103,_p138,_p102;selp.b32 _r275,_r274,6,_p102;@_p103 bra _L55;mov.u64 _d110,%%globaltimer;
+sub.s64 _d13,_d110,_d101;min.u64 _d111,_d158,3000;setp.gt.u64 _p104,_d111,_d13;@_p104 bra _L56;shr.u64 _d112,_d110,17;cvt.u32.u64 _r212,_d112;or.b32 _r216,_r212,1;add.s64 _d113,_d9,32;
+ld.relaxed.gpu.global.u32 _r215,[_d113];sub.s32 _r213,_r215,_r216;setp.lt.u32 _p105,_r213,3;@_p105 bra _L56;setp.ne.b32 _p106,_r215,0;@_p106 bra _L57;bra.uni _L58;_L57:
+atom.relaxed.gpu.global.cas.b32 _r214,[_d113],_r215,_r216;setp.eq.b32 _p107,_r214,_r215;@_p107 bra _L58;bra.uni _L56;_L58: ld.b64 _d14,[_d9+24];setp.eq.b64 _p108,_d14,0;mov.pred _p139,0;
 @_p108 bra _L59;ld.relaxed.sys.global.u32 _r217,[_d14];setp.ne.b32 _p139,_r217,0;_L59: setp.eq.b32 _p109,_r215,0;xor.pred _p110,_p109,_p139;not.pred _p111,_p110;@_p111 bra _L60;
-selp.b32 _r218,0,_r216,_p139;st.relaxed.gpu.global.u32 [_d112],_r218;_L60: mov.b32 _r274,10;@_p139 bra _L55;_L56: setp.ge.u64 _p138,_d13,_d156;setp.lt.u64 _p112,_d13,32001;@_p112 bra _L39;
-shr.u64 _d113,_d13,7;min.u64 _d114,_d113,4000;cvt.u32.u64 _r219,_d114;nanosleep.u32 _r219;bra.uni _L39;_L55: mov.u64 _d115,%%globaltimer;sub.s64 _d118,_d115,_d100;setp.lt.u64 _p114,_d118,50000;
-@_p114 bra _L61;add.s64 _d117,_d137,520;atom.relaxed.gpu.global.add.u64 _d116,[_d117],_d118;_L61: setp.gt.u32 _p113,_r274,25;selp.b32 _r278,24,_r274,_p113;setp.eq.b32 _p115,_r278,0;mov.b32 _r279,0;
-@_p115 bra _L62;ld.b64 _d119,[_d137+184];setp.eq.b64 _p116,_d119,0;mov.b32 _r276,0;mov.b32 _r275,_r276;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r275,[_d119];_L63: ld.b64 _d120,[_d137+192];
-ld.b64 _d121,[_d120+8];setp.eq.b64 _p117,_d121,0;@_p117 bra _L64;ld.relaxed.sys.global.u32 _r220,[_d121];shl.b32 _r221,_r220,4;and.b32 _r276,_r221,65520;_L64: ld.acquire.gpu.global.u64 _d122,[_d130];
-cvt.u32.u64 _r222,_d122;add.s32 _r223,_r275,_r222;shl.b32 _r224,_r223,17;or.b32 _r225,_r224,_r276;or.b32 _r277,_r225,65536;xor.b32 _r226,_r277,_r257;setp.gt.u32 _p118,_r226,65535;@_p118 bra _L65;
-setp.gt.u32 _p119,_r226,15;or.pred _p120,_p117,_p119;and.b32 _r227,_r257,15;selp.b32 _r228,1,0,_p120;add.s32 _r229,_r227,_r228;or.b32 _r277,_r229,_r277;_L65: shr.u32 _r230,_r277,3;
-and.b32 _r231,_r230,1;setp.ne.b32 _p121,_r231,0;setp.ne.b32 _p122,_r278,6;or.pred _p123,_p122,_p121;ld.b64 _d15,[_d137+192];@_p123 bra _L66;ld.b64 _d123,[_d15];shr.u64 _d156,_d123,3;
-mov.b32 _r257,_r277;bra.uni _L3;_L34: ld.relaxed.gpu.global.u64 _d158,[_d130];_L67: .pragma "nounroll";shr.u64 _d7,_d158,32;setp.ne.b64 _p37,_d7,0;@_p37 bra _L68;or.b64 _d55,_d158,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d130],_d158,_d55;setp.eq.b64 _p41,_d8,_d158;mov.b32 _r270,6;mov.b64 _d158,_d8;@_p41 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r72,_d7;
-setp.gt.u64 _p38,_d158,111669149695;selp.b32 _r8,24,_r72,_p38;mov.b32 _r270,7;setp.eq.b32 _p39,_r8,6;@_p39 bra _L69;setp.eq.b32 _p40,_r8,10;@_p40 bra _L69;mov.b32 _r270,_r8;_L69: mov.b64 _d57,4;
-atom.relaxed.gpu.global.or.b64 _d56,[_d137],_d57;bra.uni _L4;_L66: ld.b64 _d124,[_d15+96];setp.eq.b64 _p124,_d124,0;@_p124 bra _L70;add.s64 _d125,_d15,104;mov.b32 _r233,1;
-atom.relaxed.gpu.global.add.u32 _r232,[_d125],_r233;add.s32 _r31,_r232,1;and.b32 _r32,_r31,15;shl.b32 _r235,_r233,_r32;add.s64 _d141,_d15,108;atom.acquire.gpu.global.or.b32 _r234,[_d141],_r235;
-and.b32 _r236,_r235,_r234;setp.ne.b32 _p125,_r236,0;@_p125 bra _L70;ld.b64 _d142,[_d15+96];mul.wide.u32 _d143,_r32,64;add.s64 _d126,_d142,_d143;mov.b64 _d127,0;st.relaxed.sys.global.u64 [_d126],_d127;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d128,[_d137];shr.u64 _d134,_d128,32;ld.acquire.gpu.global.u64 _d129,[_d130];and.b64 _d132,_d129,4294967295;add.s64 _d131,_d126,40;
-st.relaxed.sys.global.u64 [_d131],_d132;add.s64 _d133,_d126,32;st.relaxed.sys.global.u64 [_d133],_d134;add.s64 _d135,_d126,24;st.relaxed.sys.global.u64 [_d135],_d127;add.s64 _d136,_d126,16;
-st.relaxed.sys.global.u64 [_d136],_d137;shl.b32 _r244,_r278,16;or.b32 _r245,_r244,774;mov.u32 _r237,%%ctaid.x;mov.u32 _r238,%%ctaid.y;mov.u32 _r239,%%ctaid.z;mov.u32 _r240,%%nctaid.y;
-mad.lo.s32 _r246,_r240,_r239,_r238;mov.u32 _r241,%%nctaid.x;mad.lo.s32 _r247,_r246,_r241,_r237;cvt.u64.u32 _d144,_r247;shl.b64 _d145,_d144,32;cvt.u64.u32 _d146,_r245;or.b64 _d139,_d145,_d146;
-add.s64 _d138,_d126,8;st.relaxed.sys.global.u64 [_d138],_d139;cvt.u64.u32 _d140,_r31;st.release.sys.global.u64 [_d126],_d140;not.b32 _r243,_r235;atom.release.gpu.global.and.b32 _r242,[_d141],_r243;
-_L70: ld.relaxed.gpu.global.u64 _d162,[_d130];_L71: .pragma "nounroll";shr.u64 _d16,_d162,32;setp.ne.b64 _p126,_d16,0;@_p126 bra _L72;cvt.u64.u32 _d148,_r278;shl.b64 _d149,_d148,32;
-or.b64 _d147,_d162,_d149;atom.release.gpu.global.cas.b64 _d17,[_d130],_d162,_d147;setp.eq.b64 _p130,_d17,_d162;mov.b64 _d162,_d17;@_p130 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r248,_d16;
-setp.gt.u64 _p127,_d162,111669149695;selp.b32 _r33,24,_r248,_p127;mov.b32 _r278,7;setp.eq.b32 _p128,_r33,6;@_p128 bra _L73;setp.eq.b32 _p129,_r33,10;@_p129 bra _L73;mov.b32 _r278,_r33;_L73:
-mov.b64 _d151,4;atom.relaxed.gpu.global.or.b64 _d150,[_d137],_d151;mov.b32 _r279,_r278;_L62: setp.eq.b32 _p131,_r279,0;selp.b32 _r280,26,_r279,_p131;_L2: setp.ne.b32 _p132,_r280,26;@_p132 bra _L1;
-and.b32 _r57,_r1,4;setp.eq.b64 _p18,_d27,0;add.s64 _d40,_d27,_d18;setp.eq.b32 _p19,_r57,0;setp.ne.b32 _p20,_r56,0;mov.b64 _d153,%4;selp.b64 _d152,0,_d40,_p18;or.pred _p1,_p19,_p20;@_p1 bra _L74;
-bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76: st.relaxed.sys.global.u64 [_d152],_d153;add.s64 _d154,_d137,512;mov.b64 _d155,0;st.relaxed.gpu.global.u64 [_d154],_d155;
-mov.b32 _r280,26;_L1: setp.eq.b32 _p133,_r280,26;selp.b32 _r281,0,_r280,_p133;_L0: bar.warp.sync _r253;setp.eq.b32 _p134,_r253,0;mov.b32 _r282,32;@_p134 bra _L77;add.s32 _r249,_r253,-1;
-not.b32 _r250,_r253;and.b32 _r251,_r250,_r249;popc.b32 _r282,_r251;_L77: shfl.sync.idx.b32 _r252,_r281,_r282,31,_r253;setp.gt.u32 _p135,_r252,25;selp.b32 _r254,24,_r252,_p135;
-setp.eq.b32 _p136,_r254,0;selp.b32 _r255,26,_r254,_p136;setp.eq.b32 _p137,_r255,26;selp.b32 _r256,0,_r255,_p137;mov.b32 _v0,_r256;_end: mov.b32 %0,_v0;})ptx"
+selp.b32 _r218,0,_r216,_p139;st.relaxed.gpu.global.u32 [_d113],_r218;_L60: mov.b32 _r275,10;@_p139 bra _L55;_L56: setp.ge.u64 _p138,_d13,_d158;setp.lt.u64 _p112,_d13,32001;@_p112 bra _L39;
+shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r219,_d115;nanosleep.u32 _r219;bra.uni _L39;_L55: mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p114,_d119,50000;
+@_p114 bra _L61;add.s64 _d118,_d138,520;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L61: setp.gt.u32 _p113,_r275,25;selp.b32 _r279,24,_r275,_p113;setp.eq.b32 _p115,_r279,0;mov.b32 _r280,0;
+@_p115 bra _L62;ld.b64 _d120,[_d138+184];setp.eq.b64 _p116,_d120,0;mov.b32 _r277,0;mov.b32 _r276,_r277;@_p116 bra _L63;ld.relaxed.sys.global.u32 _r276,[_d120];_L63: ld.b64 _d121,[_d138+192];
+ld.b64 _d122,[_d121+8];setp.eq.b64 _p117,_d122,0;@_p117 bra _L64;ld.relaxed.sys.global.u32 _r220,[_d122];shl.b32 _r221,_r220,4;and.b32 _r277,_r221,65520;_L64: ld.acquire.gpu.global.u64 _d123,[_d131];
+cvt.u32.u64 _r222,_d123;add.s32 _r223,_r276,_r222;shl.b32 _r224,_r223,17;or.b32 _r225,_r224,_r277;or.b32 _r278,_r225,65536;xor.b32 _r226,_r278,_r258;setp.gt.u32 _p118,_r226,65535;@_p118 bra _L65;
+setp.gt.u32 _p119,_r226,15;or.pred _p120,_p117,_p119;and.b32 _r227,_r258,15;selp.b32 _r228,1,0,_p120;add.s32 _r229,_r227,_r228;or.b32 _r278,_r229,_r278;_L65: shr.u32 _r230,_r278,3;
+and.b32 _r231,_r230,1;setp.ne.b32 _p121,_r231,0;setp.ne.b32 _p122,_r279,6;or.pred _p123,_p122,_p121;ld.b64 _d15,[_d138+192];@_p123 bra _L66;ld.b64 _d124,[_d15];shr.u64 _d158,_d124,3;
+mov.b32 _r258,_r278;bra.uni _L3;_L34: ld.relaxed.gpu.global.u64 _d160,[_d131];_L67: .pragma "nounroll";shr.u64 _d7,_d160,32;setp.ne.b64 _p37,_d7,0;@_p37 bra _L68;or.b64 _d56,_d160,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d131],_d160,_d56;setp.eq.b64 _p41,_d8,_d160;mov.b32 _r271,6;mov.b64 _d160,_d8;@_p41 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r72,_d7;
+setp.gt.u64 _p38,_d160,111669149695;selp.b32 _r8,24,_r72,_p38;mov.b32 _r271,7;setp.eq.b32 _p39,_r8,6;@_p39 bra _L69;setp.eq.b32 _p40,_r8,10;@_p40 bra _L69;mov.b32 _r271,_r8;_L69: mov.b64 _d58,4;
+atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L4;_L66: ld.b64 _d125,[_d15+96];setp.eq.b64 _p124,_d125,0;@_p124 bra _L70;add.s64 _d126,_d15,104;mov.b32 _r233,1;
+atom.relaxed.gpu.global.add.u32 _r232,[_d126],_r233;add.s32 _r31,_r232,1;and.b32 _r32,_r31,15;shl.b32 _r235,_r233,_r32;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r234,[_d142],_r235;
+and.b32 _r236,_r235,_r234;setp.ne.b32 _p125,_r236,0;@_p125 bra _L70;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r32,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
+st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
+st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r244,_r279,16;or.b32 _r245,_r244,774;mov.u32 _r237,%%ctaid.x;mov.u32 _r238,%%ctaid.y;mov.u32 _r239,%%ctaid.z;mov.u32 _r240,%%nctaid.y;
+mad.lo.s32 _r246,_r240,_r239,_r238;mov.u32 _r241,%%nctaid.x;mad.lo.s32 _r247,_r246,_r241,_r237;cvt.u64.u32 _d145,_r247;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r245;or.b64 _d140,_d146,_d147;
+add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r31;st.release.sys.global.u64 [_d127],_d141;not.b32 _r243,_r235;atom.release.gpu.global.and.b32 _r242,[_d142],_r243;
+_L70: ld.relaxed.gpu.global.u64 _d164,[_d131];_L71: .pragma "nounroll";shr.u64 _d16,_d164,32;setp.ne.b64 _p126,_d16,0;@_p126 bra _L72;cvt.u64.u32 _d149,_r279;shl.b64 _d150,_d149,32;
+or.b64 _d148,_d164,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d164,_d148;setp.eq.b64 _p130,_d17,_d164;mov.b64 _d164,_d17;@_p130 bra _L73;bra.uni _L71;_L72: cvt.u32.u64 _r248,_d16;
+setp.gt.u64 _p127,_d164,111669149695;selp.b32 _r33,24,_r248,_p127;mov.b32 _r279,7;setp.eq.b32 _p128,_r33,6;@_p128 bra _L73;setp.eq.b32 _p129,_r33,10;@_p129 bra _L73;mov.b32 _r279,_r33;_L73:
+mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r280,_r279;_L62: setp.eq.b32 _p131,_r280,0;selp.b32 _r281,26,_r280,_p131;_L2: setp.ne.b32 _p132,_r281,26;@_p132 bra _L1;
+and.b32 _r57,_r1,4;setp.eq.b64 _p18,_d28,0;add.s64 _d41,_d28,_d18;setp.eq.b32 _p19,_r57,0;setp.ne.b32 _p20,_r56,0;mov.b64 _d19,%4;selp.b64 _d154,0,_d41,_p18;or.pred _p1,_p19,_p20;
+mov.u32 _r249,%%lanemask_lt; shr.u32 _r249,_r249,31;cvt.u64.u32 _d153,_r249;or.b64 _d155,_d19,_d153;@_p1 bra _L74;bra.uni _L75;_L74: fence.acq_rel.sys;bra.uni _L76;_L75: fence.acq_rel.gpu;_L76:
+st.relaxed.sys.global.u64 [_d154],_d155;add.s64 _d156,_d138,512;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;mov.b32 _r281,26;_L1: setp.eq.b32 _p133,_r281,26;selp.b32 _r282,0,_r281,_p133;
+_L0: bar.warp.sync _r254;setp.eq.b32 _p134,_r254,0;mov.b32 _r283,32;@_p134 bra _L77;add.s32 _r250,_r254,-1;not.b32 _r251,_r254;and.b32 _r252,_r251,_r250;popc.b32 _r283,_r252;_L77:
+shfl.sync.idx.b32 _r253,_r282,_r283,31,_r254;setp.gt.u32 _p135,_r253,25;selp.b32 _r255,24,_r253,_p135;setp.eq.b32 _p136,_r255,0;selp.b32 _r256,26,_r255,_p136;setp.eq.b32 _p137,_r256,26;
+selp.b32 _r257,0,_r256,_p137;mov.b32 _v0,_r257;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1636,121 +1648,122 @@ setp.eq.b32 _p136,_r254,0;selp.b32 _r255,26,_r254,_p136;setp.eq.b32 _p137,_r255,
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_set_block(peal_remote_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b16 _s<6>;.reg .b32 _r<319>;.reg .b64 _d<163>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<146>;.reg .b16 _s<6>;.reg .b32 _r<320>;.reg .b64 _d<165>;mov.u32 _r39,%8;setp.ne.b32 _p2,_r39,0;mov.u32 _r40,%%ntid.x;mov.u32 _r41,%%ntid.y;mov.u32 _r42,%%tid.z;
 mov.u32 _r43,%%tid.y;mad.lo.s32 _r46,_r42,_r41,_r43;mov.u32 _r44,%%tid.x;mad.lo.s32 _r1,_r46,_r40,_r44;mul.lo.s32 _r47,_r41,_r40;mov.u32 _r45,%%ntid.z;mul.lo.s32 _r2,_r47,_r45;@_p2 bra _L0;
-bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r293,_r51,_r54,_p3;
-shr.u32 _r55,_r1,7;sub.s32 _r294,15,_r55;and.b32 _r291,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,2;add.s32 _r292,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r293,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r57,_r293,_r293,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
-mov.b32 _r291,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r291,_r62;
-setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r289,_r65;mov.b32 _r290,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r290;selp.b32 _r64,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r290,_r3;
-selp.b32 _r66,_r63,0,_p7;add.s32 _r291,_r66,_r291;add.s32 _r290,_r290,1;add.s32 _r289,_r289,32;setp.lt.u32 _p8,_r289,_r2;@_p8 bra _L4;_L3: mov.u32 _r292,%7;mov.b32 _r294,_r293;_L2: mov.b32 _r68,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r67,_r294,_r293,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r291,0;
-@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r69,_r294,_r293,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
-bra.uni _L7;_L6: mov.b64 _d23,%1;mov.b64 _d1,%2;shr.u64 _d19,_d1,59;setp.ne.b64 _p10,_d19,5;setp.ne.b64 _p11,_d19,0;selp.b32 _r70,11,1,_p11;selp.b32 _r318,_r70,1,_p10;
-and.b64 _d20,_d1,-72057594037927936;setp.ne.b64 _p12,_d20,3314649325744685056;setp.eq.b64 _p13,_d23,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
-ld.relaxed.gpu.global.v2.u64 {_d21,_d22},[_d23];add.s64 _d26,_d23,16;ld.relaxed.gpu.global.v2.u64 {_d24,_d25},[_d26];add.s64 _d29,_d23,32;ld.relaxed.gpu.global.v2.u64 {_d27,_d28},[_d29];
-add.s64 _d30,_d21,_d18;and.b64 _d31,_d30,7;setp.eq.b64 _p15,_d31,0;shr.u64 _d32,_d25,40;cvt.u32.u64 _r71,_d32;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p16,_r71,_r72;shr.u64 _d33,_d25,39;
-cvt.u32.u64 _r73,_d33;shl.b32 _r74,_r72,1;setp.eq.b32 _p17,_r73,_r74;selp.b32 _r75,3,1,_p17;setp.ge.u64 _p18,_d22,_d18;sub.s64 _d34,_d22,_d18;setp.gt.u64 _p19,_d34,7;selp.b32 _r76,_r75,2,_p16;
-shr.u64 _d35,_d1,48;cvt.u32.u64 _r77,_d35;and.b32 _r78,_r77,255;setp.gt.u32 _p20,_r37,_r78;selp.b32 _r79,5,26,_p20;selp.b32 _r80,_r79,4,_p15;selp.b32 _r81,_r80,_r76,_p17;selp.b32 _r82,_r81,_r76,_p19;
-selp.b32 _r83,_r82,_r76,_p18;setp.gt.u32 _p21,_r38,1;selp.b32 _r84,1,26,_p21;setp.eq.b32 _p22,_r83,26;selp.b32 _r318,_r84,_r83,_p22;setp.ne.b32 _p23,_r318,26;@_p23 bra _L8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d25; }and.b32 _r85,_r4,34;setp.ne.b32 _p24,_r85,2;mov.b32 _r318,25;@_p24 bra _L8;mul.wide.u32 _d39,_r37,640;add.s64 _d137,_d24,_d39;add.s64 _d36,_d137,260;
-ld.relaxed.gpu.global.u32 _r86,[_d36];ld.relaxed.gpu.global.u64 _d37,[_d137];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d37; }add.s64 _d130,_d137,384;ld.acquire.gpu.global.u64 _d38,[_d130];
-setp.lt.u64 _p28,_d38,4294967296;cvt.u32.u64 _r88,_d38;sub.s32 _r89,_r88,_r5;setp.gt.s32 _p29,_r89,-1;mov.b32 _r318,26;and.pred _p30,_p28,_p29;@_p30 bra _L9;mov.b32 _r295,0;mov.b64 _d156,100000;_L10:
-.pragma "nounroll";ld.relaxed.gpu.global.u64 _d41,[_d137];cvt.u32.u64 _r90,_d41;shr.u32 _r91,_r90,3;setp.ne.b32 _p31,_r91,0;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d41; }sub.s32 _r93,_r92,_r91;
+bra.uni _L1;_L0: and.b32 _r49,_r1,-128;sub.s32 _r50,_r2,_r49;min.u32 _r51,_r50,128;and.b32 _r52,_r51,31;setp.eq.b32 _p3,_r52,0;and.b32 _r53,_r51,224;add.s32 _r54,_r53,32;selp.b32 _r294,_r51,_r54,_p3;
+shr.u32 _r55,_r1,7;sub.s32 _r295,15,_r55;and.b32 _r292,_r1,127;mov.u32 _r48,%7;shl.b32 _r56,_r55,3;add.s32 _r293,_r56,_r48;bra.uni _L2;_L1: mov.b32 _r58,1;mov.b32 _r294,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r57,_r294,_r294,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.eq.b32 _p4,_r57,_r2;
+mov.b32 _r292,_r1;@_p4 bra _L3;mov.b32 _r60,-1;{ .reg .pred vote; setp.ne.u32 vote,_r58,0; vote.sync.ballot.b32 _r59,vote,_r60; }mov.u32 _r61,%%lanemask_lt;and.b32 _r62,_r61,_r59;popc.b32 _r292,_r62;
+setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r65,0;mov.b32 _r290,_r65;mov.b32 _r291,_r65;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r291;selp.b32 _r64,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r65,0;@part barrier.red.popc.u32 _r63,_r65,_r65,vote; @!part barrier.red.popc.u32 _r63,0,vote; }setp.lt.u32 _p7,_r291,_r3;
+selp.b32 _r66,_r63,0,_p7;add.s32 _r292,_r66,_r292;add.s32 _r291,_r291,1;add.s32 _r290,_r290,32;setp.lt.u32 _p8,_r290,_r2;@_p8 bra _L4;_L3: mov.u32 _r293,%7;mov.b32 _r295,_r294;_L2: mov.b32 _r68,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r67,_r295,_r294,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.ne.b32 _p9,_r292,0;
+@_p9 bra _L5;bra.uni _L6;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r69,_r295,_r294,vote; @!part barrier.red.popc.u32 _r69,0,vote; }
+bra.uni _L7;_L6: mov.b64 _d24,%1;mov.b64 _d1,%2;shr.u64 _d20,_d1,59;setp.ne.b64 _p10,_d20,5;setp.ne.b64 _p11,_d20,0;selp.b32 _r70,11,1,_p11;selp.b32 _r319,_r70,1,_p10;
+and.b64 _d21,_d1,-72057594037927936;setp.ne.b64 _p12,_d21,3314649325744685056;setp.eq.b64 _p13,_d24,0;or.pred _p14,_p12,_p13;@_p14 bra _L8;mov.b32 _r38,%6;mov.b32 _r37,%5;mov.b64 _d18,%3;
+ld.relaxed.gpu.global.v2.u64 {_d22,_d23},[_d24];add.s64 _d27,_d24,16;ld.relaxed.gpu.global.v2.u64 {_d25,_d26},[_d27];add.s64 _d30,_d24,32;ld.relaxed.gpu.global.v2.u64 {_d28,_d29},[_d30];
+add.s64 _d31,_d22,_d18;and.b64 _d32,_d31,7;setp.eq.b64 _p15,_d32,0;shr.u64 _d33,_d26,40;cvt.u32.u64 _r71,_d33;cvt.u32.u64 _r72,_d1;setp.eq.b32 _p16,_r71,_r72;shr.u64 _d34,_d26,39;
+cvt.u32.u64 _r73,_d34;shl.b32 _r74,_r72,1;setp.eq.b32 _p17,_r73,_r74;selp.b32 _r75,3,1,_p17;setp.ge.u64 _p18,_d23,_d18;sub.s64 _d35,_d23,_d18;setp.gt.u64 _p19,_d35,7;selp.b32 _r76,_r75,2,_p16;
+shr.u64 _d36,_d1,48;cvt.u32.u64 _r77,_d36;and.b32 _r78,_r77,255;setp.gt.u32 _p20,_r37,_r78;selp.b32 _r79,5,26,_p20;selp.b32 _r80,_r79,4,_p15;selp.b32 _r81,_r80,_r76,_p17;selp.b32 _r82,_r81,_r76,_p19;
+selp.b32 _r83,_r82,_r76,_p18;setp.gt.u32 _p21,_r38,1;selp.b32 _r84,1,26,_p21;setp.eq.b32 _p22,_r83,26;selp.b32 _r319,_r84,_r83,_p22;setp.ne.b32 _p23,_r319,26;@_p23 bra _L8;
+{ .reg .b32 tmp; mov.b64 {tmp,_r4},_d26; }and.b32 _r85,_r4,34;setp.ne.b32 _p24,_r85,2;mov.b32 _r319,25;@_p24 bra _L8;mul.wide.u32 _d40,_r37,640;add.s64 _d138,_d25,_d40;add.s64 _d37,_d138,260;
+ld.relaxed.gpu.global.u32 _r86,[_d37];ld.relaxed.gpu.global.u64 _d38,[_d138];{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d38; }add.s64 _d131,_d138,384;ld.acquire.gpu.global.u64 _d39,[_d131];
+setp.lt.u64 _p28,_d39,4294967296;cvt.u32.u64 _r88,_d39;sub.s32 _r89,_r88,_r5;setp.gt.s32 _p29,_r89,-1;mov.b32 _r319,26;and.pred _p30,_p28,_p29;@_p30 bra _L9;mov.b32 _r296,0;mov.b64 _d158,100000;_L10:
+.pragma "nounroll";ld.relaxed.gpu.global.u64 _d42,[_d138];cvt.u32.u64 _r90,_d42;shr.u32 _r91,_r90,3;setp.ne.b32 _p31,_r91,0;{ .reg .b32 tmp; mov.b64 {tmp,_r92},_d42; }sub.s32 _r93,_r92,_r91;
 and.b32 _r94,_r93,31;setp.eq.b32 _p32,_r94,0;selp.b32 _r95,-31,0,_p32;selp.b32 _r96,_r95,0,_p31;add.s32 _r97,_r91,_r5;sub.s32 _r98,_r92,_r97;add.s32 _r99,_r98,_r96;setp.gt.s32 _p33,_r99,-1;
-mov.b32 _r308,26;@_p33 bra _L11;ld.b64 _d2,[_d137+136];ld.v2.b64 {_d3,_d4},[_d137+144];ld.v4.b32 {_r6,_r7,_r8,_r100},[_d137+160];mov.b64 _d43,2;atom.release.gpu.global.or.b64 _d42,[_d137],_d43;
-and.b64 _d44,_d42,2;setp.ne.b64 _p34,_d44,0;@_p34 bra _L11;and.b64 _d45,_d42,1;setp.ne.b64 _p35,_d45,0;not.pred _p36,_p35;@_p36 bra _L12;mov.u64 _d157,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d46,[_d137];and.b64 _d47,_d46,1;setp.ne.b64 _p37,_d47,0;not.pred _p38,_p37;@_p38 bra _L12;bra.uni _L13;_L12: mov.b64 _d59,3;
-atom.acquire.gpu.global.xor.b64 _d58,[_d137],_d59;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d58; }cvt.u32.u64 _r103,_d58;shr.u32 _r104,_r103,3;sub.s32 _r10,_r9,_r104;shr.u64 _d60,_d58,2;and.b64 _d61,_d60,1;
-setp.ne.b64 _p49,_d61,0;setp.eq.b32 _p50,_r104,0;or.pred _p51,_p49,_p50;mov.b32 _r301,_r10;@_p51 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p82,_r301,_r10;@_p82 bra _L16;and.b32 _r30,_r8,1;
-setp.eq.b32 _p83,_r30,0;@_p83 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p80,_r298,0;@_p80 bra _L14;add.s32 _r301,_r298,_r301;sub.s32 _r299,_r301,_r9;_L21:
-setp.lt.s32 _p81,_r299,0;@_p81 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r105,_r301,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d78,_r106,8;add.s64 _d63,_d2,_d78;
-ld.relaxed.gpu.global.u64 _d62,[_d63];add.s32 _r107,_r301,32;and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d79,_r109,8;add.s64 _d65,_d2,_d79;ld.relaxed.gpu.global.u64 _d64,[_d65];
-add.s32 _r110,_r301,64;and.b32 _r111,_r110,_r12;shr.u32 _r112,_r111,5;mul.wide.u32 _d80,_r112,8;add.s64 _d67,_d2,_d80;ld.relaxed.gpu.global.u64 _d66,[_d67];add.s32 _r113,_r301,96;
-and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;mul.wide.u32 _d81,_r115,8;add.s64 _d69,_d2,_d81;ld.relaxed.gpu.global.u64 _d68,[_d69];add.s32 _r116,_r301,128;and.b32 _r117,_r116,_r12;
-shr.u32 _r118,_r117,5;mul.wide.u32 _d82,_r118,8;add.s64 _d71,_d2,_d82;ld.relaxed.gpu.global.u64 _d70,[_d71];add.s32 _r119,_r301,160;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;
-mul.wide.u32 _d83,_r121,8;add.s64 _d73,_d2,_d83;ld.relaxed.gpu.global.u64 _d72,[_d73];add.s32 _r122,_r301,192;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d84,_r124,8;
-add.s64 _d75,_d2,_d84;ld.relaxed.gpu.global.u64 _d74,[_d75];add.s32 _r125,_r301,224;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d85,_r127,8;add.s64 _d77,_d2,_d85;
-ld.relaxed.gpu.global.u64 _d76,[_d77];cvt.u32.u64 _r128,_d62;max.u32 _r20,_r6,32;and.b32 _r129,_r301,_r20;setp.ne.b32 _p52,_r129,0;selp.b32 _r130,-1,0,_p52;xor.b32 _r131,_r128,_r130;
-and.b32 _r132,_r301,31;shr.u32 _r133,_r131,_r132;not.b32 _r21,_r133;setp.eq.b32 _p53,_r21,0;mov.b32 _r297,32;@_p53 bra _L22;add.s32 _r134,_r21,-1;not.b32 _r135,_r21;and.b32 _r136,_r135,_r134;
-popc.b32 _r297,_r136;_L22: and.b32 _r19,_r301,-32;add.s32 _r301,_r297,_r301;sub.s32 _r137,_r301,_r19;add.s32 _r138,_r137,-32;setp.lt.s32 _p54,_r138,0;@_p54 bra _L23;cvt.u32.u64 _r139,_d64;
-and.b32 _r140,_r301,_r20;setp.ne.b32 _p55,_r140,0;selp.b32 _r141,-1,0,_p55;xor.b32 _r142,_r139,_r141;and.b32 _r143,_r301,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p56,_r23,0;
-mov.b32 _r300,32;@_p56 bra _L24;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;and.b32 _r147,_r146,_r145;popc.b32 _r300,_r147;_L24: add.s32 _r301,_r300,_r301;_L23: sub.s32 _r148,_r301,_r19;
-add.s32 _r149,_r148,-64;setp.lt.s32 _p57,_r149,0;@_p57 bra _L25;cvt.u32.u64 _r13,_d66;and.b32 _r150,_r301,_r20;setp.ne.b32 _p58,_r150,0;selp.b32 _r151,-1,0,_p58;xor.b32 _r152,_r13,_r151;
-and.b32 _r153,_r301,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p59,_r24,0;mov.b32 _r302,32;@_p59 bra _L26;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;
-popc.b32 _r302,_r157;_L26: add.s32 _r301,_r302,_r301;_L25: sub.s32 _r158,_r301,_r19;add.s32 _r159,_r158,-96;setp.lt.s32 _p60,_r159,0;@_p60 bra _L27;cvt.u32.u64 _r14,_d68;and.b32 _r160,_r301,_r20;
-setp.ne.b32 _p61,_r160,0;selp.b32 _r161,-1,0,_p61;xor.b32 _r162,_r14,_r161;and.b32 _r163,_r301,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p62,_r25,0;mov.b32 _r303,32;@_p62 bra _L28;
-add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;popc.b32 _r303,_r167;_L28: add.s32 _r301,_r303,_r301;_L27: sub.s32 _r168,_r301,_r19;add.s32 _r169,_r168,-128;
-setp.lt.s32 _p63,_r169,0;@_p63 bra _L29;cvt.u32.u64 _r15,_d70;and.b32 _r170,_r301,_r20;setp.ne.b32 _p64,_r170,0;selp.b32 _r171,-1,0,_p64;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r301,31;
-shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p65,_r26,0;mov.b32 _r304,32;@_p65 bra _L30;add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r304,_r177;_L30:
-add.s32 _r301,_r304,_r301;_L29: sub.s32 _r178,_r301,_r19;add.s32 _r179,_r178,-160;setp.lt.s32 _p66,_r179,0;@_p66 bra _L31;cvt.u32.u64 _r16,_d72;and.b32 _r180,_r301,_r20;setp.ne.b32 _p67,_r180,0;
-selp.b32 _r181,-1,0,_p67;xor.b32 _r182,_r16,_r181;and.b32 _r183,_r301,31;shr.u32 _r184,_r182,_r183;not.b32 _r27,_r184;setp.eq.b32 _p68,_r27,0;mov.b32 _r305,32;@_p68 bra _L32;add.s32 _r185,_r27,-1;
-not.b32 _r186,_r27;and.b32 _r187,_r186,_r185;popc.b32 _r305,_r187;_L32: add.s32 _r301,_r305,_r301;_L31: sub.s32 _r188,_r301,_r19;add.s32 _r189,_r188,-192;setp.lt.s32 _p69,_r189,0;@_p69 bra _L33;
-cvt.u32.u64 _r17,_d74;and.b32 _r190,_r301,_r20;setp.ne.b32 _p70,_r190,0;selp.b32 _r191,-1,0,_p70;xor.b32 _r192,_r17,_r191;and.b32 _r193,_r301,31;shr.u32 _r194,_r192,_r193;not.b32 _r28,_r194;
-setp.eq.b32 _p71,_r28,0;mov.b32 _r306,32;@_p71 bra _L34;add.s32 _r195,_r28,-1;not.b32 _r196,_r28;and.b32 _r197,_r196,_r195;popc.b32 _r306,_r197;_L34: add.s32 _r301,_r306,_r301;_L33:
-sub.s32 _r198,_r301,_r19;add.s32 _r199,_r198,-224;setp.lt.s32 _p72,_r199,0;@_p72 bra _L35;cvt.u32.u64 _r18,_d76;and.b32 _r200,_r301,_r20;setp.ne.b32 _p73,_r200,0;selp.b32 _r201,-1,0,_p73;
-xor.b32 _r202,_r18,_r201;and.b32 _r203,_r301,31;shr.u32 _r204,_r202,_r203;not.b32 _r29,_r204;setp.eq.b32 _p74,_r29,0;mov.b32 _r307,32;@_p74 bra _L36;add.s32 _r205,_r29,-1;not.b32 _r206,_r29;
-and.b32 _r207,_r206,_r205;popc.b32 _r307,_r207;_L36: add.s32 _r301,_r307,_r301;_L35: add.s32 _r208,_r19,256;setp.ne.b32 _p75,_r301,_r208;sub.s32 _r299,_r301,_r9;setp.lt.s32 _p76,_r299,0;
-and.pred _p77,_p75,_p76;@_p77 bra _L37;bra.uni _L21;_L37: and.b32 _r209,_r301,31;or.b32 _r210,_r209,32;mov.b64 _d89,1;shl.b64 _d88,_d89,_r210;and.b32 _r211,_r301,_r12;shr.u32 _r212,_r211,5;
-mul.wide.u32 _d90,_r212,8;add.s64 _d87,_d2,_d90;atom.relaxed.gpu.global.or.b64 _d86,[_d87],_d88;and.b32 _r213,_r301,_r20;setp.ne.b32 _p78,_r213,0;cvt.u32.u64 _r214,_d86;selp.b32 _r215,-1,0,_p78;
-xor.b32 _r216,_r214,_r215;shr.u32 _r217,_r216,_r209;not.b32 _r22,_r217;setp.eq.b32 _p79,_r22,0;mov.b32 _r298,32;@_p79 bra _L20;add.s32 _r218,_r22,-1;not.b32 _r219,_r22;and.b32 _r220,_r219,_r218;
-popc.b32 _r298,_r220;bra.uni _L20;_L13: mov.b32 _r296,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d53,[_d137];and.b64 _d54,_d53,1;setp.ne.b64 _p42,_d54,0;not.pred _p43,_p42;@_p43 bra _L12;_L38:
-.pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d157;ld.b64 _d48,[_d137+192];ld.b64 _d49,[_d48];shr.u64 _d50,_d49,3;setp.le.u64 _p39,_d6,_d50;@_p39 bra _L40;add.s32 _r296,_r296,1;
-setp.eq.b32 _p40,_r296,8;mov.b64 _d157,_d5;@_p40 bra _L41;_L40: setp.gt.u64 _p41,_d6,32000;@_p41 bra _L42;bra.uni _L39;_L42: shr.u64 _d51,_d6,7;min.u64 _d52,_d51,4000;cvt.u32.u64 _r101,_d52;
-nanosleep.u32 _r101;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r222,_r301,65535;prmt.b32 _r221,_r222,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r221;setp.eq.b64 _p84,_d4,0;@_p84 bra _L16;
-@_p83 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r223,_r221,8;prmt.b32 _r224,_r7,0,0x123U;shr.u32 _r225,_r224,8;cvt.u64.u32 _d92,_r225;
-shl.b64 _d93,_d92,32;cvt.u64.u32 _d94,_r223;or.b64 _d91,_d93,_d94;st.mmio.relaxed.sys.global.u64 [_d4],_d91;_L16: sub.s32 _r227,_r301,_r10;mul.wide.u32 _d97,_r227,8;not.b64 _d98,_d97;
-mov.u32 _r226,%%lanemask_lt; shr.u32 _r226,_r226,31;cvt.u64.u32 _d99,_r226;or.b64 _d96,_d99,_d98;atom.release.gpu.global.add.u64 _d95,[_d137],_d96;_L11: mov.u64 _d100,%%globaltimer;
-ld.b64 _d9,[_d137+192];mov.pred _p144,0;_L46: .pragma "nounroll";setp.ne.b32 _p85,_r308,26;mov.b32 _r311,_r308;@_p85 bra _L47;ld.acquire.gpu.global.u64 _d161,[_d130];setp.gt.u64 _p86,_d161,4294967295;
-cvt.u32.u64 _r228,_d161;sub.s32 _r309,_r228,_r5;setp.gt.s32 _p87,_r309,-1;or.pred _p88,_p86,_p87;@_p88 bra _L48;ld.b32 _r229,[_d137+168];and.b32 _r31,_r229,1;setp.eq.b32 _p89,_r31,0;
-add.s64 _d108,_d137,528;@_p89 bra _L49;bra.uni _L50;_L49: ld.b64 _d10,[_d137+176];add.s64 _d101,_d10,60;ld.acquire.sys.global.u32 _r233,[_d101];prmt.b32 _r32,_r233,0,0x123U;and.b32 _r234,_r32,240;
-setp.ne.b32 _p92,_r234,208;@_p92 bra _L51;add.s64 _d106,_d10,52;ld.relaxed.sys.global.u32 _r236,[_d106];ld.b64 _d11,[_d137+248];setp.eq.b64 _p94,_d11,0;@_p94 bra _L52;
-ld.acquire.sys.global.u32 _r238,[_d11];setp.ne.b32 _p95,_r238,0;mov.b64 _d159,34359738368;@_p95 bra _L53;_L52: shr.u32 _r237,_r236,24;cvt.u16.u32 _s1,_r237;add.s16 _s5,_s1,-18;setp.lt.u16 _p96,_s5,2;
-@_p96 bra _L54;mov.b64 _d159,34359738368;setp.eq.b16 _p97,_s1,240;@_p97 bra _L53;setp.ne.b16 _p98,_s1,21;@_p98 bra _L55;bra.uni _L53;_L55: mov.b64 _d159,30064771072;bra.uni _L53;_L50:
-ld.relaxed.gpu.global.u32 _r230,[_d108];setp.eq.b32 _p90,_r230,0;@_p90 bra _L56;bra.uni _L57;_L56: mov.b32 _r232,1;atom.relaxed.gpu.global.or.b32 _r231,[_d108],_r232;setp.eq.b32 _p91,_r231,0;
-@_p91 bra _L49;bra.uni _L57;_L51: add.s32 _r235,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r235; }cvt.u16.u64 _s3,_d161;setp.eq.b16 _p93,_s2,_s3;@_p93 bra _L58;sub.s16 _s4,_s2,_s3;
-cvt.u64.u16 _d102,_s4;add.s64 _d103,_d161,_d102;and.b64 _d105,_d103,4294967295;atom.release.gpu.global.cas.b64 _d104,[_d130],_d161,_d105;bra.uni _L58;_L54: mov.b64 _d159,38654705664;_L53:
-ld.relaxed.gpu.global.u64 _d160,[_d130];_L59: .pragma "nounroll";setp.gt.u64 _p99,_d160,4294967295;@_p99 bra _L58;or.b64 _d107,_d160,_d159;atom.release.gpu.global.cas.b64 _d12,[_d130],_d160,_d107;
-setp.eq.b64 _p100,_d12,_d160;mov.b64 _d160,_d12;@_p100 bra _L58;bra.uni _L59;_L58: @_p89 bra _L57;mov.b32 _r239,0;st.relaxed.gpu.global.u32 [_d108],_r239;_L57: ld.acquire.gpu.global.u64 _d161,[_d130];
-cvt.u32.u64 _r240,_d161;sub.s32 _r309,_r240,_r5;_L48: setp.lt.u64 _p101,_d161,4294967296;setp.lt.s32 _p102,_r309,0;mov.b32 _r311,26;and.pred _p103,_p101,_p102;@_p103 bra _L47;
-{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d161; }setp.gt.u64 _p104,_d161,111669149695;selp.b32 _r33,24,_r241,_p104;mov.b32 _r310,7;setp.eq.b32 _p105,_r33,10;@_p105 bra _L60;setp.eq.b32 _p106,_r33,6;
-@_p106 bra _L60;setp.ne.b32 _p107,_r33,0;@_p107 bra _L61;mov.b32 _r310,26;bra.uni _L60;_L61: mov.b32 _r310,_r33;_L60: setp.eq.b32 _p108,_r310,26;selp.b32 _r311,0,_r310,_p108;_L47:
-setp.ne.b32 _p109,_r311,26;or.pred _p110,_p144,_p109;selp.b32 _r312,_r311,6,_p109;@_p110 bra _L62;mov.u64 _d109,%%globaltimer;sub.s64 _d13,_d109,_d100;min.u64 _d110,_d156,3000;
-setp.gt.u64 _p111,_d110,_d13;@_p111 bra _L63;shr.u64 _d111,_d109,17;cvt.u32.u64 _r242,_d111;or.b32 _r246,_r242,1;add.s64 _d112,_d9,32;ld.relaxed.gpu.global.u32 _r245,[_d112];sub.s32 _r243,_r245,_r246;
-setp.lt.u32 _p112,_r243,3;@_p112 bra _L63;setp.ne.b32 _p113,_r245,0;@_p113 bra _L64;bra.uni _L65;_L64: atom.relaxed.gpu.global.cas.b32 _r244,[_d112],_r245,_r246;setp.eq.b32 _p114,_r244,_r245;
+mov.b32 _r309,26;@_p33 bra _L11;ld.b64 _d2,[_d138+136];ld.v2.b64 {_d3,_d4},[_d138+144];ld.v4.b32 {_r6,_r7,_r8,_r100},[_d138+160];mov.b64 _d44,2;atom.release.gpu.global.or.b64 _d43,[_d138],_d44;
+and.b64 _d45,_d43,2;setp.ne.b64 _p34,_d45,0;@_p34 bra _L11;and.b64 _d46,_d43,1;setp.ne.b64 _p35,_d46,0;not.pred _p36,_p35;@_p36 bra _L12;mov.u64 _d159,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d47,[_d138];and.b64 _d48,_d47,1;setp.ne.b64 _p37,_d48,0;not.pred _p38,_p37;@_p38 bra _L12;bra.uni _L13;_L12: mov.b64 _d60,3;
+atom.acquire.gpu.global.xor.b64 _d59,[_d138],_d60;{ .reg .b32 tmp; mov.b64 {tmp,_r9},_d59; }cvt.u32.u64 _r103,_d59;shr.u32 _r104,_r103,3;sub.s32 _r10,_r9,_r104;shr.u64 _d61,_d59,2;and.b64 _d62,_d61,1;
+setp.ne.b64 _p49,_d62,0;setp.eq.b32 _p50,_r104,0;or.pred _p51,_p49,_p50;mov.b32 _r302,_r10;@_p51 bra _L14;bra.uni _L15;_L14: setp.eq.b32 _p82,_r302,_r10;@_p82 bra _L16;and.b32 _r30,_r8,1;
+setp.eq.b32 _p83,_r30,0;@_p83 bra _L17;bra.uni _L18;_L17: fence.acq_rel.gpu;bra.uni _L19;_L20: setp.eq.b32 _p80,_r299,0;@_p80 bra _L14;add.s32 _r302,_r299,_r302;sub.s32 _r300,_r302,_r9;_L21:
+setp.lt.s32 _p81,_r300,0;@_p81 bra _L15;bra.uni _L14;_L15: .pragma "nounroll";add.s32 _r12,_r6,-1;and.b32 _r105,_r302,_r12;shr.u32 _r106,_r105,5;mul.wide.u32 _d79,_r106,8;add.s64 _d64,_d2,_d79;
+ld.relaxed.gpu.global.u64 _d63,[_d64];add.s32 _r107,_r302,32;and.b32 _r108,_r107,_r12;shr.u32 _r109,_r108,5;mul.wide.u32 _d80,_r109,8;add.s64 _d66,_d2,_d80;ld.relaxed.gpu.global.u64 _d65,[_d66];
+add.s32 _r110,_r302,64;and.b32 _r111,_r110,_r12;shr.u32 _r112,_r111,5;mul.wide.u32 _d81,_r112,8;add.s64 _d68,_d2,_d81;ld.relaxed.gpu.global.u64 _d67,[_d68];add.s32 _r113,_r302,96;
+and.b32 _r114,_r113,_r12;shr.u32 _r115,_r114,5;mul.wide.u32 _d82,_r115,8;add.s64 _d70,_d2,_d82;ld.relaxed.gpu.global.u64 _d69,[_d70];add.s32 _r116,_r302,128;and.b32 _r117,_r116,_r12;
+shr.u32 _r118,_r117,5;mul.wide.u32 _d83,_r118,8;add.s64 _d72,_d2,_d83;ld.relaxed.gpu.global.u64 _d71,[_d72];add.s32 _r119,_r302,160;and.b32 _r120,_r119,_r12;shr.u32 _r121,_r120,5;
+mul.wide.u32 _d84,_r121,8;add.s64 _d74,_d2,_d84;ld.relaxed.gpu.global.u64 _d73,[_d74];add.s32 _r122,_r302,192;and.b32 _r123,_r122,_r12;shr.u32 _r124,_r123,5;mul.wide.u32 _d85,_r124,8;
+add.s64 _d76,_d2,_d85;ld.relaxed.gpu.global.u64 _d75,[_d76];add.s32 _r125,_r302,224;and.b32 _r126,_r125,_r12;shr.u32 _r127,_r126,5;mul.wide.u32 _d86,_r127,8;add.s64 _d78,_d2,_d86;
+ld.relaxed.gpu.global.u64 _d77,[_d78];cvt.u32.u64 _r128,_d63;max.u32 _r20,_r6,32;and.b32 _r129,_r302,_r20;setp.ne.b32 _p52,_r129,0;selp.b32 _r130,-1,0,_p52;xor.b32 _r131,_r128,_r130;
+and.b32 _r132,_r302,31;shr.u32 _r133,_r131,_r132;not.b32 _r21,_r133;setp.eq.b32 _p53,_r21,0;mov.b32 _r298,32;@_p53 bra _L22;add.s32 _r134,_r21,-1;not.b32 _r135,_r21;and.b32 _r136,_r135,_r134;
+popc.b32 _r298,_r136;_L22: and.b32 _r19,_r302,-32;add.s32 _r302,_r298,_r302;sub.s32 _r137,_r302,_r19;add.s32 _r138,_r137,-32;setp.lt.s32 _p54,_r138,0;@_p54 bra _L23;cvt.u32.u64 _r139,_d65;
+and.b32 _r140,_r302,_r20;setp.ne.b32 _p55,_r140,0;selp.b32 _r141,-1,0,_p55;xor.b32 _r142,_r139,_r141;and.b32 _r143,_r302,31;shr.u32 _r144,_r142,_r143;not.b32 _r23,_r144;setp.eq.b32 _p56,_r23,0;
+mov.b32 _r301,32;@_p56 bra _L24;add.s32 _r145,_r23,-1;not.b32 _r146,_r23;and.b32 _r147,_r146,_r145;popc.b32 _r301,_r147;_L24: add.s32 _r302,_r301,_r302;_L23: sub.s32 _r148,_r302,_r19;
+add.s32 _r149,_r148,-64;setp.lt.s32 _p57,_r149,0;@_p57 bra _L25;cvt.u32.u64 _r13,_d67;and.b32 _r150,_r302,_r20;setp.ne.b32 _p58,_r150,0;selp.b32 _r151,-1,0,_p58;xor.b32 _r152,_r13,_r151;
+and.b32 _r153,_r302,31;shr.u32 _r154,_r152,_r153;not.b32 _r24,_r154;setp.eq.b32 _p59,_r24,0;mov.b32 _r303,32;@_p59 bra _L26;add.s32 _r155,_r24,-1;not.b32 _r156,_r24;and.b32 _r157,_r156,_r155;
+popc.b32 _r303,_r157;_L26: add.s32 _r302,_r303,_r302;_L25: sub.s32 _r158,_r302,_r19;add.s32 _r159,_r158,-96;setp.lt.s32 _p60,_r159,0;@_p60 bra _L27;cvt.u32.u64 _r14,_d69;and.b32 _r160,_r302,_r20;
+setp.ne.b32 _p61,_r160,0;selp.b32 _r161,-1,0,_p61;xor.b32 _r162,_r14,_r161;and.b32 _r163,_r302,31;shr.u32 _r164,_r162,_r163;not.b32 _r25,_r164;setp.eq.b32 _p62,_r25,0;mov.b32 _r304,32;@_p62 bra _L28;
+add.s32 _r165,_r25,-1;not.b32 _r166,_r25;and.b32 _r167,_r166,_r165;popc.b32 _r304,_r167;_L28: add.s32 _r302,_r304,_r302;_L27: sub.s32 _r168,_r302,_r19;add.s32 _r169,_r168,-128;
+setp.lt.s32 _p63,_r169,0;@_p63 bra _L29;cvt.u32.u64 _r15,_d71;and.b32 _r170,_r302,_r20;setp.ne.b32 _p64,_r170,0;selp.b32 _r171,-1,0,_p64;xor.b32 _r172,_r15,_r171;and.b32 _r173,_r302,31;
+shr.u32 _r174,_r172,_r173;not.b32 _r26,_r174;setp.eq.b32 _p65,_r26,0;mov.b32 _r305,32;@_p65 bra _L30;add.s32 _r175,_r26,-1;not.b32 _r176,_r26;and.b32 _r177,_r176,_r175;popc.b32 _r305,_r177;_L30:
+add.s32 _r302,_r305,_r302;_L29: sub.s32 _r178,_r302,_r19;add.s32 _r179,_r178,-160;setp.lt.s32 _p66,_r179,0;@_p66 bra _L31;cvt.u32.u64 _r16,_d73;and.b32 _r180,_r302,_r20;setp.ne.b32 _p67,_r180,0;
+selp.b32 _r181,-1,0,_p67;xor.b32 _r182,_r16,_r181;and.b32 _r183,_r302,31;shr.u32 _r184,_r182,_r183;not.b32 _r27,_r184;setp.eq.b32 _p68,_r27,0;mov.b32 _r306,32;@_p68 bra _L32;add.s32 _r185,_r27,-1;
+not.b32 _r186,_r27;and.b32 _r187,_r186,_r185;popc.b32 _r306,_r187;_L32: add.s32 _r302,_r306,_r302;_L31: sub.s32 _r188,_r302,_r19;add.s32 _r189,_r188,-192;setp.lt.s32 _p69,_r189,0;@_p69 bra _L33;
+cvt.u32.u64 _r17,_d75;and.b32 _r190,_r302,_r20;setp.ne.b32 _p70,_r190,0;selp.b32 _r191,-1,0,_p70;xor.b32 _r192,_r17,_r191;and.b32 _r193,_r302,31;shr.u32 _r194,_r192,_r193;not.b32 _r28,_r194;
+setp.eq.b32 _p71,_r28,0;mov.b32 _r307,32;@_p71 bra _L34;add.s32 _r195,_r28,-1;not.b32 _r196,_r28;and.b32 _r197,_r196,_r195;popc.b32 _r307,_r197;_L34: add.s32 _r302,_r307,_r302;_L33:
+sub.s32 _r198,_r302,_r19;add.s32 _r199,_r198,-224;setp.lt.s32 _p72,_r199,0;@_p72 bra _L35;cvt.u32.u64 _r18,_d77;and.b32 _r200,_r302,_r20;setp.ne.b32 _p73,_r200,0;selp.b32 _r201,-1,0,_p73;
+xor.b32 _r202,_r18,_r201;and.b32 _r203,_r302,31;shr.u32 _r204,_r202,_r203;not.b32 _r29,_r204;setp.eq.b32 _p74,_r29,0;mov.b32 _r308,32;@_p74 bra _L36;add.s32 _r205,_r29,-1;not.b32 _r206,_r29;
+and.b32 _r207,_r206,_r205;popc.b32 _r308,_r207;_L36: add.s32 _r302,_r308,_r302;_L35: add.s32 _r208,_r19,256;setp.ne.b32 _p75,_r302,_r208;sub.s32 _r300,_r302,_r9;setp.lt.s32 _p76,_r300,0;
+and.pred _p77,_p75,_p76;@_p77 bra _L37;bra.uni _L21;_L37: and.b32 _r209,_r302,31;or.b32 _r210,_r209,32;mov.b64 _d90,1;shl.b64 _d89,_d90,_r210;and.b32 _r211,_r302,_r12;shr.u32 _r212,_r211,5;
+mul.wide.u32 _d91,_r212,8;add.s64 _d88,_d2,_d91;atom.relaxed.gpu.global.or.b64 _d87,[_d88],_d89;and.b32 _r213,_r302,_r20;setp.ne.b32 _p78,_r213,0;cvt.u32.u64 _r214,_d87;selp.b32 _r215,-1,0,_p78;
+xor.b32 _r216,_r214,_r215;shr.u32 _r217,_r216,_r209;not.b32 _r22,_r217;setp.eq.b32 _p79,_r22,0;mov.b32 _r299,32;@_p79 bra _L20;add.s32 _r218,_r22,-1;not.b32 _r219,_r22;and.b32 _r220,_r219,_r218;
+popc.b32 _r299,_r220;bra.uni _L20;_L13: mov.b32 _r297,0;bra.uni _L38;_L39: ld.relaxed.gpu.global.u64 _d54,[_d138];and.b64 _d55,_d54,1;setp.ne.b64 _p42,_d55,0;not.pred _p43,_p42;@_p43 bra _L12;_L38:
+.pragma "nounroll";mov.u64 _d5,%%globaltimer;sub.s64 _d6,_d5,_d159;ld.b64 _d49,[_d138+192];ld.b64 _d50,[_d49];shr.u64 _d51,_d50,3;setp.le.u64 _p39,_d6,_d51;@_p39 bra _L40;add.s32 _r297,_r297,1;
+setp.eq.b32 _p40,_r297,8;mov.b64 _d159,_d5;@_p40 bra _L41;_L40: setp.gt.u64 _p41,_d6,32000;@_p41 bra _L42;bra.uni _L39;_L42: shr.u64 _d52,_d6,7;min.u64 _d53,_d52,4000;cvt.u32.u64 _r101,_d53;
+nanosleep.u32 _r101;bra.uni _L39;_L18: fence.acq_rel.sys;_L19: and.b32 _r222,_r302,65535;prmt.b32 _r221,_r222,0,0x123U;st.relaxed.sys.global.u32 [_d3],_r221;setp.eq.b64 _p84,_d4,0;@_p84 bra _L16;
+@_p83 bra _L43;bra.uni _L44;_L43: fence.acq_rel.gpu;bra.uni _L45;_L44: fence.acq_rel.sys;_L45: shr.u32 _r223,_r221,8;prmt.b32 _r224,_r7,0,0x123U;shr.u32 _r225,_r224,8;cvt.u64.u32 _d93,_r225;
+shl.b64 _d94,_d93,32;cvt.u64.u32 _d95,_r223;or.b64 _d92,_d94,_d95;st.mmio.relaxed.sys.global.u64 [_d4],_d92;_L16: sub.s32 _r227,_r302,_r10;mul.wide.u32 _d98,_r227,8;not.b64 _d99,_d98;
+mov.u32 _r226,%%lanemask_lt; shr.u32 _r226,_r226,31;cvt.u64.u32 _d100,_r226;or.b64 _d97,_d100,_d99;atom.release.gpu.global.add.u64 _d96,[_d138],_d97;_L11: mov.u64 _d101,%%globaltimer;
+ld.b64 _d9,[_d138+192];mov.pred _p144,0;_L46: .pragma "nounroll";setp.ne.b32 _p85,_r309,26;mov.b32 _r312,_r309;@_p85 bra _L47;ld.acquire.gpu.global.u64 _d163,[_d131];setp.gt.u64 _p86,_d163,4294967295;
+cvt.u32.u64 _r228,_d163;sub.s32 _r310,_r228,_r5;setp.gt.s32 _p87,_r310,-1;or.pred _p88,_p86,_p87;@_p88 bra _L48;ld.b32 _r229,[_d138+168];and.b32 _r31,_r229,1;setp.eq.b32 _p89,_r31,0;
+add.s64 _d109,_d138,528;@_p89 bra _L49;bra.uni _L50;_L49: ld.b64 _d10,[_d138+176];add.s64 _d102,_d10,60;ld.acquire.sys.global.u32 _r233,[_d102];prmt.b32 _r32,_r233,0,0x123U;and.b32 _r234,_r32,240;
+setp.ne.b32 _p92,_r234,208;@_p92 bra _L51;add.s64 _d107,_d10,52;ld.relaxed.sys.global.u32 _r236,[_d107];ld.b64 _d11,[_d138+248];setp.eq.b64 _p94,_d11,0;@_p94 bra _L52;
+ld.acquire.sys.global.u32 _r238,[_d11];setp.ne.b32 _p95,_r238,0;mov.b64 _d161,34359738368;@_p95 bra _L53;_L52: shr.u32 _r237,_r236,24;cvt.u16.u32 _s1,_r237;add.s16 _s5,_s1,-18;setp.lt.u16 _p96,_s5,2;
+@_p96 bra _L54;mov.b64 _d161,34359738368;setp.eq.b16 _p97,_s1,240;@_p97 bra _L53;setp.ne.b16 _p98,_s1,21;@_p98 bra _L55;bra.uni _L53;_L55: mov.b64 _d161,30064771072;bra.uni _L53;_L50:
+ld.relaxed.gpu.global.u32 _r230,[_d109];setp.eq.b32 _p90,_r230,0;@_p90 bra _L56;bra.uni _L57;_L56: mov.b32 _r232,1;atom.relaxed.gpu.global.or.b32 _r231,[_d109],_r232;setp.eq.b32 _p91,_r231,0;
+@_p91 bra _L49;bra.uni _L57;_L51: add.s32 _r235,_r32,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s2},_r235; }cvt.u16.u64 _s3,_d163;setp.eq.b16 _p93,_s2,_s3;@_p93 bra _L58;sub.s16 _s4,_s2,_s3;
+cvt.u64.u16 _d103,_s4;add.s64 _d104,_d163,_d103;and.b64 _d106,_d104,4294967295;atom.release.gpu.global.cas.b64 _d105,[_d131],_d163,_d106;bra.uni _L58;_L54: mov.b64 _d161,38654705664;_L53:
+ld.relaxed.gpu.global.u64 _d162,[_d131];_L59: .pragma "nounroll";setp.gt.u64 _p99,_d162,4294967295;@_p99 bra _L58;or.b64 _d108,_d162,_d161;atom.release.gpu.global.cas.b64 _d12,[_d131],_d162,_d108;
+setp.eq.b64 _p100,_d12,_d162;mov.b64 _d162,_d12;@_p100 bra _L58;bra.uni _L59;_L58: @_p89 bra _L57;mov.b32 _r239,0;st.relaxed.gpu.global.u32 [_d109],_r239;_L57: ld.acquire.gpu.global.u64 _d163,[_d131];
+cvt.u32.u64 _r240,_d163;sub.s32 _r310,_r240,_r5;_L48: setp.lt.u64 _p101,_d163,4294967296;setp.lt.s32 _p102,_r310,0;mov.b32 _r312,26;and.pred _p103,_p101,_p102;@_p103 bra _L47;
+{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d163; }setp.gt.u64 _p104,_d163,111669149695;selp.b32 _r33,24,_r241,_p104;mov.b32 _r311,7;setp.eq.b32 _p105,_r33,10;@_p105 bra _L60;setp.eq.b32 _p106,_r33,6;
+@_p106 bra _L60;setp.ne.b32 _p107,_r33,0;@_p107 bra _L61;mov.b32 _r311,26;bra.uni _L60;_L61: mov.b32 _r311,_r33;_L60: setp.eq.b32 _p108,_r311,26;selp.b32 _r312,0,_r311,_p108;_L47:
+setp.ne.b32 _p109,_r312,26;or.pred _p110,_p144,_p109;selp.b32 _r313,_r312,6,_p109;@_p110 bra _L62;mov.u64 _d110,%%globaltimer;sub.s64 _d13,_d110,_d101;min.u64 _d111,_d158,3000;
+setp.gt.u64 _p111,_d111,_d13;@_p111 bra _L63;shr.u64 _d112,_d110,17;cvt.u32.u64 _r242,_d112;or.b32 _r246,_r242,1;add.s64 _d113,_d9,32;ld.relaxed.gpu.global.u32 _r245,[_d113];sub.s32 _r243,_r245,_r246;
+setp.lt.u32 _p112,_r243,3;@_p112 bra _L63;setp.ne.b32 _p113,_r245,0;@_p113 bra _L64;bra.uni _L65;_L64: atom.relaxed.gpu.global.cas.b32 _r244,[_d113],_r245,_r246;setp.eq.b32 _p114,_r244,_r245;
 @_p114 bra _L65;bra.uni _L63;_L65: ld.b64 _d14,[_d9+24];setp.eq.b64 _p115,_d14,0;mov.pred _p145,0;@_p115 bra _L66;ld.relaxed.sys.global.u32 _r247,[_d14];setp.ne.b32 _p145,_r247,0;_L66:
-setp.eq.b32 _p116,_r245,0;xor.pred _p117,_p116,_p145;not.pred _p118,_p117;@_p118 bra _L67;selp.b32 _r248,0,_r246,_p145;st.relaxed.gpu.global.u32 [_d112],_r248;_L67: mov.b32 _r312,10;@_p145 bra _L62;
-_L63: setp.ge.u64 _p144,_d13,_d156;setp.lt.u64 _p119,_d13,32001;@_p119 bra _L46;shr.u64 _d113,_d13,7;min.u64 _d114,_d113,4000;cvt.u32.u64 _r249,_d114;nanosleep.u32 _r249;bra.uni _L46;_L62:
-mov.u64 _d115,%%globaltimer;sub.s64 _d118,_d115,_d100;setp.lt.u64 _p121,_d118,50000;@_p121 bra _L68;add.s64 _d117,_d137,520;atom.relaxed.gpu.global.add.u64 _d116,[_d117],_d118;_L68:
-setp.gt.u32 _p120,_r312,25;selp.b32 _r316,24,_r312,_p120;setp.eq.b32 _p122,_r316,0;mov.b32 _r317,0;@_p122 bra _L69;ld.b64 _d119,[_d137+184];setp.eq.b64 _p123,_d119,0;mov.b32 _r314,0;
-mov.b32 _r313,_r314;@_p123 bra _L70;ld.relaxed.sys.global.u32 _r313,[_d119];_L70: ld.b64 _d120,[_d137+192];ld.b64 _d121,[_d120+8];setp.eq.b64 _p124,_d121,0;@_p124 bra _L71;
-ld.relaxed.sys.global.u32 _r250,[_d121];shl.b32 _r251,_r250,4;and.b32 _r314,_r251,65520;_L71: ld.acquire.gpu.global.u64 _d122,[_d130];cvt.u32.u64 _r252,_d122;add.s32 _r253,_r313,_r252;
-shl.b32 _r254,_r253,17;or.b32 _r255,_r254,_r314;or.b32 _r315,_r255,65536;xor.b32 _r256,_r315,_r295;setp.gt.u32 _p125,_r256,65535;@_p125 bra _L72;setp.gt.u32 _p126,_r256,15;or.pred _p127,_p124,_p126;
-and.b32 _r257,_r295,15;selp.b32 _r258,1,0,_p127;add.s32 _r259,_r257,_r258;or.b32 _r315,_r259,_r315;_L72: shr.u32 _r260,_r315,3;and.b32 _r261,_r260,1;setp.ne.b32 _p128,_r261,0;
-setp.ne.b32 _p129,_r316,6;or.pred _p130,_p129,_p128;ld.b64 _d15,[_d137+192];@_p130 bra _L73;ld.b64 _d123,[_d15];shr.u64 _d156,_d123,3;mov.b32 _r295,_r315;bra.uni _L10;_L41:
-ld.relaxed.gpu.global.u64 _d158,[_d130];_L74: .pragma "nounroll";shr.u64 _d7,_d158,32;setp.ne.b64 _p44,_d7,0;@_p44 bra _L75;or.b64 _d55,_d158,25769803776;
-atom.release.gpu.global.cas.b64 _d8,[_d130],_d158,_d55;setp.eq.b64 _p48,_d8,_d158;mov.b32 _r308,6;mov.b64 _d158,_d8;@_p48 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r102,_d7;
-setp.gt.u64 _p45,_d158,111669149695;selp.b32 _r11,24,_r102,_p45;mov.b32 _r308,7;setp.eq.b32 _p46,_r11,6;@_p46 bra _L76;setp.eq.b32 _p47,_r11,10;@_p47 bra _L76;mov.b32 _r308,_r11;_L76: mov.b64 _d57,4;
-atom.relaxed.gpu.global.or.b64 _d56,[_d137],_d57;bra.uni _L11;_L73: ld.b64 _d124,[_d15+96];setp.eq.b64 _p131,_d124,0;@_p131 bra _L77;add.s64 _d125,_d15,104;mov.b32 _r263,1;
-atom.relaxed.gpu.global.add.u32 _r262,[_d125],_r263;add.s32 _r34,_r262,1;and.b32 _r35,_r34,15;shl.b32 _r265,_r263,_r35;add.s64 _d141,_d15,108;atom.acquire.gpu.global.or.b32 _r264,[_d141],_r265;
-and.b32 _r266,_r265,_r264;setp.ne.b32 _p132,_r266,0;@_p132 bra _L77;ld.b64 _d142,[_d15+96];mul.wide.u32 _d143,_r35,64;add.s64 _d126,_d142,_d143;mov.b64 _d127,0;st.relaxed.sys.global.u64 [_d126],_d127;
-fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d128,[_d137];shr.u64 _d134,_d128,32;ld.acquire.gpu.global.u64 _d129,[_d130];and.b64 _d132,_d129,4294967295;add.s64 _d131,_d126,40;
-st.relaxed.sys.global.u64 [_d131],_d132;add.s64 _d133,_d126,32;st.relaxed.sys.global.u64 [_d133],_d134;add.s64 _d135,_d126,24;st.relaxed.sys.global.u64 [_d135],_d127;add.s64 _d136,_d126,16;
-st.relaxed.sys.global.u64 [_d136],_d137;shl.b32 _r274,_r316,16;or.b32 _r275,_r274,774;mov.u32 _r267,%%ctaid.x;mov.u32 _r268,%%ctaid.y;mov.u32 _r269,%%ctaid.z;mov.u32 _r270,%%nctaid.y;
-mad.lo.s32 _r276,_r270,_r269,_r268;mov.u32 _r271,%%nctaid.x;mad.lo.s32 _r277,_r276,_r271,_r267;cvt.u64.u32 _d144,_r277;shl.b64 _d145,_d144,32;cvt.u64.u32 _d146,_r275;or.b64 _d139,_d145,_d146;
-add.s64 _d138,_d126,8;st.relaxed.sys.global.u64 [_d138],_d139;cvt.u64.u32 _d140,_r34;st.release.sys.global.u64 [_d126],_d140;not.b32 _r273,_r265;atom.release.gpu.global.and.b32 _r272,[_d141],_r273;
-_L77: ld.relaxed.gpu.global.u64 _d162,[_d130];_L78: .pragma "nounroll";shr.u64 _d16,_d162,32;setp.ne.b64 _p133,_d16,0;@_p133 bra _L79;cvt.u64.u32 _d148,_r316;shl.b64 _d149,_d148,32;
-or.b64 _d147,_d162,_d149;atom.release.gpu.global.cas.b64 _d17,[_d130],_d162,_d147;setp.eq.b64 _p137,_d17,_d162;mov.b64 _d162,_d17;@_p137 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r278,_d16;
-setp.gt.u64 _p134,_d162,111669149695;selp.b32 _r36,24,_r278,_p134;mov.b32 _r316,7;setp.eq.b32 _p135,_r36,6;@_p135 bra _L80;setp.eq.b32 _p136,_r36,10;@_p136 bra _L80;mov.b32 _r316,_r36;_L80:
-mov.b64 _d151,4;atom.relaxed.gpu.global.or.b64 _d150,[_d137],_d151;mov.b32 _r317,_r316;_L69: setp.eq.b32 _p138,_r317,0;selp.b32 _r318,26,_r317,_p138;_L9: setp.ne.b32 _p139,_r318,26;@_p139 bra _L8;
-and.b32 _r87,_r4,4;setp.eq.b64 _p25,_d27,0;add.s64 _d40,_d27,_d18;setp.eq.b32 _p26,_r87,0;setp.ne.b32 _p27,_r86,0;mov.b64 _d153,%4;selp.b64 _d152,0,_d40,_p25;or.pred _p1,_p26,_p27;@_p1 bra _L81;
-bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83: st.relaxed.sys.global.u64 [_d152],_d153;add.s64 _d154,_d137,512;mov.b64 _d155,0;st.relaxed.gpu.global.u64 [_d154],_d155;
-mov.b32 _r318,26;_L8: mov.b32 _r280,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r280,0; setp.ne.u32 part,_r293,0;
-@part barrier.red.popc.u32 _r279,_r294,_r293,vote; @!part barrier.red.popc.u32 _r279,0,vote; }setp.eq.b32 _p140,_r318,26;selp.b32 _r281,0,_r318,_p140;st.shared.u32 [_r292],_r281;_L7: mov.b32 _r283,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r283,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r282,_r294,_r293,vote; @!part barrier.red.popc.u32 _r282,0,vote; }ld.shared.u32 _r284,[_r292];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r283,0; setp.ne.u32 part,_r293,0;@part barrier.red.popc.u32 _r285,_r294,_r293,vote; @!part barrier.red.popc.u32 _r285,0,vote; }setp.gt.u32 _p141,_r284,25;
-selp.b32 _r286,24,_r284,_p141;setp.eq.b32 _p142,_r286,0;selp.b32 _r287,26,_r286,_p142;setp.eq.b32 _p143,_r287,26;selp.b32 _r288,0,_r287,_p143;mov.b32 _v0,_r288;_end: mov.b32 %0,_v0;})ptx"
+setp.eq.b32 _p116,_r245,0;xor.pred _p117,_p116,_p145;not.pred _p118,_p117;@_p118 bra _L67;selp.b32 _r248,0,_r246,_p145;st.relaxed.gpu.global.u32 [_d113],_r248;_L67: mov.b32 _r313,10;@_p145 bra _L62;
+_L63: setp.ge.u64 _p144,_d13,_d158;setp.lt.u64 _p119,_d13,32001;@_p119 bra _L46;shr.u64 _d114,_d13,7;min.u64 _d115,_d114,4000;cvt.u32.u64 _r249,_d115;nanosleep.u32 _r249;bra.uni _L46;_L62:
+mov.u64 _d116,%%globaltimer;sub.s64 _d119,_d116,_d101;setp.lt.u64 _p121,_d119,50000;@_p121 bra _L68;add.s64 _d118,_d138,520;atom.relaxed.gpu.global.add.u64 _d117,[_d118],_d119;_L68:
+setp.gt.u32 _p120,_r313,25;selp.b32 _r317,24,_r313,_p120;setp.eq.b32 _p122,_r317,0;mov.b32 _r318,0;@_p122 bra _L69;ld.b64 _d120,[_d138+184];setp.eq.b64 _p123,_d120,0;mov.b32 _r315,0;
+mov.b32 _r314,_r315;@_p123 bra _L70;ld.relaxed.sys.global.u32 _r314,[_d120];_L70: ld.b64 _d121,[_d138+192];ld.b64 _d122,[_d121+8];setp.eq.b64 _p124,_d122,0;@_p124 bra _L71;
+ld.relaxed.sys.global.u32 _r250,[_d122];shl.b32 _r251,_r250,4;and.b32 _r315,_r251,65520;_L71: ld.acquire.gpu.global.u64 _d123,[_d131];cvt.u32.u64 _r252,_d123;add.s32 _r253,_r314,_r252;
+shl.b32 _r254,_r253,17;or.b32 _r255,_r254,_r315;or.b32 _r316,_r255,65536;xor.b32 _r256,_r316,_r296;setp.gt.u32 _p125,_r256,65535;@_p125 bra _L72;setp.gt.u32 _p126,_r256,15;or.pred _p127,_p124,_p126;
+and.b32 _r257,_r296,15;selp.b32 _r258,1,0,_p127;add.s32 _r259,_r257,_r258;or.b32 _r316,_r259,_r316;_L72: shr.u32 _r260,_r316,3;and.b32 _r261,_r260,1;setp.ne.b32 _p128,_r261,0;
+setp.ne.b32 _p129,_r317,6;or.pred _p130,_p129,_p128;ld.b64 _d15,[_d138+192];@_p130 bra _L73;ld.b64 _d124,[_d15];shr.u64 _d158,_d124,3;mov.b32 _r296,_r316;bra.uni _L10;_L41:
+ld.relaxed.gpu.global.u64 _d160,[_d131];_L74: .pragma "nounroll";shr.u64 _d7,_d160,32;setp.ne.b64 _p44,_d7,0;@_p44 bra _L75;or.b64 _d56,_d160,25769803776;
+atom.release.gpu.global.cas.b64 _d8,[_d131],_d160,_d56;setp.eq.b64 _p48,_d8,_d160;mov.b32 _r309,6;mov.b64 _d160,_d8;@_p48 bra _L76;bra.uni _L74;_L75: cvt.u32.u64 _r102,_d7;
+setp.gt.u64 _p45,_d160,111669149695;selp.b32 _r11,24,_r102,_p45;mov.b32 _r309,7;setp.eq.b32 _p46,_r11,6;@_p46 bra _L76;setp.eq.b32 _p47,_r11,10;@_p47 bra _L76;mov.b32 _r309,_r11;_L76: mov.b64 _d58,4;
+atom.relaxed.gpu.global.or.b64 _d57,[_d138],_d58;bra.uni _L11;_L73: ld.b64 _d125,[_d15+96];setp.eq.b64 _p131,_d125,0;@_p131 bra _L77;add.s64 _d126,_d15,104;mov.b32 _r263,1;
+atom.relaxed.gpu.global.add.u32 _r262,[_d126],_r263;add.s32 _r34,_r262,1;and.b32 _r35,_r34,15;shl.b32 _r265,_r263,_r35;add.s64 _d142,_d15,108;atom.acquire.gpu.global.or.b32 _r264,[_d142],_r265;
+and.b32 _r266,_r265,_r264;setp.ne.b32 _p132,_r266,0;@_p132 bra _L77;ld.b64 _d143,[_d15+96];mul.wide.u32 _d144,_r35,64;add.s64 _d127,_d143,_d144;mov.b64 _d128,0;st.relaxed.sys.global.u64 [_d127],_d128;
+fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d129,[_d138];shr.u64 _d135,_d129,32;ld.acquire.gpu.global.u64 _d130,[_d131];and.b64 _d133,_d130,4294967295;add.s64 _d132,_d127,40;
+st.relaxed.sys.global.u64 [_d132],_d133;add.s64 _d134,_d127,32;st.relaxed.sys.global.u64 [_d134],_d135;add.s64 _d136,_d127,24;st.relaxed.sys.global.u64 [_d136],_d128;add.s64 _d137,_d127,16;
+st.relaxed.sys.global.u64 [_d137],_d138;shl.b32 _r274,_r317,16;or.b32 _r275,_r274,774;mov.u32 _r267,%%ctaid.x;mov.u32 _r268,%%ctaid.y;mov.u32 _r269,%%ctaid.z;mov.u32 _r270,%%nctaid.y;
+mad.lo.s32 _r276,_r270,_r269,_r268;mov.u32 _r271,%%nctaid.x;mad.lo.s32 _r277,_r276,_r271,_r267;cvt.u64.u32 _d145,_r277;shl.b64 _d146,_d145,32;cvt.u64.u32 _d147,_r275;or.b64 _d140,_d146,_d147;
+add.s64 _d139,_d127,8;st.relaxed.sys.global.u64 [_d139],_d140;cvt.u64.u32 _d141,_r34;st.release.sys.global.u64 [_d127],_d141;not.b32 _r273,_r265;atom.release.gpu.global.and.b32 _r272,[_d142],_r273;
+_L77: ld.relaxed.gpu.global.u64 _d164,[_d131];_L78: .pragma "nounroll";shr.u64 _d16,_d164,32;setp.ne.b64 _p133,_d16,0;@_p133 bra _L79;cvt.u64.u32 _d149,_r317;shl.b64 _d150,_d149,32;
+or.b64 _d148,_d164,_d150;atom.release.gpu.global.cas.b64 _d17,[_d131],_d164,_d148;setp.eq.b64 _p137,_d17,_d164;mov.b64 _d164,_d17;@_p137 bra _L80;bra.uni _L78;_L79: cvt.u32.u64 _r278,_d16;
+setp.gt.u64 _p134,_d164,111669149695;selp.b32 _r36,24,_r278,_p134;mov.b32 _r317,7;setp.eq.b32 _p135,_r36,6;@_p135 bra _L80;setp.eq.b32 _p136,_r36,10;@_p136 bra _L80;mov.b32 _r317,_r36;_L80:
+mov.b64 _d152,4;atom.relaxed.gpu.global.or.b64 _d151,[_d138],_d152;mov.b32 _r318,_r317;_L69: setp.eq.b32 _p138,_r318,0;selp.b32 _r319,26,_r318,_p138;_L9: setp.ne.b32 _p139,_r319,26;@_p139 bra _L8;
+and.b32 _r87,_r4,4;setp.eq.b64 _p25,_d28,0;add.s64 _d41,_d28,_d18;setp.eq.b32 _p26,_r87,0;setp.ne.b32 _p27,_r86,0;mov.b64 _d19,%4;selp.b64 _d154,0,_d41,_p25;or.pred _p1,_p26,_p27;
+mov.u32 _r279,%%lanemask_lt; shr.u32 _r279,_r279,31;cvt.u64.u32 _d153,_r279;or.b64 _d155,_d19,_d153;@_p1 bra _L81;bra.uni _L82;_L81: fence.acq_rel.sys;bra.uni _L83;_L82: fence.acq_rel.gpu;_L83:
+st.relaxed.sys.global.u64 [_d154],_d155;add.s64 _d156,_d138,512;mov.b64 _d157,0;st.relaxed.gpu.global.u64 [_d156],_d157;mov.b32 _r319,26;_L8: setp.eq.b32 _p140,_r319,26;selp.b32 _r282,0,_r319,_p140;
+mov.b32 _r281,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r281,0; setp.ne.u32 part,_r294,0;@part barrier.red.popc.u32 _r280,_r295,_r294,vote; @!part barrier.red.popc.u32 _r280,0,vote; }
+st.shared.u32 [_r293],_r282;_L7: mov.b32 _r284,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r294,0;
+@part barrier.red.popc.u32 _r283,_r295,_r294,vote; @!part barrier.red.popc.u32 _r283,0,vote; }ld.shared.u32 _r285,[_r293];{ .reg .pred vote,part; setp.ne.u32 vote,_r284,0; setp.ne.u32 part,_r294,0;
+@part barrier.red.popc.u32 _r286,_r295,_r294,vote; @!part barrier.red.popc.u32 _r286,0,vote; }setp.gt.u32 _p141,_r285,25;selp.b32 _r287,24,_r285,_p141;setp.eq.b32 _p142,_r287,0;
+selp.b32 _r288,26,_r287,_p142;setp.eq.b32 _p143,_r288,26;selp.b32 _r289,0,_r288,_p143;mov.b32 _v0,_r289;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1766,66 +1779,80 @@ PEAL_DEVICE peal_status_t peal_signal_set_warpgroup(peal_remote_t dst, uint64_t 
 
 PEAL_DEVICE peal_status_t peal_put_signal(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<85>;.reg .b32 _r<156>;.reg .b64 _d<92>;mov.b32 _r27,%19;setp.gt.u32 _p1,_r27,1;mov.b32 _r155,1;@_p1 bra _L0;mov.b64 _d1,%15;mov.b64 _d21,%14;mov.b64 _d20,%13;
-mov.b64 _d18,%10;mov.b64 _d17,%8;mov.b64 _d16,%7;mov.b64 _d14,%5;mov.b64 _d13,%3;mov.b64 _d12,%2;mov.b64 _d11,%1;mov.b32 _r29,%22;mov.b32 _r28,%21;mov.b64 _d22,%18;mov.b64 _d91,%12;mov.b64 _d19,%11;
-mov.b64 _d15,%6;add.s64 _d89,_d11,_d15;add.s64 _d90,_d16,_d19;sub.s64 _d24,_d89,_d90;setp.gt.u64 _p2,_d12,_d15;sub.s64 _d25,_d12,_d15;setp.lt.u64 _p3,_d91,_d25;and.pred _p4,_p2,_p3;
-shr.u64 _d26,_d14,48;cvt.u32.u64 _r30,_d26;and.b32 _r31,_r30,255;setp.le.u32 _p5,_r28,_r31;and.pred _p6,_p4,_p5;setp.gt.u64 _p7,_d17,_d19;sub.s64 _d27,_d17,_d19;setp.lt.u64 _p8,_d91,_d27;
-and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;xor.b64 _d28,_d18,_d14;and.b64 _d29,_d28,281470681743360;setp.eq.b64 _p11,_d29,0;and.pred _p12,_p11,_p10;setp.ge.u64 _p13,_d24,_d91;and.pred _p14,_p13,_p12;
-neg.s64 _d30,_d24;setp.le.u64 _p15,_d91,_d30;and.pred _p16,_p15,_p14;or.b64 _d2,_d90,_d89;or.b64 _d31,_d2,_d91;and.b32 _r1,_r29,2;setp.eq.b32 _p17,_r1,0;and.b64 _d32,_d31,15;setp.eq.b64 _p18,_d32,0;
-or.pred _p19,_p18,_p17;setp.lt.u32 _p20,_r29,8;and.pred _p21,_p20,_p19;and.pred _p22,_p21,_p16;setp.gt.u64 _p23,_d21,_d22;sub.s64 _d33,_d21,_d22;setp.gt.u64 _p24,_d33,8;and.pred _p25,_p23,_p24;
-and.b64 _d34,_d1,-3;and.b64 _d3,_d13,-4;or.b64 _d35,_d3,1;setp.eq.b64 _p26,_d34,_d35;and.pred _p27,_p26,_p25;add.s64 _d4,_d20,_d22;and.b64 _d36,_d4,7;setp.eq.b64 _p28,_d36,0;and.pred _p29,_p28,_p27;
-and.pred _p30,_p29,_p22;not.pred _p31,_p30;@_p31 bra _L1;mul.wide.u32 _d40,_r28,640;add.s64 _d37,_d3,_d40;ld.relaxed.gpu.global.u64 _d80,[_d37];add.s64 _d38,_d37,384;
-ld.relaxed.gpu.global.u64 _d81,[_d38];add.s64 _d39,_d37,260;ld.relaxed.gpu.global.u32 _r96,[_d39];setp.eq.b64 _p32,_d91,8;and.b64 _d41,_d2,7;setp.eq.b64 _p33,_d41,0;and.pred _p34,_p32,_p33;
-setp.lt.u32 _p35,_r29,4;and.pred _p36,_p34,_p35;@_p36 bra _L2;bra.uni _L3;_L2: ld.global.u64 _d77,[_d90];st.global.u64 [_d89],_d77;bra.uni _L4;_L3: @_p35 bra _L5;bra.uni _L4;_L5:
-setp.ne.b32 _p37,_r1,0;@_p37 bra _L6;_L7: .pragma "nounroll";min.u64 _d5,_d91,1073741824;sub.s64 _d48,_d90,_d89;cvt.u32.u64 _r36,_d48;and.b32 _r2,_r36,15;cvt.u32.u64 _r3,_d5;cvt.u32.u64 _r37,_d89;
-neg.s32 _r38,_r37;and.b32 _r4,_r38,15;setp.lt.u32 _p43,_r4,_r2;selp.b32 _r5,16,0,_p43;or.b32 _r39,_r5,_r4;min.u32 _r6,_r39,_r3;sub.s32 _r40,_r3,_r6;neg.s32 _r41,_r36;and.b32 _r7,_r41,15;
-max.u32 _r42,_r40,_r7;sub.s32 _r8,_r42,_r7;and.b32 _r9,_r8,-16;or.b64 _d50,_d5,_d90;or.b64 _d51,_d50,_d89;cvt.u32.u64 _r10,_d51;and.b32 _r43,_r10,7;setp.ne.b32 _p44,_r43,0;setp.eq.b32 _p84,_r3,_r9;
-@_p44 bra _L8;bra.uni _L9;_L8: and.b32 _r44,_r10,3;setp.eq.b32 _p45,_r44,0;@_p45 bra _L10;@_p84 bra _L11;add.s32 _r45,_r5,_r4;min.u32 _r46,_r45,_r3;sub.s32 _r47,_r3,_r46;min.u32 _r48,_r47,_r7;
-add.s32 _r49,_r48,_r46;sub.s32 _r50,_r3,_r49;and.b32 _r51,_r50,-16;sub.s32 _r52,_r3,_r51;max.u32 _r12,_r52,1;mov.b32 _r101,0;_L12: .pragma "nounroll";setp.lt.u32 _p46,_r101,_r6;
-selp.b32 _r54,0,_r9,_p46;add.s32 _r55,_r54,_r101;cvt.u64.u32 _d54,_r55;add.s64 _d53,_d89,_d54;add.s64 _d52,_d90,_d54;ld.global.u8 _r53,[_d52];st.global.u8 [_d53],_r53;add.s32 _r101,_r101,1;
-setp.eq.b32 _p47,_r12,_r101;@_p47 bra _L11;bra.uni _L12;_L9: @_p84 bra _L11;sub.s32 _r11,_r3,_r9;mov.b32 _r100,0;_L13: .pragma "nounroll";setp.lt.u32 _p50,_r100,_r6;selp.b32 _r59,0,_r9,_p50;
-add.s32 _r60,_r59,_r100;cvt.u64.u32 _d61,_r60;add.s64 _d60,_d89,_d61;add.s64 _d59,_d90,_d61;ld.global.u64 _d58,[_d59];st.global.u64 [_d60],_d58;add.s32 _r100,_r100,8;setp.lt.u32 _p51,_r100,_r11;
-@_p51 bra _L13;bra.uni _L11;_L10: @_p84 bra _L11;sub.s32 _r13,_r3,_r9;mov.b32 _r102,0;_L14: .pragma "nounroll";setp.lt.u32 _p48,_r102,_r6;selp.b32 _r57,0,_r9,_p48;add.s32 _r58,_r57,_r102;
-cvt.u64.u32 _d57,_r58;add.s64 _d56,_d89,_d57;add.s64 _d55,_d90,_d57;ld.global.u32 _r56,[_d55];st.global.u32 [_d56],_r56;add.s32 _r102,_r102,4;setp.lt.u32 _p49,_r102,_r13;@_p49 bra _L14;_L11:
-setp.ne.b32 _p52,_r2,0;@_p52 bra _L15;bra.uni _L16;_L15: setp.gt.s32 _p53,_r8,15;@_p53 bra _L17;bra.uni _L18;_L17: cvt.u64.u32 _d49,_r6;add.s64 _d88,_d89,_d49;add.s64 _d6,_d90,_d49;
-cvt.u32.u64 _r16,_d6;add.s32 _r61,_r5,_r4;cvt.u64.u32 _d62,_r61;min.u64 _d63,_d91,_d62;add.s64 _d64,_d90,_d63;and.b64 _d65,_d64,-16;add.s64 _d87,_d65,16;min.u32 _r62,_r61,_r3;sub.s32 _r63,_r3,_r62;
-min.u32 _r64,_r63,_r7;sub.s32 _r65,_r3,_r64;sub.s32 _r66,_r65,_r62;and.b32 _r67,_r66,-16;add.s32 _r116,_r67,-16;bra.uni _L19;_L20: add.s64 _d68,_d88,16;shf.r.wrap.b32 _r74,_r125,_r124,_r72;
-shf.r.wrap.b32 _r75,_r124,_r123,_r72;shf.r.wrap.b32 _r76,_r123,_r122,_r72;shf.r.wrap.b32 _r77,_r122,_r121,_r72;st.global.v4.u32 [_d68],{_r74,_r75,_r76,_r77};_L21: add.s64 _d88,_d88,32;
-add.s64 _d87,_d87,32;add.s32 _r18,_r116,-32;add.s32 _r78,_r116,-16;setp.gt.s32 _p59,_r78,0;mov.b32 _r116,_r18;@_p59 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";add.s32 _r17,_r116,16;
-setp.gt.s32 _p54,_r17,0;mov.b32 _r142,0;mov.b32 _r136,_r142;mov.b32 _r137,_r142;mov.b32 _r138,_r142;mov.b32 _r139,_r142;mov.b32 _r140,_r142;mov.b32 _r141,_r142;mov.b32 _r130,_r142;mov.b32 _r135,_r142;
-@_p54 bra _L22;bra.uni _L23;_L22: add.s64 _d66,_d87,-16;ld.global.v4.u32 {_r135,_r130,_r141,_r140},[_d66];ld.global.v4.u32 {_r139,_r138,_r137,_r136},[_d87];_L23: setp.lt.s32 _p55,_r17,17;
-mov.b32 _r20,_r142;mov.b32 _r21,_r142;mov.b32 _r22,_r142;mov.b32 _r23,_r142;mov.b32 _r24,_r142;mov.b32 _r25,_r142;mov.b32 _r125,_r142;@_p55 bra _L24;ld.global.v4.u32 {_r125,_r25,_r24,_r23},[_d87];
-add.s64 _d67,_d87,16;ld.global.v4.u32 {_r22,_r21,_r20,_r142},[_d67];_L24: and.b32 _r26,_r16,8;setp.eq.b32 _p56,_r26,0;mov.b32 _r126,_r138;mov.b32 _r127,_r139;mov.b32 _r128,_r140;mov.b32 _r129,_r141;
-@_p56 bra _L25;mov.b32 _r126,_r136;mov.b32 _r127,_r137;mov.b32 _r128,_r138;mov.b32 _r129,_r139;mov.b32 _r130,_r140;mov.b32 _r135,_r141;_L25: and.b32 _r19,_r16,4;setp.eq.b32 _p57,_r19,0;
-mov.b32 _r131,_r127;mov.b32 _r132,_r128;mov.b32 _r133,_r129;mov.b32 _r134,_r130;@_p57 bra _L26;mov.b32 _r131,_r126;mov.b32 _r132,_r127;mov.b32 _r133,_r128;mov.b32 _r134,_r129;mov.b32 _r135,_r130;_L26:
-shl.b32 _r73,_r16,3;and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r135,_r134,_r72;shf.r.wrap.b32 _r69,_r134,_r133,_r72;shf.r.wrap.b32 _r70,_r133,_r132,_r72;shf.r.wrap.b32 _r71,_r132,_r131,_r72;
-st.global.v4.u32 [_d88],{_r68,_r69,_r70,_r71};setp.gt.s32 _p58,_r116,0;@_p58 bra _L27;bra.uni _L21;_L27: mov.b32 _r117,_r21;mov.b32 _r118,_r22;mov.b32 _r119,_r23;mov.b32 _r120,_r24;@_p56 bra _L28;
-mov.b32 _r117,_r142;mov.b32 _r118,_r20;mov.b32 _r119,_r21;mov.b32 _r120,_r22;mov.b32 _r25,_r23;mov.b32 _r125,_r24;_L28: mov.b32 _r121,_r118;mov.b32 _r122,_r119;mov.b32 _r123,_r120;mov.b32 _r124,_r25;
-@_p57 bra _L20;mov.b32 _r121,_r117;mov.b32 _r122,_r118;mov.b32 _r123,_r119;mov.b32 _r124,_r120;mov.b32 _r125,_r25;bra.uni _L20;_L16: setp.lt.s32 _p60,_r8,16;@_p60 bra _L18;add.s32 _r79,_r5,_r4;
-cvt.u64.u32 _d69,_r79;min.u64 _d7,_d91,_d69;min.u32 _r80,_r79,_r3;sub.s32 _r81,_r3,_r80;min.u32 _r82,_r81,_r7;sub.s32 _r83,_r3,_r82;sub.s32 _r84,_r83,_r80;and.b32 _r85,_r84,-16;add.s32 _r103,_r85,-48;
-mov.b64 _d85,_d90;mov.b64 _d86,_d89;bra.uni _L29;_L30: add.s64 _d86,_d86,64;add.s64 _d85,_d85,64;add.s32 _r15,_r103,-64;add.s32 _r92,_r103,-16;setp.gt.s32 _p67,_r92,0;mov.b32 _r103,_r15;
-@_p67 bra _L29;bra.uni _L18;_L29: .pragma "nounroll";add.s64 _d70,_d7,_d85;add.s32 _r14,_r103,48;ld.global.v4.u32 {_r86,_r87,_r88,_r89},[_d70];setp.gt.s32 _p61,_r14,16;mov.b32 _r108,0;
-mov.b32 _r104,_r108;mov.b32 _r105,_r108;mov.b32 _r106,_r108;mov.b32 _r107,_r108;@_p61 bra _L31;bra.uni _L32;_L31: add.s64 _d71,_d70,16;ld.global.v4.u32 {_r104,_r105,_r106,_r107},[_d71];_L32:
-setp.lt.s32 _p62,_r14,33;mov.b32 _r109,_r108;mov.b32 _r110,_r108;mov.b32 _r111,_r108;@_p62 bra _L33;add.s64 _d72,_d70,32;ld.global.v4.u32 {_r108,_r109,_r110,_r111},[_d72];_L33:
-setp.lt.s32 _p63,_r14,49;mov.b32 _r112,0;mov.b32 _r113,_r112;mov.b32 _r114,_r112;mov.b32 _r115,_r112;@_p63 bra _L34;add.s64 _d73,_d70,48;ld.global.v4.u32 {_r112,_r113,_r114,_r115},[_d73];_L34:
-add.s64 _d8,_d7,_d86;st.global.v4.u32 [_d8],{_r86,_r87,_r88,_r89};add.s32 _r90,_r103,32;setp.gt.s32 _p64,_r90,0;@_p64 bra _L35;bra.uni _L36;_L35: add.s64 _d74,_d8,16;
-st.global.v4.u32 [_d74],{_r104,_r105,_r106,_r107};_L36: add.s32 _r91,_r103,16;setp.lt.s32 _p65,_r91,1;@_p65 bra _L37;add.s64 _d75,_d8,32;st.global.v4.u32 [_d75],{_r108,_r109,_r110,_r111};_L37:
-setp.lt.s32 _p66,_r103,1;@_p66 bra _L30;add.s64 _d76,_d8,48;st.global.v4.u32 [_d76],{_r112,_r113,_r114,_r115};bra.uni _L30;_L18: sub.s64 _d91,_d91,_d5;setp.eq.b64 _p68,_d91,0;@_p68 bra _L4;
-add.s64 _d89,_d89,_d5;add.s64 _d90,_d90,_d5;bra.uni _L7;_L6: setp.lt.s64 _p38,_d91,1;@_p38 bra _L4;bra.uni _L38;_L4: mov.b64 _d23,%20;and.b64 _d10,_d1,2;setp.ne.b32 _p69,_r27,1;@_p69 bra _L39;
-setp.ne.b64 _p77,_d10,0;@_p77 bra _L40;fence.acq_rel.sys;bra.uni _L41;_L42: add.s64 _d89,_d89,64;mov.b64 _d89,_d89;add.s64 _d90,_d90,64;mov.b64 _d90,_d90;add.s64 _d9,_d91,-64;setp.gt.u64 _p42,_d91,64;
-mov.b64 _d91,_d9;@_p42 bra _L38;bra.uni _L4;_L38: .pragma "nounroll";ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d90];setp.gt.u64 _p39,_d91,16;mov.b32 _r147,0;mov.b32 _r143,_r147;mov.b32 _r144,_r147;
-mov.b32 _r145,_r147;mov.b32 _r146,_r147;@_p39 bra _L43;bra.uni _L44;_L43: add.s64 _d42,_d90,16;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d42];_L44: setp.lt.u64 _p40,_d91,33;mov.b32 _r148,_r147;
-mov.b32 _r149,_r147;mov.b32 _r150,_r147;@_p40 bra _L45;add.s64 _d43,_d90,32;ld.global.v4.u32 {_r147,_r148,_r149,_r150},[_d43];_L45: setp.lt.u64 _p41,_d91,49;mov.b32 _r151,0;mov.b32 _r152,_r151;
-mov.b32 _r153,_r151;mov.b32 _r154,_r151;@_p41 bra _L46;add.s64 _d44,_d90,48;ld.global.v4.u32 {_r151,_r152,_r153,_r154},[_d44];_L46: st.global.v4.u32 [_d89],{_r32,_r33,_r34,_r35};@_p39 bra _L47;
-bra.uni _L48;_L47: add.s64 _d45,_d89,16;st.global.v4.u32 [_d45],{_r143,_r144,_r145,_r146};_L48: @_p40 bra _L49;add.s64 _d46,_d89,32;st.global.v4.u32 [_d46],{_r147,_r148,_r149,_r150};_L49:
-@_p41 bra _L42;add.s64 _d47,_d89,48;st.global.v4.u32 [_d47],{_r151,_r152,_r153,_r154};bra.uni _L42;_L39: setp.ne.b64 _p70,_d10,0;@_p70 bra _L50;fence.acq_rel.sys;bra.uni _L51;_L40: fence.acq_rel.gpu;
-_L41: mov.b64 _d80,_d80;mov.b64 _d81,_d81;mov.b32 _r96,_r96;setp.eq.b32 _p78,_r96,0;setp.eq.b64 _p79,_d10,0;or.pred _p80,_p79,_p78;@_p80 bra _L52;fence.acq_rel.sys;_L52:
-setp.gt.u64 _p81,_d81,4294967295;cvt.u32.u64 _r97,_d81;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d80; }sub.s32 _r99,_r97,_r98;setp.lt.s32 _p82,_r99,0;or.pred _p83,_p81,_p82;@_p83 bra _L1;
-add.s64 _d83,_d37,512;atom.relaxed.sys.global.add.u64 _d82,[_d4],_d23;mov.b64 _d84,0;st.relaxed.gpu.global.u64 [_d83],_d84;mov.b32 _r155,0;bra.uni _L0;_L50: fence.acq_rel.gpu;_L51: mov.b64 _d80,_d80;
-mov.b64 _d81,_d81;mov.b32 _r96,_r96;setp.eq.b32 _p71,_r96,0;setp.eq.b64 _p72,_d10,0;or.pred _p73,_p72,_p71;@_p73 bra _L53;fence.acq_rel.sys;_L53: setp.gt.u64 _p74,_d81,4294967295;
-cvt.u32.u64 _r93,_d81;{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d80; }sub.s32 _r95,_r93,_r94;setp.lt.s32 _p75,_r95,0;or.pred _p76,_p74,_p75;@_p76 bra _L1;add.s64 _d78,_d37,512;
-st.relaxed.sys.global.u64 [_d4],_d23;mov.b64 _d79,0;st.relaxed.gpu.global.u64 [_d78],_d79;mov.b32 _r155,0;bra.uni _L0;_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r155,0;_L0: mov.b32 _v0,_r155;_end:
-mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<122>;.reg .b32 _r<165>;.reg .b64 _d<118>;mov.b32 _r28,%19;setp.gt.u32 _p1,_r28,1;mov.b32 _r164,1;@_p1 bra _L0;mov.b64 _d5,%10;mov.b64 _d4,%8;mov.b64 _d25,%7;
+mov.b64 _d3,%5;mov.b64 _d2,%3;mov.b64 _d1,%2;mov.b64 _d23,%1;mov.b32 _r30,%22;mov.b32 _r29,%21;mov.b64 _d28,%20;mov.b64 _d27,%18;mov.b64 _d117,%12;mov.b64 _d26,%11;mov.b64 _d24,%6;mov.b64 _d6,%13;
+mov.b64 _d7,%14;mov.b64 _d8,%15;add.s64 _d115,_d23,_d24;add.s64 _d116,_d25,_d26;setp.eq.b64 _p2,_d117,8;or.b64 _d9,_d116,_d115;and.b64 _d29,_d9,7;setp.eq.b64 _p3,_d29,0;and.pred _p4,_p2,_p3;
+setp.lt.u32 _p5,_r30,2;and.pred _p6,_p4,_p5;shr.u64 _d30,_d3,48;cvt.u32.u64 _r31,_d30;and.b32 _r1,_r31,255;@_p6 bra _L1;bra.uni _L2;_L1: setp.le.u32 _p85,_r29,_r1;setp.gt.u64 _p86,_d4,_d26;
+sub.s64 _d89,_d4,_d26;setp.gt.u64 _p87,_d89,8;and.pred _p88,_p86,_p87;setp.ne.b64 _p89,_d1,0;and.pred _p90,_p89,_p85;and.pred _p91,_p88,_p90;@_p91 bra _L3;bra.uni _L4;_L3: ld.global.u64 _d90,[_d116];
+and.b64 _d94,_d2,-4;mul.wide.u32 _d95,_r29,640;add.s64 _d91,_d94,_d95;ld.relaxed.gpu.global.u64 _d106,[_d91];add.s64 _d92,_d91,384;ld.relaxed.gpu.global.u64 _d107,[_d92];add.s64 _d93,_d91,260;
+ld.relaxed.gpu.global.u32 _r101,[_d93];setp.gt.u64 _p92,_d1,_d24;sub.s64 _d96,_d1,_d24;setp.gt.u64 _p93,_d96,8;and.pred _p94,_p92,_p93;xor.b64 _d97,_d5,_d3;and.b64 _d98,_d97,281470681743360;
+setp.eq.b64 _p95,_d98,0;and.pred _p96,_p94,_p95;setp.gt.u64 _p97,_d7,_d27;sub.s64 _d99,_d7,_d27;setp.gt.u64 _p98,_d99,8;and.pred _p99,_p97,_p98;and.b64 _d100,_d8,-3;or.b64 _d101,_d94,1;
+setp.eq.b64 _p100,_d100,_d101;and.pred _p101,_p100,_p99;add.s64 _d20,_d6,_d27;and.b64 _d102,_d20,7;setp.eq.b64 _p102,_d102,0;and.pred _p103,_p102,_p101;and.pred _p104,_p96,_p103;not.pred _p105,_p104;
+@_p105 bra _L4;st.global.u64 [_d115],_d90;mov.u32 _r97,%%lanemask_lt; shr.u32 _r97,_r97,31;cvt.u64.u32 _d103,_r97;or.b64 _d21,_d28,_d103;and.b64 _d22,_d8,2;setp.ne.b32 _p106,_r28,1;@_p106 bra _L5;
+setp.ne.b64 _p114,_d22,0;@_p114 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L2: setp.le.u32 _p7,_r29,_r1;sub.s64 _d31,_d115,_d116;setp.gt.u64 _p8,_d1,_d24;sub.s64 _d32,_d1,_d24;setp.lt.u64 _p9,_d117,_d32;
+and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;setp.gt.u64 _p12,_d4,_d26;sub.s64 _d33,_d4,_d26;setp.lt.u64 _p13,_d117,_d33;and.pred _p14,_p12,_p13;and.pred _p15,_p14,_p11;xor.b64 _d34,_d5,_d3;
+and.b64 _d35,_d34,281470681743360;setp.eq.b64 _p16,_d35,0;and.pred _p17,_p16,_p15;setp.ge.u64 _p18,_d31,_d117;and.pred _p19,_p18,_p17;neg.s64 _d36,_d31;setp.le.u64 _p20,_d117,_d36;
+and.pred _p21,_p20,_p19;or.b64 _d37,_d9,_d117;and.b32 _r2,_r30,2;setp.eq.b32 _p22,_r2,0;and.b64 _d38,_d37,15;setp.eq.b64 _p23,_d38,0;or.pred _p24,_p23,_p22;setp.lt.u32 _p25,_r30,8;
+and.pred _p26,_p25,_p24;and.pred _p27,_p26,_p21;setp.gt.u64 _p28,_d7,_d27;sub.s64 _d39,_d7,_d27;setp.gt.u64 _p29,_d39,8;and.pred _p30,_p28,_p29;and.b64 _d40,_d8,-3;and.b64 _d10,_d2,-4;
+or.b64 _d41,_d10,1;setp.eq.b64 _p31,_d40,_d41;and.pred _p32,_p31,_p30;add.s64 _d11,_d6,_d27;and.b64 _d42,_d11,7;setp.eq.b64 _p33,_d42,0;and.pred _p34,_p33,_p32;and.pred _p35,_p34,_p27;@_p35 bra _L8;
+bra.uni _L4;_L8: mul.wide.u32 _d46,_r29,640;add.s64 _d43,_d10,_d46;ld.relaxed.gpu.global.u64 _d84,[_d43];add.s64 _d44,_d43,384;ld.relaxed.gpu.global.u64 _d85,[_d44];add.s64 _d45,_d43,260;
+ld.relaxed.gpu.global.u32 _r93,[_d45];setp.gt.u32 _p36,_r30,3;@_p36 bra _L9;setp.ne.b32 _p37,_r2,0;@_p37 bra _L10;_L11: .pragma "nounroll";min.u64 _d12,_d117,1073741824;sub.s64 _d53,_d116,_d115;
+cvt.u32.u64 _r36,_d53;and.b32 _r3,_r36,15;cvt.u32.u64 _r4,_d12;cvt.u32.u64 _r37,_d115;neg.s32 _r38,_r37;and.b32 _r5,_r38,15;setp.lt.u32 _p43,_r5,_r3;selp.b32 _r6,16,0,_p43;or.b32 _r39,_r6,_r5;
+min.u32 _r7,_r39,_r4;sub.s32 _r40,_r4,_r7;neg.s32 _r41,_r36;and.b32 _r8,_r41,15;max.u32 _r42,_r40,_r8;sub.s32 _r9,_r42,_r8;and.b32 _r10,_r9,-16;or.b64 _d55,_d12,_d116;or.b64 _d56,_d55,_d115;
+cvt.u32.u64 _r11,_d56;and.b32 _r43,_r11,7;setp.ne.b32 _p44,_r43,0;setp.eq.b32 _p121,_r4,_r10;@_p44 bra _L12;bra.uni _L13;_L12: and.b32 _r44,_r11,3;setp.eq.b32 _p45,_r44,0;@_p45 bra _L14;
+@_p121 bra _L15;add.s32 _r45,_r6,_r5;min.u32 _r46,_r45,_r4;sub.s32 _r47,_r4,_r46;min.u32 _r48,_r47,_r8;add.s32 _r49,_r48,_r46;sub.s32 _r50,_r4,_r49;and.b32 _r51,_r50,-16;sub.s32 _r52,_r4,_r51;
+max.u32 _r13,_r52,1;mov.b32 _r106,0;_L16: .pragma "nounroll";setp.lt.u32 _p46,_r106,_r7;selp.b32 _r54,0,_r10,_p46;add.s32 _r55,_r54,_r106;cvt.u64.u32 _d59,_r55;add.s64 _d58,_d115,_d59;
+add.s64 _d57,_d116,_d59;ld.global.u8 _r53,[_d57];st.global.u8 [_d58],_r53;add.s32 _r106,_r106,1;setp.eq.b32 _p47,_r13,_r106;@_p47 bra _L15;bra.uni _L16;_L13: @_p121 bra _L15;sub.s32 _r12,_r4,_r10;
+mov.b32 _r105,0;_L17: .pragma "nounroll";setp.lt.u32 _p50,_r105,_r7;selp.b32 _r59,0,_r10,_p50;add.s32 _r60,_r59,_r105;cvt.u64.u32 _d66,_r60;add.s64 _d65,_d115,_d66;add.s64 _d64,_d116,_d66;
+ld.global.u64 _d63,[_d64];st.global.u64 [_d65],_d63;add.s32 _r105,_r105,8;setp.lt.u32 _p51,_r105,_r12;@_p51 bra _L17;bra.uni _L15;_L14: @_p121 bra _L15;sub.s32 _r14,_r4,_r10;mov.b32 _r107,0;_L18:
+.pragma "nounroll";setp.lt.u32 _p48,_r107,_r7;selp.b32 _r57,0,_r10,_p48;add.s32 _r58,_r57,_r107;cvt.u64.u32 _d62,_r58;add.s64 _d61,_d115,_d62;add.s64 _d60,_d116,_d62;ld.global.u32 _r56,[_d60];
+st.global.u32 [_d61],_r56;add.s32 _r107,_r107,4;setp.lt.u32 _p49,_r107,_r14;@_p49 bra _L18;_L15: setp.ne.b32 _p52,_r3,0;@_p52 bra _L19;bra.uni _L20;_L19: setp.gt.s32 _p53,_r9,15;@_p53 bra _L21;
+bra.uni _L22;_L21: cvt.u64.u32 _d54,_r7;add.s64 _d114,_d115,_d54;add.s64 _d13,_d116,_d54;cvt.u32.u64 _r17,_d13;add.s32 _r61,_r6,_r5;cvt.u64.u32 _d67,_r61;min.u64 _d68,_d117,_d67;
+add.s64 _d69,_d116,_d68;and.b64 _d70,_d69,-16;add.s64 _d113,_d70,16;min.u32 _r62,_r61,_r4;sub.s32 _r63,_r4,_r62;min.u32 _r64,_r63,_r8;sub.s32 _r65,_r4,_r64;sub.s32 _r66,_r65,_r62;
+and.b32 _r67,_r66,-16;add.s32 _r125,_r67,-16;bra.uni _L23;_L24: add.s64 _d73,_d114,16;shf.r.wrap.b32 _r74,_r134,_r133,_r72;shf.r.wrap.b32 _r75,_r133,_r132,_r72;shf.r.wrap.b32 _r76,_r132,_r131,_r72;
+shf.r.wrap.b32 _r77,_r131,_r130,_r72;st.global.v4.u32 [_d73],{_r74,_r75,_r76,_r77};_L25: add.s64 _d114,_d114,32;add.s64 _d113,_d113,32;add.s32 _r19,_r125,-32;add.s32 _r78,_r125,-16;
+setp.gt.s32 _p59,_r78,0;mov.b32 _r125,_r19;@_p59 bra _L23;bra.uni _L22;_L23: .pragma "nounroll";add.s32 _r18,_r125,16;setp.gt.s32 _p54,_r18,0;mov.b32 _r151,0;mov.b32 _r145,_r151;mov.b32 _r146,_r151;
+mov.b32 _r147,_r151;mov.b32 _r148,_r151;mov.b32 _r149,_r151;mov.b32 _r150,_r151;mov.b32 _r139,_r151;mov.b32 _r144,_r151;@_p54 bra _L26;bra.uni _L27;_L26: add.s64 _d71,_d113,-16;
+ld.global.v4.u32 {_r144,_r139,_r150,_r149},[_d71];ld.global.v4.u32 {_r148,_r147,_r146,_r145},[_d113];_L27: setp.lt.s32 _p55,_r18,17;mov.b32 _r21,_r151;mov.b32 _r22,_r151;mov.b32 _r23,_r151;
+mov.b32 _r24,_r151;mov.b32 _r25,_r151;mov.b32 _r26,_r151;mov.b32 _r134,_r151;@_p55 bra _L28;ld.global.v4.u32 {_r134,_r26,_r25,_r24},[_d113];add.s64 _d72,_d113,16;
+ld.global.v4.u32 {_r23,_r22,_r21,_r151},[_d72];_L28: and.b32 _r27,_r17,8;setp.eq.b32 _p56,_r27,0;mov.b32 _r135,_r147;mov.b32 _r136,_r148;mov.b32 _r137,_r149;mov.b32 _r138,_r150;@_p56 bra _L29;
+mov.b32 _r135,_r145;mov.b32 _r136,_r146;mov.b32 _r137,_r147;mov.b32 _r138,_r148;mov.b32 _r139,_r149;mov.b32 _r144,_r150;_L29: and.b32 _r20,_r17,4;setp.eq.b32 _p57,_r20,0;mov.b32 _r140,_r136;
+mov.b32 _r141,_r137;mov.b32 _r142,_r138;mov.b32 _r143,_r139;@_p57 bra _L30;mov.b32 _r140,_r135;mov.b32 _r141,_r136;mov.b32 _r142,_r137;mov.b32 _r143,_r138;mov.b32 _r144,_r139;_L30: shl.b32 _r73,_r17,3;
+and.b32 _r72,_r73,24;shf.r.wrap.b32 _r68,_r144,_r143,_r72;shf.r.wrap.b32 _r69,_r143,_r142,_r72;shf.r.wrap.b32 _r70,_r142,_r141,_r72;shf.r.wrap.b32 _r71,_r141,_r140,_r72;
+st.global.v4.u32 [_d114],{_r68,_r69,_r70,_r71};setp.gt.s32 _p58,_r125,0;@_p58 bra _L31;bra.uni _L25;_L31: mov.b32 _r126,_r22;mov.b32 _r127,_r23;mov.b32 _r128,_r24;mov.b32 _r129,_r25;@_p56 bra _L32;
+mov.b32 _r126,_r151;mov.b32 _r127,_r21;mov.b32 _r128,_r22;mov.b32 _r129,_r23;mov.b32 _r26,_r24;mov.b32 _r134,_r25;_L32: mov.b32 _r130,_r127;mov.b32 _r131,_r128;mov.b32 _r132,_r129;mov.b32 _r133,_r26;
+@_p57 bra _L24;mov.b32 _r130,_r126;mov.b32 _r131,_r127;mov.b32 _r132,_r128;mov.b32 _r133,_r129;mov.b32 _r134,_r26;bra.uni _L24;_L20: setp.lt.s32 _p60,_r9,16;@_p60 bra _L22;add.s32 _r79,_r6,_r5;
+cvt.u64.u32 _d74,_r79;min.u64 _d14,_d117,_d74;min.u32 _r80,_r79,_r4;sub.s32 _r81,_r4,_r80;min.u32 _r82,_r81,_r8;sub.s32 _r83,_r4,_r82;sub.s32 _r84,_r83,_r80;and.b32 _r85,_r84,-16;
+add.s32 _r108,_r85,-48;mov.b64 _d111,_d116;mov.b64 _d112,_d115;bra.uni _L33;_L34: add.s64 _d112,_d112,64;add.s64 _d111,_d111,64;add.s32 _r16,_r108,-64;add.s32 _r88,_r108,-16;setp.gt.s32 _p68,_r88,0;
+mov.b32 _r108,_r16;@_p68 bra _L33;bra.uni _L22;_L33: .pragma "nounroll";add.s64 _d16,_d14,_d111;add.s32 _r15,_r108,48;setp.gt.s32 _p61,_r15,0;mov.b32 _r113,0;mov.b32 _r109,_r113;mov.b32 _r110,_r113;
+mov.b32 _r111,_r113;mov.b32 _r112,_r113;@_p61 bra _L35;bra.uni _L36;_L35: ld.global.v4.u32 {_r109,_r110,_r111,_r112},[_d16];_L36: setp.lt.s32 _p62,_r15,17;mov.b32 _r114,_r113;mov.b32 _r115,_r113;
+mov.b32 _r116,_r113;@_p62 bra _L37;add.s64 _d75,_d16,16;ld.global.v4.u32 {_r113,_r114,_r115,_r116},[_d75];_L37: setp.lt.s32 _p63,_r15,33;mov.b32 _r121,0;mov.b32 _r117,_r121;mov.b32 _r118,_r121;
+mov.b32 _r119,_r121;mov.b32 _r120,_r121;@_p63 bra _L38;add.s64 _d76,_d16,32;ld.global.v4.u32 {_r117,_r118,_r119,_r120},[_d76];_L38: setp.lt.s32 _p64,_r15,49;mov.b32 _r122,_r121;mov.b32 _r123,_r121;
+mov.b32 _r124,_r121;@_p64 bra _L39;add.s64 _d77,_d16,48;ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d77];_L39: add.s64 _d15,_d14,_d112;st.global.v4.u32 [_d15],{_r109,_r110,_r111,_r112};
+add.s32 _r86,_r108,32;setp.gt.s32 _p65,_r86,0;@_p65 bra _L40;bra.uni _L41;_L40: add.s64 _d78,_d15,16;st.global.v4.u32 [_d78],{_r113,_r114,_r115,_r116};_L41: add.s32 _r87,_r108,16;
+setp.lt.s32 _p66,_r87,1;@_p66 bra _L42;add.s64 _d79,_d15,32;st.global.v4.u32 [_d79],{_r117,_r118,_r119,_r120};_L42: setp.lt.s32 _p67,_r108,1;@_p67 bra _L34;add.s64 _d80,_d15,48;
+st.global.v4.u32 [_d80],{_r121,_r122,_r123,_r124};bra.uni _L34;_L22: sub.s64 _d117,_d117,_d12;setp.eq.b64 _p69,_d117,0;@_p69 bra _L9;add.s64 _d115,_d115,_d12;add.s64 _d116,_d116,_d12;bra.uni _L11;_L5:
+setp.ne.b64 _p107,_d22,0;@_p107 bra _L43;fence.acq_rel.sys;bra.uni _L44;_L10: setp.lt.s64 _p38,_d117,1;@_p38 bra _L9;bra.uni _L45;_L9: mov.u32 _r89,%%lanemask_lt; shr.u32 _r89,_r89,31;
+cvt.u64.u32 _d81,_r89;or.b64 _d18,_d28,_d81;and.b64 _d19,_d8,2;setp.ne.b32 _p70,_r28,1;@_p70 bra _L46;setp.ne.b64 _p78,_d19,0;@_p78 bra _L47;fence.acq_rel.sys;bra.uni _L48;_L49: add.s64 _d115,_d115,64;
+mov.b64 _d115,_d115;add.s64 _d116,_d116,64;mov.b64 _d116,_d116;add.s64 _d17,_d117,-64;setp.gt.u64 _p42,_d117,64;mov.b64 _d117,_d17;@_p42 bra _L45;bra.uni _L9;_L45: .pragma "nounroll";
+ld.global.v4.u32 {_r32,_r33,_r34,_r35},[_d116];setp.gt.u64 _p39,_d117,16;mov.b32 _r156,0;mov.b32 _r152,_r156;mov.b32 _r153,_r156;mov.b32 _r154,_r156;mov.b32 _r155,_r156;@_p39 bra _L50;bra.uni _L51;
+_L50: add.s64 _d47,_d116,16;ld.global.v4.u32 {_r152,_r153,_r154,_r155},[_d47];_L51: setp.lt.u64 _p40,_d117,33;mov.b32 _r157,_r156;mov.b32 _r158,_r156;mov.b32 _r159,_r156;@_p40 bra _L52;
+add.s64 _d48,_d116,32;ld.global.v4.u32 {_r156,_r157,_r158,_r159},[_d48];_L52: setp.lt.u64 _p41,_d117,49;mov.b32 _r160,0;mov.b32 _r161,_r160;mov.b32 _r162,_r160;mov.b32 _r163,_r160;@_p41 bra _L53;
+add.s64 _d49,_d116,48;ld.global.v4.u32 {_r160,_r161,_r162,_r163},[_d49];_L53: st.global.v4.u32 [_d115],{_r32,_r33,_r34,_r35};@_p39 bra _L54;bra.uni _L55;_L54: add.s64 _d50,_d115,16;
+st.global.v4.u32 [_d50],{_r152,_r153,_r154,_r155};_L55: @_p40 bra _L56;add.s64 _d51,_d115,32;st.global.v4.u32 [_d51],{_r156,_r157,_r158,_r159};_L56: @_p41 bra _L49;add.s64 _d52,_d115,48;
+st.global.v4.u32 [_d52],{_r160,_r161,_r162,_r163};bra.uni _L49;_L46: setp.ne.b64 _p71,_d19,0;@_p71 bra _L57;fence.acq_rel.sys;bra.uni _L58;_L47: fence.acq_rel.gpu;_L48: mov.b64 _d84,_d84;
+mov.b64 _d85,_d85;mov.b32 _r93,_r93;setp.eq.b32 _p79,_r93,0;setp.eq.b64 _p80,_d19,0;or.pred _p81,_p80,_p79;@_p81 bra _L59;fence.acq_rel.sys;_L59: setp.gt.u64 _p82,_d85,4294967295;
+cvt.u32.u64 _r94,_d85;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d84; }sub.s32 _r96,_r94,_r95;setp.lt.s32 _p83,_r96,0;or.pred _p84,_p82,_p83;@_p84 bra _L4;add.s64 _d87,_d43,512;
+atom.relaxed.sys.global.add.u64 _d86,[_d11],_d18;mov.b64 _d88,0;st.relaxed.gpu.global.u64 [_d87],_d88;mov.b32 _r164,0;bra.uni _L0;_L57: fence.acq_rel.gpu;_L58: mov.b64 _d84,_d84;mov.b64 _d85,_d85;
+mov.b32 _r93,_r93;setp.eq.b32 _p72,_r93,0;setp.eq.b64 _p73,_d19,0;or.pred _p74,_p73,_p72;@_p74 bra _L60;fence.acq_rel.sys;_L60: setp.gt.u64 _p75,_d85,4294967295;cvt.u32.u64 _r90,_d85;
+{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d84; }sub.s32 _r92,_r90,_r91;setp.lt.s32 _p76,_r92,0;or.pred _p77,_p75,_p76;@_p77 bra _L4;add.s64 _d82,_d43,512;st.relaxed.sys.global.u64 [_d11],_d18;
+mov.b64 _d83,0;st.relaxed.gpu.global.u64 [_d82],_d83;mov.b32 _r164,0;bra.uni _L0;_L6: fence.acq_rel.gpu;_L7: mov.b64 _d106,_d106;mov.b64 _d107,_d107;mov.b32 _r101,_r101;setp.eq.b32 _p115,_r101,0;
+setp.eq.b64 _p116,_d22,0;or.pred _p117,_p116,_p115;@_p117 bra _L61;fence.acq_rel.sys;_L61: setp.gt.u64 _p118,_d107,4294967295;cvt.u32.u64 _r102,_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r103},_d106; }
+sub.s32 _r104,_r102,_r103;setp.lt.s32 _p119,_r104,0;or.pred _p120,_p118,_p119;@_p120 bra _L4;add.s64 _d109,_d91,512;atom.relaxed.sys.global.add.u64 _d108,[_d20],_d21;mov.b64 _d110,0;
+st.relaxed.gpu.global.u64 [_d109],_d110;mov.b32 _r164,0;bra.uni _L0;_L43: fence.acq_rel.gpu;_L44: mov.b64 _d106,_d106;mov.b64 _d107,_d107;mov.b32 _r101,_r101;setp.eq.b32 _p108,_r101,0;
+setp.eq.b64 _p109,_d22,0;or.pred _p110,_p109,_p108;@_p110 bra _L62;fence.acq_rel.sys;_L62: setp.gt.u64 _p111,_d107,4294967295;cvt.u32.u64 _r98,_d107;{ .reg .b32 tmp; mov.b64 {tmp,_r99},_d106; }
+sub.s32 _r100,_r98,_r99;setp.lt.s32 _p112,_r100,0;or.pred _p113,_p111,_p112;@_p113 bra _L4;add.s64 _d104,_d91,512;st.relaxed.sys.global.u64 [_d20],_d21;mov.b64 _d105,0;
+st.relaxed.gpu.global.u64 [_d104],_d105;mov.b32 _r164,0;bra.uni _L0;_L4: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r164,0;_L0: mov.b32 _v0,_r164;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1835,90 +1862,92 @@ mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_put_signal_warp(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<106>;.reg .b32 _r<219>;.reg .b64 _d<134>;mov.b32 _r38,%19;setp.gt.u32 _p1,_r38,1;mov.b32 _r218,1;@_p1 bra _L0;mov.b64 _d1,%15;mov.b64 _d36,%14;mov.b64 _d35,%13;
-mov.b64 _d33,%10;mov.b64 _d32,%8;mov.b64 _d31,%7;mov.b64 _d29,%5;mov.b64 _d28,%3;mov.b64 _d27,%2;mov.b64 _d26,%1;mov.b32 _r40,%22;mov.b32 _r39,%21;mov.b64 _d37,%18;mov.b64 _d121,%12;mov.b64 _d34,%11;
-mov.b64 _d30,%6;mov.b32 _r42,1;mov.b32 _r43,-1;{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r43; }add.s64 _d2,_d26,_d30;add.s64 _d3,_d31,_d34;sub.s64 _d39,_d2,_d3;
-setp.gt.u64 _p2,_d27,_d30;sub.s64 _d40,_d27,_d30;setp.lt.u64 _p3,_d121,_d40;and.pred _p4,_p2,_p3;shr.u64 _d41,_d29,48;cvt.u32.u64 _r46,_d41;and.b32 _r47,_r46,255;setp.le.u32 _p5,_r39,_r47;
-and.pred _p6,_p4,_p5;setp.gt.u64 _p7,_d32,_d34;sub.s64 _d42,_d32,_d34;setp.lt.u64 _p8,_d121,_d42;and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;xor.b64 _d43,_d33,_d29;and.b64 _d44,_d43,281470681743360;
-setp.eq.b64 _p11,_d44,0;and.pred _p12,_p11,_p10;setp.ge.u64 _p13,_d39,_d121;and.pred _p14,_p13,_p12;neg.s64 _d45,_d39;setp.le.u64 _p15,_d121,_d45;and.pred _p16,_p15,_p14;or.b64 _d46,_d3,_d2;
-or.b64 _d47,_d46,_d121;and.b32 _r1,_r40,2;setp.eq.b32 _p17,_r1,0;and.b64 _d48,_d47,15;setp.eq.b64 _p18,_d48,0;or.pred _p19,_p18,_p17;setp.lt.u32 _p20,_r40,8;and.pred _p21,_p20,_p19;
-and.pred _p22,_p21,_p16;setp.gt.u64 _p23,_d36,_d37;sub.s64 _d49,_d36,_d37;setp.gt.u64 _p24,_d49,8;and.pred _p25,_p23,_p24;and.b64 _d50,_d1,-3;and.b64 _d4,_d28,-4;or.b64 _d51,_d4,1;
-setp.eq.b64 _p26,_d50,_d51;and.pred _p27,_p26,_p25;add.s64 _d5,_d35,_d37;and.b64 _d52,_d5,7;setp.eq.b64 _p28,_d52,0;and.pred _p29,_p28,_p27;and.pred _p30,_p29,_p22;not.pred _p31,_p30;
-bar.warp.sync _r41;selp.b32 _r45,1,0,_p31;{ .reg .pred vote; setp.ne.u32 vote,_r45,0; vote.sync.ballot.b32 _r44,vote,_r41; }setp.ne.b32 _p32,_r44,0;@_p32 bra _L1;mul.wide.u32 _d53,_r39,640;
-add.s64 _d6,_d4,_d53;mov.u32 _r48,%%lanemask_lt;and.b32 _r2,_r48,_r41;setp.ne.b32 _p33,_r2,0;mov.b32 _r4,0;mov.b64 _d7,0;mov.b64 _d8,_d7;@_p33 bra _L2;add.s64 _d55,_d6,260;add.s64 _d54,_d6,384;
-ld.relaxed.gpu.global.u64 _d7,[_d6];ld.relaxed.gpu.global.u64 _d8,[_d54];ld.relaxed.gpu.global.u32 _r4,[_d55];_L2: and.b32 _r49,_r40,4;setp.ne.b32 _p34,_r49,0;@_p34 bra _L3;popc.b32 _r3,_r2;
-setp.ne.b32 _p35,_r1,0;@_p35 bra _L4;setp.ne.b32 _p44,_r41,-1;@_p44 bra _L5;bra.uni _L6;_L5: shl.b32 _r151,_r3,2;shl.b32 _r153,_r3,3;popc.b32 _r26,_r41;shl.b32 _r27,_r26,2;shl.b32 _r28,_r26,3;
-mul.wide.u32 _d14,_r3,16;mul.wide.u32 _d15,_r26,16;_L7: .pragma "nounroll";min.u64 _d16,_d121,1073741824;sub.s64 _d62,_d3,_d2;cvt.u32.u64 _r59,_d62;and.b32 _r29,_r59,15;cvt.u32.u64 _r30,_d16;
-cvt.u32.u64 _r60,_d2;neg.s32 _r61,_r60;and.b32 _r31,_r61,15;setp.lt.u32 _p45,_r31,_r29;selp.b32 _r32,16,0,_p45;or.b32 _r62,_r32,_r31;min.u32 _r33,_r62,_r30;sub.s32 _r63,_r30,_r33;neg.s32 _r64,_r59;
-and.b32 _r65,_r64,15;max.u32 _r66,_r63,_r65;sub.s32 _r67,_r66,_r65;shr.u32 _r34,_r67,4;and.b32 _r35,_r67,-16;or.b64 _d64,_d16,_d3;or.b64 _d65,_d64,_d2;cvt.u32.u64 _r36,_d65;and.b32 _r68,_r36,7;
-setp.eq.b32 _p46,_r68,0;sub.s32 _r150,_r30,_r35;@_p46 bra _L8;and.b32 _r69,_r36,3;setp.eq.b32 _p47,_r69,0;@_p47 bra _L9;setp.ge.u32 _p48,_r3,_r150;mov.b32 _r191,_r3;@_p48 bra _L10;_L11:
-.pragma "nounroll";setp.lt.u32 _p49,_r191,_r33;selp.b32 _r71,0,_r35,_p49;add.s32 _r72,_r71,_r191;cvt.u64.u32 _d68,_r72;add.s64 _d67,_d2,_d68;add.s64 _d66,_d3,_d68;ld.global.u8 _r70,[_d66];
-st.global.u8 [_d67],_r70;add.s32 _r191,_r191,_r26;setp.lt.u32 _p50,_r191,_r150;@_p50 bra _L11;bra.uni _L10;_L8: setp.ge.u32 _p54,_r153,_r150;@_p54 bra _L10;mov.b32 _r190,_r153;_L12: .pragma "nounroll";
-setp.lt.u32 _p55,_r190,_r33;selp.b32 _r76,0,_r35,_p55;add.s32 _r77,_r76,_r190;cvt.u64.u32 _d75,_r77;add.s64 _d74,_d2,_d75;add.s64 _d73,_d3,_d75;ld.global.u64 _d72,[_d73];st.global.u64 [_d74],_d72;
-add.s32 _r190,_r190,_r28;setp.lt.u32 _p56,_r190,_r150;@_p56 bra _L12;bra.uni _L10;_L9: setp.ge.u32 _p51,_r151,_r150;@_p51 bra _L10;mov.b32 _r192,_r151;_L13: .pragma "nounroll";
-setp.lt.u32 _p52,_r192,_r33;selp.b32 _r74,0,_r35,_p52;add.s32 _r75,_r74,_r192;cvt.u64.u32 _d71,_r75;add.s64 _d70,_d2,_d71;add.s64 _d69,_d3,_d71;ld.global.u32 _r73,[_d69];st.global.u32 [_d70],_r73;
-add.s32 _r192,_r192,_r27;setp.lt.u32 _p53,_r192,_r150;@_p53 bra _L13;_L10: setp.ne.b32 _p57,_r29,0;shl.b32 _r148,_r26,4;sub.s32 _r149,_r34,_r3;@_p57 bra _L14;bra.uni _L15;_L14: shl.b32 _r194,_r149,4;
-setp.gt.s32 _p58,_r194,0;@_p58 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d63,_r33;add.s64 _d17,_d3,_d63;cvt.u32.u64 _r37,_d17;add.s32 _r78,_r32,_r31;cvt.u64.u32 _d76,_r78;min.u64 _d77,_d121,_d76;
-add.s64 _d18,_d2,_d77;add.s64 _d78,_d3,_d77;and.b64 _d19,_d78,-16;mov.b64 _d127,_d14;bra.uni _L18;_L19: add.s64 _d20,_d18,_d127;shl.b32 _r92,_r37,3;and.b32 _r88,_r92,24;
-shf.r.wrap.b32 _r87,_r204,_r203,_r88;shf.r.wrap.b32 _r89,_r203,_r202,_r88;shf.r.wrap.b32 _r90,_r202,_r201,_r88;shf.r.wrap.b32 _r91,_r201,_r200,_r88;st.global.v4.u32 [_d20],{_r87,_r89,_r90,_r91};
-sub.s32 _r194,_r194,_r148;add.s64 _d127,_d127,_d15;setp.gt.s32 _p61,_r194,0;@_p61 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";add.s64 _d79,_d19,_d127;
-ld.global.v4.u32 {_r204,_r199,_r79,_r80},[_d79];add.s64 _d80,_d79,16;ld.global.v4.u32 {_r81,_r82,_r83,_r84},[_d80];and.b32 _r85,_r37,8;setp.eq.b32 _p59,_r85,0;mov.b32 _r195,_r82;mov.b32 _r196,_r81;
-mov.b32 _r197,_r80;mov.b32 _r198,_r79;@_p59 bra _L20;mov.b32 _r195,_r84;mov.b32 _r196,_r83;mov.b32 _r197,_r82;mov.b32 _r198,_r81;mov.b32 _r199,_r80;mov.b32 _r204,_r79;_L20: and.b32 _r86,_r37,4;
-setp.eq.b32 _p60,_r86,0;mov.b32 _r200,_r196;mov.b32 _r201,_r197;mov.b32 _r202,_r198;mov.b32 _r203,_r199;@_p60 bra _L19;mov.b32 _r200,_r195;mov.b32 _r201,_r196;mov.b32 _r202,_r197;mov.b32 _r203,_r198;
-mov.b32 _r204,_r199;bra.uni _L19;_L15: shl.b32 _r193,_r149,4;setp.lt.s32 _p62,_r193,1;@_p62 bra _L17;add.s32 _r93,_r32,_r31;cvt.u64.u32 _d81,_r93;min.u64 _d82,_d121,_d81;add.s64 _d126,_d14,_d82;_L21:
-.pragma "nounroll";add.s64 _d84,_d2,_d126;add.s64 _d83,_d3,_d126;ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d83];st.global.v4.u32 [_d84],{_r94,_r95,_r96,_r97};sub.s32 _r193,_r193,_r148;
-add.s64 _d126,_d126,_d15;setp.gt.s32 _p63,_r193,0;@_p63 bra _L21;_L17: sub.s64 _d121,_d121,_d16;setp.eq.b64 _p64,_d121,0;@_p64 bra _L3;add.s64 _d2,_d2,_d16;add.s64 _d3,_d3,_d16;bra.uni _L7;_L4:
-setp.ne.b32 _p36,_r41,-1;@_p36 bra _L22;bra.uni _L23;_L22: mul.wide.u32 _d24,_r3,16;sub.s64 _d133,_d121,_d24;setp.lt.s64 _p37,_d133,1;@_p37 bra _L3;popc.b32 _r50,_r41;mul.wide.u32 _d23,_r50,16;
-add.s64 _d132,_d3,_d24;add.s64 _d131,_d2,_d24;_L24: .pragma "nounroll";ld.global.v4.u32 {_r51,_r52,_r53,_r54},[_d132];st.global.v4.u32 [_d131],{_r51,_r52,_r53,_r54};add.s64 _d131,_d131,_d23;
-mov.b64 _d131,_d131;add.s64 _d132,_d132,_d23;mov.b64 _d132,_d132;sub.s64 _d133,_d133,_d23;setp.gt.s64 _p38,_d133,0;@_p38 bra _L24;bra.uni _L3;_L6: mul.wide.u32 _d9,_r3,16;_L25: .pragma "nounroll";
-min.u64 _d10,_d121,1073741824;sub.s64 _d85,_d3,_d2;cvt.u32.u64 _r98,_d85;and.b32 _r5,_r98,15;cvt.u32.u64 _r6,_d10;cvt.u32.u64 _r99,_d2;neg.s32 _r100,_r99;and.b32 _r7,_r100,15;setp.lt.u32 _p65,_r7,_r5;
-selp.b32 _r8,16,0,_p65;or.b32 _r101,_r8,_r7;min.u32 _r9,_r101,_r6;sub.s32 _r102,_r6,_r9;neg.s32 _r103,_r98;and.b32 _r104,_r103,15;max.u32 _r105,_r102,_r104;sub.s32 _r106,_r105,_r104;
-and.b32 _r11,_r106,-16;or.b64 _d87,_d10,_d3;or.b64 _d88,_d87,_d2;cvt.u32.u64 _r12,_d88;and.b32 _r107,_r12,7;setp.eq.b32 _p66,_r107,0;@_p66 bra _L26;and.b32 _r108,_r12,3;setp.eq.b32 _p67,_r108,0;
-sub.s32 _r152,_r6,_r11;@_p67 bra _L27;setp.ge.u32 _p68,_r3,_r152;mov.b32 _r155,_r3;@_p68 bra _L28;_L29: .pragma "nounroll";setp.lt.u32 _p69,_r155,_r9;selp.b32 _r110,0,_r11,_p69;
-add.s32 _r111,_r110,_r155;cvt.u64.u32 _d91,_r111;add.s64 _d90,_d2,_d91;add.s64 _d89,_d3,_d91;ld.global.u8 _r109,[_d89];st.global.u8 [_d90],_r109;add.s32 _r155,_r155,32;setp.lt.u32 _p70,_r155,_r152;
-@_p70 bra _L29;bra.uni _L28;_L26: shl.b32 _r154,_r3,3;sub.s32 _r13,_r6,_r11;setp.ge.u32 _p74,_r154,_r13;@_p74 bra _L28;_L30: .pragma "nounroll";setp.lt.u32 _p75,_r154,_r9;selp.b32 _r115,0,_r11,_p75;
-add.s32 _r116,_r115,_r154;cvt.u64.u32 _d98,_r116;add.s64 _d97,_d2,_d98;add.s64 _d96,_d3,_d98;ld.global.u64 _d95,[_d96];st.global.u64 [_d97],_d95;add.s32 _r154,_r154,256;setp.lt.u32 _p76,_r154,_r13;
-@_p76 bra _L30;bra.uni _L28;_L27: shl.b32 _r156,_r3,2;setp.ge.u32 _p71,_r156,_r152;@_p71 bra _L28;_L31: .pragma "nounroll";setp.lt.u32 _p72,_r156,_r9;selp.b32 _r113,0,_r11,_p72;
-add.s32 _r114,_r113,_r156;cvt.u64.u32 _d94,_r114;add.s64 _d93,_d2,_d94;add.s64 _d92,_d3,_d94;ld.global.u32 _r112,[_d92];st.global.u32 [_d93],_r112;add.s32 _r156,_r156,128;setp.lt.u32 _p73,_r156,_r152;
-@_p73 bra _L31;_L28: shr.u32 _r10,_r106,4;setp.ne.b32 _p77,_r5,0;@_p77 bra _L32;bra.uni _L33;_L32: sub.s32 _r117,_r10,_r3;shl.b32 _r170,_r117,4;setp.gt.s32 _p78,_r170,0;@_p78 bra _L34;bra.uni _L35;
-_L34: cvt.u64.u32 _d86,_r9;add.s64 _d11,_d3,_d86;cvt.u32.u64 _r15,_d11;add.s32 _r118,_r8,_r7;cvt.u64.u32 _d99,_r118;min.u64 _d100,_d121,_d99;add.s64 _d125,_d2,_d100;add.s64 _d101,_d3,_d100;
-and.b64 _d124,_d101,-16;bra.uni _L36;_L37: add.s64 _d106,_d13,512;shf.r.wrap.b32 _r131,_r179,_r178,_r129;shf.r.wrap.b32 _r132,_r178,_r177,_r129;shf.r.wrap.b32 _r133,_r177,_r176,_r129;
-shf.r.wrap.b32 _r134,_r176,_r175,_r129;st.global.v4.u32 [_d106],{_r131,_r132,_r133,_r134};_L38: add.s32 _r16,_r170,-1024;add.s64 _d125,_d125,1024;add.s64 _d124,_d124,1024;setp.gt.u32 _p82,_r170,1024;
-mov.b32 _r170,_r16;@_p82 bra _L36;bra.uni _L35;_L36: .pragma "nounroll";add.s64 _d102,_d9,_d124;ld.global.v4.u32 {_r189,_r184,_r119,_r120},[_d102];add.s64 _d103,_d102,16;
-ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d103];setp.gt.u32 _p79,_r170,512;mov.b32 _r179,0;mov.b32 _r18,_r179;mov.b32 _r19,_r179;mov.b32 _r20,_r179;mov.b32 _r21,_r179;mov.b32 _r22,_r179;
-mov.b32 _r23,_r179;mov.b32 _r24,_r179;@_p79 bra _L39;bra.uni _L40;_L39: add.s64 _d104,_d102,512;ld.global.v4.u32 {_r179,_r18,_r19,_r20},[_d104];add.s64 _d105,_d102,528;
-ld.global.v4.u32 {_r21,_r22,_r23,_r24},[_d105];_L40: and.b32 _r25,_r15,8;setp.eq.b32 _p80,_r25,0;mov.b32 _r180,_r122;mov.b32 _r181,_r121;mov.b32 _r182,_r120;mov.b32 _r183,_r119;@_p80 bra _L41;
-mov.b32 _r180,_r124;mov.b32 _r181,_r123;mov.b32 _r182,_r122;mov.b32 _r183,_r121;mov.b32 _r184,_r120;mov.b32 _r189,_r119;_L41: and.b32 _r17,_r15,4;setp.eq.b32 _p81,_r17,0;mov.b32 _r185,_r181;
-mov.b32 _r186,_r182;mov.b32 _r187,_r183;mov.b32 _r188,_r184;@_p81 bra _L42;mov.b32 _r185,_r180;mov.b32 _r186,_r181;mov.b32 _r187,_r182;mov.b32 _r188,_r183;mov.b32 _r189,_r184;_L42:
-add.s64 _d13,_d9,_d125;shl.b32 _r130,_r15,3;and.b32 _r129,_r130,24;shf.r.wrap.b32 _r125,_r189,_r188,_r129;shf.r.wrap.b32 _r126,_r188,_r187,_r129;shf.r.wrap.b32 _r127,_r187,_r186,_r129;
-shf.r.wrap.b32 _r128,_r186,_r185,_r129;st.global.v4.u32 [_d13],{_r125,_r126,_r127,_r128};@_p79 bra _L43;bra.uni _L38;_L43: mov.b32 _r171,_r22;mov.b32 _r172,_r21;mov.b32 _r173,_r20;mov.b32 _r174,_r19;
-@_p80 bra _L44;mov.b32 _r171,_r24;mov.b32 _r172,_r23;mov.b32 _r173,_r22;mov.b32 _r174,_r21;mov.b32 _r18,_r20;mov.b32 _r179,_r19;_L44: mov.b32 _r175,_r172;mov.b32 _r176,_r173;mov.b32 _r177,_r174;
-mov.b32 _r178,_r18;@_p81 bra _L37;mov.b32 _r175,_r171;mov.b32 _r176,_r172;mov.b32 _r177,_r173;mov.b32 _r178,_r174;mov.b32 _r179,_r18;bra.uni _L37;_L33: sub.s32 _r135,_r10,_r3;shl.b32 _r157,_r135,4;
-setp.lt.s32 _p83,_r157,1;@_p83 bra _L35;add.s32 _r136,_r8,_r7;cvt.u64.u32 _d107,_r136;min.u64 _d108,_d121,_d107;add.s64 _d123,_d2,_d108;add.s64 _d122,_d3,_d108;bra.uni _L45;_L46:
-add.s32 _r14,_r157,-2048;add.s64 _d123,_d123,2048;add.s64 _d122,_d122,2048;setp.gt.u32 _p87,_r157,2048;mov.b32 _r157,_r14;@_p87 bra _L45;bra.uni _L35;_L45: .pragma "nounroll";add.s64 _d109,_d9,_d122;
-ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d109];setp.gt.u32 _p84,_r157,512;mov.b32 _r162,0;mov.b32 _r158,_r162;mov.b32 _r159,_r162;mov.b32 _r160,_r162;mov.b32 _r161,_r162;@_p84 bra _L47;
-bra.uni _L48;_L47: add.s64 _d110,_d109,512;ld.global.v4.u32 {_r158,_r159,_r160,_r161},[_d110];_L48: setp.lt.u32 _p85,_r157,1025;mov.b32 _r163,_r162;mov.b32 _r164,_r162;mov.b32 _r165,_r162;
-@_p85 bra _L49;add.s64 _d111,_d109,1024;ld.global.v4.u32 {_r162,_r163,_r164,_r165},[_d111];_L49: setp.lt.u32 _p86,_r157,1537;mov.b32 _r166,0;mov.b32 _r167,_r166;mov.b32 _r168,_r166;
-mov.b32 _r169,_r166;@_p86 bra _L50;add.s64 _d112,_d109,1536;ld.global.v4.u32 {_r166,_r167,_r168,_r169},[_d112];_L50: add.s64 _d12,_d9,_d123;st.global.v4.u32 [_d12],{_r137,_r138,_r139,_r140};
-@_p84 bra _L51;bra.uni _L52;_L51: add.s64 _d113,_d12,512;st.global.v4.u32 [_d113],{_r158,_r159,_r160,_r161};_L52: @_p85 bra _L53;add.s64 _d114,_d12,1024;
-st.global.v4.u32 [_d114],{_r162,_r163,_r164,_r165};_L53: @_p86 bra _L46;add.s64 _d115,_d12,1536;st.global.v4.u32 [_d115],{_r166,_r167,_r168,_r169};bra.uni _L46;_L35: sub.s64 _d121,_d121,_d10;
-setp.eq.b64 _p88,_d121,0;@_p88 bra _L3;add.s64 _d2,_d2,_d10;add.s64 _d3,_d3,_d10;bra.uni _L25;_L23: mul.wide.u32 _d21,_r3,16;sub.s64 _d130,_d121,_d21;setp.lt.s64 _p39,_d130,1;@_p39 bra _L3;
-add.s64 _d129,_d3,_d21;add.s64 _d128,_d2,_d21;bra.uni _L54;_L55: add.s64 _d128,_d128,2048;mov.b64 _d128,_d128;add.s64 _d129,_d129,2048;mov.b64 _d129,_d129;add.s64 _d22,_d130,-2048;
-setp.gt.u64 _p43,_d130,2048;mov.b64 _d130,_d22;@_p43 bra _L54;bra.uni _L3;_L54: .pragma "nounroll";ld.global.v4.u32 {_r55,_r56,_r57,_r58},[_d129];setp.gt.u64 _p40,_d130,512;mov.b32 _r209,0;
-mov.b32 _r205,_r209;mov.b32 _r206,_r209;mov.b32 _r207,_r209;mov.b32 _r208,_r209;@_p40 bra _L56;bra.uni _L57;_L56: add.s64 _d56,_d129,512;ld.global.v4.u32 {_r205,_r206,_r207,_r208},[_d56];_L57:
-setp.lt.u64 _p41,_d130,1025;mov.b32 _r210,_r209;mov.b32 _r211,_r209;mov.b32 _r212,_r209;@_p41 bra _L58;add.s64 _d57,_d129,1024;ld.global.v4.u32 {_r209,_r210,_r211,_r212},[_d57];_L58:
-setp.lt.u64 _p42,_d130,1537;mov.b32 _r213,0;mov.b32 _r214,_r213;mov.b32 _r215,_r213;mov.b32 _r216,_r213;@_p42 bra _L59;add.s64 _d58,_d129,1536;ld.global.v4.u32 {_r213,_r214,_r215,_r216},[_d58];_L59:
-st.global.v4.u32 [_d128],{_r55,_r56,_r57,_r58};@_p40 bra _L60;bra.uni _L61;_L60: add.s64 _d59,_d128,512;st.global.v4.u32 [_d59],{_r205,_r206,_r207,_r208};_L61: @_p41 bra _L62;add.s64 _d60,_d128,1024;
-st.global.v4.u32 [_d60],{_r209,_r210,_r211,_r212};_L62: @_p42 bra _L55;add.s64 _d61,_d128,1536;st.global.v4.u32 [_d61],{_r213,_r214,_r215,_r216};bra.uni _L55;_L3: setp.eq.b32 _p89,_r2,0;
-bar.warp.sync _r41;mov.b32 _r218,0;mov.b32 _r217,_r218;@_p89 bra _L63;_L64: bar.warp.sync _r41;{ .reg .pred vote; setp.ne.u32 vote,_r217,0; vote.sync.ballot.b32 _r147,vote,_r41; }
-setp.eq.b32 _p105,_r147,0;@_p105 bra _L0;_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r218,0;_L0: mov.b32 _v0,_r218;bra _end;_L63: mov.b64 _d38,%20;and.b64 _d25,_d1,2;setp.ne.b32 _p90,_r38,1;
-@_p90 bra _L65;setp.ne.b64 _p98,_d25,0;@_p98 bra _L66;fence.acq_rel.sys;bra.uni _L67;_L65: setp.ne.b64 _p91,_d25,0;@_p91 bra _L68;fence.acq_rel.sys;bra.uni _L69;_L66: fence.acq_rel.gpu;_L67:
-mov.b64 _d7,_d7;mov.b64 _d8,_d8;mov.b32 _r4,_r4;setp.eq.b32 _p99,_r4,0;setp.eq.b64 _p100,_d25,0;or.pred _p101,_p100,_p99;@_p101 bra _L70;fence.acq_rel.sys;_L70: setp.gt.u64 _p102,_d8,4294967295;
-cvt.u32.u64 _r144,_d8;{ .reg .b32 tmp; mov.b64 {tmp,_r145},_d7; }sub.s32 _r146,_r144,_r145;setp.lt.s32 _p103,_r146,0;mov.b32 _r217,1;or.pred _p104,_p102,_p103;@_p104 bra _L64;add.s64 _d119,_d6,512;
-atom.relaxed.sys.global.add.u64 _d118,[_d5],_d38;mov.b64 _d120,0;st.relaxed.gpu.global.u64 [_d119],_d120;mov.b32 _r217,_r218;bra.uni _L64;_L68: fence.acq_rel.gpu;_L69: mov.b64 _d7,_d7;mov.b64 _d8,_d8;
-mov.b32 _r4,_r4;setp.eq.b32 _p92,_r4,0;setp.eq.b64 _p93,_d25,0;or.pred _p94,_p93,_p92;@_p94 bra _L71;fence.acq_rel.sys;_L71: setp.gt.u64 _p95,_d8,4294967295;cvt.u32.u64 _r141,_d8;
-{ .reg .b32 tmp; mov.b64 {tmp,_r142},_d7; }sub.s32 _r143,_r141,_r142;setp.lt.s32 _p96,_r143,0;mov.b32 _r217,1;or.pred _p97,_p95,_p96;@_p97 bra _L64;add.s64 _d116,_d6,512;
-st.relaxed.sys.global.u64 [_d5],_d38;mov.b64 _d117,0;st.relaxed.gpu.global.u64 [_d116],_d117;mov.b32 _r217,_r218;bra.uni _L64;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<106>;.reg .b32 _r<220>;.reg .b64 _d<136>;mov.b32 _r38,%19;setp.gt.u32 _p1,_r38,1;mov.b32 _r219,1;@_p1 bra _L0;mov.b64 _d1,%15;mov.b64 _d37,%14;mov.b64 _d36,%13;
+mov.b64 _d34,%10;mov.b64 _d33,%8;mov.b64 _d32,%7;mov.b64 _d30,%5;mov.b64 _d29,%3;mov.b64 _d28,%2;mov.b64 _d27,%1;mov.b32 _r40,%22;mov.b32 _r39,%21;mov.b64 _d38,%18;mov.b64 _d123,%12;mov.b64 _d35,%11;
+mov.b64 _d31,%6;mov.b32 _r42,1;mov.b32 _r43,-1;{ .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r43; }add.s64 _d2,_d27,_d31;add.s64 _d3,_d32,_d35;or.b64 _d40,_d3,_d2;
+sub.s64 _d41,_d2,_d3;setp.gt.u64 _p2,_d28,_d31;sub.s64 _d42,_d28,_d31;setp.lt.u64 _p3,_d123,_d42;and.pred _p4,_p2,_p3;shr.u64 _d43,_d30,48;cvt.u32.u64 _r46,_d43;and.b32 _r47,_r46,255;
+setp.le.u32 _p5,_r39,_r47;and.pred _p6,_p4,_p5;setp.gt.u64 _p7,_d33,_d35;sub.s64 _d44,_d33,_d35;setp.lt.u64 _p8,_d123,_d44;and.pred _p9,_p7,_p8;and.pred _p10,_p9,_p6;xor.b64 _d45,_d34,_d30;
+and.b64 _d46,_d45,281470681743360;setp.eq.b64 _p11,_d46,0;and.pred _p12,_p11,_p10;setp.ge.u64 _p13,_d41,_d123;and.pred _p14,_p13,_p12;neg.s64 _d47,_d41;setp.le.u64 _p15,_d123,_d47;
+and.pred _p16,_p15,_p14;or.b64 _d48,_d40,_d123;and.b32 _r1,_r40,2;setp.eq.b32 _p17,_r1,0;and.b64 _d49,_d48,15;setp.eq.b64 _p18,_d49,0;or.pred _p19,_p18,_p17;setp.lt.u32 _p20,_r40,8;
+and.pred _p21,_p20,_p19;and.pred _p22,_p21,_p16;setp.gt.u64 _p23,_d37,_d38;sub.s64 _d50,_d37,_d38;setp.gt.u64 _p24,_d50,8;and.pred _p25,_p23,_p24;and.b64 _d51,_d1,-3;and.b64 _d4,_d29,-4;
+or.b64 _d52,_d4,1;setp.eq.b64 _p26,_d51,_d52;and.pred _p27,_p26,_p25;add.s64 _d5,_d36,_d38;and.b64 _d53,_d5,7;setp.eq.b64 _p28,_d53,0;and.pred _p29,_p28,_p27;and.pred _p30,_p29,_p22;
+not.pred _p31,_p30;bar.warp.sync _r41;selp.b32 _r45,1,0,_p31;{ .reg .pred vote; setp.ne.u32 vote,_r45,0; vote.sync.ballot.b32 _r44,vote,_r41; }setp.ne.b32 _p32,_r44,0;@_p32 bra _L1;
+mul.wide.u32 _d54,_r39,640;add.s64 _d6,_d4,_d54;mov.u32 _r48,%%lanemask_lt;and.b32 _r2,_r48,_r41;setp.ne.b32 _p33,_r2,0;mov.b32 _r4,0;mov.b64 _d7,0;mov.b64 _d8,_d7;@_p33 bra _L2;add.s64 _d56,_d6,260;
+add.s64 _d55,_d6,384;ld.relaxed.gpu.global.u64 _d7,[_d6];ld.relaxed.gpu.global.u64 _d8,[_d55];ld.relaxed.gpu.global.u32 _r4,[_d56];_L2: and.b32 _r49,_r40,4;setp.ne.b32 _p34,_r49,0;@_p34 bra _L3;
+popc.b32 _r3,_r2;setp.ne.b32 _p35,_r1,0;@_p35 bra _L4;setp.ne.b32 _p44,_r41,-1;@_p44 bra _L5;bra.uni _L6;_L5: shl.b32 _r152,_r3,2;shl.b32 _r154,_r3,3;popc.b32 _r26,_r41;shl.b32 _r27,_r26,2;
+shl.b32 _r28,_r26,3;mul.wide.u32 _d14,_r3,16;mul.wide.u32 _d15,_r26,16;_L7: .pragma "nounroll";min.u64 _d16,_d123,1073741824;sub.s64 _d63,_d3,_d2;cvt.u32.u64 _r59,_d63;and.b32 _r29,_r59,15;
+cvt.u32.u64 _r30,_d16;cvt.u32.u64 _r60,_d2;neg.s32 _r61,_r60;and.b32 _r31,_r61,15;setp.lt.u32 _p45,_r31,_r29;selp.b32 _r32,16,0,_p45;or.b32 _r62,_r32,_r31;min.u32 _r33,_r62,_r30;
+sub.s32 _r63,_r30,_r33;neg.s32 _r64,_r59;and.b32 _r65,_r64,15;max.u32 _r66,_r63,_r65;sub.s32 _r67,_r66,_r65;shr.u32 _r34,_r67,4;and.b32 _r35,_r67,-16;or.b64 _d65,_d16,_d3;or.b64 _d66,_d65,_d2;
+cvt.u32.u64 _r36,_d66;and.b32 _r68,_r36,7;setp.eq.b32 _p46,_r68,0;sub.s32 _r151,_r30,_r35;@_p46 bra _L8;and.b32 _r69,_r36,3;setp.eq.b32 _p47,_r69,0;@_p47 bra _L9;setp.ge.u32 _p48,_r3,_r151;
+mov.b32 _r192,_r3;@_p48 bra _L10;_L11: .pragma "nounroll";setp.lt.u32 _p49,_r192,_r33;selp.b32 _r71,0,_r35,_p49;add.s32 _r72,_r71,_r192;cvt.u64.u32 _d69,_r72;add.s64 _d68,_d2,_d69;
+add.s64 _d67,_d3,_d69;ld.global.u8 _r70,[_d67];st.global.u8 [_d68],_r70;add.s32 _r192,_r192,_r26;setp.lt.u32 _p50,_r192,_r151;@_p50 bra _L11;bra.uni _L10;_L8: setp.ge.u32 _p54,_r154,_r151;
+@_p54 bra _L10;mov.b32 _r191,_r154;_L12: .pragma "nounroll";setp.lt.u32 _p55,_r191,_r33;selp.b32 _r76,0,_r35,_p55;add.s32 _r77,_r76,_r191;cvt.u64.u32 _d76,_r77;add.s64 _d75,_d2,_d76;
+add.s64 _d74,_d3,_d76;ld.global.u64 _d73,[_d74];st.global.u64 [_d75],_d73;add.s32 _r191,_r191,_r28;setp.lt.u32 _p56,_r191,_r151;@_p56 bra _L12;bra.uni _L10;_L9: setp.ge.u32 _p51,_r152,_r151;
+@_p51 bra _L10;mov.b32 _r193,_r152;_L13: .pragma "nounroll";setp.lt.u32 _p52,_r193,_r33;selp.b32 _r74,0,_r35,_p52;add.s32 _r75,_r74,_r193;cvt.u64.u32 _d72,_r75;add.s64 _d71,_d2,_d72;
+add.s64 _d70,_d3,_d72;ld.global.u32 _r73,[_d70];st.global.u32 [_d71],_r73;add.s32 _r193,_r193,_r27;setp.lt.u32 _p53,_r193,_r151;@_p53 bra _L13;_L10: setp.ne.b32 _p57,_r29,0;shl.b32 _r149,_r26,4;
+sub.s32 _r150,_r34,_r3;@_p57 bra _L14;bra.uni _L15;_L14: shl.b32 _r195,_r150,4;setp.gt.s32 _p58,_r195,0;@_p58 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d64,_r33;add.s64 _d17,_d3,_d64;
+cvt.u32.u64 _r37,_d17;add.s32 _r78,_r32,_r31;cvt.u64.u32 _d77,_r78;min.u64 _d78,_d123,_d77;add.s64 _d18,_d2,_d78;add.s64 _d79,_d3,_d78;and.b64 _d19,_d79,-16;mov.b64 _d129,_d14;bra.uni _L18;_L19:
+add.s64 _d20,_d18,_d129;shl.b32 _r92,_r37,3;and.b32 _r88,_r92,24;shf.r.wrap.b32 _r87,_r205,_r204,_r88;shf.r.wrap.b32 _r89,_r204,_r203,_r88;shf.r.wrap.b32 _r90,_r203,_r202,_r88;
+shf.r.wrap.b32 _r91,_r202,_r201,_r88;st.global.v4.u32 [_d20],{_r87,_r89,_r90,_r91};sub.s32 _r195,_r195,_r149;add.s64 _d129,_d129,_d15;setp.gt.s32 _p61,_r195,0;@_p61 bra _L18;bra.uni _L17;_L18:
+.pragma "nounroll";add.s64 _d80,_d19,_d129;ld.global.v4.u32 {_r205,_r200,_r79,_r80},[_d80];add.s64 _d81,_d80,16;ld.global.v4.u32 {_r81,_r82,_r83,_r84},[_d81];and.b32 _r85,_r37,8;
+setp.eq.b32 _p59,_r85,0;mov.b32 _r196,_r82;mov.b32 _r197,_r81;mov.b32 _r198,_r80;mov.b32 _r199,_r79;@_p59 bra _L20;mov.b32 _r196,_r84;mov.b32 _r197,_r83;mov.b32 _r198,_r82;mov.b32 _r199,_r81;
+mov.b32 _r200,_r80;mov.b32 _r205,_r79;_L20: and.b32 _r86,_r37,4;setp.eq.b32 _p60,_r86,0;mov.b32 _r201,_r197;mov.b32 _r202,_r198;mov.b32 _r203,_r199;mov.b32 _r204,_r200;@_p60 bra _L19;
+mov.b32 _r201,_r196;mov.b32 _r202,_r197;mov.b32 _r203,_r198;mov.b32 _r204,_r199;mov.b32 _r205,_r200;bra.uni _L19;_L15: shl.b32 _r194,_r150,4;setp.lt.s32 _p62,_r194,1;@_p62 bra _L17;
+add.s32 _r93,_r32,_r31;cvt.u64.u32 _d82,_r93;min.u64 _d83,_d123,_d82;add.s64 _d128,_d14,_d83;_L21: .pragma "nounroll";add.s64 _d85,_d2,_d128;add.s64 _d84,_d3,_d128;
+ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d84];st.global.v4.u32 [_d85],{_r94,_r95,_r96,_r97};sub.s32 _r194,_r194,_r149;add.s64 _d128,_d128,_d15;setp.gt.s32 _p63,_r194,0;@_p63 bra _L21;_L17:
+sub.s64 _d123,_d123,_d16;setp.eq.b64 _p64,_d123,0;@_p64 bra _L3;add.s64 _d2,_d2,_d16;add.s64 _d3,_d3,_d16;bra.uni _L7;_L4: setp.ne.b32 _p36,_r41,-1;@_p36 bra _L22;bra.uni _L23;_L22:
+mul.wide.u32 _d24,_r3,16;sub.s64 _d135,_d123,_d24;setp.lt.s64 _p37,_d135,1;@_p37 bra _L3;popc.b32 _r50,_r41;mul.wide.u32 _d23,_r50,16;add.s64 _d134,_d3,_d24;add.s64 _d133,_d2,_d24;_L24:
+.pragma "nounroll";ld.global.v4.u32 {_r51,_r52,_r53,_r54},[_d134];st.global.v4.u32 [_d133],{_r51,_r52,_r53,_r54};add.s64 _d133,_d133,_d23;mov.b64 _d133,_d133;add.s64 _d134,_d134,_d23;
+mov.b64 _d134,_d134;sub.s64 _d135,_d135,_d23;setp.gt.s64 _p38,_d135,0;@_p38 bra _L24;bra.uni _L3;_L6: mul.wide.u32 _d9,_r3,16;_L25: .pragma "nounroll";min.u64 _d10,_d123,1073741824;
+sub.s64 _d86,_d3,_d2;cvt.u32.u64 _r98,_d86;and.b32 _r5,_r98,15;cvt.u32.u64 _r6,_d10;cvt.u32.u64 _r99,_d2;neg.s32 _r100,_r99;and.b32 _r7,_r100,15;setp.lt.u32 _p65,_r7,_r5;selp.b32 _r8,16,0,_p65;
+or.b32 _r101,_r8,_r7;min.u32 _r9,_r101,_r6;sub.s32 _r102,_r6,_r9;neg.s32 _r103,_r98;and.b32 _r104,_r103,15;max.u32 _r105,_r102,_r104;sub.s32 _r106,_r105,_r104;and.b32 _r11,_r106,-16;
+or.b64 _d88,_d10,_d3;or.b64 _d89,_d88,_d2;cvt.u32.u64 _r12,_d89;and.b32 _r107,_r12,7;setp.eq.b32 _p66,_r107,0;@_p66 bra _L26;and.b32 _r108,_r12,3;setp.eq.b32 _p67,_r108,0;sub.s32 _r153,_r6,_r11;
+@_p67 bra _L27;setp.ge.u32 _p68,_r3,_r153;mov.b32 _r156,_r3;@_p68 bra _L28;_L29: .pragma "nounroll";setp.lt.u32 _p69,_r156,_r9;selp.b32 _r110,0,_r11,_p69;add.s32 _r111,_r110,_r156;
+cvt.u64.u32 _d92,_r111;add.s64 _d91,_d2,_d92;add.s64 _d90,_d3,_d92;ld.global.u8 _r109,[_d90];st.global.u8 [_d91],_r109;add.s32 _r156,_r156,32;setp.lt.u32 _p70,_r156,_r153;@_p70 bra _L29;bra.uni _L28;
+_L26: shl.b32 _r155,_r3,3;sub.s32 _r13,_r6,_r11;setp.ge.u32 _p74,_r155,_r13;@_p74 bra _L28;_L30: .pragma "nounroll";setp.lt.u32 _p75,_r155,_r9;selp.b32 _r115,0,_r11,_p75;add.s32 _r116,_r115,_r155;
+cvt.u64.u32 _d99,_r116;add.s64 _d98,_d2,_d99;add.s64 _d97,_d3,_d99;ld.global.u64 _d96,[_d97];st.global.u64 [_d98],_d96;add.s32 _r155,_r155,256;setp.lt.u32 _p76,_r155,_r13;@_p76 bra _L30;bra.uni _L28;
+_L27: shl.b32 _r157,_r3,2;setp.ge.u32 _p71,_r157,_r153;@_p71 bra _L28;_L31: .pragma "nounroll";setp.lt.u32 _p72,_r157,_r9;selp.b32 _r113,0,_r11,_p72;add.s32 _r114,_r113,_r157;cvt.u64.u32 _d95,_r114;
+add.s64 _d94,_d2,_d95;add.s64 _d93,_d3,_d95;ld.global.u32 _r112,[_d93];st.global.u32 [_d94],_r112;add.s32 _r157,_r157,128;setp.lt.u32 _p73,_r157,_r153;@_p73 bra _L31;_L28: shr.u32 _r10,_r106,4;
+setp.ne.b32 _p77,_r5,0;@_p77 bra _L32;bra.uni _L33;_L32: sub.s32 _r117,_r10,_r3;shl.b32 _r171,_r117,4;setp.gt.s32 _p78,_r171,0;@_p78 bra _L34;bra.uni _L35;_L34: cvt.u64.u32 _d87,_r9;
+add.s64 _d11,_d3,_d87;cvt.u32.u64 _r15,_d11;add.s32 _r118,_r8,_r7;cvt.u64.u32 _d100,_r118;min.u64 _d101,_d123,_d100;add.s64 _d127,_d2,_d101;add.s64 _d102,_d3,_d101;and.b64 _d126,_d102,-16;
+bra.uni _L36;_L37: add.s64 _d107,_d13,512;shf.r.wrap.b32 _r131,_r180,_r179,_r129;shf.r.wrap.b32 _r132,_r179,_r178,_r129;shf.r.wrap.b32 _r133,_r178,_r177,_r129;shf.r.wrap.b32 _r134,_r177,_r176,_r129;
+st.global.v4.u32 [_d107],{_r131,_r132,_r133,_r134};_L38: add.s32 _r16,_r171,-1024;add.s64 _d127,_d127,1024;add.s64 _d126,_d126,1024;setp.gt.u32 _p82,_r171,1024;mov.b32 _r171,_r16;@_p82 bra _L36;
+bra.uni _L35;_L36: .pragma "nounroll";add.s64 _d103,_d9,_d126;ld.global.v4.u32 {_r190,_r185,_r119,_r120},[_d103];add.s64 _d104,_d103,16;ld.global.v4.u32 {_r121,_r122,_r123,_r124},[_d104];
+setp.gt.u32 _p79,_r171,512;mov.b32 _r180,0;mov.b32 _r18,_r180;mov.b32 _r19,_r180;mov.b32 _r20,_r180;mov.b32 _r21,_r180;mov.b32 _r22,_r180;mov.b32 _r23,_r180;mov.b32 _r24,_r180;@_p79 bra _L39;
+bra.uni _L40;_L39: add.s64 _d105,_d103,512;ld.global.v4.u32 {_r180,_r18,_r19,_r20},[_d105];add.s64 _d106,_d103,528;ld.global.v4.u32 {_r21,_r22,_r23,_r24},[_d106];_L40: and.b32 _r25,_r15,8;
+setp.eq.b32 _p80,_r25,0;mov.b32 _r181,_r122;mov.b32 _r182,_r121;mov.b32 _r183,_r120;mov.b32 _r184,_r119;@_p80 bra _L41;mov.b32 _r181,_r124;mov.b32 _r182,_r123;mov.b32 _r183,_r122;mov.b32 _r184,_r121;
+mov.b32 _r185,_r120;mov.b32 _r190,_r119;_L41: and.b32 _r17,_r15,4;setp.eq.b32 _p81,_r17,0;mov.b32 _r186,_r182;mov.b32 _r187,_r183;mov.b32 _r188,_r184;mov.b32 _r189,_r185;@_p81 bra _L42;
+mov.b32 _r186,_r181;mov.b32 _r187,_r182;mov.b32 _r188,_r183;mov.b32 _r189,_r184;mov.b32 _r190,_r185;_L42: add.s64 _d13,_d9,_d127;shl.b32 _r130,_r15,3;and.b32 _r129,_r130,24;
+shf.r.wrap.b32 _r125,_r190,_r189,_r129;shf.r.wrap.b32 _r126,_r189,_r188,_r129;shf.r.wrap.b32 _r127,_r188,_r187,_r129;shf.r.wrap.b32 _r128,_r187,_r186,_r129;
+st.global.v4.u32 [_d13],{_r125,_r126,_r127,_r128};@_p79 bra _L43;bra.uni _L38;_L43: mov.b32 _r172,_r22;mov.b32 _r173,_r21;mov.b32 _r174,_r20;mov.b32 _r175,_r19;@_p80 bra _L44;mov.b32 _r172,_r24;
+mov.b32 _r173,_r23;mov.b32 _r174,_r22;mov.b32 _r175,_r21;mov.b32 _r18,_r20;mov.b32 _r180,_r19;_L44: mov.b32 _r176,_r173;mov.b32 _r177,_r174;mov.b32 _r178,_r175;mov.b32 _r179,_r18;@_p81 bra _L37;
+mov.b32 _r176,_r172;mov.b32 _r177,_r173;mov.b32 _r178,_r174;mov.b32 _r179,_r175;mov.b32 _r180,_r18;bra.uni _L37;_L33: sub.s32 _r135,_r10,_r3;shl.b32 _r158,_r135,4;setp.lt.s32 _p83,_r158,1;
+@_p83 bra _L35;add.s32 _r136,_r8,_r7;cvt.u64.u32 _d108,_r136;min.u64 _d109,_d123,_d108;add.s64 _d125,_d2,_d109;add.s64 _d124,_d3,_d109;bra.uni _L45;_L46: add.s32 _r14,_r158,-2048;
+add.s64 _d125,_d125,2048;add.s64 _d124,_d124,2048;setp.gt.u32 _p87,_r158,2048;mov.b32 _r158,_r14;@_p87 bra _L45;bra.uni _L35;_L45: .pragma "nounroll";add.s64 _d110,_d9,_d124;
+ld.global.v4.u32 {_r137,_r138,_r139,_r140},[_d110];setp.gt.u32 _p84,_r158,512;mov.b32 _r163,0;mov.b32 _r159,_r163;mov.b32 _r160,_r163;mov.b32 _r161,_r163;mov.b32 _r162,_r163;@_p84 bra _L47;
+bra.uni _L48;_L47: add.s64 _d111,_d110,512;ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d111];_L48: setp.lt.u32 _p85,_r158,1025;mov.b32 _r164,_r163;mov.b32 _r165,_r163;mov.b32 _r166,_r163;
+@_p85 bra _L49;add.s64 _d112,_d110,1024;ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d112];_L49: setp.lt.u32 _p86,_r158,1537;mov.b32 _r167,0;mov.b32 _r168,_r167;mov.b32 _r169,_r167;
+mov.b32 _r170,_r167;@_p86 bra _L50;add.s64 _d113,_d110,1536;ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d113];_L50: add.s64 _d12,_d9,_d125;st.global.v4.u32 [_d12],{_r137,_r138,_r139,_r140};
+@_p84 bra _L51;bra.uni _L52;_L51: add.s64 _d114,_d12,512;st.global.v4.u32 [_d114],{_r159,_r160,_r161,_r162};_L52: @_p85 bra _L53;add.s64 _d115,_d12,1024;
+st.global.v4.u32 [_d115],{_r163,_r164,_r165,_r166};_L53: @_p86 bra _L46;add.s64 _d116,_d12,1536;st.global.v4.u32 [_d116],{_r167,_r168,_r169,_r170};bra.uni _L46;_L35: sub.s64 _d123,_d123,_d10;
+setp.eq.b64 _p88,_d123,0;@_p88 bra _L3;add.s64 _d2,_d2,_d10;add.s64 _d3,_d3,_d10;bra.uni _L25;_L23: mul.wide.u32 _d21,_r3,16;sub.s64 _d132,_d123,_d21;setp.lt.s64 _p39,_d132,1;@_p39 bra _L3;
+add.s64 _d131,_d3,_d21;add.s64 _d130,_d2,_d21;bra.uni _L54;_L55: add.s64 _d130,_d130,2048;mov.b64 _d130,_d130;add.s64 _d131,_d131,2048;mov.b64 _d131,_d131;add.s64 _d22,_d132,-2048;
+setp.gt.u64 _p43,_d132,2048;mov.b64 _d132,_d22;@_p43 bra _L54;bra.uni _L3;_L54: .pragma "nounroll";ld.global.v4.u32 {_r55,_r56,_r57,_r58},[_d131];setp.gt.u64 _p40,_d132,512;mov.b32 _r210,0;
+mov.b32 _r206,_r210;mov.b32 _r207,_r210;mov.b32 _r208,_r210;mov.b32 _r209,_r210;@_p40 bra _L56;bra.uni _L57;_L56: add.s64 _d57,_d131,512;ld.global.v4.u32 {_r206,_r207,_r208,_r209},[_d57];_L57:
+setp.lt.u64 _p41,_d132,1025;mov.b32 _r211,_r210;mov.b32 _r212,_r210;mov.b32 _r213,_r210;@_p41 bra _L58;add.s64 _d58,_d131,1024;ld.global.v4.u32 {_r210,_r211,_r212,_r213},[_d58];_L58:
+setp.lt.u64 _p42,_d132,1537;mov.b32 _r214,0;mov.b32 _r215,_r214;mov.b32 _r216,_r214;mov.b32 _r217,_r214;@_p42 bra _L59;add.s64 _d59,_d131,1536;ld.global.v4.u32 {_r214,_r215,_r216,_r217},[_d59];_L59:
+st.global.v4.u32 [_d130],{_r55,_r56,_r57,_r58};@_p40 bra _L60;bra.uni _L61;_L60: add.s64 _d60,_d130,512;st.global.v4.u32 [_d60],{_r206,_r207,_r208,_r209};_L61: @_p41 bra _L62;add.s64 _d61,_d130,1024;
+st.global.v4.u32 [_d61],{_r210,_r211,_r212,_r213};_L62: @_p42 bra _L55;add.s64 _d62,_d130,1536;st.global.v4.u32 [_d62],{_r214,_r215,_r216,_r217};bra.uni _L55;_L3: setp.eq.b32 _p89,_r2,0;
+bar.warp.sync _r41;mov.b32 _r219,0;mov.b32 _r218,_r219;@_p89 bra _L63;_L64: bar.warp.sync _r41;{ .reg .pred vote; setp.ne.u32 vote,_r218,0; vote.sync.ballot.b32 _r148,vote,_r41; }
+setp.eq.b32 _p105,_r148,0;@_p105 bra _L0;_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r219,0;_L0: mov.b32 _v0,_r219;bra _end;_L63: mov.b64 _d39,%20;
+mov.u32 _r141,%%lanemask_lt; shr.u32 _r141,_r141,31;cvt.u64.u32 _d117,_r141;or.b64 _d25,_d39,_d117;and.b64 _d26,_d1,2;setp.ne.b32 _p90,_r38,1;@_p90 bra _L65;setp.ne.b64 _p98,_d26,0;@_p98 bra _L66;
+fence.acq_rel.sys;bra.uni _L67;_L65: setp.ne.b64 _p91,_d26,0;@_p91 bra _L68;fence.acq_rel.sys;bra.uni _L69;_L66: fence.acq_rel.gpu;_L67: mov.b64 _d7,_d7;mov.b64 _d8,_d8;mov.b32 _r4,_r4;
+setp.eq.b32 _p99,_r4,0;setp.eq.b64 _p100,_d26,0;or.pred _p101,_p100,_p99;@_p101 bra _L70;fence.acq_rel.sys;_L70: setp.gt.u64 _p102,_d8,4294967295;cvt.u32.u64 _r145,_d8;
+{ .reg .b32 tmp; mov.b64 {tmp,_r146},_d7; }sub.s32 _r147,_r145,_r146;setp.lt.s32 _p103,_r147,0;mov.b32 _r218,1;or.pred _p104,_p102,_p103;@_p104 bra _L64;add.s64 _d121,_d6,512;
+atom.relaxed.sys.global.add.u64 _d120,[_d5],_d25;mov.b64 _d122,0;st.relaxed.gpu.global.u64 [_d121],_d122;mov.b32 _r218,_r219;bra.uni _L64;_L68: fence.acq_rel.gpu;_L69: mov.b64 _d7,_d7;mov.b64 _d8,_d8;
+mov.b32 _r4,_r4;setp.eq.b32 _p92,_r4,0;setp.eq.b64 _p93,_d26,0;or.pred _p94,_p93,_p92;@_p94 bra _L71;fence.acq_rel.sys;_L71: setp.gt.u64 _p95,_d8,4294967295;cvt.u32.u64 _r142,_d8;
+{ .reg .b32 tmp; mov.b64 {tmp,_r143},_d7; }sub.s32 _r144,_r142,_r143;setp.lt.s32 _p96,_r144,0;mov.b32 _r218,1;or.pred _p97,_p95,_p96;@_p97 bra _L64;add.s64 _d118,_d6,512;
+st.relaxed.sys.global.u64 [_d5],_d25;mov.b64 _d119,0;st.relaxed.gpu.global.u64 [_d118],_d119;mov.b32 _r218,_r219;bra.uni _L64;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -1929,83 +1958,83 @@ st.relaxed.sys.global.u64 [_d5],_d38;mov.b64 _d117,0;st.relaxed.gpu.global.u64 [
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_signal_block_view(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<93>;.reg .b32 _r<188>;.reg .b64 _d<112>;mov.b32 _r34,%19;setp.gt.u32 _p1,_r34,1;mov.b32 _r187,1;@_p1 bra _L0;mov.b32 _r36,%22;mov.b32 _r35,%21;mov.b64 _d32,%18;
-mov.b64 _d94,%12;mov.b64 _d31,%11;mov.b64 _d30,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%7;mov.b64 _d6,%8;mov.b64 _d7,%10;mov.b64 _d8,%13;mov.b64 _d9,%14;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<93>;.reg .b32 _r<189>;.reg .b64 _d<114>;mov.b32 _r34,%19;setp.gt.u32 _p1,_r34,1;mov.b32 _r188,1;@_p1 bra _L0;mov.b32 _r36,%22;mov.b32 _r35,%21;mov.b64 _d33,%18;
+mov.b64 _d96,%12;mov.b64 _d32,%11;mov.b64 _d31,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%7;mov.b64 _d6,%8;mov.b64 _d7,%10;mov.b64 _d8,%13;mov.b64 _d9,%14;
 mov.b64 _d10,%15;mov.u32 _r37,%23;setp.ne.b32 _p2,_r37,0;mov.u32 _r38,%%ntid.x;mov.u32 _r39,%%ntid.y;mov.u32 _r40,%%tid.z;mov.u32 _r41,%%tid.y;mad.lo.s32 _r44,_r40,_r39,_r41;mov.u32 _r42,%%tid.x;
-mad.lo.s32 _r1,_r44,_r38,_r42;mul.lo.s32 _r45,_r39,_r38;mov.u32 _r43,%%ntid.z;mul.lo.s32 _r2,_r45,_r43;@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r46,_r1,-128;sub.s32 _r47,_r2,_r46;min.u32 _r137,_r47,128;
-and.b32 _r48,_r137,31;setp.eq.b32 _p3,_r48,0;and.b32 _r49,_r137,224;add.s32 _r50,_r49,32;selp.b32 _r135,_r137,_r50,_p3;shr.u32 _r51,_r1,7;sub.s32 _r134,15,_r51;and.b32 _r136,_r1,127;bra.uni _L3;_L2:
-mov.b32 _r53,1;mov.b32 _r134,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r52,_r134,_r134,vote; @!part barrier.red.popc.u32 _r52,0,vote; }
-setp.eq.b32 _p4,_r52,_r2;mov.b32 _r135,_r134;mov.b32 _r136,_r1;mov.b32 _r137,_r2;@_p4 bra _L3;mov.b32 _r137,_r52;mov.b32 _r55,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r53,0; vote.sync.ballot.b32 _r54,vote,_r55; }mov.u32 _r56,%%lanemask_lt;and.b32 _r57,_r56,_r54;popc.b32 _r136,_r57;setp.eq.b32 _p5,_r2,0;mov.b32 _r135,_r134;
-@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r134,0;mov.b32 _r132,_r134;mov.b32 _r133,_r134;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r133;selp.b32 _r59,1,0,_p6;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r134,0;@part barrier.red.popc.u32 _r58,_r134,_r134,vote; @!part barrier.red.popc.u32 _r58,0,vote; }setp.lt.u32 _p7,_r133,_r3;
-selp.b32 _r60,_r58,0,_p7;add.s32 _r136,_r60,_r136;add.s32 _r133,_r133,1;add.s32 _r132,_r132,32;setp.lt.u32 _p8,_r132,_r2;mov.b32 _r135,_r134;@_p8 bra _L4;_L3: add.s64 _d96,_d1,_d30;
-add.s64 _d95,_d5,_d31;sub.s64 _d34,_d96,_d95;setp.gt.u64 _p9,_d2,_d30;sub.s64 _d35,_d2,_d30;setp.lt.u64 _p10,_d94,_d35;and.pred _p11,_p9,_p10;shr.u64 _d36,_d4,48;cvt.u32.u64 _r63,_d36;
-and.b32 _r64,_r63,255;setp.le.u32 _p12,_r35,_r64;and.pred _p13,_p11,_p12;setp.gt.u64 _p14,_d6,_d31;sub.s64 _d37,_d6,_d31;setp.lt.u64 _p15,_d94,_d37;and.pred _p16,_p14,_p15;and.pred _p17,_p16,_p13;
-xor.b64 _d38,_d7,_d4;and.b64 _d39,_d38,281470681743360;setp.eq.b64 _p18,_d39,0;and.pred _p19,_p18,_p17;setp.ge.u64 _p20,_d34,_d94;and.pred _p21,_p20,_p19;neg.s64 _d40,_d34;setp.le.u64 _p22,_d94,_d40;
-and.pred _p23,_p22,_p21;or.b64 _d41,_d95,_d96;or.b64 _d42,_d41,_d94;and.b32 _r4,_r36,2;setp.eq.b32 _p24,_r4,0;and.b64 _d43,_d42,15;setp.eq.b64 _p25,_d43,0;or.pred _p26,_p25,_p24;
-setp.lt.u32 _p27,_r36,8;and.pred _p28,_p27,_p26;and.pred _p29,_p28,_p23;setp.gt.u64 _p30,_d9,_d32;sub.s64 _d44,_d9,_d32;setp.gt.u64 _p31,_d44,8;and.pred _p32,_p30,_p31;and.b64 _d45,_d10,-3;
-and.b64 _d11,_d3,-4;or.b64 _d46,_d11,1;setp.eq.b64 _p33,_d45,_d46;and.pred _p34,_p33,_p32;add.s64 _d12,_d8,_d32;and.b64 _d47,_d12,7;setp.eq.b64 _p35,_d47,0;and.pred _p36,_p35,_p34;
-and.pred _p37,_p36,_p29;not.pred _p38,_p37;selp.b32 _r62,1,0,_p38;{ .reg .pred vote,part; setp.ne.u32 vote,_r62,0; setp.ne.u32 part,_r135,0;
-@part barrier.red.popc.u32 _r61,_r134,_r135,vote; @!part barrier.red.popc.u32 _r61,0,vote; }setp.ne.b32 _p39,_r61,0;@_p39 bra _L5;mul.wide.u32 _d48,_r35,640;add.s64 _d13,_d11,_d48;
-setp.ne.b32 _p40,_r136,0;mov.b32 _r5,0;mov.b64 _d14,0;mov.b64 _d15,_d14;@_p40 bra _L6;add.s64 _d50,_d13,260;add.s64 _d49,_d13,384;ld.relaxed.gpu.global.u64 _d14,[_d13];
-ld.relaxed.gpu.global.u64 _d15,[_d49];ld.relaxed.gpu.global.u32 _r5,[_d50];_L6: and.b32 _r65,_r36,4;setp.ne.b32 _p41,_r65,0;@_p41 bra _L7;setp.ne.b32 _p42,_r4,0;shl.b32 _r127,_r137,5;
-mul.lo.s32 _r130,_r137,48;@_p42 bra _L8;shl.b32 _r6,_r136,2;shl.b32 _r7,_r137,2;shl.b32 _r8,_r136,3;shl.b32 _r9,_r137,3;shl.b32 _r72,_r136,4;cvt.u64.u32 _d16,_r72;shl.b32 _r73,_r137,4;
-cvt.u64.u32 _d17,_r73;mul.wide.u32 _d18,_r73,2;neg.s32 _r10,_r73;mul.wide.u32 _d19,_r73,4;mul.wide.u32 _d20,_r73,3;shl.b32 _r11,_r137,6;mul.lo.s32 _r12,_r137,-48;neg.s32 _r13,_r127;_L9:
-.pragma "nounroll";min.u64 _d21,_d94,1073741824;sub.s64 _d58,_d95,_d96;cvt.u32.u64 _r74,_d58;and.b32 _r14,_r74,15;cvt.u32.u64 _r15,_d21;cvt.u32.u64 _r75,_d96;neg.s32 _r76,_r75;and.b32 _r16,_r76,15;
+mad.lo.s32 _r1,_r44,_r38,_r42;mul.lo.s32 _r45,_r39,_r38;mov.u32 _r43,%%ntid.z;mul.lo.s32 _r2,_r45,_r43;@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r46,_r1,-128;sub.s32 _r47,_r2,_r46;min.u32 _r136,_r47,128;
+and.b32 _r48,_r136,31;setp.eq.b32 _p3,_r48,0;and.b32 _r49,_r136,224;add.s32 _r50,_r49,32;selp.b32 _r138,_r136,_r50,_p3;shr.u32 _r51,_r1,7;sub.s32 _r137,15,_r51;and.b32 _r135,_r1,127;bra.uni _L3;_L2:
+mov.b32 _r53,1;mov.b32 _r137,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r137,0;@part barrier.red.popc.u32 _r52,_r137,_r137,vote; @!part barrier.red.popc.u32 _r52,0,vote; }
+setp.eq.b32 _p4,_r52,_r2;mov.b32 _r135,_r1;mov.b32 _r136,_r2;mov.b32 _r138,_r137;@_p4 bra _L3;mov.b32 _r136,_r52;mov.b32 _r55,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r53,0; vote.sync.ballot.b32 _r54,vote,_r55; }mov.u32 _r56,%%lanemask_lt;and.b32 _r57,_r56,_r54;popc.b32 _r135,_r57;setp.eq.b32 _p5,_r2,0;mov.b32 _r138,_r137;
+@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r137,0;mov.b32 _r133,_r137;mov.b32 _r134,_r137;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r134;selp.b32 _r59,1,0,_p6;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r137,0;@part barrier.red.popc.u32 _r58,_r137,_r137,vote; @!part barrier.red.popc.u32 _r58,0,vote; }setp.lt.u32 _p7,_r134,_r3;
+selp.b32 _r60,_r58,0,_p7;add.s32 _r135,_r60,_r135;add.s32 _r134,_r134,1;add.s32 _r133,_r133,32;setp.lt.u32 _p8,_r133,_r2;mov.b32 _r138,_r137;@_p8 bra _L4;_L3: add.s64 _d98,_d1,_d31;
+add.s64 _d97,_d5,_d32;or.b64 _d35,_d97,_d98;sub.s64 _d36,_d98,_d97;setp.gt.u64 _p9,_d2,_d31;sub.s64 _d37,_d2,_d31;setp.lt.u64 _p10,_d96,_d37;and.pred _p11,_p9,_p10;shr.u64 _d38,_d4,48;
+cvt.u32.u64 _r63,_d38;and.b32 _r64,_r63,255;setp.le.u32 _p12,_r35,_r64;and.pred _p13,_p11,_p12;setp.gt.u64 _p14,_d6,_d32;sub.s64 _d39,_d6,_d32;setp.lt.u64 _p15,_d96,_d39;and.pred _p16,_p14,_p15;
+and.pred _p17,_p16,_p13;xor.b64 _d40,_d7,_d4;and.b64 _d41,_d40,281470681743360;setp.eq.b64 _p18,_d41,0;and.pred _p19,_p18,_p17;setp.ge.u64 _p20,_d36,_d96;and.pred _p21,_p20,_p19;neg.s64 _d42,_d36;
+setp.le.u64 _p22,_d96,_d42;and.pred _p23,_p22,_p21;or.b64 _d43,_d35,_d96;and.b32 _r4,_r36,2;setp.eq.b32 _p24,_r4,0;and.b64 _d44,_d43,15;setp.eq.b64 _p25,_d44,0;or.pred _p26,_p25,_p24;
+setp.lt.u32 _p27,_r36,8;and.pred _p28,_p27,_p26;and.pred _p29,_p28,_p23;setp.gt.u64 _p30,_d9,_d33;sub.s64 _d45,_d9,_d33;setp.gt.u64 _p31,_d45,8;and.pred _p32,_p30,_p31;and.b64 _d46,_d10,-3;
+and.b64 _d11,_d3,-4;or.b64 _d47,_d11,1;setp.eq.b64 _p33,_d46,_d47;and.pred _p34,_p33,_p32;add.s64 _d12,_d8,_d33;and.b64 _d48,_d12,7;setp.eq.b64 _p35,_d48,0;and.pred _p36,_p35,_p34;
+and.pred _p37,_p36,_p29;not.pred _p38,_p37;selp.b32 _r62,1,0,_p38;{ .reg .pred vote,part; setp.ne.u32 vote,_r62,0; setp.ne.u32 part,_r138,0;
+@part barrier.red.popc.u32 _r61,_r137,_r138,vote; @!part barrier.red.popc.u32 _r61,0,vote; }setp.ne.b32 _p39,_r61,0;@_p39 bra _L5;mul.wide.u32 _d49,_r35,640;add.s64 _d13,_d11,_d49;
+setp.ne.b32 _p40,_r135,0;mov.b32 _r5,0;mov.b64 _d14,0;mov.b64 _d15,_d14;@_p40 bra _L6;add.s64 _d51,_d13,260;add.s64 _d50,_d13,384;ld.relaxed.gpu.global.u64 _d14,[_d13];
+ld.relaxed.gpu.global.u64 _d15,[_d50];ld.relaxed.gpu.global.u32 _r5,[_d51];_L6: and.b32 _r65,_r36,4;setp.ne.b32 _p41,_r65,0;@_p41 bra _L7;setp.ne.b32 _p42,_r4,0;shl.b32 _r128,_r136,5;
+mul.lo.s32 _r131,_r136,48;@_p42 bra _L8;shl.b32 _r6,_r135,2;shl.b32 _r7,_r136,2;shl.b32 _r8,_r135,3;shl.b32 _r9,_r136,3;shl.b32 _r72,_r135,4;cvt.u64.u32 _d16,_r72;shl.b32 _r73,_r136,4;
+cvt.u64.u32 _d17,_r73;mul.wide.u32 _d18,_r73,2;neg.s32 _r10,_r73;mul.wide.u32 _d19,_r73,4;mul.wide.u32 _d20,_r73,3;shl.b32 _r11,_r136,6;mul.lo.s32 _r12,_r136,-48;neg.s32 _r13,_r128;_L9:
+.pragma "nounroll";min.u64 _d21,_d96,1073741824;sub.s64 _d59,_d97,_d98;cvt.u32.u64 _r74,_d59;and.b32 _r14,_r74,15;cvt.u32.u64 _r15,_d21;cvt.u32.u64 _r75,_d98;neg.s32 _r76,_r75;and.b32 _r16,_r76,15;
 setp.lt.u32 _p48,_r16,_r14;selp.b32 _r17,16,0,_p48;or.b32 _r77,_r17,_r16;min.u32 _r18,_r77,_r15;sub.s32 _r78,_r15,_r18;neg.s32 _r79,_r74;and.b32 _r80,_r79,15;max.u32 _r81,_r78,_r80;
-sub.s32 _r82,_r81,_r80;and.b32 _r20,_r82,-16;or.b64 _d60,_d21,_d95;or.b64 _d61,_d60,_d96;cvt.u32.u64 _r21,_d61;and.b32 _r83,_r21,7;setp.eq.b32 _p49,_r83,0;sub.s32 _r131,_r15,_r20;@_p49 bra _L10;
-and.b32 _r84,_r21,3;setp.eq.b32 _p50,_r84,0;@_p50 bra _L11;setp.ge.u32 _p51,_r136,_r131;mov.b32 _r139,_r136;@_p51 bra _L12;_L13: .pragma "nounroll";setp.lt.u32 _p52,_r139,_r18;
-selp.b32 _r86,0,_r20,_p52;add.s32 _r87,_r86,_r139;cvt.u64.u32 _d64,_r87;add.s64 _d63,_d96,_d64;add.s64 _d62,_d95,_d64;ld.global.u8 _r85,[_d62];st.global.u8 [_d63],_r85;add.s32 _r139,_r139,_r137;
-setp.lt.u32 _p53,_r139,_r131;@_p53 bra _L13;bra.uni _L12;_L10: setp.ge.u32 _p57,_r8,_r131;@_p57 bra _L12;mov.b32 _r138,_r8;_L14: .pragma "nounroll";setp.lt.u32 _p58,_r138,_r18;
-selp.b32 _r91,0,_r20,_p58;add.s32 _r92,_r91,_r138;cvt.u64.u32 _d71,_r92;add.s64 _d70,_d96,_d71;add.s64 _d69,_d95,_d71;ld.global.u64 _d68,[_d69];st.global.u64 [_d70],_d68;add.s32 _r138,_r138,_r9;
-setp.lt.u32 _p59,_r138,_r131;@_p59 bra _L14;bra.uni _L12;_L11: setp.ge.u32 _p54,_r6,_r131;@_p54 bra _L12;mov.b32 _r140,_r6;_L15: .pragma "nounroll";setp.lt.u32 _p55,_r140,_r18;
-selp.b32 _r89,0,_r20,_p55;add.s32 _r90,_r89,_r140;cvt.u64.u32 _d67,_r90;add.s64 _d66,_d96,_d67;add.s64 _d65,_d95,_d67;ld.global.u32 _r88,[_d65];st.global.u32 [_d66],_r88;add.s32 _r140,_r140,_r7;
-setp.lt.u32 _p56,_r140,_r131;@_p56 bra _L15;_L12: shr.u32 _r19,_r82,4;setp.ne.b32 _p60,_r14,0;sub.s32 _r128,_r19,_r136;cvt.u32.u64 _r129,_d17;@_p60 bra _L16;bra.uni _L17;_L16: shl.b32 _r154,_r128,4;
-setp.gt.s32 _p61,_r154,0;@_p61 bra _L18;bra.uni _L19;_L18: cvt.u64.u32 _d59,_r18;add.s64 _d22,_d95,_d59;cvt.u32.u64 _r22,_d22;add.s32 _r93,_r17,_r16;cvt.u64.u32 _d72,_r93;min.u64 _d73,_d94,_d72;
-add.s64 _d108,_d96,_d73;add.s64 _d107,_d108,_d17;add.s64 _d74,_d95,_d73;and.b64 _d106,_d74,-16;add.s64 _d105,_d17,_d106;bra.uni _L20;_L21: add.s64 _d79,_d16,_d107;
-shf.r.wrap.b32 _r107,_r163,_r162,_r104;shf.r.wrap.b32 _r108,_r162,_r161,_r104;shf.r.wrap.b32 _r109,_r161,_r160,_r104;shf.r.wrap.b32 _r110,_r160,_r159,_r104;
-st.global.v4.u32 [_d79],{_r107,_r108,_r109,_r110};_L22: add.s64 _d108,_d108,_d18;add.s64 _d107,_d107,_d18;add.s64 _d106,_d106,_d18;add.s64 _d105,_d105,_d18;sub.s32 _r154,_r154,_r127;
-setp.gt.s32 _p66,_r154,0;@_p66 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s64 _d75,_d16,_d106;ld.global.v4.u32 {_r173,_r168,_r94,_r95},[_d75];add.s64 _d76,_d75,16;
-ld.global.v4.u32 {_r96,_r97,_r98,_r99},[_d76];setp.gt.s32 _p62,_r154,_r129;mov.b32 _r24,0;mov.b32 _r25,_r24;mov.b32 _r26,_r24;mov.b32 _r27,_r24;mov.b32 _r28,_r24;mov.b32 _r29,_r24;mov.b32 _r30,_r24;
-mov.b32 _r163,_r24;@_p62 bra _L23;bra.uni _L24;_L23: add.s64 _d77,_d16,_d105;ld.global.v4.u32 {_r163,_r30,_r29,_r28},[_d77];add.s64 _d78,_d77,16;ld.global.v4.u32 {_r27,_r26,_r25,_r24},[_d78];_L24:
-and.b32 _r31,_r22,8;setp.eq.b32 _p63,_r31,0;mov.b32 _r164,_r97;mov.b32 _r165,_r96;mov.b32 _r166,_r95;mov.b32 _r167,_r94;@_p63 bra _L25;mov.b32 _r164,_r99;mov.b32 _r165,_r98;mov.b32 _r166,_r97;
-mov.b32 _r167,_r96;mov.b32 _r168,_r95;mov.b32 _r173,_r94;_L25: and.b32 _r23,_r22,4;setp.eq.b32 _p64,_r23,0;mov.b32 _r169,_r165;mov.b32 _r170,_r166;mov.b32 _r171,_r167;mov.b32 _r172,_r168;
-@_p64 bra _L26;mov.b32 _r169,_r164;mov.b32 _r170,_r165;mov.b32 _r171,_r166;mov.b32 _r172,_r167;mov.b32 _r173,_r168;_L26: add.s64 _d24,_d16,_d108;shl.b32 _r105,_r22,3;and.b32 _r104,_r105,24;
-shf.r.wrap.b32 _r100,_r173,_r172,_r104;shf.r.wrap.b32 _r101,_r172,_r171,_r104;shf.r.wrap.b32 _r102,_r171,_r170,_r104;shf.r.wrap.b32 _r103,_r170,_r169,_r104;
-st.global.v4.u32 [_d24],{_r100,_r101,_r102,_r103};add.s32 _r106,_r10,_r154;setp.gt.s32 _p65,_r106,0;@_p65 bra _L27;bra.uni _L22;_L27: mov.b32 _r155,_r26;mov.b32 _r156,_r27;mov.b32 _r157,_r28;
-mov.b32 _r158,_r29;@_p63 bra _L28;mov.b32 _r155,_r24;mov.b32 _r156,_r25;mov.b32 _r157,_r26;mov.b32 _r158,_r27;mov.b32 _r30,_r28;mov.b32 _r163,_r29;_L28: mov.b32 _r159,_r156;mov.b32 _r160,_r157;
-mov.b32 _r161,_r158;mov.b32 _r162,_r30;@_p64 bra _L21;mov.b32 _r159,_r155;mov.b32 _r160,_r156;mov.b32 _r161,_r157;mov.b32 _r162,_r158;mov.b32 _r163,_r30;bra.uni _L21;_L17: shl.b32 _r141,_r128,4;
-setp.lt.s32 _p67,_r141,1;@_p67 bra _L19;add.s32 _r111,_r17,_r16;cvt.u64.u32 _d80,_r111;min.u64 _d81,_d94,_d80;add.s64 _d104,_d96,_d81;add.s64 _d103,_d104,_d20;add.s64 _d102,_d104,_d18;
-add.s64 _d101,_d104,_d17;add.s64 _d100,_d95,_d81;add.s64 _d99,_d100,_d20;add.s64 _d98,_d100,_d18;add.s64 _d97,_d100,_d17;bra.uni _L29;_L30: add.s64 _d104,_d104,_d19;add.s64 _d103,_d103,_d19;
-add.s64 _d102,_d102,_d19;add.s64 _d101,_d101,_d19;add.s64 _d100,_d100,_d19;add.s64 _d99,_d99,_d19;add.s64 _d98,_d98,_d19;add.s64 _d97,_d97,_d19;sub.s32 _r141,_r141,_r11;setp.gt.s32 _p74,_r141,0;
-@_p74 bra _L29;bra.uni _L19;_L29: .pragma "nounroll";add.s64 _d82,_d16,_d100;ld.global.v4.u32 {_r112,_r113,_r114,_r115},[_d82];setp.gt.s32 _p68,_r141,_r129;mov.b32 _r146,0;mov.b32 _r142,_r146;
-mov.b32 _r143,_r146;mov.b32 _r144,_r146;mov.b32 _r145,_r146;@_p68 bra _L31;bra.uni _L32;_L31: add.s64 _d83,_d16,_d97;ld.global.v4.u32 {_r142,_r143,_r144,_r145},[_d83];_L32:
-setp.le.s32 _p69,_r141,_r127;mov.b32 _r147,_r146;mov.b32 _r148,_r146;mov.b32 _r149,_r146;@_p69 bra _L33;add.s64 _d84,_d16,_d98;ld.global.v4.u32 {_r146,_r147,_r148,_r149},[_d84];_L33:
-setp.le.s32 _p70,_r141,_r130;mov.b32 _r150,0;mov.b32 _r151,_r150;mov.b32 _r152,_r150;mov.b32 _r153,_r150;@_p70 bra _L34;add.s64 _d85,_d16,_d99;ld.global.v4.u32 {_r150,_r151,_r152,_r153},[_d85];_L34:
-add.s64 _d23,_d16,_d104;st.global.v4.u32 [_d23],{_r112,_r113,_r114,_r115};add.s32 _r116,_r10,_r141;setp.gt.s32 _p71,_r116,0;@_p71 bra _L35;bra.uni _L36;_L35: add.s64 _d86,_d16,_d101;
-st.global.v4.u32 [_d86],{_r142,_r143,_r144,_r145};_L36: add.s32 _r117,_r13,_r141;setp.lt.s32 _p72,_r117,1;@_p72 bra _L37;add.s64 _d87,_d16,_d102;st.global.v4.u32 [_d87],{_r146,_r147,_r148,_r149};_L37:
-add.s32 _r118,_r12,_r141;setp.lt.s32 _p73,_r118,1;@_p73 bra _L30;add.s64 _d88,_d16,_d103;st.global.v4.u32 [_d88],{_r150,_r151,_r152,_r153};bra.uni _L30;_L19: sub.s64 _d94,_d94,_d21;
-setp.eq.b64 _p75,_d94,0;@_p75 bra _L7;add.s64 _d96,_d96,_d21;add.s64 _d95,_d95,_d21;bra.uni _L9;_L8: shl.b32 _r67,_r136,4;cvt.u64.u32 _d26,_r67;sub.s64 _d111,_d94,_d26;setp.lt.s64 _p43,_d111,1;
-@_p43 bra _L7;shl.b32 _r66,_r137,4;cvt.u64.u32 _d25,_r66;add.s64 _d110,_d95,_d26;add.s64 _d109,_d96,_d26;shl.b64 _d27,_d25,2;bra.uni _L38;_L39: add.s64 _d109,_d57,_d25;mov.b64 _d109,_d109;
-add.s64 _d110,_d110,_d27;mov.b64 _d110,_d110;sub.s64 _d111,_d111,_d27;setp.gt.s64 _p47,_d111,0;@_p47 bra _L38;bra.uni _L7;_L38: .pragma "nounroll";cvt.u32.u64 _r32,_d25;min.u64 _d51,_d111,1073741824;
-cvt.u32.u64 _r33,_d51;ld.global.v4.u32 {_r68,_r69,_r70,_r71},[_d110];setp.lt.u32 _p44,_r32,_r33;mov.b32 _r178,0;mov.b32 _r174,_r178;mov.b32 _r175,_r178;mov.b32 _r176,_r178;mov.b32 _r177,_r178;
-@_p44 bra _L40;bra.uni _L41;_L40: add.s64 _d52,_d110,_d25;ld.global.v4.u32 {_r174,_r175,_r176,_r177},[_d52];_L41: setp.ge.u32 _p45,_r127,_r33;mov.b32 _r179,_r178;mov.b32 _r180,_r178;
-mov.b32 _r181,_r178;@_p45 bra _L42;shl.b64 _d54,_d25,1;add.s64 _d53,_d54,_d110;ld.global.v4.u32 {_r178,_r179,_r180,_r181},[_d53];_L42: setp.ge.u32 _p46,_r130,_r33;mov.b32 _r182,0;mov.b32 _r183,_r182;
-mov.b32 _r184,_r182;mov.b32 _r185,_r182;@_p46 bra _L43;mad.lo.s64 _d55,_d25,3,_d110;ld.global.v4.u32 {_r182,_r183,_r184,_r185},[_d55];_L43: st.global.v4.u32 [_d109],{_r68,_r69,_r70,_r71};
-add.s64 _d28,_d109,_d25;@_p44 bra _L44;bra.uni _L45;_L44: st.global.v4.u32 [_d28],{_r174,_r175,_r176,_r177};_L45: add.s64 _d56,_d28,_d25;@_p45 bra _L46;
-st.global.v4.u32 [_d56],{_r178,_r179,_r180,_r181};_L46: add.s64 _d57,_d56,_d25;@_p46 bra _L39;st.global.v4.u32 [_d57],{_r182,_r183,_r184,_r185};bra.uni _L39;_L7: setp.eq.b32 _p76,_r136,0;
-mov.b32 _r187,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r187,0; setp.ne.u32 part,_r135,0;@part barrier.red.popc.u32 _r119,_r134,_r135,vote; @!part barrier.red.popc.u32 _r119,0,vote; }
-mov.b32 _r186,_r187;@_p76 bra _L47;_L48: { .reg .pred vote,part; setp.ne.u32 vote,_r186,0; setp.ne.u32 part,_r135,0;
-@part barrier.red.popc.u32 _r126,_r134,_r135,vote; @!part barrier.red.popc.u32 _r126,0,vote; }setp.eq.b32 _p92,_r126,0;@_p92 bra _L0;_L5: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r187,0;_L0:
-mov.b32 _v0,_r187;bra _end;_L47: mov.b64 _d33,%20;and.b64 _d29,_d10,2;setp.ne.b32 _p77,_r34,1;@_p77 bra _L49;setp.ne.b64 _p85,_d29,0;@_p85 bra _L50;fence.acq_rel.sys;bra.uni _L51;_L49:
-setp.ne.b64 _p78,_d29,0;@_p78 bra _L52;fence.acq_rel.sys;bra.uni _L53;_L50: fence.acq_rel.gpu;_L51: mov.b64 _d14,_d14;mov.b64 _d15,_d15;mov.b32 _r5,_r5;setp.eq.b32 _p86,_r5,0;setp.eq.b64 _p87,_d29,0;
-or.pred _p88,_p87,_p86;@_p88 bra _L54;fence.acq_rel.sys;_L54: setp.gt.u64 _p89,_d15,4294967295;cvt.u32.u64 _r123,_d15;{ .reg .b32 tmp; mov.b64 {tmp,_r124},_d14; }sub.s32 _r125,_r123,_r124;
-setp.lt.s32 _p90,_r125,0;mov.b32 _r186,1;or.pred _p91,_p89,_p90;@_p91 bra _L48;add.s64 _d92,_d13,512;atom.relaxed.sys.global.add.u64 _d91,[_d12],_d33;mov.b64 _d93,0;
-st.relaxed.gpu.global.u64 [_d92],_d93;mov.b32 _r186,_r187;bra.uni _L48;_L52: fence.acq_rel.gpu;_L53: mov.b64 _d14,_d14;mov.b64 _d15,_d15;mov.b32 _r5,_r5;setp.eq.b32 _p79,_r5,0;setp.eq.b64 _p80,_d29,0;
-or.pred _p81,_p80,_p79;@_p81 bra _L55;fence.acq_rel.sys;_L55: setp.gt.u64 _p82,_d15,4294967295;cvt.u32.u64 _r120,_d15;{ .reg .b32 tmp; mov.b64 {tmp,_r121},_d14; }sub.s32 _r122,_r120,_r121;
-setp.lt.s32 _p83,_r122,0;mov.b32 _r186,1;or.pred _p84,_p82,_p83;@_p84 bra _L48;add.s64 _d89,_d13,512;st.relaxed.sys.global.u64 [_d12],_d33;mov.b64 _d90,0;st.relaxed.gpu.global.u64 [_d89],_d90;
-mov.b32 _r186,_r187;bra.uni _L48;_end: mov.b32 %0,_v0;})ptx"
+sub.s32 _r82,_r81,_r80;and.b32 _r20,_r82,-16;or.b64 _d61,_d21,_d97;or.b64 _d62,_d61,_d98;cvt.u32.u64 _r21,_d62;and.b32 _r83,_r21,7;setp.eq.b32 _p49,_r83,0;sub.s32 _r132,_r15,_r20;@_p49 bra _L10;
+and.b32 _r84,_r21,3;setp.eq.b32 _p50,_r84,0;@_p50 bra _L11;setp.ge.u32 _p51,_r135,_r132;mov.b32 _r140,_r135;@_p51 bra _L12;_L13: .pragma "nounroll";setp.lt.u32 _p52,_r140,_r18;
+selp.b32 _r86,0,_r20,_p52;add.s32 _r87,_r86,_r140;cvt.u64.u32 _d65,_r87;add.s64 _d64,_d98,_d65;add.s64 _d63,_d97,_d65;ld.global.u8 _r85,[_d63];st.global.u8 [_d64],_r85;add.s32 _r140,_r140,_r136;
+setp.lt.u32 _p53,_r140,_r132;@_p53 bra _L13;bra.uni _L12;_L10: setp.ge.u32 _p57,_r8,_r132;@_p57 bra _L12;mov.b32 _r139,_r8;_L14: .pragma "nounroll";setp.lt.u32 _p58,_r139,_r18;
+selp.b32 _r91,0,_r20,_p58;add.s32 _r92,_r91,_r139;cvt.u64.u32 _d72,_r92;add.s64 _d71,_d98,_d72;add.s64 _d70,_d97,_d72;ld.global.u64 _d69,[_d70];st.global.u64 [_d71],_d69;add.s32 _r139,_r139,_r9;
+setp.lt.u32 _p59,_r139,_r132;@_p59 bra _L14;bra.uni _L12;_L11: setp.ge.u32 _p54,_r6,_r132;@_p54 bra _L12;mov.b32 _r141,_r6;_L15: .pragma "nounroll";setp.lt.u32 _p55,_r141,_r18;
+selp.b32 _r89,0,_r20,_p55;add.s32 _r90,_r89,_r141;cvt.u64.u32 _d68,_r90;add.s64 _d67,_d98,_d68;add.s64 _d66,_d97,_d68;ld.global.u32 _r88,[_d66];st.global.u32 [_d67],_r88;add.s32 _r141,_r141,_r7;
+setp.lt.u32 _p56,_r141,_r132;@_p56 bra _L15;_L12: shr.u32 _r19,_r82,4;setp.ne.b32 _p60,_r14,0;sub.s32 _r129,_r19,_r135;cvt.u32.u64 _r130,_d17;@_p60 bra _L16;bra.uni _L17;_L16: shl.b32 _r155,_r129,4;
+setp.gt.s32 _p61,_r155,0;@_p61 bra _L18;bra.uni _L19;_L18: cvt.u64.u32 _d60,_r18;add.s64 _d22,_d97,_d60;cvt.u32.u64 _r22,_d22;add.s32 _r93,_r17,_r16;cvt.u64.u32 _d73,_r93;min.u64 _d74,_d96,_d73;
+add.s64 _d110,_d98,_d74;add.s64 _d109,_d110,_d17;add.s64 _d75,_d97,_d74;and.b64 _d108,_d75,-16;add.s64 _d107,_d17,_d108;bra.uni _L20;_L21: add.s64 _d80,_d16,_d109;
+shf.r.wrap.b32 _r107,_r164,_r163,_r104;shf.r.wrap.b32 _r108,_r163,_r162,_r104;shf.r.wrap.b32 _r109,_r162,_r161,_r104;shf.r.wrap.b32 _r110,_r161,_r160,_r104;
+st.global.v4.u32 [_d80],{_r107,_r108,_r109,_r110};_L22: add.s64 _d110,_d110,_d18;add.s64 _d109,_d109,_d18;add.s64 _d108,_d108,_d18;add.s64 _d107,_d107,_d18;sub.s32 _r155,_r155,_r128;
+setp.gt.s32 _p66,_r155,0;@_p66 bra _L20;bra.uni _L19;_L20: .pragma "nounroll";add.s64 _d76,_d16,_d108;ld.global.v4.u32 {_r174,_r169,_r94,_r95},[_d76];add.s64 _d77,_d76,16;
+ld.global.v4.u32 {_r96,_r97,_r98,_r99},[_d77];setp.gt.s32 _p62,_r155,_r130;mov.b32 _r24,0;mov.b32 _r25,_r24;mov.b32 _r26,_r24;mov.b32 _r27,_r24;mov.b32 _r28,_r24;mov.b32 _r29,_r24;mov.b32 _r30,_r24;
+mov.b32 _r164,_r24;@_p62 bra _L23;bra.uni _L24;_L23: add.s64 _d78,_d16,_d107;ld.global.v4.u32 {_r164,_r30,_r29,_r28},[_d78];add.s64 _d79,_d78,16;ld.global.v4.u32 {_r27,_r26,_r25,_r24},[_d79];_L24:
+and.b32 _r31,_r22,8;setp.eq.b32 _p63,_r31,0;mov.b32 _r165,_r97;mov.b32 _r166,_r96;mov.b32 _r167,_r95;mov.b32 _r168,_r94;@_p63 bra _L25;mov.b32 _r165,_r99;mov.b32 _r166,_r98;mov.b32 _r167,_r97;
+mov.b32 _r168,_r96;mov.b32 _r169,_r95;mov.b32 _r174,_r94;_L25: and.b32 _r23,_r22,4;setp.eq.b32 _p64,_r23,0;mov.b32 _r170,_r166;mov.b32 _r171,_r167;mov.b32 _r172,_r168;mov.b32 _r173,_r169;
+@_p64 bra _L26;mov.b32 _r170,_r165;mov.b32 _r171,_r166;mov.b32 _r172,_r167;mov.b32 _r173,_r168;mov.b32 _r174,_r169;_L26: add.s64 _d24,_d16,_d110;shl.b32 _r105,_r22,3;and.b32 _r104,_r105,24;
+shf.r.wrap.b32 _r100,_r174,_r173,_r104;shf.r.wrap.b32 _r101,_r173,_r172,_r104;shf.r.wrap.b32 _r102,_r172,_r171,_r104;shf.r.wrap.b32 _r103,_r171,_r170,_r104;
+st.global.v4.u32 [_d24],{_r100,_r101,_r102,_r103};add.s32 _r106,_r10,_r155;setp.gt.s32 _p65,_r106,0;@_p65 bra _L27;bra.uni _L22;_L27: mov.b32 _r156,_r26;mov.b32 _r157,_r27;mov.b32 _r158,_r28;
+mov.b32 _r159,_r29;@_p63 bra _L28;mov.b32 _r156,_r24;mov.b32 _r157,_r25;mov.b32 _r158,_r26;mov.b32 _r159,_r27;mov.b32 _r30,_r28;mov.b32 _r164,_r29;_L28: mov.b32 _r160,_r157;mov.b32 _r161,_r158;
+mov.b32 _r162,_r159;mov.b32 _r163,_r30;@_p64 bra _L21;mov.b32 _r160,_r156;mov.b32 _r161,_r157;mov.b32 _r162,_r158;mov.b32 _r163,_r159;mov.b32 _r164,_r30;bra.uni _L21;_L17: shl.b32 _r142,_r129,4;
+setp.lt.s32 _p67,_r142,1;@_p67 bra _L19;add.s32 _r111,_r17,_r16;cvt.u64.u32 _d81,_r111;min.u64 _d82,_d96,_d81;add.s64 _d106,_d98,_d82;add.s64 _d105,_d106,_d20;add.s64 _d104,_d106,_d18;
+add.s64 _d103,_d106,_d17;add.s64 _d102,_d97,_d82;add.s64 _d101,_d102,_d20;add.s64 _d100,_d102,_d18;add.s64 _d99,_d102,_d17;bra.uni _L29;_L30: add.s64 _d106,_d106,_d19;add.s64 _d105,_d105,_d19;
+add.s64 _d104,_d104,_d19;add.s64 _d103,_d103,_d19;add.s64 _d102,_d102,_d19;add.s64 _d101,_d101,_d19;add.s64 _d100,_d100,_d19;add.s64 _d99,_d99,_d19;sub.s32 _r142,_r142,_r11;setp.gt.s32 _p74,_r142,0;
+@_p74 bra _L29;bra.uni _L19;_L29: .pragma "nounroll";add.s64 _d83,_d16,_d102;ld.global.v4.u32 {_r112,_r113,_r114,_r115},[_d83];setp.gt.s32 _p68,_r142,_r130;mov.b32 _r147,0;mov.b32 _r143,_r147;
+mov.b32 _r144,_r147;mov.b32 _r145,_r147;mov.b32 _r146,_r147;@_p68 bra _L31;bra.uni _L32;_L31: add.s64 _d84,_d16,_d99;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d84];_L32:
+setp.le.s32 _p69,_r142,_r128;mov.b32 _r148,_r147;mov.b32 _r149,_r147;mov.b32 _r150,_r147;@_p69 bra _L33;add.s64 _d85,_d16,_d100;ld.global.v4.u32 {_r147,_r148,_r149,_r150},[_d85];_L33:
+setp.le.s32 _p70,_r142,_r131;mov.b32 _r151,0;mov.b32 _r152,_r151;mov.b32 _r153,_r151;mov.b32 _r154,_r151;@_p70 bra _L34;add.s64 _d86,_d16,_d101;ld.global.v4.u32 {_r151,_r152,_r153,_r154},[_d86];_L34:
+add.s64 _d23,_d16,_d106;st.global.v4.u32 [_d23],{_r112,_r113,_r114,_r115};add.s32 _r116,_r10,_r142;setp.gt.s32 _p71,_r116,0;@_p71 bra _L35;bra.uni _L36;_L35: add.s64 _d87,_d16,_d103;
+st.global.v4.u32 [_d87],{_r143,_r144,_r145,_r146};_L36: add.s32 _r117,_r13,_r142;setp.lt.s32 _p72,_r117,1;@_p72 bra _L37;add.s64 _d88,_d16,_d104;st.global.v4.u32 [_d88],{_r147,_r148,_r149,_r150};_L37:
+add.s32 _r118,_r12,_r142;setp.lt.s32 _p73,_r118,1;@_p73 bra _L30;add.s64 _d89,_d16,_d105;st.global.v4.u32 [_d89],{_r151,_r152,_r153,_r154};bra.uni _L30;_L19: sub.s64 _d96,_d96,_d21;
+setp.eq.b64 _p75,_d96,0;@_p75 bra _L7;add.s64 _d98,_d98,_d21;add.s64 _d97,_d97,_d21;bra.uni _L9;_L8: shl.b32 _r67,_r135,4;cvt.u64.u32 _d26,_r67;sub.s64 _d113,_d96,_d26;setp.lt.s64 _p43,_d113,1;
+@_p43 bra _L7;shl.b32 _r66,_r136,4;cvt.u64.u32 _d25,_r66;add.s64 _d112,_d97,_d26;add.s64 _d111,_d98,_d26;shl.b64 _d27,_d25,2;bra.uni _L38;_L39: add.s64 _d111,_d58,_d25;mov.b64 _d111,_d111;
+add.s64 _d112,_d112,_d27;mov.b64 _d112,_d112;sub.s64 _d113,_d113,_d27;setp.gt.s64 _p47,_d113,0;@_p47 bra _L38;bra.uni _L7;_L38: .pragma "nounroll";cvt.u32.u64 _r32,_d25;min.u64 _d52,_d113,1073741824;
+cvt.u32.u64 _r33,_d52;ld.global.v4.u32 {_r68,_r69,_r70,_r71},[_d112];setp.lt.u32 _p44,_r32,_r33;mov.b32 _r179,0;mov.b32 _r175,_r179;mov.b32 _r176,_r179;mov.b32 _r177,_r179;mov.b32 _r178,_r179;
+@_p44 bra _L40;bra.uni _L41;_L40: add.s64 _d53,_d112,_d25;ld.global.v4.u32 {_r175,_r176,_r177,_r178},[_d53];_L41: setp.ge.u32 _p45,_r128,_r33;mov.b32 _r180,_r179;mov.b32 _r181,_r179;
+mov.b32 _r182,_r179;@_p45 bra _L42;shl.b64 _d55,_d25,1;add.s64 _d54,_d55,_d112;ld.global.v4.u32 {_r179,_r180,_r181,_r182},[_d54];_L42: setp.ge.u32 _p46,_r131,_r33;mov.b32 _r183,0;mov.b32 _r184,_r183;
+mov.b32 _r185,_r183;mov.b32 _r186,_r183;@_p46 bra _L43;mad.lo.s64 _d56,_d25,3,_d112;ld.global.v4.u32 {_r183,_r184,_r185,_r186},[_d56];_L43: st.global.v4.u32 [_d111],{_r68,_r69,_r70,_r71};
+add.s64 _d28,_d111,_d25;@_p44 bra _L44;bra.uni _L45;_L44: st.global.v4.u32 [_d28],{_r175,_r176,_r177,_r178};_L45: add.s64 _d57,_d28,_d25;@_p45 bra _L46;
+st.global.v4.u32 [_d57],{_r179,_r180,_r181,_r182};_L46: add.s64 _d58,_d57,_d25;@_p46 bra _L39;st.global.v4.u32 [_d58],{_r183,_r184,_r185,_r186};bra.uni _L39;_L7: setp.eq.b32 _p76,_r135,0;
+mov.b32 _r188,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r188,0; setp.ne.u32 part,_r138,0;@part barrier.red.popc.u32 _r119,_r137,_r138,vote; @!part barrier.red.popc.u32 _r119,0,vote; }
+mov.b32 _r187,_r188;@_p76 bra _L47;_L48: { .reg .pred vote,part; setp.ne.u32 vote,_r187,0; setp.ne.u32 part,_r138,0;
+@part barrier.red.popc.u32 _r127,_r137,_r138,vote; @!part barrier.red.popc.u32 _r127,0,vote; }setp.eq.b32 _p92,_r127,0;@_p92 bra _L0;_L5: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r188,0;_L0:
+mov.b32 _v0,_r188;bra _end;_L47: mov.b64 _d34,%20;mov.u32 _r120,%%lanemask_lt; shr.u32 _r120,_r120,31;cvt.u64.u32 _d90,_r120;or.b64 _d29,_d34,_d90;and.b64 _d30,_d10,2;setp.ne.b32 _p77,_r34,1;
+@_p77 bra _L49;setp.ne.b64 _p85,_d30,0;@_p85 bra _L50;fence.acq_rel.sys;bra.uni _L51;_L49: setp.ne.b64 _p78,_d30,0;@_p78 bra _L52;fence.acq_rel.sys;bra.uni _L53;_L50: fence.acq_rel.gpu;_L51:
+mov.b64 _d14,_d14;mov.b64 _d15,_d15;mov.b32 _r5,_r5;setp.eq.b32 _p86,_r5,0;setp.eq.b64 _p87,_d30,0;or.pred _p88,_p87,_p86;@_p88 bra _L54;fence.acq_rel.sys;_L54: setp.gt.u64 _p89,_d15,4294967295;
+cvt.u32.u64 _r124,_d15;{ .reg .b32 tmp; mov.b64 {tmp,_r125},_d14; }sub.s32 _r126,_r124,_r125;setp.lt.s32 _p90,_r126,0;mov.b32 _r187,1;or.pred _p91,_p89,_p90;@_p91 bra _L48;add.s64 _d94,_d13,512;
+atom.relaxed.sys.global.add.u64 _d93,[_d12],_d29;mov.b64 _d95,0;st.relaxed.gpu.global.u64 [_d94],_d95;mov.b32 _r187,_r188;bra.uni _L48;_L52: fence.acq_rel.gpu;_L53: mov.b64 _d14,_d14;
+mov.b64 _d15,_d15;mov.b32 _r5,_r5;setp.eq.b32 _p79,_r5,0;setp.eq.b64 _p80,_d30,0;or.pred _p81,_p80,_p79;@_p81 bra _L55;fence.acq_rel.sys;_L55: setp.gt.u64 _p82,_d15,4294967295;cvt.u32.u64 _r121,_d15;
+{ .reg .b32 tmp; mov.b64 {tmp,_r122},_d14; }sub.s32 _r123,_r121,_r122;setp.lt.s32 _p83,_r123,0;mov.b32 _r187,1;or.pred _p84,_p82,_p83;@_p84 bra _L48;add.s64 _d91,_d13,512;
+st.relaxed.sys.global.u64 [_d12],_d29;mov.b64 _d92,0;st.relaxed.gpu.global.u64 [_d91],_d92;mov.b32 _r187,_r188;bra.uni _L48;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2022,23 +2051,23 @@ PEAL_DEVICE peal_status_t peal_put_signal_warpgroup(peal_remote_view_t dst, uint
 
 PEAL_DEVICE peal_status_t peal_put_value_signal(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<40>;.reg .b32 _r<18>;.reg .b64 _d<36>;mov.b32 _r2,%15;setp.gt.u32 _p1,_r2,1;mov.b32 _r17,1;@_p1 bra _L0;mov.b64 _d2,%11;mov.b64 _d11,%10;mov.b64 _d10,%9;mov.b64 _d8,%5;
-mov.b64 _d7,%3;mov.b64 _d6,%2;mov.b32 _r4,%18;mov.b32 _r3,%17;mov.b64 _d12,%14;mov.b32 _r1,%8;mov.b64 _d9,%6;cvt.u64.u32 _d33,_r1;setp.gt.u64 _p2,_d6,_d9;sub.s64 _d14,_d6,_d9;
-setp.gt.u64 _p3,_d14,_d33;and.pred _p4,_p2,_p3;shr.u64 _d15,_d8,48;cvt.u32.u64 _r5,_d15;and.b32 _r6,_r5,255;setp.le.u32 _p5,_r3,_r6;and.pred _p6,_p4,_p5;add.s32 _r7,_r1,-1;setp.lt.u32 _p7,_r7,8;
-and.pred _p8,_p7,_p6;setp.gt.u32 _p9,_r4,1;setp.gt.u64 _p10,_d11,_d12;sub.s64 _d16,_d11,_d12;setp.gt.u64 _p11,_d16,8;and.pred _p12,_p10,_p11;and.b64 _d17,_d2,-3;and.b64 _d3,_d7,-4;or.b64 _d18,_d3,1;
-setp.eq.b64 _p13,_d17,_d18;and.pred _p14,_p13,_p12;add.s64 _d4,_d10,_d12;and.b64 _d19,_d4,7;setp.eq.b64 _p15,_d19,0;and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p8;not.pred _p18,_p17;
-or.pred _p19,_p9,_p18;@_p19 bra _L1;mov.b64 _d1,%1;mov.b64 _d35,%7;mul.wide.u32 _d23,_r3,640;add.s64 _d20,_d3,_d23;ld.relaxed.gpu.global.u64 _d28,[_d20];add.s64 _d21,_d20,384;
-ld.relaxed.gpu.global.u64 _d29,[_d21];add.s64 _d22,_d20,260;ld.relaxed.gpu.global.u32 _r13,[_d22];add.s64 _d34,_d1,_d9;setp.eq.b32 _p20,_r1,4;@_p20 bra _L2;setp.ne.b32 _p21,_r1,8;@_p21 bra _L3;
-and.b64 _d25,_d34,7;setp.ne.b64 _p23,_d25,0;@_p23 bra _L3;st.global.u64 [_d34],_d35;bra.uni _L4;_L2: and.b64 _d24,_d34,3;setp.eq.b64 _p22,_d24,0;@_p22 bra _L5;_L3: .pragma "nounroll";
-cvt.u32.u64 _r9,_d35;st.global.u8 [_d34],_r9;add.s64 _d34,_d34,1;shr.u64 _d35,_d35,8;add.s64 _d33,_d33,-1;setp.ne.b64 _p24,_d33,0;@_p24 bra _L3;_L4: mov.b64 _d13,%16;and.b64 _d5,_d2,2;
-setp.ne.b32 _p25,_r2,1;@_p25 bra _L6;setp.ne.b64 _p33,_d5,0;@_p33 bra _L7;fence.acq_rel.sys;bra.uni _L8;_L6: setp.ne.b64 _p26,_d5,0;@_p26 bra _L9;fence.acq_rel.sys;bra.uni _L10;_L7: fence.acq_rel.gpu;
-_L8: mov.b64 _d28,_d28;mov.b64 _d29,_d29;mov.b32 _r13,_r13;setp.eq.b32 _p34,_r13,0;setp.eq.b64 _p35,_d5,0;or.pred _p36,_p35,_p34;@_p36 bra _L11;fence.acq_rel.sys;_L11: setp.gt.u64 _p37,_d29,4294967295;
-cvt.u32.u64 _r14,_d29;{ .reg .b32 tmp; mov.b64 {tmp,_r15},_d28; }sub.s32 _r16,_r14,_r15;setp.lt.s32 _p38,_r16,0;or.pred _p39,_p37,_p38;@_p39 bra _L1;add.s64 _d31,_d20,512;
-atom.relaxed.sys.global.add.u64 _d30,[_d4],_d13;mov.b64 _d32,0;st.relaxed.gpu.global.u64 [_d31],_d32;mov.b32 _r17,0;bra.uni _L0;_L9: fence.acq_rel.gpu;_L10: mov.b64 _d28,_d28;mov.b64 _d29,_d29;
-mov.b32 _r13,_r13;setp.eq.b32 _p27,_r13,0;setp.eq.b64 _p28,_d5,0;or.pred _p29,_p28,_p27;@_p29 bra _L12;fence.acq_rel.sys;_L12: setp.gt.u64 _p30,_d29,4294967295;cvt.u32.u64 _r10,_d29;
-{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d28; }sub.s32 _r12,_r10,_r11;setp.lt.s32 _p31,_r12,0;or.pred _p32,_p30,_p31;@_p32 bra _L1;add.s64 _d26,_d20,512;st.relaxed.sys.global.u64 [_d4],_d13;
-mov.b64 _d27,0;st.relaxed.gpu.global.u64 [_d26],_d27;mov.b32 _r17,0;bra.uni _L0;_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r17,0;_L0: mov.b32 _v0,_r17;bra _end;_L5: cvt.u32.u64 _r8,_d35;
-st.global.u32 [_d34],_r8;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<40>;.reg .b32 _r<19>;.reg .b64 _d<38>;mov.b32 _r2,%15;setp.gt.u32 _p1,_r2,1;mov.b32 _r18,1;@_p1 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
+mov.b64 _d8,%3;mov.b64 _d7,%2;mov.b32 _r4,%18;mov.b32 _r3,%17;mov.b64 _d13,%14;mov.b32 _r1,%8;mov.b64 _d10,%6;cvt.u64.u32 _d35,_r1;setp.gt.u64 _p2,_d7,_d10;sub.s64 _d15,_d7,_d10;
+setp.gt.u64 _p3,_d15,_d35;and.pred _p4,_p2,_p3;shr.u64 _d16,_d9,48;cvt.u32.u64 _r5,_d16;and.b32 _r6,_r5,255;setp.le.u32 _p5,_r3,_r6;and.pred _p6,_p4,_p5;add.s32 _r7,_r1,-1;setp.lt.u32 _p7,_r7,8;
+and.pred _p8,_p7,_p6;setp.gt.u32 _p9,_r4,1;setp.gt.u64 _p10,_d12,_d13;sub.s64 _d17,_d12,_d13;setp.gt.u64 _p11,_d17,8;and.pred _p12,_p10,_p11;and.b64 _d18,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d19,_d3,1;
+setp.eq.b64 _p13,_d18,_d19;and.pred _p14,_p13,_p12;add.s64 _d4,_d11,_d13;and.b64 _d20,_d4,7;setp.eq.b64 _p15,_d20,0;and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p8;not.pred _p18,_p17;
+or.pred _p19,_p9,_p18;@_p19 bra _L1;mov.b64 _d1,%1;mov.b64 _d14,%16;mov.b64 _d37,%7;mul.wide.u32 _d24,_r3,640;add.s64 _d21,_d3,_d24;ld.relaxed.gpu.global.u64 _d30,[_d21];add.s64 _d22,_d21,384;
+ld.relaxed.gpu.global.u64 _d31,[_d22];add.s64 _d23,_d21,260;ld.relaxed.gpu.global.u32 _r14,[_d23];add.s64 _d36,_d1,_d10;setp.eq.b32 _p20,_r1,4;@_p20 bra _L2;setp.ne.b32 _p21,_r1,8;@_p21 bra _L3;
+and.b64 _d26,_d36,7;setp.ne.b64 _p23,_d26,0;@_p23 bra _L3;st.global.u64 [_d36],_d37;bra.uni _L4;_L2: and.b64 _d25,_d36,3;setp.eq.b64 _p22,_d25,0;@_p22 bra _L5;_L3: .pragma "nounroll";
+cvt.u32.u64 _r9,_d37;st.global.u8 [_d36],_r9;add.s64 _d36,_d36,1;shr.u64 _d37,_d37,8;add.s64 _d35,_d35,-1;setp.ne.b64 _p24,_d35,0;@_p24 bra _L3;_L4: mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;
+cvt.u64.u32 _d27,_r10;or.b64 _d5,_d14,_d27;and.b64 _d6,_d2,2;setp.ne.b32 _p25,_r2,1;@_p25 bra _L6;setp.ne.b64 _p33,_d6,0;@_p33 bra _L7;fence.acq_rel.sys;bra.uni _L8;_L6: setp.ne.b64 _p26,_d6,0;
+@_p26 bra _L9;fence.acq_rel.sys;bra.uni _L10;_L7: fence.acq_rel.gpu;_L8: mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r14,_r14;setp.eq.b32 _p34,_r14,0;setp.eq.b64 _p35,_d6,0;or.pred _p36,_p35,_p34;
+@_p36 bra _L11;fence.acq_rel.sys;_L11: setp.gt.u64 _p37,_d31,4294967295;cvt.u32.u64 _r15,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d30; }sub.s32 _r17,_r15,_r16;setp.lt.s32 _p38,_r17,0;
+or.pred _p39,_p37,_p38;@_p39 bra _L1;add.s64 _d33,_d21,512;atom.relaxed.sys.global.add.u64 _d32,[_d4],_d5;mov.b64 _d34,0;st.relaxed.gpu.global.u64 [_d33],_d34;mov.b32 _r18,0;bra.uni _L0;_L9:
+fence.acq_rel.gpu;_L10: mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r14,_r14;setp.eq.b32 _p27,_r14,0;setp.eq.b64 _p28,_d6,0;or.pred _p29,_p28,_p27;@_p29 bra _L12;fence.acq_rel.sys;_L12:
+setp.gt.u64 _p30,_d31,4294967295;cvt.u32.u64 _r11,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d30; }sub.s32 _r13,_r11,_r12;setp.lt.s32 _p31,_r13,0;or.pred _p32,_p30,_p31;@_p32 bra _L1;
+add.s64 _d28,_d21,512;st.relaxed.sys.global.u64 [_d4],_d5;mov.b64 _d29,0;st.relaxed.gpu.global.u64 [_d28],_d29;mov.b32 _r18,0;bra.uni _L0;_L1: mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r18,0;_L0:
+mov.b32 _v0,_r18;bra _end;_L5: cvt.u32.u64 _r8,_d37;st.global.u32 [_d36],_r8;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2048,25 +2077,26 @@ st.global.u32 [_d34],_r8;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_put_value_signal_warp(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<43>;.reg .b32 _r<25>;.reg .b64 _d<36>;mov.b32 _r3,%15;setp.gt.u32 _p1,_r3,1;mov.b32 _r24,1;@_p1 bra _L0;mov.b64 _d2,%11;mov.b64 _d11,%10;mov.b64 _d10,%9;mov.b64 _d8,%5;
-mov.b64 _d7,%3;mov.b64 _d6,%2;mov.b32 _r5,%18;mov.b32 _r4,%17;mov.b64 _d12,%14;mov.b32 _r2,%8;mov.b64 _d9,%6;mov.b32 _r6,1;mov.b32 _r7,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r1,vote,_r7; }cvt.u64.u32 _d33,_r2;setp.gt.u64 _p2,_d6,_d9;sub.s64 _d14,_d6,_d9;setp.gt.u64 _p3,_d14,_d33;and.pred _p4,_p2,_p3;
-shr.u64 _d15,_d8,48;cvt.u32.u64 _r9,_d15;and.b32 _r10,_r9,255;setp.le.u32 _p5,_r4,_r10;and.pred _p6,_p4,_p5;add.s32 _r11,_r2,-1;setp.lt.u32 _p7,_r11,8;and.pred _p8,_p7,_p6;setp.gt.u32 _p9,_r5,1;
-setp.gt.u64 _p10,_d11,_d12;sub.s64 _d16,_d11,_d12;setp.gt.u64 _p11,_d16,8;and.pred _p12,_p10,_p11;and.b64 _d17,_d2,-3;and.b64 _d3,_d7,-4;or.b64 _d18,_d3,1;setp.eq.b64 _p13,_d17,_d18;
-and.pred _p14,_p13,_p12;add.s64 _d4,_d10,_d12;and.b64 _d19,_d4,7;setp.eq.b64 _p15,_d19,0;and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p8;not.pred _p18,_p17;bar.warp.sync _r1;mov.u32 _r8,%%lanemask_lt;
-and.b32 _r12,_r8,_r1;setp.ne.b32 _p19,_r12,0;or.pred _p20,_p18,_p19;mov.b32 _r24,0;or.pred _p21,_p9,_p20;mov.b32 _r23,_r24;@_p21 bra _L1;mov.b64 _d1,%1;mov.b64 _d35,%7;mul.wide.u32 _d23,_r4,640;
-add.s64 _d20,_d3,_d23;ld.relaxed.gpu.global.u64 _d28,[_d20];add.s64 _d21,_d20,384;ld.relaxed.gpu.global.u64 _d29,[_d21];add.s64 _d22,_d20,260;ld.relaxed.gpu.global.u32 _r18,[_d22];
-add.s64 _d34,_d1,_d9;setp.eq.b32 _p22,_r2,4;@_p22 bra _L2;setp.ne.b32 _p23,_r2,8;@_p23 bra _L3;and.b64 _d25,_d34,7;setp.ne.b64 _p25,_d25,0;@_p25 bra _L3;st.global.u64 [_d34],_d35;bra.uni _L4;_L2:
-and.b64 _d24,_d34,3;setp.eq.b64 _p24,_d24,0;@_p24 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r14,_d35;st.global.u8 [_d34],_r14;add.s64 _d34,_d34,1;shr.u64 _d35,_d35,8;add.s64 _d33,_d33,-1;
-setp.ne.b64 _p26,_d33,0;@_p26 bra _L3;_L4: mov.b64 _d13,%16;and.b64 _d5,_d2,2;setp.ne.b32 _p27,_r3,1;@_p27 bra _L6;setp.ne.b64 _p35,_d5,0;@_p35 bra _L7;fence.acq_rel.sys;bra.uni _L8;_L6:
-setp.ne.b64 _p28,_d5,0;@_p28 bra _L9;fence.acq_rel.sys;bra.uni _L10;_L7: fence.acq_rel.gpu;_L8: mov.b64 _d28,_d28;mov.b64 _d29,_d29;mov.b32 _r18,_r18;setp.eq.b32 _p36,_r18,0;setp.eq.b64 _p37,_d5,0;
-or.pred _p38,_p37,_p36;@_p38 bra _L11;fence.acq_rel.sys;_L11: setp.gt.u64 _p39,_d29,4294967295;cvt.u32.u64 _r19,_d29;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d28; }sub.s32 _r21,_r19,_r20;
-setp.lt.s32 _p40,_r21,0;or.pred _p41,_p39,_p40;mov.b32 _r23,_r24;@_p41 bra _L1;add.s64 _d31,_d20,512;atom.relaxed.sys.global.add.u64 _d30,[_d4],_d13;mov.b64 _d32,0;
-st.relaxed.gpu.global.u64 [_d31],_d32;mov.b32 _r23,1;bra.uni _L1;_L9: fence.acq_rel.gpu;_L10: mov.b64 _d28,_d28;mov.b64 _d29,_d29;mov.b32 _r18,_r18;setp.eq.b32 _p29,_r18,0;setp.eq.b64 _p30,_d5,0;
-or.pred _p31,_p30,_p29;@_p31 bra _L12;fence.acq_rel.sys;_L12: setp.gt.u64 _p32,_d29,4294967295;cvt.u32.u64 _r15,_d29;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d28; }sub.s32 _r17,_r15,_r16;
-setp.lt.s32 _p33,_r17,0;or.pred _p34,_p32,_p33;mov.b32 _r23,_r24;@_p34 bra _L1;add.s64 _d26,_d20,512;st.relaxed.sys.global.u64 [_d4],_d13;mov.b64 _d27,0;st.relaxed.gpu.global.u64 [_d26],_d27;
-mov.b32 _r23,1;_L1: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r23,0; vote.sync.ballot.b32 _r22,vote,_r1; }setp.ne.b32 _p42,_r22,0;@_p42 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0:
-mov.b32 _v0,_r24;bra _end;_L5: cvt.u32.u64 _r13,_d35;st.global.u32 [_d34],_r13;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<43>;.reg .b32 _r<26>;.reg .b64 _d<38>;mov.b32 _r3,%15;setp.gt.u32 _p1,_r3,1;mov.b32 _r25,1;@_p1 bra _L0;mov.b64 _d2,%11;mov.b64 _d12,%10;mov.b64 _d11,%9;mov.b64 _d9,%5;
+mov.b64 _d8,%3;mov.b64 _d7,%2;mov.b32 _r5,%18;mov.b32 _r4,%17;mov.b64 _d13,%14;mov.b32 _r2,%8;mov.b64 _d10,%6;mov.b32 _r6,1;mov.b32 _r7,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r6,0; vote.sync.ballot.b32 _r1,vote,_r7; }cvt.u64.u32 _d35,_r2;setp.gt.u64 _p2,_d7,_d10;sub.s64 _d15,_d7,_d10;setp.gt.u64 _p3,_d15,_d35;and.pred _p4,_p2,_p3;
+shr.u64 _d16,_d9,48;cvt.u32.u64 _r9,_d16;and.b32 _r10,_r9,255;setp.le.u32 _p5,_r4,_r10;and.pred _p6,_p4,_p5;add.s32 _r11,_r2,-1;setp.lt.u32 _p7,_r11,8;and.pred _p8,_p7,_p6;setp.gt.u32 _p9,_r5,1;
+setp.gt.u64 _p10,_d12,_d13;sub.s64 _d17,_d12,_d13;setp.gt.u64 _p11,_d17,8;and.pred _p12,_p10,_p11;and.b64 _d18,_d2,-3;and.b64 _d3,_d8,-4;or.b64 _d19,_d3,1;setp.eq.b64 _p13,_d18,_d19;
+and.pred _p14,_p13,_p12;add.s64 _d4,_d11,_d13;and.b64 _d20,_d4,7;setp.eq.b64 _p15,_d20,0;and.pred _p16,_p15,_p14;and.pred _p17,_p16,_p8;not.pred _p18,_p17;bar.warp.sync _r1;mov.u32 _r8,%%lanemask_lt;
+and.b32 _r12,_r8,_r1;setp.ne.b32 _p19,_r12,0;or.pred _p20,_p18,_p19;mov.b32 _r25,0;or.pred _p21,_p9,_p20;mov.b32 _r24,_r25;@_p21 bra _L1;mov.b64 _d1,%1;mov.b64 _d14,%16;mov.b64 _d37,%7;
+mul.wide.u32 _d24,_r4,640;add.s64 _d21,_d3,_d24;ld.relaxed.gpu.global.u64 _d30,[_d21];add.s64 _d22,_d21,384;ld.relaxed.gpu.global.u64 _d31,[_d22];add.s64 _d23,_d21,260;
+ld.relaxed.gpu.global.u32 _r19,[_d23];add.s64 _d36,_d1,_d10;setp.eq.b32 _p22,_r2,4;@_p22 bra _L2;setp.ne.b32 _p23,_r2,8;@_p23 bra _L3;and.b64 _d26,_d36,7;setp.ne.b64 _p25,_d26,0;@_p25 bra _L3;
+st.global.u64 [_d36],_d37;bra.uni _L4;_L2: and.b64 _d25,_d36,3;setp.eq.b64 _p24,_d25,0;@_p24 bra _L5;_L3: .pragma "nounroll";cvt.u32.u64 _r14,_d37;st.global.u8 [_d36],_r14;add.s64 _d36,_d36,1;
+shr.u64 _d37,_d37,8;add.s64 _d35,_d35,-1;setp.ne.b64 _p26,_d35,0;@_p26 bra _L3;_L4: mov.u32 _r15,%%lanemask_lt; shr.u32 _r15,_r15,31;cvt.u64.u32 _d27,_r15;or.b64 _d5,_d14,_d27;and.b64 _d6,_d2,2;
+setp.ne.b32 _p27,_r3,1;@_p27 bra _L6;setp.ne.b64 _p35,_d6,0;@_p35 bra _L7;fence.acq_rel.sys;bra.uni _L8;_L6: setp.ne.b64 _p28,_d6,0;@_p28 bra _L9;fence.acq_rel.sys;bra.uni _L10;_L7: fence.acq_rel.gpu;
+_L8: mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r19,_r19;setp.eq.b32 _p36,_r19,0;setp.eq.b64 _p37,_d6,0;or.pred _p38,_p37,_p36;@_p38 bra _L11;fence.acq_rel.sys;_L11: setp.gt.u64 _p39,_d31,4294967295;
+cvt.u32.u64 _r20,_d31;{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d30; }sub.s32 _r22,_r20,_r21;setp.lt.s32 _p40,_r22,0;or.pred _p41,_p39,_p40;mov.b32 _r24,_r25;@_p41 bra _L1;add.s64 _d33,_d21,512;
+atom.relaxed.sys.global.add.u64 _d32,[_d4],_d5;mov.b64 _d34,0;st.relaxed.gpu.global.u64 [_d33],_d34;mov.b32 _r24,1;bra.uni _L1;_L9: fence.acq_rel.gpu;_L10: mov.b64 _d30,_d30;mov.b64 _d31,_d31;
+mov.b32 _r19,_r19;setp.eq.b32 _p29,_r19,0;setp.eq.b64 _p30,_d6,0;or.pred _p31,_p30,_p29;@_p31 bra _L12;fence.acq_rel.sys;_L12: setp.gt.u64 _p32,_d31,4294967295;cvt.u32.u64 _r16,_d31;
+{ .reg .b32 tmp; mov.b64 {tmp,_r17},_d30; }sub.s32 _r18,_r16,_r17;setp.lt.s32 _p33,_r18,0;or.pred _p34,_p32,_p33;mov.b32 _r24,_r25;@_p34 bra _L1;add.s64 _d28,_d21,512;
+st.relaxed.sys.global.u64 [_d4],_d5;mov.b64 _d29,0;st.relaxed.gpu.global.u64 [_d28],_d29;mov.b32 _r24,1;_L1: bar.warp.sync _r1;
+{ .reg .pred vote; setp.ne.u32 vote,_r24,0; vote.sync.ballot.b32 _r23,vote,_r1; }setp.ne.b32 _p42,_r23,0;@_p42 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r25;bra _end;_L5:
+cvt.u32.u64 _r13,_d37;st.global.u32 [_d36],_r13;bra.uni _L4;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2077,34 +2107,35 @@ mov.b32 _v0,_r24;bra _end;_L5: cvt.u32.u64 _r13,_d35;st.global.u32 [_d34],_r13;b
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_signal_block_view(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<50>;.reg .b32 _r<54>;.reg .b64 _d<36>;mov.b32 _r5,%15;setp.gt.u32 _p1,_r5,1;mov.b32 _r53,1;@_p1 bra _L0;mov.b32 _r7,%18;mov.b32 _r6,%17;mov.b64 _d12,%14;mov.b32 _r4,%8;
-mov.b64 _d11,%6;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%9;mov.b64 _d6,%10;mov.b64 _d7,%11;mov.u32 _r8,%19;setp.ne.b32 _p2,_r8,0;mov.u32 _r9,%%ntid.x;mov.u32 _r10,%%ntid.y;
-mov.u32 _r11,%%tid.z;mov.u32 _r12,%%tid.y;mad.lo.s32 _r15,_r11,_r10,_r12;mov.u32 _r13,%%tid.x;mad.lo.s32 _r1,_r15,_r9,_r13;mul.lo.s32 _r16,_r10,_r9;mov.u32 _r14,%%ntid.z;mul.lo.s32 _r2,_r16,_r14;
-@_p2 bra _L1;bra.uni _L2;_L1: and.b32 _r17,_r1,-128;sub.s32 _r18,_r2,_r17;min.u32 _r19,_r18,128;and.b32 _r20,_r19,31;setp.eq.b32 _p3,_r20,0;and.b32 _r21,_r19,224;add.s32 _r22,_r21,32;
-selp.b32 _r50,_r19,_r22,_p3;shr.u32 _r23,_r1,7;sub.s32 _r49,15,_r23;and.b32 _r51,_r1,127;bra.uni _L3;_L2: mov.b32 _r25,1;mov.b32 _r49,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r25,0; setp.ne.u32 part,_r49,0;@part barrier.red.popc.u32 _r24,_r49,_r49,vote; @!part barrier.red.popc.u32 _r24,0,vote; }setp.eq.b32 _p4,_r24,_r2;
-mov.b32 _r50,_r49;mov.b32 _r51,_r1;@_p4 bra _L3;mov.b32 _r27,-1;{ .reg .pred vote; setp.ne.u32 vote,_r25,0; vote.sync.ballot.b32 _r26,vote,_r27; }mov.u32 _r28,%%lanemask_lt;and.b32 _r29,_r28,_r26;
-popc.b32 _r51,_r29;setp.eq.b32 _p5,_r2,0;mov.b32 _r50,_r49;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r49,0;mov.b32 _r47,_r49;mov.b32 _r48,_r49;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r48;
-selp.b32 _r31,1,0,_p6;{ .reg .pred vote,part; setp.ne.u32 vote,_r31,0; setp.ne.u32 part,_r49,0;@part barrier.red.popc.u32 _r30,_r49,_r49,vote; @!part barrier.red.popc.u32 _r30,0,vote; }
-setp.lt.u32 _p7,_r48,_r3;selp.b32 _r32,_r30,0,_p7;add.s32 _r51,_r32,_r51;add.s32 _r48,_r48,1;add.s32 _r47,_r47,32;setp.lt.u32 _p8,_r47,_r2;mov.b32 _r50,_r49;@_p8 bra _L4;_L3: cvt.u64.u32 _d33,_r4;
-setp.gt.u64 _p9,_d2,_d11;sub.s64 _d14,_d2,_d11;setp.gt.u64 _p10,_d14,_d33;and.pred _p11,_p9,_p10;shr.u64 _d15,_d4,48;cvt.u32.u64 _r34,_d15;and.b32 _r35,_r34,255;setp.le.u32 _p12,_r6,_r35;
-and.pred _p13,_p11,_p12;add.s32 _r36,_r4,-1;setp.lt.u32 _p14,_r36,8;and.pred _p15,_p14,_p13;setp.gt.u32 _p16,_r7,1;setp.gt.u64 _p17,_d6,_d12;sub.s64 _d16,_d6,_d12;setp.gt.u64 _p18,_d16,8;
-and.pred _p19,_p17,_p18;and.b64 _d17,_d7,-3;and.b64 _d8,_d3,-4;or.b64 _d18,_d8,1;setp.eq.b64 _p20,_d17,_d18;and.pred _p21,_p20,_p19;add.s64 _d9,_d5,_d12;and.b64 _d19,_d9,7;setp.eq.b64 _p22,_d19,0;
-and.pred _p23,_p22,_p21;and.pred _p24,_p23,_p15;not.pred _p25,_p24;mov.b32 _r53,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r50,0;
-@part barrier.red.popc.u32 _r33,_r49,_r50,vote; @!part barrier.red.popc.u32 _r33,0,vote; }setp.ne.b32 _p26,_r51,0;or.pred _p27,_p25,_p26;or.pred _p28,_p16,_p27;mov.b32 _r52,_r53;@_p28 bra _L5;
-mov.b64 _d35,%7;mov.b64 _d1,%1;mul.wide.u32 _d23,_r6,640;add.s64 _d20,_d8,_d23;ld.relaxed.gpu.global.u64 _d28,[_d20];add.s64 _d21,_d20,384;ld.relaxed.gpu.global.u64 _d29,[_d21];add.s64 _d22,_d20,260;
-ld.relaxed.gpu.global.u32 _r42,[_d22];add.s64 _d34,_d1,_d11;setp.eq.b32 _p29,_r4,4;@_p29 bra _L6;setp.ne.b32 _p30,_r4,8;@_p30 bra _L7;and.b64 _d25,_d34,7;setp.ne.b64 _p32,_d25,0;@_p32 bra _L7;
-st.global.u64 [_d34],_d35;bra.uni _L8;_L6: and.b64 _d24,_d34,3;setp.eq.b64 _p31,_d24,0;@_p31 bra _L9;_L7: .pragma "nounroll";cvt.u32.u64 _r38,_d35;st.global.u8 [_d34],_r38;add.s64 _d34,_d34,1;
-shr.u64 _d35,_d35,8;add.s64 _d33,_d33,-1;setp.ne.b64 _p33,_d33,0;@_p33 bra _L7;_L8: mov.b64 _d13,%16;and.b64 _d10,_d7,2;setp.ne.b32 _p34,_r5,1;@_p34 bra _L10;setp.ne.b64 _p42,_d10,0;@_p42 bra _L11;
-fence.acq_rel.sys;bra.uni _L12;_L10: setp.ne.b64 _p35,_d10,0;@_p35 bra _L13;fence.acq_rel.sys;bra.uni _L14;_L11: fence.acq_rel.gpu;_L12: mov.b64 _d28,_d28;mov.b64 _d29,_d29;mov.b32 _r42,_r42;
-setp.eq.b32 _p43,_r42,0;setp.eq.b64 _p44,_d10,0;or.pred _p45,_p44,_p43;@_p45 bra _L15;fence.acq_rel.sys;_L15: setp.gt.u64 _p46,_d29,4294967295;cvt.u32.u64 _r43,_d29;
-{ .reg .b32 tmp; mov.b64 {tmp,_r44},_d28; }sub.s32 _r45,_r43,_r44;setp.lt.s32 _p47,_r45,0;or.pred _p48,_p46,_p47;mov.b32 _r52,_r53;@_p48 bra _L5;add.s64 _d31,_d20,512;
-atom.relaxed.sys.global.add.u64 _d30,[_d9],_d13;mov.b64 _d32,0;st.relaxed.gpu.global.u64 [_d31],_d32;mov.b32 _r52,1;bra.uni _L5;_L13: fence.acq_rel.gpu;_L14: mov.b64 _d28,_d28;mov.b64 _d29,_d29;
-mov.b32 _r42,_r42;setp.eq.b32 _p36,_r42,0;setp.eq.b64 _p37,_d10,0;or.pred _p38,_p37,_p36;@_p38 bra _L16;fence.acq_rel.sys;_L16: setp.gt.u64 _p39,_d29,4294967295;cvt.u32.u64 _r39,_d29;
-{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d28; }sub.s32 _r41,_r39,_r40;setp.lt.s32 _p40,_r41,0;or.pred _p41,_p39,_p40;mov.b32 _r52,_r53;@_p41 bra _L5;add.s64 _d26,_d20,512;
-st.relaxed.sys.global.u64 [_d9],_d13;mov.b64 _d27,0;st.relaxed.gpu.global.u64 [_d26],_d27;mov.b32 _r52,1;_L5: { .reg .pred vote,part; setp.ne.u32 vote,_r52,0; setp.ne.u32 part,_r50,0;
-@part barrier.red.popc.u32 _r46,_r49,_r50,vote; @!part barrier.red.popc.u32 _r46,0,vote; }setp.ne.b32 _p49,_r46,0;@_p49 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r53;bra _end;_L9:
-cvt.u32.u64 _r37,_d35;st.global.u32 [_d34],_r37;bra.uni _L8;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<51>;.reg .b32 _r<56>;.reg .b64 _d<38>;mov.b32 _r5,%15;setp.gt.u32 _p2,_r5,1;mov.b32 _r55,1;@_p2 bra _L0;mov.b32 _r6,%17;mov.b64 _d13,%14;mov.b32 _r4,%8;mov.b64 _d12,%6;
+mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d5,%9;mov.b64 _d6,%10;mov.b64 _d7,%11;mov.u32 _r8,%19;setp.ne.b32 _p3,_r8,0;mov.u32 _r9,%%ntid.x;mov.u32 _r10,%%ntid.y;mov.u32 _r11,%%tid.z;
+mov.u32 _r12,%%tid.y;mad.lo.s32 _r15,_r11,_r10,_r12;mov.u32 _r13,%%tid.x;mad.lo.s32 _r1,_r15,_r9,_r13;mul.lo.s32 _r16,_r10,_r9;mov.u32 _r14,%%ntid.z;mul.lo.s32 _r2,_r16,_r14;@_p3 bra _L1;bra.uni _L2;
+_L1: and.b32 _r17,_r1,-128;sub.s32 _r18,_r2,_r17;min.u32 _r19,_r18,128;and.b32 _r20,_r19,31;setp.eq.b32 _p4,_r20,0;and.b32 _r21,_r19,224;add.s32 _r22,_r21,32;selp.b32 _r53,_r19,_r22,_p4;
+shr.u32 _r23,_r1,7;sub.s32 _r52,15,_r23;and.b32 _r51,_r1,127;bra.uni _L3;_L2: mov.b32 _r25,1;mov.b32 _r52,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r25,0; setp.ne.u32 part,_r52,0;
+@part barrier.red.popc.u32 _r24,_r52,_r52,vote; @!part barrier.red.popc.u32 _r24,0,vote; }setp.eq.b32 _p5,_r24,_r2;mov.b32 _r51,_r1;mov.b32 _r53,_r52;@_p5 bra _L3;mov.b32 _r27,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r25,0; vote.sync.ballot.b32 _r26,vote,_r27; }mov.u32 _r28,%%lanemask_lt;and.b32 _r29,_r28,_r26;popc.b32 _r51,_r29;setp.eq.b32 _p6,_r2,0;mov.b32 _r53,_r52;
+@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r52,0;mov.b32 _r49,_r52;mov.b32 _r50,_r52;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r50;selp.b32 _r31,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r31,0; setp.ne.u32 part,_r52,0;@part barrier.red.popc.u32 _r30,_r52,_r52,vote; @!part barrier.red.popc.u32 _r30,0,vote; }setp.lt.u32 _p8,_r50,_r3;
+selp.b32 _r32,_r30,0,_p8;add.s32 _r51,_r32,_r51;add.s32 _r50,_r50,1;add.s32 _r49,_r49,32;setp.lt.u32 _p9,_r49,_r2;mov.b32 _r53,_r52;@_p9 bra _L4;_L3: mov.b32 _r7,%18;setp.eq.b32 _p10,_r8,0;
+cvt.u64.u32 _d35,_r4;setp.gt.u64 _p11,_d2,_d12;sub.s64 _d15,_d2,_d12;setp.gt.u64 _p12,_d15,_d35;and.pred _p13,_p11,_p12;shr.u64 _d16,_d4,48;cvt.u32.u64 _r33,_d16;and.b32 _r34,_r33,255;
+setp.le.u32 _p14,_r6,_r34;and.pred _p15,_p13,_p14;add.s32 _r35,_r4,-1;setp.lt.u32 _p16,_r35,8;and.pred _p17,_p16,_p15;setp.gt.u64 _p18,_d6,_d13;sub.s64 _d17,_d6,_d13;setp.gt.u64 _p19,_d17,8;
+and.pred _p20,_p18,_p19;and.b64 _d18,_d7,-3;and.b64 _d8,_d3,-4;or.b64 _d19,_d8,1;setp.eq.b64 _p21,_d18,_d19;and.pred _p22,_p21,_p20;add.s64 _d9,_d5,_d13;and.b64 _d20,_d9,7;setp.eq.b64 _p23,_d20,0;
+and.pred _p24,_p23,_p22;and.pred _p1,_p24,_p17;@_p10 bra _L5;mov.b32 _r37,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r37,0; setp.ne.u32 part,_r53,0;
+@part barrier.red.popc.u32 _r36,_r52,_r53,vote; @!part barrier.red.popc.u32 _r36,0,vote; }_L5: setp.gt.u32 _p25,_r7,1;setp.ne.b32 _p26,_r51,0;not.pred _p27,_p1;or.pred _p28,_p27,_p26;mov.b32 _r55,0;
+or.pred _p29,_p25,_p28;mov.b32 _r54,_r55;@_p29 bra _L6;mov.b64 _d14,%16;mov.b64 _d37,%7;mov.b64 _d1,%1;mul.wide.u32 _d24,_r6,640;add.s64 _d21,_d8,_d24;ld.relaxed.gpu.global.u64 _d30,[_d21];
+add.s64 _d22,_d21,384;ld.relaxed.gpu.global.u64 _d31,[_d22];add.s64 _d23,_d21,260;ld.relaxed.gpu.global.u32 _r44,[_d23];add.s64 _d36,_d1,_d12;setp.eq.b32 _p30,_r4,4;@_p30 bra _L7;
+setp.ne.b32 _p31,_r4,8;@_p31 bra _L8;and.b64 _d26,_d36,7;setp.ne.b64 _p33,_d26,0;@_p33 bra _L8;st.global.u64 [_d36],_d37;bra.uni _L9;_L7: and.b64 _d25,_d36,3;setp.eq.b64 _p32,_d25,0;@_p32 bra _L10;
+_L8: .pragma "nounroll";cvt.u32.u64 _r39,_d37;st.global.u8 [_d36],_r39;add.s64 _d36,_d36,1;shr.u64 _d37,_d37,8;add.s64 _d35,_d35,-1;setp.ne.b64 _p34,_d35,0;@_p34 bra _L8;_L9:
+mov.u32 _r40,%%lanemask_lt; shr.u32 _r40,_r40,31;cvt.u64.u32 _d27,_r40;or.b64 _d10,_d14,_d27;and.b64 _d11,_d7,2;setp.ne.b32 _p35,_r5,1;@_p35 bra _L11;setp.ne.b64 _p43,_d11,0;@_p43 bra _L12;
+fence.acq_rel.sys;bra.uni _L13;_L11: setp.ne.b64 _p36,_d11,0;@_p36 bra _L14;fence.acq_rel.sys;bra.uni _L15;_L12: fence.acq_rel.gpu;_L13: mov.b64 _d30,_d30;mov.b64 _d31,_d31;mov.b32 _r44,_r44;
+setp.eq.b32 _p44,_r44,0;setp.eq.b64 _p45,_d11,0;or.pred _p46,_p45,_p44;@_p46 bra _L16;fence.acq_rel.sys;_L16: setp.gt.u64 _p47,_d31,4294967295;cvt.u32.u64 _r45,_d31;
+{ .reg .b32 tmp; mov.b64 {tmp,_r46},_d30; }sub.s32 _r47,_r45,_r46;setp.lt.s32 _p48,_r47,0;or.pred _p49,_p47,_p48;mov.b32 _r54,_r55;@_p49 bra _L6;add.s64 _d33,_d21,512;
+atom.relaxed.sys.global.add.u64 _d32,[_d9],_d10;mov.b64 _d34,0;st.relaxed.gpu.global.u64 [_d33],_d34;mov.b32 _r54,1;bra.uni _L6;_L14: fence.acq_rel.gpu;_L15: mov.b64 _d30,_d30;mov.b64 _d31,_d31;
+mov.b32 _r44,_r44;setp.eq.b32 _p37,_r44,0;setp.eq.b64 _p38,_d11,0;or.pred _p39,_p38,_p37;@_p39 bra _L17;fence.acq_rel.sys;_L17: setp.gt.u64 _p40,_d31,4294967295;cvt.u32.u64 _r41,_d31;
+{ .reg .b32 tmp; mov.b64 {tmp,_r42},_d30; }sub.s32 _r43,_r41,_r42;setp.lt.s32 _p41,_r43,0;or.pred _p42,_p40,_p41;mov.b32 _r54,_r55;@_p42 bra _L6;add.s64 _d28,_d21,512;
+st.relaxed.sys.global.u64 [_d9],_d10;mov.b64 _d29,0;st.relaxed.gpu.global.u64 [_d28],_d29;mov.b32 _r54,1;_L6: { .reg .pred vote,part; setp.ne.u32 vote,_r54,0; setp.ne.u32 part,_r53,0;
+@part barrier.red.popc.u32 _r48,_r52,_r53,vote; @!part barrier.red.popc.u32 _r48,0,vote; }setp.ne.b32 _p50,_r48,0;@_p50 bra _L0;mov.b32 _v0,0xffffffff;bra _end;_L0: mov.b32 _v0,_r55;bra _end;_L10:
+cvt.u32.u64 _r38,_d37;st.global.u32 [_d36],_r38;bra.uni _L9;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)value), "r"((unsigned)bytes), "l"(peal_detail::word(signal, 0)), "l"(peal_detail::word(signal, 1)), "l"(peal_detail::word(signal, 2)), "l"(peal_detail::word(signal, 3)), "l"(peal_detail::word(signal, 4)), "l"((unsigned long long)signal_offset), "r"((unsigned)op), "l"((unsigned long long)signal_value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -2117,4 +2148,154 @@ PEAL_DEVICE peal_status_t peal_put_value_signal_block(peal_remote_view_t dst, ui
 }
 PEAL_DEVICE peal_status_t peal_put_value_signal_warpgroup(peal_remote_view_t dst, uint64_t dst_offset, uint64_t value, uint32_t bytes, peal_remote_view_t signal, uint64_t signal_offset, peal_signal_op_t op, uint64_t signal_value, uint32_t channel, uint32_t flags) {
     return peal_detail::peal_put_value_signal_block_view<true>(dst, dst_offset, value, bytes, signal, signal_offset, op, signal_value, channel, flags);
+}
+
+PEAL_DEVICE peal_status_t peal_signal_add(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
+    unsigned result_;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<20>;.reg .b32 _r<9>;.reg .b64 _d<23>;mov.b32 _r1,%8;mov.b64 _d4,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d5,%2;mov.b64 _d6,%6;
+mov.b32 _r3,%9;setp.gt.u64 _p1,_d5,_d6;sub.s64 _d7,_d5,_d6;setp.gt.u64 _p2,_d7,8;and.pred _p3,_p1,_p2;setp.le.u32 _p4,_r1,_r2;and.pred _p5,_p3,_p4;setp.lt.u32 _p6,_r3,2;and.pred _p7,_p6,_p5;
+and.b64 _d8,_d1,1;setp.ne.b64 _p8,_d8,0;add.s64 _d19,_d4,_d6;and.b64 _d9,_d19,7;setp.eq.b64 _p9,_d9,0;and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;not.pred _p12,_p11;@_p12 bra _L0;and.b64 _d13,_d1,-4;
+mul.wide.u32 _d14,_r1,640;add.s64 _d10,_d13,_d14;ld.relaxed.gpu.global.u64 _d16,[_d10];add.s64 _d11,_d10,384;ld.relaxed.gpu.global.u64 _d17,[_d11];add.s64 _d12,_d10,260;
+ld.relaxed.gpu.global.u32 _r5,[_d12];mov.u32 _r4,%%lanemask_lt; shr.u32 _r4,_r4,31;and.b64 _d2,_d1,2;setp.ne.b64 _p13,_d2,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2:
+mov.b64 _d16,_d16;mov.b64 _d17,_d17;mov.b32 _r5,_r5;setp.eq.b32 _p14,_r5,0;setp.eq.b64 _p15,_d2,0;or.pred _p16,_p15,_p14;@_p16 bra _L3;fence.acq_rel.sys;_L3: setp.gt.u64 _p17,_d17,4294967295;
+cvt.u32.u64 _r6,_d17;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d16; }sub.s32 _r8,_r6,_r7;setp.lt.s32 _p18,_r8,0;or.pred _p19,_p17,_p18;@_p19 bra _L0;mov.b64 _d3,%7;cvt.u64.u32 _d15,_r4;or.b64 _d20,_d3,_d15;
+add.s64 _d21,_d10,512;atom.relaxed.sys.global.add.u64 _d18,[_d19],_d20;mov.b64 _d22,0;st.relaxed.gpu.global.u64 [_d21],_d22;bra.uni _L4;_L0: mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end:
+mov.b32 %0,_v0;})ptx"
+        : "=r"(result_)
+        : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
+        : "memory");
+    if (result_ == 0xffffffff) return peal_signal_add(dst.handle, offset, value, channel, flags);
+    return (peal_status_t)result_;
+}
+
+PEAL_DEVICE peal_status_t peal_signal_add_warp(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
+    unsigned result_;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<22>;.reg .b32 _r<17>;.reg .b64 _d<25>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
+mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p1,_r7,0;mov.b32 _r16,0;@_p1 bra _L0;mov.b64 _d5,%5;mov.b64 _d1,%3;mov.b64 _d4,%2;mov.b64 _d3,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
+mov.b64 _d6,%6;setp.gt.u64 _p2,_d4,_d6;sub.s64 _d8,_d4,_d6;setp.gt.u64 _p3,_d8,8;and.pred _p4,_p2,_p3;shr.u64 _d9,_d5,48;cvt.u32.u64 _r8,_d9;and.b32 _r9,_r8,255;setp.le.u32 _p5,_r2,_r9;
+and.pred _p6,_p4,_p5;setp.lt.u32 _p7,_r3,2;and.pred _p8,_p7,_p6;and.b64 _d10,_d1,1;setp.ne.b64 _p9,_d10,0;add.s64 _d21,_d3,_d6;and.b64 _d11,_d21,7;setp.eq.b64 _p10,_d11,0;and.pred _p11,_p9,_p10;
+and.pred _p12,_p11,_p8;not.pred _p13,_p12;@_p13 bra _L0;and.b64 _d15,_d1,-4;mul.wide.u32 _d16,_r2,640;add.s64 _d12,_d15,_d16;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;
+ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d12,260;ld.relaxed.gpu.global.u32 _r11,[_d14];mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;and.b64 _d2,_d1,2;setp.ne.b64 _p14,_d2,0;
+@_p14 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r11,_r11;setp.eq.b32 _p15,_r11,0;setp.eq.b64 _p16,_d2,0;or.pred _p17,_p16,_p15;
+@_p17 bra _L3;fence.acq_rel.sys;_L3: setp.gt.u64 _p18,_d19,4294967295;cvt.u32.u64 _r12,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d18; }sub.s32 _r14,_r12,_r13;setp.lt.s32 _p19,_r14,0;
+or.pred _p20,_p18,_p19;@_p20 bra _L0;mov.b64 _d7,%7;cvt.u64.u32 _d17,_r10;or.b64 _d22,_d7,_d17;add.s64 _d23,_d12,512;atom.relaxed.sys.global.add.u64 _d20,[_d21],_d22;mov.b64 _d24,0;
+st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r16,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r16,0; vote.sync.ballot.b32 _r15,vote,_r1; }setp.ne.b32 _p21,_r15,0;@_p21 bra _L4;
+mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+        : "=r"(result_)
+        : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
+        : "memory");
+    if (result_ == 0xffffffff) return peal_signal_add_warp(dst.handle, offset, value, channel, flags);
+    return (peal_status_t)result_;
+}
+
+namespace peal_detail {
+template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_add_block_view(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
+    unsigned result_;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<30>;.reg .b32 _r<47>;.reg .b64 _d<25>;mov.u32 _r6,%10;setp.ne.b32 _p1,_r6,0;mov.u32 _r7,%%ntid.x;mov.u32 _r8,%%ntid.y;mov.u32 _r9,%%tid.z;mov.u32 _r10,%%tid.y;
+mad.lo.s32 _r13,_r9,_r8,_r10;mov.u32 _r11,%%tid.x;mad.lo.s32 _r1,_r13,_r7,_r11;mul.lo.s32 _r14,_r8,_r7;mov.u32 _r12,%%ntid.z;mul.lo.s32 _r2,_r14,_r12;@_p1 bra _L0;bra.uni _L1;_L0:
+and.b32 _r15,_r1,-128;sub.s32 _r16,_r2,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p2,_r18,0;and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;selp.b32 _r45,_r17,_r20,_p2;shr.u32 _r21,_r1,7;
+sub.s32 _r44,15,_r21;and.b32 _r43,_r1,127;bra.uni _L2;_L1: mov.b32 _r23,1;mov.b32 _r44,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r23,0; setp.ne.u32 part,_r44,0;
+@part barrier.red.popc.u32 _r22,_r44,_r44,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.eq.b32 _p3,_r22,_r2;mov.b32 _r43,_r1;mov.b32 _r45,_r44;@_p3 bra _L2;mov.b32 _r25,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r23,0; vote.sync.ballot.b32 _r24,vote,_r25; }mov.u32 _r26,%%lanemask_lt;and.b32 _r27,_r26,_r24;popc.b32 _r43,_r27;setp.eq.b32 _p4,_r2,0;mov.b32 _r45,_r44;
+@_p4 bra _L2;shr.u32 _r3,_r1,5;mov.b32 _r44,0;mov.b32 _r41,_r44;mov.b32 _r42,_r44;_L3: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r42;selp.b32 _r29,1,0,_p5;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r29,0; setp.ne.u32 part,_r44,0;@part barrier.red.popc.u32 _r28,_r44,_r44,vote; @!part barrier.red.popc.u32 _r28,0,vote; }setp.lt.u32 _p6,_r42,_r3;
+selp.b32 _r30,_r28,0,_p6;add.s32 _r43,_r30,_r43;add.s32 _r42,_r42,1;add.s32 _r41,_r41,32;setp.lt.u32 _p7,_r41,_r2;mov.b32 _r45,_r44;@_p7 bra _L3;_L2: setp.eq.b32 _p8,_r6,0;@_p8 bra _L4;mov.b32 _r32,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r32,0; setp.ne.u32 part,_r45,0;@part barrier.red.popc.u32 _r31,_r44,_r45,vote; @!part barrier.red.popc.u32 _r31,0,vote; }_L4: setp.ne.b32 _p9,_r43,0;
+mov.b32 _r46,0;@_p9 bra _L5;mov.b32 _r5,%9;mov.b32 _r4,%8;mov.b64 _d6,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;setp.gt.u64 _p10,_d2,_d6;sub.s64 _d8,_d2,_d6;
+setp.gt.u64 _p11,_d8,8;and.pred _p12,_p10,_p11;shr.u64 _d9,_d4,48;cvt.u32.u64 _r33,_d9;and.b32 _r34,_r33,255;setp.le.u32 _p13,_r4,_r34;and.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r5,2;
+and.pred _p16,_p15,_p14;and.b64 _d10,_d3,1;setp.ne.b64 _p17,_d10,0;add.s64 _d21,_d1,_d6;and.b64 _d11,_d21,7;setp.eq.b64 _p18,_d11,0;and.pred _p19,_p17,_p18;and.pred _p20,_p19,_p16;not.pred _p21,_p20;
+@_p21 bra _L5;and.b64 _d15,_d3,-4;mul.wide.u32 _d16,_r4,640;add.s64 _d12,_d15,_d16;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;ld.relaxed.gpu.global.u64 _d19,[_d13];
+add.s64 _d14,_d12,260;ld.relaxed.gpu.global.u32 _r36,[_d14];mov.u32 _r35,%%lanemask_lt; shr.u32 _r35,_r35,31;and.b64 _d5,_d3,2;setp.ne.b64 _p22,_d5,0;@_p22 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L6:
+fence.acq_rel.gpu;_L7: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r36,_r36;setp.eq.b32 _p23,_r36,0;setp.eq.b64 _p24,_d5,0;or.pred _p25,_p24,_p23;@_p25 bra _L8;fence.acq_rel.sys;_L8:
+setp.gt.u64 _p26,_d19,4294967295;cvt.u32.u64 _r37,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d18; }sub.s32 _r39,_r37,_r38;setp.lt.s32 _p27,_r39,0;or.pred _p28,_p26,_p27;@_p28 bra _L5;mov.b64 _d7,%7;
+cvt.u64.u32 _d17,_r35;or.b64 _d22,_d7,_d17;add.s64 _d23,_d12,512;atom.relaxed.sys.global.add.u64 _d20,[_d21],_d22;mov.b64 _d24,0;st.relaxed.gpu.global.u64 [_d23],_d24;mov.b32 _r46,1;_L5:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r46,0; setp.ne.u32 part,_r45,0;@part barrier.red.popc.u32 _r40,_r44,_r45,vote; @!part barrier.red.popc.u32 _r40,0,vote; }setp.ne.b32 _p29,_r40,0;
+@_p29 bra _L9;mov.b32 _v0,0xffffffff;bra _end;_L9: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+        : "=r"(result_)
+        : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
+        : "memory");
+    if (result_ == 0xffffffff) return peal_detail::peal_signal_add_block<WARPGROUP>(dst.handle, offset, value, channel, flags);
+    return (peal_status_t)result_;
+}
+}
+PEAL_DEVICE peal_status_t peal_signal_add_block(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
+    return peal_detail::peal_signal_add_block_view<false>(dst, offset, value, channel, flags);
+}
+PEAL_DEVICE peal_status_t peal_signal_add_warpgroup(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
+    return peal_detail::peal_signal_add_block_view<true>(dst, offset, value, channel, flags);
+}
+
+PEAL_DEVICE peal_status_t peal_signal_set(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
+    unsigned result_;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<20>;.reg .b32 _r<9>;.reg .b64 _d<22>;mov.b32 _r1,%8;mov.b64 _d4,%1;mov.b64 _d1,%3;{.reg .b64 _t;shr.u64 _t,%5,48;cvt.u32.u8 _r2,_t;}mov.b64 _d5,%2;mov.b64 _d6,%6;
+mov.b32 _r3,%9;setp.gt.u64 _p1,_d5,_d6;sub.s64 _d7,_d5,_d6;setp.gt.u64 _p2,_d7,8;and.pred _p3,_p1,_p2;setp.le.u32 _p4,_r1,_r2;and.pred _p5,_p3,_p4;setp.lt.u32 _p6,_r3,2;and.pred _p7,_p6,_p5;
+and.b64 _d8,_d1,1;setp.ne.b64 _p8,_d8,0;add.s64 _d18,_d4,_d6;and.b64 _d9,_d18,7;setp.eq.b64 _p9,_d9,0;and.pred _p10,_p8,_p9;and.pred _p11,_p10,_p7;not.pred _p12,_p11;@_p12 bra _L0;and.b64 _d13,_d1,-4;
+mul.wide.u32 _d14,_r1,640;add.s64 _d10,_d13,_d14;ld.relaxed.gpu.global.u64 _d16,[_d10];add.s64 _d11,_d10,384;ld.relaxed.gpu.global.u64 _d17,[_d11];add.s64 _d12,_d10,260;
+ld.relaxed.gpu.global.u32 _r5,[_d12];mov.u32 _r4,%%lanemask_lt; shr.u32 _r4,_r4,31;and.b64 _d2,_d1,2;setp.ne.b64 _p13,_d2,0;@_p13 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2:
+mov.b64 _d16,_d16;mov.b64 _d17,_d17;mov.b32 _r5,_r5;setp.eq.b32 _p14,_r5,0;setp.eq.b64 _p15,_d2,0;or.pred _p16,_p15,_p14;@_p16 bra _L3;fence.acq_rel.sys;_L3: setp.gt.u64 _p17,_d17,4294967295;
+cvt.u32.u64 _r6,_d17;{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d16; }sub.s32 _r8,_r6,_r7;setp.lt.s32 _p18,_r8,0;or.pred _p19,_p17,_p18;@_p19 bra _L0;mov.b64 _d3,%7;cvt.u64.u32 _d15,_r4;or.b64 _d19,_d3,_d15;
+add.s64 _d20,_d10,512;st.relaxed.sys.global.u64 [_d18],_d19;mov.b64 _d21,0;st.relaxed.gpu.global.u64 [_d20],_d21;bra.uni _L4;_L0: mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end:
+mov.b32 %0,_v0;})ptx"
+        : "=r"(result_)
+        : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
+        : "memory");
+    if (result_ == 0xffffffff) return peal_signal_set(dst.handle, offset, value, channel, flags);
+    return (peal_status_t)result_;
+}
+
+PEAL_DEVICE peal_status_t peal_signal_set_warp(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
+    unsigned result_;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<22>;.reg .b32 _r<17>;.reg .b64 _d<24>;mov.b32 _r4,1;mov.b32 _r5,-1;{ .reg .pred vote; setp.ne.u32 vote,_r4,0; vote.sync.ballot.b32 _r1,vote,_r5; }bar.warp.sync _r1;
+mov.u32 _r6,%%lanemask_lt;and.b32 _r7,_r6,_r1;setp.ne.b32 _p1,_r7,0;mov.b32 _r16,0;@_p1 bra _L0;mov.b64 _d5,%5;mov.b64 _d1,%3;mov.b64 _d4,%2;mov.b64 _d3,%1;mov.b32 _r3,%9;mov.b32 _r2,%8;
+mov.b64 _d6,%6;setp.gt.u64 _p2,_d4,_d6;sub.s64 _d8,_d4,_d6;setp.gt.u64 _p3,_d8,8;and.pred _p4,_p2,_p3;shr.u64 _d9,_d5,48;cvt.u32.u64 _r8,_d9;and.b32 _r9,_r8,255;setp.le.u32 _p5,_r2,_r9;
+and.pred _p6,_p4,_p5;setp.lt.u32 _p7,_r3,2;and.pred _p8,_p7,_p6;and.b64 _d10,_d1,1;setp.ne.b64 _p9,_d10,0;add.s64 _d20,_d3,_d6;and.b64 _d11,_d20,7;setp.eq.b64 _p10,_d11,0;and.pred _p11,_p9,_p10;
+and.pred _p12,_p11,_p8;not.pred _p13,_p12;@_p13 bra _L0;and.b64 _d15,_d1,-4;mul.wide.u32 _d16,_r2,640;add.s64 _d12,_d15,_d16;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;
+ld.relaxed.gpu.global.u64 _d19,[_d13];add.s64 _d14,_d12,260;ld.relaxed.gpu.global.u32 _r11,[_d14];mov.u32 _r10,%%lanemask_lt; shr.u32 _r10,_r10,31;and.b64 _d2,_d1,2;setp.ne.b64 _p14,_d2,0;
+@_p14 bra _L1;fence.acq_rel.sys;bra.uni _L2;_L1: fence.acq_rel.gpu;_L2: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r11,_r11;setp.eq.b32 _p15,_r11,0;setp.eq.b64 _p16,_d2,0;or.pred _p17,_p16,_p15;
+@_p17 bra _L3;fence.acq_rel.sys;_L3: setp.gt.u64 _p18,_d19,4294967295;cvt.u32.u64 _r12,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r13},_d18; }sub.s32 _r14,_r12,_r13;setp.lt.s32 _p19,_r14,0;
+or.pred _p20,_p18,_p19;@_p20 bra _L0;mov.b64 _d7,%7;cvt.u64.u32 _d17,_r10;or.b64 _d21,_d7,_d17;add.s64 _d22,_d12,512;st.relaxed.sys.global.u64 [_d20],_d21;mov.b64 _d23,0;
+st.relaxed.gpu.global.u64 [_d22],_d23;mov.b32 _r16,1;_L0: bar.warp.sync _r1;{ .reg .pred vote; setp.ne.u32 vote,_r16,0; vote.sync.ballot.b32 _r15,vote,_r1; }setp.ne.b32 _p21,_r15,0;@_p21 bra _L4;
+mov.b32 _v0,0xffffffff;bra _end;_L4: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+        : "=r"(result_)
+        : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags)
+        : "memory");
+    if (result_ == 0xffffffff) return peal_signal_set_warp(dst.handle, offset, value, channel, flags);
+    return (peal_status_t)result_;
+}
+
+namespace peal_detail {
+template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_signal_set_block_view(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
+    unsigned result_;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<30>;.reg .b32 _r<47>;.reg .b64 _d<24>;mov.u32 _r6,%10;setp.ne.b32 _p1,_r6,0;mov.u32 _r7,%%ntid.x;mov.u32 _r8,%%ntid.y;mov.u32 _r9,%%tid.z;mov.u32 _r10,%%tid.y;
+mad.lo.s32 _r13,_r9,_r8,_r10;mov.u32 _r11,%%tid.x;mad.lo.s32 _r1,_r13,_r7,_r11;mul.lo.s32 _r14,_r8,_r7;mov.u32 _r12,%%ntid.z;mul.lo.s32 _r2,_r14,_r12;@_p1 bra _L0;bra.uni _L1;_L0:
+and.b32 _r15,_r1,-128;sub.s32 _r16,_r2,_r15;min.u32 _r17,_r16,128;and.b32 _r18,_r17,31;setp.eq.b32 _p2,_r18,0;and.b32 _r19,_r17,224;add.s32 _r20,_r19,32;selp.b32 _r45,_r17,_r20,_p2;shr.u32 _r21,_r1,7;
+sub.s32 _r44,15,_r21;and.b32 _r43,_r1,127;bra.uni _L2;_L1: mov.b32 _r23,1;mov.b32 _r44,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r23,0; setp.ne.u32 part,_r44,0;
+@part barrier.red.popc.u32 _r22,_r44,_r44,vote; @!part barrier.red.popc.u32 _r22,0,vote; }setp.eq.b32 _p3,_r22,_r2;mov.b32 _r43,_r1;mov.b32 _r45,_r44;@_p3 bra _L2;mov.b32 _r25,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r23,0; vote.sync.ballot.b32 _r24,vote,_r25; }mov.u32 _r26,%%lanemask_lt;and.b32 _r27,_r26,_r24;popc.b32 _r43,_r27;setp.eq.b32 _p4,_r2,0;mov.b32 _r45,_r44;
+@_p4 bra _L2;shr.u32 _r3,_r1,5;mov.b32 _r44,0;mov.b32 _r41,_r44;mov.b32 _r42,_r44;_L3: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r42;selp.b32 _r29,1,0,_p5;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r29,0; setp.ne.u32 part,_r44,0;@part barrier.red.popc.u32 _r28,_r44,_r44,vote; @!part barrier.red.popc.u32 _r28,0,vote; }setp.lt.u32 _p6,_r42,_r3;
+selp.b32 _r30,_r28,0,_p6;add.s32 _r43,_r30,_r43;add.s32 _r42,_r42,1;add.s32 _r41,_r41,32;setp.lt.u32 _p7,_r41,_r2;mov.b32 _r45,_r44;@_p7 bra _L3;_L2: setp.eq.b32 _p8,_r6,0;@_p8 bra _L4;mov.b32 _r32,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r32,0; setp.ne.u32 part,_r45,0;@part barrier.red.popc.u32 _r31,_r44,_r45,vote; @!part barrier.red.popc.u32 _r31,0,vote; }_L4: setp.ne.b32 _p9,_r43,0;
+mov.b32 _r46,0;@_p9 bra _L5;mov.b32 _r5,%9;mov.b32 _r4,%8;mov.b64 _d6,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d3,%3;mov.b64 _d4,%5;setp.gt.u64 _p10,_d2,_d6;sub.s64 _d8,_d2,_d6;
+setp.gt.u64 _p11,_d8,8;and.pred _p12,_p10,_p11;shr.u64 _d9,_d4,48;cvt.u32.u64 _r33,_d9;and.b32 _r34,_r33,255;setp.le.u32 _p13,_r4,_r34;and.pred _p14,_p12,_p13;setp.lt.u32 _p15,_r5,2;
+and.pred _p16,_p15,_p14;and.b64 _d10,_d3,1;setp.ne.b64 _p17,_d10,0;add.s64 _d20,_d1,_d6;and.b64 _d11,_d20,7;setp.eq.b64 _p18,_d11,0;and.pred _p19,_p17,_p18;and.pred _p20,_p19,_p16;not.pred _p21,_p20;
+@_p21 bra _L5;and.b64 _d15,_d3,-4;mul.wide.u32 _d16,_r4,640;add.s64 _d12,_d15,_d16;ld.relaxed.gpu.global.u64 _d18,[_d12];add.s64 _d13,_d12,384;ld.relaxed.gpu.global.u64 _d19,[_d13];
+add.s64 _d14,_d12,260;ld.relaxed.gpu.global.u32 _r36,[_d14];mov.u32 _r35,%%lanemask_lt; shr.u32 _r35,_r35,31;and.b64 _d5,_d3,2;setp.ne.b64 _p22,_d5,0;@_p22 bra _L6;fence.acq_rel.sys;bra.uni _L7;_L6:
+fence.acq_rel.gpu;_L7: mov.b64 _d18,_d18;mov.b64 _d19,_d19;mov.b32 _r36,_r36;setp.eq.b32 _p23,_r36,0;setp.eq.b64 _p24,_d5,0;or.pred _p25,_p24,_p23;@_p25 bra _L8;fence.acq_rel.sys;_L8:
+setp.gt.u64 _p26,_d19,4294967295;cvt.u32.u64 _r37,_d19;{ .reg .b32 tmp; mov.b64 {tmp,_r38},_d18; }sub.s32 _r39,_r37,_r38;setp.lt.s32 _p27,_r39,0;or.pred _p28,_p26,_p27;@_p28 bra _L5;mov.b64 _d7,%7;
+cvt.u64.u32 _d17,_r35;or.b64 _d21,_d7,_d17;add.s64 _d22,_d12,512;st.relaxed.sys.global.u64 [_d20],_d21;mov.b64 _d23,0;st.relaxed.gpu.global.u64 [_d22],_d23;mov.b32 _r46,1;_L5:
+{ .reg .pred vote,part; setp.ne.u32 vote,_r46,0; setp.ne.u32 part,_r45,0;@part barrier.red.popc.u32 _r40,_r44,_r45,vote; @!part barrier.red.popc.u32 _r40,0,vote; }setp.ne.b32 _p29,_r40,0;
+@_p29 bra _L9;mov.b32 _v0,0xffffffff;bra _end;_L9: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+        : "=r"(result_)
+        : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)offset), "l"((unsigned long long)value), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
+        : "memory");
+    if (result_ == 0xffffffff) return peal_detail::peal_signal_set_block<WARPGROUP>(dst.handle, offset, value, channel, flags);
+    return (peal_status_t)result_;
+}
+}
+PEAL_DEVICE peal_status_t peal_signal_set_block(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
+    return peal_detail::peal_signal_set_block_view<false>(dst, offset, value, channel, flags);
+}
+PEAL_DEVICE peal_status_t peal_signal_set_warpgroup(peal_remote_view_t dst, uint64_t offset, uint64_t value, uint32_t channel, uint32_t flags) {
+    return peal_detail::peal_signal_set_block_view<true>(dst, offset, value, channel, flags);
 }

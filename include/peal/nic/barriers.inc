@@ -310,329 +310,333 @@ atom.release.gpu.global.and.b32 _r741,[_d476],_r742;bra.uni _L55;_L57: add.s32 _
 
 PEAL_DEVICE peal_status_t peal_flush_warp(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<388>;.reg .b16 _s<11>;.reg .b32 _r<880>;.reg .b64 _d<499>;mov.b64 _d61,%1;mov.b64 _d1,%2;mov.b32 _r121,1;mov.b32 _r122,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r121,0; vote.sync.ballot.b32 _r120,vote,_r122; }bar.warp.sync _r120;shr.u64 _d57,_d1,59;setp.ne.b64 _p3,_d57,5;setp.ne.b64 _p4,_d57,0;selp.b32 _r123,11,1,_p4;
-selp.b32 _r879,_r123,1,_p3;and.b64 _d58,_d1,-72057594037927936;setp.ne.b64 _p5,_d58,3170534137668829184;setp.eq.b64 _p6,_d61,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
-ld.relaxed.gpu.global.v2.u64 {_d59,_d60},[_d61];add.s64 _d64,_d61,16;ld.relaxed.gpu.global.v2.u64 {_d62,_d63},[_d64];shr.u64 _d65,_d63,40;cvt.u32.u64 _r124,_d65;cvt.u32.u64 _r125,_d1;
-setp.eq.b32 _p8,_r124,_r125;setp.eq.b32 _p369,_r120,0;@_p8 bra _L1;bra.uni _L2;_L1: mov.b32 _r134,0;{ .reg .pred vote; setp.ne.u32 vote,_r134,0; vote.sync.ballot.b32 _r133,vote,_r120; }
-setp.eq.b32 _p11,_r133,0;mov.b32 _r879,26;@_p11 bra _L3;mov.b32 _r813,32;@_p369 bra _L4;add.s32 _r135,_r120,-1;not.b32 _r136,_r120;and.b32 _r137,_r136,_r135;popc.b32 _r813,_r137;_L4: mov.b32 _r139,2;
-shfl.sync.idx.b32 _r138,_r139,_r813,31,_r120;setp.gt.u32 _p12,_r138,25;selp.b32 _r879,24,_r138,_p12;bra.uni _L3;_L2: mov.b32 _r127,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r127,0; vote.sync.ballot.b32 _r126,vote,_r120; }setp.eq.b32 _p9,_r126,0;mov.b32 _r879,2;@_p9 bra _L3;mov.b32 _r812,32;@_p369 bra _L5;add.s32 _r128,_r120,-1;
-not.b32 _r129,_r120;and.b32 _r130,_r129,_r128;popc.b32 _r812,_r130;_L5: mov.b32 _r132,2;shfl.sync.idx.b32 _r131,_r132,_r812,31,_r120;setp.gt.u32 _p10,_r131,25;selp.b32 _r879,24,_r131,_p10;_L3:
-setp.ne.b32 _p13,_r879,26;@_p13 bra _L0;add.s64 _d67,_d60,137438945264;shr.u64 _d68,_d67,5;cvt.u32.u64 _r1,_d68;mov.u64 _d66,%%globaltimer;setp.eq.b32 _p14,_r1,0;mov.b32 _r140,26;mov.b32 _r879,_r140;
-@_p14 bra _L6;mov.b64 _d56,%3;add.s64 _d2,_d59,8208;not.b64 _d69,_d56;min.u64 _d70,_d66,_d69;add.s64 _d3,_d70,_d56;mov.b32 _r814,0;bra.uni _L7;_L8: popc.b32 _r804,_r120;add.s32 _r814,_r814,_r804;
-setp.lt.u32 _p365,_r814,_r1;mov.b32 _r879,_r140;@_p365 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";mov.u32 _r141,%%lanemask_lt;and.b32 _r2,_r141,_r120;popc.b32 _r3,_r2;add.s32 _r4,_r3,_r814;
-setp.ge.u32 _p16,_r4,_r1;mov.pred _p15,0;mov.pred _p376,_p15;@_p16 bra _L9;mul.wide.u32 _d76,_r4,32;add.s64 _d77,_d2,_d76;ld.v2.b64 {_d73,_d4},[_d77];ld.relaxed.gpu.global.v2.u64 {_d71,_d72},[_d73];
-add.s64 _d75,_d73,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d74},[_d75];shr.u64 _d78,_d74,40;cvt.u32.u64 _r142,_d78;cvt.u32.u64 _r143,_d4;setp.ne.b32 _p18,_r142,_r143;mov.pred _p17,-1;mov.pred _p376,_p17;
-@_p18 bra _L9;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d74; }and.b32 _r144,_r5,32;setp.ne.b32 _p19,_r144,0;shr.u64 _d79,_d4,48;cvt.u32.u64 _r145,_d79;and.b32 _r6,_r145,255;mov.b32 _r816,-1;@_p19 bra _L10;
-ld.b32 _r7,[_d5+240];mov.b32 _r816,0;mov.b32 _r815,_r816;bra.uni _L11;_L12: selp.b32 _r170,1,0,_p40;and.b32 _r171,_r11,31;shl.b32 _r172,_r170,_r171;or.b32 _r816,_r172,_r14;add.s32 _r815,_r815,4;
-setp.le.u32 _p41,_r815,_r6;@_p41 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";setp.ne.b32 _p20,_r7,0;min.u32 _r8,_r6,_r815;mul.wide.u32 _d96,_r8,640;add.s64 _d81,_d5,_d96;
-ld.relaxed.gpu.global.u64 _d80,[_d81];add.s64 _d83,_d81,384;ld.relaxed.gpu.global.u64 _d82,[_d83];add.s32 _r146,_r815,1;min.u32 _r9,_r6,_r146;mul.wide.u32 _d97,_r9,640;add.s64 _d85,_d5,_d97;
-ld.relaxed.gpu.global.u64 _d84,[_d85];add.s64 _d87,_d85,384;ld.relaxed.gpu.global.u64 _d86,[_d87];add.s32 _r147,_r815,2;min.u32 _r10,_r6,_r147;mul.wide.u32 _d98,_r10,640;add.s64 _d89,_d5,_d98;
-ld.relaxed.gpu.global.u64 _d88,[_d89];add.s64 _d91,_d89,384;ld.relaxed.gpu.global.u64 _d90,[_d91];add.s32 _r148,_r815,3;min.u32 _r11,_r6,_r148;mul.wide.u32 _d99,_r11,640;add.s64 _d93,_d5,_d99;
-ld.relaxed.gpu.global.u64 _d92,[_d93];add.s64 _d95,_d93,384;ld.relaxed.gpu.global.u64 _d94,[_d95];shr.u64 _d100,_d80,32;{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d80; }setp.lt.u64 _p21,_d82,4294967296;
-cvt.u32.u64 _r150,_d82;sub.s32 _r151,_r150,_r149;setp.gt.s32 _p22,_r151,-1;and.pred _p372,_p21,_p22;or.b64 _d103,_d100,4294967296;add.s64 _d102,_d81,512;and.pred _p23,_p20,_p372;@_p23 bra _L13;
-bra.uni _L14;_L13: ld.relaxed.gpu.global.u64 _d101,[_d102];setp.eq.b64 _p372,_d101,_d103;_L14: @_p372 bra _L15;bra.uni _L16;_L15: st.relaxed.gpu.global.u64 [_d102],_d103;_L16: setp.eq.b32 _p24,_r7,0;
-shr.u64 _d104,_d84,32;{ .reg .b32 tmp; mov.b64 {tmp,_r155},_d84; }setp.gt.u64 _p26,_d86,4294967295;cvt.u32.u64 _r156,_d86;sub.s32 _r157,_r156,_r155;setp.lt.s32 _p27,_r157,0;or.pred _p28,_p26,_p27;
-or.pred _p29,_p24,_p28;not.pred _p373,_p28;or.b64 _d107,_d104,4294967296;add.s64 _d106,_d85,512;@_p29 bra _L17;ld.relaxed.gpu.global.u64 _d105,[_d106];setp.eq.b64 _p373,_d105,_d107;_L17:
-not.pred _p30,_p373;@_p30 bra _L18;st.relaxed.gpu.global.u64 [_d106],_d107;_L18: shr.u64 _d108,_d88,32;{ .reg .b32 tmp; mov.b64 {tmp,_r161},_d88; }setp.gt.u64 _p31,_d90,4294967295;
-cvt.u32.u64 _r162,_d90;sub.s32 _r163,_r162,_r161;setp.lt.s32 _p32,_r163,0;or.pred _p33,_p31,_p32;or.pred _p34,_p24,_p33;not.pred _p374,_p33;or.b64 _d111,_d108,4294967296;add.s64 _d110,_d89,512;
-@_p34 bra _L19;ld.relaxed.gpu.global.u64 _d109,[_d110];setp.eq.b64 _p374,_d109,_d111;_L19: not.pred _p35,_p374;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d110],_d111;_L20: shr.u64 _d112,_d92,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d92; }setp.gt.u64 _p36,_d94,4294967295;cvt.u32.u64 _r168,_d94;sub.s32 _r169,_r168,_r167;setp.lt.s32 _p37,_r169,0;or.pred _p38,_p36,_p37;or.pred _p39,_p24,_p38;
-not.pred _p375,_p38;or.b64 _d115,_d112,4294967296;add.s64 _d114,_d93,512;@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d113,[_d114];setp.eq.b64 _p375,_d113,_d115;_L21: not.pred _p25,_p372;
-selp.b32 _r152,1,0,_p25;and.b32 _r153,_r8,31;shl.b32 _r154,_r152,_r153;or.b32 _r12,_r154,_r816;selp.b32 _r158,1,0,_p30;and.b32 _r159,_r9,31;shl.b32 _r160,_r158,_r159;or.b32 _r13,_r160,_r12;
-selp.b32 _r164,1,0,_p35;and.b32 _r165,_r10,31;shl.b32 _r166,_r164,_r165;or.b32 _r14,_r166,_r13;not.pred _p40,_p375;@_p40 bra _L12;st.relaxed.gpu.global.u64 [_d114],_d115;bra.uni _L12;_L10:
-setp.eq.b32 _p42,_r816,0;mov.pred _p376,_p15;@_p42 bra _L9;mov.b32 _r817,0;bra.uni _L22;_L23: fence.acq_rel.gpu;_L24: shr.u32 _r298,_r296,8;prmt.b32 _r299,_r17,0,0x123U;shr.u32 _r300,_r299,8;
-cvt.u64.u32 _d171,_r300;shl.b64 _d172,_d171,32;cvt.u64.u32 _d173,_r298;or.b64 _d170,_d172,_d173;st.mmio.relaxed.sys.global.u64 [_d8],_d170;_L25: sub.s32 _r302,_r823,_r20;mul.wide.u32 _d176,_r302,8;
-not.b64 _d177,_d176;mov.u32 _r301,%%lanemask_lt; shr.u32 _r301,_r301,31;cvt.u64.u32 _d178,_r301;or.b64 _d175,_d178,_d177;atom.release.gpu.global.add.u64 _d174,[_d117],_d175;_L26: add.s32 _r817,_r15,1;
-setp.eq.b32 _p94,_r15,_r6;mov.pred _p376,_p17;@_p94 bra _L9;_L22: .pragma "nounroll";mov.b32 _r15,_r817;and.b32 _r173,_r15,31;shr.u32 _r174,_r816,_r173;and.b32 _r175,_r174,1;setp.ne.b32 _p43,_r175,0;
-not.pred _p44,_p43;@_p44 bra _L26;mul.wide.u32 _d118,_r15,640;add.s64 _d117,_d5,_d118;ld.relaxed.gpu.global.u64 _d116,[_d117];and.b64 _d119,_d116,4294967288;setp.ne.b64 _p45,_d119,0;@_p45 bra _L27;
-bra.uni _L26;_L27: ld.b64 _d6,[_d117+136];ld.v2.b64 {_d7,_d8},[_d117+144];ld.v4.b32 {_r16,_r17,_r18,_r176},[_d117+160];mov.b64 _d121,2;atom.release.gpu.global.or.b64 _d120,[_d117],_d121;
-and.b64 _d122,_d120,2;setp.ne.b64 _p46,_d122,0;@_p46 bra _L26;and.b64 _d123,_d120,1;setp.ne.b64 _p47,_d123,0;not.pred _p48,_p47;@_p48 bra _L28;mov.u64 _d486,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d124,[_d117];and.b64 _d125,_d124,1;setp.ne.b64 _p49,_d125,0;not.pred _p50,_p49;@_p50 bra _L28;bra.uni _L29;_L28: mov.b64 _d138,3;
-atom.acquire.gpu.global.xor.b64 _d137,[_d117],_d138;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d137; }cvt.u32.u64 _r178,_d137;shr.u32 _r179,_r178,3;sub.s32 _r20,_r19,_r179;shr.u64 _d139,_d137,2;
-and.b64 _d140,_d139,1;setp.ne.b64 _p58,_d140,0;setp.eq.b32 _p59,_r179,0;or.pred _p60,_p58,_p59;mov.b32 _r823,_r20;@_p60 bra _L30;bra.uni _L31;_L30: setp.eq.b32 _p91,_r823,_r20;@_p91 bra _L25;
-and.b32 _r39,_r18,1;setp.eq.b32 _p92,_r39,0;@_p92 bra _L32;bra.uni _L33;_L32: fence.acq_rel.gpu;bra.uni _L34;_L35: setp.lt.s32 _p90,_r821,0;@_p90 bra _L31;bra.uni _L30;_L31: .pragma "nounroll";
-add.s32 _r21,_r16,-1;and.b32 _r180,_r823,_r21;shr.u32 _r181,_r180,5;mul.wide.u32 _d157,_r181,8;add.s64 _d142,_d6,_d157;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r182,_r823,32;
-and.b32 _r183,_r182,_r21;shr.u32 _r184,_r183,5;mul.wide.u32 _d158,_r184,8;add.s64 _d144,_d6,_d158;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r185,_r823,64;and.b32 _r186,_r185,_r21;
-shr.u32 _r187,_r186,5;mul.wide.u32 _d159,_r187,8;add.s64 _d146,_d6,_d159;ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r188,_r823,96;and.b32 _r189,_r188,_r21;shr.u32 _r190,_r189,5;
-mul.wide.u32 _d160,_r190,8;add.s64 _d148,_d6,_d160;ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r191,_r823,128;and.b32 _r192,_r191,_r21;shr.u32 _r193,_r192,5;mul.wide.u32 _d161,_r193,8;
-add.s64 _d150,_d6,_d161;ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r194,_r823,160;and.b32 _r195,_r194,_r21;shr.u32 _r196,_r195,5;mul.wide.u32 _d162,_r196,8;add.s64 _d152,_d6,_d162;
-ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r197,_r823,192;and.b32 _r198,_r197,_r21;shr.u32 _r199,_r198,5;mul.wide.u32 _d163,_r199,8;add.s64 _d154,_d6,_d163;
-ld.relaxed.gpu.global.u64 _d153,[_d154];add.s32 _r200,_r823,224;and.b32 _r201,_r200,_r21;shr.u32 _r202,_r201,5;mul.wide.u32 _d164,_r202,8;add.s64 _d156,_d6,_d164;
-ld.relaxed.gpu.global.u64 _d155,[_d156];cvt.u32.u64 _r203,_d141;max.u32 _r29,_r16,32;and.b32 _r204,_r823,_r29;setp.ne.b32 _p61,_r204,0;selp.b32 _r205,-1,0,_p61;xor.b32 _r206,_r203,_r205;
-and.b32 _r207,_r823,31;shr.u32 _r208,_r206,_r207;not.b32 _r30,_r208;setp.eq.b32 _p62,_r30,0;mov.b32 _r819,32;@_p62 bra _L36;add.s32 _r209,_r30,-1;not.b32 _r210,_r30;and.b32 _r211,_r210,_r209;
-popc.b32 _r819,_r211;_L36: and.b32 _r28,_r823,-32;add.s32 _r823,_r819,_r823;sub.s32 _r212,_r823,_r28;add.s32 _r213,_r212,-32;setp.lt.s32 _p63,_r213,0;@_p63 bra _L37;cvt.u32.u64 _r214,_d143;
-and.b32 _r215,_r823,_r29;setp.ne.b32 _p64,_r215,0;selp.b32 _r216,-1,0,_p64;xor.b32 _r217,_r214,_r216;and.b32 _r218,_r823,31;shr.u32 _r219,_r217,_r218;not.b32 _r32,_r219;setp.eq.b32 _p65,_r32,0;
-mov.b32 _r822,32;@_p65 bra _L38;add.s32 _r220,_r32,-1;not.b32 _r221,_r32;and.b32 _r222,_r221,_r220;popc.b32 _r822,_r222;_L38: add.s32 _r823,_r822,_r823;_L37: sub.s32 _r223,_r823,_r28;
-add.s32 _r224,_r223,-64;setp.lt.s32 _p66,_r224,0;@_p66 bra _L39;cvt.u32.u64 _r22,_d145;and.b32 _r225,_r823,_r29;setp.ne.b32 _p67,_r225,0;selp.b32 _r226,-1,0,_p67;xor.b32 _r227,_r22,_r226;
-and.b32 _r228,_r823,31;shr.u32 _r229,_r227,_r228;not.b32 _r33,_r229;setp.eq.b32 _p68,_r33,0;mov.b32 _r824,32;@_p68 bra _L40;add.s32 _r230,_r33,-1;not.b32 _r231,_r33;and.b32 _r232,_r231,_r230;
-popc.b32 _r824,_r232;_L40: add.s32 _r823,_r824,_r823;_L39: sub.s32 _r233,_r823,_r28;add.s32 _r234,_r233,-96;setp.lt.s32 _p69,_r234,0;@_p69 bra _L41;cvt.u32.u64 _r23,_d147;and.b32 _r235,_r823,_r29;
-setp.ne.b32 _p70,_r235,0;selp.b32 _r236,-1,0,_p70;xor.b32 _r237,_r23,_r236;and.b32 _r238,_r823,31;shr.u32 _r239,_r237,_r238;not.b32 _r34,_r239;setp.eq.b32 _p71,_r34,0;mov.b32 _r825,32;@_p71 bra _L42;
-add.s32 _r240,_r34,-1;not.b32 _r241,_r34;and.b32 _r242,_r241,_r240;popc.b32 _r825,_r242;_L42: add.s32 _r823,_r825,_r823;_L41: sub.s32 _r243,_r823,_r28;add.s32 _r244,_r243,-128;
-setp.lt.s32 _p72,_r244,0;@_p72 bra _L43;cvt.u32.u64 _r24,_d149;and.b32 _r245,_r823,_r29;setp.ne.b32 _p73,_r245,0;selp.b32 _r246,-1,0,_p73;xor.b32 _r247,_r24,_r246;and.b32 _r248,_r823,31;
-shr.u32 _r249,_r247,_r248;not.b32 _r35,_r249;setp.eq.b32 _p74,_r35,0;mov.b32 _r826,32;@_p74 bra _L44;add.s32 _r250,_r35,-1;not.b32 _r251,_r35;and.b32 _r252,_r251,_r250;popc.b32 _r826,_r252;_L44:
-add.s32 _r823,_r826,_r823;_L43: sub.s32 _r253,_r823,_r28;add.s32 _r254,_r253,-160;setp.lt.s32 _p75,_r254,0;@_p75 bra _L45;cvt.u32.u64 _r25,_d151;and.b32 _r255,_r823,_r29;setp.ne.b32 _p76,_r255,0;
-selp.b32 _r256,-1,0,_p76;xor.b32 _r257,_r25,_r256;and.b32 _r258,_r823,31;shr.u32 _r259,_r257,_r258;not.b32 _r36,_r259;setp.eq.b32 _p77,_r36,0;mov.b32 _r827,32;@_p77 bra _L46;add.s32 _r260,_r36,-1;
-not.b32 _r261,_r36;and.b32 _r262,_r261,_r260;popc.b32 _r827,_r262;_L46: add.s32 _r823,_r827,_r823;_L45: sub.s32 _r263,_r823,_r28;add.s32 _r264,_r263,-192;setp.lt.s32 _p78,_r264,0;@_p78 bra _L47;
-cvt.u32.u64 _r26,_d153;and.b32 _r265,_r823,_r29;setp.ne.b32 _p79,_r265,0;selp.b32 _r266,-1,0,_p79;xor.b32 _r267,_r26,_r266;and.b32 _r268,_r823,31;shr.u32 _r269,_r267,_r268;not.b32 _r37,_r269;
-setp.eq.b32 _p80,_r37,0;mov.b32 _r828,32;@_p80 bra _L48;add.s32 _r270,_r37,-1;not.b32 _r271,_r37;and.b32 _r272,_r271,_r270;popc.b32 _r828,_r272;_L48: add.s32 _r823,_r828,_r823;_L47:
-sub.s32 _r273,_r823,_r28;add.s32 _r274,_r273,-224;setp.lt.s32 _p81,_r274,0;@_p81 bra _L49;cvt.u32.u64 _r27,_d155;and.b32 _r275,_r823,_r29;setp.ne.b32 _p82,_r275,0;selp.b32 _r276,-1,0,_p82;
-xor.b32 _r277,_r27,_r276;and.b32 _r278,_r823,31;shr.u32 _r279,_r277,_r278;not.b32 _r38,_r279;setp.eq.b32 _p83,_r38,0;mov.b32 _r829,32;@_p83 bra _L50;add.s32 _r280,_r38,-1;not.b32 _r281,_r38;
-and.b32 _r282,_r281,_r280;popc.b32 _r829,_r282;_L50: add.s32 _r823,_r829,_r823;_L49: add.s32 _r283,_r28,256;setp.ne.b32 _p84,_r823,_r283;sub.s32 _r821,_r823,_r19;setp.lt.s32 _p85,_r821,0;
-and.pred _p86,_p84,_p85;@_p86 bra _L51;bra.uni _L35;_L51: and.b32 _r284,_r823,31;or.b32 _r285,_r284,32;mov.b64 _d168,1;shl.b64 _d167,_d168,_r285;and.b32 _r286,_r823,_r21;shr.u32 _r287,_r286,5;
-mul.wide.u32 _d169,_r287,8;add.s64 _d166,_d6,_d169;atom.relaxed.gpu.global.or.b64 _d165,[_d166],_d167;and.b32 _r288,_r823,_r29;setp.ne.b32 _p87,_r288,0;cvt.u32.u64 _r289,_d165;
-selp.b32 _r290,-1,0,_p87;xor.b32 _r291,_r289,_r290;shr.u32 _r292,_r291,_r284;not.b32 _r31,_r292;setp.eq.b32 _p88,_r31,0;mov.b32 _r820,32;@_p88 bra _L52;add.s32 _r293,_r31,-1;not.b32 _r294,_r31;
-and.b32 _r295,_r294,_r293;popc.b32 _r820,_r295;_L52: setp.eq.b32 _p89,_r820,0;@_p89 bra _L30;add.s32 _r823,_r820,_r823;sub.s32 _r821,_r823,_r19;bra.uni _L35;_L29: mov.b32 _r818,0;bra.uni _L53;_L54:
-ld.relaxed.gpu.global.u64 _d131,[_d117];and.b64 _d132,_d131,1;setp.ne.b64 _p54,_d132,0;not.pred _p55,_p54;@_p55 bra _L28;_L53: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d486;
-ld.b64 _d126,[_d117+192];ld.b64 _d127,[_d126];shr.u64 _d128,_d127,3;setp.le.u64 _p51,_d10,_d128;@_p51 bra _L55;add.s32 _r818,_r818,1;setp.eq.b32 _p52,_r818,8;mov.b64 _d486,_d9;@_p52 bra _L56;_L55:
-setp.gt.u64 _p53,_d10,32000;@_p53 bra _L57;bra.uni _L54;_L57: shr.u64 _d129,_d10,7;min.u64 _d130,_d129,4000;cvt.u32.u64 _r177,_d130;nanosleep.u32 _r177;bra.uni _L54;_L33: fence.acq_rel.sys;_L34:
-and.b32 _r297,_r823,65535;prmt.b32 _r296,_r297,0,0x123U;st.relaxed.sys.global.u32 [_d7],_r296;setp.eq.b64 _p93,_d8,0;@_p93 bra _L25;@_p92 bra _L23;fence.acq_rel.sys;bra.uni _L24;_L56:
-add.s64 _d133,_d117,384;ld.relaxed.gpu.global.u64 _d487,[_d133];_L58: .pragma "nounroll";setp.gt.u64 _p56,_d487,4294967295;@_p56 bra _L59;or.b64 _d134,_d487,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d133],_d487,_d134;setp.ne.b64 _p57,_d11,_d487;mov.b64 _d487,_d11;@_p57 bra _L58;_L59: mov.b64 _d136,4;atom.relaxed.gpu.global.or.b64 _d135,[_d117],_d136;
-bra.uni _L26;_L9: selp.b32 _r304,1,0,_p376;{ .reg .pred vote; setp.ne.u32 vote,_r304,0; vote.sync.ballot.b32 _r303,vote,_r120; }setp.eq.b32 _p95,_r303,0;@_p95 bra _L8;mov.b32 _r830,0;bra.uni _L60;
-_L61: setp.eq.b32 _p359,_r50,1;bar.warp.sync _r120;selp.b32 _r801,1,0,_p359;{ .reg .pred vote; setp.ne.u32 vote,_r801,0; vote.sync.ballot.b32 _r800,vote,_r120; }setp.eq.b32 _p360,_r800,0;
-selp.b32 _r879,26,8,_p360;_L62: setp.eq.b32 _p361,_r879,26;@_p361 bra _L63;bra.uni _L6;_L63: add.s32 _r830,_r830,1;setp.ge.u32 _p362,_r3,_r830;and.pred _p363,_p376,_p362;selp.b32 _r803,1,0,_p363;
-{ .reg .pred vote; setp.ne.u32 vote,_r803,0; vote.sync.ballot.b32 _r802,vote,_r120; }setp.eq.b32 _p364,_r802,0;@_p364 bra _L8;_L60: .pragma "nounroll";setp.eq.b32 _p96,_r3,_r830;
-and.pred _p97,_p376,_p96;selp.b32 _r306,1,0,_p97;{ .reg .pred vote; setp.ne.u32 vote,_r306,0; vote.sync.ballot.b32 _r305,vote,_r120; }setp.eq.b32 _p98,_r305,0;@_p98 bra _L63;add.s32 _r307,_r830,_r814;
-mul.wide.u32 _d185,_r307,32;add.s64 _d186,_d2,_d185;ld.v2.b64 {_d181,_d12},[_d186];ld.relaxed.gpu.global.v2.u64 {_d179,_d180},[_d181];add.s64 _d184,_d181,16;
-ld.relaxed.gpu.global.v2.u64 {_d182,_d183},[_d184];shr.u64 _d187,_d183,40;cvt.u32.u64 _r308,_d187;cvt.u32.u64 _r309,_d12;setp.eq.b32 _p99,_r308,_r309;@_p99 bra _L64;bra.uni _L65;_L64: mov.b32 _r318,0;
-{ .reg .pred vote; setp.ne.u32 vote,_r318,0; vote.sync.ballot.b32 _r317,vote,_r120; }setp.eq.b32 _p102,_r317,0;mov.b32 _r879,26;@_p102 bra _L66;mov.b32 _r832,32;@_p369 bra _L67;add.s32 _r319,_r120,-1;
-not.b32 _r320,_r120;and.b32 _r321,_r320,_r319;popc.b32 _r832,_r321;_L67: mov.b32 _r323,2;shfl.sync.idx.b32 _r322,_r323,_r832,31,_r120;setp.gt.u32 _p103,_r322,25;selp.b32 _r879,24,_r322,_p103;
-bra.uni _L66;_L65: mov.b32 _r311,1;{ .reg .pred vote; setp.ne.u32 vote,_r311,0; vote.sync.ballot.b32 _r310,vote,_r120; }setp.eq.b32 _p100,_r310,0;mov.b32 _r879,2;@_p100 bra _L66;mov.b32 _r831,32;
-@_p369 bra _L68;add.s32 _r312,_r120,-1;not.b32 _r313,_r120;and.b32 _r314,_r313,_r312;popc.b32 _r831,_r314;_L68: mov.b32 _r316,2;shfl.sync.idx.b32 _r315,_r316,_r831,31,_r120;setp.gt.u32 _p101,_r315,25;
-selp.b32 _r879,24,_r315,_p101;_L66: setp.ne.b32 _p104,_r879,26;@_p104 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d183; }shr.u64 _d188,_d12,48;cvt.u32.u64 _r324,_d188;and.b32 _r41,_r324,255;
-setp.ne.b32 _p105,_r2,0;mov.b32 _r834,0;@_p105 bra _L69;and.b32 _r325,_r40,32;setp.ne.b32 _p106,_r325,0;mov.b32 _r834,-1;@_p106 bra _L69;ld.b32 _r42,[_d182+240];mov.b32 _r834,0;mov.b32 _r833,_r834;
-bra.uni _L70;_L71: selp.b32 _r350,1,0,_p127;and.b32 _r351,_r46,31;shl.b32 _r352,_r350,_r351;or.b32 _r834,_r352,_r49;add.s32 _r833,_r833,4;setp.le.u32 _p128,_r833,_r41;@_p128 bra _L70;bra.uni _L69;
-_L70: .pragma "nounroll";setp.ne.b32 _p107,_r42,0;min.u32 _r43,_r41,_r833;mul.wide.u32 _d205,_r43,640;add.s64 _d190,_d182,_d205;ld.relaxed.gpu.global.u64 _d189,[_d190];add.s64 _d192,_d190,384;
-ld.relaxed.gpu.global.u64 _d191,[_d192];add.s32 _r326,_r833,1;min.u32 _r44,_r41,_r326;mul.wide.u32 _d206,_r44,640;add.s64 _d194,_d182,_d206;ld.relaxed.gpu.global.u64 _d193,[_d194];
-add.s64 _d196,_d194,384;ld.relaxed.gpu.global.u64 _d195,[_d196];add.s32 _r327,_r833,2;min.u32 _r45,_r41,_r327;mul.wide.u32 _d207,_r45,640;add.s64 _d198,_d182,_d207;
-ld.relaxed.gpu.global.u64 _d197,[_d198];add.s64 _d200,_d198,384;ld.relaxed.gpu.global.u64 _d199,[_d200];add.s32 _r328,_r833,3;min.u32 _r46,_r41,_r328;mul.wide.u32 _d208,_r46,640;
-add.s64 _d202,_d182,_d208;ld.relaxed.gpu.global.u64 _d201,[_d202];add.s64 _d204,_d202,384;ld.relaxed.gpu.global.u64 _d203,[_d204];shr.u64 _d209,_d189,32;{ .reg .b32 tmp; mov.b64 {tmp,_r329},_d189; }
-setp.lt.u64 _p108,_d191,4294967296;cvt.u32.u64 _r330,_d191;sub.s32 _r331,_r330,_r329;setp.gt.s32 _p109,_r331,-1;and.pred _p377,_p108,_p109;or.b64 _d212,_d209,4294967296;add.s64 _d211,_d190,512;
-and.pred _p110,_p107,_p377;@_p110 bra _L72;bra.uni _L73;_L72: ld.relaxed.gpu.global.u64 _d210,[_d211];setp.eq.b64 _p377,_d210,_d212;_L73: @_p377 bra _L74;bra.uni _L75;_L74:
-st.relaxed.gpu.global.u64 [_d211],_d212;_L75: setp.eq.b32 _p111,_r42,0;shr.u64 _d213,_d193,32;{ .reg .b32 tmp; mov.b64 {tmp,_r335},_d193; }setp.gt.u64 _p113,_d195,4294967295;cvt.u32.u64 _r336,_d195;
-sub.s32 _r337,_r336,_r335;setp.lt.s32 _p114,_r337,0;or.pred _p115,_p113,_p114;or.pred _p116,_p111,_p115;not.pred _p378,_p115;or.b64 _d216,_d213,4294967296;add.s64 _d215,_d194,512;@_p116 bra _L76;
-ld.relaxed.gpu.global.u64 _d214,[_d215];setp.eq.b64 _p378,_d214,_d216;_L76: not.pred _p117,_p378;@_p117 bra _L77;st.relaxed.gpu.global.u64 [_d215],_d216;_L77: shr.u64 _d217,_d197,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r341},_d197; }setp.gt.u64 _p118,_d199,4294967295;cvt.u32.u64 _r342,_d199;sub.s32 _r343,_r342,_r341;setp.lt.s32 _p119,_r343,0;or.pred _p120,_p118,_p119;
-or.pred _p121,_p111,_p120;not.pred _p379,_p120;or.b64 _d220,_d217,4294967296;add.s64 _d219,_d198,512;@_p121 bra _L78;ld.relaxed.gpu.global.u64 _d218,[_d219];setp.eq.b64 _p379,_d218,_d220;_L78:
-not.pred _p122,_p379;@_p122 bra _L79;st.relaxed.gpu.global.u64 [_d219],_d220;_L79: shr.u64 _d221,_d201,32;{ .reg .b32 tmp; mov.b64 {tmp,_r347},_d201; }setp.gt.u64 _p123,_d203,4294967295;
-cvt.u32.u64 _r348,_d203;sub.s32 _r349,_r348,_r347;setp.lt.s32 _p124,_r349,0;or.pred _p125,_p123,_p124;or.pred _p126,_p111,_p125;not.pred _p380,_p125;or.b64 _d224,_d221,4294967296;
-add.s64 _d223,_d202,512;@_p126 bra _L80;ld.relaxed.gpu.global.u64 _d222,[_d223];setp.eq.b64 _p380,_d222,_d224;_L80: not.pred _p112,_p377;selp.b32 _r332,1,0,_p112;and.b32 _r333,_r43,31;
-shl.b32 _r334,_r332,_r333;or.b32 _r47,_r334,_r834;selp.b32 _r338,1,0,_p117;and.b32 _r339,_r44,31;shl.b32 _r340,_r338,_r339;or.b32 _r48,_r340,_r47;selp.b32 _r344,1,0,_p122;and.b32 _r345,_r45,31;
-shl.b32 _r346,_r344,_r345;or.b32 _r49,_r346,_r48;not.pred _p127,_p380;@_p127 bra _L71;st.relaxed.gpu.global.u64 [_d223],_d224;bra.uni _L71;_L69: mov.b32 _r835,32;@_p369 bra _L81;
-add.s32 _r353,_r120,-1;not.b32 _r354,_r120;and.b32 _r355,_r354,_r353;popc.b32 _r835,_r355;_L81: shfl.sync.idx.b32 _r356,_r834,_r835,31,_r120;bfe.u32 _r358,_r40,5,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r358,0; vote.sync.ballot.b32 _r357,vote,_r120; }mov.b32 _r50,0;mov.b32 _r836,_r50;_L82: .pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84:
-setp.ne.b32 _p356,_r357,0;max.u32 _r50,_r878,_r50;not.pred _p357,_p1;and.pred _p1,_p356,_p357;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;bra.uni _L86;_L83: .pragma "nounroll";
-and.b32 _r359,_r836,31;shr.u32 _r360,_r356,_r359;and.b32 _r361,_r360,1;setp.ne.b32 _p129,_r361,0;not.pred _p130,_p129;@_p130 bra _L85;mul.wide.u32 _d225,_r836,640;add.s64 _d488,_d182,_d225;
-@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d227,_d488,264;ld.relaxed.gpu.global.u64 _d226,[_d227];and.b64 _d488,_d226,-2;_L88: mov.pred _p381,0;mov.b32 _r362,0;mov.b32 _r879,_r362;_L89:
-.pragma "nounroll";mov.b32 _r51,_r362;@_p105 bra _L90;ld.relaxed.gpu.global.u64 _d228,[_d488];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d228; }_L90: setp.ne.b32 _p131,_r879,0;setp.eq.b32 _p371,_r2,0;
-add.s64 _d483,_d488,520;add.s64 _d484,_d488,384;add.s64 _d485,_d488,528;@_p131 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p228,_r879,0;not.pred _p229,_p381;and.pred _p230,_p229,_p228;@_p230 bra _L93;
-bra.uni _L94;_L93: ld.b32 _r527,[_d488+240];setp.eq.b32 _p231,_r527,0;mov.pred _p381,0;mov.b32 _r879,0;@_p231 bra _L94;mov.u64 _d307,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d488];
-mov.u64 _d309,%%globaltimer;mov.b32 _r855,0;mov.pred _p384,0;add.s64 _d447,_d488,540;@_p105 bra _L95;bra.uni _L96;_L95: bar.warp.sync _r120;shfl.sync.idx.b32 _r764,_r855,_r835,31,_r120;
-mov.u64 _d445,%%globaltimer;sub.s64 _d30,_d445,_d309;setp.gt.u64 _p340,_d30,49999;and.pred _p341,_p371,_p340;@_p341 bra _L97;bra.uni _L98;_L97: atom.relaxed.gpu.global.add.u64 _d446,[_d483],_d30;_L98:
-setp.gt.u32 _p339,_r764,25;selp.b32 _r879,24,_r764,_p339;mov.pred _p381,-1;not.pred _p342,_p384;@_p342 bra _L89;mov.b32 _r766,-1;atom.relaxed.gpu.global.add.u32 _r765,[_d447],_r766;bra.uni _L89;_L92:
-mov.b32 _r879,0;mov.b32 _r837,_r879;@_p105 bra _L99;ld.acquire.gpu.global.u64 _d229,[_d484];setp.gt.u64 _p132,_d229,4294967295;cvt.u32.u64 _r363,_d229;sub.s32 _r364,_r363,_r51;
-setp.lt.s32 _p133,_r364,0;or.pred _p134,_p132,_p133;selp.b32 _r837,1,0,_p134;_L99: { .reg .pred vote; setp.ne.u32 vote,_r837,0; vote.sync.ballot.b32 _r365,vote,_r120; }setp.eq.b32 _p135,_r365,0;
-@_p135 bra _L91;mov.u64 _d230,%%globaltimer;mov.b32 _r850,26;@_p105 bra _L100;ld.relaxed.gpu.global.u64 _d232,[_d488];cvt.u32.u64 _r366,_d232;shr.u32 _r367,_r366,3;setp.ne.b32 _p136,_r367,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r368},_d232; }sub.s32 _r369,_r368,_r367;and.b32 _r370,_r369,31;setp.eq.b32 _p137,_r370,0;selp.b32 _r371,-31,0,_p137;selp.b32 _r372,_r371,0,_p136;
-add.s32 _r373,_r51,_r367;sub.s32 _r374,_r368,_r373;add.s32 _r375,_r374,_r372;setp.gt.s32 _p138,_r375,-1;@_p138 bra _L100;ld.b64 _d14,[_d488+136];ld.v2.b64 {_d15,_d16},[_d488+144];
-ld.v4.b32 {_r52,_r53,_r54,_r376},[_d488+160];mov.b64 _d234,2;atom.release.gpu.global.or.b64 _d233,[_d488],_d234;and.b64 _d235,_d233,2;setp.ne.b64 _p139,_d235,0;@_p139 bra _L100;and.b64 _d236,_d233,1;
-setp.ne.b64 _p140,_d236,0;not.pred _p141,_p140;@_p141 bra _L101;mov.u64 _d489,%%globaltimer;ld.relaxed.gpu.global.u64 _d237,[_d488];and.b64 _d238,_d237,1;setp.ne.b64 _p142,_d238,0;
-not.pred _p143,_p142;@_p143 bra _L101;bra.uni _L102;_L101: mov.b64 _d250,3;atom.acquire.gpu.global.xor.b64 _d249,[_d488],_d250;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d249; }cvt.u32.u64 _r379,_d249;
-shr.u32 _r380,_r379,3;sub.s32 _r56,_r55,_r380;shr.u64 _d251,_d249,2;and.b64 _d252,_d251,1;setp.ne.b64 _p154,_d252,0;setp.eq.b32 _p155,_r380,0;or.pred _p156,_p154,_p155;mov.b32 _r843,_r56;
-@_p156 bra _L103;bra.uni _L104;_L103: setp.eq.b32 _p187,_r843,_r56;@_p187 bra _L105;and.b32 _r76,_r54,1;setp.eq.b32 _p188,_r76,0;@_p188 bra _L106;bra.uni _L107;_L106: fence.acq_rel.gpu;bra.uni _L108;
-_L96: max.u64 _d310,_d3,_d307;sub.s64 _d28,_d310,_d307;{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d308; }ld.b64 _d29,[_d488+192];mov.pred _p384,0;mov.pred _p385,_p384;_L109: .pragma "nounroll";
-add.s64 _d311,_d488,536;ld.relaxed.gpu.global.u32 _r528,[_d311];ld.b32 _d31,[_d488+240];ld.relaxed.gpu.global.u64 _d312,[_d488];ld.acquire.gpu.global.u64 _d313,[_d484];shr.u64 _d314,_d313,32;
-setp.ne.b64 _p232,_d314,0;@_p232 bra _L110;sub.s32 _r529,_r528,_r80;{ .reg .b32 tmp; mov.b64 {tmp,_r82},_d312; }sub.s32 _r530,_r82,_r80;setp.gt.u32 _p233,_r529,_r530;@_p233 bra _L111;bra.uni _L110;
-_L111: cvt.u32.u64 _r531,_d31;add.s32 _r84,_r531,_r82;cvt.u32.u64 _r532,_d313;add.s64 _d33,_d488,160;ld.b32 _r533,[_d488+160];sub.s32 _r534,_r532,_r84;add.s32 _r85,_r534,_r533;
-setp.gt.s32 _p239,_r85,-1;@_p239 bra _L112;bra.uni _L113;_L112: mul.lo.s64 _d37,_d31,4294967304;add.s64 _d324,_d37,_d312;atom.relaxed.gpu.global.cas.b64 _d323,[_d488],_d312,_d324;
-setp.ne.b64 _p253,_d323,_d312;mov.b32 _r876,26;@_p253 bra _L114;st.relaxed.gpu.global.u32 [_d311],_r84;ld.v2.b64 {_d38,_d39},[_d488+128];ld.v2.b64 {_d40,_d41},[_d488+144];
-ld.v4.b32 {_r88,_r89,_r90,_r546},[_d33];setp.eq.b32 _p254,_r531,0;@_p254 bra _L115;add.s32 _r859,_r88,-1;setp.eq.b32 _p255,_r531,1;shl.b32 _r808,_r89,8;@_p255 bra _L116;bra.uni _L117;_L116:
-or.b32 _r547,_r808,3;prmt.b32 _r858,_r547,0,0x123U;mov.b32 _r860,0;bra.uni _L118;_L110: { .reg .b32 tmp; mov.b64 {tmp,_r81},_d313; }setp.gt.u64 _p234,_d313,111669149695;selp.b32 _r83,24,_r81,_p234;
-setp.eq.b32 _p235,_r83,0;@_p235 bra _L119;mov.b32 _r875,7;setp.eq.b32 _p236,_r83,6;@_p236 bra _L120;setp.eq.b32 _p237,_r83,10;@_p237 bra _L120;mov.b32 _r875,_r83;bra.uni _L120;_L119: mov.b32 _r875,26;
-_L120: setp.eq.b32 _p238,_r875,26;selp.b32 _r876,0,_r875,_p238;_L114: setp.eq.b32 _p326,_r876,26;setp.ne.b32 _p327,_r876,26;or.pred _p328,_p327,_p384;or.pred _p384,_p326,_p384;@_p328 bra _L121;
-mov.b32 _r755,1;atom.relaxed.gpu.global.add.u32 _r754,[_d447],_r755;mov.pred _p384,-1;_L121: or.pred _p329,_p385,_p327;selp.b32 _r855,_r876,6,_p327;@_p329 bra _L95;mov.u64 _d439,%%globaltimer;
-sub.s64 _d53,_d439,_d309;min.u64 _d440,_d28,3000;setp.gt.u64 _p330,_d440,_d53;@_p330 bra _L122;shr.u64 _d441,_d439,17;cvt.u32.u64 _r756,_d441;or.b32 _r760,_r756,1;add.s64 _d442,_d29,32;
-ld.relaxed.gpu.global.u32 _r759,[_d442];sub.s32 _r757,_r759,_r760;setp.lt.u32 _p331,_r757,3;@_p331 bra _L122;setp.ne.b32 _p332,_r759,0;@_p332 bra _L123;bra.uni _L124;_L123:
-atom.relaxed.gpu.global.cas.b32 _r758,[_d442],_r759,_r760;setp.eq.b32 _p333,_r758,_r759;@_p333 bra _L124;bra.uni _L122;_L124: ld.b64 _d54,[_d29+24];setp.eq.b64 _p334,_d54,0;mov.pred _p386,0;
-@_p334 bra _L125;ld.relaxed.sys.global.u32 _r761,[_d54];setp.ne.b32 _p386,_r761,0;_L125: setp.eq.b32 _p335,_r759,0;xor.pred _p336,_p335,_p386;not.pred _p337,_p336;@_p337 bra _L126;
-selp.b32 _r762,0,_r760,_p386;st.relaxed.gpu.global.u32 [_d442],_r762;_L126: mov.b32 _r855,10;@_p386 bra _L95;_L122: setp.ge.u64 _p385,_d53,_d28;setp.lt.u64 _p338,_d53,32001;@_p338 bra _L109;
-shr.u64 _d443,_d53,7;min.u64 _d444,_d443,4000;cvt.u32.u64 _r763,_d444;nanosleep.u32 _r763;bra.uni _L109;_L113: ld.b32 _r535,[_d488+168];and.b32 _r86,_r535,1;setp.eq.b32 _p240,_r86,0;@_p240 bra _L127;
-bra.uni _L128;_L127: ld.b64 _d34,[_d488+176];add.s64 _d315,_d34,60;ld.acquire.sys.global.u32 _r539,[_d315];prmt.b32 _r87,_r539,0,0x123U;and.b32 _r540,_r87,240;setp.ne.b32 _p243,_r540,208;
-@_p243 bra _L129;add.s64 _d320,_d34,52;ld.relaxed.sys.global.u32 _r542,[_d320];ld.b64 _d35,[_d488+248];setp.eq.b64 _p245,_d35,0;@_p245 bra _L130;ld.acquire.sys.global.u32 _r544,[_d35];
-setp.ne.b32 _p246,_r544,0;mov.b64 _d494,34359738368;@_p246 bra _L131;_L130: shr.u32 _r543,_r542,24;cvt.u16.u32 _s2,_r543;add.s16 _s10,_s2,-18;setp.lt.u16 _p247,_s10,2;@_p247 bra _L132;
-mov.b64 _d494,34359738368;setp.eq.b16 _p248,_s2,240;@_p248 bra _L131;setp.ne.b16 _p249,_s2,21;@_p249 bra _L133;bra.uni _L131;_L133: mov.b64 _d494,30064771072;bra.uni _L131;_L128:
-ld.relaxed.gpu.global.u32 _r536,[_d485];setp.eq.b32 _p241,_r536,0;@_p241 bra _L134;bra.uni _L135;_L134: mov.b32 _r538,1;atom.relaxed.gpu.global.or.b32 _r537,[_d485],_r538;setp.eq.b32 _p242,_r537,0;
-@_p242 bra _L127;bra.uni _L135;_L129: add.s32 _r541,_r87,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r541; }cvt.u16.u64 _s8,_d313;setp.eq.b16 _p244,_s7,_s8;@_p244 bra _L136;sub.s16 _s9,_s7,_s8;
-cvt.u64.u16 _d316,_s9;add.s64 _d317,_d313,_d316;and.b64 _d319,_d317,4294967295;atom.release.gpu.global.cas.b64 _d318,[_d484],_d313,_d319;bra.uni _L136;_L117: add.s32 _r860,_r531,-1;
-shl.b32 _r856,_r82,8;mov.b32 _r548,0;mov.b64 _d496,0;mov.b32 _r857,_r548;_L137: .pragma "nounroll";add.s32 _r558,_r82,_r857;add.s32 _r857,_r857,1;and.b32 _r559,_r558,_r859;mul.wide.u32 _d328,_r559,64;
-add.s64 _d325,_d38,_d328;ld.b64 _d329,[_d488+232];add.s64 _d330,_d329,_d496;ld.b64 _d331,[_d330];ld.b64 _d332,[_d330+8];ld.v2.b32 {_r560,_r561},[_d330+16];ld.b32 _r562,[_d330+24];
-setp.eq.b32 _p256,_r562,0;cvt.u32.u64 _r563,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r564},_d332; }prmt.b32 _r555,_r561,0,0x123U;prmt.b32 _r556,_r564,0,0x123U;prmt.b32 _r557,_r563,0,0x123U;
-and.b32 _r565,_r856,16776960;selp.b32 _r566,16,8,_p256;or.b32 _r567,_r566,_r565;cvt.u32.u64 _r568,_d331;{ .reg .b32 tmp; mov.b64 {tmp,_r569},_d331; }or.b32 _r570,_r808,3;prmt.b32 _r549,_r567,0,0x123U;
-prmt.b32 _r858,_r570,0,0x123U;selp.b32 _r550,0,-2147483648,_p256;st.global.v4.u32 [_d325],{_r549,_r858,_r550,_r548};add.s64 _d326,_d325,16;prmt.b32 _r551,_r569,0,0x123U;prmt.b32 _r552,_r568,0,0x123U;
-prmt.b32 _r553,_r560,0,0x123U;st.global.v4.u32 [_d326],{_r551,_r552,_r553,_r548};add.s64 _d327,_d325,32;mov.b32 _r554,134217728;st.global.v4.u32 [_d327],{_r554,_r555,_r556,_r557};
-add.s32 _r856,_r856,256;add.s64 _d496,_d496,32;setp.ne.b32 _p257,_r860,_r857;@_p257 bra _L137;_L118: add.s32 _r581,_r860,_r82;add.s32 _r582,_r860,1;setp.eq.b32 _p258,_r582,_r531;
-selp.b32 _r583,134217728,0,_p258;and.b32 _r584,_r581,_r859;mul.wide.u32 _d336,_r584,64;add.s64 _d333,_d38,_d336;ld.b64 _d337,[_d488+232];mul.wide.u32 _d338,_r860,32;add.s64 _d339,_d337,_d338;
-ld.b64 _d340,[_d339];ld.b64 _d341,[_d339+8];ld.v2.b32 {_r585,_r586},[_d339+16];ld.b32 _r587,[_d339+24];setp.eq.b32 _p259,_r587,0;cvt.u32.u64 _r588,_d341;{ .reg .b32 tmp; mov.b64 {tmp,_r589},_d341; }
-prmt.b32 _r578,_r586,0,0x123U;prmt.b32 _r579,_r589,0,0x123U;prmt.b32 _r580,_r588,0,0x123U;shl.b32 _r590,_r581,8;and.b32 _r591,_r590,16776960;selp.b32 _r592,16,8,_p259;or.b32 _r593,_r592,_r591;
-cvt.u32.u64 _r594,_d340;{ .reg .b32 tmp; mov.b64 {tmp,_r595},_d340; }prmt.b32 _r571,_r593,0,0x123U;or.b32 _r596,_r583,-2147483648;selp.b32 _r572,_r583,_r596,_p259;mov.b32 _r573,0;
-st.global.v4.u32 [_d333],{_r571,_r858,_r572,_r573};add.s64 _d334,_d333,16;prmt.b32 _r574,_r595,0,0x123U;prmt.b32 _r575,_r594,0,0x123U;prmt.b32 _r576,_r585,0,0x123U;
-st.global.v4.u32 [_d334],{_r574,_r575,_r576,_r573};add.s64 _d335,_d333,32;mov.b32 _r577,134217728;st.global.v4.u32 [_d335],{_r577,_r578,_r579,_r580};_L115: shr.u64 _d32,_d312,32;
-and.b64 _d42,_d312,4294967295;setp.eq.b64 _p260,_d42,0;and.b32 _r809,_r90,1;cvt.u32.u64 _r810,_d32;add.s32 _r811,_r82,32;@_p260 bra _L138;setp.ne.b32 _p261,_r809,0;not.pred _p262,_p261;
-@_p262 bra _L139;bra.uni _L140;_L139: fence.acq_rel.gpu;bra.uni _L141;_L138: and.b64 _d342,_d312,-4294967296;add.s64 _d43,_d342,_d37;or.b64 _d344,_d43,1;
-atom.relaxed.gpu.global.cas.b64 _d343,[_d488],_d43,_d344;setp.eq.b32 _p263,_r809,0;@_p263 bra _L142;bra.uni _L143;_L142: fence.acq_rel.gpu;bra.uni _L144;_L140: fence.acq_rel.sys;bra.uni _L141;_L143:
-fence.acq_rel.sys;_L144: setp.ne.b64 _p264,_d343,_d43;@_p264 bra _L141;neg.s32 _r736,_r531;and.b32 _r737,_r736,31;mov.b32 _r738,-1;shr.u32 _r739,_r738,_r737;cvt.u64.u32 _d423,_r739;
-and.b32 _r740,_r810,31;shl.b64 _d424,_d423,_r740;shr.u64 _d429,_d424,32;add.s32 _r741,_r88,-1;and.b32 _r742,_r741,_r82;shr.u32 _r743,_r742,5;mul.wide.u32 _d425,_r743,8;add.s64 _d421,_d39,_d425;
-and.b64 _d422,_d424,4294967295;atom.relaxed.gpu.global.xor.b64 _d420,[_d421],_d422;setp.lt.u32 _p321,_r531,2;setp.eq.b64 _p322,_d429,0;or.pred _p323,_p321,_p322;@_p323 bra _L145;
-and.b32 _r744,_r741,_r811;shr.u32 _r745,_r744,5;mul.wide.u32 _d426,_r745,8;add.s64 _d428,_d39,_d426;atom.relaxed.gpu.global.xor.b64 _d427,[_d428],_d429;_L145:
-{ .reg .b32 tmp; mov.b64 {tmp,_r747},_d43; }and.b32 _r748,_r747,65535;prmt.b32 _r746,_r748,0,0x123U;st.relaxed.sys.global.u32 [_d40],_r746;setp.eq.b64 _p324,_d41,0;@_p324 bra _L146;@_p263 bra _L147;
-bra.uni _L148;_L147: fence.acq_rel.gpu;bra.uni _L149;_L141: neg.s32 _r597,_r531;and.b32 _r598,_r597,31;mov.b32 _r599,-1;shr.u32 _r600,_r599,_r598;cvt.u64.u32 _d348,_r600;and.b32 _r601,_r810,31;
-shl.b64 _d44,_d348,_r601;shr.u64 _d45,_d44,32;add.s32 _r602,_r88,-1;and.b32 _r603,_r602,_r82;shr.u32 _r604,_r603,5;mul.wide.u32 _d349,_r604,8;add.s64 _d346,_d39,_d349;and.b64 _d347,_d44,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d345,[_d346],_d347;setp.lt.u32 _p265,_r531,2;setp.eq.b64 _p266,_d45,0;or.pred _p267,_p265,_p266;and.b32 _r605,_r602,_r811;shr.u32 _r606,_r605,5;
-mul.wide.u32 _d350,_r606,8;add.s64 _d358,_d39,_d350;mov.b32 _r861,0;@_p267 bra _L150;atom.relaxed.gpu.global.xor.b64 _d351,[_d358],_d45;{ .reg .b32 tmp; mov.b64 {tmp,_r861},_d351; }_L150:
-shr.u64 _d352,_d345,32;and.b64 _d353,_d352,_d44;setp.ne.b64 _p268,_d353,0;@_p268 bra _L151;bra.uni _L152;_L151: shl.b64 _d354,_d353,32;not.b64 _d356,_d354;
-atom.relaxed.gpu.global.and.b64 _d355,[_d346],_d356;_L152: cvt.u32.u64 _r607,_d45;and.b32 _r91,_r861,_r607;setp.eq.b32 _p269,_r91,0;@_p269 bra _L153;cvt.u64.u32 _d360,_r91;shl.b64 _d361,_d360,32;
-not.b64 _d359,_d361;atom.relaxed.gpu.global.and.b64 _d357,[_d358],_d359;bra.uni _L153;_L132: mov.b64 _d494,38654705664;_L131: ld.relaxed.gpu.global.u64 _d495,[_d484];_L154: .pragma "nounroll";
-setp.gt.u64 _p250,_d495,4294967295;@_p250 bra _L136;or.b64 _d321,_d495,_d494;atom.release.gpu.global.cas.b64 _d36,[_d484],_d495,_d321;setp.eq.b64 _p251,_d36,_d495;mov.b64 _d495,_d36;@_p251 bra _L136;
-bra.uni _L154;_L136: @_p240 bra _L135;mov.b32 _r545,0;st.relaxed.gpu.global.u32 [_d485],_r545;_L135: and.b64 _d322,_d312,4294967288;setp.eq.b64 _p252,_d322,0;mov.b32 _r874,26;@_p252 bra _L155;_L153:
-ld.b64 _d46,[_d488+136];ld.v2.b64 {_d47,_d48},[_d488+144];ld.v4.b32 {_r92,_r93,_r94,_r608},[_d33];mov.b64 _d363,2;atom.release.gpu.global.or.b64 _d362,[_d488],_d363;and.b64 _d364,_d362,2;
-setp.ne.b64 _p270,_d364,0;mov.b32 _r874,26;@_p270 bra _L155;and.b64 _d365,_d362,1;setp.ne.b64 _p271,_d365,0;not.pred _p272,_p271;@_p272 bra _L156;mov.u64 _d497,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d366,[_d488];and.b64 _d367,_d366,1;setp.ne.b64 _p273,_d367,0;not.pred _p274,_p273;@_p274 bra _L156;bra.uni _L157;_L156: mov.b64 _d379,3;
-atom.acquire.gpu.global.xor.b64 _d378,[_d488],_d379;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d378; }cvt.u32.u64 _r611,_d378;shr.u32 _r612,_r611,3;sub.s32 _r96,_r95,_r612;shr.u64 _d380,_d378,2;
-and.b64 _d381,_d380,1;setp.ne.b64 _p285,_d381,0;setp.eq.b32 _p286,_r612,0;or.pred _p287,_p285,_p286;mov.b32 _r867,_r96;@_p287 bra _L158;bra.uni _L159;_L158: setp.eq.b32 _p318,_r867,_r96;
-@_p318 bra _L160;and.b32 _r116,_r94,1;setp.eq.b32 _p319,_r116,0;@_p319 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L164: setp.lt.s32 _p317,_r865,0;@_p317 bra _L159;bra.uni _L158;
-_L159: .pragma "nounroll";add.s32 _r98,_r92,-1;and.b32 _r613,_r867,_r98;shr.u32 _r614,_r613,5;mul.wide.u32 _d398,_r614,8;add.s64 _d383,_d46,_d398;ld.relaxed.gpu.global.u64 _d382,[_d383];
-add.s32 _r615,_r867,32;and.b32 _r616,_r615,_r98;shr.u32 _r617,_r616,5;mul.wide.u32 _d399,_r617,8;add.s64 _d385,_d46,_d399;ld.relaxed.gpu.global.u64 _d384,[_d385];add.s32 _r618,_r867,64;
-and.b32 _r619,_r618,_r98;shr.u32 _r620,_r619,5;mul.wide.u32 _d400,_r620,8;add.s64 _d387,_d46,_d400;ld.relaxed.gpu.global.u64 _d386,[_d387];add.s32 _r621,_r867,96;and.b32 _r622,_r621,_r98;
-shr.u32 _r623,_r622,5;mul.wide.u32 _d401,_r623,8;add.s64 _d389,_d46,_d401;ld.relaxed.gpu.global.u64 _d388,[_d389];add.s32 _r624,_r867,128;and.b32 _r625,_r624,_r98;shr.u32 _r626,_r625,5;
-mul.wide.u32 _d402,_r626,8;add.s64 _d391,_d46,_d402;ld.relaxed.gpu.global.u64 _d390,[_d391];add.s32 _r627,_r867,160;and.b32 _r628,_r627,_r98;shr.u32 _r629,_r628,5;mul.wide.u32 _d403,_r629,8;
-add.s64 _d393,_d46,_d403;ld.relaxed.gpu.global.u64 _d392,[_d393];add.s32 _r630,_r867,192;and.b32 _r631,_r630,_r98;shr.u32 _r632,_r631,5;mul.wide.u32 _d404,_r632,8;add.s64 _d395,_d46,_d404;
-ld.relaxed.gpu.global.u64 _d394,[_d395];add.s32 _r633,_r867,224;and.b32 _r634,_r633,_r98;shr.u32 _r635,_r634,5;mul.wide.u32 _d405,_r635,8;add.s64 _d397,_d46,_d405;
-ld.relaxed.gpu.global.u64 _d396,[_d397];cvt.u32.u64 _r636,_d382;max.u32 _r106,_r92,32;and.b32 _r637,_r867,_r106;setp.ne.b32 _p288,_r637,0;selp.b32 _r638,-1,0,_p288;xor.b32 _r639,_r636,_r638;
-and.b32 _r640,_r867,31;shr.u32 _r641,_r639,_r640;not.b32 _r107,_r641;setp.eq.b32 _p289,_r107,0;mov.b32 _r863,32;@_p289 bra _L165;add.s32 _r642,_r107,-1;not.b32 _r643,_r107;and.b32 _r644,_r643,_r642;
-popc.b32 _r863,_r644;_L165: and.b32 _r105,_r867,-32;add.s32 _r867,_r863,_r867;sub.s32 _r645,_r867,_r105;add.s32 _r646,_r645,-32;setp.lt.s32 _p290,_r646,0;@_p290 bra _L166;cvt.u32.u64 _r647,_d384;
-and.b32 _r648,_r867,_r106;setp.ne.b32 _p291,_r648,0;selp.b32 _r649,-1,0,_p291;xor.b32 _r650,_r647,_r649;and.b32 _r651,_r867,31;shr.u32 _r652,_r650,_r651;not.b32 _r109,_r652;setp.eq.b32 _p292,_r109,0;
-mov.b32 _r866,32;@_p292 bra _L167;add.s32 _r653,_r109,-1;not.b32 _r654,_r109;and.b32 _r655,_r654,_r653;popc.b32 _r866,_r655;_L167: add.s32 _r867,_r866,_r867;_L166: sub.s32 _r656,_r867,_r105;
-add.s32 _r657,_r656,-64;setp.lt.s32 _p293,_r657,0;@_p293 bra _L168;cvt.u32.u64 _r99,_d386;and.b32 _r658,_r867,_r106;setp.ne.b32 _p294,_r658,0;selp.b32 _r659,-1,0,_p294;xor.b32 _r660,_r99,_r659;
-and.b32 _r661,_r867,31;shr.u32 _r662,_r660,_r661;not.b32 _r110,_r662;setp.eq.b32 _p295,_r110,0;mov.b32 _r868,32;@_p295 bra _L169;add.s32 _r663,_r110,-1;not.b32 _r664,_r110;and.b32 _r665,_r664,_r663;
-popc.b32 _r868,_r665;_L169: add.s32 _r867,_r868,_r867;_L168: sub.s32 _r666,_r867,_r105;add.s32 _r667,_r666,-96;setp.lt.s32 _p296,_r667,0;@_p296 bra _L170;cvt.u32.u64 _r100,_d388;
-and.b32 _r668,_r867,_r106;setp.ne.b32 _p297,_r668,0;selp.b32 _r669,-1,0,_p297;xor.b32 _r670,_r100,_r669;and.b32 _r671,_r867,31;shr.u32 _r672,_r670,_r671;not.b32 _r111,_r672;setp.eq.b32 _p298,_r111,0;
-mov.b32 _r869,32;@_p298 bra _L171;add.s32 _r673,_r111,-1;not.b32 _r674,_r111;and.b32 _r675,_r674,_r673;popc.b32 _r869,_r675;_L171: add.s32 _r867,_r869,_r867;_L170: sub.s32 _r676,_r867,_r105;
-add.s32 _r677,_r676,-128;setp.lt.s32 _p299,_r677,0;@_p299 bra _L172;cvt.u32.u64 _r101,_d390;and.b32 _r678,_r867,_r106;setp.ne.b32 _p300,_r678,0;selp.b32 _r679,-1,0,_p300;xor.b32 _r680,_r101,_r679;
-and.b32 _r681,_r867,31;shr.u32 _r682,_r680,_r681;not.b32 _r112,_r682;setp.eq.b32 _p301,_r112,0;mov.b32 _r870,32;@_p301 bra _L173;add.s32 _r683,_r112,-1;not.b32 _r684,_r112;and.b32 _r685,_r684,_r683;
-popc.b32 _r870,_r685;_L173: add.s32 _r867,_r870,_r867;_L172: sub.s32 _r686,_r867,_r105;add.s32 _r687,_r686,-160;setp.lt.s32 _p302,_r687,0;@_p302 bra _L174;cvt.u32.u64 _r102,_d392;
-and.b32 _r688,_r867,_r106;setp.ne.b32 _p303,_r688,0;selp.b32 _r689,-1,0,_p303;xor.b32 _r690,_r102,_r689;and.b32 _r691,_r867,31;shr.u32 _r692,_r690,_r691;not.b32 _r113,_r692;setp.eq.b32 _p304,_r113,0;
-mov.b32 _r871,32;@_p304 bra _L175;add.s32 _r693,_r113,-1;not.b32 _r694,_r113;and.b32 _r695,_r694,_r693;popc.b32 _r871,_r695;_L175: add.s32 _r867,_r871,_r867;_L174: sub.s32 _r696,_r867,_r105;
-add.s32 _r697,_r696,-192;setp.lt.s32 _p305,_r697,0;@_p305 bra _L176;cvt.u32.u64 _r103,_d394;and.b32 _r698,_r867,_r106;setp.ne.b32 _p306,_r698,0;selp.b32 _r699,-1,0,_p306;xor.b32 _r700,_r103,_r699;
-and.b32 _r701,_r867,31;shr.u32 _r702,_r700,_r701;not.b32 _r114,_r702;setp.eq.b32 _p307,_r114,0;mov.b32 _r872,32;@_p307 bra _L177;add.s32 _r703,_r114,-1;not.b32 _r704,_r114;and.b32 _r705,_r704,_r703;
-popc.b32 _r872,_r705;_L177: add.s32 _r867,_r872,_r867;_L176: sub.s32 _r706,_r867,_r105;add.s32 _r707,_r706,-224;setp.lt.s32 _p308,_r707,0;@_p308 bra _L178;cvt.u32.u64 _r104,_d396;
-and.b32 _r708,_r867,_r106;setp.ne.b32 _p309,_r708,0;selp.b32 _r709,-1,0,_p309;xor.b32 _r710,_r104,_r709;and.b32 _r711,_r867,31;shr.u32 _r712,_r710,_r711;not.b32 _r115,_r712;setp.eq.b32 _p310,_r115,0;
-mov.b32 _r873,32;@_p310 bra _L179;add.s32 _r713,_r115,-1;not.b32 _r714,_r115;and.b32 _r715,_r714,_r713;popc.b32 _r873,_r715;_L179: add.s32 _r867,_r873,_r867;_L178: add.s32 _r716,_r105,256;
-setp.ne.b32 _p311,_r867,_r716;sub.s32 _r865,_r867,_r95;setp.lt.s32 _p312,_r865,0;and.pred _p313,_p311,_p312;@_p313 bra _L180;bra.uni _L164;_L180: and.b32 _r717,_r867,31;or.b32 _r718,_r717,32;
-mov.b64 _d409,1;shl.b64 _d408,_d409,_r718;and.b32 _r719,_r867,_r98;shr.u32 _r720,_r719,5;mul.wide.u32 _d410,_r720,8;add.s64 _d407,_d46,_d410;atom.relaxed.gpu.global.or.b64 _d406,[_d407],_d408;
-and.b32 _r721,_r867,_r106;setp.ne.b32 _p314,_r721,0;cvt.u32.u64 _r722,_d406;selp.b32 _r723,-1,0,_p314;xor.b32 _r724,_r722,_r723;shr.u32 _r725,_r724,_r717;not.b32 _r108,_r725;setp.eq.b32 _p315,_r108,0;
-mov.b32 _r864,32;@_p315 bra _L181;add.s32 _r726,_r108,-1;not.b32 _r727,_r108;and.b32 _r728,_r727,_r726;popc.b32 _r864,_r728;_L181: setp.eq.b32 _p316,_r864,0;@_p316 bra _L158;add.s32 _r867,_r864,_r867;
-sub.s32 _r865,_r867,_r95;bra.uni _L164;_L157: mov.b32 _r862,0;bra.uni _L182;_L183: ld.relaxed.gpu.global.u64 _d373,[_d488];and.b64 _d374,_d373,1;setp.ne.b64 _p278,_d374,0;not.pred _p279,_p278;
-@_p279 bra _L156;_L182: .pragma "nounroll";mov.u64 _d49,%%globaltimer;sub.s64 _d50,_d49,_d497;ld.b64 _d368,[_d488+192];ld.b64 _d369,[_d368];shr.u64 _d370,_d369,3;setp.le.u64 _p275,_d50,_d370;
-@_p275 bra _L184;add.s32 _r862,_r862,1;setp.eq.b32 _p276,_r862,8;mov.b64 _d497,_d49;@_p276 bra _L185;_L184: setp.gt.u64 _p277,_d50,32000;@_p277 bra _L186;bra.uni _L183;_L186: shr.u64 _d371,_d50,7;
-min.u64 _d372,_d371,4000;cvt.u32.u64 _r609,_d372;nanosleep.u32 _r609;bra.uni _L183;_L162: fence.acq_rel.sys;_L163: and.b32 _r730,_r867,65535;prmt.b32 _r729,_r730,0,0x123U;
-st.relaxed.sys.global.u32 [_d47],_r729;setp.eq.b64 _p320,_d48,0;@_p320 bra _L160;@_p319 bra _L187;bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L188: fence.acq_rel.sys;_L189:
-shr.u32 _r731,_r729,8;prmt.b32 _r732,_r93,0,0x123U;shr.u32 _r733,_r732,8;cvt.u64.u32 _d412,_r733;shl.b64 _d413,_d412,32;cvt.u64.u32 _d414,_r731;or.b64 _d411,_d413,_d414;
-st.mmio.relaxed.sys.global.u64 [_d48],_d411;_L160: sub.s32 _r735,_r867,_r96;mul.wide.u32 _d417,_r735,8;not.b64 _d418,_d417;mov.u32 _r734,%%lanemask_lt; shr.u32 _r734,_r734,31;cvt.u64.u32 _d419,_r734;
-or.b64 _d416,_d419,_d418;atom.release.gpu.global.add.u64 _d415,[_d488],_d416;bra.uni _L155;_L185: ld.relaxed.gpu.global.u64 _d498,[_d484];_L190: .pragma "nounroll";shr.u64 _d51,_d498,32;
-setp.ne.b64 _p280,_d51,0;@_p280 bra _L191;or.b64 _d375,_d498,25769803776;atom.release.gpu.global.cas.b64 _d52,[_d484],_d498,_d375;setp.eq.b64 _p284,_d52,_d498;mov.b32 _r874,6;mov.b64 _d498,_d52;
-@_p284 bra _L192;bra.uni _L190;_L148: fence.acq_rel.sys;_L149: shr.u32 _r749,_r746,8;prmt.b32 _r750,_r89,0,0x123U;shr.u32 _r751,_r750,8;cvt.u64.u32 _d431,_r751;shl.b64 _d432,_d431,32;
-cvt.u64.u32 _d433,_r749;or.b64 _d430,_d432,_d433;st.mmio.relaxed.sys.global.u64 [_d41],_d430;_L146: shl.b64 _d436,_d31,3;not.b64 _d437,_d436;mov.u32 _r752,%%lanemask_lt; shr.u32 _r752,_r752,31;
-cvt.u64.u32 _d438,_r752;or.b64 _d435,_d438,_d437;atom.release.gpu.global.add.u64 _d434,[_d488],_d435;mov.b32 _r874,26;bra.uni _L155;_L191: cvt.u32.u64 _r610,_d51;setp.gt.u64 _p281,_d498,111669149695;
-selp.b32 _r97,24,_r610,_p281;mov.b32 _r874,7;setp.eq.b32 _p282,_r97,6;@_p282 bra _L192;setp.eq.b32 _p283,_r97,10;@_p283 bra _L192;mov.b32 _r874,_r97;_L192: mov.b64 _d377,4;
-atom.relaxed.gpu.global.or.b64 _d376,[_d488],_d377;_L155: selp.b32 _r753,0,26,_p239;setp.eq.b32 _p325,_r874,26;selp.b32 _r876,_r753,_r874,_p325;bra.uni _L114;_L193: setp.lt.s32 _p186,_r841,0;
-@_p186 bra _L104;bra.uni _L103;_L104: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r381,_r843,_r58;shr.u32 _r382,_r381,5;mul.wide.u32 _d269,_r382,8;add.s64 _d254,_d14,_d269;
-ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r383,_r843,32;and.b32 _r384,_r383,_r58;shr.u32 _r385,_r384,5;mul.wide.u32 _d270,_r385,8;add.s64 _d256,_d14,_d270;
-ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r386,_r843,64;and.b32 _r387,_r386,_r58;shr.u32 _r388,_r387,5;mul.wide.u32 _d271,_r388,8;add.s64 _d258,_d14,_d271;
-ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r389,_r843,96;and.b32 _r390,_r389,_r58;shr.u32 _r391,_r390,5;mul.wide.u32 _d272,_r391,8;add.s64 _d260,_d14,_d272;
-ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r392,_r843,128;and.b32 _r393,_r392,_r58;shr.u32 _r394,_r393,5;mul.wide.u32 _d273,_r394,8;add.s64 _d262,_d14,_d273;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r395,_r843,160;and.b32 _r396,_r395,_r58;shr.u32 _r397,_r396,5;mul.wide.u32 _d274,_r397,8;add.s64 _d264,_d14,_d274;
-ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r398,_r843,192;and.b32 _r399,_r398,_r58;shr.u32 _r400,_r399,5;mul.wide.u32 _d275,_r400,8;add.s64 _d266,_d14,_d275;
-ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r401,_r843,224;and.b32 _r402,_r401,_r58;shr.u32 _r403,_r402,5;mul.wide.u32 _d276,_r403,8;add.s64 _d268,_d14,_d276;
-ld.relaxed.gpu.global.u64 _d267,[_d268];cvt.u32.u64 _r404,_d253;max.u32 _r66,_r52,32;and.b32 _r405,_r843,_r66;setp.ne.b32 _p157,_r405,0;selp.b32 _r406,-1,0,_p157;xor.b32 _r407,_r404,_r406;
-and.b32 _r408,_r843,31;shr.u32 _r409,_r407,_r408;not.b32 _r67,_r409;setp.eq.b32 _p158,_r67,0;mov.b32 _r839,32;@_p158 bra _L194;add.s32 _r410,_r67,-1;not.b32 _r411,_r67;and.b32 _r412,_r411,_r410;
-popc.b32 _r839,_r412;_L194: and.b32 _r65,_r843,-32;add.s32 _r843,_r839,_r843;sub.s32 _r413,_r843,_r65;add.s32 _r414,_r413,-32;setp.lt.s32 _p159,_r414,0;@_p159 bra _L195;cvt.u32.u64 _r415,_d255;
-and.b32 _r416,_r843,_r66;setp.ne.b32 _p160,_r416,0;selp.b32 _r417,-1,0,_p160;xor.b32 _r418,_r415,_r417;and.b32 _r419,_r843,31;shr.u32 _r420,_r418,_r419;not.b32 _r69,_r420;setp.eq.b32 _p161,_r69,0;
-mov.b32 _r842,32;@_p161 bra _L196;add.s32 _r421,_r69,-1;not.b32 _r422,_r69;and.b32 _r423,_r422,_r421;popc.b32 _r842,_r423;_L196: add.s32 _r843,_r842,_r843;_L195: sub.s32 _r424,_r843,_r65;
-add.s32 _r425,_r424,-64;setp.lt.s32 _p162,_r425,0;@_p162 bra _L197;cvt.u32.u64 _r59,_d257;and.b32 _r426,_r843,_r66;setp.ne.b32 _p163,_r426,0;selp.b32 _r427,-1,0,_p163;xor.b32 _r428,_r59,_r427;
-and.b32 _r429,_r843,31;shr.u32 _r430,_r428,_r429;not.b32 _r70,_r430;setp.eq.b32 _p164,_r70,0;mov.b32 _r844,32;@_p164 bra _L198;add.s32 _r431,_r70,-1;not.b32 _r432,_r70;and.b32 _r433,_r432,_r431;
-popc.b32 _r844,_r433;_L198: add.s32 _r843,_r844,_r843;_L197: sub.s32 _r434,_r843,_r65;add.s32 _r435,_r434,-96;setp.lt.s32 _p165,_r435,0;@_p165 bra _L199;cvt.u32.u64 _r60,_d259;
-and.b32 _r436,_r843,_r66;setp.ne.b32 _p166,_r436,0;selp.b32 _r437,-1,0,_p166;xor.b32 _r438,_r60,_r437;and.b32 _r439,_r843,31;shr.u32 _r440,_r438,_r439;not.b32 _r71,_r440;setp.eq.b32 _p167,_r71,0;
-mov.b32 _r845,32;@_p167 bra _L200;add.s32 _r441,_r71,-1;not.b32 _r442,_r71;and.b32 _r443,_r442,_r441;popc.b32 _r845,_r443;_L200: add.s32 _r843,_r845,_r843;_L199: sub.s32 _r444,_r843,_r65;
-add.s32 _r445,_r444,-128;setp.lt.s32 _p168,_r445,0;@_p168 bra _L201;cvt.u32.u64 _r61,_d261;and.b32 _r446,_r843,_r66;setp.ne.b32 _p169,_r446,0;selp.b32 _r447,-1,0,_p169;xor.b32 _r448,_r61,_r447;
-and.b32 _r449,_r843,31;shr.u32 _r450,_r448,_r449;not.b32 _r72,_r450;setp.eq.b32 _p170,_r72,0;mov.b32 _r846,32;@_p170 bra _L202;add.s32 _r451,_r72,-1;not.b32 _r452,_r72;and.b32 _r453,_r452,_r451;
-popc.b32 _r846,_r453;_L202: add.s32 _r843,_r846,_r843;_L201: sub.s32 _r454,_r843,_r65;add.s32 _r455,_r454,-160;setp.lt.s32 _p171,_r455,0;@_p171 bra _L203;cvt.u32.u64 _r62,_d263;
-and.b32 _r456,_r843,_r66;setp.ne.b32 _p172,_r456,0;selp.b32 _r457,-1,0,_p172;xor.b32 _r458,_r62,_r457;and.b32 _r459,_r843,31;shr.u32 _r460,_r458,_r459;not.b32 _r73,_r460;setp.eq.b32 _p173,_r73,0;
-mov.b32 _r847,32;@_p173 bra _L204;add.s32 _r461,_r73,-1;not.b32 _r462,_r73;and.b32 _r463,_r462,_r461;popc.b32 _r847,_r463;_L204: add.s32 _r843,_r847,_r843;_L203: sub.s32 _r464,_r843,_r65;
-add.s32 _r465,_r464,-192;setp.lt.s32 _p174,_r465,0;@_p174 bra _L205;cvt.u32.u64 _r63,_d265;and.b32 _r466,_r843,_r66;setp.ne.b32 _p175,_r466,0;selp.b32 _r467,-1,0,_p175;xor.b32 _r468,_r63,_r467;
-and.b32 _r469,_r843,31;shr.u32 _r470,_r468,_r469;not.b32 _r74,_r470;setp.eq.b32 _p176,_r74,0;mov.b32 _r848,32;@_p176 bra _L206;add.s32 _r471,_r74,-1;not.b32 _r472,_r74;and.b32 _r473,_r472,_r471;
-popc.b32 _r848,_r473;_L206: add.s32 _r843,_r848,_r843;_L205: sub.s32 _r474,_r843,_r65;add.s32 _r475,_r474,-224;setp.lt.s32 _p177,_r475,0;@_p177 bra _L207;cvt.u32.u64 _r64,_d267;
-and.b32 _r476,_r843,_r66;setp.ne.b32 _p178,_r476,0;selp.b32 _r477,-1,0,_p178;xor.b32 _r478,_r64,_r477;and.b32 _r479,_r843,31;shr.u32 _r480,_r478,_r479;not.b32 _r75,_r480;setp.eq.b32 _p179,_r75,0;
-mov.b32 _r849,32;@_p179 bra _L208;add.s32 _r481,_r75,-1;not.b32 _r482,_r75;and.b32 _r483,_r482,_r481;popc.b32 _r849,_r483;_L208: add.s32 _r843,_r849,_r843;_L207: add.s32 _r484,_r65,256;
-setp.ne.b32 _p180,_r843,_r484;sub.s32 _r841,_r843,_r55;setp.lt.s32 _p181,_r841,0;and.pred _p182,_p180,_p181;@_p182 bra _L209;bra.uni _L193;_L209: and.b32 _r485,_r843,31;or.b32 _r486,_r485,32;
-mov.b64 _d280,1;shl.b64 _d279,_d280,_r486;and.b32 _r487,_r843,_r58;shr.u32 _r488,_r487,5;mul.wide.u32 _d281,_r488,8;add.s64 _d278,_d14,_d281;atom.relaxed.gpu.global.or.b64 _d277,[_d278],_d279;
-and.b32 _r489,_r843,_r66;setp.ne.b32 _p183,_r489,0;cvt.u32.u64 _r490,_d277;selp.b32 _r491,-1,0,_p183;xor.b32 _r492,_r490,_r491;shr.u32 _r493,_r492,_r485;not.b32 _r68,_r493;setp.eq.b32 _p184,_r68,0;
-mov.b32 _r840,32;@_p184 bra _L210;add.s32 _r494,_r68,-1;not.b32 _r495,_r68;and.b32 _r496,_r495,_r494;popc.b32 _r840,_r496;_L210: setp.eq.b32 _p185,_r840,0;@_p185 bra _L103;add.s32 _r843,_r840,_r843;
-sub.s32 _r841,_r843,_r55;bra.uni _L193;_L102: mov.b32 _r838,0;bra.uni _L211;_L212: ld.relaxed.gpu.global.u64 _d244,[_d488];and.b64 _d245,_d244,1;setp.ne.b64 _p147,_d245,0;not.pred _p148,_p147;
-@_p148 bra _L101;_L211: .pragma "nounroll";mov.u64 _d17,%%globaltimer;sub.s64 _d18,_d17,_d489;ld.b64 _d239,[_d488+192];ld.b64 _d240,[_d239];shr.u64 _d241,_d240,3;setp.le.u64 _p144,_d18,_d241;
-@_p144 bra _L213;add.s32 _r838,_r838,1;setp.eq.b32 _p145,_r838,8;mov.b64 _d489,_d17;@_p145 bra _L214;_L213: setp.gt.u64 _p146,_d18,32000;@_p146 bra _L215;bra.uni _L212;_L215: shr.u64 _d242,_d18,7;
-min.u64 _d243,_d242,4000;cvt.u32.u64 _r377,_d243;nanosleep.u32 _r377;bra.uni _L212;_L107: fence.acq_rel.sys;_L108: and.b32 _r498,_r843,65535;prmt.b32 _r497,_r498,0,0x123U;
-st.relaxed.sys.global.u32 [_d15],_r497;setp.eq.b64 _p189,_d16,0;@_p189 bra _L105;@_p188 bra _L216;bra.uni _L217;_L216: fence.acq_rel.gpu;bra.uni _L218;_L217: fence.acq_rel.sys;_L218:
-shr.u32 _r499,_r497,8;prmt.b32 _r500,_r53,0,0x123U;shr.u32 _r501,_r500,8;cvt.u64.u32 _d283,_r501;shl.b64 _d284,_d283,32;cvt.u64.u32 _d285,_r499;or.b64 _d282,_d284,_d285;
-st.mmio.relaxed.sys.global.u64 [_d16],_d282;_L105: sub.s32 _r503,_r843,_r56;mul.wide.u32 _d288,_r503,8;not.b64 _d289,_d288;mov.u32 _r502,%%lanemask_lt; shr.u32 _r502,_r502,31;cvt.u64.u32 _d290,_r502;
-or.b64 _d287,_d290,_d289;atom.release.gpu.global.add.u64 _d286,[_d488],_d287;_L100: mov.u64 _d291,%%globaltimer;mov.b32 _r851,0;@_p105 bra _L219;bra.uni _L220;_L219: bar.warp.sync _r120;
-shfl.sync.idx.b32 _r526,_r851,_r835,31,_r120;setp.gt.u32 _p225,_r526,25;selp.b32 _r879,24,_r526,_p225;mov.u64 _d305,%%globaltimer;sub.s64 _d22,_d305,_d291;setp.gt.u64 _p226,_d22,49999;
-and.pred _p227,_p371,_p226;@_p227 bra _L221;bra.uni _L91;_L221: atom.relaxed.gpu.global.add.u64 _d306,[_d483],_d22;bra.uni _L91;_L220: max.u64 _d231,_d3,_d230;sub.s64 _d13,_d231,_d230;
-ld.b64 _d21,[_d488+192];mov.pred _p382,0;_L222: .pragma "nounroll";setp.ne.b32 _p190,_r850,26;mov.b32 _r854,_r850;@_p190 bra _L223;ld.acquire.gpu.global.u64 _d493,[_d484];
-setp.gt.u64 _p191,_d493,4294967295;cvt.u32.u64 _r504,_d493;sub.s32 _r852,_r504,_r51;setp.gt.s32 _p192,_r852,-1;or.pred _p193,_p191,_p192;@_p193 bra _L224;ld.b32 _r505,[_d488+168];and.b32 _r77,_r505,1;
-setp.eq.b32 _p194,_r77,0;@_p194 bra _L225;bra.uni _L226;_L225: ld.b64 _d23,[_d488+176];add.s64 _d292,_d23,60;ld.acquire.sys.global.u32 _r509,[_d292];prmt.b32 _r78,_r509,0,0x123U;
-and.b32 _r510,_r78,240;setp.ne.b32 _p197,_r510,208;@_p197 bra _L227;add.s64 _d297,_d23,52;ld.relaxed.sys.global.u32 _r512,[_d297];ld.b64 _d24,[_d488+248];setp.eq.b64 _p199,_d24,0;@_p199 bra _L228;
-ld.acquire.sys.global.u32 _r514,[_d24];setp.ne.b32 _p200,_r514,0;mov.b64 _d491,34359738368;@_p200 bra _L229;_L228: shr.u32 _r513,_r512,24;cvt.u16.u32 _s1,_r513;add.s16 _s6,_s1,-18;
-setp.lt.u16 _p201,_s6,2;@_p201 bra _L230;mov.b64 _d491,34359738368;setp.eq.b16 _p202,_s1,240;@_p202 bra _L229;setp.ne.b16 _p203,_s1,21;@_p203 bra _L231;bra.uni _L229;_L231: mov.b64 _d491,30064771072;
-bra.uni _L229;_L226: ld.relaxed.gpu.global.u32 _r506,[_d485];setp.eq.b32 _p195,_r506,0;@_p195 bra _L232;bra.uni _L233;_L232: mov.b32 _r508,1;atom.relaxed.gpu.global.or.b32 _r507,[_d485],_r508;
-setp.eq.b32 _p196,_r507,0;@_p196 bra _L225;bra.uni _L233;_L227: add.s32 _r511,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r511; }cvt.u16.u64 _s4,_d493;setp.eq.b16 _p198,_s3,_s4;@_p198 bra _L234;
-sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d293,_s5;add.s64 _d294,_d493,_d293;and.b64 _d296,_d294,4294967295;atom.release.gpu.global.cas.b64 _d295,[_d484],_d493,_d296;bra.uni _L234;_L230:
-mov.b64 _d491,38654705664;_L229: ld.relaxed.gpu.global.u64 _d492,[_d484];_L235: .pragma "nounroll";setp.gt.u64 _p204,_d492,4294967295;@_p204 bra _L234;or.b64 _d298,_d492,_d491;
-atom.release.gpu.global.cas.b64 _d25,[_d484],_d492,_d298;setp.eq.b64 _p205,_d25,_d492;mov.b64 _d492,_d25;@_p205 bra _L234;bra.uni _L235;_L234: @_p194 bra _L233;mov.b32 _r515,0;
-st.relaxed.gpu.global.u32 [_d485],_r515;_L233: ld.acquire.gpu.global.u64 _d493,[_d484];cvt.u32.u64 _r516,_d493;sub.s32 _r852,_r516,_r51;_L224: setp.lt.u64 _p206,_d493,4294967296;
-setp.lt.s32 _p207,_r852,0;mov.b32 _r854,26;and.pred _p208,_p206,_p207;@_p208 bra _L223;{ .reg .b32 tmp; mov.b64 {tmp,_r517},_d493; }setp.gt.u64 _p209,_d493,111669149695;selp.b32 _r79,24,_r517,_p209;
-mov.b32 _r853,7;setp.eq.b32 _p210,_r79,10;@_p210 bra _L236;setp.eq.b32 _p211,_r79,6;@_p211 bra _L236;setp.ne.b32 _p212,_r79,0;@_p212 bra _L237;mov.b32 _r853,26;bra.uni _L236;_L237: mov.b32 _r853,_r79;
-_L236: setp.eq.b32 _p213,_r853,26;selp.b32 _r854,0,_r853,_p213;_L223: setp.ne.b32 _p214,_r854,26;or.pred _p215,_p382,_p214;selp.b32 _r851,_r854,6,_p214;@_p215 bra _L219;mov.u64 _d299,%%globaltimer;
-sub.s64 _d26,_d299,_d291;min.u64 _d300,_d13,3000;setp.gt.u64 _p216,_d300,_d26;@_p216 bra _L238;shr.u64 _d301,_d299,17;cvt.u32.u64 _r518,_d301;or.b32 _r522,_r518,1;add.s64 _d302,_d21,32;
-ld.relaxed.gpu.global.u32 _r521,[_d302];sub.s32 _r519,_r521,_r522;setp.lt.u32 _p217,_r519,3;@_p217 bra _L238;setp.ne.b32 _p218,_r521,0;@_p218 bra _L239;bra.uni _L240;_L239:
-atom.relaxed.gpu.global.cas.b32 _r520,[_d302],_r521,_r522;setp.eq.b32 _p219,_r520,_r521;@_p219 bra _L240;bra.uni _L238;_L240: ld.b64 _d27,[_d21+24];setp.eq.b64 _p220,_d27,0;mov.pred _p383,0;
-@_p220 bra _L241;ld.relaxed.sys.global.u32 _r523,[_d27];setp.ne.b32 _p383,_r523,0;_L241: setp.eq.b32 _p221,_r521,0;xor.pred _p222,_p221,_p383;not.pred _p223,_p222;@_p223 bra _L242;
-selp.b32 _r524,0,_r522,_p383;st.relaxed.gpu.global.u32 [_d302],_r524;_L242: mov.b32 _r851,10;@_p383 bra _L219;_L238: setp.ge.u64 _p382,_d26,_d13;setp.lt.u64 _p224,_d26,32001;@_p224 bra _L222;
-shr.u64 _d303,_d26,7;min.u64 _d304,_d303,4000;cvt.u32.u64 _r525,_d304;nanosleep.u32 _r525;bra.uni _L222;_L214: ld.relaxed.gpu.global.u64 _d490,[_d484];_L243: .pragma "nounroll";shr.u64 _d19,_d490,32;
-setp.ne.b64 _p149,_d19,0;@_p149 bra _L244;or.b64 _d246,_d490,25769803776;atom.release.gpu.global.cas.b64 _d20,[_d484],_d490,_d246;setp.eq.b64 _p153,_d20,_d490;mov.b32 _r850,6;mov.b64 _d490,_d20;
-@_p153 bra _L245;bra.uni _L243;_L244: cvt.u32.u64 _r378,_d19;setp.gt.u64 _p150,_d490,111669149695;selp.b32 _r57,24,_r378,_p150;mov.b32 _r850,7;setp.eq.b32 _p151,_r57,6;@_p151 bra _L245;
-setp.eq.b32 _p152,_r57,10;@_p152 bra _L245;mov.b32 _r850,_r57;_L245: mov.b64 _d248,4;atom.relaxed.gpu.global.or.b64 _d247,[_d488],_d248;bra.uni _L100;_L94: mov.b32 _r878,0;setp.ne.b32 _p370,_r879,0;
-@_p371 bra _L246;_L247: @_p370 bra _L248;bra.uni _L84;_L248: setp.eq.b32 _p350,_r878,3;selp.b32 _r783,1,0,_p350;{ .reg .pred vote; setp.ne.u32 vote,_r783,0; vote.sync.ballot.b32 _r782,vote,_r120; }
-setp.eq.b32 _p351,_r782,0;@_p351 bra _L84;bra.uni _L249;_L246: mov.b32 _r877,3;setp.eq.b32 _p343,_r879,8;@_p343 bra _L250;@_p370 bra _L251;cvt.u64.u32 _d460,_r51;or.b64 _d459,_d460,4294967296;
-add.s64 _d458,_d488,512;st.relaxed.gpu.global.u64 [_d458],_d459;bra.uni _L247;_L250: ld.relaxed.gpu.global.u64 _d448,[_d488];and.b64 _d449,_d448,4;setp.eq.b64 _p344,_d449,0;@_p344 bra _L252;
-bra.uni _L251;_L252: @_p381 bra _L253;ld.acquire.gpu.global.u64 _d450,[_d484];ld.b64 _d452,[_d488+176];add.s64 _d451,_d452,60;ld.acquire.sys.global.u32 _r767,[_d451];prmt.b32 _r117,_r767,0,0x123U;
-and.b32 _r768,_r117,240;setp.ne.b32 _p345,_r768,208;mov.pred _p387,-1;@_p345 bra _L254;add.s64 _d453,_d452,52;ld.relaxed.sys.global.u32 _r769,[_d453];and.b32 _r770,_r769,-16777216;
-setp.eq.b32 _p387,_r770,-268435456;_L254: add.s32 _r771,_r117,65536;shr.u32 _r772,_r771,16;cvt.u32.u64 _r773,_d450;sub.s32 _r774,_r772,_r773;and.b32 _r775,_r774,65535;selp.b32 _r776,_r775,0,_p387;
-sub.s32 _r777,_r773,_r51;add.s32 _r778,_r777,_r776;setp.lt.s32 _p346,_r778,0;@_p346 bra _L251;_L253: add.s64 _d455,_d488,512;ld.relaxed.gpu.global.u64 _d454,[_d455];cvt.u64.u32 _d457,_r51;
-or.b64 _d456,_d457,4294967296;setp.eq.b64 _p347,_d454,_d456;selp.b32 _r877,1,2,_p347;st.relaxed.gpu.global.u64 [_d455],_d456;_L251: setp.eq.b32 _p348,_r877,2;mov.b32 _r878,2;@_p348 bra _L247;
-add.s32 _r779,_r879,-6;and.b32 _r780,_r779,-5;setp.eq.b32 _p349,_r780,0;mov.b32 _r878,_r877;@_p349 bra _L247;add.s64 _d461,_d488,548;mov.b32 _r781,1;st.relaxed.gpu.global.u32 [_d461],_r781;
-mov.b32 _r878,_r877;bra.uni _L247;_L86: setp.eq.b32 _p358,_r836,_r41;@_p358 bra _L61;add.s32 _r836,_r836,1;bra.uni _L82;_L249: setp.ne.b64 _p352,_d56,0;and.pred _p353,_p352,_p371;@_p353 bra _L255;
-bra.uni _L62;_L255: ld.b64 _d55,[_d488+192];ld.b64 _d462,[_d55+96];setp.eq.b64 _p354,_d462,0;@_p354 bra _L62;add.s64 _d463,_d55,104;mov.b32 _r785,1;atom.relaxed.gpu.global.add.u32 _r784,[_d463],_r785;
-add.s32 _r118,_r784,1;and.b32 _r119,_r118,15;shl.b32 _r787,_r785,_r119;add.s64 _d477,_d55,108;atom.acquire.gpu.global.or.b32 _r786,[_d477],_r787;and.b32 _r788,_r787,_r786;setp.ne.b32 _p355,_r788,0;
-@_p355 bra _L62;ld.b64 _d478,[_d55+96];mul.wide.u32 _d479,_r119,64;add.s64 _d464,_d478,_d479;mov.b64 _d465,0;st.relaxed.sys.global.u64 [_d464],_d465;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d466,[_d488];shr.u64 _d471,_d466,32;ld.acquire.gpu.global.u64 _d467,[_d484];and.b64 _d469,_d467,4294967295;add.s64 _d468,_d464,40;st.relaxed.sys.global.u64 [_d468],_d469;
-add.s64 _d470,_d464,32;st.relaxed.sys.global.u64 [_d470],_d471;add.s64 _d472,_d464,24;st.relaxed.sys.global.u64 [_d472],_d465;add.s64 _d473,_d464,16;st.relaxed.sys.global.u64 [_d473],_d488;
-shl.b32 _r796,_r879,16;or.b32 _r797,_r796,773;mov.u32 _r789,%%ctaid.x;mov.u32 _r790,%%ctaid.y;mov.u32 _r791,%%ctaid.z;mov.u32 _r792,%%nctaid.y;mad.lo.s32 _r798,_r792,_r791,_r790;
-mov.u32 _r793,%%nctaid.x;mad.lo.s32 _r799,_r798,_r793,_r789;cvt.u64.u32 _d480,_r799;shl.b64 _d481,_d480,32;cvt.u64.u32 _d482,_r797;or.b64 _d475,_d481,_d482;add.s64 _d474,_d464,8;
-st.relaxed.sys.global.u64 [_d474],_d475;cvt.u64.u32 _d476,_r118;st.release.sys.global.u64 [_d464],_d476;not.b32 _r795,_r787;atom.release.gpu.global.and.b32 _r794,[_d477],_r795;bra.uni _L62;_L6:
-setp.ne.b32 _p366,_r879,26;@_p366 bra _L0;bar.warp.sync _r120;mov.u32 _r805,%%lanemask_lt;and.b32 _r806,_r805,_r120;setp.eq.b32 _p367,_r806,0;@_p367 bra _L256;bra.uni _L257;_L256: fence.acq_rel.sys;
-_L257: bar.warp.sync _r120;mov.b32 _r879,26;_L0: setp.eq.b32 _p368,_r879,26;selp.b32 _r807,0,_r879,_p368;mov.b32 _v0,_r807;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<390>;.reg .b16 _s<11>;.reg .b32 _r<884>;.reg .b64 _d<502>;mov.b64 _d59,%1;mov.b64 _d1,%2;mov.b32 _r121,1;mov.b32 _r122,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r121,0; vote.sync.ballot.b32 _r120,vote,_r122; }bar.warp.sync _r120;shr.u64 _d55,_d1,59;setp.ne.b64 _p3,_d55,5;setp.ne.b64 _p4,_d55,0;selp.b32 _r123,11,1,_p4;
+selp.b32 _r860,_r123,1,_p3;and.b64 _d56,_d1,-72057594037927936;setp.ne.b64 _p5,_d56,3170534137668829184;setp.eq.b64 _p6,_d59,0;or.pred _p7,_p5,_p6;@_p7 bra _L0;
+ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];shr.u64 _d63,_d61,40;cvt.u32.u64 _r124,_d63;cvt.u32.u64 _r125,_d1;
+setp.eq.b32 _p8,_r124,_r125;setp.eq.b32 _p372,_r120,0;@_p8 bra _L1;bra.uni _L2;_L1: mov.b32 _r134,0;{ .reg .pred vote; setp.ne.u32 vote,_r134,0; vote.sync.ballot.b32 _r133,vote,_r120; }
+setp.eq.b32 _p11,_r133,0;mov.b32 _r860,26;@_p11 bra _L3;mov.b32 _r819,32;@_p372 bra _L4;add.s32 _r135,_r120,-1;not.b32 _r136,_r120;and.b32 _r137,_r136,_r135;popc.b32 _r819,_r137;_L4: mov.b32 _r139,2;
+shfl.sync.idx.b32 _r138,_r139,_r819,31,_r120;setp.gt.u32 _p12,_r138,25;selp.b32 _r860,24,_r138,_p12;bra.uni _L3;_L2: mov.b32 _r127,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r127,0; vote.sync.ballot.b32 _r126,vote,_r120; }setp.eq.b32 _p9,_r126,0;mov.b32 _r860,2;@_p9 bra _L3;mov.b32 _r818,32;@_p372 bra _L5;add.s32 _r128,_r120,-1;
+not.b32 _r129,_r120;and.b32 _r130,_r129,_r128;popc.b32 _r818,_r130;_L5: mov.b32 _r132,2;shfl.sync.idx.b32 _r131,_r132,_r818,31,_r120;setp.gt.u32 _p10,_r131,25;selp.b32 _r860,24,_r131,_p10;_L3:
+setp.ne.b32 _p13,_r860,26;@_p13 bra _L0;add.s64 _d65,_d58,137438945264;shr.u64 _d66,_d65,5;cvt.u32.u64 _r1,_d66;mov.u64 _d64,%%globaltimer;setp.eq.b32 _p14,_r1,0;mov.b32 _r140,26;mov.b32 _r860,_r140;
+@_p14 bra _L6;mov.b64 _d54,%3;add.s64 _d2,_d57,8208;not.b64 _d67,_d54;min.u64 _d68,_d64,_d67;add.s64 _d3,_d68,_d54;mov.b32 _r820,0;bra.uni _L7;_L8: popc.b32 _r810,_r120;add.s32 _r820,_r820,_r810;
+setp.lt.u32 _p368,_r820,_r1;mov.b32 _r860,_r140;@_p368 bra _L7;bra.uni _L6;_L7: .pragma "nounroll";mov.u32 _r141,%%lanemask_lt;and.b32 _r2,_r141,_r120;popc.b32 _r3,_r2;add.s32 _r4,_r3,_r820;
+setp.ge.u32 _p16,_r4,_r1;mov.pred _p15,0;mov.pred _p378,_p15;@_p16 bra _L9;mul.wide.u32 _d74,_r4,32;add.s64 _d75,_d2,_d74;ld.v2.b64 {_d71,_d4},[_d75];ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];
+add.s64 _d73,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d72},[_d73];shr.u64 _d76,_d72,40;cvt.u32.u64 _r142,_d76;cvt.u32.u64 _r143,_d4;setp.ne.b32 _p18,_r142,_r143;mov.pred _p17,-1;mov.pred _p378,_p17;
+@_p18 bra _L9;{ .reg .b32 tmp; mov.b64 {tmp,_r5},_d72; }and.b32 _r144,_r5,32;setp.ne.b32 _p19,_r144,0;shr.u64 _d77,_d4,48;cvt.u32.u64 _r145,_d77;and.b32 _r6,_r145,255;mov.b32 _r822,-1;@_p19 bra _L10;
+ld.b32 _r7,[_d5+240];mov.b32 _r822,0;mov.b32 _r821,_r822;bra.uni _L11;_L12: selp.b32 _r170,1,0,_p40;and.b32 _r171,_r11,31;shl.b32 _r172,_r170,_r171;or.b32 _r822,_r172,_r14;add.s32 _r821,_r821,4;
+setp.le.u32 _p41,_r821,_r6;@_p41 bra _L11;bra.uni _L10;_L11: .pragma "nounroll";setp.ne.b32 _p20,_r7,0;min.u32 _r8,_r6,_r821;mul.wide.u32 _d94,_r8,640;add.s64 _d79,_d5,_d94;
+ld.relaxed.gpu.global.u64 _d78,[_d79];add.s64 _d81,_d79,384;ld.relaxed.gpu.global.u64 _d80,[_d81];add.s32 _r146,_r821,1;min.u32 _r9,_r6,_r146;mul.wide.u32 _d95,_r9,640;add.s64 _d83,_d5,_d95;
+ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];add.s32 _r147,_r821,2;min.u32 _r10,_r6,_r147;mul.wide.u32 _d96,_r10,640;add.s64 _d87,_d5,_d96;
+ld.relaxed.gpu.global.u64 _d86,[_d87];add.s64 _d89,_d87,384;ld.relaxed.gpu.global.u64 _d88,[_d89];add.s32 _r148,_r821,3;min.u32 _r11,_r6,_r148;mul.wide.u32 _d97,_r11,640;add.s64 _d91,_d5,_d97;
+ld.relaxed.gpu.global.u64 _d90,[_d91];add.s64 _d93,_d91,384;ld.relaxed.gpu.global.u64 _d92,[_d93];shr.u64 _d98,_d78,32;{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d78; }setp.lt.u64 _p21,_d80,4294967296;
+cvt.u32.u64 _r150,_d80;sub.s32 _r151,_r150,_r149;setp.gt.s32 _p22,_r151,-1;and.pred _p374,_p21,_p22;or.b64 _d101,_d98,4294967296;add.s64 _d100,_d79,512;and.pred _p23,_p20,_p374;@_p23 bra _L13;
+bra.uni _L14;_L13: ld.relaxed.gpu.global.u64 _d99,[_d100];setp.eq.b64 _p374,_d99,_d101;_L14: @_p374 bra _L15;bra.uni _L16;_L15: st.relaxed.gpu.global.u64 [_d100],_d101;_L16: setp.eq.b32 _p24,_r7,0;
+shr.u64 _d102,_d82,32;{ .reg .b32 tmp; mov.b64 {tmp,_r155},_d82; }setp.gt.u64 _p26,_d84,4294967295;cvt.u32.u64 _r156,_d84;sub.s32 _r157,_r156,_r155;setp.lt.s32 _p27,_r157,0;or.pred _p28,_p26,_p27;
+or.pred _p29,_p24,_p28;not.pred _p375,_p28;or.b64 _d105,_d102,4294967296;add.s64 _d104,_d83,512;@_p29 bra _L17;ld.relaxed.gpu.global.u64 _d103,[_d104];setp.eq.b64 _p375,_d103,_d105;_L17:
+not.pred _p30,_p375;@_p30 bra _L18;st.relaxed.gpu.global.u64 [_d104],_d105;_L18: shr.u64 _d106,_d86,32;{ .reg .b32 tmp; mov.b64 {tmp,_r161},_d86; }setp.gt.u64 _p31,_d88,4294967295;
+cvt.u32.u64 _r162,_d88;sub.s32 _r163,_r162,_r161;setp.lt.s32 _p32,_r163,0;or.pred _p33,_p31,_p32;or.pred _p34,_p24,_p33;not.pred _p376,_p33;or.b64 _d109,_d106,4294967296;add.s64 _d108,_d87,512;
+@_p34 bra _L19;ld.relaxed.gpu.global.u64 _d107,[_d108];setp.eq.b64 _p376,_d107,_d109;_L19: not.pred _p35,_p376;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d108],_d109;_L20: shr.u64 _d110,_d90,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d90; }setp.gt.u64 _p36,_d92,4294967295;cvt.u32.u64 _r168,_d92;sub.s32 _r169,_r168,_r167;setp.lt.s32 _p37,_r169,0;or.pred _p38,_p36,_p37;or.pred _p39,_p24,_p38;
+not.pred _p377,_p38;or.b64 _d113,_d110,4294967296;add.s64 _d112,_d91,512;@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d111,[_d112];setp.eq.b64 _p377,_d111,_d113;_L21: not.pred _p25,_p374;
+selp.b32 _r152,1,0,_p25;and.b32 _r153,_r8,31;shl.b32 _r154,_r152,_r153;or.b32 _r12,_r154,_r822;selp.b32 _r158,1,0,_p30;and.b32 _r159,_r9,31;shl.b32 _r160,_r158,_r159;or.b32 _r13,_r160,_r12;
+selp.b32 _r164,1,0,_p35;and.b32 _r165,_r10,31;shl.b32 _r166,_r164,_r165;or.b32 _r14,_r166,_r13;not.pred _p40,_p377;@_p40 bra _L12;st.relaxed.gpu.global.u64 [_d112],_d113;bra.uni _L12;_L10:
+setp.eq.b32 _p42,_r822,0;mov.pred _p378,_p15;@_p42 bra _L9;mov.b32 _r823,0;bra.uni _L22;_L23: fence.acq_rel.gpu;_L24: shr.u32 _r298,_r296,8;prmt.b32 _r299,_r17,0,0x123U;shr.u32 _r300,_r299,8;
+cvt.u64.u32 _d169,_r300;shl.b64 _d170,_d169,32;cvt.u64.u32 _d171,_r298;or.b64 _d168,_d170,_d171;st.mmio.relaxed.sys.global.u64 [_d8],_d168;_L25: sub.s32 _r302,_r829,_r20;mul.wide.u32 _d174,_r302,8;
+not.b64 _d175,_d174;mov.u32 _r301,%%lanemask_lt; shr.u32 _r301,_r301,31;cvt.u64.u32 _d176,_r301;or.b64 _d173,_d176,_d175;atom.release.gpu.global.add.u64 _d172,[_d115],_d173;_L26: add.s32 _r823,_r15,1;
+setp.eq.b32 _p94,_r15,_r6;mov.pred _p378,_p17;@_p94 bra _L9;_L22: .pragma "nounroll";mov.b32 _r15,_r823;and.b32 _r173,_r15,31;shr.u32 _r174,_r822,_r173;and.b32 _r175,_r174,1;setp.ne.b32 _p43,_r175,0;
+not.pred _p44,_p43;@_p44 bra _L26;mul.wide.u32 _d116,_r15,640;add.s64 _d115,_d5,_d116;ld.relaxed.gpu.global.u64 _d114,[_d115];and.b64 _d117,_d114,4294967288;setp.ne.b64 _p45,_d117,0;@_p45 bra _L27;
+bra.uni _L26;_L27: ld.b64 _d6,[_d115+136];ld.v2.b64 {_d7,_d8},[_d115+144];ld.v4.b32 {_r16,_r17,_r18,_r176},[_d115+160];mov.b64 _d119,2;atom.release.gpu.global.or.b64 _d118,[_d115],_d119;
+and.b64 _d120,_d118,2;setp.ne.b64 _p46,_d120,0;@_p46 bra _L26;and.b64 _d121,_d118,1;setp.ne.b64 _p47,_d121,0;not.pred _p48,_p47;@_p48 bra _L28;mov.u64 _d487,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d122,[_d115];and.b64 _d123,_d122,1;setp.ne.b64 _p49,_d123,0;not.pred _p50,_p49;@_p50 bra _L28;bra.uni _L29;_L28: mov.b64 _d136,3;
+atom.acquire.gpu.global.xor.b64 _d135,[_d115],_d136;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d135; }cvt.u32.u64 _r178,_d135;shr.u32 _r179,_r178,3;sub.s32 _r20,_r19,_r179;shr.u64 _d137,_d135,2;
+and.b64 _d138,_d137,1;setp.ne.b64 _p58,_d138,0;setp.eq.b32 _p59,_r179,0;or.pred _p60,_p58,_p59;mov.b32 _r829,_r20;@_p60 bra _L30;bra.uni _L31;_L30: setp.eq.b32 _p91,_r829,_r20;@_p91 bra _L25;
+and.b32 _r39,_r18,1;setp.eq.b32 _p92,_r39,0;@_p92 bra _L32;bra.uni _L33;_L32: fence.acq_rel.gpu;bra.uni _L34;_L35: setp.eq.b32 _p89,_r826,0;@_p89 bra _L30;add.s32 _r829,_r826,_r829;
+sub.s32 _r827,_r829,_r19;_L36: setp.lt.s32 _p90,_r827,0;@_p90 bra _L31;bra.uni _L30;_L31: .pragma "nounroll";add.s32 _r21,_r16,-1;and.b32 _r180,_r829,_r21;shr.u32 _r181,_r180,5;
+mul.wide.u32 _d155,_r181,8;add.s64 _d140,_d6,_d155;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s32 _r182,_r829,32;and.b32 _r183,_r182,_r21;shr.u32 _r184,_r183,5;mul.wide.u32 _d156,_r184,8;
+add.s64 _d142,_d6,_d156;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r185,_r829,64;and.b32 _r186,_r185,_r21;shr.u32 _r187,_r186,5;mul.wide.u32 _d157,_r187,8;add.s64 _d144,_d6,_d157;
+ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r188,_r829,96;and.b32 _r189,_r188,_r21;shr.u32 _r190,_r189,5;mul.wide.u32 _d158,_r190,8;add.s64 _d146,_d6,_d158;
+ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r191,_r829,128;and.b32 _r192,_r191,_r21;shr.u32 _r193,_r192,5;mul.wide.u32 _d159,_r193,8;add.s64 _d148,_d6,_d159;
+ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r194,_r829,160;and.b32 _r195,_r194,_r21;shr.u32 _r196,_r195,5;mul.wide.u32 _d160,_r196,8;add.s64 _d150,_d6,_d160;
+ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r197,_r829,192;and.b32 _r198,_r197,_r21;shr.u32 _r199,_r198,5;mul.wide.u32 _d161,_r199,8;add.s64 _d152,_d6,_d161;
+ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r200,_r829,224;and.b32 _r201,_r200,_r21;shr.u32 _r202,_r201,5;mul.wide.u32 _d162,_r202,8;add.s64 _d154,_d6,_d162;
+ld.relaxed.gpu.global.u64 _d153,[_d154];cvt.u32.u64 _r203,_d139;max.u32 _r29,_r16,32;and.b32 _r204,_r829,_r29;setp.ne.b32 _p61,_r204,0;selp.b32 _r205,-1,0,_p61;xor.b32 _r206,_r203,_r205;
+and.b32 _r207,_r829,31;shr.u32 _r208,_r206,_r207;not.b32 _r30,_r208;setp.eq.b32 _p62,_r30,0;mov.b32 _r825,32;@_p62 bra _L37;add.s32 _r209,_r30,-1;not.b32 _r210,_r30;and.b32 _r211,_r210,_r209;
+popc.b32 _r825,_r211;_L37: and.b32 _r28,_r829,-32;add.s32 _r829,_r825,_r829;sub.s32 _r212,_r829,_r28;add.s32 _r213,_r212,-32;setp.lt.s32 _p63,_r213,0;@_p63 bra _L38;cvt.u32.u64 _r214,_d141;
+and.b32 _r215,_r829,_r29;setp.ne.b32 _p64,_r215,0;selp.b32 _r216,-1,0,_p64;xor.b32 _r217,_r214,_r216;and.b32 _r218,_r829,31;shr.u32 _r219,_r217,_r218;not.b32 _r32,_r219;setp.eq.b32 _p65,_r32,0;
+mov.b32 _r828,32;@_p65 bra _L39;add.s32 _r220,_r32,-1;not.b32 _r221,_r32;and.b32 _r222,_r221,_r220;popc.b32 _r828,_r222;_L39: add.s32 _r829,_r828,_r829;_L38: sub.s32 _r223,_r829,_r28;
+add.s32 _r224,_r223,-64;setp.lt.s32 _p66,_r224,0;@_p66 bra _L40;cvt.u32.u64 _r22,_d143;and.b32 _r225,_r829,_r29;setp.ne.b32 _p67,_r225,0;selp.b32 _r226,-1,0,_p67;xor.b32 _r227,_r22,_r226;
+and.b32 _r228,_r829,31;shr.u32 _r229,_r227,_r228;not.b32 _r33,_r229;setp.eq.b32 _p68,_r33,0;mov.b32 _r830,32;@_p68 bra _L41;add.s32 _r230,_r33,-1;not.b32 _r231,_r33;and.b32 _r232,_r231,_r230;
+popc.b32 _r830,_r232;_L41: add.s32 _r829,_r830,_r829;_L40: sub.s32 _r233,_r829,_r28;add.s32 _r234,_r233,-96;setp.lt.s32 _p69,_r234,0;@_p69 bra _L42;cvt.u32.u64 _r23,_d145;and.b32 _r235,_r829,_r29;
+setp.ne.b32 _p70,_r235,0;selp.b32 _r236,-1,0,_p70;xor.b32 _r237,_r23,_r236;and.b32 _r238,_r829,31;shr.u32 _r239,_r237,_r238;not.b32 _r34,_r239;setp.eq.b32 _p71,_r34,0;mov.b32 _r831,32;@_p71 bra _L43;
+add.s32 _r240,_r34,-1;not.b32 _r241,_r34;and.b32 _r242,_r241,_r240;popc.b32 _r831,_r242;_L43: add.s32 _r829,_r831,_r829;_L42: sub.s32 _r243,_r829,_r28;add.s32 _r244,_r243,-128;
+setp.lt.s32 _p72,_r244,0;@_p72 bra _L44;cvt.u32.u64 _r24,_d147;and.b32 _r245,_r829,_r29;setp.ne.b32 _p73,_r245,0;selp.b32 _r246,-1,0,_p73;xor.b32 _r247,_r24,_r246;and.b32 _r248,_r829,31;
+shr.u32 _r249,_r247,_r248;not.b32 _r35,_r249;setp.eq.b32 _p74,_r35,0;mov.b32 _r832,32;@_p74 bra _L45;add.s32 _r250,_r35,-1;not.b32 _r251,_r35;and.b32 _r252,_r251,_r250;popc.b32 _r832,_r252;_L45:
+add.s32 _r829,_r832,_r829;_L44: sub.s32 _r253,_r829,_r28;add.s32 _r254,_r253,-160;setp.lt.s32 _p75,_r254,0;@_p75 bra _L46;cvt.u32.u64 _r25,_d149;and.b32 _r255,_r829,_r29;setp.ne.b32 _p76,_r255,0;
+selp.b32 _r256,-1,0,_p76;xor.b32 _r257,_r25,_r256;and.b32 _r258,_r829,31;shr.u32 _r259,_r257,_r258;not.b32 _r36,_r259;setp.eq.b32 _p77,_r36,0;mov.b32 _r833,32;@_p77 bra _L47;add.s32 _r260,_r36,-1;
+not.b32 _r261,_r36;and.b32 _r262,_r261,_r260;popc.b32 _r833,_r262;_L47: add.s32 _r829,_r833,_r829;_L46: sub.s32 _r263,_r829,_r28;add.s32 _r264,_r263,-192;setp.lt.s32 _p78,_r264,0;@_p78 bra _L48;
+cvt.u32.u64 _r26,_d151;and.b32 _r265,_r829,_r29;setp.ne.b32 _p79,_r265,0;selp.b32 _r266,-1,0,_p79;xor.b32 _r267,_r26,_r266;and.b32 _r268,_r829,31;shr.u32 _r269,_r267,_r268;not.b32 _r37,_r269;
+setp.eq.b32 _p80,_r37,0;mov.b32 _r834,32;@_p80 bra _L49;add.s32 _r270,_r37,-1;not.b32 _r271,_r37;and.b32 _r272,_r271,_r270;popc.b32 _r834,_r272;_L49: add.s32 _r829,_r834,_r829;_L48:
+sub.s32 _r273,_r829,_r28;add.s32 _r274,_r273,-224;setp.lt.s32 _p81,_r274,0;@_p81 bra _L50;cvt.u32.u64 _r27,_d153;and.b32 _r275,_r829,_r29;setp.ne.b32 _p82,_r275,0;selp.b32 _r276,-1,0,_p82;
+xor.b32 _r277,_r27,_r276;and.b32 _r278,_r829,31;shr.u32 _r279,_r277,_r278;not.b32 _r38,_r279;setp.eq.b32 _p83,_r38,0;mov.b32 _r835,32;@_p83 bra _L51;add.s32 _r280,_r38,-1;not.b32 _r281,_r38;
+and.b32 _r282,_r281,_r280;popc.b32 _r835,_r282;_L51: add.s32 _r829,_r835,_r829;_L50: add.s32 _r283,_r28,256;setp.ne.b32 _p84,_r829,_r283;sub.s32 _r827,_r829,_r19;setp.lt.s32 _p85,_r827,0;
+and.pred _p86,_p84,_p85;@_p86 bra _L52;bra.uni _L36;_L52: and.b32 _r284,_r829,31;or.b32 _r285,_r284,32;mov.b64 _d166,1;shl.b64 _d165,_d166,_r285;and.b32 _r286,_r829,_r21;shr.u32 _r287,_r286,5;
+mul.wide.u32 _d167,_r287,8;add.s64 _d164,_d6,_d167;atom.relaxed.gpu.global.or.b64 _d163,[_d164],_d165;and.b32 _r288,_r829,_r29;setp.ne.b32 _p87,_r288,0;cvt.u32.u64 _r289,_d163;
+selp.b32 _r290,-1,0,_p87;xor.b32 _r291,_r289,_r290;shr.u32 _r292,_r291,_r284;not.b32 _r31,_r292;setp.eq.b32 _p88,_r31,0;mov.b32 _r826,32;@_p88 bra _L35;add.s32 _r293,_r31,-1;not.b32 _r294,_r31;
+and.b32 _r295,_r294,_r293;popc.b32 _r826,_r295;bra.uni _L35;_L29: mov.b32 _r824,0;bra.uni _L53;_L54: ld.relaxed.gpu.global.u64 _d129,[_d115];and.b64 _d130,_d129,1;setp.ne.b64 _p54,_d130,0;
+not.pred _p55,_p54;@_p55 bra _L28;_L53: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d487;ld.b64 _d124,[_d115+192];ld.b64 _d125,[_d124];shr.u64 _d126,_d125,3;
+setp.le.u64 _p51,_d10,_d126;@_p51 bra _L55;add.s32 _r824,_r824,1;setp.eq.b32 _p52,_r824,8;mov.b64 _d487,_d9;@_p52 bra _L56;_L55: setp.gt.u64 _p53,_d10,32000;@_p53 bra _L57;bra.uni _L54;_L57:
+shr.u64 _d127,_d10,7;min.u64 _d128,_d127,4000;cvt.u32.u64 _r177,_d128;nanosleep.u32 _r177;bra.uni _L54;_L33: fence.acq_rel.sys;_L34: and.b32 _r297,_r829,65535;prmt.b32 _r296,_r297,0,0x123U;
+st.relaxed.sys.global.u32 [_d7],_r296;setp.eq.b64 _p93,_d8,0;@_p93 bra _L25;@_p92 bra _L23;fence.acq_rel.sys;bra.uni _L24;_L56: add.s64 _d131,_d115,384;ld.relaxed.gpu.global.u64 _d488,[_d131];_L58:
+.pragma "nounroll";setp.gt.u64 _p56,_d488,4294967295;@_p56 bra _L59;or.b64 _d132,_d488,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d131],_d488,_d132;setp.ne.b64 _p57,_d11,_d488;
+mov.b64 _d488,_d11;@_p57 bra _L58;_L59: mov.b64 _d134,4;atom.relaxed.gpu.global.or.b64 _d133,[_d115],_d134;bra.uni _L26;_L9: selp.b32 _r304,1,0,_p378;
+{ .reg .pred vote; setp.ne.u32 vote,_r304,0; vote.sync.ballot.b32 _r303,vote,_r120; }setp.eq.b32 _p95,_r303,0;@_p95 bra _L8;mov.b32 _r836,0;bra.uni _L60;_L61: setp.eq.b32 _p362,_r50,1;
+bar.warp.sync _r120;selp.b32 _r807,1,0,_p362;{ .reg .pred vote; setp.ne.u32 vote,_r807,0; vote.sync.ballot.b32 _r806,vote,_r120; }setp.eq.b32 _p363,_r806,0;selp.b32 _r860,26,8,_p363;_L62:
+setp.eq.b32 _p364,_r860,26;@_p364 bra _L63;bra.uni _L6;_L63: add.s32 _r836,_r836,1;setp.ge.u32 _p365,_r3,_r836;and.pred _p366,_p378,_p365;selp.b32 _r809,1,0,_p366;
+{ .reg .pred vote; setp.ne.u32 vote,_r809,0; vote.sync.ballot.b32 _r808,vote,_r120; }setp.eq.b32 _p367,_r808,0;@_p367 bra _L8;_L60: .pragma "nounroll";setp.eq.b32 _p96,_r3,_r836;
+and.pred _p97,_p378,_p96;selp.b32 _r306,1,0,_p97;{ .reg .pred vote; setp.ne.u32 vote,_r306,0; vote.sync.ballot.b32 _r305,vote,_r120; }setp.eq.b32 _p98,_r305,0;@_p98 bra _L63;add.s32 _r307,_r836,_r820;
+mul.wide.u32 _d183,_r307,32;add.s64 _d184,_d2,_d183;ld.v2.b64 {_d179,_d12},[_d184];ld.relaxed.gpu.global.v2.u64 {_d177,_d178},[_d179];add.s64 _d182,_d179,16;
+ld.relaxed.gpu.global.v2.u64 {_d180,_d181},[_d182];shr.u64 _d185,_d181,40;cvt.u32.u64 _r308,_d185;cvt.u32.u64 _r309,_d12;setp.eq.b32 _p99,_r308,_r309;@_p99 bra _L64;bra.uni _L65;_L64: mov.b32 _r318,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r318,0; vote.sync.ballot.b32 _r317,vote,_r120; }setp.eq.b32 _p102,_r317,0;mov.b32 _r860,26;@_p102 bra _L66;mov.b32 _r838,32;@_p372 bra _L67;add.s32 _r319,_r120,-1;
+not.b32 _r320,_r120;and.b32 _r321,_r320,_r319;popc.b32 _r838,_r321;_L67: mov.b32 _r323,2;shfl.sync.idx.b32 _r322,_r323,_r838,31,_r120;setp.gt.u32 _p103,_r322,25;selp.b32 _r860,24,_r322,_p103;
+bra.uni _L66;_L65: mov.b32 _r311,1;{ .reg .pred vote; setp.ne.u32 vote,_r311,0; vote.sync.ballot.b32 _r310,vote,_r120; }setp.eq.b32 _p100,_r310,0;mov.b32 _r860,2;@_p100 bra _L66;mov.b32 _r837,32;
+@_p372 bra _L68;add.s32 _r312,_r120,-1;not.b32 _r313,_r120;and.b32 _r314,_r313,_r312;popc.b32 _r837,_r314;_L68: mov.b32 _r316,2;shfl.sync.idx.b32 _r315,_r316,_r837,31,_r120;setp.gt.u32 _p101,_r315,25;
+selp.b32 _r860,24,_r315,_p101;_L66: setp.ne.b32 _p104,_r860,26;@_p104 bra _L6;{ .reg .b32 tmp; mov.b64 {tmp,_r40},_d181; }shr.u64 _d186,_d12,48;cvt.u32.u64 _r324,_d186;and.b32 _r41,_r324,255;
+setp.ne.b32 _p105,_r2,0;mov.b32 _r840,0;@_p105 bra _L69;and.b32 _r325,_r40,32;setp.ne.b32 _p106,_r325,0;mov.b32 _r840,-1;@_p106 bra _L69;ld.b32 _r42,[_d180+240];mov.b32 _r840,0;mov.b32 _r839,_r840;
+bra.uni _L70;_L71: selp.b32 _r350,1,0,_p127;and.b32 _r351,_r46,31;shl.b32 _r352,_r350,_r351;or.b32 _r840,_r352,_r49;add.s32 _r839,_r839,4;setp.le.u32 _p128,_r839,_r41;@_p128 bra _L70;bra.uni _L69;
+_L70: .pragma "nounroll";setp.ne.b32 _p107,_r42,0;min.u32 _r43,_r41,_r839;mul.wide.u32 _d203,_r43,640;add.s64 _d188,_d180,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;
+ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r326,_r839,1;min.u32 _r44,_r41,_r326;mul.wide.u32 _d204,_r44,640;add.s64 _d192,_d180,_d204;ld.relaxed.gpu.global.u64 _d191,[_d192];
+add.s64 _d194,_d192,384;ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r327,_r839,2;min.u32 _r45,_r41,_r327;mul.wide.u32 _d205,_r45,640;add.s64 _d196,_d180,_d205;
+ld.relaxed.gpu.global.u64 _d195,[_d196];add.s64 _d198,_d196,384;ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r328,_r839,3;min.u32 _r46,_r41,_r328;mul.wide.u32 _d206,_r46,640;
+add.s64 _d200,_d180,_d206;ld.relaxed.gpu.global.u64 _d199,[_d200];add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r329},_d187; }
+setp.lt.u64 _p108,_d189,4294967296;cvt.u32.u64 _r330,_d189;sub.s32 _r331,_r330,_r329;setp.gt.s32 _p109,_r331,-1;and.pred _p379,_p108,_p109;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;
+and.pred _p110,_p107,_p379;@_p110 bra _L72;bra.uni _L73;_L72: ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p379,_d208,_d210;_L73: @_p379 bra _L74;bra.uni _L75;_L74:
+st.relaxed.gpu.global.u64 [_d209],_d210;_L75: setp.eq.b32 _p111,_r42,0;shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r335},_d191; }setp.gt.u64 _p113,_d193,4294967295;cvt.u32.u64 _r336,_d193;
+sub.s32 _r337,_r336,_r335;setp.lt.s32 _p114,_r337,0;or.pred _p115,_p113,_p114;or.pred _p116,_p111,_p115;not.pred _p380,_p115;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p116 bra _L76;
+ld.relaxed.gpu.global.u64 _d212,[_d213];setp.eq.b64 _p380,_d212,_d214;_L76: not.pred _p117,_p380;@_p117 bra _L77;st.relaxed.gpu.global.u64 [_d213],_d214;_L77: shr.u64 _d215,_d195,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r341},_d195; }setp.gt.u64 _p118,_d197,4294967295;cvt.u32.u64 _r342,_d197;sub.s32 _r343,_r342,_r341;setp.lt.s32 _p119,_r343,0;or.pred _p120,_p118,_p119;
+or.pred _p121,_p111,_p120;not.pred _p381,_p120;or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p121 bra _L78;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p381,_d216,_d218;_L78:
+not.pred _p122,_p381;@_p122 bra _L79;st.relaxed.gpu.global.u64 [_d217],_d218;_L79: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r347},_d199; }setp.gt.u64 _p123,_d201,4294967295;
+cvt.u32.u64 _r348,_d201;sub.s32 _r349,_r348,_r347;setp.lt.s32 _p124,_r349,0;or.pred _p125,_p123,_p124;or.pred _p126,_p111,_p125;not.pred _p382,_p125;or.b64 _d222,_d219,4294967296;
+add.s64 _d221,_d200,512;@_p126 bra _L80;ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p382,_d220,_d222;_L80: not.pred _p112,_p379;selp.b32 _r332,1,0,_p112;and.b32 _r333,_r43,31;
+shl.b32 _r334,_r332,_r333;or.b32 _r47,_r334,_r840;selp.b32 _r338,1,0,_p117;and.b32 _r339,_r44,31;shl.b32 _r340,_r338,_r339;or.b32 _r48,_r340,_r47;selp.b32 _r344,1,0,_p122;and.b32 _r345,_r45,31;
+shl.b32 _r346,_r344,_r345;or.b32 _r49,_r346,_r48;not.pred _p127,_p382;@_p127 bra _L71;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L71;_L69: mov.b32 _r841,32;@_p372 bra _L81;
+add.s32 _r353,_r120,-1;not.b32 _r354,_r120;and.b32 _r355,_r354,_r353;popc.b32 _r841,_r355;_L81: shfl.sync.idx.b32 _r356,_r840,_r841,31,_r120;bfe.u32 _r358,_r40,5,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r358,0; vote.sync.ballot.b32 _r357,vote,_r120; }mov.b32 _r50,0;mov.b32 _r842,_r50;_L82: .pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84:
+setp.ne.b32 _p359,_r357,0;max.u32 _r50,_r883,_r50;not.pred _p360,_p1;and.pred _p1,_p359,_p360;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;bra.uni _L86;_L83: .pragma "nounroll";
+and.b32 _r359,_r842,31;shr.u32 _r360,_r356,_r359;and.b32 _r361,_r360,1;setp.ne.b32 _p129,_r361,0;not.pred _p130,_p129;@_p130 bra _L85;mul.wide.u32 _d223,_r842,640;add.s64 _d489,_d180,_d223;
+@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d225,_d489,264;ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d489,_d224,-2;_L88: mov.pred _p383,0;mov.b32 _r362,0;mov.b32 _r860,_r362;_L89:
+.pragma "nounroll";mov.b32 _r51,_r362;@_p105 bra _L90;ld.relaxed.gpu.global.u64 _d226,[_d489];{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d226; }_L90: setp.ne.b32 _p131,_r860,0;add.s64 _d485,_d489,520;
+add.s64 _d486,_d489,384;@_p131 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p229,_r860,0;not.pred _p230,_p383;and.pred _p231,_p230,_p229;@_p231 bra _L93;bra.uni _L94;_L93: ld.b32 _r530,[_d489+240];
+setp.eq.b32 _p232,_r530,0;mov.pred _p383,0;mov.b32 _r860,0;@_p232 bra _L94;mov.u64 _d307,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d489];mov.u64 _d309,%%globaltimer;mov.b64 _d496,0;
+mov.pred _p386,0;add.s64 _d449,_d489,540;@_p105 bra _L95;max.u64 _d310,_d3,_d307;sub.s64 _d27,_d310,_d307;{ .reg .b32 tmp; mov.b64 {tmp,_r80},_d308; }ld.b64 _d28,[_d489+192];mov.pred _p386,0;
+mov.pred _p387,_p386;_L96: .pragma "nounroll";add.s64 _d311,_d489,536;ld.relaxed.gpu.global.u32 _r531,[_d311];ld.b32 _d29,[_d489+240];ld.relaxed.gpu.global.u64 _d312,[_d489];
+ld.acquire.gpu.global.u64 _d313,[_d486];shr.u64 _d314,_d313,32;setp.ne.b64 _p233,_d314,0;@_p233 bra _L97;sub.s32 _r532,_r531,_r80;{ .reg .b32 tmp; mov.b64 {tmp,_r82},_d312; }sub.s32 _r533,_r82,_r80;
+setp.gt.u32 _p234,_r532,_r533;@_p234 bra _L98;bra.uni _L97;_L98: cvt.u32.u64 _r534,_d29;add.s32 _r84,_r534,_r82;cvt.u32.u64 _r535,_d313;add.s64 _d31,_d489,160;ld.b32 _r536,[_d489+160];
+sub.s32 _r537,_r535,_r84;add.s32 _r85,_r537,_r536;setp.gt.s32 _p240,_r85,-1;@_p240 bra _L99;bra.uni _L100;_L99: mul.lo.s64 _d35,_d29,4294967304;add.s64 _d325,_d35,_d312;
+atom.relaxed.gpu.global.cas.b64 _d324,[_d489],_d312,_d325;setp.ne.b64 _p254,_d324,_d312;mov.b32 _r881,26;@_p254 bra _L101;st.relaxed.gpu.global.u32 [_d311],_r84;ld.v2.b64 {_d36,_d37},[_d489+128];
+ld.v2.b64 {_d38,_d39},[_d489+144];ld.v4.b32 {_r88,_r89,_r90,_r549},[_d31];setp.eq.b32 _p255,_r534,0;@_p255 bra _L102;add.s32 _r864,_r88,-1;setp.eq.b32 _p256,_r534,1;shl.b32 _r814,_r89,8;
+@_p256 bra _L103;bra.uni _L104;_L103: or.b32 _r550,_r814,3;prmt.b32 _r863,_r550,0,0x123U;mov.b32 _r865,0;bra.uni _L105;_L97: { .reg .b32 tmp; mov.b64 {tmp,_r81},_d313; }
+setp.gt.u64 _p235,_d313,111669149695;selp.b32 _r83,24,_r81,_p235;setp.eq.b32 _p236,_r83,0;@_p236 bra _L106;mov.b32 _r880,7;setp.eq.b32 _p237,_r83,6;@_p237 bra _L107;setp.eq.b32 _p238,_r83,10;
+@_p238 bra _L107;mov.b32 _r880,_r83;bra.uni _L107;_L106: mov.b32 _r880,26;_L107: setp.eq.b32 _p239,_r880,26;selp.b32 _r881,0,_r880,_p239;_L101: setp.eq.b32 _p327,_r881,26;setp.ne.b32 _p328,_r881,26;
+or.pred _p329,_p328,_p386;or.pred _p386,_p327,_p386;@_p329 bra _L108;mov.b32 _r758,1;atom.relaxed.gpu.global.add.u32 _r757,[_d449],_r758;mov.pred _p386,-1;_L108: @_p327 bra _L109;bra.uni _L110;_L109:
+mov.b64 _d496,6;@_p387 bra _L95;mov.u64 _d440,%%globaltimer;sub.s64 _d51,_d440,_d309;min.u64 _d441,_d27,3000;setp.gt.u64 _p330,_d441,_d51;@_p330 bra _L111;shr.u64 _d442,_d440,17;
+cvt.u32.u64 _r759,_d442;or.b32 _r763,_r759,1;add.s64 _d443,_d28,32;ld.relaxed.gpu.global.u32 _r762,[_d443];sub.s32 _r760,_r762,_r763;setp.lt.u32 _p331,_r760,3;@_p331 bra _L111;
+setp.ne.b32 _p332,_r762,0;@_p332 bra _L112;bra.uni _L113;_L112: atom.relaxed.gpu.global.cas.b32 _r761,[_d443],_r762,_r763;setp.eq.b32 _p333,_r761,_r762;@_p333 bra _L113;bra.uni _L111;_L113:
+ld.b64 _d52,[_d28+24];setp.eq.b64 _p334,_d52,0;mov.pred _p388,0;@_p334 bra _L114;ld.relaxed.sys.global.u32 _r764,[_d52];setp.ne.b32 _p388,_r764,0;_L114: setp.eq.b32 _p335,_r762,0;
+xor.pred _p336,_p335,_p388;not.pred _p337,_p336;@_p337 bra _L115;selp.b32 _r765,0,_r763,_p388;st.relaxed.gpu.global.u32 [_d443],_r765;_L115: mov.b64 _d496,10;@_p388 bra _L95;_L111:
+setp.ge.u64 _p387,_d51,_d27;setp.lt.u64 _p338,_d51,32001;@_p338 bra _L96;shr.u64 _d444,_d51,7;min.u64 _d445,_d444,4000;cvt.u32.u64 _r766,_d445;nanosleep.u32 _r766;bra.uni _L96;_L100:
+ld.b32 _r538,[_d489+168];and.b32 _r86,_r538,1;setp.eq.b32 _p241,_r86,0;add.s64 _d322,_d489,528;@_p241 bra _L116;bra.uni _L117;_L116: ld.b64 _d32,[_d489+176];add.s64 _d315,_d32,60;
+ld.acquire.sys.global.u32 _r542,[_d315];prmt.b32 _r87,_r542,0,0x123U;and.b32 _r543,_r87,240;setp.ne.b32 _p244,_r543,208;@_p244 bra _L118;add.s64 _d320,_d32,52;ld.relaxed.sys.global.u32 _r545,[_d320];
+ld.b64 _d33,[_d489+248];setp.eq.b64 _p246,_d33,0;@_p246 bra _L119;ld.acquire.sys.global.u32 _r547,[_d33];setp.ne.b32 _p247,_r547,0;mov.b64 _d497,34359738368;@_p247 bra _L120;_L119:
+shr.u32 _r546,_r545,24;cvt.u16.u32 _s2,_r546;add.s16 _s10,_s2,-18;setp.lt.u16 _p248,_s10,2;@_p248 bra _L121;mov.b64 _d497,34359738368;setp.eq.b16 _p249,_s2,240;@_p249 bra _L120;
+setp.ne.b16 _p250,_s2,21;@_p250 bra _L122;bra.uni _L120;_L122: mov.b64 _d497,30064771072;bra.uni _L120;_L117: ld.relaxed.gpu.global.u32 _r539,[_d322];setp.eq.b32 _p242,_r539,0;@_p242 bra _L123;
+bra.uni _L124;_L123: mov.b32 _r541,1;atom.relaxed.gpu.global.or.b32 _r540,[_d322],_r541;setp.eq.b32 _p243,_r540,0;@_p243 bra _L116;bra.uni _L124;_L118: add.s32 _r544,_r87,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r544; }cvt.u16.u64 _s8,_d313;setp.eq.b16 _p245,_s7,_s8;@_p245 bra _L125;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d316,_s9;add.s64 _d317,_d313,_d316;
+and.b64 _d319,_d317,4294967295;atom.release.gpu.global.cas.b64 _d318,[_d486],_d313,_d319;bra.uni _L125;_L104: add.s32 _r865,_r534,-1;shl.b32 _r861,_r82,8;mov.b32 _r551,0;mov.b64 _d499,0;
+mov.b32 _r862,_r551;_L126: .pragma "nounroll";add.s32 _r561,_r82,_r862;add.s32 _r862,_r862,1;and.b32 _r562,_r561,_r864;mul.wide.u32 _d329,_r562,64;add.s64 _d326,_d36,_d329;ld.b64 _d330,[_d489+232];
+add.s64 _d331,_d330,_d499;ld.b64 _d332,[_d331];ld.b64 _d333,[_d331+8];ld.v2.b32 {_r563,_r564},[_d331+16];ld.b32 _r565,[_d331+24];setp.eq.b32 _p257,_r565,0;cvt.u32.u64 _r566,_d333;
+{ .reg .b32 tmp; mov.b64 {tmp,_r567},_d333; }prmt.b32 _r558,_r564,0,0x123U;prmt.b32 _r559,_r567,0,0x123U;prmt.b32 _r560,_r566,0,0x123U;and.b32 _r568,_r861,16776960;selp.b32 _r569,16,8,_p257;
+or.b32 _r570,_r569,_r568;cvt.u32.u64 _r571,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r572},_d332; }or.b32 _r573,_r814,3;prmt.b32 _r552,_r570,0,0x123U;prmt.b32 _r863,_r573,0,0x123U;
+selp.b32 _r553,0,-2147483648,_p257;st.global.v4.u32 [_d326],{_r552,_r863,_r553,_r551};add.s64 _d327,_d326,16;prmt.b32 _r554,_r572,0,0x123U;prmt.b32 _r555,_r571,0,0x123U;prmt.b32 _r556,_r563,0,0x123U;
+st.global.v4.u32 [_d327],{_r554,_r555,_r556,_r551};add.s64 _d328,_d326,32;mov.b32 _r557,134217728;st.global.v4.u32 [_d328],{_r557,_r558,_r559,_r560};add.s32 _r861,_r861,256;add.s64 _d499,_d499,32;
+setp.ne.b32 _p258,_r865,_r862;@_p258 bra _L126;_L105: add.s32 _r584,_r865,_r82;add.s32 _r585,_r865,1;setp.eq.b32 _p259,_r585,_r534;selp.b32 _r586,134217728,0,_p259;and.b32 _r587,_r584,_r864;
+mul.wide.u32 _d337,_r587,64;add.s64 _d334,_d36,_d337;ld.b64 _d338,[_d489+232];mul.wide.u32 _d339,_r865,32;add.s64 _d340,_d338,_d339;ld.b64 _d341,[_d340];ld.b64 _d342,[_d340+8];
+ld.v2.b32 {_r588,_r589},[_d340+16];ld.b32 _r590,[_d340+24];setp.eq.b32 _p260,_r590,0;cvt.u32.u64 _r591,_d342;{ .reg .b32 tmp; mov.b64 {tmp,_r592},_d342; }prmt.b32 _r581,_r589,0,0x123U;
+prmt.b32 _r582,_r592,0,0x123U;prmt.b32 _r583,_r591,0,0x123U;shl.b32 _r593,_r584,8;and.b32 _r594,_r593,16776960;selp.b32 _r595,16,8,_p260;or.b32 _r596,_r595,_r594;cvt.u32.u64 _r597,_d341;
+{ .reg .b32 tmp; mov.b64 {tmp,_r598},_d341; }prmt.b32 _r574,_r596,0,0x123U;or.b32 _r599,_r586,-2147483648;selp.b32 _r575,_r586,_r599,_p260;mov.b32 _r576,0;
+st.global.v4.u32 [_d334],{_r574,_r863,_r575,_r576};add.s64 _d335,_d334,16;prmt.b32 _r577,_r598,0,0x123U;prmt.b32 _r578,_r597,0,0x123U;prmt.b32 _r579,_r588,0,0x123U;
+st.global.v4.u32 [_d335],{_r577,_r578,_r579,_r576};add.s64 _d336,_d334,32;mov.b32 _r580,134217728;st.global.v4.u32 [_d336],{_r580,_r581,_r582,_r583};_L102: shr.u64 _d30,_d312,32;
+and.b64 _d40,_d312,4294967295;setp.eq.b64 _p261,_d40,0;and.b32 _r815,_r90,1;cvt.u32.u64 _r816,_d30;add.s32 _r817,_r82,32;@_p261 bra _L127;setp.ne.b32 _p262,_r815,0;not.pred _p263,_p262;
+@_p263 bra _L128;bra.uni _L129;_L128: fence.acq_rel.gpu;bra.uni _L130;_L127: and.b64 _d343,_d312,-4294967296;add.s64 _d41,_d343,_d35;or.b64 _d345,_d41,1;
+atom.relaxed.gpu.global.cas.b64 _d344,[_d489],_d41,_d345;setp.eq.b32 _p264,_r815,0;@_p264 bra _L131;bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L129: fence.acq_rel.sys;bra.uni _L130;_L132:
+fence.acq_rel.sys;_L133: setp.ne.b64 _p265,_d344,_d41;@_p265 bra _L130;neg.s32 _r739,_r534;and.b32 _r740,_r739,31;mov.b32 _r741,-1;shr.u32 _r742,_r741,_r740;cvt.u64.u32 _d424,_r742;
+and.b32 _r743,_r816,31;shl.b64 _d425,_d424,_r743;shr.u64 _d430,_d425,32;add.s32 _r744,_r88,-1;and.b32 _r745,_r744,_r82;shr.u32 _r746,_r745,5;mul.wide.u32 _d426,_r746,8;add.s64 _d422,_d37,_d426;
+and.b64 _d423,_d425,4294967295;atom.relaxed.gpu.global.xor.b64 _d421,[_d422],_d423;setp.lt.u32 _p322,_r534,2;setp.eq.b64 _p323,_d430,0;or.pred _p324,_p322,_p323;@_p324 bra _L134;
+and.b32 _r747,_r744,_r817;shr.u32 _r748,_r747,5;mul.wide.u32 _d427,_r748,8;add.s64 _d429,_d37,_d427;atom.relaxed.gpu.global.xor.b64 _d428,[_d429],_d430;_L134:
+{ .reg .b32 tmp; mov.b64 {tmp,_r750},_d41; }and.b32 _r751,_r750,65535;prmt.b32 _r749,_r751,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r749;setp.eq.b64 _p325,_d39,0;@_p325 bra _L135;@_p264 bra _L136;
+bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L130: neg.s32 _r600,_r534;and.b32 _r601,_r600,31;mov.b32 _r602,-1;shr.u32 _r603,_r602,_r601;cvt.u64.u32 _d349,_r603;and.b32 _r604,_r816,31;
+shl.b64 _d42,_d349,_r604;shr.u64 _d43,_d42,32;add.s32 _r605,_r88,-1;and.b32 _r606,_r605,_r82;shr.u32 _r607,_r606,5;mul.wide.u32 _d350,_r607,8;add.s64 _d347,_d37,_d350;and.b64 _d348,_d42,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d346,[_d347],_d348;setp.lt.u32 _p266,_r534,2;setp.eq.b64 _p267,_d43,0;or.pred _p268,_p266,_p267;and.b32 _r608,_r605,_r817;shr.u32 _r609,_r608,5;
+mul.wide.u32 _d351,_r609,8;add.s64 _d359,_d37,_d351;mov.b32 _r866,0;@_p268 bra _L139;atom.relaxed.gpu.global.xor.b64 _d352,[_d359],_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r866},_d352; }_L139:
+shr.u64 _d353,_d346,32;and.b64 _d354,_d353,_d42;setp.ne.b64 _p269,_d354,0;@_p269 bra _L140;bra.uni _L141;_L140: shl.b64 _d355,_d354,32;not.b64 _d357,_d355;
+atom.relaxed.gpu.global.and.b64 _d356,[_d347],_d357;_L141: cvt.u32.u64 _r610,_d43;and.b32 _r91,_r866,_r610;setp.eq.b32 _p270,_r91,0;@_p270 bra _L142;cvt.u64.u32 _d361,_r91;shl.b64 _d362,_d361,32;
+not.b64 _d360,_d362;atom.relaxed.gpu.global.and.b64 _d358,[_d359],_d360;bra.uni _L142;_L121: mov.b64 _d497,38654705664;_L120: ld.relaxed.gpu.global.u64 _d498,[_d486];_L143: .pragma "nounroll";
+setp.gt.u64 _p251,_d498,4294967295;@_p251 bra _L125;or.b64 _d321,_d498,_d497;atom.release.gpu.global.cas.b64 _d34,[_d486],_d498,_d321;setp.eq.b64 _p252,_d34,_d498;mov.b64 _d498,_d34;@_p252 bra _L125;
+bra.uni _L143;_L125: @_p241 bra _L124;mov.b32 _r548,0;st.relaxed.gpu.global.u32 [_d322],_r548;_L124: and.b64 _d323,_d312,4294967288;setp.eq.b64 _p253,_d323,0;mov.b32 _r879,26;@_p253 bra _L144;_L142:
+ld.b64 _d44,[_d489+136];ld.v2.b64 {_d45,_d46},[_d489+144];ld.v4.b32 {_r92,_r93,_r94,_r611},[_d31];mov.b64 _d364,2;atom.release.gpu.global.or.b64 _d363,[_d489],_d364;and.b64 _d365,_d363,2;
+setp.ne.b64 _p271,_d365,0;mov.b32 _r879,26;@_p271 bra _L144;and.b64 _d366,_d363,1;setp.ne.b64 _p272,_d366,0;not.pred _p273,_p272;@_p273 bra _L145;mov.u64 _d500,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d367,[_d489];and.b64 _d368,_d367,1;setp.ne.b64 _p274,_d368,0;not.pred _p275,_p274;@_p275 bra _L145;bra.uni _L146;_L145: mov.b64 _d380,3;
+atom.acquire.gpu.global.xor.b64 _d379,[_d489],_d380;{ .reg .b32 tmp; mov.b64 {tmp,_r95},_d379; }cvt.u32.u64 _r614,_d379;shr.u32 _r615,_r614,3;sub.s32 _r96,_r95,_r615;shr.u64 _d381,_d379,2;
+and.b64 _d382,_d381,1;setp.ne.b64 _p286,_d382,0;setp.eq.b32 _p287,_r615,0;or.pred _p288,_p286,_p287;mov.b32 _r872,_r96;@_p288 bra _L147;bra.uni _L148;_L147: setp.eq.b32 _p319,_r872,_r96;
+@_p319 bra _L149;and.b32 _r116,_r94,1;setp.eq.b32 _p320,_r116,0;@_p320 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L153: setp.lt.s32 _p318,_r870,0;@_p318 bra _L148;bra.uni _L147;
+_L148: .pragma "nounroll";add.s32 _r98,_r92,-1;and.b32 _r616,_r872,_r98;shr.u32 _r617,_r616,5;mul.wide.u32 _d399,_r617,8;add.s64 _d384,_d44,_d399;ld.relaxed.gpu.global.u64 _d383,[_d384];
+add.s32 _r618,_r872,32;and.b32 _r619,_r618,_r98;shr.u32 _r620,_r619,5;mul.wide.u32 _d400,_r620,8;add.s64 _d386,_d44,_d400;ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r621,_r872,64;
+and.b32 _r622,_r621,_r98;shr.u32 _r623,_r622,5;mul.wide.u32 _d401,_r623,8;add.s64 _d388,_d44,_d401;ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r624,_r872,96;and.b32 _r625,_r624,_r98;
+shr.u32 _r626,_r625,5;mul.wide.u32 _d402,_r626,8;add.s64 _d390,_d44,_d402;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r627,_r872,128;and.b32 _r628,_r627,_r98;shr.u32 _r629,_r628,5;
+mul.wide.u32 _d403,_r629,8;add.s64 _d392,_d44,_d403;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r630,_r872,160;and.b32 _r631,_r630,_r98;shr.u32 _r632,_r631,5;mul.wide.u32 _d404,_r632,8;
+add.s64 _d394,_d44,_d404;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r633,_r872,192;and.b32 _r634,_r633,_r98;shr.u32 _r635,_r634,5;mul.wide.u32 _d405,_r635,8;add.s64 _d396,_d44,_d405;
+ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r636,_r872,224;and.b32 _r637,_r636,_r98;shr.u32 _r638,_r637,5;mul.wide.u32 _d406,_r638,8;add.s64 _d398,_d44,_d406;
+ld.relaxed.gpu.global.u64 _d397,[_d398];cvt.u32.u64 _r639,_d383;max.u32 _r106,_r92,32;and.b32 _r640,_r872,_r106;setp.ne.b32 _p289,_r640,0;selp.b32 _r641,-1,0,_p289;xor.b32 _r642,_r639,_r641;
+and.b32 _r643,_r872,31;shr.u32 _r644,_r642,_r643;not.b32 _r107,_r644;setp.eq.b32 _p290,_r107,0;mov.b32 _r868,32;@_p290 bra _L154;add.s32 _r645,_r107,-1;not.b32 _r646,_r107;and.b32 _r647,_r646,_r645;
+popc.b32 _r868,_r647;_L154: and.b32 _r105,_r872,-32;add.s32 _r872,_r868,_r872;sub.s32 _r648,_r872,_r105;add.s32 _r649,_r648,-32;setp.lt.s32 _p291,_r649,0;@_p291 bra _L155;cvt.u32.u64 _r650,_d385;
+and.b32 _r651,_r872,_r106;setp.ne.b32 _p292,_r651,0;selp.b32 _r652,-1,0,_p292;xor.b32 _r653,_r650,_r652;and.b32 _r654,_r872,31;shr.u32 _r655,_r653,_r654;not.b32 _r109,_r655;setp.eq.b32 _p293,_r109,0;
+mov.b32 _r871,32;@_p293 bra _L156;add.s32 _r656,_r109,-1;not.b32 _r657,_r109;and.b32 _r658,_r657,_r656;popc.b32 _r871,_r658;_L156: add.s32 _r872,_r871,_r872;_L155: sub.s32 _r659,_r872,_r105;
+add.s32 _r660,_r659,-64;setp.lt.s32 _p294,_r660,0;@_p294 bra _L157;cvt.u32.u64 _r99,_d387;and.b32 _r661,_r872,_r106;setp.ne.b32 _p295,_r661,0;selp.b32 _r662,-1,0,_p295;xor.b32 _r663,_r99,_r662;
+and.b32 _r664,_r872,31;shr.u32 _r665,_r663,_r664;not.b32 _r110,_r665;setp.eq.b32 _p296,_r110,0;mov.b32 _r873,32;@_p296 bra _L158;add.s32 _r666,_r110,-1;not.b32 _r667,_r110;and.b32 _r668,_r667,_r666;
+popc.b32 _r873,_r668;_L158: add.s32 _r872,_r873,_r872;_L157: sub.s32 _r669,_r872,_r105;add.s32 _r670,_r669,-96;setp.lt.s32 _p297,_r670,0;@_p297 bra _L159;cvt.u32.u64 _r100,_d389;
+and.b32 _r671,_r872,_r106;setp.ne.b32 _p298,_r671,0;selp.b32 _r672,-1,0,_p298;xor.b32 _r673,_r100,_r672;and.b32 _r674,_r872,31;shr.u32 _r675,_r673,_r674;not.b32 _r111,_r675;setp.eq.b32 _p299,_r111,0;
+mov.b32 _r874,32;@_p299 bra _L160;add.s32 _r676,_r111,-1;not.b32 _r677,_r111;and.b32 _r678,_r677,_r676;popc.b32 _r874,_r678;_L160: add.s32 _r872,_r874,_r872;_L159: sub.s32 _r679,_r872,_r105;
+add.s32 _r680,_r679,-128;setp.lt.s32 _p300,_r680,0;@_p300 bra _L161;cvt.u32.u64 _r101,_d391;and.b32 _r681,_r872,_r106;setp.ne.b32 _p301,_r681,0;selp.b32 _r682,-1,0,_p301;xor.b32 _r683,_r101,_r682;
+and.b32 _r684,_r872,31;shr.u32 _r685,_r683,_r684;not.b32 _r112,_r685;setp.eq.b32 _p302,_r112,0;mov.b32 _r875,32;@_p302 bra _L162;add.s32 _r686,_r112,-1;not.b32 _r687,_r112;and.b32 _r688,_r687,_r686;
+popc.b32 _r875,_r688;_L162: add.s32 _r872,_r875,_r872;_L161: sub.s32 _r689,_r872,_r105;add.s32 _r690,_r689,-160;setp.lt.s32 _p303,_r690,0;@_p303 bra _L163;cvt.u32.u64 _r102,_d393;
+and.b32 _r691,_r872,_r106;setp.ne.b32 _p304,_r691,0;selp.b32 _r692,-1,0,_p304;xor.b32 _r693,_r102,_r692;and.b32 _r694,_r872,31;shr.u32 _r695,_r693,_r694;not.b32 _r113,_r695;setp.eq.b32 _p305,_r113,0;
+mov.b32 _r876,32;@_p305 bra _L164;add.s32 _r696,_r113,-1;not.b32 _r697,_r113;and.b32 _r698,_r697,_r696;popc.b32 _r876,_r698;_L164: add.s32 _r872,_r876,_r872;_L163: sub.s32 _r699,_r872,_r105;
+add.s32 _r700,_r699,-192;setp.lt.s32 _p306,_r700,0;@_p306 bra _L165;cvt.u32.u64 _r103,_d395;and.b32 _r701,_r872,_r106;setp.ne.b32 _p307,_r701,0;selp.b32 _r702,-1,0,_p307;xor.b32 _r703,_r103,_r702;
+and.b32 _r704,_r872,31;shr.u32 _r705,_r703,_r704;not.b32 _r114,_r705;setp.eq.b32 _p308,_r114,0;mov.b32 _r877,32;@_p308 bra _L166;add.s32 _r706,_r114,-1;not.b32 _r707,_r114;and.b32 _r708,_r707,_r706;
+popc.b32 _r877,_r708;_L166: add.s32 _r872,_r877,_r872;_L165: sub.s32 _r709,_r872,_r105;add.s32 _r710,_r709,-224;setp.lt.s32 _p309,_r710,0;@_p309 bra _L167;cvt.u32.u64 _r104,_d397;
+and.b32 _r711,_r872,_r106;setp.ne.b32 _p310,_r711,0;selp.b32 _r712,-1,0,_p310;xor.b32 _r713,_r104,_r712;and.b32 _r714,_r872,31;shr.u32 _r715,_r713,_r714;not.b32 _r115,_r715;setp.eq.b32 _p311,_r115,0;
+mov.b32 _r878,32;@_p311 bra _L168;add.s32 _r716,_r115,-1;not.b32 _r717,_r115;and.b32 _r718,_r717,_r716;popc.b32 _r878,_r718;_L168: add.s32 _r872,_r878,_r872;_L167: add.s32 _r719,_r105,256;
+setp.ne.b32 _p312,_r872,_r719;sub.s32 _r870,_r872,_r95;setp.lt.s32 _p313,_r870,0;and.pred _p314,_p312,_p313;@_p314 bra _L169;bra.uni _L153;_L169: and.b32 _r720,_r872,31;or.b32 _r721,_r720,32;
+mov.b64 _d410,1;shl.b64 _d409,_d410,_r721;and.b32 _r722,_r872,_r98;shr.u32 _r723,_r722,5;mul.wide.u32 _d411,_r723,8;add.s64 _d408,_d44,_d411;atom.relaxed.gpu.global.or.b64 _d407,[_d408],_d409;
+and.b32 _r724,_r872,_r106;setp.ne.b32 _p315,_r724,0;cvt.u32.u64 _r725,_d407;selp.b32 _r726,-1,0,_p315;xor.b32 _r727,_r725,_r726;shr.u32 _r728,_r727,_r720;not.b32 _r108,_r728;setp.eq.b32 _p316,_r108,0;
+mov.b32 _r869,32;@_p316 bra _L170;add.s32 _r729,_r108,-1;not.b32 _r730,_r108;and.b32 _r731,_r730,_r729;popc.b32 _r869,_r731;_L170: setp.eq.b32 _p317,_r869,0;@_p317 bra _L147;add.s32 _r872,_r869,_r872;
+sub.s32 _r870,_r872,_r95;bra.uni _L153;_L146: mov.b32 _r867,0;bra.uni _L171;_L172: ld.relaxed.gpu.global.u64 _d374,[_d489];and.b64 _d375,_d374,1;setp.ne.b64 _p279,_d375,0;not.pred _p280,_p279;
+@_p280 bra _L145;_L171: .pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d500;ld.b64 _d369,[_d489+192];ld.b64 _d370,[_d369];shr.u64 _d371,_d370,3;setp.le.u64 _p276,_d48,_d371;
+@_p276 bra _L173;add.s32 _r867,_r867,1;setp.eq.b32 _p277,_r867,8;mov.b64 _d500,_d47;@_p277 bra _L174;_L173: setp.gt.u64 _p278,_d48,32000;@_p278 bra _L175;bra.uni _L172;_L175: shr.u64 _d372,_d48,7;
+min.u64 _d373,_d372,4000;cvt.u32.u64 _r612,_d373;nanosleep.u32 _r612;bra.uni _L172;_L151: fence.acq_rel.sys;_L152: and.b32 _r733,_r872,65535;prmt.b32 _r732,_r733,0,0x123U;
+st.relaxed.sys.global.u32 [_d45],_r732;setp.eq.b64 _p321,_d46,0;@_p321 bra _L149;@_p320 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;bra.uni _L178;_L177: fence.acq_rel.sys;_L178:
+shr.u32 _r734,_r732,8;prmt.b32 _r735,_r93,0,0x123U;shr.u32 _r736,_r735,8;cvt.u64.u32 _d413,_r736;shl.b64 _d414,_d413,32;cvt.u64.u32 _d415,_r734;or.b64 _d412,_d414,_d415;
+st.mmio.relaxed.sys.global.u64 [_d46],_d412;_L149: sub.s32 _r738,_r872,_r96;mul.wide.u32 _d418,_r738,8;not.b64 _d419,_d418;mov.u32 _r737,%%lanemask_lt; shr.u32 _r737,_r737,31;cvt.u64.u32 _d420,_r737;
+or.b64 _d417,_d420,_d419;atom.release.gpu.global.add.u64 _d416,[_d489],_d417;bra.uni _L144;_L174: ld.relaxed.gpu.global.u64 _d501,[_d486];_L179: .pragma "nounroll";shr.u64 _d49,_d501,32;
+setp.ne.b64 _p281,_d49,0;@_p281 bra _L180;or.b64 _d376,_d501,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d486],_d501,_d376;setp.eq.b64 _p285,_d50,_d501;mov.b32 _r879,6;mov.b64 _d501,_d50;
+@_p285 bra _L181;bra.uni _L179;_L137: fence.acq_rel.sys;_L138: shr.u32 _r752,_r749,8;prmt.b32 _r753,_r89,0,0x123U;shr.u32 _r754,_r753,8;cvt.u64.u32 _d432,_r754;shl.b64 _d433,_d432,32;
+cvt.u64.u32 _d434,_r752;or.b64 _d431,_d433,_d434;st.mmio.relaxed.sys.global.u64 [_d39],_d431;_L135: shl.b64 _d437,_d29,3;not.b64 _d438,_d437;mov.u32 _r755,%%lanemask_lt; shr.u32 _r755,_r755,31;
+cvt.u64.u32 _d439,_r755;or.b64 _d436,_d439,_d438;atom.release.gpu.global.add.u64 _d435,[_d489],_d436;mov.b32 _r879,26;bra.uni _L144;_L180: cvt.u32.u64 _r613,_d49;setp.gt.u64 _p282,_d501,111669149695;
+selp.b32 _r97,24,_r613,_p282;mov.b32 _r879,7;setp.eq.b32 _p283,_r97,6;@_p283 bra _L181;setp.eq.b32 _p284,_r97,10;@_p284 bra _L181;mov.b32 _r879,_r97;_L181: mov.b64 _d378,4;
+atom.relaxed.gpu.global.or.b64 _d377,[_d489],_d378;_L144: selp.b32 _r756,0,26,_p240;setp.eq.b32 _p326,_r879,26;selp.b32 _r881,_r756,_r879,_p326;bra.uni _L101;_L92: mov.b32 _r860,0;mov.b32 _r843,_r860;
+@_p105 bra _L182;ld.acquire.gpu.global.u64 _d227,[_d486];setp.gt.u64 _p132,_d227,4294967295;cvt.u32.u64 _r363,_d227;sub.s32 _r364,_r363,_r51;setp.lt.s32 _p133,_r364,0;or.pred _p134,_p132,_p133;
+selp.b32 _r843,1,0,_p134;_L182: { .reg .pred vote; setp.ne.u32 vote,_r843,0; vote.sync.ballot.b32 _r365,vote,_r120; }setp.eq.b32 _p135,_r365,0;@_p135 bra _L91;mov.u64 _d228,%%globaltimer;
+mov.b32 _r856,26;@_p105 bra _L183;ld.relaxed.gpu.global.u64 _d230,[_d489];cvt.u32.u64 _r366,_d230;shr.u32 _r367,_r366,3;setp.ne.b32 _p136,_r367,0;{ .reg .b32 tmp; mov.b64 {tmp,_r368},_d230; }
+sub.s32 _r369,_r368,_r367;and.b32 _r370,_r369,31;setp.eq.b32 _p137,_r370,0;selp.b32 _r371,-31,0,_p137;selp.b32 _r372,_r371,0,_p136;add.s32 _r373,_r51,_r367;sub.s32 _r374,_r368,_r373;
+add.s32 _r375,_r374,_r372;setp.gt.s32 _p138,_r375,-1;@_p138 bra _L183;ld.b64 _d14,[_d489+136];ld.v2.b64 {_d15,_d16},[_d489+144];ld.v4.b32 {_r52,_r53,_r54,_r376},[_d489+160];mov.b64 _d232,2;
+atom.release.gpu.global.or.b64 _d231,[_d489],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p139,_d233,0;@_p139 bra _L183;and.b64 _d234,_d231,1;setp.ne.b64 _p140,_d234,0;not.pred _p141,_p140;
+@_p141 bra _L184;mov.u64 _d490,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d489];and.b64 _d236,_d235,1;setp.ne.b64 _p142,_d236,0;not.pred _p143,_p142;@_p143 bra _L184;bra.uni _L185;_L184:
+mov.b64 _d248,3;atom.acquire.gpu.global.xor.b64 _d247,[_d489],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r55},_d247; }cvt.u32.u64 _r379,_d247;shr.u32 _r380,_r379,3;sub.s32 _r56,_r55,_r380;
+shr.u64 _d249,_d247,2;and.b64 _d250,_d249,1;setp.ne.b64 _p154,_d250,0;setp.eq.b32 _p155,_r380,0;or.pred _p156,_p154,_p155;mov.b32 _r849,_r56;@_p156 bra _L186;bra.uni _L187;_L186:
+setp.eq.b32 _p187,_r849,_r56;@_p187 bra _L188;and.b32 _r76,_r54,1;setp.eq.b32 _p188,_r76,0;@_p188 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L110: cvt.u64.u32 _d496,_r881;_L95:
+setp.ne.b64 _p339,_d496,0;bar.warp.sync _r120;selp.b32 _r768,1,0,_p339;{ .reg .pred vote; setp.ne.u32 vote,_r768,0; vote.sync.ballot.b32 _r767,vote,_r120; }setp.eq.b32 _p340,_r767,0;mov.b32 _r860,0;
+@_p340 bra _L192;cvt.u32.u64 _r770,_d496;shfl.sync.idx.b32 _r769,_r770,_r841,31,_r120;setp.gt.u32 _p341,_r769,25;selp.b32 _r860,24,_r769,_p341;_L192: mov.u64 _d446,%%globaltimer;
+sub.s64 _d448,_d446,_d309;setp.lt.u64 _p342,_d448,50000;or.pred _p343,_p105,_p342;@_p343 bra _L193;atom.relaxed.gpu.global.add.u64 _d447,[_d485],_d448;_L193: mov.pred _p383,-1;not.pred _p344,_p386;
+@_p344 bra _L89;mov.b32 _r772,-1;atom.relaxed.gpu.global.add.u32 _r771,[_d449],_r772;bra.uni _L89;_L194: setp.eq.b32 _p185,_r846,0;@_p185 bra _L186;add.s32 _r849,_r846,_r849;sub.s32 _r847,_r849,_r55;
+_L195: setp.lt.s32 _p186,_r847,0;@_p186 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";add.s32 _r58,_r52,-1;and.b32 _r381,_r849,_r58;shr.u32 _r382,_r381,5;mul.wide.u32 _d267,_r382,8;
+add.s64 _d252,_d14,_d267;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r383,_r849,32;and.b32 _r384,_r383,_r58;shr.u32 _r385,_r384,5;mul.wide.u32 _d268,_r385,8;add.s64 _d254,_d14,_d268;
+ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r386,_r849,64;and.b32 _r387,_r386,_r58;shr.u32 _r388,_r387,5;mul.wide.u32 _d269,_r388,8;add.s64 _d256,_d14,_d269;
+ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r389,_r849,96;and.b32 _r390,_r389,_r58;shr.u32 _r391,_r390,5;mul.wide.u32 _d270,_r391,8;add.s64 _d258,_d14,_d270;
+ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r392,_r849,128;and.b32 _r393,_r392,_r58;shr.u32 _r394,_r393,5;mul.wide.u32 _d271,_r394,8;add.s64 _d260,_d14,_d271;
+ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r395,_r849,160;and.b32 _r396,_r395,_r58;shr.u32 _r397,_r396,5;mul.wide.u32 _d272,_r397,8;add.s64 _d262,_d14,_d272;
+ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r398,_r849,192;and.b32 _r399,_r398,_r58;shr.u32 _r400,_r399,5;mul.wide.u32 _d273,_r400,8;add.s64 _d264,_d14,_d273;
+ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r401,_r849,224;and.b32 _r402,_r401,_r58;shr.u32 _r403,_r402,5;mul.wide.u32 _d274,_r403,8;add.s64 _d266,_d14,_d274;
+ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r404,_d251;max.u32 _r66,_r52,32;and.b32 _r405,_r849,_r66;setp.ne.b32 _p157,_r405,0;selp.b32 _r406,-1,0,_p157;xor.b32 _r407,_r404,_r406;
+and.b32 _r408,_r849,31;shr.u32 _r409,_r407,_r408;not.b32 _r67,_r409;setp.eq.b32 _p158,_r67,0;mov.b32 _r845,32;@_p158 bra _L196;add.s32 _r410,_r67,-1;not.b32 _r411,_r67;and.b32 _r412,_r411,_r410;
+popc.b32 _r845,_r412;_L196: and.b32 _r65,_r849,-32;add.s32 _r849,_r845,_r849;sub.s32 _r413,_r849,_r65;add.s32 _r414,_r413,-32;setp.lt.s32 _p159,_r414,0;@_p159 bra _L197;cvt.u32.u64 _r415,_d253;
+and.b32 _r416,_r849,_r66;setp.ne.b32 _p160,_r416,0;selp.b32 _r417,-1,0,_p160;xor.b32 _r418,_r415,_r417;and.b32 _r419,_r849,31;shr.u32 _r420,_r418,_r419;not.b32 _r69,_r420;setp.eq.b32 _p161,_r69,0;
+mov.b32 _r848,32;@_p161 bra _L198;add.s32 _r421,_r69,-1;not.b32 _r422,_r69;and.b32 _r423,_r422,_r421;popc.b32 _r848,_r423;_L198: add.s32 _r849,_r848,_r849;_L197: sub.s32 _r424,_r849,_r65;
+add.s32 _r425,_r424,-64;setp.lt.s32 _p162,_r425,0;@_p162 bra _L199;cvt.u32.u64 _r59,_d255;and.b32 _r426,_r849,_r66;setp.ne.b32 _p163,_r426,0;selp.b32 _r427,-1,0,_p163;xor.b32 _r428,_r59,_r427;
+and.b32 _r429,_r849,31;shr.u32 _r430,_r428,_r429;not.b32 _r70,_r430;setp.eq.b32 _p164,_r70,0;mov.b32 _r850,32;@_p164 bra _L200;add.s32 _r431,_r70,-1;not.b32 _r432,_r70;and.b32 _r433,_r432,_r431;
+popc.b32 _r850,_r433;_L200: add.s32 _r849,_r850,_r849;_L199: sub.s32 _r434,_r849,_r65;add.s32 _r435,_r434,-96;setp.lt.s32 _p165,_r435,0;@_p165 bra _L201;cvt.u32.u64 _r60,_d257;
+and.b32 _r436,_r849,_r66;setp.ne.b32 _p166,_r436,0;selp.b32 _r437,-1,0,_p166;xor.b32 _r438,_r60,_r437;and.b32 _r439,_r849,31;shr.u32 _r440,_r438,_r439;not.b32 _r71,_r440;setp.eq.b32 _p167,_r71,0;
+mov.b32 _r851,32;@_p167 bra _L202;add.s32 _r441,_r71,-1;not.b32 _r442,_r71;and.b32 _r443,_r442,_r441;popc.b32 _r851,_r443;_L202: add.s32 _r849,_r851,_r849;_L201: sub.s32 _r444,_r849,_r65;
+add.s32 _r445,_r444,-128;setp.lt.s32 _p168,_r445,0;@_p168 bra _L203;cvt.u32.u64 _r61,_d259;and.b32 _r446,_r849,_r66;setp.ne.b32 _p169,_r446,0;selp.b32 _r447,-1,0,_p169;xor.b32 _r448,_r61,_r447;
+and.b32 _r449,_r849,31;shr.u32 _r450,_r448,_r449;not.b32 _r72,_r450;setp.eq.b32 _p170,_r72,0;mov.b32 _r852,32;@_p170 bra _L204;add.s32 _r451,_r72,-1;not.b32 _r452,_r72;and.b32 _r453,_r452,_r451;
+popc.b32 _r852,_r453;_L204: add.s32 _r849,_r852,_r849;_L203: sub.s32 _r454,_r849,_r65;add.s32 _r455,_r454,-160;setp.lt.s32 _p171,_r455,0;@_p171 bra _L205;cvt.u32.u64 _r62,_d261;
+and.b32 _r456,_r849,_r66;setp.ne.b32 _p172,_r456,0;selp.b32 _r457,-1,0,_p172;xor.b32 _r458,_r62,_r457;and.b32 _r459,_r849,31;shr.u32 _r460,_r458,_r459;not.b32 _r73,_r460;setp.eq.b32 _p173,_r73,0;
+mov.b32 _r853,32;@_p173 bra _L206;add.s32 _r461,_r73,-1;not.b32 _r462,_r73;and.b32 _r463,_r462,_r461;popc.b32 _r853,_r463;_L206: add.s32 _r849,_r853,_r849;_L205: sub.s32 _r464,_r849,_r65;
+add.s32 _r465,_r464,-192;setp.lt.s32 _p174,_r465,0;@_p174 bra _L207;cvt.u32.u64 _r63,_d263;and.b32 _r466,_r849,_r66;setp.ne.b32 _p175,_r466,0;selp.b32 _r467,-1,0,_p175;xor.b32 _r468,_r63,_r467;
+and.b32 _r469,_r849,31;shr.u32 _r470,_r468,_r469;not.b32 _r74,_r470;setp.eq.b32 _p176,_r74,0;mov.b32 _r854,32;@_p176 bra _L208;add.s32 _r471,_r74,-1;not.b32 _r472,_r74;and.b32 _r473,_r472,_r471;
+popc.b32 _r854,_r473;_L208: add.s32 _r849,_r854,_r849;_L207: sub.s32 _r474,_r849,_r65;add.s32 _r475,_r474,-224;setp.lt.s32 _p177,_r475,0;@_p177 bra _L209;cvt.u32.u64 _r64,_d265;
+and.b32 _r476,_r849,_r66;setp.ne.b32 _p178,_r476,0;selp.b32 _r477,-1,0,_p178;xor.b32 _r478,_r64,_r477;and.b32 _r479,_r849,31;shr.u32 _r480,_r478,_r479;not.b32 _r75,_r480;setp.eq.b32 _p179,_r75,0;
+mov.b32 _r855,32;@_p179 bra _L210;add.s32 _r481,_r75,-1;not.b32 _r482,_r75;and.b32 _r483,_r482,_r481;popc.b32 _r855,_r483;_L210: add.s32 _r849,_r855,_r849;_L209: add.s32 _r484,_r65,256;
+setp.ne.b32 _p180,_r849,_r484;sub.s32 _r847,_r849,_r55;setp.lt.s32 _p181,_r847,0;and.pred _p182,_p180,_p181;@_p182 bra _L211;bra.uni _L195;_L211: and.b32 _r485,_r849,31;or.b32 _r486,_r485,32;
+mov.b64 _d278,1;shl.b64 _d277,_d278,_r486;and.b32 _r487,_r849,_r58;shr.u32 _r488,_r487,5;mul.wide.u32 _d279,_r488,8;add.s64 _d276,_d14,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;
+and.b32 _r489,_r849,_r66;setp.ne.b32 _p183,_r489,0;cvt.u32.u64 _r490,_d275;selp.b32 _r491,-1,0,_p183;xor.b32 _r492,_r490,_r491;shr.u32 _r493,_r492,_r485;not.b32 _r68,_r493;setp.eq.b32 _p184,_r68,0;
+mov.b32 _r846,32;@_p184 bra _L194;add.s32 _r494,_r68,-1;not.b32 _r495,_r68;and.b32 _r496,_r495,_r494;popc.b32 _r846,_r496;bra.uni _L194;_L185: mov.b32 _r844,0;bra.uni _L212;_L213:
+ld.relaxed.gpu.global.u64 _d242,[_d489];and.b64 _d243,_d242,1;setp.ne.b64 _p147,_d243,0;not.pred _p148,_p147;@_p148 bra _L184;_L212: .pragma "nounroll";mov.u64 _d17,%%globaltimer;
+sub.s64 _d18,_d17,_d490;ld.b64 _d237,[_d489+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p144,_d18,_d239;@_p144 bra _L214;add.s32 _r844,_r844,1;setp.eq.b32 _p145,_r844,8;
+mov.b64 _d490,_d17;@_p145 bra _L215;_L214: setp.gt.u64 _p146,_d18,32000;@_p146 bra _L216;bra.uni _L213;_L216: shr.u64 _d240,_d18,7;min.u64 _d241,_d240,4000;cvt.u32.u64 _r377,_d241;nanosleep.u32 _r377;
+bra.uni _L213;_L190: fence.acq_rel.sys;_L191: and.b32 _r498,_r849,65535;prmt.b32 _r497,_r498,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r497;setp.eq.b64 _p189,_d16,0;@_p189 bra _L188;@_p188 bra _L217;
+bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r499,_r497,8;prmt.b32 _r500,_r53,0,0x123U;shr.u32 _r501,_r500,8;cvt.u64.u32 _d281,_r501;
+shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r499;or.b64 _d280,_d282,_d283;st.mmio.relaxed.sys.global.u64 [_d16],_d280;_L188: sub.s32 _r503,_r849,_r56;mul.wide.u32 _d286,_r503,8;not.b64 _d287,_d286;
+mov.u32 _r502,%%lanemask_lt; shr.u32 _r502,_r502,31;cvt.u64.u32 _d288,_r502;or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d489],_d285;_L183: mov.u64 _d289,%%globaltimer;
+mov.b64 _d492,0;@_p105 bra _L220;max.u64 _d229,_d3,_d228;sub.s64 _d13,_d229,_d228;ld.b64 _d21,[_d489+192];mov.pred _p384,0;_L221: .pragma "nounroll";setp.ne.b32 _p190,_r856,26;mov.b32 _r859,_r856;
+@_p190 bra _L222;ld.acquire.gpu.global.u64 _d495,[_d486];setp.gt.u64 _p191,_d495,4294967295;cvt.u32.u64 _r504,_d495;sub.s32 _r857,_r504,_r51;setp.gt.s32 _p192,_r857,-1;or.pred _p193,_p191,_p192;
+@_p193 bra _L223;ld.b32 _r505,[_d489+168];and.b32 _r77,_r505,1;setp.eq.b32 _p194,_r77,0;add.s64 _d297,_d489,528;@_p194 bra _L224;bra.uni _L225;_L224: ld.b64 _d22,[_d489+176];add.s64 _d290,_d22,60;
+ld.acquire.sys.global.u32 _r509,[_d290];prmt.b32 _r78,_r509,0,0x123U;and.b32 _r510,_r78,240;setp.ne.b32 _p197,_r510,208;@_p197 bra _L226;add.s64 _d295,_d22,52;ld.relaxed.sys.global.u32 _r512,[_d295];
+ld.b64 _d23,[_d489+248];setp.eq.b64 _p199,_d23,0;@_p199 bra _L227;ld.acquire.sys.global.u32 _r514,[_d23];setp.ne.b32 _p200,_r514,0;mov.b64 _d493,34359738368;@_p200 bra _L228;_L227:
+shr.u32 _r513,_r512,24;cvt.u16.u32 _s1,_r513;add.s16 _s6,_s1,-18;setp.lt.u16 _p201,_s6,2;@_p201 bra _L229;mov.b64 _d493,34359738368;setp.eq.b16 _p202,_s1,240;@_p202 bra _L228;setp.ne.b16 _p203,_s1,21;
+@_p203 bra _L230;bra.uni _L228;_L230: mov.b64 _d493,30064771072;bra.uni _L228;_L225: ld.relaxed.gpu.global.u32 _r506,[_d297];setp.eq.b32 _p195,_r506,0;@_p195 bra _L231;bra.uni _L232;_L231:
+mov.b32 _r508,1;atom.relaxed.gpu.global.or.b32 _r507,[_d297],_r508;setp.eq.b32 _p196,_r507,0;@_p196 bra _L224;bra.uni _L232;_L226: add.s32 _r511,_r78,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r511; }
+cvt.u16.u64 _s4,_d495;setp.eq.b16 _p198,_s3,_s4;@_p198 bra _L233;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d495,_d291;and.b64 _d294,_d292,4294967295;
+atom.release.gpu.global.cas.b64 _d293,[_d486],_d495,_d294;bra.uni _L233;_L229: mov.b64 _d493,38654705664;_L228: ld.relaxed.gpu.global.u64 _d494,[_d486];_L234: .pragma "nounroll";
+setp.gt.u64 _p204,_d494,4294967295;@_p204 bra _L233;or.b64 _d296,_d494,_d493;atom.release.gpu.global.cas.b64 _d24,[_d486],_d494,_d296;setp.eq.b64 _p205,_d24,_d494;mov.b64 _d494,_d24;@_p205 bra _L233;
+bra.uni _L234;_L233: @_p194 bra _L232;mov.b32 _r515,0;st.relaxed.gpu.global.u32 [_d297],_r515;_L232: ld.acquire.gpu.global.u64 _d495,[_d486];cvt.u32.u64 _r516,_d495;sub.s32 _r857,_r516,_r51;_L223:
+setp.lt.u64 _p206,_d495,4294967296;setp.lt.s32 _p207,_r857,0;mov.b32 _r859,26;and.pred _p208,_p206,_p207;@_p208 bra _L222;{ .reg .b32 tmp; mov.b64 {tmp,_r517},_d495; }
+setp.gt.u64 _p209,_d495,111669149695;selp.b32 _r79,24,_r517,_p209;mov.b32 _r858,7;setp.eq.b32 _p210,_r79,10;@_p210 bra _L235;setp.eq.b32 _p211,_r79,6;@_p211 bra _L235;setp.ne.b32 _p212,_r79,0;
+@_p212 bra _L236;mov.b32 _r858,26;bra.uni _L235;_L236: mov.b32 _r858,_r79;_L235: setp.eq.b32 _p213,_r858,26;selp.b32 _r859,0,_r858,_p213;_L222: setp.eq.b32 _p214,_r859,26;@_p214 bra _L237;
+bra.uni _L238;_L237: mov.b64 _d492,6;@_p384 bra _L220;mov.u64 _d298,%%globaltimer;sub.s64 _d25,_d298,_d289;min.u64 _d299,_d13,3000;setp.gt.u64 _p215,_d299,_d25;@_p215 bra _L239;shr.u64 _d300,_d298,17;
+cvt.u32.u64 _r518,_d300;or.b32 _r522,_r518,1;add.s64 _d301,_d21,32;ld.relaxed.gpu.global.u32 _r521,[_d301];sub.s32 _r519,_r521,_r522;setp.lt.u32 _p216,_r519,3;@_p216 bra _L239;
+setp.ne.b32 _p217,_r521,0;@_p217 bra _L240;bra.uni _L241;_L240: atom.relaxed.gpu.global.cas.b32 _r520,[_d301],_r521,_r522;setp.eq.b32 _p218,_r520,_r521;@_p218 bra _L241;bra.uni _L239;_L241:
+ld.b64 _d26,[_d21+24];setp.eq.b64 _p219,_d26,0;mov.pred _p385,0;@_p219 bra _L242;ld.relaxed.sys.global.u32 _r523,[_d26];setp.ne.b32 _p385,_r523,0;_L242: setp.eq.b32 _p220,_r521,0;
+xor.pred _p221,_p220,_p385;not.pred _p222,_p221;@_p222 bra _L243;selp.b32 _r524,0,_r522,_p385;st.relaxed.gpu.global.u32 [_d301],_r524;_L243: mov.b64 _d492,10;@_p385 bra _L220;_L239:
+setp.ge.u64 _p384,_d25,_d13;setp.lt.u64 _p223,_d25,32001;@_p223 bra _L221;shr.u64 _d302,_d25,7;min.u64 _d303,_d302,4000;cvt.u32.u64 _r525,_d303;nanosleep.u32 _r525;bra.uni _L221;_L238:
+cvt.u64.u32 _d492,_r859;_L220: setp.ne.b64 _p224,_d492,0;bar.warp.sync _r120;selp.b32 _r527,1,0,_p224;{ .reg .pred vote; setp.ne.u32 vote,_r527,0; vote.sync.ballot.b32 _r526,vote,_r120; }
+setp.eq.b32 _p225,_r526,0;mov.b32 _r860,0;@_p225 bra _L244;cvt.u32.u64 _r529,_d492;shfl.sync.idx.b32 _r528,_r529,_r841,31,_r120;setp.gt.u32 _p226,_r528,25;selp.b32 _r860,24,_r528,_p226;_L244:
+mov.u64 _d304,%%globaltimer;sub.s64 _d306,_d304,_d289;setp.lt.u64 _p227,_d306,50000;or.pred _p228,_p105,_p227;@_p228 bra _L91;atom.relaxed.gpu.global.add.u64 _d305,[_d485],_d306;bra.uni _L91;_L215:
+ld.relaxed.gpu.global.u64 _d491,[_d486];_L245: .pragma "nounroll";shr.u64 _d19,_d491,32;setp.ne.b64 _p149,_d19,0;@_p149 bra _L246;or.b64 _d244,_d491,25769803776;
+atom.release.gpu.global.cas.b64 _d20,[_d486],_d491,_d244;setp.eq.b64 _p153,_d20,_d491;mov.b32 _r856,6;mov.b64 _d491,_d20;@_p153 bra _L247;bra.uni _L245;_L246: cvt.u32.u64 _r378,_d19;
+setp.gt.u64 _p150,_d491,111669149695;selp.b32 _r57,24,_r378,_p150;mov.b32 _r856,7;setp.eq.b32 _p151,_r57,6;@_p151 bra _L247;setp.eq.b32 _p152,_r57,10;@_p152 bra _L247;mov.b32 _r856,_r57;_L247:
+mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d489],_d246;bra.uni _L183;_L94: setp.eq.b32 _p345,_r2,0;mov.b32 _r883,0;setp.ne.b32 _p373,_r860,0;@_p345 bra _L248;_L249: @_p373 bra _L250;
+bra.uni _L84;_L250: setp.eq.b32 _p353,_r883,3;selp.b32 _r789,1,0,_p353;{ .reg .pred vote; setp.ne.u32 vote,_r789,0; vote.sync.ballot.b32 _r788,vote,_r120; }setp.eq.b32 _p354,_r788,0;@_p354 bra _L84;
+bra.uni _L251;_L248: mov.b32 _r882,3;setp.eq.b32 _p346,_r860,8;@_p346 bra _L252;@_p373 bra _L253;cvt.u64.u32 _d462,_r51;or.b64 _d461,_d462,4294967296;add.s64 _d460,_d489,512;
+st.relaxed.gpu.global.u64 [_d460],_d461;bra.uni _L249;_L252: ld.relaxed.gpu.global.u64 _d450,[_d489];and.b64 _d451,_d450,4;setp.eq.b64 _p347,_d451,0;@_p347 bra _L254;bra.uni _L253;_L254:
+@_p383 bra _L255;ld.acquire.gpu.global.u64 _d452,[_d486];ld.b64 _d454,[_d489+176];add.s64 _d453,_d454,60;ld.acquire.sys.global.u32 _r773,[_d453];prmt.b32 _r117,_r773,0,0x123U;and.b32 _r774,_r117,240;
+setp.ne.b32 _p348,_r774,208;mov.pred _p389,-1;@_p348 bra _L256;add.s64 _d455,_d454,52;ld.relaxed.sys.global.u32 _r775,[_d455];and.b32 _r776,_r775,-16777216;setp.eq.b32 _p389,_r776,-268435456;_L256:
+add.s32 _r777,_r117,65536;shr.u32 _r778,_r777,16;cvt.u32.u64 _r779,_d452;sub.s32 _r780,_r778,_r779;and.b32 _r781,_r780,65535;selp.b32 _r782,_r781,0,_p389;sub.s32 _r783,_r779,_r51;
+add.s32 _r784,_r783,_r782;setp.lt.s32 _p349,_r784,0;@_p349 bra _L253;_L255: add.s64 _d457,_d489,512;ld.relaxed.gpu.global.u64 _d456,[_d457];cvt.u64.u32 _d459,_r51;or.b64 _d458,_d459,4294967296;
+setp.eq.b64 _p350,_d456,_d458;selp.b32 _r882,1,2,_p350;st.relaxed.gpu.global.u64 [_d457],_d458;_L253: setp.eq.b32 _p351,_r882,2;mov.b32 _r883,2;@_p351 bra _L249;add.s32 _r785,_r860,-6;
+and.b32 _r786,_r785,-5;setp.eq.b32 _p352,_r786,0;mov.b32 _r883,_r882;@_p352 bra _L249;add.s64 _d463,_d489,548;mov.b32 _r787,1;st.relaxed.gpu.global.u32 [_d463],_r787;mov.b32 _r883,_r882;bra.uni _L249;
+_L86: setp.eq.b32 _p361,_r842,_r41;@_p361 bra _L61;add.s32 _r842,_r842,1;bra.uni _L82;_L251: setp.ne.b64 _p355,_d54,0;and.pred _p356,_p355,_p345;@_p356 bra _L257;bra.uni _L62;_L257:
+ld.b64 _d53,[_d489+192];ld.b64 _d464,[_d53+96];setp.eq.b64 _p357,_d464,0;@_p357 bra _L62;add.s64 _d465,_d53,104;mov.b32 _r791,1;atom.relaxed.gpu.global.add.u32 _r790,[_d465],_r791;
+add.s32 _r118,_r790,1;and.b32 _r119,_r118,15;shl.b32 _r793,_r791,_r119;add.s64 _d479,_d53,108;atom.acquire.gpu.global.or.b32 _r792,[_d479],_r793;and.b32 _r794,_r793,_r792;setp.ne.b32 _p358,_r794,0;
+@_p358 bra _L62;ld.b64 _d480,[_d53+96];mul.wide.u32 _d481,_r119,64;add.s64 _d466,_d480,_d481;mov.b64 _d467,0;st.relaxed.sys.global.u64 [_d466],_d467;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d468,[_d489];shr.u64 _d473,_d468,32;ld.acquire.gpu.global.u64 _d469,[_d486];and.b64 _d471,_d469,4294967295;add.s64 _d470,_d466,40;st.relaxed.sys.global.u64 [_d470],_d471;
+add.s64 _d472,_d466,32;st.relaxed.sys.global.u64 [_d472],_d473;add.s64 _d474,_d466,24;st.relaxed.sys.global.u64 [_d474],_d467;add.s64 _d475,_d466,16;st.relaxed.sys.global.u64 [_d475],_d489;
+shl.b32 _r802,_r860,16;or.b32 _r803,_r802,773;mov.u32 _r795,%%ctaid.x;mov.u32 _r796,%%ctaid.y;mov.u32 _r797,%%ctaid.z;mov.u32 _r798,%%nctaid.y;mad.lo.s32 _r804,_r798,_r797,_r796;
+mov.u32 _r799,%%nctaid.x;mad.lo.s32 _r805,_r804,_r799,_r795;cvt.u64.u32 _d482,_r805;shl.b64 _d483,_d482,32;cvt.u64.u32 _d484,_r803;or.b64 _d477,_d483,_d484;add.s64 _d476,_d466,8;
+st.relaxed.sys.global.u64 [_d476],_d477;cvt.u64.u32 _d478,_r118;st.release.sys.global.u64 [_d466],_d478;not.b32 _r801,_r793;atom.release.gpu.global.and.b32 _r800,[_d479],_r801;bra.uni _L62;_L6:
+setp.ne.b32 _p369,_r860,26;@_p369 bra _L0;bar.warp.sync _r120;mov.u32 _r811,%%lanemask_lt;and.b32 _r812,_r811,_r120;setp.eq.b32 _p370,_r812,0;@_p370 bra _L258;bra.uni _L259;_L258: fence.acq_rel.sys;
+_L259: bar.warp.sync _r120;mov.b32 _r860,26;_L0: setp.eq.b32 _p371,_r860,26;selp.b32 _r813,0,_r860,_p371;mov.b32 _v0,_r813;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -642,108 +646,109 @@ _L257: bar.warp.sync _r120;mov.b32 _r879,26;_L0: setp.eq.b32 _p368,_r879,26;selp
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_flush_block_group(peal_group_t group, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<390>;.reg .b16 _s<11>;.reg .b32 _r<904>;.reg .b64 _d<499>;mov.b64 _d59,%1;mov.b64 _d1,%2;mov.u32 _r121,%5;setp.ne.b32 _p3,_r121,0;mov.u32 _r122,%%ntid.x;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<391>;.reg .b16 _s<11>;.reg .b32 _r<902>;.reg .b64 _d<502>;mov.b64 _d59,%1;mov.b64 _d1,%2;mov.u32 _r121,%5;setp.ne.b32 _p3,_r121,0;mov.u32 _r122,%%ntid.x;
 mov.u32 _r123,%%ntid.y;mov.u32 _r124,%%tid.z;mov.u32 _r125,%%tid.y;mad.lo.s32 _r128,_r124,_r123,_r125;mov.u32 _r126,%%tid.x;mad.lo.s32 _r1,_r128,_r122,_r126;mul.lo.s32 _r129,_r123,_r122;
-mov.u32 _r127,%%ntid.z;mul.lo.s32 _r2,_r129,_r127;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r131,_r1,-128;sub.s32 _r132,_r2,_r131;min.u32 _r838,_r132,128;and.b32 _r133,_r838,31;setp.eq.b32 _p4,_r133,0;
-and.b32 _r134,_r838,224;add.s32 _r135,_r134,32;selp.b32 _r839,_r838,_r135,_p4;shr.u32 _r136,_r1,7;sub.s32 _r840,15,_r136;and.b32 _r836,_r1,127;mov.u32 _r130,%4;shl.b32 _r137,_r136,2;
-add.s32 _r837,_r137,_r130;bra.uni _L2;_L1: mov.b32 _r138,1;mov.b32 _r839,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r838,_r839,_r839,vote; @!part barrier.red.popc.u32 _r838,0,vote; }setp.eq.b32 _p5,_r838,_r2;mov.b32 _r836,_r1;@_p5 bra _L3;mov.b32 _r140,-1;
+mov.u32 _r127,%%ntid.z;mul.lo.s32 _r2,_r129,_r127;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r131,_r1,-128;sub.s32 _r132,_r2,_r131;min.u32 _r840,_r132,128;and.b32 _r133,_r840,31;setp.eq.b32 _p4,_r133,0;
+and.b32 _r134,_r840,224;add.s32 _r135,_r134,32;selp.b32 _r838,_r840,_r135,_p4;shr.u32 _r136,_r1,7;sub.s32 _r839,15,_r136;and.b32 _r836,_r1,127;mov.u32 _r130,%4;shl.b32 _r137,_r136,3;
+add.s32 _r837,_r137,_r130;bra.uni _L2;_L1: mov.b32 _r138,1;mov.b32 _r838,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r138,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r840,_r838,_r838,vote; @!part barrier.red.popc.u32 _r840,0,vote; }setp.eq.b32 _p5,_r840,_r2;mov.b32 _r836,_r1;@_p5 bra _L3;mov.b32 _r140,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r138,0; vote.sync.ballot.b32 _r139,vote,_r140; }mov.u32 _r141,%%lanemask_lt;and.b32 _r142,_r141,_r139;popc.b32 _r836,_r142;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
 shr.u32 _r3,_r1,5;mov.b32 _r145,0;mov.b32 _r834,_r145;mov.b32 _r835,_r145;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r835;selp.b32 _r144,1,0,_p7;
 { .reg .pred vote,part; setp.ne.u32 vote,_r144,0; setp.ne.u32 part,_r145,0;@part barrier.red.popc.u32 _r143,_r145,_r145,vote; @!part barrier.red.popc.u32 _r143,0,vote; }setp.lt.u32 _p8,_r835,_r3;
-selp.b32 _r146,_r143,0,_p8;add.s32 _r836,_r146,_r836;add.s32 _r835,_r835,1;add.s32 _r834,_r834,32;setp.lt.u32 _p9,_r834,_r2;@_p9 bra _L4;_L3: mov.u32 _r837,%4;mov.b32 _r840,_r839;_L2: mov.b32 _r148,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r147,_r840,_r839,vote; @!part barrier.red.popc.u32 _r147,0,vote; }shr.u64 _d55,_d1,59;
-setp.ne.b64 _p10,_d55,5;setp.ne.b64 _p11,_d55,0;selp.b32 _r149,11,1,_p11;selp.b32 _r903,_r149,1,_p10;and.b64 _d56,_d1,-72057594037927936;setp.ne.b64 _p12,_d56,3170534137668829184;
+selp.b32 _r146,_r143,0,_p8;add.s32 _r836,_r146,_r836;add.s32 _r835,_r835,1;add.s32 _r834,_r834,32;setp.lt.u32 _p9,_r834,_r2;@_p9 bra _L4;_L3: mov.u32 _r837,%4;mov.b32 _r839,_r838;_L2: mov.b32 _r148,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r148,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r147,_r839,_r838,vote; @!part barrier.red.popc.u32 _r147,0,vote; }shr.u64 _d55,_d1,59;
+setp.ne.b64 _p10,_d55,5;setp.ne.b64 _p11,_d55,0;selp.b32 _r149,11,1,_p11;selp.b32 _r878,_r149,1,_p10;and.b64 _d56,_d1,-72057594037927936;setp.ne.b64 _p12,_d56,3170534137668829184;
 setp.eq.b64 _p13,_d59,0;or.pred _p14,_p12,_p13;@_p14 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d57,_d58},[_d59];add.s64 _d62,_d59,16;ld.relaxed.gpu.global.v2.u64 {_d60,_d61},[_d62];shr.u64 _d63,_d61,40;
-cvt.u32.u64 _r152,_d63;cvt.u32.u64 _r153,_d1;setp.ne.b32 _p15,_r152,_r153;selp.b32 _r903,2,26,_p15;selp.b32 _r151,1,0,_p15;{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r150,_r840,_r839,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p16,_r150,0;setp.ne.b32 _p371,_r836,0;@_p16 bra _L6;@_p371 bra _L7;mov.b32 _r154,2;
-st.shared.u32 [_r837],_r154;_L7: mov.b32 _r156,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r155,_r840,_r839,vote; @!part barrier.red.popc.u32 _r155,0,vote; }ld.shared.u32 _r157,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r158,_r840,_r839,vote; @!part barrier.red.popc.u32 _r158,0,vote; }setp.gt.u32 _p17,_r157,25;selp.b32 _r903,24,_r157,_p17;_L6: setp.ne.b32 _p18,_r903,26;@_p18 bra _L5;
-add.s64 _d65,_d58,137438945264;shr.u64 _d66,_d65,5;cvt.u32.u64 _r4,_d66;mov.u64 _d64,%%globaltimer;setp.eq.b32 _p19,_r4,0;mov.b32 _r159,26;setp.eq.b32 _p373,_r836,0;mov.b32 _r903,_r159;@_p19 bra _L8;
-mov.b64 _d54,%3;add.s64 _d2,_d57,8208;not.b64 _d67,_d54;min.u64 _d68,_d64,_d67;add.s64 _d3,_d68,_d54;mov.b32 _r841,0;bra.uni _L9;_L10: add.s32 _r841,_r841,_r838;setp.lt.u32 _p368,_r841,_r4;
-mov.b32 _r903,_r159;@_p368 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r5,_r841,_r836;setp.ge.u32 _p21,_r5,_r4;mov.pred _p20,0;mov.pred _p378,_p20;@_p21 bra _L11;mul.wide.u32 _d74,_r5,32;
+cvt.u32.u64 _r152,_d63;cvt.u32.u64 _r153,_d1;setp.ne.b32 _p15,_r152,_r153;selp.b32 _r878,2,26,_p15;selp.b32 _r151,1,0,_p15;{ .reg .pred vote,part; setp.ne.u32 vote,_r151,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r150,_r839,_r838,vote; @!part barrier.red.popc.u32 _r150,0,vote; }setp.eq.b32 _p16,_r150,0;setp.ne.b32 _p372,_r836,0;@_p16 bra _L6;@_p372 bra _L7;mov.b32 _r154,2;
+st.shared.u32 [_r837],_r154;_L7: mov.b32 _r156,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r155,_r839,_r838,vote; @!part barrier.red.popc.u32 _r155,0,vote; }ld.shared.u32 _r157,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r156,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r158,_r839,_r838,vote; @!part barrier.red.popc.u32 _r158,0,vote; }setp.gt.u32 _p17,_r157,25;selp.b32 _r878,24,_r157,_p17;_L6: setp.ne.b32 _p18,_r878,26;@_p18 bra _L5;
+add.s64 _d65,_d58,137438945264;shr.u64 _d66,_d65,5;cvt.u32.u64 _r4,_d66;mov.u64 _d64,%%globaltimer;setp.eq.b32 _p19,_r4,0;mov.b32 _r159,26;setp.eq.b32 _p374,_r836,0;mov.b32 _r878,_r159;@_p19 bra _L8;
+mov.b64 _d54,%3;add.s64 _d2,_d57,8208;not.b64 _d67,_d54;min.u64 _d68,_d64,_d67;add.s64 _d3,_d68,_d54;mov.b32 _r841,0;bra.uni _L9;_L10: add.s32 _r841,_r841,_r840;setp.lt.u32 _p369,_r841,_r4;
+mov.b32 _r878,_r159;@_p369 bra _L9;bra.uni _L8;_L9: .pragma "nounroll";add.s32 _r5,_r841,_r836;setp.ge.u32 _p21,_r5,_r4;mov.pred _p20,0;mov.pred _p379,_p20;@_p21 bra _L11;mul.wide.u32 _d74,_r5,32;
 add.s64 _d75,_d2,_d74;ld.v2.b64 {_d71,_d4},[_d75];ld.relaxed.gpu.global.v2.u64 {_d69,_d70},[_d71];add.s64 _d73,_d71,16;ld.relaxed.gpu.global.v2.u64 {_d5,_d72},[_d73];shr.u64 _d76,_d72,40;
-cvt.u32.u64 _r160,_d76;cvt.u32.u64 _r161,_d4;setp.ne.b32 _p23,_r160,_r161;mov.pred _p22,-1;mov.pred _p378,_p22;@_p23 bra _L11;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d72; }and.b32 _r162,_r6,32;
+cvt.u32.u64 _r160,_d76;cvt.u32.u64 _r161,_d4;setp.ne.b32 _p23,_r160,_r161;mov.pred _p22,-1;mov.pred _p379,_p22;@_p23 bra _L11;{ .reg .b32 tmp; mov.b64 {tmp,_r6},_d72; }and.b32 _r162,_r6,32;
 setp.ne.b32 _p24,_r162,0;shr.u64 _d77,_d4,48;cvt.u32.u64 _r163,_d77;and.b32 _r7,_r163,255;mov.b32 _r843,-1;@_p24 bra _L12;ld.b32 _r8,[_d5+240];mov.b32 _r843,0;mov.b32 _r842,_r843;bra.uni _L13;_L14:
 selp.b32 _r188,1,0,_p45;and.b32 _r189,_r12,31;shl.b32 _r190,_r188,_r189;or.b32 _r843,_r190,_r15;add.s32 _r842,_r842,4;setp.le.u32 _p46,_r842,_r7;@_p46 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";
 setp.ne.b32 _p25,_r8,0;min.u32 _r9,_r7,_r842;mul.wide.u32 _d94,_r9,640;add.s64 _d79,_d5,_d94;ld.relaxed.gpu.global.u64 _d78,[_d79];add.s64 _d81,_d79,384;ld.relaxed.gpu.global.u64 _d80,[_d81];
 add.s32 _r164,_r842,1;min.u32 _r10,_r7,_r164;mul.wide.u32 _d95,_r10,640;add.s64 _d83,_d5,_d95;ld.relaxed.gpu.global.u64 _d82,[_d83];add.s64 _d85,_d83,384;ld.relaxed.gpu.global.u64 _d84,[_d85];
 add.s32 _r165,_r842,2;min.u32 _r11,_r7,_r165;mul.wide.u32 _d96,_r11,640;add.s64 _d87,_d5,_d96;ld.relaxed.gpu.global.u64 _d86,[_d87];add.s64 _d89,_d87,384;ld.relaxed.gpu.global.u64 _d88,[_d89];
 add.s32 _r166,_r842,3;min.u32 _r12,_r7,_r166;mul.wide.u32 _d97,_r12,640;add.s64 _d91,_d5,_d97;ld.relaxed.gpu.global.u64 _d90,[_d91];add.s64 _d93,_d91,384;ld.relaxed.gpu.global.u64 _d92,[_d93];
-shr.u64 _d98,_d78,32;{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d78; }setp.lt.u64 _p26,_d80,4294967296;cvt.u32.u64 _r168,_d80;sub.s32 _r169,_r168,_r167;setp.gt.s32 _p27,_r169,-1;and.pred _p374,_p26,_p27;
-or.b64 _d101,_d98,4294967296;add.s64 _d100,_d79,512;and.pred _p28,_p25,_p374;@_p28 bra _L15;bra.uni _L16;_L15: ld.relaxed.gpu.global.u64 _d99,[_d100];setp.eq.b64 _p374,_d99,_d101;_L16: @_p374 bra _L17;
+shr.u64 _d98,_d78,32;{ .reg .b32 tmp; mov.b64 {tmp,_r167},_d78; }setp.lt.u64 _p26,_d80,4294967296;cvt.u32.u64 _r168,_d80;sub.s32 _r169,_r168,_r167;setp.gt.s32 _p27,_r169,-1;and.pred _p375,_p26,_p27;
+or.b64 _d101,_d98,4294967296;add.s64 _d100,_d79,512;and.pred _p28,_p25,_p375;@_p28 bra _L15;bra.uni _L16;_L15: ld.relaxed.gpu.global.u64 _d99,[_d100];setp.eq.b64 _p375,_d99,_d101;_L16: @_p375 bra _L17;
 bra.uni _L18;_L17: st.relaxed.gpu.global.u64 [_d100],_d101;_L18: setp.eq.b32 _p29,_r8,0;shr.u64 _d102,_d82,32;{ .reg .b32 tmp; mov.b64 {tmp,_r173},_d82; }setp.gt.u64 _p31,_d84,4294967295;
-cvt.u32.u64 _r174,_d84;sub.s32 _r175,_r174,_r173;setp.lt.s32 _p32,_r175,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p375,_p33;or.b64 _d105,_d102,4294967296;add.s64 _d104,_d83,512;
-@_p34 bra _L19;ld.relaxed.gpu.global.u64 _d103,[_d104];setp.eq.b64 _p375,_d103,_d105;_L19: not.pred _p35,_p375;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d104],_d105;_L20: shr.u64 _d106,_d86,32;
+cvt.u32.u64 _r174,_d84;sub.s32 _r175,_r174,_r173;setp.lt.s32 _p32,_r175,0;or.pred _p33,_p31,_p32;or.pred _p34,_p29,_p33;not.pred _p376,_p33;or.b64 _d105,_d102,4294967296;add.s64 _d104,_d83,512;
+@_p34 bra _L19;ld.relaxed.gpu.global.u64 _d103,[_d104];setp.eq.b64 _p376,_d103,_d105;_L19: not.pred _p35,_p376;@_p35 bra _L20;st.relaxed.gpu.global.u64 [_d104],_d105;_L20: shr.u64 _d106,_d86,32;
 { .reg .b32 tmp; mov.b64 {tmp,_r179},_d86; }setp.gt.u64 _p36,_d88,4294967295;cvt.u32.u64 _r180,_d88;sub.s32 _r181,_r180,_r179;setp.lt.s32 _p37,_r181,0;or.pred _p38,_p36,_p37;or.pred _p39,_p29,_p38;
-not.pred _p376,_p38;or.b64 _d109,_d106,4294967296;add.s64 _d108,_d87,512;@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d107,[_d108];setp.eq.b64 _p376,_d107,_d109;_L21: not.pred _p40,_p376;@_p40 bra _L22;
+not.pred _p377,_p38;or.b64 _d109,_d106,4294967296;add.s64 _d108,_d87,512;@_p39 bra _L21;ld.relaxed.gpu.global.u64 _d107,[_d108];setp.eq.b64 _p377,_d107,_d109;_L21: not.pred _p40,_p377;@_p40 bra _L22;
 st.relaxed.gpu.global.u64 [_d108],_d109;_L22: shr.u64 _d110,_d90,32;{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d90; }setp.gt.u64 _p41,_d92,4294967295;cvt.u32.u64 _r186,_d92;sub.s32 _r187,_r186,_r185;
-setp.lt.s32 _p42,_r187,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p377,_p43;or.b64 _d113,_d110,4294967296;add.s64 _d112,_d91,512;@_p44 bra _L23;ld.relaxed.gpu.global.u64 _d111,[_d112];
-setp.eq.b64 _p377,_d111,_d113;_L23: not.pred _p30,_p374;selp.b32 _r170,1,0,_p30;and.b32 _r171,_r9,31;shl.b32 _r172,_r170,_r171;or.b32 _r13,_r172,_r843;selp.b32 _r176,1,0,_p35;and.b32 _r177,_r10,31;
-shl.b32 _r178,_r176,_r177;or.b32 _r14,_r178,_r13;selp.b32 _r182,1,0,_p40;and.b32 _r183,_r11,31;shl.b32 _r184,_r182,_r183;or.b32 _r15,_r184,_r14;not.pred _p45,_p377;@_p45 bra _L14;
-st.relaxed.gpu.global.u64 [_d112],_d113;bra.uni _L14;_L12: setp.eq.b32 _p47,_r843,0;mov.pred _p378,_p20;@_p47 bra _L11;mov.b32 _r844,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r316,_r314,8;
+setp.lt.s32 _p42,_r187,0;or.pred _p43,_p41,_p42;or.pred _p44,_p29,_p43;not.pred _p378,_p43;or.b64 _d113,_d110,4294967296;add.s64 _d112,_d91,512;@_p44 bra _L23;ld.relaxed.gpu.global.u64 _d111,[_d112];
+setp.eq.b64 _p378,_d111,_d113;_L23: not.pred _p30,_p375;selp.b32 _r170,1,0,_p30;and.b32 _r171,_r9,31;shl.b32 _r172,_r170,_r171;or.b32 _r13,_r172,_r843;selp.b32 _r176,1,0,_p35;and.b32 _r177,_r10,31;
+shl.b32 _r178,_r176,_r177;or.b32 _r14,_r178,_r13;selp.b32 _r182,1,0,_p40;and.b32 _r183,_r11,31;shl.b32 _r184,_r182,_r183;or.b32 _r15,_r184,_r14;not.pred _p45,_p378;@_p45 bra _L14;
+st.relaxed.gpu.global.u64 [_d112],_d113;bra.uni _L14;_L12: setp.eq.b32 _p47,_r843,0;mov.pred _p379,_p20;@_p47 bra _L11;mov.b32 _r844,0;bra.uni _L24;_L25: fence.acq_rel.gpu;_L26: shr.u32 _r316,_r314,8;
 prmt.b32 _r317,_r18,0,0x123U;shr.u32 _r318,_r317,8;cvt.u64.u32 _d169,_r318;shl.b64 _d170,_d169,32;cvt.u64.u32 _d171,_r316;or.b64 _d168,_d170,_d171;st.mmio.relaxed.sys.global.u64 [_d8],_d168;_L27:
 sub.s32 _r320,_r850,_r21;mul.wide.u32 _d174,_r320,8;not.b64 _d175,_d174;mov.u32 _r319,%%lanemask_lt; shr.u32 _r319,_r319,31;cvt.u64.u32 _d176,_r319;or.b64 _d173,_d176,_d175;
-atom.release.gpu.global.add.u64 _d172,[_d115],_d173;_L28: add.s32 _r844,_r16,1;setp.eq.b32 _p99,_r16,_r7;mov.pred _p378,_p22;@_p99 bra _L11;_L24: .pragma "nounroll";mov.b32 _r16,_r844;
+atom.release.gpu.global.add.u64 _d172,[_d115],_d173;_L28: add.s32 _r844,_r16,1;setp.eq.b32 _p99,_r16,_r7;mov.pred _p379,_p22;@_p99 bra _L11;_L24: .pragma "nounroll";mov.b32 _r16,_r844;
 and.b32 _r191,_r16,31;shr.u32 _r192,_r843,_r191;and.b32 _r193,_r192,1;setp.ne.b32 _p48,_r193,0;not.pred _p49,_p48;@_p49 bra _L28;mul.wide.u32 _d116,_r16,640;add.s64 _d115,_d5,_d116;
 ld.relaxed.gpu.global.u64 _d114,[_d115];and.b64 _d117,_d114,4294967288;setp.ne.b64 _p50,_d117,0;@_p50 bra _L29;bra.uni _L28;_L29: ld.b64 _d6,[_d115+136];ld.v2.b64 {_d7,_d8},[_d115+144];
 ld.v4.b32 {_r17,_r18,_r19,_r194},[_d115+160];mov.b64 _d119,2;atom.release.gpu.global.or.b64 _d118,[_d115],_d119;and.b64 _d120,_d118,2;setp.ne.b64 _p51,_d120,0;@_p51 bra _L28;and.b64 _d121,_d118,1;
-setp.ne.b64 _p52,_d121,0;not.pred _p53,_p52;@_p53 bra _L30;mov.u64 _d486,%%globaltimer;ld.relaxed.gpu.global.u64 _d122,[_d115];and.b64 _d123,_d122,1;setp.ne.b64 _p54,_d123,0;not.pred _p55,_p54;
+setp.ne.b64 _p52,_d121,0;not.pred _p53,_p52;@_p53 bra _L30;mov.u64 _d487,%%globaltimer;ld.relaxed.gpu.global.u64 _d122,[_d115];and.b64 _d123,_d122,1;setp.ne.b64 _p54,_d123,0;not.pred _p55,_p54;
 @_p55 bra _L30;bra.uni _L31;_L30: mov.b64 _d136,3;atom.acquire.gpu.global.xor.b64 _d135,[_d115],_d136;{ .reg .b32 tmp; mov.b64 {tmp,_r20},_d135; }cvt.u32.u64 _r196,_d135;shr.u32 _r197,_r196,3;
 sub.s32 _r21,_r20,_r197;shr.u64 _d137,_d135,2;and.b64 _d138,_d137,1;setp.ne.b64 _p63,_d138,0;setp.eq.b32 _p64,_r197,0;or.pred _p65,_p63,_p64;mov.b32 _r850,_r21;@_p65 bra _L32;bra.uni _L33;_L32:
-setp.eq.b32 _p96,_r850,_r21;@_p96 bra _L27;and.b32 _r40,_r19,1;setp.eq.b32 _p97,_r40,0;@_p97 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.lt.s32 _p95,_r848,0;@_p95 bra _L33;
-bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r22,_r17,-1;and.b32 _r198,_r850,_r22;shr.u32 _r199,_r198,5;mul.wide.u32 _d155,_r199,8;add.s64 _d140,_d6,_d155;ld.relaxed.gpu.global.u64 _d139,[_d140];
-add.s32 _r200,_r850,32;and.b32 _r201,_r200,_r22;shr.u32 _r202,_r201,5;mul.wide.u32 _d156,_r202,8;add.s64 _d142,_d6,_d156;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r203,_r850,64;
-and.b32 _r204,_r203,_r22;shr.u32 _r205,_r204,5;mul.wide.u32 _d157,_r205,8;add.s64 _d144,_d6,_d157;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r206,_r850,96;and.b32 _r207,_r206,_r22;
-shr.u32 _r208,_r207,5;mul.wide.u32 _d158,_r208,8;add.s64 _d146,_d6,_d158;ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r209,_r850,128;and.b32 _r210,_r209,_r22;shr.u32 _r211,_r210,5;
-mul.wide.u32 _d159,_r211,8;add.s64 _d148,_d6,_d159;ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r212,_r850,160;and.b32 _r213,_r212,_r22;shr.u32 _r214,_r213,5;mul.wide.u32 _d160,_r214,8;
-add.s64 _d150,_d6,_d160;ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r215,_r850,192;and.b32 _r216,_r215,_r22;shr.u32 _r217,_r216,5;mul.wide.u32 _d161,_r217,8;add.s64 _d152,_d6,_d161;
+setp.eq.b32 _p96,_r850,_r21;@_p96 bra _L27;and.b32 _r40,_r19,1;setp.eq.b32 _p97,_r40,0;@_p97 bra _L34;bra.uni _L35;_L34: fence.acq_rel.gpu;bra.uni _L36;_L37: setp.eq.b32 _p94,_r847,0;@_p94 bra _L32;
+add.s32 _r850,_r847,_r850;sub.s32 _r848,_r850,_r20;_L38: setp.lt.s32 _p95,_r848,0;@_p95 bra _L33;bra.uni _L32;_L33: .pragma "nounroll";add.s32 _r22,_r17,-1;and.b32 _r198,_r850,_r22;
+shr.u32 _r199,_r198,5;mul.wide.u32 _d155,_r199,8;add.s64 _d140,_d6,_d155;ld.relaxed.gpu.global.u64 _d139,[_d140];add.s32 _r200,_r850,32;and.b32 _r201,_r200,_r22;shr.u32 _r202,_r201,5;
+mul.wide.u32 _d156,_r202,8;add.s64 _d142,_d6,_d156;ld.relaxed.gpu.global.u64 _d141,[_d142];add.s32 _r203,_r850,64;and.b32 _r204,_r203,_r22;shr.u32 _r205,_r204,5;mul.wide.u32 _d157,_r205,8;
+add.s64 _d144,_d6,_d157;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s32 _r206,_r850,96;and.b32 _r207,_r206,_r22;shr.u32 _r208,_r207,5;mul.wide.u32 _d158,_r208,8;add.s64 _d146,_d6,_d158;
+ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r209,_r850,128;and.b32 _r210,_r209,_r22;shr.u32 _r211,_r210,5;mul.wide.u32 _d159,_r211,8;add.s64 _d148,_d6,_d159;
+ld.relaxed.gpu.global.u64 _d147,[_d148];add.s32 _r212,_r850,160;and.b32 _r213,_r212,_r22;shr.u32 _r214,_r213,5;mul.wide.u32 _d160,_r214,8;add.s64 _d150,_d6,_d160;
+ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r215,_r850,192;and.b32 _r216,_r215,_r22;shr.u32 _r217,_r216,5;mul.wide.u32 _d161,_r217,8;add.s64 _d152,_d6,_d161;
 ld.relaxed.gpu.global.u64 _d151,[_d152];add.s32 _r218,_r850,224;and.b32 _r219,_r218,_r22;shr.u32 _r220,_r219,5;mul.wide.u32 _d162,_r220,8;add.s64 _d154,_d6,_d162;
 ld.relaxed.gpu.global.u64 _d153,[_d154];cvt.u32.u64 _r221,_d139;max.u32 _r30,_r17,32;and.b32 _r222,_r850,_r30;setp.ne.b32 _p66,_r222,0;selp.b32 _r223,-1,0,_p66;xor.b32 _r224,_r221,_r223;
-and.b32 _r225,_r850,31;shr.u32 _r226,_r224,_r225;not.b32 _r31,_r226;setp.eq.b32 _p67,_r31,0;mov.b32 _r846,32;@_p67 bra _L38;add.s32 _r227,_r31,-1;not.b32 _r228,_r31;and.b32 _r229,_r228,_r227;
-popc.b32 _r846,_r229;_L38: and.b32 _r29,_r850,-32;add.s32 _r850,_r846,_r850;sub.s32 _r230,_r850,_r29;add.s32 _r231,_r230,-32;setp.lt.s32 _p68,_r231,0;@_p68 bra _L39;cvt.u32.u64 _r232,_d141;
+and.b32 _r225,_r850,31;shr.u32 _r226,_r224,_r225;not.b32 _r31,_r226;setp.eq.b32 _p67,_r31,0;mov.b32 _r846,32;@_p67 bra _L39;add.s32 _r227,_r31,-1;not.b32 _r228,_r31;and.b32 _r229,_r228,_r227;
+popc.b32 _r846,_r229;_L39: and.b32 _r29,_r850,-32;add.s32 _r850,_r846,_r850;sub.s32 _r230,_r850,_r29;add.s32 _r231,_r230,-32;setp.lt.s32 _p68,_r231,0;@_p68 bra _L40;cvt.u32.u64 _r232,_d141;
 and.b32 _r233,_r850,_r30;setp.ne.b32 _p69,_r233,0;selp.b32 _r234,-1,0,_p69;xor.b32 _r235,_r232,_r234;and.b32 _r236,_r850,31;shr.u32 _r237,_r235,_r236;not.b32 _r33,_r237;setp.eq.b32 _p70,_r33,0;
-mov.b32 _r849,32;@_p70 bra _L40;add.s32 _r238,_r33,-1;not.b32 _r239,_r33;and.b32 _r240,_r239,_r238;popc.b32 _r849,_r240;_L40: add.s32 _r850,_r849,_r850;_L39: sub.s32 _r241,_r850,_r29;
-add.s32 _r242,_r241,-64;setp.lt.s32 _p71,_r242,0;@_p71 bra _L41;cvt.u32.u64 _r23,_d143;and.b32 _r243,_r850,_r30;setp.ne.b32 _p72,_r243,0;selp.b32 _r244,-1,0,_p72;xor.b32 _r245,_r23,_r244;
-and.b32 _r246,_r850,31;shr.u32 _r247,_r245,_r246;not.b32 _r34,_r247;setp.eq.b32 _p73,_r34,0;mov.b32 _r851,32;@_p73 bra _L42;add.s32 _r248,_r34,-1;not.b32 _r249,_r34;and.b32 _r250,_r249,_r248;
-popc.b32 _r851,_r250;_L42: add.s32 _r850,_r851,_r850;_L41: sub.s32 _r251,_r850,_r29;add.s32 _r252,_r251,-96;setp.lt.s32 _p74,_r252,0;@_p74 bra _L43;cvt.u32.u64 _r24,_d145;and.b32 _r253,_r850,_r30;
-setp.ne.b32 _p75,_r253,0;selp.b32 _r254,-1,0,_p75;xor.b32 _r255,_r24,_r254;and.b32 _r256,_r850,31;shr.u32 _r257,_r255,_r256;not.b32 _r35,_r257;setp.eq.b32 _p76,_r35,0;mov.b32 _r852,32;@_p76 bra _L44;
-add.s32 _r258,_r35,-1;not.b32 _r259,_r35;and.b32 _r260,_r259,_r258;popc.b32 _r852,_r260;_L44: add.s32 _r850,_r852,_r850;_L43: sub.s32 _r261,_r850,_r29;add.s32 _r262,_r261,-128;
-setp.lt.s32 _p77,_r262,0;@_p77 bra _L45;cvt.u32.u64 _r25,_d147;and.b32 _r263,_r850,_r30;setp.ne.b32 _p78,_r263,0;selp.b32 _r264,-1,0,_p78;xor.b32 _r265,_r25,_r264;and.b32 _r266,_r850,31;
-shr.u32 _r267,_r265,_r266;not.b32 _r36,_r267;setp.eq.b32 _p79,_r36,0;mov.b32 _r853,32;@_p79 bra _L46;add.s32 _r268,_r36,-1;not.b32 _r269,_r36;and.b32 _r270,_r269,_r268;popc.b32 _r853,_r270;_L46:
-add.s32 _r850,_r853,_r850;_L45: sub.s32 _r271,_r850,_r29;add.s32 _r272,_r271,-160;setp.lt.s32 _p80,_r272,0;@_p80 bra _L47;cvt.u32.u64 _r26,_d149;and.b32 _r273,_r850,_r30;setp.ne.b32 _p81,_r273,0;
-selp.b32 _r274,-1,0,_p81;xor.b32 _r275,_r26,_r274;and.b32 _r276,_r850,31;shr.u32 _r277,_r275,_r276;not.b32 _r37,_r277;setp.eq.b32 _p82,_r37,0;mov.b32 _r854,32;@_p82 bra _L48;add.s32 _r278,_r37,-1;
-not.b32 _r279,_r37;and.b32 _r280,_r279,_r278;popc.b32 _r854,_r280;_L48: add.s32 _r850,_r854,_r850;_L47: sub.s32 _r281,_r850,_r29;add.s32 _r282,_r281,-192;setp.lt.s32 _p83,_r282,0;@_p83 bra _L49;
+mov.b32 _r849,32;@_p70 bra _L41;add.s32 _r238,_r33,-1;not.b32 _r239,_r33;and.b32 _r240,_r239,_r238;popc.b32 _r849,_r240;_L41: add.s32 _r850,_r849,_r850;_L40: sub.s32 _r241,_r850,_r29;
+add.s32 _r242,_r241,-64;setp.lt.s32 _p71,_r242,0;@_p71 bra _L42;cvt.u32.u64 _r23,_d143;and.b32 _r243,_r850,_r30;setp.ne.b32 _p72,_r243,0;selp.b32 _r244,-1,0,_p72;xor.b32 _r245,_r23,_r244;
+and.b32 _r246,_r850,31;shr.u32 _r247,_r245,_r246;not.b32 _r34,_r247;setp.eq.b32 _p73,_r34,0;mov.b32 _r851,32;@_p73 bra _L43;add.s32 _r248,_r34,-1;not.b32 _r249,_r34;and.b32 _r250,_r249,_r248;
+popc.b32 _r851,_r250;_L43: add.s32 _r850,_r851,_r850;_L42: sub.s32 _r251,_r850,_r29;add.s32 _r252,_r251,-96;setp.lt.s32 _p74,_r252,0;@_p74 bra _L44;cvt.u32.u64 _r24,_d145;and.b32 _r253,_r850,_r30;
+setp.ne.b32 _p75,_r253,0;selp.b32 _r254,-1,0,_p75;xor.b32 _r255,_r24,_r254;and.b32 _r256,_r850,31;shr.u32 _r257,_r255,_r256;not.b32 _r35,_r257;setp.eq.b32 _p76,_r35,0;mov.b32 _r852,32;@_p76 bra _L45;
+add.s32 _r258,_r35,-1;not.b32 _r259,_r35;and.b32 _r260,_r259,_r258;popc.b32 _r852,_r260;_L45: add.s32 _r850,_r852,_r850;_L44: sub.s32 _r261,_r850,_r29;add.s32 _r262,_r261,-128;
+setp.lt.s32 _p77,_r262,0;@_p77 bra _L46;cvt.u32.u64 _r25,_d147;and.b32 _r263,_r850,_r30;setp.ne.b32 _p78,_r263,0;selp.b32 _r264,-1,0,_p78;xor.b32 _r265,_r25,_r264;and.b32 _r266,_r850,31;
+shr.u32 _r267,_r265,_r266;not.b32 _r36,_r267;setp.eq.b32 _p79,_r36,0;mov.b32 _r853,32;@_p79 bra _L47;add.s32 _r268,_r36,-1;not.b32 _r269,_r36;and.b32 _r270,_r269,_r268;popc.b32 _r853,_r270;_L47:
+add.s32 _r850,_r853,_r850;_L46: sub.s32 _r271,_r850,_r29;add.s32 _r272,_r271,-160;setp.lt.s32 _p80,_r272,0;@_p80 bra _L48;cvt.u32.u64 _r26,_d149;and.b32 _r273,_r850,_r30;setp.ne.b32 _p81,_r273,0;
+selp.b32 _r274,-1,0,_p81;xor.b32 _r275,_r26,_r274;and.b32 _r276,_r850,31;shr.u32 _r277,_r275,_r276;not.b32 _r37,_r277;setp.eq.b32 _p82,_r37,0;mov.b32 _r854,32;@_p82 bra _L49;add.s32 _r278,_r37,-1;
+not.b32 _r279,_r37;and.b32 _r280,_r279,_r278;popc.b32 _r854,_r280;_L49: add.s32 _r850,_r854,_r850;_L48: sub.s32 _r281,_r850,_r29;add.s32 _r282,_r281,-192;setp.lt.s32 _p83,_r282,0;@_p83 bra _L50;
 cvt.u32.u64 _r27,_d151;and.b32 _r283,_r850,_r30;setp.ne.b32 _p84,_r283,0;selp.b32 _r284,-1,0,_p84;xor.b32 _r285,_r27,_r284;and.b32 _r286,_r850,31;shr.u32 _r287,_r285,_r286;not.b32 _r38,_r287;
-setp.eq.b32 _p85,_r38,0;mov.b32 _r855,32;@_p85 bra _L50;add.s32 _r288,_r38,-1;not.b32 _r289,_r38;and.b32 _r290,_r289,_r288;popc.b32 _r855,_r290;_L50: add.s32 _r850,_r855,_r850;_L49:
-sub.s32 _r291,_r850,_r29;add.s32 _r292,_r291,-224;setp.lt.s32 _p86,_r292,0;@_p86 bra _L51;cvt.u32.u64 _r28,_d153;and.b32 _r293,_r850,_r30;setp.ne.b32 _p87,_r293,0;selp.b32 _r294,-1,0,_p87;
-xor.b32 _r295,_r28,_r294;and.b32 _r296,_r850,31;shr.u32 _r297,_r295,_r296;not.b32 _r39,_r297;setp.eq.b32 _p88,_r39,0;mov.b32 _r856,32;@_p88 bra _L52;add.s32 _r298,_r39,-1;not.b32 _r299,_r39;
-and.b32 _r300,_r299,_r298;popc.b32 _r856,_r300;_L52: add.s32 _r850,_r856,_r850;_L51: add.s32 _r301,_r29,256;setp.ne.b32 _p89,_r850,_r301;sub.s32 _r848,_r850,_r20;setp.lt.s32 _p90,_r848,0;
-and.pred _p91,_p89,_p90;@_p91 bra _L53;bra.uni _L37;_L53: and.b32 _r302,_r850,31;or.b32 _r303,_r302,32;mov.b64 _d166,1;shl.b64 _d165,_d166,_r303;and.b32 _r304,_r850,_r22;shr.u32 _r305,_r304,5;
+setp.eq.b32 _p85,_r38,0;mov.b32 _r855,32;@_p85 bra _L51;add.s32 _r288,_r38,-1;not.b32 _r289,_r38;and.b32 _r290,_r289,_r288;popc.b32 _r855,_r290;_L51: add.s32 _r850,_r855,_r850;_L50:
+sub.s32 _r291,_r850,_r29;add.s32 _r292,_r291,-224;setp.lt.s32 _p86,_r292,0;@_p86 bra _L52;cvt.u32.u64 _r28,_d153;and.b32 _r293,_r850,_r30;setp.ne.b32 _p87,_r293,0;selp.b32 _r294,-1,0,_p87;
+xor.b32 _r295,_r28,_r294;and.b32 _r296,_r850,31;shr.u32 _r297,_r295,_r296;not.b32 _r39,_r297;setp.eq.b32 _p88,_r39,0;mov.b32 _r856,32;@_p88 bra _L53;add.s32 _r298,_r39,-1;not.b32 _r299,_r39;
+and.b32 _r300,_r299,_r298;popc.b32 _r856,_r300;_L53: add.s32 _r850,_r856,_r850;_L52: add.s32 _r301,_r29,256;setp.ne.b32 _p89,_r850,_r301;sub.s32 _r848,_r850,_r20;setp.lt.s32 _p90,_r848,0;
+and.pred _p91,_p89,_p90;@_p91 bra _L54;bra.uni _L38;_L54: and.b32 _r302,_r850,31;or.b32 _r303,_r302,32;mov.b64 _d166,1;shl.b64 _d165,_d166,_r303;and.b32 _r304,_r850,_r22;shr.u32 _r305,_r304,5;
 mul.wide.u32 _d167,_r305,8;add.s64 _d164,_d6,_d167;atom.relaxed.gpu.global.or.b64 _d163,[_d164],_d165;and.b32 _r306,_r850,_r30;setp.ne.b32 _p92,_r306,0;cvt.u32.u64 _r307,_d163;
-selp.b32 _r308,-1,0,_p92;xor.b32 _r309,_r307,_r308;shr.u32 _r310,_r309,_r302;not.b32 _r32,_r310;setp.eq.b32 _p93,_r32,0;mov.b32 _r847,32;@_p93 bra _L54;add.s32 _r311,_r32,-1;not.b32 _r312,_r32;
-and.b32 _r313,_r312,_r311;popc.b32 _r847,_r313;_L54: setp.eq.b32 _p94,_r847,0;@_p94 bra _L32;add.s32 _r850,_r847,_r850;sub.s32 _r848,_r850,_r20;bra.uni _L37;_L31: mov.b32 _r845,0;bra.uni _L55;_L56:
-ld.relaxed.gpu.global.u64 _d129,[_d115];and.b64 _d130,_d129,1;setp.ne.b64 _p59,_d130,0;not.pred _p60,_p59;@_p60 bra _L30;_L55: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d486;
-ld.b64 _d124,[_d115+192];ld.b64 _d125,[_d124];shr.u64 _d126,_d125,3;setp.le.u64 _p56,_d10,_d126;@_p56 bra _L57;add.s32 _r845,_r845,1;setp.eq.b32 _p57,_r845,8;mov.b64 _d486,_d9;@_p57 bra _L58;_L57:
-setp.gt.u64 _p58,_d10,32000;@_p58 bra _L59;bra.uni _L56;_L59: shr.u64 _d127,_d10,7;min.u64 _d128,_d127,4000;cvt.u32.u64 _r195,_d128;nanosleep.u32 _r195;bra.uni _L56;_L35: fence.acq_rel.sys;_L36:
-and.b32 _r315,_r850,65535;prmt.b32 _r314,_r315,0,0x123U;st.relaxed.sys.global.u32 [_d7],_r314;setp.eq.b64 _p98,_d8,0;@_p98 bra _L27;@_p97 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58:
-add.s64 _d131,_d115,384;ld.relaxed.gpu.global.u64 _d487,[_d131];_L60: .pragma "nounroll";setp.gt.u64 _p61,_d487,4294967295;@_p61 bra _L61;or.b64 _d132,_d487,25769803776;
-atom.release.gpu.global.cas.b64 _d11,[_d131],_d487,_d132;setp.ne.b64 _p62,_d11,_d487;mov.b64 _d487,_d11;@_p62 bra _L60;_L61: mov.b64 _d134,4;atom.relaxed.gpu.global.or.b64 _d133,[_d115],_d134;
-bra.uni _L28;_L11: selp.b32 _r322,1,0,_p378;{ .reg .pred vote,part; setp.ne.u32 vote,_r322,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r321,_r840,_r839,vote; @!part barrier.red.popc.u32 _r321,0,vote; }setp.eq.b32 _p100,_r321,0;@_p100 bra _L10;mov.b32 _r857,0;bra.uni _L62;_L63: setp.eq.b32 _p362,_r51,1;
-selp.b32 _r823,1,0,_p362;{ .reg .pred vote,part; setp.ne.u32 vote,_r823,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r822,_r840,_r839,vote; @!part barrier.red.popc.u32 _r822,0,vote; }
-setp.eq.b32 _p363,_r822,0;selp.b32 _r903,26,8,_p363;_L64: setp.eq.b32 _p364,_r903,26;@_p364 bra _L65;bra.uni _L8;_L65: add.s32 _r857,_r857,1;setp.ge.u32 _p365,_r836,_r857;and.pred _p366,_p378,_p365;
-selp.b32 _r825,1,0,_p366;{ .reg .pred vote,part; setp.ne.u32 vote,_r825,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r824,_r840,_r839,vote; @!part barrier.red.popc.u32 _r824,0,vote; }
-setp.eq.b32 _p367,_r824,0;@_p367 bra _L10;_L62: .pragma "nounroll";setp.eq.b32 _p101,_r836,_r857;and.pred _p102,_p378,_p101;selp.b32 _r324,1,0,_p102;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r324,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r323,_r840,_r839,vote; @!part barrier.red.popc.u32 _r323,0,vote; }setp.eq.b32 _p103,_r323,0;
-@_p103 bra _L65;add.s32 _r327,_r857,_r841;mul.wide.u32 _d183,_r327,32;add.s64 _d184,_d2,_d183;ld.v2.b64 {_d179,_d12},[_d184];ld.relaxed.gpu.global.v2.u64 {_d177,_d178},[_d179];add.s64 _d182,_d179,16;
-ld.relaxed.gpu.global.v2.u64 {_d180,_d181},[_d182];shr.u64 _d185,_d181,40;cvt.u32.u64 _r328,_d185;cvt.u32.u64 _r329,_d12;setp.ne.b32 _p104,_r328,_r329;selp.b32 _r903,2,26,_p104;
-selp.b32 _r326,1,0,_p104;{ .reg .pred vote,part; setp.ne.u32 vote,_r326,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r325,_r840,_r839,vote; @!part barrier.red.popc.u32 _r325,0,vote; }
-setp.eq.b32 _p105,_r325,0;@_p105 bra _L66;@_p371 bra _L67;mov.b32 _r330,2;st.shared.u32 [_r837],_r330;_L67: mov.b32 _r332,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r331,_r840,_r839,vote; @!part barrier.red.popc.u32 _r331,0,vote; }ld.shared.u32 _r333,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r334,_r840,_r839,vote; @!part barrier.red.popc.u32 _r334,0,vote; }setp.gt.u32 _p106,_r333,25;selp.b32 _r903,24,_r333,_p106;_L66: setp.eq.b32 _p107,_r903,26;@_p107 bra _L68;
-bra.uni _L8;_L68: { .reg .b32 tmp; mov.b64 {tmp,_r41},_d181; }shr.u64 _d186,_d12,48;cvt.u32.u64 _r335,_d186;and.b32 _r42,_r335,255;@_p371 bra _L69;and.b32 _r336,_r41,32;setp.ne.b32 _p108,_r336,0;
+selp.b32 _r308,-1,0,_p92;xor.b32 _r309,_r307,_r308;shr.u32 _r310,_r309,_r302;not.b32 _r32,_r310;setp.eq.b32 _p93,_r32,0;mov.b32 _r847,32;@_p93 bra _L37;add.s32 _r311,_r32,-1;not.b32 _r312,_r32;
+and.b32 _r313,_r312,_r311;popc.b32 _r847,_r313;bra.uni _L37;_L31: mov.b32 _r845,0;bra.uni _L55;_L56: ld.relaxed.gpu.global.u64 _d129,[_d115];and.b64 _d130,_d129,1;setp.ne.b64 _p59,_d130,0;
+not.pred _p60,_p59;@_p60 bra _L30;_L55: .pragma "nounroll";mov.u64 _d9,%%globaltimer;sub.s64 _d10,_d9,_d487;ld.b64 _d124,[_d115+192];ld.b64 _d125,[_d124];shr.u64 _d126,_d125,3;
+setp.le.u64 _p56,_d10,_d126;@_p56 bra _L57;add.s32 _r845,_r845,1;setp.eq.b32 _p57,_r845,8;mov.b64 _d487,_d9;@_p57 bra _L58;_L57: setp.gt.u64 _p58,_d10,32000;@_p58 bra _L59;bra.uni _L56;_L59:
+shr.u64 _d127,_d10,7;min.u64 _d128,_d127,4000;cvt.u32.u64 _r195,_d128;nanosleep.u32 _r195;bra.uni _L56;_L35: fence.acq_rel.sys;_L36: and.b32 _r315,_r850,65535;prmt.b32 _r314,_r315,0,0x123U;
+st.relaxed.sys.global.u32 [_d7],_r314;setp.eq.b64 _p98,_d8,0;@_p98 bra _L27;@_p97 bra _L25;fence.acq_rel.sys;bra.uni _L26;_L58: add.s64 _d131,_d115,384;ld.relaxed.gpu.global.u64 _d488,[_d131];_L60:
+.pragma "nounroll";setp.gt.u64 _p61,_d488,4294967295;@_p61 bra _L61;or.b64 _d132,_d488,25769803776;atom.release.gpu.global.cas.b64 _d11,[_d131],_d488,_d132;setp.ne.b64 _p62,_d11,_d488;
+mov.b64 _d488,_d11;@_p62 bra _L60;_L61: mov.b64 _d134,4;atom.relaxed.gpu.global.or.b64 _d133,[_d115],_d134;bra.uni _L28;_L11: selp.b32 _r322,1,0,_p379;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r322,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r321,_r839,_r838,vote; @!part barrier.red.popc.u32 _r321,0,vote; }setp.eq.b32 _p100,_r321,0;
+@_p100 bra _L10;mov.b32 _r857,0;bra.uni _L62;_L63: setp.eq.b32 _p363,_r51,1;selp.b32 _r823,1,0,_p363;{ .reg .pred vote,part; setp.ne.u32 vote,_r823,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r822,_r839,_r838,vote; @!part barrier.red.popc.u32 _r822,0,vote; }setp.eq.b32 _p364,_r822,0;selp.b32 _r878,26,8,_p364;_L64: setp.eq.b32 _p365,_r878,26;@_p365 bra _L65;
+bra.uni _L8;_L65: add.s32 _r857,_r857,1;setp.ge.u32 _p366,_r836,_r857;and.pred _p367,_p379,_p366;selp.b32 _r825,1,0,_p367;{ .reg .pred vote,part; setp.ne.u32 vote,_r825,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r824,_r839,_r838,vote; @!part barrier.red.popc.u32 _r824,0,vote; }setp.eq.b32 _p368,_r824,0;@_p368 bra _L10;_L62: .pragma "nounroll";setp.eq.b32 _p101,_r836,_r857;
+and.pred _p102,_p379,_p101;selp.b32 _r324,1,0,_p102;{ .reg .pred vote,part; setp.ne.u32 vote,_r324,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r323,_r839,_r838,vote; @!part barrier.red.popc.u32 _r323,0,vote; }setp.eq.b32 _p103,_r323,0;@_p103 bra _L65;add.s32 _r327,_r857,_r841;mul.wide.u32 _d183,_r327,32;
+add.s64 _d184,_d2,_d183;ld.v2.b64 {_d179,_d12},[_d184];ld.relaxed.gpu.global.v2.u64 {_d177,_d178},[_d179];add.s64 _d182,_d179,16;ld.relaxed.gpu.global.v2.u64 {_d180,_d181},[_d182];
+shr.u64 _d185,_d181,40;cvt.u32.u64 _r328,_d185;cvt.u32.u64 _r329,_d12;setp.ne.b32 _p104,_r328,_r329;selp.b32 _r878,2,26,_p104;selp.b32 _r326,1,0,_p104;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r326,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r325,_r839,_r838,vote; @!part barrier.red.popc.u32 _r325,0,vote; }setp.eq.b32 _p105,_r325,0;
+@_p105 bra _L66;@_p372 bra _L67;mov.b32 _r330,2;st.shared.u32 [_r837],_r330;_L67: mov.b32 _r332,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r331,_r839,_r838,vote; @!part barrier.red.popc.u32 _r331,0,vote; }ld.shared.u32 _r333,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r332,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r334,_r839,_r838,vote; @!part barrier.red.popc.u32 _r334,0,vote; }setp.gt.u32 _p106,_r333,25;selp.b32 _r878,24,_r333,_p106;_L66: setp.eq.b32 _p107,_r878,26;@_p107 bra _L68;
+bra.uni _L8;_L68: { .reg .b32 tmp; mov.b64 {tmp,_r41},_d181; }shr.u64 _d186,_d12,48;cvt.u32.u64 _r335,_d186;and.b32 _r42,_r335,255;@_p372 bra _L69;and.b32 _r336,_r41,32;setp.ne.b32 _p108,_r336,0;
 mov.b32 _r859,-1;@_p108 bra _L70;ld.b32 _r43,[_d180+240];mov.b32 _r859,0;mov.b32 _r858,_r859;bra.uni _L71;_L72: selp.b32 _r361,1,0,_p129;and.b32 _r362,_r47,31;shl.b32 _r363,_r361,_r362;
 or.b32 _r859,_r363,_r50;add.s32 _r858,_r858,4;setp.le.u32 _p130,_r858,_r42;@_p130 bra _L71;bra.uni _L70;_L71: .pragma "nounroll";setp.ne.b32 _p109,_r43,0;min.u32 _r44,_r42,_r858;
 mul.wide.u32 _d203,_r44,640;add.s64 _d188,_d180,_d203;ld.relaxed.gpu.global.u64 _d187,[_d188];add.s64 _d190,_d188,384;ld.relaxed.gpu.global.u64 _d189,[_d190];add.s32 _r337,_r858,1;
@@ -751,151 +756,153 @@ min.u32 _r45,_r42,_r337;mul.wide.u32 _d204,_r45,640;add.s64 _d192,_d180,_d204;ld
 add.s32 _r338,_r858,2;min.u32 _r46,_r42,_r338;mul.wide.u32 _d205,_r46,640;add.s64 _d196,_d180,_d205;ld.relaxed.gpu.global.u64 _d195,[_d196];add.s64 _d198,_d196,384;
 ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r339,_r858,3;min.u32 _r47,_r42,_r339;mul.wide.u32 _d206,_r47,640;add.s64 _d200,_d180,_d206;ld.relaxed.gpu.global.u64 _d199,[_d200];
 add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];shr.u64 _d207,_d187,32;{ .reg .b32 tmp; mov.b64 {tmp,_r340},_d187; }setp.lt.u64 _p110,_d189,4294967296;cvt.u32.u64 _r341,_d189;
-sub.s32 _r342,_r341,_r340;setp.gt.s32 _p111,_r342,-1;and.pred _p379,_p110,_p111;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;and.pred _p112,_p109,_p379;@_p112 bra _L73;bra.uni _L74;_L73:
-ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p379,_d208,_d210;_L74: @_p379 bra _L75;bra.uni _L76;_L75: st.relaxed.gpu.global.u64 [_d209],_d210;_L76: setp.eq.b32 _p113,_r43,0;
+sub.s32 _r342,_r341,_r340;setp.gt.s32 _p111,_r342,-1;and.pred _p380,_p110,_p111;or.b64 _d210,_d207,4294967296;add.s64 _d209,_d188,512;and.pred _p112,_p109,_p380;@_p112 bra _L73;bra.uni _L74;_L73:
+ld.relaxed.gpu.global.u64 _d208,[_d209];setp.eq.b64 _p380,_d208,_d210;_L74: @_p380 bra _L75;bra.uni _L76;_L75: st.relaxed.gpu.global.u64 [_d209],_d210;_L76: setp.eq.b32 _p113,_r43,0;
 shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r346},_d191; }setp.gt.u64 _p115,_d193,4294967295;cvt.u32.u64 _r347,_d193;sub.s32 _r348,_r347,_r346;setp.lt.s32 _p116,_r348,0;
-or.pred _p117,_p115,_p116;or.pred _p118,_p113,_p117;not.pred _p380,_p117;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p118 bra _L77;ld.relaxed.gpu.global.u64 _d212,[_d213];
-setp.eq.b64 _p380,_d212,_d214;_L77: not.pred _p119,_p380;@_p119 bra _L78;st.relaxed.gpu.global.u64 [_d213],_d214;_L78: shr.u64 _d215,_d195,32;{ .reg .b32 tmp; mov.b64 {tmp,_r352},_d195; }
-setp.gt.u64 _p120,_d197,4294967295;cvt.u32.u64 _r353,_d197;sub.s32 _r354,_r353,_r352;setp.lt.s32 _p121,_r354,0;or.pred _p122,_p120,_p121;or.pred _p123,_p113,_p122;not.pred _p381,_p122;
-or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p123 bra _L79;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p381,_d216,_d218;_L79: not.pred _p124,_p381;@_p124 bra _L80;
+or.pred _p117,_p115,_p116;or.pred _p118,_p113,_p117;not.pred _p381,_p117;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;@_p118 bra _L77;ld.relaxed.gpu.global.u64 _d212,[_d213];
+setp.eq.b64 _p381,_d212,_d214;_L77: not.pred _p119,_p381;@_p119 bra _L78;st.relaxed.gpu.global.u64 [_d213],_d214;_L78: shr.u64 _d215,_d195,32;{ .reg .b32 tmp; mov.b64 {tmp,_r352},_d195; }
+setp.gt.u64 _p120,_d197,4294967295;cvt.u32.u64 _r353,_d197;sub.s32 _r354,_r353,_r352;setp.lt.s32 _p121,_r354,0;or.pred _p122,_p120,_p121;or.pred _p123,_p113,_p122;not.pred _p382,_p122;
+or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p123 bra _L79;ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p382,_d216,_d218;_L79: not.pred _p124,_p382;@_p124 bra _L80;
 st.relaxed.gpu.global.u64 [_d217],_d218;_L80: shr.u64 _d219,_d199,32;{ .reg .b32 tmp; mov.b64 {tmp,_r358},_d199; }setp.gt.u64 _p125,_d201,4294967295;cvt.u32.u64 _r359,_d201;sub.s32 _r360,_r359,_r358;
-setp.lt.s32 _p126,_r360,0;or.pred _p127,_p125,_p126;or.pred _p128,_p113,_p127;not.pred _p382,_p127;or.b64 _d222,_d219,4294967296;add.s64 _d221,_d200,512;@_p128 bra _L81;
-ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p382,_d220,_d222;_L81: not.pred _p114,_p379;selp.b32 _r343,1,0,_p114;and.b32 _r344,_r44,31;shl.b32 _r345,_r343,_r344;or.b32 _r48,_r345,_r859;
+setp.lt.s32 _p126,_r360,0;or.pred _p127,_p125,_p126;or.pred _p128,_p113,_p127;not.pred _p383,_p127;or.b64 _d222,_d219,4294967296;add.s64 _d221,_d200,512;@_p128 bra _L81;
+ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p383,_d220,_d222;_L81: not.pred _p114,_p380;selp.b32 _r343,1,0,_p114;and.b32 _r344,_r44,31;shl.b32 _r345,_r343,_r344;or.b32 _r48,_r345,_r859;
 selp.b32 _r349,1,0,_p119;and.b32 _r350,_r45,31;shl.b32 _r351,_r349,_r350;or.b32 _r49,_r351,_r48;selp.b32 _r355,1,0,_p124;and.b32 _r356,_r46,31;shl.b32 _r357,_r355,_r356;or.b32 _r50,_r357,_r49;
-not.pred _p129,_p382;@_p129 bra _L72;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L72;_L70: st.shared.u32 [_r837],_r859;_L69: mov.b32 _r51,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r364,_r840,_r839,vote; @!part barrier.red.popc.u32 _r364,0,vote; }ld.shared.u32 _r365,[_r837];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r366,_r840,_r839,vote; @!part barrier.red.popc.u32 _r366,0,vote; }bfe.u32 _r368,_r41,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r368,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r367,_r840,_r839,vote; @!part barrier.red.popc.u32 _r367,0,vote; }mov.b32 _r860,_r51;_L82:
-.pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84: setp.ne.b32 _p359,_r367,0;max.u32 _r51,_r902,_r51;not.pred _p360,_p1;and.pred _p1,_p359,_p360;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;
+not.pred _p129,_p383;@_p129 bra _L72;st.relaxed.gpu.global.u64 [_d221],_d222;bra.uni _L72;_L70: st.shared.u32 [_r837],_r859;_L69: mov.b32 _r51,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r364,_r839,_r838,vote; @!part barrier.red.popc.u32 _r364,0,vote; }ld.shared.u32 _r365,[_r837];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r366,_r839,_r838,vote; @!part barrier.red.popc.u32 _r366,0,vote; }bfe.u32 _r368,_r41,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r368,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r367,_r839,_r838,vote; @!part barrier.red.popc.u32 _r367,0,vote; }mov.b32 _r860,_r51;_L82:
+.pragma "nounroll";mov.pred _p1,0;bra.uni _L83;_L84: setp.ne.b32 _p360,_r367,0;max.u32 _r51,_r901,_r51;not.pred _p361,_p1;and.pred _p1,_p360,_p361;_L85: mov.pred _p2,_p1;mov.pred _p1,-1;@_p2 bra _L83;
 bra.uni _L86;_L83: .pragma "nounroll";and.b32 _r369,_r860,31;shr.u32 _r370,_r365,_r369;and.b32 _r371,_r370,1;setp.ne.b32 _p131,_r371,0;not.pred _p132,_p131;@_p132 bra _L85;
-mul.wide.u32 _d223,_r860,640;add.s64 _d488,_d180,_d223;@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d225,_d488,264;ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d488,_d224,-2;_L88: mov.pred _p383,0;
-mov.b32 _r372,0;mov.b32 _r903,_r372;_L89: .pragma "nounroll";mov.b32 _r52,_r372;@_p371 bra _L90;ld.relaxed.gpu.global.u64 _d226,[_d488];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d226; }_L90:
-setp.ne.b32 _p133,_r903,0;add.s64 _d483,_d488,520;add.s64 _d484,_d488,384;add.s64 _d485,_d488,528;@_p133 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p231,_r903,0;not.pred _p232,_p383;
-and.pred _p233,_p232,_p231;@_p233 bra _L93;bra.uni _L94;_L93: ld.b32 _r544,[_d488+240];setp.eq.b32 _p234,_r544,0;mov.pred _p383,0;mov.b32 _r903,0;@_p234 bra _L94;mov.u64 _d306,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d307,[_d488];mov.u64 _d308,%%globaltimer;mov.b32 _r545,0;mov.pred _p386,0;add.s64 _d447,_d488,540;mov.b32 _r879,_r545;@_p371 bra _L95;bra.uni _L96;_L95:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r545,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r782,_r840,_r839,vote; @!part barrier.red.popc.u32 _r782,0,vote; }@_p373 bra _L97;bra.uni _L98;
-_L97: st.shared.u32 [_r837],_r879;_L98: mov.b32 _r784,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r783,_r840,_r839,vote; @!part barrier.red.popc.u32 _r783,0,vote; }ld.shared.u32 _r785,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r786,_r840,_r839,vote; @!part barrier.red.popc.u32 _r786,0,vote; }mov.u64 _d444,%%globaltimer;sub.s64 _d446,_d444,_d308;setp.lt.u64 _p343,_d446,50000;
-or.pred _p344,_p371,_p343;@_p344 bra _L99;atom.relaxed.gpu.global.add.u64 _d445,[_d483],_d446;_L99: setp.gt.u32 _p342,_r785,25;selp.b32 _r903,24,_r785,_p342;mov.pred _p383,-1;not.pred _p345,_p386;
-@_p345 bra _L89;mov.b32 _r788,-1;atom.relaxed.gpu.global.add.u32 _r787,[_d447],_r788;bra.uni _L89;_L92: mov.b32 _r903,0;mov.b32 _r861,_r903;@_p371 bra _L100;ld.acquire.gpu.global.u64 _d227,[_d484];
-setp.gt.u64 _p134,_d227,4294967295;cvt.u32.u64 _r373,_d227;sub.s32 _r374,_r373,_r52;setp.lt.s32 _p135,_r374,0;or.pred _p136,_p134,_p135;selp.b32 _r861,1,0,_p136;_L100:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r861,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r375,_r840,_r839,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p137,_r375,0;
-@_p137 bra _L91;mov.u64 _d228,%%globaltimer;mov.b32 _r874,26;@_p371 bra _L101;ld.relaxed.gpu.global.u64 _d230,[_d488];cvt.u32.u64 _r376,_d230;shr.u32 _r377,_r376,3;setp.ne.b32 _p138,_r377,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r378},_d230; }sub.s32 _r379,_r378,_r377;and.b32 _r380,_r379,31;setp.eq.b32 _p139,_r380,0;selp.b32 _r381,-31,0,_p139;selp.b32 _r382,_r381,0,_p138;
-add.s32 _r383,_r52,_r377;sub.s32 _r384,_r378,_r383;add.s32 _r385,_r384,_r382;setp.gt.s32 _p140,_r385,-1;@_p140 bra _L101;ld.b64 _d14,[_d488+136];ld.v2.b64 {_d15,_d16},[_d488+144];
-ld.v4.b32 {_r53,_r54,_r55,_r386},[_d488+160];mov.b64 _d232,2;atom.release.gpu.global.or.b64 _d231,[_d488],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p141,_d233,0;@_p141 bra _L101;and.b64 _d234,_d231,1;
-setp.ne.b64 _p142,_d234,0;not.pred _p143,_p142;@_p143 bra _L102;mov.u64 _d489,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d488];and.b64 _d236,_d235,1;setp.ne.b64 _p144,_d236,0;
-not.pred _p145,_p144;@_p145 bra _L102;bra.uni _L103;_L102: mov.b64 _d248,3;atom.acquire.gpu.global.xor.b64 _d247,[_d488],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d247; }cvt.u32.u64 _r389,_d247;
-shr.u32 _r390,_r389,3;sub.s32 _r57,_r56,_r390;shr.u64 _d249,_d247,2;and.b64 _d250,_d249,1;setp.ne.b64 _p156,_d250,0;setp.eq.b32 _p157,_r390,0;or.pred _p158,_p156,_p157;mov.b32 _r867,_r57;
-@_p158 bra _L104;bra.uni _L105;_L104: setp.eq.b32 _p189,_r867,_r57;@_p189 bra _L106;and.b32 _r77,_r55,1;setp.eq.b32 _p190,_r77,0;@_p190 bra _L107;bra.uni _L108;_L107: fence.acq_rel.gpu;bra.uni _L109;
-_L96: max.u64 _d309,_d3,_d306;sub.s64 _d27,_d309,_d306;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d307; }ld.b64 _d28,[_d488+192];mov.pred _p386,0;mov.pred _p387,_p386;_L110: .pragma "nounroll";
-add.s64 _d310,_d488,536;ld.relaxed.gpu.global.u32 _r546,[_d310];ld.b32 _d29,[_d488+240];ld.relaxed.gpu.global.u64 _d311,[_d488];ld.acquire.gpu.global.u64 _d312,[_d484];shr.u64 _d313,_d312,32;
-setp.ne.b64 _p235,_d313,0;@_p235 bra _L111;sub.s32 _r547,_r546,_r81;{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d311; }sub.s32 _r548,_r83,_r81;setp.gt.u32 _p236,_r547,_r548;@_p236 bra _L112;bra.uni _L111;
-_L112: cvt.u32.u64 _r549,_d29;add.s32 _r85,_r549,_r83;cvt.u32.u64 _r550,_d312;add.s64 _d31,_d488,160;ld.b32 _r551,[_d488+160];sub.s32 _r552,_r550,_r85;add.s32 _r86,_r552,_r551;
-setp.gt.s32 _p242,_r86,-1;@_p242 bra _L113;bra.uni _L114;_L113: mul.lo.s64 _d35,_d29,4294967304;add.s64 _d323,_d35,_d311;atom.relaxed.gpu.global.cas.b64 _d322,[_d488],_d311,_d323;
-setp.ne.b64 _p256,_d322,_d311;mov.b32 _r900,26;@_p256 bra _L115;st.relaxed.gpu.global.u32 [_d310],_r85;ld.v2.b64 {_d36,_d37},[_d488+128];ld.v2.b64 {_d38,_d39},[_d488+144];
-ld.v4.b32 {_r89,_r90,_r91,_r564},[_d31];setp.eq.b32 _p257,_r549,0;@_p257 bra _L116;add.s32 _r883,_r89,-1;setp.eq.b32 _p258,_r549,1;shl.b32 _r830,_r90,8;@_p258 bra _L117;bra.uni _L118;_L117:
-or.b32 _r565,_r830,3;prmt.b32 _r882,_r565,0,0x123U;mov.b32 _r884,0;bra.uni _L119;_L111: { .reg .b32 tmp; mov.b64 {tmp,_r82},_d312; }setp.gt.u64 _p237,_d312,111669149695;selp.b32 _r84,24,_r82,_p237;
-setp.eq.b32 _p238,_r84,0;@_p238 bra _L120;mov.b32 _r899,7;setp.eq.b32 _p239,_r84,6;@_p239 bra _L121;setp.eq.b32 _p240,_r84,10;@_p240 bra _L121;mov.b32 _r899,_r84;bra.uni _L121;_L120: mov.b32 _r899,26;
-_L121: setp.eq.b32 _p241,_r899,26;selp.b32 _r900,0,_r899,_p241;_L115: setp.eq.b32 _p329,_r900,26;setp.ne.b32 _p330,_r900,26;or.pred _p331,_p330,_p386;or.pred _p386,_p329,_p386;@_p331 bra _L122;
-mov.b32 _r773,1;atom.relaxed.gpu.global.add.u32 _r772,[_d447],_r773;mov.pred _p386,-1;_L122: or.pred _p332,_p387,_p330;selp.b32 _r879,_r900,6,_p330;@_p332 bra _L95;mov.u64 _d438,%%globaltimer;
-sub.s64 _d51,_d438,_d308;min.u64 _d439,_d27,3000;setp.gt.u64 _p333,_d439,_d51;@_p333 bra _L123;shr.u64 _d440,_d438,17;cvt.u32.u64 _r774,_d440;or.b32 _r778,_r774,1;add.s64 _d441,_d28,32;
-ld.relaxed.gpu.global.u32 _r777,[_d441];sub.s32 _r775,_r777,_r778;setp.lt.u32 _p334,_r775,3;@_p334 bra _L123;setp.ne.b32 _p335,_r777,0;@_p335 bra _L124;bra.uni _L125;_L124:
-atom.relaxed.gpu.global.cas.b32 _r776,[_d441],_r777,_r778;setp.eq.b32 _p336,_r776,_r777;@_p336 bra _L125;bra.uni _L123;_L125: ld.b64 _d52,[_d28+24];setp.eq.b64 _p337,_d52,0;mov.pred _p388,0;
-@_p337 bra _L126;ld.relaxed.sys.global.u32 _r779,[_d52];setp.ne.b32 _p388,_r779,0;_L126: setp.eq.b32 _p338,_r777,0;xor.pred _p339,_p338,_p388;not.pred _p340,_p339;@_p340 bra _L127;
-selp.b32 _r780,0,_r778,_p388;st.relaxed.gpu.global.u32 [_d441],_r780;_L127: mov.b32 _r879,10;@_p388 bra _L95;_L123: setp.ge.u64 _p387,_d51,_d27;setp.lt.u64 _p341,_d51,32001;@_p341 bra _L110;
-shr.u64 _d442,_d51,7;min.u64 _d443,_d442,4000;cvt.u32.u64 _r781,_d443;nanosleep.u32 _r781;bra.uni _L110;_L114: ld.b32 _r553,[_d488+168];and.b32 _r87,_r553,1;setp.eq.b32 _p243,_r87,0;@_p243 bra _L128;
-bra.uni _L129;_L128: ld.b64 _d32,[_d488+176];add.s64 _d314,_d32,60;ld.acquire.sys.global.u32 _r557,[_d314];prmt.b32 _r88,_r557,0,0x123U;and.b32 _r558,_r88,240;setp.ne.b32 _p246,_r558,208;
-@_p246 bra _L130;add.s64 _d319,_d32,52;ld.relaxed.sys.global.u32 _r560,[_d319];ld.b64 _d33,[_d488+248];setp.eq.b64 _p248,_d33,0;@_p248 bra _L131;ld.acquire.sys.global.u32 _r562,[_d33];
-setp.ne.b32 _p249,_r562,0;mov.b64 _d494,34359738368;@_p249 bra _L132;_L131: shr.u32 _r561,_r560,24;cvt.u16.u32 _s2,_r561;add.s16 _s10,_s2,-18;setp.lt.u16 _p250,_s10,2;@_p250 bra _L133;
-mov.b64 _d494,34359738368;setp.eq.b16 _p251,_s2,240;@_p251 bra _L132;setp.ne.b16 _p252,_s2,21;@_p252 bra _L134;bra.uni _L132;_L134: mov.b64 _d494,30064771072;bra.uni _L132;_L129:
-ld.relaxed.gpu.global.u32 _r554,[_d485];setp.eq.b32 _p244,_r554,0;@_p244 bra _L135;bra.uni _L136;_L135: mov.b32 _r556,1;atom.relaxed.gpu.global.or.b32 _r555,[_d485],_r556;setp.eq.b32 _p245,_r555,0;
-@_p245 bra _L128;bra.uni _L136;_L130: add.s32 _r559,_r88,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r559; }cvt.u16.u64 _s8,_d312;setp.eq.b16 _p247,_s7,_s8;@_p247 bra _L137;sub.s16 _s9,_s7,_s8;
-cvt.u64.u16 _d315,_s9;add.s64 _d316,_d312,_d315;and.b64 _d318,_d316,4294967295;atom.release.gpu.global.cas.b64 _d317,[_d484],_d312,_d318;bra.uni _L137;_L118: add.s32 _r884,_r549,-1;
-shl.b32 _r880,_r83,8;mov.b32 _r566,0;mov.b64 _d496,0;mov.b32 _r881,_r566;_L138: .pragma "nounroll";add.s32 _r576,_r83,_r881;add.s32 _r881,_r881,1;and.b32 _r577,_r576,_r883;mul.wide.u32 _d327,_r577,64;
-add.s64 _d324,_d36,_d327;ld.b64 _d328,[_d488+232];add.s64 _d329,_d328,_d496;ld.b64 _d330,[_d329];ld.b64 _d331,[_d329+8];ld.v2.b32 {_r578,_r579},[_d329+16];ld.b32 _r580,[_d329+24];
-setp.eq.b32 _p259,_r580,0;cvt.u32.u64 _r581,_d331;{ .reg .b32 tmp; mov.b64 {tmp,_r582},_d331; }prmt.b32 _r573,_r579,0,0x123U;prmt.b32 _r574,_r582,0,0x123U;prmt.b32 _r575,_r581,0,0x123U;
-and.b32 _r583,_r880,16776960;selp.b32 _r584,16,8,_p259;or.b32 _r585,_r584,_r583;cvt.u32.u64 _r586,_d330;{ .reg .b32 tmp; mov.b64 {tmp,_r587},_d330; }or.b32 _r588,_r830,3;prmt.b32 _r567,_r585,0,0x123U;
-prmt.b32 _r882,_r588,0,0x123U;selp.b32 _r568,0,-2147483648,_p259;st.global.v4.u32 [_d324],{_r567,_r882,_r568,_r566};add.s64 _d325,_d324,16;prmt.b32 _r569,_r587,0,0x123U;prmt.b32 _r570,_r586,0,0x123U;
-prmt.b32 _r571,_r578,0,0x123U;st.global.v4.u32 [_d325],{_r569,_r570,_r571,_r566};add.s64 _d326,_d324,32;mov.b32 _r572,134217728;st.global.v4.u32 [_d326],{_r572,_r573,_r574,_r575};
-add.s32 _r880,_r880,256;add.s64 _d496,_d496,32;setp.ne.b32 _p260,_r884,_r881;@_p260 bra _L138;_L119: add.s32 _r599,_r884,_r83;add.s32 _r600,_r884,1;setp.eq.b32 _p261,_r600,_r549;
-selp.b32 _r601,134217728,0,_p261;and.b32 _r602,_r599,_r883;mul.wide.u32 _d335,_r602,64;add.s64 _d332,_d36,_d335;ld.b64 _d336,[_d488+232];mul.wide.u32 _d337,_r884,32;add.s64 _d338,_d336,_d337;
-ld.b64 _d339,[_d338];ld.b64 _d340,[_d338+8];ld.v2.b32 {_r603,_r604},[_d338+16];ld.b32 _r605,[_d338+24];setp.eq.b32 _p262,_r605,0;cvt.u32.u64 _r606,_d340;{ .reg .b32 tmp; mov.b64 {tmp,_r607},_d340; }
-prmt.b32 _r596,_r604,0,0x123U;prmt.b32 _r597,_r607,0,0x123U;prmt.b32 _r598,_r606,0,0x123U;shl.b32 _r608,_r599,8;and.b32 _r609,_r608,16776960;selp.b32 _r610,16,8,_p262;or.b32 _r611,_r610,_r609;
-cvt.u32.u64 _r612,_d339;{ .reg .b32 tmp; mov.b64 {tmp,_r613},_d339; }prmt.b32 _r589,_r611,0,0x123U;or.b32 _r614,_r601,-2147483648;selp.b32 _r590,_r601,_r614,_p262;mov.b32 _r591,0;
-st.global.v4.u32 [_d332],{_r589,_r882,_r590,_r591};add.s64 _d333,_d332,16;prmt.b32 _r592,_r613,0,0x123U;prmt.b32 _r593,_r612,0,0x123U;prmt.b32 _r594,_r603,0,0x123U;
-st.global.v4.u32 [_d333],{_r592,_r593,_r594,_r591};add.s64 _d334,_d332,32;mov.b32 _r595,134217728;st.global.v4.u32 [_d334],{_r595,_r596,_r597,_r598};_L116: shr.u64 _d30,_d311,32;
-and.b64 _d40,_d311,4294967295;setp.eq.b64 _p263,_d40,0;and.b32 _r831,_r91,1;cvt.u32.u64 _r832,_d30;add.s32 _r833,_r83,32;@_p263 bra _L139;setp.ne.b32 _p264,_r831,0;not.pred _p265,_p264;
-@_p265 bra _L140;bra.uni _L141;_L140: fence.acq_rel.gpu;bra.uni _L142;_L139: and.b64 _d341,_d311,-4294967296;add.s64 _d41,_d341,_d35;or.b64 _d343,_d41,1;
-atom.relaxed.gpu.global.cas.b64 _d342,[_d488],_d41,_d343;setp.eq.b32 _p266,_r831,0;@_p266 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L141: fence.acq_rel.sys;bra.uni _L142;_L144:
-fence.acq_rel.sys;_L145: setp.ne.b64 _p267,_d342,_d41;@_p267 bra _L142;neg.s32 _r754,_r549;and.b32 _r755,_r754,31;mov.b32 _r756,-1;shr.u32 _r757,_r756,_r755;cvt.u64.u32 _d422,_r757;
-and.b32 _r758,_r832,31;shl.b64 _d423,_d422,_r758;shr.u64 _d428,_d423,32;add.s32 _r759,_r89,-1;and.b32 _r760,_r759,_r83;shr.u32 _r761,_r760,5;mul.wide.u32 _d424,_r761,8;add.s64 _d420,_d37,_d424;
-and.b64 _d421,_d423,4294967295;atom.relaxed.gpu.global.xor.b64 _d419,[_d420],_d421;setp.lt.u32 _p324,_r549,2;setp.eq.b64 _p325,_d428,0;or.pred _p326,_p324,_p325;@_p326 bra _L146;
-and.b32 _r762,_r759,_r833;shr.u32 _r763,_r762,5;mul.wide.u32 _d425,_r763,8;add.s64 _d427,_d37,_d425;atom.relaxed.gpu.global.xor.b64 _d426,[_d427],_d428;_L146:
-{ .reg .b32 tmp; mov.b64 {tmp,_r765},_d41; }and.b32 _r766,_r765,65535;prmt.b32 _r764,_r766,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r764;setp.eq.b64 _p327,_d39,0;@_p327 bra _L147;@_p266 bra _L148;
-bra.uni _L149;_L148: fence.acq_rel.gpu;bra.uni _L150;_L142: neg.s32 _r615,_r549;and.b32 _r616,_r615,31;mov.b32 _r617,-1;shr.u32 _r618,_r617,_r616;cvt.u64.u32 _d347,_r618;and.b32 _r619,_r832,31;
-shl.b64 _d42,_d347,_r619;shr.u64 _d43,_d42,32;add.s32 _r620,_r89,-1;and.b32 _r621,_r620,_r83;shr.u32 _r622,_r621,5;mul.wide.u32 _d348,_r622,8;add.s64 _d345,_d37,_d348;and.b64 _d346,_d42,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d344,[_d345],_d346;setp.lt.u32 _p268,_r549,2;setp.eq.b64 _p269,_d43,0;or.pred _p270,_p268,_p269;and.b32 _r623,_r620,_r833;shr.u32 _r624,_r623,5;
-mul.wide.u32 _d349,_r624,8;add.s64 _d357,_d37,_d349;mov.b32 _r885,0;@_p270 bra _L151;atom.relaxed.gpu.global.xor.b64 _d350,[_d357],_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r885},_d350; }_L151:
-shr.u64 _d351,_d344,32;and.b64 _d352,_d351,_d42;setp.ne.b64 _p271,_d352,0;@_p271 bra _L152;bra.uni _L153;_L152: shl.b64 _d353,_d352,32;not.b64 _d355,_d353;
-atom.relaxed.gpu.global.and.b64 _d354,[_d345],_d355;_L153: cvt.u32.u64 _r625,_d43;and.b32 _r92,_r885,_r625;setp.eq.b32 _p272,_r92,0;@_p272 bra _L154;cvt.u64.u32 _d359,_r92;shl.b64 _d360,_d359,32;
-not.b64 _d358,_d360;atom.relaxed.gpu.global.and.b64 _d356,[_d357],_d358;bra.uni _L154;_L133: mov.b64 _d494,38654705664;_L132: ld.relaxed.gpu.global.u64 _d495,[_d484];_L155: .pragma "nounroll";
-setp.gt.u64 _p253,_d495,4294967295;@_p253 bra _L137;or.b64 _d320,_d495,_d494;atom.release.gpu.global.cas.b64 _d34,[_d484],_d495,_d320;setp.eq.b64 _p254,_d34,_d495;mov.b64 _d495,_d34;@_p254 bra _L137;
-bra.uni _L155;_L137: @_p243 bra _L136;mov.b32 _r563,0;st.relaxed.gpu.global.u32 [_d485],_r563;_L136: and.b64 _d321,_d311,4294967288;setp.eq.b64 _p255,_d321,0;mov.b32 _r898,26;@_p255 bra _L156;_L154:
-ld.b64 _d44,[_d488+136];ld.v2.b64 {_d45,_d46},[_d488+144];ld.v4.b32 {_r93,_r94,_r95,_r626},[_d31];mov.b64 _d362,2;atom.release.gpu.global.or.b64 _d361,[_d488],_d362;and.b64 _d363,_d361,2;
-setp.ne.b64 _p273,_d363,0;mov.b32 _r898,26;@_p273 bra _L156;and.b64 _d364,_d361,1;setp.ne.b64 _p274,_d364,0;not.pred _p275,_p274;@_p275 bra _L157;mov.u64 _d497,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d365,[_d488];and.b64 _d366,_d365,1;setp.ne.b64 _p276,_d366,0;not.pred _p277,_p276;@_p277 bra _L157;bra.uni _L158;_L157: mov.b64 _d378,3;
-atom.acquire.gpu.global.xor.b64 _d377,[_d488],_d378;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d377; }cvt.u32.u64 _r629,_d377;shr.u32 _r630,_r629,3;sub.s32 _r97,_r96,_r630;shr.u64 _d379,_d377,2;
-and.b64 _d380,_d379,1;setp.ne.b64 _p288,_d380,0;setp.eq.b32 _p289,_r630,0;or.pred _p290,_p288,_p289;mov.b32 _r891,_r97;@_p290 bra _L159;bra.uni _L160;_L159: setp.eq.b32 _p321,_r891,_r97;
-@_p321 bra _L161;and.b32 _r117,_r95,1;setp.eq.b32 _p322,_r117,0;@_p322 bra _L162;bra.uni _L163;_L162: fence.acq_rel.gpu;bra.uni _L164;_L165: setp.lt.s32 _p320,_r889,0;@_p320 bra _L160;bra.uni _L159;
-_L160: .pragma "nounroll";add.s32 _r99,_r93,-1;and.b32 _r631,_r891,_r99;shr.u32 _r632,_r631,5;mul.wide.u32 _d397,_r632,8;add.s64 _d382,_d44,_d397;ld.relaxed.gpu.global.u64 _d381,[_d382];
-add.s32 _r633,_r891,32;and.b32 _r634,_r633,_r99;shr.u32 _r635,_r634,5;mul.wide.u32 _d398,_r635,8;add.s64 _d384,_d44,_d398;ld.relaxed.gpu.global.u64 _d383,[_d384];add.s32 _r636,_r891,64;
-and.b32 _r637,_r636,_r99;shr.u32 _r638,_r637,5;mul.wide.u32 _d399,_r638,8;add.s64 _d386,_d44,_d399;ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r639,_r891,96;and.b32 _r640,_r639,_r99;
-shr.u32 _r641,_r640,5;mul.wide.u32 _d400,_r641,8;add.s64 _d388,_d44,_d400;ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r642,_r891,128;and.b32 _r643,_r642,_r99;shr.u32 _r644,_r643,5;
-mul.wide.u32 _d401,_r644,8;add.s64 _d390,_d44,_d401;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r645,_r891,160;and.b32 _r646,_r645,_r99;shr.u32 _r647,_r646,5;mul.wide.u32 _d402,_r647,8;
-add.s64 _d392,_d44,_d402;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r648,_r891,192;and.b32 _r649,_r648,_r99;shr.u32 _r650,_r649,5;mul.wide.u32 _d403,_r650,8;add.s64 _d394,_d44,_d403;
-ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r651,_r891,224;and.b32 _r652,_r651,_r99;shr.u32 _r653,_r652,5;mul.wide.u32 _d404,_r653,8;add.s64 _d396,_d44,_d404;
-ld.relaxed.gpu.global.u64 _d395,[_d396];cvt.u32.u64 _r654,_d381;max.u32 _r107,_r93,32;and.b32 _r655,_r891,_r107;setp.ne.b32 _p291,_r655,0;selp.b32 _r656,-1,0,_p291;xor.b32 _r657,_r654,_r656;
-and.b32 _r658,_r891,31;shr.u32 _r659,_r657,_r658;not.b32 _r108,_r659;setp.eq.b32 _p292,_r108,0;mov.b32 _r887,32;@_p292 bra _L166;add.s32 _r660,_r108,-1;not.b32 _r661,_r108;and.b32 _r662,_r661,_r660;
-popc.b32 _r887,_r662;_L166: and.b32 _r106,_r891,-32;add.s32 _r891,_r887,_r891;sub.s32 _r663,_r891,_r106;add.s32 _r664,_r663,-32;setp.lt.s32 _p293,_r664,0;@_p293 bra _L167;cvt.u32.u64 _r665,_d383;
-and.b32 _r666,_r891,_r107;setp.ne.b32 _p294,_r666,0;selp.b32 _r667,-1,0,_p294;xor.b32 _r668,_r665,_r667;and.b32 _r669,_r891,31;shr.u32 _r670,_r668,_r669;not.b32 _r110,_r670;setp.eq.b32 _p295,_r110,0;
-mov.b32 _r890,32;@_p295 bra _L168;add.s32 _r671,_r110,-1;not.b32 _r672,_r110;and.b32 _r673,_r672,_r671;popc.b32 _r890,_r673;_L168: add.s32 _r891,_r890,_r891;_L167: sub.s32 _r674,_r891,_r106;
-add.s32 _r675,_r674,-64;setp.lt.s32 _p296,_r675,0;@_p296 bra _L169;cvt.u32.u64 _r100,_d385;and.b32 _r676,_r891,_r107;setp.ne.b32 _p297,_r676,0;selp.b32 _r677,-1,0,_p297;xor.b32 _r678,_r100,_r677;
-and.b32 _r679,_r891,31;shr.u32 _r680,_r678,_r679;not.b32 _r111,_r680;setp.eq.b32 _p298,_r111,0;mov.b32 _r892,32;@_p298 bra _L170;add.s32 _r681,_r111,-1;not.b32 _r682,_r111;and.b32 _r683,_r682,_r681;
-popc.b32 _r892,_r683;_L170: add.s32 _r891,_r892,_r891;_L169: sub.s32 _r684,_r891,_r106;add.s32 _r685,_r684,-96;setp.lt.s32 _p299,_r685,0;@_p299 bra _L171;cvt.u32.u64 _r101,_d387;
-and.b32 _r686,_r891,_r107;setp.ne.b32 _p300,_r686,0;selp.b32 _r687,-1,0,_p300;xor.b32 _r688,_r101,_r687;and.b32 _r689,_r891,31;shr.u32 _r690,_r688,_r689;not.b32 _r112,_r690;setp.eq.b32 _p301,_r112,0;
-mov.b32 _r893,32;@_p301 bra _L172;add.s32 _r691,_r112,-1;not.b32 _r692,_r112;and.b32 _r693,_r692,_r691;popc.b32 _r893,_r693;_L172: add.s32 _r891,_r893,_r891;_L171: sub.s32 _r694,_r891,_r106;
-add.s32 _r695,_r694,-128;setp.lt.s32 _p302,_r695,0;@_p302 bra _L173;cvt.u32.u64 _r102,_d389;and.b32 _r696,_r891,_r107;setp.ne.b32 _p303,_r696,0;selp.b32 _r697,-1,0,_p303;xor.b32 _r698,_r102,_r697;
-and.b32 _r699,_r891,31;shr.u32 _r700,_r698,_r699;not.b32 _r113,_r700;setp.eq.b32 _p304,_r113,0;mov.b32 _r894,32;@_p304 bra _L174;add.s32 _r701,_r113,-1;not.b32 _r702,_r113;and.b32 _r703,_r702,_r701;
-popc.b32 _r894,_r703;_L174: add.s32 _r891,_r894,_r891;_L173: sub.s32 _r704,_r891,_r106;add.s32 _r705,_r704,-160;setp.lt.s32 _p305,_r705,0;@_p305 bra _L175;cvt.u32.u64 _r103,_d391;
-and.b32 _r706,_r891,_r107;setp.ne.b32 _p306,_r706,0;selp.b32 _r707,-1,0,_p306;xor.b32 _r708,_r103,_r707;and.b32 _r709,_r891,31;shr.u32 _r710,_r708,_r709;not.b32 _r114,_r710;setp.eq.b32 _p307,_r114,0;
-mov.b32 _r895,32;@_p307 bra _L176;add.s32 _r711,_r114,-1;not.b32 _r712,_r114;and.b32 _r713,_r712,_r711;popc.b32 _r895,_r713;_L176: add.s32 _r891,_r895,_r891;_L175: sub.s32 _r714,_r891,_r106;
-add.s32 _r715,_r714,-192;setp.lt.s32 _p308,_r715,0;@_p308 bra _L177;cvt.u32.u64 _r104,_d393;and.b32 _r716,_r891,_r107;setp.ne.b32 _p309,_r716,0;selp.b32 _r717,-1,0,_p309;xor.b32 _r718,_r104,_r717;
-and.b32 _r719,_r891,31;shr.u32 _r720,_r718,_r719;not.b32 _r115,_r720;setp.eq.b32 _p310,_r115,0;mov.b32 _r896,32;@_p310 bra _L178;add.s32 _r721,_r115,-1;not.b32 _r722,_r115;and.b32 _r723,_r722,_r721;
-popc.b32 _r896,_r723;_L178: add.s32 _r891,_r896,_r891;_L177: sub.s32 _r724,_r891,_r106;add.s32 _r725,_r724,-224;setp.lt.s32 _p311,_r725,0;@_p311 bra _L179;cvt.u32.u64 _r105,_d395;
-and.b32 _r726,_r891,_r107;setp.ne.b32 _p312,_r726,0;selp.b32 _r727,-1,0,_p312;xor.b32 _r728,_r105,_r727;and.b32 _r729,_r891,31;shr.u32 _r730,_r728,_r729;not.b32 _r116,_r730;setp.eq.b32 _p313,_r116,0;
-mov.b32 _r897,32;@_p313 bra _L180;add.s32 _r731,_r116,-1;not.b32 _r732,_r116;and.b32 _r733,_r732,_r731;popc.b32 _r897,_r733;_L180: add.s32 _r891,_r897,_r891;_L179: add.s32 _r734,_r106,256;
-setp.ne.b32 _p314,_r891,_r734;sub.s32 _r889,_r891,_r96;setp.lt.s32 _p315,_r889,0;and.pred _p316,_p314,_p315;@_p316 bra _L181;bra.uni _L165;_L181: and.b32 _r735,_r891,31;or.b32 _r736,_r735,32;
-mov.b64 _d408,1;shl.b64 _d407,_d408,_r736;and.b32 _r737,_r891,_r99;shr.u32 _r738,_r737,5;mul.wide.u32 _d409,_r738,8;add.s64 _d406,_d44,_d409;atom.relaxed.gpu.global.or.b64 _d405,[_d406],_d407;
-and.b32 _r739,_r891,_r107;setp.ne.b32 _p317,_r739,0;cvt.u32.u64 _r740,_d405;selp.b32 _r741,-1,0,_p317;xor.b32 _r742,_r740,_r741;shr.u32 _r743,_r742,_r735;not.b32 _r109,_r743;setp.eq.b32 _p318,_r109,0;
-mov.b32 _r888,32;@_p318 bra _L182;add.s32 _r744,_r109,-1;not.b32 _r745,_r109;and.b32 _r746,_r745,_r744;popc.b32 _r888,_r746;_L182: setp.eq.b32 _p319,_r888,0;@_p319 bra _L159;add.s32 _r891,_r888,_r891;
-sub.s32 _r889,_r891,_r96;bra.uni _L165;_L158: mov.b32 _r886,0;bra.uni _L183;_L184: ld.relaxed.gpu.global.u64 _d372,[_d488];and.b64 _d373,_d372,1;setp.ne.b64 _p281,_d373,0;not.pred _p282,_p281;
-@_p282 bra _L157;_L183: .pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d497;ld.b64 _d367,[_d488+192];ld.b64 _d368,[_d367];shr.u64 _d369,_d368,3;setp.le.u64 _p278,_d48,_d369;
-@_p278 bra _L185;add.s32 _r886,_r886,1;setp.eq.b32 _p279,_r886,8;mov.b64 _d497,_d47;@_p279 bra _L186;_L185: setp.gt.u64 _p280,_d48,32000;@_p280 bra _L187;bra.uni _L184;_L187: shr.u64 _d370,_d48,7;
-min.u64 _d371,_d370,4000;cvt.u32.u64 _r627,_d371;nanosleep.u32 _r627;bra.uni _L184;_L163: fence.acq_rel.sys;_L164: and.b32 _r748,_r891,65535;prmt.b32 _r747,_r748,0,0x123U;
-st.relaxed.sys.global.u32 [_d45],_r747;setp.eq.b64 _p323,_d46,0;@_p323 bra _L161;@_p322 bra _L188;bra.uni _L189;_L188: fence.acq_rel.gpu;bra.uni _L190;_L189: fence.acq_rel.sys;_L190:
-shr.u32 _r749,_r747,8;prmt.b32 _r750,_r94,0,0x123U;shr.u32 _r751,_r750,8;cvt.u64.u32 _d411,_r751;shl.b64 _d412,_d411,32;cvt.u64.u32 _d413,_r749;or.b64 _d410,_d412,_d413;
-st.mmio.relaxed.sys.global.u64 [_d46],_d410;_L161: sub.s32 _r753,_r891,_r97;mul.wide.u32 _d416,_r753,8;not.b64 _d417,_d416;mov.u32 _r752,%%lanemask_lt; shr.u32 _r752,_r752,31;cvt.u64.u32 _d418,_r752;
-or.b64 _d415,_d418,_d417;atom.release.gpu.global.add.u64 _d414,[_d488],_d415;bra.uni _L156;_L186: ld.relaxed.gpu.global.u64 _d498,[_d484];_L191: .pragma "nounroll";shr.u64 _d49,_d498,32;
-setp.ne.b64 _p283,_d49,0;@_p283 bra _L192;or.b64 _d374,_d498,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d484],_d498,_d374;setp.eq.b64 _p287,_d50,_d498;mov.b32 _r898,6;mov.b64 _d498,_d50;
-@_p287 bra _L193;bra.uni _L191;_L149: fence.acq_rel.sys;_L150: shr.u32 _r767,_r764,8;prmt.b32 _r768,_r90,0,0x123U;shr.u32 _r769,_r768,8;cvt.u64.u32 _d430,_r769;shl.b64 _d431,_d430,32;
-cvt.u64.u32 _d432,_r767;or.b64 _d429,_d431,_d432;st.mmio.relaxed.sys.global.u64 [_d39],_d429;_L147: shl.b64 _d435,_d29,3;not.b64 _d436,_d435;mov.u32 _r770,%%lanemask_lt; shr.u32 _r770,_r770,31;
-cvt.u64.u32 _d437,_r770;or.b64 _d434,_d437,_d436;atom.release.gpu.global.add.u64 _d433,[_d488],_d434;mov.b32 _r898,26;bra.uni _L156;_L192: cvt.u32.u64 _r628,_d49;setp.gt.u64 _p284,_d498,111669149695;
-selp.b32 _r98,24,_r628,_p284;mov.b32 _r898,7;setp.eq.b32 _p285,_r98,6;@_p285 bra _L193;setp.eq.b32 _p286,_r98,10;@_p286 bra _L193;mov.b32 _r898,_r98;_L193: mov.b64 _d376,4;
-atom.relaxed.gpu.global.or.b64 _d375,[_d488],_d376;_L156: selp.b32 _r771,0,26,_p242;setp.eq.b32 _p328,_r898,26;selp.b32 _r900,_r771,_r898,_p328;bra.uni _L115;_L194: setp.lt.s32 _p188,_r865,0;
-@_p188 bra _L105;bra.uni _L104;_L105: .pragma "nounroll";add.s32 _r59,_r53,-1;and.b32 _r391,_r867,_r59;shr.u32 _r392,_r391,5;mul.wide.u32 _d267,_r392,8;add.s64 _d252,_d14,_d267;
-ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r393,_r867,32;and.b32 _r394,_r393,_r59;shr.u32 _r395,_r394,5;mul.wide.u32 _d268,_r395,8;add.s64 _d254,_d14,_d268;
+mul.wide.u32 _d223,_r860,640;add.s64 _d489,_d180,_d223;@_p1 bra _L87;bra.uni _L88;_L87: add.s64 _d225,_d489,264;ld.relaxed.gpu.global.u64 _d224,[_d225];and.b64 _d489,_d224,-2;_L88: mov.pred _p384,0;
+mov.b32 _r372,0;mov.b32 _r878,_r372;_L89: .pragma "nounroll";mov.b32 _r52,_r372;@_p372 bra _L90;ld.relaxed.gpu.global.u64 _d226,[_d489];{ .reg .b32 tmp; mov.b64 {tmp,_r52},_d226; }_L90:
+setp.ne.b32 _p133,_r878,0;add.s64 _d485,_d489,520;add.s64 _d486,_d489,384;@_p133 bra _L91;bra.uni _L92;_L91: setp.eq.b32 _p231,_r878,0;not.pred _p232,_p384;and.pred _p233,_p232,_p231;@_p233 bra _L93;
+bra.uni _L94;_L93: ld.b32 _r543,[_d489+240];setp.eq.b32 _p234,_r543,0;mov.pred _p384,0;mov.b32 _r878,0;@_p234 bra _L94;mov.u64 _d307,%%globaltimer;ld.relaxed.gpu.global.u64 _d308,[_d489];
+mov.u64 _d309,%%globaltimer;mov.b64 _d496,0;mov.pred _p387,0;add.s64 _d449,_d489,540;@_p372 bra _L95;max.u64 _d310,_d3,_d307;sub.s64 _d27,_d310,_d307;{ .reg .b32 tmp; mov.b64 {tmp,_r81},_d308; }
+ld.b64 _d28,[_d489+192];mov.pred _p387,0;mov.pred _p388,_p387;_L96: .pragma "nounroll";add.s64 _d311,_d489,536;ld.relaxed.gpu.global.u32 _r544,[_d311];ld.b32 _d29,[_d489+240];
+ld.relaxed.gpu.global.u64 _d312,[_d489];ld.acquire.gpu.global.u64 _d313,[_d486];shr.u64 _d314,_d313,32;setp.ne.b64 _p235,_d314,0;@_p235 bra _L97;sub.s32 _r545,_r544,_r81;
+{ .reg .b32 tmp; mov.b64 {tmp,_r83},_d312; }sub.s32 _r546,_r83,_r81;setp.gt.u32 _p236,_r545,_r546;@_p236 bra _L98;bra.uni _L97;_L98: cvt.u32.u64 _r547,_d29;add.s32 _r85,_r547,_r83;
+cvt.u32.u64 _r548,_d313;add.s64 _d31,_d489,160;ld.b32 _r549,[_d489+160];sub.s32 _r550,_r548,_r85;add.s32 _r86,_r550,_r549;setp.gt.s32 _p242,_r86,-1;@_p242 bra _L99;bra.uni _L100;_L99:
+mul.lo.s64 _d35,_d29,4294967304;add.s64 _d325,_d35,_d312;atom.relaxed.gpu.global.cas.b64 _d324,[_d489],_d312,_d325;setp.ne.b64 _p256,_d324,_d312;mov.b32 _r899,26;@_p256 bra _L101;
+st.relaxed.gpu.global.u32 [_d311],_r85;ld.v2.b64 {_d36,_d37},[_d489+128];ld.v2.b64 {_d38,_d39},[_d489+144];ld.v4.b32 {_r89,_r90,_r91,_r562},[_d31];setp.eq.b32 _p257,_r547,0;@_p257 bra _L102;
+add.s32 _r882,_r89,-1;setp.eq.b32 _p258,_r547,1;shl.b32 _r830,_r90,8;@_p258 bra _L103;bra.uni _L104;_L103: or.b32 _r563,_r830,3;prmt.b32 _r881,_r563,0,0x123U;mov.b32 _r883,0;bra.uni _L105;_L97:
+{ .reg .b32 tmp; mov.b64 {tmp,_r82},_d313; }setp.gt.u64 _p237,_d313,111669149695;selp.b32 _r84,24,_r82,_p237;setp.eq.b32 _p238,_r84,0;@_p238 bra _L106;mov.b32 _r898,7;setp.eq.b32 _p239,_r84,6;
+@_p239 bra _L107;setp.eq.b32 _p240,_r84,10;@_p240 bra _L107;mov.b32 _r898,_r84;bra.uni _L107;_L106: mov.b32 _r898,26;_L107: setp.eq.b32 _p241,_r898,26;selp.b32 _r899,0,_r898,_p241;_L101:
+setp.eq.b32 _p329,_r899,26;setp.ne.b32 _p330,_r899,26;or.pred _p331,_p330,_p387;or.pred _p387,_p329,_p387;@_p331 bra _L108;mov.b32 _r771,1;atom.relaxed.gpu.global.add.u32 _r770,[_d449],_r771;
+mov.pred _p387,-1;_L108: @_p329 bra _L109;bra.uni _L110;_L109: mov.b64 _d496,6;@_p388 bra _L95;mov.u64 _d440,%%globaltimer;sub.s64 _d51,_d440,_d309;min.u64 _d441,_d27,3000;
+setp.gt.u64 _p332,_d441,_d51;@_p332 bra _L111;shr.u64 _d442,_d440,17;cvt.u32.u64 _r772,_d442;or.b32 _r776,_r772,1;add.s64 _d443,_d28,32;ld.relaxed.gpu.global.u32 _r775,[_d443];
+sub.s32 _r773,_r775,_r776;setp.lt.u32 _p333,_r773,3;@_p333 bra _L111;setp.ne.b32 _p334,_r775,0;@_p334 bra _L112;bra.uni _L113;_L112: atom.relaxed.gpu.global.cas.b32 _r774,[_d443],_r775,_r776;
+setp.eq.b32 _p335,_r774,_r775;@_p335 bra _L113;bra.uni _L111;_L113: ld.b64 _d52,[_d28+24];setp.eq.b64 _p336,_d52,0;mov.pred _p389,0;@_p336 bra _L114;ld.relaxed.sys.global.u32 _r777,[_d52];
+setp.ne.b32 _p389,_r777,0;_L114: setp.eq.b32 _p337,_r775,0;xor.pred _p338,_p337,_p389;not.pred _p339,_p338;@_p339 bra _L115;selp.b32 _r778,0,_r776,_p389;st.relaxed.gpu.global.u32 [_d443],_r778;_L115:
+mov.b64 _d496,10;@_p389 bra _L95;_L111: setp.ge.u64 _p388,_d51,_d27;setp.lt.u64 _p340,_d51,32001;@_p340 bra _L96;shr.u64 _d444,_d51,7;min.u64 _d445,_d444,4000;cvt.u32.u64 _r779,_d445;
+nanosleep.u32 _r779;bra.uni _L96;_L100: ld.b32 _r551,[_d489+168];and.b32 _r87,_r551,1;setp.eq.b32 _p243,_r87,0;add.s64 _d322,_d489,528;@_p243 bra _L116;bra.uni _L117;_L116: ld.b64 _d32,[_d489+176];
+add.s64 _d315,_d32,60;ld.acquire.sys.global.u32 _r555,[_d315];prmt.b32 _r88,_r555,0,0x123U;and.b32 _r556,_r88,240;setp.ne.b32 _p246,_r556,208;@_p246 bra _L118;add.s64 _d320,_d32,52;
+ld.relaxed.sys.global.u32 _r558,[_d320];ld.b64 _d33,[_d489+248];setp.eq.b64 _p248,_d33,0;@_p248 bra _L119;ld.acquire.sys.global.u32 _r560,[_d33];setp.ne.b32 _p249,_r560,0;mov.b64 _d497,34359738368;
+@_p249 bra _L120;_L119: shr.u32 _r559,_r558,24;cvt.u16.u32 _s2,_r559;add.s16 _s10,_s2,-18;setp.lt.u16 _p250,_s10,2;@_p250 bra _L121;mov.b64 _d497,34359738368;setp.eq.b16 _p251,_s2,240;
+@_p251 bra _L120;setp.ne.b16 _p252,_s2,21;@_p252 bra _L122;bra.uni _L120;_L122: mov.b64 _d497,30064771072;bra.uni _L120;_L117: ld.relaxed.gpu.global.u32 _r552,[_d322];setp.eq.b32 _p244,_r552,0;
+@_p244 bra _L123;bra.uni _L124;_L123: mov.b32 _r554,1;atom.relaxed.gpu.global.or.b32 _r553,[_d322],_r554;setp.eq.b32 _p245,_r553,0;@_p245 bra _L116;bra.uni _L124;_L118: add.s32 _r557,_r88,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s7},_r557; }cvt.u16.u64 _s8,_d313;setp.eq.b16 _p247,_s7,_s8;@_p247 bra _L125;sub.s16 _s9,_s7,_s8;cvt.u64.u16 _d316,_s9;add.s64 _d317,_d313,_d316;
+and.b64 _d319,_d317,4294967295;atom.release.gpu.global.cas.b64 _d318,[_d486],_d313,_d319;bra.uni _L125;_L104: add.s32 _r883,_r547,-1;shl.b32 _r879,_r83,8;mov.b32 _r564,0;mov.b64 _d499,0;
+mov.b32 _r880,_r564;_L126: .pragma "nounroll";add.s32 _r574,_r83,_r880;add.s32 _r880,_r880,1;and.b32 _r575,_r574,_r882;mul.wide.u32 _d329,_r575,64;add.s64 _d326,_d36,_d329;ld.b64 _d330,[_d489+232];
+add.s64 _d331,_d330,_d499;ld.b64 _d332,[_d331];ld.b64 _d333,[_d331+8];ld.v2.b32 {_r576,_r577},[_d331+16];ld.b32 _r578,[_d331+24];setp.eq.b32 _p259,_r578,0;cvt.u32.u64 _r579,_d333;
+{ .reg .b32 tmp; mov.b64 {tmp,_r580},_d333; }prmt.b32 _r571,_r577,0,0x123U;prmt.b32 _r572,_r580,0,0x123U;prmt.b32 _r573,_r579,0,0x123U;and.b32 _r581,_r879,16776960;selp.b32 _r582,16,8,_p259;
+or.b32 _r583,_r582,_r581;cvt.u32.u64 _r584,_d332;{ .reg .b32 tmp; mov.b64 {tmp,_r585},_d332; }or.b32 _r586,_r830,3;prmt.b32 _r565,_r583,0,0x123U;prmt.b32 _r881,_r586,0,0x123U;
+selp.b32 _r566,0,-2147483648,_p259;st.global.v4.u32 [_d326],{_r565,_r881,_r566,_r564};add.s64 _d327,_d326,16;prmt.b32 _r567,_r585,0,0x123U;prmt.b32 _r568,_r584,0,0x123U;prmt.b32 _r569,_r576,0,0x123U;
+st.global.v4.u32 [_d327],{_r567,_r568,_r569,_r564};add.s64 _d328,_d326,32;mov.b32 _r570,134217728;st.global.v4.u32 [_d328],{_r570,_r571,_r572,_r573};add.s32 _r879,_r879,256;add.s64 _d499,_d499,32;
+setp.ne.b32 _p260,_r883,_r880;@_p260 bra _L126;_L105: add.s32 _r597,_r883,_r83;add.s32 _r598,_r883,1;setp.eq.b32 _p261,_r598,_r547;selp.b32 _r599,134217728,0,_p261;and.b32 _r600,_r597,_r882;
+mul.wide.u32 _d337,_r600,64;add.s64 _d334,_d36,_d337;ld.b64 _d338,[_d489+232];mul.wide.u32 _d339,_r883,32;add.s64 _d340,_d338,_d339;ld.b64 _d341,[_d340];ld.b64 _d342,[_d340+8];
+ld.v2.b32 {_r601,_r602},[_d340+16];ld.b32 _r603,[_d340+24];setp.eq.b32 _p262,_r603,0;cvt.u32.u64 _r604,_d342;{ .reg .b32 tmp; mov.b64 {tmp,_r605},_d342; }prmt.b32 _r594,_r602,0,0x123U;
+prmt.b32 _r595,_r605,0,0x123U;prmt.b32 _r596,_r604,0,0x123U;shl.b32 _r606,_r597,8;and.b32 _r607,_r606,16776960;selp.b32 _r608,16,8,_p262;or.b32 _r609,_r608,_r607;cvt.u32.u64 _r610,_d341;
+{ .reg .b32 tmp; mov.b64 {tmp,_r611},_d341; }prmt.b32 _r587,_r609,0,0x123U;or.b32 _r612,_r599,-2147483648;selp.b32 _r588,_r599,_r612,_p262;mov.b32 _r589,0;
+st.global.v4.u32 [_d334],{_r587,_r881,_r588,_r589};add.s64 _d335,_d334,16;prmt.b32 _r590,_r611,0,0x123U;prmt.b32 _r591,_r610,0,0x123U;prmt.b32 _r592,_r601,0,0x123U;
+st.global.v4.u32 [_d335],{_r590,_r591,_r592,_r589};add.s64 _d336,_d334,32;mov.b32 _r593,134217728;st.global.v4.u32 [_d336],{_r593,_r594,_r595,_r596};_L102: shr.u64 _d30,_d312,32;
+and.b64 _d40,_d312,4294967295;setp.eq.b64 _p263,_d40,0;and.b32 _r831,_r91,1;cvt.u32.u64 _r832,_d30;add.s32 _r833,_r83,32;@_p263 bra _L127;setp.ne.b32 _p264,_r831,0;not.pred _p265,_p264;
+@_p265 bra _L128;bra.uni _L129;_L128: fence.acq_rel.gpu;bra.uni _L130;_L127: and.b64 _d343,_d312,-4294967296;add.s64 _d41,_d343,_d35;or.b64 _d345,_d41,1;
+atom.relaxed.gpu.global.cas.b64 _d344,[_d489],_d41,_d345;setp.eq.b32 _p266,_r831,0;@_p266 bra _L131;bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L129: fence.acq_rel.sys;bra.uni _L130;_L132:
+fence.acq_rel.sys;_L133: setp.ne.b64 _p267,_d344,_d41;@_p267 bra _L130;neg.s32 _r752,_r547;and.b32 _r753,_r752,31;mov.b32 _r754,-1;shr.u32 _r755,_r754,_r753;cvt.u64.u32 _d424,_r755;
+and.b32 _r756,_r832,31;shl.b64 _d425,_d424,_r756;shr.u64 _d430,_d425,32;add.s32 _r757,_r89,-1;and.b32 _r758,_r757,_r83;shr.u32 _r759,_r758,5;mul.wide.u32 _d426,_r759,8;add.s64 _d422,_d37,_d426;
+and.b64 _d423,_d425,4294967295;atom.relaxed.gpu.global.xor.b64 _d421,[_d422],_d423;setp.lt.u32 _p324,_r547,2;setp.eq.b64 _p325,_d430,0;or.pred _p326,_p324,_p325;@_p326 bra _L134;
+and.b32 _r760,_r757,_r833;shr.u32 _r761,_r760,5;mul.wide.u32 _d427,_r761,8;add.s64 _d429,_d37,_d427;atom.relaxed.gpu.global.xor.b64 _d428,[_d429],_d430;_L134:
+{ .reg .b32 tmp; mov.b64 {tmp,_r763},_d41; }and.b32 _r764,_r763,65535;prmt.b32 _r762,_r764,0,0x123U;st.relaxed.sys.global.u32 [_d38],_r762;setp.eq.b64 _p327,_d39,0;@_p327 bra _L135;@_p266 bra _L136;
+bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L130: neg.s32 _r613,_r547;and.b32 _r614,_r613,31;mov.b32 _r615,-1;shr.u32 _r616,_r615,_r614;cvt.u64.u32 _d349,_r616;and.b32 _r617,_r832,31;
+shl.b64 _d42,_d349,_r617;shr.u64 _d43,_d42,32;add.s32 _r618,_r89,-1;and.b32 _r619,_r618,_r83;shr.u32 _r620,_r619,5;mul.wide.u32 _d350,_r620,8;add.s64 _d347,_d37,_d350;and.b64 _d348,_d42,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d346,[_d347],_d348;setp.lt.u32 _p268,_r547,2;setp.eq.b64 _p269,_d43,0;or.pred _p270,_p268,_p269;and.b32 _r621,_r618,_r833;shr.u32 _r622,_r621,5;
+mul.wide.u32 _d351,_r622,8;add.s64 _d359,_d37,_d351;mov.b32 _r884,0;@_p270 bra _L139;atom.relaxed.gpu.global.xor.b64 _d352,[_d359],_d43;{ .reg .b32 tmp; mov.b64 {tmp,_r884},_d352; }_L139:
+shr.u64 _d353,_d346,32;and.b64 _d354,_d353,_d42;setp.ne.b64 _p271,_d354,0;@_p271 bra _L140;bra.uni _L141;_L140: shl.b64 _d355,_d354,32;not.b64 _d357,_d355;
+atom.relaxed.gpu.global.and.b64 _d356,[_d347],_d357;_L141: cvt.u32.u64 _r623,_d43;and.b32 _r92,_r884,_r623;setp.eq.b32 _p272,_r92,0;@_p272 bra _L142;cvt.u64.u32 _d361,_r92;shl.b64 _d362,_d361,32;
+not.b64 _d360,_d362;atom.relaxed.gpu.global.and.b64 _d358,[_d359],_d360;bra.uni _L142;_L121: mov.b64 _d497,38654705664;_L120: ld.relaxed.gpu.global.u64 _d498,[_d486];_L143: .pragma "nounroll";
+setp.gt.u64 _p253,_d498,4294967295;@_p253 bra _L125;or.b64 _d321,_d498,_d497;atom.release.gpu.global.cas.b64 _d34,[_d486],_d498,_d321;setp.eq.b64 _p254,_d34,_d498;mov.b64 _d498,_d34;@_p254 bra _L125;
+bra.uni _L143;_L125: @_p243 bra _L124;mov.b32 _r561,0;st.relaxed.gpu.global.u32 [_d322],_r561;_L124: and.b64 _d323,_d312,4294967288;setp.eq.b64 _p255,_d323,0;mov.b32 _r897,26;@_p255 bra _L144;_L142:
+ld.b64 _d44,[_d489+136];ld.v2.b64 {_d45,_d46},[_d489+144];ld.v4.b32 {_r93,_r94,_r95,_r624},[_d31];mov.b64 _d364,2;atom.release.gpu.global.or.b64 _d363,[_d489],_d364;and.b64 _d365,_d363,2;
+setp.ne.b64 _p273,_d365,0;mov.b32 _r897,26;@_p273 bra _L144;and.b64 _d366,_d363,1;setp.ne.b64 _p274,_d366,0;not.pred _p275,_p274;@_p275 bra _L145;mov.u64 _d500,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d367,[_d489];and.b64 _d368,_d367,1;setp.ne.b64 _p276,_d368,0;not.pred _p277,_p276;@_p277 bra _L145;bra.uni _L146;_L145: mov.b64 _d380,3;
+atom.acquire.gpu.global.xor.b64 _d379,[_d489],_d380;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d379; }cvt.u32.u64 _r627,_d379;shr.u32 _r628,_r627,3;sub.s32 _r97,_r96,_r628;shr.u64 _d381,_d379,2;
+and.b64 _d382,_d381,1;setp.ne.b64 _p288,_d382,0;setp.eq.b32 _p289,_r628,0;or.pred _p290,_p288,_p289;mov.b32 _r890,_r97;@_p290 bra _L147;bra.uni _L148;_L147: setp.eq.b32 _p321,_r890,_r97;
+@_p321 bra _L149;and.b32 _r117,_r95,1;setp.eq.b32 _p322,_r117,0;@_p322 bra _L150;bra.uni _L151;_L150: fence.acq_rel.gpu;bra.uni _L152;_L153: setp.lt.s32 _p320,_r888,0;@_p320 bra _L148;bra.uni _L147;
+_L148: .pragma "nounroll";add.s32 _r99,_r93,-1;and.b32 _r629,_r890,_r99;shr.u32 _r630,_r629,5;mul.wide.u32 _d399,_r630,8;add.s64 _d384,_d44,_d399;ld.relaxed.gpu.global.u64 _d383,[_d384];
+add.s32 _r631,_r890,32;and.b32 _r632,_r631,_r99;shr.u32 _r633,_r632,5;mul.wide.u32 _d400,_r633,8;add.s64 _d386,_d44,_d400;ld.relaxed.gpu.global.u64 _d385,[_d386];add.s32 _r634,_r890,64;
+and.b32 _r635,_r634,_r99;shr.u32 _r636,_r635,5;mul.wide.u32 _d401,_r636,8;add.s64 _d388,_d44,_d401;ld.relaxed.gpu.global.u64 _d387,[_d388];add.s32 _r637,_r890,96;and.b32 _r638,_r637,_r99;
+shr.u32 _r639,_r638,5;mul.wide.u32 _d402,_r639,8;add.s64 _d390,_d44,_d402;ld.relaxed.gpu.global.u64 _d389,[_d390];add.s32 _r640,_r890,128;and.b32 _r641,_r640,_r99;shr.u32 _r642,_r641,5;
+mul.wide.u32 _d403,_r642,8;add.s64 _d392,_d44,_d403;ld.relaxed.gpu.global.u64 _d391,[_d392];add.s32 _r643,_r890,160;and.b32 _r644,_r643,_r99;shr.u32 _r645,_r644,5;mul.wide.u32 _d404,_r645,8;
+add.s64 _d394,_d44,_d404;ld.relaxed.gpu.global.u64 _d393,[_d394];add.s32 _r646,_r890,192;and.b32 _r647,_r646,_r99;shr.u32 _r648,_r647,5;mul.wide.u32 _d405,_r648,8;add.s64 _d396,_d44,_d405;
+ld.relaxed.gpu.global.u64 _d395,[_d396];add.s32 _r649,_r890,224;and.b32 _r650,_r649,_r99;shr.u32 _r651,_r650,5;mul.wide.u32 _d406,_r651,8;add.s64 _d398,_d44,_d406;
+ld.relaxed.gpu.global.u64 _d397,[_d398];cvt.u32.u64 _r652,_d383;max.u32 _r107,_r93,32;and.b32 _r653,_r890,_r107;setp.ne.b32 _p291,_r653,0;selp.b32 _r654,-1,0,_p291;xor.b32 _r655,_r652,_r654;
+and.b32 _r656,_r890,31;shr.u32 _r657,_r655,_r656;not.b32 _r108,_r657;setp.eq.b32 _p292,_r108,0;mov.b32 _r886,32;@_p292 bra _L154;add.s32 _r658,_r108,-1;not.b32 _r659,_r108;and.b32 _r660,_r659,_r658;
+popc.b32 _r886,_r660;_L154: and.b32 _r106,_r890,-32;add.s32 _r890,_r886,_r890;sub.s32 _r661,_r890,_r106;add.s32 _r662,_r661,-32;setp.lt.s32 _p293,_r662,0;@_p293 bra _L155;cvt.u32.u64 _r663,_d385;
+and.b32 _r664,_r890,_r107;setp.ne.b32 _p294,_r664,0;selp.b32 _r665,-1,0,_p294;xor.b32 _r666,_r663,_r665;and.b32 _r667,_r890,31;shr.u32 _r668,_r666,_r667;not.b32 _r110,_r668;setp.eq.b32 _p295,_r110,0;
+mov.b32 _r889,32;@_p295 bra _L156;add.s32 _r669,_r110,-1;not.b32 _r670,_r110;and.b32 _r671,_r670,_r669;popc.b32 _r889,_r671;_L156: add.s32 _r890,_r889,_r890;_L155: sub.s32 _r672,_r890,_r106;
+add.s32 _r673,_r672,-64;setp.lt.s32 _p296,_r673,0;@_p296 bra _L157;cvt.u32.u64 _r100,_d387;and.b32 _r674,_r890,_r107;setp.ne.b32 _p297,_r674,0;selp.b32 _r675,-1,0,_p297;xor.b32 _r676,_r100,_r675;
+and.b32 _r677,_r890,31;shr.u32 _r678,_r676,_r677;not.b32 _r111,_r678;setp.eq.b32 _p298,_r111,0;mov.b32 _r891,32;@_p298 bra _L158;add.s32 _r679,_r111,-1;not.b32 _r680,_r111;and.b32 _r681,_r680,_r679;
+popc.b32 _r891,_r681;_L158: add.s32 _r890,_r891,_r890;_L157: sub.s32 _r682,_r890,_r106;add.s32 _r683,_r682,-96;setp.lt.s32 _p299,_r683,0;@_p299 bra _L159;cvt.u32.u64 _r101,_d389;
+and.b32 _r684,_r890,_r107;setp.ne.b32 _p300,_r684,0;selp.b32 _r685,-1,0,_p300;xor.b32 _r686,_r101,_r685;and.b32 _r687,_r890,31;shr.u32 _r688,_r686,_r687;not.b32 _r112,_r688;setp.eq.b32 _p301,_r112,0;
+mov.b32 _r892,32;@_p301 bra _L160;add.s32 _r689,_r112,-1;not.b32 _r690,_r112;and.b32 _r691,_r690,_r689;popc.b32 _r892,_r691;_L160: add.s32 _r890,_r892,_r890;_L159: sub.s32 _r692,_r890,_r106;
+add.s32 _r693,_r692,-128;setp.lt.s32 _p302,_r693,0;@_p302 bra _L161;cvt.u32.u64 _r102,_d391;and.b32 _r694,_r890,_r107;setp.ne.b32 _p303,_r694,0;selp.b32 _r695,-1,0,_p303;xor.b32 _r696,_r102,_r695;
+and.b32 _r697,_r890,31;shr.u32 _r698,_r696,_r697;not.b32 _r113,_r698;setp.eq.b32 _p304,_r113,0;mov.b32 _r893,32;@_p304 bra _L162;add.s32 _r699,_r113,-1;not.b32 _r700,_r113;and.b32 _r701,_r700,_r699;
+popc.b32 _r893,_r701;_L162: add.s32 _r890,_r893,_r890;_L161: sub.s32 _r702,_r890,_r106;add.s32 _r703,_r702,-160;setp.lt.s32 _p305,_r703,0;@_p305 bra _L163;cvt.u32.u64 _r103,_d393;
+and.b32 _r704,_r890,_r107;setp.ne.b32 _p306,_r704,0;selp.b32 _r705,-1,0,_p306;xor.b32 _r706,_r103,_r705;and.b32 _r707,_r890,31;shr.u32 _r708,_r706,_r707;not.b32 _r114,_r708;setp.eq.b32 _p307,_r114,0;
+mov.b32 _r894,32;@_p307 bra _L164;add.s32 _r709,_r114,-1;not.b32 _r710,_r114;and.b32 _r711,_r710,_r709;popc.b32 _r894,_r711;_L164: add.s32 _r890,_r894,_r890;_L163: sub.s32 _r712,_r890,_r106;
+add.s32 _r713,_r712,-192;setp.lt.s32 _p308,_r713,0;@_p308 bra _L165;cvt.u32.u64 _r104,_d395;and.b32 _r714,_r890,_r107;setp.ne.b32 _p309,_r714,0;selp.b32 _r715,-1,0,_p309;xor.b32 _r716,_r104,_r715;
+and.b32 _r717,_r890,31;shr.u32 _r718,_r716,_r717;not.b32 _r115,_r718;setp.eq.b32 _p310,_r115,0;mov.b32 _r895,32;@_p310 bra _L166;add.s32 _r719,_r115,-1;not.b32 _r720,_r115;and.b32 _r721,_r720,_r719;
+popc.b32 _r895,_r721;_L166: add.s32 _r890,_r895,_r890;_L165: sub.s32 _r722,_r890,_r106;add.s32 _r723,_r722,-224;setp.lt.s32 _p311,_r723,0;@_p311 bra _L167;cvt.u32.u64 _r105,_d397;
+and.b32 _r724,_r890,_r107;setp.ne.b32 _p312,_r724,0;selp.b32 _r725,-1,0,_p312;xor.b32 _r726,_r105,_r725;and.b32 _r727,_r890,31;shr.u32 _r728,_r726,_r727;not.b32 _r116,_r728;setp.eq.b32 _p313,_r116,0;
+mov.b32 _r896,32;@_p313 bra _L168;add.s32 _r729,_r116,-1;not.b32 _r730,_r116;and.b32 _r731,_r730,_r729;popc.b32 _r896,_r731;_L168: add.s32 _r890,_r896,_r890;_L167: add.s32 _r732,_r106,256;
+setp.ne.b32 _p314,_r890,_r732;sub.s32 _r888,_r890,_r96;setp.lt.s32 _p315,_r888,0;and.pred _p316,_p314,_p315;@_p316 bra _L169;bra.uni _L153;_L169: and.b32 _r733,_r890,31;or.b32 _r734,_r733,32;
+mov.b64 _d410,1;shl.b64 _d409,_d410,_r734;and.b32 _r735,_r890,_r99;shr.u32 _r736,_r735,5;mul.wide.u32 _d411,_r736,8;add.s64 _d408,_d44,_d411;atom.relaxed.gpu.global.or.b64 _d407,[_d408],_d409;
+and.b32 _r737,_r890,_r107;setp.ne.b32 _p317,_r737,0;cvt.u32.u64 _r738,_d407;selp.b32 _r739,-1,0,_p317;xor.b32 _r740,_r738,_r739;shr.u32 _r741,_r740,_r733;not.b32 _r109,_r741;setp.eq.b32 _p318,_r109,0;
+mov.b32 _r887,32;@_p318 bra _L170;add.s32 _r742,_r109,-1;not.b32 _r743,_r109;and.b32 _r744,_r743,_r742;popc.b32 _r887,_r744;_L170: setp.eq.b32 _p319,_r887,0;@_p319 bra _L147;add.s32 _r890,_r887,_r890;
+sub.s32 _r888,_r890,_r96;bra.uni _L153;_L146: mov.b32 _r885,0;bra.uni _L171;_L172: ld.relaxed.gpu.global.u64 _d374,[_d489];and.b64 _d375,_d374,1;setp.ne.b64 _p281,_d375,0;not.pred _p282,_p281;
+@_p282 bra _L145;_L171: .pragma "nounroll";mov.u64 _d47,%%globaltimer;sub.s64 _d48,_d47,_d500;ld.b64 _d369,[_d489+192];ld.b64 _d370,[_d369];shr.u64 _d371,_d370,3;setp.le.u64 _p278,_d48,_d371;
+@_p278 bra _L173;add.s32 _r885,_r885,1;setp.eq.b32 _p279,_r885,8;mov.b64 _d500,_d47;@_p279 bra _L174;_L173: setp.gt.u64 _p280,_d48,32000;@_p280 bra _L175;bra.uni _L172;_L175: shr.u64 _d372,_d48,7;
+min.u64 _d373,_d372,4000;cvt.u32.u64 _r625,_d373;nanosleep.u32 _r625;bra.uni _L172;_L151: fence.acq_rel.sys;_L152: and.b32 _r746,_r890,65535;prmt.b32 _r745,_r746,0,0x123U;
+st.relaxed.sys.global.u32 [_d45],_r745;setp.eq.b64 _p323,_d46,0;@_p323 bra _L149;@_p322 bra _L176;bra.uni _L177;_L176: fence.acq_rel.gpu;bra.uni _L178;_L177: fence.acq_rel.sys;_L178:
+shr.u32 _r747,_r745,8;prmt.b32 _r748,_r94,0,0x123U;shr.u32 _r749,_r748,8;cvt.u64.u32 _d413,_r749;shl.b64 _d414,_d413,32;cvt.u64.u32 _d415,_r747;or.b64 _d412,_d414,_d415;
+st.mmio.relaxed.sys.global.u64 [_d46],_d412;_L149: sub.s32 _r751,_r890,_r97;mul.wide.u32 _d418,_r751,8;not.b64 _d419,_d418;mov.u32 _r750,%%lanemask_lt; shr.u32 _r750,_r750,31;cvt.u64.u32 _d420,_r750;
+or.b64 _d417,_d420,_d419;atom.release.gpu.global.add.u64 _d416,[_d489],_d417;bra.uni _L144;_L174: ld.relaxed.gpu.global.u64 _d501,[_d486];_L179: .pragma "nounroll";shr.u64 _d49,_d501,32;
+setp.ne.b64 _p283,_d49,0;@_p283 bra _L180;or.b64 _d376,_d501,25769803776;atom.release.gpu.global.cas.b64 _d50,[_d486],_d501,_d376;setp.eq.b64 _p287,_d50,_d501;mov.b32 _r897,6;mov.b64 _d501,_d50;
+@_p287 bra _L181;bra.uni _L179;_L137: fence.acq_rel.sys;_L138: shr.u32 _r765,_r762,8;prmt.b32 _r766,_r90,0,0x123U;shr.u32 _r767,_r766,8;cvt.u64.u32 _d432,_r767;shl.b64 _d433,_d432,32;
+cvt.u64.u32 _d434,_r765;or.b64 _d431,_d433,_d434;st.mmio.relaxed.sys.global.u64 [_d39],_d431;_L135: shl.b64 _d437,_d29,3;not.b64 _d438,_d437;mov.u32 _r768,%%lanemask_lt; shr.u32 _r768,_r768,31;
+cvt.u64.u32 _d439,_r768;or.b64 _d436,_d439,_d438;atom.release.gpu.global.add.u64 _d435,[_d489],_d436;mov.b32 _r897,26;bra.uni _L144;_L180: cvt.u32.u64 _r626,_d49;setp.gt.u64 _p284,_d501,111669149695;
+selp.b32 _r98,24,_r626,_p284;mov.b32 _r897,7;setp.eq.b32 _p285,_r98,6;@_p285 bra _L181;setp.eq.b32 _p286,_r98,10;@_p286 bra _L181;mov.b32 _r897,_r98;_L181: mov.b64 _d378,4;
+atom.relaxed.gpu.global.or.b64 _d377,[_d489],_d378;_L144: selp.b32 _r769,0,26,_p242;setp.eq.b32 _p328,_r897,26;selp.b32 _r899,_r769,_r897,_p328;bra.uni _L101;_L92: mov.b32 _r878,0;mov.b32 _r861,_r878;
+@_p372 bra _L182;ld.acquire.gpu.global.u64 _d227,[_d486];setp.gt.u64 _p134,_d227,4294967295;cvt.u32.u64 _r373,_d227;sub.s32 _r374,_r373,_r52;setp.lt.s32 _p135,_r374,0;or.pred _p136,_p134,_p135;
+selp.b32 _r861,1,0,_p136;_L182: { .reg .pred vote,part; setp.ne.u32 vote,_r861,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r375,_r839,_r838,vote; @!part barrier.red.popc.u32 _r375,0,vote; }setp.eq.b32 _p137,_r375,0;@_p137 bra _L91;mov.u64 _d228,%%globaltimer;mov.b32 _r874,26;@_p372 bra _L183;
+ld.relaxed.gpu.global.u64 _d230,[_d489];cvt.u32.u64 _r376,_d230;shr.u32 _r377,_r376,3;setp.ne.b32 _p138,_r377,0;{ .reg .b32 tmp; mov.b64 {tmp,_r378},_d230; }sub.s32 _r379,_r378,_r377;
+and.b32 _r380,_r379,31;setp.eq.b32 _p139,_r380,0;selp.b32 _r381,-31,0,_p139;selp.b32 _r382,_r381,0,_p138;add.s32 _r383,_r52,_r377;sub.s32 _r384,_r378,_r383;add.s32 _r385,_r384,_r382;
+setp.gt.s32 _p140,_r385,-1;@_p140 bra _L183;ld.b64 _d14,[_d489+136];ld.v2.b64 {_d15,_d16},[_d489+144];ld.v4.b32 {_r53,_r54,_r55,_r386},[_d489+160];mov.b64 _d232,2;
+atom.release.gpu.global.or.b64 _d231,[_d489],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p141,_d233,0;@_p141 bra _L183;and.b64 _d234,_d231,1;setp.ne.b64 _p142,_d234,0;not.pred _p143,_p142;
+@_p143 bra _L184;mov.u64 _d490,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d489];and.b64 _d236,_d235,1;setp.ne.b64 _p144,_d236,0;not.pred _p145,_p144;@_p145 bra _L184;bra.uni _L185;_L184:
+mov.b64 _d248,3;atom.acquire.gpu.global.xor.b64 _d247,[_d489],_d248;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d247; }cvt.u32.u64 _r389,_d247;shr.u32 _r390,_r389,3;sub.s32 _r57,_r56,_r390;
+shr.u64 _d249,_d247,2;and.b64 _d250,_d249,1;setp.ne.b64 _p156,_d250,0;setp.eq.b32 _p157,_r390,0;or.pred _p158,_p156,_p157;mov.b32 _r867,_r57;@_p158 bra _L186;bra.uni _L187;_L186:
+setp.eq.b32 _p189,_r867,_r57;@_p189 bra _L188;and.b32 _r77,_r55,1;setp.eq.b32 _p190,_r77,0;@_p190 bra _L189;bra.uni _L190;_L189: fence.acq_rel.gpu;bra.uni _L191;_L110: cvt.u64.u32 _d496,_r899;_L95:
+setp.ne.b64 _p341,_d496,0;selp.b32 _r781,1,0,_p341;{ .reg .pred vote,part; setp.ne.u32 vote,_r781,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r780,_r839,_r838,vote; @!part barrier.red.popc.u32 _r780,0,vote; }setp.eq.b32 _p342,_r780,0;mov.b32 _r878,0;@_p342 bra _L192;@_p372 bra _L193;cvt.u32.u64 _r782,_d496;
+st.shared.u32 [_r837],_r782;_L193: mov.b32 _r784,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r783,_r839,_r838,vote; @!part barrier.red.popc.u32 _r783,0,vote; }ld.shared.u32 _r785,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r784,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r786,_r839,_r838,vote; @!part barrier.red.popc.u32 _r786,0,vote; }setp.gt.u32 _p343,_r785,25;selp.b32 _r878,24,_r785,_p343;_L192: mov.u64 _d446,%%globaltimer;
+sub.s64 _d448,_d446,_d309;setp.lt.u64 _p344,_d448,50000;or.pred _p345,_p372,_p344;@_p345 bra _L194;atom.relaxed.gpu.global.add.u64 _d447,[_d485],_d448;_L194: mov.pred _p384,-1;not.pred _p346,_p387;
+@_p346 bra _L89;mov.b32 _r788,-1;atom.relaxed.gpu.global.add.u32 _r787,[_d449],_r788;bra.uni _L89;_L195: setp.eq.b32 _p187,_r864,0;@_p187 bra _L186;add.s32 _r867,_r864,_r867;sub.s32 _r865,_r867,_r56;
+_L196: setp.lt.s32 _p188,_r865,0;@_p188 bra _L187;bra.uni _L186;_L187: .pragma "nounroll";add.s32 _r59,_r53,-1;and.b32 _r391,_r867,_r59;shr.u32 _r392,_r391,5;mul.wide.u32 _d267,_r392,8;
+add.s64 _d252,_d14,_d267;ld.relaxed.gpu.global.u64 _d251,[_d252];add.s32 _r393,_r867,32;and.b32 _r394,_r393,_r59;shr.u32 _r395,_r394,5;mul.wide.u32 _d268,_r395,8;add.s64 _d254,_d14,_d268;
 ld.relaxed.gpu.global.u64 _d253,[_d254];add.s32 _r396,_r867,64;and.b32 _r397,_r396,_r59;shr.u32 _r398,_r397,5;mul.wide.u32 _d269,_r398,8;add.s64 _d256,_d14,_d269;
 ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r399,_r867,96;and.b32 _r400,_r399,_r59;shr.u32 _r401,_r400,5;mul.wide.u32 _d270,_r401,8;add.s64 _d258,_d14,_d270;
 ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r402,_r867,128;and.b32 _r403,_r402,_r59;shr.u32 _r404,_r403,5;mul.wide.u32 _d271,_r404,8;add.s64 _d260,_d14,_d271;
@@ -903,89 +910,89 @@ ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r405,_r867,160;and.b32 _r406,_r
 ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r408,_r867,192;and.b32 _r409,_r408,_r59;shr.u32 _r410,_r409,5;mul.wide.u32 _d273,_r410,8;add.s64 _d264,_d14,_d273;
 ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r411,_r867,224;and.b32 _r412,_r411,_r59;shr.u32 _r413,_r412,5;mul.wide.u32 _d274,_r413,8;add.s64 _d266,_d14,_d274;
 ld.relaxed.gpu.global.u64 _d265,[_d266];cvt.u32.u64 _r414,_d251;max.u32 _r67,_r53,32;and.b32 _r415,_r867,_r67;setp.ne.b32 _p159,_r415,0;selp.b32 _r416,-1,0,_p159;xor.b32 _r417,_r414,_r416;
-and.b32 _r418,_r867,31;shr.u32 _r419,_r417,_r418;not.b32 _r68,_r419;setp.eq.b32 _p160,_r68,0;mov.b32 _r863,32;@_p160 bra _L195;add.s32 _r420,_r68,-1;not.b32 _r421,_r68;and.b32 _r422,_r421,_r420;
-popc.b32 _r863,_r422;_L195: and.b32 _r66,_r867,-32;add.s32 _r867,_r863,_r867;sub.s32 _r423,_r867,_r66;add.s32 _r424,_r423,-32;setp.lt.s32 _p161,_r424,0;@_p161 bra _L196;cvt.u32.u64 _r425,_d253;
+and.b32 _r418,_r867,31;shr.u32 _r419,_r417,_r418;not.b32 _r68,_r419;setp.eq.b32 _p160,_r68,0;mov.b32 _r863,32;@_p160 bra _L197;add.s32 _r420,_r68,-1;not.b32 _r421,_r68;and.b32 _r422,_r421,_r420;
+popc.b32 _r863,_r422;_L197: and.b32 _r66,_r867,-32;add.s32 _r867,_r863,_r867;sub.s32 _r423,_r867,_r66;add.s32 _r424,_r423,-32;setp.lt.s32 _p161,_r424,0;@_p161 bra _L198;cvt.u32.u64 _r425,_d253;
 and.b32 _r426,_r867,_r67;setp.ne.b32 _p162,_r426,0;selp.b32 _r427,-1,0,_p162;xor.b32 _r428,_r425,_r427;and.b32 _r429,_r867,31;shr.u32 _r430,_r428,_r429;not.b32 _r70,_r430;setp.eq.b32 _p163,_r70,0;
-mov.b32 _r866,32;@_p163 bra _L197;add.s32 _r431,_r70,-1;not.b32 _r432,_r70;and.b32 _r433,_r432,_r431;popc.b32 _r866,_r433;_L197: add.s32 _r867,_r866,_r867;_L196: sub.s32 _r434,_r867,_r66;
-add.s32 _r435,_r434,-64;setp.lt.s32 _p164,_r435,0;@_p164 bra _L198;cvt.u32.u64 _r60,_d255;and.b32 _r436,_r867,_r67;setp.ne.b32 _p165,_r436,0;selp.b32 _r437,-1,0,_p165;xor.b32 _r438,_r60,_r437;
-and.b32 _r439,_r867,31;shr.u32 _r440,_r438,_r439;not.b32 _r71,_r440;setp.eq.b32 _p166,_r71,0;mov.b32 _r868,32;@_p166 bra _L199;add.s32 _r441,_r71,-1;not.b32 _r442,_r71;and.b32 _r443,_r442,_r441;
-popc.b32 _r868,_r443;_L199: add.s32 _r867,_r868,_r867;_L198: sub.s32 _r444,_r867,_r66;add.s32 _r445,_r444,-96;setp.lt.s32 _p167,_r445,0;@_p167 bra _L200;cvt.u32.u64 _r61,_d257;
+mov.b32 _r866,32;@_p163 bra _L199;add.s32 _r431,_r70,-1;not.b32 _r432,_r70;and.b32 _r433,_r432,_r431;popc.b32 _r866,_r433;_L199: add.s32 _r867,_r866,_r867;_L198: sub.s32 _r434,_r867,_r66;
+add.s32 _r435,_r434,-64;setp.lt.s32 _p164,_r435,0;@_p164 bra _L200;cvt.u32.u64 _r60,_d255;and.b32 _r436,_r867,_r67;setp.ne.b32 _p165,_r436,0;selp.b32 _r437,-1,0,_p165;xor.b32 _r438,_r60,_r437;
+and.b32 _r439,_r867,31;shr.u32 _r440,_r438,_r439;not.b32 _r71,_r440;setp.eq.b32 _p166,_r71,0;mov.b32 _r868,32;@_p166 bra _L201;add.s32 _r441,_r71,-1;not.b32 _r442,_r71;and.b32 _r443,_r442,_r441;
+popc.b32 _r868,_r443;_L201: add.s32 _r867,_r868,_r867;_L200: sub.s32 _r444,_r867,_r66;add.s32 _r445,_r444,-96;setp.lt.s32 _p167,_r445,0;@_p167 bra _L202;cvt.u32.u64 _r61,_d257;
 and.b32 _r446,_r867,_r67;setp.ne.b32 _p168,_r446,0;selp.b32 _r447,-1,0,_p168;xor.b32 _r448,_r61,_r447;and.b32 _r449,_r867,31;shr.u32 _r450,_r448,_r449;not.b32 _r72,_r450;setp.eq.b32 _p169,_r72,0;
-mov.b32 _r869,32;@_p169 bra _L201;add.s32 _r451,_r72,-1;not.b32 _r452,_r72;and.b32 _r453,_r452,_r451;popc.b32 _r869,_r453;_L201: add.s32 _r867,_r869,_r867;_L200: sub.s32 _r454,_r867,_r66;
-add.s32 _r455,_r454,-128;setp.lt.s32 _p170,_r455,0;@_p170 bra _L202;cvt.u32.u64 _r62,_d259;and.b32 _r456,_r867,_r67;setp.ne.b32 _p171,_r456,0;selp.b32 _r457,-1,0,_p171;xor.b32 _r458,_r62,_r457;
-and.b32 _r459,_r867,31;shr.u32 _r460,_r458,_r459;not.b32 _r73,_r460;setp.eq.b32 _p172,_r73,0;mov.b32 _r870,32;@_p172 bra _L203;add.s32 _r461,_r73,-1;not.b32 _r462,_r73;and.b32 _r463,_r462,_r461;
-popc.b32 _r870,_r463;_L203: add.s32 _r867,_r870,_r867;_L202: sub.s32 _r464,_r867,_r66;add.s32 _r465,_r464,-160;setp.lt.s32 _p173,_r465,0;@_p173 bra _L204;cvt.u32.u64 _r63,_d261;
+mov.b32 _r869,32;@_p169 bra _L203;add.s32 _r451,_r72,-1;not.b32 _r452,_r72;and.b32 _r453,_r452,_r451;popc.b32 _r869,_r453;_L203: add.s32 _r867,_r869,_r867;_L202: sub.s32 _r454,_r867,_r66;
+add.s32 _r455,_r454,-128;setp.lt.s32 _p170,_r455,0;@_p170 bra _L204;cvt.u32.u64 _r62,_d259;and.b32 _r456,_r867,_r67;setp.ne.b32 _p171,_r456,0;selp.b32 _r457,-1,0,_p171;xor.b32 _r458,_r62,_r457;
+and.b32 _r459,_r867,31;shr.u32 _r460,_r458,_r459;not.b32 _r73,_r460;setp.eq.b32 _p172,_r73,0;mov.b32 _r870,32;@_p172 bra _L205;add.s32 _r461,_r73,-1;not.b32 _r462,_r73;and.b32 _r463,_r462,_r461;
+popc.b32 _r870,_r463;_L205: add.s32 _r867,_r870,_r867;_L204: sub.s32 _r464,_r867,_r66;add.s32 _r465,_r464,-160;setp.lt.s32 _p173,_r465,0;@_p173 bra _L206;cvt.u32.u64 _r63,_d261;
 and.b32 _r466,_r867,_r67;setp.ne.b32 _p174,_r466,0;selp.b32 _r467,-1,0,_p174;xor.b32 _r468,_r63,_r467;and.b32 _r469,_r867,31;shr.u32 _r470,_r468,_r469;not.b32 _r74,_r470;setp.eq.b32 _p175,_r74,0;
-mov.b32 _r871,32;@_p175 bra _L205;add.s32 _r471,_r74,-1;not.b32 _r472,_r74;and.b32 _r473,_r472,_r471;popc.b32 _r871,_r473;_L205: add.s32 _r867,_r871,_r867;_L204: sub.s32 _r474,_r867,_r66;
-add.s32 _r475,_r474,-192;setp.lt.s32 _p176,_r475,0;@_p176 bra _L206;cvt.u32.u64 _r64,_d263;and.b32 _r476,_r867,_r67;setp.ne.b32 _p177,_r476,0;selp.b32 _r477,-1,0,_p177;xor.b32 _r478,_r64,_r477;
-and.b32 _r479,_r867,31;shr.u32 _r480,_r478,_r479;not.b32 _r75,_r480;setp.eq.b32 _p178,_r75,0;mov.b32 _r872,32;@_p178 bra _L207;add.s32 _r481,_r75,-1;not.b32 _r482,_r75;and.b32 _r483,_r482,_r481;
-popc.b32 _r872,_r483;_L207: add.s32 _r867,_r872,_r867;_L206: sub.s32 _r484,_r867,_r66;add.s32 _r485,_r484,-224;setp.lt.s32 _p179,_r485,0;@_p179 bra _L208;cvt.u32.u64 _r65,_d265;
+mov.b32 _r871,32;@_p175 bra _L207;add.s32 _r471,_r74,-1;not.b32 _r472,_r74;and.b32 _r473,_r472,_r471;popc.b32 _r871,_r473;_L207: add.s32 _r867,_r871,_r867;_L206: sub.s32 _r474,_r867,_r66;
+add.s32 _r475,_r474,-192;setp.lt.s32 _p176,_r475,0;@_p176 bra _L208;cvt.u32.u64 _r64,_d263;and.b32 _r476,_r867,_r67;setp.ne.b32 _p177,_r476,0;selp.b32 _r477,-1,0,_p177;xor.b32 _r478,_r64,_r477;
+and.b32 _r479,_r867,31;shr.u32 _r480,_r478,_r479;not.b32 _r75,_r480;setp.eq.b32 _p178,_r75,0;mov.b32 _r872,32;@_p178 bra _L209;add.s32 _r481,_r75,-1;not.b32 _r482,_r75;and.b32 _r483,_r482,_r481;
+popc.b32 _r872,_r483;_L209: add.s32 _r867,_r872,_r867;_L208: sub.s32 _r484,_r867,_r66;add.s32 _r485,_r484,-224;setp.lt.s32 _p179,_r485,0;@_p179 bra _L210;cvt.u32.u64 _r65,_d265;
 and.b32 _r486,_r867,_r67;setp.ne.b32 _p180,_r486,0;selp.b32 _r487,-1,0,_p180;xor.b32 _r488,_r65,_r487;and.b32 _r489,_r867,31;shr.u32 _r490,_r488,_r489;not.b32 _r76,_r490;setp.eq.b32 _p181,_r76,0;
-mov.b32 _r873,32;@_p181 bra _L209;add.s32 _r491,_r76,-1;not.b32 _r492,_r76;and.b32 _r493,_r492,_r491;popc.b32 _r873,_r493;_L209: add.s32 _r867,_r873,_r867;_L208: add.s32 _r494,_r66,256;
-setp.ne.b32 _p182,_r867,_r494;sub.s32 _r865,_r867,_r56;setp.lt.s32 _p183,_r865,0;and.pred _p184,_p182,_p183;@_p184 bra _L210;bra.uni _L194;_L210: and.b32 _r495,_r867,31;or.b32 _r496,_r495,32;
+mov.b32 _r873,32;@_p181 bra _L211;add.s32 _r491,_r76,-1;not.b32 _r492,_r76;and.b32 _r493,_r492,_r491;popc.b32 _r873,_r493;_L211: add.s32 _r867,_r873,_r867;_L210: add.s32 _r494,_r66,256;
+setp.ne.b32 _p182,_r867,_r494;sub.s32 _r865,_r867,_r56;setp.lt.s32 _p183,_r865,0;and.pred _p184,_p182,_p183;@_p184 bra _L212;bra.uni _L196;_L212: and.b32 _r495,_r867,31;or.b32 _r496,_r495,32;
 mov.b64 _d278,1;shl.b64 _d277,_d278,_r496;and.b32 _r497,_r867,_r59;shr.u32 _r498,_r497,5;mul.wide.u32 _d279,_r498,8;add.s64 _d276,_d14,_d279;atom.relaxed.gpu.global.or.b64 _d275,[_d276],_d277;
 and.b32 _r499,_r867,_r67;setp.ne.b32 _p185,_r499,0;cvt.u32.u64 _r500,_d275;selp.b32 _r501,-1,0,_p185;xor.b32 _r502,_r500,_r501;shr.u32 _r503,_r502,_r495;not.b32 _r69,_r503;setp.eq.b32 _p186,_r69,0;
-mov.b32 _r864,32;@_p186 bra _L211;add.s32 _r504,_r69,-1;not.b32 _r505,_r69;and.b32 _r506,_r505,_r504;popc.b32 _r864,_r506;_L211: setp.eq.b32 _p187,_r864,0;@_p187 bra _L104;add.s32 _r867,_r864,_r867;
-sub.s32 _r865,_r867,_r56;bra.uni _L194;_L103: mov.b32 _r862,0;bra.uni _L212;_L213: ld.relaxed.gpu.global.u64 _d242,[_d488];and.b64 _d243,_d242,1;setp.ne.b64 _p149,_d243,0;not.pred _p150,_p149;
-@_p150 bra _L102;_L212: .pragma "nounroll";mov.u64 _d17,%%globaltimer;sub.s64 _d18,_d17,_d489;ld.b64 _d237,[_d488+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p146,_d18,_d239;
-@_p146 bra _L214;add.s32 _r862,_r862,1;setp.eq.b32 _p147,_r862,8;mov.b64 _d489,_d17;@_p147 bra _L215;_L214: setp.gt.u64 _p148,_d18,32000;@_p148 bra _L216;bra.uni _L213;_L216: shr.u64 _d240,_d18,7;
-min.u64 _d241,_d240,4000;cvt.u32.u64 _r387,_d241;nanosleep.u32 _r387;bra.uni _L213;_L108: fence.acq_rel.sys;_L109: and.b32 _r508,_r867,65535;prmt.b32 _r507,_r508,0,0x123U;
-st.relaxed.sys.global.u32 [_d15],_r507;setp.eq.b64 _p191,_d16,0;@_p191 bra _L106;@_p190 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219:
-shr.u32 _r509,_r507,8;prmt.b32 _r510,_r54,0,0x123U;shr.u32 _r511,_r510,8;cvt.u64.u32 _d281,_r511;shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r509;or.b64 _d280,_d282,_d283;
-st.mmio.relaxed.sys.global.u64 [_d16],_d280;_L106: sub.s32 _r513,_r867,_r57;mul.wide.u32 _d286,_r513,8;not.b64 _d287,_d286;mov.u32 _r512,%%lanemask_lt; shr.u32 _r512,_r512,31;cvt.u64.u32 _d288,_r512;
-or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d488],_d285;_L101: mov.u64 _d289,%%globaltimer;@_p371 bra _L220;bra.uni _L221;_L220: mov.b32 _r515,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r515,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r514,_r840,_r839,vote; @!part barrier.red.popc.u32 _r514,0,vote; }bra.uni _L222;_L221:
-max.u64 _d229,_d3,_d228;sub.s64 _d13,_d229,_d228;ld.b64 _d21,[_d488+192];mov.pred _p384,0;_L223: .pragma "nounroll";setp.ne.b32 _p192,_r874,26;mov.b32 _r877,_r874;@_p192 bra _L224;
-ld.acquire.gpu.global.u64 _d493,[_d484];setp.gt.u64 _p193,_d493,4294967295;cvt.u32.u64 _r516,_d493;sub.s32 _r875,_r516,_r52;setp.gt.s32 _p194,_r875,-1;or.pred _p195,_p193,_p194;@_p195 bra _L225;
-ld.b32 _r517,[_d488+168];and.b32 _r78,_r517,1;setp.eq.b32 _p196,_r78,0;@_p196 bra _L226;bra.uni _L227;_L226: ld.b64 _d22,[_d488+176];add.s64 _d290,_d22,60;ld.acquire.sys.global.u32 _r521,[_d290];
-prmt.b32 _r79,_r521,0,0x123U;and.b32 _r522,_r79,240;setp.ne.b32 _p199,_r522,208;@_p199 bra _L228;add.s64 _d295,_d22,52;ld.relaxed.sys.global.u32 _r524,[_d295];ld.b64 _d23,[_d488+248];
-setp.eq.b64 _p201,_d23,0;@_p201 bra _L229;ld.acquire.sys.global.u32 _r526,[_d23];setp.ne.b32 _p202,_r526,0;mov.b64 _d491,34359738368;@_p202 bra _L230;_L229: shr.u32 _r525,_r524,24;
-cvt.u16.u32 _s1,_r525;add.s16 _s6,_s1,-18;setp.lt.u16 _p203,_s6,2;@_p203 bra _L231;mov.b64 _d491,34359738368;setp.eq.b16 _p204,_s1,240;@_p204 bra _L230;setp.ne.b16 _p205,_s1,21;@_p205 bra _L232;
-bra.uni _L230;_L232: mov.b64 _d491,30064771072;bra.uni _L230;_L227: ld.relaxed.gpu.global.u32 _r518,[_d485];setp.eq.b32 _p197,_r518,0;@_p197 bra _L233;bra.uni _L234;_L233: mov.b32 _r520,1;
-atom.relaxed.gpu.global.or.b32 _r519,[_d485],_r520;setp.eq.b32 _p198,_r519,0;@_p198 bra _L226;bra.uni _L234;_L228: add.s32 _r523,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r523; }
-cvt.u16.u64 _s4,_d493;setp.eq.b16 _p200,_s3,_s4;@_p200 bra _L235;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d493,_d291;and.b64 _d294,_d292,4294967295;
-atom.release.gpu.global.cas.b64 _d293,[_d484],_d493,_d294;bra.uni _L235;_L231: mov.b64 _d491,38654705664;_L230: ld.relaxed.gpu.global.u64 _d492,[_d484];_L236: .pragma "nounroll";
-setp.gt.u64 _p206,_d492,4294967295;@_p206 bra _L235;or.b64 _d296,_d492,_d491;atom.release.gpu.global.cas.b64 _d24,[_d484],_d492,_d296;setp.eq.b64 _p207,_d24,_d492;mov.b64 _d492,_d24;@_p207 bra _L235;
-bra.uni _L236;_L235: @_p196 bra _L234;mov.b32 _r527,0;st.relaxed.gpu.global.u32 [_d485],_r527;_L234: ld.acquire.gpu.global.u64 _d493,[_d484];cvt.u32.u64 _r528,_d493;sub.s32 _r875,_r528,_r52;_L225:
-setp.lt.u64 _p208,_d493,4294967296;setp.lt.s32 _p209,_r875,0;mov.b32 _r877,26;and.pred _p210,_p208,_p209;@_p210 bra _L224;{ .reg .b32 tmp; mov.b64 {tmp,_r529},_d493; }
-setp.gt.u64 _p211,_d493,111669149695;selp.b32 _r80,24,_r529,_p211;mov.b32 _r876,7;setp.eq.b32 _p212,_r80,10;@_p212 bra _L237;setp.eq.b32 _p213,_r80,6;@_p213 bra _L237;setp.ne.b32 _p214,_r80,0;
-@_p214 bra _L238;mov.b32 _r876,26;bra.uni _L237;_L238: mov.b32 _r876,_r80;_L237: setp.eq.b32 _p215,_r876,26;selp.b32 _r877,0,_r876,_p215;_L224: setp.ne.b32 _p216,_r877,26;or.pred _p217,_p384,_p216;
-selp.b32 _r878,_r877,6,_p216;not.pred _p218,_p217;@_p218 bra _L239;bra.uni _L240;_L239: mov.u64 _d297,%%globaltimer;sub.s64 _d25,_d297,_d289;min.u64 _d298,_d13,3000;setp.gt.u64 _p219,_d298,_d25;
-@_p219 bra _L241;shr.u64 _d299,_d297,17;cvt.u32.u64 _r530,_d299;or.b32 _r534,_r530,1;add.s64 _d300,_d21,32;ld.relaxed.gpu.global.u32 _r533,[_d300];sub.s32 _r531,_r533,_r534;setp.lt.u32 _p220,_r531,3;
-@_p220 bra _L241;setp.ne.b32 _p221,_r533,0;@_p221 bra _L242;bra.uni _L243;_L242: atom.relaxed.gpu.global.cas.b32 _r532,[_d300],_r533,_r534;setp.eq.b32 _p222,_r532,_r533;@_p222 bra _L243;bra.uni _L241;
-_L243: ld.b64 _d26,[_d21+24];setp.eq.b64 _p223,_d26,0;mov.pred _p385,0;@_p223 bra _L244;ld.relaxed.sys.global.u32 _r535,[_d26];setp.ne.b32 _p385,_r535,0;_L244: setp.eq.b32 _p224,_r533,0;
-xor.pred _p225,_p224,_p385;not.pred _p226,_p225;@_p226 bra _L245;selp.b32 _r536,0,_r534,_p385;st.relaxed.gpu.global.u32 [_d300],_r536;_L245: mov.b32 _r878,10;@_p385 bra _L240;_L241:
-setp.ge.u64 _p384,_d25,_d13;setp.lt.u64 _p227,_d25,32001;@_p227 bra _L223;shr.u64 _d301,_d25,7;min.u64 _d302,_d301,4000;cvt.u32.u64 _r537,_d302;nanosleep.u32 _r537;bra.uni _L223;_L240: mov.b32 _r539,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r539,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r538,_r840,_r839,vote; @!part barrier.red.popc.u32 _r538,0,vote; }st.shared.u32 [_r837],_r878;
-_L222: mov.b32 _r541,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r541,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r540,_r840,_r839,vote; @!part barrier.red.popc.u32 _r540,0,vote; }
-ld.shared.u32 _r542,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r541,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r543,_r840,_r839,vote; @!part barrier.red.popc.u32 _r543,0,vote; }
-setp.gt.u32 _p228,_r542,25;selp.b32 _r903,24,_r542,_p228;mov.u64 _d303,%%globaltimer;sub.s64 _d305,_d303,_d289;setp.lt.u64 _p229,_d305,50000;or.pred _p230,_p371,_p229;@_p230 bra _L91;
-atom.relaxed.gpu.global.add.u64 _d304,[_d483],_d305;bra.uni _L91;_L215: ld.relaxed.gpu.global.u64 _d490,[_d484];_L246: .pragma "nounroll";shr.u64 _d19,_d490,32;setp.ne.b64 _p151,_d19,0;
-@_p151 bra _L247;or.b64 _d244,_d490,25769803776;atom.release.gpu.global.cas.b64 _d20,[_d484],_d490,_d244;setp.eq.b64 _p155,_d20,_d490;mov.b32 _r874,6;mov.b64 _d490,_d20;@_p155 bra _L248;bra.uni _L246;
-_L247: cvt.u32.u64 _r388,_d19;setp.gt.u64 _p152,_d490,111669149695;selp.b32 _r58,24,_r388,_p152;mov.b32 _r874,7;setp.eq.b32 _p153,_r58,6;@_p153 bra _L248;setp.eq.b32 _p154,_r58,10;@_p154 bra _L248;
-mov.b32 _r874,_r58;_L248: mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d488],_d246;bra.uni _L101;_L94: mov.b32 _r902,0;setp.ne.b32 _p372,_r903,0;@_p373 bra _L249;_L250: @_p372 bra _L251;
-bra.uni _L84;_L251: setp.eq.b32 _p353,_r902,3;selp.b32 _r805,1,0,_p353;{ .reg .pred vote,part; setp.ne.u32 vote,_r805,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r804,_r840,_r839,vote; @!part barrier.red.popc.u32 _r804,0,vote; }setp.eq.b32 _p354,_r804,0;@_p354 bra _L84;bra.uni _L252;_L249: mov.b32 _r901,3;setp.eq.b32 _p346,_r903,8;
-@_p346 bra _L253;@_p372 bra _L254;cvt.u64.u32 _d460,_r52;or.b64 _d459,_d460,4294967296;add.s64 _d458,_d488,512;st.relaxed.gpu.global.u64 [_d458],_d459;bra.uni _L250;_L253:
-ld.relaxed.gpu.global.u64 _d448,[_d488];and.b64 _d449,_d448,4;setp.eq.b64 _p347,_d449,0;@_p347 bra _L255;bra.uni _L254;_L255: @_p383 bra _L256;ld.acquire.gpu.global.u64 _d450,[_d484];
-ld.b64 _d452,[_d488+176];add.s64 _d451,_d452,60;ld.acquire.sys.global.u32 _r789,[_d451];prmt.b32 _r118,_r789,0,0x123U;and.b32 _r790,_r118,240;setp.ne.b32 _p348,_r790,208;mov.pred _p389,-1;
-@_p348 bra _L257;add.s64 _d453,_d452,52;ld.relaxed.sys.global.u32 _r791,[_d453];and.b32 _r792,_r791,-16777216;setp.eq.b32 _p389,_r792,-268435456;_L257: add.s32 _r793,_r118,65536;
-shr.u32 _r794,_r793,16;cvt.u32.u64 _r795,_d450;sub.s32 _r796,_r794,_r795;and.b32 _r797,_r796,65535;selp.b32 _r798,_r797,0,_p389;sub.s32 _r799,_r795,_r52;add.s32 _r800,_r799,_r798;
-setp.lt.s32 _p349,_r800,0;@_p349 bra _L254;_L256: add.s64 _d455,_d488,512;ld.relaxed.gpu.global.u64 _d454,[_d455];cvt.u64.u32 _d457,_r52;or.b64 _d456,_d457,4294967296;setp.eq.b64 _p350,_d454,_d456;
-selp.b32 _r901,1,2,_p350;st.relaxed.gpu.global.u64 [_d455],_d456;_L254: setp.eq.b32 _p351,_r901,2;mov.b32 _r902,2;@_p351 bra _L250;add.s32 _r801,_r903,-6;and.b32 _r802,_r801,-5;
-setp.eq.b32 _p352,_r802,0;mov.b32 _r902,_r901;@_p352 bra _L250;add.s64 _d461,_d488,548;mov.b32 _r803,1;st.relaxed.gpu.global.u32 [_d461],_r803;mov.b32 _r902,_r901;bra.uni _L250;_L86:
-setp.eq.b32 _p361,_r860,_r42;@_p361 bra _L63;add.s32 _r860,_r860,1;bra.uni _L82;_L252: setp.ne.b64 _p355,_d54,0;and.pred _p356,_p355,_p373;@_p356 bra _L258;bra.uni _L64;_L258: ld.b64 _d53,[_d488+192];
-ld.b64 _d462,[_d53+96];setp.eq.b64 _p357,_d462,0;@_p357 bra _L64;add.s64 _d463,_d53,104;mov.b32 _r807,1;atom.relaxed.gpu.global.add.u32 _r806,[_d463],_r807;add.s32 _r119,_r806,1;
-and.b32 _r120,_r119,15;shl.b32 _r809,_r807,_r120;add.s64 _d477,_d53,108;atom.acquire.gpu.global.or.b32 _r808,[_d477],_r809;and.b32 _r810,_r809,_r808;setp.ne.b32 _p358,_r810,0;@_p358 bra _L64;
-ld.b64 _d478,[_d53+96];mul.wide.u32 _d479,_r120,64;add.s64 _d464,_d478,_d479;mov.b64 _d465,0;st.relaxed.sys.global.u64 [_d464],_d465;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d466,[_d488];
-shr.u64 _d471,_d466,32;ld.acquire.gpu.global.u64 _d467,[_d484];and.b64 _d469,_d467,4294967295;add.s64 _d468,_d464,40;st.relaxed.sys.global.u64 [_d468],_d469;add.s64 _d470,_d464,32;
-st.relaxed.sys.global.u64 [_d470],_d471;add.s64 _d472,_d464,24;st.relaxed.sys.global.u64 [_d472],_d465;add.s64 _d473,_d464,16;st.relaxed.sys.global.u64 [_d473],_d488;shl.b32 _r818,_r903,16;
+mov.b32 _r864,32;@_p186 bra _L195;add.s32 _r504,_r69,-1;not.b32 _r505,_r69;and.b32 _r506,_r505,_r504;popc.b32 _r864,_r506;bra.uni _L195;_L185: mov.b32 _r862,0;bra.uni _L213;_L214:
+ld.relaxed.gpu.global.u64 _d242,[_d489];and.b64 _d243,_d242,1;setp.ne.b64 _p149,_d243,0;not.pred _p150,_p149;@_p150 bra _L184;_L213: .pragma "nounroll";mov.u64 _d17,%%globaltimer;
+sub.s64 _d18,_d17,_d490;ld.b64 _d237,[_d489+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p146,_d18,_d239;@_p146 bra _L215;add.s32 _r862,_r862,1;setp.eq.b32 _p147,_r862,8;
+mov.b64 _d490,_d17;@_p147 bra _L216;_L215: setp.gt.u64 _p148,_d18,32000;@_p148 bra _L217;bra.uni _L214;_L217: shr.u64 _d240,_d18,7;min.u64 _d241,_d240,4000;cvt.u32.u64 _r387,_d241;nanosleep.u32 _r387;
+bra.uni _L214;_L190: fence.acq_rel.sys;_L191: and.b32 _r508,_r867,65535;prmt.b32 _r507,_r508,0,0x123U;st.relaxed.sys.global.u32 [_d15],_r507;setp.eq.b64 _p191,_d16,0;@_p191 bra _L188;@_p190 bra _L218;
+bra.uni _L219;_L218: fence.acq_rel.gpu;bra.uni _L220;_L219: fence.acq_rel.sys;_L220: shr.u32 _r509,_r507,8;prmt.b32 _r510,_r54,0,0x123U;shr.u32 _r511,_r510,8;cvt.u64.u32 _d281,_r511;
+shl.b64 _d282,_d281,32;cvt.u64.u32 _d283,_r509;or.b64 _d280,_d282,_d283;st.mmio.relaxed.sys.global.u64 [_d16],_d280;_L188: sub.s32 _r513,_r867,_r57;mul.wide.u32 _d286,_r513,8;not.b64 _d287,_d286;
+mov.u32 _r512,%%lanemask_lt; shr.u32 _r512,_r512,31;cvt.u64.u32 _d288,_r512;or.b64 _d285,_d288,_d287;atom.release.gpu.global.add.u64 _d284,[_d489],_d285;_L183: mov.u64 _d289,%%globaltimer;
+mov.b64 _d492,0;@_p372 bra _L221;max.u64 _d229,_d3,_d228;sub.s64 _d13,_d229,_d228;ld.b64 _d21,[_d489+192];mov.pred _p385,0;_L222: .pragma "nounroll";setp.ne.b32 _p192,_r874,26;mov.b32 _r877,_r874;
+@_p192 bra _L223;ld.acquire.gpu.global.u64 _d495,[_d486];setp.gt.u64 _p193,_d495,4294967295;cvt.u32.u64 _r514,_d495;sub.s32 _r875,_r514,_r52;setp.gt.s32 _p194,_r875,-1;or.pred _p195,_p193,_p194;
+@_p195 bra _L224;ld.b32 _r515,[_d489+168];and.b32 _r78,_r515,1;setp.eq.b32 _p196,_r78,0;add.s64 _d297,_d489,528;@_p196 bra _L225;bra.uni _L226;_L225: ld.b64 _d22,[_d489+176];add.s64 _d290,_d22,60;
+ld.acquire.sys.global.u32 _r519,[_d290];prmt.b32 _r79,_r519,0,0x123U;and.b32 _r520,_r79,240;setp.ne.b32 _p199,_r520,208;@_p199 bra _L227;add.s64 _d295,_d22,52;ld.relaxed.sys.global.u32 _r522,[_d295];
+ld.b64 _d23,[_d489+248];setp.eq.b64 _p201,_d23,0;@_p201 bra _L228;ld.acquire.sys.global.u32 _r524,[_d23];setp.ne.b32 _p202,_r524,0;mov.b64 _d493,34359738368;@_p202 bra _L229;_L228:
+shr.u32 _r523,_r522,24;cvt.u16.u32 _s1,_r523;add.s16 _s6,_s1,-18;setp.lt.u16 _p203,_s6,2;@_p203 bra _L230;mov.b64 _d493,34359738368;setp.eq.b16 _p204,_s1,240;@_p204 bra _L229;setp.ne.b16 _p205,_s1,21;
+@_p205 bra _L231;bra.uni _L229;_L231: mov.b64 _d493,30064771072;bra.uni _L229;_L226: ld.relaxed.gpu.global.u32 _r516,[_d297];setp.eq.b32 _p197,_r516,0;@_p197 bra _L232;bra.uni _L233;_L232:
+mov.b32 _r518,1;atom.relaxed.gpu.global.or.b32 _r517,[_d297],_r518;setp.eq.b32 _p198,_r517,0;@_p198 bra _L225;bra.uni _L233;_L227: add.s32 _r521,_r79,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r521; }
+cvt.u16.u64 _s4,_d495;setp.eq.b16 _p200,_s3,_s4;@_p200 bra _L234;sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d291,_s5;add.s64 _d292,_d495,_d291;and.b64 _d294,_d292,4294967295;
+atom.release.gpu.global.cas.b64 _d293,[_d486],_d495,_d294;bra.uni _L234;_L230: mov.b64 _d493,38654705664;_L229: ld.relaxed.gpu.global.u64 _d494,[_d486];_L235: .pragma "nounroll";
+setp.gt.u64 _p206,_d494,4294967295;@_p206 bra _L234;or.b64 _d296,_d494,_d493;atom.release.gpu.global.cas.b64 _d24,[_d486],_d494,_d296;setp.eq.b64 _p207,_d24,_d494;mov.b64 _d494,_d24;@_p207 bra _L234;
+bra.uni _L235;_L234: @_p196 bra _L233;mov.b32 _r525,0;st.relaxed.gpu.global.u32 [_d297],_r525;_L233: ld.acquire.gpu.global.u64 _d495,[_d486];cvt.u32.u64 _r526,_d495;sub.s32 _r875,_r526,_r52;_L224:
+setp.lt.u64 _p208,_d495,4294967296;setp.lt.s32 _p209,_r875,0;mov.b32 _r877,26;and.pred _p210,_p208,_p209;@_p210 bra _L223;{ .reg .b32 tmp; mov.b64 {tmp,_r527},_d495; }
+setp.gt.u64 _p211,_d495,111669149695;selp.b32 _r80,24,_r527,_p211;mov.b32 _r876,7;setp.eq.b32 _p212,_r80,10;@_p212 bra _L236;setp.eq.b32 _p213,_r80,6;@_p213 bra _L236;setp.ne.b32 _p214,_r80,0;
+@_p214 bra _L237;mov.b32 _r876,26;bra.uni _L236;_L237: mov.b32 _r876,_r80;_L236: setp.eq.b32 _p215,_r876,26;selp.b32 _r877,0,_r876,_p215;_L223: setp.eq.b32 _p216,_r877,26;@_p216 bra _L238;
+bra.uni _L239;_L238: mov.b64 _d492,6;@_p385 bra _L221;mov.u64 _d298,%%globaltimer;sub.s64 _d25,_d298,_d289;min.u64 _d299,_d13,3000;setp.gt.u64 _p217,_d299,_d25;@_p217 bra _L240;shr.u64 _d300,_d298,17;
+cvt.u32.u64 _r528,_d300;or.b32 _r532,_r528,1;add.s64 _d301,_d21,32;ld.relaxed.gpu.global.u32 _r531,[_d301];sub.s32 _r529,_r531,_r532;setp.lt.u32 _p218,_r529,3;@_p218 bra _L240;
+setp.ne.b32 _p219,_r531,0;@_p219 bra _L241;bra.uni _L242;_L241: atom.relaxed.gpu.global.cas.b32 _r530,[_d301],_r531,_r532;setp.eq.b32 _p220,_r530,_r531;@_p220 bra _L242;bra.uni _L240;_L242:
+ld.b64 _d26,[_d21+24];setp.eq.b64 _p221,_d26,0;mov.pred _p386,0;@_p221 bra _L243;ld.relaxed.sys.global.u32 _r533,[_d26];setp.ne.b32 _p386,_r533,0;_L243: setp.eq.b32 _p222,_r531,0;
+xor.pred _p223,_p222,_p386;not.pred _p224,_p223;@_p224 bra _L244;selp.b32 _r534,0,_r532,_p386;st.relaxed.gpu.global.u32 [_d301],_r534;_L244: mov.b64 _d492,10;@_p386 bra _L221;_L240:
+setp.ge.u64 _p385,_d25,_d13;setp.lt.u64 _p225,_d25,32001;@_p225 bra _L222;shr.u64 _d302,_d25,7;min.u64 _d303,_d302,4000;cvt.u32.u64 _r535,_d303;nanosleep.u32 _r535;bra.uni _L222;_L239:
+cvt.u64.u32 _d492,_r877;_L221: setp.ne.b64 _p226,_d492,0;selp.b32 _r537,1,0,_p226;{ .reg .pred vote,part; setp.ne.u32 vote,_r537,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r536,_r839,_r838,vote; @!part barrier.red.popc.u32 _r536,0,vote; }setp.eq.b32 _p227,_r536,0;mov.b32 _r878,0;@_p227 bra _L245;@_p372 bra _L246;cvt.u32.u64 _r538,_d492;
+st.shared.u32 [_r837],_r538;_L246: mov.b32 _r540,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r540,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r539,_r839,_r838,vote; @!part barrier.red.popc.u32 _r539,0,vote; }ld.shared.u32 _r541,[_r837];{ .reg .pred vote,part; setp.ne.u32 vote,_r540,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r542,_r839,_r838,vote; @!part barrier.red.popc.u32 _r542,0,vote; }setp.gt.u32 _p228,_r541,25;selp.b32 _r878,24,_r541,_p228;_L245: mov.u64 _d304,%%globaltimer;
+sub.s64 _d306,_d304,_d289;setp.lt.u64 _p229,_d306,50000;or.pred _p230,_p372,_p229;@_p230 bra _L91;atom.relaxed.gpu.global.add.u64 _d305,[_d485],_d306;bra.uni _L91;_L216:
+ld.relaxed.gpu.global.u64 _d491,[_d486];_L247: .pragma "nounroll";shr.u64 _d19,_d491,32;setp.ne.b64 _p151,_d19,0;@_p151 bra _L248;or.b64 _d244,_d491,25769803776;
+atom.release.gpu.global.cas.b64 _d20,[_d486],_d491,_d244;setp.eq.b64 _p155,_d20,_d491;mov.b32 _r874,6;mov.b64 _d491,_d20;@_p155 bra _L249;bra.uni _L247;_L248: cvt.u32.u64 _r388,_d19;
+setp.gt.u64 _p152,_d491,111669149695;selp.b32 _r58,24,_r388,_p152;mov.b32 _r874,7;setp.eq.b32 _p153,_r58,6;@_p153 bra _L249;setp.eq.b32 _p154,_r58,10;@_p154 bra _L249;mov.b32 _r874,_r58;_L249:
+mov.b64 _d246,4;atom.relaxed.gpu.global.or.b64 _d245,[_d489],_d246;bra.uni _L183;_L94: mov.b32 _r901,0;setp.ne.b32 _p373,_r878,0;@_p374 bra _L250;_L251: @_p373 bra _L252;bra.uni _L84;_L252:
+setp.eq.b32 _p354,_r901,3;selp.b32 _r805,1,0,_p354;{ .reg .pred vote,part; setp.ne.u32 vote,_r805,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r804,_r839,_r838,vote; @!part barrier.red.popc.u32 _r804,0,vote; }setp.eq.b32 _p355,_r804,0;@_p355 bra _L84;bra.uni _L253;_L250: mov.b32 _r900,3;setp.eq.b32 _p347,_r878,8;
+@_p347 bra _L254;@_p373 bra _L255;cvt.u64.u32 _d462,_r52;or.b64 _d461,_d462,4294967296;add.s64 _d460,_d489,512;st.relaxed.gpu.global.u64 [_d460],_d461;bra.uni _L251;_L254:
+ld.relaxed.gpu.global.u64 _d450,[_d489];and.b64 _d451,_d450,4;setp.eq.b64 _p348,_d451,0;@_p348 bra _L256;bra.uni _L255;_L256: @_p384 bra _L257;ld.acquire.gpu.global.u64 _d452,[_d486];
+ld.b64 _d454,[_d489+176];add.s64 _d453,_d454,60;ld.acquire.sys.global.u32 _r789,[_d453];prmt.b32 _r118,_r789,0,0x123U;and.b32 _r790,_r118,240;setp.ne.b32 _p349,_r790,208;mov.pred _p390,-1;
+@_p349 bra _L258;add.s64 _d455,_d454,52;ld.relaxed.sys.global.u32 _r791,[_d455];and.b32 _r792,_r791,-16777216;setp.eq.b32 _p390,_r792,-268435456;_L258: add.s32 _r793,_r118,65536;
+shr.u32 _r794,_r793,16;cvt.u32.u64 _r795,_d452;sub.s32 _r796,_r794,_r795;and.b32 _r797,_r796,65535;selp.b32 _r798,_r797,0,_p390;sub.s32 _r799,_r795,_r52;add.s32 _r800,_r799,_r798;
+setp.lt.s32 _p350,_r800,0;@_p350 bra _L255;_L257: add.s64 _d457,_d489,512;ld.relaxed.gpu.global.u64 _d456,[_d457];cvt.u64.u32 _d459,_r52;or.b64 _d458,_d459,4294967296;setp.eq.b64 _p351,_d456,_d458;
+selp.b32 _r900,1,2,_p351;st.relaxed.gpu.global.u64 [_d457],_d458;_L255: setp.eq.b32 _p352,_r900,2;mov.b32 _r901,2;@_p352 bra _L251;add.s32 _r801,_r878,-6;and.b32 _r802,_r801,-5;
+setp.eq.b32 _p353,_r802,0;mov.b32 _r901,_r900;@_p353 bra _L251;add.s64 _d463,_d489,548;mov.b32 _r803,1;st.relaxed.gpu.global.u32 [_d463],_r803;mov.b32 _r901,_r900;bra.uni _L251;_L86:
+setp.eq.b32 _p362,_r860,_r42;@_p362 bra _L63;add.s32 _r860,_r860,1;bra.uni _L82;_L253: setp.ne.b64 _p356,_d54,0;and.pred _p357,_p356,_p374;@_p357 bra _L259;bra.uni _L64;_L259: ld.b64 _d53,[_d489+192];
+ld.b64 _d464,[_d53+96];setp.eq.b64 _p358,_d464,0;@_p358 bra _L64;add.s64 _d465,_d53,104;mov.b32 _r807,1;atom.relaxed.gpu.global.add.u32 _r806,[_d465],_r807;add.s32 _r119,_r806,1;
+and.b32 _r120,_r119,15;shl.b32 _r809,_r807,_r120;add.s64 _d479,_d53,108;atom.acquire.gpu.global.or.b32 _r808,[_d479],_r809;and.b32 _r810,_r809,_r808;setp.ne.b32 _p359,_r810,0;@_p359 bra _L64;
+ld.b64 _d480,[_d53+96];mul.wide.u32 _d481,_r120,64;add.s64 _d466,_d480,_d481;mov.b64 _d467,0;st.relaxed.sys.global.u64 [_d466],_d467;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d468,[_d489];
+shr.u64 _d473,_d468,32;ld.acquire.gpu.global.u64 _d469,[_d486];and.b64 _d471,_d469,4294967295;add.s64 _d470,_d466,40;st.relaxed.sys.global.u64 [_d470],_d471;add.s64 _d472,_d466,32;
+st.relaxed.sys.global.u64 [_d472],_d473;add.s64 _d474,_d466,24;st.relaxed.sys.global.u64 [_d474],_d467;add.s64 _d475,_d466,16;st.relaxed.sys.global.u64 [_d475],_d489;shl.b32 _r818,_r878,16;
 or.b32 _r819,_r818,773;mov.u32 _r811,%%ctaid.x;mov.u32 _r812,%%ctaid.y;mov.u32 _r813,%%ctaid.z;mov.u32 _r814,%%nctaid.y;mad.lo.s32 _r820,_r814,_r813,_r812;mov.u32 _r815,%%nctaid.x;
-mad.lo.s32 _r821,_r820,_r815,_r811;cvt.u64.u32 _d480,_r821;shl.b64 _d481,_d480,32;cvt.u64.u32 _d482,_r819;or.b64 _d475,_d481,_d482;add.s64 _d474,_d464,8;st.relaxed.sys.global.u64 [_d474],_d475;
-cvt.u64.u32 _d476,_r119;st.release.sys.global.u64 [_d464],_d476;not.b32 _r817,_r809;atom.release.gpu.global.and.b32 _r816,[_d477],_r817;bra.uni _L64;_L8: setp.ne.b32 _p369,_r903,26;@_p369 bra _L5;
-mov.b32 _r827,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r839,0;@part barrier.red.popc.u32 _r826,_r840,_r839,vote; @!part barrier.red.popc.u32 _r826,0,vote; }
-@_p373 bra _L259;bra.uni _L260;_L259: fence.acq_rel.sys;_L260: { .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r839,0;
-@part barrier.red.popc.u32 _r828,_r840,_r839,vote; @!part barrier.red.popc.u32 _r828,0,vote; }mov.b32 _r903,26;_L5: setp.eq.b32 _p370,_r903,26;selp.b32 _r829,0,_r903,_p370;mov.b32 _v0,_r829;_end:
+mad.lo.s32 _r821,_r820,_r815,_r811;cvt.u64.u32 _d482,_r821;shl.b64 _d483,_d482,32;cvt.u64.u32 _d484,_r819;or.b64 _d477,_d483,_d484;add.s64 _d476,_d466,8;st.relaxed.sys.global.u64 [_d476],_d477;
+cvt.u64.u32 _d478,_r119;st.release.sys.global.u64 [_d466],_d478;not.b32 _r817,_r809;atom.release.gpu.global.and.b32 _r816,[_d479],_r817;bra.uni _L64;_L8: setp.ne.b32 _p370,_r878,26;@_p370 bra _L5;
+mov.b32 _r827,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r838,0;@part barrier.red.popc.u32 _r826,_r839,_r838,vote; @!part barrier.red.popc.u32 _r826,0,vote; }
+@_p374 bra _L260;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: { .reg .pred vote,part; setp.ne.u32 vote,_r827,0; setp.ne.u32 part,_r838,0;
+@part barrier.red.popc.u32 _r828,_r839,_r838,vote; @!part barrier.red.popc.u32 _r828,0,vote; }mov.b32 _r878,26;_L5: setp.eq.b32 _p371,_r878,26;selp.b32 _r829,0,_r878,_p371;mov.b32 _v0,_r829;_end:
 mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
@@ -1002,598 +1009,609 @@ PEAL_DEVICE peal_status_t peal_flush_warpgroup(peal_group_t group, uint64_t time
 
 PEAL_DEVICE peal_status_t peal_barrier(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<690>;.reg .b16 _s<21>;.reg .b32 _r<1497>;.reg .b64 _d<986>;mov.b64 _d122,%1;mov.b32 _r208,%3;mov.b64 _d1,%2;shr.u64 _d119,_d1,59;setp.ne.b64 _p5,_d119,5;
-setp.ne.b64 _p6,_d119,0;selp.b32 _r209,11,1,_p6;selp.b32 _r210,_r209,1,_p5;and.b64 _d120,_d1,-72057594037927936;setp.eq.b64 _p7,_d120,3170534137668829184;setp.ne.b64 _p8,_d122,0;and.pred _p9,_p7,_p8;
-setp.lt.u32 _p10,_r208,1024;selp.b32 _r211,26,1,_p10;selp.b32 _r1488,_r211,_r210,_p9;and.pred _p11,_p10,_p9;not.pred _p12,_p11;@_p12 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d121},[_d122];
-add.s64 _d124,_d122,16;ld.relaxed.gpu.global.v2.u64 {_d3,_d123},[_d124];shr.u64 _d125,_d123,40;cvt.u32.u64 _r212,_d125;cvt.u32.u64 _r213,_d1;setp.ne.b32 _p13,_r212,_r213;mov.b32 _r1488,2;
-@_p13 bra _L0;add.s64 _d4,_d2,8208;add.s64 _d128,_d121,137438945264;shr.u64 _d5,_d128,5;cvt.u32.u64 _r1,_d5;mul.wide.u32 _d129,_r208,8;add.s64 _d126,_d2,_d129;mov.b64 _d127,1;
-atom.relaxed.gpu.global.or.b64 _d985,[_d126],_d127;setp.eq.b32 _p14,_r1,0;mov.pred _p655,0;mov.pred _p664,_p655;mov.pred _p656,_p655;mov.pred _p665,_p655;@_p14 bra _L1;mov.pred _p665,0;
-mov.b32 _r1381,0;mov.pred _p657,_p665;mov.pred _p664,_p665;mov.pred _p663,_p665;bra.uni _L2;_L3: setp.ne.b32 _p662,_r1382,0;_L4: or.pred _p664,_p664,_p16;or.pred _p665,_p665,_p18;
-setp.ne.b32 _p42,_r216,0;and.b32 _r248,_r2,4;setp.eq.b32 _p43,_r248,0;or.pred _p44,_p43,_p42;or.pred _p663,_p663,_p44;or.pred _p656,_p657,_p662;_L5: add.s32 _r1381,_r1381,1;
-setp.eq.b32 _p45,_r1381,_r1;mov.pred _p657,_p656;@_p45 bra _L6;_L2: .pragma "nounroll";mul.wide.u32 _d138,_r1381,32;add.s64 _d139,_d4,_d138;ld.v2.b64 {_d132,_d7},[_d139+16];
-ld.relaxed.gpu.global.v2.u64 {_d130,_d131},[_d132];add.s64 _d134,_d132,16;ld.relaxed.gpu.global.v2.u64 {_d8,_d133},[_d134];add.s64 _d137,_d132,32;ld.relaxed.gpu.global.v2.u64 {_d135,_d136},[_d137];
-shr.u64 _d140,_d133,40;cvt.u32.u64 _r214,_d140;cvt.u32.u64 _r215,_d7;setp.ne.b32 _p15,_r214,_r215;mov.pred _p656,-1;@_p15 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r2},_d133; }and.b32 _r217,_r2,34;
-setp.ne.b32 _p16,_r217,2;and.b32 _r218,_r2,40;setp.ne.b32 _p17,_r218,0;and.pred _p18,_p16,_p17;add.s64 _d141,_d8,260;ld.relaxed.gpu.global.u32 _r216,[_d141];and.b32 _r219,_r2,32;
-setp.ne.b32 _p19,_r219,0;mov.pred _p662,-1;@_p19 bra _L4;shr.u64 _d142,_d7,48;cvt.u32.u64 _r220,_d142;and.b32 _r3,_r220,255;ld.b32 _r4,[_d8+240];mov.b32 _r1382,0;mov.b32 _r1383,_r1382;bra.uni _L7;_L8:
-selp.b32 _r245,1,0,_p40;and.b32 _r246,_r8,31;shl.b32 _r247,_r245,_r246;or.b32 _r1382,_r247,_r11;add.s32 _r1383,_r1383,4;setp.le.u32 _p41,_r1383,_r3;@_p41 bra _L7;bra.uni _L3;_L7: .pragma "nounroll";
-setp.ne.b32 _p20,_r4,0;min.u32 _r5,_r3,_r1383;mul.wide.u32 _d159,_r5,640;add.s64 _d144,_d8,_d159;ld.relaxed.gpu.global.u64 _d143,[_d144];add.s64 _d146,_d144,384;
-ld.relaxed.gpu.global.u64 _d145,[_d146];add.s32 _r221,_r1383,1;min.u32 _r6,_r3,_r221;mul.wide.u32 _d160,_r6,640;add.s64 _d148,_d8,_d160;ld.relaxed.gpu.global.u64 _d147,[_d148];add.s64 _d150,_d148,384;
-ld.relaxed.gpu.global.u64 _d149,[_d150];add.s32 _r222,_r1383,2;min.u32 _r7,_r3,_r222;mul.wide.u32 _d161,_r7,640;add.s64 _d152,_d8,_d161;ld.relaxed.gpu.global.u64 _d151,[_d152];add.s64 _d154,_d152,384;
-ld.relaxed.gpu.global.u64 _d153,[_d154];add.s32 _r223,_r1383,3;min.u32 _r8,_r3,_r223;mul.wide.u32 _d162,_r8,640;add.s64 _d156,_d8,_d162;ld.relaxed.gpu.global.u64 _d155,[_d156];add.s64 _d158,_d156,384;
-ld.relaxed.gpu.global.u64 _d157,[_d158];shr.u64 _d163,_d143,32;{ .reg .b32 tmp; mov.b64 {tmp,_r224},_d143; }setp.lt.u64 _p21,_d145,4294967296;cvt.u32.u64 _r225,_d145;sub.s32 _r226,_r225,_r224;
-setp.gt.s32 _p22,_r226,-1;and.pred _p658,_p21,_p22;or.b64 _d166,_d163,4294967296;add.s64 _d165,_d144,512;and.pred _p23,_p20,_p658;@_p23 bra _L9;bra.uni _L10;_L9:
-ld.relaxed.gpu.global.u64 _d164,[_d165];setp.eq.b64 _p658,_d164,_d166;_L10: @_p658 bra _L11;bra.uni _L12;_L11: st.relaxed.gpu.global.u64 [_d165],_d166;_L12: setp.eq.b32 _p24,_r4,0;
-shr.u64 _d167,_d147,32;{ .reg .b32 tmp; mov.b64 {tmp,_r230},_d147; }setp.gt.u64 _p26,_d149,4294967295;cvt.u32.u64 _r231,_d149;sub.s32 _r232,_r231,_r230;setp.lt.s32 _p27,_r232,0;or.pred _p28,_p26,_p27;
-or.pred _p29,_p24,_p28;not.pred _p659,_p28;or.b64 _d170,_d167,4294967296;add.s64 _d169,_d148,512;@_p29 bra _L13;ld.relaxed.gpu.global.u64 _d168,[_d169];setp.eq.b64 _p659,_d168,_d170;_L13:
-not.pred _p30,_p659;@_p30 bra _L14;st.relaxed.gpu.global.u64 [_d169],_d170;_L14: shr.u64 _d171,_d151,32;{ .reg .b32 tmp; mov.b64 {tmp,_r236},_d151; }setp.gt.u64 _p31,_d153,4294967295;
-cvt.u32.u64 _r237,_d153;sub.s32 _r238,_r237,_r236;setp.lt.s32 _p32,_r238,0;or.pred _p33,_p31,_p32;or.pred _p34,_p24,_p33;not.pred _p660,_p33;or.b64 _d174,_d171,4294967296;add.s64 _d173,_d152,512;
-@_p34 bra _L15;ld.relaxed.gpu.global.u64 _d172,[_d173];setp.eq.b64 _p660,_d172,_d174;_L15: not.pred _p35,_p660;@_p35 bra _L16;st.relaxed.gpu.global.u64 [_d173],_d174;_L16: shr.u64 _d175,_d155,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r242},_d155; }setp.gt.u64 _p36,_d157,4294967295;cvt.u32.u64 _r243,_d157;sub.s32 _r244,_r243,_r242;setp.lt.s32 _p37,_r244,0;or.pred _p38,_p36,_p37;or.pred _p39,_p24,_p38;
-not.pred _p661,_p38;or.b64 _d178,_d175,4294967296;add.s64 _d177,_d156,512;@_p39 bra _L17;ld.relaxed.gpu.global.u64 _d176,[_d177];setp.eq.b64 _p661,_d176,_d178;_L17: not.pred _p25,_p658;
-selp.b32 _r227,1,0,_p25;and.b32 _r228,_r5,31;shl.b32 _r229,_r227,_r228;or.b32 _r9,_r229,_r1382;selp.b32 _r233,1,0,_p30;and.b32 _r234,_r6,31;shl.b32 _r235,_r233,_r234;or.b32 _r10,_r235,_r9;
-selp.b32 _r239,1,0,_p35;and.b32 _r240,_r7,31;shl.b32 _r241,_r239,_r240;or.b32 _r11,_r241,_r10;not.pred _p40,_p661;@_p40 bra _L8;st.relaxed.gpu.global.u64 [_d177],_d178;bra.uni _L8;_L6:
-or.pred _p655,_p663,_p656;_L1: and.b64 _d179,_d985,1;setp.ne.b64 _p46,_d179,0;not.pred _p47,_p46;mov.b32 _r1488,13;@_p47 bra _L18;bra.uni _L0;_L18: or.pred _p2,_p664,_p656;and.pred _p48,_p2,_p665;
-mov.b32 _r1488,25;@_p48 bra _L19;mov.b64 _d118,%4;mov.u64 _d180,%%globaltimer;not.b64 _d181,_d118;min.u64 _d182,_d180,_d181;add.s64 _d9,_d182,_d118;and.b64 _d12,_d985,2;setp.ne.b64 _p654,_d12,0;
-@_p656 bra _L20;bra.uni _L21;_L20: mov.b32 _r249,26;mov.b32 _r1488,_r249;@_p14 bra _L22;mov.b32 _r1384,0;_L23: .pragma "nounroll";mul.wide.u32 _d188,_r1384,32;add.s64 _d13,_d4,_d188;
-ld.v2.b64 {_d185,_d14},[_d13];ld.relaxed.gpu.global.v2.u64 {_d183,_d184},[_d185];add.s64 _d187,_d185,16;ld.relaxed.gpu.global.v2.u64 {_d15,_d186},[_d187];shr.u64 _d189,_d186,40;
-cvt.u32.u64 _r250,_d189;cvt.u32.u64 _r251,_d14;setp.ne.b32 _p49,_r250,_r251;mov.pred _p671,-1;mov.pred _p670,_p671;@_p49 bra _L24;{ .reg .b32 tmp; mov.b64 {tmp,_r12},_d186; }and.b32 _r252,_r12,32;
-setp.ne.b32 _p50,_r252,0;shr.u64 _d190,_d14,48;cvt.u32.u64 _r253,_d190;and.b32 _r13,_r253,255;mov.b32 _r1386,-1;@_p50 bra _L25;ld.b32 _r14,[_d15+240];mov.b32 _r1386,0;mov.b32 _r1385,_r1386;
-bra.uni _L26;_L27: selp.b32 _r278,1,0,_p71;and.b32 _r279,_r18,31;shl.b32 _r280,_r278,_r279;or.b32 _r1386,_r280,_r21;add.s32 _r1385,_r1385,4;setp.le.u32 _p72,_r1385,_r13;@_p72 bra _L26;bra.uni _L25;
-_L26: .pragma "nounroll";setp.ne.b32 _p51,_r14,0;min.u32 _r15,_r13,_r1385;mul.wide.u32 _d207,_r15,640;add.s64 _d192,_d15,_d207;ld.relaxed.gpu.global.u64 _d191,[_d192];add.s64 _d194,_d192,384;
-ld.relaxed.gpu.global.u64 _d193,[_d194];add.s32 _r254,_r1385,1;min.u32 _r16,_r13,_r254;mul.wide.u32 _d208,_r16,640;add.s64 _d196,_d15,_d208;ld.relaxed.gpu.global.u64 _d195,[_d196];
-add.s64 _d198,_d196,384;ld.relaxed.gpu.global.u64 _d197,[_d198];add.s32 _r255,_r1385,2;min.u32 _r17,_r13,_r255;mul.wide.u32 _d209,_r17,640;add.s64 _d200,_d15,_d209;
-ld.relaxed.gpu.global.u64 _d199,[_d200];add.s64 _d202,_d200,384;ld.relaxed.gpu.global.u64 _d201,[_d202];add.s32 _r256,_r1385,3;min.u32 _r18,_r13,_r256;mul.wide.u32 _d210,_r18,640;
-add.s64 _d204,_d15,_d210;ld.relaxed.gpu.global.u64 _d203,[_d204];add.s64 _d206,_d204,384;ld.relaxed.gpu.global.u64 _d205,[_d206];shr.u64 _d211,_d191,32;{ .reg .b32 tmp; mov.b64 {tmp,_r257},_d191; }
-setp.lt.u64 _p52,_d193,4294967296;cvt.u32.u64 _r258,_d193;sub.s32 _r259,_r258,_r257;setp.gt.s32 _p53,_r259,-1;and.pred _p666,_p52,_p53;or.b64 _d214,_d211,4294967296;add.s64 _d213,_d192,512;
-and.pred _p54,_p51,_p666;@_p54 bra _L28;bra.uni _L29;_L28: ld.relaxed.gpu.global.u64 _d212,[_d213];setp.eq.b64 _p666,_d212,_d214;_L29: @_p666 bra _L30;bra.uni _L31;_L30:
-st.relaxed.gpu.global.u64 [_d213],_d214;_L31: setp.eq.b32 _p55,_r14,0;shr.u64 _d215,_d195,32;{ .reg .b32 tmp; mov.b64 {tmp,_r263},_d195; }setp.gt.u64 _p57,_d197,4294967295;cvt.u32.u64 _r264,_d197;
-sub.s32 _r265,_r264,_r263;setp.lt.s32 _p58,_r265,0;or.pred _p59,_p57,_p58;or.pred _p60,_p55,_p59;not.pred _p667,_p59;or.b64 _d218,_d215,4294967296;add.s64 _d217,_d196,512;@_p60 bra _L32;
-ld.relaxed.gpu.global.u64 _d216,[_d217];setp.eq.b64 _p667,_d216,_d218;_L32: not.pred _p61,_p667;@_p61 bra _L33;st.relaxed.gpu.global.u64 [_d217],_d218;_L33: shr.u64 _d219,_d199,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r269},_d199; }setp.gt.u64 _p62,_d201,4294967295;cvt.u32.u64 _r270,_d201;sub.s32 _r271,_r270,_r269;setp.lt.s32 _p63,_r271,0;or.pred _p64,_p62,_p63;or.pred _p65,_p55,_p64;
-not.pred _p668,_p64;or.b64 _d222,_d219,4294967296;add.s64 _d221,_d200,512;@_p65 bra _L34;ld.relaxed.gpu.global.u64 _d220,[_d221];setp.eq.b64 _p668,_d220,_d222;_L34: not.pred _p66,_p668;@_p66 bra _L35;
-st.relaxed.gpu.global.u64 [_d221],_d222;_L35: shr.u64 _d223,_d203,32;{ .reg .b32 tmp; mov.b64 {tmp,_r275},_d203; }setp.gt.u64 _p67,_d205,4294967295;cvt.u32.u64 _r276,_d205;sub.s32 _r277,_r276,_r275;
-setp.lt.s32 _p68,_r277,0;or.pred _p69,_p67,_p68;or.pred _p70,_p55,_p69;not.pred _p669,_p69;or.b64 _d226,_d223,4294967296;add.s64 _d225,_d204,512;@_p70 bra _L36;ld.relaxed.gpu.global.u64 _d224,[_d225];
-setp.eq.b64 _p669,_d224,_d226;_L36: not.pred _p56,_p666;selp.b32 _r260,1,0,_p56;and.b32 _r261,_r15,31;shl.b32 _r262,_r260,_r261;or.b32 _r19,_r262,_r1386;selp.b32 _r266,1,0,_p61;and.b32 _r267,_r16,31;
-shl.b32 _r268,_r266,_r267;or.b32 _r20,_r268,_r19;selp.b32 _r272,1,0,_p66;and.b32 _r273,_r17,31;shl.b32 _r274,_r272,_r273;or.b32 _r21,_r274,_r20;not.pred _p71,_p669;@_p71 bra _L27;
-st.relaxed.gpu.global.u64 [_d225],_d226;bra.uni _L27;_L25: setp.eq.b32 _p73,_r1386,0;mov.pred _p670,0;@_p73 bra _L24;mov.b32 _r1387,0;bra.uni _L37;_L38: fence.acq_rel.gpu;_L39: shr.u32 _r406,_r404,8;
-prmt.b32 _r407,_r24,0,0x123U;shr.u32 _r408,_r407,8;cvt.u64.u32 _d282,_r408;shl.b64 _d283,_d282,32;cvt.u64.u32 _d284,_r406;or.b64 _d281,_d283,_d284;st.mmio.relaxed.sys.global.u64 [_d18],_d281;_L40:
-sub.s32 _r410,_r1393,_r27;mul.wide.u32 _d287,_r410,8;not.b64 _d288,_d287;mov.u32 _r409,%%lanemask_lt; shr.u32 _r409,_r409,31;cvt.u64.u32 _d289,_r409;or.b64 _d286,_d289,_d288;
-atom.release.gpu.global.add.u64 _d285,[_d228],_d286;_L41: add.s32 _r1387,_r22,1;setp.eq.b32 _p125,_r22,_r13;mov.pred _p670,_p671;@_p125 bra _L24;_L37: .pragma "nounroll";mov.b32 _r22,_r1387;
-and.b32 _r281,_r22,31;shr.u32 _r282,_r1386,_r281;and.b32 _r283,_r282,1;setp.ne.b32 _p74,_r283,0;not.pred _p75,_p74;@_p75 bra _L41;mul.wide.u32 _d229,_r22,640;add.s64 _d228,_d15,_d229;
-ld.relaxed.gpu.global.u64 _d227,[_d228];and.b64 _d230,_d227,4294967288;setp.ne.b64 _p76,_d230,0;@_p76 bra _L42;bra.uni _L41;_L42: ld.b64 _d16,[_d228+136];ld.v2.b64 {_d17,_d18},[_d228+144];
-ld.v4.b32 {_r23,_r24,_r25,_r284},[_d228+160];mov.b64 _d232,2;atom.release.gpu.global.or.b64 _d231,[_d228],_d232;and.b64 _d233,_d231,2;setp.ne.b64 _p77,_d233,0;@_p77 bra _L41;and.b64 _d234,_d231,1;
-setp.ne.b64 _p78,_d234,0;not.pred _p79,_p78;@_p79 bra _L43;mov.u64 _d952,%%globaltimer;ld.relaxed.gpu.global.u64 _d235,[_d228];and.b64 _d236,_d235,1;setp.ne.b64 _p80,_d236,0;not.pred _p81,_p80;
-@_p81 bra _L43;bra.uni _L44;_L43: mov.b64 _d249,3;atom.acquire.gpu.global.xor.b64 _d248,[_d228],_d249;{ .reg .b32 tmp; mov.b64 {tmp,_r26},_d248; }cvt.u32.u64 _r286,_d248;shr.u32 _r287,_r286,3;
-sub.s32 _r27,_r26,_r287;shr.u64 _d250,_d248,2;and.b64 _d251,_d250,1;setp.ne.b64 _p89,_d251,0;setp.eq.b32 _p90,_r287,0;or.pred _p91,_p89,_p90;mov.b32 _r1393,_r27;@_p91 bra _L45;bra.uni _L46;_L45:
-setp.eq.b32 _p122,_r1393,_r27;@_p122 bra _L40;and.b32 _r46,_r25,1;setp.eq.b32 _p123,_r46,0;@_p123 bra _L47;bra.uni _L48;_L47: fence.acq_rel.gpu;bra.uni _L49;_L50: setp.eq.b32 _p120,_r1390,0;
-@_p120 bra _L45;add.s32 _r1393,_r1390,_r1393;sub.s32 _r1391,_r1393,_r26;_L51: setp.lt.s32 _p121,_r1391,0;@_p121 bra _L46;bra.uni _L45;_L46: .pragma "nounroll";add.s32 _r28,_r23,-1;
-and.b32 _r288,_r1393,_r28;shr.u32 _r289,_r288,5;mul.wide.u32 _d268,_r289,8;add.s64 _d253,_d16,_d268;ld.relaxed.gpu.global.u64 _d252,[_d253];add.s32 _r290,_r1393,32;and.b32 _r291,_r290,_r28;
-shr.u32 _r292,_r291,5;mul.wide.u32 _d269,_r292,8;add.s64 _d255,_d16,_d269;ld.relaxed.gpu.global.u64 _d254,[_d255];add.s32 _r293,_r1393,64;and.b32 _r294,_r293,_r28;shr.u32 _r295,_r294,5;
-mul.wide.u32 _d270,_r295,8;add.s64 _d257,_d16,_d270;ld.relaxed.gpu.global.u64 _d256,[_d257];add.s32 _r296,_r1393,96;and.b32 _r297,_r296,_r28;shr.u32 _r298,_r297,5;mul.wide.u32 _d271,_r298,8;
-add.s64 _d259,_d16,_d271;ld.relaxed.gpu.global.u64 _d258,[_d259];add.s32 _r299,_r1393,128;and.b32 _r300,_r299,_r28;shr.u32 _r301,_r300,5;mul.wide.u32 _d272,_r301,8;add.s64 _d261,_d16,_d272;
-ld.relaxed.gpu.global.u64 _d260,[_d261];add.s32 _r302,_r1393,160;and.b32 _r303,_r302,_r28;shr.u32 _r304,_r303,5;mul.wide.u32 _d273,_r304,8;add.s64 _d263,_d16,_d273;
-ld.relaxed.gpu.global.u64 _d262,[_d263];add.s32 _r305,_r1393,192;and.b32 _r306,_r305,_r28;shr.u32 _r307,_r306,5;mul.wide.u32 _d274,_r307,8;add.s64 _d265,_d16,_d274;
-ld.relaxed.gpu.global.u64 _d264,[_d265];add.s32 _r308,_r1393,224;and.b32 _r309,_r308,_r28;shr.u32 _r310,_r309,5;mul.wide.u32 _d275,_r310,8;add.s64 _d267,_d16,_d275;
-ld.relaxed.gpu.global.u64 _d266,[_d267];cvt.u32.u64 _r311,_d252;max.u32 _r36,_r23,32;and.b32 _r312,_r1393,_r36;setp.ne.b32 _p92,_r312,0;selp.b32 _r313,-1,0,_p92;xor.b32 _r314,_r311,_r313;
-and.b32 _r315,_r1393,31;shr.u32 _r316,_r314,_r315;not.b32 _r37,_r316;setp.eq.b32 _p93,_r37,0;mov.b32 _r1389,32;@_p93 bra _L52;add.s32 _r317,_r37,-1;not.b32 _r318,_r37;and.b32 _r319,_r318,_r317;
-popc.b32 _r1389,_r319;_L52: and.b32 _r35,_r1393,-32;add.s32 _r1393,_r1389,_r1393;sub.s32 _r320,_r1393,_r35;add.s32 _r321,_r320,-32;setp.lt.s32 _p94,_r321,0;@_p94 bra _L53;cvt.u32.u64 _r322,_d254;
-and.b32 _r323,_r1393,_r36;setp.ne.b32 _p95,_r323,0;selp.b32 _r324,-1,0,_p95;xor.b32 _r325,_r322,_r324;and.b32 _r326,_r1393,31;shr.u32 _r327,_r325,_r326;not.b32 _r39,_r327;setp.eq.b32 _p96,_r39,0;
-mov.b32 _r1392,32;@_p96 bra _L54;add.s32 _r328,_r39,-1;not.b32 _r329,_r39;and.b32 _r330,_r329,_r328;popc.b32 _r1392,_r330;_L54: add.s32 _r1393,_r1392,_r1393;_L53: sub.s32 _r331,_r1393,_r35;
-add.s32 _r332,_r331,-64;setp.lt.s32 _p97,_r332,0;@_p97 bra _L55;cvt.u32.u64 _r29,_d256;and.b32 _r333,_r1393,_r36;setp.ne.b32 _p98,_r333,0;selp.b32 _r334,-1,0,_p98;xor.b32 _r335,_r29,_r334;
-and.b32 _r336,_r1393,31;shr.u32 _r337,_r335,_r336;not.b32 _r40,_r337;setp.eq.b32 _p99,_r40,0;mov.b32 _r1394,32;@_p99 bra _L56;add.s32 _r338,_r40,-1;not.b32 _r339,_r40;and.b32 _r340,_r339,_r338;
-popc.b32 _r1394,_r340;_L56: add.s32 _r1393,_r1394,_r1393;_L55: sub.s32 _r341,_r1393,_r35;add.s32 _r342,_r341,-96;setp.lt.s32 _p100,_r342,0;@_p100 bra _L57;cvt.u32.u64 _r30,_d258;
-and.b32 _r343,_r1393,_r36;setp.ne.b32 _p101,_r343,0;selp.b32 _r344,-1,0,_p101;xor.b32 _r345,_r30,_r344;and.b32 _r346,_r1393,31;shr.u32 _r347,_r345,_r346;not.b32 _r41,_r347;setp.eq.b32 _p102,_r41,0;
-mov.b32 _r1395,32;@_p102 bra _L58;add.s32 _r348,_r41,-1;not.b32 _r349,_r41;and.b32 _r350,_r349,_r348;popc.b32 _r1395,_r350;_L58: add.s32 _r1393,_r1395,_r1393;_L57: sub.s32 _r351,_r1393,_r35;
-add.s32 _r352,_r351,-128;setp.lt.s32 _p103,_r352,0;@_p103 bra _L59;cvt.u32.u64 _r31,_d260;and.b32 _r353,_r1393,_r36;setp.ne.b32 _p104,_r353,0;selp.b32 _r354,-1,0,_p104;xor.b32 _r355,_r31,_r354;
-and.b32 _r356,_r1393,31;shr.u32 _r357,_r355,_r356;not.b32 _r42,_r357;setp.eq.b32 _p105,_r42,0;mov.b32 _r1396,32;@_p105 bra _L60;add.s32 _r358,_r42,-1;not.b32 _r359,_r42;and.b32 _r360,_r359,_r358;
-popc.b32 _r1396,_r360;_L60: add.s32 _r1393,_r1396,_r1393;_L59: sub.s32 _r361,_r1393,_r35;add.s32 _r362,_r361,-160;setp.lt.s32 _p106,_r362,0;@_p106 bra _L61;cvt.u32.u64 _r32,_d262;
-and.b32 _r363,_r1393,_r36;setp.ne.b32 _p107,_r363,0;selp.b32 _r364,-1,0,_p107;xor.b32 _r365,_r32,_r364;and.b32 _r366,_r1393,31;shr.u32 _r367,_r365,_r366;not.b32 _r43,_r367;setp.eq.b32 _p108,_r43,0;
-mov.b32 _r1397,32;@_p108 bra _L62;add.s32 _r368,_r43,-1;not.b32 _r369,_r43;and.b32 _r370,_r369,_r368;popc.b32 _r1397,_r370;_L62: add.s32 _r1393,_r1397,_r1393;_L61: sub.s32 _r371,_r1393,_r35;
-add.s32 _r372,_r371,-192;setp.lt.s32 _p109,_r372,0;@_p109 bra _L63;cvt.u32.u64 _r33,_d264;and.b32 _r373,_r1393,_r36;setp.ne.b32 _p110,_r373,0;selp.b32 _r374,-1,0,_p110;xor.b32 _r375,_r33,_r374;
-and.b32 _r376,_r1393,31;shr.u32 _r377,_r375,_r376;not.b32 _r44,_r377;setp.eq.b32 _p111,_r44,0;mov.b32 _r1398,32;@_p111 bra _L64;add.s32 _r378,_r44,-1;not.b32 _r379,_r44;and.b32 _r380,_r379,_r378;
-popc.b32 _r1398,_r380;_L64: add.s32 _r1393,_r1398,_r1393;_L63: sub.s32 _r381,_r1393,_r35;add.s32 _r382,_r381,-224;setp.lt.s32 _p112,_r382,0;@_p112 bra _L65;cvt.u32.u64 _r34,_d266;
-and.b32 _r383,_r1393,_r36;setp.ne.b32 _p113,_r383,0;selp.b32 _r384,-1,0,_p113;xor.b32 _r385,_r34,_r384;and.b32 _r386,_r1393,31;shr.u32 _r387,_r385,_r386;not.b32 _r45,_r387;setp.eq.b32 _p114,_r45,0;
-mov.b32 _r1399,32;@_p114 bra _L66;add.s32 _r388,_r45,-1;not.b32 _r389,_r45;and.b32 _r390,_r389,_r388;popc.b32 _r1399,_r390;_L66: add.s32 _r1393,_r1399,_r1393;_L65: add.s32 _r391,_r35,256;
-setp.ne.b32 _p115,_r1393,_r391;sub.s32 _r1391,_r1393,_r26;setp.lt.s32 _p116,_r1391,0;and.pred _p117,_p115,_p116;@_p117 bra _L67;bra.uni _L51;_L67: and.b32 _r392,_r1393,31;or.b32 _r393,_r392,32;
-mov.b64 _d279,1;shl.b64 _d278,_d279,_r393;and.b32 _r394,_r1393,_r28;shr.u32 _r395,_r394,5;mul.wide.u32 _d280,_r395,8;add.s64 _d277,_d16,_d280;atom.relaxed.gpu.global.or.b64 _d276,[_d277],_d278;
-and.b32 _r396,_r1393,_r36;setp.ne.b32 _p118,_r396,0;cvt.u32.u64 _r397,_d276;selp.b32 _r398,-1,0,_p118;xor.b32 _r399,_r397,_r398;shr.u32 _r400,_r399,_r392;not.b32 _r38,_r400;setp.eq.b32 _p119,_r38,0;
-mov.b32 _r1390,32;@_p119 bra _L50;add.s32 _r401,_r38,-1;not.b32 _r402,_r38;and.b32 _r403,_r402,_r401;popc.b32 _r1390,_r403;bra.uni _L50;_L44: mov.b32 _r1388,0;bra.uni _L68;_L69:
-ld.relaxed.gpu.global.u64 _d242,[_d228];and.b64 _d243,_d242,1;setp.ne.b64 _p85,_d243,0;not.pred _p86,_p85;@_p86 bra _L43;_L68: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d952;
-ld.b64 _d237,[_d228+192];ld.b64 _d238,[_d237];shr.u64 _d239,_d238,3;setp.le.u64 _p82,_d20,_d239;@_p82 bra _L70;add.s32 _r1388,_r1388,1;setp.eq.b32 _p83,_r1388,8;mov.b64 _d952,_d19;@_p83 bra _L71;_L70:
-setp.gt.u64 _p84,_d20,32000;@_p84 bra _L72;bra.uni _L69;_L72: shr.u64 _d240,_d20,7;min.u64 _d241,_d240,4000;cvt.u32.u64 _r285,_d241;nanosleep.u32 _r285;bra.uni _L69;_L48: fence.acq_rel.sys;_L49:
-and.b32 _r405,_r1393,65535;prmt.b32 _r404,_r405,0,0x123U;st.relaxed.sys.global.u32 [_d17],_r404;setp.eq.b64 _p124,_d18,0;@_p124 bra _L40;@_p123 bra _L38;fence.acq_rel.sys;bra.uni _L39;_L71:
-add.s64 _d244,_d228,384;ld.relaxed.gpu.global.u64 _d953,[_d244];_L73: .pragma "nounroll";setp.gt.u64 _p87,_d953,4294967295;@_p87 bra _L74;or.b64 _d245,_d953,25769803776;
-atom.release.gpu.global.cas.b64 _d21,[_d244],_d953,_d245;setp.ne.b64 _p88,_d21,_d953;mov.b64 _d953,_d21;@_p88 bra _L73;_L74: mov.b64 _d247,4;atom.relaxed.gpu.global.or.b64 _d246,[_d228],_d247;
-bra.uni _L41;_L75: setp.eq.b32 _p376,_r1403,1;selp.b32 _r1488,8,26,_p376;_L76: setp.eq.b32 _p377,_r1488,8;and.pred _p378,_p654,_p377;setp.eq.b32 _p379,_r1488,26;or.pred _p380,_p379,_p378;
-mov.pred _p671,0;@_p380 bra _L24;bra.uni _L22;_L24: .pragma "nounroll";and.pred _p126,_p670,_p671;@_p126 bra _L77;bra.uni _L78;_L77: ld.v2.b64 {_d292,_d22},[_d13];
-ld.relaxed.gpu.global.v2.u64 {_d290,_d291},[_d292];add.s64 _d295,_d292,16;ld.relaxed.gpu.global.v2.u64 {_d293,_d294},[_d295];shr.u64 _d296,_d294,40;cvt.u32.u64 _r411,_d296;cvt.u32.u64 _r412,_d22;
-setp.ne.b32 _p128,_r411,_r412;mov.b32 _r1488,2;@_p128 bra _L22;{ .reg .b32 tmp; mov.b64 {tmp,_r47},_d294; }shr.u64 _d297,_d22,48;cvt.u32.u64 _r413,_d297;and.b32 _r48,_r413,255;and.b32 _r49,_r47,32;
-setp.ne.b32 _p129,_r49,0;mov.b32 _r1401,-1;@_p129 bra _L79;ld.b32 _r50,[_d293+240];mov.b32 _r1401,0;mov.b32 _r1400,_r1401;bra.uni _L80;_L81: selp.b32 _r438,1,0,_p150;and.b32 _r439,_r54,31;
-shl.b32 _r440,_r438,_r439;or.b32 _r1401,_r440,_r57;add.s32 _r1400,_r1400,4;setp.le.u32 _p151,_r1400,_r48;@_p151 bra _L80;bra.uni _L79;_L80: .pragma "nounroll";setp.ne.b32 _p130,_r50,0;
-min.u32 _r51,_r48,_r1400;mul.wide.u32 _d314,_r51,640;add.s64 _d299,_d293,_d314;ld.relaxed.gpu.global.u64 _d298,[_d299];add.s64 _d301,_d299,384;ld.relaxed.gpu.global.u64 _d300,[_d301];
-add.s32 _r414,_r1400,1;min.u32 _r52,_r48,_r414;mul.wide.u32 _d315,_r52,640;add.s64 _d303,_d293,_d315;ld.relaxed.gpu.global.u64 _d302,[_d303];add.s64 _d305,_d303,384;
-ld.relaxed.gpu.global.u64 _d304,[_d305];add.s32 _r415,_r1400,2;min.u32 _r53,_r48,_r415;mul.wide.u32 _d316,_r53,640;add.s64 _d307,_d293,_d316;ld.relaxed.gpu.global.u64 _d306,[_d307];
-add.s64 _d309,_d307,384;ld.relaxed.gpu.global.u64 _d308,[_d309];add.s32 _r416,_r1400,3;min.u32 _r54,_r48,_r416;mul.wide.u32 _d317,_r54,640;add.s64 _d311,_d293,_d317;
-ld.relaxed.gpu.global.u64 _d310,[_d311];add.s64 _d313,_d311,384;ld.relaxed.gpu.global.u64 _d312,[_d313];shr.u64 _d318,_d298,32;{ .reg .b32 tmp; mov.b64 {tmp,_r417},_d298; }
-setp.lt.u64 _p131,_d300,4294967296;cvt.u32.u64 _r418,_d300;sub.s32 _r419,_r418,_r417;setp.gt.s32 _p132,_r419,-1;and.pred _p672,_p131,_p132;or.b64 _d321,_d318,4294967296;add.s64 _d320,_d299,512;
-and.pred _p133,_p130,_p672;@_p133 bra _L82;bra.uni _L83;_L82: ld.relaxed.gpu.global.u64 _d319,[_d320];setp.eq.b64 _p672,_d319,_d321;_L83: @_p672 bra _L84;bra.uni _L85;_L84:
-st.relaxed.gpu.global.u64 [_d320],_d321;_L85: setp.eq.b32 _p134,_r50,0;shr.u64 _d322,_d302,32;{ .reg .b32 tmp; mov.b64 {tmp,_r423},_d302; }setp.gt.u64 _p136,_d304,4294967295;cvt.u32.u64 _r424,_d304;
-sub.s32 _r425,_r424,_r423;setp.lt.s32 _p137,_r425,0;or.pred _p138,_p136,_p137;or.pred _p139,_p134,_p138;not.pred _p673,_p138;or.b64 _d325,_d322,4294967296;add.s64 _d324,_d303,512;@_p139 bra _L86;
-ld.relaxed.gpu.global.u64 _d323,[_d324];setp.eq.b64 _p673,_d323,_d325;_L86: not.pred _p140,_p673;@_p140 bra _L87;st.relaxed.gpu.global.u64 [_d324],_d325;_L87: shr.u64 _d326,_d306,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r429},_d306; }setp.gt.u64 _p141,_d308,4294967295;cvt.u32.u64 _r430,_d308;sub.s32 _r431,_r430,_r429;setp.lt.s32 _p142,_r431,0;or.pred _p143,_p141,_p142;
-or.pred _p144,_p134,_p143;not.pred _p674,_p143;or.b64 _d329,_d326,4294967296;add.s64 _d328,_d307,512;@_p144 bra _L88;ld.relaxed.gpu.global.u64 _d327,[_d328];setp.eq.b64 _p674,_d327,_d329;_L88:
-not.pred _p145,_p674;@_p145 bra _L89;st.relaxed.gpu.global.u64 [_d328],_d329;_L89: shr.u64 _d330,_d310,32;{ .reg .b32 tmp; mov.b64 {tmp,_r435},_d310; }setp.gt.u64 _p146,_d312,4294967295;
-cvt.u32.u64 _r436,_d312;sub.s32 _r437,_r436,_r435;setp.lt.s32 _p147,_r437,0;or.pred _p148,_p146,_p147;or.pred _p149,_p134,_p148;not.pred _p675,_p148;or.b64 _d333,_d330,4294967296;
-add.s64 _d332,_d311,512;@_p149 bra _L90;ld.relaxed.gpu.global.u64 _d331,[_d332];setp.eq.b64 _p675,_d331,_d333;_L90: not.pred _p135,_p672;selp.b32 _r420,1,0,_p135;and.b32 _r421,_r51,31;
-shl.b32 _r422,_r420,_r421;or.b32 _r55,_r422,_r1401;selp.b32 _r426,1,0,_p140;and.b32 _r427,_r52,31;shl.b32 _r428,_r426,_r427;or.b32 _r56,_r428,_r55;selp.b32 _r432,1,0,_p145;and.b32 _r433,_r53,31;
-shl.b32 _r434,_r432,_r433;or.b32 _r57,_r434,_r56;not.pred _p150,_p675;@_p150 bra _L81;st.relaxed.gpu.global.u64 [_d332],_d333;bra.uni _L81;_L79: mov.b32 _r1403,0;mov.b32 _r1402,_r1403;_L91:
-.pragma "nounroll";mov.pred _p676,0;bra.uni _L92;_L93: mov.pred _p3,_p676;mov.pred _p676,-1;@_p3 bra _L92;bra.uni _L94;_L92: .pragma "nounroll";and.b32 _r441,_r1402,31;shr.u32 _r442,_r1401,_r441;
-and.b32 _r443,_r442,1;setp.ne.b32 _p152,_r443,0;not.pred _p153,_p152;@_p153 bra _L93;mul.wide.u32 _d334,_r1402,640;add.s64 _d954,_d293,_d334;@_p676 bra _L95;bra.uni _L96;_L95: add.s64 _d336,_d954,264;
-ld.relaxed.gpu.global.u64 _d335,[_d336];and.b64 _d954,_d335,-2;_L96: mov.pred _p677,0;mov.b32 _r1488,0;_L97: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d337,[_d954];
-{ .reg .b32 tmp; mov.b64 {tmp,_r58},_d337; }setp.ne.b32 _p154,_r1488,0;add.s64 _d951,_d954,384;add.s64 _d558,_d954,520;add.s64 _d432,_d954,528;@_p154 bra _L98;ld.acquire.gpu.global.u64 _d338,[_d951];
-setp.lt.u64 _p155,_d338,4294967296;cvt.u32.u64 _r444,_d338;sub.s32 _r445,_r444,_r58;setp.gt.s32 _p156,_r445,-1;mov.b32 _r1488,0;and.pred _p157,_p155,_p156;@_p157 bra _L98;mov.u64 _d339,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d340,[_d954];cvt.u32.u64 _r446,_d340;shr.u32 _r447,_r446,3;setp.ne.b32 _p158,_r447,0;{ .reg .b32 tmp; mov.b64 {tmp,_r448},_d340; }sub.s32 _r449,_r448,_r447;
-and.b32 _r450,_r449,31;setp.eq.b32 _p159,_r450,0;selp.b32 _r451,-31,0,_p159;selp.b32 _r452,_r451,0,_p158;add.s32 _r453,_r447,_r58;sub.s32 _r454,_r448,_r453;add.s32 _r455,_r454,_r452;
-setp.gt.s32 _p160,_r455,-1;mov.b32 _r1416,26;@_p160 bra _L99;ld.b64 _d25,[_d954+136];ld.v2.b64 {_d26,_d27},[_d954+144];ld.v4.b32 {_r59,_r60,_r61,_r456},[_d954+160];mov.b64 _d343,2;
-atom.release.gpu.global.or.b64 _d342,[_d954],_d343;and.b64 _d344,_d342,2;setp.ne.b64 _p161,_d344,0;@_p161 bra _L99;and.b64 _d345,_d342,1;setp.ne.b64 _p162,_d345,0;not.pred _p163,_p162;
-@_p163 bra _L100;mov.u64 _d955,%%globaltimer;ld.relaxed.gpu.global.u64 _d346,[_d954];and.b64 _d347,_d346,1;setp.ne.b64 _p164,_d347,0;not.pred _p165,_p164;@_p165 bra _L100;bra.uni _L101;_L100:
-mov.b64 _d359,3;atom.acquire.gpu.global.xor.b64 _d358,[_d954],_d359;{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d358; }cvt.u32.u64 _r459,_d358;shr.u32 _r460,_r459,3;sub.s32 _r63,_r62,_r460;
-shr.u64 _d360,_d358,2;and.b64 _d361,_d360,1;setp.ne.b64 _p176,_d361,0;setp.eq.b32 _p177,_r460,0;or.pred _p178,_p176,_p177;mov.b32 _r1409,_r63;@_p178 bra _L102;bra.uni _L103;_L102:
-setp.eq.b32 _p209,_r1409,_r63;@_p209 bra _L104;and.b32 _r83,_r61,1;setp.eq.b32 _p210,_r83,0;@_p210 bra _L105;bra.uni _L106;_L105: fence.acq_rel.gpu;bra.uni _L107;_L108: setp.eq.b32 _p207,_r1406,0;
-@_p207 bra _L102;add.s32 _r1409,_r1406,_r1409;sub.s32 _r1407,_r1409,_r62;_L109: setp.lt.s32 _p208,_r1407,0;@_p208 bra _L103;bra.uni _L102;_L103: .pragma "nounroll";add.s32 _r65,_r59,-1;
-and.b32 _r461,_r1409,_r65;shr.u32 _r462,_r461,5;mul.wide.u32 _d378,_r462,8;add.s64 _d363,_d25,_d378;ld.relaxed.gpu.global.u64 _d362,[_d363];add.s32 _r463,_r1409,32;and.b32 _r464,_r463,_r65;
-shr.u32 _r465,_r464,5;mul.wide.u32 _d379,_r465,8;add.s64 _d365,_d25,_d379;ld.relaxed.gpu.global.u64 _d364,[_d365];add.s32 _r466,_r1409,64;and.b32 _r467,_r466,_r65;shr.u32 _r468,_r467,5;
-mul.wide.u32 _d380,_r468,8;add.s64 _d367,_d25,_d380;ld.relaxed.gpu.global.u64 _d366,[_d367];add.s32 _r469,_r1409,96;and.b32 _r470,_r469,_r65;shr.u32 _r471,_r470,5;mul.wide.u32 _d381,_r471,8;
-add.s64 _d369,_d25,_d381;ld.relaxed.gpu.global.u64 _d368,[_d369];add.s32 _r472,_r1409,128;and.b32 _r473,_r472,_r65;shr.u32 _r474,_r473,5;mul.wide.u32 _d382,_r474,8;add.s64 _d371,_d25,_d382;
-ld.relaxed.gpu.global.u64 _d370,[_d371];add.s32 _r475,_r1409,160;and.b32 _r476,_r475,_r65;shr.u32 _r477,_r476,5;mul.wide.u32 _d383,_r477,8;add.s64 _d373,_d25,_d383;
-ld.relaxed.gpu.global.u64 _d372,[_d373];add.s32 _r478,_r1409,192;and.b32 _r479,_r478,_r65;shr.u32 _r480,_r479,5;mul.wide.u32 _d384,_r480,8;add.s64 _d375,_d25,_d384;
-ld.relaxed.gpu.global.u64 _d374,[_d375];add.s32 _r481,_r1409,224;and.b32 _r482,_r481,_r65;shr.u32 _r483,_r482,5;mul.wide.u32 _d385,_r483,8;add.s64 _d377,_d25,_d385;
-ld.relaxed.gpu.global.u64 _d376,[_d377];cvt.u32.u64 _r484,_d362;max.u32 _r73,_r59,32;and.b32 _r485,_r1409,_r73;setp.ne.b32 _p179,_r485,0;selp.b32 _r486,-1,0,_p179;xor.b32 _r487,_r484,_r486;
-and.b32 _r488,_r1409,31;shr.u32 _r489,_r487,_r488;not.b32 _r74,_r489;setp.eq.b32 _p180,_r74,0;mov.b32 _r1405,32;@_p180 bra _L110;add.s32 _r490,_r74,-1;not.b32 _r491,_r74;and.b32 _r492,_r491,_r490;
-popc.b32 _r1405,_r492;_L110: and.b32 _r72,_r1409,-32;add.s32 _r1409,_r1405,_r1409;sub.s32 _r493,_r1409,_r72;add.s32 _r494,_r493,-32;setp.lt.s32 _p181,_r494,0;@_p181 bra _L111;cvt.u32.u64 _r495,_d364;
-and.b32 _r496,_r1409,_r73;setp.ne.b32 _p182,_r496,0;selp.b32 _r497,-1,0,_p182;xor.b32 _r498,_r495,_r497;and.b32 _r499,_r1409,31;shr.u32 _r500,_r498,_r499;not.b32 _r76,_r500;setp.eq.b32 _p183,_r76,0;
-mov.b32 _r1408,32;@_p183 bra _L112;add.s32 _r501,_r76,-1;not.b32 _r502,_r76;and.b32 _r503,_r502,_r501;popc.b32 _r1408,_r503;_L112: add.s32 _r1409,_r1408,_r1409;_L111: sub.s32 _r504,_r1409,_r72;
-add.s32 _r505,_r504,-64;setp.lt.s32 _p184,_r505,0;@_p184 bra _L113;cvt.u32.u64 _r66,_d366;and.b32 _r506,_r1409,_r73;setp.ne.b32 _p185,_r506,0;selp.b32 _r507,-1,0,_p185;xor.b32 _r508,_r66,_r507;
-and.b32 _r509,_r1409,31;shr.u32 _r510,_r508,_r509;not.b32 _r77,_r510;setp.eq.b32 _p186,_r77,0;mov.b32 _r1410,32;@_p186 bra _L114;add.s32 _r511,_r77,-1;not.b32 _r512,_r77;and.b32 _r513,_r512,_r511;
-popc.b32 _r1410,_r513;_L114: add.s32 _r1409,_r1410,_r1409;_L113: sub.s32 _r514,_r1409,_r72;add.s32 _r515,_r514,-96;setp.lt.s32 _p187,_r515,0;@_p187 bra _L115;cvt.u32.u64 _r67,_d368;
-and.b32 _r516,_r1409,_r73;setp.ne.b32 _p188,_r516,0;selp.b32 _r517,-1,0,_p188;xor.b32 _r518,_r67,_r517;and.b32 _r519,_r1409,31;shr.u32 _r520,_r518,_r519;not.b32 _r78,_r520;setp.eq.b32 _p189,_r78,0;
-mov.b32 _r1411,32;@_p189 bra _L116;add.s32 _r521,_r78,-1;not.b32 _r522,_r78;and.b32 _r523,_r522,_r521;popc.b32 _r1411,_r523;_L116: add.s32 _r1409,_r1411,_r1409;_L115: sub.s32 _r524,_r1409,_r72;
-add.s32 _r525,_r524,-128;setp.lt.s32 _p190,_r525,0;@_p190 bra _L117;cvt.u32.u64 _r68,_d370;and.b32 _r526,_r1409,_r73;setp.ne.b32 _p191,_r526,0;selp.b32 _r527,-1,0,_p191;xor.b32 _r528,_r68,_r527;
-and.b32 _r529,_r1409,31;shr.u32 _r530,_r528,_r529;not.b32 _r79,_r530;setp.eq.b32 _p192,_r79,0;mov.b32 _r1412,32;@_p192 bra _L118;add.s32 _r531,_r79,-1;not.b32 _r532,_r79;and.b32 _r533,_r532,_r531;
-popc.b32 _r1412,_r533;_L118: add.s32 _r1409,_r1412,_r1409;_L117: sub.s32 _r534,_r1409,_r72;add.s32 _r535,_r534,-160;setp.lt.s32 _p193,_r535,0;@_p193 bra _L119;cvt.u32.u64 _r69,_d372;
-and.b32 _r536,_r1409,_r73;setp.ne.b32 _p194,_r536,0;selp.b32 _r537,-1,0,_p194;xor.b32 _r538,_r69,_r537;and.b32 _r539,_r1409,31;shr.u32 _r540,_r538,_r539;not.b32 _r80,_r540;setp.eq.b32 _p195,_r80,0;
-mov.b32 _r1413,32;@_p195 bra _L120;add.s32 _r541,_r80,-1;not.b32 _r542,_r80;and.b32 _r543,_r542,_r541;popc.b32 _r1413,_r543;_L120: add.s32 _r1409,_r1413,_r1409;_L119: sub.s32 _r544,_r1409,_r72;
-add.s32 _r545,_r544,-192;setp.lt.s32 _p196,_r545,0;@_p196 bra _L121;cvt.u32.u64 _r70,_d374;and.b32 _r546,_r1409,_r73;setp.ne.b32 _p197,_r546,0;selp.b32 _r547,-1,0,_p197;xor.b32 _r548,_r70,_r547;
-and.b32 _r549,_r1409,31;shr.u32 _r550,_r548,_r549;not.b32 _r81,_r550;setp.eq.b32 _p198,_r81,0;mov.b32 _r1414,32;@_p198 bra _L122;add.s32 _r551,_r81,-1;not.b32 _r552,_r81;and.b32 _r553,_r552,_r551;
-popc.b32 _r1414,_r553;_L122: add.s32 _r1409,_r1414,_r1409;_L121: sub.s32 _r554,_r1409,_r72;add.s32 _r555,_r554,-224;setp.lt.s32 _p199,_r555,0;@_p199 bra _L123;cvt.u32.u64 _r71,_d376;
-and.b32 _r556,_r1409,_r73;setp.ne.b32 _p200,_r556,0;selp.b32 _r557,-1,0,_p200;xor.b32 _r558,_r71,_r557;and.b32 _r559,_r1409,31;shr.u32 _r560,_r558,_r559;not.b32 _r82,_r560;setp.eq.b32 _p201,_r82,0;
-mov.b32 _r1415,32;@_p201 bra _L124;add.s32 _r561,_r82,-1;not.b32 _r562,_r82;and.b32 _r563,_r562,_r561;popc.b32 _r1415,_r563;_L124: add.s32 _r1409,_r1415,_r1409;_L123: add.s32 _r564,_r72,256;
-setp.ne.b32 _p202,_r1409,_r564;sub.s32 _r1407,_r1409,_r62;setp.lt.s32 _p203,_r1407,0;and.pred _p204,_p202,_p203;@_p204 bra _L125;bra.uni _L109;_L125: and.b32 _r565,_r1409,31;or.b32 _r566,_r565,32;
-mov.b64 _d389,1;shl.b64 _d388,_d389,_r566;and.b32 _r567,_r1409,_r65;shr.u32 _r568,_r567,5;mul.wide.u32 _d390,_r568,8;add.s64 _d387,_d25,_d390;atom.relaxed.gpu.global.or.b64 _d386,[_d387],_d388;
-and.b32 _r569,_r1409,_r73;setp.ne.b32 _p205,_r569,0;cvt.u32.u64 _r570,_d386;selp.b32 _r571,-1,0,_p205;xor.b32 _r572,_r570,_r571;shr.u32 _r573,_r572,_r565;not.b32 _r75,_r573;setp.eq.b32 _p206,_r75,0;
-mov.b32 _r1406,32;@_p206 bra _L108;add.s32 _r574,_r75,-1;not.b32 _r575,_r75;and.b32 _r576,_r575,_r574;popc.b32 _r1406,_r576;bra.uni _L108;_L101: mov.b32 _r1404,0;bra.uni _L126;_L127:
-ld.relaxed.gpu.global.u64 _d353,[_d954];and.b64 _d354,_d353,1;setp.ne.b64 _p169,_d354,0;not.pred _p170,_p169;@_p170 bra _L100;_L126: .pragma "nounroll";mov.u64 _d28,%%globaltimer;
-sub.s64 _d29,_d28,_d955;ld.b64 _d348,[_d954+192];ld.b64 _d349,[_d348];shr.u64 _d350,_d349,3;setp.le.u64 _p166,_d29,_d350;@_p166 bra _L128;add.s32 _r1404,_r1404,1;setp.eq.b32 _p167,_r1404,8;
-mov.b64 _d955,_d28;@_p167 bra _L129;_L128: setp.gt.u64 _p168,_d29,32000;@_p168 bra _L130;bra.uni _L127;_L130: shr.u64 _d351,_d29,7;min.u64 _d352,_d351,4000;cvt.u32.u64 _r457,_d352;nanosleep.u32 _r457;
-bra.uni _L127;_L106: fence.acq_rel.sys;_L107: and.b32 _r578,_r1409,65535;prmt.b32 _r577,_r578,0,0x123U;st.relaxed.sys.global.u32 [_d26],_r577;setp.eq.b64 _p211,_d27,0;@_p211 bra _L104;
-@_p210 bra _L131;bra.uni _L132;_L131: fence.acq_rel.gpu;bra.uni _L133;_L132: fence.acq_rel.sys;_L133: shr.u32 _r579,_r577,8;prmt.b32 _r580,_r60,0,0x123U;shr.u32 _r581,_r580,8;cvt.u64.u32 _d392,_r581;
-shl.b64 _d393,_d392,32;cvt.u64.u32 _d394,_r579;or.b64 _d391,_d393,_d394;st.mmio.relaxed.sys.global.u64 [_d27],_d391;_L104: sub.s32 _r583,_r1409,_r63;mul.wide.u32 _d397,_r583,8;not.b64 _d398,_d397;
-mov.u32 _r582,%%lanemask_lt; shr.u32 _r582,_r582,31;cvt.u64.u32 _d399,_r582;or.b64 _d396,_d399,_d398;atom.release.gpu.global.add.u64 _d395,[_d954],_d396;_L99: max.u64 _d341,_d9,_d339;
-sub.s64 _d24,_d341,_d339;mov.u64 _d400,%%globaltimer;ld.b64 _d32,[_d954+192];mov.pred _p678,0;_L134: .pragma "nounroll";setp.ne.b32 _p212,_r1416,26;mov.b32 _r1419,_r1416;@_p212 bra _L135;
-ld.acquire.gpu.global.u64 _d959,[_d951];setp.gt.u64 _p213,_d959,4294967295;cvt.u32.u64 _r584,_d959;sub.s32 _r1417,_r584,_r58;setp.gt.s32 _p214,_r1417,-1;or.pred _p215,_p213,_p214;@_p215 bra _L136;
-ld.b32 _r585,[_d954+168];and.b32 _r84,_r585,1;setp.eq.b32 _p216,_r84,0;@_p216 bra _L137;bra.uni _L138;_L137: ld.b64 _d33,[_d954+176];add.s64 _d401,_d33,60;ld.acquire.sys.global.u32 _r589,[_d401];
-prmt.b32 _r85,_r589,0,0x123U;and.b32 _r590,_r85,240;setp.ne.b32 _p219,_r590,208;@_p219 bra _L139;add.s64 _d406,_d33,52;ld.relaxed.sys.global.u32 _r592,[_d406];ld.b64 _d34,[_d954+248];
-setp.eq.b64 _p221,_d34,0;@_p221 bra _L140;ld.acquire.sys.global.u32 _r594,[_d34];setp.ne.b32 _p222,_r594,0;mov.b64 _d957,34359738368;@_p222 bra _L141;_L140: shr.u32 _r593,_r592,24;
-cvt.u16.u32 _s1,_r593;add.s16 _s8,_s1,-18;setp.lt.u16 _p223,_s8,2;@_p223 bra _L142;mov.b64 _d957,34359738368;setp.eq.b16 _p224,_s1,240;@_p224 bra _L141;setp.ne.b16 _p225,_s1,21;@_p225 bra _L143;
-bra.uni _L141;_L143: mov.b64 _d957,30064771072;bra.uni _L141;_L138: ld.relaxed.gpu.global.u32 _r586,[_d432];setp.eq.b32 _p217,_r586,0;@_p217 bra _L144;bra.uni _L145;_L144: mov.b32 _r588,1;
-atom.relaxed.gpu.global.or.b32 _r587,[_d432],_r588;setp.eq.b32 _p218,_r587,0;@_p218 bra _L137;bra.uni _L145;_L139: add.s32 _r591,_r85,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r591; }
-cvt.u16.u64 _s6,_d959;setp.eq.b16 _p220,_s5,_s6;@_p220 bra _L146;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d402,_s7;add.s64 _d403,_d959,_d402;and.b64 _d405,_d403,4294967295;
-atom.release.gpu.global.cas.b64 _d404,[_d951],_d959,_d405;bra.uni _L146;_L142: mov.b64 _d957,38654705664;_L141: ld.relaxed.gpu.global.u64 _d958,[_d951];_L147: .pragma "nounroll";
-setp.gt.u64 _p226,_d958,4294967295;@_p226 bra _L146;or.b64 _d407,_d958,_d957;atom.release.gpu.global.cas.b64 _d35,[_d951],_d958,_d407;setp.eq.b64 _p227,_d35,_d958;mov.b64 _d958,_d35;@_p227 bra _L146;
-bra.uni _L147;_L146: @_p216 bra _L145;mov.b32 _r595,0;st.relaxed.gpu.global.u32 [_d432],_r595;_L145: ld.acquire.gpu.global.u64 _d959,[_d951];cvt.u32.u64 _r596,_d959;sub.s32 _r1417,_r596,_r58;_L136:
-setp.lt.u64 _p228,_d959,4294967296;setp.lt.s32 _p229,_r1417,0;mov.b32 _r1419,26;and.pred _p230,_p228,_p229;@_p230 bra _L135;{ .reg .b32 tmp; mov.b64 {tmp,_r597},_d959; }
-setp.gt.u64 _p231,_d959,111669149695;selp.b32 _r86,24,_r597,_p231;mov.b32 _r1418,7;setp.eq.b32 _p232,_r86,10;@_p232 bra _L148;setp.eq.b32 _p233,_r86,6;@_p233 bra _L148;setp.ne.b32 _p234,_r86,0;
-@_p234 bra _L149;mov.b32 _r1418,26;bra.uni _L148;_L149: mov.b32 _r1418,_r86;_L148: setp.eq.b32 _p235,_r1418,26;selp.b32 _r1419,0,_r1418,_p235;_L135: setp.ne.b32 _p236,_r1419,26;
-or.pred _p237,_p678,_p236;selp.b32 _r1420,_r1419,6,_p236;@_p237 bra _L150;mov.u64 _d408,%%globaltimer;sub.s64 _d36,_d408,_d400;min.u64 _d409,_d24,3000;setp.gt.u64 _p238,_d409,_d36;@_p238 bra _L151;
-shr.u64 _d410,_d408,17;cvt.u32.u64 _r598,_d410;or.b32 _r602,_r598,1;add.s64 _d411,_d32,32;ld.relaxed.gpu.global.u32 _r601,[_d411];sub.s32 _r599,_r601,_r602;setp.lt.u32 _p239,_r599,3;@_p239 bra _L151;
-setp.ne.b32 _p240,_r601,0;@_p240 bra _L152;bra.uni _L153;_L152: atom.relaxed.gpu.global.cas.b32 _r600,[_d411],_r601,_r602;setp.eq.b32 _p241,_r600,_r601;@_p241 bra _L153;bra.uni _L151;_L153:
-ld.b64 _d37,[_d32+24];setp.eq.b64 _p242,_d37,0;mov.pred _p679,0;@_p242 bra _L154;ld.relaxed.sys.global.u32 _r603,[_d37];setp.ne.b32 _p679,_r603,0;_L154: setp.eq.b32 _p243,_r601,0;
-xor.pred _p244,_p243,_p679;not.pred _p245,_p244;@_p245 bra _L155;selp.b32 _r604,0,_r602,_p679;st.relaxed.gpu.global.u32 [_d411],_r604;_L155: mov.b32 _r1420,10;@_p679 bra _L150;_L151:
-setp.ge.u64 _p678,_d36,_d24;setp.lt.u64 _p246,_d36,32001;@_p246 bra _L134;shr.u64 _d412,_d36,7;min.u64 _d413,_d412,4000;cvt.u32.u64 _r605,_d413;nanosleep.u32 _r605;bra.uni _L134;_L150:
-setp.gt.u32 _p247,_r1420,25;selp.b32 _r1488,24,_r1420,_p247;mov.u64 _d414,%%globaltimer;sub.s64 _d416,_d414,_d400;setp.lt.u64 _p248,_d416,50000;@_p248 bra _L98;
-atom.relaxed.gpu.global.add.u64 _d415,[_d558],_d416;_L98: setp.ne.b32 _p249,_r1488,0;or.pred _p250,_p677,_p249;@_p250 bra _L156;ld.b32 _r606,[_d954+240];setp.eq.b32 _p251,_r606,0;mov.pred _p677,0;
-mov.b32 _r1488,0;@_p251 bra _L156;mov.u64 _d417,%%globaltimer;max.u64 _d420,_d9,_d417;sub.s64 _d38,_d420,_d417;ld.relaxed.gpu.global.u64 _d418,[_d954];{ .reg .b32 tmp; mov.b64 {tmp,_r87},_d418; }
-mov.u64 _d419,%%globaltimer;ld.b64 _d39,[_d954+192];mov.pred _p680,0;mov.pred _p681,_p680;_L157: .pragma "nounroll";add.s64 _d421,_d954,536;ld.relaxed.gpu.global.u32 _r607,[_d421];
-ld.b32 _d40,[_d954+240];ld.relaxed.gpu.global.u64 _d422,[_d954];ld.acquire.gpu.global.u64 _d423,[_d951];shr.u64 _d424,_d423,32;setp.ne.b64 _p252,_d424,0;@_p252 bra _L158;sub.s32 _r608,_r607,_r87;
-{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d422; }sub.s32 _r609,_r89,_r87;setp.gt.u32 _p253,_r608,_r609;@_p253 bra _L159;bra.uni _L158;_L159: cvt.u32.u64 _r610,_d40;add.s32 _r91,_r610,_r89;
-cvt.u32.u64 _r611,_d423;add.s64 _d42,_d954,160;ld.b32 _r612,[_d954+160];sub.s32 _r613,_r611,_r91;add.s32 _r92,_r613,_r612;setp.gt.s32 _p259,_r92,-1;@_p259 bra _L160;bra.uni _L161;_L160:
-mul.lo.s64 _d46,_d40,4294967304;add.s64 _d435,_d46,_d422;atom.relaxed.gpu.global.cas.b64 _d434,[_d954],_d422,_d435;setp.ne.b64 _p273,_d434,_d422;mov.b32 _r1441,26;@_p273 bra _L162;
-st.relaxed.gpu.global.u32 [_d421],_r91;ld.v2.b64 {_d47,_d48},[_d954+128];ld.v2.b64 {_d49,_d50},[_d954+144];ld.v4.b32 {_r95,_r96,_r97,_r625},[_d42];setp.eq.b32 _p274,_r610,0;@_p274 bra _L163;
-add.s32 _r1424,_r95,-1;setp.eq.b32 _p275,_r610,1;shl.b32 _r1377,_r96,8;@_p275 bra _L164;bra.uni _L165;_L164: or.b32 _r626,_r1377,3;prmt.b32 _r1423,_r626,0,0x123U;mov.b32 _r1425,0;bra.uni _L166;_L158:
-{ .reg .b32 tmp; mov.b64 {tmp,_r88},_d423; }setp.gt.u64 _p254,_d423,111669149695;selp.b32 _r90,24,_r88,_p254;setp.eq.b32 _p255,_r90,0;@_p255 bra _L167;mov.b32 _r1440,7;setp.eq.b32 _p256,_r90,6;
-@_p256 bra _L168;setp.eq.b32 _p257,_r90,10;@_p257 bra _L168;mov.b32 _r1440,_r90;bra.uni _L168;_L167: mov.b32 _r1440,26;_L168: setp.eq.b32 _p258,_r1440,26;selp.b32 _r1441,0,_r1440,_p258;_L162:
-setp.eq.b32 _p346,_r1441,26;setp.ne.b32 _p347,_r1441,26;or.pred _p348,_p347,_p680;or.pred _p680,_p346,_p680;add.s64 _d62,_d954,540;@_p348 bra _L169;mov.b32 _r834,1;
-atom.relaxed.gpu.global.add.u32 _r833,[_d62],_r834;mov.pred _p680,-1;_L169: or.pred _p349,_p681,_p347;selp.b32 _r1442,_r1441,6,_p347;@_p349 bra _L170;mov.u64 _d550,%%globaltimer;
-sub.s64 _d63,_d550,_d419;min.u64 _d551,_d38,3000;setp.gt.u64 _p350,_d551,_d63;@_p350 bra _L171;shr.u64 _d552,_d550,17;cvt.u32.u64 _r835,_d552;or.b32 _r839,_r835,1;add.s64 _d553,_d39,32;
-ld.relaxed.gpu.global.u32 _r838,[_d553];sub.s32 _r836,_r838,_r839;setp.lt.u32 _p351,_r836,3;@_p351 bra _L171;setp.ne.b32 _p352,_r838,0;@_p352 bra _L172;bra.uni _L173;_L172:
-atom.relaxed.gpu.global.cas.b32 _r837,[_d553],_r838,_r839;setp.eq.b32 _p353,_r837,_r838;@_p353 bra _L173;bra.uni _L171;_L173: ld.b64 _d64,[_d39+24];setp.eq.b64 _p354,_d64,0;mov.pred _p682,0;
-@_p354 bra _L174;ld.relaxed.sys.global.u32 _r840,[_d64];setp.ne.b32 _p682,_r840,0;_L174: setp.eq.b32 _p355,_r838,0;xor.pred _p356,_p355,_p682;not.pred _p357,_p356;@_p357 bra _L175;
-selp.b32 _r841,0,_r839,_p682;st.relaxed.gpu.global.u32 [_d553],_r841;_L175: mov.b32 _r1442,10;@_p682 bra _L170;_L171: setp.ge.u64 _p681,_d63,_d38;setp.lt.u64 _p358,_d63,32001;@_p358 bra _L157;
-shr.u64 _d554,_d63,7;min.u64 _d555,_d554,4000;cvt.u32.u64 _r842,_d555;nanosleep.u32 _r842;bra.uni _L157;_L161: ld.b32 _r614,[_d954+168];and.b32 _r93,_r614,1;setp.eq.b32 _p260,_r93,0;@_p260 bra _L176;
-bra.uni _L177;_L176: ld.b64 _d43,[_d954+176];add.s64 _d425,_d43,60;ld.acquire.sys.global.u32 _r618,[_d425];prmt.b32 _r94,_r618,0,0x123U;and.b32 _r619,_r94,240;setp.ne.b32 _p263,_r619,208;
-@_p263 bra _L178;add.s64 _d430,_d43,52;ld.relaxed.sys.global.u32 _r621,[_d430];ld.b64 _d44,[_d954+248];setp.eq.b64 _p265,_d44,0;@_p265 bra _L179;ld.acquire.sys.global.u32 _r623,[_d44];
-setp.ne.b32 _p266,_r623,0;mov.b64 _d960,34359738368;@_p266 bra _L180;_L179: shr.u32 _r622,_r621,24;cvt.u16.u32 _s2,_r622;add.s16 _s12,_s2,-18;setp.lt.u16 _p267,_s12,2;@_p267 bra _L181;
-mov.b64 _d960,34359738368;setp.eq.b16 _p268,_s2,240;@_p268 bra _L180;setp.ne.b16 _p269,_s2,21;@_p269 bra _L182;bra.uni _L180;_L182: mov.b64 _d960,30064771072;bra.uni _L180;_L177:
-ld.relaxed.gpu.global.u32 _r615,[_d432];setp.eq.b32 _p261,_r615,0;@_p261 bra _L183;bra.uni _L184;_L183: mov.b32 _r617,1;atom.relaxed.gpu.global.or.b32 _r616,[_d432],_r617;setp.eq.b32 _p262,_r616,0;
-@_p262 bra _L176;bra.uni _L184;_L178: add.s32 _r620,_r94,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r620; }cvt.u16.u64 _s10,_d423;setp.eq.b16 _p264,_s9,_s10;@_p264 bra _L185;sub.s16 _s11,_s9,_s10;
-cvt.u64.u16 _d426,_s11;add.s64 _d427,_d423,_d426;and.b64 _d429,_d427,4294967295;atom.release.gpu.global.cas.b64 _d428,[_d951],_d423,_d429;bra.uni _L185;_L165: add.s32 _r1425,_r610,-1;
-shl.b32 _r1421,_r89,8;mov.b32 _r627,0;mov.b64 _d962,0;mov.b32 _r1422,_r627;_L186: .pragma "nounroll";add.s32 _r637,_r89,_r1422;add.s32 _r1422,_r1422,1;and.b32 _r638,_r637,_r1424;
-mul.wide.u32 _d439,_r638,64;add.s64 _d436,_d47,_d439;ld.b64 _d440,[_d954+232];add.s64 _d441,_d440,_d962;ld.b64 _d442,[_d441];ld.b64 _d443,[_d441+8];ld.v2.b32 {_r639,_r640},[_d441+16];
-ld.b32 _r641,[_d441+24];setp.eq.b32 _p276,_r641,0;cvt.u32.u64 _r642,_d443;{ .reg .b32 tmp; mov.b64 {tmp,_r643},_d443; }prmt.b32 _r634,_r640,0,0x123U;prmt.b32 _r635,_r643,0,0x123U;
-prmt.b32 _r636,_r642,0,0x123U;and.b32 _r644,_r1421,16776960;selp.b32 _r645,16,8,_p276;or.b32 _r646,_r645,_r644;cvt.u32.u64 _r647,_d442;{ .reg .b32 tmp; mov.b64 {tmp,_r648},_d442; }
-or.b32 _r649,_r1377,3;prmt.b32 _r628,_r646,0,0x123U;prmt.b32 _r1423,_r649,0,0x123U;selp.b32 _r629,0,-2147483648,_p276;st.global.v4.u32 [_d436],{_r628,_r1423,_r629,_r627};add.s64 _d437,_d436,16;
-prmt.b32 _r630,_r648,0,0x123U;prmt.b32 _r631,_r647,0,0x123U;prmt.b32 _r632,_r639,0,0x123U;st.global.v4.u32 [_d437],{_r630,_r631,_r632,_r627};add.s64 _d438,_d436,32;mov.b32 _r633,134217728;
-st.global.v4.u32 [_d438],{_r633,_r634,_r635,_r636};add.s32 _r1421,_r1421,256;add.s64 _d962,_d962,32;setp.ne.b32 _p277,_r1425,_r1422;@_p277 bra _L186;_L166: add.s32 _r660,_r1425,_r89;
-add.s32 _r661,_r1425,1;setp.eq.b32 _p278,_r661,_r610;selp.b32 _r662,134217728,0,_p278;and.b32 _r663,_r660,_r1424;mul.wide.u32 _d447,_r663,64;add.s64 _d444,_d47,_d447;ld.b64 _d448,[_d954+232];
-mul.wide.u32 _d449,_r1425,32;add.s64 _d450,_d448,_d449;ld.b64 _d451,[_d450];ld.b64 _d452,[_d450+8];ld.v2.b32 {_r664,_r665},[_d450+16];ld.b32 _r666,[_d450+24];setp.eq.b32 _p279,_r666,0;
-cvt.u32.u64 _r667,_d452;{ .reg .b32 tmp; mov.b64 {tmp,_r668},_d452; }prmt.b32 _r657,_r665,0,0x123U;prmt.b32 _r658,_r668,0,0x123U;prmt.b32 _r659,_r667,0,0x123U;shl.b32 _r669,_r660,8;
-and.b32 _r670,_r669,16776960;selp.b32 _r671,16,8,_p279;or.b32 _r672,_r671,_r670;cvt.u32.u64 _r673,_d451;{ .reg .b32 tmp; mov.b64 {tmp,_r674},_d451; }prmt.b32 _r650,_r672,0,0x123U;
-or.b32 _r675,_r662,-2147483648;selp.b32 _r651,_r662,_r675,_p279;mov.b32 _r652,0;st.global.v4.u32 [_d444],{_r650,_r1423,_r651,_r652};add.s64 _d445,_d444,16;prmt.b32 _r653,_r674,0,0x123U;
-prmt.b32 _r654,_r673,0,0x123U;prmt.b32 _r655,_r664,0,0x123U;st.global.v4.u32 [_d445],{_r653,_r654,_r655,_r652};add.s64 _d446,_d444,32;mov.b32 _r656,134217728;
-st.global.v4.u32 [_d446],{_r656,_r657,_r658,_r659};_L163: shr.u64 _d41,_d422,32;and.b64 _d51,_d422,4294967295;setp.eq.b64 _p280,_d51,0;and.b32 _r1378,_r97,1;cvt.u32.u64 _r1379,_d41;
-add.s32 _r1380,_r89,32;@_p280 bra _L187;setp.ne.b32 _p281,_r1378,0;not.pred _p282,_p281;@_p282 bra _L188;bra.uni _L189;_L188: fence.acq_rel.gpu;bra.uni _L190;_L187: and.b64 _d453,_d422,-4294967296;
-add.s64 _d52,_d453,_d46;or.b64 _d455,_d52,1;atom.relaxed.gpu.global.cas.b64 _d454,[_d954],_d52,_d455;setp.eq.b32 _p283,_r1378,0;@_p283 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;
-_L189: fence.acq_rel.sys;bra.uni _L190;_L192: fence.acq_rel.sys;_L193: setp.ne.b64 _p284,_d454,_d52;@_p284 bra _L190;neg.s32 _r815,_r610;and.b32 _r816,_r815,31;mov.b32 _r817,-1;
-shr.u32 _r818,_r817,_r816;cvt.u64.u32 _d534,_r818;and.b32 _r819,_r1379,31;shl.b64 _d535,_d534,_r819;shr.u64 _d540,_d535,32;add.s32 _r820,_r95,-1;and.b32 _r821,_r820,_r89;shr.u32 _r822,_r821,5;
-mul.wide.u32 _d536,_r822,8;add.s64 _d532,_d48,_d536;and.b64 _d533,_d535,4294967295;atom.relaxed.gpu.global.xor.b64 _d531,[_d532],_d533;setp.lt.u32 _p341,_r610,2;setp.eq.b64 _p342,_d540,0;
-or.pred _p343,_p341,_p342;@_p343 bra _L194;and.b32 _r823,_r820,_r1380;shr.u32 _r824,_r823,5;mul.wide.u32 _d537,_r824,8;add.s64 _d539,_d48,_d537;atom.relaxed.gpu.global.xor.b64 _d538,[_d539],_d540;
-_L194: { .reg .b32 tmp; mov.b64 {tmp,_r826},_d52; }and.b32 _r827,_r826,65535;prmt.b32 _r825,_r827,0,0x123U;st.relaxed.sys.global.u32 [_d49],_r825;setp.eq.b64 _p344,_d50,0;@_p344 bra _L195;
-@_p283 bra _L196;bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L190: neg.s32 _r676,_r610;and.b32 _r677,_r676,31;mov.b32 _r678,-1;shr.u32 _r679,_r678,_r677;cvt.u64.u32 _d459,_r679;
-and.b32 _r680,_r1379,31;shl.b64 _d53,_d459,_r680;shr.u64 _d54,_d53,32;add.s32 _r681,_r95,-1;and.b32 _r682,_r681,_r89;shr.u32 _r683,_r682,5;mul.wide.u32 _d460,_r683,8;add.s64 _d457,_d48,_d460;
-and.b64 _d458,_d53,4294967295;atom.relaxed.gpu.global.xor.b64 _d456,[_d457],_d458;setp.lt.u32 _p285,_r610,2;setp.eq.b64 _p286,_d54,0;or.pred _p287,_p285,_p286;and.b32 _r684,_r681,_r1380;
-shr.u32 _r685,_r684,5;mul.wide.u32 _d461,_r685,8;add.s64 _d469,_d48,_d461;mov.b32 _r1426,0;@_p287 bra _L199;atom.relaxed.gpu.global.xor.b64 _d462,[_d469],_d54;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1426},_d462; }_L199: shr.u64 _d463,_d456,32;and.b64 _d464,_d463,_d53;setp.ne.b64 _p288,_d464,0;@_p288 bra _L200;bra.uni _L201;_L200: shl.b64 _d465,_d464,32;
-not.b64 _d467,_d465;atom.relaxed.gpu.global.and.b64 _d466,[_d457],_d467;_L201: cvt.u32.u64 _r686,_d54;and.b32 _r98,_r1426,_r686;setp.eq.b32 _p289,_r98,0;@_p289 bra _L202;cvt.u64.u32 _d471,_r98;
-shl.b64 _d472,_d471,32;not.b64 _d470,_d472;atom.relaxed.gpu.global.and.b64 _d468,[_d469],_d470;bra.uni _L202;_L181: mov.b64 _d960,38654705664;_L180: ld.relaxed.gpu.global.u64 _d961,[_d951];_L203:
-.pragma "nounroll";setp.gt.u64 _p270,_d961,4294967295;@_p270 bra _L185;or.b64 _d431,_d961,_d960;atom.release.gpu.global.cas.b64 _d45,[_d951],_d961,_d431;setp.eq.b64 _p271,_d45,_d961;
-mov.b64 _d961,_d45;@_p271 bra _L185;bra.uni _L203;_L185: @_p260 bra _L184;mov.b32 _r624,0;st.relaxed.gpu.global.u32 [_d432],_r624;_L184: and.b64 _d433,_d422,4294967288;setp.eq.b64 _p272,_d433,0;
-mov.b32 _r1439,26;@_p272 bra _L204;_L202: ld.b64 _d55,[_d954+136];ld.v2.b64 {_d56,_d57},[_d954+144];ld.v4.b32 {_r99,_r100,_r101,_r687},[_d42];mov.b64 _d474,2;
-atom.release.gpu.global.or.b64 _d473,[_d954],_d474;and.b64 _d475,_d473,2;setp.ne.b64 _p290,_d475,0;mov.b32 _r1439,26;@_p290 bra _L204;and.b64 _d476,_d473,1;setp.ne.b64 _p291,_d476,0;
-not.pred _p292,_p291;@_p292 bra _L205;mov.u64 _d963,%%globaltimer;ld.relaxed.gpu.global.u64 _d477,[_d954];and.b64 _d478,_d477,1;setp.ne.b64 _p293,_d478,0;not.pred _p294,_p293;@_p294 bra _L205;
-bra.uni _L206;_L205: mov.b64 _d490,3;atom.acquire.gpu.global.xor.b64 _d489,[_d954],_d490;{ .reg .b32 tmp; mov.b64 {tmp,_r102},_d489; }cvt.u32.u64 _r690,_d489;shr.u32 _r691,_r690,3;
-sub.s32 _r103,_r102,_r691;shr.u64 _d491,_d489,2;and.b64 _d492,_d491,1;setp.ne.b64 _p305,_d492,0;setp.eq.b32 _p306,_r691,0;or.pred _p307,_p305,_p306;mov.b32 _r1432,_r103;@_p307 bra _L207;bra.uni _L208;
-_L207: setp.eq.b32 _p338,_r1432,_r103;@_p338 bra _L209;and.b32 _r123,_r101,1;setp.eq.b32 _p339,_r123,0;@_p339 bra _L210;bra.uni _L211;_L210: fence.acq_rel.gpu;bra.uni _L212;_L213:
-setp.lt.s32 _p337,_r1430,0;@_p337 bra _L208;bra.uni _L207;_L208: .pragma "nounroll";add.s32 _r105,_r99,-1;and.b32 _r692,_r1432,_r105;shr.u32 _r693,_r692,5;mul.wide.u32 _d509,_r693,8;
-add.s64 _d494,_d55,_d509;ld.relaxed.gpu.global.u64 _d493,[_d494];add.s32 _r694,_r1432,32;and.b32 _r695,_r694,_r105;shr.u32 _r696,_r695,5;mul.wide.u32 _d510,_r696,8;add.s64 _d496,_d55,_d510;
-ld.relaxed.gpu.global.u64 _d495,[_d496];add.s32 _r697,_r1432,64;and.b32 _r698,_r697,_r105;shr.u32 _r699,_r698,5;mul.wide.u32 _d511,_r699,8;add.s64 _d498,_d55,_d511;
-ld.relaxed.gpu.global.u64 _d497,[_d498];add.s32 _r700,_r1432,96;and.b32 _r701,_r700,_r105;shr.u32 _r702,_r701,5;mul.wide.u32 _d512,_r702,8;add.s64 _d500,_d55,_d512;
-ld.relaxed.gpu.global.u64 _d499,[_d500];add.s32 _r703,_r1432,128;and.b32 _r704,_r703,_r105;shr.u32 _r705,_r704,5;mul.wide.u32 _d513,_r705,8;add.s64 _d502,_d55,_d513;
-ld.relaxed.gpu.global.u64 _d501,[_d502];add.s32 _r706,_r1432,160;and.b32 _r707,_r706,_r105;shr.u32 _r708,_r707,5;mul.wide.u32 _d514,_r708,8;add.s64 _d504,_d55,_d514;
-ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r709,_r1432,192;and.b32 _r710,_r709,_r105;shr.u32 _r711,_r710,5;mul.wide.u32 _d515,_r711,8;add.s64 _d506,_d55,_d515;
-ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r712,_r1432,224;and.b32 _r713,_r712,_r105;shr.u32 _r714,_r713,5;mul.wide.u32 _d516,_r714,8;add.s64 _d508,_d55,_d516;
-ld.relaxed.gpu.global.u64 _d507,[_d508];cvt.u32.u64 _r715,_d493;max.u32 _r113,_r99,32;and.b32 _r716,_r1432,_r113;setp.ne.b32 _p308,_r716,0;selp.b32 _r717,-1,0,_p308;xor.b32 _r718,_r715,_r717;
-and.b32 _r719,_r1432,31;shr.u32 _r720,_r718,_r719;not.b32 _r114,_r720;setp.eq.b32 _p309,_r114,0;mov.b32 _r1428,32;@_p309 bra _L214;add.s32 _r721,_r114,-1;not.b32 _r722,_r114;and.b32 _r723,_r722,_r721;
-popc.b32 _r1428,_r723;_L214: and.b32 _r112,_r1432,-32;add.s32 _r1432,_r1428,_r1432;sub.s32 _r724,_r1432,_r112;add.s32 _r725,_r724,-32;setp.lt.s32 _p310,_r725,0;@_p310 bra _L215;
-cvt.u32.u64 _r726,_d495;and.b32 _r727,_r1432,_r113;setp.ne.b32 _p311,_r727,0;selp.b32 _r728,-1,0,_p311;xor.b32 _r729,_r726,_r728;and.b32 _r730,_r1432,31;shr.u32 _r731,_r729,_r730;not.b32 _r116,_r731;
-setp.eq.b32 _p312,_r116,0;mov.b32 _r1431,32;@_p312 bra _L216;add.s32 _r732,_r116,-1;not.b32 _r733,_r116;and.b32 _r734,_r733,_r732;popc.b32 _r1431,_r734;_L216: add.s32 _r1432,_r1431,_r1432;_L215:
-sub.s32 _r735,_r1432,_r112;add.s32 _r736,_r735,-64;setp.lt.s32 _p313,_r736,0;@_p313 bra _L217;cvt.u32.u64 _r106,_d497;and.b32 _r737,_r1432,_r113;setp.ne.b32 _p314,_r737,0;selp.b32 _r738,-1,0,_p314;
-xor.b32 _r739,_r106,_r738;and.b32 _r740,_r1432,31;shr.u32 _r741,_r739,_r740;not.b32 _r117,_r741;setp.eq.b32 _p315,_r117,0;mov.b32 _r1433,32;@_p315 bra _L218;add.s32 _r742,_r117,-1;not.b32 _r743,_r117;
-and.b32 _r744,_r743,_r742;popc.b32 _r1433,_r744;_L218: add.s32 _r1432,_r1433,_r1432;_L217: sub.s32 _r745,_r1432,_r112;add.s32 _r746,_r745,-96;setp.lt.s32 _p316,_r746,0;@_p316 bra _L219;
-cvt.u32.u64 _r107,_d499;and.b32 _r747,_r1432,_r113;setp.ne.b32 _p317,_r747,0;selp.b32 _r748,-1,0,_p317;xor.b32 _r749,_r107,_r748;and.b32 _r750,_r1432,31;shr.u32 _r751,_r749,_r750;not.b32 _r118,_r751;
-setp.eq.b32 _p318,_r118,0;mov.b32 _r1434,32;@_p318 bra _L220;add.s32 _r752,_r118,-1;not.b32 _r753,_r118;and.b32 _r754,_r753,_r752;popc.b32 _r1434,_r754;_L220: add.s32 _r1432,_r1434,_r1432;_L219:
-sub.s32 _r755,_r1432,_r112;add.s32 _r756,_r755,-128;setp.lt.s32 _p319,_r756,0;@_p319 bra _L221;cvt.u32.u64 _r108,_d501;and.b32 _r757,_r1432,_r113;setp.ne.b32 _p320,_r757,0;selp.b32 _r758,-1,0,_p320;
-xor.b32 _r759,_r108,_r758;and.b32 _r760,_r1432,31;shr.u32 _r761,_r759,_r760;not.b32 _r119,_r761;setp.eq.b32 _p321,_r119,0;mov.b32 _r1435,32;@_p321 bra _L222;add.s32 _r762,_r119,-1;not.b32 _r763,_r119;
-and.b32 _r764,_r763,_r762;popc.b32 _r1435,_r764;_L222: add.s32 _r1432,_r1435,_r1432;_L221: sub.s32 _r765,_r1432,_r112;add.s32 _r766,_r765,-160;setp.lt.s32 _p322,_r766,0;@_p322 bra _L223;
-cvt.u32.u64 _r109,_d503;and.b32 _r767,_r1432,_r113;setp.ne.b32 _p323,_r767,0;selp.b32 _r768,-1,0,_p323;xor.b32 _r769,_r109,_r768;and.b32 _r770,_r1432,31;shr.u32 _r771,_r769,_r770;not.b32 _r120,_r771;
-setp.eq.b32 _p324,_r120,0;mov.b32 _r1436,32;@_p324 bra _L224;add.s32 _r772,_r120,-1;not.b32 _r773,_r120;and.b32 _r774,_r773,_r772;popc.b32 _r1436,_r774;_L224: add.s32 _r1432,_r1436,_r1432;_L223:
-sub.s32 _r775,_r1432,_r112;add.s32 _r776,_r775,-192;setp.lt.s32 _p325,_r776,0;@_p325 bra _L225;cvt.u32.u64 _r110,_d505;and.b32 _r777,_r1432,_r113;setp.ne.b32 _p326,_r777,0;selp.b32 _r778,-1,0,_p326;
-xor.b32 _r779,_r110,_r778;and.b32 _r780,_r1432,31;shr.u32 _r781,_r779,_r780;not.b32 _r121,_r781;setp.eq.b32 _p327,_r121,0;mov.b32 _r1437,32;@_p327 bra _L226;add.s32 _r782,_r121,-1;not.b32 _r783,_r121;
-and.b32 _r784,_r783,_r782;popc.b32 _r1437,_r784;_L226: add.s32 _r1432,_r1437,_r1432;_L225: sub.s32 _r785,_r1432,_r112;add.s32 _r786,_r785,-224;setp.lt.s32 _p328,_r786,0;@_p328 bra _L227;
-cvt.u32.u64 _r111,_d507;and.b32 _r787,_r1432,_r113;setp.ne.b32 _p329,_r787,0;selp.b32 _r788,-1,0,_p329;xor.b32 _r789,_r111,_r788;and.b32 _r790,_r1432,31;shr.u32 _r791,_r789,_r790;not.b32 _r122,_r791;
-setp.eq.b32 _p330,_r122,0;mov.b32 _r1438,32;@_p330 bra _L228;add.s32 _r792,_r122,-1;not.b32 _r793,_r122;and.b32 _r794,_r793,_r792;popc.b32 _r1438,_r794;_L228: add.s32 _r1432,_r1438,_r1432;_L227:
-add.s32 _r795,_r112,256;setp.ne.b32 _p331,_r1432,_r795;sub.s32 _r1430,_r1432,_r102;setp.lt.s32 _p332,_r1430,0;and.pred _p333,_p331,_p332;@_p333 bra _L229;bra.uni _L213;_L229: and.b32 _r796,_r1432,31;
-or.b32 _r797,_r796,32;mov.b64 _d520,1;shl.b64 _d519,_d520,_r797;and.b32 _r798,_r1432,_r105;shr.u32 _r799,_r798,5;mul.wide.u32 _d521,_r799,8;add.s64 _d518,_d55,_d521;
-atom.relaxed.gpu.global.or.b64 _d517,[_d518],_d519;and.b32 _r800,_r1432,_r113;setp.ne.b32 _p334,_r800,0;cvt.u32.u64 _r801,_d517;selp.b32 _r802,-1,0,_p334;xor.b32 _r803,_r801,_r802;
-shr.u32 _r804,_r803,_r796;not.b32 _r115,_r804;setp.eq.b32 _p335,_r115,0;mov.b32 _r1429,32;@_p335 bra _L230;add.s32 _r805,_r115,-1;not.b32 _r806,_r115;and.b32 _r807,_r806,_r805;popc.b32 _r1429,_r807;
-_L230: setp.eq.b32 _p336,_r1429,0;@_p336 bra _L207;add.s32 _r1432,_r1429,_r1432;sub.s32 _r1430,_r1432,_r102;bra.uni _L213;_L206: mov.b32 _r1427,0;bra.uni _L231;_L232:
-ld.relaxed.gpu.global.u64 _d484,[_d954];and.b64 _d485,_d484,1;setp.ne.b64 _p298,_d485,0;not.pred _p299,_p298;@_p299 bra _L205;_L231: .pragma "nounroll";mov.u64 _d58,%%globaltimer;
-sub.s64 _d59,_d58,_d963;ld.b64 _d479,[_d954+192];ld.b64 _d480,[_d479];shr.u64 _d481,_d480,3;setp.le.u64 _p295,_d59,_d481;@_p295 bra _L233;add.s32 _r1427,_r1427,1;setp.eq.b32 _p296,_r1427,8;
-mov.b64 _d963,_d58;@_p296 bra _L234;_L233: setp.gt.u64 _p297,_d59,32000;@_p297 bra _L235;bra.uni _L232;_L235: shr.u64 _d482,_d59,7;min.u64 _d483,_d482,4000;cvt.u32.u64 _r688,_d483;nanosleep.u32 _r688;
-bra.uni _L232;_L211: fence.acq_rel.sys;_L212: and.b32 _r809,_r1432,65535;prmt.b32 _r808,_r809,0,0x123U;st.relaxed.sys.global.u32 [_d56],_r808;setp.eq.b64 _p340,_d57,0;@_p340 bra _L209;
-@_p339 bra _L236;bra.uni _L237;_L236: fence.acq_rel.gpu;bra.uni _L238;_L237: fence.acq_rel.sys;_L238: shr.u32 _r810,_r808,8;prmt.b32 _r811,_r100,0,0x123U;shr.u32 _r812,_r811,8;cvt.u64.u32 _d523,_r812;
-shl.b64 _d524,_d523,32;cvt.u64.u32 _d525,_r810;or.b64 _d522,_d524,_d525;st.mmio.relaxed.sys.global.u64 [_d57],_d522;_L209: sub.s32 _r814,_r1432,_r103;mul.wide.u32 _d528,_r814,8;not.b64 _d529,_d528;
-mov.u32 _r813,%%lanemask_lt; shr.u32 _r813,_r813,31;cvt.u64.u32 _d530,_r813;or.b64 _d527,_d530,_d529;atom.release.gpu.global.add.u64 _d526,[_d954],_d527;bra.uni _L204;_L234:
-ld.relaxed.gpu.global.u64 _d964,[_d951];_L239: .pragma "nounroll";shr.u64 _d60,_d964,32;setp.ne.b64 _p300,_d60,0;@_p300 bra _L240;or.b64 _d486,_d964,25769803776;
-atom.release.gpu.global.cas.b64 _d61,[_d951],_d964,_d486;setp.eq.b64 _p304,_d61,_d964;mov.b32 _r1439,6;mov.b64 _d964,_d61;@_p304 bra _L241;bra.uni _L239;_L197: fence.acq_rel.sys;_L198:
-shr.u32 _r828,_r825,8;prmt.b32 _r829,_r96,0,0x123U;shr.u32 _r830,_r829,8;cvt.u64.u32 _d542,_r830;shl.b64 _d543,_d542,32;cvt.u64.u32 _d544,_r828;or.b64 _d541,_d543,_d544;
-st.mmio.relaxed.sys.global.u64 [_d50],_d541;_L195: shl.b64 _d547,_d40,3;not.b64 _d548,_d547;mov.u32 _r831,%%lanemask_lt; shr.u32 _r831,_r831,31;cvt.u64.u32 _d549,_r831;or.b64 _d546,_d549,_d548;
-atom.release.gpu.global.add.u64 _d545,[_d954],_d546;mov.b32 _r1439,26;bra.uni _L204;_L240: cvt.u32.u64 _r689,_d60;setp.gt.u64 _p301,_d964,111669149695;selp.b32 _r104,24,_r689,_p301;mov.b32 _r1439,7;
-setp.eq.b32 _p302,_r104,6;@_p302 bra _L241;setp.eq.b32 _p303,_r104,10;@_p303 bra _L241;mov.b32 _r1439,_r104;_L241: mov.b64 _d488,4;atom.relaxed.gpu.global.or.b64 _d487,[_d954],_d488;_L204:
-selp.b32 _r832,0,26,_p259;setp.eq.b32 _p345,_r1439,26;selp.b32 _r1441,_r832,_r1439,_p345;bra.uni _L162;_L170: mov.u64 _d556,%%globaltimer;sub.s64 _d559,_d556,_d419;setp.lt.u64 _p360,_d559,50000;
-@_p360 bra _L242;atom.relaxed.gpu.global.add.u64 _d557,[_d558],_d559;_L242: setp.gt.u32 _p359,_r1442,25;selp.b32 _r1488,24,_r1442,_p359;mov.pred _p677,-1;not.pred _p361,_p680;@_p361 bra _L97;
-mov.b32 _r844,-1;atom.relaxed.gpu.global.add.u32 _r843,[_d62],_r844;bra.uni _L97;_L129: ld.relaxed.gpu.global.u64 _d956,[_d951];_L243: .pragma "nounroll";shr.u64 _d30,_d956,32;
-setp.ne.b64 _p171,_d30,0;@_p171 bra _L244;or.b64 _d355,_d956,25769803776;atom.release.gpu.global.cas.b64 _d31,[_d951],_d956,_d355;setp.eq.b64 _p175,_d31,_d956;mov.b32 _r1416,6;mov.b64 _d956,_d31;
-@_p175 bra _L245;bra.uni _L243;_L244: cvt.u32.u64 _r458,_d30;setp.gt.u64 _p172,_d956,111669149695;selp.b32 _r64,24,_r458,_p172;mov.b32 _r1416,7;setp.eq.b32 _p173,_r64,6;@_p173 bra _L245;
-setp.eq.b32 _p174,_r64,10;@_p174 bra _L245;mov.b32 _r1416,_r64;_L245: mov.b64 _d357,4;atom.relaxed.gpu.global.or.b64 _d356,[_d954],_d357;bra.uni _L99;_L156: shr.u64 _d23,_d337,32;mov.b32 _r1443,3;
-setp.eq.b32 _p362,_r1488,8;setp.ne.b32 _p653,_r1488,0;@_p362 bra _L246;@_p653 bra _L247;or.b64 _d570,_d23,4294967296;add.s64 _d569,_d954,512;st.relaxed.gpu.global.u64 [_d569],_d570;mov.b32 _r1444,0;
-bra.uni _L248;_L246: ld.relaxed.gpu.global.u64 _d560,[_d954];and.b64 _d561,_d560,4;setp.eq.b64 _p363,_d561,0;@_p363 bra _L249;bra.uni _L247;_L249: @_p677 bra _L250;
-ld.acquire.gpu.global.u64 _d562,[_d951];ld.b64 _d564,[_d954+176];add.s64 _d563,_d564,60;ld.acquire.sys.global.u32 _r845,[_d563];prmt.b32 _r124,_r845,0,0x123U;and.b32 _r846,_r124,240;
-setp.ne.b32 _p364,_r846,208;mov.pred _p683,-1;@_p364 bra _L251;add.s64 _d565,_d564,52;ld.relaxed.sys.global.u32 _r847,[_d565];and.b32 _r848,_r847,-16777216;setp.eq.b32 _p683,_r848,-268435456;_L251:
-add.s32 _r849,_r124,65536;shr.u32 _r850,_r849,16;cvt.u32.u64 _r851,_d562;sub.s32 _r852,_r850,_r851;and.b32 _r853,_r852,65535;selp.b32 _r854,_r853,0,_p683;sub.s32 _r855,_r851,_r58;
-add.s32 _r856,_r855,_r854;setp.lt.s32 _p365,_r856,0;@_p365 bra _L247;_L250: add.s64 _d567,_d954,512;ld.relaxed.gpu.global.u64 _d566,[_d567];or.b64 _d568,_d23,4294967296;setp.eq.b64 _p366,_d566,_d568;
-selp.b32 _r1443,1,2,_p366;st.relaxed.gpu.global.u64 [_d567],_d568;_L247: setp.eq.b32 _p367,_r1443,2;mov.b32 _r1444,2;@_p367 bra _L248;add.s32 _r857,_r1488,-6;and.b32 _r858,_r857,-5;
-setp.eq.b32 _p368,_r858,0;mov.b32 _r1444,_r1443;@_p368 bra _L248;add.s64 _d571,_d954,548;mov.b32 _r859,1;st.relaxed.gpu.global.u32 [_d571],_r859;mov.b32 _r1444,_r1443;_L248: setp.eq.b32 _p369,_r1444,3;
-and.pred _p370,_p653,_p369;@_p370 bra _L252;max.u32 _r1403,_r1444,_r1403;not.pred _p371,_p676;and.pred _p676,_p129,_p371;bra.uni _L93;_L94: setp.eq.b32 _p375,_r1402,_r48;@_p375 bra _L75;
-add.s32 _r1402,_r1402,1;bra.uni _L91;_L252: setp.eq.b64 _p372,_d118,0;@_p372 bra _L76;ld.b64 _d65,[_d954+192];ld.b64 _d572,[_d65+96];setp.eq.b64 _p373,_d572,0;@_p373 bra _L76;add.s64 _d573,_d65,104;
-mov.b32 _r861,1;atom.relaxed.gpu.global.add.u32 _r860,[_d573],_r861;add.s32 _r125,_r860,1;and.b32 _r126,_r125,15;shl.b32 _r863,_r861,_r126;add.s64 _d587,_d65,108;
-atom.acquire.gpu.global.or.b32 _r862,[_d587],_r863;and.b32 _r864,_r863,_r862;setp.ne.b32 _p374,_r864,0;@_p374 bra _L76;ld.b64 _d588,[_d65+96];mul.wide.u32 _d589,_r126,64;add.s64 _d574,_d588,_d589;
-mov.b64 _d575,0;st.relaxed.sys.global.u64 [_d574],_d575;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d576,[_d954];shr.u64 _d581,_d576,32;ld.acquire.gpu.global.u64 _d577,[_d951];
-and.b64 _d579,_d577,4294967295;add.s64 _d578,_d574,40;st.relaxed.sys.global.u64 [_d578],_d579;add.s64 _d580,_d574,32;st.relaxed.sys.global.u64 [_d580],_d581;add.s64 _d582,_d574,24;
-st.relaxed.sys.global.u64 [_d582],_d575;add.s64 _d583,_d574,16;st.relaxed.sys.global.u64 [_d583],_d954;shl.b32 _r872,_r1488,16;or.b32 _r873,_r872,773;mov.u32 _r865,%%ctaid.x;mov.u32 _r866,%%ctaid.y;
-mov.u32 _r867,%%ctaid.z;mov.u32 _r868,%%nctaid.y;mad.lo.s32 _r874,_r868,_r867,_r866;mov.u32 _r869,%%nctaid.x;mad.lo.s32 _r875,_r874,_r869,_r865;cvt.u64.u32 _d590,_r875;shl.b64 _d591,_d590,32;
-cvt.u64.u32 _d592,_r873;or.b64 _d585,_d591,_d592;add.s64 _d584,_d574,8;st.relaxed.sys.global.u64 [_d584],_d585;cvt.u64.u32 _d586,_r125;st.release.sys.global.u64 [_d574],_d586;not.b32 _r871,_r863;
-atom.release.gpu.global.and.b32 _r870,[_d587],_r871;bra.uni _L76;_L78: add.s32 _r1384,_r1384,1;setp.eq.b32 _p127,_r1384,_r1;mov.b32 _r1488,_r249;@_p127 bra _L22;bra.uni _L23;_L22:
-setp.eq.b32 _p381,_r1488,26;@_p381 bra _L21;bra.uni _L19;_L21: cvt.u64.u32 _d6,_r208;shr.u64 _d10,_d985,2;add.s64 _d11,_d10,1;mov.b32 _r876,26;and.b64 _d950,_d5,4294967295;mov.b32 _r1488,_r876;
-@_p654 bra _L253;mov.b32 _r1488,_r876;@_p14 bra _L253;or.pred _p1,_p664,_p655;ld.b32 _d593,[_d2+8200];mad.lo.s64 _d594,_d950,_d6,_d593;shl.b64 _d66,_d594,3;mov.b32 _r1445,0;bra.uni _L254;_L255:
-setp.eq.b64 _p390,_d601,0;add.s64 _d608,_d601,_d66;selp.b64 _d612,0,_d608,_p390;atom.relaxed.sys.global.max.u64 _d611,[_d612],_d11;add.s64 _d613,_d598,512;mov.b64 _d614,0;
-st.relaxed.gpu.global.u64 [_d613],_d614;_L256: add.s32 _r1445,_r1445,1;setp.ne.b32 _p588,_r1445,_r1;mov.b32 _r1488,_r876;@_p588 bra _L254;bra.uni _L253;_L254: .pragma "nounroll";
-mul.wide.u32 _d604,_r1445,32;add.s64 _d605,_d4,_d604;ld.v2.b64 {_d597,_d67},[_d605+16];ld.relaxed.gpu.global.v2.u64 {_d595,_d596},[_d597];add.s64 _d600,_d597,16;
-ld.relaxed.gpu.global.v2.u64 {_d598,_d599},[_d600];add.s64 _d603,_d597,32;ld.relaxed.gpu.global.v2.u64 {_d601,_d602},[_d603];{ .reg .b32 tmp; mov.b64 {tmp,_r128},_d599; }setp.ne.b32 _p382,_r1445,0;
-@_p382 bra _L257;@_p1 bra _L258;bra.uni _L259;_L258: fence.acq_rel.sys;bra.uni _L257;_L259: fence.acq_rel.gpu;_L257: and.b64 _d606,_d595,7;setp.eq.b64 _p383,_d606,0;cvt.u32.u64 _r877,_d67;
-shr.u32 _r878,_r128,7;shl.b32 _r879,_r877,1;setp.eq.b32 _p384,_r878,_r879;setp.ge.u64 _p385,_d596,_d66;sub.s64 _d607,_d596,_d66;setp.gt.u64 _p386,_d607,7;and.pred _p387,_p385,_p386;
-and.pred _p388,_p387,_p384;and.pred _p389,_p388,_p383;mov.b32 _r1488,8;@_p389 bra _L260;bra.uni _L253;_L260: @_p656 bra _L261;bra.uni _L262;_L261: add.s64 _d610,_d598,384;
-ld.relaxed.gpu.global.u64 _d609,[_d610];{ .reg .b32 tmp; mov.b64 {tmp,_r880},_d609; }setp.gt.u64 _p391,_d609,111669149695;selp.b32 _r129,24,_r880,_p391;setp.eq.b32 _p392,_r129,0;@_p392 bra _L263;
-mov.b32 _r1488,7;setp.eq.b32 _p393,_r129,10;@_p393 bra _L264;setp.ne.b32 _p394,_r129,6;@_p394 bra _L265;bra.uni _L264;_L265: mov.b32 _r1488,_r129;bra.uni _L264;_L263: mov.b32 _r1488,26;_L264:
-setp.eq.b32 _p395,_r1488,26;@_p395 bra _L262;bra.uni _L253;_L262: and.b32 _r881,_r128,2;setp.eq.b32 _p396,_r881,0;@_p396 bra _L266;bra.uni _L255;_L266: add.s64 _d615,_d598,256;
-ld.relaxed.gpu.global.u32 _r882,[_d615];add.s32 _r130,_r882,1;setp.lt.u32 _p397,_r130,2;ld.b32 _r883,[_d598+168];and.b32 _r884,_r883,1;setp.ne.b32 _p398,_r884,0;@_p398 bra _L267;fence.acq_rel.sys;
-_L267: selp.b32 _r131,1,3,_p397;add.s64 _d616,_d598,128;ld.global.v4.u32 {_r885,_r886,_r887,_r888},[_d616];add.s64 _d617,_d598,144;ld.global.v4.u32 {_r889,_r890,_r891,_r892},[_d617];
-add.s64 _d618,_d598,160;ld.global.v4.u32 {_r135,_r136,_r137,_r893},[_d618];cvt.u64.u32 _d623,_r885;cvt.u64.u32 _d624,_r886;shl.b64 _d625,_d624,32;or.b64 _d965,_d625,_d623;cvt.u64.u32 _d626,_r887;
-cvt.u64.u32 _d627,_r888;shl.b64 _d628,_d627,32;or.b64 _d74,_d628,_d626;cvt.u64.u32 _d629,_r889;cvt.u64.u32 _d630,_r890;shl.b64 _d631,_d630,32;or.b64 _d75,_d631,_d629;cvt.u64.u32 _d632,_r891;
-cvt.u64.u32 _d633,_r892;shl.b64 _d634,_d633,32;or.b64 _d76,_d634,_d632;cvt.u64.u32 _d69,_r131;mul.lo.s64 _d70,_d69,4294967304;mov.u32 _r894,%%lanemask_lt; shr.u32 _r894,_r894,31;
-cvt.u64.u32 _d71,_r894;or.b64 _d620,_d70,_d71;atom.relaxed.gpu.global.add.u64 _d619,[_d598],_d620;add.s64 _d622,_d598,384;ld.acquire.gpu.global.u64 _d621,[_d622];
-{ .reg .b32 tmp; mov.b64 {tmp,_r132},_d619; }setp.gt.u64 _p399,_d621,4294967295;cvt.u32.u64 _r895,_d621;sub.s32 _r896,_r132,_r135;add.s32 _r134,_r896,_r131;sub.s32 _r897,_r895,_r134;
-setp.lt.s32 _p400,_r897,0;or.pred _p4,_p399,_p400;mov.b32 _r1446,0;not.pred _p401,_p4;@_p401 bra _L268;mov.b32 _r1447,0;mov.b64 _d966,100000;_L269: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d635,[_d598];cvt.u32.u64 _r898,_d635;shr.u32 _r899,_r898,3;setp.ne.b32 _p402,_r899,0;{ .reg .b32 tmp; mov.b64 {tmp,_r900},_d635; }sub.s32 _r901,_r900,_r899;
-and.b32 _r902,_r901,31;setp.eq.b32 _p403,_r902,0;selp.b32 _r903,-31,0,_p403;selp.b32 _r904,_r903,0,_p402;add.s32 _r905,_r134,_r899;sub.s32 _r906,_r900,_r905;add.s32 _r907,_r906,_r904;
-setp.gt.s32 _p404,_r907,-1;mov.b32 _r1460,26;@_p404 bra _L270;ld.b64 _d77,[_d598+136];ld.v2.b64 {_d78,_d79},[_d598+144];ld.v4.b32 {_r138,_r139,_r140,_r908},[_d598+160];mov.b64 _d637,2;
-atom.release.gpu.global.or.b64 _d636,[_d598],_d637;and.b64 _d638,_d636,2;setp.ne.b64 _p405,_d638,0;@_p405 bra _L270;and.b64 _d639,_d636,1;setp.ne.b64 _p406,_d639,0;not.pred _p407,_p406;
-@_p407 bra _L271;mov.u64 _d967,%%globaltimer;ld.relaxed.gpu.global.u64 _d640,[_d598];and.b64 _d641,_d640,1;setp.ne.b64 _p408,_d641,0;not.pred _p409,_p408;@_p409 bra _L271;bra.uni _L272;_L271:
-mov.b64 _d653,3;atom.acquire.gpu.global.xor.b64 _d652,[_d598],_d653;{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d652; }cvt.u32.u64 _r911,_d652;shr.u32 _r912,_r911,3;sub.s32 _r142,_r141,_r912;
-shr.u64 _d654,_d652,2;and.b64 _d655,_d654,1;setp.ne.b64 _p420,_d655,0;setp.eq.b32 _p421,_r912,0;or.pred _p422,_p420,_p421;mov.b32 _r1453,_r142;@_p422 bra _L273;bra.uni _L274;_L273:
-setp.eq.b32 _p453,_r1453,_r142;@_p453 bra _L275;and.b32 _r162,_r140,1;setp.eq.b32 _p454,_r162,0;@_p454 bra _L276;bra.uni _L277;_L276: fence.acq_rel.gpu;bra.uni _L278;_L279: setp.eq.b32 _p451,_r1450,0;
-@_p451 bra _L273;add.s32 _r1453,_r1450,_r1453;sub.s32 _r1451,_r1453,_r141;_L280: setp.lt.s32 _p452,_r1451,0;@_p452 bra _L274;bra.uni _L273;_L274: .pragma "nounroll";add.s32 _r144,_r138,-1;
-and.b32 _r913,_r1453,_r144;shr.u32 _r914,_r913,5;mul.wide.u32 _d672,_r914,8;add.s64 _d657,_d77,_d672;ld.relaxed.gpu.global.u64 _d656,[_d657];add.s32 _r915,_r1453,32;and.b32 _r916,_r915,_r144;
-shr.u32 _r917,_r916,5;mul.wide.u32 _d673,_r917,8;add.s64 _d659,_d77,_d673;ld.relaxed.gpu.global.u64 _d658,[_d659];add.s32 _r918,_r1453,64;and.b32 _r919,_r918,_r144;shr.u32 _r920,_r919,5;
-mul.wide.u32 _d674,_r920,8;add.s64 _d661,_d77,_d674;ld.relaxed.gpu.global.u64 _d660,[_d661];add.s32 _r921,_r1453,96;and.b32 _r922,_r921,_r144;shr.u32 _r923,_r922,5;mul.wide.u32 _d675,_r923,8;
-add.s64 _d663,_d77,_d675;ld.relaxed.gpu.global.u64 _d662,[_d663];add.s32 _r924,_r1453,128;and.b32 _r925,_r924,_r144;shr.u32 _r926,_r925,5;mul.wide.u32 _d676,_r926,8;add.s64 _d665,_d77,_d676;
-ld.relaxed.gpu.global.u64 _d664,[_d665];add.s32 _r927,_r1453,160;and.b32 _r928,_r927,_r144;shr.u32 _r929,_r928,5;mul.wide.u32 _d677,_r929,8;add.s64 _d667,_d77,_d677;
-ld.relaxed.gpu.global.u64 _d666,[_d667];add.s32 _r930,_r1453,192;and.b32 _r931,_r930,_r144;shr.u32 _r932,_r931,5;mul.wide.u32 _d678,_r932,8;add.s64 _d669,_d77,_d678;
-ld.relaxed.gpu.global.u64 _d668,[_d669];add.s32 _r933,_r1453,224;and.b32 _r934,_r933,_r144;shr.u32 _r935,_r934,5;mul.wide.u32 _d679,_r935,8;add.s64 _d671,_d77,_d679;
-ld.relaxed.gpu.global.u64 _d670,[_d671];cvt.u32.u64 _r936,_d656;max.u32 _r152,_r138,32;and.b32 _r937,_r1453,_r152;setp.ne.b32 _p423,_r937,0;selp.b32 _r938,-1,0,_p423;xor.b32 _r939,_r936,_r938;
-and.b32 _r940,_r1453,31;shr.u32 _r941,_r939,_r940;not.b32 _r153,_r941;setp.eq.b32 _p424,_r153,0;mov.b32 _r1449,32;@_p424 bra _L281;add.s32 _r942,_r153,-1;not.b32 _r943,_r153;and.b32 _r944,_r943,_r942;
-popc.b32 _r1449,_r944;_L281: and.b32 _r151,_r1453,-32;add.s32 _r1453,_r1449,_r1453;sub.s32 _r945,_r1453,_r151;add.s32 _r946,_r945,-32;setp.lt.s32 _p425,_r946,0;@_p425 bra _L282;
-cvt.u32.u64 _r947,_d658;and.b32 _r948,_r1453,_r152;setp.ne.b32 _p426,_r948,0;selp.b32 _r949,-1,0,_p426;xor.b32 _r950,_r947,_r949;and.b32 _r951,_r1453,31;shr.u32 _r952,_r950,_r951;not.b32 _r155,_r952;
-setp.eq.b32 _p427,_r155,0;mov.b32 _r1452,32;@_p427 bra _L283;add.s32 _r953,_r155,-1;not.b32 _r954,_r155;and.b32 _r955,_r954,_r953;popc.b32 _r1452,_r955;_L283: add.s32 _r1453,_r1452,_r1453;_L282:
-sub.s32 _r956,_r1453,_r151;add.s32 _r957,_r956,-64;setp.lt.s32 _p428,_r957,0;@_p428 bra _L284;cvt.u32.u64 _r145,_d660;and.b32 _r958,_r1453,_r152;setp.ne.b32 _p429,_r958,0;selp.b32 _r959,-1,0,_p429;
-xor.b32 _r960,_r145,_r959;and.b32 _r961,_r1453,31;shr.u32 _r962,_r960,_r961;not.b32 _r156,_r962;setp.eq.b32 _p430,_r156,0;mov.b32 _r1454,32;@_p430 bra _L285;add.s32 _r963,_r156,-1;not.b32 _r964,_r156;
-and.b32 _r965,_r964,_r963;popc.b32 _r1454,_r965;_L285: add.s32 _r1453,_r1454,_r1453;_L284: sub.s32 _r966,_r1453,_r151;add.s32 _r967,_r966,-96;setp.lt.s32 _p431,_r967,0;@_p431 bra _L286;
-cvt.u32.u64 _r146,_d662;and.b32 _r968,_r1453,_r152;setp.ne.b32 _p432,_r968,0;selp.b32 _r969,-1,0,_p432;xor.b32 _r970,_r146,_r969;and.b32 _r971,_r1453,31;shr.u32 _r972,_r970,_r971;not.b32 _r157,_r972;
-setp.eq.b32 _p433,_r157,0;mov.b32 _r1455,32;@_p433 bra _L287;add.s32 _r973,_r157,-1;not.b32 _r974,_r157;and.b32 _r975,_r974,_r973;popc.b32 _r1455,_r975;_L287: add.s32 _r1453,_r1455,_r1453;_L286:
-sub.s32 _r976,_r1453,_r151;add.s32 _r977,_r976,-128;setp.lt.s32 _p434,_r977,0;@_p434 bra _L288;cvt.u32.u64 _r147,_d664;and.b32 _r978,_r1453,_r152;setp.ne.b32 _p435,_r978,0;selp.b32 _r979,-1,0,_p435;
-xor.b32 _r980,_r147,_r979;and.b32 _r981,_r1453,31;shr.u32 _r982,_r980,_r981;not.b32 _r158,_r982;setp.eq.b32 _p436,_r158,0;mov.b32 _r1456,32;@_p436 bra _L289;add.s32 _r983,_r158,-1;not.b32 _r984,_r158;
-and.b32 _r985,_r984,_r983;popc.b32 _r1456,_r985;_L289: add.s32 _r1453,_r1456,_r1453;_L288: sub.s32 _r986,_r1453,_r151;add.s32 _r987,_r986,-160;setp.lt.s32 _p437,_r987,0;@_p437 bra _L290;
-cvt.u32.u64 _r148,_d666;and.b32 _r988,_r1453,_r152;setp.ne.b32 _p438,_r988,0;selp.b32 _r989,-1,0,_p438;xor.b32 _r990,_r148,_r989;and.b32 _r991,_r1453,31;shr.u32 _r992,_r990,_r991;not.b32 _r159,_r992;
-setp.eq.b32 _p439,_r159,0;mov.b32 _r1457,32;@_p439 bra _L291;add.s32 _r993,_r159,-1;not.b32 _r994,_r159;and.b32 _r995,_r994,_r993;popc.b32 _r1457,_r995;_L291: add.s32 _r1453,_r1457,_r1453;_L290:
-sub.s32 _r996,_r1453,_r151;add.s32 _r997,_r996,-192;setp.lt.s32 _p440,_r997,0;@_p440 bra _L292;cvt.u32.u64 _r149,_d668;and.b32 _r998,_r1453,_r152;setp.ne.b32 _p441,_r998,0;selp.b32 _r999,-1,0,_p441;
-xor.b32 _r1000,_r149,_r999;and.b32 _r1001,_r1453,31;shr.u32 _r1002,_r1000,_r1001;not.b32 _r160,_r1002;setp.eq.b32 _p442,_r160,0;mov.b32 _r1458,32;@_p442 bra _L293;add.s32 _r1003,_r160,-1;
-not.b32 _r1004,_r160;and.b32 _r1005,_r1004,_r1003;popc.b32 _r1458,_r1005;_L293: add.s32 _r1453,_r1458,_r1453;_L292: sub.s32 _r1006,_r1453,_r151;add.s32 _r1007,_r1006,-224;setp.lt.s32 _p443,_r1007,0;
-@_p443 bra _L294;cvt.u32.u64 _r150,_d670;and.b32 _r1008,_r1453,_r152;setp.ne.b32 _p444,_r1008,0;selp.b32 _r1009,-1,0,_p444;xor.b32 _r1010,_r150,_r1009;and.b32 _r1011,_r1453,31;
-shr.u32 _r1012,_r1010,_r1011;not.b32 _r161,_r1012;setp.eq.b32 _p445,_r161,0;mov.b32 _r1459,32;@_p445 bra _L295;add.s32 _r1013,_r161,-1;not.b32 _r1014,_r161;and.b32 _r1015,_r1014,_r1013;
-popc.b32 _r1459,_r1015;_L295: add.s32 _r1453,_r1459,_r1453;_L294: add.s32 _r1016,_r151,256;setp.ne.b32 _p446,_r1453,_r1016;sub.s32 _r1451,_r1453,_r141;setp.lt.s32 _p447,_r1451,0;
-and.pred _p448,_p446,_p447;@_p448 bra _L296;bra.uni _L280;_L296: and.b32 _r1017,_r1453,31;or.b32 _r1018,_r1017,32;mov.b64 _d683,1;shl.b64 _d682,_d683,_r1018;and.b32 _r1019,_r1453,_r144;
-shr.u32 _r1020,_r1019,5;mul.wide.u32 _d684,_r1020,8;add.s64 _d681,_d77,_d684;atom.relaxed.gpu.global.or.b64 _d680,[_d681],_d682;and.b32 _r1021,_r1453,_r152;setp.ne.b32 _p449,_r1021,0;
-cvt.u32.u64 _r1022,_d680;selp.b32 _r1023,-1,0,_p449;xor.b32 _r1024,_r1022,_r1023;shr.u32 _r1025,_r1024,_r1017;not.b32 _r154,_r1025;setp.eq.b32 _p450,_r154,0;mov.b32 _r1450,32;@_p450 bra _L279;
-add.s32 _r1026,_r154,-1;not.b32 _r1027,_r154;and.b32 _r1028,_r1027,_r1026;popc.b32 _r1450,_r1028;bra.uni _L279;_L272: mov.b32 _r1448,0;bra.uni _L297;_L298: ld.relaxed.gpu.global.u64 _d647,[_d598];
-and.b64 _d648,_d647,1;setp.ne.b64 _p413,_d648,0;not.pred _p414,_p413;@_p414 bra _L271;_L297: .pragma "nounroll";mov.u64 _d80,%%globaltimer;sub.s64 _d81,_d80,_d967;ld.b64 _d642,[_d598+192];
-ld.b64 _d643,[_d642];shr.u64 _d644,_d643,3;setp.le.u64 _p410,_d81,_d644;@_p410 bra _L299;add.s32 _r1448,_r1448,1;setp.eq.b32 _p411,_r1448,8;mov.b64 _d967,_d80;@_p411 bra _L300;_L299:
-setp.gt.u64 _p412,_d81,32000;@_p412 bra _L301;bra.uni _L298;_L301: shr.u64 _d645,_d81,7;min.u64 _d646,_d645,4000;cvt.u32.u64 _r909,_d646;nanosleep.u32 _r909;bra.uni _L298;_L277: fence.acq_rel.sys;
-_L278: and.b32 _r1030,_r1453,65535;prmt.b32 _r1029,_r1030,0,0x123U;st.relaxed.sys.global.u32 [_d78],_r1029;setp.eq.b64 _p455,_d79,0;@_p455 bra _L275;@_p454 bra _L302;bra.uni _L303;_L302:
-fence.acq_rel.gpu;bra.uni _L304;_L303: fence.acq_rel.sys;_L304: shr.u32 _r1031,_r1029,8;prmt.b32 _r1032,_r139,0,0x123U;shr.u32 _r1033,_r1032,8;cvt.u64.u32 _d686,_r1033;shl.b64 _d687,_d686,32;
-cvt.u64.u32 _d688,_r1031;or.b64 _d685,_d687,_d688;st.mmio.relaxed.sys.global.u64 [_d79],_d685;_L275: sub.s32 _r1034,_r1453,_r142;mul.wide.u32 _d691,_r1034,8;not.b64 _d692,_d691;
-or.b64 _d690,_d692,_d71;atom.release.gpu.global.add.u64 _d689,[_d598],_d690;_L270: mov.u64 _d693,%%globaltimer;ld.b64 _d84,[_d598+192];mov.pred _p684,0;_L305: .pragma "nounroll";
-setp.ne.b32 _p456,_r1460,26;mov.b32 _r1463,_r1460;@_p456 bra _L306;ld.acquire.gpu.global.u64 _d971,[_d622];setp.gt.u64 _p457,_d971,4294967295;cvt.u32.u64 _r1035,_d971;sub.s32 _r1461,_r1035,_r134;
-setp.gt.s32 _p458,_r1461,-1;or.pred _p459,_p457,_p458;@_p459 bra _L307;ld.b32 _r1036,[_d598+168];and.b32 _r163,_r1036,1;setp.eq.b32 _p460,_r163,0;add.s64 _d701,_d598,528;@_p460 bra _L308;
-bra.uni _L309;_L308: ld.b64 _d85,[_d598+176];add.s64 _d694,_d85,60;ld.acquire.sys.global.u32 _r1040,[_d694];prmt.b32 _r164,_r1040,0,0x123U;and.b32 _r1041,_r164,240;setp.ne.b32 _p463,_r1041,208;
-@_p463 bra _L310;add.s64 _d699,_d85,52;ld.relaxed.sys.global.u32 _r1043,[_d699];ld.b64 _d86,[_d598+248];setp.eq.b64 _p465,_d86,0;@_p465 bra _L311;ld.acquire.sys.global.u32 _r1045,[_d86];
-setp.ne.b32 _p466,_r1045,0;mov.b64 _d969,34359738368;@_p466 bra _L312;_L311: shr.u32 _r1044,_r1043,24;cvt.u16.u32 _s3,_r1044;add.s16 _s16,_s3,-18;setp.lt.u16 _p467,_s16,2;@_p467 bra _L313;
-mov.b64 _d969,34359738368;setp.eq.b16 _p468,_s3,240;@_p468 bra _L312;setp.ne.b16 _p469,_s3,21;@_p469 bra _L314;bra.uni _L312;_L314: mov.b64 _d969,30064771072;bra.uni _L312;_L309:
-ld.relaxed.gpu.global.u32 _r1037,[_d701];setp.eq.b32 _p461,_r1037,0;@_p461 bra _L315;bra.uni _L316;_L315: mov.b32 _r1039,1;atom.relaxed.gpu.global.or.b32 _r1038,[_d701],_r1039;
-setp.eq.b32 _p462,_r1038,0;@_p462 bra _L308;bra.uni _L316;_L310: add.s32 _r1042,_r164,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r1042; }cvt.u16.u64 _s14,_d971;setp.eq.b16 _p464,_s13,_s14;
-@_p464 bra _L317;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d695,_s15;add.s64 _d696,_d971,_d695;and.b64 _d698,_d696,4294967295;atom.release.gpu.global.cas.b64 _d697,[_d622],_d971,_d698;bra.uni _L317;_L313:
-mov.b64 _d969,38654705664;_L312: ld.relaxed.gpu.global.u64 _d970,[_d622];_L318: .pragma "nounroll";setp.gt.u64 _p470,_d970,4294967295;@_p470 bra _L317;or.b64 _d700,_d970,_d969;
-atom.release.gpu.global.cas.b64 _d87,[_d622],_d970,_d700;setp.eq.b64 _p471,_d87,_d970;mov.b64 _d970,_d87;@_p471 bra _L317;bra.uni _L318;_L317: @_p460 bra _L316;mov.b32 _r1046,0;
-st.relaxed.gpu.global.u32 [_d701],_r1046;_L316: ld.acquire.gpu.global.u64 _d971,[_d622];cvt.u32.u64 _r1047,_d971;sub.s32 _r1461,_r1047,_r134;_L307: setp.lt.u64 _p472,_d971,4294967296;
-setp.lt.s32 _p473,_r1461,0;mov.b32 _r1463,26;and.pred _p474,_p472,_p473;@_p474 bra _L306;{ .reg .b32 tmp; mov.b64 {tmp,_r1048},_d971; }setp.gt.u64 _p475,_d971,111669149695;
-selp.b32 _r165,24,_r1048,_p475;mov.b32 _r1462,7;setp.eq.b32 _p476,_r165,10;@_p476 bra _L319;setp.eq.b32 _p477,_r165,6;@_p477 bra _L319;setp.ne.b32 _p478,_r165,0;@_p478 bra _L320;mov.b32 _r1462,26;
-bra.uni _L319;_L320: mov.b32 _r1462,_r165;_L319: setp.eq.b32 _p479,_r1462,26;selp.b32 _r1463,0,_r1462,_p479;_L306: setp.ne.b32 _p480,_r1463,26;or.pred _p481,_p684,_p480;selp.b32 _r1464,_r1463,6,_p480;
-@_p481 bra _L321;mov.u64 _d702,%%globaltimer;sub.s64 _d88,_d702,_d693;min.u64 _d703,_d966,3000;setp.gt.u64 _p482,_d703,_d88;@_p482 bra _L322;shr.u64 _d704,_d702,17;cvt.u32.u64 _r1049,_d704;
-or.b32 _r1053,_r1049,1;add.s64 _d705,_d84,32;ld.relaxed.gpu.global.u32 _r1052,[_d705];sub.s32 _r1050,_r1052,_r1053;setp.lt.u32 _p483,_r1050,3;@_p483 bra _L322;setp.ne.b32 _p484,_r1052,0;
-@_p484 bra _L323;bra.uni _L324;_L323: atom.relaxed.gpu.global.cas.b32 _r1051,[_d705],_r1052,_r1053;setp.eq.b32 _p485,_r1051,_r1052;@_p485 bra _L324;bra.uni _L322;_L324: ld.b64 _d89,[_d84+24];
-setp.eq.b64 _p486,_d89,0;mov.pred _p685,0;@_p486 bra _L325;ld.relaxed.sys.global.u32 _r1054,[_d89];setp.ne.b32 _p685,_r1054,0;_L325: setp.eq.b32 _p487,_r1052,0;xor.pred _p488,_p487,_p685;
-not.pred _p489,_p488;@_p489 bra _L326;selp.b32 _r1055,0,_r1053,_p685;st.relaxed.gpu.global.u32 [_d705],_r1055;_L326: mov.b32 _r1464,10;@_p685 bra _L321;_L322: setp.ge.u64 _p684,_d88,_d966;
-setp.lt.u64 _p490,_d88,32001;@_p490 bra _L305;shr.u64 _d706,_d88,7;min.u64 _d707,_d706,4000;cvt.u32.u64 _r1056,_d707;nanosleep.u32 _r1056;bra.uni _L305;_L321: mov.u64 _d708,%%globaltimer;
-sub.s64 _d711,_d708,_d693;setp.lt.u64 _p492,_d711,50000;@_p492 bra _L327;add.s64 _d710,_d598,520;atom.relaxed.gpu.global.add.u64 _d709,[_d710],_d711;_L327: setp.gt.u32 _p491,_r1464,25;
-selp.b32 _r1468,24,_r1464,_p491;setp.eq.b32 _p493,_r1468,0;mov.b32 _r1446,0;@_p493 bra _L328;ld.b64 _d712,[_d598+184];setp.eq.b64 _p494,_d712,0;mov.b32 _r1466,0;mov.b32 _r1465,_r1466;@_p494 bra _L329;
-ld.relaxed.sys.global.u32 _r1465,[_d712];_L329: ld.b64 _d713,[_d598+192];ld.b64 _d714,[_d713+8];setp.eq.b64 _p495,_d714,0;@_p495 bra _L330;ld.relaxed.sys.global.u32 _r1057,[_d714];
-shl.b32 _r1058,_r1057,4;and.b32 _r1466,_r1058,65520;_L330: ld.acquire.gpu.global.u64 _d715,[_d622];cvt.u32.u64 _r1059,_d715;add.s32 _r1060,_r1465,_r1059;shl.b32 _r1061,_r1060,17;
-or.b32 _r1062,_r1061,_r1466;or.b32 _r1467,_r1062,65536;xor.b32 _r1063,_r1467,_r1447;setp.gt.u32 _p496,_r1063,65535;@_p496 bra _L331;setp.gt.u32 _p497,_r1063,15;or.pred _p498,_p495,_p497;
-and.b32 _r1064,_r1447,15;selp.b32 _r1065,1,0,_p498;add.s32 _r1066,_r1064,_r1065;or.b32 _r1467,_r1066,_r1467;_L331: shr.u32 _r1067,_r1467,3;and.b32 _r1068,_r1067,1;setp.ne.b32 _p499,_r1068,0;
-setp.ne.b32 _p500,_r1468,6;or.pred _p501,_p500,_p499;ld.b64 _d90,[_d598+192];@_p501 bra _L332;ld.b64 _d716,[_d90];shr.u64 _d966,_d716,3;mov.b32 _r1447,_r1467;bra.uni _L269;_L300:
-ld.relaxed.gpu.global.u64 _d968,[_d622];_L333: .pragma "nounroll";shr.u64 _d82,_d968,32;setp.ne.b64 _p415,_d82,0;@_p415 bra _L334;or.b64 _d649,_d968,25769803776;
-atom.release.gpu.global.cas.b64 _d83,[_d622],_d968,_d649;setp.eq.b64 _p419,_d83,_d968;mov.b32 _r1460,6;mov.b64 _d968,_d83;@_p419 bra _L335;bra.uni _L333;_L334: cvt.u32.u64 _r910,_d82;
-setp.gt.u64 _p416,_d968,111669149695;selp.b32 _r143,24,_r910,_p416;mov.b32 _r1460,7;setp.eq.b32 _p417,_r143,6;@_p417 bra _L335;setp.eq.b32 _p418,_r143,10;@_p418 bra _L335;mov.b32 _r1460,_r143;_L335:
-mov.b64 _d651,4;atom.relaxed.gpu.global.or.b64 _d650,[_d598],_d651;bra.uni _L270;_L332: ld.b64 _d717,[_d90+96];setp.eq.b64 _p502,_d717,0;@_p502 bra _L336;add.s64 _d718,_d90,104;mov.b32 _r1070,1;
-atom.relaxed.gpu.global.add.u32 _r1069,[_d718],_r1070;add.s32 _r166,_r1069,1;and.b32 _r167,_r166,15;shl.b32 _r1072,_r1070,_r167;add.s64 _d732,_d90,108;
-atom.acquire.gpu.global.or.b32 _r1071,[_d732],_r1072;and.b32 _r1073,_r1072,_r1071;setp.ne.b32 _p503,_r1073,0;@_p503 bra _L336;ld.b64 _d733,[_d90+96];mul.wide.u32 _d734,_r167,64;
-add.s64 _d719,_d733,_d734;mov.b64 _d720,0;st.relaxed.sys.global.u64 [_d719],_d720;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d721,[_d598];shr.u64 _d726,_d721,32;
-ld.acquire.gpu.global.u64 _d722,[_d622];and.b64 _d724,_d722,4294967295;add.s64 _d723,_d719,40;st.relaxed.sys.global.u64 [_d723],_d724;add.s64 _d725,_d719,32;st.relaxed.sys.global.u64 [_d725],_d726;
-add.s64 _d727,_d719,24;st.relaxed.sys.global.u64 [_d727],_d720;add.s64 _d728,_d719,16;st.relaxed.sys.global.u64 [_d728],_d598;shl.b32 _r1081,_r1468,16;or.b32 _r1082,_r1081,774;
-mov.u32 _r1074,%%ctaid.x;mov.u32 _r1075,%%ctaid.y;mov.u32 _r1076,%%ctaid.z;mov.u32 _r1077,%%nctaid.y;mad.lo.s32 _r1083,_r1077,_r1076,_r1075;mov.u32 _r1078,%%nctaid.x;
-mad.lo.s32 _r1084,_r1083,_r1078,_r1074;cvt.u64.u32 _d735,_r1084;shl.b64 _d736,_d735,32;cvt.u64.u32 _d737,_r1082;or.b64 _d730,_d736,_d737;add.s64 _d729,_d719,8;st.relaxed.sys.global.u64 [_d729],_d730;
-cvt.u64.u32 _d731,_r166;st.release.sys.global.u64 [_d719],_d731;not.b32 _r1080,_r1072;atom.release.gpu.global.and.b32 _r1079,[_d732],_r1080;_L336: ld.relaxed.gpu.global.u64 _d972,[_d622];_L337:
-.pragma "nounroll";shr.u64 _d91,_d972,32;setp.ne.b64 _p504,_d91,0;@_p504 bra _L338;cvt.u64.u32 _d739,_r1468;shl.b64 _d740,_d739,32;or.b64 _d738,_d972,_d740;
-atom.release.gpu.global.cas.b64 _d92,[_d622],_d972,_d738;setp.eq.b64 _p508,_d92,_d972;mov.b64 _d972,_d92;@_p508 bra _L339;bra.uni _L337;_L338: cvt.u32.u64 _r1085,_d91;
-setp.gt.u64 _p505,_d972,111669149695;selp.b32 _r168,24,_r1085,_p505;mov.b32 _r1468,7;setp.eq.b32 _p506,_r168,6;@_p506 bra _L339;setp.eq.b32 _p507,_r168,10;@_p507 bra _L339;mov.b32 _r1468,_r168;_L339:
-mov.b64 _d742,4;atom.relaxed.gpu.global.or.b64 _d741,[_d598],_d742;mov.b32 _r1446,_r1468;_L328: ld.v2.b64 {_d965,_d74},[_d598+128];ld.v2.b64 {_d75,_d76},[_d598+144];
-ld.v4.b32 {_r135,_r136,_r137,_r1086},[_d598+160];_L268: add.s32 _r133,_r131,_r132;setp.gt.u32 _p509,_r1446,25;selp.b32 _r1474,24,_r1446,_p509;setp.eq.b32 _p510,_r1474,0;mov.pred _p686,0;
-@_p510 bra _L340;bra.uni _L341;_L340: cvt.u32.u64 _r127,_d599;add.s64 _d68,_d595,_d66;shl.b32 _r1369,_r136,8;add.s32 _r1470,_r135,-1;cvt.u32.u64 _r1372,_d11;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1373},_d11; }cvt.u32.u64 _r1374,_d68;{ .reg .b32 tmp; mov.b64 {tmp,_r1375},_d68; }prmt.b32 _r1376,_r127,0,0x123U;@_p397 bra _L342;bra.uni _L343;_L342: mov.b32 _r1471,0;
-_L344: add.s32 _r172,_r1471,_r132;add.s32 _r1127,_r1471,1;setp.eq.b32 _p514,_r1127,_r131;selp.b32 _r173,8,0,_p514;and.b32 _r1128,_r172,_r1470;mul.wide.u32 _d753,_r1128,64;add.s64 _d94,_d965,_d753;
-not.b32 _r1129,_r1471;add.s32 _r174,_r131,_r1129;setp.eq.b32 _p515,_r174,0;@_p515 bra _L345;ld.b32 _r1141,[_d598+240];sub.s32 _r1142,_r1141,_r174;ld.b64 _d756,[_d598+232];mul.wide.u32 _d757,_r1142,32;
-add.s64 _d758,_d756,_d757;ld.b64 _d759,[_d758];ld.b64 _d760,[_d758+8];ld.v2.b32 {_r1143,_r1144},[_d758+16];ld.b32 _r1145,[_d758+24];setp.eq.b32 _p516,_r1145,0;cvt.u32.u64 _r1146,_d760;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1147},_d760; }prmt.b32 _r1138,_r1144,0,0x123U;prmt.b32 _r1139,_r1147,0,0x123U;prmt.b32 _r1140,_r1146,0,0x123U;shl.b32 _r1148,_r172,8;and.b32 _r1149,_r1148,16776960;
-selp.b32 _r1150,16,8,_p516;or.b32 _r1151,_r1150,_r1149;cvt.u32.u64 _r1152,_d759;{ .reg .b32 tmp; mov.b64 {tmp,_r1153},_d759; }or.b32 _r1154,_r1369,3;prmt.b32 _r1130,_r1151,0,0x123U;
-prmt.b32 _r1131,_r1154,0,0x123U;shl.b32 _r1155,_r173,24;or.b32 _r1156,_r1155,-2147483648;selp.b32 _r1132,_r1155,_r1156,_p516;mov.b32 _r1133,0;st.global.v4.u32 [_d94],{_r1130,_r1131,_r1132,_r1133};
-add.s64 _d754,_d94,16;prmt.b32 _r1134,_r1153,0,0x123U;prmt.b32 _r1135,_r1152,0,0x123U;prmt.b32 _r1136,_r1143,0,0x123U;st.global.v4.u32 [_d754],{_r1134,_r1135,_r1136,_r1133};add.s64 _d755,_d94,32;
-mov.b32 _r1137,134217728;st.global.v4.u32 [_d755],{_r1137,_r1138,_r1139,_r1140};bra.uni _L346;_L343: sub.s32 _r169,1,_r131;shl.b32 _r1469,_r132,8;mov.b32 _r1471,0;bra.uni _L347;_L348:
-and.b32 _r1122,_r1469,16776960;or.b32 _r1123,_r1122,8;or.b32 _r1124,_r1369,3;prmt.b32 _r1115,_r1123,0,0x123U;prmt.b32 _r1116,_r1124,0,0x123U;shl.b32 _r1125,_r171,24;or.b32 _r1117,_r1125,-2147483648;
-mov.b32 _r1118,0;st.global.v4.u32 [_d93],{_r1115,_r1116,_r1117,_r1118};add.s64 _d751,_d93,16;prmt.b32 _r1119,_r1375,0,0x123U;prmt.b32 _r1120,_r1374,0,0x123U;
-st.global.v4.u32 [_d751],{_r1119,_r1120,_r1376,_r1118};add.s64 _d752,_d93,32;mov.b32 _r1121,134217856;st.global.v4.u32 [_d752],{_r1121,_r1372,_r1373,_r1118};_L349: add.s32 _r1471,_r1471,1;
-add.s32 _r1126,_r169,_r1471;add.s32 _r1469,_r1469,256;setp.ne.b32 _p513,_r1126,0;@_p513 bra _L347;bra.uni _L344;_L347: .pragma "nounroll";add.s32 _r170,_r169,_r1471;add.s32 _r1087,_r132,_r1471;
-setp.eq.b32 _p511,_r170,0;selp.b32 _r171,8,0,_p511;and.b32 _r1088,_r1087,_r1470;mul.wide.u32 _d743,_r1088,64;add.s64 _d93,_d965,_d743;@_p511 bra _L348;ld.b32 _r1100,[_d598+240];
-add.s32 _r1101,_r170,_r1100;ld.b64 _d746,[_d598+232];mul.wide.u32 _d747,_r1101,32;add.s64 _d748,_d746,_d747;ld.b64 _d749,[_d748];ld.b64 _d750,[_d748+8];ld.v2.b32 {_r1102,_r1103},[_d748+16];
-ld.b32 _r1104,[_d748+24];setp.eq.b32 _p512,_r1104,0;cvt.u32.u64 _r1105,_d750;{ .reg .b32 tmp; mov.b64 {tmp,_r1106},_d750; }prmt.b32 _r1097,_r1103,0,0x123U;prmt.b32 _r1098,_r1106,0,0x123U;
-prmt.b32 _r1099,_r1105,0,0x123U;and.b32 _r1107,_r1469,16776960;selp.b32 _r1108,16,8,_p512;or.b32 _r1109,_r1108,_r1107;cvt.u32.u64 _r1110,_d749;{ .reg .b32 tmp; mov.b64 {tmp,_r1111},_d749; }
-or.b32 _r1112,_r1369,3;prmt.b32 _r1089,_r1109,0,0x123U;prmt.b32 _r1090,_r1112,0,0x123U;shl.b32 _r1113,_r171,24;or.b32 _r1114,_r1113,-2147483648;selp.b32 _r1091,_r1113,_r1114,_p512;mov.b32 _r1092,0;
-st.global.v4.u32 [_d93],{_r1089,_r1090,_r1091,_r1092};add.s64 _d744,_d93,16;prmt.b32 _r1093,_r1111,0,0x123U;prmt.b32 _r1094,_r1110,0,0x123U;prmt.b32 _r1095,_r1102,0,0x123U;
-st.global.v4.u32 [_d744],{_r1093,_r1094,_r1095,_r1092};add.s64 _d745,_d93,32;mov.b32 _r1096,134217728;st.global.v4.u32 [_d745],{_r1096,_r1097,_r1098,_r1099};bra.uni _L349;_L345: shl.b32 _r1164,_r172,8;
-and.b32 _r1165,_r1164,16776960;or.b32 _r1166,_r1165,8;or.b32 _r1167,_r1369,3;prmt.b32 _r1157,_r1166,0,0x123U;prmt.b32 _r1158,_r1167,0,0x123U;shl.b32 _r1168,_r173,24;or.b32 _r1159,_r1168,-2147483648;
-mov.b32 _r1160,0;st.global.v4.u32 [_d94],{_r1157,_r1158,_r1159,_r1160};add.s64 _d761,_d94,16;prmt.b32 _r1161,_r1375,0,0x123U;prmt.b32 _r1162,_r1374,0,0x123U;
-st.global.v4.u32 [_d761],{_r1161,_r1162,_r1376,_r1160};add.s64 _d762,_d94,32;mov.b32 _r1163,134217856;st.global.v4.u32 [_d762],{_r1163,_r1372,_r1373,_r1160};_L346: shr.u64 _d72,_d619,32;
-and.b64 _d73,_d619,4294967295;setp.eq.b64 _p517,_d73,0;cvt.u32.u64 _r1370,_d72;add.s32 _r1371,_r132,32;@_p517 bra _L350;and.b32 _r1169,_r137,1;setp.ne.b32 _p518,_r1169,0;not.pred _p519,_p518;
-@_p519 bra _L351;bra.uni _L352;_L351: fence.acq_rel.gpu;bra.uni _L353;_L350: and.b64 _d763,_d619,-4294967296;add.s64 _d95,_d763,_d70;or.b64 _d765,_d95,1;
-atom.relaxed.gpu.global.cas.b64 _d764,[_d598],_d95,_d765;and.b32 _r175,_r137,1;setp.eq.b32 _p520,_r175,0;@_p520 bra _L354;bra.uni _L355;_L354: fence.acq_rel.gpu;bra.uni _L356;_L352: fence.acq_rel.sys;
-bra.uni _L353;_L355: fence.acq_rel.sys;_L356: setp.ne.b64 _p521,_d764,_d95;@_p521 bra _L353;selp.b64 _d786,1,7,_p397;and.b32 _r1177,_r1370,31;shl.b64 _d787,_d786,_r1177;shr.u64 _d792,_d787,32;
-add.s32 _r1178,_r135,-1;and.b32 _r1179,_r1178,_r132;shr.u32 _r1180,_r1179,5;mul.wide.u32 _d788,_r1180,8;add.s64 _d784,_d74,_d788;and.b64 _d785,_d787,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d783,[_d784],_d785;setp.eq.b64 _p526,_d792,0;or.pred _p527,_p397,_p526;@_p527 bra _L357;and.b32 _r1181,_r1178,_r1371;shr.u32 _r1182,_r1181,5;
-mul.wide.u32 _d789,_r1182,8;add.s64 _d791,_d74,_d789;atom.relaxed.gpu.global.xor.b64 _d790,[_d791],_d792;_L357: { .reg .b32 tmp; mov.b64 {tmp,_r1184},_d95; }and.b32 _r1185,_r1184,65535;
-prmt.b32 _r1183,_r1185,0,0x123U;st.relaxed.sys.global.u32 [_d75],_r1183;setp.eq.b64 _p528,_d76,0;@_p528 bra _L358;@_p520 bra _L359;bra.uni _L360;_L359: fence.acq_rel.gpu;bra.uni _L361;_L353:
-selp.b64 _d769,1,7,_p397;and.b32 _r1170,_r1370,31;shl.b64 _d96,_d769,_r1170;shr.u64 _d97,_d96,32;add.s32 _r1171,_r135,-1;and.b32 _r1172,_r1171,_r132;shr.u32 _r1173,_r1172,5;
-mul.wide.u32 _d770,_r1173,8;add.s64 _d767,_d74,_d770;and.b64 _d768,_d96,4294967295;atom.relaxed.gpu.global.xor.b64 _d766,[_d767],_d768;setp.eq.b64 _p522,_d97,0;or.pred _p523,_p397,_p522;
-and.b32 _r1174,_r1171,_r1371;shr.u32 _r1175,_r1174,5;mul.wide.u32 _d771,_r1175,8;add.s64 _d779,_d74,_d771;mov.b32 _r1472,0;@_p523 bra _L362;atom.relaxed.gpu.global.xor.b64 _d772,[_d779],_d97;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1472},_d772; }_L362: shr.u64 _d773,_d766,32;and.b64 _d774,_d773,_d96;setp.ne.b64 _p524,_d774,0;@_p524 bra _L363;bra.uni _L364;_L363: shl.b64 _d775,_d774,32;
-not.b64 _d777,_d775;atom.relaxed.gpu.global.and.b64 _d776,[_d767],_d777;_L364: cvt.u32.u64 _r1176,_d97;and.b32 _r176,_r1472,_r1176;setp.eq.b32 _p525,_r176,0;mov.pred _p686,-1;@_p525 bra _L365;
-cvt.u64.u32 _d781,_r176;shl.b64 _d782,_d781,32;not.b64 _d780,_d782;atom.relaxed.gpu.global.and.b64 _d778,[_d779],_d780;bra.uni _L365;_L360: fence.acq_rel.sys;_L361: shr.u32 _r1186,_r1183,8;
-prmt.b32 _r1187,_r136,0,0x123U;shr.u32 _r1188,_r1187,8;cvt.u64.u32 _d794,_r1188;shl.b64 _d795,_d794,32;cvt.u64.u32 _d796,_r1186;or.b64 _d793,_d795,_d796;st.mmio.relaxed.sys.global.u64 [_d76],_d793;
-_L358: shl.b64 _d799,_d69,3;not.b64 _d800,_d799;or.b64 _d798,_d71,_d800;atom.release.gpu.global.add.u64 _d797,[_d598],_d798;mov.pred _p686,0;_L365: mov.b32 _r1474,0;@_p401 bra _L341;
-ld.b32 _r1189,[_d598+240];setp.eq.b32 _p529,_r1189,0;@_p529 bra _L341;mov.u64 _d973,%%globaltimer;add.s64 _d806,_d598,540;ld.relaxed.gpu.global.u32 _r1190,[_d806];setp.eq.b32 _p530,_r1190,0;
-@_p530 bra _L341;mov.b32 _r1473,0;bra.uni _L366;_L367: ld.relaxed.gpu.global.u32 _r1192,[_d806];setp.eq.b32 _p534,_r1192,0;mov.b32 _r1474,0;@_p534 bra _L341;_L366: .pragma "nounroll";
-mov.u64 _d98,%%globaltimer;sub.s64 _d99,_d98,_d973;ld.b64 _d801,[_d598+192];ld.b64 _d802,[_d801];shr.u64 _d803,_d802,3;setp.le.u64 _p531,_d99,_d803;@_p531 bra _L368;add.s32 _r1473,_r1473,1;
-setp.eq.b32 _p532,_r1473,8;mov.b32 _r1474,0;mov.b64 _d973,_d98;@_p532 bra _L341;_L368: setp.gt.u64 _p533,_d99,32000;@_p533 bra _L369;bra.uni _L367;_L369: shr.u64 _d804,_d99,7;min.u64 _d805,_d804,4000;
-cvt.u32.u64 _r1191,_d805;nanosleep.u32 _r1191;bra.uni _L367;_L341: setp.ne.b32 _p687,_r1474,0;not.pred _p535,_p686;or.pred _p536,_p687,_p535;selp.b32 _r1488,_r1474,_r133,_p687;@_p536 bra _L370;
-ld.b64 _d100,[_d598+136];ld.v2.b64 {_d101,_d102},[_d598+144];ld.v4.b32 {_r177,_r178,_r179,_r1193},[_d598+160];mov.b64 _d808,2;atom.release.gpu.global.or.b64 _d807,[_d598],_d808;and.b64 _d809,_d807,2;
-setp.ne.b64 _p537,_d809,0;mov.b32 _r1476,26;@_p537 bra _L371;and.b64 _d810,_d807,1;setp.ne.b64 _p538,_d810,0;not.pred _p539,_p538;@_p539 bra _L372;mov.u64 _d974,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d811,[_d598];and.b64 _d812,_d811,1;setp.ne.b64 _p540,_d812,0;not.pred _p541,_p540;@_p541 bra _L372;bra.uni _L373;_L372: mov.b64 _d824,3;
-atom.acquire.gpu.global.xor.b64 _d823,[_d598],_d824;{ .reg .b32 tmp; mov.b64 {tmp,_r180},_d823; }cvt.u32.u64 _r1196,_d823;shr.u32 _r1197,_r1196,3;sub.s32 _r181,_r180,_r1197;shr.u64 _d825,_d823,2;
-and.b64 _d826,_d825,1;setp.ne.b64 _p552,_d826,0;setp.eq.b32 _p553,_r1197,0;or.pred _p554,_p552,_p553;mov.b32 _r1481,_r181;@_p554 bra _L374;bra.uni _L375;_L374: setp.eq.b32 _p585,_r1481,_r181;
-@_p585 bra _L376;and.b32 _r201,_r179,1;setp.eq.b32 _p586,_r201,0;@_p586 bra _L377;bra.uni _L378;_L377: fence.acq_rel.gpu;bra.uni _L379;_L380: setp.eq.b32 _p583,_r1478,0;@_p583 bra _L374;
-add.s32 _r1481,_r1478,_r1481;sub.s32 _r1479,_r1481,_r180;_L381: setp.lt.s32 _p584,_r1479,0;@_p584 bra _L375;bra.uni _L374;_L375: .pragma "nounroll";add.s32 _r183,_r177,-1;and.b32 _r1198,_r1481,_r183;
-shr.u32 _r1199,_r1198,5;mul.wide.u32 _d843,_r1199,8;add.s64 _d828,_d100,_d843;ld.relaxed.gpu.global.u64 _d827,[_d828];add.s32 _r1200,_r1481,32;and.b32 _r1201,_r1200,_r183;shr.u32 _r1202,_r1201,5;
-mul.wide.u32 _d844,_r1202,8;add.s64 _d830,_d100,_d844;ld.relaxed.gpu.global.u64 _d829,[_d830];add.s32 _r1203,_r1481,64;and.b32 _r1204,_r1203,_r183;shr.u32 _r1205,_r1204,5;mul.wide.u32 _d845,_r1205,8;
-add.s64 _d832,_d100,_d845;ld.relaxed.gpu.global.u64 _d831,[_d832];add.s32 _r1206,_r1481,96;and.b32 _r1207,_r1206,_r183;shr.u32 _r1208,_r1207,5;mul.wide.u32 _d846,_r1208,8;add.s64 _d834,_d100,_d846;
-ld.relaxed.gpu.global.u64 _d833,[_d834];add.s32 _r1209,_r1481,128;and.b32 _r1210,_r1209,_r183;shr.u32 _r1211,_r1210,5;mul.wide.u32 _d847,_r1211,8;add.s64 _d836,_d100,_d847;
-ld.relaxed.gpu.global.u64 _d835,[_d836];add.s32 _r1212,_r1481,160;and.b32 _r1213,_r1212,_r183;shr.u32 _r1214,_r1213,5;mul.wide.u32 _d848,_r1214,8;add.s64 _d838,_d100,_d848;
-ld.relaxed.gpu.global.u64 _d837,[_d838];add.s32 _r1215,_r1481,192;and.b32 _r1216,_r1215,_r183;shr.u32 _r1217,_r1216,5;mul.wide.u32 _d849,_r1217,8;add.s64 _d840,_d100,_d849;
-ld.relaxed.gpu.global.u64 _d839,[_d840];add.s32 _r1218,_r1481,224;and.b32 _r1219,_r1218,_r183;shr.u32 _r1220,_r1219,5;mul.wide.u32 _d850,_r1220,8;add.s64 _d842,_d100,_d850;
-ld.relaxed.gpu.global.u64 _d841,[_d842];cvt.u32.u64 _r1221,_d827;max.u32 _r191,_r177,32;and.b32 _r1222,_r1481,_r191;setp.ne.b32 _p555,_r1222,0;selp.b32 _r1223,-1,0,_p555;xor.b32 _r1224,_r1221,_r1223;
-and.b32 _r1225,_r1481,31;shr.u32 _r1226,_r1224,_r1225;not.b32 _r192,_r1226;setp.eq.b32 _p556,_r192,0;mov.b32 _r1477,32;@_p556 bra _L382;add.s32 _r1227,_r192,-1;not.b32 _r1228,_r192;
-and.b32 _r1229,_r1228,_r1227;popc.b32 _r1477,_r1229;_L382: and.b32 _r190,_r1481,-32;add.s32 _r1481,_r1477,_r1481;sub.s32 _r1230,_r1481,_r190;add.s32 _r1231,_r1230,-32;setp.lt.s32 _p557,_r1231,0;
-@_p557 bra _L383;cvt.u32.u64 _r1232,_d829;and.b32 _r1233,_r1481,_r191;setp.ne.b32 _p558,_r1233,0;selp.b32 _r1234,-1,0,_p558;xor.b32 _r1235,_r1232,_r1234;and.b32 _r1236,_r1481,31;
-shr.u32 _r1237,_r1235,_r1236;not.b32 _r194,_r1237;setp.eq.b32 _p559,_r194,0;mov.b32 _r1480,32;@_p559 bra _L384;add.s32 _r1238,_r194,-1;not.b32 _r1239,_r194;and.b32 _r1240,_r1239,_r1238;
-popc.b32 _r1480,_r1240;_L384: add.s32 _r1481,_r1480,_r1481;_L383: sub.s32 _r1241,_r1481,_r190;add.s32 _r1242,_r1241,-64;setp.lt.s32 _p560,_r1242,0;@_p560 bra _L385;cvt.u32.u64 _r184,_d831;
-and.b32 _r1243,_r1481,_r191;setp.ne.b32 _p561,_r1243,0;selp.b32 _r1244,-1,0,_p561;xor.b32 _r1245,_r184,_r1244;and.b32 _r1246,_r1481,31;shr.u32 _r1247,_r1245,_r1246;not.b32 _r195,_r1247;
-setp.eq.b32 _p562,_r195,0;mov.b32 _r1482,32;@_p562 bra _L386;add.s32 _r1248,_r195,-1;not.b32 _r1249,_r195;and.b32 _r1250,_r1249,_r1248;popc.b32 _r1482,_r1250;_L386: add.s32 _r1481,_r1482,_r1481;_L385:
-sub.s32 _r1251,_r1481,_r190;add.s32 _r1252,_r1251,-96;setp.lt.s32 _p563,_r1252,0;@_p563 bra _L387;cvt.u32.u64 _r185,_d833;and.b32 _r1253,_r1481,_r191;setp.ne.b32 _p564,_r1253,0;
-selp.b32 _r1254,-1,0,_p564;xor.b32 _r1255,_r185,_r1254;and.b32 _r1256,_r1481,31;shr.u32 _r1257,_r1255,_r1256;not.b32 _r196,_r1257;setp.eq.b32 _p565,_r196,0;mov.b32 _r1483,32;@_p565 bra _L388;
-add.s32 _r1258,_r196,-1;not.b32 _r1259,_r196;and.b32 _r1260,_r1259,_r1258;popc.b32 _r1483,_r1260;_L388: add.s32 _r1481,_r1483,_r1481;_L387: sub.s32 _r1261,_r1481,_r190;add.s32 _r1262,_r1261,-128;
-setp.lt.s32 _p566,_r1262,0;@_p566 bra _L389;cvt.u32.u64 _r186,_d835;and.b32 _r1263,_r1481,_r191;setp.ne.b32 _p567,_r1263,0;selp.b32 _r1264,-1,0,_p567;xor.b32 _r1265,_r186,_r1264;
-and.b32 _r1266,_r1481,31;shr.u32 _r1267,_r1265,_r1266;not.b32 _r197,_r1267;setp.eq.b32 _p568,_r197,0;mov.b32 _r1484,32;@_p568 bra _L390;add.s32 _r1268,_r197,-1;not.b32 _r1269,_r197;
-and.b32 _r1270,_r1269,_r1268;popc.b32 _r1484,_r1270;_L390: add.s32 _r1481,_r1484,_r1481;_L389: sub.s32 _r1271,_r1481,_r190;add.s32 _r1272,_r1271,-160;setp.lt.s32 _p569,_r1272,0;@_p569 bra _L391;
-cvt.u32.u64 _r187,_d837;and.b32 _r1273,_r1481,_r191;setp.ne.b32 _p570,_r1273,0;selp.b32 _r1274,-1,0,_p570;xor.b32 _r1275,_r187,_r1274;and.b32 _r1276,_r1481,31;shr.u32 _r1277,_r1275,_r1276;
-not.b32 _r198,_r1277;setp.eq.b32 _p571,_r198,0;mov.b32 _r1485,32;@_p571 bra _L392;add.s32 _r1278,_r198,-1;not.b32 _r1279,_r198;and.b32 _r1280,_r1279,_r1278;popc.b32 _r1485,_r1280;_L392:
-add.s32 _r1481,_r1485,_r1481;_L391: sub.s32 _r1281,_r1481,_r190;add.s32 _r1282,_r1281,-192;setp.lt.s32 _p572,_r1282,0;@_p572 bra _L393;cvt.u32.u64 _r188,_d839;and.b32 _r1283,_r1481,_r191;
-setp.ne.b32 _p573,_r1283,0;selp.b32 _r1284,-1,0,_p573;xor.b32 _r1285,_r188,_r1284;and.b32 _r1286,_r1481,31;shr.u32 _r1287,_r1285,_r1286;not.b32 _r199,_r1287;setp.eq.b32 _p574,_r199,0;
-mov.b32 _r1486,32;@_p574 bra _L394;add.s32 _r1288,_r199,-1;not.b32 _r1289,_r199;and.b32 _r1290,_r1289,_r1288;popc.b32 _r1486,_r1290;_L394: add.s32 _r1481,_r1486,_r1481;_L393:
-sub.s32 _r1291,_r1481,_r190;add.s32 _r1292,_r1291,-224;setp.lt.s32 _p575,_r1292,0;@_p575 bra _L395;cvt.u32.u64 _r189,_d841;and.b32 _r1293,_r1481,_r191;setp.ne.b32 _p576,_r1293,0;
-selp.b32 _r1294,-1,0,_p576;xor.b32 _r1295,_r189,_r1294;and.b32 _r1296,_r1481,31;shr.u32 _r1297,_r1295,_r1296;not.b32 _r200,_r1297;setp.eq.b32 _p577,_r200,0;mov.b32 _r1487,32;@_p577 bra _L396;
-add.s32 _r1298,_r200,-1;not.b32 _r1299,_r200;and.b32 _r1300,_r1299,_r1298;popc.b32 _r1487,_r1300;_L396: add.s32 _r1481,_r1487,_r1481;_L395: add.s32 _r1301,_r190,256;setp.ne.b32 _p578,_r1481,_r1301;
-sub.s32 _r1479,_r1481,_r180;setp.lt.s32 _p579,_r1479,0;and.pred _p580,_p578,_p579;@_p580 bra _L397;bra.uni _L381;_L397: and.b32 _r1302,_r1481,31;or.b32 _r1303,_r1302,32;mov.b64 _d854,1;
-shl.b64 _d853,_d854,_r1303;and.b32 _r1304,_r1481,_r183;shr.u32 _r1305,_r1304,5;mul.wide.u32 _d855,_r1305,8;add.s64 _d852,_d100,_d855;atom.relaxed.gpu.global.or.b64 _d851,[_d852],_d853;
-and.b32 _r1306,_r1481,_r191;setp.ne.b32 _p581,_r1306,0;cvt.u32.u64 _r1307,_d851;selp.b32 _r1308,-1,0,_p581;xor.b32 _r1309,_r1307,_r1308;shr.u32 _r1310,_r1309,_r1302;not.b32 _r193,_r1310;
-setp.eq.b32 _p582,_r193,0;mov.b32 _r1478,32;@_p582 bra _L380;add.s32 _r1311,_r193,-1;not.b32 _r1312,_r193;and.b32 _r1313,_r1312,_r1311;popc.b32 _r1478,_r1313;bra.uni _L380;_L373: mov.b32 _r1475,0;
-bra.uni _L398;_L399: ld.relaxed.gpu.global.u64 _d818,[_d598];and.b64 _d819,_d818,1;setp.ne.b64 _p545,_d819,0;not.pred _p546,_p545;@_p546 bra _L372;_L398: .pragma "nounroll";
-mov.u64 _d103,%%globaltimer;sub.s64 _d104,_d103,_d974;ld.b64 _d813,[_d598+192];ld.b64 _d814,[_d813];shr.u64 _d815,_d814,3;setp.le.u64 _p542,_d104,_d815;@_p542 bra _L400;add.s32 _r1475,_r1475,1;
-setp.eq.b32 _p543,_r1475,8;mov.b64 _d974,_d103;@_p543 bra _L401;_L400: setp.gt.u64 _p544,_d104,32000;@_p544 bra _L402;bra.uni _L399;_L402: shr.u64 _d816,_d104,7;min.u64 _d817,_d816,4000;
-cvt.u32.u64 _r1194,_d817;nanosleep.u32 _r1194;bra.uni _L399;_L378: fence.acq_rel.sys;_L379: and.b32 _r1315,_r1481,65535;prmt.b32 _r1314,_r1315,0,0x123U;st.relaxed.sys.global.u32 [_d101],_r1314;
-setp.eq.b64 _p587,_d102,0;@_p587 bra _L376;@_p586 bra _L403;bra.uni _L404;_L403: fence.acq_rel.gpu;bra.uni _L405;_L404: fence.acq_rel.sys;_L405: shr.u32 _r1316,_r1314,8;prmt.b32 _r1317,_r178,0,0x123U;
-shr.u32 _r1318,_r1317,8;cvt.u64.u32 _d857,_r1318;shl.b64 _d858,_d857,32;cvt.u64.u32 _d859,_r1316;or.b64 _d856,_d858,_d859;st.mmio.relaxed.sys.global.u64 [_d102],_d856;_L376:
-sub.s32 _r1319,_r1481,_r181;mul.wide.u32 _d862,_r1319,8;not.b64 _d863,_d862;or.b64 _d861,_d863,_d71;atom.release.gpu.global.add.u64 _d860,[_d598],_d861;_L371: setp.ne.b32 _p687,_r1476,26;
-selp.b32 _r1488,_r1476,_r133,_p687;_L370: @_p687 bra _L253;bra.uni _L256;_L401: ld.relaxed.gpu.global.u64 _d975,[_d622];_L406: .pragma "nounroll";shr.u64 _d105,_d975,32;setp.ne.b64 _p547,_d105,0;
-@_p547 bra _L407;or.b64 _d820,_d975,25769803776;atom.release.gpu.global.cas.b64 _d106,[_d622],_d975,_d820;setp.eq.b64 _p551,_d106,_d975;mov.b32 _r1476,6;mov.b64 _d975,_d106;@_p551 bra _L408;
-bra.uni _L406;_L407: cvt.u32.u64 _r1195,_d105;setp.gt.u64 _p548,_d975,111669149695;selp.b32 _r182,24,_r1195,_p548;mov.b32 _r1476,7;setp.eq.b32 _p549,_r182,6;@_p549 bra _L408;
-setp.eq.b32 _p550,_r182,10;@_p550 bra _L408;mov.b32 _r1476,_r182;_L408: mov.b64 _d822,4;atom.relaxed.gpu.global.or.b64 _d821,[_d598],_d822;bra.uni _L371;_L253: setp.ne.b32 _p589,_r1488,26;
-and.pred _p590,_p2,_p589;@_p590 bra _L19;@_p664 bra _L409;@_p14 bra _L410;mov.b32 _r1489,0;mov.b32 _r1490,_r1489;_L411: .pragma "nounroll";ld.b64 _d866,[_d2+8192];mul.lo.s64 _d867,_d950,_d6;
-shl.b64 _d868,_d867,3;add.s64 _d869,_d866,_d868;mul.wide.u32 _d870,_r1490,8;add.s64 _d865,_d869,_d870;ld.acquire.sys.global.u64 _d864,[_d865];setp.le.u64 _p591,_d864,_d10;setp.gt.u64 _p592,_d864,_d10;
-selp.b32 _r1320,1,0,_p592;add.s32 _r1490,_r1490,_r1320;selp.b32 _r1321,1,0,_p591;add.s32 _r1489,_r1489,_r1321;setp.lt.u32 _p593,_r1490,_r1;setp.lt.u32 _p594,_r1489,64;and.pred _p595,_p593,_p594;
-@_p595 bra _L411;setp.ge.u32 _p596,_r1490,_r1;@_p596 bra _L410;_L409: or.b64 _d985,_d985,2;mov.u64 _d871,%%globaltimer;max.u64 _d873,_d9,_d871;sub.s64 _d107,_d873,_d871;mov.u64 _d872,%%globaltimer;
-cvt.u64.u32 _d874,_r1;mul.lo.s64 _d875,_d6,_d874;shl.b64 _d980,_d875,3;mov.pred _p688,0;mov.b32 _r1493,0;mov.b32 _r1491,_r1493;_L412: .pragma "nounroll";add.s32 _r1491,_r1491,1;
-and.b32 _r202,_r1491,31;setp.ge.u32 _p597,_r1493,_r1;@_p597 bra _L413;mul.wide.u32 _d876,_r1493,8;add.s64 _d976,_d980,_d876;mov.b32 _r1492,_r1493;_L414: .pragma "nounroll";ld.b64 _d879,[_d2+8192];
-add.s64 _d878,_d879,_d976;ld.acquire.sys.global.u64 _d877,[_d878];setp.gt.u64 _p598,_d877,_d10;mov.b32 _r1493,_r1492;@_p598 bra _L415;bra.uni _L413;_L415: add.s32 _r1492,_r1492,1;
-add.s64 _d976,_d976,8;setp.eq.b32 _p599,_r1,_r1492;mov.b32 _r1493,_r1;@_p599 bra _L413;bra.uni _L414;_L413: setp.ne.b32 _p600,_r202,0;setp.ge.u32 _p601,_r1493,_r1;or.pred _p602,_p600,_p601;
-mov.b32 _r1494,_r1493;@_p602 bra _L416;bra.uni _L417;_L416: setp.eq.b32 _p627,_r1493,_r1;selp.b32 _r1495,0,26,_p627;_L418: setp.ne.b32 _p628,_r1495,26;or.pred _p629,_p688,_p628;
-selp.b32 _r1496,_r1495,6,_p628;@_p629 bra _L419;mov.u64 _d909,%%globaltimer;sub.s64 _d114,_d909,_d872;min.u64 _d910,_d107,3000;setp.gt.u64 _p630,_d910,_d114;@_p630 bra _L420;shr.u64 _d911,_d909,17;
-cvt.u32.u64 _r1338,_d911;or.b32 _r1342,_r1338,1;add.s64 _d912,_d3,32;ld.relaxed.gpu.global.u32 _r1341,[_d912];sub.s32 _r1339,_r1341,_r1342;setp.lt.u32 _p631,_r1339,3;@_p631 bra _L420;
-setp.ne.b32 _p632,_r1341,0;@_p632 bra _L421;bra.uni _L422;_L421: atom.relaxed.gpu.global.cas.b32 _r1340,[_d912],_r1341,_r1342;setp.eq.b32 _p633,_r1340,_r1341;@_p633 bra _L422;bra.uni _L420;_L422:
-ld.b64 _d115,[_d3+24];setp.eq.b64 _p634,_d115,0;mov.pred _p689,0;@_p634 bra _L423;ld.relaxed.sys.global.u32 _r1343,[_d115];setp.ne.b32 _p689,_r1343,0;_L423: setp.eq.b32 _p635,_r1341,0;
-xor.pred _p636,_p635,_p689;not.pred _p637,_p636;@_p637 bra _L424;selp.b32 _r1344,0,_r1342,_p689;st.relaxed.gpu.global.u32 [_d912],_r1344;_L424: mov.b32 _r1496,10;@_p689 bra _L419;_L420:
-setp.ge.u64 _p688,_d114,_d107;setp.lt.u64 _p638,_d114,32001;@_p638 bra _L412;shr.u64 _d913,_d114,7;min.u64 _d914,_d913,4000;cvt.u32.u64 _r1345,_d914;nanosleep.u32 _r1345;bra.uni _L412;_L425:
-cvt.u32.u64 _r1337,_d108;add.s32 _r1494,_r1337,1;setp.eq.b32 _p626,_r1494,_r1;@_p626 bra _L416;_L417: .pragma "nounroll";mul.wide.u32 _d885,_r1494,32;add.s64 _d886,_d4,_d885;
-ld.v2.b64 {_d882,_d887},[_d886];ld.relaxed.gpu.global.v2.u64 {_d880,_d881},[_d882];add.s64 _d884,_d882,16;ld.relaxed.gpu.global.v2.u64 {_d109,_d883},[_d884];shr.u64 _d888,_d883,40;
-cvt.u32.u64 _r1322,_d888;cvt.u32.u64 _r1323,_d887;setp.ne.b32 _p603,_r1322,_r1323;mov.b32 _r1495,2;@_p603 bra _L426;add.s64 _d890,_d109,384;ld.acquire.gpu.global.u64 _d889,[_d890];
-ld.b32 _r1324,[_d109+168];and.b32 _r203,_r1324,1;setp.eq.b32 _p604,_r203,0;add.s64 _d898,_d109,528;@_p604 bra _L427;bra.uni _L428;_L427: ld.b64 _d110,[_d109+176];add.s64 _d891,_d110,60;
-ld.acquire.sys.global.u32 _r1328,[_d891];prmt.b32 _r204,_r1328,0,0x123U;and.b32 _r1329,_r204,240;setp.ne.b32 _p607,_r1329,208;@_p607 bra _L429;add.s64 _d896,_d110,52;
-ld.relaxed.sys.global.u32 _r1331,[_d896];ld.b64 _d111,[_d109+248];setp.eq.b64 _p609,_d111,0;@_p609 bra _L430;ld.acquire.sys.global.u32 _r1333,[_d111];setp.ne.b32 _p610,_r1333,0;
-mov.b64 _d977,34359738368;@_p610 bra _L431;_L430: shr.u32 _r1332,_r1331,24;cvt.u16.u32 _s4,_r1332;add.s16 _s20,_s4,-18;setp.lt.u16 _p611,_s20,2;@_p611 bra _L432;mov.b64 _d977,34359738368;
-setp.eq.b16 _p612,_s4,240;@_p612 bra _L431;setp.ne.b16 _p613,_s4,21;@_p613 bra _L433;bra.uni _L431;_L433: mov.b64 _d977,30064771072;bra.uni _L431;_L428: ld.relaxed.gpu.global.u32 _r1325,[_d898];
-setp.eq.b32 _p605,_r1325,0;@_p605 bra _L434;bra.uni _L435;_L434: mov.b32 _r1327,1;atom.relaxed.gpu.global.or.b32 _r1326,[_d898],_r1327;setp.eq.b32 _p606,_r1326,0;@_p606 bra _L427;bra.uni _L435;_L429:
-add.s32 _r1330,_r204,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1330; }cvt.u16.u64 _s18,_d889;setp.eq.b16 _p608,_s17,_s18;@_p608 bra _L436;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d892,_s19;
-add.s64 _d893,_d889,_d892;and.b64 _d895,_d893,4294967295;atom.release.gpu.global.cas.b64 _d894,[_d890],_d889,_d895;bra.uni _L436;_L432: mov.b64 _d977,38654705664;_L431:
-ld.relaxed.gpu.global.u64 _d978,[_d890];_L437: .pragma "nounroll";setp.gt.u64 _p614,_d978,4294967295;@_p614 bra _L436;or.b64 _d897,_d978,_d977;
-atom.release.gpu.global.cas.b64 _d112,[_d890],_d978,_d897;setp.eq.b64 _p615,_d112,_d978;mov.b64 _d978,_d112;@_p615 bra _L436;bra.uni _L437;_L436: @_p604 bra _L435;mov.b32 _r1334,0;
-st.relaxed.gpu.global.u32 [_d898],_r1334;_L435: ld.b64 _d899,[_d109+248];setp.eq.b64 _p616,_d899,0;@_p616 bra _L438;ld.acquire.sys.global.u32 _r1335,[_d899];setp.ne.b32 _p617,_r1335,0;
-@_p617 bra _L439;bra.uni _L438;_L439: ld.relaxed.gpu.global.u64 _d979,[_d890];_L440: .pragma "nounroll";setp.gt.u64 _p618,_d979,4294967295;@_p618 bra _L438;or.b64 _d900,_d979,34359738368;
-atom.release.gpu.global.cas.b64 _d113,[_d890],_d979,_d900;setp.eq.b64 _p619,_d113,_d979;mov.b64 _d979,_d113;@_p619 bra _L438;bra.uni _L440;_L438: ld.acquire.gpu.global.u64 _d901,[_d890];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1336},_d901; }setp.gt.u64 _p620,_d901,111669149695;selp.b32 _r205,24,_r1336,_p620;setp.eq.b32 _p621,_r205,0;@_p621 bra _L441;mov.b32 _r1495,7;setp.eq.b32 _p622,_r205,6;
-@_p622 bra _L426;setp.eq.b32 _p623,_r205,10;@_p623 bra _L426;mov.b32 _r1495,_r205;bra.uni _L426;_L441: mov.b32 _r1495,26;_L426: cvt.u64.u32 _d108,_r1494;setp.eq.b32 _p624,_r1495,26;@_p624 bra _L425;
-ld.b64 _d904,[_d2+8192];mul.lo.s64 _d905,_d950,_d6;shl.b64 _d906,_d905,3;add.s64 _d907,_d904,_d906;shl.b64 _d908,_d108,3;add.s64 _d903,_d907,_d908;ld.acquire.sys.global.u64 _d902,[_d903];
-setp.le.u64 _p625,_d902,_d10;@_p625 bra _L418;bra.uni _L425;_L419: setp.gt.u32 _p639,_r1496,25;selp.b32 _r1488,24,_r1496,_p639;setp.eq.b32 _p640,_r1488,0;setp.le.u64 _p641,_d9,_d871;
-or.pred _p642,_p641,_p640;@_p642 bra _L442;ld.b64 _d915,[_d3+96];setp.eq.b64 _p643,_d915,0;@_p643 bra _L442;add.s64 _d916,_d3,104;mov.b32 _r1347,1;
-atom.relaxed.gpu.global.add.u32 _r1346,[_d916],_r1347;add.s32 _r206,_r1346,1;and.b32 _r207,_r206,15;shl.b32 _r1349,_r1347,_r207;add.s64 _d946,_d3,108;
-atom.acquire.gpu.global.or.b32 _r1348,[_d946],_r1349;and.b32 _r1350,_r1349,_r1348;setp.ne.b32 _p644,_r1350,0;@_p644 bra _L442;ld.b64 _d917,[_d3+96];mul.wide.u32 _d918,_r207,64;
-add.s64 _d944,_d917,_d918;mov.b64 _d981,0;st.relaxed.sys.global.u64 [_d944],_d981;fence.acq_rel.sys;max.u32 _r1351,_r1,1;add.s32 _r1352,_r1351,-1;cvt.u64.u32 _d116,_r1352;_L443: .pragma "nounroll";
-mov.b64 _d982,_d981;cvt.u32.u64 _r1353,_d116;cvt.u32.u64 _r1354,_d982;setp.ne.b32 _p645,_r1353,_r1354;@_p645 bra _L444;bra.uni _L445;_L444: ld.b64 _d921,[_d2+8192];mul.lo.s64 _d983,_d950,_d6;
-add.s64 _d920,_d921,_d980;ld.acquire.sys.global.u64 _d919,[_d920];setp.gt.u64 _p646,_d919,_d10;add.s64 _d981,_d982,1;add.s64 _d980,_d980,8;@_p646 bra _L443;bra.uni _L446;_L445:
-mul.lo.s64 _d983,_d950,_d6;mov.b64 _d982,_d116;_L446: ld.b64 _d922,[_d2+8192];shl.b64 _d923,_d983,3;add.s64 _d924,_d922,_d923;shl.b64 _d925,_d982,3;add.s64 _d940,_d924,_d925;
-ld.relaxed.sys.global.u64 _d937,[_d940];shl.b64 _d926,_d982,5;add.s64 _d927,_d4,_d926;ld.v2.b64 {_d931,_d117},[_d927];and.b64 _d928,_d117,-72057594037927936;
-setp.ne.b64 _p647,_d928,3386706919782612992;setp.eq.b64 _p648,_d931,0;mov.b64 _d984,0;or.pred _p649,_p648,_p647;@_p649 bra _L447;ld.relaxed.gpu.global.v2.u64 {_d929,_d930},[_d931];
-add.s64 _d934,_d931,16;ld.relaxed.gpu.global.v2.u64 {_d932,_d933},[_d934];shr.u64 _d935,_d933,40;cvt.u32.u64 _r1355,_d935;cvt.u32.u64 _r1356,_d117;setp.eq.b32 _p650,_r1355,_r1356;
-selp.b64 _d984,_d932,0,_p650;_L447: add.s64 _d936,_d944,40;st.relaxed.sys.global.u64 [_d936],_d937;add.s64 _d938,_d944,32;st.relaxed.sys.global.u64 [_d938],_d11;add.s64 _d939,_d944,24;
-st.relaxed.sys.global.u64 [_d939],_d940;add.s64 _d941,_d944,16;st.relaxed.sys.global.u64 [_d941],_d984;shl.b32 _r1364,_r1488,16;or.b32 _r1365,_r1364,772;mov.u32 _r1357,%%ctaid.x;
-mov.u32 _r1358,%%ctaid.y;mov.u32 _r1359,%%ctaid.z;mov.u32 _r1360,%%nctaid.y;mad.lo.s32 _r1366,_r1360,_r1359,_r1358;mov.u32 _r1361,%%nctaid.x;mad.lo.s32 _r1367,_r1366,_r1361,_r1357;
-cvt.u64.u32 _d947,_r1367;shl.b64 _d948,_d947,32;cvt.u64.u32 _d949,_r1365;or.b64 _d943,_d948,_d949;add.s64 _d942,_d944,8;st.relaxed.sys.global.u64 [_d942],_d943;cvt.u64.u32 _d945,_r206;
-st.release.sys.global.u64 [_d944],_d945;not.b32 _r1363,_r1349;atom.release.gpu.global.and.b32 _r1362,[_d946],_r1363;_L442: setp.ne.b32 _p651,_r1488,0;@_p651 bra _L19;_L410: shl.b64 _d985,_d11,2;
-mov.b32 _r1488,26;_L19: @_p664 bra _L448;bra.uni _L449;_L448: fence.acq_rel.gpu;_L449: st.relaxed.gpu.global.u64 [_d126],_d985;_L0: setp.eq.b32 _p652,_r1488,26;selp.b32 _r1368,0,_r1488,_p652;
-mov.b32 _v0,_r1368;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<716>;.reg .b16 _s<21>;.reg .b32 _r<1510>;.reg .b64 _d<1017>;mov.b64 _d126,%1;mov.b32 _r209,%3;mov.b64 _d1,%2;shr.u64 _d123,_d1,59;setp.ne.b64 _p6,_d123,5;
+setp.ne.b64 _p7,_d123,0;selp.b32 _r210,11,1,_p7;selp.b32 _r211,_r210,1,_p6;and.b64 _d124,_d1,-72057594037927936;setp.eq.b64 _p8,_d124,3170534137668829184;setp.ne.b64 _p9,_d126,0;and.pred _p10,_p8,_p9;
+setp.lt.u32 _p11,_r209,1024;selp.b32 _r212,26,1,_p11;selp.b32 _r1503,_r212,_r211,_p10;and.pred _p12,_p11,_p10;not.pred _p13,_p12;@_p13 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d125},[_d126];
+add.s64 _d129,_d126,16;ld.relaxed.gpu.global.v2.u64 {_d127,_d128},[_d129];shr.u64 _d130,_d128,40;cvt.u32.u64 _r213,_d130;cvt.u32.u64 _r214,_d1;setp.ne.b32 _p14,_r213,_r214;mov.b32 _r1503,2;
+@_p14 bra _L0;add.s64 _d3,_d2,8208;add.s64 _d133,_d125,137438945264;shr.u64 _d134,_d133,5;cvt.u32.u64 _r1,_d134;ld.b64 _d5,[_d2+8192];ld.b64 _d138,[_d2+8200];mul.wide.u32 _d140,_r209,8;
+add.s64 _d131,_d2,_d140;mov.b64 _d132,1;atom.relaxed.gpu.global.or.b64 _d1016,[_d131],_d132;setp.eq.b32 _p15,_r1,0;mov.pred _p681,0;mov.pred _p689,_p681;mov.pred _p690,_p681;mov.pred _p691,_p681;
+@_p15 bra _L1;shr.u64 _d141,_d1,48;cvt.u32.u64 _r215,_d141;and.b32 _r216,_r215,255;clz.b32 _r217,_r216;sub.s32 _r218,32,_r217;mov.b32 _r219,1;shr.u32 _r2,_r219,_r218;mov.pred _p691,0;mov.b32 _r1392,0;
+mov.pred _p690,_p691;mov.pred _p689,_p691;mov.pred _p682,_p691;bra.uni _L2;_L3: not.pred _p688,_p687;_L4: or.pred _p689,_p689,_p19;or.pred _p691,_p691,_p21;setp.ne.b32 _p50,_r222,0;
+or.pred _p681,_p682,_p688;and.b32 _r257,_r3,4;setp.eq.b32 _p51,_r257,0;or.pred _p52,_p51,_p50;or.pred _p690,_p690,_p52;_L5: add.s32 _r1392,_r1392,1;setp.eq.b32 _p53,_r1392,_r1;mov.pred _p682,_p681;
+@_p53 bra _L1;_L2: .pragma "nounroll";mul.wide.u32 _d150,_r1392,32;add.s64 _d151,_d3,_d150;ld.v2.b64 {_d144,_d8},[_d151+16];ld.relaxed.gpu.global.v2.u64 {_d142,_d143},[_d144];add.s64 _d146,_d144,16;
+ld.relaxed.gpu.global.v2.u64 {_d9,_d145},[_d146];add.s64 _d149,_d144,32;ld.relaxed.gpu.global.v2.u64 {_d147,_d148},[_d149];shr.u64 _d152,_d145,40;cvt.u32.u64 _r220,_d152;cvt.u32.u64 _r221,_d8;
+setp.ne.b32 _p16,_r220,_r221;mov.pred _p681,-1;@_p16 bra _L5;{ .reg .b32 tmp; mov.b64 {tmp,_r3},_d145; }setp.ge.u32 _p17,_r2,_r1;and.b32 _r4,_r3,32;setp.eq.b32 _p18,_r4,0;and.b32 _r223,_r3,34;
+setp.ne.b32 _p19,_r223,2;and.b32 _r224,_r3,40;setp.ne.b32 _p20,_r224,0;and.pred _p21,_p19,_p20;add.s64 _d153,_d9,260;ld.relaxed.gpu.global.u32 _r222,[_d153];and.pred _p22,_p17,_p18;@_p22 bra _L6;
+bra.uni _L7;_L6: ld.b32 _r253,[_d9+240];setp.ne.b32 _p46,_r253,0;ld.relaxed.gpu.global.u64 _d191,[_d9];add.s64 _d193,_d9,384;ld.acquire.gpu.global.u64 _d192,[_d193];shr.u64 _d194,_d191,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r254},_d191; }setp.lt.u64 _p47,_d192,4294967296;cvt.u32.u64 _r255,_d192;sub.s32 _r256,_r255,_r254;setp.gt.s32 _p48,_r256,-1;and.pred _p687,_p47,_p48;
+or.b64 _d197,_d194,4294967296;add.s64 _d196,_d9,512;and.pred _p49,_p46,_p687;@_p49 bra _L8;bra.uni _L9;_L8: ld.relaxed.gpu.global.u64 _d195,[_d196];setp.eq.b64 _p687,_d195,_d197;_L9: @_p687 bra _L10;
+bra.uni _L3;_L10: st.relaxed.gpu.global.u64 [_d196],_d197;bra.uni _L3;_L7: setp.ne.b32 _p23,_r4,0;mov.pred _p688,-1;@_p23 bra _L4;shr.u64 _d154,_d8,48;cvt.u32.u64 _r225,_d154;and.b32 _r5,_r225,255;
+ld.b32 _r6,[_d9+240];mov.b32 _r1393,0;mov.b32 _r1394,_r1393;bra.uni _L11;_L12: selp.b32 _r250,1,0,_p44;and.b32 _r251,_r10,31;shl.b32 _r252,_r250,_r251;or.b32 _r1393,_r252,_r13;add.s32 _r1394,_r1394,4;
+setp.le.u32 _p45,_r1394,_r5;@_p45 bra _L11;bra.uni _L13;_L11: .pragma "nounroll";setp.ne.b32 _p24,_r6,0;min.u32 _r7,_r5,_r1394;mul.wide.u32 _d171,_r7,640;add.s64 _d156,_d9,_d171;
+ld.relaxed.gpu.global.u64 _d155,[_d156];add.s64 _d158,_d156,384;ld.relaxed.gpu.global.u64 _d157,[_d158];add.s32 _r226,_r1394,1;min.u32 _r8,_r5,_r226;mul.wide.u32 _d172,_r8,640;add.s64 _d160,_d9,_d172;
+ld.relaxed.gpu.global.u64 _d159,[_d160];add.s64 _d162,_d160,384;ld.relaxed.gpu.global.u64 _d161,[_d162];add.s32 _r227,_r1394,2;min.u32 _r9,_r5,_r227;mul.wide.u32 _d173,_r9,640;add.s64 _d164,_d9,_d173;
+ld.relaxed.gpu.global.u64 _d163,[_d164];add.s64 _d166,_d164,384;ld.relaxed.gpu.global.u64 _d165,[_d166];add.s32 _r228,_r1394,3;min.u32 _r10,_r5,_r228;mul.wide.u32 _d174,_r10,640;
+add.s64 _d168,_d9,_d174;ld.relaxed.gpu.global.u64 _d167,[_d168];add.s64 _d170,_d168,384;ld.relaxed.gpu.global.u64 _d169,[_d170];shr.u64 _d175,_d155,32;{ .reg .b32 tmp; mov.b64 {tmp,_r229},_d155; }
+setp.lt.u64 _p25,_d157,4294967296;cvt.u32.u64 _r230,_d157;sub.s32 _r231,_r230,_r229;setp.gt.s32 _p26,_r231,-1;and.pred _p683,_p25,_p26;or.b64 _d178,_d175,4294967296;add.s64 _d177,_d156,512;
+and.pred _p27,_p24,_p683;@_p27 bra _L14;bra.uni _L15;_L14: ld.relaxed.gpu.global.u64 _d176,[_d177];setp.eq.b64 _p683,_d176,_d178;_L15: @_p683 bra _L16;bra.uni _L17;_L16:
+st.relaxed.gpu.global.u64 [_d177],_d178;_L17: setp.eq.b32 _p28,_r6,0;shr.u64 _d179,_d159,32;{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d159; }setp.gt.u64 _p30,_d161,4294967295;cvt.u32.u64 _r236,_d161;
+sub.s32 _r237,_r236,_r235;setp.lt.s32 _p31,_r237,0;or.pred _p32,_p30,_p31;or.pred _p33,_p28,_p32;not.pred _p684,_p32;or.b64 _d182,_d179,4294967296;add.s64 _d181,_d160,512;@_p33 bra _L18;
+ld.relaxed.gpu.global.u64 _d180,[_d181];setp.eq.b64 _p684,_d180,_d182;_L18: not.pred _p34,_p684;@_p34 bra _L19;st.relaxed.gpu.global.u64 [_d181],_d182;_L19: shr.u64 _d183,_d163,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r241},_d163; }setp.gt.u64 _p35,_d165,4294967295;cvt.u32.u64 _r242,_d165;sub.s32 _r243,_r242,_r241;setp.lt.s32 _p36,_r243,0;or.pred _p37,_p35,_p36;or.pred _p38,_p28,_p37;
+not.pred _p685,_p37;or.b64 _d186,_d183,4294967296;add.s64 _d185,_d164,512;@_p38 bra _L20;ld.relaxed.gpu.global.u64 _d184,[_d185];setp.eq.b64 _p685,_d184,_d186;_L20: not.pred _p39,_p685;@_p39 bra _L21;
+st.relaxed.gpu.global.u64 [_d185],_d186;_L21: shr.u64 _d187,_d167,32;{ .reg .b32 tmp; mov.b64 {tmp,_r247},_d167; }setp.gt.u64 _p40,_d169,4294967295;cvt.u32.u64 _r248,_d169;sub.s32 _r249,_r248,_r247;
+setp.lt.s32 _p41,_r249,0;or.pred _p42,_p40,_p41;or.pred _p43,_p28,_p42;not.pred _p686,_p42;or.b64 _d190,_d187,4294967296;add.s64 _d189,_d168,512;@_p43 bra _L22;ld.relaxed.gpu.global.u64 _d188,[_d189];
+setp.eq.b64 _p686,_d188,_d190;_L22: not.pred _p29,_p683;selp.b32 _r232,1,0,_p29;and.b32 _r233,_r7,31;shl.b32 _r234,_r232,_r233;or.b32 _r11,_r234,_r1393;selp.b32 _r238,1,0,_p34;and.b32 _r239,_r8,31;
+shl.b32 _r240,_r238,_r239;or.b32 _r12,_r240,_r11;selp.b32 _r244,1,0,_p39;and.b32 _r245,_r9,31;shl.b32 _r246,_r244,_r245;or.b32 _r13,_r246,_r12;not.pred _p44,_p686;@_p44 bra _L12;
+st.relaxed.gpu.global.u64 [_d189],_d190;bra.uni _L12;_L13: setp.ne.b32 _p688,_r1393,0;bra.uni _L4;_L1: and.b64 _d198,_d1016,1;setp.ne.b64 _p54,_d198,0;not.pred _p55,_p54;mov.b32 _r1503,13;
+@_p55 bra _L23;bra.uni _L0;_L23: cvt.u64.u32 _d135,_r209;and.b64 _d136,_d134,4294967295;mul.lo.s64 _d4,_d136,_d135;shl.b64 _d137,_d4,3;add.s64 _d139,_d138,_d4;add.s64 _d6,_d5,_d137;
+shl.b64 _d7,_d139,3;or.pred _p2,_p681,_p689;or.pred _p1,_p2,_p690;mov.u64 _d199,%%globaltimer;shr.u64 _d11,_d1016,2;add.s64 _d12,_d11,1;@_p2 bra _L24;@_p15 bra _L25;ld.v2.b64 {_d204,_d13},[_d3+16];
+ld.relaxed.gpu.global.v2.u64 {_d202,_d203},[_d204];add.s64 _d207,_d204,16;ld.relaxed.gpu.global.v2.u64 {_d205,_d206},[_d207];add.s64 _d210,_d204,32;ld.relaxed.gpu.global.v2.u64 {_d208,_d209},[_d210];
+@_p1 bra _L26;bra.uni _L27;_L26: fence.acq_rel.sys;bra.uni _L28;_L27: fence.acq_rel.gpu;_L28: and.b64 _d211,_d202,7;setp.ne.b64 _p56,_d211,0;cvt.u32.u64 _r258,_d13;shr.u64 _d212,_d206,39;
+cvt.u32.u64 _r259,_d212;shl.b32 _r260,_r258,1;setp.ne.b32 _p57,_r260,_r259;setp.lt.u64 _p58,_d203,_d7;sub.s64 _d213,_d203,_d7;setp.lt.u64 _p59,_d213,8;or.pred _p60,_p58,_p59;or.pred _p61,_p60,_p57;
+or.pred _p62,_p61,_p56;@_p62 bra _L25;setp.eq.b64 _p63,_d208,0;add.s64 _d218,_d208,_d7;selp.b64 _d215,0,_d218,_p63;atom.relaxed.sys.global.max.u64 _d214,[_d215],_d12;add.s64 _d216,_d205,512;
+mov.b64 _d217,0;st.relaxed.gpu.global.u64 [_d216],_d217;setp.eq.b32 _p64,_r1,1;@_p64 bra _L25;add.s64 _d983,_d3,56;add.s32 _r1395,_r1,-1;_L29: .pragma "nounroll";ld.v2.b64 {_d221,_d228},[_d983+-8];
+ld.relaxed.gpu.global.v2.u64 {_d219,_d220},[_d221];add.s64 _d224,_d221,16;ld.relaxed.gpu.global.v2.u64 {_d222,_d223},[_d224];add.s64 _d227,_d221,32;ld.relaxed.gpu.global.v2.u64 {_d225,_d226},[_d227];
+and.b64 _d229,_d219,7;setp.ne.b64 _p65,_d229,0;cvt.u32.u64 _r261,_d228;shr.u64 _d230,_d223,39;cvt.u32.u64 _r262,_d230;shl.b32 _r263,_r261,1;setp.ne.b32 _p66,_r263,_r262;setp.lt.u64 _p67,_d220,_d7;
+sub.s64 _d231,_d220,_d7;setp.lt.u64 _p68,_d231,8;or.pred _p69,_p67,_p68;or.pred _p70,_p69,_p66;or.pred _p71,_p70,_p65;@_p71 bra _L25;setp.eq.b64 _p72,_d225,0;add.s64 _d236,_d225,_d7;
+selp.b64 _d233,0,_d236,_p72;atom.relaxed.sys.global.max.u64 _d232,[_d233],_d12;add.s64 _d234,_d222,512;mov.b64 _d235,0;st.relaxed.gpu.global.u64 [_d234],_d235;add.s64 _d983,_d983,32;
+add.s32 _r1395,_r1395,-1;setp.ne.b32 _p73,_r1395,0;@_p73 bra _L29;_L25: @_p15 bra _L30;or.b64 _d1016,_d1016,2;mov.b32 _r1396,0;mov.b32 _r1397,_r1396;_L31: .pragma "nounroll";
+mul.wide.u32 _d239,_r1397,8;add.s64 _d238,_d6,_d239;ld.acquire.sys.global.u64 _d237,[_d238];setp.le.u64 _p74,_d237,_d11;setp.gt.u64 _p75,_d237,_d11;selp.b32 _r264,1,0,_p75;add.s32 _r1397,_r1397,_r264;
+selp.b32 _r265,1,0,_p74;add.s32 _r1396,_r1396,_r265;setp.lt.u32 _p76,_r1397,_r1;setp.lt.u32 _p77,_r1396,64;and.pred _p78,_p76,_p77;@_p78 bra _L31;setp.ge.u32 _p79,_r1397,_r1;@_p79 bra _L30;_L24:
+and.pred _p3,_p2,_p691;mov.b32 _r1503,25;@_p3 bra _L32;mov.b64 _d122,%4;not.b64 _d200,_d122;min.u64 _d201,_d199,_d200;add.s64 _d10,_d201,_d122;and.b64 _d14,_d1016,2;setp.ne.b64 _p680,_d14,0;
+@_p681 bra _L33;bra.uni _L34;_L33: mov.b32 _r266,26;mov.b32 _r1503,_r266;@_p15 bra _L35;mov.b32 _r1398,0;_L36: .pragma "nounroll";mul.wide.u32 _d245,_r1398,32;add.s64 _d15,_d3,_d245;
+ld.v2.b64 {_d242,_d16},[_d15];ld.relaxed.gpu.global.v2.u64 {_d240,_d241},[_d242];add.s64 _d244,_d242,16;ld.relaxed.gpu.global.v2.u64 {_d17,_d243},[_d244];shr.u64 _d246,_d243,40;
+cvt.u32.u64 _r267,_d246;cvt.u32.u64 _r268,_d16;setp.ne.b32 _p80,_r267,_r268;mov.pred _p697,-1;mov.pred _p696,_p697;@_p80 bra _L37;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d243; }and.b32 _r269,_r14,32;
+setp.ne.b32 _p81,_r269,0;shr.u64 _d247,_d16,48;cvt.u32.u64 _r270,_d247;and.b32 _r15,_r270,255;mov.b32 _r1400,-1;@_p81 bra _L38;ld.b32 _r16,[_d17+240];mov.b32 _r1400,0;mov.b32 _r1399,_r1400;
+bra.uni _L39;_L40: selp.b32 _r295,1,0,_p102;and.b32 _r296,_r20,31;shl.b32 _r297,_r295,_r296;or.b32 _r1400,_r297,_r23;add.s32 _r1399,_r1399,4;setp.le.u32 _p103,_r1399,_r15;@_p103 bra _L39;bra.uni _L38;
+_L39: .pragma "nounroll";setp.ne.b32 _p82,_r16,0;min.u32 _r17,_r15,_r1399;mul.wide.u32 _d264,_r17,640;add.s64 _d249,_d17,_d264;ld.relaxed.gpu.global.u64 _d248,[_d249];add.s64 _d251,_d249,384;
+ld.relaxed.gpu.global.u64 _d250,[_d251];add.s32 _r271,_r1399,1;min.u32 _r18,_r15,_r271;mul.wide.u32 _d265,_r18,640;add.s64 _d253,_d17,_d265;ld.relaxed.gpu.global.u64 _d252,[_d253];
+add.s64 _d255,_d253,384;ld.relaxed.gpu.global.u64 _d254,[_d255];add.s32 _r272,_r1399,2;min.u32 _r19,_r15,_r272;mul.wide.u32 _d266,_r19,640;add.s64 _d257,_d17,_d266;
+ld.relaxed.gpu.global.u64 _d256,[_d257];add.s64 _d259,_d257,384;ld.relaxed.gpu.global.u64 _d258,[_d259];add.s32 _r273,_r1399,3;min.u32 _r20,_r15,_r273;mul.wide.u32 _d267,_r20,640;
+add.s64 _d261,_d17,_d267;ld.relaxed.gpu.global.u64 _d260,[_d261];add.s64 _d263,_d261,384;ld.relaxed.gpu.global.u64 _d262,[_d263];shr.u64 _d268,_d248,32;{ .reg .b32 tmp; mov.b64 {tmp,_r274},_d248; }
+setp.lt.u64 _p83,_d250,4294967296;cvt.u32.u64 _r275,_d250;sub.s32 _r276,_r275,_r274;setp.gt.s32 _p84,_r276,-1;and.pred _p692,_p83,_p84;or.b64 _d271,_d268,4294967296;add.s64 _d270,_d249,512;
+and.pred _p85,_p82,_p692;@_p85 bra _L41;bra.uni _L42;_L41: ld.relaxed.gpu.global.u64 _d269,[_d270];setp.eq.b64 _p692,_d269,_d271;_L42: @_p692 bra _L43;bra.uni _L44;_L43:
+st.relaxed.gpu.global.u64 [_d270],_d271;_L44: setp.eq.b32 _p86,_r16,0;shr.u64 _d272,_d252,32;{ .reg .b32 tmp; mov.b64 {tmp,_r280},_d252; }setp.gt.u64 _p88,_d254,4294967295;cvt.u32.u64 _r281,_d254;
+sub.s32 _r282,_r281,_r280;setp.lt.s32 _p89,_r282,0;or.pred _p90,_p88,_p89;or.pred _p91,_p86,_p90;not.pred _p693,_p90;or.b64 _d275,_d272,4294967296;add.s64 _d274,_d253,512;@_p91 bra _L45;
+ld.relaxed.gpu.global.u64 _d273,[_d274];setp.eq.b64 _p693,_d273,_d275;_L45: not.pred _p92,_p693;@_p92 bra _L46;st.relaxed.gpu.global.u64 [_d274],_d275;_L46: shr.u64 _d276,_d256,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r286},_d256; }setp.gt.u64 _p93,_d258,4294967295;cvt.u32.u64 _r287,_d258;sub.s32 _r288,_r287,_r286;setp.lt.s32 _p94,_r288,0;or.pred _p95,_p93,_p94;or.pred _p96,_p86,_p95;
+not.pred _p694,_p95;or.b64 _d279,_d276,4294967296;add.s64 _d278,_d257,512;@_p96 bra _L47;ld.relaxed.gpu.global.u64 _d277,[_d278];setp.eq.b64 _p694,_d277,_d279;_L47: not.pred _p97,_p694;@_p97 bra _L48;
+st.relaxed.gpu.global.u64 [_d278],_d279;_L48: shr.u64 _d280,_d260,32;{ .reg .b32 tmp; mov.b64 {tmp,_r292},_d260; }setp.gt.u64 _p98,_d262,4294967295;cvt.u32.u64 _r293,_d262;sub.s32 _r294,_r293,_r292;
+setp.lt.s32 _p99,_r294,0;or.pred _p100,_p98,_p99;or.pred _p101,_p86,_p100;not.pred _p695,_p100;or.b64 _d283,_d280,4294967296;add.s64 _d282,_d261,512;@_p101 bra _L49;
+ld.relaxed.gpu.global.u64 _d281,[_d282];setp.eq.b64 _p695,_d281,_d283;_L49: not.pred _p87,_p692;selp.b32 _r277,1,0,_p87;and.b32 _r278,_r17,31;shl.b32 _r279,_r277,_r278;or.b32 _r21,_r279,_r1400;
+selp.b32 _r283,1,0,_p92;and.b32 _r284,_r18,31;shl.b32 _r285,_r283,_r284;or.b32 _r22,_r285,_r21;selp.b32 _r289,1,0,_p97;and.b32 _r290,_r19,31;shl.b32 _r291,_r289,_r290;or.b32 _r23,_r291,_r22;
+not.pred _p102,_p695;@_p102 bra _L40;st.relaxed.gpu.global.u64 [_d282],_d283;bra.uni _L40;_L38: setp.eq.b32 _p104,_r1400,0;mov.pred _p696,0;@_p104 bra _L37;mov.b32 _r1401,0;bra.uni _L50;_L51:
+fence.acq_rel.gpu;_L52: shr.u32 _r423,_r421,8;prmt.b32 _r424,_r26,0,0x123U;shr.u32 _r425,_r424,8;cvt.u64.u32 _d339,_r425;shl.b64 _d340,_d339,32;cvt.u64.u32 _d341,_r423;or.b64 _d338,_d340,_d341;
+st.mmio.relaxed.sys.global.u64 [_d20],_d338;_L53: sub.s32 _r427,_r1407,_r29;mul.wide.u32 _d344,_r427,8;not.b64 _d345,_d344;mov.u32 _r426,%%lanemask_lt; shr.u32 _r426,_r426,31;cvt.u64.u32 _d346,_r426;
+or.b64 _d343,_d346,_d345;atom.release.gpu.global.add.u64 _d342,[_d285],_d343;_L54: add.s32 _r1401,_r24,1;setp.eq.b32 _p156,_r24,_r15;mov.pred _p696,_p697;@_p156 bra _L37;_L50: .pragma "nounroll";
+mov.b32 _r24,_r1401;and.b32 _r298,_r24,31;shr.u32 _r299,_r1400,_r298;and.b32 _r300,_r299,1;setp.ne.b32 _p105,_r300,0;not.pred _p106,_p105;@_p106 bra _L54;mul.wide.u32 _d286,_r24,640;
+add.s64 _d285,_d17,_d286;ld.relaxed.gpu.global.u64 _d284,[_d285];and.b64 _d287,_d284,4294967288;setp.ne.b64 _p107,_d287,0;@_p107 bra _L55;bra.uni _L54;_L55: ld.b64 _d18,[_d285+136];
+ld.v2.b64 {_d19,_d20},[_d285+144];ld.v4.b32 {_r25,_r26,_r27,_r301},[_d285+160];mov.b64 _d289,2;atom.release.gpu.global.or.b64 _d288,[_d285],_d289;and.b64 _d290,_d288,2;setp.ne.b64 _p108,_d290,0;
+@_p108 bra _L54;and.b64 _d291,_d288,1;setp.ne.b64 _p109,_d291,0;not.pred _p110,_p109;@_p110 bra _L56;mov.u64 _d984,%%globaltimer;ld.relaxed.gpu.global.u64 _d292,[_d285];and.b64 _d293,_d292,1;
+setp.ne.b64 _p111,_d293,0;not.pred _p112,_p111;@_p112 bra _L56;bra.uni _L57;_L56: mov.b64 _d306,3;atom.acquire.gpu.global.xor.b64 _d305,[_d285],_d306;{ .reg .b32 tmp; mov.b64 {tmp,_r28},_d305; }
+cvt.u32.u64 _r303,_d305;shr.u32 _r304,_r303,3;sub.s32 _r29,_r28,_r304;shr.u64 _d307,_d305,2;and.b64 _d308,_d307,1;setp.ne.b64 _p120,_d308,0;setp.eq.b32 _p121,_r304,0;or.pred _p122,_p120,_p121;
+mov.b32 _r1407,_r29;@_p122 bra _L58;bra.uni _L59;_L58: setp.eq.b32 _p153,_r1407,_r29;@_p153 bra _L53;and.b32 _r48,_r27,1;setp.eq.b32 _p154,_r48,0;@_p154 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;
+bra.uni _L62;_L63: setp.eq.b32 _p151,_r1404,0;@_p151 bra _L58;add.s32 _r1407,_r1404,_r1407;sub.s32 _r1405,_r1407,_r28;_L64: setp.lt.s32 _p152,_r1405,0;@_p152 bra _L59;bra.uni _L58;_L59:
+.pragma "nounroll";add.s32 _r30,_r25,-1;and.b32 _r305,_r1407,_r30;shr.u32 _r306,_r305,5;mul.wide.u32 _d325,_r306,8;add.s64 _d310,_d18,_d325;ld.relaxed.gpu.global.u64 _d309,[_d310];
+add.s32 _r307,_r1407,32;and.b32 _r308,_r307,_r30;shr.u32 _r309,_r308,5;mul.wide.u32 _d326,_r309,8;add.s64 _d312,_d18,_d326;ld.relaxed.gpu.global.u64 _d311,[_d312];add.s32 _r310,_r1407,64;
+and.b32 _r311,_r310,_r30;shr.u32 _r312,_r311,5;mul.wide.u32 _d327,_r312,8;add.s64 _d314,_d18,_d327;ld.relaxed.gpu.global.u64 _d313,[_d314];add.s32 _r313,_r1407,96;and.b32 _r314,_r313,_r30;
+shr.u32 _r315,_r314,5;mul.wide.u32 _d328,_r315,8;add.s64 _d316,_d18,_d328;ld.relaxed.gpu.global.u64 _d315,[_d316];add.s32 _r316,_r1407,128;and.b32 _r317,_r316,_r30;shr.u32 _r318,_r317,5;
+mul.wide.u32 _d329,_r318,8;add.s64 _d318,_d18,_d329;ld.relaxed.gpu.global.u64 _d317,[_d318];add.s32 _r319,_r1407,160;and.b32 _r320,_r319,_r30;shr.u32 _r321,_r320,5;mul.wide.u32 _d330,_r321,8;
+add.s64 _d320,_d18,_d330;ld.relaxed.gpu.global.u64 _d319,[_d320];add.s32 _r322,_r1407,192;and.b32 _r323,_r322,_r30;shr.u32 _r324,_r323,5;mul.wide.u32 _d331,_r324,8;add.s64 _d322,_d18,_d331;
+ld.relaxed.gpu.global.u64 _d321,[_d322];add.s32 _r325,_r1407,224;and.b32 _r326,_r325,_r30;shr.u32 _r327,_r326,5;mul.wide.u32 _d332,_r327,8;add.s64 _d324,_d18,_d332;
+ld.relaxed.gpu.global.u64 _d323,[_d324];cvt.u32.u64 _r328,_d309;max.u32 _r38,_r25,32;and.b32 _r329,_r1407,_r38;setp.ne.b32 _p123,_r329,0;selp.b32 _r330,-1,0,_p123;xor.b32 _r331,_r328,_r330;
+and.b32 _r332,_r1407,31;shr.u32 _r333,_r331,_r332;not.b32 _r39,_r333;setp.eq.b32 _p124,_r39,0;mov.b32 _r1403,32;@_p124 bra _L65;add.s32 _r334,_r39,-1;not.b32 _r335,_r39;and.b32 _r336,_r335,_r334;
+popc.b32 _r1403,_r336;_L65: and.b32 _r37,_r1407,-32;add.s32 _r1407,_r1403,_r1407;sub.s32 _r337,_r1407,_r37;add.s32 _r338,_r337,-32;setp.lt.s32 _p125,_r338,0;@_p125 bra _L66;cvt.u32.u64 _r339,_d311;
+and.b32 _r340,_r1407,_r38;setp.ne.b32 _p126,_r340,0;selp.b32 _r341,-1,0,_p126;xor.b32 _r342,_r339,_r341;and.b32 _r343,_r1407,31;shr.u32 _r344,_r342,_r343;not.b32 _r41,_r344;setp.eq.b32 _p127,_r41,0;
+mov.b32 _r1406,32;@_p127 bra _L67;add.s32 _r345,_r41,-1;not.b32 _r346,_r41;and.b32 _r347,_r346,_r345;popc.b32 _r1406,_r347;_L67: add.s32 _r1407,_r1406,_r1407;_L66: sub.s32 _r348,_r1407,_r37;
+add.s32 _r349,_r348,-64;setp.lt.s32 _p128,_r349,0;@_p128 bra _L68;cvt.u32.u64 _r31,_d313;and.b32 _r350,_r1407,_r38;setp.ne.b32 _p129,_r350,0;selp.b32 _r351,-1,0,_p129;xor.b32 _r352,_r31,_r351;
+and.b32 _r353,_r1407,31;shr.u32 _r354,_r352,_r353;not.b32 _r42,_r354;setp.eq.b32 _p130,_r42,0;mov.b32 _r1408,32;@_p130 bra _L69;add.s32 _r355,_r42,-1;not.b32 _r356,_r42;and.b32 _r357,_r356,_r355;
+popc.b32 _r1408,_r357;_L69: add.s32 _r1407,_r1408,_r1407;_L68: sub.s32 _r358,_r1407,_r37;add.s32 _r359,_r358,-96;setp.lt.s32 _p131,_r359,0;@_p131 bra _L70;cvt.u32.u64 _r32,_d315;
+and.b32 _r360,_r1407,_r38;setp.ne.b32 _p132,_r360,0;selp.b32 _r361,-1,0,_p132;xor.b32 _r362,_r32,_r361;and.b32 _r363,_r1407,31;shr.u32 _r364,_r362,_r363;not.b32 _r43,_r364;setp.eq.b32 _p133,_r43,0;
+mov.b32 _r1409,32;@_p133 bra _L71;add.s32 _r365,_r43,-1;not.b32 _r366,_r43;and.b32 _r367,_r366,_r365;popc.b32 _r1409,_r367;_L71: add.s32 _r1407,_r1409,_r1407;_L70: sub.s32 _r368,_r1407,_r37;
+add.s32 _r369,_r368,-128;setp.lt.s32 _p134,_r369,0;@_p134 bra _L72;cvt.u32.u64 _r33,_d317;and.b32 _r370,_r1407,_r38;setp.ne.b32 _p135,_r370,0;selp.b32 _r371,-1,0,_p135;xor.b32 _r372,_r33,_r371;
+and.b32 _r373,_r1407,31;shr.u32 _r374,_r372,_r373;not.b32 _r44,_r374;setp.eq.b32 _p136,_r44,0;mov.b32 _r1410,32;@_p136 bra _L73;add.s32 _r375,_r44,-1;not.b32 _r376,_r44;and.b32 _r377,_r376,_r375;
+popc.b32 _r1410,_r377;_L73: add.s32 _r1407,_r1410,_r1407;_L72: sub.s32 _r378,_r1407,_r37;add.s32 _r379,_r378,-160;setp.lt.s32 _p137,_r379,0;@_p137 bra _L74;cvt.u32.u64 _r34,_d319;
+and.b32 _r380,_r1407,_r38;setp.ne.b32 _p138,_r380,0;selp.b32 _r381,-1,0,_p138;xor.b32 _r382,_r34,_r381;and.b32 _r383,_r1407,31;shr.u32 _r384,_r382,_r383;not.b32 _r45,_r384;setp.eq.b32 _p139,_r45,0;
+mov.b32 _r1411,32;@_p139 bra _L75;add.s32 _r385,_r45,-1;not.b32 _r386,_r45;and.b32 _r387,_r386,_r385;popc.b32 _r1411,_r387;_L75: add.s32 _r1407,_r1411,_r1407;_L74: sub.s32 _r388,_r1407,_r37;
+add.s32 _r389,_r388,-192;setp.lt.s32 _p140,_r389,0;@_p140 bra _L76;cvt.u32.u64 _r35,_d321;and.b32 _r390,_r1407,_r38;setp.ne.b32 _p141,_r390,0;selp.b32 _r391,-1,0,_p141;xor.b32 _r392,_r35,_r391;
+and.b32 _r393,_r1407,31;shr.u32 _r394,_r392,_r393;not.b32 _r46,_r394;setp.eq.b32 _p142,_r46,0;mov.b32 _r1412,32;@_p142 bra _L77;add.s32 _r395,_r46,-1;not.b32 _r396,_r46;and.b32 _r397,_r396,_r395;
+popc.b32 _r1412,_r397;_L77: add.s32 _r1407,_r1412,_r1407;_L76: sub.s32 _r398,_r1407,_r37;add.s32 _r399,_r398,-224;setp.lt.s32 _p143,_r399,0;@_p143 bra _L78;cvt.u32.u64 _r36,_d323;
+and.b32 _r400,_r1407,_r38;setp.ne.b32 _p144,_r400,0;selp.b32 _r401,-1,0,_p144;xor.b32 _r402,_r36,_r401;and.b32 _r403,_r1407,31;shr.u32 _r404,_r402,_r403;not.b32 _r47,_r404;setp.eq.b32 _p145,_r47,0;
+mov.b32 _r1413,32;@_p145 bra _L79;add.s32 _r405,_r47,-1;not.b32 _r406,_r47;and.b32 _r407,_r406,_r405;popc.b32 _r1413,_r407;_L79: add.s32 _r1407,_r1413,_r1407;_L78: add.s32 _r408,_r37,256;
+setp.ne.b32 _p146,_r1407,_r408;sub.s32 _r1405,_r1407,_r28;setp.lt.s32 _p147,_r1405,0;and.pred _p148,_p146,_p147;@_p148 bra _L80;bra.uni _L64;_L80: and.b32 _r409,_r1407,31;or.b32 _r410,_r409,32;
+mov.b64 _d336,1;shl.b64 _d335,_d336,_r410;and.b32 _r411,_r1407,_r30;shr.u32 _r412,_r411,5;mul.wide.u32 _d337,_r412,8;add.s64 _d334,_d18,_d337;atom.relaxed.gpu.global.or.b64 _d333,[_d334],_d335;
+and.b32 _r413,_r1407,_r38;setp.ne.b32 _p149,_r413,0;cvt.u32.u64 _r414,_d333;selp.b32 _r415,-1,0,_p149;xor.b32 _r416,_r414,_r415;shr.u32 _r417,_r416,_r409;not.b32 _r40,_r417;setp.eq.b32 _p150,_r40,0;
+mov.b32 _r1404,32;@_p150 bra _L63;add.s32 _r418,_r40,-1;not.b32 _r419,_r40;and.b32 _r420,_r419,_r418;popc.b32 _r1404,_r420;bra.uni _L63;_L57: mov.b32 _r1402,0;bra.uni _L81;_L82:
+ld.relaxed.gpu.global.u64 _d299,[_d285];and.b64 _d300,_d299,1;setp.ne.b64 _p116,_d300,0;not.pred _p117,_p116;@_p117 bra _L56;_L81: .pragma "nounroll";mov.u64 _d21,%%globaltimer;
+sub.s64 _d22,_d21,_d984;ld.b64 _d294,[_d285+192];ld.b64 _d295,[_d294];shr.u64 _d296,_d295,3;setp.le.u64 _p113,_d22,_d296;@_p113 bra _L83;add.s32 _r1402,_r1402,1;setp.eq.b32 _p114,_r1402,8;
+mov.b64 _d984,_d21;@_p114 bra _L84;_L83: setp.gt.u64 _p115,_d22,32000;@_p115 bra _L85;bra.uni _L82;_L85: shr.u64 _d297,_d22,7;min.u64 _d298,_d297,4000;cvt.u32.u64 _r302,_d298;nanosleep.u32 _r302;
+bra.uni _L82;_L61: fence.acq_rel.sys;_L62: and.b32 _r422,_r1407,65535;prmt.b32 _r421,_r422,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r421;setp.eq.b64 _p155,_d20,0;@_p155 bra _L53;@_p154 bra _L51;
+fence.acq_rel.sys;bra.uni _L52;_L84: add.s64 _d301,_d285,384;ld.relaxed.gpu.global.u64 _d985,[_d301];_L86: .pragma "nounroll";setp.gt.u64 _p118,_d985,4294967295;@_p118 bra _L87;
+or.b64 _d302,_d985,25769803776;atom.release.gpu.global.cas.b64 _d23,[_d301],_d985,_d302;setp.ne.b64 _p119,_d23,_d985;mov.b64 _d985,_d23;@_p119 bra _L86;_L87: mov.b64 _d304,4;
+atom.relaxed.gpu.global.or.b64 _d303,[_d285],_d304;bra.uni _L54;_L88: setp.eq.b32 _p407,_r1417,1;selp.b32 _r1503,8,26,_p407;_L89: setp.eq.b32 _p408,_r1503,8;and.pred _p409,_p680,_p408;
+setp.eq.b32 _p410,_r1503,26;or.pred _p411,_p410,_p409;mov.pred _p697,0;@_p411 bra _L37;bra.uni _L35;_L37: .pragma "nounroll";and.pred _p157,_p696,_p697;@_p157 bra _L90;bra.uni _L91;_L90:
+ld.v2.b64 {_d349,_d24},[_d15];ld.relaxed.gpu.global.v2.u64 {_d347,_d348},[_d349];add.s64 _d352,_d349,16;ld.relaxed.gpu.global.v2.u64 {_d350,_d351},[_d352];shr.u64 _d353,_d351,40;
+cvt.u32.u64 _r428,_d353;cvt.u32.u64 _r429,_d24;setp.ne.b32 _p159,_r428,_r429;mov.b32 _r1503,2;@_p159 bra _L35;{ .reg .b32 tmp; mov.b64 {tmp,_r49},_d351; }shr.u64 _d354,_d24,48;cvt.u32.u64 _r430,_d354;
+and.b32 _r50,_r430,255;and.b32 _r51,_r49,32;setp.ne.b32 _p160,_r51,0;mov.b32 _r1415,-1;@_p160 bra _L92;ld.b32 _r52,[_d350+240];mov.b32 _r1415,0;mov.b32 _r1414,_r1415;bra.uni _L93;_L94:
+selp.b32 _r455,1,0,_p181;and.b32 _r456,_r56,31;shl.b32 _r457,_r455,_r456;or.b32 _r1415,_r457,_r59;add.s32 _r1414,_r1414,4;setp.le.u32 _p182,_r1414,_r50;@_p182 bra _L93;bra.uni _L92;_L93:
+.pragma "nounroll";setp.ne.b32 _p161,_r52,0;min.u32 _r53,_r50,_r1414;mul.wide.u32 _d371,_r53,640;add.s64 _d356,_d350,_d371;ld.relaxed.gpu.global.u64 _d355,[_d356];add.s64 _d358,_d356,384;
+ld.relaxed.gpu.global.u64 _d357,[_d358];add.s32 _r431,_r1414,1;min.u32 _r54,_r50,_r431;mul.wide.u32 _d372,_r54,640;add.s64 _d360,_d350,_d372;ld.relaxed.gpu.global.u64 _d359,[_d360];
+add.s64 _d362,_d360,384;ld.relaxed.gpu.global.u64 _d361,[_d362];add.s32 _r432,_r1414,2;min.u32 _r55,_r50,_r432;mul.wide.u32 _d373,_r55,640;add.s64 _d364,_d350,_d373;
+ld.relaxed.gpu.global.u64 _d363,[_d364];add.s64 _d366,_d364,384;ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r433,_r1414,3;min.u32 _r56,_r50,_r433;mul.wide.u32 _d374,_r56,640;
+add.s64 _d368,_d350,_d374;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s64 _d370,_d368,384;ld.relaxed.gpu.global.u64 _d369,[_d370];shr.u64 _d375,_d355,32;{ .reg .b32 tmp; mov.b64 {tmp,_r434},_d355; }
+setp.lt.u64 _p162,_d357,4294967296;cvt.u32.u64 _r435,_d357;sub.s32 _r436,_r435,_r434;setp.gt.s32 _p163,_r436,-1;and.pred _p698,_p162,_p163;or.b64 _d378,_d375,4294967296;add.s64 _d377,_d356,512;
+and.pred _p164,_p161,_p698;@_p164 bra _L95;bra.uni _L96;_L95: ld.relaxed.gpu.global.u64 _d376,[_d377];setp.eq.b64 _p698,_d376,_d378;_L96: @_p698 bra _L97;bra.uni _L98;_L97:
+st.relaxed.gpu.global.u64 [_d377],_d378;_L98: setp.eq.b32 _p165,_r52,0;shr.u64 _d379,_d359,32;{ .reg .b32 tmp; mov.b64 {tmp,_r440},_d359; }setp.gt.u64 _p167,_d361,4294967295;cvt.u32.u64 _r441,_d361;
+sub.s32 _r442,_r441,_r440;setp.lt.s32 _p168,_r442,0;or.pred _p169,_p167,_p168;or.pred _p170,_p165,_p169;not.pred _p699,_p169;or.b64 _d382,_d379,4294967296;add.s64 _d381,_d360,512;@_p170 bra _L99;
+ld.relaxed.gpu.global.u64 _d380,[_d381];setp.eq.b64 _p699,_d380,_d382;_L99: not.pred _p171,_p699;@_p171 bra _L100;st.relaxed.gpu.global.u64 [_d381],_d382;_L100: shr.u64 _d383,_d363,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r446},_d363; }setp.gt.u64 _p172,_d365,4294967295;cvt.u32.u64 _r447,_d365;sub.s32 _r448,_r447,_r446;setp.lt.s32 _p173,_r448,0;or.pred _p174,_p172,_p173;
+or.pred _p175,_p165,_p174;not.pred _p700,_p174;or.b64 _d386,_d383,4294967296;add.s64 _d385,_d364,512;@_p175 bra _L101;ld.relaxed.gpu.global.u64 _d384,[_d385];setp.eq.b64 _p700,_d384,_d386;_L101:
+not.pred _p176,_p700;@_p176 bra _L102;st.relaxed.gpu.global.u64 [_d385],_d386;_L102: shr.u64 _d387,_d367,32;{ .reg .b32 tmp; mov.b64 {tmp,_r452},_d367; }setp.gt.u64 _p177,_d369,4294967295;
+cvt.u32.u64 _r453,_d369;sub.s32 _r454,_r453,_r452;setp.lt.s32 _p178,_r454,0;or.pred _p179,_p177,_p178;or.pred _p180,_p165,_p179;not.pred _p701,_p179;or.b64 _d390,_d387,4294967296;
+add.s64 _d389,_d368,512;@_p180 bra _L103;ld.relaxed.gpu.global.u64 _d388,[_d389];setp.eq.b64 _p701,_d388,_d390;_L103: not.pred _p166,_p698;selp.b32 _r437,1,0,_p166;and.b32 _r438,_r53,31;
+shl.b32 _r439,_r437,_r438;or.b32 _r57,_r439,_r1415;selp.b32 _r443,1,0,_p171;and.b32 _r444,_r54,31;shl.b32 _r445,_r443,_r444;or.b32 _r58,_r445,_r57;selp.b32 _r449,1,0,_p176;and.b32 _r450,_r55,31;
+shl.b32 _r451,_r449,_r450;or.b32 _r59,_r451,_r58;not.pred _p181,_p701;@_p181 bra _L94;st.relaxed.gpu.global.u64 [_d389],_d390;bra.uni _L94;_L92: mov.b32 _r1417,0;mov.b32 _r1416,_r1417;_L104:
+.pragma "nounroll";mov.pred _p702,0;bra.uni _L105;_L106: mov.pred _p4,_p702;mov.pred _p702,-1;@_p4 bra _L105;bra.uni _L107;_L105: .pragma "nounroll";and.b32 _r458,_r1416,31;shr.u32 _r459,_r1415,_r458;
+and.b32 _r460,_r459,1;setp.ne.b32 _p183,_r460,0;not.pred _p184,_p183;@_p184 bra _L106;mul.wide.u32 _d391,_r1416,640;add.s64 _d986,_d350,_d391;@_p702 bra _L108;bra.uni _L109;_L108:
+add.s64 _d393,_d986,264;ld.relaxed.gpu.global.u64 _d392,[_d393];and.b64 _d986,_d392,-2;_L109: mov.pred _p703,0;mov.b32 _r1503,0;_L110: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d394,[_d986];
+{ .reg .b32 tmp; mov.b64 {tmp,_r60},_d394; }setp.ne.b32 _p185,_r1503,0;add.s64 _d982,_d986,384;add.s64 _d615,_d986,520;add.s64 _d489,_d986,528;@_p185 bra _L111;ld.acquire.gpu.global.u64 _d395,[_d982];
+setp.lt.u64 _p186,_d395,4294967296;cvt.u32.u64 _r461,_d395;sub.s32 _r462,_r461,_r60;setp.gt.s32 _p187,_r462,-1;mov.b32 _r1503,0;and.pred _p188,_p186,_p187;@_p188 bra _L111;mov.u64 _d396,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d397,[_d986];cvt.u32.u64 _r463,_d397;shr.u32 _r464,_r463,3;setp.ne.b32 _p189,_r464,0;{ .reg .b32 tmp; mov.b64 {tmp,_r465},_d397; }sub.s32 _r466,_r465,_r464;
+and.b32 _r467,_r466,31;setp.eq.b32 _p190,_r467,0;selp.b32 _r468,-31,0,_p190;selp.b32 _r469,_r468,0,_p189;add.s32 _r470,_r464,_r60;sub.s32 _r471,_r465,_r470;add.s32 _r472,_r471,_r469;
+setp.gt.s32 _p191,_r472,-1;mov.b32 _r1430,26;@_p191 bra _L112;ld.b64 _d27,[_d986+136];ld.v2.b64 {_d28,_d29},[_d986+144];ld.v4.b32 {_r61,_r62,_r63,_r473},[_d986+160];mov.b64 _d400,2;
+atom.release.gpu.global.or.b64 _d399,[_d986],_d400;and.b64 _d401,_d399,2;setp.ne.b64 _p192,_d401,0;@_p192 bra _L112;and.b64 _d402,_d399,1;setp.ne.b64 _p193,_d402,0;not.pred _p194,_p193;
+@_p194 bra _L113;mov.u64 _d987,%%globaltimer;ld.relaxed.gpu.global.u64 _d403,[_d986];and.b64 _d404,_d403,1;setp.ne.b64 _p195,_d404,0;not.pred _p196,_p195;@_p196 bra _L113;bra.uni _L114;_L113:
+mov.b64 _d416,3;atom.acquire.gpu.global.xor.b64 _d415,[_d986],_d416;{ .reg .b32 tmp; mov.b64 {tmp,_r64},_d415; }cvt.u32.u64 _r476,_d415;shr.u32 _r477,_r476,3;sub.s32 _r65,_r64,_r477;
+shr.u64 _d417,_d415,2;and.b64 _d418,_d417,1;setp.ne.b64 _p207,_d418,0;setp.eq.b32 _p208,_r477,0;or.pred _p209,_p207,_p208;mov.b32 _r1423,_r65;@_p209 bra _L115;bra.uni _L116;_L115:
+setp.eq.b32 _p240,_r1423,_r65;@_p240 bra _L117;and.b32 _r85,_r63,1;setp.eq.b32 _p241,_r85,0;@_p241 bra _L118;bra.uni _L119;_L118: fence.acq_rel.gpu;bra.uni _L120;_L121: setp.eq.b32 _p238,_r1420,0;
+@_p238 bra _L115;add.s32 _r1423,_r1420,_r1423;sub.s32 _r1421,_r1423,_r64;_L122: setp.lt.s32 _p239,_r1421,0;@_p239 bra _L116;bra.uni _L115;_L116: .pragma "nounroll";add.s32 _r67,_r61,-1;
+and.b32 _r478,_r1423,_r67;shr.u32 _r479,_r478,5;mul.wide.u32 _d435,_r479,8;add.s64 _d420,_d27,_d435;ld.relaxed.gpu.global.u64 _d419,[_d420];add.s32 _r480,_r1423,32;and.b32 _r481,_r480,_r67;
+shr.u32 _r482,_r481,5;mul.wide.u32 _d436,_r482,8;add.s64 _d422,_d27,_d436;ld.relaxed.gpu.global.u64 _d421,[_d422];add.s32 _r483,_r1423,64;and.b32 _r484,_r483,_r67;shr.u32 _r485,_r484,5;
+mul.wide.u32 _d437,_r485,8;add.s64 _d424,_d27,_d437;ld.relaxed.gpu.global.u64 _d423,[_d424];add.s32 _r486,_r1423,96;and.b32 _r487,_r486,_r67;shr.u32 _r488,_r487,5;mul.wide.u32 _d438,_r488,8;
+add.s64 _d426,_d27,_d438;ld.relaxed.gpu.global.u64 _d425,[_d426];add.s32 _r489,_r1423,128;and.b32 _r490,_r489,_r67;shr.u32 _r491,_r490,5;mul.wide.u32 _d439,_r491,8;add.s64 _d428,_d27,_d439;
+ld.relaxed.gpu.global.u64 _d427,[_d428];add.s32 _r492,_r1423,160;and.b32 _r493,_r492,_r67;shr.u32 _r494,_r493,5;mul.wide.u32 _d440,_r494,8;add.s64 _d430,_d27,_d440;
+ld.relaxed.gpu.global.u64 _d429,[_d430];add.s32 _r495,_r1423,192;and.b32 _r496,_r495,_r67;shr.u32 _r497,_r496,5;mul.wide.u32 _d441,_r497,8;add.s64 _d432,_d27,_d441;
+ld.relaxed.gpu.global.u64 _d431,[_d432];add.s32 _r498,_r1423,224;and.b32 _r499,_r498,_r67;shr.u32 _r500,_r499,5;mul.wide.u32 _d442,_r500,8;add.s64 _d434,_d27,_d442;
+ld.relaxed.gpu.global.u64 _d433,[_d434];cvt.u32.u64 _r501,_d419;max.u32 _r75,_r61,32;and.b32 _r502,_r1423,_r75;setp.ne.b32 _p210,_r502,0;selp.b32 _r503,-1,0,_p210;xor.b32 _r504,_r501,_r503;
+and.b32 _r505,_r1423,31;shr.u32 _r506,_r504,_r505;not.b32 _r76,_r506;setp.eq.b32 _p211,_r76,0;mov.b32 _r1419,32;@_p211 bra _L123;add.s32 _r507,_r76,-1;not.b32 _r508,_r76;and.b32 _r509,_r508,_r507;
+popc.b32 _r1419,_r509;_L123: and.b32 _r74,_r1423,-32;add.s32 _r1423,_r1419,_r1423;sub.s32 _r510,_r1423,_r74;add.s32 _r511,_r510,-32;setp.lt.s32 _p212,_r511,0;@_p212 bra _L124;cvt.u32.u64 _r512,_d421;
+and.b32 _r513,_r1423,_r75;setp.ne.b32 _p213,_r513,0;selp.b32 _r514,-1,0,_p213;xor.b32 _r515,_r512,_r514;and.b32 _r516,_r1423,31;shr.u32 _r517,_r515,_r516;not.b32 _r78,_r517;setp.eq.b32 _p214,_r78,0;
+mov.b32 _r1422,32;@_p214 bra _L125;add.s32 _r518,_r78,-1;not.b32 _r519,_r78;and.b32 _r520,_r519,_r518;popc.b32 _r1422,_r520;_L125: add.s32 _r1423,_r1422,_r1423;_L124: sub.s32 _r521,_r1423,_r74;
+add.s32 _r522,_r521,-64;setp.lt.s32 _p215,_r522,0;@_p215 bra _L126;cvt.u32.u64 _r68,_d423;and.b32 _r523,_r1423,_r75;setp.ne.b32 _p216,_r523,0;selp.b32 _r524,-1,0,_p216;xor.b32 _r525,_r68,_r524;
+and.b32 _r526,_r1423,31;shr.u32 _r527,_r525,_r526;not.b32 _r79,_r527;setp.eq.b32 _p217,_r79,0;mov.b32 _r1424,32;@_p217 bra _L127;add.s32 _r528,_r79,-1;not.b32 _r529,_r79;and.b32 _r530,_r529,_r528;
+popc.b32 _r1424,_r530;_L127: add.s32 _r1423,_r1424,_r1423;_L126: sub.s32 _r531,_r1423,_r74;add.s32 _r532,_r531,-96;setp.lt.s32 _p218,_r532,0;@_p218 bra _L128;cvt.u32.u64 _r69,_d425;
+and.b32 _r533,_r1423,_r75;setp.ne.b32 _p219,_r533,0;selp.b32 _r534,-1,0,_p219;xor.b32 _r535,_r69,_r534;and.b32 _r536,_r1423,31;shr.u32 _r537,_r535,_r536;not.b32 _r80,_r537;setp.eq.b32 _p220,_r80,0;
+mov.b32 _r1425,32;@_p220 bra _L129;add.s32 _r538,_r80,-1;not.b32 _r539,_r80;and.b32 _r540,_r539,_r538;popc.b32 _r1425,_r540;_L129: add.s32 _r1423,_r1425,_r1423;_L128: sub.s32 _r541,_r1423,_r74;
+add.s32 _r542,_r541,-128;setp.lt.s32 _p221,_r542,0;@_p221 bra _L130;cvt.u32.u64 _r70,_d427;and.b32 _r543,_r1423,_r75;setp.ne.b32 _p222,_r543,0;selp.b32 _r544,-1,0,_p222;xor.b32 _r545,_r70,_r544;
+and.b32 _r546,_r1423,31;shr.u32 _r547,_r545,_r546;not.b32 _r81,_r547;setp.eq.b32 _p223,_r81,0;mov.b32 _r1426,32;@_p223 bra _L131;add.s32 _r548,_r81,-1;not.b32 _r549,_r81;and.b32 _r550,_r549,_r548;
+popc.b32 _r1426,_r550;_L131: add.s32 _r1423,_r1426,_r1423;_L130: sub.s32 _r551,_r1423,_r74;add.s32 _r552,_r551,-160;setp.lt.s32 _p224,_r552,0;@_p224 bra _L132;cvt.u32.u64 _r71,_d429;
+and.b32 _r553,_r1423,_r75;setp.ne.b32 _p225,_r553,0;selp.b32 _r554,-1,0,_p225;xor.b32 _r555,_r71,_r554;and.b32 _r556,_r1423,31;shr.u32 _r557,_r555,_r556;not.b32 _r82,_r557;setp.eq.b32 _p226,_r82,0;
+mov.b32 _r1427,32;@_p226 bra _L133;add.s32 _r558,_r82,-1;not.b32 _r559,_r82;and.b32 _r560,_r559,_r558;popc.b32 _r1427,_r560;_L133: add.s32 _r1423,_r1427,_r1423;_L132: sub.s32 _r561,_r1423,_r74;
+add.s32 _r562,_r561,-192;setp.lt.s32 _p227,_r562,0;@_p227 bra _L134;cvt.u32.u64 _r72,_d431;and.b32 _r563,_r1423,_r75;setp.ne.b32 _p228,_r563,0;selp.b32 _r564,-1,0,_p228;xor.b32 _r565,_r72,_r564;
+and.b32 _r566,_r1423,31;shr.u32 _r567,_r565,_r566;not.b32 _r83,_r567;setp.eq.b32 _p229,_r83,0;mov.b32 _r1428,32;@_p229 bra _L135;add.s32 _r568,_r83,-1;not.b32 _r569,_r83;and.b32 _r570,_r569,_r568;
+popc.b32 _r1428,_r570;_L135: add.s32 _r1423,_r1428,_r1423;_L134: sub.s32 _r571,_r1423,_r74;add.s32 _r572,_r571,-224;setp.lt.s32 _p230,_r572,0;@_p230 bra _L136;cvt.u32.u64 _r73,_d433;
+and.b32 _r573,_r1423,_r75;setp.ne.b32 _p231,_r573,0;selp.b32 _r574,-1,0,_p231;xor.b32 _r575,_r73,_r574;and.b32 _r576,_r1423,31;shr.u32 _r577,_r575,_r576;not.b32 _r84,_r577;setp.eq.b32 _p232,_r84,0;
+mov.b32 _r1429,32;@_p232 bra _L137;add.s32 _r578,_r84,-1;not.b32 _r579,_r84;and.b32 _r580,_r579,_r578;popc.b32 _r1429,_r580;_L137: add.s32 _r1423,_r1429,_r1423;_L136: add.s32 _r581,_r74,256;
+setp.ne.b32 _p233,_r1423,_r581;sub.s32 _r1421,_r1423,_r64;setp.lt.s32 _p234,_r1421,0;and.pred _p235,_p233,_p234;@_p235 bra _L138;bra.uni _L122;_L138: and.b32 _r582,_r1423,31;or.b32 _r583,_r582,32;
+mov.b64 _d446,1;shl.b64 _d445,_d446,_r583;and.b32 _r584,_r1423,_r67;shr.u32 _r585,_r584,5;mul.wide.u32 _d447,_r585,8;add.s64 _d444,_d27,_d447;atom.relaxed.gpu.global.or.b64 _d443,[_d444],_d445;
+and.b32 _r586,_r1423,_r75;setp.ne.b32 _p236,_r586,0;cvt.u32.u64 _r587,_d443;selp.b32 _r588,-1,0,_p236;xor.b32 _r589,_r587,_r588;shr.u32 _r590,_r589,_r582;not.b32 _r77,_r590;setp.eq.b32 _p237,_r77,0;
+mov.b32 _r1420,32;@_p237 bra _L121;add.s32 _r591,_r77,-1;not.b32 _r592,_r77;and.b32 _r593,_r592,_r591;popc.b32 _r1420,_r593;bra.uni _L121;_L114: mov.b32 _r1418,0;bra.uni _L139;_L140:
+ld.relaxed.gpu.global.u64 _d410,[_d986];and.b64 _d411,_d410,1;setp.ne.b64 _p200,_d411,0;not.pred _p201,_p200;@_p201 bra _L113;_L139: .pragma "nounroll";mov.u64 _d30,%%globaltimer;
+sub.s64 _d31,_d30,_d987;ld.b64 _d405,[_d986+192];ld.b64 _d406,[_d405];shr.u64 _d407,_d406,3;setp.le.u64 _p197,_d31,_d407;@_p197 bra _L141;add.s32 _r1418,_r1418,1;setp.eq.b32 _p198,_r1418,8;
+mov.b64 _d987,_d30;@_p198 bra _L142;_L141: setp.gt.u64 _p199,_d31,32000;@_p199 bra _L143;bra.uni _L140;_L143: shr.u64 _d408,_d31,7;min.u64 _d409,_d408,4000;cvt.u32.u64 _r474,_d409;nanosleep.u32 _r474;
+bra.uni _L140;_L119: fence.acq_rel.sys;_L120: and.b32 _r595,_r1423,65535;prmt.b32 _r594,_r595,0,0x123U;st.relaxed.sys.global.u32 [_d28],_r594;setp.eq.b64 _p242,_d29,0;@_p242 bra _L117;
+@_p241 bra _L144;bra.uni _L145;_L144: fence.acq_rel.gpu;bra.uni _L146;_L145: fence.acq_rel.sys;_L146: shr.u32 _r596,_r594,8;prmt.b32 _r597,_r62,0,0x123U;shr.u32 _r598,_r597,8;cvt.u64.u32 _d449,_r598;
+shl.b64 _d450,_d449,32;cvt.u64.u32 _d451,_r596;or.b64 _d448,_d450,_d451;st.mmio.relaxed.sys.global.u64 [_d29],_d448;_L117: sub.s32 _r600,_r1423,_r65;mul.wide.u32 _d454,_r600,8;not.b64 _d455,_d454;
+mov.u32 _r599,%%lanemask_lt; shr.u32 _r599,_r599,31;cvt.u64.u32 _d456,_r599;or.b64 _d453,_d456,_d455;atom.release.gpu.global.add.u64 _d452,[_d986],_d453;_L112: max.u64 _d398,_d10,_d396;
+sub.s64 _d26,_d398,_d396;mov.u64 _d457,%%globaltimer;ld.b64 _d34,[_d986+192];mov.pred _p704,0;_L147: .pragma "nounroll";setp.ne.b32 _p243,_r1430,26;mov.b32 _r1433,_r1430;@_p243 bra _L148;
+ld.acquire.gpu.global.u64 _d991,[_d982];setp.gt.u64 _p244,_d991,4294967295;cvt.u32.u64 _r601,_d991;sub.s32 _r1431,_r601,_r60;setp.gt.s32 _p245,_r1431,-1;or.pred _p246,_p244,_p245;@_p246 bra _L149;
+ld.b32 _r602,[_d986+168];and.b32 _r86,_r602,1;setp.eq.b32 _p247,_r86,0;@_p247 bra _L150;bra.uni _L151;_L150: ld.b64 _d35,[_d986+176];add.s64 _d458,_d35,60;ld.acquire.sys.global.u32 _r606,[_d458];
+prmt.b32 _r87,_r606,0,0x123U;and.b32 _r607,_r87,240;setp.ne.b32 _p250,_r607,208;@_p250 bra _L152;add.s64 _d463,_d35,52;ld.relaxed.sys.global.u32 _r609,[_d463];ld.b64 _d36,[_d986+248];
+setp.eq.b64 _p252,_d36,0;@_p252 bra _L153;ld.acquire.sys.global.u32 _r611,[_d36];setp.ne.b32 _p253,_r611,0;mov.b64 _d989,34359738368;@_p253 bra _L154;_L153: shr.u32 _r610,_r609,24;
+cvt.u16.u32 _s1,_r610;add.s16 _s8,_s1,-18;setp.lt.u16 _p254,_s8,2;@_p254 bra _L155;mov.b64 _d989,34359738368;setp.eq.b16 _p255,_s1,240;@_p255 bra _L154;setp.ne.b16 _p256,_s1,21;@_p256 bra _L156;
+bra.uni _L154;_L156: mov.b64 _d989,30064771072;bra.uni _L154;_L151: ld.relaxed.gpu.global.u32 _r603,[_d489];setp.eq.b32 _p248,_r603,0;@_p248 bra _L157;bra.uni _L158;_L157: mov.b32 _r605,1;
+atom.relaxed.gpu.global.or.b32 _r604,[_d489],_r605;setp.eq.b32 _p249,_r604,0;@_p249 bra _L150;bra.uni _L158;_L152: add.s32 _r608,_r87,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r608; }
+cvt.u16.u64 _s6,_d991;setp.eq.b16 _p251,_s5,_s6;@_p251 bra _L159;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d459,_s7;add.s64 _d460,_d991,_d459;and.b64 _d462,_d460,4294967295;
+atom.release.gpu.global.cas.b64 _d461,[_d982],_d991,_d462;bra.uni _L159;_L155: mov.b64 _d989,38654705664;_L154: ld.relaxed.gpu.global.u64 _d990,[_d982];_L160: .pragma "nounroll";
+setp.gt.u64 _p257,_d990,4294967295;@_p257 bra _L159;or.b64 _d464,_d990,_d989;atom.release.gpu.global.cas.b64 _d37,[_d982],_d990,_d464;setp.eq.b64 _p258,_d37,_d990;mov.b64 _d990,_d37;@_p258 bra _L159;
+bra.uni _L160;_L159: @_p247 bra _L158;mov.b32 _r612,0;st.relaxed.gpu.global.u32 [_d489],_r612;_L158: ld.acquire.gpu.global.u64 _d991,[_d982];cvt.u32.u64 _r613,_d991;sub.s32 _r1431,_r613,_r60;_L149:
+setp.lt.u64 _p259,_d991,4294967296;setp.lt.s32 _p260,_r1431,0;mov.b32 _r1433,26;and.pred _p261,_p259,_p260;@_p261 bra _L148;{ .reg .b32 tmp; mov.b64 {tmp,_r614},_d991; }
+setp.gt.u64 _p262,_d991,111669149695;selp.b32 _r88,24,_r614,_p262;mov.b32 _r1432,7;setp.eq.b32 _p263,_r88,10;@_p263 bra _L161;setp.eq.b32 _p264,_r88,6;@_p264 bra _L161;setp.ne.b32 _p265,_r88,0;
+@_p265 bra _L162;mov.b32 _r1432,26;bra.uni _L161;_L162: mov.b32 _r1432,_r88;_L161: setp.eq.b32 _p266,_r1432,26;selp.b32 _r1433,0,_r1432,_p266;_L148: setp.ne.b32 _p267,_r1433,26;
+or.pred _p268,_p704,_p267;selp.b32 _r1434,_r1433,6,_p267;@_p268 bra _L163;mov.u64 _d465,%%globaltimer;sub.s64 _d38,_d465,_d457;min.u64 _d466,_d26,3000;setp.gt.u64 _p269,_d466,_d38;@_p269 bra _L164;
+shr.u64 _d467,_d465,17;cvt.u32.u64 _r615,_d467;or.b32 _r619,_r615,1;add.s64 _d468,_d34,32;ld.relaxed.gpu.global.u32 _r618,[_d468];sub.s32 _r616,_r618,_r619;setp.lt.u32 _p270,_r616,3;@_p270 bra _L164;
+setp.ne.b32 _p271,_r618,0;@_p271 bra _L165;bra.uni _L166;_L165: atom.relaxed.gpu.global.cas.b32 _r617,[_d468],_r618,_r619;setp.eq.b32 _p272,_r617,_r618;@_p272 bra _L166;bra.uni _L164;_L166:
+ld.b64 _d39,[_d34+24];setp.eq.b64 _p273,_d39,0;mov.pred _p705,0;@_p273 bra _L167;ld.relaxed.sys.global.u32 _r620,[_d39];setp.ne.b32 _p705,_r620,0;_L167: setp.eq.b32 _p274,_r618,0;
+xor.pred _p275,_p274,_p705;not.pred _p276,_p275;@_p276 bra _L168;selp.b32 _r621,0,_r619,_p705;st.relaxed.gpu.global.u32 [_d468],_r621;_L168: mov.b32 _r1434,10;@_p705 bra _L163;_L164:
+setp.ge.u64 _p704,_d38,_d26;setp.lt.u64 _p277,_d38,32001;@_p277 bra _L147;shr.u64 _d469,_d38,7;min.u64 _d470,_d469,4000;cvt.u32.u64 _r622,_d470;nanosleep.u32 _r622;bra.uni _L147;_L163:
+setp.gt.u32 _p278,_r1434,25;selp.b32 _r1503,24,_r1434,_p278;mov.u64 _d471,%%globaltimer;sub.s64 _d473,_d471,_d457;setp.lt.u64 _p279,_d473,50000;@_p279 bra _L111;
+atom.relaxed.gpu.global.add.u64 _d472,[_d615],_d473;_L111: setp.ne.b32 _p280,_r1503,0;or.pred _p281,_p703,_p280;@_p281 bra _L169;ld.b32 _r623,[_d986+240];setp.eq.b32 _p282,_r623,0;mov.pred _p703,0;
+mov.b32 _r1503,0;@_p282 bra _L169;mov.u64 _d474,%%globaltimer;max.u64 _d477,_d10,_d474;sub.s64 _d40,_d477,_d474;ld.relaxed.gpu.global.u64 _d475,[_d986];{ .reg .b32 tmp; mov.b64 {tmp,_r89},_d475; }
+mov.u64 _d476,%%globaltimer;ld.b64 _d41,[_d986+192];mov.pred _p706,0;mov.pred _p707,_p706;_L170: .pragma "nounroll";add.s64 _d478,_d986,536;ld.relaxed.gpu.global.u32 _r624,[_d478];
+ld.b32 _d42,[_d986+240];ld.relaxed.gpu.global.u64 _d479,[_d986];ld.acquire.gpu.global.u64 _d480,[_d982];shr.u64 _d481,_d480,32;setp.ne.b64 _p283,_d481,0;@_p283 bra _L171;sub.s32 _r625,_r624,_r89;
+{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d479; }sub.s32 _r626,_r91,_r89;setp.gt.u32 _p284,_r625,_r626;@_p284 bra _L172;bra.uni _L171;_L172: cvt.u32.u64 _r627,_d42;add.s32 _r93,_r627,_r91;
+cvt.u32.u64 _r628,_d480;add.s64 _d44,_d986,160;ld.b32 _r629,[_d986+160];sub.s32 _r630,_r628,_r93;add.s32 _r94,_r630,_r629;setp.gt.s32 _p290,_r94,-1;@_p290 bra _L173;bra.uni _L174;_L173:
+mul.lo.s64 _d48,_d42,4294967304;add.s64 _d492,_d48,_d479;atom.relaxed.gpu.global.cas.b64 _d491,[_d986],_d479,_d492;setp.ne.b64 _p304,_d491,_d479;mov.b32 _r1455,26;@_p304 bra _L175;
+st.relaxed.gpu.global.u32 [_d478],_r93;ld.v2.b64 {_d49,_d50},[_d986+128];ld.v2.b64 {_d51,_d52},[_d986+144];ld.v4.b32 {_r97,_r98,_r99,_r642},[_d44];setp.eq.b32 _p305,_r627,0;@_p305 bra _L176;
+add.s32 _r1438,_r97,-1;setp.eq.b32 _p306,_r627,1;shl.b32 _r1388,_r98,8;@_p306 bra _L177;bra.uni _L178;_L177: or.b32 _r643,_r1388,3;prmt.b32 _r1437,_r643,0,0x123U;mov.b32 _r1439,0;bra.uni _L179;_L171:
+{ .reg .b32 tmp; mov.b64 {tmp,_r90},_d480; }setp.gt.u64 _p285,_d480,111669149695;selp.b32 _r92,24,_r90,_p285;setp.eq.b32 _p286,_r92,0;@_p286 bra _L180;mov.b32 _r1454,7;setp.eq.b32 _p287,_r92,6;
+@_p287 bra _L181;setp.eq.b32 _p288,_r92,10;@_p288 bra _L181;mov.b32 _r1454,_r92;bra.uni _L181;_L180: mov.b32 _r1454,26;_L181: setp.eq.b32 _p289,_r1454,26;selp.b32 _r1455,0,_r1454,_p289;_L175:
+setp.eq.b32 _p377,_r1455,26;setp.ne.b32 _p378,_r1455,26;or.pred _p379,_p378,_p706;or.pred _p706,_p377,_p706;add.s64 _d64,_d986,540;@_p379 bra _L182;mov.b32 _r851,1;
+atom.relaxed.gpu.global.add.u32 _r850,[_d64],_r851;mov.pred _p706,-1;_L182: or.pred _p380,_p707,_p378;selp.b32 _r1456,_r1455,6,_p378;@_p380 bra _L183;mov.u64 _d607,%%globaltimer;
+sub.s64 _d65,_d607,_d476;min.u64 _d608,_d40,3000;setp.gt.u64 _p381,_d608,_d65;@_p381 bra _L184;shr.u64 _d609,_d607,17;cvt.u32.u64 _r852,_d609;or.b32 _r856,_r852,1;add.s64 _d610,_d41,32;
+ld.relaxed.gpu.global.u32 _r855,[_d610];sub.s32 _r853,_r855,_r856;setp.lt.u32 _p382,_r853,3;@_p382 bra _L184;setp.ne.b32 _p383,_r855,0;@_p383 bra _L185;bra.uni _L186;_L185:
+atom.relaxed.gpu.global.cas.b32 _r854,[_d610],_r855,_r856;setp.eq.b32 _p384,_r854,_r855;@_p384 bra _L186;bra.uni _L184;_L186: ld.b64 _d66,[_d41+24];setp.eq.b64 _p385,_d66,0;mov.pred _p708,0;
+@_p385 bra _L187;ld.relaxed.sys.global.u32 _r857,[_d66];setp.ne.b32 _p708,_r857,0;_L187: setp.eq.b32 _p386,_r855,0;xor.pred _p387,_p386,_p708;not.pred _p388,_p387;@_p388 bra _L188;
+selp.b32 _r858,0,_r856,_p708;st.relaxed.gpu.global.u32 [_d610],_r858;_L188: mov.b32 _r1456,10;@_p708 bra _L183;_L184: setp.ge.u64 _p707,_d65,_d40;setp.lt.u64 _p389,_d65,32001;@_p389 bra _L170;
+shr.u64 _d611,_d65,7;min.u64 _d612,_d611,4000;cvt.u32.u64 _r859,_d612;nanosleep.u32 _r859;bra.uni _L170;_L174: ld.b32 _r631,[_d986+168];and.b32 _r95,_r631,1;setp.eq.b32 _p291,_r95,0;@_p291 bra _L189;
+bra.uni _L190;_L189: ld.b64 _d45,[_d986+176];add.s64 _d482,_d45,60;ld.acquire.sys.global.u32 _r635,[_d482];prmt.b32 _r96,_r635,0,0x123U;and.b32 _r636,_r96,240;setp.ne.b32 _p294,_r636,208;
+@_p294 bra _L191;add.s64 _d487,_d45,52;ld.relaxed.sys.global.u32 _r638,[_d487];ld.b64 _d46,[_d986+248];setp.eq.b64 _p296,_d46,0;@_p296 bra _L192;ld.acquire.sys.global.u32 _r640,[_d46];
+setp.ne.b32 _p297,_r640,0;mov.b64 _d992,34359738368;@_p297 bra _L193;_L192: shr.u32 _r639,_r638,24;cvt.u16.u32 _s2,_r639;add.s16 _s12,_s2,-18;setp.lt.u16 _p298,_s12,2;@_p298 bra _L194;
+mov.b64 _d992,34359738368;setp.eq.b16 _p299,_s2,240;@_p299 bra _L193;setp.ne.b16 _p300,_s2,21;@_p300 bra _L195;bra.uni _L193;_L195: mov.b64 _d992,30064771072;bra.uni _L193;_L190:
+ld.relaxed.gpu.global.u32 _r632,[_d489];setp.eq.b32 _p292,_r632,0;@_p292 bra _L196;bra.uni _L197;_L196: mov.b32 _r634,1;atom.relaxed.gpu.global.or.b32 _r633,[_d489],_r634;setp.eq.b32 _p293,_r633,0;
+@_p293 bra _L189;bra.uni _L197;_L191: add.s32 _r637,_r96,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r637; }cvt.u16.u64 _s10,_d480;setp.eq.b16 _p295,_s9,_s10;@_p295 bra _L198;sub.s16 _s11,_s9,_s10;
+cvt.u64.u16 _d483,_s11;add.s64 _d484,_d480,_d483;and.b64 _d486,_d484,4294967295;atom.release.gpu.global.cas.b64 _d485,[_d982],_d480,_d486;bra.uni _L198;_L178: add.s32 _r1439,_r627,-1;
+shl.b32 _r1435,_r91,8;mov.b32 _r644,0;mov.b64 _d994,0;mov.b32 _r1436,_r644;_L199: .pragma "nounroll";add.s32 _r654,_r91,_r1436;add.s32 _r1436,_r1436,1;and.b32 _r655,_r654,_r1438;
+mul.wide.u32 _d496,_r655,64;add.s64 _d493,_d49,_d496;ld.b64 _d497,[_d986+232];add.s64 _d498,_d497,_d994;ld.b64 _d499,[_d498];ld.b64 _d500,[_d498+8];ld.v2.b32 {_r656,_r657},[_d498+16];
+ld.b32 _r658,[_d498+24];setp.eq.b32 _p307,_r658,0;cvt.u32.u64 _r659,_d500;{ .reg .b32 tmp; mov.b64 {tmp,_r660},_d500; }prmt.b32 _r651,_r657,0,0x123U;prmt.b32 _r652,_r660,0,0x123U;
+prmt.b32 _r653,_r659,0,0x123U;and.b32 _r661,_r1435,16776960;selp.b32 _r662,16,8,_p307;or.b32 _r663,_r662,_r661;cvt.u32.u64 _r664,_d499;{ .reg .b32 tmp; mov.b64 {tmp,_r665},_d499; }
+or.b32 _r666,_r1388,3;prmt.b32 _r645,_r663,0,0x123U;prmt.b32 _r1437,_r666,0,0x123U;selp.b32 _r646,0,-2147483648,_p307;st.global.v4.u32 [_d493],{_r645,_r1437,_r646,_r644};add.s64 _d494,_d493,16;
+prmt.b32 _r647,_r665,0,0x123U;prmt.b32 _r648,_r664,0,0x123U;prmt.b32 _r649,_r656,0,0x123U;st.global.v4.u32 [_d494],{_r647,_r648,_r649,_r644};add.s64 _d495,_d493,32;mov.b32 _r650,134217728;
+st.global.v4.u32 [_d495],{_r650,_r651,_r652,_r653};add.s32 _r1435,_r1435,256;add.s64 _d994,_d994,32;setp.ne.b32 _p308,_r1439,_r1436;@_p308 bra _L199;_L179: add.s32 _r677,_r1439,_r91;
+add.s32 _r678,_r1439,1;setp.eq.b32 _p309,_r678,_r627;selp.b32 _r679,134217728,0,_p309;and.b32 _r680,_r677,_r1438;mul.wide.u32 _d504,_r680,64;add.s64 _d501,_d49,_d504;ld.b64 _d505,[_d986+232];
+mul.wide.u32 _d506,_r1439,32;add.s64 _d507,_d505,_d506;ld.b64 _d508,[_d507];ld.b64 _d509,[_d507+8];ld.v2.b32 {_r681,_r682},[_d507+16];ld.b32 _r683,[_d507+24];setp.eq.b32 _p310,_r683,0;
+cvt.u32.u64 _r684,_d509;{ .reg .b32 tmp; mov.b64 {tmp,_r685},_d509; }prmt.b32 _r674,_r682,0,0x123U;prmt.b32 _r675,_r685,0,0x123U;prmt.b32 _r676,_r684,0,0x123U;shl.b32 _r686,_r677,8;
+and.b32 _r687,_r686,16776960;selp.b32 _r688,16,8,_p310;or.b32 _r689,_r688,_r687;cvt.u32.u64 _r690,_d508;{ .reg .b32 tmp; mov.b64 {tmp,_r691},_d508; }prmt.b32 _r667,_r689,0,0x123U;
+or.b32 _r692,_r679,-2147483648;selp.b32 _r668,_r679,_r692,_p310;mov.b32 _r669,0;st.global.v4.u32 [_d501],{_r667,_r1437,_r668,_r669};add.s64 _d502,_d501,16;prmt.b32 _r670,_r691,0,0x123U;
+prmt.b32 _r671,_r690,0,0x123U;prmt.b32 _r672,_r681,0,0x123U;st.global.v4.u32 [_d502],{_r670,_r671,_r672,_r669};add.s64 _d503,_d501,32;mov.b32 _r673,134217728;
+st.global.v4.u32 [_d503],{_r673,_r674,_r675,_r676};_L176: shr.u64 _d43,_d479,32;and.b64 _d53,_d479,4294967295;setp.eq.b64 _p311,_d53,0;and.b32 _r1389,_r99,1;cvt.u32.u64 _r1390,_d43;
+add.s32 _r1391,_r91,32;@_p311 bra _L200;setp.ne.b32 _p312,_r1389,0;not.pred _p313,_p312;@_p313 bra _L201;bra.uni _L202;_L201: fence.acq_rel.gpu;bra.uni _L203;_L200: and.b64 _d510,_d479,-4294967296;
+add.s64 _d54,_d510,_d48;or.b64 _d512,_d54,1;atom.relaxed.gpu.global.cas.b64 _d511,[_d986],_d54,_d512;setp.eq.b32 _p314,_r1389,0;@_p314 bra _L204;bra.uni _L205;_L204: fence.acq_rel.gpu;bra.uni _L206;
+_L202: fence.acq_rel.sys;bra.uni _L203;_L205: fence.acq_rel.sys;_L206: setp.ne.b64 _p315,_d511,_d54;@_p315 bra _L203;neg.s32 _r832,_r627;and.b32 _r833,_r832,31;mov.b32 _r834,-1;
+shr.u32 _r835,_r834,_r833;cvt.u64.u32 _d591,_r835;and.b32 _r836,_r1390,31;shl.b64 _d592,_d591,_r836;shr.u64 _d597,_d592,32;add.s32 _r837,_r97,-1;and.b32 _r838,_r837,_r91;shr.u32 _r839,_r838,5;
+mul.wide.u32 _d593,_r839,8;add.s64 _d589,_d50,_d593;and.b64 _d590,_d592,4294967295;atom.relaxed.gpu.global.xor.b64 _d588,[_d589],_d590;setp.lt.u32 _p372,_r627,2;setp.eq.b64 _p373,_d597,0;
+or.pred _p374,_p372,_p373;@_p374 bra _L207;and.b32 _r840,_r837,_r1391;shr.u32 _r841,_r840,5;mul.wide.u32 _d594,_r841,8;add.s64 _d596,_d50,_d594;atom.relaxed.gpu.global.xor.b64 _d595,[_d596],_d597;
+_L207: { .reg .b32 tmp; mov.b64 {tmp,_r843},_d54; }and.b32 _r844,_r843,65535;prmt.b32 _r842,_r844,0,0x123U;st.relaxed.sys.global.u32 [_d51],_r842;setp.eq.b64 _p375,_d52,0;@_p375 bra _L208;
+@_p314 bra _L209;bra.uni _L210;_L209: fence.acq_rel.gpu;bra.uni _L211;_L203: neg.s32 _r693,_r627;and.b32 _r694,_r693,31;mov.b32 _r695,-1;shr.u32 _r696,_r695,_r694;cvt.u64.u32 _d516,_r696;
+and.b32 _r697,_r1390,31;shl.b64 _d55,_d516,_r697;shr.u64 _d56,_d55,32;add.s32 _r698,_r97,-1;and.b32 _r699,_r698,_r91;shr.u32 _r700,_r699,5;mul.wide.u32 _d517,_r700,8;add.s64 _d514,_d50,_d517;
+and.b64 _d515,_d55,4294967295;atom.relaxed.gpu.global.xor.b64 _d513,[_d514],_d515;setp.lt.u32 _p316,_r627,2;setp.eq.b64 _p317,_d56,0;or.pred _p318,_p316,_p317;and.b32 _r701,_r698,_r1391;
+shr.u32 _r702,_r701,5;mul.wide.u32 _d518,_r702,8;add.s64 _d526,_d50,_d518;mov.b32 _r1440,0;@_p318 bra _L212;atom.relaxed.gpu.global.xor.b64 _d519,[_d526],_d56;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1440},_d519; }_L212: shr.u64 _d520,_d513,32;and.b64 _d521,_d520,_d55;setp.ne.b64 _p319,_d521,0;@_p319 bra _L213;bra.uni _L214;_L213: shl.b64 _d522,_d521,32;
+not.b64 _d524,_d522;atom.relaxed.gpu.global.and.b64 _d523,[_d514],_d524;_L214: cvt.u32.u64 _r703,_d56;and.b32 _r100,_r1440,_r703;setp.eq.b32 _p320,_r100,0;@_p320 bra _L215;cvt.u64.u32 _d528,_r100;
+shl.b64 _d529,_d528,32;not.b64 _d527,_d529;atom.relaxed.gpu.global.and.b64 _d525,[_d526],_d527;bra.uni _L215;_L194: mov.b64 _d992,38654705664;_L193: ld.relaxed.gpu.global.u64 _d993,[_d982];_L216:
+.pragma "nounroll";setp.gt.u64 _p301,_d993,4294967295;@_p301 bra _L198;or.b64 _d488,_d993,_d992;atom.release.gpu.global.cas.b64 _d47,[_d982],_d993,_d488;setp.eq.b64 _p302,_d47,_d993;
+mov.b64 _d993,_d47;@_p302 bra _L198;bra.uni _L216;_L198: @_p291 bra _L197;mov.b32 _r641,0;st.relaxed.gpu.global.u32 [_d489],_r641;_L197: and.b64 _d490,_d479,4294967288;setp.eq.b64 _p303,_d490,0;
+mov.b32 _r1453,26;@_p303 bra _L217;_L215: ld.b64 _d57,[_d986+136];ld.v2.b64 {_d58,_d59},[_d986+144];ld.v4.b32 {_r101,_r102,_r103,_r704},[_d44];mov.b64 _d531,2;
+atom.release.gpu.global.or.b64 _d530,[_d986],_d531;and.b64 _d532,_d530,2;setp.ne.b64 _p321,_d532,0;mov.b32 _r1453,26;@_p321 bra _L217;and.b64 _d533,_d530,1;setp.ne.b64 _p322,_d533,0;
+not.pred _p323,_p322;@_p323 bra _L218;mov.u64 _d995,%%globaltimer;ld.relaxed.gpu.global.u64 _d534,[_d986];and.b64 _d535,_d534,1;setp.ne.b64 _p324,_d535,0;not.pred _p325,_p324;@_p325 bra _L218;
+bra.uni _L219;_L218: mov.b64 _d547,3;atom.acquire.gpu.global.xor.b64 _d546,[_d986],_d547;{ .reg .b32 tmp; mov.b64 {tmp,_r104},_d546; }cvt.u32.u64 _r707,_d546;shr.u32 _r708,_r707,3;
+sub.s32 _r105,_r104,_r708;shr.u64 _d548,_d546,2;and.b64 _d549,_d548,1;setp.ne.b64 _p336,_d549,0;setp.eq.b32 _p337,_r708,0;or.pred _p338,_p336,_p337;mov.b32 _r1446,_r105;@_p338 bra _L220;bra.uni _L221;
+_L220: setp.eq.b32 _p369,_r1446,_r105;@_p369 bra _L222;and.b32 _r125,_r103,1;setp.eq.b32 _p370,_r125,0;@_p370 bra _L223;bra.uni _L224;_L223: fence.acq_rel.gpu;bra.uni _L225;_L226:
+setp.lt.s32 _p368,_r1444,0;@_p368 bra _L221;bra.uni _L220;_L221: .pragma "nounroll";add.s32 _r107,_r101,-1;and.b32 _r709,_r1446,_r107;shr.u32 _r710,_r709,5;mul.wide.u32 _d566,_r710,8;
+add.s64 _d551,_d57,_d566;ld.relaxed.gpu.global.u64 _d550,[_d551];add.s32 _r711,_r1446,32;and.b32 _r712,_r711,_r107;shr.u32 _r713,_r712,5;mul.wide.u32 _d567,_r713,8;add.s64 _d553,_d57,_d567;
+ld.relaxed.gpu.global.u64 _d552,[_d553];add.s32 _r714,_r1446,64;and.b32 _r715,_r714,_r107;shr.u32 _r716,_r715,5;mul.wide.u32 _d568,_r716,8;add.s64 _d555,_d57,_d568;
+ld.relaxed.gpu.global.u64 _d554,[_d555];add.s32 _r717,_r1446,96;and.b32 _r718,_r717,_r107;shr.u32 _r719,_r718,5;mul.wide.u32 _d569,_r719,8;add.s64 _d557,_d57,_d569;
+ld.relaxed.gpu.global.u64 _d556,[_d557];add.s32 _r720,_r1446,128;and.b32 _r721,_r720,_r107;shr.u32 _r722,_r721,5;mul.wide.u32 _d570,_r722,8;add.s64 _d559,_d57,_d570;
+ld.relaxed.gpu.global.u64 _d558,[_d559];add.s32 _r723,_r1446,160;and.b32 _r724,_r723,_r107;shr.u32 _r725,_r724,5;mul.wide.u32 _d571,_r725,8;add.s64 _d561,_d57,_d571;
+ld.relaxed.gpu.global.u64 _d560,[_d561];add.s32 _r726,_r1446,192;and.b32 _r727,_r726,_r107;shr.u32 _r728,_r727,5;mul.wide.u32 _d572,_r728,8;add.s64 _d563,_d57,_d572;
+ld.relaxed.gpu.global.u64 _d562,[_d563];add.s32 _r729,_r1446,224;and.b32 _r730,_r729,_r107;shr.u32 _r731,_r730,5;mul.wide.u32 _d573,_r731,8;add.s64 _d565,_d57,_d573;
+ld.relaxed.gpu.global.u64 _d564,[_d565];cvt.u32.u64 _r732,_d550;max.u32 _r115,_r101,32;and.b32 _r733,_r1446,_r115;setp.ne.b32 _p339,_r733,0;selp.b32 _r734,-1,0,_p339;xor.b32 _r735,_r732,_r734;
+and.b32 _r736,_r1446,31;shr.u32 _r737,_r735,_r736;not.b32 _r116,_r737;setp.eq.b32 _p340,_r116,0;mov.b32 _r1442,32;@_p340 bra _L227;add.s32 _r738,_r116,-1;not.b32 _r739,_r116;and.b32 _r740,_r739,_r738;
+popc.b32 _r1442,_r740;_L227: and.b32 _r114,_r1446,-32;add.s32 _r1446,_r1442,_r1446;sub.s32 _r741,_r1446,_r114;add.s32 _r742,_r741,-32;setp.lt.s32 _p341,_r742,0;@_p341 bra _L228;
+cvt.u32.u64 _r743,_d552;and.b32 _r744,_r1446,_r115;setp.ne.b32 _p342,_r744,0;selp.b32 _r745,-1,0,_p342;xor.b32 _r746,_r743,_r745;and.b32 _r747,_r1446,31;shr.u32 _r748,_r746,_r747;not.b32 _r118,_r748;
+setp.eq.b32 _p343,_r118,0;mov.b32 _r1445,32;@_p343 bra _L229;add.s32 _r749,_r118,-1;not.b32 _r750,_r118;and.b32 _r751,_r750,_r749;popc.b32 _r1445,_r751;_L229: add.s32 _r1446,_r1445,_r1446;_L228:
+sub.s32 _r752,_r1446,_r114;add.s32 _r753,_r752,-64;setp.lt.s32 _p344,_r753,0;@_p344 bra _L230;cvt.u32.u64 _r108,_d554;and.b32 _r754,_r1446,_r115;setp.ne.b32 _p345,_r754,0;selp.b32 _r755,-1,0,_p345;
+xor.b32 _r756,_r108,_r755;and.b32 _r757,_r1446,31;shr.u32 _r758,_r756,_r757;not.b32 _r119,_r758;setp.eq.b32 _p346,_r119,0;mov.b32 _r1447,32;@_p346 bra _L231;add.s32 _r759,_r119,-1;not.b32 _r760,_r119;
+and.b32 _r761,_r760,_r759;popc.b32 _r1447,_r761;_L231: add.s32 _r1446,_r1447,_r1446;_L230: sub.s32 _r762,_r1446,_r114;add.s32 _r763,_r762,-96;setp.lt.s32 _p347,_r763,0;@_p347 bra _L232;
+cvt.u32.u64 _r109,_d556;and.b32 _r764,_r1446,_r115;setp.ne.b32 _p348,_r764,0;selp.b32 _r765,-1,0,_p348;xor.b32 _r766,_r109,_r765;and.b32 _r767,_r1446,31;shr.u32 _r768,_r766,_r767;not.b32 _r120,_r768;
+setp.eq.b32 _p349,_r120,0;mov.b32 _r1448,32;@_p349 bra _L233;add.s32 _r769,_r120,-1;not.b32 _r770,_r120;and.b32 _r771,_r770,_r769;popc.b32 _r1448,_r771;_L233: add.s32 _r1446,_r1448,_r1446;_L232:
+sub.s32 _r772,_r1446,_r114;add.s32 _r773,_r772,-128;setp.lt.s32 _p350,_r773,0;@_p350 bra _L234;cvt.u32.u64 _r110,_d558;and.b32 _r774,_r1446,_r115;setp.ne.b32 _p351,_r774,0;selp.b32 _r775,-1,0,_p351;
+xor.b32 _r776,_r110,_r775;and.b32 _r777,_r1446,31;shr.u32 _r778,_r776,_r777;not.b32 _r121,_r778;setp.eq.b32 _p352,_r121,0;mov.b32 _r1449,32;@_p352 bra _L235;add.s32 _r779,_r121,-1;not.b32 _r780,_r121;
+and.b32 _r781,_r780,_r779;popc.b32 _r1449,_r781;_L235: add.s32 _r1446,_r1449,_r1446;_L234: sub.s32 _r782,_r1446,_r114;add.s32 _r783,_r782,-160;setp.lt.s32 _p353,_r783,0;@_p353 bra _L236;
+cvt.u32.u64 _r111,_d560;and.b32 _r784,_r1446,_r115;setp.ne.b32 _p354,_r784,0;selp.b32 _r785,-1,0,_p354;xor.b32 _r786,_r111,_r785;and.b32 _r787,_r1446,31;shr.u32 _r788,_r786,_r787;not.b32 _r122,_r788;
+setp.eq.b32 _p355,_r122,0;mov.b32 _r1450,32;@_p355 bra _L237;add.s32 _r789,_r122,-1;not.b32 _r790,_r122;and.b32 _r791,_r790,_r789;popc.b32 _r1450,_r791;_L237: add.s32 _r1446,_r1450,_r1446;_L236:
+sub.s32 _r792,_r1446,_r114;add.s32 _r793,_r792,-192;setp.lt.s32 _p356,_r793,0;@_p356 bra _L238;cvt.u32.u64 _r112,_d562;and.b32 _r794,_r1446,_r115;setp.ne.b32 _p357,_r794,0;selp.b32 _r795,-1,0,_p357;
+xor.b32 _r796,_r112,_r795;and.b32 _r797,_r1446,31;shr.u32 _r798,_r796,_r797;not.b32 _r123,_r798;setp.eq.b32 _p358,_r123,0;mov.b32 _r1451,32;@_p358 bra _L239;add.s32 _r799,_r123,-1;not.b32 _r800,_r123;
+and.b32 _r801,_r800,_r799;popc.b32 _r1451,_r801;_L239: add.s32 _r1446,_r1451,_r1446;_L238: sub.s32 _r802,_r1446,_r114;add.s32 _r803,_r802,-224;setp.lt.s32 _p359,_r803,0;@_p359 bra _L240;
+cvt.u32.u64 _r113,_d564;and.b32 _r804,_r1446,_r115;setp.ne.b32 _p360,_r804,0;selp.b32 _r805,-1,0,_p360;xor.b32 _r806,_r113,_r805;and.b32 _r807,_r1446,31;shr.u32 _r808,_r806,_r807;not.b32 _r124,_r808;
+setp.eq.b32 _p361,_r124,0;mov.b32 _r1452,32;@_p361 bra _L241;add.s32 _r809,_r124,-1;not.b32 _r810,_r124;and.b32 _r811,_r810,_r809;popc.b32 _r1452,_r811;_L241: add.s32 _r1446,_r1452,_r1446;_L240:
+add.s32 _r812,_r114,256;setp.ne.b32 _p362,_r1446,_r812;sub.s32 _r1444,_r1446,_r104;setp.lt.s32 _p363,_r1444,0;and.pred _p364,_p362,_p363;@_p364 bra _L242;bra.uni _L226;_L242: and.b32 _r813,_r1446,31;
+or.b32 _r814,_r813,32;mov.b64 _d577,1;shl.b64 _d576,_d577,_r814;and.b32 _r815,_r1446,_r107;shr.u32 _r816,_r815,5;mul.wide.u32 _d578,_r816,8;add.s64 _d575,_d57,_d578;
+atom.relaxed.gpu.global.or.b64 _d574,[_d575],_d576;and.b32 _r817,_r1446,_r115;setp.ne.b32 _p365,_r817,0;cvt.u32.u64 _r818,_d574;selp.b32 _r819,-1,0,_p365;xor.b32 _r820,_r818,_r819;
+shr.u32 _r821,_r820,_r813;not.b32 _r117,_r821;setp.eq.b32 _p366,_r117,0;mov.b32 _r1443,32;@_p366 bra _L243;add.s32 _r822,_r117,-1;not.b32 _r823,_r117;and.b32 _r824,_r823,_r822;popc.b32 _r1443,_r824;
+_L243: setp.eq.b32 _p367,_r1443,0;@_p367 bra _L220;add.s32 _r1446,_r1443,_r1446;sub.s32 _r1444,_r1446,_r104;bra.uni _L226;_L219: mov.b32 _r1441,0;bra.uni _L244;_L245:
+ld.relaxed.gpu.global.u64 _d541,[_d986];and.b64 _d542,_d541,1;setp.ne.b64 _p329,_d542,0;not.pred _p330,_p329;@_p330 bra _L218;_L244: .pragma "nounroll";mov.u64 _d60,%%globaltimer;
+sub.s64 _d61,_d60,_d995;ld.b64 _d536,[_d986+192];ld.b64 _d537,[_d536];shr.u64 _d538,_d537,3;setp.le.u64 _p326,_d61,_d538;@_p326 bra _L246;add.s32 _r1441,_r1441,1;setp.eq.b32 _p327,_r1441,8;
+mov.b64 _d995,_d60;@_p327 bra _L247;_L246: setp.gt.u64 _p328,_d61,32000;@_p328 bra _L248;bra.uni _L245;_L248: shr.u64 _d539,_d61,7;min.u64 _d540,_d539,4000;cvt.u32.u64 _r705,_d540;nanosleep.u32 _r705;
+bra.uni _L245;_L224: fence.acq_rel.sys;_L225: and.b32 _r826,_r1446,65535;prmt.b32 _r825,_r826,0,0x123U;st.relaxed.sys.global.u32 [_d58],_r825;setp.eq.b64 _p371,_d59,0;@_p371 bra _L222;
+@_p370 bra _L249;bra.uni _L250;_L249: fence.acq_rel.gpu;bra.uni _L251;_L250: fence.acq_rel.sys;_L251: shr.u32 _r827,_r825,8;prmt.b32 _r828,_r102,0,0x123U;shr.u32 _r829,_r828,8;cvt.u64.u32 _d580,_r829;
+shl.b64 _d581,_d580,32;cvt.u64.u32 _d582,_r827;or.b64 _d579,_d581,_d582;st.mmio.relaxed.sys.global.u64 [_d59],_d579;_L222: sub.s32 _r831,_r1446,_r105;mul.wide.u32 _d585,_r831,8;not.b64 _d586,_d585;
+mov.u32 _r830,%%lanemask_lt; shr.u32 _r830,_r830,31;cvt.u64.u32 _d587,_r830;or.b64 _d584,_d587,_d586;atom.release.gpu.global.add.u64 _d583,[_d986],_d584;bra.uni _L217;_L247:
+ld.relaxed.gpu.global.u64 _d996,[_d982];_L252: .pragma "nounroll";shr.u64 _d62,_d996,32;setp.ne.b64 _p331,_d62,0;@_p331 bra _L253;or.b64 _d543,_d996,25769803776;
+atom.release.gpu.global.cas.b64 _d63,[_d982],_d996,_d543;setp.eq.b64 _p335,_d63,_d996;mov.b32 _r1453,6;mov.b64 _d996,_d63;@_p335 bra _L254;bra.uni _L252;_L210: fence.acq_rel.sys;_L211:
+shr.u32 _r845,_r842,8;prmt.b32 _r846,_r98,0,0x123U;shr.u32 _r847,_r846,8;cvt.u64.u32 _d599,_r847;shl.b64 _d600,_d599,32;cvt.u64.u32 _d601,_r845;or.b64 _d598,_d600,_d601;
+st.mmio.relaxed.sys.global.u64 [_d52],_d598;_L208: shl.b64 _d604,_d42,3;not.b64 _d605,_d604;mov.u32 _r848,%%lanemask_lt; shr.u32 _r848,_r848,31;cvt.u64.u32 _d606,_r848;or.b64 _d603,_d606,_d605;
+atom.release.gpu.global.add.u64 _d602,[_d986],_d603;mov.b32 _r1453,26;bra.uni _L217;_L253: cvt.u32.u64 _r706,_d62;setp.gt.u64 _p332,_d996,111669149695;selp.b32 _r106,24,_r706,_p332;mov.b32 _r1453,7;
+setp.eq.b32 _p333,_r106,6;@_p333 bra _L254;setp.eq.b32 _p334,_r106,10;@_p334 bra _L254;mov.b32 _r1453,_r106;_L254: mov.b64 _d545,4;atom.relaxed.gpu.global.or.b64 _d544,[_d986],_d545;_L217:
+selp.b32 _r849,0,26,_p290;setp.eq.b32 _p376,_r1453,26;selp.b32 _r1455,_r849,_r1453,_p376;bra.uni _L175;_L183: mov.u64 _d613,%%globaltimer;sub.s64 _d616,_d613,_d476;setp.lt.u64 _p391,_d616,50000;
+@_p391 bra _L255;atom.relaxed.gpu.global.add.u64 _d614,[_d615],_d616;_L255: setp.gt.u32 _p390,_r1456,25;selp.b32 _r1503,24,_r1456,_p390;mov.pred _p703,-1;not.pred _p392,_p706;@_p392 bra _L110;
+mov.b32 _r861,-1;atom.relaxed.gpu.global.add.u32 _r860,[_d64],_r861;bra.uni _L110;_L142: ld.relaxed.gpu.global.u64 _d988,[_d982];_L256: .pragma "nounroll";shr.u64 _d32,_d988,32;
+setp.ne.b64 _p202,_d32,0;@_p202 bra _L257;or.b64 _d412,_d988,25769803776;atom.release.gpu.global.cas.b64 _d33,[_d982],_d988,_d412;setp.eq.b64 _p206,_d33,_d988;mov.b32 _r1430,6;mov.b64 _d988,_d33;
+@_p206 bra _L258;bra.uni _L256;_L257: cvt.u32.u64 _r475,_d32;setp.gt.u64 _p203,_d988,111669149695;selp.b32 _r66,24,_r475,_p203;mov.b32 _r1430,7;setp.eq.b32 _p204,_r66,6;@_p204 bra _L258;
+setp.eq.b32 _p205,_r66,10;@_p205 bra _L258;mov.b32 _r1430,_r66;_L258: mov.b64 _d414,4;atom.relaxed.gpu.global.or.b64 _d413,[_d986],_d414;bra.uni _L112;_L169: shr.u64 _d25,_d394,32;mov.b32 _r1457,3;
+setp.eq.b32 _p393,_r1503,8;setp.ne.b32 _p679,_r1503,0;@_p393 bra _L259;@_p679 bra _L260;or.b64 _d627,_d25,4294967296;add.s64 _d626,_d986,512;st.relaxed.gpu.global.u64 [_d626],_d627;mov.b32 _r1458,0;
+bra.uni _L261;_L259: ld.relaxed.gpu.global.u64 _d617,[_d986];and.b64 _d618,_d617,4;setp.eq.b64 _p394,_d618,0;@_p394 bra _L262;bra.uni _L260;_L262: @_p703 bra _L263;
+ld.acquire.gpu.global.u64 _d619,[_d982];ld.b64 _d621,[_d986+176];add.s64 _d620,_d621,60;ld.acquire.sys.global.u32 _r862,[_d620];prmt.b32 _r126,_r862,0,0x123U;and.b32 _r863,_r126,240;
+setp.ne.b32 _p395,_r863,208;mov.pred _p709,-1;@_p395 bra _L264;add.s64 _d622,_d621,52;ld.relaxed.sys.global.u32 _r864,[_d622];and.b32 _r865,_r864,-16777216;setp.eq.b32 _p709,_r865,-268435456;_L264:
+add.s32 _r866,_r126,65536;shr.u32 _r867,_r866,16;cvt.u32.u64 _r868,_d619;sub.s32 _r869,_r867,_r868;and.b32 _r870,_r869,65535;selp.b32 _r871,_r870,0,_p709;sub.s32 _r872,_r868,_r60;
+add.s32 _r873,_r872,_r871;setp.lt.s32 _p396,_r873,0;@_p396 bra _L260;_L263: add.s64 _d624,_d986,512;ld.relaxed.gpu.global.u64 _d623,[_d624];or.b64 _d625,_d25,4294967296;setp.eq.b64 _p397,_d623,_d625;
+selp.b32 _r1457,1,2,_p397;st.relaxed.gpu.global.u64 [_d624],_d625;_L260: setp.eq.b32 _p398,_r1457,2;mov.b32 _r1458,2;@_p398 bra _L261;add.s32 _r874,_r1503,-6;and.b32 _r875,_r874,-5;
+setp.eq.b32 _p399,_r875,0;mov.b32 _r1458,_r1457;@_p399 bra _L261;add.s64 _d628,_d986,548;mov.b32 _r876,1;st.relaxed.gpu.global.u32 [_d628],_r876;mov.b32 _r1458,_r1457;_L261: setp.eq.b32 _p400,_r1458,3;
+and.pred _p401,_p679,_p400;@_p401 bra _L265;max.u32 _r1417,_r1458,_r1417;not.pred _p402,_p702;and.pred _p702,_p160,_p402;bra.uni _L106;_L107: setp.eq.b32 _p406,_r1416,_r50;@_p406 bra _L88;
+add.s32 _r1416,_r1416,1;bra.uni _L104;_L265: setp.eq.b64 _p403,_d122,0;@_p403 bra _L89;ld.b64 _d67,[_d986+192];ld.b64 _d629,[_d67+96];setp.eq.b64 _p404,_d629,0;@_p404 bra _L89;add.s64 _d630,_d67,104;
+mov.b32 _r878,1;atom.relaxed.gpu.global.add.u32 _r877,[_d630],_r878;add.s32 _r127,_r877,1;and.b32 _r128,_r127,15;shl.b32 _r880,_r878,_r128;add.s64 _d644,_d67,108;
+atom.acquire.gpu.global.or.b32 _r879,[_d644],_r880;and.b32 _r881,_r880,_r879;setp.ne.b32 _p405,_r881,0;@_p405 bra _L89;ld.b64 _d645,[_d67+96];mul.wide.u32 _d646,_r128,64;add.s64 _d631,_d645,_d646;
+mov.b64 _d632,0;st.relaxed.sys.global.u64 [_d631],_d632;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d633,[_d986];shr.u64 _d638,_d633,32;ld.acquire.gpu.global.u64 _d634,[_d982];
+and.b64 _d636,_d634,4294967295;add.s64 _d635,_d631,40;st.relaxed.sys.global.u64 [_d635],_d636;add.s64 _d637,_d631,32;st.relaxed.sys.global.u64 [_d637],_d638;add.s64 _d639,_d631,24;
+st.relaxed.sys.global.u64 [_d639],_d632;add.s64 _d640,_d631,16;st.relaxed.sys.global.u64 [_d640],_d986;shl.b32 _r889,_r1503,16;or.b32 _r890,_r889,773;mov.u32 _r882,%%ctaid.x;mov.u32 _r883,%%ctaid.y;
+mov.u32 _r884,%%ctaid.z;mov.u32 _r885,%%nctaid.y;mad.lo.s32 _r891,_r885,_r884,_r883;mov.u32 _r886,%%nctaid.x;mad.lo.s32 _r892,_r891,_r886,_r882;cvt.u64.u32 _d647,_r892;shl.b64 _d648,_d647,32;
+cvt.u64.u32 _d649,_r890;or.b64 _d642,_d648,_d649;add.s64 _d641,_d631,8;st.relaxed.sys.global.u64 [_d641],_d642;cvt.u64.u32 _d643,_r127;st.release.sys.global.u64 [_d631],_d643;not.b32 _r888,_r880;
+atom.release.gpu.global.and.b32 _r887,[_d644],_r888;bra.uni _L89;_L91: add.s32 _r1398,_r1398,1;setp.eq.b32 _p158,_r1398,_r1;mov.b32 _r1503,_r266;@_p158 bra _L35;bra.uni _L36;_L35:
+setp.eq.b32 _p412,_r1503,26;@_p412 bra _L34;bra.uni _L32;_L34: or.pred _p413,_p680,_p15;mov.b32 _r893,26;mov.b32 _r1503,_r893;@_p413 bra _L266;bra.uni _L267;_L266: setp.ne.b32 _p621,_r1503,26;
+@_p621 bra _L32;or.b64 _d108,_d1016,2;mov.u64 _d911,%%globaltimer;max.u64 _d913,_d10,_d911;sub.s64 _d109,_d913,_d911;mov.u64 _d912,%%globaltimer;add.s64 _d110,_d5,_d137;mov.pred _p714,0;
+mov.b32 _r1506,0;mov.b32 _r1504,_r1506;_L268: .pragma "nounroll";add.s32 _r1504,_r1504,1;and.b32 _r202,_r1504,31;setp.ge.u32 _p622,_r1506,_r1;@_p622 bra _L269;mul.wide.u32 _d914,_r1506,8;
+add.s64 _d1008,_d110,_d914;mov.b32 _r1505,_r1506;_L270: .pragma "nounroll";ld.acquire.sys.global.u64 _d915,[_d1008];setp.gt.u64 _p623,_d915,_d11;mov.b32 _r1506,_r1505;@_p623 bra _L271;bra.uni _L269;
+_L271: add.s32 _r1505,_r1505,1;add.s64 _d1008,_d1008,8;setp.eq.b32 _p624,_r1,_r1505;mov.b32 _r1506,_r1;@_p624 bra _L269;bra.uni _L270;_L269: setp.ne.b32 _p625,_r202,0;setp.ge.u32 _p626,_r1506,_r1;
+or.pred _p627,_p625,_p626;mov.b32 _r1507,_r1506;@_p627 bra _L272;bra.uni _L273;_L272: setp.eq.b32 _p652,_r1506,_r1;selp.b32 _r1508,0,26,_p652;_L274: setp.ne.b32 _p653,_r1508,26;
+or.pred _p654,_p714,_p653;selp.b32 _r1509,_r1508,6,_p653;@_p654 bra _L275;mov.u64 _d941,%%globaltimer;sub.s64 _d117,_d941,_d912;min.u64 _d942,_d109,3000;setp.gt.u64 _p655,_d942,_d117;@_p655 bra _L276;
+shr.u64 _d943,_d941,17;cvt.u32.u64 _r1344,_d943;or.b32 _r1348,_r1344,1;add.s64 _d944,_d127,32;ld.relaxed.gpu.global.u32 _r1347,[_d944];sub.s32 _r1345,_r1347,_r1348;setp.lt.u32 _p656,_r1345,3;
+@_p656 bra _L276;setp.ne.b32 _p657,_r1347,0;@_p657 bra _L277;bra.uni _L278;_L277: atom.relaxed.gpu.global.cas.b32 _r1346,[_d944],_r1347,_r1348;setp.eq.b32 _p658,_r1346,_r1347;@_p658 bra _L278;
+bra.uni _L276;_L278: ld.b64 _d118,[_d127+24];setp.eq.b64 _p659,_d118,0;mov.pred _p715,0;@_p659 bra _L279;ld.relaxed.sys.global.u32 _r1349,[_d118];setp.ne.b32 _p715,_r1349,0;_L279:
+setp.eq.b32 _p660,_r1347,0;xor.pred _p661,_p660,_p715;not.pred _p662,_p661;@_p662 bra _L280;selp.b32 _r1350,0,_r1348,_p715;st.relaxed.gpu.global.u32 [_d944],_r1350;_L280: mov.b32 _r1509,10;
+@_p715 bra _L275;_L276: setp.ge.u64 _p714,_d117,_d109;setp.lt.u64 _p663,_d117,32001;@_p663 bra _L268;shr.u64 _d945,_d117,7;min.u64 _d946,_d945,4000;cvt.u32.u64 _r1351,_d946;nanosleep.u32 _r1351;
+bra.uni _L268;_L281: cvt.u32.u64 _r1343,_d111;add.s32 _r1507,_r1343,1;setp.eq.b32 _p651,_r1507,_r1;@_p651 bra _L272;_L273: .pragma "nounroll";mul.wide.u32 _d921,_r1507,32;add.s64 _d922,_d3,_d921;
+ld.v2.b64 {_d918,_d923},[_d922];ld.relaxed.gpu.global.v2.u64 {_d916,_d917},[_d918];add.s64 _d920,_d918,16;ld.relaxed.gpu.global.v2.u64 {_d112,_d919},[_d920];shr.u64 _d924,_d919,40;
+cvt.u32.u64 _r1328,_d924;cvt.u32.u64 _r1329,_d923;setp.ne.b32 _p628,_r1328,_r1329;mov.b32 _r1508,2;@_p628 bra _L282;add.s64 _d926,_d112,384;ld.acquire.gpu.global.u64 _d925,[_d926];
+ld.b32 _r1330,[_d112+168];and.b32 _r203,_r1330,1;setp.eq.b32 _p629,_r203,0;add.s64 _d934,_d112,528;@_p629 bra _L283;bra.uni _L284;_L283: ld.b64 _d113,[_d112+176];add.s64 _d927,_d113,60;
+ld.acquire.sys.global.u32 _r1334,[_d927];prmt.b32 _r204,_r1334,0,0x123U;and.b32 _r1335,_r204,240;setp.ne.b32 _p632,_r1335,208;@_p632 bra _L285;add.s64 _d932,_d113,52;
+ld.relaxed.sys.global.u32 _r1337,[_d932];ld.b64 _d114,[_d112+248];setp.eq.b64 _p634,_d114,0;@_p634 bra _L286;ld.acquire.sys.global.u32 _r1339,[_d114];setp.ne.b32 _p635,_r1339,0;
+mov.b64 _d1009,34359738368;@_p635 bra _L287;_L286: shr.u32 _r1338,_r1337,24;cvt.u16.u32 _s4,_r1338;add.s16 _s20,_s4,-18;setp.lt.u16 _p636,_s20,2;@_p636 bra _L288;mov.b64 _d1009,34359738368;
+setp.eq.b16 _p637,_s4,240;@_p637 bra _L287;setp.ne.b16 _p638,_s4,21;@_p638 bra _L289;bra.uni _L287;_L289: mov.b64 _d1009,30064771072;bra.uni _L287;_L284: ld.relaxed.gpu.global.u32 _r1331,[_d934];
+setp.eq.b32 _p630,_r1331,0;@_p630 bra _L290;bra.uni _L291;_L290: mov.b32 _r1333,1;atom.relaxed.gpu.global.or.b32 _r1332,[_d934],_r1333;setp.eq.b32 _p631,_r1332,0;@_p631 bra _L283;bra.uni _L291;_L285:
+add.s32 _r1336,_r204,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1336; }cvt.u16.u64 _s18,_d925;setp.eq.b16 _p633,_s17,_s18;@_p633 bra _L292;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d928,_s19;
+add.s64 _d929,_d925,_d928;and.b64 _d931,_d929,4294967295;atom.release.gpu.global.cas.b64 _d930,[_d926],_d925,_d931;bra.uni _L292;_L288: mov.b64 _d1009,38654705664;_L287:
+ld.relaxed.gpu.global.u64 _d1010,[_d926];_L293: .pragma "nounroll";setp.gt.u64 _p639,_d1010,4294967295;@_p639 bra _L292;or.b64 _d933,_d1010,_d1009;
+atom.release.gpu.global.cas.b64 _d115,[_d926],_d1010,_d933;setp.eq.b64 _p640,_d115,_d1010;mov.b64 _d1010,_d115;@_p640 bra _L292;bra.uni _L293;_L292: @_p629 bra _L291;mov.b32 _r1340,0;
+st.relaxed.gpu.global.u32 [_d934],_r1340;_L291: ld.b64 _d935,[_d112+248];setp.eq.b64 _p641,_d935,0;@_p641 bra _L294;ld.acquire.sys.global.u32 _r1341,[_d935];setp.ne.b32 _p642,_r1341,0;
+@_p642 bra _L295;bra.uni _L294;_L295: ld.relaxed.gpu.global.u64 _d1011,[_d926];_L296: .pragma "nounroll";setp.gt.u64 _p643,_d1011,4294967295;@_p643 bra _L294;or.b64 _d936,_d1011,34359738368;
+atom.release.gpu.global.cas.b64 _d116,[_d926],_d1011,_d936;setp.eq.b64 _p644,_d116,_d1011;mov.b64 _d1011,_d116;@_p644 bra _L294;bra.uni _L296;_L294: ld.acquire.gpu.global.u64 _d937,[_d926];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1342},_d937; }setp.gt.u64 _p645,_d937,111669149695;selp.b32 _r205,24,_r1342,_p645;setp.eq.b32 _p646,_r205,0;@_p646 bra _L297;mov.b32 _r1508,7;setp.eq.b32 _p647,_r205,6;
+@_p647 bra _L282;setp.eq.b32 _p648,_r205,10;@_p648 bra _L282;mov.b32 _r1508,_r205;bra.uni _L282;_L297: mov.b32 _r1508,26;_L282: cvt.u64.u32 _d111,_r1507;setp.eq.b32 _p649,_r1508,26;@_p649 bra _L281;
+shl.b64 _d940,_d111,3;add.s64 _d939,_d6,_d940;ld.acquire.sys.global.u64 _d938,[_d939];setp.le.u64 _p650,_d938,_d11;@_p650 bra _L274;bra.uni _L281;_L30: shl.b64 _d1016,_d12,2;mov.b32 _r1503,26;
+bra.uni _L32;_L267: mov.b32 _r1459,0;bra.uni _L298;_L299: setp.eq.b64 _p422,_d656,0;add.s64 _d663,_d656,_d7;selp.b64 _d667,0,_d663,_p422;atom.relaxed.sys.global.max.u64 _d666,[_d667],_d12;
+add.s64 _d668,_d653,512;mov.b64 _d669,0;st.relaxed.gpu.global.u64 [_d668],_d669;_L300: add.s32 _r1459,_r1459,1;setp.ne.b32 _p620,_r1459,_r1;mov.b32 _r1503,_r893;@_p620 bra _L298;bra.uni _L266;_L298:
+.pragma "nounroll";mul.wide.u32 _d659,_r1459,32;add.s64 _d660,_d3,_d659;ld.v2.b64 {_d652,_d68},[_d660+16];ld.relaxed.gpu.global.v2.u64 {_d650,_d651},[_d652];add.s64 _d655,_d652,16;
+ld.relaxed.gpu.global.v2.u64 {_d653,_d654},[_d655];add.s64 _d658,_d652,32;ld.relaxed.gpu.global.v2.u64 {_d656,_d657},[_d658];{ .reg .b32 tmp; mov.b64 {tmp,_r130},_d654; }setp.ne.b32 _p414,_r1459,0;
+@_p414 bra _L301;@_p1 bra _L302;bra.uni _L303;_L302: fence.acq_rel.sys;bra.uni _L301;_L303: fence.acq_rel.gpu;_L301: and.b64 _d661,_d650,7;setp.eq.b64 _p415,_d661,0;cvt.u32.u64 _r894,_d68;
+shr.u32 _r895,_r130,7;shl.b32 _r896,_r894,1;setp.eq.b32 _p416,_r895,_r896;setp.ge.u64 _p417,_d651,_d7;sub.s64 _d662,_d651,_d7;setp.gt.u64 _p418,_d662,7;and.pred _p419,_p417,_p418;
+and.pred _p420,_p419,_p416;and.pred _p421,_p420,_p415;mov.b32 _r1503,8;@_p421 bra _L304;bra.uni _L266;_L304: @_p681 bra _L305;bra.uni _L306;_L305: add.s64 _d665,_d653,384;
+ld.relaxed.gpu.global.u64 _d664,[_d665];{ .reg .b32 tmp; mov.b64 {tmp,_r897},_d664; }setp.gt.u64 _p423,_d664,111669149695;selp.b32 _r131,24,_r897,_p423;setp.eq.b32 _p424,_r131,0;@_p424 bra _L307;
+mov.b32 _r1503,7;setp.eq.b32 _p425,_r131,10;@_p425 bra _L308;setp.ne.b32 _p426,_r131,6;@_p426 bra _L309;bra.uni _L308;_L309: mov.b32 _r1503,_r131;bra.uni _L308;_L307: mov.b32 _r1503,26;_L308:
+setp.eq.b32 _p427,_r1503,26;@_p427 bra _L306;bra.uni _L266;_L306: and.b32 _r898,_r130,2;setp.eq.b32 _p428,_r898,0;@_p428 bra _L310;bra.uni _L299;_L310: add.s64 _d670,_d653,256;
+ld.relaxed.gpu.global.u32 _r899,[_d670];add.s32 _r132,_r899,1;setp.lt.u32 _p429,_r132,2;ld.b32 _r900,[_d653+168];and.b32 _r901,_r900,1;setp.ne.b32 _p430,_r901,0;@_p430 bra _L311;fence.acq_rel.sys;
+_L311: selp.b32 _r133,1,3,_p429;add.s64 _d671,_d653,128;ld.global.v4.u32 {_r902,_r903,_r904,_r905},[_d671];add.s64 _d672,_d653,144;ld.global.v4.u32 {_r906,_r907,_r908,_r909},[_d672];
+add.s64 _d673,_d653,160;ld.global.v4.u32 {_r137,_r138,_r1460,_r910},[_d673];cvt.u64.u32 _d678,_r902;cvt.u64.u32 _d679,_r903;shl.b64 _d680,_d679,32;or.b64 _d997,_d680,_d678;cvt.u64.u32 _d681,_r904;
+cvt.u64.u32 _d682,_r905;shl.b64 _d683,_d682,32;or.b64 _d75,_d683,_d681;cvt.u64.u32 _d684,_r906;cvt.u64.u32 _d685,_r907;shl.b64 _d686,_d685,32;or.b64 _d76,_d686,_d684;cvt.u64.u32 _d687,_r908;
+cvt.u64.u32 _d688,_r909;shl.b64 _d689,_d688,32;or.b64 _d77,_d689,_d687;cvt.u64.u32 _d70,_r133;mul.lo.s64 _d71,_d70,4294967304;mov.u32 _r911,%%lanemask_lt; shr.u32 _r911,_r911,31;
+cvt.u64.u32 _d72,_r911;or.b64 _d675,_d71,_d72;atom.relaxed.gpu.global.add.u64 _d674,[_d653],_d675;add.s64 _d677,_d653,384;ld.acquire.gpu.global.u64 _d676,[_d677];
+{ .reg .b32 tmp; mov.b64 {tmp,_r134},_d674; }setp.gt.u64 _p431,_d676,4294967295;cvt.u32.u64 _r912,_d676;sub.s32 _r913,_r134,_r137;add.s32 _r136,_r913,_r133;sub.s32 _r914,_r912,_r136;
+setp.lt.s32 _p432,_r914,0;or.pred _p5,_p431,_p432;mov.b32 _r1461,0;not.pred _p433,_p5;@_p433 bra _L312;mov.b32 _r1462,0;mov.b64 _d998,100000;_L313: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d690,[_d653];cvt.u32.u64 _r915,_d690;shr.u32 _r916,_r915,3;setp.ne.b32 _p434,_r916,0;{ .reg .b32 tmp; mov.b64 {tmp,_r917},_d690; }sub.s32 _r918,_r917,_r916;
+and.b32 _r919,_r918,31;setp.eq.b32 _p435,_r919,0;selp.b32 _r920,-31,0,_p435;selp.b32 _r921,_r920,0,_p434;add.s32 _r922,_r136,_r916;sub.s32 _r923,_r917,_r922;add.s32 _r924,_r923,_r921;
+setp.gt.s32 _p436,_r924,-1;mov.b32 _r1475,26;@_p436 bra _L314;ld.b64 _d78,[_d653+136];ld.v2.b64 {_d79,_d80},[_d653+144];ld.v4.b32 {_r139,_r140,_r141,_r925},[_d653+160];mov.b64 _d692,2;
+atom.release.gpu.global.or.b64 _d691,[_d653],_d692;and.b64 _d693,_d691,2;setp.ne.b64 _p437,_d693,0;@_p437 bra _L314;and.b64 _d694,_d691,1;setp.ne.b64 _p438,_d694,0;not.pred _p439,_p438;
+@_p439 bra _L315;mov.u64 _d999,%%globaltimer;ld.relaxed.gpu.global.u64 _d695,[_d653];and.b64 _d696,_d695,1;setp.ne.b64 _p440,_d696,0;not.pred _p441,_p440;@_p441 bra _L315;bra.uni _L316;_L315:
+mov.b64 _d708,3;atom.acquire.gpu.global.xor.b64 _d707,[_d653],_d708;{ .reg .b32 tmp; mov.b64 {tmp,_r142},_d707; }cvt.u32.u64 _r928,_d707;shr.u32 _r929,_r928,3;sub.s32 _r143,_r142,_r929;
+shr.u64 _d709,_d707,2;and.b64 _d710,_d709,1;setp.ne.b64 _p452,_d710,0;setp.eq.b32 _p453,_r929,0;or.pred _p454,_p452,_p453;mov.b32 _r1468,_r143;@_p454 bra _L317;bra.uni _L318;_L317:
+setp.eq.b32 _p485,_r1468,_r143;@_p485 bra _L319;and.b32 _r163,_r141,1;setp.eq.b32 _p486,_r163,0;@_p486 bra _L320;bra.uni _L321;_L320: fence.acq_rel.gpu;bra.uni _L322;_L323: setp.lt.s32 _p484,_r1466,0;
+@_p484 bra _L318;bra.uni _L317;_L318: .pragma "nounroll";add.s32 _r145,_r139,-1;and.b32 _r930,_r1468,_r145;shr.u32 _r931,_r930,5;mul.wide.u32 _d727,_r931,8;add.s64 _d712,_d78,_d727;
+ld.relaxed.gpu.global.u64 _d711,[_d712];add.s32 _r932,_r1468,32;and.b32 _r933,_r932,_r145;shr.u32 _r934,_r933,5;mul.wide.u32 _d728,_r934,8;add.s64 _d714,_d78,_d728;
+ld.relaxed.gpu.global.u64 _d713,[_d714];add.s32 _r935,_r1468,64;and.b32 _r936,_r935,_r145;shr.u32 _r937,_r936,5;mul.wide.u32 _d729,_r937,8;add.s64 _d716,_d78,_d729;
+ld.relaxed.gpu.global.u64 _d715,[_d716];add.s32 _r938,_r1468,96;and.b32 _r939,_r938,_r145;shr.u32 _r940,_r939,5;mul.wide.u32 _d730,_r940,8;add.s64 _d718,_d78,_d730;
+ld.relaxed.gpu.global.u64 _d717,[_d718];add.s32 _r941,_r1468,128;and.b32 _r942,_r941,_r145;shr.u32 _r943,_r942,5;mul.wide.u32 _d731,_r943,8;add.s64 _d720,_d78,_d731;
+ld.relaxed.gpu.global.u64 _d719,[_d720];add.s32 _r944,_r1468,160;and.b32 _r945,_r944,_r145;shr.u32 _r946,_r945,5;mul.wide.u32 _d732,_r946,8;add.s64 _d722,_d78,_d732;
+ld.relaxed.gpu.global.u64 _d721,[_d722];add.s32 _r947,_r1468,192;and.b32 _r948,_r947,_r145;shr.u32 _r949,_r948,5;mul.wide.u32 _d733,_r949,8;add.s64 _d724,_d78,_d733;
+ld.relaxed.gpu.global.u64 _d723,[_d724];add.s32 _r950,_r1468,224;and.b32 _r951,_r950,_r145;shr.u32 _r952,_r951,5;mul.wide.u32 _d734,_r952,8;add.s64 _d726,_d78,_d734;
+ld.relaxed.gpu.global.u64 _d725,[_d726];cvt.u32.u64 _r953,_d711;max.u32 _r153,_r139,32;and.b32 _r954,_r1468,_r153;setp.ne.b32 _p455,_r954,0;selp.b32 _r955,-1,0,_p455;xor.b32 _r956,_r953,_r955;
+and.b32 _r957,_r1468,31;shr.u32 _r958,_r956,_r957;not.b32 _r154,_r958;setp.eq.b32 _p456,_r154,0;mov.b32 _r1464,32;@_p456 bra _L324;add.s32 _r959,_r154,-1;not.b32 _r960,_r154;and.b32 _r961,_r960,_r959;
+popc.b32 _r1464,_r961;_L324: and.b32 _r152,_r1468,-32;add.s32 _r1468,_r1464,_r1468;sub.s32 _r962,_r1468,_r152;add.s32 _r963,_r962,-32;setp.lt.s32 _p457,_r963,0;@_p457 bra _L325;
+cvt.u32.u64 _r964,_d713;and.b32 _r965,_r1468,_r153;setp.ne.b32 _p458,_r965,0;selp.b32 _r966,-1,0,_p458;xor.b32 _r967,_r964,_r966;and.b32 _r968,_r1468,31;shr.u32 _r969,_r967,_r968;not.b32 _r156,_r969;
+setp.eq.b32 _p459,_r156,0;mov.b32 _r1467,32;@_p459 bra _L326;add.s32 _r970,_r156,-1;not.b32 _r971,_r156;and.b32 _r972,_r971,_r970;popc.b32 _r1467,_r972;_L326: add.s32 _r1468,_r1467,_r1468;_L325:
+sub.s32 _r973,_r1468,_r152;add.s32 _r974,_r973,-64;setp.lt.s32 _p460,_r974,0;@_p460 bra _L327;cvt.u32.u64 _r146,_d715;and.b32 _r975,_r1468,_r153;setp.ne.b32 _p461,_r975,0;selp.b32 _r976,-1,0,_p461;
+xor.b32 _r977,_r146,_r976;and.b32 _r978,_r1468,31;shr.u32 _r979,_r977,_r978;not.b32 _r157,_r979;setp.eq.b32 _p462,_r157,0;mov.b32 _r1469,32;@_p462 bra _L328;add.s32 _r980,_r157,-1;not.b32 _r981,_r157;
+and.b32 _r982,_r981,_r980;popc.b32 _r1469,_r982;_L328: add.s32 _r1468,_r1469,_r1468;_L327: sub.s32 _r983,_r1468,_r152;add.s32 _r984,_r983,-96;setp.lt.s32 _p463,_r984,0;@_p463 bra _L329;
+cvt.u32.u64 _r147,_d717;and.b32 _r985,_r1468,_r153;setp.ne.b32 _p464,_r985,0;selp.b32 _r986,-1,0,_p464;xor.b32 _r987,_r147,_r986;and.b32 _r988,_r1468,31;shr.u32 _r989,_r987,_r988;not.b32 _r158,_r989;
+setp.eq.b32 _p465,_r158,0;mov.b32 _r1470,32;@_p465 bra _L330;add.s32 _r990,_r158,-1;not.b32 _r991,_r158;and.b32 _r992,_r991,_r990;popc.b32 _r1470,_r992;_L330: add.s32 _r1468,_r1470,_r1468;_L329:
+sub.s32 _r993,_r1468,_r152;add.s32 _r994,_r993,-128;setp.lt.s32 _p466,_r994,0;@_p466 bra _L331;cvt.u32.u64 _r148,_d719;and.b32 _r995,_r1468,_r153;setp.ne.b32 _p467,_r995,0;selp.b32 _r996,-1,0,_p467;
+xor.b32 _r997,_r148,_r996;and.b32 _r998,_r1468,31;shr.u32 _r999,_r997,_r998;not.b32 _r159,_r999;setp.eq.b32 _p468,_r159,0;mov.b32 _r1471,32;@_p468 bra _L332;add.s32 _r1000,_r159,-1;
+not.b32 _r1001,_r159;and.b32 _r1002,_r1001,_r1000;popc.b32 _r1471,_r1002;_L332: add.s32 _r1468,_r1471,_r1468;_L331: sub.s32 _r1003,_r1468,_r152;add.s32 _r1004,_r1003,-160;setp.lt.s32 _p469,_r1004,0;
+@_p469 bra _L333;cvt.u32.u64 _r149,_d721;and.b32 _r1005,_r1468,_r153;setp.ne.b32 _p470,_r1005,0;selp.b32 _r1006,-1,0,_p470;xor.b32 _r1007,_r149,_r1006;and.b32 _r1008,_r1468,31;
+shr.u32 _r1009,_r1007,_r1008;not.b32 _r160,_r1009;setp.eq.b32 _p471,_r160,0;mov.b32 _r1472,32;@_p471 bra _L334;add.s32 _r1010,_r160,-1;not.b32 _r1011,_r160;and.b32 _r1012,_r1011,_r1010;
+popc.b32 _r1472,_r1012;_L334: add.s32 _r1468,_r1472,_r1468;_L333: sub.s32 _r1013,_r1468,_r152;add.s32 _r1014,_r1013,-192;setp.lt.s32 _p472,_r1014,0;@_p472 bra _L335;cvt.u32.u64 _r150,_d723;
+and.b32 _r1015,_r1468,_r153;setp.ne.b32 _p473,_r1015,0;selp.b32 _r1016,-1,0,_p473;xor.b32 _r1017,_r150,_r1016;and.b32 _r1018,_r1468,31;shr.u32 _r1019,_r1017,_r1018;not.b32 _r161,_r1019;
+setp.eq.b32 _p474,_r161,0;mov.b32 _r1473,32;@_p474 bra _L336;add.s32 _r1020,_r161,-1;not.b32 _r1021,_r161;and.b32 _r1022,_r1021,_r1020;popc.b32 _r1473,_r1022;_L336: add.s32 _r1468,_r1473,_r1468;_L335:
+sub.s32 _r1023,_r1468,_r152;add.s32 _r1024,_r1023,-224;setp.lt.s32 _p475,_r1024,0;@_p475 bra _L337;cvt.u32.u64 _r151,_d725;and.b32 _r1025,_r1468,_r153;setp.ne.b32 _p476,_r1025,0;
+selp.b32 _r1026,-1,0,_p476;xor.b32 _r1027,_r151,_r1026;and.b32 _r1028,_r1468,31;shr.u32 _r1029,_r1027,_r1028;not.b32 _r162,_r1029;setp.eq.b32 _p477,_r162,0;mov.b32 _r1474,32;@_p477 bra _L338;
+add.s32 _r1030,_r162,-1;not.b32 _r1031,_r162;and.b32 _r1032,_r1031,_r1030;popc.b32 _r1474,_r1032;_L338: add.s32 _r1468,_r1474,_r1468;_L337: add.s32 _r1033,_r152,256;setp.ne.b32 _p478,_r1468,_r1033;
+sub.s32 _r1466,_r1468,_r142;setp.lt.s32 _p479,_r1466,0;and.pred _p480,_p478,_p479;@_p480 bra _L339;bra.uni _L323;_L339: and.b32 _r1034,_r1468,31;or.b32 _r1035,_r1034,32;mov.b64 _d738,1;
+shl.b64 _d737,_d738,_r1035;and.b32 _r1036,_r1468,_r145;shr.u32 _r1037,_r1036,5;mul.wide.u32 _d739,_r1037,8;add.s64 _d736,_d78,_d739;atom.relaxed.gpu.global.or.b64 _d735,[_d736],_d737;
+and.b32 _r1038,_r1468,_r153;setp.ne.b32 _p481,_r1038,0;cvt.u32.u64 _r1039,_d735;selp.b32 _r1040,-1,0,_p481;xor.b32 _r1041,_r1039,_r1040;shr.u32 _r1042,_r1041,_r1034;not.b32 _r155,_r1042;
+setp.eq.b32 _p482,_r155,0;mov.b32 _r1465,32;@_p482 bra _L340;add.s32 _r1043,_r155,-1;not.b32 _r1044,_r155;and.b32 _r1045,_r1044,_r1043;popc.b32 _r1465,_r1045;_L340: setp.eq.b32 _p483,_r1465,0;
+@_p483 bra _L317;add.s32 _r1468,_r1465,_r1468;sub.s32 _r1466,_r1468,_r142;bra.uni _L323;_L316: mov.b32 _r1463,0;bra.uni _L341;_L342: ld.relaxed.gpu.global.u64 _d702,[_d653];and.b64 _d703,_d702,1;
+setp.ne.b64 _p445,_d703,0;not.pred _p446,_p445;@_p446 bra _L315;_L341: .pragma "nounroll";mov.u64 _d81,%%globaltimer;sub.s64 _d82,_d81,_d999;ld.b64 _d697,[_d653+192];ld.b64 _d698,[_d697];
+shr.u64 _d699,_d698,3;setp.le.u64 _p442,_d82,_d699;@_p442 bra _L343;add.s32 _r1463,_r1463,1;setp.eq.b32 _p443,_r1463,8;mov.b64 _d999,_d81;@_p443 bra _L344;_L343: setp.gt.u64 _p444,_d82,32000;
+@_p444 bra _L345;bra.uni _L342;_L345: shr.u64 _d700,_d82,7;min.u64 _d701,_d700,4000;cvt.u32.u64 _r926,_d701;nanosleep.u32 _r926;bra.uni _L342;_L321: fence.acq_rel.sys;_L322:
+and.b32 _r1047,_r1468,65535;prmt.b32 _r1046,_r1047,0,0x123U;st.relaxed.sys.global.u32 [_d79],_r1046;setp.eq.b64 _p487,_d80,0;@_p487 bra _L319;@_p486 bra _L346;bra.uni _L347;_L346: fence.acq_rel.gpu;
+bra.uni _L348;_L347: fence.acq_rel.sys;_L348: shr.u32 _r1048,_r1046,8;prmt.b32 _r1049,_r140,0,0x123U;shr.u32 _r1050,_r1049,8;cvt.u64.u32 _d741,_r1050;shl.b64 _d742,_d741,32;cvt.u64.u32 _d743,_r1048;
+or.b64 _d740,_d742,_d743;st.mmio.relaxed.sys.global.u64 [_d80],_d740;_L319: sub.s32 _r1051,_r1468,_r143;mul.wide.u32 _d746,_r1051,8;not.b64 _d747,_d746;or.b64 _d745,_d747,_d72;
+atom.release.gpu.global.add.u64 _d744,[_d653],_d745;_L314: mov.u64 _d748,%%globaltimer;ld.b64 _d85,[_d653+192];mov.pred _p710,0;_L349: .pragma "nounroll";setp.ne.b32 _p488,_r1475,26;
+mov.b32 _r1478,_r1475;@_p488 bra _L350;ld.acquire.gpu.global.u64 _d1003,[_d677];setp.gt.u64 _p489,_d1003,4294967295;cvt.u32.u64 _r1052,_d1003;sub.s32 _r1476,_r1052,_r136;setp.gt.s32 _p490,_r1476,-1;
+or.pred _p491,_p489,_p490;@_p491 bra _L351;ld.b32 _r1053,[_d653+168];and.b32 _r164,_r1053,1;setp.eq.b32 _p492,_r164,0;add.s64 _d756,_d653,528;@_p492 bra _L352;bra.uni _L353;_L352:
+ld.b64 _d86,[_d653+176];add.s64 _d749,_d86,60;ld.acquire.sys.global.u32 _r1057,[_d749];prmt.b32 _r165,_r1057,0,0x123U;and.b32 _r1058,_r165,240;setp.ne.b32 _p495,_r1058,208;@_p495 bra _L354;
+add.s64 _d754,_d86,52;ld.relaxed.sys.global.u32 _r1060,[_d754];ld.b64 _d87,[_d653+248];setp.eq.b64 _p497,_d87,0;@_p497 bra _L355;ld.acquire.sys.global.u32 _r1062,[_d87];setp.ne.b32 _p498,_r1062,0;
+mov.b64 _d1001,34359738368;@_p498 bra _L356;_L355: shr.u32 _r1061,_r1060,24;cvt.u16.u32 _s3,_r1061;add.s16 _s16,_s3,-18;setp.lt.u16 _p499,_s16,2;@_p499 bra _L357;mov.b64 _d1001,34359738368;
+setp.eq.b16 _p500,_s3,240;@_p500 bra _L356;setp.ne.b16 _p501,_s3,21;@_p501 bra _L358;bra.uni _L356;_L358: mov.b64 _d1001,30064771072;bra.uni _L356;_L353: ld.relaxed.gpu.global.u32 _r1054,[_d756];
+setp.eq.b32 _p493,_r1054,0;@_p493 bra _L359;bra.uni _L360;_L359: mov.b32 _r1056,1;atom.relaxed.gpu.global.or.b32 _r1055,[_d756],_r1056;setp.eq.b32 _p494,_r1055,0;@_p494 bra _L352;bra.uni _L360;_L354:
+add.s32 _r1059,_r165,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r1059; }cvt.u16.u64 _s14,_d1003;setp.eq.b16 _p496,_s13,_s14;@_p496 bra _L361;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d750,_s15;
+add.s64 _d751,_d1003,_d750;and.b64 _d753,_d751,4294967295;atom.release.gpu.global.cas.b64 _d752,[_d677],_d1003,_d753;bra.uni _L361;_L357: mov.b64 _d1001,38654705664;_L356:
+ld.relaxed.gpu.global.u64 _d1002,[_d677];_L362: .pragma "nounroll";setp.gt.u64 _p502,_d1002,4294967295;@_p502 bra _L361;or.b64 _d755,_d1002,_d1001;
+atom.release.gpu.global.cas.b64 _d88,[_d677],_d1002,_d755;setp.eq.b64 _p503,_d88,_d1002;mov.b64 _d1002,_d88;@_p503 bra _L361;bra.uni _L362;_L361: @_p492 bra _L360;mov.b32 _r1063,0;
+st.relaxed.gpu.global.u32 [_d756],_r1063;_L360: ld.acquire.gpu.global.u64 _d1003,[_d677];cvt.u32.u64 _r1064,_d1003;sub.s32 _r1476,_r1064,_r136;_L351: setp.lt.u64 _p504,_d1003,4294967296;
+setp.lt.s32 _p505,_r1476,0;mov.b32 _r1478,26;and.pred _p506,_p504,_p505;@_p506 bra _L350;{ .reg .b32 tmp; mov.b64 {tmp,_r1065},_d1003; }setp.gt.u64 _p507,_d1003,111669149695;
+selp.b32 _r166,24,_r1065,_p507;mov.b32 _r1477,7;setp.eq.b32 _p508,_r166,10;@_p508 bra _L363;setp.eq.b32 _p509,_r166,6;@_p509 bra _L363;setp.ne.b32 _p510,_r166,0;@_p510 bra _L364;mov.b32 _r1477,26;
+bra.uni _L363;_L364: mov.b32 _r1477,_r166;_L363: setp.eq.b32 _p511,_r1477,26;selp.b32 _r1478,0,_r1477,_p511;_L350: setp.ne.b32 _p512,_r1478,26;or.pred _p513,_p710,_p512;selp.b32 _r1479,_r1478,6,_p512;
+@_p513 bra _L365;mov.u64 _d757,%%globaltimer;sub.s64 _d89,_d757,_d748;min.u64 _d758,_d998,3000;setp.gt.u64 _p514,_d758,_d89;@_p514 bra _L366;shr.u64 _d759,_d757,17;cvt.u32.u64 _r1066,_d759;
+or.b32 _r1070,_r1066,1;add.s64 _d760,_d85,32;ld.relaxed.gpu.global.u32 _r1069,[_d760];sub.s32 _r1067,_r1069,_r1070;setp.lt.u32 _p515,_r1067,3;@_p515 bra _L366;setp.ne.b32 _p516,_r1069,0;
+@_p516 bra _L367;bra.uni _L368;_L367: atom.relaxed.gpu.global.cas.b32 _r1068,[_d760],_r1069,_r1070;setp.eq.b32 _p517,_r1068,_r1069;@_p517 bra _L368;bra.uni _L366;_L368: ld.b64 _d90,[_d85+24];
+setp.eq.b64 _p518,_d90,0;mov.pred _p711,0;@_p518 bra _L369;ld.relaxed.sys.global.u32 _r1071,[_d90];setp.ne.b32 _p711,_r1071,0;_L369: setp.eq.b32 _p519,_r1069,0;xor.pred _p520,_p519,_p711;
+not.pred _p521,_p520;@_p521 bra _L370;selp.b32 _r1072,0,_r1070,_p711;st.relaxed.gpu.global.u32 [_d760],_r1072;_L370: mov.b32 _r1479,10;@_p711 bra _L365;_L366: setp.ge.u64 _p710,_d89,_d998;
+setp.lt.u64 _p522,_d89,32001;@_p522 bra _L349;shr.u64 _d761,_d89,7;min.u64 _d762,_d761,4000;cvt.u32.u64 _r1073,_d762;nanosleep.u32 _r1073;bra.uni _L349;_L365: mov.u64 _d763,%%globaltimer;
+sub.s64 _d766,_d763,_d748;setp.lt.u64 _p524,_d766,50000;@_p524 bra _L371;add.s64 _d765,_d653,520;atom.relaxed.gpu.global.add.u64 _d764,[_d765],_d766;_L371: setp.gt.u32 _p523,_r1479,25;
+selp.b32 _r1483,24,_r1479,_p523;setp.eq.b32 _p525,_r1483,0;mov.b32 _r1461,0;@_p525 bra _L372;ld.b64 _d767,[_d653+184];setp.eq.b64 _p526,_d767,0;mov.b32 _r1481,0;mov.b32 _r1480,_r1481;@_p526 bra _L373;
+ld.relaxed.sys.global.u32 _r1480,[_d767];_L373: ld.b64 _d768,[_d653+192];ld.b64 _d769,[_d768+8];setp.eq.b64 _p527,_d769,0;@_p527 bra _L374;ld.relaxed.sys.global.u32 _r1074,[_d769];
+shl.b32 _r1075,_r1074,4;and.b32 _r1481,_r1075,65520;_L374: ld.acquire.gpu.global.u64 _d770,[_d677];cvt.u32.u64 _r1076,_d770;add.s32 _r1077,_r1480,_r1076;shl.b32 _r1078,_r1077,17;
+or.b32 _r1079,_r1078,_r1481;or.b32 _r1482,_r1079,65536;xor.b32 _r1080,_r1482,_r1462;setp.gt.u32 _p528,_r1080,65535;@_p528 bra _L375;setp.gt.u32 _p529,_r1080,15;or.pred _p530,_p527,_p529;
+and.b32 _r1081,_r1462,15;selp.b32 _r1082,1,0,_p530;add.s32 _r1083,_r1081,_r1082;or.b32 _r1482,_r1083,_r1482;_L375: shr.u32 _r1084,_r1482,3;and.b32 _r1085,_r1084,1;setp.ne.b32 _p531,_r1085,0;
+setp.ne.b32 _p532,_r1483,6;or.pred _p533,_p532,_p531;ld.b64 _d91,[_d653+192];@_p533 bra _L376;ld.b64 _d771,[_d91];shr.u64 _d998,_d771,3;mov.b32 _r1462,_r1482;bra.uni _L313;_L344:
+ld.relaxed.gpu.global.u64 _d1000,[_d677];_L377: .pragma "nounroll";shr.u64 _d83,_d1000,32;setp.ne.b64 _p447,_d83,0;@_p447 bra _L378;or.b64 _d704,_d1000,25769803776;
+atom.release.gpu.global.cas.b64 _d84,[_d677],_d1000,_d704;setp.eq.b64 _p451,_d84,_d1000;mov.b32 _r1475,6;mov.b64 _d1000,_d84;@_p451 bra _L379;bra.uni _L377;_L378: cvt.u32.u64 _r927,_d83;
+setp.gt.u64 _p448,_d1000,111669149695;selp.b32 _r144,24,_r927,_p448;mov.b32 _r1475,7;setp.eq.b32 _p449,_r144,6;@_p449 bra _L379;setp.eq.b32 _p450,_r144,10;@_p450 bra _L379;mov.b32 _r1475,_r144;_L379:
+mov.b64 _d706,4;atom.relaxed.gpu.global.or.b64 _d705,[_d653],_d706;bra.uni _L314;_L376: ld.b64 _d772,[_d91+96];setp.eq.b64 _p534,_d772,0;@_p534 bra _L380;add.s64 _d773,_d91,104;mov.b32 _r1087,1;
+atom.relaxed.gpu.global.add.u32 _r1086,[_d773],_r1087;add.s32 _r167,_r1086,1;and.b32 _r168,_r167,15;shl.b32 _r1089,_r1087,_r168;add.s64 _d787,_d91,108;
+atom.acquire.gpu.global.or.b32 _r1088,[_d787],_r1089;and.b32 _r1090,_r1089,_r1088;setp.ne.b32 _p535,_r1090,0;@_p535 bra _L380;ld.b64 _d788,[_d91+96];mul.wide.u32 _d789,_r168,64;
+add.s64 _d774,_d788,_d789;mov.b64 _d775,0;st.relaxed.sys.global.u64 [_d774],_d775;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d776,[_d653];shr.u64 _d781,_d776,32;
+ld.acquire.gpu.global.u64 _d777,[_d677];and.b64 _d779,_d777,4294967295;add.s64 _d778,_d774,40;st.relaxed.sys.global.u64 [_d778],_d779;add.s64 _d780,_d774,32;st.relaxed.sys.global.u64 [_d780],_d781;
+add.s64 _d782,_d774,24;st.relaxed.sys.global.u64 [_d782],_d775;add.s64 _d783,_d774,16;st.relaxed.sys.global.u64 [_d783],_d653;shl.b32 _r1098,_r1483,16;or.b32 _r1099,_r1098,774;
+mov.u32 _r1091,%%ctaid.x;mov.u32 _r1092,%%ctaid.y;mov.u32 _r1093,%%ctaid.z;mov.u32 _r1094,%%nctaid.y;mad.lo.s32 _r1100,_r1094,_r1093,_r1092;mov.u32 _r1095,%%nctaid.x;
+mad.lo.s32 _r1101,_r1100,_r1095,_r1091;cvt.u64.u32 _d790,_r1101;shl.b64 _d791,_d790,32;cvt.u64.u32 _d792,_r1099;or.b64 _d785,_d791,_d792;add.s64 _d784,_d774,8;st.relaxed.sys.global.u64 [_d784],_d785;
+cvt.u64.u32 _d786,_r167;st.release.sys.global.u64 [_d774],_d786;not.b32 _r1097,_r1089;atom.release.gpu.global.and.b32 _r1096,[_d787],_r1097;_L380: ld.relaxed.gpu.global.u64 _d1004,[_d677];_L381:
+.pragma "nounroll";shr.u64 _d92,_d1004,32;setp.ne.b64 _p536,_d92,0;@_p536 bra _L382;cvt.u64.u32 _d794,_r1483;shl.b64 _d795,_d794,32;or.b64 _d793,_d1004,_d795;
+atom.release.gpu.global.cas.b64 _d93,[_d677],_d1004,_d793;setp.eq.b64 _p540,_d93,_d1004;mov.b64 _d1004,_d93;@_p540 bra _L383;bra.uni _L381;_L382: cvt.u32.u64 _r1102,_d92;
+setp.gt.u64 _p537,_d1004,111669149695;selp.b32 _r169,24,_r1102,_p537;mov.b32 _r1483,7;setp.eq.b32 _p538,_r169,6;@_p538 bra _L383;setp.eq.b32 _p539,_r169,10;@_p539 bra _L383;mov.b32 _r1483,_r169;_L383:
+mov.b64 _d797,4;atom.relaxed.gpu.global.or.b64 _d796,[_d653],_d797;mov.b32 _r1461,_r1483;_L372: ld.v2.b64 {_d997,_d75},[_d653+128];ld.v2.b64 {_d76,_d77},[_d653+144];
+ld.v4.b32 {_r137,_r138,_r1460,_r1103},[_d653+160];_L312: add.s32 _r135,_r133,_r134;setp.gt.u32 _p541,_r1461,25;selp.b32 _r1489,24,_r1461,_p541;setp.eq.b32 _p542,_r1489,0;mov.pred _p712,0;
+@_p542 bra _L384;bra.uni _L385;_L384: cvt.u32.u64 _r129,_d654;add.s64 _d69,_d650,_d7;shl.b32 _r1377,_r138,8;add.s32 _r1485,_r137,-1;cvt.u32.u64 _r1381,_d12;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1382},_d12; }cvt.u32.u64 _r1384,_d69;{ .reg .b32 tmp; mov.b64 {tmp,_r1385},_d69; }prmt.b32 _r1387,_r129,0,0x123U;@_p429 bra _L386;bra.uni _L387;_L386: mov.b32 _r1486,0;
+_L388: add.s32 _r173,_r1486,_r134;add.s32 _r1140,_r1486,1;setp.eq.b32 _p546,_r1140,_r133;selp.b32 _r174,8,0,_p546;and.b32 _r1141,_r173,_r1485;mul.wide.u32 _d804,_r1141,64;add.s64 _d95,_d997,_d804;
+not.b32 _r1142,_r1486;add.s32 _r175,_r133,_r1142;setp.eq.b32 _p547,_r175,0;shl.b32 _r1383,_r173,8;shl.b32 _r1386,_r174,24;add.s64 _d980,_d95,16;add.s64 _d981,_d95,32;@_p547 bra _L389;
+ld.b32 _r1154,[_d653+240];sub.s32 _r1155,_r1154,_r175;ld.b64 _d805,[_d653+232];mul.wide.u32 _d806,_r1155,32;add.s64 _d807,_d805,_d806;ld.b64 _d808,[_d807];ld.b64 _d809,[_d807+8];
+ld.v2.b32 {_r1156,_r1157},[_d807+16];ld.b32 _r1158,[_d807+24];setp.eq.b32 _p548,_r1158,0;cvt.u32.u64 _r1159,_d809;{ .reg .b32 tmp; mov.b64 {tmp,_r1160},_d809; }prmt.b32 _r1151,_r1157,0,0x123U;
+prmt.b32 _r1152,_r1160,0,0x123U;prmt.b32 _r1153,_r1159,0,0x123U;and.b32 _r1161,_r1383,16776960;selp.b32 _r1162,16,8,_p548;or.b32 _r1163,_r1162,_r1161;cvt.u32.u64 _r1164,_d808;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1165},_d808; }or.b32 _r1166,_r1377,3;prmt.b32 _r1143,_r1163,0,0x123U;prmt.b32 _r1144,_r1166,0,0x123U;or.b32 _r1167,_r1386,-2147483648;
+selp.b32 _r1145,_r1386,_r1167,_p548;mov.b32 _r1146,0;st.global.v4.u32 [_d95],{_r1143,_r1144,_r1145,_r1146};prmt.b32 _r1147,_r1165,0,0x123U;prmt.b32 _r1148,_r1164,0,0x123U;
+prmt.b32 _r1149,_r1156,0,0x123U;st.global.v4.u32 [_d980],{_r1147,_r1148,_r1149,_r1146};mov.b32 _r1150,134217728;st.global.v4.u32 [_d981],{_r1150,_r1151,_r1152,_r1153};bra.uni _L390;_L387:
+sub.s32 _r170,1,_r133;shl.b32 _r1484,_r134,8;mov.b32 _r1486,0;bra.uni _L391;_L392: or.b32 _r1137,_r1375,8;or.b32 _r1138,_r1377,3;prmt.b32 _r1130,_r1137,0,0x123U;prmt.b32 _r1131,_r1138,0,0x123U;
+or.b32 _r1132,_r1376,-2147483648;mov.b32 _r1133,0;st.global.v4.u32 [_d94],{_r1130,_r1131,_r1132,_r1133};prmt.b32 _r1134,_r1385,0,0x123U;prmt.b32 _r1135,_r1384,0,0x123U;
+st.global.v4.u32 [_d978],{_r1134,_r1135,_r1387,_r1133};mov.b32 _r1136,134217856;st.global.v4.u32 [_d979],{_r1136,_r1381,_r1382,_r1133};_L393: add.s32 _r1486,_r1486,1;add.s32 _r1139,_r170,_r1486;
+add.s32 _r1484,_r1484,256;setp.ne.b32 _p545,_r1139,0;@_p545 bra _L391;bra.uni _L388;_L391: .pragma "nounroll";add.s32 _r171,_r170,_r1486;add.s32 _r1104,_r134,_r1486;setp.eq.b32 _p543,_r171,0;
+selp.b32 _r172,8,0,_p543;and.b32 _r1105,_r1104,_r1485;mul.wide.u32 _d798,_r1105,64;add.s64 _d94,_d997,_d798;and.b32 _r1375,_r1484,16776960;shl.b32 _r1376,_r172,24;add.s64 _d978,_d94,16;
+add.s64 _d979,_d94,32;@_p543 bra _L392;ld.b32 _r1117,[_d653+240];add.s32 _r1118,_r171,_r1117;ld.b64 _d799,[_d653+232];mul.wide.u32 _d800,_r1118,32;add.s64 _d801,_d799,_d800;ld.b64 _d802,[_d801];
+ld.b64 _d803,[_d801+8];ld.v2.b32 {_r1119,_r1120},[_d801+16];ld.b32 _r1121,[_d801+24];setp.eq.b32 _p544,_r1121,0;cvt.u32.u64 _r1122,_d803;{ .reg .b32 tmp; mov.b64 {tmp,_r1123},_d803; }
+prmt.b32 _r1114,_r1120,0,0x123U;prmt.b32 _r1115,_r1123,0,0x123U;prmt.b32 _r1116,_r1122,0,0x123U;selp.b32 _r1124,16,8,_p544;or.b32 _r1125,_r1124,_r1375;cvt.u32.u64 _r1126,_d802;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1127},_d802; }or.b32 _r1128,_r1377,3;prmt.b32 _r1106,_r1125,0,0x123U;prmt.b32 _r1107,_r1128,0,0x123U;or.b32 _r1129,_r1376,-2147483648;
+selp.b32 _r1108,_r1376,_r1129,_p544;mov.b32 _r1109,0;st.global.v4.u32 [_d94],{_r1106,_r1107,_r1108,_r1109};prmt.b32 _r1110,_r1127,0,0x123U;prmt.b32 _r1111,_r1126,0,0x123U;
+prmt.b32 _r1112,_r1119,0,0x123U;st.global.v4.u32 [_d978],{_r1110,_r1111,_r1112,_r1109};mov.b32 _r1113,134217728;st.global.v4.u32 [_d979],{_r1113,_r1114,_r1115,_r1116};bra.uni _L393;_L389:
+and.b32 _r1175,_r1383,16776960;or.b32 _r1176,_r1175,8;or.b32 _r1177,_r1377,3;prmt.b32 _r1168,_r1176,0,0x123U;prmt.b32 _r1169,_r1177,0,0x123U;or.b32 _r1170,_r1386,-2147483648;mov.b32 _r1171,0;
+st.global.v4.u32 [_d95],{_r1168,_r1169,_r1170,_r1171};prmt.b32 _r1172,_r1385,0,0x123U;prmt.b32 _r1173,_r1384,0,0x123U;st.global.v4.u32 [_d980],{_r1172,_r1173,_r1387,_r1171};mov.b32 _r1174,134217856;
+st.global.v4.u32 [_d981],{_r1174,_r1381,_r1382,_r1171};_L390: shr.u64 _d73,_d674,32;and.b64 _d74,_d674,4294967295;setp.eq.b64 _p549,_d74,0;and.b32 _r1378,_r1460,1;cvt.u32.u64 _r1379,_d73;
+add.s32 _r1380,_r134,32;@_p549 bra _L394;setp.ne.b32 _p550,_r1378,0;not.pred _p551,_p550;@_p551 bra _L395;bra.uni _L396;_L395: fence.acq_rel.gpu;bra.uni _L397;_L394: and.b64 _d810,_d674,-4294967296;
+add.s64 _d96,_d810,_d71;or.b64 _d812,_d96,1;atom.relaxed.gpu.global.cas.b64 _d811,[_d653],_d96,_d812;setp.eq.b32 _p552,_r1378,0;@_p552 bra _L398;bra.uni _L399;_L398: fence.acq_rel.gpu;bra.uni _L400;
+_L396: fence.acq_rel.sys;bra.uni _L397;_L399: fence.acq_rel.sys;_L400: setp.ne.b64 _p553,_d811,_d96;@_p553 bra _L397;selp.b64 _d833,1,7,_p429;and.b32 _r1185,_r1379,31;shl.b64 _d834,_d833,_r1185;
+shr.u64 _d839,_d834,32;add.s32 _r1186,_r137,-1;and.b32 _r1187,_r1186,_r134;shr.u32 _r1188,_r1187,5;mul.wide.u32 _d835,_r1188,8;add.s64 _d831,_d75,_d835;and.b64 _d832,_d834,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d830,[_d831],_d832;setp.eq.b64 _p558,_d839,0;or.pred _p559,_p429,_p558;@_p559 bra _L401;and.b32 _r1189,_r1186,_r1380;shr.u32 _r1190,_r1189,5;
+mul.wide.u32 _d836,_r1190,8;add.s64 _d838,_d75,_d836;atom.relaxed.gpu.global.xor.b64 _d837,[_d838],_d839;_L401: { .reg .b32 tmp; mov.b64 {tmp,_r1192},_d96; }and.b32 _r1193,_r1192,65535;
+prmt.b32 _r1191,_r1193,0,0x123U;st.relaxed.sys.global.u32 [_d76],_r1191;setp.eq.b64 _p560,_d77,0;@_p560 bra _L402;@_p552 bra _L403;bra.uni _L404;_L403: fence.acq_rel.gpu;bra.uni _L405;_L397:
+selp.b64 _d816,1,7,_p429;and.b32 _r1178,_r1379,31;shl.b64 _d97,_d816,_r1178;shr.u64 _d98,_d97,32;add.s32 _r1179,_r137,-1;and.b32 _r1180,_r1179,_r134;shr.u32 _r1181,_r1180,5;
+mul.wide.u32 _d817,_r1181,8;add.s64 _d814,_d75,_d817;and.b64 _d815,_d97,4294967295;atom.relaxed.gpu.global.xor.b64 _d813,[_d814],_d815;setp.eq.b64 _p554,_d98,0;or.pred _p555,_p429,_p554;
+and.b32 _r1182,_r1179,_r1380;shr.u32 _r1183,_r1182,5;mul.wide.u32 _d818,_r1183,8;add.s64 _d826,_d75,_d818;mov.b32 _r1487,0;@_p555 bra _L406;atom.relaxed.gpu.global.xor.b64 _d819,[_d826],_d98;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1487},_d819; }_L406: shr.u64 _d820,_d813,32;and.b64 _d821,_d820,_d97;setp.ne.b64 _p556,_d821,0;@_p556 bra _L407;bra.uni _L408;_L407: shl.b64 _d822,_d821,32;
+not.b64 _d824,_d822;atom.relaxed.gpu.global.and.b64 _d823,[_d814],_d824;_L408: cvt.u32.u64 _r1184,_d98;and.b32 _r176,_r1487,_r1184;setp.eq.b32 _p557,_r176,0;mov.pred _p712,-1;@_p557 bra _L409;
+cvt.u64.u32 _d828,_r176;shl.b64 _d829,_d828,32;not.b64 _d827,_d829;atom.relaxed.gpu.global.and.b64 _d825,[_d826],_d827;bra.uni _L409;_L404: fence.acq_rel.sys;_L405: shr.u32 _r1194,_r1191,8;
+prmt.b32 _r1195,_r138,0,0x123U;shr.u32 _r1196,_r1195,8;cvt.u64.u32 _d841,_r1196;shl.b64 _d842,_d841,32;cvt.u64.u32 _d843,_r1194;or.b64 _d840,_d842,_d843;st.mmio.relaxed.sys.global.u64 [_d77],_d840;
+_L402: shl.b64 _d846,_d70,3;not.b64 _d847,_d846;or.b64 _d845,_d72,_d847;atom.release.gpu.global.add.u64 _d844,[_d653],_d845;mov.pred _p712,0;_L409: mov.b32 _r1489,0;@_p433 bra _L385;
+ld.b32 _r1197,[_d653+240];setp.eq.b32 _p561,_r1197,0;@_p561 bra _L385;mov.u64 _d1005,%%globaltimer;add.s64 _d853,_d653,540;ld.relaxed.gpu.global.u32 _r1198,[_d853];setp.eq.b32 _p562,_r1198,0;
+@_p562 bra _L385;mov.b32 _r1488,0;bra.uni _L410;_L411: ld.relaxed.gpu.global.u32 _r1200,[_d853];setp.eq.b32 _p566,_r1200,0;mov.b32 _r1489,0;@_p566 bra _L385;_L410: .pragma "nounroll";
+mov.u64 _d99,%%globaltimer;sub.s64 _d100,_d99,_d1005;ld.b64 _d848,[_d653+192];ld.b64 _d849,[_d848];shr.u64 _d850,_d849,3;setp.le.u64 _p563,_d100,_d850;@_p563 bra _L412;add.s32 _r1488,_r1488,1;
+setp.eq.b32 _p564,_r1488,8;mov.b32 _r1489,0;mov.b64 _d1005,_d99;@_p564 bra _L385;_L412: setp.gt.u64 _p565,_d100,32000;@_p565 bra _L413;bra.uni _L411;_L413: shr.u64 _d851,_d100,7;
+min.u64 _d852,_d851,4000;cvt.u32.u64 _r1199,_d852;nanosleep.u32 _r1199;bra.uni _L411;_L385: setp.ne.b32 _p713,_r1489,0;not.pred _p567,_p712;or.pred _p568,_p713,_p567;
+selp.b32 _r1503,_r1489,_r135,_p713;@_p568 bra _L414;ld.b64 _d101,[_d653+136];ld.v2.b64 {_d102,_d103},[_d653+144];ld.v4.b32 {_r177,_r178,_r179,_r1201},[_d653+160];mov.b64 _d855,2;
+atom.release.gpu.global.or.b64 _d854,[_d653],_d855;and.b64 _d856,_d854,2;setp.ne.b64 _p569,_d856,0;mov.b32 _r1491,26;@_p569 bra _L415;and.b64 _d857,_d854,1;setp.ne.b64 _p570,_d857,0;
+not.pred _p571,_p570;@_p571 bra _L416;mov.u64 _d1006,%%globaltimer;ld.relaxed.gpu.global.u64 _d858,[_d653];and.b64 _d859,_d858,1;setp.ne.b64 _p572,_d859,0;not.pred _p573,_p572;@_p573 bra _L416;
+bra.uni _L417;_L416: mov.b64 _d871,3;atom.acquire.gpu.global.xor.b64 _d870,[_d653],_d871;{ .reg .b32 tmp; mov.b64 {tmp,_r180},_d870; }cvt.u32.u64 _r1204,_d870;shr.u32 _r1205,_r1204,3;
+sub.s32 _r181,_r180,_r1205;shr.u64 _d872,_d870,2;and.b64 _d873,_d872,1;setp.ne.b64 _p584,_d873,0;setp.eq.b32 _p585,_r1205,0;or.pred _p586,_p584,_p585;mov.b32 _r1496,_r181;@_p586 bra _L418;
+bra.uni _L419;_L418: setp.eq.b32 _p617,_r1496,_r181;@_p617 bra _L420;and.b32 _r201,_r179,1;setp.eq.b32 _p618,_r201,0;@_p618 bra _L421;bra.uni _L422;_L421: fence.acq_rel.gpu;bra.uni _L423;_L424:
+setp.eq.b32 _p615,_r1493,0;@_p615 bra _L418;add.s32 _r1496,_r1493,_r1496;sub.s32 _r1494,_r1496,_r180;_L425: setp.lt.s32 _p616,_r1494,0;@_p616 bra _L419;bra.uni _L418;_L419: .pragma "nounroll";
+add.s32 _r183,_r177,-1;and.b32 _r1206,_r1496,_r183;shr.u32 _r1207,_r1206,5;mul.wide.u32 _d890,_r1207,8;add.s64 _d875,_d101,_d890;ld.relaxed.gpu.global.u64 _d874,[_d875];add.s32 _r1208,_r1496,32;
+and.b32 _r1209,_r1208,_r183;shr.u32 _r1210,_r1209,5;mul.wide.u32 _d891,_r1210,8;add.s64 _d877,_d101,_d891;ld.relaxed.gpu.global.u64 _d876,[_d877];add.s32 _r1211,_r1496,64;and.b32 _r1212,_r1211,_r183;
+shr.u32 _r1213,_r1212,5;mul.wide.u32 _d892,_r1213,8;add.s64 _d879,_d101,_d892;ld.relaxed.gpu.global.u64 _d878,[_d879];add.s32 _r1214,_r1496,96;and.b32 _r1215,_r1214,_r183;shr.u32 _r1216,_r1215,5;
+mul.wide.u32 _d893,_r1216,8;add.s64 _d881,_d101,_d893;ld.relaxed.gpu.global.u64 _d880,[_d881];add.s32 _r1217,_r1496,128;and.b32 _r1218,_r1217,_r183;shr.u32 _r1219,_r1218,5;mul.wide.u32 _d894,_r1219,8;
+add.s64 _d883,_d101,_d894;ld.relaxed.gpu.global.u64 _d882,[_d883];add.s32 _r1220,_r1496,160;and.b32 _r1221,_r1220,_r183;shr.u32 _r1222,_r1221,5;mul.wide.u32 _d895,_r1222,8;add.s64 _d885,_d101,_d895;
+ld.relaxed.gpu.global.u64 _d884,[_d885];add.s32 _r1223,_r1496,192;and.b32 _r1224,_r1223,_r183;shr.u32 _r1225,_r1224,5;mul.wide.u32 _d896,_r1225,8;add.s64 _d887,_d101,_d896;
+ld.relaxed.gpu.global.u64 _d886,[_d887];add.s32 _r1226,_r1496,224;and.b32 _r1227,_r1226,_r183;shr.u32 _r1228,_r1227,5;mul.wide.u32 _d897,_r1228,8;add.s64 _d889,_d101,_d897;
+ld.relaxed.gpu.global.u64 _d888,[_d889];cvt.u32.u64 _r1229,_d874;max.u32 _r191,_r177,32;and.b32 _r1230,_r1496,_r191;setp.ne.b32 _p587,_r1230,0;selp.b32 _r1231,-1,0,_p587;xor.b32 _r1232,_r1229,_r1231;
+and.b32 _r1233,_r1496,31;shr.u32 _r1234,_r1232,_r1233;not.b32 _r192,_r1234;setp.eq.b32 _p588,_r192,0;mov.b32 _r1492,32;@_p588 bra _L426;add.s32 _r1235,_r192,-1;not.b32 _r1236,_r192;
+and.b32 _r1237,_r1236,_r1235;popc.b32 _r1492,_r1237;_L426: and.b32 _r190,_r1496,-32;add.s32 _r1496,_r1492,_r1496;sub.s32 _r1238,_r1496,_r190;add.s32 _r1239,_r1238,-32;setp.lt.s32 _p589,_r1239,0;
+@_p589 bra _L427;cvt.u32.u64 _r1240,_d876;and.b32 _r1241,_r1496,_r191;setp.ne.b32 _p590,_r1241,0;selp.b32 _r1242,-1,0,_p590;xor.b32 _r1243,_r1240,_r1242;and.b32 _r1244,_r1496,31;
+shr.u32 _r1245,_r1243,_r1244;not.b32 _r194,_r1245;setp.eq.b32 _p591,_r194,0;mov.b32 _r1495,32;@_p591 bra _L428;add.s32 _r1246,_r194,-1;not.b32 _r1247,_r194;and.b32 _r1248,_r1247,_r1246;
+popc.b32 _r1495,_r1248;_L428: add.s32 _r1496,_r1495,_r1496;_L427: sub.s32 _r1249,_r1496,_r190;add.s32 _r1250,_r1249,-64;setp.lt.s32 _p592,_r1250,0;@_p592 bra _L429;cvt.u32.u64 _r184,_d878;
+and.b32 _r1251,_r1496,_r191;setp.ne.b32 _p593,_r1251,0;selp.b32 _r1252,-1,0,_p593;xor.b32 _r1253,_r184,_r1252;and.b32 _r1254,_r1496,31;shr.u32 _r1255,_r1253,_r1254;not.b32 _r195,_r1255;
+setp.eq.b32 _p594,_r195,0;mov.b32 _r1497,32;@_p594 bra _L430;add.s32 _r1256,_r195,-1;not.b32 _r1257,_r195;and.b32 _r1258,_r1257,_r1256;popc.b32 _r1497,_r1258;_L430: add.s32 _r1496,_r1497,_r1496;_L429:
+sub.s32 _r1259,_r1496,_r190;add.s32 _r1260,_r1259,-96;setp.lt.s32 _p595,_r1260,0;@_p595 bra _L431;cvt.u32.u64 _r185,_d880;and.b32 _r1261,_r1496,_r191;setp.ne.b32 _p596,_r1261,0;
+selp.b32 _r1262,-1,0,_p596;xor.b32 _r1263,_r185,_r1262;and.b32 _r1264,_r1496,31;shr.u32 _r1265,_r1263,_r1264;not.b32 _r196,_r1265;setp.eq.b32 _p597,_r196,0;mov.b32 _r1498,32;@_p597 bra _L432;
+add.s32 _r1266,_r196,-1;not.b32 _r1267,_r196;and.b32 _r1268,_r1267,_r1266;popc.b32 _r1498,_r1268;_L432: add.s32 _r1496,_r1498,_r1496;_L431: sub.s32 _r1269,_r1496,_r190;add.s32 _r1270,_r1269,-128;
+setp.lt.s32 _p598,_r1270,0;@_p598 bra _L433;cvt.u32.u64 _r186,_d882;and.b32 _r1271,_r1496,_r191;setp.ne.b32 _p599,_r1271,0;selp.b32 _r1272,-1,0,_p599;xor.b32 _r1273,_r186,_r1272;
+and.b32 _r1274,_r1496,31;shr.u32 _r1275,_r1273,_r1274;not.b32 _r197,_r1275;setp.eq.b32 _p600,_r197,0;mov.b32 _r1499,32;@_p600 bra _L434;add.s32 _r1276,_r197,-1;not.b32 _r1277,_r197;
+and.b32 _r1278,_r1277,_r1276;popc.b32 _r1499,_r1278;_L434: add.s32 _r1496,_r1499,_r1496;_L433: sub.s32 _r1279,_r1496,_r190;add.s32 _r1280,_r1279,-160;setp.lt.s32 _p601,_r1280,0;@_p601 bra _L435;
+cvt.u32.u64 _r187,_d884;and.b32 _r1281,_r1496,_r191;setp.ne.b32 _p602,_r1281,0;selp.b32 _r1282,-1,0,_p602;xor.b32 _r1283,_r187,_r1282;and.b32 _r1284,_r1496,31;shr.u32 _r1285,_r1283,_r1284;
+not.b32 _r198,_r1285;setp.eq.b32 _p603,_r198,0;mov.b32 _r1500,32;@_p603 bra _L436;add.s32 _r1286,_r198,-1;not.b32 _r1287,_r198;and.b32 _r1288,_r1287,_r1286;popc.b32 _r1500,_r1288;_L436:
+add.s32 _r1496,_r1500,_r1496;_L435: sub.s32 _r1289,_r1496,_r190;add.s32 _r1290,_r1289,-192;setp.lt.s32 _p604,_r1290,0;@_p604 bra _L437;cvt.u32.u64 _r188,_d886;and.b32 _r1291,_r1496,_r191;
+setp.ne.b32 _p605,_r1291,0;selp.b32 _r1292,-1,0,_p605;xor.b32 _r1293,_r188,_r1292;and.b32 _r1294,_r1496,31;shr.u32 _r1295,_r1293,_r1294;not.b32 _r199,_r1295;setp.eq.b32 _p606,_r199,0;
+mov.b32 _r1501,32;@_p606 bra _L438;add.s32 _r1296,_r199,-1;not.b32 _r1297,_r199;and.b32 _r1298,_r1297,_r1296;popc.b32 _r1501,_r1298;_L438: add.s32 _r1496,_r1501,_r1496;_L437:
+sub.s32 _r1299,_r1496,_r190;add.s32 _r1300,_r1299,-224;setp.lt.s32 _p607,_r1300,0;@_p607 bra _L439;cvt.u32.u64 _r189,_d888;and.b32 _r1301,_r1496,_r191;setp.ne.b32 _p608,_r1301,0;
+selp.b32 _r1302,-1,0,_p608;xor.b32 _r1303,_r189,_r1302;and.b32 _r1304,_r1496,31;shr.u32 _r1305,_r1303,_r1304;not.b32 _r200,_r1305;setp.eq.b32 _p609,_r200,0;mov.b32 _r1502,32;@_p609 bra _L440;
+add.s32 _r1306,_r200,-1;not.b32 _r1307,_r200;and.b32 _r1308,_r1307,_r1306;popc.b32 _r1502,_r1308;_L440: add.s32 _r1496,_r1502,_r1496;_L439: add.s32 _r1309,_r190,256;setp.ne.b32 _p610,_r1496,_r1309;
+sub.s32 _r1494,_r1496,_r180;setp.lt.s32 _p611,_r1494,0;and.pred _p612,_p610,_p611;@_p612 bra _L441;bra.uni _L425;_L441: and.b32 _r1310,_r1496,31;or.b32 _r1311,_r1310,32;mov.b64 _d901,1;
+shl.b64 _d900,_d901,_r1311;and.b32 _r1312,_r1496,_r183;shr.u32 _r1313,_r1312,5;mul.wide.u32 _d902,_r1313,8;add.s64 _d899,_d101,_d902;atom.relaxed.gpu.global.or.b64 _d898,[_d899],_d900;
+and.b32 _r1314,_r1496,_r191;setp.ne.b32 _p613,_r1314,0;cvt.u32.u64 _r1315,_d898;selp.b32 _r1316,-1,0,_p613;xor.b32 _r1317,_r1315,_r1316;shr.u32 _r1318,_r1317,_r1310;not.b32 _r193,_r1318;
+setp.eq.b32 _p614,_r193,0;mov.b32 _r1493,32;@_p614 bra _L424;add.s32 _r1319,_r193,-1;not.b32 _r1320,_r193;and.b32 _r1321,_r1320,_r1319;popc.b32 _r1493,_r1321;bra.uni _L424;_L417: mov.b32 _r1490,0;
+bra.uni _L442;_L443: ld.relaxed.gpu.global.u64 _d865,[_d653];and.b64 _d866,_d865,1;setp.ne.b64 _p577,_d866,0;not.pred _p578,_p577;@_p578 bra _L416;_L442: .pragma "nounroll";
+mov.u64 _d104,%%globaltimer;sub.s64 _d105,_d104,_d1006;ld.b64 _d860,[_d653+192];ld.b64 _d861,[_d860];shr.u64 _d862,_d861,3;setp.le.u64 _p574,_d105,_d862;@_p574 bra _L444;add.s32 _r1490,_r1490,1;
+setp.eq.b32 _p575,_r1490,8;mov.b64 _d1006,_d104;@_p575 bra _L445;_L444: setp.gt.u64 _p576,_d105,32000;@_p576 bra _L446;bra.uni _L443;_L446: shr.u64 _d863,_d105,7;min.u64 _d864,_d863,4000;
+cvt.u32.u64 _r1202,_d864;nanosleep.u32 _r1202;bra.uni _L443;_L422: fence.acq_rel.sys;_L423: and.b32 _r1323,_r1496,65535;prmt.b32 _r1322,_r1323,0,0x123U;st.relaxed.sys.global.u32 [_d102],_r1322;
+setp.eq.b64 _p619,_d103,0;@_p619 bra _L420;@_p618 bra _L447;bra.uni _L448;_L447: fence.acq_rel.gpu;bra.uni _L449;_L448: fence.acq_rel.sys;_L449: shr.u32 _r1324,_r1322,8;prmt.b32 _r1325,_r178,0,0x123U;
+shr.u32 _r1326,_r1325,8;cvt.u64.u32 _d904,_r1326;shl.b64 _d905,_d904,32;cvt.u64.u32 _d906,_r1324;or.b64 _d903,_d905,_d906;st.mmio.relaxed.sys.global.u64 [_d103],_d903;_L420:
+sub.s32 _r1327,_r1496,_r181;mul.wide.u32 _d909,_r1327,8;not.b64 _d910,_d909;or.b64 _d908,_d910,_d72;atom.release.gpu.global.add.u64 _d907,[_d653],_d908;_L415: setp.ne.b32 _p713,_r1491,26;
+selp.b32 _r1503,_r1491,_r135,_p713;_L414: @_p713 bra _L266;bra.uni _L300;_L445: ld.relaxed.gpu.global.u64 _d1007,[_d677];_L450: .pragma "nounroll";shr.u64 _d106,_d1007,32;setp.ne.b64 _p579,_d106,0;
+@_p579 bra _L451;or.b64 _d867,_d1007,25769803776;atom.release.gpu.global.cas.b64 _d107,[_d677],_d1007,_d867;setp.eq.b64 _p583,_d107,_d1007;mov.b32 _r1491,6;mov.b64 _d1007,_d107;@_p583 bra _L452;
+bra.uni _L450;_L451: cvt.u32.u64 _r1203,_d106;setp.gt.u64 _p580,_d1007,111669149695;selp.b32 _r182,24,_r1203,_p580;mov.b32 _r1491,7;setp.eq.b32 _p581,_r182,6;@_p581 bra _L452;
+setp.eq.b32 _p582,_r182,10;@_p582 bra _L452;mov.b32 _r1491,_r182;_L452: mov.b64 _d869,4;atom.relaxed.gpu.global.or.b64 _d868,[_d653],_d869;bra.uni _L415;_L275: setp.gt.u32 _p664,_r1509,25;
+selp.b32 _r206,24,_r1509,_p664;setp.eq.b32 _p665,_r206,0;setp.le.u64 _p666,_d10,_d911;or.pred _p667,_p666,_p665;@_p667 bra _L453;ld.b64 _d947,[_d127+96];setp.eq.b64 _p668,_d947,0;@_p668 bra _L453;
+add.s64 _d948,_d127,104;mov.b32 _r1353,1;atom.relaxed.gpu.global.add.u32 _r1352,[_d948],_r1353;add.s32 _r207,_r1352,1;and.b32 _r208,_r207,15;shl.b32 _r1355,_r1353,_r208;add.s64 _d973,_d127,108;
+atom.acquire.gpu.global.or.b32 _r1354,[_d973],_r1355;and.b32 _r1356,_r1355,_r1354;setp.ne.b32 _p669,_r1356,0;@_p669 bra _L453;ld.b64 _d949,[_d127+96];mul.wide.u32 _d950,_r208,64;
+add.s64 _d971,_d949,_d950;mov.b64 _d1013,0;st.relaxed.sys.global.u64 [_d971],_d1013;fence.acq_rel.sys;max.u32 _r1357,_r1,1;add.s32 _r1358,_r1357,-1;cvt.u64.u32 _d119,_r1358;mov.b64 _d1012,_d6;_L454:
+.pragma "nounroll";mov.b64 _d120,_d1013;cvt.u32.u64 _r1359,_d119;cvt.u32.u64 _r1360,_d120;setp.eq.b32 _p670,_r1359,_r1360;mov.b64 _d1014,_d119;@_p670 bra _L455;
+ld.acquire.sys.global.u64 _d951,[_d1012];setp.gt.u64 _p671,_d951,_d11;add.s64 _d1013,_d120,1;add.s64 _d1012,_d1012,8;mov.b64 _d1014,_d120;@_p671 bra _L454;_L455: shl.b64 _d952,_d1014,3;
+add.s64 _d967,_d6,_d952;ld.relaxed.sys.global.u64 _d964,[_d967];shl.b64 _d953,_d1014,5;add.s64 _d954,_d3,_d953;ld.v2.b64 {_d958,_d121},[_d954];and.b64 _d955,_d121,-72057594037927936;
+setp.ne.b64 _p672,_d955,3386706919782612992;setp.eq.b64 _p673,_d958,0;mov.b64 _d1015,0;or.pred _p674,_p673,_p672;@_p674 bra _L456;ld.relaxed.gpu.global.v2.u64 {_d956,_d957},[_d958];
+add.s64 _d961,_d958,16;ld.relaxed.gpu.global.v2.u64 {_d959,_d960},[_d961];shr.u64 _d962,_d960,40;cvt.u32.u64 _r1361,_d962;cvt.u32.u64 _r1362,_d121;setp.eq.b32 _p675,_r1361,_r1362;
+selp.b64 _d1015,_d959,0,_p675;_L456: add.s64 _d963,_d971,40;st.relaxed.sys.global.u64 [_d963],_d964;add.s64 _d965,_d971,32;st.relaxed.sys.global.u64 [_d965],_d12;add.s64 _d966,_d971,24;
+st.relaxed.sys.global.u64 [_d966],_d967;add.s64 _d968,_d971,16;st.relaxed.sys.global.u64 [_d968],_d1015;shl.b32 _r1370,_r206,16;or.b32 _r1371,_r1370,772;mov.u32 _r1363,%%ctaid.x;
+mov.u32 _r1364,%%ctaid.y;mov.u32 _r1365,%%ctaid.z;mov.u32 _r1366,%%nctaid.y;mad.lo.s32 _r1372,_r1366,_r1365,_r1364;mov.u32 _r1367,%%nctaid.x;mad.lo.s32 _r1373,_r1372,_r1367,_r1363;
+cvt.u64.u32 _d974,_r1373;shl.b64 _d975,_d974,32;cvt.u64.u32 _d976,_r1371;or.b64 _d970,_d975,_d976;add.s64 _d969,_d971,8;st.relaxed.sys.global.u64 [_d969],_d970;cvt.u64.u32 _d972,_r207;
+st.release.sys.global.u64 [_d971],_d972;not.b32 _r1369,_r1355;atom.release.gpu.global.and.b32 _r1368,[_d973],_r1369;_L453: setp.ne.b32 _p676,_r206,0;selp.b32 _r1503,_r206,26,_p676;
+setp.eq.b32 _p677,_r1503,26;shl.b64 _d977,_d12,2;selp.b64 _d1016,_d977,_d108,_p677;_L32: @_p689 bra _L457;bra.uni _L458;_L457: fence.acq_rel.gpu;_L458: st.relaxed.gpu.global.u64 [_d131],_d1016;_L0:
+setp.eq.b32 _p678,_r1503,26;selp.b32 _r1374,0,_r1503,_p678;mov.b32 _v0,_r1374;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -1602,635 +1620,648 @@ mov.b32 _v0,_r1368;_end: mov.b32 %0,_v0;})ptx"
 
 PEAL_DEVICE peal_status_t peal_barrier_warp(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<734>;.reg .b16 _s<21>;.reg .b32 _r<1584>;.reg .b64 _d<995>;mov.b64 _d123,%1;mov.b32 _r214,%3;mov.b64 _d1,%2;mov.b32 _r216,1;mov.b32 _r217,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r216,0; vote.sync.ballot.b32 _r215,vote,_r217; }bar.warp.sync _r215;shr.u64 _d120,_d1,59;setp.ne.b64 _p5,_d120,5;setp.ne.b64 _p6,_d120,0;selp.b32 _r218,11,1,_p6;
-selp.b32 _r219,_r218,1,_p5;and.b64 _d121,_d1,-72057594037927936;setp.eq.b64 _p7,_d121,3170534137668829184;setp.ne.b64 _p8,_d123,0;and.pred _p9,_p7,_p8;setp.lt.u32 _p10,_r214,1024;
-selp.b32 _r220,26,1,_p10;selp.b32 _r1530,_r220,_r219,_p9;and.pred _p11,_p10,_p9;not.pred _p12,_p11;@_p12 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d3,_d122},[_d123];add.s64 _d125,_d123,16;
-ld.relaxed.gpu.global.v2.u64 {_d2,_d124},[_d125];shr.u64 _d126,_d124,40;cvt.u32.u64 _r221,_d126;cvt.u32.u64 _r222,_d1;setp.eq.b32 _p13,_r221,_r222;@_p13 bra _L1;bra.uni _L2;_L1: mov.b32 _r231,0;
-{ .reg .pred vote; setp.ne.u32 vote,_r231,0; vote.sync.ballot.b32 _r230,vote,_r215; }setp.eq.b32 _p17,_r230,0;mov.b32 _r1530,26;@_p17 bra _L3;setp.eq.b32 _p18,_r215,0;mov.b32 _r1461,32;@_p18 bra _L4;
-add.s32 _r232,_r215,-1;not.b32 _r233,_r215;and.b32 _r234,_r233,_r232;popc.b32 _r1461,_r234;_L4: mov.b32 _r236,2;shfl.sync.idx.b32 _r235,_r236,_r1461,31,_r215;setp.gt.u32 _p19,_r235,25;
-selp.b32 _r1530,24,_r235,_p19;bra.uni _L3;_L2: mov.b32 _r224,1;{ .reg .pred vote; setp.ne.u32 vote,_r224,0; vote.sync.ballot.b32 _r223,vote,_r215; }setp.eq.b32 _p14,_r223,0;mov.b32 _r1530,2;
-@_p14 bra _L3;setp.eq.b32 _p15,_r215,0;mov.b32 _r1460,32;@_p15 bra _L5;add.s32 _r225,_r215,-1;not.b32 _r226,_r215;and.b32 _r227,_r226,_r225;popc.b32 _r1460,_r227;_L5: mov.b32 _r229,2;
-shfl.sync.idx.b32 _r228,_r229,_r1460,31,_r215;setp.gt.u32 _p16,_r228,25;selp.b32 _r1530,24,_r228,_p16;_L3: setp.ne.b32 _p20,_r1530,26;@_p20 bra _L0;add.s64 _d127,_d122,137438945264;
-shr.u64 _d5,_d127,5;cvt.u32.u64 _r1,_d5;mul.wide.u32 _d128,_r214,8;add.s64 _d7,_d3,_d128;mov.u32 _r237,%%lanemask_lt;and.b32 _r2,_r237,_r215;popc.b32 _r1576,_r2;setp.ne.b32 _p21,_r2,0;mov.b64 _d960,0;
-@_p21 bra _L6;mov.b64 _d129,1;atom.relaxed.gpu.global.or.b64 _d960,[_d7],_d129;_L6: add.s64 _d4,_d3,8208;setp.ge.u32 _p22,_r1576,_r1;mov.b32 _r1466,0;mov.pred _p700,0;popc.b32 _r1459,_r215;
-mov.pred _p704,_p700;mov.pred _p701,_p700;mov.b32 _r1462,_r1466;@_p22 bra _L7;mov.pred _p703,0;mov.b32 _r1463,_r1576;mov.pred _p702,_p703;mov.pred _p704,_p703;mov.pred _p705,_p703;bra.uni _L8;_L9:
-setp.ne.b32 _p710,_r1464,0;_L10: or.pred _p704,_p704,_p24;or.pred _p702,_p702,_p26;setp.ne.b32 _p50,_r240,0;and.b32 _r272,_r3,4;setp.eq.b32 _p51,_r272,0;or.pred _p52,_p51,_p50;
-or.pred _p705,_p705,_p52;or.pred _p701,_p703,_p710;_L11: add.s32 _r1463,_r1463,_r1459;setp.lt.u32 _p53,_r1463,_r1;mov.pred _p703,_p701;@_p53 bra _L8;bra.uni _L12;_L8: .pragma "nounroll";
-mul.wide.u32 _d139,_r1463,32;add.s64 _d140,_d4,_d139;ld.v2.b64 {_d132,_d8},[_d140+16];ld.relaxed.gpu.global.v2.u64 {_d130,_d131},[_d132];add.s64 _d135,_d132,16;
-ld.relaxed.gpu.global.v2.u64 {_d133,_d134},[_d135];add.s64 _d138,_d132,32;ld.relaxed.gpu.global.v2.u64 {_d136,_d137},[_d138];shr.u64 _d141,_d134,40;cvt.u32.u64 _r238,_d141;cvt.u32.u64 _r239,_d8;
-setp.eq.b32 _p23,_r238,_r239;mov.pred _p701,-1;@_p23 bra _L13;bra.uni _L11;_L13: { .reg .b32 tmp; mov.b64 {tmp,_r3},_d134; }and.b32 _r241,_r3,34;setp.ne.b32 _p24,_r241,2;and.b32 _r242,_r3,40;
-setp.ne.b32 _p25,_r242,0;and.pred _p26,_p24,_p25;add.s64 _d142,_d133,260;ld.relaxed.gpu.global.u32 _r240,[_d142];and.b32 _r243,_r3,32;setp.ne.b32 _p27,_r243,0;mov.pred _p710,-1;@_p27 bra _L10;
-shr.u64 _d143,_d8,48;cvt.u32.u64 _r244,_d143;and.b32 _r4,_r244,255;ld.b32 _r5,[_d133+240];mov.b32 _r1464,0;mov.b32 _r1465,_r1464;bra.uni _L14;_L15: selp.b32 _r269,1,0,_p48;and.b32 _r270,_r9,31;
-shl.b32 _r271,_r269,_r270;or.b32 _r1464,_r271,_r12;add.s32 _r1465,_r1465,4;setp.le.u32 _p49,_r1465,_r4;@_p49 bra _L14;bra.uni _L9;_L14: .pragma "nounroll";setp.ne.b32 _p28,_r5,0;
-min.u32 _r6,_r4,_r1465;mul.wide.u32 _d160,_r6,640;add.s64 _d145,_d133,_d160;ld.relaxed.gpu.global.u64 _d144,[_d145];add.s64 _d147,_d145,384;ld.relaxed.gpu.global.u64 _d146,[_d147];
-add.s32 _r245,_r1465,1;min.u32 _r7,_r4,_r245;mul.wide.u32 _d161,_r7,640;add.s64 _d149,_d133,_d161;ld.relaxed.gpu.global.u64 _d148,[_d149];add.s64 _d151,_d149,384;
-ld.relaxed.gpu.global.u64 _d150,[_d151];add.s32 _r246,_r1465,2;min.u32 _r8,_r4,_r246;mul.wide.u32 _d162,_r8,640;add.s64 _d153,_d133,_d162;ld.relaxed.gpu.global.u64 _d152,[_d153];
-add.s64 _d155,_d153,384;ld.relaxed.gpu.global.u64 _d154,[_d155];add.s32 _r247,_r1465,3;min.u32 _r9,_r4,_r247;mul.wide.u32 _d163,_r9,640;add.s64 _d157,_d133,_d163;
-ld.relaxed.gpu.global.u64 _d156,[_d157];add.s64 _d159,_d157,384;ld.relaxed.gpu.global.u64 _d158,[_d159];shr.u64 _d164,_d144,32;{ .reg .b32 tmp; mov.b64 {tmp,_r248},_d144; }
-setp.lt.u64 _p29,_d146,4294967296;cvt.u32.u64 _r249,_d146;sub.s32 _r250,_r249,_r248;setp.gt.s32 _p30,_r250,-1;and.pred _p706,_p29,_p30;or.b64 _d167,_d164,4294967296;add.s64 _d166,_d145,512;
-and.pred _p31,_p28,_p706;@_p31 bra _L16;bra.uni _L17;_L16: ld.relaxed.gpu.global.u64 _d165,[_d166];setp.eq.b64 _p706,_d165,_d167;_L17: @_p706 bra _L18;bra.uni _L19;_L18:
-st.relaxed.gpu.global.u64 [_d166],_d167;_L19: setp.eq.b32 _p32,_r5,0;shr.u64 _d168,_d148,32;{ .reg .b32 tmp; mov.b64 {tmp,_r254},_d148; }setp.gt.u64 _p34,_d150,4294967295;cvt.u32.u64 _r255,_d150;
-sub.s32 _r256,_r255,_r254;setp.lt.s32 _p35,_r256,0;or.pred _p36,_p34,_p35;or.pred _p37,_p32,_p36;not.pred _p707,_p36;or.b64 _d171,_d168,4294967296;add.s64 _d170,_d149,512;@_p37 bra _L20;
-ld.relaxed.gpu.global.u64 _d169,[_d170];setp.eq.b64 _p707,_d169,_d171;_L20: not.pred _p38,_p707;@_p38 bra _L21;st.relaxed.gpu.global.u64 [_d170],_d171;_L21: shr.u64 _d172,_d152,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r260},_d152; }setp.gt.u64 _p39,_d154,4294967295;cvt.u32.u64 _r261,_d154;sub.s32 _r262,_r261,_r260;setp.lt.s32 _p40,_r262,0;or.pred _p41,_p39,_p40;or.pred _p42,_p32,_p41;
-not.pred _p708,_p41;or.b64 _d175,_d172,4294967296;add.s64 _d174,_d153,512;@_p42 bra _L22;ld.relaxed.gpu.global.u64 _d173,[_d174];setp.eq.b64 _p708,_d173,_d175;_L22: not.pred _p43,_p708;@_p43 bra _L23;
-st.relaxed.gpu.global.u64 [_d174],_d175;_L23: shr.u64 _d176,_d156,32;{ .reg .b32 tmp; mov.b64 {tmp,_r266},_d156; }setp.gt.u64 _p44,_d158,4294967295;cvt.u32.u64 _r267,_d158;sub.s32 _r268,_r267,_r266;
-setp.lt.s32 _p45,_r268,0;or.pred _p46,_p44,_p45;or.pred _p47,_p32,_p46;not.pred _p709,_p46;or.b64 _d179,_d176,4294967296;add.s64 _d178,_d157,512;@_p47 bra _L24;ld.relaxed.gpu.global.u64 _d177,[_d178];
-setp.eq.b64 _p709,_d177,_d179;_L24: not.pred _p33,_p706;selp.b32 _r251,1,0,_p33;and.b32 _r252,_r6,31;shl.b32 _r253,_r251,_r252;or.b32 _r10,_r253,_r1464;selp.b32 _r257,1,0,_p38;and.b32 _r258,_r7,31;
-shl.b32 _r259,_r257,_r258;or.b32 _r11,_r259,_r10;selp.b32 _r263,1,0,_p43;and.b32 _r264,_r8,31;shl.b32 _r265,_r263,_r264;or.b32 _r12,_r265,_r11;not.pred _p48,_p709;@_p48 bra _L15;
-st.relaxed.gpu.global.u64 [_d178],_d179;bra.uni _L15;_L12: or.pred _p700,_p705,_p701;selp.b32 _r1462,1,0,_p702;_L7: or.pred _p54,_p704,_p700;bar.warp.sync _r215;selp.b32 _r274,1,0,_p54;
-{ .reg .pred vote; setp.ne.u32 vote,_r274,0; vote.sync.ballot.b32 _r273,vote,_r215; }or.pred _p55,_p704,_p701;selp.b32 _r276,1,0,_p55;
-{ .reg .pred vote; setp.ne.u32 vote,_r276,0; vote.sync.ballot.b32 _r275,vote,_r215; }setp.eq.b32 _p56,_r275,0;mov.pred _p711,-1;@_p56 bra _L25;selp.b32 _r278,1,0,_p701;
-{ .reg .pred vote; setp.ne.u32 vote,_r278,0; vote.sync.ballot.b32 _r277,vote,_r215; }setp.ne.b32 _p57,_r277,0;selp.b32 _r280,1,0,_p704;
-{ .reg .pred vote; setp.ne.u32 vote,_r280,0; vote.sync.ballot.b32 _r279,vote,_r215; }setp.eq.b32 _p58,_r279,0;{ .reg .pred vote; setp.ne.u32 vote,_r1462,0; vote.sync.ballot.b32 _r281,vote,_r215; }
-setp.eq.b32 _p711,_r281,0;selp.b32 _r282,0,256,_p58;selp.b32 _r283,1,0,_p57;or.b32 _r1466,_r282,_r283;_L25: cvt.u32.u64 _r13,_d960;{ .reg .b32 tmp; mov.b64 {tmp,_r14},_d960; }setp.eq.b32 _p59,_r215,0;
-mov.b32 _r1467,32;@_p59 bra _L26;add.s32 _r284,_r215,-1;not.b32 _r285,_r215;and.b32 _r286,_r285,_r284;popc.b32 _r1467,_r286;_L26: shfl.sync.idx.b32 _r287,_r13,_r1467,31,_r215;
-shfl.sync.idx.b32 _r288,_r14,_r1467,31,_r215;and.b32 _r289,_r287,1;setp.ne.b32 _p60,_r289,0;mov.b32 _r1530,13;@_p60 bra _L0;cvt.u64.u32 _d180,_r288;shl.b64 _d181,_d180,32;cvt.u64.u32 _d9,_r287;
-or.b64 _d994,_d181,_d9;mov.b32 _r1530,25;not.pred _p61,_p711;setp.eq.b32 _p697,_r2,0;@_p61 bra _L27;mov.b64 _d119,%4;mov.u64 _d182,%%globaltimer;not.b64 _d183,_d119;min.u64 _d184,_d182,_d183;
-add.s64 _d10,_d184,_d119;and.b64 _d13,_d9,2;and.b32 _r290,_r1466,1;setp.ne.b32 _p1,_r290,0;setp.ne.b64 _p699,_d13,0;@_p1 bra _L28;bra.uni _L29;_L28: setp.eq.b32 _p62,_r1,0;mov.b32 _r291,26;
-mov.b32 _r1530,_r291;@_p62 bra _L30;mov.b32 _r1468,0;bra.uni _L31;_L32: add.s32 _r1468,_r1468,_r1459;setp.lt.u32 _p415,_r1468,_r1;mov.b32 _r1530,_r291;@_p415 bra _L31;bra.uni _L30;_L31:
-.pragma "nounroll";add.s32 _r15,_r1468,_r1576;setp.ge.u32 _p64,_r15,_r1;mov.pred _p63,0;mov.pred _p716,_p63;@_p64 bra _L33;mul.wide.u32 _d190,_r15,32;add.s64 _d191,_d4,_d190;
-ld.v2.b64 {_d187,_d14},[_d191];ld.relaxed.gpu.global.v2.u64 {_d185,_d186},[_d187];add.s64 _d189,_d187,16;ld.relaxed.gpu.global.v2.u64 {_d15,_d188},[_d189];shr.u64 _d192,_d188,40;
-cvt.u32.u64 _r292,_d192;cvt.u32.u64 _r293,_d14;setp.ne.b32 _p66,_r292,_r293;mov.pred _p65,-1;mov.pred _p716,_p65;@_p66 bra _L33;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d188; }and.b32 _r294,_r16,32;
-setp.ne.b32 _p67,_r294,0;shr.u64 _d193,_d14,48;cvt.u32.u64 _r295,_d193;and.b32 _r17,_r295,255;mov.b32 _r1470,-1;@_p67 bra _L34;ld.b32 _r18,[_d15+240];mov.b32 _r1470,0;mov.b32 _r1469,_r1470;
-bra.uni _L35;_L36: selp.b32 _r320,1,0,_p88;and.b32 _r321,_r22,31;shl.b32 _r322,_r320,_r321;or.b32 _r1470,_r322,_r25;add.s32 _r1469,_r1469,4;setp.le.u32 _p89,_r1469,_r17;@_p89 bra _L35;bra.uni _L34;
-_L35: .pragma "nounroll";setp.ne.b32 _p68,_r18,0;min.u32 _r19,_r17,_r1469;mul.wide.u32 _d210,_r19,640;add.s64 _d195,_d15,_d210;ld.relaxed.gpu.global.u64 _d194,[_d195];add.s64 _d197,_d195,384;
-ld.relaxed.gpu.global.u64 _d196,[_d197];add.s32 _r296,_r1469,1;min.u32 _r20,_r17,_r296;mul.wide.u32 _d211,_r20,640;add.s64 _d199,_d15,_d211;ld.relaxed.gpu.global.u64 _d198,[_d199];
-add.s64 _d201,_d199,384;ld.relaxed.gpu.global.u64 _d200,[_d201];add.s32 _r297,_r1469,2;min.u32 _r21,_r17,_r297;mul.wide.u32 _d212,_r21,640;add.s64 _d203,_d15,_d212;
-ld.relaxed.gpu.global.u64 _d202,[_d203];add.s64 _d205,_d203,384;ld.relaxed.gpu.global.u64 _d204,[_d205];add.s32 _r298,_r1469,3;min.u32 _r22,_r17,_r298;mul.wide.u32 _d213,_r22,640;
-add.s64 _d207,_d15,_d213;ld.relaxed.gpu.global.u64 _d206,[_d207];add.s64 _d209,_d207,384;ld.relaxed.gpu.global.u64 _d208,[_d209];shr.u64 _d214,_d194,32;{ .reg .b32 tmp; mov.b64 {tmp,_r299},_d194; }
-setp.lt.u64 _p69,_d196,4294967296;cvt.u32.u64 _r300,_d196;sub.s32 _r301,_r300,_r299;setp.gt.s32 _p70,_r301,-1;and.pred _p712,_p69,_p70;or.b64 _d217,_d214,4294967296;add.s64 _d216,_d195,512;
-and.pred _p71,_p68,_p712;@_p71 bra _L37;bra.uni _L38;_L37: ld.relaxed.gpu.global.u64 _d215,[_d216];setp.eq.b64 _p712,_d215,_d217;_L38: @_p712 bra _L39;bra.uni _L40;_L39:
-st.relaxed.gpu.global.u64 [_d216],_d217;_L40: setp.eq.b32 _p72,_r18,0;shr.u64 _d218,_d198,32;{ .reg .b32 tmp; mov.b64 {tmp,_r305},_d198; }setp.gt.u64 _p74,_d200,4294967295;cvt.u32.u64 _r306,_d200;
-sub.s32 _r307,_r306,_r305;setp.lt.s32 _p75,_r307,0;or.pred _p76,_p74,_p75;or.pred _p77,_p72,_p76;not.pred _p713,_p76;or.b64 _d221,_d218,4294967296;add.s64 _d220,_d199,512;@_p77 bra _L41;
-ld.relaxed.gpu.global.u64 _d219,[_d220];setp.eq.b64 _p713,_d219,_d221;_L41: not.pred _p78,_p713;@_p78 bra _L42;st.relaxed.gpu.global.u64 [_d220],_d221;_L42: shr.u64 _d222,_d202,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r311},_d202; }setp.gt.u64 _p79,_d204,4294967295;cvt.u32.u64 _r312,_d204;sub.s32 _r313,_r312,_r311;setp.lt.s32 _p80,_r313,0;or.pred _p81,_p79,_p80;or.pred _p82,_p72,_p81;
-not.pred _p714,_p81;or.b64 _d225,_d222,4294967296;add.s64 _d224,_d203,512;@_p82 bra _L43;ld.relaxed.gpu.global.u64 _d223,[_d224];setp.eq.b64 _p714,_d223,_d225;_L43: not.pred _p83,_p714;@_p83 bra _L44;
-st.relaxed.gpu.global.u64 [_d224],_d225;_L44: shr.u64 _d226,_d206,32;{ .reg .b32 tmp; mov.b64 {tmp,_r317},_d206; }setp.gt.u64 _p84,_d208,4294967295;cvt.u32.u64 _r318,_d208;sub.s32 _r319,_r318,_r317;
-setp.lt.s32 _p85,_r319,0;or.pred _p86,_p84,_p85;or.pred _p87,_p72,_p86;not.pred _p715,_p86;or.b64 _d229,_d226,4294967296;add.s64 _d228,_d207,512;@_p87 bra _L45;ld.relaxed.gpu.global.u64 _d227,[_d228];
-setp.eq.b64 _p715,_d227,_d229;_L45: not.pred _p73,_p712;selp.b32 _r302,1,0,_p73;and.b32 _r303,_r19,31;shl.b32 _r304,_r302,_r303;or.b32 _r23,_r304,_r1470;selp.b32 _r308,1,0,_p78;and.b32 _r309,_r20,31;
-shl.b32 _r310,_r308,_r309;or.b32 _r24,_r310,_r23;selp.b32 _r314,1,0,_p83;and.b32 _r315,_r21,31;shl.b32 _r316,_r314,_r315;or.b32 _r25,_r316,_r24;not.pred _p88,_p715;@_p88 bra _L36;
-st.relaxed.gpu.global.u64 [_d228],_d229;bra.uni _L36;_L34: setp.eq.b32 _p90,_r1470,0;mov.pred _p716,_p63;@_p90 bra _L33;mov.b32 _r1471,0;bra.uni _L46;_L47: fence.acq_rel.gpu;_L48:
-shr.u32 _r448,_r446,8;prmt.b32 _r449,_r28,0,0x123U;shr.u32 _r450,_r449,8;cvt.u64.u32 _d285,_r450;shl.b64 _d286,_d285,32;cvt.u64.u32 _d287,_r448;or.b64 _d284,_d286,_d287;
-st.mmio.relaxed.sys.global.u64 [_d18],_d284;_L49: sub.s32 _r452,_r1477,_r31;mul.wide.u32 _d290,_r452,8;not.b64 _d291,_d290;mov.u32 _r451,%%lanemask_lt; shr.u32 _r451,_r451,31;cvt.u64.u32 _d292,_r451;
-or.b64 _d289,_d292,_d291;atom.release.gpu.global.add.u64 _d288,[_d231],_d289;_L50: add.s32 _r1471,_r26,1;setp.eq.b32 _p142,_r26,_r17;mov.pred _p716,_p65;@_p142 bra _L33;_L46: .pragma "nounroll";
-mov.b32 _r26,_r1471;and.b32 _r323,_r26,31;shr.u32 _r324,_r1470,_r323;and.b32 _r325,_r324,1;setp.ne.b32 _p91,_r325,0;not.pred _p92,_p91;@_p92 bra _L50;mul.wide.u32 _d232,_r26,640;
-add.s64 _d231,_d15,_d232;ld.relaxed.gpu.global.u64 _d230,[_d231];and.b64 _d233,_d230,4294967288;setp.ne.b64 _p93,_d233,0;@_p93 bra _L51;bra.uni _L50;_L51: ld.b64 _d16,[_d231+136];
-ld.v2.b64 {_d17,_d18},[_d231+144];ld.v4.b32 {_r27,_r28,_r29,_r326},[_d231+160];mov.b64 _d235,2;atom.release.gpu.global.or.b64 _d234,[_d231],_d235;and.b64 _d236,_d234,2;setp.ne.b64 _p94,_d236,0;
-@_p94 bra _L50;and.b64 _d237,_d234,1;setp.ne.b64 _p95,_d237,0;not.pred _p96,_p95;@_p96 bra _L52;mov.u64 _d961,%%globaltimer;ld.relaxed.gpu.global.u64 _d238,[_d231];and.b64 _d239,_d238,1;
-setp.ne.b64 _p97,_d239,0;not.pred _p98,_p97;@_p98 bra _L52;bra.uni _L53;_L52: mov.b64 _d252,3;atom.acquire.gpu.global.xor.b64 _d251,[_d231],_d252;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d251; }
-cvt.u32.u64 _r328,_d251;shr.u32 _r329,_r328,3;sub.s32 _r31,_r30,_r329;shr.u64 _d253,_d251,2;and.b64 _d254,_d253,1;setp.ne.b64 _p106,_d254,0;setp.eq.b32 _p107,_r329,0;or.pred _p108,_p106,_p107;
-mov.b32 _r1477,_r31;@_p108 bra _L54;bra.uni _L55;_L54: setp.eq.b32 _p139,_r1477,_r31;@_p139 bra _L49;and.b32 _r50,_r29,1;setp.eq.b32 _p140,_r50,0;@_p140 bra _L56;bra.uni _L57;_L56: fence.acq_rel.gpu;
-bra.uni _L58;_L59: setp.lt.s32 _p138,_r1475,0;@_p138 bra _L55;bra.uni _L54;_L55: .pragma "nounroll";add.s32 _r32,_r27,-1;and.b32 _r330,_r1477,_r32;shr.u32 _r331,_r330,5;mul.wide.u32 _d271,_r331,8;
-add.s64 _d256,_d16,_d271;ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r332,_r1477,32;and.b32 _r333,_r332,_r32;shr.u32 _r334,_r333,5;mul.wide.u32 _d272,_r334,8;add.s64 _d258,_d16,_d272;
-ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r335,_r1477,64;and.b32 _r336,_r335,_r32;shr.u32 _r337,_r336,5;mul.wide.u32 _d273,_r337,8;add.s64 _d260,_d16,_d273;
-ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r338,_r1477,96;and.b32 _r339,_r338,_r32;shr.u32 _r340,_r339,5;mul.wide.u32 _d274,_r340,8;add.s64 _d262,_d16,_d274;
-ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r341,_r1477,128;and.b32 _r342,_r341,_r32;shr.u32 _r343,_r342,5;mul.wide.u32 _d275,_r343,8;add.s64 _d264,_d16,_d275;
-ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r344,_r1477,160;and.b32 _r345,_r344,_r32;shr.u32 _r346,_r345,5;mul.wide.u32 _d276,_r346,8;add.s64 _d266,_d16,_d276;
-ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r347,_r1477,192;and.b32 _r348,_r347,_r32;shr.u32 _r349,_r348,5;mul.wide.u32 _d277,_r349,8;add.s64 _d268,_d16,_d277;
-ld.relaxed.gpu.global.u64 _d267,[_d268];add.s32 _r350,_r1477,224;and.b32 _r351,_r350,_r32;shr.u32 _r352,_r351,5;mul.wide.u32 _d278,_r352,8;add.s64 _d270,_d16,_d278;
-ld.relaxed.gpu.global.u64 _d269,[_d270];cvt.u32.u64 _r353,_d255;max.u32 _r40,_r27,32;and.b32 _r354,_r1477,_r40;setp.ne.b32 _p109,_r354,0;selp.b32 _r355,-1,0,_p109;xor.b32 _r356,_r353,_r355;
-and.b32 _r357,_r1477,31;shr.u32 _r358,_r356,_r357;not.b32 _r41,_r358;setp.eq.b32 _p110,_r41,0;mov.b32 _r1473,32;@_p110 bra _L60;add.s32 _r359,_r41,-1;not.b32 _r360,_r41;and.b32 _r361,_r360,_r359;
-popc.b32 _r1473,_r361;_L60: and.b32 _r39,_r1477,-32;add.s32 _r1477,_r1473,_r1477;sub.s32 _r362,_r1477,_r39;add.s32 _r363,_r362,-32;setp.lt.s32 _p111,_r363,0;@_p111 bra _L61;cvt.u32.u64 _r364,_d257;
-and.b32 _r365,_r1477,_r40;setp.ne.b32 _p112,_r365,0;selp.b32 _r366,-1,0,_p112;xor.b32 _r367,_r364,_r366;and.b32 _r368,_r1477,31;shr.u32 _r369,_r367,_r368;not.b32 _r43,_r369;setp.eq.b32 _p113,_r43,0;
-mov.b32 _r1476,32;@_p113 bra _L62;add.s32 _r370,_r43,-1;not.b32 _r371,_r43;and.b32 _r372,_r371,_r370;popc.b32 _r1476,_r372;_L62: add.s32 _r1477,_r1476,_r1477;_L61: sub.s32 _r373,_r1477,_r39;
-add.s32 _r374,_r373,-64;setp.lt.s32 _p114,_r374,0;@_p114 bra _L63;cvt.u32.u64 _r33,_d259;and.b32 _r375,_r1477,_r40;setp.ne.b32 _p115,_r375,0;selp.b32 _r376,-1,0,_p115;xor.b32 _r377,_r33,_r376;
-and.b32 _r378,_r1477,31;shr.u32 _r379,_r377,_r378;not.b32 _r44,_r379;setp.eq.b32 _p116,_r44,0;mov.b32 _r1478,32;@_p116 bra _L64;add.s32 _r380,_r44,-1;not.b32 _r381,_r44;and.b32 _r382,_r381,_r380;
-popc.b32 _r1478,_r382;_L64: add.s32 _r1477,_r1478,_r1477;_L63: sub.s32 _r383,_r1477,_r39;add.s32 _r384,_r383,-96;setp.lt.s32 _p117,_r384,0;@_p117 bra _L65;cvt.u32.u64 _r34,_d261;
-and.b32 _r385,_r1477,_r40;setp.ne.b32 _p118,_r385,0;selp.b32 _r386,-1,0,_p118;xor.b32 _r387,_r34,_r386;and.b32 _r388,_r1477,31;shr.u32 _r389,_r387,_r388;not.b32 _r45,_r389;setp.eq.b32 _p119,_r45,0;
-mov.b32 _r1479,32;@_p119 bra _L66;add.s32 _r390,_r45,-1;not.b32 _r391,_r45;and.b32 _r392,_r391,_r390;popc.b32 _r1479,_r392;_L66: add.s32 _r1477,_r1479,_r1477;_L65: sub.s32 _r393,_r1477,_r39;
-add.s32 _r394,_r393,-128;setp.lt.s32 _p120,_r394,0;@_p120 bra _L67;cvt.u32.u64 _r35,_d263;and.b32 _r395,_r1477,_r40;setp.ne.b32 _p121,_r395,0;selp.b32 _r396,-1,0,_p121;xor.b32 _r397,_r35,_r396;
-and.b32 _r398,_r1477,31;shr.u32 _r399,_r397,_r398;not.b32 _r46,_r399;setp.eq.b32 _p122,_r46,0;mov.b32 _r1480,32;@_p122 bra _L68;add.s32 _r400,_r46,-1;not.b32 _r401,_r46;and.b32 _r402,_r401,_r400;
-popc.b32 _r1480,_r402;_L68: add.s32 _r1477,_r1480,_r1477;_L67: sub.s32 _r403,_r1477,_r39;add.s32 _r404,_r403,-160;setp.lt.s32 _p123,_r404,0;@_p123 bra _L69;cvt.u32.u64 _r36,_d265;
-and.b32 _r405,_r1477,_r40;setp.ne.b32 _p124,_r405,0;selp.b32 _r406,-1,0,_p124;xor.b32 _r407,_r36,_r406;and.b32 _r408,_r1477,31;shr.u32 _r409,_r407,_r408;not.b32 _r47,_r409;setp.eq.b32 _p125,_r47,0;
-mov.b32 _r1481,32;@_p125 bra _L70;add.s32 _r410,_r47,-1;not.b32 _r411,_r47;and.b32 _r412,_r411,_r410;popc.b32 _r1481,_r412;_L70: add.s32 _r1477,_r1481,_r1477;_L69: sub.s32 _r413,_r1477,_r39;
-add.s32 _r414,_r413,-192;setp.lt.s32 _p126,_r414,0;@_p126 bra _L71;cvt.u32.u64 _r37,_d267;and.b32 _r415,_r1477,_r40;setp.ne.b32 _p127,_r415,0;selp.b32 _r416,-1,0,_p127;xor.b32 _r417,_r37,_r416;
-and.b32 _r418,_r1477,31;shr.u32 _r419,_r417,_r418;not.b32 _r48,_r419;setp.eq.b32 _p128,_r48,0;mov.b32 _r1482,32;@_p128 bra _L72;add.s32 _r420,_r48,-1;not.b32 _r421,_r48;and.b32 _r422,_r421,_r420;
-popc.b32 _r1482,_r422;_L72: add.s32 _r1477,_r1482,_r1477;_L71: sub.s32 _r423,_r1477,_r39;add.s32 _r424,_r423,-224;setp.lt.s32 _p129,_r424,0;@_p129 bra _L73;cvt.u32.u64 _r38,_d269;
-and.b32 _r425,_r1477,_r40;setp.ne.b32 _p130,_r425,0;selp.b32 _r426,-1,0,_p130;xor.b32 _r427,_r38,_r426;and.b32 _r428,_r1477,31;shr.u32 _r429,_r427,_r428;not.b32 _r49,_r429;setp.eq.b32 _p131,_r49,0;
-mov.b32 _r1483,32;@_p131 bra _L74;add.s32 _r430,_r49,-1;not.b32 _r431,_r49;and.b32 _r432,_r431,_r430;popc.b32 _r1483,_r432;_L74: add.s32 _r1477,_r1483,_r1477;_L73: add.s32 _r433,_r39,256;
-setp.ne.b32 _p132,_r1477,_r433;sub.s32 _r1475,_r1477,_r30;setp.lt.s32 _p133,_r1475,0;and.pred _p134,_p132,_p133;@_p134 bra _L75;bra.uni _L59;_L75: and.b32 _r434,_r1477,31;or.b32 _r435,_r434,32;
-mov.b64 _d282,1;shl.b64 _d281,_d282,_r435;and.b32 _r436,_r1477,_r32;shr.u32 _r437,_r436,5;mul.wide.u32 _d283,_r437,8;add.s64 _d280,_d16,_d283;atom.relaxed.gpu.global.or.b64 _d279,[_d280],_d281;
-and.b32 _r438,_r1477,_r40;setp.ne.b32 _p135,_r438,0;cvt.u32.u64 _r439,_d279;selp.b32 _r440,-1,0,_p135;xor.b32 _r441,_r439,_r440;shr.u32 _r442,_r441,_r434;not.b32 _r42,_r442;setp.eq.b32 _p136,_r42,0;
-mov.b32 _r1474,32;@_p136 bra _L76;add.s32 _r443,_r42,-1;not.b32 _r444,_r42;and.b32 _r445,_r444,_r443;popc.b32 _r1474,_r445;_L76: setp.eq.b32 _p137,_r1474,0;@_p137 bra _L54;
-add.s32 _r1477,_r1474,_r1477;sub.s32 _r1475,_r1477,_r30;bra.uni _L59;_L53: mov.b32 _r1472,0;bra.uni _L77;_L78: ld.relaxed.gpu.global.u64 _d245,[_d231];and.b64 _d246,_d245,1;setp.ne.b64 _p102,_d246,0;
-not.pred _p103,_p102;@_p103 bra _L52;_L77: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d961;ld.b64 _d240,[_d231+192];ld.b64 _d241,[_d240];shr.u64 _d242,_d241,3;
-setp.le.u64 _p99,_d20,_d242;@_p99 bra _L79;add.s32 _r1472,_r1472,1;setp.eq.b32 _p100,_r1472,8;mov.b64 _d961,_d19;@_p100 bra _L80;_L79: setp.gt.u64 _p101,_d20,32000;@_p101 bra _L81;bra.uni _L78;_L81:
-shr.u64 _d243,_d20,7;min.u64 _d244,_d243,4000;cvt.u32.u64 _r327,_d244;nanosleep.u32 _r327;bra.uni _L78;_L57: fence.acq_rel.sys;_L58: and.b32 _r447,_r1477,65535;prmt.b32 _r446,_r447,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r446;setp.eq.b64 _p141,_d18,0;@_p141 bra _L49;@_p140 bra _L47;fence.acq_rel.sys;bra.uni _L48;_L80: add.s64 _d247,_d231,384;ld.relaxed.gpu.global.u64 _d962,[_d247];
-_L82: .pragma "nounroll";setp.gt.u64 _p104,_d962,4294967295;@_p104 bra _L83;or.b64 _d248,_d962,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d247],_d962,_d248;setp.ne.b64 _p105,_d21,_d962;
-mov.b64 _d962,_d21;@_p105 bra _L82;_L83: mov.b64 _d250,4;atom.relaxed.gpu.global.or.b64 _d249,[_d231],_d250;bra.uni _L50;_L33: selp.b32 _r454,1,0,_p716;
-{ .reg .pred vote; setp.ne.u32 vote,_r454,0; vote.sync.ballot.b32 _r453,vote,_r215; }setp.eq.b32 _p143,_r453,0;@_p143 bra _L32;mov.b32 _r1484,0;bra.uni _L84;_L85: setp.eq.b32 _p406,_r61,1;
-bar.warp.sync _r215;selp.b32 _r942,1,0,_p406;{ .reg .pred vote; setp.ne.u32 vote,_r942,0; vote.sync.ballot.b32 _r941,vote,_r215; }setp.eq.b32 _p407,_r941,0;selp.b32 _r1530,26,8,_p407;_L86:
-setp.eq.b32 _p408,_r1530,8;and.pred _p409,_p699,_p408;setp.eq.b32 _p410,_r1530,26;or.pred _p411,_p410,_p409;@_p411 bra _L87;bra.uni _L30;_L87: add.s32 _r1484,_r1484,1;setp.ge.u32 _p412,_r1576,_r1484;
-and.pred _p413,_p716,_p412;selp.b32 _r944,1,0,_p413;{ .reg .pred vote; setp.ne.u32 vote,_r944,0; vote.sync.ballot.b32 _r943,vote,_r215; }setp.eq.b32 _p414,_r943,0;@_p414 bra _L32;_L84:
-.pragma "nounroll";setp.eq.b32 _p144,_r1576,_r1484;and.pred _p145,_p716,_p144;selp.b32 _r456,1,0,_p145;{ .reg .pred vote; setp.ne.u32 vote,_r456,0; vote.sync.ballot.b32 _r455,vote,_r215; }
-setp.eq.b32 _p146,_r455,0;@_p146 bra _L87;add.s32 _r457,_r1484,_r1468;mul.wide.u32 _d299,_r457,32;add.s64 _d300,_d4,_d299;ld.v2.b64 {_d295,_d22},[_d300];
-ld.relaxed.gpu.global.v2.u64 {_d293,_d294},[_d295];add.s64 _d298,_d295,16;ld.relaxed.gpu.global.v2.u64 {_d296,_d297},[_d298];shr.u64 _d301,_d297,40;cvt.u32.u64 _r458,_d301;cvt.u32.u64 _r459,_d22;
-setp.eq.b32 _p147,_r458,_r459;@_p147 bra _L88;bra.uni _L89;_L88: mov.b32 _r465,0;{ .reg .pred vote; setp.ne.u32 vote,_r465,0; vote.sync.ballot.b32 _r464,vote,_r215; }setp.eq.b32 _p150,_r464,0;
-mov.b32 _r1530,26;@_p150 bra _L90;mov.b32 _r467,2;shfl.sync.idx.b32 _r466,_r467,_r1467,31,_r215;setp.gt.u32 _p151,_r466,25;selp.b32 _r1530,24,_r466,_p151;bra.uni _L90;_L89: mov.b32 _r461,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r461,0; vote.sync.ballot.b32 _r460,vote,_r215; }setp.eq.b32 _p148,_r460,0;mov.b32 _r1530,2;@_p148 bra _L90;mov.b32 _r463,2;
-shfl.sync.idx.b32 _r462,_r463,_r1467,31,_r215;setp.gt.u32 _p149,_r462,25;selp.b32 _r1530,24,_r462,_p149;_L90: setp.ne.b32 _p152,_r1530,26;@_p152 bra _L30;{ .reg .b32 tmp; mov.b64 {tmp,_r51},_d297; }
-shr.u64 _d302,_d22,48;cvt.u32.u64 _r468,_d302;and.b32 _r52,_r468,255;mov.b32 _r61,0;mov.b32 _r1486,_r61;@_p21 bra _L91;and.b32 _r469,_r51,32;setp.ne.b32 _p153,_r469,0;mov.b32 _r1486,-1;
-@_p153 bra _L91;ld.b32 _r53,[_d296+240];mov.b32 _r1486,0;mov.b32 _r1485,_r1486;bra.uni _L92;_L93: selp.b32 _r494,1,0,_p174;and.b32 _r495,_r57,31;shl.b32 _r496,_r494,_r495;or.b32 _r1486,_r496,_r60;
-add.s32 _r1485,_r1485,4;setp.le.u32 _p175,_r1485,_r52;@_p175 bra _L92;bra.uni _L91;_L92: .pragma "nounroll";setp.ne.b32 _p154,_r53,0;min.u32 _r54,_r52,_r1485;mul.wide.u32 _d319,_r54,640;
-add.s64 _d304,_d296,_d319;ld.relaxed.gpu.global.u64 _d303,[_d304];add.s64 _d306,_d304,384;ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r470,_r1485,1;min.u32 _r55,_r52,_r470;
-mul.wide.u32 _d320,_r55,640;add.s64 _d308,_d296,_d320;ld.relaxed.gpu.global.u64 _d307,[_d308];add.s64 _d310,_d308,384;ld.relaxed.gpu.global.u64 _d309,[_d310];add.s32 _r471,_r1485,2;
-min.u32 _r56,_r52,_r471;mul.wide.u32 _d321,_r56,640;add.s64 _d312,_d296,_d321;ld.relaxed.gpu.global.u64 _d311,[_d312];add.s64 _d314,_d312,384;ld.relaxed.gpu.global.u64 _d313,[_d314];
-add.s32 _r472,_r1485,3;min.u32 _r57,_r52,_r472;mul.wide.u32 _d322,_r57,640;add.s64 _d316,_d296,_d322;ld.relaxed.gpu.global.u64 _d315,[_d316];add.s64 _d318,_d316,384;
-ld.relaxed.gpu.global.u64 _d317,[_d318];shr.u64 _d323,_d303,32;{ .reg .b32 tmp; mov.b64 {tmp,_r473},_d303; }setp.lt.u64 _p155,_d305,4294967296;cvt.u32.u64 _r474,_d305;sub.s32 _r475,_r474,_r473;
-setp.gt.s32 _p156,_r475,-1;and.pred _p717,_p155,_p156;or.b64 _d326,_d323,4294967296;add.s64 _d325,_d304,512;and.pred _p157,_p154,_p717;@_p157 bra _L94;bra.uni _L95;_L94:
-ld.relaxed.gpu.global.u64 _d324,[_d325];setp.eq.b64 _p717,_d324,_d326;_L95: @_p717 bra _L96;bra.uni _L97;_L96: st.relaxed.gpu.global.u64 [_d325],_d326;_L97: setp.eq.b32 _p158,_r53,0;
-shr.u64 _d327,_d307,32;{ .reg .b32 tmp; mov.b64 {tmp,_r479},_d307; }setp.gt.u64 _p160,_d309,4294967295;cvt.u32.u64 _r480,_d309;sub.s32 _r481,_r480,_r479;setp.lt.s32 _p161,_r481,0;
-or.pred _p162,_p160,_p161;or.pred _p163,_p158,_p162;not.pred _p718,_p162;or.b64 _d330,_d327,4294967296;add.s64 _d329,_d308,512;@_p163 bra _L98;ld.relaxed.gpu.global.u64 _d328,[_d329];
-setp.eq.b64 _p718,_d328,_d330;_L98: not.pred _p164,_p718;@_p164 bra _L99;st.relaxed.gpu.global.u64 [_d329],_d330;_L99: shr.u64 _d331,_d311,32;{ .reg .b32 tmp; mov.b64 {tmp,_r485},_d311; }
-setp.gt.u64 _p165,_d313,4294967295;cvt.u32.u64 _r486,_d313;sub.s32 _r487,_r486,_r485;setp.lt.s32 _p166,_r487,0;or.pred _p167,_p165,_p166;or.pred _p168,_p158,_p167;not.pred _p719,_p167;
-or.b64 _d334,_d331,4294967296;add.s64 _d333,_d312,512;@_p168 bra _L100;ld.relaxed.gpu.global.u64 _d332,[_d333];setp.eq.b64 _p719,_d332,_d334;_L100: not.pred _p169,_p719;@_p169 bra _L101;
-st.relaxed.gpu.global.u64 [_d333],_d334;_L101: shr.u64 _d335,_d315,32;{ .reg .b32 tmp; mov.b64 {tmp,_r491},_d315; }setp.gt.u64 _p170,_d317,4294967295;cvt.u32.u64 _r492,_d317;sub.s32 _r493,_r492,_r491;
-setp.lt.s32 _p171,_r493,0;or.pred _p172,_p170,_p171;or.pred _p173,_p158,_p172;not.pred _p720,_p172;or.b64 _d338,_d335,4294967296;add.s64 _d337,_d316,512;@_p173 bra _L102;
-ld.relaxed.gpu.global.u64 _d336,[_d337];setp.eq.b64 _p720,_d336,_d338;_L102: not.pred _p159,_p717;selp.b32 _r476,1,0,_p159;and.b32 _r477,_r54,31;shl.b32 _r478,_r476,_r477;or.b32 _r58,_r478,_r1486;
-selp.b32 _r482,1,0,_p164;and.b32 _r483,_r55,31;shl.b32 _r484,_r482,_r483;or.b32 _r59,_r484,_r58;selp.b32 _r488,1,0,_p169;and.b32 _r489,_r56,31;shl.b32 _r490,_r488,_r489;or.b32 _r60,_r490,_r59;
-not.pred _p174,_p720;@_p174 bra _L93;st.relaxed.gpu.global.u64 [_d337],_d338;bra.uni _L93;_L91: shfl.sync.idx.b32 _r497,_r1486,_r1467,31,_r215;bfe.u32 _r499,_r51,5,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r499,0; vote.sync.ballot.b32 _r498,vote,_r215; }mov.b32 _r1487,_r61;_L103: .pragma "nounroll";mov.pred _p2,0;bra.uni _L104;_L105: setp.ne.b32 _p403,_r498,0;
-max.u32 _r61,_r1529,_r61;not.pred _p404,_p2;and.pred _p2,_p403,_p404;_L106: mov.pred _p3,_p2;mov.pred _p2,-1;@_p3 bra _L104;bra.uni _L107;_L104: .pragma "nounroll";and.b32 _r500,_r1487,31;
-shr.u32 _r501,_r497,_r500;and.b32 _r502,_r501,1;setp.ne.b32 _p176,_r502,0;not.pred _p177,_p176;@_p177 bra _L106;mul.wide.u32 _d339,_r1487,640;add.s64 _d963,_d296,_d339;@_p2 bra _L108;bra.uni _L109;
-_L108: add.s64 _d341,_d963,264;ld.relaxed.gpu.global.u64 _d340,[_d341];and.b64 _d963,_d340,-2;_L109: mov.pred _p721,0;mov.b32 _r503,0;mov.b32 _r1530,_r503;_L110: .pragma "nounroll";mov.b32 _r62,_r503;
-@_p21 bra _L111;ld.relaxed.gpu.global.u64 _d342,[_d963];{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d342; }_L111: setp.ne.b32 _p178,_r1530,0;add.s64 _d957,_d963,520;add.s64 _d958,_d963,384;
-add.s64 _d959,_d963,528;@_p178 bra _L112;bra.uni _L113;_L112: setp.eq.b32 _p275,_r1530,0;not.pred _p276,_p721;and.pred _p277,_p276,_p275;@_p277 bra _L114;bra.uni _L115;_L114: ld.b32 _r668,[_d963+240];
-setp.eq.b32 _p278,_r668,0;mov.pred _p721,0;mov.b32 _r1530,0;@_p278 bra _L115;mov.u64 _d421,%%globaltimer;ld.relaxed.gpu.global.u64 _d422,[_d963];mov.u64 _d423,%%globaltimer;mov.b32 _r1506,0;
-mov.pred _p724,0;add.s64 _d561,_d963,540;@_p21 bra _L116;bra.uni _L117;_L116: bar.warp.sync _r215;shfl.sync.idx.b32 _r905,_r1506,_r1467,31,_r215;mov.u64 _d559,%%globaltimer;sub.s64 _d40,_d559,_d423;
-setp.gt.u64 _p387,_d40,49999;and.pred _p388,_p697,_p387;@_p388 bra _L118;bra.uni _L119;_L118: atom.relaxed.gpu.global.add.u64 _d560,[_d957],_d40;_L119: setp.gt.u32 _p386,_r905,25;
-selp.b32 _r1530,24,_r905,_p386;mov.pred _p721,-1;not.pred _p389,_p724;@_p389 bra _L110;mov.b32 _r907,-1;atom.relaxed.gpu.global.add.u32 _r906,[_d561],_r907;bra.uni _L110;_L113: mov.b32 _r1530,0;
-mov.b32 _r1488,_r1530;@_p21 bra _L120;ld.acquire.gpu.global.u64 _d343,[_d958];setp.gt.u64 _p179,_d343,4294967295;cvt.u32.u64 _r504,_d343;sub.s32 _r505,_r504,_r62;setp.lt.s32 _p180,_r505,0;
-or.pred _p181,_p179,_p180;selp.b32 _r1488,1,0,_p181;_L120: { .reg .pred vote; setp.ne.u32 vote,_r1488,0; vote.sync.ballot.b32 _r506,vote,_r215; }setp.eq.b32 _p182,_r506,0;@_p182 bra _L112;
-mov.u64 _d344,%%globaltimer;mov.b32 _r1501,26;@_p21 bra _L121;ld.relaxed.gpu.global.u64 _d346,[_d963];cvt.u32.u64 _r507,_d346;shr.u32 _r508,_r507,3;setp.ne.b32 _p183,_r508,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r509},_d346; }sub.s32 _r510,_r509,_r508;and.b32 _r511,_r510,31;setp.eq.b32 _p184,_r511,0;selp.b32 _r512,-31,0,_p184;selp.b32 _r513,_r512,0,_p183;
-add.s32 _r514,_r62,_r508;sub.s32 _r515,_r509,_r514;add.s32 _r516,_r515,_r513;setp.gt.s32 _p185,_r516,-1;@_p185 bra _L121;ld.b64 _d24,[_d963+136];ld.v2.b64 {_d25,_d26},[_d963+144];
-ld.v4.b32 {_r63,_r64,_r65,_r517},[_d963+160];mov.b64 _d348,2;atom.release.gpu.global.or.b64 _d347,[_d963],_d348;and.b64 _d349,_d347,2;setp.ne.b64 _p186,_d349,0;@_p186 bra _L121;and.b64 _d350,_d347,1;
-setp.ne.b64 _p187,_d350,0;not.pred _p188,_p187;@_p188 bra _L122;mov.u64 _d964,%%globaltimer;ld.relaxed.gpu.global.u64 _d351,[_d963];and.b64 _d352,_d351,1;setp.ne.b64 _p189,_d352,0;
-not.pred _p190,_p189;@_p190 bra _L122;bra.uni _L123;_L122: mov.b64 _d364,3;atom.acquire.gpu.global.xor.b64 _d363,[_d963],_d364;{ .reg .b32 tmp; mov.b64 {tmp,_r66},_d363; }cvt.u32.u64 _r520,_d363;
-shr.u32 _r521,_r520,3;sub.s32 _r67,_r66,_r521;shr.u64 _d365,_d363,2;and.b64 _d366,_d365,1;setp.ne.b64 _p201,_d366,0;setp.eq.b32 _p202,_r521,0;or.pred _p203,_p201,_p202;mov.b32 _r1494,_r67;
-@_p203 bra _L124;bra.uni _L125;_L124: setp.eq.b32 _p234,_r1494,_r67;@_p234 bra _L126;and.b32 _r87,_r65,1;setp.eq.b32 _p235,_r87,0;@_p235 bra _L127;bra.uni _L128;_L127: fence.acq_rel.gpu;bra.uni _L129;
-_L117: max.u64 _d424,_d10,_d421;sub.s64 _d38,_d424,_d421;{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d422; }ld.b64 _d39,[_d963+192];mov.pred _p724,0;mov.pred _p725,_p724;_L130: .pragma "nounroll";
-add.s64 _d425,_d963,536;ld.relaxed.gpu.global.u32 _r669,[_d425];ld.b32 _d41,[_d963+240];ld.relaxed.gpu.global.u64 _d426,[_d963];ld.acquire.gpu.global.u64 _d427,[_d958];shr.u64 _d428,_d427,32;
-setp.ne.b64 _p279,_d428,0;@_p279 bra _L131;sub.s32 _r670,_r669,_r91;{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d426; }sub.s32 _r671,_r93,_r91;setp.gt.u32 _p280,_r670,_r671;@_p280 bra _L132;bra.uni _L131;
-_L132: cvt.u32.u64 _r672,_d41;add.s32 _r95,_r672,_r93;cvt.u32.u64 _r673,_d427;add.s64 _d43,_d963,160;ld.b32 _r674,[_d963+160];sub.s32 _r675,_r673,_r95;add.s32 _r96,_r675,_r674;
-setp.gt.s32 _p286,_r96,-1;@_p286 bra _L133;bra.uni _L134;_L133: mul.lo.s64 _d47,_d41,4294967304;add.s64 _d438,_d47,_d426;atom.relaxed.gpu.global.cas.b64 _d437,[_d963],_d426,_d438;
-setp.ne.b64 _p300,_d437,_d426;mov.b32 _r1527,26;@_p300 bra _L135;st.relaxed.gpu.global.u32 [_d425],_r95;ld.v2.b64 {_d48,_d49},[_d963+128];ld.v2.b64 {_d50,_d51},[_d963+144];
-ld.v4.b32 {_r99,_r100,_r101,_r687},[_d43];setp.eq.b32 _p301,_r672,0;@_p301 bra _L136;add.s32 _r1510,_r99,-1;setp.eq.b32 _p302,_r672,1;shl.b32 _r1455,_r100,8;@_p302 bra _L137;bra.uni _L138;_L137:
-or.b32 _r688,_r1455,3;prmt.b32 _r1509,_r688,0,0x123U;mov.b32 _r1511,0;bra.uni _L139;_L131: { .reg .b32 tmp; mov.b64 {tmp,_r92},_d427; }setp.gt.u64 _p281,_d427,111669149695;selp.b32 _r94,24,_r92,_p281;
-setp.eq.b32 _p282,_r94,0;@_p282 bra _L140;mov.b32 _r1526,7;setp.eq.b32 _p283,_r94,6;@_p283 bra _L141;setp.eq.b32 _p284,_r94,10;@_p284 bra _L141;mov.b32 _r1526,_r94;bra.uni _L141;_L140:
-mov.b32 _r1526,26;_L141: setp.eq.b32 _p285,_r1526,26;selp.b32 _r1527,0,_r1526,_p285;_L135: setp.eq.b32 _p373,_r1527,26;setp.ne.b32 _p374,_r1527,26;or.pred _p375,_p374,_p724;or.pred _p724,_p373,_p724;
-@_p375 bra _L142;mov.b32 _r896,1;atom.relaxed.gpu.global.add.u32 _r895,[_d561],_r896;mov.pred _p724,-1;_L142: or.pred _p376,_p725,_p374;selp.b32 _r1506,_r1527,6,_p374;@_p376 bra _L116;
-mov.u64 _d553,%%globaltimer;sub.s64 _d63,_d553,_d423;min.u64 _d554,_d38,3000;setp.gt.u64 _p377,_d554,_d63;@_p377 bra _L143;shr.u64 _d555,_d553,17;cvt.u32.u64 _r897,_d555;or.b32 _r901,_r897,1;
-add.s64 _d556,_d39,32;ld.relaxed.gpu.global.u32 _r900,[_d556];sub.s32 _r898,_r900,_r901;setp.lt.u32 _p378,_r898,3;@_p378 bra _L143;setp.ne.b32 _p379,_r900,0;@_p379 bra _L144;bra.uni _L145;_L144:
-atom.relaxed.gpu.global.cas.b32 _r899,[_d556],_r900,_r901;setp.eq.b32 _p380,_r899,_r900;@_p380 bra _L145;bra.uni _L143;_L145: ld.b64 _d64,[_d39+24];setp.eq.b64 _p381,_d64,0;mov.pred _p726,0;
-@_p381 bra _L146;ld.relaxed.sys.global.u32 _r902,[_d64];setp.ne.b32 _p726,_r902,0;_L146: setp.eq.b32 _p382,_r900,0;xor.pred _p383,_p382,_p726;not.pred _p384,_p383;@_p384 bra _L147;
-selp.b32 _r903,0,_r901,_p726;st.relaxed.gpu.global.u32 [_d556],_r903;_L147: mov.b32 _r1506,10;@_p726 bra _L116;_L143: setp.ge.u64 _p725,_d63,_d38;setp.lt.u64 _p385,_d63,32001;@_p385 bra _L130;
-shr.u64 _d557,_d63,7;min.u64 _d558,_d557,4000;cvt.u32.u64 _r904,_d558;nanosleep.u32 _r904;bra.uni _L130;_L134: ld.b32 _r676,[_d963+168];and.b32 _r97,_r676,1;setp.eq.b32 _p287,_r97,0;@_p287 bra _L148;
-bra.uni _L149;_L148: ld.b64 _d44,[_d963+176];add.s64 _d429,_d44,60;ld.acquire.sys.global.u32 _r680,[_d429];prmt.b32 _r98,_r680,0,0x123U;and.b32 _r681,_r98,240;setp.ne.b32 _p290,_r681,208;
-@_p290 bra _L150;add.s64 _d434,_d44,52;ld.relaxed.sys.global.u32 _r683,[_d434];ld.b64 _d45,[_d963+248];setp.eq.b64 _p292,_d45,0;@_p292 bra _L151;ld.acquire.sys.global.u32 _r685,[_d45];
-setp.ne.b32 _p293,_r685,0;mov.b64 _d969,34359738368;@_p293 bra _L152;_L151: shr.u32 _r684,_r683,24;cvt.u16.u32 _s2,_r684;add.s16 _s12,_s2,-18;setp.lt.u16 _p294,_s12,2;@_p294 bra _L153;
-mov.b64 _d969,34359738368;setp.eq.b16 _p295,_s2,240;@_p295 bra _L152;setp.ne.b16 _p296,_s2,21;@_p296 bra _L154;bra.uni _L152;_L154: mov.b64 _d969,30064771072;bra.uni _L152;_L149:
-ld.relaxed.gpu.global.u32 _r677,[_d959];setp.eq.b32 _p288,_r677,0;@_p288 bra _L155;bra.uni _L156;_L155: mov.b32 _r679,1;atom.relaxed.gpu.global.or.b32 _r678,[_d959],_r679;setp.eq.b32 _p289,_r678,0;
-@_p289 bra _L148;bra.uni _L156;_L150: add.s32 _r682,_r98,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r682; }cvt.u16.u64 _s10,_d427;setp.eq.b16 _p291,_s9,_s10;@_p291 bra _L157;sub.s16 _s11,_s9,_s10;
-cvt.u64.u16 _d430,_s11;add.s64 _d431,_d427,_d430;and.b64 _d433,_d431,4294967295;atom.release.gpu.global.cas.b64 _d432,[_d958],_d427,_d433;bra.uni _L157;_L138: add.s32 _r1511,_r672,-1;
-shl.b32 _r1507,_r93,8;mov.b32 _r689,0;mov.b64 _d971,0;mov.b32 _r1508,_r689;_L158: .pragma "nounroll";add.s32 _r699,_r93,_r1508;add.s32 _r1508,_r1508,1;and.b32 _r700,_r699,_r1510;
-mul.wide.u32 _d442,_r700,64;add.s64 _d439,_d48,_d442;ld.b64 _d443,[_d963+232];add.s64 _d444,_d443,_d971;ld.b64 _d445,[_d444];ld.b64 _d446,[_d444+8];ld.v2.b32 {_r701,_r702},[_d444+16];
-ld.b32 _r703,[_d444+24];setp.eq.b32 _p303,_r703,0;cvt.u32.u64 _r704,_d446;{ .reg .b32 tmp; mov.b64 {tmp,_r705},_d446; }prmt.b32 _r696,_r702,0,0x123U;prmt.b32 _r697,_r705,0,0x123U;
-prmt.b32 _r698,_r704,0,0x123U;and.b32 _r706,_r1507,16776960;selp.b32 _r707,16,8,_p303;or.b32 _r708,_r707,_r706;cvt.u32.u64 _r709,_d445;{ .reg .b32 tmp; mov.b64 {tmp,_r710},_d445; }
-or.b32 _r711,_r1455,3;prmt.b32 _r690,_r708,0,0x123U;prmt.b32 _r1509,_r711,0,0x123U;selp.b32 _r691,0,-2147483648,_p303;st.global.v4.u32 [_d439],{_r690,_r1509,_r691,_r689};add.s64 _d440,_d439,16;
-prmt.b32 _r692,_r710,0,0x123U;prmt.b32 _r693,_r709,0,0x123U;prmt.b32 _r694,_r701,0,0x123U;st.global.v4.u32 [_d440],{_r692,_r693,_r694,_r689};add.s64 _d441,_d439,32;mov.b32 _r695,134217728;
-st.global.v4.u32 [_d441],{_r695,_r696,_r697,_r698};add.s32 _r1507,_r1507,256;add.s64 _d971,_d971,32;setp.ne.b32 _p304,_r1511,_r1508;@_p304 bra _L158;_L139: add.s32 _r722,_r1511,_r93;
-add.s32 _r723,_r1511,1;setp.eq.b32 _p305,_r723,_r672;selp.b32 _r724,134217728,0,_p305;and.b32 _r725,_r722,_r1510;mul.wide.u32 _d450,_r725,64;add.s64 _d447,_d48,_d450;ld.b64 _d451,[_d963+232];
-mul.wide.u32 _d452,_r1511,32;add.s64 _d453,_d451,_d452;ld.b64 _d454,[_d453];ld.b64 _d455,[_d453+8];ld.v2.b32 {_r726,_r727},[_d453+16];ld.b32 _r728,[_d453+24];setp.eq.b32 _p306,_r728,0;
-cvt.u32.u64 _r729,_d455;{ .reg .b32 tmp; mov.b64 {tmp,_r730},_d455; }prmt.b32 _r719,_r727,0,0x123U;prmt.b32 _r720,_r730,0,0x123U;prmt.b32 _r721,_r729,0,0x123U;shl.b32 _r731,_r722,8;
-and.b32 _r732,_r731,16776960;selp.b32 _r733,16,8,_p306;or.b32 _r734,_r733,_r732;cvt.u32.u64 _r735,_d454;{ .reg .b32 tmp; mov.b64 {tmp,_r736},_d454; }prmt.b32 _r712,_r734,0,0x123U;
-or.b32 _r737,_r724,-2147483648;selp.b32 _r713,_r724,_r737,_p306;mov.b32 _r714,0;st.global.v4.u32 [_d447],{_r712,_r1509,_r713,_r714};add.s64 _d448,_d447,16;prmt.b32 _r715,_r736,0,0x123U;
-prmt.b32 _r716,_r735,0,0x123U;prmt.b32 _r717,_r726,0,0x123U;st.global.v4.u32 [_d448],{_r715,_r716,_r717,_r714};add.s64 _d449,_d447,32;mov.b32 _r718,134217728;
-st.global.v4.u32 [_d449],{_r718,_r719,_r720,_r721};_L136: shr.u64 _d42,_d426,32;and.b64 _d52,_d426,4294967295;setp.eq.b64 _p307,_d52,0;and.b32 _r1456,_r101,1;cvt.u32.u64 _r1457,_d42;
-add.s32 _r1458,_r93,32;@_p307 bra _L159;setp.ne.b32 _p308,_r1456,0;not.pred _p309,_p308;@_p309 bra _L160;bra.uni _L161;_L160: fence.acq_rel.gpu;bra.uni _L162;_L159: and.b64 _d456,_d426,-4294967296;
-add.s64 _d53,_d456,_d47;or.b64 _d458,_d53,1;atom.relaxed.gpu.global.cas.b64 _d457,[_d963],_d53,_d458;setp.eq.b32 _p310,_r1456,0;@_p310 bra _L163;bra.uni _L164;_L163: fence.acq_rel.gpu;bra.uni _L165;
-_L161: fence.acq_rel.sys;bra.uni _L162;_L164: fence.acq_rel.sys;_L165: setp.ne.b64 _p311,_d457,_d53;@_p311 bra _L162;neg.s32 _r877,_r672;and.b32 _r878,_r877,31;mov.b32 _r879,-1;
-shr.u32 _r880,_r879,_r878;cvt.u64.u32 _d537,_r880;and.b32 _r881,_r1457,31;shl.b64 _d538,_d537,_r881;shr.u64 _d543,_d538,32;add.s32 _r882,_r99,-1;and.b32 _r883,_r882,_r93;shr.u32 _r884,_r883,5;
-mul.wide.u32 _d539,_r884,8;add.s64 _d535,_d49,_d539;and.b64 _d536,_d538,4294967295;atom.relaxed.gpu.global.xor.b64 _d534,[_d535],_d536;setp.lt.u32 _p368,_r672,2;setp.eq.b64 _p369,_d543,0;
-or.pred _p370,_p368,_p369;@_p370 bra _L166;and.b32 _r885,_r882,_r1458;shr.u32 _r886,_r885,5;mul.wide.u32 _d540,_r886,8;add.s64 _d542,_d49,_d540;atom.relaxed.gpu.global.xor.b64 _d541,[_d542],_d543;
-_L166: { .reg .b32 tmp; mov.b64 {tmp,_r888},_d53; }and.b32 _r889,_r888,65535;prmt.b32 _r887,_r889,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r887;setp.eq.b64 _p371,_d51,0;@_p371 bra _L167;
-@_p310 bra _L168;bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;_L162: neg.s32 _r738,_r672;and.b32 _r739,_r738,31;mov.b32 _r740,-1;shr.u32 _r741,_r740,_r739;cvt.u64.u32 _d462,_r741;
-and.b32 _r742,_r1457,31;shl.b64 _d54,_d462,_r742;shr.u64 _d55,_d54,32;add.s32 _r743,_r99,-1;and.b32 _r744,_r743,_r93;shr.u32 _r745,_r744,5;mul.wide.u32 _d463,_r745,8;add.s64 _d460,_d49,_d463;
-and.b64 _d461,_d54,4294967295;atom.relaxed.gpu.global.xor.b64 _d459,[_d460],_d461;setp.lt.u32 _p312,_r672,2;setp.eq.b64 _p313,_d55,0;or.pred _p314,_p312,_p313;and.b32 _r746,_r743,_r1458;
-shr.u32 _r747,_r746,5;mul.wide.u32 _d464,_r747,8;add.s64 _d472,_d49,_d464;mov.b32 _r1512,0;@_p314 bra _L171;atom.relaxed.gpu.global.xor.b64 _d465,[_d472],_d55;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1512},_d465; }_L171: shr.u64 _d466,_d459,32;and.b64 _d467,_d466,_d54;setp.ne.b64 _p315,_d467,0;@_p315 bra _L172;bra.uni _L173;_L172: shl.b64 _d468,_d467,32;
-not.b64 _d470,_d468;atom.relaxed.gpu.global.and.b64 _d469,[_d460],_d470;_L173: cvt.u32.u64 _r748,_d55;and.b32 _r102,_r1512,_r748;setp.eq.b32 _p316,_r102,0;@_p316 bra _L174;cvt.u64.u32 _d474,_r102;
-shl.b64 _d475,_d474,32;not.b64 _d473,_d475;atom.relaxed.gpu.global.and.b64 _d471,[_d472],_d473;bra.uni _L174;_L153: mov.b64 _d969,38654705664;_L152: ld.relaxed.gpu.global.u64 _d970,[_d958];_L175:
-.pragma "nounroll";setp.gt.u64 _p297,_d970,4294967295;@_p297 bra _L157;or.b64 _d435,_d970,_d969;atom.release.gpu.global.cas.b64 _d46,[_d958],_d970,_d435;setp.eq.b64 _p298,_d46,_d970;
-mov.b64 _d970,_d46;@_p298 bra _L157;bra.uni _L175;_L157: @_p287 bra _L156;mov.b32 _r686,0;st.relaxed.gpu.global.u32 [_d959],_r686;_L156: and.b64 _d436,_d426,4294967288;setp.eq.b64 _p299,_d436,0;
-mov.b32 _r1525,26;@_p299 bra _L176;_L174: ld.b64 _d56,[_d963+136];ld.v2.b64 {_d57,_d58},[_d963+144];ld.v4.b32 {_r103,_r104,_r105,_r749},[_d43];mov.b64 _d477,2;
-atom.release.gpu.global.or.b64 _d476,[_d963],_d477;and.b64 _d478,_d476,2;setp.ne.b64 _p317,_d478,0;mov.b32 _r1525,26;@_p317 bra _L176;and.b64 _d479,_d476,1;setp.ne.b64 _p318,_d479,0;
-not.pred _p319,_p318;@_p319 bra _L177;mov.u64 _d972,%%globaltimer;ld.relaxed.gpu.global.u64 _d480,[_d963];and.b64 _d481,_d480,1;setp.ne.b64 _p320,_d481,0;not.pred _p321,_p320;@_p321 bra _L177;
-bra.uni _L178;_L177: mov.b64 _d493,3;atom.acquire.gpu.global.xor.b64 _d492,[_d963],_d493;{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d492; }cvt.u32.u64 _r752,_d492;shr.u32 _r753,_r752,3;
-sub.s32 _r107,_r106,_r753;shr.u64 _d494,_d492,2;and.b64 _d495,_d494,1;setp.ne.b64 _p332,_d495,0;setp.eq.b32 _p333,_r753,0;or.pred _p334,_p332,_p333;mov.b32 _r1518,_r107;@_p334 bra _L179;bra.uni _L180;
-_L179: setp.eq.b32 _p365,_r1518,_r107;@_p365 bra _L181;and.b32 _r127,_r105,1;setp.eq.b32 _p366,_r127,0;@_p366 bra _L182;bra.uni _L183;_L182: fence.acq_rel.gpu;bra.uni _L184;_L185:
-setp.lt.s32 _p364,_r1516,0;@_p364 bra _L180;bra.uni _L179;_L180: .pragma "nounroll";add.s32 _r109,_r103,-1;and.b32 _r754,_r1518,_r109;shr.u32 _r755,_r754,5;mul.wide.u32 _d512,_r755,8;
-add.s64 _d497,_d56,_d512;ld.relaxed.gpu.global.u64 _d496,[_d497];add.s32 _r756,_r1518,32;and.b32 _r757,_r756,_r109;shr.u32 _r758,_r757,5;mul.wide.u32 _d513,_r758,8;add.s64 _d499,_d56,_d513;
-ld.relaxed.gpu.global.u64 _d498,[_d499];add.s32 _r759,_r1518,64;and.b32 _r760,_r759,_r109;shr.u32 _r761,_r760,5;mul.wide.u32 _d514,_r761,8;add.s64 _d501,_d56,_d514;
-ld.relaxed.gpu.global.u64 _d500,[_d501];add.s32 _r762,_r1518,96;and.b32 _r763,_r762,_r109;shr.u32 _r764,_r763,5;mul.wide.u32 _d515,_r764,8;add.s64 _d503,_d56,_d515;
-ld.relaxed.gpu.global.u64 _d502,[_d503];add.s32 _r765,_r1518,128;and.b32 _r766,_r765,_r109;shr.u32 _r767,_r766,5;mul.wide.u32 _d516,_r767,8;add.s64 _d505,_d56,_d516;
-ld.relaxed.gpu.global.u64 _d504,[_d505];add.s32 _r768,_r1518,160;and.b32 _r769,_r768,_r109;shr.u32 _r770,_r769,5;mul.wide.u32 _d517,_r770,8;add.s64 _d507,_d56,_d517;
-ld.relaxed.gpu.global.u64 _d506,[_d507];add.s32 _r771,_r1518,192;and.b32 _r772,_r771,_r109;shr.u32 _r773,_r772,5;mul.wide.u32 _d518,_r773,8;add.s64 _d509,_d56,_d518;
-ld.relaxed.gpu.global.u64 _d508,[_d509];add.s32 _r774,_r1518,224;and.b32 _r775,_r774,_r109;shr.u32 _r776,_r775,5;mul.wide.u32 _d519,_r776,8;add.s64 _d511,_d56,_d519;
-ld.relaxed.gpu.global.u64 _d510,[_d511];cvt.u32.u64 _r777,_d496;max.u32 _r117,_r103,32;and.b32 _r778,_r1518,_r117;setp.ne.b32 _p335,_r778,0;selp.b32 _r779,-1,0,_p335;xor.b32 _r780,_r777,_r779;
-and.b32 _r781,_r1518,31;shr.u32 _r782,_r780,_r781;not.b32 _r118,_r782;setp.eq.b32 _p336,_r118,0;mov.b32 _r1514,32;@_p336 bra _L186;add.s32 _r783,_r118,-1;not.b32 _r784,_r118;and.b32 _r785,_r784,_r783;
-popc.b32 _r1514,_r785;_L186: and.b32 _r116,_r1518,-32;add.s32 _r1518,_r1514,_r1518;sub.s32 _r786,_r1518,_r116;add.s32 _r787,_r786,-32;setp.lt.s32 _p337,_r787,0;@_p337 bra _L187;
-cvt.u32.u64 _r788,_d498;and.b32 _r789,_r1518,_r117;setp.ne.b32 _p338,_r789,0;selp.b32 _r790,-1,0,_p338;xor.b32 _r791,_r788,_r790;and.b32 _r792,_r1518,31;shr.u32 _r793,_r791,_r792;not.b32 _r120,_r793;
-setp.eq.b32 _p339,_r120,0;mov.b32 _r1517,32;@_p339 bra _L188;add.s32 _r794,_r120,-1;not.b32 _r795,_r120;and.b32 _r796,_r795,_r794;popc.b32 _r1517,_r796;_L188: add.s32 _r1518,_r1517,_r1518;_L187:
-sub.s32 _r797,_r1518,_r116;add.s32 _r798,_r797,-64;setp.lt.s32 _p340,_r798,0;@_p340 bra _L189;cvt.u32.u64 _r110,_d500;and.b32 _r799,_r1518,_r117;setp.ne.b32 _p341,_r799,0;selp.b32 _r800,-1,0,_p341;
-xor.b32 _r801,_r110,_r800;and.b32 _r802,_r1518,31;shr.u32 _r803,_r801,_r802;not.b32 _r121,_r803;setp.eq.b32 _p342,_r121,0;mov.b32 _r1519,32;@_p342 bra _L190;add.s32 _r804,_r121,-1;not.b32 _r805,_r121;
-and.b32 _r806,_r805,_r804;popc.b32 _r1519,_r806;_L190: add.s32 _r1518,_r1519,_r1518;_L189: sub.s32 _r807,_r1518,_r116;add.s32 _r808,_r807,-96;setp.lt.s32 _p343,_r808,0;@_p343 bra _L191;
-cvt.u32.u64 _r111,_d502;and.b32 _r809,_r1518,_r117;setp.ne.b32 _p344,_r809,0;selp.b32 _r810,-1,0,_p344;xor.b32 _r811,_r111,_r810;and.b32 _r812,_r1518,31;shr.u32 _r813,_r811,_r812;not.b32 _r122,_r813;
-setp.eq.b32 _p345,_r122,0;mov.b32 _r1520,32;@_p345 bra _L192;add.s32 _r814,_r122,-1;not.b32 _r815,_r122;and.b32 _r816,_r815,_r814;popc.b32 _r1520,_r816;_L192: add.s32 _r1518,_r1520,_r1518;_L191:
-sub.s32 _r817,_r1518,_r116;add.s32 _r818,_r817,-128;setp.lt.s32 _p346,_r818,0;@_p346 bra _L193;cvt.u32.u64 _r112,_d504;and.b32 _r819,_r1518,_r117;setp.ne.b32 _p347,_r819,0;selp.b32 _r820,-1,0,_p347;
-xor.b32 _r821,_r112,_r820;and.b32 _r822,_r1518,31;shr.u32 _r823,_r821,_r822;not.b32 _r123,_r823;setp.eq.b32 _p348,_r123,0;mov.b32 _r1521,32;@_p348 bra _L194;add.s32 _r824,_r123,-1;not.b32 _r825,_r123;
-and.b32 _r826,_r825,_r824;popc.b32 _r1521,_r826;_L194: add.s32 _r1518,_r1521,_r1518;_L193: sub.s32 _r827,_r1518,_r116;add.s32 _r828,_r827,-160;setp.lt.s32 _p349,_r828,0;@_p349 bra _L195;
-cvt.u32.u64 _r113,_d506;and.b32 _r829,_r1518,_r117;setp.ne.b32 _p350,_r829,0;selp.b32 _r830,-1,0,_p350;xor.b32 _r831,_r113,_r830;and.b32 _r832,_r1518,31;shr.u32 _r833,_r831,_r832;not.b32 _r124,_r833;
-setp.eq.b32 _p351,_r124,0;mov.b32 _r1522,32;@_p351 bra _L196;add.s32 _r834,_r124,-1;not.b32 _r835,_r124;and.b32 _r836,_r835,_r834;popc.b32 _r1522,_r836;_L196: add.s32 _r1518,_r1522,_r1518;_L195:
-sub.s32 _r837,_r1518,_r116;add.s32 _r838,_r837,-192;setp.lt.s32 _p352,_r838,0;@_p352 bra _L197;cvt.u32.u64 _r114,_d508;and.b32 _r839,_r1518,_r117;setp.ne.b32 _p353,_r839,0;selp.b32 _r840,-1,0,_p353;
-xor.b32 _r841,_r114,_r840;and.b32 _r842,_r1518,31;shr.u32 _r843,_r841,_r842;not.b32 _r125,_r843;setp.eq.b32 _p354,_r125,0;mov.b32 _r1523,32;@_p354 bra _L198;add.s32 _r844,_r125,-1;not.b32 _r845,_r125;
-and.b32 _r846,_r845,_r844;popc.b32 _r1523,_r846;_L198: add.s32 _r1518,_r1523,_r1518;_L197: sub.s32 _r847,_r1518,_r116;add.s32 _r848,_r847,-224;setp.lt.s32 _p355,_r848,0;@_p355 bra _L199;
-cvt.u32.u64 _r115,_d510;and.b32 _r849,_r1518,_r117;setp.ne.b32 _p356,_r849,0;selp.b32 _r850,-1,0,_p356;xor.b32 _r851,_r115,_r850;and.b32 _r852,_r1518,31;shr.u32 _r853,_r851,_r852;not.b32 _r126,_r853;
-setp.eq.b32 _p357,_r126,0;mov.b32 _r1524,32;@_p357 bra _L200;add.s32 _r854,_r126,-1;not.b32 _r855,_r126;and.b32 _r856,_r855,_r854;popc.b32 _r1524,_r856;_L200: add.s32 _r1518,_r1524,_r1518;_L199:
-add.s32 _r857,_r116,256;setp.ne.b32 _p358,_r1518,_r857;sub.s32 _r1516,_r1518,_r106;setp.lt.s32 _p359,_r1516,0;and.pred _p360,_p358,_p359;@_p360 bra _L201;bra.uni _L185;_L201: and.b32 _r858,_r1518,31;
-or.b32 _r859,_r858,32;mov.b64 _d523,1;shl.b64 _d522,_d523,_r859;and.b32 _r860,_r1518,_r109;shr.u32 _r861,_r860,5;mul.wide.u32 _d524,_r861,8;add.s64 _d521,_d56,_d524;
-atom.relaxed.gpu.global.or.b64 _d520,[_d521],_d522;and.b32 _r862,_r1518,_r117;setp.ne.b32 _p361,_r862,0;cvt.u32.u64 _r863,_d520;selp.b32 _r864,-1,0,_p361;xor.b32 _r865,_r863,_r864;
-shr.u32 _r866,_r865,_r858;not.b32 _r119,_r866;setp.eq.b32 _p362,_r119,0;mov.b32 _r1515,32;@_p362 bra _L202;add.s32 _r867,_r119,-1;not.b32 _r868,_r119;and.b32 _r869,_r868,_r867;popc.b32 _r1515,_r869;
-_L202: setp.eq.b32 _p363,_r1515,0;@_p363 bra _L179;add.s32 _r1518,_r1515,_r1518;sub.s32 _r1516,_r1518,_r106;bra.uni _L185;_L178: mov.b32 _r1513,0;bra.uni _L203;_L204:
-ld.relaxed.gpu.global.u64 _d487,[_d963];and.b64 _d488,_d487,1;setp.ne.b64 _p325,_d488,0;not.pred _p326,_p325;@_p326 bra _L177;_L203: .pragma "nounroll";mov.u64 _d59,%%globaltimer;
-sub.s64 _d60,_d59,_d972;ld.b64 _d482,[_d963+192];ld.b64 _d483,[_d482];shr.u64 _d484,_d483,3;setp.le.u64 _p322,_d60,_d484;@_p322 bra _L205;add.s32 _r1513,_r1513,1;setp.eq.b32 _p323,_r1513,8;
-mov.b64 _d972,_d59;@_p323 bra _L206;_L205: setp.gt.u64 _p324,_d60,32000;@_p324 bra _L207;bra.uni _L204;_L207: shr.u64 _d485,_d60,7;min.u64 _d486,_d485,4000;cvt.u32.u64 _r750,_d486;nanosleep.u32 _r750;
-bra.uni _L204;_L183: fence.acq_rel.sys;_L184: and.b32 _r871,_r1518,65535;prmt.b32 _r870,_r871,0,0x123U;st.relaxed.sys.global.u32 [_d57],_r870;setp.eq.b64 _p367,_d58,0;@_p367 bra _L181;
-@_p366 bra _L208;bra.uni _L209;_L208: fence.acq_rel.gpu;bra.uni _L210;_L209: fence.acq_rel.sys;_L210: shr.u32 _r872,_r870,8;prmt.b32 _r873,_r104,0,0x123U;shr.u32 _r874,_r873,8;cvt.u64.u32 _d526,_r874;
-shl.b64 _d527,_d526,32;cvt.u64.u32 _d528,_r872;or.b64 _d525,_d527,_d528;st.mmio.relaxed.sys.global.u64 [_d58],_d525;_L181: sub.s32 _r876,_r1518,_r107;mul.wide.u32 _d531,_r876,8;not.b64 _d532,_d531;
-mov.u32 _r875,%%lanemask_lt; shr.u32 _r875,_r875,31;cvt.u64.u32 _d533,_r875;or.b64 _d530,_d533,_d532;atom.release.gpu.global.add.u64 _d529,[_d963],_d530;bra.uni _L176;_L206:
-ld.relaxed.gpu.global.u64 _d973,[_d958];_L211: .pragma "nounroll";shr.u64 _d61,_d973,32;setp.ne.b64 _p327,_d61,0;@_p327 bra _L212;or.b64 _d489,_d973,25769803776;
-atom.release.gpu.global.cas.b64 _d62,[_d958],_d973,_d489;setp.eq.b64 _p331,_d62,_d973;mov.b32 _r1525,6;mov.b64 _d973,_d62;@_p331 bra _L213;bra.uni _L211;_L169: fence.acq_rel.sys;_L170:
-shr.u32 _r890,_r887,8;prmt.b32 _r891,_r100,0,0x123U;shr.u32 _r892,_r891,8;cvt.u64.u32 _d545,_r892;shl.b64 _d546,_d545,32;cvt.u64.u32 _d547,_r890;or.b64 _d544,_d546,_d547;
-st.mmio.relaxed.sys.global.u64 [_d51],_d544;_L167: shl.b64 _d550,_d41,3;not.b64 _d551,_d550;mov.u32 _r893,%%lanemask_lt; shr.u32 _r893,_r893,31;cvt.u64.u32 _d552,_r893;or.b64 _d549,_d552,_d551;
-atom.release.gpu.global.add.u64 _d548,[_d963],_d549;mov.b32 _r1525,26;bra.uni _L176;_L212: cvt.u32.u64 _r751,_d61;setp.gt.u64 _p328,_d973,111669149695;selp.b32 _r108,24,_r751,_p328;mov.b32 _r1525,7;
-setp.eq.b32 _p329,_r108,6;@_p329 bra _L213;setp.eq.b32 _p330,_r108,10;@_p330 bra _L213;mov.b32 _r1525,_r108;_L213: mov.b64 _d491,4;atom.relaxed.gpu.global.or.b64 _d490,[_d963],_d491;_L176:
-selp.b32 _r894,0,26,_p286;setp.eq.b32 _p372,_r1525,26;selp.b32 _r1527,_r894,_r1525,_p372;bra.uni _L135;_L214: setp.lt.s32 _p233,_r1492,0;@_p233 bra _L125;bra.uni _L124;_L125: .pragma "nounroll";
-add.s32 _r69,_r63,-1;and.b32 _r522,_r1494,_r69;shr.u32 _r523,_r522,5;mul.wide.u32 _d383,_r523,8;add.s64 _d368,_d24,_d383;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r524,_r1494,32;
-and.b32 _r525,_r524,_r69;shr.u32 _r526,_r525,5;mul.wide.u32 _d384,_r526,8;add.s64 _d370,_d24,_d384;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r527,_r1494,64;and.b32 _r528,_r527,_r69;
-shr.u32 _r529,_r528,5;mul.wide.u32 _d385,_r529,8;add.s64 _d372,_d24,_d385;ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r530,_r1494,96;and.b32 _r531,_r530,_r69;shr.u32 _r532,_r531,5;
-mul.wide.u32 _d386,_r532,8;add.s64 _d374,_d24,_d386;ld.relaxed.gpu.global.u64 _d373,[_d374];add.s32 _r533,_r1494,128;and.b32 _r534,_r533,_r69;shr.u32 _r535,_r534,5;mul.wide.u32 _d387,_r535,8;
-add.s64 _d376,_d24,_d387;ld.relaxed.gpu.global.u64 _d375,[_d376];add.s32 _r536,_r1494,160;and.b32 _r537,_r536,_r69;shr.u32 _r538,_r537,5;mul.wide.u32 _d388,_r538,8;add.s64 _d378,_d24,_d388;
-ld.relaxed.gpu.global.u64 _d377,[_d378];add.s32 _r539,_r1494,192;and.b32 _r540,_r539,_r69;shr.u32 _r541,_r540,5;mul.wide.u32 _d389,_r541,8;add.s64 _d380,_d24,_d389;
-ld.relaxed.gpu.global.u64 _d379,[_d380];add.s32 _r542,_r1494,224;and.b32 _r543,_r542,_r69;shr.u32 _r544,_r543,5;mul.wide.u32 _d390,_r544,8;add.s64 _d382,_d24,_d390;
-ld.relaxed.gpu.global.u64 _d381,[_d382];cvt.u32.u64 _r545,_d367;max.u32 _r77,_r63,32;and.b32 _r546,_r1494,_r77;setp.ne.b32 _p204,_r546,0;selp.b32 _r547,-1,0,_p204;xor.b32 _r548,_r545,_r547;
-and.b32 _r549,_r1494,31;shr.u32 _r550,_r548,_r549;not.b32 _r78,_r550;setp.eq.b32 _p205,_r78,0;mov.b32 _r1490,32;@_p205 bra _L215;add.s32 _r551,_r78,-1;not.b32 _r552,_r78;and.b32 _r553,_r552,_r551;
-popc.b32 _r1490,_r553;_L215: and.b32 _r76,_r1494,-32;add.s32 _r1494,_r1490,_r1494;sub.s32 _r554,_r1494,_r76;add.s32 _r555,_r554,-32;setp.lt.s32 _p206,_r555,0;@_p206 bra _L216;cvt.u32.u64 _r556,_d369;
-and.b32 _r557,_r1494,_r77;setp.ne.b32 _p207,_r557,0;selp.b32 _r558,-1,0,_p207;xor.b32 _r559,_r556,_r558;and.b32 _r560,_r1494,31;shr.u32 _r561,_r559,_r560;not.b32 _r80,_r561;setp.eq.b32 _p208,_r80,0;
-mov.b32 _r1493,32;@_p208 bra _L217;add.s32 _r562,_r80,-1;not.b32 _r563,_r80;and.b32 _r564,_r563,_r562;popc.b32 _r1493,_r564;_L217: add.s32 _r1494,_r1493,_r1494;_L216: sub.s32 _r565,_r1494,_r76;
-add.s32 _r566,_r565,-64;setp.lt.s32 _p209,_r566,0;@_p209 bra _L218;cvt.u32.u64 _r70,_d371;and.b32 _r567,_r1494,_r77;setp.ne.b32 _p210,_r567,0;selp.b32 _r568,-1,0,_p210;xor.b32 _r569,_r70,_r568;
-and.b32 _r570,_r1494,31;shr.u32 _r571,_r569,_r570;not.b32 _r81,_r571;setp.eq.b32 _p211,_r81,0;mov.b32 _r1495,32;@_p211 bra _L219;add.s32 _r572,_r81,-1;not.b32 _r573,_r81;and.b32 _r574,_r573,_r572;
-popc.b32 _r1495,_r574;_L219: add.s32 _r1494,_r1495,_r1494;_L218: sub.s32 _r575,_r1494,_r76;add.s32 _r576,_r575,-96;setp.lt.s32 _p212,_r576,0;@_p212 bra _L220;cvt.u32.u64 _r71,_d373;
-and.b32 _r577,_r1494,_r77;setp.ne.b32 _p213,_r577,0;selp.b32 _r578,-1,0,_p213;xor.b32 _r579,_r71,_r578;and.b32 _r580,_r1494,31;shr.u32 _r581,_r579,_r580;not.b32 _r82,_r581;setp.eq.b32 _p214,_r82,0;
-mov.b32 _r1496,32;@_p214 bra _L221;add.s32 _r582,_r82,-1;not.b32 _r583,_r82;and.b32 _r584,_r583,_r582;popc.b32 _r1496,_r584;_L221: add.s32 _r1494,_r1496,_r1494;_L220: sub.s32 _r585,_r1494,_r76;
-add.s32 _r586,_r585,-128;setp.lt.s32 _p215,_r586,0;@_p215 bra _L222;cvt.u32.u64 _r72,_d375;and.b32 _r587,_r1494,_r77;setp.ne.b32 _p216,_r587,0;selp.b32 _r588,-1,0,_p216;xor.b32 _r589,_r72,_r588;
-and.b32 _r590,_r1494,31;shr.u32 _r591,_r589,_r590;not.b32 _r83,_r591;setp.eq.b32 _p217,_r83,0;mov.b32 _r1497,32;@_p217 bra _L223;add.s32 _r592,_r83,-1;not.b32 _r593,_r83;and.b32 _r594,_r593,_r592;
-popc.b32 _r1497,_r594;_L223: add.s32 _r1494,_r1497,_r1494;_L222: sub.s32 _r595,_r1494,_r76;add.s32 _r596,_r595,-160;setp.lt.s32 _p218,_r596,0;@_p218 bra _L224;cvt.u32.u64 _r73,_d377;
-and.b32 _r597,_r1494,_r77;setp.ne.b32 _p219,_r597,0;selp.b32 _r598,-1,0,_p219;xor.b32 _r599,_r73,_r598;and.b32 _r600,_r1494,31;shr.u32 _r601,_r599,_r600;not.b32 _r84,_r601;setp.eq.b32 _p220,_r84,0;
-mov.b32 _r1498,32;@_p220 bra _L225;add.s32 _r602,_r84,-1;not.b32 _r603,_r84;and.b32 _r604,_r603,_r602;popc.b32 _r1498,_r604;_L225: add.s32 _r1494,_r1498,_r1494;_L224: sub.s32 _r605,_r1494,_r76;
-add.s32 _r606,_r605,-192;setp.lt.s32 _p221,_r606,0;@_p221 bra _L226;cvt.u32.u64 _r74,_d379;and.b32 _r607,_r1494,_r77;setp.ne.b32 _p222,_r607,0;selp.b32 _r608,-1,0,_p222;xor.b32 _r609,_r74,_r608;
-and.b32 _r610,_r1494,31;shr.u32 _r611,_r609,_r610;not.b32 _r85,_r611;setp.eq.b32 _p223,_r85,0;mov.b32 _r1499,32;@_p223 bra _L227;add.s32 _r612,_r85,-1;not.b32 _r613,_r85;and.b32 _r614,_r613,_r612;
-popc.b32 _r1499,_r614;_L227: add.s32 _r1494,_r1499,_r1494;_L226: sub.s32 _r615,_r1494,_r76;add.s32 _r616,_r615,-224;setp.lt.s32 _p224,_r616,0;@_p224 bra _L228;cvt.u32.u64 _r75,_d381;
-and.b32 _r617,_r1494,_r77;setp.ne.b32 _p225,_r617,0;selp.b32 _r618,-1,0,_p225;xor.b32 _r619,_r75,_r618;and.b32 _r620,_r1494,31;shr.u32 _r621,_r619,_r620;not.b32 _r86,_r621;setp.eq.b32 _p226,_r86,0;
-mov.b32 _r1500,32;@_p226 bra _L229;add.s32 _r622,_r86,-1;not.b32 _r623,_r86;and.b32 _r624,_r623,_r622;popc.b32 _r1500,_r624;_L229: add.s32 _r1494,_r1500,_r1494;_L228: add.s32 _r625,_r76,256;
-setp.ne.b32 _p227,_r1494,_r625;sub.s32 _r1492,_r1494,_r66;setp.lt.s32 _p228,_r1492,0;and.pred _p229,_p227,_p228;@_p229 bra _L230;bra.uni _L214;_L230: and.b32 _r626,_r1494,31;or.b32 _r627,_r626,32;
-mov.b64 _d394,1;shl.b64 _d393,_d394,_r627;and.b32 _r628,_r1494,_r69;shr.u32 _r629,_r628,5;mul.wide.u32 _d395,_r629,8;add.s64 _d392,_d24,_d395;atom.relaxed.gpu.global.or.b64 _d391,[_d392],_d393;
-and.b32 _r630,_r1494,_r77;setp.ne.b32 _p230,_r630,0;cvt.u32.u64 _r631,_d391;selp.b32 _r632,-1,0,_p230;xor.b32 _r633,_r631,_r632;shr.u32 _r634,_r633,_r626;not.b32 _r79,_r634;setp.eq.b32 _p231,_r79,0;
-mov.b32 _r1491,32;@_p231 bra _L231;add.s32 _r635,_r79,-1;not.b32 _r636,_r79;and.b32 _r637,_r636,_r635;popc.b32 _r1491,_r637;_L231: setp.eq.b32 _p232,_r1491,0;@_p232 bra _L124;
-add.s32 _r1494,_r1491,_r1494;sub.s32 _r1492,_r1494,_r66;bra.uni _L214;_L123: mov.b32 _r1489,0;bra.uni _L232;_L233: ld.relaxed.gpu.global.u64 _d358,[_d963];and.b64 _d359,_d358,1;
-setp.ne.b64 _p194,_d359,0;not.pred _p195,_p194;@_p195 bra _L122;_L232: .pragma "nounroll";mov.u64 _d27,%%globaltimer;sub.s64 _d28,_d27,_d964;ld.b64 _d353,[_d963+192];ld.b64 _d354,[_d353];
-shr.u64 _d355,_d354,3;setp.le.u64 _p191,_d28,_d355;@_p191 bra _L234;add.s32 _r1489,_r1489,1;setp.eq.b32 _p192,_r1489,8;mov.b64 _d964,_d27;@_p192 bra _L235;_L234: setp.gt.u64 _p193,_d28,32000;
-@_p193 bra _L236;bra.uni _L233;_L236: shr.u64 _d356,_d28,7;min.u64 _d357,_d356,4000;cvt.u32.u64 _r518,_d357;nanosleep.u32 _r518;bra.uni _L233;_L128: fence.acq_rel.sys;_L129: and.b32 _r639,_r1494,65535;
-prmt.b32 _r638,_r639,0,0x123U;st.relaxed.sys.global.u32 [_d25],_r638;setp.eq.b64 _p236,_d26,0;@_p236 bra _L126;@_p235 bra _L237;bra.uni _L238;_L237: fence.acq_rel.gpu;bra.uni _L239;_L238:
-fence.acq_rel.sys;_L239: shr.u32 _r640,_r638,8;prmt.b32 _r641,_r64,0,0x123U;shr.u32 _r642,_r641,8;cvt.u64.u32 _d397,_r642;shl.b64 _d398,_d397,32;cvt.u64.u32 _d399,_r640;or.b64 _d396,_d398,_d399;
-st.mmio.relaxed.sys.global.u64 [_d26],_d396;_L126: sub.s32 _r644,_r1494,_r67;mul.wide.u32 _d402,_r644,8;not.b64 _d403,_d402;mov.u32 _r643,%%lanemask_lt; shr.u32 _r643,_r643,31;cvt.u64.u32 _d404,_r643;
-or.b64 _d401,_d404,_d403;atom.release.gpu.global.add.u64 _d400,[_d963],_d401;_L121: mov.u64 _d405,%%globaltimer;mov.b32 _r1502,0;@_p21 bra _L240;bra.uni _L241;_L240: bar.warp.sync _r215;
-shfl.sync.idx.b32 _r667,_r1502,_r1467,31,_r215;setp.gt.u32 _p272,_r667,25;selp.b32 _r1530,24,_r667,_p272;mov.u64 _d419,%%globaltimer;sub.s64 _d32,_d419,_d405;setp.gt.u64 _p273,_d32,49999;
-and.pred _p274,_p697,_p273;@_p274 bra _L242;bra.uni _L112;_L242: atom.relaxed.gpu.global.add.u64 _d420,[_d957],_d32;bra.uni _L112;_L241: max.u64 _d345,_d10,_d344;sub.s64 _d23,_d345,_d344;
-ld.b64 _d31,[_d963+192];mov.pred _p722,0;_L243: .pragma "nounroll";setp.ne.b32 _p237,_r1501,26;mov.b32 _r1505,_r1501;@_p237 bra _L244;ld.acquire.gpu.global.u64 _d968,[_d958];
-setp.gt.u64 _p238,_d968,4294967295;cvt.u32.u64 _r645,_d968;sub.s32 _r1503,_r645,_r62;setp.gt.s32 _p239,_r1503,-1;or.pred _p240,_p238,_p239;@_p240 bra _L245;ld.b32 _r646,[_d963+168];
-and.b32 _r88,_r646,1;setp.eq.b32 _p241,_r88,0;@_p241 bra _L246;bra.uni _L247;_L246: ld.b64 _d33,[_d963+176];add.s64 _d406,_d33,60;ld.acquire.sys.global.u32 _r650,[_d406];prmt.b32 _r89,_r650,0,0x123U;
-and.b32 _r651,_r89,240;setp.ne.b32 _p244,_r651,208;@_p244 bra _L248;add.s64 _d411,_d33,52;ld.relaxed.sys.global.u32 _r653,[_d411];ld.b64 _d34,[_d963+248];setp.eq.b64 _p246,_d34,0;@_p246 bra _L249;
-ld.acquire.sys.global.u32 _r655,[_d34];setp.ne.b32 _p247,_r655,0;mov.b64 _d966,34359738368;@_p247 bra _L250;_L249: shr.u32 _r654,_r653,24;cvt.u16.u32 _s1,_r654;add.s16 _s8,_s1,-18;
-setp.lt.u16 _p248,_s8,2;@_p248 bra _L251;mov.b64 _d966,34359738368;setp.eq.b16 _p249,_s1,240;@_p249 bra _L250;setp.ne.b16 _p250,_s1,21;@_p250 bra _L252;bra.uni _L250;_L252: mov.b64 _d966,30064771072;
-bra.uni _L250;_L247: ld.relaxed.gpu.global.u32 _r647,[_d959];setp.eq.b32 _p242,_r647,0;@_p242 bra _L253;bra.uni _L254;_L253: mov.b32 _r649,1;atom.relaxed.gpu.global.or.b32 _r648,[_d959],_r649;
-setp.eq.b32 _p243,_r648,0;@_p243 bra _L246;bra.uni _L254;_L248: add.s32 _r652,_r89,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r652; }cvt.u16.u64 _s6,_d968;setp.eq.b16 _p245,_s5,_s6;@_p245 bra _L255;
-sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d407,_s7;add.s64 _d408,_d968,_d407;and.b64 _d410,_d408,4294967295;atom.release.gpu.global.cas.b64 _d409,[_d958],_d968,_d410;bra.uni _L255;_L251:
-mov.b64 _d966,38654705664;_L250: ld.relaxed.gpu.global.u64 _d967,[_d958];_L256: .pragma "nounroll";setp.gt.u64 _p251,_d967,4294967295;@_p251 bra _L255;or.b64 _d412,_d967,_d966;
-atom.release.gpu.global.cas.b64 _d35,[_d958],_d967,_d412;setp.eq.b64 _p252,_d35,_d967;mov.b64 _d967,_d35;@_p252 bra _L255;bra.uni _L256;_L255: @_p241 bra _L254;mov.b32 _r656,0;
-st.relaxed.gpu.global.u32 [_d959],_r656;_L254: ld.acquire.gpu.global.u64 _d968,[_d958];cvt.u32.u64 _r657,_d968;sub.s32 _r1503,_r657,_r62;_L245: setp.lt.u64 _p253,_d968,4294967296;
-setp.lt.s32 _p254,_r1503,0;mov.b32 _r1505,26;and.pred _p255,_p253,_p254;@_p255 bra _L244;{ .reg .b32 tmp; mov.b64 {tmp,_r658},_d968; }setp.gt.u64 _p256,_d968,111669149695;selp.b32 _r90,24,_r658,_p256;
-mov.b32 _r1504,7;setp.eq.b32 _p257,_r90,10;@_p257 bra _L257;setp.eq.b32 _p258,_r90,6;@_p258 bra _L257;setp.ne.b32 _p259,_r90,0;@_p259 bra _L258;mov.b32 _r1504,26;bra.uni _L257;_L258:
-mov.b32 _r1504,_r90;_L257: setp.eq.b32 _p260,_r1504,26;selp.b32 _r1505,0,_r1504,_p260;_L244: setp.ne.b32 _p261,_r1505,26;or.pred _p262,_p722,_p261;selp.b32 _r1502,_r1505,6,_p261;@_p262 bra _L240;
-mov.u64 _d413,%%globaltimer;sub.s64 _d36,_d413,_d405;min.u64 _d414,_d23,3000;setp.gt.u64 _p263,_d414,_d36;@_p263 bra _L259;shr.u64 _d415,_d413,17;cvt.u32.u64 _r659,_d415;or.b32 _r663,_r659,1;
-add.s64 _d416,_d31,32;ld.relaxed.gpu.global.u32 _r662,[_d416];sub.s32 _r660,_r662,_r663;setp.lt.u32 _p264,_r660,3;@_p264 bra _L259;setp.ne.b32 _p265,_r662,0;@_p265 bra _L260;bra.uni _L261;_L260:
-atom.relaxed.gpu.global.cas.b32 _r661,[_d416],_r662,_r663;setp.eq.b32 _p266,_r661,_r662;@_p266 bra _L261;bra.uni _L259;_L261: ld.b64 _d37,[_d31+24];setp.eq.b64 _p267,_d37,0;mov.pred _p723,0;
-@_p267 bra _L262;ld.relaxed.sys.global.u32 _r664,[_d37];setp.ne.b32 _p723,_r664,0;_L262: setp.eq.b32 _p268,_r662,0;xor.pred _p269,_p268,_p723;not.pred _p270,_p269;@_p270 bra _L263;
-selp.b32 _r665,0,_r663,_p723;st.relaxed.gpu.global.u32 [_d416],_r665;_L263: mov.b32 _r1502,10;@_p723 bra _L240;_L259: setp.ge.u64 _p722,_d36,_d23;setp.lt.u64 _p271,_d36,32001;@_p271 bra _L243;
-shr.u64 _d417,_d36,7;min.u64 _d418,_d417,4000;cvt.u32.u64 _r666,_d418;nanosleep.u32 _r666;bra.uni _L243;_L235: ld.relaxed.gpu.global.u64 _d965,[_d958];_L264: .pragma "nounroll";shr.u64 _d29,_d965,32;
-setp.ne.b64 _p196,_d29,0;@_p196 bra _L265;or.b64 _d360,_d965,25769803776;atom.release.gpu.global.cas.b64 _d30,[_d958],_d965,_d360;setp.eq.b64 _p200,_d30,_d965;mov.b32 _r1501,6;mov.b64 _d965,_d30;
-@_p200 bra _L266;bra.uni _L264;_L265: cvt.u32.u64 _r519,_d29;setp.gt.u64 _p197,_d965,111669149695;selp.b32 _r68,24,_r519,_p197;mov.b32 _r1501,7;setp.eq.b32 _p198,_r68,6;@_p198 bra _L266;
-setp.eq.b32 _p199,_r68,10;@_p199 bra _L266;mov.b32 _r1501,_r68;_L266: mov.b64 _d362,4;atom.relaxed.gpu.global.or.b64 _d361,[_d963],_d362;bra.uni _L121;_L115: mov.b32 _r1529,0;
-setp.ne.b32 _p698,_r1530,0;@_p697 bra _L267;_L268: @_p698 bra _L269;bra.uni _L105;_L269: setp.eq.b32 _p397,_r1529,3;selp.b32 _r924,1,0,_p397;
-{ .reg .pred vote; setp.ne.u32 vote,_r924,0; vote.sync.ballot.b32 _r923,vote,_r215; }setp.eq.b32 _p398,_r923,0;@_p398 bra _L105;bra.uni _L270;_L267: mov.b32 _r1528,3;setp.eq.b32 _p390,_r1530,8;
-@_p390 bra _L271;@_p698 bra _L272;cvt.u64.u32 _d574,_r62;or.b64 _d573,_d574,4294967296;add.s64 _d572,_d963,512;st.relaxed.gpu.global.u64 [_d572],_d573;bra.uni _L268;_L271:
-ld.relaxed.gpu.global.u64 _d562,[_d963];and.b64 _d563,_d562,4;setp.eq.b64 _p391,_d563,0;@_p391 bra _L273;bra.uni _L272;_L273: @_p721 bra _L274;ld.acquire.gpu.global.u64 _d564,[_d958];
-ld.b64 _d566,[_d963+176];add.s64 _d565,_d566,60;ld.acquire.sys.global.u32 _r908,[_d565];prmt.b32 _r128,_r908,0,0x123U;and.b32 _r909,_r128,240;setp.ne.b32 _p392,_r909,208;mov.pred _p727,-1;
-@_p392 bra _L275;add.s64 _d567,_d566,52;ld.relaxed.sys.global.u32 _r910,[_d567];and.b32 _r911,_r910,-16777216;setp.eq.b32 _p727,_r911,-268435456;_L275: add.s32 _r912,_r128,65536;
-shr.u32 _r913,_r912,16;cvt.u32.u64 _r914,_d564;sub.s32 _r915,_r913,_r914;and.b32 _r916,_r915,65535;selp.b32 _r917,_r916,0,_p727;sub.s32 _r918,_r914,_r62;add.s32 _r919,_r918,_r917;
-setp.lt.s32 _p393,_r919,0;@_p393 bra _L272;_L274: add.s64 _d569,_d963,512;ld.relaxed.gpu.global.u64 _d568,[_d569];cvt.u64.u32 _d571,_r62;or.b64 _d570,_d571,4294967296;setp.eq.b64 _p394,_d568,_d570;
-selp.b32 _r1528,1,2,_p394;st.relaxed.gpu.global.u64 [_d569],_d570;_L272: setp.eq.b32 _p395,_r1528,2;mov.b32 _r1529,2;@_p395 bra _L268;add.s32 _r920,_r1530,-6;and.b32 _r921,_r920,-5;
-setp.eq.b32 _p396,_r921,0;mov.b32 _r1529,_r1528;@_p396 bra _L268;add.s64 _d575,_d963,548;mov.b32 _r922,1;st.relaxed.gpu.global.u32 [_d575],_r922;mov.b32 _r1529,_r1528;bra.uni _L268;_L107:
-setp.eq.b32 _p405,_r1487,_r52;@_p405 bra _L85;add.s32 _r1487,_r1487,1;bra.uni _L103;_L270: setp.ne.b64 _p399,_d119,0;and.pred _p400,_p399,_p697;@_p400 bra _L276;bra.uni _L86;_L276:
-ld.b64 _d65,[_d963+192];ld.b64 _d576,[_d65+96];setp.eq.b64 _p401,_d576,0;@_p401 bra _L86;add.s64 _d577,_d65,104;mov.b32 _r926,1;atom.relaxed.gpu.global.add.u32 _r925,[_d577],_r926;
-add.s32 _r129,_r925,1;and.b32 _r130,_r129,15;shl.b32 _r928,_r926,_r130;add.s64 _d591,_d65,108;atom.acquire.gpu.global.or.b32 _r927,[_d591],_r928;and.b32 _r929,_r928,_r927;setp.ne.b32 _p402,_r929,0;
-@_p402 bra _L86;ld.b64 _d592,[_d65+96];mul.wide.u32 _d593,_r130,64;add.s64 _d578,_d592,_d593;mov.b64 _d579,0;st.relaxed.sys.global.u64 [_d578],_d579;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d580,[_d963];shr.u64 _d585,_d580,32;ld.acquire.gpu.global.u64 _d581,[_d958];and.b64 _d583,_d581,4294967295;add.s64 _d582,_d578,40;st.relaxed.sys.global.u64 [_d582],_d583;
-add.s64 _d584,_d578,32;st.relaxed.sys.global.u64 [_d584],_d585;add.s64 _d586,_d578,24;st.relaxed.sys.global.u64 [_d586],_d579;add.s64 _d587,_d578,16;st.relaxed.sys.global.u64 [_d587],_d963;
-shl.b32 _r937,_r1530,16;or.b32 _r938,_r937,773;mov.u32 _r930,%%ctaid.x;mov.u32 _r931,%%ctaid.y;mov.u32 _r932,%%ctaid.z;mov.u32 _r933,%%nctaid.y;mad.lo.s32 _r939,_r933,_r932,_r931;
-mov.u32 _r934,%%nctaid.x;mad.lo.s32 _r940,_r939,_r934,_r930;cvt.u64.u32 _d594,_r940;shl.b64 _d595,_d594,32;cvt.u64.u32 _d596,_r938;or.b64 _d589,_d595,_d596;add.s64 _d588,_d578,8;
-st.relaxed.sys.global.u64 [_d588],_d589;cvt.u64.u32 _d590,_r129;st.release.sys.global.u64 [_d578],_d590;not.b32 _r936,_r928;atom.release.gpu.global.and.b32 _r935,[_d591],_r936;bra.uni _L86;_L30:
-setp.ne.b32 _p416,_r1530,26;@_p416 bra _L27;bar.warp.sync _r215;_L29: cvt.u64.u32 _d6,_r214;shr.u64 _d11,_d994,2;add.s64 _d12,_d11,1;mov.b32 _r945,26;and.b64 _d956,_d5,4294967295;mov.b32 _r1530,_r945;
-@_p699 bra _L277;mov.b32 _r1530,_r945;@_p22 bra _L277;ld.b32 _d597,[_d3+8200];mad.lo.s64 _d598,_d956,_d6,_d597;shl.b64 _d66,_d598,3;mov.b32 _r1531,_r1576;bra.uni _L278;_L279: setp.eq.b64 _p426,_d605,0;
-add.s64 _d612,_d605,_d66;selp.b64 _d616,0,_d612,_p426;atom.relaxed.sys.global.max.u64 _d615,[_d616],_d12;add.s64 _d617,_d602,512;mov.b64 _d618,0;st.relaxed.gpu.global.u64 [_d617],_d618;_L280:
-add.s32 _r1531,_r1531,_r1459;setp.lt.u32 _p624,_r1531,_r1;mov.b32 _r1530,_r945;@_p624 bra _L278;bra.uni _L277;_L278: .pragma "nounroll";mul.wide.u32 _d608,_r1531,32;add.s64 _d609,_d4,_d608;
-ld.v2.b64 {_d601,_d67},[_d609+16];ld.relaxed.gpu.global.v2.u64 {_d599,_d600},[_d601];add.s64 _d604,_d601,16;ld.relaxed.gpu.global.v2.u64 {_d602,_d603},[_d604];add.s64 _d607,_d601,32;
-ld.relaxed.gpu.global.v2.u64 {_d605,_d606},[_d607];{ .reg .b32 tmp; mov.b64 {tmp,_r132},_d603; }setp.ne.b32 _p417,_r1531,_r1576;@_p417 bra _L281;setp.eq.b32 _p418,_r273,0;@_p418 bra _L282;
-fence.acq_rel.sys;bra.uni _L281;_L282: fence.acq_rel.gpu;_L281: and.b64 _d610,_d599,7;setp.eq.b64 _p419,_d610,0;cvt.u32.u64 _r946,_d67;shr.u32 _r947,_r132,7;shl.b32 _r948,_r946,1;
-setp.eq.b32 _p420,_r947,_r948;setp.ge.u64 _p421,_d600,_d66;sub.s64 _d611,_d600,_d66;setp.gt.u64 _p422,_d611,7;and.pred _p423,_p421,_p422;and.pred _p424,_p423,_p420;and.pred _p425,_p424,_p419;
-mov.b32 _r1530,8;@_p425 bra _L283;bra.uni _L277;_L283: @_p1 bra _L284;bra.uni _L285;_L284: add.s64 _d614,_d602,384;ld.relaxed.gpu.global.u64 _d613,[_d614];{ .reg .b32 tmp; mov.b64 {tmp,_r949},_d613; }
-setp.gt.u64 _p427,_d613,111669149695;selp.b32 _r133,24,_r949,_p427;setp.eq.b32 _p428,_r133,0;@_p428 bra _L286;mov.b32 _r1530,7;setp.eq.b32 _p429,_r133,10;@_p429 bra _L287;setp.ne.b32 _p430,_r133,6;
-@_p430 bra _L288;bra.uni _L287;_L288: mov.b32 _r1530,_r133;bra.uni _L287;_L286: mov.b32 _r1530,26;_L287: setp.eq.b32 _p431,_r1530,26;@_p431 bra _L285;bra.uni _L277;_L285: and.b32 _r950,_r132,2;
-setp.eq.b32 _p432,_r950,0;@_p432 bra _L289;bra.uni _L279;_L289: add.s64 _d619,_d602,256;ld.relaxed.gpu.global.u32 _r951,[_d619];add.s32 _r134,_r951,1;setp.lt.u32 _p433,_r134,2;
-ld.b32 _r952,[_d602+168];and.b32 _r953,_r952,1;setp.ne.b32 _p434,_r953,0;@_p434 bra _L290;fence.acq_rel.sys;_L290: selp.b32 _r135,1,3,_p433;add.s64 _d620,_d602,128;
-ld.global.v4.u32 {_r954,_r955,_r956,_r957},[_d620];add.s64 _d621,_d602,144;ld.global.v4.u32 {_r958,_r959,_r960,_r961},[_d621];add.s64 _d622,_d602,160;
-ld.global.v4.u32 {_r139,_r140,_r141,_r962},[_d622];cvt.u64.u32 _d627,_r954;cvt.u64.u32 _d628,_r955;shl.b64 _d629,_d628,32;or.b64 _d974,_d629,_d627;cvt.u64.u32 _d630,_r956;cvt.u64.u32 _d631,_r957;
-shl.b64 _d632,_d631,32;or.b64 _d74,_d632,_d630;cvt.u64.u32 _d633,_r958;cvt.u64.u32 _d634,_r959;shl.b64 _d635,_d634,32;or.b64 _d75,_d635,_d633;cvt.u64.u32 _d636,_r960;cvt.u64.u32 _d637,_r961;
-shl.b64 _d638,_d637,32;or.b64 _d76,_d638,_d636;cvt.u64.u32 _d69,_r135;mul.lo.s64 _d70,_d69,4294967304;mov.u32 _r963,%%lanemask_lt; shr.u32 _r963,_r963,31;cvt.u64.u32 _d71,_r963;or.b64 _d624,_d70,_d71;
-atom.relaxed.gpu.global.add.u64 _d623,[_d602],_d624;add.s64 _d626,_d602,384;ld.acquire.gpu.global.u64 _d625,[_d626];{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d623; }setp.gt.u64 _p435,_d625,4294967295;
-cvt.u32.u64 _r964,_d625;sub.s32 _r965,_r136,_r139;add.s32 _r138,_r965,_r135;sub.s32 _r966,_r964,_r138;setp.lt.s32 _p436,_r966,0;or.pred _p4,_p435,_p436;mov.b32 _r1532,0;not.pred _p437,_p4;
-@_p437 bra _L291;mov.b32 _r1533,0;mov.b64 _d975,100000;_L292: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d639,[_d602];cvt.u32.u64 _r967,_d639;shr.u32 _r968,_r967,3;setp.ne.b32 _p438,_r968,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r969},_d639; }sub.s32 _r970,_r969,_r968;and.b32 _r971,_r970,31;setp.eq.b32 _p439,_r971,0;selp.b32 _r972,-31,0,_p439;selp.b32 _r973,_r972,0,_p438;
-add.s32 _r974,_r138,_r968;sub.s32 _r975,_r969,_r974;add.s32 _r976,_r975,_r973;setp.gt.s32 _p440,_r976,-1;mov.b32 _r1546,26;@_p440 bra _L293;ld.b64 _d77,[_d602+136];ld.v2.b64 {_d78,_d79},[_d602+144];
-ld.v4.b32 {_r142,_r143,_r144,_r977},[_d602+160];mov.b64 _d641,2;atom.release.gpu.global.or.b64 _d640,[_d602],_d641;and.b64 _d642,_d640,2;setp.ne.b64 _p441,_d642,0;@_p441 bra _L293;
-and.b64 _d643,_d640,1;setp.ne.b64 _p442,_d643,0;not.pred _p443,_p442;@_p443 bra _L294;mov.u64 _d976,%%globaltimer;ld.relaxed.gpu.global.u64 _d644,[_d602];and.b64 _d645,_d644,1;
-setp.ne.b64 _p444,_d645,0;not.pred _p445,_p444;@_p445 bra _L294;bra.uni _L295;_L294: mov.b64 _d657,3;atom.acquire.gpu.global.xor.b64 _d656,[_d602],_d657;{ .reg .b32 tmp; mov.b64 {tmp,_r145},_d656; }
-cvt.u32.u64 _r980,_d656;shr.u32 _r981,_r980,3;sub.s32 _r146,_r145,_r981;shr.u64 _d658,_d656,2;and.b64 _d659,_d658,1;setp.ne.b64 _p456,_d659,0;setp.eq.b32 _p457,_r981,0;or.pred _p458,_p456,_p457;
-mov.b32 _r1539,_r146;@_p458 bra _L296;bra.uni _L297;_L296: setp.eq.b32 _p489,_r1539,_r146;@_p489 bra _L298;and.b32 _r166,_r144,1;setp.eq.b32 _p490,_r166,0;@_p490 bra _L299;bra.uni _L300;_L299:
-fence.acq_rel.gpu;bra.uni _L301;_L302: setp.eq.b32 _p487,_r1536,0;@_p487 bra _L296;add.s32 _r1539,_r1536,_r1539;sub.s32 _r1537,_r1539,_r145;_L303: setp.lt.s32 _p488,_r1537,0;@_p488 bra _L297;
-bra.uni _L296;_L297: .pragma "nounroll";add.s32 _r148,_r142,-1;and.b32 _r982,_r1539,_r148;shr.u32 _r983,_r982,5;mul.wide.u32 _d676,_r983,8;add.s64 _d661,_d77,_d676;
-ld.relaxed.gpu.global.u64 _d660,[_d661];add.s32 _r984,_r1539,32;and.b32 _r985,_r984,_r148;shr.u32 _r986,_r985,5;mul.wide.u32 _d677,_r986,8;add.s64 _d663,_d77,_d677;
-ld.relaxed.gpu.global.u64 _d662,[_d663];add.s32 _r987,_r1539,64;and.b32 _r988,_r987,_r148;shr.u32 _r989,_r988,5;mul.wide.u32 _d678,_r989,8;add.s64 _d665,_d77,_d678;
-ld.relaxed.gpu.global.u64 _d664,[_d665];add.s32 _r990,_r1539,96;and.b32 _r991,_r990,_r148;shr.u32 _r992,_r991,5;mul.wide.u32 _d679,_r992,8;add.s64 _d667,_d77,_d679;
-ld.relaxed.gpu.global.u64 _d666,[_d667];add.s32 _r993,_r1539,128;and.b32 _r994,_r993,_r148;shr.u32 _r995,_r994,5;mul.wide.u32 _d680,_r995,8;add.s64 _d669,_d77,_d680;
-ld.relaxed.gpu.global.u64 _d668,[_d669];add.s32 _r996,_r1539,160;and.b32 _r997,_r996,_r148;shr.u32 _r998,_r997,5;mul.wide.u32 _d681,_r998,8;add.s64 _d671,_d77,_d681;
-ld.relaxed.gpu.global.u64 _d670,[_d671];add.s32 _r999,_r1539,192;and.b32 _r1000,_r999,_r148;shr.u32 _r1001,_r1000,5;mul.wide.u32 _d682,_r1001,8;add.s64 _d673,_d77,_d682;
-ld.relaxed.gpu.global.u64 _d672,[_d673];add.s32 _r1002,_r1539,224;and.b32 _r1003,_r1002,_r148;shr.u32 _r1004,_r1003,5;mul.wide.u32 _d683,_r1004,8;add.s64 _d675,_d77,_d683;
-ld.relaxed.gpu.global.u64 _d674,[_d675];cvt.u32.u64 _r1005,_d660;max.u32 _r156,_r142,32;and.b32 _r1006,_r1539,_r156;setp.ne.b32 _p459,_r1006,0;selp.b32 _r1007,-1,0,_p459;xor.b32 _r1008,_r1005,_r1007;
-and.b32 _r1009,_r1539,31;shr.u32 _r1010,_r1008,_r1009;not.b32 _r157,_r1010;setp.eq.b32 _p460,_r157,0;mov.b32 _r1535,32;@_p460 bra _L304;add.s32 _r1011,_r157,-1;not.b32 _r1012,_r157;
-and.b32 _r1013,_r1012,_r1011;popc.b32 _r1535,_r1013;_L304: and.b32 _r155,_r1539,-32;add.s32 _r1539,_r1535,_r1539;sub.s32 _r1014,_r1539,_r155;add.s32 _r1015,_r1014,-32;setp.lt.s32 _p461,_r1015,0;
-@_p461 bra _L305;cvt.u32.u64 _r1016,_d662;and.b32 _r1017,_r1539,_r156;setp.ne.b32 _p462,_r1017,0;selp.b32 _r1018,-1,0,_p462;xor.b32 _r1019,_r1016,_r1018;and.b32 _r1020,_r1539,31;
-shr.u32 _r1021,_r1019,_r1020;not.b32 _r159,_r1021;setp.eq.b32 _p463,_r159,0;mov.b32 _r1538,32;@_p463 bra _L306;add.s32 _r1022,_r159,-1;not.b32 _r1023,_r159;and.b32 _r1024,_r1023,_r1022;
-popc.b32 _r1538,_r1024;_L306: add.s32 _r1539,_r1538,_r1539;_L305: sub.s32 _r1025,_r1539,_r155;add.s32 _r1026,_r1025,-64;setp.lt.s32 _p464,_r1026,0;@_p464 bra _L307;cvt.u32.u64 _r149,_d664;
-and.b32 _r1027,_r1539,_r156;setp.ne.b32 _p465,_r1027,0;selp.b32 _r1028,-1,0,_p465;xor.b32 _r1029,_r149,_r1028;and.b32 _r1030,_r1539,31;shr.u32 _r1031,_r1029,_r1030;not.b32 _r160,_r1031;
-setp.eq.b32 _p466,_r160,0;mov.b32 _r1540,32;@_p466 bra _L308;add.s32 _r1032,_r160,-1;not.b32 _r1033,_r160;and.b32 _r1034,_r1033,_r1032;popc.b32 _r1540,_r1034;_L308: add.s32 _r1539,_r1540,_r1539;_L307:
-sub.s32 _r1035,_r1539,_r155;add.s32 _r1036,_r1035,-96;setp.lt.s32 _p467,_r1036,0;@_p467 bra _L309;cvt.u32.u64 _r150,_d666;and.b32 _r1037,_r1539,_r156;setp.ne.b32 _p468,_r1037,0;
-selp.b32 _r1038,-1,0,_p468;xor.b32 _r1039,_r150,_r1038;and.b32 _r1040,_r1539,31;shr.u32 _r1041,_r1039,_r1040;not.b32 _r161,_r1041;setp.eq.b32 _p469,_r161,0;mov.b32 _r1541,32;@_p469 bra _L310;
-add.s32 _r1042,_r161,-1;not.b32 _r1043,_r161;and.b32 _r1044,_r1043,_r1042;popc.b32 _r1541,_r1044;_L310: add.s32 _r1539,_r1541,_r1539;_L309: sub.s32 _r1045,_r1539,_r155;add.s32 _r1046,_r1045,-128;
-setp.lt.s32 _p470,_r1046,0;@_p470 bra _L311;cvt.u32.u64 _r151,_d668;and.b32 _r1047,_r1539,_r156;setp.ne.b32 _p471,_r1047,0;selp.b32 _r1048,-1,0,_p471;xor.b32 _r1049,_r151,_r1048;
-and.b32 _r1050,_r1539,31;shr.u32 _r1051,_r1049,_r1050;not.b32 _r162,_r1051;setp.eq.b32 _p472,_r162,0;mov.b32 _r1542,32;@_p472 bra _L312;add.s32 _r1052,_r162,-1;not.b32 _r1053,_r162;
-and.b32 _r1054,_r1053,_r1052;popc.b32 _r1542,_r1054;_L312: add.s32 _r1539,_r1542,_r1539;_L311: sub.s32 _r1055,_r1539,_r155;add.s32 _r1056,_r1055,-160;setp.lt.s32 _p473,_r1056,0;@_p473 bra _L313;
-cvt.u32.u64 _r152,_d670;and.b32 _r1057,_r1539,_r156;setp.ne.b32 _p474,_r1057,0;selp.b32 _r1058,-1,0,_p474;xor.b32 _r1059,_r152,_r1058;and.b32 _r1060,_r1539,31;shr.u32 _r1061,_r1059,_r1060;
-not.b32 _r163,_r1061;setp.eq.b32 _p475,_r163,0;mov.b32 _r1543,32;@_p475 bra _L314;add.s32 _r1062,_r163,-1;not.b32 _r1063,_r163;and.b32 _r1064,_r1063,_r1062;popc.b32 _r1543,_r1064;_L314:
-add.s32 _r1539,_r1543,_r1539;_L313: sub.s32 _r1065,_r1539,_r155;add.s32 _r1066,_r1065,-192;setp.lt.s32 _p476,_r1066,0;@_p476 bra _L315;cvt.u32.u64 _r153,_d672;and.b32 _r1067,_r1539,_r156;
-setp.ne.b32 _p477,_r1067,0;selp.b32 _r1068,-1,0,_p477;xor.b32 _r1069,_r153,_r1068;and.b32 _r1070,_r1539,31;shr.u32 _r1071,_r1069,_r1070;not.b32 _r164,_r1071;setp.eq.b32 _p478,_r164,0;
-mov.b32 _r1544,32;@_p478 bra _L316;add.s32 _r1072,_r164,-1;not.b32 _r1073,_r164;and.b32 _r1074,_r1073,_r1072;popc.b32 _r1544,_r1074;_L316: add.s32 _r1539,_r1544,_r1539;_L315:
-sub.s32 _r1075,_r1539,_r155;add.s32 _r1076,_r1075,-224;setp.lt.s32 _p479,_r1076,0;@_p479 bra _L317;cvt.u32.u64 _r154,_d674;and.b32 _r1077,_r1539,_r156;setp.ne.b32 _p480,_r1077,0;
-selp.b32 _r1078,-1,0,_p480;xor.b32 _r1079,_r154,_r1078;and.b32 _r1080,_r1539,31;shr.u32 _r1081,_r1079,_r1080;not.b32 _r165,_r1081;setp.eq.b32 _p481,_r165,0;mov.b32 _r1545,32;@_p481 bra _L318;
-add.s32 _r1082,_r165,-1;not.b32 _r1083,_r165;and.b32 _r1084,_r1083,_r1082;popc.b32 _r1545,_r1084;_L318: add.s32 _r1539,_r1545,_r1539;_L317: add.s32 _r1085,_r155,256;setp.ne.b32 _p482,_r1539,_r1085;
-sub.s32 _r1537,_r1539,_r145;setp.lt.s32 _p483,_r1537,0;and.pred _p484,_p482,_p483;@_p484 bra _L319;bra.uni _L303;_L319: and.b32 _r1086,_r1539,31;or.b32 _r1087,_r1086,32;mov.b64 _d687,1;
-shl.b64 _d686,_d687,_r1087;and.b32 _r1088,_r1539,_r148;shr.u32 _r1089,_r1088,5;mul.wide.u32 _d688,_r1089,8;add.s64 _d685,_d77,_d688;atom.relaxed.gpu.global.or.b64 _d684,[_d685],_d686;
-and.b32 _r1090,_r1539,_r156;setp.ne.b32 _p485,_r1090,0;cvt.u32.u64 _r1091,_d684;selp.b32 _r1092,-1,0,_p485;xor.b32 _r1093,_r1091,_r1092;shr.u32 _r1094,_r1093,_r1086;not.b32 _r158,_r1094;
-setp.eq.b32 _p486,_r158,0;mov.b32 _r1536,32;@_p486 bra _L302;add.s32 _r1095,_r158,-1;not.b32 _r1096,_r158;and.b32 _r1097,_r1096,_r1095;popc.b32 _r1536,_r1097;bra.uni _L302;_L295: mov.b32 _r1534,0;
-bra.uni _L320;_L321: ld.relaxed.gpu.global.u64 _d651,[_d602];and.b64 _d652,_d651,1;setp.ne.b64 _p449,_d652,0;not.pred _p450,_p449;@_p450 bra _L294;_L320: .pragma "nounroll";mov.u64 _d80,%%globaltimer;
-sub.s64 _d81,_d80,_d976;ld.b64 _d646,[_d602+192];ld.b64 _d647,[_d646];shr.u64 _d648,_d647,3;setp.le.u64 _p446,_d81,_d648;@_p446 bra _L322;add.s32 _r1534,_r1534,1;setp.eq.b32 _p447,_r1534,8;
-mov.b64 _d976,_d80;@_p447 bra _L323;_L322: setp.gt.u64 _p448,_d81,32000;@_p448 bra _L324;bra.uni _L321;_L324: shr.u64 _d649,_d81,7;min.u64 _d650,_d649,4000;cvt.u32.u64 _r978,_d650;nanosleep.u32 _r978;
-bra.uni _L321;_L300: fence.acq_rel.sys;_L301: and.b32 _r1099,_r1539,65535;prmt.b32 _r1098,_r1099,0,0x123U;st.relaxed.sys.global.u32 [_d78],_r1098;setp.eq.b64 _p491,_d79,0;@_p491 bra _L298;
-@_p490 bra _L325;bra.uni _L326;_L325: fence.acq_rel.gpu;bra.uni _L327;_L326: fence.acq_rel.sys;_L327: shr.u32 _r1100,_r1098,8;prmt.b32 _r1101,_r143,0,0x123U;shr.u32 _r1102,_r1101,8;
-cvt.u64.u32 _d690,_r1102;shl.b64 _d691,_d690,32;cvt.u64.u32 _d692,_r1100;or.b64 _d689,_d691,_d692;st.mmio.relaxed.sys.global.u64 [_d79],_d689;_L298: sub.s32 _r1103,_r1539,_r146;
-mul.wide.u32 _d695,_r1103,8;not.b64 _d696,_d695;or.b64 _d694,_d696,_d71;atom.release.gpu.global.add.u64 _d693,[_d602],_d694;_L293: mov.u64 _d697,%%globaltimer;ld.b64 _d84,[_d602+192];mov.pred _p728,0;
-_L328: .pragma "nounroll";setp.ne.b32 _p492,_r1546,26;mov.b32 _r1549,_r1546;@_p492 bra _L329;ld.acquire.gpu.global.u64 _d980,[_d626];setp.gt.u64 _p493,_d980,4294967295;cvt.u32.u64 _r1104,_d980;
-sub.s32 _r1547,_r1104,_r138;setp.gt.s32 _p494,_r1547,-1;or.pred _p495,_p493,_p494;@_p495 bra _L330;ld.b32 _r1105,[_d602+168];and.b32 _r167,_r1105,1;setp.eq.b32 _p496,_r167,0;add.s64 _d705,_d602,528;
-@_p496 bra _L331;bra.uni _L332;_L331: ld.b64 _d85,[_d602+176];add.s64 _d698,_d85,60;ld.acquire.sys.global.u32 _r1109,[_d698];prmt.b32 _r168,_r1109,0,0x123U;and.b32 _r1110,_r168,240;
-setp.ne.b32 _p499,_r1110,208;@_p499 bra _L333;add.s64 _d703,_d85,52;ld.relaxed.sys.global.u32 _r1112,[_d703];ld.b64 _d86,[_d602+248];setp.eq.b64 _p501,_d86,0;@_p501 bra _L334;
-ld.acquire.sys.global.u32 _r1114,[_d86];setp.ne.b32 _p502,_r1114,0;mov.b64 _d978,34359738368;@_p502 bra _L335;_L334: shr.u32 _r1113,_r1112,24;cvt.u16.u32 _s3,_r1113;add.s16 _s16,_s3,-18;
-setp.lt.u16 _p503,_s16,2;@_p503 bra _L336;mov.b64 _d978,34359738368;setp.eq.b16 _p504,_s3,240;@_p504 bra _L335;setp.ne.b16 _p505,_s3,21;@_p505 bra _L337;bra.uni _L335;_L337: mov.b64 _d978,30064771072;
-bra.uni _L335;_L332: ld.relaxed.gpu.global.u32 _r1106,[_d705];setp.eq.b32 _p497,_r1106,0;@_p497 bra _L338;bra.uni _L339;_L338: mov.b32 _r1108,1;atom.relaxed.gpu.global.or.b32 _r1107,[_d705],_r1108;
-setp.eq.b32 _p498,_r1107,0;@_p498 bra _L331;bra.uni _L339;_L333: add.s32 _r1111,_r168,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r1111; }cvt.u16.u64 _s14,_d980;setp.eq.b16 _p500,_s13,_s14;
-@_p500 bra _L340;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d699,_s15;add.s64 _d700,_d980,_d699;and.b64 _d702,_d700,4294967295;atom.release.gpu.global.cas.b64 _d701,[_d626],_d980,_d702;bra.uni _L340;_L336:
-mov.b64 _d978,38654705664;_L335: ld.relaxed.gpu.global.u64 _d979,[_d626];_L341: .pragma "nounroll";setp.gt.u64 _p506,_d979,4294967295;@_p506 bra _L340;or.b64 _d704,_d979,_d978;
-atom.release.gpu.global.cas.b64 _d87,[_d626],_d979,_d704;setp.eq.b64 _p507,_d87,_d979;mov.b64 _d979,_d87;@_p507 bra _L340;bra.uni _L341;_L340: @_p496 bra _L339;mov.b32 _r1115,0;
-st.relaxed.gpu.global.u32 [_d705],_r1115;_L339: ld.acquire.gpu.global.u64 _d980,[_d626];cvt.u32.u64 _r1116,_d980;sub.s32 _r1547,_r1116,_r138;_L330: setp.lt.u64 _p508,_d980,4294967296;
-setp.lt.s32 _p509,_r1547,0;mov.b32 _r1549,26;and.pred _p510,_p508,_p509;@_p510 bra _L329;{ .reg .b32 tmp; mov.b64 {tmp,_r1117},_d980; }setp.gt.u64 _p511,_d980,111669149695;
-selp.b32 _r169,24,_r1117,_p511;mov.b32 _r1548,7;setp.eq.b32 _p512,_r169,10;@_p512 bra _L342;setp.eq.b32 _p513,_r169,6;@_p513 bra _L342;setp.ne.b32 _p514,_r169,0;@_p514 bra _L343;mov.b32 _r1548,26;
-bra.uni _L342;_L343: mov.b32 _r1548,_r169;_L342: setp.eq.b32 _p515,_r1548,26;selp.b32 _r1549,0,_r1548,_p515;_L329: setp.ne.b32 _p516,_r1549,26;or.pred _p517,_p728,_p516;selp.b32 _r1550,_r1549,6,_p516;
-@_p517 bra _L344;mov.u64 _d706,%%globaltimer;sub.s64 _d88,_d706,_d697;min.u64 _d707,_d975,3000;setp.gt.u64 _p518,_d707,_d88;@_p518 bra _L345;shr.u64 _d708,_d706,17;cvt.u32.u64 _r1118,_d708;
-or.b32 _r1122,_r1118,1;add.s64 _d709,_d84,32;ld.relaxed.gpu.global.u32 _r1121,[_d709];sub.s32 _r1119,_r1121,_r1122;setp.lt.u32 _p519,_r1119,3;@_p519 bra _L345;setp.ne.b32 _p520,_r1121,0;
-@_p520 bra _L346;bra.uni _L347;_L346: atom.relaxed.gpu.global.cas.b32 _r1120,[_d709],_r1121,_r1122;setp.eq.b32 _p521,_r1120,_r1121;@_p521 bra _L347;bra.uni _L345;_L347: ld.b64 _d89,[_d84+24];
-setp.eq.b64 _p522,_d89,0;mov.pred _p729,0;@_p522 bra _L348;ld.relaxed.sys.global.u32 _r1123,[_d89];setp.ne.b32 _p729,_r1123,0;_L348: setp.eq.b32 _p523,_r1121,0;xor.pred _p524,_p523,_p729;
-not.pred _p525,_p524;@_p525 bra _L349;selp.b32 _r1124,0,_r1122,_p729;st.relaxed.gpu.global.u32 [_d709],_r1124;_L349: mov.b32 _r1550,10;@_p729 bra _L344;_L345: setp.ge.u64 _p728,_d88,_d975;
-setp.lt.u64 _p526,_d88,32001;@_p526 bra _L328;shr.u64 _d710,_d88,7;min.u64 _d711,_d710,4000;cvt.u32.u64 _r1125,_d711;nanosleep.u32 _r1125;bra.uni _L328;_L344: mov.u64 _d712,%%globaltimer;
-sub.s64 _d715,_d712,_d697;setp.lt.u64 _p528,_d715,50000;@_p528 bra _L350;add.s64 _d714,_d602,520;atom.relaxed.gpu.global.add.u64 _d713,[_d714],_d715;_L350: setp.gt.u32 _p527,_r1550,25;
-selp.b32 _r1554,24,_r1550,_p527;setp.eq.b32 _p529,_r1554,0;mov.b32 _r1532,0;@_p529 bra _L351;ld.b64 _d716,[_d602+184];setp.eq.b64 _p530,_d716,0;mov.b32 _r1552,0;mov.b32 _r1551,_r1552;@_p530 bra _L352;
-ld.relaxed.sys.global.u32 _r1551,[_d716];_L352: ld.b64 _d717,[_d602+192];ld.b64 _d718,[_d717+8];setp.eq.b64 _p531,_d718,0;@_p531 bra _L353;ld.relaxed.sys.global.u32 _r1126,[_d718];
-shl.b32 _r1127,_r1126,4;and.b32 _r1552,_r1127,65520;_L353: ld.acquire.gpu.global.u64 _d719,[_d626];cvt.u32.u64 _r1128,_d719;add.s32 _r1129,_r1551,_r1128;shl.b32 _r1130,_r1129,17;
-or.b32 _r1131,_r1130,_r1552;or.b32 _r1553,_r1131,65536;xor.b32 _r1132,_r1553,_r1533;setp.gt.u32 _p532,_r1132,65535;@_p532 bra _L354;setp.gt.u32 _p533,_r1132,15;or.pred _p534,_p531,_p533;
-and.b32 _r1133,_r1533,15;selp.b32 _r1134,1,0,_p534;add.s32 _r1135,_r1133,_r1134;or.b32 _r1553,_r1135,_r1553;_L354: shr.u32 _r1136,_r1553,3;and.b32 _r1137,_r1136,1;setp.ne.b32 _p535,_r1137,0;
-setp.ne.b32 _p536,_r1554,6;or.pred _p537,_p536,_p535;ld.b64 _d90,[_d602+192];@_p537 bra _L355;ld.b64 _d720,[_d90];shr.u64 _d975,_d720,3;mov.b32 _r1533,_r1553;bra.uni _L292;_L323:
-ld.relaxed.gpu.global.u64 _d977,[_d626];_L356: .pragma "nounroll";shr.u64 _d82,_d977,32;setp.ne.b64 _p451,_d82,0;@_p451 bra _L357;or.b64 _d653,_d977,25769803776;
-atom.release.gpu.global.cas.b64 _d83,[_d626],_d977,_d653;setp.eq.b64 _p455,_d83,_d977;mov.b32 _r1546,6;mov.b64 _d977,_d83;@_p455 bra _L358;bra.uni _L356;_L357: cvt.u32.u64 _r979,_d82;
-setp.gt.u64 _p452,_d977,111669149695;selp.b32 _r147,24,_r979,_p452;mov.b32 _r1546,7;setp.eq.b32 _p453,_r147,6;@_p453 bra _L358;setp.eq.b32 _p454,_r147,10;@_p454 bra _L358;mov.b32 _r1546,_r147;_L358:
-mov.b64 _d655,4;atom.relaxed.gpu.global.or.b64 _d654,[_d602],_d655;bra.uni _L293;_L355: ld.b64 _d721,[_d90+96];setp.eq.b64 _p538,_d721,0;@_p538 bra _L359;add.s64 _d722,_d90,104;mov.b32 _r1139,1;
-atom.relaxed.gpu.global.add.u32 _r1138,[_d722],_r1139;add.s32 _r170,_r1138,1;and.b32 _r171,_r170,15;shl.b32 _r1141,_r1139,_r171;add.s64 _d736,_d90,108;
-atom.acquire.gpu.global.or.b32 _r1140,[_d736],_r1141;and.b32 _r1142,_r1141,_r1140;setp.ne.b32 _p539,_r1142,0;@_p539 bra _L359;ld.b64 _d737,[_d90+96];mul.wide.u32 _d738,_r171,64;
-add.s64 _d723,_d737,_d738;mov.b64 _d724,0;st.relaxed.sys.global.u64 [_d723],_d724;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d725,[_d602];shr.u64 _d730,_d725,32;
-ld.acquire.gpu.global.u64 _d726,[_d626];and.b64 _d728,_d726,4294967295;add.s64 _d727,_d723,40;st.relaxed.sys.global.u64 [_d727],_d728;add.s64 _d729,_d723,32;st.relaxed.sys.global.u64 [_d729],_d730;
-add.s64 _d731,_d723,24;st.relaxed.sys.global.u64 [_d731],_d724;add.s64 _d732,_d723,16;st.relaxed.sys.global.u64 [_d732],_d602;shl.b32 _r1150,_r1554,16;or.b32 _r1151,_r1150,774;
-mov.u32 _r1143,%%ctaid.x;mov.u32 _r1144,%%ctaid.y;mov.u32 _r1145,%%ctaid.z;mov.u32 _r1146,%%nctaid.y;mad.lo.s32 _r1152,_r1146,_r1145,_r1144;mov.u32 _r1147,%%nctaid.x;
-mad.lo.s32 _r1153,_r1152,_r1147,_r1143;cvt.u64.u32 _d739,_r1153;shl.b64 _d740,_d739,32;cvt.u64.u32 _d741,_r1151;or.b64 _d734,_d740,_d741;add.s64 _d733,_d723,8;st.relaxed.sys.global.u64 [_d733],_d734;
-cvt.u64.u32 _d735,_r170;st.release.sys.global.u64 [_d723],_d735;not.b32 _r1149,_r1141;atom.release.gpu.global.and.b32 _r1148,[_d736],_r1149;_L359: ld.relaxed.gpu.global.u64 _d981,[_d626];_L360:
-.pragma "nounroll";shr.u64 _d91,_d981,32;setp.ne.b64 _p540,_d91,0;@_p540 bra _L361;cvt.u64.u32 _d743,_r1554;shl.b64 _d744,_d743,32;or.b64 _d742,_d981,_d744;
-atom.release.gpu.global.cas.b64 _d92,[_d626],_d981,_d742;setp.eq.b64 _p544,_d92,_d981;mov.b64 _d981,_d92;@_p544 bra _L362;bra.uni _L360;_L361: cvt.u32.u64 _r1154,_d91;
-setp.gt.u64 _p541,_d981,111669149695;selp.b32 _r172,24,_r1154,_p541;mov.b32 _r1554,7;setp.eq.b32 _p542,_r172,6;@_p542 bra _L362;setp.eq.b32 _p543,_r172,10;@_p543 bra _L362;mov.b32 _r1554,_r172;_L362:
-mov.b64 _d746,4;atom.relaxed.gpu.global.or.b64 _d745,[_d602],_d746;mov.b32 _r1532,_r1554;_L351: ld.v2.b64 {_d974,_d74},[_d602+128];ld.v2.b64 {_d75,_d76},[_d602+144];
-ld.v4.b32 {_r139,_r140,_r141,_r1155},[_d602+160];_L291: add.s32 _r137,_r135,_r136;setp.gt.u32 _p545,_r1532,25;selp.b32 _r1560,24,_r1532,_p545;setp.eq.b32 _p546,_r1560,0;mov.pred _p730,0;
-@_p546 bra _L363;bra.uni _L364;_L363: cvt.u32.u64 _r131,_d603;add.s64 _d68,_d599,_d66;shl.b32 _r1447,_r140,8;add.s32 _r1556,_r139,-1;cvt.u32.u64 _r1450,_d12;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1451},_d12; }cvt.u32.u64 _r1452,_d68;{ .reg .b32 tmp; mov.b64 {tmp,_r1453},_d68; }prmt.b32 _r1454,_r131,0,0x123U;@_p433 bra _L365;bra.uni _L366;_L365: mov.b32 _r1557,0;
-_L367: add.s32 _r176,_r1557,_r136;add.s32 _r1196,_r1557,1;setp.eq.b32 _p550,_r1196,_r135;selp.b32 _r177,8,0,_p550;and.b32 _r1197,_r176,_r1556;mul.wide.u32 _d757,_r1197,64;add.s64 _d94,_d974,_d757;
-not.b32 _r1198,_r1557;add.s32 _r178,_r135,_r1198;setp.eq.b32 _p551,_r178,0;@_p551 bra _L368;ld.b32 _r1210,[_d602+240];sub.s32 _r1211,_r1210,_r178;ld.b64 _d760,[_d602+232];mul.wide.u32 _d761,_r1211,32;
-add.s64 _d762,_d760,_d761;ld.b64 _d763,[_d762];ld.b64 _d764,[_d762+8];ld.v2.b32 {_r1212,_r1213},[_d762+16];ld.b32 _r1214,[_d762+24];setp.eq.b32 _p552,_r1214,0;cvt.u32.u64 _r1215,_d764;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1216},_d764; }prmt.b32 _r1207,_r1213,0,0x123U;prmt.b32 _r1208,_r1216,0,0x123U;prmt.b32 _r1209,_r1215,0,0x123U;shl.b32 _r1217,_r176,8;and.b32 _r1218,_r1217,16776960;
-selp.b32 _r1219,16,8,_p552;or.b32 _r1220,_r1219,_r1218;cvt.u32.u64 _r1221,_d763;{ .reg .b32 tmp; mov.b64 {tmp,_r1222},_d763; }or.b32 _r1223,_r1447,3;prmt.b32 _r1199,_r1220,0,0x123U;
-prmt.b32 _r1200,_r1223,0,0x123U;shl.b32 _r1224,_r177,24;or.b32 _r1225,_r1224,-2147483648;selp.b32 _r1201,_r1224,_r1225,_p552;mov.b32 _r1202,0;st.global.v4.u32 [_d94],{_r1199,_r1200,_r1201,_r1202};
-add.s64 _d758,_d94,16;prmt.b32 _r1203,_r1222,0,0x123U;prmt.b32 _r1204,_r1221,0,0x123U;prmt.b32 _r1205,_r1212,0,0x123U;st.global.v4.u32 [_d758],{_r1203,_r1204,_r1205,_r1202};add.s64 _d759,_d94,32;
-mov.b32 _r1206,134217728;st.global.v4.u32 [_d759],{_r1206,_r1207,_r1208,_r1209};bra.uni _L369;_L366: sub.s32 _r173,1,_r135;shl.b32 _r1555,_r136,8;mov.b32 _r1557,0;bra.uni _L370;_L371:
-and.b32 _r1191,_r1555,16776960;or.b32 _r1192,_r1191,8;or.b32 _r1193,_r1447,3;prmt.b32 _r1184,_r1192,0,0x123U;prmt.b32 _r1185,_r1193,0,0x123U;shl.b32 _r1194,_r175,24;or.b32 _r1186,_r1194,-2147483648;
-mov.b32 _r1187,0;st.global.v4.u32 [_d93],{_r1184,_r1185,_r1186,_r1187};add.s64 _d755,_d93,16;prmt.b32 _r1188,_r1453,0,0x123U;prmt.b32 _r1189,_r1452,0,0x123U;
-st.global.v4.u32 [_d755],{_r1188,_r1189,_r1454,_r1187};add.s64 _d756,_d93,32;mov.b32 _r1190,134217856;st.global.v4.u32 [_d756],{_r1190,_r1450,_r1451,_r1187};_L372: add.s32 _r1557,_r1557,1;
-add.s32 _r1195,_r173,_r1557;add.s32 _r1555,_r1555,256;setp.ne.b32 _p549,_r1195,0;@_p549 bra _L370;bra.uni _L367;_L370: .pragma "nounroll";add.s32 _r174,_r173,_r1557;add.s32 _r1156,_r136,_r1557;
-setp.eq.b32 _p547,_r174,0;selp.b32 _r175,8,0,_p547;and.b32 _r1157,_r1156,_r1556;mul.wide.u32 _d747,_r1157,64;add.s64 _d93,_d974,_d747;@_p547 bra _L371;ld.b32 _r1169,[_d602+240];
-add.s32 _r1170,_r174,_r1169;ld.b64 _d750,[_d602+232];mul.wide.u32 _d751,_r1170,32;add.s64 _d752,_d750,_d751;ld.b64 _d753,[_d752];ld.b64 _d754,[_d752+8];ld.v2.b32 {_r1171,_r1172},[_d752+16];
-ld.b32 _r1173,[_d752+24];setp.eq.b32 _p548,_r1173,0;cvt.u32.u64 _r1174,_d754;{ .reg .b32 tmp; mov.b64 {tmp,_r1175},_d754; }prmt.b32 _r1166,_r1172,0,0x123U;prmt.b32 _r1167,_r1175,0,0x123U;
-prmt.b32 _r1168,_r1174,0,0x123U;and.b32 _r1176,_r1555,16776960;selp.b32 _r1177,16,8,_p548;or.b32 _r1178,_r1177,_r1176;cvt.u32.u64 _r1179,_d753;{ .reg .b32 tmp; mov.b64 {tmp,_r1180},_d753; }
-or.b32 _r1181,_r1447,3;prmt.b32 _r1158,_r1178,0,0x123U;prmt.b32 _r1159,_r1181,0,0x123U;shl.b32 _r1182,_r175,24;or.b32 _r1183,_r1182,-2147483648;selp.b32 _r1160,_r1182,_r1183,_p548;mov.b32 _r1161,0;
-st.global.v4.u32 [_d93],{_r1158,_r1159,_r1160,_r1161};add.s64 _d748,_d93,16;prmt.b32 _r1162,_r1180,0,0x123U;prmt.b32 _r1163,_r1179,0,0x123U;prmt.b32 _r1164,_r1171,0,0x123U;
-st.global.v4.u32 [_d748],{_r1162,_r1163,_r1164,_r1161};add.s64 _d749,_d93,32;mov.b32 _r1165,134217728;st.global.v4.u32 [_d749],{_r1165,_r1166,_r1167,_r1168};bra.uni _L372;_L368: shl.b32 _r1233,_r176,8;
-and.b32 _r1234,_r1233,16776960;or.b32 _r1235,_r1234,8;or.b32 _r1236,_r1447,3;prmt.b32 _r1226,_r1235,0,0x123U;prmt.b32 _r1227,_r1236,0,0x123U;shl.b32 _r1237,_r177,24;or.b32 _r1228,_r1237,-2147483648;
-mov.b32 _r1229,0;st.global.v4.u32 [_d94],{_r1226,_r1227,_r1228,_r1229};add.s64 _d765,_d94,16;prmt.b32 _r1230,_r1453,0,0x123U;prmt.b32 _r1231,_r1452,0,0x123U;
-st.global.v4.u32 [_d765],{_r1230,_r1231,_r1454,_r1229};add.s64 _d766,_d94,32;mov.b32 _r1232,134217856;st.global.v4.u32 [_d766],{_r1232,_r1450,_r1451,_r1229};_L369: shr.u64 _d72,_d623,32;
-and.b64 _d73,_d623,4294967295;setp.eq.b64 _p553,_d73,0;cvt.u32.u64 _r1448,_d72;add.s32 _r1449,_r136,32;@_p553 bra _L373;and.b32 _r1238,_r141,1;setp.ne.b32 _p554,_r1238,0;not.pred _p555,_p554;
-@_p555 bra _L374;bra.uni _L375;_L374: fence.acq_rel.gpu;bra.uni _L376;_L373: and.b64 _d767,_d623,-4294967296;add.s64 _d95,_d767,_d70;or.b64 _d769,_d95,1;
-atom.relaxed.gpu.global.cas.b64 _d768,[_d602],_d95,_d769;and.b32 _r179,_r141,1;setp.eq.b32 _p556,_r179,0;@_p556 bra _L377;bra.uni _L378;_L377: fence.acq_rel.gpu;bra.uni _L379;_L375: fence.acq_rel.sys;
-bra.uni _L376;_L378: fence.acq_rel.sys;_L379: setp.ne.b64 _p557,_d768,_d95;@_p557 bra _L376;selp.b64 _d790,1,7,_p433;and.b32 _r1246,_r1448,31;shl.b64 _d791,_d790,_r1246;shr.u64 _d796,_d791,32;
-add.s32 _r1247,_r139,-1;and.b32 _r1248,_r1247,_r136;shr.u32 _r1249,_r1248,5;mul.wide.u32 _d792,_r1249,8;add.s64 _d788,_d74,_d792;and.b64 _d789,_d791,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d787,[_d788],_d789;setp.eq.b64 _p562,_d796,0;or.pred _p563,_p433,_p562;@_p563 bra _L380;and.b32 _r1250,_r1247,_r1449;shr.u32 _r1251,_r1250,5;
-mul.wide.u32 _d793,_r1251,8;add.s64 _d795,_d74,_d793;atom.relaxed.gpu.global.xor.b64 _d794,[_d795],_d796;_L380: { .reg .b32 tmp; mov.b64 {tmp,_r1253},_d95; }and.b32 _r1254,_r1253,65535;
-prmt.b32 _r1252,_r1254,0,0x123U;st.relaxed.sys.global.u32 [_d75],_r1252;setp.eq.b64 _p564,_d76,0;@_p564 bra _L381;@_p556 bra _L382;bra.uni _L383;_L382: fence.acq_rel.gpu;bra.uni _L384;_L376:
-selp.b64 _d773,1,7,_p433;and.b32 _r1239,_r1448,31;shl.b64 _d96,_d773,_r1239;shr.u64 _d97,_d96,32;add.s32 _r1240,_r139,-1;and.b32 _r1241,_r1240,_r136;shr.u32 _r1242,_r1241,5;
-mul.wide.u32 _d774,_r1242,8;add.s64 _d771,_d74,_d774;and.b64 _d772,_d96,4294967295;atom.relaxed.gpu.global.xor.b64 _d770,[_d771],_d772;setp.eq.b64 _p558,_d97,0;or.pred _p559,_p433,_p558;
-and.b32 _r1243,_r1240,_r1449;shr.u32 _r1244,_r1243,5;mul.wide.u32 _d775,_r1244,8;add.s64 _d783,_d74,_d775;mov.b32 _r1558,0;@_p559 bra _L385;atom.relaxed.gpu.global.xor.b64 _d776,[_d783],_d97;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1558},_d776; }_L385: shr.u64 _d777,_d770,32;and.b64 _d778,_d777,_d96;setp.ne.b64 _p560,_d778,0;@_p560 bra _L386;bra.uni _L387;_L386: shl.b64 _d779,_d778,32;
-not.b64 _d781,_d779;atom.relaxed.gpu.global.and.b64 _d780,[_d771],_d781;_L387: cvt.u32.u64 _r1245,_d97;and.b32 _r180,_r1558,_r1245;setp.eq.b32 _p561,_r180,0;mov.pred _p730,-1;@_p561 bra _L388;
-cvt.u64.u32 _d785,_r180;shl.b64 _d786,_d785,32;not.b64 _d784,_d786;atom.relaxed.gpu.global.and.b64 _d782,[_d783],_d784;bra.uni _L388;_L383: fence.acq_rel.sys;_L384: shr.u32 _r1255,_r1252,8;
-prmt.b32 _r1256,_r140,0,0x123U;shr.u32 _r1257,_r1256,8;cvt.u64.u32 _d798,_r1257;shl.b64 _d799,_d798,32;cvt.u64.u32 _d800,_r1255;or.b64 _d797,_d799,_d800;st.mmio.relaxed.sys.global.u64 [_d76],_d797;
-_L381: shl.b64 _d803,_d69,3;not.b64 _d804,_d803;or.b64 _d802,_d71,_d804;atom.release.gpu.global.add.u64 _d801,[_d602],_d802;mov.pred _p730,0;_L388: mov.b32 _r1560,0;@_p437 bra _L364;
-ld.b32 _r1258,[_d602+240];setp.eq.b32 _p565,_r1258,0;@_p565 bra _L364;mov.u64 _d982,%%globaltimer;add.s64 _d810,_d602,540;ld.relaxed.gpu.global.u32 _r1259,[_d810];setp.eq.b32 _p566,_r1259,0;
-@_p566 bra _L364;mov.b32 _r1559,0;bra.uni _L389;_L390: ld.relaxed.gpu.global.u32 _r1261,[_d810];setp.eq.b32 _p570,_r1261,0;mov.b32 _r1560,0;@_p570 bra _L364;_L389: .pragma "nounroll";
-mov.u64 _d98,%%globaltimer;sub.s64 _d99,_d98,_d982;ld.b64 _d805,[_d602+192];ld.b64 _d806,[_d805];shr.u64 _d807,_d806,3;setp.le.u64 _p567,_d99,_d807;@_p567 bra _L391;add.s32 _r1559,_r1559,1;
-setp.eq.b32 _p568,_r1559,8;mov.b32 _r1560,0;mov.b64 _d982,_d98;@_p568 bra _L364;_L391: setp.gt.u64 _p569,_d99,32000;@_p569 bra _L392;bra.uni _L390;_L392: shr.u64 _d808,_d99,7;min.u64 _d809,_d808,4000;
-cvt.u32.u64 _r1260,_d809;nanosleep.u32 _r1260;bra.uni _L390;_L364: setp.ne.b32 _p731,_r1560,0;not.pred _p571,_p730;or.pred _p572,_p731,_p571;selp.b32 _r1530,_r1560,_r137,_p731;@_p572 bra _L393;
-ld.b64 _d100,[_d602+136];ld.v2.b64 {_d101,_d102},[_d602+144];ld.v4.b32 {_r181,_r182,_r183,_r1262},[_d602+160];mov.b64 _d812,2;atom.release.gpu.global.or.b64 _d811,[_d602],_d812;and.b64 _d813,_d811,2;
-setp.ne.b64 _p573,_d813,0;mov.b32 _r1562,26;@_p573 bra _L394;and.b64 _d814,_d811,1;setp.ne.b64 _p574,_d814,0;not.pred _p575,_p574;@_p575 bra _L395;mov.u64 _d983,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d815,[_d602];and.b64 _d816,_d815,1;setp.ne.b64 _p576,_d816,0;not.pred _p577,_p576;@_p577 bra _L395;bra.uni _L396;_L395: mov.b64 _d828,3;
-atom.acquire.gpu.global.xor.b64 _d827,[_d602],_d828;{ .reg .b32 tmp; mov.b64 {tmp,_r184},_d827; }cvt.u32.u64 _r1265,_d827;shr.u32 _r1266,_r1265,3;sub.s32 _r185,_r184,_r1266;shr.u64 _d829,_d827,2;
-and.b64 _d830,_d829,1;setp.ne.b64 _p588,_d830,0;setp.eq.b32 _p589,_r1266,0;or.pred _p590,_p588,_p589;mov.b32 _r1567,_r185;@_p590 bra _L397;bra.uni _L398;_L397: setp.eq.b32 _p621,_r1567,_r185;
-@_p621 bra _L399;and.b32 _r205,_r183,1;setp.eq.b32 _p622,_r205,0;@_p622 bra _L400;bra.uni _L401;_L400: fence.acq_rel.gpu;bra.uni _L402;_L403: setp.eq.b32 _p619,_r1564,0;@_p619 bra _L397;
-add.s32 _r1567,_r1564,_r1567;sub.s32 _r1565,_r1567,_r184;_L404: setp.lt.s32 _p620,_r1565,0;@_p620 bra _L398;bra.uni _L397;_L398: .pragma "nounroll";add.s32 _r187,_r181,-1;and.b32 _r1267,_r1567,_r187;
-shr.u32 _r1268,_r1267,5;mul.wide.u32 _d847,_r1268,8;add.s64 _d832,_d100,_d847;ld.relaxed.gpu.global.u64 _d831,[_d832];add.s32 _r1269,_r1567,32;and.b32 _r1270,_r1269,_r187;shr.u32 _r1271,_r1270,5;
-mul.wide.u32 _d848,_r1271,8;add.s64 _d834,_d100,_d848;ld.relaxed.gpu.global.u64 _d833,[_d834];add.s32 _r1272,_r1567,64;and.b32 _r1273,_r1272,_r187;shr.u32 _r1274,_r1273,5;mul.wide.u32 _d849,_r1274,8;
-add.s64 _d836,_d100,_d849;ld.relaxed.gpu.global.u64 _d835,[_d836];add.s32 _r1275,_r1567,96;and.b32 _r1276,_r1275,_r187;shr.u32 _r1277,_r1276,5;mul.wide.u32 _d850,_r1277,8;add.s64 _d838,_d100,_d850;
-ld.relaxed.gpu.global.u64 _d837,[_d838];add.s32 _r1278,_r1567,128;and.b32 _r1279,_r1278,_r187;shr.u32 _r1280,_r1279,5;mul.wide.u32 _d851,_r1280,8;add.s64 _d840,_d100,_d851;
-ld.relaxed.gpu.global.u64 _d839,[_d840];add.s32 _r1281,_r1567,160;and.b32 _r1282,_r1281,_r187;shr.u32 _r1283,_r1282,5;mul.wide.u32 _d852,_r1283,8;add.s64 _d842,_d100,_d852;
-ld.relaxed.gpu.global.u64 _d841,[_d842];add.s32 _r1284,_r1567,192;and.b32 _r1285,_r1284,_r187;shr.u32 _r1286,_r1285,5;mul.wide.u32 _d853,_r1286,8;add.s64 _d844,_d100,_d853;
-ld.relaxed.gpu.global.u64 _d843,[_d844];add.s32 _r1287,_r1567,224;and.b32 _r1288,_r1287,_r187;shr.u32 _r1289,_r1288,5;mul.wide.u32 _d854,_r1289,8;add.s64 _d846,_d100,_d854;
-ld.relaxed.gpu.global.u64 _d845,[_d846];cvt.u32.u64 _r1290,_d831;max.u32 _r195,_r181,32;and.b32 _r1291,_r1567,_r195;setp.ne.b32 _p591,_r1291,0;selp.b32 _r1292,-1,0,_p591;xor.b32 _r1293,_r1290,_r1292;
-and.b32 _r1294,_r1567,31;shr.u32 _r1295,_r1293,_r1294;not.b32 _r196,_r1295;setp.eq.b32 _p592,_r196,0;mov.b32 _r1563,32;@_p592 bra _L405;add.s32 _r1296,_r196,-1;not.b32 _r1297,_r196;
-and.b32 _r1298,_r1297,_r1296;popc.b32 _r1563,_r1298;_L405: and.b32 _r194,_r1567,-32;add.s32 _r1567,_r1563,_r1567;sub.s32 _r1299,_r1567,_r194;add.s32 _r1300,_r1299,-32;setp.lt.s32 _p593,_r1300,0;
-@_p593 bra _L406;cvt.u32.u64 _r1301,_d833;and.b32 _r1302,_r1567,_r195;setp.ne.b32 _p594,_r1302,0;selp.b32 _r1303,-1,0,_p594;xor.b32 _r1304,_r1301,_r1303;and.b32 _r1305,_r1567,31;
-shr.u32 _r1306,_r1304,_r1305;not.b32 _r198,_r1306;setp.eq.b32 _p595,_r198,0;mov.b32 _r1566,32;@_p595 bra _L407;add.s32 _r1307,_r198,-1;not.b32 _r1308,_r198;and.b32 _r1309,_r1308,_r1307;
-popc.b32 _r1566,_r1309;_L407: add.s32 _r1567,_r1566,_r1567;_L406: sub.s32 _r1310,_r1567,_r194;add.s32 _r1311,_r1310,-64;setp.lt.s32 _p596,_r1311,0;@_p596 bra _L408;cvt.u32.u64 _r188,_d835;
-and.b32 _r1312,_r1567,_r195;setp.ne.b32 _p597,_r1312,0;selp.b32 _r1313,-1,0,_p597;xor.b32 _r1314,_r188,_r1313;and.b32 _r1315,_r1567,31;shr.u32 _r1316,_r1314,_r1315;not.b32 _r199,_r1316;
-setp.eq.b32 _p598,_r199,0;mov.b32 _r1568,32;@_p598 bra _L409;add.s32 _r1317,_r199,-1;not.b32 _r1318,_r199;and.b32 _r1319,_r1318,_r1317;popc.b32 _r1568,_r1319;_L409: add.s32 _r1567,_r1568,_r1567;_L408:
-sub.s32 _r1320,_r1567,_r194;add.s32 _r1321,_r1320,-96;setp.lt.s32 _p599,_r1321,0;@_p599 bra _L410;cvt.u32.u64 _r189,_d837;and.b32 _r1322,_r1567,_r195;setp.ne.b32 _p600,_r1322,0;
-selp.b32 _r1323,-1,0,_p600;xor.b32 _r1324,_r189,_r1323;and.b32 _r1325,_r1567,31;shr.u32 _r1326,_r1324,_r1325;not.b32 _r200,_r1326;setp.eq.b32 _p601,_r200,0;mov.b32 _r1569,32;@_p601 bra _L411;
-add.s32 _r1327,_r200,-1;not.b32 _r1328,_r200;and.b32 _r1329,_r1328,_r1327;popc.b32 _r1569,_r1329;_L411: add.s32 _r1567,_r1569,_r1567;_L410: sub.s32 _r1330,_r1567,_r194;add.s32 _r1331,_r1330,-128;
-setp.lt.s32 _p602,_r1331,0;@_p602 bra _L412;cvt.u32.u64 _r190,_d839;and.b32 _r1332,_r1567,_r195;setp.ne.b32 _p603,_r1332,0;selp.b32 _r1333,-1,0,_p603;xor.b32 _r1334,_r190,_r1333;
-and.b32 _r1335,_r1567,31;shr.u32 _r1336,_r1334,_r1335;not.b32 _r201,_r1336;setp.eq.b32 _p604,_r201,0;mov.b32 _r1570,32;@_p604 bra _L413;add.s32 _r1337,_r201,-1;not.b32 _r1338,_r201;
-and.b32 _r1339,_r1338,_r1337;popc.b32 _r1570,_r1339;_L413: add.s32 _r1567,_r1570,_r1567;_L412: sub.s32 _r1340,_r1567,_r194;add.s32 _r1341,_r1340,-160;setp.lt.s32 _p605,_r1341,0;@_p605 bra _L414;
-cvt.u32.u64 _r191,_d841;and.b32 _r1342,_r1567,_r195;setp.ne.b32 _p606,_r1342,0;selp.b32 _r1343,-1,0,_p606;xor.b32 _r1344,_r191,_r1343;and.b32 _r1345,_r1567,31;shr.u32 _r1346,_r1344,_r1345;
-not.b32 _r202,_r1346;setp.eq.b32 _p607,_r202,0;mov.b32 _r1571,32;@_p607 bra _L415;add.s32 _r1347,_r202,-1;not.b32 _r1348,_r202;and.b32 _r1349,_r1348,_r1347;popc.b32 _r1571,_r1349;_L415:
-add.s32 _r1567,_r1571,_r1567;_L414: sub.s32 _r1350,_r1567,_r194;add.s32 _r1351,_r1350,-192;setp.lt.s32 _p608,_r1351,0;@_p608 bra _L416;cvt.u32.u64 _r192,_d843;and.b32 _r1352,_r1567,_r195;
-setp.ne.b32 _p609,_r1352,0;selp.b32 _r1353,-1,0,_p609;xor.b32 _r1354,_r192,_r1353;and.b32 _r1355,_r1567,31;shr.u32 _r1356,_r1354,_r1355;not.b32 _r203,_r1356;setp.eq.b32 _p610,_r203,0;
-mov.b32 _r1572,32;@_p610 bra _L417;add.s32 _r1357,_r203,-1;not.b32 _r1358,_r203;and.b32 _r1359,_r1358,_r1357;popc.b32 _r1572,_r1359;_L417: add.s32 _r1567,_r1572,_r1567;_L416:
-sub.s32 _r1360,_r1567,_r194;add.s32 _r1361,_r1360,-224;setp.lt.s32 _p611,_r1361,0;@_p611 bra _L418;cvt.u32.u64 _r193,_d845;and.b32 _r1362,_r1567,_r195;setp.ne.b32 _p612,_r1362,0;
-selp.b32 _r1363,-1,0,_p612;xor.b32 _r1364,_r193,_r1363;and.b32 _r1365,_r1567,31;shr.u32 _r1366,_r1364,_r1365;not.b32 _r204,_r1366;setp.eq.b32 _p613,_r204,0;mov.b32 _r1573,32;@_p613 bra _L419;
-add.s32 _r1367,_r204,-1;not.b32 _r1368,_r204;and.b32 _r1369,_r1368,_r1367;popc.b32 _r1573,_r1369;_L419: add.s32 _r1567,_r1573,_r1567;_L418: add.s32 _r1370,_r194,256;setp.ne.b32 _p614,_r1567,_r1370;
-sub.s32 _r1565,_r1567,_r184;setp.lt.s32 _p615,_r1565,0;and.pred _p616,_p614,_p615;@_p616 bra _L420;bra.uni _L404;_L420: and.b32 _r1371,_r1567,31;or.b32 _r1372,_r1371,32;mov.b64 _d858,1;
-shl.b64 _d857,_d858,_r1372;and.b32 _r1373,_r1567,_r187;shr.u32 _r1374,_r1373,5;mul.wide.u32 _d859,_r1374,8;add.s64 _d856,_d100,_d859;atom.relaxed.gpu.global.or.b64 _d855,[_d856],_d857;
-and.b32 _r1375,_r1567,_r195;setp.ne.b32 _p617,_r1375,0;cvt.u32.u64 _r1376,_d855;selp.b32 _r1377,-1,0,_p617;xor.b32 _r1378,_r1376,_r1377;shr.u32 _r1379,_r1378,_r1371;not.b32 _r197,_r1379;
-setp.eq.b32 _p618,_r197,0;mov.b32 _r1564,32;@_p618 bra _L403;add.s32 _r1380,_r197,-1;not.b32 _r1381,_r197;and.b32 _r1382,_r1381,_r1380;popc.b32 _r1564,_r1382;bra.uni _L403;_L396: mov.b32 _r1561,0;
-bra.uni _L421;_L422: ld.relaxed.gpu.global.u64 _d822,[_d602];and.b64 _d823,_d822,1;setp.ne.b64 _p581,_d823,0;not.pred _p582,_p581;@_p582 bra _L395;_L421: .pragma "nounroll";
-mov.u64 _d103,%%globaltimer;sub.s64 _d104,_d103,_d983;ld.b64 _d817,[_d602+192];ld.b64 _d818,[_d817];shr.u64 _d819,_d818,3;setp.le.u64 _p578,_d104,_d819;@_p578 bra _L423;add.s32 _r1561,_r1561,1;
-setp.eq.b32 _p579,_r1561,8;mov.b64 _d983,_d103;@_p579 bra _L424;_L423: setp.gt.u64 _p580,_d104,32000;@_p580 bra _L425;bra.uni _L422;_L425: shr.u64 _d820,_d104,7;min.u64 _d821,_d820,4000;
-cvt.u32.u64 _r1263,_d821;nanosleep.u32 _r1263;bra.uni _L422;_L401: fence.acq_rel.sys;_L402: and.b32 _r1384,_r1567,65535;prmt.b32 _r1383,_r1384,0,0x123U;st.relaxed.sys.global.u32 [_d101],_r1383;
-setp.eq.b64 _p623,_d102,0;@_p623 bra _L399;@_p622 bra _L426;bra.uni _L427;_L426: fence.acq_rel.gpu;bra.uni _L428;_L427: fence.acq_rel.sys;_L428: shr.u32 _r1385,_r1383,8;prmt.b32 _r1386,_r182,0,0x123U;
-shr.u32 _r1387,_r1386,8;cvt.u64.u32 _d861,_r1387;shl.b64 _d862,_d861,32;cvt.u64.u32 _d863,_r1385;or.b64 _d860,_d862,_d863;st.mmio.relaxed.sys.global.u64 [_d102],_d860;_L399:
-sub.s32 _r1388,_r1567,_r185;mul.wide.u32 _d866,_r1388,8;not.b64 _d867,_d866;or.b64 _d865,_d867,_d71;atom.release.gpu.global.add.u64 _d864,[_d602],_d865;_L394: setp.ne.b32 _p731,_r1562,26;
-selp.b32 _r1530,_r1562,_r137,_p731;_L393: @_p731 bra _L277;bra.uni _L280;_L424: ld.relaxed.gpu.global.u64 _d984,[_d626];_L429: .pragma "nounroll";shr.u64 _d105,_d984,32;setp.ne.b64 _p583,_d105,0;
-@_p583 bra _L430;or.b64 _d824,_d984,25769803776;atom.release.gpu.global.cas.b64 _d106,[_d626],_d984,_d824;setp.eq.b64 _p587,_d106,_d984;mov.b32 _r1562,6;mov.b64 _d984,_d106;@_p587 bra _L431;
-bra.uni _L429;_L430: cvt.u32.u64 _r1264,_d105;setp.gt.u64 _p584,_d984,111669149695;selp.b32 _r186,24,_r1264,_p584;mov.b32 _r1562,7;setp.eq.b32 _p585,_r186,6;@_p585 bra _L431;
-setp.eq.b32 _p586,_r186,10;@_p586 bra _L431;mov.b32 _r1562,_r186;_L431: mov.b64 _d826,4;atom.relaxed.gpu.global.or.b64 _d825,[_d602],_d826;bra.uni _L394;_L277: and.b32 _r1389,_r1466,257;
-setp.ne.b32 _p625,_r1389,0;@_p625 bra _L432;bra.uni _L433;_L432: bar.warp.sync _r215;setp.ne.b32 _p626,_r1530,26;selp.b32 _r1391,1,0,_p626;
-{ .reg .pred vote; setp.ne.u32 vote,_r1391,0; vote.sync.ballot.b32 _r1390,vote,_r215; }setp.eq.b32 _p627,_r1390,0;@_p627 bra _L434;mov.b32 _r1574,0;_L435: .pragma "nounroll";add.s32 _r1574,_r1574,1;
-setp.eq.b32 _p628,_r1530,26;selp.b32 _r1394,0,_r1530,_p628;setp.eq.b32 _p629,_r1574,_r1394;selp.b32 _r1393,1,0,_p629;
-{ .reg .pred vote; setp.ne.u32 vote,_r1393,0; vote.sync.ballot.b32 _r1392,vote,_r215; }setp.eq.b32 _p630,_r1392,0;@_p630 bra _L435;setp.gt.u32 _p631,_r1574,25;selp.b32 _r1530,24,_r1574,_p631;_L434:
-setp.eq.b32 _p632,_r1530,26;@_p632 bra _L433;bra.uni _L27;_L433: and.b32 _r206,_r1466,256;setp.ne.b32 _p633,_r206,0;@_p633 bra _L436;mov.b32 _r1577,0;@_p22 bra _L437;mov.b32 _r1575,0;_L438:
-.pragma "nounroll";ld.b64 _d870,[_d3+8192];mul.lo.s64 _d871,_d956,_d6;shl.b64 _d872,_d871,3;add.s64 _d873,_d870,_d872;mul.wide.u32 _d874,_r1576,8;add.s64 _d869,_d873,_d874;
-ld.acquire.sys.global.u64 _d868,[_d869];setp.le.u64 _p634,_d868,_d11;selp.b32 _r1395,0,_r1459,_p634;add.s32 _r1576,_r1395,_r1576;selp.b32 _r1396,1,0,_p634;add.s32 _r1575,_r1575,_r1396;
-setp.lt.u32 _p635,_r1576,_r1;setp.lt.u32 _p636,_r1575,64;and.pred _p637,_p635,_p636;@_p637 bra _L438;selp.b32 _r1577,1,0,_p635;_L437: bar.warp.sync _r215;
-{ .reg .pred vote; setp.ne.u32 vote,_r1577,0; vote.sync.ballot.b32 _r1397,vote,_r215; }setp.eq.b32 _p638,_r1397,0;@_p638 bra _L439;_L436: mov.u64 _d875,%%globaltimer;mov.b32 _r1578,0;
-mov.u64 _d876,%%globaltimer;@_p21 bra _L440;bra.uni _L441;_L440: bar.warp.sync _r215;shfl.sync.idx.b32 _r1422,_r1578,_r1467,31,_r215;setp.gt.u32 _p681,_r1422,25;selp.b32 _r207,24,_r1422,_p681;
-setp.ne.b32 _p682,_r207,0;setp.gt.u64 _p683,_d10,_d875;and.pred _p684,_p697,_p683;and.pred _p685,_p684,_p682;@_p685 bra _L442;bra.uni _L443;_L442: ld.b64 _d919,[_d2+96];setp.eq.b64 _p686,_d919,0;
-@_p686 bra _L443;add.s64 _d920,_d2,104;mov.b32 _r1424,1;atom.relaxed.gpu.global.add.u32 _r1423,[_d920],_r1424;add.s32 _r212,_r1423,1;and.b32 _r213,_r212,15;shl.b32 _r1426,_r1424,_r213;
-add.s64 _d952,_d2,108;atom.acquire.gpu.global.or.b32 _r1425,[_d952],_r1426;and.b32 _r1427,_r1426,_r1425;setp.ne.b32 _p687,_r1427,0;@_p687 bra _L443;ld.b64 _d921,[_d2+96];mul.wide.u32 _d922,_r213,64;
-add.s64 _d950,_d921,_d922;mov.b64 _d990,0;st.relaxed.sys.global.u64 [_d950],_d990;fence.acq_rel.sys;max.u32 _r1428,_r1,1;add.s32 _r1429,_r1428,-1;cvt.u64.u32 _d923,_r1;mul.lo.s64 _d924,_d6,_d923;
-shl.b64 _d989,_d924,3;cvt.u64.u32 _d117,_r1429;_L444: .pragma "nounroll";mov.b64 _d991,_d990;cvt.u32.u64 _r1430,_d117;cvt.u32.u64 _r1431,_d991;setp.ne.b32 _p688,_r1430,_r1431;@_p688 bra _L445;
-bra.uni _L446;_L445: ld.b64 _d927,[_d3+8192];mul.lo.s64 _d992,_d956,_d6;add.s64 _d926,_d927,_d989;ld.acquire.sys.global.u64 _d925,[_d926];setp.gt.u64 _p689,_d925,_d11;add.s64 _d990,_d991,1;
-add.s64 _d989,_d989,8;@_p689 bra _L444;bra.uni _L447;_L441: max.u64 _d877,_d10,_d875;sub.s64 _d107,_d877,_d875;cvt.u64.u32 _d878,_r1;mul.lo.s64 _d879,_d6,_d878;shl.b64 _d108,_d879,3;mov.pred _p732,0;
-mov.b32 _r1581,0;mov.b32 _r1579,_r1581;_L448: .pragma "nounroll";add.s32 _r1579,_r1579,1;and.b32 _r208,_r1579,31;setp.ge.u32 _p639,_r1581,_r1;@_p639 bra _L449;mul.wide.u32 _d880,_r1581,8;
-add.s64 _d985,_d108,_d880;mov.b32 _r1580,_r1581;_L450: .pragma "nounroll";ld.b64 _d883,[_d3+8192];add.s64 _d882,_d883,_d985;ld.acquire.sys.global.u64 _d881,[_d882];setp.gt.u64 _p640,_d881,_d11;
-mov.b32 _r1581,_r1580;@_p640 bra _L451;bra.uni _L449;_L451: add.s32 _r1580,_r1580,1;add.s64 _d985,_d985,8;setp.eq.b32 _p641,_r1,_r1580;mov.b32 _r1581,_r1;@_p641 bra _L449;bra.uni _L450;_L449:
-setp.ne.b32 _p642,_r208,0;setp.ge.u32 _p643,_r1581,_r1;or.pred _p644,_p642,_p643;mov.b32 _r1582,_r1581;@_p644 bra _L452;bra.uni _L453;_L452: setp.eq.b32 _p669,_r1581,_r1;selp.b32 _r1583,0,26,_p669;
-_L454: setp.ne.b32 _p670,_r1583,26;or.pred _p671,_p732,_p670;selp.b32 _r1578,_r1583,6,_p670;@_p671 bra _L440;mov.u64 _d913,%%globaltimer;sub.s64 _d115,_d913,_d876;min.u64 _d914,_d107,3000;
-setp.gt.u64 _p672,_d914,_d115;@_p672 bra _L455;shr.u64 _d915,_d913,17;cvt.u32.u64 _r1414,_d915;or.b32 _r1418,_r1414,1;add.s64 _d916,_d2,32;ld.relaxed.gpu.global.u32 _r1417,[_d916];
-sub.s32 _r1415,_r1417,_r1418;setp.lt.u32 _p673,_r1415,3;@_p673 bra _L455;setp.ne.b32 _p674,_r1417,0;@_p674 bra _L456;bra.uni _L457;_L456: atom.relaxed.gpu.global.cas.b32 _r1416,[_d916],_r1417,_r1418;
-setp.eq.b32 _p675,_r1416,_r1417;@_p675 bra _L457;bra.uni _L455;_L457: ld.b64 _d116,[_d2+24];setp.eq.b64 _p676,_d116,0;mov.pred _p733,0;@_p676 bra _L458;ld.relaxed.sys.global.u32 _r1419,[_d116];
-setp.ne.b32 _p733,_r1419,0;_L458: setp.eq.b32 _p677,_r1417,0;xor.pred _p678,_p677,_p733;not.pred _p679,_p678;@_p679 bra _L459;selp.b32 _r1420,0,_r1418,_p733;st.relaxed.gpu.global.u32 [_d916],_r1420;
-_L459: mov.b32 _r1578,10;@_p733 bra _L440;_L455: setp.ge.u64 _p732,_d115,_d107;setp.lt.u64 _p680,_d115,32001;@_p680 bra _L448;shr.u64 _d917,_d115,7;min.u64 _d918,_d917,4000;cvt.u32.u64 _r1421,_d918;
-nanosleep.u32 _r1421;bra.uni _L448;_L460: cvt.u32.u64 _r1413,_d109;add.s32 _r1582,_r1413,1;setp.eq.b32 _p668,_r1582,_r1;@_p668 bra _L452;_L453: .pragma "nounroll";mul.wide.u32 _d889,_r1582,32;
-add.s64 _d890,_d4,_d889;ld.v2.b64 {_d886,_d891},[_d890];ld.relaxed.gpu.global.v2.u64 {_d884,_d885},[_d886];add.s64 _d888,_d886,16;ld.relaxed.gpu.global.v2.u64 {_d110,_d887},[_d888];
-shr.u64 _d892,_d887,40;cvt.u32.u64 _r1398,_d892;cvt.u32.u64 _r1399,_d891;setp.ne.b32 _p645,_r1398,_r1399;mov.b32 _r1583,2;@_p645 bra _L461;add.s64 _d894,_d110,384;
-ld.acquire.gpu.global.u64 _d893,[_d894];ld.b32 _r1400,[_d110+168];and.b32 _r209,_r1400,1;setp.eq.b32 _p646,_r209,0;add.s64 _d902,_d110,528;@_p646 bra _L462;bra.uni _L463;_L462:
-ld.b64 _d111,[_d110+176];add.s64 _d895,_d111,60;ld.acquire.sys.global.u32 _r1404,[_d895];prmt.b32 _r210,_r1404,0,0x123U;and.b32 _r1405,_r210,240;setp.ne.b32 _p649,_r1405,208;@_p649 bra _L464;
-add.s64 _d900,_d111,52;ld.relaxed.sys.global.u32 _r1407,[_d900];ld.b64 _d112,[_d110+248];setp.eq.b64 _p651,_d112,0;@_p651 bra _L465;ld.acquire.sys.global.u32 _r1409,[_d112];setp.ne.b32 _p652,_r1409,0;
-mov.b64 _d986,34359738368;@_p652 bra _L466;_L465: shr.u32 _r1408,_r1407,24;cvt.u16.u32 _s4,_r1408;add.s16 _s20,_s4,-18;setp.lt.u16 _p653,_s20,2;@_p653 bra _L467;mov.b64 _d986,34359738368;
-setp.eq.b16 _p654,_s4,240;@_p654 bra _L466;setp.ne.b16 _p655,_s4,21;@_p655 bra _L468;bra.uni _L466;_L468: mov.b64 _d986,30064771072;bra.uni _L466;_L463: ld.relaxed.gpu.global.u32 _r1401,[_d902];
-setp.eq.b32 _p647,_r1401,0;@_p647 bra _L469;bra.uni _L470;_L469: mov.b32 _r1403,1;atom.relaxed.gpu.global.or.b32 _r1402,[_d902],_r1403;setp.eq.b32 _p648,_r1402,0;@_p648 bra _L462;bra.uni _L470;_L464:
-add.s32 _r1406,_r210,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1406; }cvt.u16.u64 _s18,_d893;setp.eq.b16 _p650,_s17,_s18;@_p650 bra _L471;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d896,_s19;
-add.s64 _d897,_d893,_d896;and.b64 _d899,_d897,4294967295;atom.release.gpu.global.cas.b64 _d898,[_d894],_d893,_d899;bra.uni _L471;_L467: mov.b64 _d986,38654705664;_L466:
-ld.relaxed.gpu.global.u64 _d987,[_d894];_L472: .pragma "nounroll";setp.gt.u64 _p656,_d987,4294967295;@_p656 bra _L471;or.b64 _d901,_d987,_d986;
-atom.release.gpu.global.cas.b64 _d113,[_d894],_d987,_d901;setp.eq.b64 _p657,_d113,_d987;mov.b64 _d987,_d113;@_p657 bra _L471;bra.uni _L472;_L471: @_p646 bra _L470;mov.b32 _r1410,0;
-st.relaxed.gpu.global.u32 [_d902],_r1410;_L470: ld.b64 _d903,[_d110+248];setp.eq.b64 _p658,_d903,0;@_p658 bra _L473;ld.acquire.sys.global.u32 _r1411,[_d903];setp.ne.b32 _p659,_r1411,0;
-@_p659 bra _L474;bra.uni _L473;_L474: ld.relaxed.gpu.global.u64 _d988,[_d894];_L475: .pragma "nounroll";setp.gt.u64 _p660,_d988,4294967295;@_p660 bra _L473;or.b64 _d904,_d988,34359738368;
-atom.release.gpu.global.cas.b64 _d114,[_d894],_d988,_d904;setp.eq.b64 _p661,_d114,_d988;mov.b64 _d988,_d114;@_p661 bra _L473;bra.uni _L475;_L473: ld.acquire.gpu.global.u64 _d905,[_d894];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1412},_d905; }setp.gt.u64 _p662,_d905,111669149695;selp.b32 _r211,24,_r1412,_p662;setp.eq.b32 _p663,_r211,0;@_p663 bra _L476;mov.b32 _r1583,7;setp.eq.b32 _p664,_r211,6;
-@_p664 bra _L461;setp.eq.b32 _p665,_r211,10;@_p665 bra _L461;mov.b32 _r1583,_r211;bra.uni _L461;_L476: mov.b32 _r1583,26;_L461: cvt.u64.u32 _d109,_r1582;setp.eq.b32 _p666,_r1583,26;@_p666 bra _L460;
-ld.b64 _d908,[_d3+8192];mul.lo.s64 _d909,_d956,_d6;shl.b64 _d910,_d909,3;add.s64 _d911,_d908,_d910;shl.b64 _d912,_d109,3;add.s64 _d907,_d911,_d912;ld.acquire.sys.global.u64 _d906,[_d907];
-setp.le.u64 _p667,_d906,_d11;@_p667 bra _L454;bra.uni _L460;_L446: mul.lo.s64 _d992,_d956,_d6;mov.b64 _d991,_d117;_L447: ld.b64 _d928,[_d3+8192];shl.b64 _d929,_d992,3;add.s64 _d930,_d928,_d929;
-shl.b64 _d931,_d991,3;add.s64 _d946,_d930,_d931;ld.relaxed.sys.global.u64 _d943,[_d946];shl.b64 _d932,_d991,5;add.s64 _d933,_d4,_d932;ld.v2.b64 {_d937,_d118},[_d933];
-and.b64 _d934,_d118,-72057594037927936;setp.ne.b64 _p690,_d934,3386706919782612992;setp.eq.b64 _p691,_d937,0;mov.b64 _d993,0;or.pred _p692,_p691,_p690;@_p692 bra _L477;
-ld.relaxed.gpu.global.v2.u64 {_d935,_d936},[_d937];add.s64 _d940,_d937,16;ld.relaxed.gpu.global.v2.u64 {_d938,_d939},[_d940];shr.u64 _d941,_d939,40;cvt.u32.u64 _r1432,_d941;cvt.u32.u64 _r1433,_d118;
-setp.eq.b32 _p693,_r1432,_r1433;selp.b64 _d993,_d938,0,_p693;_L477: add.s64 _d942,_d950,40;st.relaxed.sys.global.u64 [_d942],_d943;add.s64 _d944,_d950,32;st.relaxed.sys.global.u64 [_d944],_d12;
-add.s64 _d945,_d950,24;st.relaxed.sys.global.u64 [_d945],_d946;add.s64 _d947,_d950,16;st.relaxed.sys.global.u64 [_d947],_d993;shl.b32 _r1441,_r207,16;or.b32 _r1442,_r1441,772;mov.u32 _r1434,%%ctaid.x;
-mov.u32 _r1435,%%ctaid.y;mov.u32 _r1436,%%ctaid.z;mov.u32 _r1437,%%nctaid.y;mad.lo.s32 _r1443,_r1437,_r1436,_r1435;mov.u32 _r1438,%%nctaid.x;mad.lo.s32 _r1444,_r1443,_r1438,_r1434;
-cvt.u64.u32 _d953,_r1444;shl.b64 _d954,_d953,32;cvt.u64.u32 _d955,_r1442;or.b64 _d949,_d954,_d955;add.s64 _d948,_d950,8;st.relaxed.sys.global.u64 [_d948],_d949;cvt.u64.u32 _d951,_r212;
-st.release.sys.global.u64 [_d950],_d951;not.b32 _r1440,_r1426;atom.release.gpu.global.and.b32 _r1439,[_d952],_r1440;_L443: or.b64 _d994,_d994,2;selp.b32 _r1530,_r207,26,_p682;
-setp.ne.b32 _p694,_r1530,26;@_p694 bra _L27;_L439: shl.b64 _d994,_d12,2;mov.b32 _r1530,26;_L27: @_p697 bra _L478;bra.uni _L479;_L478: and.b32 _r1445,_r1466,256;setp.ne.b32 _p695,_r1445,0;
-@_p695 bra _L480;bra.uni _L481;_L480: fence.acq_rel.gpu;_L481: st.relaxed.gpu.global.u64 [_d7],_d994;_L479: bar.warp.sync _r215;_L0: setp.eq.b32 _p696,_r1530,26;selp.b32 _r1446,0,_r1530,_p696;
-mov.b32 _v0,_r1446;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<756>;.reg .b16 _s<21>;.reg .b32 _r<1609>;.reg .b64 _d<1014>;mov.b64 _d124,%1;mov.b32 _r215,%3;mov.b64 _d1,%2;mov.b32 _r217,1;mov.b32 _r218,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r217,0; vote.sync.ballot.b32 _r216,vote,_r218; }bar.warp.sync _r216;shr.u64 _d121,_d1,59;setp.ne.b64 _p5,_d121,5;setp.ne.b64 _p6,_d121,0;selp.b32 _r219,11,1,_p6;
+selp.b32 _r220,_r219,1,_p5;and.b64 _d122,_d1,-72057594037927936;setp.eq.b64 _p7,_d122,3170534137668829184;setp.ne.b64 _p8,_d124,0;and.pred _p9,_p7,_p8;setp.lt.u32 _p10,_r215,1024;
+selp.b32 _r221,26,1,_p10;selp.b32 _r1534,_r221,_r220,_p9;and.pred _p11,_p10,_p9;not.pred _p12,_p11;@_p12 bra _L0;ld.relaxed.gpu.global.v2.u64 {_d2,_d123},[_d124];add.s64 _d127,_d124,16;
+ld.relaxed.gpu.global.v2.u64 {_d125,_d126},[_d127];shr.u64 _d128,_d126,40;cvt.u32.u64 _r222,_d128;cvt.u32.u64 _r223,_d1;setp.eq.b32 _p13,_r222,_r223;@_p13 bra _L1;bra.uni _L2;_L1: mov.b32 _r232,0;
+{ .reg .pred vote; setp.ne.u32 vote,_r232,0; vote.sync.ballot.b32 _r231,vote,_r216; }setp.eq.b32 _p17,_r231,0;mov.b32 _r1534,26;@_p17 bra _L3;setp.eq.b32 _p18,_r216,0;mov.b32 _r1485,32;@_p18 bra _L4;
+add.s32 _r233,_r216,-1;not.b32 _r234,_r216;and.b32 _r235,_r234,_r233;popc.b32 _r1485,_r235;_L4: mov.b32 _r237,2;shfl.sync.idx.b32 _r236,_r237,_r1485,31,_r216;setp.gt.u32 _p19,_r236,25;
+selp.b32 _r1534,24,_r236,_p19;bra.uni _L3;_L2: mov.b32 _r225,1;{ .reg .pred vote; setp.ne.u32 vote,_r225,0; vote.sync.ballot.b32 _r224,vote,_r216; }setp.eq.b32 _p14,_r224,0;mov.b32 _r1534,2;
+@_p14 bra _L3;setp.eq.b32 _p15,_r216,0;mov.b32 _r1484,32;@_p15 bra _L5;add.s32 _r226,_r216,-1;not.b32 _r227,_r216;and.b32 _r228,_r227,_r226;popc.b32 _r1484,_r228;_L5: mov.b32 _r230,2;
+shfl.sync.idx.b32 _r229,_r230,_r1484,31,_r216;setp.gt.u32 _p16,_r229,25;selp.b32 _r1534,24,_r229,_p16;_L3: setp.ne.b32 _p20,_r1534,26;@_p20 bra _L0;add.s64 _d129,_d123,137438945264;
+shr.u64 _d130,_d129,5;cvt.u32.u64 _r1,_d130;ld.b64 _d5,[_d2+8192];ld.b64 _d134,[_d2+8200];mul.wide.u32 _d136,_r215,8;add.s64 _d8,_d2,_d136;mov.u32 _r238,%%lanemask_lt;and.b32 _r2,_r238,_r216;
+popc.b32 _r3,_r2;setp.ne.b32 _p21,_r2,0;mov.b64 _d977,0;@_p21 bra _L6;mov.b64 _d137,1;atom.relaxed.gpu.global.or.b64 _d977,[_d8],_d137;_L6: add.s64 _d3,_d2,8208;shr.u64 _d138,_d1,48;
+cvt.u32.u64 _r239,_d138;and.b32 _r240,_r239,255;clz.b32 _r241,_r240;sub.s32 _r242,32,_r241;popc.b32 _r4,_r216;shr.u32 _r5,_r4,_r242;setp.ge.u32 _p22,_r5,_r1;selp.b32 _r247,_r242,0,_p22;
+shr.u32 _r1487,_r3,_r247;setp.ge.u32 _p23,_r1487,_r1;mov.b32 _r1490,0;mov.pred _p722,0;mov.pred _p725,_p722;mov.pred _p724,_p722;mov.b32 _r1486,_r1490;@_p23 bra _L7;mov.b32 _r243,-1;
+shl.b32 _r244,_r243,_r242;not.b32 _r245,_r244;and.b32 _r246,_r3,_r245;min.u32 _r6,_r240,_r246;mov.pred _p724,0;mov.pred _p723,_p724;mov.pred _p725,_p724;mov.pred _p726,_p724;bra.uni _L8;_L9:
+not.pred _p732,_p731;_L10: or.pred _p725,_p725,_p26;or.pred _p723,_p723,_p28;setp.ne.b32 _p57,_r250,0;or.pred _p722,_p726,_p732;and.b32 _r285,_r7,4;setp.eq.b32 _p58,_r285,0;or.pred _p59,_p58,_p57;
+or.pred _p724,_p724,_p59;_L11: add.s32 _r1487,_r1487,_r4;setp.lt.u32 _p60,_r1487,_r1;mov.pred _p726,_p722;@_p60 bra _L8;bra.uni _L12;_L8: .pragma "nounroll";mul.wide.u32 _d147,_r1487,32;
+add.s64 _d148,_d3,_d147;ld.v2.b64 {_d141,_d9},[_d148+16];ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];add.s64 _d143,_d141,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d142},[_d143];
+add.s64 _d146,_d141,32;ld.relaxed.gpu.global.v2.u64 {_d144,_d145},[_d146];shr.u64 _d149,_d142,40;cvt.u32.u64 _r248,_d149;cvt.u32.u64 _r249,_d9;setp.eq.b32 _p24,_r248,_r249;mov.pred _p722,-1;
+@_p24 bra _L13;bra.uni _L11;_L13: { .reg .b32 tmp; mov.b64 {tmp,_r7},_d142; }and.b32 _r8,_r7,32;setp.eq.b32 _p25,_r8,0;and.b32 _r251,_r7,34;setp.ne.b32 _p26,_r251,2;and.b32 _r252,_r7,40;
+setp.ne.b32 _p27,_r252,0;and.pred _p28,_p26,_p27;add.s64 _d150,_d10,260;ld.relaxed.gpu.global.u32 _r250,[_d150];and.pred _p29,_p22,_p25;@_p29 bra _L14;bra.uni _L15;_L14: mul.wide.u32 _d192,_r6,640;
+add.s64 _d189,_d10,_d192;ld.b32 _r281,[_d189+240];setp.ne.b32 _p53,_r281,0;ld.relaxed.gpu.global.u64 _d188,[_d189];add.s64 _d191,_d189,384;ld.acquire.gpu.global.u64 _d190,[_d191];
+shr.u64 _d193,_d188,32;{ .reg .b32 tmp; mov.b64 {tmp,_r282},_d188; }setp.lt.u64 _p54,_d190,4294967296;cvt.u32.u64 _r283,_d190;sub.s32 _r284,_r283,_r282;setp.gt.s32 _p55,_r284,-1;
+and.pred _p731,_p54,_p55;or.b64 _d196,_d193,4294967296;add.s64 _d195,_d189,512;and.pred _p56,_p53,_p731;@_p56 bra _L16;bra.uni _L17;_L16: ld.relaxed.gpu.global.u64 _d194,[_d195];
+setp.eq.b64 _p731,_d194,_d196;_L17: @_p731 bra _L18;bra.uni _L9;_L18: st.relaxed.gpu.global.u64 [_d195],_d196;bra.uni _L9;_L15: setp.ne.b32 _p30,_r8,0;mov.pred _p732,-1;@_p30 bra _L10;
+shr.u64 _d151,_d9,48;cvt.u32.u64 _r253,_d151;and.b32 _r9,_r253,255;ld.b32 _r10,[_d10+240];mov.b32 _r1488,0;mov.b32 _r1489,_r1488;bra.uni _L19;_L20: selp.b32 _r278,1,0,_p51;and.b32 _r279,_r14,31;
+shl.b32 _r280,_r278,_r279;or.b32 _r1488,_r280,_r17;add.s32 _r1489,_r1489,4;setp.le.u32 _p52,_r1489,_r9;@_p52 bra _L19;bra.uni _L21;_L19: .pragma "nounroll";setp.ne.b32 _p31,_r10,0;
+min.u32 _r11,_r9,_r1489;mul.wide.u32 _d168,_r11,640;add.s64 _d153,_d10,_d168;ld.relaxed.gpu.global.u64 _d152,[_d153];add.s64 _d155,_d153,384;ld.relaxed.gpu.global.u64 _d154,[_d155];
+add.s32 _r254,_r1489,1;min.u32 _r12,_r9,_r254;mul.wide.u32 _d169,_r12,640;add.s64 _d157,_d10,_d169;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s64 _d159,_d157,384;
+ld.relaxed.gpu.global.u64 _d158,[_d159];add.s32 _r255,_r1489,2;min.u32 _r13,_r9,_r255;mul.wide.u32 _d170,_r13,640;add.s64 _d161,_d10,_d170;ld.relaxed.gpu.global.u64 _d160,[_d161];
+add.s64 _d163,_d161,384;ld.relaxed.gpu.global.u64 _d162,[_d163];add.s32 _r256,_r1489,3;min.u32 _r14,_r9,_r256;mul.wide.u32 _d171,_r14,640;add.s64 _d165,_d10,_d171;
+ld.relaxed.gpu.global.u64 _d164,[_d165];add.s64 _d167,_d165,384;ld.relaxed.gpu.global.u64 _d166,[_d167];shr.u64 _d172,_d152,32;{ .reg .b32 tmp; mov.b64 {tmp,_r257},_d152; }
+setp.lt.u64 _p32,_d154,4294967296;cvt.u32.u64 _r258,_d154;sub.s32 _r259,_r258,_r257;setp.gt.s32 _p33,_r259,-1;and.pred _p727,_p32,_p33;or.b64 _d175,_d172,4294967296;add.s64 _d174,_d153,512;
+and.pred _p34,_p31,_p727;@_p34 bra _L22;bra.uni _L23;_L22: ld.relaxed.gpu.global.u64 _d173,[_d174];setp.eq.b64 _p727,_d173,_d175;_L23: @_p727 bra _L24;bra.uni _L25;_L24:
+st.relaxed.gpu.global.u64 [_d174],_d175;_L25: setp.eq.b32 _p35,_r10,0;shr.u64 _d176,_d156,32;{ .reg .b32 tmp; mov.b64 {tmp,_r263},_d156; }setp.gt.u64 _p37,_d158,4294967295;cvt.u32.u64 _r264,_d158;
+sub.s32 _r265,_r264,_r263;setp.lt.s32 _p38,_r265,0;or.pred _p39,_p37,_p38;or.pred _p40,_p35,_p39;not.pred _p728,_p39;or.b64 _d179,_d176,4294967296;add.s64 _d178,_d157,512;@_p40 bra _L26;
+ld.relaxed.gpu.global.u64 _d177,[_d178];setp.eq.b64 _p728,_d177,_d179;_L26: not.pred _p41,_p728;@_p41 bra _L27;st.relaxed.gpu.global.u64 [_d178],_d179;_L27: shr.u64 _d180,_d160,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r269},_d160; }setp.gt.u64 _p42,_d162,4294967295;cvt.u32.u64 _r270,_d162;sub.s32 _r271,_r270,_r269;setp.lt.s32 _p43,_r271,0;or.pred _p44,_p42,_p43;or.pred _p45,_p35,_p44;
+not.pred _p729,_p44;or.b64 _d183,_d180,4294967296;add.s64 _d182,_d161,512;@_p45 bra _L28;ld.relaxed.gpu.global.u64 _d181,[_d182];setp.eq.b64 _p729,_d181,_d183;_L28: not.pred _p46,_p729;@_p46 bra _L29;
+st.relaxed.gpu.global.u64 [_d182],_d183;_L29: shr.u64 _d184,_d164,32;{ .reg .b32 tmp; mov.b64 {tmp,_r275},_d164; }setp.gt.u64 _p47,_d166,4294967295;cvt.u32.u64 _r276,_d166;sub.s32 _r277,_r276,_r275;
+setp.lt.s32 _p48,_r277,0;or.pred _p49,_p47,_p48;or.pred _p50,_p35,_p49;not.pred _p730,_p49;or.b64 _d187,_d184,4294967296;add.s64 _d186,_d165,512;@_p50 bra _L30;ld.relaxed.gpu.global.u64 _d185,[_d186];
+setp.eq.b64 _p730,_d185,_d187;_L30: not.pred _p36,_p727;selp.b32 _r260,1,0,_p36;and.b32 _r261,_r11,31;shl.b32 _r262,_r260,_r261;or.b32 _r15,_r262,_r1488;selp.b32 _r266,1,0,_p41;and.b32 _r267,_r12,31;
+shl.b32 _r268,_r266,_r267;or.b32 _r16,_r268,_r15;selp.b32 _r272,1,0,_p46;and.b32 _r273,_r13,31;shl.b32 _r274,_r272,_r273;or.b32 _r17,_r274,_r16;not.pred _p51,_p730;@_p51 bra _L20;
+st.relaxed.gpu.global.u64 [_d186],_d187;bra.uni _L20;_L21: setp.ne.b32 _p732,_r1488,0;bra.uni _L10;_L12: selp.b32 _r1486,1,0,_p723;_L7: or.pred _p61,_p722,_p725;or.pred _p62,_p61,_p724;
+bar.warp.sync _r216;selp.b32 _r287,1,0,_p62;{ .reg .pred vote; setp.ne.u32 vote,_r287,0; vote.sync.ballot.b32 _r286,vote,_r216; }selp.b32 _r289,1,0,_p61;
+{ .reg .pred vote; setp.ne.u32 vote,_r289,0; vote.sync.ballot.b32 _r288,vote,_r216; }setp.eq.b32 _p63,_r288,0;mov.pred _p733,-1;mov.b32 _r1491,_r1490;@_p63 bra _L31;selp.b32 _r291,1,0,_p722;
+{ .reg .pred vote; setp.ne.u32 vote,_r291,0; vote.sync.ballot.b32 _r290,vote,_r216; }setp.ne.b32 _p64,_r290,0;selp.b32 _r293,1,0,_p725;
+{ .reg .pred vote; setp.ne.u32 vote,_r293,0; vote.sync.ballot.b32 _r292,vote,_r216; }setp.eq.b32 _p65,_r292,0;{ .reg .pred vote; setp.ne.u32 vote,_r1486,0; vote.sync.ballot.b32 _r294,vote,_r216; }
+setp.eq.b32 _p733,_r294,0;selp.b32 _r1490,0,256,_p65;selp.b32 _r1491,1,0,_p64;_L31: cvt.u32.u64 _r18,_d977;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d977; }setp.eq.b32 _p66,_r216,0;mov.b32 _r1492,32;
+@_p66 bra _L32;add.s32 _r295,_r216,-1;not.b32 _r296,_r216;and.b32 _r297,_r296,_r295;popc.b32 _r1492,_r297;_L32: shfl.sync.idx.b32 _r298,_r18,_r1492,31,_r216;
+shfl.sync.idx.b32 _r299,_r19,_r1492,31,_r216;and.b32 _r300,_r298,1;setp.ne.b32 _p67,_r300,0;mov.b32 _r1534,13;@_p67 bra _L0;cvt.u64.u32 _d131,_r215;and.b64 _d132,_d130,4294967295;
+mul.lo.s64 _d4,_d132,_d131;shl.b64 _d133,_d4,3;add.s64 _d135,_d134,_d4;add.s64 _d6,_d5,_d133;shl.b64 _d7,_d135,3;cvt.u64.u32 _d197,_r299;shl.b64 _d198,_d197,32;cvt.u64.u32 _d199,_r298;
+or.b64 _d1013,_d198,_d199;shr.u32 _r301,_r1490,8;mov.u64 _d200,%%globaltimer;shr.u64 _d12,_d1013,2;add.s64 _d13,_d12,1;or.b32 _r303,_r1491,_r301;setp.ne.b32 _p68,_r303,0;setp.eq.b32 _p720,_r2,0;
+setp.eq.b32 _p721,_r286,0;@_p68 bra _L33;setp.ge.u32 _p69,_r3,_r1;@_p69 bra _L34;mov.b32 _r1493,0;_L35: .pragma "nounroll";add.s32 _r304,_r3,_r1493;mul.wide.u32 _d212,_r304,32;add.s64 _d213,_d3,_d212;
+ld.v2.b64 {_d205,_d14},[_d213+16];ld.relaxed.gpu.global.v2.u64 {_d203,_d204},[_d205];add.s64 _d208,_d205,16;ld.relaxed.gpu.global.v2.u64 {_d206,_d207},[_d208];add.s64 _d211,_d205,32;
+ld.relaxed.gpu.global.v2.u64 {_d209,_d210},[_d211];setp.ne.b32 _p70,_r1493,0;@_p70 bra _L36;@_p721 bra _L37;fence.acq_rel.sys;bra.uni _L36;_L37: fence.acq_rel.gpu;_L36: and.b64 _d214,_d203,7;
+setp.eq.b64 _p71,_d214,0;cvt.u32.u64 _r305,_d14;shr.u64 _d215,_d207,39;cvt.u32.u64 _r306,_d215;shl.b32 _r307,_r305,1;setp.eq.b32 _p72,_r307,_r306;setp.ge.u64 _p73,_d204,_d7;sub.s64 _d216,_d204,_d7;
+setp.gt.u64 _p74,_d216,7;and.pred _p75,_p73,_p74;and.pred _p76,_p75,_p72;and.pred _p77,_p76,_p71;@_p77 bra _L38;bra.uni _L34;_L38: setp.eq.b64 _p78,_d209,0;add.s64 _d221,_d209,_d7;
+selp.b64 _d218,0,_d221,_p78;atom.relaxed.sys.global.max.u64 _d217,[_d218],_d13;add.s64 _d219,_d206,512;mov.b64 _d220,0;st.relaxed.gpu.global.u64 [_d219],_d220;add.s32 _r1493,_r1493,_r4;
+add.s32 _r308,_r3,_r1493;setp.lt.u32 _p79,_r308,_r1;@_p79 bra _L35;_L34: mov.b32 _r1496,0;@_p69 bra _L39;mov.b32 _r1494,0;mov.b32 _r1495,_r3;_L40: .pragma "nounroll";mul.wide.u32 _d224,_r1495,8;
+add.s64 _d223,_d6,_d224;ld.acquire.sys.global.u64 _d222,[_d223];setp.le.u64 _p80,_d222,_d12;selp.b32 _r309,0,_r4,_p80;add.s32 _r1495,_r309,_r1495;selp.b32 _r310,1,0,_p80;add.s32 _r1494,_r1494,_r310;
+setp.lt.u32 _p81,_r1495,_r1;setp.lt.u32 _p82,_r1494,64;and.pred _p83,_p81,_p82;@_p83 bra _L40;selp.b32 _r1496,1,0,_p81;_L39: or.b64 _d1013,_d1013,2;bar.warp.sync _r216;
+{ .reg .pred vote; setp.ne.u32 vote,_r1496,0; vote.sync.ballot.b32 _r311,vote,_r216; }setp.eq.b32 _p84,_r311,0;@_p84 bra _L41;_L33: mov.b32 _r1534,25;@_p733 bra _L42;bra.uni _L43;_L42:
+mov.b64 _d120,%4;not.b64 _d201,_d120;min.u64 _d202,_d200,_d201;add.s64 _d11,_d202,_d120;and.b32 _r302,_r1491,1;setp.ne.b32 _p1,_r302,0;and.b64 _d15,_d1013,2;setp.ne.b64 _p719,_d15,0;@_p1 bra _L44;
+bra.uni _L45;_L44: setp.eq.b32 _p85,_r1,0;mov.b32 _r312,26;mov.b32 _r1534,_r312;@_p85 bra _L46;mov.b32 _r1497,0;bra.uni _L47;_L48: add.s32 _r1497,_r1497,_r4;setp.lt.u32 _p440,_r1497,_r1;
+mov.b32 _r1534,_r312;@_p440 bra _L47;bra.uni _L46;_L47: .pragma "nounroll";add.s32 _r20,_r1497,_r3;setp.ge.u32 _p87,_r20,_r1;mov.pred _p86,0;mov.pred _p738,_p86;@_p87 bra _L49;
+mul.wide.u32 _d230,_r20,32;add.s64 _d231,_d3,_d230;ld.v2.b64 {_d227,_d16},[_d231];ld.relaxed.gpu.global.v2.u64 {_d225,_d226},[_d227];add.s64 _d229,_d227,16;
+ld.relaxed.gpu.global.v2.u64 {_d17,_d228},[_d229];shr.u64 _d232,_d228,40;cvt.u32.u64 _r313,_d232;cvt.u32.u64 _r314,_d16;setp.ne.b32 _p89,_r313,_r314;mov.pred _p88,-1;mov.pred _p738,_p88;
+@_p89 bra _L49;{ .reg .b32 tmp; mov.b64 {tmp,_r21},_d228; }and.b32 _r315,_r21,32;setp.ne.b32 _p90,_r315,0;shr.u64 _d233,_d16,48;cvt.u32.u64 _r316,_d233;and.b32 _r22,_r316,255;mov.b32 _r1499,-1;
+@_p90 bra _L50;ld.b32 _r23,[_d17+240];mov.b32 _r1499,0;mov.b32 _r1498,_r1499;bra.uni _L51;_L52: selp.b32 _r341,1,0,_p111;and.b32 _r342,_r27,31;shl.b32 _r343,_r341,_r342;or.b32 _r1499,_r343,_r30;
+add.s32 _r1498,_r1498,4;setp.le.u32 _p112,_r1498,_r22;@_p112 bra _L51;bra.uni _L50;_L51: .pragma "nounroll";setp.ne.b32 _p91,_r23,0;min.u32 _r24,_r22,_r1498;mul.wide.u32 _d250,_r24,640;
+add.s64 _d235,_d17,_d250;ld.relaxed.gpu.global.u64 _d234,[_d235];add.s64 _d237,_d235,384;ld.relaxed.gpu.global.u64 _d236,[_d237];add.s32 _r317,_r1498,1;min.u32 _r25,_r22,_r317;
+mul.wide.u32 _d251,_r25,640;add.s64 _d239,_d17,_d251;ld.relaxed.gpu.global.u64 _d238,[_d239];add.s64 _d241,_d239,384;ld.relaxed.gpu.global.u64 _d240,[_d241];add.s32 _r318,_r1498,2;
+min.u32 _r26,_r22,_r318;mul.wide.u32 _d252,_r26,640;add.s64 _d243,_d17,_d252;ld.relaxed.gpu.global.u64 _d242,[_d243];add.s64 _d245,_d243,384;ld.relaxed.gpu.global.u64 _d244,[_d245];
+add.s32 _r319,_r1498,3;min.u32 _r27,_r22,_r319;mul.wide.u32 _d253,_r27,640;add.s64 _d247,_d17,_d253;ld.relaxed.gpu.global.u64 _d246,[_d247];add.s64 _d249,_d247,384;
+ld.relaxed.gpu.global.u64 _d248,[_d249];shr.u64 _d254,_d234,32;{ .reg .b32 tmp; mov.b64 {tmp,_r320},_d234; }setp.lt.u64 _p92,_d236,4294967296;cvt.u32.u64 _r321,_d236;sub.s32 _r322,_r321,_r320;
+setp.gt.s32 _p93,_r322,-1;and.pred _p734,_p92,_p93;or.b64 _d257,_d254,4294967296;add.s64 _d256,_d235,512;and.pred _p94,_p91,_p734;@_p94 bra _L53;bra.uni _L54;_L53:
+ld.relaxed.gpu.global.u64 _d255,[_d256];setp.eq.b64 _p734,_d255,_d257;_L54: @_p734 bra _L55;bra.uni _L56;_L55: st.relaxed.gpu.global.u64 [_d256],_d257;_L56: setp.eq.b32 _p95,_r23,0;
+shr.u64 _d258,_d238,32;{ .reg .b32 tmp; mov.b64 {tmp,_r326},_d238; }setp.gt.u64 _p97,_d240,4294967295;cvt.u32.u64 _r327,_d240;sub.s32 _r328,_r327,_r326;setp.lt.s32 _p98,_r328,0;or.pred _p99,_p97,_p98;
+or.pred _p100,_p95,_p99;not.pred _p735,_p99;or.b64 _d261,_d258,4294967296;add.s64 _d260,_d239,512;@_p100 bra _L57;ld.relaxed.gpu.global.u64 _d259,[_d260];setp.eq.b64 _p735,_d259,_d261;_L57:
+not.pred _p101,_p735;@_p101 bra _L58;st.relaxed.gpu.global.u64 [_d260],_d261;_L58: shr.u64 _d262,_d242,32;{ .reg .b32 tmp; mov.b64 {tmp,_r332},_d242; }setp.gt.u64 _p102,_d244,4294967295;
+cvt.u32.u64 _r333,_d244;sub.s32 _r334,_r333,_r332;setp.lt.s32 _p103,_r334,0;or.pred _p104,_p102,_p103;or.pred _p105,_p95,_p104;not.pred _p736,_p104;or.b64 _d265,_d262,4294967296;
+add.s64 _d264,_d243,512;@_p105 bra _L59;ld.relaxed.gpu.global.u64 _d263,[_d264];setp.eq.b64 _p736,_d263,_d265;_L59: not.pred _p106,_p736;@_p106 bra _L60;st.relaxed.gpu.global.u64 [_d264],_d265;_L60:
+shr.u64 _d266,_d246,32;{ .reg .b32 tmp; mov.b64 {tmp,_r338},_d246; }setp.gt.u64 _p107,_d248,4294967295;cvt.u32.u64 _r339,_d248;sub.s32 _r340,_r339,_r338;setp.lt.s32 _p108,_r340,0;
+or.pred _p109,_p107,_p108;or.pred _p110,_p95,_p109;not.pred _p737,_p109;or.b64 _d269,_d266,4294967296;add.s64 _d268,_d247,512;@_p110 bra _L61;ld.relaxed.gpu.global.u64 _d267,[_d268];
+setp.eq.b64 _p737,_d267,_d269;_L61: not.pred _p96,_p734;selp.b32 _r323,1,0,_p96;and.b32 _r324,_r24,31;shl.b32 _r325,_r323,_r324;or.b32 _r28,_r325,_r1499;selp.b32 _r329,1,0,_p101;and.b32 _r330,_r25,31;
+shl.b32 _r331,_r329,_r330;or.b32 _r29,_r331,_r28;selp.b32 _r335,1,0,_p106;and.b32 _r336,_r26,31;shl.b32 _r337,_r335,_r336;or.b32 _r30,_r337,_r29;not.pred _p111,_p737;@_p111 bra _L52;
+st.relaxed.gpu.global.u64 [_d268],_d269;bra.uni _L52;_L50: setp.eq.b32 _p113,_r1499,0;mov.pred _p738,_p86;@_p113 bra _L49;mov.b32 _r1500,0;bra.uni _L62;_L63: fence.acq_rel.gpu;_L64:
+shr.u32 _r469,_r467,8;prmt.b32 _r470,_r33,0,0x123U;shr.u32 _r471,_r470,8;cvt.u64.u32 _d325,_r471;shl.b64 _d326,_d325,32;cvt.u64.u32 _d327,_r469;or.b64 _d324,_d326,_d327;
+st.mmio.relaxed.sys.global.u64 [_d20],_d324;_L65: sub.s32 _r473,_r1506,_r36;mul.wide.u32 _d330,_r473,8;not.b64 _d331,_d330;mov.u32 _r472,%%lanemask_lt; shr.u32 _r472,_r472,31;cvt.u64.u32 _d332,_r472;
+or.b64 _d329,_d332,_d331;atom.release.gpu.global.add.u64 _d328,[_d271],_d329;_L66: add.s32 _r1500,_r31,1;setp.eq.b32 _p165,_r31,_r22;mov.pred _p738,_p88;@_p165 bra _L49;_L62: .pragma "nounroll";
+mov.b32 _r31,_r1500;and.b32 _r344,_r31,31;shr.u32 _r345,_r1499,_r344;and.b32 _r346,_r345,1;setp.ne.b32 _p114,_r346,0;not.pred _p115,_p114;@_p115 bra _L66;mul.wide.u32 _d272,_r31,640;
+add.s64 _d271,_d17,_d272;ld.relaxed.gpu.global.u64 _d270,[_d271];and.b64 _d273,_d270,4294967288;setp.ne.b64 _p116,_d273,0;@_p116 bra _L67;bra.uni _L66;_L67: ld.b64 _d18,[_d271+136];
+ld.v2.b64 {_d19,_d20},[_d271+144];ld.v4.b32 {_r32,_r33,_r34,_r347},[_d271+160];mov.b64 _d275,2;atom.release.gpu.global.or.b64 _d274,[_d271],_d275;and.b64 _d276,_d274,2;setp.ne.b64 _p117,_d276,0;
+@_p117 bra _L66;and.b64 _d277,_d274,1;setp.ne.b64 _p118,_d277,0;not.pred _p119,_p118;@_p119 bra _L68;mov.u64 _d978,%%globaltimer;ld.relaxed.gpu.global.u64 _d278,[_d271];and.b64 _d279,_d278,1;
+setp.ne.b64 _p120,_d279,0;not.pred _p121,_p120;@_p121 bra _L68;bra.uni _L69;_L68: mov.b64 _d292,3;atom.acquire.gpu.global.xor.b64 _d291,[_d271],_d292;{ .reg .b32 tmp; mov.b64 {tmp,_r35},_d291; }
+cvt.u32.u64 _r349,_d291;shr.u32 _r350,_r349,3;sub.s32 _r36,_r35,_r350;shr.u64 _d293,_d291,2;and.b64 _d294,_d293,1;setp.ne.b64 _p129,_d294,0;setp.eq.b32 _p130,_r350,0;or.pred _p131,_p129,_p130;
+mov.b32 _r1506,_r36;@_p131 bra _L70;bra.uni _L71;_L70: setp.eq.b32 _p162,_r1506,_r36;@_p162 bra _L65;and.b32 _r55,_r34,1;setp.eq.b32 _p163,_r55,0;@_p163 bra _L72;bra.uni _L73;_L72: fence.acq_rel.gpu;
+bra.uni _L74;_L75: setp.eq.b32 _p160,_r1503,0;@_p160 bra _L70;add.s32 _r1506,_r1503,_r1506;sub.s32 _r1504,_r1506,_r35;_L76: setp.lt.s32 _p161,_r1504,0;@_p161 bra _L71;bra.uni _L70;_L71:
+.pragma "nounroll";add.s32 _r37,_r32,-1;and.b32 _r351,_r1506,_r37;shr.u32 _r352,_r351,5;mul.wide.u32 _d311,_r352,8;add.s64 _d296,_d18,_d311;ld.relaxed.gpu.global.u64 _d295,[_d296];
+add.s32 _r353,_r1506,32;and.b32 _r354,_r353,_r37;shr.u32 _r355,_r354,5;mul.wide.u32 _d312,_r355,8;add.s64 _d298,_d18,_d312;ld.relaxed.gpu.global.u64 _d297,[_d298];add.s32 _r356,_r1506,64;
+and.b32 _r357,_r356,_r37;shr.u32 _r358,_r357,5;mul.wide.u32 _d313,_r358,8;add.s64 _d300,_d18,_d313;ld.relaxed.gpu.global.u64 _d299,[_d300];add.s32 _r359,_r1506,96;and.b32 _r360,_r359,_r37;
+shr.u32 _r361,_r360,5;mul.wide.u32 _d314,_r361,8;add.s64 _d302,_d18,_d314;ld.relaxed.gpu.global.u64 _d301,[_d302];add.s32 _r362,_r1506,128;and.b32 _r363,_r362,_r37;shr.u32 _r364,_r363,5;
+mul.wide.u32 _d315,_r364,8;add.s64 _d304,_d18,_d315;ld.relaxed.gpu.global.u64 _d303,[_d304];add.s32 _r365,_r1506,160;and.b32 _r366,_r365,_r37;shr.u32 _r367,_r366,5;mul.wide.u32 _d316,_r367,8;
+add.s64 _d306,_d18,_d316;ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r368,_r1506,192;and.b32 _r369,_r368,_r37;shr.u32 _r370,_r369,5;mul.wide.u32 _d317,_r370,8;add.s64 _d308,_d18,_d317;
+ld.relaxed.gpu.global.u64 _d307,[_d308];add.s32 _r371,_r1506,224;and.b32 _r372,_r371,_r37;shr.u32 _r373,_r372,5;mul.wide.u32 _d318,_r373,8;add.s64 _d310,_d18,_d318;
+ld.relaxed.gpu.global.u64 _d309,[_d310];cvt.u32.u64 _r374,_d295;max.u32 _r45,_r32,32;and.b32 _r375,_r1506,_r45;setp.ne.b32 _p132,_r375,0;selp.b32 _r376,-1,0,_p132;xor.b32 _r377,_r374,_r376;
+and.b32 _r378,_r1506,31;shr.u32 _r379,_r377,_r378;not.b32 _r46,_r379;setp.eq.b32 _p133,_r46,0;mov.b32 _r1502,32;@_p133 bra _L77;add.s32 _r380,_r46,-1;not.b32 _r381,_r46;and.b32 _r382,_r381,_r380;
+popc.b32 _r1502,_r382;_L77: and.b32 _r44,_r1506,-32;add.s32 _r1506,_r1502,_r1506;sub.s32 _r383,_r1506,_r44;add.s32 _r384,_r383,-32;setp.lt.s32 _p134,_r384,0;@_p134 bra _L78;cvt.u32.u64 _r385,_d297;
+and.b32 _r386,_r1506,_r45;setp.ne.b32 _p135,_r386,0;selp.b32 _r387,-1,0,_p135;xor.b32 _r388,_r385,_r387;and.b32 _r389,_r1506,31;shr.u32 _r390,_r388,_r389;not.b32 _r48,_r390;setp.eq.b32 _p136,_r48,0;
+mov.b32 _r1505,32;@_p136 bra _L79;add.s32 _r391,_r48,-1;not.b32 _r392,_r48;and.b32 _r393,_r392,_r391;popc.b32 _r1505,_r393;_L79: add.s32 _r1506,_r1505,_r1506;_L78: sub.s32 _r394,_r1506,_r44;
+add.s32 _r395,_r394,-64;setp.lt.s32 _p137,_r395,0;@_p137 bra _L80;cvt.u32.u64 _r38,_d299;and.b32 _r396,_r1506,_r45;setp.ne.b32 _p138,_r396,0;selp.b32 _r397,-1,0,_p138;xor.b32 _r398,_r38,_r397;
+and.b32 _r399,_r1506,31;shr.u32 _r400,_r398,_r399;not.b32 _r49,_r400;setp.eq.b32 _p139,_r49,0;mov.b32 _r1507,32;@_p139 bra _L81;add.s32 _r401,_r49,-1;not.b32 _r402,_r49;and.b32 _r403,_r402,_r401;
+popc.b32 _r1507,_r403;_L81: add.s32 _r1506,_r1507,_r1506;_L80: sub.s32 _r404,_r1506,_r44;add.s32 _r405,_r404,-96;setp.lt.s32 _p140,_r405,0;@_p140 bra _L82;cvt.u32.u64 _r39,_d301;
+and.b32 _r406,_r1506,_r45;setp.ne.b32 _p141,_r406,0;selp.b32 _r407,-1,0,_p141;xor.b32 _r408,_r39,_r407;and.b32 _r409,_r1506,31;shr.u32 _r410,_r408,_r409;not.b32 _r50,_r410;setp.eq.b32 _p142,_r50,0;
+mov.b32 _r1508,32;@_p142 bra _L83;add.s32 _r411,_r50,-1;not.b32 _r412,_r50;and.b32 _r413,_r412,_r411;popc.b32 _r1508,_r413;_L83: add.s32 _r1506,_r1508,_r1506;_L82: sub.s32 _r414,_r1506,_r44;
+add.s32 _r415,_r414,-128;setp.lt.s32 _p143,_r415,0;@_p143 bra _L84;cvt.u32.u64 _r40,_d303;and.b32 _r416,_r1506,_r45;setp.ne.b32 _p144,_r416,0;selp.b32 _r417,-1,0,_p144;xor.b32 _r418,_r40,_r417;
+and.b32 _r419,_r1506,31;shr.u32 _r420,_r418,_r419;not.b32 _r51,_r420;setp.eq.b32 _p145,_r51,0;mov.b32 _r1509,32;@_p145 bra _L85;add.s32 _r421,_r51,-1;not.b32 _r422,_r51;and.b32 _r423,_r422,_r421;
+popc.b32 _r1509,_r423;_L85: add.s32 _r1506,_r1509,_r1506;_L84: sub.s32 _r424,_r1506,_r44;add.s32 _r425,_r424,-160;setp.lt.s32 _p146,_r425,0;@_p146 bra _L86;cvt.u32.u64 _r41,_d305;
+and.b32 _r426,_r1506,_r45;setp.ne.b32 _p147,_r426,0;selp.b32 _r427,-1,0,_p147;xor.b32 _r428,_r41,_r427;and.b32 _r429,_r1506,31;shr.u32 _r430,_r428,_r429;not.b32 _r52,_r430;setp.eq.b32 _p148,_r52,0;
+mov.b32 _r1510,32;@_p148 bra _L87;add.s32 _r431,_r52,-1;not.b32 _r432,_r52;and.b32 _r433,_r432,_r431;popc.b32 _r1510,_r433;_L87: add.s32 _r1506,_r1510,_r1506;_L86: sub.s32 _r434,_r1506,_r44;
+add.s32 _r435,_r434,-192;setp.lt.s32 _p149,_r435,0;@_p149 bra _L88;cvt.u32.u64 _r42,_d307;and.b32 _r436,_r1506,_r45;setp.ne.b32 _p150,_r436,0;selp.b32 _r437,-1,0,_p150;xor.b32 _r438,_r42,_r437;
+and.b32 _r439,_r1506,31;shr.u32 _r440,_r438,_r439;not.b32 _r53,_r440;setp.eq.b32 _p151,_r53,0;mov.b32 _r1511,32;@_p151 bra _L89;add.s32 _r441,_r53,-1;not.b32 _r442,_r53;and.b32 _r443,_r442,_r441;
+popc.b32 _r1511,_r443;_L89: add.s32 _r1506,_r1511,_r1506;_L88: sub.s32 _r444,_r1506,_r44;add.s32 _r445,_r444,-224;setp.lt.s32 _p152,_r445,0;@_p152 bra _L90;cvt.u32.u64 _r43,_d309;
+and.b32 _r446,_r1506,_r45;setp.ne.b32 _p153,_r446,0;selp.b32 _r447,-1,0,_p153;xor.b32 _r448,_r43,_r447;and.b32 _r449,_r1506,31;shr.u32 _r450,_r448,_r449;not.b32 _r54,_r450;setp.eq.b32 _p154,_r54,0;
+mov.b32 _r1512,32;@_p154 bra _L91;add.s32 _r451,_r54,-1;not.b32 _r452,_r54;and.b32 _r453,_r452,_r451;popc.b32 _r1512,_r453;_L91: add.s32 _r1506,_r1512,_r1506;_L90: add.s32 _r454,_r44,256;
+setp.ne.b32 _p155,_r1506,_r454;sub.s32 _r1504,_r1506,_r35;setp.lt.s32 _p156,_r1504,0;and.pred _p157,_p155,_p156;@_p157 bra _L92;bra.uni _L76;_L92: and.b32 _r455,_r1506,31;or.b32 _r456,_r455,32;
+mov.b64 _d322,1;shl.b64 _d321,_d322,_r456;and.b32 _r457,_r1506,_r37;shr.u32 _r458,_r457,5;mul.wide.u32 _d323,_r458,8;add.s64 _d320,_d18,_d323;atom.relaxed.gpu.global.or.b64 _d319,[_d320],_d321;
+and.b32 _r459,_r1506,_r45;setp.ne.b32 _p158,_r459,0;cvt.u32.u64 _r460,_d319;selp.b32 _r461,-1,0,_p158;xor.b32 _r462,_r460,_r461;shr.u32 _r463,_r462,_r455;not.b32 _r47,_r463;setp.eq.b32 _p159,_r47,0;
+mov.b32 _r1503,32;@_p159 bra _L75;add.s32 _r464,_r47,-1;not.b32 _r465,_r47;and.b32 _r466,_r465,_r464;popc.b32 _r1503,_r466;bra.uni _L75;_L69: mov.b32 _r1501,0;bra.uni _L93;_L94:
+ld.relaxed.gpu.global.u64 _d285,[_d271];and.b64 _d286,_d285,1;setp.ne.b64 _p125,_d286,0;not.pred _p126,_p125;@_p126 bra _L68;_L93: .pragma "nounroll";mov.u64 _d21,%%globaltimer;
+sub.s64 _d22,_d21,_d978;ld.b64 _d280,[_d271+192];ld.b64 _d281,[_d280];shr.u64 _d282,_d281,3;setp.le.u64 _p122,_d22,_d282;@_p122 bra _L95;add.s32 _r1501,_r1501,1;setp.eq.b32 _p123,_r1501,8;
+mov.b64 _d978,_d21;@_p123 bra _L96;_L95: setp.gt.u64 _p124,_d22,32000;@_p124 bra _L97;bra.uni _L94;_L97: shr.u64 _d283,_d22,7;min.u64 _d284,_d283,4000;cvt.u32.u64 _r348,_d284;nanosleep.u32 _r348;
+bra.uni _L94;_L73: fence.acq_rel.sys;_L74: and.b32 _r468,_r1506,65535;prmt.b32 _r467,_r468,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r467;setp.eq.b64 _p164,_d20,0;@_p164 bra _L65;@_p163 bra _L63;
+fence.acq_rel.sys;bra.uni _L64;_L96: add.s64 _d287,_d271,384;ld.relaxed.gpu.global.u64 _d979,[_d287];_L98: .pragma "nounroll";setp.gt.u64 _p127,_d979,4294967295;@_p127 bra _L99;
+or.b64 _d288,_d979,25769803776;atom.release.gpu.global.cas.b64 _d23,[_d287],_d979,_d288;setp.ne.b64 _p128,_d23,_d979;mov.b64 _d979,_d23;@_p128 bra _L98;_L99: mov.b64 _d290,4;
+atom.relaxed.gpu.global.or.b64 _d289,[_d271],_d290;bra.uni _L66;_L49: selp.b32 _r475,1,0,_p738;{ .reg .pred vote; setp.ne.u32 vote,_r475,0; vote.sync.ballot.b32 _r474,vote,_r216; }
+setp.eq.b32 _p166,_r474,0;@_p166 bra _L48;mov.b32 _r1513,0;bra.uni _L100;_L101: setp.eq.b32 _p431,_r66,1;bar.warp.sync _r216;selp.b32 _r969,1,0,_p431;
+{ .reg .pred vote; setp.ne.u32 vote,_r969,0; vote.sync.ballot.b32 _r968,vote,_r216; }setp.eq.b32 _p432,_r968,0;selp.b32 _r1534,26,8,_p432;_L102: setp.eq.b32 _p433,_r1534,8;and.pred _p434,_p719,_p433;
+setp.eq.b32 _p435,_r1534,26;or.pred _p436,_p435,_p434;@_p436 bra _L103;bra.uni _L46;_L103: add.s32 _r1513,_r1513,1;setp.ge.u32 _p437,_r3,_r1513;and.pred _p438,_p738,_p437;selp.b32 _r971,1,0,_p438;
+{ .reg .pred vote; setp.ne.u32 vote,_r971,0; vote.sync.ballot.b32 _r970,vote,_r216; }setp.eq.b32 _p439,_r970,0;@_p439 bra _L48;_L100: .pragma "nounroll";setp.eq.b32 _p167,_r3,_r1513;
+and.pred _p168,_p738,_p167;selp.b32 _r477,1,0,_p168;{ .reg .pred vote; setp.ne.u32 vote,_r477,0; vote.sync.ballot.b32 _r476,vote,_r216; }setp.eq.b32 _p169,_r476,0;@_p169 bra _L103;
+add.s32 _r478,_r1513,_r1497;mul.wide.u32 _d339,_r478,32;add.s64 _d340,_d3,_d339;ld.v2.b64 {_d335,_d24},[_d340];ld.relaxed.gpu.global.v2.u64 {_d333,_d334},[_d335];add.s64 _d338,_d335,16;
+ld.relaxed.gpu.global.v2.u64 {_d336,_d337},[_d338];shr.u64 _d341,_d337,40;cvt.u32.u64 _r479,_d341;cvt.u32.u64 _r480,_d24;setp.eq.b32 _p170,_r479,_r480;@_p170 bra _L104;bra.uni _L105;_L104:
+mov.b32 _r486,0;{ .reg .pred vote; setp.ne.u32 vote,_r486,0; vote.sync.ballot.b32 _r485,vote,_r216; }setp.eq.b32 _p173,_r485,0;mov.b32 _r1534,26;@_p173 bra _L106;mov.b32 _r488,2;
+shfl.sync.idx.b32 _r487,_r488,_r1492,31,_r216;setp.gt.u32 _p174,_r487,25;selp.b32 _r1534,24,_r487,_p174;bra.uni _L106;_L105: mov.b32 _r482,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r482,0; vote.sync.ballot.b32 _r481,vote,_r216; }setp.eq.b32 _p171,_r481,0;mov.b32 _r1534,2;@_p171 bra _L106;mov.b32 _r484,2;
+shfl.sync.idx.b32 _r483,_r484,_r1492,31,_r216;setp.gt.u32 _p172,_r483,25;selp.b32 _r1534,24,_r483,_p172;_L106: setp.ne.b32 _p175,_r1534,26;@_p175 bra _L46;{ .reg .b32 tmp; mov.b64 {tmp,_r56},_d337; }
+shr.u64 _d342,_d24,48;cvt.u32.u64 _r489,_d342;and.b32 _r57,_r489,255;mov.b32 _r66,0;mov.b32 _r1515,_r66;@_p21 bra _L107;and.b32 _r490,_r56,32;setp.ne.b32 _p176,_r490,0;mov.b32 _r1515,-1;
+@_p176 bra _L107;ld.b32 _r58,[_d336+240];mov.b32 _r1515,0;mov.b32 _r1514,_r1515;bra.uni _L108;_L109: selp.b32 _r515,1,0,_p197;and.b32 _r516,_r62,31;shl.b32 _r517,_r515,_r516;or.b32 _r1515,_r517,_r65;
+add.s32 _r1514,_r1514,4;setp.le.u32 _p198,_r1514,_r57;@_p198 bra _L108;bra.uni _L107;_L108: .pragma "nounroll";setp.ne.b32 _p177,_r58,0;min.u32 _r59,_r57,_r1514;mul.wide.u32 _d359,_r59,640;
+add.s64 _d344,_d336,_d359;ld.relaxed.gpu.global.u64 _d343,[_d344];add.s64 _d346,_d344,384;ld.relaxed.gpu.global.u64 _d345,[_d346];add.s32 _r491,_r1514,1;min.u32 _r60,_r57,_r491;
+mul.wide.u32 _d360,_r60,640;add.s64 _d348,_d336,_d360;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s64 _d350,_d348,384;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r492,_r1514,2;
+min.u32 _r61,_r57,_r492;mul.wide.u32 _d361,_r61,640;add.s64 _d352,_d336,_d361;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s64 _d354,_d352,384;ld.relaxed.gpu.global.u64 _d353,[_d354];
+add.s32 _r493,_r1514,3;min.u32 _r62,_r57,_r493;mul.wide.u32 _d362,_r62,640;add.s64 _d356,_d336,_d362;ld.relaxed.gpu.global.u64 _d355,[_d356];add.s64 _d358,_d356,384;
+ld.relaxed.gpu.global.u64 _d357,[_d358];shr.u64 _d363,_d343,32;{ .reg .b32 tmp; mov.b64 {tmp,_r494},_d343; }setp.lt.u64 _p178,_d345,4294967296;cvt.u32.u64 _r495,_d345;sub.s32 _r496,_r495,_r494;
+setp.gt.s32 _p179,_r496,-1;and.pred _p739,_p178,_p179;or.b64 _d366,_d363,4294967296;add.s64 _d365,_d344,512;and.pred _p180,_p177,_p739;@_p180 bra _L110;bra.uni _L111;_L110:
+ld.relaxed.gpu.global.u64 _d364,[_d365];setp.eq.b64 _p739,_d364,_d366;_L111: @_p739 bra _L112;bra.uni _L113;_L112: st.relaxed.gpu.global.u64 [_d365],_d366;_L113: setp.eq.b32 _p181,_r58,0;
+shr.u64 _d367,_d347,32;{ .reg .b32 tmp; mov.b64 {tmp,_r500},_d347; }setp.gt.u64 _p183,_d349,4294967295;cvt.u32.u64 _r501,_d349;sub.s32 _r502,_r501,_r500;setp.lt.s32 _p184,_r502,0;
+or.pred _p185,_p183,_p184;or.pred _p186,_p181,_p185;not.pred _p740,_p185;or.b64 _d370,_d367,4294967296;add.s64 _d369,_d348,512;@_p186 bra _L114;ld.relaxed.gpu.global.u64 _d368,[_d369];
+setp.eq.b64 _p740,_d368,_d370;_L114: not.pred _p187,_p740;@_p187 bra _L115;st.relaxed.gpu.global.u64 [_d369],_d370;_L115: shr.u64 _d371,_d351,32;{ .reg .b32 tmp; mov.b64 {tmp,_r506},_d351; }
+setp.gt.u64 _p188,_d353,4294967295;cvt.u32.u64 _r507,_d353;sub.s32 _r508,_r507,_r506;setp.lt.s32 _p189,_r508,0;or.pred _p190,_p188,_p189;or.pred _p191,_p181,_p190;not.pred _p741,_p190;
+or.b64 _d374,_d371,4294967296;add.s64 _d373,_d352,512;@_p191 bra _L116;ld.relaxed.gpu.global.u64 _d372,[_d373];setp.eq.b64 _p741,_d372,_d374;_L116: not.pred _p192,_p741;@_p192 bra _L117;
+st.relaxed.gpu.global.u64 [_d373],_d374;_L117: shr.u64 _d375,_d355,32;{ .reg .b32 tmp; mov.b64 {tmp,_r512},_d355; }setp.gt.u64 _p193,_d357,4294967295;cvt.u32.u64 _r513,_d357;sub.s32 _r514,_r513,_r512;
+setp.lt.s32 _p194,_r514,0;or.pred _p195,_p193,_p194;or.pred _p196,_p181,_p195;not.pred _p742,_p195;or.b64 _d378,_d375,4294967296;add.s64 _d377,_d356,512;@_p196 bra _L118;
+ld.relaxed.gpu.global.u64 _d376,[_d377];setp.eq.b64 _p742,_d376,_d378;_L118: not.pred _p182,_p739;selp.b32 _r497,1,0,_p182;and.b32 _r498,_r59,31;shl.b32 _r499,_r497,_r498;or.b32 _r63,_r499,_r1515;
+selp.b32 _r503,1,0,_p187;and.b32 _r504,_r60,31;shl.b32 _r505,_r503,_r504;or.b32 _r64,_r505,_r63;selp.b32 _r509,1,0,_p192;and.b32 _r510,_r61,31;shl.b32 _r511,_r509,_r510;or.b32 _r65,_r511,_r64;
+not.pred _p197,_p742;@_p197 bra _L109;st.relaxed.gpu.global.u64 [_d377],_d378;bra.uni _L109;_L107: shfl.sync.idx.b32 _r518,_r1515,_r1492,31,_r216;bfe.u32 _r520,_r56,5,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r520,0; vote.sync.ballot.b32 _r519,vote,_r216; }mov.b32 _r1516,_r66;_L119: .pragma "nounroll";mov.pred _p2,0;bra.uni _L120;_L121: setp.ne.b32 _p428,_r519,0;
+max.u32 _r66,_r1557,_r66;not.pred _p429,_p2;and.pred _p2,_p428,_p429;_L122: mov.pred _p3,_p2;mov.pred _p2,-1;@_p3 bra _L120;bra.uni _L123;_L120: .pragma "nounroll";and.b32 _r521,_r1516,31;
+shr.u32 _r522,_r518,_r521;and.b32 _r523,_r522,1;setp.ne.b32 _p199,_r523,0;not.pred _p200,_p199;@_p200 bra _L122;mul.wide.u32 _d379,_r1516,640;add.s64 _d980,_d336,_d379;@_p2 bra _L124;bra.uni _L125;
+_L124: add.s64 _d381,_d980,264;ld.relaxed.gpu.global.u64 _d380,[_d381];and.b64 _d980,_d380,-2;_L125: mov.pred _p743,0;mov.b32 _r524,0;mov.b32 _r1534,_r524;_L126: .pragma "nounroll";mov.b32 _r67,_r524;
+@_p21 bra _L127;ld.relaxed.gpu.global.u64 _d382,[_d980];{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d382; }_L127: setp.ne.b32 _p201,_r1534,0;add.s64 _d975,_d980,520;add.s64 _d976,_d980,384;@_p201 bra _L128;
+bra.uni _L129;_L128: setp.eq.b32 _p299,_r1534,0;not.pred _p300,_p743;and.pred _p301,_p300,_p299;@_p301 bra _L130;bra.uni _L131;_L130: ld.b32 _r692,[_d980+240];setp.eq.b32 _p302,_r692,0;
+mov.pred _p743,0;mov.b32 _r1534,0;@_p302 bra _L131;mov.u64 _d463,%%globaltimer;ld.relaxed.gpu.global.u64 _d464,[_d980];mov.u64 _d465,%%globaltimer;mov.b64 _d987,0;mov.pred _p746,0;
+add.s64 _d605,_d980,540;@_p21 bra _L132;max.u64 _d466,_d11,_d463;sub.s64 _d39,_d466,_d463;{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d464; }ld.b64 _d40,[_d980+192];mov.pred _p746,0;mov.pred _p747,_p746;
+_L133: .pragma "nounroll";add.s64 _d467,_d980,536;ld.relaxed.gpu.global.u32 _r693,[_d467];ld.b32 _d41,[_d980+240];ld.relaxed.gpu.global.u64 _d468,[_d980];ld.acquire.gpu.global.u64 _d469,[_d976];
+shr.u64 _d470,_d469,32;setp.ne.b64 _p303,_d470,0;@_p303 bra _L134;sub.s32 _r694,_r693,_r96;{ .reg .b32 tmp; mov.b64 {tmp,_r98},_d468; }sub.s32 _r695,_r98,_r96;setp.gt.u32 _p304,_r694,_r695;
+@_p304 bra _L135;bra.uni _L134;_L135: cvt.u32.u64 _r696,_d41;add.s32 _r100,_r696,_r98;cvt.u32.u64 _r697,_d469;add.s64 _d43,_d980,160;ld.b32 _r698,[_d980+160];sub.s32 _r699,_r697,_r100;
+add.s32 _r101,_r699,_r698;setp.gt.s32 _p310,_r101,-1;@_p310 bra _L136;bra.uni _L137;_L136: mul.lo.s64 _d47,_d41,4294967304;add.s64 _d481,_d47,_d468;
+atom.relaxed.gpu.global.cas.b64 _d480,[_d980],_d468,_d481;setp.ne.b64 _p324,_d480,_d468;mov.b32 _r1555,26;@_p324 bra _L138;st.relaxed.gpu.global.u32 [_d467],_r100;ld.v2.b64 {_d48,_d49},[_d980+128];
+ld.v2.b64 {_d50,_d51},[_d980+144];ld.v4.b32 {_r104,_r105,_r106,_r711},[_d43];setp.eq.b32 _p325,_r696,0;@_p325 bra _L139;add.s32 _r1538,_r104,-1;setp.eq.b32 _p326,_r696,1;shl.b32 _r1480,_r105,8;
+@_p326 bra _L140;bra.uni _L141;_L140: or.b32 _r712,_r1480,3;prmt.b32 _r1537,_r712,0,0x123U;mov.b32 _r1539,0;bra.uni _L142;_L134: { .reg .b32 tmp; mov.b64 {tmp,_r97},_d469; }
+setp.gt.u64 _p305,_d469,111669149695;selp.b32 _r99,24,_r97,_p305;setp.eq.b32 _p306,_r99,0;@_p306 bra _L143;mov.b32 _r1554,7;setp.eq.b32 _p307,_r99,6;@_p307 bra _L144;setp.eq.b32 _p308,_r99,10;
+@_p308 bra _L144;mov.b32 _r1554,_r99;bra.uni _L144;_L143: mov.b32 _r1554,26;_L144: setp.eq.b32 _p309,_r1554,26;selp.b32 _r1555,0,_r1554,_p309;_L138: setp.eq.b32 _p397,_r1555,26;
+setp.ne.b32 _p398,_r1555,26;or.pred _p399,_p398,_p746;or.pred _p746,_p397,_p746;@_p399 bra _L145;mov.b32 _r920,1;atom.relaxed.gpu.global.add.u32 _r919,[_d605],_r920;mov.pred _p746,-1;_L145:
+@_p397 bra _L146;bra.uni _L147;_L146: mov.b64 _d987,6;@_p747 bra _L132;mov.u64 _d596,%%globaltimer;sub.s64 _d63,_d596,_d465;min.u64 _d597,_d39,3000;setp.gt.u64 _p400,_d597,_d63;@_p400 bra _L148;
+shr.u64 _d598,_d596,17;cvt.u32.u64 _r921,_d598;or.b32 _r925,_r921,1;add.s64 _d599,_d40,32;ld.relaxed.gpu.global.u32 _r924,[_d599];sub.s32 _r922,_r924,_r925;setp.lt.u32 _p401,_r922,3;@_p401 bra _L148;
+setp.ne.b32 _p402,_r924,0;@_p402 bra _L149;bra.uni _L150;_L149: atom.relaxed.gpu.global.cas.b32 _r923,[_d599],_r924,_r925;setp.eq.b32 _p403,_r923,_r924;@_p403 bra _L150;bra.uni _L148;_L150:
+ld.b64 _d64,[_d40+24];setp.eq.b64 _p404,_d64,0;mov.pred _p748,0;@_p404 bra _L151;ld.relaxed.sys.global.u32 _r926,[_d64];setp.ne.b32 _p748,_r926,0;_L151: setp.eq.b32 _p405,_r924,0;
+xor.pred _p406,_p405,_p748;not.pred _p407,_p406;@_p407 bra _L152;selp.b32 _r927,0,_r925,_p748;st.relaxed.gpu.global.u32 [_d599],_r927;_L152: mov.b64 _d987,10;@_p748 bra _L132;_L148:
+setp.ge.u64 _p747,_d63,_d39;setp.lt.u64 _p408,_d63,32001;@_p408 bra _L133;shr.u64 _d600,_d63,7;min.u64 _d601,_d600,4000;cvt.u32.u64 _r928,_d601;nanosleep.u32 _r928;bra.uni _L133;_L137:
+ld.b32 _r700,[_d980+168];and.b32 _r102,_r700,1;setp.eq.b32 _p311,_r102,0;add.s64 _d478,_d980,528;@_p311 bra _L153;bra.uni _L154;_L153: ld.b64 _d44,[_d980+176];add.s64 _d471,_d44,60;
+ld.acquire.sys.global.u32 _r704,[_d471];prmt.b32 _r103,_r704,0,0x123U;and.b32 _r705,_r103,240;setp.ne.b32 _p314,_r705,208;@_p314 bra _L155;add.s64 _d476,_d44,52;
+ld.relaxed.sys.global.u32 _r707,[_d476];ld.b64 _d45,[_d980+248];setp.eq.b64 _p316,_d45,0;@_p316 bra _L156;ld.acquire.sys.global.u32 _r709,[_d45];setp.ne.b32 _p317,_r709,0;mov.b64 _d988,34359738368;
+@_p317 bra _L157;_L156: shr.u32 _r708,_r707,24;cvt.u16.u32 _s2,_r708;add.s16 _s12,_s2,-18;setp.lt.u16 _p318,_s12,2;@_p318 bra _L158;mov.b64 _d988,34359738368;setp.eq.b16 _p319,_s2,240;
+@_p319 bra _L157;setp.ne.b16 _p320,_s2,21;@_p320 bra _L159;bra.uni _L157;_L159: mov.b64 _d988,30064771072;bra.uni _L157;_L154: ld.relaxed.gpu.global.u32 _r701,[_d478];setp.eq.b32 _p312,_r701,0;
+@_p312 bra _L160;bra.uni _L161;_L160: mov.b32 _r703,1;atom.relaxed.gpu.global.or.b32 _r702,[_d478],_r703;setp.eq.b32 _p313,_r702,0;@_p313 bra _L153;bra.uni _L161;_L155: add.s32 _r706,_r103,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r706; }cvt.u16.u64 _s10,_d469;setp.eq.b16 _p315,_s9,_s10;@_p315 bra _L162;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d472,_s11;add.s64 _d473,_d469,_d472;
+and.b64 _d475,_d473,4294967295;atom.release.gpu.global.cas.b64 _d474,[_d976],_d469,_d475;bra.uni _L162;_L141: add.s32 _r1539,_r696,-1;shl.b32 _r1535,_r98,8;mov.b32 _r713,0;mov.b64 _d990,0;
+mov.b32 _r1536,_r713;_L163: .pragma "nounroll";add.s32 _r723,_r98,_r1536;add.s32 _r1536,_r1536,1;and.b32 _r724,_r723,_r1538;mul.wide.u32 _d485,_r724,64;add.s64 _d482,_d48,_d485;
+ld.b64 _d486,[_d980+232];add.s64 _d487,_d486,_d990;ld.b64 _d488,[_d487];ld.b64 _d489,[_d487+8];ld.v2.b32 {_r725,_r726},[_d487+16];ld.b32 _r727,[_d487+24];setp.eq.b32 _p327,_r727,0;
+cvt.u32.u64 _r728,_d489;{ .reg .b32 tmp; mov.b64 {tmp,_r729},_d489; }prmt.b32 _r720,_r726,0,0x123U;prmt.b32 _r721,_r729,0,0x123U;prmt.b32 _r722,_r728,0,0x123U;and.b32 _r730,_r1535,16776960;
+selp.b32 _r731,16,8,_p327;or.b32 _r732,_r731,_r730;cvt.u32.u64 _r733,_d488;{ .reg .b32 tmp; mov.b64 {tmp,_r734},_d488; }or.b32 _r735,_r1480,3;prmt.b32 _r714,_r732,0,0x123U;
+prmt.b32 _r1537,_r735,0,0x123U;selp.b32 _r715,0,-2147483648,_p327;st.global.v4.u32 [_d482],{_r714,_r1537,_r715,_r713};add.s64 _d483,_d482,16;prmt.b32 _r716,_r734,0,0x123U;
+prmt.b32 _r717,_r733,0,0x123U;prmt.b32 _r718,_r725,0,0x123U;st.global.v4.u32 [_d483],{_r716,_r717,_r718,_r713};add.s64 _d484,_d482,32;mov.b32 _r719,134217728;
+st.global.v4.u32 [_d484],{_r719,_r720,_r721,_r722};add.s32 _r1535,_r1535,256;add.s64 _d990,_d990,32;setp.ne.b32 _p328,_r1539,_r1536;@_p328 bra _L163;_L142: add.s32 _r746,_r1539,_r98;
+add.s32 _r747,_r1539,1;setp.eq.b32 _p329,_r747,_r696;selp.b32 _r748,134217728,0,_p329;and.b32 _r749,_r746,_r1538;mul.wide.u32 _d493,_r749,64;add.s64 _d490,_d48,_d493;ld.b64 _d494,[_d980+232];
+mul.wide.u32 _d495,_r1539,32;add.s64 _d496,_d494,_d495;ld.b64 _d497,[_d496];ld.b64 _d498,[_d496+8];ld.v2.b32 {_r750,_r751},[_d496+16];ld.b32 _r752,[_d496+24];setp.eq.b32 _p330,_r752,0;
+cvt.u32.u64 _r753,_d498;{ .reg .b32 tmp; mov.b64 {tmp,_r754},_d498; }prmt.b32 _r743,_r751,0,0x123U;prmt.b32 _r744,_r754,0,0x123U;prmt.b32 _r745,_r753,0,0x123U;shl.b32 _r755,_r746,8;
+and.b32 _r756,_r755,16776960;selp.b32 _r757,16,8,_p330;or.b32 _r758,_r757,_r756;cvt.u32.u64 _r759,_d497;{ .reg .b32 tmp; mov.b64 {tmp,_r760},_d497; }prmt.b32 _r736,_r758,0,0x123U;
+or.b32 _r761,_r748,-2147483648;selp.b32 _r737,_r748,_r761,_p330;mov.b32 _r738,0;st.global.v4.u32 [_d490],{_r736,_r1537,_r737,_r738};add.s64 _d491,_d490,16;prmt.b32 _r739,_r760,0,0x123U;
+prmt.b32 _r740,_r759,0,0x123U;prmt.b32 _r741,_r750,0,0x123U;st.global.v4.u32 [_d491],{_r739,_r740,_r741,_r738};add.s64 _d492,_d490,32;mov.b32 _r742,134217728;
+st.global.v4.u32 [_d492],{_r742,_r743,_r744,_r745};_L139: shr.u64 _d42,_d468,32;and.b64 _d52,_d468,4294967295;setp.eq.b64 _p331,_d52,0;and.b32 _r1481,_r106,1;cvt.u32.u64 _r1482,_d42;
+add.s32 _r1483,_r98,32;@_p331 bra _L164;setp.ne.b32 _p332,_r1481,0;not.pred _p333,_p332;@_p333 bra _L165;bra.uni _L166;_L165: fence.acq_rel.gpu;bra.uni _L167;_L164: and.b64 _d499,_d468,-4294967296;
+add.s64 _d53,_d499,_d47;or.b64 _d501,_d53,1;atom.relaxed.gpu.global.cas.b64 _d500,[_d980],_d53,_d501;setp.eq.b32 _p334,_r1481,0;@_p334 bra _L168;bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;
+_L166: fence.acq_rel.sys;bra.uni _L167;_L169: fence.acq_rel.sys;_L170: setp.ne.b64 _p335,_d500,_d53;@_p335 bra _L167;neg.s32 _r901,_r696;and.b32 _r902,_r901,31;mov.b32 _r903,-1;
+shr.u32 _r904,_r903,_r902;cvt.u64.u32 _d580,_r904;and.b32 _r905,_r1482,31;shl.b64 _d581,_d580,_r905;shr.u64 _d586,_d581,32;add.s32 _r906,_r104,-1;and.b32 _r907,_r906,_r98;shr.u32 _r908,_r907,5;
+mul.wide.u32 _d582,_r908,8;add.s64 _d578,_d49,_d582;and.b64 _d579,_d581,4294967295;atom.relaxed.gpu.global.xor.b64 _d577,[_d578],_d579;setp.lt.u32 _p392,_r696,2;setp.eq.b64 _p393,_d586,0;
+or.pred _p394,_p392,_p393;@_p394 bra _L171;and.b32 _r909,_r906,_r1483;shr.u32 _r910,_r909,5;mul.wide.u32 _d583,_r910,8;add.s64 _d585,_d49,_d583;atom.relaxed.gpu.global.xor.b64 _d584,[_d585],_d586;
+_L171: { .reg .b32 tmp; mov.b64 {tmp,_r912},_d53; }and.b32 _r913,_r912,65535;prmt.b32 _r911,_r913,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r911;setp.eq.b64 _p395,_d51,0;@_p395 bra _L172;
+@_p334 bra _L173;bra.uni _L174;_L173: fence.acq_rel.gpu;bra.uni _L175;_L167: neg.s32 _r762,_r696;and.b32 _r763,_r762,31;mov.b32 _r764,-1;shr.u32 _r765,_r764,_r763;cvt.u64.u32 _d505,_r765;
+and.b32 _r766,_r1482,31;shl.b64 _d54,_d505,_r766;shr.u64 _d55,_d54,32;add.s32 _r767,_r104,-1;and.b32 _r768,_r767,_r98;shr.u32 _r769,_r768,5;mul.wide.u32 _d506,_r769,8;add.s64 _d503,_d49,_d506;
+and.b64 _d504,_d54,4294967295;atom.relaxed.gpu.global.xor.b64 _d502,[_d503],_d504;setp.lt.u32 _p336,_r696,2;setp.eq.b64 _p337,_d55,0;or.pred _p338,_p336,_p337;and.b32 _r770,_r767,_r1483;
+shr.u32 _r771,_r770,5;mul.wide.u32 _d507,_r771,8;add.s64 _d515,_d49,_d507;mov.b32 _r1540,0;@_p338 bra _L176;atom.relaxed.gpu.global.xor.b64 _d508,[_d515],_d55;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1540},_d508; }_L176: shr.u64 _d509,_d502,32;and.b64 _d510,_d509,_d54;setp.ne.b64 _p339,_d510,0;@_p339 bra _L177;bra.uni _L178;_L177: shl.b64 _d511,_d510,32;
+not.b64 _d513,_d511;atom.relaxed.gpu.global.and.b64 _d512,[_d503],_d513;_L178: cvt.u32.u64 _r772,_d55;and.b32 _r107,_r1540,_r772;setp.eq.b32 _p340,_r107,0;@_p340 bra _L179;cvt.u64.u32 _d517,_r107;
+shl.b64 _d518,_d517,32;not.b64 _d516,_d518;atom.relaxed.gpu.global.and.b64 _d514,[_d515],_d516;bra.uni _L179;_L158: mov.b64 _d988,38654705664;_L157: ld.relaxed.gpu.global.u64 _d989,[_d976];_L180:
+.pragma "nounroll";setp.gt.u64 _p321,_d989,4294967295;@_p321 bra _L162;or.b64 _d477,_d989,_d988;atom.release.gpu.global.cas.b64 _d46,[_d976],_d989,_d477;setp.eq.b64 _p322,_d46,_d989;
+mov.b64 _d989,_d46;@_p322 bra _L162;bra.uni _L180;_L162: @_p311 bra _L161;mov.b32 _r710,0;st.relaxed.gpu.global.u32 [_d478],_r710;_L161: and.b64 _d479,_d468,4294967288;setp.eq.b64 _p323,_d479,0;
+mov.b32 _r1553,26;@_p323 bra _L181;_L179: ld.b64 _d56,[_d980+136];ld.v2.b64 {_d57,_d58},[_d980+144];ld.v4.b32 {_r108,_r109,_r110,_r773},[_d43];mov.b64 _d520,2;
+atom.release.gpu.global.or.b64 _d519,[_d980],_d520;and.b64 _d521,_d519,2;setp.ne.b64 _p341,_d521,0;mov.b32 _r1553,26;@_p341 bra _L181;and.b64 _d522,_d519,1;setp.ne.b64 _p342,_d522,0;
+not.pred _p343,_p342;@_p343 bra _L182;mov.u64 _d991,%%globaltimer;ld.relaxed.gpu.global.u64 _d523,[_d980];and.b64 _d524,_d523,1;setp.ne.b64 _p344,_d524,0;not.pred _p345,_p344;@_p345 bra _L182;
+bra.uni _L183;_L182: mov.b64 _d536,3;atom.acquire.gpu.global.xor.b64 _d535,[_d980],_d536;{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d535; }cvt.u32.u64 _r776,_d535;shr.u32 _r777,_r776,3;
+sub.s32 _r112,_r111,_r777;shr.u64 _d537,_d535,2;and.b64 _d538,_d537,1;setp.ne.b64 _p356,_d538,0;setp.eq.b32 _p357,_r777,0;or.pred _p358,_p356,_p357;mov.b32 _r1546,_r112;@_p358 bra _L184;bra.uni _L185;
+_L184: setp.eq.b32 _p389,_r1546,_r112;@_p389 bra _L186;and.b32 _r132,_r110,1;setp.eq.b32 _p390,_r132,0;@_p390 bra _L187;bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L190:
+setp.lt.s32 _p388,_r1544,0;@_p388 bra _L185;bra.uni _L184;_L185: .pragma "nounroll";add.s32 _r114,_r108,-1;and.b32 _r778,_r1546,_r114;shr.u32 _r779,_r778,5;mul.wide.u32 _d555,_r779,8;
+add.s64 _d540,_d56,_d555;ld.relaxed.gpu.global.u64 _d539,[_d540];add.s32 _r780,_r1546,32;and.b32 _r781,_r780,_r114;shr.u32 _r782,_r781,5;mul.wide.u32 _d556,_r782,8;add.s64 _d542,_d56,_d556;
+ld.relaxed.gpu.global.u64 _d541,[_d542];add.s32 _r783,_r1546,64;and.b32 _r784,_r783,_r114;shr.u32 _r785,_r784,5;mul.wide.u32 _d557,_r785,8;add.s64 _d544,_d56,_d557;
+ld.relaxed.gpu.global.u64 _d543,[_d544];add.s32 _r786,_r1546,96;and.b32 _r787,_r786,_r114;shr.u32 _r788,_r787,5;mul.wide.u32 _d558,_r788,8;add.s64 _d546,_d56,_d558;
+ld.relaxed.gpu.global.u64 _d545,[_d546];add.s32 _r789,_r1546,128;and.b32 _r790,_r789,_r114;shr.u32 _r791,_r790,5;mul.wide.u32 _d559,_r791,8;add.s64 _d548,_d56,_d559;
+ld.relaxed.gpu.global.u64 _d547,[_d548];add.s32 _r792,_r1546,160;and.b32 _r793,_r792,_r114;shr.u32 _r794,_r793,5;mul.wide.u32 _d560,_r794,8;add.s64 _d550,_d56,_d560;
+ld.relaxed.gpu.global.u64 _d549,[_d550];add.s32 _r795,_r1546,192;and.b32 _r796,_r795,_r114;shr.u32 _r797,_r796,5;mul.wide.u32 _d561,_r797,8;add.s64 _d552,_d56,_d561;
+ld.relaxed.gpu.global.u64 _d551,[_d552];add.s32 _r798,_r1546,224;and.b32 _r799,_r798,_r114;shr.u32 _r800,_r799,5;mul.wide.u32 _d562,_r800,8;add.s64 _d554,_d56,_d562;
+ld.relaxed.gpu.global.u64 _d553,[_d554];cvt.u32.u64 _r801,_d539;max.u32 _r122,_r108,32;and.b32 _r802,_r1546,_r122;setp.ne.b32 _p359,_r802,0;selp.b32 _r803,-1,0,_p359;xor.b32 _r804,_r801,_r803;
+and.b32 _r805,_r1546,31;shr.u32 _r806,_r804,_r805;not.b32 _r123,_r806;setp.eq.b32 _p360,_r123,0;mov.b32 _r1542,32;@_p360 bra _L191;add.s32 _r807,_r123,-1;not.b32 _r808,_r123;and.b32 _r809,_r808,_r807;
+popc.b32 _r1542,_r809;_L191: and.b32 _r121,_r1546,-32;add.s32 _r1546,_r1542,_r1546;sub.s32 _r810,_r1546,_r121;add.s32 _r811,_r810,-32;setp.lt.s32 _p361,_r811,0;@_p361 bra _L192;
+cvt.u32.u64 _r812,_d541;and.b32 _r813,_r1546,_r122;setp.ne.b32 _p362,_r813,0;selp.b32 _r814,-1,0,_p362;xor.b32 _r815,_r812,_r814;and.b32 _r816,_r1546,31;shr.u32 _r817,_r815,_r816;not.b32 _r125,_r817;
+setp.eq.b32 _p363,_r125,0;mov.b32 _r1545,32;@_p363 bra _L193;add.s32 _r818,_r125,-1;not.b32 _r819,_r125;and.b32 _r820,_r819,_r818;popc.b32 _r1545,_r820;_L193: add.s32 _r1546,_r1545,_r1546;_L192:
+sub.s32 _r821,_r1546,_r121;add.s32 _r822,_r821,-64;setp.lt.s32 _p364,_r822,0;@_p364 bra _L194;cvt.u32.u64 _r115,_d543;and.b32 _r823,_r1546,_r122;setp.ne.b32 _p365,_r823,0;selp.b32 _r824,-1,0,_p365;
+xor.b32 _r825,_r115,_r824;and.b32 _r826,_r1546,31;shr.u32 _r827,_r825,_r826;not.b32 _r126,_r827;setp.eq.b32 _p366,_r126,0;mov.b32 _r1547,32;@_p366 bra _L195;add.s32 _r828,_r126,-1;not.b32 _r829,_r126;
+and.b32 _r830,_r829,_r828;popc.b32 _r1547,_r830;_L195: add.s32 _r1546,_r1547,_r1546;_L194: sub.s32 _r831,_r1546,_r121;add.s32 _r832,_r831,-96;setp.lt.s32 _p367,_r832,0;@_p367 bra _L196;
+cvt.u32.u64 _r116,_d545;and.b32 _r833,_r1546,_r122;setp.ne.b32 _p368,_r833,0;selp.b32 _r834,-1,0,_p368;xor.b32 _r835,_r116,_r834;and.b32 _r836,_r1546,31;shr.u32 _r837,_r835,_r836;not.b32 _r127,_r837;
+setp.eq.b32 _p369,_r127,0;mov.b32 _r1548,32;@_p369 bra _L197;add.s32 _r838,_r127,-1;not.b32 _r839,_r127;and.b32 _r840,_r839,_r838;popc.b32 _r1548,_r840;_L197: add.s32 _r1546,_r1548,_r1546;_L196:
+sub.s32 _r841,_r1546,_r121;add.s32 _r842,_r841,-128;setp.lt.s32 _p370,_r842,0;@_p370 bra _L198;cvt.u32.u64 _r117,_d547;and.b32 _r843,_r1546,_r122;setp.ne.b32 _p371,_r843,0;selp.b32 _r844,-1,0,_p371;
+xor.b32 _r845,_r117,_r844;and.b32 _r846,_r1546,31;shr.u32 _r847,_r845,_r846;not.b32 _r128,_r847;setp.eq.b32 _p372,_r128,0;mov.b32 _r1549,32;@_p372 bra _L199;add.s32 _r848,_r128,-1;not.b32 _r849,_r128;
+and.b32 _r850,_r849,_r848;popc.b32 _r1549,_r850;_L199: add.s32 _r1546,_r1549,_r1546;_L198: sub.s32 _r851,_r1546,_r121;add.s32 _r852,_r851,-160;setp.lt.s32 _p373,_r852,0;@_p373 bra _L200;
+cvt.u32.u64 _r118,_d549;and.b32 _r853,_r1546,_r122;setp.ne.b32 _p374,_r853,0;selp.b32 _r854,-1,0,_p374;xor.b32 _r855,_r118,_r854;and.b32 _r856,_r1546,31;shr.u32 _r857,_r855,_r856;not.b32 _r129,_r857;
+setp.eq.b32 _p375,_r129,0;mov.b32 _r1550,32;@_p375 bra _L201;add.s32 _r858,_r129,-1;not.b32 _r859,_r129;and.b32 _r860,_r859,_r858;popc.b32 _r1550,_r860;_L201: add.s32 _r1546,_r1550,_r1546;_L200:
+sub.s32 _r861,_r1546,_r121;add.s32 _r862,_r861,-192;setp.lt.s32 _p376,_r862,0;@_p376 bra _L202;cvt.u32.u64 _r119,_d551;and.b32 _r863,_r1546,_r122;setp.ne.b32 _p377,_r863,0;selp.b32 _r864,-1,0,_p377;
+xor.b32 _r865,_r119,_r864;and.b32 _r866,_r1546,31;shr.u32 _r867,_r865,_r866;not.b32 _r130,_r867;setp.eq.b32 _p378,_r130,0;mov.b32 _r1551,32;@_p378 bra _L203;add.s32 _r868,_r130,-1;not.b32 _r869,_r130;
+and.b32 _r870,_r869,_r868;popc.b32 _r1551,_r870;_L203: add.s32 _r1546,_r1551,_r1546;_L202: sub.s32 _r871,_r1546,_r121;add.s32 _r872,_r871,-224;setp.lt.s32 _p379,_r872,0;@_p379 bra _L204;
+cvt.u32.u64 _r120,_d553;and.b32 _r873,_r1546,_r122;setp.ne.b32 _p380,_r873,0;selp.b32 _r874,-1,0,_p380;xor.b32 _r875,_r120,_r874;and.b32 _r876,_r1546,31;shr.u32 _r877,_r875,_r876;not.b32 _r131,_r877;
+setp.eq.b32 _p381,_r131,0;mov.b32 _r1552,32;@_p381 bra _L205;add.s32 _r878,_r131,-1;not.b32 _r879,_r131;and.b32 _r880,_r879,_r878;popc.b32 _r1552,_r880;_L205: add.s32 _r1546,_r1552,_r1546;_L204:
+add.s32 _r881,_r121,256;setp.ne.b32 _p382,_r1546,_r881;sub.s32 _r1544,_r1546,_r111;setp.lt.s32 _p383,_r1544,0;and.pred _p384,_p382,_p383;@_p384 bra _L206;bra.uni _L190;_L206: and.b32 _r882,_r1546,31;
+or.b32 _r883,_r882,32;mov.b64 _d566,1;shl.b64 _d565,_d566,_r883;and.b32 _r884,_r1546,_r114;shr.u32 _r885,_r884,5;mul.wide.u32 _d567,_r885,8;add.s64 _d564,_d56,_d567;
+atom.relaxed.gpu.global.or.b64 _d563,[_d564],_d565;and.b32 _r886,_r1546,_r122;setp.ne.b32 _p385,_r886,0;cvt.u32.u64 _r887,_d563;selp.b32 _r888,-1,0,_p385;xor.b32 _r889,_r887,_r888;
+shr.u32 _r890,_r889,_r882;not.b32 _r124,_r890;setp.eq.b32 _p386,_r124,0;mov.b32 _r1543,32;@_p386 bra _L207;add.s32 _r891,_r124,-1;not.b32 _r892,_r124;and.b32 _r893,_r892,_r891;popc.b32 _r1543,_r893;
+_L207: setp.eq.b32 _p387,_r1543,0;@_p387 bra _L184;add.s32 _r1546,_r1543,_r1546;sub.s32 _r1544,_r1546,_r111;bra.uni _L190;_L183: mov.b32 _r1541,0;bra.uni _L208;_L209:
+ld.relaxed.gpu.global.u64 _d530,[_d980];and.b64 _d531,_d530,1;setp.ne.b64 _p349,_d531,0;not.pred _p350,_p349;@_p350 bra _L182;_L208: .pragma "nounroll";mov.u64 _d59,%%globaltimer;
+sub.s64 _d60,_d59,_d991;ld.b64 _d525,[_d980+192];ld.b64 _d526,[_d525];shr.u64 _d527,_d526,3;setp.le.u64 _p346,_d60,_d527;@_p346 bra _L210;add.s32 _r1541,_r1541,1;setp.eq.b32 _p347,_r1541,8;
+mov.b64 _d991,_d59;@_p347 bra _L211;_L210: setp.gt.u64 _p348,_d60,32000;@_p348 bra _L212;bra.uni _L209;_L212: shr.u64 _d528,_d60,7;min.u64 _d529,_d528,4000;cvt.u32.u64 _r774,_d529;nanosleep.u32 _r774;
+bra.uni _L209;_L188: fence.acq_rel.sys;_L189: and.b32 _r895,_r1546,65535;prmt.b32 _r894,_r895,0,0x123U;st.relaxed.sys.global.u32 [_d57],_r894;setp.eq.b64 _p391,_d58,0;@_p391 bra _L186;
+@_p390 bra _L213;bra.uni _L214;_L213: fence.acq_rel.gpu;bra.uni _L215;_L214: fence.acq_rel.sys;_L215: shr.u32 _r896,_r894,8;prmt.b32 _r897,_r109,0,0x123U;shr.u32 _r898,_r897,8;cvt.u64.u32 _d569,_r898;
+shl.b64 _d570,_d569,32;cvt.u64.u32 _d571,_r896;or.b64 _d568,_d570,_d571;st.mmio.relaxed.sys.global.u64 [_d58],_d568;_L186: sub.s32 _r900,_r1546,_r112;mul.wide.u32 _d574,_r900,8;not.b64 _d575,_d574;
+mov.u32 _r899,%%lanemask_lt; shr.u32 _r899,_r899,31;cvt.u64.u32 _d576,_r899;or.b64 _d573,_d576,_d575;atom.release.gpu.global.add.u64 _d572,[_d980],_d573;bra.uni _L181;_L211:
+ld.relaxed.gpu.global.u64 _d992,[_d976];_L216: .pragma "nounroll";shr.u64 _d61,_d992,32;setp.ne.b64 _p351,_d61,0;@_p351 bra _L217;or.b64 _d532,_d992,25769803776;
+atom.release.gpu.global.cas.b64 _d62,[_d976],_d992,_d532;setp.eq.b64 _p355,_d62,_d992;mov.b32 _r1553,6;mov.b64 _d992,_d62;@_p355 bra _L218;bra.uni _L216;_L174: fence.acq_rel.sys;_L175:
+shr.u32 _r914,_r911,8;prmt.b32 _r915,_r105,0,0x123U;shr.u32 _r916,_r915,8;cvt.u64.u32 _d588,_r916;shl.b64 _d589,_d588,32;cvt.u64.u32 _d590,_r914;or.b64 _d587,_d589,_d590;
+st.mmio.relaxed.sys.global.u64 [_d51],_d587;_L172: shl.b64 _d593,_d41,3;not.b64 _d594,_d593;mov.u32 _r917,%%lanemask_lt; shr.u32 _r917,_r917,31;cvt.u64.u32 _d595,_r917;or.b64 _d592,_d595,_d594;
+atom.release.gpu.global.add.u64 _d591,[_d980],_d592;mov.b32 _r1553,26;bra.uni _L181;_L217: cvt.u32.u64 _r775,_d61;setp.gt.u64 _p352,_d992,111669149695;selp.b32 _r113,24,_r775,_p352;mov.b32 _r1553,7;
+setp.eq.b32 _p353,_r113,6;@_p353 bra _L218;setp.eq.b32 _p354,_r113,10;@_p354 bra _L218;mov.b32 _r1553,_r113;_L218: mov.b64 _d534,4;atom.relaxed.gpu.global.or.b64 _d533,[_d980],_d534;_L181:
+selp.b32 _r918,0,26,_p310;setp.eq.b32 _p396,_r1553,26;selp.b32 _r1555,_r918,_r1553,_p396;bra.uni _L138;_L129: mov.b32 _r1534,0;mov.b32 _r1517,_r1534;@_p21 bra _L219;
+ld.acquire.gpu.global.u64 _d383,[_d976];setp.gt.u64 _p202,_d383,4294967295;cvt.u32.u64 _r525,_d383;sub.s32 _r526,_r525,_r67;setp.lt.s32 _p203,_r526,0;or.pred _p204,_p202,_p203;
+selp.b32 _r1517,1,0,_p204;_L219: { .reg .pred vote; setp.ne.u32 vote,_r1517,0; vote.sync.ballot.b32 _r527,vote,_r216; }setp.eq.b32 _p205,_r527,0;@_p205 bra _L128;mov.u64 _d384,%%globaltimer;
+mov.b32 _r1530,26;@_p21 bra _L220;ld.relaxed.gpu.global.u64 _d386,[_d980];cvt.u32.u64 _r528,_d386;shr.u32 _r529,_r528,3;setp.ne.b32 _p206,_r529,0;{ .reg .b32 tmp; mov.b64 {tmp,_r530},_d386; }
+sub.s32 _r531,_r530,_r529;and.b32 _r532,_r531,31;setp.eq.b32 _p207,_r532,0;selp.b32 _r533,-31,0,_p207;selp.b32 _r534,_r533,0,_p206;add.s32 _r535,_r67,_r529;sub.s32 _r536,_r530,_r535;
+add.s32 _r537,_r536,_r534;setp.gt.s32 _p208,_r537,-1;@_p208 bra _L220;ld.b64 _d26,[_d980+136];ld.v2.b64 {_d27,_d28},[_d980+144];ld.v4.b32 {_r68,_r69,_r70,_r538},[_d980+160];mov.b64 _d388,2;
+atom.release.gpu.global.or.b64 _d387,[_d980],_d388;and.b64 _d389,_d387,2;setp.ne.b64 _p209,_d389,0;@_p209 bra _L220;and.b64 _d390,_d387,1;setp.ne.b64 _p210,_d390,0;not.pred _p211,_p210;
+@_p211 bra _L221;mov.u64 _d981,%%globaltimer;ld.relaxed.gpu.global.u64 _d391,[_d980];and.b64 _d392,_d391,1;setp.ne.b64 _p212,_d392,0;not.pred _p213,_p212;@_p213 bra _L221;bra.uni _L222;_L221:
+mov.b64 _d404,3;atom.acquire.gpu.global.xor.b64 _d403,[_d980],_d404;{ .reg .b32 tmp; mov.b64 {tmp,_r71},_d403; }cvt.u32.u64 _r541,_d403;shr.u32 _r542,_r541,3;sub.s32 _r72,_r71,_r542;
+shr.u64 _d405,_d403,2;and.b64 _d406,_d405,1;setp.ne.b64 _p224,_d406,0;setp.eq.b32 _p225,_r542,0;or.pred _p226,_p224,_p225;mov.b32 _r1523,_r72;@_p226 bra _L223;bra.uni _L224;_L223:
+setp.eq.b32 _p257,_r1523,_r72;@_p257 bra _L225;and.b32 _r92,_r70,1;setp.eq.b32 _p258,_r92,0;@_p258 bra _L226;bra.uni _L227;_L226: fence.acq_rel.gpu;bra.uni _L228;_L147: cvt.u64.u32 _d987,_r1555;_L132:
+setp.ne.b64 _p409,_d987,0;bar.warp.sync _r216;selp.b32 _r930,1,0,_p409;{ .reg .pred vote; setp.ne.u32 vote,_r930,0; vote.sync.ballot.b32 _r929,vote,_r216; }setp.eq.b32 _p410,_r929,0;mov.b32 _r1534,0;
+@_p410 bra _L229;cvt.u32.u64 _r932,_d987;shfl.sync.idx.b32 _r931,_r932,_r1492,31,_r216;setp.gt.u32 _p411,_r931,25;selp.b32 _r1534,24,_r931,_p411;_L229: mov.u64 _d602,%%globaltimer;
+sub.s64 _d604,_d602,_d465;setp.lt.u64 _p412,_d604,50000;or.pred _p413,_p21,_p412;@_p413 bra _L230;atom.relaxed.gpu.global.add.u64 _d603,[_d975],_d604;_L230: mov.pred _p743,-1;not.pred _p414,_p746;
+@_p414 bra _L126;mov.b32 _r934,-1;atom.relaxed.gpu.global.add.u32 _r933,[_d605],_r934;bra.uni _L126;_L231: setp.eq.b32 _p255,_r1520,0;@_p255 bra _L223;add.s32 _r1523,_r1520,_r1523;
+sub.s32 _r1521,_r1523,_r71;_L232: setp.lt.s32 _p256,_r1521,0;@_p256 bra _L224;bra.uni _L223;_L224: .pragma "nounroll";add.s32 _r74,_r68,-1;and.b32 _r543,_r1523,_r74;shr.u32 _r544,_r543,5;
+mul.wide.u32 _d423,_r544,8;add.s64 _d408,_d26,_d423;ld.relaxed.gpu.global.u64 _d407,[_d408];add.s32 _r545,_r1523,32;and.b32 _r546,_r545,_r74;shr.u32 _r547,_r546,5;mul.wide.u32 _d424,_r547,8;
+add.s64 _d410,_d26,_d424;ld.relaxed.gpu.global.u64 _d409,[_d410];add.s32 _r548,_r1523,64;and.b32 _r549,_r548,_r74;shr.u32 _r550,_r549,5;mul.wide.u32 _d425,_r550,8;add.s64 _d412,_d26,_d425;
+ld.relaxed.gpu.global.u64 _d411,[_d412];add.s32 _r551,_r1523,96;and.b32 _r552,_r551,_r74;shr.u32 _r553,_r552,5;mul.wide.u32 _d426,_r553,8;add.s64 _d414,_d26,_d426;
+ld.relaxed.gpu.global.u64 _d413,[_d414];add.s32 _r554,_r1523,128;and.b32 _r555,_r554,_r74;shr.u32 _r556,_r555,5;mul.wide.u32 _d427,_r556,8;add.s64 _d416,_d26,_d427;
+ld.relaxed.gpu.global.u64 _d415,[_d416];add.s32 _r557,_r1523,160;and.b32 _r558,_r557,_r74;shr.u32 _r559,_r558,5;mul.wide.u32 _d428,_r559,8;add.s64 _d418,_d26,_d428;
+ld.relaxed.gpu.global.u64 _d417,[_d418];add.s32 _r560,_r1523,192;and.b32 _r561,_r560,_r74;shr.u32 _r562,_r561,5;mul.wide.u32 _d429,_r562,8;add.s64 _d420,_d26,_d429;
+ld.relaxed.gpu.global.u64 _d419,[_d420];add.s32 _r563,_r1523,224;and.b32 _r564,_r563,_r74;shr.u32 _r565,_r564,5;mul.wide.u32 _d430,_r565,8;add.s64 _d422,_d26,_d430;
+ld.relaxed.gpu.global.u64 _d421,[_d422];cvt.u32.u64 _r566,_d407;max.u32 _r82,_r68,32;and.b32 _r567,_r1523,_r82;setp.ne.b32 _p227,_r567,0;selp.b32 _r568,-1,0,_p227;xor.b32 _r569,_r566,_r568;
+and.b32 _r570,_r1523,31;shr.u32 _r571,_r569,_r570;not.b32 _r83,_r571;setp.eq.b32 _p228,_r83,0;mov.b32 _r1519,32;@_p228 bra _L233;add.s32 _r572,_r83,-1;not.b32 _r573,_r83;and.b32 _r574,_r573,_r572;
+popc.b32 _r1519,_r574;_L233: and.b32 _r81,_r1523,-32;add.s32 _r1523,_r1519,_r1523;sub.s32 _r575,_r1523,_r81;add.s32 _r576,_r575,-32;setp.lt.s32 _p229,_r576,0;@_p229 bra _L234;cvt.u32.u64 _r577,_d409;
+and.b32 _r578,_r1523,_r82;setp.ne.b32 _p230,_r578,0;selp.b32 _r579,-1,0,_p230;xor.b32 _r580,_r577,_r579;and.b32 _r581,_r1523,31;shr.u32 _r582,_r580,_r581;not.b32 _r85,_r582;setp.eq.b32 _p231,_r85,0;
+mov.b32 _r1522,32;@_p231 bra _L235;add.s32 _r583,_r85,-1;not.b32 _r584,_r85;and.b32 _r585,_r584,_r583;popc.b32 _r1522,_r585;_L235: add.s32 _r1523,_r1522,_r1523;_L234: sub.s32 _r586,_r1523,_r81;
+add.s32 _r587,_r586,-64;setp.lt.s32 _p232,_r587,0;@_p232 bra _L236;cvt.u32.u64 _r75,_d411;and.b32 _r588,_r1523,_r82;setp.ne.b32 _p233,_r588,0;selp.b32 _r589,-1,0,_p233;xor.b32 _r590,_r75,_r589;
+and.b32 _r591,_r1523,31;shr.u32 _r592,_r590,_r591;not.b32 _r86,_r592;setp.eq.b32 _p234,_r86,0;mov.b32 _r1524,32;@_p234 bra _L237;add.s32 _r593,_r86,-1;not.b32 _r594,_r86;and.b32 _r595,_r594,_r593;
+popc.b32 _r1524,_r595;_L237: add.s32 _r1523,_r1524,_r1523;_L236: sub.s32 _r596,_r1523,_r81;add.s32 _r597,_r596,-96;setp.lt.s32 _p235,_r597,0;@_p235 bra _L238;cvt.u32.u64 _r76,_d413;
+and.b32 _r598,_r1523,_r82;setp.ne.b32 _p236,_r598,0;selp.b32 _r599,-1,0,_p236;xor.b32 _r600,_r76,_r599;and.b32 _r601,_r1523,31;shr.u32 _r602,_r600,_r601;not.b32 _r87,_r602;setp.eq.b32 _p237,_r87,0;
+mov.b32 _r1525,32;@_p237 bra _L239;add.s32 _r603,_r87,-1;not.b32 _r604,_r87;and.b32 _r605,_r604,_r603;popc.b32 _r1525,_r605;_L239: add.s32 _r1523,_r1525,_r1523;_L238: sub.s32 _r606,_r1523,_r81;
+add.s32 _r607,_r606,-128;setp.lt.s32 _p238,_r607,0;@_p238 bra _L240;cvt.u32.u64 _r77,_d415;and.b32 _r608,_r1523,_r82;setp.ne.b32 _p239,_r608,0;selp.b32 _r609,-1,0,_p239;xor.b32 _r610,_r77,_r609;
+and.b32 _r611,_r1523,31;shr.u32 _r612,_r610,_r611;not.b32 _r88,_r612;setp.eq.b32 _p240,_r88,0;mov.b32 _r1526,32;@_p240 bra _L241;add.s32 _r613,_r88,-1;not.b32 _r614,_r88;and.b32 _r615,_r614,_r613;
+popc.b32 _r1526,_r615;_L241: add.s32 _r1523,_r1526,_r1523;_L240: sub.s32 _r616,_r1523,_r81;add.s32 _r617,_r616,-160;setp.lt.s32 _p241,_r617,0;@_p241 bra _L242;cvt.u32.u64 _r78,_d417;
+and.b32 _r618,_r1523,_r82;setp.ne.b32 _p242,_r618,0;selp.b32 _r619,-1,0,_p242;xor.b32 _r620,_r78,_r619;and.b32 _r621,_r1523,31;shr.u32 _r622,_r620,_r621;not.b32 _r89,_r622;setp.eq.b32 _p243,_r89,0;
+mov.b32 _r1527,32;@_p243 bra _L243;add.s32 _r623,_r89,-1;not.b32 _r624,_r89;and.b32 _r625,_r624,_r623;popc.b32 _r1527,_r625;_L243: add.s32 _r1523,_r1527,_r1523;_L242: sub.s32 _r626,_r1523,_r81;
+add.s32 _r627,_r626,-192;setp.lt.s32 _p244,_r627,0;@_p244 bra _L244;cvt.u32.u64 _r79,_d419;and.b32 _r628,_r1523,_r82;setp.ne.b32 _p245,_r628,0;selp.b32 _r629,-1,0,_p245;xor.b32 _r630,_r79,_r629;
+and.b32 _r631,_r1523,31;shr.u32 _r632,_r630,_r631;not.b32 _r90,_r632;setp.eq.b32 _p246,_r90,0;mov.b32 _r1528,32;@_p246 bra _L245;add.s32 _r633,_r90,-1;not.b32 _r634,_r90;and.b32 _r635,_r634,_r633;
+popc.b32 _r1528,_r635;_L245: add.s32 _r1523,_r1528,_r1523;_L244: sub.s32 _r636,_r1523,_r81;add.s32 _r637,_r636,-224;setp.lt.s32 _p247,_r637,0;@_p247 bra _L246;cvt.u32.u64 _r80,_d421;
+and.b32 _r638,_r1523,_r82;setp.ne.b32 _p248,_r638,0;selp.b32 _r639,-1,0,_p248;xor.b32 _r640,_r80,_r639;and.b32 _r641,_r1523,31;shr.u32 _r642,_r640,_r641;not.b32 _r91,_r642;setp.eq.b32 _p249,_r91,0;
+mov.b32 _r1529,32;@_p249 bra _L247;add.s32 _r643,_r91,-1;not.b32 _r644,_r91;and.b32 _r645,_r644,_r643;popc.b32 _r1529,_r645;_L247: add.s32 _r1523,_r1529,_r1523;_L246: add.s32 _r646,_r81,256;
+setp.ne.b32 _p250,_r1523,_r646;sub.s32 _r1521,_r1523,_r71;setp.lt.s32 _p251,_r1521,0;and.pred _p252,_p250,_p251;@_p252 bra _L248;bra.uni _L232;_L248: and.b32 _r647,_r1523,31;or.b32 _r648,_r647,32;
+mov.b64 _d434,1;shl.b64 _d433,_d434,_r648;and.b32 _r649,_r1523,_r74;shr.u32 _r650,_r649,5;mul.wide.u32 _d435,_r650,8;add.s64 _d432,_d26,_d435;atom.relaxed.gpu.global.or.b64 _d431,[_d432],_d433;
+and.b32 _r651,_r1523,_r82;setp.ne.b32 _p253,_r651,0;cvt.u32.u64 _r652,_d431;selp.b32 _r653,-1,0,_p253;xor.b32 _r654,_r652,_r653;shr.u32 _r655,_r654,_r647;not.b32 _r84,_r655;setp.eq.b32 _p254,_r84,0;
+mov.b32 _r1520,32;@_p254 bra _L231;add.s32 _r656,_r84,-1;not.b32 _r657,_r84;and.b32 _r658,_r657,_r656;popc.b32 _r1520,_r658;bra.uni _L231;_L222: mov.b32 _r1518,0;bra.uni _L249;_L250:
+ld.relaxed.gpu.global.u64 _d398,[_d980];and.b64 _d399,_d398,1;setp.ne.b64 _p217,_d399,0;not.pred _p218,_p217;@_p218 bra _L221;_L249: .pragma "nounroll";mov.u64 _d29,%%globaltimer;
+sub.s64 _d30,_d29,_d981;ld.b64 _d393,[_d980+192];ld.b64 _d394,[_d393];shr.u64 _d395,_d394,3;setp.le.u64 _p214,_d30,_d395;@_p214 bra _L251;add.s32 _r1518,_r1518,1;setp.eq.b32 _p215,_r1518,8;
+mov.b64 _d981,_d29;@_p215 bra _L252;_L251: setp.gt.u64 _p216,_d30,32000;@_p216 bra _L253;bra.uni _L250;_L253: shr.u64 _d396,_d30,7;min.u64 _d397,_d396,4000;cvt.u32.u64 _r539,_d397;nanosleep.u32 _r539;
+bra.uni _L250;_L227: fence.acq_rel.sys;_L228: and.b32 _r660,_r1523,65535;prmt.b32 _r659,_r660,0,0x123U;st.relaxed.sys.global.u32 [_d27],_r659;setp.eq.b64 _p259,_d28,0;@_p259 bra _L225;
+@_p258 bra _L254;bra.uni _L255;_L254: fence.acq_rel.gpu;bra.uni _L256;_L255: fence.acq_rel.sys;_L256: shr.u32 _r661,_r659,8;prmt.b32 _r662,_r69,0,0x123U;shr.u32 _r663,_r662,8;cvt.u64.u32 _d437,_r663;
+shl.b64 _d438,_d437,32;cvt.u64.u32 _d439,_r661;or.b64 _d436,_d438,_d439;st.mmio.relaxed.sys.global.u64 [_d28],_d436;_L225: sub.s32 _r665,_r1523,_r72;mul.wide.u32 _d442,_r665,8;not.b64 _d443,_d442;
+mov.u32 _r664,%%lanemask_lt; shr.u32 _r664,_r664,31;cvt.u64.u32 _d444,_r664;or.b64 _d441,_d444,_d443;atom.release.gpu.global.add.u64 _d440,[_d980],_d441;_L220: mov.u64 _d445,%%globaltimer;
+mov.b64 _d983,0;@_p21 bra _L257;max.u64 _d385,_d11,_d384;sub.s64 _d25,_d385,_d384;ld.b64 _d33,[_d980+192];mov.pred _p744,0;_L258: .pragma "nounroll";setp.ne.b32 _p260,_r1530,26;mov.b32 _r1533,_r1530;
+@_p260 bra _L259;ld.acquire.gpu.global.u64 _d986,[_d976];setp.gt.u64 _p261,_d986,4294967295;cvt.u32.u64 _r666,_d986;sub.s32 _r1531,_r666,_r67;setp.gt.s32 _p262,_r1531,-1;or.pred _p263,_p261,_p262;
+@_p263 bra _L260;ld.b32 _r667,[_d980+168];and.b32 _r93,_r667,1;setp.eq.b32 _p264,_r93,0;add.s64 _d453,_d980,528;@_p264 bra _L261;bra.uni _L262;_L261: ld.b64 _d34,[_d980+176];add.s64 _d446,_d34,60;
+ld.acquire.sys.global.u32 _r671,[_d446];prmt.b32 _r94,_r671,0,0x123U;and.b32 _r672,_r94,240;setp.ne.b32 _p267,_r672,208;@_p267 bra _L263;add.s64 _d451,_d34,52;ld.relaxed.sys.global.u32 _r674,[_d451];
+ld.b64 _d35,[_d980+248];setp.eq.b64 _p269,_d35,0;@_p269 bra _L264;ld.acquire.sys.global.u32 _r676,[_d35];setp.ne.b32 _p270,_r676,0;mov.b64 _d984,34359738368;@_p270 bra _L265;_L264:
+shr.u32 _r675,_r674,24;cvt.u16.u32 _s1,_r675;add.s16 _s8,_s1,-18;setp.lt.u16 _p271,_s8,2;@_p271 bra _L266;mov.b64 _d984,34359738368;setp.eq.b16 _p272,_s1,240;@_p272 bra _L265;setp.ne.b16 _p273,_s1,21;
+@_p273 bra _L267;bra.uni _L265;_L267: mov.b64 _d984,30064771072;bra.uni _L265;_L262: ld.relaxed.gpu.global.u32 _r668,[_d453];setp.eq.b32 _p265,_r668,0;@_p265 bra _L268;bra.uni _L269;_L268:
+mov.b32 _r670,1;atom.relaxed.gpu.global.or.b32 _r669,[_d453],_r670;setp.eq.b32 _p266,_r669,0;@_p266 bra _L261;bra.uni _L269;_L263: add.s32 _r673,_r94,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r673; }
+cvt.u16.u64 _s6,_d986;setp.eq.b16 _p268,_s5,_s6;@_p268 bra _L270;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d447,_s7;add.s64 _d448,_d986,_d447;and.b64 _d450,_d448,4294967295;
+atom.release.gpu.global.cas.b64 _d449,[_d976],_d986,_d450;bra.uni _L270;_L266: mov.b64 _d984,38654705664;_L265: ld.relaxed.gpu.global.u64 _d985,[_d976];_L271: .pragma "nounroll";
+setp.gt.u64 _p274,_d985,4294967295;@_p274 bra _L270;or.b64 _d452,_d985,_d984;atom.release.gpu.global.cas.b64 _d36,[_d976],_d985,_d452;setp.eq.b64 _p275,_d36,_d985;mov.b64 _d985,_d36;@_p275 bra _L270;
+bra.uni _L271;_L270: @_p264 bra _L269;mov.b32 _r677,0;st.relaxed.gpu.global.u32 [_d453],_r677;_L269: ld.acquire.gpu.global.u64 _d986,[_d976];cvt.u32.u64 _r678,_d986;sub.s32 _r1531,_r678,_r67;_L260:
+setp.lt.u64 _p276,_d986,4294967296;setp.lt.s32 _p277,_r1531,0;mov.b32 _r1533,26;and.pred _p278,_p276,_p277;@_p278 bra _L259;{ .reg .b32 tmp; mov.b64 {tmp,_r679},_d986; }
+setp.gt.u64 _p279,_d986,111669149695;selp.b32 _r95,24,_r679,_p279;mov.b32 _r1532,7;setp.eq.b32 _p280,_r95,10;@_p280 bra _L272;setp.eq.b32 _p281,_r95,6;@_p281 bra _L272;setp.ne.b32 _p282,_r95,0;
+@_p282 bra _L273;mov.b32 _r1532,26;bra.uni _L272;_L273: mov.b32 _r1532,_r95;_L272: setp.eq.b32 _p283,_r1532,26;selp.b32 _r1533,0,_r1532,_p283;_L259: setp.eq.b32 _p284,_r1533,26;@_p284 bra _L274;
+bra.uni _L275;_L274: mov.b64 _d983,6;@_p744 bra _L257;mov.u64 _d454,%%globaltimer;sub.s64 _d37,_d454,_d445;min.u64 _d455,_d25,3000;setp.gt.u64 _p285,_d455,_d37;@_p285 bra _L276;shr.u64 _d456,_d454,17;
+cvt.u32.u64 _r680,_d456;or.b32 _r684,_r680,1;add.s64 _d457,_d33,32;ld.relaxed.gpu.global.u32 _r683,[_d457];sub.s32 _r681,_r683,_r684;setp.lt.u32 _p286,_r681,3;@_p286 bra _L276;
+setp.ne.b32 _p287,_r683,0;@_p287 bra _L277;bra.uni _L278;_L277: atom.relaxed.gpu.global.cas.b32 _r682,[_d457],_r683,_r684;setp.eq.b32 _p288,_r682,_r683;@_p288 bra _L278;bra.uni _L276;_L278:
+ld.b64 _d38,[_d33+24];setp.eq.b64 _p289,_d38,0;mov.pred _p745,0;@_p289 bra _L279;ld.relaxed.sys.global.u32 _r685,[_d38];setp.ne.b32 _p745,_r685,0;_L279: setp.eq.b32 _p290,_r683,0;
+xor.pred _p291,_p290,_p745;not.pred _p292,_p291;@_p292 bra _L280;selp.b32 _r686,0,_r684,_p745;st.relaxed.gpu.global.u32 [_d457],_r686;_L280: mov.b64 _d983,10;@_p745 bra _L257;_L276:
+setp.ge.u64 _p744,_d37,_d25;setp.lt.u64 _p293,_d37,32001;@_p293 bra _L258;shr.u64 _d458,_d37,7;min.u64 _d459,_d458,4000;cvt.u32.u64 _r687,_d459;nanosleep.u32 _r687;bra.uni _L258;_L275:
+cvt.u64.u32 _d983,_r1533;_L257: setp.ne.b64 _p294,_d983,0;bar.warp.sync _r216;selp.b32 _r689,1,0,_p294;{ .reg .pred vote; setp.ne.u32 vote,_r689,0; vote.sync.ballot.b32 _r688,vote,_r216; }
+setp.eq.b32 _p295,_r688,0;mov.b32 _r1534,0;@_p295 bra _L281;cvt.u32.u64 _r691,_d983;shfl.sync.idx.b32 _r690,_r691,_r1492,31,_r216;setp.gt.u32 _p296,_r690,25;selp.b32 _r1534,24,_r690,_p296;_L281:
+mov.u64 _d460,%%globaltimer;sub.s64 _d462,_d460,_d445;setp.lt.u64 _p297,_d462,50000;or.pred _p298,_p21,_p297;@_p298 bra _L128;atom.relaxed.gpu.global.add.u64 _d461,[_d975],_d462;bra.uni _L128;_L252:
+ld.relaxed.gpu.global.u64 _d982,[_d976];_L282: .pragma "nounroll";shr.u64 _d31,_d982,32;setp.ne.b64 _p219,_d31,0;@_p219 bra _L283;or.b64 _d400,_d982,25769803776;
+atom.release.gpu.global.cas.b64 _d32,[_d976],_d982,_d400;setp.eq.b64 _p223,_d32,_d982;mov.b32 _r1530,6;mov.b64 _d982,_d32;@_p223 bra _L284;bra.uni _L282;_L283: cvt.u32.u64 _r540,_d31;
+setp.gt.u64 _p220,_d982,111669149695;selp.b32 _r73,24,_r540,_p220;mov.b32 _r1530,7;setp.eq.b32 _p221,_r73,6;@_p221 bra _L284;setp.eq.b32 _p222,_r73,10;@_p222 bra _L284;mov.b32 _r1530,_r73;_L284:
+mov.b64 _d402,4;atom.relaxed.gpu.global.or.b64 _d401,[_d980],_d402;bra.uni _L220;_L131: mov.b32 _r1557,0;setp.ne.b32 _p718,_r1534,0;@_p720 bra _L285;_L286: @_p718 bra _L287;bra.uni _L121;_L287:
+setp.eq.b32 _p422,_r1557,3;selp.b32 _r951,1,0,_p422;{ .reg .pred vote; setp.ne.u32 vote,_r951,0; vote.sync.ballot.b32 _r950,vote,_r216; }setp.eq.b32 _p423,_r950,0;@_p423 bra _L121;bra.uni _L288;_L285:
+mov.b32 _r1556,3;setp.eq.b32 _p415,_r1534,8;@_p415 bra _L289;@_p718 bra _L290;cvt.u64.u32 _d618,_r67;or.b64 _d617,_d618,4294967296;add.s64 _d616,_d980,512;st.relaxed.gpu.global.u64 [_d616],_d617;
+bra.uni _L286;_L289: ld.relaxed.gpu.global.u64 _d606,[_d980];and.b64 _d607,_d606,4;setp.eq.b64 _p416,_d607,0;@_p416 bra _L291;bra.uni _L290;_L291: @_p743 bra _L292;
+ld.acquire.gpu.global.u64 _d608,[_d976];ld.b64 _d610,[_d980+176];add.s64 _d609,_d610,60;ld.acquire.sys.global.u32 _r935,[_d609];prmt.b32 _r133,_r935,0,0x123U;and.b32 _r936,_r133,240;
+setp.ne.b32 _p417,_r936,208;mov.pred _p749,-1;@_p417 bra _L293;add.s64 _d611,_d610,52;ld.relaxed.sys.global.u32 _r937,[_d611];and.b32 _r938,_r937,-16777216;setp.eq.b32 _p749,_r938,-268435456;_L293:
+add.s32 _r939,_r133,65536;shr.u32 _r940,_r939,16;cvt.u32.u64 _r941,_d608;sub.s32 _r942,_r940,_r941;and.b32 _r943,_r942,65535;selp.b32 _r944,_r943,0,_p749;sub.s32 _r945,_r941,_r67;
+add.s32 _r946,_r945,_r944;setp.lt.s32 _p418,_r946,0;@_p418 bra _L290;_L292: add.s64 _d613,_d980,512;ld.relaxed.gpu.global.u64 _d612,[_d613];cvt.u64.u32 _d615,_r67;or.b64 _d614,_d615,4294967296;
+setp.eq.b64 _p419,_d612,_d614;selp.b32 _r1556,1,2,_p419;st.relaxed.gpu.global.u64 [_d613],_d614;_L290: setp.eq.b32 _p420,_r1556,2;mov.b32 _r1557,2;@_p420 bra _L286;add.s32 _r947,_r1534,-6;
+and.b32 _r948,_r947,-5;setp.eq.b32 _p421,_r948,0;mov.b32 _r1557,_r1556;@_p421 bra _L286;add.s64 _d619,_d980,548;mov.b32 _r949,1;st.relaxed.gpu.global.u32 [_d619],_r949;mov.b32 _r1557,_r1556;
+bra.uni _L286;_L123: setp.eq.b32 _p430,_r1516,_r57;@_p430 bra _L101;add.s32 _r1516,_r1516,1;bra.uni _L119;_L288: setp.ne.b64 _p424,_d120,0;and.pred _p425,_p424,_p720;@_p425 bra _L294;bra.uni _L102;
+_L294: ld.b64 _d65,[_d980+192];ld.b64 _d620,[_d65+96];setp.eq.b64 _p426,_d620,0;@_p426 bra _L102;add.s64 _d621,_d65,104;mov.b32 _r953,1;atom.relaxed.gpu.global.add.u32 _r952,[_d621],_r953;
+add.s32 _r134,_r952,1;and.b32 _r135,_r134,15;shl.b32 _r955,_r953,_r135;add.s64 _d635,_d65,108;atom.acquire.gpu.global.or.b32 _r954,[_d635],_r955;and.b32 _r956,_r955,_r954;setp.ne.b32 _p427,_r956,0;
+@_p427 bra _L102;ld.b64 _d636,[_d65+96];mul.wide.u32 _d637,_r135,64;add.s64 _d622,_d636,_d637;mov.b64 _d623,0;st.relaxed.sys.global.u64 [_d622],_d623;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d624,[_d980];shr.u64 _d629,_d624,32;ld.acquire.gpu.global.u64 _d625,[_d976];and.b64 _d627,_d625,4294967295;add.s64 _d626,_d622,40;st.relaxed.sys.global.u64 [_d626],_d627;
+add.s64 _d628,_d622,32;st.relaxed.sys.global.u64 [_d628],_d629;add.s64 _d630,_d622,24;st.relaxed.sys.global.u64 [_d630],_d623;add.s64 _d631,_d622,16;st.relaxed.sys.global.u64 [_d631],_d980;
+shl.b32 _r964,_r1534,16;or.b32 _r965,_r964,773;mov.u32 _r957,%%ctaid.x;mov.u32 _r958,%%ctaid.y;mov.u32 _r959,%%ctaid.z;mov.u32 _r960,%%nctaid.y;mad.lo.s32 _r966,_r960,_r959,_r958;
+mov.u32 _r961,%%nctaid.x;mad.lo.s32 _r967,_r966,_r961,_r957;cvt.u64.u32 _d638,_r967;shl.b64 _d639,_d638,32;cvt.u64.u32 _d640,_r965;or.b64 _d633,_d639,_d640;add.s64 _d632,_d622,8;
+st.relaxed.sys.global.u64 [_d632],_d633;cvt.u64.u32 _d634,_r134;st.release.sys.global.u64 [_d622],_d634;not.b32 _r963,_r955;atom.release.gpu.global.and.b32 _r962,[_d635],_r963;bra.uni _L102;_L46:
+setp.ne.b32 _p441,_r1534,26;@_p441 bra _L43;bar.warp.sync _r216;_L45: setp.ge.u32 _p442,_r3,_r1;or.pred _p443,_p719,_p442;mov.b32 _r972,26;mov.b32 _r1558,_r3;mov.b32 _r1534,_r972;@_p443 bra _L295;
+bra.uni _L296;_L295: bar.warp.sync _r216;setp.ne.b32 _p651,_r1534,26;selp.b32 _r1416,1,0,_p651;{ .reg .pred vote; setp.ne.u32 vote,_r1416,0; vote.sync.ballot.b32 _r1415,vote,_r216; }
+setp.eq.b32 _p652,_r1415,0;@_p652 bra _L297;mov.b32 _r1602,0;_L298: .pragma "nounroll";add.s32 _r1602,_r1602,1;setp.eq.b32 _p653,_r1534,26;selp.b32 _r1419,0,_r1534,_p653;
+setp.eq.b32 _p654,_r1602,_r1419;selp.b32 _r1418,1,0,_p654;{ .reg .pred vote; setp.ne.u32 vote,_r1418,0; vote.sync.ballot.b32 _r1417,vote,_r216; }setp.eq.b32 _p655,_r1417,0;@_p655 bra _L298;
+setp.gt.u32 _p656,_r1602,25;selp.b32 _r1534,24,_r1602,_p656;_L297: setp.ne.b32 _p657,_r1534,26;@_p657 bra _L43;mov.u64 _d906,%%globaltimer;mov.b64 _d1004,0;mov.u64 _d907,%%globaltimer;@_p21 bra _L299;
+max.u64 _d908,_d11,_d906;sub.s64 _d107,_d908,_d906;add.s64 _d108,_d5,_d133;mov.pred _p754,0;mov.b32 _r1603,0;mov.b32 _r1604,_r1603;_L300: .pragma "nounroll";add.s32 _r1604,_r1604,1;
+and.b32 _r209,_r1604,31;setp.ge.u32 _p658,_r1603,_r1;@_p658 bra _L301;mul.wide.u32 _d909,_r1603,8;add.s64 _d1005,_d108,_d909;mov.b32 _r1605,_r1603;_L302: .pragma "nounroll";
+ld.acquire.sys.global.u64 _d910,[_d1005];setp.gt.u64 _p659,_d910,_d12;mov.b32 _r1603,_r1605;@_p659 bra _L303;bra.uni _L301;_L303: add.s32 _r1605,_r1605,1;add.s64 _d1005,_d1005,8;
+setp.eq.b32 _p660,_r1,_r1605;mov.b32 _r1603,_r1;@_p660 bra _L301;bra.uni _L302;_L301: setp.ne.b32 _p661,_r209,0;setp.ge.u32 _p662,_r1603,_r1;or.pred _p663,_p661,_p662;mov.b32 _r1606,_r1603;
+@_p663 bra _L304;bra.uni _L305;_L304: setp.eq.b32 _p688,_r1603,_r1;selp.b32 _r1607,0,26,_p688;_L306: setp.eq.b32 _p689,_r1607,26;@_p689 bra _L307;bra.uni _L308;_L307: mov.b64 _d1004,6;
+@_p754 bra _L299;mov.u64 _d936,%%globaltimer;sub.s64 _d115,_d936,_d907;min.u64 _d937,_d107,3000;setp.gt.u64 _p690,_d937,_d115;@_p690 bra _L309;shr.u64 _d938,_d936,17;cvt.u32.u64 _r1436,_d938;
+or.b32 _r1440,_r1436,1;add.s64 _d939,_d125,32;ld.relaxed.gpu.global.u32 _r1439,[_d939];sub.s32 _r1437,_r1439,_r1440;setp.lt.u32 _p691,_r1437,3;@_p691 bra _L309;setp.ne.b32 _p692,_r1439,0;
+@_p692 bra _L310;bra.uni _L311;_L310: atom.relaxed.gpu.global.cas.b32 _r1438,[_d939],_r1439,_r1440;setp.eq.b32 _p693,_r1438,_r1439;@_p693 bra _L311;bra.uni _L309;_L311: ld.b64 _d116,[_d125+24];
+setp.eq.b64 _p694,_d116,0;mov.pred _p755,0;@_p694 bra _L312;ld.relaxed.sys.global.u32 _r1441,[_d116];setp.ne.b32 _p755,_r1441,0;_L312: setp.eq.b32 _p695,_r1439,0;xor.pred _p696,_p695,_p755;
+not.pred _p697,_p696;@_p697 bra _L313;selp.b32 _r1442,0,_r1440,_p755;st.relaxed.gpu.global.u32 [_d939],_r1442;_L313: mov.b64 _d1004,10;@_p755 bra _L299;_L309: setp.ge.u64 _p754,_d115,_d107;
+setp.lt.u64 _p698,_d115,32001;@_p698 bra _L300;shr.u64 _d940,_d115,7;min.u64 _d941,_d940,4000;cvt.u32.u64 _r1443,_d941;nanosleep.u32 _r1443;bra.uni _L300;_L314: cvt.u32.u64 _r1435,_d109;
+add.s32 _r1606,_r1435,1;setp.eq.b32 _p687,_r1606,_r1;@_p687 bra _L304;_L305: .pragma "nounroll";mul.wide.u32 _d916,_r1606,32;add.s64 _d917,_d3,_d916;ld.v2.b64 {_d913,_d918},[_d917];
+ld.relaxed.gpu.global.v2.u64 {_d911,_d912},[_d913];add.s64 _d915,_d913,16;ld.relaxed.gpu.global.v2.u64 {_d110,_d914},[_d915];shr.u64 _d919,_d914,40;cvt.u32.u64 _r1420,_d919;cvt.u32.u64 _r1421,_d918;
+setp.ne.b32 _p664,_r1420,_r1421;mov.b32 _r1607,2;@_p664 bra _L315;add.s64 _d921,_d110,384;ld.acquire.gpu.global.u64 _d920,[_d921];ld.b32 _r1422,[_d110+168];and.b32 _r210,_r1422,1;
+setp.eq.b32 _p665,_r210,0;add.s64 _d929,_d110,528;@_p665 bra _L316;bra.uni _L317;_L316: ld.b64 _d111,[_d110+176];add.s64 _d922,_d111,60;ld.acquire.sys.global.u32 _r1426,[_d922];
+prmt.b32 _r211,_r1426,0,0x123U;and.b32 _r1427,_r211,240;setp.ne.b32 _p668,_r1427,208;@_p668 bra _L318;add.s64 _d927,_d111,52;ld.relaxed.sys.global.u32 _r1429,[_d927];ld.b64 _d112,[_d110+248];
+setp.eq.b64 _p670,_d112,0;@_p670 bra _L319;ld.acquire.sys.global.u32 _r1431,[_d112];setp.ne.b32 _p671,_r1431,0;mov.b64 _d1006,34359738368;@_p671 bra _L320;_L319: shr.u32 _r1430,_r1429,24;
+cvt.u16.u32 _s4,_r1430;add.s16 _s20,_s4,-18;setp.lt.u16 _p672,_s20,2;@_p672 bra _L321;mov.b64 _d1006,34359738368;setp.eq.b16 _p673,_s4,240;@_p673 bra _L320;setp.ne.b16 _p674,_s4,21;@_p674 bra _L322;
+bra.uni _L320;_L322: mov.b64 _d1006,30064771072;bra.uni _L320;_L317: ld.relaxed.gpu.global.u32 _r1423,[_d929];setp.eq.b32 _p666,_r1423,0;@_p666 bra _L323;bra.uni _L324;_L323: mov.b32 _r1425,1;
+atom.relaxed.gpu.global.or.b32 _r1424,[_d929],_r1425;setp.eq.b32 _p667,_r1424,0;@_p667 bra _L316;bra.uni _L324;_L318: add.s32 _r1428,_r211,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1428; }
+cvt.u16.u64 _s18,_d920;setp.eq.b16 _p669,_s17,_s18;@_p669 bra _L325;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d923,_s19;add.s64 _d924,_d920,_d923;and.b64 _d926,_d924,4294967295;
+atom.release.gpu.global.cas.b64 _d925,[_d921],_d920,_d926;bra.uni _L325;_L321: mov.b64 _d1006,38654705664;_L320: ld.relaxed.gpu.global.u64 _d1007,[_d921];_L326: .pragma "nounroll";
+setp.gt.u64 _p675,_d1007,4294967295;@_p675 bra _L325;or.b64 _d928,_d1007,_d1006;atom.release.gpu.global.cas.b64 _d113,[_d921],_d1007,_d928;setp.eq.b64 _p676,_d113,_d1007;mov.b64 _d1007,_d113;
+@_p676 bra _L325;bra.uni _L326;_L325: @_p665 bra _L324;mov.b32 _r1432,0;st.relaxed.gpu.global.u32 [_d929],_r1432;_L324: ld.b64 _d930,[_d110+248];setp.eq.b64 _p677,_d930,0;@_p677 bra _L327;
+ld.acquire.sys.global.u32 _r1433,[_d930];setp.ne.b32 _p678,_r1433,0;@_p678 bra _L328;bra.uni _L327;_L328: ld.relaxed.gpu.global.u64 _d1008,[_d921];_L329: .pragma "nounroll";
+setp.gt.u64 _p679,_d1008,4294967295;@_p679 bra _L327;or.b64 _d931,_d1008,34359738368;atom.release.gpu.global.cas.b64 _d114,[_d921],_d1008,_d931;setp.eq.b64 _p680,_d114,_d1008;mov.b64 _d1008,_d114;
+@_p680 bra _L327;bra.uni _L329;_L327: ld.acquire.gpu.global.u64 _d932,[_d921];{ .reg .b32 tmp; mov.b64 {tmp,_r1434},_d932; }setp.gt.u64 _p681,_d932,111669149695;selp.b32 _r212,24,_r1434,_p681;
+setp.eq.b32 _p682,_r212,0;@_p682 bra _L330;mov.b32 _r1607,7;setp.eq.b32 _p683,_r212,6;@_p683 bra _L315;setp.eq.b32 _p684,_r212,10;@_p684 bra _L315;mov.b32 _r1607,_r212;bra.uni _L315;_L330:
+mov.b32 _r1607,26;_L315: cvt.u64.u32 _d109,_r1606;setp.eq.b32 _p685,_r1607,26;@_p685 bra _L314;shl.b64 _d935,_d109,3;add.s64 _d934,_d6,_d935;ld.acquire.sys.global.u64 _d933,[_d934];
+setp.le.u64 _p686,_d933,_d12;@_p686 bra _L306;bra.uni _L314;_L331: setp.eq.b64 _p452,_d647,0;add.s64 _d654,_d647,_d7;selp.b64 _d658,0,_d654,_p452;atom.relaxed.sys.global.max.u64 _d657,[_d658],_d13;
+add.s64 _d659,_d644,512;mov.b64 _d660,0;st.relaxed.gpu.global.u64 [_d659],_d660;_L332: add.s32 _r1558,_r1558,_r4;setp.lt.u32 _p650,_r1558,_r1;mov.b32 _r1534,_r972;@_p650 bra _L296;bra.uni _L295;_L296:
+.pragma "nounroll";mul.wide.u32 _d650,_r1558,32;add.s64 _d651,_d3,_d650;ld.v2.b64 {_d643,_d66},[_d651+16];ld.relaxed.gpu.global.v2.u64 {_d641,_d642},[_d643];add.s64 _d646,_d643,16;
+ld.relaxed.gpu.global.v2.u64 {_d644,_d645},[_d646];add.s64 _d649,_d643,32;ld.relaxed.gpu.global.v2.u64 {_d647,_d648},[_d649];{ .reg .b32 tmp; mov.b64 {tmp,_r137},_d645; }setp.ne.b32 _p444,_r1558,_r3;
+@_p444 bra _L333;@_p721 bra _L334;fence.acq_rel.sys;bra.uni _L333;_L334: fence.acq_rel.gpu;_L333: and.b64 _d652,_d641,7;setp.eq.b64 _p445,_d652,0;cvt.u32.u64 _r973,_d66;shr.u32 _r974,_r137,7;
+shl.b32 _r975,_r973,1;setp.eq.b32 _p446,_r974,_r975;setp.ge.u64 _p447,_d642,_d7;sub.s64 _d653,_d642,_d7;setp.gt.u64 _p448,_d653,7;and.pred _p449,_p447,_p448;and.pred _p450,_p449,_p446;
+and.pred _p451,_p450,_p445;mov.b32 _r1534,8;@_p451 bra _L335;bra.uni _L295;_L335: @_p1 bra _L336;bra.uni _L337;_L336: add.s64 _d656,_d644,384;ld.relaxed.gpu.global.u64 _d655,[_d656];
+{ .reg .b32 tmp; mov.b64 {tmp,_r976},_d655; }setp.gt.u64 _p453,_d655,111669149695;selp.b32 _r138,24,_r976,_p453;setp.eq.b32 _p454,_r138,0;@_p454 bra _L338;mov.b32 _r1534,7;setp.eq.b32 _p455,_r138,10;
+@_p455 bra _L339;setp.ne.b32 _p456,_r138,6;@_p456 bra _L340;bra.uni _L339;_L340: mov.b32 _r1534,_r138;bra.uni _L339;_L338: mov.b32 _r1534,26;_L339: setp.eq.b32 _p457,_r1534,26;@_p457 bra _L337;
+bra.uni _L295;_L337: and.b32 _r977,_r137,2;setp.eq.b32 _p458,_r977,0;@_p458 bra _L341;bra.uni _L331;_L341: add.s64 _d661,_d644,256;ld.relaxed.gpu.global.u32 _r978,[_d661];add.s32 _r139,_r978,1;
+setp.lt.u32 _p459,_r139,2;ld.b32 _r979,[_d644+168];and.b32 _r980,_r979,1;setp.ne.b32 _p460,_r980,0;@_p460 bra _L342;fence.acq_rel.sys;_L342: selp.b32 _r140,1,3,_p459;add.s64 _d662,_d644,128;
+ld.global.v4.u32 {_r981,_r982,_r983,_r984},[_d662];add.s64 _d663,_d644,144;ld.global.v4.u32 {_r985,_r986,_r987,_r988},[_d663];add.s64 _d664,_d644,160;
+ld.global.v4.u32 {_r144,_r145,_r1559,_r989},[_d664];cvt.u64.u32 _d669,_r981;cvt.u64.u32 _d670,_r982;shl.b64 _d671,_d670,32;or.b64 _d993,_d671,_d669;cvt.u64.u32 _d672,_r983;cvt.u64.u32 _d673,_r984;
+shl.b64 _d674,_d673,32;or.b64 _d73,_d674,_d672;cvt.u64.u32 _d675,_r985;cvt.u64.u32 _d676,_r986;shl.b64 _d677,_d676,32;or.b64 _d74,_d677,_d675;cvt.u64.u32 _d678,_r987;cvt.u64.u32 _d679,_r988;
+shl.b64 _d680,_d679,32;or.b64 _d75,_d680,_d678;cvt.u64.u32 _d68,_r140;mul.lo.s64 _d69,_d68,4294967304;mov.u32 _r990,%%lanemask_lt; shr.u32 _r990,_r990,31;cvt.u64.u32 _d70,_r990;or.b64 _d666,_d69,_d70;
+atom.relaxed.gpu.global.add.u64 _d665,[_d644],_d666;add.s64 _d668,_d644,384;ld.acquire.gpu.global.u64 _d667,[_d668];{ .reg .b32 tmp; mov.b64 {tmp,_r141},_d665; }setp.gt.u64 _p461,_d667,4294967295;
+cvt.u32.u64 _r991,_d667;sub.s32 _r992,_r141,_r144;add.s32 _r143,_r992,_r140;sub.s32 _r993,_r991,_r143;setp.lt.s32 _p462,_r993,0;or.pred _p4,_p461,_p462;mov.b32 _r1560,0;not.pred _p463,_p4;
+@_p463 bra _L343;mov.b32 _r1561,0;mov.b64 _d994,100000;_L344: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d681,[_d644];cvt.u32.u64 _r994,_d681;shr.u32 _r995,_r994,3;setp.ne.b32 _p464,_r995,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r996},_d681; }sub.s32 _r997,_r996,_r995;and.b32 _r998,_r997,31;setp.eq.b32 _p465,_r998,0;selp.b32 _r999,-31,0,_p465;selp.b32 _r1000,_r999,0,_p464;
+add.s32 _r1001,_r143,_r995;sub.s32 _r1002,_r996,_r1001;add.s32 _r1003,_r1002,_r1000;setp.gt.s32 _p466,_r1003,-1;mov.b32 _r1574,26;@_p466 bra _L345;ld.b64 _d76,[_d644+136];
+ld.v2.b64 {_d77,_d78},[_d644+144];ld.v4.b32 {_r146,_r147,_r148,_r1004},[_d644+160];mov.b64 _d683,2;atom.release.gpu.global.or.b64 _d682,[_d644],_d683;and.b64 _d684,_d682,2;setp.ne.b64 _p467,_d684,0;
+@_p467 bra _L345;and.b64 _d685,_d682,1;setp.ne.b64 _p468,_d685,0;not.pred _p469,_p468;@_p469 bra _L346;mov.u64 _d995,%%globaltimer;ld.relaxed.gpu.global.u64 _d686,[_d644];and.b64 _d687,_d686,1;
+setp.ne.b64 _p470,_d687,0;not.pred _p471,_p470;@_p471 bra _L346;bra.uni _L347;_L346: mov.b64 _d699,3;atom.acquire.gpu.global.xor.b64 _d698,[_d644],_d699;{ .reg .b32 tmp; mov.b64 {tmp,_r149},_d698; }
+cvt.u32.u64 _r1007,_d698;shr.u32 _r1008,_r1007,3;sub.s32 _r150,_r149,_r1008;shr.u64 _d700,_d698,2;and.b64 _d701,_d700,1;setp.ne.b64 _p482,_d701,0;setp.eq.b32 _p483,_r1008,0;or.pred _p484,_p482,_p483;
+mov.b32 _r1567,_r150;@_p484 bra _L348;bra.uni _L349;_L348: setp.eq.b32 _p515,_r1567,_r150;@_p515 bra _L350;and.b32 _r170,_r148,1;setp.eq.b32 _p516,_r170,0;@_p516 bra _L351;bra.uni _L352;_L351:
+fence.acq_rel.gpu;bra.uni _L353;_L354: setp.lt.s32 _p514,_r1565,0;@_p514 bra _L349;bra.uni _L348;_L349: .pragma "nounroll";add.s32 _r152,_r146,-1;and.b32 _r1009,_r1567,_r152;shr.u32 _r1010,_r1009,5;
+mul.wide.u32 _d718,_r1010,8;add.s64 _d703,_d76,_d718;ld.relaxed.gpu.global.u64 _d702,[_d703];add.s32 _r1011,_r1567,32;and.b32 _r1012,_r1011,_r152;shr.u32 _r1013,_r1012,5;mul.wide.u32 _d719,_r1013,8;
+add.s64 _d705,_d76,_d719;ld.relaxed.gpu.global.u64 _d704,[_d705];add.s32 _r1014,_r1567,64;and.b32 _r1015,_r1014,_r152;shr.u32 _r1016,_r1015,5;mul.wide.u32 _d720,_r1016,8;add.s64 _d707,_d76,_d720;
+ld.relaxed.gpu.global.u64 _d706,[_d707];add.s32 _r1017,_r1567,96;and.b32 _r1018,_r1017,_r152;shr.u32 _r1019,_r1018,5;mul.wide.u32 _d721,_r1019,8;add.s64 _d709,_d76,_d721;
+ld.relaxed.gpu.global.u64 _d708,[_d709];add.s32 _r1020,_r1567,128;and.b32 _r1021,_r1020,_r152;shr.u32 _r1022,_r1021,5;mul.wide.u32 _d722,_r1022,8;add.s64 _d711,_d76,_d722;
+ld.relaxed.gpu.global.u64 _d710,[_d711];add.s32 _r1023,_r1567,160;and.b32 _r1024,_r1023,_r152;shr.u32 _r1025,_r1024,5;mul.wide.u32 _d723,_r1025,8;add.s64 _d713,_d76,_d723;
+ld.relaxed.gpu.global.u64 _d712,[_d713];add.s32 _r1026,_r1567,192;and.b32 _r1027,_r1026,_r152;shr.u32 _r1028,_r1027,5;mul.wide.u32 _d724,_r1028,8;add.s64 _d715,_d76,_d724;
+ld.relaxed.gpu.global.u64 _d714,[_d715];add.s32 _r1029,_r1567,224;and.b32 _r1030,_r1029,_r152;shr.u32 _r1031,_r1030,5;mul.wide.u32 _d725,_r1031,8;add.s64 _d717,_d76,_d725;
+ld.relaxed.gpu.global.u64 _d716,[_d717];cvt.u32.u64 _r1032,_d702;max.u32 _r160,_r146,32;and.b32 _r1033,_r1567,_r160;setp.ne.b32 _p485,_r1033,0;selp.b32 _r1034,-1,0,_p485;xor.b32 _r1035,_r1032,_r1034;
+and.b32 _r1036,_r1567,31;shr.u32 _r1037,_r1035,_r1036;not.b32 _r161,_r1037;setp.eq.b32 _p486,_r161,0;mov.b32 _r1563,32;@_p486 bra _L355;add.s32 _r1038,_r161,-1;not.b32 _r1039,_r161;
+and.b32 _r1040,_r1039,_r1038;popc.b32 _r1563,_r1040;_L355: and.b32 _r159,_r1567,-32;add.s32 _r1567,_r1563,_r1567;sub.s32 _r1041,_r1567,_r159;add.s32 _r1042,_r1041,-32;setp.lt.s32 _p487,_r1042,0;
+@_p487 bra _L356;cvt.u32.u64 _r1043,_d704;and.b32 _r1044,_r1567,_r160;setp.ne.b32 _p488,_r1044,0;selp.b32 _r1045,-1,0,_p488;xor.b32 _r1046,_r1043,_r1045;and.b32 _r1047,_r1567,31;
+shr.u32 _r1048,_r1046,_r1047;not.b32 _r163,_r1048;setp.eq.b32 _p489,_r163,0;mov.b32 _r1566,32;@_p489 bra _L357;add.s32 _r1049,_r163,-1;not.b32 _r1050,_r163;and.b32 _r1051,_r1050,_r1049;
+popc.b32 _r1566,_r1051;_L357: add.s32 _r1567,_r1566,_r1567;_L356: sub.s32 _r1052,_r1567,_r159;add.s32 _r1053,_r1052,-64;setp.lt.s32 _p490,_r1053,0;@_p490 bra _L358;cvt.u32.u64 _r153,_d706;
+and.b32 _r1054,_r1567,_r160;setp.ne.b32 _p491,_r1054,0;selp.b32 _r1055,-1,0,_p491;xor.b32 _r1056,_r153,_r1055;and.b32 _r1057,_r1567,31;shr.u32 _r1058,_r1056,_r1057;not.b32 _r164,_r1058;
+setp.eq.b32 _p492,_r164,0;mov.b32 _r1568,32;@_p492 bra _L359;add.s32 _r1059,_r164,-1;not.b32 _r1060,_r164;and.b32 _r1061,_r1060,_r1059;popc.b32 _r1568,_r1061;_L359: add.s32 _r1567,_r1568,_r1567;_L358:
+sub.s32 _r1062,_r1567,_r159;add.s32 _r1063,_r1062,-96;setp.lt.s32 _p493,_r1063,0;@_p493 bra _L360;cvt.u32.u64 _r154,_d708;and.b32 _r1064,_r1567,_r160;setp.ne.b32 _p494,_r1064,0;
+selp.b32 _r1065,-1,0,_p494;xor.b32 _r1066,_r154,_r1065;and.b32 _r1067,_r1567,31;shr.u32 _r1068,_r1066,_r1067;not.b32 _r165,_r1068;setp.eq.b32 _p495,_r165,0;mov.b32 _r1569,32;@_p495 bra _L361;
+add.s32 _r1069,_r165,-1;not.b32 _r1070,_r165;and.b32 _r1071,_r1070,_r1069;popc.b32 _r1569,_r1071;_L361: add.s32 _r1567,_r1569,_r1567;_L360: sub.s32 _r1072,_r1567,_r159;add.s32 _r1073,_r1072,-128;
+setp.lt.s32 _p496,_r1073,0;@_p496 bra _L362;cvt.u32.u64 _r155,_d710;and.b32 _r1074,_r1567,_r160;setp.ne.b32 _p497,_r1074,0;selp.b32 _r1075,-1,0,_p497;xor.b32 _r1076,_r155,_r1075;
+and.b32 _r1077,_r1567,31;shr.u32 _r1078,_r1076,_r1077;not.b32 _r166,_r1078;setp.eq.b32 _p498,_r166,0;mov.b32 _r1570,32;@_p498 bra _L363;add.s32 _r1079,_r166,-1;not.b32 _r1080,_r166;
+and.b32 _r1081,_r1080,_r1079;popc.b32 _r1570,_r1081;_L363: add.s32 _r1567,_r1570,_r1567;_L362: sub.s32 _r1082,_r1567,_r159;add.s32 _r1083,_r1082,-160;setp.lt.s32 _p499,_r1083,0;@_p499 bra _L364;
+cvt.u32.u64 _r156,_d712;and.b32 _r1084,_r1567,_r160;setp.ne.b32 _p500,_r1084,0;selp.b32 _r1085,-1,0,_p500;xor.b32 _r1086,_r156,_r1085;and.b32 _r1087,_r1567,31;shr.u32 _r1088,_r1086,_r1087;
+not.b32 _r167,_r1088;setp.eq.b32 _p501,_r167,0;mov.b32 _r1571,32;@_p501 bra _L365;add.s32 _r1089,_r167,-1;not.b32 _r1090,_r167;and.b32 _r1091,_r1090,_r1089;popc.b32 _r1571,_r1091;_L365:
+add.s32 _r1567,_r1571,_r1567;_L364: sub.s32 _r1092,_r1567,_r159;add.s32 _r1093,_r1092,-192;setp.lt.s32 _p502,_r1093,0;@_p502 bra _L366;cvt.u32.u64 _r157,_d714;and.b32 _r1094,_r1567,_r160;
+setp.ne.b32 _p503,_r1094,0;selp.b32 _r1095,-1,0,_p503;xor.b32 _r1096,_r157,_r1095;and.b32 _r1097,_r1567,31;shr.u32 _r1098,_r1096,_r1097;not.b32 _r168,_r1098;setp.eq.b32 _p504,_r168,0;
+mov.b32 _r1572,32;@_p504 bra _L367;add.s32 _r1099,_r168,-1;not.b32 _r1100,_r168;and.b32 _r1101,_r1100,_r1099;popc.b32 _r1572,_r1101;_L367: add.s32 _r1567,_r1572,_r1567;_L366:
+sub.s32 _r1102,_r1567,_r159;add.s32 _r1103,_r1102,-224;setp.lt.s32 _p505,_r1103,0;@_p505 bra _L368;cvt.u32.u64 _r158,_d716;and.b32 _r1104,_r1567,_r160;setp.ne.b32 _p506,_r1104,0;
+selp.b32 _r1105,-1,0,_p506;xor.b32 _r1106,_r158,_r1105;and.b32 _r1107,_r1567,31;shr.u32 _r1108,_r1106,_r1107;not.b32 _r169,_r1108;setp.eq.b32 _p507,_r169,0;mov.b32 _r1573,32;@_p507 bra _L369;
+add.s32 _r1109,_r169,-1;not.b32 _r1110,_r169;and.b32 _r1111,_r1110,_r1109;popc.b32 _r1573,_r1111;_L369: add.s32 _r1567,_r1573,_r1567;_L368: add.s32 _r1112,_r159,256;setp.ne.b32 _p508,_r1567,_r1112;
+sub.s32 _r1565,_r1567,_r149;setp.lt.s32 _p509,_r1565,0;and.pred _p510,_p508,_p509;@_p510 bra _L370;bra.uni _L354;_L370: and.b32 _r1113,_r1567,31;or.b32 _r1114,_r1113,32;mov.b64 _d729,1;
+shl.b64 _d728,_d729,_r1114;and.b32 _r1115,_r1567,_r152;shr.u32 _r1116,_r1115,5;mul.wide.u32 _d730,_r1116,8;add.s64 _d727,_d76,_d730;atom.relaxed.gpu.global.or.b64 _d726,[_d727],_d728;
+and.b32 _r1117,_r1567,_r160;setp.ne.b32 _p511,_r1117,0;cvt.u32.u64 _r1118,_d726;selp.b32 _r1119,-1,0,_p511;xor.b32 _r1120,_r1118,_r1119;shr.u32 _r1121,_r1120,_r1113;not.b32 _r162,_r1121;
+setp.eq.b32 _p512,_r162,0;mov.b32 _r1564,32;@_p512 bra _L371;add.s32 _r1122,_r162,-1;not.b32 _r1123,_r162;and.b32 _r1124,_r1123,_r1122;popc.b32 _r1564,_r1124;_L371: setp.eq.b32 _p513,_r1564,0;
+@_p513 bra _L348;add.s32 _r1567,_r1564,_r1567;sub.s32 _r1565,_r1567,_r149;bra.uni _L354;_L347: mov.b32 _r1562,0;bra.uni _L372;_L373: ld.relaxed.gpu.global.u64 _d693,[_d644];and.b64 _d694,_d693,1;
+setp.ne.b64 _p475,_d694,0;not.pred _p476,_p475;@_p476 bra _L346;_L372: .pragma "nounroll";mov.u64 _d79,%%globaltimer;sub.s64 _d80,_d79,_d995;ld.b64 _d688,[_d644+192];ld.b64 _d689,[_d688];
+shr.u64 _d690,_d689,3;setp.le.u64 _p472,_d80,_d690;@_p472 bra _L374;add.s32 _r1562,_r1562,1;setp.eq.b32 _p473,_r1562,8;mov.b64 _d995,_d79;@_p473 bra _L375;_L374: setp.gt.u64 _p474,_d80,32000;
+@_p474 bra _L376;bra.uni _L373;_L376: shr.u64 _d691,_d80,7;min.u64 _d692,_d691,4000;cvt.u32.u64 _r1005,_d692;nanosleep.u32 _r1005;bra.uni _L373;_L352: fence.acq_rel.sys;_L353:
+and.b32 _r1126,_r1567,65535;prmt.b32 _r1125,_r1126,0,0x123U;st.relaxed.sys.global.u32 [_d77],_r1125;setp.eq.b64 _p517,_d78,0;@_p517 bra _L350;@_p516 bra _L377;bra.uni _L378;_L377: fence.acq_rel.gpu;
+bra.uni _L379;_L378: fence.acq_rel.sys;_L379: shr.u32 _r1127,_r1125,8;prmt.b32 _r1128,_r147,0,0x123U;shr.u32 _r1129,_r1128,8;cvt.u64.u32 _d732,_r1129;shl.b64 _d733,_d732,32;cvt.u64.u32 _d734,_r1127;
+or.b64 _d731,_d733,_d734;st.mmio.relaxed.sys.global.u64 [_d78],_d731;_L350: sub.s32 _r1130,_r1567,_r150;mul.wide.u32 _d737,_r1130,8;not.b64 _d738,_d737;or.b64 _d736,_d738,_d70;
+atom.release.gpu.global.add.u64 _d735,[_d644],_d736;_L345: mov.u64 _d739,%%globaltimer;ld.b64 _d83,[_d644+192];mov.pred _p750,0;_L380: .pragma "nounroll";setp.ne.b32 _p518,_r1574,26;
+mov.b32 _r1577,_r1574;@_p518 bra _L381;ld.acquire.gpu.global.u64 _d999,[_d668];setp.gt.u64 _p519,_d999,4294967295;cvt.u32.u64 _r1131,_d999;sub.s32 _r1575,_r1131,_r143;setp.gt.s32 _p520,_r1575,-1;
+or.pred _p521,_p519,_p520;@_p521 bra _L382;ld.b32 _r1132,[_d644+168];and.b32 _r171,_r1132,1;setp.eq.b32 _p522,_r171,0;add.s64 _d747,_d644,528;@_p522 bra _L383;bra.uni _L384;_L383:
+ld.b64 _d84,[_d644+176];add.s64 _d740,_d84,60;ld.acquire.sys.global.u32 _r1136,[_d740];prmt.b32 _r172,_r1136,0,0x123U;and.b32 _r1137,_r172,240;setp.ne.b32 _p525,_r1137,208;@_p525 bra _L385;
+add.s64 _d745,_d84,52;ld.relaxed.sys.global.u32 _r1139,[_d745];ld.b64 _d85,[_d644+248];setp.eq.b64 _p527,_d85,0;@_p527 bra _L386;ld.acquire.sys.global.u32 _r1141,[_d85];setp.ne.b32 _p528,_r1141,0;
+mov.b64 _d997,34359738368;@_p528 bra _L387;_L386: shr.u32 _r1140,_r1139,24;cvt.u16.u32 _s3,_r1140;add.s16 _s16,_s3,-18;setp.lt.u16 _p529,_s16,2;@_p529 bra _L388;mov.b64 _d997,34359738368;
+setp.eq.b16 _p530,_s3,240;@_p530 bra _L387;setp.ne.b16 _p531,_s3,21;@_p531 bra _L389;bra.uni _L387;_L389: mov.b64 _d997,30064771072;bra.uni _L387;_L384: ld.relaxed.gpu.global.u32 _r1133,[_d747];
+setp.eq.b32 _p523,_r1133,0;@_p523 bra _L390;bra.uni _L391;_L390: mov.b32 _r1135,1;atom.relaxed.gpu.global.or.b32 _r1134,[_d747],_r1135;setp.eq.b32 _p524,_r1134,0;@_p524 bra _L383;bra.uni _L391;_L385:
+add.s32 _r1138,_r172,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r1138; }cvt.u16.u64 _s14,_d999;setp.eq.b16 _p526,_s13,_s14;@_p526 bra _L392;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d741,_s15;
+add.s64 _d742,_d999,_d741;and.b64 _d744,_d742,4294967295;atom.release.gpu.global.cas.b64 _d743,[_d668],_d999,_d744;bra.uni _L392;_L388: mov.b64 _d997,38654705664;_L387:
+ld.relaxed.gpu.global.u64 _d998,[_d668];_L393: .pragma "nounroll";setp.gt.u64 _p532,_d998,4294967295;@_p532 bra _L392;or.b64 _d746,_d998,_d997;atom.release.gpu.global.cas.b64 _d86,[_d668],_d998,_d746;
+setp.eq.b64 _p533,_d86,_d998;mov.b64 _d998,_d86;@_p533 bra _L392;bra.uni _L393;_L392: @_p522 bra _L391;mov.b32 _r1142,0;st.relaxed.gpu.global.u32 [_d747],_r1142;_L391:
+ld.acquire.gpu.global.u64 _d999,[_d668];cvt.u32.u64 _r1143,_d999;sub.s32 _r1575,_r1143,_r143;_L382: setp.lt.u64 _p534,_d999,4294967296;setp.lt.s32 _p535,_r1575,0;mov.b32 _r1577,26;
+and.pred _p536,_p534,_p535;@_p536 bra _L381;{ .reg .b32 tmp; mov.b64 {tmp,_r1144},_d999; }setp.gt.u64 _p537,_d999,111669149695;selp.b32 _r173,24,_r1144,_p537;mov.b32 _r1576,7;
+setp.eq.b32 _p538,_r173,10;@_p538 bra _L394;setp.eq.b32 _p539,_r173,6;@_p539 bra _L394;setp.ne.b32 _p540,_r173,0;@_p540 bra _L395;mov.b32 _r1576,26;bra.uni _L394;_L395: mov.b32 _r1576,_r173;_L394:
+setp.eq.b32 _p541,_r1576,26;selp.b32 _r1577,0,_r1576,_p541;_L381: setp.ne.b32 _p542,_r1577,26;or.pred _p543,_p750,_p542;selp.b32 _r1578,_r1577,6,_p542;@_p543 bra _L396;mov.u64 _d748,%%globaltimer;
+sub.s64 _d87,_d748,_d739;min.u64 _d749,_d994,3000;setp.gt.u64 _p544,_d749,_d87;@_p544 bra _L397;shr.u64 _d750,_d748,17;cvt.u32.u64 _r1145,_d750;or.b32 _r1149,_r1145,1;add.s64 _d751,_d83,32;
+ld.relaxed.gpu.global.u32 _r1148,[_d751];sub.s32 _r1146,_r1148,_r1149;setp.lt.u32 _p545,_r1146,3;@_p545 bra _L397;setp.ne.b32 _p546,_r1148,0;@_p546 bra _L398;bra.uni _L399;_L398:
+atom.relaxed.gpu.global.cas.b32 _r1147,[_d751],_r1148,_r1149;setp.eq.b32 _p547,_r1147,_r1148;@_p547 bra _L399;bra.uni _L397;_L399: ld.b64 _d88,[_d83+24];setp.eq.b64 _p548,_d88,0;mov.pred _p751,0;
+@_p548 bra _L400;ld.relaxed.sys.global.u32 _r1150,[_d88];setp.ne.b32 _p751,_r1150,0;_L400: setp.eq.b32 _p549,_r1148,0;xor.pred _p550,_p549,_p751;not.pred _p551,_p550;@_p551 bra _L401;
+selp.b32 _r1151,0,_r1149,_p751;st.relaxed.gpu.global.u32 [_d751],_r1151;_L401: mov.b32 _r1578,10;@_p751 bra _L396;_L397: setp.ge.u64 _p750,_d87,_d994;setp.lt.u64 _p552,_d87,32001;@_p552 bra _L380;
+shr.u64 _d752,_d87,7;min.u64 _d753,_d752,4000;cvt.u32.u64 _r1152,_d753;nanosleep.u32 _r1152;bra.uni _L380;_L396: mov.u64 _d754,%%globaltimer;sub.s64 _d757,_d754,_d739;setp.lt.u64 _p554,_d757,50000;
+@_p554 bra _L402;add.s64 _d756,_d644,520;atom.relaxed.gpu.global.add.u64 _d755,[_d756],_d757;_L402: setp.gt.u32 _p553,_r1578,25;selp.b32 _r1582,24,_r1578,_p553;setp.eq.b32 _p555,_r1582,0;
+mov.b32 _r1560,0;@_p555 bra _L403;ld.b64 _d758,[_d644+184];setp.eq.b64 _p556,_d758,0;mov.b32 _r1580,0;mov.b32 _r1579,_r1580;@_p556 bra _L404;ld.relaxed.sys.global.u32 _r1579,[_d758];_L404:
+ld.b64 _d759,[_d644+192];ld.b64 _d760,[_d759+8];setp.eq.b64 _p557,_d760,0;@_p557 bra _L405;ld.relaxed.sys.global.u32 _r1153,[_d760];shl.b32 _r1154,_r1153,4;and.b32 _r1580,_r1154,65520;_L405:
+ld.acquire.gpu.global.u64 _d761,[_d668];cvt.u32.u64 _r1155,_d761;add.s32 _r1156,_r1579,_r1155;shl.b32 _r1157,_r1156,17;or.b32 _r1158,_r1157,_r1580;or.b32 _r1581,_r1158,65536;
+xor.b32 _r1159,_r1581,_r1561;setp.gt.u32 _p558,_r1159,65535;@_p558 bra _L406;setp.gt.u32 _p559,_r1159,15;or.pred _p560,_p557,_p559;and.b32 _r1160,_r1561,15;selp.b32 _r1161,1,0,_p560;
+add.s32 _r1162,_r1160,_r1161;or.b32 _r1581,_r1162,_r1581;_L406: shr.u32 _r1163,_r1581,3;and.b32 _r1164,_r1163,1;setp.ne.b32 _p561,_r1164,0;setp.ne.b32 _p562,_r1582,6;or.pred _p563,_p562,_p561;
+ld.b64 _d89,[_d644+192];@_p563 bra _L407;ld.b64 _d762,[_d89];shr.u64 _d994,_d762,3;mov.b32 _r1561,_r1581;bra.uni _L344;_L375: ld.relaxed.gpu.global.u64 _d996,[_d668];_L408: .pragma "nounroll";
+shr.u64 _d81,_d996,32;setp.ne.b64 _p477,_d81,0;@_p477 bra _L409;or.b64 _d695,_d996,25769803776;atom.release.gpu.global.cas.b64 _d82,[_d668],_d996,_d695;setp.eq.b64 _p481,_d82,_d996;mov.b32 _r1574,6;
+mov.b64 _d996,_d82;@_p481 bra _L410;bra.uni _L408;_L409: cvt.u32.u64 _r1006,_d81;setp.gt.u64 _p478,_d996,111669149695;selp.b32 _r151,24,_r1006,_p478;mov.b32 _r1574,7;setp.eq.b32 _p479,_r151,6;
+@_p479 bra _L410;setp.eq.b32 _p480,_r151,10;@_p480 bra _L410;mov.b32 _r1574,_r151;_L410: mov.b64 _d697,4;atom.relaxed.gpu.global.or.b64 _d696,[_d644],_d697;bra.uni _L345;_L407: ld.b64 _d763,[_d89+96];
+setp.eq.b64 _p564,_d763,0;@_p564 bra _L411;add.s64 _d764,_d89,104;mov.b32 _r1166,1;atom.relaxed.gpu.global.add.u32 _r1165,[_d764],_r1166;add.s32 _r174,_r1165,1;and.b32 _r175,_r174,15;
+shl.b32 _r1168,_r1166,_r175;add.s64 _d778,_d89,108;atom.acquire.gpu.global.or.b32 _r1167,[_d778],_r1168;and.b32 _r1169,_r1168,_r1167;setp.ne.b32 _p565,_r1169,0;@_p565 bra _L411;ld.b64 _d779,[_d89+96];
+mul.wide.u32 _d780,_r175,64;add.s64 _d765,_d779,_d780;mov.b64 _d766,0;st.relaxed.sys.global.u64 [_d765],_d766;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d767,[_d644];shr.u64 _d772,_d767,32;
+ld.acquire.gpu.global.u64 _d768,[_d668];and.b64 _d770,_d768,4294967295;add.s64 _d769,_d765,40;st.relaxed.sys.global.u64 [_d769],_d770;add.s64 _d771,_d765,32;st.relaxed.sys.global.u64 [_d771],_d772;
+add.s64 _d773,_d765,24;st.relaxed.sys.global.u64 [_d773],_d766;add.s64 _d774,_d765,16;st.relaxed.sys.global.u64 [_d774],_d644;shl.b32 _r1177,_r1582,16;or.b32 _r1178,_r1177,774;
+mov.u32 _r1170,%%ctaid.x;mov.u32 _r1171,%%ctaid.y;mov.u32 _r1172,%%ctaid.z;mov.u32 _r1173,%%nctaid.y;mad.lo.s32 _r1179,_r1173,_r1172,_r1171;mov.u32 _r1174,%%nctaid.x;
+mad.lo.s32 _r1180,_r1179,_r1174,_r1170;cvt.u64.u32 _d781,_r1180;shl.b64 _d782,_d781,32;cvt.u64.u32 _d783,_r1178;or.b64 _d776,_d782,_d783;add.s64 _d775,_d765,8;st.relaxed.sys.global.u64 [_d775],_d776;
+cvt.u64.u32 _d777,_r174;st.release.sys.global.u64 [_d765],_d777;not.b32 _r1176,_r1168;atom.release.gpu.global.and.b32 _r1175,[_d778],_r1176;_L411: ld.relaxed.gpu.global.u64 _d1000,[_d668];_L412:
+.pragma "nounroll";shr.u64 _d90,_d1000,32;setp.ne.b64 _p566,_d90,0;@_p566 bra _L413;cvt.u64.u32 _d785,_r1582;shl.b64 _d786,_d785,32;or.b64 _d784,_d1000,_d786;
+atom.release.gpu.global.cas.b64 _d91,[_d668],_d1000,_d784;setp.eq.b64 _p570,_d91,_d1000;mov.b64 _d1000,_d91;@_p570 bra _L414;bra.uni _L412;_L413: cvt.u32.u64 _r1181,_d90;
+setp.gt.u64 _p567,_d1000,111669149695;selp.b32 _r176,24,_r1181,_p567;mov.b32 _r1582,7;setp.eq.b32 _p568,_r176,6;@_p568 bra _L414;setp.eq.b32 _p569,_r176,10;@_p569 bra _L414;mov.b32 _r1582,_r176;_L414:
+mov.b64 _d788,4;atom.relaxed.gpu.global.or.b64 _d787,[_d644],_d788;mov.b32 _r1560,_r1582;_L403: ld.v2.b64 {_d993,_d73},[_d644+128];ld.v2.b64 {_d74,_d75},[_d644+144];
+ld.v4.b32 {_r144,_r145,_r1559,_r1182},[_d644+160];_L343: add.s32 _r142,_r140,_r141;setp.gt.u32 _p571,_r1560,25;selp.b32 _r1588,24,_r1560,_p571;setp.eq.b32 _p572,_r1588,0;mov.pred _p752,0;
+@_p572 bra _L415;bra.uni _L416;_L415: cvt.u32.u64 _r136,_d645;add.s64 _d67,_d641,_d7;shl.b32 _r1471,_r145,8;add.s32 _r1584,_r144,-1;cvt.u32.u64 _r1473,_d13;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1474},_d13; }cvt.u32.u64 _r1476,_d67;{ .reg .b32 tmp; mov.b64 {tmp,_r1477},_d67; }prmt.b32 _r1479,_r136,0,0x123U;@_p459 bra _L417;bra.uni _L418;_L417: mov.b32 _r1585,0;
+_L419: add.s32 _r180,_r1585,_r141;add.s32 _r1223,_r1585,1;setp.eq.b32 _p576,_r1223,_r140;selp.b32 _r181,8,0,_p576;and.b32 _r1224,_r180,_r1584;mul.wide.u32 _d799,_r1224,64;add.s64 _d93,_d993,_d799;
+not.b32 _r1225,_r1585;add.s32 _r182,_r140,_r1225;setp.eq.b32 _p577,_r182,0;shl.b32 _r1475,_r180,8;shl.b32 _r1478,_r181,24;add.s64 _d973,_d93,16;add.s64 _d974,_d93,32;@_p577 bra _L420;
+ld.b32 _r1237,[_d644+240];sub.s32 _r1238,_r1237,_r182;ld.b64 _d800,[_d644+232];mul.wide.u32 _d801,_r1238,32;add.s64 _d802,_d800,_d801;ld.b64 _d803,[_d802];ld.b64 _d804,[_d802+8];
+ld.v2.b32 {_r1239,_r1240},[_d802+16];ld.b32 _r1241,[_d802+24];setp.eq.b32 _p578,_r1241,0;cvt.u32.u64 _r1242,_d804;{ .reg .b32 tmp; mov.b64 {tmp,_r1243},_d804; }prmt.b32 _r1234,_r1240,0,0x123U;
+prmt.b32 _r1235,_r1243,0,0x123U;prmt.b32 _r1236,_r1242,0,0x123U;and.b32 _r1244,_r1475,16776960;selp.b32 _r1245,16,8,_p578;or.b32 _r1246,_r1245,_r1244;cvt.u32.u64 _r1247,_d803;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1248},_d803; }or.b32 _r1249,_r1471,3;prmt.b32 _r1226,_r1246,0,0x123U;prmt.b32 _r1227,_r1249,0,0x123U;or.b32 _r1250,_r1478,-2147483648;
+selp.b32 _r1228,_r1478,_r1250,_p578;mov.b32 _r1229,0;st.global.v4.u32 [_d93],{_r1226,_r1227,_r1228,_r1229};prmt.b32 _r1230,_r1248,0,0x123U;prmt.b32 _r1231,_r1247,0,0x123U;
+prmt.b32 _r1232,_r1239,0,0x123U;st.global.v4.u32 [_d973],{_r1230,_r1231,_r1232,_r1229};mov.b32 _r1233,134217728;st.global.v4.u32 [_d974],{_r1233,_r1234,_r1235,_r1236};bra.uni _L421;_L418:
+sub.s32 _r177,1,_r140;shl.b32 _r1583,_r141,8;mov.b32 _r1585,0;bra.uni _L422;_L423: and.b32 _r1218,_r1583,16776960;or.b32 _r1219,_r1218,8;or.b32 _r1220,_r1471,3;prmt.b32 _r1211,_r1219,0,0x123U;
+prmt.b32 _r1212,_r1220,0,0x123U;shl.b32 _r1221,_r179,24;or.b32 _r1213,_r1221,-2147483648;mov.b32 _r1214,0;st.global.v4.u32 [_d92],{_r1211,_r1212,_r1213,_r1214};add.s64 _d797,_d92,16;
+prmt.b32 _r1215,_r1477,0,0x123U;prmt.b32 _r1216,_r1476,0,0x123U;st.global.v4.u32 [_d797],{_r1215,_r1216,_r1479,_r1214};add.s64 _d798,_d92,32;mov.b32 _r1217,134217856;
+st.global.v4.u32 [_d798],{_r1217,_r1473,_r1474,_r1214};_L424: add.s32 _r1585,_r1585,1;add.s32 _r1222,_r177,_r1585;add.s32 _r1583,_r1583,256;setp.ne.b32 _p575,_r1222,0;@_p575 bra _L422;bra.uni _L419;
+_L422: .pragma "nounroll";add.s32 _r178,_r177,_r1585;add.s32 _r1183,_r141,_r1585;setp.eq.b32 _p573,_r178,0;selp.b32 _r179,8,0,_p573;and.b32 _r1184,_r1183,_r1584;mul.wide.u32 _d789,_r1184,64;
+add.s64 _d92,_d993,_d789;@_p573 bra _L423;ld.b32 _r1196,[_d644+240];add.s32 _r1197,_r178,_r1196;ld.b64 _d792,[_d644+232];mul.wide.u32 _d793,_r1197,32;add.s64 _d794,_d792,_d793;ld.b64 _d795,[_d794];
+ld.b64 _d796,[_d794+8];ld.v2.b32 {_r1198,_r1199},[_d794+16];ld.b32 _r1200,[_d794+24];setp.eq.b32 _p574,_r1200,0;cvt.u32.u64 _r1201,_d796;{ .reg .b32 tmp; mov.b64 {tmp,_r1202},_d796; }
+prmt.b32 _r1193,_r1199,0,0x123U;prmt.b32 _r1194,_r1202,0,0x123U;prmt.b32 _r1195,_r1201,0,0x123U;and.b32 _r1203,_r1583,16776960;selp.b32 _r1204,16,8,_p574;or.b32 _r1205,_r1204,_r1203;
+cvt.u32.u64 _r1206,_d795;{ .reg .b32 tmp; mov.b64 {tmp,_r1207},_d795; }or.b32 _r1208,_r1471,3;prmt.b32 _r1185,_r1205,0,0x123U;prmt.b32 _r1186,_r1208,0,0x123U;shl.b32 _r1209,_r179,24;
+or.b32 _r1210,_r1209,-2147483648;selp.b32 _r1187,_r1209,_r1210,_p574;mov.b32 _r1188,0;st.global.v4.u32 [_d92],{_r1185,_r1186,_r1187,_r1188};add.s64 _d790,_d92,16;prmt.b32 _r1189,_r1207,0,0x123U;
+prmt.b32 _r1190,_r1206,0,0x123U;prmt.b32 _r1191,_r1198,0,0x123U;st.global.v4.u32 [_d790],{_r1189,_r1190,_r1191,_r1188};add.s64 _d791,_d92,32;mov.b32 _r1192,134217728;
+st.global.v4.u32 [_d791],{_r1192,_r1193,_r1194,_r1195};bra.uni _L424;_L420: and.b32 _r1258,_r1475,16776960;or.b32 _r1259,_r1258,8;or.b32 _r1260,_r1471,3;prmt.b32 _r1251,_r1259,0,0x123U;
+prmt.b32 _r1252,_r1260,0,0x123U;or.b32 _r1253,_r1478,-2147483648;mov.b32 _r1254,0;st.global.v4.u32 [_d93],{_r1251,_r1252,_r1253,_r1254};prmt.b32 _r1255,_r1477,0,0x123U;prmt.b32 _r1256,_r1476,0,0x123U;
+st.global.v4.u32 [_d973],{_r1255,_r1256,_r1479,_r1254};mov.b32 _r1257,134217856;st.global.v4.u32 [_d974],{_r1257,_r1473,_r1474,_r1254};_L421: shr.u64 _d71,_d665,32;and.b64 _d72,_d665,4294967295;
+setp.eq.b64 _p579,_d72,0;and.b32 _r1472,_r1559,1;@_p579 bra _L425;setp.ne.b32 _p580,_r1472,0;not.pred _p581,_p580;@_p581 bra _L426;bra.uni _L427;_L426: fence.acq_rel.gpu;bra.uni _L428;_L425:
+and.b64 _d805,_d665,-4294967296;add.s64 _d94,_d805,_d69;or.b64 _d807,_d94,1;atom.relaxed.gpu.global.cas.b64 _d806,[_d644],_d94,_d807;setp.eq.b32 _p582,_r1472,0;@_p582 bra _L429;bra.uni _L430;_L429:
+fence.acq_rel.gpu;bra.uni _L431;_L427: fence.acq_rel.sys;bra.uni _L428;_L430: fence.acq_rel.sys;_L431: setp.ne.b64 _p583,_d806,_d94;@_p583 bra _L428;selp.b64 _d828,1,7,_p459;cvt.u32.u64 _r1270,_d71;
+and.b32 _r1271,_r1270,31;shl.b64 _d829,_d828,_r1271;shr.u64 _d834,_d829,32;add.s32 _r1272,_r144,-1;and.b32 _r1273,_r1272,_r141;shr.u32 _r1274,_r1273,5;mul.wide.u32 _d830,_r1274,8;
+add.s64 _d826,_d73,_d830;and.b64 _d827,_d829,4294967295;atom.relaxed.gpu.global.xor.b64 _d825,[_d826],_d827;setp.eq.b64 _p588,_d834,0;or.pred _p589,_p459,_p588;@_p589 bra _L432;
+add.s32 _r1275,_r141,32;and.b32 _r1276,_r1272,_r1275;shr.u32 _r1277,_r1276,5;mul.wide.u32 _d831,_r1277,8;add.s64 _d833,_d73,_d831;atom.relaxed.gpu.global.xor.b64 _d832,[_d833],_d834;_L432:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1279},_d94; }and.b32 _r1280,_r1279,65535;prmt.b32 _r1278,_r1280,0,0x123U;st.relaxed.sys.global.u32 [_d74],_r1278;setp.eq.b64 _p590,_d75,0;@_p590 bra _L433;
+@_p582 bra _L434;bra.uni _L435;_L434: fence.acq_rel.gpu;bra.uni _L436;_L428: selp.b64 _d811,1,7,_p459;cvt.u32.u64 _r1261,_d71;and.b32 _r1262,_r1261,31;shl.b64 _d95,_d811,_r1262;shr.u64 _d96,_d95,32;
+add.s32 _r1263,_r144,-1;and.b32 _r1264,_r1263,_r141;shr.u32 _r1265,_r1264,5;mul.wide.u32 _d812,_r1265,8;add.s64 _d809,_d73,_d812;and.b64 _d810,_d95,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d808,[_d809],_d810;setp.eq.b64 _p584,_d96,0;or.pred _p585,_p459,_p584;add.s32 _r1266,_r141,32;and.b32 _r1267,_r1263,_r1266;shr.u32 _r1268,_r1267,5;
+mul.wide.u32 _d813,_r1268,8;add.s64 _d821,_d73,_d813;mov.b32 _r1586,0;@_p585 bra _L437;atom.relaxed.gpu.global.xor.b64 _d814,[_d821],_d96;{ .reg .b32 tmp; mov.b64 {tmp,_r1586},_d814; }_L437:
+shr.u64 _d815,_d808,32;and.b64 _d816,_d815,_d95;setp.ne.b64 _p586,_d816,0;@_p586 bra _L438;bra.uni _L439;_L438: shl.b64 _d817,_d816,32;not.b64 _d819,_d817;
+atom.relaxed.gpu.global.and.b64 _d818,[_d809],_d819;_L439: cvt.u32.u64 _r1269,_d96;and.b32 _r183,_r1586,_r1269;setp.eq.b32 _p587,_r183,0;mov.pred _p752,-1;@_p587 bra _L440;cvt.u64.u32 _d823,_r183;
+shl.b64 _d824,_d823,32;not.b64 _d822,_d824;atom.relaxed.gpu.global.and.b64 _d820,[_d821],_d822;bra.uni _L440;_L435: fence.acq_rel.sys;_L436: shr.u32 _r1281,_r1278,8;prmt.b32 _r1282,_r145,0,0x123U;
+shr.u32 _r1283,_r1282,8;cvt.u64.u32 _d836,_r1283;shl.b64 _d837,_d836,32;cvt.u64.u32 _d838,_r1281;or.b64 _d835,_d837,_d838;st.mmio.relaxed.sys.global.u64 [_d75],_d835;_L433: shl.b64 _d841,_d68,3;
+not.b64 _d842,_d841;or.b64 _d840,_d70,_d842;atom.release.gpu.global.add.u64 _d839,[_d644],_d840;mov.pred _p752,0;_L440: mov.b32 _r1588,0;@_p463 bra _L416;ld.b32 _r1284,[_d644+240];
+setp.eq.b32 _p591,_r1284,0;@_p591 bra _L416;mov.u64 _d1001,%%globaltimer;add.s64 _d848,_d644,540;ld.relaxed.gpu.global.u32 _r1285,[_d848];setp.eq.b32 _p592,_r1285,0;@_p592 bra _L416;mov.b32 _r1587,0;
+bra.uni _L441;_L442: ld.relaxed.gpu.global.u32 _r1287,[_d848];setp.eq.b32 _p596,_r1287,0;mov.b32 _r1588,0;@_p596 bra _L416;_L441: .pragma "nounroll";mov.u64 _d97,%%globaltimer;
+sub.s64 _d98,_d97,_d1001;ld.b64 _d843,[_d644+192];ld.b64 _d844,[_d843];shr.u64 _d845,_d844,3;setp.le.u64 _p593,_d98,_d845;@_p593 bra _L443;add.s32 _r1587,_r1587,1;setp.eq.b32 _p594,_r1587,8;
+mov.b32 _r1588,0;mov.b64 _d1001,_d97;@_p594 bra _L416;_L443: setp.gt.u64 _p595,_d98,32000;@_p595 bra _L444;bra.uni _L442;_L444: shr.u64 _d846,_d98,7;min.u64 _d847,_d846,4000;cvt.u32.u64 _r1286,_d847;
+nanosleep.u32 _r1286;bra.uni _L442;_L416: setp.ne.b32 _p753,_r1588,0;not.pred _p597,_p752;or.pred _p598,_p753,_p597;selp.b32 _r1534,_r1588,_r142,_p753;@_p598 bra _L445;ld.b64 _d99,[_d644+136];
+ld.v2.b64 {_d100,_d101},[_d644+144];ld.v4.b32 {_r184,_r185,_r186,_r1288},[_d644+160];mov.b64 _d850,2;atom.release.gpu.global.or.b64 _d849,[_d644],_d850;and.b64 _d851,_d849,2;setp.ne.b64 _p599,_d851,0;
+mov.b32 _r1590,26;@_p599 bra _L446;and.b64 _d852,_d849,1;setp.ne.b64 _p600,_d852,0;not.pred _p601,_p600;@_p601 bra _L447;mov.u64 _d1002,%%globaltimer;ld.relaxed.gpu.global.u64 _d853,[_d644];
+and.b64 _d854,_d853,1;setp.ne.b64 _p602,_d854,0;not.pred _p603,_p602;@_p603 bra _L447;bra.uni _L448;_L447: mov.b64 _d866,3;atom.acquire.gpu.global.xor.b64 _d865,[_d644],_d866;
+{ .reg .b32 tmp; mov.b64 {tmp,_r187},_d865; }cvt.u32.u64 _r1291,_d865;shr.u32 _r1292,_r1291,3;sub.s32 _r188,_r187,_r1292;shr.u64 _d867,_d865,2;and.b64 _d868,_d867,1;setp.ne.b64 _p614,_d868,0;
+setp.eq.b32 _p615,_r1292,0;or.pred _p616,_p614,_p615;mov.b32 _r1595,_r188;@_p616 bra _L449;bra.uni _L450;_L449: setp.eq.b32 _p647,_r1595,_r188;@_p647 bra _L451;and.b32 _r208,_r186,1;
+setp.eq.b32 _p648,_r208,0;@_p648 bra _L452;bra.uni _L453;_L452: fence.acq_rel.gpu;bra.uni _L454;_L455: setp.eq.b32 _p645,_r1592,0;@_p645 bra _L449;add.s32 _r1595,_r1592,_r1595;
+sub.s32 _r1593,_r1595,_r187;_L456: setp.lt.s32 _p646,_r1593,0;@_p646 bra _L450;bra.uni _L449;_L450: .pragma "nounroll";add.s32 _r190,_r184,-1;and.b32 _r1293,_r1595,_r190;shr.u32 _r1294,_r1293,5;
+mul.wide.u32 _d885,_r1294,8;add.s64 _d870,_d99,_d885;ld.relaxed.gpu.global.u64 _d869,[_d870];add.s32 _r1295,_r1595,32;and.b32 _r1296,_r1295,_r190;shr.u32 _r1297,_r1296,5;mul.wide.u32 _d886,_r1297,8;
+add.s64 _d872,_d99,_d886;ld.relaxed.gpu.global.u64 _d871,[_d872];add.s32 _r1298,_r1595,64;and.b32 _r1299,_r1298,_r190;shr.u32 _r1300,_r1299,5;mul.wide.u32 _d887,_r1300,8;add.s64 _d874,_d99,_d887;
+ld.relaxed.gpu.global.u64 _d873,[_d874];add.s32 _r1301,_r1595,96;and.b32 _r1302,_r1301,_r190;shr.u32 _r1303,_r1302,5;mul.wide.u32 _d888,_r1303,8;add.s64 _d876,_d99,_d888;
+ld.relaxed.gpu.global.u64 _d875,[_d876];add.s32 _r1304,_r1595,128;and.b32 _r1305,_r1304,_r190;shr.u32 _r1306,_r1305,5;mul.wide.u32 _d889,_r1306,8;add.s64 _d878,_d99,_d889;
+ld.relaxed.gpu.global.u64 _d877,[_d878];add.s32 _r1307,_r1595,160;and.b32 _r1308,_r1307,_r190;shr.u32 _r1309,_r1308,5;mul.wide.u32 _d890,_r1309,8;add.s64 _d880,_d99,_d890;
+ld.relaxed.gpu.global.u64 _d879,[_d880];add.s32 _r1310,_r1595,192;and.b32 _r1311,_r1310,_r190;shr.u32 _r1312,_r1311,5;mul.wide.u32 _d891,_r1312,8;add.s64 _d882,_d99,_d891;
+ld.relaxed.gpu.global.u64 _d881,[_d882];add.s32 _r1313,_r1595,224;and.b32 _r1314,_r1313,_r190;shr.u32 _r1315,_r1314,5;mul.wide.u32 _d892,_r1315,8;add.s64 _d884,_d99,_d892;
+ld.relaxed.gpu.global.u64 _d883,[_d884];cvt.u32.u64 _r1316,_d869;max.u32 _r198,_r184,32;and.b32 _r1317,_r1595,_r198;setp.ne.b32 _p617,_r1317,0;selp.b32 _r1318,-1,0,_p617;xor.b32 _r1319,_r1316,_r1318;
+and.b32 _r1320,_r1595,31;shr.u32 _r1321,_r1319,_r1320;not.b32 _r199,_r1321;setp.eq.b32 _p618,_r199,0;mov.b32 _r1591,32;@_p618 bra _L457;add.s32 _r1322,_r199,-1;not.b32 _r1323,_r199;
+and.b32 _r1324,_r1323,_r1322;popc.b32 _r1591,_r1324;_L457: and.b32 _r197,_r1595,-32;add.s32 _r1595,_r1591,_r1595;sub.s32 _r1325,_r1595,_r197;add.s32 _r1326,_r1325,-32;setp.lt.s32 _p619,_r1326,0;
+@_p619 bra _L458;cvt.u32.u64 _r1327,_d871;and.b32 _r1328,_r1595,_r198;setp.ne.b32 _p620,_r1328,0;selp.b32 _r1329,-1,0,_p620;xor.b32 _r1330,_r1327,_r1329;and.b32 _r1331,_r1595,31;
+shr.u32 _r1332,_r1330,_r1331;not.b32 _r201,_r1332;setp.eq.b32 _p621,_r201,0;mov.b32 _r1594,32;@_p621 bra _L459;add.s32 _r1333,_r201,-1;not.b32 _r1334,_r201;and.b32 _r1335,_r1334,_r1333;
+popc.b32 _r1594,_r1335;_L459: add.s32 _r1595,_r1594,_r1595;_L458: sub.s32 _r1336,_r1595,_r197;add.s32 _r1337,_r1336,-64;setp.lt.s32 _p622,_r1337,0;@_p622 bra _L460;cvt.u32.u64 _r191,_d873;
+and.b32 _r1338,_r1595,_r198;setp.ne.b32 _p623,_r1338,0;selp.b32 _r1339,-1,0,_p623;xor.b32 _r1340,_r191,_r1339;and.b32 _r1341,_r1595,31;shr.u32 _r1342,_r1340,_r1341;not.b32 _r202,_r1342;
+setp.eq.b32 _p624,_r202,0;mov.b32 _r1596,32;@_p624 bra _L461;add.s32 _r1343,_r202,-1;not.b32 _r1344,_r202;and.b32 _r1345,_r1344,_r1343;popc.b32 _r1596,_r1345;_L461: add.s32 _r1595,_r1596,_r1595;_L460:
+sub.s32 _r1346,_r1595,_r197;add.s32 _r1347,_r1346,-96;setp.lt.s32 _p625,_r1347,0;@_p625 bra _L462;cvt.u32.u64 _r192,_d875;and.b32 _r1348,_r1595,_r198;setp.ne.b32 _p626,_r1348,0;
+selp.b32 _r1349,-1,0,_p626;xor.b32 _r1350,_r192,_r1349;and.b32 _r1351,_r1595,31;shr.u32 _r1352,_r1350,_r1351;not.b32 _r203,_r1352;setp.eq.b32 _p627,_r203,0;mov.b32 _r1597,32;@_p627 bra _L463;
+add.s32 _r1353,_r203,-1;not.b32 _r1354,_r203;and.b32 _r1355,_r1354,_r1353;popc.b32 _r1597,_r1355;_L463: add.s32 _r1595,_r1597,_r1595;_L462: sub.s32 _r1356,_r1595,_r197;add.s32 _r1357,_r1356,-128;
+setp.lt.s32 _p628,_r1357,0;@_p628 bra _L464;cvt.u32.u64 _r193,_d877;and.b32 _r1358,_r1595,_r198;setp.ne.b32 _p629,_r1358,0;selp.b32 _r1359,-1,0,_p629;xor.b32 _r1360,_r193,_r1359;
+and.b32 _r1361,_r1595,31;shr.u32 _r1362,_r1360,_r1361;not.b32 _r204,_r1362;setp.eq.b32 _p630,_r204,0;mov.b32 _r1598,32;@_p630 bra _L465;add.s32 _r1363,_r204,-1;not.b32 _r1364,_r204;
+and.b32 _r1365,_r1364,_r1363;popc.b32 _r1598,_r1365;_L465: add.s32 _r1595,_r1598,_r1595;_L464: sub.s32 _r1366,_r1595,_r197;add.s32 _r1367,_r1366,-160;setp.lt.s32 _p631,_r1367,0;@_p631 bra _L466;
+cvt.u32.u64 _r194,_d879;and.b32 _r1368,_r1595,_r198;setp.ne.b32 _p632,_r1368,0;selp.b32 _r1369,-1,0,_p632;xor.b32 _r1370,_r194,_r1369;and.b32 _r1371,_r1595,31;shr.u32 _r1372,_r1370,_r1371;
+not.b32 _r205,_r1372;setp.eq.b32 _p633,_r205,0;mov.b32 _r1599,32;@_p633 bra _L467;add.s32 _r1373,_r205,-1;not.b32 _r1374,_r205;and.b32 _r1375,_r1374,_r1373;popc.b32 _r1599,_r1375;_L467:
+add.s32 _r1595,_r1599,_r1595;_L466: sub.s32 _r1376,_r1595,_r197;add.s32 _r1377,_r1376,-192;setp.lt.s32 _p634,_r1377,0;@_p634 bra _L468;cvt.u32.u64 _r195,_d881;and.b32 _r1378,_r1595,_r198;
+setp.ne.b32 _p635,_r1378,0;selp.b32 _r1379,-1,0,_p635;xor.b32 _r1380,_r195,_r1379;and.b32 _r1381,_r1595,31;shr.u32 _r1382,_r1380,_r1381;not.b32 _r206,_r1382;setp.eq.b32 _p636,_r206,0;
+mov.b32 _r1600,32;@_p636 bra _L469;add.s32 _r1383,_r206,-1;not.b32 _r1384,_r206;and.b32 _r1385,_r1384,_r1383;popc.b32 _r1600,_r1385;_L469: add.s32 _r1595,_r1600,_r1595;_L468:
+sub.s32 _r1386,_r1595,_r197;add.s32 _r1387,_r1386,-224;setp.lt.s32 _p637,_r1387,0;@_p637 bra _L470;cvt.u32.u64 _r196,_d883;and.b32 _r1388,_r1595,_r198;setp.ne.b32 _p638,_r1388,0;
+selp.b32 _r1389,-1,0,_p638;xor.b32 _r1390,_r196,_r1389;and.b32 _r1391,_r1595,31;shr.u32 _r1392,_r1390,_r1391;not.b32 _r207,_r1392;setp.eq.b32 _p639,_r207,0;mov.b32 _r1601,32;@_p639 bra _L471;
+add.s32 _r1393,_r207,-1;not.b32 _r1394,_r207;and.b32 _r1395,_r1394,_r1393;popc.b32 _r1601,_r1395;_L471: add.s32 _r1595,_r1601,_r1595;_L470: add.s32 _r1396,_r197,256;setp.ne.b32 _p640,_r1595,_r1396;
+sub.s32 _r1593,_r1595,_r187;setp.lt.s32 _p641,_r1593,0;and.pred _p642,_p640,_p641;@_p642 bra _L472;bra.uni _L456;_L472: and.b32 _r1397,_r1595,31;or.b32 _r1398,_r1397,32;mov.b64 _d896,1;
+shl.b64 _d895,_d896,_r1398;and.b32 _r1399,_r1595,_r190;shr.u32 _r1400,_r1399,5;mul.wide.u32 _d897,_r1400,8;add.s64 _d894,_d99,_d897;atom.relaxed.gpu.global.or.b64 _d893,[_d894],_d895;
+and.b32 _r1401,_r1595,_r198;setp.ne.b32 _p643,_r1401,0;cvt.u32.u64 _r1402,_d893;selp.b32 _r1403,-1,0,_p643;xor.b32 _r1404,_r1402,_r1403;shr.u32 _r1405,_r1404,_r1397;not.b32 _r200,_r1405;
+setp.eq.b32 _p644,_r200,0;mov.b32 _r1592,32;@_p644 bra _L455;add.s32 _r1406,_r200,-1;not.b32 _r1407,_r200;and.b32 _r1408,_r1407,_r1406;popc.b32 _r1592,_r1408;bra.uni _L455;_L448: mov.b32 _r1589,0;
+bra.uni _L473;_L474: ld.relaxed.gpu.global.u64 _d860,[_d644];and.b64 _d861,_d860,1;setp.ne.b64 _p607,_d861,0;not.pred _p608,_p607;@_p608 bra _L447;_L473: .pragma "nounroll";
+mov.u64 _d102,%%globaltimer;sub.s64 _d103,_d102,_d1002;ld.b64 _d855,[_d644+192];ld.b64 _d856,[_d855];shr.u64 _d857,_d856,3;setp.le.u64 _p604,_d103,_d857;@_p604 bra _L475;add.s32 _r1589,_r1589,1;
+setp.eq.b32 _p605,_r1589,8;mov.b64 _d1002,_d102;@_p605 bra _L476;_L475: setp.gt.u64 _p606,_d103,32000;@_p606 bra _L477;bra.uni _L474;_L477: shr.u64 _d858,_d103,7;min.u64 _d859,_d858,4000;
+cvt.u32.u64 _r1289,_d859;nanosleep.u32 _r1289;bra.uni _L474;_L453: fence.acq_rel.sys;_L454: and.b32 _r1410,_r1595,65535;prmt.b32 _r1409,_r1410,0,0x123U;st.relaxed.sys.global.u32 [_d100],_r1409;
+setp.eq.b64 _p649,_d101,0;@_p649 bra _L451;@_p648 bra _L478;bra.uni _L479;_L478: fence.acq_rel.gpu;bra.uni _L480;_L479: fence.acq_rel.sys;_L480: shr.u32 _r1411,_r1409,8;prmt.b32 _r1412,_r185,0,0x123U;
+shr.u32 _r1413,_r1412,8;cvt.u64.u32 _d899,_r1413;shl.b64 _d900,_d899,32;cvt.u64.u32 _d901,_r1411;or.b64 _d898,_d900,_d901;st.mmio.relaxed.sys.global.u64 [_d101],_d898;_L451:
+sub.s32 _r1414,_r1595,_r188;mul.wide.u32 _d904,_r1414,8;not.b64 _d905,_d904;or.b64 _d903,_d905,_d70;atom.release.gpu.global.add.u64 _d902,[_d644],_d903;_L446: setp.ne.b32 _p753,_r1590,26;
+selp.b32 _r1534,_r1590,_r142,_p753;_L445: @_p753 bra _L295;bra.uni _L332;_L476: ld.relaxed.gpu.global.u64 _d1003,[_d668];_L481: .pragma "nounroll";shr.u64 _d104,_d1003,32;setp.ne.b64 _p609,_d104,0;
+@_p609 bra _L482;or.b64 _d862,_d1003,25769803776;atom.release.gpu.global.cas.b64 _d105,[_d668],_d1003,_d862;setp.eq.b64 _p613,_d105,_d1003;mov.b32 _r1590,6;mov.b64 _d1003,_d105;@_p613 bra _L483;
+bra.uni _L481;_L482: cvt.u32.u64 _r1290,_d104;setp.gt.u64 _p610,_d1003,111669149695;selp.b32 _r189,24,_r1290,_p610;mov.b32 _r1590,7;setp.eq.b32 _p611,_r189,6;@_p611 bra _L483;
+setp.eq.b32 _p612,_r189,10;@_p612 bra _L483;mov.b32 _r1590,_r189;_L483: mov.b64 _d864,4;atom.relaxed.gpu.global.or.b64 _d863,[_d644],_d864;bra.uni _L446;_L41: shl.b64 _d1013,_d13,2;mov.b32 _r1534,26;
+bra.uni _L43;_L308: cvt.u64.u32 _d1004,_r1607;_L299: setp.ne.b64 _p699,_d1004,0;bar.warp.sync _r216;selp.b32 _r1445,1,0,_p699;
+{ .reg .pred vote; setp.ne.u32 vote,_r1445,0; vote.sync.ballot.b32 _r1444,vote,_r216; }setp.eq.b32 _p700,_r1444,0;mov.b32 _r1608,0;@_p700 bra _L484;cvt.u32.u64 _r1447,_d1004;
+shfl.sync.idx.b32 _r1446,_r1447,_r1492,31,_r216;setp.gt.u32 _p701,_r1446,25;selp.b32 _r1608,24,_r1446,_p701;_L484: or.b64 _d106,_d1013,2;setp.eq.b32 _p702,_r1608,0;setp.le.u64 _p703,_d11,_d906;
+or.pred _p704,_p21,_p703;or.pred _p705,_p704,_p702;@_p705 bra _L485;ld.b64 _d942,[_d125+96];setp.eq.b64 _p706,_d942,0;@_p706 bra _L485;add.s64 _d943,_d125,104;mov.b32 _r1449,1;
+atom.relaxed.gpu.global.add.u32 _r1448,[_d943],_r1449;add.s32 _r213,_r1448,1;and.b32 _r214,_r213,15;shl.b32 _r1451,_r1449,_r214;add.s64 _d968,_d125,108;
+atom.acquire.gpu.global.or.b32 _r1450,[_d968],_r1451;and.b32 _r1452,_r1451,_r1450;setp.ne.b32 _p707,_r1452,0;@_p707 bra _L485;ld.b64 _d944,[_d125+96];mul.wide.u32 _d945,_r214,64;
+add.s64 _d966,_d944,_d945;mov.b64 _d1010,0;st.relaxed.sys.global.u64 [_d966],_d1010;fence.acq_rel.sys;max.u32 _r1453,_r1,1;add.s32 _r1454,_r1453,-1;cvt.u64.u32 _d117,_r1454;mov.b64 _d1009,_d6;_L486:
+.pragma "nounroll";mov.b64 _d118,_d1010;cvt.u32.u64 _r1455,_d117;cvt.u32.u64 _r1456,_d118;setp.eq.b32 _p708,_r1455,_r1456;mov.b64 _d1011,_d117;@_p708 bra _L487;
+ld.acquire.sys.global.u64 _d946,[_d1009];setp.gt.u64 _p709,_d946,_d12;add.s64 _d1010,_d118,1;add.s64 _d1009,_d1009,8;mov.b64 _d1011,_d118;@_p709 bra _L486;_L487: shl.b64 _d947,_d1011,3;
+add.s64 _d962,_d6,_d947;ld.relaxed.sys.global.u64 _d959,[_d962];shl.b64 _d948,_d1011,5;add.s64 _d949,_d3,_d948;ld.v2.b64 {_d953,_d119},[_d949];and.b64 _d950,_d119,-72057594037927936;
+setp.ne.b64 _p710,_d950,3386706919782612992;setp.eq.b64 _p711,_d953,0;mov.b64 _d1012,0;or.pred _p712,_p711,_p710;@_p712 bra _L488;ld.relaxed.gpu.global.v2.u64 {_d951,_d952},[_d953];
+add.s64 _d956,_d953,16;ld.relaxed.gpu.global.v2.u64 {_d954,_d955},[_d956];shr.u64 _d957,_d955,40;cvt.u32.u64 _r1457,_d957;cvt.u32.u64 _r1458,_d119;setp.eq.b32 _p713,_r1457,_r1458;
+selp.b64 _d1012,_d954,0,_p713;_L488: add.s64 _d958,_d966,40;st.relaxed.sys.global.u64 [_d958],_d959;add.s64 _d960,_d966,32;st.relaxed.sys.global.u64 [_d960],_d13;add.s64 _d961,_d966,24;
+st.relaxed.sys.global.u64 [_d961],_d962;add.s64 _d963,_d966,16;st.relaxed.sys.global.u64 [_d963],_d1012;shl.b32 _r1466,_r1608,16;or.b32 _r1467,_r1466,772;mov.u32 _r1459,%%ctaid.x;
+mov.u32 _r1460,%%ctaid.y;mov.u32 _r1461,%%ctaid.z;mov.u32 _r1462,%%nctaid.y;mad.lo.s32 _r1468,_r1462,_r1461,_r1460;mov.u32 _r1463,%%nctaid.x;mad.lo.s32 _r1469,_r1468,_r1463,_r1459;
+cvt.u64.u32 _d969,_r1469;shl.b64 _d970,_d969,32;cvt.u64.u32 _d971,_r1467;or.b64 _d965,_d970,_d971;add.s64 _d964,_d966,8;st.relaxed.sys.global.u64 [_d964],_d965;cvt.u64.u32 _d967,_r213;
+st.release.sys.global.u64 [_d966],_d967;not.b32 _r1465,_r1451;atom.release.gpu.global.and.b32 _r1464,[_d968],_r1465;_L485: setp.ne.b32 _p714,_r1608,0;selp.b32 _r1534,_r1608,26,_p714;
+setp.eq.b32 _p715,_r1534,26;shl.b64 _d972,_d13,2;selp.b64 _d1013,_d972,_d106,_p715;_L43: @_p720 bra _L489;bra.uni _L490;_L489: setp.ne.b32 _p716,_r1490,0;@_p716 bra _L491;bra.uni _L492;_L491:
+fence.acq_rel.gpu;_L492: st.relaxed.gpu.global.u64 [_d8],_d1013;_L490: bar.warp.sync _r216;_L0: setp.eq.b32 _p717,_r1534,26;selp.b32 _r1470,0,_r1534,_p717;mov.b32 _v0,_r1470;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns)
         : "memory");
@@ -2240,676 +2271,681 @@ mov.b32 _v0,_r1446;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_barrier_block_numbered(peal_group_t group, uint32_t number, uint64_t timeout_ns) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<736>;.reg .b16 _s<21>;.reg .b32 _r<1631>;.reg .b64 _d<995>;mov.b32 _r213,%3;mov.b64 _d121,%1;mov.b64 _d1,%2;mov.u32 _r214,%6;setp.ne.b32 _p5,_r214,0;
-mov.u32 _r215,%%ntid.x;mov.u32 _r216,%%ntid.y;mov.u32 _r217,%%tid.z;mov.u32 _r218,%%tid.y;mad.lo.s32 _r221,_r217,_r216,_r218;mov.u32 _r219,%%tid.x;mad.lo.s32 _r1,_r221,_r215,_r219;
-mul.lo.s32 _r222,_r216,_r215;mov.u32 _r220,%%ntid.z;mul.lo.s32 _r2,_r222,_r220;@_p5 bra _L0;bra.uni _L1;_L0: and.b32 _r224,_r1,-128;sub.s32 _r225,_r2,_r224;min.u32 _r1508,_r225,128;
-and.b32 _r226,_r1508,31;setp.eq.b32 _p6,_r226,0;and.b32 _r227,_r1508,224;add.s32 _r228,_r227,32;selp.b32 _r1509,_r1508,_r228,_p6;shr.u32 _r229,_r1,7;sub.s32 _r1510,15,_r229;and.b32 _r1506,_r1,127;
-mov.u32 _r223,%5;shl.b32 _r230,_r229,2;add.s32 _r1507,_r230,_r223;bra.uni _L2;_L1: mov.b32 _r231,1;mov.b32 _r1509,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r1508,_r1509,_r1509,vote; @!part barrier.red.popc.u32 _r1508,0,vote; }setp.eq.b32 _p7,_r1508,_r2;mov.b32 _r1506,_r1;@_p7 bra _L3;mov.b32 _r233,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r231,0; vote.sync.ballot.b32 _r232,vote,_r233; }mov.u32 _r234,%%lanemask_lt;and.b32 _r235,_r234,_r232;popc.b32 _r1506,_r235;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r238,0;mov.b32 _r1504,_r238;mov.b32 _r1505,_r238;_L4: .pragma "nounroll";setp.eq.b32 _p9,_r3,_r1505;selp.b32 _r237,1,0,_p9;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r237,0; setp.ne.u32 part,_r238,0;@part barrier.red.popc.u32 _r236,_r238,_r238,vote; @!part barrier.red.popc.u32 _r236,0,vote; }setp.lt.u32 _p10,_r1505,_r3;
-selp.b32 _r239,_r236,0,_p10;add.s32 _r1506,_r239,_r1506;add.s32 _r1505,_r1505,1;add.s32 _r1504,_r1504,32;setp.lt.u32 _p11,_r1504,_r2;@_p11 bra _L4;_L3: mov.u32 _r1507,%5;mov.b32 _r1510,_r1509;_L2:
-mov.b32 _r241,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r240,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r240,0,vote; }
-shr.u64 _d118,_d1,59;setp.ne.b64 _p12,_d118,5;setp.ne.b64 _p13,_d118,0;selp.b32 _r242,11,1,_p13;selp.b32 _r243,_r242,1,_p12;and.b64 _d119,_d1,-72057594037927936;
-setp.eq.b64 _p14,_d119,3170534137668829184;setp.ne.b64 _p15,_d121,0;and.pred _p16,_p14,_p15;setp.lt.u32 _p17,_r213,1024;selp.b32 _r244,26,1,_p17;selp.b32 _r1578,_r244,_r243,_p16;
-and.pred _p18,_p17,_p16;not.pred _p19,_p18;@_p19 bra _L5;ld.relaxed.gpu.global.v2.u64 {_d3,_d120},[_d121];add.s64 _d123,_d121,16;ld.relaxed.gpu.global.v2.u64 {_d2,_d122},[_d123];
-shr.u64 _d124,_d122,40;cvt.u32.u64 _r247,_d124;cvt.u32.u64 _r248,_d1;setp.ne.b32 _p20,_r247,_r248;selp.b32 _r1578,2,26,_p20;selp.b32 _r246,1,0,_p20;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r246,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r245,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r245,0,vote; }setp.eq.b32 _p21,_r245,0;
-setp.ne.b32 _p698,_r1506,0;@_p21 bra _L6;@_p698 bra _L7;mov.b32 _r249,2;st.shared.u32 [_r1507],_r249;_L7: mov.b32 _r251,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r251,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r250,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r250,0,vote; }ld.shared.u32 _r252,[_r1507];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r251,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r253,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r253,0,vote; }setp.gt.u32 _p22,_r252,25;
-selp.b32 _r1578,24,_r252,_p22;_L6: setp.ne.b32 _p23,_r1578,26;@_p23 bra _L5;add.s64 _d125,_d120,137438945264;shr.u64 _d5,_d125,5;cvt.u32.u64 _r4,_d5;mul.wide.u32 _d126,_r213,8;add.s64 _d7,_d3,_d126;
-mov.b64 _d960,0;@_p698 bra _L8;mov.b64 _d127,1;atom.relaxed.gpu.global.or.b64 _d960,[_d7],_d127;_L8: add.s64 _d4,_d3,8208;setp.ge.u32 _p24,_r1506,_r4;mov.b32 _r1515,0;mov.pred _p702,0;
-mov.pred _p706,_p702;mov.pred _p703,_p702;mov.b32 _r1511,_r1515;@_p24 bra _L9;mov.pred _p705,0;mov.b32 _r1512,_r1506;mov.pred _p704,_p705;mov.pred _p706,_p705;mov.pred _p707,_p705;bra.uni _L10;_L11:
-setp.ne.b32 _p712,_r1513,0;_L12: or.pred _p706,_p706,_p26;or.pred _p704,_p704,_p28;setp.ne.b32 _p52,_r256,0;and.b32 _r288,_r5,4;setp.eq.b32 _p53,_r288,0;or.pred _p54,_p53,_p52;
-or.pred _p707,_p707,_p54;or.pred _p703,_p705,_p712;_L13: add.s32 _r1512,_r1512,_r1508;setp.lt.u32 _p55,_r1512,_r4;mov.pred _p705,_p703;@_p55 bra _L10;bra.uni _L14;_L10: .pragma "nounroll";
-mul.wide.u32 _d137,_r1512,32;add.s64 _d138,_d4,_d137;ld.v2.b64 {_d130,_d8},[_d138+16];ld.relaxed.gpu.global.v2.u64 {_d128,_d129},[_d130];add.s64 _d133,_d130,16;
-ld.relaxed.gpu.global.v2.u64 {_d131,_d132},[_d133];add.s64 _d136,_d130,32;ld.relaxed.gpu.global.v2.u64 {_d134,_d135},[_d136];shr.u64 _d139,_d132,40;cvt.u32.u64 _r254,_d139;cvt.u32.u64 _r255,_d8;
-setp.eq.b32 _p25,_r254,_r255;mov.pred _p703,-1;@_p25 bra _L15;bra.uni _L13;_L15: { .reg .b32 tmp; mov.b64 {tmp,_r5},_d132; }and.b32 _r257,_r5,34;setp.ne.b32 _p26,_r257,2;and.b32 _r258,_r5,40;
-setp.ne.b32 _p27,_r258,0;and.pred _p28,_p26,_p27;add.s64 _d140,_d131,260;ld.relaxed.gpu.global.u32 _r256,[_d140];and.b32 _r259,_r5,32;setp.ne.b32 _p29,_r259,0;mov.pred _p712,-1;@_p29 bra _L12;
-shr.u64 _d141,_d8,48;cvt.u32.u64 _r260,_d141;and.b32 _r6,_r260,255;ld.b32 _r7,[_d131+240];mov.b32 _r1513,0;mov.b32 _r1514,_r1513;bra.uni _L16;_L17: selp.b32 _r285,1,0,_p50;and.b32 _r286,_r11,31;
-shl.b32 _r287,_r285,_r286;or.b32 _r1513,_r287,_r14;add.s32 _r1514,_r1514,4;setp.le.u32 _p51,_r1514,_r6;@_p51 bra _L16;bra.uni _L11;_L16: .pragma "nounroll";setp.ne.b32 _p30,_r7,0;
-min.u32 _r8,_r6,_r1514;mul.wide.u32 _d158,_r8,640;add.s64 _d143,_d131,_d158;ld.relaxed.gpu.global.u64 _d142,[_d143];add.s64 _d145,_d143,384;ld.relaxed.gpu.global.u64 _d144,[_d145];
-add.s32 _r261,_r1514,1;min.u32 _r9,_r6,_r261;mul.wide.u32 _d159,_r9,640;add.s64 _d147,_d131,_d159;ld.relaxed.gpu.global.u64 _d146,[_d147];add.s64 _d149,_d147,384;
-ld.relaxed.gpu.global.u64 _d148,[_d149];add.s32 _r262,_r1514,2;min.u32 _r10,_r6,_r262;mul.wide.u32 _d160,_r10,640;add.s64 _d151,_d131,_d160;ld.relaxed.gpu.global.u64 _d150,[_d151];
-add.s64 _d153,_d151,384;ld.relaxed.gpu.global.u64 _d152,[_d153];add.s32 _r263,_r1514,3;min.u32 _r11,_r6,_r263;mul.wide.u32 _d161,_r11,640;add.s64 _d155,_d131,_d161;
-ld.relaxed.gpu.global.u64 _d154,[_d155];add.s64 _d157,_d155,384;ld.relaxed.gpu.global.u64 _d156,[_d157];shr.u64 _d162,_d142,32;{ .reg .b32 tmp; mov.b64 {tmp,_r264},_d142; }
-setp.lt.u64 _p31,_d144,4294967296;cvt.u32.u64 _r265,_d144;sub.s32 _r266,_r265,_r264;setp.gt.s32 _p32,_r266,-1;and.pred _p708,_p31,_p32;or.b64 _d165,_d162,4294967296;add.s64 _d164,_d143,512;
-and.pred _p33,_p30,_p708;@_p33 bra _L18;bra.uni _L19;_L18: ld.relaxed.gpu.global.u64 _d163,[_d164];setp.eq.b64 _p708,_d163,_d165;_L19: @_p708 bra _L20;bra.uni _L21;_L20:
-st.relaxed.gpu.global.u64 [_d164],_d165;_L21: setp.eq.b32 _p34,_r7,0;shr.u64 _d166,_d146,32;{ .reg .b32 tmp; mov.b64 {tmp,_r270},_d146; }setp.gt.u64 _p36,_d148,4294967295;cvt.u32.u64 _r271,_d148;
-sub.s32 _r272,_r271,_r270;setp.lt.s32 _p37,_r272,0;or.pred _p38,_p36,_p37;or.pred _p39,_p34,_p38;not.pred _p709,_p38;or.b64 _d169,_d166,4294967296;add.s64 _d168,_d147,512;@_p39 bra _L22;
-ld.relaxed.gpu.global.u64 _d167,[_d168];setp.eq.b64 _p709,_d167,_d169;_L22: not.pred _p40,_p709;@_p40 bra _L23;st.relaxed.gpu.global.u64 [_d168],_d169;_L23: shr.u64 _d170,_d150,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r276},_d150; }setp.gt.u64 _p41,_d152,4294967295;cvt.u32.u64 _r277,_d152;sub.s32 _r278,_r277,_r276;setp.lt.s32 _p42,_r278,0;or.pred _p43,_p41,_p42;or.pred _p44,_p34,_p43;
-not.pred _p710,_p43;or.b64 _d173,_d170,4294967296;add.s64 _d172,_d151,512;@_p44 bra _L24;ld.relaxed.gpu.global.u64 _d171,[_d172];setp.eq.b64 _p710,_d171,_d173;_L24: not.pred _p45,_p710;@_p45 bra _L25;
-st.relaxed.gpu.global.u64 [_d172],_d173;_L25: shr.u64 _d174,_d154,32;{ .reg .b32 tmp; mov.b64 {tmp,_r282},_d154; }setp.gt.u64 _p46,_d156,4294967295;cvt.u32.u64 _r283,_d156;sub.s32 _r284,_r283,_r282;
-setp.lt.s32 _p47,_r284,0;or.pred _p48,_p46,_p47;or.pred _p49,_p34,_p48;not.pred _p711,_p48;or.b64 _d177,_d174,4294967296;add.s64 _d176,_d155,512;@_p49 bra _L26;ld.relaxed.gpu.global.u64 _d175,[_d176];
-setp.eq.b64 _p711,_d175,_d177;_L26: not.pred _p35,_p708;selp.b32 _r267,1,0,_p35;and.b32 _r268,_r8,31;shl.b32 _r269,_r267,_r268;or.b32 _r12,_r269,_r1513;selp.b32 _r273,1,0,_p40;and.b32 _r274,_r9,31;
-shl.b32 _r275,_r273,_r274;or.b32 _r13,_r275,_r12;selp.b32 _r279,1,0,_p45;and.b32 _r280,_r10,31;shl.b32 _r281,_r279,_r280;or.b32 _r14,_r281,_r13;not.pred _p50,_p711;@_p50 bra _L17;
-st.relaxed.gpu.global.u64 [_d176],_d177;bra.uni _L17;_L14: or.pred _p702,_p707,_p703;selp.b32 _r1511,1,0,_p704;_L9: or.pred _p56,_p706,_p702;selp.b32 _r290,1,0,_p56;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r290,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r289,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r289,0,vote; }or.pred _p57,_p706,_p703;
-selp.b32 _r292,1,0,_p57;{ .reg .pred vote,part; setp.ne.u32 vote,_r292,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r291,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r291,0,vote; }
-setp.eq.b32 _p58,_r291,0;mov.pred _p713,-1;@_p58 bra _L27;selp.b32 _r294,1,0,_p703;{ .reg .pred vote,part; setp.ne.u32 vote,_r294,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r293,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r293,0,vote; }setp.ne.b32 _p59,_r293,0;selp.b32 _r296,1,0,_p706;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r296,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r295,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r295,0,vote; }setp.eq.b32 _p60,_r295,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1511,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r297,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r297,0,vote; }setp.eq.b32 _p713,_r297,0;
-selp.b32 _r298,0,256,_p60;selp.b32 _r299,1,0,_p59;or.b32 _r1515,_r298,_r299;_L27: @_p698 bra _L28;cvt.u32.u64 _r300,_d960;st.shared.u32 [_r1507],_r300;_L28: mov.b32 _r306,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r306,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r301,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r301,0,vote; }
-ld.shared.u32 _r302,[_r1507];{ .reg .pred vote,part; setp.ne.u32 vote,_r306,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r303,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r303,0,vote; }@_p698 bra _L29;{ .reg .b32 tmp; mov.b64 {tmp,_r304},_d960; }st.shared.u32 [_r1507],_r304;_L29:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r306,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r305,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r305,0,vote; }
-ld.shared.u32 _r307,[_r1507];{ .reg .pred vote,part; setp.ne.u32 vote,_r306,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r308,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r308,0,vote; }and.b32 _r309,_r302,1;setp.ne.b32 _p61,_r309,0;mov.b32 _r1578,13;@_p61 bra _L5;cvt.u64.u32 _d178,_r307;
-shl.b64 _d179,_d178,32;cvt.u64.u32 _d9,_r302;or.b64 _d994,_d179,_d9;mov.b32 _r1578,25;not.pred _p62,_p713;setp.eq.b32 _p699,_r1506,0;@_p62 bra _L30;mov.b64 _d117,%4;mov.u64 _d180,%%globaltimer;
-not.b64 _d181,_d117;min.u64 _d182,_d180,_d181;add.s64 _d10,_d182,_d117;and.b64 _d13,_d9,2;and.b32 _r310,_r1515,1;setp.ne.b32 _p1,_r310,0;setp.ne.b64 _p701,_d13,0;@_p1 bra _L31;bra.uni _L32;_L31:
-setp.eq.b32 _p63,_r4,0;mov.b32 _r311,26;mov.b32 _r1578,_r311;@_p63 bra _L33;mov.b32 _r1516,0;bra.uni _L34;_L35: add.s32 _r1516,_r1516,_r1508;setp.lt.u32 _p415,_r1516,_r4;mov.b32 _r1578,_r311;
-@_p415 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";add.s32 _r15,_r1516,_r1506;setp.ge.u32 _p65,_r15,_r4;mov.pred _p64,0;mov.pred _p718,_p64;@_p65 bra _L36;mul.wide.u32 _d188,_r15,32;
-add.s64 _d189,_d4,_d188;ld.v2.b64 {_d185,_d14},[_d189];ld.relaxed.gpu.global.v2.u64 {_d183,_d184},[_d185];add.s64 _d187,_d185,16;ld.relaxed.gpu.global.v2.u64 {_d15,_d186},[_d187];
-shr.u64 _d190,_d186,40;cvt.u32.u64 _r312,_d190;cvt.u32.u64 _r313,_d14;setp.ne.b32 _p67,_r312,_r313;mov.pred _p66,-1;mov.pred _p718,_p66;@_p67 bra _L36;{ .reg .b32 tmp; mov.b64 {tmp,_r16},_d186; }
-and.b32 _r314,_r16,32;setp.ne.b32 _p68,_r314,0;shr.u64 _d191,_d14,48;cvt.u32.u64 _r315,_d191;and.b32 _r17,_r315,255;mov.b32 _r1518,-1;@_p68 bra _L37;ld.b32 _r18,[_d15+240];mov.b32 _r1518,0;
-mov.b32 _r1517,_r1518;bra.uni _L38;_L39: selp.b32 _r340,1,0,_p89;and.b32 _r341,_r22,31;shl.b32 _r342,_r340,_r341;or.b32 _r1518,_r342,_r25;add.s32 _r1517,_r1517,4;setp.le.u32 _p90,_r1517,_r17;
-@_p90 bra _L38;bra.uni _L37;_L38: .pragma "nounroll";setp.ne.b32 _p69,_r18,0;min.u32 _r19,_r17,_r1517;mul.wide.u32 _d208,_r19,640;add.s64 _d193,_d15,_d208;ld.relaxed.gpu.global.u64 _d192,[_d193];
-add.s64 _d195,_d193,384;ld.relaxed.gpu.global.u64 _d194,[_d195];add.s32 _r316,_r1517,1;min.u32 _r20,_r17,_r316;mul.wide.u32 _d209,_r20,640;add.s64 _d197,_d15,_d209;
-ld.relaxed.gpu.global.u64 _d196,[_d197];add.s64 _d199,_d197,384;ld.relaxed.gpu.global.u64 _d198,[_d199];add.s32 _r317,_r1517,2;min.u32 _r21,_r17,_r317;mul.wide.u32 _d210,_r21,640;
-add.s64 _d201,_d15,_d210;ld.relaxed.gpu.global.u64 _d200,[_d201];add.s64 _d203,_d201,384;ld.relaxed.gpu.global.u64 _d202,[_d203];add.s32 _r318,_r1517,3;min.u32 _r22,_r17,_r318;
-mul.wide.u32 _d211,_r22,640;add.s64 _d205,_d15,_d211;ld.relaxed.gpu.global.u64 _d204,[_d205];add.s64 _d207,_d205,384;ld.relaxed.gpu.global.u64 _d206,[_d207];shr.u64 _d212,_d192,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r319},_d192; }setp.lt.u64 _p70,_d194,4294967296;cvt.u32.u64 _r320,_d194;sub.s32 _r321,_r320,_r319;setp.gt.s32 _p71,_r321,-1;and.pred _p714,_p70,_p71;
-or.b64 _d215,_d212,4294967296;add.s64 _d214,_d193,512;and.pred _p72,_p69,_p714;@_p72 bra _L40;bra.uni _L41;_L40: ld.relaxed.gpu.global.u64 _d213,[_d214];setp.eq.b64 _p714,_d213,_d215;_L41:
-@_p714 bra _L42;bra.uni _L43;_L42: st.relaxed.gpu.global.u64 [_d214],_d215;_L43: setp.eq.b32 _p73,_r18,0;shr.u64 _d216,_d196,32;{ .reg .b32 tmp; mov.b64 {tmp,_r325},_d196; }
-setp.gt.u64 _p75,_d198,4294967295;cvt.u32.u64 _r326,_d198;sub.s32 _r327,_r326,_r325;setp.lt.s32 _p76,_r327,0;or.pred _p77,_p75,_p76;or.pred _p78,_p73,_p77;not.pred _p715,_p77;
-or.b64 _d219,_d216,4294967296;add.s64 _d218,_d197,512;@_p78 bra _L44;ld.relaxed.gpu.global.u64 _d217,[_d218];setp.eq.b64 _p715,_d217,_d219;_L44: not.pred _p79,_p715;@_p79 bra _L45;
-st.relaxed.gpu.global.u64 [_d218],_d219;_L45: shr.u64 _d220,_d200,32;{ .reg .b32 tmp; mov.b64 {tmp,_r331},_d200; }setp.gt.u64 _p80,_d202,4294967295;cvt.u32.u64 _r332,_d202;sub.s32 _r333,_r332,_r331;
-setp.lt.s32 _p81,_r333,0;or.pred _p82,_p80,_p81;or.pred _p83,_p73,_p82;not.pred _p716,_p82;or.b64 _d223,_d220,4294967296;add.s64 _d222,_d201,512;@_p83 bra _L46;ld.relaxed.gpu.global.u64 _d221,[_d222];
-setp.eq.b64 _p716,_d221,_d223;_L46: not.pred _p84,_p716;@_p84 bra _L47;st.relaxed.gpu.global.u64 [_d222],_d223;_L47: shr.u64 _d224,_d204,32;{ .reg .b32 tmp; mov.b64 {tmp,_r337},_d204; }
-setp.gt.u64 _p85,_d206,4294967295;cvt.u32.u64 _r338,_d206;sub.s32 _r339,_r338,_r337;setp.lt.s32 _p86,_r339,0;or.pred _p87,_p85,_p86;or.pred _p88,_p73,_p87;not.pred _p717,_p87;
-or.b64 _d227,_d224,4294967296;add.s64 _d226,_d205,512;@_p88 bra _L48;ld.relaxed.gpu.global.u64 _d225,[_d226];setp.eq.b64 _p717,_d225,_d227;_L48: not.pred _p74,_p714;selp.b32 _r322,1,0,_p74;
-and.b32 _r323,_r19,31;shl.b32 _r324,_r322,_r323;or.b32 _r23,_r324,_r1518;selp.b32 _r328,1,0,_p79;and.b32 _r329,_r20,31;shl.b32 _r330,_r328,_r329;or.b32 _r24,_r330,_r23;selp.b32 _r334,1,0,_p84;
-and.b32 _r335,_r21,31;shl.b32 _r336,_r334,_r335;or.b32 _r25,_r336,_r24;not.pred _p89,_p717;@_p89 bra _L39;st.relaxed.gpu.global.u64 [_d226],_d227;bra.uni _L39;_L37: setp.eq.b32 _p91,_r1518,0;
-mov.pred _p718,_p64;@_p91 bra _L36;mov.b32 _r1519,0;bra.uni _L49;_L50: fence.acq_rel.gpu;_L51: shr.u32 _r468,_r466,8;prmt.b32 _r469,_r28,0,0x123U;shr.u32 _r470,_r469,8;cvt.u64.u32 _d283,_r470;
-shl.b64 _d284,_d283,32;cvt.u64.u32 _d285,_r468;or.b64 _d282,_d284,_d285;st.mmio.relaxed.sys.global.u64 [_d18],_d282;_L52: sub.s32 _r472,_r1525,_r31;mul.wide.u32 _d288,_r472,8;not.b64 _d289,_d288;
-mov.u32 _r471,%%lanemask_lt; shr.u32 _r471,_r471,31;cvt.u64.u32 _d290,_r471;or.b64 _d287,_d290,_d289;atom.release.gpu.global.add.u64 _d286,[_d229],_d287;_L53: add.s32 _r1519,_r26,1;
-setp.eq.b32 _p143,_r26,_r17;mov.pred _p718,_p66;@_p143 bra _L36;_L49: .pragma "nounroll";mov.b32 _r26,_r1519;and.b32 _r343,_r26,31;shr.u32 _r344,_r1518,_r343;and.b32 _r345,_r344,1;
-setp.ne.b32 _p92,_r345,0;not.pred _p93,_p92;@_p93 bra _L53;mul.wide.u32 _d230,_r26,640;add.s64 _d229,_d15,_d230;ld.relaxed.gpu.global.u64 _d228,[_d229];and.b64 _d231,_d228,4294967288;
-setp.ne.b64 _p94,_d231,0;@_p94 bra _L54;bra.uni _L53;_L54: ld.b64 _d16,[_d229+136];ld.v2.b64 {_d17,_d18},[_d229+144];ld.v4.b32 {_r27,_r28,_r29,_r346},[_d229+160];mov.b64 _d233,2;
-atom.release.gpu.global.or.b64 _d232,[_d229],_d233;and.b64 _d234,_d232,2;setp.ne.b64 _p95,_d234,0;@_p95 bra _L53;and.b64 _d235,_d232,1;setp.ne.b64 _p96,_d235,0;not.pred _p97,_p96;@_p97 bra _L55;
-mov.u64 _d961,%%globaltimer;ld.relaxed.gpu.global.u64 _d236,[_d229];and.b64 _d237,_d236,1;setp.ne.b64 _p98,_d237,0;not.pred _p99,_p98;@_p99 bra _L55;bra.uni _L56;_L55: mov.b64 _d250,3;
-atom.acquire.gpu.global.xor.b64 _d249,[_d229],_d250;{ .reg .b32 tmp; mov.b64 {tmp,_r30},_d249; }cvt.u32.u64 _r348,_d249;shr.u32 _r349,_r348,3;sub.s32 _r31,_r30,_r349;shr.u64 _d251,_d249,2;
-and.b64 _d252,_d251,1;setp.ne.b64 _p107,_d252,0;setp.eq.b32 _p108,_r349,0;or.pred _p109,_p107,_p108;mov.b32 _r1525,_r31;@_p109 bra _L57;bra.uni _L58;_L57: setp.eq.b32 _p140,_r1525,_r31;
-@_p140 bra _L52;and.b32 _r50,_r29,1;setp.eq.b32 _p141,_r50,0;@_p141 bra _L59;bra.uni _L60;_L59: fence.acq_rel.gpu;bra.uni _L61;_L62: setp.lt.s32 _p139,_r1523,0;@_p139 bra _L58;bra.uni _L57;_L58:
-.pragma "nounroll";add.s32 _r32,_r27,-1;and.b32 _r350,_r1525,_r32;shr.u32 _r351,_r350,5;mul.wide.u32 _d269,_r351,8;add.s64 _d254,_d16,_d269;ld.relaxed.gpu.global.u64 _d253,[_d254];
-add.s32 _r352,_r1525,32;and.b32 _r353,_r352,_r32;shr.u32 _r354,_r353,5;mul.wide.u32 _d270,_r354,8;add.s64 _d256,_d16,_d270;ld.relaxed.gpu.global.u64 _d255,[_d256];add.s32 _r355,_r1525,64;
-and.b32 _r356,_r355,_r32;shr.u32 _r357,_r356,5;mul.wide.u32 _d271,_r357,8;add.s64 _d258,_d16,_d271;ld.relaxed.gpu.global.u64 _d257,[_d258];add.s32 _r358,_r1525,96;and.b32 _r359,_r358,_r32;
-shr.u32 _r360,_r359,5;mul.wide.u32 _d272,_r360,8;add.s64 _d260,_d16,_d272;ld.relaxed.gpu.global.u64 _d259,[_d260];add.s32 _r361,_r1525,128;and.b32 _r362,_r361,_r32;shr.u32 _r363,_r362,5;
-mul.wide.u32 _d273,_r363,8;add.s64 _d262,_d16,_d273;ld.relaxed.gpu.global.u64 _d261,[_d262];add.s32 _r364,_r1525,160;and.b32 _r365,_r364,_r32;shr.u32 _r366,_r365,5;mul.wide.u32 _d274,_r366,8;
-add.s64 _d264,_d16,_d274;ld.relaxed.gpu.global.u64 _d263,[_d264];add.s32 _r367,_r1525,192;and.b32 _r368,_r367,_r32;shr.u32 _r369,_r368,5;mul.wide.u32 _d275,_r369,8;add.s64 _d266,_d16,_d275;
-ld.relaxed.gpu.global.u64 _d265,[_d266];add.s32 _r370,_r1525,224;and.b32 _r371,_r370,_r32;shr.u32 _r372,_r371,5;mul.wide.u32 _d276,_r372,8;add.s64 _d268,_d16,_d276;
-ld.relaxed.gpu.global.u64 _d267,[_d268];cvt.u32.u64 _r373,_d253;max.u32 _r40,_r27,32;and.b32 _r374,_r1525,_r40;setp.ne.b32 _p110,_r374,0;selp.b32 _r375,-1,0,_p110;xor.b32 _r376,_r373,_r375;
-and.b32 _r377,_r1525,31;shr.u32 _r378,_r376,_r377;not.b32 _r41,_r378;setp.eq.b32 _p111,_r41,0;mov.b32 _r1521,32;@_p111 bra _L63;add.s32 _r379,_r41,-1;not.b32 _r380,_r41;and.b32 _r381,_r380,_r379;
-popc.b32 _r1521,_r381;_L63: and.b32 _r39,_r1525,-32;add.s32 _r1525,_r1521,_r1525;sub.s32 _r382,_r1525,_r39;add.s32 _r383,_r382,-32;setp.lt.s32 _p112,_r383,0;@_p112 bra _L64;cvt.u32.u64 _r384,_d255;
-and.b32 _r385,_r1525,_r40;setp.ne.b32 _p113,_r385,0;selp.b32 _r386,-1,0,_p113;xor.b32 _r387,_r384,_r386;and.b32 _r388,_r1525,31;shr.u32 _r389,_r387,_r388;not.b32 _r43,_r389;setp.eq.b32 _p114,_r43,0;
-mov.b32 _r1524,32;@_p114 bra _L65;add.s32 _r390,_r43,-1;not.b32 _r391,_r43;and.b32 _r392,_r391,_r390;popc.b32 _r1524,_r392;_L65: add.s32 _r1525,_r1524,_r1525;_L64: sub.s32 _r393,_r1525,_r39;
-add.s32 _r394,_r393,-64;setp.lt.s32 _p115,_r394,0;@_p115 bra _L66;cvt.u32.u64 _r33,_d257;and.b32 _r395,_r1525,_r40;setp.ne.b32 _p116,_r395,0;selp.b32 _r396,-1,0,_p116;xor.b32 _r397,_r33,_r396;
-and.b32 _r398,_r1525,31;shr.u32 _r399,_r397,_r398;not.b32 _r44,_r399;setp.eq.b32 _p117,_r44,0;mov.b32 _r1526,32;@_p117 bra _L67;add.s32 _r400,_r44,-1;not.b32 _r401,_r44;and.b32 _r402,_r401,_r400;
-popc.b32 _r1526,_r402;_L67: add.s32 _r1525,_r1526,_r1525;_L66: sub.s32 _r403,_r1525,_r39;add.s32 _r404,_r403,-96;setp.lt.s32 _p118,_r404,0;@_p118 bra _L68;cvt.u32.u64 _r34,_d259;
-and.b32 _r405,_r1525,_r40;setp.ne.b32 _p119,_r405,0;selp.b32 _r406,-1,0,_p119;xor.b32 _r407,_r34,_r406;and.b32 _r408,_r1525,31;shr.u32 _r409,_r407,_r408;not.b32 _r45,_r409;setp.eq.b32 _p120,_r45,0;
-mov.b32 _r1527,32;@_p120 bra _L69;add.s32 _r410,_r45,-1;not.b32 _r411,_r45;and.b32 _r412,_r411,_r410;popc.b32 _r1527,_r412;_L69: add.s32 _r1525,_r1527,_r1525;_L68: sub.s32 _r413,_r1525,_r39;
-add.s32 _r414,_r413,-128;setp.lt.s32 _p121,_r414,0;@_p121 bra _L70;cvt.u32.u64 _r35,_d261;and.b32 _r415,_r1525,_r40;setp.ne.b32 _p122,_r415,0;selp.b32 _r416,-1,0,_p122;xor.b32 _r417,_r35,_r416;
-and.b32 _r418,_r1525,31;shr.u32 _r419,_r417,_r418;not.b32 _r46,_r419;setp.eq.b32 _p123,_r46,0;mov.b32 _r1528,32;@_p123 bra _L71;add.s32 _r420,_r46,-1;not.b32 _r421,_r46;and.b32 _r422,_r421,_r420;
-popc.b32 _r1528,_r422;_L71: add.s32 _r1525,_r1528,_r1525;_L70: sub.s32 _r423,_r1525,_r39;add.s32 _r424,_r423,-160;setp.lt.s32 _p124,_r424,0;@_p124 bra _L72;cvt.u32.u64 _r36,_d263;
-and.b32 _r425,_r1525,_r40;setp.ne.b32 _p125,_r425,0;selp.b32 _r426,-1,0,_p125;xor.b32 _r427,_r36,_r426;and.b32 _r428,_r1525,31;shr.u32 _r429,_r427,_r428;not.b32 _r47,_r429;setp.eq.b32 _p126,_r47,0;
-mov.b32 _r1529,32;@_p126 bra _L73;add.s32 _r430,_r47,-1;not.b32 _r431,_r47;and.b32 _r432,_r431,_r430;popc.b32 _r1529,_r432;_L73: add.s32 _r1525,_r1529,_r1525;_L72: sub.s32 _r433,_r1525,_r39;
-add.s32 _r434,_r433,-192;setp.lt.s32 _p127,_r434,0;@_p127 bra _L74;cvt.u32.u64 _r37,_d265;and.b32 _r435,_r1525,_r40;setp.ne.b32 _p128,_r435,0;selp.b32 _r436,-1,0,_p128;xor.b32 _r437,_r37,_r436;
-and.b32 _r438,_r1525,31;shr.u32 _r439,_r437,_r438;not.b32 _r48,_r439;setp.eq.b32 _p129,_r48,0;mov.b32 _r1530,32;@_p129 bra _L75;add.s32 _r440,_r48,-1;not.b32 _r441,_r48;and.b32 _r442,_r441,_r440;
-popc.b32 _r1530,_r442;_L75: add.s32 _r1525,_r1530,_r1525;_L74: sub.s32 _r443,_r1525,_r39;add.s32 _r444,_r443,-224;setp.lt.s32 _p130,_r444,0;@_p130 bra _L76;cvt.u32.u64 _r38,_d267;
-and.b32 _r445,_r1525,_r40;setp.ne.b32 _p131,_r445,0;selp.b32 _r446,-1,0,_p131;xor.b32 _r447,_r38,_r446;and.b32 _r448,_r1525,31;shr.u32 _r449,_r447,_r448;not.b32 _r49,_r449;setp.eq.b32 _p132,_r49,0;
-mov.b32 _r1531,32;@_p132 bra _L77;add.s32 _r450,_r49,-1;not.b32 _r451,_r49;and.b32 _r452,_r451,_r450;popc.b32 _r1531,_r452;_L77: add.s32 _r1525,_r1531,_r1525;_L76: add.s32 _r453,_r39,256;
-setp.ne.b32 _p133,_r1525,_r453;sub.s32 _r1523,_r1525,_r30;setp.lt.s32 _p134,_r1523,0;and.pred _p135,_p133,_p134;@_p135 bra _L78;bra.uni _L62;_L78: and.b32 _r454,_r1525,31;or.b32 _r455,_r454,32;
-mov.b64 _d280,1;shl.b64 _d279,_d280,_r455;and.b32 _r456,_r1525,_r32;shr.u32 _r457,_r456,5;mul.wide.u32 _d281,_r457,8;add.s64 _d278,_d16,_d281;atom.relaxed.gpu.global.or.b64 _d277,[_d278],_d279;
-and.b32 _r458,_r1525,_r40;setp.ne.b32 _p136,_r458,0;cvt.u32.u64 _r459,_d277;selp.b32 _r460,-1,0,_p136;xor.b32 _r461,_r459,_r460;shr.u32 _r462,_r461,_r454;not.b32 _r42,_r462;setp.eq.b32 _p137,_r42,0;
-mov.b32 _r1522,32;@_p137 bra _L79;add.s32 _r463,_r42,-1;not.b32 _r464,_r42;and.b32 _r465,_r464,_r463;popc.b32 _r1522,_r465;_L79: setp.eq.b32 _p138,_r1522,0;@_p138 bra _L57;
-add.s32 _r1525,_r1522,_r1525;sub.s32 _r1523,_r1525,_r30;bra.uni _L62;_L56: mov.b32 _r1520,0;bra.uni _L80;_L81: ld.relaxed.gpu.global.u64 _d243,[_d229];and.b64 _d244,_d243,1;setp.ne.b64 _p103,_d244,0;
-not.pred _p104,_p103;@_p104 bra _L55;_L80: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d961;ld.b64 _d238,[_d229+192];ld.b64 _d239,[_d238];shr.u64 _d240,_d239,3;
-setp.le.u64 _p100,_d20,_d240;@_p100 bra _L82;add.s32 _r1520,_r1520,1;setp.eq.b32 _p101,_r1520,8;mov.b64 _d961,_d19;@_p101 bra _L83;_L82: setp.gt.u64 _p102,_d20,32000;@_p102 bra _L84;bra.uni _L81;_L84:
-shr.u64 _d241,_d20,7;min.u64 _d242,_d241,4000;cvt.u32.u64 _r347,_d242;nanosleep.u32 _r347;bra.uni _L81;_L60: fence.acq_rel.sys;_L61: and.b32 _r467,_r1525,65535;prmt.b32 _r466,_r467,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r466;setp.eq.b64 _p142,_d18,0;@_p142 bra _L52;@_p141 bra _L50;fence.acq_rel.sys;bra.uni _L51;_L83: add.s64 _d245,_d229,384;ld.relaxed.gpu.global.u64 _d962,[_d245];
-_L85: .pragma "nounroll";setp.gt.u64 _p105,_d962,4294967295;@_p105 bra _L86;or.b64 _d246,_d962,25769803776;atom.release.gpu.global.cas.b64 _d21,[_d245],_d962,_d246;setp.ne.b64 _p106,_d21,_d962;
-mov.b64 _d962,_d21;@_p106 bra _L85;_L86: mov.b64 _d248,4;atom.relaxed.gpu.global.or.b64 _d247,[_d229],_d248;bra.uni _L53;_L36: selp.b32 _r474,1,0,_p718;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r474,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r473,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r473,0,vote; }setp.eq.b32 _p144,_r473,0;
-@_p144 bra _L35;mov.b32 _r1532,0;bra.uni _L87;_L88: setp.eq.b32 _p406,_r61,1;selp.b32 _r975,1,0,_p406;{ .reg .pred vote,part; setp.ne.u32 vote,_r975,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r974,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r974,0,vote; }setp.eq.b32 _p407,_r974,0;selp.b32 _r1578,26,8,_p407;_L89: setp.eq.b32 _p408,_r1578,8;
-and.pred _p409,_p701,_p408;setp.eq.b32 _p410,_r1578,26;or.pred _p411,_p410,_p409;@_p411 bra _L90;bra.uni _L33;_L90: add.s32 _r1532,_r1532,1;setp.ge.u32 _p412,_r1506,_r1532;and.pred _p413,_p718,_p412;
-selp.b32 _r977,1,0,_p413;{ .reg .pred vote,part; setp.ne.u32 vote,_r977,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r976,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r976,0,vote; }
-setp.eq.b32 _p414,_r976,0;@_p414 bra _L35;_L87: .pragma "nounroll";setp.eq.b32 _p145,_r1506,_r1532;and.pred _p146,_p718,_p145;selp.b32 _r476,1,0,_p146;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r476,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r475,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r475,0,vote; }setp.eq.b32 _p147,_r475,0;
-@_p147 bra _L90;add.s32 _r479,_r1532,_r1516;mul.wide.u32 _d297,_r479,32;add.s64 _d298,_d4,_d297;ld.v2.b64 {_d293,_d22},[_d298];ld.relaxed.gpu.global.v2.u64 {_d291,_d292},[_d293];
-add.s64 _d296,_d293,16;ld.relaxed.gpu.global.v2.u64 {_d294,_d295},[_d296];shr.u64 _d299,_d295,40;cvt.u32.u64 _r480,_d299;cvt.u32.u64 _r481,_d22;setp.ne.b32 _p148,_r480,_r481;
-selp.b32 _r1578,2,26,_p148;selp.b32 _r478,1,0,_p148;{ .reg .pred vote,part; setp.ne.u32 vote,_r478,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r477,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r477,0,vote; }setp.eq.b32 _p149,_r477,0;@_p149 bra _L91;@_p698 bra _L92;mov.b32 _r482,2;st.shared.u32 [_r1507],_r482;
-_L92: mov.b32 _r484,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r484,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r483,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r483,0,vote; }
-ld.shared.u32 _r485,[_r1507];{ .reg .pred vote,part; setp.ne.u32 vote,_r484,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r486,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r486,0,vote; }setp.gt.u32 _p150,_r485,25;selp.b32 _r1578,24,_r485,_p150;_L91: setp.eq.b32 _p151,_r1578,26;
-@_p151 bra _L93;bra.uni _L33;_L93: { .reg .b32 tmp; mov.b64 {tmp,_r51},_d295; }shr.u64 _d300,_d22,48;cvt.u32.u64 _r487,_d300;and.b32 _r52,_r487,255;@_p698 bra _L94;and.b32 _r488,_r51,32;
-setp.ne.b32 _p152,_r488,0;mov.b32 _r1534,-1;@_p152 bra _L95;ld.b32 _r53,[_d294+240];mov.b32 _r1534,0;mov.b32 _r1533,_r1534;bra.uni _L96;_L97: selp.b32 _r513,1,0,_p173;and.b32 _r514,_r57,31;
-shl.b32 _r515,_r513,_r514;or.b32 _r1534,_r515,_r60;add.s32 _r1533,_r1533,4;setp.le.u32 _p174,_r1533,_r52;@_p174 bra _L96;bra.uni _L95;_L96: .pragma "nounroll";setp.ne.b32 _p153,_r53,0;
-min.u32 _r54,_r52,_r1533;mul.wide.u32 _d317,_r54,640;add.s64 _d302,_d294,_d317;ld.relaxed.gpu.global.u64 _d301,[_d302];add.s64 _d304,_d302,384;ld.relaxed.gpu.global.u64 _d303,[_d304];
-add.s32 _r489,_r1533,1;min.u32 _r55,_r52,_r489;mul.wide.u32 _d318,_r55,640;add.s64 _d306,_d294,_d318;ld.relaxed.gpu.global.u64 _d305,[_d306];add.s64 _d308,_d306,384;
-ld.relaxed.gpu.global.u64 _d307,[_d308];add.s32 _r490,_r1533,2;min.u32 _r56,_r52,_r490;mul.wide.u32 _d319,_r56,640;add.s64 _d310,_d294,_d319;ld.relaxed.gpu.global.u64 _d309,[_d310];
-add.s64 _d312,_d310,384;ld.relaxed.gpu.global.u64 _d311,[_d312];add.s32 _r491,_r1533,3;min.u32 _r57,_r52,_r491;mul.wide.u32 _d320,_r57,640;add.s64 _d314,_d294,_d320;
-ld.relaxed.gpu.global.u64 _d313,[_d314];add.s64 _d316,_d314,384;ld.relaxed.gpu.global.u64 _d315,[_d316];shr.u64 _d321,_d301,32;{ .reg .b32 tmp; mov.b64 {tmp,_r492},_d301; }
-setp.lt.u64 _p154,_d303,4294967296;cvt.u32.u64 _r493,_d303;sub.s32 _r494,_r493,_r492;setp.gt.s32 _p155,_r494,-1;and.pred _p719,_p154,_p155;or.b64 _d324,_d321,4294967296;add.s64 _d323,_d302,512;
-and.pred _p156,_p153,_p719;@_p156 bra _L98;bra.uni _L99;_L98: ld.relaxed.gpu.global.u64 _d322,[_d323];setp.eq.b64 _p719,_d322,_d324;_L99: @_p719 bra _L100;bra.uni _L101;_L100:
-st.relaxed.gpu.global.u64 [_d323],_d324;_L101: setp.eq.b32 _p157,_r53,0;shr.u64 _d325,_d305,32;{ .reg .b32 tmp; mov.b64 {tmp,_r498},_d305; }setp.gt.u64 _p159,_d307,4294967295;cvt.u32.u64 _r499,_d307;
-sub.s32 _r500,_r499,_r498;setp.lt.s32 _p160,_r500,0;or.pred _p161,_p159,_p160;or.pred _p162,_p157,_p161;not.pred _p720,_p161;or.b64 _d328,_d325,4294967296;add.s64 _d327,_d306,512;@_p162 bra _L102;
-ld.relaxed.gpu.global.u64 _d326,[_d327];setp.eq.b64 _p720,_d326,_d328;_L102: not.pred _p163,_p720;@_p163 bra _L103;st.relaxed.gpu.global.u64 [_d327],_d328;_L103: shr.u64 _d329,_d309,32;
-{ .reg .b32 tmp; mov.b64 {tmp,_r504},_d309; }setp.gt.u64 _p164,_d311,4294967295;cvt.u32.u64 _r505,_d311;sub.s32 _r506,_r505,_r504;setp.lt.s32 _p165,_r506,0;or.pred _p166,_p164,_p165;
-or.pred _p167,_p157,_p166;not.pred _p721,_p166;or.b64 _d332,_d329,4294967296;add.s64 _d331,_d310,512;@_p167 bra _L104;ld.relaxed.gpu.global.u64 _d330,[_d331];setp.eq.b64 _p721,_d330,_d332;_L104:
-not.pred _p168,_p721;@_p168 bra _L105;st.relaxed.gpu.global.u64 [_d331],_d332;_L105: shr.u64 _d333,_d313,32;{ .reg .b32 tmp; mov.b64 {tmp,_r510},_d313; }setp.gt.u64 _p169,_d315,4294967295;
-cvt.u32.u64 _r511,_d315;sub.s32 _r512,_r511,_r510;setp.lt.s32 _p170,_r512,0;or.pred _p171,_p169,_p170;or.pred _p172,_p157,_p171;not.pred _p722,_p171;or.b64 _d336,_d333,4294967296;
-add.s64 _d335,_d314,512;@_p172 bra _L106;ld.relaxed.gpu.global.u64 _d334,[_d335];setp.eq.b64 _p722,_d334,_d336;_L106: not.pred _p158,_p719;selp.b32 _r495,1,0,_p158;and.b32 _r496,_r54,31;
-shl.b32 _r497,_r495,_r496;or.b32 _r58,_r497,_r1534;selp.b32 _r501,1,0,_p163;and.b32 _r502,_r55,31;shl.b32 _r503,_r501,_r502;or.b32 _r59,_r503,_r58;selp.b32 _r507,1,0,_p168;and.b32 _r508,_r56,31;
-shl.b32 _r509,_r507,_r508;or.b32 _r60,_r509,_r59;not.pred _p173,_p722;@_p173 bra _L97;st.relaxed.gpu.global.u64 [_d335],_d336;bra.uni _L97;_L95: st.shared.u32 [_r1507],_r1534;_L94: mov.b32 _r61,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r61,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r516,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r516,0,vote; }ld.shared.u32 _r517,[_r1507];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r61,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r518,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r518,0,vote; }bfe.u32 _r520,_r51,5,1;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r520,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r519,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r519,0,vote; }mov.b32 _r1535,_r61;_L107:
-.pragma "nounroll";mov.pred _p2,0;bra.uni _L108;_L109: setp.ne.b32 _p403,_r519,0;max.u32 _r61,_r1577,_r61;not.pred _p404,_p2;and.pred _p2,_p403,_p404;_L110: mov.pred _p3,_p2;mov.pred _p2,-1;
-@_p3 bra _L108;bra.uni _L111;_L108: .pragma "nounroll";and.b32 _r521,_r1535,31;shr.u32 _r522,_r517,_r521;and.b32 _r523,_r522,1;setp.ne.b32 _p175,_r523,0;not.pred _p176,_p175;@_p176 bra _L110;
-mul.wide.u32 _d337,_r1535,640;add.s64 _d963,_d294,_d337;@_p2 bra _L112;bra.uni _L113;_L112: add.s64 _d339,_d963,264;ld.relaxed.gpu.global.u64 _d338,[_d339];and.b64 _d963,_d338,-2;_L113:
-mov.pred _p723,0;mov.b32 _r524,0;mov.b32 _r1578,_r524;_L114: .pragma "nounroll";mov.b32 _r62,_r524;@_p698 bra _L115;ld.relaxed.gpu.global.u64 _d340,[_d963];{ .reg .b32 tmp; mov.b64 {tmp,_r62},_d340; }
-_L115: setp.ne.b32 _p177,_r1578,0;add.s64 _d957,_d963,520;add.s64 _d958,_d963,384;add.s64 _d959,_d963,528;@_p177 bra _L116;bra.uni _L117;_L116: setp.eq.b32 _p275,_r1578,0;not.pred _p276,_p723;
-and.pred _p277,_p276,_p275;@_p277 bra _L118;bra.uni _L119;_L118: ld.b32 _r696,[_d963+240];setp.eq.b32 _p278,_r696,0;mov.pred _p723,0;mov.b32 _r1578,0;@_p278 bra _L119;mov.u64 _d420,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d421,[_d963];mov.u64 _d422,%%globaltimer;mov.b32 _r697,0;mov.pred _p726,0;add.s64 _d561,_d963,540;mov.b32 _r1554,_r697;@_p698 bra _L120;bra.uni _L121;_L120:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r697,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r934,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r934,0,vote; }@_p699 bra _L122;
-bra.uni _L123;_L122: st.shared.u32 [_r1507],_r1554;_L123: mov.b32 _r936,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r936,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r935,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r935,0,vote; }ld.shared.u32 _r937,[_r1507];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r936,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r938,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r938,0,vote; }mov.u64 _d558,%%globaltimer;
-sub.s64 _d560,_d558,_d422;setp.lt.u64 _p387,_d560,50000;or.pred _p388,_p698,_p387;@_p388 bra _L124;atom.relaxed.gpu.global.add.u64 _d559,[_d957],_d560;_L124: setp.gt.u32 _p386,_r937,25;
-selp.b32 _r1578,24,_r937,_p386;mov.pred _p723,-1;not.pred _p389,_p726;@_p389 bra _L114;mov.b32 _r940,-1;atom.relaxed.gpu.global.add.u32 _r939,[_d561],_r940;bra.uni _L114;_L117: mov.b32 _r1578,0;
-mov.b32 _r1536,_r1578;@_p698 bra _L125;ld.acquire.gpu.global.u64 _d341,[_d958];setp.gt.u64 _p178,_d341,4294967295;cvt.u32.u64 _r525,_d341;sub.s32 _r526,_r525,_r62;setp.lt.s32 _p179,_r526,0;
-or.pred _p180,_p178,_p179;selp.b32 _r1536,1,0,_p180;_L125: { .reg .pred vote,part; setp.ne.u32 vote,_r1536,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r527,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r527,0,vote; }setp.eq.b32 _p181,_r527,0;@_p181 bra _L116;mov.u64 _d342,%%globaltimer;mov.b32 _r1549,26;
-@_p698 bra _L126;ld.relaxed.gpu.global.u64 _d344,[_d963];cvt.u32.u64 _r528,_d344;shr.u32 _r529,_r528,3;setp.ne.b32 _p182,_r529,0;{ .reg .b32 tmp; mov.b64 {tmp,_r530},_d344; }sub.s32 _r531,_r530,_r529;
-and.b32 _r532,_r531,31;setp.eq.b32 _p183,_r532,0;selp.b32 _r533,-31,0,_p183;selp.b32 _r534,_r533,0,_p182;add.s32 _r535,_r62,_r529;sub.s32 _r536,_r530,_r535;add.s32 _r537,_r536,_r534;
-setp.gt.s32 _p184,_r537,-1;@_p184 bra _L126;ld.b64 _d24,[_d963+136];ld.v2.b64 {_d25,_d26},[_d963+144];ld.v4.b32 {_r63,_r64,_r65,_r538},[_d963+160];mov.b64 _d346,2;
-atom.release.gpu.global.or.b64 _d345,[_d963],_d346;and.b64 _d347,_d345,2;setp.ne.b64 _p185,_d347,0;@_p185 bra _L126;and.b64 _d348,_d345,1;setp.ne.b64 _p186,_d348,0;not.pred _p187,_p186;
-@_p187 bra _L127;mov.u64 _d964,%%globaltimer;ld.relaxed.gpu.global.u64 _d349,[_d963];and.b64 _d350,_d349,1;setp.ne.b64 _p188,_d350,0;not.pred _p189,_p188;@_p189 bra _L127;bra.uni _L128;_L127:
-mov.b64 _d362,3;atom.acquire.gpu.global.xor.b64 _d361,[_d963],_d362;{ .reg .b32 tmp; mov.b64 {tmp,_r66},_d361; }cvt.u32.u64 _r541,_d361;shr.u32 _r542,_r541,3;sub.s32 _r67,_r66,_r542;
-shr.u64 _d363,_d361,2;and.b64 _d364,_d363,1;setp.ne.b64 _p200,_d364,0;setp.eq.b32 _p201,_r542,0;or.pred _p202,_p200,_p201;mov.b32 _r1542,_r67;@_p202 bra _L129;bra.uni _L130;_L129:
-setp.eq.b32 _p233,_r1542,_r67;@_p233 bra _L131;and.b32 _r87,_r65,1;setp.eq.b32 _p234,_r87,0;@_p234 bra _L132;bra.uni _L133;_L132: fence.acq_rel.gpu;bra.uni _L134;_L121: max.u64 _d423,_d10,_d420;
-sub.s64 _d37,_d423,_d420;{ .reg .b32 tmp; mov.b64 {tmp,_r91},_d421; }ld.b64 _d38,[_d963+192];mov.pred _p726,0;mov.pred _p727,_p726;_L135: .pragma "nounroll";add.s64 _d424,_d963,536;
-ld.relaxed.gpu.global.u32 _r698,[_d424];ld.b32 _d39,[_d963+240];ld.relaxed.gpu.global.u64 _d425,[_d963];ld.acquire.gpu.global.u64 _d426,[_d958];shr.u64 _d427,_d426,32;setp.ne.b64 _p279,_d427,0;
-@_p279 bra _L136;sub.s32 _r699,_r698,_r91;{ .reg .b32 tmp; mov.b64 {tmp,_r93},_d425; }sub.s32 _r700,_r93,_r91;setp.gt.u32 _p280,_r699,_r700;@_p280 bra _L137;bra.uni _L136;_L137: cvt.u32.u64 _r701,_d39;
-add.s32 _r95,_r701,_r93;cvt.u32.u64 _r702,_d426;add.s64 _d41,_d963,160;ld.b32 _r703,[_d963+160];sub.s32 _r704,_r702,_r95;add.s32 _r96,_r704,_r703;setp.gt.s32 _p286,_r96,-1;@_p286 bra _L138;
-bra.uni _L139;_L138: mul.lo.s64 _d45,_d39,4294967304;add.s64 _d437,_d45,_d425;atom.relaxed.gpu.global.cas.b64 _d436,[_d963],_d425,_d437;setp.ne.b64 _p300,_d436,_d425;mov.b32 _r1575,26;
-@_p300 bra _L140;st.relaxed.gpu.global.u32 [_d424],_r95;ld.v2.b64 {_d46,_d47},[_d963+128];ld.v2.b64 {_d48,_d49},[_d963+144];ld.v4.b32 {_r99,_r100,_r101,_r716},[_d41];setp.eq.b32 _p301,_r701,0;
-@_p301 bra _L141;add.s32 _r1558,_r99,-1;setp.eq.b32 _p302,_r701,1;shl.b32 _r1500,_r100,8;@_p302 bra _L142;bra.uni _L143;_L142: or.b32 _r717,_r1500,3;prmt.b32 _r1557,_r717,0,0x123U;mov.b32 _r1559,0;
-bra.uni _L144;_L136: { .reg .b32 tmp; mov.b64 {tmp,_r92},_d426; }setp.gt.u64 _p281,_d426,111669149695;selp.b32 _r94,24,_r92,_p281;setp.eq.b32 _p282,_r94,0;@_p282 bra _L145;mov.b32 _r1574,7;
-setp.eq.b32 _p283,_r94,6;@_p283 bra _L146;setp.eq.b32 _p284,_r94,10;@_p284 bra _L146;mov.b32 _r1574,_r94;bra.uni _L146;_L145: mov.b32 _r1574,26;_L146: setp.eq.b32 _p285,_r1574,26;
-selp.b32 _r1575,0,_r1574,_p285;_L140: setp.eq.b32 _p373,_r1575,26;setp.ne.b32 _p374,_r1575,26;or.pred _p375,_p374,_p726;or.pred _p726,_p373,_p726;@_p375 bra _L147;mov.b32 _r925,1;
-atom.relaxed.gpu.global.add.u32 _r924,[_d561],_r925;mov.pred _p726,-1;_L147: or.pred _p376,_p727,_p374;selp.b32 _r1554,_r1575,6,_p374;@_p376 bra _L120;mov.u64 _d552,%%globaltimer;
-sub.s64 _d61,_d552,_d422;min.u64 _d553,_d37,3000;setp.gt.u64 _p377,_d553,_d61;@_p377 bra _L148;shr.u64 _d554,_d552,17;cvt.u32.u64 _r926,_d554;or.b32 _r930,_r926,1;add.s64 _d555,_d38,32;
-ld.relaxed.gpu.global.u32 _r929,[_d555];sub.s32 _r927,_r929,_r930;setp.lt.u32 _p378,_r927,3;@_p378 bra _L148;setp.ne.b32 _p379,_r929,0;@_p379 bra _L149;bra.uni _L150;_L149:
-atom.relaxed.gpu.global.cas.b32 _r928,[_d555],_r929,_r930;setp.eq.b32 _p380,_r928,_r929;@_p380 bra _L150;bra.uni _L148;_L150: ld.b64 _d62,[_d38+24];setp.eq.b64 _p381,_d62,0;mov.pred _p728,0;
-@_p381 bra _L151;ld.relaxed.sys.global.u32 _r931,[_d62];setp.ne.b32 _p728,_r931,0;_L151: setp.eq.b32 _p382,_r929,0;xor.pred _p383,_p382,_p728;not.pred _p384,_p383;@_p384 bra _L152;
-selp.b32 _r932,0,_r930,_p728;st.relaxed.gpu.global.u32 [_d555],_r932;_L152: mov.b32 _r1554,10;@_p728 bra _L120;_L148: setp.ge.u64 _p727,_d61,_d37;setp.lt.u64 _p385,_d61,32001;@_p385 bra _L135;
-shr.u64 _d556,_d61,7;min.u64 _d557,_d556,4000;cvt.u32.u64 _r933,_d557;nanosleep.u32 _r933;bra.uni _L135;_L139: ld.b32 _r705,[_d963+168];and.b32 _r97,_r705,1;setp.eq.b32 _p287,_r97,0;@_p287 bra _L153;
-bra.uni _L154;_L153: ld.b64 _d42,[_d963+176];add.s64 _d428,_d42,60;ld.acquire.sys.global.u32 _r709,[_d428];prmt.b32 _r98,_r709,0,0x123U;and.b32 _r710,_r98,240;setp.ne.b32 _p290,_r710,208;
-@_p290 bra _L155;add.s64 _d433,_d42,52;ld.relaxed.sys.global.u32 _r712,[_d433];ld.b64 _d43,[_d963+248];setp.eq.b64 _p292,_d43,0;@_p292 bra _L156;ld.acquire.sys.global.u32 _r714,[_d43];
-setp.ne.b32 _p293,_r714,0;mov.b64 _d969,34359738368;@_p293 bra _L157;_L156: shr.u32 _r713,_r712,24;cvt.u16.u32 _s2,_r713;add.s16 _s12,_s2,-18;setp.lt.u16 _p294,_s12,2;@_p294 bra _L158;
-mov.b64 _d969,34359738368;setp.eq.b16 _p295,_s2,240;@_p295 bra _L157;setp.ne.b16 _p296,_s2,21;@_p296 bra _L159;bra.uni _L157;_L159: mov.b64 _d969,30064771072;bra.uni _L157;_L154:
-ld.relaxed.gpu.global.u32 _r706,[_d959];setp.eq.b32 _p288,_r706,0;@_p288 bra _L160;bra.uni _L161;_L160: mov.b32 _r708,1;atom.relaxed.gpu.global.or.b32 _r707,[_d959],_r708;setp.eq.b32 _p289,_r707,0;
-@_p289 bra _L153;bra.uni _L161;_L155: add.s32 _r711,_r98,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r711; }cvt.u16.u64 _s10,_d426;setp.eq.b16 _p291,_s9,_s10;@_p291 bra _L162;sub.s16 _s11,_s9,_s10;
-cvt.u64.u16 _d429,_s11;add.s64 _d430,_d426,_d429;and.b64 _d432,_d430,4294967295;atom.release.gpu.global.cas.b64 _d431,[_d958],_d426,_d432;bra.uni _L162;_L143: add.s32 _r1559,_r701,-1;
-shl.b32 _r1555,_r93,8;mov.b32 _r718,0;mov.b64 _d971,0;mov.b32 _r1556,_r718;_L163: .pragma "nounroll";add.s32 _r728,_r93,_r1556;add.s32 _r1556,_r1556,1;and.b32 _r729,_r728,_r1558;
-mul.wide.u32 _d441,_r729,64;add.s64 _d438,_d46,_d441;ld.b64 _d442,[_d963+232];add.s64 _d443,_d442,_d971;ld.b64 _d444,[_d443];ld.b64 _d445,[_d443+8];ld.v2.b32 {_r730,_r731},[_d443+16];
-ld.b32 _r732,[_d443+24];setp.eq.b32 _p303,_r732,0;cvt.u32.u64 _r733,_d445;{ .reg .b32 tmp; mov.b64 {tmp,_r734},_d445; }prmt.b32 _r725,_r731,0,0x123U;prmt.b32 _r726,_r734,0,0x123U;
-prmt.b32 _r727,_r733,0,0x123U;and.b32 _r735,_r1555,16776960;selp.b32 _r736,16,8,_p303;or.b32 _r737,_r736,_r735;cvt.u32.u64 _r738,_d444;{ .reg .b32 tmp; mov.b64 {tmp,_r739},_d444; }
-or.b32 _r740,_r1500,3;prmt.b32 _r719,_r737,0,0x123U;prmt.b32 _r1557,_r740,0,0x123U;selp.b32 _r720,0,-2147483648,_p303;st.global.v4.u32 [_d438],{_r719,_r1557,_r720,_r718};add.s64 _d439,_d438,16;
-prmt.b32 _r721,_r739,0,0x123U;prmt.b32 _r722,_r738,0,0x123U;prmt.b32 _r723,_r730,0,0x123U;st.global.v4.u32 [_d439],{_r721,_r722,_r723,_r718};add.s64 _d440,_d438,32;mov.b32 _r724,134217728;
-st.global.v4.u32 [_d440],{_r724,_r725,_r726,_r727};add.s32 _r1555,_r1555,256;add.s64 _d971,_d971,32;setp.ne.b32 _p304,_r1559,_r1556;@_p304 bra _L163;_L144: add.s32 _r751,_r1559,_r93;
-add.s32 _r752,_r1559,1;setp.eq.b32 _p305,_r752,_r701;selp.b32 _r753,134217728,0,_p305;and.b32 _r754,_r751,_r1558;mul.wide.u32 _d449,_r754,64;add.s64 _d446,_d46,_d449;ld.b64 _d450,[_d963+232];
-mul.wide.u32 _d451,_r1559,32;add.s64 _d452,_d450,_d451;ld.b64 _d453,[_d452];ld.b64 _d454,[_d452+8];ld.v2.b32 {_r755,_r756},[_d452+16];ld.b32 _r757,[_d452+24];setp.eq.b32 _p306,_r757,0;
-cvt.u32.u64 _r758,_d454;{ .reg .b32 tmp; mov.b64 {tmp,_r759},_d454; }prmt.b32 _r748,_r756,0,0x123U;prmt.b32 _r749,_r759,0,0x123U;prmt.b32 _r750,_r758,0,0x123U;shl.b32 _r760,_r751,8;
-and.b32 _r761,_r760,16776960;selp.b32 _r762,16,8,_p306;or.b32 _r763,_r762,_r761;cvt.u32.u64 _r764,_d453;{ .reg .b32 tmp; mov.b64 {tmp,_r765},_d453; }prmt.b32 _r741,_r763,0,0x123U;
-or.b32 _r766,_r753,-2147483648;selp.b32 _r742,_r753,_r766,_p306;mov.b32 _r743,0;st.global.v4.u32 [_d446],{_r741,_r1557,_r742,_r743};add.s64 _d447,_d446,16;prmt.b32 _r744,_r765,0,0x123U;
-prmt.b32 _r745,_r764,0,0x123U;prmt.b32 _r746,_r755,0,0x123U;st.global.v4.u32 [_d447],{_r744,_r745,_r746,_r743};add.s64 _d448,_d446,32;mov.b32 _r747,134217728;
-st.global.v4.u32 [_d448],{_r747,_r748,_r749,_r750};_L141: shr.u64 _d40,_d425,32;and.b64 _d50,_d425,4294967295;setp.eq.b64 _p307,_d50,0;and.b32 _r1501,_r101,1;cvt.u32.u64 _r1502,_d40;
-add.s32 _r1503,_r93,32;@_p307 bra _L164;setp.ne.b32 _p308,_r1501,0;not.pred _p309,_p308;@_p309 bra _L165;bra.uni _L166;_L165: fence.acq_rel.gpu;bra.uni _L167;_L164: and.b64 _d455,_d425,-4294967296;
-add.s64 _d51,_d455,_d45;or.b64 _d457,_d51,1;atom.relaxed.gpu.global.cas.b64 _d456,[_d963],_d51,_d457;setp.eq.b32 _p310,_r1501,0;@_p310 bra _L168;bra.uni _L169;_L168: fence.acq_rel.gpu;bra.uni _L170;
-_L166: fence.acq_rel.sys;bra.uni _L167;_L169: fence.acq_rel.sys;_L170: setp.ne.b64 _p311,_d456,_d51;@_p311 bra _L167;neg.s32 _r906,_r701;and.b32 _r907,_r906,31;mov.b32 _r908,-1;
-shr.u32 _r909,_r908,_r907;cvt.u64.u32 _d536,_r909;and.b32 _r910,_r1502,31;shl.b64 _d537,_d536,_r910;shr.u64 _d542,_d537,32;add.s32 _r911,_r99,-1;and.b32 _r912,_r911,_r93;shr.u32 _r913,_r912,5;
-mul.wide.u32 _d538,_r913,8;add.s64 _d534,_d47,_d538;and.b64 _d535,_d537,4294967295;atom.relaxed.gpu.global.xor.b64 _d533,[_d534],_d535;setp.lt.u32 _p368,_r701,2;setp.eq.b64 _p369,_d542,0;
-or.pred _p370,_p368,_p369;@_p370 bra _L171;and.b32 _r914,_r911,_r1503;shr.u32 _r915,_r914,5;mul.wide.u32 _d539,_r915,8;add.s64 _d541,_d47,_d539;atom.relaxed.gpu.global.xor.b64 _d540,[_d541],_d542;
-_L171: { .reg .b32 tmp; mov.b64 {tmp,_r917},_d51; }and.b32 _r918,_r917,65535;prmt.b32 _r916,_r918,0,0x123U;st.relaxed.sys.global.u32 [_d48],_r916;setp.eq.b64 _p371,_d49,0;@_p371 bra _L172;
-@_p310 bra _L173;bra.uni _L174;_L173: fence.acq_rel.gpu;bra.uni _L175;_L167: neg.s32 _r767,_r701;and.b32 _r768,_r767,31;mov.b32 _r769,-1;shr.u32 _r770,_r769,_r768;cvt.u64.u32 _d461,_r770;
-and.b32 _r771,_r1502,31;shl.b64 _d52,_d461,_r771;shr.u64 _d53,_d52,32;add.s32 _r772,_r99,-1;and.b32 _r773,_r772,_r93;shr.u32 _r774,_r773,5;mul.wide.u32 _d462,_r774,8;add.s64 _d459,_d47,_d462;
-and.b64 _d460,_d52,4294967295;atom.relaxed.gpu.global.xor.b64 _d458,[_d459],_d460;setp.lt.u32 _p312,_r701,2;setp.eq.b64 _p313,_d53,0;or.pred _p314,_p312,_p313;and.b32 _r775,_r772,_r1503;
-shr.u32 _r776,_r775,5;mul.wide.u32 _d463,_r776,8;add.s64 _d471,_d47,_d463;mov.b32 _r1560,0;@_p314 bra _L176;atom.relaxed.gpu.global.xor.b64 _d464,[_d471],_d53;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1560},_d464; }_L176: shr.u64 _d465,_d458,32;and.b64 _d466,_d465,_d52;setp.ne.b64 _p315,_d466,0;@_p315 bra _L177;bra.uni _L178;_L177: shl.b64 _d467,_d466,32;
-not.b64 _d469,_d467;atom.relaxed.gpu.global.and.b64 _d468,[_d459],_d469;_L178: cvt.u32.u64 _r777,_d53;and.b32 _r102,_r1560,_r777;setp.eq.b32 _p316,_r102,0;@_p316 bra _L179;cvt.u64.u32 _d473,_r102;
-shl.b64 _d474,_d473,32;not.b64 _d472,_d474;atom.relaxed.gpu.global.and.b64 _d470,[_d471],_d472;bra.uni _L179;_L158: mov.b64 _d969,38654705664;_L157: ld.relaxed.gpu.global.u64 _d970,[_d958];_L180:
-.pragma "nounroll";setp.gt.u64 _p297,_d970,4294967295;@_p297 bra _L162;or.b64 _d434,_d970,_d969;atom.release.gpu.global.cas.b64 _d44,[_d958],_d970,_d434;setp.eq.b64 _p298,_d44,_d970;
-mov.b64 _d970,_d44;@_p298 bra _L162;bra.uni _L180;_L162: @_p287 bra _L161;mov.b32 _r715,0;st.relaxed.gpu.global.u32 [_d959],_r715;_L161: and.b64 _d435,_d425,4294967288;setp.eq.b64 _p299,_d435,0;
-mov.b32 _r1573,26;@_p299 bra _L181;_L179: ld.b64 _d54,[_d963+136];ld.v2.b64 {_d55,_d56},[_d963+144];ld.v4.b32 {_r103,_r104,_r105,_r778},[_d41];mov.b64 _d476,2;
-atom.release.gpu.global.or.b64 _d475,[_d963],_d476;and.b64 _d477,_d475,2;setp.ne.b64 _p317,_d477,0;mov.b32 _r1573,26;@_p317 bra _L181;and.b64 _d478,_d475,1;setp.ne.b64 _p318,_d478,0;
-not.pred _p319,_p318;@_p319 bra _L182;mov.u64 _d972,%%globaltimer;ld.relaxed.gpu.global.u64 _d479,[_d963];and.b64 _d480,_d479,1;setp.ne.b64 _p320,_d480,0;not.pred _p321,_p320;@_p321 bra _L182;
-bra.uni _L183;_L182: mov.b64 _d492,3;atom.acquire.gpu.global.xor.b64 _d491,[_d963],_d492;{ .reg .b32 tmp; mov.b64 {tmp,_r106},_d491; }cvt.u32.u64 _r781,_d491;shr.u32 _r782,_r781,3;
-sub.s32 _r107,_r106,_r782;shr.u64 _d493,_d491,2;and.b64 _d494,_d493,1;setp.ne.b64 _p332,_d494,0;setp.eq.b32 _p333,_r782,0;or.pred _p334,_p332,_p333;mov.b32 _r1566,_r107;@_p334 bra _L184;bra.uni _L185;
-_L184: setp.eq.b32 _p365,_r1566,_r107;@_p365 bra _L186;and.b32 _r127,_r105,1;setp.eq.b32 _p366,_r127,0;@_p366 bra _L187;bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L190:
-setp.lt.s32 _p364,_r1564,0;@_p364 bra _L185;bra.uni _L184;_L185: .pragma "nounroll";add.s32 _r109,_r103,-1;and.b32 _r783,_r1566,_r109;shr.u32 _r784,_r783,5;mul.wide.u32 _d511,_r784,8;
-add.s64 _d496,_d54,_d511;ld.relaxed.gpu.global.u64 _d495,[_d496];add.s32 _r785,_r1566,32;and.b32 _r786,_r785,_r109;shr.u32 _r787,_r786,5;mul.wide.u32 _d512,_r787,8;add.s64 _d498,_d54,_d512;
-ld.relaxed.gpu.global.u64 _d497,[_d498];add.s32 _r788,_r1566,64;and.b32 _r789,_r788,_r109;shr.u32 _r790,_r789,5;mul.wide.u32 _d513,_r790,8;add.s64 _d500,_d54,_d513;
-ld.relaxed.gpu.global.u64 _d499,[_d500];add.s32 _r791,_r1566,96;and.b32 _r792,_r791,_r109;shr.u32 _r793,_r792,5;mul.wide.u32 _d514,_r793,8;add.s64 _d502,_d54,_d514;
-ld.relaxed.gpu.global.u64 _d501,[_d502];add.s32 _r794,_r1566,128;and.b32 _r795,_r794,_r109;shr.u32 _r796,_r795,5;mul.wide.u32 _d515,_r796,8;add.s64 _d504,_d54,_d515;
-ld.relaxed.gpu.global.u64 _d503,[_d504];add.s32 _r797,_r1566,160;and.b32 _r798,_r797,_r109;shr.u32 _r799,_r798,5;mul.wide.u32 _d516,_r799,8;add.s64 _d506,_d54,_d516;
-ld.relaxed.gpu.global.u64 _d505,[_d506];add.s32 _r800,_r1566,192;and.b32 _r801,_r800,_r109;shr.u32 _r802,_r801,5;mul.wide.u32 _d517,_r802,8;add.s64 _d508,_d54,_d517;
-ld.relaxed.gpu.global.u64 _d507,[_d508];add.s32 _r803,_r1566,224;and.b32 _r804,_r803,_r109;shr.u32 _r805,_r804,5;mul.wide.u32 _d518,_r805,8;add.s64 _d510,_d54,_d518;
-ld.relaxed.gpu.global.u64 _d509,[_d510];cvt.u32.u64 _r806,_d495;max.u32 _r117,_r103,32;and.b32 _r807,_r1566,_r117;setp.ne.b32 _p335,_r807,0;selp.b32 _r808,-1,0,_p335;xor.b32 _r809,_r806,_r808;
-and.b32 _r810,_r1566,31;shr.u32 _r811,_r809,_r810;not.b32 _r118,_r811;setp.eq.b32 _p336,_r118,0;mov.b32 _r1562,32;@_p336 bra _L191;add.s32 _r812,_r118,-1;not.b32 _r813,_r118;and.b32 _r814,_r813,_r812;
-popc.b32 _r1562,_r814;_L191: and.b32 _r116,_r1566,-32;add.s32 _r1566,_r1562,_r1566;sub.s32 _r815,_r1566,_r116;add.s32 _r816,_r815,-32;setp.lt.s32 _p337,_r816,0;@_p337 bra _L192;
-cvt.u32.u64 _r817,_d497;and.b32 _r818,_r1566,_r117;setp.ne.b32 _p338,_r818,0;selp.b32 _r819,-1,0,_p338;xor.b32 _r820,_r817,_r819;and.b32 _r821,_r1566,31;shr.u32 _r822,_r820,_r821;not.b32 _r120,_r822;
-setp.eq.b32 _p339,_r120,0;mov.b32 _r1565,32;@_p339 bra _L193;add.s32 _r823,_r120,-1;not.b32 _r824,_r120;and.b32 _r825,_r824,_r823;popc.b32 _r1565,_r825;_L193: add.s32 _r1566,_r1565,_r1566;_L192:
-sub.s32 _r826,_r1566,_r116;add.s32 _r827,_r826,-64;setp.lt.s32 _p340,_r827,0;@_p340 bra _L194;cvt.u32.u64 _r110,_d499;and.b32 _r828,_r1566,_r117;setp.ne.b32 _p341,_r828,0;selp.b32 _r829,-1,0,_p341;
-xor.b32 _r830,_r110,_r829;and.b32 _r831,_r1566,31;shr.u32 _r832,_r830,_r831;not.b32 _r121,_r832;setp.eq.b32 _p342,_r121,0;mov.b32 _r1567,32;@_p342 bra _L195;add.s32 _r833,_r121,-1;not.b32 _r834,_r121;
-and.b32 _r835,_r834,_r833;popc.b32 _r1567,_r835;_L195: add.s32 _r1566,_r1567,_r1566;_L194: sub.s32 _r836,_r1566,_r116;add.s32 _r837,_r836,-96;setp.lt.s32 _p343,_r837,0;@_p343 bra _L196;
-cvt.u32.u64 _r111,_d501;and.b32 _r838,_r1566,_r117;setp.ne.b32 _p344,_r838,0;selp.b32 _r839,-1,0,_p344;xor.b32 _r840,_r111,_r839;and.b32 _r841,_r1566,31;shr.u32 _r842,_r840,_r841;not.b32 _r122,_r842;
-setp.eq.b32 _p345,_r122,0;mov.b32 _r1568,32;@_p345 bra _L197;add.s32 _r843,_r122,-1;not.b32 _r844,_r122;and.b32 _r845,_r844,_r843;popc.b32 _r1568,_r845;_L197: add.s32 _r1566,_r1568,_r1566;_L196:
-sub.s32 _r846,_r1566,_r116;add.s32 _r847,_r846,-128;setp.lt.s32 _p346,_r847,0;@_p346 bra _L198;cvt.u32.u64 _r112,_d503;and.b32 _r848,_r1566,_r117;setp.ne.b32 _p347,_r848,0;selp.b32 _r849,-1,0,_p347;
-xor.b32 _r850,_r112,_r849;and.b32 _r851,_r1566,31;shr.u32 _r852,_r850,_r851;not.b32 _r123,_r852;setp.eq.b32 _p348,_r123,0;mov.b32 _r1569,32;@_p348 bra _L199;add.s32 _r853,_r123,-1;not.b32 _r854,_r123;
-and.b32 _r855,_r854,_r853;popc.b32 _r1569,_r855;_L199: add.s32 _r1566,_r1569,_r1566;_L198: sub.s32 _r856,_r1566,_r116;add.s32 _r857,_r856,-160;setp.lt.s32 _p349,_r857,0;@_p349 bra _L200;
-cvt.u32.u64 _r113,_d505;and.b32 _r858,_r1566,_r117;setp.ne.b32 _p350,_r858,0;selp.b32 _r859,-1,0,_p350;xor.b32 _r860,_r113,_r859;and.b32 _r861,_r1566,31;shr.u32 _r862,_r860,_r861;not.b32 _r124,_r862;
-setp.eq.b32 _p351,_r124,0;mov.b32 _r1570,32;@_p351 bra _L201;add.s32 _r863,_r124,-1;not.b32 _r864,_r124;and.b32 _r865,_r864,_r863;popc.b32 _r1570,_r865;_L201: add.s32 _r1566,_r1570,_r1566;_L200:
-sub.s32 _r866,_r1566,_r116;add.s32 _r867,_r866,-192;setp.lt.s32 _p352,_r867,0;@_p352 bra _L202;cvt.u32.u64 _r114,_d507;and.b32 _r868,_r1566,_r117;setp.ne.b32 _p353,_r868,0;selp.b32 _r869,-1,0,_p353;
-xor.b32 _r870,_r114,_r869;and.b32 _r871,_r1566,31;shr.u32 _r872,_r870,_r871;not.b32 _r125,_r872;setp.eq.b32 _p354,_r125,0;mov.b32 _r1571,32;@_p354 bra _L203;add.s32 _r873,_r125,-1;not.b32 _r874,_r125;
-and.b32 _r875,_r874,_r873;popc.b32 _r1571,_r875;_L203: add.s32 _r1566,_r1571,_r1566;_L202: sub.s32 _r876,_r1566,_r116;add.s32 _r877,_r876,-224;setp.lt.s32 _p355,_r877,0;@_p355 bra _L204;
-cvt.u32.u64 _r115,_d509;and.b32 _r878,_r1566,_r117;setp.ne.b32 _p356,_r878,0;selp.b32 _r879,-1,0,_p356;xor.b32 _r880,_r115,_r879;and.b32 _r881,_r1566,31;shr.u32 _r882,_r880,_r881;not.b32 _r126,_r882;
-setp.eq.b32 _p357,_r126,0;mov.b32 _r1572,32;@_p357 bra _L205;add.s32 _r883,_r126,-1;not.b32 _r884,_r126;and.b32 _r885,_r884,_r883;popc.b32 _r1572,_r885;_L205: add.s32 _r1566,_r1572,_r1566;_L204:
-add.s32 _r886,_r116,256;setp.ne.b32 _p358,_r1566,_r886;sub.s32 _r1564,_r1566,_r106;setp.lt.s32 _p359,_r1564,0;and.pred _p360,_p358,_p359;@_p360 bra _L206;bra.uni _L190;_L206: and.b32 _r887,_r1566,31;
-or.b32 _r888,_r887,32;mov.b64 _d522,1;shl.b64 _d521,_d522,_r888;and.b32 _r889,_r1566,_r109;shr.u32 _r890,_r889,5;mul.wide.u32 _d523,_r890,8;add.s64 _d520,_d54,_d523;
-atom.relaxed.gpu.global.or.b64 _d519,[_d520],_d521;and.b32 _r891,_r1566,_r117;setp.ne.b32 _p361,_r891,0;cvt.u32.u64 _r892,_d519;selp.b32 _r893,-1,0,_p361;xor.b32 _r894,_r892,_r893;
-shr.u32 _r895,_r894,_r887;not.b32 _r119,_r895;setp.eq.b32 _p362,_r119,0;mov.b32 _r1563,32;@_p362 bra _L207;add.s32 _r896,_r119,-1;not.b32 _r897,_r119;and.b32 _r898,_r897,_r896;popc.b32 _r1563,_r898;
-_L207: setp.eq.b32 _p363,_r1563,0;@_p363 bra _L184;add.s32 _r1566,_r1563,_r1566;sub.s32 _r1564,_r1566,_r106;bra.uni _L190;_L183: mov.b32 _r1561,0;bra.uni _L208;_L209:
-ld.relaxed.gpu.global.u64 _d486,[_d963];and.b64 _d487,_d486,1;setp.ne.b64 _p325,_d487,0;not.pred _p326,_p325;@_p326 bra _L182;_L208: .pragma "nounroll";mov.u64 _d57,%%globaltimer;
-sub.s64 _d58,_d57,_d972;ld.b64 _d481,[_d963+192];ld.b64 _d482,[_d481];shr.u64 _d483,_d482,3;setp.le.u64 _p322,_d58,_d483;@_p322 bra _L210;add.s32 _r1561,_r1561,1;setp.eq.b32 _p323,_r1561,8;
-mov.b64 _d972,_d57;@_p323 bra _L211;_L210: setp.gt.u64 _p324,_d58,32000;@_p324 bra _L212;bra.uni _L209;_L212: shr.u64 _d484,_d58,7;min.u64 _d485,_d484,4000;cvt.u32.u64 _r779,_d485;nanosleep.u32 _r779;
-bra.uni _L209;_L188: fence.acq_rel.sys;_L189: and.b32 _r900,_r1566,65535;prmt.b32 _r899,_r900,0,0x123U;st.relaxed.sys.global.u32 [_d55],_r899;setp.eq.b64 _p367,_d56,0;@_p367 bra _L186;
-@_p366 bra _L213;bra.uni _L214;_L213: fence.acq_rel.gpu;bra.uni _L215;_L214: fence.acq_rel.sys;_L215: shr.u32 _r901,_r899,8;prmt.b32 _r902,_r104,0,0x123U;shr.u32 _r903,_r902,8;cvt.u64.u32 _d525,_r903;
-shl.b64 _d526,_d525,32;cvt.u64.u32 _d527,_r901;or.b64 _d524,_d526,_d527;st.mmio.relaxed.sys.global.u64 [_d56],_d524;_L186: sub.s32 _r905,_r1566,_r107;mul.wide.u32 _d530,_r905,8;not.b64 _d531,_d530;
-mov.u32 _r904,%%lanemask_lt; shr.u32 _r904,_r904,31;cvt.u64.u32 _d532,_r904;or.b64 _d529,_d532,_d531;atom.release.gpu.global.add.u64 _d528,[_d963],_d529;bra.uni _L181;_L211:
-ld.relaxed.gpu.global.u64 _d973,[_d958];_L216: .pragma "nounroll";shr.u64 _d59,_d973,32;setp.ne.b64 _p327,_d59,0;@_p327 bra _L217;or.b64 _d488,_d973,25769803776;
-atom.release.gpu.global.cas.b64 _d60,[_d958],_d973,_d488;setp.eq.b64 _p331,_d60,_d973;mov.b32 _r1573,6;mov.b64 _d973,_d60;@_p331 bra _L218;bra.uni _L216;_L174: fence.acq_rel.sys;_L175:
-shr.u32 _r919,_r916,8;prmt.b32 _r920,_r100,0,0x123U;shr.u32 _r921,_r920,8;cvt.u64.u32 _d544,_r921;shl.b64 _d545,_d544,32;cvt.u64.u32 _d546,_r919;or.b64 _d543,_d545,_d546;
-st.mmio.relaxed.sys.global.u64 [_d49],_d543;_L172: shl.b64 _d549,_d39,3;not.b64 _d550,_d549;mov.u32 _r922,%%lanemask_lt; shr.u32 _r922,_r922,31;cvt.u64.u32 _d551,_r922;or.b64 _d548,_d551,_d550;
-atom.release.gpu.global.add.u64 _d547,[_d963],_d548;mov.b32 _r1573,26;bra.uni _L181;_L217: cvt.u32.u64 _r780,_d59;setp.gt.u64 _p328,_d973,111669149695;selp.b32 _r108,24,_r780,_p328;mov.b32 _r1573,7;
-setp.eq.b32 _p329,_r108,6;@_p329 bra _L218;setp.eq.b32 _p330,_r108,10;@_p330 bra _L218;mov.b32 _r1573,_r108;_L218: mov.b64 _d490,4;atom.relaxed.gpu.global.or.b64 _d489,[_d963],_d490;_L181:
-selp.b32 _r923,0,26,_p286;setp.eq.b32 _p372,_r1573,26;selp.b32 _r1575,_r923,_r1573,_p372;bra.uni _L140;_L219: setp.lt.s32 _p232,_r1540,0;@_p232 bra _L130;bra.uni _L129;_L130: .pragma "nounroll";
-add.s32 _r69,_r63,-1;and.b32 _r543,_r1542,_r69;shr.u32 _r544,_r543,5;mul.wide.u32 _d381,_r544,8;add.s64 _d366,_d24,_d381;ld.relaxed.gpu.global.u64 _d365,[_d366];add.s32 _r545,_r1542,32;
-and.b32 _r546,_r545,_r69;shr.u32 _r547,_r546,5;mul.wide.u32 _d382,_r547,8;add.s64 _d368,_d24,_d382;ld.relaxed.gpu.global.u64 _d367,[_d368];add.s32 _r548,_r1542,64;and.b32 _r549,_r548,_r69;
-shr.u32 _r550,_r549,5;mul.wide.u32 _d383,_r550,8;add.s64 _d370,_d24,_d383;ld.relaxed.gpu.global.u64 _d369,[_d370];add.s32 _r551,_r1542,96;and.b32 _r552,_r551,_r69;shr.u32 _r553,_r552,5;
-mul.wide.u32 _d384,_r553,8;add.s64 _d372,_d24,_d384;ld.relaxed.gpu.global.u64 _d371,[_d372];add.s32 _r554,_r1542,128;and.b32 _r555,_r554,_r69;shr.u32 _r556,_r555,5;mul.wide.u32 _d385,_r556,8;
-add.s64 _d374,_d24,_d385;ld.relaxed.gpu.global.u64 _d373,[_d374];add.s32 _r557,_r1542,160;and.b32 _r558,_r557,_r69;shr.u32 _r559,_r558,5;mul.wide.u32 _d386,_r559,8;add.s64 _d376,_d24,_d386;
-ld.relaxed.gpu.global.u64 _d375,[_d376];add.s32 _r560,_r1542,192;and.b32 _r561,_r560,_r69;shr.u32 _r562,_r561,5;mul.wide.u32 _d387,_r562,8;add.s64 _d378,_d24,_d387;
-ld.relaxed.gpu.global.u64 _d377,[_d378];add.s32 _r563,_r1542,224;and.b32 _r564,_r563,_r69;shr.u32 _r565,_r564,5;mul.wide.u32 _d388,_r565,8;add.s64 _d380,_d24,_d388;
-ld.relaxed.gpu.global.u64 _d379,[_d380];cvt.u32.u64 _r566,_d365;max.u32 _r77,_r63,32;and.b32 _r567,_r1542,_r77;setp.ne.b32 _p203,_r567,0;selp.b32 _r568,-1,0,_p203;xor.b32 _r569,_r566,_r568;
-and.b32 _r570,_r1542,31;shr.u32 _r571,_r569,_r570;not.b32 _r78,_r571;setp.eq.b32 _p204,_r78,0;mov.b32 _r1538,32;@_p204 bra _L220;add.s32 _r572,_r78,-1;not.b32 _r573,_r78;and.b32 _r574,_r573,_r572;
-popc.b32 _r1538,_r574;_L220: and.b32 _r76,_r1542,-32;add.s32 _r1542,_r1538,_r1542;sub.s32 _r575,_r1542,_r76;add.s32 _r576,_r575,-32;setp.lt.s32 _p205,_r576,0;@_p205 bra _L221;cvt.u32.u64 _r577,_d367;
-and.b32 _r578,_r1542,_r77;setp.ne.b32 _p206,_r578,0;selp.b32 _r579,-1,0,_p206;xor.b32 _r580,_r577,_r579;and.b32 _r581,_r1542,31;shr.u32 _r582,_r580,_r581;not.b32 _r80,_r582;setp.eq.b32 _p207,_r80,0;
-mov.b32 _r1541,32;@_p207 bra _L222;add.s32 _r583,_r80,-1;not.b32 _r584,_r80;and.b32 _r585,_r584,_r583;popc.b32 _r1541,_r585;_L222: add.s32 _r1542,_r1541,_r1542;_L221: sub.s32 _r586,_r1542,_r76;
-add.s32 _r587,_r586,-64;setp.lt.s32 _p208,_r587,0;@_p208 bra _L223;cvt.u32.u64 _r70,_d369;and.b32 _r588,_r1542,_r77;setp.ne.b32 _p209,_r588,0;selp.b32 _r589,-1,0,_p209;xor.b32 _r590,_r70,_r589;
-and.b32 _r591,_r1542,31;shr.u32 _r592,_r590,_r591;not.b32 _r81,_r592;setp.eq.b32 _p210,_r81,0;mov.b32 _r1543,32;@_p210 bra _L224;add.s32 _r593,_r81,-1;not.b32 _r594,_r81;and.b32 _r595,_r594,_r593;
-popc.b32 _r1543,_r595;_L224: add.s32 _r1542,_r1543,_r1542;_L223: sub.s32 _r596,_r1542,_r76;add.s32 _r597,_r596,-96;setp.lt.s32 _p211,_r597,0;@_p211 bra _L225;cvt.u32.u64 _r71,_d371;
-and.b32 _r598,_r1542,_r77;setp.ne.b32 _p212,_r598,0;selp.b32 _r599,-1,0,_p212;xor.b32 _r600,_r71,_r599;and.b32 _r601,_r1542,31;shr.u32 _r602,_r600,_r601;not.b32 _r82,_r602;setp.eq.b32 _p213,_r82,0;
-mov.b32 _r1544,32;@_p213 bra _L226;add.s32 _r603,_r82,-1;not.b32 _r604,_r82;and.b32 _r605,_r604,_r603;popc.b32 _r1544,_r605;_L226: add.s32 _r1542,_r1544,_r1542;_L225: sub.s32 _r606,_r1542,_r76;
-add.s32 _r607,_r606,-128;setp.lt.s32 _p214,_r607,0;@_p214 bra _L227;cvt.u32.u64 _r72,_d373;and.b32 _r608,_r1542,_r77;setp.ne.b32 _p215,_r608,0;selp.b32 _r609,-1,0,_p215;xor.b32 _r610,_r72,_r609;
-and.b32 _r611,_r1542,31;shr.u32 _r612,_r610,_r611;not.b32 _r83,_r612;setp.eq.b32 _p216,_r83,0;mov.b32 _r1545,32;@_p216 bra _L228;add.s32 _r613,_r83,-1;not.b32 _r614,_r83;and.b32 _r615,_r614,_r613;
-popc.b32 _r1545,_r615;_L228: add.s32 _r1542,_r1545,_r1542;_L227: sub.s32 _r616,_r1542,_r76;add.s32 _r617,_r616,-160;setp.lt.s32 _p217,_r617,0;@_p217 bra _L229;cvt.u32.u64 _r73,_d375;
-and.b32 _r618,_r1542,_r77;setp.ne.b32 _p218,_r618,0;selp.b32 _r619,-1,0,_p218;xor.b32 _r620,_r73,_r619;and.b32 _r621,_r1542,31;shr.u32 _r622,_r620,_r621;not.b32 _r84,_r622;setp.eq.b32 _p219,_r84,0;
-mov.b32 _r1546,32;@_p219 bra _L230;add.s32 _r623,_r84,-1;not.b32 _r624,_r84;and.b32 _r625,_r624,_r623;popc.b32 _r1546,_r625;_L230: add.s32 _r1542,_r1546,_r1542;_L229: sub.s32 _r626,_r1542,_r76;
-add.s32 _r627,_r626,-192;setp.lt.s32 _p220,_r627,0;@_p220 bra _L231;cvt.u32.u64 _r74,_d377;and.b32 _r628,_r1542,_r77;setp.ne.b32 _p221,_r628,0;selp.b32 _r629,-1,0,_p221;xor.b32 _r630,_r74,_r629;
-and.b32 _r631,_r1542,31;shr.u32 _r632,_r630,_r631;not.b32 _r85,_r632;setp.eq.b32 _p222,_r85,0;mov.b32 _r1547,32;@_p222 bra _L232;add.s32 _r633,_r85,-1;not.b32 _r634,_r85;and.b32 _r635,_r634,_r633;
-popc.b32 _r1547,_r635;_L232: add.s32 _r1542,_r1547,_r1542;_L231: sub.s32 _r636,_r1542,_r76;add.s32 _r637,_r636,-224;setp.lt.s32 _p223,_r637,0;@_p223 bra _L233;cvt.u32.u64 _r75,_d379;
-and.b32 _r638,_r1542,_r77;setp.ne.b32 _p224,_r638,0;selp.b32 _r639,-1,0,_p224;xor.b32 _r640,_r75,_r639;and.b32 _r641,_r1542,31;shr.u32 _r642,_r640,_r641;not.b32 _r86,_r642;setp.eq.b32 _p225,_r86,0;
-mov.b32 _r1548,32;@_p225 bra _L234;add.s32 _r643,_r86,-1;not.b32 _r644,_r86;and.b32 _r645,_r644,_r643;popc.b32 _r1548,_r645;_L234: add.s32 _r1542,_r1548,_r1542;_L233: add.s32 _r646,_r76,256;
-setp.ne.b32 _p226,_r1542,_r646;sub.s32 _r1540,_r1542,_r66;setp.lt.s32 _p227,_r1540,0;and.pred _p228,_p226,_p227;@_p228 bra _L235;bra.uni _L219;_L235: and.b32 _r647,_r1542,31;or.b32 _r648,_r647,32;
-mov.b64 _d392,1;shl.b64 _d391,_d392,_r648;and.b32 _r649,_r1542,_r69;shr.u32 _r650,_r649,5;mul.wide.u32 _d393,_r650,8;add.s64 _d390,_d24,_d393;atom.relaxed.gpu.global.or.b64 _d389,[_d390],_d391;
-and.b32 _r651,_r1542,_r77;setp.ne.b32 _p229,_r651,0;cvt.u32.u64 _r652,_d389;selp.b32 _r653,-1,0,_p229;xor.b32 _r654,_r652,_r653;shr.u32 _r655,_r654,_r647;not.b32 _r79,_r655;setp.eq.b32 _p230,_r79,0;
-mov.b32 _r1539,32;@_p230 bra _L236;add.s32 _r656,_r79,-1;not.b32 _r657,_r79;and.b32 _r658,_r657,_r656;popc.b32 _r1539,_r658;_L236: setp.eq.b32 _p231,_r1539,0;@_p231 bra _L129;
-add.s32 _r1542,_r1539,_r1542;sub.s32 _r1540,_r1542,_r66;bra.uni _L219;_L128: mov.b32 _r1537,0;bra.uni _L237;_L238: ld.relaxed.gpu.global.u64 _d356,[_d963];and.b64 _d357,_d356,1;
-setp.ne.b64 _p193,_d357,0;not.pred _p194,_p193;@_p194 bra _L127;_L237: .pragma "nounroll";mov.u64 _d27,%%globaltimer;sub.s64 _d28,_d27,_d964;ld.b64 _d351,[_d963+192];ld.b64 _d352,[_d351];
-shr.u64 _d353,_d352,3;setp.le.u64 _p190,_d28,_d353;@_p190 bra _L239;add.s32 _r1537,_r1537,1;setp.eq.b32 _p191,_r1537,8;mov.b64 _d964,_d27;@_p191 bra _L240;_L239: setp.gt.u64 _p192,_d28,32000;
-@_p192 bra _L241;bra.uni _L238;_L241: shr.u64 _d354,_d28,7;min.u64 _d355,_d354,4000;cvt.u32.u64 _r539,_d355;nanosleep.u32 _r539;bra.uni _L238;_L133: fence.acq_rel.sys;_L134: and.b32 _r660,_r1542,65535;
-prmt.b32 _r659,_r660,0,0x123U;st.relaxed.sys.global.u32 [_d25],_r659;setp.eq.b64 _p235,_d26,0;@_p235 bra _L131;@_p234 bra _L242;bra.uni _L243;_L242: fence.acq_rel.gpu;bra.uni _L244;_L243:
-fence.acq_rel.sys;_L244: shr.u32 _r661,_r659,8;prmt.b32 _r662,_r64,0,0x123U;shr.u32 _r663,_r662,8;cvt.u64.u32 _d395,_r663;shl.b64 _d396,_d395,32;cvt.u64.u32 _d397,_r661;or.b64 _d394,_d396,_d397;
-st.mmio.relaxed.sys.global.u64 [_d26],_d394;_L131: sub.s32 _r665,_r1542,_r67;mul.wide.u32 _d400,_r665,8;not.b64 _d401,_d400;mov.u32 _r664,%%lanemask_lt; shr.u32 _r664,_r664,31;cvt.u64.u32 _d402,_r664;
-or.b64 _d399,_d402,_d401;atom.release.gpu.global.add.u64 _d398,[_d963],_d399;_L126: mov.u64 _d403,%%globaltimer;@_p698 bra _L245;bra.uni _L246;_L245: mov.b32 _r667,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r667,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r666,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r666,0,vote; }bra.uni _L247;_L246:
-max.u64 _d343,_d10,_d342;sub.s64 _d23,_d343,_d342;ld.b64 _d31,[_d963+192];mov.pred _p724,0;_L248: .pragma "nounroll";setp.ne.b32 _p236,_r1549,26;mov.b32 _r1552,_r1549;@_p236 bra _L249;
-ld.acquire.gpu.global.u64 _d968,[_d958];setp.gt.u64 _p237,_d968,4294967295;cvt.u32.u64 _r668,_d968;sub.s32 _r1550,_r668,_r62;setp.gt.s32 _p238,_r1550,-1;or.pred _p239,_p237,_p238;@_p239 bra _L250;
-ld.b32 _r669,[_d963+168];and.b32 _r88,_r669,1;setp.eq.b32 _p240,_r88,0;@_p240 bra _L251;bra.uni _L252;_L251: ld.b64 _d32,[_d963+176];add.s64 _d404,_d32,60;ld.acquire.sys.global.u32 _r673,[_d404];
-prmt.b32 _r89,_r673,0,0x123U;and.b32 _r674,_r89,240;setp.ne.b32 _p243,_r674,208;@_p243 bra _L253;add.s64 _d409,_d32,52;ld.relaxed.sys.global.u32 _r676,[_d409];ld.b64 _d33,[_d963+248];
-setp.eq.b64 _p245,_d33,0;@_p245 bra _L254;ld.acquire.sys.global.u32 _r678,[_d33];setp.ne.b32 _p246,_r678,0;mov.b64 _d966,34359738368;@_p246 bra _L255;_L254: shr.u32 _r677,_r676,24;
-cvt.u16.u32 _s1,_r677;add.s16 _s8,_s1,-18;setp.lt.u16 _p247,_s8,2;@_p247 bra _L256;mov.b64 _d966,34359738368;setp.eq.b16 _p248,_s1,240;@_p248 bra _L255;setp.ne.b16 _p249,_s1,21;@_p249 bra _L257;
-bra.uni _L255;_L257: mov.b64 _d966,30064771072;bra.uni _L255;_L252: ld.relaxed.gpu.global.u32 _r670,[_d959];setp.eq.b32 _p241,_r670,0;@_p241 bra _L258;bra.uni _L259;_L258: mov.b32 _r672,1;
-atom.relaxed.gpu.global.or.b32 _r671,[_d959],_r672;setp.eq.b32 _p242,_r671,0;@_p242 bra _L251;bra.uni _L259;_L253: add.s32 _r675,_r89,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r675; }
-cvt.u16.u64 _s6,_d968;setp.eq.b16 _p244,_s5,_s6;@_p244 bra _L260;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d405,_s7;add.s64 _d406,_d968,_d405;and.b64 _d408,_d406,4294967295;
-atom.release.gpu.global.cas.b64 _d407,[_d958],_d968,_d408;bra.uni _L260;_L256: mov.b64 _d966,38654705664;_L255: ld.relaxed.gpu.global.u64 _d967,[_d958];_L261: .pragma "nounroll";
-setp.gt.u64 _p250,_d967,4294967295;@_p250 bra _L260;or.b64 _d410,_d967,_d966;atom.release.gpu.global.cas.b64 _d34,[_d958],_d967,_d410;setp.eq.b64 _p251,_d34,_d967;mov.b64 _d967,_d34;@_p251 bra _L260;
-bra.uni _L261;_L260: @_p240 bra _L259;mov.b32 _r679,0;st.relaxed.gpu.global.u32 [_d959],_r679;_L259: ld.acquire.gpu.global.u64 _d968,[_d958];cvt.u32.u64 _r680,_d968;sub.s32 _r1550,_r680,_r62;_L250:
-setp.lt.u64 _p252,_d968,4294967296;setp.lt.s32 _p253,_r1550,0;mov.b32 _r1552,26;and.pred _p254,_p252,_p253;@_p254 bra _L249;{ .reg .b32 tmp; mov.b64 {tmp,_r681},_d968; }
-setp.gt.u64 _p255,_d968,111669149695;selp.b32 _r90,24,_r681,_p255;mov.b32 _r1551,7;setp.eq.b32 _p256,_r90,10;@_p256 bra _L262;setp.eq.b32 _p257,_r90,6;@_p257 bra _L262;setp.ne.b32 _p258,_r90,0;
-@_p258 bra _L263;mov.b32 _r1551,26;bra.uni _L262;_L263: mov.b32 _r1551,_r90;_L262: setp.eq.b32 _p259,_r1551,26;selp.b32 _r1552,0,_r1551,_p259;_L249: setp.ne.b32 _p260,_r1552,26;
-or.pred _p261,_p724,_p260;selp.b32 _r1553,_r1552,6,_p260;not.pred _p262,_p261;@_p262 bra _L264;bra.uni _L265;_L264: mov.u64 _d411,%%globaltimer;sub.s64 _d35,_d411,_d403;min.u64 _d412,_d23,3000;
-setp.gt.u64 _p263,_d412,_d35;@_p263 bra _L266;shr.u64 _d413,_d411,17;cvt.u32.u64 _r682,_d413;or.b32 _r686,_r682,1;add.s64 _d414,_d31,32;ld.relaxed.gpu.global.u32 _r685,[_d414];
-sub.s32 _r683,_r685,_r686;setp.lt.u32 _p264,_r683,3;@_p264 bra _L266;setp.ne.b32 _p265,_r685,0;@_p265 bra _L267;bra.uni _L268;_L267: atom.relaxed.gpu.global.cas.b32 _r684,[_d414],_r685,_r686;
-setp.eq.b32 _p266,_r684,_r685;@_p266 bra _L268;bra.uni _L266;_L268: ld.b64 _d36,[_d31+24];setp.eq.b64 _p267,_d36,0;mov.pred _p725,0;@_p267 bra _L269;ld.relaxed.sys.global.u32 _r687,[_d36];
-setp.ne.b32 _p725,_r687,0;_L269: setp.eq.b32 _p268,_r685,0;xor.pred _p269,_p268,_p725;not.pred _p270,_p269;@_p270 bra _L270;selp.b32 _r688,0,_r686,_p725;st.relaxed.gpu.global.u32 [_d414],_r688;_L270:
-mov.b32 _r1553,10;@_p725 bra _L265;_L266: setp.ge.u64 _p724,_d35,_d23;setp.lt.u64 _p271,_d35,32001;@_p271 bra _L248;shr.u64 _d415,_d35,7;min.u64 _d416,_d415,4000;cvt.u32.u64 _r689,_d416;
-nanosleep.u32 _r689;bra.uni _L248;_L265: mov.b32 _r691,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r691,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r690,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r690,0,vote; }st.shared.u32 [_r1507],_r1553;_L247: mov.b32 _r693,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r693,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r692,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r692,0,vote; }
-ld.shared.u32 _r694,[_r1507];{ .reg .pred vote,part; setp.ne.u32 vote,_r693,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r695,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r695,0,vote; }setp.gt.u32 _p272,_r694,25;selp.b32 _r1578,24,_r694,_p272;mov.u64 _d417,%%globaltimer;
-sub.s64 _d419,_d417,_d403;setp.lt.u64 _p273,_d419,50000;or.pred _p274,_p698,_p273;@_p274 bra _L116;atom.relaxed.gpu.global.add.u64 _d418,[_d957],_d419;bra.uni _L116;_L240:
-ld.relaxed.gpu.global.u64 _d965,[_d958];_L271: .pragma "nounroll";shr.u64 _d29,_d965,32;setp.ne.b64 _p195,_d29,0;@_p195 bra _L272;or.b64 _d358,_d965,25769803776;
-atom.release.gpu.global.cas.b64 _d30,[_d958],_d965,_d358;setp.eq.b64 _p199,_d30,_d965;mov.b32 _r1549,6;mov.b64 _d965,_d30;@_p199 bra _L273;bra.uni _L271;_L272: cvt.u32.u64 _r540,_d29;
-setp.gt.u64 _p196,_d965,111669149695;selp.b32 _r68,24,_r540,_p196;mov.b32 _r1549,7;setp.eq.b32 _p197,_r68,6;@_p197 bra _L273;setp.eq.b32 _p198,_r68,10;@_p198 bra _L273;mov.b32 _r1549,_r68;_L273:
-mov.b64 _d360,4;atom.relaxed.gpu.global.or.b64 _d359,[_d963],_d360;bra.uni _L126;_L119: mov.b32 _r1577,0;setp.ne.b32 _p700,_r1578,0;@_p699 bra _L274;_L275: @_p700 bra _L276;bra.uni _L109;_L276:
-setp.eq.b32 _p397,_r1577,3;selp.b32 _r957,1,0,_p397;{ .reg .pred vote,part; setp.ne.u32 vote,_r957,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r956,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r956,0,vote; }setp.eq.b32 _p398,_r956,0;@_p398 bra _L109;bra.uni _L277;_L274: mov.b32 _r1576,3;
-setp.eq.b32 _p390,_r1578,8;@_p390 bra _L278;@_p700 bra _L279;cvt.u64.u32 _d574,_r62;or.b64 _d573,_d574,4294967296;add.s64 _d572,_d963,512;st.relaxed.gpu.global.u64 [_d572],_d573;bra.uni _L275;_L278:
-ld.relaxed.gpu.global.u64 _d562,[_d963];and.b64 _d563,_d562,4;setp.eq.b64 _p391,_d563,0;@_p391 bra _L280;bra.uni _L279;_L280: @_p723 bra _L281;ld.acquire.gpu.global.u64 _d564,[_d958];
-ld.b64 _d566,[_d963+176];add.s64 _d565,_d566,60;ld.acquire.sys.global.u32 _r941,[_d565];prmt.b32 _r128,_r941,0,0x123U;and.b32 _r942,_r128,240;setp.ne.b32 _p392,_r942,208;mov.pred _p729,-1;
-@_p392 bra _L282;add.s64 _d567,_d566,52;ld.relaxed.sys.global.u32 _r943,[_d567];and.b32 _r944,_r943,-16777216;setp.eq.b32 _p729,_r944,-268435456;_L282: add.s32 _r945,_r128,65536;
-shr.u32 _r946,_r945,16;cvt.u32.u64 _r947,_d564;sub.s32 _r948,_r946,_r947;and.b32 _r949,_r948,65535;selp.b32 _r950,_r949,0,_p729;sub.s32 _r951,_r947,_r62;add.s32 _r952,_r951,_r950;
-setp.lt.s32 _p393,_r952,0;@_p393 bra _L279;_L281: add.s64 _d569,_d963,512;ld.relaxed.gpu.global.u64 _d568,[_d569];cvt.u64.u32 _d571,_r62;or.b64 _d570,_d571,4294967296;setp.eq.b64 _p394,_d568,_d570;
-selp.b32 _r1576,1,2,_p394;st.relaxed.gpu.global.u64 [_d569],_d570;_L279: setp.eq.b32 _p395,_r1576,2;mov.b32 _r1577,2;@_p395 bra _L275;add.s32 _r953,_r1578,-6;and.b32 _r954,_r953,-5;
-setp.eq.b32 _p396,_r954,0;mov.b32 _r1577,_r1576;@_p396 bra _L275;add.s64 _d575,_d963,548;mov.b32 _r955,1;st.relaxed.gpu.global.u32 [_d575],_r955;mov.b32 _r1577,_r1576;bra.uni _L275;_L111:
-setp.eq.b32 _p405,_r1535,_r52;@_p405 bra _L88;add.s32 _r1535,_r1535,1;bra.uni _L107;_L277: setp.ne.b64 _p399,_d117,0;and.pred _p400,_p399,_p699;@_p400 bra _L283;bra.uni _L89;_L283:
-ld.b64 _d63,[_d963+192];ld.b64 _d576,[_d63+96];setp.eq.b64 _p401,_d576,0;@_p401 bra _L89;add.s64 _d577,_d63,104;mov.b32 _r959,1;atom.relaxed.gpu.global.add.u32 _r958,[_d577],_r959;
-add.s32 _r129,_r958,1;and.b32 _r130,_r129,15;shl.b32 _r961,_r959,_r130;add.s64 _d591,_d63,108;atom.acquire.gpu.global.or.b32 _r960,[_d591],_r961;and.b32 _r962,_r961,_r960;setp.ne.b32 _p402,_r962,0;
-@_p402 bra _L89;ld.b64 _d592,[_d63+96];mul.wide.u32 _d593,_r130,64;add.s64 _d578,_d592,_d593;mov.b64 _d579,0;st.relaxed.sys.global.u64 [_d578],_d579;fence.acq_rel.sys;
-ld.relaxed.gpu.global.u64 _d580,[_d963];shr.u64 _d585,_d580,32;ld.acquire.gpu.global.u64 _d581,[_d958];and.b64 _d583,_d581,4294967295;add.s64 _d582,_d578,40;st.relaxed.sys.global.u64 [_d582],_d583;
-add.s64 _d584,_d578,32;st.relaxed.sys.global.u64 [_d584],_d585;add.s64 _d586,_d578,24;st.relaxed.sys.global.u64 [_d586],_d579;add.s64 _d587,_d578,16;st.relaxed.sys.global.u64 [_d587],_d963;
-shl.b32 _r970,_r1578,16;or.b32 _r971,_r970,773;mov.u32 _r963,%%ctaid.x;mov.u32 _r964,%%ctaid.y;mov.u32 _r965,%%ctaid.z;mov.u32 _r966,%%nctaid.y;mad.lo.s32 _r972,_r966,_r965,_r964;
-mov.u32 _r967,%%nctaid.x;mad.lo.s32 _r973,_r972,_r967,_r963;cvt.u64.u32 _d594,_r973;shl.b64 _d595,_d594,32;cvt.u64.u32 _d596,_r971;or.b64 _d589,_d595,_d596;add.s64 _d588,_d578,8;
-st.relaxed.sys.global.u64 [_d588],_d589;cvt.u64.u32 _d590,_r129;st.release.sys.global.u64 [_d578],_d590;not.b32 _r969,_r961;atom.release.gpu.global.and.b32 _r968,[_d591],_r969;bra.uni _L89;_L33:
-setp.ne.b32 _p416,_r1578,26;@_p416 bra _L30;mov.b32 _r979,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r979,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r978,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r978,0,vote; }_L32: cvt.u64.u32 _d6,_r213;shr.u64 _d11,_d994,2;add.s64 _d12,_d11,1;mov.b32 _r980,26;
-and.b64 _d956,_d5,4294967295;mov.b32 _r1578,_r980;@_p701 bra _L284;mov.b32 _r1578,_r980;@_p24 bra _L284;ld.b32 _d597,[_d3+8200];mad.lo.s64 _d598,_d956,_d6,_d597;shl.b64 _d64,_d598,3;
-mov.b32 _r1579,_r1506;bra.uni _L285;_L286: setp.eq.b64 _p426,_d605,0;add.s64 _d612,_d605,_d64;selp.b64 _d616,0,_d612,_p426;atom.relaxed.sys.global.max.u64 _d615,[_d616],_d12;add.s64 _d617,_d602,512;
-mov.b64 _d618,0;st.relaxed.gpu.global.u64 [_d617],_d618;_L287: add.s32 _r1579,_r1579,_r1508;setp.lt.u32 _p624,_r1579,_r4;mov.b32 _r1578,_r980;@_p624 bra _L285;bra.uni _L284;_L285: .pragma "nounroll";
-mul.wide.u32 _d608,_r1579,32;add.s64 _d609,_d4,_d608;ld.v2.b64 {_d601,_d65},[_d609+16];ld.relaxed.gpu.global.v2.u64 {_d599,_d600},[_d601];add.s64 _d604,_d601,16;
-ld.relaxed.gpu.global.v2.u64 {_d602,_d603},[_d604];add.s64 _d607,_d601,32;ld.relaxed.gpu.global.v2.u64 {_d605,_d606},[_d607];{ .reg .b32 tmp; mov.b64 {tmp,_r132},_d603; }
-setp.ne.b32 _p417,_r1579,_r1506;@_p417 bra _L288;setp.eq.b32 _p418,_r289,0;@_p418 bra _L289;fence.acq_rel.sys;bra.uni _L288;_L289: fence.acq_rel.gpu;_L288: and.b64 _d610,_d599,7;
-setp.eq.b64 _p419,_d610,0;cvt.u32.u64 _r981,_d65;shr.u32 _r982,_r132,7;shl.b32 _r983,_r981,1;setp.eq.b32 _p420,_r982,_r983;setp.ge.u64 _p421,_d600,_d64;sub.s64 _d611,_d600,_d64;
-setp.gt.u64 _p422,_d611,7;and.pred _p423,_p421,_p422;and.pred _p424,_p423,_p420;and.pred _p425,_p424,_p419;mov.b32 _r1578,8;@_p425 bra _L290;bra.uni _L284;_L290: @_p1 bra _L291;bra.uni _L292;_L291:
-add.s64 _d614,_d602,384;ld.relaxed.gpu.global.u64 _d613,[_d614];{ .reg .b32 tmp; mov.b64 {tmp,_r984},_d613; }setp.gt.u64 _p427,_d613,111669149695;selp.b32 _r133,24,_r984,_p427;
-setp.eq.b32 _p428,_r133,0;@_p428 bra _L293;mov.b32 _r1578,7;setp.eq.b32 _p429,_r133,10;@_p429 bra _L294;setp.ne.b32 _p430,_r133,6;@_p430 bra _L295;bra.uni _L294;_L295: mov.b32 _r1578,_r133;
-bra.uni _L294;_L293: mov.b32 _r1578,26;_L294: setp.eq.b32 _p431,_r1578,26;@_p431 bra _L292;bra.uni _L284;_L292: and.b32 _r985,_r132,2;setp.eq.b32 _p432,_r985,0;@_p432 bra _L296;bra.uni _L286;_L296:
-add.s64 _d619,_d602,256;ld.relaxed.gpu.global.u32 _r986,[_d619];add.s32 _r134,_r986,1;setp.lt.u32 _p433,_r134,2;ld.b32 _r987,[_d602+168];and.b32 _r988,_r987,1;setp.ne.b32 _p434,_r988,0;
-@_p434 bra _L297;fence.acq_rel.sys;_L297: selp.b32 _r135,1,3,_p433;add.s64 _d620,_d602,128;ld.global.v4.u32 {_r989,_r990,_r991,_r992},[_d620];add.s64 _d621,_d602,144;
-ld.global.v4.u32 {_r993,_r994,_r995,_r996},[_d621];add.s64 _d622,_d602,160;ld.global.v4.u32 {_r139,_r140,_r141,_r997},[_d622];cvt.u64.u32 _d627,_r989;cvt.u64.u32 _d628,_r990;shl.b64 _d629,_d628,32;
-or.b64 _d974,_d629,_d627;cvt.u64.u32 _d630,_r991;cvt.u64.u32 _d631,_r992;shl.b64 _d632,_d631,32;or.b64 _d72,_d632,_d630;cvt.u64.u32 _d633,_r993;cvt.u64.u32 _d634,_r994;shl.b64 _d635,_d634,32;
-or.b64 _d73,_d635,_d633;cvt.u64.u32 _d636,_r995;cvt.u64.u32 _d637,_r996;shl.b64 _d638,_d637,32;or.b64 _d74,_d638,_d636;cvt.u64.u32 _d67,_r135;mul.lo.s64 _d68,_d67,4294967304;
-mov.u32 _r998,%%lanemask_lt; shr.u32 _r998,_r998,31;cvt.u64.u32 _d69,_r998;or.b64 _d624,_d68,_d69;atom.relaxed.gpu.global.add.u64 _d623,[_d602],_d624;add.s64 _d626,_d602,384;
-ld.acquire.gpu.global.u64 _d625,[_d626];{ .reg .b32 tmp; mov.b64 {tmp,_r136},_d623; }setp.gt.u64 _p435,_d625,4294967295;cvt.u32.u64 _r999,_d625;sub.s32 _r1000,_r136,_r139;add.s32 _r138,_r1000,_r135;
-sub.s32 _r1001,_r999,_r138;setp.lt.s32 _p436,_r1001,0;or.pred _p4,_p435,_p436;mov.b32 _r1580,0;not.pred _p437,_p4;@_p437 bra _L298;mov.b32 _r1581,0;mov.b64 _d975,100000;_L299: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d639,[_d602];cvt.u32.u64 _r1002,_d639;shr.u32 _r1003,_r1002,3;setp.ne.b32 _p438,_r1003,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1004},_d639; }sub.s32 _r1005,_r1004,_r1003;
-and.b32 _r1006,_r1005,31;setp.eq.b32 _p439,_r1006,0;selp.b32 _r1007,-31,0,_p439;selp.b32 _r1008,_r1007,0,_p438;add.s32 _r1009,_r138,_r1003;sub.s32 _r1010,_r1004,_r1009;add.s32 _r1011,_r1010,_r1008;
-setp.gt.s32 _p440,_r1011,-1;mov.b32 _r1594,26;@_p440 bra _L300;ld.b64 _d75,[_d602+136];ld.v2.b64 {_d76,_d77},[_d602+144];ld.v4.b32 {_r142,_r143,_r144,_r1012},[_d602+160];mov.b64 _d641,2;
-atom.release.gpu.global.or.b64 _d640,[_d602],_d641;and.b64 _d642,_d640,2;setp.ne.b64 _p441,_d642,0;@_p441 bra _L300;and.b64 _d643,_d640,1;setp.ne.b64 _p442,_d643,0;not.pred _p443,_p442;
-@_p443 bra _L301;mov.u64 _d976,%%globaltimer;ld.relaxed.gpu.global.u64 _d644,[_d602];and.b64 _d645,_d644,1;setp.ne.b64 _p444,_d645,0;not.pred _p445,_p444;@_p445 bra _L301;bra.uni _L302;_L301:
-mov.b64 _d657,3;atom.acquire.gpu.global.xor.b64 _d656,[_d602],_d657;{ .reg .b32 tmp; mov.b64 {tmp,_r145},_d656; }cvt.u32.u64 _r1015,_d656;shr.u32 _r1016,_r1015,3;sub.s32 _r146,_r145,_r1016;
-shr.u64 _d658,_d656,2;and.b64 _d659,_d658,1;setp.ne.b64 _p456,_d659,0;setp.eq.b32 _p457,_r1016,0;or.pred _p458,_p456,_p457;mov.b32 _r1587,_r146;@_p458 bra _L303;bra.uni _L304;_L303:
-setp.eq.b32 _p489,_r1587,_r146;@_p489 bra _L305;and.b32 _r166,_r144,1;setp.eq.b32 _p490,_r166,0;@_p490 bra _L306;bra.uni _L307;_L306: fence.acq_rel.gpu;bra.uni _L308;_L309: setp.eq.b32 _p487,_r1584,0;
-@_p487 bra _L303;add.s32 _r1587,_r1584,_r1587;sub.s32 _r1585,_r1587,_r145;_L310: setp.lt.s32 _p488,_r1585,0;@_p488 bra _L304;bra.uni _L303;_L304: .pragma "nounroll";add.s32 _r148,_r142,-1;
-and.b32 _r1017,_r1587,_r148;shr.u32 _r1018,_r1017,5;mul.wide.u32 _d676,_r1018,8;add.s64 _d661,_d75,_d676;ld.relaxed.gpu.global.u64 _d660,[_d661];add.s32 _r1019,_r1587,32;and.b32 _r1020,_r1019,_r148;
-shr.u32 _r1021,_r1020,5;mul.wide.u32 _d677,_r1021,8;add.s64 _d663,_d75,_d677;ld.relaxed.gpu.global.u64 _d662,[_d663];add.s32 _r1022,_r1587,64;and.b32 _r1023,_r1022,_r148;shr.u32 _r1024,_r1023,5;
-mul.wide.u32 _d678,_r1024,8;add.s64 _d665,_d75,_d678;ld.relaxed.gpu.global.u64 _d664,[_d665];add.s32 _r1025,_r1587,96;and.b32 _r1026,_r1025,_r148;shr.u32 _r1027,_r1026,5;mul.wide.u32 _d679,_r1027,8;
-add.s64 _d667,_d75,_d679;ld.relaxed.gpu.global.u64 _d666,[_d667];add.s32 _r1028,_r1587,128;and.b32 _r1029,_r1028,_r148;shr.u32 _r1030,_r1029,5;mul.wide.u32 _d680,_r1030,8;add.s64 _d669,_d75,_d680;
-ld.relaxed.gpu.global.u64 _d668,[_d669];add.s32 _r1031,_r1587,160;and.b32 _r1032,_r1031,_r148;shr.u32 _r1033,_r1032,5;mul.wide.u32 _d681,_r1033,8;add.s64 _d671,_d75,_d681;
-ld.relaxed.gpu.global.u64 _d670,[_d671];add.s32 _r1034,_r1587,192;and.b32 _r1035,_r1034,_r148;shr.u32 _r1036,_r1035,5;mul.wide.u32 _d682,_r1036,8;add.s64 _d673,_d75,_d682;
-ld.relaxed.gpu.global.u64 _d672,[_d673];add.s32 _r1037,_r1587,224;and.b32 _r1038,_r1037,_r148;shr.u32 _r1039,_r1038,5;mul.wide.u32 _d683,_r1039,8;add.s64 _d675,_d75,_d683;
-ld.relaxed.gpu.global.u64 _d674,[_d675];cvt.u32.u64 _r1040,_d660;max.u32 _r156,_r142,32;and.b32 _r1041,_r1587,_r156;setp.ne.b32 _p459,_r1041,0;selp.b32 _r1042,-1,0,_p459;xor.b32 _r1043,_r1040,_r1042;
-and.b32 _r1044,_r1587,31;shr.u32 _r1045,_r1043,_r1044;not.b32 _r157,_r1045;setp.eq.b32 _p460,_r157,0;mov.b32 _r1583,32;@_p460 bra _L311;add.s32 _r1046,_r157,-1;not.b32 _r1047,_r157;
-and.b32 _r1048,_r1047,_r1046;popc.b32 _r1583,_r1048;_L311: and.b32 _r155,_r1587,-32;add.s32 _r1587,_r1583,_r1587;sub.s32 _r1049,_r1587,_r155;add.s32 _r1050,_r1049,-32;setp.lt.s32 _p461,_r1050,0;
-@_p461 bra _L312;cvt.u32.u64 _r1051,_d662;and.b32 _r1052,_r1587,_r156;setp.ne.b32 _p462,_r1052,0;selp.b32 _r1053,-1,0,_p462;xor.b32 _r1054,_r1051,_r1053;and.b32 _r1055,_r1587,31;
-shr.u32 _r1056,_r1054,_r1055;not.b32 _r159,_r1056;setp.eq.b32 _p463,_r159,0;mov.b32 _r1586,32;@_p463 bra _L313;add.s32 _r1057,_r159,-1;not.b32 _r1058,_r159;and.b32 _r1059,_r1058,_r1057;
-popc.b32 _r1586,_r1059;_L313: add.s32 _r1587,_r1586,_r1587;_L312: sub.s32 _r1060,_r1587,_r155;add.s32 _r1061,_r1060,-64;setp.lt.s32 _p464,_r1061,0;@_p464 bra _L314;cvt.u32.u64 _r149,_d664;
-and.b32 _r1062,_r1587,_r156;setp.ne.b32 _p465,_r1062,0;selp.b32 _r1063,-1,0,_p465;xor.b32 _r1064,_r149,_r1063;and.b32 _r1065,_r1587,31;shr.u32 _r1066,_r1064,_r1065;not.b32 _r160,_r1066;
-setp.eq.b32 _p466,_r160,0;mov.b32 _r1588,32;@_p466 bra _L315;add.s32 _r1067,_r160,-1;not.b32 _r1068,_r160;and.b32 _r1069,_r1068,_r1067;popc.b32 _r1588,_r1069;_L315: add.s32 _r1587,_r1588,_r1587;_L314:
-sub.s32 _r1070,_r1587,_r155;add.s32 _r1071,_r1070,-96;setp.lt.s32 _p467,_r1071,0;@_p467 bra _L316;cvt.u32.u64 _r150,_d666;and.b32 _r1072,_r1587,_r156;setp.ne.b32 _p468,_r1072,0;
-selp.b32 _r1073,-1,0,_p468;xor.b32 _r1074,_r150,_r1073;and.b32 _r1075,_r1587,31;shr.u32 _r1076,_r1074,_r1075;not.b32 _r161,_r1076;setp.eq.b32 _p469,_r161,0;mov.b32 _r1589,32;@_p469 bra _L317;
-add.s32 _r1077,_r161,-1;not.b32 _r1078,_r161;and.b32 _r1079,_r1078,_r1077;popc.b32 _r1589,_r1079;_L317: add.s32 _r1587,_r1589,_r1587;_L316: sub.s32 _r1080,_r1587,_r155;add.s32 _r1081,_r1080,-128;
-setp.lt.s32 _p470,_r1081,0;@_p470 bra _L318;cvt.u32.u64 _r151,_d668;and.b32 _r1082,_r1587,_r156;setp.ne.b32 _p471,_r1082,0;selp.b32 _r1083,-1,0,_p471;xor.b32 _r1084,_r151,_r1083;
-and.b32 _r1085,_r1587,31;shr.u32 _r1086,_r1084,_r1085;not.b32 _r162,_r1086;setp.eq.b32 _p472,_r162,0;mov.b32 _r1590,32;@_p472 bra _L319;add.s32 _r1087,_r162,-1;not.b32 _r1088,_r162;
-and.b32 _r1089,_r1088,_r1087;popc.b32 _r1590,_r1089;_L319: add.s32 _r1587,_r1590,_r1587;_L318: sub.s32 _r1090,_r1587,_r155;add.s32 _r1091,_r1090,-160;setp.lt.s32 _p473,_r1091,0;@_p473 bra _L320;
-cvt.u32.u64 _r152,_d670;and.b32 _r1092,_r1587,_r156;setp.ne.b32 _p474,_r1092,0;selp.b32 _r1093,-1,0,_p474;xor.b32 _r1094,_r152,_r1093;and.b32 _r1095,_r1587,31;shr.u32 _r1096,_r1094,_r1095;
-not.b32 _r163,_r1096;setp.eq.b32 _p475,_r163,0;mov.b32 _r1591,32;@_p475 bra _L321;add.s32 _r1097,_r163,-1;not.b32 _r1098,_r163;and.b32 _r1099,_r1098,_r1097;popc.b32 _r1591,_r1099;_L321:
-add.s32 _r1587,_r1591,_r1587;_L320: sub.s32 _r1100,_r1587,_r155;add.s32 _r1101,_r1100,-192;setp.lt.s32 _p476,_r1101,0;@_p476 bra _L322;cvt.u32.u64 _r153,_d672;and.b32 _r1102,_r1587,_r156;
-setp.ne.b32 _p477,_r1102,0;selp.b32 _r1103,-1,0,_p477;xor.b32 _r1104,_r153,_r1103;and.b32 _r1105,_r1587,31;shr.u32 _r1106,_r1104,_r1105;not.b32 _r164,_r1106;setp.eq.b32 _p478,_r164,0;
-mov.b32 _r1592,32;@_p478 bra _L323;add.s32 _r1107,_r164,-1;not.b32 _r1108,_r164;and.b32 _r1109,_r1108,_r1107;popc.b32 _r1592,_r1109;_L323: add.s32 _r1587,_r1592,_r1587;_L322:
-sub.s32 _r1110,_r1587,_r155;add.s32 _r1111,_r1110,-224;setp.lt.s32 _p479,_r1111,0;@_p479 bra _L324;cvt.u32.u64 _r154,_d674;and.b32 _r1112,_r1587,_r156;setp.ne.b32 _p480,_r1112,0;
-selp.b32 _r1113,-1,0,_p480;xor.b32 _r1114,_r154,_r1113;and.b32 _r1115,_r1587,31;shr.u32 _r1116,_r1114,_r1115;not.b32 _r165,_r1116;setp.eq.b32 _p481,_r165,0;mov.b32 _r1593,32;@_p481 bra _L325;
-add.s32 _r1117,_r165,-1;not.b32 _r1118,_r165;and.b32 _r1119,_r1118,_r1117;popc.b32 _r1593,_r1119;_L325: add.s32 _r1587,_r1593,_r1587;_L324: add.s32 _r1120,_r155,256;setp.ne.b32 _p482,_r1587,_r1120;
-sub.s32 _r1585,_r1587,_r145;setp.lt.s32 _p483,_r1585,0;and.pred _p484,_p482,_p483;@_p484 bra _L326;bra.uni _L310;_L326: and.b32 _r1121,_r1587,31;or.b32 _r1122,_r1121,32;mov.b64 _d687,1;
-shl.b64 _d686,_d687,_r1122;and.b32 _r1123,_r1587,_r148;shr.u32 _r1124,_r1123,5;mul.wide.u32 _d688,_r1124,8;add.s64 _d685,_d75,_d688;atom.relaxed.gpu.global.or.b64 _d684,[_d685],_d686;
-and.b32 _r1125,_r1587,_r156;setp.ne.b32 _p485,_r1125,0;cvt.u32.u64 _r1126,_d684;selp.b32 _r1127,-1,0,_p485;xor.b32 _r1128,_r1126,_r1127;shr.u32 _r1129,_r1128,_r1121;not.b32 _r158,_r1129;
-setp.eq.b32 _p486,_r158,0;mov.b32 _r1584,32;@_p486 bra _L309;add.s32 _r1130,_r158,-1;not.b32 _r1131,_r158;and.b32 _r1132,_r1131,_r1130;popc.b32 _r1584,_r1132;bra.uni _L309;_L302: mov.b32 _r1582,0;
-bra.uni _L327;_L328: ld.relaxed.gpu.global.u64 _d651,[_d602];and.b64 _d652,_d651,1;setp.ne.b64 _p449,_d652,0;not.pred _p450,_p449;@_p450 bra _L301;_L327: .pragma "nounroll";mov.u64 _d78,%%globaltimer;
-sub.s64 _d79,_d78,_d976;ld.b64 _d646,[_d602+192];ld.b64 _d647,[_d646];shr.u64 _d648,_d647,3;setp.le.u64 _p446,_d79,_d648;@_p446 bra _L329;add.s32 _r1582,_r1582,1;setp.eq.b32 _p447,_r1582,8;
-mov.b64 _d976,_d78;@_p447 bra _L330;_L329: setp.gt.u64 _p448,_d79,32000;@_p448 bra _L331;bra.uni _L328;_L331: shr.u64 _d649,_d79,7;min.u64 _d650,_d649,4000;cvt.u32.u64 _r1013,_d650;
-nanosleep.u32 _r1013;bra.uni _L328;_L307: fence.acq_rel.sys;_L308: and.b32 _r1134,_r1587,65535;prmt.b32 _r1133,_r1134,0,0x123U;st.relaxed.sys.global.u32 [_d76],_r1133;setp.eq.b64 _p491,_d77,0;
-@_p491 bra _L305;@_p490 bra _L332;bra.uni _L333;_L332: fence.acq_rel.gpu;bra.uni _L334;_L333: fence.acq_rel.sys;_L334: shr.u32 _r1135,_r1133,8;prmt.b32 _r1136,_r143,0,0x123U;shr.u32 _r1137,_r1136,8;
-cvt.u64.u32 _d690,_r1137;shl.b64 _d691,_d690,32;cvt.u64.u32 _d692,_r1135;or.b64 _d689,_d691,_d692;st.mmio.relaxed.sys.global.u64 [_d77],_d689;_L305: sub.s32 _r1138,_r1587,_r146;
-mul.wide.u32 _d695,_r1138,8;not.b64 _d696,_d695;or.b64 _d694,_d696,_d69;atom.release.gpu.global.add.u64 _d693,[_d602],_d694;_L300: mov.u64 _d697,%%globaltimer;ld.b64 _d82,[_d602+192];mov.pred _p730,0;
-_L335: .pragma "nounroll";setp.ne.b32 _p492,_r1594,26;mov.b32 _r1597,_r1594;@_p492 bra _L336;ld.acquire.gpu.global.u64 _d980,[_d626];setp.gt.u64 _p493,_d980,4294967295;cvt.u32.u64 _r1139,_d980;
-sub.s32 _r1595,_r1139,_r138;setp.gt.s32 _p494,_r1595,-1;or.pred _p495,_p493,_p494;@_p495 bra _L337;ld.b32 _r1140,[_d602+168];and.b32 _r167,_r1140,1;setp.eq.b32 _p496,_r167,0;add.s64 _d705,_d602,528;
-@_p496 bra _L338;bra.uni _L339;_L338: ld.b64 _d83,[_d602+176];add.s64 _d698,_d83,60;ld.acquire.sys.global.u32 _r1144,[_d698];prmt.b32 _r168,_r1144,0,0x123U;and.b32 _r1145,_r168,240;
-setp.ne.b32 _p499,_r1145,208;@_p499 bra _L340;add.s64 _d703,_d83,52;ld.relaxed.sys.global.u32 _r1147,[_d703];ld.b64 _d84,[_d602+248];setp.eq.b64 _p501,_d84,0;@_p501 bra _L341;
-ld.acquire.sys.global.u32 _r1149,[_d84];setp.ne.b32 _p502,_r1149,0;mov.b64 _d978,34359738368;@_p502 bra _L342;_L341: shr.u32 _r1148,_r1147,24;cvt.u16.u32 _s3,_r1148;add.s16 _s16,_s3,-18;
-setp.lt.u16 _p503,_s16,2;@_p503 bra _L343;mov.b64 _d978,34359738368;setp.eq.b16 _p504,_s3,240;@_p504 bra _L342;setp.ne.b16 _p505,_s3,21;@_p505 bra _L344;bra.uni _L342;_L344: mov.b64 _d978,30064771072;
-bra.uni _L342;_L339: ld.relaxed.gpu.global.u32 _r1141,[_d705];setp.eq.b32 _p497,_r1141,0;@_p497 bra _L345;bra.uni _L346;_L345: mov.b32 _r1143,1;atom.relaxed.gpu.global.or.b32 _r1142,[_d705],_r1143;
-setp.eq.b32 _p498,_r1142,0;@_p498 bra _L338;bra.uni _L346;_L340: add.s32 _r1146,_r168,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r1146; }cvt.u16.u64 _s14,_d980;setp.eq.b16 _p500,_s13,_s14;
-@_p500 bra _L347;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d699,_s15;add.s64 _d700,_d980,_d699;and.b64 _d702,_d700,4294967295;atom.release.gpu.global.cas.b64 _d701,[_d626],_d980,_d702;bra.uni _L347;_L343:
-mov.b64 _d978,38654705664;_L342: ld.relaxed.gpu.global.u64 _d979,[_d626];_L348: .pragma "nounroll";setp.gt.u64 _p506,_d979,4294967295;@_p506 bra _L347;or.b64 _d704,_d979,_d978;
-atom.release.gpu.global.cas.b64 _d85,[_d626],_d979,_d704;setp.eq.b64 _p507,_d85,_d979;mov.b64 _d979,_d85;@_p507 bra _L347;bra.uni _L348;_L347: @_p496 bra _L346;mov.b32 _r1150,0;
-st.relaxed.gpu.global.u32 [_d705],_r1150;_L346: ld.acquire.gpu.global.u64 _d980,[_d626];cvt.u32.u64 _r1151,_d980;sub.s32 _r1595,_r1151,_r138;_L337: setp.lt.u64 _p508,_d980,4294967296;
-setp.lt.s32 _p509,_r1595,0;mov.b32 _r1597,26;and.pred _p510,_p508,_p509;@_p510 bra _L336;{ .reg .b32 tmp; mov.b64 {tmp,_r1152},_d980; }setp.gt.u64 _p511,_d980,111669149695;
-selp.b32 _r169,24,_r1152,_p511;mov.b32 _r1596,7;setp.eq.b32 _p512,_r169,10;@_p512 bra _L349;setp.eq.b32 _p513,_r169,6;@_p513 bra _L349;setp.ne.b32 _p514,_r169,0;@_p514 bra _L350;mov.b32 _r1596,26;
-bra.uni _L349;_L350: mov.b32 _r1596,_r169;_L349: setp.eq.b32 _p515,_r1596,26;selp.b32 _r1597,0,_r1596,_p515;_L336: setp.ne.b32 _p516,_r1597,26;or.pred _p517,_p730,_p516;selp.b32 _r1598,_r1597,6,_p516;
-@_p517 bra _L351;mov.u64 _d706,%%globaltimer;sub.s64 _d86,_d706,_d697;min.u64 _d707,_d975,3000;setp.gt.u64 _p518,_d707,_d86;@_p518 bra _L352;shr.u64 _d708,_d706,17;cvt.u32.u64 _r1153,_d708;
-or.b32 _r1157,_r1153,1;add.s64 _d709,_d82,32;ld.relaxed.gpu.global.u32 _r1156,[_d709];sub.s32 _r1154,_r1156,_r1157;setp.lt.u32 _p519,_r1154,3;@_p519 bra _L352;setp.ne.b32 _p520,_r1156,0;
-@_p520 bra _L353;bra.uni _L354;_L353: atom.relaxed.gpu.global.cas.b32 _r1155,[_d709],_r1156,_r1157;setp.eq.b32 _p521,_r1155,_r1156;@_p521 bra _L354;bra.uni _L352;_L354: ld.b64 _d87,[_d82+24];
-setp.eq.b64 _p522,_d87,0;mov.pred _p731,0;@_p522 bra _L355;ld.relaxed.sys.global.u32 _r1158,[_d87];setp.ne.b32 _p731,_r1158,0;_L355: setp.eq.b32 _p523,_r1156,0;xor.pred _p524,_p523,_p731;
-not.pred _p525,_p524;@_p525 bra _L356;selp.b32 _r1159,0,_r1157,_p731;st.relaxed.gpu.global.u32 [_d709],_r1159;_L356: mov.b32 _r1598,10;@_p731 bra _L351;_L352: setp.ge.u64 _p730,_d86,_d975;
-setp.lt.u64 _p526,_d86,32001;@_p526 bra _L335;shr.u64 _d710,_d86,7;min.u64 _d711,_d710,4000;cvt.u32.u64 _r1160,_d711;nanosleep.u32 _r1160;bra.uni _L335;_L351: mov.u64 _d712,%%globaltimer;
-sub.s64 _d715,_d712,_d697;setp.lt.u64 _p528,_d715,50000;@_p528 bra _L357;add.s64 _d714,_d602,520;atom.relaxed.gpu.global.add.u64 _d713,[_d714],_d715;_L357: setp.gt.u32 _p527,_r1598,25;
-selp.b32 _r1602,24,_r1598,_p527;setp.eq.b32 _p529,_r1602,0;mov.b32 _r1580,0;@_p529 bra _L358;ld.b64 _d716,[_d602+184];setp.eq.b64 _p530,_d716,0;mov.b32 _r1600,0;mov.b32 _r1599,_r1600;@_p530 bra _L359;
-ld.relaxed.sys.global.u32 _r1599,[_d716];_L359: ld.b64 _d717,[_d602+192];ld.b64 _d718,[_d717+8];setp.eq.b64 _p531,_d718,0;@_p531 bra _L360;ld.relaxed.sys.global.u32 _r1161,[_d718];
-shl.b32 _r1162,_r1161,4;and.b32 _r1600,_r1162,65520;_L360: ld.acquire.gpu.global.u64 _d719,[_d626];cvt.u32.u64 _r1163,_d719;add.s32 _r1164,_r1599,_r1163;shl.b32 _r1165,_r1164,17;
-or.b32 _r1166,_r1165,_r1600;or.b32 _r1601,_r1166,65536;xor.b32 _r1167,_r1601,_r1581;setp.gt.u32 _p532,_r1167,65535;@_p532 bra _L361;setp.gt.u32 _p533,_r1167,15;or.pred _p534,_p531,_p533;
-and.b32 _r1168,_r1581,15;selp.b32 _r1169,1,0,_p534;add.s32 _r1170,_r1168,_r1169;or.b32 _r1601,_r1170,_r1601;_L361: shr.u32 _r1171,_r1601,3;and.b32 _r1172,_r1171,1;setp.ne.b32 _p535,_r1172,0;
-setp.ne.b32 _p536,_r1602,6;or.pred _p537,_p536,_p535;ld.b64 _d88,[_d602+192];@_p537 bra _L362;ld.b64 _d720,[_d88];shr.u64 _d975,_d720,3;mov.b32 _r1581,_r1601;bra.uni _L299;_L330:
-ld.relaxed.gpu.global.u64 _d977,[_d626];_L363: .pragma "nounroll";shr.u64 _d80,_d977,32;setp.ne.b64 _p451,_d80,0;@_p451 bra _L364;or.b64 _d653,_d977,25769803776;
-atom.release.gpu.global.cas.b64 _d81,[_d626],_d977,_d653;setp.eq.b64 _p455,_d81,_d977;mov.b32 _r1594,6;mov.b64 _d977,_d81;@_p455 bra _L365;bra.uni _L363;_L364: cvt.u32.u64 _r1014,_d80;
-setp.gt.u64 _p452,_d977,111669149695;selp.b32 _r147,24,_r1014,_p452;mov.b32 _r1594,7;setp.eq.b32 _p453,_r147,6;@_p453 bra _L365;setp.eq.b32 _p454,_r147,10;@_p454 bra _L365;mov.b32 _r1594,_r147;_L365:
-mov.b64 _d655,4;atom.relaxed.gpu.global.or.b64 _d654,[_d602],_d655;bra.uni _L300;_L362: ld.b64 _d721,[_d88+96];setp.eq.b64 _p538,_d721,0;@_p538 bra _L366;add.s64 _d722,_d88,104;mov.b32 _r1174,1;
-atom.relaxed.gpu.global.add.u32 _r1173,[_d722],_r1174;add.s32 _r170,_r1173,1;and.b32 _r171,_r170,15;shl.b32 _r1176,_r1174,_r171;add.s64 _d736,_d88,108;
-atom.acquire.gpu.global.or.b32 _r1175,[_d736],_r1176;and.b32 _r1177,_r1176,_r1175;setp.ne.b32 _p539,_r1177,0;@_p539 bra _L366;ld.b64 _d737,[_d88+96];mul.wide.u32 _d738,_r171,64;
-add.s64 _d723,_d737,_d738;mov.b64 _d724,0;st.relaxed.sys.global.u64 [_d723],_d724;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d725,[_d602];shr.u64 _d730,_d725,32;
-ld.acquire.gpu.global.u64 _d726,[_d626];and.b64 _d728,_d726,4294967295;add.s64 _d727,_d723,40;st.relaxed.sys.global.u64 [_d727],_d728;add.s64 _d729,_d723,32;st.relaxed.sys.global.u64 [_d729],_d730;
-add.s64 _d731,_d723,24;st.relaxed.sys.global.u64 [_d731],_d724;add.s64 _d732,_d723,16;st.relaxed.sys.global.u64 [_d732],_d602;shl.b32 _r1185,_r1602,16;or.b32 _r1186,_r1185,774;
-mov.u32 _r1178,%%ctaid.x;mov.u32 _r1179,%%ctaid.y;mov.u32 _r1180,%%ctaid.z;mov.u32 _r1181,%%nctaid.y;mad.lo.s32 _r1187,_r1181,_r1180,_r1179;mov.u32 _r1182,%%nctaid.x;
-mad.lo.s32 _r1188,_r1187,_r1182,_r1178;cvt.u64.u32 _d739,_r1188;shl.b64 _d740,_d739,32;cvt.u64.u32 _d741,_r1186;or.b64 _d734,_d740,_d741;add.s64 _d733,_d723,8;st.relaxed.sys.global.u64 [_d733],_d734;
-cvt.u64.u32 _d735,_r170;st.release.sys.global.u64 [_d723],_d735;not.b32 _r1184,_r1176;atom.release.gpu.global.and.b32 _r1183,[_d736],_r1184;_L366: ld.relaxed.gpu.global.u64 _d981,[_d626];_L367:
-.pragma "nounroll";shr.u64 _d89,_d981,32;setp.ne.b64 _p540,_d89,0;@_p540 bra _L368;cvt.u64.u32 _d743,_r1602;shl.b64 _d744,_d743,32;or.b64 _d742,_d981,_d744;
-atom.release.gpu.global.cas.b64 _d90,[_d626],_d981,_d742;setp.eq.b64 _p544,_d90,_d981;mov.b64 _d981,_d90;@_p544 bra _L369;bra.uni _L367;_L368: cvt.u32.u64 _r1189,_d89;
-setp.gt.u64 _p541,_d981,111669149695;selp.b32 _r172,24,_r1189,_p541;mov.b32 _r1602,7;setp.eq.b32 _p542,_r172,6;@_p542 bra _L369;setp.eq.b32 _p543,_r172,10;@_p543 bra _L369;mov.b32 _r1602,_r172;_L369:
-mov.b64 _d746,4;atom.relaxed.gpu.global.or.b64 _d745,[_d602],_d746;mov.b32 _r1580,_r1602;_L358: ld.v2.b64 {_d974,_d72},[_d602+128];ld.v2.b64 {_d73,_d74},[_d602+144];
-ld.v4.b32 {_r139,_r140,_r141,_r1190},[_d602+160];_L298: add.s32 _r137,_r135,_r136;setp.gt.u32 _p545,_r1580,25;selp.b32 _r1608,24,_r1580,_p545;setp.eq.b32 _p546,_r1608,0;mov.pred _p732,0;
-@_p546 bra _L370;bra.uni _L371;_L370: cvt.u32.u64 _r131,_d603;add.s64 _d66,_d599,_d64;shl.b32 _r1492,_r140,8;add.s32 _r1604,_r139,-1;cvt.u32.u64 _r1495,_d12;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1496},_d12; }cvt.u32.u64 _r1497,_d66;{ .reg .b32 tmp; mov.b64 {tmp,_r1498},_d66; }prmt.b32 _r1499,_r131,0,0x123U;@_p433 bra _L372;bra.uni _L373;_L372: mov.b32 _r1605,0;
-_L374: add.s32 _r176,_r1605,_r136;add.s32 _r1231,_r1605,1;setp.eq.b32 _p550,_r1231,_r135;selp.b32 _r177,8,0,_p550;and.b32 _r1232,_r176,_r1604;mul.wide.u32 _d757,_r1232,64;add.s64 _d92,_d974,_d757;
-not.b32 _r1233,_r1605;add.s32 _r178,_r135,_r1233;setp.eq.b32 _p551,_r178,0;@_p551 bra _L375;ld.b32 _r1245,[_d602+240];sub.s32 _r1246,_r1245,_r178;ld.b64 _d760,[_d602+232];mul.wide.u32 _d761,_r1246,32;
-add.s64 _d762,_d760,_d761;ld.b64 _d763,[_d762];ld.b64 _d764,[_d762+8];ld.v2.b32 {_r1247,_r1248},[_d762+16];ld.b32 _r1249,[_d762+24];setp.eq.b32 _p552,_r1249,0;cvt.u32.u64 _r1250,_d764;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1251},_d764; }prmt.b32 _r1242,_r1248,0,0x123U;prmt.b32 _r1243,_r1251,0,0x123U;prmt.b32 _r1244,_r1250,0,0x123U;shl.b32 _r1252,_r176,8;and.b32 _r1253,_r1252,16776960;
-selp.b32 _r1254,16,8,_p552;or.b32 _r1255,_r1254,_r1253;cvt.u32.u64 _r1256,_d763;{ .reg .b32 tmp; mov.b64 {tmp,_r1257},_d763; }or.b32 _r1258,_r1492,3;prmt.b32 _r1234,_r1255,0,0x123U;
-prmt.b32 _r1235,_r1258,0,0x123U;shl.b32 _r1259,_r177,24;or.b32 _r1260,_r1259,-2147483648;selp.b32 _r1236,_r1259,_r1260,_p552;mov.b32 _r1237,0;st.global.v4.u32 [_d92],{_r1234,_r1235,_r1236,_r1237};
-add.s64 _d758,_d92,16;prmt.b32 _r1238,_r1257,0,0x123U;prmt.b32 _r1239,_r1256,0,0x123U;prmt.b32 _r1240,_r1247,0,0x123U;st.global.v4.u32 [_d758],{_r1238,_r1239,_r1240,_r1237};add.s64 _d759,_d92,32;
-mov.b32 _r1241,134217728;st.global.v4.u32 [_d759],{_r1241,_r1242,_r1243,_r1244};bra.uni _L376;_L373: sub.s32 _r173,1,_r135;shl.b32 _r1603,_r136,8;mov.b32 _r1605,0;bra.uni _L377;_L378:
-and.b32 _r1226,_r1603,16776960;or.b32 _r1227,_r1226,8;or.b32 _r1228,_r1492,3;prmt.b32 _r1219,_r1227,0,0x123U;prmt.b32 _r1220,_r1228,0,0x123U;shl.b32 _r1229,_r175,24;or.b32 _r1221,_r1229,-2147483648;
-mov.b32 _r1222,0;st.global.v4.u32 [_d91],{_r1219,_r1220,_r1221,_r1222};add.s64 _d755,_d91,16;prmt.b32 _r1223,_r1498,0,0x123U;prmt.b32 _r1224,_r1497,0,0x123U;
-st.global.v4.u32 [_d755],{_r1223,_r1224,_r1499,_r1222};add.s64 _d756,_d91,32;mov.b32 _r1225,134217856;st.global.v4.u32 [_d756],{_r1225,_r1495,_r1496,_r1222};_L379: add.s32 _r1605,_r1605,1;
-add.s32 _r1230,_r173,_r1605;add.s32 _r1603,_r1603,256;setp.ne.b32 _p549,_r1230,0;@_p549 bra _L377;bra.uni _L374;_L377: .pragma "nounroll";add.s32 _r174,_r173,_r1605;add.s32 _r1191,_r136,_r1605;
-setp.eq.b32 _p547,_r174,0;selp.b32 _r175,8,0,_p547;and.b32 _r1192,_r1191,_r1604;mul.wide.u32 _d747,_r1192,64;add.s64 _d91,_d974,_d747;@_p547 bra _L378;ld.b32 _r1204,[_d602+240];
-add.s32 _r1205,_r174,_r1204;ld.b64 _d750,[_d602+232];mul.wide.u32 _d751,_r1205,32;add.s64 _d752,_d750,_d751;ld.b64 _d753,[_d752];ld.b64 _d754,[_d752+8];ld.v2.b32 {_r1206,_r1207},[_d752+16];
-ld.b32 _r1208,[_d752+24];setp.eq.b32 _p548,_r1208,0;cvt.u32.u64 _r1209,_d754;{ .reg .b32 tmp; mov.b64 {tmp,_r1210},_d754; }prmt.b32 _r1201,_r1207,0,0x123U;prmt.b32 _r1202,_r1210,0,0x123U;
-prmt.b32 _r1203,_r1209,0,0x123U;and.b32 _r1211,_r1603,16776960;selp.b32 _r1212,16,8,_p548;or.b32 _r1213,_r1212,_r1211;cvt.u32.u64 _r1214,_d753;{ .reg .b32 tmp; mov.b64 {tmp,_r1215},_d753; }
-or.b32 _r1216,_r1492,3;prmt.b32 _r1193,_r1213,0,0x123U;prmt.b32 _r1194,_r1216,0,0x123U;shl.b32 _r1217,_r175,24;or.b32 _r1218,_r1217,-2147483648;selp.b32 _r1195,_r1217,_r1218,_p548;mov.b32 _r1196,0;
-st.global.v4.u32 [_d91],{_r1193,_r1194,_r1195,_r1196};add.s64 _d748,_d91,16;prmt.b32 _r1197,_r1215,0,0x123U;prmt.b32 _r1198,_r1214,0,0x123U;prmt.b32 _r1199,_r1206,0,0x123U;
-st.global.v4.u32 [_d748],{_r1197,_r1198,_r1199,_r1196};add.s64 _d749,_d91,32;mov.b32 _r1200,134217728;st.global.v4.u32 [_d749],{_r1200,_r1201,_r1202,_r1203};bra.uni _L379;_L375: shl.b32 _r1268,_r176,8;
-and.b32 _r1269,_r1268,16776960;or.b32 _r1270,_r1269,8;or.b32 _r1271,_r1492,3;prmt.b32 _r1261,_r1270,0,0x123U;prmt.b32 _r1262,_r1271,0,0x123U;shl.b32 _r1272,_r177,24;or.b32 _r1263,_r1272,-2147483648;
-mov.b32 _r1264,0;st.global.v4.u32 [_d92],{_r1261,_r1262,_r1263,_r1264};add.s64 _d765,_d92,16;prmt.b32 _r1265,_r1498,0,0x123U;prmt.b32 _r1266,_r1497,0,0x123U;
-st.global.v4.u32 [_d765],{_r1265,_r1266,_r1499,_r1264};add.s64 _d766,_d92,32;mov.b32 _r1267,134217856;st.global.v4.u32 [_d766],{_r1267,_r1495,_r1496,_r1264};_L376: shr.u64 _d70,_d623,32;
-and.b64 _d71,_d623,4294967295;setp.eq.b64 _p553,_d71,0;cvt.u32.u64 _r1493,_d70;add.s32 _r1494,_r136,32;@_p553 bra _L380;and.b32 _r1273,_r141,1;setp.ne.b32 _p554,_r1273,0;not.pred _p555,_p554;
-@_p555 bra _L381;bra.uni _L382;_L381: fence.acq_rel.gpu;bra.uni _L383;_L380: and.b64 _d767,_d623,-4294967296;add.s64 _d93,_d767,_d68;or.b64 _d769,_d93,1;
-atom.relaxed.gpu.global.cas.b64 _d768,[_d602],_d93,_d769;and.b32 _r179,_r141,1;setp.eq.b32 _p556,_r179,0;@_p556 bra _L384;bra.uni _L385;_L384: fence.acq_rel.gpu;bra.uni _L386;_L382: fence.acq_rel.sys;
-bra.uni _L383;_L385: fence.acq_rel.sys;_L386: setp.ne.b64 _p557,_d768,_d93;@_p557 bra _L383;selp.b64 _d790,1,7,_p433;and.b32 _r1281,_r1493,31;shl.b64 _d791,_d790,_r1281;shr.u64 _d796,_d791,32;
-add.s32 _r1282,_r139,-1;and.b32 _r1283,_r1282,_r136;shr.u32 _r1284,_r1283,5;mul.wide.u32 _d792,_r1284,8;add.s64 _d788,_d72,_d792;and.b64 _d789,_d791,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d787,[_d788],_d789;setp.eq.b64 _p562,_d796,0;or.pred _p563,_p433,_p562;@_p563 bra _L387;and.b32 _r1285,_r1282,_r1494;shr.u32 _r1286,_r1285,5;
-mul.wide.u32 _d793,_r1286,8;add.s64 _d795,_d72,_d793;atom.relaxed.gpu.global.xor.b64 _d794,[_d795],_d796;_L387: { .reg .b32 tmp; mov.b64 {tmp,_r1288},_d93; }and.b32 _r1289,_r1288,65535;
-prmt.b32 _r1287,_r1289,0,0x123U;st.relaxed.sys.global.u32 [_d73],_r1287;setp.eq.b64 _p564,_d74,0;@_p564 bra _L388;@_p556 bra _L389;bra.uni _L390;_L389: fence.acq_rel.gpu;bra.uni _L391;_L383:
-selp.b64 _d773,1,7,_p433;and.b32 _r1274,_r1493,31;shl.b64 _d94,_d773,_r1274;shr.u64 _d95,_d94,32;add.s32 _r1275,_r139,-1;and.b32 _r1276,_r1275,_r136;shr.u32 _r1277,_r1276,5;
-mul.wide.u32 _d774,_r1277,8;add.s64 _d771,_d72,_d774;and.b64 _d772,_d94,4294967295;atom.relaxed.gpu.global.xor.b64 _d770,[_d771],_d772;setp.eq.b64 _p558,_d95,0;or.pred _p559,_p433,_p558;
-and.b32 _r1278,_r1275,_r1494;shr.u32 _r1279,_r1278,5;mul.wide.u32 _d775,_r1279,8;add.s64 _d783,_d72,_d775;mov.b32 _r1606,0;@_p559 bra _L392;atom.relaxed.gpu.global.xor.b64 _d776,[_d783],_d95;
-{ .reg .b32 tmp; mov.b64 {tmp,_r1606},_d776; }_L392: shr.u64 _d777,_d770,32;and.b64 _d778,_d777,_d94;setp.ne.b64 _p560,_d778,0;@_p560 bra _L393;bra.uni _L394;_L393: shl.b64 _d779,_d778,32;
-not.b64 _d781,_d779;atom.relaxed.gpu.global.and.b64 _d780,[_d771],_d781;_L394: cvt.u32.u64 _r1280,_d95;and.b32 _r180,_r1606,_r1280;setp.eq.b32 _p561,_r180,0;mov.pred _p732,-1;@_p561 bra _L395;
-cvt.u64.u32 _d785,_r180;shl.b64 _d786,_d785,32;not.b64 _d784,_d786;atom.relaxed.gpu.global.and.b64 _d782,[_d783],_d784;bra.uni _L395;_L390: fence.acq_rel.sys;_L391: shr.u32 _r1290,_r1287,8;
-prmt.b32 _r1291,_r140,0,0x123U;shr.u32 _r1292,_r1291,8;cvt.u64.u32 _d798,_r1292;shl.b64 _d799,_d798,32;cvt.u64.u32 _d800,_r1290;or.b64 _d797,_d799,_d800;st.mmio.relaxed.sys.global.u64 [_d74],_d797;
-_L388: shl.b64 _d803,_d67,3;not.b64 _d804,_d803;or.b64 _d802,_d69,_d804;atom.release.gpu.global.add.u64 _d801,[_d602],_d802;mov.pred _p732,0;_L395: mov.b32 _r1608,0;@_p437 bra _L371;
-ld.b32 _r1293,[_d602+240];setp.eq.b32 _p565,_r1293,0;@_p565 bra _L371;mov.u64 _d982,%%globaltimer;add.s64 _d810,_d602,540;ld.relaxed.gpu.global.u32 _r1294,[_d810];setp.eq.b32 _p566,_r1294,0;
-@_p566 bra _L371;mov.b32 _r1607,0;bra.uni _L396;_L397: ld.relaxed.gpu.global.u32 _r1296,[_d810];setp.eq.b32 _p570,_r1296,0;mov.b32 _r1608,0;@_p570 bra _L371;_L396: .pragma "nounroll";
-mov.u64 _d96,%%globaltimer;sub.s64 _d97,_d96,_d982;ld.b64 _d805,[_d602+192];ld.b64 _d806,[_d805];shr.u64 _d807,_d806,3;setp.le.u64 _p567,_d97,_d807;@_p567 bra _L398;add.s32 _r1607,_r1607,1;
-setp.eq.b32 _p568,_r1607,8;mov.b32 _r1608,0;mov.b64 _d982,_d96;@_p568 bra _L371;_L398: setp.gt.u64 _p569,_d97,32000;@_p569 bra _L399;bra.uni _L397;_L399: shr.u64 _d808,_d97,7;min.u64 _d809,_d808,4000;
-cvt.u32.u64 _r1295,_d809;nanosleep.u32 _r1295;bra.uni _L397;_L371: setp.ne.b32 _p733,_r1608,0;not.pred _p571,_p732;or.pred _p572,_p733,_p571;selp.b32 _r1578,_r1608,_r137,_p733;@_p572 bra _L400;
-ld.b64 _d98,[_d602+136];ld.v2.b64 {_d99,_d100},[_d602+144];ld.v4.b32 {_r181,_r182,_r183,_r1297},[_d602+160];mov.b64 _d812,2;atom.release.gpu.global.or.b64 _d811,[_d602],_d812;and.b64 _d813,_d811,2;
-setp.ne.b64 _p573,_d813,0;mov.b32 _r1610,26;@_p573 bra _L401;and.b64 _d814,_d811,1;setp.ne.b64 _p574,_d814,0;not.pred _p575,_p574;@_p575 bra _L402;mov.u64 _d983,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d815,[_d602];and.b64 _d816,_d815,1;setp.ne.b64 _p576,_d816,0;not.pred _p577,_p576;@_p577 bra _L402;bra.uni _L403;_L402: mov.b64 _d828,3;
-atom.acquire.gpu.global.xor.b64 _d827,[_d602],_d828;{ .reg .b32 tmp; mov.b64 {tmp,_r184},_d827; }cvt.u32.u64 _r1300,_d827;shr.u32 _r1301,_r1300,3;sub.s32 _r185,_r184,_r1301;shr.u64 _d829,_d827,2;
-and.b64 _d830,_d829,1;setp.ne.b64 _p588,_d830,0;setp.eq.b32 _p589,_r1301,0;or.pred _p590,_p588,_p589;mov.b32 _r1615,_r185;@_p590 bra _L404;bra.uni _L405;_L404: setp.eq.b32 _p621,_r1615,_r185;
-@_p621 bra _L406;and.b32 _r205,_r183,1;setp.eq.b32 _p622,_r205,0;@_p622 bra _L407;bra.uni _L408;_L407: fence.acq_rel.gpu;bra.uni _L409;_L410: setp.eq.b32 _p619,_r1612,0;@_p619 bra _L404;
-add.s32 _r1615,_r1612,_r1615;sub.s32 _r1613,_r1615,_r184;_L411: setp.lt.s32 _p620,_r1613,0;@_p620 bra _L405;bra.uni _L404;_L405: .pragma "nounroll";add.s32 _r187,_r181,-1;and.b32 _r1302,_r1615,_r187;
-shr.u32 _r1303,_r1302,5;mul.wide.u32 _d847,_r1303,8;add.s64 _d832,_d98,_d847;ld.relaxed.gpu.global.u64 _d831,[_d832];add.s32 _r1304,_r1615,32;and.b32 _r1305,_r1304,_r187;shr.u32 _r1306,_r1305,5;
-mul.wide.u32 _d848,_r1306,8;add.s64 _d834,_d98,_d848;ld.relaxed.gpu.global.u64 _d833,[_d834];add.s32 _r1307,_r1615,64;and.b32 _r1308,_r1307,_r187;shr.u32 _r1309,_r1308,5;mul.wide.u32 _d849,_r1309,8;
-add.s64 _d836,_d98,_d849;ld.relaxed.gpu.global.u64 _d835,[_d836];add.s32 _r1310,_r1615,96;and.b32 _r1311,_r1310,_r187;shr.u32 _r1312,_r1311,5;mul.wide.u32 _d850,_r1312,8;add.s64 _d838,_d98,_d850;
-ld.relaxed.gpu.global.u64 _d837,[_d838];add.s32 _r1313,_r1615,128;and.b32 _r1314,_r1313,_r187;shr.u32 _r1315,_r1314,5;mul.wide.u32 _d851,_r1315,8;add.s64 _d840,_d98,_d851;
-ld.relaxed.gpu.global.u64 _d839,[_d840];add.s32 _r1316,_r1615,160;and.b32 _r1317,_r1316,_r187;shr.u32 _r1318,_r1317,5;mul.wide.u32 _d852,_r1318,8;add.s64 _d842,_d98,_d852;
-ld.relaxed.gpu.global.u64 _d841,[_d842];add.s32 _r1319,_r1615,192;and.b32 _r1320,_r1319,_r187;shr.u32 _r1321,_r1320,5;mul.wide.u32 _d853,_r1321,8;add.s64 _d844,_d98,_d853;
-ld.relaxed.gpu.global.u64 _d843,[_d844];add.s32 _r1322,_r1615,224;and.b32 _r1323,_r1322,_r187;shr.u32 _r1324,_r1323,5;mul.wide.u32 _d854,_r1324,8;add.s64 _d846,_d98,_d854;
-ld.relaxed.gpu.global.u64 _d845,[_d846];cvt.u32.u64 _r1325,_d831;max.u32 _r195,_r181,32;and.b32 _r1326,_r1615,_r195;setp.ne.b32 _p591,_r1326,0;selp.b32 _r1327,-1,0,_p591;xor.b32 _r1328,_r1325,_r1327;
-and.b32 _r1329,_r1615,31;shr.u32 _r1330,_r1328,_r1329;not.b32 _r196,_r1330;setp.eq.b32 _p592,_r196,0;mov.b32 _r1611,32;@_p592 bra _L412;add.s32 _r1331,_r196,-1;not.b32 _r1332,_r196;
-and.b32 _r1333,_r1332,_r1331;popc.b32 _r1611,_r1333;_L412: and.b32 _r194,_r1615,-32;add.s32 _r1615,_r1611,_r1615;sub.s32 _r1334,_r1615,_r194;add.s32 _r1335,_r1334,-32;setp.lt.s32 _p593,_r1335,0;
-@_p593 bra _L413;cvt.u32.u64 _r1336,_d833;and.b32 _r1337,_r1615,_r195;setp.ne.b32 _p594,_r1337,0;selp.b32 _r1338,-1,0,_p594;xor.b32 _r1339,_r1336,_r1338;and.b32 _r1340,_r1615,31;
-shr.u32 _r1341,_r1339,_r1340;not.b32 _r198,_r1341;setp.eq.b32 _p595,_r198,0;mov.b32 _r1614,32;@_p595 bra _L414;add.s32 _r1342,_r198,-1;not.b32 _r1343,_r198;and.b32 _r1344,_r1343,_r1342;
-popc.b32 _r1614,_r1344;_L414: add.s32 _r1615,_r1614,_r1615;_L413: sub.s32 _r1345,_r1615,_r194;add.s32 _r1346,_r1345,-64;setp.lt.s32 _p596,_r1346,0;@_p596 bra _L415;cvt.u32.u64 _r188,_d835;
-and.b32 _r1347,_r1615,_r195;setp.ne.b32 _p597,_r1347,0;selp.b32 _r1348,-1,0,_p597;xor.b32 _r1349,_r188,_r1348;and.b32 _r1350,_r1615,31;shr.u32 _r1351,_r1349,_r1350;not.b32 _r199,_r1351;
-setp.eq.b32 _p598,_r199,0;mov.b32 _r1616,32;@_p598 bra _L416;add.s32 _r1352,_r199,-1;not.b32 _r1353,_r199;and.b32 _r1354,_r1353,_r1352;popc.b32 _r1616,_r1354;_L416: add.s32 _r1615,_r1616,_r1615;_L415:
-sub.s32 _r1355,_r1615,_r194;add.s32 _r1356,_r1355,-96;setp.lt.s32 _p599,_r1356,0;@_p599 bra _L417;cvt.u32.u64 _r189,_d837;and.b32 _r1357,_r1615,_r195;setp.ne.b32 _p600,_r1357,0;
-selp.b32 _r1358,-1,0,_p600;xor.b32 _r1359,_r189,_r1358;and.b32 _r1360,_r1615,31;shr.u32 _r1361,_r1359,_r1360;not.b32 _r200,_r1361;setp.eq.b32 _p601,_r200,0;mov.b32 _r1617,32;@_p601 bra _L418;
-add.s32 _r1362,_r200,-1;not.b32 _r1363,_r200;and.b32 _r1364,_r1363,_r1362;popc.b32 _r1617,_r1364;_L418: add.s32 _r1615,_r1617,_r1615;_L417: sub.s32 _r1365,_r1615,_r194;add.s32 _r1366,_r1365,-128;
-setp.lt.s32 _p602,_r1366,0;@_p602 bra _L419;cvt.u32.u64 _r190,_d839;and.b32 _r1367,_r1615,_r195;setp.ne.b32 _p603,_r1367,0;selp.b32 _r1368,-1,0,_p603;xor.b32 _r1369,_r190,_r1368;
-and.b32 _r1370,_r1615,31;shr.u32 _r1371,_r1369,_r1370;not.b32 _r201,_r1371;setp.eq.b32 _p604,_r201,0;mov.b32 _r1618,32;@_p604 bra _L420;add.s32 _r1372,_r201,-1;not.b32 _r1373,_r201;
-and.b32 _r1374,_r1373,_r1372;popc.b32 _r1618,_r1374;_L420: add.s32 _r1615,_r1618,_r1615;_L419: sub.s32 _r1375,_r1615,_r194;add.s32 _r1376,_r1375,-160;setp.lt.s32 _p605,_r1376,0;@_p605 bra _L421;
-cvt.u32.u64 _r191,_d841;and.b32 _r1377,_r1615,_r195;setp.ne.b32 _p606,_r1377,0;selp.b32 _r1378,-1,0,_p606;xor.b32 _r1379,_r191,_r1378;and.b32 _r1380,_r1615,31;shr.u32 _r1381,_r1379,_r1380;
-not.b32 _r202,_r1381;setp.eq.b32 _p607,_r202,0;mov.b32 _r1619,32;@_p607 bra _L422;add.s32 _r1382,_r202,-1;not.b32 _r1383,_r202;and.b32 _r1384,_r1383,_r1382;popc.b32 _r1619,_r1384;_L422:
-add.s32 _r1615,_r1619,_r1615;_L421: sub.s32 _r1385,_r1615,_r194;add.s32 _r1386,_r1385,-192;setp.lt.s32 _p608,_r1386,0;@_p608 bra _L423;cvt.u32.u64 _r192,_d843;and.b32 _r1387,_r1615,_r195;
-setp.ne.b32 _p609,_r1387,0;selp.b32 _r1388,-1,0,_p609;xor.b32 _r1389,_r192,_r1388;and.b32 _r1390,_r1615,31;shr.u32 _r1391,_r1389,_r1390;not.b32 _r203,_r1391;setp.eq.b32 _p610,_r203,0;
-mov.b32 _r1620,32;@_p610 bra _L424;add.s32 _r1392,_r203,-1;not.b32 _r1393,_r203;and.b32 _r1394,_r1393,_r1392;popc.b32 _r1620,_r1394;_L424: add.s32 _r1615,_r1620,_r1615;_L423:
-sub.s32 _r1395,_r1615,_r194;add.s32 _r1396,_r1395,-224;setp.lt.s32 _p611,_r1396,0;@_p611 bra _L425;cvt.u32.u64 _r193,_d845;and.b32 _r1397,_r1615,_r195;setp.ne.b32 _p612,_r1397,0;
-selp.b32 _r1398,-1,0,_p612;xor.b32 _r1399,_r193,_r1398;and.b32 _r1400,_r1615,31;shr.u32 _r1401,_r1399,_r1400;not.b32 _r204,_r1401;setp.eq.b32 _p613,_r204,0;mov.b32 _r1621,32;@_p613 bra _L426;
-add.s32 _r1402,_r204,-1;not.b32 _r1403,_r204;and.b32 _r1404,_r1403,_r1402;popc.b32 _r1621,_r1404;_L426: add.s32 _r1615,_r1621,_r1615;_L425: add.s32 _r1405,_r194,256;setp.ne.b32 _p614,_r1615,_r1405;
-sub.s32 _r1613,_r1615,_r184;setp.lt.s32 _p615,_r1613,0;and.pred _p616,_p614,_p615;@_p616 bra _L427;bra.uni _L411;_L427: and.b32 _r1406,_r1615,31;or.b32 _r1407,_r1406,32;mov.b64 _d858,1;
-shl.b64 _d857,_d858,_r1407;and.b32 _r1408,_r1615,_r187;shr.u32 _r1409,_r1408,5;mul.wide.u32 _d859,_r1409,8;add.s64 _d856,_d98,_d859;atom.relaxed.gpu.global.or.b64 _d855,[_d856],_d857;
-and.b32 _r1410,_r1615,_r195;setp.ne.b32 _p617,_r1410,0;cvt.u32.u64 _r1411,_d855;selp.b32 _r1412,-1,0,_p617;xor.b32 _r1413,_r1411,_r1412;shr.u32 _r1414,_r1413,_r1406;not.b32 _r197,_r1414;
-setp.eq.b32 _p618,_r197,0;mov.b32 _r1612,32;@_p618 bra _L410;add.s32 _r1415,_r197,-1;not.b32 _r1416,_r197;and.b32 _r1417,_r1416,_r1415;popc.b32 _r1612,_r1417;bra.uni _L410;_L403: mov.b32 _r1609,0;
-bra.uni _L428;_L429: ld.relaxed.gpu.global.u64 _d822,[_d602];and.b64 _d823,_d822,1;setp.ne.b64 _p581,_d823,0;not.pred _p582,_p581;@_p582 bra _L402;_L428: .pragma "nounroll";
-mov.u64 _d101,%%globaltimer;sub.s64 _d102,_d101,_d983;ld.b64 _d817,[_d602+192];ld.b64 _d818,[_d817];shr.u64 _d819,_d818,3;setp.le.u64 _p578,_d102,_d819;@_p578 bra _L430;add.s32 _r1609,_r1609,1;
-setp.eq.b32 _p579,_r1609,8;mov.b64 _d983,_d101;@_p579 bra _L431;_L430: setp.gt.u64 _p580,_d102,32000;@_p580 bra _L432;bra.uni _L429;_L432: shr.u64 _d820,_d102,7;min.u64 _d821,_d820,4000;
-cvt.u32.u64 _r1298,_d821;nanosleep.u32 _r1298;bra.uni _L429;_L408: fence.acq_rel.sys;_L409: and.b32 _r1419,_r1615,65535;prmt.b32 _r1418,_r1419,0,0x123U;st.relaxed.sys.global.u32 [_d99],_r1418;
-setp.eq.b64 _p623,_d100,0;@_p623 bra _L406;@_p622 bra _L433;bra.uni _L434;_L433: fence.acq_rel.gpu;bra.uni _L435;_L434: fence.acq_rel.sys;_L435: shr.u32 _r1420,_r1418,8;prmt.b32 _r1421,_r182,0,0x123U;
-shr.u32 _r1422,_r1421,8;cvt.u64.u32 _d861,_r1422;shl.b64 _d862,_d861,32;cvt.u64.u32 _d863,_r1420;or.b64 _d860,_d862,_d863;st.mmio.relaxed.sys.global.u64 [_d100],_d860;_L406:
-sub.s32 _r1423,_r1615,_r185;mul.wide.u32 _d866,_r1423,8;not.b64 _d867,_d866;or.b64 _d865,_d867,_d69;atom.release.gpu.global.add.u64 _d864,[_d602],_d865;_L401: setp.ne.b32 _p733,_r1610,26;
-selp.b32 _r1578,_r1610,_r137,_p733;_L400: @_p733 bra _L284;bra.uni _L287;_L431: ld.relaxed.gpu.global.u64 _d984,[_d626];_L436: .pragma "nounroll";shr.u64 _d103,_d984,32;setp.ne.b64 _p583,_d103,0;
-@_p583 bra _L437;or.b64 _d824,_d984,25769803776;atom.release.gpu.global.cas.b64 _d104,[_d626],_d984,_d824;setp.eq.b64 _p587,_d104,_d984;mov.b32 _r1610,6;mov.b64 _d984,_d104;@_p587 bra _L438;
-bra.uni _L436;_L437: cvt.u32.u64 _r1299,_d103;setp.gt.u64 _p584,_d984,111669149695;selp.b32 _r186,24,_r1299,_p584;mov.b32 _r1610,7;setp.eq.b32 _p585,_r186,6;@_p585 bra _L438;
-setp.eq.b32 _p586,_r186,10;@_p586 bra _L438;mov.b32 _r1610,_r186;_L438: mov.b64 _d826,4;atom.relaxed.gpu.global.or.b64 _d825,[_d602],_d826;bra.uni _L401;_L284: and.b32 _r1424,_r1515,257;
-setp.ne.b32 _p625,_r1424,0;@_p625 bra _L439;bra.uni _L440;_L439: mov.b32 _r1622,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1622,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r1425,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r1425,0,vote; }setp.ne.b32 _p626,_r1578,26;selp.b32 _r1427,1,0,_p626;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1427,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r1426,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r1426,0,vote; }
-setp.eq.b32 _p627,_r1426,0;@_p627 bra _L441;_L442: .pragma "nounroll";add.s32 _r1622,_r1622,1;setp.eq.b32 _p628,_r1578,26;selp.b32 _r1430,0,_r1578,_p628;setp.eq.b32 _p629,_r1622,_r1430;
-selp.b32 _r1429,1,0,_p629;{ .reg .pred vote,part; setp.ne.u32 vote,_r1429,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r1428,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r1428,0,vote; }setp.eq.b32 _p630,_r1428,0;@_p630 bra _L442;setp.gt.u32 _p631,_r1622,25;
-selp.b32 _r1578,24,_r1622,_p631;_L441: setp.eq.b32 _p632,_r1578,26;@_p632 bra _L440;bra.uni _L30;_L440: and.b32 _r206,_r1515,256;setp.ne.b32 _p633,_r206,0;@_p633 bra _L443;mov.b32 _r1624,0;
-@_p24 bra _L444;mov.b32 _r1623,0;_L445: .pragma "nounroll";ld.b64 _d870,[_d3+8192];mul.lo.s64 _d871,_d956,_d6;shl.b64 _d872,_d871,3;add.s64 _d873,_d870,_d872;mul.wide.u32 _d874,_r1506,8;
-add.s64 _d869,_d873,_d874;ld.acquire.sys.global.u64 _d868,[_d869];setp.le.u64 _p634,_d868,_d11;selp.b32 _r1431,0,_r1508,_p634;add.s32 _r1506,_r1506,_r1431;selp.b32 _r1432,1,0,_p634;
-add.s32 _r1623,_r1623,_r1432;setp.lt.u32 _p635,_r1506,_r4;setp.lt.u32 _p636,_r1623,64;and.pred _p637,_p635,_p636;@_p637 bra _L445;selp.b32 _r1624,1,0,_p635;_L444:
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1624,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r1433,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r1433,0,vote; }
-setp.eq.b32 _p638,_r1433,0;@_p638 bra _L446;_L443: mov.u64 _d875,%%globaltimer;mov.u64 _d876,%%globaltimer;@_p698 bra _L447;bra.uni _L448;_L447: mov.b32 _r1435,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1435,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r1434,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r1434,0,vote; }bra.uni _L449;_L448:
-max.u64 _d877,_d10,_d875;sub.s64 _d105,_d877,_d875;cvt.u64.u32 _d878,_r4;mul.lo.s64 _d879,_d6,_d878;shl.b64 _d106,_d879,3;mov.pred _p734,0;mov.b32 _r1625,0;mov.b32 _r1626,_r1625;_L450:
-.pragma "nounroll";add.s32 _r1626,_r1626,1;and.b32 _r207,_r1626,31;setp.ge.u32 _p639,_r1625,_r4;@_p639 bra _L451;mul.wide.u32 _d880,_r1625,8;add.s64 _d985,_d106,_d880;mov.b32 _r1627,_r1625;_L452:
-.pragma "nounroll";ld.b64 _d883,[_d3+8192];add.s64 _d882,_d883,_d985;ld.acquire.sys.global.u64 _d881,[_d882];setp.gt.u64 _p640,_d881,_d11;mov.b32 _r1625,_r1627;@_p640 bra _L453;bra.uni _L451;_L453:
-add.s32 _r1627,_r1627,1;add.s64 _d985,_d985,8;setp.eq.b32 _p641,_r4,_r1627;mov.b32 _r1625,_r4;@_p641 bra _L451;bra.uni _L452;_L451: setp.ne.b32 _p642,_r207,0;setp.ge.u32 _p643,_r1625,_r4;
-or.pred _p644,_p642,_p643;mov.b32 _r1628,_r1625;@_p644 bra _L454;bra.uni _L455;_L454: setp.eq.b32 _p669,_r1625,_r4;selp.b32 _r1629,0,26,_p669;_L456: setp.ne.b32 _p670,_r1629,26;
-or.pred _p671,_p734,_p670;selp.b32 _r1630,_r1629,6,_p670;not.pred _p672,_p671;@_p672 bra _L457;bra.uni _L458;_L457: mov.u64 _d913,%%globaltimer;sub.s64 _d113,_d913,_d876;min.u64 _d914,_d105,3000;
-setp.gt.u64 _p673,_d914,_d113;@_p673 bra _L459;shr.u64 _d915,_d913,17;cvt.u32.u64 _r1452,_d915;or.b32 _r1456,_r1452,1;add.s64 _d916,_d2,32;ld.relaxed.gpu.global.u32 _r1455,[_d916];
-sub.s32 _r1453,_r1455,_r1456;setp.lt.u32 _p674,_r1453,3;@_p674 bra _L459;setp.ne.b32 _p675,_r1455,0;@_p675 bra _L460;bra.uni _L461;_L460: atom.relaxed.gpu.global.cas.b32 _r1454,[_d916],_r1455,_r1456;
-setp.eq.b32 _p676,_r1454,_r1455;@_p676 bra _L461;bra.uni _L459;_L461: ld.b64 _d114,[_d2+24];setp.eq.b64 _p677,_d114,0;mov.pred _p735,0;@_p677 bra _L462;ld.relaxed.sys.global.u32 _r1457,[_d114];
-setp.ne.b32 _p735,_r1457,0;_L462: setp.eq.b32 _p678,_r1455,0;xor.pred _p679,_p678,_p735;not.pred _p680,_p679;@_p680 bra _L463;selp.b32 _r1458,0,_r1456,_p735;st.relaxed.gpu.global.u32 [_d916],_r1458;
-_L463: mov.b32 _r1630,10;@_p735 bra _L458;_L459: setp.ge.u64 _p734,_d113,_d105;setp.lt.u64 _p681,_d113,32001;@_p681 bra _L450;shr.u64 _d917,_d113,7;min.u64 _d918,_d917,4000;cvt.u32.u64 _r1459,_d918;
-nanosleep.u32 _r1459;bra.uni _L450;_L464: cvt.u32.u64 _r1451,_d107;add.s32 _r1628,_r1451,1;setp.eq.b32 _p668,_r1628,_r4;@_p668 bra _L454;_L455: .pragma "nounroll";mul.wide.u32 _d889,_r1628,32;
-add.s64 _d890,_d4,_d889;ld.v2.b64 {_d886,_d891},[_d890];ld.relaxed.gpu.global.v2.u64 {_d884,_d885},[_d886];add.s64 _d888,_d886,16;ld.relaxed.gpu.global.v2.u64 {_d108,_d887},[_d888];
-shr.u64 _d892,_d887,40;cvt.u32.u64 _r1436,_d892;cvt.u32.u64 _r1437,_d891;setp.ne.b32 _p645,_r1436,_r1437;mov.b32 _r1629,2;@_p645 bra _L465;add.s64 _d894,_d108,384;
-ld.acquire.gpu.global.u64 _d893,[_d894];ld.b32 _r1438,[_d108+168];and.b32 _r208,_r1438,1;setp.eq.b32 _p646,_r208,0;add.s64 _d902,_d108,528;@_p646 bra _L466;bra.uni _L467;_L466:
-ld.b64 _d109,[_d108+176];add.s64 _d895,_d109,60;ld.acquire.sys.global.u32 _r1442,[_d895];prmt.b32 _r209,_r1442,0,0x123U;and.b32 _r1443,_r209,240;setp.ne.b32 _p649,_r1443,208;@_p649 bra _L468;
-add.s64 _d900,_d109,52;ld.relaxed.sys.global.u32 _r1445,[_d900];ld.b64 _d110,[_d108+248];setp.eq.b64 _p651,_d110,0;@_p651 bra _L469;ld.acquire.sys.global.u32 _r1447,[_d110];setp.ne.b32 _p652,_r1447,0;
-mov.b64 _d986,34359738368;@_p652 bra _L470;_L469: shr.u32 _r1446,_r1445,24;cvt.u16.u32 _s4,_r1446;add.s16 _s20,_s4,-18;setp.lt.u16 _p653,_s20,2;@_p653 bra _L471;mov.b64 _d986,34359738368;
-setp.eq.b16 _p654,_s4,240;@_p654 bra _L470;setp.ne.b16 _p655,_s4,21;@_p655 bra _L472;bra.uni _L470;_L472: mov.b64 _d986,30064771072;bra.uni _L470;_L467: ld.relaxed.gpu.global.u32 _r1439,[_d902];
-setp.eq.b32 _p647,_r1439,0;@_p647 bra _L473;bra.uni _L474;_L473: mov.b32 _r1441,1;atom.relaxed.gpu.global.or.b32 _r1440,[_d902],_r1441;setp.eq.b32 _p648,_r1440,0;@_p648 bra _L466;bra.uni _L474;_L468:
-add.s32 _r1444,_r209,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1444; }cvt.u16.u64 _s18,_d893;setp.eq.b16 _p650,_s17,_s18;@_p650 bra _L475;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d896,_s19;
-add.s64 _d897,_d893,_d896;and.b64 _d899,_d897,4294967295;atom.release.gpu.global.cas.b64 _d898,[_d894],_d893,_d899;bra.uni _L475;_L471: mov.b64 _d986,38654705664;_L470:
-ld.relaxed.gpu.global.u64 _d987,[_d894];_L476: .pragma "nounroll";setp.gt.u64 _p656,_d987,4294967295;@_p656 bra _L475;or.b64 _d901,_d987,_d986;
-atom.release.gpu.global.cas.b64 _d111,[_d894],_d987,_d901;setp.eq.b64 _p657,_d111,_d987;mov.b64 _d987,_d111;@_p657 bra _L475;bra.uni _L476;_L475: @_p646 bra _L474;mov.b32 _r1448,0;
-st.relaxed.gpu.global.u32 [_d902],_r1448;_L474: ld.b64 _d903,[_d108+248];setp.eq.b64 _p658,_d903,0;@_p658 bra _L477;ld.acquire.sys.global.u32 _r1449,[_d903];setp.ne.b32 _p659,_r1449,0;
-@_p659 bra _L478;bra.uni _L477;_L478: ld.relaxed.gpu.global.u64 _d988,[_d894];_L479: .pragma "nounroll";setp.gt.u64 _p660,_d988,4294967295;@_p660 bra _L477;or.b64 _d904,_d988,34359738368;
-atom.release.gpu.global.cas.b64 _d112,[_d894],_d988,_d904;setp.eq.b64 _p661,_d112,_d988;mov.b64 _d988,_d112;@_p661 bra _L477;bra.uni _L479;_L477: ld.acquire.gpu.global.u64 _d905,[_d894];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1450},_d905; }setp.gt.u64 _p662,_d905,111669149695;selp.b32 _r210,24,_r1450,_p662;setp.eq.b32 _p663,_r210,0;@_p663 bra _L480;mov.b32 _r1629,7;setp.eq.b32 _p664,_r210,6;
-@_p664 bra _L465;setp.eq.b32 _p665,_r210,10;@_p665 bra _L465;mov.b32 _r1629,_r210;bra.uni _L465;_L480: mov.b32 _r1629,26;_L465: cvt.u64.u32 _d107,_r1628;setp.eq.b32 _p666,_r1629,26;@_p666 bra _L464;
-ld.b64 _d908,[_d3+8192];mul.lo.s64 _d909,_d956,_d6;shl.b64 _d910,_d909,3;add.s64 _d911,_d908,_d910;shl.b64 _d912,_d107,3;add.s64 _d907,_d911,_d912;ld.acquire.sys.global.u64 _d906,[_d907];
-setp.le.u64 _p667,_d906,_d11;@_p667 bra _L456;bra.uni _L464;_L458: mov.b32 _r1461,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1461,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r1460,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r1460,0,vote; }st.shared.u32 [_r1507],_r1630;_L449: mov.b32 _r1463,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1463,0; setp.ne.u32 part,_r1509,0;@part barrier.red.popc.u32 _r1462,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r1462,0,vote; }
-ld.shared.u32 _r1464,[_r1507];{ .reg .pred vote,part; setp.ne.u32 vote,_r1463,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r1465,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r1465,0,vote; }setp.gt.u32 _p682,_r1464,25;selp.b32 _r1578,24,_r1464,_p682;setp.eq.b32 _p683,_r1578,0;
-setp.le.u64 _p684,_d10,_d875;or.pred _p685,_p698,_p684;or.pred _p686,_p685,_p683;@_p686 bra _L481;ld.b64 _d919,[_d2+96];setp.eq.b64 _p687,_d919,0;@_p687 bra _L481;add.s64 _d920,_d2,104;
-mov.b32 _r1467,1;atom.relaxed.gpu.global.add.u32 _r1466,[_d920],_r1467;add.s32 _r211,_r1466,1;and.b32 _r212,_r211,15;shl.b32 _r1469,_r1467,_r212;add.s64 _d952,_d2,108;
-atom.acquire.gpu.global.or.b32 _r1468,[_d952],_r1469;and.b32 _r1470,_r1469,_r1468;setp.ne.b32 _p688,_r1470,0;@_p688 bra _L481;ld.b64 _d921,[_d2+96];mul.wide.u32 _d922,_r212,64;
-add.s64 _d950,_d921,_d922;mov.b64 _d990,0;st.relaxed.sys.global.u64 [_d950],_d990;fence.acq_rel.sys;max.u32 _r1471,_r4,1;add.s32 _r1472,_r1471,-1;cvt.u64.u32 _d923,_r4;mul.lo.s64 _d924,_d6,_d923;
-shl.b64 _d989,_d924,3;cvt.u64.u32 _d115,_r1472;_L482: .pragma "nounroll";mov.b64 _d991,_d990;cvt.u32.u64 _r1473,_d115;cvt.u32.u64 _r1474,_d991;setp.ne.b32 _p689,_r1473,_r1474;@_p689 bra _L483;
-bra.uni _L484;_L483: ld.b64 _d927,[_d3+8192];mul.lo.s64 _d992,_d956,_d6;add.s64 _d926,_d927,_d989;ld.acquire.sys.global.u64 _d925,[_d926];setp.gt.u64 _p690,_d925,_d11;add.s64 _d990,_d991,1;
-add.s64 _d989,_d989,8;@_p690 bra _L482;bra.uni _L485;_L484: mul.lo.s64 _d992,_d956,_d6;mov.b64 _d991,_d115;_L485: ld.b64 _d928,[_d3+8192];shl.b64 _d929,_d992,3;add.s64 _d930,_d928,_d929;
-shl.b64 _d931,_d991,3;add.s64 _d946,_d930,_d931;ld.relaxed.sys.global.u64 _d943,[_d946];shl.b64 _d932,_d991,5;add.s64 _d933,_d4,_d932;ld.v2.b64 {_d937,_d116},[_d933];
-and.b64 _d934,_d116,-72057594037927936;setp.ne.b64 _p691,_d934,3386706919782612992;setp.eq.b64 _p692,_d937,0;mov.b64 _d993,0;or.pred _p693,_p692,_p691;@_p693 bra _L486;
-ld.relaxed.gpu.global.v2.u64 {_d935,_d936},[_d937];add.s64 _d940,_d937,16;ld.relaxed.gpu.global.v2.u64 {_d938,_d939},[_d940];shr.u64 _d941,_d939,40;cvt.u32.u64 _r1475,_d941;cvt.u32.u64 _r1476,_d116;
-setp.eq.b32 _p694,_r1475,_r1476;selp.b64 _d993,_d938,0,_p694;_L486: add.s64 _d942,_d950,40;st.relaxed.sys.global.u64 [_d942],_d943;add.s64 _d944,_d950,32;st.relaxed.sys.global.u64 [_d944],_d12;
-add.s64 _d945,_d950,24;st.relaxed.sys.global.u64 [_d945],_d946;add.s64 _d947,_d950,16;st.relaxed.sys.global.u64 [_d947],_d993;shl.b32 _r1484,_r1578,16;or.b32 _r1485,_r1484,772;
-mov.u32 _r1477,%%ctaid.x;mov.u32 _r1478,%%ctaid.y;mov.u32 _r1479,%%ctaid.z;mov.u32 _r1480,%%nctaid.y;mad.lo.s32 _r1486,_r1480,_r1479,_r1478;mov.u32 _r1481,%%nctaid.x;
-mad.lo.s32 _r1487,_r1486,_r1481,_r1477;cvt.u64.u32 _d953,_r1487;shl.b64 _d954,_d953,32;cvt.u64.u32 _d955,_r1485;or.b64 _d949,_d954,_d955;add.s64 _d948,_d950,8;st.relaxed.sys.global.u64 [_d948],_d949;
-cvt.u64.u32 _d951,_r211;st.release.sys.global.u64 [_d950],_d951;not.b32 _r1483,_r1469;atom.release.gpu.global.and.b32 _r1482,[_d952],_r1483;_L481: or.b64 _d994,_d994,2;setp.ne.b32 _p695,_r1578,0;
-@_p695 bra _L30;_L446: shl.b64 _d994,_d12,2;mov.b32 _r1578,26;_L30: @_p699 bra _L487;bra.uni _L488;_L487: and.b32 _r1488,_r1515,256;setp.ne.b32 _p696,_r1488,0;@_p696 bra _L489;bra.uni _L490;_L489:
-fence.acq_rel.gpu;_L490: st.relaxed.gpu.global.u64 [_d7],_d994;_L488: mov.b32 _r1490,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1490,0; setp.ne.u32 part,_r1509,0;
-@part barrier.red.popc.u32 _r1489,_r1510,_r1509,vote; @!part barrier.red.popc.u32 _r1489,0,vote; }_L5: setp.eq.b32 _p697,_r1578,26;selp.b32 _r1491,0,_r1578,_p697;mov.b32 _v0,_r1491;_end:
-mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<757>;.reg .b16 _s<21>;.reg .b32 _r<1640>;.reg .b64 _d<1012>;mov.u32 _r214,%6;setp.ne.b32 _p5,_r214,0;mov.u32 _r215,%%ntid.x;mov.u32 _r216,%%ntid.y;mov.u32 _r217,%%tid.z;
+mov.u32 _r218,%%tid.y;mad.lo.s32 _r221,_r217,_r216,_r218;mov.u32 _r219,%%tid.x;mad.lo.s32 _r1,_r221,_r215,_r219;mul.lo.s32 _r222,_r216,_r215;mov.u32 _r220,%%ntid.z;mul.lo.s32 _r2,_r222,_r220;
+@_p5 bra _L0;bra.uni _L1;_L0: and.b32 _r224,_r1,-128;sub.s32 _r225,_r2,_r224;min.u32 _r1517,_r225,128;and.b32 _r226,_r1517,31;setp.eq.b32 _p6,_r226,0;and.b32 _r227,_r1517,224;add.s32 _r228,_r227,32;
+selp.b32 _r1515,_r1517,_r228,_p6;shr.u32 _r229,_r1,7;sub.s32 _r1516,15,_r229;and.b32 _r1513,_r1,127;mov.u32 _r223,%5;shl.b32 _r230,_r229,3;add.s32 _r1514,_r230,_r223;bra.uni _L2;_L1: mov.b32 _r231,1;
+mov.b32 _r1515,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r231,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r1517,_r1515,_r1515,vote; @!part barrier.red.popc.u32 _r1517,0,vote; }
+setp.eq.b32 _p7,_r1517,_r2;mov.b32 _r1513,_r1;@_p7 bra _L3;mov.b32 _r233,-1;{ .reg .pred vote; setp.ne.u32 vote,_r231,0; vote.sync.ballot.b32 _r232,vote,_r233; }mov.u32 _r234,%%lanemask_lt;
+and.b32 _r235,_r234,_r232;popc.b32 _r1513,_r235;setp.eq.b32 _p8,_r2,0;@_p8 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r238,0;mov.b32 _r1511,_r238;mov.b32 _r1512,_r238;_L4: .pragma "nounroll";
+setp.eq.b32 _p9,_r3,_r1512;selp.b32 _r237,1,0,_p9;{ .reg .pred vote,part; setp.ne.u32 vote,_r237,0; setp.ne.u32 part,_r238,0;
+@part barrier.red.popc.u32 _r236,_r238,_r238,vote; @!part barrier.red.popc.u32 _r236,0,vote; }setp.lt.u32 _p10,_r1512,_r3;selp.b32 _r239,_r236,0,_p10;add.s32 _r1513,_r239,_r1513;
+add.s32 _r1512,_r1512,1;add.s32 _r1511,_r1511,32;setp.lt.u32 _p11,_r1511,_r2;@_p11 bra _L4;_L3: mov.u32 _r1514,%5;mov.b32 _r1516,_r1515;_L2: mov.b32 _r213,%3;mov.b64 _d124,%1;mov.b64 _d1,%2;
+setp.eq.b32 _p12,_r214,0;@_p12 bra _L5;mov.b32 _r241,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r240,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r240,0,vote; }_L5: shr.u64 _d121,_d1,59;setp.ne.b64 _p13,_d121,5;setp.ne.b64 _p14,_d121,0;selp.b32 _r242,11,1,_p14;
+selp.b32 _r243,_r242,1,_p13;and.b64 _d122,_d1,-72057594037927936;setp.eq.b64 _p15,_d122,3170534137668829184;setp.ne.b64 _p16,_d124,0;and.pred _p17,_p15,_p16;setp.lt.u32 _p18,_r213,1024;
+selp.b32 _r244,26,1,_p18;selp.b32 _r1565,_r244,_r243,_p17;and.pred _p19,_p18,_p17;not.pred _p20,_p19;@_p20 bra _L6;ld.relaxed.gpu.global.v2.u64 {_d2,_d123},[_d124];add.s64 _d127,_d124,16;
+ld.relaxed.gpu.global.v2.u64 {_d125,_d126},[_d127];shr.u64 _d128,_d126,40;cvt.u32.u64 _r247,_d128;cvt.u32.u64 _r248,_d1;setp.ne.b32 _p21,_r247,_r248;selp.b32 _r1565,2,26,_p21;selp.b32 _r246,1,0,_p21;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r246,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r245,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r245,0,vote; }setp.eq.b32 _p22,_r245,0;
+setp.ne.b32 _p718,_r1513,0;@_p22 bra _L7;@_p718 bra _L8;mov.b32 _r249,2;st.shared.u32 [_r1514],_r249;_L8: mov.b32 _r251,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r251,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r250,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r250,0,vote; }ld.shared.u32 _r252,[_r1514];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r251,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r253,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r253,0,vote; }setp.gt.u32 _p23,_r252,25;
+selp.b32 _r1565,24,_r252,_p23;_L7: setp.ne.b32 _p24,_r1565,26;@_p24 bra _L6;add.s64 _d129,_d123,137438945264;shr.u64 _d130,_d129,5;cvt.u32.u64 _r4,_d130;ld.b64 _d5,[_d2+8192];ld.b64 _d134,[_d2+8200];
+mul.wide.u32 _d136,_r213,8;add.s64 _d8,_d2,_d136;mov.b64 _d975,0;@_p718 bra _L9;mov.b64 _d137,1;atom.relaxed.gpu.global.or.b64 _d975,[_d8],_d137;_L9: add.s64 _d3,_d2,8208;shr.u64 _d138,_d1,48;
+cvt.u32.u64 _r254,_d138;and.b32 _r255,_r254,255;clz.b32 _r256,_r255;sub.s32 _r257,32,_r256;shr.u32 _r5,_r1517,_r257;setp.ge.u32 _p25,_r5,_r4;selp.b32 _r262,_r257,0,_p25;shr.u32 _r1519,_r1513,_r262;
+setp.ge.u32 _p26,_r1519,_r4;mov.b32 _r1522,0;mov.pred _p723,0;mov.pred _p726,_p723;mov.pred _p725,_p723;mov.b32 _r1518,_r1522;@_p26 bra _L10;mov.b32 _r258,-1;shl.b32 _r259,_r258,_r257;
+not.b32 _r260,_r259;and.b32 _r261,_r1513,_r260;min.u32 _r6,_r255,_r261;mov.pred _p725,0;mov.pred _p724,_p725;mov.pred _p726,_p725;mov.pred _p727,_p725;bra.uni _L11;_L12: not.pred _p733,_p732;_L13:
+or.pred _p726,_p726,_p29;or.pred _p724,_p724,_p31;setp.ne.b32 _p60,_r265,0;or.pred _p723,_p727,_p733;and.b32 _r300,_r7,4;setp.eq.b32 _p61,_r300,0;or.pred _p62,_p61,_p60;or.pred _p725,_p725,_p62;_L14:
+add.s32 _r1519,_r1519,_r1517;setp.lt.u32 _p63,_r1519,_r4;mov.pred _p727,_p723;@_p63 bra _L11;bra.uni _L15;_L11: .pragma "nounroll";mul.wide.u32 _d147,_r1519,32;add.s64 _d148,_d3,_d147;
+ld.v2.b64 {_d141,_d9},[_d148+16];ld.relaxed.gpu.global.v2.u64 {_d139,_d140},[_d141];add.s64 _d143,_d141,16;ld.relaxed.gpu.global.v2.u64 {_d10,_d142},[_d143];add.s64 _d146,_d141,32;
+ld.relaxed.gpu.global.v2.u64 {_d144,_d145},[_d146];shr.u64 _d149,_d142,40;cvt.u32.u64 _r263,_d149;cvt.u32.u64 _r264,_d9;setp.eq.b32 _p27,_r263,_r264;mov.pred _p723,-1;@_p27 bra _L16;bra.uni _L14;_L16:
+{ .reg .b32 tmp; mov.b64 {tmp,_r7},_d142; }and.b32 _r8,_r7,32;setp.eq.b32 _p28,_r8,0;and.b32 _r266,_r7,34;setp.ne.b32 _p29,_r266,2;and.b32 _r267,_r7,40;setp.ne.b32 _p30,_r267,0;
+and.pred _p31,_p29,_p30;add.s64 _d150,_d10,260;ld.relaxed.gpu.global.u32 _r265,[_d150];and.pred _p32,_p25,_p28;@_p32 bra _L17;bra.uni _L18;_L17: mul.wide.u32 _d192,_r6,640;add.s64 _d189,_d10,_d192;
+ld.b32 _r296,[_d189+240];setp.ne.b32 _p56,_r296,0;ld.relaxed.gpu.global.u64 _d188,[_d189];add.s64 _d191,_d189,384;ld.acquire.gpu.global.u64 _d190,[_d191];shr.u64 _d193,_d188,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r297},_d188; }setp.lt.u64 _p57,_d190,4294967296;cvt.u32.u64 _r298,_d190;sub.s32 _r299,_r298,_r297;setp.gt.s32 _p58,_r299,-1;and.pred _p732,_p57,_p58;
+or.b64 _d196,_d193,4294967296;add.s64 _d195,_d189,512;and.pred _p59,_p56,_p732;@_p59 bra _L19;bra.uni _L20;_L19: ld.relaxed.gpu.global.u64 _d194,[_d195];setp.eq.b64 _p732,_d194,_d196;_L20:
+@_p732 bra _L21;bra.uni _L12;_L21: st.relaxed.gpu.global.u64 [_d195],_d196;bra.uni _L12;_L18: setp.ne.b32 _p33,_r8,0;mov.pred _p733,-1;@_p33 bra _L13;shr.u64 _d151,_d9,48;cvt.u32.u64 _r268,_d151;
+and.b32 _r9,_r268,255;ld.b32 _r10,[_d10+240];mov.b32 _r1520,0;mov.b32 _r1521,_r1520;bra.uni _L22;_L23: selp.b32 _r293,1,0,_p54;and.b32 _r294,_r14,31;shl.b32 _r295,_r293,_r294;or.b32 _r1520,_r295,_r17;
+add.s32 _r1521,_r1521,4;setp.le.u32 _p55,_r1521,_r9;@_p55 bra _L22;bra.uni _L24;_L22: .pragma "nounroll";setp.ne.b32 _p34,_r10,0;min.u32 _r11,_r9,_r1521;mul.wide.u32 _d168,_r11,640;
+add.s64 _d153,_d10,_d168;ld.relaxed.gpu.global.u64 _d152,[_d153];add.s64 _d155,_d153,384;ld.relaxed.gpu.global.u64 _d154,[_d155];add.s32 _r269,_r1521,1;min.u32 _r12,_r9,_r269;
+mul.wide.u32 _d169,_r12,640;add.s64 _d157,_d10,_d169;ld.relaxed.gpu.global.u64 _d156,[_d157];add.s64 _d159,_d157,384;ld.relaxed.gpu.global.u64 _d158,[_d159];add.s32 _r270,_r1521,2;
+min.u32 _r13,_r9,_r270;mul.wide.u32 _d170,_r13,640;add.s64 _d161,_d10,_d170;ld.relaxed.gpu.global.u64 _d160,[_d161];add.s64 _d163,_d161,384;ld.relaxed.gpu.global.u64 _d162,[_d163];
+add.s32 _r271,_r1521,3;min.u32 _r14,_r9,_r271;mul.wide.u32 _d171,_r14,640;add.s64 _d165,_d10,_d171;ld.relaxed.gpu.global.u64 _d164,[_d165];add.s64 _d167,_d165,384;
+ld.relaxed.gpu.global.u64 _d166,[_d167];shr.u64 _d172,_d152,32;{ .reg .b32 tmp; mov.b64 {tmp,_r272},_d152; }setp.lt.u64 _p35,_d154,4294967296;cvt.u32.u64 _r273,_d154;sub.s32 _r274,_r273,_r272;
+setp.gt.s32 _p36,_r274,-1;and.pred _p728,_p35,_p36;or.b64 _d175,_d172,4294967296;add.s64 _d174,_d153,512;and.pred _p37,_p34,_p728;@_p37 bra _L25;bra.uni _L26;_L25:
+ld.relaxed.gpu.global.u64 _d173,[_d174];setp.eq.b64 _p728,_d173,_d175;_L26: @_p728 bra _L27;bra.uni _L28;_L27: st.relaxed.gpu.global.u64 [_d174],_d175;_L28: setp.eq.b32 _p38,_r10,0;
+shr.u64 _d176,_d156,32;{ .reg .b32 tmp; mov.b64 {tmp,_r278},_d156; }setp.gt.u64 _p40,_d158,4294967295;cvt.u32.u64 _r279,_d158;sub.s32 _r280,_r279,_r278;setp.lt.s32 _p41,_r280,0;or.pred _p42,_p40,_p41;
+or.pred _p43,_p38,_p42;not.pred _p729,_p42;or.b64 _d179,_d176,4294967296;add.s64 _d178,_d157,512;@_p43 bra _L29;ld.relaxed.gpu.global.u64 _d177,[_d178];setp.eq.b64 _p729,_d177,_d179;_L29:
+not.pred _p44,_p729;@_p44 bra _L30;st.relaxed.gpu.global.u64 [_d178],_d179;_L30: shr.u64 _d180,_d160,32;{ .reg .b32 tmp; mov.b64 {tmp,_r284},_d160; }setp.gt.u64 _p45,_d162,4294967295;
+cvt.u32.u64 _r285,_d162;sub.s32 _r286,_r285,_r284;setp.lt.s32 _p46,_r286,0;or.pred _p47,_p45,_p46;or.pred _p48,_p38,_p47;not.pred _p730,_p47;or.b64 _d183,_d180,4294967296;add.s64 _d182,_d161,512;
+@_p48 bra _L31;ld.relaxed.gpu.global.u64 _d181,[_d182];setp.eq.b64 _p730,_d181,_d183;_L31: not.pred _p49,_p730;@_p49 bra _L32;st.relaxed.gpu.global.u64 [_d182],_d183;_L32: shr.u64 _d184,_d164,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r290},_d164; }setp.gt.u64 _p50,_d166,4294967295;cvt.u32.u64 _r291,_d166;sub.s32 _r292,_r291,_r290;setp.lt.s32 _p51,_r292,0;or.pred _p52,_p50,_p51;or.pred _p53,_p38,_p52;
+not.pred _p731,_p52;or.b64 _d187,_d184,4294967296;add.s64 _d186,_d165,512;@_p53 bra _L33;ld.relaxed.gpu.global.u64 _d185,[_d186];setp.eq.b64 _p731,_d185,_d187;_L33: not.pred _p39,_p728;
+selp.b32 _r275,1,0,_p39;and.b32 _r276,_r11,31;shl.b32 _r277,_r275,_r276;or.b32 _r15,_r277,_r1520;selp.b32 _r281,1,0,_p44;and.b32 _r282,_r12,31;shl.b32 _r283,_r281,_r282;or.b32 _r16,_r283,_r15;
+selp.b32 _r287,1,0,_p49;and.b32 _r288,_r13,31;shl.b32 _r289,_r287,_r288;or.b32 _r17,_r289,_r16;not.pred _p54,_p731;@_p54 bra _L23;st.relaxed.gpu.global.u64 [_d186],_d187;bra.uni _L23;_L24:
+setp.ne.b32 _p733,_r1520,0;bra.uni _L13;_L15: selp.b32 _r1518,1,0,_p724;_L10: or.pred _p64,_p723,_p726;or.pred _p65,_p64,_p725;selp.b32 _r302,1,0,_p65;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r302,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r301,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r301,0,vote; }selp.b32 _r304,1,0,_p64;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r304,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r303,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r303,0,vote; }setp.eq.b32 _p66,_r303,0;
+mov.pred _p734,-1;mov.b32 _r1523,_r1522;@_p66 bra _L34;selp.b32 _r306,1,0,_p723;{ .reg .pred vote,part; setp.ne.u32 vote,_r306,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r305,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r305,0,vote; }setp.ne.b32 _p67,_r305,0;selp.b32 _r308,1,0,_p726;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r308,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r307,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r307,0,vote; }setp.eq.b32 _p68,_r307,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1518,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r309,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r309,0,vote; }setp.eq.b32 _p734,_r309,0;
+selp.b32 _r1522,0,256,_p68;selp.b32 _r1523,1,0,_p67;_L34: @_p718 bra _L35;st.shared.u64 [_r1514],_d975;_L35: mov.b32 _r311,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r310,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r310,0,vote; }
+ld.shared.u64 _d1011,[_r1514];{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r312,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r312,0,vote; }and.b64 _d197,_d1011,1;setp.ne.b64 _p69,_d197,0;mov.b32 _r1565,13;@_p69 bra _L6;cvt.u64.u32 _d131,_r213;
+and.b64 _d132,_d130,4294967295;mul.lo.s64 _d4,_d132,_d131;shl.b64 _d133,_d4,3;add.s64 _d135,_d134,_d4;add.s64 _d6,_d5,_d133;shl.b64 _d7,_d135,3;shr.u32 _r313,_r1522,8;mov.u64 _d198,%%globaltimer;
+shr.u64 _d12,_d1011,2;add.s64 _d13,_d12,1;or.b32 _r315,_r1523,_r313;setp.ne.b32 _p70,_r315,0;setp.eq.b32 _p721,_r1513,0;setp.eq.b32 _p722,_r301,0;@_p70 bra _L36;setp.ge.u32 _p71,_r1513,_r4;
+@_p71 bra _L37;mov.b32 _r1524,0;_L38: .pragma "nounroll";add.s32 _r316,_r1513,_r1524;mul.wide.u32 _d210,_r316,32;add.s64 _d211,_d3,_d210;ld.v2.b64 {_d203,_d14},[_d211+16];
+ld.relaxed.gpu.global.v2.u64 {_d201,_d202},[_d203];add.s64 _d206,_d203,16;ld.relaxed.gpu.global.v2.u64 {_d204,_d205},[_d206];add.s64 _d209,_d203,32;ld.relaxed.gpu.global.v2.u64 {_d207,_d208},[_d209];
+setp.ne.b32 _p72,_r1524,0;@_p72 bra _L39;@_p722 bra _L40;fence.acq_rel.sys;bra.uni _L39;_L40: fence.acq_rel.gpu;_L39: and.b64 _d212,_d201,7;setp.eq.b64 _p73,_d212,0;cvt.u32.u64 _r317,_d14;
+shr.u64 _d213,_d205,39;cvt.u32.u64 _r318,_d213;shl.b32 _r319,_r317,1;setp.eq.b32 _p74,_r319,_r318;setp.ge.u64 _p75,_d202,_d7;sub.s64 _d214,_d202,_d7;setp.gt.u64 _p76,_d214,7;and.pred _p77,_p75,_p76;
+and.pred _p78,_p77,_p74;and.pred _p79,_p78,_p73;@_p79 bra _L41;bra.uni _L37;_L41: setp.eq.b64 _p80,_d207,0;add.s64 _d219,_d207,_d7;selp.b64 _d216,0,_d219,_p80;
+atom.relaxed.sys.global.max.u64 _d215,[_d216],_d13;add.s64 _d217,_d204,512;mov.b64 _d218,0;st.relaxed.gpu.global.u64 [_d217],_d218;add.s32 _r1524,_r1524,_r1517;add.s32 _r320,_r1513,_r1524;
+setp.lt.u32 _p81,_r320,_r4;@_p81 bra _L38;_L37: mov.b32 _r1527,0;@_p71 bra _L42;mov.b32 _r1525,0;mov.b32 _r1526,_r1513;_L43: .pragma "nounroll";mul.wide.u32 _d222,_r1526,8;add.s64 _d221,_d6,_d222;
+ld.acquire.sys.global.u64 _d220,[_d221];setp.le.u64 _p82,_d220,_d12;selp.b32 _r321,0,_r1517,_p82;add.s32 _r1526,_r1526,_r321;selp.b32 _r322,1,0,_p82;add.s32 _r1525,_r1525,_r322;
+setp.lt.u32 _p83,_r1526,_r4;setp.lt.u32 _p84,_r1525,64;and.pred _p85,_p83,_p84;@_p85 bra _L43;selp.b32 _r1527,1,0,_p83;_L42: or.b64 _d1011,_d1011,2;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1527,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r323,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r323,0,vote; }setp.eq.b32 _p86,_r323,0;
+@_p86 bra _L44;_L36: mov.b32 _r1565,25;@_p734 bra _L45;bra.uni _L46;_L45: mov.b64 _d120,%4;not.b64 _d199,_d120;min.u64 _d200,_d198,_d199;add.s64 _d11,_d200,_d120;and.b32 _r314,_r1523,1;
+setp.ne.b32 _p1,_r314,0;and.b64 _d15,_d1011,2;setp.ne.b64 _p720,_d15,0;@_p1 bra _L47;bra.uni _L48;_L47: setp.eq.b32 _p87,_r4,0;mov.b32 _r324,26;mov.b32 _r1565,_r324;@_p87 bra _L49;mov.b32 _r1528,0;
+bra.uni _L50;_L51: add.s32 _r1528,_r1528,_r1517;setp.lt.u32 _p440,_r1528,_r4;mov.b32 _r1565,_r324;@_p440 bra _L50;bra.uni _L49;_L50: .pragma "nounroll";add.s32 _r18,_r1528,_r1513;
+setp.ge.u32 _p89,_r18,_r4;mov.pred _p88,0;mov.pred _p739,_p88;@_p89 bra _L52;mul.wide.u32 _d228,_r18,32;add.s64 _d229,_d3,_d228;ld.v2.b64 {_d225,_d16},[_d229];
+ld.relaxed.gpu.global.v2.u64 {_d223,_d224},[_d225];add.s64 _d227,_d225,16;ld.relaxed.gpu.global.v2.u64 {_d17,_d226},[_d227];shr.u64 _d230,_d226,40;cvt.u32.u64 _r325,_d230;cvt.u32.u64 _r326,_d16;
+setp.ne.b32 _p91,_r325,_r326;mov.pred _p90,-1;mov.pred _p739,_p90;@_p91 bra _L52;{ .reg .b32 tmp; mov.b64 {tmp,_r19},_d226; }and.b32 _r327,_r19,32;setp.ne.b32 _p92,_r327,0;shr.u64 _d231,_d16,48;
+cvt.u32.u64 _r328,_d231;and.b32 _r20,_r328,255;mov.b32 _r1530,-1;@_p92 bra _L53;ld.b32 _r21,[_d17+240];mov.b32 _r1530,0;mov.b32 _r1529,_r1530;bra.uni _L54;_L55: selp.b32 _r353,1,0,_p113;
+and.b32 _r354,_r25,31;shl.b32 _r355,_r353,_r354;or.b32 _r1530,_r355,_r28;add.s32 _r1529,_r1529,4;setp.le.u32 _p114,_r1529,_r20;@_p114 bra _L54;bra.uni _L53;_L54: .pragma "nounroll";
+setp.ne.b32 _p93,_r21,0;min.u32 _r22,_r20,_r1529;mul.wide.u32 _d248,_r22,640;add.s64 _d233,_d17,_d248;ld.relaxed.gpu.global.u64 _d232,[_d233];add.s64 _d235,_d233,384;
+ld.relaxed.gpu.global.u64 _d234,[_d235];add.s32 _r329,_r1529,1;min.u32 _r23,_r20,_r329;mul.wide.u32 _d249,_r23,640;add.s64 _d237,_d17,_d249;ld.relaxed.gpu.global.u64 _d236,[_d237];
+add.s64 _d239,_d237,384;ld.relaxed.gpu.global.u64 _d238,[_d239];add.s32 _r330,_r1529,2;min.u32 _r24,_r20,_r330;mul.wide.u32 _d250,_r24,640;add.s64 _d241,_d17,_d250;
+ld.relaxed.gpu.global.u64 _d240,[_d241];add.s64 _d243,_d241,384;ld.relaxed.gpu.global.u64 _d242,[_d243];add.s32 _r331,_r1529,3;min.u32 _r25,_r20,_r331;mul.wide.u32 _d251,_r25,640;
+add.s64 _d245,_d17,_d251;ld.relaxed.gpu.global.u64 _d244,[_d245];add.s64 _d247,_d245,384;ld.relaxed.gpu.global.u64 _d246,[_d247];shr.u64 _d252,_d232,32;{ .reg .b32 tmp; mov.b64 {tmp,_r332},_d232; }
+setp.lt.u64 _p94,_d234,4294967296;cvt.u32.u64 _r333,_d234;sub.s32 _r334,_r333,_r332;setp.gt.s32 _p95,_r334,-1;and.pred _p735,_p94,_p95;or.b64 _d255,_d252,4294967296;add.s64 _d254,_d233,512;
+and.pred _p96,_p93,_p735;@_p96 bra _L56;bra.uni _L57;_L56: ld.relaxed.gpu.global.u64 _d253,[_d254];setp.eq.b64 _p735,_d253,_d255;_L57: @_p735 bra _L58;bra.uni _L59;_L58:
+st.relaxed.gpu.global.u64 [_d254],_d255;_L59: setp.eq.b32 _p97,_r21,0;shr.u64 _d256,_d236,32;{ .reg .b32 tmp; mov.b64 {tmp,_r338},_d236; }setp.gt.u64 _p99,_d238,4294967295;cvt.u32.u64 _r339,_d238;
+sub.s32 _r340,_r339,_r338;setp.lt.s32 _p100,_r340,0;or.pred _p101,_p99,_p100;or.pred _p102,_p97,_p101;not.pred _p736,_p101;or.b64 _d259,_d256,4294967296;add.s64 _d258,_d237,512;@_p102 bra _L60;
+ld.relaxed.gpu.global.u64 _d257,[_d258];setp.eq.b64 _p736,_d257,_d259;_L60: not.pred _p103,_p736;@_p103 bra _L61;st.relaxed.gpu.global.u64 [_d258],_d259;_L61: shr.u64 _d260,_d240,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r344},_d240; }setp.gt.u64 _p104,_d242,4294967295;cvt.u32.u64 _r345,_d242;sub.s32 _r346,_r345,_r344;setp.lt.s32 _p105,_r346,0;or.pred _p106,_p104,_p105;
+or.pred _p107,_p97,_p106;not.pred _p737,_p106;or.b64 _d263,_d260,4294967296;add.s64 _d262,_d241,512;@_p107 bra _L62;ld.relaxed.gpu.global.u64 _d261,[_d262];setp.eq.b64 _p737,_d261,_d263;_L62:
+not.pred _p108,_p737;@_p108 bra _L63;st.relaxed.gpu.global.u64 [_d262],_d263;_L63: shr.u64 _d264,_d244,32;{ .reg .b32 tmp; mov.b64 {tmp,_r350},_d244; }setp.gt.u64 _p109,_d246,4294967295;
+cvt.u32.u64 _r351,_d246;sub.s32 _r352,_r351,_r350;setp.lt.s32 _p110,_r352,0;or.pred _p111,_p109,_p110;or.pred _p112,_p97,_p111;not.pred _p738,_p111;or.b64 _d267,_d264,4294967296;
+add.s64 _d266,_d245,512;@_p112 bra _L64;ld.relaxed.gpu.global.u64 _d265,[_d266];setp.eq.b64 _p738,_d265,_d267;_L64: not.pred _p98,_p735;selp.b32 _r335,1,0,_p98;and.b32 _r336,_r22,31;
+shl.b32 _r337,_r335,_r336;or.b32 _r26,_r337,_r1530;selp.b32 _r341,1,0,_p103;and.b32 _r342,_r23,31;shl.b32 _r343,_r341,_r342;or.b32 _r27,_r343,_r26;selp.b32 _r347,1,0,_p108;and.b32 _r348,_r24,31;
+shl.b32 _r349,_r347,_r348;or.b32 _r28,_r349,_r27;not.pred _p113,_p738;@_p113 bra _L55;st.relaxed.gpu.global.u64 [_d266],_d267;bra.uni _L55;_L53: setp.eq.b32 _p115,_r1530,0;mov.pred _p739,_p88;
+@_p115 bra _L52;mov.b32 _r1531,0;bra.uni _L65;_L66: fence.acq_rel.gpu;_L67: shr.u32 _r481,_r479,8;prmt.b32 _r482,_r31,0,0x123U;shr.u32 _r483,_r482,8;cvt.u64.u32 _d323,_r483;shl.b64 _d324,_d323,32;
+cvt.u64.u32 _d325,_r481;or.b64 _d322,_d324,_d325;st.mmio.relaxed.sys.global.u64 [_d20],_d322;_L68: sub.s32 _r485,_r1537,_r34;mul.wide.u32 _d328,_r485,8;not.b64 _d329,_d328;
+mov.u32 _r484,%%lanemask_lt; shr.u32 _r484,_r484,31;cvt.u64.u32 _d330,_r484;or.b64 _d327,_d330,_d329;atom.release.gpu.global.add.u64 _d326,[_d269],_d327;_L69: add.s32 _r1531,_r29,1;
+setp.eq.b32 _p167,_r29,_r20;mov.pred _p739,_p90;@_p167 bra _L52;_L65: .pragma "nounroll";mov.b32 _r29,_r1531;and.b32 _r356,_r29,31;shr.u32 _r357,_r1530,_r356;and.b32 _r358,_r357,1;
+setp.ne.b32 _p116,_r358,0;not.pred _p117,_p116;@_p117 bra _L69;mul.wide.u32 _d270,_r29,640;add.s64 _d269,_d17,_d270;ld.relaxed.gpu.global.u64 _d268,[_d269];and.b64 _d271,_d268,4294967288;
+setp.ne.b64 _p118,_d271,0;@_p118 bra _L70;bra.uni _L69;_L70: ld.b64 _d18,[_d269+136];ld.v2.b64 {_d19,_d20},[_d269+144];ld.v4.b32 {_r30,_r31,_r32,_r359},[_d269+160];mov.b64 _d273,2;
+atom.release.gpu.global.or.b64 _d272,[_d269],_d273;and.b64 _d274,_d272,2;setp.ne.b64 _p119,_d274,0;@_p119 bra _L69;and.b64 _d275,_d272,1;setp.ne.b64 _p120,_d275,0;not.pred _p121,_p120;@_p121 bra _L71;
+mov.u64 _d976,%%globaltimer;ld.relaxed.gpu.global.u64 _d276,[_d269];and.b64 _d277,_d276,1;setp.ne.b64 _p122,_d277,0;not.pred _p123,_p122;@_p123 bra _L71;bra.uni _L72;_L71: mov.b64 _d290,3;
+atom.acquire.gpu.global.xor.b64 _d289,[_d269],_d290;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d289; }cvt.u32.u64 _r361,_d289;shr.u32 _r362,_r361,3;sub.s32 _r34,_r33,_r362;shr.u64 _d291,_d289,2;
+and.b64 _d292,_d291,1;setp.ne.b64 _p131,_d292,0;setp.eq.b32 _p132,_r362,0;or.pred _p133,_p131,_p132;mov.b32 _r1537,_r34;@_p133 bra _L73;bra.uni _L74;_L73: setp.eq.b32 _p164,_r1537,_r34;
+@_p164 bra _L68;and.b32 _r53,_r32,1;setp.eq.b32 _p165,_r53,0;@_p165 bra _L75;bra.uni _L76;_L75: fence.acq_rel.gpu;bra.uni _L77;_L78: setp.eq.b32 _p162,_r1534,0;@_p162 bra _L73;
+add.s32 _r1537,_r1534,_r1537;sub.s32 _r1535,_r1537,_r33;_L79: setp.lt.s32 _p163,_r1535,0;@_p163 bra _L74;bra.uni _L73;_L74: .pragma "nounroll";add.s32 _r35,_r30,-1;and.b32 _r363,_r1537,_r35;
+shr.u32 _r364,_r363,5;mul.wide.u32 _d309,_r364,8;add.s64 _d294,_d18,_d309;ld.relaxed.gpu.global.u64 _d293,[_d294];add.s32 _r365,_r1537,32;and.b32 _r366,_r365,_r35;shr.u32 _r367,_r366,5;
+mul.wide.u32 _d310,_r367,8;add.s64 _d296,_d18,_d310;ld.relaxed.gpu.global.u64 _d295,[_d296];add.s32 _r368,_r1537,64;and.b32 _r369,_r368,_r35;shr.u32 _r370,_r369,5;mul.wide.u32 _d311,_r370,8;
+add.s64 _d298,_d18,_d311;ld.relaxed.gpu.global.u64 _d297,[_d298];add.s32 _r371,_r1537,96;and.b32 _r372,_r371,_r35;shr.u32 _r373,_r372,5;mul.wide.u32 _d312,_r373,8;add.s64 _d300,_d18,_d312;
+ld.relaxed.gpu.global.u64 _d299,[_d300];add.s32 _r374,_r1537,128;and.b32 _r375,_r374,_r35;shr.u32 _r376,_r375,5;mul.wide.u32 _d313,_r376,8;add.s64 _d302,_d18,_d313;
+ld.relaxed.gpu.global.u64 _d301,[_d302];add.s32 _r377,_r1537,160;and.b32 _r378,_r377,_r35;shr.u32 _r379,_r378,5;mul.wide.u32 _d314,_r379,8;add.s64 _d304,_d18,_d314;
+ld.relaxed.gpu.global.u64 _d303,[_d304];add.s32 _r380,_r1537,192;and.b32 _r381,_r380,_r35;shr.u32 _r382,_r381,5;mul.wide.u32 _d315,_r382,8;add.s64 _d306,_d18,_d315;
+ld.relaxed.gpu.global.u64 _d305,[_d306];add.s32 _r383,_r1537,224;and.b32 _r384,_r383,_r35;shr.u32 _r385,_r384,5;mul.wide.u32 _d316,_r385,8;add.s64 _d308,_d18,_d316;
+ld.relaxed.gpu.global.u64 _d307,[_d308];cvt.u32.u64 _r386,_d293;max.u32 _r43,_r30,32;and.b32 _r387,_r1537,_r43;setp.ne.b32 _p134,_r387,0;selp.b32 _r388,-1,0,_p134;xor.b32 _r389,_r386,_r388;
+and.b32 _r390,_r1537,31;shr.u32 _r391,_r389,_r390;not.b32 _r44,_r391;setp.eq.b32 _p135,_r44,0;mov.b32 _r1533,32;@_p135 bra _L80;add.s32 _r392,_r44,-1;not.b32 _r393,_r44;and.b32 _r394,_r393,_r392;
+popc.b32 _r1533,_r394;_L80: and.b32 _r42,_r1537,-32;add.s32 _r1537,_r1533,_r1537;sub.s32 _r395,_r1537,_r42;add.s32 _r396,_r395,-32;setp.lt.s32 _p136,_r396,0;@_p136 bra _L81;cvt.u32.u64 _r397,_d295;
+and.b32 _r398,_r1537,_r43;setp.ne.b32 _p137,_r398,0;selp.b32 _r399,-1,0,_p137;xor.b32 _r400,_r397,_r399;and.b32 _r401,_r1537,31;shr.u32 _r402,_r400,_r401;not.b32 _r46,_r402;setp.eq.b32 _p138,_r46,0;
+mov.b32 _r1536,32;@_p138 bra _L82;add.s32 _r403,_r46,-1;not.b32 _r404,_r46;and.b32 _r405,_r404,_r403;popc.b32 _r1536,_r405;_L82: add.s32 _r1537,_r1536,_r1537;_L81: sub.s32 _r406,_r1537,_r42;
+add.s32 _r407,_r406,-64;setp.lt.s32 _p139,_r407,0;@_p139 bra _L83;cvt.u32.u64 _r36,_d297;and.b32 _r408,_r1537,_r43;setp.ne.b32 _p140,_r408,0;selp.b32 _r409,-1,0,_p140;xor.b32 _r410,_r36,_r409;
+and.b32 _r411,_r1537,31;shr.u32 _r412,_r410,_r411;not.b32 _r47,_r412;setp.eq.b32 _p141,_r47,0;mov.b32 _r1538,32;@_p141 bra _L84;add.s32 _r413,_r47,-1;not.b32 _r414,_r47;and.b32 _r415,_r414,_r413;
+popc.b32 _r1538,_r415;_L84: add.s32 _r1537,_r1538,_r1537;_L83: sub.s32 _r416,_r1537,_r42;add.s32 _r417,_r416,-96;setp.lt.s32 _p142,_r417,0;@_p142 bra _L85;cvt.u32.u64 _r37,_d299;
+and.b32 _r418,_r1537,_r43;setp.ne.b32 _p143,_r418,0;selp.b32 _r419,-1,0,_p143;xor.b32 _r420,_r37,_r419;and.b32 _r421,_r1537,31;shr.u32 _r422,_r420,_r421;not.b32 _r48,_r422;setp.eq.b32 _p144,_r48,0;
+mov.b32 _r1539,32;@_p144 bra _L86;add.s32 _r423,_r48,-1;not.b32 _r424,_r48;and.b32 _r425,_r424,_r423;popc.b32 _r1539,_r425;_L86: add.s32 _r1537,_r1539,_r1537;_L85: sub.s32 _r426,_r1537,_r42;
+add.s32 _r427,_r426,-128;setp.lt.s32 _p145,_r427,0;@_p145 bra _L87;cvt.u32.u64 _r38,_d301;and.b32 _r428,_r1537,_r43;setp.ne.b32 _p146,_r428,0;selp.b32 _r429,-1,0,_p146;xor.b32 _r430,_r38,_r429;
+and.b32 _r431,_r1537,31;shr.u32 _r432,_r430,_r431;not.b32 _r49,_r432;setp.eq.b32 _p147,_r49,0;mov.b32 _r1540,32;@_p147 bra _L88;add.s32 _r433,_r49,-1;not.b32 _r434,_r49;and.b32 _r435,_r434,_r433;
+popc.b32 _r1540,_r435;_L88: add.s32 _r1537,_r1540,_r1537;_L87: sub.s32 _r436,_r1537,_r42;add.s32 _r437,_r436,-160;setp.lt.s32 _p148,_r437,0;@_p148 bra _L89;cvt.u32.u64 _r39,_d303;
+and.b32 _r438,_r1537,_r43;setp.ne.b32 _p149,_r438,0;selp.b32 _r439,-1,0,_p149;xor.b32 _r440,_r39,_r439;and.b32 _r441,_r1537,31;shr.u32 _r442,_r440,_r441;not.b32 _r50,_r442;setp.eq.b32 _p150,_r50,0;
+mov.b32 _r1541,32;@_p150 bra _L90;add.s32 _r443,_r50,-1;not.b32 _r444,_r50;and.b32 _r445,_r444,_r443;popc.b32 _r1541,_r445;_L90: add.s32 _r1537,_r1541,_r1537;_L89: sub.s32 _r446,_r1537,_r42;
+add.s32 _r447,_r446,-192;setp.lt.s32 _p151,_r447,0;@_p151 bra _L91;cvt.u32.u64 _r40,_d305;and.b32 _r448,_r1537,_r43;setp.ne.b32 _p152,_r448,0;selp.b32 _r449,-1,0,_p152;xor.b32 _r450,_r40,_r449;
+and.b32 _r451,_r1537,31;shr.u32 _r452,_r450,_r451;not.b32 _r51,_r452;setp.eq.b32 _p153,_r51,0;mov.b32 _r1542,32;@_p153 bra _L92;add.s32 _r453,_r51,-1;not.b32 _r454,_r51;and.b32 _r455,_r454,_r453;
+popc.b32 _r1542,_r455;_L92: add.s32 _r1537,_r1542,_r1537;_L91: sub.s32 _r456,_r1537,_r42;add.s32 _r457,_r456,-224;setp.lt.s32 _p154,_r457,0;@_p154 bra _L93;cvt.u32.u64 _r41,_d307;
+and.b32 _r458,_r1537,_r43;setp.ne.b32 _p155,_r458,0;selp.b32 _r459,-1,0,_p155;xor.b32 _r460,_r41,_r459;and.b32 _r461,_r1537,31;shr.u32 _r462,_r460,_r461;not.b32 _r52,_r462;setp.eq.b32 _p156,_r52,0;
+mov.b32 _r1543,32;@_p156 bra _L94;add.s32 _r463,_r52,-1;not.b32 _r464,_r52;and.b32 _r465,_r464,_r463;popc.b32 _r1543,_r465;_L94: add.s32 _r1537,_r1543,_r1537;_L93: add.s32 _r466,_r42,256;
+setp.ne.b32 _p157,_r1537,_r466;sub.s32 _r1535,_r1537,_r33;setp.lt.s32 _p158,_r1535,0;and.pred _p159,_p157,_p158;@_p159 bra _L95;bra.uni _L79;_L95: and.b32 _r467,_r1537,31;or.b32 _r468,_r467,32;
+mov.b64 _d320,1;shl.b64 _d319,_d320,_r468;and.b32 _r469,_r1537,_r35;shr.u32 _r470,_r469,5;mul.wide.u32 _d321,_r470,8;add.s64 _d318,_d18,_d321;atom.relaxed.gpu.global.or.b64 _d317,[_d318],_d319;
+and.b32 _r471,_r1537,_r43;setp.ne.b32 _p160,_r471,0;cvt.u32.u64 _r472,_d317;selp.b32 _r473,-1,0,_p160;xor.b32 _r474,_r472,_r473;shr.u32 _r475,_r474,_r467;not.b32 _r45,_r475;setp.eq.b32 _p161,_r45,0;
+mov.b32 _r1534,32;@_p161 bra _L78;add.s32 _r476,_r45,-1;not.b32 _r477,_r45;and.b32 _r478,_r477,_r476;popc.b32 _r1534,_r478;bra.uni _L78;_L72: mov.b32 _r1532,0;bra.uni _L96;_L97:
+ld.relaxed.gpu.global.u64 _d283,[_d269];and.b64 _d284,_d283,1;setp.ne.b64 _p127,_d284,0;not.pred _p128,_p127;@_p128 bra _L71;_L96: .pragma "nounroll";mov.u64 _d21,%%globaltimer;
+sub.s64 _d22,_d21,_d976;ld.b64 _d278,[_d269+192];ld.b64 _d279,[_d278];shr.u64 _d280,_d279,3;setp.le.u64 _p124,_d22,_d280;@_p124 bra _L98;add.s32 _r1532,_r1532,1;setp.eq.b32 _p125,_r1532,8;
+mov.b64 _d976,_d21;@_p125 bra _L99;_L98: setp.gt.u64 _p126,_d22,32000;@_p126 bra _L100;bra.uni _L97;_L100: shr.u64 _d281,_d22,7;min.u64 _d282,_d281,4000;cvt.u32.u64 _r360,_d282;nanosleep.u32 _r360;
+bra.uni _L97;_L76: fence.acq_rel.sys;_L77: and.b32 _r480,_r1537,65535;prmt.b32 _r479,_r480,0,0x123U;st.relaxed.sys.global.u32 [_d19],_r479;setp.eq.b64 _p166,_d20,0;@_p166 bra _L68;@_p165 bra _L66;
+fence.acq_rel.sys;bra.uni _L67;_L99: add.s64 _d285,_d269,384;ld.relaxed.gpu.global.u64 _d977,[_d285];_L101: .pragma "nounroll";setp.gt.u64 _p129,_d977,4294967295;@_p129 bra _L102;
+or.b64 _d286,_d977,25769803776;atom.release.gpu.global.cas.b64 _d23,[_d285],_d977,_d286;setp.ne.b64 _p130,_d23,_d977;mov.b64 _d977,_d23;@_p130 bra _L101;_L102: mov.b64 _d288,4;
+atom.relaxed.gpu.global.or.b64 _d287,[_d269],_d288;bra.uni _L69;_L52: selp.b32 _r487,1,0,_p739;{ .reg .pred vote,part; setp.ne.u32 vote,_r487,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r486,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r486,0,vote; }setp.eq.b32 _p168,_r486,0;@_p168 bra _L51;mov.b32 _r1544,0;bra.uni _L103;_L104: setp.eq.b32 _p431,_r64,1;
+selp.b32 _r988,1,0,_p431;{ .reg .pred vote,part; setp.ne.u32 vote,_r988,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r987,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r987,0,vote; }
+setp.eq.b32 _p432,_r987,0;selp.b32 _r1565,26,8,_p432;_L105: setp.eq.b32 _p433,_r1565,8;and.pred _p434,_p720,_p433;setp.eq.b32 _p435,_r1565,26;or.pred _p436,_p435,_p434;@_p436 bra _L106;bra.uni _L49;
+_L106: add.s32 _r1544,_r1544,1;setp.ge.u32 _p437,_r1513,_r1544;and.pred _p438,_p739,_p437;selp.b32 _r990,1,0,_p438;{ .reg .pred vote,part; setp.ne.u32 vote,_r990,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r989,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r989,0,vote; }setp.eq.b32 _p439,_r989,0;@_p439 bra _L51;_L103: .pragma "nounroll";setp.eq.b32 _p169,_r1513,_r1544;
+and.pred _p170,_p739,_p169;selp.b32 _r489,1,0,_p170;{ .reg .pred vote,part; setp.ne.u32 vote,_r489,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r488,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r488,0,vote; }setp.eq.b32 _p171,_r488,0;@_p171 bra _L106;add.s32 _r492,_r1544,_r1528;mul.wide.u32 _d337,_r492,32;
+add.s64 _d338,_d3,_d337;ld.v2.b64 {_d333,_d24},[_d338];ld.relaxed.gpu.global.v2.u64 {_d331,_d332},[_d333];add.s64 _d336,_d333,16;ld.relaxed.gpu.global.v2.u64 {_d334,_d335},[_d336];
+shr.u64 _d339,_d335,40;cvt.u32.u64 _r493,_d339;cvt.u32.u64 _r494,_d24;setp.ne.b32 _p172,_r493,_r494;selp.b32 _r1565,2,26,_p172;selp.b32 _r491,1,0,_p172;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r491,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r490,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r490,0,vote; }setp.eq.b32 _p173,_r490,0;
+@_p173 bra _L107;@_p718 bra _L108;mov.b32 _r495,2;st.shared.u32 [_r1514],_r495;_L108: mov.b32 _r497,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r497,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r496,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r496,0,vote; }ld.shared.u32 _r498,[_r1514];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r497,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r499,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r499,0,vote; }setp.gt.u32 _p174,_r498,25;
+selp.b32 _r1565,24,_r498,_p174;_L107: setp.eq.b32 _p175,_r1565,26;@_p175 bra _L109;bra.uni _L49;_L109: { .reg .b32 tmp; mov.b64 {tmp,_r54},_d335; }shr.u64 _d340,_d24,48;cvt.u32.u64 _r500,_d340;
+and.b32 _r55,_r500,255;@_p718 bra _L110;and.b32 _r501,_r54,32;setp.ne.b32 _p176,_r501,0;mov.b32 _r1546,-1;@_p176 bra _L111;ld.b32 _r56,[_d334+240];mov.b32 _r1546,0;mov.b32 _r1545,_r1546;bra.uni _L112;
+_L113: selp.b32 _r526,1,0,_p197;and.b32 _r527,_r60,31;shl.b32 _r528,_r526,_r527;or.b32 _r1546,_r528,_r63;add.s32 _r1545,_r1545,4;setp.le.u32 _p198,_r1545,_r55;@_p198 bra _L112;bra.uni _L111;_L112:
+.pragma "nounroll";setp.ne.b32 _p177,_r56,0;min.u32 _r57,_r55,_r1545;mul.wide.u32 _d357,_r57,640;add.s64 _d342,_d334,_d357;ld.relaxed.gpu.global.u64 _d341,[_d342];add.s64 _d344,_d342,384;
+ld.relaxed.gpu.global.u64 _d343,[_d344];add.s32 _r502,_r1545,1;min.u32 _r58,_r55,_r502;mul.wide.u32 _d358,_r58,640;add.s64 _d346,_d334,_d358;ld.relaxed.gpu.global.u64 _d345,[_d346];
+add.s64 _d348,_d346,384;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r503,_r1545,2;min.u32 _r59,_r55,_r503;mul.wide.u32 _d359,_r59,640;add.s64 _d350,_d334,_d359;
+ld.relaxed.gpu.global.u64 _d349,[_d350];add.s64 _d352,_d350,384;ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r504,_r1545,3;min.u32 _r60,_r55,_r504;mul.wide.u32 _d360,_r60,640;
+add.s64 _d354,_d334,_d360;ld.relaxed.gpu.global.u64 _d353,[_d354];add.s64 _d356,_d354,384;ld.relaxed.gpu.global.u64 _d355,[_d356];shr.u64 _d361,_d341,32;{ .reg .b32 tmp; mov.b64 {tmp,_r505},_d341; }
+setp.lt.u64 _p178,_d343,4294967296;cvt.u32.u64 _r506,_d343;sub.s32 _r507,_r506,_r505;setp.gt.s32 _p179,_r507,-1;and.pred _p740,_p178,_p179;or.b64 _d364,_d361,4294967296;add.s64 _d363,_d342,512;
+and.pred _p180,_p177,_p740;@_p180 bra _L114;bra.uni _L115;_L114: ld.relaxed.gpu.global.u64 _d362,[_d363];setp.eq.b64 _p740,_d362,_d364;_L115: @_p740 bra _L116;bra.uni _L117;_L116:
+st.relaxed.gpu.global.u64 [_d363],_d364;_L117: setp.eq.b32 _p181,_r56,0;shr.u64 _d365,_d345,32;{ .reg .b32 tmp; mov.b64 {tmp,_r511},_d345; }setp.gt.u64 _p183,_d347,4294967295;cvt.u32.u64 _r512,_d347;
+sub.s32 _r513,_r512,_r511;setp.lt.s32 _p184,_r513,0;or.pred _p185,_p183,_p184;or.pred _p186,_p181,_p185;not.pred _p741,_p185;or.b64 _d368,_d365,4294967296;add.s64 _d367,_d346,512;@_p186 bra _L118;
+ld.relaxed.gpu.global.u64 _d366,[_d367];setp.eq.b64 _p741,_d366,_d368;_L118: not.pred _p187,_p741;@_p187 bra _L119;st.relaxed.gpu.global.u64 [_d367],_d368;_L119: shr.u64 _d369,_d349,32;
+{ .reg .b32 tmp; mov.b64 {tmp,_r517},_d349; }setp.gt.u64 _p188,_d351,4294967295;cvt.u32.u64 _r518,_d351;sub.s32 _r519,_r518,_r517;setp.lt.s32 _p189,_r519,0;or.pred _p190,_p188,_p189;
+or.pred _p191,_p181,_p190;not.pred _p742,_p190;or.b64 _d372,_d369,4294967296;add.s64 _d371,_d350,512;@_p191 bra _L120;ld.relaxed.gpu.global.u64 _d370,[_d371];setp.eq.b64 _p742,_d370,_d372;_L120:
+not.pred _p192,_p742;@_p192 bra _L121;st.relaxed.gpu.global.u64 [_d371],_d372;_L121: shr.u64 _d373,_d353,32;{ .reg .b32 tmp; mov.b64 {tmp,_r523},_d353; }setp.gt.u64 _p193,_d355,4294967295;
+cvt.u32.u64 _r524,_d355;sub.s32 _r525,_r524,_r523;setp.lt.s32 _p194,_r525,0;or.pred _p195,_p193,_p194;or.pred _p196,_p181,_p195;not.pred _p743,_p195;or.b64 _d376,_d373,4294967296;
+add.s64 _d375,_d354,512;@_p196 bra _L122;ld.relaxed.gpu.global.u64 _d374,[_d375];setp.eq.b64 _p743,_d374,_d376;_L122: not.pred _p182,_p740;selp.b32 _r508,1,0,_p182;and.b32 _r509,_r57,31;
+shl.b32 _r510,_r508,_r509;or.b32 _r61,_r510,_r1546;selp.b32 _r514,1,0,_p187;and.b32 _r515,_r58,31;shl.b32 _r516,_r514,_r515;or.b32 _r62,_r516,_r61;selp.b32 _r520,1,0,_p192;and.b32 _r521,_r59,31;
+shl.b32 _r522,_r520,_r521;or.b32 _r63,_r522,_r62;not.pred _p197,_p743;@_p197 bra _L113;st.relaxed.gpu.global.u64 [_d375],_d376;bra.uni _L113;_L111: st.shared.u32 [_r1514],_r1546;_L110: mov.b32 _r64,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r529,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r529,0,vote; }ld.shared.u32 _r530,[_r1514];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r64,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r531,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r531,0,vote; }bfe.u32 _r533,_r54,5,1;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r533,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r532,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r532,0,vote; }mov.b32 _r1547,_r64;_L123:
+.pragma "nounroll";mov.pred _p2,0;bra.uni _L124;_L125: setp.ne.b32 _p428,_r532,0;max.u32 _r64,_r1588,_r64;not.pred _p429,_p2;and.pred _p2,_p428,_p429;_L126: mov.pred _p3,_p2;mov.pred _p2,-1;
+@_p3 bra _L124;bra.uni _L127;_L124: .pragma "nounroll";and.b32 _r534,_r1547,31;shr.u32 _r535,_r530,_r534;and.b32 _r536,_r535,1;setp.ne.b32 _p199,_r536,0;not.pred _p200,_p199;@_p200 bra _L126;
+mul.wide.u32 _d377,_r1547,640;add.s64 _d978,_d334,_d377;@_p2 bra _L128;bra.uni _L129;_L128: add.s64 _d379,_d978,264;ld.relaxed.gpu.global.u64 _d378,[_d379];and.b64 _d978,_d378,-2;_L129:
+mov.pred _p744,0;mov.b32 _r537,0;mov.b32 _r1565,_r537;_L130: .pragma "nounroll";mov.b32 _r65,_r537;@_p718 bra _L131;ld.relaxed.gpu.global.u64 _d380,[_d978];{ .reg .b32 tmp; mov.b64 {tmp,_r65},_d380; }
+_L131: setp.ne.b32 _p201,_r1565,0;add.s64 _d973,_d978,520;add.s64 _d974,_d978,384;@_p201 bra _L132;bra.uni _L133;_L132: setp.eq.b32 _p299,_r1565,0;not.pred _p300,_p744;and.pred _p301,_p300,_p299;
+@_p301 bra _L134;bra.uni _L135;_L134: ld.b32 _r708,[_d978+240];setp.eq.b32 _p302,_r708,0;mov.pred _p744,0;mov.b32 _r1565,0;@_p302 bra _L135;mov.u64 _d461,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d462,[_d978];mov.u64 _d463,%%globaltimer;mov.b64 _d985,0;mov.pred _p747,0;add.s64 _d603,_d978,540;@_p718 bra _L136;max.u64 _d464,_d11,_d461;sub.s64 _d39,_d464,_d461;
+{ .reg .b32 tmp; mov.b64 {tmp,_r94},_d462; }ld.b64 _d40,[_d978+192];mov.pred _p747,0;mov.pred _p748,_p747;_L137: .pragma "nounroll";add.s64 _d465,_d978,536;ld.relaxed.gpu.global.u32 _r709,[_d465];
+ld.b32 _d41,[_d978+240];ld.relaxed.gpu.global.u64 _d466,[_d978];ld.acquire.gpu.global.u64 _d467,[_d974];shr.u64 _d468,_d467,32;setp.ne.b64 _p303,_d468,0;@_p303 bra _L138;sub.s32 _r710,_r709,_r94;
+{ .reg .b32 tmp; mov.b64 {tmp,_r96},_d466; }sub.s32 _r711,_r96,_r94;setp.gt.u32 _p304,_r710,_r711;@_p304 bra _L139;bra.uni _L138;_L139: cvt.u32.u64 _r712,_d41;add.s32 _r98,_r712,_r96;
+cvt.u32.u64 _r713,_d467;add.s64 _d43,_d978,160;ld.b32 _r714,[_d978+160];sub.s32 _r715,_r713,_r98;add.s32 _r99,_r715,_r714;setp.gt.s32 _p310,_r99,-1;@_p310 bra _L140;bra.uni _L141;_L140:
+mul.lo.s64 _d47,_d41,4294967304;add.s64 _d479,_d47,_d466;atom.relaxed.gpu.global.cas.b64 _d478,[_d978],_d466,_d479;setp.ne.b64 _p324,_d478,_d466;mov.b32 _r1586,26;@_p324 bra _L142;
+st.relaxed.gpu.global.u32 [_d465],_r98;ld.v2.b64 {_d48,_d49},[_d978+128];ld.v2.b64 {_d50,_d51},[_d978+144];ld.v4.b32 {_r102,_r103,_r104,_r727},[_d43];setp.eq.b32 _p325,_r712,0;@_p325 bra _L143;
+add.s32 _r1569,_r102,-1;setp.eq.b32 _p326,_r712,1;shl.b32 _r1507,_r103,8;@_p326 bra _L144;bra.uni _L145;_L144: or.b32 _r728,_r1507,3;prmt.b32 _r1568,_r728,0,0x123U;mov.b32 _r1570,0;bra.uni _L146;
+_L138: { .reg .b32 tmp; mov.b64 {tmp,_r95},_d467; }setp.gt.u64 _p305,_d467,111669149695;selp.b32 _r97,24,_r95,_p305;setp.eq.b32 _p306,_r97,0;@_p306 bra _L147;mov.b32 _r1585,7;setp.eq.b32 _p307,_r97,6;
+@_p307 bra _L148;setp.eq.b32 _p308,_r97,10;@_p308 bra _L148;mov.b32 _r1585,_r97;bra.uni _L148;_L147: mov.b32 _r1585,26;_L148: setp.eq.b32 _p309,_r1585,26;selp.b32 _r1586,0,_r1585,_p309;_L142:
+setp.eq.b32 _p397,_r1586,26;setp.ne.b32 _p398,_r1586,26;or.pred _p399,_p398,_p747;or.pred _p747,_p397,_p747;@_p399 bra _L149;mov.b32 _r936,1;atom.relaxed.gpu.global.add.u32 _r935,[_d603],_r936;
+mov.pred _p747,-1;_L149: @_p397 bra _L150;bra.uni _L151;_L150: mov.b64 _d985,6;@_p748 bra _L136;mov.u64 _d594,%%globaltimer;sub.s64 _d63,_d594,_d463;min.u64 _d595,_d39,3000;
+setp.gt.u64 _p400,_d595,_d63;@_p400 bra _L152;shr.u64 _d596,_d594,17;cvt.u32.u64 _r937,_d596;or.b32 _r941,_r937,1;add.s64 _d597,_d40,32;ld.relaxed.gpu.global.u32 _r940,[_d597];
+sub.s32 _r938,_r940,_r941;setp.lt.u32 _p401,_r938,3;@_p401 bra _L152;setp.ne.b32 _p402,_r940,0;@_p402 bra _L153;bra.uni _L154;_L153: atom.relaxed.gpu.global.cas.b32 _r939,[_d597],_r940,_r941;
+setp.eq.b32 _p403,_r939,_r940;@_p403 bra _L154;bra.uni _L152;_L154: ld.b64 _d64,[_d40+24];setp.eq.b64 _p404,_d64,0;mov.pred _p749,0;@_p404 bra _L155;ld.relaxed.sys.global.u32 _r942,[_d64];
+setp.ne.b32 _p749,_r942,0;_L155: setp.eq.b32 _p405,_r940,0;xor.pred _p406,_p405,_p749;not.pred _p407,_p406;@_p407 bra _L156;selp.b32 _r943,0,_r941,_p749;st.relaxed.gpu.global.u32 [_d597],_r943;_L156:
+mov.b64 _d985,10;@_p749 bra _L136;_L152: setp.ge.u64 _p748,_d63,_d39;setp.lt.u64 _p408,_d63,32001;@_p408 bra _L137;shr.u64 _d598,_d63,7;min.u64 _d599,_d598,4000;cvt.u32.u64 _r944,_d599;
+nanosleep.u32 _r944;bra.uni _L137;_L141: ld.b32 _r716,[_d978+168];and.b32 _r100,_r716,1;setp.eq.b32 _p311,_r100,0;add.s64 _d476,_d978,528;@_p311 bra _L157;bra.uni _L158;_L157: ld.b64 _d44,[_d978+176];
+add.s64 _d469,_d44,60;ld.acquire.sys.global.u32 _r720,[_d469];prmt.b32 _r101,_r720,0,0x123U;and.b32 _r721,_r101,240;setp.ne.b32 _p314,_r721,208;@_p314 bra _L159;add.s64 _d474,_d44,52;
+ld.relaxed.sys.global.u32 _r723,[_d474];ld.b64 _d45,[_d978+248];setp.eq.b64 _p316,_d45,0;@_p316 bra _L160;ld.acquire.sys.global.u32 _r725,[_d45];setp.ne.b32 _p317,_r725,0;mov.b64 _d986,34359738368;
+@_p317 bra _L161;_L160: shr.u32 _r724,_r723,24;cvt.u16.u32 _s2,_r724;add.s16 _s12,_s2,-18;setp.lt.u16 _p318,_s12,2;@_p318 bra _L162;mov.b64 _d986,34359738368;setp.eq.b16 _p319,_s2,240;
+@_p319 bra _L161;setp.ne.b16 _p320,_s2,21;@_p320 bra _L163;bra.uni _L161;_L163: mov.b64 _d986,30064771072;bra.uni _L161;_L158: ld.relaxed.gpu.global.u32 _r717,[_d476];setp.eq.b32 _p312,_r717,0;
+@_p312 bra _L164;bra.uni _L165;_L164: mov.b32 _r719,1;atom.relaxed.gpu.global.or.b32 _r718,[_d476],_r719;setp.eq.b32 _p313,_r718,0;@_p313 bra _L157;bra.uni _L165;_L159: add.s32 _r722,_r101,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s9},_r722; }cvt.u16.u64 _s10,_d467;setp.eq.b16 _p315,_s9,_s10;@_p315 bra _L166;sub.s16 _s11,_s9,_s10;cvt.u64.u16 _d470,_s11;add.s64 _d471,_d467,_d470;
+and.b64 _d473,_d471,4294967295;atom.release.gpu.global.cas.b64 _d472,[_d974],_d467,_d473;bra.uni _L166;_L145: add.s32 _r1570,_r712,-1;shl.b32 _r1566,_r96,8;mov.b32 _r729,0;mov.b64 _d988,0;
+mov.b32 _r1567,_r729;_L167: .pragma "nounroll";add.s32 _r739,_r96,_r1567;add.s32 _r1567,_r1567,1;and.b32 _r740,_r739,_r1569;mul.wide.u32 _d483,_r740,64;add.s64 _d480,_d48,_d483;
+ld.b64 _d484,[_d978+232];add.s64 _d485,_d484,_d988;ld.b64 _d486,[_d485];ld.b64 _d487,[_d485+8];ld.v2.b32 {_r741,_r742},[_d485+16];ld.b32 _r743,[_d485+24];setp.eq.b32 _p327,_r743,0;
+cvt.u32.u64 _r744,_d487;{ .reg .b32 tmp; mov.b64 {tmp,_r745},_d487; }prmt.b32 _r736,_r742,0,0x123U;prmt.b32 _r737,_r745,0,0x123U;prmt.b32 _r738,_r744,0,0x123U;and.b32 _r746,_r1566,16776960;
+selp.b32 _r747,16,8,_p327;or.b32 _r748,_r747,_r746;cvt.u32.u64 _r749,_d486;{ .reg .b32 tmp; mov.b64 {tmp,_r750},_d486; }or.b32 _r751,_r1507,3;prmt.b32 _r730,_r748,0,0x123U;
+prmt.b32 _r1568,_r751,0,0x123U;selp.b32 _r731,0,-2147483648,_p327;st.global.v4.u32 [_d480],{_r730,_r1568,_r731,_r729};add.s64 _d481,_d480,16;prmt.b32 _r732,_r750,0,0x123U;
+prmt.b32 _r733,_r749,0,0x123U;prmt.b32 _r734,_r741,0,0x123U;st.global.v4.u32 [_d481],{_r732,_r733,_r734,_r729};add.s64 _d482,_d480,32;mov.b32 _r735,134217728;
+st.global.v4.u32 [_d482],{_r735,_r736,_r737,_r738};add.s32 _r1566,_r1566,256;add.s64 _d988,_d988,32;setp.ne.b32 _p328,_r1570,_r1567;@_p328 bra _L167;_L146: add.s32 _r762,_r1570,_r96;
+add.s32 _r763,_r1570,1;setp.eq.b32 _p329,_r763,_r712;selp.b32 _r764,134217728,0,_p329;and.b32 _r765,_r762,_r1569;mul.wide.u32 _d491,_r765,64;add.s64 _d488,_d48,_d491;ld.b64 _d492,[_d978+232];
+mul.wide.u32 _d493,_r1570,32;add.s64 _d494,_d492,_d493;ld.b64 _d495,[_d494];ld.b64 _d496,[_d494+8];ld.v2.b32 {_r766,_r767},[_d494+16];ld.b32 _r768,[_d494+24];setp.eq.b32 _p330,_r768,0;
+cvt.u32.u64 _r769,_d496;{ .reg .b32 tmp; mov.b64 {tmp,_r770},_d496; }prmt.b32 _r759,_r767,0,0x123U;prmt.b32 _r760,_r770,0,0x123U;prmt.b32 _r761,_r769,0,0x123U;shl.b32 _r771,_r762,8;
+and.b32 _r772,_r771,16776960;selp.b32 _r773,16,8,_p330;or.b32 _r774,_r773,_r772;cvt.u32.u64 _r775,_d495;{ .reg .b32 tmp; mov.b64 {tmp,_r776},_d495; }prmt.b32 _r752,_r774,0,0x123U;
+or.b32 _r777,_r764,-2147483648;selp.b32 _r753,_r764,_r777,_p330;mov.b32 _r754,0;st.global.v4.u32 [_d488],{_r752,_r1568,_r753,_r754};add.s64 _d489,_d488,16;prmt.b32 _r755,_r776,0,0x123U;
+prmt.b32 _r756,_r775,0,0x123U;prmt.b32 _r757,_r766,0,0x123U;st.global.v4.u32 [_d489],{_r755,_r756,_r757,_r754};add.s64 _d490,_d488,32;mov.b32 _r758,134217728;
+st.global.v4.u32 [_d490],{_r758,_r759,_r760,_r761};_L143: shr.u64 _d42,_d466,32;and.b64 _d52,_d466,4294967295;setp.eq.b64 _p331,_d52,0;and.b32 _r1508,_r104,1;cvt.u32.u64 _r1509,_d42;
+add.s32 _r1510,_r96,32;@_p331 bra _L168;setp.ne.b32 _p332,_r1508,0;not.pred _p333,_p332;@_p333 bra _L169;bra.uni _L170;_L169: fence.acq_rel.gpu;bra.uni _L171;_L168: and.b64 _d497,_d466,-4294967296;
+add.s64 _d53,_d497,_d47;or.b64 _d499,_d53,1;atom.relaxed.gpu.global.cas.b64 _d498,[_d978],_d53,_d499;setp.eq.b32 _p334,_r1508,0;@_p334 bra _L172;bra.uni _L173;_L172: fence.acq_rel.gpu;bra.uni _L174;
+_L170: fence.acq_rel.sys;bra.uni _L171;_L173: fence.acq_rel.sys;_L174: setp.ne.b64 _p335,_d498,_d53;@_p335 bra _L171;neg.s32 _r917,_r712;and.b32 _r918,_r917,31;mov.b32 _r919,-1;
+shr.u32 _r920,_r919,_r918;cvt.u64.u32 _d578,_r920;and.b32 _r921,_r1509,31;shl.b64 _d579,_d578,_r921;shr.u64 _d584,_d579,32;add.s32 _r922,_r102,-1;and.b32 _r923,_r922,_r96;shr.u32 _r924,_r923,5;
+mul.wide.u32 _d580,_r924,8;add.s64 _d576,_d49,_d580;and.b64 _d577,_d579,4294967295;atom.relaxed.gpu.global.xor.b64 _d575,[_d576],_d577;setp.lt.u32 _p392,_r712,2;setp.eq.b64 _p393,_d584,0;
+or.pred _p394,_p392,_p393;@_p394 bra _L175;and.b32 _r925,_r922,_r1510;shr.u32 _r926,_r925,5;mul.wide.u32 _d581,_r926,8;add.s64 _d583,_d49,_d581;atom.relaxed.gpu.global.xor.b64 _d582,[_d583],_d584;
+_L175: { .reg .b32 tmp; mov.b64 {tmp,_r928},_d53; }and.b32 _r929,_r928,65535;prmt.b32 _r927,_r929,0,0x123U;st.relaxed.sys.global.u32 [_d50],_r927;setp.eq.b64 _p395,_d51,0;@_p395 bra _L176;
+@_p334 bra _L177;bra.uni _L178;_L177: fence.acq_rel.gpu;bra.uni _L179;_L171: neg.s32 _r778,_r712;and.b32 _r779,_r778,31;mov.b32 _r780,-1;shr.u32 _r781,_r780,_r779;cvt.u64.u32 _d503,_r781;
+and.b32 _r782,_r1509,31;shl.b64 _d54,_d503,_r782;shr.u64 _d55,_d54,32;add.s32 _r783,_r102,-1;and.b32 _r784,_r783,_r96;shr.u32 _r785,_r784,5;mul.wide.u32 _d504,_r785,8;add.s64 _d501,_d49,_d504;
+and.b64 _d502,_d54,4294967295;atom.relaxed.gpu.global.xor.b64 _d500,[_d501],_d502;setp.lt.u32 _p336,_r712,2;setp.eq.b64 _p337,_d55,0;or.pred _p338,_p336,_p337;and.b32 _r786,_r783,_r1510;
+shr.u32 _r787,_r786,5;mul.wide.u32 _d505,_r787,8;add.s64 _d513,_d49,_d505;mov.b32 _r1571,0;@_p338 bra _L180;atom.relaxed.gpu.global.xor.b64 _d506,[_d513],_d55;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1571},_d506; }_L180: shr.u64 _d507,_d500,32;and.b64 _d508,_d507,_d54;setp.ne.b64 _p339,_d508,0;@_p339 bra _L181;bra.uni _L182;_L181: shl.b64 _d509,_d508,32;
+not.b64 _d511,_d509;atom.relaxed.gpu.global.and.b64 _d510,[_d501],_d511;_L182: cvt.u32.u64 _r788,_d55;and.b32 _r105,_r1571,_r788;setp.eq.b32 _p340,_r105,0;@_p340 bra _L183;cvt.u64.u32 _d515,_r105;
+shl.b64 _d516,_d515,32;not.b64 _d514,_d516;atom.relaxed.gpu.global.and.b64 _d512,[_d513],_d514;bra.uni _L183;_L162: mov.b64 _d986,38654705664;_L161: ld.relaxed.gpu.global.u64 _d987,[_d974];_L184:
+.pragma "nounroll";setp.gt.u64 _p321,_d987,4294967295;@_p321 bra _L166;or.b64 _d475,_d987,_d986;atom.release.gpu.global.cas.b64 _d46,[_d974],_d987,_d475;setp.eq.b64 _p322,_d46,_d987;
+mov.b64 _d987,_d46;@_p322 bra _L166;bra.uni _L184;_L166: @_p311 bra _L165;mov.b32 _r726,0;st.relaxed.gpu.global.u32 [_d476],_r726;_L165: and.b64 _d477,_d466,4294967288;setp.eq.b64 _p323,_d477,0;
+mov.b32 _r1584,26;@_p323 bra _L185;_L183: ld.b64 _d56,[_d978+136];ld.v2.b64 {_d57,_d58},[_d978+144];ld.v4.b32 {_r106,_r107,_r108,_r789},[_d43];mov.b64 _d518,2;
+atom.release.gpu.global.or.b64 _d517,[_d978],_d518;and.b64 _d519,_d517,2;setp.ne.b64 _p341,_d519,0;mov.b32 _r1584,26;@_p341 bra _L185;and.b64 _d520,_d517,1;setp.ne.b64 _p342,_d520,0;
+not.pred _p343,_p342;@_p343 bra _L186;mov.u64 _d989,%%globaltimer;ld.relaxed.gpu.global.u64 _d521,[_d978];and.b64 _d522,_d521,1;setp.ne.b64 _p344,_d522,0;not.pred _p345,_p344;@_p345 bra _L186;
+bra.uni _L187;_L186: mov.b64 _d534,3;atom.acquire.gpu.global.xor.b64 _d533,[_d978],_d534;{ .reg .b32 tmp; mov.b64 {tmp,_r109},_d533; }cvt.u32.u64 _r792,_d533;shr.u32 _r793,_r792,3;
+sub.s32 _r110,_r109,_r793;shr.u64 _d535,_d533,2;and.b64 _d536,_d535,1;setp.ne.b64 _p356,_d536,0;setp.eq.b32 _p357,_r793,0;or.pred _p358,_p356,_p357;mov.b32 _r1577,_r110;@_p358 bra _L188;bra.uni _L189;
+_L188: setp.eq.b32 _p389,_r1577,_r110;@_p389 bra _L190;and.b32 _r130,_r108,1;setp.eq.b32 _p390,_r130,0;@_p390 bra _L191;bra.uni _L192;_L191: fence.acq_rel.gpu;bra.uni _L193;_L194:
+setp.lt.s32 _p388,_r1575,0;@_p388 bra _L189;bra.uni _L188;_L189: .pragma "nounroll";add.s32 _r112,_r106,-1;and.b32 _r794,_r1577,_r112;shr.u32 _r795,_r794,5;mul.wide.u32 _d553,_r795,8;
+add.s64 _d538,_d56,_d553;ld.relaxed.gpu.global.u64 _d537,[_d538];add.s32 _r796,_r1577,32;and.b32 _r797,_r796,_r112;shr.u32 _r798,_r797,5;mul.wide.u32 _d554,_r798,8;add.s64 _d540,_d56,_d554;
+ld.relaxed.gpu.global.u64 _d539,[_d540];add.s32 _r799,_r1577,64;and.b32 _r800,_r799,_r112;shr.u32 _r801,_r800,5;mul.wide.u32 _d555,_r801,8;add.s64 _d542,_d56,_d555;
+ld.relaxed.gpu.global.u64 _d541,[_d542];add.s32 _r802,_r1577,96;and.b32 _r803,_r802,_r112;shr.u32 _r804,_r803,5;mul.wide.u32 _d556,_r804,8;add.s64 _d544,_d56,_d556;
+ld.relaxed.gpu.global.u64 _d543,[_d544];add.s32 _r805,_r1577,128;and.b32 _r806,_r805,_r112;shr.u32 _r807,_r806,5;mul.wide.u32 _d557,_r807,8;add.s64 _d546,_d56,_d557;
+ld.relaxed.gpu.global.u64 _d545,[_d546];add.s32 _r808,_r1577,160;and.b32 _r809,_r808,_r112;shr.u32 _r810,_r809,5;mul.wide.u32 _d558,_r810,8;add.s64 _d548,_d56,_d558;
+ld.relaxed.gpu.global.u64 _d547,[_d548];add.s32 _r811,_r1577,192;and.b32 _r812,_r811,_r112;shr.u32 _r813,_r812,5;mul.wide.u32 _d559,_r813,8;add.s64 _d550,_d56,_d559;
+ld.relaxed.gpu.global.u64 _d549,[_d550];add.s32 _r814,_r1577,224;and.b32 _r815,_r814,_r112;shr.u32 _r816,_r815,5;mul.wide.u32 _d560,_r816,8;add.s64 _d552,_d56,_d560;
+ld.relaxed.gpu.global.u64 _d551,[_d552];cvt.u32.u64 _r817,_d537;max.u32 _r120,_r106,32;and.b32 _r818,_r1577,_r120;setp.ne.b32 _p359,_r818,0;selp.b32 _r819,-1,0,_p359;xor.b32 _r820,_r817,_r819;
+and.b32 _r821,_r1577,31;shr.u32 _r822,_r820,_r821;not.b32 _r121,_r822;setp.eq.b32 _p360,_r121,0;mov.b32 _r1573,32;@_p360 bra _L195;add.s32 _r823,_r121,-1;not.b32 _r824,_r121;and.b32 _r825,_r824,_r823;
+popc.b32 _r1573,_r825;_L195: and.b32 _r119,_r1577,-32;add.s32 _r1577,_r1573,_r1577;sub.s32 _r826,_r1577,_r119;add.s32 _r827,_r826,-32;setp.lt.s32 _p361,_r827,0;@_p361 bra _L196;
+cvt.u32.u64 _r828,_d539;and.b32 _r829,_r1577,_r120;setp.ne.b32 _p362,_r829,0;selp.b32 _r830,-1,0,_p362;xor.b32 _r831,_r828,_r830;and.b32 _r832,_r1577,31;shr.u32 _r833,_r831,_r832;not.b32 _r123,_r833;
+setp.eq.b32 _p363,_r123,0;mov.b32 _r1576,32;@_p363 bra _L197;add.s32 _r834,_r123,-1;not.b32 _r835,_r123;and.b32 _r836,_r835,_r834;popc.b32 _r1576,_r836;_L197: add.s32 _r1577,_r1576,_r1577;_L196:
+sub.s32 _r837,_r1577,_r119;add.s32 _r838,_r837,-64;setp.lt.s32 _p364,_r838,0;@_p364 bra _L198;cvt.u32.u64 _r113,_d541;and.b32 _r839,_r1577,_r120;setp.ne.b32 _p365,_r839,0;selp.b32 _r840,-1,0,_p365;
+xor.b32 _r841,_r113,_r840;and.b32 _r842,_r1577,31;shr.u32 _r843,_r841,_r842;not.b32 _r124,_r843;setp.eq.b32 _p366,_r124,0;mov.b32 _r1578,32;@_p366 bra _L199;add.s32 _r844,_r124,-1;not.b32 _r845,_r124;
+and.b32 _r846,_r845,_r844;popc.b32 _r1578,_r846;_L199: add.s32 _r1577,_r1578,_r1577;_L198: sub.s32 _r847,_r1577,_r119;add.s32 _r848,_r847,-96;setp.lt.s32 _p367,_r848,0;@_p367 bra _L200;
+cvt.u32.u64 _r114,_d543;and.b32 _r849,_r1577,_r120;setp.ne.b32 _p368,_r849,0;selp.b32 _r850,-1,0,_p368;xor.b32 _r851,_r114,_r850;and.b32 _r852,_r1577,31;shr.u32 _r853,_r851,_r852;not.b32 _r125,_r853;
+setp.eq.b32 _p369,_r125,0;mov.b32 _r1579,32;@_p369 bra _L201;add.s32 _r854,_r125,-1;not.b32 _r855,_r125;and.b32 _r856,_r855,_r854;popc.b32 _r1579,_r856;_L201: add.s32 _r1577,_r1579,_r1577;_L200:
+sub.s32 _r857,_r1577,_r119;add.s32 _r858,_r857,-128;setp.lt.s32 _p370,_r858,0;@_p370 bra _L202;cvt.u32.u64 _r115,_d545;and.b32 _r859,_r1577,_r120;setp.ne.b32 _p371,_r859,0;selp.b32 _r860,-1,0,_p371;
+xor.b32 _r861,_r115,_r860;and.b32 _r862,_r1577,31;shr.u32 _r863,_r861,_r862;not.b32 _r126,_r863;setp.eq.b32 _p372,_r126,0;mov.b32 _r1580,32;@_p372 bra _L203;add.s32 _r864,_r126,-1;not.b32 _r865,_r126;
+and.b32 _r866,_r865,_r864;popc.b32 _r1580,_r866;_L203: add.s32 _r1577,_r1580,_r1577;_L202: sub.s32 _r867,_r1577,_r119;add.s32 _r868,_r867,-160;setp.lt.s32 _p373,_r868,0;@_p373 bra _L204;
+cvt.u32.u64 _r116,_d547;and.b32 _r869,_r1577,_r120;setp.ne.b32 _p374,_r869,0;selp.b32 _r870,-1,0,_p374;xor.b32 _r871,_r116,_r870;and.b32 _r872,_r1577,31;shr.u32 _r873,_r871,_r872;not.b32 _r127,_r873;
+setp.eq.b32 _p375,_r127,0;mov.b32 _r1581,32;@_p375 bra _L205;add.s32 _r874,_r127,-1;not.b32 _r875,_r127;and.b32 _r876,_r875,_r874;popc.b32 _r1581,_r876;_L205: add.s32 _r1577,_r1581,_r1577;_L204:
+sub.s32 _r877,_r1577,_r119;add.s32 _r878,_r877,-192;setp.lt.s32 _p376,_r878,0;@_p376 bra _L206;cvt.u32.u64 _r117,_d549;and.b32 _r879,_r1577,_r120;setp.ne.b32 _p377,_r879,0;selp.b32 _r880,-1,0,_p377;
+xor.b32 _r881,_r117,_r880;and.b32 _r882,_r1577,31;shr.u32 _r883,_r881,_r882;not.b32 _r128,_r883;setp.eq.b32 _p378,_r128,0;mov.b32 _r1582,32;@_p378 bra _L207;add.s32 _r884,_r128,-1;not.b32 _r885,_r128;
+and.b32 _r886,_r885,_r884;popc.b32 _r1582,_r886;_L207: add.s32 _r1577,_r1582,_r1577;_L206: sub.s32 _r887,_r1577,_r119;add.s32 _r888,_r887,-224;setp.lt.s32 _p379,_r888,0;@_p379 bra _L208;
+cvt.u32.u64 _r118,_d551;and.b32 _r889,_r1577,_r120;setp.ne.b32 _p380,_r889,0;selp.b32 _r890,-1,0,_p380;xor.b32 _r891,_r118,_r890;and.b32 _r892,_r1577,31;shr.u32 _r893,_r891,_r892;not.b32 _r129,_r893;
+setp.eq.b32 _p381,_r129,0;mov.b32 _r1583,32;@_p381 bra _L209;add.s32 _r894,_r129,-1;not.b32 _r895,_r129;and.b32 _r896,_r895,_r894;popc.b32 _r1583,_r896;_L209: add.s32 _r1577,_r1583,_r1577;_L208:
+add.s32 _r897,_r119,256;setp.ne.b32 _p382,_r1577,_r897;sub.s32 _r1575,_r1577,_r109;setp.lt.s32 _p383,_r1575,0;and.pred _p384,_p382,_p383;@_p384 bra _L210;bra.uni _L194;_L210: and.b32 _r898,_r1577,31;
+or.b32 _r899,_r898,32;mov.b64 _d564,1;shl.b64 _d563,_d564,_r899;and.b32 _r900,_r1577,_r112;shr.u32 _r901,_r900,5;mul.wide.u32 _d565,_r901,8;add.s64 _d562,_d56,_d565;
+atom.relaxed.gpu.global.or.b64 _d561,[_d562],_d563;and.b32 _r902,_r1577,_r120;setp.ne.b32 _p385,_r902,0;cvt.u32.u64 _r903,_d561;selp.b32 _r904,-1,0,_p385;xor.b32 _r905,_r903,_r904;
+shr.u32 _r906,_r905,_r898;not.b32 _r122,_r906;setp.eq.b32 _p386,_r122,0;mov.b32 _r1574,32;@_p386 bra _L211;add.s32 _r907,_r122,-1;not.b32 _r908,_r122;and.b32 _r909,_r908,_r907;popc.b32 _r1574,_r909;
+_L211: setp.eq.b32 _p387,_r1574,0;@_p387 bra _L188;add.s32 _r1577,_r1574,_r1577;sub.s32 _r1575,_r1577,_r109;bra.uni _L194;_L187: mov.b32 _r1572,0;bra.uni _L212;_L213:
+ld.relaxed.gpu.global.u64 _d528,[_d978];and.b64 _d529,_d528,1;setp.ne.b64 _p349,_d529,0;not.pred _p350,_p349;@_p350 bra _L186;_L212: .pragma "nounroll";mov.u64 _d59,%%globaltimer;
+sub.s64 _d60,_d59,_d989;ld.b64 _d523,[_d978+192];ld.b64 _d524,[_d523];shr.u64 _d525,_d524,3;setp.le.u64 _p346,_d60,_d525;@_p346 bra _L214;add.s32 _r1572,_r1572,1;setp.eq.b32 _p347,_r1572,8;
+mov.b64 _d989,_d59;@_p347 bra _L215;_L214: setp.gt.u64 _p348,_d60,32000;@_p348 bra _L216;bra.uni _L213;_L216: shr.u64 _d526,_d60,7;min.u64 _d527,_d526,4000;cvt.u32.u64 _r790,_d527;nanosleep.u32 _r790;
+bra.uni _L213;_L192: fence.acq_rel.sys;_L193: and.b32 _r911,_r1577,65535;prmt.b32 _r910,_r911,0,0x123U;st.relaxed.sys.global.u32 [_d57],_r910;setp.eq.b64 _p391,_d58,0;@_p391 bra _L190;
+@_p390 bra _L217;bra.uni _L218;_L217: fence.acq_rel.gpu;bra.uni _L219;_L218: fence.acq_rel.sys;_L219: shr.u32 _r912,_r910,8;prmt.b32 _r913,_r107,0,0x123U;shr.u32 _r914,_r913,8;cvt.u64.u32 _d567,_r914;
+shl.b64 _d568,_d567,32;cvt.u64.u32 _d569,_r912;or.b64 _d566,_d568,_d569;st.mmio.relaxed.sys.global.u64 [_d58],_d566;_L190: sub.s32 _r916,_r1577,_r110;mul.wide.u32 _d572,_r916,8;not.b64 _d573,_d572;
+mov.u32 _r915,%%lanemask_lt; shr.u32 _r915,_r915,31;cvt.u64.u32 _d574,_r915;or.b64 _d571,_d574,_d573;atom.release.gpu.global.add.u64 _d570,[_d978],_d571;bra.uni _L185;_L215:
+ld.relaxed.gpu.global.u64 _d990,[_d974];_L220: .pragma "nounroll";shr.u64 _d61,_d990,32;setp.ne.b64 _p351,_d61,0;@_p351 bra _L221;or.b64 _d530,_d990,25769803776;
+atom.release.gpu.global.cas.b64 _d62,[_d974],_d990,_d530;setp.eq.b64 _p355,_d62,_d990;mov.b32 _r1584,6;mov.b64 _d990,_d62;@_p355 bra _L222;bra.uni _L220;_L178: fence.acq_rel.sys;_L179:
+shr.u32 _r930,_r927,8;prmt.b32 _r931,_r103,0,0x123U;shr.u32 _r932,_r931,8;cvt.u64.u32 _d586,_r932;shl.b64 _d587,_d586,32;cvt.u64.u32 _d588,_r930;or.b64 _d585,_d587,_d588;
+st.mmio.relaxed.sys.global.u64 [_d51],_d585;_L176: shl.b64 _d591,_d41,3;not.b64 _d592,_d591;mov.u32 _r933,%%lanemask_lt; shr.u32 _r933,_r933,31;cvt.u64.u32 _d593,_r933;or.b64 _d590,_d593,_d592;
+atom.release.gpu.global.add.u64 _d589,[_d978],_d590;mov.b32 _r1584,26;bra.uni _L185;_L221: cvt.u32.u64 _r791,_d61;setp.gt.u64 _p352,_d990,111669149695;selp.b32 _r111,24,_r791,_p352;mov.b32 _r1584,7;
+setp.eq.b32 _p353,_r111,6;@_p353 bra _L222;setp.eq.b32 _p354,_r111,10;@_p354 bra _L222;mov.b32 _r1584,_r111;_L222: mov.b64 _d532,4;atom.relaxed.gpu.global.or.b64 _d531,[_d978],_d532;_L185:
+selp.b32 _r934,0,26,_p310;setp.eq.b32 _p396,_r1584,26;selp.b32 _r1586,_r934,_r1584,_p396;bra.uni _L142;_L133: mov.b32 _r1565,0;mov.b32 _r1548,_r1565;@_p718 bra _L223;
+ld.acquire.gpu.global.u64 _d381,[_d974];setp.gt.u64 _p202,_d381,4294967295;cvt.u32.u64 _r538,_d381;sub.s32 _r539,_r538,_r65;setp.lt.s32 _p203,_r539,0;or.pred _p204,_p202,_p203;
+selp.b32 _r1548,1,0,_p204;_L223: { .reg .pred vote,part; setp.ne.u32 vote,_r1548,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r540,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r540,0,vote; }setp.eq.b32 _p205,_r540,0;@_p205 bra _L132;mov.u64 _d382,%%globaltimer;mov.b32 _r1561,26;
+@_p718 bra _L224;ld.relaxed.gpu.global.u64 _d384,[_d978];cvt.u32.u64 _r541,_d384;shr.u32 _r542,_r541,3;setp.ne.b32 _p206,_r542,0;{ .reg .b32 tmp; mov.b64 {tmp,_r543},_d384; }sub.s32 _r544,_r543,_r542;
+and.b32 _r545,_r544,31;setp.eq.b32 _p207,_r545,0;selp.b32 _r546,-31,0,_p207;selp.b32 _r547,_r546,0,_p206;add.s32 _r548,_r65,_r542;sub.s32 _r549,_r543,_r548;add.s32 _r550,_r549,_r547;
+setp.gt.s32 _p208,_r550,-1;@_p208 bra _L224;ld.b64 _d26,[_d978+136];ld.v2.b64 {_d27,_d28},[_d978+144];ld.v4.b32 {_r66,_r67,_r68,_r551},[_d978+160];mov.b64 _d386,2;
+atom.release.gpu.global.or.b64 _d385,[_d978],_d386;and.b64 _d387,_d385,2;setp.ne.b64 _p209,_d387,0;@_p209 bra _L224;and.b64 _d388,_d385,1;setp.ne.b64 _p210,_d388,0;not.pred _p211,_p210;
+@_p211 bra _L225;mov.u64 _d979,%%globaltimer;ld.relaxed.gpu.global.u64 _d389,[_d978];and.b64 _d390,_d389,1;setp.ne.b64 _p212,_d390,0;not.pred _p213,_p212;@_p213 bra _L225;bra.uni _L226;_L225:
+mov.b64 _d402,3;atom.acquire.gpu.global.xor.b64 _d401,[_d978],_d402;{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d401; }cvt.u32.u64 _r554,_d401;shr.u32 _r555,_r554,3;sub.s32 _r70,_r69,_r555;
+shr.u64 _d403,_d401,2;and.b64 _d404,_d403,1;setp.ne.b64 _p224,_d404,0;setp.eq.b32 _p225,_r555,0;or.pred _p226,_p224,_p225;mov.b32 _r1554,_r70;@_p226 bra _L227;bra.uni _L228;_L227:
+setp.eq.b32 _p257,_r1554,_r70;@_p257 bra _L229;and.b32 _r90,_r68,1;setp.eq.b32 _p258,_r90,0;@_p258 bra _L230;bra.uni _L231;_L230: fence.acq_rel.gpu;bra.uni _L232;_L151: cvt.u64.u32 _d985,_r1586;_L136:
+setp.ne.b64 _p409,_d985,0;selp.b32 _r946,1,0,_p409;{ .reg .pred vote,part; setp.ne.u32 vote,_r946,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r945,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r945,0,vote; }setp.eq.b32 _p410,_r945,0;mov.b32 _r1565,0;@_p410 bra _L233;@_p718 bra _L234;cvt.u32.u64 _r947,_d985;
+st.shared.u32 [_r1514],_r947;_L234: mov.b32 _r949,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r949,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r948,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r948,0,vote; }ld.shared.u32 _r950,[_r1514];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r949,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r951,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r951,0,vote; }setp.gt.u32 _p411,_r950,25;
+selp.b32 _r1565,24,_r950,_p411;_L233: mov.u64 _d600,%%globaltimer;sub.s64 _d602,_d600,_d463;setp.lt.u64 _p412,_d602,50000;or.pred _p413,_p718,_p412;@_p413 bra _L235;
+atom.relaxed.gpu.global.add.u64 _d601,[_d973],_d602;_L235: mov.pred _p744,-1;not.pred _p414,_p747;@_p414 bra _L130;mov.b32 _r953,-1;atom.relaxed.gpu.global.add.u32 _r952,[_d603],_r953;bra.uni _L130;
+_L236: setp.eq.b32 _p255,_r1551,0;@_p255 bra _L227;add.s32 _r1554,_r1551,_r1554;sub.s32 _r1552,_r1554,_r69;_L237: setp.lt.s32 _p256,_r1552,0;@_p256 bra _L228;bra.uni _L227;_L228: .pragma "nounroll";
+add.s32 _r72,_r66,-1;and.b32 _r556,_r1554,_r72;shr.u32 _r557,_r556,5;mul.wide.u32 _d421,_r557,8;add.s64 _d406,_d26,_d421;ld.relaxed.gpu.global.u64 _d405,[_d406];add.s32 _r558,_r1554,32;
+and.b32 _r559,_r558,_r72;shr.u32 _r560,_r559,5;mul.wide.u32 _d422,_r560,8;add.s64 _d408,_d26,_d422;ld.relaxed.gpu.global.u64 _d407,[_d408];add.s32 _r561,_r1554,64;and.b32 _r562,_r561,_r72;
+shr.u32 _r563,_r562,5;mul.wide.u32 _d423,_r563,8;add.s64 _d410,_d26,_d423;ld.relaxed.gpu.global.u64 _d409,[_d410];add.s32 _r564,_r1554,96;and.b32 _r565,_r564,_r72;shr.u32 _r566,_r565,5;
+mul.wide.u32 _d424,_r566,8;add.s64 _d412,_d26,_d424;ld.relaxed.gpu.global.u64 _d411,[_d412];add.s32 _r567,_r1554,128;and.b32 _r568,_r567,_r72;shr.u32 _r569,_r568,5;mul.wide.u32 _d425,_r569,8;
+add.s64 _d414,_d26,_d425;ld.relaxed.gpu.global.u64 _d413,[_d414];add.s32 _r570,_r1554,160;and.b32 _r571,_r570,_r72;shr.u32 _r572,_r571,5;mul.wide.u32 _d426,_r572,8;add.s64 _d416,_d26,_d426;
+ld.relaxed.gpu.global.u64 _d415,[_d416];add.s32 _r573,_r1554,192;and.b32 _r574,_r573,_r72;shr.u32 _r575,_r574,5;mul.wide.u32 _d427,_r575,8;add.s64 _d418,_d26,_d427;
+ld.relaxed.gpu.global.u64 _d417,[_d418];add.s32 _r576,_r1554,224;and.b32 _r577,_r576,_r72;shr.u32 _r578,_r577,5;mul.wide.u32 _d428,_r578,8;add.s64 _d420,_d26,_d428;
+ld.relaxed.gpu.global.u64 _d419,[_d420];cvt.u32.u64 _r579,_d405;max.u32 _r80,_r66,32;and.b32 _r580,_r1554,_r80;setp.ne.b32 _p227,_r580,0;selp.b32 _r581,-1,0,_p227;xor.b32 _r582,_r579,_r581;
+and.b32 _r583,_r1554,31;shr.u32 _r584,_r582,_r583;not.b32 _r81,_r584;setp.eq.b32 _p228,_r81,0;mov.b32 _r1550,32;@_p228 bra _L238;add.s32 _r585,_r81,-1;not.b32 _r586,_r81;and.b32 _r587,_r586,_r585;
+popc.b32 _r1550,_r587;_L238: and.b32 _r79,_r1554,-32;add.s32 _r1554,_r1550,_r1554;sub.s32 _r588,_r1554,_r79;add.s32 _r589,_r588,-32;setp.lt.s32 _p229,_r589,0;@_p229 bra _L239;cvt.u32.u64 _r590,_d407;
+and.b32 _r591,_r1554,_r80;setp.ne.b32 _p230,_r591,0;selp.b32 _r592,-1,0,_p230;xor.b32 _r593,_r590,_r592;and.b32 _r594,_r1554,31;shr.u32 _r595,_r593,_r594;not.b32 _r83,_r595;setp.eq.b32 _p231,_r83,0;
+mov.b32 _r1553,32;@_p231 bra _L240;add.s32 _r596,_r83,-1;not.b32 _r597,_r83;and.b32 _r598,_r597,_r596;popc.b32 _r1553,_r598;_L240: add.s32 _r1554,_r1553,_r1554;_L239: sub.s32 _r599,_r1554,_r79;
+add.s32 _r600,_r599,-64;setp.lt.s32 _p232,_r600,0;@_p232 bra _L241;cvt.u32.u64 _r73,_d409;and.b32 _r601,_r1554,_r80;setp.ne.b32 _p233,_r601,0;selp.b32 _r602,-1,0,_p233;xor.b32 _r603,_r73,_r602;
+and.b32 _r604,_r1554,31;shr.u32 _r605,_r603,_r604;not.b32 _r84,_r605;setp.eq.b32 _p234,_r84,0;mov.b32 _r1555,32;@_p234 bra _L242;add.s32 _r606,_r84,-1;not.b32 _r607,_r84;and.b32 _r608,_r607,_r606;
+popc.b32 _r1555,_r608;_L242: add.s32 _r1554,_r1555,_r1554;_L241: sub.s32 _r609,_r1554,_r79;add.s32 _r610,_r609,-96;setp.lt.s32 _p235,_r610,0;@_p235 bra _L243;cvt.u32.u64 _r74,_d411;
+and.b32 _r611,_r1554,_r80;setp.ne.b32 _p236,_r611,0;selp.b32 _r612,-1,0,_p236;xor.b32 _r613,_r74,_r612;and.b32 _r614,_r1554,31;shr.u32 _r615,_r613,_r614;not.b32 _r85,_r615;setp.eq.b32 _p237,_r85,0;
+mov.b32 _r1556,32;@_p237 bra _L244;add.s32 _r616,_r85,-1;not.b32 _r617,_r85;and.b32 _r618,_r617,_r616;popc.b32 _r1556,_r618;_L244: add.s32 _r1554,_r1556,_r1554;_L243: sub.s32 _r619,_r1554,_r79;
+add.s32 _r620,_r619,-128;setp.lt.s32 _p238,_r620,0;@_p238 bra _L245;cvt.u32.u64 _r75,_d413;and.b32 _r621,_r1554,_r80;setp.ne.b32 _p239,_r621,0;selp.b32 _r622,-1,0,_p239;xor.b32 _r623,_r75,_r622;
+and.b32 _r624,_r1554,31;shr.u32 _r625,_r623,_r624;not.b32 _r86,_r625;setp.eq.b32 _p240,_r86,0;mov.b32 _r1557,32;@_p240 bra _L246;add.s32 _r626,_r86,-1;not.b32 _r627,_r86;and.b32 _r628,_r627,_r626;
+popc.b32 _r1557,_r628;_L246: add.s32 _r1554,_r1557,_r1554;_L245: sub.s32 _r629,_r1554,_r79;add.s32 _r630,_r629,-160;setp.lt.s32 _p241,_r630,0;@_p241 bra _L247;cvt.u32.u64 _r76,_d415;
+and.b32 _r631,_r1554,_r80;setp.ne.b32 _p242,_r631,0;selp.b32 _r632,-1,0,_p242;xor.b32 _r633,_r76,_r632;and.b32 _r634,_r1554,31;shr.u32 _r635,_r633,_r634;not.b32 _r87,_r635;setp.eq.b32 _p243,_r87,0;
+mov.b32 _r1558,32;@_p243 bra _L248;add.s32 _r636,_r87,-1;not.b32 _r637,_r87;and.b32 _r638,_r637,_r636;popc.b32 _r1558,_r638;_L248: add.s32 _r1554,_r1558,_r1554;_L247: sub.s32 _r639,_r1554,_r79;
+add.s32 _r640,_r639,-192;setp.lt.s32 _p244,_r640,0;@_p244 bra _L249;cvt.u32.u64 _r77,_d417;and.b32 _r641,_r1554,_r80;setp.ne.b32 _p245,_r641,0;selp.b32 _r642,-1,0,_p245;xor.b32 _r643,_r77,_r642;
+and.b32 _r644,_r1554,31;shr.u32 _r645,_r643,_r644;not.b32 _r88,_r645;setp.eq.b32 _p246,_r88,0;mov.b32 _r1559,32;@_p246 bra _L250;add.s32 _r646,_r88,-1;not.b32 _r647,_r88;and.b32 _r648,_r647,_r646;
+popc.b32 _r1559,_r648;_L250: add.s32 _r1554,_r1559,_r1554;_L249: sub.s32 _r649,_r1554,_r79;add.s32 _r650,_r649,-224;setp.lt.s32 _p247,_r650,0;@_p247 bra _L251;cvt.u32.u64 _r78,_d419;
+and.b32 _r651,_r1554,_r80;setp.ne.b32 _p248,_r651,0;selp.b32 _r652,-1,0,_p248;xor.b32 _r653,_r78,_r652;and.b32 _r654,_r1554,31;shr.u32 _r655,_r653,_r654;not.b32 _r89,_r655;setp.eq.b32 _p249,_r89,0;
+mov.b32 _r1560,32;@_p249 bra _L252;add.s32 _r656,_r89,-1;not.b32 _r657,_r89;and.b32 _r658,_r657,_r656;popc.b32 _r1560,_r658;_L252: add.s32 _r1554,_r1560,_r1554;_L251: add.s32 _r659,_r79,256;
+setp.ne.b32 _p250,_r1554,_r659;sub.s32 _r1552,_r1554,_r69;setp.lt.s32 _p251,_r1552,0;and.pred _p252,_p250,_p251;@_p252 bra _L253;bra.uni _L237;_L253: and.b32 _r660,_r1554,31;or.b32 _r661,_r660,32;
+mov.b64 _d432,1;shl.b64 _d431,_d432,_r661;and.b32 _r662,_r1554,_r72;shr.u32 _r663,_r662,5;mul.wide.u32 _d433,_r663,8;add.s64 _d430,_d26,_d433;atom.relaxed.gpu.global.or.b64 _d429,[_d430],_d431;
+and.b32 _r664,_r1554,_r80;setp.ne.b32 _p253,_r664,0;cvt.u32.u64 _r665,_d429;selp.b32 _r666,-1,0,_p253;xor.b32 _r667,_r665,_r666;shr.u32 _r668,_r667,_r660;not.b32 _r82,_r668;setp.eq.b32 _p254,_r82,0;
+mov.b32 _r1551,32;@_p254 bra _L236;add.s32 _r669,_r82,-1;not.b32 _r670,_r82;and.b32 _r671,_r670,_r669;popc.b32 _r1551,_r671;bra.uni _L236;_L226: mov.b32 _r1549,0;bra.uni _L254;_L255:
+ld.relaxed.gpu.global.u64 _d396,[_d978];and.b64 _d397,_d396,1;setp.ne.b64 _p217,_d397,0;not.pred _p218,_p217;@_p218 bra _L225;_L254: .pragma "nounroll";mov.u64 _d29,%%globaltimer;
+sub.s64 _d30,_d29,_d979;ld.b64 _d391,[_d978+192];ld.b64 _d392,[_d391];shr.u64 _d393,_d392,3;setp.le.u64 _p214,_d30,_d393;@_p214 bra _L256;add.s32 _r1549,_r1549,1;setp.eq.b32 _p215,_r1549,8;
+mov.b64 _d979,_d29;@_p215 bra _L257;_L256: setp.gt.u64 _p216,_d30,32000;@_p216 bra _L258;bra.uni _L255;_L258: shr.u64 _d394,_d30,7;min.u64 _d395,_d394,4000;cvt.u32.u64 _r552,_d395;nanosleep.u32 _r552;
+bra.uni _L255;_L231: fence.acq_rel.sys;_L232: and.b32 _r673,_r1554,65535;prmt.b32 _r672,_r673,0,0x123U;st.relaxed.sys.global.u32 [_d27],_r672;setp.eq.b64 _p259,_d28,0;@_p259 bra _L229;
+@_p258 bra _L259;bra.uni _L260;_L259: fence.acq_rel.gpu;bra.uni _L261;_L260: fence.acq_rel.sys;_L261: shr.u32 _r674,_r672,8;prmt.b32 _r675,_r67,0,0x123U;shr.u32 _r676,_r675,8;cvt.u64.u32 _d435,_r676;
+shl.b64 _d436,_d435,32;cvt.u64.u32 _d437,_r674;or.b64 _d434,_d436,_d437;st.mmio.relaxed.sys.global.u64 [_d28],_d434;_L229: sub.s32 _r678,_r1554,_r70;mul.wide.u32 _d440,_r678,8;not.b64 _d441,_d440;
+mov.u32 _r677,%%lanemask_lt; shr.u32 _r677,_r677,31;cvt.u64.u32 _d442,_r677;or.b64 _d439,_d442,_d441;atom.release.gpu.global.add.u64 _d438,[_d978],_d439;_L224: mov.u64 _d443,%%globaltimer;
+mov.b64 _d981,0;@_p718 bra _L262;max.u64 _d383,_d11,_d382;sub.s64 _d25,_d383,_d382;ld.b64 _d33,[_d978+192];mov.pred _p745,0;_L263: .pragma "nounroll";setp.ne.b32 _p260,_r1561,26;mov.b32 _r1564,_r1561;
+@_p260 bra _L264;ld.acquire.gpu.global.u64 _d984,[_d974];setp.gt.u64 _p261,_d984,4294967295;cvt.u32.u64 _r679,_d984;sub.s32 _r1562,_r679,_r65;setp.gt.s32 _p262,_r1562,-1;or.pred _p263,_p261,_p262;
+@_p263 bra _L265;ld.b32 _r680,[_d978+168];and.b32 _r91,_r680,1;setp.eq.b32 _p264,_r91,0;add.s64 _d451,_d978,528;@_p264 bra _L266;bra.uni _L267;_L266: ld.b64 _d34,[_d978+176];add.s64 _d444,_d34,60;
+ld.acquire.sys.global.u32 _r684,[_d444];prmt.b32 _r92,_r684,0,0x123U;and.b32 _r685,_r92,240;setp.ne.b32 _p267,_r685,208;@_p267 bra _L268;add.s64 _d449,_d34,52;ld.relaxed.sys.global.u32 _r687,[_d449];
+ld.b64 _d35,[_d978+248];setp.eq.b64 _p269,_d35,0;@_p269 bra _L269;ld.acquire.sys.global.u32 _r689,[_d35];setp.ne.b32 _p270,_r689,0;mov.b64 _d982,34359738368;@_p270 bra _L270;_L269:
+shr.u32 _r688,_r687,24;cvt.u16.u32 _s1,_r688;add.s16 _s8,_s1,-18;setp.lt.u16 _p271,_s8,2;@_p271 bra _L271;mov.b64 _d982,34359738368;setp.eq.b16 _p272,_s1,240;@_p272 bra _L270;setp.ne.b16 _p273,_s1,21;
+@_p273 bra _L272;bra.uni _L270;_L272: mov.b64 _d982,30064771072;bra.uni _L270;_L267: ld.relaxed.gpu.global.u32 _r681,[_d451];setp.eq.b32 _p265,_r681,0;@_p265 bra _L273;bra.uni _L274;_L273:
+mov.b32 _r683,1;atom.relaxed.gpu.global.or.b32 _r682,[_d451],_r683;setp.eq.b32 _p266,_r682,0;@_p266 bra _L266;bra.uni _L274;_L268: add.s32 _r686,_r92,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s5},_r686; }
+cvt.u16.u64 _s6,_d984;setp.eq.b16 _p268,_s5,_s6;@_p268 bra _L275;sub.s16 _s7,_s5,_s6;cvt.u64.u16 _d445,_s7;add.s64 _d446,_d984,_d445;and.b64 _d448,_d446,4294967295;
+atom.release.gpu.global.cas.b64 _d447,[_d974],_d984,_d448;bra.uni _L275;_L271: mov.b64 _d982,38654705664;_L270: ld.relaxed.gpu.global.u64 _d983,[_d974];_L276: .pragma "nounroll";
+setp.gt.u64 _p274,_d983,4294967295;@_p274 bra _L275;or.b64 _d450,_d983,_d982;atom.release.gpu.global.cas.b64 _d36,[_d974],_d983,_d450;setp.eq.b64 _p275,_d36,_d983;mov.b64 _d983,_d36;@_p275 bra _L275;
+bra.uni _L276;_L275: @_p264 bra _L274;mov.b32 _r690,0;st.relaxed.gpu.global.u32 [_d451],_r690;_L274: ld.acquire.gpu.global.u64 _d984,[_d974];cvt.u32.u64 _r691,_d984;sub.s32 _r1562,_r691,_r65;_L265:
+setp.lt.u64 _p276,_d984,4294967296;setp.lt.s32 _p277,_r1562,0;mov.b32 _r1564,26;and.pred _p278,_p276,_p277;@_p278 bra _L264;{ .reg .b32 tmp; mov.b64 {tmp,_r692},_d984; }
+setp.gt.u64 _p279,_d984,111669149695;selp.b32 _r93,24,_r692,_p279;mov.b32 _r1563,7;setp.eq.b32 _p280,_r93,10;@_p280 bra _L277;setp.eq.b32 _p281,_r93,6;@_p281 bra _L277;setp.ne.b32 _p282,_r93,0;
+@_p282 bra _L278;mov.b32 _r1563,26;bra.uni _L277;_L278: mov.b32 _r1563,_r93;_L277: setp.eq.b32 _p283,_r1563,26;selp.b32 _r1564,0,_r1563,_p283;_L264: setp.eq.b32 _p284,_r1564,26;@_p284 bra _L279;
+bra.uni _L280;_L279: mov.b64 _d981,6;@_p745 bra _L262;mov.u64 _d452,%%globaltimer;sub.s64 _d37,_d452,_d443;min.u64 _d453,_d25,3000;setp.gt.u64 _p285,_d453,_d37;@_p285 bra _L281;shr.u64 _d454,_d452,17;
+cvt.u32.u64 _r693,_d454;or.b32 _r697,_r693,1;add.s64 _d455,_d33,32;ld.relaxed.gpu.global.u32 _r696,[_d455];sub.s32 _r694,_r696,_r697;setp.lt.u32 _p286,_r694,3;@_p286 bra _L281;
+setp.ne.b32 _p287,_r696,0;@_p287 bra _L282;bra.uni _L283;_L282: atom.relaxed.gpu.global.cas.b32 _r695,[_d455],_r696,_r697;setp.eq.b32 _p288,_r695,_r696;@_p288 bra _L283;bra.uni _L281;_L283:
+ld.b64 _d38,[_d33+24];setp.eq.b64 _p289,_d38,0;mov.pred _p746,0;@_p289 bra _L284;ld.relaxed.sys.global.u32 _r698,[_d38];setp.ne.b32 _p746,_r698,0;_L284: setp.eq.b32 _p290,_r696,0;
+xor.pred _p291,_p290,_p746;not.pred _p292,_p291;@_p292 bra _L285;selp.b32 _r699,0,_r697,_p746;st.relaxed.gpu.global.u32 [_d455],_r699;_L285: mov.b64 _d981,10;@_p746 bra _L262;_L281:
+setp.ge.u64 _p745,_d37,_d25;setp.lt.u64 _p293,_d37,32001;@_p293 bra _L263;shr.u64 _d456,_d37,7;min.u64 _d457,_d456,4000;cvt.u32.u64 _r700,_d457;nanosleep.u32 _r700;bra.uni _L263;_L280:
+cvt.u64.u32 _d981,_r1564;_L262: setp.ne.b64 _p294,_d981,0;selp.b32 _r702,1,0,_p294;{ .reg .pred vote,part; setp.ne.u32 vote,_r702,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r701,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r701,0,vote; }setp.eq.b32 _p295,_r701,0;mov.b32 _r1565,0;@_p295 bra _L286;@_p718 bra _L287;cvt.u32.u64 _r703,_d981;
+st.shared.u32 [_r1514],_r703;_L287: mov.b32 _r705,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r705,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r704,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r704,0,vote; }ld.shared.u32 _r706,[_r1514];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r705,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r707,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r707,0,vote; }setp.gt.u32 _p296,_r706,25;
+selp.b32 _r1565,24,_r706,_p296;_L286: mov.u64 _d458,%%globaltimer;sub.s64 _d460,_d458,_d443;setp.lt.u64 _p297,_d460,50000;or.pred _p298,_p718,_p297;@_p298 bra _L132;
+atom.relaxed.gpu.global.add.u64 _d459,[_d973],_d460;bra.uni _L132;_L257: ld.relaxed.gpu.global.u64 _d980,[_d974];_L288: .pragma "nounroll";shr.u64 _d31,_d980,32;setp.ne.b64 _p219,_d31,0;
+@_p219 bra _L289;or.b64 _d398,_d980,25769803776;atom.release.gpu.global.cas.b64 _d32,[_d974],_d980,_d398;setp.eq.b64 _p223,_d32,_d980;mov.b32 _r1561,6;mov.b64 _d980,_d32;@_p223 bra _L290;
+bra.uni _L288;_L289: cvt.u32.u64 _r553,_d31;setp.gt.u64 _p220,_d980,111669149695;selp.b32 _r71,24,_r553,_p220;mov.b32 _r1561,7;setp.eq.b32 _p221,_r71,6;@_p221 bra _L290;setp.eq.b32 _p222,_r71,10;
+@_p222 bra _L290;mov.b32 _r1561,_r71;_L290: mov.b64 _d400,4;atom.relaxed.gpu.global.or.b64 _d399,[_d978],_d400;bra.uni _L224;_L135: mov.b32 _r1588,0;setp.ne.b32 _p719,_r1565,0;@_p721 bra _L291;_L292:
+@_p719 bra _L293;bra.uni _L125;_L293: setp.eq.b32 _p422,_r1588,3;selp.b32 _r970,1,0,_p422;{ .reg .pred vote,part; setp.ne.u32 vote,_r970,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r969,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r969,0,vote; }setp.eq.b32 _p423,_r969,0;@_p423 bra _L125;bra.uni _L294;_L291: mov.b32 _r1587,3;
+setp.eq.b32 _p415,_r1565,8;@_p415 bra _L295;@_p719 bra _L296;cvt.u64.u32 _d616,_r65;or.b64 _d615,_d616,4294967296;add.s64 _d614,_d978,512;st.relaxed.gpu.global.u64 [_d614],_d615;bra.uni _L292;_L295:
+ld.relaxed.gpu.global.u64 _d604,[_d978];and.b64 _d605,_d604,4;setp.eq.b64 _p416,_d605,0;@_p416 bra _L297;bra.uni _L296;_L297: @_p744 bra _L298;ld.acquire.gpu.global.u64 _d606,[_d974];
+ld.b64 _d608,[_d978+176];add.s64 _d607,_d608,60;ld.acquire.sys.global.u32 _r954,[_d607];prmt.b32 _r131,_r954,0,0x123U;and.b32 _r955,_r131,240;setp.ne.b32 _p417,_r955,208;mov.pred _p750,-1;
+@_p417 bra _L299;add.s64 _d609,_d608,52;ld.relaxed.sys.global.u32 _r956,[_d609];and.b32 _r957,_r956,-16777216;setp.eq.b32 _p750,_r957,-268435456;_L299: add.s32 _r958,_r131,65536;
+shr.u32 _r959,_r958,16;cvt.u32.u64 _r960,_d606;sub.s32 _r961,_r959,_r960;and.b32 _r962,_r961,65535;selp.b32 _r963,_r962,0,_p750;sub.s32 _r964,_r960,_r65;add.s32 _r965,_r964,_r963;
+setp.lt.s32 _p418,_r965,0;@_p418 bra _L296;_L298: add.s64 _d611,_d978,512;ld.relaxed.gpu.global.u64 _d610,[_d611];cvt.u64.u32 _d613,_r65;or.b64 _d612,_d613,4294967296;setp.eq.b64 _p419,_d610,_d612;
+selp.b32 _r1587,1,2,_p419;st.relaxed.gpu.global.u64 [_d611],_d612;_L296: setp.eq.b32 _p420,_r1587,2;mov.b32 _r1588,2;@_p420 bra _L292;add.s32 _r966,_r1565,-6;and.b32 _r967,_r966,-5;
+setp.eq.b32 _p421,_r967,0;mov.b32 _r1588,_r1587;@_p421 bra _L292;add.s64 _d617,_d978,548;mov.b32 _r968,1;st.relaxed.gpu.global.u32 [_d617],_r968;mov.b32 _r1588,_r1587;bra.uni _L292;_L127:
+setp.eq.b32 _p430,_r1547,_r55;@_p430 bra _L104;add.s32 _r1547,_r1547,1;bra.uni _L123;_L294: setp.ne.b64 _p424,_d120,0;and.pred _p425,_p424,_p721;@_p425 bra _L300;bra.uni _L105;_L300:
+ld.b64 _d65,[_d978+192];ld.b64 _d618,[_d65+96];setp.eq.b64 _p426,_d618,0;@_p426 bra _L105;add.s64 _d619,_d65,104;mov.b32 _r972,1;atom.relaxed.gpu.global.add.u32 _r971,[_d619],_r972;
+add.s32 _r132,_r971,1;and.b32 _r133,_r132,15;shl.b32 _r974,_r972,_r133;add.s64 _d633,_d65,108;atom.acquire.gpu.global.or.b32 _r973,[_d633],_r974;and.b32 _r975,_r974,_r973;setp.ne.b32 _p427,_r975,0;
+@_p427 bra _L105;ld.b64 _d634,[_d65+96];mul.wide.u32 _d635,_r133,64;add.s64 _d620,_d634,_d635;mov.b64 _d621,0;st.relaxed.sys.global.u64 [_d620],_d621;fence.acq_rel.sys;
+ld.relaxed.gpu.global.u64 _d622,[_d978];shr.u64 _d627,_d622,32;ld.acquire.gpu.global.u64 _d623,[_d974];and.b64 _d625,_d623,4294967295;add.s64 _d624,_d620,40;st.relaxed.sys.global.u64 [_d624],_d625;
+add.s64 _d626,_d620,32;st.relaxed.sys.global.u64 [_d626],_d627;add.s64 _d628,_d620,24;st.relaxed.sys.global.u64 [_d628],_d621;add.s64 _d629,_d620,16;st.relaxed.sys.global.u64 [_d629],_d978;
+shl.b32 _r983,_r1565,16;or.b32 _r984,_r983,773;mov.u32 _r976,%%ctaid.x;mov.u32 _r977,%%ctaid.y;mov.u32 _r978,%%ctaid.z;mov.u32 _r979,%%nctaid.y;mad.lo.s32 _r985,_r979,_r978,_r977;
+mov.u32 _r980,%%nctaid.x;mad.lo.s32 _r986,_r985,_r980,_r976;cvt.u64.u32 _d636,_r986;shl.b64 _d637,_d636,32;cvt.u64.u32 _d638,_r984;or.b64 _d631,_d637,_d638;add.s64 _d630,_d620,8;
+st.relaxed.sys.global.u64 [_d630],_d631;cvt.u64.u32 _d632,_r132;st.release.sys.global.u64 [_d620],_d632;not.b32 _r982,_r974;atom.release.gpu.global.and.b32 _r981,[_d633],_r982;bra.uni _L105;_L49:
+setp.ne.b32 _p441,_r1565,26;@_p441 bra _L46;mov.b32 _r992,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r992,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r991,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r991,0,vote; }_L48: setp.ge.u32 _p442,_r1513,_r4;or.pred _p443,_p720,_p442;mov.b32 _r993,26;mov.b32 _r1589,_r1513;
+mov.b32 _r1565,_r993;@_p443 bra _L301;bra.uni _L302;_L301: mov.b32 _r1633,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1633,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r1436,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r1436,0,vote; }setp.ne.b32 _p651,_r1565,26;selp.b32 _r1438,1,0,_p651;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1438,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r1437,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r1437,0,vote; }
+setp.eq.b32 _p652,_r1437,0;@_p652 bra _L303;_L304: .pragma "nounroll";add.s32 _r1633,_r1633,1;setp.eq.b32 _p653,_r1565,26;selp.b32 _r1441,0,_r1565,_p653;setp.eq.b32 _p654,_r1633,_r1441;
+selp.b32 _r1440,1,0,_p654;{ .reg .pred vote,part; setp.ne.u32 vote,_r1440,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r1439,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r1439,0,vote; }setp.eq.b32 _p655,_r1439,0;@_p655 bra _L304;setp.gt.u32 _p656,_r1633,25;
+selp.b32 _r1565,24,_r1633,_p656;_L303: setp.ne.b32 _p657,_r1565,26;@_p657 bra _L46;mov.u64 _d904,%%globaltimer;mov.b64 _d1002,0;mov.u64 _d905,%%globaltimer;@_p718 bra _L305;max.u64 _d906,_d11,_d904;
+sub.s64 _d107,_d906,_d904;add.s64 _d108,_d5,_d133;mov.pred _p755,0;mov.b32 _r1634,0;mov.b32 _r1635,_r1634;_L306: .pragma "nounroll";add.s32 _r1635,_r1635,1;and.b32 _r207,_r1635,31;
+setp.ge.u32 _p658,_r1634,_r4;@_p658 bra _L307;mul.wide.u32 _d907,_r1634,8;add.s64 _d1003,_d108,_d907;mov.b32 _r1636,_r1634;_L308: .pragma "nounroll";ld.acquire.sys.global.u64 _d908,[_d1003];
+setp.gt.u64 _p659,_d908,_d12;mov.b32 _r1634,_r1636;@_p659 bra _L309;bra.uni _L307;_L309: add.s32 _r1636,_r1636,1;add.s64 _d1003,_d1003,8;setp.eq.b32 _p660,_r4,_r1636;mov.b32 _r1634,_r4;
+@_p660 bra _L307;bra.uni _L308;_L307: setp.ne.b32 _p661,_r207,0;setp.ge.u32 _p662,_r1634,_r4;or.pred _p663,_p661,_p662;mov.b32 _r1637,_r1634;@_p663 bra _L310;bra.uni _L311;_L310:
+setp.eq.b32 _p688,_r1634,_r4;selp.b32 _r1638,0,26,_p688;_L312: setp.eq.b32 _p689,_r1638,26;@_p689 bra _L313;bra.uni _L314;_L313: mov.b64 _d1002,6;@_p755 bra _L305;mov.u64 _d934,%%globaltimer;
+sub.s64 _d115,_d934,_d905;min.u64 _d935,_d107,3000;setp.gt.u64 _p690,_d935,_d115;@_p690 bra _L315;shr.u64 _d936,_d934,17;cvt.u32.u64 _r1458,_d936;or.b32 _r1462,_r1458,1;add.s64 _d937,_d125,32;
+ld.relaxed.gpu.global.u32 _r1461,[_d937];sub.s32 _r1459,_r1461,_r1462;setp.lt.u32 _p691,_r1459,3;@_p691 bra _L315;setp.ne.b32 _p692,_r1461,0;@_p692 bra _L316;bra.uni _L317;_L316:
+atom.relaxed.gpu.global.cas.b32 _r1460,[_d937],_r1461,_r1462;setp.eq.b32 _p693,_r1460,_r1461;@_p693 bra _L317;bra.uni _L315;_L317: ld.b64 _d116,[_d125+24];setp.eq.b64 _p694,_d116,0;mov.pred _p756,0;
+@_p694 bra _L318;ld.relaxed.sys.global.u32 _r1463,[_d116];setp.ne.b32 _p756,_r1463,0;_L318: setp.eq.b32 _p695,_r1461,0;xor.pred _p696,_p695,_p756;not.pred _p697,_p696;@_p697 bra _L319;
+selp.b32 _r1464,0,_r1462,_p756;st.relaxed.gpu.global.u32 [_d937],_r1464;_L319: mov.b64 _d1002,10;@_p756 bra _L305;_L315: setp.ge.u64 _p755,_d115,_d107;setp.lt.u64 _p698,_d115,32001;@_p698 bra _L306;
+shr.u64 _d938,_d115,7;min.u64 _d939,_d938,4000;cvt.u32.u64 _r1465,_d939;nanosleep.u32 _r1465;bra.uni _L306;_L320: cvt.u32.u64 _r1457,_d109;add.s32 _r1637,_r1457,1;setp.eq.b32 _p687,_r1637,_r4;
+@_p687 bra _L310;_L311: .pragma "nounroll";mul.wide.u32 _d914,_r1637,32;add.s64 _d915,_d3,_d914;ld.v2.b64 {_d911,_d916},[_d915];ld.relaxed.gpu.global.v2.u64 {_d909,_d910},[_d911];
+add.s64 _d913,_d911,16;ld.relaxed.gpu.global.v2.u64 {_d110,_d912},[_d913];shr.u64 _d917,_d912,40;cvt.u32.u64 _r1442,_d917;cvt.u32.u64 _r1443,_d916;setp.ne.b32 _p664,_r1442,_r1443;mov.b32 _r1638,2;
+@_p664 bra _L321;add.s64 _d919,_d110,384;ld.acquire.gpu.global.u64 _d918,[_d919];ld.b32 _r1444,[_d110+168];and.b32 _r208,_r1444,1;setp.eq.b32 _p665,_r208,0;add.s64 _d927,_d110,528;@_p665 bra _L322;
+bra.uni _L323;_L322: ld.b64 _d111,[_d110+176];add.s64 _d920,_d111,60;ld.acquire.sys.global.u32 _r1448,[_d920];prmt.b32 _r209,_r1448,0,0x123U;and.b32 _r1449,_r209,240;setp.ne.b32 _p668,_r1449,208;
+@_p668 bra _L324;add.s64 _d925,_d111,52;ld.relaxed.sys.global.u32 _r1451,[_d925];ld.b64 _d112,[_d110+248];setp.eq.b64 _p670,_d112,0;@_p670 bra _L325;ld.acquire.sys.global.u32 _r1453,[_d112];
+setp.ne.b32 _p671,_r1453,0;mov.b64 _d1004,34359738368;@_p671 bra _L326;_L325: shr.u32 _r1452,_r1451,24;cvt.u16.u32 _s4,_r1452;add.s16 _s20,_s4,-18;setp.lt.u16 _p672,_s20,2;@_p672 bra _L327;
+mov.b64 _d1004,34359738368;setp.eq.b16 _p673,_s4,240;@_p673 bra _L326;setp.ne.b16 _p674,_s4,21;@_p674 bra _L328;bra.uni _L326;_L328: mov.b64 _d1004,30064771072;bra.uni _L326;_L323:
+ld.relaxed.gpu.global.u32 _r1445,[_d927];setp.eq.b32 _p666,_r1445,0;@_p666 bra _L329;bra.uni _L330;_L329: mov.b32 _r1447,1;atom.relaxed.gpu.global.or.b32 _r1446,[_d927],_r1447;
+setp.eq.b32 _p667,_r1446,0;@_p667 bra _L322;bra.uni _L330;_L324: add.s32 _r1450,_r209,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s17},_r1450; }cvt.u16.u64 _s18,_d918;setp.eq.b16 _p669,_s17,_s18;
+@_p669 bra _L331;sub.s16 _s19,_s17,_s18;cvt.u64.u16 _d921,_s19;add.s64 _d922,_d918,_d921;and.b64 _d924,_d922,4294967295;atom.release.gpu.global.cas.b64 _d923,[_d919],_d918,_d924;bra.uni _L331;_L327:
+mov.b64 _d1004,38654705664;_L326: ld.relaxed.gpu.global.u64 _d1005,[_d919];_L332: .pragma "nounroll";setp.gt.u64 _p675,_d1005,4294967295;@_p675 bra _L331;or.b64 _d926,_d1005,_d1004;
+atom.release.gpu.global.cas.b64 _d113,[_d919],_d1005,_d926;setp.eq.b64 _p676,_d113,_d1005;mov.b64 _d1005,_d113;@_p676 bra _L331;bra.uni _L332;_L331: @_p665 bra _L330;mov.b32 _r1454,0;
+st.relaxed.gpu.global.u32 [_d927],_r1454;_L330: ld.b64 _d928,[_d110+248];setp.eq.b64 _p677,_d928,0;@_p677 bra _L333;ld.acquire.sys.global.u32 _r1455,[_d928];setp.ne.b32 _p678,_r1455,0;
+@_p678 bra _L334;bra.uni _L333;_L334: ld.relaxed.gpu.global.u64 _d1006,[_d919];_L335: .pragma "nounroll";setp.gt.u64 _p679,_d1006,4294967295;@_p679 bra _L333;or.b64 _d929,_d1006,34359738368;
+atom.release.gpu.global.cas.b64 _d114,[_d919],_d1006,_d929;setp.eq.b64 _p680,_d114,_d1006;mov.b64 _d1006,_d114;@_p680 bra _L333;bra.uni _L335;_L333: ld.acquire.gpu.global.u64 _d930,[_d919];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1456},_d930; }setp.gt.u64 _p681,_d930,111669149695;selp.b32 _r210,24,_r1456,_p681;setp.eq.b32 _p682,_r210,0;@_p682 bra _L336;mov.b32 _r1638,7;setp.eq.b32 _p683,_r210,6;
+@_p683 bra _L321;setp.eq.b32 _p684,_r210,10;@_p684 bra _L321;mov.b32 _r1638,_r210;bra.uni _L321;_L336: mov.b32 _r1638,26;_L321: cvt.u64.u32 _d109,_r1637;setp.eq.b32 _p685,_r1638,26;@_p685 bra _L320;
+shl.b64 _d933,_d109,3;add.s64 _d932,_d6,_d933;ld.acquire.sys.global.u64 _d931,[_d932];setp.le.u64 _p686,_d931,_d12;@_p686 bra _L312;bra.uni _L320;_L337: setp.eq.b64 _p452,_d645,0;
+add.s64 _d652,_d645,_d7;selp.b64 _d656,0,_d652,_p452;atom.relaxed.sys.global.max.u64 _d655,[_d656],_d13;add.s64 _d657,_d642,512;mov.b64 _d658,0;st.relaxed.gpu.global.u64 [_d657],_d658;_L338:
+add.s32 _r1589,_r1589,_r1517;setp.lt.u32 _p650,_r1589,_r4;mov.b32 _r1565,_r993;@_p650 bra _L302;bra.uni _L301;_L302: .pragma "nounroll";mul.wide.u32 _d648,_r1589,32;add.s64 _d649,_d3,_d648;
+ld.v2.b64 {_d641,_d66},[_d649+16];ld.relaxed.gpu.global.v2.u64 {_d639,_d640},[_d641];add.s64 _d644,_d641,16;ld.relaxed.gpu.global.v2.u64 {_d642,_d643},[_d644];add.s64 _d647,_d641,32;
+ld.relaxed.gpu.global.v2.u64 {_d645,_d646},[_d647];{ .reg .b32 tmp; mov.b64 {tmp,_r135},_d643; }setp.ne.b32 _p444,_r1589,_r1513;@_p444 bra _L339;@_p722 bra _L340;fence.acq_rel.sys;bra.uni _L339;_L340:
+fence.acq_rel.gpu;_L339: and.b64 _d650,_d639,7;setp.eq.b64 _p445,_d650,0;cvt.u32.u64 _r994,_d66;shr.u32 _r995,_r135,7;shl.b32 _r996,_r994,1;setp.eq.b32 _p446,_r995,_r996;setp.ge.u64 _p447,_d640,_d7;
+sub.s64 _d651,_d640,_d7;setp.gt.u64 _p448,_d651,7;and.pred _p449,_p447,_p448;and.pred _p450,_p449,_p446;and.pred _p451,_p450,_p445;mov.b32 _r1565,8;@_p451 bra _L341;bra.uni _L301;_L341: @_p1 bra _L342;
+bra.uni _L343;_L342: add.s64 _d654,_d642,384;ld.relaxed.gpu.global.u64 _d653,[_d654];{ .reg .b32 tmp; mov.b64 {tmp,_r997},_d653; }setp.gt.u64 _p453,_d653,111669149695;selp.b32 _r136,24,_r997,_p453;
+setp.eq.b32 _p454,_r136,0;@_p454 bra _L344;mov.b32 _r1565,7;setp.eq.b32 _p455,_r136,10;@_p455 bra _L345;setp.ne.b32 _p456,_r136,6;@_p456 bra _L346;bra.uni _L345;_L346: mov.b32 _r1565,_r136;
+bra.uni _L345;_L344: mov.b32 _r1565,26;_L345: setp.eq.b32 _p457,_r1565,26;@_p457 bra _L343;bra.uni _L301;_L343: and.b32 _r998,_r135,2;setp.eq.b32 _p458,_r998,0;@_p458 bra _L347;bra.uni _L337;_L347:
+add.s64 _d659,_d642,256;ld.relaxed.gpu.global.u32 _r999,[_d659];add.s32 _r137,_r999,1;setp.lt.u32 _p459,_r137,2;ld.b32 _r1000,[_d642+168];and.b32 _r1001,_r1000,1;setp.ne.b32 _p460,_r1001,0;
+@_p460 bra _L348;fence.acq_rel.sys;_L348: selp.b32 _r138,1,3,_p459;add.s64 _d660,_d642,128;ld.global.v4.u32 {_r1002,_r1003,_r1004,_r1005},[_d660];add.s64 _d661,_d642,144;
+ld.global.v4.u32 {_r1006,_r1007,_r1008,_r1009},[_d661];add.s64 _d662,_d642,160;ld.global.v4.u32 {_r142,_r143,_r1590,_r1010},[_d662];cvt.u64.u32 _d667,_r1002;cvt.u64.u32 _d668,_r1003;
+shl.b64 _d669,_d668,32;or.b64 _d991,_d669,_d667;cvt.u64.u32 _d670,_r1004;cvt.u64.u32 _d671,_r1005;shl.b64 _d672,_d671,32;or.b64 _d73,_d672,_d670;cvt.u64.u32 _d673,_r1006;cvt.u64.u32 _d674,_r1007;
+shl.b64 _d675,_d674,32;or.b64 _d74,_d675,_d673;cvt.u64.u32 _d676,_r1008;cvt.u64.u32 _d677,_r1009;shl.b64 _d678,_d677,32;or.b64 _d75,_d678,_d676;cvt.u64.u32 _d68,_r138;mul.lo.s64 _d69,_d68,4294967304;
+mov.u32 _r1011,%%lanemask_lt; shr.u32 _r1011,_r1011,31;cvt.u64.u32 _d70,_r1011;or.b64 _d664,_d69,_d70;atom.relaxed.gpu.global.add.u64 _d663,[_d642],_d664;add.s64 _d666,_d642,384;
+ld.acquire.gpu.global.u64 _d665,[_d666];{ .reg .b32 tmp; mov.b64 {tmp,_r139},_d663; }setp.gt.u64 _p461,_d665,4294967295;cvt.u32.u64 _r1012,_d665;sub.s32 _r1013,_r139,_r142;add.s32 _r141,_r1013,_r138;
+sub.s32 _r1014,_r1012,_r141;setp.lt.s32 _p462,_r1014,0;or.pred _p4,_p461,_p462;mov.b32 _r1591,0;not.pred _p463,_p4;@_p463 bra _L349;mov.b32 _r1592,0;mov.b64 _d992,100000;_L350: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d679,[_d642];cvt.u32.u64 _r1015,_d679;shr.u32 _r1016,_r1015,3;setp.ne.b32 _p464,_r1016,0;{ .reg .b32 tmp; mov.b64 {tmp,_r1017},_d679; }sub.s32 _r1018,_r1017,_r1016;
+and.b32 _r1019,_r1018,31;setp.eq.b32 _p465,_r1019,0;selp.b32 _r1020,-31,0,_p465;selp.b32 _r1021,_r1020,0,_p464;add.s32 _r1022,_r141,_r1016;sub.s32 _r1023,_r1017,_r1022;add.s32 _r1024,_r1023,_r1021;
+setp.gt.s32 _p466,_r1024,-1;mov.b32 _r1605,26;@_p466 bra _L351;ld.b64 _d76,[_d642+136];ld.v2.b64 {_d77,_d78},[_d642+144];ld.v4.b32 {_r144,_r145,_r146,_r1025},[_d642+160];mov.b64 _d681,2;
+atom.release.gpu.global.or.b64 _d680,[_d642],_d681;and.b64 _d682,_d680,2;setp.ne.b64 _p467,_d682,0;@_p467 bra _L351;and.b64 _d683,_d680,1;setp.ne.b64 _p468,_d683,0;not.pred _p469,_p468;
+@_p469 bra _L352;mov.u64 _d993,%%globaltimer;ld.relaxed.gpu.global.u64 _d684,[_d642];and.b64 _d685,_d684,1;setp.ne.b64 _p470,_d685,0;not.pred _p471,_p470;@_p471 bra _L352;bra.uni _L353;_L352:
+mov.b64 _d697,3;atom.acquire.gpu.global.xor.b64 _d696,[_d642],_d697;{ .reg .b32 tmp; mov.b64 {tmp,_r147},_d696; }cvt.u32.u64 _r1028,_d696;shr.u32 _r1029,_r1028,3;sub.s32 _r148,_r147,_r1029;
+shr.u64 _d698,_d696,2;and.b64 _d699,_d698,1;setp.ne.b64 _p482,_d699,0;setp.eq.b32 _p483,_r1029,0;or.pred _p484,_p482,_p483;mov.b32 _r1598,_r148;@_p484 bra _L354;bra.uni _L355;_L354:
+setp.eq.b32 _p515,_r1598,_r148;@_p515 bra _L356;and.b32 _r168,_r146,1;setp.eq.b32 _p516,_r168,0;@_p516 bra _L357;bra.uni _L358;_L357: fence.acq_rel.gpu;bra.uni _L359;_L360: setp.lt.s32 _p514,_r1596,0;
+@_p514 bra _L355;bra.uni _L354;_L355: .pragma "nounroll";add.s32 _r150,_r144,-1;and.b32 _r1030,_r1598,_r150;shr.u32 _r1031,_r1030,5;mul.wide.u32 _d716,_r1031,8;add.s64 _d701,_d76,_d716;
+ld.relaxed.gpu.global.u64 _d700,[_d701];add.s32 _r1032,_r1598,32;and.b32 _r1033,_r1032,_r150;shr.u32 _r1034,_r1033,5;mul.wide.u32 _d717,_r1034,8;add.s64 _d703,_d76,_d717;
+ld.relaxed.gpu.global.u64 _d702,[_d703];add.s32 _r1035,_r1598,64;and.b32 _r1036,_r1035,_r150;shr.u32 _r1037,_r1036,5;mul.wide.u32 _d718,_r1037,8;add.s64 _d705,_d76,_d718;
+ld.relaxed.gpu.global.u64 _d704,[_d705];add.s32 _r1038,_r1598,96;and.b32 _r1039,_r1038,_r150;shr.u32 _r1040,_r1039,5;mul.wide.u32 _d719,_r1040,8;add.s64 _d707,_d76,_d719;
+ld.relaxed.gpu.global.u64 _d706,[_d707];add.s32 _r1041,_r1598,128;and.b32 _r1042,_r1041,_r150;shr.u32 _r1043,_r1042,5;mul.wide.u32 _d720,_r1043,8;add.s64 _d709,_d76,_d720;
+ld.relaxed.gpu.global.u64 _d708,[_d709];add.s32 _r1044,_r1598,160;and.b32 _r1045,_r1044,_r150;shr.u32 _r1046,_r1045,5;mul.wide.u32 _d721,_r1046,8;add.s64 _d711,_d76,_d721;
+ld.relaxed.gpu.global.u64 _d710,[_d711];add.s32 _r1047,_r1598,192;and.b32 _r1048,_r1047,_r150;shr.u32 _r1049,_r1048,5;mul.wide.u32 _d722,_r1049,8;add.s64 _d713,_d76,_d722;
+ld.relaxed.gpu.global.u64 _d712,[_d713];add.s32 _r1050,_r1598,224;and.b32 _r1051,_r1050,_r150;shr.u32 _r1052,_r1051,5;mul.wide.u32 _d723,_r1052,8;add.s64 _d715,_d76,_d723;
+ld.relaxed.gpu.global.u64 _d714,[_d715];cvt.u32.u64 _r1053,_d700;max.u32 _r158,_r144,32;and.b32 _r1054,_r1598,_r158;setp.ne.b32 _p485,_r1054,0;selp.b32 _r1055,-1,0,_p485;xor.b32 _r1056,_r1053,_r1055;
+and.b32 _r1057,_r1598,31;shr.u32 _r1058,_r1056,_r1057;not.b32 _r159,_r1058;setp.eq.b32 _p486,_r159,0;mov.b32 _r1594,32;@_p486 bra _L361;add.s32 _r1059,_r159,-1;not.b32 _r1060,_r159;
+and.b32 _r1061,_r1060,_r1059;popc.b32 _r1594,_r1061;_L361: and.b32 _r157,_r1598,-32;add.s32 _r1598,_r1594,_r1598;sub.s32 _r1062,_r1598,_r157;add.s32 _r1063,_r1062,-32;setp.lt.s32 _p487,_r1063,0;
+@_p487 bra _L362;cvt.u32.u64 _r1064,_d702;and.b32 _r1065,_r1598,_r158;setp.ne.b32 _p488,_r1065,0;selp.b32 _r1066,-1,0,_p488;xor.b32 _r1067,_r1064,_r1066;and.b32 _r1068,_r1598,31;
+shr.u32 _r1069,_r1067,_r1068;not.b32 _r161,_r1069;setp.eq.b32 _p489,_r161,0;mov.b32 _r1597,32;@_p489 bra _L363;add.s32 _r1070,_r161,-1;not.b32 _r1071,_r161;and.b32 _r1072,_r1071,_r1070;
+popc.b32 _r1597,_r1072;_L363: add.s32 _r1598,_r1597,_r1598;_L362: sub.s32 _r1073,_r1598,_r157;add.s32 _r1074,_r1073,-64;setp.lt.s32 _p490,_r1074,0;@_p490 bra _L364;cvt.u32.u64 _r151,_d704;
+and.b32 _r1075,_r1598,_r158;setp.ne.b32 _p491,_r1075,0;selp.b32 _r1076,-1,0,_p491;xor.b32 _r1077,_r151,_r1076;and.b32 _r1078,_r1598,31;shr.u32 _r1079,_r1077,_r1078;not.b32 _r162,_r1079;
+setp.eq.b32 _p492,_r162,0;mov.b32 _r1599,32;@_p492 bra _L365;add.s32 _r1080,_r162,-1;not.b32 _r1081,_r162;and.b32 _r1082,_r1081,_r1080;popc.b32 _r1599,_r1082;_L365: add.s32 _r1598,_r1599,_r1598;_L364:
+sub.s32 _r1083,_r1598,_r157;add.s32 _r1084,_r1083,-96;setp.lt.s32 _p493,_r1084,0;@_p493 bra _L366;cvt.u32.u64 _r152,_d706;and.b32 _r1085,_r1598,_r158;setp.ne.b32 _p494,_r1085,0;
+selp.b32 _r1086,-1,0,_p494;xor.b32 _r1087,_r152,_r1086;and.b32 _r1088,_r1598,31;shr.u32 _r1089,_r1087,_r1088;not.b32 _r163,_r1089;setp.eq.b32 _p495,_r163,0;mov.b32 _r1600,32;@_p495 bra _L367;
+add.s32 _r1090,_r163,-1;not.b32 _r1091,_r163;and.b32 _r1092,_r1091,_r1090;popc.b32 _r1600,_r1092;_L367: add.s32 _r1598,_r1600,_r1598;_L366: sub.s32 _r1093,_r1598,_r157;add.s32 _r1094,_r1093,-128;
+setp.lt.s32 _p496,_r1094,0;@_p496 bra _L368;cvt.u32.u64 _r153,_d708;and.b32 _r1095,_r1598,_r158;setp.ne.b32 _p497,_r1095,0;selp.b32 _r1096,-1,0,_p497;xor.b32 _r1097,_r153,_r1096;
+and.b32 _r1098,_r1598,31;shr.u32 _r1099,_r1097,_r1098;not.b32 _r164,_r1099;setp.eq.b32 _p498,_r164,0;mov.b32 _r1601,32;@_p498 bra _L369;add.s32 _r1100,_r164,-1;not.b32 _r1101,_r164;
+and.b32 _r1102,_r1101,_r1100;popc.b32 _r1601,_r1102;_L369: add.s32 _r1598,_r1601,_r1598;_L368: sub.s32 _r1103,_r1598,_r157;add.s32 _r1104,_r1103,-160;setp.lt.s32 _p499,_r1104,0;@_p499 bra _L370;
+cvt.u32.u64 _r154,_d710;and.b32 _r1105,_r1598,_r158;setp.ne.b32 _p500,_r1105,0;selp.b32 _r1106,-1,0,_p500;xor.b32 _r1107,_r154,_r1106;and.b32 _r1108,_r1598,31;shr.u32 _r1109,_r1107,_r1108;
+not.b32 _r165,_r1109;setp.eq.b32 _p501,_r165,0;mov.b32 _r1602,32;@_p501 bra _L371;add.s32 _r1110,_r165,-1;not.b32 _r1111,_r165;and.b32 _r1112,_r1111,_r1110;popc.b32 _r1602,_r1112;_L371:
+add.s32 _r1598,_r1602,_r1598;_L370: sub.s32 _r1113,_r1598,_r157;add.s32 _r1114,_r1113,-192;setp.lt.s32 _p502,_r1114,0;@_p502 bra _L372;cvt.u32.u64 _r155,_d712;and.b32 _r1115,_r1598,_r158;
+setp.ne.b32 _p503,_r1115,0;selp.b32 _r1116,-1,0,_p503;xor.b32 _r1117,_r155,_r1116;and.b32 _r1118,_r1598,31;shr.u32 _r1119,_r1117,_r1118;not.b32 _r166,_r1119;setp.eq.b32 _p504,_r166,0;
+mov.b32 _r1603,32;@_p504 bra _L373;add.s32 _r1120,_r166,-1;not.b32 _r1121,_r166;and.b32 _r1122,_r1121,_r1120;popc.b32 _r1603,_r1122;_L373: add.s32 _r1598,_r1603,_r1598;_L372:
+sub.s32 _r1123,_r1598,_r157;add.s32 _r1124,_r1123,-224;setp.lt.s32 _p505,_r1124,0;@_p505 bra _L374;cvt.u32.u64 _r156,_d714;and.b32 _r1125,_r1598,_r158;setp.ne.b32 _p506,_r1125,0;
+selp.b32 _r1126,-1,0,_p506;xor.b32 _r1127,_r156,_r1126;and.b32 _r1128,_r1598,31;shr.u32 _r1129,_r1127,_r1128;not.b32 _r167,_r1129;setp.eq.b32 _p507,_r167,0;mov.b32 _r1604,32;@_p507 bra _L375;
+add.s32 _r1130,_r167,-1;not.b32 _r1131,_r167;and.b32 _r1132,_r1131,_r1130;popc.b32 _r1604,_r1132;_L375: add.s32 _r1598,_r1604,_r1598;_L374: add.s32 _r1133,_r157,256;setp.ne.b32 _p508,_r1598,_r1133;
+sub.s32 _r1596,_r1598,_r147;setp.lt.s32 _p509,_r1596,0;and.pred _p510,_p508,_p509;@_p510 bra _L376;bra.uni _L360;_L376: and.b32 _r1134,_r1598,31;or.b32 _r1135,_r1134,32;mov.b64 _d727,1;
+shl.b64 _d726,_d727,_r1135;and.b32 _r1136,_r1598,_r150;shr.u32 _r1137,_r1136,5;mul.wide.u32 _d728,_r1137,8;add.s64 _d725,_d76,_d728;atom.relaxed.gpu.global.or.b64 _d724,[_d725],_d726;
+and.b32 _r1138,_r1598,_r158;setp.ne.b32 _p511,_r1138,0;cvt.u32.u64 _r1139,_d724;selp.b32 _r1140,-1,0,_p511;xor.b32 _r1141,_r1139,_r1140;shr.u32 _r1142,_r1141,_r1134;not.b32 _r160,_r1142;
+setp.eq.b32 _p512,_r160,0;mov.b32 _r1595,32;@_p512 bra _L377;add.s32 _r1143,_r160,-1;not.b32 _r1144,_r160;and.b32 _r1145,_r1144,_r1143;popc.b32 _r1595,_r1145;_L377: setp.eq.b32 _p513,_r1595,0;
+@_p513 bra _L354;add.s32 _r1598,_r1595,_r1598;sub.s32 _r1596,_r1598,_r147;bra.uni _L360;_L353: mov.b32 _r1593,0;bra.uni _L378;_L379: ld.relaxed.gpu.global.u64 _d691,[_d642];and.b64 _d692,_d691,1;
+setp.ne.b64 _p475,_d692,0;not.pred _p476,_p475;@_p476 bra _L352;_L378: .pragma "nounroll";mov.u64 _d79,%%globaltimer;sub.s64 _d80,_d79,_d993;ld.b64 _d686,[_d642+192];ld.b64 _d687,[_d686];
+shr.u64 _d688,_d687,3;setp.le.u64 _p472,_d80,_d688;@_p472 bra _L380;add.s32 _r1593,_r1593,1;setp.eq.b32 _p473,_r1593,8;mov.b64 _d993,_d79;@_p473 bra _L381;_L380: setp.gt.u64 _p474,_d80,32000;
+@_p474 bra _L382;bra.uni _L379;_L382: shr.u64 _d689,_d80,7;min.u64 _d690,_d689,4000;cvt.u32.u64 _r1026,_d690;nanosleep.u32 _r1026;bra.uni _L379;_L358: fence.acq_rel.sys;_L359:
+and.b32 _r1147,_r1598,65535;prmt.b32 _r1146,_r1147,0,0x123U;st.relaxed.sys.global.u32 [_d77],_r1146;setp.eq.b64 _p517,_d78,0;@_p517 bra _L356;@_p516 bra _L383;bra.uni _L384;_L383: fence.acq_rel.gpu;
+bra.uni _L385;_L384: fence.acq_rel.sys;_L385: shr.u32 _r1148,_r1146,8;prmt.b32 _r1149,_r145,0,0x123U;shr.u32 _r1150,_r1149,8;cvt.u64.u32 _d730,_r1150;shl.b64 _d731,_d730,32;cvt.u64.u32 _d732,_r1148;
+or.b64 _d729,_d731,_d732;st.mmio.relaxed.sys.global.u64 [_d78],_d729;_L356: sub.s32 _r1151,_r1598,_r148;mul.wide.u32 _d735,_r1151,8;not.b64 _d736,_d735;or.b64 _d734,_d736,_d70;
+atom.release.gpu.global.add.u64 _d733,[_d642],_d734;_L351: mov.u64 _d737,%%globaltimer;ld.b64 _d83,[_d642+192];mov.pred _p751,0;_L386: .pragma "nounroll";setp.ne.b32 _p518,_r1605,26;
+mov.b32 _r1608,_r1605;@_p518 bra _L387;ld.acquire.gpu.global.u64 _d997,[_d666];setp.gt.u64 _p519,_d997,4294967295;cvt.u32.u64 _r1152,_d997;sub.s32 _r1606,_r1152,_r141;setp.gt.s32 _p520,_r1606,-1;
+or.pred _p521,_p519,_p520;@_p521 bra _L388;ld.b32 _r1153,[_d642+168];and.b32 _r169,_r1153,1;setp.eq.b32 _p522,_r169,0;add.s64 _d745,_d642,528;@_p522 bra _L389;bra.uni _L390;_L389:
+ld.b64 _d84,[_d642+176];add.s64 _d738,_d84,60;ld.acquire.sys.global.u32 _r1157,[_d738];prmt.b32 _r170,_r1157,0,0x123U;and.b32 _r1158,_r170,240;setp.ne.b32 _p525,_r1158,208;@_p525 bra _L391;
+add.s64 _d743,_d84,52;ld.relaxed.sys.global.u32 _r1160,[_d743];ld.b64 _d85,[_d642+248];setp.eq.b64 _p527,_d85,0;@_p527 bra _L392;ld.acquire.sys.global.u32 _r1162,[_d85];setp.ne.b32 _p528,_r1162,0;
+mov.b64 _d995,34359738368;@_p528 bra _L393;_L392: shr.u32 _r1161,_r1160,24;cvt.u16.u32 _s3,_r1161;add.s16 _s16,_s3,-18;setp.lt.u16 _p529,_s16,2;@_p529 bra _L394;mov.b64 _d995,34359738368;
+setp.eq.b16 _p530,_s3,240;@_p530 bra _L393;setp.ne.b16 _p531,_s3,21;@_p531 bra _L395;bra.uni _L393;_L395: mov.b64 _d995,30064771072;bra.uni _L393;_L390: ld.relaxed.gpu.global.u32 _r1154,[_d745];
+setp.eq.b32 _p523,_r1154,0;@_p523 bra _L396;bra.uni _L397;_L396: mov.b32 _r1156,1;atom.relaxed.gpu.global.or.b32 _r1155,[_d745],_r1156;setp.eq.b32 _p524,_r1155,0;@_p524 bra _L389;bra.uni _L397;_L391:
+add.s32 _r1159,_r170,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s13},_r1159; }cvt.u16.u64 _s14,_d997;setp.eq.b16 _p526,_s13,_s14;@_p526 bra _L398;sub.s16 _s15,_s13,_s14;cvt.u64.u16 _d739,_s15;
+add.s64 _d740,_d997,_d739;and.b64 _d742,_d740,4294967295;atom.release.gpu.global.cas.b64 _d741,[_d666],_d997,_d742;bra.uni _L398;_L394: mov.b64 _d995,38654705664;_L393:
+ld.relaxed.gpu.global.u64 _d996,[_d666];_L399: .pragma "nounroll";setp.gt.u64 _p532,_d996,4294967295;@_p532 bra _L398;or.b64 _d744,_d996,_d995;atom.release.gpu.global.cas.b64 _d86,[_d666],_d996,_d744;
+setp.eq.b64 _p533,_d86,_d996;mov.b64 _d996,_d86;@_p533 bra _L398;bra.uni _L399;_L398: @_p522 bra _L397;mov.b32 _r1163,0;st.relaxed.gpu.global.u32 [_d745],_r1163;_L397:
+ld.acquire.gpu.global.u64 _d997,[_d666];cvt.u32.u64 _r1164,_d997;sub.s32 _r1606,_r1164,_r141;_L388: setp.lt.u64 _p534,_d997,4294967296;setp.lt.s32 _p535,_r1606,0;mov.b32 _r1608,26;
+and.pred _p536,_p534,_p535;@_p536 bra _L387;{ .reg .b32 tmp; mov.b64 {tmp,_r1165},_d997; }setp.gt.u64 _p537,_d997,111669149695;selp.b32 _r171,24,_r1165,_p537;mov.b32 _r1607,7;
+setp.eq.b32 _p538,_r171,10;@_p538 bra _L400;setp.eq.b32 _p539,_r171,6;@_p539 bra _L400;setp.ne.b32 _p540,_r171,0;@_p540 bra _L401;mov.b32 _r1607,26;bra.uni _L400;_L401: mov.b32 _r1607,_r171;_L400:
+setp.eq.b32 _p541,_r1607,26;selp.b32 _r1608,0,_r1607,_p541;_L387: setp.ne.b32 _p542,_r1608,26;or.pred _p543,_p751,_p542;selp.b32 _r1609,_r1608,6,_p542;@_p543 bra _L402;mov.u64 _d746,%%globaltimer;
+sub.s64 _d87,_d746,_d737;min.u64 _d747,_d992,3000;setp.gt.u64 _p544,_d747,_d87;@_p544 bra _L403;shr.u64 _d748,_d746,17;cvt.u32.u64 _r1166,_d748;or.b32 _r1170,_r1166,1;add.s64 _d749,_d83,32;
+ld.relaxed.gpu.global.u32 _r1169,[_d749];sub.s32 _r1167,_r1169,_r1170;setp.lt.u32 _p545,_r1167,3;@_p545 bra _L403;setp.ne.b32 _p546,_r1169,0;@_p546 bra _L404;bra.uni _L405;_L404:
+atom.relaxed.gpu.global.cas.b32 _r1168,[_d749],_r1169,_r1170;setp.eq.b32 _p547,_r1168,_r1169;@_p547 bra _L405;bra.uni _L403;_L405: ld.b64 _d88,[_d83+24];setp.eq.b64 _p548,_d88,0;mov.pred _p752,0;
+@_p548 bra _L406;ld.relaxed.sys.global.u32 _r1171,[_d88];setp.ne.b32 _p752,_r1171,0;_L406: setp.eq.b32 _p549,_r1169,0;xor.pred _p550,_p549,_p752;not.pred _p551,_p550;@_p551 bra _L407;
+selp.b32 _r1172,0,_r1170,_p752;st.relaxed.gpu.global.u32 [_d749],_r1172;_L407: mov.b32 _r1609,10;@_p752 bra _L402;_L403: setp.ge.u64 _p751,_d87,_d992;setp.lt.u64 _p552,_d87,32001;@_p552 bra _L386;
+shr.u64 _d750,_d87,7;min.u64 _d751,_d750,4000;cvt.u32.u64 _r1173,_d751;nanosleep.u32 _r1173;bra.uni _L386;_L402: mov.u64 _d752,%%globaltimer;sub.s64 _d755,_d752,_d737;setp.lt.u64 _p554,_d755,50000;
+@_p554 bra _L408;add.s64 _d754,_d642,520;atom.relaxed.gpu.global.add.u64 _d753,[_d754],_d755;_L408: setp.gt.u32 _p553,_r1609,25;selp.b32 _r1613,24,_r1609,_p553;setp.eq.b32 _p555,_r1613,0;
+mov.b32 _r1591,0;@_p555 bra _L409;ld.b64 _d756,[_d642+184];setp.eq.b64 _p556,_d756,0;mov.b32 _r1611,0;mov.b32 _r1610,_r1611;@_p556 bra _L410;ld.relaxed.sys.global.u32 _r1610,[_d756];_L410:
+ld.b64 _d757,[_d642+192];ld.b64 _d758,[_d757+8];setp.eq.b64 _p557,_d758,0;@_p557 bra _L411;ld.relaxed.sys.global.u32 _r1174,[_d758];shl.b32 _r1175,_r1174,4;and.b32 _r1611,_r1175,65520;_L411:
+ld.acquire.gpu.global.u64 _d759,[_d666];cvt.u32.u64 _r1176,_d759;add.s32 _r1177,_r1610,_r1176;shl.b32 _r1178,_r1177,17;or.b32 _r1179,_r1178,_r1611;or.b32 _r1612,_r1179,65536;
+xor.b32 _r1180,_r1612,_r1592;setp.gt.u32 _p558,_r1180,65535;@_p558 bra _L412;setp.gt.u32 _p559,_r1180,15;or.pred _p560,_p557,_p559;and.b32 _r1181,_r1592,15;selp.b32 _r1182,1,0,_p560;
+add.s32 _r1183,_r1181,_r1182;or.b32 _r1612,_r1183,_r1612;_L412: shr.u32 _r1184,_r1612,3;and.b32 _r1185,_r1184,1;setp.ne.b32 _p561,_r1185,0;setp.ne.b32 _p562,_r1613,6;or.pred _p563,_p562,_p561;
+ld.b64 _d89,[_d642+192];@_p563 bra _L413;ld.b64 _d760,[_d89];shr.u64 _d992,_d760,3;mov.b32 _r1592,_r1612;bra.uni _L350;_L381: ld.relaxed.gpu.global.u64 _d994,[_d666];_L414: .pragma "nounroll";
+shr.u64 _d81,_d994,32;setp.ne.b64 _p477,_d81,0;@_p477 bra _L415;or.b64 _d693,_d994,25769803776;atom.release.gpu.global.cas.b64 _d82,[_d666],_d994,_d693;setp.eq.b64 _p481,_d82,_d994;mov.b32 _r1605,6;
+mov.b64 _d994,_d82;@_p481 bra _L416;bra.uni _L414;_L415: cvt.u32.u64 _r1027,_d81;setp.gt.u64 _p478,_d994,111669149695;selp.b32 _r149,24,_r1027,_p478;mov.b32 _r1605,7;setp.eq.b32 _p479,_r149,6;
+@_p479 bra _L416;setp.eq.b32 _p480,_r149,10;@_p480 bra _L416;mov.b32 _r1605,_r149;_L416: mov.b64 _d695,4;atom.relaxed.gpu.global.or.b64 _d694,[_d642],_d695;bra.uni _L351;_L413: ld.b64 _d761,[_d89+96];
+setp.eq.b64 _p564,_d761,0;@_p564 bra _L417;add.s64 _d762,_d89,104;mov.b32 _r1187,1;atom.relaxed.gpu.global.add.u32 _r1186,[_d762],_r1187;add.s32 _r172,_r1186,1;and.b32 _r173,_r172,15;
+shl.b32 _r1189,_r1187,_r173;add.s64 _d776,_d89,108;atom.acquire.gpu.global.or.b32 _r1188,[_d776],_r1189;and.b32 _r1190,_r1189,_r1188;setp.ne.b32 _p565,_r1190,0;@_p565 bra _L417;ld.b64 _d777,[_d89+96];
+mul.wide.u32 _d778,_r173,64;add.s64 _d763,_d777,_d778;mov.b64 _d764,0;st.relaxed.sys.global.u64 [_d763],_d764;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d765,[_d642];shr.u64 _d770,_d765,32;
+ld.acquire.gpu.global.u64 _d766,[_d666];and.b64 _d768,_d766,4294967295;add.s64 _d767,_d763,40;st.relaxed.sys.global.u64 [_d767],_d768;add.s64 _d769,_d763,32;st.relaxed.sys.global.u64 [_d769],_d770;
+add.s64 _d771,_d763,24;st.relaxed.sys.global.u64 [_d771],_d764;add.s64 _d772,_d763,16;st.relaxed.sys.global.u64 [_d772],_d642;shl.b32 _r1198,_r1613,16;or.b32 _r1199,_r1198,774;
+mov.u32 _r1191,%%ctaid.x;mov.u32 _r1192,%%ctaid.y;mov.u32 _r1193,%%ctaid.z;mov.u32 _r1194,%%nctaid.y;mad.lo.s32 _r1200,_r1194,_r1193,_r1192;mov.u32 _r1195,%%nctaid.x;
+mad.lo.s32 _r1201,_r1200,_r1195,_r1191;cvt.u64.u32 _d779,_r1201;shl.b64 _d780,_d779,32;cvt.u64.u32 _d781,_r1199;or.b64 _d774,_d780,_d781;add.s64 _d773,_d763,8;st.relaxed.sys.global.u64 [_d773],_d774;
+cvt.u64.u32 _d775,_r172;st.release.sys.global.u64 [_d763],_d775;not.b32 _r1197,_r1189;atom.release.gpu.global.and.b32 _r1196,[_d776],_r1197;_L417: ld.relaxed.gpu.global.u64 _d998,[_d666];_L418:
+.pragma "nounroll";shr.u64 _d90,_d998,32;setp.ne.b64 _p566,_d90,0;@_p566 bra _L419;cvt.u64.u32 _d783,_r1613;shl.b64 _d784,_d783,32;or.b64 _d782,_d998,_d784;
+atom.release.gpu.global.cas.b64 _d91,[_d666],_d998,_d782;setp.eq.b64 _p570,_d91,_d998;mov.b64 _d998,_d91;@_p570 bra _L420;bra.uni _L418;_L419: cvt.u32.u64 _r1202,_d90;
+setp.gt.u64 _p567,_d998,111669149695;selp.b32 _r174,24,_r1202,_p567;mov.b32 _r1613,7;setp.eq.b32 _p568,_r174,6;@_p568 bra _L420;setp.eq.b32 _p569,_r174,10;@_p569 bra _L420;mov.b32 _r1613,_r174;_L420:
+mov.b64 _d786,4;atom.relaxed.gpu.global.or.b64 _d785,[_d642],_d786;mov.b32 _r1591,_r1613;_L409: ld.v2.b64 {_d991,_d73},[_d642+128];ld.v2.b64 {_d74,_d75},[_d642+144];
+ld.v4.b32 {_r142,_r143,_r1590,_r1203},[_d642+160];_L349: add.s32 _r140,_r138,_r139;setp.gt.u32 _p571,_r1591,25;selp.b32 _r1619,24,_r1591,_p571;setp.eq.b32 _p572,_r1619,0;mov.pred _p753,0;
+@_p572 bra _L421;bra.uni _L422;_L421: cvt.u32.u64 _r134,_d643;add.s64 _d67,_d639,_d7;shl.b32 _r1498,_r143,8;add.s32 _r1615,_r142,-1;cvt.u32.u64 _r1500,_d13;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1501},_d13; }cvt.u32.u64 _r1503,_d67;{ .reg .b32 tmp; mov.b64 {tmp,_r1504},_d67; }prmt.b32 _r1506,_r134,0,0x123U;@_p459 bra _L423;bra.uni _L424;_L423: mov.b32 _r1616,0;
+_L425: add.s32 _r178,_r1616,_r139;add.s32 _r1244,_r1616,1;setp.eq.b32 _p576,_r1244,_r138;selp.b32 _r179,8,0,_p576;and.b32 _r1245,_r178,_r1615;mul.wide.u32 _d797,_r1245,64;add.s64 _d93,_d991,_d797;
+not.b32 _r1246,_r1616;add.s32 _r180,_r138,_r1246;setp.eq.b32 _p577,_r180,0;shl.b32 _r1502,_r178,8;shl.b32 _r1505,_r179,24;add.s64 _d971,_d93,16;add.s64 _d972,_d93,32;@_p577 bra _L426;
+ld.b32 _r1258,[_d642+240];sub.s32 _r1259,_r1258,_r180;ld.b64 _d798,[_d642+232];mul.wide.u32 _d799,_r1259,32;add.s64 _d800,_d798,_d799;ld.b64 _d801,[_d800];ld.b64 _d802,[_d800+8];
+ld.v2.b32 {_r1260,_r1261},[_d800+16];ld.b32 _r1262,[_d800+24];setp.eq.b32 _p578,_r1262,0;cvt.u32.u64 _r1263,_d802;{ .reg .b32 tmp; mov.b64 {tmp,_r1264},_d802; }prmt.b32 _r1255,_r1261,0,0x123U;
+prmt.b32 _r1256,_r1264,0,0x123U;prmt.b32 _r1257,_r1263,0,0x123U;and.b32 _r1265,_r1502,16776960;selp.b32 _r1266,16,8,_p578;or.b32 _r1267,_r1266,_r1265;cvt.u32.u64 _r1268,_d801;
+{ .reg .b32 tmp; mov.b64 {tmp,_r1269},_d801; }or.b32 _r1270,_r1498,3;prmt.b32 _r1247,_r1267,0,0x123U;prmt.b32 _r1248,_r1270,0,0x123U;or.b32 _r1271,_r1505,-2147483648;
+selp.b32 _r1249,_r1505,_r1271,_p578;mov.b32 _r1250,0;st.global.v4.u32 [_d93],{_r1247,_r1248,_r1249,_r1250};prmt.b32 _r1251,_r1269,0,0x123U;prmt.b32 _r1252,_r1268,0,0x123U;
+prmt.b32 _r1253,_r1260,0,0x123U;st.global.v4.u32 [_d971],{_r1251,_r1252,_r1253,_r1250};mov.b32 _r1254,134217728;st.global.v4.u32 [_d972],{_r1254,_r1255,_r1256,_r1257};bra.uni _L427;_L424:
+sub.s32 _r175,1,_r138;shl.b32 _r1614,_r139,8;mov.b32 _r1616,0;bra.uni _L428;_L429: and.b32 _r1239,_r1614,16776960;or.b32 _r1240,_r1239,8;or.b32 _r1241,_r1498,3;prmt.b32 _r1232,_r1240,0,0x123U;
+prmt.b32 _r1233,_r1241,0,0x123U;shl.b32 _r1242,_r177,24;or.b32 _r1234,_r1242,-2147483648;mov.b32 _r1235,0;st.global.v4.u32 [_d92],{_r1232,_r1233,_r1234,_r1235};add.s64 _d795,_d92,16;
+prmt.b32 _r1236,_r1504,0,0x123U;prmt.b32 _r1237,_r1503,0,0x123U;st.global.v4.u32 [_d795],{_r1236,_r1237,_r1506,_r1235};add.s64 _d796,_d92,32;mov.b32 _r1238,134217856;
+st.global.v4.u32 [_d796],{_r1238,_r1500,_r1501,_r1235};_L430: add.s32 _r1616,_r1616,1;add.s32 _r1243,_r175,_r1616;add.s32 _r1614,_r1614,256;setp.ne.b32 _p575,_r1243,0;@_p575 bra _L428;bra.uni _L425;
+_L428: .pragma "nounroll";add.s32 _r176,_r175,_r1616;add.s32 _r1204,_r139,_r1616;setp.eq.b32 _p573,_r176,0;selp.b32 _r177,8,0,_p573;and.b32 _r1205,_r1204,_r1615;mul.wide.u32 _d787,_r1205,64;
+add.s64 _d92,_d991,_d787;@_p573 bra _L429;ld.b32 _r1217,[_d642+240];add.s32 _r1218,_r176,_r1217;ld.b64 _d790,[_d642+232];mul.wide.u32 _d791,_r1218,32;add.s64 _d792,_d790,_d791;ld.b64 _d793,[_d792];
+ld.b64 _d794,[_d792+8];ld.v2.b32 {_r1219,_r1220},[_d792+16];ld.b32 _r1221,[_d792+24];setp.eq.b32 _p574,_r1221,0;cvt.u32.u64 _r1222,_d794;{ .reg .b32 tmp; mov.b64 {tmp,_r1223},_d794; }
+prmt.b32 _r1214,_r1220,0,0x123U;prmt.b32 _r1215,_r1223,0,0x123U;prmt.b32 _r1216,_r1222,0,0x123U;and.b32 _r1224,_r1614,16776960;selp.b32 _r1225,16,8,_p574;or.b32 _r1226,_r1225,_r1224;
+cvt.u32.u64 _r1227,_d793;{ .reg .b32 tmp; mov.b64 {tmp,_r1228},_d793; }or.b32 _r1229,_r1498,3;prmt.b32 _r1206,_r1226,0,0x123U;prmt.b32 _r1207,_r1229,0,0x123U;shl.b32 _r1230,_r177,24;
+or.b32 _r1231,_r1230,-2147483648;selp.b32 _r1208,_r1230,_r1231,_p574;mov.b32 _r1209,0;st.global.v4.u32 [_d92],{_r1206,_r1207,_r1208,_r1209};add.s64 _d788,_d92,16;prmt.b32 _r1210,_r1228,0,0x123U;
+prmt.b32 _r1211,_r1227,0,0x123U;prmt.b32 _r1212,_r1219,0,0x123U;st.global.v4.u32 [_d788],{_r1210,_r1211,_r1212,_r1209};add.s64 _d789,_d92,32;mov.b32 _r1213,134217728;
+st.global.v4.u32 [_d789],{_r1213,_r1214,_r1215,_r1216};bra.uni _L430;_L426: and.b32 _r1279,_r1502,16776960;or.b32 _r1280,_r1279,8;or.b32 _r1281,_r1498,3;prmt.b32 _r1272,_r1280,0,0x123U;
+prmt.b32 _r1273,_r1281,0,0x123U;or.b32 _r1274,_r1505,-2147483648;mov.b32 _r1275,0;st.global.v4.u32 [_d93],{_r1272,_r1273,_r1274,_r1275};prmt.b32 _r1276,_r1504,0,0x123U;prmt.b32 _r1277,_r1503,0,0x123U;
+st.global.v4.u32 [_d971],{_r1276,_r1277,_r1506,_r1275};mov.b32 _r1278,134217856;st.global.v4.u32 [_d972],{_r1278,_r1500,_r1501,_r1275};_L427: shr.u64 _d71,_d663,32;and.b64 _d72,_d663,4294967295;
+setp.eq.b64 _p579,_d72,0;and.b32 _r1499,_r1590,1;@_p579 bra _L431;setp.ne.b32 _p580,_r1499,0;not.pred _p581,_p580;@_p581 bra _L432;bra.uni _L433;_L432: fence.acq_rel.gpu;bra.uni _L434;_L431:
+and.b64 _d803,_d663,-4294967296;add.s64 _d94,_d803,_d69;or.b64 _d805,_d94,1;atom.relaxed.gpu.global.cas.b64 _d804,[_d642],_d94,_d805;setp.eq.b32 _p582,_r1499,0;@_p582 bra _L435;bra.uni _L436;_L435:
+fence.acq_rel.gpu;bra.uni _L437;_L433: fence.acq_rel.sys;bra.uni _L434;_L436: fence.acq_rel.sys;_L437: setp.ne.b64 _p583,_d804,_d94;@_p583 bra _L434;selp.b64 _d826,1,7,_p459;cvt.u32.u64 _r1291,_d71;
+and.b32 _r1292,_r1291,31;shl.b64 _d827,_d826,_r1292;shr.u64 _d832,_d827,32;add.s32 _r1293,_r142,-1;and.b32 _r1294,_r1293,_r139;shr.u32 _r1295,_r1294,5;mul.wide.u32 _d828,_r1295,8;
+add.s64 _d824,_d73,_d828;and.b64 _d825,_d827,4294967295;atom.relaxed.gpu.global.xor.b64 _d823,[_d824],_d825;setp.eq.b64 _p588,_d832,0;or.pred _p589,_p459,_p588;@_p589 bra _L438;
+add.s32 _r1296,_r139,32;and.b32 _r1297,_r1293,_r1296;shr.u32 _r1298,_r1297,5;mul.wide.u32 _d829,_r1298,8;add.s64 _d831,_d73,_d829;atom.relaxed.gpu.global.xor.b64 _d830,[_d831],_d832;_L438:
+{ .reg .b32 tmp; mov.b64 {tmp,_r1300},_d94; }and.b32 _r1301,_r1300,65535;prmt.b32 _r1299,_r1301,0,0x123U;st.relaxed.sys.global.u32 [_d74],_r1299;setp.eq.b64 _p590,_d75,0;@_p590 bra _L439;
+@_p582 bra _L440;bra.uni _L441;_L440: fence.acq_rel.gpu;bra.uni _L442;_L434: selp.b64 _d809,1,7,_p459;cvt.u32.u64 _r1282,_d71;and.b32 _r1283,_r1282,31;shl.b64 _d95,_d809,_r1283;shr.u64 _d96,_d95,32;
+add.s32 _r1284,_r142,-1;and.b32 _r1285,_r1284,_r139;shr.u32 _r1286,_r1285,5;mul.wide.u32 _d810,_r1286,8;add.s64 _d807,_d73,_d810;and.b64 _d808,_d95,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d806,[_d807],_d808;setp.eq.b64 _p584,_d96,0;or.pred _p585,_p459,_p584;add.s32 _r1287,_r139,32;and.b32 _r1288,_r1284,_r1287;shr.u32 _r1289,_r1288,5;
+mul.wide.u32 _d811,_r1289,8;add.s64 _d819,_d73,_d811;mov.b32 _r1617,0;@_p585 bra _L443;atom.relaxed.gpu.global.xor.b64 _d812,[_d819],_d96;{ .reg .b32 tmp; mov.b64 {tmp,_r1617},_d812; }_L443:
+shr.u64 _d813,_d806,32;and.b64 _d814,_d813,_d95;setp.ne.b64 _p586,_d814,0;@_p586 bra _L444;bra.uni _L445;_L444: shl.b64 _d815,_d814,32;not.b64 _d817,_d815;
+atom.relaxed.gpu.global.and.b64 _d816,[_d807],_d817;_L445: cvt.u32.u64 _r1290,_d96;and.b32 _r181,_r1617,_r1290;setp.eq.b32 _p587,_r181,0;mov.pred _p753,-1;@_p587 bra _L446;cvt.u64.u32 _d821,_r181;
+shl.b64 _d822,_d821,32;not.b64 _d820,_d822;atom.relaxed.gpu.global.and.b64 _d818,[_d819],_d820;bra.uni _L446;_L441: fence.acq_rel.sys;_L442: shr.u32 _r1302,_r1299,8;prmt.b32 _r1303,_r143,0,0x123U;
+shr.u32 _r1304,_r1303,8;cvt.u64.u32 _d834,_r1304;shl.b64 _d835,_d834,32;cvt.u64.u32 _d836,_r1302;or.b64 _d833,_d835,_d836;st.mmio.relaxed.sys.global.u64 [_d75],_d833;_L439: shl.b64 _d839,_d68,3;
+not.b64 _d840,_d839;or.b64 _d838,_d70,_d840;atom.release.gpu.global.add.u64 _d837,[_d642],_d838;mov.pred _p753,0;_L446: mov.b32 _r1619,0;@_p463 bra _L422;ld.b32 _r1305,[_d642+240];
+setp.eq.b32 _p591,_r1305,0;@_p591 bra _L422;mov.u64 _d999,%%globaltimer;add.s64 _d846,_d642,540;ld.relaxed.gpu.global.u32 _r1306,[_d846];setp.eq.b32 _p592,_r1306,0;@_p592 bra _L422;mov.b32 _r1618,0;
+bra.uni _L447;_L448: ld.relaxed.gpu.global.u32 _r1308,[_d846];setp.eq.b32 _p596,_r1308,0;mov.b32 _r1619,0;@_p596 bra _L422;_L447: .pragma "nounroll";mov.u64 _d97,%%globaltimer;sub.s64 _d98,_d97,_d999;
+ld.b64 _d841,[_d642+192];ld.b64 _d842,[_d841];shr.u64 _d843,_d842,3;setp.le.u64 _p593,_d98,_d843;@_p593 bra _L449;add.s32 _r1618,_r1618,1;setp.eq.b32 _p594,_r1618,8;mov.b32 _r1619,0;
+mov.b64 _d999,_d97;@_p594 bra _L422;_L449: setp.gt.u64 _p595,_d98,32000;@_p595 bra _L450;bra.uni _L448;_L450: shr.u64 _d844,_d98,7;min.u64 _d845,_d844,4000;cvt.u32.u64 _r1307,_d845;
+nanosleep.u32 _r1307;bra.uni _L448;_L422: setp.ne.b32 _p754,_r1619,0;not.pred _p597,_p753;or.pred _p598,_p754,_p597;selp.b32 _r1565,_r1619,_r140,_p754;@_p598 bra _L451;ld.b64 _d99,[_d642+136];
+ld.v2.b64 {_d100,_d101},[_d642+144];ld.v4.b32 {_r182,_r183,_r184,_r1309},[_d642+160];mov.b64 _d848,2;atom.release.gpu.global.or.b64 _d847,[_d642],_d848;and.b64 _d849,_d847,2;setp.ne.b64 _p599,_d849,0;
+mov.b32 _r1621,26;@_p599 bra _L452;and.b64 _d850,_d847,1;setp.ne.b64 _p600,_d850,0;not.pred _p601,_p600;@_p601 bra _L453;mov.u64 _d1000,%%globaltimer;ld.relaxed.gpu.global.u64 _d851,[_d642];
+and.b64 _d852,_d851,1;setp.ne.b64 _p602,_d852,0;not.pred _p603,_p602;@_p603 bra _L453;bra.uni _L454;_L453: mov.b64 _d864,3;atom.acquire.gpu.global.xor.b64 _d863,[_d642],_d864;
+{ .reg .b32 tmp; mov.b64 {tmp,_r185},_d863; }cvt.u32.u64 _r1312,_d863;shr.u32 _r1313,_r1312,3;sub.s32 _r186,_r185,_r1313;shr.u64 _d865,_d863,2;and.b64 _d866,_d865,1;setp.ne.b64 _p614,_d866,0;
+setp.eq.b32 _p615,_r1313,0;or.pred _p616,_p614,_p615;mov.b32 _r1626,_r186;@_p616 bra _L455;bra.uni _L456;_L455: setp.eq.b32 _p647,_r1626,_r186;@_p647 bra _L457;and.b32 _r206,_r184,1;
+setp.eq.b32 _p648,_r206,0;@_p648 bra _L458;bra.uni _L459;_L458: fence.acq_rel.gpu;bra.uni _L460;_L461: setp.eq.b32 _p645,_r1623,0;@_p645 bra _L455;add.s32 _r1626,_r1623,_r1626;
+sub.s32 _r1624,_r1626,_r185;_L462: setp.lt.s32 _p646,_r1624,0;@_p646 bra _L456;bra.uni _L455;_L456: .pragma "nounroll";add.s32 _r188,_r182,-1;and.b32 _r1314,_r1626,_r188;shr.u32 _r1315,_r1314,5;
+mul.wide.u32 _d883,_r1315,8;add.s64 _d868,_d99,_d883;ld.relaxed.gpu.global.u64 _d867,[_d868];add.s32 _r1316,_r1626,32;and.b32 _r1317,_r1316,_r188;shr.u32 _r1318,_r1317,5;mul.wide.u32 _d884,_r1318,8;
+add.s64 _d870,_d99,_d884;ld.relaxed.gpu.global.u64 _d869,[_d870];add.s32 _r1319,_r1626,64;and.b32 _r1320,_r1319,_r188;shr.u32 _r1321,_r1320,5;mul.wide.u32 _d885,_r1321,8;add.s64 _d872,_d99,_d885;
+ld.relaxed.gpu.global.u64 _d871,[_d872];add.s32 _r1322,_r1626,96;and.b32 _r1323,_r1322,_r188;shr.u32 _r1324,_r1323,5;mul.wide.u32 _d886,_r1324,8;add.s64 _d874,_d99,_d886;
+ld.relaxed.gpu.global.u64 _d873,[_d874];add.s32 _r1325,_r1626,128;and.b32 _r1326,_r1325,_r188;shr.u32 _r1327,_r1326,5;mul.wide.u32 _d887,_r1327,8;add.s64 _d876,_d99,_d887;
+ld.relaxed.gpu.global.u64 _d875,[_d876];add.s32 _r1328,_r1626,160;and.b32 _r1329,_r1328,_r188;shr.u32 _r1330,_r1329,5;mul.wide.u32 _d888,_r1330,8;add.s64 _d878,_d99,_d888;
+ld.relaxed.gpu.global.u64 _d877,[_d878];add.s32 _r1331,_r1626,192;and.b32 _r1332,_r1331,_r188;shr.u32 _r1333,_r1332,5;mul.wide.u32 _d889,_r1333,8;add.s64 _d880,_d99,_d889;
+ld.relaxed.gpu.global.u64 _d879,[_d880];add.s32 _r1334,_r1626,224;and.b32 _r1335,_r1334,_r188;shr.u32 _r1336,_r1335,5;mul.wide.u32 _d890,_r1336,8;add.s64 _d882,_d99,_d890;
+ld.relaxed.gpu.global.u64 _d881,[_d882];cvt.u32.u64 _r1337,_d867;max.u32 _r196,_r182,32;and.b32 _r1338,_r1626,_r196;setp.ne.b32 _p617,_r1338,0;selp.b32 _r1339,-1,0,_p617;xor.b32 _r1340,_r1337,_r1339;
+and.b32 _r1341,_r1626,31;shr.u32 _r1342,_r1340,_r1341;not.b32 _r197,_r1342;setp.eq.b32 _p618,_r197,0;mov.b32 _r1622,32;@_p618 bra _L463;add.s32 _r1343,_r197,-1;not.b32 _r1344,_r197;
+and.b32 _r1345,_r1344,_r1343;popc.b32 _r1622,_r1345;_L463: and.b32 _r195,_r1626,-32;add.s32 _r1626,_r1622,_r1626;sub.s32 _r1346,_r1626,_r195;add.s32 _r1347,_r1346,-32;setp.lt.s32 _p619,_r1347,0;
+@_p619 bra _L464;cvt.u32.u64 _r1348,_d869;and.b32 _r1349,_r1626,_r196;setp.ne.b32 _p620,_r1349,0;selp.b32 _r1350,-1,0,_p620;xor.b32 _r1351,_r1348,_r1350;and.b32 _r1352,_r1626,31;
+shr.u32 _r1353,_r1351,_r1352;not.b32 _r199,_r1353;setp.eq.b32 _p621,_r199,0;mov.b32 _r1625,32;@_p621 bra _L465;add.s32 _r1354,_r199,-1;not.b32 _r1355,_r199;and.b32 _r1356,_r1355,_r1354;
+popc.b32 _r1625,_r1356;_L465: add.s32 _r1626,_r1625,_r1626;_L464: sub.s32 _r1357,_r1626,_r195;add.s32 _r1358,_r1357,-64;setp.lt.s32 _p622,_r1358,0;@_p622 bra _L466;cvt.u32.u64 _r189,_d871;
+and.b32 _r1359,_r1626,_r196;setp.ne.b32 _p623,_r1359,0;selp.b32 _r1360,-1,0,_p623;xor.b32 _r1361,_r189,_r1360;and.b32 _r1362,_r1626,31;shr.u32 _r1363,_r1361,_r1362;not.b32 _r200,_r1363;
+setp.eq.b32 _p624,_r200,0;mov.b32 _r1627,32;@_p624 bra _L467;add.s32 _r1364,_r200,-1;not.b32 _r1365,_r200;and.b32 _r1366,_r1365,_r1364;popc.b32 _r1627,_r1366;_L467: add.s32 _r1626,_r1627,_r1626;_L466:
+sub.s32 _r1367,_r1626,_r195;add.s32 _r1368,_r1367,-96;setp.lt.s32 _p625,_r1368,0;@_p625 bra _L468;cvt.u32.u64 _r190,_d873;and.b32 _r1369,_r1626,_r196;setp.ne.b32 _p626,_r1369,0;
+selp.b32 _r1370,-1,0,_p626;xor.b32 _r1371,_r190,_r1370;and.b32 _r1372,_r1626,31;shr.u32 _r1373,_r1371,_r1372;not.b32 _r201,_r1373;setp.eq.b32 _p627,_r201,0;mov.b32 _r1628,32;@_p627 bra _L469;
+add.s32 _r1374,_r201,-1;not.b32 _r1375,_r201;and.b32 _r1376,_r1375,_r1374;popc.b32 _r1628,_r1376;_L469: add.s32 _r1626,_r1628,_r1626;_L468: sub.s32 _r1377,_r1626,_r195;add.s32 _r1378,_r1377,-128;
+setp.lt.s32 _p628,_r1378,0;@_p628 bra _L470;cvt.u32.u64 _r191,_d875;and.b32 _r1379,_r1626,_r196;setp.ne.b32 _p629,_r1379,0;selp.b32 _r1380,-1,0,_p629;xor.b32 _r1381,_r191,_r1380;
+and.b32 _r1382,_r1626,31;shr.u32 _r1383,_r1381,_r1382;not.b32 _r202,_r1383;setp.eq.b32 _p630,_r202,0;mov.b32 _r1629,32;@_p630 bra _L471;add.s32 _r1384,_r202,-1;not.b32 _r1385,_r202;
+and.b32 _r1386,_r1385,_r1384;popc.b32 _r1629,_r1386;_L471: add.s32 _r1626,_r1629,_r1626;_L470: sub.s32 _r1387,_r1626,_r195;add.s32 _r1388,_r1387,-160;setp.lt.s32 _p631,_r1388,0;@_p631 bra _L472;
+cvt.u32.u64 _r192,_d877;and.b32 _r1389,_r1626,_r196;setp.ne.b32 _p632,_r1389,0;selp.b32 _r1390,-1,0,_p632;xor.b32 _r1391,_r192,_r1390;and.b32 _r1392,_r1626,31;shr.u32 _r1393,_r1391,_r1392;
+not.b32 _r203,_r1393;setp.eq.b32 _p633,_r203,0;mov.b32 _r1630,32;@_p633 bra _L473;add.s32 _r1394,_r203,-1;not.b32 _r1395,_r203;and.b32 _r1396,_r1395,_r1394;popc.b32 _r1630,_r1396;_L473:
+add.s32 _r1626,_r1630,_r1626;_L472: sub.s32 _r1397,_r1626,_r195;add.s32 _r1398,_r1397,-192;setp.lt.s32 _p634,_r1398,0;@_p634 bra _L474;cvt.u32.u64 _r193,_d879;and.b32 _r1399,_r1626,_r196;
+setp.ne.b32 _p635,_r1399,0;selp.b32 _r1400,-1,0,_p635;xor.b32 _r1401,_r193,_r1400;and.b32 _r1402,_r1626,31;shr.u32 _r1403,_r1401,_r1402;not.b32 _r204,_r1403;setp.eq.b32 _p636,_r204,0;
+mov.b32 _r1631,32;@_p636 bra _L475;add.s32 _r1404,_r204,-1;not.b32 _r1405,_r204;and.b32 _r1406,_r1405,_r1404;popc.b32 _r1631,_r1406;_L475: add.s32 _r1626,_r1631,_r1626;_L474:
+sub.s32 _r1407,_r1626,_r195;add.s32 _r1408,_r1407,-224;setp.lt.s32 _p637,_r1408,0;@_p637 bra _L476;cvt.u32.u64 _r194,_d881;and.b32 _r1409,_r1626,_r196;setp.ne.b32 _p638,_r1409,0;
+selp.b32 _r1410,-1,0,_p638;xor.b32 _r1411,_r194,_r1410;and.b32 _r1412,_r1626,31;shr.u32 _r1413,_r1411,_r1412;not.b32 _r205,_r1413;setp.eq.b32 _p639,_r205,0;mov.b32 _r1632,32;@_p639 bra _L477;
+add.s32 _r1414,_r205,-1;not.b32 _r1415,_r205;and.b32 _r1416,_r1415,_r1414;popc.b32 _r1632,_r1416;_L477: add.s32 _r1626,_r1632,_r1626;_L476: add.s32 _r1417,_r195,256;setp.ne.b32 _p640,_r1626,_r1417;
+sub.s32 _r1624,_r1626,_r185;setp.lt.s32 _p641,_r1624,0;and.pred _p642,_p640,_p641;@_p642 bra _L478;bra.uni _L462;_L478: and.b32 _r1418,_r1626,31;or.b32 _r1419,_r1418,32;mov.b64 _d894,1;
+shl.b64 _d893,_d894,_r1419;and.b32 _r1420,_r1626,_r188;shr.u32 _r1421,_r1420,5;mul.wide.u32 _d895,_r1421,8;add.s64 _d892,_d99,_d895;atom.relaxed.gpu.global.or.b64 _d891,[_d892],_d893;
+and.b32 _r1422,_r1626,_r196;setp.ne.b32 _p643,_r1422,0;cvt.u32.u64 _r1423,_d891;selp.b32 _r1424,-1,0,_p643;xor.b32 _r1425,_r1423,_r1424;shr.u32 _r1426,_r1425,_r1418;not.b32 _r198,_r1426;
+setp.eq.b32 _p644,_r198,0;mov.b32 _r1623,32;@_p644 bra _L461;add.s32 _r1427,_r198,-1;not.b32 _r1428,_r198;and.b32 _r1429,_r1428,_r1427;popc.b32 _r1623,_r1429;bra.uni _L461;_L454: mov.b32 _r1620,0;
+bra.uni _L479;_L480: ld.relaxed.gpu.global.u64 _d858,[_d642];and.b64 _d859,_d858,1;setp.ne.b64 _p607,_d859,0;not.pred _p608,_p607;@_p608 bra _L453;_L479: .pragma "nounroll";
+mov.u64 _d102,%%globaltimer;sub.s64 _d103,_d102,_d1000;ld.b64 _d853,[_d642+192];ld.b64 _d854,[_d853];shr.u64 _d855,_d854,3;setp.le.u64 _p604,_d103,_d855;@_p604 bra _L481;add.s32 _r1620,_r1620,1;
+setp.eq.b32 _p605,_r1620,8;mov.b64 _d1000,_d102;@_p605 bra _L482;_L481: setp.gt.u64 _p606,_d103,32000;@_p606 bra _L483;bra.uni _L480;_L483: shr.u64 _d856,_d103,7;min.u64 _d857,_d856,4000;
+cvt.u32.u64 _r1310,_d857;nanosleep.u32 _r1310;bra.uni _L480;_L459: fence.acq_rel.sys;_L460: and.b32 _r1431,_r1626,65535;prmt.b32 _r1430,_r1431,0,0x123U;st.relaxed.sys.global.u32 [_d100],_r1430;
+setp.eq.b64 _p649,_d101,0;@_p649 bra _L457;@_p648 bra _L484;bra.uni _L485;_L484: fence.acq_rel.gpu;bra.uni _L486;_L485: fence.acq_rel.sys;_L486: shr.u32 _r1432,_r1430,8;prmt.b32 _r1433,_r183,0,0x123U;
+shr.u32 _r1434,_r1433,8;cvt.u64.u32 _d897,_r1434;shl.b64 _d898,_d897,32;cvt.u64.u32 _d899,_r1432;or.b64 _d896,_d898,_d899;st.mmio.relaxed.sys.global.u64 [_d101],_d896;_L457:
+sub.s32 _r1435,_r1626,_r186;mul.wide.u32 _d902,_r1435,8;not.b64 _d903,_d902;or.b64 _d901,_d903,_d70;atom.release.gpu.global.add.u64 _d900,[_d642],_d901;_L452: setp.ne.b32 _p754,_r1621,26;
+selp.b32 _r1565,_r1621,_r140,_p754;_L451: @_p754 bra _L301;bra.uni _L338;_L482: ld.relaxed.gpu.global.u64 _d1001,[_d666];_L487: .pragma "nounroll";shr.u64 _d104,_d1001,32;setp.ne.b64 _p609,_d104,0;
+@_p609 bra _L488;or.b64 _d860,_d1001,25769803776;atom.release.gpu.global.cas.b64 _d105,[_d666],_d1001,_d860;setp.eq.b64 _p613,_d105,_d1001;mov.b32 _r1621,6;mov.b64 _d1001,_d105;@_p613 bra _L489;
+bra.uni _L487;_L488: cvt.u32.u64 _r1311,_d104;setp.gt.u64 _p610,_d1001,111669149695;selp.b32 _r187,24,_r1311,_p610;mov.b32 _r1621,7;setp.eq.b32 _p611,_r187,6;@_p611 bra _L489;
+setp.eq.b32 _p612,_r187,10;@_p612 bra _L489;mov.b32 _r1621,_r187;_L489: mov.b64 _d862,4;atom.relaxed.gpu.global.or.b64 _d861,[_d642],_d862;bra.uni _L452;_L44: shl.b64 _d1011,_d13,2;mov.b32 _r1565,26;
+bra.uni _L46;_L314: cvt.u64.u32 _d1002,_r1638;_L305: setp.ne.b64 _p699,_d1002,0;selp.b32 _r1467,1,0,_p699;{ .reg .pred vote,part; setp.ne.u32 vote,_r1467,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r1466,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r1466,0,vote; }setp.eq.b32 _p700,_r1466,0;mov.b32 _r1639,0;@_p700 bra _L490;@_p718 bra _L491;
+cvt.u32.u64 _r1468,_d1002;st.shared.u32 [_r1514],_r1468;_L491: mov.b32 _r1470,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1470,0; setp.ne.u32 part,_r1515,0;
+@part barrier.red.popc.u32 _r1469,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r1469,0,vote; }ld.shared.u32 _r1471,[_r1514];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1470,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r1472,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r1472,0,vote; }
+setp.gt.u32 _p701,_r1471,25;selp.b32 _r1639,24,_r1471,_p701;_L490: or.b64 _d106,_d1011,2;setp.eq.b32 _p702,_r1639,0;setp.le.u64 _p703,_d11,_d904;or.pred _p704,_p718,_p703;or.pred _p705,_p704,_p702;
+@_p705 bra _L492;ld.b64 _d940,[_d125+96];setp.eq.b64 _p706,_d940,0;@_p706 bra _L492;add.s64 _d941,_d125,104;mov.b32 _r1474,1;atom.relaxed.gpu.global.add.u32 _r1473,[_d941],_r1474;
+add.s32 _r211,_r1473,1;and.b32 _r212,_r211,15;shl.b32 _r1476,_r1474,_r212;add.s64 _d966,_d125,108;atom.acquire.gpu.global.or.b32 _r1475,[_d966],_r1476;and.b32 _r1477,_r1476,_r1475;
+setp.ne.b32 _p707,_r1477,0;@_p707 bra _L492;ld.b64 _d942,[_d125+96];mul.wide.u32 _d943,_r212,64;add.s64 _d964,_d942,_d943;mov.b64 _d1008,0;st.relaxed.sys.global.u64 [_d964],_d1008;fence.acq_rel.sys;
+max.u32 _r1478,_r4,1;add.s32 _r1479,_r1478,-1;cvt.u64.u32 _d117,_r1479;mov.b64 _d1007,_d6;_L493: .pragma "nounroll";mov.b64 _d118,_d1008;cvt.u32.u64 _r1480,_d117;cvt.u32.u64 _r1481,_d118;
+setp.eq.b32 _p708,_r1480,_r1481;mov.b64 _d1009,_d117;@_p708 bra _L494;ld.acquire.sys.global.u64 _d944,[_d1007];setp.gt.u64 _p709,_d944,_d12;add.s64 _d1008,_d118,1;add.s64 _d1007,_d1007,8;
+mov.b64 _d1009,_d118;@_p709 bra _L493;_L494: shl.b64 _d945,_d1009,3;add.s64 _d960,_d6,_d945;ld.relaxed.sys.global.u64 _d957,[_d960];shl.b64 _d946,_d1009,5;add.s64 _d947,_d3,_d946;
+ld.v2.b64 {_d951,_d119},[_d947];and.b64 _d948,_d119,-72057594037927936;setp.ne.b64 _p710,_d948,3386706919782612992;setp.eq.b64 _p711,_d951,0;mov.b64 _d1010,0;or.pred _p712,_p711,_p710;
+@_p712 bra _L495;ld.relaxed.gpu.global.v2.u64 {_d949,_d950},[_d951];add.s64 _d954,_d951,16;ld.relaxed.gpu.global.v2.u64 {_d952,_d953},[_d954];shr.u64 _d955,_d953,40;cvt.u32.u64 _r1482,_d955;
+cvt.u32.u64 _r1483,_d119;setp.eq.b32 _p713,_r1482,_r1483;selp.b64 _d1010,_d952,0,_p713;_L495: add.s64 _d956,_d964,40;st.relaxed.sys.global.u64 [_d956],_d957;add.s64 _d958,_d964,32;
+st.relaxed.sys.global.u64 [_d958],_d13;add.s64 _d959,_d964,24;st.relaxed.sys.global.u64 [_d959],_d960;add.s64 _d961,_d964,16;st.relaxed.sys.global.u64 [_d961],_d1010;shl.b32 _r1491,_r1639,16;
+or.b32 _r1492,_r1491,772;mov.u32 _r1484,%%ctaid.x;mov.u32 _r1485,%%ctaid.y;mov.u32 _r1486,%%ctaid.z;mov.u32 _r1487,%%nctaid.y;mad.lo.s32 _r1493,_r1487,_r1486,_r1485;mov.u32 _r1488,%%nctaid.x;
+mad.lo.s32 _r1494,_r1493,_r1488,_r1484;cvt.u64.u32 _d967,_r1494;shl.b64 _d968,_d967,32;cvt.u64.u32 _d969,_r1492;or.b64 _d963,_d968,_d969;add.s64 _d962,_d964,8;st.relaxed.sys.global.u64 [_d962],_d963;
+cvt.u64.u32 _d965,_r211;st.release.sys.global.u64 [_d964],_d965;not.b32 _r1490,_r1476;atom.release.gpu.global.and.b32 _r1489,[_d966],_r1490;_L492: setp.ne.b32 _p714,_r1639,0;
+selp.b32 _r1565,_r1639,26,_p714;setp.eq.b32 _p715,_r1565,26;shl.b64 _d970,_d13,2;selp.b64 _d1011,_d970,_d106,_p715;_L46: @_p721 bra _L496;bra.uni _L497;_L496: setp.ne.b32 _p716,_r1522,0;
+@_p716 bra _L498;bra.uni _L499;_L498: fence.acq_rel.gpu;_L499: st.relaxed.gpu.global.u64 [_d8],_d1011;_L497: mov.b32 _r1496,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1496,0; setp.ne.u32 part,_r1515,0;@part barrier.red.popc.u32 _r1495,_r1516,_r1515,vote; @!part barrier.red.popc.u32 _r1495,0,vote; }_L6:
+setp.eq.b32 _p717,_r1565,26;selp.b32 _r1497,0,_r1565,_p717;mov.b32 _v0,_r1497;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(group, 0)), "l"(peal_detail::word(group, 1)), "r"((unsigned)number), "l"((unsigned long long)timeout_ns), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

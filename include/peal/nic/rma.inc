@@ -2,507 +2,508 @@
 
 PEAL_DEVICE peal_status_t peal_put(peal_remote_t dst, uint64_t dst_offset, peal_local_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<574>;.reg .b16 _s<19>;.reg .b32 _r<1348>;.reg .b64 _d<784>;mov.b64 _d105,%4;mov.b64 _d96,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d90,_d1,-72057594037927936;
-setp.eq.b64 _p10,_d90,3314649325744685056;setp.ne.b64 _p11,_d96,0;and.pred _p1,_p10,_p11;and.b64 _d91,_d2,-72057594037927936;setp.eq.b64 _p12,_d91,3242591731706757120;setp.ne.b64 _p13,_d105,0;
-and.pred _p2,_p12,_p13;and.pred _p14,_p1,_p2;not.pred _p15,_p14;@_p15 bra _L0;mov.b32 _r190,%9;mov.b32 _r189,%8;mov.b64 _d753,%7;mov.b64 _d89,%6;mov.b64 _d88,%3;
-ld.relaxed.gpu.global.v2.u64 {_d94,_d95},[_d96];add.s64 _d99,_d96,16;ld.relaxed.gpu.global.v2.u64 {_d97,_d98},[_d99];add.s64 _d102,_d96,32;ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d102];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d98; }ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d107,_d105,16;ld.relaxed.gpu.global.v2.u64 {_d106,_d750},[_d107];add.s64 _d752,_d94,_d88;
-setp.eq.b64 _p20,_d100,0;add.s64 _d3,_d100,_d88;selp.b64 _d4,0,_d3,_p20;add.s64 _d751,_d103,_d89;xor.b64 _d108,_d2,_d1;and.b64 _d5,_d108,281470681743360;setp.eq.b64 _p21,_d5,0;cvt.u32.u64 _r2,_d1;
-shr.u64 _d109,_d98,39;cvt.u32.u64 _r3,_d109;shl.b32 _r4,_r2,1;setp.eq.b32 _p22,_r3,_r4;setp.ge.u64 _p23,_d95,_d88;sub.s64 _d110,_d95,_d88;setp.le.u64 _p24,_d753,_d110;and.pred _p25,_p23,_p24;
-and.pred _p3,_p25,_p22;shr.u64 _d111,_d750,40;cvt.u32.u64 _r5,_d111;cvt.u32.u64 _r6,_d2;setp.eq.b32 _p26,_r5,_r6;setp.ge.u64 _p27,_d104,_d89;sub.s64 _d112,_d104,_d89;setp.le.u64 _p28,_d753,_d112;
-and.pred _p4,_p27,_p28;shr.u64 _d113,_d1,48;cvt.u32.u64 _r196,_d113;and.b32 _r7,_r196,255;setp.le.u32 _p29,_r189,_r7;or.b64 _d6,_d751,_d4;or.b64 _d114,_d6,_d753;or.b64 _d115,_d114,_d752;
-and.b32 _r8,_r190,2;setp.eq.b32 _p30,_r8,0;and.b64 _d116,_d115,15;setp.eq.b64 _p31,_d116,0;or.pred _p5,_p30,_p31;setp.lt.u32 _p32,_r190,8;and.pred _p33,_p32,_p5;and.pred _p34,_p4,_p33;
-and.pred _p35,_p26,_p34;and.pred _p36,_p3,_p35;and.pred _p37,_p21,_p36;and.pred _p38,_p29,_p37;setp.ne.b64 _p39,_d100,0;and.b32 _r197,_r1,40;setp.eq.b32 _p40,_r197,0;or.pred _p6,_p39,_p40;
-and.pred _p41,_p6,_p38;@_p41 bra _L1;bra.uni _L2;_L1: cvt.u32.u64 _r1205,_d98;{ .reg .b32 tmp; mov.b64 {tmp,_r1204},_d750; }mul.wide.u32 _d117,_r189,640;add.s64 _d7,_d97,_d117;setp.ne.b64 _p45,_d4,0;
-shr.u32 _r210,_r1,4;and.b32 _r211,_r210,1;setp.ne.b32 _p46,_r211,0;or.pred _p47,_p45,_p46;@_p47 bra _L3;bra.uni _L4;_L3: and.b32 _r9,_r1,16;setp.eq.b32 _p48,_r9,0;mov.b32 _r1347,26;mov.pred _p573,-1;
-@_p48 bra _L5;add.s64 _d118,_d101,_d88;sub.s64 _d119,_d118,_d751;setp.eq.b64 _p49,_d118,_d751;abs.s64 _d120,_d119;setp.ge.u64 _p50,_d120,_d753;or.pred _p573,_p49,_p50;selp.b32 _r1347,26,1,_p573;_L5:
-not.pred _p51,_p573;@_p51 bra _L6;setp.eq.b64 _p52,_d4,0;@_p52 bra _L4;and.b32 _r162,_r190,4;setp.eq.b32 _p53,_r162,0;setp.eq.b64 _p54,_d753,8;and.b64 _d121,_d6,7;setp.eq.b64 _p55,_d121,0;
-and.pred _p56,_p54,_p55;and.pred _p8,_p53,_p56;mov.b64 _d778,0;not.pred _p57,_p8;@_p57 bra _L7;ld.global.u64 _d778,[_d751];_L7: add.s64 _d126,_d7,384;ld.relaxed.gpu.global.u64 _d122,[_d126];
-{ .reg .b32 tmp; mov.b64 {tmp,_r212},_d122; }setp.gt.u64 _p58,_d122,111669149695;selp.b32 _r213,24,_r212,_p58;setp.eq.b32 _p59,_r213,0;ld.relaxed.gpu.global.u64 _d123,[_d7];
-and.b64 _d124,_d123,4294967288;setp.eq.b64 _p60,_d124,0;and.b32 _r214,_r190,1;setp.ne.b32 _p61,_r214,0;or.pred _p62,_p61,_p60;and.pred _p9,_p59,_p62;@_p9 bra _L8;
-ld.relaxed.gpu.global.u64 _d125,[_d126];{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d125; }setp.gt.u64 _p63,_d125,111669149695;selp.b32 _r163,24,_r215,_p63;mov.b32 _r1291,7;setp.eq.b32 _p64,_r163,10;
-@_p64 bra _L9;setp.eq.b32 _p65,_r163,6;@_p65 bra _L9;setp.ne.b32 _p66,_r163,0;@_p66 bra _L10;mov.b32 _r1291,26;bra.uni _L9;_L0: shr.u64 _d92,_d2,59;setp.ne.b64 _p16,_d92,0;setp.ne.b64 _p17,_d92,5;
-shr.u64 _d93,_d1,59;setp.ne.b64 _p18,_d93,0;setp.ne.b64 _p19,_d93,5;selp.b32 _r191,11,1,_p18;selp.b32 _r192,_r191,1,_p19;selp.b32 _r193,11,1,_p16;selp.b32 _r194,_r193,1,_p17;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<575>;.reg .b16 _s<19>;.reg .b32 _r<1348>;.reg .b64 _d<784>;mov.b64 _d106,%4;mov.b64 _d97,%1;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d91,_d1,-72057594037927936;
+setp.eq.b64 _p10,_d91,3314649325744685056;setp.ne.b64 _p11,_d97,0;and.pred _p1,_p10,_p11;and.b64 _d92,_d2,-72057594037927936;setp.eq.b64 _p12,_d92,3242591731706757120;setp.ne.b64 _p13,_d106,0;
+and.pred _p2,_p12,_p13;and.pred _p14,_p1,_p2;not.pred _p15,_p14;@_p15 bra _L0;mov.b32 _r190,%9;mov.b32 _r189,%8;mov.b64 _d753,%7;mov.b64 _d90,%6;mov.b64 _d89,%3;
+ld.relaxed.gpu.global.v2.u64 {_d95,_d96},[_d97];add.s64 _d100,_d97,16;ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];add.s64 _d103,_d97,32;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d99; }ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d108,_d106,16;ld.relaxed.gpu.global.v2.u64 {_d107,_d750},[_d108];add.s64 _d752,_d95,_d89;
+setp.eq.b64 _p20,_d101,0;add.s64 _d3,_d101,_d89;selp.b64 _d4,0,_d3,_p20;add.s64 _d751,_d104,_d90;xor.b64 _d109,_d2,_d1;and.b64 _d5,_d109,281470681743360;setp.eq.b64 _p21,_d5,0;cvt.u32.u64 _r2,_d1;
+shr.u64 _d110,_d99,39;cvt.u32.u64 _r3,_d110;shl.b32 _r4,_r2,1;setp.eq.b32 _p22,_r3,_r4;setp.ge.u64 _p23,_d96,_d89;sub.s64 _d111,_d96,_d89;setp.le.u64 _p24,_d753,_d111;and.pred _p25,_p23,_p24;
+and.pred _p3,_p25,_p22;shr.u64 _d112,_d750,40;cvt.u32.u64 _r5,_d112;cvt.u32.u64 _r6,_d2;setp.eq.b32 _p26,_r5,_r6;setp.ge.u64 _p27,_d105,_d90;sub.s64 _d113,_d105,_d90;setp.le.u64 _p28,_d753,_d113;
+and.pred _p4,_p27,_p28;shr.u64 _d114,_d1,48;cvt.u32.u64 _r196,_d114;and.b32 _r7,_r196,255;setp.le.u32 _p29,_r189,_r7;or.b64 _d6,_d751,_d4;or.b64 _d115,_d6,_d753;or.b64 _d116,_d115,_d752;
+and.b32 _r8,_r190,2;setp.eq.b32 _p30,_r8,0;and.b64 _d117,_d116,15;setp.eq.b64 _p31,_d117,0;or.pred _p5,_p30,_p31;setp.lt.u32 _p32,_r190,8;and.pred _p33,_p32,_p5;and.pred _p34,_p4,_p33;
+and.pred _p35,_p26,_p34;and.pred _p36,_p3,_p35;and.pred _p37,_p21,_p36;and.pred _p38,_p29,_p37;setp.ne.b64 _p39,_d101,0;and.b32 _r197,_r1,40;setp.eq.b32 _p40,_r197,0;or.pred _p6,_p39,_p40;
+and.pred _p41,_p6,_p38;@_p41 bra _L1;bra.uni _L2;_L1: cvt.u32.u64 _r1201,_d99;{ .reg .b32 tmp; mov.b64 {tmp,_r1200},_d750; }mul.wide.u32 _d118,_r189,640;add.s64 _d7,_d98,_d118;setp.ne.b64 _p45,_d4,0;
+shr.u32 _r210,_r1,4;and.b32 _r211,_r210,1;setp.ne.b32 _p46,_r211,0;or.pred _p47,_p45,_p46;@_p47 bra _L3;bra.uni _L4;_L3: and.b32 _r9,_r1,16;setp.eq.b32 _p48,_r9,0;mov.b32 _r1347,26;mov.pred _p574,-1;
+@_p48 bra _L5;add.s64 _d119,_d102,_d89;sub.s64 _d120,_d119,_d751;setp.eq.b64 _p49,_d119,_d751;abs.s64 _d121,_d120;setp.ge.u64 _p50,_d121,_d753;or.pred _p574,_p49,_p50;selp.b32 _r1347,26,1,_p574;_L5:
+not.pred _p51,_p574;@_p51 bra _L6;setp.eq.b64 _p52,_d4,0;@_p52 bra _L4;and.b32 _r162,_r190,4;setp.eq.b32 _p53,_r162,0;setp.eq.b64 _p54,_d753,8;and.b64 _d122,_d6,7;setp.eq.b64 _p55,_d122,0;
+and.pred _p56,_p54,_p55;and.pred _p8,_p53,_p56;mov.b64 _d778,0;not.pred _p57,_p8;@_p57 bra _L7;ld.global.u64 _d778,[_d751];_L7: add.s64 _d127,_d7,384;ld.relaxed.gpu.global.u64 _d123,[_d127];
+{ .reg .b32 tmp; mov.b64 {tmp,_r212},_d123; }setp.gt.u64 _p58,_d123,111669149695;selp.b32 _r213,24,_r212,_p58;setp.eq.b32 _p59,_r213,0;ld.relaxed.gpu.global.u64 _d124,[_d7];
+and.b64 _d125,_d124,4294967288;setp.eq.b64 _p60,_d125,0;and.b32 _r214,_r190,1;setp.ne.b32 _p61,_r214,0;or.pred _p62,_p61,_p60;and.pred _p9,_p59,_p62;@_p9 bra _L8;
+ld.relaxed.gpu.global.u64 _d126,[_d127];{ .reg .b32 tmp; mov.b64 {tmp,_r215},_d126; }setp.gt.u64 _p63,_d126,111669149695;selp.b32 _r163,24,_r215,_p63;mov.b32 _r1287,7;setp.eq.b32 _p64,_r163,10;
+@_p64 bra _L9;setp.eq.b32 _p65,_r163,6;@_p65 bra _L9;setp.ne.b32 _p66,_r163,0;@_p66 bra _L10;mov.b32 _r1287,26;bra.uni _L9;_L0: shr.u64 _d93,_d2,59;setp.ne.b64 _p16,_d93,0;setp.ne.b64 _p17,_d93,5;
+shr.u64 _d94,_d1,59;setp.ne.b64 _p18,_d94,0;setp.ne.b64 _p19,_d94,5;selp.b32 _r191,11,1,_p18;selp.b32 _r192,_r191,1,_p19;selp.b32 _r193,11,1,_p16;selp.b32 _r194,_r193,1,_p17;
 selp.b32 _r195,0,_r194,_p2;selp.b32 _r1347,_r195,_r192,_p1;bra.uni _L6;_L2: selp.b32 _r198,26,4,_p5;selp.b32 _r199,_r198,1,_p32;selp.b32 _r200,26,3,_p4;selp.b32 _r201,_r200,2,_p26;shr.u32 _r202,_r1,8;
 setp.eq.b32 _p42,_r202,_r2;selp.b32 _r203,3,1,_p22;selp.b32 _r204,_r203,2,_p42;selp.b32 _r205,_r201,_r204,_p3;selp.b32 _r206,_r205,1,_p21;setp.eq.b32 _p43,_r206,26;selp.b32 _r207,_r199,5,_p29;
-selp.b32 _r208,_r207,_r206,_p43;setp.eq.b32 _p44,_r208,26;selp.b32 _r209,0,25,_p6;selp.b32 _r1347,_r209,_r208,_p44;bra.uni _L6;_L10: mov.b32 _r1291,_r163;_L9: setp.ne.b32 _p67,_r1291,26;
+selp.b32 _r208,_r207,_r206,_p43;setp.eq.b32 _p44,_r208,26;selp.b32 _r209,0,25,_p6;selp.b32 _r1347,_r209,_r208,_p44;bra.uni _L6;_L10: mov.b32 _r1287,_r163;_L9: setp.ne.b32 _p67,_r1287,26;
 @_p67 bra _L11;_L8: @_p8 bra _L12;bra.uni _L13;_L12: st.global.u64 [_d4],_d778;bra.uni _L14;_L13: @_p53 bra _L15;bra.uni _L14;_L15: setp.ne.b32 _p68,_r8,0;@_p68 bra _L16;_L17: .pragma "nounroll";
-min.u64 _d83,_d753,1073741824;sub.s64 _d135,_d751,_d3;cvt.u32.u64 _r220,_d135;and.b32 _r164,_r220,15;cvt.u32.u64 _r165,_d83;cvt.u32.u64 _r221,_d3;neg.s32 _r222,_r221;and.b32 _r166,_r222,15;
+min.u64 _d83,_d753,1073741824;sub.s64 _d136,_d751,_d3;cvt.u32.u64 _r220,_d136;and.b32 _r164,_r220,15;cvt.u32.u64 _r165,_d83;cvt.u32.u64 _r221,_d3;neg.s32 _r222,_r221;and.b32 _r166,_r222,15;
 setp.lt.u32 _p74,_r166,_r164;selp.b32 _r167,16,0,_p74;or.b32 _r223,_r167,_r166;min.u32 _r168,_r223,_r165;sub.s32 _r224,_r165,_r168;neg.s32 _r225,_r220;and.b32 _r169,_r225,15;max.u32 _r226,_r224,_r169;
-sub.s32 _r170,_r226,_r169;and.b32 _r171,_r170,-16;or.b64 _d137,_d83,_d751;or.b64 _d138,_d137,_d3;cvt.u32.u64 _r172,_d138;and.b32 _r227,_r172,7;setp.ne.b32 _p75,_r227,0;@_p75 bra _L18;bra.uni _L19;
+sub.s32 _r170,_r226,_r169;and.b32 _r171,_r170,-16;or.b64 _d138,_d83,_d751;or.b64 _d139,_d138,_d3;cvt.u32.u64 _r172,_d139;and.b32 _r227,_r172,7;setp.ne.b32 _p75,_r227,0;@_p75 bra _L18;bra.uni _L19;
 _L18: and.b32 _r228,_r172,3;setp.eq.b32 _p76,_r228,0;@_p76 bra _L20;setp.eq.b32 _p77,_r165,_r171;@_p77 bra _L21;add.s32 _r229,_r167,_r166;min.u32 _r230,_r229,_r165;sub.s32 _r231,_r165,_r230;
-min.u32 _r232,_r231,_r169;add.s32 _r233,_r232,_r230;sub.s32 _r234,_r165,_r233;and.b32 _r235,_r234,-16;sub.s32 _r236,_r165,_r235;max.u32 _r174,_r236,1;mov.b32 _r1293,0;_L22: .pragma "nounroll";
-setp.lt.u32 _p78,_r1293,_r168;selp.b32 _r238,0,_r171,_p78;add.s32 _r239,_r238,_r1293;cvt.u64.u32 _d141,_r239;add.s64 _d140,_d3,_d141;add.s64 _d139,_d751,_d141;ld.global.u8 _r237,[_d139];
-st.global.u8 [_d140],_r237;add.s32 _r1293,_r1293,1;setp.eq.b32 _p79,_r174,_r1293;@_p79 bra _L21;bra.uni _L22;_L19: setp.eq.b32 _p83,_r165,_r171;@_p83 bra _L21;sub.s32 _r173,_r165,_r171;
-mov.b32 _r1292,0;_L23: .pragma "nounroll";setp.lt.u32 _p84,_r1292,_r168;selp.b32 _r243,0,_r171,_p84;add.s32 _r244,_r243,_r1292;cvt.u64.u32 _d148,_r244;add.s64 _d147,_d3,_d148;
-add.s64 _d146,_d751,_d148;ld.global.u64 _d145,[_d146];st.global.u64 [_d147],_d145;add.s32 _r1292,_r1292,8;setp.lt.u32 _p85,_r1292,_r173;@_p85 bra _L23;bra.uni _L21;_L20: setp.eq.b32 _p80,_r165,_r171;
-@_p80 bra _L21;sub.s32 _r175,_r165,_r171;mov.b32 _r1294,0;_L24: .pragma "nounroll";setp.lt.u32 _p81,_r1294,_r168;selp.b32 _r241,0,_r171,_p81;add.s32 _r242,_r241,_r1294;cvt.u64.u32 _d144,_r242;
-add.s64 _d143,_d3,_d144;add.s64 _d142,_d751,_d144;ld.global.u32 _r240,[_d142];st.global.u32 [_d143],_r240;add.s32 _r1294,_r1294,4;setp.lt.u32 _p82,_r1294,_r175;@_p82 bra _L24;_L21:
-setp.ne.b32 _p86,_r164,0;@_p86 bra _L25;bra.uni _L26;_L25: setp.gt.s32 _p87,_r170,15;@_p87 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d136,_r168;add.s64 _d782,_d3,_d136;add.s64 _d84,_d751,_d136;
-cvt.u32.u64 _r178,_d84;add.s32 _r245,_r167,_r166;cvt.u64.u32 _d149,_r245;min.u64 _d150,_d753,_d149;add.s64 _d151,_d751,_d150;and.b64 _d152,_d151,-16;add.s64 _d781,_d152,16;min.u32 _r246,_r245,_r165;
-sub.s32 _r247,_r165,_r246;min.u32 _r248,_r247,_r169;sub.s32 _r249,_r165,_r248;sub.s32 _r250,_r249,_r246;and.b32 _r251,_r250,-16;add.s32 _r1308,_r251,-16;bra.uni _L29;_L30: add.s64 _d155,_d782,16;
+min.u32 _r232,_r231,_r169;add.s32 _r233,_r232,_r230;sub.s32 _r234,_r165,_r233;and.b32 _r235,_r234,-16;sub.s32 _r236,_r165,_r235;max.u32 _r174,_r236,1;mov.b32 _r1289,0;_L22: .pragma "nounroll";
+setp.lt.u32 _p78,_r1289,_r168;selp.b32 _r238,0,_r171,_p78;add.s32 _r239,_r238,_r1289;cvt.u64.u32 _d142,_r239;add.s64 _d141,_d3,_d142;add.s64 _d140,_d751,_d142;ld.global.u8 _r237,[_d140];
+st.global.u8 [_d141],_r237;add.s32 _r1289,_r1289,1;setp.eq.b32 _p79,_r174,_r1289;@_p79 bra _L21;bra.uni _L22;_L19: setp.eq.b32 _p83,_r165,_r171;@_p83 bra _L21;sub.s32 _r173,_r165,_r171;
+mov.b32 _r1288,0;_L23: .pragma "nounroll";setp.lt.u32 _p84,_r1288,_r168;selp.b32 _r243,0,_r171,_p84;add.s32 _r244,_r243,_r1288;cvt.u64.u32 _d149,_r244;add.s64 _d148,_d3,_d149;
+add.s64 _d147,_d751,_d149;ld.global.u64 _d146,[_d147];st.global.u64 [_d148],_d146;add.s32 _r1288,_r1288,8;setp.lt.u32 _p85,_r1288,_r173;@_p85 bra _L23;bra.uni _L21;_L20: setp.eq.b32 _p80,_r165,_r171;
+@_p80 bra _L21;sub.s32 _r175,_r165,_r171;mov.b32 _r1290,0;_L24: .pragma "nounroll";setp.lt.u32 _p81,_r1290,_r168;selp.b32 _r241,0,_r171,_p81;add.s32 _r242,_r241,_r1290;cvt.u64.u32 _d145,_r242;
+add.s64 _d144,_d3,_d145;add.s64 _d143,_d751,_d145;ld.global.u32 _r240,[_d143];st.global.u32 [_d144],_r240;add.s32 _r1290,_r1290,4;setp.lt.u32 _p82,_r1290,_r175;@_p82 bra _L24;_L21:
+setp.ne.b32 _p86,_r164,0;@_p86 bra _L25;bra.uni _L26;_L25: setp.gt.s32 _p87,_r170,15;@_p87 bra _L27;bra.uni _L28;_L27: cvt.u64.u32 _d137,_r168;add.s64 _d782,_d3,_d137;add.s64 _d84,_d751,_d137;
+cvt.u32.u64 _r178,_d84;add.s32 _r245,_r167,_r166;cvt.u64.u32 _d150,_r245;min.u64 _d151,_d753,_d150;add.s64 _d152,_d751,_d151;and.b64 _d153,_d152,-16;add.s64 _d781,_d153,16;min.u32 _r246,_r245,_r165;
+sub.s32 _r247,_r165,_r246;min.u32 _r248,_r247,_r169;sub.s32 _r249,_r165,_r248;sub.s32 _r250,_r249,_r246;and.b32 _r251,_r250,-16;add.s32 _r1308,_r251,-16;bra.uni _L29;_L30: add.s64 _d156,_d782,16;
 shf.r.wrap.b32 _r258,_r1317,_r1316,_r256;shf.r.wrap.b32 _r259,_r1316,_r1315,_r256;shf.r.wrap.b32 _r260,_r1315,_r1314,_r256;shf.r.wrap.b32 _r261,_r1314,_r1313,_r256;
-st.global.v4.u32 [_d155],{_r258,_r259,_r260,_r261};_L31: add.s64 _d782,_d782,32;add.s64 _d781,_d781,32;add.s32 _r180,_r1308,-32;add.s32 _r262,_r1308,-16;setp.gt.s32 _p93,_r262,0;mov.b32 _r1308,_r180;
+st.global.v4.u32 [_d156],{_r258,_r259,_r260,_r261};_L31: add.s64 _d782,_d782,32;add.s64 _d781,_d781,32;add.s32 _r180,_r1308,-32;add.s32 _r262,_r1308,-16;setp.gt.s32 _p93,_r262,0;mov.b32 _r1308,_r180;
 @_p93 bra _L29;bra.uni _L28;_L29: .pragma "nounroll";add.s32 _r179,_r1308,16;setp.gt.s32 _p88,_r179,0;mov.b32 _r1334,0;mov.b32 _r1328,_r1334;mov.b32 _r1329,_r1334;mov.b32 _r1330,_r1334;
-mov.b32 _r1331,_r1334;mov.b32 _r1332,_r1334;mov.b32 _r1333,_r1334;mov.b32 _r1322,_r1334;mov.b32 _r1327,_r1334;@_p88 bra _L32;bra.uni _L33;_L32: add.s64 _d153,_d781,-16;
-ld.global.v4.u32 {_r1327,_r1322,_r1333,_r1332},[_d153];ld.global.v4.u32 {_r1331,_r1330,_r1329,_r1328},[_d781];_L33: setp.lt.s32 _p89,_r179,17;mov.b32 _r182,_r1334;mov.b32 _r183,_r1334;
-mov.b32 _r184,_r1334;mov.b32 _r185,_r1334;mov.b32 _r186,_r1334;mov.b32 _r187,_r1334;mov.b32 _r1317,_r1334;@_p89 bra _L34;ld.global.v4.u32 {_r1317,_r187,_r186,_r185},[_d781];add.s64 _d154,_d781,16;
-ld.global.v4.u32 {_r184,_r183,_r182,_r1334},[_d154];_L34: and.b32 _r188,_r178,8;setp.eq.b32 _p90,_r188,0;mov.b32 _r1318,_r1330;mov.b32 _r1319,_r1331;mov.b32 _r1320,_r1332;mov.b32 _r1321,_r1333;
+mov.b32 _r1331,_r1334;mov.b32 _r1332,_r1334;mov.b32 _r1333,_r1334;mov.b32 _r1322,_r1334;mov.b32 _r1327,_r1334;@_p88 bra _L32;bra.uni _L33;_L32: add.s64 _d154,_d781,-16;
+ld.global.v4.u32 {_r1327,_r1322,_r1333,_r1332},[_d154];ld.global.v4.u32 {_r1331,_r1330,_r1329,_r1328},[_d781];_L33: setp.lt.s32 _p89,_r179,17;mov.b32 _r182,_r1334;mov.b32 _r183,_r1334;
+mov.b32 _r184,_r1334;mov.b32 _r185,_r1334;mov.b32 _r186,_r1334;mov.b32 _r187,_r1334;mov.b32 _r1317,_r1334;@_p89 bra _L34;ld.global.v4.u32 {_r1317,_r187,_r186,_r185},[_d781];add.s64 _d155,_d781,16;
+ld.global.v4.u32 {_r184,_r183,_r182,_r1334},[_d155];_L34: and.b32 _r188,_r178,8;setp.eq.b32 _p90,_r188,0;mov.b32 _r1318,_r1330;mov.b32 _r1319,_r1331;mov.b32 _r1320,_r1332;mov.b32 _r1321,_r1333;
 @_p90 bra _L35;mov.b32 _r1318,_r1328;mov.b32 _r1319,_r1329;mov.b32 _r1320,_r1330;mov.b32 _r1321,_r1331;mov.b32 _r1322,_r1332;mov.b32 _r1327,_r1333;_L35: and.b32 _r181,_r178,4;setp.eq.b32 _p91,_r181,0;
 mov.b32 _r1323,_r1319;mov.b32 _r1324,_r1320;mov.b32 _r1325,_r1321;mov.b32 _r1326,_r1322;@_p91 bra _L36;mov.b32 _r1323,_r1318;mov.b32 _r1324,_r1319;mov.b32 _r1325,_r1320;mov.b32 _r1326,_r1321;
 mov.b32 _r1327,_r1322;_L36: shl.b32 _r257,_r178,3;and.b32 _r256,_r257,24;shf.r.wrap.b32 _r252,_r1327,_r1326,_r256;shf.r.wrap.b32 _r253,_r1326,_r1325,_r256;shf.r.wrap.b32 _r254,_r1325,_r1324,_r256;
 shf.r.wrap.b32 _r255,_r1324,_r1323,_r256;st.global.v4.u32 [_d782],{_r252,_r253,_r254,_r255};setp.gt.s32 _p92,_r1308,0;@_p92 bra _L37;bra.uni _L31;_L37: mov.b32 _r1309,_r183;mov.b32 _r1310,_r184;
 mov.b32 _r1311,_r185;mov.b32 _r1312,_r186;@_p90 bra _L38;mov.b32 _r1309,_r1334;mov.b32 _r1310,_r182;mov.b32 _r1311,_r183;mov.b32 _r1312,_r184;mov.b32 _r187,_r185;mov.b32 _r1317,_r186;_L38:
 mov.b32 _r1313,_r1310;mov.b32 _r1314,_r1311;mov.b32 _r1315,_r1312;mov.b32 _r1316,_r187;@_p91 bra _L30;mov.b32 _r1313,_r1309;mov.b32 _r1314,_r1310;mov.b32 _r1315,_r1311;mov.b32 _r1316,_r1312;
-mov.b32 _r1317,_r187;bra.uni _L30;_L26: setp.lt.s32 _p94,_r170,16;@_p94 bra _L28;add.s32 _r263,_r167,_r166;cvt.u64.u32 _d156,_r263;min.u64 _d85,_d753,_d156;min.u32 _r264,_r263,_r165;
-sub.s32 _r265,_r165,_r264;min.u32 _r266,_r265,_r169;sub.s32 _r267,_r165,_r266;sub.s32 _r268,_r267,_r264;and.b32 _r269,_r268,-16;add.s32 _r1295,_r269,-48;mov.b64 _d779,_d751;mov.b64 _d780,_d3;
-bra.uni _L39;_L40: add.s64 _d780,_d780,64;add.s64 _d779,_d779,64;add.s32 _r177,_r1295,-64;add.s32 _r276,_r1295,-16;setp.gt.s32 _p101,_r276,0;mov.b32 _r1295,_r177;@_p101 bra _L39;bra.uni _L28;_L39:
-.pragma "nounroll";add.s64 _d157,_d85,_d779;add.s32 _r176,_r1295,48;ld.global.v4.u32 {_r270,_r271,_r272,_r273},[_d157];setp.gt.s32 _p95,_r176,16;mov.b32 _r1300,0;mov.b32 _r1296,_r1300;
-mov.b32 _r1297,_r1300;mov.b32 _r1298,_r1300;mov.b32 _r1299,_r1300;@_p95 bra _L41;bra.uni _L42;_L41: add.s64 _d158,_d157,16;ld.global.v4.u32 {_r1296,_r1297,_r1298,_r1299},[_d158];_L42:
-setp.lt.s32 _p96,_r176,33;mov.b32 _r1301,_r1300;mov.b32 _r1302,_r1300;mov.b32 _r1303,_r1300;@_p96 bra _L43;add.s64 _d159,_d157,32;ld.global.v4.u32 {_r1300,_r1301,_r1302,_r1303},[_d159];_L43:
-setp.lt.s32 _p97,_r176,49;mov.b32 _r1304,0;mov.b32 _r1305,_r1304;mov.b32 _r1306,_r1304;mov.b32 _r1307,_r1304;@_p97 bra _L44;add.s64 _d160,_d157,48;
-ld.global.v4.u32 {_r1304,_r1305,_r1306,_r1307},[_d160];_L44: add.s64 _d86,_d85,_d780;st.global.v4.u32 [_d86],{_r270,_r271,_r272,_r273};add.s32 _r274,_r1295,32;setp.gt.s32 _p98,_r274,0;@_p98 bra _L45;
-bra.uni _L46;_L45: add.s64 _d161,_d86,16;st.global.v4.u32 [_d161],{_r1296,_r1297,_r1298,_r1299};_L46: add.s32 _r275,_r1295,16;setp.lt.s32 _p99,_r275,1;@_p99 bra _L47;add.s64 _d162,_d86,32;
-st.global.v4.u32 [_d162],{_r1300,_r1301,_r1302,_r1303};_L47: setp.lt.s32 _p100,_r1295,1;@_p100 bra _L40;add.s64 _d163,_d86,48;st.global.v4.u32 [_d163],{_r1304,_r1305,_r1306,_r1307};bra.uni _L40;_L28:
-sub.s64 _d753,_d753,_d83;setp.eq.b64 _p102,_d753,0;@_p102 bra _L14;add.s64 _d3,_d3,_d83;add.s64 _d751,_d751,_d83;bra.uni _L17;_L11: cvt.u64.u32 _d127,_r1291;shl.b64 _d128,_d127,32;
-or.b64 _d783,_d128,1;bra.uni _L48;_L16: setp.lt.s64 _p69,_d753,1;@_p69 bra _L14;bra.uni _L49;_L14: selp.b64 _d783,256,0,_p9;_L48: { .reg .b32 tmp; mov.b64 {tmp,_r277},_d783; }and.b64 _d164,_d783,1;
-setp.ne.b64 _p103,_d164,0;and.b64 _d165,_d783,257;setp.eq.b64 _p104,_d165,0;selp.b32 _r1347,_r277,26,_p103;mov.b64 _d750,0;mov.b32 _r1204,0;mov.b64 _d751,_d750;mov.b32 _r1205,_r1204;
-mov.b64 _d752,_d750;mov.b64 _d753,_d750;@_p104 bra _L4;bra.uni _L6;_L4: and.b32 _r10,_r190,1;setp.lt.u64 _p105,_d753,1073741825;and.b32 _r278,_r1204,65;setp.eq.b32 _p106,_r278,0;
-and.pred _p107,_p106,_p105;add.s64 _d744,_d7,128;add.s64 _d745,_d7,144;add.s64 _d746,_d7,160;add.s64 _d747,_d7,384;cvt.u32.u64 _r1199,_d750;prmt.b32 _r1200,_r1205,0,0x123U;add.s64 _d748,_d7,520;
-add.s64 _d749,_d7,528;mov.b64 _d754,_d753;@_p107 bra _L50;shr.u32 _r279,_r1204,6;and.b32 _r280,_r279,1;setp.ne.b32 _p108,_r280,0;setp.ne.b64 _p109,_d753,0;and.pred _p110,_p108,_p109;mov.b32 _r1347,16;
-@_p110 bra _L6;and.b32 _r11,_r1204,1;setp.eq.b32 _p111,_r11,0;@_p111 bra _L51;ld.b32 _r281,[_d7+168];and.b32 _r282,_r281,1;setp.ne.b32 _p112,_r282,0;not.pred _p113,_p112;@_p113 bra _L52;bra.uni _L51;
-_L52: fence.acq_rel.sys;_L51: min.u64 _d754,_d753,1073741824;@_p105 bra _L50;bra.uni _L53;_L50: setp.ne.b64 _p300,_d754,0;@_p300 bra _L54;bra.uni _L55;_L54: activemask.b32 _r16;popc.b32 _r15,_r16;
-setp.lt.u32 _p309,_r15,2;@_p309 bra _L56;or.b64 _d380,_d7,1;match.any.sync.b64 _r14,_d380,_r16;popc.b32 _r15,_r14;mov.b32 _r16,_r14;_L56: setp.gt.u32 _p310,_r15,1;setp.eq.b32 _p565,_r16,0;
-cvt.u32.u64 _r1194,_d754;cvt.u32.u64 _r1195,_d751;{ .reg .b32 tmp; mov.b64 {tmp,_r1196},_d751; }cvt.u32.u64 _r1197,_d752;{ .reg .b32 tmp; mov.b64 {tmp,_r1198},_d752; }@_p310 bra _L57;
-selp.b32 _r12,-1,0,_p300;ld.global.v4.u32 {_r751,_r752,_r753,_r754},[_d744];ld.global.v4.u32 {_r755,_r756,_r757,_r758},[_d745];ld.global.v4.u32 {_r25,_r26,_r27,_r759},[_d746];cvt.u64.u32 _d489,_r751;
-cvt.u64.u32 _d490,_r752;shl.b64 _d491,_d490,32;or.b64 _d12,_d491,_d489;cvt.u64.u32 _d492,_r753;cvt.u64.u32 _d493,_r754;shl.b64 _d494,_d493,32;or.b64 _d13,_d494,_d492;cvt.u64.u32 _d495,_r755;
-cvt.u64.u32 _d496,_r756;shl.b64 _d497,_d496,32;or.b64 _d14,_d497,_d495;cvt.u64.u32 _d498,_r757;cvt.u64.u32 _d499,_r758;shl.b64 _d500,_d499,32;or.b64 _d15,_d500,_d498;
-mov.u32 _r760,%%lanemask_lt; shr.u32 _r760,_r760,31;cvt.u64.u32 _d8,_r760;or.b64 _d488,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d487,[_d7],_d488;ld.acquire.gpu.global.u64 _d16,[_d747];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1207},_d487; }cvt.u32.u64 _r761,_d487;setp.eq.b32 _p352,_r761,0;cvt.u16.u32 _s9,_r10;xor.b16 _s17,_s9,1;selp.b16 _s18,1,0,_p352;setp.gt.u64 _p353,_d16,4294967295;
-cvt.u32.u64 _r762,_d16;add.s32 _r763,_r25,_r12;sub.s32 _r764,_r763,_r1207;add.s32 _r765,_r764,_r762;setp.lt.s32 _p354,_r765,0;or.pred _p355,_p353,_p354;@_p355 bra _L58;shr.u64 _d9,_d487,32;
-add.s32 _r1036,_r25,-1;and.b32 _r18,_r1036,_r1207;mul.wide.u32 _d662,_r18,64;add.s64 _d659,_d12,_d662;prmt.b32 _r1032,_r1194,0,0x123U;prmt.b32 _r1033,_r1199,0,0x123U;prmt.b32 _r1034,_r1196,0,0x123U;
-prmt.b32 _r1035,_r1195,0,0x123U;shl.b32 _r1037,_r1207,8;and.b32 _r1038,_r1037,16776960;or.b32 _r1039,_r1038,8;shl.b32 _r1040,_r26,8;or.b32 _r1041,_r1040,3;prmt.b32 _r1026,_r1039,0,0x123U;
-prmt.b32 _r1027,_r1041,0,0x123U;mov.b32 _r1028,134217728;mov.b32 _r1029,0;st.global.v4.u32 [_d659],{_r1026,_r1027,_r1028,_r1029};add.s64 _d660,_d659,16;prmt.b32 _r1030,_r1198,0,0x123U;
-prmt.b32 _r1031,_r1197,0,0x123U;st.global.v4.u32 [_d660],{_r1030,_r1031,_r1200,_r1029};add.s64 _d661,_d659,32;st.global.v4.u32 [_d661],{_r1032,_r1033,_r1034,_r1035};and.b16 _s16,_s17,_s18;
-setp.eq.b16 _p499,_s16,0;@_p499 bra _L59;and.b64 _d663,_d487,-4294967296;add.s64 _d10,_d663,4294967304;or.b64 _d665,_d10,1;atom.relaxed.gpu.global.cas.b64 _d664,[_d7],_d10,_d665;and.b32 _r19,_r27,1;
-setp.eq.b32 _p500,_r19,0;@_p500 bra _L60;bra.uni _L61;_L60: fence.acq_rel.gpu;bra.uni _L62;_L53: .pragma "nounroll";ld.global.v4.u32 {_r283,_r284,_r285,_r286},[_d744];
-ld.global.v4.u32 {_r287,_r288,_r289,_r290},[_d745];ld.global.v4.u32 {_r1251,_r104,_r1252,_r291},[_d746];cvt.u64.u32 _d169,_r283;cvt.u64.u32 _d170,_r284;shl.b64 _d171,_d170,32;or.b64 _d767,_d171,_d169;
-cvt.u64.u32 _d172,_r285;cvt.u64.u32 _d173,_r286;shl.b64 _d174,_d173,32;or.b64 _d53,_d174,_d172;cvt.u64.u32 _d175,_r287;cvt.u64.u32 _d176,_r288;shl.b64 _d177,_d176,32;or.b64 _d54,_d177,_d175;
-cvt.u64.u32 _d178,_r289;cvt.u64.u32 _d179,_r290;shl.b64 _d180,_d179,32;or.b64 _d55,_d180,_d178;mov.u32 _r292,%%lanemask_lt; shr.u32 _r292,_r292,31;cvt.u64.u32 _d50,_r292;or.b64 _d167,_d50,4294967304;
-atom.relaxed.gpu.global.add.u64 _d166,[_d7],_d167;ld.acquire.gpu.global.u64 _d168,[_d747];{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d166; }setp.gt.u64 _p114,_d168,4294967295;cvt.u32.u64 _r293,_d168;
-sub.s32 _r102,_r101,_r1251;add.s32 _r103,_r102,1;sub.s32 _r294,_r293,_r103;setp.lt.s32 _p115,_r294,0;or.pred _p7,_p114,_p115;mov.b32 _r1253,0;not.pred _p116,_p7;@_p116 bra _L63;mov.b32 _r1254,0;
-mov.b64 _d768,100000;_L64: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d181,[_d7];cvt.u32.u64 _r295,_d181;shr.u32 _r296,_r295,3;setp.ne.b32 _p117,_r296,0;
-{ .reg .b32 tmp; mov.b64 {tmp,_r297},_d181; }sub.s32 _r298,_r297,_r296;and.b32 _r299,_r298,31;setp.eq.b32 _p118,_r299,0;selp.b32 _r300,-31,0,_p118;selp.b32 _r301,_r300,0,_p117;not.b32 _r302,_r102;
-add.s32 _r303,_r297,_r302;sub.s32 _r304,_r303,_r296;add.s32 _r305,_r304,_r301;setp.gt.s32 _p119,_r305,-1;mov.b32 _r1267,26;@_p119 bra _L65;ld.b64 _d56,[_d7+136];ld.v2.b64 {_d57,_d58},[_d7+144];
-ld.v4.b32 {_r105,_r106,_r107,_r306},[_d7+160];mov.b64 _d183,2;atom.release.gpu.global.or.b64 _d182,[_d7],_d183;and.b64 _d184,_d182,2;setp.ne.b64 _p120,_d184,0;@_p120 bra _L65;and.b64 _d185,_d182,1;
-setp.ne.b64 _p121,_d185,0;not.pred _p122,_p121;@_p122 bra _L66;mov.u64 _d769,%%globaltimer;ld.relaxed.gpu.global.u64 _d186,[_d7];and.b64 _d187,_d186,1;setp.ne.b64 _p123,_d187,0;not.pred _p124,_p123;
-@_p124 bra _L66;bra.uni _L67;_L66: mov.b64 _d199,3;atom.acquire.gpu.global.xor.b64 _d198,[_d7],_d199;{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d198; }cvt.u32.u64 _r309,_d198;shr.u32 _r310,_r309,3;
-sub.s32 _r109,_r108,_r310;shr.u64 _d200,_d198,2;and.b64 _d201,_d200,1;setp.ne.b64 _p135,_d201,0;setp.eq.b32 _p136,_r310,0;or.pred _p137,_p135,_p136;mov.b32 _r1260,_r109;@_p137 bra _L68;bra.uni _L69;
-_L68: setp.eq.b32 _p168,_r1260,_r109;@_p168 bra _L70;and.b32 _r129,_r107,1;setp.eq.b32 _p169,_r129,0;@_p169 bra _L71;bra.uni _L72;_L71: fence.acq_rel.gpu;bra.uni _L73;_L74: setp.eq.b32 _p166,_r1257,0;
-@_p166 bra _L68;add.s32 _r1260,_r1257,_r1260;sub.s32 _r1258,_r1260,_r108;_L75: setp.lt.s32 _p167,_r1258,0;@_p167 bra _L69;bra.uni _L68;_L69: .pragma "nounroll";add.s32 _r111,_r105,-1;
-and.b32 _r311,_r1260,_r111;shr.u32 _r312,_r311,5;mul.wide.u32 _d218,_r312,8;add.s64 _d203,_d56,_d218;ld.relaxed.gpu.global.u64 _d202,[_d203];add.s32 _r313,_r1260,32;and.b32 _r314,_r313,_r111;
-shr.u32 _r315,_r314,5;mul.wide.u32 _d219,_r315,8;add.s64 _d205,_d56,_d219;ld.relaxed.gpu.global.u64 _d204,[_d205];add.s32 _r316,_r1260,64;and.b32 _r317,_r316,_r111;shr.u32 _r318,_r317,5;
-mul.wide.u32 _d220,_r318,8;add.s64 _d207,_d56,_d220;ld.relaxed.gpu.global.u64 _d206,[_d207];add.s32 _r319,_r1260,96;and.b32 _r320,_r319,_r111;shr.u32 _r321,_r320,5;mul.wide.u32 _d221,_r321,8;
-add.s64 _d209,_d56,_d221;ld.relaxed.gpu.global.u64 _d208,[_d209];add.s32 _r322,_r1260,128;and.b32 _r323,_r322,_r111;shr.u32 _r324,_r323,5;mul.wide.u32 _d222,_r324,8;add.s64 _d211,_d56,_d222;
-ld.relaxed.gpu.global.u64 _d210,[_d211];add.s32 _r325,_r1260,160;and.b32 _r326,_r325,_r111;shr.u32 _r327,_r326,5;mul.wide.u32 _d223,_r327,8;add.s64 _d213,_d56,_d223;
-ld.relaxed.gpu.global.u64 _d212,[_d213];add.s32 _r328,_r1260,192;and.b32 _r329,_r328,_r111;shr.u32 _r330,_r329,5;mul.wide.u32 _d224,_r330,8;add.s64 _d215,_d56,_d224;
-ld.relaxed.gpu.global.u64 _d214,[_d215];add.s32 _r331,_r1260,224;and.b32 _r332,_r331,_r111;shr.u32 _r333,_r332,5;mul.wide.u32 _d225,_r333,8;add.s64 _d217,_d56,_d225;
-ld.relaxed.gpu.global.u64 _d216,[_d217];cvt.u32.u64 _r334,_d202;max.u32 _r119,_r105,32;and.b32 _r335,_r1260,_r119;setp.ne.b32 _p138,_r335,0;selp.b32 _r336,-1,0,_p138;xor.b32 _r337,_r334,_r336;
-and.b32 _r338,_r1260,31;shr.u32 _r339,_r337,_r338;not.b32 _r120,_r339;setp.eq.b32 _p139,_r120,0;mov.b32 _r1256,32;@_p139 bra _L76;add.s32 _r340,_r120,-1;not.b32 _r341,_r120;and.b32 _r342,_r341,_r340;
-popc.b32 _r1256,_r342;_L76: and.b32 _r118,_r1260,-32;add.s32 _r1260,_r1256,_r1260;sub.s32 _r343,_r1260,_r118;add.s32 _r344,_r343,-32;setp.lt.s32 _p140,_r344,0;@_p140 bra _L77;cvt.u32.u64 _r345,_d204;
-and.b32 _r346,_r1260,_r119;setp.ne.b32 _p141,_r346,0;selp.b32 _r347,-1,0,_p141;xor.b32 _r348,_r345,_r347;and.b32 _r349,_r1260,31;shr.u32 _r350,_r348,_r349;not.b32 _r122,_r350;
-setp.eq.b32 _p142,_r122,0;mov.b32 _r1259,32;@_p142 bra _L78;add.s32 _r351,_r122,-1;not.b32 _r352,_r122;and.b32 _r353,_r352,_r351;popc.b32 _r1259,_r353;_L78: add.s32 _r1260,_r1259,_r1260;_L77:
-sub.s32 _r354,_r1260,_r118;add.s32 _r355,_r354,-64;setp.lt.s32 _p143,_r355,0;@_p143 bra _L79;cvt.u32.u64 _r112,_d206;and.b32 _r356,_r1260,_r119;setp.ne.b32 _p144,_r356,0;selp.b32 _r357,-1,0,_p144;
-xor.b32 _r358,_r112,_r357;and.b32 _r359,_r1260,31;shr.u32 _r360,_r358,_r359;not.b32 _r123,_r360;setp.eq.b32 _p145,_r123,0;mov.b32 _r1261,32;@_p145 bra _L80;add.s32 _r361,_r123,-1;not.b32 _r362,_r123;
-and.b32 _r363,_r362,_r361;popc.b32 _r1261,_r363;_L80: add.s32 _r1260,_r1261,_r1260;_L79: sub.s32 _r364,_r1260,_r118;add.s32 _r365,_r364,-96;setp.lt.s32 _p146,_r365,0;@_p146 bra _L81;
-cvt.u32.u64 _r113,_d208;and.b32 _r366,_r1260,_r119;setp.ne.b32 _p147,_r366,0;selp.b32 _r367,-1,0,_p147;xor.b32 _r368,_r113,_r367;and.b32 _r369,_r1260,31;shr.u32 _r370,_r368,_r369;not.b32 _r124,_r370;
-setp.eq.b32 _p148,_r124,0;mov.b32 _r1262,32;@_p148 bra _L82;add.s32 _r371,_r124,-1;not.b32 _r372,_r124;and.b32 _r373,_r372,_r371;popc.b32 _r1262,_r373;_L82: add.s32 _r1260,_r1262,_r1260;_L81:
-sub.s32 _r374,_r1260,_r118;add.s32 _r375,_r374,-128;setp.lt.s32 _p149,_r375,0;@_p149 bra _L83;cvt.u32.u64 _r114,_d210;and.b32 _r376,_r1260,_r119;setp.ne.b32 _p150,_r376,0;selp.b32 _r377,-1,0,_p150;
-xor.b32 _r378,_r114,_r377;and.b32 _r379,_r1260,31;shr.u32 _r380,_r378,_r379;not.b32 _r125,_r380;setp.eq.b32 _p151,_r125,0;mov.b32 _r1263,32;@_p151 bra _L84;add.s32 _r381,_r125,-1;not.b32 _r382,_r125;
-and.b32 _r383,_r382,_r381;popc.b32 _r1263,_r383;_L84: add.s32 _r1260,_r1263,_r1260;_L83: sub.s32 _r384,_r1260,_r118;add.s32 _r385,_r384,-160;setp.lt.s32 _p152,_r385,0;@_p152 bra _L85;
-cvt.u32.u64 _r115,_d212;and.b32 _r386,_r1260,_r119;setp.ne.b32 _p153,_r386,0;selp.b32 _r387,-1,0,_p153;xor.b32 _r388,_r115,_r387;and.b32 _r389,_r1260,31;shr.u32 _r390,_r388,_r389;not.b32 _r126,_r390;
-setp.eq.b32 _p154,_r126,0;mov.b32 _r1264,32;@_p154 bra _L86;add.s32 _r391,_r126,-1;not.b32 _r392,_r126;and.b32 _r393,_r392,_r391;popc.b32 _r1264,_r393;_L86: add.s32 _r1260,_r1264,_r1260;_L85:
-sub.s32 _r394,_r1260,_r118;add.s32 _r395,_r394,-192;setp.lt.s32 _p155,_r395,0;@_p155 bra _L87;cvt.u32.u64 _r116,_d214;and.b32 _r396,_r1260,_r119;setp.ne.b32 _p156,_r396,0;selp.b32 _r397,-1,0,_p156;
-xor.b32 _r398,_r116,_r397;and.b32 _r399,_r1260,31;shr.u32 _r400,_r398,_r399;not.b32 _r127,_r400;setp.eq.b32 _p157,_r127,0;mov.b32 _r1265,32;@_p157 bra _L88;add.s32 _r401,_r127,-1;not.b32 _r402,_r127;
-and.b32 _r403,_r402,_r401;popc.b32 _r1265,_r403;_L88: add.s32 _r1260,_r1265,_r1260;_L87: sub.s32 _r404,_r1260,_r118;add.s32 _r405,_r404,-224;setp.lt.s32 _p158,_r405,0;@_p158 bra _L89;
-cvt.u32.u64 _r117,_d216;and.b32 _r406,_r1260,_r119;setp.ne.b32 _p159,_r406,0;selp.b32 _r407,-1,0,_p159;xor.b32 _r408,_r117,_r407;and.b32 _r409,_r1260,31;shr.u32 _r410,_r408,_r409;not.b32 _r128,_r410;
-setp.eq.b32 _p160,_r128,0;mov.b32 _r1266,32;@_p160 bra _L90;add.s32 _r411,_r128,-1;not.b32 _r412,_r128;and.b32 _r413,_r412,_r411;popc.b32 _r1266,_r413;_L90: add.s32 _r1260,_r1266,_r1260;_L89:
-add.s32 _r414,_r118,256;setp.ne.b32 _p161,_r1260,_r414;sub.s32 _r1258,_r1260,_r108;setp.lt.s32 _p162,_r1258,0;and.pred _p163,_p161,_p162;@_p163 bra _L91;bra.uni _L75;_L91: and.b32 _r415,_r1260,31;
-or.b32 _r416,_r415,32;mov.b64 _d229,1;shl.b64 _d228,_d229,_r416;and.b32 _r417,_r1260,_r111;shr.u32 _r418,_r417,5;mul.wide.u32 _d230,_r418,8;add.s64 _d227,_d56,_d230;
-atom.relaxed.gpu.global.or.b64 _d226,[_d227],_d228;and.b32 _r419,_r1260,_r119;setp.ne.b32 _p164,_r419,0;cvt.u32.u64 _r420,_d226;selp.b32 _r421,-1,0,_p164;xor.b32 _r422,_r420,_r421;
-shr.u32 _r423,_r422,_r415;not.b32 _r121,_r423;setp.eq.b32 _p165,_r121,0;mov.b32 _r1257,32;@_p165 bra _L74;add.s32 _r424,_r121,-1;not.b32 _r425,_r121;and.b32 _r426,_r425,_r424;popc.b32 _r1257,_r426;
-bra.uni _L74;_L67: mov.b32 _r1255,0;bra.uni _L92;_L93: ld.relaxed.gpu.global.u64 _d193,[_d7];and.b64 _d194,_d193,1;setp.ne.b64 _p128,_d194,0;not.pred _p129,_p128;@_p129 bra _L66;_L92:
-.pragma "nounroll";mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d769;ld.b64 _d188,[_d7+192];ld.b64 _d189,[_d188];shr.u64 _d190,_d189,3;setp.le.u64 _p125,_d60,_d190;@_p125 bra _L94;
-add.s32 _r1255,_r1255,1;setp.eq.b32 _p126,_r1255,8;mov.b64 _d769,_d59;@_p126 bra _L95;_L94: setp.gt.u64 _p127,_d60,32000;@_p127 bra _L96;bra.uni _L93;_L96: shr.u64 _d191,_d60,7;
-min.u64 _d192,_d191,4000;cvt.u32.u64 _r307,_d192;nanosleep.u32 _r307;bra.uni _L93;_L72: fence.acq_rel.sys;_L73: and.b32 _r428,_r1260,65535;prmt.b32 _r427,_r428,0,0x123U;
-st.relaxed.sys.global.u32 [_d57],_r427;setp.eq.b64 _p170,_d58,0;@_p170 bra _L70;@_p169 bra _L97;bra.uni _L98;_L97: fence.acq_rel.gpu;bra.uni _L99;_L98: fence.acq_rel.sys;_L99: shr.u32 _r429,_r427,8;
-prmt.b32 _r430,_r106,0,0x123U;shr.u32 _r431,_r430,8;cvt.u64.u32 _d232,_r431;shl.b64 _d233,_d232,32;cvt.u64.u32 _d234,_r429;or.b64 _d231,_d233,_d234;st.mmio.relaxed.sys.global.u64 [_d58],_d231;_L70:
-sub.s32 _r432,_r1260,_r109;mul.wide.u32 _d237,_r432,8;not.b64 _d238,_d237;or.b64 _d236,_d238,_d50;atom.release.gpu.global.add.u64 _d235,[_d7],_d236;_L65: mov.u64 _d239,%%globaltimer;
-ld.b64 _d63,[_d7+192];mov.pred _p570,0;_L100: .pragma "nounroll";setp.ne.b32 _p171,_r1267,26;mov.b32 _r1270,_r1267;@_p171 bra _L101;ld.acquire.gpu.global.u64 _d773,[_d747];
-setp.gt.u64 _p172,_d773,4294967295;cvt.u32.u64 _r433,_d773;sub.s32 _r1268,_r433,_r103;setp.gt.s32 _p173,_r1268,-1;or.pred _p174,_p172,_p173;@_p174 bra _L102;ld.b32 _r434,[_d7+168];
-and.b32 _r130,_r434,1;setp.eq.b32 _p175,_r130,0;@_p175 bra _L103;bra.uni _L104;_L103: ld.b64 _d64,[_d7+176];add.s64 _d240,_d64,60;ld.acquire.sys.global.u32 _r438,[_d240];prmt.b32 _r131,_r438,0,0x123U;
-and.b32 _r439,_r131,240;setp.ne.b32 _p178,_r439,208;@_p178 bra _L105;add.s64 _d245,_d64,52;ld.relaxed.sys.global.u32 _r441,[_d245];ld.b64 _d65,[_d7+248];setp.eq.b64 _p180,_d65,0;@_p180 bra _L106;
-ld.acquire.sys.global.u32 _r443,[_d65];setp.ne.b32 _p181,_r443,0;mov.b64 _d771,34359738368;@_p181 bra _L107;_L106: shr.u32 _r442,_r441,24;cvt.u16.u32 _s2,_r442;add.s16 _s6,_s2,-18;
-setp.lt.u16 _p182,_s6,2;@_p182 bra _L108;mov.b64 _d771,34359738368;setp.eq.b16 _p183,_s2,240;@_p183 bra _L107;setp.ne.b16 _p184,_s2,21;@_p184 bra _L109;bra.uni _L107;_L109: mov.b64 _d771,30064771072;
-bra.uni _L107;_L104: ld.relaxed.gpu.global.u32 _r435,[_d749];setp.eq.b32 _p176,_r435,0;@_p176 bra _L110;bra.uni _L111;_L110: mov.b32 _r437,1;atom.relaxed.gpu.global.or.b32 _r436,[_d749],_r437;
-setp.eq.b32 _p177,_r436,0;@_p177 bra _L103;bra.uni _L111;_L105: add.s32 _r440,_r131,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r440; }cvt.u16.u64 _s4,_d773;setp.eq.b16 _p179,_s3,_s4;@_p179 bra _L112;
-sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d241,_s5;add.s64 _d242,_d773,_d241;and.b64 _d244,_d242,4294967295;atom.release.gpu.global.cas.b64 _d243,[_d747],_d773,_d244;bra.uni _L112;_L108:
-mov.b64 _d771,38654705664;_L107: ld.relaxed.gpu.global.u64 _d772,[_d747];_L113: .pragma "nounroll";setp.gt.u64 _p185,_d772,4294967295;@_p185 bra _L112;or.b64 _d246,_d772,_d771;
-atom.release.gpu.global.cas.b64 _d66,[_d747],_d772,_d246;setp.eq.b64 _p186,_d66,_d772;mov.b64 _d772,_d66;@_p186 bra _L112;bra.uni _L113;_L112: @_p175 bra _L111;mov.b32 _r444,0;
-st.relaxed.gpu.global.u32 [_d749],_r444;_L111: ld.acquire.gpu.global.u64 _d773,[_d747];cvt.u32.u64 _r445,_d773;sub.s32 _r1268,_r445,_r103;_L102: setp.lt.u64 _p187,_d773,4294967296;
-setp.lt.s32 _p188,_r1268,0;mov.b32 _r1270,26;and.pred _p189,_p187,_p188;@_p189 bra _L101;{ .reg .b32 tmp; mov.b64 {tmp,_r446},_d773; }setp.gt.u64 _p190,_d773,111669149695;
-selp.b32 _r132,24,_r446,_p190;mov.b32 _r1269,7;setp.eq.b32 _p191,_r132,10;@_p191 bra _L114;setp.eq.b32 _p192,_r132,6;@_p192 bra _L114;setp.ne.b32 _p193,_r132,0;@_p193 bra _L115;mov.b32 _r1269,26;
-bra.uni _L114;_L115: mov.b32 _r1269,_r132;_L114: setp.eq.b32 _p194,_r1269,26;selp.b32 _r1270,0,_r1269,_p194;_L101: setp.ne.b32 _p195,_r1270,26;or.pred _p196,_p570,_p195;selp.b32 _r1271,_r1270,6,_p195;
-@_p196 bra _L116;mov.u64 _d247,%%globaltimer;sub.s64 _d67,_d247,_d239;min.u64 _d248,_d768,3000;setp.gt.u64 _p197,_d248,_d67;@_p197 bra _L117;shr.u64 _d249,_d247,17;cvt.u32.u64 _r447,_d249;
-or.b32 _r451,_r447,1;add.s64 _d250,_d63,32;ld.relaxed.gpu.global.u32 _r450,[_d250];sub.s32 _r448,_r450,_r451;setp.lt.u32 _p198,_r448,3;@_p198 bra _L117;setp.ne.b32 _p199,_r450,0;@_p199 bra _L118;
-bra.uni _L119;_L118: atom.relaxed.gpu.global.cas.b32 _r449,[_d250],_r450,_r451;setp.eq.b32 _p200,_r449,_r450;@_p200 bra _L119;bra.uni _L117;_L119: ld.b64 _d68,[_d63+24];setp.eq.b64 _p201,_d68,0;
-mov.pred _p571,0;@_p201 bra _L120;ld.relaxed.sys.global.u32 _r452,[_d68];setp.ne.b32 _p571,_r452,0;_L120: setp.eq.b32 _p202,_r450,0;xor.pred _p203,_p202,_p571;not.pred _p204,_p203;@_p204 bra _L121;
-selp.b32 _r453,0,_r451,_p571;st.relaxed.gpu.global.u32 [_d250],_r453;_L121: mov.b32 _r1271,10;@_p571 bra _L116;_L117: setp.ge.u64 _p570,_d67,_d768;setp.lt.u64 _p205,_d67,32001;@_p205 bra _L100;
-shr.u64 _d251,_d67,7;min.u64 _d252,_d251,4000;cvt.u32.u64 _r454,_d252;nanosleep.u32 _r454;bra.uni _L100;_L116: mov.u64 _d253,%%globaltimer;sub.s64 _d255,_d253,_d239;setp.lt.u64 _p207,_d255,50000;
-@_p207 bra _L122;atom.relaxed.gpu.global.add.u64 _d254,[_d748],_d255;_L122: setp.gt.u32 _p206,_r1271,25;selp.b32 _r1275,24,_r1271,_p206;setp.eq.b32 _p208,_r1275,0;mov.b32 _r1253,0;@_p208 bra _L123;
-ld.b64 _d256,[_d7+184];setp.eq.b64 _p209,_d256,0;mov.b32 _r1273,0;mov.b32 _r1272,_r1273;@_p209 bra _L124;ld.relaxed.sys.global.u32 _r1272,[_d256];_L124: ld.b64 _d257,[_d7+192];ld.b64 _d258,[_d257+8];
-setp.eq.b64 _p210,_d258,0;@_p210 bra _L125;ld.relaxed.sys.global.u32 _r455,[_d258];shl.b32 _r456,_r455,4;and.b32 _r1273,_r456,65520;_L125: ld.acquire.gpu.global.u64 _d259,[_d747];
-cvt.u32.u64 _r457,_d259;add.s32 _r458,_r1272,_r457;shl.b32 _r459,_r458,17;or.b32 _r460,_r459,_r1273;or.b32 _r1274,_r460,65536;xor.b32 _r461,_r1274,_r1254;setp.gt.u32 _p211,_r461,65535;
-@_p211 bra _L126;setp.gt.u32 _p212,_r461,15;or.pred _p213,_p210,_p212;and.b32 _r462,_r1254,15;selp.b32 _r463,1,0,_p213;add.s32 _r464,_r462,_r463;or.b32 _r1274,_r464,_r1274;_L126:
-shr.u32 _r465,_r1274,3;and.b32 _r466,_r465,1;setp.ne.b32 _p214,_r466,0;setp.ne.b32 _p215,_r1275,6;or.pred _p216,_p215,_p214;ld.b64 _d69,[_d7+192];@_p216 bra _L127;ld.b64 _d260,[_d69];
-shr.u64 _d768,_d260,3;mov.b32 _r1254,_r1274;bra.uni _L64;_L95: ld.relaxed.gpu.global.u64 _d770,[_d747];_L128: .pragma "nounroll";shr.u64 _d61,_d770,32;setp.ne.b64 _p130,_d61,0;@_p130 bra _L129;
-or.b64 _d195,_d770,25769803776;atom.release.gpu.global.cas.b64 _d62,[_d747],_d770,_d195;setp.eq.b64 _p134,_d62,_d770;mov.b32 _r1267,6;mov.b64 _d770,_d62;@_p134 bra _L130;bra.uni _L128;_L129:
-cvt.u32.u64 _r308,_d61;setp.gt.u64 _p131,_d770,111669149695;selp.b32 _r110,24,_r308,_p131;mov.b32 _r1267,7;setp.eq.b32 _p132,_r110,6;@_p132 bra _L130;setp.eq.b32 _p133,_r110,10;@_p133 bra _L130;
-mov.b32 _r1267,_r110;_L130: mov.b64 _d197,4;atom.relaxed.gpu.global.or.b64 _d196,[_d7],_d197;bra.uni _L65;_L127: ld.b64 _d261,[_d69+96];setp.eq.b64 _p217,_d261,0;@_p217 bra _L131;
-add.s64 _d262,_d69,104;mov.b32 _r468,1;atom.relaxed.gpu.global.add.u32 _r467,[_d262],_r468;add.s32 _r133,_r467,1;and.b32 _r134,_r133,15;shl.b32 _r470,_r468,_r134;add.s64 _d276,_d69,108;
-atom.acquire.gpu.global.or.b32 _r469,[_d276],_r470;and.b32 _r471,_r470,_r469;setp.ne.b32 _p218,_r471,0;@_p218 bra _L131;ld.b64 _d277,[_d69+96];mul.wide.u32 _d278,_r134,64;add.s64 _d263,_d277,_d278;
+mov.b32 _r1317,_r187;bra.uni _L30;_L26: setp.lt.s32 _p94,_r170,16;@_p94 bra _L28;add.s32 _r263,_r167,_r166;cvt.u64.u32 _d157,_r263;min.u64 _d85,_d753,_d157;min.u32 _r264,_r263,_r165;
+sub.s32 _r265,_r165,_r264;min.u32 _r266,_r265,_r169;sub.s32 _r267,_r165,_r266;sub.s32 _r268,_r267,_r264;and.b32 _r269,_r268,-16;add.s32 _r1291,_r269,-48;mov.b64 _d779,_d751;mov.b64 _d780,_d3;
+bra.uni _L39;_L40: add.s64 _d780,_d780,64;add.s64 _d779,_d779,64;add.s32 _r177,_r1291,-64;add.s32 _r272,_r1291,-16;setp.gt.s32 _p102,_r272,0;mov.b32 _r1291,_r177;@_p102 bra _L39;bra.uni _L28;_L39:
+.pragma "nounroll";add.s64 _d87,_d85,_d779;add.s32 _r176,_r1291,48;setp.gt.s32 _p95,_r176,0;mov.b32 _r1296,0;mov.b32 _r1292,_r1296;mov.b32 _r1293,_r1296;mov.b32 _r1294,_r1296;mov.b32 _r1295,_r1296;
+@_p95 bra _L41;bra.uni _L42;_L41: ld.global.v4.u32 {_r1292,_r1293,_r1294,_r1295},[_d87];_L42: setp.lt.s32 _p96,_r176,17;mov.b32 _r1297,_r1296;mov.b32 _r1298,_r1296;mov.b32 _r1299,_r1296;
+@_p96 bra _L43;add.s64 _d158,_d87,16;ld.global.v4.u32 {_r1296,_r1297,_r1298,_r1299},[_d158];_L43: setp.lt.s32 _p97,_r176,33;mov.b32 _r1304,0;mov.b32 _r1300,_r1304;mov.b32 _r1301,_r1304;
+mov.b32 _r1302,_r1304;mov.b32 _r1303,_r1304;@_p97 bra _L44;add.s64 _d159,_d87,32;ld.global.v4.u32 {_r1300,_r1301,_r1302,_r1303},[_d159];_L44: setp.lt.s32 _p98,_r176,49;mov.b32 _r1305,_r1304;
+mov.b32 _r1306,_r1304;mov.b32 _r1307,_r1304;@_p98 bra _L45;add.s64 _d160,_d87,48;ld.global.v4.u32 {_r1304,_r1305,_r1306,_r1307},[_d160];_L45: add.s64 _d86,_d85,_d780;
+st.global.v4.u32 [_d86],{_r1292,_r1293,_r1294,_r1295};add.s32 _r270,_r1291,32;setp.gt.s32 _p99,_r270,0;@_p99 bra _L46;bra.uni _L47;_L46: add.s64 _d161,_d86,16;
+st.global.v4.u32 [_d161],{_r1296,_r1297,_r1298,_r1299};_L47: add.s32 _r271,_r1291,16;setp.lt.s32 _p100,_r271,1;@_p100 bra _L48;add.s64 _d162,_d86,32;
+st.global.v4.u32 [_d162],{_r1300,_r1301,_r1302,_r1303};_L48: setp.lt.s32 _p101,_r1291,1;@_p101 bra _L40;add.s64 _d163,_d86,48;st.global.v4.u32 [_d163],{_r1304,_r1305,_r1306,_r1307};bra.uni _L40;_L28:
+sub.s64 _d753,_d753,_d83;setp.eq.b64 _p103,_d753,0;@_p103 bra _L14;add.s64 _d3,_d3,_d83;add.s64 _d751,_d751,_d83;bra.uni _L17;_L11: cvt.u64.u32 _d128,_r1287;shl.b64 _d129,_d128,32;
+or.b64 _d783,_d129,1;bra.uni _L49;_L16: setp.lt.s64 _p69,_d753,1;@_p69 bra _L14;bra.uni _L50;_L14: selp.b64 _d783,256,0,_p9;_L49: { .reg .b32 tmp; mov.b64 {tmp,_r273},_d783; }and.b64 _d164,_d783,1;
+setp.ne.b64 _p104,_d164,0;and.b64 _d165,_d783,257;setp.eq.b64 _p105,_d165,0;selp.b32 _r1347,_r273,26,_p104;mov.b64 _d750,0;mov.b32 _r1200,0;mov.b64 _d751,_d750;mov.b32 _r1201,_r1200;
+mov.b64 _d752,_d750;mov.b64 _d753,_d750;@_p105 bra _L4;bra.uni _L6;_L4: and.b32 _r10,_r190,1;setp.lt.u64 _p106,_d753,1073741825;and.b32 _r274,_r1200,65;setp.eq.b32 _p107,_r274,0;
+and.pred _p108,_p107,_p106;add.s64 _d744,_d7,128;add.s64 _d745,_d7,144;add.s64 _d746,_d7,160;add.s64 _d747,_d7,384;cvt.u32.u64 _r1195,_d750;prmt.b32 _r1196,_r1201,0,0x123U;add.s64 _d748,_d7,520;
+add.s64 _d749,_d7,528;mov.b64 _d754,_d753;@_p108 bra _L51;shr.u32 _r275,_r1200,6;and.b32 _r276,_r275,1;setp.ne.b32 _p109,_r276,0;setp.ne.b64 _p110,_d753,0;and.pred _p111,_p109,_p110;mov.b32 _r1347,16;
+@_p111 bra _L6;and.b32 _r11,_r1200,1;setp.eq.b32 _p112,_r11,0;@_p112 bra _L52;ld.b32 _r277,[_d7+168];and.b32 _r278,_r277,1;setp.ne.b32 _p113,_r278,0;not.pred _p114,_p113;@_p114 bra _L53;bra.uni _L52;
+_L53: fence.acq_rel.sys;_L52: min.u64 _d754,_d753,1073741824;@_p106 bra _L51;bra.uni _L54;_L51: setp.ne.b64 _p301,_d754,0;@_p301 bra _L55;bra.uni _L56;_L55: activemask.b32 _r16;popc.b32 _r15,_r16;
+setp.lt.u32 _p310,_r15,2;@_p310 bra _L57;or.b64 _d380,_d7,1;match.any.sync.b64 _r14,_d380,_r16;popc.b32 _r15,_r14;mov.b32 _r16,_r14;_L57: setp.gt.u32 _p311,_r15,1;setp.eq.b32 _p566,_r16,0;
+cvt.u32.u64 _r1190,_d754;cvt.u32.u64 _r1191,_d751;{ .reg .b32 tmp; mov.b64 {tmp,_r1192},_d751; }cvt.u32.u64 _r1193,_d752;{ .reg .b32 tmp; mov.b64 {tmp,_r1194},_d752; }@_p311 bra _L58;
+selp.b32 _r12,-1,0,_p301;ld.global.v4.u32 {_r747,_r748,_r749,_r750},[_d744];ld.global.v4.u32 {_r751,_r752,_r753,_r754},[_d745];ld.global.v4.u32 {_r25,_r26,_r27,_r755},[_d746];cvt.u64.u32 _d489,_r747;
+cvt.u64.u32 _d490,_r748;shl.b64 _d491,_d490,32;or.b64 _d12,_d491,_d489;cvt.u64.u32 _d492,_r749;cvt.u64.u32 _d493,_r750;shl.b64 _d494,_d493,32;or.b64 _d13,_d494,_d492;cvt.u64.u32 _d495,_r751;
+cvt.u64.u32 _d496,_r752;shl.b64 _d497,_d496,32;or.b64 _d14,_d497,_d495;cvt.u64.u32 _d498,_r753;cvt.u64.u32 _d499,_r754;shl.b64 _d500,_d499,32;or.b64 _d15,_d500,_d498;
+mov.u32 _r756,%%lanemask_lt; shr.u32 _r756,_r756,31;cvt.u64.u32 _d8,_r756;or.b64 _d488,_d8,4294967304;atom.relaxed.gpu.global.add.u64 _d487,[_d7],_d488;ld.acquire.gpu.global.u64 _d16,[_d747];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1203},_d487; }cvt.u32.u64 _r757,_d487;setp.eq.b32 _p353,_r757,0;cvt.u16.u32 _s9,_r10;xor.b16 _s17,_s9,1;selp.b16 _s18,1,0,_p353;setp.gt.u64 _p354,_d16,4294967295;
+cvt.u32.u64 _r758,_d16;add.s32 _r759,_r25,_r12;sub.s32 _r760,_r759,_r1203;add.s32 _r761,_r760,_r758;setp.lt.s32 _p355,_r761,0;or.pred _p356,_p354,_p355;@_p356 bra _L59;shr.u64 _d9,_d487,32;
+add.s32 _r1032,_r25,-1;and.b32 _r18,_r1032,_r1203;mul.wide.u32 _d662,_r18,64;add.s64 _d659,_d12,_d662;prmt.b32 _r1028,_r1190,0,0x123U;prmt.b32 _r1029,_r1195,0,0x123U;prmt.b32 _r1030,_r1192,0,0x123U;
+prmt.b32 _r1031,_r1191,0,0x123U;shl.b32 _r1033,_r1203,8;and.b32 _r1034,_r1033,16776960;or.b32 _r1035,_r1034,8;shl.b32 _r1036,_r26,8;or.b32 _r1037,_r1036,3;prmt.b32 _r1022,_r1035,0,0x123U;
+prmt.b32 _r1023,_r1037,0,0x123U;mov.b32 _r1024,134217728;mov.b32 _r1025,0;st.global.v4.u32 [_d659],{_r1022,_r1023,_r1024,_r1025};add.s64 _d660,_d659,16;prmt.b32 _r1026,_r1194,0,0x123U;
+prmt.b32 _r1027,_r1193,0,0x123U;st.global.v4.u32 [_d660],{_r1026,_r1027,_r1196,_r1025};add.s64 _d661,_d659,32;st.global.v4.u32 [_d661],{_r1028,_r1029,_r1030,_r1031};and.b16 _s16,_s17,_s18;
+setp.eq.b16 _p500,_s16,0;@_p500 bra _L60;and.b64 _d663,_d487,-4294967296;add.s64 _d10,_d663,4294967304;or.b64 _d665,_d10,1;atom.relaxed.gpu.global.cas.b64 _d664,[_d7],_d10,_d665;and.b32 _r19,_r27,1;
+setp.eq.b32 _p501,_r19,0;@_p501 bra _L61;bra.uni _L62;_L61: fence.acq_rel.gpu;bra.uni _L63;_L54: .pragma "nounroll";ld.global.v4.u32 {_r279,_r280,_r281,_r282},[_d744];
+ld.global.v4.u32 {_r283,_r284,_r285,_r286},[_d745];ld.global.v4.u32 {_r1247,_r104,_r1248,_r287},[_d746];cvt.u64.u32 _d169,_r279;cvt.u64.u32 _d170,_r280;shl.b64 _d171,_d170,32;or.b64 _d767,_d171,_d169;
+cvt.u64.u32 _d172,_r281;cvt.u64.u32 _d173,_r282;shl.b64 _d174,_d173,32;or.b64 _d53,_d174,_d172;cvt.u64.u32 _d175,_r283;cvt.u64.u32 _d176,_r284;shl.b64 _d177,_d176,32;or.b64 _d54,_d177,_d175;
+cvt.u64.u32 _d178,_r285;cvt.u64.u32 _d179,_r286;shl.b64 _d180,_d179,32;or.b64 _d55,_d180,_d178;mov.u32 _r288,%%lanemask_lt; shr.u32 _r288,_r288,31;cvt.u64.u32 _d50,_r288;or.b64 _d167,_d50,4294967304;
+atom.relaxed.gpu.global.add.u64 _d166,[_d7],_d167;ld.acquire.gpu.global.u64 _d168,[_d747];{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d166; }setp.gt.u64 _p115,_d168,4294967295;cvt.u32.u64 _r289,_d168;
+sub.s32 _r102,_r101,_r1247;add.s32 _r103,_r102,1;sub.s32 _r290,_r289,_r103;setp.lt.s32 _p116,_r290,0;or.pred _p7,_p115,_p116;mov.b32 _r1249,0;not.pred _p117,_p7;@_p117 bra _L64;mov.b32 _r1250,0;
+mov.b64 _d768,100000;_L65: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d181,[_d7];cvt.u32.u64 _r291,_d181;shr.u32 _r292,_r291,3;setp.ne.b32 _p118,_r292,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r293},_d181; }sub.s32 _r294,_r293,_r292;and.b32 _r295,_r294,31;setp.eq.b32 _p119,_r295,0;selp.b32 _r296,-31,0,_p119;selp.b32 _r297,_r296,0,_p118;not.b32 _r298,_r102;
+add.s32 _r299,_r293,_r298;sub.s32 _r300,_r299,_r292;add.s32 _r301,_r300,_r297;setp.gt.s32 _p120,_r301,-1;mov.b32 _r1263,26;@_p120 bra _L66;ld.b64 _d56,[_d7+136];ld.v2.b64 {_d57,_d58},[_d7+144];
+ld.v4.b32 {_r105,_r106,_r107,_r302},[_d7+160];mov.b64 _d183,2;atom.release.gpu.global.or.b64 _d182,[_d7],_d183;and.b64 _d184,_d182,2;setp.ne.b64 _p121,_d184,0;@_p121 bra _L66;and.b64 _d185,_d182,1;
+setp.ne.b64 _p122,_d185,0;not.pred _p123,_p122;@_p123 bra _L67;mov.u64 _d769,%%globaltimer;ld.relaxed.gpu.global.u64 _d186,[_d7];and.b64 _d187,_d186,1;setp.ne.b64 _p124,_d187,0;not.pred _p125,_p124;
+@_p125 bra _L67;bra.uni _L68;_L67: mov.b64 _d199,3;atom.acquire.gpu.global.xor.b64 _d198,[_d7],_d199;{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d198; }cvt.u32.u64 _r305,_d198;shr.u32 _r306,_r305,3;
+sub.s32 _r109,_r108,_r306;shr.u64 _d200,_d198,2;and.b64 _d201,_d200,1;setp.ne.b64 _p136,_d201,0;setp.eq.b32 _p137,_r306,0;or.pred _p138,_p136,_p137;mov.b32 _r1256,_r109;@_p138 bra _L69;bra.uni _L70;
+_L69: setp.eq.b32 _p169,_r1256,_r109;@_p169 bra _L71;and.b32 _r129,_r107,1;setp.eq.b32 _p170,_r129,0;@_p170 bra _L72;bra.uni _L73;_L72: fence.acq_rel.gpu;bra.uni _L74;_L75: setp.eq.b32 _p167,_r1253,0;
+@_p167 bra _L69;add.s32 _r1256,_r1253,_r1256;sub.s32 _r1254,_r1256,_r108;_L76: setp.lt.s32 _p168,_r1254,0;@_p168 bra _L70;bra.uni _L69;_L70: .pragma "nounroll";add.s32 _r111,_r105,-1;
+and.b32 _r307,_r1256,_r111;shr.u32 _r308,_r307,5;mul.wide.u32 _d218,_r308,8;add.s64 _d203,_d56,_d218;ld.relaxed.gpu.global.u64 _d202,[_d203];add.s32 _r309,_r1256,32;and.b32 _r310,_r309,_r111;
+shr.u32 _r311,_r310,5;mul.wide.u32 _d219,_r311,8;add.s64 _d205,_d56,_d219;ld.relaxed.gpu.global.u64 _d204,[_d205];add.s32 _r312,_r1256,64;and.b32 _r313,_r312,_r111;shr.u32 _r314,_r313,5;
+mul.wide.u32 _d220,_r314,8;add.s64 _d207,_d56,_d220;ld.relaxed.gpu.global.u64 _d206,[_d207];add.s32 _r315,_r1256,96;and.b32 _r316,_r315,_r111;shr.u32 _r317,_r316,5;mul.wide.u32 _d221,_r317,8;
+add.s64 _d209,_d56,_d221;ld.relaxed.gpu.global.u64 _d208,[_d209];add.s32 _r318,_r1256,128;and.b32 _r319,_r318,_r111;shr.u32 _r320,_r319,5;mul.wide.u32 _d222,_r320,8;add.s64 _d211,_d56,_d222;
+ld.relaxed.gpu.global.u64 _d210,[_d211];add.s32 _r321,_r1256,160;and.b32 _r322,_r321,_r111;shr.u32 _r323,_r322,5;mul.wide.u32 _d223,_r323,8;add.s64 _d213,_d56,_d223;
+ld.relaxed.gpu.global.u64 _d212,[_d213];add.s32 _r324,_r1256,192;and.b32 _r325,_r324,_r111;shr.u32 _r326,_r325,5;mul.wide.u32 _d224,_r326,8;add.s64 _d215,_d56,_d224;
+ld.relaxed.gpu.global.u64 _d214,[_d215];add.s32 _r327,_r1256,224;and.b32 _r328,_r327,_r111;shr.u32 _r329,_r328,5;mul.wide.u32 _d225,_r329,8;add.s64 _d217,_d56,_d225;
+ld.relaxed.gpu.global.u64 _d216,[_d217];cvt.u32.u64 _r330,_d202;max.u32 _r119,_r105,32;and.b32 _r331,_r1256,_r119;setp.ne.b32 _p139,_r331,0;selp.b32 _r332,-1,0,_p139;xor.b32 _r333,_r330,_r332;
+and.b32 _r334,_r1256,31;shr.u32 _r335,_r333,_r334;not.b32 _r120,_r335;setp.eq.b32 _p140,_r120,0;mov.b32 _r1252,32;@_p140 bra _L77;add.s32 _r336,_r120,-1;not.b32 _r337,_r120;and.b32 _r338,_r337,_r336;
+popc.b32 _r1252,_r338;_L77: and.b32 _r118,_r1256,-32;add.s32 _r1256,_r1252,_r1256;sub.s32 _r339,_r1256,_r118;add.s32 _r340,_r339,-32;setp.lt.s32 _p141,_r340,0;@_p141 bra _L78;cvt.u32.u64 _r341,_d204;
+and.b32 _r342,_r1256,_r119;setp.ne.b32 _p142,_r342,0;selp.b32 _r343,-1,0,_p142;xor.b32 _r344,_r341,_r343;and.b32 _r345,_r1256,31;shr.u32 _r346,_r344,_r345;not.b32 _r122,_r346;
+setp.eq.b32 _p143,_r122,0;mov.b32 _r1255,32;@_p143 bra _L79;add.s32 _r347,_r122,-1;not.b32 _r348,_r122;and.b32 _r349,_r348,_r347;popc.b32 _r1255,_r349;_L79: add.s32 _r1256,_r1255,_r1256;_L78:
+sub.s32 _r350,_r1256,_r118;add.s32 _r351,_r350,-64;setp.lt.s32 _p144,_r351,0;@_p144 bra _L80;cvt.u32.u64 _r112,_d206;and.b32 _r352,_r1256,_r119;setp.ne.b32 _p145,_r352,0;selp.b32 _r353,-1,0,_p145;
+xor.b32 _r354,_r112,_r353;and.b32 _r355,_r1256,31;shr.u32 _r356,_r354,_r355;not.b32 _r123,_r356;setp.eq.b32 _p146,_r123,0;mov.b32 _r1257,32;@_p146 bra _L81;add.s32 _r357,_r123,-1;not.b32 _r358,_r123;
+and.b32 _r359,_r358,_r357;popc.b32 _r1257,_r359;_L81: add.s32 _r1256,_r1257,_r1256;_L80: sub.s32 _r360,_r1256,_r118;add.s32 _r361,_r360,-96;setp.lt.s32 _p147,_r361,0;@_p147 bra _L82;
+cvt.u32.u64 _r113,_d208;and.b32 _r362,_r1256,_r119;setp.ne.b32 _p148,_r362,0;selp.b32 _r363,-1,0,_p148;xor.b32 _r364,_r113,_r363;and.b32 _r365,_r1256,31;shr.u32 _r366,_r364,_r365;not.b32 _r124,_r366;
+setp.eq.b32 _p149,_r124,0;mov.b32 _r1258,32;@_p149 bra _L83;add.s32 _r367,_r124,-1;not.b32 _r368,_r124;and.b32 _r369,_r368,_r367;popc.b32 _r1258,_r369;_L83: add.s32 _r1256,_r1258,_r1256;_L82:
+sub.s32 _r370,_r1256,_r118;add.s32 _r371,_r370,-128;setp.lt.s32 _p150,_r371,0;@_p150 bra _L84;cvt.u32.u64 _r114,_d210;and.b32 _r372,_r1256,_r119;setp.ne.b32 _p151,_r372,0;selp.b32 _r373,-1,0,_p151;
+xor.b32 _r374,_r114,_r373;and.b32 _r375,_r1256,31;shr.u32 _r376,_r374,_r375;not.b32 _r125,_r376;setp.eq.b32 _p152,_r125,0;mov.b32 _r1259,32;@_p152 bra _L85;add.s32 _r377,_r125,-1;not.b32 _r378,_r125;
+and.b32 _r379,_r378,_r377;popc.b32 _r1259,_r379;_L85: add.s32 _r1256,_r1259,_r1256;_L84: sub.s32 _r380,_r1256,_r118;add.s32 _r381,_r380,-160;setp.lt.s32 _p153,_r381,0;@_p153 bra _L86;
+cvt.u32.u64 _r115,_d212;and.b32 _r382,_r1256,_r119;setp.ne.b32 _p154,_r382,0;selp.b32 _r383,-1,0,_p154;xor.b32 _r384,_r115,_r383;and.b32 _r385,_r1256,31;shr.u32 _r386,_r384,_r385;not.b32 _r126,_r386;
+setp.eq.b32 _p155,_r126,0;mov.b32 _r1260,32;@_p155 bra _L87;add.s32 _r387,_r126,-1;not.b32 _r388,_r126;and.b32 _r389,_r388,_r387;popc.b32 _r1260,_r389;_L87: add.s32 _r1256,_r1260,_r1256;_L86:
+sub.s32 _r390,_r1256,_r118;add.s32 _r391,_r390,-192;setp.lt.s32 _p156,_r391,0;@_p156 bra _L88;cvt.u32.u64 _r116,_d214;and.b32 _r392,_r1256,_r119;setp.ne.b32 _p157,_r392,0;selp.b32 _r393,-1,0,_p157;
+xor.b32 _r394,_r116,_r393;and.b32 _r395,_r1256,31;shr.u32 _r396,_r394,_r395;not.b32 _r127,_r396;setp.eq.b32 _p158,_r127,0;mov.b32 _r1261,32;@_p158 bra _L89;add.s32 _r397,_r127,-1;not.b32 _r398,_r127;
+and.b32 _r399,_r398,_r397;popc.b32 _r1261,_r399;_L89: add.s32 _r1256,_r1261,_r1256;_L88: sub.s32 _r400,_r1256,_r118;add.s32 _r401,_r400,-224;setp.lt.s32 _p159,_r401,0;@_p159 bra _L90;
+cvt.u32.u64 _r117,_d216;and.b32 _r402,_r1256,_r119;setp.ne.b32 _p160,_r402,0;selp.b32 _r403,-1,0,_p160;xor.b32 _r404,_r117,_r403;and.b32 _r405,_r1256,31;shr.u32 _r406,_r404,_r405;not.b32 _r128,_r406;
+setp.eq.b32 _p161,_r128,0;mov.b32 _r1262,32;@_p161 bra _L91;add.s32 _r407,_r128,-1;not.b32 _r408,_r128;and.b32 _r409,_r408,_r407;popc.b32 _r1262,_r409;_L91: add.s32 _r1256,_r1262,_r1256;_L90:
+add.s32 _r410,_r118,256;setp.ne.b32 _p162,_r1256,_r410;sub.s32 _r1254,_r1256,_r108;setp.lt.s32 _p163,_r1254,0;and.pred _p164,_p162,_p163;@_p164 bra _L92;bra.uni _L76;_L92: and.b32 _r411,_r1256,31;
+or.b32 _r412,_r411,32;mov.b64 _d229,1;shl.b64 _d228,_d229,_r412;and.b32 _r413,_r1256,_r111;shr.u32 _r414,_r413,5;mul.wide.u32 _d230,_r414,8;add.s64 _d227,_d56,_d230;
+atom.relaxed.gpu.global.or.b64 _d226,[_d227],_d228;and.b32 _r415,_r1256,_r119;setp.ne.b32 _p165,_r415,0;cvt.u32.u64 _r416,_d226;selp.b32 _r417,-1,0,_p165;xor.b32 _r418,_r416,_r417;
+shr.u32 _r419,_r418,_r411;not.b32 _r121,_r419;setp.eq.b32 _p166,_r121,0;mov.b32 _r1253,32;@_p166 bra _L75;add.s32 _r420,_r121,-1;not.b32 _r421,_r121;and.b32 _r422,_r421,_r420;popc.b32 _r1253,_r422;
+bra.uni _L75;_L68: mov.b32 _r1251,0;bra.uni _L93;_L94: ld.relaxed.gpu.global.u64 _d193,[_d7];and.b64 _d194,_d193,1;setp.ne.b64 _p129,_d194,0;not.pred _p130,_p129;@_p130 bra _L67;_L93:
+.pragma "nounroll";mov.u64 _d59,%%globaltimer;sub.s64 _d60,_d59,_d769;ld.b64 _d188,[_d7+192];ld.b64 _d189,[_d188];shr.u64 _d190,_d189,3;setp.le.u64 _p126,_d60,_d190;@_p126 bra _L95;
+add.s32 _r1251,_r1251,1;setp.eq.b32 _p127,_r1251,8;mov.b64 _d769,_d59;@_p127 bra _L96;_L95: setp.gt.u64 _p128,_d60,32000;@_p128 bra _L97;bra.uni _L94;_L97: shr.u64 _d191,_d60,7;
+min.u64 _d192,_d191,4000;cvt.u32.u64 _r303,_d192;nanosleep.u32 _r303;bra.uni _L94;_L73: fence.acq_rel.sys;_L74: and.b32 _r424,_r1256,65535;prmt.b32 _r423,_r424,0,0x123U;
+st.relaxed.sys.global.u32 [_d57],_r423;setp.eq.b64 _p171,_d58,0;@_p171 bra _L71;@_p170 bra _L98;bra.uni _L99;_L98: fence.acq_rel.gpu;bra.uni _L100;_L99: fence.acq_rel.sys;_L100: shr.u32 _r425,_r423,8;
+prmt.b32 _r426,_r106,0,0x123U;shr.u32 _r427,_r426,8;cvt.u64.u32 _d232,_r427;shl.b64 _d233,_d232,32;cvt.u64.u32 _d234,_r425;or.b64 _d231,_d233,_d234;st.mmio.relaxed.sys.global.u64 [_d58],_d231;_L71:
+sub.s32 _r428,_r1256,_r109;mul.wide.u32 _d237,_r428,8;not.b64 _d238,_d237;or.b64 _d236,_d238,_d50;atom.release.gpu.global.add.u64 _d235,[_d7],_d236;_L66: mov.u64 _d239,%%globaltimer;
+ld.b64 _d63,[_d7+192];mov.pred _p571,0;_L101: .pragma "nounroll";setp.ne.b32 _p172,_r1263,26;mov.b32 _r1266,_r1263;@_p172 bra _L102;ld.acquire.gpu.global.u64 _d773,[_d747];
+setp.gt.u64 _p173,_d773,4294967295;cvt.u32.u64 _r429,_d773;sub.s32 _r1264,_r429,_r103;setp.gt.s32 _p174,_r1264,-1;or.pred _p175,_p173,_p174;@_p175 bra _L103;ld.b32 _r430,[_d7+168];
+and.b32 _r130,_r430,1;setp.eq.b32 _p176,_r130,0;@_p176 bra _L104;bra.uni _L105;_L104: ld.b64 _d64,[_d7+176];add.s64 _d240,_d64,60;ld.acquire.sys.global.u32 _r434,[_d240];prmt.b32 _r131,_r434,0,0x123U;
+and.b32 _r435,_r131,240;setp.ne.b32 _p179,_r435,208;@_p179 bra _L106;add.s64 _d245,_d64,52;ld.relaxed.sys.global.u32 _r437,[_d245];ld.b64 _d65,[_d7+248];setp.eq.b64 _p181,_d65,0;@_p181 bra _L107;
+ld.acquire.sys.global.u32 _r439,[_d65];setp.ne.b32 _p182,_r439,0;mov.b64 _d771,34359738368;@_p182 bra _L108;_L107: shr.u32 _r438,_r437,24;cvt.u16.u32 _s2,_r438;add.s16 _s6,_s2,-18;
+setp.lt.u16 _p183,_s6,2;@_p183 bra _L109;mov.b64 _d771,34359738368;setp.eq.b16 _p184,_s2,240;@_p184 bra _L108;setp.ne.b16 _p185,_s2,21;@_p185 bra _L110;bra.uni _L108;_L110: mov.b64 _d771,30064771072;
+bra.uni _L108;_L105: ld.relaxed.gpu.global.u32 _r431,[_d749];setp.eq.b32 _p177,_r431,0;@_p177 bra _L111;bra.uni _L112;_L111: mov.b32 _r433,1;atom.relaxed.gpu.global.or.b32 _r432,[_d749],_r433;
+setp.eq.b32 _p178,_r432,0;@_p178 bra _L104;bra.uni _L112;_L106: add.s32 _r436,_r131,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r436; }cvt.u16.u64 _s4,_d773;setp.eq.b16 _p180,_s3,_s4;@_p180 bra _L113;
+sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d241,_s5;add.s64 _d242,_d773,_d241;and.b64 _d244,_d242,4294967295;atom.release.gpu.global.cas.b64 _d243,[_d747],_d773,_d244;bra.uni _L113;_L109:
+mov.b64 _d771,38654705664;_L108: ld.relaxed.gpu.global.u64 _d772,[_d747];_L114: .pragma "nounroll";setp.gt.u64 _p186,_d772,4294967295;@_p186 bra _L113;or.b64 _d246,_d772,_d771;
+atom.release.gpu.global.cas.b64 _d66,[_d747],_d772,_d246;setp.eq.b64 _p187,_d66,_d772;mov.b64 _d772,_d66;@_p187 bra _L113;bra.uni _L114;_L113: @_p176 bra _L112;mov.b32 _r440,0;
+st.relaxed.gpu.global.u32 [_d749],_r440;_L112: ld.acquire.gpu.global.u64 _d773,[_d747];cvt.u32.u64 _r441,_d773;sub.s32 _r1264,_r441,_r103;_L103: setp.lt.u64 _p188,_d773,4294967296;
+setp.lt.s32 _p189,_r1264,0;mov.b32 _r1266,26;and.pred _p190,_p188,_p189;@_p190 bra _L102;{ .reg .b32 tmp; mov.b64 {tmp,_r442},_d773; }setp.gt.u64 _p191,_d773,111669149695;
+selp.b32 _r132,24,_r442,_p191;mov.b32 _r1265,7;setp.eq.b32 _p192,_r132,10;@_p192 bra _L115;setp.eq.b32 _p193,_r132,6;@_p193 bra _L115;setp.ne.b32 _p194,_r132,0;@_p194 bra _L116;mov.b32 _r1265,26;
+bra.uni _L115;_L116: mov.b32 _r1265,_r132;_L115: setp.eq.b32 _p195,_r1265,26;selp.b32 _r1266,0,_r1265,_p195;_L102: setp.ne.b32 _p196,_r1266,26;or.pred _p197,_p571,_p196;selp.b32 _r1267,_r1266,6,_p196;
+@_p197 bra _L117;mov.u64 _d247,%%globaltimer;sub.s64 _d67,_d247,_d239;min.u64 _d248,_d768,3000;setp.gt.u64 _p198,_d248,_d67;@_p198 bra _L118;shr.u64 _d249,_d247,17;cvt.u32.u64 _r443,_d249;
+or.b32 _r447,_r443,1;add.s64 _d250,_d63,32;ld.relaxed.gpu.global.u32 _r446,[_d250];sub.s32 _r444,_r446,_r447;setp.lt.u32 _p199,_r444,3;@_p199 bra _L118;setp.ne.b32 _p200,_r446,0;@_p200 bra _L119;
+bra.uni _L120;_L119: atom.relaxed.gpu.global.cas.b32 _r445,[_d250],_r446,_r447;setp.eq.b32 _p201,_r445,_r446;@_p201 bra _L120;bra.uni _L118;_L120: ld.b64 _d68,[_d63+24];setp.eq.b64 _p202,_d68,0;
+mov.pred _p572,0;@_p202 bra _L121;ld.relaxed.sys.global.u32 _r448,[_d68];setp.ne.b32 _p572,_r448,0;_L121: setp.eq.b32 _p203,_r446,0;xor.pred _p204,_p203,_p572;not.pred _p205,_p204;@_p205 bra _L122;
+selp.b32 _r449,0,_r447,_p572;st.relaxed.gpu.global.u32 [_d250],_r449;_L122: mov.b32 _r1267,10;@_p572 bra _L117;_L118: setp.ge.u64 _p571,_d67,_d768;setp.lt.u64 _p206,_d67,32001;@_p206 bra _L101;
+shr.u64 _d251,_d67,7;min.u64 _d252,_d251,4000;cvt.u32.u64 _r450,_d252;nanosleep.u32 _r450;bra.uni _L101;_L117: mov.u64 _d253,%%globaltimer;sub.s64 _d255,_d253,_d239;setp.lt.u64 _p208,_d255,50000;
+@_p208 bra _L123;atom.relaxed.gpu.global.add.u64 _d254,[_d748],_d255;_L123: setp.gt.u32 _p207,_r1267,25;selp.b32 _r1271,24,_r1267,_p207;setp.eq.b32 _p209,_r1271,0;mov.b32 _r1249,0;@_p209 bra _L124;
+ld.b64 _d256,[_d7+184];setp.eq.b64 _p210,_d256,0;mov.b32 _r1269,0;mov.b32 _r1268,_r1269;@_p210 bra _L125;ld.relaxed.sys.global.u32 _r1268,[_d256];_L125: ld.b64 _d257,[_d7+192];ld.b64 _d258,[_d257+8];
+setp.eq.b64 _p211,_d258,0;@_p211 bra _L126;ld.relaxed.sys.global.u32 _r451,[_d258];shl.b32 _r452,_r451,4;and.b32 _r1269,_r452,65520;_L126: ld.acquire.gpu.global.u64 _d259,[_d747];
+cvt.u32.u64 _r453,_d259;add.s32 _r454,_r1268,_r453;shl.b32 _r455,_r454,17;or.b32 _r456,_r455,_r1269;or.b32 _r1270,_r456,65536;xor.b32 _r457,_r1270,_r1250;setp.gt.u32 _p212,_r457,65535;
+@_p212 bra _L127;setp.gt.u32 _p213,_r457,15;or.pred _p214,_p211,_p213;and.b32 _r458,_r1250,15;selp.b32 _r459,1,0,_p214;add.s32 _r460,_r458,_r459;or.b32 _r1270,_r460,_r1270;_L127:
+shr.u32 _r461,_r1270,3;and.b32 _r462,_r461,1;setp.ne.b32 _p215,_r462,0;setp.ne.b32 _p216,_r1271,6;or.pred _p217,_p216,_p215;ld.b64 _d69,[_d7+192];@_p217 bra _L128;ld.b64 _d260,[_d69];
+shr.u64 _d768,_d260,3;mov.b32 _r1250,_r1270;bra.uni _L65;_L96: ld.relaxed.gpu.global.u64 _d770,[_d747];_L129: .pragma "nounroll";shr.u64 _d61,_d770,32;setp.ne.b64 _p131,_d61,0;@_p131 bra _L130;
+or.b64 _d195,_d770,25769803776;atom.release.gpu.global.cas.b64 _d62,[_d747],_d770,_d195;setp.eq.b64 _p135,_d62,_d770;mov.b32 _r1263,6;mov.b64 _d770,_d62;@_p135 bra _L131;bra.uni _L129;_L130:
+cvt.u32.u64 _r304,_d61;setp.gt.u64 _p132,_d770,111669149695;selp.b32 _r110,24,_r304,_p132;mov.b32 _r1263,7;setp.eq.b32 _p133,_r110,6;@_p133 bra _L131;setp.eq.b32 _p134,_r110,10;@_p134 bra _L131;
+mov.b32 _r1263,_r110;_L131: mov.b64 _d197,4;atom.relaxed.gpu.global.or.b64 _d196,[_d7],_d197;bra.uni _L66;_L128: ld.b64 _d261,[_d69+96];setp.eq.b64 _p218,_d261,0;@_p218 bra _L132;
+add.s64 _d262,_d69,104;mov.b32 _r464,1;atom.relaxed.gpu.global.add.u32 _r463,[_d262],_r464;add.s32 _r133,_r463,1;and.b32 _r134,_r133,15;shl.b32 _r466,_r464,_r134;add.s64 _d276,_d69,108;
+atom.acquire.gpu.global.or.b32 _r465,[_d276],_r466;and.b32 _r467,_r466,_r465;setp.ne.b32 _p219,_r467,0;@_p219 bra _L132;ld.b64 _d277,[_d69+96];mul.wide.u32 _d278,_r134,64;add.s64 _d263,_d277,_d278;
 mov.b64 _d264,0;st.relaxed.sys.global.u64 [_d263],_d264;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d265,[_d7];shr.u64 _d270,_d265,32;ld.acquire.gpu.global.u64 _d266,[_d747];
 and.b64 _d268,_d266,4294967295;add.s64 _d267,_d263,40;st.relaxed.sys.global.u64 [_d267],_d268;add.s64 _d269,_d263,32;st.relaxed.sys.global.u64 [_d269],_d270;add.s64 _d271,_d263,24;
-st.relaxed.sys.global.u64 [_d271],_d264;add.s64 _d272,_d263,16;st.relaxed.sys.global.u64 [_d272],_d7;shl.b32 _r479,_r1275,16;or.b32 _r480,_r479,774;mov.u32 _r472,%%ctaid.x;mov.u32 _r473,%%ctaid.y;
-mov.u32 _r474,%%ctaid.z;mov.u32 _r475,%%nctaid.y;mad.lo.s32 _r481,_r475,_r474,_r473;mov.u32 _r476,%%nctaid.x;mad.lo.s32 _r482,_r481,_r476,_r472;cvt.u64.u32 _d279,_r482;shl.b64 _d280,_d279,32;
-cvt.u64.u32 _d281,_r480;or.b64 _d274,_d280,_d281;add.s64 _d273,_d263,8;st.relaxed.sys.global.u64 [_d273],_d274;cvt.u64.u32 _d275,_r133;st.release.sys.global.u64 [_d263],_d275;not.b32 _r478,_r470;
-atom.release.gpu.global.and.b32 _r477,[_d276],_r478;_L131: ld.relaxed.gpu.global.u64 _d774,[_d747];_L132: .pragma "nounroll";shr.u64 _d70,_d774,32;setp.ne.b64 _p219,_d70,0;@_p219 bra _L133;
-cvt.u64.u32 _d283,_r1275;shl.b64 _d284,_d283,32;or.b64 _d282,_d774,_d284;atom.release.gpu.global.cas.b64 _d71,[_d747],_d774,_d282;setp.eq.b64 _p223,_d71,_d774;mov.b64 _d774,_d71;@_p223 bra _L134;
-bra.uni _L132;_L133: cvt.u32.u64 _r483,_d70;setp.gt.u64 _p220,_d774,111669149695;selp.b32 _r135,24,_r483,_p220;mov.b32 _r1275,7;setp.eq.b32 _p221,_r135,6;@_p221 bra _L134;setp.eq.b32 _p222,_r135,10;
-@_p222 bra _L134;mov.b32 _r1275,_r135;_L134: mov.b64 _d286,4;atom.relaxed.gpu.global.or.b64 _d285,[_d7],_d286;mov.b32 _r1253,_r1275;_L123: ld.v2.b64 {_d767,_d53},[_d7+128];
-ld.v2.b64 {_d54,_d55},[_d7+144];ld.v4.b32 {_r1251,_r104,_r1252,_r484},[_d7+160];_L63: setp.gt.u32 _p224,_r1253,25;selp.b32 _r1277,24,_r1253,_p224;setp.eq.b32 _p225,_r1277,0;mov.pred _p572,0;
-@_p225 bra _L135;bra.uni _L136;_L135: shr.u64 _d51,_d166,32;and.b64 _d52,_d166,4294967295;setp.eq.b64 _p226,_d52,0;add.s32 _r495,_r1251,-1;and.b32 _r136,_r495,_r101;mul.wide.u32 _d290,_r136,64;
-add.s64 _d287,_d767,_d290;cvt.u32.u64 _r496,_d754;cvt.u32.u64 _r497,_d751;{ .reg .b32 tmp; mov.b64 {tmp,_r498},_d751; }prmt.b32 _r491,_r496,0,0x123U;prmt.b32 _r492,_r1199,0,0x123U;
-prmt.b32 _r493,_r498,0,0x123U;prmt.b32 _r494,_r497,0,0x123U;shl.b32 _r499,_r101,8;and.b32 _r500,_r499,16776960;or.b32 _r501,_r500,8;cvt.u32.u64 _r502,_d752;
-{ .reg .b32 tmp; mov.b64 {tmp,_r503},_d752; }shl.b32 _r504,_r104,8;or.b32 _r505,_r504,3;prmt.b32 _r485,_r501,0,0x123U;prmt.b32 _r486,_r505,0,0x123U;mov.b32 _r487,134217728;mov.b32 _r488,0;
-st.global.v4.u32 [_d287],{_r485,_r486,_r487,_r488};add.s64 _d288,_d287,16;prmt.b32 _r489,_r503,0,0x123U;prmt.b32 _r490,_r502,0,0x123U;st.global.v4.u32 [_d288],{_r489,_r490,_r1200,_r488};
-add.s64 _d289,_d287,32;st.global.v4.u32 [_d289],{_r491,_r492,_r493,_r494};setp.eq.b32 _p227,_r10,0;and.pred _p228,_p227,_p226;cvt.u32.u64 _r1201,_d51;shr.u32 _r1202,_r136,5;and.b32 _r1203,_r1252,1;
-@_p228 bra _L137;setp.ne.b32 _p232,_r1203,0;not.pred _p233,_p232;@_p233 bra _L138;bra.uni _L139;_L138: fence.acq_rel.gpu;bra.uni _L140;_L137: and.b64 _d291,_d166,-4294967296;
-add.s64 _d72,_d291,4294967304;or.b64 _d293,_d72,1;atom.relaxed.gpu.global.cas.b64 _d292,[_d7],_d72,_d293;setp.eq.b32 _p229,_r1203,0;@_p229 bra _L141;bra.uni _L142;_L141: fence.acq_rel.gpu;
-bra.uni _L143;_L139: fence.acq_rel.sys;bra.uni _L140;_L142: fence.acq_rel.sys;_L143: setp.ne.b64 _p230,_d292,_d72;@_p230 bra _L140;and.b32 _r507,_r1201,31;mov.b64 _d297,1;shl.b64 _d296,_d297,_r507;
-mul.wide.u32 _d298,_r1202,8;add.s64 _d295,_d53,_d298;atom.relaxed.gpu.global.xor.b64 _d294,[_d295],_d296;{ .reg .b32 tmp; mov.b64 {tmp,_r508},_d72; }and.b32 _r509,_r508,65535;
-prmt.b32 _r506,_r509,0,0x123U;st.relaxed.sys.global.u32 [_d54],_r506;setp.eq.b64 _p231,_d55,0;@_p231 bra _L144;@_p229 bra _L145;bra.uni _L146;_L145: fence.acq_rel.gpu;bra.uni _L147;_L140:
-and.b32 _r513,_r1201,31;mov.b64 _d308,1;shl.b64 _d307,_d308,_r513;mul.wide.u32 _d309,_r1202,8;add.s64 _d306,_d53,_d309;atom.relaxed.gpu.global.xor.b64 _d305,[_d306],_d307;shr.u64 _d310,_d305,32;
-and.b64 _d73,_d310,_d307;setp.ne.b64 _p234,_d73,0;@_p234 bra _L148;bra.uni _L149;_L148: shl.b64 _d311,_d73,32;not.b64 _d313,_d311;atom.relaxed.gpu.global.and.b64 _d312,[_d306],_d313;_L149:
-or.pred _p572,_p227,_p234;bra.uni _L150;_L146: fence.acq_rel.sys;_L147: shr.u32 _r510,_r506,8;prmt.b32 _r511,_r104,0,0x123U;shr.u32 _r512,_r511,8;cvt.u64.u32 _d300,_r512;shl.b64 _d301,_d300,32;
-cvt.u64.u32 _d302,_r510;or.b64 _d299,_d301,_d302;st.mmio.relaxed.sys.global.u64 [_d55],_d299;_L144: or.b64 _d304,_d50,-9;atom.release.gpu.global.add.u64 _d303,[_d7],_d304;mov.pred _p572,0;_L150:
-mov.b32 _r1277,0;@_p116 bra _L136;ld.b32 _r514,[_d7+240];setp.eq.b32 _p235,_r514,0;@_p235 bra _L136;mov.u64 _d775,%%globaltimer;add.s64 _d319,_d7,540;ld.relaxed.gpu.global.u32 _r515,[_d319];
-setp.eq.b32 _p236,_r515,0;@_p236 bra _L136;mov.b32 _r1276,0;bra.uni _L151;_L152: ld.relaxed.gpu.global.u32 _r517,[_d319];setp.eq.b32 _p240,_r517,0;mov.b32 _r1277,0;@_p240 bra _L136;_L151:
-.pragma "nounroll";mov.u64 _d74,%%globaltimer;sub.s64 _d75,_d74,_d775;ld.b64 _d314,[_d7+192];ld.b64 _d315,[_d314];shr.u64 _d316,_d315,3;setp.le.u64 _p237,_d75,_d316;@_p237 bra _L153;
-add.s32 _r1276,_r1276,1;setp.eq.b32 _p238,_r1276,8;mov.b32 _r1277,0;mov.b64 _d775,_d74;@_p238 bra _L136;_L153: setp.gt.u64 _p239,_d75,32000;@_p239 bra _L154;bra.uni _L152;_L154: shr.u64 _d317,_d75,7;
-min.u64 _d318,_d317,4000;cvt.u32.u64 _r516,_d318;nanosleep.u32 _r516;bra.uni _L152;_L136: setp.eq.b32 _p241,_r1277,0;setp.eq.b32 _p242,_r1277,26;or.pred _p243,_p241,_p242;and.pred _p244,_p243,_p572;
-selp.b32 _r1290,26,_r1277,_p241;not.pred _p245,_p244;@_p245 bra _L155;ld.b64 _d76,[_d7+136];ld.v2.b64 {_d77,_d78},[_d7+144];ld.v4.b32 {_r137,_r138,_r139,_r518},[_d7+160];mov.b64 _d321,2;
-atom.release.gpu.global.or.b64 _d320,[_d7],_d321;and.b64 _d322,_d320,2;setp.ne.b64 _p246,_d322,0;mov.b32 _r1290,26;@_p246 bra _L155;and.b64 _d323,_d320,1;setp.ne.b64 _p247,_d323,0;
-not.pred _p248,_p247;@_p248 bra _L156;mov.u64 _d776,%%globaltimer;ld.relaxed.gpu.global.u64 _d324,[_d7];and.b64 _d325,_d324,1;setp.ne.b64 _p249,_d325,0;not.pred _p250,_p249;@_p250 bra _L156;
-bra.uni _L157;_L156: mov.b64 _d337,3;atom.acquire.gpu.global.xor.b64 _d336,[_d7],_d337;{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d336; }cvt.u32.u64 _r521,_d336;shr.u32 _r522,_r521,3;
-sub.s32 _r141,_r140,_r522;shr.u64 _d338,_d336,2;and.b64 _d339,_d338,1;setp.ne.b64 _p261,_d339,0;setp.eq.b32 _p262,_r522,0;or.pred _p263,_p261,_p262;mov.b32 _r1283,_r141;@_p263 bra _L158;bra.uni _L159;
-_L158: setp.eq.b32 _p294,_r1283,_r141;@_p294 bra _L160;and.b32 _r161,_r139,1;setp.eq.b32 _p295,_r161,0;@_p295 bra _L161;bra.uni _L162;_L161: fence.acq_rel.gpu;bra.uni _L163;_L164:
-setp.eq.b32 _p292,_r1280,0;@_p292 bra _L158;add.s32 _r1283,_r1280,_r1283;sub.s32 _r1281,_r1283,_r140;_L165: setp.lt.s32 _p293,_r1281,0;@_p293 bra _L159;bra.uni _L158;_L159: .pragma "nounroll";
-add.s32 _r143,_r137,-1;and.b32 _r523,_r1283,_r143;shr.u32 _r524,_r523,5;mul.wide.u32 _d356,_r524,8;add.s64 _d341,_d76,_d356;ld.relaxed.gpu.global.u64 _d340,[_d341];add.s32 _r525,_r1283,32;
-and.b32 _r526,_r525,_r143;shr.u32 _r527,_r526,5;mul.wide.u32 _d357,_r527,8;add.s64 _d343,_d76,_d357;ld.relaxed.gpu.global.u64 _d342,[_d343];add.s32 _r528,_r1283,64;and.b32 _r529,_r528,_r143;
-shr.u32 _r530,_r529,5;mul.wide.u32 _d358,_r530,8;add.s64 _d345,_d76,_d358;ld.relaxed.gpu.global.u64 _d344,[_d345];add.s32 _r531,_r1283,96;and.b32 _r532,_r531,_r143;shr.u32 _r533,_r532,5;
-mul.wide.u32 _d359,_r533,8;add.s64 _d347,_d76,_d359;ld.relaxed.gpu.global.u64 _d346,[_d347];add.s32 _r534,_r1283,128;and.b32 _r535,_r534,_r143;shr.u32 _r536,_r535,5;mul.wide.u32 _d360,_r536,8;
-add.s64 _d349,_d76,_d360;ld.relaxed.gpu.global.u64 _d348,[_d349];add.s32 _r537,_r1283,160;and.b32 _r538,_r537,_r143;shr.u32 _r539,_r538,5;mul.wide.u32 _d361,_r539,8;add.s64 _d351,_d76,_d361;
-ld.relaxed.gpu.global.u64 _d350,[_d351];add.s32 _r540,_r1283,192;and.b32 _r541,_r540,_r143;shr.u32 _r542,_r541,5;mul.wide.u32 _d362,_r542,8;add.s64 _d353,_d76,_d362;
-ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r543,_r1283,224;and.b32 _r544,_r543,_r143;shr.u32 _r545,_r544,5;mul.wide.u32 _d363,_r545,8;add.s64 _d355,_d76,_d363;
-ld.relaxed.gpu.global.u64 _d354,[_d355];cvt.u32.u64 _r546,_d340;max.u32 _r151,_r137,32;and.b32 _r547,_r1283,_r151;setp.ne.b32 _p264,_r547,0;selp.b32 _r548,-1,0,_p264;xor.b32 _r549,_r546,_r548;
-and.b32 _r550,_r1283,31;shr.u32 _r551,_r549,_r550;not.b32 _r152,_r551;setp.eq.b32 _p265,_r152,0;mov.b32 _r1279,32;@_p265 bra _L166;add.s32 _r552,_r152,-1;not.b32 _r553,_r152;and.b32 _r554,_r553,_r552;
-popc.b32 _r1279,_r554;_L166: and.b32 _r150,_r1283,-32;add.s32 _r1283,_r1279,_r1283;sub.s32 _r555,_r1283,_r150;add.s32 _r556,_r555,-32;setp.lt.s32 _p266,_r556,0;@_p266 bra _L167;
-cvt.u32.u64 _r557,_d342;and.b32 _r558,_r1283,_r151;setp.ne.b32 _p267,_r558,0;selp.b32 _r559,-1,0,_p267;xor.b32 _r560,_r557,_r559;and.b32 _r561,_r1283,31;shr.u32 _r562,_r560,_r561;not.b32 _r154,_r562;
-setp.eq.b32 _p268,_r154,0;mov.b32 _r1282,32;@_p268 bra _L168;add.s32 _r563,_r154,-1;not.b32 _r564,_r154;and.b32 _r565,_r564,_r563;popc.b32 _r1282,_r565;_L168: add.s32 _r1283,_r1282,_r1283;_L167:
-sub.s32 _r566,_r1283,_r150;add.s32 _r567,_r566,-64;setp.lt.s32 _p269,_r567,0;@_p269 bra _L169;cvt.u32.u64 _r144,_d344;and.b32 _r568,_r1283,_r151;setp.ne.b32 _p270,_r568,0;selp.b32 _r569,-1,0,_p270;
-xor.b32 _r570,_r144,_r569;and.b32 _r571,_r1283,31;shr.u32 _r572,_r570,_r571;not.b32 _r155,_r572;setp.eq.b32 _p271,_r155,0;mov.b32 _r1284,32;@_p271 bra _L170;add.s32 _r573,_r155,-1;not.b32 _r574,_r155;
-and.b32 _r575,_r574,_r573;popc.b32 _r1284,_r575;_L170: add.s32 _r1283,_r1284,_r1283;_L169: sub.s32 _r576,_r1283,_r150;add.s32 _r577,_r576,-96;setp.lt.s32 _p272,_r577,0;@_p272 bra _L171;
-cvt.u32.u64 _r145,_d346;and.b32 _r578,_r1283,_r151;setp.ne.b32 _p273,_r578,0;selp.b32 _r579,-1,0,_p273;xor.b32 _r580,_r145,_r579;and.b32 _r581,_r1283,31;shr.u32 _r582,_r580,_r581;not.b32 _r156,_r582;
-setp.eq.b32 _p274,_r156,0;mov.b32 _r1285,32;@_p274 bra _L172;add.s32 _r583,_r156,-1;not.b32 _r584,_r156;and.b32 _r585,_r584,_r583;popc.b32 _r1285,_r585;_L172: add.s32 _r1283,_r1285,_r1283;_L171:
-sub.s32 _r586,_r1283,_r150;add.s32 _r587,_r586,-128;setp.lt.s32 _p275,_r587,0;@_p275 bra _L173;cvt.u32.u64 _r146,_d348;and.b32 _r588,_r1283,_r151;setp.ne.b32 _p276,_r588,0;selp.b32 _r589,-1,0,_p276;
-xor.b32 _r590,_r146,_r589;and.b32 _r591,_r1283,31;shr.u32 _r592,_r590,_r591;not.b32 _r157,_r592;setp.eq.b32 _p277,_r157,0;mov.b32 _r1286,32;@_p277 bra _L174;add.s32 _r593,_r157,-1;not.b32 _r594,_r157;
-and.b32 _r595,_r594,_r593;popc.b32 _r1286,_r595;_L174: add.s32 _r1283,_r1286,_r1283;_L173: sub.s32 _r596,_r1283,_r150;add.s32 _r597,_r596,-160;setp.lt.s32 _p278,_r597,0;@_p278 bra _L175;
-cvt.u32.u64 _r147,_d350;and.b32 _r598,_r1283,_r151;setp.ne.b32 _p279,_r598,0;selp.b32 _r599,-1,0,_p279;xor.b32 _r600,_r147,_r599;and.b32 _r601,_r1283,31;shr.u32 _r602,_r600,_r601;not.b32 _r158,_r602;
-setp.eq.b32 _p280,_r158,0;mov.b32 _r1287,32;@_p280 bra _L176;add.s32 _r603,_r158,-1;not.b32 _r604,_r158;and.b32 _r605,_r604,_r603;popc.b32 _r1287,_r605;_L176: add.s32 _r1283,_r1287,_r1283;_L175:
-sub.s32 _r606,_r1283,_r150;add.s32 _r607,_r606,-192;setp.lt.s32 _p281,_r607,0;@_p281 bra _L177;cvt.u32.u64 _r148,_d352;and.b32 _r608,_r1283,_r151;setp.ne.b32 _p282,_r608,0;selp.b32 _r609,-1,0,_p282;
-xor.b32 _r610,_r148,_r609;and.b32 _r611,_r1283,31;shr.u32 _r612,_r610,_r611;not.b32 _r159,_r612;setp.eq.b32 _p283,_r159,0;mov.b32 _r1288,32;@_p283 bra _L178;add.s32 _r613,_r159,-1;not.b32 _r614,_r159;
-and.b32 _r615,_r614,_r613;popc.b32 _r1288,_r615;_L178: add.s32 _r1283,_r1288,_r1283;_L177: sub.s32 _r616,_r1283,_r150;add.s32 _r617,_r616,-224;setp.lt.s32 _p284,_r617,0;@_p284 bra _L179;
-cvt.u32.u64 _r149,_d354;and.b32 _r618,_r1283,_r151;setp.ne.b32 _p285,_r618,0;selp.b32 _r619,-1,0,_p285;xor.b32 _r620,_r149,_r619;and.b32 _r621,_r1283,31;shr.u32 _r622,_r620,_r621;not.b32 _r160,_r622;
-setp.eq.b32 _p286,_r160,0;mov.b32 _r1289,32;@_p286 bra _L180;add.s32 _r623,_r160,-1;not.b32 _r624,_r160;and.b32 _r625,_r624,_r623;popc.b32 _r1289,_r625;_L180: add.s32 _r1283,_r1289,_r1283;_L179:
-add.s32 _r626,_r150,256;setp.ne.b32 _p287,_r1283,_r626;sub.s32 _r1281,_r1283,_r140;setp.lt.s32 _p288,_r1281,0;and.pred _p289,_p287,_p288;@_p289 bra _L181;bra.uni _L165;_L181: and.b32 _r627,_r1283,31;
-or.b32 _r628,_r627,32;mov.b64 _d367,1;shl.b64 _d366,_d367,_r628;and.b32 _r629,_r1283,_r143;shr.u32 _r630,_r629,5;mul.wide.u32 _d368,_r630,8;add.s64 _d365,_d76,_d368;
-atom.relaxed.gpu.global.or.b64 _d364,[_d365],_d366;and.b32 _r631,_r1283,_r151;setp.ne.b32 _p290,_r631,0;cvt.u32.u64 _r632,_d364;selp.b32 _r633,-1,0,_p290;xor.b32 _r634,_r632,_r633;
-shr.u32 _r635,_r634,_r627;not.b32 _r153,_r635;setp.eq.b32 _p291,_r153,0;mov.b32 _r1280,32;@_p291 bra _L164;add.s32 _r636,_r153,-1;not.b32 _r637,_r153;and.b32 _r638,_r637,_r636;popc.b32 _r1280,_r638;
-bra.uni _L164;_L157: mov.b32 _r1278,0;bra.uni _L182;_L183: ld.relaxed.gpu.global.u64 _d331,[_d7];and.b64 _d332,_d331,1;setp.ne.b64 _p254,_d332,0;not.pred _p255,_p254;@_p255 bra _L156;_L182:
-.pragma "nounroll";mov.u64 _d79,%%globaltimer;sub.s64 _d80,_d79,_d776;ld.b64 _d326,[_d7+192];ld.b64 _d327,[_d326];shr.u64 _d328,_d327,3;setp.le.u64 _p251,_d80,_d328;@_p251 bra _L184;
-add.s32 _r1278,_r1278,1;setp.eq.b32 _p252,_r1278,8;mov.b64 _d776,_d79;@_p252 bra _L185;_L184: setp.gt.u64 _p253,_d80,32000;@_p253 bra _L186;bra.uni _L183;_L186: shr.u64 _d329,_d80,7;
-min.u64 _d330,_d329,4000;cvt.u32.u64 _r519,_d330;nanosleep.u32 _r519;bra.uni _L183;_L162: fence.acq_rel.sys;_L163: and.b32 _r640,_r1283,65535;prmt.b32 _r639,_r640,0,0x123U;
-st.relaxed.sys.global.u32 [_d77],_r639;setp.eq.b64 _p296,_d78,0;@_p296 bra _L160;@_p295 bra _L187;bra.uni _L188;_L187: fence.acq_rel.gpu;bra.uni _L189;_L188: fence.acq_rel.sys;_L189:
-shr.u32 _r641,_r639,8;prmt.b32 _r642,_r138,0,0x123U;shr.u32 _r643,_r642,8;cvt.u64.u32 _d370,_r643;shl.b64 _d371,_d370,32;cvt.u64.u32 _d372,_r641;or.b64 _d369,_d371,_d372;
-st.mmio.relaxed.sys.global.u64 [_d78],_d369;_L160: sub.s32 _r644,_r1283,_r141;mul.wide.u32 _d375,_r644,8;not.b64 _d376,_d375;or.b64 _d374,_d376,_d50;atom.release.gpu.global.add.u64 _d373,[_d7],_d374;
-_L155: setp.ne.b32 _p297,_r1290,26;@_p297 bra _L190;sub.s64 _d753,_d753,_d754;add.s64 _d751,_d751,_d754;add.s64 _d752,_d752,_d754;min.u64 _d754,_d753,1073741824;setp.lt.u64 _p299,_d753,1073741825;
-@_p299 bra _L50;bra.uni _L53;_L185: ld.relaxed.gpu.global.u64 _d777,[_d747];_L191: .pragma "nounroll";shr.u64 _d81,_d777,32;setp.ne.b64 _p256,_d81,0;@_p256 bra _L192;or.b64 _d333,_d777,25769803776;
-atom.release.gpu.global.cas.b64 _d82,[_d747],_d777,_d333;setp.eq.b64 _p260,_d82,_d777;mov.b32 _r1290,6;mov.b64 _d777,_d82;@_p260 bra _L193;bra.uni _L191;_L192: cvt.u32.u64 _r520,_d81;
-setp.gt.u64 _p257,_d777,111669149695;selp.b32 _r142,24,_r520,_p257;mov.b32 _r1290,7;setp.eq.b32 _p258,_r142,6;@_p258 bra _L193;setp.eq.b32 _p259,_r142,10;@_p259 bra _L193;mov.b32 _r1290,_r142;_L193:
-mov.b64 _d335,4;atom.relaxed.gpu.global.or.b64 _d334,[_d7],_d335;bra.uni _L155;_L194: add.s64 _d3,_d3,64;mov.b64 _d3,_d3;add.s64 _d751,_d751,64;mov.b64 _d751,_d751;add.s64 _d87,_d753,-64;
-setp.gt.u64 _p73,_d753,64;mov.b64 _d753,_d87;@_p73 bra _L49;bra.uni _L14;_L49: .pragma "nounroll";ld.global.v4.u32 {_r216,_r217,_r218,_r219},[_d751];setp.gt.u64 _p70,_d753,16;mov.b32 _r1339,0;
-mov.b32 _r1335,_r1339;mov.b32 _r1336,_r1339;mov.b32 _r1337,_r1339;mov.b32 _r1338,_r1339;@_p70 bra _L195;bra.uni _L196;_L195: add.s64 _d129,_d751,16;
-ld.global.v4.u32 {_r1335,_r1336,_r1337,_r1338},[_d129];_L196: setp.lt.u64 _p71,_d753,33;mov.b32 _r1340,_r1339;mov.b32 _r1341,_r1339;mov.b32 _r1342,_r1339;@_p71 bra _L197;add.s64 _d130,_d751,32;
-ld.global.v4.u32 {_r1339,_r1340,_r1341,_r1342},[_d130];_L197: setp.lt.u64 _p72,_d753,49;mov.b32 _r1343,0;mov.b32 _r1344,_r1343;mov.b32 _r1345,_r1343;mov.b32 _r1346,_r1343;@_p72 bra _L198;
-add.s64 _d131,_d751,48;ld.global.v4.u32 {_r1343,_r1344,_r1345,_r1346},[_d131];_L198: st.global.v4.u32 [_d3],{_r216,_r217,_r218,_r219};@_p70 bra _L199;bra.uni _L200;_L199: add.s64 _d132,_d3,16;
-st.global.v4.u32 [_d132],{_r1335,_r1336,_r1337,_r1338};_L200: @_p71 bra _L201;add.s64 _d133,_d3,32;st.global.v4.u32 [_d133],{_r1339,_r1340,_r1341,_r1342};_L201: @_p72 bra _L194;add.s64 _d134,_d3,48;
-st.global.v4.u32 [_d134],{_r1343,_r1344,_r1345,_r1346};bra.uni _L194;_L55: setp.ne.b32 _p301,_r10,0;not.pred _p302,_p301;ld.relaxed.gpu.global.u64 _d377,[_d7];and.b64 _d379,_d377,4294967288;
-setp.ne.b64 _p303,_d379,0;ld.relaxed.gpu.global.u64 _d378,[_d747];{ .reg .b32 tmp; mov.b64 {tmp,_r645},_d378; }setp.gt.u64 _p304,_d378,111669149695;selp.b32 _r13,24,_r645,_p304;
-setp.eq.b32 _p305,_r13,0;@_p305 bra _L202;mov.b32 _r1206,7;setp.eq.b32 _p306,_r13,10;@_p306 bra _L203;setp.ne.b32 _p307,_r13,6;@_p307 bra _L204;bra.uni _L203;_L204: mov.b32 _r1206,_r13;bra.uni _L203;
-_L57: setp.eq.b32 _p311,_r16,-1;ld.global.v4.u32 {_r646,_r647,_r648,_r649},[_d744];ld.global.v4.u32 {_r650,_r651,_r652,_r653},[_d745];ld.global.v4.u32 {_r25,_r26,_r27,_r654},[_d746];
-cvt.u64.u32 _d381,_r646;cvt.u64.u32 _d382,_r647;shl.b64 _d383,_d382,32;or.b64 _d12,_d383,_d381;cvt.u64.u32 _d384,_r648;cvt.u64.u32 _d385,_r649;shl.b64 _d386,_d385,32;or.b64 _d13,_d386,_d384;
-cvt.u64.u32 _d387,_r650;cvt.u64.u32 _d388,_r651;shl.b64 _d389,_d388,32;or.b64 _d14,_d389,_d387;cvt.u64.u32 _d390,_r652;cvt.u64.u32 _d391,_r653;shl.b64 _d392,_d391,32;or.b64 _d15,_d392,_d390;
-mov.u32 _r655,%%lanemask_lt;@_p311 bra _L205;and.b32 _r67,_r655,_r16;setp.ne.b32 _p312,_r67,0;mov.b64 _d16,0;mov.b64 _d764,_d16;@_p312 bra _L206;cvt.u64.u32 _d394,_r15;
-mul.lo.s64 _d395,_d394,4294967304;mov.u32 _r656,%%lanemask_lt; shr.u32 _r656,_r656,31;cvt.u64.u32 _d396,_r656;or.b64 _d393,_d395,_d396;atom.relaxed.gpu.global.add.u64 _d764,[_d7],_d393;
-ld.acquire.gpu.global.u64 _d16,[_d747];_L206: xor.b32 _r658,_r10,1;{ .reg .pred vote; setp.ne.u32 vote,_r658,0; vote.sync.ballot.b32 _r657,vote,_r16; }{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d764; }
-mov.b32 _r1234,32;@_p565 bra _L207;add.s32 _r659,_r16,-1;not.b32 _r660,_r16;and.b32 _r661,_r660,_r659;popc.b32 _r1234,_r661;_L207: setp.ne.b32 _p313,_r657,0;setp.eq.b32 _p314,_r67,0;
-shfl.sync.idx.b32 _r1207,_r69,_r1234,31,_r16;cvt.u32.u64 _r664,_d764;setp.eq.b32 _p315,_r664,0;selp.b16 _s17,1,0,_p313;selp.b16 _s18,1,0,_p315;bar.warp.sync _r16;setp.gt.u64 _p316,_d16,4294967295;
-cvt.u32.u64 _r665,_d16;add.s32 _r666,_r25,_r665;add.s32 _r667,_r15,_r1207;sub.s32 _r668,_r666,_r667;setp.lt.s32 _p317,_r668,0;or.pred _p318,_p316,_p317;and.pred _p319,_p314,_p318;
-selp.b32 _r663,1,0,_p319;{ .reg .pred vote; setp.ne.u32 vote,_r663,0; vote.sync.ballot.b32 _r662,vote,_r16; }setp.ne.b32 _p320,_r662,0;@_p320 bra _L58;popc.b32 _r68,_r67;add.s32 _r678,_r68,_r1207;
-add.s32 _r70,_r25,-1;and.b32 _r679,_r678,_r70;mul.wide.u32 _d400,_r679,64;add.s64 _d397,_d12,_d400;add.s32 _r680,_r68,1;setp.eq.b32 _p321,_r680,_r15;selp.b32 _r671,134217728,0,_p321;
-prmt.b32 _r674,_r1194,0,0x123U;prmt.b32 _r675,_r1199,0,0x123U;prmt.b32 _r676,_r1196,0,0x123U;prmt.b32 _r677,_r1195,0,0x123U;shl.b32 _r681,_r678,8;and.b32 _r682,_r681,16776960;or.b32 _r683,_r682,8;
-shl.b32 _r684,_r26,8;or.b32 _r685,_r684,3;prmt.b32 _r669,_r683,0,0x123U;prmt.b32 _r670,_r685,0,0x123U;mov.b32 _r1237,0;st.global.v4.u32 [_d397],{_r669,_r670,_r671,_r1237};add.s64 _d398,_d397,16;
-prmt.b32 _r672,_r1198,0,0x123U;prmt.b32 _r673,_r1197,0,0x123U;st.global.v4.u32 [_d398],{_r672,_r673,_r1200,_r1237};add.s64 _d399,_d397,32;st.global.v4.u32 [_d399],{_r674,_r675,_r676,_r677};
-bar.warp.sync _r16;mov.pred _p569,0;@_p314 bra _L208;bra.uni _L209;_L208: neg.s32 _r17,_r15;and.b16 _s7,_s17,_s18;setp.ne.b16 _p322,_s7,0;and.b32 _r1186,_r17,31;and.b32 _r1187,_r1207,31;
-and.b32 _r1188,_r1207,_r70;add.s32 _r1189,_r1207,32;and.b32 _r1190,_r27,1;@_p322 bra _L210;bra.uni _L211;_L210: cvt.u64.u32 _d401,_r1207;shl.b64 _d402,_d401,32;cvt.u64.u32 _d40,_r15;
-mad.lo.s64 _d41,_d40,4294967304,_d402;or.b64 _d404,_d41,1;atom.relaxed.gpu.global.cas.b64 _d403,[_d7],_d41,_d404;setp.eq.b32 _p323,_r1190,0;@_p323 bra _L212;bra.uni _L213;_L212: fence.acq_rel.gpu;
-bra.uni _L214;_L205: setp.ne.b32 _p332,_r655,0;mov.b64 _d16,0;mov.b64 _d763,_d16;@_p332 bra _L215;mov.u32 _r706,%%lanemask_lt; shr.u32 _r706,_r706,31;cvt.u64.u32 _d443,_r706;
-or.b64 _d442,_d443,137438953728;atom.relaxed.gpu.global.add.u64 _d763,[_d7],_d442;ld.acquire.gpu.global.u64 _d16,[_d747];_L215: setp.eq.b32 _p333,_r655,0;xor.b32 _r708,_r10,1;mov.b32 _r709,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r708,0; vote.sync.ballot.b32 _r707,vote,_r709; }setp.ne.b32 _p334,_r707,0;{ .reg .b32 tmp; mov.b64 {tmp,_r710},_d763; }mov.b32 _r1237,0;
-shfl.sync.idx.b32 _r1207,_r710,_r1237,31,_r709;cvt.u32.u64 _r713,_d763;setp.eq.b32 _p335,_r713,0;selp.b16 _s17,1,0,_p334;selp.b16 _s18,1,0,_p335;bar.warp.sync _r709;setp.gt.u64 _p336,_d16,4294967295;
-cvt.u32.u64 _r714,_d16;add.s32 _r715,_r25,_r714;sub.s32 _r716,_r715,_r1207;add.s32 _r717,_r716,-32;setp.lt.s32 _p337,_r717,0;or.pred _p338,_p336,_p337;and.pred _p339,_p333,_p338;
-selp.b32 _r712,1,0,_p339;{ .reg .pred vote; setp.ne.u32 vote,_r712,0; vote.sync.ballot.b32 _r711,vote,_r709; }setp.ne.b32 _p340,_r711,0;@_p340 bra _L58;bra.uni _L216;_L58: mov.u32 _r766,%%lanemask_lt;
-and.b32 _r20,_r766,_r16;popc.b32 _r21,_r20;mov.b32 _r767,0;mov.pred _p569,0;mov.pred _p566,_p569;mov.b32 _r22,_r767;bra.uni _L217;_L218: bar.warp.sync _r16;@_p356 bra _L219;_L220:
-add.s32 _r22,_r24,_r22;setp.eq.b32 _p491,_r22,_r15;@_p491 bra _L221;_L217: .pragma "nounroll";sub.s32 _r768,_r15,_r22;min.u32 _r23,_r25,_r768;min.u32 _r24,_r23,32;setp.eq.b32 _p356,_r20,0;
-mov.b32 _r1208,_r767;@_p356 bra _L222;bra.uni _L223;_L222: setp.lt.u64 _p357,_d16,4294967296;cvt.u32.u64 _r769,_d16;sub.s32 _r770,_r1207,_r25;add.s32 _r771,_r770,_r22;add.s32 _r29,_r771,_r24;
-sub.s32 _r772,_r769,_r29;setp.gt.s32 _p358,_r772,-1;and.pred _p359,_p357,_p358;mov.b32 _r1208,_r767;@_p359 bra _L223;mov.b32 _r1210,0;mov.b64 _d755,100000;_L224: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d501,[_d7];cvt.u32.u64 _r773,_d501;shr.u32 _r774,_r773,3;setp.ne.b32 _p360,_r774,0;{ .reg .b32 tmp; mov.b64 {tmp,_r775},_d501; }sub.s32 _r776,_r775,_r774;
-and.b32 _r777,_r776,31;setp.eq.b32 _p361,_r777,0;selp.b32 _r778,-31,0,_p361;selp.b32 _r779,_r778,0,_p360;add.s32 _r780,_r29,_r774;sub.s32 _r781,_r775,_r780;add.s32 _r782,_r781,_r779;
-setp.gt.s32 _p362,_r782,-1;mov.b32 _r1223,26;@_p362 bra _L225;ld.b64 _d17,[_d7+136];ld.v2.b64 {_d18,_d19},[_d7+144];ld.v4.b32 {_r30,_r31,_r32,_r783},[_d7+160];mov.b64 _d503,2;
-atom.release.gpu.global.or.b64 _d502,[_d7],_d503;and.b64 _d504,_d502,2;setp.ne.b64 _p363,_d504,0;@_p363 bra _L225;and.b64 _d505,_d502,1;setp.ne.b64 _p364,_d505,0;not.pred _p365,_p364;@_p365 bra _L226;
-mov.u64 _d756,%%globaltimer;ld.relaxed.gpu.global.u64 _d506,[_d7];and.b64 _d507,_d506,1;setp.ne.b64 _p366,_d507,0;not.pred _p367,_p366;@_p367 bra _L226;bra.uni _L227;_L226: mov.b64 _d519,3;
-atom.acquire.gpu.global.xor.b64 _d518,[_d7],_d519;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d518; }cvt.u32.u64 _r786,_d518;shr.u32 _r787,_r786,3;sub.s32 _r34,_r33,_r787;shr.u64 _d520,_d518,2;
-and.b64 _d521,_d520,1;setp.ne.b64 _p378,_d521,0;setp.eq.b32 _p379,_r787,0;or.pred _p380,_p378,_p379;mov.b32 _r1216,_r34;@_p380 bra _L228;bra.uni _L229;_L228: setp.eq.b32 _p411,_r1216,_r34;
-@_p411 bra _L230;and.b32 _r54,_r32,1;setp.eq.b32 _p412,_r54,0;@_p412 bra _L231;bra.uni _L232;_L231: fence.acq_rel.gpu;bra.uni _L233;_L234: setp.lt.s32 _p410,_r1214,0;@_p410 bra _L229;bra.uni _L228;
-_L229: .pragma "nounroll";add.s32 _r36,_r30,-1;and.b32 _r788,_r1216,_r36;shr.u32 _r789,_r788,5;mul.wide.u32 _d538,_r789,8;add.s64 _d523,_d17,_d538;ld.relaxed.gpu.global.u64 _d522,[_d523];
-add.s32 _r790,_r1216,32;and.b32 _r791,_r790,_r36;shr.u32 _r792,_r791,5;mul.wide.u32 _d539,_r792,8;add.s64 _d525,_d17,_d539;ld.relaxed.gpu.global.u64 _d524,[_d525];add.s32 _r793,_r1216,64;
-and.b32 _r794,_r793,_r36;shr.u32 _r795,_r794,5;mul.wide.u32 _d540,_r795,8;add.s64 _d527,_d17,_d540;ld.relaxed.gpu.global.u64 _d526,[_d527];add.s32 _r796,_r1216,96;and.b32 _r797,_r796,_r36;
-shr.u32 _r798,_r797,5;mul.wide.u32 _d541,_r798,8;add.s64 _d529,_d17,_d541;ld.relaxed.gpu.global.u64 _d528,[_d529];add.s32 _r799,_r1216,128;and.b32 _r800,_r799,_r36;shr.u32 _r801,_r800,5;
-mul.wide.u32 _d542,_r801,8;add.s64 _d531,_d17,_d542;ld.relaxed.gpu.global.u64 _d530,[_d531];add.s32 _r802,_r1216,160;and.b32 _r803,_r802,_r36;shr.u32 _r804,_r803,5;mul.wide.u32 _d543,_r804,8;
-add.s64 _d533,_d17,_d543;ld.relaxed.gpu.global.u64 _d532,[_d533];add.s32 _r805,_r1216,192;and.b32 _r806,_r805,_r36;shr.u32 _r807,_r806,5;mul.wide.u32 _d544,_r807,8;add.s64 _d535,_d17,_d544;
-ld.relaxed.gpu.global.u64 _d534,[_d535];add.s32 _r808,_r1216,224;and.b32 _r809,_r808,_r36;shr.u32 _r810,_r809,5;mul.wide.u32 _d545,_r810,8;add.s64 _d537,_d17,_d545;
-ld.relaxed.gpu.global.u64 _d536,[_d537];cvt.u32.u64 _r811,_d522;max.u32 _r44,_r30,32;and.b32 _r812,_r1216,_r44;setp.ne.b32 _p381,_r812,0;selp.b32 _r813,-1,0,_p381;xor.b32 _r814,_r811,_r813;
-and.b32 _r815,_r1216,31;shr.u32 _r816,_r814,_r815;not.b32 _r45,_r816;setp.eq.b32 _p382,_r45,0;mov.b32 _r1212,32;@_p382 bra _L235;add.s32 _r817,_r45,-1;not.b32 _r818,_r45;and.b32 _r819,_r818,_r817;
-popc.b32 _r1212,_r819;_L235: and.b32 _r43,_r1216,-32;add.s32 _r1216,_r1212,_r1216;sub.s32 _r820,_r1216,_r43;add.s32 _r821,_r820,-32;setp.lt.s32 _p383,_r821,0;@_p383 bra _L236;cvt.u32.u64 _r822,_d524;
-and.b32 _r823,_r1216,_r44;setp.ne.b32 _p384,_r823,0;selp.b32 _r824,-1,0,_p384;xor.b32 _r825,_r822,_r824;and.b32 _r826,_r1216,31;shr.u32 _r827,_r825,_r826;not.b32 _r47,_r827;setp.eq.b32 _p385,_r47,0;
-mov.b32 _r1215,32;@_p385 bra _L237;add.s32 _r828,_r47,-1;not.b32 _r829,_r47;and.b32 _r830,_r829,_r828;popc.b32 _r1215,_r830;_L237: add.s32 _r1216,_r1215,_r1216;_L236: sub.s32 _r831,_r1216,_r43;
-add.s32 _r832,_r831,-64;setp.lt.s32 _p386,_r832,0;@_p386 bra _L238;cvt.u32.u64 _r37,_d526;and.b32 _r833,_r1216,_r44;setp.ne.b32 _p387,_r833,0;selp.b32 _r834,-1,0,_p387;xor.b32 _r835,_r37,_r834;
-and.b32 _r836,_r1216,31;shr.u32 _r837,_r835,_r836;not.b32 _r48,_r837;setp.eq.b32 _p388,_r48,0;mov.b32 _r1217,32;@_p388 bra _L239;add.s32 _r838,_r48,-1;not.b32 _r839,_r48;and.b32 _r840,_r839,_r838;
-popc.b32 _r1217,_r840;_L239: add.s32 _r1216,_r1217,_r1216;_L238: sub.s32 _r841,_r1216,_r43;add.s32 _r842,_r841,-96;setp.lt.s32 _p389,_r842,0;@_p389 bra _L240;cvt.u32.u64 _r38,_d528;
-and.b32 _r843,_r1216,_r44;setp.ne.b32 _p390,_r843,0;selp.b32 _r844,-1,0,_p390;xor.b32 _r845,_r38,_r844;and.b32 _r846,_r1216,31;shr.u32 _r847,_r845,_r846;not.b32 _r49,_r847;setp.eq.b32 _p391,_r49,0;
-mov.b32 _r1218,32;@_p391 bra _L241;add.s32 _r848,_r49,-1;not.b32 _r849,_r49;and.b32 _r850,_r849,_r848;popc.b32 _r1218,_r850;_L241: add.s32 _r1216,_r1218,_r1216;_L240: sub.s32 _r851,_r1216,_r43;
-add.s32 _r852,_r851,-128;setp.lt.s32 _p392,_r852,0;@_p392 bra _L242;cvt.u32.u64 _r39,_d530;and.b32 _r853,_r1216,_r44;setp.ne.b32 _p393,_r853,0;selp.b32 _r854,-1,0,_p393;xor.b32 _r855,_r39,_r854;
-and.b32 _r856,_r1216,31;shr.u32 _r857,_r855,_r856;not.b32 _r50,_r857;setp.eq.b32 _p394,_r50,0;mov.b32 _r1219,32;@_p394 bra _L243;add.s32 _r858,_r50,-1;not.b32 _r859,_r50;and.b32 _r860,_r859,_r858;
-popc.b32 _r1219,_r860;_L243: add.s32 _r1216,_r1219,_r1216;_L242: sub.s32 _r861,_r1216,_r43;add.s32 _r862,_r861,-160;setp.lt.s32 _p395,_r862,0;@_p395 bra _L244;cvt.u32.u64 _r40,_d532;
-and.b32 _r863,_r1216,_r44;setp.ne.b32 _p396,_r863,0;selp.b32 _r864,-1,0,_p396;xor.b32 _r865,_r40,_r864;and.b32 _r866,_r1216,31;shr.u32 _r867,_r865,_r866;not.b32 _r51,_r867;setp.eq.b32 _p397,_r51,0;
-mov.b32 _r1220,32;@_p397 bra _L245;add.s32 _r868,_r51,-1;not.b32 _r869,_r51;and.b32 _r870,_r869,_r868;popc.b32 _r1220,_r870;_L245: add.s32 _r1216,_r1220,_r1216;_L244: sub.s32 _r871,_r1216,_r43;
-add.s32 _r872,_r871,-192;setp.lt.s32 _p398,_r872,0;@_p398 bra _L246;cvt.u32.u64 _r41,_d534;and.b32 _r873,_r1216,_r44;setp.ne.b32 _p399,_r873,0;selp.b32 _r874,-1,0,_p399;xor.b32 _r875,_r41,_r874;
-and.b32 _r876,_r1216,31;shr.u32 _r877,_r875,_r876;not.b32 _r52,_r877;setp.eq.b32 _p400,_r52,0;mov.b32 _r1221,32;@_p400 bra _L247;add.s32 _r878,_r52,-1;not.b32 _r879,_r52;and.b32 _r880,_r879,_r878;
-popc.b32 _r1221,_r880;_L247: add.s32 _r1216,_r1221,_r1216;_L246: sub.s32 _r881,_r1216,_r43;add.s32 _r882,_r881,-224;setp.lt.s32 _p401,_r882,0;@_p401 bra _L248;cvt.u32.u64 _r42,_d536;
-and.b32 _r883,_r1216,_r44;setp.ne.b32 _p402,_r883,0;selp.b32 _r884,-1,0,_p402;xor.b32 _r885,_r42,_r884;and.b32 _r886,_r1216,31;shr.u32 _r887,_r885,_r886;not.b32 _r53,_r887;setp.eq.b32 _p403,_r53,0;
-mov.b32 _r1222,32;@_p403 bra _L249;add.s32 _r888,_r53,-1;not.b32 _r889,_r53;and.b32 _r890,_r889,_r888;popc.b32 _r1222,_r890;_L249: add.s32 _r1216,_r1222,_r1216;_L248: add.s32 _r891,_r43,256;
-setp.ne.b32 _p404,_r1216,_r891;sub.s32 _r1214,_r1216,_r33;setp.lt.s32 _p405,_r1214,0;and.pred _p406,_p404,_p405;@_p406 bra _L250;bra.uni _L234;_L250: and.b32 _r892,_r1216,31;or.b32 _r893,_r892,32;
-mov.b64 _d549,1;shl.b64 _d548,_d549,_r893;and.b32 _r894,_r1216,_r36;shr.u32 _r895,_r894,5;mul.wide.u32 _d550,_r895,8;add.s64 _d547,_d17,_d550;atom.relaxed.gpu.global.or.b64 _d546,[_d547],_d548;
-and.b32 _r896,_r1216,_r44;setp.ne.b32 _p407,_r896,0;cvt.u32.u64 _r897,_d546;selp.b32 _r898,-1,0,_p407;xor.b32 _r899,_r897,_r898;shr.u32 _r900,_r899,_r892;not.b32 _r46,_r900;setp.eq.b32 _p408,_r46,0;
-mov.b32 _r1213,32;@_p408 bra _L251;add.s32 _r901,_r46,-1;not.b32 _r902,_r46;and.b32 _r903,_r902,_r901;popc.b32 _r1213,_r903;_L251: setp.eq.b32 _p409,_r1213,0;@_p409 bra _L228;
-add.s32 _r1216,_r1213,_r1216;sub.s32 _r1214,_r1216,_r33;bra.uni _L234;_L227: mov.b32 _r1211,0;bra.uni _L252;_L253: ld.relaxed.gpu.global.u64 _d513,[_d7];and.b64 _d514,_d513,1;
-setp.ne.b64 _p371,_d514,0;not.pred _p372,_p371;@_p372 bra _L226;_L252: .pragma "nounroll";mov.u64 _d20,%%globaltimer;sub.s64 _d21,_d20,_d756;ld.b64 _d508,[_d7+192];ld.b64 _d509,[_d508];
-shr.u64 _d510,_d509,3;setp.le.u64 _p368,_d21,_d510;@_p368 bra _L254;add.s32 _r1211,_r1211,1;setp.eq.b32 _p369,_r1211,8;mov.b64 _d756,_d20;@_p369 bra _L255;_L254: setp.gt.u64 _p370,_d21,32000;
-@_p370 bra _L256;bra.uni _L253;_L256: shr.u64 _d511,_d21,7;min.u64 _d512,_d511,4000;cvt.u32.u64 _r784,_d512;nanosleep.u32 _r784;bra.uni _L253;_L232: fence.acq_rel.sys;_L233: and.b32 _r905,_r1216,65535;
-prmt.b32 _r904,_r905,0,0x123U;st.relaxed.sys.global.u32 [_d18],_r904;setp.eq.b64 _p413,_d19,0;@_p413 bra _L230;@_p412 bra _L257;bra.uni _L258;_L257: fence.acq_rel.gpu;bra.uni _L259;_L258:
-fence.acq_rel.sys;_L259: shr.u32 _r906,_r904,8;prmt.b32 _r907,_r31,0,0x123U;shr.u32 _r908,_r907,8;cvt.u64.u32 _d552,_r908;shl.b64 _d553,_d552,32;cvt.u64.u32 _d554,_r906;or.b64 _d551,_d553,_d554;
-st.mmio.relaxed.sys.global.u64 [_d19],_d551;_L230: sub.s32 _r910,_r1216,_r34;mul.wide.u32 _d557,_r910,8;not.b64 _d558,_d557;mov.u32 _r909,%%lanemask_lt; shr.u32 _r909,_r909,31;cvt.u64.u32 _d559,_r909;
-or.b64 _d556,_d559,_d558;atom.release.gpu.global.add.u64 _d555,[_d7],_d556;_L225: mov.u64 _d560,%%globaltimer;ld.b64 _d24,[_d7+192];mov.pred _p567,0;_L260: .pragma "nounroll";
-setp.ne.b32 _p414,_r1223,26;mov.b32 _r1226,_r1223;@_p414 bra _L261;ld.acquire.gpu.global.u64 _d760,[_d747];setp.gt.u64 _p415,_d760,4294967295;cvt.u32.u64 _r911,_d760;sub.s32 _r1224,_r911,_r29;
-setp.gt.s32 _p416,_r1224,-1;or.pred _p417,_p415,_p416;@_p417 bra _L262;ld.b32 _r912,[_d7+168];and.b32 _r55,_r912,1;setp.eq.b32 _p418,_r55,0;@_p418 bra _L263;bra.uni _L264;_L263: ld.b64 _d25,[_d7+176];
-add.s64 _d561,_d25,60;ld.acquire.sys.global.u32 _r916,[_d561];prmt.b32 _r56,_r916,0,0x123U;and.b32 _r917,_r56,240;setp.ne.b32 _p421,_r917,208;@_p421 bra _L265;add.s64 _d566,_d25,52;
-ld.relaxed.sys.global.u32 _r919,[_d566];ld.b64 _d26,[_d7+248];setp.eq.b64 _p423,_d26,0;@_p423 bra _L266;ld.acquire.sys.global.u32 _r921,[_d26];setp.ne.b32 _p424,_r921,0;mov.b64 _d758,34359738368;
-@_p424 bra _L267;_L266: shr.u32 _r920,_r919,24;cvt.u16.u32 _s1,_r920;add.s16 _s13,_s1,-18;setp.lt.u16 _p425,_s13,2;@_p425 bra _L268;mov.b64 _d758,34359738368;setp.eq.b16 _p426,_s1,240;
-@_p426 bra _L267;setp.ne.b16 _p427,_s1,21;@_p427 bra _L269;bra.uni _L267;_L269: mov.b64 _d758,30064771072;bra.uni _L267;_L264: ld.relaxed.gpu.global.u32 _r913,[_d749];setp.eq.b32 _p419,_r913,0;
-@_p419 bra _L270;bra.uni _L271;_L270: mov.b32 _r915,1;atom.relaxed.gpu.global.or.b32 _r914,[_d749],_r915;setp.eq.b32 _p420,_r914,0;@_p420 bra _L263;bra.uni _L271;_L265: add.s32 _r918,_r56,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s10},_r918; }cvt.u16.u64 _s11,_d760;setp.eq.b16 _p422,_s10,_s11;@_p422 bra _L272;sub.s16 _s12,_s10,_s11;cvt.u64.u16 _d562,_s12;add.s64 _d563,_d760,_d562;
-and.b64 _d565,_d563,4294967295;atom.release.gpu.global.cas.b64 _d564,[_d747],_d760,_d565;bra.uni _L272;_L268: mov.b64 _d758,38654705664;_L267: ld.relaxed.gpu.global.u64 _d759,[_d747];_L273:
-.pragma "nounroll";setp.gt.u64 _p428,_d759,4294967295;@_p428 bra _L272;or.b64 _d567,_d759,_d758;atom.release.gpu.global.cas.b64 _d27,[_d747],_d759,_d567;setp.eq.b64 _p429,_d27,_d759;
-mov.b64 _d759,_d27;@_p429 bra _L272;bra.uni _L273;_L272: @_p418 bra _L271;mov.b32 _r922,0;st.relaxed.gpu.global.u32 [_d749],_r922;_L271: ld.acquire.gpu.global.u64 _d760,[_d747];
-cvt.u32.u64 _r923,_d760;sub.s32 _r1224,_r923,_r29;_L262: setp.lt.u64 _p430,_d760,4294967296;setp.lt.s32 _p431,_r1224,0;mov.b32 _r1226,26;and.pred _p432,_p430,_p431;@_p432 bra _L261;
-{ .reg .b32 tmp; mov.b64 {tmp,_r924},_d760; }setp.gt.u64 _p433,_d760,111669149695;selp.b32 _r57,24,_r924,_p433;mov.b32 _r1225,7;setp.eq.b32 _p434,_r57,10;@_p434 bra _L274;setp.eq.b32 _p435,_r57,6;
-@_p435 bra _L274;setp.ne.b32 _p436,_r57,0;@_p436 bra _L275;mov.b32 _r1225,26;bra.uni _L274;_L275: mov.b32 _r1225,_r57;_L274: setp.eq.b32 _p437,_r1225,26;selp.b32 _r1226,0,_r1225,_p437;_L261:
-setp.ne.b32 _p438,_r1226,26;or.pred _p439,_p567,_p438;selp.b32 _r1227,_r1226,6,_p438;@_p439 bra _L276;mov.u64 _d568,%%globaltimer;sub.s64 _d28,_d568,_d560;min.u64 _d569,_d755,3000;
-setp.gt.u64 _p440,_d569,_d28;@_p440 bra _L277;shr.u64 _d570,_d568,17;cvt.u32.u64 _r925,_d570;or.b32 _r929,_r925,1;add.s64 _d571,_d24,32;ld.relaxed.gpu.global.u32 _r928,[_d571];
-sub.s32 _r926,_r928,_r929;setp.lt.u32 _p441,_r926,3;@_p441 bra _L277;setp.ne.b32 _p442,_r928,0;@_p442 bra _L278;bra.uni _L279;_L278: atom.relaxed.gpu.global.cas.b32 _r927,[_d571],_r928,_r929;
-setp.eq.b32 _p443,_r927,_r928;@_p443 bra _L279;bra.uni _L277;_L279: ld.b64 _d29,[_d24+24];setp.eq.b64 _p444,_d29,0;mov.pred _p568,0;@_p444 bra _L280;ld.relaxed.sys.global.u32 _r930,[_d29];
-setp.ne.b32 _p568,_r930,0;_L280: setp.eq.b32 _p445,_r928,0;xor.pred _p446,_p445,_p568;not.pred _p447,_p446;@_p447 bra _L281;selp.b32 _r931,0,_r929,_p568;st.relaxed.gpu.global.u32 [_d571],_r931;_L281:
-mov.b32 _r1227,10;@_p568 bra _L276;_L277: setp.ge.u64 _p567,_d28,_d755;setp.lt.u64 _p448,_d28,32001;@_p448 bra _L260;shr.u64 _d572,_d28,7;min.u64 _d573,_d572,4000;cvt.u32.u64 _r932,_d573;
-nanosleep.u32 _r932;bra.uni _L260;_L276: mov.u64 _d574,%%globaltimer;sub.s64 _d576,_d574,_d560;setp.lt.u64 _p450,_d576,50000;@_p450 bra _L282;atom.relaxed.gpu.global.add.u64 _d575,[_d748],_d576;_L282:
-setp.gt.u32 _p449,_r1227,25;selp.b32 _r1231,24,_r1227,_p449;setp.eq.b32 _p451,_r1231,0;mov.b32 _r1208,0;@_p451 bra _L283;ld.b64 _d577,[_d7+184];setp.eq.b64 _p452,_d577,0;mov.b32 _r1229,0;
-mov.b32 _r1228,_r1229;@_p452 bra _L284;ld.relaxed.sys.global.u32 _r1228,[_d577];_L284: ld.b64 _d578,[_d7+192];ld.b64 _d579,[_d578+8];setp.eq.b64 _p453,_d579,0;@_p453 bra _L285;
-ld.relaxed.sys.global.u32 _r933,[_d579];shl.b32 _r934,_r933,4;and.b32 _r1229,_r934,65520;_L285: ld.acquire.gpu.global.u64 _d580,[_d747];cvt.u32.u64 _r935,_d580;add.s32 _r936,_r1228,_r935;
-shl.b32 _r937,_r936,17;or.b32 _r938,_r937,_r1229;or.b32 _r1230,_r938,65536;xor.b32 _r939,_r1230,_r1210;setp.gt.u32 _p454,_r939,65535;@_p454 bra _L286;setp.gt.u32 _p455,_r939,15;
-or.pred _p456,_p453,_p455;and.b32 _r940,_r1210,15;selp.b32 _r941,1,0,_p456;add.s32 _r942,_r940,_r941;or.b32 _r1230,_r942,_r1230;_L286: shr.u32 _r943,_r1230,3;and.b32 _r944,_r943,1;
-setp.ne.b32 _p457,_r944,0;setp.ne.b32 _p458,_r1231,6;or.pred _p459,_p458,_p457;ld.b64 _d30,[_d7+192];@_p459 bra _L287;ld.b64 _d581,[_d30];shr.u64 _d755,_d581,3;mov.b32 _r1210,_r1230;bra.uni _L224;
-_L255: ld.relaxed.gpu.global.u64 _d757,[_d747];_L288: .pragma "nounroll";shr.u64 _d22,_d757,32;setp.ne.b64 _p373,_d22,0;@_p373 bra _L289;or.b64 _d515,_d757,25769803776;
-atom.release.gpu.global.cas.b64 _d23,[_d747],_d757,_d515;setp.eq.b64 _p377,_d23,_d757;mov.b32 _r1223,6;mov.b64 _d757,_d23;@_p377 bra _L290;bra.uni _L288;_L289: cvt.u32.u64 _r785,_d22;
-setp.gt.u64 _p374,_d757,111669149695;selp.b32 _r35,24,_r785,_p374;mov.b32 _r1223,7;setp.eq.b32 _p375,_r35,6;@_p375 bra _L290;setp.eq.b32 _p376,_r35,10;@_p376 bra _L290;mov.b32 _r1223,_r35;_L290:
-mov.b64 _d517,4;atom.relaxed.gpu.global.or.b64 _d516,[_d7],_d517;bra.uni _L225;_L219: add.s32 _r61,_r22,_r1207;and.b16 _s14,_s18,_s17;setp.ne.b16 _p472,_s14,0;setp.eq.b32 _p473,_r22,0;
-and.pred _p474,_p472,_p473;@_p474 bra _L291;bra.uni _L292;_L291: cvt.u64.u32 _d612,_r61;shl.b64 _d613,_d612,32;cvt.u64.u32 _d33,_r24;mad.lo.s64 _d34,_d33,4294967304,_d613;or.b64 _d615,_d34,1;
-atom.relaxed.gpu.global.cas.b64 _d614,[_d7],_d34,_d615;and.b32 _r62,_r27,1;setp.eq.b32 _p477,_r62,0;@_p477 bra _L293;bra.uni _L294;_L293: fence.acq_rel.gpu;bra.uni _L295;_L292: and.b32 _r988,_r27,1;
-setp.ne.b32 _p475,_r988,0;not.pred _p476,_p475;@_p476 bra _L296;bra.uni _L297;_L296: fence.acq_rel.gpu;bra.uni _L298;_L287: ld.b64 _d582,[_d30+96];setp.eq.b64 _p460,_d582,0;@_p460 bra _L299;
-add.s64 _d583,_d30,104;mov.b32 _r946,1;atom.relaxed.gpu.global.add.u32 _r945,[_d583],_r946;add.s32 _r58,_r945,1;and.b32 _r59,_r58,15;shl.b32 _r948,_r946,_r59;add.s64 _d597,_d30,108;
-atom.acquire.gpu.global.or.b32 _r947,[_d597],_r948;and.b32 _r949,_r948,_r947;setp.ne.b32 _p461,_r949,0;@_p461 bra _L299;ld.b64 _d598,[_d30+96];mul.wide.u32 _d599,_r59,64;add.s64 _d584,_d598,_d599;
+st.relaxed.sys.global.u64 [_d271],_d264;add.s64 _d272,_d263,16;st.relaxed.sys.global.u64 [_d272],_d7;shl.b32 _r475,_r1271,16;or.b32 _r476,_r475,774;mov.u32 _r468,%%ctaid.x;mov.u32 _r469,%%ctaid.y;
+mov.u32 _r470,%%ctaid.z;mov.u32 _r471,%%nctaid.y;mad.lo.s32 _r477,_r471,_r470,_r469;mov.u32 _r472,%%nctaid.x;mad.lo.s32 _r478,_r477,_r472,_r468;cvt.u64.u32 _d279,_r478;shl.b64 _d280,_d279,32;
+cvt.u64.u32 _d281,_r476;or.b64 _d274,_d280,_d281;add.s64 _d273,_d263,8;st.relaxed.sys.global.u64 [_d273],_d274;cvt.u64.u32 _d275,_r133;st.release.sys.global.u64 [_d263],_d275;not.b32 _r474,_r466;
+atom.release.gpu.global.and.b32 _r473,[_d276],_r474;_L132: ld.relaxed.gpu.global.u64 _d774,[_d747];_L133: .pragma "nounroll";shr.u64 _d70,_d774,32;setp.ne.b64 _p220,_d70,0;@_p220 bra _L134;
+cvt.u64.u32 _d283,_r1271;shl.b64 _d284,_d283,32;or.b64 _d282,_d774,_d284;atom.release.gpu.global.cas.b64 _d71,[_d747],_d774,_d282;setp.eq.b64 _p224,_d71,_d774;mov.b64 _d774,_d71;@_p224 bra _L135;
+bra.uni _L133;_L134: cvt.u32.u64 _r479,_d70;setp.gt.u64 _p221,_d774,111669149695;selp.b32 _r135,24,_r479,_p221;mov.b32 _r1271,7;setp.eq.b32 _p222,_r135,6;@_p222 bra _L135;setp.eq.b32 _p223,_r135,10;
+@_p223 bra _L135;mov.b32 _r1271,_r135;_L135: mov.b64 _d286,4;atom.relaxed.gpu.global.or.b64 _d285,[_d7],_d286;mov.b32 _r1249,_r1271;_L124: ld.v2.b64 {_d767,_d53},[_d7+128];
+ld.v2.b64 {_d54,_d55},[_d7+144];ld.v4.b32 {_r1247,_r104,_r1248,_r480},[_d7+160];_L64: setp.gt.u32 _p225,_r1249,25;selp.b32 _r1273,24,_r1249,_p225;setp.eq.b32 _p226,_r1273,0;mov.pred _p573,0;
+@_p226 bra _L136;bra.uni _L137;_L136: shr.u64 _d51,_d166,32;and.b64 _d52,_d166,4294967295;setp.eq.b64 _p227,_d52,0;add.s32 _r491,_r1247,-1;and.b32 _r136,_r491,_r101;mul.wide.u32 _d290,_r136,64;
+add.s64 _d287,_d767,_d290;cvt.u32.u64 _r492,_d754;cvt.u32.u64 _r493,_d751;{ .reg .b32 tmp; mov.b64 {tmp,_r494},_d751; }prmt.b32 _r487,_r492,0,0x123U;prmt.b32 _r488,_r1195,0,0x123U;
+prmt.b32 _r489,_r494,0,0x123U;prmt.b32 _r490,_r493,0,0x123U;shl.b32 _r495,_r101,8;and.b32 _r496,_r495,16776960;or.b32 _r497,_r496,8;cvt.u32.u64 _r498,_d752;
+{ .reg .b32 tmp; mov.b64 {tmp,_r499},_d752; }shl.b32 _r500,_r104,8;or.b32 _r501,_r500,3;prmt.b32 _r481,_r497,0,0x123U;prmt.b32 _r482,_r501,0,0x123U;mov.b32 _r483,134217728;mov.b32 _r484,0;
+st.global.v4.u32 [_d287],{_r481,_r482,_r483,_r484};add.s64 _d288,_d287,16;prmt.b32 _r485,_r499,0,0x123U;prmt.b32 _r486,_r498,0,0x123U;st.global.v4.u32 [_d288],{_r485,_r486,_r1196,_r484};
+add.s64 _d289,_d287,32;st.global.v4.u32 [_d289],{_r487,_r488,_r489,_r490};setp.eq.b32 _p228,_r10,0;and.pred _p229,_p228,_p227;cvt.u32.u64 _r1197,_d51;shr.u32 _r1198,_r136,5;and.b32 _r1199,_r1248,1;
+@_p229 bra _L138;setp.ne.b32 _p233,_r1199,0;not.pred _p234,_p233;@_p234 bra _L139;bra.uni _L140;_L139: fence.acq_rel.gpu;bra.uni _L141;_L138: and.b64 _d291,_d166,-4294967296;
+add.s64 _d72,_d291,4294967304;or.b64 _d293,_d72,1;atom.relaxed.gpu.global.cas.b64 _d292,[_d7],_d72,_d293;setp.eq.b32 _p230,_r1199,0;@_p230 bra _L142;bra.uni _L143;_L142: fence.acq_rel.gpu;
+bra.uni _L144;_L140: fence.acq_rel.sys;bra.uni _L141;_L143: fence.acq_rel.sys;_L144: setp.ne.b64 _p231,_d292,_d72;@_p231 bra _L141;and.b32 _r503,_r1197,31;mov.b64 _d297,1;shl.b64 _d296,_d297,_r503;
+mul.wide.u32 _d298,_r1198,8;add.s64 _d295,_d53,_d298;atom.relaxed.gpu.global.xor.b64 _d294,[_d295],_d296;{ .reg .b32 tmp; mov.b64 {tmp,_r504},_d72; }and.b32 _r505,_r504,65535;
+prmt.b32 _r502,_r505,0,0x123U;st.relaxed.sys.global.u32 [_d54],_r502;setp.eq.b64 _p232,_d55,0;@_p232 bra _L145;@_p230 bra _L146;bra.uni _L147;_L146: fence.acq_rel.gpu;bra.uni _L148;_L141:
+and.b32 _r509,_r1197,31;mov.b64 _d308,1;shl.b64 _d307,_d308,_r509;mul.wide.u32 _d309,_r1198,8;add.s64 _d306,_d53,_d309;atom.relaxed.gpu.global.xor.b64 _d305,[_d306],_d307;shr.u64 _d310,_d305,32;
+and.b64 _d73,_d310,_d307;setp.ne.b64 _p235,_d73,0;@_p235 bra _L149;bra.uni _L150;_L149: shl.b64 _d311,_d73,32;not.b64 _d313,_d311;atom.relaxed.gpu.global.and.b64 _d312,[_d306],_d313;_L150:
+or.pred _p573,_p228,_p235;bra.uni _L151;_L147: fence.acq_rel.sys;_L148: shr.u32 _r506,_r502,8;prmt.b32 _r507,_r104,0,0x123U;shr.u32 _r508,_r507,8;cvt.u64.u32 _d300,_r508;shl.b64 _d301,_d300,32;
+cvt.u64.u32 _d302,_r506;or.b64 _d299,_d301,_d302;st.mmio.relaxed.sys.global.u64 [_d55],_d299;_L145: or.b64 _d304,_d50,-9;atom.release.gpu.global.add.u64 _d303,[_d7],_d304;mov.pred _p573,0;_L151:
+mov.b32 _r1273,0;@_p117 bra _L137;ld.b32 _r510,[_d7+240];setp.eq.b32 _p236,_r510,0;@_p236 bra _L137;mov.u64 _d775,%%globaltimer;add.s64 _d319,_d7,540;ld.relaxed.gpu.global.u32 _r511,[_d319];
+setp.eq.b32 _p237,_r511,0;@_p237 bra _L137;mov.b32 _r1272,0;bra.uni _L152;_L153: ld.relaxed.gpu.global.u32 _r513,[_d319];setp.eq.b32 _p241,_r513,0;mov.b32 _r1273,0;@_p241 bra _L137;_L152:
+.pragma "nounroll";mov.u64 _d74,%%globaltimer;sub.s64 _d75,_d74,_d775;ld.b64 _d314,[_d7+192];ld.b64 _d315,[_d314];shr.u64 _d316,_d315,3;setp.le.u64 _p238,_d75,_d316;@_p238 bra _L154;
+add.s32 _r1272,_r1272,1;setp.eq.b32 _p239,_r1272,8;mov.b32 _r1273,0;mov.b64 _d775,_d74;@_p239 bra _L137;_L154: setp.gt.u64 _p240,_d75,32000;@_p240 bra _L155;bra.uni _L153;_L155: shr.u64 _d317,_d75,7;
+min.u64 _d318,_d317,4000;cvt.u32.u64 _r512,_d318;nanosleep.u32 _r512;bra.uni _L153;_L137: setp.eq.b32 _p242,_r1273,0;setp.eq.b32 _p243,_r1273,26;or.pred _p244,_p242,_p243;and.pred _p245,_p244,_p573;
+selp.b32 _r1286,26,_r1273,_p242;not.pred _p246,_p245;@_p246 bra _L156;ld.b64 _d76,[_d7+136];ld.v2.b64 {_d77,_d78},[_d7+144];ld.v4.b32 {_r137,_r138,_r139,_r514},[_d7+160];mov.b64 _d321,2;
+atom.release.gpu.global.or.b64 _d320,[_d7],_d321;and.b64 _d322,_d320,2;setp.ne.b64 _p247,_d322,0;mov.b32 _r1286,26;@_p247 bra _L156;and.b64 _d323,_d320,1;setp.ne.b64 _p248,_d323,0;
+not.pred _p249,_p248;@_p249 bra _L157;mov.u64 _d776,%%globaltimer;ld.relaxed.gpu.global.u64 _d324,[_d7];and.b64 _d325,_d324,1;setp.ne.b64 _p250,_d325,0;not.pred _p251,_p250;@_p251 bra _L157;
+bra.uni _L158;_L157: mov.b64 _d337,3;atom.acquire.gpu.global.xor.b64 _d336,[_d7],_d337;{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d336; }cvt.u32.u64 _r517,_d336;shr.u32 _r518,_r517,3;
+sub.s32 _r141,_r140,_r518;shr.u64 _d338,_d336,2;and.b64 _d339,_d338,1;setp.ne.b64 _p262,_d339,0;setp.eq.b32 _p263,_r518,0;or.pred _p264,_p262,_p263;mov.b32 _r1279,_r141;@_p264 bra _L159;bra.uni _L160;
+_L159: setp.eq.b32 _p295,_r1279,_r141;@_p295 bra _L161;and.b32 _r161,_r139,1;setp.eq.b32 _p296,_r161,0;@_p296 bra _L162;bra.uni _L163;_L162: fence.acq_rel.gpu;bra.uni _L164;_L165:
+setp.eq.b32 _p293,_r1276,0;@_p293 bra _L159;add.s32 _r1279,_r1276,_r1279;sub.s32 _r1277,_r1279,_r140;_L166: setp.lt.s32 _p294,_r1277,0;@_p294 bra _L160;bra.uni _L159;_L160: .pragma "nounroll";
+add.s32 _r143,_r137,-1;and.b32 _r519,_r1279,_r143;shr.u32 _r520,_r519,5;mul.wide.u32 _d356,_r520,8;add.s64 _d341,_d76,_d356;ld.relaxed.gpu.global.u64 _d340,[_d341];add.s32 _r521,_r1279,32;
+and.b32 _r522,_r521,_r143;shr.u32 _r523,_r522,5;mul.wide.u32 _d357,_r523,8;add.s64 _d343,_d76,_d357;ld.relaxed.gpu.global.u64 _d342,[_d343];add.s32 _r524,_r1279,64;and.b32 _r525,_r524,_r143;
+shr.u32 _r526,_r525,5;mul.wide.u32 _d358,_r526,8;add.s64 _d345,_d76,_d358;ld.relaxed.gpu.global.u64 _d344,[_d345];add.s32 _r527,_r1279,96;and.b32 _r528,_r527,_r143;shr.u32 _r529,_r528,5;
+mul.wide.u32 _d359,_r529,8;add.s64 _d347,_d76,_d359;ld.relaxed.gpu.global.u64 _d346,[_d347];add.s32 _r530,_r1279,128;and.b32 _r531,_r530,_r143;shr.u32 _r532,_r531,5;mul.wide.u32 _d360,_r532,8;
+add.s64 _d349,_d76,_d360;ld.relaxed.gpu.global.u64 _d348,[_d349];add.s32 _r533,_r1279,160;and.b32 _r534,_r533,_r143;shr.u32 _r535,_r534,5;mul.wide.u32 _d361,_r535,8;add.s64 _d351,_d76,_d361;
+ld.relaxed.gpu.global.u64 _d350,[_d351];add.s32 _r536,_r1279,192;and.b32 _r537,_r536,_r143;shr.u32 _r538,_r537,5;mul.wide.u32 _d362,_r538,8;add.s64 _d353,_d76,_d362;
+ld.relaxed.gpu.global.u64 _d352,[_d353];add.s32 _r539,_r1279,224;and.b32 _r540,_r539,_r143;shr.u32 _r541,_r540,5;mul.wide.u32 _d363,_r541,8;add.s64 _d355,_d76,_d363;
+ld.relaxed.gpu.global.u64 _d354,[_d355];cvt.u32.u64 _r542,_d340;max.u32 _r151,_r137,32;and.b32 _r543,_r1279,_r151;setp.ne.b32 _p265,_r543,0;selp.b32 _r544,-1,0,_p265;xor.b32 _r545,_r542,_r544;
+and.b32 _r546,_r1279,31;shr.u32 _r547,_r545,_r546;not.b32 _r152,_r547;setp.eq.b32 _p266,_r152,0;mov.b32 _r1275,32;@_p266 bra _L167;add.s32 _r548,_r152,-1;not.b32 _r549,_r152;and.b32 _r550,_r549,_r548;
+popc.b32 _r1275,_r550;_L167: and.b32 _r150,_r1279,-32;add.s32 _r1279,_r1275,_r1279;sub.s32 _r551,_r1279,_r150;add.s32 _r552,_r551,-32;setp.lt.s32 _p267,_r552,0;@_p267 bra _L168;
+cvt.u32.u64 _r553,_d342;and.b32 _r554,_r1279,_r151;setp.ne.b32 _p268,_r554,0;selp.b32 _r555,-1,0,_p268;xor.b32 _r556,_r553,_r555;and.b32 _r557,_r1279,31;shr.u32 _r558,_r556,_r557;not.b32 _r154,_r558;
+setp.eq.b32 _p269,_r154,0;mov.b32 _r1278,32;@_p269 bra _L169;add.s32 _r559,_r154,-1;not.b32 _r560,_r154;and.b32 _r561,_r560,_r559;popc.b32 _r1278,_r561;_L169: add.s32 _r1279,_r1278,_r1279;_L168:
+sub.s32 _r562,_r1279,_r150;add.s32 _r563,_r562,-64;setp.lt.s32 _p270,_r563,0;@_p270 bra _L170;cvt.u32.u64 _r144,_d344;and.b32 _r564,_r1279,_r151;setp.ne.b32 _p271,_r564,0;selp.b32 _r565,-1,0,_p271;
+xor.b32 _r566,_r144,_r565;and.b32 _r567,_r1279,31;shr.u32 _r568,_r566,_r567;not.b32 _r155,_r568;setp.eq.b32 _p272,_r155,0;mov.b32 _r1280,32;@_p272 bra _L171;add.s32 _r569,_r155,-1;not.b32 _r570,_r155;
+and.b32 _r571,_r570,_r569;popc.b32 _r1280,_r571;_L171: add.s32 _r1279,_r1280,_r1279;_L170: sub.s32 _r572,_r1279,_r150;add.s32 _r573,_r572,-96;setp.lt.s32 _p273,_r573,0;@_p273 bra _L172;
+cvt.u32.u64 _r145,_d346;and.b32 _r574,_r1279,_r151;setp.ne.b32 _p274,_r574,0;selp.b32 _r575,-1,0,_p274;xor.b32 _r576,_r145,_r575;and.b32 _r577,_r1279,31;shr.u32 _r578,_r576,_r577;not.b32 _r156,_r578;
+setp.eq.b32 _p275,_r156,0;mov.b32 _r1281,32;@_p275 bra _L173;add.s32 _r579,_r156,-1;not.b32 _r580,_r156;and.b32 _r581,_r580,_r579;popc.b32 _r1281,_r581;_L173: add.s32 _r1279,_r1281,_r1279;_L172:
+sub.s32 _r582,_r1279,_r150;add.s32 _r583,_r582,-128;setp.lt.s32 _p276,_r583,0;@_p276 bra _L174;cvt.u32.u64 _r146,_d348;and.b32 _r584,_r1279,_r151;setp.ne.b32 _p277,_r584,0;selp.b32 _r585,-1,0,_p277;
+xor.b32 _r586,_r146,_r585;and.b32 _r587,_r1279,31;shr.u32 _r588,_r586,_r587;not.b32 _r157,_r588;setp.eq.b32 _p278,_r157,0;mov.b32 _r1282,32;@_p278 bra _L175;add.s32 _r589,_r157,-1;not.b32 _r590,_r157;
+and.b32 _r591,_r590,_r589;popc.b32 _r1282,_r591;_L175: add.s32 _r1279,_r1282,_r1279;_L174: sub.s32 _r592,_r1279,_r150;add.s32 _r593,_r592,-160;setp.lt.s32 _p279,_r593,0;@_p279 bra _L176;
+cvt.u32.u64 _r147,_d350;and.b32 _r594,_r1279,_r151;setp.ne.b32 _p280,_r594,0;selp.b32 _r595,-1,0,_p280;xor.b32 _r596,_r147,_r595;and.b32 _r597,_r1279,31;shr.u32 _r598,_r596,_r597;not.b32 _r158,_r598;
+setp.eq.b32 _p281,_r158,0;mov.b32 _r1283,32;@_p281 bra _L177;add.s32 _r599,_r158,-1;not.b32 _r600,_r158;and.b32 _r601,_r600,_r599;popc.b32 _r1283,_r601;_L177: add.s32 _r1279,_r1283,_r1279;_L176:
+sub.s32 _r602,_r1279,_r150;add.s32 _r603,_r602,-192;setp.lt.s32 _p282,_r603,0;@_p282 bra _L178;cvt.u32.u64 _r148,_d352;and.b32 _r604,_r1279,_r151;setp.ne.b32 _p283,_r604,0;selp.b32 _r605,-1,0,_p283;
+xor.b32 _r606,_r148,_r605;and.b32 _r607,_r1279,31;shr.u32 _r608,_r606,_r607;not.b32 _r159,_r608;setp.eq.b32 _p284,_r159,0;mov.b32 _r1284,32;@_p284 bra _L179;add.s32 _r609,_r159,-1;not.b32 _r610,_r159;
+and.b32 _r611,_r610,_r609;popc.b32 _r1284,_r611;_L179: add.s32 _r1279,_r1284,_r1279;_L178: sub.s32 _r612,_r1279,_r150;add.s32 _r613,_r612,-224;setp.lt.s32 _p285,_r613,0;@_p285 bra _L180;
+cvt.u32.u64 _r149,_d354;and.b32 _r614,_r1279,_r151;setp.ne.b32 _p286,_r614,0;selp.b32 _r615,-1,0,_p286;xor.b32 _r616,_r149,_r615;and.b32 _r617,_r1279,31;shr.u32 _r618,_r616,_r617;not.b32 _r160,_r618;
+setp.eq.b32 _p287,_r160,0;mov.b32 _r1285,32;@_p287 bra _L181;add.s32 _r619,_r160,-1;not.b32 _r620,_r160;and.b32 _r621,_r620,_r619;popc.b32 _r1285,_r621;_L181: add.s32 _r1279,_r1285,_r1279;_L180:
+add.s32 _r622,_r150,256;setp.ne.b32 _p288,_r1279,_r622;sub.s32 _r1277,_r1279,_r140;setp.lt.s32 _p289,_r1277,0;and.pred _p290,_p288,_p289;@_p290 bra _L182;bra.uni _L166;_L182: and.b32 _r623,_r1279,31;
+or.b32 _r624,_r623,32;mov.b64 _d367,1;shl.b64 _d366,_d367,_r624;and.b32 _r625,_r1279,_r143;shr.u32 _r626,_r625,5;mul.wide.u32 _d368,_r626,8;add.s64 _d365,_d76,_d368;
+atom.relaxed.gpu.global.or.b64 _d364,[_d365],_d366;and.b32 _r627,_r1279,_r151;setp.ne.b32 _p291,_r627,0;cvt.u32.u64 _r628,_d364;selp.b32 _r629,-1,0,_p291;xor.b32 _r630,_r628,_r629;
+shr.u32 _r631,_r630,_r623;not.b32 _r153,_r631;setp.eq.b32 _p292,_r153,0;mov.b32 _r1276,32;@_p292 bra _L165;add.s32 _r632,_r153,-1;not.b32 _r633,_r153;and.b32 _r634,_r633,_r632;popc.b32 _r1276,_r634;
+bra.uni _L165;_L158: mov.b32 _r1274,0;bra.uni _L183;_L184: ld.relaxed.gpu.global.u64 _d331,[_d7];and.b64 _d332,_d331,1;setp.ne.b64 _p255,_d332,0;not.pred _p256,_p255;@_p256 bra _L157;_L183:
+.pragma "nounroll";mov.u64 _d79,%%globaltimer;sub.s64 _d80,_d79,_d776;ld.b64 _d326,[_d7+192];ld.b64 _d327,[_d326];shr.u64 _d328,_d327,3;setp.le.u64 _p252,_d80,_d328;@_p252 bra _L185;
+add.s32 _r1274,_r1274,1;setp.eq.b32 _p253,_r1274,8;mov.b64 _d776,_d79;@_p253 bra _L186;_L185: setp.gt.u64 _p254,_d80,32000;@_p254 bra _L187;bra.uni _L184;_L187: shr.u64 _d329,_d80,7;
+min.u64 _d330,_d329,4000;cvt.u32.u64 _r515,_d330;nanosleep.u32 _r515;bra.uni _L184;_L163: fence.acq_rel.sys;_L164: and.b32 _r636,_r1279,65535;prmt.b32 _r635,_r636,0,0x123U;
+st.relaxed.sys.global.u32 [_d77],_r635;setp.eq.b64 _p297,_d78,0;@_p297 bra _L161;@_p296 bra _L188;bra.uni _L189;_L188: fence.acq_rel.gpu;bra.uni _L190;_L189: fence.acq_rel.sys;_L190:
+shr.u32 _r637,_r635,8;prmt.b32 _r638,_r138,0,0x123U;shr.u32 _r639,_r638,8;cvt.u64.u32 _d370,_r639;shl.b64 _d371,_d370,32;cvt.u64.u32 _d372,_r637;or.b64 _d369,_d371,_d372;
+st.mmio.relaxed.sys.global.u64 [_d78],_d369;_L161: sub.s32 _r640,_r1279,_r141;mul.wide.u32 _d375,_r640,8;not.b64 _d376,_d375;or.b64 _d374,_d376,_d50;atom.release.gpu.global.add.u64 _d373,[_d7],_d374;
+_L156: setp.ne.b32 _p298,_r1286,26;@_p298 bra _L191;sub.s64 _d753,_d753,_d754;add.s64 _d751,_d751,_d754;add.s64 _d752,_d752,_d754;min.u64 _d754,_d753,1073741824;setp.lt.u64 _p300,_d753,1073741825;
+@_p300 bra _L51;bra.uni _L54;_L186: ld.relaxed.gpu.global.u64 _d777,[_d747];_L192: .pragma "nounroll";shr.u64 _d81,_d777,32;setp.ne.b64 _p257,_d81,0;@_p257 bra _L193;or.b64 _d333,_d777,25769803776;
+atom.release.gpu.global.cas.b64 _d82,[_d747],_d777,_d333;setp.eq.b64 _p261,_d82,_d777;mov.b32 _r1286,6;mov.b64 _d777,_d82;@_p261 bra _L194;bra.uni _L192;_L193: cvt.u32.u64 _r516,_d81;
+setp.gt.u64 _p258,_d777,111669149695;selp.b32 _r142,24,_r516,_p258;mov.b32 _r1286,7;setp.eq.b32 _p259,_r142,6;@_p259 bra _L194;setp.eq.b32 _p260,_r142,10;@_p260 bra _L194;mov.b32 _r1286,_r142;_L194:
+mov.b64 _d335,4;atom.relaxed.gpu.global.or.b64 _d334,[_d7],_d335;bra.uni _L156;_L195: add.s64 _d3,_d3,64;mov.b64 _d3,_d3;add.s64 _d751,_d751,64;mov.b64 _d751,_d751;add.s64 _d88,_d753,-64;
+setp.gt.u64 _p73,_d753,64;mov.b64 _d753,_d88;@_p73 bra _L50;bra.uni _L14;_L50: .pragma "nounroll";ld.global.v4.u32 {_r216,_r217,_r218,_r219},[_d751];setp.gt.u64 _p70,_d753,16;mov.b32 _r1339,0;
+mov.b32 _r1335,_r1339;mov.b32 _r1336,_r1339;mov.b32 _r1337,_r1339;mov.b32 _r1338,_r1339;@_p70 bra _L196;bra.uni _L197;_L196: add.s64 _d130,_d751,16;
+ld.global.v4.u32 {_r1335,_r1336,_r1337,_r1338},[_d130];_L197: setp.lt.u64 _p71,_d753,33;mov.b32 _r1340,_r1339;mov.b32 _r1341,_r1339;mov.b32 _r1342,_r1339;@_p71 bra _L198;add.s64 _d131,_d751,32;
+ld.global.v4.u32 {_r1339,_r1340,_r1341,_r1342},[_d131];_L198: setp.lt.u64 _p72,_d753,49;mov.b32 _r1343,0;mov.b32 _r1344,_r1343;mov.b32 _r1345,_r1343;mov.b32 _r1346,_r1343;@_p72 bra _L199;
+add.s64 _d132,_d751,48;ld.global.v4.u32 {_r1343,_r1344,_r1345,_r1346},[_d132];_L199: st.global.v4.u32 [_d3],{_r216,_r217,_r218,_r219};@_p70 bra _L200;bra.uni _L201;_L200: add.s64 _d133,_d3,16;
+st.global.v4.u32 [_d133],{_r1335,_r1336,_r1337,_r1338};_L201: @_p71 bra _L202;add.s64 _d134,_d3,32;st.global.v4.u32 [_d134],{_r1339,_r1340,_r1341,_r1342};_L202: @_p72 bra _L195;add.s64 _d135,_d3,48;
+st.global.v4.u32 [_d135],{_r1343,_r1344,_r1345,_r1346};bra.uni _L195;_L56: setp.ne.b32 _p302,_r10,0;not.pred _p303,_p302;ld.relaxed.gpu.global.u64 _d377,[_d7];and.b64 _d379,_d377,4294967288;
+setp.ne.b64 _p304,_d379,0;ld.relaxed.gpu.global.u64 _d378,[_d747];{ .reg .b32 tmp; mov.b64 {tmp,_r641},_d378; }setp.gt.u64 _p305,_d378,111669149695;selp.b32 _r13,24,_r641,_p305;
+setp.eq.b32 _p306,_r13,0;@_p306 bra _L203;mov.b32 _r1202,7;setp.eq.b32 _p307,_r13,10;@_p307 bra _L204;setp.ne.b32 _p308,_r13,6;@_p308 bra _L205;bra.uni _L204;_L205: mov.b32 _r1202,_r13;bra.uni _L204;
+_L58: setp.eq.b32 _p312,_r16,-1;ld.global.v4.u32 {_r642,_r643,_r644,_r645},[_d744];ld.global.v4.u32 {_r646,_r647,_r648,_r649},[_d745];ld.global.v4.u32 {_r25,_r26,_r27,_r650},[_d746];
+cvt.u64.u32 _d381,_r642;cvt.u64.u32 _d382,_r643;shl.b64 _d383,_d382,32;or.b64 _d12,_d383,_d381;cvt.u64.u32 _d384,_r644;cvt.u64.u32 _d385,_r645;shl.b64 _d386,_d385,32;or.b64 _d13,_d386,_d384;
+cvt.u64.u32 _d387,_r646;cvt.u64.u32 _d388,_r647;shl.b64 _d389,_d388,32;or.b64 _d14,_d389,_d387;cvt.u64.u32 _d390,_r648;cvt.u64.u32 _d391,_r649;shl.b64 _d392,_d391,32;or.b64 _d15,_d392,_d390;
+mov.u32 _r651,%%lanemask_lt;@_p312 bra _L206;and.b32 _r67,_r651,_r16;setp.ne.b32 _p313,_r67,0;mov.b64 _d16,0;mov.b64 _d764,_d16;@_p313 bra _L207;cvt.u64.u32 _d394,_r15;
+mul.lo.s64 _d395,_d394,4294967304;mov.u32 _r652,%%lanemask_lt; shr.u32 _r652,_r652,31;cvt.u64.u32 _d396,_r652;or.b64 _d393,_d395,_d396;atom.relaxed.gpu.global.add.u64 _d764,[_d7],_d393;
+ld.acquire.gpu.global.u64 _d16,[_d747];_L207: xor.b32 _r654,_r10,1;{ .reg .pred vote; setp.ne.u32 vote,_r654,0; vote.sync.ballot.b32 _r653,vote,_r16; }{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d764; }
+mov.b32 _r1230,32;@_p566 bra _L208;add.s32 _r655,_r16,-1;not.b32 _r656,_r16;and.b32 _r657,_r656,_r655;popc.b32 _r1230,_r657;_L208: setp.ne.b32 _p314,_r653,0;setp.eq.b32 _p315,_r67,0;
+shfl.sync.idx.b32 _r1203,_r69,_r1230,31,_r16;cvt.u32.u64 _r660,_d764;setp.eq.b32 _p316,_r660,0;selp.b16 _s17,1,0,_p314;selp.b16 _s18,1,0,_p316;bar.warp.sync _r16;setp.gt.u64 _p317,_d16,4294967295;
+cvt.u32.u64 _r661,_d16;add.s32 _r662,_r25,_r661;add.s32 _r663,_r15,_r1203;sub.s32 _r664,_r662,_r663;setp.lt.s32 _p318,_r664,0;or.pred _p319,_p317,_p318;and.pred _p320,_p315,_p319;
+selp.b32 _r659,1,0,_p320;{ .reg .pred vote; setp.ne.u32 vote,_r659,0; vote.sync.ballot.b32 _r658,vote,_r16; }setp.ne.b32 _p321,_r658,0;@_p321 bra _L59;popc.b32 _r68,_r67;add.s32 _r674,_r68,_r1203;
+add.s32 _r70,_r25,-1;and.b32 _r675,_r674,_r70;mul.wide.u32 _d400,_r675,64;add.s64 _d397,_d12,_d400;add.s32 _r676,_r68,1;setp.eq.b32 _p322,_r676,_r15;selp.b32 _r667,134217728,0,_p322;
+prmt.b32 _r670,_r1190,0,0x123U;prmt.b32 _r671,_r1195,0,0x123U;prmt.b32 _r672,_r1192,0,0x123U;prmt.b32 _r673,_r1191,0,0x123U;shl.b32 _r677,_r674,8;and.b32 _r678,_r677,16776960;or.b32 _r679,_r678,8;
+shl.b32 _r680,_r26,8;or.b32 _r681,_r680,3;prmt.b32 _r665,_r679,0,0x123U;prmt.b32 _r666,_r681,0,0x123U;mov.b32 _r1233,0;st.global.v4.u32 [_d397],{_r665,_r666,_r667,_r1233};add.s64 _d398,_d397,16;
+prmt.b32 _r668,_r1194,0,0x123U;prmt.b32 _r669,_r1193,0,0x123U;st.global.v4.u32 [_d398],{_r668,_r669,_r1196,_r1233};add.s64 _d399,_d397,32;st.global.v4.u32 [_d399],{_r670,_r671,_r672,_r673};
+bar.warp.sync _r16;mov.pred _p570,0;@_p315 bra _L209;bra.uni _L210;_L209: neg.s32 _r17,_r15;and.b16 _s7,_s17,_s18;setp.ne.b16 _p323,_s7,0;and.b32 _r1182,_r17,31;and.b32 _r1183,_r1203,31;
+and.b32 _r1184,_r1203,_r70;add.s32 _r1185,_r1203,32;and.b32 _r1186,_r27,1;@_p323 bra _L211;bra.uni _L212;_L211: cvt.u64.u32 _d401,_r1203;shl.b64 _d402,_d401,32;cvt.u64.u32 _d40,_r15;
+mad.lo.s64 _d41,_d40,4294967304,_d402;or.b64 _d404,_d41,1;atom.relaxed.gpu.global.cas.b64 _d403,[_d7],_d41,_d404;setp.eq.b32 _p324,_r1186,0;@_p324 bra _L213;bra.uni _L214;_L213: fence.acq_rel.gpu;
+bra.uni _L215;_L206: setp.ne.b32 _p333,_r651,0;mov.b64 _d16,0;mov.b64 _d763,_d16;@_p333 bra _L216;mov.u32 _r702,%%lanemask_lt; shr.u32 _r702,_r702,31;cvt.u64.u32 _d443,_r702;
+or.b64 _d442,_d443,137438953728;atom.relaxed.gpu.global.add.u64 _d763,[_d7],_d442;ld.acquire.gpu.global.u64 _d16,[_d747];_L216: setp.eq.b32 _p334,_r651,0;xor.b32 _r704,_r10,1;mov.b32 _r705,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r704,0; vote.sync.ballot.b32 _r703,vote,_r705; }setp.ne.b32 _p335,_r703,0;{ .reg .b32 tmp; mov.b64 {tmp,_r706},_d763; }mov.b32 _r1233,0;
+shfl.sync.idx.b32 _r1203,_r706,_r1233,31,_r705;cvt.u32.u64 _r709,_d763;setp.eq.b32 _p336,_r709,0;selp.b16 _s17,1,0,_p335;selp.b16 _s18,1,0,_p336;bar.warp.sync _r705;setp.gt.u64 _p337,_d16,4294967295;
+cvt.u32.u64 _r710,_d16;add.s32 _r711,_r25,_r710;sub.s32 _r712,_r711,_r1203;add.s32 _r713,_r712,-32;setp.lt.s32 _p338,_r713,0;or.pred _p339,_p337,_p338;and.pred _p340,_p334,_p339;
+selp.b32 _r708,1,0,_p340;{ .reg .pred vote; setp.ne.u32 vote,_r708,0; vote.sync.ballot.b32 _r707,vote,_r705; }setp.ne.b32 _p341,_r707,0;@_p341 bra _L59;bra.uni _L217;_L59: mov.u32 _r762,%%lanemask_lt;
+and.b32 _r20,_r762,_r16;popc.b32 _r21,_r20;mov.b32 _r763,0;mov.pred _p570,0;mov.pred _p567,_p570;mov.b32 _r22,_r763;bra.uni _L218;_L219: bar.warp.sync _r16;@_p357 bra _L220;_L221:
+add.s32 _r22,_r24,_r22;setp.eq.b32 _p492,_r22,_r15;@_p492 bra _L222;_L218: .pragma "nounroll";sub.s32 _r764,_r15,_r22;min.u32 _r23,_r25,_r764;min.u32 _r24,_r23,32;setp.eq.b32 _p357,_r20,0;
+mov.b32 _r1204,_r763;@_p357 bra _L223;bra.uni _L224;_L223: setp.lt.u64 _p358,_d16,4294967296;cvt.u32.u64 _r765,_d16;sub.s32 _r766,_r1203,_r25;add.s32 _r767,_r766,_r22;add.s32 _r29,_r767,_r24;
+sub.s32 _r768,_r765,_r29;setp.gt.s32 _p359,_r768,-1;and.pred _p360,_p358,_p359;mov.b32 _r1204,_r763;@_p360 bra _L224;mov.b32 _r1206,0;mov.b64 _d755,100000;_L225: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d501,[_d7];cvt.u32.u64 _r769,_d501;shr.u32 _r770,_r769,3;setp.ne.b32 _p361,_r770,0;{ .reg .b32 tmp; mov.b64 {tmp,_r771},_d501; }sub.s32 _r772,_r771,_r770;
+and.b32 _r773,_r772,31;setp.eq.b32 _p362,_r773,0;selp.b32 _r774,-31,0,_p362;selp.b32 _r775,_r774,0,_p361;add.s32 _r776,_r29,_r770;sub.s32 _r777,_r771,_r776;add.s32 _r778,_r777,_r775;
+setp.gt.s32 _p363,_r778,-1;mov.b32 _r1219,26;@_p363 bra _L226;ld.b64 _d17,[_d7+136];ld.v2.b64 {_d18,_d19},[_d7+144];ld.v4.b32 {_r30,_r31,_r32,_r779},[_d7+160];mov.b64 _d503,2;
+atom.release.gpu.global.or.b64 _d502,[_d7],_d503;and.b64 _d504,_d502,2;setp.ne.b64 _p364,_d504,0;@_p364 bra _L226;and.b64 _d505,_d502,1;setp.ne.b64 _p365,_d505,0;not.pred _p366,_p365;@_p366 bra _L227;
+mov.u64 _d756,%%globaltimer;ld.relaxed.gpu.global.u64 _d506,[_d7];and.b64 _d507,_d506,1;setp.ne.b64 _p367,_d507,0;not.pred _p368,_p367;@_p368 bra _L227;bra.uni _L228;_L227: mov.b64 _d519,3;
+atom.acquire.gpu.global.xor.b64 _d518,[_d7],_d519;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d518; }cvt.u32.u64 _r782,_d518;shr.u32 _r783,_r782,3;sub.s32 _r34,_r33,_r783;shr.u64 _d520,_d518,2;
+and.b64 _d521,_d520,1;setp.ne.b64 _p379,_d521,0;setp.eq.b32 _p380,_r783,0;or.pred _p381,_p379,_p380;mov.b32 _r1212,_r34;@_p381 bra _L229;bra.uni _L230;_L229: setp.eq.b32 _p412,_r1212,_r34;
+@_p412 bra _L231;and.b32 _r54,_r32,1;setp.eq.b32 _p413,_r54,0;@_p413 bra _L232;bra.uni _L233;_L232: fence.acq_rel.gpu;bra.uni _L234;_L235: setp.lt.s32 _p411,_r1210,0;@_p411 bra _L230;bra.uni _L229;
+_L230: .pragma "nounroll";add.s32 _r36,_r30,-1;and.b32 _r784,_r1212,_r36;shr.u32 _r785,_r784,5;mul.wide.u32 _d538,_r785,8;add.s64 _d523,_d17,_d538;ld.relaxed.gpu.global.u64 _d522,[_d523];
+add.s32 _r786,_r1212,32;and.b32 _r787,_r786,_r36;shr.u32 _r788,_r787,5;mul.wide.u32 _d539,_r788,8;add.s64 _d525,_d17,_d539;ld.relaxed.gpu.global.u64 _d524,[_d525];add.s32 _r789,_r1212,64;
+and.b32 _r790,_r789,_r36;shr.u32 _r791,_r790,5;mul.wide.u32 _d540,_r791,8;add.s64 _d527,_d17,_d540;ld.relaxed.gpu.global.u64 _d526,[_d527];add.s32 _r792,_r1212,96;and.b32 _r793,_r792,_r36;
+shr.u32 _r794,_r793,5;mul.wide.u32 _d541,_r794,8;add.s64 _d529,_d17,_d541;ld.relaxed.gpu.global.u64 _d528,[_d529];add.s32 _r795,_r1212,128;and.b32 _r796,_r795,_r36;shr.u32 _r797,_r796,5;
+mul.wide.u32 _d542,_r797,8;add.s64 _d531,_d17,_d542;ld.relaxed.gpu.global.u64 _d530,[_d531];add.s32 _r798,_r1212,160;and.b32 _r799,_r798,_r36;shr.u32 _r800,_r799,5;mul.wide.u32 _d543,_r800,8;
+add.s64 _d533,_d17,_d543;ld.relaxed.gpu.global.u64 _d532,[_d533];add.s32 _r801,_r1212,192;and.b32 _r802,_r801,_r36;shr.u32 _r803,_r802,5;mul.wide.u32 _d544,_r803,8;add.s64 _d535,_d17,_d544;
+ld.relaxed.gpu.global.u64 _d534,[_d535];add.s32 _r804,_r1212,224;and.b32 _r805,_r804,_r36;shr.u32 _r806,_r805,5;mul.wide.u32 _d545,_r806,8;add.s64 _d537,_d17,_d545;
+ld.relaxed.gpu.global.u64 _d536,[_d537];cvt.u32.u64 _r807,_d522;max.u32 _r44,_r30,32;and.b32 _r808,_r1212,_r44;setp.ne.b32 _p382,_r808,0;selp.b32 _r809,-1,0,_p382;xor.b32 _r810,_r807,_r809;
+and.b32 _r811,_r1212,31;shr.u32 _r812,_r810,_r811;not.b32 _r45,_r812;setp.eq.b32 _p383,_r45,0;mov.b32 _r1208,32;@_p383 bra _L236;add.s32 _r813,_r45,-1;not.b32 _r814,_r45;and.b32 _r815,_r814,_r813;
+popc.b32 _r1208,_r815;_L236: and.b32 _r43,_r1212,-32;add.s32 _r1212,_r1208,_r1212;sub.s32 _r816,_r1212,_r43;add.s32 _r817,_r816,-32;setp.lt.s32 _p384,_r817,0;@_p384 bra _L237;cvt.u32.u64 _r818,_d524;
+and.b32 _r819,_r1212,_r44;setp.ne.b32 _p385,_r819,0;selp.b32 _r820,-1,0,_p385;xor.b32 _r821,_r818,_r820;and.b32 _r822,_r1212,31;shr.u32 _r823,_r821,_r822;not.b32 _r47,_r823;setp.eq.b32 _p386,_r47,0;
+mov.b32 _r1211,32;@_p386 bra _L238;add.s32 _r824,_r47,-1;not.b32 _r825,_r47;and.b32 _r826,_r825,_r824;popc.b32 _r1211,_r826;_L238: add.s32 _r1212,_r1211,_r1212;_L237: sub.s32 _r827,_r1212,_r43;
+add.s32 _r828,_r827,-64;setp.lt.s32 _p387,_r828,0;@_p387 bra _L239;cvt.u32.u64 _r37,_d526;and.b32 _r829,_r1212,_r44;setp.ne.b32 _p388,_r829,0;selp.b32 _r830,-1,0,_p388;xor.b32 _r831,_r37,_r830;
+and.b32 _r832,_r1212,31;shr.u32 _r833,_r831,_r832;not.b32 _r48,_r833;setp.eq.b32 _p389,_r48,0;mov.b32 _r1213,32;@_p389 bra _L240;add.s32 _r834,_r48,-1;not.b32 _r835,_r48;and.b32 _r836,_r835,_r834;
+popc.b32 _r1213,_r836;_L240: add.s32 _r1212,_r1213,_r1212;_L239: sub.s32 _r837,_r1212,_r43;add.s32 _r838,_r837,-96;setp.lt.s32 _p390,_r838,0;@_p390 bra _L241;cvt.u32.u64 _r38,_d528;
+and.b32 _r839,_r1212,_r44;setp.ne.b32 _p391,_r839,0;selp.b32 _r840,-1,0,_p391;xor.b32 _r841,_r38,_r840;and.b32 _r842,_r1212,31;shr.u32 _r843,_r841,_r842;not.b32 _r49,_r843;setp.eq.b32 _p392,_r49,0;
+mov.b32 _r1214,32;@_p392 bra _L242;add.s32 _r844,_r49,-1;not.b32 _r845,_r49;and.b32 _r846,_r845,_r844;popc.b32 _r1214,_r846;_L242: add.s32 _r1212,_r1214,_r1212;_L241: sub.s32 _r847,_r1212,_r43;
+add.s32 _r848,_r847,-128;setp.lt.s32 _p393,_r848,0;@_p393 bra _L243;cvt.u32.u64 _r39,_d530;and.b32 _r849,_r1212,_r44;setp.ne.b32 _p394,_r849,0;selp.b32 _r850,-1,0,_p394;xor.b32 _r851,_r39,_r850;
+and.b32 _r852,_r1212,31;shr.u32 _r853,_r851,_r852;not.b32 _r50,_r853;setp.eq.b32 _p395,_r50,0;mov.b32 _r1215,32;@_p395 bra _L244;add.s32 _r854,_r50,-1;not.b32 _r855,_r50;and.b32 _r856,_r855,_r854;
+popc.b32 _r1215,_r856;_L244: add.s32 _r1212,_r1215,_r1212;_L243: sub.s32 _r857,_r1212,_r43;add.s32 _r858,_r857,-160;setp.lt.s32 _p396,_r858,0;@_p396 bra _L245;cvt.u32.u64 _r40,_d532;
+and.b32 _r859,_r1212,_r44;setp.ne.b32 _p397,_r859,0;selp.b32 _r860,-1,0,_p397;xor.b32 _r861,_r40,_r860;and.b32 _r862,_r1212,31;shr.u32 _r863,_r861,_r862;not.b32 _r51,_r863;setp.eq.b32 _p398,_r51,0;
+mov.b32 _r1216,32;@_p398 bra _L246;add.s32 _r864,_r51,-1;not.b32 _r865,_r51;and.b32 _r866,_r865,_r864;popc.b32 _r1216,_r866;_L246: add.s32 _r1212,_r1216,_r1212;_L245: sub.s32 _r867,_r1212,_r43;
+add.s32 _r868,_r867,-192;setp.lt.s32 _p399,_r868,0;@_p399 bra _L247;cvt.u32.u64 _r41,_d534;and.b32 _r869,_r1212,_r44;setp.ne.b32 _p400,_r869,0;selp.b32 _r870,-1,0,_p400;xor.b32 _r871,_r41,_r870;
+and.b32 _r872,_r1212,31;shr.u32 _r873,_r871,_r872;not.b32 _r52,_r873;setp.eq.b32 _p401,_r52,0;mov.b32 _r1217,32;@_p401 bra _L248;add.s32 _r874,_r52,-1;not.b32 _r875,_r52;and.b32 _r876,_r875,_r874;
+popc.b32 _r1217,_r876;_L248: add.s32 _r1212,_r1217,_r1212;_L247: sub.s32 _r877,_r1212,_r43;add.s32 _r878,_r877,-224;setp.lt.s32 _p402,_r878,0;@_p402 bra _L249;cvt.u32.u64 _r42,_d536;
+and.b32 _r879,_r1212,_r44;setp.ne.b32 _p403,_r879,0;selp.b32 _r880,-1,0,_p403;xor.b32 _r881,_r42,_r880;and.b32 _r882,_r1212,31;shr.u32 _r883,_r881,_r882;not.b32 _r53,_r883;setp.eq.b32 _p404,_r53,0;
+mov.b32 _r1218,32;@_p404 bra _L250;add.s32 _r884,_r53,-1;not.b32 _r885,_r53;and.b32 _r886,_r885,_r884;popc.b32 _r1218,_r886;_L250: add.s32 _r1212,_r1218,_r1212;_L249: add.s32 _r887,_r43,256;
+setp.ne.b32 _p405,_r1212,_r887;sub.s32 _r1210,_r1212,_r33;setp.lt.s32 _p406,_r1210,0;and.pred _p407,_p405,_p406;@_p407 bra _L251;bra.uni _L235;_L251: and.b32 _r888,_r1212,31;or.b32 _r889,_r888,32;
+mov.b64 _d549,1;shl.b64 _d548,_d549,_r889;and.b32 _r890,_r1212,_r36;shr.u32 _r891,_r890,5;mul.wide.u32 _d550,_r891,8;add.s64 _d547,_d17,_d550;atom.relaxed.gpu.global.or.b64 _d546,[_d547],_d548;
+and.b32 _r892,_r1212,_r44;setp.ne.b32 _p408,_r892,0;cvt.u32.u64 _r893,_d546;selp.b32 _r894,-1,0,_p408;xor.b32 _r895,_r893,_r894;shr.u32 _r896,_r895,_r888;not.b32 _r46,_r896;setp.eq.b32 _p409,_r46,0;
+mov.b32 _r1209,32;@_p409 bra _L252;add.s32 _r897,_r46,-1;not.b32 _r898,_r46;and.b32 _r899,_r898,_r897;popc.b32 _r1209,_r899;_L252: setp.eq.b32 _p410,_r1209,0;@_p410 bra _L229;
+add.s32 _r1212,_r1209,_r1212;sub.s32 _r1210,_r1212,_r33;bra.uni _L235;_L228: mov.b32 _r1207,0;bra.uni _L253;_L254: ld.relaxed.gpu.global.u64 _d513,[_d7];and.b64 _d514,_d513,1;
+setp.ne.b64 _p372,_d514,0;not.pred _p373,_p372;@_p373 bra _L227;_L253: .pragma "nounroll";mov.u64 _d20,%%globaltimer;sub.s64 _d21,_d20,_d756;ld.b64 _d508,[_d7+192];ld.b64 _d509,[_d508];
+shr.u64 _d510,_d509,3;setp.le.u64 _p369,_d21,_d510;@_p369 bra _L255;add.s32 _r1207,_r1207,1;setp.eq.b32 _p370,_r1207,8;mov.b64 _d756,_d20;@_p370 bra _L256;_L255: setp.gt.u64 _p371,_d21,32000;
+@_p371 bra _L257;bra.uni _L254;_L257: shr.u64 _d511,_d21,7;min.u64 _d512,_d511,4000;cvt.u32.u64 _r780,_d512;nanosleep.u32 _r780;bra.uni _L254;_L233: fence.acq_rel.sys;_L234: and.b32 _r901,_r1212,65535;
+prmt.b32 _r900,_r901,0,0x123U;st.relaxed.sys.global.u32 [_d18],_r900;setp.eq.b64 _p414,_d19,0;@_p414 bra _L231;@_p413 bra _L258;bra.uni _L259;_L258: fence.acq_rel.gpu;bra.uni _L260;_L259:
+fence.acq_rel.sys;_L260: shr.u32 _r902,_r900,8;prmt.b32 _r903,_r31,0,0x123U;shr.u32 _r904,_r903,8;cvt.u64.u32 _d552,_r904;shl.b64 _d553,_d552,32;cvt.u64.u32 _d554,_r902;or.b64 _d551,_d553,_d554;
+st.mmio.relaxed.sys.global.u64 [_d19],_d551;_L231: sub.s32 _r906,_r1212,_r34;mul.wide.u32 _d557,_r906,8;not.b64 _d558,_d557;mov.u32 _r905,%%lanemask_lt; shr.u32 _r905,_r905,31;cvt.u64.u32 _d559,_r905;
+or.b64 _d556,_d559,_d558;atom.release.gpu.global.add.u64 _d555,[_d7],_d556;_L226: mov.u64 _d560,%%globaltimer;ld.b64 _d24,[_d7+192];mov.pred _p568,0;_L261: .pragma "nounroll";
+setp.ne.b32 _p415,_r1219,26;mov.b32 _r1222,_r1219;@_p415 bra _L262;ld.acquire.gpu.global.u64 _d760,[_d747];setp.gt.u64 _p416,_d760,4294967295;cvt.u32.u64 _r907,_d760;sub.s32 _r1220,_r907,_r29;
+setp.gt.s32 _p417,_r1220,-1;or.pred _p418,_p416,_p417;@_p418 bra _L263;ld.b32 _r908,[_d7+168];and.b32 _r55,_r908,1;setp.eq.b32 _p419,_r55,0;@_p419 bra _L264;bra.uni _L265;_L264: ld.b64 _d25,[_d7+176];
+add.s64 _d561,_d25,60;ld.acquire.sys.global.u32 _r912,[_d561];prmt.b32 _r56,_r912,0,0x123U;and.b32 _r913,_r56,240;setp.ne.b32 _p422,_r913,208;@_p422 bra _L266;add.s64 _d566,_d25,52;
+ld.relaxed.sys.global.u32 _r915,[_d566];ld.b64 _d26,[_d7+248];setp.eq.b64 _p424,_d26,0;@_p424 bra _L267;ld.acquire.sys.global.u32 _r917,[_d26];setp.ne.b32 _p425,_r917,0;mov.b64 _d758,34359738368;
+@_p425 bra _L268;_L267: shr.u32 _r916,_r915,24;cvt.u16.u32 _s1,_r916;add.s16 _s13,_s1,-18;setp.lt.u16 _p426,_s13,2;@_p426 bra _L269;mov.b64 _d758,34359738368;setp.eq.b16 _p427,_s1,240;
+@_p427 bra _L268;setp.ne.b16 _p428,_s1,21;@_p428 bra _L270;bra.uni _L268;_L270: mov.b64 _d758,30064771072;bra.uni _L268;_L265: ld.relaxed.gpu.global.u32 _r909,[_d749];setp.eq.b32 _p420,_r909,0;
+@_p420 bra _L271;bra.uni _L272;_L271: mov.b32 _r911,1;atom.relaxed.gpu.global.or.b32 _r910,[_d749],_r911;setp.eq.b32 _p421,_r910,0;@_p421 bra _L264;bra.uni _L272;_L266: add.s32 _r914,_r56,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s10},_r914; }cvt.u16.u64 _s11,_d760;setp.eq.b16 _p423,_s10,_s11;@_p423 bra _L273;sub.s16 _s12,_s10,_s11;cvt.u64.u16 _d562,_s12;add.s64 _d563,_d760,_d562;
+and.b64 _d565,_d563,4294967295;atom.release.gpu.global.cas.b64 _d564,[_d747],_d760,_d565;bra.uni _L273;_L269: mov.b64 _d758,38654705664;_L268: ld.relaxed.gpu.global.u64 _d759,[_d747];_L274:
+.pragma "nounroll";setp.gt.u64 _p429,_d759,4294967295;@_p429 bra _L273;or.b64 _d567,_d759,_d758;atom.release.gpu.global.cas.b64 _d27,[_d747],_d759,_d567;setp.eq.b64 _p430,_d27,_d759;
+mov.b64 _d759,_d27;@_p430 bra _L273;bra.uni _L274;_L273: @_p419 bra _L272;mov.b32 _r918,0;st.relaxed.gpu.global.u32 [_d749],_r918;_L272: ld.acquire.gpu.global.u64 _d760,[_d747];
+cvt.u32.u64 _r919,_d760;sub.s32 _r1220,_r919,_r29;_L263: setp.lt.u64 _p431,_d760,4294967296;setp.lt.s32 _p432,_r1220,0;mov.b32 _r1222,26;and.pred _p433,_p431,_p432;@_p433 bra _L262;
+{ .reg .b32 tmp; mov.b64 {tmp,_r920},_d760; }setp.gt.u64 _p434,_d760,111669149695;selp.b32 _r57,24,_r920,_p434;mov.b32 _r1221,7;setp.eq.b32 _p435,_r57,10;@_p435 bra _L275;setp.eq.b32 _p436,_r57,6;
+@_p436 bra _L275;setp.ne.b32 _p437,_r57,0;@_p437 bra _L276;mov.b32 _r1221,26;bra.uni _L275;_L276: mov.b32 _r1221,_r57;_L275: setp.eq.b32 _p438,_r1221,26;selp.b32 _r1222,0,_r1221,_p438;_L262:
+setp.ne.b32 _p439,_r1222,26;or.pred _p440,_p568,_p439;selp.b32 _r1223,_r1222,6,_p439;@_p440 bra _L277;mov.u64 _d568,%%globaltimer;sub.s64 _d28,_d568,_d560;min.u64 _d569,_d755,3000;
+setp.gt.u64 _p441,_d569,_d28;@_p441 bra _L278;shr.u64 _d570,_d568,17;cvt.u32.u64 _r921,_d570;or.b32 _r925,_r921,1;add.s64 _d571,_d24,32;ld.relaxed.gpu.global.u32 _r924,[_d571];
+sub.s32 _r922,_r924,_r925;setp.lt.u32 _p442,_r922,3;@_p442 bra _L278;setp.ne.b32 _p443,_r924,0;@_p443 bra _L279;bra.uni _L280;_L279: atom.relaxed.gpu.global.cas.b32 _r923,[_d571],_r924,_r925;
+setp.eq.b32 _p444,_r923,_r924;@_p444 bra _L280;bra.uni _L278;_L280: ld.b64 _d29,[_d24+24];setp.eq.b64 _p445,_d29,0;mov.pred _p569,0;@_p445 bra _L281;ld.relaxed.sys.global.u32 _r926,[_d29];
+setp.ne.b32 _p569,_r926,0;_L281: setp.eq.b32 _p446,_r924,0;xor.pred _p447,_p446,_p569;not.pred _p448,_p447;@_p448 bra _L282;selp.b32 _r927,0,_r925,_p569;st.relaxed.gpu.global.u32 [_d571],_r927;_L282:
+mov.b32 _r1223,10;@_p569 bra _L277;_L278: setp.ge.u64 _p568,_d28,_d755;setp.lt.u64 _p449,_d28,32001;@_p449 bra _L261;shr.u64 _d572,_d28,7;min.u64 _d573,_d572,4000;cvt.u32.u64 _r928,_d573;
+nanosleep.u32 _r928;bra.uni _L261;_L277: mov.u64 _d574,%%globaltimer;sub.s64 _d576,_d574,_d560;setp.lt.u64 _p451,_d576,50000;@_p451 bra _L283;atom.relaxed.gpu.global.add.u64 _d575,[_d748],_d576;_L283:
+setp.gt.u32 _p450,_r1223,25;selp.b32 _r1227,24,_r1223,_p450;setp.eq.b32 _p452,_r1227,0;mov.b32 _r1204,0;@_p452 bra _L284;ld.b64 _d577,[_d7+184];setp.eq.b64 _p453,_d577,0;mov.b32 _r1225,0;
+mov.b32 _r1224,_r1225;@_p453 bra _L285;ld.relaxed.sys.global.u32 _r1224,[_d577];_L285: ld.b64 _d578,[_d7+192];ld.b64 _d579,[_d578+8];setp.eq.b64 _p454,_d579,0;@_p454 bra _L286;
+ld.relaxed.sys.global.u32 _r929,[_d579];shl.b32 _r930,_r929,4;and.b32 _r1225,_r930,65520;_L286: ld.acquire.gpu.global.u64 _d580,[_d747];cvt.u32.u64 _r931,_d580;add.s32 _r932,_r1224,_r931;
+shl.b32 _r933,_r932,17;or.b32 _r934,_r933,_r1225;or.b32 _r1226,_r934,65536;xor.b32 _r935,_r1226,_r1206;setp.gt.u32 _p455,_r935,65535;@_p455 bra _L287;setp.gt.u32 _p456,_r935,15;
+or.pred _p457,_p454,_p456;and.b32 _r936,_r1206,15;selp.b32 _r937,1,0,_p457;add.s32 _r938,_r936,_r937;or.b32 _r1226,_r938,_r1226;_L287: shr.u32 _r939,_r1226,3;and.b32 _r940,_r939,1;
+setp.ne.b32 _p458,_r940,0;setp.ne.b32 _p459,_r1227,6;or.pred _p460,_p459,_p458;ld.b64 _d30,[_d7+192];@_p460 bra _L288;ld.b64 _d581,[_d30];shr.u64 _d755,_d581,3;mov.b32 _r1206,_r1226;bra.uni _L225;
+_L256: ld.relaxed.gpu.global.u64 _d757,[_d747];_L289: .pragma "nounroll";shr.u64 _d22,_d757,32;setp.ne.b64 _p374,_d22,0;@_p374 bra _L290;or.b64 _d515,_d757,25769803776;
+atom.release.gpu.global.cas.b64 _d23,[_d747],_d757,_d515;setp.eq.b64 _p378,_d23,_d757;mov.b32 _r1219,6;mov.b64 _d757,_d23;@_p378 bra _L291;bra.uni _L289;_L290: cvt.u32.u64 _r781,_d22;
+setp.gt.u64 _p375,_d757,111669149695;selp.b32 _r35,24,_r781,_p375;mov.b32 _r1219,7;setp.eq.b32 _p376,_r35,6;@_p376 bra _L291;setp.eq.b32 _p377,_r35,10;@_p377 bra _L291;mov.b32 _r1219,_r35;_L291:
+mov.b64 _d517,4;atom.relaxed.gpu.global.or.b64 _d516,[_d7],_d517;bra.uni _L226;_L220: add.s32 _r61,_r22,_r1203;and.b16 _s14,_s18,_s17;setp.ne.b16 _p473,_s14,0;setp.eq.b32 _p474,_r22,0;
+and.pred _p475,_p473,_p474;@_p475 bra _L292;bra.uni _L293;_L292: cvt.u64.u32 _d612,_r61;shl.b64 _d613,_d612,32;cvt.u64.u32 _d33,_r24;mad.lo.s64 _d34,_d33,4294967304,_d613;or.b64 _d615,_d34,1;
+atom.relaxed.gpu.global.cas.b64 _d614,[_d7],_d34,_d615;and.b32 _r62,_r27,1;setp.eq.b32 _p478,_r62,0;@_p478 bra _L294;bra.uni _L295;_L294: fence.acq_rel.gpu;bra.uni _L296;_L293: and.b32 _r984,_r27,1;
+setp.ne.b32 _p476,_r984,0;not.pred _p477,_p476;@_p477 bra _L297;bra.uni _L298;_L297: fence.acq_rel.gpu;bra.uni _L299;_L288: ld.b64 _d582,[_d30+96];setp.eq.b64 _p461,_d582,0;@_p461 bra _L300;
+add.s64 _d583,_d30,104;mov.b32 _r942,1;atom.relaxed.gpu.global.add.u32 _r941,[_d583],_r942;add.s32 _r58,_r941,1;and.b32 _r59,_r58,15;shl.b32 _r944,_r942,_r59;add.s64 _d597,_d30,108;
+atom.acquire.gpu.global.or.b32 _r943,[_d597],_r944;and.b32 _r945,_r944,_r943;setp.ne.b32 _p462,_r945,0;@_p462 bra _L300;ld.b64 _d598,[_d30+96];mul.wide.u32 _d599,_r59,64;add.s64 _d584,_d598,_d599;
 mov.b64 _d585,0;st.relaxed.sys.global.u64 [_d584],_d585;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d586,[_d7];shr.u64 _d591,_d586,32;ld.acquire.gpu.global.u64 _d587,[_d747];
 and.b64 _d589,_d587,4294967295;add.s64 _d588,_d584,40;st.relaxed.sys.global.u64 [_d588],_d589;add.s64 _d590,_d584,32;st.relaxed.sys.global.u64 [_d590],_d591;add.s64 _d592,_d584,24;
-st.relaxed.sys.global.u64 [_d592],_d585;add.s64 _d593,_d584,16;st.relaxed.sys.global.u64 [_d593],_d7;shl.b32 _r957,_r1231,16;or.b32 _r958,_r957,774;mov.u32 _r950,%%ctaid.x;mov.u32 _r951,%%ctaid.y;
-mov.u32 _r952,%%ctaid.z;mov.u32 _r953,%%nctaid.y;mad.lo.s32 _r959,_r953,_r952,_r951;mov.u32 _r954,%%nctaid.x;mad.lo.s32 _r960,_r959,_r954,_r950;cvt.u64.u32 _d600,_r960;shl.b64 _d601,_d600,32;
-cvt.u64.u32 _d602,_r958;or.b64 _d595,_d601,_d602;add.s64 _d594,_d584,8;st.relaxed.sys.global.u64 [_d594],_d595;cvt.u64.u32 _d596,_r58;st.release.sys.global.u64 [_d584],_d596;not.b32 _r956,_r948;
-atom.release.gpu.global.and.b32 _r955,[_d597],_r956;_L299: ld.relaxed.gpu.global.u64 _d761,[_d747];_L300: .pragma "nounroll";shr.u64 _d31,_d761,32;setp.ne.b64 _p462,_d31,0;@_p462 bra _L301;
-cvt.u64.u32 _d604,_r1231;shl.b64 _d605,_d604,32;or.b64 _d603,_d761,_d605;atom.release.gpu.global.cas.b64 _d32,[_d747],_d761,_d603;setp.eq.b64 _p466,_d32,_d761;mov.b64 _d761,_d32;@_p466 bra _L302;
-bra.uni _L300;_L294: fence.acq_rel.sys;_L295: setp.ne.b64 _p478,_d614,_d34;@_p478 bra _L298;neg.s32 _r1002,_r24;and.b32 _r1003,_r1002,31;mov.b32 _r1004,-1;shr.u32 _r1005,_r1004,_r1003;
-cvt.u64.u32 _d637,_r1005;and.b32 _r1006,_r1207,31;shl.b64 _d638,_d637,_r1006;shr.u64 _d643,_d638,32;add.s32 _r1007,_r25,-1;and.b32 _r1008,_r1007,_r1207;shr.u32 _r1009,_r1008,5;
-mul.wide.u32 _d639,_r1009,8;add.s64 _d635,_d13,_d639;and.b64 _d636,_d638,4294967295;atom.relaxed.gpu.global.xor.b64 _d634,[_d635],_d636;setp.lt.u32 _p487,_r23,2;setp.eq.b64 _p488,_d643,0;
-or.pred _p489,_p487,_p488;@_p489 bra _L303;add.s32 _r1010,_r1207,32;and.b32 _r1011,_r1007,_r1010;shr.u32 _r1012,_r1011,5;mul.wide.u32 _d640,_r1012,8;add.s64 _d642,_d13,_d640;
-atom.relaxed.gpu.global.xor.b64 _d641,[_d642],_d643;_L303: { .reg .b32 tmp; mov.b64 {tmp,_r1014},_d34; }and.b32 _r1015,_r1014,65535;prmt.b32 _r1013,_r1015,0,0x123U;
-st.relaxed.sys.global.u32 [_d14],_r1013;setp.eq.b64 _p490,_d15,0;@_p490 bra _L304;@_p477 bra _L305;bra.uni _L306;_L305: fence.acq_rel.gpu;bra.uni _L307;_L297: fence.acq_rel.sys;_L298:
-neg.s32 _r989,_r24;and.b32 _r990,_r989,31;mov.b32 _r991,-1;shr.u32 _r992,_r991,_r990;cvt.u64.u32 _d619,_r992;and.b32 _r993,_r61,31;shl.b64 _d35,_d619,_r993;shr.u64 _d620,_d35,32;add.s32 _r994,_r25,-1;
-and.b32 _r995,_r994,_r61;shr.u32 _r996,_r995,5;mul.wide.u32 _d621,_r996,8;add.s64 _d617,_d13,_d621;and.b64 _d618,_d35,4294967295;atom.relaxed.gpu.global.xor.b64 _d616,[_d617],_d618;
-setp.lt.u32 _p479,_r23,2;setp.eq.b64 _p480,_d620,0;or.pred _p481,_p479,_p480;add.s32 _r997,_r61,32;and.b32 _r998,_r994,_r997;shr.u32 _r999,_r998,5;mul.wide.u32 _d622,_r999,8;add.s64 _d630,_d13,_d622;
-mov.b32 _r1232,0;@_p481 bra _L308;atom.relaxed.gpu.global.xor.b64 _d623,[_d630],_d620;{ .reg .b32 tmp; mov.b64 {tmp,_r1232},_d623; }_L308: shr.u64 _d624,_d616,32;and.b64 _d625,_d624,_d35;
-setp.ne.b64 _p482,_d625,0;@_p482 bra _L309;bra.uni _L310;_L309: shl.b64 _d626,_d625,32;not.b64 _d628,_d626;atom.relaxed.gpu.global.and.b64 _d627,[_d617],_d628;_L310: cvt.u32.u64 _r1000,_d620;
-and.b32 _r64,_r1232,_r1000;setp.eq.b32 _p483,_r64,0;@_p483 bra _L311;cvt.u64.u32 _d632,_r64;shl.b64 _d633,_d632,32;not.b64 _d631,_d633;atom.relaxed.gpu.global.and.b64 _d629,[_d630],_d631;_L311:
-cvt.u32.u64 _r63,_d625;or.b32 _r1001,_r64,_r63;setp.ne.b32 _p484,_r1001,0;and.b16 _s15,_s17,1;setp.ne.b16 _p485,_s15,0;or.pred _p486,_p484,_p485;or.pred _p569,_p569,_p486;bra.uni _L220;_L301:
-cvt.u32.u64 _r961,_d31;setp.gt.u64 _p463,_d761,111669149695;selp.b32 _r60,24,_r961,_p463;mov.b32 _r1231,7;setp.eq.b32 _p464,_r60,6;@_p464 bra _L302;setp.eq.b32 _p465,_r60,10;@_p465 bra _L302;
-mov.b32 _r1231,_r60;_L302: mov.b64 _d607,4;atom.relaxed.gpu.global.or.b64 _d606,[_d7],_d607;mov.b32 _r1208,_r1231;_L283: ld.v2.b64 {_d12,_d13},[_d7+128];ld.v2.b64 {_d14,_d15},[_d7+144];
-ld.v4.b32 {_r25,_r26,_r27,_r962},[_d7+160];cvt.u64.u32 _d16,_r29;mov.pred _p566,-1;_L223: bar.warp.sync _r16;mov.b32 _r1209,32;@_p565 bra _L312;add.s32 _r963,_r16,-1;not.b32 _r964,_r16;
-and.b32 _r965,_r964,_r963;popc.b32 _r1209,_r965;_L312: shfl.sync.idx.b32 _r966,_r1208,_r1209,31,_r16;setp.gt.u32 _p467,_r966,25;selp.b32 _r28,24,_r966,_p467;setp.eq.b32 _p468,_r28,0;@_p468 bra _L313;
-bra.uni _L314;_L313: sub.s32 _r967,_r21,_r22;setp.lt.u32 _p470,_r967,_r24;@_p470 bra _L315;bra.uni _L218;_L315: add.s32 _r978,_r24,_r22;add.s32 _r979,_r21,_r1207;add.s32 _r980,_r25,-1;
-and.b32 _r981,_r979,_r980;mul.wide.u32 _d611,_r981,64;add.s64 _d608,_d12,_d611;add.s32 _r982,_r21,1;setp.eq.b32 _p471,_r982,_r978;selp.b32 _r970,134217728,0,_p471;prmt.b32 _r974,_r1194,0,0x123U;
-prmt.b32 _r975,_r1199,0,0x123U;prmt.b32 _r976,_r1196,0,0x123U;prmt.b32 _r977,_r1195,0,0x123U;shl.b32 _r983,_r979,8;and.b32 _r984,_r983,16776960;or.b32 _r985,_r984,8;shl.b32 _r986,_r26,8;
-or.b32 _r987,_r986,3;prmt.b32 _r968,_r985,0,0x123U;prmt.b32 _r969,_r987,0,0x123U;mov.b32 _r971,0;st.global.v4.u32 [_d608],{_r968,_r969,_r970,_r971};add.s64 _d609,_d608,16;
-prmt.b32 _r972,_r1198,0,0x123U;prmt.b32 _r973,_r1197,0,0x123U;st.global.v4.u32 [_d609],{_r972,_r973,_r1200,_r971};add.s64 _d610,_d608,32;st.global.v4.u32 [_d610],{_r974,_r975,_r976,_r977};
-bra.uni _L218;_L306: fence.acq_rel.sys;_L307: shr.u32 _r1016,_r1013,8;prmt.b32 _r1017,_r26,0,0x123U;shr.u32 _r1018,_r1017,8;cvt.u64.u32 _d645,_r1018;shl.b64 _d646,_d645,32;cvt.u64.u32 _d647,_r1016;
-or.b64 _d644,_d646,_d647;st.mmio.relaxed.sys.global.u64 [_d15],_d644;_L304: shl.b64 _d650,_d33,3;not.b64 _d651,_d650;mov.u32 _r1019,%%lanemask_lt; shr.u32 _r1019,_r1019,31;cvt.u64.u32 _d652,_r1019;
-or.b64 _d649,_d652,_d651;atom.release.gpu.global.add.u64 _d648,[_d7],_d649;bra.uni _L220;_L314: setp.lt.u32 _p469,_r21,_r22;selp.b32 _r1237,0,_r28,_p469;bra.uni _L209;_L221: selp.b32 _r1021,1,0,_p566;
-{ .reg .pred vote; setp.ne.u32 vote,_r1021,0; vote.sync.ballot.b32 _r1020,vote,_r16; }setp.eq.b32 _p492,_r1020,0;mov.b32 _r1237,0;@_p492 bra _L209;ld.b32 _r1022,[_d7+240];setp.eq.b32 _p493,_r1022,0;
-@_p493 bra _L209;mov.u64 _d762,%%globaltimer;add.s64 _d658,_d7,540;ld.relaxed.gpu.global.u32 _r1023,[_d658];setp.eq.b32 _p494,_r1023,0;@_p494 bra _L209;mov.b32 _r1233,0;bra.uni _L316;_L317:
-ld.relaxed.gpu.global.u32 _r1025,[_d658];setp.eq.b32 _p498,_r1025,0;mov.b32 _r1237,0;@_p498 bra _L209;_L316: .pragma "nounroll";mov.u64 _d36,%%globaltimer;sub.s64 _d37,_d36,_d762;
-ld.b64 _d653,[_d7+192];ld.b64 _d654,[_d653];shr.u64 _d655,_d654,3;setp.le.u64 _p495,_d37,_d655;@_p495 bra _L318;add.s32 _r1233,_r1233,1;setp.eq.b32 _p496,_r1233,8;mov.b32 _r1237,0;mov.b64 _d762,_d36;
-@_p496 bra _L209;_L318: setp.gt.u64 _p497,_d37,32000;@_p497 bra _L319;bra.uni _L317;_L319: shr.u64 _d656,_d37,7;min.u64 _d657,_d656,4000;cvt.u32.u64 _r1024,_d657;nanosleep.u32 _r1024;bra.uni _L317;
-_L202: mov.b32 _r1206,26;_L203: and.pred _p569,_p303,_p302;setp.eq.b32 _p308,_r1206,26;selp.b32 _r1237,0,_r1206,_p308;bra.uni _L209;_L190: setp.lt.u32 _p298,_r1290,26;selp.b32 _r1347,_r1290,24,_p298;
-bra.uni _L6;_L59: and.b32 _r1051,_r27,1;setp.ne.b32 _p503,_r1051,0;not.pred _p504,_p503;@_p504 bra _L320;bra.uni _L321;_L320: fence.acq_rel.gpu;bra.uni _L322;_L61: fence.acq_rel.sys;_L62:
-setp.ne.b64 _p501,_d664,_d10;@_p501 bra _L322;cvt.u32.u64 _r1043,_d9;and.b32 _r1044,_r1043,31;mov.b64 _d669,1;shl.b64 _d668,_d669,_r1044;shr.u32 _r1045,_r18,5;mul.wide.u32 _d670,_r1045,8;
-add.s64 _d667,_d13,_d670;atom.relaxed.gpu.global.xor.b64 _d666,[_d667],_d668;{ .reg .b32 tmp; mov.b64 {tmp,_r1046},_d10; }and.b32 _r1047,_r1046,65535;prmt.b32 _r1042,_r1047,0,0x123U;
-st.relaxed.sys.global.u32 [_d14],_r1042;setp.eq.b64 _p502,_d15,0;@_p502 bra _L323;@_p500 bra _L324;bra.uni _L325;_L324: fence.acq_rel.gpu;bra.uni _L326;_L216: popc.b32 _r65,_r655;
-add.s32 _r727,_r65,_r1207;add.s32 _r66,_r25,-1;and.b32 _r728,_r727,_r66;mul.wide.u32 _d447,_r728,64;add.s64 _d444,_d12,_d447;setp.eq.b32 _p341,_r65,31;selp.b32 _r720,134217728,0,_p341;
-prmt.b32 _r723,_r1194,0,0x123U;prmt.b32 _r724,_r1199,0,0x123U;prmt.b32 _r725,_r1196,0,0x123U;prmt.b32 _r726,_r1195,0,0x123U;shl.b32 _r729,_r727,8;and.b32 _r730,_r729,16776960;or.b32 _r731,_r730,8;
-shl.b32 _r732,_r26,8;or.b32 _r733,_r732,3;prmt.b32 _r718,_r731,0,0x123U;prmt.b32 _r719,_r733,0,0x123U;st.global.v4.u32 [_d444],{_r718,_r719,_r720,_r1237};add.s64 _d445,_d444,16;
-prmt.b32 _r721,_r1198,0,0x123U;prmt.b32 _r722,_r1197,0,0x123U;st.global.v4.u32 [_d445],{_r721,_r722,_r1200,_r1237};add.s64 _d446,_d444,32;st.global.v4.u32 [_d446],{_r723,_r724,_r725,_r726};
-bar.warp.sync _r709;mov.pred _p569,0;@_p333 bra _L327;bra.uni _L209;_L327: and.b16 _s8,_s17,_s18;setp.ne.b16 _p342,_s8,0;and.b32 _r1191,_r1207,31;and.b32 _r1192,_r1207,_r66;add.s32 _r1193,_r1207,32;
-@_p342 bra _L328;bra.uni _L329;_L328: cvt.u64.u32 _d448,_r1207;shl.b64 _d449,_d448,32;add.s64 _d38,_d449,137438953728;or.b64 _d451,_d38,1;atom.relaxed.gpu.global.cas.b64 _d450,[_d7],_d38,_d451;
-and.b32 _r71,_r27,1;setp.eq.b32 _p343,_r71,0;@_p343 bra _L330;bra.uni _L331;_L330: fence.acq_rel.gpu;bra.uni _L332;_L321: fence.acq_rel.sys;_L322: cvt.u32.u64 _r1052,_d9;and.b32 _r1053,_r1052,31;
-mov.b64 _d679,1;shl.b64 _d678,_d679,_r1053;shr.u32 _r1054,_r18,5;mul.wide.u32 _d680,_r1054,8;add.s64 _d684,_d13,_d680;atom.relaxed.gpu.global.xor.b64 _d677,[_d684],_d678;shr.u64 _d681,_d677,32;
-and.b64 _d11,_d681,_d678;setp.eq.b64 _p505,_d11,0;@_p505 bra _L333;shl.b64 _d682,_d11,32;not.b64 _d685,_d682;atom.relaxed.gpu.global.and.b64 _d683,[_d684],_d685;_L333: setp.eq.b32 _p506,_r10,0;
-setp.ne.b64 _p507,_d11,0;or.pred _p569,_p506,_p507;mov.b32 _r1237,0;bra.uni _L209;_L325: fence.acq_rel.sys;_L326: shr.u32 _r1048,_r1042,8;prmt.b32 _r1049,_r26,0,0x123U;shr.u32 _r1050,_r1049,8;
-cvt.u64.u32 _d672,_r1050;shl.b64 _d673,_d672,32;cvt.u64.u32 _d674,_r1048;or.b64 _d671,_d673,_d674;st.mmio.relaxed.sys.global.u64 [_d15],_d671;_L323: or.b64 _d676,_d8,-9;
-atom.release.gpu.global.add.u64 _d675,[_d7],_d676;mov.pred _p569,0;mov.b32 _r1237,0;bra.uni _L209;_L211: setp.ne.b32 _p327,_r1190,0;not.pred _p328,_p327;@_p328 bra _L334;bra.uni _L335;_L334:
-fence.acq_rel.gpu;bra.uni _L336;_L213: fence.acq_rel.sys;_L214: setp.ne.b64 _p324,_d403,_d41;@_p324 bra _L336;mov.b32 _r686,-1;shr.u32 _r687,_r686,_r1186;cvt.u64.u32 _d408,_r687;
-shl.b64 _d409,_d408,_r1187;shr.u64 _d414,_d409,32;shr.u32 _r688,_r1188,5;mul.wide.u32 _d410,_r688,8;add.s64 _d406,_d13,_d410;and.b64 _d407,_d409,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d405,[_d406],_d407;setp.eq.b64 _p325,_d414,0;@_p325 bra _L337;and.b32 _r689,_r1189,_r70;shr.u32 _r690,_r689,5;mul.wide.u32 _d411,_r690,8;add.s64 _d413,_d13,_d411;
-atom.relaxed.gpu.global.xor.b64 _d412,[_d413],_d414;_L337: { .reg .b32 tmp; mov.b64 {tmp,_r692},_d41; }and.b32 _r693,_r692,65535;prmt.b32 _r691,_r693,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r691;
-setp.eq.b64 _p326,_d15,0;@_p326 bra _L338;@_p323 bra _L339;bra.uni _L340;_L339: fence.acq_rel.gpu;bra.uni _L341;_L329: and.b32 _r744,_r27,1;setp.ne.b32 _p347,_r744,0;not.pred _p348,_p347;
-@_p348 bra _L342;bra.uni _L343;_L342: fence.acq_rel.gpu;bra.uni _L344;_L331: fence.acq_rel.sys;_L332: setp.ne.b64 _p344,_d450,_d38;@_p344 bra _L344;mov.b64 _d455,4294967295;shl.b64 _d456,_d455,_r1191;
-shr.u64 _d461,_d456,32;shr.u32 _r734,_r1192,5;mul.wide.u32 _d457,_r734,8;add.s64 _d453,_d13,_d457;and.b64 _d454,_d456,4294967295;atom.relaxed.gpu.global.xor.b64 _d452,[_d453],_d454;
-setp.eq.b64 _p345,_d461,0;@_p345 bra _L345;and.b32 _r735,_r1193,_r66;shr.u32 _r736,_r735,5;mul.wide.u32 _d458,_r736,8;add.s64 _d460,_d13,_d458;atom.relaxed.gpu.global.xor.b64 _d459,[_d460],_d461;
-_L345: { .reg .b32 tmp; mov.b64 {tmp,_r738},_d38; }and.b32 _r739,_r738,65535;prmt.b32 _r737,_r739,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r737;setp.eq.b64 _p346,_d15,0;@_p346 bra _L346;
-@_p343 bra _L347;bra.uni _L348;_L347: fence.acq_rel.gpu;bra.uni _L349;_L335: fence.acq_rel.sys;_L336: mov.b32 _r698,-1;shr.u32 _r699,_r698,_r1186;cvt.u64.u32 _d427,_r699;shl.b64 _d42,_d427,_r1187;
-shr.u64 _d431,_d42,32;shr.u32 _r700,_r1188,5;mul.wide.u32 _d428,_r700,8;add.s64 _d425,_d13,_d428;and.b64 _d426,_d42,4294967295;atom.relaxed.gpu.global.xor.b64 _d424,[_d425],_d426;
-setp.eq.b64 _p329,_d431,0;and.b32 _r701,_r1189,_r70;shr.u32 _r702,_r701,5;mul.wide.u32 _d429,_r702,8;add.s64 _d438,_d13,_d429;mov.b32 _r1236,0;@_p329 bra _L350;
-atom.relaxed.gpu.global.xor.b64 _d430,[_d438],_d431;{ .reg .b32 tmp; mov.b64 {tmp,_r1236},_d430; }_L350: cvt.u32.u64 _r703,_d431;shr.u64 _d432,_d424,32;and.b64 _d433,_d432,_d42;
-and.b32 _r75,_r1236,_r703;setp.ne.b64 _p330,_d433,0;@_p330 bra _L351;bra.uni _L352;_L351: shl.b64 _d434,_d433,32;not.b64 _d436,_d434;atom.relaxed.gpu.global.and.b64 _d435,[_d425],_d436;_L352:
-cvt.u32.u64 _r74,_d433;setp.eq.b32 _p331,_r75,0;@_p331 bra _L353;cvt.u64.u32 _d440,_r75;shl.b64 _d441,_d440,32;not.b64 _d439,_d441;atom.relaxed.gpu.global.and.b64 _d437,[_d438],_d439;_L353:
-or.b32 _r704,_r75,_r74;or.b32 _r705,_r704,_r657;setp.ne.b32 _p569,_r705,0;mov.b32 _r1237,0;bra.uni _L209;_L343: fence.acq_rel.sys;_L344: mov.b64 _d472,4294967295;shl.b64 _d39,_d472,_r1191;
-shr.u64 _d476,_d39,32;shr.u32 _r745,_r1192,5;mul.wide.u32 _d473,_r745,8;add.s64 _d470,_d13,_d473;and.b64 _d471,_d39,4294967295;atom.relaxed.gpu.global.xor.b64 _d469,[_d470],_d471;
-setp.eq.b64 _p349,_d476,0;and.b32 _r746,_r1193,_r66;shr.u32 _r747,_r746,5;mul.wide.u32 _d474,_r747,8;add.s64 _d483,_d13,_d474;mov.b32 _r1235,0;@_p349 bra _L354;
-atom.relaxed.gpu.global.xor.b64 _d475,[_d483],_d476;{ .reg .b32 tmp; mov.b64 {tmp,_r1235},_d475; }_L354: cvt.u32.u64 _r748,_d476;shr.u64 _d477,_d469,32;and.b64 _d478,_d477,_d39;
-and.b32 _r73,_r1235,_r748;setp.ne.b64 _p350,_d478,0;@_p350 bra _L355;bra.uni _L356;_L355: shl.b64 _d479,_d478,32;not.b64 _d481,_d479;atom.relaxed.gpu.global.and.b64 _d480,[_d470],_d481;_L356:
-cvt.u32.u64 _r72,_d478;setp.eq.b32 _p351,_r73,0;@_p351 bra _L357;cvt.u64.u32 _d485,_r73;shl.b64 _d486,_d485,32;not.b64 _d484,_d486;atom.relaxed.gpu.global.and.b64 _d482,[_d483],_d484;_L357:
-or.b32 _r749,_r73,_r72;or.b32 _r750,_r749,_r707;setp.ne.b32 _p569,_r750,0;mov.b32 _r1237,0;bra.uni _L209;_L340: fence.acq_rel.sys;_L341: shr.u32 _r694,_r691,8;prmt.b32 _r695,_r26,0,0x123U;
-shr.u32 _r696,_r695,8;cvt.u64.u32 _d416,_r696;shl.b64 _d417,_d416,32;cvt.u64.u32 _d418,_r694;or.b64 _d415,_d417,_d418;st.mmio.relaxed.sys.global.u64 [_d15],_d415;_L338: shl.b64 _d421,_d40,3;
-not.b64 _d422,_d421;mov.u32 _r697,%%lanemask_lt; shr.u32 _r697,_r697,31;cvt.u64.u32 _d423,_r697;or.b64 _d420,_d423,_d422;atom.release.gpu.global.add.u64 _d419,[_d7],_d420;bra.uni _L209;_L348:
-fence.acq_rel.sys;_L349: shr.u32 _r740,_r737,8;prmt.b32 _r741,_r26,0,0x123U;shr.u32 _r742,_r741,8;cvt.u64.u32 _d463,_r742;shl.b64 _d464,_d463,32;cvt.u64.u32 _d465,_r740;or.b64 _d462,_d464,_d465;
-st.mmio.relaxed.sys.global.u64 [_d15],_d462;_L346: mov.u32 _r743,%%lanemask_lt; shr.u32 _r743,_r743,31;cvt.u64.u32 _d468,_r743;or.b64 _d467,_d468,-257;
-atom.release.gpu.global.add.u64 _d466,[_d7],_d467;_L209: setp.eq.b32 _p508,_r1237,0;and.pred _p509,_p508,_p569;selp.b32 _r1250,26,_r1237,_p508;not.pred _p510,_p509;@_p510 bra _L358;
-ld.b64 _d43,[_d7+136];ld.v2.b64 {_d44,_d45},[_d7+144];ld.v4.b32 {_r76,_r77,_r78,_r1055},[_d7+160];mov.b64 _d687,2;atom.release.gpu.global.or.b64 _d686,[_d7],_d687;and.b64 _d688,_d686,2;
-setp.ne.b64 _p511,_d688,0;mov.b32 _r1250,26;@_p511 bra _L358;and.b64 _d689,_d686,1;setp.ne.b64 _p512,_d689,0;not.pred _p513,_p512;@_p513 bra _L359;mov.u64 _d765,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d690,[_d7];and.b64 _d691,_d690,1;setp.ne.b64 _p514,_d691,0;not.pred _p515,_p514;@_p515 bra _L359;bra.uni _L360;_L359: mov.b64 _d703,3;
-atom.acquire.gpu.global.xor.b64 _d702,[_d7],_d703;{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d702; }cvt.u32.u64 _r1058,_d702;shr.u32 _r1059,_r1058,3;sub.s32 _r80,_r79,_r1059;shr.u64 _d704,_d702,2;
-and.b64 _d705,_d704,1;setp.ne.b64 _p526,_d705,0;setp.eq.b32 _p527,_r1059,0;or.pred _p528,_p526,_p527;mov.b32 _r1243,_r80;@_p528 bra _L361;bra.uni _L362;_L361: setp.eq.b32 _p559,_r1243,_r80;
-@_p559 bra _L363;and.b32 _r100,_r78,1;setp.eq.b32 _p560,_r100,0;@_p560 bra _L364;bra.uni _L365;_L364: fence.acq_rel.gpu;bra.uni _L366;_L367: setp.lt.s32 _p558,_r1241,0;@_p558 bra _L362;bra.uni _L361;
-_L362: .pragma "nounroll";add.s32 _r82,_r76,-1;and.b32 _r1060,_r1243,_r82;shr.u32 _r1061,_r1060,5;mul.wide.u32 _d722,_r1061,8;add.s64 _d707,_d43,_d722;ld.relaxed.gpu.global.u64 _d706,[_d707];
-add.s32 _r1062,_r1243,32;and.b32 _r1063,_r1062,_r82;shr.u32 _r1064,_r1063,5;mul.wide.u32 _d723,_r1064,8;add.s64 _d709,_d43,_d723;ld.relaxed.gpu.global.u64 _d708,[_d709];add.s32 _r1065,_r1243,64;
-and.b32 _r1066,_r1065,_r82;shr.u32 _r1067,_r1066,5;mul.wide.u32 _d724,_r1067,8;add.s64 _d711,_d43,_d724;ld.relaxed.gpu.global.u64 _d710,[_d711];add.s32 _r1068,_r1243,96;and.b32 _r1069,_r1068,_r82;
-shr.u32 _r1070,_r1069,5;mul.wide.u32 _d725,_r1070,8;add.s64 _d713,_d43,_d725;ld.relaxed.gpu.global.u64 _d712,[_d713];add.s32 _r1071,_r1243,128;and.b32 _r1072,_r1071,_r82;shr.u32 _r1073,_r1072,5;
-mul.wide.u32 _d726,_r1073,8;add.s64 _d715,_d43,_d726;ld.relaxed.gpu.global.u64 _d714,[_d715];add.s32 _r1074,_r1243,160;and.b32 _r1075,_r1074,_r82;shr.u32 _r1076,_r1075,5;mul.wide.u32 _d727,_r1076,8;
-add.s64 _d717,_d43,_d727;ld.relaxed.gpu.global.u64 _d716,[_d717];add.s32 _r1077,_r1243,192;and.b32 _r1078,_r1077,_r82;shr.u32 _r1079,_r1078,5;mul.wide.u32 _d728,_r1079,8;add.s64 _d719,_d43,_d728;
-ld.relaxed.gpu.global.u64 _d718,[_d719];add.s32 _r1080,_r1243,224;and.b32 _r1081,_r1080,_r82;shr.u32 _r1082,_r1081,5;mul.wide.u32 _d729,_r1082,8;add.s64 _d721,_d43,_d729;
-ld.relaxed.gpu.global.u64 _d720,[_d721];cvt.u32.u64 _r1083,_d706;max.u32 _r90,_r76,32;and.b32 _r1084,_r1243,_r90;setp.ne.b32 _p529,_r1084,0;selp.b32 _r1085,-1,0,_p529;xor.b32 _r1086,_r1083,_r1085;
-and.b32 _r1087,_r1243,31;shr.u32 _r1088,_r1086,_r1087;not.b32 _r91,_r1088;setp.eq.b32 _p530,_r91,0;mov.b32 _r1239,32;@_p530 bra _L368;add.s32 _r1089,_r91,-1;not.b32 _r1090,_r91;
-and.b32 _r1091,_r1090,_r1089;popc.b32 _r1239,_r1091;_L368: and.b32 _r89,_r1243,-32;add.s32 _r1243,_r1239,_r1243;sub.s32 _r1092,_r1243,_r89;add.s32 _r1093,_r1092,-32;setp.lt.s32 _p531,_r1093,0;
-@_p531 bra _L369;cvt.u32.u64 _r1094,_d708;and.b32 _r1095,_r1243,_r90;setp.ne.b32 _p532,_r1095,0;selp.b32 _r1096,-1,0,_p532;xor.b32 _r1097,_r1094,_r1096;and.b32 _r1098,_r1243,31;
-shr.u32 _r1099,_r1097,_r1098;not.b32 _r93,_r1099;setp.eq.b32 _p533,_r93,0;mov.b32 _r1242,32;@_p533 bra _L370;add.s32 _r1100,_r93,-1;not.b32 _r1101,_r93;and.b32 _r1102,_r1101,_r1100;
-popc.b32 _r1242,_r1102;_L370: add.s32 _r1243,_r1242,_r1243;_L369: sub.s32 _r1103,_r1243,_r89;add.s32 _r1104,_r1103,-64;setp.lt.s32 _p534,_r1104,0;@_p534 bra _L371;cvt.u32.u64 _r83,_d710;
-and.b32 _r1105,_r1243,_r90;setp.ne.b32 _p535,_r1105,0;selp.b32 _r1106,-1,0,_p535;xor.b32 _r1107,_r83,_r1106;and.b32 _r1108,_r1243,31;shr.u32 _r1109,_r1107,_r1108;not.b32 _r94,_r1109;
-setp.eq.b32 _p536,_r94,0;mov.b32 _r1244,32;@_p536 bra _L372;add.s32 _r1110,_r94,-1;not.b32 _r1111,_r94;and.b32 _r1112,_r1111,_r1110;popc.b32 _r1244,_r1112;_L372: add.s32 _r1243,_r1244,_r1243;_L371:
-sub.s32 _r1113,_r1243,_r89;add.s32 _r1114,_r1113,-96;setp.lt.s32 _p537,_r1114,0;@_p537 bra _L373;cvt.u32.u64 _r84,_d712;and.b32 _r1115,_r1243,_r90;setp.ne.b32 _p538,_r1115,0;
-selp.b32 _r1116,-1,0,_p538;xor.b32 _r1117,_r84,_r1116;and.b32 _r1118,_r1243,31;shr.u32 _r1119,_r1117,_r1118;not.b32 _r95,_r1119;setp.eq.b32 _p539,_r95,0;mov.b32 _r1245,32;@_p539 bra _L374;
-add.s32 _r1120,_r95,-1;not.b32 _r1121,_r95;and.b32 _r1122,_r1121,_r1120;popc.b32 _r1245,_r1122;_L374: add.s32 _r1243,_r1245,_r1243;_L373: sub.s32 _r1123,_r1243,_r89;add.s32 _r1124,_r1123,-128;
-setp.lt.s32 _p540,_r1124,0;@_p540 bra _L375;cvt.u32.u64 _r85,_d714;and.b32 _r1125,_r1243,_r90;setp.ne.b32 _p541,_r1125,0;selp.b32 _r1126,-1,0,_p541;xor.b32 _r1127,_r85,_r1126;and.b32 _r1128,_r1243,31;
-shr.u32 _r1129,_r1127,_r1128;not.b32 _r96,_r1129;setp.eq.b32 _p542,_r96,0;mov.b32 _r1246,32;@_p542 bra _L376;add.s32 _r1130,_r96,-1;not.b32 _r1131,_r96;and.b32 _r1132,_r1131,_r1130;
-popc.b32 _r1246,_r1132;_L376: add.s32 _r1243,_r1246,_r1243;_L375: sub.s32 _r1133,_r1243,_r89;add.s32 _r1134,_r1133,-160;setp.lt.s32 _p543,_r1134,0;@_p543 bra _L377;cvt.u32.u64 _r86,_d716;
-and.b32 _r1135,_r1243,_r90;setp.ne.b32 _p544,_r1135,0;selp.b32 _r1136,-1,0,_p544;xor.b32 _r1137,_r86,_r1136;and.b32 _r1138,_r1243,31;shr.u32 _r1139,_r1137,_r1138;not.b32 _r97,_r1139;
-setp.eq.b32 _p545,_r97,0;mov.b32 _r1247,32;@_p545 bra _L378;add.s32 _r1140,_r97,-1;not.b32 _r1141,_r97;and.b32 _r1142,_r1141,_r1140;popc.b32 _r1247,_r1142;_L378: add.s32 _r1243,_r1247,_r1243;_L377:
-sub.s32 _r1143,_r1243,_r89;add.s32 _r1144,_r1143,-192;setp.lt.s32 _p546,_r1144,0;@_p546 bra _L379;cvt.u32.u64 _r87,_d718;and.b32 _r1145,_r1243,_r90;setp.ne.b32 _p547,_r1145,0;
-selp.b32 _r1146,-1,0,_p547;xor.b32 _r1147,_r87,_r1146;and.b32 _r1148,_r1243,31;shr.u32 _r1149,_r1147,_r1148;not.b32 _r98,_r1149;setp.eq.b32 _p548,_r98,0;mov.b32 _r1248,32;@_p548 bra _L380;
-add.s32 _r1150,_r98,-1;not.b32 _r1151,_r98;and.b32 _r1152,_r1151,_r1150;popc.b32 _r1248,_r1152;_L380: add.s32 _r1243,_r1248,_r1243;_L379: sub.s32 _r1153,_r1243,_r89;add.s32 _r1154,_r1153,-224;
-setp.lt.s32 _p549,_r1154,0;@_p549 bra _L381;cvt.u32.u64 _r88,_d720;and.b32 _r1155,_r1243,_r90;setp.ne.b32 _p550,_r1155,0;selp.b32 _r1156,-1,0,_p550;xor.b32 _r1157,_r88,_r1156;and.b32 _r1158,_r1243,31;
-shr.u32 _r1159,_r1157,_r1158;not.b32 _r99,_r1159;setp.eq.b32 _p551,_r99,0;mov.b32 _r1249,32;@_p551 bra _L382;add.s32 _r1160,_r99,-1;not.b32 _r1161,_r99;and.b32 _r1162,_r1161,_r1160;
-popc.b32 _r1249,_r1162;_L382: add.s32 _r1243,_r1249,_r1243;_L381: add.s32 _r1163,_r89,256;setp.ne.b32 _p552,_r1243,_r1163;sub.s32 _r1241,_r1243,_r79;setp.lt.s32 _p553,_r1241,0;
-and.pred _p554,_p552,_p553;@_p554 bra _L383;bra.uni _L367;_L383: and.b32 _r1164,_r1243,31;or.b32 _r1165,_r1164,32;mov.b64 _d733,1;shl.b64 _d732,_d733,_r1165;and.b32 _r1166,_r1243,_r82;
-shr.u32 _r1167,_r1166,5;mul.wide.u32 _d734,_r1167,8;add.s64 _d731,_d43,_d734;atom.relaxed.gpu.global.or.b64 _d730,[_d731],_d732;and.b32 _r1168,_r1243,_r90;setp.ne.b32 _p555,_r1168,0;
-cvt.u32.u64 _r1169,_d730;selp.b32 _r1170,-1,0,_p555;xor.b32 _r1171,_r1169,_r1170;shr.u32 _r1172,_r1171,_r1164;not.b32 _r92,_r1172;setp.eq.b32 _p556,_r92,0;mov.b32 _r1240,32;@_p556 bra _L384;
-add.s32 _r1173,_r92,-1;not.b32 _r1174,_r92;and.b32 _r1175,_r1174,_r1173;popc.b32 _r1240,_r1175;_L384: setp.eq.b32 _p557,_r1240,0;@_p557 bra _L361;add.s32 _r1243,_r1240,_r1243;
-sub.s32 _r1241,_r1243,_r79;bra.uni _L367;_L360: mov.b32 _r1238,0;bra.uni _L385;_L386: ld.relaxed.gpu.global.u64 _d697,[_d7];and.b64 _d698,_d697,1;setp.ne.b64 _p519,_d698,0;not.pred _p520,_p519;
-@_p520 bra _L359;_L385: .pragma "nounroll";mov.u64 _d46,%%globaltimer;sub.s64 _d47,_d46,_d765;ld.b64 _d692,[_d7+192];ld.b64 _d693,[_d692];shr.u64 _d694,_d693,3;setp.le.u64 _p516,_d47,_d694;
-@_p516 bra _L387;add.s32 _r1238,_r1238,1;setp.eq.b32 _p517,_r1238,8;mov.b64 _d765,_d46;@_p517 bra _L388;_L387: setp.gt.u64 _p518,_d47,32000;@_p518 bra _L389;bra.uni _L386;_L389: shr.u64 _d695,_d47,7;
-min.u64 _d696,_d695,4000;cvt.u32.u64 _r1056,_d696;nanosleep.u32 _r1056;bra.uni _L386;_L365: fence.acq_rel.sys;_L366: and.b32 _r1177,_r1243,65535;prmt.b32 _r1176,_r1177,0,0x123U;
-st.relaxed.sys.global.u32 [_d44],_r1176;setp.eq.b64 _p561,_d45,0;@_p561 bra _L363;@_p560 bra _L390;bra.uni _L391;_L390: fence.acq_rel.gpu;bra.uni _L392;_L391: fence.acq_rel.sys;_L392:
-shr.u32 _r1178,_r1176,8;prmt.b32 _r1179,_r77,0,0x123U;shr.u32 _r1180,_r1179,8;cvt.u64.u32 _d736,_r1180;shl.b64 _d737,_d736,32;cvt.u64.u32 _d738,_r1178;or.b64 _d735,_d737,_d738;
-st.mmio.relaxed.sys.global.u64 [_d45],_d735;_L363: sub.s32 _r1182,_r1243,_r80;mul.wide.u32 _d741,_r1182,8;not.b64 _d742,_d741;mov.u32 _r1181,%%lanemask_lt; shr.u32 _r1181,_r1181,31;
-cvt.u64.u32 _d743,_r1181;or.b64 _d740,_d743,_d742;atom.release.gpu.global.add.u64 _d739,[_d7],_d740;_L358: setp.eq.b32 _p562,_r1250,26;selp.b32 _r1183,0,_r1250,_p562;setp.lt.u32 _p563,_r1183,26;
-selp.b32 _r1184,_r1183,24,_p563;selp.b32 _r1347,26,_r1184,_p562;_L6: setp.eq.b32 _p564,_r1347,26;selp.b32 _r1185,0,_r1347,_p564;mov.b32 _v0,_r1185;bra _end;_L388:
-ld.relaxed.gpu.global.u64 _d766,[_d747];_L393: .pragma "nounroll";shr.u64 _d48,_d766,32;setp.ne.b64 _p521,_d48,0;@_p521 bra _L394;or.b64 _d699,_d766,25769803776;
-atom.release.gpu.global.cas.b64 _d49,[_d747],_d766,_d699;setp.eq.b64 _p525,_d49,_d766;mov.b32 _r1250,6;mov.b64 _d766,_d49;@_p525 bra _L395;bra.uni _L393;_L394: cvt.u32.u64 _r1057,_d48;
-setp.gt.u64 _p522,_d766,111669149695;selp.b32 _r81,24,_r1057,_p522;mov.b32 _r1250,7;setp.eq.b32 _p523,_r81,6;@_p523 bra _L395;setp.eq.b32 _p524,_r81,10;@_p524 bra _L395;mov.b32 _r1250,_r81;_L395:
-mov.b64 _d701,4;atom.relaxed.gpu.global.or.b64 _d700,[_d7],_d701;bra.uni _L358;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.sys.global.u64 [_d592],_d585;add.s64 _d593,_d584,16;st.relaxed.sys.global.u64 [_d593],_d7;shl.b32 _r953,_r1227,16;or.b32 _r954,_r953,774;mov.u32 _r946,%%ctaid.x;mov.u32 _r947,%%ctaid.y;
+mov.u32 _r948,%%ctaid.z;mov.u32 _r949,%%nctaid.y;mad.lo.s32 _r955,_r949,_r948,_r947;mov.u32 _r950,%%nctaid.x;mad.lo.s32 _r956,_r955,_r950,_r946;cvt.u64.u32 _d600,_r956;shl.b64 _d601,_d600,32;
+cvt.u64.u32 _d602,_r954;or.b64 _d595,_d601,_d602;add.s64 _d594,_d584,8;st.relaxed.sys.global.u64 [_d594],_d595;cvt.u64.u32 _d596,_r58;st.release.sys.global.u64 [_d584],_d596;not.b32 _r952,_r944;
+atom.release.gpu.global.and.b32 _r951,[_d597],_r952;_L300: ld.relaxed.gpu.global.u64 _d761,[_d747];_L301: .pragma "nounroll";shr.u64 _d31,_d761,32;setp.ne.b64 _p463,_d31,0;@_p463 bra _L302;
+cvt.u64.u32 _d604,_r1227;shl.b64 _d605,_d604,32;or.b64 _d603,_d761,_d605;atom.release.gpu.global.cas.b64 _d32,[_d747],_d761,_d603;setp.eq.b64 _p467,_d32,_d761;mov.b64 _d761,_d32;@_p467 bra _L303;
+bra.uni _L301;_L295: fence.acq_rel.sys;_L296: setp.ne.b64 _p479,_d614,_d34;@_p479 bra _L299;neg.s32 _r998,_r24;and.b32 _r999,_r998,31;mov.b32 _r1000,-1;shr.u32 _r1001,_r1000,_r999;
+cvt.u64.u32 _d637,_r1001;and.b32 _r1002,_r1203,31;shl.b64 _d638,_d637,_r1002;shr.u64 _d643,_d638,32;add.s32 _r1003,_r25,-1;and.b32 _r1004,_r1003,_r1203;shr.u32 _r1005,_r1004,5;
+mul.wide.u32 _d639,_r1005,8;add.s64 _d635,_d13,_d639;and.b64 _d636,_d638,4294967295;atom.relaxed.gpu.global.xor.b64 _d634,[_d635],_d636;setp.lt.u32 _p488,_r23,2;setp.eq.b64 _p489,_d643,0;
+or.pred _p490,_p488,_p489;@_p490 bra _L304;add.s32 _r1006,_r1203,32;and.b32 _r1007,_r1003,_r1006;shr.u32 _r1008,_r1007,5;mul.wide.u32 _d640,_r1008,8;add.s64 _d642,_d13,_d640;
+atom.relaxed.gpu.global.xor.b64 _d641,[_d642],_d643;_L304: { .reg .b32 tmp; mov.b64 {tmp,_r1010},_d34; }and.b32 _r1011,_r1010,65535;prmt.b32 _r1009,_r1011,0,0x123U;
+st.relaxed.sys.global.u32 [_d14],_r1009;setp.eq.b64 _p491,_d15,0;@_p491 bra _L305;@_p478 bra _L306;bra.uni _L307;_L306: fence.acq_rel.gpu;bra.uni _L308;_L298: fence.acq_rel.sys;_L299:
+neg.s32 _r985,_r24;and.b32 _r986,_r985,31;mov.b32 _r987,-1;shr.u32 _r988,_r987,_r986;cvt.u64.u32 _d619,_r988;and.b32 _r989,_r61,31;shl.b64 _d35,_d619,_r989;shr.u64 _d620,_d35,32;add.s32 _r990,_r25,-1;
+and.b32 _r991,_r990,_r61;shr.u32 _r992,_r991,5;mul.wide.u32 _d621,_r992,8;add.s64 _d617,_d13,_d621;and.b64 _d618,_d35,4294967295;atom.relaxed.gpu.global.xor.b64 _d616,[_d617],_d618;
+setp.lt.u32 _p480,_r23,2;setp.eq.b64 _p481,_d620,0;or.pred _p482,_p480,_p481;add.s32 _r993,_r61,32;and.b32 _r994,_r990,_r993;shr.u32 _r995,_r994,5;mul.wide.u32 _d622,_r995,8;add.s64 _d630,_d13,_d622;
+mov.b32 _r1228,0;@_p482 bra _L309;atom.relaxed.gpu.global.xor.b64 _d623,[_d630],_d620;{ .reg .b32 tmp; mov.b64 {tmp,_r1228},_d623; }_L309: shr.u64 _d624,_d616,32;and.b64 _d625,_d624,_d35;
+setp.ne.b64 _p483,_d625,0;@_p483 bra _L310;bra.uni _L311;_L310: shl.b64 _d626,_d625,32;not.b64 _d628,_d626;atom.relaxed.gpu.global.and.b64 _d627,[_d617],_d628;_L311: cvt.u32.u64 _r996,_d620;
+and.b32 _r64,_r1228,_r996;setp.eq.b32 _p484,_r64,0;@_p484 bra _L312;cvt.u64.u32 _d632,_r64;shl.b64 _d633,_d632,32;not.b64 _d631,_d633;atom.relaxed.gpu.global.and.b64 _d629,[_d630],_d631;_L312:
+cvt.u32.u64 _r63,_d625;or.b32 _r997,_r64,_r63;setp.ne.b32 _p485,_r997,0;and.b16 _s15,_s17,1;setp.ne.b16 _p486,_s15,0;or.pred _p487,_p485,_p486;or.pred _p570,_p570,_p487;bra.uni _L221;_L302:
+cvt.u32.u64 _r957,_d31;setp.gt.u64 _p464,_d761,111669149695;selp.b32 _r60,24,_r957,_p464;mov.b32 _r1227,7;setp.eq.b32 _p465,_r60,6;@_p465 bra _L303;setp.eq.b32 _p466,_r60,10;@_p466 bra _L303;
+mov.b32 _r1227,_r60;_L303: mov.b64 _d607,4;atom.relaxed.gpu.global.or.b64 _d606,[_d7],_d607;mov.b32 _r1204,_r1227;_L284: ld.v2.b64 {_d12,_d13},[_d7+128];ld.v2.b64 {_d14,_d15},[_d7+144];
+ld.v4.b32 {_r25,_r26,_r27,_r958},[_d7+160];cvt.u64.u32 _d16,_r29;mov.pred _p567,-1;_L224: bar.warp.sync _r16;mov.b32 _r1205,32;@_p566 bra _L313;add.s32 _r959,_r16,-1;not.b32 _r960,_r16;
+and.b32 _r961,_r960,_r959;popc.b32 _r1205,_r961;_L313: shfl.sync.idx.b32 _r962,_r1204,_r1205,31,_r16;setp.gt.u32 _p468,_r962,25;selp.b32 _r28,24,_r962,_p468;setp.eq.b32 _p469,_r28,0;@_p469 bra _L314;
+bra.uni _L315;_L314: sub.s32 _r963,_r21,_r22;setp.lt.u32 _p471,_r963,_r24;@_p471 bra _L316;bra.uni _L219;_L316: add.s32 _r974,_r24,_r22;add.s32 _r975,_r21,_r1203;add.s32 _r976,_r25,-1;
+and.b32 _r977,_r975,_r976;mul.wide.u32 _d611,_r977,64;add.s64 _d608,_d12,_d611;add.s32 _r978,_r21,1;setp.eq.b32 _p472,_r978,_r974;selp.b32 _r966,134217728,0,_p472;prmt.b32 _r970,_r1190,0,0x123U;
+prmt.b32 _r971,_r1195,0,0x123U;prmt.b32 _r972,_r1192,0,0x123U;prmt.b32 _r973,_r1191,0,0x123U;shl.b32 _r979,_r975,8;and.b32 _r980,_r979,16776960;or.b32 _r981,_r980,8;shl.b32 _r982,_r26,8;
+or.b32 _r983,_r982,3;prmt.b32 _r964,_r981,0,0x123U;prmt.b32 _r965,_r983,0,0x123U;mov.b32 _r967,0;st.global.v4.u32 [_d608],{_r964,_r965,_r966,_r967};add.s64 _d609,_d608,16;
+prmt.b32 _r968,_r1194,0,0x123U;prmt.b32 _r969,_r1193,0,0x123U;st.global.v4.u32 [_d609],{_r968,_r969,_r1196,_r967};add.s64 _d610,_d608,32;st.global.v4.u32 [_d610],{_r970,_r971,_r972,_r973};
+bra.uni _L219;_L307: fence.acq_rel.sys;_L308: shr.u32 _r1012,_r1009,8;prmt.b32 _r1013,_r26,0,0x123U;shr.u32 _r1014,_r1013,8;cvt.u64.u32 _d645,_r1014;shl.b64 _d646,_d645,32;cvt.u64.u32 _d647,_r1012;
+or.b64 _d644,_d646,_d647;st.mmio.relaxed.sys.global.u64 [_d15],_d644;_L305: shl.b64 _d650,_d33,3;not.b64 _d651,_d650;mov.u32 _r1015,%%lanemask_lt; shr.u32 _r1015,_r1015,31;cvt.u64.u32 _d652,_r1015;
+or.b64 _d649,_d652,_d651;atom.release.gpu.global.add.u64 _d648,[_d7],_d649;bra.uni _L221;_L315: setp.lt.u32 _p470,_r21,_r22;selp.b32 _r1233,0,_r28,_p470;bra.uni _L210;_L222: selp.b32 _r1017,1,0,_p567;
+{ .reg .pred vote; setp.ne.u32 vote,_r1017,0; vote.sync.ballot.b32 _r1016,vote,_r16; }setp.eq.b32 _p493,_r1016,0;mov.b32 _r1233,0;@_p493 bra _L210;ld.b32 _r1018,[_d7+240];setp.eq.b32 _p494,_r1018,0;
+@_p494 bra _L210;mov.u64 _d762,%%globaltimer;add.s64 _d658,_d7,540;ld.relaxed.gpu.global.u32 _r1019,[_d658];setp.eq.b32 _p495,_r1019,0;@_p495 bra _L210;mov.b32 _r1229,0;bra.uni _L317;_L318:
+ld.relaxed.gpu.global.u32 _r1021,[_d658];setp.eq.b32 _p499,_r1021,0;mov.b32 _r1233,0;@_p499 bra _L210;_L317: .pragma "nounroll";mov.u64 _d36,%%globaltimer;sub.s64 _d37,_d36,_d762;
+ld.b64 _d653,[_d7+192];ld.b64 _d654,[_d653];shr.u64 _d655,_d654,3;setp.le.u64 _p496,_d37,_d655;@_p496 bra _L319;add.s32 _r1229,_r1229,1;setp.eq.b32 _p497,_r1229,8;mov.b32 _r1233,0;mov.b64 _d762,_d36;
+@_p497 bra _L210;_L319: setp.gt.u64 _p498,_d37,32000;@_p498 bra _L320;bra.uni _L318;_L320: shr.u64 _d656,_d37,7;min.u64 _d657,_d656,4000;cvt.u32.u64 _r1020,_d657;nanosleep.u32 _r1020;bra.uni _L318;
+_L203: mov.b32 _r1202,26;_L204: and.pred _p570,_p304,_p303;setp.eq.b32 _p309,_r1202,26;selp.b32 _r1233,0,_r1202,_p309;bra.uni _L210;_L191: setp.lt.u32 _p299,_r1286,26;selp.b32 _r1347,_r1286,24,_p299;
+bra.uni _L6;_L60: and.b32 _r1047,_r27,1;setp.ne.b32 _p504,_r1047,0;not.pred _p505,_p504;@_p505 bra _L321;bra.uni _L322;_L321: fence.acq_rel.gpu;bra.uni _L323;_L62: fence.acq_rel.sys;_L63:
+setp.ne.b64 _p502,_d664,_d10;@_p502 bra _L323;cvt.u32.u64 _r1039,_d9;and.b32 _r1040,_r1039,31;mov.b64 _d669,1;shl.b64 _d668,_d669,_r1040;shr.u32 _r1041,_r18,5;mul.wide.u32 _d670,_r1041,8;
+add.s64 _d667,_d13,_d670;atom.relaxed.gpu.global.xor.b64 _d666,[_d667],_d668;{ .reg .b32 tmp; mov.b64 {tmp,_r1042},_d10; }and.b32 _r1043,_r1042,65535;prmt.b32 _r1038,_r1043,0,0x123U;
+st.relaxed.sys.global.u32 [_d14],_r1038;setp.eq.b64 _p503,_d15,0;@_p503 bra _L324;@_p501 bra _L325;bra.uni _L326;_L325: fence.acq_rel.gpu;bra.uni _L327;_L217: popc.b32 _r65,_r651;
+add.s32 _r723,_r65,_r1203;add.s32 _r66,_r25,-1;and.b32 _r724,_r723,_r66;mul.wide.u32 _d447,_r724,64;add.s64 _d444,_d12,_d447;setp.eq.b32 _p342,_r65,31;selp.b32 _r716,134217728,0,_p342;
+prmt.b32 _r719,_r1190,0,0x123U;prmt.b32 _r720,_r1195,0,0x123U;prmt.b32 _r721,_r1192,0,0x123U;prmt.b32 _r722,_r1191,0,0x123U;shl.b32 _r725,_r723,8;and.b32 _r726,_r725,16776960;or.b32 _r727,_r726,8;
+shl.b32 _r728,_r26,8;or.b32 _r729,_r728,3;prmt.b32 _r714,_r727,0,0x123U;prmt.b32 _r715,_r729,0,0x123U;st.global.v4.u32 [_d444],{_r714,_r715,_r716,_r1233};add.s64 _d445,_d444,16;
+prmt.b32 _r717,_r1194,0,0x123U;prmt.b32 _r718,_r1193,0,0x123U;st.global.v4.u32 [_d445],{_r717,_r718,_r1196,_r1233};add.s64 _d446,_d444,32;st.global.v4.u32 [_d446],{_r719,_r720,_r721,_r722};
+bar.warp.sync _r705;mov.pred _p570,0;@_p334 bra _L328;bra.uni _L210;_L328: and.b16 _s8,_s17,_s18;setp.ne.b16 _p343,_s8,0;and.b32 _r1187,_r1203,31;and.b32 _r1188,_r1203,_r66;add.s32 _r1189,_r1203,32;
+@_p343 bra _L329;bra.uni _L330;_L329: cvt.u64.u32 _d448,_r1203;shl.b64 _d449,_d448,32;add.s64 _d38,_d449,137438953728;or.b64 _d451,_d38,1;atom.relaxed.gpu.global.cas.b64 _d450,[_d7],_d38,_d451;
+and.b32 _r71,_r27,1;setp.eq.b32 _p344,_r71,0;@_p344 bra _L331;bra.uni _L332;_L331: fence.acq_rel.gpu;bra.uni _L333;_L322: fence.acq_rel.sys;_L323: cvt.u32.u64 _r1048,_d9;and.b32 _r1049,_r1048,31;
+mov.b64 _d679,1;shl.b64 _d678,_d679,_r1049;shr.u32 _r1050,_r18,5;mul.wide.u32 _d680,_r1050,8;add.s64 _d684,_d13,_d680;atom.relaxed.gpu.global.xor.b64 _d677,[_d684],_d678;shr.u64 _d681,_d677,32;
+and.b64 _d11,_d681,_d678;setp.eq.b64 _p506,_d11,0;@_p506 bra _L334;shl.b64 _d682,_d11,32;not.b64 _d685,_d682;atom.relaxed.gpu.global.and.b64 _d683,[_d684],_d685;_L334: setp.eq.b32 _p507,_r10,0;
+setp.ne.b64 _p508,_d11,0;or.pred _p570,_p507,_p508;mov.b32 _r1233,0;bra.uni _L210;_L326: fence.acq_rel.sys;_L327: shr.u32 _r1044,_r1038,8;prmt.b32 _r1045,_r26,0,0x123U;shr.u32 _r1046,_r1045,8;
+cvt.u64.u32 _d672,_r1046;shl.b64 _d673,_d672,32;cvt.u64.u32 _d674,_r1044;or.b64 _d671,_d673,_d674;st.mmio.relaxed.sys.global.u64 [_d15],_d671;_L324: or.b64 _d676,_d8,-9;
+atom.release.gpu.global.add.u64 _d675,[_d7],_d676;mov.pred _p570,0;mov.b32 _r1233,0;bra.uni _L210;_L212: setp.ne.b32 _p328,_r1186,0;not.pred _p329,_p328;@_p329 bra _L335;bra.uni _L336;_L335:
+fence.acq_rel.gpu;bra.uni _L337;_L214: fence.acq_rel.sys;_L215: setp.ne.b64 _p325,_d403,_d41;@_p325 bra _L337;mov.b32 _r682,-1;shr.u32 _r683,_r682,_r1182;cvt.u64.u32 _d408,_r683;
+shl.b64 _d409,_d408,_r1183;shr.u64 _d414,_d409,32;shr.u32 _r684,_r1184,5;mul.wide.u32 _d410,_r684,8;add.s64 _d406,_d13,_d410;and.b64 _d407,_d409,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d405,[_d406],_d407;setp.eq.b64 _p326,_d414,0;@_p326 bra _L338;and.b32 _r685,_r1185,_r70;shr.u32 _r686,_r685,5;mul.wide.u32 _d411,_r686,8;add.s64 _d413,_d13,_d411;
+atom.relaxed.gpu.global.xor.b64 _d412,[_d413],_d414;_L338: { .reg .b32 tmp; mov.b64 {tmp,_r688},_d41; }and.b32 _r689,_r688,65535;prmt.b32 _r687,_r689,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r687;
+setp.eq.b64 _p327,_d15,0;@_p327 bra _L339;@_p324 bra _L340;bra.uni _L341;_L340: fence.acq_rel.gpu;bra.uni _L342;_L330: and.b32 _r740,_r27,1;setp.ne.b32 _p348,_r740,0;not.pred _p349,_p348;
+@_p349 bra _L343;bra.uni _L344;_L343: fence.acq_rel.gpu;bra.uni _L345;_L332: fence.acq_rel.sys;_L333: setp.ne.b64 _p345,_d450,_d38;@_p345 bra _L345;mov.b64 _d455,4294967295;shl.b64 _d456,_d455,_r1187;
+shr.u64 _d461,_d456,32;shr.u32 _r730,_r1188,5;mul.wide.u32 _d457,_r730,8;add.s64 _d453,_d13,_d457;and.b64 _d454,_d456,4294967295;atom.relaxed.gpu.global.xor.b64 _d452,[_d453],_d454;
+setp.eq.b64 _p346,_d461,0;@_p346 bra _L346;and.b32 _r731,_r1189,_r66;shr.u32 _r732,_r731,5;mul.wide.u32 _d458,_r732,8;add.s64 _d460,_d13,_d458;atom.relaxed.gpu.global.xor.b64 _d459,[_d460],_d461;
+_L346: { .reg .b32 tmp; mov.b64 {tmp,_r734},_d38; }and.b32 _r735,_r734,65535;prmt.b32 _r733,_r735,0,0x123U;st.relaxed.sys.global.u32 [_d14],_r733;setp.eq.b64 _p347,_d15,0;@_p347 bra _L347;
+@_p344 bra _L348;bra.uni _L349;_L348: fence.acq_rel.gpu;bra.uni _L350;_L336: fence.acq_rel.sys;_L337: mov.b32 _r694,-1;shr.u32 _r695,_r694,_r1182;cvt.u64.u32 _d427,_r695;shl.b64 _d42,_d427,_r1183;
+shr.u64 _d431,_d42,32;shr.u32 _r696,_r1184,5;mul.wide.u32 _d428,_r696,8;add.s64 _d425,_d13,_d428;and.b64 _d426,_d42,4294967295;atom.relaxed.gpu.global.xor.b64 _d424,[_d425],_d426;
+setp.eq.b64 _p330,_d431,0;and.b32 _r697,_r1185,_r70;shr.u32 _r698,_r697,5;mul.wide.u32 _d429,_r698,8;add.s64 _d438,_d13,_d429;mov.b32 _r1232,0;@_p330 bra _L351;
+atom.relaxed.gpu.global.xor.b64 _d430,[_d438],_d431;{ .reg .b32 tmp; mov.b64 {tmp,_r1232},_d430; }_L351: cvt.u32.u64 _r699,_d431;shr.u64 _d432,_d424,32;and.b64 _d433,_d432,_d42;
+and.b32 _r75,_r1232,_r699;setp.ne.b64 _p331,_d433,0;@_p331 bra _L352;bra.uni _L353;_L352: shl.b64 _d434,_d433,32;not.b64 _d436,_d434;atom.relaxed.gpu.global.and.b64 _d435,[_d425],_d436;_L353:
+cvt.u32.u64 _r74,_d433;setp.eq.b32 _p332,_r75,0;@_p332 bra _L354;cvt.u64.u32 _d440,_r75;shl.b64 _d441,_d440,32;not.b64 _d439,_d441;atom.relaxed.gpu.global.and.b64 _d437,[_d438],_d439;_L354:
+or.b32 _r700,_r75,_r74;or.b32 _r701,_r700,_r653;setp.ne.b32 _p570,_r701,0;mov.b32 _r1233,0;bra.uni _L210;_L344: fence.acq_rel.sys;_L345: mov.b64 _d472,4294967295;shl.b64 _d39,_d472,_r1187;
+shr.u64 _d476,_d39,32;shr.u32 _r741,_r1188,5;mul.wide.u32 _d473,_r741,8;add.s64 _d470,_d13,_d473;and.b64 _d471,_d39,4294967295;atom.relaxed.gpu.global.xor.b64 _d469,[_d470],_d471;
+setp.eq.b64 _p350,_d476,0;and.b32 _r742,_r1189,_r66;shr.u32 _r743,_r742,5;mul.wide.u32 _d474,_r743,8;add.s64 _d483,_d13,_d474;mov.b32 _r1231,0;@_p350 bra _L355;
+atom.relaxed.gpu.global.xor.b64 _d475,[_d483],_d476;{ .reg .b32 tmp; mov.b64 {tmp,_r1231},_d475; }_L355: cvt.u32.u64 _r744,_d476;shr.u64 _d477,_d469,32;and.b64 _d478,_d477,_d39;
+and.b32 _r73,_r1231,_r744;setp.ne.b64 _p351,_d478,0;@_p351 bra _L356;bra.uni _L357;_L356: shl.b64 _d479,_d478,32;not.b64 _d481,_d479;atom.relaxed.gpu.global.and.b64 _d480,[_d470],_d481;_L357:
+cvt.u32.u64 _r72,_d478;setp.eq.b32 _p352,_r73,0;@_p352 bra _L358;cvt.u64.u32 _d485,_r73;shl.b64 _d486,_d485,32;not.b64 _d484,_d486;atom.relaxed.gpu.global.and.b64 _d482,[_d483],_d484;_L358:
+or.b32 _r745,_r73,_r72;or.b32 _r746,_r745,_r703;setp.ne.b32 _p570,_r746,0;mov.b32 _r1233,0;bra.uni _L210;_L341: fence.acq_rel.sys;_L342: shr.u32 _r690,_r687,8;prmt.b32 _r691,_r26,0,0x123U;
+shr.u32 _r692,_r691,8;cvt.u64.u32 _d416,_r692;shl.b64 _d417,_d416,32;cvt.u64.u32 _d418,_r690;or.b64 _d415,_d417,_d418;st.mmio.relaxed.sys.global.u64 [_d15],_d415;_L339: shl.b64 _d421,_d40,3;
+not.b64 _d422,_d421;mov.u32 _r693,%%lanemask_lt; shr.u32 _r693,_r693,31;cvt.u64.u32 _d423,_r693;or.b64 _d420,_d423,_d422;atom.release.gpu.global.add.u64 _d419,[_d7],_d420;bra.uni _L210;_L349:
+fence.acq_rel.sys;_L350: shr.u32 _r736,_r733,8;prmt.b32 _r737,_r26,0,0x123U;shr.u32 _r738,_r737,8;cvt.u64.u32 _d463,_r738;shl.b64 _d464,_d463,32;cvt.u64.u32 _d465,_r736;or.b64 _d462,_d464,_d465;
+st.mmio.relaxed.sys.global.u64 [_d15],_d462;_L347: mov.u32 _r739,%%lanemask_lt; shr.u32 _r739,_r739,31;cvt.u64.u32 _d468,_r739;or.b64 _d467,_d468,-257;
+atom.release.gpu.global.add.u64 _d466,[_d7],_d467;_L210: setp.eq.b32 _p509,_r1233,0;and.pred _p510,_p509,_p570;selp.b32 _r1246,26,_r1233,_p509;not.pred _p511,_p510;@_p511 bra _L359;
+ld.b64 _d43,[_d7+136];ld.v2.b64 {_d44,_d45},[_d7+144];ld.v4.b32 {_r76,_r77,_r78,_r1051},[_d7+160];mov.b64 _d687,2;atom.release.gpu.global.or.b64 _d686,[_d7],_d687;and.b64 _d688,_d686,2;
+setp.ne.b64 _p512,_d688,0;mov.b32 _r1246,26;@_p512 bra _L359;and.b64 _d689,_d686,1;setp.ne.b64 _p513,_d689,0;not.pred _p514,_p513;@_p514 bra _L360;mov.u64 _d765,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d690,[_d7];and.b64 _d691,_d690,1;setp.ne.b64 _p515,_d691,0;not.pred _p516,_p515;@_p516 bra _L360;bra.uni _L361;_L360: mov.b64 _d703,3;
+atom.acquire.gpu.global.xor.b64 _d702,[_d7],_d703;{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d702; }cvt.u32.u64 _r1054,_d702;shr.u32 _r1055,_r1054,3;sub.s32 _r80,_r79,_r1055;shr.u64 _d704,_d702,2;
+and.b64 _d705,_d704,1;setp.ne.b64 _p527,_d705,0;setp.eq.b32 _p528,_r1055,0;or.pred _p529,_p527,_p528;mov.b32 _r1239,_r80;@_p529 bra _L362;bra.uni _L363;_L362: setp.eq.b32 _p560,_r1239,_r80;
+@_p560 bra _L364;and.b32 _r100,_r78,1;setp.eq.b32 _p561,_r100,0;@_p561 bra _L365;bra.uni _L366;_L365: fence.acq_rel.gpu;bra.uni _L367;_L368: setp.lt.s32 _p559,_r1237,0;@_p559 bra _L363;bra.uni _L362;
+_L363: .pragma "nounroll";add.s32 _r82,_r76,-1;and.b32 _r1056,_r1239,_r82;shr.u32 _r1057,_r1056,5;mul.wide.u32 _d722,_r1057,8;add.s64 _d707,_d43,_d722;ld.relaxed.gpu.global.u64 _d706,[_d707];
+add.s32 _r1058,_r1239,32;and.b32 _r1059,_r1058,_r82;shr.u32 _r1060,_r1059,5;mul.wide.u32 _d723,_r1060,8;add.s64 _d709,_d43,_d723;ld.relaxed.gpu.global.u64 _d708,[_d709];add.s32 _r1061,_r1239,64;
+and.b32 _r1062,_r1061,_r82;shr.u32 _r1063,_r1062,5;mul.wide.u32 _d724,_r1063,8;add.s64 _d711,_d43,_d724;ld.relaxed.gpu.global.u64 _d710,[_d711];add.s32 _r1064,_r1239,96;and.b32 _r1065,_r1064,_r82;
+shr.u32 _r1066,_r1065,5;mul.wide.u32 _d725,_r1066,8;add.s64 _d713,_d43,_d725;ld.relaxed.gpu.global.u64 _d712,[_d713];add.s32 _r1067,_r1239,128;and.b32 _r1068,_r1067,_r82;shr.u32 _r1069,_r1068,5;
+mul.wide.u32 _d726,_r1069,8;add.s64 _d715,_d43,_d726;ld.relaxed.gpu.global.u64 _d714,[_d715];add.s32 _r1070,_r1239,160;and.b32 _r1071,_r1070,_r82;shr.u32 _r1072,_r1071,5;mul.wide.u32 _d727,_r1072,8;
+add.s64 _d717,_d43,_d727;ld.relaxed.gpu.global.u64 _d716,[_d717];add.s32 _r1073,_r1239,192;and.b32 _r1074,_r1073,_r82;shr.u32 _r1075,_r1074,5;mul.wide.u32 _d728,_r1075,8;add.s64 _d719,_d43,_d728;
+ld.relaxed.gpu.global.u64 _d718,[_d719];add.s32 _r1076,_r1239,224;and.b32 _r1077,_r1076,_r82;shr.u32 _r1078,_r1077,5;mul.wide.u32 _d729,_r1078,8;add.s64 _d721,_d43,_d729;
+ld.relaxed.gpu.global.u64 _d720,[_d721];cvt.u32.u64 _r1079,_d706;max.u32 _r90,_r76,32;and.b32 _r1080,_r1239,_r90;setp.ne.b32 _p530,_r1080,0;selp.b32 _r1081,-1,0,_p530;xor.b32 _r1082,_r1079,_r1081;
+and.b32 _r1083,_r1239,31;shr.u32 _r1084,_r1082,_r1083;not.b32 _r91,_r1084;setp.eq.b32 _p531,_r91,0;mov.b32 _r1235,32;@_p531 bra _L369;add.s32 _r1085,_r91,-1;not.b32 _r1086,_r91;
+and.b32 _r1087,_r1086,_r1085;popc.b32 _r1235,_r1087;_L369: and.b32 _r89,_r1239,-32;add.s32 _r1239,_r1235,_r1239;sub.s32 _r1088,_r1239,_r89;add.s32 _r1089,_r1088,-32;setp.lt.s32 _p532,_r1089,0;
+@_p532 bra _L370;cvt.u32.u64 _r1090,_d708;and.b32 _r1091,_r1239,_r90;setp.ne.b32 _p533,_r1091,0;selp.b32 _r1092,-1,0,_p533;xor.b32 _r1093,_r1090,_r1092;and.b32 _r1094,_r1239,31;
+shr.u32 _r1095,_r1093,_r1094;not.b32 _r93,_r1095;setp.eq.b32 _p534,_r93,0;mov.b32 _r1238,32;@_p534 bra _L371;add.s32 _r1096,_r93,-1;not.b32 _r1097,_r93;and.b32 _r1098,_r1097,_r1096;
+popc.b32 _r1238,_r1098;_L371: add.s32 _r1239,_r1238,_r1239;_L370: sub.s32 _r1099,_r1239,_r89;add.s32 _r1100,_r1099,-64;setp.lt.s32 _p535,_r1100,0;@_p535 bra _L372;cvt.u32.u64 _r83,_d710;
+and.b32 _r1101,_r1239,_r90;setp.ne.b32 _p536,_r1101,0;selp.b32 _r1102,-1,0,_p536;xor.b32 _r1103,_r83,_r1102;and.b32 _r1104,_r1239,31;shr.u32 _r1105,_r1103,_r1104;not.b32 _r94,_r1105;
+setp.eq.b32 _p537,_r94,0;mov.b32 _r1240,32;@_p537 bra _L373;add.s32 _r1106,_r94,-1;not.b32 _r1107,_r94;and.b32 _r1108,_r1107,_r1106;popc.b32 _r1240,_r1108;_L373: add.s32 _r1239,_r1240,_r1239;_L372:
+sub.s32 _r1109,_r1239,_r89;add.s32 _r1110,_r1109,-96;setp.lt.s32 _p538,_r1110,0;@_p538 bra _L374;cvt.u32.u64 _r84,_d712;and.b32 _r1111,_r1239,_r90;setp.ne.b32 _p539,_r1111,0;
+selp.b32 _r1112,-1,0,_p539;xor.b32 _r1113,_r84,_r1112;and.b32 _r1114,_r1239,31;shr.u32 _r1115,_r1113,_r1114;not.b32 _r95,_r1115;setp.eq.b32 _p540,_r95,0;mov.b32 _r1241,32;@_p540 bra _L375;
+add.s32 _r1116,_r95,-1;not.b32 _r1117,_r95;and.b32 _r1118,_r1117,_r1116;popc.b32 _r1241,_r1118;_L375: add.s32 _r1239,_r1241,_r1239;_L374: sub.s32 _r1119,_r1239,_r89;add.s32 _r1120,_r1119,-128;
+setp.lt.s32 _p541,_r1120,0;@_p541 bra _L376;cvt.u32.u64 _r85,_d714;and.b32 _r1121,_r1239,_r90;setp.ne.b32 _p542,_r1121,0;selp.b32 _r1122,-1,0,_p542;xor.b32 _r1123,_r85,_r1122;and.b32 _r1124,_r1239,31;
+shr.u32 _r1125,_r1123,_r1124;not.b32 _r96,_r1125;setp.eq.b32 _p543,_r96,0;mov.b32 _r1242,32;@_p543 bra _L377;add.s32 _r1126,_r96,-1;not.b32 _r1127,_r96;and.b32 _r1128,_r1127,_r1126;
+popc.b32 _r1242,_r1128;_L377: add.s32 _r1239,_r1242,_r1239;_L376: sub.s32 _r1129,_r1239,_r89;add.s32 _r1130,_r1129,-160;setp.lt.s32 _p544,_r1130,0;@_p544 bra _L378;cvt.u32.u64 _r86,_d716;
+and.b32 _r1131,_r1239,_r90;setp.ne.b32 _p545,_r1131,0;selp.b32 _r1132,-1,0,_p545;xor.b32 _r1133,_r86,_r1132;and.b32 _r1134,_r1239,31;shr.u32 _r1135,_r1133,_r1134;not.b32 _r97,_r1135;
+setp.eq.b32 _p546,_r97,0;mov.b32 _r1243,32;@_p546 bra _L379;add.s32 _r1136,_r97,-1;not.b32 _r1137,_r97;and.b32 _r1138,_r1137,_r1136;popc.b32 _r1243,_r1138;_L379: add.s32 _r1239,_r1243,_r1239;_L378:
+sub.s32 _r1139,_r1239,_r89;add.s32 _r1140,_r1139,-192;setp.lt.s32 _p547,_r1140,0;@_p547 bra _L380;cvt.u32.u64 _r87,_d718;and.b32 _r1141,_r1239,_r90;setp.ne.b32 _p548,_r1141,0;
+selp.b32 _r1142,-1,0,_p548;xor.b32 _r1143,_r87,_r1142;and.b32 _r1144,_r1239,31;shr.u32 _r1145,_r1143,_r1144;not.b32 _r98,_r1145;setp.eq.b32 _p549,_r98,0;mov.b32 _r1244,32;@_p549 bra _L381;
+add.s32 _r1146,_r98,-1;not.b32 _r1147,_r98;and.b32 _r1148,_r1147,_r1146;popc.b32 _r1244,_r1148;_L381: add.s32 _r1239,_r1244,_r1239;_L380: sub.s32 _r1149,_r1239,_r89;add.s32 _r1150,_r1149,-224;
+setp.lt.s32 _p550,_r1150,0;@_p550 bra _L382;cvt.u32.u64 _r88,_d720;and.b32 _r1151,_r1239,_r90;setp.ne.b32 _p551,_r1151,0;selp.b32 _r1152,-1,0,_p551;xor.b32 _r1153,_r88,_r1152;and.b32 _r1154,_r1239,31;
+shr.u32 _r1155,_r1153,_r1154;not.b32 _r99,_r1155;setp.eq.b32 _p552,_r99,0;mov.b32 _r1245,32;@_p552 bra _L383;add.s32 _r1156,_r99,-1;not.b32 _r1157,_r99;and.b32 _r1158,_r1157,_r1156;
+popc.b32 _r1245,_r1158;_L383: add.s32 _r1239,_r1245,_r1239;_L382: add.s32 _r1159,_r89,256;setp.ne.b32 _p553,_r1239,_r1159;sub.s32 _r1237,_r1239,_r79;setp.lt.s32 _p554,_r1237,0;
+and.pred _p555,_p553,_p554;@_p555 bra _L384;bra.uni _L368;_L384: and.b32 _r1160,_r1239,31;or.b32 _r1161,_r1160,32;mov.b64 _d733,1;shl.b64 _d732,_d733,_r1161;and.b32 _r1162,_r1239,_r82;
+shr.u32 _r1163,_r1162,5;mul.wide.u32 _d734,_r1163,8;add.s64 _d731,_d43,_d734;atom.relaxed.gpu.global.or.b64 _d730,[_d731],_d732;and.b32 _r1164,_r1239,_r90;setp.ne.b32 _p556,_r1164,0;
+cvt.u32.u64 _r1165,_d730;selp.b32 _r1166,-1,0,_p556;xor.b32 _r1167,_r1165,_r1166;shr.u32 _r1168,_r1167,_r1160;not.b32 _r92,_r1168;setp.eq.b32 _p557,_r92,0;mov.b32 _r1236,32;@_p557 bra _L385;
+add.s32 _r1169,_r92,-1;not.b32 _r1170,_r92;and.b32 _r1171,_r1170,_r1169;popc.b32 _r1236,_r1171;_L385: setp.eq.b32 _p558,_r1236,0;@_p558 bra _L362;add.s32 _r1239,_r1236,_r1239;
+sub.s32 _r1237,_r1239,_r79;bra.uni _L368;_L361: mov.b32 _r1234,0;bra.uni _L386;_L387: ld.relaxed.gpu.global.u64 _d697,[_d7];and.b64 _d698,_d697,1;setp.ne.b64 _p520,_d698,0;not.pred _p521,_p520;
+@_p521 bra _L360;_L386: .pragma "nounroll";mov.u64 _d46,%%globaltimer;sub.s64 _d47,_d46,_d765;ld.b64 _d692,[_d7+192];ld.b64 _d693,[_d692];shr.u64 _d694,_d693,3;setp.le.u64 _p517,_d47,_d694;
+@_p517 bra _L388;add.s32 _r1234,_r1234,1;setp.eq.b32 _p518,_r1234,8;mov.b64 _d765,_d46;@_p518 bra _L389;_L388: setp.gt.u64 _p519,_d47,32000;@_p519 bra _L390;bra.uni _L387;_L390: shr.u64 _d695,_d47,7;
+min.u64 _d696,_d695,4000;cvt.u32.u64 _r1052,_d696;nanosleep.u32 _r1052;bra.uni _L387;_L366: fence.acq_rel.sys;_L367: and.b32 _r1173,_r1239,65535;prmt.b32 _r1172,_r1173,0,0x123U;
+st.relaxed.sys.global.u32 [_d44],_r1172;setp.eq.b64 _p562,_d45,0;@_p562 bra _L364;@_p561 bra _L391;bra.uni _L392;_L391: fence.acq_rel.gpu;bra.uni _L393;_L392: fence.acq_rel.sys;_L393:
+shr.u32 _r1174,_r1172,8;prmt.b32 _r1175,_r77,0,0x123U;shr.u32 _r1176,_r1175,8;cvt.u64.u32 _d736,_r1176;shl.b64 _d737,_d736,32;cvt.u64.u32 _d738,_r1174;or.b64 _d735,_d737,_d738;
+st.mmio.relaxed.sys.global.u64 [_d45],_d735;_L364: sub.s32 _r1178,_r1239,_r80;mul.wide.u32 _d741,_r1178,8;not.b64 _d742,_d741;mov.u32 _r1177,%%lanemask_lt; shr.u32 _r1177,_r1177,31;
+cvt.u64.u32 _d743,_r1177;or.b64 _d740,_d743,_d742;atom.release.gpu.global.add.u64 _d739,[_d7],_d740;_L359: setp.eq.b32 _p563,_r1246,26;selp.b32 _r1179,0,_r1246,_p563;setp.lt.u32 _p564,_r1179,26;
+selp.b32 _r1180,_r1179,24,_p564;selp.b32 _r1347,26,_r1180,_p563;_L6: setp.eq.b32 _p565,_r1347,26;selp.b32 _r1181,0,_r1347,_p565;mov.b32 _v0,_r1181;bra _end;_L389:
+ld.relaxed.gpu.global.u64 _d766,[_d747];_L394: .pragma "nounroll";shr.u64 _d48,_d766,32;setp.ne.b64 _p522,_d48,0;@_p522 bra _L395;or.b64 _d699,_d766,25769803776;
+atom.release.gpu.global.cas.b64 _d49,[_d747],_d766,_d699;setp.eq.b64 _p526,_d49,_d766;mov.b32 _r1246,6;mov.b64 _d766,_d49;@_p526 bra _L396;bra.uni _L394;_L395: cvt.u32.u64 _r1053,_d48;
+setp.gt.u64 _p523,_d766,111669149695;selp.b32 _r81,24,_r1053,_p523;mov.b32 _r1246,7;setp.eq.b32 _p524,_r81,6;@_p524 bra _L396;setp.eq.b32 _p525,_r81,10;@_p525 bra _L396;mov.b32 _r1246,_r81;_L396:
+mov.b64 _d701,4;atom.relaxed.gpu.global.or.b64 _d700,[_d7],_d701;bra.uni _L359;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -971,15 +972,15 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block(peal_remote_t
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<522>;.reg .b16 _s<11>;.reg .b32 _r<1209>;.reg .b64 _d<646>;mov.b64 _d94,%1;mov.b64 _d1,%2;mov.b64 _d103,%4;mov.b64 _d2,%5;mov.u32 _r176,%11;setp.ne.b32 _p10,_r176,0;
 mov.u32 _r177,%%ntid.x;mov.u32 _r178,%%ntid.y;mov.u32 _r179,%%tid.z;mov.u32 _r180,%%tid.y;mad.lo.s32 _r183,_r179,_r178,_r180;mov.u32 _r181,%%tid.x;mad.lo.s32 _r1,_r183,_r177,_r181;
-mul.lo.s32 _r184,_r178,_r177;mov.u32 _r182,%%ntid.z;mul.lo.s32 _r2,_r184,_r182;@_p10 bra _L0;bra.uni _L1;_L0: and.b32 _r186,_r1,-128;sub.s32 _r187,_r2,_r186;min.u32 _r5,_r187,128;and.b32 _r188,_r5,31;
-setp.eq.b32 _p11,_r188,0;and.b32 _r189,_r5,224;add.s32 _r190,_r189,32;selp.b32 _r6,_r5,_r190,_p11;shr.u32 _r191,_r1,7;sub.s32 _r7,15,_r191;and.b32 _r1073,_r1,127;mov.u32 _r185,%10;
-shl.b32 _r192,_r191,2;add.s32 _r4,_r192,_r185;bra.uni _L2;_L1: mov.b32 _r193,1;mov.b32 _r6,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r5,_r6,_r6,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p12,_r5,_r2;mov.b32 _r1073,_r1;@_p12 bra _L3;mov.b32 _r195,-1;
+mul.lo.s32 _r184,_r178,_r177;mov.u32 _r182,%%ntid.z;mul.lo.s32 _r2,_r184,_r182;@_p10 bra _L0;bra.uni _L1;_L0: and.b32 _r186,_r1,-128;sub.s32 _r187,_r2,_r186;min.u32 _r7,_r187,128;and.b32 _r188,_r7,31;
+setp.eq.b32 _p11,_r188,0;and.b32 _r189,_r7,224;add.s32 _r190,_r189,32;selp.b32 _r5,_r7,_r190,_p11;shr.u32 _r191,_r1,7;sub.s32 _r6,15,_r191;and.b32 _r1073,_r1,127;mov.u32 _r185,%10;
+shl.b32 _r192,_r191,3;add.s32 _r4,_r192,_r185;bra.uni _L2;_L1: mov.b32 _r193,1;mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p12,_r7,_r2;mov.b32 _r1073,_r1;@_p12 bra _L3;mov.b32 _r195,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r193,0; vote.sync.ballot.b32 _r194,vote,_r195; }mov.u32 _r196,%%lanemask_lt;and.b32 _r197,_r196,_r194;popc.b32 _r1073,_r197;setp.eq.b32 _p13,_r2,0;@_p13 bra _L3;
 shr.u32 _r3,_r1,5;mov.b32 _r200,0;mov.b32 _r1071,_r200;mov.b32 _r1072,_r200;_L4: .pragma "nounroll";setp.eq.b32 _p14,_r3,_r1072;selp.b32 _r199,1,0,_p14;
 { .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r200,0;@part barrier.red.popc.u32 _r198,_r200,_r200,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.lt.u32 _p15,_r1072,_r3;
-selp.b32 _r201,_r198,0,_p15;add.s32 _r1073,_r201,_r1073;add.s32 _r1072,_r1072,1;add.s32 _r1071,_r1071,32;setp.lt.u32 _p16,_r1071,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r7,_r6;_L2:
-mov.b32 _r203,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r203,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r202,_r7,_r6,vote; @!part barrier.red.popc.u32 _r202,0,vote; }
+selp.b32 _r201,_r198,0,_p15;add.s32 _r1073,_r201,_r1073;add.s32 _r1072,_r1072,1;add.s32 _r1071,_r1071,32;setp.lt.u32 _p16,_r1071,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
+mov.b32 _r203,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r203,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r202,_r6,_r5,vote; @!part barrier.red.popc.u32 _r202,0,vote; }
 and.b64 _d88,_d1,-72057594037927936;setp.eq.b64 _p17,_d88,3314649325744685056;setp.ne.b64 _p18,_d94,0;and.pred _p1,_p17,_p18;and.b64 _d89,_d2,-72057594037927936;
 setp.eq.b64 _p19,_d89,3242591731706757120;setp.ne.b64 _p20,_d103,0;and.pred _p2,_p19,_p20;and.pred _p21,_p1,_p2;not.pred _p22,_p21;@_p22 bra _L5;mov.b32 _r175,%9;mov.b32 _r174,%8;mov.b64 _d606,%7;
 mov.b64 _d87,%6;mov.b64 _d86,%3;ld.relaxed.gpu.global.v2.u64 {_d92,_d93},[_d94];add.s64 _d97,_d94,16;ld.relaxed.gpu.global.v2.u64 {_d95,_d96},[_d97];add.s64 _d100,_d94,32;
@@ -991,14 +992,14 @@ setp.ge.u64 _p34,_d102,_d87;sub.s64 _d110,_d102,_d87;setp.le.u64 _p35,_d606,_d11
 setp.le.u32 _p36,_r174,_r14;or.b64 _d112,_d605,_d606;or.b64 _d113,_d112,_d4;or.b64 _d114,_d113,_d604;and.b32 _r15,_r175,2;setp.eq.b32 _p37,_r15,0;and.b64 _d115,_d114,15;setp.eq.b64 _p38,_d115,0;
 or.pred _p5,_p37,_p38;setp.lt.u32 _p39,_r175,8;and.pred _p40,_p39,_p5;and.pred _p41,_p4,_p40;and.pred _p42,_p33,_p41;and.pred _p43,_p3,_p42;and.pred _p44,_p28,_p43;and.pred _p45,_p36,_p44;
 setp.ne.b64 _p46,_d98,0;and.b32 _r212,_r8,40;setp.eq.b32 _p47,_r212,0;or.pred _p6,_p46,_p47;and.pred _p48,_p6,_p45;not.pred _p49,_p48;selp.b32 _r210,1,0,_p49;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r210,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r209,_r7,_r6,vote; @!part barrier.red.popc.u32 _r209,0,vote; }setp.eq.b32 _p50,_r209,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r210,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r209,_r6,_r5,vote; @!part barrier.red.popc.u32 _r209,0,vote; }setp.eq.b32 _p50,_r209,0;
 @_p50 bra _L6;selp.b32 _r215,26,4,_p5;selp.b32 _r216,_r215,1,_p39;selp.b32 _r217,26,3,_p4;selp.b32 _r218,_r217,2,_p33;shr.u32 _r219,_r8,8;setp.eq.b32 _p51,_r219,_r9;selp.b32 _r220,3,1,_p29;
 selp.b32 _r221,_r220,2,_p51;selp.b32 _r222,_r218,_r221,_p3;selp.b32 _r223,_r222,1,_p28;setp.eq.b32 _p52,_r223,26;selp.b32 _r224,_r216,5,_p36;selp.b32 _r17,_r224,_r223,_p52;selp.b32 _r225,26,25,_p6;
-setp.eq.b32 _p53,_r17,26;selp.b32 _r1074,_r225,_r17,_p53;setp.ne.b32 _p54,_r1074,26;selp.b32 _r214,1,0,_p54;{ .reg .pred vote,part; setp.ne.u32 vote,_r214,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r213,_r7,_r6,vote; @!part barrier.red.popc.u32 _r213,0,vote; }setp.eq.b32 _p55,_r213,0;@_p55 bra _L7;setp.ne.b32 _p56,_r1073,0;@_p56 bra _L8;selp.b32 _r226,2,25,_p6;
-selp.b32 _r227,_r226,_r17,_p53;st.shared.u32 [_r4],_r227;_L8: mov.b32 _r229,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r228,_r7,_r6,vote; @!part barrier.red.popc.u32 _r228,0,vote; }ld.shared.u32 _r230,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r231,_r7,_r6,vote; @!part barrier.red.popc.u32 _r231,0,vote; }setp.gt.u32 _p57,_r230,25;selp.b32 _r1074,24,_r230,_p57;_L7: setp.eq.b32 _p58,_r1074,26;
+setp.eq.b32 _p53,_r17,26;selp.b32 _r1074,_r225,_r17,_p53;setp.ne.b32 _p54,_r1074,26;selp.b32 _r214,1,0,_p54;{ .reg .pred vote,part; setp.ne.u32 vote,_r214,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r213,_r6,_r5,vote; @!part barrier.red.popc.u32 _r213,0,vote; }setp.eq.b32 _p55,_r213,0;@_p55 bra _L7;setp.ne.b32 _p56,_r1073,0;@_p56 bra _L8;selp.b32 _r226,2,25,_p6;
+selp.b32 _r227,_r226,_r17,_p53;st.shared.u32 [_r4],_r227;_L8: mov.b32 _r229,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r228,_r6,_r5,vote; @!part barrier.red.popc.u32 _r228,0,vote; }ld.shared.u32 _r230,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r229,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r231,_r6,_r5,vote; @!part barrier.red.popc.u32 _r231,0,vote; }setp.gt.u32 _p57,_r230,25;selp.b32 _r1074,24,_r230,_p57;_L7: setp.eq.b32 _p58,_r1074,26;
 selp.b32 _r1208,0,_r1074,_p58;bra.uni _L9;_L5: shr.u64 _d90,_d2,59;setp.ne.b64 _p23,_d90,0;setp.ne.b64 _p24,_d90,5;shr.u64 _d91,_d1,59;setp.ne.b64 _p25,_d91,0;setp.ne.b64 _p26,_d91,5;
 selp.b32 _r204,11,1,_p25;selp.b32 _r205,_r204,1,_p26;selp.b32 _r206,11,1,_p23;selp.b32 _r207,_r206,1,_p24;selp.b32 _r208,0,_r207,_p2;selp.b32 _r1208,_r208,_r205,_p1;_L9: setp.eq.b32 _p514,_r1208,26;
 selp.b32 _r1060,0,_r1208,_p514;mov.b32 _v0,_r1060;bra _end;_L6: cvt.u32.u64 _r1076,_d96;{ .reg .b32 tmp; mov.b64 {tmp,_r1075},_d603; }mul.wide.u32 _d116,_r174,640;add.s64 _d6,_d95,_d116;
@@ -1007,16 +1008,16 @@ mov.b32 _r1208,26;mov.pred _p521,-1;@_p62 bra _L12;add.s64 _d117,_d99,_d86;sub.s
 or.pred _p521,_p63,_p64;selp.b32 _r1208,26,1,_p521;_L12: not.pred _p65,_p521;@_p65 bra _L9;setp.eq.b64 _p66,_d4,0;@_p66 bra _L11;setp.ne.b32 _p67,_r1073,0;mov.b32 _r1158,0;@_p67 bra _L13;
 add.s64 _d121,_d6,384;ld.relaxed.gpu.global.u64 _d120,[_d121];{ .reg .b32 tmp; mov.b64 {tmp,_r234},_d120; }setp.gt.u64 _p68,_d120,111669149695;selp.b32 _r235,24,_r234,_p68;setp.eq.b32 _p69,_r235,0;
 ld.relaxed.gpu.global.u64 _d122,[_d6];and.b64 _d123,_d122,4294967288;setp.eq.b64 _p70,_d123,0;and.b32 _r236,_r175,1;setp.ne.b32 _p71,_r236,0;or.pred _p72,_p71,_p70;and.pred _p73,_p69,_p72;
-selp.b32 _r1158,1,0,_p73;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r1158,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r237,_r7,_r6,vote; @!part barrier.red.popc.u32 _r237,0,vote; }
-setp.ne.b32 _p74,_r237,0;@_p74 bra _L14;bra.uni _L15;_L14: and.b32 _r142,_r175,4;setp.ne.b32 _p82,_r142,0;@_p82 bra _L16;setp.ne.b32 _p83,_r15,0;shl.b32 _r1067,_r5,5;mul.lo.s32 _r1070,_r5,48;
-@_p83 bra _L17;shl.b32 _r145,_r1073,2;shl.b32 _r146,_r5,2;shl.b32 _r147,_r1073,3;shl.b32 _r148,_r5,3;shl.b32 _r254,_r1073,4;cvt.u64.u32 _d73,_r254;shl.b32 _r255,_r5,4;cvt.u64.u32 _d74,_r255;
-mul.wide.u32 _d75,_r255,2;neg.s32 _r149,_r255;mul.wide.u32 _d76,_r255,4;mul.wide.u32 _d77,_r255,3;shl.b32 _r150,_r5,6;mul.lo.s32 _r151,_r5,-48;neg.s32 _r152,_r1067;_L18: .pragma "nounroll";
+selp.b32 _r1158,1,0,_p73;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r1158,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r237,_r6,_r5,vote; @!part barrier.red.popc.u32 _r237,0,vote; }
+setp.ne.b32 _p74,_r237,0;@_p74 bra _L14;bra.uni _L15;_L14: and.b32 _r142,_r175,4;setp.ne.b32 _p82,_r142,0;@_p82 bra _L16;setp.ne.b32 _p83,_r15,0;shl.b32 _r1067,_r7,5;mul.lo.s32 _r1070,_r7,48;
+@_p83 bra _L17;shl.b32 _r145,_r1073,2;shl.b32 _r146,_r7,2;shl.b32 _r147,_r1073,3;shl.b32 _r148,_r7,3;shl.b32 _r254,_r1073,4;cvt.u64.u32 _d73,_r254;shl.b32 _r255,_r7,4;cvt.u64.u32 _d74,_r255;
+mul.wide.u32 _d75,_r255,2;neg.s32 _r149,_r255;mul.wide.u32 _d76,_r255,4;mul.wide.u32 _d77,_r255,3;shl.b32 _r150,_r7,6;mul.lo.s32 _r151,_r7,-48;neg.s32 _r152,_r1067;_L18: .pragma "nounroll";
 min.u64 _d78,_d606,1073741824;sub.s64 _d135,_d604,_d3;cvt.u32.u64 _r256,_d135;and.b32 _r153,_r256,15;cvt.u32.u64 _r154,_d78;cvt.u32.u64 _r257,_d3;neg.s32 _r258,_r257;and.b32 _r155,_r258,15;
 setp.lt.u32 _p89,_r155,_r153;selp.b32 _r156,16,0,_p89;or.b32 _r259,_r156,_r155;min.u32 _r157,_r259,_r154;sub.s32 _r260,_r154,_r157;neg.s32 _r261,_r256;and.b32 _r262,_r261,15;max.u32 _r263,_r260,_r262;
 sub.s32 _r264,_r263,_r262;and.b32 _r159,_r264,-16;or.b64 _d137,_d78,_d604;or.b64 _d138,_d137,_d3;cvt.u32.u64 _r160,_d138;and.b32 _r265,_r160,7;setp.eq.b32 _p90,_r265,0;@_p90 bra _L19;
 and.b32 _r266,_r160,3;setp.eq.b32 _p91,_r266,0;sub.s32 _r1068,_r154,_r159;@_p91 bra _L20;setp.ge.u32 _p92,_r1073,_r1068;mov.b32 _r1161,_r1073;@_p92 bra _L21;_L22: .pragma "nounroll";
 setp.lt.u32 _p93,_r1161,_r157;selp.b32 _r268,0,_r159,_p93;add.s32 _r269,_r268,_r1161;cvt.u64.u32 _d141,_r269;add.s64 _d140,_d3,_d141;add.s64 _d139,_d604,_d141;ld.global.u8 _r267,[_d139];
-st.global.u8 [_d140],_r267;add.s32 _r1161,_r1161,_r5;setp.lt.u32 _p94,_r1161,_r1068;@_p94 bra _L22;bra.uni _L21;_L19: sub.s32 _r161,_r154,_r159;setp.ge.u32 _p98,_r147,_r161;@_p98 bra _L21;
+st.global.u8 [_d140],_r267;add.s32 _r1161,_r1161,_r7;setp.lt.u32 _p94,_r1161,_r1068;@_p94 bra _L22;bra.uni _L21;_L19: sub.s32 _r161,_r154,_r159;setp.ge.u32 _p98,_r147,_r161;@_p98 bra _L21;
 mov.b32 _r1160,_r147;_L23: .pragma "nounroll";setp.lt.u32 _p99,_r1160,_r157;selp.b32 _r273,0,_r159,_p99;add.s32 _r274,_r273,_r1160;cvt.u64.u32 _d148,_r274;add.s64 _d147,_d3,_d148;
 add.s64 _d146,_d604,_d148;ld.global.u64 _d145,[_d146];st.global.u64 [_d147],_d145;add.s32 _r1160,_r1160,_r148;setp.lt.u32 _p100,_r1160,_r161;@_p100 bra _L23;bra.uni _L21;_L20:
 setp.ge.u32 _p95,_r145,_r1068;@_p95 bra _L21;mov.b32 _r1162,_r145;_L24: .pragma "nounroll";setp.lt.u32 _p96,_r1162,_r157;selp.b32 _r271,0,_r159,_p96;add.s32 _r272,_r271,_r1162;cvt.u64.u32 _d144,_r272;
@@ -1048,9 +1049,9 @@ st.global.v4.u32 [_d80],{_r296,_r297,_r298,_r299};add.s32 _r300,_r149,_r1163;set
 st.global.v4.u32 [_d163],{_r1164,_r1165,_r1166,_r1167};_L45: add.s32 _r301,_r152,_r1163;setp.lt.s32 _p113,_r301,1;@_p113 bra _L46;add.s64 _d164,_d73,_d635;
 st.global.v4.u32 [_d164],{_r1168,_r1169,_r1170,_r1171};_L46: add.s32 _r302,_r151,_r1163;setp.lt.s32 _p114,_r302,1;@_p114 bra _L39;add.s64 _d165,_d73,_d636;
 st.global.v4.u32 [_d165],{_r1172,_r1173,_r1174,_r1175};bra.uni _L39;_L28: sub.s64 _d606,_d606,_d78;setp.eq.b64 _p116,_d606,0;@_p116 bra _L16;add.s64 _d3,_d3,_d78;add.s64 _d604,_d604,_d78;bra.uni _L18;
-_L15: @_p67 bra _L47;bra.uni _L48;_L47: mov.b32 _r239,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r238,_r7,_r6,vote; @!part barrier.red.popc.u32 _r238,0,vote; }bra.uni _L49;_L17: shl.b32 _r249,_r1073,4;cvt.u64.u32 _d83,_r249;sub.s64 _d644,_d606,_d83;
-setp.lt.s64 _p84,_d644,1;@_p84 bra _L16;shl.b32 _r248,_r5,4;cvt.u64.u32 _d82,_r248;add.s64 _d643,_d604,_d83;add.s64 _d642,_d4,_d83;shl.b64 _d84,_d82,2;bra.uni _L50;_L51: add.s64 _d642,_d134,_d82;
+_L15: @_p67 bra _L47;bra.uni _L48;_L47: mov.b32 _r239,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r239,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r238,_r6,_r5,vote; @!part barrier.red.popc.u32 _r238,0,vote; }bra.uni _L49;_L17: shl.b32 _r249,_r1073,4;cvt.u64.u32 _d83,_r249;sub.s64 _d644,_d606,_d83;
+setp.lt.s64 _p84,_d644,1;@_p84 bra _L16;shl.b32 _r248,_r7,4;cvt.u64.u32 _d82,_r248;add.s64 _d643,_d604,_d83;add.s64 _d642,_d4,_d83;shl.b64 _d84,_d82,2;bra.uni _L50;_L51: add.s64 _d642,_d134,_d82;
 mov.b64 _d642,_d642;add.s64 _d643,_d643,_d84;mov.b64 _d643,_d643;sub.s64 _d644,_d644,_d84;setp.gt.s64 _p88,_d644,0;@_p88 bra _L50;bra.uni _L16;_L50: .pragma "nounroll";cvt.u32.u64 _r172,_d82;
 min.u64 _d128,_d644,1073741824;cvt.u32.u64 _r173,_d128;ld.global.v4.u32 {_r250,_r251,_r252,_r253},[_d643];setp.lt.u32 _p85,_r172,_r173;mov.b32 _r1200,0;mov.b32 _r1196,_r1200;mov.b32 _r1197,_r1200;
 mov.b32 _r1198,_r1200;mov.b32 _r1199,_r1200;@_p85 bra _L52;bra.uni _L53;_L52: add.s64 _d129,_d643,_d82;ld.global.v4.u32 {_r1196,_r1197,_r1198,_r1199},[_d129];_L53: setp.ge.u32 _p86,_r1067,_r173;
@@ -1058,23 +1059,23 @@ mov.b32 _r1201,_r1200;mov.b32 _r1202,_r1200;mov.b32 _r1203,_r1200;@_p86 bra _L54
 setp.ge.u32 _p87,_r1070,_r173;mov.b32 _r1204,0;mov.b32 _r1205,_r1204;mov.b32 _r1206,_r1204;mov.b32 _r1207,_r1204;@_p87 bra _L55;mad.lo.s64 _d132,_d82,3,_d643;
 ld.global.v4.u32 {_r1204,_r1205,_r1206,_r1207},[_d132];_L55: st.global.v4.u32 [_d642],{_r250,_r251,_r252,_r253};add.s64 _d85,_d642,_d82;@_p85 bra _L56;bra.uni _L57;_L56:
 st.global.v4.u32 [_d85],{_r1196,_r1197,_r1198,_r1199};_L57: add.s64 _d133,_d85,_d82;@_p86 bra _L58;st.global.v4.u32 [_d133],{_r1200,_r1201,_r1202,_r1203};_L58: add.s64 _d134,_d133,_d82;@_p87 bra _L51;
-st.global.v4.u32 [_d134],{_r1204,_r1205,_r1206,_r1207};bra.uni _L51;_L16: setp.eq.b32 _p117,_r237,0;mov.b32 _r304,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r304,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r303,_r7,_r6,vote; @!part barrier.red.popc.u32 _r303,0,vote; }selp.b64 _d645,0,256,_p117;bra.uni _L59;_L48: add.s64 _d125,_d6,384;ld.relaxed.gpu.global.u64 _d124,[_d125];
+st.global.v4.u32 [_d134],{_r1204,_r1205,_r1206,_r1207};bra.uni _L51;_L16: setp.eq.b32 _p117,_r237,0;mov.b32 _r304,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r304,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r303,_r6,_r5,vote; @!part barrier.red.popc.u32 _r303,0,vote; }selp.b64 _d645,0,256,_p117;bra.uni _L59;_L48: add.s64 _d125,_d6,384;ld.relaxed.gpu.global.u64 _d124,[_d125];
 { .reg .b32 tmp; mov.b64 {tmp,_r240},_d124; }setp.gt.u64 _p75,_d124,111669149695;selp.b32 _r143,24,_r240,_p75;mov.b32 _r1159,7;setp.eq.b32 _p76,_r143,10;@_p76 bra _L60;setp.eq.b32 _p77,_r143,6;
-@_p77 bra _L60;setp.ne.b32 _p78,_r143,0;@_p78 bra _L61;mov.b32 _r1159,26;bra.uni _L60;_L61: mov.b32 _r1159,_r143;_L60: mov.b32 _r242,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r242,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r241,_r7,_r6,vote; @!part barrier.red.popc.u32 _r241,0,vote; }setp.eq.b32 _p79,_r1159,26;
-selp.b32 _r243,0,_r1159,_p79;st.shared.u32 [_r4],_r243;_L49: mov.b32 _r245,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r245,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r244,_r7,_r6,vote; @!part barrier.red.popc.u32 _r244,0,vote; }ld.shared.u32 _r246,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r245,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r247,_r7,_r6,vote; @!part barrier.red.popc.u32 _r247,0,vote; }setp.gt.u32 _p80,_r246,25;selp.b32 _r144,24,_r246,_p80;setp.eq.b32 _p81,_r144,0;@_p81 bra _L14;
-cvt.u64.u32 _d126,_r144;shl.b64 _d127,_d126,32;or.b64 _d645,_d127,1;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r305},_d645; }and.b64 _d166,_d645,1;setp.ne.b64 _p118,_d166,0;and.b64 _d167,_d645,257;
-setp.eq.b64 _p119,_d167,0;selp.b32 _r1208,_r305,26,_p118;mov.b64 _d603,0;mov.b32 _r1075,0;mov.b64 _d604,_d603;mov.b32 _r1076,_r1075;mov.b64 _d605,_d603;mov.b64 _d606,_d603;@_p119 bra _L11;bra.uni _L9;
-_L11: and.b32 _r18,_r175,1;setp.lt.u64 _p120,_d606,1073741825;and.b32 _r306,_r1075,65;setp.eq.b32 _p121,_r306,0;and.pred _p122,_p121,_p120;add.s64 _d600,_d6,384;add.s64 _d601,_d6,520;
-add.s64 _d602,_d6,528;mov.b64 _d607,_d606;@_p122 bra _L62;shr.u32 _r307,_r1075,6;and.b32 _r308,_r307,1;setp.ne.b32 _p123,_r308,0;setp.ne.b64 _p124,_d606,0;and.pred _p125,_p123,_p124;mov.b32 _r1208,16;
-@_p125 bra _L9;and.b32 _r19,_r1075,1;setp.ne.b32 _p126,_r19,0;setp.eq.b32 _p127,_r1073,0;and.pred _p128,_p126,_p127;@_p128 bra _L63;bra.uni _L64;_L63: ld.b32 _r309,[_d6+168];and.b32 _r310,_r309,1;
-setp.ne.b32 _p129,_r310,0;@_p129 bra _L64;fence.acq_rel.sys;_L64: min.u64 _d607,_d606,1073741824;@_p120 bra _L62;bra.uni _L65;_L62: setp.ne.b32 _p319,_r1073,0;@_p319 bra _L66;bra.uni _L67;_L66:
-mov.b32 _r685,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r685,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r684,_r7,_r6,vote; @!part barrier.red.popc.u32 _r684,0,vote; }bra.uni _L68;_L65:
-.pragma "nounroll";setp.ne.b32 _p130,_r1073,0;@_p130 bra _L69;bra.uni _L70;_L69: mov.b32 _r312,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r311,_r7,_r6,vote; @!part barrier.red.popc.u32 _r311,0,vote; }bra.uni _L71;_L70: add.s64 _d168,_d6,128;ld.global.v4.u32 {_r313,_r314,_r315,_r316},[_d168];
+@_p77 bra _L60;setp.ne.b32 _p78,_r143,0;@_p78 bra _L61;mov.b32 _r1159,26;bra.uni _L60;_L61: mov.b32 _r1159,_r143;_L60: setp.eq.b32 _p79,_r1159,26;selp.b32 _r243,0,_r1159,_p79;mov.b32 _r242,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r242,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r241,_r6,_r5,vote; @!part barrier.red.popc.u32 _r241,0,vote; }st.shared.u32 [_r4],_r243;_L49:
+mov.b32 _r245,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r245,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r244,_r6,_r5,vote; @!part barrier.red.popc.u32 _r244,0,vote; }
+ld.shared.u32 _r246,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r245,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r247,_r6,_r5,vote; @!part barrier.red.popc.u32 _r247,0,vote; }
+setp.gt.u32 _p80,_r246,25;selp.b32 _r144,24,_r246,_p80;setp.eq.b32 _p81,_r144,0;@_p81 bra _L14;cvt.u64.u32 _d126,_r144;shl.b64 _d127,_d126,32;or.b64 _d645,_d127,1;_L59:
+{ .reg .b32 tmp; mov.b64 {tmp,_r305},_d645; }and.b64 _d166,_d645,1;setp.ne.b64 _p118,_d166,0;and.b64 _d167,_d645,257;setp.eq.b64 _p119,_d167,0;selp.b32 _r1208,_r305,26,_p118;mov.b64 _d603,0;
+mov.b32 _r1075,0;mov.b64 _d604,_d603;mov.b32 _r1076,_r1075;mov.b64 _d605,_d603;mov.b64 _d606,_d603;@_p119 bra _L11;bra.uni _L9;_L11: and.b32 _r18,_r175,1;setp.lt.u64 _p120,_d606,1073741825;
+and.b32 _r306,_r1075,65;setp.eq.b32 _p121,_r306,0;and.pred _p122,_p121,_p120;add.s64 _d600,_d6,384;add.s64 _d601,_d6,520;add.s64 _d602,_d6,528;mov.b64 _d607,_d606;@_p122 bra _L62;
+shr.u32 _r307,_r1075,6;and.b32 _r308,_r307,1;setp.ne.b32 _p123,_r308,0;setp.ne.b64 _p124,_d606,0;and.pred _p125,_p123,_p124;mov.b32 _r1208,16;@_p125 bra _L9;and.b32 _r19,_r1075,1;
+setp.ne.b32 _p126,_r19,0;setp.eq.b32 _p127,_r1073,0;and.pred _p128,_p126,_p127;@_p128 bra _L63;bra.uni _L64;_L63: ld.b32 _r309,[_d6+168];and.b32 _r310,_r309,1;setp.ne.b32 _p129,_r310,0;
+@_p129 bra _L64;fence.acq_rel.sys;_L64: min.u64 _d607,_d606,1073741824;@_p120 bra _L62;bra.uni _L65;_L62: setp.ne.b32 _p319,_r1073,0;@_p319 bra _L66;bra.uni _L67;_L66: mov.b32 _r685,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r685,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r684,_r6,_r5,vote; @!part barrier.red.popc.u32 _r684,0,vote; }bra.uni _L68;_L65: .pragma "nounroll";
+setp.ne.b32 _p130,_r1073,0;@_p130 bra _L69;bra.uni _L70;_L69: mov.b32 _r312,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r312,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r311,_r6,_r5,vote; @!part barrier.red.popc.u32 _r311,0,vote; }bra.uni _L71;_L70: add.s64 _d168,_d6,128;ld.global.v4.u32 {_r313,_r314,_r315,_r316},[_d168];
 add.s64 _d169,_d6,144;ld.global.v4.u32 {_r317,_r318,_r319,_r320},[_d169];add.s64 _d170,_d6,160;ld.global.v4.u32 {_r1118,_r84,_r1119,_r321},[_d170];cvt.u64.u32 _d174,_r313;cvt.u64.u32 _d175,_r314;
 shl.b64 _d176,_d175,32;or.b64 _d619,_d176,_d174;cvt.u64.u32 _d177,_r315;cvt.u64.u32 _d178,_r316;shl.b64 _d179,_d178,32;or.b64 _d43,_d179,_d177;cvt.u64.u32 _d180,_r317;cvt.u64.u32 _d181,_r318;
 shl.b64 _d182,_d181,32;or.b64 _d44,_d182,_d180;cvt.u64.u32 _d183,_r319;cvt.u64.u32 _d184,_r320;shl.b64 _d185,_d184,32;or.b64 _d45,_d185,_d183;mov.u32 _r322,%%lanemask_lt; shr.u32 _r322,_r322,31;
@@ -1237,10 +1238,10 @@ min.u64 _d335,_d334,4000;cvt.u32.u64 _r551,_d335;nanosleep.u32 _r551;bra.uni _L1
 st.relaxed.sys.global.u32 [_d67],_r671;setp.eq.b64 _p313,_d68,0;@_p313 bra _L169;@_p312 bra _L196;bra.uni _L197;_L196: fence.acq_rel.gpu;bra.uni _L198;_L197: fence.acq_rel.sys;_L198:
 shr.u32 _r673,_r671,8;prmt.b32 _r674,_r118,0,0x123U;shr.u32 _r675,_r674,8;cvt.u64.u32 _d375,_r675;shl.b64 _d376,_d375,32;cvt.u64.u32 _d377,_r673;or.b64 _d374,_d376,_d377;
 st.mmio.relaxed.sys.global.u64 [_d68],_d374;_L169: sub.s32 _r676,_r1150,_r121;mul.wide.u32 _d380,_r676,8;not.b64 _d381,_d380;or.b64 _d379,_d381,_d40;atom.release.gpu.global.add.u64 _d378,[_d6],_d379;
-_L164: mov.b32 _r678,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r678,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r677,_r7,_r6,vote; @!part barrier.red.popc.u32 _r677,0,vote; }
-setp.eq.b32 _p314,_r1157,26;selp.b32 _r679,0,_r1157,_p314;st.shared.u32 [_r4],_r679;_L71: mov.b32 _r681,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r681,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r680,_r7,_r6,vote; @!part barrier.red.popc.u32 _r680,0,vote; }ld.shared.u32 _r682,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r681,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r683,_r7,_r6,vote; @!part barrier.red.popc.u32 _r683,0,vote; }setp.gt.u32 _p315,_r682,25;selp.b32 _r1208,24,_r682,_p315;setp.ne.b32 _p316,_r1208,0;@_p316 bra _L9;
+_L164: mov.b32 _r678,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r678,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r677,_r6,_r5,vote; @!part barrier.red.popc.u32 _r677,0,vote; }
+setp.eq.b32 _p314,_r1157,26;selp.b32 _r679,0,_r1157,_p314;st.shared.u32 [_r4],_r679;_L71: mov.b32 _r681,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r681,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r680,_r6,_r5,vote; @!part barrier.red.popc.u32 _r680,0,vote; }ld.shared.u32 _r682,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r681,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r683,_r6,_r5,vote; @!part barrier.red.popc.u32 _r683,0,vote; }setp.gt.u32 _p315,_r682,25;selp.b32 _r1208,24,_r682,_p315;setp.ne.b32 _p316,_r1208,0;@_p316 bra _L9;
 sub.s64 _d606,_d606,_d607;add.s64 _d604,_d604,_d607;add.s64 _d605,_d605,_d607;min.u64 _d607,_d606,1073741824;setp.lt.u64 _p317,_d606,1073741825;@_p317 bra _L62;bra.uni _L65;_L194:
 ld.relaxed.gpu.global.u64 _d629,[_d600];_L199: .pragma "nounroll";shr.u64 _d71,_d629,32;setp.ne.b64 _p273,_d71,0;@_p273 bra _L200;or.b64 _d338,_d629,25769803776;
 atom.release.gpu.global.cas.b64 _d72,[_d600],_d629,_d338;setp.eq.b64 _p277,_d72,_d629;mov.b32 _r1157,6;mov.b64 _d629,_d72;@_p277 bra _L201;bra.uni _L199;_L200: cvt.u32.u64 _r552,_d71;
@@ -1411,14 +1412,15 @@ min.u64 _d552,_d551,4000;cvt.u32.u64 _r925,_d552;nanosleep.u32 _r925;bra.uni _L3
 st.relaxed.sys.global.u32 [_d34],_r1045;setp.eq.b64 _p510,_d35,0;@_p510 bra _L304;@_p509 bra _L331;bra.uni _L332;_L331: fence.acq_rel.gpu;bra.uni _L333;_L332: fence.acq_rel.sys;_L333:
 shr.u32 _r1047,_r1045,8;prmt.b32 _r1048,_r57,0,0x123U;shr.u32 _r1049,_r1048,8;cvt.u64.u32 _d592,_r1049;shl.b64 _d593,_d592,32;cvt.u64.u32 _d594,_r1047;or.b64 _d591,_d593,_d594;
 st.mmio.relaxed.sys.global.u64 [_d35],_d591;_L304: sub.s32 _r1051,_r1110,_r60;mul.wide.u32 _d597,_r1051,8;not.b64 _d598,_d597;mov.u32 _r1050,%%lanemask_lt; shr.u32 _r1050,_r1050,31;
-cvt.u64.u32 _d599,_r1050;or.b64 _d596,_d599,_d598;atom.release.gpu.global.add.u64 _d595,[_d6],_d596;_L299: mov.b32 _r1053,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1053,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r1052,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1052,0,vote; }setp.eq.b32 _p511,_r1117,26;selp.b32 _r1054,0,_r1117,_p511;st.shared.u32 [_r4],_r1054;_L68: mov.b32 _r1056,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1056,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r1055,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1055,0,vote; }ld.shared.u32 _r1057,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1056,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r1058,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1058,0,vote; }setp.gt.u32 _p512,_r1057,25;
-selp.b32 _r1059,24,_r1057,_p512;setp.eq.b32 _p513,_r1059,0;selp.b32 _r1208,26,_r1059,_p513;bra.uni _L9;_L329: ld.relaxed.gpu.global.u64 _d618,[_d600];_L334: .pragma "nounroll";shr.u64 _d38,_d618,32;
-setp.ne.b64 _p470,_d38,0;@_p470 bra _L335;or.b64 _d555,_d618,25769803776;atom.release.gpu.global.cas.b64 _d39,[_d600],_d618,_d555;setp.eq.b64 _p474,_d39,_d618;mov.b32 _r1117,6;mov.b64 _d618,_d39;
-@_p474 bra _L336;bra.uni _L334;_L335: cvt.u32.u64 _r926,_d38;setp.gt.u64 _p471,_d618,111669149695;selp.b32 _r61,24,_r926,_p471;mov.b32 _r1117,7;setp.eq.b32 _p472,_r61,6;@_p472 bra _L336;
-setp.eq.b32 _p473,_r61,10;@_p473 bra _L336;mov.b32 _r1117,_r61;_L336: mov.b64 _d557,4;atom.relaxed.gpu.global.or.b64 _d556,[_d6],_d557;bra.uni _L299;_end: mov.b32 %0,_v0;})ptx"
+cvt.u64.u32 _d599,_r1050;or.b64 _d596,_d599,_d598;atom.release.gpu.global.add.u64 _d595,[_d6],_d596;_L299: setp.eq.b32 _p511,_r1117,26;selp.b32 _r1054,0,_r1117,_p511;mov.b32 _r1053,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1053,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1052,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1052,0,vote; }st.shared.u32 [_r4],_r1054;_L68:
+mov.b32 _r1056,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1056,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1055,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1055,0,vote; }
+ld.shared.u32 _r1057,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r1056,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1058,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1058,0,vote; }
+setp.gt.u32 _p512,_r1057,25;selp.b32 _r1059,24,_r1057,_p512;setp.eq.b32 _p513,_r1059,0;selp.b32 _r1208,26,_r1059,_p513;bra.uni _L9;_L329: ld.relaxed.gpu.global.u64 _d618,[_d600];_L334:
+.pragma "nounroll";shr.u64 _d38,_d618,32;setp.ne.b64 _p470,_d38,0;@_p470 bra _L335;or.b64 _d555,_d618,25769803776;atom.release.gpu.global.cas.b64 _d39,[_d600],_d618,_d555;setp.eq.b64 _p474,_d39,_d618;
+mov.b32 _r1117,6;mov.b64 _d618,_d39;@_p474 bra _L336;bra.uni _L334;_L335: cvt.u32.u64 _r926,_d38;setp.gt.u64 _p471,_d618,111669149695;selp.b32 _r61,24,_r926,_p471;mov.b32 _r1117,7;
+setp.eq.b32 _p472,_r61,6;@_p472 bra _L336;setp.eq.b32 _p473,_r61,10;@_p473 bra _L336;mov.b32 _r1117,_r61;_L336: mov.b64 _d557,4;atom.relaxed.gpu.global.or.b64 _d556,[_d6],_d557;bra.uni _L299;_end:
+mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -1434,507 +1436,508 @@ PEAL_DEVICE peal_status_t peal_put_warpgroup(peal_remote_t dst, uint64_t dst_off
 
 PEAL_DEVICE peal_status_t peal_get(peal_local_t dst, uint64_t dst_offset, peal_remote_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<568>;.reg .b16 _s<19>;.reg .b32 _r<1347>;.reg .b64 _d<783>;mov.b64 _d105,%1;mov.b64 _d96,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d90,_d2,-72057594037927936;
-setp.eq.b64 _p9,_d90,3314649325744685056;setp.ne.b64 _p10,_d96,0;and.pred _p1,_p9,_p10;and.b64 _d91,_d1,-72057594037927936;setp.eq.b64 _p11,_d91,3242591731706757120;setp.ne.b64 _p12,_d105,0;
-and.pred _p2,_p11,_p12;and.pred _p13,_p2,_p1;not.pred _p14,_p13;@_p14 bra _L0;mov.b32 _r190,%9;mov.b32 _r189,%8;mov.b64 _d89,%7;mov.b64 _d88,%6;mov.b64 _d87,%3;
-ld.relaxed.gpu.global.v2.u64 {_d94,_d95},[_d96];add.s64 _d99,_d96,16;ld.relaxed.gpu.global.v2.u64 {_d97,_d98},[_d99];add.s64 _d102,_d96,32;ld.relaxed.gpu.global.v2.u64 {_d100,_d101},[_d102];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d98; }ld.relaxed.gpu.global.v2.u64 {_d103,_d104},[_d105];add.s64 _d107,_d105,16;ld.relaxed.gpu.global.v2.u64 {_d106,_d751},[_d107];
-{ .reg .b32 tmp; mov.b64 {tmp,_r1203},_d751; }add.s64 _d752,_d94,_d88;setp.eq.b64 _p19,_d100,0;add.s64 _d3,_d100,_d88;selp.b64 _d4,0,_d3,_p19;add.s64 _d753,_d103,_d87;xor.b64 _d108,_d2,_d1;
-and.b64 _d5,_d108,281470681743360;setp.eq.b64 _p20,_d5,0;shr.u64 _d109,_d98,40;cvt.u32.u64 _r2,_d109;cvt.u32.u64 _r3,_d2;setp.eq.b32 _p21,_r2,_r3;setp.ge.u64 _p22,_d95,_d88;sub.s64 _d110,_d95,_d88;
-setp.le.u64 _p23,_d89,_d110;and.pred _p3,_p22,_p23;cvt.u32.u64 _r4,_d1;shr.u64 _d111,_d751,39;cvt.u32.u64 _r5,_d111;shl.b32 _r6,_r4,1;setp.eq.b32 _p24,_r5,_r6;setp.ge.u64 _p25,_d104,_d87;
-sub.s64 _d112,_d104,_d87;setp.le.u64 _p26,_d89,_d112;and.pred _p27,_p25,_p26;and.pred _p4,_p27,_p24;shr.u64 _d113,_d2,48;cvt.u32.u64 _r196,_d113;and.b32 _r7,_r196,255;setp.le.u32 _p28,_r189,_r7;
-or.b64 _d114,_d752,_d89;or.b64 _d115,_d114,_d4;or.b64 _d116,_d115,_d753;and.b32 _r8,_r190,2;setp.eq.b32 _p29,_r8,0;and.b64 _d117,_d116,15;setp.eq.b64 _p30,_d117,0;or.pred _p5,_p29,_p30;
-setp.lt.u32 _p31,_r190,4;and.pred _p32,_p31,_p5;and.pred _p33,_p3,_p32;and.pred _p34,_p21,_p33;and.pred _p35,_p4,_p34;and.pred _p36,_p20,_p35;and.pred _p37,_p28,_p36;setp.ne.b64 _p38,_d100,0;
-and.b32 _r197,_r1,40;setp.eq.b32 _p39,_r197,0;or.pred _p6,_p38,_p39;and.pred _p40,_p6,_p37;@_p40 bra _L1;bra.uni _L2;_L1: cvt.u32.u64 _r1204,_d98;mul.wide.u32 _d118,_r189,640;add.s64 _d6,_d97,_d118;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<569>;.reg .b16 _s<19>;.reg .b32 _r<1347>;.reg .b64 _d<783>;mov.b64 _d106,%1;mov.b64 _d97,%4;mov.b64 _d1,%2;mov.b64 _d2,%5;and.b64 _d91,_d2,-72057594037927936;
+setp.eq.b64 _p9,_d91,3314649325744685056;setp.ne.b64 _p10,_d97,0;and.pred _p1,_p9,_p10;and.b64 _d92,_d1,-72057594037927936;setp.eq.b64 _p11,_d92,3242591731706757120;setp.ne.b64 _p12,_d106,0;
+and.pred _p2,_p11,_p12;and.pred _p13,_p2,_p1;not.pred _p14,_p13;@_p14 bra _L0;mov.b32 _r190,%9;mov.b32 _r189,%8;mov.b64 _d90,%7;mov.b64 _d89,%6;mov.b64 _d88,%3;
+ld.relaxed.gpu.global.v2.u64 {_d95,_d96},[_d97];add.s64 _d100,_d97,16;ld.relaxed.gpu.global.v2.u64 {_d98,_d99},[_d100];add.s64 _d103,_d97,32;ld.relaxed.gpu.global.v2.u64 {_d101,_d102},[_d103];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1},_d99; }ld.relaxed.gpu.global.v2.u64 {_d104,_d105},[_d106];add.s64 _d108,_d106,16;ld.relaxed.gpu.global.v2.u64 {_d107,_d751},[_d108];
+{ .reg .b32 tmp; mov.b64 {tmp,_r1199},_d751; }add.s64 _d752,_d95,_d89;setp.eq.b64 _p19,_d101,0;add.s64 _d3,_d101,_d89;selp.b64 _d4,0,_d3,_p19;add.s64 _d753,_d104,_d88;xor.b64 _d109,_d2,_d1;
+and.b64 _d5,_d109,281470681743360;setp.eq.b64 _p20,_d5,0;shr.u64 _d110,_d99,40;cvt.u32.u64 _r2,_d110;cvt.u32.u64 _r3,_d2;setp.eq.b32 _p21,_r2,_r3;setp.ge.u64 _p22,_d96,_d89;sub.s64 _d111,_d96,_d89;
+setp.le.u64 _p23,_d90,_d111;and.pred _p3,_p22,_p23;cvt.u32.u64 _r4,_d1;shr.u64 _d112,_d751,39;cvt.u32.u64 _r5,_d112;shl.b32 _r6,_r4,1;setp.eq.b32 _p24,_r5,_r6;setp.ge.u64 _p25,_d105,_d88;
+sub.s64 _d113,_d105,_d88;setp.le.u64 _p26,_d90,_d113;and.pred _p27,_p25,_p26;and.pred _p4,_p27,_p24;shr.u64 _d114,_d2,48;cvt.u32.u64 _r196,_d114;and.b32 _r7,_r196,255;setp.le.u32 _p28,_r189,_r7;
+or.b64 _d115,_d752,_d90;or.b64 _d116,_d115,_d4;or.b64 _d117,_d116,_d753;and.b32 _r8,_r190,2;setp.eq.b32 _p29,_r8,0;and.b64 _d118,_d117,15;setp.eq.b64 _p30,_d118,0;or.pred _p5,_p29,_p30;
+setp.lt.u32 _p31,_r190,4;and.pred _p32,_p31,_p5;and.pred _p33,_p3,_p32;and.pred _p34,_p21,_p33;and.pred _p35,_p4,_p34;and.pred _p36,_p20,_p35;and.pred _p37,_p28,_p36;setp.ne.b64 _p38,_d101,0;
+and.b32 _r197,_r1,40;setp.eq.b32 _p39,_r197,0;or.pred _p6,_p38,_p39;and.pred _p40,_p6,_p37;@_p40 bra _L1;bra.uni _L2;_L1: cvt.u32.u64 _r1200,_d99;mul.wide.u32 _d119,_r189,640;add.s64 _d6,_d98,_d119;
 setp.ne.b64 _p45,_d4,0;shr.u32 _r211,_r1,4;and.b32 _r212,_r211,1;setp.ne.b32 _p46,_r212,0;or.pred _p47,_p45,_p46;@_p47 bra _L3;bra.uni _L4;_L3: and.b32 _r9,_r1,16;setp.eq.b32 _p48,_r9,0;
-mov.b32 _r1346,26;mov.pred _p567,-1;@_p48 bra _L5;add.s64 _d119,_d101,_d88;sub.s64 _d120,_d119,_d753;setp.eq.b64 _p49,_d119,_d753;abs.s64 _d121,_d120;setp.ge.u64 _p50,_d121,_d89;
-or.pred _p567,_p49,_p50;selp.b32 _r1346,26,1,_p567;_L5: not.pred _p51,_p567;@_p51 bra _L6;setp.eq.b64 _p52,_d4,0;@_p52 bra _L4;add.s64 _d126,_d6,384;ld.relaxed.gpu.global.u64 _d122,[_d126];
-{ .reg .b32 tmp; mov.b64 {tmp,_r213},_d122; }setp.gt.u64 _p53,_d122,111669149695;selp.b32 _r214,24,_r213,_p53;setp.eq.b32 _p54,_r214,0;ld.relaxed.gpu.global.u64 _d123,[_d6];
-and.b64 _d124,_d123,4294967288;setp.eq.b64 _p55,_d124,0;and.b32 _r215,_r190,1;setp.ne.b32 _p56,_r215,0;or.pred _p57,_p56,_p55;and.pred _p8,_p54,_p57;@_p8 bra _L7;
-ld.relaxed.gpu.global.u64 _d125,[_d126];{ .reg .b32 tmp; mov.b64 {tmp,_r216},_d125; }setp.gt.u64 _p58,_d125,111669149695;selp.b32 _r163,24,_r216,_p58;mov.b32 _r1290,7;setp.eq.b32 _p59,_r163,10;
-@_p59 bra _L8;setp.eq.b32 _p60,_r163,6;@_p60 bra _L8;setp.ne.b32 _p61,_r163,0;@_p61 bra _L9;mov.b32 _r1290,26;bra.uni _L8;_L0: shr.u64 _d92,_d1,59;setp.ne.b64 _p15,_d92,0;setp.ne.b64 _p16,_d92,5;
-shr.u64 _d93,_d2,59;setp.ne.b64 _p17,_d93,0;setp.ne.b64 _p18,_d93,5;selp.b32 _r191,11,1,_p17;selp.b32 _r192,_r191,1,_p18;selp.b32 _r193,11,1,_p15;selp.b32 _r194,_r193,1,_p16;
-selp.b32 _r195,0,_r194,_p2;selp.b32 _r1346,_r195,_r192,_p1;bra.uni _L6;_L2: selp.b32 _r198,26,4,_p5;selp.b32 _r199,_r198,1,_p31;shr.u32 _r200,_r1203,8;setp.eq.b32 _p41,_r200,_r4;
+mov.b32 _r1346,26;mov.pred _p568,-1;@_p48 bra _L5;add.s64 _d120,_d102,_d89;sub.s64 _d121,_d120,_d753;setp.eq.b64 _p49,_d120,_d753;abs.s64 _d122,_d121;setp.ge.u64 _p50,_d122,_d90;
+or.pred _p568,_p49,_p50;selp.b32 _r1346,26,1,_p568;_L5: not.pred _p51,_p568;@_p51 bra _L6;setp.eq.b64 _p52,_d4,0;@_p52 bra _L4;add.s64 _d127,_d6,384;ld.relaxed.gpu.global.u64 _d123,[_d127];
+{ .reg .b32 tmp; mov.b64 {tmp,_r213},_d123; }setp.gt.u64 _p53,_d123,111669149695;selp.b32 _r214,24,_r213,_p53;setp.eq.b32 _p54,_r214,0;ld.relaxed.gpu.global.u64 _d124,[_d6];
+and.b64 _d125,_d124,4294967288;setp.eq.b64 _p55,_d125,0;and.b32 _r215,_r190,1;setp.ne.b32 _p56,_r215,0;or.pred _p57,_p56,_p55;and.pred _p8,_p54,_p57;@_p8 bra _L7;
+ld.relaxed.gpu.global.u64 _d126,[_d127];{ .reg .b32 tmp; mov.b64 {tmp,_r216},_d126; }setp.gt.u64 _p58,_d126,111669149695;selp.b32 _r163,24,_r216,_p58;mov.b32 _r1286,7;setp.eq.b32 _p59,_r163,10;
+@_p59 bra _L8;setp.eq.b32 _p60,_r163,6;@_p60 bra _L8;setp.ne.b32 _p61,_r163,0;@_p61 bra _L9;mov.b32 _r1286,26;bra.uni _L8;_L0: shr.u64 _d93,_d1,59;setp.ne.b64 _p15,_d93,0;setp.ne.b64 _p16,_d93,5;
+shr.u64 _d94,_d2,59;setp.ne.b64 _p17,_d94,0;setp.ne.b64 _p18,_d94,5;selp.b32 _r191,11,1,_p17;selp.b32 _r192,_r191,1,_p18;selp.b32 _r193,11,1,_p15;selp.b32 _r194,_r193,1,_p16;
+selp.b32 _r195,0,_r194,_p2;selp.b32 _r1346,_r195,_r192,_p1;bra.uni _L6;_L2: selp.b32 _r198,26,4,_p5;selp.b32 _r199,_r198,1,_p31;shr.u32 _r200,_r1199,8;setp.eq.b32 _p41,_r200,_r4;
 selp.b32 _r201,3,1,_p24;selp.b32 _r202,_r201,2,_p41;selp.b32 _r203,26,3,_p3;selp.b32 _r204,_r203,2,_p21;selp.b32 _r205,_r204,1,_p20;setp.eq.b32 _p42,_r205,26;selp.b32 _r206,26,5,_p28;
 selp.b32 _r207,_r206,_r202,_p4;selp.b32 _r208,_r207,_r205,_p42;setp.eq.b32 _p43,_r208,26;selp.b32 _r209,_r199,_r208,_p43;setp.eq.b32 _p44,_r209,26;selp.b32 _r210,0,25,_p6;
-selp.b32 _r1346,_r210,_r209,_p44;bra.uni _L6;_L9: mov.b32 _r1290,_r163;_L8: setp.eq.b32 _p62,_r1290,26;@_p62 bra _L7;bra.uni _L10;_L7: and.b32 _r162,_r190,4;setp.ne.b32 _p63,_r162,0;@_p63 bra _L11;
-setp.ne.b32 _p64,_r8,0;@_p64 bra _L12;_L13: .pragma "nounroll";min.u64 _d82,_d89,1073741824;sub.s64 _d135,_d3,_d753;cvt.u32.u64 _r221,_d135;and.b32 _r164,_r221,15;cvt.u32.u64 _r165,_d82;
+selp.b32 _r1346,_r210,_r209,_p44;bra.uni _L6;_L9: mov.b32 _r1286,_r163;_L8: setp.eq.b32 _p62,_r1286,26;@_p62 bra _L7;bra.uni _L10;_L7: and.b32 _r162,_r190,4;setp.ne.b32 _p63,_r162,0;@_p63 bra _L11;
+setp.ne.b32 _p64,_r8,0;@_p64 bra _L12;_L13: .pragma "nounroll";min.u64 _d82,_d90,1073741824;sub.s64 _d136,_d3,_d753;cvt.u32.u64 _r221,_d136;and.b32 _r164,_r221,15;cvt.u32.u64 _r165,_d82;
 cvt.u32.u64 _r222,_d753;neg.s32 _r223,_r222;and.b32 _r166,_r223,15;setp.lt.u32 _p70,_r166,_r164;selp.b32 _r167,16,0,_p70;or.b32 _r224,_r167,_r166;min.u32 _r168,_r224,_r165;sub.s32 _r225,_r165,_r168;
-neg.s32 _r226,_r221;and.b32 _r169,_r226,15;max.u32 _r227,_r225,_r169;sub.s32 _r170,_r227,_r169;and.b32 _r171,_r170,-16;or.b64 _d137,_d82,_d3;or.b64 _d138,_d137,_d753;cvt.u32.u64 _r172,_d138;
+neg.s32 _r226,_r221;and.b32 _r169,_r226,15;max.u32 _r227,_r225,_r169;sub.s32 _r170,_r227,_r169;and.b32 _r171,_r170,-16;or.b64 _d138,_d82,_d3;or.b64 _d139,_d138,_d753;cvt.u32.u64 _r172,_d139;
 and.b32 _r228,_r172,7;setp.ne.b32 _p71,_r228,0;@_p71 bra _L14;bra.uni _L15;_L14: and.b32 _r229,_r172,3;setp.eq.b32 _p72,_r229,0;@_p72 bra _L16;setp.eq.b32 _p73,_r165,_r171;@_p73 bra _L17;
 add.s32 _r230,_r167,_r166;min.u32 _r231,_r230,_r165;sub.s32 _r232,_r165,_r231;min.u32 _r233,_r232,_r169;add.s32 _r234,_r233,_r231;sub.s32 _r235,_r165,_r234;and.b32 _r236,_r235,-16;
-sub.s32 _r237,_r165,_r236;max.u32 _r174,_r237,1;mov.b32 _r1292,0;_L18: .pragma "nounroll";setp.lt.u32 _p74,_r1292,_r168;selp.b32 _r239,0,_r171,_p74;add.s32 _r240,_r239,_r1292;cvt.u64.u32 _d141,_r240;
-add.s64 _d140,_d753,_d141;add.s64 _d139,_d3,_d141;ld.global.u8 _r238,[_d139];st.global.u8 [_d140],_r238;add.s32 _r1292,_r1292,1;setp.eq.b32 _p75,_r174,_r1292;@_p75 bra _L17;bra.uni _L18;_L15:
-setp.eq.b32 _p79,_r165,_r171;@_p79 bra _L17;sub.s32 _r173,_r165,_r171;mov.b32 _r1291,0;_L19: .pragma "nounroll";setp.lt.u32 _p80,_r1291,_r168;selp.b32 _r244,0,_r171,_p80;add.s32 _r245,_r244,_r1291;
-cvt.u64.u32 _d148,_r245;add.s64 _d147,_d753,_d148;add.s64 _d146,_d3,_d148;ld.global.u64 _d145,[_d146];st.global.u64 [_d147],_d145;add.s32 _r1291,_r1291,8;setp.lt.u32 _p81,_r1291,_r173;@_p81 bra _L19;
-bra.uni _L17;_L16: setp.eq.b32 _p76,_r165,_r171;@_p76 bra _L17;sub.s32 _r175,_r165,_r171;mov.b32 _r1293,0;_L20: .pragma "nounroll";setp.lt.u32 _p77,_r1293,_r168;selp.b32 _r242,0,_r171,_p77;
-add.s32 _r243,_r242,_r1293;cvt.u64.u32 _d144,_r243;add.s64 _d143,_d753,_d144;add.s64 _d142,_d3,_d144;ld.global.u32 _r241,[_d142];st.global.u32 [_d143],_r241;add.s32 _r1293,_r1293,4;
-setp.lt.u32 _p78,_r1293,_r175;@_p78 bra _L20;_L17: setp.ne.b32 _p82,_r164,0;@_p82 bra _L21;bra.uni _L22;_L21: setp.gt.s32 _p83,_r170,15;@_p83 bra _L23;bra.uni _L24;_L23: cvt.u64.u32 _d136,_r168;
-add.s64 _d781,_d753,_d136;add.s64 _d83,_d3,_d136;cvt.u32.u64 _r178,_d83;add.s32 _r246,_r167,_r166;cvt.u64.u32 _d149,_r246;min.u64 _d150,_d89,_d149;add.s64 _d151,_d3,_d150;and.b64 _d152,_d151,-16;
-add.s64 _d780,_d152,16;min.u32 _r247,_r246,_r165;sub.s32 _r248,_r165,_r247;min.u32 _r249,_r248,_r169;sub.s32 _r250,_r165,_r249;sub.s32 _r251,_r250,_r247;and.b32 _r252,_r251,-16;
-add.s32 _r1307,_r252,-16;bra.uni _L25;_L26: add.s64 _d155,_d781,16;shf.r.wrap.b32 _r259,_r1316,_r1315,_r257;shf.r.wrap.b32 _r260,_r1315,_r1314,_r257;shf.r.wrap.b32 _r261,_r1314,_r1313,_r257;
-shf.r.wrap.b32 _r262,_r1313,_r1312,_r257;st.global.v4.u32 [_d155],{_r259,_r260,_r261,_r262};_L27: add.s64 _d781,_d781,32;add.s64 _d780,_d780,32;add.s32 _r180,_r1307,-32;add.s32 _r263,_r1307,-16;
+sub.s32 _r237,_r165,_r236;max.u32 _r174,_r237,1;mov.b32 _r1288,0;_L18: .pragma "nounroll";setp.lt.u32 _p74,_r1288,_r168;selp.b32 _r239,0,_r171,_p74;add.s32 _r240,_r239,_r1288;cvt.u64.u32 _d142,_r240;
+add.s64 _d141,_d753,_d142;add.s64 _d140,_d3,_d142;ld.global.u8 _r238,[_d140];st.global.u8 [_d141],_r238;add.s32 _r1288,_r1288,1;setp.eq.b32 _p75,_r174,_r1288;@_p75 bra _L17;bra.uni _L18;_L15:
+setp.eq.b32 _p79,_r165,_r171;@_p79 bra _L17;sub.s32 _r173,_r165,_r171;mov.b32 _r1287,0;_L19: .pragma "nounroll";setp.lt.u32 _p80,_r1287,_r168;selp.b32 _r244,0,_r171,_p80;add.s32 _r245,_r244,_r1287;
+cvt.u64.u32 _d149,_r245;add.s64 _d148,_d753,_d149;add.s64 _d147,_d3,_d149;ld.global.u64 _d146,[_d147];st.global.u64 [_d148],_d146;add.s32 _r1287,_r1287,8;setp.lt.u32 _p81,_r1287,_r173;@_p81 bra _L19;
+bra.uni _L17;_L16: setp.eq.b32 _p76,_r165,_r171;@_p76 bra _L17;sub.s32 _r175,_r165,_r171;mov.b32 _r1289,0;_L20: .pragma "nounroll";setp.lt.u32 _p77,_r1289,_r168;selp.b32 _r242,0,_r171,_p77;
+add.s32 _r243,_r242,_r1289;cvt.u64.u32 _d145,_r243;add.s64 _d144,_d753,_d145;add.s64 _d143,_d3,_d145;ld.global.u32 _r241,[_d143];st.global.u32 [_d144],_r241;add.s32 _r1289,_r1289,4;
+setp.lt.u32 _p78,_r1289,_r175;@_p78 bra _L20;_L17: setp.ne.b32 _p82,_r164,0;@_p82 bra _L21;bra.uni _L22;_L21: setp.gt.s32 _p83,_r170,15;@_p83 bra _L23;bra.uni _L24;_L23: cvt.u64.u32 _d137,_r168;
+add.s64 _d781,_d753,_d137;add.s64 _d83,_d3,_d137;cvt.u32.u64 _r178,_d83;add.s32 _r246,_r167,_r166;cvt.u64.u32 _d150,_r246;min.u64 _d151,_d90,_d150;add.s64 _d152,_d3,_d151;and.b64 _d153,_d152,-16;
+add.s64 _d780,_d153,16;min.u32 _r247,_r246,_r165;sub.s32 _r248,_r165,_r247;min.u32 _r249,_r248,_r169;sub.s32 _r250,_r165,_r249;sub.s32 _r251,_r250,_r247;and.b32 _r252,_r251,-16;
+add.s32 _r1307,_r252,-16;bra.uni _L25;_L26: add.s64 _d156,_d781,16;shf.r.wrap.b32 _r259,_r1316,_r1315,_r257;shf.r.wrap.b32 _r260,_r1315,_r1314,_r257;shf.r.wrap.b32 _r261,_r1314,_r1313,_r257;
+shf.r.wrap.b32 _r262,_r1313,_r1312,_r257;st.global.v4.u32 [_d156],{_r259,_r260,_r261,_r262};_L27: add.s64 _d781,_d781,32;add.s64 _d780,_d780,32;add.s32 _r180,_r1307,-32;add.s32 _r263,_r1307,-16;
 setp.gt.s32 _p89,_r263,0;mov.b32 _r1307,_r180;@_p89 bra _L25;bra.uni _L24;_L25: .pragma "nounroll";add.s32 _r179,_r1307,16;setp.gt.s32 _p84,_r179,0;mov.b32 _r1333,0;mov.b32 _r1327,_r1333;
 mov.b32 _r1328,_r1333;mov.b32 _r1329,_r1333;mov.b32 _r1330,_r1333;mov.b32 _r1331,_r1333;mov.b32 _r1332,_r1333;mov.b32 _r1321,_r1333;mov.b32 _r1326,_r1333;@_p84 bra _L28;bra.uni _L29;_L28:
-add.s64 _d153,_d780,-16;ld.global.v4.u32 {_r1326,_r1321,_r1332,_r1331},[_d153];ld.global.v4.u32 {_r1330,_r1329,_r1328,_r1327},[_d780];_L29: setp.lt.s32 _p85,_r179,17;mov.b32 _r182,_r1333;
+add.s64 _d154,_d780,-16;ld.global.v4.u32 {_r1326,_r1321,_r1332,_r1331},[_d154];ld.global.v4.u32 {_r1330,_r1329,_r1328,_r1327},[_d780];_L29: setp.lt.s32 _p85,_r179,17;mov.b32 _r182,_r1333;
 mov.b32 _r183,_r1333;mov.b32 _r184,_r1333;mov.b32 _r185,_r1333;mov.b32 _r186,_r1333;mov.b32 _r187,_r1333;mov.b32 _r1316,_r1333;@_p85 bra _L30;ld.global.v4.u32 {_r1316,_r187,_r186,_r185},[_d780];
-add.s64 _d154,_d780,16;ld.global.v4.u32 {_r184,_r183,_r182,_r1333},[_d154];_L30: and.b32 _r188,_r178,8;setp.eq.b32 _p86,_r188,0;mov.b32 _r1317,_r1329;mov.b32 _r1318,_r1330;mov.b32 _r1319,_r1331;
+add.s64 _d155,_d780,16;ld.global.v4.u32 {_r184,_r183,_r182,_r1333},[_d155];_L30: and.b32 _r188,_r178,8;setp.eq.b32 _p86,_r188,0;mov.b32 _r1317,_r1329;mov.b32 _r1318,_r1330;mov.b32 _r1319,_r1331;
 mov.b32 _r1320,_r1332;@_p86 bra _L31;mov.b32 _r1317,_r1327;mov.b32 _r1318,_r1328;mov.b32 _r1319,_r1329;mov.b32 _r1320,_r1330;mov.b32 _r1321,_r1331;mov.b32 _r1326,_r1332;_L31: and.b32 _r181,_r178,4;
 setp.eq.b32 _p87,_r181,0;mov.b32 _r1322,_r1318;mov.b32 _r1323,_r1319;mov.b32 _r1324,_r1320;mov.b32 _r1325,_r1321;@_p87 bra _L32;mov.b32 _r1322,_r1317;mov.b32 _r1323,_r1318;mov.b32 _r1324,_r1319;
 mov.b32 _r1325,_r1320;mov.b32 _r1326,_r1321;_L32: shl.b32 _r258,_r178,3;and.b32 _r257,_r258,24;shf.r.wrap.b32 _r253,_r1326,_r1325,_r257;shf.r.wrap.b32 _r254,_r1325,_r1324,_r257;
 shf.r.wrap.b32 _r255,_r1324,_r1323,_r257;shf.r.wrap.b32 _r256,_r1323,_r1322,_r257;st.global.v4.u32 [_d781],{_r253,_r254,_r255,_r256};setp.gt.s32 _p88,_r1307,0;@_p88 bra _L33;bra.uni _L27;_L33:
 mov.b32 _r1308,_r183;mov.b32 _r1309,_r184;mov.b32 _r1310,_r185;mov.b32 _r1311,_r186;@_p86 bra _L34;mov.b32 _r1308,_r1333;mov.b32 _r1309,_r182;mov.b32 _r1310,_r183;mov.b32 _r1311,_r184;
 mov.b32 _r187,_r185;mov.b32 _r1316,_r186;_L34: mov.b32 _r1312,_r1309;mov.b32 _r1313,_r1310;mov.b32 _r1314,_r1311;mov.b32 _r1315,_r187;@_p87 bra _L26;mov.b32 _r1312,_r1308;mov.b32 _r1313,_r1309;
-mov.b32 _r1314,_r1310;mov.b32 _r1315,_r1311;mov.b32 _r1316,_r187;bra.uni _L26;_L22: setp.lt.s32 _p90,_r170,16;@_p90 bra _L24;add.s32 _r264,_r167,_r166;cvt.u64.u32 _d156,_r264;min.u64 _d84,_d89,_d156;
-min.u32 _r265,_r264,_r165;sub.s32 _r266,_r165,_r265;min.u32 _r267,_r266,_r169;sub.s32 _r268,_r165,_r267;sub.s32 _r269,_r268,_r265;and.b32 _r270,_r269,-16;add.s32 _r1294,_r270,-48;mov.b64 _d778,_d3;
-mov.b64 _d779,_d753;bra.uni _L35;_L36: add.s64 _d779,_d779,64;add.s64 _d778,_d778,64;add.s32 _r177,_r1294,-64;add.s32 _r277,_r1294,-16;setp.gt.s32 _p97,_r277,0;mov.b32 _r1294,_r177;@_p97 bra _L35;
-bra.uni _L24;_L35: .pragma "nounroll";add.s64 _d157,_d84,_d778;add.s32 _r176,_r1294,48;ld.global.v4.u32 {_r271,_r272,_r273,_r274},[_d157];setp.gt.s32 _p91,_r176,16;mov.b32 _r1299,0;
-mov.b32 _r1295,_r1299;mov.b32 _r1296,_r1299;mov.b32 _r1297,_r1299;mov.b32 _r1298,_r1299;@_p91 bra _L37;bra.uni _L38;_L37: add.s64 _d158,_d157,16;ld.global.v4.u32 {_r1295,_r1296,_r1297,_r1298},[_d158];
-_L38: setp.lt.s32 _p92,_r176,33;mov.b32 _r1300,_r1299;mov.b32 _r1301,_r1299;mov.b32 _r1302,_r1299;@_p92 bra _L39;add.s64 _d159,_d157,32;ld.global.v4.u32 {_r1299,_r1300,_r1301,_r1302},[_d159];_L39:
-setp.lt.s32 _p93,_r176,49;mov.b32 _r1303,0;mov.b32 _r1304,_r1303;mov.b32 _r1305,_r1303;mov.b32 _r1306,_r1303;@_p93 bra _L40;add.s64 _d160,_d157,48;
-ld.global.v4.u32 {_r1303,_r1304,_r1305,_r1306},[_d160];_L40: add.s64 _d85,_d84,_d779;st.global.v4.u32 [_d85],{_r271,_r272,_r273,_r274};add.s32 _r275,_r1294,32;setp.gt.s32 _p94,_r275,0;@_p94 bra _L41;
-bra.uni _L42;_L41: add.s64 _d161,_d85,16;st.global.v4.u32 [_d161],{_r1295,_r1296,_r1297,_r1298};_L42: add.s32 _r276,_r1294,16;setp.lt.s32 _p95,_r276,1;@_p95 bra _L43;add.s64 _d162,_d85,32;
-st.global.v4.u32 [_d162],{_r1299,_r1300,_r1301,_r1302};_L43: setp.lt.s32 _p96,_r1294,1;@_p96 bra _L36;add.s64 _d163,_d85,48;st.global.v4.u32 [_d163],{_r1303,_r1304,_r1305,_r1306};bra.uni _L36;_L24:
-sub.s64 _d89,_d89,_d82;setp.eq.b64 _p98,_d89,0;@_p98 bra _L11;add.s64 _d753,_d753,_d82;add.s64 _d3,_d3,_d82;bra.uni _L13;_L10: cvt.u64.u32 _d127,_r1290;shl.b64 _d128,_d127,32;or.b64 _d782,_d128,1;
-bra.uni _L44;_L12: setp.lt.s64 _p65,_d89,1;@_p65 bra _L11;bra.uni _L45;_L11: selp.b64 _d782,256,0,_p8;_L44: { .reg .b32 tmp; mov.b64 {tmp,_r278},_d782; }and.b64 _d164,_d782,1;setp.ne.b64 _p99,_d164,0;
-and.b64 _d165,_d782,257;setp.eq.b64 _p100,_d165,0;selp.b32 _r1346,_r278,26,_p99;mov.b64 _d751,0;mov.b32 _r1203,0;mov.b64 _d753,_d751;mov.b32 _r1204,_r1203;mov.b64 _d752,_d751;mov.b64 _d89,_d751;
-@_p100 bra _L4;bra.uni _L6;_L4: setp.ne.b64 _p101,_d89,0;@_p101 bra _L46;bra.uni _L47;_L46: add.s64 _d166,_d6,544;mov.b32 _r279,1;st.relaxed.gpu.global.u32 [_d166],_r279;_L47: and.b32 _r10,_r190,1;
-setp.gt.u64 _p102,_d89,1073741824;shr.u32 _r280,_r1203,6;and.b32 _r281,_r280,1;setp.ne.b32 _p103,_r281,0;or.pred _p104,_p103,_p102;add.s64 _d745,_d6,128;add.s64 _d746,_d6,144;add.s64 _d747,_d6,160;
-add.s64 _d748,_d6,384;cvt.u32.u64 _r1198,_d751;prmt.b32 _r1199,_r1204,0,0x123U;add.s64 _d749,_d6,520;add.s64 _d750,_d6,528;mov.b64 _d754,_d89;@_p104 bra _L48;bra.uni _L49;_L48: and.b32 _r11,_r1203,64;
-setp.ne.b32 _p105,_r11,0;and.pred _p106,_p105,_p101;mov.b32 _r1346,16;@_p106 bra _L6;min.u64 _d754,_d89,1073741824;setp.lt.u64 _p107,_d89,1073741825;@_p107 bra _L49;bra.uni _L50;_L49:
-setp.ne.b64 _p294,_d754,0;@_p294 bra _L51;bra.uni _L52;_L51: activemask.b32 _r16;popc.b32 _r15,_r16;setp.lt.u32 _p303,_r15,2;@_p303 bra _L53;or.b64 _d381,_d6,1;match.any.sync.b64 _r14,_d381,_r16;
-popc.b32 _r15,_r14;mov.b32 _r16,_r14;_L53: setp.gt.u32 _p304,_r15,1;setp.eq.b32 _p559,_r16,0;cvt.u32.u64 _r1193,_d754;cvt.u32.u64 _r1194,_d753;{ .reg .b32 tmp; mov.b64 {tmp,_r1195},_d753; }
-cvt.u32.u64 _r1196,_d752;{ .reg .b32 tmp; mov.b64 {tmp,_r1197},_d752; }@_p304 bra _L54;selp.b32 _r12,-1,0,_p294;ld.global.v4.u32 {_r750,_r751,_r752,_r753},[_d745];
-ld.global.v4.u32 {_r754,_r755,_r756,_r757},[_d746];ld.global.v4.u32 {_r25,_r26,_r27,_r758},[_d747];cvt.u64.u32 _d490,_r750;cvt.u64.u32 _d491,_r751;shl.b64 _d492,_d491,32;or.b64 _d11,_d492,_d490;
-cvt.u64.u32 _d493,_r752;cvt.u64.u32 _d494,_r753;shl.b64 _d495,_d494,32;or.b64 _d12,_d495,_d493;cvt.u64.u32 _d496,_r754;cvt.u64.u32 _d497,_r755;shl.b64 _d498,_d497,32;or.b64 _d13,_d498,_d496;
-cvt.u64.u32 _d499,_r756;cvt.u64.u32 _d500,_r757;shl.b64 _d501,_d500,32;or.b64 _d14,_d501,_d499;mov.u32 _r759,%%lanemask_lt; shr.u32 _r759,_r759,31;cvt.u64.u32 _d7,_r759;or.b64 _d489,_d7,4294967304;
-atom.relaxed.gpu.global.add.u64 _d488,[_d6],_d489;ld.acquire.gpu.global.u64 _d15,[_d748];{ .reg .b32 tmp; mov.b64 {tmp,_r1206},_d488; }cvt.u32.u64 _r760,_d488;setp.eq.b32 _p346,_r760,0;
-cvt.u16.u32 _s9,_r10;xor.b16 _s17,_s9,1;selp.b16 _s18,1,0,_p346;setp.gt.u64 _p347,_d15,4294967295;cvt.u32.u64 _r761,_d15;add.s32 _r762,_r25,_r12;sub.s32 _r763,_r762,_r1206;add.s32 _r764,_r763,_r761;
-setp.lt.s32 _p348,_r764,0;or.pred _p349,_p347,_p348;@_p349 bra _L55;shr.u64 _d8,_d488,32;add.s32 _r1035,_r25,-1;and.b32 _r18,_r1035,_r1206;mul.wide.u32 _d663,_r18,64;add.s64 _d660,_d11,_d663;
-prmt.b32 _r1031,_r1193,0,0x123U;prmt.b32 _r1032,_r1198,0,0x123U;prmt.b32 _r1033,_r1195,0,0x123U;prmt.b32 _r1034,_r1194,0,0x123U;shl.b32 _r1036,_r1206,8;and.b32 _r1037,_r1036,16776960;
-or.b32 _r1038,_r1037,16;shl.b32 _r1039,_r26,8;or.b32 _r1040,_r1039,3;prmt.b32 _r1025,_r1038,0,0x123U;prmt.b32 _r1026,_r1040,0,0x123U;mov.b32 _r1027,134217728;mov.b32 _r1028,0;
-st.global.v4.u32 [_d660],{_r1025,_r1026,_r1027,_r1028};add.s64 _d661,_d660,16;prmt.b32 _r1029,_r1197,0,0x123U;prmt.b32 _r1030,_r1196,0,0x123U;st.global.v4.u32 [_d661],{_r1029,_r1030,_r1199,_r1028};
-add.s64 _d662,_d660,32;st.global.v4.u32 [_d662],{_r1031,_r1032,_r1033,_r1034};and.b16 _s16,_s17,_s18;setp.eq.b16 _p493,_s16,0;@_p493 bra _L56;and.b64 _d664,_d488,-4294967296;
-add.s64 _d9,_d664,4294967304;or.b64 _d666,_d9,1;atom.relaxed.gpu.global.cas.b64 _d665,[_d6],_d9,_d666;and.b32 _r19,_r27,1;setp.eq.b32 _p494,_r19,0;@_p494 bra _L57;bra.uni _L58;_L57: fence.acq_rel.gpu;
-bra.uni _L59;_L50: .pragma "nounroll";ld.global.v4.u32 {_r282,_r283,_r284,_r285},[_d745];ld.global.v4.u32 {_r286,_r287,_r288,_r289},[_d746];ld.global.v4.u32 {_r1250,_r104,_r1251,_r290},[_d747];
-cvt.u64.u32 _d170,_r282;cvt.u64.u32 _d171,_r283;shl.b64 _d172,_d171,32;or.b64 _d767,_d172,_d170;cvt.u64.u32 _d173,_r284;cvt.u64.u32 _d174,_r285;shl.b64 _d175,_d174,32;or.b64 _d52,_d175,_d173;
-cvt.u64.u32 _d176,_r286;cvt.u64.u32 _d177,_r287;shl.b64 _d178,_d177,32;or.b64 _d53,_d178,_d176;cvt.u64.u32 _d179,_r288;cvt.u64.u32 _d180,_r289;shl.b64 _d181,_d180,32;or.b64 _d54,_d181,_d179;
-mov.u32 _r291,%%lanemask_lt; shr.u32 _r291,_r291,31;cvt.u64.u32 _d49,_r291;or.b64 _d168,_d49,4294967304;atom.relaxed.gpu.global.add.u64 _d167,[_d6],_d168;ld.acquire.gpu.global.u64 _d169,[_d748];
-{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d167; }setp.gt.u64 _p108,_d169,4294967295;cvt.u32.u64 _r292,_d169;sub.s32 _r102,_r101,_r1250;add.s32 _r103,_r102,1;sub.s32 _r293,_r292,_r103;
-setp.lt.s32 _p109,_r293,0;or.pred _p7,_p108,_p109;mov.b32 _r1252,0;not.pred _p110,_p7;@_p110 bra _L60;mov.b32 _r1253,0;mov.b64 _d768,100000;_L61: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d182,[_d6];cvt.u32.u64 _r294,_d182;shr.u32 _r295,_r294,3;setp.ne.b32 _p111,_r295,0;{ .reg .b32 tmp; mov.b64 {tmp,_r296},_d182; }sub.s32 _r297,_r296,_r295;
-and.b32 _r298,_r297,31;setp.eq.b32 _p112,_r298,0;selp.b32 _r299,-31,0,_p112;selp.b32 _r300,_r299,0,_p111;not.b32 _r301,_r102;add.s32 _r302,_r296,_r301;sub.s32 _r303,_r302,_r295;
-add.s32 _r304,_r303,_r300;setp.gt.s32 _p113,_r304,-1;mov.b32 _r1266,26;@_p113 bra _L62;ld.b64 _d55,[_d6+136];ld.v2.b64 {_d56,_d57},[_d6+144];ld.v4.b32 {_r105,_r106,_r107,_r305},[_d6+160];
-mov.b64 _d184,2;atom.release.gpu.global.or.b64 _d183,[_d6],_d184;and.b64 _d185,_d183,2;setp.ne.b64 _p114,_d185,0;@_p114 bra _L62;and.b64 _d186,_d183,1;setp.ne.b64 _p115,_d186,0;not.pred _p116,_p115;
-@_p116 bra _L63;mov.u64 _d769,%%globaltimer;ld.relaxed.gpu.global.u64 _d187,[_d6];and.b64 _d188,_d187,1;setp.ne.b64 _p117,_d188,0;not.pred _p118,_p117;@_p118 bra _L63;bra.uni _L64;_L63:
-mov.b64 _d200,3;atom.acquire.gpu.global.xor.b64 _d199,[_d6],_d200;{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d199; }cvt.u32.u64 _r308,_d199;shr.u32 _r309,_r308,3;sub.s32 _r109,_r108,_r309;
-shr.u64 _d201,_d199,2;and.b64 _d202,_d201,1;setp.ne.b64 _p129,_d202,0;setp.eq.b32 _p130,_r309,0;or.pred _p131,_p129,_p130;mov.b32 _r1259,_r109;@_p131 bra _L65;bra.uni _L66;_L65:
-setp.eq.b32 _p162,_r1259,_r109;@_p162 bra _L67;and.b32 _r129,_r107,1;setp.eq.b32 _p163,_r129,0;@_p163 bra _L68;bra.uni _L69;_L68: fence.acq_rel.gpu;bra.uni _L70;_L71: setp.eq.b32 _p160,_r1256,0;
-@_p160 bra _L65;add.s32 _r1259,_r1256,_r1259;sub.s32 _r1257,_r1259,_r108;_L72: setp.lt.s32 _p161,_r1257,0;@_p161 bra _L66;bra.uni _L65;_L66: .pragma "nounroll";add.s32 _r111,_r105,-1;
-and.b32 _r310,_r1259,_r111;shr.u32 _r311,_r310,5;mul.wide.u32 _d219,_r311,8;add.s64 _d204,_d55,_d219;ld.relaxed.gpu.global.u64 _d203,[_d204];add.s32 _r312,_r1259,32;and.b32 _r313,_r312,_r111;
-shr.u32 _r314,_r313,5;mul.wide.u32 _d220,_r314,8;add.s64 _d206,_d55,_d220;ld.relaxed.gpu.global.u64 _d205,[_d206];add.s32 _r315,_r1259,64;and.b32 _r316,_r315,_r111;shr.u32 _r317,_r316,5;
-mul.wide.u32 _d221,_r317,8;add.s64 _d208,_d55,_d221;ld.relaxed.gpu.global.u64 _d207,[_d208];add.s32 _r318,_r1259,96;and.b32 _r319,_r318,_r111;shr.u32 _r320,_r319,5;mul.wide.u32 _d222,_r320,8;
-add.s64 _d210,_d55,_d222;ld.relaxed.gpu.global.u64 _d209,[_d210];add.s32 _r321,_r1259,128;and.b32 _r322,_r321,_r111;shr.u32 _r323,_r322,5;mul.wide.u32 _d223,_r323,8;add.s64 _d212,_d55,_d223;
-ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r324,_r1259,160;and.b32 _r325,_r324,_r111;shr.u32 _r326,_r325,5;mul.wide.u32 _d224,_r326,8;add.s64 _d214,_d55,_d224;
-ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r327,_r1259,192;and.b32 _r328,_r327,_r111;shr.u32 _r329,_r328,5;mul.wide.u32 _d225,_r329,8;add.s64 _d216,_d55,_d225;
-ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r330,_r1259,224;and.b32 _r331,_r330,_r111;shr.u32 _r332,_r331,5;mul.wide.u32 _d226,_r332,8;add.s64 _d218,_d55,_d226;
-ld.relaxed.gpu.global.u64 _d217,[_d218];cvt.u32.u64 _r333,_d203;max.u32 _r119,_r105,32;and.b32 _r334,_r1259,_r119;setp.ne.b32 _p132,_r334,0;selp.b32 _r335,-1,0,_p132;xor.b32 _r336,_r333,_r335;
-and.b32 _r337,_r1259,31;shr.u32 _r338,_r336,_r337;not.b32 _r120,_r338;setp.eq.b32 _p133,_r120,0;mov.b32 _r1255,32;@_p133 bra _L73;add.s32 _r339,_r120,-1;not.b32 _r340,_r120;and.b32 _r341,_r340,_r339;
-popc.b32 _r1255,_r341;_L73: and.b32 _r118,_r1259,-32;add.s32 _r1259,_r1255,_r1259;sub.s32 _r342,_r1259,_r118;add.s32 _r343,_r342,-32;setp.lt.s32 _p134,_r343,0;@_p134 bra _L74;cvt.u32.u64 _r344,_d205;
-and.b32 _r345,_r1259,_r119;setp.ne.b32 _p135,_r345,0;selp.b32 _r346,-1,0,_p135;xor.b32 _r347,_r344,_r346;and.b32 _r348,_r1259,31;shr.u32 _r349,_r347,_r348;not.b32 _r122,_r349;
-setp.eq.b32 _p136,_r122,0;mov.b32 _r1258,32;@_p136 bra _L75;add.s32 _r350,_r122,-1;not.b32 _r351,_r122;and.b32 _r352,_r351,_r350;popc.b32 _r1258,_r352;_L75: add.s32 _r1259,_r1258,_r1259;_L74:
-sub.s32 _r353,_r1259,_r118;add.s32 _r354,_r353,-64;setp.lt.s32 _p137,_r354,0;@_p137 bra _L76;cvt.u32.u64 _r112,_d207;and.b32 _r355,_r1259,_r119;setp.ne.b32 _p138,_r355,0;selp.b32 _r356,-1,0,_p138;
-xor.b32 _r357,_r112,_r356;and.b32 _r358,_r1259,31;shr.u32 _r359,_r357,_r358;not.b32 _r123,_r359;setp.eq.b32 _p139,_r123,0;mov.b32 _r1260,32;@_p139 bra _L77;add.s32 _r360,_r123,-1;not.b32 _r361,_r123;
-and.b32 _r362,_r361,_r360;popc.b32 _r1260,_r362;_L77: add.s32 _r1259,_r1260,_r1259;_L76: sub.s32 _r363,_r1259,_r118;add.s32 _r364,_r363,-96;setp.lt.s32 _p140,_r364,0;@_p140 bra _L78;
-cvt.u32.u64 _r113,_d209;and.b32 _r365,_r1259,_r119;setp.ne.b32 _p141,_r365,0;selp.b32 _r366,-1,0,_p141;xor.b32 _r367,_r113,_r366;and.b32 _r368,_r1259,31;shr.u32 _r369,_r367,_r368;not.b32 _r124,_r369;
-setp.eq.b32 _p142,_r124,0;mov.b32 _r1261,32;@_p142 bra _L79;add.s32 _r370,_r124,-1;not.b32 _r371,_r124;and.b32 _r372,_r371,_r370;popc.b32 _r1261,_r372;_L79: add.s32 _r1259,_r1261,_r1259;_L78:
-sub.s32 _r373,_r1259,_r118;add.s32 _r374,_r373,-128;setp.lt.s32 _p143,_r374,0;@_p143 bra _L80;cvt.u32.u64 _r114,_d211;and.b32 _r375,_r1259,_r119;setp.ne.b32 _p144,_r375,0;selp.b32 _r376,-1,0,_p144;
-xor.b32 _r377,_r114,_r376;and.b32 _r378,_r1259,31;shr.u32 _r379,_r377,_r378;not.b32 _r125,_r379;setp.eq.b32 _p145,_r125,0;mov.b32 _r1262,32;@_p145 bra _L81;add.s32 _r380,_r125,-1;not.b32 _r381,_r125;
-and.b32 _r382,_r381,_r380;popc.b32 _r1262,_r382;_L81: add.s32 _r1259,_r1262,_r1259;_L80: sub.s32 _r383,_r1259,_r118;add.s32 _r384,_r383,-160;setp.lt.s32 _p146,_r384,0;@_p146 bra _L82;
-cvt.u32.u64 _r115,_d213;and.b32 _r385,_r1259,_r119;setp.ne.b32 _p147,_r385,0;selp.b32 _r386,-1,0,_p147;xor.b32 _r387,_r115,_r386;and.b32 _r388,_r1259,31;shr.u32 _r389,_r387,_r388;not.b32 _r126,_r389;
-setp.eq.b32 _p148,_r126,0;mov.b32 _r1263,32;@_p148 bra _L83;add.s32 _r390,_r126,-1;not.b32 _r391,_r126;and.b32 _r392,_r391,_r390;popc.b32 _r1263,_r392;_L83: add.s32 _r1259,_r1263,_r1259;_L82:
-sub.s32 _r393,_r1259,_r118;add.s32 _r394,_r393,-192;setp.lt.s32 _p149,_r394,0;@_p149 bra _L84;cvt.u32.u64 _r116,_d215;and.b32 _r395,_r1259,_r119;setp.ne.b32 _p150,_r395,0;selp.b32 _r396,-1,0,_p150;
-xor.b32 _r397,_r116,_r396;and.b32 _r398,_r1259,31;shr.u32 _r399,_r397,_r398;not.b32 _r127,_r399;setp.eq.b32 _p151,_r127,0;mov.b32 _r1264,32;@_p151 bra _L85;add.s32 _r400,_r127,-1;not.b32 _r401,_r127;
-and.b32 _r402,_r401,_r400;popc.b32 _r1264,_r402;_L85: add.s32 _r1259,_r1264,_r1259;_L84: sub.s32 _r403,_r1259,_r118;add.s32 _r404,_r403,-224;setp.lt.s32 _p152,_r404,0;@_p152 bra _L86;
-cvt.u32.u64 _r117,_d217;and.b32 _r405,_r1259,_r119;setp.ne.b32 _p153,_r405,0;selp.b32 _r406,-1,0,_p153;xor.b32 _r407,_r117,_r406;and.b32 _r408,_r1259,31;shr.u32 _r409,_r407,_r408;not.b32 _r128,_r409;
-setp.eq.b32 _p154,_r128,0;mov.b32 _r1265,32;@_p154 bra _L87;add.s32 _r410,_r128,-1;not.b32 _r411,_r128;and.b32 _r412,_r411,_r410;popc.b32 _r1265,_r412;_L87: add.s32 _r1259,_r1265,_r1259;_L86:
-add.s32 _r413,_r118,256;setp.ne.b32 _p155,_r1259,_r413;sub.s32 _r1257,_r1259,_r108;setp.lt.s32 _p156,_r1257,0;and.pred _p157,_p155,_p156;@_p157 bra _L88;bra.uni _L72;_L88: and.b32 _r414,_r1259,31;
-or.b32 _r415,_r414,32;mov.b64 _d230,1;shl.b64 _d229,_d230,_r415;and.b32 _r416,_r1259,_r111;shr.u32 _r417,_r416,5;mul.wide.u32 _d231,_r417,8;add.s64 _d228,_d55,_d231;
-atom.relaxed.gpu.global.or.b64 _d227,[_d228],_d229;and.b32 _r418,_r1259,_r119;setp.ne.b32 _p158,_r418,0;cvt.u32.u64 _r419,_d227;selp.b32 _r420,-1,0,_p158;xor.b32 _r421,_r419,_r420;
-shr.u32 _r422,_r421,_r414;not.b32 _r121,_r422;setp.eq.b32 _p159,_r121,0;mov.b32 _r1256,32;@_p159 bra _L71;add.s32 _r423,_r121,-1;not.b32 _r424,_r121;and.b32 _r425,_r424,_r423;popc.b32 _r1256,_r425;
-bra.uni _L71;_L64: mov.b32 _r1254,0;bra.uni _L89;_L90: ld.relaxed.gpu.global.u64 _d194,[_d6];and.b64 _d195,_d194,1;setp.ne.b64 _p122,_d195,0;not.pred _p123,_p122;@_p123 bra _L63;_L89:
-.pragma "nounroll";mov.u64 _d58,%%globaltimer;sub.s64 _d59,_d58,_d769;ld.b64 _d189,[_d6+192];ld.b64 _d190,[_d189];shr.u64 _d191,_d190,3;setp.le.u64 _p119,_d59,_d191;@_p119 bra _L91;
-add.s32 _r1254,_r1254,1;setp.eq.b32 _p120,_r1254,8;mov.b64 _d769,_d58;@_p120 bra _L92;_L91: setp.gt.u64 _p121,_d59,32000;@_p121 bra _L93;bra.uni _L90;_L93: shr.u64 _d192,_d59,7;
-min.u64 _d193,_d192,4000;cvt.u32.u64 _r306,_d193;nanosleep.u32 _r306;bra.uni _L90;_L69: fence.acq_rel.sys;_L70: and.b32 _r427,_r1259,65535;prmt.b32 _r426,_r427,0,0x123U;
-st.relaxed.sys.global.u32 [_d56],_r426;setp.eq.b64 _p164,_d57,0;@_p164 bra _L67;@_p163 bra _L94;bra.uni _L95;_L94: fence.acq_rel.gpu;bra.uni _L96;_L95: fence.acq_rel.sys;_L96: shr.u32 _r428,_r426,8;
-prmt.b32 _r429,_r106,0,0x123U;shr.u32 _r430,_r429,8;cvt.u64.u32 _d233,_r430;shl.b64 _d234,_d233,32;cvt.u64.u32 _d235,_r428;or.b64 _d232,_d234,_d235;st.mmio.relaxed.sys.global.u64 [_d57],_d232;_L67:
-sub.s32 _r431,_r1259,_r109;mul.wide.u32 _d238,_r431,8;not.b64 _d239,_d238;or.b64 _d237,_d239,_d49;atom.release.gpu.global.add.u64 _d236,[_d6],_d237;_L62: mov.u64 _d240,%%globaltimer;
-ld.b64 _d62,[_d6+192];mov.pred _p564,0;_L97: .pragma "nounroll";setp.ne.b32 _p165,_r1266,26;mov.b32 _r1269,_r1266;@_p165 bra _L98;ld.acquire.gpu.global.u64 _d773,[_d748];
-setp.gt.u64 _p166,_d773,4294967295;cvt.u32.u64 _r432,_d773;sub.s32 _r1267,_r432,_r103;setp.gt.s32 _p167,_r1267,-1;or.pred _p168,_p166,_p167;@_p168 bra _L99;ld.b32 _r433,[_d6+168];
-and.b32 _r130,_r433,1;setp.eq.b32 _p169,_r130,0;@_p169 bra _L100;bra.uni _L101;_L100: ld.b64 _d63,[_d6+176];add.s64 _d241,_d63,60;ld.acquire.sys.global.u32 _r437,[_d241];prmt.b32 _r131,_r437,0,0x123U;
-and.b32 _r438,_r131,240;setp.ne.b32 _p172,_r438,208;@_p172 bra _L102;add.s64 _d246,_d63,52;ld.relaxed.sys.global.u32 _r440,[_d246];ld.b64 _d64,[_d6+248];setp.eq.b64 _p174,_d64,0;@_p174 bra _L103;
-ld.acquire.sys.global.u32 _r442,[_d64];setp.ne.b32 _p175,_r442,0;mov.b64 _d771,34359738368;@_p175 bra _L104;_L103: shr.u32 _r441,_r440,24;cvt.u16.u32 _s2,_r441;add.s16 _s6,_s2,-18;
-setp.lt.u16 _p176,_s6,2;@_p176 bra _L105;mov.b64 _d771,34359738368;setp.eq.b16 _p177,_s2,240;@_p177 bra _L104;setp.ne.b16 _p178,_s2,21;@_p178 bra _L106;bra.uni _L104;_L106: mov.b64 _d771,30064771072;
-bra.uni _L104;_L101: ld.relaxed.gpu.global.u32 _r434,[_d750];setp.eq.b32 _p170,_r434,0;@_p170 bra _L107;bra.uni _L108;_L107: mov.b32 _r436,1;atom.relaxed.gpu.global.or.b32 _r435,[_d750],_r436;
-setp.eq.b32 _p171,_r435,0;@_p171 bra _L100;bra.uni _L108;_L102: add.s32 _r439,_r131,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r439; }cvt.u16.u64 _s4,_d773;setp.eq.b16 _p173,_s3,_s4;@_p173 bra _L109;
-sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d242,_s5;add.s64 _d243,_d773,_d242;and.b64 _d245,_d243,4294967295;atom.release.gpu.global.cas.b64 _d244,[_d748],_d773,_d245;bra.uni _L109;_L105:
-mov.b64 _d771,38654705664;_L104: ld.relaxed.gpu.global.u64 _d772,[_d748];_L110: .pragma "nounroll";setp.gt.u64 _p179,_d772,4294967295;@_p179 bra _L109;or.b64 _d247,_d772,_d771;
-atom.release.gpu.global.cas.b64 _d65,[_d748],_d772,_d247;setp.eq.b64 _p180,_d65,_d772;mov.b64 _d772,_d65;@_p180 bra _L109;bra.uni _L110;_L109: @_p169 bra _L108;mov.b32 _r443,0;
-st.relaxed.gpu.global.u32 [_d750],_r443;_L108: ld.acquire.gpu.global.u64 _d773,[_d748];cvt.u32.u64 _r444,_d773;sub.s32 _r1267,_r444,_r103;_L99: setp.lt.u64 _p181,_d773,4294967296;
-setp.lt.s32 _p182,_r1267,0;mov.b32 _r1269,26;and.pred _p183,_p181,_p182;@_p183 bra _L98;{ .reg .b32 tmp; mov.b64 {tmp,_r445},_d773; }setp.gt.u64 _p184,_d773,111669149695;selp.b32 _r132,24,_r445,_p184;
-mov.b32 _r1268,7;setp.eq.b32 _p185,_r132,10;@_p185 bra _L111;setp.eq.b32 _p186,_r132,6;@_p186 bra _L111;setp.ne.b32 _p187,_r132,0;@_p187 bra _L112;mov.b32 _r1268,26;bra.uni _L111;_L112:
-mov.b32 _r1268,_r132;_L111: setp.eq.b32 _p188,_r1268,26;selp.b32 _r1269,0,_r1268,_p188;_L98: setp.ne.b32 _p189,_r1269,26;or.pred _p190,_p564,_p189;selp.b32 _r1270,_r1269,6,_p189;@_p190 bra _L113;
-mov.u64 _d248,%%globaltimer;sub.s64 _d66,_d248,_d240;min.u64 _d249,_d768,3000;setp.gt.u64 _p191,_d249,_d66;@_p191 bra _L114;shr.u64 _d250,_d248,17;cvt.u32.u64 _r446,_d250;or.b32 _r450,_r446,1;
-add.s64 _d251,_d62,32;ld.relaxed.gpu.global.u32 _r449,[_d251];sub.s32 _r447,_r449,_r450;setp.lt.u32 _p192,_r447,3;@_p192 bra _L114;setp.ne.b32 _p193,_r449,0;@_p193 bra _L115;bra.uni _L116;_L115:
-atom.relaxed.gpu.global.cas.b32 _r448,[_d251],_r449,_r450;setp.eq.b32 _p194,_r448,_r449;@_p194 bra _L116;bra.uni _L114;_L116: ld.b64 _d67,[_d62+24];setp.eq.b64 _p195,_d67,0;mov.pred _p565,0;
-@_p195 bra _L117;ld.relaxed.sys.global.u32 _r451,[_d67];setp.ne.b32 _p565,_r451,0;_L117: setp.eq.b32 _p196,_r449,0;xor.pred _p197,_p196,_p565;not.pred _p198,_p197;@_p198 bra _L118;
-selp.b32 _r452,0,_r450,_p565;st.relaxed.gpu.global.u32 [_d251],_r452;_L118: mov.b32 _r1270,10;@_p565 bra _L113;_L114: setp.ge.u64 _p564,_d66,_d768;setp.lt.u64 _p199,_d66,32001;@_p199 bra _L97;
-shr.u64 _d252,_d66,7;min.u64 _d253,_d252,4000;cvt.u32.u64 _r453,_d253;nanosleep.u32 _r453;bra.uni _L97;_L113: mov.u64 _d254,%%globaltimer;sub.s64 _d256,_d254,_d240;setp.lt.u64 _p201,_d256,50000;
-@_p201 bra _L119;atom.relaxed.gpu.global.add.u64 _d255,[_d749],_d256;_L119: setp.gt.u32 _p200,_r1270,25;selp.b32 _r1274,24,_r1270,_p200;setp.eq.b32 _p202,_r1274,0;mov.b32 _r1252,0;@_p202 bra _L120;
-ld.b64 _d257,[_d6+184];setp.eq.b64 _p203,_d257,0;mov.b32 _r1272,0;mov.b32 _r1271,_r1272;@_p203 bra _L121;ld.relaxed.sys.global.u32 _r1271,[_d257];_L121: ld.b64 _d258,[_d6+192];ld.b64 _d259,[_d258+8];
-setp.eq.b64 _p204,_d259,0;@_p204 bra _L122;ld.relaxed.sys.global.u32 _r454,[_d259];shl.b32 _r455,_r454,4;and.b32 _r1272,_r455,65520;_L122: ld.acquire.gpu.global.u64 _d260,[_d748];
-cvt.u32.u64 _r456,_d260;add.s32 _r457,_r1271,_r456;shl.b32 _r458,_r457,17;or.b32 _r459,_r458,_r1272;or.b32 _r1273,_r459,65536;xor.b32 _r460,_r1273,_r1253;setp.gt.u32 _p205,_r460,65535;
-@_p205 bra _L123;setp.gt.u32 _p206,_r460,15;or.pred _p207,_p204,_p206;and.b32 _r461,_r1253,15;selp.b32 _r462,1,0,_p207;add.s32 _r463,_r461,_r462;or.b32 _r1273,_r463,_r1273;_L123:
-shr.u32 _r464,_r1273,3;and.b32 _r465,_r464,1;setp.ne.b32 _p208,_r465,0;setp.ne.b32 _p209,_r1274,6;or.pred _p210,_p209,_p208;ld.b64 _d68,[_d6+192];@_p210 bra _L124;ld.b64 _d261,[_d68];
-shr.u64 _d768,_d261,3;mov.b32 _r1253,_r1273;bra.uni _L61;_L92: ld.relaxed.gpu.global.u64 _d770,[_d748];_L125: .pragma "nounroll";shr.u64 _d60,_d770,32;setp.ne.b64 _p124,_d60,0;@_p124 bra _L126;
-or.b64 _d196,_d770,25769803776;atom.release.gpu.global.cas.b64 _d61,[_d748],_d770,_d196;setp.eq.b64 _p128,_d61,_d770;mov.b32 _r1266,6;mov.b64 _d770,_d61;@_p128 bra _L127;bra.uni _L125;_L126:
-cvt.u32.u64 _r307,_d60;setp.gt.u64 _p125,_d770,111669149695;selp.b32 _r110,24,_r307,_p125;mov.b32 _r1266,7;setp.eq.b32 _p126,_r110,6;@_p126 bra _L127;setp.eq.b32 _p127,_r110,10;@_p127 bra _L127;
-mov.b32 _r1266,_r110;_L127: mov.b64 _d198,4;atom.relaxed.gpu.global.or.b64 _d197,[_d6],_d198;bra.uni _L62;_L124: ld.b64 _d262,[_d68+96];setp.eq.b64 _p211,_d262,0;@_p211 bra _L128;
-add.s64 _d263,_d68,104;mov.b32 _r467,1;atom.relaxed.gpu.global.add.u32 _r466,[_d263],_r467;add.s32 _r133,_r466,1;and.b32 _r134,_r133,15;shl.b32 _r469,_r467,_r134;add.s64 _d277,_d68,108;
-atom.acquire.gpu.global.or.b32 _r468,[_d277],_r469;and.b32 _r470,_r469,_r468;setp.ne.b32 _p212,_r470,0;@_p212 bra _L128;ld.b64 _d278,[_d68+96];mul.wide.u32 _d279,_r134,64;add.s64 _d264,_d278,_d279;
+mov.b32 _r1314,_r1310;mov.b32 _r1315,_r1311;mov.b32 _r1316,_r187;bra.uni _L26;_L22: setp.lt.s32 _p90,_r170,16;@_p90 bra _L24;add.s32 _r264,_r167,_r166;cvt.u64.u32 _d157,_r264;min.u64 _d84,_d90,_d157;
+min.u32 _r265,_r264,_r165;sub.s32 _r266,_r165,_r265;min.u32 _r267,_r266,_r169;sub.s32 _r268,_r165,_r267;sub.s32 _r269,_r268,_r265;and.b32 _r270,_r269,-16;add.s32 _r1290,_r270,-48;mov.b64 _d778,_d3;
+mov.b64 _d779,_d753;bra.uni _L35;_L36: add.s64 _d779,_d779,64;add.s64 _d778,_d778,64;add.s32 _r177,_r1290,-64;add.s32 _r273,_r1290,-16;setp.gt.s32 _p98,_r273,0;mov.b32 _r1290,_r177;@_p98 bra _L35;
+bra.uni _L24;_L35: .pragma "nounroll";add.s64 _d86,_d84,_d778;add.s32 _r176,_r1290,48;setp.gt.s32 _p91,_r176,0;mov.b32 _r1295,0;mov.b32 _r1291,_r1295;mov.b32 _r1292,_r1295;mov.b32 _r1293,_r1295;
+mov.b32 _r1294,_r1295;@_p91 bra _L37;bra.uni _L38;_L37: ld.global.v4.u32 {_r1291,_r1292,_r1293,_r1294},[_d86];_L38: setp.lt.s32 _p92,_r176,17;mov.b32 _r1296,_r1295;mov.b32 _r1297,_r1295;
+mov.b32 _r1298,_r1295;@_p92 bra _L39;add.s64 _d158,_d86,16;ld.global.v4.u32 {_r1295,_r1296,_r1297,_r1298},[_d158];_L39: setp.lt.s32 _p93,_r176,33;mov.b32 _r1303,0;mov.b32 _r1299,_r1303;
+mov.b32 _r1300,_r1303;mov.b32 _r1301,_r1303;mov.b32 _r1302,_r1303;@_p93 bra _L40;add.s64 _d159,_d86,32;ld.global.v4.u32 {_r1299,_r1300,_r1301,_r1302},[_d159];_L40: setp.lt.s32 _p94,_r176,49;
+mov.b32 _r1304,_r1303;mov.b32 _r1305,_r1303;mov.b32 _r1306,_r1303;@_p94 bra _L41;add.s64 _d160,_d86,48;ld.global.v4.u32 {_r1303,_r1304,_r1305,_r1306},[_d160];_L41: add.s64 _d85,_d84,_d779;
+st.global.v4.u32 [_d85],{_r1291,_r1292,_r1293,_r1294};add.s32 _r271,_r1290,32;setp.gt.s32 _p95,_r271,0;@_p95 bra _L42;bra.uni _L43;_L42: add.s64 _d161,_d85,16;
+st.global.v4.u32 [_d161],{_r1295,_r1296,_r1297,_r1298};_L43: add.s32 _r272,_r1290,16;setp.lt.s32 _p96,_r272,1;@_p96 bra _L44;add.s64 _d162,_d85,32;
+st.global.v4.u32 [_d162],{_r1299,_r1300,_r1301,_r1302};_L44: setp.lt.s32 _p97,_r1290,1;@_p97 bra _L36;add.s64 _d163,_d85,48;st.global.v4.u32 [_d163],{_r1303,_r1304,_r1305,_r1306};bra.uni _L36;_L24:
+sub.s64 _d90,_d90,_d82;setp.eq.b64 _p99,_d90,0;@_p99 bra _L11;add.s64 _d753,_d753,_d82;add.s64 _d3,_d3,_d82;bra.uni _L13;_L10: cvt.u64.u32 _d128,_r1286;shl.b64 _d129,_d128,32;or.b64 _d782,_d129,1;
+bra.uni _L45;_L12: setp.lt.s64 _p65,_d90,1;@_p65 bra _L11;bra.uni _L46;_L11: selp.b64 _d782,256,0,_p8;_L45: { .reg .b32 tmp; mov.b64 {tmp,_r274},_d782; }and.b64 _d164,_d782,1;
+setp.ne.b64 _p100,_d164,0;and.b64 _d165,_d782,257;setp.eq.b64 _p101,_d165,0;selp.b32 _r1346,_r274,26,_p100;mov.b64 _d751,0;mov.b32 _r1199,0;mov.b64 _d753,_d751;mov.b32 _r1200,_r1199;
+mov.b64 _d752,_d751;mov.b64 _d90,_d751;@_p101 bra _L4;bra.uni _L6;_L4: setp.ne.b64 _p102,_d90,0;@_p102 bra _L47;bra.uni _L48;_L47: add.s64 _d166,_d6,544;mov.b32 _r275,1;
+st.relaxed.gpu.global.u32 [_d166],_r275;_L48: and.b32 _r10,_r190,1;setp.gt.u64 _p103,_d90,1073741824;shr.u32 _r276,_r1199,6;and.b32 _r277,_r276,1;setp.ne.b32 _p104,_r277,0;or.pred _p105,_p104,_p103;
+add.s64 _d745,_d6,128;add.s64 _d746,_d6,144;add.s64 _d747,_d6,160;add.s64 _d748,_d6,384;cvt.u32.u64 _r1194,_d751;prmt.b32 _r1195,_r1200,0,0x123U;add.s64 _d749,_d6,520;add.s64 _d750,_d6,528;
+mov.b64 _d754,_d90;@_p105 bra _L49;bra.uni _L50;_L49: and.b32 _r11,_r1199,64;setp.ne.b32 _p106,_r11,0;and.pred _p107,_p106,_p102;mov.b32 _r1346,16;@_p107 bra _L6;min.u64 _d754,_d90,1073741824;
+setp.lt.u64 _p108,_d90,1073741825;@_p108 bra _L50;bra.uni _L51;_L50: setp.ne.b64 _p295,_d754,0;@_p295 bra _L52;bra.uni _L53;_L52: activemask.b32 _r16;popc.b32 _r15,_r16;setp.lt.u32 _p304,_r15,2;
+@_p304 bra _L54;or.b64 _d381,_d6,1;match.any.sync.b64 _r14,_d381,_r16;popc.b32 _r15,_r14;mov.b32 _r16,_r14;_L54: setp.gt.u32 _p305,_r15,1;setp.eq.b32 _p560,_r16,0;cvt.u32.u64 _r1189,_d754;
+cvt.u32.u64 _r1190,_d753;{ .reg .b32 tmp; mov.b64 {tmp,_r1191},_d753; }cvt.u32.u64 _r1192,_d752;{ .reg .b32 tmp; mov.b64 {tmp,_r1193},_d752; }@_p305 bra _L55;selp.b32 _r12,-1,0,_p295;
+ld.global.v4.u32 {_r746,_r747,_r748,_r749},[_d745];ld.global.v4.u32 {_r750,_r751,_r752,_r753},[_d746];ld.global.v4.u32 {_r25,_r26,_r27,_r754},[_d747];cvt.u64.u32 _d490,_r746;cvt.u64.u32 _d491,_r747;
+shl.b64 _d492,_d491,32;or.b64 _d11,_d492,_d490;cvt.u64.u32 _d493,_r748;cvt.u64.u32 _d494,_r749;shl.b64 _d495,_d494,32;or.b64 _d12,_d495,_d493;cvt.u64.u32 _d496,_r750;cvt.u64.u32 _d497,_r751;
+shl.b64 _d498,_d497,32;or.b64 _d13,_d498,_d496;cvt.u64.u32 _d499,_r752;cvt.u64.u32 _d500,_r753;shl.b64 _d501,_d500,32;or.b64 _d14,_d501,_d499;mov.u32 _r755,%%lanemask_lt; shr.u32 _r755,_r755,31;
+cvt.u64.u32 _d7,_r755;or.b64 _d489,_d7,4294967304;atom.relaxed.gpu.global.add.u64 _d488,[_d6],_d489;ld.acquire.gpu.global.u64 _d15,[_d748];{ .reg .b32 tmp; mov.b64 {tmp,_r1202},_d488; }
+cvt.u32.u64 _r756,_d488;setp.eq.b32 _p347,_r756,0;cvt.u16.u32 _s9,_r10;xor.b16 _s17,_s9,1;selp.b16 _s18,1,0,_p347;setp.gt.u64 _p348,_d15,4294967295;cvt.u32.u64 _r757,_d15;add.s32 _r758,_r25,_r12;
+sub.s32 _r759,_r758,_r1202;add.s32 _r760,_r759,_r757;setp.lt.s32 _p349,_r760,0;or.pred _p350,_p348,_p349;@_p350 bra _L56;shr.u64 _d8,_d488,32;add.s32 _r1031,_r25,-1;and.b32 _r18,_r1031,_r1202;
+mul.wide.u32 _d663,_r18,64;add.s64 _d660,_d11,_d663;prmt.b32 _r1027,_r1189,0,0x123U;prmt.b32 _r1028,_r1194,0,0x123U;prmt.b32 _r1029,_r1191,0,0x123U;prmt.b32 _r1030,_r1190,0,0x123U;
+shl.b32 _r1032,_r1202,8;and.b32 _r1033,_r1032,16776960;or.b32 _r1034,_r1033,16;shl.b32 _r1035,_r26,8;or.b32 _r1036,_r1035,3;prmt.b32 _r1021,_r1034,0,0x123U;prmt.b32 _r1022,_r1036,0,0x123U;
+mov.b32 _r1023,134217728;mov.b32 _r1024,0;st.global.v4.u32 [_d660],{_r1021,_r1022,_r1023,_r1024};add.s64 _d661,_d660,16;prmt.b32 _r1025,_r1193,0,0x123U;prmt.b32 _r1026,_r1192,0,0x123U;
+st.global.v4.u32 [_d661],{_r1025,_r1026,_r1195,_r1024};add.s64 _d662,_d660,32;st.global.v4.u32 [_d662],{_r1027,_r1028,_r1029,_r1030};and.b16 _s16,_s17,_s18;setp.eq.b16 _p494,_s16,0;@_p494 bra _L57;
+and.b64 _d664,_d488,-4294967296;add.s64 _d9,_d664,4294967304;or.b64 _d666,_d9,1;atom.relaxed.gpu.global.cas.b64 _d665,[_d6],_d9,_d666;and.b32 _r19,_r27,1;setp.eq.b32 _p495,_r19,0;@_p495 bra _L58;
+bra.uni _L59;_L58: fence.acq_rel.gpu;bra.uni _L60;_L51: .pragma "nounroll";ld.global.v4.u32 {_r278,_r279,_r280,_r281},[_d745];ld.global.v4.u32 {_r282,_r283,_r284,_r285},[_d746];
+ld.global.v4.u32 {_r1246,_r104,_r1247,_r286},[_d747];cvt.u64.u32 _d170,_r278;cvt.u64.u32 _d171,_r279;shl.b64 _d172,_d171,32;or.b64 _d767,_d172,_d170;cvt.u64.u32 _d173,_r280;cvt.u64.u32 _d174,_r281;
+shl.b64 _d175,_d174,32;or.b64 _d52,_d175,_d173;cvt.u64.u32 _d176,_r282;cvt.u64.u32 _d177,_r283;shl.b64 _d178,_d177,32;or.b64 _d53,_d178,_d176;cvt.u64.u32 _d179,_r284;cvt.u64.u32 _d180,_r285;
+shl.b64 _d181,_d180,32;or.b64 _d54,_d181,_d179;mov.u32 _r287,%%lanemask_lt; shr.u32 _r287,_r287,31;cvt.u64.u32 _d49,_r287;or.b64 _d168,_d49,4294967304;
+atom.relaxed.gpu.global.add.u64 _d167,[_d6],_d168;ld.acquire.gpu.global.u64 _d169,[_d748];{ .reg .b32 tmp; mov.b64 {tmp,_r101},_d167; }setp.gt.u64 _p109,_d169,4294967295;cvt.u32.u64 _r288,_d169;
+sub.s32 _r102,_r101,_r1246;add.s32 _r103,_r102,1;sub.s32 _r289,_r288,_r103;setp.lt.s32 _p110,_r289,0;or.pred _p7,_p109,_p110;mov.b32 _r1248,0;not.pred _p111,_p7;@_p111 bra _L61;mov.b32 _r1249,0;
+mov.b64 _d768,100000;_L62: .pragma "nounroll";ld.relaxed.gpu.global.u64 _d182,[_d6];cvt.u32.u64 _r290,_d182;shr.u32 _r291,_r290,3;setp.ne.b32 _p112,_r291,0;
+{ .reg .b32 tmp; mov.b64 {tmp,_r292},_d182; }sub.s32 _r293,_r292,_r291;and.b32 _r294,_r293,31;setp.eq.b32 _p113,_r294,0;selp.b32 _r295,-31,0,_p113;selp.b32 _r296,_r295,0,_p112;not.b32 _r297,_r102;
+add.s32 _r298,_r292,_r297;sub.s32 _r299,_r298,_r291;add.s32 _r300,_r299,_r296;setp.gt.s32 _p114,_r300,-1;mov.b32 _r1262,26;@_p114 bra _L63;ld.b64 _d55,[_d6+136];ld.v2.b64 {_d56,_d57},[_d6+144];
+ld.v4.b32 {_r105,_r106,_r107,_r301},[_d6+160];mov.b64 _d184,2;atom.release.gpu.global.or.b64 _d183,[_d6],_d184;and.b64 _d185,_d183,2;setp.ne.b64 _p115,_d185,0;@_p115 bra _L63;and.b64 _d186,_d183,1;
+setp.ne.b64 _p116,_d186,0;not.pred _p117,_p116;@_p117 bra _L64;mov.u64 _d769,%%globaltimer;ld.relaxed.gpu.global.u64 _d187,[_d6];and.b64 _d188,_d187,1;setp.ne.b64 _p118,_d188,0;not.pred _p119,_p118;
+@_p119 bra _L64;bra.uni _L65;_L64: mov.b64 _d200,3;atom.acquire.gpu.global.xor.b64 _d199,[_d6],_d200;{ .reg .b32 tmp; mov.b64 {tmp,_r108},_d199; }cvt.u32.u64 _r304,_d199;shr.u32 _r305,_r304,3;
+sub.s32 _r109,_r108,_r305;shr.u64 _d201,_d199,2;and.b64 _d202,_d201,1;setp.ne.b64 _p130,_d202,0;setp.eq.b32 _p131,_r305,0;or.pred _p132,_p130,_p131;mov.b32 _r1255,_r109;@_p132 bra _L66;bra.uni _L67;
+_L66: setp.eq.b32 _p163,_r1255,_r109;@_p163 bra _L68;and.b32 _r129,_r107,1;setp.eq.b32 _p164,_r129,0;@_p164 bra _L69;bra.uni _L70;_L69: fence.acq_rel.gpu;bra.uni _L71;_L72: setp.eq.b32 _p161,_r1252,0;
+@_p161 bra _L66;add.s32 _r1255,_r1252,_r1255;sub.s32 _r1253,_r1255,_r108;_L73: setp.lt.s32 _p162,_r1253,0;@_p162 bra _L67;bra.uni _L66;_L67: .pragma "nounroll";add.s32 _r111,_r105,-1;
+and.b32 _r306,_r1255,_r111;shr.u32 _r307,_r306,5;mul.wide.u32 _d219,_r307,8;add.s64 _d204,_d55,_d219;ld.relaxed.gpu.global.u64 _d203,[_d204];add.s32 _r308,_r1255,32;and.b32 _r309,_r308,_r111;
+shr.u32 _r310,_r309,5;mul.wide.u32 _d220,_r310,8;add.s64 _d206,_d55,_d220;ld.relaxed.gpu.global.u64 _d205,[_d206];add.s32 _r311,_r1255,64;and.b32 _r312,_r311,_r111;shr.u32 _r313,_r312,5;
+mul.wide.u32 _d221,_r313,8;add.s64 _d208,_d55,_d221;ld.relaxed.gpu.global.u64 _d207,[_d208];add.s32 _r314,_r1255,96;and.b32 _r315,_r314,_r111;shr.u32 _r316,_r315,5;mul.wide.u32 _d222,_r316,8;
+add.s64 _d210,_d55,_d222;ld.relaxed.gpu.global.u64 _d209,[_d210];add.s32 _r317,_r1255,128;and.b32 _r318,_r317,_r111;shr.u32 _r319,_r318,5;mul.wide.u32 _d223,_r319,8;add.s64 _d212,_d55,_d223;
+ld.relaxed.gpu.global.u64 _d211,[_d212];add.s32 _r320,_r1255,160;and.b32 _r321,_r320,_r111;shr.u32 _r322,_r321,5;mul.wide.u32 _d224,_r322,8;add.s64 _d214,_d55,_d224;
+ld.relaxed.gpu.global.u64 _d213,[_d214];add.s32 _r323,_r1255,192;and.b32 _r324,_r323,_r111;shr.u32 _r325,_r324,5;mul.wide.u32 _d225,_r325,8;add.s64 _d216,_d55,_d225;
+ld.relaxed.gpu.global.u64 _d215,[_d216];add.s32 _r326,_r1255,224;and.b32 _r327,_r326,_r111;shr.u32 _r328,_r327,5;mul.wide.u32 _d226,_r328,8;add.s64 _d218,_d55,_d226;
+ld.relaxed.gpu.global.u64 _d217,[_d218];cvt.u32.u64 _r329,_d203;max.u32 _r119,_r105,32;and.b32 _r330,_r1255,_r119;setp.ne.b32 _p133,_r330,0;selp.b32 _r331,-1,0,_p133;xor.b32 _r332,_r329,_r331;
+and.b32 _r333,_r1255,31;shr.u32 _r334,_r332,_r333;not.b32 _r120,_r334;setp.eq.b32 _p134,_r120,0;mov.b32 _r1251,32;@_p134 bra _L74;add.s32 _r335,_r120,-1;not.b32 _r336,_r120;and.b32 _r337,_r336,_r335;
+popc.b32 _r1251,_r337;_L74: and.b32 _r118,_r1255,-32;add.s32 _r1255,_r1251,_r1255;sub.s32 _r338,_r1255,_r118;add.s32 _r339,_r338,-32;setp.lt.s32 _p135,_r339,0;@_p135 bra _L75;cvt.u32.u64 _r340,_d205;
+and.b32 _r341,_r1255,_r119;setp.ne.b32 _p136,_r341,0;selp.b32 _r342,-1,0,_p136;xor.b32 _r343,_r340,_r342;and.b32 _r344,_r1255,31;shr.u32 _r345,_r343,_r344;not.b32 _r122,_r345;
+setp.eq.b32 _p137,_r122,0;mov.b32 _r1254,32;@_p137 bra _L76;add.s32 _r346,_r122,-1;not.b32 _r347,_r122;and.b32 _r348,_r347,_r346;popc.b32 _r1254,_r348;_L76: add.s32 _r1255,_r1254,_r1255;_L75:
+sub.s32 _r349,_r1255,_r118;add.s32 _r350,_r349,-64;setp.lt.s32 _p138,_r350,0;@_p138 bra _L77;cvt.u32.u64 _r112,_d207;and.b32 _r351,_r1255,_r119;setp.ne.b32 _p139,_r351,0;selp.b32 _r352,-1,0,_p139;
+xor.b32 _r353,_r112,_r352;and.b32 _r354,_r1255,31;shr.u32 _r355,_r353,_r354;not.b32 _r123,_r355;setp.eq.b32 _p140,_r123,0;mov.b32 _r1256,32;@_p140 bra _L78;add.s32 _r356,_r123,-1;not.b32 _r357,_r123;
+and.b32 _r358,_r357,_r356;popc.b32 _r1256,_r358;_L78: add.s32 _r1255,_r1256,_r1255;_L77: sub.s32 _r359,_r1255,_r118;add.s32 _r360,_r359,-96;setp.lt.s32 _p141,_r360,0;@_p141 bra _L79;
+cvt.u32.u64 _r113,_d209;and.b32 _r361,_r1255,_r119;setp.ne.b32 _p142,_r361,0;selp.b32 _r362,-1,0,_p142;xor.b32 _r363,_r113,_r362;and.b32 _r364,_r1255,31;shr.u32 _r365,_r363,_r364;not.b32 _r124,_r365;
+setp.eq.b32 _p143,_r124,0;mov.b32 _r1257,32;@_p143 bra _L80;add.s32 _r366,_r124,-1;not.b32 _r367,_r124;and.b32 _r368,_r367,_r366;popc.b32 _r1257,_r368;_L80: add.s32 _r1255,_r1257,_r1255;_L79:
+sub.s32 _r369,_r1255,_r118;add.s32 _r370,_r369,-128;setp.lt.s32 _p144,_r370,0;@_p144 bra _L81;cvt.u32.u64 _r114,_d211;and.b32 _r371,_r1255,_r119;setp.ne.b32 _p145,_r371,0;selp.b32 _r372,-1,0,_p145;
+xor.b32 _r373,_r114,_r372;and.b32 _r374,_r1255,31;shr.u32 _r375,_r373,_r374;not.b32 _r125,_r375;setp.eq.b32 _p146,_r125,0;mov.b32 _r1258,32;@_p146 bra _L82;add.s32 _r376,_r125,-1;not.b32 _r377,_r125;
+and.b32 _r378,_r377,_r376;popc.b32 _r1258,_r378;_L82: add.s32 _r1255,_r1258,_r1255;_L81: sub.s32 _r379,_r1255,_r118;add.s32 _r380,_r379,-160;setp.lt.s32 _p147,_r380,0;@_p147 bra _L83;
+cvt.u32.u64 _r115,_d213;and.b32 _r381,_r1255,_r119;setp.ne.b32 _p148,_r381,0;selp.b32 _r382,-1,0,_p148;xor.b32 _r383,_r115,_r382;and.b32 _r384,_r1255,31;shr.u32 _r385,_r383,_r384;not.b32 _r126,_r385;
+setp.eq.b32 _p149,_r126,0;mov.b32 _r1259,32;@_p149 bra _L84;add.s32 _r386,_r126,-1;not.b32 _r387,_r126;and.b32 _r388,_r387,_r386;popc.b32 _r1259,_r388;_L84: add.s32 _r1255,_r1259,_r1255;_L83:
+sub.s32 _r389,_r1255,_r118;add.s32 _r390,_r389,-192;setp.lt.s32 _p150,_r390,0;@_p150 bra _L85;cvt.u32.u64 _r116,_d215;and.b32 _r391,_r1255,_r119;setp.ne.b32 _p151,_r391,0;selp.b32 _r392,-1,0,_p151;
+xor.b32 _r393,_r116,_r392;and.b32 _r394,_r1255,31;shr.u32 _r395,_r393,_r394;not.b32 _r127,_r395;setp.eq.b32 _p152,_r127,0;mov.b32 _r1260,32;@_p152 bra _L86;add.s32 _r396,_r127,-1;not.b32 _r397,_r127;
+and.b32 _r398,_r397,_r396;popc.b32 _r1260,_r398;_L86: add.s32 _r1255,_r1260,_r1255;_L85: sub.s32 _r399,_r1255,_r118;add.s32 _r400,_r399,-224;setp.lt.s32 _p153,_r400,0;@_p153 bra _L87;
+cvt.u32.u64 _r117,_d217;and.b32 _r401,_r1255,_r119;setp.ne.b32 _p154,_r401,0;selp.b32 _r402,-1,0,_p154;xor.b32 _r403,_r117,_r402;and.b32 _r404,_r1255,31;shr.u32 _r405,_r403,_r404;not.b32 _r128,_r405;
+setp.eq.b32 _p155,_r128,0;mov.b32 _r1261,32;@_p155 bra _L88;add.s32 _r406,_r128,-1;not.b32 _r407,_r128;and.b32 _r408,_r407,_r406;popc.b32 _r1261,_r408;_L88: add.s32 _r1255,_r1261,_r1255;_L87:
+add.s32 _r409,_r118,256;setp.ne.b32 _p156,_r1255,_r409;sub.s32 _r1253,_r1255,_r108;setp.lt.s32 _p157,_r1253,0;and.pred _p158,_p156,_p157;@_p158 bra _L89;bra.uni _L73;_L89: and.b32 _r410,_r1255,31;
+or.b32 _r411,_r410,32;mov.b64 _d230,1;shl.b64 _d229,_d230,_r411;and.b32 _r412,_r1255,_r111;shr.u32 _r413,_r412,5;mul.wide.u32 _d231,_r413,8;add.s64 _d228,_d55,_d231;
+atom.relaxed.gpu.global.or.b64 _d227,[_d228],_d229;and.b32 _r414,_r1255,_r119;setp.ne.b32 _p159,_r414,0;cvt.u32.u64 _r415,_d227;selp.b32 _r416,-1,0,_p159;xor.b32 _r417,_r415,_r416;
+shr.u32 _r418,_r417,_r410;not.b32 _r121,_r418;setp.eq.b32 _p160,_r121,0;mov.b32 _r1252,32;@_p160 bra _L72;add.s32 _r419,_r121,-1;not.b32 _r420,_r121;and.b32 _r421,_r420,_r419;popc.b32 _r1252,_r421;
+bra.uni _L72;_L65: mov.b32 _r1250,0;bra.uni _L90;_L91: ld.relaxed.gpu.global.u64 _d194,[_d6];and.b64 _d195,_d194,1;setp.ne.b64 _p123,_d195,0;not.pred _p124,_p123;@_p124 bra _L64;_L90:
+.pragma "nounroll";mov.u64 _d58,%%globaltimer;sub.s64 _d59,_d58,_d769;ld.b64 _d189,[_d6+192];ld.b64 _d190,[_d189];shr.u64 _d191,_d190,3;setp.le.u64 _p120,_d59,_d191;@_p120 bra _L92;
+add.s32 _r1250,_r1250,1;setp.eq.b32 _p121,_r1250,8;mov.b64 _d769,_d58;@_p121 bra _L93;_L92: setp.gt.u64 _p122,_d59,32000;@_p122 bra _L94;bra.uni _L91;_L94: shr.u64 _d192,_d59,7;
+min.u64 _d193,_d192,4000;cvt.u32.u64 _r302,_d193;nanosleep.u32 _r302;bra.uni _L91;_L70: fence.acq_rel.sys;_L71: and.b32 _r423,_r1255,65535;prmt.b32 _r422,_r423,0,0x123U;
+st.relaxed.sys.global.u32 [_d56],_r422;setp.eq.b64 _p165,_d57,0;@_p165 bra _L68;@_p164 bra _L95;bra.uni _L96;_L95: fence.acq_rel.gpu;bra.uni _L97;_L96: fence.acq_rel.sys;_L97: shr.u32 _r424,_r422,8;
+prmt.b32 _r425,_r106,0,0x123U;shr.u32 _r426,_r425,8;cvt.u64.u32 _d233,_r426;shl.b64 _d234,_d233,32;cvt.u64.u32 _d235,_r424;or.b64 _d232,_d234,_d235;st.mmio.relaxed.sys.global.u64 [_d57],_d232;_L68:
+sub.s32 _r427,_r1255,_r109;mul.wide.u32 _d238,_r427,8;not.b64 _d239,_d238;or.b64 _d237,_d239,_d49;atom.release.gpu.global.add.u64 _d236,[_d6],_d237;_L63: mov.u64 _d240,%%globaltimer;
+ld.b64 _d62,[_d6+192];mov.pred _p565,0;_L98: .pragma "nounroll";setp.ne.b32 _p166,_r1262,26;mov.b32 _r1265,_r1262;@_p166 bra _L99;ld.acquire.gpu.global.u64 _d773,[_d748];
+setp.gt.u64 _p167,_d773,4294967295;cvt.u32.u64 _r428,_d773;sub.s32 _r1263,_r428,_r103;setp.gt.s32 _p168,_r1263,-1;or.pred _p169,_p167,_p168;@_p169 bra _L100;ld.b32 _r429,[_d6+168];
+and.b32 _r130,_r429,1;setp.eq.b32 _p170,_r130,0;@_p170 bra _L101;bra.uni _L102;_L101: ld.b64 _d63,[_d6+176];add.s64 _d241,_d63,60;ld.acquire.sys.global.u32 _r433,[_d241];prmt.b32 _r131,_r433,0,0x123U;
+and.b32 _r434,_r131,240;setp.ne.b32 _p173,_r434,208;@_p173 bra _L103;add.s64 _d246,_d63,52;ld.relaxed.sys.global.u32 _r436,[_d246];ld.b64 _d64,[_d6+248];setp.eq.b64 _p175,_d64,0;@_p175 bra _L104;
+ld.acquire.sys.global.u32 _r438,[_d64];setp.ne.b32 _p176,_r438,0;mov.b64 _d771,34359738368;@_p176 bra _L105;_L104: shr.u32 _r437,_r436,24;cvt.u16.u32 _s2,_r437;add.s16 _s6,_s2,-18;
+setp.lt.u16 _p177,_s6,2;@_p177 bra _L106;mov.b64 _d771,34359738368;setp.eq.b16 _p178,_s2,240;@_p178 bra _L105;setp.ne.b16 _p179,_s2,21;@_p179 bra _L107;bra.uni _L105;_L107: mov.b64 _d771,30064771072;
+bra.uni _L105;_L102: ld.relaxed.gpu.global.u32 _r430,[_d750];setp.eq.b32 _p171,_r430,0;@_p171 bra _L108;bra.uni _L109;_L108: mov.b32 _r432,1;atom.relaxed.gpu.global.or.b32 _r431,[_d750],_r432;
+setp.eq.b32 _p172,_r431,0;@_p172 bra _L101;bra.uni _L109;_L103: add.s32 _r435,_r131,65536;{ .reg .b16 tmp; mov.b32 {tmp,_s3},_r435; }cvt.u16.u64 _s4,_d773;setp.eq.b16 _p174,_s3,_s4;@_p174 bra _L110;
+sub.s16 _s5,_s3,_s4;cvt.u64.u16 _d242,_s5;add.s64 _d243,_d773,_d242;and.b64 _d245,_d243,4294967295;atom.release.gpu.global.cas.b64 _d244,[_d748],_d773,_d245;bra.uni _L110;_L106:
+mov.b64 _d771,38654705664;_L105: ld.relaxed.gpu.global.u64 _d772,[_d748];_L111: .pragma "nounroll";setp.gt.u64 _p180,_d772,4294967295;@_p180 bra _L110;or.b64 _d247,_d772,_d771;
+atom.release.gpu.global.cas.b64 _d65,[_d748],_d772,_d247;setp.eq.b64 _p181,_d65,_d772;mov.b64 _d772,_d65;@_p181 bra _L110;bra.uni _L111;_L110: @_p170 bra _L109;mov.b32 _r439,0;
+st.relaxed.gpu.global.u32 [_d750],_r439;_L109: ld.acquire.gpu.global.u64 _d773,[_d748];cvt.u32.u64 _r440,_d773;sub.s32 _r1263,_r440,_r103;_L100: setp.lt.u64 _p182,_d773,4294967296;
+setp.lt.s32 _p183,_r1263,0;mov.b32 _r1265,26;and.pred _p184,_p182,_p183;@_p184 bra _L99;{ .reg .b32 tmp; mov.b64 {tmp,_r441},_d773; }setp.gt.u64 _p185,_d773,111669149695;selp.b32 _r132,24,_r441,_p185;
+mov.b32 _r1264,7;setp.eq.b32 _p186,_r132,10;@_p186 bra _L112;setp.eq.b32 _p187,_r132,6;@_p187 bra _L112;setp.ne.b32 _p188,_r132,0;@_p188 bra _L113;mov.b32 _r1264,26;bra.uni _L112;_L113:
+mov.b32 _r1264,_r132;_L112: setp.eq.b32 _p189,_r1264,26;selp.b32 _r1265,0,_r1264,_p189;_L99: setp.ne.b32 _p190,_r1265,26;or.pred _p191,_p565,_p190;selp.b32 _r1266,_r1265,6,_p190;@_p191 bra _L114;
+mov.u64 _d248,%%globaltimer;sub.s64 _d66,_d248,_d240;min.u64 _d249,_d768,3000;setp.gt.u64 _p192,_d249,_d66;@_p192 bra _L115;shr.u64 _d250,_d248,17;cvt.u32.u64 _r442,_d250;or.b32 _r446,_r442,1;
+add.s64 _d251,_d62,32;ld.relaxed.gpu.global.u32 _r445,[_d251];sub.s32 _r443,_r445,_r446;setp.lt.u32 _p193,_r443,3;@_p193 bra _L115;setp.ne.b32 _p194,_r445,0;@_p194 bra _L116;bra.uni _L117;_L116:
+atom.relaxed.gpu.global.cas.b32 _r444,[_d251],_r445,_r446;setp.eq.b32 _p195,_r444,_r445;@_p195 bra _L117;bra.uni _L115;_L117: ld.b64 _d67,[_d62+24];setp.eq.b64 _p196,_d67,0;mov.pred _p566,0;
+@_p196 bra _L118;ld.relaxed.sys.global.u32 _r447,[_d67];setp.ne.b32 _p566,_r447,0;_L118: setp.eq.b32 _p197,_r445,0;xor.pred _p198,_p197,_p566;not.pred _p199,_p198;@_p199 bra _L119;
+selp.b32 _r448,0,_r446,_p566;st.relaxed.gpu.global.u32 [_d251],_r448;_L119: mov.b32 _r1266,10;@_p566 bra _L114;_L115: setp.ge.u64 _p565,_d66,_d768;setp.lt.u64 _p200,_d66,32001;@_p200 bra _L98;
+shr.u64 _d252,_d66,7;min.u64 _d253,_d252,4000;cvt.u32.u64 _r449,_d253;nanosleep.u32 _r449;bra.uni _L98;_L114: mov.u64 _d254,%%globaltimer;sub.s64 _d256,_d254,_d240;setp.lt.u64 _p202,_d256,50000;
+@_p202 bra _L120;atom.relaxed.gpu.global.add.u64 _d255,[_d749],_d256;_L120: setp.gt.u32 _p201,_r1266,25;selp.b32 _r1270,24,_r1266,_p201;setp.eq.b32 _p203,_r1270,0;mov.b32 _r1248,0;@_p203 bra _L121;
+ld.b64 _d257,[_d6+184];setp.eq.b64 _p204,_d257,0;mov.b32 _r1268,0;mov.b32 _r1267,_r1268;@_p204 bra _L122;ld.relaxed.sys.global.u32 _r1267,[_d257];_L122: ld.b64 _d258,[_d6+192];ld.b64 _d259,[_d258+8];
+setp.eq.b64 _p205,_d259,0;@_p205 bra _L123;ld.relaxed.sys.global.u32 _r450,[_d259];shl.b32 _r451,_r450,4;and.b32 _r1268,_r451,65520;_L123: ld.acquire.gpu.global.u64 _d260,[_d748];
+cvt.u32.u64 _r452,_d260;add.s32 _r453,_r1267,_r452;shl.b32 _r454,_r453,17;or.b32 _r455,_r454,_r1268;or.b32 _r1269,_r455,65536;xor.b32 _r456,_r1269,_r1249;setp.gt.u32 _p206,_r456,65535;
+@_p206 bra _L124;setp.gt.u32 _p207,_r456,15;or.pred _p208,_p205,_p207;and.b32 _r457,_r1249,15;selp.b32 _r458,1,0,_p208;add.s32 _r459,_r457,_r458;or.b32 _r1269,_r459,_r1269;_L124:
+shr.u32 _r460,_r1269,3;and.b32 _r461,_r460,1;setp.ne.b32 _p209,_r461,0;setp.ne.b32 _p210,_r1270,6;or.pred _p211,_p210,_p209;ld.b64 _d68,[_d6+192];@_p211 bra _L125;ld.b64 _d261,[_d68];
+shr.u64 _d768,_d261,3;mov.b32 _r1249,_r1269;bra.uni _L62;_L93: ld.relaxed.gpu.global.u64 _d770,[_d748];_L126: .pragma "nounroll";shr.u64 _d60,_d770,32;setp.ne.b64 _p125,_d60,0;@_p125 bra _L127;
+or.b64 _d196,_d770,25769803776;atom.release.gpu.global.cas.b64 _d61,[_d748],_d770,_d196;setp.eq.b64 _p129,_d61,_d770;mov.b32 _r1262,6;mov.b64 _d770,_d61;@_p129 bra _L128;bra.uni _L126;_L127:
+cvt.u32.u64 _r303,_d60;setp.gt.u64 _p126,_d770,111669149695;selp.b32 _r110,24,_r303,_p126;mov.b32 _r1262,7;setp.eq.b32 _p127,_r110,6;@_p127 bra _L128;setp.eq.b32 _p128,_r110,10;@_p128 bra _L128;
+mov.b32 _r1262,_r110;_L128: mov.b64 _d198,4;atom.relaxed.gpu.global.or.b64 _d197,[_d6],_d198;bra.uni _L63;_L125: ld.b64 _d262,[_d68+96];setp.eq.b64 _p212,_d262,0;@_p212 bra _L129;
+add.s64 _d263,_d68,104;mov.b32 _r463,1;atom.relaxed.gpu.global.add.u32 _r462,[_d263],_r463;add.s32 _r133,_r462,1;and.b32 _r134,_r133,15;shl.b32 _r465,_r463,_r134;add.s64 _d277,_d68,108;
+atom.acquire.gpu.global.or.b32 _r464,[_d277],_r465;and.b32 _r466,_r465,_r464;setp.ne.b32 _p213,_r466,0;@_p213 bra _L129;ld.b64 _d278,[_d68+96];mul.wide.u32 _d279,_r134,64;add.s64 _d264,_d278,_d279;
 mov.b64 _d265,0;st.relaxed.sys.global.u64 [_d264],_d265;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d266,[_d6];shr.u64 _d271,_d266,32;ld.acquire.gpu.global.u64 _d267,[_d748];
 and.b64 _d269,_d267,4294967295;add.s64 _d268,_d264,40;st.relaxed.sys.global.u64 [_d268],_d269;add.s64 _d270,_d264,32;st.relaxed.sys.global.u64 [_d270],_d271;add.s64 _d272,_d264,24;
-st.relaxed.sys.global.u64 [_d272],_d265;add.s64 _d273,_d264,16;st.relaxed.sys.global.u64 [_d273],_d6;shl.b32 _r478,_r1274,16;or.b32 _r479,_r478,774;mov.u32 _r471,%%ctaid.x;mov.u32 _r472,%%ctaid.y;
-mov.u32 _r473,%%ctaid.z;mov.u32 _r474,%%nctaid.y;mad.lo.s32 _r480,_r474,_r473,_r472;mov.u32 _r475,%%nctaid.x;mad.lo.s32 _r481,_r480,_r475,_r471;cvt.u64.u32 _d280,_r481;shl.b64 _d281,_d280,32;
-cvt.u64.u32 _d282,_r479;or.b64 _d275,_d281,_d282;add.s64 _d274,_d264,8;st.relaxed.sys.global.u64 [_d274],_d275;cvt.u64.u32 _d276,_r133;st.release.sys.global.u64 [_d264],_d276;not.b32 _r477,_r469;
-atom.release.gpu.global.and.b32 _r476,[_d277],_r477;_L128: ld.relaxed.gpu.global.u64 _d774,[_d748];_L129: .pragma "nounroll";shr.u64 _d69,_d774,32;setp.ne.b64 _p213,_d69,0;@_p213 bra _L130;
-cvt.u64.u32 _d284,_r1274;shl.b64 _d285,_d284,32;or.b64 _d283,_d774,_d285;atom.release.gpu.global.cas.b64 _d70,[_d748],_d774,_d283;setp.eq.b64 _p217,_d70,_d774;mov.b64 _d774,_d70;@_p217 bra _L131;
-bra.uni _L129;_L130: cvt.u32.u64 _r482,_d69;setp.gt.u64 _p214,_d774,111669149695;selp.b32 _r135,24,_r482,_p214;mov.b32 _r1274,7;setp.eq.b32 _p215,_r135,6;@_p215 bra _L131;setp.eq.b32 _p216,_r135,10;
-@_p216 bra _L131;mov.b32 _r1274,_r135;_L131: mov.b64 _d287,4;atom.relaxed.gpu.global.or.b64 _d286,[_d6],_d287;mov.b32 _r1252,_r1274;_L120: ld.v2.b64 {_d767,_d52},[_d6+128];
-ld.v2.b64 {_d53,_d54},[_d6+144];ld.v4.b32 {_r1250,_r104,_r1251,_r483},[_d6+160];_L60: setp.gt.u32 _p218,_r1252,25;selp.b32 _r1276,24,_r1252,_p218;setp.eq.b32 _p219,_r1276,0;mov.pred _p566,0;
-@_p219 bra _L132;bra.uni _L133;_L132: shr.u64 _d50,_d167,32;and.b64 _d51,_d167,4294967295;setp.eq.b64 _p220,_d51,0;add.s32 _r494,_r1250,-1;and.b32 _r136,_r494,_r101;mul.wide.u32 _d291,_r136,64;
-add.s64 _d288,_d767,_d291;cvt.u32.u64 _r495,_d754;cvt.u32.u64 _r496,_d753;{ .reg .b32 tmp; mov.b64 {tmp,_r497},_d753; }prmt.b32 _r490,_r495,0,0x123U;prmt.b32 _r491,_r1198,0,0x123U;
-prmt.b32 _r492,_r497,0,0x123U;prmt.b32 _r493,_r496,0,0x123U;shl.b32 _r498,_r101,8;and.b32 _r499,_r498,16776960;or.b32 _r500,_r499,16;cvt.u32.u64 _r501,_d752;
-{ .reg .b32 tmp; mov.b64 {tmp,_r502},_d752; }shl.b32 _r503,_r104,8;or.b32 _r504,_r503,3;prmt.b32 _r484,_r500,0,0x123U;prmt.b32 _r485,_r504,0,0x123U;mov.b32 _r486,134217728;mov.b32 _r487,0;
-st.global.v4.u32 [_d288],{_r484,_r485,_r486,_r487};add.s64 _d289,_d288,16;prmt.b32 _r488,_r502,0,0x123U;prmt.b32 _r489,_r501,0,0x123U;st.global.v4.u32 [_d289],{_r488,_r489,_r1199,_r487};
-add.s64 _d290,_d288,32;st.global.v4.u32 [_d290],{_r490,_r491,_r492,_r493};setp.eq.b32 _p221,_r10,0;and.pred _p222,_p221,_p220;cvt.u32.u64 _r1200,_d50;shr.u32 _r1201,_r136,5;and.b32 _r1202,_r1251,1;
-@_p222 bra _L134;setp.ne.b32 _p226,_r1202,0;not.pred _p227,_p226;@_p227 bra _L135;bra.uni _L136;_L135: fence.acq_rel.gpu;bra.uni _L137;_L134: and.b64 _d292,_d167,-4294967296;
-add.s64 _d71,_d292,4294967304;or.b64 _d294,_d71,1;atom.relaxed.gpu.global.cas.b64 _d293,[_d6],_d71,_d294;setp.eq.b32 _p223,_r1202,0;@_p223 bra _L138;bra.uni _L139;_L138: fence.acq_rel.gpu;
-bra.uni _L140;_L136: fence.acq_rel.sys;bra.uni _L137;_L139: fence.acq_rel.sys;_L140: setp.ne.b64 _p224,_d293,_d71;@_p224 bra _L137;and.b32 _r506,_r1200,31;mov.b64 _d298,1;shl.b64 _d297,_d298,_r506;
-mul.wide.u32 _d299,_r1201,8;add.s64 _d296,_d52,_d299;atom.relaxed.gpu.global.xor.b64 _d295,[_d296],_d297;{ .reg .b32 tmp; mov.b64 {tmp,_r507},_d71; }and.b32 _r508,_r507,65535;
-prmt.b32 _r505,_r508,0,0x123U;st.relaxed.sys.global.u32 [_d53],_r505;setp.eq.b64 _p225,_d54,0;@_p225 bra _L141;@_p223 bra _L142;bra.uni _L143;_L142: fence.acq_rel.gpu;bra.uni _L144;_L137:
-and.b32 _r512,_r1200,31;mov.b64 _d309,1;shl.b64 _d308,_d309,_r512;mul.wide.u32 _d310,_r1201,8;add.s64 _d307,_d52,_d310;atom.relaxed.gpu.global.xor.b64 _d306,[_d307],_d308;shr.u64 _d311,_d306,32;
-and.b64 _d72,_d311,_d308;setp.ne.b64 _p228,_d72,0;@_p228 bra _L145;bra.uni _L146;_L145: shl.b64 _d312,_d72,32;not.b64 _d314,_d312;atom.relaxed.gpu.global.and.b64 _d313,[_d307],_d314;_L146:
-or.pred _p566,_p221,_p228;bra.uni _L147;_L143: fence.acq_rel.sys;_L144: shr.u32 _r509,_r505,8;prmt.b32 _r510,_r104,0,0x123U;shr.u32 _r511,_r510,8;cvt.u64.u32 _d301,_r511;shl.b64 _d302,_d301,32;
-cvt.u64.u32 _d303,_r509;or.b64 _d300,_d302,_d303;st.mmio.relaxed.sys.global.u64 [_d54],_d300;_L141: or.b64 _d305,_d49,-9;atom.release.gpu.global.add.u64 _d304,[_d6],_d305;mov.pred _p566,0;_L147:
-mov.b32 _r1276,0;@_p110 bra _L133;ld.b32 _r513,[_d6+240];setp.eq.b32 _p229,_r513,0;@_p229 bra _L133;mov.u64 _d775,%%globaltimer;add.s64 _d320,_d6,540;ld.relaxed.gpu.global.u32 _r514,[_d320];
-setp.eq.b32 _p230,_r514,0;@_p230 bra _L133;mov.b32 _r1275,0;bra.uni _L148;_L149: ld.relaxed.gpu.global.u32 _r516,[_d320];setp.eq.b32 _p234,_r516,0;mov.b32 _r1276,0;@_p234 bra _L133;_L148:
-.pragma "nounroll";mov.u64 _d73,%%globaltimer;sub.s64 _d74,_d73,_d775;ld.b64 _d315,[_d6+192];ld.b64 _d316,[_d315];shr.u64 _d317,_d316,3;setp.le.u64 _p231,_d74,_d317;@_p231 bra _L150;
-add.s32 _r1275,_r1275,1;setp.eq.b32 _p232,_r1275,8;mov.b32 _r1276,0;mov.b64 _d775,_d73;@_p232 bra _L133;_L150: setp.gt.u64 _p233,_d74,32000;@_p233 bra _L151;bra.uni _L149;_L151: shr.u64 _d318,_d74,7;
-min.u64 _d319,_d318,4000;cvt.u32.u64 _r515,_d319;nanosleep.u32 _r515;bra.uni _L149;_L133: setp.eq.b32 _p235,_r1276,0;setp.eq.b32 _p236,_r1276,26;or.pred _p237,_p235,_p236;and.pred _p238,_p237,_p566;
-selp.b32 _r1289,26,_r1276,_p235;not.pred _p239,_p238;@_p239 bra _L152;ld.b64 _d75,[_d6+136];ld.v2.b64 {_d76,_d77},[_d6+144];ld.v4.b32 {_r137,_r138,_r139,_r517},[_d6+160];mov.b64 _d322,2;
-atom.release.gpu.global.or.b64 _d321,[_d6],_d322;and.b64 _d323,_d321,2;setp.ne.b64 _p240,_d323,0;mov.b32 _r1289,26;@_p240 bra _L152;and.b64 _d324,_d321,1;setp.ne.b64 _p241,_d324,0;
-not.pred _p242,_p241;@_p242 bra _L153;mov.u64 _d776,%%globaltimer;ld.relaxed.gpu.global.u64 _d325,[_d6];and.b64 _d326,_d325,1;setp.ne.b64 _p243,_d326,0;not.pred _p244,_p243;@_p244 bra _L153;
-bra.uni _L154;_L153: mov.b64 _d338,3;atom.acquire.gpu.global.xor.b64 _d337,[_d6],_d338;{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d337; }cvt.u32.u64 _r520,_d337;shr.u32 _r521,_r520,3;
-sub.s32 _r141,_r140,_r521;shr.u64 _d339,_d337,2;and.b64 _d340,_d339,1;setp.ne.b64 _p255,_d340,0;setp.eq.b32 _p256,_r521,0;or.pred _p257,_p255,_p256;mov.b32 _r1282,_r141;@_p257 bra _L155;bra.uni _L156;
-_L155: setp.eq.b32 _p288,_r1282,_r141;@_p288 bra _L157;and.b32 _r161,_r139,1;setp.eq.b32 _p289,_r161,0;@_p289 bra _L158;bra.uni _L159;_L158: fence.acq_rel.gpu;bra.uni _L160;_L161:
-setp.eq.b32 _p286,_r1279,0;@_p286 bra _L155;add.s32 _r1282,_r1279,_r1282;sub.s32 _r1280,_r1282,_r140;_L162: setp.lt.s32 _p287,_r1280,0;@_p287 bra _L156;bra.uni _L155;_L156: .pragma "nounroll";
-add.s32 _r143,_r137,-1;and.b32 _r522,_r1282,_r143;shr.u32 _r523,_r522,5;mul.wide.u32 _d357,_r523,8;add.s64 _d342,_d75,_d357;ld.relaxed.gpu.global.u64 _d341,[_d342];add.s32 _r524,_r1282,32;
-and.b32 _r525,_r524,_r143;shr.u32 _r526,_r525,5;mul.wide.u32 _d358,_r526,8;add.s64 _d344,_d75,_d358;ld.relaxed.gpu.global.u64 _d343,[_d344];add.s32 _r527,_r1282,64;and.b32 _r528,_r527,_r143;
-shr.u32 _r529,_r528,5;mul.wide.u32 _d359,_r529,8;add.s64 _d346,_d75,_d359;ld.relaxed.gpu.global.u64 _d345,[_d346];add.s32 _r530,_r1282,96;and.b32 _r531,_r530,_r143;shr.u32 _r532,_r531,5;
-mul.wide.u32 _d360,_r532,8;add.s64 _d348,_d75,_d360;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r533,_r1282,128;and.b32 _r534,_r533,_r143;shr.u32 _r535,_r534,5;mul.wide.u32 _d361,_r535,8;
-add.s64 _d350,_d75,_d361;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r536,_r1282,160;and.b32 _r537,_r536,_r143;shr.u32 _r538,_r537,5;mul.wide.u32 _d362,_r538,8;add.s64 _d352,_d75,_d362;
-ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r539,_r1282,192;and.b32 _r540,_r539,_r143;shr.u32 _r541,_r540,5;mul.wide.u32 _d363,_r541,8;add.s64 _d354,_d75,_d363;
-ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r542,_r1282,224;and.b32 _r543,_r542,_r143;shr.u32 _r544,_r543,5;mul.wide.u32 _d364,_r544,8;add.s64 _d356,_d75,_d364;
-ld.relaxed.gpu.global.u64 _d355,[_d356];cvt.u32.u64 _r545,_d341;max.u32 _r151,_r137,32;and.b32 _r546,_r1282,_r151;setp.ne.b32 _p258,_r546,0;selp.b32 _r547,-1,0,_p258;xor.b32 _r548,_r545,_r547;
-and.b32 _r549,_r1282,31;shr.u32 _r550,_r548,_r549;not.b32 _r152,_r550;setp.eq.b32 _p259,_r152,0;mov.b32 _r1278,32;@_p259 bra _L163;add.s32 _r551,_r152,-1;not.b32 _r552,_r152;and.b32 _r553,_r552,_r551;
-popc.b32 _r1278,_r553;_L163: and.b32 _r150,_r1282,-32;add.s32 _r1282,_r1278,_r1282;sub.s32 _r554,_r1282,_r150;add.s32 _r555,_r554,-32;setp.lt.s32 _p260,_r555,0;@_p260 bra _L164;
-cvt.u32.u64 _r556,_d343;and.b32 _r557,_r1282,_r151;setp.ne.b32 _p261,_r557,0;selp.b32 _r558,-1,0,_p261;xor.b32 _r559,_r556,_r558;and.b32 _r560,_r1282,31;shr.u32 _r561,_r559,_r560;not.b32 _r154,_r561;
-setp.eq.b32 _p262,_r154,0;mov.b32 _r1281,32;@_p262 bra _L165;add.s32 _r562,_r154,-1;not.b32 _r563,_r154;and.b32 _r564,_r563,_r562;popc.b32 _r1281,_r564;_L165: add.s32 _r1282,_r1281,_r1282;_L164:
-sub.s32 _r565,_r1282,_r150;add.s32 _r566,_r565,-64;setp.lt.s32 _p263,_r566,0;@_p263 bra _L166;cvt.u32.u64 _r144,_d345;and.b32 _r567,_r1282,_r151;setp.ne.b32 _p264,_r567,0;selp.b32 _r568,-1,0,_p264;
-xor.b32 _r569,_r144,_r568;and.b32 _r570,_r1282,31;shr.u32 _r571,_r569,_r570;not.b32 _r155,_r571;setp.eq.b32 _p265,_r155,0;mov.b32 _r1283,32;@_p265 bra _L167;add.s32 _r572,_r155,-1;not.b32 _r573,_r155;
-and.b32 _r574,_r573,_r572;popc.b32 _r1283,_r574;_L167: add.s32 _r1282,_r1283,_r1282;_L166: sub.s32 _r575,_r1282,_r150;add.s32 _r576,_r575,-96;setp.lt.s32 _p266,_r576,0;@_p266 bra _L168;
-cvt.u32.u64 _r145,_d347;and.b32 _r577,_r1282,_r151;setp.ne.b32 _p267,_r577,0;selp.b32 _r578,-1,0,_p267;xor.b32 _r579,_r145,_r578;and.b32 _r580,_r1282,31;shr.u32 _r581,_r579,_r580;not.b32 _r156,_r581;
-setp.eq.b32 _p268,_r156,0;mov.b32 _r1284,32;@_p268 bra _L169;add.s32 _r582,_r156,-1;not.b32 _r583,_r156;and.b32 _r584,_r583,_r582;popc.b32 _r1284,_r584;_L169: add.s32 _r1282,_r1284,_r1282;_L168:
-sub.s32 _r585,_r1282,_r150;add.s32 _r586,_r585,-128;setp.lt.s32 _p269,_r586,0;@_p269 bra _L170;cvt.u32.u64 _r146,_d349;and.b32 _r587,_r1282,_r151;setp.ne.b32 _p270,_r587,0;selp.b32 _r588,-1,0,_p270;
-xor.b32 _r589,_r146,_r588;and.b32 _r590,_r1282,31;shr.u32 _r591,_r589,_r590;not.b32 _r157,_r591;setp.eq.b32 _p271,_r157,0;mov.b32 _r1285,32;@_p271 bra _L171;add.s32 _r592,_r157,-1;not.b32 _r593,_r157;
-and.b32 _r594,_r593,_r592;popc.b32 _r1285,_r594;_L171: add.s32 _r1282,_r1285,_r1282;_L170: sub.s32 _r595,_r1282,_r150;add.s32 _r596,_r595,-160;setp.lt.s32 _p272,_r596,0;@_p272 bra _L172;
-cvt.u32.u64 _r147,_d351;and.b32 _r597,_r1282,_r151;setp.ne.b32 _p273,_r597,0;selp.b32 _r598,-1,0,_p273;xor.b32 _r599,_r147,_r598;and.b32 _r600,_r1282,31;shr.u32 _r601,_r599,_r600;not.b32 _r158,_r601;
-setp.eq.b32 _p274,_r158,0;mov.b32 _r1286,32;@_p274 bra _L173;add.s32 _r602,_r158,-1;not.b32 _r603,_r158;and.b32 _r604,_r603,_r602;popc.b32 _r1286,_r604;_L173: add.s32 _r1282,_r1286,_r1282;_L172:
-sub.s32 _r605,_r1282,_r150;add.s32 _r606,_r605,-192;setp.lt.s32 _p275,_r606,0;@_p275 bra _L174;cvt.u32.u64 _r148,_d353;and.b32 _r607,_r1282,_r151;setp.ne.b32 _p276,_r607,0;selp.b32 _r608,-1,0,_p276;
-xor.b32 _r609,_r148,_r608;and.b32 _r610,_r1282,31;shr.u32 _r611,_r609,_r610;not.b32 _r159,_r611;setp.eq.b32 _p277,_r159,0;mov.b32 _r1287,32;@_p277 bra _L175;add.s32 _r612,_r159,-1;not.b32 _r613,_r159;
-and.b32 _r614,_r613,_r612;popc.b32 _r1287,_r614;_L175: add.s32 _r1282,_r1287,_r1282;_L174: sub.s32 _r615,_r1282,_r150;add.s32 _r616,_r615,-224;setp.lt.s32 _p278,_r616,0;@_p278 bra _L176;
-cvt.u32.u64 _r149,_d355;and.b32 _r617,_r1282,_r151;setp.ne.b32 _p279,_r617,0;selp.b32 _r618,-1,0,_p279;xor.b32 _r619,_r149,_r618;and.b32 _r620,_r1282,31;shr.u32 _r621,_r619,_r620;not.b32 _r160,_r621;
-setp.eq.b32 _p280,_r160,0;mov.b32 _r1288,32;@_p280 bra _L177;add.s32 _r622,_r160,-1;not.b32 _r623,_r160;and.b32 _r624,_r623,_r622;popc.b32 _r1288,_r624;_L177: add.s32 _r1282,_r1288,_r1282;_L176:
-add.s32 _r625,_r150,256;setp.ne.b32 _p281,_r1282,_r625;sub.s32 _r1280,_r1282,_r140;setp.lt.s32 _p282,_r1280,0;and.pred _p283,_p281,_p282;@_p283 bra _L178;bra.uni _L162;_L178: and.b32 _r626,_r1282,31;
-or.b32 _r627,_r626,32;mov.b64 _d368,1;shl.b64 _d367,_d368,_r627;and.b32 _r628,_r1282,_r143;shr.u32 _r629,_r628,5;mul.wide.u32 _d369,_r629,8;add.s64 _d366,_d75,_d369;
-atom.relaxed.gpu.global.or.b64 _d365,[_d366],_d367;and.b32 _r630,_r1282,_r151;setp.ne.b32 _p284,_r630,0;cvt.u32.u64 _r631,_d365;selp.b32 _r632,-1,0,_p284;xor.b32 _r633,_r631,_r632;
-shr.u32 _r634,_r633,_r626;not.b32 _r153,_r634;setp.eq.b32 _p285,_r153,0;mov.b32 _r1279,32;@_p285 bra _L161;add.s32 _r635,_r153,-1;not.b32 _r636,_r153;and.b32 _r637,_r636,_r635;popc.b32 _r1279,_r637;
-bra.uni _L161;_L154: mov.b32 _r1277,0;bra.uni _L179;_L180: ld.relaxed.gpu.global.u64 _d332,[_d6];and.b64 _d333,_d332,1;setp.ne.b64 _p248,_d333,0;not.pred _p249,_p248;@_p249 bra _L153;_L179:
-.pragma "nounroll";mov.u64 _d78,%%globaltimer;sub.s64 _d79,_d78,_d776;ld.b64 _d327,[_d6+192];ld.b64 _d328,[_d327];shr.u64 _d329,_d328,3;setp.le.u64 _p245,_d79,_d329;@_p245 bra _L181;
-add.s32 _r1277,_r1277,1;setp.eq.b32 _p246,_r1277,8;mov.b64 _d776,_d78;@_p246 bra _L182;_L181: setp.gt.u64 _p247,_d79,32000;@_p247 bra _L183;bra.uni _L180;_L183: shr.u64 _d330,_d79,7;
-min.u64 _d331,_d330,4000;cvt.u32.u64 _r518,_d331;nanosleep.u32 _r518;bra.uni _L180;_L159: fence.acq_rel.sys;_L160: and.b32 _r639,_r1282,65535;prmt.b32 _r638,_r639,0,0x123U;
-st.relaxed.sys.global.u32 [_d76],_r638;setp.eq.b64 _p290,_d77,0;@_p290 bra _L157;@_p289 bra _L184;bra.uni _L185;_L184: fence.acq_rel.gpu;bra.uni _L186;_L185: fence.acq_rel.sys;_L186:
-shr.u32 _r640,_r638,8;prmt.b32 _r641,_r138,0,0x123U;shr.u32 _r642,_r641,8;cvt.u64.u32 _d371,_r642;shl.b64 _d372,_d371,32;cvt.u64.u32 _d373,_r640;or.b64 _d370,_d372,_d373;
-st.mmio.relaxed.sys.global.u64 [_d77],_d370;_L157: sub.s32 _r643,_r1282,_r141;mul.wide.u32 _d376,_r643,8;not.b64 _d377,_d376;or.b64 _d375,_d377,_d49;atom.release.gpu.global.add.u64 _d374,[_d6],_d375;
-_L152: setp.ne.b32 _p291,_r1289,26;@_p291 bra _L187;sub.s64 _d89,_d89,_d754;add.s64 _d753,_d753,_d754;add.s64 _d752,_d752,_d754;min.u64 _d754,_d89,1073741824;setp.lt.u64 _p293,_d89,1073741825;
-@_p293 bra _L49;bra.uni _L50;_L182: ld.relaxed.gpu.global.u64 _d777,[_d748];_L188: .pragma "nounroll";shr.u64 _d80,_d777,32;setp.ne.b64 _p250,_d80,0;@_p250 bra _L189;or.b64 _d334,_d777,25769803776;
-atom.release.gpu.global.cas.b64 _d81,[_d748],_d777,_d334;setp.eq.b64 _p254,_d81,_d777;mov.b32 _r1289,6;mov.b64 _d777,_d81;@_p254 bra _L190;bra.uni _L188;_L189: cvt.u32.u64 _r519,_d80;
-setp.gt.u64 _p251,_d777,111669149695;selp.b32 _r142,24,_r519,_p251;mov.b32 _r1289,7;setp.eq.b32 _p252,_r142,6;@_p252 bra _L190;setp.eq.b32 _p253,_r142,10;@_p253 bra _L190;mov.b32 _r1289,_r142;_L190:
-mov.b64 _d336,4;atom.relaxed.gpu.global.or.b64 _d335,[_d6],_d336;bra.uni _L152;_L191: add.s64 _d753,_d753,64;mov.b64 _d753,_d753;add.s64 _d3,_d3,64;mov.b64 _d3,_d3;add.s64 _d86,_d89,-64;
-setp.gt.u64 _p69,_d89,64;mov.b64 _d89,_d86;@_p69 bra _L45;bra.uni _L11;_L45: .pragma "nounroll";ld.global.v4.u32 {_r217,_r218,_r219,_r220},[_d3];setp.gt.u64 _p66,_d89,16;mov.b32 _r1338,0;
-mov.b32 _r1334,_r1338;mov.b32 _r1335,_r1338;mov.b32 _r1336,_r1338;mov.b32 _r1337,_r1338;@_p66 bra _L192;bra.uni _L193;_L192: add.s64 _d129,_d3,16;
-ld.global.v4.u32 {_r1334,_r1335,_r1336,_r1337},[_d129];_L193: setp.lt.u64 _p67,_d89,33;mov.b32 _r1339,_r1338;mov.b32 _r1340,_r1338;mov.b32 _r1341,_r1338;@_p67 bra _L194;add.s64 _d130,_d3,32;
-ld.global.v4.u32 {_r1338,_r1339,_r1340,_r1341},[_d130];_L194: setp.lt.u64 _p68,_d89,49;mov.b32 _r1342,0;mov.b32 _r1343,_r1342;mov.b32 _r1344,_r1342;mov.b32 _r1345,_r1342;@_p68 bra _L195;
-add.s64 _d131,_d3,48;ld.global.v4.u32 {_r1342,_r1343,_r1344,_r1345},[_d131];_L195: st.global.v4.u32 [_d753],{_r217,_r218,_r219,_r220};@_p66 bra _L196;bra.uni _L197;_L196: add.s64 _d132,_d753,16;
-st.global.v4.u32 [_d132],{_r1334,_r1335,_r1336,_r1337};_L197: @_p67 bra _L198;add.s64 _d133,_d753,32;st.global.v4.u32 [_d133],{_r1338,_r1339,_r1340,_r1341};_L198: @_p68 bra _L191;
-add.s64 _d134,_d753,48;st.global.v4.u32 [_d134],{_r1342,_r1343,_r1344,_r1345};bra.uni _L191;_L52: setp.ne.b32 _p295,_r10,0;not.pred _p296,_p295;ld.relaxed.gpu.global.u64 _d378,[_d6];
-and.b64 _d380,_d378,4294967288;setp.ne.b64 _p297,_d380,0;ld.relaxed.gpu.global.u64 _d379,[_d748];{ .reg .b32 tmp; mov.b64 {tmp,_r644},_d379; }setp.gt.u64 _p298,_d379,111669149695;
-selp.b32 _r13,24,_r644,_p298;setp.eq.b32 _p299,_r13,0;@_p299 bra _L199;mov.b32 _r1205,7;setp.eq.b32 _p300,_r13,10;@_p300 bra _L200;setp.ne.b32 _p301,_r13,6;@_p301 bra _L201;bra.uni _L200;_L201:
-mov.b32 _r1205,_r13;bra.uni _L200;_L54: setp.eq.b32 _p305,_r16,-1;ld.global.v4.u32 {_r645,_r646,_r647,_r648},[_d745];ld.global.v4.u32 {_r649,_r650,_r651,_r652},[_d746];
-ld.global.v4.u32 {_r25,_r26,_r27,_r653},[_d747];cvt.u64.u32 _d382,_r645;cvt.u64.u32 _d383,_r646;shl.b64 _d384,_d383,32;or.b64 _d11,_d384,_d382;cvt.u64.u32 _d385,_r647;cvt.u64.u32 _d386,_r648;
-shl.b64 _d387,_d386,32;or.b64 _d12,_d387,_d385;cvt.u64.u32 _d388,_r649;cvt.u64.u32 _d389,_r650;shl.b64 _d390,_d389,32;or.b64 _d13,_d390,_d388;cvt.u64.u32 _d391,_r651;cvt.u64.u32 _d392,_r652;
-shl.b64 _d393,_d392,32;or.b64 _d14,_d393,_d391;mov.u32 _r654,%%lanemask_lt;@_p305 bra _L202;and.b32 _r67,_r654,_r16;setp.ne.b32 _p306,_r67,0;mov.b64 _d15,0;mov.b64 _d764,_d15;@_p306 bra _L203;
-cvt.u64.u32 _d395,_r15;mul.lo.s64 _d396,_d395,4294967304;mov.u32 _r655,%%lanemask_lt; shr.u32 _r655,_r655,31;cvt.u64.u32 _d397,_r655;or.b64 _d394,_d396,_d397;
-atom.relaxed.gpu.global.add.u64 _d764,[_d6],_d394;ld.acquire.gpu.global.u64 _d15,[_d748];_L203: xor.b32 _r657,_r10,1;
-{ .reg .pred vote; setp.ne.u32 vote,_r657,0; vote.sync.ballot.b32 _r656,vote,_r16; }{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d764; }mov.b32 _r1233,32;@_p559 bra _L204;add.s32 _r658,_r16,-1;
-not.b32 _r659,_r16;and.b32 _r660,_r659,_r658;popc.b32 _r1233,_r660;_L204: setp.ne.b32 _p307,_r656,0;setp.eq.b32 _p308,_r67,0;shfl.sync.idx.b32 _r1206,_r69,_r1233,31,_r16;cvt.u32.u64 _r663,_d764;
-setp.eq.b32 _p309,_r663,0;selp.b16 _s17,1,0,_p307;selp.b16 _s18,1,0,_p309;bar.warp.sync _r16;setp.gt.u64 _p310,_d15,4294967295;cvt.u32.u64 _r664,_d15;add.s32 _r665,_r25,_r664;
-add.s32 _r666,_r15,_r1206;sub.s32 _r667,_r665,_r666;setp.lt.s32 _p311,_r667,0;or.pred _p312,_p310,_p311;and.pred _p313,_p308,_p312;selp.b32 _r662,1,0,_p313;
-{ .reg .pred vote; setp.ne.u32 vote,_r662,0; vote.sync.ballot.b32 _r661,vote,_r16; }setp.ne.b32 _p314,_r661,0;@_p314 bra _L55;popc.b32 _r68,_r67;add.s32 _r677,_r68,_r1206;add.s32 _r70,_r25,-1;
-and.b32 _r678,_r677,_r70;mul.wide.u32 _d401,_r678,64;add.s64 _d398,_d11,_d401;add.s32 _r679,_r68,1;setp.eq.b32 _p315,_r679,_r15;selp.b32 _r670,134217728,0,_p315;prmt.b32 _r673,_r1193,0,0x123U;
-prmt.b32 _r674,_r1198,0,0x123U;prmt.b32 _r675,_r1195,0,0x123U;prmt.b32 _r676,_r1194,0,0x123U;shl.b32 _r680,_r677,8;and.b32 _r681,_r680,16776960;or.b32 _r682,_r681,16;shl.b32 _r683,_r26,8;
-or.b32 _r684,_r683,3;prmt.b32 _r668,_r682,0,0x123U;prmt.b32 _r669,_r684,0,0x123U;mov.b32 _r1236,0;st.global.v4.u32 [_d398],{_r668,_r669,_r670,_r1236};add.s64 _d399,_d398,16;
-prmt.b32 _r671,_r1197,0,0x123U;prmt.b32 _r672,_r1196,0,0x123U;st.global.v4.u32 [_d399],{_r671,_r672,_r1199,_r1236};add.s64 _d400,_d398,32;st.global.v4.u32 [_d400],{_r673,_r674,_r675,_r676};
-bar.warp.sync _r16;mov.pred _p563,0;@_p308 bra _L205;bra.uni _L206;_L205: neg.s32 _r17,_r15;and.b16 _s7,_s17,_s18;setp.ne.b16 _p316,_s7,0;and.b32 _r1185,_r17,31;and.b32 _r1186,_r1206,31;
-and.b32 _r1187,_r1206,_r70;add.s32 _r1188,_r1206,32;and.b32 _r1189,_r27,1;@_p316 bra _L207;bra.uni _L208;_L207: cvt.u64.u32 _d402,_r1206;shl.b64 _d403,_d402,32;cvt.u64.u32 _d39,_r15;
-mad.lo.s64 _d40,_d39,4294967304,_d403;or.b64 _d405,_d40,1;atom.relaxed.gpu.global.cas.b64 _d404,[_d6],_d40,_d405;setp.eq.b32 _p317,_r1189,0;@_p317 bra _L209;bra.uni _L210;_L209: fence.acq_rel.gpu;
-bra.uni _L211;_L202: setp.ne.b32 _p326,_r654,0;mov.b64 _d15,0;mov.b64 _d763,_d15;@_p326 bra _L212;mov.u32 _r705,%%lanemask_lt; shr.u32 _r705,_r705,31;cvt.u64.u32 _d444,_r705;
-or.b64 _d443,_d444,137438953728;atom.relaxed.gpu.global.add.u64 _d763,[_d6],_d443;ld.acquire.gpu.global.u64 _d15,[_d748];_L212: setp.eq.b32 _p327,_r654,0;xor.b32 _r707,_r10,1;mov.b32 _r708,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r707,0; vote.sync.ballot.b32 _r706,vote,_r708; }setp.ne.b32 _p328,_r706,0;{ .reg .b32 tmp; mov.b64 {tmp,_r709},_d763; }mov.b32 _r1236,0;
-shfl.sync.idx.b32 _r1206,_r709,_r1236,31,_r708;cvt.u32.u64 _r712,_d763;setp.eq.b32 _p329,_r712,0;selp.b16 _s17,1,0,_p328;selp.b16 _s18,1,0,_p329;bar.warp.sync _r708;setp.gt.u64 _p330,_d15,4294967295;
-cvt.u32.u64 _r713,_d15;add.s32 _r714,_r25,_r713;sub.s32 _r715,_r714,_r1206;add.s32 _r716,_r715,-32;setp.lt.s32 _p331,_r716,0;or.pred _p332,_p330,_p331;and.pred _p333,_p327,_p332;
-selp.b32 _r711,1,0,_p333;{ .reg .pred vote; setp.ne.u32 vote,_r711,0; vote.sync.ballot.b32 _r710,vote,_r708; }setp.ne.b32 _p334,_r710,0;@_p334 bra _L55;bra.uni _L213;_L55: mov.u32 _r765,%%lanemask_lt;
-and.b32 _r20,_r765,_r16;popc.b32 _r21,_r20;mov.b32 _r766,0;mov.pred _p563,0;mov.pred _p560,_p563;mov.b32 _r22,_r766;bra.uni _L214;_L215: bar.warp.sync _r16;@_p350 bra _L216;_L217:
-add.s32 _r22,_r24,_r22;setp.eq.b32 _p485,_r22,_r15;@_p485 bra _L218;_L214: .pragma "nounroll";sub.s32 _r767,_r15,_r22;min.u32 _r23,_r25,_r767;min.u32 _r24,_r23,32;setp.eq.b32 _p350,_r20,0;
-mov.b32 _r1207,_r766;@_p350 bra _L219;bra.uni _L220;_L219: setp.lt.u64 _p351,_d15,4294967296;cvt.u32.u64 _r768,_d15;sub.s32 _r769,_r1206,_r25;add.s32 _r770,_r769,_r22;add.s32 _r29,_r770,_r24;
-sub.s32 _r771,_r768,_r29;setp.gt.s32 _p352,_r771,-1;and.pred _p353,_p351,_p352;mov.b32 _r1207,_r766;@_p353 bra _L220;mov.b32 _r1209,0;mov.b64 _d755,100000;_L221: .pragma "nounroll";
-ld.relaxed.gpu.global.u64 _d502,[_d6];cvt.u32.u64 _r772,_d502;shr.u32 _r773,_r772,3;setp.ne.b32 _p354,_r773,0;{ .reg .b32 tmp; mov.b64 {tmp,_r774},_d502; }sub.s32 _r775,_r774,_r773;
-and.b32 _r776,_r775,31;setp.eq.b32 _p355,_r776,0;selp.b32 _r777,-31,0,_p355;selp.b32 _r778,_r777,0,_p354;add.s32 _r779,_r29,_r773;sub.s32 _r780,_r774,_r779;add.s32 _r781,_r780,_r778;
-setp.gt.s32 _p356,_r781,-1;mov.b32 _r1222,26;@_p356 bra _L222;ld.b64 _d16,[_d6+136];ld.v2.b64 {_d17,_d18},[_d6+144];ld.v4.b32 {_r30,_r31,_r32,_r782},[_d6+160];mov.b64 _d504,2;
-atom.release.gpu.global.or.b64 _d503,[_d6],_d504;and.b64 _d505,_d503,2;setp.ne.b64 _p357,_d505,0;@_p357 bra _L222;and.b64 _d506,_d503,1;setp.ne.b64 _p358,_d506,0;not.pred _p359,_p358;@_p359 bra _L223;
-mov.u64 _d756,%%globaltimer;ld.relaxed.gpu.global.u64 _d507,[_d6];and.b64 _d508,_d507,1;setp.ne.b64 _p360,_d508,0;not.pred _p361,_p360;@_p361 bra _L223;bra.uni _L224;_L223: mov.b64 _d520,3;
-atom.acquire.gpu.global.xor.b64 _d519,[_d6],_d520;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d519; }cvt.u32.u64 _r785,_d519;shr.u32 _r786,_r785,3;sub.s32 _r34,_r33,_r786;shr.u64 _d521,_d519,2;
-and.b64 _d522,_d521,1;setp.ne.b64 _p372,_d522,0;setp.eq.b32 _p373,_r786,0;or.pred _p374,_p372,_p373;mov.b32 _r1215,_r34;@_p374 bra _L225;bra.uni _L226;_L225: setp.eq.b32 _p405,_r1215,_r34;
-@_p405 bra _L227;and.b32 _r54,_r32,1;setp.eq.b32 _p406,_r54,0;@_p406 bra _L228;bra.uni _L229;_L228: fence.acq_rel.gpu;bra.uni _L230;_L231: setp.lt.s32 _p404,_r1213,0;@_p404 bra _L226;bra.uni _L225;
-_L226: .pragma "nounroll";add.s32 _r36,_r30,-1;and.b32 _r787,_r1215,_r36;shr.u32 _r788,_r787,5;mul.wide.u32 _d539,_r788,8;add.s64 _d524,_d16,_d539;ld.relaxed.gpu.global.u64 _d523,[_d524];
-add.s32 _r789,_r1215,32;and.b32 _r790,_r789,_r36;shr.u32 _r791,_r790,5;mul.wide.u32 _d540,_r791,8;add.s64 _d526,_d16,_d540;ld.relaxed.gpu.global.u64 _d525,[_d526];add.s32 _r792,_r1215,64;
-and.b32 _r793,_r792,_r36;shr.u32 _r794,_r793,5;mul.wide.u32 _d541,_r794,8;add.s64 _d528,_d16,_d541;ld.relaxed.gpu.global.u64 _d527,[_d528];add.s32 _r795,_r1215,96;and.b32 _r796,_r795,_r36;
-shr.u32 _r797,_r796,5;mul.wide.u32 _d542,_r797,8;add.s64 _d530,_d16,_d542;ld.relaxed.gpu.global.u64 _d529,[_d530];add.s32 _r798,_r1215,128;and.b32 _r799,_r798,_r36;shr.u32 _r800,_r799,5;
-mul.wide.u32 _d543,_r800,8;add.s64 _d532,_d16,_d543;ld.relaxed.gpu.global.u64 _d531,[_d532];add.s32 _r801,_r1215,160;and.b32 _r802,_r801,_r36;shr.u32 _r803,_r802,5;mul.wide.u32 _d544,_r803,8;
-add.s64 _d534,_d16,_d544;ld.relaxed.gpu.global.u64 _d533,[_d534];add.s32 _r804,_r1215,192;and.b32 _r805,_r804,_r36;shr.u32 _r806,_r805,5;mul.wide.u32 _d545,_r806,8;add.s64 _d536,_d16,_d545;
-ld.relaxed.gpu.global.u64 _d535,[_d536];add.s32 _r807,_r1215,224;and.b32 _r808,_r807,_r36;shr.u32 _r809,_r808,5;mul.wide.u32 _d546,_r809,8;add.s64 _d538,_d16,_d546;
-ld.relaxed.gpu.global.u64 _d537,[_d538];cvt.u32.u64 _r810,_d523;max.u32 _r44,_r30,32;and.b32 _r811,_r1215,_r44;setp.ne.b32 _p375,_r811,0;selp.b32 _r812,-1,0,_p375;xor.b32 _r813,_r810,_r812;
-and.b32 _r814,_r1215,31;shr.u32 _r815,_r813,_r814;not.b32 _r45,_r815;setp.eq.b32 _p376,_r45,0;mov.b32 _r1211,32;@_p376 bra _L232;add.s32 _r816,_r45,-1;not.b32 _r817,_r45;and.b32 _r818,_r817,_r816;
-popc.b32 _r1211,_r818;_L232: and.b32 _r43,_r1215,-32;add.s32 _r1215,_r1211,_r1215;sub.s32 _r819,_r1215,_r43;add.s32 _r820,_r819,-32;setp.lt.s32 _p377,_r820,0;@_p377 bra _L233;cvt.u32.u64 _r821,_d525;
-and.b32 _r822,_r1215,_r44;setp.ne.b32 _p378,_r822,0;selp.b32 _r823,-1,0,_p378;xor.b32 _r824,_r821,_r823;and.b32 _r825,_r1215,31;shr.u32 _r826,_r824,_r825;not.b32 _r47,_r826;setp.eq.b32 _p379,_r47,0;
-mov.b32 _r1214,32;@_p379 bra _L234;add.s32 _r827,_r47,-1;not.b32 _r828,_r47;and.b32 _r829,_r828,_r827;popc.b32 _r1214,_r829;_L234: add.s32 _r1215,_r1214,_r1215;_L233: sub.s32 _r830,_r1215,_r43;
-add.s32 _r831,_r830,-64;setp.lt.s32 _p380,_r831,0;@_p380 bra _L235;cvt.u32.u64 _r37,_d527;and.b32 _r832,_r1215,_r44;setp.ne.b32 _p381,_r832,0;selp.b32 _r833,-1,0,_p381;xor.b32 _r834,_r37,_r833;
-and.b32 _r835,_r1215,31;shr.u32 _r836,_r834,_r835;not.b32 _r48,_r836;setp.eq.b32 _p382,_r48,0;mov.b32 _r1216,32;@_p382 bra _L236;add.s32 _r837,_r48,-1;not.b32 _r838,_r48;and.b32 _r839,_r838,_r837;
-popc.b32 _r1216,_r839;_L236: add.s32 _r1215,_r1216,_r1215;_L235: sub.s32 _r840,_r1215,_r43;add.s32 _r841,_r840,-96;setp.lt.s32 _p383,_r841,0;@_p383 bra _L237;cvt.u32.u64 _r38,_d529;
-and.b32 _r842,_r1215,_r44;setp.ne.b32 _p384,_r842,0;selp.b32 _r843,-1,0,_p384;xor.b32 _r844,_r38,_r843;and.b32 _r845,_r1215,31;shr.u32 _r846,_r844,_r845;not.b32 _r49,_r846;setp.eq.b32 _p385,_r49,0;
-mov.b32 _r1217,32;@_p385 bra _L238;add.s32 _r847,_r49,-1;not.b32 _r848,_r49;and.b32 _r849,_r848,_r847;popc.b32 _r1217,_r849;_L238: add.s32 _r1215,_r1217,_r1215;_L237: sub.s32 _r850,_r1215,_r43;
-add.s32 _r851,_r850,-128;setp.lt.s32 _p386,_r851,0;@_p386 bra _L239;cvt.u32.u64 _r39,_d531;and.b32 _r852,_r1215,_r44;setp.ne.b32 _p387,_r852,0;selp.b32 _r853,-1,0,_p387;xor.b32 _r854,_r39,_r853;
-and.b32 _r855,_r1215,31;shr.u32 _r856,_r854,_r855;not.b32 _r50,_r856;setp.eq.b32 _p388,_r50,0;mov.b32 _r1218,32;@_p388 bra _L240;add.s32 _r857,_r50,-1;not.b32 _r858,_r50;and.b32 _r859,_r858,_r857;
-popc.b32 _r1218,_r859;_L240: add.s32 _r1215,_r1218,_r1215;_L239: sub.s32 _r860,_r1215,_r43;add.s32 _r861,_r860,-160;setp.lt.s32 _p389,_r861,0;@_p389 bra _L241;cvt.u32.u64 _r40,_d533;
-and.b32 _r862,_r1215,_r44;setp.ne.b32 _p390,_r862,0;selp.b32 _r863,-1,0,_p390;xor.b32 _r864,_r40,_r863;and.b32 _r865,_r1215,31;shr.u32 _r866,_r864,_r865;not.b32 _r51,_r866;setp.eq.b32 _p391,_r51,0;
-mov.b32 _r1219,32;@_p391 bra _L242;add.s32 _r867,_r51,-1;not.b32 _r868,_r51;and.b32 _r869,_r868,_r867;popc.b32 _r1219,_r869;_L242: add.s32 _r1215,_r1219,_r1215;_L241: sub.s32 _r870,_r1215,_r43;
-add.s32 _r871,_r870,-192;setp.lt.s32 _p392,_r871,0;@_p392 bra _L243;cvt.u32.u64 _r41,_d535;and.b32 _r872,_r1215,_r44;setp.ne.b32 _p393,_r872,0;selp.b32 _r873,-1,0,_p393;xor.b32 _r874,_r41,_r873;
-and.b32 _r875,_r1215,31;shr.u32 _r876,_r874,_r875;not.b32 _r52,_r876;setp.eq.b32 _p394,_r52,0;mov.b32 _r1220,32;@_p394 bra _L244;add.s32 _r877,_r52,-1;not.b32 _r878,_r52;and.b32 _r879,_r878,_r877;
-popc.b32 _r1220,_r879;_L244: add.s32 _r1215,_r1220,_r1215;_L243: sub.s32 _r880,_r1215,_r43;add.s32 _r881,_r880,-224;setp.lt.s32 _p395,_r881,0;@_p395 bra _L245;cvt.u32.u64 _r42,_d537;
-and.b32 _r882,_r1215,_r44;setp.ne.b32 _p396,_r882,0;selp.b32 _r883,-1,0,_p396;xor.b32 _r884,_r42,_r883;and.b32 _r885,_r1215,31;shr.u32 _r886,_r884,_r885;not.b32 _r53,_r886;setp.eq.b32 _p397,_r53,0;
-mov.b32 _r1221,32;@_p397 bra _L246;add.s32 _r887,_r53,-1;not.b32 _r888,_r53;and.b32 _r889,_r888,_r887;popc.b32 _r1221,_r889;_L246: add.s32 _r1215,_r1221,_r1215;_L245: add.s32 _r890,_r43,256;
-setp.ne.b32 _p398,_r1215,_r890;sub.s32 _r1213,_r1215,_r33;setp.lt.s32 _p399,_r1213,0;and.pred _p400,_p398,_p399;@_p400 bra _L247;bra.uni _L231;_L247: and.b32 _r891,_r1215,31;or.b32 _r892,_r891,32;
-mov.b64 _d550,1;shl.b64 _d549,_d550,_r892;and.b32 _r893,_r1215,_r36;shr.u32 _r894,_r893,5;mul.wide.u32 _d551,_r894,8;add.s64 _d548,_d16,_d551;atom.relaxed.gpu.global.or.b64 _d547,[_d548],_d549;
-and.b32 _r895,_r1215,_r44;setp.ne.b32 _p401,_r895,0;cvt.u32.u64 _r896,_d547;selp.b32 _r897,-1,0,_p401;xor.b32 _r898,_r896,_r897;shr.u32 _r899,_r898,_r891;not.b32 _r46,_r899;setp.eq.b32 _p402,_r46,0;
-mov.b32 _r1212,32;@_p402 bra _L248;add.s32 _r900,_r46,-1;not.b32 _r901,_r46;and.b32 _r902,_r901,_r900;popc.b32 _r1212,_r902;_L248: setp.eq.b32 _p403,_r1212,0;@_p403 bra _L225;
-add.s32 _r1215,_r1212,_r1215;sub.s32 _r1213,_r1215,_r33;bra.uni _L231;_L224: mov.b32 _r1210,0;bra.uni _L249;_L250: ld.relaxed.gpu.global.u64 _d514,[_d6];and.b64 _d515,_d514,1;
-setp.ne.b64 _p365,_d515,0;not.pred _p366,_p365;@_p366 bra _L223;_L249: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d756;ld.b64 _d509,[_d6+192];ld.b64 _d510,[_d509];
-shr.u64 _d511,_d510,3;setp.le.u64 _p362,_d20,_d511;@_p362 bra _L251;add.s32 _r1210,_r1210,1;setp.eq.b32 _p363,_r1210,8;mov.b64 _d756,_d19;@_p363 bra _L252;_L251: setp.gt.u64 _p364,_d20,32000;
-@_p364 bra _L253;bra.uni _L250;_L253: shr.u64 _d512,_d20,7;min.u64 _d513,_d512,4000;cvt.u32.u64 _r783,_d513;nanosleep.u32 _r783;bra.uni _L250;_L229: fence.acq_rel.sys;_L230: and.b32 _r904,_r1215,65535;
-prmt.b32 _r903,_r904,0,0x123U;st.relaxed.sys.global.u32 [_d17],_r903;setp.eq.b64 _p407,_d18,0;@_p407 bra _L227;@_p406 bra _L254;bra.uni _L255;_L254: fence.acq_rel.gpu;bra.uni _L256;_L255:
-fence.acq_rel.sys;_L256: shr.u32 _r905,_r903,8;prmt.b32 _r906,_r31,0,0x123U;shr.u32 _r907,_r906,8;cvt.u64.u32 _d553,_r907;shl.b64 _d554,_d553,32;cvt.u64.u32 _d555,_r905;or.b64 _d552,_d554,_d555;
-st.mmio.relaxed.sys.global.u64 [_d18],_d552;_L227: sub.s32 _r909,_r1215,_r34;mul.wide.u32 _d558,_r909,8;not.b64 _d559,_d558;mov.u32 _r908,%%lanemask_lt; shr.u32 _r908,_r908,31;cvt.u64.u32 _d560,_r908;
-or.b64 _d557,_d560,_d559;atom.release.gpu.global.add.u64 _d556,[_d6],_d557;_L222: mov.u64 _d561,%%globaltimer;ld.b64 _d23,[_d6+192];mov.pred _p561,0;_L257: .pragma "nounroll";
-setp.ne.b32 _p408,_r1222,26;mov.b32 _r1225,_r1222;@_p408 bra _L258;ld.acquire.gpu.global.u64 _d760,[_d748];setp.gt.u64 _p409,_d760,4294967295;cvt.u32.u64 _r910,_d760;sub.s32 _r1223,_r910,_r29;
-setp.gt.s32 _p410,_r1223,-1;or.pred _p411,_p409,_p410;@_p411 bra _L259;ld.b32 _r911,[_d6+168];and.b32 _r55,_r911,1;setp.eq.b32 _p412,_r55,0;@_p412 bra _L260;bra.uni _L261;_L260: ld.b64 _d24,[_d6+176];
-add.s64 _d562,_d24,60;ld.acquire.sys.global.u32 _r915,[_d562];prmt.b32 _r56,_r915,0,0x123U;and.b32 _r916,_r56,240;setp.ne.b32 _p415,_r916,208;@_p415 bra _L262;add.s64 _d567,_d24,52;
-ld.relaxed.sys.global.u32 _r918,[_d567];ld.b64 _d25,[_d6+248];setp.eq.b64 _p417,_d25,0;@_p417 bra _L263;ld.acquire.sys.global.u32 _r920,[_d25];setp.ne.b32 _p418,_r920,0;mov.b64 _d758,34359738368;
-@_p418 bra _L264;_L263: shr.u32 _r919,_r918,24;cvt.u16.u32 _s1,_r919;add.s16 _s13,_s1,-18;setp.lt.u16 _p419,_s13,2;@_p419 bra _L265;mov.b64 _d758,34359738368;setp.eq.b16 _p420,_s1,240;
-@_p420 bra _L264;setp.ne.b16 _p421,_s1,21;@_p421 bra _L266;bra.uni _L264;_L266: mov.b64 _d758,30064771072;bra.uni _L264;_L261: ld.relaxed.gpu.global.u32 _r912,[_d750];setp.eq.b32 _p413,_r912,0;
-@_p413 bra _L267;bra.uni _L268;_L267: mov.b32 _r914,1;atom.relaxed.gpu.global.or.b32 _r913,[_d750],_r914;setp.eq.b32 _p414,_r913,0;@_p414 bra _L260;bra.uni _L268;_L262: add.s32 _r917,_r56,65536;
-{ .reg .b16 tmp; mov.b32 {tmp,_s10},_r917; }cvt.u16.u64 _s11,_d760;setp.eq.b16 _p416,_s10,_s11;@_p416 bra _L269;sub.s16 _s12,_s10,_s11;cvt.u64.u16 _d563,_s12;add.s64 _d564,_d760,_d563;
-and.b64 _d566,_d564,4294967295;atom.release.gpu.global.cas.b64 _d565,[_d748],_d760,_d566;bra.uni _L269;_L265: mov.b64 _d758,38654705664;_L264: ld.relaxed.gpu.global.u64 _d759,[_d748];_L270:
-.pragma "nounroll";setp.gt.u64 _p422,_d759,4294967295;@_p422 bra _L269;or.b64 _d568,_d759,_d758;atom.release.gpu.global.cas.b64 _d26,[_d748],_d759,_d568;setp.eq.b64 _p423,_d26,_d759;
-mov.b64 _d759,_d26;@_p423 bra _L269;bra.uni _L270;_L269: @_p412 bra _L268;mov.b32 _r921,0;st.relaxed.gpu.global.u32 [_d750],_r921;_L268: ld.acquire.gpu.global.u64 _d760,[_d748];
-cvt.u32.u64 _r922,_d760;sub.s32 _r1223,_r922,_r29;_L259: setp.lt.u64 _p424,_d760,4294967296;setp.lt.s32 _p425,_r1223,0;mov.b32 _r1225,26;and.pred _p426,_p424,_p425;@_p426 bra _L258;
-{ .reg .b32 tmp; mov.b64 {tmp,_r923},_d760; }setp.gt.u64 _p427,_d760,111669149695;selp.b32 _r57,24,_r923,_p427;mov.b32 _r1224,7;setp.eq.b32 _p428,_r57,10;@_p428 bra _L271;setp.eq.b32 _p429,_r57,6;
-@_p429 bra _L271;setp.ne.b32 _p430,_r57,0;@_p430 bra _L272;mov.b32 _r1224,26;bra.uni _L271;_L272: mov.b32 _r1224,_r57;_L271: setp.eq.b32 _p431,_r1224,26;selp.b32 _r1225,0,_r1224,_p431;_L258:
-setp.ne.b32 _p432,_r1225,26;or.pred _p433,_p561,_p432;selp.b32 _r1226,_r1225,6,_p432;@_p433 bra _L273;mov.u64 _d569,%%globaltimer;sub.s64 _d27,_d569,_d561;min.u64 _d570,_d755,3000;
-setp.gt.u64 _p434,_d570,_d27;@_p434 bra _L274;shr.u64 _d571,_d569,17;cvt.u32.u64 _r924,_d571;or.b32 _r928,_r924,1;add.s64 _d572,_d23,32;ld.relaxed.gpu.global.u32 _r927,[_d572];
-sub.s32 _r925,_r927,_r928;setp.lt.u32 _p435,_r925,3;@_p435 bra _L274;setp.ne.b32 _p436,_r927,0;@_p436 bra _L275;bra.uni _L276;_L275: atom.relaxed.gpu.global.cas.b32 _r926,[_d572],_r927,_r928;
-setp.eq.b32 _p437,_r926,_r927;@_p437 bra _L276;bra.uni _L274;_L276: ld.b64 _d28,[_d23+24];setp.eq.b64 _p438,_d28,0;mov.pred _p562,0;@_p438 bra _L277;ld.relaxed.sys.global.u32 _r929,[_d28];
-setp.ne.b32 _p562,_r929,0;_L277: setp.eq.b32 _p439,_r927,0;xor.pred _p440,_p439,_p562;not.pred _p441,_p440;@_p441 bra _L278;selp.b32 _r930,0,_r928,_p562;st.relaxed.gpu.global.u32 [_d572],_r930;_L278:
-mov.b32 _r1226,10;@_p562 bra _L273;_L274: setp.ge.u64 _p561,_d27,_d755;setp.lt.u64 _p442,_d27,32001;@_p442 bra _L257;shr.u64 _d573,_d27,7;min.u64 _d574,_d573,4000;cvt.u32.u64 _r931,_d574;
-nanosleep.u32 _r931;bra.uni _L257;_L273: mov.u64 _d575,%%globaltimer;sub.s64 _d577,_d575,_d561;setp.lt.u64 _p444,_d577,50000;@_p444 bra _L279;atom.relaxed.gpu.global.add.u64 _d576,[_d749],_d577;_L279:
-setp.gt.u32 _p443,_r1226,25;selp.b32 _r1230,24,_r1226,_p443;setp.eq.b32 _p445,_r1230,0;mov.b32 _r1207,0;@_p445 bra _L280;ld.b64 _d578,[_d6+184];setp.eq.b64 _p446,_d578,0;mov.b32 _r1228,0;
-mov.b32 _r1227,_r1228;@_p446 bra _L281;ld.relaxed.sys.global.u32 _r1227,[_d578];_L281: ld.b64 _d579,[_d6+192];ld.b64 _d580,[_d579+8];setp.eq.b64 _p447,_d580,0;@_p447 bra _L282;
-ld.relaxed.sys.global.u32 _r932,[_d580];shl.b32 _r933,_r932,4;and.b32 _r1228,_r933,65520;_L282: ld.acquire.gpu.global.u64 _d581,[_d748];cvt.u32.u64 _r934,_d581;add.s32 _r935,_r1227,_r934;
-shl.b32 _r936,_r935,17;or.b32 _r937,_r936,_r1228;or.b32 _r1229,_r937,65536;xor.b32 _r938,_r1229,_r1209;setp.gt.u32 _p448,_r938,65535;@_p448 bra _L283;setp.gt.u32 _p449,_r938,15;
-or.pred _p450,_p447,_p449;and.b32 _r939,_r1209,15;selp.b32 _r940,1,0,_p450;add.s32 _r941,_r939,_r940;or.b32 _r1229,_r941,_r1229;_L283: shr.u32 _r942,_r1229,3;and.b32 _r943,_r942,1;
-setp.ne.b32 _p451,_r943,0;setp.ne.b32 _p452,_r1230,6;or.pred _p453,_p452,_p451;ld.b64 _d29,[_d6+192];@_p453 bra _L284;ld.b64 _d582,[_d29];shr.u64 _d755,_d582,3;mov.b32 _r1209,_r1229;bra.uni _L221;
-_L252: ld.relaxed.gpu.global.u64 _d757,[_d748];_L285: .pragma "nounroll";shr.u64 _d21,_d757,32;setp.ne.b64 _p367,_d21,0;@_p367 bra _L286;or.b64 _d516,_d757,25769803776;
-atom.release.gpu.global.cas.b64 _d22,[_d748],_d757,_d516;setp.eq.b64 _p371,_d22,_d757;mov.b32 _r1222,6;mov.b64 _d757,_d22;@_p371 bra _L287;bra.uni _L285;_L286: cvt.u32.u64 _r784,_d21;
-setp.gt.u64 _p368,_d757,111669149695;selp.b32 _r35,24,_r784,_p368;mov.b32 _r1222,7;setp.eq.b32 _p369,_r35,6;@_p369 bra _L287;setp.eq.b32 _p370,_r35,10;@_p370 bra _L287;mov.b32 _r1222,_r35;_L287:
-mov.b64 _d518,4;atom.relaxed.gpu.global.or.b64 _d517,[_d6],_d518;bra.uni _L222;_L216: add.s32 _r61,_r22,_r1206;and.b16 _s14,_s18,_s17;setp.ne.b16 _p466,_s14,0;setp.eq.b32 _p467,_r22,0;
-and.pred _p468,_p466,_p467;@_p468 bra _L288;bra.uni _L289;_L288: cvt.u64.u32 _d613,_r61;shl.b64 _d614,_d613,32;cvt.u64.u32 _d32,_r24;mad.lo.s64 _d33,_d32,4294967304,_d614;or.b64 _d616,_d33,1;
-atom.relaxed.gpu.global.cas.b64 _d615,[_d6],_d33,_d616;and.b32 _r62,_r27,1;setp.eq.b32 _p471,_r62,0;@_p471 bra _L290;bra.uni _L291;_L290: fence.acq_rel.gpu;bra.uni _L292;_L289: and.b32 _r987,_r27,1;
-setp.ne.b32 _p469,_r987,0;not.pred _p470,_p469;@_p470 bra _L293;bra.uni _L294;_L293: fence.acq_rel.gpu;bra.uni _L295;_L284: ld.b64 _d583,[_d29+96];setp.eq.b64 _p454,_d583,0;@_p454 bra _L296;
-add.s64 _d584,_d29,104;mov.b32 _r945,1;atom.relaxed.gpu.global.add.u32 _r944,[_d584],_r945;add.s32 _r58,_r944,1;and.b32 _r59,_r58,15;shl.b32 _r947,_r945,_r59;add.s64 _d598,_d29,108;
-atom.acquire.gpu.global.or.b32 _r946,[_d598],_r947;and.b32 _r948,_r947,_r946;setp.ne.b32 _p455,_r948,0;@_p455 bra _L296;ld.b64 _d599,[_d29+96];mul.wide.u32 _d600,_r59,64;add.s64 _d585,_d599,_d600;
+st.relaxed.sys.global.u64 [_d272],_d265;add.s64 _d273,_d264,16;st.relaxed.sys.global.u64 [_d273],_d6;shl.b32 _r474,_r1270,16;or.b32 _r475,_r474,774;mov.u32 _r467,%%ctaid.x;mov.u32 _r468,%%ctaid.y;
+mov.u32 _r469,%%ctaid.z;mov.u32 _r470,%%nctaid.y;mad.lo.s32 _r476,_r470,_r469,_r468;mov.u32 _r471,%%nctaid.x;mad.lo.s32 _r477,_r476,_r471,_r467;cvt.u64.u32 _d280,_r477;shl.b64 _d281,_d280,32;
+cvt.u64.u32 _d282,_r475;or.b64 _d275,_d281,_d282;add.s64 _d274,_d264,8;st.relaxed.sys.global.u64 [_d274],_d275;cvt.u64.u32 _d276,_r133;st.release.sys.global.u64 [_d264],_d276;not.b32 _r473,_r465;
+atom.release.gpu.global.and.b32 _r472,[_d277],_r473;_L129: ld.relaxed.gpu.global.u64 _d774,[_d748];_L130: .pragma "nounroll";shr.u64 _d69,_d774,32;setp.ne.b64 _p214,_d69,0;@_p214 bra _L131;
+cvt.u64.u32 _d284,_r1270;shl.b64 _d285,_d284,32;or.b64 _d283,_d774,_d285;atom.release.gpu.global.cas.b64 _d70,[_d748],_d774,_d283;setp.eq.b64 _p218,_d70,_d774;mov.b64 _d774,_d70;@_p218 bra _L132;
+bra.uni _L130;_L131: cvt.u32.u64 _r478,_d69;setp.gt.u64 _p215,_d774,111669149695;selp.b32 _r135,24,_r478,_p215;mov.b32 _r1270,7;setp.eq.b32 _p216,_r135,6;@_p216 bra _L132;setp.eq.b32 _p217,_r135,10;
+@_p217 bra _L132;mov.b32 _r1270,_r135;_L132: mov.b64 _d287,4;atom.relaxed.gpu.global.or.b64 _d286,[_d6],_d287;mov.b32 _r1248,_r1270;_L121: ld.v2.b64 {_d767,_d52},[_d6+128];
+ld.v2.b64 {_d53,_d54},[_d6+144];ld.v4.b32 {_r1246,_r104,_r1247,_r479},[_d6+160];_L61: setp.gt.u32 _p219,_r1248,25;selp.b32 _r1272,24,_r1248,_p219;setp.eq.b32 _p220,_r1272,0;mov.pred _p567,0;
+@_p220 bra _L133;bra.uni _L134;_L133: shr.u64 _d50,_d167,32;and.b64 _d51,_d167,4294967295;setp.eq.b64 _p221,_d51,0;add.s32 _r490,_r1246,-1;and.b32 _r136,_r490,_r101;mul.wide.u32 _d291,_r136,64;
+add.s64 _d288,_d767,_d291;cvt.u32.u64 _r491,_d754;cvt.u32.u64 _r492,_d753;{ .reg .b32 tmp; mov.b64 {tmp,_r493},_d753; }prmt.b32 _r486,_r491,0,0x123U;prmt.b32 _r487,_r1194,0,0x123U;
+prmt.b32 _r488,_r493,0,0x123U;prmt.b32 _r489,_r492,0,0x123U;shl.b32 _r494,_r101,8;and.b32 _r495,_r494,16776960;or.b32 _r496,_r495,16;cvt.u32.u64 _r497,_d752;
+{ .reg .b32 tmp; mov.b64 {tmp,_r498},_d752; }shl.b32 _r499,_r104,8;or.b32 _r500,_r499,3;prmt.b32 _r480,_r496,0,0x123U;prmt.b32 _r481,_r500,0,0x123U;mov.b32 _r482,134217728;mov.b32 _r483,0;
+st.global.v4.u32 [_d288],{_r480,_r481,_r482,_r483};add.s64 _d289,_d288,16;prmt.b32 _r484,_r498,0,0x123U;prmt.b32 _r485,_r497,0,0x123U;st.global.v4.u32 [_d289],{_r484,_r485,_r1195,_r483};
+add.s64 _d290,_d288,32;st.global.v4.u32 [_d290],{_r486,_r487,_r488,_r489};setp.eq.b32 _p222,_r10,0;and.pred _p223,_p222,_p221;cvt.u32.u64 _r1196,_d50;shr.u32 _r1197,_r136,5;and.b32 _r1198,_r1247,1;
+@_p223 bra _L135;setp.ne.b32 _p227,_r1198,0;not.pred _p228,_p227;@_p228 bra _L136;bra.uni _L137;_L136: fence.acq_rel.gpu;bra.uni _L138;_L135: and.b64 _d292,_d167,-4294967296;
+add.s64 _d71,_d292,4294967304;or.b64 _d294,_d71,1;atom.relaxed.gpu.global.cas.b64 _d293,[_d6],_d71,_d294;setp.eq.b32 _p224,_r1198,0;@_p224 bra _L139;bra.uni _L140;_L139: fence.acq_rel.gpu;
+bra.uni _L141;_L137: fence.acq_rel.sys;bra.uni _L138;_L140: fence.acq_rel.sys;_L141: setp.ne.b64 _p225,_d293,_d71;@_p225 bra _L138;and.b32 _r502,_r1196,31;mov.b64 _d298,1;shl.b64 _d297,_d298,_r502;
+mul.wide.u32 _d299,_r1197,8;add.s64 _d296,_d52,_d299;atom.relaxed.gpu.global.xor.b64 _d295,[_d296],_d297;{ .reg .b32 tmp; mov.b64 {tmp,_r503},_d71; }and.b32 _r504,_r503,65535;
+prmt.b32 _r501,_r504,0,0x123U;st.relaxed.sys.global.u32 [_d53],_r501;setp.eq.b64 _p226,_d54,0;@_p226 bra _L142;@_p224 bra _L143;bra.uni _L144;_L143: fence.acq_rel.gpu;bra.uni _L145;_L138:
+and.b32 _r508,_r1196,31;mov.b64 _d309,1;shl.b64 _d308,_d309,_r508;mul.wide.u32 _d310,_r1197,8;add.s64 _d307,_d52,_d310;atom.relaxed.gpu.global.xor.b64 _d306,[_d307],_d308;shr.u64 _d311,_d306,32;
+and.b64 _d72,_d311,_d308;setp.ne.b64 _p229,_d72,0;@_p229 bra _L146;bra.uni _L147;_L146: shl.b64 _d312,_d72,32;not.b64 _d314,_d312;atom.relaxed.gpu.global.and.b64 _d313,[_d307],_d314;_L147:
+or.pred _p567,_p222,_p229;bra.uni _L148;_L144: fence.acq_rel.sys;_L145: shr.u32 _r505,_r501,8;prmt.b32 _r506,_r104,0,0x123U;shr.u32 _r507,_r506,8;cvt.u64.u32 _d301,_r507;shl.b64 _d302,_d301,32;
+cvt.u64.u32 _d303,_r505;or.b64 _d300,_d302,_d303;st.mmio.relaxed.sys.global.u64 [_d54],_d300;_L142: or.b64 _d305,_d49,-9;atom.release.gpu.global.add.u64 _d304,[_d6],_d305;mov.pred _p567,0;_L148:
+mov.b32 _r1272,0;@_p111 bra _L134;ld.b32 _r509,[_d6+240];setp.eq.b32 _p230,_r509,0;@_p230 bra _L134;mov.u64 _d775,%%globaltimer;add.s64 _d320,_d6,540;ld.relaxed.gpu.global.u32 _r510,[_d320];
+setp.eq.b32 _p231,_r510,0;@_p231 bra _L134;mov.b32 _r1271,0;bra.uni _L149;_L150: ld.relaxed.gpu.global.u32 _r512,[_d320];setp.eq.b32 _p235,_r512,0;mov.b32 _r1272,0;@_p235 bra _L134;_L149:
+.pragma "nounroll";mov.u64 _d73,%%globaltimer;sub.s64 _d74,_d73,_d775;ld.b64 _d315,[_d6+192];ld.b64 _d316,[_d315];shr.u64 _d317,_d316,3;setp.le.u64 _p232,_d74,_d317;@_p232 bra _L151;
+add.s32 _r1271,_r1271,1;setp.eq.b32 _p233,_r1271,8;mov.b32 _r1272,0;mov.b64 _d775,_d73;@_p233 bra _L134;_L151: setp.gt.u64 _p234,_d74,32000;@_p234 bra _L152;bra.uni _L150;_L152: shr.u64 _d318,_d74,7;
+min.u64 _d319,_d318,4000;cvt.u32.u64 _r511,_d319;nanosleep.u32 _r511;bra.uni _L150;_L134: setp.eq.b32 _p236,_r1272,0;setp.eq.b32 _p237,_r1272,26;or.pred _p238,_p236,_p237;and.pred _p239,_p238,_p567;
+selp.b32 _r1285,26,_r1272,_p236;not.pred _p240,_p239;@_p240 bra _L153;ld.b64 _d75,[_d6+136];ld.v2.b64 {_d76,_d77},[_d6+144];ld.v4.b32 {_r137,_r138,_r139,_r513},[_d6+160];mov.b64 _d322,2;
+atom.release.gpu.global.or.b64 _d321,[_d6],_d322;and.b64 _d323,_d321,2;setp.ne.b64 _p241,_d323,0;mov.b32 _r1285,26;@_p241 bra _L153;and.b64 _d324,_d321,1;setp.ne.b64 _p242,_d324,0;
+not.pred _p243,_p242;@_p243 bra _L154;mov.u64 _d776,%%globaltimer;ld.relaxed.gpu.global.u64 _d325,[_d6];and.b64 _d326,_d325,1;setp.ne.b64 _p244,_d326,0;not.pred _p245,_p244;@_p245 bra _L154;
+bra.uni _L155;_L154: mov.b64 _d338,3;atom.acquire.gpu.global.xor.b64 _d337,[_d6],_d338;{ .reg .b32 tmp; mov.b64 {tmp,_r140},_d337; }cvt.u32.u64 _r516,_d337;shr.u32 _r517,_r516,3;
+sub.s32 _r141,_r140,_r517;shr.u64 _d339,_d337,2;and.b64 _d340,_d339,1;setp.ne.b64 _p256,_d340,0;setp.eq.b32 _p257,_r517,0;or.pred _p258,_p256,_p257;mov.b32 _r1278,_r141;@_p258 bra _L156;bra.uni _L157;
+_L156: setp.eq.b32 _p289,_r1278,_r141;@_p289 bra _L158;and.b32 _r161,_r139,1;setp.eq.b32 _p290,_r161,0;@_p290 bra _L159;bra.uni _L160;_L159: fence.acq_rel.gpu;bra.uni _L161;_L162:
+setp.eq.b32 _p287,_r1275,0;@_p287 bra _L156;add.s32 _r1278,_r1275,_r1278;sub.s32 _r1276,_r1278,_r140;_L163: setp.lt.s32 _p288,_r1276,0;@_p288 bra _L157;bra.uni _L156;_L157: .pragma "nounroll";
+add.s32 _r143,_r137,-1;and.b32 _r518,_r1278,_r143;shr.u32 _r519,_r518,5;mul.wide.u32 _d357,_r519,8;add.s64 _d342,_d75,_d357;ld.relaxed.gpu.global.u64 _d341,[_d342];add.s32 _r520,_r1278,32;
+and.b32 _r521,_r520,_r143;shr.u32 _r522,_r521,5;mul.wide.u32 _d358,_r522,8;add.s64 _d344,_d75,_d358;ld.relaxed.gpu.global.u64 _d343,[_d344];add.s32 _r523,_r1278,64;and.b32 _r524,_r523,_r143;
+shr.u32 _r525,_r524,5;mul.wide.u32 _d359,_r525,8;add.s64 _d346,_d75,_d359;ld.relaxed.gpu.global.u64 _d345,[_d346];add.s32 _r526,_r1278,96;and.b32 _r527,_r526,_r143;shr.u32 _r528,_r527,5;
+mul.wide.u32 _d360,_r528,8;add.s64 _d348,_d75,_d360;ld.relaxed.gpu.global.u64 _d347,[_d348];add.s32 _r529,_r1278,128;and.b32 _r530,_r529,_r143;shr.u32 _r531,_r530,5;mul.wide.u32 _d361,_r531,8;
+add.s64 _d350,_d75,_d361;ld.relaxed.gpu.global.u64 _d349,[_d350];add.s32 _r532,_r1278,160;and.b32 _r533,_r532,_r143;shr.u32 _r534,_r533,5;mul.wide.u32 _d362,_r534,8;add.s64 _d352,_d75,_d362;
+ld.relaxed.gpu.global.u64 _d351,[_d352];add.s32 _r535,_r1278,192;and.b32 _r536,_r535,_r143;shr.u32 _r537,_r536,5;mul.wide.u32 _d363,_r537,8;add.s64 _d354,_d75,_d363;
+ld.relaxed.gpu.global.u64 _d353,[_d354];add.s32 _r538,_r1278,224;and.b32 _r539,_r538,_r143;shr.u32 _r540,_r539,5;mul.wide.u32 _d364,_r540,8;add.s64 _d356,_d75,_d364;
+ld.relaxed.gpu.global.u64 _d355,[_d356];cvt.u32.u64 _r541,_d341;max.u32 _r151,_r137,32;and.b32 _r542,_r1278,_r151;setp.ne.b32 _p259,_r542,0;selp.b32 _r543,-1,0,_p259;xor.b32 _r544,_r541,_r543;
+and.b32 _r545,_r1278,31;shr.u32 _r546,_r544,_r545;not.b32 _r152,_r546;setp.eq.b32 _p260,_r152,0;mov.b32 _r1274,32;@_p260 bra _L164;add.s32 _r547,_r152,-1;not.b32 _r548,_r152;and.b32 _r549,_r548,_r547;
+popc.b32 _r1274,_r549;_L164: and.b32 _r150,_r1278,-32;add.s32 _r1278,_r1274,_r1278;sub.s32 _r550,_r1278,_r150;add.s32 _r551,_r550,-32;setp.lt.s32 _p261,_r551,0;@_p261 bra _L165;
+cvt.u32.u64 _r552,_d343;and.b32 _r553,_r1278,_r151;setp.ne.b32 _p262,_r553,0;selp.b32 _r554,-1,0,_p262;xor.b32 _r555,_r552,_r554;and.b32 _r556,_r1278,31;shr.u32 _r557,_r555,_r556;not.b32 _r154,_r557;
+setp.eq.b32 _p263,_r154,0;mov.b32 _r1277,32;@_p263 bra _L166;add.s32 _r558,_r154,-1;not.b32 _r559,_r154;and.b32 _r560,_r559,_r558;popc.b32 _r1277,_r560;_L166: add.s32 _r1278,_r1277,_r1278;_L165:
+sub.s32 _r561,_r1278,_r150;add.s32 _r562,_r561,-64;setp.lt.s32 _p264,_r562,0;@_p264 bra _L167;cvt.u32.u64 _r144,_d345;and.b32 _r563,_r1278,_r151;setp.ne.b32 _p265,_r563,0;selp.b32 _r564,-1,0,_p265;
+xor.b32 _r565,_r144,_r564;and.b32 _r566,_r1278,31;shr.u32 _r567,_r565,_r566;not.b32 _r155,_r567;setp.eq.b32 _p266,_r155,0;mov.b32 _r1279,32;@_p266 bra _L168;add.s32 _r568,_r155,-1;not.b32 _r569,_r155;
+and.b32 _r570,_r569,_r568;popc.b32 _r1279,_r570;_L168: add.s32 _r1278,_r1279,_r1278;_L167: sub.s32 _r571,_r1278,_r150;add.s32 _r572,_r571,-96;setp.lt.s32 _p267,_r572,0;@_p267 bra _L169;
+cvt.u32.u64 _r145,_d347;and.b32 _r573,_r1278,_r151;setp.ne.b32 _p268,_r573,0;selp.b32 _r574,-1,0,_p268;xor.b32 _r575,_r145,_r574;and.b32 _r576,_r1278,31;shr.u32 _r577,_r575,_r576;not.b32 _r156,_r577;
+setp.eq.b32 _p269,_r156,0;mov.b32 _r1280,32;@_p269 bra _L170;add.s32 _r578,_r156,-1;not.b32 _r579,_r156;and.b32 _r580,_r579,_r578;popc.b32 _r1280,_r580;_L170: add.s32 _r1278,_r1280,_r1278;_L169:
+sub.s32 _r581,_r1278,_r150;add.s32 _r582,_r581,-128;setp.lt.s32 _p270,_r582,0;@_p270 bra _L171;cvt.u32.u64 _r146,_d349;and.b32 _r583,_r1278,_r151;setp.ne.b32 _p271,_r583,0;selp.b32 _r584,-1,0,_p271;
+xor.b32 _r585,_r146,_r584;and.b32 _r586,_r1278,31;shr.u32 _r587,_r585,_r586;not.b32 _r157,_r587;setp.eq.b32 _p272,_r157,0;mov.b32 _r1281,32;@_p272 bra _L172;add.s32 _r588,_r157,-1;not.b32 _r589,_r157;
+and.b32 _r590,_r589,_r588;popc.b32 _r1281,_r590;_L172: add.s32 _r1278,_r1281,_r1278;_L171: sub.s32 _r591,_r1278,_r150;add.s32 _r592,_r591,-160;setp.lt.s32 _p273,_r592,0;@_p273 bra _L173;
+cvt.u32.u64 _r147,_d351;and.b32 _r593,_r1278,_r151;setp.ne.b32 _p274,_r593,0;selp.b32 _r594,-1,0,_p274;xor.b32 _r595,_r147,_r594;and.b32 _r596,_r1278,31;shr.u32 _r597,_r595,_r596;not.b32 _r158,_r597;
+setp.eq.b32 _p275,_r158,0;mov.b32 _r1282,32;@_p275 bra _L174;add.s32 _r598,_r158,-1;not.b32 _r599,_r158;and.b32 _r600,_r599,_r598;popc.b32 _r1282,_r600;_L174: add.s32 _r1278,_r1282,_r1278;_L173:
+sub.s32 _r601,_r1278,_r150;add.s32 _r602,_r601,-192;setp.lt.s32 _p276,_r602,0;@_p276 bra _L175;cvt.u32.u64 _r148,_d353;and.b32 _r603,_r1278,_r151;setp.ne.b32 _p277,_r603,0;selp.b32 _r604,-1,0,_p277;
+xor.b32 _r605,_r148,_r604;and.b32 _r606,_r1278,31;shr.u32 _r607,_r605,_r606;not.b32 _r159,_r607;setp.eq.b32 _p278,_r159,0;mov.b32 _r1283,32;@_p278 bra _L176;add.s32 _r608,_r159,-1;not.b32 _r609,_r159;
+and.b32 _r610,_r609,_r608;popc.b32 _r1283,_r610;_L176: add.s32 _r1278,_r1283,_r1278;_L175: sub.s32 _r611,_r1278,_r150;add.s32 _r612,_r611,-224;setp.lt.s32 _p279,_r612,0;@_p279 bra _L177;
+cvt.u32.u64 _r149,_d355;and.b32 _r613,_r1278,_r151;setp.ne.b32 _p280,_r613,0;selp.b32 _r614,-1,0,_p280;xor.b32 _r615,_r149,_r614;and.b32 _r616,_r1278,31;shr.u32 _r617,_r615,_r616;not.b32 _r160,_r617;
+setp.eq.b32 _p281,_r160,0;mov.b32 _r1284,32;@_p281 bra _L178;add.s32 _r618,_r160,-1;not.b32 _r619,_r160;and.b32 _r620,_r619,_r618;popc.b32 _r1284,_r620;_L178: add.s32 _r1278,_r1284,_r1278;_L177:
+add.s32 _r621,_r150,256;setp.ne.b32 _p282,_r1278,_r621;sub.s32 _r1276,_r1278,_r140;setp.lt.s32 _p283,_r1276,0;and.pred _p284,_p282,_p283;@_p284 bra _L179;bra.uni _L163;_L179: and.b32 _r622,_r1278,31;
+or.b32 _r623,_r622,32;mov.b64 _d368,1;shl.b64 _d367,_d368,_r623;and.b32 _r624,_r1278,_r143;shr.u32 _r625,_r624,5;mul.wide.u32 _d369,_r625,8;add.s64 _d366,_d75,_d369;
+atom.relaxed.gpu.global.or.b64 _d365,[_d366],_d367;and.b32 _r626,_r1278,_r151;setp.ne.b32 _p285,_r626,0;cvt.u32.u64 _r627,_d365;selp.b32 _r628,-1,0,_p285;xor.b32 _r629,_r627,_r628;
+shr.u32 _r630,_r629,_r622;not.b32 _r153,_r630;setp.eq.b32 _p286,_r153,0;mov.b32 _r1275,32;@_p286 bra _L162;add.s32 _r631,_r153,-1;not.b32 _r632,_r153;and.b32 _r633,_r632,_r631;popc.b32 _r1275,_r633;
+bra.uni _L162;_L155: mov.b32 _r1273,0;bra.uni _L180;_L181: ld.relaxed.gpu.global.u64 _d332,[_d6];and.b64 _d333,_d332,1;setp.ne.b64 _p249,_d333,0;not.pred _p250,_p249;@_p250 bra _L154;_L180:
+.pragma "nounroll";mov.u64 _d78,%%globaltimer;sub.s64 _d79,_d78,_d776;ld.b64 _d327,[_d6+192];ld.b64 _d328,[_d327];shr.u64 _d329,_d328,3;setp.le.u64 _p246,_d79,_d329;@_p246 bra _L182;
+add.s32 _r1273,_r1273,1;setp.eq.b32 _p247,_r1273,8;mov.b64 _d776,_d78;@_p247 bra _L183;_L182: setp.gt.u64 _p248,_d79,32000;@_p248 bra _L184;bra.uni _L181;_L184: shr.u64 _d330,_d79,7;
+min.u64 _d331,_d330,4000;cvt.u32.u64 _r514,_d331;nanosleep.u32 _r514;bra.uni _L181;_L160: fence.acq_rel.sys;_L161: and.b32 _r635,_r1278,65535;prmt.b32 _r634,_r635,0,0x123U;
+st.relaxed.sys.global.u32 [_d76],_r634;setp.eq.b64 _p291,_d77,0;@_p291 bra _L158;@_p290 bra _L185;bra.uni _L186;_L185: fence.acq_rel.gpu;bra.uni _L187;_L186: fence.acq_rel.sys;_L187:
+shr.u32 _r636,_r634,8;prmt.b32 _r637,_r138,0,0x123U;shr.u32 _r638,_r637,8;cvt.u64.u32 _d371,_r638;shl.b64 _d372,_d371,32;cvt.u64.u32 _d373,_r636;or.b64 _d370,_d372,_d373;
+st.mmio.relaxed.sys.global.u64 [_d77],_d370;_L158: sub.s32 _r639,_r1278,_r141;mul.wide.u32 _d376,_r639,8;not.b64 _d377,_d376;or.b64 _d375,_d377,_d49;atom.release.gpu.global.add.u64 _d374,[_d6],_d375;
+_L153: setp.ne.b32 _p292,_r1285,26;@_p292 bra _L188;sub.s64 _d90,_d90,_d754;add.s64 _d753,_d753,_d754;add.s64 _d752,_d752,_d754;min.u64 _d754,_d90,1073741824;setp.lt.u64 _p294,_d90,1073741825;
+@_p294 bra _L50;bra.uni _L51;_L183: ld.relaxed.gpu.global.u64 _d777,[_d748];_L189: .pragma "nounroll";shr.u64 _d80,_d777,32;setp.ne.b64 _p251,_d80,0;@_p251 bra _L190;or.b64 _d334,_d777,25769803776;
+atom.release.gpu.global.cas.b64 _d81,[_d748],_d777,_d334;setp.eq.b64 _p255,_d81,_d777;mov.b32 _r1285,6;mov.b64 _d777,_d81;@_p255 bra _L191;bra.uni _L189;_L190: cvt.u32.u64 _r515,_d80;
+setp.gt.u64 _p252,_d777,111669149695;selp.b32 _r142,24,_r515,_p252;mov.b32 _r1285,7;setp.eq.b32 _p253,_r142,6;@_p253 bra _L191;setp.eq.b32 _p254,_r142,10;@_p254 bra _L191;mov.b32 _r1285,_r142;_L191:
+mov.b64 _d336,4;atom.relaxed.gpu.global.or.b64 _d335,[_d6],_d336;bra.uni _L153;_L192: add.s64 _d753,_d753,64;mov.b64 _d753,_d753;add.s64 _d3,_d3,64;mov.b64 _d3,_d3;add.s64 _d87,_d90,-64;
+setp.gt.u64 _p69,_d90,64;mov.b64 _d90,_d87;@_p69 bra _L46;bra.uni _L11;_L46: .pragma "nounroll";ld.global.v4.u32 {_r217,_r218,_r219,_r220},[_d3];setp.gt.u64 _p66,_d90,16;mov.b32 _r1338,0;
+mov.b32 _r1334,_r1338;mov.b32 _r1335,_r1338;mov.b32 _r1336,_r1338;mov.b32 _r1337,_r1338;@_p66 bra _L193;bra.uni _L194;_L193: add.s64 _d130,_d3,16;
+ld.global.v4.u32 {_r1334,_r1335,_r1336,_r1337},[_d130];_L194: setp.lt.u64 _p67,_d90,33;mov.b32 _r1339,_r1338;mov.b32 _r1340,_r1338;mov.b32 _r1341,_r1338;@_p67 bra _L195;add.s64 _d131,_d3,32;
+ld.global.v4.u32 {_r1338,_r1339,_r1340,_r1341},[_d131];_L195: setp.lt.u64 _p68,_d90,49;mov.b32 _r1342,0;mov.b32 _r1343,_r1342;mov.b32 _r1344,_r1342;mov.b32 _r1345,_r1342;@_p68 bra _L196;
+add.s64 _d132,_d3,48;ld.global.v4.u32 {_r1342,_r1343,_r1344,_r1345},[_d132];_L196: st.global.v4.u32 [_d753],{_r217,_r218,_r219,_r220};@_p66 bra _L197;bra.uni _L198;_L197: add.s64 _d133,_d753,16;
+st.global.v4.u32 [_d133],{_r1334,_r1335,_r1336,_r1337};_L198: @_p67 bra _L199;add.s64 _d134,_d753,32;st.global.v4.u32 [_d134],{_r1338,_r1339,_r1340,_r1341};_L199: @_p68 bra _L192;
+add.s64 _d135,_d753,48;st.global.v4.u32 [_d135],{_r1342,_r1343,_r1344,_r1345};bra.uni _L192;_L53: setp.ne.b32 _p296,_r10,0;not.pred _p297,_p296;ld.relaxed.gpu.global.u64 _d378,[_d6];
+and.b64 _d380,_d378,4294967288;setp.ne.b64 _p298,_d380,0;ld.relaxed.gpu.global.u64 _d379,[_d748];{ .reg .b32 tmp; mov.b64 {tmp,_r640},_d379; }setp.gt.u64 _p299,_d379,111669149695;
+selp.b32 _r13,24,_r640,_p299;setp.eq.b32 _p300,_r13,0;@_p300 bra _L200;mov.b32 _r1201,7;setp.eq.b32 _p301,_r13,10;@_p301 bra _L201;setp.ne.b32 _p302,_r13,6;@_p302 bra _L202;bra.uni _L201;_L202:
+mov.b32 _r1201,_r13;bra.uni _L201;_L55: setp.eq.b32 _p306,_r16,-1;ld.global.v4.u32 {_r641,_r642,_r643,_r644},[_d745];ld.global.v4.u32 {_r645,_r646,_r647,_r648},[_d746];
+ld.global.v4.u32 {_r25,_r26,_r27,_r649},[_d747];cvt.u64.u32 _d382,_r641;cvt.u64.u32 _d383,_r642;shl.b64 _d384,_d383,32;or.b64 _d11,_d384,_d382;cvt.u64.u32 _d385,_r643;cvt.u64.u32 _d386,_r644;
+shl.b64 _d387,_d386,32;or.b64 _d12,_d387,_d385;cvt.u64.u32 _d388,_r645;cvt.u64.u32 _d389,_r646;shl.b64 _d390,_d389,32;or.b64 _d13,_d390,_d388;cvt.u64.u32 _d391,_r647;cvt.u64.u32 _d392,_r648;
+shl.b64 _d393,_d392,32;or.b64 _d14,_d393,_d391;mov.u32 _r650,%%lanemask_lt;@_p306 bra _L203;and.b32 _r67,_r650,_r16;setp.ne.b32 _p307,_r67,0;mov.b64 _d15,0;mov.b64 _d764,_d15;@_p307 bra _L204;
+cvt.u64.u32 _d395,_r15;mul.lo.s64 _d396,_d395,4294967304;mov.u32 _r651,%%lanemask_lt; shr.u32 _r651,_r651,31;cvt.u64.u32 _d397,_r651;or.b64 _d394,_d396,_d397;
+atom.relaxed.gpu.global.add.u64 _d764,[_d6],_d394;ld.acquire.gpu.global.u64 _d15,[_d748];_L204: xor.b32 _r653,_r10,1;
+{ .reg .pred vote; setp.ne.u32 vote,_r653,0; vote.sync.ballot.b32 _r652,vote,_r16; }{ .reg .b32 tmp; mov.b64 {tmp,_r69},_d764; }mov.b32 _r1229,32;@_p560 bra _L205;add.s32 _r654,_r16,-1;
+not.b32 _r655,_r16;and.b32 _r656,_r655,_r654;popc.b32 _r1229,_r656;_L205: setp.ne.b32 _p308,_r652,0;setp.eq.b32 _p309,_r67,0;shfl.sync.idx.b32 _r1202,_r69,_r1229,31,_r16;cvt.u32.u64 _r659,_d764;
+setp.eq.b32 _p310,_r659,0;selp.b16 _s17,1,0,_p308;selp.b16 _s18,1,0,_p310;bar.warp.sync _r16;setp.gt.u64 _p311,_d15,4294967295;cvt.u32.u64 _r660,_d15;add.s32 _r661,_r25,_r660;
+add.s32 _r662,_r15,_r1202;sub.s32 _r663,_r661,_r662;setp.lt.s32 _p312,_r663,0;or.pred _p313,_p311,_p312;and.pred _p314,_p309,_p313;selp.b32 _r658,1,0,_p314;
+{ .reg .pred vote; setp.ne.u32 vote,_r658,0; vote.sync.ballot.b32 _r657,vote,_r16; }setp.ne.b32 _p315,_r657,0;@_p315 bra _L56;popc.b32 _r68,_r67;add.s32 _r673,_r68,_r1202;add.s32 _r70,_r25,-1;
+and.b32 _r674,_r673,_r70;mul.wide.u32 _d401,_r674,64;add.s64 _d398,_d11,_d401;add.s32 _r675,_r68,1;setp.eq.b32 _p316,_r675,_r15;selp.b32 _r666,134217728,0,_p316;prmt.b32 _r669,_r1189,0,0x123U;
+prmt.b32 _r670,_r1194,0,0x123U;prmt.b32 _r671,_r1191,0,0x123U;prmt.b32 _r672,_r1190,0,0x123U;shl.b32 _r676,_r673,8;and.b32 _r677,_r676,16776960;or.b32 _r678,_r677,16;shl.b32 _r679,_r26,8;
+or.b32 _r680,_r679,3;prmt.b32 _r664,_r678,0,0x123U;prmt.b32 _r665,_r680,0,0x123U;mov.b32 _r1232,0;st.global.v4.u32 [_d398],{_r664,_r665,_r666,_r1232};add.s64 _d399,_d398,16;
+prmt.b32 _r667,_r1193,0,0x123U;prmt.b32 _r668,_r1192,0,0x123U;st.global.v4.u32 [_d399],{_r667,_r668,_r1195,_r1232};add.s64 _d400,_d398,32;st.global.v4.u32 [_d400],{_r669,_r670,_r671,_r672};
+bar.warp.sync _r16;mov.pred _p564,0;@_p309 bra _L206;bra.uni _L207;_L206: neg.s32 _r17,_r15;and.b16 _s7,_s17,_s18;setp.ne.b16 _p317,_s7,0;and.b32 _r1181,_r17,31;and.b32 _r1182,_r1202,31;
+and.b32 _r1183,_r1202,_r70;add.s32 _r1184,_r1202,32;and.b32 _r1185,_r27,1;@_p317 bra _L208;bra.uni _L209;_L208: cvt.u64.u32 _d402,_r1202;shl.b64 _d403,_d402,32;cvt.u64.u32 _d39,_r15;
+mad.lo.s64 _d40,_d39,4294967304,_d403;or.b64 _d405,_d40,1;atom.relaxed.gpu.global.cas.b64 _d404,[_d6],_d40,_d405;setp.eq.b32 _p318,_r1185,0;@_p318 bra _L210;bra.uni _L211;_L210: fence.acq_rel.gpu;
+bra.uni _L212;_L203: setp.ne.b32 _p327,_r650,0;mov.b64 _d15,0;mov.b64 _d763,_d15;@_p327 bra _L213;mov.u32 _r701,%%lanemask_lt; shr.u32 _r701,_r701,31;cvt.u64.u32 _d444,_r701;
+or.b64 _d443,_d444,137438953728;atom.relaxed.gpu.global.add.u64 _d763,[_d6],_d443;ld.acquire.gpu.global.u64 _d15,[_d748];_L213: setp.eq.b32 _p328,_r650,0;xor.b32 _r703,_r10,1;mov.b32 _r704,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r703,0; vote.sync.ballot.b32 _r702,vote,_r704; }setp.ne.b32 _p329,_r702,0;{ .reg .b32 tmp; mov.b64 {tmp,_r705},_d763; }mov.b32 _r1232,0;
+shfl.sync.idx.b32 _r1202,_r705,_r1232,31,_r704;cvt.u32.u64 _r708,_d763;setp.eq.b32 _p330,_r708,0;selp.b16 _s17,1,0,_p329;selp.b16 _s18,1,0,_p330;bar.warp.sync _r704;setp.gt.u64 _p331,_d15,4294967295;
+cvt.u32.u64 _r709,_d15;add.s32 _r710,_r25,_r709;sub.s32 _r711,_r710,_r1202;add.s32 _r712,_r711,-32;setp.lt.s32 _p332,_r712,0;or.pred _p333,_p331,_p332;and.pred _p334,_p328,_p333;
+selp.b32 _r707,1,0,_p334;{ .reg .pred vote; setp.ne.u32 vote,_r707,0; vote.sync.ballot.b32 _r706,vote,_r704; }setp.ne.b32 _p335,_r706,0;@_p335 bra _L56;bra.uni _L214;_L56: mov.u32 _r761,%%lanemask_lt;
+and.b32 _r20,_r761,_r16;popc.b32 _r21,_r20;mov.b32 _r762,0;mov.pred _p564,0;mov.pred _p561,_p564;mov.b32 _r22,_r762;bra.uni _L215;_L216: bar.warp.sync _r16;@_p351 bra _L217;_L218:
+add.s32 _r22,_r24,_r22;setp.eq.b32 _p486,_r22,_r15;@_p486 bra _L219;_L215: .pragma "nounroll";sub.s32 _r763,_r15,_r22;min.u32 _r23,_r25,_r763;min.u32 _r24,_r23,32;setp.eq.b32 _p351,_r20,0;
+mov.b32 _r1203,_r762;@_p351 bra _L220;bra.uni _L221;_L220: setp.lt.u64 _p352,_d15,4294967296;cvt.u32.u64 _r764,_d15;sub.s32 _r765,_r1202,_r25;add.s32 _r766,_r765,_r22;add.s32 _r29,_r766,_r24;
+sub.s32 _r767,_r764,_r29;setp.gt.s32 _p353,_r767,-1;and.pred _p354,_p352,_p353;mov.b32 _r1203,_r762;@_p354 bra _L221;mov.b32 _r1205,0;mov.b64 _d755,100000;_L222: .pragma "nounroll";
+ld.relaxed.gpu.global.u64 _d502,[_d6];cvt.u32.u64 _r768,_d502;shr.u32 _r769,_r768,3;setp.ne.b32 _p355,_r769,0;{ .reg .b32 tmp; mov.b64 {tmp,_r770},_d502; }sub.s32 _r771,_r770,_r769;
+and.b32 _r772,_r771,31;setp.eq.b32 _p356,_r772,0;selp.b32 _r773,-31,0,_p356;selp.b32 _r774,_r773,0,_p355;add.s32 _r775,_r29,_r769;sub.s32 _r776,_r770,_r775;add.s32 _r777,_r776,_r774;
+setp.gt.s32 _p357,_r777,-1;mov.b32 _r1218,26;@_p357 bra _L223;ld.b64 _d16,[_d6+136];ld.v2.b64 {_d17,_d18},[_d6+144];ld.v4.b32 {_r30,_r31,_r32,_r778},[_d6+160];mov.b64 _d504,2;
+atom.release.gpu.global.or.b64 _d503,[_d6],_d504;and.b64 _d505,_d503,2;setp.ne.b64 _p358,_d505,0;@_p358 bra _L223;and.b64 _d506,_d503,1;setp.ne.b64 _p359,_d506,0;not.pred _p360,_p359;@_p360 bra _L224;
+mov.u64 _d756,%%globaltimer;ld.relaxed.gpu.global.u64 _d507,[_d6];and.b64 _d508,_d507,1;setp.ne.b64 _p361,_d508,0;not.pred _p362,_p361;@_p362 bra _L224;bra.uni _L225;_L224: mov.b64 _d520,3;
+atom.acquire.gpu.global.xor.b64 _d519,[_d6],_d520;{ .reg .b32 tmp; mov.b64 {tmp,_r33},_d519; }cvt.u32.u64 _r781,_d519;shr.u32 _r782,_r781,3;sub.s32 _r34,_r33,_r782;shr.u64 _d521,_d519,2;
+and.b64 _d522,_d521,1;setp.ne.b64 _p373,_d522,0;setp.eq.b32 _p374,_r782,0;or.pred _p375,_p373,_p374;mov.b32 _r1211,_r34;@_p375 bra _L226;bra.uni _L227;_L226: setp.eq.b32 _p406,_r1211,_r34;
+@_p406 bra _L228;and.b32 _r54,_r32,1;setp.eq.b32 _p407,_r54,0;@_p407 bra _L229;bra.uni _L230;_L229: fence.acq_rel.gpu;bra.uni _L231;_L232: setp.lt.s32 _p405,_r1209,0;@_p405 bra _L227;bra.uni _L226;
+_L227: .pragma "nounroll";add.s32 _r36,_r30,-1;and.b32 _r783,_r1211,_r36;shr.u32 _r784,_r783,5;mul.wide.u32 _d539,_r784,8;add.s64 _d524,_d16,_d539;ld.relaxed.gpu.global.u64 _d523,[_d524];
+add.s32 _r785,_r1211,32;and.b32 _r786,_r785,_r36;shr.u32 _r787,_r786,5;mul.wide.u32 _d540,_r787,8;add.s64 _d526,_d16,_d540;ld.relaxed.gpu.global.u64 _d525,[_d526];add.s32 _r788,_r1211,64;
+and.b32 _r789,_r788,_r36;shr.u32 _r790,_r789,5;mul.wide.u32 _d541,_r790,8;add.s64 _d528,_d16,_d541;ld.relaxed.gpu.global.u64 _d527,[_d528];add.s32 _r791,_r1211,96;and.b32 _r792,_r791,_r36;
+shr.u32 _r793,_r792,5;mul.wide.u32 _d542,_r793,8;add.s64 _d530,_d16,_d542;ld.relaxed.gpu.global.u64 _d529,[_d530];add.s32 _r794,_r1211,128;and.b32 _r795,_r794,_r36;shr.u32 _r796,_r795,5;
+mul.wide.u32 _d543,_r796,8;add.s64 _d532,_d16,_d543;ld.relaxed.gpu.global.u64 _d531,[_d532];add.s32 _r797,_r1211,160;and.b32 _r798,_r797,_r36;shr.u32 _r799,_r798,5;mul.wide.u32 _d544,_r799,8;
+add.s64 _d534,_d16,_d544;ld.relaxed.gpu.global.u64 _d533,[_d534];add.s32 _r800,_r1211,192;and.b32 _r801,_r800,_r36;shr.u32 _r802,_r801,5;mul.wide.u32 _d545,_r802,8;add.s64 _d536,_d16,_d545;
+ld.relaxed.gpu.global.u64 _d535,[_d536];add.s32 _r803,_r1211,224;and.b32 _r804,_r803,_r36;shr.u32 _r805,_r804,5;mul.wide.u32 _d546,_r805,8;add.s64 _d538,_d16,_d546;
+ld.relaxed.gpu.global.u64 _d537,[_d538];cvt.u32.u64 _r806,_d523;max.u32 _r44,_r30,32;and.b32 _r807,_r1211,_r44;setp.ne.b32 _p376,_r807,0;selp.b32 _r808,-1,0,_p376;xor.b32 _r809,_r806,_r808;
+and.b32 _r810,_r1211,31;shr.u32 _r811,_r809,_r810;not.b32 _r45,_r811;setp.eq.b32 _p377,_r45,0;mov.b32 _r1207,32;@_p377 bra _L233;add.s32 _r812,_r45,-1;not.b32 _r813,_r45;and.b32 _r814,_r813,_r812;
+popc.b32 _r1207,_r814;_L233: and.b32 _r43,_r1211,-32;add.s32 _r1211,_r1207,_r1211;sub.s32 _r815,_r1211,_r43;add.s32 _r816,_r815,-32;setp.lt.s32 _p378,_r816,0;@_p378 bra _L234;cvt.u32.u64 _r817,_d525;
+and.b32 _r818,_r1211,_r44;setp.ne.b32 _p379,_r818,0;selp.b32 _r819,-1,0,_p379;xor.b32 _r820,_r817,_r819;and.b32 _r821,_r1211,31;shr.u32 _r822,_r820,_r821;not.b32 _r47,_r822;setp.eq.b32 _p380,_r47,0;
+mov.b32 _r1210,32;@_p380 bra _L235;add.s32 _r823,_r47,-1;not.b32 _r824,_r47;and.b32 _r825,_r824,_r823;popc.b32 _r1210,_r825;_L235: add.s32 _r1211,_r1210,_r1211;_L234: sub.s32 _r826,_r1211,_r43;
+add.s32 _r827,_r826,-64;setp.lt.s32 _p381,_r827,0;@_p381 bra _L236;cvt.u32.u64 _r37,_d527;and.b32 _r828,_r1211,_r44;setp.ne.b32 _p382,_r828,0;selp.b32 _r829,-1,0,_p382;xor.b32 _r830,_r37,_r829;
+and.b32 _r831,_r1211,31;shr.u32 _r832,_r830,_r831;not.b32 _r48,_r832;setp.eq.b32 _p383,_r48,0;mov.b32 _r1212,32;@_p383 bra _L237;add.s32 _r833,_r48,-1;not.b32 _r834,_r48;and.b32 _r835,_r834,_r833;
+popc.b32 _r1212,_r835;_L237: add.s32 _r1211,_r1212,_r1211;_L236: sub.s32 _r836,_r1211,_r43;add.s32 _r837,_r836,-96;setp.lt.s32 _p384,_r837,0;@_p384 bra _L238;cvt.u32.u64 _r38,_d529;
+and.b32 _r838,_r1211,_r44;setp.ne.b32 _p385,_r838,0;selp.b32 _r839,-1,0,_p385;xor.b32 _r840,_r38,_r839;and.b32 _r841,_r1211,31;shr.u32 _r842,_r840,_r841;not.b32 _r49,_r842;setp.eq.b32 _p386,_r49,0;
+mov.b32 _r1213,32;@_p386 bra _L239;add.s32 _r843,_r49,-1;not.b32 _r844,_r49;and.b32 _r845,_r844,_r843;popc.b32 _r1213,_r845;_L239: add.s32 _r1211,_r1213,_r1211;_L238: sub.s32 _r846,_r1211,_r43;
+add.s32 _r847,_r846,-128;setp.lt.s32 _p387,_r847,0;@_p387 bra _L240;cvt.u32.u64 _r39,_d531;and.b32 _r848,_r1211,_r44;setp.ne.b32 _p388,_r848,0;selp.b32 _r849,-1,0,_p388;xor.b32 _r850,_r39,_r849;
+and.b32 _r851,_r1211,31;shr.u32 _r852,_r850,_r851;not.b32 _r50,_r852;setp.eq.b32 _p389,_r50,0;mov.b32 _r1214,32;@_p389 bra _L241;add.s32 _r853,_r50,-1;not.b32 _r854,_r50;and.b32 _r855,_r854,_r853;
+popc.b32 _r1214,_r855;_L241: add.s32 _r1211,_r1214,_r1211;_L240: sub.s32 _r856,_r1211,_r43;add.s32 _r857,_r856,-160;setp.lt.s32 _p390,_r857,0;@_p390 bra _L242;cvt.u32.u64 _r40,_d533;
+and.b32 _r858,_r1211,_r44;setp.ne.b32 _p391,_r858,0;selp.b32 _r859,-1,0,_p391;xor.b32 _r860,_r40,_r859;and.b32 _r861,_r1211,31;shr.u32 _r862,_r860,_r861;not.b32 _r51,_r862;setp.eq.b32 _p392,_r51,0;
+mov.b32 _r1215,32;@_p392 bra _L243;add.s32 _r863,_r51,-1;not.b32 _r864,_r51;and.b32 _r865,_r864,_r863;popc.b32 _r1215,_r865;_L243: add.s32 _r1211,_r1215,_r1211;_L242: sub.s32 _r866,_r1211,_r43;
+add.s32 _r867,_r866,-192;setp.lt.s32 _p393,_r867,0;@_p393 bra _L244;cvt.u32.u64 _r41,_d535;and.b32 _r868,_r1211,_r44;setp.ne.b32 _p394,_r868,0;selp.b32 _r869,-1,0,_p394;xor.b32 _r870,_r41,_r869;
+and.b32 _r871,_r1211,31;shr.u32 _r872,_r870,_r871;not.b32 _r52,_r872;setp.eq.b32 _p395,_r52,0;mov.b32 _r1216,32;@_p395 bra _L245;add.s32 _r873,_r52,-1;not.b32 _r874,_r52;and.b32 _r875,_r874,_r873;
+popc.b32 _r1216,_r875;_L245: add.s32 _r1211,_r1216,_r1211;_L244: sub.s32 _r876,_r1211,_r43;add.s32 _r877,_r876,-224;setp.lt.s32 _p396,_r877,0;@_p396 bra _L246;cvt.u32.u64 _r42,_d537;
+and.b32 _r878,_r1211,_r44;setp.ne.b32 _p397,_r878,0;selp.b32 _r879,-1,0,_p397;xor.b32 _r880,_r42,_r879;and.b32 _r881,_r1211,31;shr.u32 _r882,_r880,_r881;not.b32 _r53,_r882;setp.eq.b32 _p398,_r53,0;
+mov.b32 _r1217,32;@_p398 bra _L247;add.s32 _r883,_r53,-1;not.b32 _r884,_r53;and.b32 _r885,_r884,_r883;popc.b32 _r1217,_r885;_L247: add.s32 _r1211,_r1217,_r1211;_L246: add.s32 _r886,_r43,256;
+setp.ne.b32 _p399,_r1211,_r886;sub.s32 _r1209,_r1211,_r33;setp.lt.s32 _p400,_r1209,0;and.pred _p401,_p399,_p400;@_p401 bra _L248;bra.uni _L232;_L248: and.b32 _r887,_r1211,31;or.b32 _r888,_r887,32;
+mov.b64 _d550,1;shl.b64 _d549,_d550,_r888;and.b32 _r889,_r1211,_r36;shr.u32 _r890,_r889,5;mul.wide.u32 _d551,_r890,8;add.s64 _d548,_d16,_d551;atom.relaxed.gpu.global.or.b64 _d547,[_d548],_d549;
+and.b32 _r891,_r1211,_r44;setp.ne.b32 _p402,_r891,0;cvt.u32.u64 _r892,_d547;selp.b32 _r893,-1,0,_p402;xor.b32 _r894,_r892,_r893;shr.u32 _r895,_r894,_r887;not.b32 _r46,_r895;setp.eq.b32 _p403,_r46,0;
+mov.b32 _r1208,32;@_p403 bra _L249;add.s32 _r896,_r46,-1;not.b32 _r897,_r46;and.b32 _r898,_r897,_r896;popc.b32 _r1208,_r898;_L249: setp.eq.b32 _p404,_r1208,0;@_p404 bra _L226;
+add.s32 _r1211,_r1208,_r1211;sub.s32 _r1209,_r1211,_r33;bra.uni _L232;_L225: mov.b32 _r1206,0;bra.uni _L250;_L251: ld.relaxed.gpu.global.u64 _d514,[_d6];and.b64 _d515,_d514,1;
+setp.ne.b64 _p366,_d515,0;not.pred _p367,_p366;@_p367 bra _L224;_L250: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d756;ld.b64 _d509,[_d6+192];ld.b64 _d510,[_d509];
+shr.u64 _d511,_d510,3;setp.le.u64 _p363,_d20,_d511;@_p363 bra _L252;add.s32 _r1206,_r1206,1;setp.eq.b32 _p364,_r1206,8;mov.b64 _d756,_d19;@_p364 bra _L253;_L252: setp.gt.u64 _p365,_d20,32000;
+@_p365 bra _L254;bra.uni _L251;_L254: shr.u64 _d512,_d20,7;min.u64 _d513,_d512,4000;cvt.u32.u64 _r779,_d513;nanosleep.u32 _r779;bra.uni _L251;_L230: fence.acq_rel.sys;_L231: and.b32 _r900,_r1211,65535;
+prmt.b32 _r899,_r900,0,0x123U;st.relaxed.sys.global.u32 [_d17],_r899;setp.eq.b64 _p408,_d18,0;@_p408 bra _L228;@_p407 bra _L255;bra.uni _L256;_L255: fence.acq_rel.gpu;bra.uni _L257;_L256:
+fence.acq_rel.sys;_L257: shr.u32 _r901,_r899,8;prmt.b32 _r902,_r31,0,0x123U;shr.u32 _r903,_r902,8;cvt.u64.u32 _d553,_r903;shl.b64 _d554,_d553,32;cvt.u64.u32 _d555,_r901;or.b64 _d552,_d554,_d555;
+st.mmio.relaxed.sys.global.u64 [_d18],_d552;_L228: sub.s32 _r905,_r1211,_r34;mul.wide.u32 _d558,_r905,8;not.b64 _d559,_d558;mov.u32 _r904,%%lanemask_lt; shr.u32 _r904,_r904,31;cvt.u64.u32 _d560,_r904;
+or.b64 _d557,_d560,_d559;atom.release.gpu.global.add.u64 _d556,[_d6],_d557;_L223: mov.u64 _d561,%%globaltimer;ld.b64 _d23,[_d6+192];mov.pred _p562,0;_L258: .pragma "nounroll";
+setp.ne.b32 _p409,_r1218,26;mov.b32 _r1221,_r1218;@_p409 bra _L259;ld.acquire.gpu.global.u64 _d760,[_d748];setp.gt.u64 _p410,_d760,4294967295;cvt.u32.u64 _r906,_d760;sub.s32 _r1219,_r906,_r29;
+setp.gt.s32 _p411,_r1219,-1;or.pred _p412,_p410,_p411;@_p412 bra _L260;ld.b32 _r907,[_d6+168];and.b32 _r55,_r907,1;setp.eq.b32 _p413,_r55,0;@_p413 bra _L261;bra.uni _L262;_L261: ld.b64 _d24,[_d6+176];
+add.s64 _d562,_d24,60;ld.acquire.sys.global.u32 _r911,[_d562];prmt.b32 _r56,_r911,0,0x123U;and.b32 _r912,_r56,240;setp.ne.b32 _p416,_r912,208;@_p416 bra _L263;add.s64 _d567,_d24,52;
+ld.relaxed.sys.global.u32 _r914,[_d567];ld.b64 _d25,[_d6+248];setp.eq.b64 _p418,_d25,0;@_p418 bra _L264;ld.acquire.sys.global.u32 _r916,[_d25];setp.ne.b32 _p419,_r916,0;mov.b64 _d758,34359738368;
+@_p419 bra _L265;_L264: shr.u32 _r915,_r914,24;cvt.u16.u32 _s1,_r915;add.s16 _s13,_s1,-18;setp.lt.u16 _p420,_s13,2;@_p420 bra _L266;mov.b64 _d758,34359738368;setp.eq.b16 _p421,_s1,240;
+@_p421 bra _L265;setp.ne.b16 _p422,_s1,21;@_p422 bra _L267;bra.uni _L265;_L267: mov.b64 _d758,30064771072;bra.uni _L265;_L262: ld.relaxed.gpu.global.u32 _r908,[_d750];setp.eq.b32 _p414,_r908,0;
+@_p414 bra _L268;bra.uni _L269;_L268: mov.b32 _r910,1;atom.relaxed.gpu.global.or.b32 _r909,[_d750],_r910;setp.eq.b32 _p415,_r909,0;@_p415 bra _L261;bra.uni _L269;_L263: add.s32 _r913,_r56,65536;
+{ .reg .b16 tmp; mov.b32 {tmp,_s10},_r913; }cvt.u16.u64 _s11,_d760;setp.eq.b16 _p417,_s10,_s11;@_p417 bra _L270;sub.s16 _s12,_s10,_s11;cvt.u64.u16 _d563,_s12;add.s64 _d564,_d760,_d563;
+and.b64 _d566,_d564,4294967295;atom.release.gpu.global.cas.b64 _d565,[_d748],_d760,_d566;bra.uni _L270;_L266: mov.b64 _d758,38654705664;_L265: ld.relaxed.gpu.global.u64 _d759,[_d748];_L271:
+.pragma "nounroll";setp.gt.u64 _p423,_d759,4294967295;@_p423 bra _L270;or.b64 _d568,_d759,_d758;atom.release.gpu.global.cas.b64 _d26,[_d748],_d759,_d568;setp.eq.b64 _p424,_d26,_d759;
+mov.b64 _d759,_d26;@_p424 bra _L270;bra.uni _L271;_L270: @_p413 bra _L269;mov.b32 _r917,0;st.relaxed.gpu.global.u32 [_d750],_r917;_L269: ld.acquire.gpu.global.u64 _d760,[_d748];
+cvt.u32.u64 _r918,_d760;sub.s32 _r1219,_r918,_r29;_L260: setp.lt.u64 _p425,_d760,4294967296;setp.lt.s32 _p426,_r1219,0;mov.b32 _r1221,26;and.pred _p427,_p425,_p426;@_p427 bra _L259;
+{ .reg .b32 tmp; mov.b64 {tmp,_r919},_d760; }setp.gt.u64 _p428,_d760,111669149695;selp.b32 _r57,24,_r919,_p428;mov.b32 _r1220,7;setp.eq.b32 _p429,_r57,10;@_p429 bra _L272;setp.eq.b32 _p430,_r57,6;
+@_p430 bra _L272;setp.ne.b32 _p431,_r57,0;@_p431 bra _L273;mov.b32 _r1220,26;bra.uni _L272;_L273: mov.b32 _r1220,_r57;_L272: setp.eq.b32 _p432,_r1220,26;selp.b32 _r1221,0,_r1220,_p432;_L259:
+setp.ne.b32 _p433,_r1221,26;or.pred _p434,_p562,_p433;selp.b32 _r1222,_r1221,6,_p433;@_p434 bra _L274;mov.u64 _d569,%%globaltimer;sub.s64 _d27,_d569,_d561;min.u64 _d570,_d755,3000;
+setp.gt.u64 _p435,_d570,_d27;@_p435 bra _L275;shr.u64 _d571,_d569,17;cvt.u32.u64 _r920,_d571;or.b32 _r924,_r920,1;add.s64 _d572,_d23,32;ld.relaxed.gpu.global.u32 _r923,[_d572];
+sub.s32 _r921,_r923,_r924;setp.lt.u32 _p436,_r921,3;@_p436 bra _L275;setp.ne.b32 _p437,_r923,0;@_p437 bra _L276;bra.uni _L277;_L276: atom.relaxed.gpu.global.cas.b32 _r922,[_d572],_r923,_r924;
+setp.eq.b32 _p438,_r922,_r923;@_p438 bra _L277;bra.uni _L275;_L277: ld.b64 _d28,[_d23+24];setp.eq.b64 _p439,_d28,0;mov.pred _p563,0;@_p439 bra _L278;ld.relaxed.sys.global.u32 _r925,[_d28];
+setp.ne.b32 _p563,_r925,0;_L278: setp.eq.b32 _p440,_r923,0;xor.pred _p441,_p440,_p563;not.pred _p442,_p441;@_p442 bra _L279;selp.b32 _r926,0,_r924,_p563;st.relaxed.gpu.global.u32 [_d572],_r926;_L279:
+mov.b32 _r1222,10;@_p563 bra _L274;_L275: setp.ge.u64 _p562,_d27,_d755;setp.lt.u64 _p443,_d27,32001;@_p443 bra _L258;shr.u64 _d573,_d27,7;min.u64 _d574,_d573,4000;cvt.u32.u64 _r927,_d574;
+nanosleep.u32 _r927;bra.uni _L258;_L274: mov.u64 _d575,%%globaltimer;sub.s64 _d577,_d575,_d561;setp.lt.u64 _p445,_d577,50000;@_p445 bra _L280;atom.relaxed.gpu.global.add.u64 _d576,[_d749],_d577;_L280:
+setp.gt.u32 _p444,_r1222,25;selp.b32 _r1226,24,_r1222,_p444;setp.eq.b32 _p446,_r1226,0;mov.b32 _r1203,0;@_p446 bra _L281;ld.b64 _d578,[_d6+184];setp.eq.b64 _p447,_d578,0;mov.b32 _r1224,0;
+mov.b32 _r1223,_r1224;@_p447 bra _L282;ld.relaxed.sys.global.u32 _r1223,[_d578];_L282: ld.b64 _d579,[_d6+192];ld.b64 _d580,[_d579+8];setp.eq.b64 _p448,_d580,0;@_p448 bra _L283;
+ld.relaxed.sys.global.u32 _r928,[_d580];shl.b32 _r929,_r928,4;and.b32 _r1224,_r929,65520;_L283: ld.acquire.gpu.global.u64 _d581,[_d748];cvt.u32.u64 _r930,_d581;add.s32 _r931,_r1223,_r930;
+shl.b32 _r932,_r931,17;or.b32 _r933,_r932,_r1224;or.b32 _r1225,_r933,65536;xor.b32 _r934,_r1225,_r1205;setp.gt.u32 _p449,_r934,65535;@_p449 bra _L284;setp.gt.u32 _p450,_r934,15;
+or.pred _p451,_p448,_p450;and.b32 _r935,_r1205,15;selp.b32 _r936,1,0,_p451;add.s32 _r937,_r935,_r936;or.b32 _r1225,_r937,_r1225;_L284: shr.u32 _r938,_r1225,3;and.b32 _r939,_r938,1;
+setp.ne.b32 _p452,_r939,0;setp.ne.b32 _p453,_r1226,6;or.pred _p454,_p453,_p452;ld.b64 _d29,[_d6+192];@_p454 bra _L285;ld.b64 _d582,[_d29];shr.u64 _d755,_d582,3;mov.b32 _r1205,_r1225;bra.uni _L222;
+_L253: ld.relaxed.gpu.global.u64 _d757,[_d748];_L286: .pragma "nounroll";shr.u64 _d21,_d757,32;setp.ne.b64 _p368,_d21,0;@_p368 bra _L287;or.b64 _d516,_d757,25769803776;
+atom.release.gpu.global.cas.b64 _d22,[_d748],_d757,_d516;setp.eq.b64 _p372,_d22,_d757;mov.b32 _r1218,6;mov.b64 _d757,_d22;@_p372 bra _L288;bra.uni _L286;_L287: cvt.u32.u64 _r780,_d21;
+setp.gt.u64 _p369,_d757,111669149695;selp.b32 _r35,24,_r780,_p369;mov.b32 _r1218,7;setp.eq.b32 _p370,_r35,6;@_p370 bra _L288;setp.eq.b32 _p371,_r35,10;@_p371 bra _L288;mov.b32 _r1218,_r35;_L288:
+mov.b64 _d518,4;atom.relaxed.gpu.global.or.b64 _d517,[_d6],_d518;bra.uni _L223;_L217: add.s32 _r61,_r22,_r1202;and.b16 _s14,_s18,_s17;setp.ne.b16 _p467,_s14,0;setp.eq.b32 _p468,_r22,0;
+and.pred _p469,_p467,_p468;@_p469 bra _L289;bra.uni _L290;_L289: cvt.u64.u32 _d613,_r61;shl.b64 _d614,_d613,32;cvt.u64.u32 _d32,_r24;mad.lo.s64 _d33,_d32,4294967304,_d614;or.b64 _d616,_d33,1;
+atom.relaxed.gpu.global.cas.b64 _d615,[_d6],_d33,_d616;and.b32 _r62,_r27,1;setp.eq.b32 _p472,_r62,0;@_p472 bra _L291;bra.uni _L292;_L291: fence.acq_rel.gpu;bra.uni _L293;_L290: and.b32 _r983,_r27,1;
+setp.ne.b32 _p470,_r983,0;not.pred _p471,_p470;@_p471 bra _L294;bra.uni _L295;_L294: fence.acq_rel.gpu;bra.uni _L296;_L285: ld.b64 _d583,[_d29+96];setp.eq.b64 _p455,_d583,0;@_p455 bra _L297;
+add.s64 _d584,_d29,104;mov.b32 _r941,1;atom.relaxed.gpu.global.add.u32 _r940,[_d584],_r941;add.s32 _r58,_r940,1;and.b32 _r59,_r58,15;shl.b32 _r943,_r941,_r59;add.s64 _d598,_d29,108;
+atom.acquire.gpu.global.or.b32 _r942,[_d598],_r943;and.b32 _r944,_r943,_r942;setp.ne.b32 _p456,_r944,0;@_p456 bra _L297;ld.b64 _d599,[_d29+96];mul.wide.u32 _d600,_r59,64;add.s64 _d585,_d599,_d600;
 mov.b64 _d586,0;st.relaxed.sys.global.u64 [_d585],_d586;fence.acq_rel.sys;ld.relaxed.gpu.global.u64 _d587,[_d6];shr.u64 _d592,_d587,32;ld.acquire.gpu.global.u64 _d588,[_d748];
 and.b64 _d590,_d588,4294967295;add.s64 _d589,_d585,40;st.relaxed.sys.global.u64 [_d589],_d590;add.s64 _d591,_d585,32;st.relaxed.sys.global.u64 [_d591],_d592;add.s64 _d593,_d585,24;
-st.relaxed.sys.global.u64 [_d593],_d586;add.s64 _d594,_d585,16;st.relaxed.sys.global.u64 [_d594],_d6;shl.b32 _r956,_r1230,16;or.b32 _r957,_r956,774;mov.u32 _r949,%%ctaid.x;mov.u32 _r950,%%ctaid.y;
-mov.u32 _r951,%%ctaid.z;mov.u32 _r952,%%nctaid.y;mad.lo.s32 _r958,_r952,_r951,_r950;mov.u32 _r953,%%nctaid.x;mad.lo.s32 _r959,_r958,_r953,_r949;cvt.u64.u32 _d601,_r959;shl.b64 _d602,_d601,32;
-cvt.u64.u32 _d603,_r957;or.b64 _d596,_d602,_d603;add.s64 _d595,_d585,8;st.relaxed.sys.global.u64 [_d595],_d596;cvt.u64.u32 _d597,_r58;st.release.sys.global.u64 [_d585],_d597;not.b32 _r955,_r947;
-atom.release.gpu.global.and.b32 _r954,[_d598],_r955;_L296: ld.relaxed.gpu.global.u64 _d761,[_d748];_L297: .pragma "nounroll";shr.u64 _d30,_d761,32;setp.ne.b64 _p456,_d30,0;@_p456 bra _L298;
-cvt.u64.u32 _d605,_r1230;shl.b64 _d606,_d605,32;or.b64 _d604,_d761,_d606;atom.release.gpu.global.cas.b64 _d31,[_d748],_d761,_d604;setp.eq.b64 _p460,_d31,_d761;mov.b64 _d761,_d31;@_p460 bra _L299;
-bra.uni _L297;_L291: fence.acq_rel.sys;_L292: setp.ne.b64 _p472,_d615,_d33;@_p472 bra _L295;neg.s32 _r1001,_r24;and.b32 _r1002,_r1001,31;mov.b32 _r1003,-1;shr.u32 _r1004,_r1003,_r1002;
-cvt.u64.u32 _d638,_r1004;and.b32 _r1005,_r1206,31;shl.b64 _d639,_d638,_r1005;shr.u64 _d644,_d639,32;add.s32 _r1006,_r25,-1;and.b32 _r1007,_r1006,_r1206;shr.u32 _r1008,_r1007,5;
-mul.wide.u32 _d640,_r1008,8;add.s64 _d636,_d12,_d640;and.b64 _d637,_d639,4294967295;atom.relaxed.gpu.global.xor.b64 _d635,[_d636],_d637;setp.lt.u32 _p481,_r23,2;setp.eq.b64 _p482,_d644,0;
-or.pred _p483,_p481,_p482;@_p483 bra _L300;add.s32 _r1009,_r1206,32;and.b32 _r1010,_r1006,_r1009;shr.u32 _r1011,_r1010,5;mul.wide.u32 _d641,_r1011,8;add.s64 _d643,_d12,_d641;
-atom.relaxed.gpu.global.xor.b64 _d642,[_d643],_d644;_L300: { .reg .b32 tmp; mov.b64 {tmp,_r1013},_d33; }and.b32 _r1014,_r1013,65535;prmt.b32 _r1012,_r1014,0,0x123U;
-st.relaxed.sys.global.u32 [_d13],_r1012;setp.eq.b64 _p484,_d14,0;@_p484 bra _L301;@_p471 bra _L302;bra.uni _L303;_L302: fence.acq_rel.gpu;bra.uni _L304;_L294: fence.acq_rel.sys;_L295:
-neg.s32 _r988,_r24;and.b32 _r989,_r988,31;mov.b32 _r990,-1;shr.u32 _r991,_r990,_r989;cvt.u64.u32 _d620,_r991;and.b32 _r992,_r61,31;shl.b64 _d34,_d620,_r992;shr.u64 _d621,_d34,32;add.s32 _r993,_r25,-1;
-and.b32 _r994,_r993,_r61;shr.u32 _r995,_r994,5;mul.wide.u32 _d622,_r995,8;add.s64 _d618,_d12,_d622;and.b64 _d619,_d34,4294967295;atom.relaxed.gpu.global.xor.b64 _d617,[_d618],_d619;
-setp.lt.u32 _p473,_r23,2;setp.eq.b64 _p474,_d621,0;or.pred _p475,_p473,_p474;add.s32 _r996,_r61,32;and.b32 _r997,_r993,_r996;shr.u32 _r998,_r997,5;mul.wide.u32 _d623,_r998,8;add.s64 _d631,_d12,_d623;
-mov.b32 _r1231,0;@_p475 bra _L305;atom.relaxed.gpu.global.xor.b64 _d624,[_d631],_d621;{ .reg .b32 tmp; mov.b64 {tmp,_r1231},_d624; }_L305: shr.u64 _d625,_d617,32;and.b64 _d626,_d625,_d34;
-setp.ne.b64 _p476,_d626,0;@_p476 bra _L306;bra.uni _L307;_L306: shl.b64 _d627,_d626,32;not.b64 _d629,_d627;atom.relaxed.gpu.global.and.b64 _d628,[_d618],_d629;_L307: cvt.u32.u64 _r999,_d621;
-and.b32 _r64,_r1231,_r999;setp.eq.b32 _p477,_r64,0;@_p477 bra _L308;cvt.u64.u32 _d633,_r64;shl.b64 _d634,_d633,32;not.b64 _d632,_d634;atom.relaxed.gpu.global.and.b64 _d630,[_d631],_d632;_L308:
-cvt.u32.u64 _r63,_d626;or.b32 _r1000,_r64,_r63;setp.ne.b32 _p478,_r1000,0;and.b16 _s15,_s17,1;setp.ne.b16 _p479,_s15,0;or.pred _p480,_p478,_p479;or.pred _p563,_p563,_p480;bra.uni _L217;_L298:
-cvt.u32.u64 _r960,_d30;setp.gt.u64 _p457,_d761,111669149695;selp.b32 _r60,24,_r960,_p457;mov.b32 _r1230,7;setp.eq.b32 _p458,_r60,6;@_p458 bra _L299;setp.eq.b32 _p459,_r60,10;@_p459 bra _L299;
-mov.b32 _r1230,_r60;_L299: mov.b64 _d608,4;atom.relaxed.gpu.global.or.b64 _d607,[_d6],_d608;mov.b32 _r1207,_r1230;_L280: ld.v2.b64 {_d11,_d12},[_d6+128];ld.v2.b64 {_d13,_d14},[_d6+144];
-ld.v4.b32 {_r25,_r26,_r27,_r961},[_d6+160];cvt.u64.u32 _d15,_r29;mov.pred _p560,-1;_L220: bar.warp.sync _r16;mov.b32 _r1208,32;@_p559 bra _L309;add.s32 _r962,_r16,-1;not.b32 _r963,_r16;
-and.b32 _r964,_r963,_r962;popc.b32 _r1208,_r964;_L309: shfl.sync.idx.b32 _r965,_r1207,_r1208,31,_r16;setp.gt.u32 _p461,_r965,25;selp.b32 _r28,24,_r965,_p461;setp.eq.b32 _p462,_r28,0;@_p462 bra _L310;
-bra.uni _L311;_L310: sub.s32 _r966,_r21,_r22;setp.lt.u32 _p464,_r966,_r24;@_p464 bra _L312;bra.uni _L215;_L312: add.s32 _r977,_r24,_r22;add.s32 _r978,_r21,_r1206;add.s32 _r979,_r25,-1;
-and.b32 _r980,_r978,_r979;mul.wide.u32 _d612,_r980,64;add.s64 _d609,_d11,_d612;add.s32 _r981,_r21,1;setp.eq.b32 _p465,_r981,_r977;selp.b32 _r969,134217728,0,_p465;prmt.b32 _r973,_r1193,0,0x123U;
-prmt.b32 _r974,_r1198,0,0x123U;prmt.b32 _r975,_r1195,0,0x123U;prmt.b32 _r976,_r1194,0,0x123U;shl.b32 _r982,_r978,8;and.b32 _r983,_r982,16776960;or.b32 _r984,_r983,16;shl.b32 _r985,_r26,8;
-or.b32 _r986,_r985,3;prmt.b32 _r967,_r984,0,0x123U;prmt.b32 _r968,_r986,0,0x123U;mov.b32 _r970,0;st.global.v4.u32 [_d609],{_r967,_r968,_r969,_r970};add.s64 _d610,_d609,16;
-prmt.b32 _r971,_r1197,0,0x123U;prmt.b32 _r972,_r1196,0,0x123U;st.global.v4.u32 [_d610],{_r971,_r972,_r1199,_r970};add.s64 _d611,_d609,32;st.global.v4.u32 [_d611],{_r973,_r974,_r975,_r976};
-bra.uni _L215;_L303: fence.acq_rel.sys;_L304: shr.u32 _r1015,_r1012,8;prmt.b32 _r1016,_r26,0,0x123U;shr.u32 _r1017,_r1016,8;cvt.u64.u32 _d646,_r1017;shl.b64 _d647,_d646,32;cvt.u64.u32 _d648,_r1015;
-or.b64 _d645,_d647,_d648;st.mmio.relaxed.sys.global.u64 [_d14],_d645;_L301: shl.b64 _d651,_d32,3;not.b64 _d652,_d651;mov.u32 _r1018,%%lanemask_lt; shr.u32 _r1018,_r1018,31;cvt.u64.u32 _d653,_r1018;
-or.b64 _d650,_d653,_d652;atom.release.gpu.global.add.u64 _d649,[_d6],_d650;bra.uni _L217;_L311: setp.lt.u32 _p463,_r21,_r22;selp.b32 _r1236,0,_r28,_p463;bra.uni _L206;_L218: selp.b32 _r1020,1,0,_p560;
-{ .reg .pred vote; setp.ne.u32 vote,_r1020,0; vote.sync.ballot.b32 _r1019,vote,_r16; }setp.eq.b32 _p486,_r1019,0;mov.b32 _r1236,0;@_p486 bra _L206;ld.b32 _r1021,[_d6+240];setp.eq.b32 _p487,_r1021,0;
-@_p487 bra _L206;mov.u64 _d762,%%globaltimer;add.s64 _d659,_d6,540;ld.relaxed.gpu.global.u32 _r1022,[_d659];setp.eq.b32 _p488,_r1022,0;@_p488 bra _L206;mov.b32 _r1232,0;bra.uni _L313;_L314:
-ld.relaxed.gpu.global.u32 _r1024,[_d659];setp.eq.b32 _p492,_r1024,0;mov.b32 _r1236,0;@_p492 bra _L206;_L313: .pragma "nounroll";mov.u64 _d35,%%globaltimer;sub.s64 _d36,_d35,_d762;
-ld.b64 _d654,[_d6+192];ld.b64 _d655,[_d654];shr.u64 _d656,_d655,3;setp.le.u64 _p489,_d36,_d656;@_p489 bra _L315;add.s32 _r1232,_r1232,1;setp.eq.b32 _p490,_r1232,8;mov.b32 _r1236,0;mov.b64 _d762,_d35;
-@_p490 bra _L206;_L315: setp.gt.u64 _p491,_d36,32000;@_p491 bra _L316;bra.uni _L314;_L316: shr.u64 _d657,_d36,7;min.u64 _d658,_d657,4000;cvt.u32.u64 _r1023,_d658;nanosleep.u32 _r1023;bra.uni _L314;
-_L199: mov.b32 _r1205,26;_L200: and.pred _p563,_p297,_p296;setp.eq.b32 _p302,_r1205,26;selp.b32 _r1236,0,_r1205,_p302;bra.uni _L206;_L187: setp.lt.u32 _p292,_r1289,26;selp.b32 _r1346,_r1289,24,_p292;
-bra.uni _L6;_L56: and.b32 _r1050,_r27,1;setp.ne.b32 _p497,_r1050,0;not.pred _p498,_p497;@_p498 bra _L317;bra.uni _L318;_L317: fence.acq_rel.gpu;bra.uni _L319;_L58: fence.acq_rel.sys;_L59:
-setp.ne.b64 _p495,_d665,_d9;@_p495 bra _L319;cvt.u32.u64 _r1042,_d8;and.b32 _r1043,_r1042,31;mov.b64 _d670,1;shl.b64 _d669,_d670,_r1043;shr.u32 _r1044,_r18,5;mul.wide.u32 _d671,_r1044,8;
-add.s64 _d668,_d12,_d671;atom.relaxed.gpu.global.xor.b64 _d667,[_d668],_d669;{ .reg .b32 tmp; mov.b64 {tmp,_r1045},_d9; }and.b32 _r1046,_r1045,65535;prmt.b32 _r1041,_r1046,0,0x123U;
-st.relaxed.sys.global.u32 [_d13],_r1041;setp.eq.b64 _p496,_d14,0;@_p496 bra _L320;@_p494 bra _L321;bra.uni _L322;_L321: fence.acq_rel.gpu;bra.uni _L323;_L213: popc.b32 _r65,_r654;
-add.s32 _r726,_r65,_r1206;add.s32 _r66,_r25,-1;and.b32 _r727,_r726,_r66;mul.wide.u32 _d448,_r727,64;add.s64 _d445,_d11,_d448;setp.eq.b32 _p335,_r65,31;selp.b32 _r719,134217728,0,_p335;
-prmt.b32 _r722,_r1193,0,0x123U;prmt.b32 _r723,_r1198,0,0x123U;prmt.b32 _r724,_r1195,0,0x123U;prmt.b32 _r725,_r1194,0,0x123U;shl.b32 _r728,_r726,8;and.b32 _r729,_r728,16776960;or.b32 _r730,_r729,16;
-shl.b32 _r731,_r26,8;or.b32 _r732,_r731,3;prmt.b32 _r717,_r730,0,0x123U;prmt.b32 _r718,_r732,0,0x123U;st.global.v4.u32 [_d445],{_r717,_r718,_r719,_r1236};add.s64 _d446,_d445,16;
-prmt.b32 _r720,_r1197,0,0x123U;prmt.b32 _r721,_r1196,0,0x123U;st.global.v4.u32 [_d446],{_r720,_r721,_r1199,_r1236};add.s64 _d447,_d445,32;st.global.v4.u32 [_d447],{_r722,_r723,_r724,_r725};
-bar.warp.sync _r708;mov.pred _p563,0;@_p327 bra _L324;bra.uni _L206;_L324: and.b16 _s8,_s17,_s18;setp.ne.b16 _p336,_s8,0;and.b32 _r1190,_r1206,31;and.b32 _r1191,_r1206,_r66;add.s32 _r1192,_r1206,32;
-@_p336 bra _L325;bra.uni _L326;_L325: cvt.u64.u32 _d449,_r1206;shl.b64 _d450,_d449,32;add.s64 _d37,_d450,137438953728;or.b64 _d452,_d37,1;atom.relaxed.gpu.global.cas.b64 _d451,[_d6],_d37,_d452;
-and.b32 _r71,_r27,1;setp.eq.b32 _p337,_r71,0;@_p337 bra _L327;bra.uni _L328;_L327: fence.acq_rel.gpu;bra.uni _L329;_L318: fence.acq_rel.sys;_L319: cvt.u32.u64 _r1051,_d8;and.b32 _r1052,_r1051,31;
-mov.b64 _d680,1;shl.b64 _d679,_d680,_r1052;shr.u32 _r1053,_r18,5;mul.wide.u32 _d681,_r1053,8;add.s64 _d685,_d12,_d681;atom.relaxed.gpu.global.xor.b64 _d678,[_d685],_d679;shr.u64 _d682,_d678,32;
-and.b64 _d10,_d682,_d679;setp.eq.b64 _p499,_d10,0;@_p499 bra _L330;shl.b64 _d683,_d10,32;not.b64 _d686,_d683;atom.relaxed.gpu.global.and.b64 _d684,[_d685],_d686;_L330: setp.eq.b32 _p500,_r10,0;
-setp.ne.b64 _p501,_d10,0;or.pred _p563,_p500,_p501;mov.b32 _r1236,0;bra.uni _L206;_L322: fence.acq_rel.sys;_L323: shr.u32 _r1047,_r1041,8;prmt.b32 _r1048,_r26,0,0x123U;shr.u32 _r1049,_r1048,8;
-cvt.u64.u32 _d673,_r1049;shl.b64 _d674,_d673,32;cvt.u64.u32 _d675,_r1047;or.b64 _d672,_d674,_d675;st.mmio.relaxed.sys.global.u64 [_d14],_d672;_L320: or.b64 _d677,_d7,-9;
-atom.release.gpu.global.add.u64 _d676,[_d6],_d677;mov.pred _p563,0;mov.b32 _r1236,0;bra.uni _L206;_L208: setp.ne.b32 _p321,_r1189,0;not.pred _p322,_p321;@_p322 bra _L331;bra.uni _L332;_L331:
-fence.acq_rel.gpu;bra.uni _L333;_L210: fence.acq_rel.sys;_L211: setp.ne.b64 _p318,_d404,_d40;@_p318 bra _L333;mov.b32 _r685,-1;shr.u32 _r686,_r685,_r1185;cvt.u64.u32 _d409,_r686;
-shl.b64 _d410,_d409,_r1186;shr.u64 _d415,_d410,32;shr.u32 _r687,_r1187,5;mul.wide.u32 _d411,_r687,8;add.s64 _d407,_d12,_d411;and.b64 _d408,_d410,4294967295;
-atom.relaxed.gpu.global.xor.b64 _d406,[_d407],_d408;setp.eq.b64 _p319,_d415,0;@_p319 bra _L334;and.b32 _r688,_r1188,_r70;shr.u32 _r689,_r688,5;mul.wide.u32 _d412,_r689,8;add.s64 _d414,_d12,_d412;
-atom.relaxed.gpu.global.xor.b64 _d413,[_d414],_d415;_L334: { .reg .b32 tmp; mov.b64 {tmp,_r691},_d40; }and.b32 _r692,_r691,65535;prmt.b32 _r690,_r692,0,0x123U;st.relaxed.sys.global.u32 [_d13],_r690;
-setp.eq.b64 _p320,_d14,0;@_p320 bra _L335;@_p317 bra _L336;bra.uni _L337;_L336: fence.acq_rel.gpu;bra.uni _L338;_L326: and.b32 _r743,_r27,1;setp.ne.b32 _p341,_r743,0;not.pred _p342,_p341;
-@_p342 bra _L339;bra.uni _L340;_L339: fence.acq_rel.gpu;bra.uni _L341;_L328: fence.acq_rel.sys;_L329: setp.ne.b64 _p338,_d451,_d37;@_p338 bra _L341;mov.b64 _d456,4294967295;shl.b64 _d457,_d456,_r1190;
-shr.u64 _d462,_d457,32;shr.u32 _r733,_r1191,5;mul.wide.u32 _d458,_r733,8;add.s64 _d454,_d12,_d458;and.b64 _d455,_d457,4294967295;atom.relaxed.gpu.global.xor.b64 _d453,[_d454],_d455;
-setp.eq.b64 _p339,_d462,0;@_p339 bra _L342;and.b32 _r734,_r1192,_r66;shr.u32 _r735,_r734,5;mul.wide.u32 _d459,_r735,8;add.s64 _d461,_d12,_d459;atom.relaxed.gpu.global.xor.b64 _d460,[_d461],_d462;
-_L342: { .reg .b32 tmp; mov.b64 {tmp,_r737},_d37; }and.b32 _r738,_r737,65535;prmt.b32 _r736,_r738,0,0x123U;st.relaxed.sys.global.u32 [_d13],_r736;setp.eq.b64 _p340,_d14,0;@_p340 bra _L343;
-@_p337 bra _L344;bra.uni _L345;_L344: fence.acq_rel.gpu;bra.uni _L346;_L332: fence.acq_rel.sys;_L333: mov.b32 _r697,-1;shr.u32 _r698,_r697,_r1185;cvt.u64.u32 _d428,_r698;shl.b64 _d41,_d428,_r1186;
-shr.u64 _d432,_d41,32;shr.u32 _r699,_r1187,5;mul.wide.u32 _d429,_r699,8;add.s64 _d426,_d12,_d429;and.b64 _d427,_d41,4294967295;atom.relaxed.gpu.global.xor.b64 _d425,[_d426],_d427;
-setp.eq.b64 _p323,_d432,0;and.b32 _r700,_r1188,_r70;shr.u32 _r701,_r700,5;mul.wide.u32 _d430,_r701,8;add.s64 _d439,_d12,_d430;mov.b32 _r1235,0;@_p323 bra _L347;
-atom.relaxed.gpu.global.xor.b64 _d431,[_d439],_d432;{ .reg .b32 tmp; mov.b64 {tmp,_r1235},_d431; }_L347: cvt.u32.u64 _r702,_d432;shr.u64 _d433,_d425,32;and.b64 _d434,_d433,_d41;
-and.b32 _r75,_r1235,_r702;setp.ne.b64 _p324,_d434,0;@_p324 bra _L348;bra.uni _L349;_L348: shl.b64 _d435,_d434,32;not.b64 _d437,_d435;atom.relaxed.gpu.global.and.b64 _d436,[_d426],_d437;_L349:
-cvt.u32.u64 _r74,_d434;setp.eq.b32 _p325,_r75,0;@_p325 bra _L350;cvt.u64.u32 _d441,_r75;shl.b64 _d442,_d441,32;not.b64 _d440,_d442;atom.relaxed.gpu.global.and.b64 _d438,[_d439],_d440;_L350:
-or.b32 _r703,_r75,_r74;or.b32 _r704,_r703,_r656;setp.ne.b32 _p563,_r704,0;mov.b32 _r1236,0;bra.uni _L206;_L340: fence.acq_rel.sys;_L341: mov.b64 _d473,4294967295;shl.b64 _d38,_d473,_r1190;
-shr.u64 _d477,_d38,32;shr.u32 _r744,_r1191,5;mul.wide.u32 _d474,_r744,8;add.s64 _d471,_d12,_d474;and.b64 _d472,_d38,4294967295;atom.relaxed.gpu.global.xor.b64 _d470,[_d471],_d472;
-setp.eq.b64 _p343,_d477,0;and.b32 _r745,_r1192,_r66;shr.u32 _r746,_r745,5;mul.wide.u32 _d475,_r746,8;add.s64 _d484,_d12,_d475;mov.b32 _r1234,0;@_p343 bra _L351;
-atom.relaxed.gpu.global.xor.b64 _d476,[_d484],_d477;{ .reg .b32 tmp; mov.b64 {tmp,_r1234},_d476; }_L351: cvt.u32.u64 _r747,_d477;shr.u64 _d478,_d470,32;and.b64 _d479,_d478,_d38;
-and.b32 _r73,_r1234,_r747;setp.ne.b64 _p344,_d479,0;@_p344 bra _L352;bra.uni _L353;_L352: shl.b64 _d480,_d479,32;not.b64 _d482,_d480;atom.relaxed.gpu.global.and.b64 _d481,[_d471],_d482;_L353:
-cvt.u32.u64 _r72,_d479;setp.eq.b32 _p345,_r73,0;@_p345 bra _L354;cvt.u64.u32 _d486,_r73;shl.b64 _d487,_d486,32;not.b64 _d485,_d487;atom.relaxed.gpu.global.and.b64 _d483,[_d484],_d485;_L354:
-or.b32 _r748,_r73,_r72;or.b32 _r749,_r748,_r706;setp.ne.b32 _p563,_r749,0;mov.b32 _r1236,0;bra.uni _L206;_L337: fence.acq_rel.sys;_L338: shr.u32 _r693,_r690,8;prmt.b32 _r694,_r26,0,0x123U;
-shr.u32 _r695,_r694,8;cvt.u64.u32 _d417,_r695;shl.b64 _d418,_d417,32;cvt.u64.u32 _d419,_r693;or.b64 _d416,_d418,_d419;st.mmio.relaxed.sys.global.u64 [_d14],_d416;_L335: shl.b64 _d422,_d39,3;
-not.b64 _d423,_d422;mov.u32 _r696,%%lanemask_lt; shr.u32 _r696,_r696,31;cvt.u64.u32 _d424,_r696;or.b64 _d421,_d424,_d423;atom.release.gpu.global.add.u64 _d420,[_d6],_d421;bra.uni _L206;_L345:
-fence.acq_rel.sys;_L346: shr.u32 _r739,_r736,8;prmt.b32 _r740,_r26,0,0x123U;shr.u32 _r741,_r740,8;cvt.u64.u32 _d464,_r741;shl.b64 _d465,_d464,32;cvt.u64.u32 _d466,_r739;or.b64 _d463,_d465,_d466;
-st.mmio.relaxed.sys.global.u64 [_d14],_d463;_L343: mov.u32 _r742,%%lanemask_lt; shr.u32 _r742,_r742,31;cvt.u64.u32 _d469,_r742;or.b64 _d468,_d469,-257;
-atom.release.gpu.global.add.u64 _d467,[_d6],_d468;_L206: setp.eq.b32 _p502,_r1236,0;and.pred _p503,_p502,_p563;selp.b32 _r1249,26,_r1236,_p502;not.pred _p504,_p503;@_p504 bra _L355;
-ld.b64 _d42,[_d6+136];ld.v2.b64 {_d43,_d44},[_d6+144];ld.v4.b32 {_r76,_r77,_r78,_r1054},[_d6+160];mov.b64 _d688,2;atom.release.gpu.global.or.b64 _d687,[_d6],_d688;and.b64 _d689,_d687,2;
-setp.ne.b64 _p505,_d689,0;mov.b32 _r1249,26;@_p505 bra _L355;and.b64 _d690,_d687,1;setp.ne.b64 _p506,_d690,0;not.pred _p507,_p506;@_p507 bra _L356;mov.u64 _d765,%%globaltimer;
-ld.relaxed.gpu.global.u64 _d691,[_d6];and.b64 _d692,_d691,1;setp.ne.b64 _p508,_d692,0;not.pred _p509,_p508;@_p509 bra _L356;bra.uni _L357;_L356: mov.b64 _d704,3;
-atom.acquire.gpu.global.xor.b64 _d703,[_d6],_d704;{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d703; }cvt.u32.u64 _r1057,_d703;shr.u32 _r1058,_r1057,3;sub.s32 _r80,_r79,_r1058;shr.u64 _d705,_d703,2;
-and.b64 _d706,_d705,1;setp.ne.b64 _p520,_d706,0;setp.eq.b32 _p521,_r1058,0;or.pred _p522,_p520,_p521;mov.b32 _r1242,_r80;@_p522 bra _L358;bra.uni _L359;_L358: setp.eq.b32 _p553,_r1242,_r80;
-@_p553 bra _L360;and.b32 _r100,_r78,1;setp.eq.b32 _p554,_r100,0;@_p554 bra _L361;bra.uni _L362;_L361: fence.acq_rel.gpu;bra.uni _L363;_L364: setp.lt.s32 _p552,_r1240,0;@_p552 bra _L359;bra.uni _L358;
-_L359: .pragma "nounroll";add.s32 _r82,_r76,-1;and.b32 _r1059,_r1242,_r82;shr.u32 _r1060,_r1059,5;mul.wide.u32 _d723,_r1060,8;add.s64 _d708,_d42,_d723;ld.relaxed.gpu.global.u64 _d707,[_d708];
-add.s32 _r1061,_r1242,32;and.b32 _r1062,_r1061,_r82;shr.u32 _r1063,_r1062,5;mul.wide.u32 _d724,_r1063,8;add.s64 _d710,_d42,_d724;ld.relaxed.gpu.global.u64 _d709,[_d710];add.s32 _r1064,_r1242,64;
-and.b32 _r1065,_r1064,_r82;shr.u32 _r1066,_r1065,5;mul.wide.u32 _d725,_r1066,8;add.s64 _d712,_d42,_d725;ld.relaxed.gpu.global.u64 _d711,[_d712];add.s32 _r1067,_r1242,96;and.b32 _r1068,_r1067,_r82;
-shr.u32 _r1069,_r1068,5;mul.wide.u32 _d726,_r1069,8;add.s64 _d714,_d42,_d726;ld.relaxed.gpu.global.u64 _d713,[_d714];add.s32 _r1070,_r1242,128;and.b32 _r1071,_r1070,_r82;shr.u32 _r1072,_r1071,5;
-mul.wide.u32 _d727,_r1072,8;add.s64 _d716,_d42,_d727;ld.relaxed.gpu.global.u64 _d715,[_d716];add.s32 _r1073,_r1242,160;and.b32 _r1074,_r1073,_r82;shr.u32 _r1075,_r1074,5;mul.wide.u32 _d728,_r1075,8;
-add.s64 _d718,_d42,_d728;ld.relaxed.gpu.global.u64 _d717,[_d718];add.s32 _r1076,_r1242,192;and.b32 _r1077,_r1076,_r82;shr.u32 _r1078,_r1077,5;mul.wide.u32 _d729,_r1078,8;add.s64 _d720,_d42,_d729;
-ld.relaxed.gpu.global.u64 _d719,[_d720];add.s32 _r1079,_r1242,224;and.b32 _r1080,_r1079,_r82;shr.u32 _r1081,_r1080,5;mul.wide.u32 _d730,_r1081,8;add.s64 _d722,_d42,_d730;
-ld.relaxed.gpu.global.u64 _d721,[_d722];cvt.u32.u64 _r1082,_d707;max.u32 _r90,_r76,32;and.b32 _r1083,_r1242,_r90;setp.ne.b32 _p523,_r1083,0;selp.b32 _r1084,-1,0,_p523;xor.b32 _r1085,_r1082,_r1084;
-and.b32 _r1086,_r1242,31;shr.u32 _r1087,_r1085,_r1086;not.b32 _r91,_r1087;setp.eq.b32 _p524,_r91,0;mov.b32 _r1238,32;@_p524 bra _L365;add.s32 _r1088,_r91,-1;not.b32 _r1089,_r91;
-and.b32 _r1090,_r1089,_r1088;popc.b32 _r1238,_r1090;_L365: and.b32 _r89,_r1242,-32;add.s32 _r1242,_r1238,_r1242;sub.s32 _r1091,_r1242,_r89;add.s32 _r1092,_r1091,-32;setp.lt.s32 _p525,_r1092,0;
-@_p525 bra _L366;cvt.u32.u64 _r1093,_d709;and.b32 _r1094,_r1242,_r90;setp.ne.b32 _p526,_r1094,0;selp.b32 _r1095,-1,0,_p526;xor.b32 _r1096,_r1093,_r1095;and.b32 _r1097,_r1242,31;
-shr.u32 _r1098,_r1096,_r1097;not.b32 _r93,_r1098;setp.eq.b32 _p527,_r93,0;mov.b32 _r1241,32;@_p527 bra _L367;add.s32 _r1099,_r93,-1;not.b32 _r1100,_r93;and.b32 _r1101,_r1100,_r1099;
-popc.b32 _r1241,_r1101;_L367: add.s32 _r1242,_r1241,_r1242;_L366: sub.s32 _r1102,_r1242,_r89;add.s32 _r1103,_r1102,-64;setp.lt.s32 _p528,_r1103,0;@_p528 bra _L368;cvt.u32.u64 _r83,_d711;
-and.b32 _r1104,_r1242,_r90;setp.ne.b32 _p529,_r1104,0;selp.b32 _r1105,-1,0,_p529;xor.b32 _r1106,_r83,_r1105;and.b32 _r1107,_r1242,31;shr.u32 _r1108,_r1106,_r1107;not.b32 _r94,_r1108;
-setp.eq.b32 _p530,_r94,0;mov.b32 _r1243,32;@_p530 bra _L369;add.s32 _r1109,_r94,-1;not.b32 _r1110,_r94;and.b32 _r1111,_r1110,_r1109;popc.b32 _r1243,_r1111;_L369: add.s32 _r1242,_r1243,_r1242;_L368:
-sub.s32 _r1112,_r1242,_r89;add.s32 _r1113,_r1112,-96;setp.lt.s32 _p531,_r1113,0;@_p531 bra _L370;cvt.u32.u64 _r84,_d713;and.b32 _r1114,_r1242,_r90;setp.ne.b32 _p532,_r1114,0;
-selp.b32 _r1115,-1,0,_p532;xor.b32 _r1116,_r84,_r1115;and.b32 _r1117,_r1242,31;shr.u32 _r1118,_r1116,_r1117;not.b32 _r95,_r1118;setp.eq.b32 _p533,_r95,0;mov.b32 _r1244,32;@_p533 bra _L371;
-add.s32 _r1119,_r95,-1;not.b32 _r1120,_r95;and.b32 _r1121,_r1120,_r1119;popc.b32 _r1244,_r1121;_L371: add.s32 _r1242,_r1244,_r1242;_L370: sub.s32 _r1122,_r1242,_r89;add.s32 _r1123,_r1122,-128;
-setp.lt.s32 _p534,_r1123,0;@_p534 bra _L372;cvt.u32.u64 _r85,_d715;and.b32 _r1124,_r1242,_r90;setp.ne.b32 _p535,_r1124,0;selp.b32 _r1125,-1,0,_p535;xor.b32 _r1126,_r85,_r1125;and.b32 _r1127,_r1242,31;
-shr.u32 _r1128,_r1126,_r1127;not.b32 _r96,_r1128;setp.eq.b32 _p536,_r96,0;mov.b32 _r1245,32;@_p536 bra _L373;add.s32 _r1129,_r96,-1;not.b32 _r1130,_r96;and.b32 _r1131,_r1130,_r1129;
-popc.b32 _r1245,_r1131;_L373: add.s32 _r1242,_r1245,_r1242;_L372: sub.s32 _r1132,_r1242,_r89;add.s32 _r1133,_r1132,-160;setp.lt.s32 _p537,_r1133,0;@_p537 bra _L374;cvt.u32.u64 _r86,_d717;
-and.b32 _r1134,_r1242,_r90;setp.ne.b32 _p538,_r1134,0;selp.b32 _r1135,-1,0,_p538;xor.b32 _r1136,_r86,_r1135;and.b32 _r1137,_r1242,31;shr.u32 _r1138,_r1136,_r1137;not.b32 _r97,_r1138;
-setp.eq.b32 _p539,_r97,0;mov.b32 _r1246,32;@_p539 bra _L375;add.s32 _r1139,_r97,-1;not.b32 _r1140,_r97;and.b32 _r1141,_r1140,_r1139;popc.b32 _r1246,_r1141;_L375: add.s32 _r1242,_r1246,_r1242;_L374:
-sub.s32 _r1142,_r1242,_r89;add.s32 _r1143,_r1142,-192;setp.lt.s32 _p540,_r1143,0;@_p540 bra _L376;cvt.u32.u64 _r87,_d719;and.b32 _r1144,_r1242,_r90;setp.ne.b32 _p541,_r1144,0;
-selp.b32 _r1145,-1,0,_p541;xor.b32 _r1146,_r87,_r1145;and.b32 _r1147,_r1242,31;shr.u32 _r1148,_r1146,_r1147;not.b32 _r98,_r1148;setp.eq.b32 _p542,_r98,0;mov.b32 _r1247,32;@_p542 bra _L377;
-add.s32 _r1149,_r98,-1;not.b32 _r1150,_r98;and.b32 _r1151,_r1150,_r1149;popc.b32 _r1247,_r1151;_L377: add.s32 _r1242,_r1247,_r1242;_L376: sub.s32 _r1152,_r1242,_r89;add.s32 _r1153,_r1152,-224;
-setp.lt.s32 _p543,_r1153,0;@_p543 bra _L378;cvt.u32.u64 _r88,_d721;and.b32 _r1154,_r1242,_r90;setp.ne.b32 _p544,_r1154,0;selp.b32 _r1155,-1,0,_p544;xor.b32 _r1156,_r88,_r1155;and.b32 _r1157,_r1242,31;
-shr.u32 _r1158,_r1156,_r1157;not.b32 _r99,_r1158;setp.eq.b32 _p545,_r99,0;mov.b32 _r1248,32;@_p545 bra _L379;add.s32 _r1159,_r99,-1;not.b32 _r1160,_r99;and.b32 _r1161,_r1160,_r1159;
-popc.b32 _r1248,_r1161;_L379: add.s32 _r1242,_r1248,_r1242;_L378: add.s32 _r1162,_r89,256;setp.ne.b32 _p546,_r1242,_r1162;sub.s32 _r1240,_r1242,_r79;setp.lt.s32 _p547,_r1240,0;
-and.pred _p548,_p546,_p547;@_p548 bra _L380;bra.uni _L364;_L380: and.b32 _r1163,_r1242,31;or.b32 _r1164,_r1163,32;mov.b64 _d734,1;shl.b64 _d733,_d734,_r1164;and.b32 _r1165,_r1242,_r82;
-shr.u32 _r1166,_r1165,5;mul.wide.u32 _d735,_r1166,8;add.s64 _d732,_d42,_d735;atom.relaxed.gpu.global.or.b64 _d731,[_d732],_d733;and.b32 _r1167,_r1242,_r90;setp.ne.b32 _p549,_r1167,0;
-cvt.u32.u64 _r1168,_d731;selp.b32 _r1169,-1,0,_p549;xor.b32 _r1170,_r1168,_r1169;shr.u32 _r1171,_r1170,_r1163;not.b32 _r92,_r1171;setp.eq.b32 _p550,_r92,0;mov.b32 _r1239,32;@_p550 bra _L381;
-add.s32 _r1172,_r92,-1;not.b32 _r1173,_r92;and.b32 _r1174,_r1173,_r1172;popc.b32 _r1239,_r1174;_L381: setp.eq.b32 _p551,_r1239,0;@_p551 bra _L358;add.s32 _r1242,_r1239,_r1242;
-sub.s32 _r1240,_r1242,_r79;bra.uni _L364;_L357: mov.b32 _r1237,0;bra.uni _L382;_L383: ld.relaxed.gpu.global.u64 _d698,[_d6];and.b64 _d699,_d698,1;setp.ne.b64 _p513,_d699,0;not.pred _p514,_p513;
-@_p514 bra _L356;_L382: .pragma "nounroll";mov.u64 _d45,%%globaltimer;sub.s64 _d46,_d45,_d765;ld.b64 _d693,[_d6+192];ld.b64 _d694,[_d693];shr.u64 _d695,_d694,3;setp.le.u64 _p510,_d46,_d695;
-@_p510 bra _L384;add.s32 _r1237,_r1237,1;setp.eq.b32 _p511,_r1237,8;mov.b64 _d765,_d45;@_p511 bra _L385;_L384: setp.gt.u64 _p512,_d46,32000;@_p512 bra _L386;bra.uni _L383;_L386: shr.u64 _d696,_d46,7;
-min.u64 _d697,_d696,4000;cvt.u32.u64 _r1055,_d697;nanosleep.u32 _r1055;bra.uni _L383;_L362: fence.acq_rel.sys;_L363: and.b32 _r1176,_r1242,65535;prmt.b32 _r1175,_r1176,0,0x123U;
-st.relaxed.sys.global.u32 [_d43],_r1175;setp.eq.b64 _p555,_d44,0;@_p555 bra _L360;@_p554 bra _L387;bra.uni _L388;_L387: fence.acq_rel.gpu;bra.uni _L389;_L388: fence.acq_rel.sys;_L389:
-shr.u32 _r1177,_r1175,8;prmt.b32 _r1178,_r77,0,0x123U;shr.u32 _r1179,_r1178,8;cvt.u64.u32 _d737,_r1179;shl.b64 _d738,_d737,32;cvt.u64.u32 _d739,_r1177;or.b64 _d736,_d738,_d739;
-st.mmio.relaxed.sys.global.u64 [_d44],_d736;_L360: sub.s32 _r1181,_r1242,_r80;mul.wide.u32 _d742,_r1181,8;not.b64 _d743,_d742;mov.u32 _r1180,%%lanemask_lt; shr.u32 _r1180,_r1180,31;
-cvt.u64.u32 _d744,_r1180;or.b64 _d741,_d744,_d743;atom.release.gpu.global.add.u64 _d740,[_d6],_d741;_L355: setp.eq.b32 _p556,_r1249,26;selp.b32 _r1182,0,_r1249,_p556;setp.lt.u32 _p557,_r1182,26;
-selp.b32 _r1183,_r1182,24,_p557;selp.b32 _r1346,26,_r1183,_p556;_L6: setp.eq.b32 _p558,_r1346,26;selp.b32 _r1184,0,_r1346,_p558;mov.b32 _v0,_r1184;bra _end;_L385:
-ld.relaxed.gpu.global.u64 _d766,[_d748];_L390: .pragma "nounroll";shr.u64 _d47,_d766,32;setp.ne.b64 _p515,_d47,0;@_p515 bra _L391;or.b64 _d700,_d766,25769803776;
-atom.release.gpu.global.cas.b64 _d48,[_d748],_d766,_d700;setp.eq.b64 _p519,_d48,_d766;mov.b32 _r1249,6;mov.b64 _d766,_d48;@_p519 bra _L392;bra.uni _L390;_L391: cvt.u32.u64 _r1056,_d47;
-setp.gt.u64 _p516,_d766,111669149695;selp.b32 _r81,24,_r1056,_p516;mov.b32 _r1249,7;setp.eq.b32 _p517,_r81,6;@_p517 bra _L392;setp.eq.b32 _p518,_r81,10;@_p518 bra _L392;mov.b32 _r1249,_r81;_L392:
-mov.b64 _d702,4;atom.relaxed.gpu.global.or.b64 _d701,[_d6],_d702;bra.uni _L355;_end: mov.b32 %0,_v0;})ptx"
+st.relaxed.sys.global.u64 [_d593],_d586;add.s64 _d594,_d585,16;st.relaxed.sys.global.u64 [_d594],_d6;shl.b32 _r952,_r1226,16;or.b32 _r953,_r952,774;mov.u32 _r945,%%ctaid.x;mov.u32 _r946,%%ctaid.y;
+mov.u32 _r947,%%ctaid.z;mov.u32 _r948,%%nctaid.y;mad.lo.s32 _r954,_r948,_r947,_r946;mov.u32 _r949,%%nctaid.x;mad.lo.s32 _r955,_r954,_r949,_r945;cvt.u64.u32 _d601,_r955;shl.b64 _d602,_d601,32;
+cvt.u64.u32 _d603,_r953;or.b64 _d596,_d602,_d603;add.s64 _d595,_d585,8;st.relaxed.sys.global.u64 [_d595],_d596;cvt.u64.u32 _d597,_r58;st.release.sys.global.u64 [_d585],_d597;not.b32 _r951,_r943;
+atom.release.gpu.global.and.b32 _r950,[_d598],_r951;_L297: ld.relaxed.gpu.global.u64 _d761,[_d748];_L298: .pragma "nounroll";shr.u64 _d30,_d761,32;setp.ne.b64 _p457,_d30,0;@_p457 bra _L299;
+cvt.u64.u32 _d605,_r1226;shl.b64 _d606,_d605,32;or.b64 _d604,_d761,_d606;atom.release.gpu.global.cas.b64 _d31,[_d748],_d761,_d604;setp.eq.b64 _p461,_d31,_d761;mov.b64 _d761,_d31;@_p461 bra _L300;
+bra.uni _L298;_L292: fence.acq_rel.sys;_L293: setp.ne.b64 _p473,_d615,_d33;@_p473 bra _L296;neg.s32 _r997,_r24;and.b32 _r998,_r997,31;mov.b32 _r999,-1;shr.u32 _r1000,_r999,_r998;
+cvt.u64.u32 _d638,_r1000;and.b32 _r1001,_r1202,31;shl.b64 _d639,_d638,_r1001;shr.u64 _d644,_d639,32;add.s32 _r1002,_r25,-1;and.b32 _r1003,_r1002,_r1202;shr.u32 _r1004,_r1003,5;
+mul.wide.u32 _d640,_r1004,8;add.s64 _d636,_d12,_d640;and.b64 _d637,_d639,4294967295;atom.relaxed.gpu.global.xor.b64 _d635,[_d636],_d637;setp.lt.u32 _p482,_r23,2;setp.eq.b64 _p483,_d644,0;
+or.pred _p484,_p482,_p483;@_p484 bra _L301;add.s32 _r1005,_r1202,32;and.b32 _r1006,_r1002,_r1005;shr.u32 _r1007,_r1006,5;mul.wide.u32 _d641,_r1007,8;add.s64 _d643,_d12,_d641;
+atom.relaxed.gpu.global.xor.b64 _d642,[_d643],_d644;_L301: { .reg .b32 tmp; mov.b64 {tmp,_r1009},_d33; }and.b32 _r1010,_r1009,65535;prmt.b32 _r1008,_r1010,0,0x123U;
+st.relaxed.sys.global.u32 [_d13],_r1008;setp.eq.b64 _p485,_d14,0;@_p485 bra _L302;@_p472 bra _L303;bra.uni _L304;_L303: fence.acq_rel.gpu;bra.uni _L305;_L295: fence.acq_rel.sys;_L296:
+neg.s32 _r984,_r24;and.b32 _r985,_r984,31;mov.b32 _r986,-1;shr.u32 _r987,_r986,_r985;cvt.u64.u32 _d620,_r987;and.b32 _r988,_r61,31;shl.b64 _d34,_d620,_r988;shr.u64 _d621,_d34,32;add.s32 _r989,_r25,-1;
+and.b32 _r990,_r989,_r61;shr.u32 _r991,_r990,5;mul.wide.u32 _d622,_r991,8;add.s64 _d618,_d12,_d622;and.b64 _d619,_d34,4294967295;atom.relaxed.gpu.global.xor.b64 _d617,[_d618],_d619;
+setp.lt.u32 _p474,_r23,2;setp.eq.b64 _p475,_d621,0;or.pred _p476,_p474,_p475;add.s32 _r992,_r61,32;and.b32 _r993,_r989,_r992;shr.u32 _r994,_r993,5;mul.wide.u32 _d623,_r994,8;add.s64 _d631,_d12,_d623;
+mov.b32 _r1227,0;@_p476 bra _L306;atom.relaxed.gpu.global.xor.b64 _d624,[_d631],_d621;{ .reg .b32 tmp; mov.b64 {tmp,_r1227},_d624; }_L306: shr.u64 _d625,_d617,32;and.b64 _d626,_d625,_d34;
+setp.ne.b64 _p477,_d626,0;@_p477 bra _L307;bra.uni _L308;_L307: shl.b64 _d627,_d626,32;not.b64 _d629,_d627;atom.relaxed.gpu.global.and.b64 _d628,[_d618],_d629;_L308: cvt.u32.u64 _r995,_d621;
+and.b32 _r64,_r1227,_r995;setp.eq.b32 _p478,_r64,0;@_p478 bra _L309;cvt.u64.u32 _d633,_r64;shl.b64 _d634,_d633,32;not.b64 _d632,_d634;atom.relaxed.gpu.global.and.b64 _d630,[_d631],_d632;_L309:
+cvt.u32.u64 _r63,_d626;or.b32 _r996,_r64,_r63;setp.ne.b32 _p479,_r996,0;and.b16 _s15,_s17,1;setp.ne.b16 _p480,_s15,0;or.pred _p481,_p479,_p480;or.pred _p564,_p564,_p481;bra.uni _L218;_L299:
+cvt.u32.u64 _r956,_d30;setp.gt.u64 _p458,_d761,111669149695;selp.b32 _r60,24,_r956,_p458;mov.b32 _r1226,7;setp.eq.b32 _p459,_r60,6;@_p459 bra _L300;setp.eq.b32 _p460,_r60,10;@_p460 bra _L300;
+mov.b32 _r1226,_r60;_L300: mov.b64 _d608,4;atom.relaxed.gpu.global.or.b64 _d607,[_d6],_d608;mov.b32 _r1203,_r1226;_L281: ld.v2.b64 {_d11,_d12},[_d6+128];ld.v2.b64 {_d13,_d14},[_d6+144];
+ld.v4.b32 {_r25,_r26,_r27,_r957},[_d6+160];cvt.u64.u32 _d15,_r29;mov.pred _p561,-1;_L221: bar.warp.sync _r16;mov.b32 _r1204,32;@_p560 bra _L310;add.s32 _r958,_r16,-1;not.b32 _r959,_r16;
+and.b32 _r960,_r959,_r958;popc.b32 _r1204,_r960;_L310: shfl.sync.idx.b32 _r961,_r1203,_r1204,31,_r16;setp.gt.u32 _p462,_r961,25;selp.b32 _r28,24,_r961,_p462;setp.eq.b32 _p463,_r28,0;@_p463 bra _L311;
+bra.uni _L312;_L311: sub.s32 _r962,_r21,_r22;setp.lt.u32 _p465,_r962,_r24;@_p465 bra _L313;bra.uni _L216;_L313: add.s32 _r973,_r24,_r22;add.s32 _r974,_r21,_r1202;add.s32 _r975,_r25,-1;
+and.b32 _r976,_r974,_r975;mul.wide.u32 _d612,_r976,64;add.s64 _d609,_d11,_d612;add.s32 _r977,_r21,1;setp.eq.b32 _p466,_r977,_r973;selp.b32 _r965,134217728,0,_p466;prmt.b32 _r969,_r1189,0,0x123U;
+prmt.b32 _r970,_r1194,0,0x123U;prmt.b32 _r971,_r1191,0,0x123U;prmt.b32 _r972,_r1190,0,0x123U;shl.b32 _r978,_r974,8;and.b32 _r979,_r978,16776960;or.b32 _r980,_r979,16;shl.b32 _r981,_r26,8;
+or.b32 _r982,_r981,3;prmt.b32 _r963,_r980,0,0x123U;prmt.b32 _r964,_r982,0,0x123U;mov.b32 _r966,0;st.global.v4.u32 [_d609],{_r963,_r964,_r965,_r966};add.s64 _d610,_d609,16;
+prmt.b32 _r967,_r1193,0,0x123U;prmt.b32 _r968,_r1192,0,0x123U;st.global.v4.u32 [_d610],{_r967,_r968,_r1195,_r966};add.s64 _d611,_d609,32;st.global.v4.u32 [_d611],{_r969,_r970,_r971,_r972};
+bra.uni _L216;_L304: fence.acq_rel.sys;_L305: shr.u32 _r1011,_r1008,8;prmt.b32 _r1012,_r26,0,0x123U;shr.u32 _r1013,_r1012,8;cvt.u64.u32 _d646,_r1013;shl.b64 _d647,_d646,32;cvt.u64.u32 _d648,_r1011;
+or.b64 _d645,_d647,_d648;st.mmio.relaxed.sys.global.u64 [_d14],_d645;_L302: shl.b64 _d651,_d32,3;not.b64 _d652,_d651;mov.u32 _r1014,%%lanemask_lt; shr.u32 _r1014,_r1014,31;cvt.u64.u32 _d653,_r1014;
+or.b64 _d650,_d653,_d652;atom.release.gpu.global.add.u64 _d649,[_d6],_d650;bra.uni _L218;_L312: setp.lt.u32 _p464,_r21,_r22;selp.b32 _r1232,0,_r28,_p464;bra.uni _L207;_L219: selp.b32 _r1016,1,0,_p561;
+{ .reg .pred vote; setp.ne.u32 vote,_r1016,0; vote.sync.ballot.b32 _r1015,vote,_r16; }setp.eq.b32 _p487,_r1015,0;mov.b32 _r1232,0;@_p487 bra _L207;ld.b32 _r1017,[_d6+240];setp.eq.b32 _p488,_r1017,0;
+@_p488 bra _L207;mov.u64 _d762,%%globaltimer;add.s64 _d659,_d6,540;ld.relaxed.gpu.global.u32 _r1018,[_d659];setp.eq.b32 _p489,_r1018,0;@_p489 bra _L207;mov.b32 _r1228,0;bra.uni _L314;_L315:
+ld.relaxed.gpu.global.u32 _r1020,[_d659];setp.eq.b32 _p493,_r1020,0;mov.b32 _r1232,0;@_p493 bra _L207;_L314: .pragma "nounroll";mov.u64 _d35,%%globaltimer;sub.s64 _d36,_d35,_d762;
+ld.b64 _d654,[_d6+192];ld.b64 _d655,[_d654];shr.u64 _d656,_d655,3;setp.le.u64 _p490,_d36,_d656;@_p490 bra _L316;add.s32 _r1228,_r1228,1;setp.eq.b32 _p491,_r1228,8;mov.b32 _r1232,0;mov.b64 _d762,_d35;
+@_p491 bra _L207;_L316: setp.gt.u64 _p492,_d36,32000;@_p492 bra _L317;bra.uni _L315;_L317: shr.u64 _d657,_d36,7;min.u64 _d658,_d657,4000;cvt.u32.u64 _r1019,_d658;nanosleep.u32 _r1019;bra.uni _L315;
+_L200: mov.b32 _r1201,26;_L201: and.pred _p564,_p298,_p297;setp.eq.b32 _p303,_r1201,26;selp.b32 _r1232,0,_r1201,_p303;bra.uni _L207;_L188: setp.lt.u32 _p293,_r1285,26;selp.b32 _r1346,_r1285,24,_p293;
+bra.uni _L6;_L57: and.b32 _r1046,_r27,1;setp.ne.b32 _p498,_r1046,0;not.pred _p499,_p498;@_p499 bra _L318;bra.uni _L319;_L318: fence.acq_rel.gpu;bra.uni _L320;_L59: fence.acq_rel.sys;_L60:
+setp.ne.b64 _p496,_d665,_d9;@_p496 bra _L320;cvt.u32.u64 _r1038,_d8;and.b32 _r1039,_r1038,31;mov.b64 _d670,1;shl.b64 _d669,_d670,_r1039;shr.u32 _r1040,_r18,5;mul.wide.u32 _d671,_r1040,8;
+add.s64 _d668,_d12,_d671;atom.relaxed.gpu.global.xor.b64 _d667,[_d668],_d669;{ .reg .b32 tmp; mov.b64 {tmp,_r1041},_d9; }and.b32 _r1042,_r1041,65535;prmt.b32 _r1037,_r1042,0,0x123U;
+st.relaxed.sys.global.u32 [_d13],_r1037;setp.eq.b64 _p497,_d14,0;@_p497 bra _L321;@_p495 bra _L322;bra.uni _L323;_L322: fence.acq_rel.gpu;bra.uni _L324;_L214: popc.b32 _r65,_r650;
+add.s32 _r722,_r65,_r1202;add.s32 _r66,_r25,-1;and.b32 _r723,_r722,_r66;mul.wide.u32 _d448,_r723,64;add.s64 _d445,_d11,_d448;setp.eq.b32 _p336,_r65,31;selp.b32 _r715,134217728,0,_p336;
+prmt.b32 _r718,_r1189,0,0x123U;prmt.b32 _r719,_r1194,0,0x123U;prmt.b32 _r720,_r1191,0,0x123U;prmt.b32 _r721,_r1190,0,0x123U;shl.b32 _r724,_r722,8;and.b32 _r725,_r724,16776960;or.b32 _r726,_r725,16;
+shl.b32 _r727,_r26,8;or.b32 _r728,_r727,3;prmt.b32 _r713,_r726,0,0x123U;prmt.b32 _r714,_r728,0,0x123U;st.global.v4.u32 [_d445],{_r713,_r714,_r715,_r1232};add.s64 _d446,_d445,16;
+prmt.b32 _r716,_r1193,0,0x123U;prmt.b32 _r717,_r1192,0,0x123U;st.global.v4.u32 [_d446],{_r716,_r717,_r1195,_r1232};add.s64 _d447,_d445,32;st.global.v4.u32 [_d447],{_r718,_r719,_r720,_r721};
+bar.warp.sync _r704;mov.pred _p564,0;@_p328 bra _L325;bra.uni _L207;_L325: and.b16 _s8,_s17,_s18;setp.ne.b16 _p337,_s8,0;and.b32 _r1186,_r1202,31;and.b32 _r1187,_r1202,_r66;add.s32 _r1188,_r1202,32;
+@_p337 bra _L326;bra.uni _L327;_L326: cvt.u64.u32 _d449,_r1202;shl.b64 _d450,_d449,32;add.s64 _d37,_d450,137438953728;or.b64 _d452,_d37,1;atom.relaxed.gpu.global.cas.b64 _d451,[_d6],_d37,_d452;
+and.b32 _r71,_r27,1;setp.eq.b32 _p338,_r71,0;@_p338 bra _L328;bra.uni _L329;_L328: fence.acq_rel.gpu;bra.uni _L330;_L319: fence.acq_rel.sys;_L320: cvt.u32.u64 _r1047,_d8;and.b32 _r1048,_r1047,31;
+mov.b64 _d680,1;shl.b64 _d679,_d680,_r1048;shr.u32 _r1049,_r18,5;mul.wide.u32 _d681,_r1049,8;add.s64 _d685,_d12,_d681;atom.relaxed.gpu.global.xor.b64 _d678,[_d685],_d679;shr.u64 _d682,_d678,32;
+and.b64 _d10,_d682,_d679;setp.eq.b64 _p500,_d10,0;@_p500 bra _L331;shl.b64 _d683,_d10,32;not.b64 _d686,_d683;atom.relaxed.gpu.global.and.b64 _d684,[_d685],_d686;_L331: setp.eq.b32 _p501,_r10,0;
+setp.ne.b64 _p502,_d10,0;or.pred _p564,_p501,_p502;mov.b32 _r1232,0;bra.uni _L207;_L323: fence.acq_rel.sys;_L324: shr.u32 _r1043,_r1037,8;prmt.b32 _r1044,_r26,0,0x123U;shr.u32 _r1045,_r1044,8;
+cvt.u64.u32 _d673,_r1045;shl.b64 _d674,_d673,32;cvt.u64.u32 _d675,_r1043;or.b64 _d672,_d674,_d675;st.mmio.relaxed.sys.global.u64 [_d14],_d672;_L321: or.b64 _d677,_d7,-9;
+atom.release.gpu.global.add.u64 _d676,[_d6],_d677;mov.pred _p564,0;mov.b32 _r1232,0;bra.uni _L207;_L209: setp.ne.b32 _p322,_r1185,0;not.pred _p323,_p322;@_p323 bra _L332;bra.uni _L333;_L332:
+fence.acq_rel.gpu;bra.uni _L334;_L211: fence.acq_rel.sys;_L212: setp.ne.b64 _p319,_d404,_d40;@_p319 bra _L334;mov.b32 _r681,-1;shr.u32 _r682,_r681,_r1181;cvt.u64.u32 _d409,_r682;
+shl.b64 _d410,_d409,_r1182;shr.u64 _d415,_d410,32;shr.u32 _r683,_r1183,5;mul.wide.u32 _d411,_r683,8;add.s64 _d407,_d12,_d411;and.b64 _d408,_d410,4294967295;
+atom.relaxed.gpu.global.xor.b64 _d406,[_d407],_d408;setp.eq.b64 _p320,_d415,0;@_p320 bra _L335;and.b32 _r684,_r1184,_r70;shr.u32 _r685,_r684,5;mul.wide.u32 _d412,_r685,8;add.s64 _d414,_d12,_d412;
+atom.relaxed.gpu.global.xor.b64 _d413,[_d414],_d415;_L335: { .reg .b32 tmp; mov.b64 {tmp,_r687},_d40; }and.b32 _r688,_r687,65535;prmt.b32 _r686,_r688,0,0x123U;st.relaxed.sys.global.u32 [_d13],_r686;
+setp.eq.b64 _p321,_d14,0;@_p321 bra _L336;@_p318 bra _L337;bra.uni _L338;_L337: fence.acq_rel.gpu;bra.uni _L339;_L327: and.b32 _r739,_r27,1;setp.ne.b32 _p342,_r739,0;not.pred _p343,_p342;
+@_p343 bra _L340;bra.uni _L341;_L340: fence.acq_rel.gpu;bra.uni _L342;_L329: fence.acq_rel.sys;_L330: setp.ne.b64 _p339,_d451,_d37;@_p339 bra _L342;mov.b64 _d456,4294967295;shl.b64 _d457,_d456,_r1186;
+shr.u64 _d462,_d457,32;shr.u32 _r729,_r1187,5;mul.wide.u32 _d458,_r729,8;add.s64 _d454,_d12,_d458;and.b64 _d455,_d457,4294967295;atom.relaxed.gpu.global.xor.b64 _d453,[_d454],_d455;
+setp.eq.b64 _p340,_d462,0;@_p340 bra _L343;and.b32 _r730,_r1188,_r66;shr.u32 _r731,_r730,5;mul.wide.u32 _d459,_r731,8;add.s64 _d461,_d12,_d459;atom.relaxed.gpu.global.xor.b64 _d460,[_d461],_d462;
+_L343: { .reg .b32 tmp; mov.b64 {tmp,_r733},_d37; }and.b32 _r734,_r733,65535;prmt.b32 _r732,_r734,0,0x123U;st.relaxed.sys.global.u32 [_d13],_r732;setp.eq.b64 _p341,_d14,0;@_p341 bra _L344;
+@_p338 bra _L345;bra.uni _L346;_L345: fence.acq_rel.gpu;bra.uni _L347;_L333: fence.acq_rel.sys;_L334: mov.b32 _r693,-1;shr.u32 _r694,_r693,_r1181;cvt.u64.u32 _d428,_r694;shl.b64 _d41,_d428,_r1182;
+shr.u64 _d432,_d41,32;shr.u32 _r695,_r1183,5;mul.wide.u32 _d429,_r695,8;add.s64 _d426,_d12,_d429;and.b64 _d427,_d41,4294967295;atom.relaxed.gpu.global.xor.b64 _d425,[_d426],_d427;
+setp.eq.b64 _p324,_d432,0;and.b32 _r696,_r1184,_r70;shr.u32 _r697,_r696,5;mul.wide.u32 _d430,_r697,8;add.s64 _d439,_d12,_d430;mov.b32 _r1231,0;@_p324 bra _L348;
+atom.relaxed.gpu.global.xor.b64 _d431,[_d439],_d432;{ .reg .b32 tmp; mov.b64 {tmp,_r1231},_d431; }_L348: cvt.u32.u64 _r698,_d432;shr.u64 _d433,_d425,32;and.b64 _d434,_d433,_d41;
+and.b32 _r75,_r1231,_r698;setp.ne.b64 _p325,_d434,0;@_p325 bra _L349;bra.uni _L350;_L349: shl.b64 _d435,_d434,32;not.b64 _d437,_d435;atom.relaxed.gpu.global.and.b64 _d436,[_d426],_d437;_L350:
+cvt.u32.u64 _r74,_d434;setp.eq.b32 _p326,_r75,0;@_p326 bra _L351;cvt.u64.u32 _d441,_r75;shl.b64 _d442,_d441,32;not.b64 _d440,_d442;atom.relaxed.gpu.global.and.b64 _d438,[_d439],_d440;_L351:
+or.b32 _r699,_r75,_r74;or.b32 _r700,_r699,_r652;setp.ne.b32 _p564,_r700,0;mov.b32 _r1232,0;bra.uni _L207;_L341: fence.acq_rel.sys;_L342: mov.b64 _d473,4294967295;shl.b64 _d38,_d473,_r1186;
+shr.u64 _d477,_d38,32;shr.u32 _r740,_r1187,5;mul.wide.u32 _d474,_r740,8;add.s64 _d471,_d12,_d474;and.b64 _d472,_d38,4294967295;atom.relaxed.gpu.global.xor.b64 _d470,[_d471],_d472;
+setp.eq.b64 _p344,_d477,0;and.b32 _r741,_r1188,_r66;shr.u32 _r742,_r741,5;mul.wide.u32 _d475,_r742,8;add.s64 _d484,_d12,_d475;mov.b32 _r1230,0;@_p344 bra _L352;
+atom.relaxed.gpu.global.xor.b64 _d476,[_d484],_d477;{ .reg .b32 tmp; mov.b64 {tmp,_r1230},_d476; }_L352: cvt.u32.u64 _r743,_d477;shr.u64 _d478,_d470,32;and.b64 _d479,_d478,_d38;
+and.b32 _r73,_r1230,_r743;setp.ne.b64 _p345,_d479,0;@_p345 bra _L353;bra.uni _L354;_L353: shl.b64 _d480,_d479,32;not.b64 _d482,_d480;atom.relaxed.gpu.global.and.b64 _d481,[_d471],_d482;_L354:
+cvt.u32.u64 _r72,_d479;setp.eq.b32 _p346,_r73,0;@_p346 bra _L355;cvt.u64.u32 _d486,_r73;shl.b64 _d487,_d486,32;not.b64 _d485,_d487;atom.relaxed.gpu.global.and.b64 _d483,[_d484],_d485;_L355:
+or.b32 _r744,_r73,_r72;or.b32 _r745,_r744,_r702;setp.ne.b32 _p564,_r745,0;mov.b32 _r1232,0;bra.uni _L207;_L338: fence.acq_rel.sys;_L339: shr.u32 _r689,_r686,8;prmt.b32 _r690,_r26,0,0x123U;
+shr.u32 _r691,_r690,8;cvt.u64.u32 _d417,_r691;shl.b64 _d418,_d417,32;cvt.u64.u32 _d419,_r689;or.b64 _d416,_d418,_d419;st.mmio.relaxed.sys.global.u64 [_d14],_d416;_L336: shl.b64 _d422,_d39,3;
+not.b64 _d423,_d422;mov.u32 _r692,%%lanemask_lt; shr.u32 _r692,_r692,31;cvt.u64.u32 _d424,_r692;or.b64 _d421,_d424,_d423;atom.release.gpu.global.add.u64 _d420,[_d6],_d421;bra.uni _L207;_L346:
+fence.acq_rel.sys;_L347: shr.u32 _r735,_r732,8;prmt.b32 _r736,_r26,0,0x123U;shr.u32 _r737,_r736,8;cvt.u64.u32 _d464,_r737;shl.b64 _d465,_d464,32;cvt.u64.u32 _d466,_r735;or.b64 _d463,_d465,_d466;
+st.mmio.relaxed.sys.global.u64 [_d14],_d463;_L344: mov.u32 _r738,%%lanemask_lt; shr.u32 _r738,_r738,31;cvt.u64.u32 _d469,_r738;or.b64 _d468,_d469,-257;
+atom.release.gpu.global.add.u64 _d467,[_d6],_d468;_L207: setp.eq.b32 _p503,_r1232,0;and.pred _p504,_p503,_p564;selp.b32 _r1245,26,_r1232,_p503;not.pred _p505,_p504;@_p505 bra _L356;
+ld.b64 _d42,[_d6+136];ld.v2.b64 {_d43,_d44},[_d6+144];ld.v4.b32 {_r76,_r77,_r78,_r1050},[_d6+160];mov.b64 _d688,2;atom.release.gpu.global.or.b64 _d687,[_d6],_d688;and.b64 _d689,_d687,2;
+setp.ne.b64 _p506,_d689,0;mov.b32 _r1245,26;@_p506 bra _L356;and.b64 _d690,_d687,1;setp.ne.b64 _p507,_d690,0;not.pred _p508,_p507;@_p508 bra _L357;mov.u64 _d765,%%globaltimer;
+ld.relaxed.gpu.global.u64 _d691,[_d6];and.b64 _d692,_d691,1;setp.ne.b64 _p509,_d692,0;not.pred _p510,_p509;@_p510 bra _L357;bra.uni _L358;_L357: mov.b64 _d704,3;
+atom.acquire.gpu.global.xor.b64 _d703,[_d6],_d704;{ .reg .b32 tmp; mov.b64 {tmp,_r79},_d703; }cvt.u32.u64 _r1053,_d703;shr.u32 _r1054,_r1053,3;sub.s32 _r80,_r79,_r1054;shr.u64 _d705,_d703,2;
+and.b64 _d706,_d705,1;setp.ne.b64 _p521,_d706,0;setp.eq.b32 _p522,_r1054,0;or.pred _p523,_p521,_p522;mov.b32 _r1238,_r80;@_p523 bra _L359;bra.uni _L360;_L359: setp.eq.b32 _p554,_r1238,_r80;
+@_p554 bra _L361;and.b32 _r100,_r78,1;setp.eq.b32 _p555,_r100,0;@_p555 bra _L362;bra.uni _L363;_L362: fence.acq_rel.gpu;bra.uni _L364;_L365: setp.lt.s32 _p553,_r1236,0;@_p553 bra _L360;bra.uni _L359;
+_L360: .pragma "nounroll";add.s32 _r82,_r76,-1;and.b32 _r1055,_r1238,_r82;shr.u32 _r1056,_r1055,5;mul.wide.u32 _d723,_r1056,8;add.s64 _d708,_d42,_d723;ld.relaxed.gpu.global.u64 _d707,[_d708];
+add.s32 _r1057,_r1238,32;and.b32 _r1058,_r1057,_r82;shr.u32 _r1059,_r1058,5;mul.wide.u32 _d724,_r1059,8;add.s64 _d710,_d42,_d724;ld.relaxed.gpu.global.u64 _d709,[_d710];add.s32 _r1060,_r1238,64;
+and.b32 _r1061,_r1060,_r82;shr.u32 _r1062,_r1061,5;mul.wide.u32 _d725,_r1062,8;add.s64 _d712,_d42,_d725;ld.relaxed.gpu.global.u64 _d711,[_d712];add.s32 _r1063,_r1238,96;and.b32 _r1064,_r1063,_r82;
+shr.u32 _r1065,_r1064,5;mul.wide.u32 _d726,_r1065,8;add.s64 _d714,_d42,_d726;ld.relaxed.gpu.global.u64 _d713,[_d714];add.s32 _r1066,_r1238,128;and.b32 _r1067,_r1066,_r82;shr.u32 _r1068,_r1067,5;
+mul.wide.u32 _d727,_r1068,8;add.s64 _d716,_d42,_d727;ld.relaxed.gpu.global.u64 _d715,[_d716];add.s32 _r1069,_r1238,160;and.b32 _r1070,_r1069,_r82;shr.u32 _r1071,_r1070,5;mul.wide.u32 _d728,_r1071,8;
+add.s64 _d718,_d42,_d728;ld.relaxed.gpu.global.u64 _d717,[_d718];add.s32 _r1072,_r1238,192;and.b32 _r1073,_r1072,_r82;shr.u32 _r1074,_r1073,5;mul.wide.u32 _d729,_r1074,8;add.s64 _d720,_d42,_d729;
+ld.relaxed.gpu.global.u64 _d719,[_d720];add.s32 _r1075,_r1238,224;and.b32 _r1076,_r1075,_r82;shr.u32 _r1077,_r1076,5;mul.wide.u32 _d730,_r1077,8;add.s64 _d722,_d42,_d730;
+ld.relaxed.gpu.global.u64 _d721,[_d722];cvt.u32.u64 _r1078,_d707;max.u32 _r90,_r76,32;and.b32 _r1079,_r1238,_r90;setp.ne.b32 _p524,_r1079,0;selp.b32 _r1080,-1,0,_p524;xor.b32 _r1081,_r1078,_r1080;
+and.b32 _r1082,_r1238,31;shr.u32 _r1083,_r1081,_r1082;not.b32 _r91,_r1083;setp.eq.b32 _p525,_r91,0;mov.b32 _r1234,32;@_p525 bra _L366;add.s32 _r1084,_r91,-1;not.b32 _r1085,_r91;
+and.b32 _r1086,_r1085,_r1084;popc.b32 _r1234,_r1086;_L366: and.b32 _r89,_r1238,-32;add.s32 _r1238,_r1234,_r1238;sub.s32 _r1087,_r1238,_r89;add.s32 _r1088,_r1087,-32;setp.lt.s32 _p526,_r1088,0;
+@_p526 bra _L367;cvt.u32.u64 _r1089,_d709;and.b32 _r1090,_r1238,_r90;setp.ne.b32 _p527,_r1090,0;selp.b32 _r1091,-1,0,_p527;xor.b32 _r1092,_r1089,_r1091;and.b32 _r1093,_r1238,31;
+shr.u32 _r1094,_r1092,_r1093;not.b32 _r93,_r1094;setp.eq.b32 _p528,_r93,0;mov.b32 _r1237,32;@_p528 bra _L368;add.s32 _r1095,_r93,-1;not.b32 _r1096,_r93;and.b32 _r1097,_r1096,_r1095;
+popc.b32 _r1237,_r1097;_L368: add.s32 _r1238,_r1237,_r1238;_L367: sub.s32 _r1098,_r1238,_r89;add.s32 _r1099,_r1098,-64;setp.lt.s32 _p529,_r1099,0;@_p529 bra _L369;cvt.u32.u64 _r83,_d711;
+and.b32 _r1100,_r1238,_r90;setp.ne.b32 _p530,_r1100,0;selp.b32 _r1101,-1,0,_p530;xor.b32 _r1102,_r83,_r1101;and.b32 _r1103,_r1238,31;shr.u32 _r1104,_r1102,_r1103;not.b32 _r94,_r1104;
+setp.eq.b32 _p531,_r94,0;mov.b32 _r1239,32;@_p531 bra _L370;add.s32 _r1105,_r94,-1;not.b32 _r1106,_r94;and.b32 _r1107,_r1106,_r1105;popc.b32 _r1239,_r1107;_L370: add.s32 _r1238,_r1239,_r1238;_L369:
+sub.s32 _r1108,_r1238,_r89;add.s32 _r1109,_r1108,-96;setp.lt.s32 _p532,_r1109,0;@_p532 bra _L371;cvt.u32.u64 _r84,_d713;and.b32 _r1110,_r1238,_r90;setp.ne.b32 _p533,_r1110,0;
+selp.b32 _r1111,-1,0,_p533;xor.b32 _r1112,_r84,_r1111;and.b32 _r1113,_r1238,31;shr.u32 _r1114,_r1112,_r1113;not.b32 _r95,_r1114;setp.eq.b32 _p534,_r95,0;mov.b32 _r1240,32;@_p534 bra _L372;
+add.s32 _r1115,_r95,-1;not.b32 _r1116,_r95;and.b32 _r1117,_r1116,_r1115;popc.b32 _r1240,_r1117;_L372: add.s32 _r1238,_r1240,_r1238;_L371: sub.s32 _r1118,_r1238,_r89;add.s32 _r1119,_r1118,-128;
+setp.lt.s32 _p535,_r1119,0;@_p535 bra _L373;cvt.u32.u64 _r85,_d715;and.b32 _r1120,_r1238,_r90;setp.ne.b32 _p536,_r1120,0;selp.b32 _r1121,-1,0,_p536;xor.b32 _r1122,_r85,_r1121;and.b32 _r1123,_r1238,31;
+shr.u32 _r1124,_r1122,_r1123;not.b32 _r96,_r1124;setp.eq.b32 _p537,_r96,0;mov.b32 _r1241,32;@_p537 bra _L374;add.s32 _r1125,_r96,-1;not.b32 _r1126,_r96;and.b32 _r1127,_r1126,_r1125;
+popc.b32 _r1241,_r1127;_L374: add.s32 _r1238,_r1241,_r1238;_L373: sub.s32 _r1128,_r1238,_r89;add.s32 _r1129,_r1128,-160;setp.lt.s32 _p538,_r1129,0;@_p538 bra _L375;cvt.u32.u64 _r86,_d717;
+and.b32 _r1130,_r1238,_r90;setp.ne.b32 _p539,_r1130,0;selp.b32 _r1131,-1,0,_p539;xor.b32 _r1132,_r86,_r1131;and.b32 _r1133,_r1238,31;shr.u32 _r1134,_r1132,_r1133;not.b32 _r97,_r1134;
+setp.eq.b32 _p540,_r97,0;mov.b32 _r1242,32;@_p540 bra _L376;add.s32 _r1135,_r97,-1;not.b32 _r1136,_r97;and.b32 _r1137,_r1136,_r1135;popc.b32 _r1242,_r1137;_L376: add.s32 _r1238,_r1242,_r1238;_L375:
+sub.s32 _r1138,_r1238,_r89;add.s32 _r1139,_r1138,-192;setp.lt.s32 _p541,_r1139,0;@_p541 bra _L377;cvt.u32.u64 _r87,_d719;and.b32 _r1140,_r1238,_r90;setp.ne.b32 _p542,_r1140,0;
+selp.b32 _r1141,-1,0,_p542;xor.b32 _r1142,_r87,_r1141;and.b32 _r1143,_r1238,31;shr.u32 _r1144,_r1142,_r1143;not.b32 _r98,_r1144;setp.eq.b32 _p543,_r98,0;mov.b32 _r1243,32;@_p543 bra _L378;
+add.s32 _r1145,_r98,-1;not.b32 _r1146,_r98;and.b32 _r1147,_r1146,_r1145;popc.b32 _r1243,_r1147;_L378: add.s32 _r1238,_r1243,_r1238;_L377: sub.s32 _r1148,_r1238,_r89;add.s32 _r1149,_r1148,-224;
+setp.lt.s32 _p544,_r1149,0;@_p544 bra _L379;cvt.u32.u64 _r88,_d721;and.b32 _r1150,_r1238,_r90;setp.ne.b32 _p545,_r1150,0;selp.b32 _r1151,-1,0,_p545;xor.b32 _r1152,_r88,_r1151;and.b32 _r1153,_r1238,31;
+shr.u32 _r1154,_r1152,_r1153;not.b32 _r99,_r1154;setp.eq.b32 _p546,_r99,0;mov.b32 _r1244,32;@_p546 bra _L380;add.s32 _r1155,_r99,-1;not.b32 _r1156,_r99;and.b32 _r1157,_r1156,_r1155;
+popc.b32 _r1244,_r1157;_L380: add.s32 _r1238,_r1244,_r1238;_L379: add.s32 _r1158,_r89,256;setp.ne.b32 _p547,_r1238,_r1158;sub.s32 _r1236,_r1238,_r79;setp.lt.s32 _p548,_r1236,0;
+and.pred _p549,_p547,_p548;@_p549 bra _L381;bra.uni _L365;_L381: and.b32 _r1159,_r1238,31;or.b32 _r1160,_r1159,32;mov.b64 _d734,1;shl.b64 _d733,_d734,_r1160;and.b32 _r1161,_r1238,_r82;
+shr.u32 _r1162,_r1161,5;mul.wide.u32 _d735,_r1162,8;add.s64 _d732,_d42,_d735;atom.relaxed.gpu.global.or.b64 _d731,[_d732],_d733;and.b32 _r1163,_r1238,_r90;setp.ne.b32 _p550,_r1163,0;
+cvt.u32.u64 _r1164,_d731;selp.b32 _r1165,-1,0,_p550;xor.b32 _r1166,_r1164,_r1165;shr.u32 _r1167,_r1166,_r1159;not.b32 _r92,_r1167;setp.eq.b32 _p551,_r92,0;mov.b32 _r1235,32;@_p551 bra _L382;
+add.s32 _r1168,_r92,-1;not.b32 _r1169,_r92;and.b32 _r1170,_r1169,_r1168;popc.b32 _r1235,_r1170;_L382: setp.eq.b32 _p552,_r1235,0;@_p552 bra _L359;add.s32 _r1238,_r1235,_r1238;
+sub.s32 _r1236,_r1238,_r79;bra.uni _L365;_L358: mov.b32 _r1233,0;bra.uni _L383;_L384: ld.relaxed.gpu.global.u64 _d698,[_d6];and.b64 _d699,_d698,1;setp.ne.b64 _p514,_d699,0;not.pred _p515,_p514;
+@_p515 bra _L357;_L383: .pragma "nounroll";mov.u64 _d45,%%globaltimer;sub.s64 _d46,_d45,_d765;ld.b64 _d693,[_d6+192];ld.b64 _d694,[_d693];shr.u64 _d695,_d694,3;setp.le.u64 _p511,_d46,_d695;
+@_p511 bra _L385;add.s32 _r1233,_r1233,1;setp.eq.b32 _p512,_r1233,8;mov.b64 _d765,_d45;@_p512 bra _L386;_L385: setp.gt.u64 _p513,_d46,32000;@_p513 bra _L387;bra.uni _L384;_L387: shr.u64 _d696,_d46,7;
+min.u64 _d697,_d696,4000;cvt.u32.u64 _r1051,_d697;nanosleep.u32 _r1051;bra.uni _L384;_L363: fence.acq_rel.sys;_L364: and.b32 _r1172,_r1238,65535;prmt.b32 _r1171,_r1172,0,0x123U;
+st.relaxed.sys.global.u32 [_d43],_r1171;setp.eq.b64 _p556,_d44,0;@_p556 bra _L361;@_p555 bra _L388;bra.uni _L389;_L388: fence.acq_rel.gpu;bra.uni _L390;_L389: fence.acq_rel.sys;_L390:
+shr.u32 _r1173,_r1171,8;prmt.b32 _r1174,_r77,0,0x123U;shr.u32 _r1175,_r1174,8;cvt.u64.u32 _d737,_r1175;shl.b64 _d738,_d737,32;cvt.u64.u32 _d739,_r1173;or.b64 _d736,_d738,_d739;
+st.mmio.relaxed.sys.global.u64 [_d44],_d736;_L361: sub.s32 _r1177,_r1238,_r80;mul.wide.u32 _d742,_r1177,8;not.b64 _d743,_d742;mov.u32 _r1176,%%lanemask_lt; shr.u32 _r1176,_r1176,31;
+cvt.u64.u32 _d744,_r1176;or.b64 _d741,_d744,_d743;atom.release.gpu.global.add.u64 _d740,[_d6],_d741;_L356: setp.eq.b32 _p557,_r1245,26;selp.b32 _r1178,0,_r1245,_p557;setp.lt.u32 _p558,_r1178,26;
+selp.b32 _r1179,_r1178,24,_p558;selp.b32 _r1346,26,_r1179,_p557;_L6: setp.eq.b32 _p559,_r1346,26;selp.b32 _r1180,0,_r1346,_p559;mov.b32 _v0,_r1180;bra _end;_L386:
+ld.relaxed.gpu.global.u64 _d766,[_d748];_L391: .pragma "nounroll";shr.u64 _d47,_d766,32;setp.ne.b64 _p516,_d47,0;@_p516 bra _L392;or.b64 _d700,_d766,25769803776;
+atom.release.gpu.global.cas.b64 _d48,[_d748],_d766,_d700;setp.eq.b64 _p520,_d48,_d766;mov.b32 _r1245,6;mov.b64 _d766,_d48;@_p520 bra _L393;bra.uni _L391;_L392: cvt.u32.u64 _r1052,_d47;
+setp.gt.u64 _p517,_d766,111669149695;selp.b32 _r81,24,_r1052,_p517;mov.b32 _r1245,7;setp.eq.b32 _p518,_r81,6;@_p518 bra _L393;setp.eq.b32 _p519,_r81,10;@_p519 bra _L393;mov.b32 _r1245,_r81;_L393:
+mov.b64 _d702,4;atom.relaxed.gpu.global.or.b64 _d701,[_d6],_d702;bra.uni _L356;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -2402,15 +2405,15 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_get_block(peal_local_t 
     unsigned result_;
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<522>;.reg .b16 _s<11>;.reg .b32 _r<1208>;.reg .b64 _d<647>;mov.b64 _d104,%1;mov.b64 _d1,%2;mov.b64 _d95,%4;mov.b64 _d2,%5;mov.u32 _r176,%11;setp.ne.b32 _p10,_r176,0;
 mov.u32 _r177,%%ntid.x;mov.u32 _r178,%%ntid.y;mov.u32 _r179,%%tid.z;mov.u32 _r180,%%tid.y;mad.lo.s32 _r183,_r179,_r178,_r180;mov.u32 _r181,%%tid.x;mad.lo.s32 _r1,_r183,_r177,_r181;
-mul.lo.s32 _r184,_r178,_r177;mov.u32 _r182,%%ntid.z;mul.lo.s32 _r2,_r184,_r182;@_p10 bra _L0;bra.uni _L1;_L0: and.b32 _r186,_r1,-128;sub.s32 _r187,_r2,_r186;min.u32 _r5,_r187,128;and.b32 _r188,_r5,31;
-setp.eq.b32 _p11,_r188,0;and.b32 _r189,_r5,224;add.s32 _r190,_r189,32;selp.b32 _r6,_r5,_r190,_p11;shr.u32 _r191,_r1,7;sub.s32 _r7,15,_r191;and.b32 _r1072,_r1,127;mov.u32 _r185,%10;
-shl.b32 _r192,_r191,2;add.s32 _r4,_r192,_r185;bra.uni _L2;_L1: mov.b32 _r193,1;mov.b32 _r6,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r5,_r6,_r6,vote; @!part barrier.red.popc.u32 _r5,0,vote; }setp.eq.b32 _p12,_r5,_r2;mov.b32 _r1072,_r1;@_p12 bra _L3;mov.b32 _r195,-1;
+mul.lo.s32 _r184,_r178,_r177;mov.u32 _r182,%%ntid.z;mul.lo.s32 _r2,_r184,_r182;@_p10 bra _L0;bra.uni _L1;_L0: and.b32 _r186,_r1,-128;sub.s32 _r187,_r2,_r186;min.u32 _r7,_r187,128;and.b32 _r188,_r7,31;
+setp.eq.b32 _p11,_r188,0;and.b32 _r189,_r7,224;add.s32 _r190,_r189,32;selp.b32 _r5,_r7,_r190,_p11;shr.u32 _r191,_r1,7;sub.s32 _r6,15,_r191;and.b32 _r1072,_r1,127;mov.u32 _r185,%10;
+shl.b32 _r192,_r191,3;add.s32 _r4,_r192,_r185;bra.uni _L2;_L1: mov.b32 _r193,1;mov.b32 _r5,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r193,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r7,_r5,_r5,vote; @!part barrier.red.popc.u32 _r7,0,vote; }setp.eq.b32 _p12,_r7,_r2;mov.b32 _r1072,_r1;@_p12 bra _L3;mov.b32 _r195,-1;
 { .reg .pred vote; setp.ne.u32 vote,_r193,0; vote.sync.ballot.b32 _r194,vote,_r195; }mov.u32 _r196,%%lanemask_lt;and.b32 _r197,_r196,_r194;popc.b32 _r1072,_r197;setp.eq.b32 _p13,_r2,0;@_p13 bra _L3;
 shr.u32 _r3,_r1,5;mov.b32 _r200,0;mov.b32 _r1070,_r200;mov.b32 _r1071,_r200;_L4: .pragma "nounroll";setp.eq.b32 _p14,_r3,_r1071;selp.b32 _r199,1,0,_p14;
 { .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r200,0;@part barrier.red.popc.u32 _r198,_r200,_r200,vote; @!part barrier.red.popc.u32 _r198,0,vote; }setp.lt.u32 _p15,_r1071,_r3;
-selp.b32 _r201,_r198,0,_p15;add.s32 _r1072,_r201,_r1072;add.s32 _r1071,_r1071,1;add.s32 _r1070,_r1070,32;setp.lt.u32 _p16,_r1070,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r7,_r6;_L2:
-mov.b32 _r203,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r203,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r202,_r7,_r6,vote; @!part barrier.red.popc.u32 _r202,0,vote; }
+selp.b32 _r201,_r198,0,_p15;add.s32 _r1072,_r201,_r1072;add.s32 _r1071,_r1071,1;add.s32 _r1070,_r1070,32;setp.lt.u32 _p16,_r1070,_r2;@_p16 bra _L4;_L3: mov.u32 _r4,%10;mov.b32 _r6,_r5;_L2:
+mov.b32 _r203,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r203,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r202,_r6,_r5,vote; @!part barrier.red.popc.u32 _r202,0,vote; }
 and.b64 _d89,_d2,-72057594037927936;setp.eq.b64 _p17,_d89,3314649325744685056;setp.ne.b64 _p18,_d95,0;and.pred _p1,_p17,_p18;and.b64 _d90,_d1,-72057594037927936;
 setp.eq.b64 _p19,_d90,3242591731706757120;setp.ne.b64 _p20,_d104,0;and.pred _p2,_p19,_p20;and.pred _p21,_p2,_p1;not.pred _p22,_p21;@_p22 bra _L5;mov.b32 _r175,%9;mov.b32 _r174,%8;mov.b64 _d88,%7;
 mov.b64 _d87,%6;mov.b64 _d86,%3;ld.relaxed.gpu.global.v2.u64 {_d93,_d94},[_d95];add.s64 _d98,_d95,16;ld.relaxed.gpu.global.v2.u64 {_d96,_d97},[_d98];add.s64 _d101,_d95,32;
@@ -2422,14 +2425,14 @@ setp.eq.b32 _p32,_r12,_r13;setp.ge.u64 _p33,_d103,_d86;sub.s64 _d111,_d103,_d86;
 and.b32 _r14,_r211,255;setp.le.u32 _p36,_r174,_r14;or.b64 _d113,_d606,_d88;or.b64 _d114,_d113,_d4;or.b64 _d115,_d114,_d607;and.b32 _r15,_r175,2;setp.eq.b32 _p37,_r15,0;and.b64 _d116,_d115,15;
 setp.eq.b64 _p38,_d116,0;or.pred _p5,_p37,_p38;setp.lt.u32 _p39,_r175,4;and.pred _p40,_p39,_p5;and.pred _p41,_p3,_p40;and.pred _p42,_p29,_p41;and.pred _p43,_p4,_p42;and.pred _p44,_p28,_p43;
 and.pred _p45,_p36,_p44;setp.ne.b64 _p46,_d99,0;and.b32 _r212,_r8,40;setp.eq.b32 _p47,_r212,0;or.pred _p6,_p46,_p47;and.pred _p48,_p6,_p45;not.pred _p49,_p48;selp.b32 _r210,1,0,_p49;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r210,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r209,_r7,_r6,vote; @!part barrier.red.popc.u32 _r209,0,vote; }setp.eq.b32 _p50,_r209,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r210,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r209,_r6,_r5,vote; @!part barrier.red.popc.u32 _r209,0,vote; }setp.eq.b32 _p50,_r209,0;
 @_p50 bra _L6;selp.b32 _r215,26,4,_p5;selp.b32 _r216,_r215,1,_p39;shr.u32 _r217,_r1074,8;setp.eq.b32 _p51,_r217,_r11;selp.b32 _r218,3,1,_p32;selp.b32 _r219,_r218,2,_p51;selp.b32 _r220,26,3,_p3;
 selp.b32 _r221,_r220,2,_p29;selp.b32 _r222,_r221,1,_p28;setp.eq.b32 _p52,_r222,26;selp.b32 _r223,26,5,_p36;selp.b32 _r224,_r223,_r219,_p4;selp.b32 _r225,_r224,_r222,_p52;setp.eq.b32 _p53,_r225,26;
 selp.b32 _r17,_r216,_r225,_p53;selp.b32 _r226,26,25,_p6;setp.eq.b32 _p54,_r17,26;selp.b32 _r1073,_r226,_r17,_p54;setp.ne.b32 _p55,_r1073,26;selp.b32 _r214,1,0,_p55;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r214,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r213,_r7,_r6,vote; @!part barrier.red.popc.u32 _r213,0,vote; }setp.eq.b32 _p56,_r213,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r214,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r213,_r6,_r5,vote; @!part barrier.red.popc.u32 _r213,0,vote; }setp.eq.b32 _p56,_r213,0;
 @_p56 bra _L7;setp.ne.b32 _p57,_r1072,0;@_p57 bra _L8;selp.b32 _r227,2,25,_p6;selp.b32 _r228,_r227,_r17,_p54;st.shared.u32 [_r4],_r228;_L8: mov.b32 _r230,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r229,_r7,_r6,vote; @!part barrier.red.popc.u32 _r229,0,vote; }ld.shared.u32 _r231,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r232,_r7,_r6,vote; @!part barrier.red.popc.u32 _r232,0,vote; }setp.gt.u32 _p58,_r231,25;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r229,_r6,_r5,vote; @!part barrier.red.popc.u32 _r229,0,vote; }ld.shared.u32 _r231,[_r4];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r230,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r232,_r6,_r5,vote; @!part barrier.red.popc.u32 _r232,0,vote; }setp.gt.u32 _p58,_r231,25;
 selp.b32 _r1073,24,_r231,_p58;_L7: setp.eq.b32 _p59,_r1073,26;selp.b32 _r1207,0,_r1073,_p59;bra.uni _L9;_L5: shr.u64 _d91,_d1,59;setp.ne.b64 _p23,_d91,0;setp.ne.b64 _p24,_d91,5;shr.u64 _d92,_d2,59;
 setp.ne.b64 _p25,_d92,0;setp.ne.b64 _p26,_d92,5;selp.b32 _r204,11,1,_p25;selp.b32 _r205,_r204,1,_p26;selp.b32 _r206,11,1,_p23;selp.b32 _r207,_r206,1,_p24;selp.b32 _r208,0,_r207,_p2;
 selp.b32 _r1207,_r208,_r205,_p1;_L9: setp.eq.b32 _p514,_r1207,26;selp.b32 _r1059,0,_r1207,_p514;mov.b32 _v0,_r1059;bra _end;_L6: cvt.u32.u64 _r1075,_d97;mul.wide.u32 _d117,_r174,640;
@@ -2438,16 +2441,16 @@ setp.eq.b32 _p63,_r16,0;mov.b32 _r1207,26;mov.pred _p521,-1;@_p63 bra _L12;add.s
 setp.ge.u64 _p65,_d120,_d88;or.pred _p521,_p64,_p65;selp.b32 _r1207,26,1,_p521;_L12: not.pred _p66,_p521;@_p66 bra _L9;setp.eq.b64 _p67,_d4,0;@_p67 bra _L11;setp.ne.b32 _p68,_r1072,0;mov.b32 _r1157,0;
 @_p68 bra _L13;add.s64 _d122,_d6,384;ld.relaxed.gpu.global.u64 _d121,[_d122];{ .reg .b32 tmp; mov.b64 {tmp,_r235},_d121; }setp.gt.u64 _p69,_d121,111669149695;selp.b32 _r236,24,_r235,_p69;
 setp.eq.b32 _p70,_r236,0;ld.relaxed.gpu.global.u64 _d123,[_d6];and.b64 _d124,_d123,4294967288;setp.eq.b64 _p71,_d124,0;and.b32 _r237,_r175,1;setp.ne.b32 _p72,_r237,0;or.pred _p73,_p72,_p71;
-and.pred _p74,_p70,_p73;selp.b32 _r1157,1,0,_p74;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r1157,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r238,_r7,_r6,vote; @!part barrier.red.popc.u32 _r238,0,vote; }setp.ne.b32 _p75,_r238,0;@_p75 bra _L14;bra.uni _L15;_L14: and.b32 _r142,_r175,4;setp.ne.b32 _p83,_r142,0;
-@_p83 bra _L16;setp.ne.b32 _p84,_r15,0;shl.b32 _r1066,_r5,5;mul.lo.s32 _r1069,_r5,48;@_p84 bra _L17;shl.b32 _r145,_r1072,2;shl.b32 _r146,_r5,2;shl.b32 _r147,_r1072,3;shl.b32 _r148,_r5,3;
-shl.b32 _r255,_r1072,4;cvt.u64.u32 _d73,_r255;shl.b32 _r256,_r5,4;cvt.u64.u32 _d74,_r256;mul.wide.u32 _d75,_r256,2;neg.s32 _r149,_r256;mul.wide.u32 _d76,_r256,4;mul.wide.u32 _d77,_r256,3;
-shl.b32 _r150,_r5,6;mul.lo.s32 _r151,_r5,-48;neg.s32 _r152,_r1066;_L18: .pragma "nounroll";min.u64 _d78,_d88,1073741824;sub.s64 _d136,_d3,_d607;cvt.u32.u64 _r257,_d136;and.b32 _r153,_r257,15;
+and.pred _p74,_p70,_p73;selp.b32 _r1157,1,0,_p74;_L13: { .reg .pred vote,part; setp.ne.u32 vote,_r1157,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r238,_r6,_r5,vote; @!part barrier.red.popc.u32 _r238,0,vote; }setp.ne.b32 _p75,_r238,0;@_p75 bra _L14;bra.uni _L15;_L14: and.b32 _r142,_r175,4;setp.ne.b32 _p83,_r142,0;
+@_p83 bra _L16;setp.ne.b32 _p84,_r15,0;shl.b32 _r1066,_r7,5;mul.lo.s32 _r1069,_r7,48;@_p84 bra _L17;shl.b32 _r145,_r1072,2;shl.b32 _r146,_r7,2;shl.b32 _r147,_r1072,3;shl.b32 _r148,_r7,3;
+shl.b32 _r255,_r1072,4;cvt.u64.u32 _d73,_r255;shl.b32 _r256,_r7,4;cvt.u64.u32 _d74,_r256;mul.wide.u32 _d75,_r256,2;neg.s32 _r149,_r256;mul.wide.u32 _d76,_r256,4;mul.wide.u32 _d77,_r256,3;
+shl.b32 _r150,_r7,6;mul.lo.s32 _r151,_r7,-48;neg.s32 _r152,_r1066;_L18: .pragma "nounroll";min.u64 _d78,_d88,1073741824;sub.s64 _d136,_d3,_d607;cvt.u32.u64 _r257,_d136;and.b32 _r153,_r257,15;
 cvt.u32.u64 _r154,_d78;cvt.u32.u64 _r258,_d607;neg.s32 _r259,_r258;and.b32 _r155,_r259,15;setp.lt.u32 _p90,_r155,_r153;selp.b32 _r156,16,0,_p90;or.b32 _r260,_r156,_r155;min.u32 _r157,_r260,_r154;
 sub.s32 _r261,_r154,_r157;neg.s32 _r262,_r257;and.b32 _r263,_r262,15;max.u32 _r264,_r261,_r263;sub.s32 _r265,_r264,_r263;and.b32 _r159,_r265,-16;or.b64 _d138,_d78,_d3;or.b64 _d139,_d138,_d607;
 cvt.u32.u64 _r160,_d139;and.b32 _r266,_r160,7;setp.eq.b32 _p91,_r266,0;@_p91 bra _L19;and.b32 _r267,_r160,3;setp.eq.b32 _p92,_r267,0;sub.s32 _r1067,_r154,_r159;@_p92 bra _L20;
 setp.ge.u32 _p93,_r1072,_r1067;mov.b32 _r1160,_r1072;@_p93 bra _L21;_L22: .pragma "nounroll";setp.lt.u32 _p94,_r1160,_r157;selp.b32 _r269,0,_r159,_p94;add.s32 _r270,_r269,_r1160;
-cvt.u64.u32 _d142,_r270;add.s64 _d141,_d607,_d142;add.s64 _d140,_d3,_d142;ld.global.u8 _r268,[_d140];st.global.u8 [_d141],_r268;add.s32 _r1160,_r1160,_r5;setp.lt.u32 _p95,_r1160,_r1067;@_p95 bra _L22;
+cvt.u64.u32 _d142,_r270;add.s64 _d141,_d607,_d142;add.s64 _d140,_d3,_d142;ld.global.u8 _r268,[_d140];st.global.u8 [_d141],_r268;add.s32 _r1160,_r1160,_r7;setp.lt.u32 _p95,_r1160,_r1067;@_p95 bra _L22;
 bra.uni _L21;_L19: sub.s32 _r161,_r154,_r159;setp.ge.u32 _p99,_r147,_r161;@_p99 bra _L21;mov.b32 _r1159,_r147;_L23: .pragma "nounroll";setp.lt.u32 _p100,_r1159,_r157;selp.b32 _r274,0,_r159,_p100;
 add.s32 _r275,_r274,_r1159;cvt.u64.u32 _d149,_r275;add.s64 _d148,_d607,_d149;add.s64 _d147,_d3,_d149;ld.global.u64 _d146,[_d147];st.global.u64 [_d148],_d146;add.s32 _r1159,_r1159,_r148;
 setp.lt.u32 _p101,_r1159,_r161;@_p101 bra _L23;bra.uni _L21;_L20: setp.ge.u32 _p96,_r145,_r1067;@_p96 bra _L21;mov.b32 _r1161,_r145;_L24: .pragma "nounroll";setp.lt.u32 _p97,_r1161,_r157;
@@ -2479,9 +2482,9 @@ add.s64 _d163,_d73,_d633;ld.global.v4.u32 {_r1171,_r1172,_r1173,_r1174},[_d163];
 setp.gt.s32 _p113,_r301,0;@_p113 bra _L44;bra.uni _L45;_L44: add.s64 _d164,_d73,_d635;st.global.v4.u32 [_d164],{_r1163,_r1164,_r1165,_r1166};_L45: add.s32 _r302,_r152,_r1162;setp.lt.s32 _p114,_r302,1;
 @_p114 bra _L46;add.s64 _d165,_d73,_d636;st.global.v4.u32 [_d165],{_r1167,_r1168,_r1169,_r1170};_L46: add.s32 _r303,_r151,_r1162;setp.lt.s32 _p115,_r303,1;@_p115 bra _L39;add.s64 _d166,_d73,_d637;
 st.global.v4.u32 [_d166],{_r1171,_r1172,_r1173,_r1174};bra.uni _L39;_L28: sub.s64 _d88,_d88,_d78;setp.eq.b64 _p117,_d88,0;@_p117 bra _L16;add.s64 _d607,_d607,_d78;add.s64 _d3,_d3,_d78;bra.uni _L18;
-_L15: @_p68 bra _L47;bra.uni _L48;_L47: mov.b32 _r240,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r240,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r239,_r7,_r6,vote; @!part barrier.red.popc.u32 _r239,0,vote; }bra.uni _L49;_L17: shl.b32 _r250,_r1072,4;cvt.u64.u32 _d83,_r250;sub.s64 _d645,_d88,_d83;
-setp.lt.s64 _p85,_d645,1;@_p85 bra _L16;shl.b32 _r249,_r5,4;cvt.u64.u32 _d82,_r249;add.s64 _d644,_d4,_d83;add.s64 _d643,_d607,_d83;shl.b64 _d84,_d82,2;bra.uni _L50;_L51: add.s64 _d643,_d135,_d82;
+_L15: @_p68 bra _L47;bra.uni _L48;_L47: mov.b32 _r240,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r240,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r239,_r6,_r5,vote; @!part barrier.red.popc.u32 _r239,0,vote; }bra.uni _L49;_L17: shl.b32 _r250,_r1072,4;cvt.u64.u32 _d83,_r250;sub.s64 _d645,_d88,_d83;
+setp.lt.s64 _p85,_d645,1;@_p85 bra _L16;shl.b32 _r249,_r7,4;cvt.u64.u32 _d82,_r249;add.s64 _d644,_d4,_d83;add.s64 _d643,_d607,_d83;shl.b64 _d84,_d82,2;bra.uni _L50;_L51: add.s64 _d643,_d135,_d82;
 mov.b64 _d643,_d643;add.s64 _d644,_d644,_d84;mov.b64 _d644,_d644;sub.s64 _d645,_d645,_d84;setp.gt.s64 _p89,_d645,0;@_p89 bra _L50;bra.uni _L16;_L50: .pragma "nounroll";cvt.u32.u64 _r172,_d82;
 min.u64 _d129,_d645,1073741824;cvt.u32.u64 _r173,_d129;ld.global.v4.u32 {_r251,_r252,_r253,_r254},[_d644];setp.lt.u32 _p86,_r172,_r173;mov.b32 _r1199,0;mov.b32 _r1195,_r1199;mov.b32 _r1196,_r1199;
 mov.b32 _r1197,_r1199;mov.b32 _r1198,_r1199;@_p86 bra _L52;bra.uni _L53;_L52: add.s64 _d130,_d644,_d82;ld.global.v4.u32 {_r1195,_r1196,_r1197,_r1198},[_d130];_L53: setp.ge.u32 _p87,_r1066,_r173;
@@ -2489,23 +2492,23 @@ mov.b32 _r1200,_r1199;mov.b32 _r1201,_r1199;mov.b32 _r1202,_r1199;@_p87 bra _L54
 setp.ge.u32 _p88,_r1069,_r173;mov.b32 _r1203,0;mov.b32 _r1204,_r1203;mov.b32 _r1205,_r1203;mov.b32 _r1206,_r1203;@_p88 bra _L55;mad.lo.s64 _d133,_d82,3,_d644;
 ld.global.v4.u32 {_r1203,_r1204,_r1205,_r1206},[_d133];_L55: st.global.v4.u32 [_d643],{_r251,_r252,_r253,_r254};add.s64 _d85,_d643,_d82;@_p86 bra _L56;bra.uni _L57;_L56:
 st.global.v4.u32 [_d85],{_r1195,_r1196,_r1197,_r1198};_L57: add.s64 _d134,_d85,_d82;@_p87 bra _L58;st.global.v4.u32 [_d134],{_r1199,_r1200,_r1201,_r1202};_L58: add.s64 _d135,_d134,_d82;@_p88 bra _L51;
-st.global.v4.u32 [_d135],{_r1203,_r1204,_r1205,_r1206};bra.uni _L51;_L16: setp.eq.b32 _p118,_r238,0;mov.b32 _r305,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r305,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r304,_r7,_r6,vote; @!part barrier.red.popc.u32 _r304,0,vote; }selp.b64 _d646,0,256,_p118;bra.uni _L59;_L48: add.s64 _d126,_d6,384;ld.relaxed.gpu.global.u64 _d125,[_d126];
+st.global.v4.u32 [_d135],{_r1203,_r1204,_r1205,_r1206};bra.uni _L51;_L16: setp.eq.b32 _p118,_r238,0;mov.b32 _r305,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r305,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r304,_r6,_r5,vote; @!part barrier.red.popc.u32 _r304,0,vote; }selp.b64 _d646,0,256,_p118;bra.uni _L59;_L48: add.s64 _d126,_d6,384;ld.relaxed.gpu.global.u64 _d125,[_d126];
 { .reg .b32 tmp; mov.b64 {tmp,_r241},_d125; }setp.gt.u64 _p76,_d125,111669149695;selp.b32 _r143,24,_r241,_p76;mov.b32 _r1158,7;setp.eq.b32 _p77,_r143,10;@_p77 bra _L60;setp.eq.b32 _p78,_r143,6;
-@_p78 bra _L60;setp.ne.b32 _p79,_r143,0;@_p79 bra _L61;mov.b32 _r1158,26;bra.uni _L60;_L61: mov.b32 _r1158,_r143;_L60: mov.b32 _r243,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r243,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r242,_r7,_r6,vote; @!part barrier.red.popc.u32 _r242,0,vote; }setp.eq.b32 _p80,_r1158,26;
-selp.b32 _r244,0,_r1158,_p80;st.shared.u32 [_r4],_r244;_L49: mov.b32 _r246,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r246,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r245,_r7,_r6,vote; @!part barrier.red.popc.u32 _r245,0,vote; }ld.shared.u32 _r247,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r246,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r248,_r7,_r6,vote; @!part barrier.red.popc.u32 _r248,0,vote; }setp.gt.u32 _p81,_r247,25;selp.b32 _r144,24,_r247,_p81;setp.eq.b32 _p82,_r144,0;@_p82 bra _L14;
-cvt.u64.u32 _d127,_r144;shl.b64 _d128,_d127,32;or.b64 _d646,_d128,1;_L59: { .reg .b32 tmp; mov.b64 {tmp,_r306},_d646; }and.b64 _d167,_d646,1;setp.ne.b64 _p119,_d167,0;and.b64 _d168,_d646,257;
-setp.eq.b64 _p120,_d168,0;selp.b32 _r1207,_r306,26,_p119;mov.b64 _d605,0;mov.b32 _r1074,0;mov.b64 _d607,_d605;mov.b32 _r1075,_r1074;mov.b64 _d606,_d605;mov.b64 _d88,_d605;@_p120 bra _L11;bra.uni _L9;
-_L11: setp.ne.b64 _p121,_d88,0;setp.eq.b32 _p122,_r1072,0;and.pred _p123,_p121,_p122;@_p123 bra _L62;bra.uni _L63;_L62: add.s64 _d169,_d6,544;mov.b32 _r307,1;st.relaxed.gpu.global.u32 [_d169],_r307;
-_L63: and.b32 _r18,_r175,1;setp.gt.u64 _p124,_d88,1073741824;shr.u32 _r308,_r1074,6;and.b32 _r309,_r308,1;setp.ne.b32 _p125,_r309,0;or.pred _p126,_p125,_p124;add.s64 _d602,_d6,384;
-add.s64 _d603,_d6,520;add.s64 _d604,_d6,528;mov.b64 _d608,_d88;@_p126 bra _L64;bra.uni _L65;_L64: and.b32 _r19,_r1074,64;setp.ne.b32 _p127,_r19,0;and.pred _p128,_p127,_p121;mov.b32 _r1207,16;
-@_p128 bra _L9;min.u64 _d608,_d88,1073741824;setp.lt.u64 _p129,_d88,1073741825;@_p129 bra _L65;bra.uni _L66;_L65: setp.ne.b32 _p318,_r1072,0;@_p318 bra _L67;bra.uni _L68;_L67: mov.b32 _r684,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r684,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r683,_r7,_r6,vote; @!part barrier.red.popc.u32 _r683,0,vote; }bra.uni _L69;_L66: .pragma "nounroll";
-setp.ne.b32 _p130,_r1072,0;@_p130 bra _L70;bra.uni _L71;_L70: mov.b32 _r311,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r310,_r7,_r6,vote; @!part barrier.red.popc.u32 _r310,0,vote; }bra.uni _L72;_L71: add.s64 _d170,_d6,128;ld.global.v4.u32 {_r312,_r313,_r314,_r315},[_d170];
+@_p78 bra _L60;setp.ne.b32 _p79,_r143,0;@_p79 bra _L61;mov.b32 _r1158,26;bra.uni _L60;_L61: mov.b32 _r1158,_r143;_L60: setp.eq.b32 _p80,_r1158,26;selp.b32 _r244,0,_r1158,_p80;mov.b32 _r243,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r243,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r242,_r6,_r5,vote; @!part barrier.red.popc.u32 _r242,0,vote; }st.shared.u32 [_r4],_r244;_L49:
+mov.b32 _r246,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r246,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r245,_r6,_r5,vote; @!part barrier.red.popc.u32 _r245,0,vote; }
+ld.shared.u32 _r247,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r246,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r248,_r6,_r5,vote; @!part barrier.red.popc.u32 _r248,0,vote; }
+setp.gt.u32 _p81,_r247,25;selp.b32 _r144,24,_r247,_p81;setp.eq.b32 _p82,_r144,0;@_p82 bra _L14;cvt.u64.u32 _d127,_r144;shl.b64 _d128,_d127,32;or.b64 _d646,_d128,1;_L59:
+{ .reg .b32 tmp; mov.b64 {tmp,_r306},_d646; }and.b64 _d167,_d646,1;setp.ne.b64 _p119,_d167,0;and.b64 _d168,_d646,257;setp.eq.b64 _p120,_d168,0;selp.b32 _r1207,_r306,26,_p119;mov.b64 _d605,0;
+mov.b32 _r1074,0;mov.b64 _d607,_d605;mov.b32 _r1075,_r1074;mov.b64 _d606,_d605;mov.b64 _d88,_d605;@_p120 bra _L11;bra.uni _L9;_L11: setp.ne.b64 _p121,_d88,0;setp.eq.b32 _p122,_r1072,0;
+and.pred _p123,_p121,_p122;@_p123 bra _L62;bra.uni _L63;_L62: add.s64 _d169,_d6,544;mov.b32 _r307,1;st.relaxed.gpu.global.u32 [_d169],_r307;_L63: and.b32 _r18,_r175,1;
+setp.gt.u64 _p124,_d88,1073741824;shr.u32 _r308,_r1074,6;and.b32 _r309,_r308,1;setp.ne.b32 _p125,_r309,0;or.pred _p126,_p125,_p124;add.s64 _d602,_d6,384;add.s64 _d603,_d6,520;add.s64 _d604,_d6,528;
+mov.b64 _d608,_d88;@_p126 bra _L64;bra.uni _L65;_L64: and.b32 _r19,_r1074,64;setp.ne.b32 _p127,_r19,0;and.pred _p128,_p127,_p121;mov.b32 _r1207,16;@_p128 bra _L9;min.u64 _d608,_d88,1073741824;
+setp.lt.u64 _p129,_d88,1073741825;@_p129 bra _L65;bra.uni _L66;_L65: setp.ne.b32 _p318,_r1072,0;@_p318 bra _L67;bra.uni _L68;_L67: mov.b32 _r684,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r684,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r683,_r6,_r5,vote; @!part barrier.red.popc.u32 _r683,0,vote; }bra.uni _L69;_L66: .pragma "nounroll";
+setp.ne.b32 _p130,_r1072,0;@_p130 bra _L70;bra.uni _L71;_L70: mov.b32 _r311,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r311,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r310,_r6,_r5,vote; @!part barrier.red.popc.u32 _r310,0,vote; }bra.uni _L72;_L71: add.s64 _d170,_d6,128;ld.global.v4.u32 {_r312,_r313,_r314,_r315},[_d170];
 add.s64 _d171,_d6,144;ld.global.v4.u32 {_r316,_r317,_r318,_r319},[_d171];add.s64 _d172,_d6,160;ld.global.v4.u32 {_r1117,_r84,_r1118,_r320},[_d172];cvt.u64.u32 _d176,_r312;cvt.u64.u32 _d177,_r313;
 shl.b64 _d178,_d177,32;or.b64 _d620,_d178,_d176;cvt.u64.u32 _d179,_r314;cvt.u64.u32 _d180,_r315;shl.b64 _d181,_d180,32;or.b64 _d43,_d181,_d179;cvt.u64.u32 _d182,_r316;cvt.u64.u32 _d183,_r317;
 shl.b64 _d184,_d183,32;or.b64 _d44,_d184,_d182;cvt.u64.u32 _d185,_r318;cvt.u64.u32 _d186,_r319;shl.b64 _d187,_d186,32;or.b64 _d45,_d187,_d185;mov.u32 _r321,%%lanemask_lt; shr.u32 _r321,_r321,31;
@@ -2668,10 +2671,10 @@ min.u64 _d337,_d336,4000;cvt.u32.u64 _r550,_d337;nanosleep.u32 _r550;bra.uni _L1
 st.relaxed.sys.global.u32 [_d67],_r670;setp.eq.b64 _p313,_d68,0;@_p313 bra _L170;@_p312 bra _L197;bra.uni _L198;_L197: fence.acq_rel.gpu;bra.uni _L199;_L198: fence.acq_rel.sys;_L199:
 shr.u32 _r672,_r670,8;prmt.b32 _r673,_r118,0,0x123U;shr.u32 _r674,_r673,8;cvt.u64.u32 _d377,_r674;shl.b64 _d378,_d377,32;cvt.u64.u32 _d379,_r672;or.b64 _d376,_d378,_d379;
 st.mmio.relaxed.sys.global.u64 [_d68],_d376;_L170: sub.s32 _r675,_r1149,_r121;mul.wide.u32 _d382,_r675,8;not.b64 _d383,_d382;or.b64 _d381,_d383,_d40;atom.release.gpu.global.add.u64 _d380,[_d6],_d381;
-_L165: mov.b32 _r677,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r677,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r676,_r7,_r6,vote; @!part barrier.red.popc.u32 _r676,0,vote; }
-setp.eq.b32 _p314,_r1156,26;selp.b32 _r678,0,_r1156,_p314;st.shared.u32 [_r4],_r678;_L72: mov.b32 _r680,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r680,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r679,_r7,_r6,vote; @!part barrier.red.popc.u32 _r679,0,vote; }ld.shared.u32 _r681,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r680,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r682,_r7,_r6,vote; @!part barrier.red.popc.u32 _r682,0,vote; }setp.gt.u32 _p315,_r681,25;selp.b32 _r1207,24,_r681,_p315;setp.ne.b32 _p316,_r1207,0;@_p316 bra _L9;
+_L165: mov.b32 _r677,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r677,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r676,_r6,_r5,vote; @!part barrier.red.popc.u32 _r676,0,vote; }
+setp.eq.b32 _p314,_r1156,26;selp.b32 _r678,0,_r1156,_p314;st.shared.u32 [_r4],_r678;_L72: mov.b32 _r680,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r680,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r679,_r6,_r5,vote; @!part barrier.red.popc.u32 _r679,0,vote; }ld.shared.u32 _r681,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r680,0; setp.ne.u32 part,_r5,0;
+@part barrier.red.popc.u32 _r682,_r6,_r5,vote; @!part barrier.red.popc.u32 _r682,0,vote; }setp.gt.u32 _p315,_r681,25;selp.b32 _r1207,24,_r681,_p315;setp.ne.b32 _p316,_r1207,0;@_p316 bra _L9;
 sub.s64 _d88,_d88,_d608;add.s64 _d607,_d607,_d608;add.s64 _d606,_d606,_d608;min.u64 _d608,_d88,1073741824;setp.lt.u64 _p317,_d88,1073741825;@_p317 bra _L65;bra.uni _L66;_L195:
 ld.relaxed.gpu.global.u64 _d630,[_d602];_L200: .pragma "nounroll";shr.u64 _d71,_d630,32;setp.ne.b64 _p273,_d71,0;@_p273 bra _L201;or.b64 _d340,_d630,25769803776;
 atom.release.gpu.global.cas.b64 _d72,[_d602],_d630,_d340;setp.eq.b64 _p277,_d72,_d630;mov.b32 _r1156,6;mov.b64 _d630,_d72;@_p277 bra _L202;bra.uni _L200;_L201: cvt.u32.u64 _r551,_d71;
@@ -2842,14 +2845,15 @@ min.u64 _d554,_d553,4000;cvt.u32.u64 _r924,_d554;nanosleep.u32 _r924;bra.uni _L3
 st.relaxed.sys.global.u32 [_d34],_r1044;setp.eq.b64 _p510,_d35,0;@_p510 bra _L305;@_p509 bra _L332;bra.uni _L333;_L332: fence.acq_rel.gpu;bra.uni _L334;_L333: fence.acq_rel.sys;_L334:
 shr.u32 _r1046,_r1044,8;prmt.b32 _r1047,_r57,0,0x123U;shr.u32 _r1048,_r1047,8;cvt.u64.u32 _d594,_r1048;shl.b64 _d595,_d594,32;cvt.u64.u32 _d596,_r1046;or.b64 _d593,_d595,_d596;
 st.mmio.relaxed.sys.global.u64 [_d35],_d593;_L305: sub.s32 _r1050,_r1109,_r60;mul.wide.u32 _d599,_r1050,8;not.b64 _d600,_d599;mov.u32 _r1049,%%lanemask_lt; shr.u32 _r1049,_r1049,31;
-cvt.u64.u32 _d601,_r1049;or.b64 _d598,_d601,_d600;atom.release.gpu.global.add.u64 _d597,[_d6],_d598;_L300: mov.b32 _r1052,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1052,0; setp.ne.u32 part,_r6,0;
-@part barrier.red.popc.u32 _r1051,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1051,0,vote; }setp.eq.b32 _p511,_r1116,26;selp.b32 _r1053,0,_r1116,_p511;st.shared.u32 [_r4],_r1053;_L69: mov.b32 _r1055,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1055,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r1054,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1054,0,vote; }ld.shared.u32 _r1056,[_r4];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r1055,0; setp.ne.u32 part,_r6,0;@part barrier.red.popc.u32 _r1057,_r7,_r6,vote; @!part barrier.red.popc.u32 _r1057,0,vote; }setp.gt.u32 _p512,_r1056,25;
-selp.b32 _r1058,24,_r1056,_p512;setp.eq.b32 _p513,_r1058,0;selp.b32 _r1207,26,_r1058,_p513;bra.uni _L9;_L330: ld.relaxed.gpu.global.u64 _d619,[_d602];_L335: .pragma "nounroll";shr.u64 _d38,_d619,32;
-setp.ne.b64 _p470,_d38,0;@_p470 bra _L336;or.b64 _d557,_d619,25769803776;atom.release.gpu.global.cas.b64 _d39,[_d602],_d619,_d557;setp.eq.b64 _p474,_d39,_d619;mov.b32 _r1116,6;mov.b64 _d619,_d39;
-@_p474 bra _L337;bra.uni _L335;_L336: cvt.u32.u64 _r925,_d38;setp.gt.u64 _p471,_d619,111669149695;selp.b32 _r61,24,_r925,_p471;mov.b32 _r1116,7;setp.eq.b32 _p472,_r61,6;@_p472 bra _L337;
-setp.eq.b32 _p473,_r61,10;@_p473 bra _L337;mov.b32 _r1116,_r61;_L337: mov.b64 _d559,4;atom.relaxed.gpu.global.or.b64 _d558,[_d6],_d559;bra.uni _L300;_end: mov.b32 %0,_v0;})ptx"
+cvt.u64.u32 _d601,_r1049;or.b64 _d598,_d601,_d600;atom.release.gpu.global.add.u64 _d597,[_d6],_d598;_L300: setp.eq.b32 _p511,_r1116,26;selp.b32 _r1053,0,_r1116,_p511;mov.b32 _r1052,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r1052,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1051,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1051,0,vote; }st.shared.u32 [_r4],_r1053;_L69:
+mov.b32 _r1055,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r1055,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1054,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1054,0,vote; }
+ld.shared.u32 _r1056,[_r4];{ .reg .pred vote,part; setp.ne.u32 vote,_r1055,0; setp.ne.u32 part,_r5,0;@part barrier.red.popc.u32 _r1057,_r6,_r5,vote; @!part barrier.red.popc.u32 _r1057,0,vote; }
+setp.gt.u32 _p512,_r1056,25;selp.b32 _r1058,24,_r1056,_p512;setp.eq.b32 _p513,_r1058,0;selp.b32 _r1207,26,_r1058,_p513;bra.uni _L9;_L330: ld.relaxed.gpu.global.u64 _d619,[_d602];_L335:
+.pragma "nounroll";shr.u64 _d38,_d619,32;setp.ne.b64 _p470,_d38,0;@_p470 bra _L336;or.b64 _d557,_d619,25769803776;atom.release.gpu.global.cas.b64 _d39,[_d602],_d619,_d557;setp.eq.b64 _p474,_d39,_d619;
+mov.b32 _r1116,6;mov.b64 _d619,_d39;@_p474 bra _L337;bra.uni _L335;_L336: cvt.u32.u64 _r925,_d38;setp.gt.u64 _p471,_d619,111669149695;selp.b32 _r61,24,_r925,_p471;mov.b32 _r1116,7;
+setp.eq.b32 _p472,_r61,6;@_p472 bra _L337;setp.eq.b32 _p473,_r61,10;@_p473 bra _L337;mov.b32 _r1116,_r61;_L337: mov.b64 _d559,4;atom.relaxed.gpu.global.or.b64 _d558,[_d6],_d559;bra.uni _L300;_end:
+mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -3329,7 +3333,7 @@ template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_value_block(peal_re
     asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<229>;.reg .b16 _s<6>;.reg .b32 _r<545>;.reg .b64 _d<293>;mov.u32 _r75,%9;setp.ne.b32 _p2,_r75,0;mov.u32 _r76,%%ntid.x;mov.u32 _r77,%%ntid.y;mov.u32 _r78,%%tid.z;
 mov.u32 _r79,%%tid.y;mad.lo.s32 _r82,_r78,_r77,_r79;mov.u32 _r80,%%tid.x;mad.lo.s32 _r1,_r82,_r76,_r80;mul.lo.s32 _r83,_r77,_r76;mov.u32 _r81,%%ntid.z;mul.lo.s32 _r2,_r83,_r81;@_p2 bra _L0;
 bra.uni _L1;_L0: and.b32 _r85,_r1,-128;sub.s32 _r86,_r2,_r85;min.u32 _r87,_r86,128;and.b32 _r88,_r87,31;setp.eq.b32 _p3,_r88,0;and.b32 _r89,_r87,224;add.s32 _r90,_r89,32;selp.b32 _r505,_r87,_r90,_p3;
-shr.u32 _r91,_r1,7;sub.s32 _r506,15,_r91;and.b32 _r503,_r1,127;mov.u32 _r84,%8;shl.b32 _r92,_r91,2;add.s32 _r504,_r92,_r84;bra.uni _L2;_L1: mov.b32 _r94,1;mov.b32 _r505,0;
+shr.u32 _r91,_r1,7;sub.s32 _r506,15,_r91;and.b32 _r503,_r1,127;mov.u32 _r84,%8;shl.b32 _r92,_r91,3;add.s32 _r504,_r92,_r84;bra.uni _L2;_L1: mov.b32 _r94,1;mov.b32 _r505,0;
 { .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r505,0;@part barrier.red.popc.u32 _r93,_r505,_r505,vote; @!part barrier.red.popc.u32 _r93,0,vote; }setp.eq.b32 _p4,_r93,_r2;
 mov.b32 _r503,_r1;@_p4 bra _L3;mov.b32 _r96,-1;{ .reg .pred vote; setp.ne.u32 vote,_r94,0; vote.sync.ballot.b32 _r95,vote,_r96; }mov.u32 _r97,%%lanemask_lt;and.b32 _r98,_r97,_r95;popc.b32 _r503,_r98;
 setp.eq.b32 _p5,_r2,0;@_p5 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r101,0;mov.b32 _r501,_r101;mov.b32 _r502,_r101;_L4: .pragma "nounroll";setp.eq.b32 _p6,_r3,_r502;selp.b32 _r100,1,0,_p6;
@@ -3511,12 +3515,12 @@ min.u64 _d232,_d231,4000;cvt.u32.u64 _r364,_d232;nanosleep.u32 _r364;bra.uni _L1
 st.relaxed.sys.global.u32 [_d33],_r484;setp.eq.b64 _p221,_d34,0;@_p221 bra _L117;@_p220 bra _L144;bra.uni _L145;_L144: fence.acq_rel.gpu;bra.uni _L146;_L145: fence.acq_rel.sys;_L146:
 shr.u32 _r486,_r484,8;prmt.b32 _r487,_r48,0,0x123U;shr.u32 _r488,_r487,8;cvt.u64.u32 _d272,_r488;shl.b64 _d273,_d272,32;cvt.u64.u32 _d274,_r486;or.b64 _d271,_d273,_d274;
 st.mmio.relaxed.sys.global.u64 [_d34],_d271;_L117: sub.s32 _r490,_r537,_r51;mul.wide.u32 _d277,_r490,8;not.b64 _d278,_d277;mov.u32 _r489,%%lanemask_lt; shr.u32 _r489,_r489,31;cvt.u64.u32 _d279,_r489;
-or.b64 _d276,_d279,_d278;atom.release.gpu.global.add.u64 _d275,[_d2],_d276;_L8: mov.b32 _r492,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r492,0; setp.ne.u32 part,_r505,0;
-@part barrier.red.popc.u32 _r491,_r506,_r505,vote; @!part barrier.red.popc.u32 _r491,0,vote; }setp.eq.b32 _p222,_r544,26;selp.b32 _r493,0,_r544,_p222;st.shared.u32 [_r504],_r493;_L7: mov.b32 _r495,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r495,0; setp.ne.u32 part,_r505,0;@part barrier.red.popc.u32 _r494,_r506,_r505,vote; @!part barrier.red.popc.u32 _r494,0,vote; }ld.shared.u32 _r496,[_r504];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r495,0; setp.ne.u32 part,_r505,0;@part barrier.red.popc.u32 _r497,_r506,_r505,vote; @!part barrier.red.popc.u32 _r497,0,vote; }setp.gt.u32 _p223,_r496,25;
-selp.b32 _r498,24,_r496,_p223;setp.eq.b32 _p224,_r498,0;selp.b32 _r499,26,_r498,_p224;setp.eq.b32 _p225,_r499,26;selp.b32 _r500,0,_r499,_p225;mov.b32 _v0,_r500;bra _end;_L142:
-ld.relaxed.gpu.global.u64 _d292,[_d280];_L147: .pragma "nounroll";shr.u64 _d37,_d292,32;setp.ne.b64 _p181,_d37,0;@_p181 bra _L148;or.b64 _d235,_d292,25769803776;
+or.b64 _d276,_d279,_d278;atom.release.gpu.global.add.u64 _d275,[_d2],_d276;_L8: setp.eq.b32 _p222,_r544,26;selp.b32 _r493,0,_r544,_p222;mov.b32 _r492,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r492,0; setp.ne.u32 part,_r505,0;@part barrier.red.popc.u32 _r491,_r506,_r505,vote; @!part barrier.red.popc.u32 _r491,0,vote; }st.shared.u32 [_r504],_r493;
+_L7: mov.b32 _r495,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r495,0; setp.ne.u32 part,_r505,0;@part barrier.red.popc.u32 _r494,_r506,_r505,vote; @!part barrier.red.popc.u32 _r494,0,vote; }
+ld.shared.u32 _r496,[_r504];{ .reg .pred vote,part; setp.ne.u32 vote,_r495,0; setp.ne.u32 part,_r505,0;@part barrier.red.popc.u32 _r497,_r506,_r505,vote; @!part barrier.red.popc.u32 _r497,0,vote; }
+setp.gt.u32 _p223,_r496,25;selp.b32 _r498,24,_r496,_p223;setp.eq.b32 _p224,_r498,0;selp.b32 _r499,26,_r498,_p224;setp.eq.b32 _p225,_r499,26;selp.b32 _r500,0,_r499,_p225;mov.b32 _v0,_r500;bra _end;
+_L142: ld.relaxed.gpu.global.u64 _d292,[_d280];_L147: .pragma "nounroll";shr.u64 _d37,_d292,32;setp.ne.b64 _p181,_d37,0;@_p181 bra _L148;or.b64 _d235,_d292,25769803776;
 atom.release.gpu.global.cas.b64 _d38,[_d280],_d292,_d235;setp.eq.b64 _p185,_d38,_d292;mov.b32 _r544,6;mov.b64 _d292,_d38;@_p185 bra _L149;bra.uni _L147;_L148: cvt.u32.u64 _r365,_d37;
 setp.gt.u64 _p182,_d292,111669149695;selp.b32 _r52,24,_r365,_p182;mov.b32 _r544,7;setp.eq.b32 _p183,_r52,6;@_p183 bra _L149;setp.eq.b32 _p184,_r52,10;@_p184 bra _L149;mov.b32 _r544,_r52;_L149:
 mov.b64 _d237,4;atom.relaxed.gpu.global.or.b64 _d236,[_d2],_d237;bra.uni _L8;_end: mov.b32 %0,_v0;})ptx"
@@ -3899,57 +3903,57 @@ mov.b64 _d504,4;atom.relaxed.gpu.global.or.b64 _d503,[_d481],_d504;bra.uni _L2;_
 
 PEAL_DEVICE peal_status_t peal_put(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<66>;.reg .b32 _r<148>;.reg .b64 _d<76>;mov.b64 _d10,%5;mov.b64 _d8,%2;mov.b64 _d7,%1;mov.b32 _r28,%14;mov.b32 _r27,%13;mov.b64 _d75,%12;mov.b64 _d11,%6;mov.b64 _d12,%10;
-mov.b64 _d13,%8;mov.b64 _d14,%7;mov.b64 _d15,%11;add.s64 _d73,_d7,_d11;add.s64 _d74,_d14,_d15;sub.s64 _d16,_d73,_d74;setp.gt.u64 _p1,_d8,_d11;sub.s64 _d17,_d8,_d11;setp.lt.u64 _p2,_d75,_d17;
-and.pred _p3,_p1,_p2;shr.u64 _d18,_d10,48;cvt.u32.u64 _r29,_d18;and.b32 _r30,_r29,255;setp.le.u32 _p4,_r27,_r30;and.pred _p5,_p3,_p4;setp.gt.u64 _p6,_d13,_d15;sub.s64 _d19,_d13,_d15;
-setp.lt.u64 _p7,_d75,_d19;and.pred _p8,_p6,_p7;and.pred _p9,_p8,_p5;xor.b64 _d20,_d12,_d10;and.b64 _d21,_d20,281470681743360;setp.eq.b64 _p10,_d21,0;and.pred _p11,_p10,_p9;setp.ge.u64 _p12,_d16,_d75;
-and.pred _p13,_p12,_p11;neg.s64 _d22,_d16;setp.le.u64 _p14,_d75,_d22;and.pred _p15,_p14,_p13;or.b64 _d1,_d74,_d73;or.b64 _d23,_d1,_d75;and.b32 _r1,_r28,2;setp.eq.b32 _p16,_r1,0;and.b64 _d24,_d23,15;
-setp.eq.b64 _p17,_d24,0;or.pred _p18,_p16,_p17;setp.lt.u32 _p19,_r28,8;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;not.pred _p22,_p21;@_p22 bra _L0;mov.b64 _d9,%3;and.b64 _d27,_d9,-4;
-mul.wide.u32 _d28,_r27,640;add.s64 _d25,_d27,_d28;ld.relaxed.gpu.global.u64 _d66,[_d25];add.s64 _d26,_d25,384;ld.relaxed.gpu.global.u64 _d67,[_d26];setp.eq.b64 _p23,_d75,8;and.b64 _d29,_d1,7;
-setp.eq.b64 _p24,_d29,0;and.pred _p25,_p23,_p24;setp.lt.u32 _p26,_r28,4;and.pred _p27,_p26,_p25;@_p27 bra _L1;bra.uni _L2;_L1: ld.global.u64 _d65,[_d74];st.global.u64 [_d73],_d65;bra.uni _L3;_L2:
-@_p26 bra _L4;bra.uni _L3;_L4: setp.ne.b32 _p28,_r1,0;@_p28 bra _L5;_L6: .pragma "nounroll";min.u64 _d2,_d75,1073741824;sub.s64 _d36,_d74,_d73;cvt.u32.u64 _r35,_d36;and.b32 _r2,_r35,15;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<67>;.reg .b32 _r<148>;.reg .b64 _d<76>;mov.b64 _d11,%5;mov.b64 _d9,%2;mov.b64 _d8,%1;mov.b32 _r28,%14;mov.b32 _r27,%13;mov.b64 _d75,%12;mov.b64 _d12,%6;mov.b64 _d13,%10;
+mov.b64 _d14,%8;mov.b64 _d15,%7;mov.b64 _d16,%11;add.s64 _d73,_d8,_d12;add.s64 _d74,_d15,_d16;sub.s64 _d17,_d73,_d74;setp.gt.u64 _p1,_d9,_d12;sub.s64 _d18,_d9,_d12;setp.lt.u64 _p2,_d75,_d18;
+and.pred _p3,_p1,_p2;shr.u64 _d19,_d11,48;cvt.u32.u64 _r29,_d19;and.b32 _r30,_r29,255;setp.le.u32 _p4,_r27,_r30;and.pred _p5,_p3,_p4;setp.gt.u64 _p6,_d14,_d16;sub.s64 _d20,_d14,_d16;
+setp.lt.u64 _p7,_d75,_d20;and.pred _p8,_p6,_p7;and.pred _p9,_p8,_p5;xor.b64 _d21,_d13,_d11;and.b64 _d22,_d21,281470681743360;setp.eq.b64 _p10,_d22,0;and.pred _p11,_p10,_p9;setp.ge.u64 _p12,_d17,_d75;
+and.pred _p13,_p12,_p11;neg.s64 _d23,_d17;setp.le.u64 _p14,_d75,_d23;and.pred _p15,_p14,_p13;or.b64 _d1,_d74,_d73;or.b64 _d24,_d1,_d75;and.b32 _r1,_r28,2;setp.eq.b32 _p16,_r1,0;and.b64 _d25,_d24,15;
+setp.eq.b64 _p17,_d25,0;or.pred _p18,_p16,_p17;setp.lt.u32 _p19,_r28,8;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;not.pred _p22,_p21;@_p22 bra _L0;mov.b64 _d10,%3;and.b64 _d30,_d10,-4;
+mul.wide.u32 _d31,_r27,640;add.s64 _d27,_d30,_d31;ld.relaxed.gpu.global.u64 _d26,[_d27];add.s64 _d29,_d27,384;ld.relaxed.gpu.global.u64 _d28,[_d29];setp.eq.b64 _p23,_d75,8;and.b64 _d32,_d1,7;
+setp.eq.b64 _p24,_d32,0;and.pred _p25,_p23,_p24;setp.lt.u32 _p26,_r28,4;and.pred _p27,_p26,_p25;@_p27 bra _L1;bra.uni _L2;_L1: ld.global.u64 _d67,[_d74];st.global.u64 [_d73],_d67;bra.uni _L3;_L2:
+@_p26 bra _L4;bra.uni _L3;_L4: setp.ne.b32 _p28,_r1,0;@_p28 bra _L5;_L6: .pragma "nounroll";min.u64 _d2,_d75,1073741824;sub.s64 _d39,_d74,_d73;cvt.u32.u64 _r35,_d39;and.b32 _r2,_r35,15;
 cvt.u32.u64 _r3,_d2;cvt.u32.u64 _r36,_d73;neg.s32 _r37,_r36;and.b32 _r4,_r37,15;setp.lt.u32 _p34,_r4,_r2;selp.b32 _r5,16,0,_p34;or.b32 _r38,_r5,_r4;min.u32 _r6,_r38,_r3;sub.s32 _r39,_r3,_r6;
-neg.s32 _r40,_r35;and.b32 _r7,_r40,15;max.u32 _r41,_r39,_r7;sub.s32 _r8,_r41,_r7;and.b32 _r9,_r8,-16;or.b64 _d38,_d2,_d74;or.b64 _d39,_d38,_d73;cvt.u32.u64 _r10,_d39;and.b32 _r42,_r10,7;
-setp.ne.b32 _p35,_r42,0;setp.eq.b32 _p65,_r3,_r9;@_p35 bra _L7;bra.uni _L8;_L7: and.b32 _r43,_r10,3;setp.eq.b32 _p36,_r43,0;@_p36 bra _L9;@_p65 bra _L10;add.s32 _r44,_r5,_r4;min.u32 _r45,_r44,_r3;
-sub.s32 _r46,_r3,_r45;min.u32 _r47,_r46,_r7;add.s32 _r48,_r47,_r45;sub.s32 _r49,_r3,_r48;and.b32 _r50,_r49,-16;sub.s32 _r51,_r3,_r50;max.u32 _r12,_r51,1;mov.b32 _r94,0;_L11: .pragma "nounroll";
-setp.lt.u32 _p37,_r94,_r6;selp.b32 _r53,0,_r9,_p37;add.s32 _r54,_r53,_r94;cvt.u64.u32 _d42,_r54;add.s64 _d41,_d73,_d42;add.s64 _d40,_d74,_d42;ld.global.u8 _r52,[_d40];st.global.u8 [_d41],_r52;
-add.s32 _r94,_r94,1;setp.eq.b32 _p38,_r12,_r94;@_p38 bra _L10;bra.uni _L11;_L8: @_p65 bra _L10;sub.s32 _r11,_r3,_r9;mov.b32 _r93,0;_L12: .pragma "nounroll";setp.lt.u32 _p41,_r93,_r6;
-selp.b32 _r58,0,_r9,_p41;add.s32 _r59,_r58,_r93;cvt.u64.u32 _d49,_r59;add.s64 _d48,_d73,_d49;add.s64 _d47,_d74,_d49;ld.global.u64 _d46,[_d47];st.global.u64 [_d48],_d46;add.s32 _r93,_r93,8;
-setp.lt.u32 _p42,_r93,_r11;@_p42 bra _L12;bra.uni _L10;_L9: @_p65 bra _L10;sub.s32 _r13,_r3,_r9;mov.b32 _r95,0;_L13: .pragma "nounroll";setp.lt.u32 _p39,_r95,_r6;selp.b32 _r56,0,_r9,_p39;
-add.s32 _r57,_r56,_r95;cvt.u64.u32 _d45,_r57;add.s64 _d44,_d73,_d45;add.s64 _d43,_d74,_d45;ld.global.u32 _r55,[_d43];st.global.u32 [_d44],_r55;add.s32 _r95,_r95,4;setp.lt.u32 _p40,_r95,_r13;
-@_p40 bra _L13;_L10: setp.ne.b32 _p43,_r2,0;@_p43 bra _L14;bra.uni _L15;_L14: setp.gt.s32 _p44,_r8,15;@_p44 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d37,_r6;add.s64 _d72,_d73,_d37;
-add.s64 _d3,_d74,_d37;cvt.u32.u64 _r16,_d3;add.s32 _r60,_r5,_r4;cvt.u64.u32 _d50,_r60;min.u64 _d51,_d75,_d50;add.s64 _d52,_d74,_d51;and.b64 _d53,_d52,-16;add.s64 _d71,_d53,16;min.u32 _r61,_r60,_r3;
-sub.s32 _r62,_r3,_r61;min.u32 _r63,_r62,_r7;sub.s32 _r64,_r3,_r63;sub.s32 _r65,_r64,_r61;and.b32 _r66,_r65,-16;add.s32 _r109,_r66,-16;bra.uni _L18;_L19: add.s64 _d56,_d72,16;
-shf.r.wrap.b32 _r73,_r118,_r117,_r71;shf.r.wrap.b32 _r74,_r117,_r116,_r71;shf.r.wrap.b32 _r75,_r116,_r115,_r71;shf.r.wrap.b32 _r76,_r115,_r114,_r71;st.global.v4.u32 [_d56],{_r73,_r74,_r75,_r76};_L20:
+neg.s32 _r40,_r35;and.b32 _r7,_r40,15;max.u32 _r41,_r39,_r7;sub.s32 _r8,_r41,_r7;and.b32 _r9,_r8,-16;or.b64 _d41,_d2,_d74;or.b64 _d42,_d41,_d73;cvt.u32.u64 _r10,_d42;and.b32 _r42,_r10,7;
+setp.ne.b32 _p35,_r42,0;setp.eq.b32 _p66,_r3,_r9;@_p35 bra _L7;bra.uni _L8;_L7: and.b32 _r43,_r10,3;setp.eq.b32 _p36,_r43,0;@_p36 bra _L9;@_p66 bra _L10;add.s32 _r44,_r5,_r4;min.u32 _r45,_r44,_r3;
+sub.s32 _r46,_r3,_r45;min.u32 _r47,_r46,_r7;add.s32 _r48,_r47,_r45;sub.s32 _r49,_r3,_r48;and.b32 _r50,_r49,-16;sub.s32 _r51,_r3,_r50;max.u32 _r12,_r51,1;mov.b32 _r90,0;_L11: .pragma "nounroll";
+setp.lt.u32 _p37,_r90,_r6;selp.b32 _r53,0,_r9,_p37;add.s32 _r54,_r53,_r90;cvt.u64.u32 _d45,_r54;add.s64 _d44,_d73,_d45;add.s64 _d43,_d74,_d45;ld.global.u8 _r52,[_d43];st.global.u8 [_d44],_r52;
+add.s32 _r90,_r90,1;setp.eq.b32 _p38,_r12,_r90;@_p38 bra _L10;bra.uni _L11;_L8: @_p66 bra _L10;sub.s32 _r11,_r3,_r9;mov.b32 _r89,0;_L12: .pragma "nounroll";setp.lt.u32 _p41,_r89,_r6;
+selp.b32 _r58,0,_r9,_p41;add.s32 _r59,_r58,_r89;cvt.u64.u32 _d52,_r59;add.s64 _d51,_d73,_d52;add.s64 _d50,_d74,_d52;ld.global.u64 _d49,[_d50];st.global.u64 [_d51],_d49;add.s32 _r89,_r89,8;
+setp.lt.u32 _p42,_r89,_r11;@_p42 bra _L12;bra.uni _L10;_L9: @_p66 bra _L10;sub.s32 _r13,_r3,_r9;mov.b32 _r91,0;_L13: .pragma "nounroll";setp.lt.u32 _p39,_r91,_r6;selp.b32 _r56,0,_r9,_p39;
+add.s32 _r57,_r56,_r91;cvt.u64.u32 _d48,_r57;add.s64 _d47,_d73,_d48;add.s64 _d46,_d74,_d48;ld.global.u32 _r55,[_d46];st.global.u32 [_d47],_r55;add.s32 _r91,_r91,4;setp.lt.u32 _p40,_r91,_r13;
+@_p40 bra _L13;_L10: setp.ne.b32 _p43,_r2,0;@_p43 bra _L14;bra.uni _L15;_L14: setp.gt.s32 _p44,_r8,15;@_p44 bra _L16;bra.uni _L17;_L16: cvt.u64.u32 _d40,_r6;add.s64 _d72,_d73,_d40;
+add.s64 _d3,_d74,_d40;cvt.u32.u64 _r16,_d3;add.s32 _r60,_r5,_r4;cvt.u64.u32 _d53,_r60;min.u64 _d54,_d75,_d53;add.s64 _d55,_d74,_d54;and.b64 _d56,_d55,-16;add.s64 _d71,_d56,16;min.u32 _r61,_r60,_r3;
+sub.s32 _r62,_r3,_r61;min.u32 _r63,_r62,_r7;sub.s32 _r64,_r3,_r63;sub.s32 _r65,_r64,_r61;and.b32 _r66,_r65,-16;add.s32 _r109,_r66,-16;bra.uni _L18;_L19: add.s64 _d59,_d72,16;
+shf.r.wrap.b32 _r73,_r118,_r117,_r71;shf.r.wrap.b32 _r74,_r117,_r116,_r71;shf.r.wrap.b32 _r75,_r116,_r115,_r71;shf.r.wrap.b32 _r76,_r115,_r114,_r71;st.global.v4.u32 [_d59],{_r73,_r74,_r75,_r76};_L20:
 add.s64 _d72,_d72,32;add.s64 _d71,_d71,32;add.s32 _r18,_r109,-32;add.s32 _r77,_r109,-16;setp.gt.s32 _p50,_r77,0;mov.b32 _r109,_r18;@_p50 bra _L18;bra.uni _L17;_L18: .pragma "nounroll";
 add.s32 _r17,_r109,16;setp.gt.s32 _p45,_r17,0;mov.b32 _r135,0;mov.b32 _r129,_r135;mov.b32 _r130,_r135;mov.b32 _r131,_r135;mov.b32 _r132,_r135;mov.b32 _r133,_r135;mov.b32 _r134,_r135;
-mov.b32 _r123,_r135;mov.b32 _r128,_r135;@_p45 bra _L21;bra.uni _L22;_L21: add.s64 _d54,_d71,-16;ld.global.v4.u32 {_r128,_r123,_r134,_r133},[_d54];ld.global.v4.u32 {_r132,_r131,_r130,_r129},[_d71];
+mov.b32 _r123,_r135;mov.b32 _r128,_r135;@_p45 bra _L21;bra.uni _L22;_L21: add.s64 _d57,_d71,-16;ld.global.v4.u32 {_r128,_r123,_r134,_r133},[_d57];ld.global.v4.u32 {_r132,_r131,_r130,_r129},[_d71];
 _L22: setp.lt.s32 _p46,_r17,17;mov.b32 _r20,_r135;mov.b32 _r21,_r135;mov.b32 _r22,_r135;mov.b32 _r23,_r135;mov.b32 _r24,_r135;mov.b32 _r25,_r135;mov.b32 _r118,_r135;@_p46 bra _L23;
-ld.global.v4.u32 {_r118,_r25,_r24,_r23},[_d71];add.s64 _d55,_d71,16;ld.global.v4.u32 {_r22,_r21,_r20,_r135},[_d55];_L23: and.b32 _r26,_r16,8;setp.eq.b32 _p47,_r26,0;mov.b32 _r119,_r131;
+ld.global.v4.u32 {_r118,_r25,_r24,_r23},[_d71];add.s64 _d58,_d71,16;ld.global.v4.u32 {_r22,_r21,_r20,_r135},[_d58];_L23: and.b32 _r26,_r16,8;setp.eq.b32 _p47,_r26,0;mov.b32 _r119,_r131;
 mov.b32 _r120,_r132;mov.b32 _r121,_r133;mov.b32 _r122,_r134;@_p47 bra _L24;mov.b32 _r119,_r129;mov.b32 _r120,_r130;mov.b32 _r121,_r131;mov.b32 _r122,_r132;mov.b32 _r123,_r133;mov.b32 _r128,_r134;_L24:
 and.b32 _r19,_r16,4;setp.eq.b32 _p48,_r19,0;mov.b32 _r124,_r120;mov.b32 _r125,_r121;mov.b32 _r126,_r122;mov.b32 _r127,_r123;@_p48 bra _L25;mov.b32 _r124,_r119;mov.b32 _r125,_r120;mov.b32 _r126,_r121;
 mov.b32 _r127,_r122;mov.b32 _r128,_r123;_L25: shl.b32 _r72,_r16,3;and.b32 _r71,_r72,24;shf.r.wrap.b32 _r67,_r128,_r127,_r71;shf.r.wrap.b32 _r68,_r127,_r126,_r71;shf.r.wrap.b32 _r69,_r126,_r125,_r71;
 shf.r.wrap.b32 _r70,_r125,_r124,_r71;st.global.v4.u32 [_d72],{_r67,_r68,_r69,_r70};setp.gt.s32 _p49,_r109,0;@_p49 bra _L26;bra.uni _L20;_L26: mov.b32 _r110,_r21;mov.b32 _r111,_r22;mov.b32 _r112,_r23;
 mov.b32 _r113,_r24;@_p47 bra _L27;mov.b32 _r110,_r135;mov.b32 _r111,_r20;mov.b32 _r112,_r21;mov.b32 _r113,_r22;mov.b32 _r25,_r23;mov.b32 _r118,_r24;_L27: mov.b32 _r114,_r111;mov.b32 _r115,_r112;
 mov.b32 _r116,_r113;mov.b32 _r117,_r25;@_p48 bra _L19;mov.b32 _r114,_r110;mov.b32 _r115,_r111;mov.b32 _r116,_r112;mov.b32 _r117,_r113;mov.b32 _r118,_r25;bra.uni _L19;_L15: setp.lt.s32 _p51,_r8,16;
-@_p51 bra _L17;add.s32 _r78,_r5,_r4;cvt.u64.u32 _d57,_r78;min.u64 _d4,_d75,_d57;min.u32 _r79,_r78,_r3;sub.s32 _r80,_r3,_r79;min.u32 _r81,_r80,_r7;sub.s32 _r82,_r3,_r81;sub.s32 _r83,_r82,_r79;
-and.b32 _r84,_r83,-16;add.s32 _r96,_r84,-48;mov.b64 _d69,_d74;mov.b64 _d70,_d73;bra.uni _L28;_L29: add.s64 _d70,_d70,64;add.s64 _d69,_d69,64;add.s32 _r15,_r96,-64;add.s32 _r91,_r96,-16;
-setp.gt.s32 _p58,_r91,0;mov.b32 _r96,_r15;@_p58 bra _L28;bra.uni _L17;_L28: .pragma "nounroll";add.s64 _d58,_d4,_d69;add.s32 _r14,_r96,48;ld.global.v4.u32 {_r85,_r86,_r87,_r88},[_d58];
-setp.gt.s32 _p52,_r14,16;mov.b32 _r101,0;mov.b32 _r97,_r101;mov.b32 _r98,_r101;mov.b32 _r99,_r101;mov.b32 _r100,_r101;@_p52 bra _L30;bra.uni _L31;_L30: add.s64 _d59,_d58,16;
-ld.global.v4.u32 {_r97,_r98,_r99,_r100},[_d59];_L31: setp.lt.s32 _p53,_r14,33;mov.b32 _r102,_r101;mov.b32 _r103,_r101;mov.b32 _r104,_r101;@_p53 bra _L32;add.s64 _d60,_d58,32;
-ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d60];_L32: setp.lt.s32 _p54,_r14,49;mov.b32 _r105,0;mov.b32 _r106,_r105;mov.b32 _r107,_r105;mov.b32 _r108,_r105;@_p54 bra _L33;add.s64 _d61,_d58,48;
-ld.global.v4.u32 {_r105,_r106,_r107,_r108},[_d61];_L33: add.s64 _d5,_d4,_d70;st.global.v4.u32 [_d5],{_r85,_r86,_r87,_r88};add.s32 _r89,_r96,32;setp.gt.s32 _p55,_r89,0;@_p55 bra _L34;bra.uni _L35;_L34:
-add.s64 _d62,_d5,16;st.global.v4.u32 [_d62],{_r97,_r98,_r99,_r100};_L35: add.s32 _r90,_r96,16;setp.lt.s32 _p56,_r90,1;@_p56 bra _L36;add.s64 _d63,_d5,32;
-st.global.v4.u32 [_d63],{_r101,_r102,_r103,_r104};_L36: setp.lt.s32 _p57,_r96,1;@_p57 bra _L29;add.s64 _d64,_d5,48;st.global.v4.u32 [_d64],{_r105,_r106,_r107,_r108};bra.uni _L29;_L17:
-sub.s64 _d75,_d75,_d2;setp.eq.b64 _p59,_d75,0;@_p59 bra _L3;add.s64 _d73,_d73,_d2;add.s64 _d74,_d74,_d2;bra.uni _L6;_L5: setp.lt.s64 _p29,_d75,1;@_p29 bra _L3;bra.uni _L37;_L3: mov.b64 _d66,_d66;
-mov.b64 _d67,_d67;and.b32 _r92,_r28,1;setp.ne.b32 _p60,_r92,0;setp.lt.u64 _p61,_d67,4294967296;and.b64 _d68,_d66,4294967288;setp.eq.b64 _p62,_d68,0;or.pred _p63,_p60,_p62;and.pred _p64,_p61,_p63;
-@_p64 bra _L38;_L0: mov.b32 _v0,0xffffffff;bra _end;_L38: mov.b32 _v0,0;bra _end;_L39: add.s64 _d73,_d73,64;mov.b64 _d73,_d73;add.s64 _d74,_d74,64;mov.b64 _d74,_d74;add.s64 _d6,_d75,-64;
-setp.gt.u64 _p33,_d75,64;mov.b64 _d75,_d6;@_p33 bra _L37;bra.uni _L3;_L37: .pragma "nounroll";ld.global.v4.u32 {_r31,_r32,_r33,_r34},[_d74];setp.gt.u64 _p30,_d75,16;mov.b32 _r140,0;
-mov.b32 _r136,_r140;mov.b32 _r137,_r140;mov.b32 _r138,_r140;mov.b32 _r139,_r140;@_p30 bra _L40;bra.uni _L41;_L40: add.s64 _d30,_d74,16;ld.global.v4.u32 {_r136,_r137,_r138,_r139},[_d30];_L41:
-setp.lt.u64 _p31,_d75,33;mov.b32 _r141,_r140;mov.b32 _r142,_r140;mov.b32 _r143,_r140;@_p31 bra _L42;add.s64 _d31,_d74,32;ld.global.v4.u32 {_r140,_r141,_r142,_r143},[_d31];_L42:
-setp.lt.u64 _p32,_d75,49;mov.b32 _r144,0;mov.b32 _r145,_r144;mov.b32 _r146,_r144;mov.b32 _r147,_r144;@_p32 bra _L43;add.s64 _d32,_d74,48;ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d32];_L43:
-st.global.v4.u32 [_d73],{_r31,_r32,_r33,_r34};@_p30 bra _L44;bra.uni _L45;_L44: add.s64 _d33,_d73,16;st.global.v4.u32 [_d33],{_r136,_r137,_r138,_r139};_L45: @_p31 bra _L46;add.s64 _d34,_d73,32;
-st.global.v4.u32 [_d34],{_r140,_r141,_r142,_r143};_L46: @_p32 bra _L39;add.s64 _d35,_d73,48;st.global.v4.u32 [_d35],{_r144,_r145,_r146,_r147};bra.uni _L39;_end: mov.b32 %0,_v0;})ptx"
+@_p51 bra _L17;add.s32 _r78,_r5,_r4;cvt.u64.u32 _d60,_r78;min.u64 _d4,_d75,_d60;min.u32 _r79,_r78,_r3;sub.s32 _r80,_r3,_r79;min.u32 _r81,_r80,_r7;sub.s32 _r82,_r3,_r81;sub.s32 _r83,_r82,_r79;
+and.b32 _r84,_r83,-16;add.s32 _r92,_r84,-48;mov.b64 _d69,_d74;mov.b64 _d70,_d73;bra.uni _L28;_L29: add.s64 _d70,_d70,64;add.s64 _d69,_d69,64;add.s32 _r15,_r92,-64;add.s32 _r87,_r92,-16;
+setp.gt.s32 _p59,_r87,0;mov.b32 _r92,_r15;@_p59 bra _L28;bra.uni _L17;_L28: .pragma "nounroll";add.s64 _d6,_d4,_d69;add.s32 _r14,_r92,48;setp.gt.s32 _p52,_r14,0;mov.b32 _r97,0;mov.b32 _r93,_r97;
+mov.b32 _r94,_r97;mov.b32 _r95,_r97;mov.b32 _r96,_r97;@_p52 bra _L30;bra.uni _L31;_L30: ld.global.v4.u32 {_r93,_r94,_r95,_r96},[_d6];_L31: setp.lt.s32 _p53,_r14,17;mov.b32 _r98,_r97;mov.b32 _r99,_r97;
+mov.b32 _r100,_r97;@_p53 bra _L32;add.s64 _d61,_d6,16;ld.global.v4.u32 {_r97,_r98,_r99,_r100},[_d61];_L32: setp.lt.s32 _p54,_r14,33;mov.b32 _r105,0;mov.b32 _r101,_r105;mov.b32 _r102,_r105;
+mov.b32 _r103,_r105;mov.b32 _r104,_r105;@_p54 bra _L33;add.s64 _d62,_d6,32;ld.global.v4.u32 {_r101,_r102,_r103,_r104},[_d62];_L33: setp.lt.s32 _p55,_r14,49;mov.b32 _r106,_r105;mov.b32 _r107,_r105;
+mov.b32 _r108,_r105;@_p55 bra _L34;add.s64 _d63,_d6,48;ld.global.v4.u32 {_r105,_r106,_r107,_r108},[_d63];_L34: add.s64 _d5,_d4,_d70;st.global.v4.u32 [_d5],{_r93,_r94,_r95,_r96};add.s32 _r85,_r92,32;
+setp.gt.s32 _p56,_r85,0;@_p56 bra _L35;bra.uni _L36;_L35: add.s64 _d64,_d5,16;st.global.v4.u32 [_d64],{_r97,_r98,_r99,_r100};_L36: add.s32 _r86,_r92,16;setp.lt.s32 _p57,_r86,1;@_p57 bra _L37;
+add.s64 _d65,_d5,32;st.global.v4.u32 [_d65],{_r101,_r102,_r103,_r104};_L37: setp.lt.s32 _p58,_r92,1;@_p58 bra _L29;add.s64 _d66,_d5,48;st.global.v4.u32 [_d66],{_r105,_r106,_r107,_r108};bra.uni _L29;
+_L17: sub.s64 _d75,_d75,_d2;setp.eq.b64 _p60,_d75,0;@_p60 bra _L3;add.s64 _d73,_d73,_d2;add.s64 _d74,_d74,_d2;bra.uni _L6;_L5: setp.lt.s64 _p29,_d75,1;@_p29 bra _L3;bra.uni _L38;_L3:
+and.b32 _r88,_r28,1;setp.ne.b32 _p61,_r88,0;setp.lt.u64 _p62,_d28,4294967296;and.b64 _d68,_d26,4294967288;setp.eq.b64 _p63,_d68,0;or.pred _p64,_p61,_p63;and.pred _p65,_p62,_p64;@_p65 bra _L39;_L0:
+mov.b32 _v0,0xffffffff;bra _end;_L39: mov.b32 _v0,0;bra _end;_L40: add.s64 _d73,_d73,64;mov.b64 _d73,_d73;add.s64 _d74,_d74,64;mov.b64 _d74,_d74;add.s64 _d7,_d75,-64;setp.gt.u64 _p33,_d75,64;
+mov.b64 _d75,_d7;@_p33 bra _L38;bra.uni _L3;_L38: .pragma "nounroll";ld.global.v4.u32 {_r31,_r32,_r33,_r34},[_d74];setp.gt.u64 _p30,_d75,16;mov.b32 _r140,0;mov.b32 _r136,_r140;mov.b32 _r137,_r140;
+mov.b32 _r138,_r140;mov.b32 _r139,_r140;@_p30 bra _L41;bra.uni _L42;_L41: add.s64 _d33,_d74,16;ld.global.v4.u32 {_r136,_r137,_r138,_r139},[_d33];_L42: setp.lt.u64 _p31,_d75,33;mov.b32 _r141,_r140;
+mov.b32 _r142,_r140;mov.b32 _r143,_r140;@_p31 bra _L43;add.s64 _d34,_d74,32;ld.global.v4.u32 {_r140,_r141,_r142,_r143},[_d34];_L43: setp.lt.u64 _p32,_d75,49;mov.b32 _r144,0;mov.b32 _r145,_r144;
+mov.b32 _r146,_r144;mov.b32 _r147,_r144;@_p32 bra _L44;add.s64 _d35,_d74,48;ld.global.v4.u32 {_r144,_r145,_r146,_r147},[_d35];_L44: st.global.v4.u32 [_d73],{_r31,_r32,_r33,_r34};@_p30 bra _L45;
+bra.uni _L46;_L45: add.s64 _d36,_d73,16;st.global.v4.u32 [_d36],{_r136,_r137,_r138,_r139};_L46: @_p31 bra _L47;add.s64 _d37,_d73,32;st.global.v4.u32 [_d37],{_r140,_r141,_r142,_r143};_L47:
+@_p32 bra _L40;add.s64 _d38,_d73,48;st.global.v4.u32 [_d38],{_r144,_r145,_r146,_r147};bra.uni _L40;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags)
         : "memory");
@@ -3968,7 +3972,7 @@ setp.le.u64 _p14,_d105,_d34;and.pred _p15,_p14,_p13;or.b64 _d35,_d3,_d2;or.b64 _
 or.pred _p18,_p16,_p17;setp.lt.u32 _p19,_r37,8;and.pred _p20,_p19,_p18;and.pred _p21,_p20,_p15;not.pred _p22,_p21;bar.warp.sync _r40;selp.b32 _r42,1,0,_p22;
 { .reg .pred vote; setp.ne.u32 vote,_r42,0; vote.sync.ballot.b32 _r41,vote,_r40; }setp.ne.b32 _p23,_r41,0;@_p23 bra _L0;mov.u32 _r45,%%lanemask_lt;and.b32 _r46,_r45,_r40;setp.ne.b32 _p24,_r46,0;
 mov.pred _p85,0;mov.pred _p86,_p85;@_p24 bra _L1;mov.b64 _d1,%3;and.b64 _d42,_d1,-4;mul.wide.u32 _d43,_r36,640;add.s64 _d39,_d42,_d43;ld.relaxed.gpu.global.u64 _d38,[_d39];add.s64 _d41,_d39,384;
-ld.relaxed.gpu.global.u64 _d40,[_d41];setp.gt.u64 _p85,_d40,4294967295;and.b64 _d44,_d38,4294967288;setp.ne.b64 _p86,_d44,0;_L1: and.b32 _r47,_r37,4;setp.ne.b32 _p25,_r47,0;@_p25 bra _L2;
+ld.relaxed.gpu.global.u64 _d40,[_d41];setp.gt.u64 _p86,_d40,4294967295;and.b64 _d44,_d38,4294967288;setp.ne.b64 _p85,_d44,0;_L1: and.b32 _r47,_r37,4;setp.ne.b32 _p25,_r47,0;@_p25 bra _L2;
 popc.b32 _r2,_r46;setp.ne.b32 _p26,_r1,0;@_p26 bra _L3;setp.ne.b32 _p35,_r40,-1;@_p35 bra _L4;bra.uni _L5;_L4: shl.b32 _r145,_r2,2;shl.b32 _r147,_r2,3;popc.b32 _r24,_r40;shl.b32 _r25,_r24,2;
 shl.b32 _r26,_r24,3;mul.wide.u32 _d9,_r2,16;mul.wide.u32 _d10,_r24,16;_L6: .pragma "nounroll";min.u64 _d11,_d105,1073741824;sub.s64 _d51,_d3,_d2;cvt.u32.u64 _r57,_d51;and.b32 _r27,_r57,15;
 cvt.u32.u64 _r28,_d11;cvt.u32.u64 _r58,_d2;neg.s32 _r59,_r58;and.b32 _r29,_r59,15;setp.lt.u32 _p36,_r29,_r27;selp.b32 _r30,16,0,_p36;or.b32 _r60,_r30,_r29;min.u32 _r31,_r60,_r28;
@@ -4032,7 +4036,7 @@ _L55: add.s64 _d45,_d113,512;ld.global.v4.u32 {_r199,_r200,_r201,_r202},[_d45];_
 add.s64 _d46,_d113,1024;ld.global.v4.u32 {_r203,_r204,_r205,_r206},[_d46];_L57: setp.lt.u64 _p33,_d114,1537;mov.b32 _r207,0;mov.b32 _r208,_r207;mov.b32 _r209,_r207;mov.b32 _r210,_r207;@_p33 bra _L58;
 add.s64 _d47,_d113,1536;ld.global.v4.u32 {_r207,_r208,_r209,_r210},[_d47];_L58: st.global.v4.u32 [_d112],{_r53,_r54,_r55,_r56};@_p31 bra _L59;bra.uni _L60;_L59: add.s64 _d48,_d112,512;
 st.global.v4.u32 [_d48],{_r199,_r200,_r201,_r202};_L60: @_p32 bra _L61;add.s64 _d49,_d112,1024;st.global.v4.u32 [_d49],{_r203,_r204,_r205,_r206};_L61: @_p33 bra _L54;add.s64 _d50,_d112,1536;
-st.global.v4.u32 [_d50],{_r207,_r208,_r209,_r210};bra.uni _L54;_L2: and.b32 _r141,_r37,1;setp.ne.b32 _p80,_r141,0;not.pred _p81,_p80;and.pred _p82,_p81,_p86;or.pred _p83,_p85,_p82;bar.warp.sync _r40;
+st.global.v4.u32 [_d50],{_r207,_r208,_r209,_r210};bra.uni _L54;_L2: and.b32 _r141,_r37,1;setp.ne.b32 _p80,_r141,0;not.pred _p81,_p80;and.pred _p82,_p81,_p85;or.pred _p83,_p82,_p86;bar.warp.sync _r40;
 selp.b32 _r140,1,0,_p83;{ .reg .pred vote; setp.ne.u32 vote,_r140,0; vote.sync.ballot.b32 _r139,vote,_r40; }setp.eq.b32 _p84,_r139,0;@_p84 bra _L62;_L0: mov.b32 _v0,0xffffffff;bra _end;_L62:
 mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
@@ -4045,71 +4049,92 @@ mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_block_view(peal_remote_view_t dst, uint64_t dst_offset, peal_local_view_t src, uint64_t src_offset, uint64_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<74>;.reg .b32 _r<179>;.reg .b64 _d<96>;mov.b32 _r34,%14;mov.b32 _r33,%13;mov.b64 _d78,%12;mov.b64 _d22,%11;mov.b64 _d21,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;
-mov.b64 _d5,%7;mov.b64 _d6,%8;mov.b64 _d7,%10;mov.u32 _r35,%15;setp.ne.b32 _p1,_r35,0;mov.u32 _r36,%%ntid.x;mov.u32 _r37,%%ntid.y;mov.u32 _r38,%%tid.z;mov.u32 _r39,%%tid.y;
-mad.lo.s32 _r42,_r38,_r37,_r39;mov.u32 _r40,%%tid.x;mad.lo.s32 _r1,_r42,_r36,_r40;mul.lo.s32 _r43,_r37,_r36;mov.u32 _r41,%%ntid.z;mul.lo.s32 _r2,_r43,_r41;@_p1 bra _L0;bra.uni _L1;_L0:
-and.b32 _r44,_r1,-128;sub.s32 _r45,_r2,_r44;min.u32 _r130,_r45,128;and.b32 _r46,_r130,31;setp.eq.b32 _p2,_r46,0;and.b32 _r47,_r130,224;add.s32 _r48,_r47,32;selp.b32 _r128,_r130,_r48,_p2;
-shr.u32 _r49,_r1,7;sub.s32 _r127,15,_r49;and.b32 _r129,_r1,127;bra.uni _L2;_L1: mov.b32 _r51,1;mov.b32 _r127,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r51,0; setp.ne.u32 part,_r127,0;
-@part barrier.red.popc.u32 _r50,_r127,_r127,vote; @!part barrier.red.popc.u32 _r50,0,vote; }setp.eq.b32 _p3,_r50,_r2;mov.b32 _r128,_r127;mov.b32 _r129,_r1;mov.b32 _r130,_r2;@_p3 bra _L2;
-mov.b32 _r130,_r50;mov.b32 _r53,-1;{ .reg .pred vote; setp.ne.u32 vote,_r51,0; vote.sync.ballot.b32 _r52,vote,_r53; }mov.u32 _r54,%%lanemask_lt;and.b32 _r55,_r54,_r52;popc.b32 _r129,_r55;
-setp.eq.b32 _p4,_r2,0;mov.b32 _r128,_r127;@_p4 bra _L2;shr.u32 _r3,_r1,5;mov.b32 _r127,0;mov.b32 _r125,_r127;mov.b32 _r126,_r127;_L3: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r126;
-selp.b32 _r57,1,0,_p5;{ .reg .pred vote,part; setp.ne.u32 vote,_r57,0; setp.ne.u32 part,_r127,0;@part barrier.red.popc.u32 _r56,_r127,_r127,vote; @!part barrier.red.popc.u32 _r56,0,vote; }
-setp.lt.u32 _p6,_r126,_r3;selp.b32 _r58,_r56,0,_p6;add.s32 _r129,_r58,_r129;add.s32 _r126,_r126,1;add.s32 _r125,_r125,32;setp.lt.u32 _p7,_r125,_r2;mov.b32 _r128,_r127;@_p7 bra _L3;_L2:
-add.s64 _d80,_d1,_d21;add.s64 _d79,_d5,_d22;sub.s64 _d23,_d80,_d79;setp.gt.u64 _p8,_d2,_d21;sub.s64 _d24,_d2,_d21;setp.lt.u64 _p9,_d78,_d24;and.pred _p10,_p8,_p9;shr.u64 _d25,_d4,48;
-cvt.u32.u64 _r61,_d25;and.b32 _r62,_r61,255;setp.le.u32 _p11,_r33,_r62;and.pred _p12,_p10,_p11;setp.gt.u64 _p13,_d6,_d22;sub.s64 _d26,_d6,_d22;setp.lt.u64 _p14,_d78,_d26;and.pred _p15,_p13,_p14;
-and.pred _p16,_p15,_p12;xor.b64 _d27,_d7,_d4;and.b64 _d28,_d27,281470681743360;setp.eq.b64 _p17,_d28,0;and.pred _p18,_p17,_p16;setp.ge.u64 _p19,_d23,_d78;and.pred _p20,_p19,_p18;neg.s64 _d29,_d23;
-setp.le.u64 _p21,_d78,_d29;and.pred _p22,_p21,_p20;or.b64 _d30,_d79,_d80;or.b64 _d31,_d30,_d78;and.b32 _r4,_r34,2;setp.eq.b32 _p23,_r4,0;and.b64 _d32,_d31,15;setp.eq.b64 _p24,_d32,0;
-or.pred _p25,_p23,_p24;setp.lt.u32 _p26,_r34,8;and.pred _p27,_p26,_p25;and.pred _p28,_p27,_p22;not.pred _p29,_p28;selp.b32 _r60,1,0,_p29;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r60,0; setp.ne.u32 part,_r128,0;@part barrier.red.popc.u32 _r59,_r127,_r128,vote; @!part barrier.red.popc.u32 _r59,0,vote; }setp.ne.b32 _p30,_r59,0;
-@_p30 bra _L4;setp.ne.b32 _p31,_r129,0;mov.b64 _d76,0;mov.b64 _d77,_d76;@_p31 bra _L5;mov.b64 _d3,%3;and.b64 _d33,_d3,-4;mul.wide.u32 _d34,_r33,640;add.s64 _d35,_d33,_d34;add.s64 _d36,_d35,384;
-ld.relaxed.gpu.global.u64 _d77,[_d35];ld.relaxed.gpu.global.u64 _d76,[_d36];_L5: and.b32 _r63,_r34,4;setp.ne.b32 _p32,_r63,0;@_p32 bra _L6;setp.ne.b32 _p33,_r4,0;shl.b32 _r120,_r130,5;
-mul.lo.s32 _r123,_r130,48;@_p33 bra _L7;shl.b32 _r5,_r129,2;shl.b32 _r6,_r130,2;shl.b32 _r7,_r129,3;shl.b32 _r8,_r130,3;shl.b32 _r70,_r129,4;cvt.u64.u32 _d8,_r70;shl.b32 _r71,_r130,4;
-cvt.u64.u32 _d9,_r71;mul.wide.u32 _d10,_r71,2;neg.s32 _r9,_r71;mul.wide.u32 _d11,_r71,4;mul.wide.u32 _d12,_r71,3;shl.b32 _r10,_r130,6;mul.lo.s32 _r11,_r130,-48;neg.s32 _r12,_r120;_L8:
-.pragma "nounroll";min.u64 _d13,_d78,1073741824;sub.s64 _d44,_d79,_d80;cvt.u32.u64 _r72,_d44;and.b32 _r13,_r72,15;cvt.u32.u64 _r14,_d13;cvt.u32.u64 _r73,_d80;neg.s32 _r74,_r73;and.b32 _r15,_r74,15;
-setp.lt.u32 _p39,_r15,_r13;selp.b32 _r16,16,0,_p39;or.b32 _r75,_r16,_r15;min.u32 _r17,_r75,_r14;sub.s32 _r76,_r14,_r17;neg.s32 _r77,_r72;and.b32 _r78,_r77,15;max.u32 _r79,_r76,_r78;
-sub.s32 _r80,_r79,_r78;and.b32 _r19,_r80,-16;or.b64 _d46,_d13,_d79;or.b64 _d47,_d46,_d80;cvt.u32.u64 _r20,_d47;and.b32 _r81,_r20,7;setp.eq.b32 _p40,_r81,0;sub.s32 _r124,_r14,_r19;@_p40 bra _L9;
-and.b32 _r82,_r20,3;setp.eq.b32 _p41,_r82,0;@_p41 bra _L10;setp.ge.u32 _p42,_r129,_r124;mov.b32 _r132,_r129;@_p42 bra _L11;_L12: .pragma "nounroll";setp.lt.u32 _p43,_r132,_r17;
-selp.b32 _r84,0,_r19,_p43;add.s32 _r85,_r84,_r132;cvt.u64.u32 _d50,_r85;add.s64 _d49,_d80,_d50;add.s64 _d48,_d79,_d50;ld.global.u8 _r83,[_d48];st.global.u8 [_d49],_r83;add.s32 _r132,_r132,_r130;
-setp.lt.u32 _p44,_r132,_r124;@_p44 bra _L12;bra.uni _L11;_L9: setp.ge.u32 _p48,_r7,_r124;@_p48 bra _L11;mov.b32 _r131,_r7;_L13: .pragma "nounroll";setp.lt.u32 _p49,_r131,_r17;
-selp.b32 _r89,0,_r19,_p49;add.s32 _r90,_r89,_r131;cvt.u64.u32 _d57,_r90;add.s64 _d56,_d80,_d57;add.s64 _d55,_d79,_d57;ld.global.u64 _d54,[_d55];st.global.u64 [_d56],_d54;add.s32 _r131,_r131,_r8;
-setp.lt.u32 _p50,_r131,_r124;@_p50 bra _L13;bra.uni _L11;_L10: setp.ge.u32 _p45,_r5,_r124;@_p45 bra _L11;mov.b32 _r133,_r5;_L14: .pragma "nounroll";setp.lt.u32 _p46,_r133,_r17;
-selp.b32 _r87,0,_r19,_p46;add.s32 _r88,_r87,_r133;cvt.u64.u32 _d53,_r88;add.s64 _d52,_d80,_d53;add.s64 _d51,_d79,_d53;ld.global.u32 _r86,[_d51];st.global.u32 [_d52],_r86;add.s32 _r133,_r133,_r6;
-setp.lt.u32 _p47,_r133,_r124;@_p47 bra _L14;_L11: shr.u32 _r18,_r80,4;setp.ne.b32 _p51,_r13,0;sub.s32 _r121,_r18,_r129;cvt.u32.u64 _r122,_d9;@_p51 bra _L15;bra.uni _L16;_L15: shl.b32 _r147,_r121,4;
-setp.gt.s32 _p52,_r147,0;@_p52 bra _L17;bra.uni _L18;_L17: cvt.u64.u32 _d45,_r17;add.s64 _d14,_d79,_d45;cvt.u32.u64 _r21,_d14;add.s32 _r91,_r16,_r15;cvt.u64.u32 _d58,_r91;min.u64 _d59,_d78,_d58;
-add.s64 _d92,_d80,_d59;add.s64 _d91,_d92,_d9;add.s64 _d60,_d79,_d59;and.b64 _d90,_d60,-16;add.s64 _d89,_d9,_d90;bra.uni _L19;_L20: add.s64 _d65,_d8,_d91;shf.r.wrap.b32 _r105,_r156,_r155,_r102;
-shf.r.wrap.b32 _r106,_r155,_r154,_r102;shf.r.wrap.b32 _r107,_r154,_r153,_r102;shf.r.wrap.b32 _r108,_r153,_r152,_r102;st.global.v4.u32 [_d65],{_r105,_r106,_r107,_r108};_L21: add.s64 _d92,_d92,_d10;
-add.s64 _d91,_d91,_d10;add.s64 _d90,_d90,_d10;add.s64 _d89,_d89,_d10;sub.s32 _r147,_r147,_r120;setp.gt.s32 _p57,_r147,0;@_p57 bra _L19;bra.uni _L18;_L19: .pragma "nounroll";add.s64 _d61,_d8,_d90;
-ld.global.v4.u32 {_r166,_r161,_r92,_r93},[_d61];add.s64 _d62,_d61,16;ld.global.v4.u32 {_r94,_r95,_r96,_r97},[_d62];setp.gt.s32 _p53,_r147,_r122;mov.b32 _r23,0;mov.b32 _r24,_r23;mov.b32 _r25,_r23;
-mov.b32 _r26,_r23;mov.b32 _r27,_r23;mov.b32 _r28,_r23;mov.b32 _r29,_r23;mov.b32 _r156,_r23;@_p53 bra _L22;bra.uni _L23;_L22: add.s64 _d63,_d8,_d89;ld.global.v4.u32 {_r156,_r29,_r28,_r27},[_d63];
-add.s64 _d64,_d63,16;ld.global.v4.u32 {_r26,_r25,_r24,_r23},[_d64];_L23: and.b32 _r30,_r21,8;setp.eq.b32 _p54,_r30,0;mov.b32 _r157,_r95;mov.b32 _r158,_r94;mov.b32 _r159,_r93;mov.b32 _r160,_r92;
-@_p54 bra _L24;mov.b32 _r157,_r97;mov.b32 _r158,_r96;mov.b32 _r159,_r95;mov.b32 _r160,_r94;mov.b32 _r161,_r93;mov.b32 _r166,_r92;_L24: and.b32 _r22,_r21,4;setp.eq.b32 _p55,_r22,0;mov.b32 _r162,_r158;
-mov.b32 _r163,_r159;mov.b32 _r164,_r160;mov.b32 _r165,_r161;@_p55 bra _L25;mov.b32 _r162,_r157;mov.b32 _r163,_r158;mov.b32 _r164,_r159;mov.b32 _r165,_r160;mov.b32 _r166,_r161;_L25:
-add.s64 _d16,_d8,_d92;shl.b32 _r103,_r21,3;and.b32 _r102,_r103,24;shf.r.wrap.b32 _r98,_r166,_r165,_r102;shf.r.wrap.b32 _r99,_r165,_r164,_r102;shf.r.wrap.b32 _r100,_r164,_r163,_r102;
-shf.r.wrap.b32 _r101,_r163,_r162,_r102;st.global.v4.u32 [_d16],{_r98,_r99,_r100,_r101};add.s32 _r104,_r9,_r147;setp.gt.s32 _p56,_r104,0;@_p56 bra _L26;bra.uni _L21;_L26: mov.b32 _r148,_r25;
-mov.b32 _r149,_r26;mov.b32 _r150,_r27;mov.b32 _r151,_r28;@_p54 bra _L27;mov.b32 _r148,_r23;mov.b32 _r149,_r24;mov.b32 _r150,_r25;mov.b32 _r151,_r26;mov.b32 _r29,_r27;mov.b32 _r156,_r28;_L27:
-mov.b32 _r152,_r149;mov.b32 _r153,_r150;mov.b32 _r154,_r151;mov.b32 _r155,_r29;@_p55 bra _L20;mov.b32 _r152,_r148;mov.b32 _r153,_r149;mov.b32 _r154,_r150;mov.b32 _r155,_r151;mov.b32 _r156,_r29;
-bra.uni _L20;_L16: shl.b32 _r134,_r121,4;setp.lt.s32 _p58,_r134,1;@_p58 bra _L18;add.s32 _r109,_r16,_r15;cvt.u64.u32 _d66,_r109;min.u64 _d67,_d78,_d66;add.s64 _d88,_d80,_d67;add.s64 _d87,_d88,_d12;
-add.s64 _d86,_d88,_d10;add.s64 _d85,_d88,_d9;add.s64 _d84,_d79,_d67;add.s64 _d83,_d84,_d12;add.s64 _d82,_d84,_d10;add.s64 _d81,_d84,_d9;bra.uni _L28;_L29: add.s64 _d88,_d88,_d11;
-add.s64 _d87,_d87,_d11;add.s64 _d86,_d86,_d11;add.s64 _d85,_d85,_d11;add.s64 _d84,_d84,_d11;add.s64 _d83,_d83,_d11;add.s64 _d82,_d82,_d11;add.s64 _d81,_d81,_d11;sub.s32 _r134,_r134,_r10;
-setp.gt.s32 _p65,_r134,0;@_p65 bra _L28;bra.uni _L18;_L28: .pragma "nounroll";add.s64 _d68,_d8,_d84;ld.global.v4.u32 {_r110,_r111,_r112,_r113},[_d68];setp.gt.s32 _p59,_r134,_r122;mov.b32 _r139,0;
-mov.b32 _r135,_r139;mov.b32 _r136,_r139;mov.b32 _r137,_r139;mov.b32 _r138,_r139;@_p59 bra _L30;bra.uni _L31;_L30: add.s64 _d69,_d8,_d81;ld.global.v4.u32 {_r135,_r136,_r137,_r138},[_d69];_L31:
-setp.le.s32 _p60,_r134,_r120;mov.b32 _r140,_r139;mov.b32 _r141,_r139;mov.b32 _r142,_r139;@_p60 bra _L32;add.s64 _d70,_d8,_d82;ld.global.v4.u32 {_r139,_r140,_r141,_r142},[_d70];_L32:
-setp.le.s32 _p61,_r134,_r123;mov.b32 _r143,0;mov.b32 _r144,_r143;mov.b32 _r145,_r143;mov.b32 _r146,_r143;@_p61 bra _L33;add.s64 _d71,_d8,_d83;ld.global.v4.u32 {_r143,_r144,_r145,_r146},[_d71];_L33:
-add.s64 _d15,_d8,_d88;st.global.v4.u32 [_d15],{_r110,_r111,_r112,_r113};add.s32 _r114,_r9,_r134;setp.gt.s32 _p62,_r114,0;@_p62 bra _L34;bra.uni _L35;_L34: add.s64 _d72,_d8,_d85;
-st.global.v4.u32 [_d72],{_r135,_r136,_r137,_r138};_L35: add.s32 _r115,_r12,_r134;setp.lt.s32 _p63,_r115,1;@_p63 bra _L36;add.s64 _d73,_d8,_d86;st.global.v4.u32 [_d73],{_r139,_r140,_r141,_r142};_L36:
-add.s32 _r116,_r11,_r134;setp.lt.s32 _p64,_r116,1;@_p64 bra _L29;add.s64 _d74,_d8,_d87;st.global.v4.u32 [_d74],{_r143,_r144,_r145,_r146};bra.uni _L29;_L18: sub.s64 _d78,_d78,_d13;
-setp.eq.b64 _p66,_d78,0;@_p66 bra _L6;add.s64 _d80,_d80,_d13;add.s64 _d79,_d79,_d13;bra.uni _L8;_L7: shl.b32 _r65,_r129,4;cvt.u64.u32 _d18,_r65;sub.s64 _d95,_d78,_d18;setp.lt.s64 _p34,_d95,1;
-@_p34 bra _L6;shl.b32 _r64,_r130,4;cvt.u64.u32 _d17,_r64;add.s64 _d94,_d79,_d18;add.s64 _d93,_d80,_d18;shl.b64 _d19,_d17,2;bra.uni _L37;_L38: add.s64 _d93,_d43,_d17;mov.b64 _d93,_d93;
-add.s64 _d94,_d94,_d19;mov.b64 _d94,_d94;sub.s64 _d95,_d95,_d19;setp.gt.s64 _p38,_d95,0;@_p38 bra _L37;bra.uni _L6;_L37: .pragma "nounroll";cvt.u32.u64 _r31,_d17;min.u64 _d37,_d95,1073741824;
-cvt.u32.u64 _r32,_d37;ld.global.v4.u32 {_r66,_r67,_r68,_r69},[_d94];setp.lt.u32 _p35,_r31,_r32;mov.b32 _r171,0;mov.b32 _r167,_r171;mov.b32 _r168,_r171;mov.b32 _r169,_r171;mov.b32 _r170,_r171;
-@_p35 bra _L39;bra.uni _L40;_L39: add.s64 _d38,_d94,_d17;ld.global.v4.u32 {_r167,_r168,_r169,_r170},[_d38];_L40: setp.ge.u32 _p36,_r120,_r32;mov.b32 _r172,_r171;mov.b32 _r173,_r171;
-mov.b32 _r174,_r171;@_p36 bra _L41;shl.b64 _d40,_d17,1;add.s64 _d39,_d40,_d94;ld.global.v4.u32 {_r171,_r172,_r173,_r174},[_d39];_L41: setp.ge.u32 _p37,_r123,_r32;mov.b32 _r175,0;mov.b32 _r176,_r175;
-mov.b32 _r177,_r175;mov.b32 _r178,_r175;@_p37 bra _L42;mad.lo.s64 _d41,_d17,3,_d94;ld.global.v4.u32 {_r175,_r176,_r177,_r178},[_d41];_L42: st.global.v4.u32 [_d93],{_r66,_r67,_r68,_r69};
-add.s64 _d20,_d93,_d17;@_p35 bra _L43;bra.uni _L44;_L43: st.global.v4.u32 [_d20],{_r167,_r168,_r169,_r170};_L44: add.s64 _d42,_d20,_d17;@_p36 bra _L45;
-st.global.v4.u32 [_d42],{_r171,_r172,_r173,_r174};_L45: add.s64 _d43,_d42,_d17;@_p37 bra _L38;st.global.v4.u32 [_d43],{_r175,_r176,_r177,_r178};bra.uni _L38;_L6: mov.b64 _d77,_d77;mov.b64 _d76,_d76;
-and.b32 _r119,_r34,1;setp.ne.b32 _p67,_r119,0;not.pred _p68,_p67;setp.gt.u64 _p69,_d76,4294967295;and.b64 _d75,_d77,4294967288;setp.ne.b64 _p70,_d75,0;and.pred _p71,_p68,_p70;or.pred _p72,_p69,_p71;
-selp.b32 _r118,1,0,_p72;{ .reg .pred vote,part; setp.ne.u32 vote,_r118,0; setp.ne.u32 part,_r128,0;@part barrier.red.popc.u32 _r117,_r127,_r128,vote; @!part barrier.red.popc.u32 _r117,0,vote; }
-setp.eq.b32 _p73,_r117,0;@_p73 bra _L46;_L4: mov.b32 _v0,0xffffffff;bra _end;_L46: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<116>;.reg .b32 _r<215>;.reg .b64 _d<125>;mov.b32 _r40,%14;mov.b64 _d109,%12;mov.b64 _d25,%11;mov.b64 _d24,%6;mov.b64 _d1,%1;mov.b64 _d5,%7;mov.u32 _r41,%15;
+setp.ne.b32 _p1,_r41,0;mov.u32 _r42,%%ntid.x;mov.u32 _r43,%%ntid.y;mov.u32 _r44,%%tid.z;mov.u32 _r45,%%tid.y;mad.lo.s32 _r48,_r44,_r43,_r45;mov.u32 _r46,%%tid.x;mad.lo.s32 _r1,_r48,_r42,_r46;
+mul.lo.s32 _r49,_r43,_r42;mov.u32 _r47,%%ntid.z;mul.lo.s32 _r2,_r49,_r47;@_p1 bra _L0;bra.uni _L1;_L0: and.b32 _r50,_r1,-128;sub.s32 _r51,_r2,_r50;min.u32 _r149,_r51,128;and.b32 _r52,_r149,31;
+setp.eq.b32 _p2,_r52,0;and.b32 _r53,_r149,224;add.s32 _r54,_r53,32;selp.b32 _r147,_r149,_r54,_p2;shr.u32 _r55,_r1,7;sub.s32 _r148,15,_r55;and.b32 _r150,_r1,127;bra.uni _L2;_L1: mov.b32 _r57,1;
+mov.b32 _r147,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r57,0; setp.ne.u32 part,_r147,0;@part barrier.red.popc.u32 _r56,_r147,_r147,vote; @!part barrier.red.popc.u32 _r56,0,vote; }
+setp.eq.b32 _p3,_r56,_r2;mov.b32 _r148,_r147;mov.b32 _r149,_r2;mov.b32 _r150,_r1;@_p3 bra _L2;mov.b32 _r149,_r56;mov.b32 _r59,-1;
+{ .reg .pred vote; setp.ne.u32 vote,_r57,0; vote.sync.ballot.b32 _r58,vote,_r59; }mov.u32 _r60,%%lanemask_lt;and.b32 _r61,_r60,_r58;popc.b32 _r150,_r61;setp.eq.b32 _p4,_r2,0;mov.b32 _r148,_r147;
+@_p4 bra _L2;shr.u32 _r3,_r1,5;mov.b32 _r147,0;mov.b32 _r145,_r147;mov.b32 _r146,_r147;_L3: .pragma "nounroll";setp.eq.b32 _p5,_r3,_r146;selp.b32 _r63,1,0,_p5;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r63,0; setp.ne.u32 part,_r147,0;@part barrier.red.popc.u32 _r62,_r147,_r147,vote; @!part barrier.red.popc.u32 _r62,0,vote; }setp.lt.u32 _p6,_r146,_r3;
+selp.b32 _r64,_r62,0,_p6;add.s32 _r150,_r64,_r150;add.s32 _r146,_r146,1;add.s32 _r145,_r145,32;setp.lt.u32 _p7,_r145,_r2;mov.b32 _r148,_r147;@_p7 bra _L3;_L2: mov.b32 _r39,%13;mov.b64 _d2,%2;
+mov.b64 _d3,%3;mov.b64 _d4,%5;mov.b64 _d6,%8;mov.b64 _d7,%10;add.s64 _d8,_d1,_d24;add.s64 _d9,_d5,_d25;and.b32 _r65,_r40,-2;setp.eq.b32 _p8,_r65,2;and.b32 _r66,_r149,31;setp.eq.b32 _p9,_r66,0;
+and.pred _p10,_p8,_p9;setp.lt.u64 _p11,_d109,1073741825;and.pred _p12,_p11,_p10;@_p12 bra _L4;bra.uni _L5;_L4: shl.b32 _r5,_r150,6;cvt.u32.u64 _r7,_d109;setp.lt.u32 _p76,_r5,_r7;@_p76 bra _L6;
+bra.uni _L7;_L6: setp.le.u64 _p77,_d6,_d25;sub.s64 _d81,_d6,_d25;setp.ge.u64 _p78,_d109,_d81;or.pred _p79,_p77,_p78;@_p79 bra _L7;cvt.u64.u32 _d82,_r5;add.s64 _d83,_d9,_d82;prefetch.global.L2 [_d83];
+_L7: add.s32 _r6,_r150,1;setp.eq.b32 _p80,_r41,0;@_p80 bra _L8;mov.b32 _r128,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r128,0; setp.ne.u32 part,_r147,0;
+@part barrier.red.popc.u32 _r127,_r148,_r147,vote; @!part barrier.red.popc.u32 _r127,0,vote; }_L8: setp.eq.b32 _p81,_r6,_r149;and.b32 _r36,_r5,-2048;setp.lt.u32 _p82,_r36,_r7;or.pred _p83,_p81,_p82;
+mov.b32 _r129,0;mov.b32 _r199,_r129;@_p83 bra _L9;bra.uni _L10;_L9: sub.s64 _d84,_d8,_d9;setp.gt.u64 _p84,_d2,_d24;sub.s64 _d85,_d2,_d24;setp.lt.u64 _p85,_d109,_d85;and.pred _p86,_p84,_p85;
+shr.u64 _d86,_d4,48;cvt.u32.u64 _r130,_d86;and.b32 _r131,_r130,255;setp.le.u32 _p87,_r39,_r131;and.pred _p88,_p86,_p87;setp.gt.u64 _p89,_d6,_d25;sub.s64 _d87,_d6,_d25;setp.lt.u64 _p90,_d109,_d87;
+and.pred _p91,_p89,_p90;and.pred _p92,_p91,_p88;xor.b64 _d88,_d7,_d4;and.b64 _d89,_d88,281470681743360;setp.eq.b64 _p93,_d89,0;and.pred _p94,_p93,_p92;setp.ge.u64 _p95,_d84,_d109;
+and.pred _p96,_p95,_p94;neg.s64 _d90,_d84;setp.le.u64 _p97,_d109,_d90;and.pred _p98,_p97,_p96;or.b64 _d91,_d9,_d8;or.b64 _d92,_d91,_d109;and.b64 _d93,_d92,15;setp.eq.b64 _p99,_d93,0;
+and.pred _p100,_p99,_p98;mov.b32 _r199,1;@_p100 bra _L11;bra.uni _L10;_L11: shl.b32 _r132,_r150,4;and.b32 _r37,_r132,496;or.b32 _r201,_r36,_r37;setp.ge.u32 _p101,_r201,_r7;@_p101 bra _L12;
+shl.b32 _r38,_r149,6;sub.s32 _r133,_r7,_r37;sub.s32 _r200,_r133,_r36;bra.uni _L13;_L14: cvt.u32.u64 _r138,_d23;add.s32 _r201,_r138,_r38;sub.s32 _r200,_r200,_r38;setp.lt.u32 _p105,_r201,_r7;
+@_p105 bra _L13;bra.uni _L12;_L13: .pragma "nounroll";cvt.u64.u32 _d23,_r201;add.s64 _d94,_d9,_d23;ld.global.v4.u32 {_r134,_r135,_r136,_r137},[_d94];setp.gt.u32 _p102,_r200,512;mov.b32 _r206,0;
+mov.b32 _r202,_r206;mov.b32 _r203,_r206;mov.b32 _r204,_r206;mov.b32 _r205,_r206;@_p102 bra _L15;bra.uni _L16;_L15: add.s64 _d95,_d94,512;ld.global.v4.u32 {_r205,_r204,_r203,_r202},[_d95];_L16:
+setp.lt.u32 _p103,_r200,1025;mov.b32 _r207,_r206;mov.b32 _r208,_r206;mov.b32 _r209,_r206;@_p103 bra _L17;add.s64 _d96,_d94,1024;ld.global.v4.u32 {_r209,_r208,_r207,_r206},[_d96];_L17:
+setp.lt.u32 _p104,_r200,1537;mov.b32 _r210,0;mov.b32 _r211,_r210;mov.b32 _r212,_r210;mov.b32 _r213,_r210;@_p104 bra _L18;add.s64 _d97,_d94,1536;ld.global.v4.u32 {_r213,_r212,_r211,_r210},[_d97];_L18:
+add.s64 _d98,_d8,_d23;st.global.v4.u32 [_d98],{_r134,_r135,_r136,_r137};@_p102 bra _L19;bra.uni _L20;_L19: add.s64 _d99,_d98,512;st.global.v4.u32 [_d99],{_r205,_r204,_r203,_r202};_L20: @_p103 bra _L21;
+add.s64 _d100,_d98,1024;st.global.v4.u32 [_d100],{_r209,_r208,_r207,_r206};_L21: @_p104 bra _L14;add.s64 _d101,_d98,1536;st.global.v4.u32 [_d101],{_r213,_r212,_r211,_r210};bra.uni _L14;_L5:
+sub.s64 _d26,_d8,_d9;setp.gt.u64 _p13,_d2,_d24;sub.s64 _d27,_d2,_d24;setp.lt.u64 _p14,_d109,_d27;and.pred _p15,_p13,_p14;shr.u64 _d28,_d4,48;cvt.u32.u64 _r69,_d28;and.b32 _r70,_r69,255;
+setp.le.u32 _p16,_r39,_r70;and.pred _p17,_p15,_p16;setp.gt.u64 _p18,_d6,_d25;sub.s64 _d29,_d6,_d25;setp.lt.u64 _p19,_d109,_d29;and.pred _p20,_p18,_p19;and.pred _p21,_p20,_p17;xor.b64 _d30,_d7,_d4;
+and.b64 _d31,_d30,281470681743360;setp.eq.b64 _p22,_d31,0;and.pred _p23,_p22,_p21;setp.ge.u64 _p24,_d26,_d109;and.pred _p25,_p24,_p23;neg.s64 _d32,_d26;setp.le.u64 _p26,_d109,_d32;
+and.pred _p27,_p26,_p25;or.b64 _d33,_d9,_d8;or.b64 _d34,_d33,_d109;and.b32 _r4,_r40,2;setp.eq.b32 _p28,_r4,0;and.b64 _d35,_d34,15;setp.eq.b64 _p29,_d35,0;or.pred _p30,_p28,_p29;
+setp.lt.u32 _p31,_r40,8;and.pred _p32,_p31,_p30;and.pred _p33,_p32,_p27;not.pred _p34,_p33;selp.b32 _r68,1,0,_p34;{ .reg .pred vote,part; setp.ne.u32 vote,_r68,0; setp.ne.u32 part,_r147,0;
+@part barrier.red.popc.u32 _r67,_r148,_r147,vote; @!part barrier.red.popc.u32 _r67,0,vote; }setp.eq.b32 _p35,_r67,0;@_p35 bra _L22;bra.uni _L23;_L22: setp.ne.b32 _p36,_r150,0;mov.pred _p114,0;
+mov.pred _p115,_p114;@_p36 bra _L24;and.b64 _d40,_d3,-4;mul.wide.u32 _d41,_r39,640;add.s64 _d37,_d40,_d41;ld.relaxed.gpu.global.u64 _d36,[_d37];add.s64 _d39,_d37,384;
+ld.relaxed.gpu.global.u64 _d38,[_d39];setp.gt.u64 _p115,_d38,4294967295;and.b64 _d42,_d36,4294967288;setp.ne.b64 _p114,_d42,0;_L24: and.b32 _r71,_r40,4;setp.ne.b32 _p37,_r71,0;@_p37 bra _L25;
+setp.ne.b32 _p38,_r4,0;shl.b32 _r140,_r149,5;mul.lo.s32 _r143,_r149,48;@_p38 bra _L26;shl.b32 _r8,_r150,2;shl.b32 _r9,_r149,2;shl.b32 _r10,_r150,3;shl.b32 _r11,_r149,3;shl.b32 _r78,_r150,4;
+cvt.u64.u32 _d10,_r78;shl.b32 _r79,_r149,4;cvt.u64.u32 _d11,_r79;mul.wide.u32 _d12,_r79,2;neg.s32 _r12,_r79;mul.wide.u32 _d13,_r79,4;mul.wide.u32 _d14,_r79,3;shl.b32 _r13,_r149,6;
+mul.lo.s32 _r14,_r149,-48;neg.s32 _r15,_r140;_L27: .pragma "nounroll";min.u64 _d15,_d109,1073741824;sub.s64 _d50,_d9,_d8;cvt.u32.u64 _r80,_d50;and.b32 _r16,_r80,15;cvt.u32.u64 _r17,_d15;
+cvt.u32.u64 _r81,_d8;neg.s32 _r82,_r81;and.b32 _r18,_r82,15;setp.lt.u32 _p44,_r18,_r16;selp.b32 _r19,16,0,_p44;or.b32 _r83,_r19,_r18;min.u32 _r20,_r83,_r17;sub.s32 _r84,_r17,_r20;neg.s32 _r85,_r80;
+and.b32 _r86,_r85,15;max.u32 _r87,_r84,_r86;sub.s32 _r88,_r87,_r86;and.b32 _r22,_r88,-16;or.b64 _d52,_d15,_d9;or.b64 _d53,_d52,_d8;cvt.u32.u64 _r23,_d53;and.b32 _r89,_r23,7;setp.eq.b32 _p45,_r89,0;
+sub.s32 _r144,_r17,_r22;@_p45 bra _L28;and.b32 _r90,_r23,3;setp.eq.b32 _p46,_r90,0;@_p46 bra _L29;setp.ge.u32 _p47,_r150,_r144;mov.b32 _r152,_r150;@_p47 bra _L30;_L31: .pragma "nounroll";
+setp.lt.u32 _p48,_r152,_r20;selp.b32 _r92,0,_r22,_p48;add.s32 _r93,_r92,_r152;cvt.u64.u32 _d56,_r93;add.s64 _d55,_d8,_d56;add.s64 _d54,_d9,_d56;ld.global.u8 _r91,[_d54];st.global.u8 [_d55],_r91;
+add.s32 _r152,_r152,_r149;setp.lt.u32 _p49,_r152,_r144;@_p49 bra _L31;bra.uni _L30;_L28: setp.ge.u32 _p53,_r10,_r144;@_p53 bra _L30;mov.b32 _r151,_r10;_L32: .pragma "nounroll";
+setp.lt.u32 _p54,_r151,_r20;selp.b32 _r97,0,_r22,_p54;add.s32 _r98,_r97,_r151;cvt.u64.u32 _d63,_r98;add.s64 _d62,_d8,_d63;add.s64 _d61,_d9,_d63;ld.global.u64 _d60,[_d61];st.global.u64 [_d62],_d60;
+add.s32 _r151,_r151,_r11;setp.lt.u32 _p55,_r151,_r144;@_p55 bra _L32;bra.uni _L30;_L29: setp.ge.u32 _p50,_r8,_r144;@_p50 bra _L30;mov.b32 _r153,_r8;_L33: .pragma "nounroll";
+setp.lt.u32 _p51,_r153,_r20;selp.b32 _r95,0,_r22,_p51;add.s32 _r96,_r95,_r153;cvt.u64.u32 _d59,_r96;add.s64 _d58,_d8,_d59;add.s64 _d57,_d9,_d59;ld.global.u32 _r94,[_d57];st.global.u32 [_d58],_r94;
+add.s32 _r153,_r153,_r9;setp.lt.u32 _p52,_r153,_r144;@_p52 bra _L33;_L30: shr.u32 _r21,_r88,4;setp.ne.b32 _p56,_r16,0;sub.s32 _r141,_r21,_r150;cvt.u32.u64 _r142,_d11;@_p56 bra _L34;bra.uni _L35;_L34:
+shl.b32 _r167,_r141,4;setp.gt.s32 _p57,_r167,0;@_p57 bra _L36;bra.uni _L37;_L36: cvt.u64.u32 _d51,_r20;add.s64 _d16,_d9,_d51;cvt.u32.u64 _r24,_d16;add.s32 _r99,_r19,_r18;cvt.u64.u32 _d64,_r99;
+min.u64 _d65,_d109,_d64;add.s64 _d121,_d8,_d65;add.s64 _d120,_d121,_d11;add.s64 _d66,_d9,_d65;and.b64 _d119,_d66,-16;add.s64 _d118,_d11,_d119;bra.uni _L38;_L39: add.s64 _d71,_d10,_d120;
+shf.r.wrap.b32 _r113,_r176,_r175,_r110;shf.r.wrap.b32 _r114,_r175,_r174,_r110;shf.r.wrap.b32 _r115,_r174,_r173,_r110;shf.r.wrap.b32 _r116,_r173,_r172,_r110;
+st.global.v4.u32 [_d71],{_r113,_r114,_r115,_r116};_L40: add.s64 _d121,_d121,_d12;add.s64 _d120,_d120,_d12;add.s64 _d119,_d119,_d12;add.s64 _d118,_d118,_d12;sub.s32 _r167,_r167,_r140;
+setp.gt.s32 _p62,_r167,0;@_p62 bra _L38;bra.uni _L37;_L38: .pragma "nounroll";add.s64 _d67,_d10,_d119;ld.global.v4.u32 {_r186,_r181,_r100,_r101},[_d67];add.s64 _d68,_d67,16;
+ld.global.v4.u32 {_r102,_r103,_r104,_r105},[_d68];setp.gt.s32 _p58,_r167,_r142;mov.b32 _r26,0;mov.b32 _r27,_r26;mov.b32 _r28,_r26;mov.b32 _r29,_r26;mov.b32 _r30,_r26;mov.b32 _r31,_r26;
+mov.b32 _r32,_r26;mov.b32 _r176,_r26;@_p58 bra _L41;bra.uni _L42;_L41: add.s64 _d69,_d10,_d118;ld.global.v4.u32 {_r176,_r32,_r31,_r30},[_d69];add.s64 _d70,_d69,16;
+ld.global.v4.u32 {_r29,_r28,_r27,_r26},[_d70];_L42: and.b32 _r33,_r24,8;setp.eq.b32 _p59,_r33,0;mov.b32 _r177,_r103;mov.b32 _r178,_r102;mov.b32 _r179,_r101;mov.b32 _r180,_r100;@_p59 bra _L43;
+mov.b32 _r177,_r105;mov.b32 _r178,_r104;mov.b32 _r179,_r103;mov.b32 _r180,_r102;mov.b32 _r181,_r101;mov.b32 _r186,_r100;_L43: and.b32 _r25,_r24,4;setp.eq.b32 _p60,_r25,0;mov.b32 _r182,_r178;
+mov.b32 _r183,_r179;mov.b32 _r184,_r180;mov.b32 _r185,_r181;@_p60 bra _L44;mov.b32 _r182,_r177;mov.b32 _r183,_r178;mov.b32 _r184,_r179;mov.b32 _r185,_r180;mov.b32 _r186,_r181;_L44:
+add.s64 _d18,_d10,_d121;shl.b32 _r111,_r24,3;and.b32 _r110,_r111,24;shf.r.wrap.b32 _r106,_r186,_r185,_r110;shf.r.wrap.b32 _r107,_r185,_r184,_r110;shf.r.wrap.b32 _r108,_r184,_r183,_r110;
+shf.r.wrap.b32 _r109,_r183,_r182,_r110;st.global.v4.u32 [_d18],{_r106,_r107,_r108,_r109};add.s32 _r112,_r12,_r167;setp.gt.s32 _p61,_r112,0;@_p61 bra _L45;bra.uni _L40;_L45: mov.b32 _r168,_r28;
+mov.b32 _r169,_r29;mov.b32 _r170,_r30;mov.b32 _r171,_r31;@_p59 bra _L46;mov.b32 _r168,_r26;mov.b32 _r169,_r27;mov.b32 _r170,_r28;mov.b32 _r171,_r29;mov.b32 _r32,_r30;mov.b32 _r176,_r31;_L46:
+mov.b32 _r172,_r169;mov.b32 _r173,_r170;mov.b32 _r174,_r171;mov.b32 _r175,_r32;@_p60 bra _L39;mov.b32 _r172,_r168;mov.b32 _r173,_r169;mov.b32 _r174,_r170;mov.b32 _r175,_r171;mov.b32 _r176,_r32;
+bra.uni _L39;_L35: shl.b32 _r154,_r141,4;setp.lt.s32 _p63,_r154,1;@_p63 bra _L37;add.s32 _r117,_r19,_r18;cvt.u64.u32 _d72,_r117;min.u64 _d73,_d109,_d72;add.s64 _d117,_d8,_d73;add.s64 _d116,_d117,_d14;
+add.s64 _d115,_d117,_d12;add.s64 _d114,_d117,_d11;add.s64 _d113,_d9,_d73;add.s64 _d112,_d113,_d14;add.s64 _d111,_d113,_d12;add.s64 _d110,_d113,_d11;bra.uni _L47;_L48: add.s64 _d117,_d117,_d13;
+add.s64 _d116,_d116,_d13;add.s64 _d115,_d115,_d13;add.s64 _d114,_d114,_d13;add.s64 _d113,_d113,_d13;add.s64 _d112,_d112,_d13;add.s64 _d111,_d111,_d13;add.s64 _d110,_d110,_d13;sub.s32 _r154,_r154,_r13;
+setp.gt.s32 _p70,_r154,0;@_p70 bra _L47;bra.uni _L37;_L47: .pragma "nounroll";add.s64 _d74,_d10,_d113;ld.global.v4.u32 {_r118,_r119,_r120,_r121},[_d74];setp.gt.s32 _p64,_r154,_r142;mov.b32 _r159,0;
+mov.b32 _r155,_r159;mov.b32 _r156,_r159;mov.b32 _r157,_r159;mov.b32 _r158,_r159;@_p64 bra _L49;bra.uni _L50;_L49: add.s64 _d75,_d10,_d110;ld.global.v4.u32 {_r155,_r156,_r157,_r158},[_d75];_L50:
+setp.le.s32 _p65,_r154,_r140;mov.b32 _r160,_r159;mov.b32 _r161,_r159;mov.b32 _r162,_r159;@_p65 bra _L51;add.s64 _d76,_d10,_d111;ld.global.v4.u32 {_r159,_r160,_r161,_r162},[_d76];_L51:
+setp.le.s32 _p66,_r154,_r143;mov.b32 _r163,0;mov.b32 _r164,_r163;mov.b32 _r165,_r163;mov.b32 _r166,_r163;@_p66 bra _L52;add.s64 _d77,_d10,_d112;ld.global.v4.u32 {_r163,_r164,_r165,_r166},[_d77];_L52:
+add.s64 _d17,_d10,_d117;st.global.v4.u32 [_d17],{_r118,_r119,_r120,_r121};add.s32 _r122,_r12,_r154;setp.gt.s32 _p67,_r122,0;@_p67 bra _L53;bra.uni _L54;_L53: add.s64 _d78,_d10,_d114;
+st.global.v4.u32 [_d78],{_r155,_r156,_r157,_r158};_L54: add.s32 _r123,_r15,_r154;setp.lt.s32 _p68,_r123,1;@_p68 bra _L55;add.s64 _d79,_d10,_d115;st.global.v4.u32 [_d79],{_r159,_r160,_r161,_r162};_L55:
+add.s32 _r124,_r14,_r154;setp.lt.s32 _p69,_r124,1;@_p69 bra _L48;add.s64 _d80,_d10,_d116;st.global.v4.u32 [_d80],{_r163,_r164,_r165,_r166};bra.uni _L48;_L37: sub.s64 _d109,_d109,_d15;
+setp.eq.b64 _p71,_d109,0;@_p71 bra _L25;add.s64 _d8,_d8,_d15;add.s64 _d9,_d9,_d15;bra.uni _L27;_L12: setp.ne.b32 _p106,_r6,_r149;mov.b32 _r199,_r129;@_p106 bra _L10;and.b64 _d106,_d3,-4;
+mul.wide.u32 _d107,_r39,640;add.s64 _d103,_d106,_d107;ld.relaxed.gpu.global.u64 _d102,[_d103];add.s64 _d105,_d103,384;ld.relaxed.gpu.global.u64 _d104,[_d105];and.b32 _r139,_r40,1;
+setp.ne.b32 _p107,_r139,0;not.pred _p108,_p107;setp.gt.u64 _p109,_d104,4294967295;and.b64 _d108,_d102,4294967288;setp.ne.b64 _p110,_d108,0;and.pred _p111,_p108,_p110;or.pred _p112,_p109,_p111;
+selp.b32 _r199,1,0,_p112;_L10: { .reg .pred vote,part; setp.ne.u32 vote,_r199,0; setp.ne.u32 part,_r147,0;@part barrier.red.popc.u32 _r214,_r148,_r147,vote; @!part barrier.red.popc.u32 _r214,0,vote; }
+bra.uni _L56;_L26: shl.b32 _r73,_r150,4;cvt.u64.u32 _d20,_r73;sub.s64 _d124,_d109,_d20;setp.lt.s64 _p39,_d124,1;@_p39 bra _L25;shl.b32 _r72,_r149,4;cvt.u64.u32 _d19,_r72;add.s64 _d123,_d9,_d20;
+add.s64 _d122,_d8,_d20;shl.b64 _d21,_d19,2;bra.uni _L57;_L58: add.s64 _d122,_d49,_d19;mov.b64 _d122,_d122;add.s64 _d123,_d123,_d21;mov.b64 _d123,_d123;sub.s64 _d124,_d124,_d21;
+setp.gt.s64 _p43,_d124,0;@_p43 bra _L57;bra.uni _L25;_L57: .pragma "nounroll";cvt.u32.u64 _r34,_d19;min.u64 _d43,_d124,1073741824;cvt.u32.u64 _r35,_d43;ld.global.v4.u32 {_r74,_r75,_r76,_r77},[_d123];
+setp.lt.u32 _p40,_r34,_r35;mov.b32 _r191,0;mov.b32 _r187,_r191;mov.b32 _r188,_r191;mov.b32 _r189,_r191;mov.b32 _r190,_r191;@_p40 bra _L59;bra.uni _L60;_L59: add.s64 _d44,_d123,_d19;
+ld.global.v4.u32 {_r187,_r188,_r189,_r190},[_d44];_L60: setp.ge.u32 _p41,_r140,_r35;mov.b32 _r192,_r191;mov.b32 _r193,_r191;mov.b32 _r194,_r191;@_p41 bra _L61;shl.b64 _d46,_d19,1;
+add.s64 _d45,_d46,_d123;ld.global.v4.u32 {_r191,_r192,_r193,_r194},[_d45];_L61: setp.ge.u32 _p42,_r143,_r35;mov.b32 _r195,0;mov.b32 _r196,_r195;mov.b32 _r197,_r195;mov.b32 _r198,_r195;@_p42 bra _L62;
+mad.lo.s64 _d47,_d19,3,_d123;ld.global.v4.u32 {_r195,_r196,_r197,_r198},[_d47];_L62: st.global.v4.u32 [_d122],{_r74,_r75,_r76,_r77};add.s64 _d22,_d122,_d19;@_p40 bra _L63;bra.uni _L64;_L63:
+st.global.v4.u32 [_d22],{_r187,_r188,_r189,_r190};_L64: add.s64 _d48,_d22,_d19;@_p41 bra _L65;st.global.v4.u32 [_d48],{_r191,_r192,_r193,_r194};_L65: add.s64 _d49,_d48,_d19;@_p42 bra _L58;
+st.global.v4.u32 [_d49],{_r195,_r196,_r197,_r198};bra.uni _L58;_L25: and.b32 _r126,_r40,1;setp.ne.b32 _p72,_r126,0;not.pred _p73,_p72;and.pred _p74,_p73,_p114;or.pred _p75,_p74,_p115;
+selp.b32 _r125,1,0,_p75;{ .reg .pred vote,part; setp.ne.u32 vote,_r125,0; setp.ne.u32 part,_r147,0;@part barrier.red.popc.u32 _r214,_r148,_r147,vote; @!part barrier.red.popc.u32 _r214,0,vote; }_L56:
+setp.eq.b32 _p113,_r214,0;@_p113 bra _L66;_L23: mov.b32 _v0,0xffffffff;bra _end;_L66: mov.b32 _v0,0;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "l"((unsigned long long)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"((unsigned)WARPGROUP)
         : "memory");
@@ -4320,112 +4345,111 @@ setp.eq.b32 _p100,_r15,10;@_p100 bra _L65;mov.b32 _r237,_r15;_L65: mov.b64 _d104
 namespace peal_detail {
 template <bool WARPGROUP> PEAL_DEVICE peal_status_t peal_put_shared_block(peal_remote_view_t dst, uint64_t dst_offset, const void *shared, peal_local_view_t src, uint64_t src_offset, uint32_t bytes, uint32_t channel, uint32_t flags) {
     unsigned result_;
-    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<150>;.reg .b32 _r<272>;.reg .b64 _d<154>;mov.b32 _r34,%14;mov.b32 _r33,%13;mov.b64 _d25,%12;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;mov.b64 _d5,%8;
-mov.b64 _d6,%9;mov.b64 _d7,%11;mov.u32 _r36,%17;setp.ne.b32 _p3,_r36,0;mov.u32 _r37,%%ntid.x;mov.u32 _r38,%%ntid.y;mov.u32 _r39,%%tid.z;mov.u32 _r40,%%tid.y;mad.lo.s32 _r43,_r39,_r38,_r40;
-mov.u32 _r41,%%tid.x;mad.lo.s32 _r1,_r43,_r37,_r41;mul.lo.s32 _r44,_r38,_r37;mov.u32 _r42,%%ntid.z;mul.lo.s32 _r2,_r44,_r42;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r46,_r1,-128;sub.s32 _r47,_r2,_r46;
-min.u32 _r4,_r47,128;and.b32 _r48,_r4,31;setp.eq.b32 _p4,_r48,0;and.b32 _r49,_r4,224;add.s32 _r50,_r49,32;selp.b32 _r252,_r4,_r50,_p4;shr.u32 _r51,_r1,7;sub.s32 _r253,15,_r51;and.b32 _r250,_r1,127;
-mov.u32 _r45,%16;shl.b32 _r52,_r51,2;add.s32 _r251,_r52,_r45;bra.uni _L2;_L1: mov.b32 _r53,1;mov.b32 _r252,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r53,0; setp.ne.u32 part,_r252,0;
-@part barrier.red.popc.u32 _r4,_r252,_r252,vote; @!part barrier.red.popc.u32 _r4,0,vote; }setp.eq.b32 _p5,_r4,_r2;mov.b32 _r250,_r1;@_p5 bra _L3;mov.b32 _r55,-1;
-{ .reg .pred vote; setp.ne.u32 vote,_r53,0; vote.sync.ballot.b32 _r54,vote,_r55; }mov.u32 _r56,%%lanemask_lt;and.b32 _r57,_r56,_r54;popc.b32 _r250,_r57;setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;
-shr.u32 _r3,_r1,5;mov.b32 _r60,0;mov.b32 _r248,_r60;mov.b32 _r249,_r60;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r249;selp.b32 _r59,1,0,_p7;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r59,0; setp.ne.u32 part,_r60,0;@part barrier.red.popc.u32 _r58,_r60,_r60,vote; @!part barrier.red.popc.u32 _r58,0,vote; }setp.lt.u32 _p8,_r249,_r3;
-selp.b32 _r61,_r58,0,_p8;add.s32 _r250,_r61,_r250;add.s32 _r249,_r249,1;add.s32 _r248,_r248,32;setp.lt.u32 _p9,_r248,_r2;@_p9 bra _L4;_L3: mov.u32 _r251,%16;mov.b32 _r253,_r252;_L2: mov.b64 _d63,%4;
-cvt.u64.u32 _d8,_r33;setp.gt.u64 _p11,_d2,_d23;sub.s64 _d26,_d2,_d23;setp.gt.u64 _p12,_d26,_d8;and.pred _p13,_p11,_p12;shr.u64 _d27,_d4,48;cvt.u32.u64 _r62,_d27;and.b32 _r5,_r62,255;
-setp.le.u32 _p14,_r34,_r5;add.s64 _d148,_d1,_d23;add.s64 _d28,_d25,_d5;sub.s64 _d29,_d148,_d28;setp.gt.u64 _p15,_d6,_d25;sub.s64 _d30,_d6,_d25;setp.gt.u64 _p16,_d30,_d8;and.pred _p17,_p15,_p16;
+    asm volatile(R"ptx({.reg .b32 _v0;.reg .pred _p<150>;.reg .b32 _r<272>;.reg .b64 _d<154>;mov.b32 _r33,%14;mov.b32 _r32,%13;mov.b64 _d25,%12;mov.b64 _d23,%6;mov.b64 _d1,%1;mov.b64 _d2,%2;mov.b64 _d4,%5;mov.b64 _d5,%8;
+mov.b64 _d6,%9;mov.b64 _d7,%11;mov.u32 _r35,%17;setp.ne.b32 _p3,_r35,0;mov.u32 _r36,%%ntid.x;mov.u32 _r37,%%ntid.y;mov.u32 _r38,%%tid.z;mov.u32 _r39,%%tid.y;mad.lo.s32 _r42,_r38,_r37,_r39;
+mov.u32 _r40,%%tid.x;mad.lo.s32 _r1,_r42,_r36,_r40;mul.lo.s32 _r43,_r37,_r36;mov.u32 _r41,%%ntid.z;mul.lo.s32 _r2,_r43,_r41;@_p3 bra _L0;bra.uni _L1;_L0: and.b32 _r45,_r1,-128;sub.s32 _r46,_r2,_r45;
+min.u32 _r253,_r46,128;and.b32 _r47,_r253,31;setp.eq.b32 _p4,_r47,0;and.b32 _r48,_r253,224;add.s32 _r49,_r48,32;selp.b32 _r251,_r253,_r49,_p4;shr.u32 _r50,_r1,7;sub.s32 _r252,15,_r50;
+and.b32 _r249,_r1,127;mov.u32 _r44,%16;shl.b32 _r51,_r50,3;add.s32 _r250,_r51,_r44;bra.uni _L2;_L1: mov.b32 _r52,1;mov.b32 _r251,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r52,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r253,_r251,_r251,vote; @!part barrier.red.popc.u32 _r253,0,vote; }setp.eq.b32 _p5,_r253,_r2;
+mov.b32 _r249,_r1;@_p5 bra _L3;mov.b32 _r54,-1;{ .reg .pred vote; setp.ne.u32 vote,_r52,0; vote.sync.ballot.b32 _r53,vote,_r54; }mov.u32 _r55,%%lanemask_lt;and.b32 _r56,_r55,_r53;popc.b32 _r249,_r56;
+setp.eq.b32 _p6,_r2,0;@_p6 bra _L3;shr.u32 _r3,_r1,5;mov.b32 _r59,0;mov.b32 _r247,_r59;mov.b32 _r248,_r59;_L4: .pragma "nounroll";setp.eq.b32 _p7,_r3,_r248;selp.b32 _r58,1,0,_p7;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r58,0; setp.ne.u32 part,_r59,0;@part barrier.red.popc.u32 _r57,_r59,_r59,vote; @!part barrier.red.popc.u32 _r57,0,vote; }setp.lt.u32 _p8,_r248,_r3;
+selp.b32 _r60,_r57,0,_p8;add.s32 _r249,_r60,_r249;add.s32 _r248,_r248,1;add.s32 _r247,_r247,32;setp.lt.u32 _p9,_r247,_r2;@_p9 bra _L4;_L3: mov.u32 _r250,%16;mov.b32 _r252,_r251;_L2: mov.b64 _d63,%4;
+cvt.u64.u32 _d8,_r32;setp.gt.u64 _p11,_d2,_d23;sub.s64 _d26,_d2,_d23;setp.gt.u64 _p12,_d26,_d8;and.pred _p13,_p11,_p12;shr.u64 _d27,_d4,48;cvt.u32.u64 _r61,_d27;and.b32 _r4,_r61,255;
+setp.le.u32 _p14,_r33,_r4;add.s64 _d148,_d1,_d23;add.s64 _d28,_d25,_d5;sub.s64 _d29,_d148,_d28;setp.gt.u64 _p15,_d6,_d25;sub.s64 _d30,_d6,_d25;setp.gt.u64 _p16,_d30,_d8;and.pred _p17,_p15,_p16;
 xor.b64 _d31,_d7,_d4;and.b64 _d9,_d31,281470681743360;setp.eq.b64 _p18,_d9,0;setp.ge.u64 _p19,_d29,_d8;and.pred _p20,_p19,_p17;neg.s64 _d32,_d29;setp.le.u64 _p21,_d8,_d32;and.pred _p22,_p21,_p20;
 and.pred _p23,_p13,_p22;and.pred _p24,_p18,_p23;mov.pred _p10,0;mov.pred _p149,_p10;mov.b32 _r256,0;@_p24 bra _L5;mov.b64 _d47,%10;shr.u64 _d33,_d4,59;setp.ne.b64 _p25,_d33,5;setp.ne.b64 _p26,_d33,0;
-selp.b32 _r63,11,1,_p26;selp.b32 _r64,_r63,1,_p25;and.b64 _d34,_d4,-72057594037927936;setp.eq.b64 _p27,_d34,3314649325744685056;setp.ne.b64 _p28,_d63,0;and.pred _p29,_p27,_p28;shr.u64 _d35,_d7,59;
-setp.ne.b64 _p30,_d35,5;setp.ne.b64 _p31,_d35,0;selp.b32 _r65,11,1,_p31;selp.b32 _r66,_r65,1,_p30;and.b64 _d36,_d7,-72057594037927936;setp.eq.b64 _p32,_d36,3242591731706757120;setp.ne.b64 _p33,_d47,0;
-and.pred _p34,_p32,_p33;selp.b32 _r67,26,_r66,_p34;selp.b32 _r256,_r67,_r64,_p29;and.pred _p35,_p29,_p34;mov.pred _p149,-1;not.pred _p36,_p35;mov.b64 _d148,0;@_p36 bra _L5;
+selp.b32 _r62,11,1,_p26;selp.b32 _r63,_r62,1,_p25;and.b64 _d34,_d4,-72057594037927936;setp.eq.b64 _p27,_d34,3314649325744685056;setp.ne.b64 _p28,_d63,0;and.pred _p29,_p27,_p28;shr.u64 _d35,_d7,59;
+setp.ne.b64 _p30,_d35,5;setp.ne.b64 _p31,_d35,0;selp.b32 _r64,11,1,_p31;selp.b32 _r65,_r64,1,_p30;and.b64 _d36,_d7,-72057594037927936;setp.eq.b64 _p32,_d36,3242591731706757120;setp.ne.b64 _p33,_d47,0;
+and.pred _p34,_p32,_p33;selp.b32 _r66,26,_r65,_p34;selp.b32 _r256,_r66,_r63,_p29;and.pred _p35,_p29,_p34;mov.pred _p149,-1;not.pred _p36,_p35;mov.b64 _d148,0;@_p36 bra _L5;
 ld.relaxed.gpu.global.v2.u64 {_d37,_d38},[_d63];add.s64 _d41,_d63,16;ld.relaxed.gpu.global.v2.u64 {_d39,_d40},[_d41];add.s64 _d44,_d63,32;ld.relaxed.gpu.global.v2.u64 {_d42,_d43},[_d44];
-{ .reg .b32 tmp; mov.b64 {tmp,_r68},_d40; }ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d50,_d47,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];setp.eq.b64 _p37,_d42,0;
-add.s64 _d51,_d42,_d23;selp.b64 _d10,0,_d51,_p37;shr.u64 _d52,_d40,40;cvt.u32.u64 _r69,_d52;cvt.u32.u64 _r70,_d4;setp.eq.b32 _p38,_r69,_r70;shr.u64 _d53,_d40,39;cvt.u32.u64 _r71,_d53;
-shl.b32 _r72,_r70,1;setp.eq.b32 _p39,_r71,_r72;selp.b32 _r73,3,1,_p39;setp.ge.u64 _p40,_d38,_d23;sub.s64 _d54,_d38,_d23;setp.ge.u64 _p41,_d54,_d8;selp.b32 _r74,_r73,2,_p38;setp.eq.b64 _p42,_d10,0;
-setp.ne.b64 _p43,_d10,0;shr.u64 _d55,_d49,40;cvt.u32.u64 _r75,_d55;cvt.u32.u64 _r76,_d7;setp.eq.b32 _p44,_r75,_r76;shr.u64 _d56,_d49,39;cvt.u32.u64 _r77,_d56;shl.b32 _r78,_r76,1;
-setp.eq.b32 _p45,_r77,_r78;and.pred _p46,_p43,_p44;and.pred _p47,_p42,_p45;or.pred _p48,_p47,_p46;selp.b32 _r79,3,1,_p48;setp.ge.u64 _p49,_d46,_d25;sub.s64 _d57,_d46,_d25;setp.ge.u64 _p50,_d57,_d8;
-selp.b32 _r80,_r79,2,_p44;selp.b32 _r81,26,_r80,_p48;selp.b32 _r82,_r81,_r80,_p50;selp.b32 _r83,_r82,_r80,_p49;selp.b32 _r84,_r83,_r74,_p39;selp.b32 _r85,_r84,_r74,_p41;selp.b32 _r86,_r85,_r74,_p40;
-selp.b32 _r6,_r86,1,_p18;and.b32 _r87,_r68,16;setp.ne.b32 _p51,_r87,0;add.s64 _d147,_d45,_d25;@_p51 bra _L6;mov.b32 _r254,26;bra.uni _L7;_L6: add.s64 _d58,_d43,_d23;sub.s64 _d59,_d58,_d147;
-setp.eq.b64 _p52,_d58,_d147;abs.s64 _d60,_d59;setp.ge.u64 _p53,_d60,_d8;selp.b32 _r88,26,1,_p53;selp.b32 _r254,26,_r88,_p52;_L7: setp.eq.b32 _p54,_r6,26;selp.b32 _r256,_r254,_r6,_p54;
-setp.ne.b32 _p55,_r256,26;mov.b64 _d148,0;@_p55 bra _L5;selp.b64 _d148,_d147,_d10,_p42;mov.pred _p149,_p10;mov.b32 _r256,0;_L5: mov.b32 _r35,%15;mov.b64 _d24,%7;and.pred _p1,_p14,_p13;mov.b32 _r255,1;
+{ .reg .b32 tmp; mov.b64 {tmp,_r67},_d40; }ld.relaxed.gpu.global.v2.u64 {_d45,_d46},[_d47];add.s64 _d50,_d47,16;ld.relaxed.gpu.global.v2.u64 {_d48,_d49},[_d50];setp.eq.b64 _p37,_d42,0;
+add.s64 _d51,_d42,_d23;selp.b64 _d10,0,_d51,_p37;shr.u64 _d52,_d40,40;cvt.u32.u64 _r68,_d52;cvt.u32.u64 _r69,_d4;setp.eq.b32 _p38,_r68,_r69;shr.u64 _d53,_d40,39;cvt.u32.u64 _r70,_d53;
+shl.b32 _r71,_r69,1;setp.eq.b32 _p39,_r70,_r71;selp.b32 _r72,3,1,_p39;setp.ge.u64 _p40,_d38,_d23;sub.s64 _d54,_d38,_d23;setp.ge.u64 _p41,_d54,_d8;selp.b32 _r73,_r72,2,_p38;setp.eq.b64 _p42,_d10,0;
+setp.ne.b64 _p43,_d10,0;shr.u64 _d55,_d49,40;cvt.u32.u64 _r74,_d55;cvt.u32.u64 _r75,_d7;setp.eq.b32 _p44,_r74,_r75;shr.u64 _d56,_d49,39;cvt.u32.u64 _r76,_d56;shl.b32 _r77,_r75,1;
+setp.eq.b32 _p45,_r76,_r77;and.pred _p46,_p43,_p44;and.pred _p47,_p42,_p45;or.pred _p48,_p47,_p46;selp.b32 _r78,3,1,_p48;setp.ge.u64 _p49,_d46,_d25;sub.s64 _d57,_d46,_d25;setp.ge.u64 _p50,_d57,_d8;
+selp.b32 _r79,_r78,2,_p44;selp.b32 _r80,26,_r79,_p48;selp.b32 _r81,_r80,_r79,_p50;selp.b32 _r82,_r81,_r79,_p49;selp.b32 _r83,_r82,_r73,_p39;selp.b32 _r84,_r83,_r73,_p41;selp.b32 _r85,_r84,_r73,_p40;
+selp.b32 _r5,_r85,1,_p18;and.b32 _r86,_r67,16;setp.ne.b32 _p51,_r86,0;add.s64 _d147,_d45,_d25;@_p51 bra _L6;mov.b32 _r254,26;bra.uni _L7;_L6: add.s64 _d58,_d43,_d23;sub.s64 _d59,_d58,_d147;
+setp.eq.b64 _p52,_d58,_d147;abs.s64 _d60,_d59;setp.ge.u64 _p53,_d60,_d8;selp.b32 _r87,26,1,_p53;selp.b32 _r254,26,_r87,_p52;_L7: setp.eq.b32 _p54,_r5,26;selp.b32 _r256,_r254,_r5,_p54;
+setp.ne.b32 _p55,_r256,26;mov.b64 _d148,0;@_p55 bra _L5;selp.b64 _d148,_d147,_d10,_p42;mov.pred _p149,_p10;mov.b32 _r256,0;_L5: mov.b32 _r34,%15;mov.b64 _d24,%7;and.pred _p1,_p14,_p13;mov.b32 _r255,1;
 @_p149 bra _L8;@_p1 bra _L9;ld.relaxed.gpu.global.v2.u64 {_d61,_d62},[_d63];add.s64 _d66,_d63,16;ld.relaxed.gpu.global.v2.u64 {_d64,_d65},[_d66];add.s64 _d69,_d63,32;
 ld.relaxed.gpu.global.v2.u64 {_d67,_d68},[_d69];setp.eq.b64 _p56,_d67,0;and.b64 _d70,_d65,171798691840;setp.ne.b64 _p57,_d70,0;mov.b32 _r256,25;and.pred _p58,_p56,_p57;@_p58 bra _L8;_L9:
-setp.gt.u32 _p59,_r34,_r5;setp.gt.u32 _p60,_r35,1;selp.b32 _r89,1,26,_p60;selp.b32 _r256,5,_r89,_p59;setp.ne.b32 _p61,_r256,26;@_p61 bra _L8;setp.eq.b64 _p62,_d24,0;selp.b32 _r256,1,26,_p62;
-selp.b32 _r255,1,0,_p62;_L8: )ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( { .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r252,0;
-@part barrier.red.popc.u32 _r90,_r253,_r252,vote; @!part barrier.red.popc.u32 _r90,0,vote; }setp.ne.b32 _p63,_r90,0;and.b32 _r91,_r255,1;setp.ne.b32 _p2,_r91,0;@_p63 bra _L10;bra.uni _L11;_L10:
-selp.b32 _r270,_r256,26,_p2;{ .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r92,_r253,_r252,vote; @!part barrier.red.popc.u32 _r92,0,vote; }
-setp.eq.b32 _p64,_r92,0;@_p64 bra _L12;setp.ne.b32 _p65,_r250,0;@_p65 bra _L13;setp.eq.b32 _p66,_r270,26;selp.b32 _r93,2,_r270,_p66;st.shared.u32 [_r251],_r93;_L13: mov.b32 _r95,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r94,_r253,_r252,vote; @!part barrier.red.popc.u32 _r94,0,vote; }ld.shared.u32 _r96,[_r251];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r95,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r97,_r253,_r252,vote; @!part barrier.red.popc.u32 _r97,0,vote; }setp.gt.u32 _p67,_r96,25;
-selp.b32 _r270,24,_r96,_p67;bra.uni _L12;_L11: selp.b64 _d78,0,_d148,_p2;or.b64 _d71,_d8,_d24;or.b64 _d11,_d71,_d78;and.b64 _d72,_d11,3;setp.eq.b64 _p68,_d72,0;@_p68 bra _L14;
-setp.ge.u32 _p69,_r250,_r33;@_p69 bra _L15;cvt.u64.u32 _d149,_r250;cvt.u64.u32 _d12,_r4;_L16: .pragma "nounroll";add.s64 _d73,_d78,_d149;add.s64 _d74,_d24,_d149;ld.b8 _r98,[_d74];
-st.global.u8 [_d73],_r98;add.s64 _d149,_d149,_d12;setp.lt.u64 _p70,_d149,_d8;@_p70 bra _L16;bra.uni _L15;_L14: and.b64 _d75,_d11,12;setp.eq.b64 _p71,_d75,0;@_p71 bra _L17;mul.wide.u32 _d150,_r250,4;
-setp.ge.u64 _p72,_d150,_d8;@_p72 bra _L15;mul.wide.u32 _d13,_r4,4;_L18: .pragma "nounroll";add.s64 _d76,_d78,_d150;add.s64 _d77,_d24,_d150;ld.b32 _r99,[_d77];st.global.u32 [_d76],_r99;
-add.s64 _d150,_d150,_d13;setp.lt.u64 _p73,_d150,_d8;@_p73 bra _L18;bra.uni _L15;_L17: mov.u32 _r100,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d24; selp.u32 _r100,1,0,is; }") R"ptx(
-setp.ne.b32 _p74,_r100,0;@_p74 bra _L19;bra.uni _L20;_L19: setp.ne.b32 _p75,_r250,0;setp.eq.b32 _p76,_r33,0;or.pred _p77,_p76,_p75;@_p77 bra _L15;
-)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx( )ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d24;") R"ptx(
-)ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d78],[from],_r33; }") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L15;
-_L20: mul.wide.u32 _d151,_r250,16;setp.ge.u64 _p78,_d151,_d8;@_p78 bra _L15;mul.wide.u32 _d14,_r4,16;add.s64 _d15,_d24,8;_L21: .pragma "nounroll";add.s64 _d79,_d78,_d151;add.s64 _d80,_d15,_d151;
-ld.v4.b32 {_r101,_r102,_r103,_r104},[_d80+-8];st.global.v4.u32 [_d79],{_r101,_r102,_r103,_r104};add.s64 _d151,_d151,_d14;setp.lt.u64 _p79,_d151,_d8;@_p79 bra _L21;_L15: not.pred _p80,_p1;
-selp.b32 _r106,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r106,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r105,_r253,_r252,vote; @!part barrier.red.popc.u32 _r105,0,vote; }
-setp.eq.b32 _p81,_r105,0;mov.b32 _r270,27;@_p81 bra _L22;bra.uni _L12;_L22: setp.ne.b32 _p82,_r250,0;@_p82 bra _L23;bra.uni _L24;_L23: mov.b32 _r108,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r108,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r107,_r253,_r252,vote; @!part barrier.red.popc.u32 _r107,0,vote; }bra.uni _L25;_L24:
-mov.b64 _d3,%3;and.b64 _d85,_d3,-4;mul.wide.u32 _d86,_r34,640;add.s64 _d82,_d85,_d86;ld.relaxed.gpu.global.u64 _d81,[_d82];add.s64 _d84,_d82,384;ld.relaxed.gpu.global.u64 _d83,[_d84];
-and.b32 _r110,_r35,1;setp.ne.b32 _p83,_r110,0;setp.lt.u64 _p84,_d83,4294967296;and.b64 _d87,_d81,4294967288;setp.eq.b64 _p85,_d87,0;or.pred _p86,_p83,_p85;and.pred _p87,_p84,_p86;mov.b32 _r109,26;
-mov.b32 _r269,_r109;@_p87 bra _L26;ld.relaxed.gpu.global.u64 _d88,[_d84];{ .reg .b32 tmp; mov.b64 {tmp,_r111},_d88; }setp.gt.u64 _p88,_d88,111669149695;selp.b32 _r7,24,_r111,_p88;
-setp.eq.b32 _p89,_r7,0;@_p89 bra _L27;mov.b32 _r269,7;setp.eq.b32 _p90,_r7,10;@_p90 bra _L28;setp.ne.b32 _p91,_r7,6;@_p91 bra _L29;bra.uni _L28;_L29: mov.b32 _r269,_r7;bra.uni _L28;_L27:
-mov.b32 _r269,26;_L28: setp.eq.b32 _p92,_r269,26;@_p92 bra _L30;bra.uni _L26;_L30: ld.b64 _d16,[_d82+136];ld.v2.b64 {_d17,_d18},[_d82+144];ld.v4.b32 {_r8,_r9,_r10,_r112},[_d82+160];mov.b64 _d90,2;
-atom.release.gpu.global.or.b64 _d89,[_d82],_d90;and.b64 _d91,_d89,2;setp.ne.b64 _p93,_d91,0;mov.b32 _r269,_r109;@_p93 bra _L26;and.b64 _d92,_d89,1;setp.ne.b64 _p94,_d92,0;not.pred _p95,_p94;
-@_p95 bra _L31;mov.u64 _d152,%%globaltimer;ld.relaxed.gpu.global.u64 _d93,[_d82];and.b64 _d94,_d93,1;setp.ne.b64 _p96,_d94,0;not.pred _p97,_p96;@_p97 bra _L31;bra.uni _L32;_L31: mov.b64 _d106,3;
-atom.acquire.gpu.global.xor.b64 _d105,[_d82],_d106;{ .reg .b32 tmp; mov.b64 {tmp,_r11},_d105; }cvt.u32.u64 _r115,_d105;shr.u32 _r116,_r115,3;sub.s32 _r12,_r11,_r116;shr.u64 _d107,_d105,2;
-and.b64 _d108,_d107,1;setp.ne.b64 _p108,_d108,0;setp.eq.b32 _p109,_r116,0;or.pred _p110,_p108,_p109;mov.b32 _r262,_r12;@_p110 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p141,_r262,_r12;@_p141 bra _L35;
-and.b32 _r32,_r10,1;setp.eq.b32 _p142,_r32,0;@_p142 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;bra.uni _L38;_L39: setp.eq.b32 _p139,_r259,0;@_p139 bra _L33;add.s32 _r262,_r259,_r262;
-sub.s32 _r260,_r262,_r11;_L40: setp.lt.s32 _p140,_r260,0;@_p140 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";add.s32 _r14,_r8,-1;and.b32 _r117,_r262,_r14;shr.u32 _r118,_r117,5;
-mul.wide.u32 _d125,_r118,8;add.s64 _d110,_d16,_d125;ld.relaxed.gpu.global.u64 _d109,[_d110];add.s32 _r119,_r262,32;and.b32 _r120,_r119,_r14;shr.u32 _r121,_r120,5;mul.wide.u32 _d126,_r121,8;
-add.s64 _d112,_d16,_d126;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r122,_r262,64;and.b32 _r123,_r122,_r14;shr.u32 _r124,_r123,5;mul.wide.u32 _d127,_r124,8;add.s64 _d114,_d16,_d127;
-ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r125,_r262,96;and.b32 _r126,_r125,_r14;shr.u32 _r127,_r126,5;mul.wide.u32 _d128,_r127,8;add.s64 _d116,_d16,_d128;
-ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r128,_r262,128;and.b32 _r129,_r128,_r14;shr.u32 _r130,_r129,5;mul.wide.u32 _d129,_r130,8;add.s64 _d118,_d16,_d129;
-ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r131,_r262,160;and.b32 _r132,_r131,_r14;shr.u32 _r133,_r132,5;mul.wide.u32 _d130,_r133,8;add.s64 _d120,_d16,_d130;
-ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r134,_r262,192;and.b32 _r135,_r134,_r14;shr.u32 _r136,_r135,5;mul.wide.u32 _d131,_r136,8;add.s64 _d122,_d16,_d131;
-ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r137,_r262,224;and.b32 _r138,_r137,_r14;shr.u32 _r139,_r138,5;mul.wide.u32 _d132,_r139,8;add.s64 _d124,_d16,_d132;
-ld.relaxed.gpu.global.u64 _d123,[_d124];cvt.u32.u64 _r140,_d109;max.u32 _r22,_r8,32;and.b32 _r141,_r262,_r22;setp.ne.b32 _p111,_r141,0;selp.b32 _r142,-1,0,_p111;xor.b32 _r143,_r140,_r142;
-and.b32 _r144,_r262,31;shr.u32 _r145,_r143,_r144;not.b32 _r23,_r145;setp.eq.b32 _p112,_r23,0;mov.b32 _r258,32;@_p112 bra _L41;add.s32 _r146,_r23,-1;not.b32 _r147,_r23;and.b32 _r148,_r147,_r146;
-popc.b32 _r258,_r148;_L41: and.b32 _r21,_r262,-32;add.s32 _r262,_r258,_r262;sub.s32 _r149,_r262,_r21;add.s32 _r150,_r149,-32;setp.lt.s32 _p113,_r150,0;@_p113 bra _L42;cvt.u32.u64 _r151,_d111;
-and.b32 _r152,_r262,_r22;setp.ne.b32 _p114,_r152,0;selp.b32 _r153,-1,0,_p114;xor.b32 _r154,_r151,_r153;and.b32 _r155,_r262,31;shr.u32 _r156,_r154,_r155;not.b32 _r25,_r156;setp.eq.b32 _p115,_r25,0;
-mov.b32 _r261,32;@_p115 bra _L43;add.s32 _r157,_r25,-1;not.b32 _r158,_r25;and.b32 _r159,_r158,_r157;popc.b32 _r261,_r159;_L43: add.s32 _r262,_r261,_r262;_L42: sub.s32 _r160,_r262,_r21;
-add.s32 _r161,_r160,-64;setp.lt.s32 _p116,_r161,0;@_p116 bra _L44;cvt.u32.u64 _r15,_d113;and.b32 _r162,_r262,_r22;setp.ne.b32 _p117,_r162,0;selp.b32 _r163,-1,0,_p117;xor.b32 _r164,_r15,_r163;
-and.b32 _r165,_r262,31;shr.u32 _r166,_r164,_r165;not.b32 _r26,_r166;setp.eq.b32 _p118,_r26,0;mov.b32 _r263,32;@_p118 bra _L45;add.s32 _r167,_r26,-1;not.b32 _r168,_r26;and.b32 _r169,_r168,_r167;
-popc.b32 _r263,_r169;_L45: add.s32 _r262,_r263,_r262;_L44: sub.s32 _r170,_r262,_r21;add.s32 _r171,_r170,-96;setp.lt.s32 _p119,_r171,0;@_p119 bra _L46;cvt.u32.u64 _r16,_d115;and.b32 _r172,_r262,_r22;
-setp.ne.b32 _p120,_r172,0;selp.b32 _r173,-1,0,_p120;xor.b32 _r174,_r16,_r173;and.b32 _r175,_r262,31;shr.u32 _r176,_r174,_r175;not.b32 _r27,_r176;setp.eq.b32 _p121,_r27,0;mov.b32 _r264,32;
-@_p121 bra _L47;add.s32 _r177,_r27,-1;not.b32 _r178,_r27;and.b32 _r179,_r178,_r177;popc.b32 _r264,_r179;_L47: add.s32 _r262,_r264,_r262;_L46: sub.s32 _r180,_r262,_r21;add.s32 _r181,_r180,-128;
-setp.lt.s32 _p122,_r181,0;@_p122 bra _L48;cvt.u32.u64 _r17,_d117;and.b32 _r182,_r262,_r22;setp.ne.b32 _p123,_r182,0;selp.b32 _r183,-1,0,_p123;xor.b32 _r184,_r17,_r183;and.b32 _r185,_r262,31;
-shr.u32 _r186,_r184,_r185;not.b32 _r28,_r186;setp.eq.b32 _p124,_r28,0;mov.b32 _r265,32;@_p124 bra _L49;add.s32 _r187,_r28,-1;not.b32 _r188,_r28;and.b32 _r189,_r188,_r187;popc.b32 _r265,_r189;_L49:
-add.s32 _r262,_r265,_r262;_L48: sub.s32 _r190,_r262,_r21;add.s32 _r191,_r190,-160;setp.lt.s32 _p125,_r191,0;@_p125 bra _L50;cvt.u32.u64 _r18,_d119;and.b32 _r192,_r262,_r22;setp.ne.b32 _p126,_r192,0;
-selp.b32 _r193,-1,0,_p126;xor.b32 _r194,_r18,_r193;and.b32 _r195,_r262,31;shr.u32 _r196,_r194,_r195;not.b32 _r29,_r196;setp.eq.b32 _p127,_r29,0;mov.b32 _r266,32;@_p127 bra _L51;add.s32 _r197,_r29,-1;
-not.b32 _r198,_r29;and.b32 _r199,_r198,_r197;popc.b32 _r266,_r199;_L51: add.s32 _r262,_r266,_r262;_L50: sub.s32 _r200,_r262,_r21;add.s32 _r201,_r200,-192;setp.lt.s32 _p128,_r201,0;@_p128 bra _L52;
-cvt.u32.u64 _r19,_d121;and.b32 _r202,_r262,_r22;setp.ne.b32 _p129,_r202,0;selp.b32 _r203,-1,0,_p129;xor.b32 _r204,_r19,_r203;and.b32 _r205,_r262,31;shr.u32 _r206,_r204,_r205;not.b32 _r30,_r206;
-setp.eq.b32 _p130,_r30,0;mov.b32 _r267,32;@_p130 bra _L53;add.s32 _r207,_r30,-1;not.b32 _r208,_r30;and.b32 _r209,_r208,_r207;popc.b32 _r267,_r209;_L53: add.s32 _r262,_r267,_r262;_L52:
-sub.s32 _r210,_r262,_r21;add.s32 _r211,_r210,-224;setp.lt.s32 _p131,_r211,0;@_p131 bra _L54;cvt.u32.u64 _r20,_d123;and.b32 _r212,_r262,_r22;setp.ne.b32 _p132,_r212,0;selp.b32 _r213,-1,0,_p132;
-xor.b32 _r214,_r20,_r213;and.b32 _r215,_r262,31;shr.u32 _r216,_r214,_r215;not.b32 _r31,_r216;setp.eq.b32 _p133,_r31,0;mov.b32 _r268,32;@_p133 bra _L55;add.s32 _r217,_r31,-1;not.b32 _r218,_r31;
-and.b32 _r219,_r218,_r217;popc.b32 _r268,_r219;_L55: add.s32 _r262,_r268,_r262;_L54: add.s32 _r220,_r21,256;setp.ne.b32 _p134,_r262,_r220;sub.s32 _r260,_r262,_r11;setp.lt.s32 _p135,_r260,0;
-and.pred _p136,_p134,_p135;@_p136 bra _L56;bra.uni _L40;_L56: and.b32 _r221,_r262,31;or.b32 _r222,_r221,32;mov.b64 _d136,1;shl.b64 _d135,_d136,_r222;and.b32 _r223,_r262,_r14;shr.u32 _r224,_r223,5;
-mul.wide.u32 _d137,_r224,8;add.s64 _d134,_d16,_d137;atom.relaxed.gpu.global.or.b64 _d133,[_d134],_d135;and.b32 _r225,_r262,_r22;setp.ne.b32 _p137,_r225,0;cvt.u32.u64 _r226,_d133;
-selp.b32 _r227,-1,0,_p137;xor.b32 _r228,_r226,_r227;shr.u32 _r229,_r228,_r221;not.b32 _r24,_r229;setp.eq.b32 _p138,_r24,0;mov.b32 _r259,32;@_p138 bra _L39;add.s32 _r230,_r24,-1;not.b32 _r231,_r24;
-and.b32 _r232,_r231,_r230;popc.b32 _r259,_r232;bra.uni _L39;_L32: mov.b32 _r257,0;bra.uni _L57;_L58: ld.relaxed.gpu.global.u64 _d100,[_d82];and.b64 _d101,_d100,1;setp.ne.b64 _p101,_d101,0;
+setp.gt.u32 _p59,_r33,_r4;setp.gt.u32 _p60,_r34,1;selp.b32 _r88,1,26,_p60;selp.b32 _r256,5,_r88,_p59;setp.ne.b32 _p61,_r256,26;@_p61 bra _L8;setp.eq.b64 _p62,_d24,0;selp.b32 _r256,1,26,_p62;
+selp.b32 _r255,1,0,_p62;_L8: )ptx" PEAL_ON_SM_90_("fence.proxy.async.shared::cta;") R"ptx( { .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r251,0;
+@part barrier.red.popc.u32 _r89,_r252,_r251,vote; @!part barrier.red.popc.u32 _r89,0,vote; }setp.ne.b32 _p63,_r89,0;and.b32 _r90,_r255,1;setp.ne.b32 _p2,_r90,0;@_p63 bra _L10;bra.uni _L11;_L10:
+selp.b32 _r270,_r256,26,_p2;{ .reg .pred vote,part; setp.ne.u32 vote,_r255,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r91,_r252,_r251,vote; @!part barrier.red.popc.u32 _r91,0,vote; }
+setp.eq.b32 _p64,_r91,0;@_p64 bra _L12;setp.ne.b32 _p65,_r249,0;@_p65 bra _L13;setp.eq.b32 _p66,_r270,26;selp.b32 _r92,2,_r270,_p66;st.shared.u32 [_r250],_r92;_L13: mov.b32 _r94,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r93,_r252,_r251,vote; @!part barrier.red.popc.u32 _r93,0,vote; }ld.shared.u32 _r95,[_r250];
+{ .reg .pred vote,part; setp.ne.u32 vote,_r94,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r96,_r252,_r251,vote; @!part barrier.red.popc.u32 _r96,0,vote; }setp.gt.u32 _p67,_r95,25;
+selp.b32 _r270,24,_r95,_p67;bra.uni _L12;_L11: cvt.u64.u32 _d11,_r253;cvt.u64.u32 _d149,_r249;selp.b64 _d78,0,_d148,_p2;or.b64 _d71,_d8,_d24;or.b64 _d12,_d71,_d78;and.b64 _d72,_d12,3;
+setp.eq.b64 _p68,_d72,0;@_p68 bra _L14;setp.ge.u32 _p69,_r249,_r32;@_p69 bra _L15;_L16: .pragma "nounroll";add.s64 _d73,_d78,_d149;add.s64 _d74,_d24,_d149;ld.b8 _r97,[_d74];st.global.u8 [_d73],_r97;
+add.s64 _d149,_d149,_d11;setp.lt.u64 _p70,_d149,_d8;@_p70 bra _L16;bra.uni _L15;_L14: and.b64 _d75,_d12,12;setp.eq.b64 _p71,_d75,0;@_p71 bra _L17;shl.b64 _d150,_d149,2;setp.ge.u64 _p72,_d150,_d8;
+@_p72 bra _L15;shl.b64 _d13,_d11,2;_L18: .pragma "nounroll";add.s64 _d76,_d78,_d150;add.s64 _d77,_d24,_d150;ld.b32 _r98,[_d77];st.global.u32 [_d76],_r98;add.s64 _d150,_d150,_d13;
+setp.lt.u64 _p73,_d150,_d8;@_p73 bra _L18;bra.uni _L15;_L17: mov.u32 _r99,0;)ptx" PEAL_ON_SM_90_("{ .reg .pred is; isspacep.shared is,_d24; selp.u32 _r99,1,0,is; }") R"ptx( setp.ne.b32 _p74,_r99,0;
+@_p74 bra _L19;bra.uni _L20;_L19: setp.ne.b32 _p75,_r249,0;setp.eq.b32 _p76,_r32,0;or.pred _p77,_p76,_p75;@_p77 bra _L15;)ptx" PEAL_ON_SM_90_("fence.proxy.async.global;") R"ptx(
+)ptx" PEAL_ON_SM_90_("{ .reg .b64 from; cvta.to.shared.u64 from,_d24;") R"ptx( )ptx" PEAL_ON_SM_90_("cp.async.bulk.global.shared::cta.bulk_group [_d78],[from],_r32; }") R"ptx(
+)ptx" PEAL_ON_SM_90_("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;") R"ptx( bra.uni _L15;_L20: shl.b64 _d151,_d149,4;setp.ge.u64 _p78,_d151,_d8;@_p78 bra _L15;shl.b64 _d14,_d11,4;
+add.s64 _d15,_d24,8;_L21: .pragma "nounroll";add.s64 _d79,_d78,_d151;add.s64 _d80,_d15,_d151;ld.v4.b32 {_r100,_r101,_r102,_r103},[_d80+-8];st.global.v4.u32 [_d79],{_r100,_r101,_r102,_r103};
+add.s64 _d151,_d151,_d14;setp.lt.u64 _p79,_d151,_d8;@_p79 bra _L21;_L15: not.pred _p80,_p1;selp.b32 _r105,1,0,_p80;{ .reg .pred vote,part; setp.ne.u32 vote,_r105,0; setp.ne.u32 part,_r251,0;
+@part barrier.red.popc.u32 _r104,_r252,_r251,vote; @!part barrier.red.popc.u32 _r104,0,vote; }setp.eq.b32 _p81,_r104,0;mov.b32 _r270,27;@_p81 bra _L22;bra.uni _L12;_L22: setp.ne.b32 _p82,_r249,0;
+@_p82 bra _L23;bra.uni _L24;_L23: mov.b32 _r107,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r107,0; setp.ne.u32 part,_r251,0;
+@part barrier.red.popc.u32 _r106,_r252,_r251,vote; @!part barrier.red.popc.u32 _r106,0,vote; }bra.uni _L25;_L24: mov.b64 _d3,%3;and.b64 _d85,_d3,-4;mul.wide.u32 _d86,_r33,640;add.s64 _d82,_d85,_d86;
+ld.relaxed.gpu.global.u64 _d81,[_d82];add.s64 _d84,_d82,384;ld.relaxed.gpu.global.u64 _d83,[_d84];and.b32 _r109,_r34,1;setp.ne.b32 _p83,_r109,0;setp.lt.u64 _p84,_d83,4294967296;
+and.b64 _d87,_d81,4294967288;setp.eq.b64 _p85,_d87,0;or.pred _p86,_p83,_p85;and.pred _p87,_p84,_p86;mov.b32 _r108,26;mov.b32 _r269,_r108;@_p87 bra _L26;ld.relaxed.gpu.global.u64 _d88,[_d84];
+{ .reg .b32 tmp; mov.b64 {tmp,_r110},_d88; }setp.gt.u64 _p88,_d88,111669149695;selp.b32 _r6,24,_r110,_p88;setp.eq.b32 _p89,_r6,0;@_p89 bra _L27;mov.b32 _r269,7;setp.eq.b32 _p90,_r6,10;@_p90 bra _L28;
+setp.ne.b32 _p91,_r6,6;@_p91 bra _L29;bra.uni _L28;_L29: mov.b32 _r269,_r6;bra.uni _L28;_L27: mov.b32 _r269,26;_L28: setp.eq.b32 _p92,_r269,26;@_p92 bra _L30;bra.uni _L26;_L30: ld.b64 _d16,[_d82+136];
+ld.v2.b64 {_d17,_d18},[_d82+144];ld.v4.b32 {_r7,_r8,_r9,_r111},[_d82+160];mov.b64 _d90,2;atom.release.gpu.global.or.b64 _d89,[_d82],_d90;and.b64 _d91,_d89,2;setp.ne.b64 _p93,_d91,0;
+mov.b32 _r269,_r108;@_p93 bra _L26;and.b64 _d92,_d89,1;setp.ne.b64 _p94,_d92,0;not.pred _p95,_p94;@_p95 bra _L31;mov.u64 _d152,%%globaltimer;ld.relaxed.gpu.global.u64 _d93,[_d82];and.b64 _d94,_d93,1;
+setp.ne.b64 _p96,_d94,0;not.pred _p97,_p96;@_p97 bra _L31;bra.uni _L32;_L31: mov.b64 _d106,3;atom.acquire.gpu.global.xor.b64 _d105,[_d82],_d106;{ .reg .b32 tmp; mov.b64 {tmp,_r10},_d105; }
+cvt.u32.u64 _r114,_d105;shr.u32 _r115,_r114,3;sub.s32 _r11,_r10,_r115;shr.u64 _d107,_d105,2;and.b64 _d108,_d107,1;setp.ne.b64 _p108,_d108,0;setp.eq.b32 _p109,_r115,0;or.pred _p110,_p108,_p109;
+mov.b32 _r262,_r11;@_p110 bra _L33;bra.uni _L34;_L33: setp.eq.b32 _p141,_r262,_r11;@_p141 bra _L35;and.b32 _r31,_r9,1;setp.eq.b32 _p142,_r31,0;@_p142 bra _L36;bra.uni _L37;_L36: fence.acq_rel.gpu;
+bra.uni _L38;_L39: setp.eq.b32 _p139,_r259,0;@_p139 bra _L33;add.s32 _r262,_r259,_r262;sub.s32 _r260,_r262,_r10;_L40: setp.lt.s32 _p140,_r260,0;@_p140 bra _L34;bra.uni _L33;_L34: .pragma "nounroll";
+add.s32 _r13,_r7,-1;and.b32 _r116,_r262,_r13;shr.u32 _r117,_r116,5;mul.wide.u32 _d125,_r117,8;add.s64 _d110,_d16,_d125;ld.relaxed.gpu.global.u64 _d109,[_d110];add.s32 _r118,_r262,32;
+and.b32 _r119,_r118,_r13;shr.u32 _r120,_r119,5;mul.wide.u32 _d126,_r120,8;add.s64 _d112,_d16,_d126;ld.relaxed.gpu.global.u64 _d111,[_d112];add.s32 _r121,_r262,64;and.b32 _r122,_r121,_r13;
+shr.u32 _r123,_r122,5;mul.wide.u32 _d127,_r123,8;add.s64 _d114,_d16,_d127;ld.relaxed.gpu.global.u64 _d113,[_d114];add.s32 _r124,_r262,96;and.b32 _r125,_r124,_r13;shr.u32 _r126,_r125,5;
+mul.wide.u32 _d128,_r126,8;add.s64 _d116,_d16,_d128;ld.relaxed.gpu.global.u64 _d115,[_d116];add.s32 _r127,_r262,128;and.b32 _r128,_r127,_r13;shr.u32 _r129,_r128,5;mul.wide.u32 _d129,_r129,8;
+add.s64 _d118,_d16,_d129;ld.relaxed.gpu.global.u64 _d117,[_d118];add.s32 _r130,_r262,160;and.b32 _r131,_r130,_r13;shr.u32 _r132,_r131,5;mul.wide.u32 _d130,_r132,8;add.s64 _d120,_d16,_d130;
+ld.relaxed.gpu.global.u64 _d119,[_d120];add.s32 _r133,_r262,192;and.b32 _r134,_r133,_r13;shr.u32 _r135,_r134,5;mul.wide.u32 _d131,_r135,8;add.s64 _d122,_d16,_d131;
+ld.relaxed.gpu.global.u64 _d121,[_d122];add.s32 _r136,_r262,224;and.b32 _r137,_r136,_r13;shr.u32 _r138,_r137,5;mul.wide.u32 _d132,_r138,8;add.s64 _d124,_d16,_d132;
+ld.relaxed.gpu.global.u64 _d123,[_d124];cvt.u32.u64 _r139,_d109;max.u32 _r21,_r7,32;and.b32 _r140,_r262,_r21;setp.ne.b32 _p111,_r140,0;selp.b32 _r141,-1,0,_p111;xor.b32 _r142,_r139,_r141;
+and.b32 _r143,_r262,31;shr.u32 _r144,_r142,_r143;not.b32 _r22,_r144;setp.eq.b32 _p112,_r22,0;mov.b32 _r258,32;@_p112 bra _L41;add.s32 _r145,_r22,-1;not.b32 _r146,_r22;and.b32 _r147,_r146,_r145;
+popc.b32 _r258,_r147;_L41: and.b32 _r20,_r262,-32;add.s32 _r262,_r258,_r262;sub.s32 _r148,_r262,_r20;add.s32 _r149,_r148,-32;setp.lt.s32 _p113,_r149,0;@_p113 bra _L42;cvt.u32.u64 _r150,_d111;
+and.b32 _r151,_r262,_r21;setp.ne.b32 _p114,_r151,0;selp.b32 _r152,-1,0,_p114;xor.b32 _r153,_r150,_r152;and.b32 _r154,_r262,31;shr.u32 _r155,_r153,_r154;not.b32 _r24,_r155;setp.eq.b32 _p115,_r24,0;
+mov.b32 _r261,32;@_p115 bra _L43;add.s32 _r156,_r24,-1;not.b32 _r157,_r24;and.b32 _r158,_r157,_r156;popc.b32 _r261,_r158;_L43: add.s32 _r262,_r261,_r262;_L42: sub.s32 _r159,_r262,_r20;
+add.s32 _r160,_r159,-64;setp.lt.s32 _p116,_r160,0;@_p116 bra _L44;cvt.u32.u64 _r14,_d113;and.b32 _r161,_r262,_r21;setp.ne.b32 _p117,_r161,0;selp.b32 _r162,-1,0,_p117;xor.b32 _r163,_r14,_r162;
+and.b32 _r164,_r262,31;shr.u32 _r165,_r163,_r164;not.b32 _r25,_r165;setp.eq.b32 _p118,_r25,0;mov.b32 _r263,32;@_p118 bra _L45;add.s32 _r166,_r25,-1;not.b32 _r167,_r25;and.b32 _r168,_r167,_r166;
+popc.b32 _r263,_r168;_L45: add.s32 _r262,_r263,_r262;_L44: sub.s32 _r169,_r262,_r20;add.s32 _r170,_r169,-96;setp.lt.s32 _p119,_r170,0;@_p119 bra _L46;cvt.u32.u64 _r15,_d115;and.b32 _r171,_r262,_r21;
+setp.ne.b32 _p120,_r171,0;selp.b32 _r172,-1,0,_p120;xor.b32 _r173,_r15,_r172;and.b32 _r174,_r262,31;shr.u32 _r175,_r173,_r174;not.b32 _r26,_r175;setp.eq.b32 _p121,_r26,0;mov.b32 _r264,32;
+@_p121 bra _L47;add.s32 _r176,_r26,-1;not.b32 _r177,_r26;and.b32 _r178,_r177,_r176;popc.b32 _r264,_r178;_L47: add.s32 _r262,_r264,_r262;_L46: sub.s32 _r179,_r262,_r20;add.s32 _r180,_r179,-128;
+setp.lt.s32 _p122,_r180,0;@_p122 bra _L48;cvt.u32.u64 _r16,_d117;and.b32 _r181,_r262,_r21;setp.ne.b32 _p123,_r181,0;selp.b32 _r182,-1,0,_p123;xor.b32 _r183,_r16,_r182;and.b32 _r184,_r262,31;
+shr.u32 _r185,_r183,_r184;not.b32 _r27,_r185;setp.eq.b32 _p124,_r27,0;mov.b32 _r265,32;@_p124 bra _L49;add.s32 _r186,_r27,-1;not.b32 _r187,_r27;and.b32 _r188,_r187,_r186;popc.b32 _r265,_r188;_L49:
+add.s32 _r262,_r265,_r262;_L48: sub.s32 _r189,_r262,_r20;add.s32 _r190,_r189,-160;setp.lt.s32 _p125,_r190,0;@_p125 bra _L50;cvt.u32.u64 _r17,_d119;and.b32 _r191,_r262,_r21;setp.ne.b32 _p126,_r191,0;
+selp.b32 _r192,-1,0,_p126;xor.b32 _r193,_r17,_r192;and.b32 _r194,_r262,31;shr.u32 _r195,_r193,_r194;not.b32 _r28,_r195;setp.eq.b32 _p127,_r28,0;mov.b32 _r266,32;@_p127 bra _L51;add.s32 _r196,_r28,-1;
+not.b32 _r197,_r28;and.b32 _r198,_r197,_r196;popc.b32 _r266,_r198;_L51: add.s32 _r262,_r266,_r262;_L50: sub.s32 _r199,_r262,_r20;add.s32 _r200,_r199,-192;setp.lt.s32 _p128,_r200,0;@_p128 bra _L52;
+cvt.u32.u64 _r18,_d121;and.b32 _r201,_r262,_r21;setp.ne.b32 _p129,_r201,0;selp.b32 _r202,-1,0,_p129;xor.b32 _r203,_r18,_r202;and.b32 _r204,_r262,31;shr.u32 _r205,_r203,_r204;not.b32 _r29,_r205;
+setp.eq.b32 _p130,_r29,0;mov.b32 _r267,32;@_p130 bra _L53;add.s32 _r206,_r29,-1;not.b32 _r207,_r29;and.b32 _r208,_r207,_r206;popc.b32 _r267,_r208;_L53: add.s32 _r262,_r267,_r262;_L52:
+sub.s32 _r209,_r262,_r20;add.s32 _r210,_r209,-224;setp.lt.s32 _p131,_r210,0;@_p131 bra _L54;cvt.u32.u64 _r19,_d123;and.b32 _r211,_r262,_r21;setp.ne.b32 _p132,_r211,0;selp.b32 _r212,-1,0,_p132;
+xor.b32 _r213,_r19,_r212;and.b32 _r214,_r262,31;shr.u32 _r215,_r213,_r214;not.b32 _r30,_r215;setp.eq.b32 _p133,_r30,0;mov.b32 _r268,32;@_p133 bra _L55;add.s32 _r216,_r30,-1;not.b32 _r217,_r30;
+and.b32 _r218,_r217,_r216;popc.b32 _r268,_r218;_L55: add.s32 _r262,_r268,_r262;_L54: add.s32 _r219,_r20,256;setp.ne.b32 _p134,_r262,_r219;sub.s32 _r260,_r262,_r10;setp.lt.s32 _p135,_r260,0;
+and.pred _p136,_p134,_p135;@_p136 bra _L56;bra.uni _L40;_L56: and.b32 _r220,_r262,31;or.b32 _r221,_r220,32;mov.b64 _d136,1;shl.b64 _d135,_d136,_r221;and.b32 _r222,_r262,_r13;shr.u32 _r223,_r222,5;
+mul.wide.u32 _d137,_r223,8;add.s64 _d134,_d16,_d137;atom.relaxed.gpu.global.or.b64 _d133,[_d134],_d135;and.b32 _r224,_r262,_r21;setp.ne.b32 _p137,_r224,0;cvt.u32.u64 _r225,_d133;
+selp.b32 _r226,-1,0,_p137;xor.b32 _r227,_r225,_r226;shr.u32 _r228,_r227,_r220;not.b32 _r23,_r228;setp.eq.b32 _p138,_r23,0;mov.b32 _r259,32;@_p138 bra _L39;add.s32 _r229,_r23,-1;not.b32 _r230,_r23;
+and.b32 _r231,_r230,_r229;popc.b32 _r259,_r231;bra.uni _L39;_L32: mov.b32 _r257,0;bra.uni _L57;_L58: ld.relaxed.gpu.global.u64 _d100,[_d82];and.b64 _d101,_d100,1;setp.ne.b64 _p101,_d101,0;
 not.pred _p102,_p101;@_p102 bra _L31;_L57: .pragma "nounroll";mov.u64 _d19,%%globaltimer;sub.s64 _d20,_d19,_d152;ld.b64 _d95,[_d82+192];ld.b64 _d96,[_d95];shr.u64 _d97,_d96,3;
 setp.le.u64 _p98,_d20,_d97;@_p98 bra _L59;add.s32 _r257,_r257,1;setp.eq.b32 _p99,_r257,8;mov.b64 _d152,_d19;@_p99 bra _L60;_L59: setp.gt.u64 _p100,_d20,32000;@_p100 bra _L61;bra.uni _L58;_L61:
-shr.u64 _d98,_d20,7;min.u64 _d99,_d98,4000;cvt.u32.u64 _r113,_d99;nanosleep.u32 _r113;bra.uni _L58;_L37: fence.acq_rel.sys;_L38: and.b32 _r234,_r262,65535;prmt.b32 _r233,_r234,0,0x123U;
-st.relaxed.sys.global.u32 [_d17],_r233;setp.eq.b64 _p143,_d18,0;@_p143 bra _L35;@_p142 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L63: fence.acq_rel.sys;_L64: shr.u32 _r235,_r233,8;
-prmt.b32 _r236,_r9,0,0x123U;shr.u32 _r237,_r236,8;cvt.u64.u32 _d139,_r237;shl.b64 _d140,_d139,32;cvt.u64.u32 _d141,_r235;or.b64 _d138,_d140,_d141;st.mmio.relaxed.sys.global.u64 [_d18],_d138;_L35:
-sub.s32 _r239,_r262,_r12;mul.wide.u32 _d144,_r239,8;not.b64 _d145,_d144;mov.u32 _r238,%%lanemask_lt; shr.u32 _r238,_r238,31;cvt.u64.u32 _d146,_r238;or.b64 _d143,_d146,_d145;
-atom.release.gpu.global.add.u64 _d142,[_d82],_d143;mov.b32 _r269,_r109;_L26: mov.b32 _r241,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r241,0; setp.ne.u32 part,_r252,0;
-@part barrier.red.popc.u32 _r240,_r253,_r252,vote; @!part barrier.red.popc.u32 _r240,0,vote; }setp.eq.b32 _p144,_r269,26;selp.b32 _r242,0,_r269,_p144;st.shared.u32 [_r251],_r242;_L25: mov.b32 _r244,0;
-{ .reg .pred vote,part; setp.ne.u32 vote,_r244,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r243,_r253,_r252,vote; @!part barrier.red.popc.u32 _r243,0,vote; }ld.shared.u32 _r245,[_r251];
-{ .reg .pred vote,part; setp.ne.u32 vote,_r244,0; setp.ne.u32 part,_r252,0;@part barrier.red.popc.u32 _r246,_r253,_r252,vote; @!part barrier.red.popc.u32 _r246,0,vote; }setp.gt.u32 _p145,_r245,25;
-selp.b32 _r247,24,_r245,_p145;setp.eq.b32 _p146,_r247,0;selp.b32 _r270,26,_r247,_p146;_L12: setp.ne.b32 _p147,_r270,27;@_p147 bra _L65;mov.b32 _v0,0xffffffff;bra _end;mov.b32 _r271,0;bra.uni _L66;
-_L65: setp.eq.b32 _p148,_r270,26;selp.b32 _r271,0,_r270,_p148;_L66: mov.b32 _v0,_r271;bra _end;_L60: ld.relaxed.gpu.global.u64 _d153,[_d84];_L67: .pragma "nounroll";shr.u64 _d21,_d153,32;
-setp.ne.b64 _p103,_d21,0;@_p103 bra _L68;or.b64 _d102,_d153,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d84],_d153,_d102;setp.eq.b64 _p107,_d22,_d153;mov.b32 _r269,6;mov.b64 _d153,_d22;
-@_p107 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r114,_d21;setp.gt.u64 _p104,_d153,111669149695;selp.b32 _r13,24,_r114,_p104;mov.b32 _r269,7;setp.eq.b32 _p105,_r13,6;@_p105 bra _L69;
-setp.eq.b32 _p106,_r13,10;@_p106 bra _L69;mov.b32 _r269,_r13;_L69: mov.b64 _d104,4;atom.relaxed.gpu.global.or.b64 _d103,[_d82],_d104;bra.uni _L26;_end: mov.b32 %0,_v0;})ptx"
+shr.u64 _d98,_d20,7;min.u64 _d99,_d98,4000;cvt.u32.u64 _r112,_d99;nanosleep.u32 _r112;bra.uni _L58;_L37: fence.acq_rel.sys;_L38: and.b32 _r233,_r262,65535;prmt.b32 _r232,_r233,0,0x123U;
+st.relaxed.sys.global.u32 [_d17],_r232;setp.eq.b64 _p143,_d18,0;@_p143 bra _L35;@_p142 bra _L62;bra.uni _L63;_L62: fence.acq_rel.gpu;bra.uni _L64;_L63: fence.acq_rel.sys;_L64: shr.u32 _r234,_r232,8;
+prmt.b32 _r235,_r8,0,0x123U;shr.u32 _r236,_r235,8;cvt.u64.u32 _d139,_r236;shl.b64 _d140,_d139,32;cvt.u64.u32 _d141,_r234;or.b64 _d138,_d140,_d141;st.mmio.relaxed.sys.global.u64 [_d18],_d138;_L35:
+sub.s32 _r238,_r262,_r11;mul.wide.u32 _d144,_r238,8;not.b64 _d145,_d144;mov.u32 _r237,%%lanemask_lt; shr.u32 _r237,_r237,31;cvt.u64.u32 _d146,_r237;or.b64 _d143,_d146,_d145;
+atom.release.gpu.global.add.u64 _d142,[_d82],_d143;mov.b32 _r269,_r108;_L26: setp.eq.b32 _p144,_r269,26;selp.b32 _r241,0,_r269,_p144;mov.b32 _r240,0;
+{ .reg .pred vote,part; setp.ne.u32 vote,_r240,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r239,_r252,_r251,vote; @!part barrier.red.popc.u32 _r239,0,vote; }st.shared.u32 [_r250],_r241;
+_L25: mov.b32 _r243,0;{ .reg .pred vote,part; setp.ne.u32 vote,_r243,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r242,_r252,_r251,vote; @!part barrier.red.popc.u32 _r242,0,vote; }
+ld.shared.u32 _r244,[_r250];{ .reg .pred vote,part; setp.ne.u32 vote,_r243,0; setp.ne.u32 part,_r251,0;@part barrier.red.popc.u32 _r245,_r252,_r251,vote; @!part barrier.red.popc.u32 _r245,0,vote; }
+setp.gt.u32 _p145,_r244,25;selp.b32 _r246,24,_r244,_p145;setp.eq.b32 _p146,_r246,0;selp.b32 _r270,26,_r246,_p146;_L12: setp.ne.b32 _p147,_r270,27;@_p147 bra _L65;mov.b32 _v0,0xffffffff;bra _end;
+mov.b32 _r271,0;bra.uni _L66;_L65: setp.eq.b32 _p148,_r270,26;selp.b32 _r271,0,_r270,_p148;_L66: mov.b32 _v0,_r271;bra _end;_L60: ld.relaxed.gpu.global.u64 _d153,[_d84];_L67: .pragma "nounroll";
+shr.u64 _d21,_d153,32;setp.ne.b64 _p103,_d21,0;@_p103 bra _L68;or.b64 _d102,_d153,25769803776;atom.release.gpu.global.cas.b64 _d22,[_d84],_d153,_d102;setp.eq.b64 _p107,_d22,_d153;mov.b32 _r269,6;
+mov.b64 _d153,_d22;@_p107 bra _L69;bra.uni _L67;_L68: cvt.u32.u64 _r113,_d21;setp.gt.u64 _p104,_d153,111669149695;selp.b32 _r12,24,_r113,_p104;mov.b32 _r269,7;setp.eq.b32 _p105,_r12,6;@_p105 bra _L69;
+setp.eq.b32 _p106,_r12,10;@_p106 bra _L69;mov.b32 _r269,_r12;_L69: mov.b64 _d104,4;atom.relaxed.gpu.global.or.b64 _d103,[_d82],_d104;bra.uni _L26;_end: mov.b32 %0,_v0;})ptx"
         : "=r"(result_)
         : "l"(peal_detail::word(dst, 0)), "l"(peal_detail::word(dst, 1)), "l"(peal_detail::word(dst, 2)), "l"(peal_detail::word(dst, 3)), "l"(peal_detail::word(dst, 4)), "l"((unsigned long long)dst_offset), "l"((unsigned long long)shared), "l"(peal_detail::word(src, 0)), "l"(peal_detail::word(src, 1)), "l"(peal_detail::word(src, 2)), "l"(peal_detail::word(src, 3)), "l"((unsigned long long)src_offset), "r"((unsigned)bytes), "r"((unsigned)channel), "r"((unsigned)flags), "r"(peal_detail::scratch<WARPGROUP ? 8 : 1>()), "r"((unsigned)WARPGROUP)
         : "memory");

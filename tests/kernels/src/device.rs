@@ -94,6 +94,12 @@ impl<T: Team> Executor for Kernel<T> {
                     let (dst, op) = (remote.view(), SignalOp::Set);
                     dst.put_value_signal(team, there, value, bytes as u32, word.view(), at, op, other, channel, flags)
                 })?,
+                Op::SignalAdd if step.by_view => {
+                    apart(move || remote.view().signal_add(team, there, value, channel, flags))?
+                }
+                Op::SignalSet if step.by_view => {
+                    apart(move || remote.view().signal_set(team, there, value, channel, flags))?
+                }
                 Op::PutValueSignal => apart(move || {
                     let signal = Signal { remote: word, offset: at, op: SignalOp::Set, value: other };
                     peal::put_value_signal(team, remote, there, value, bytes as u32, signal, channel, flags)
