@@ -81,7 +81,8 @@ pub unsafe fn numbered_barrier(
         let (address, context) = (table.span(0).address, table.context());
         let members = Members::new(address, table.length(), MEMBERS_OFFSET);
         let (state, first) = (&*(address as *const BarrierState), u64::from(number) * u64::from(members.size));
-        let (arrivals, offset) = (state.arrivals.wrapping_add(first as usize), (first + state.rank) * 8);
+        let (arrivals, offset) =
+            (state.arrivals.wrapping_add(first as usize), (first + state.rank) * size_of::<Word64>() as u64);
         let (barrier, word) =
             (Barrier { members, context, arrivals, offset }, state.steps.get_unchecked(number as usize));
         // Its result is needed only after the survey, so the two overlap.
