@@ -515,6 +515,39 @@ typedef uint32_t peal_sharing_t;
 #endif // __cplusplus
 
 /**
+ * The form in which experts get their tokens.
+ */
+enum peal_ep_format_t
+#if defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+  : uint32_t
+#endif // defined(__cplusplus) || __STDC_VERSION__ >= 202311L
+ {
+    /**
+     * As they were sent.
+     */
+    PEAL_EP_FORMAT_BF16 = 0,
+    /**
+     * FP8 (E4M3), with a float that scales each 128 channels.
+     */
+    PEAL_EP_FORMAT_FP8 = 1,
+    /**
+     * The same, with scales that are powers of two.
+     */
+    PEAL_EP_FORMAT_FP8_POWER_OF_TWO = 2,
+    /**
+     * The same, with only the scales' exponents, four to a 32-bit word.
+     */
+    PEAL_EP_FORMAT_FP8_UE8M0 = 3,
+};
+#ifndef __cplusplus
+#if __STDC_VERSION__ >= 202311L
+typedef enum peal_ep_format_t peal_ep_format_t;
+#else
+typedef uint32_t peal_ep_format_t;
+#endif // __STDC_VERSION__ >= 202311L
+#endif // __cplusplus
+
+/**
  * This rank's membership of a group, in which every rank is connected to every other. Any threads may use it at once.
  */
 typedef struct peal_communicator_t peal_communicator_t;
@@ -534,6 +567,13 @@ typedef struct peal_connection_t peal_connection_t;
  * One rank: a GPU, or the CPU. A process may hold several. Any threads may use it at once.
  */
 typedef struct peal_context_t peal_context_t;
+
+/**
+ * One rank's end of expert dispatch and combine. Every rank makes the same calls in the same order. On a GPU they only
+ * queue kernels on `stream`, so graphs can capture them, and one buffer's kernels must run one after another. On a CPU
+ * they do their work before they return, and `stream` is ignored.
+ */
+typedef struct peal_ep_t peal_ep_t;
 
 /**
  * A peer's region that this rank can name. Any threads may use it at once.
@@ -959,6 +999,109 @@ typedef struct peal_counters_t {
      */
     uint64_t reserved[4];
 } peal_counters_t;
+
+/**
+ * The sizes on which all ranks agree for a call.
+ */
+typedef struct peal_ep_shape_t {
+    /**
+     * The most tokens that any rank dispatches.
+     */
+    uint32_t max_tokens;
+    /**
+     * The channels of a token: a multiple of 128.
+     */
+    uint32_t hidden;
+    /**
+     * The experts of all ranks. Each rank has as many as the others, with consecutive ids.
+     */
+    uint32_t experts;
+} peal_ep_shape_t;
+
+/**
+ * The operands of a dispatch. With R ranks, each has L experts, and each expert has room for C = R * `max_tokens` rows.
+ * The arrays are contiguous, and on the rank's device. Those of tokens, and the handle, are aligned to 16 bytes.
+ */
+typedef struct peal_ep_dispatch_t {
+    /**
+     * The same on every rank.
+     */
+    struct peal_ep_shape_t shape;
+    /**
+     * The same on every rank.
+     */
+    peal_ep_format_t format;
+    /**
+     * How many tokens this rank has, which may be none.
+     */
+    uint32_t tokens;
+    /**
+     * How many experts each token names, from 1 to 16.
+     */
+    uint32_t top_k;
+    /**
+     * BF16 `[tokens][hidden]`.
+     */
+    const void *x;
+    /**
+     * `[tokens][top_k]`, with -1 for none.
+     */
+    const int64_t *expert_ids;
+    /**
+     * Takes the experts' tokens, `[L][C][hidden]`, in no order.
+     */
+    void *received;
+    /**
+     * With FP8, takes their scales: `[L][hidden / 128][C]`, or for UE8M0 `[L][hidden / 512, rounded up][C]`.
+     */
+    void *scales;
+    /**
+     * Takes how many rows each of the L experts has.
+     */
+    int32_t *counts;
+    /**
+     * Takes what the combine needs to know, in the bytes that `peal_ep_handle_bytes` gives.
+     */
+    void *handle;
+} peal_ep_dispatch_t;
+
+/**
+ * The operands of a combine.
+ */
+typedef struct peal_ep_combine_t {
+    /**
+     * The dispatch's.
+     */
+    struct peal_ep_shape_t shape;
+    /**
+     * The dispatch's.
+     */
+    uint32_t tokens;
+    /**
+     * The dispatch's.
+     */
+    uint32_t top_k;
+    /**
+     * The experts' results, BF16 `[L][C][hidden]`, each in the row in which its token came.
+     */
+    const void *x;
+    /**
+     * The dispatch's ids. A -1 in place of one leaves that expert out.
+     */
+    const int64_t *expert_ids;
+    /**
+     * `[tokens][top_k]`
+     */
+    const float *weights;
+    /**
+     * What the dispatch left.
+     */
+    const void *handle;
+    /**
+     * Takes the weighted sums, BF16 `[tokens][hidden]`.
+     */
+    void *out;
+} peal_ep_combine_t;
 
 /**
  * Takes one message, which is valid during the call. It is called from any thread, the library's own too, and from
@@ -1869,6 +2012,112 @@ peal_status_t peal_context_counters_json(const peal_context_t *context,
                                          size_t *size);
 
 /**
+ * Gives the least bytes that a buffer needs for calls of a shape. A rank with any peer that is not mapped allocates as
+ * much again, for staging.
+ */
+peal_status_t peal_ep_buffer_bytes(peal_ep_shape_t shape, uint32_t ranks, uint64_t *bytes);
+
+/**
+ * Connects `ranks` ranks, each of which calls this with its own context and number, and equal `bytes`. If one fails,
+ * all do, as in `peal_communicator_create`. A rank that is lost, or shows no sign of life for twice `PEAL_TIMEOUT`, is
+ * masked: later steps leave it out. Unless `may_shrink` is not 0, that is also a failure, and sums that lack a term are
+ * NaN. End it with `peal_ep_destroy`.
+ */
+peal_status_t peal_ep_create(const peal_context_t *context,
+                             uint32_t rank,
+                             uint32_t ranks,
+                             uint64_t bytes,
+                             int may_shrink,
+                             peal_all_gather_t all_gather,
+                             void *argument,
+                             peal_ep_t **ep);
+
+/**
+ * Connects the ranks anew, with none masked. Every rank calls this, but for replacements, which call `peal_ep_create`
+ * with the numbers of the ranks that are gone. It waits for the GPU's work, and drops steps that were not received.
+ * Graphs that were captured earlier stay valid.
+ */
+peal_status_t peal_ep_rejoin(const peal_ep_t *ep, peal_all_gather_t all_gather, void *argument);
+
+/**
+ * Waits for the GPU's work, and ends the buffer. It returns a failure that has not been taken.
+ */
+peal_status_t peal_ep_destroy(peal_ep_t *ep);
+
+/**
+ * Gives the bytes of a dispatch's handle, for a shape that fits the buffer.
+ */
+peal_status_t peal_ep_handle_bytes(const peal_ep_t *ep, peal_ep_shape_t shape, uint64_t *bytes);
+
+/**
+ * Sends each token to its experts. If `step` is null it also receives. Otherwise `step` takes a number for
+ * `peal_ep_receive`, and no kernel of the buffer's runs until then. Keep the arrays until the receipt has run.
+ */
+peal_status_t peal_ep_dispatch(const peal_ep_t *ep,
+                               const peal_ep_dispatch_t *call,
+                               uint64_t *step,
+                               void *stream);
+
+/**
+ * Sends the experts' results back to their tokens' ranks, which sum them on receipt. `step` is as for a dispatch.
+ */
+peal_status_t peal_ep_combine(const peal_ep_t *ep,
+                              const peal_ep_combine_t *call,
+                              uint64_t *step,
+                              void *stream);
+
+/**
+ * Waits for the other ranks' part of a step, and writes its results. Earlier steps are received first. A step that has
+ * been received is left alone, and a third step that is sent receives the first.
+ */
+peal_status_t peal_ep_receive(const peal_ep_t *ep, uint64_t step, void *stream);
+
+/**
+ * Gives room for the `x` of a combine, from which a NIC or a proxy reads with no copy in between. The stream may write
+ * it after this call. There are two for each shape, which are given in turn and last as long as the buffer. The first
+ * call allocates them, and so cannot be captured.
+ */
+peal_status_t peal_ep_combine_buffer(const peal_ep_t *ep, peal_ep_shape_t shape, void **x, void *stream);
+
+/**
+ * Returns the first failure that a kernel has found since the last was returned. It does not wait for kernels. The next
+ * dispatch or combine returns it too, and then sends nothing; on a CPU, the receipt that found it does.
+ */
+peal_status_t peal_ep_take_failure(const peal_ep_t *ep);
+
+/**
+ * Writes to an array on the rank's device, for each rank, 1 if it is masked and otherwise 0.
+ */
+peal_status_t peal_ep_read_masks(const peal_ep_t *ep, int32_t *masks, void *stream);
+
+/**
+ * Likewise writes the nanoseconds that this rank has spent waiting for each since they joined.
+ */
+peal_status_t peal_ep_read_waits(const peal_ep_t *ep, uint64_t *waited_ns, void *stream);
+
+/**
+ * Masks a rank, or with 0 takes it back. Two ranks can take each other back only if they have made equally many steps.
+ */
+peal_status_t peal_ep_set_mask(const peal_ep_t *ep, uint32_t rank, int is_masked, void *stream);
+
+/**
+ * Takes all ranks back, and drops steps that were not received. Every rank that is to go on calls this, however far it
+ * had come. It waits for no rank. One whose connection has failed is masked again, and needs `peal_ep_rejoin`.
+ */
+peal_status_t peal_ep_reset(const peal_ep_t *ep, void *stream);
+
+/**
+ * Sets how many blocks each later kernel has. At first it is one for each multiprocessor, shared among the ranks that
+ * are threads of this process on that GPU. Ranks need not agree.
+ */
+peal_status_t peal_ep_set_blocks(const peal_ep_t *ep, uint32_t blocks);
+
+/**
+ * Gives the path of the data to a rank.
+ */
+peal_status_t peal_ep_path(const peal_ep_t *ep, uint32_t rank, peal_path_t *path);
+
+/**
  * Delays each request from now on. Like every `peal_fault_` function, it is for testing kernels, returns
  * `PEAL_UNSUPPORTED` unless the connection's path is loopback or tcp, and does not touch mapped imports.
  */
@@ -1981,6 +2230,16 @@ static inline void *peal_per_thread_stream_(void *stream) { return stream ? stre
     peal_stream_flush(connection, channel, timeout_ns, peal_per_thread_stream_(stream))
 #define peal_stream_barrier(communicator, number, timeout_ns, stream) \
     peal_stream_barrier(communicator, number, timeout_ns, peal_per_thread_stream_(stream))
+#define peal_ep_dispatch(ep, call, step, stream) peal_ep_dispatch(ep, call, step, peal_per_thread_stream_(stream))
+#define peal_ep_combine(ep, call, step, stream) peal_ep_combine(ep, call, step, peal_per_thread_stream_(stream))
+#define peal_ep_receive(ep, step, stream) peal_ep_receive(ep, step, peal_per_thread_stream_(stream))
+#define peal_ep_combine_buffer(ep, shape, x, stream) \
+    peal_ep_combine_buffer(ep, shape, x, peal_per_thread_stream_(stream))
+#define peal_ep_read_masks(ep, masks, stream) peal_ep_read_masks(ep, masks, peal_per_thread_stream_(stream))
+#define peal_ep_read_waits(ep, waited_ns, stream) peal_ep_read_waits(ep, waited_ns, peal_per_thread_stream_(stream))
+#define peal_ep_set_mask(ep, rank, is_masked, stream) \
+    peal_ep_set_mask(ep, rank, is_masked, peal_per_thread_stream_(stream))
+#define peal_ep_reset(ep, stream) peal_ep_reset(ep, peal_per_thread_stream_(stream))
 #define peal_pool_alloc(pool, bytes, stream, pointer) peal_pool_alloc(pool, bytes, peal_per_thread_stream_(stream), pointer)
 #define peal_pool_free(pool, pointer, stream) peal_pool_free(pool, pointer, peal_per_thread_stream_(stream))
 #endif

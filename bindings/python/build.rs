@@ -21,7 +21,7 @@ fn main() -> io::Result<()> {
         return Ok(());
     }
     let (root, out) = (Path::new("../.."), PathBuf::from(variable("OUT_DIR")));
-    for input in ["include", "ffi/src", "core/src", "device-kernels/src", "Cargo.lock"] {
+    for input in ["include", "ffi/src", "core/src", "device-kernels/src", "ep", "Cargo.lock"] {
         println!("cargo::rerun-if-changed={}", root.join(input).display());
     }
     // Cargo cannot depend on a C library. This build has its own folder, because the outer one is locked.

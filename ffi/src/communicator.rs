@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use peal::internals::{import_all, join_group};
 use peal::{Communicator, Error, GroupHandle, Result, Status};
+use peal_ep::AllGather;
 
 use crate::boundary::{create, destroy, guard, null};
 use crate::connection::{Held, peal_connection_t};
@@ -21,6 +22,19 @@ pub struct peal_communicator_t(pub(crate) Arc<Communicator>);
 /// order of their numbers, and returns 0 on success. It runs on the thread that called peal.
 pub type peal_all_gather_t =
     Option<unsafe extern "C" fn(mine: *const c_void, all: *mut c_void, size: usize, argument: *mut c_void) -> c_int>;
+
+/// # Safety
+/// The function may be called with `argument` for as long as the result lives.
+pub(crate) unsafe fn gather_by(all_gather: peal_all_gather_t, argument: *mut c_void) -> Result<impl AllGather> {
+    let (all_gather, argument) = (required!(all_gather), argument as usize);
+    Ok(move |mine: &[u8], all: &mut [u8]| {
+        // SAFETY: the caller's function, with buffers of the sizes that it is promised.
+        match unsafe { all_gather(mine.as_ptr().cast(), all.as_mut_ptr().cast(), mine.len(), argument as _) } {
+            0 => Ok(()),
+            code => Err(Error::new(Status::System, format_args!("the callback returned {code}"))),
+        }
+    })
+}
 
 /// Connects `size` ranks, each of which calls this with its own context and number. It takes one of the context's peers
 /// for every rank, its own too. If one rank fails, all do, unless it has no `all_gather` to tell them by or its `rank`
@@ -38,14 +52,8 @@ pub unsafe extern "C" fn peal_communicator_create(
 ) -> Status {
     let context = communicator.as_ref().ok_or_else(|| null("communicator")).and(context.ok_or_else(|| null("context")));
     let join = || {
-        let (all_gather, argument) = (required!(all_gather), argument as usize);
-        let gather = move |mine: &[u8], all: &mut [u8]| {
-            // SAFETY: the caller's function, with buffers of the sizes that it is promised.
-            match unsafe { all_gather(mine.as_ptr().cast(), all.as_mut_ptr().cast(), mine.len(), argument as _) } {
-                0 => Ok(()),
-                code => Err(Error::new(Status::System, format_args!("the callback returned {code}"))),
-            }
-        };
+        // SAFETY: the caller's function takes its argument.
+        let gather = unsafe { gather_by(all_gather, argument) }?;
         let group = join_group(context.map(|context| &context.0), rank, size, Box::new(gather))?;
         Ok(peal_communicator_t(Arc::new(group)))
     };

@@ -30,6 +30,8 @@ pub mod peers;
 
 pub mod diagnosis;
 
+pub mod ep;
+
 pub mod faults;
 pub mod logging;
 pub mod pool;

@@ -70,6 +70,11 @@ fn threads_form_a_group() {
 }
 
 #[test]
+fn experts_get_their_tokens_and_return_their_results() {
+    passes_in_silence("ep", Link::Shared);
+}
+
+#[test]
 fn every_operation_works_with_the_static_library() {
     passes_in_silence("operations", Link::Static);
 }

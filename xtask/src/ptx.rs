@@ -64,6 +64,13 @@ pub const PRODUCTS: &[Product] = &[
         committed: Some("cli/src/demo/kernels.ptx"),
         ..Product::PLAIN
     },
+    Product {
+        name: "ep",
+        package: "peal-ep-kernels",
+        features: "peal-device/panic-handler",
+        committed: Some("ep/src/kernels.ptx"),
+        ..Product::PLAIN
+    },
     Product { name: "conformance", package: "peal-test-kernels", features: "panic-handler", ..Product::PLAIN },
     RUST_CUDA,
 ];

@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use peal::{Communicator, Error, Result, Status};
+use peal_ep::AllGather;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
@@ -33,15 +34,38 @@ impl Whole<peal::Region> for peal::Window {
 
 /// What the all-gather has raised, for the collective call to raise in turn.
 #[derive(Clone, Default)]
-struct Raised(Arc<Mutex<Option<PyErr>>>);
+pub struct Raised(Arc<Mutex<Option<PyErr>>>);
 
 impl Raised {
     fn swap(&self, error: Option<PyErr>) -> Option<PyErr> {
         std::mem::replace(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner), error)
     }
 
-    fn call<T: Send>(&self, py: Python<'_>, collective: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
-        call(py, collective).map_err(|error| self.swap(None).unwrap_or(error))
+    /// `all_gather` takes this rank's bytes, and gives all the ranks', end to end.
+    pub fn gather_by(&self, all_gather: Py<PyAny>) -> impl AllGather + use<> {
+        let keeper = self.clone();
+        move |mine: &[u8], all: &mut [u8]| {
+            Python::attach(|py| {
+                let gathered = all_gather.bind(py).call1((mine,)).and_then(|it| Ok(it.cast_into::<PyBytes>()?));
+                let gathered = gathered.map_err(|error| {
+                    keeper.swap(Some(error));
+                    Error::new(Status::Aborted, "it raised an exception")
+                })?;
+                if gathered.as_bytes().len() != all.len() {
+                    return Err(Error::new(Status::InvalidArgument, "it did not return each rank's bytes"));
+                }
+                all.copy_from_slice(gathered.as_bytes());
+                Ok(())
+            })
+        }
+    }
+
+    pub fn or(&self, error: PyErr) -> PyErr {
+        self.swap(None).unwrap_or(error)
+    }
+
+    pub fn call<T: Send>(&self, py: Python<'_>, collective: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
+        call(py, collective).map_err(|error| self.or(error))
     }
 }
 
@@ -64,25 +88,10 @@ impl Group {
 
 #[pymethods]
 impl Group {
-    /// `all_gather` takes this rank's bytes, and gives all the ranks', end to end.
     #[new]
     fn new(py: Python<'_>, context: &Context, rank: u32, size: u32, all_gather: Py<PyAny>) -> PyResult<Self> {
         let (context, raised) = (context.slot.get(py)?, Raised::default());
-        let keeper = raised.clone();
-        let gather = move |mine: &[u8], all: &mut [u8]| {
-            Python::attach(|py| {
-                let gathered = all_gather.bind(py).call1((mine,)).and_then(|it| Ok(it.cast_into::<PyBytes>()?));
-                let gathered = gathered.map_err(|error| {
-                    keeper.swap(Some(error));
-                    Error::new(Status::Aborted, "it raised an exception")
-                })?;
-                if gathered.as_bytes().len() != all.len() {
-                    return Err(Error::new(Status::InvalidArgument, "it did not return each rank's bytes"));
-                }
-                all.copy_from_slice(gathered.as_bytes());
-                Ok(())
-            })
-        };
+        let gather = raised.gather_by(all_gather);
         let group = raised.call(py, || Communicator::new(&context, rank, size, gather))?;
         Ok(Self { slot: Arc::new(Slot::new(&context, group)), raised })
     }

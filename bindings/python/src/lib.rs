@@ -6,6 +6,7 @@ mod call;
 mod connection;
 mod context;
 mod dlpack;
+mod ep;
 mod group;
 mod lists;
 mod logging;
@@ -23,6 +24,7 @@ mod _core {
         connection::Connection,
         context::Context,
         dlpack::{describe_dlpack, to_dlpack},
+        ep::{ExpertBuffer, expert_bytes},
         group::{Group, Window},
         lists::{PreparedList, Request, wait_any},
         memory::{Import, Region},

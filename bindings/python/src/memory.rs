@@ -15,7 +15,7 @@ pub struct Import(pub Source<peal::Import, peal::Window>);
 
 /// Keeps memory in place for a tensor, even after its region or import has been closed.
 #[pyclass(frozen, module = "peal._core")]
-struct Hold(#[allow(dead_code, reason = "it is only dropped")] Box<dyn Send + Sync>);
+pub struct Hold(#[allow(dead_code, reason = "it is only dropped")] pub Box<dyn Send + Sync>);
 
 /// An import, an offset, whether to add, and a value.
 pub type SignalArgument = (Py<Import>, u64, bool, u64);

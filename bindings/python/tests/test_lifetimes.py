@@ -100,6 +100,8 @@ def test_a_call_that_waits_for_a_stopped_peer_answers_ctrl_c(target, call):
     region = remote.context.alloc(4096)
     target.process.send_signal(signal.SIGSTOP)
     os.waitpid(target.process.pid, os.WUNTRACED)
+    # A shell starts a background job with this signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
     started = time.monotonic()
     with pytest.raises(KeyboardInterrupt):

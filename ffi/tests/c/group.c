@@ -1,21 +1,6 @@
 /* Three CPU ranks, each a thread, form a group and exchange a word around a barrier. */
-#define _POSIX_C_SOURCE 200809L
-#include <pthread.h>
-
-#include "support.h"
-
 #define RANKS 3
-
-static pthread_barrier_t step;
-static const void *parts[RANKS];
-
-static int all_gather(const void *mine, void *all, size_t size, void *rank) {
-    parts[*(uint32_t *)rank] = mine;
-    pthread_barrier_wait(&step);
-    for (size_t other = 0; other < RANKS; other++) memcpy((char *)all + other * size, parts[other], size);
-    pthread_barrier_wait(&step);
-    return 0;
-}
+#include "threads.h"
 
 static int broken_gather(const void *mine, void *all, size_t size, void *argument) {
     (void)mine, (void)all, (void)size, (void)argument;
@@ -85,14 +70,4 @@ static void *run(void *argument) {
     OK(peal_communicator_destroy(group));
     OK(peal_context_destroy(context));
     return NULL;
-}
-
-int main(void) {
-    pthread_t threads[RANKS];
-    uint32_t ranks[RANKS] = {0, 1, 2};
-    pthread_barrier_init(&step, NULL, RANKS);
-    for (size_t rank = 0; rank < RANKS; rank++) ASSERT(pthread_create(&threads[rank], NULL, run, &ranks[rank]) == 0);
-    for (size_t rank = 0; rank < RANKS; rank++) pthread_join(threads[rank], NULL);
-    puts("passed");
-    return 0;
 }

@@ -70,6 +70,57 @@ pub const TESTS: &[Entry] = &[
         under: "env PEAL_MAPPED=no PEAL_LOOPBACK=no",
         ..Entry::PLAIN
     },
+    Entry { name: "example/experts", command: "python.sh torchrun 2 examples/python/experts.py", ..Entry::PLAIN },
+    Entry {
+        name: "ep/threads/mapped",
+        command: "python.sh run bindings/python/tests/ep_cases.py mapped 2,3,8 exact",
+        seconds: 120,
+        ..Entry::PLAIN
+    },
+    Entry {
+        name: "ep/threads/tcp",
+        command: "python.sh run bindings/python/tests/ep_cases.py tcp 2,3,8 exact",
+        seconds: 120,
+        ..Entry::PLAIN
+    },
+    Entry {
+        name: "ep/threads/mlx5",
+        command: "python.sh run bindings/python/tests/ep_cases.py mlx5 2,3,8 exact",
+        under: "over-model-nic PEAL_GPU_DOORBELL=yes",
+        seconds: 120,
+        ..Entry::PLAIN
+    },
+    Entry {
+        name: "ep/faults/mapped",
+        command: "python.sh run bindings/python/tests/ep_cases.py mapped 3 faults random",
+        seconds: 120,
+        ..Entry::PLAIN
+    },
+    Entry {
+        name: "ep/faults/tcp",
+        command: "python.sh run bindings/python/tests/ep_cases.py tcp 3 faults random",
+        seconds: 120,
+        ..Entry::PLAIN
+    },
+    Entry {
+        name: "ep/processes/mapped",
+        command: "python.sh torchrun 3 bindings/python/tests/ep_cases.py mapped 0 exact",
+        seconds: 120,
+        ..Entry::PLAIN
+    },
+    Entry {
+        name: "ep/processes/tcp",
+        command: "python.sh torchrun 3 bindings/python/tests/ep_cases.py tcp 0 exact",
+        seconds: 120,
+        ..Entry::PLAIN
+    },
+    Entry {
+        name: "ep/processes/mlx5",
+        command: "python.sh torchrun 2 bindings/python/tests/ep_cases.py mlx5 0 exact",
+        under: "over-model-nic PEAL_GPU_DOORBELL=yes",
+        seconds: 120,
+        ..Entry::PLAIN
+    },
     Entry { name: "memory", command: "memory_gpu --nocapture", ..Entry::PLAIN },
     Entry {
         name: "conformance/one-process",
@@ -138,5 +189,7 @@ pub const TESTS: &[Entry] = &[
 ];
 
 /// What `run bench` runs.
-pub const BENCHMARKS: &[Entry] =
-    &[Entry { name: "triton", command: "python.sh run benches/python/triton_gemm_bench.py", ..Entry::PLAIN }];
+pub const BENCHMARKS: &[Entry] = &[
+    Entry { name: "triton", command: "python.sh run benches/python/triton_gemm_bench.py", ..Entry::PLAIN },
+    Entry { name: "ep", command: "python.sh run benches/python/ep_bench.py", seconds: 120, ..Entry::PLAIN },
+];

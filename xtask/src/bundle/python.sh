@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs a program of the bundle's with its Python package, and checks the memory and the path that an example reports.
-# Usage: python.sh run PROGRAM | gemm PATH | ring MEMORY PATH [ALLOCATOR_SETTINGS]
+# Usage: python.sh run PROGRAM [WORD...] | torchrun RANKS PROGRAM [WORD...] | gemm PATH | ring MEMORY PATH [ALLOCATOR_SETTINGS]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -13,9 +13,18 @@ export PYTHONPATH=$PWD/bindings/python/python OMP_NUM_THREADS=1 PYTHONFAULTHANDL
 log=$(mktemp)
 trap 'rm "$log"' EXIT
 
+# This is torchrun, on a node that needs no network, nor a name that resolves.
+launch() {
+    GLOO_SOCKET_IFNAME=lo python3 -m torch.distributed.run --nproc-per-node "$1" \
+        --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 "${@:2}"
+}
+
 case $1 in
 run)
-    python3 "$2"
+    python3 "${@:2}"
+    ;;
+torchrun)
+    launch "${@:2}"
     ;;
 gemm)
     python3 examples/python/triton_gemm.py | tee "$log"
@@ -25,9 +34,7 @@ ring)
     if [ $# -gt 3 ]; then
         export PYTORCH_CUDA_ALLOC_CONF=$4
     fi
-    # This is torchrun, on a node that needs no network, nor a name that resolves.
-    GLOO_SOCKET_IFNAME=lo python3 -m torch.distributed.run --nproc-per-node 2 \
-        --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:0 --local-addr 127.0.0.1 examples/python/ring.py 2>&1 | tee "$log"
+    launch 2 examples/python/ring.py 2>&1 | tee "$log"
     [ "$(grep -c "in $2 memory by $3$" "$log")" = 2 ]
     ;;
 *)

@@ -11,7 +11,8 @@ use crate::process::Run;
 use crate::tally::Tally;
 use crate::workspace::{self, VERSION, cargo};
 
-const PUBLISHED: &[&str] = &["peal-device", "peal", "peal-ffi", "peal-demo-kernels", "peal-cli"];
+const PUBLISHED: &[&str] =
+    &["peal-device", "peal", "peal-ep-kernels", "peal-ep", "peal-ffi", "peal-demo-kernels", "peal-cli"];
 
 pub fn check(tally: &mut Tally) -> Result<()> {
     let folder = workspace::target().join("packaged");

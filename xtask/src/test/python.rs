@@ -8,9 +8,10 @@ use anyhow::{Context, Result};
 use super::packaged::snapshot;
 use crate::process::Run;
 use crate::tally::Tally;
-use crate::{tools, workspace};
+use crate::{model_nic, tools, workspace};
 
 const PACKAGE: &str = "bindings/python";
+const PYTEST: &str = "pytest --quiet --timeout 120 -p no:cacheprovider";
 
 /// ruff, on all the checkout's Python.
 pub fn ruff(arguments: &str) -> Result<Command> {
@@ -61,11 +62,15 @@ pub fn check(tally: &mut Tally) -> Result<()> {
     let wheel = workspace::files_in(&wheels, &["whl"])?.pop().context("pip made no wheel")?;
     tally.check("the demo, from the wheel", of_wheel.install_and_run_demo(wheel));
 
-    of_wheel.module("pip install --quiet pytest pytest-timeout triton==3.6.*").read()?;
+    of_wheel.module("pip install --quiet pytest pytest-timeout ml_dtypes triton==3.6.*").read()?;
     // It would bring PyTorch and CUDA, which it does not need for host memory.
     of_wheel.module("pip install --quiet --no-deps nixl-cu13==1.5.*").read()?;
-    let mut pytest = of_wheel.module("pytest --quiet --timeout 120 -p no:cacheprovider");
+    let mut pytest = of_wheel.module(PYTEST);
     tally.check("pytest", pytest.arg(package.join("tests")).env("TRITON_HOME", scratch.path()).run());
+    let mut over_nic = Command::new(model_nic::add_to(scratch.path())?);
+    over_nic.args(["PYTHONDONTWRITEBYTECODE=1".as_ref(), pytest.get_program()]).current_dir(&of_wheel.0);
+    over_nic.args(["-m"].into_iter().chain(PYTEST.split(' '))).args(["-k", "mlx5"]);
+    tally.check("pytest over the model NIC", over_nic.arg(package.join("tests/test_ep.py")).run());
     tally.check("the stubs", stubs(&of_wheel));
 
     let (url, of_git) = (snapshot(scratch.path())?, Environment::new(scratch.path().join("of-git"))?);

@@ -19,7 +19,7 @@ from .errors import InvalidArgumentError, OutOfRangeError, _from_status
 AllGather: TypeAlias = Callable[[bytes], Sequence[bytes]]
 
 
-def _launcher(source: Any, rank: int | None, size: int | None) -> tuple[AllGather, int, int]:
+def launcher(source: Any, rank: int | None, size: int | None) -> tuple[AllGather, int, int]:
     dist = sys.modules.get("torch.distributed")
     if dist is not None and (source is dist or isinstance(source, dist.ProcessGroup)):
         group = None if source is dist else source
@@ -39,6 +39,24 @@ def _launcher(source: Any, rank: int | None, size: int | None) -> tuple[AllGathe
         kinds = "torch.distributed, a process group, an mpi4py communicator, or a function with rank= and size="
         raise TypeError(f"a group forms from {kinds}")
     return source, unsigned(rank, "rank", 32), unsigned(size, "size", 32)
+
+
+def on_all(gather: AllGather, step: Callable[[], Any]) -> Any:
+    """Runs a step that may fail on this rank alone. Then it fails on all, so that none waits for the others."""
+    failure, result = None, None
+    try:
+        result = step()
+    except Exception as raised:
+        failure = raised
+    # The parts are equally long, as some launchers need.
+    status = 0 if failure is None else getattr(failure, "status", InvalidArgumentError.status)
+    parts = gather((bytes([status]) + str(failure or "").encode())[:512].ljust(512))
+    if failure is not None:
+        raise failure
+    for rank, part in enumerate(parts):
+        if part[0]:
+            raise _from_status(part[0], f"rank {rank} failed: {part[1:].decode(errors='replace').strip()!r}")
+    return result
 
 
 class Group(Closable):
@@ -61,32 +79,15 @@ class Group(Closable):
         context: Context | None = None,
         **settings: object,
     ) -> None:
-        gather, rank, size = _launcher(all_gather, rank, size)
+        gather, rank, size = launcher(all_gather, rank, size)
         self.rank: int = rank
         self.size: int = size
         self._gather, self._owns_context = gather, context is None
         if context is not None and settings:
             raise TypeError(f"a context that exists takes no settings, such as {next(iter(settings))}")
-        self.context: Context = self._on_all(lambda: context or Context(**settings))
+        self.context: Context = on_all(self._gather, lambda: context or Context(**settings))
         self._core = _core.Group(self.context._core, rank, size, lambda mine: b"".join(gather(mine)))
         super().__init__(self.context)
-
-    def _on_all(self, step: Callable[[], Any]) -> Any:
-        """Runs a step that may fail on this rank alone. Then it fails on all, so that none waits for the others."""
-        failure, result = None, None
-        try:
-            result = step()
-        except Exception as raised:
-            failure = raised
-        # The parts are equally long, as some launchers need.
-        status = 0 if failure is None else getattr(failure, "status", InvalidArgumentError.status)
-        parts = self._gather((bytes([status]) + str(failure or "").encode())[:512].ljust(512))
-        if failure is not None:
-            raise failure
-        for rank, part in enumerate(parts):
-            if part[0]:
-                raise _from_status(part[0], f"rank {rank} failed: {part[1:].decode(errors='replace').strip()!r}")
-        return result
 
     def _end(self) -> None:
         try:
@@ -112,7 +113,9 @@ class Group(Closable):
     def window(self, memory: Tensor | int) -> "Window":
         """Makes a window of a tensor, or of so many bytes of zeros. Every rank calls this, and if one fails, all do."""
         if isinstance(memory, int) or (hasattr(memory, "__index__") and not hasattr(memory, "__len__")):
-            return Window(self, self._core.alloc_window(self._on_all(lambda: unsigned(memory, "a window's length"))))
+            return Window(
+                self, self._core.alloc_window(on_all(self._gather, lambda: unsigned(memory, "a window's length")))
+            )
 
         def shared() -> Any:
             found = self.context._settled_memory(memory)
@@ -120,7 +123,7 @@ class Group(Closable):
                 raise InvalidArgumentError("the tensor is read-only")
             return found
 
-        found = self._on_all(shared)
+        found = on_all(self._gather, shared)
         return Window(self, self._core.register_window(found.address, found.nbytes, found.owner))
 
     def barrier(

@@ -1,0 +1,63 @@
+//! The small operations on the state, which take their turn in the stream like steps. One block runs them.
+
+use peal_device::{Team, Thread};
+
+use crate::kernel;
+use crate::step::CHANNEL;
+
+/// What to do.
+#[repr(C, u32)]
+#[derive(Clone, Copy)]
+pub enum Control {
+    /// Makes the views of a state that the host has just written.
+    Open,
+    /// Masks a rank, or with 0 takes it back.
+    SetMask(u32, i32),
+    /// Takes all ranks back, and goes on from a step on which all that do the same agree, however far they had come.
+    Reset,
+    /// Copies the masks to an array.
+    ReadMasks(*mut i32),
+    /// Copies the times waited to an array.
+    ReadWaits(*mut u64),
+    /// Waits until the sources of all puts may be written again.
+    Flush,
+}
+
+kernel! {
+    /// Carries out an operation.
+    fn run(on, operation: Control) as peal_ep_control {
+        let state = on.state;
+        for rank in on.each(on.ranks) {
+            let (peer, mask) = (on.peer(rank), on.mask_of(rank));
+            match *operation {
+                Control::Open => (*peer).view = (*peer).window.view(),
+                Control::SetMask(which, is_masked) if which == rank => *mask = is_masked,
+                Control::SetMask(..) => {}
+                Control::Reset => *mask = 0,
+                Control::ReadMasks(to) => *to.add(rank as usize) = *mask,
+                Control::ReadWaits(to) => {
+                    *to.add(rank as usize) = *(&raw const (*state).waited_ns).cast::<u64>().add(rank as usize);
+                }
+                Control::Flush => {
+                    if (*mask == 0) & !on.is_mapped(rank)
+                        && let Err(status) = peal_device::flush(Thread, (*peer).connection, CHANNEL, (*state).timeout_ns / 2)
+                    {
+                        on.mask(rank, status);
+                    }
+                }
+            }
+        }
+        if on.block.leads() {
+            match *operation {
+                Control::Open => ((*state).view, (*state).owes_credit) = ((*state).window.handle.view(), 1),
+                // A rank that was masked has had no signals.
+                Control::SetMask(..) => (*state).owes_credit = 1,
+                Control::Reset => {
+                    let step = (((*state).sent >> 40) + 1) << 40;
+                    ((*state).sent, (*state).received, (*state).owes_credit) = (step, step, 1);
+                }
+                _ => {}
+            }
+        }
+    }
+}

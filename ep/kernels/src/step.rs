@@ -1,0 +1,534 @@
+//! The protocol of a step, which is one dispatch or one combine. The kernels count steps themselves, for graphs' sake.
+//!
+//! Each rank has a progress signal at every rank. Once it has written its slot for step `n` there, it sets the signal to
+//! `2n`. Once it has also received all steps before `n`, it sets it to `2n + 1`, which lets the others send step `n + 1`
+//! into the slots of step `n - 1`. Usually one signal says both, so no sender waits, and nothing is flushed.
+//!
+//! A rank that waits for a silent one would itself seem silent to those that are a step ahead. So it adds to a second
+//! signal at each of them, and a rank is masked only when that has stood still too.
+//!
+//! # Safety
+//! Every function here and in the kernels' modules has the kernels' contract. Those that synchronise must be called by
+//! the whole block, or for [`Step::put`] the whole warp.
+
+use peal_device::{Block, Compare, LocalHandle, PathSet, Status, Team, Thread, Warp};
+
+use crate::failure::{Failure, Field};
+use crate::layout::{Header, LINE, MAX_RANKS, MAX_TOP_K, Peer, SIGNAL_BYTES, SIGNAL_STRIDE, State};
+use crate::sys::{self, LANES};
+use crate::{divide, strided};
+
+/// A signal follows only its own channel's data, and each rank sends one.
+pub(crate) const CHANNEL: u32 = 0;
+/// The tokens that a block works on at a time.
+pub(crate) const BATCH: u32 = 32;
+const HEARTBEAT: u64 = 8;
+/// The timeout is cut into so many slices, after each of which heartbeats are sent and read.
+const SLICES: u32 = 8;
+/// Ranks whose calls wait for each other would exchange heartbeats for ever.
+const MOST_SLICES: u32 = 4 * SLICES;
+const NO_RANK: u32 = u32::MAX;
+/// The 16-byte loads that a lane keeps in flight.
+pub(crate) const LOADS: usize = 7;
+
+#[repr(u8)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Presence {
+    Masked,
+    Awaited,
+    Here,
+}
+
+/// What a block knows of a rank.
+#[derive(Clone, Copy)]
+struct Known {
+    presence: Presence,
+    /// The slices in a row in which its heartbeat has stood still, and that heartbeat.
+    quiet_slices: u8,
+    heartbeat: u16,
+    /// From its header.
+    top_k: u32,
+    tokens: u32,
+}
+
+/// What a block has worked out about one choice of a token.
+#[repr(C, align(16))]
+#[derive(Clone, Copy)]
+pub(crate) struct Choice {
+    /// Where its row is, or 0 if there is none.
+    pub address: u64,
+    /// Each kernel has its own use for these.
+    pub details: [u32; 2],
+}
+
+/// A block's shared memory.
+pub(crate) struct Shared {
+    choices: [Choice; (BATCH * MAX_TOP_K) as usize],
+    ranks: [Known; MAX_RANKS as usize],
+    /// What one thread tells the rest.
+    word: u32,
+}
+
+/// One thread's view of a kernel.
+#[derive(Clone, Copy)]
+pub(crate) struct Step {
+    pub state: *mut State,
+    shared: *mut Shared,
+    pub block: Block,
+    pub warp: Warp,
+    /// The caller's block, and how many there are.
+    pub nth_block: u32,
+    pub blocks: u32,
+    pub ranks: u32,
+}
+
+/// Sets a rank's progress signal, or with no `progress` adds to its heartbeat. It is one function for the code's size.
+#[inline(never)]
+unsafe fn signal(state: *mut State, rank: u32, progress: Option<u64>) -> Result<(), Status> {
+    // SAFETY: the state holds a view of each rank's live window.
+    unsafe {
+        let view = (*(&raw const (*state).peers).cast::<Peer>().add(rank as usize)).view;
+        let offset = u64::from((*state).rank) * SIGNAL_STRIDE;
+        match progress {
+            Some(value) => view.signal_set(Thread, offset, value, CHANNEL, 0),
+            None => view.signal_add(Thread, offset + HEARTBEAT, 1, CHANNEL, 0),
+        }
+    }
+}
+
+#[allow(clippy::missing_safety_doc, reason = "the module's documentation has the contract")]
+impl Step {
+    #[inline(always)]
+    pub unsafe fn new(state: *mut State, shared: *mut Shared) -> Self {
+        let (nth_block, blocks) = sys::grid_position();
+        // SAFETY: the whole block is here, and the state is valid.
+        unsafe {
+            Self { state, shared, block: Block::live(), warp: Warp::live(), nth_block, blocks, ranks: (*state).ranks }
+        }
+    }
+
+    /// This thread's share of so many things that its block works on.
+    #[inline(always)]
+    pub fn each(self, count: u32) -> impl Iterator<Item = u32> {
+        strided(self.block.rank(), count, self.block.size())
+    }
+
+    /// The caller's warp in its block, and how many there are.
+    #[inline(always)]
+    pub fn warp_position(self) -> (u32, u32) {
+        (self.block.rank() / LANES, self.block.size() / LANES)
+    }
+
+    /// This warp's share of so many things that the grid works on. Neighbours go to different blocks.
+    #[inline(always)]
+    pub fn each_of_grid(self, count: u32) -> impl Iterator<Item = u32> {
+        let (warp, warps) = self.warp_position();
+        strided(warp * self.blocks + self.nth_block, count, warps * self.blocks)
+    }
+
+    /// This block's tokens, as the first of each batch and that batch's length. They are `blocks` apart.
+    #[inline(always)]
+    pub fn batches(self, tokens: u32) -> impl Iterator<Item = (u32, u32)> {
+        let length = move |first: u32| (divide(tokens - first - 1, self.blocks).0 + 1).min(BATCH);
+        strided(self.nth_block, tokens, BATCH * self.blocks).map(move |first| (first, length(first)))
+    }
+
+    /// The block's note on a choice of the `nth` token of a batch.
+    #[inline(always)]
+    pub unsafe fn choice(self, nth: u32, choice: u32) -> *mut Choice {
+        // SAFETY: the caller stays within a batch.
+        unsafe { (&raw mut (*self.shared).choices).cast::<Choice>().add((nth * MAX_TOP_K + choice) as usize) }
+    }
+
+    #[inline(always)]
+    unsafe fn known(self, rank: u32) -> *mut Known {
+        // SAFETY: there is room for every rank. Likewise in the next two.
+        unsafe { (&raw mut (*self.shared).ranks).cast::<Known>().add(rank as usize) }
+    }
+
+    #[inline(always)]
+    pub unsafe fn peer(self, rank: u32) -> *mut Peer {
+        // SAFETY: as above.
+        unsafe { (&raw mut (*self.state).peers).cast::<Peer>().add(rank as usize) }
+    }
+
+    /// Other blocks may set it at any time, so it is only for volatile access.
+    #[inline(always)]
+    pub unsafe fn mask_of(self, rank: u32) -> *mut i32 {
+        // SAFETY: as above.
+        unsafe { (&raw mut (*self.state).masked).cast::<i32>().add(rank as usize) }
+    }
+
+    /// Whether the block has found that this rank takes part in the step.
+    #[inline(always)]
+    pub unsafe fn is_here(self, rank: u32) -> bool {
+        // SAFETY: `await_ranks` has written it.
+        unsafe { (*self.known(rank)).presence == Presence::Here }
+    }
+
+    /// The tokens and the top-k in the header of a rank that is here.
+    #[inline(always)]
+    pub unsafe fn sizes_of(self, rank: u32) -> (u32, u32) {
+        // SAFETY: `begin_receive` has written them.
+        unsafe { ((*self.known(rank)).tokens, (*self.known(rank)).top_k) }
+    }
+
+    /// Where a rank's slot for a step is, in a window or in staging.
+    #[inline(always)]
+    pub unsafe fn slot(self, step: u64, rank: u32) -> u64 {
+        // SAFETY: the state is valid.
+        SIGNAL_BYTES + u64::from(step as u32 % 2 * self.ranks + rank) * unsafe { (*self.state).slot_bytes }
+    }
+
+    /// The address of what a rank has sent this one in a step.
+    #[inline(always)]
+    pub unsafe fn inbound(self, step: u64, rank: u32) -> u64 {
+        // SAFETY: the state is valid.
+        unsafe { (*self.state).window.address + self.slot(step, rank) }
+    }
+
+    /// Where to write what a rank is to get in a step: in its window if that is mapped, and otherwise in this slot of
+    /// staging.
+    #[inline(always)]
+    pub unsafe fn outbound(self, step: u64, rank: u32, staging_slot: u32) -> u64 {
+        // SAFETY: the state is valid.
+        unsafe {
+            match (*self.peer(rank)).mapped {
+                0 => (*self.state).staging.address + self.slot(step, staging_slot),
+                mapped => mapped + self.slot(step, (*self.state).rank),
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub unsafe fn is_mapped(self, rank: u32) -> bool {
+        // SAFETY: the state is valid.
+        unsafe { (*self.peer(rank)).mapped != 0 }
+    }
+
+    /// Tells the host, unless it has yet to take an earlier failure.
+    #[inline(always)]
+    pub unsafe fn report(self, failure: Failure) {
+        // SAFETY: the word lasts as long as the state.
+        unsafe {
+            let word = (*self.state).failure as *mut u64;
+            if word.read_volatile() == 0 {
+                word.write_volatile(failure.encode());
+            }
+        }
+    }
+
+    /// Leaves a rank out of later steps.
+    #[inline(always)]
+    pub unsafe fn mask(self, rank: u32, status: Status) {
+        // SAFETY: the state is valid.
+        unsafe {
+            if self.mask_of(rank).read_volatile() == 0 && (*self.state).may_shrink == 0 {
+                self.report(Failure::Lost { rank, status });
+            }
+            self.mask_of(rank).write_volatile(1);
+        }
+    }
+
+    /// Reads one of a rank's signals, after which the data that came before it is readable.
+    #[inline(always)]
+    unsafe fn read_signal(self, rank: u32, which: u64) -> u64 {
+        let (thread, offset) = (Thread.with_paths(PathSet::Mapped), u64::from(rank) * SIGNAL_STRIDE + which);
+        // SAFETY: the view is of the live window.
+        unsafe { (*self.state).view.wait_signal(thread, offset, Compare::Ge, 0, 0) }.unwrap_or(0)
+    }
+
+    /// Waits until each rank's progress has reached `least`, or the rank is masked. It synchronises.
+    #[inline(always)]
+    unsafe fn await_ranks(self, least: u64) {
+        // SAFETY: each thread has ranks of its own, and the barriers keep the uses of the shared word apart.
+        unsafe {
+            let (block, missing) = (self.block, &raw mut (*self.shared).word);
+            for rank in self.each(self.ranks) {
+                *self.known(rank) =
+                    Known { presence: Presence::Awaited, quiet_slices: 0, heartbeat: 0, top_k: 0, tokens: 0 };
+            }
+            let (mut slices, mut has_slice_ended) = (0, false);
+            loop {
+                if block.leads() {
+                    missing.write_volatile(NO_RANK);
+                }
+                block.sync();
+                for rank in self.each(self.ranks) {
+                    if has_slice_ended {
+                        self.end_slice(rank, least, slices);
+                    }
+                    let known = self.known(rank);
+                    if (*known).presence == Presence::Awaited {
+                        match (self.mask_of(rank).read_volatile(), self.read_signal(rank, 0) >= least) {
+                            (0, true) => (*known).presence = Presence::Here,
+                            // Any of the missing ranks will do.
+                            (0, false) => missing.write_volatile(rank),
+                            _ => (*known).presence = Presence::Masked,
+                        }
+                    }
+                }
+                // Passes each thread's acquire on to the block.
+                block.sync();
+                let rank = missing.read_volatile();
+                if rank == NO_RANK {
+                    return;
+                }
+                has_slice_ended = self.wait_a_slice(rank, least);
+                slices += u32::from(has_slice_ended);
+            }
+        }
+    }
+
+    /// Waits for one rank as a block, which applies what arrives through a proxy. Says whether that timed out.
+    #[inline(always)]
+    unsafe fn wait_a_slice(self, rank: u32, least: u64) -> bool {
+        // SAFETY: the handles are live, and the whole block is here.
+        unsafe {
+            let (state, started, offset) = (self.state, sys::now_ns(), u64::from(rank) * SIGNAL_STRIDE);
+            let (window, peer, slice_ns) =
+                ((*state).window.handle, (*self.peer(rank)).connection, (*state).timeout_ns / u64::from(SLICES));
+            let outcome =
+                peal_device::wait_signal_from_peer(self.block, window, offset, Compare::Ge, least, peer, slice_ns);
+            if self.block.leads() {
+                if self.nth_block == 0 {
+                    *(&raw mut (*state).waited_ns).cast::<u64>().add(rank as usize) += sys::now_ns() - started;
+                }
+                match outcome {
+                    Ok(_) | Err(Status::TimedOut) => {}
+                    Err(status) => self.mask(rank, status),
+                }
+            }
+            outcome == Err(Status::TimedOut)
+        }
+    }
+
+    /// Sends a heartbeat to a rank that is here, or reads that of one that is awaited.
+    #[inline(always)]
+    unsafe fn end_slice(self, rank: u32, least: u64, slices: u32) {
+        // SAFETY: the rank is this thread's.
+        unsafe {
+            let known = self.known(rank);
+            if (*known).presence == Presence::Masked {
+                return;
+            } else if self.read_signal(rank, 0) >= least {
+                if self.nth_block == 0 {
+                    // If this fails, so will the next step's signal.
+                    _ = signal(self.state, rank, None);
+                }
+                return;
+            }
+            let heartbeat = self.read_signal(rank, HEARTBEAT) as u16;
+            let quiet_slices =
+                if (heartbeat == (*known).heartbeat) | (slices == 1) { (*known).quiet_slices + 1 } else { 0 };
+            ((*known).heartbeat, (*known).quiet_slices) = (heartbeat, quiet_slices);
+            if (u32::from(quiet_slices) >= SLICES) | (slices >= MOST_SLICES) {
+                self.mask(rank, Status::TimedOut);
+            }
+        }
+    }
+
+    /// Sets this rank's progress at every rank that is not masked.
+    #[inline(always)]
+    unsafe fn announce(self, progress: u64) {
+        for rank in self.each(self.ranks) {
+            // SAFETY: the state is valid.
+            unsafe {
+                if self.mask_of(rank).read_volatile() == 0
+                    && let Err(status) = signal(self.state, rank, Some(progress))
+                {
+                    self.mask(rank, status);
+                }
+            }
+        }
+    }
+
+    /// Waits until the ranks' slots for the next step are free, and gives its number. It synchronises.
+    #[inline(always)]
+    pub unsafe fn begin_send(self) -> u64 {
+        // SAFETY: only the block that ends last changes the counts.
+        unsafe {
+            let sent = (*self.state).sent;
+            // The host has queued the receipt of all steps but the last.
+            if (self.nth_block == 0) & ((*self.state).owes_credit != 0) {
+                self.announce(2 * sent + 1);
+            }
+            self.await_ranks(2 * sent + 1);
+            sent + 1
+        }
+    }
+
+    /// Writes a header for each of this block's ranks, with so many bytes of table that `fill` writes at the address that
+    /// it is given. It synchronises.
+    #[inline(always)]
+    pub unsafe fn send_headers(self, header: Header, table_bytes: u32, fill: impl Fn(u32, u64)) {
+        // The last blocks have the fewest tokens.
+        for rank in strided(self.blocks - 1 - self.nth_block, self.ranks, self.blocks) {
+            // SAFETY: the slot is free, and has room for a header and a table.
+            unsafe {
+                if self.is_here(rank) {
+                    let slot = self.outbound(header.step, rank, rank);
+                    if self.block.leads() {
+                        *(slot as *mut Header) = header;
+                    }
+                    fill(rank, slot + LINE);
+                    if !self.is_mapped(rank) {
+                        self.block.sync();
+                        if self.warp_position().0 == 0 {
+                            self.put_staged(header.step, (rank, rank), 0, LINE + u64::from(table_bytes));
+                        }
+                    }
+                }
+            }
+        }
+    }
+
+    /// Puts part of a slot of staging to the same part of this rank's slot at a peer.
+    #[inline(always)]
+    pub unsafe fn put_staged(self, step: u64, (rank, staging_slot): (u32, u32), offset: u64, bytes: u64) {
+        // SAFETY: the state is valid.
+        unsafe {
+            self.put(step, rank, offset, ((*self.state).staging.handle, self.slot(step, staging_slot) + offset), bytes)
+        }
+    }
+
+    /// Puts bytes to this rank's slot at a peer, as a warp.
+    #[inline(always)]
+    pub unsafe fn put(self, step: u64, rank: u32, offset: u64, (src, from): (LocalHandle, u64), bytes: u64) {
+        #[inline(never)]
+        unsafe fn put(peer: *const Peer, to: u64, src: LocalHandle, from: u64, bytes: u64) -> Result<(), Status> {
+            // SAFETY: the whole warp is here, and the handles are live.
+            unsafe { peal_device::put(Warp::live(), (*peer).window, to, src, from, bytes, CHANNEL, 0) }
+        }
+        // SAFETY: the state is valid.
+        unsafe {
+            let to = self.slot(step, (*self.state).rank) + offset;
+            let Err(status) = put(self.peer(rank), to, src, from, bytes) else { return };
+            self.mask(rank, status);
+            // The put has taken a whole timeout, and another peer may yet take one more.
+            if status == Status::TimedOut {
+                for other in strided(self.warp.rank(), self.ranks, LANES) {
+                    if self.mask_of(other).read_volatile() == 0 {
+                        _ = signal(self.state, other, None);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Whether this block is the last of its kernel to get here. It synchronises.
+    #[inline(always)]
+    unsafe fn is_last(self) -> bool {
+        // SAFETY: the barriers keep the uses of the shared word apart.
+        unsafe {
+            let (word, ended) = (&raw mut (*self.shared).word, (&raw mut (*self.state).blocks_ended).cast::<u32>());
+            self.block.sync();
+            if self.block.leads() {
+                // The two fences order every block's work before the last block's signals.
+                sys::fence();
+                let is_last = sys::increment(ended) + 1 == self.blocks;
+                if is_last {
+                    sys::fence();
+                    *ended = 0;
+                }
+                word.write_volatile(is_last.into());
+            }
+            self.block.sync();
+            word.read_volatile() != 0
+        }
+    }
+
+    /// Tells the ranks that this one has sent the step, once all blocks have. It synchronises.
+    #[inline(always)]
+    pub unsafe fn end_send(self, step: u64) {
+        // SAFETY: the other blocks have read the counts.
+        unsafe {
+            let has_received_all = (*self.state).received + 1 == step;
+            if self.is_last() {
+                self.announce(2 * step + u64::from(has_received_all));
+                if self.block.leads() {
+                    ((*self.state).sent, (*self.state).owes_credit) = (step, (!has_received_all).into());
+                }
+            }
+        }
+    }
+
+    /// Waits for the ranks' slots of the next step, and gives its number. A rank whose header differs from `ours` is
+    /// masked. It synchronises.
+    #[inline(always)]
+    pub unsafe fn begin_receive(self, ours: Header) -> u64 {
+        // SAFETY: each thread has ranks of its own, and reads only slots that have been sent.
+        unsafe {
+            let step = (*self.state).received + 1;
+            self.await_ranks(2 * step);
+            for rank in self.each(self.ranks) {
+                if self.is_here(rank) {
+                    let (known, theirs) = (self.known(rank), *(self.inbound(step, rank) as *const Header));
+                    ((*known).tokens, (*known).top_k) = (theirs.tokens, theirs.top_k.min(MAX_TOP_K));
+                    if let Some((field, theirs, ours)) = difference(theirs, Header { step, ..ours }) {
+                        self.report(Failure::Mismatch { rank, field, theirs, ours });
+                        self.mask_of(rank).write_volatile(1);
+                        (*known).presence = Presence::Masked;
+                    }
+                }
+            }
+            self.block.sync();
+            step
+        }
+    }
+
+    /// Counts the step as received, once all blocks have read the count.
+    #[inline(always)]
+    pub unsafe fn end_receive(self, step: u64) {
+        // SAFETY: the whole block is here.
+        unsafe {
+            if self.is_last() & self.block.leads() {
+                (*self.state).received = step;
+            }
+        }
+    }
+}
+
+/// The first field in which two headers must agree and do not, with both values.
+#[inline(always)]
+fn difference(theirs: Header, ours: Header) -> Option<(Field, u32, u32)> {
+    let differs = |field, theirs: u32, ours: u32| (theirs != ours).then_some((field, theirs, ours));
+    (theirs.step != ours.step)
+        .then_some((Field::Step, theirs.step as u32, ours.step as u32))
+        .or(differs(Field::Call, theirs.call, ours.call))
+        .or(differs(Field::MaxTokens, theirs.shape.max_tokens, ours.shape.max_tokens))
+        .or(differs(Field::Hidden, theirs.shape.hidden, ours.shape.hidden))
+        .or(differs(Field::Experts, theirs.shape.experts, ours.shape.experts))
+        .or(differs(Field::Handle, theirs.dispatch, ours.dispatch))
+}
+
+/// Loads a warp's next vectors of a row that has `count`, from `first` on. Those past its end are zeros.
+///
+/// # Safety
+/// The row is aligned and readable.
+#[inline(always)]
+pub(crate) unsafe fn load_row<const N: usize>(row: u64, first: u32, count: u32) -> [[u32; 4]; N] {
+    let (mut loaded, start) = ([[0; 4]; N], row + u64::from(first) * 16);
+    for i in 0..N {
+        if first + i as u32 * LANES < count {
+            // SAFETY: the vector is in the row.
+            loaded[i] = unsafe { sys::load_vector(start + i as u64 * u64::from(LANES) * 16) };
+        }
+    }
+    loaded
+}
+
+/// Stores what [`load_row`] gave.
+///
+/// # Safety
+/// The row is aligned and writable.
+#[inline(always)]
+pub(crate) unsafe fn store_row<const N: usize>(row: u64, first: u32, count: u32, vectors: &[[u32; 4]; N]) {
+    let start = row + u64::from(first) * 16;
+    for i in 0..N {
+        if first + i as u32 * LANES < count {
+            // SAFETY: the vector is in the row.
+            unsafe { sys::store_vector(start + i as u64 * u64::from(LANES) * 16, vectors[i]) };
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! The same on a CPU, whose grid is one thread.
+
+use core::mem::MaybeUninit;
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use crate::step::Shared;
+
+pub const LANES: u32 = 1;
+/// One group of channels that share a scale.
+pub const PIECE: usize = 16;
+
+pub fn with_shared(work: impl FnOnce(*mut Shared)) {
+    work(MaybeUninit::zeroed().as_mut_ptr())
+}
+
+pub fn grid_position() -> (u32, u32) {
+    (0, 1)
+}
+
+pub fn now_ns() -> u64 {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    START.elapsed().as_nanos() as u64
+}
+
+pub fn group_maxima(values: [u32; PIECE]) -> [u32; PIECE] {
+    [values.into_iter().fold(0, u32::max); PIECE]
+}
+
+/// # Safety
+/// `address` is 16 aligned, readable bytes.
+#[inline(always)]
+pub unsafe fn load_vector(address: u64) -> [u32; 4] {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { *(address as *const [u32; 4]) }
+}
+
+/// # Safety
+/// `address` is 16 aligned, writable bytes.
+#[inline(always)]
+pub unsafe fn store_vector(address: u64, vector: [u32; 4]) {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { *(address as *mut [u32; 4]) = vector }
+}
+
+/// # Safety
+/// The word is writable.
+pub unsafe fn increment(word: *mut u32) -> u32 {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { word.replace(*word + 1) }
+}
+
+pub fn fence() {}

@@ -1,0 +1,98 @@
+//! What the kernels need of a GPU, apart from peal.
+
+use core::arch::{asm, global_asm};
+
+use crate::step::Shared;
+
+pub const LANES: u32 = 32;
+/// The vectors that a lane quantises at a time.
+pub const PIECE: usize = 4;
+
+global_asm!(".shared .align 16 .b8 peal_ep_shared[{}];", const size_of::<Shared>());
+
+/// Runs `work` with the block's shared memory.
+#[inline(always)]
+pub fn with_shared(work: impl FnOnce(*mut Shared)) {
+    let address: u64;
+    // SAFETY: takes the address of a variable.
+    unsafe { asm!("cvta.shared.u64 {}, peal_ep_shared;", out(reg64) address, options(pure, nomem)) };
+    work(address as *mut Shared)
+}
+
+/// The caller's block, and how many there are.
+#[inline(always)]
+pub fn grid_position() -> (u32, u32) {
+    let (index, count);
+    // SAFETY: reads special registers that are constant for the thread.
+    unsafe {
+        asm!("mov.u32 {}, %ctaid.x; mov.u32 {}, %nctaid.x;", out(reg32) index, out(reg32) count, options(pure, nomem))
+    };
+    (index, count)
+}
+
+#[inline(always)]
+pub fn now_ns() -> u64 {
+    let now;
+    // SAFETY: reads a special register.
+    unsafe { asm!("mov.u64 {}, %globaltimer;", out(reg64) now, options(nomem)) };
+    now
+}
+
+/// Gives each of a piece's vectors the greatest value in its group of 16, which is half a warp. All lanes call.
+#[inline(always)]
+pub fn group_maxima(mut values: [u32; PIECE]) -> [u32; PIECE] {
+    for distance in [8_u32, 4, 2, 1] {
+        for i in 0..PIECE {
+            let other: u32;
+            // SAFETY: touches registers only.
+            unsafe {
+                asm!("shfl.sync.bfly.b32 {}, {}, {}, 31, -1;", out(reg32) other, in(reg32) values[i], in(reg32) distance)
+            };
+            values[i] = values[i].max(other);
+        }
+    }
+    values
+}
+
+/// # Safety
+/// `address` is 16 aligned, readable bytes of global memory.
+#[inline(always)]
+pub unsafe fn load_vector(address: u64) -> [u32; 4] {
+    let (a, b, c, d);
+    // SAFETY: the caller upholds this function's contract.
+    unsafe {
+        asm!("ld.global.v4.u32 {{{}, {}, {}, {}}}, [{}];",
+            out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address)
+    };
+    [a, b, c, d]
+}
+
+/// # Safety
+/// `address` is 16 aligned, writable bytes of global memory.
+#[inline(always)]
+pub unsafe fn store_vector(address: u64, [a, b, c, d]: [u32; 4]) {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe {
+        asm!("st.global.v4.u32 [{}], {{{}, {}, {}, {}}};",
+            in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d)
+    }
+}
+
+/// Adds 1 to a word that all blocks share, and gives what it held.
+///
+/// # Safety
+/// The word is in global memory.
+#[inline(always)]
+pub unsafe fn increment(word: *mut u32) -> u32 {
+    let old;
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { asm!("atom.relaxed.gpu.global.add.u32 {}, [{}], 1;", out(reg32) old, in(reg64) word) };
+    old
+}
+
+/// An acquire and release fence among the GPU's blocks.
+#[inline(always)]
+pub fn fence() {
+    // SAFETY: a fence has no operands.
+    unsafe { asm!("fence.acq_rel.gpu;") }
+}
