@@ -1,7 +1,7 @@
-// `moe`: microseconds for one dispatch and combine of examples/moe.cuh at its real size, with both ranks on this GPU.
-// The same kernels run through peal's mapped path and through raw pointers, with no byte check.
+// `moe`: microseconds for one dispatch and combine of moe.cuh, with both ranks on this GPU.
+// The same kernels run through peal's mapped path and through raw pointers.
 #define PEAL_PATHS PEAL_PATHS_MAPPED
-#include "../../examples/moe.cuh"
+#include "moe.cuh"
 #include "raw.cuh"
 
 // What one would write for two ranks on one GPU with no library: no checks, no deadline, and fences of GPU scope.
@@ -29,7 +29,7 @@ struct RawWire {
         return PEAL_OK;
     }
 
-    // Only thread 0 learns the value, which is all that the kernels need when they do not check.
+    // Only thread 0 learns the value, which is all that the kernels need.
     __device__ peal_status_t wait_block(uint64_t signal, uint64_t least, uint64_t *seen) const {
         if (threadIdx.x == 0) *seen = raw::wait(here + signal, least);
         __syncthreads();
@@ -54,11 +54,10 @@ void measure_moe(Harness &harness, const char *impl, const Side (&sides)[MOE_RAN
     std::vector<cudaGraphExec_t> graphs;
     for (const Side &side : sides) {
         const auto wire = make_wire(side);
-        Rank::load(dispatch<false, decltype(make_wire(side))>);
-        Rank::load(combine<false, decltype(make_wire(side))>);
+        Rank::load(dispatch<decltype(make_wire(side))>);
+        Rank::load(combine<decltype(make_wire(side))>);
         graphs.push_back(side.rank->capture([&] {
-            for (uint32_t i = 0; i < ITERATIONS_OF_GRAPH; i++)
-                launch_iteration<false>(*side.moe, wire, false, side.rank->stream);
+            for (uint32_t i = 0; i < ITERATIONS_OF_GRAPH; i++) launch_iteration(*side.moe, wire, side.rank->stream);
         }));
     }
     harness.measure({"moe", "real", "", impl, "us"}, [&] {
@@ -88,8 +87,8 @@ int main(int argc, char **argv) {
         // One thread drives both ranks, while the other stands still.
         if (rank.number == 0) {
             uint32_t iterations = 0;
-            require_no_spill("dispatch", dispatch<false, RawWire>);
-            require_no_spill("combine", combine<false, RawWire>);
+            require_no_spill("dispatch", dispatch<RawWire>);
+            require_no_spill("combine", combine<RawWire>);
             measure_moe(harness, "peal", sides, iterations, [](const Side &side) { return side.peal; });
             measure_moe(harness, "raw", sides, iterations, [&](const Side &side) {
                 return RawWire{side.moe->window, {sides[0].moe->window, sides[1].moe->window}};

@@ -15,6 +15,8 @@ pub const IMPLEMENTATIONS: &[(&str, &str)] = &[
     ("doca-block-warp", "DOCA per block, warp call"),
     ("memcpy", "cudaMemcpy"),
     ("raw", "raw pointers"),
+    ("torch", "PyTorch operations"),
+    ("tcp", "peal over `tcp`"),
 ];
 
 /// Whom a target is set against: the best of these.
@@ -193,7 +195,14 @@ pub const GROUPS: &[Group] = &[
         ],
     },
     Group {
-        title: "Expert dispatch and combine, mapped",
+        title: "Expert dispatch and combine",
+        bench: "ep",
+        mode: None,
+        column: None,
+        cases: &[("2r", Some(Within(2.0, MEMCPY))), ("8r", Some(Within(2.0, MEMCPY)))],
+    },
+    Group {
+        title: "Kernels that put tokens and write results in place, mapped",
         bench: "moe",
         mode: None,
         column: None,

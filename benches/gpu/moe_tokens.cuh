@@ -1,7 +1,7 @@
 // The tokens of moe.cuh: their routes, their bytes, and what the experts make of them. All values are small integers,
 // so every step is exact.
 #pragma once
-#include "support/check.cuh"
+#include "../../examples/support/check.cuh"
 
 #include <vector>
 
@@ -22,7 +22,7 @@ struct Shape {
     __host__ __device__ uint32_t result_bytes() const { return hidden * 2; }
 };
 
-constexpr Shape SMALL{16, 2048, 4, 16}, REAL{128, 7168, 8, 64};
+constexpr Shape REAL{128, 7168, 8, 64};
 
 class Token {
   public:

@@ -1,13 +1,13 @@
-// The kernels of expert dispatch and combine.
+// The workload of `moe`: kernels in the shape of expert dispatch and combine, as a user would write them with views.
 //
 // Nothing flushes, and no rank waits at a barrier. A rank starts an iteration only when every expert has answered its
 // last, and an expert answers only when every rank has sent it a count. So by the time a buffer is written again, its
 // last contents have arrived and been used.
 #pragma once
+#include "../../examples/support/rank.cuh"
 #include "moe_tokens.cuh"
-#include "support/rank.cuh"
 
-// All that the kernels ask of peal. The benchmark puts raw pointers in its place.
+// All that the kernels ask of peal. The floor puts raw pointers in its place.
 struct PealWire {
     peal_local_view_t local;
     peal_remote_view_t at[MOE_RANKS];
@@ -155,25 +155,10 @@ template <class Wire> __device__ void send_counts(const Moe &moe, const Wire &wi
     moe.fault->check(wire.add(expert % MOE_RANKS, signal, count + 1, moe.channel(expert)), iteration);
 }
 
-// This runs in the kernel that waited: a check after that kernel's end would hide a signal that overtook its data.
-__device__ inline void check_tokens(const Moe &moe, uint32_t iteration, uint32_t lane, uint32_t count) {
-    for (uint32_t slot = threadIdx.x / LANES; slot < count; slot += blockDim.x / LANES) {
-        const uint32_t *words = moe.at<uint32_t>(moe.layout.recv(iteration, lane, slot));
-        const Token token(iteration, lane % MOE_RANKS, words[0]);
-        bool is_right = false;
-        for (uint32_t k = 0; k < MOST_TOP_K; k++) is_right |= token.expert(moe.shape, k) == moe.expert_of(lane);
-        for (uint32_t i = threadIdx.x % LANES; i < moe.shape.token_words(); i += LANES)
-            is_right &= words[i] == token.word(moe.shape, i);
-        moe.fault->check_data(is_right, iteration);
-    }
-}
-
-template <bool CHECKS, class Wire>
-__device__ void receive_tokens(const Moe &moe, const Wire &wire, uint32_t iteration) {
+template <class Wire> __device__ void receive_tokens(const Moe &moe, const Wire &wire, uint32_t iteration) {
     for (uint32_t lane = blockIdx.x; lane < moe.shape.experts; lane += gridDim.x) {
         uint64_t count_plus_one = 1;
         moe.fault->check(wire.wait_block(moe.layout.count(iteration, lane), 1, &count_plus_one), iteration);
-        if (CHECKS) check_tokens(moe, iteration, lane, count_plus_one - 1);
         if (threadIdx.x == 0) {
             moe.received[lane] = count_plus_one - 1;
             // No peer adds to it again before this rank has answered.
@@ -226,7 +211,7 @@ template <class Wire> __device__ void send_results(const Moe &moe, const Wire &w
 }
 
 // A thread sums eight columns of a token over the experts that it chose.
-template <bool CHECKS, class Wire> __device__ void sum_results(const Moe &moe, const Wire &wire, uint32_t iteration) {
+template <class Wire> __device__ void sum_results(const Moe &moe, const Wire &wire, uint32_t iteration) {
     const Shape shape = moe.shape;
     uint64_t seen;
     moe.fault->check(wire.wait_block(moe.layout.answers(iteration), (iteration / 2 + 1) * shape.experts, &seen),
@@ -240,12 +225,7 @@ template <bool CHECKS, class Wire> __device__ void sum_results(const Moe &moe, c
         for (uint32_t k = 0; k < MOST_TOP_K; k++) {
             const uint32_t expert = token.expert(shape, k);
             if (expert == UNROUTED) continue;
-            const uint4 found = results[k] = moe.at<uint4>(moe.layout.back(iteration, expert, number))[vector];
-            if (!CHECKS) continue;
-            const uint2 values = make_uint2(token.values(2 * vector), token.values(2 * vector + 1));
-            const uint4 wanted = apply_expert(values, token.scale(vector * 8 / Shape::GROUP), expert);
-            moe.fault->check_data(
-                found.x == wanted.x && found.y == wanted.y && found.z == wanted.z && found.w == wanted.w, iteration);
+            results[k] = moe.at<uint4>(moe.layout.back(iteration, expert, number))[vector];
         }
         float4 low = {}, high = {};
 #pragma unroll
@@ -258,37 +238,26 @@ template <bool CHECKS, class Wire> __device__ void sum_results(const Moe &moe, c
     }
 }
 
-// Launching the halves apart leaves room for other work between them.
-enum Halves { SEND = 1, RECEIVE = 2, BOTH = SEND | RECEIVE };
-
-template <bool CHECKS, class Wire>
+template <class Wire>
 __global__ void __launch_bounds__(BLOCK_THREADS)
-    dispatch(const __grid_constant__ Moe moe, const __grid_constant__ Wire wire, Halves halves) {
+    dispatch(const __grid_constant__ Moe moe, const __grid_constant__ Wire wire) {
     const uint32_t iteration = moe.iteration_of_block[blockIdx.x];
-    if (halves & SEND) {
-        send_tokens(moe, wire, iteration);
-        send_counts(moe, wire, iteration);
-    }
-    if (halves & RECEIVE) receive_tokens<CHECKS>(moe, wire, iteration);
+    send_tokens(moe, wire, iteration);
+    send_counts(moe, wire, iteration);
+    receive_tokens(moe, wire, iteration);
 }
 
-template <bool CHECKS, class Wire>
+template <class Wire>
 __global__ void __launch_bounds__(BLOCK_THREADS)
-    combine(const __grid_constant__ Moe moe, const __grid_constant__ Wire wire, Halves halves) {
+    combine(const __grid_constant__ Moe moe, const __grid_constant__ Wire wire) {
     const uint32_t iteration = moe.iteration_of_block[blockIdx.x];
-    if (halves & SEND) send_results(moe, wire, iteration);
-    if (halves & RECEIVE) {
-        sum_results<CHECKS>(moe, wire, iteration);
-        if (threadIdx.x == 0) moe.iteration_of_block[blockIdx.x] = iteration + 1;
-        if (threadIdx.x == 0 && blockIdx.x == 0) moe.ended_ns[iteration] = clock_ns();
-    }
+    send_results(moe, wire, iteration);
+    sum_results(moe, wire, iteration);
+    if (threadIdx.x == 0) moe.iteration_of_block[blockIdx.x] = iteration + 1;
+    if (threadIdx.x == 0 && blockIdx.x == 0) moe.ended_ns[iteration] = clock_ns();
 }
 
 // Puts one iteration on the stream.
-template <bool CHECKS, class Wire>
-void launch_iteration(const Moe &moe, const Wire &wire, bool splits, cudaStream_t stream) {
-    for (auto kernel : {dispatch<CHECKS, Wire>, combine<CHECKS, Wire>}) {
-        kernel<<<moe.blocks, BLOCK_THREADS, 0, stream>>>(moe, wire, splits ? SEND : BOTH);
-        if (splits) kernel<<<moe.blocks, BLOCK_THREADS, 0, stream>>>(moe, wire, RECEIVE);
-    }
+template <class Wire> void launch_iteration(const Moe &moe, const Wire &wire, cudaStream_t stream) {
+    for (auto kernel : {dispatch<Wire>, combine<Wire>}) kernel<<<moe.blocks, BLOCK_THREADS, 0, stream>>>(moe, wire);
 }
