@@ -167,13 +167,16 @@ impl Buffer {
         let parts = self.parts.insert(parts);
         // SAFETY: a state is plain numbers.
         let mut state: Box<State> = unsafe { Box::new_zeroed().assume_init() };
-        (state.rank, state.ranks, state.slot_bytes) = (self.rank, self.ranks, slot_bytes);
-        (state.window, state.staging) =
+        let head = &mut state.head;
+        (head.rank, head.ranks, head.slot_bytes) = (self.rank, self.ranks, slot_bytes);
+        (head.window, head.staging) =
             (memory(membership.window.region()), membership.staging.as_ref().map(memory).unwrap_or_default());
         // A healthy rank may spend one timeout in a put to a stalled one.
-        state.timeout_ns = 2 * self.context.config().timeout.as_nanos() as u64;
-        (state.failure, state.may_shrink) = (parts.failure.as_ptr() as u64, self.may_shrink.into());
-        state.peers.iter_mut().zip(membership.peers()).for_each(|(place, peer)| *place = peer);
+        head.timeout_ns = 2 * self.context.config().timeout.as_nanos() as u64;
+        (head.failure, head.may_shrink) = (parts.failure.as_ptr() as u64, self.may_shrink.into());
+        for (rank, (peer, mapped)) in membership.peers().enumerate() {
+            (state.peers[rank], state.mapped[rank]) = (peer, mapped);
+        }
         // SAFETY: the state began as zeros, and its fields leave no padding.
         let image = unsafe { std::slice::from_raw_parts(ptr::from_ref(&*state).cast(), size_of::<State>()) };
         parts.state.write(0, image).and(parts.failure.write(0, &[0; 8]))?;
@@ -222,8 +225,9 @@ impl Buffer {
     fn layout(&self, shape: Shape) -> Result<Layout> {
         let layout = layout(shape, self.ranks)?;
         if layout.slot_bytes() > self.slot_bytes() {
-            let needed = buffer_bytes(shape, self.ranks)?;
-            let why = format_args!("{shape:?} needs a buffer of {needed} bytes, and this one has {}", self.bytes);
+            let (needed, Shape { max_tokens, hidden, experts }) = (buffer_bytes(shape, self.ranks)?, shape);
+            let sizes = format_args!("{max_tokens} tokens of hidden size {hidden} among {experts} experts");
+            let why = format_args!("{sizes} need a buffer of {needed} bytes, and this one has {}", self.bytes);
             return Err(Error::new(Status::OutOfRange, why));
         }
         Ok(layout)

@@ -58,6 +58,17 @@ pub(crate) fn explain(failure: Failure) -> Error {
         Failure::Lost { rank, status: Status::TimedOut } => {
             Error::new(Status::TimedOut, format_args!("rank {rank} did not answer in time, and was masked"))
         }
+        Failure::Lost { rank, status: Status::StaleHandle | Status::Revoked | Status::RemoteAccess } => {
+            Error::new(Status::PeerLost, format_args!("rank {rank} has ended its buffer, and was masked"))
+        }
+        Failure::Masked { rank } => Error::new(
+            Status::PeerLost,
+            format_args!("a sum lacks a result of rank {rank}, which is masked, and is NaN"),
+        ),
+        Failure::BadExpert { token, id: i32::MIN | i32::MAX } => Error::new(
+            Status::OutOfRange,
+            format_args!("token {token} has an expert id of 32 bits or more, which is out of range"),
+        ),
         Failure::Lost { rank, status } => Error::new(status, format_args!("rank {rank} was masked: {status}")),
         Failure::Mismatch { rank, field, theirs, ours } => {
             const CALLS: [&str; 5] = [

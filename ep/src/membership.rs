@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
-use peal::{Communicator, Context, Error, Import, Region, Result, Status, Window};
+use peal::{Communicator, Context, Error, Region, Result, Status, Window};
 use peal_ep_kernels::layout::{Memory, Peer};
 
 use crate::checks::invalid;
@@ -64,12 +64,11 @@ impl Membership {
         Ok((membership, all.iter().filter(|theirs| theirs[0] == mine[0]).count() as u32))
     }
 
-    pub fn peers(&self) -> impl Iterator<Item = Peer> {
-        self.group.connections().iter().zip(self.window.imports()).map(|(connection, import): (_, &Import)| Peer {
-            connection: connection.handle(),
-            window: import.handle(),
-            mapped: import.as_ptr().map_or(0, |start| start.as_ptr() as u64),
-            ..Peer::default()
+    /// Each rank, and where its window is mapped or else 0.
+    pub fn peers(&self) -> impl Iterator<Item = (Peer, u64)> {
+        self.group.connections().iter().zip(self.window.imports()).map(|(connection, import)| {
+            let peer = Peer { connection: connection.handle(), window: import.handle(), ..Peer::default() };
+            (peer, import.as_ptr().map_or(0, |start| start.as_ptr() as u64))
         })
     }
 

@@ -13,7 +13,7 @@ import threading
 import time
 
 import numpy as np
-from ep_ranks import IS_ON_GPU, Rank, download, raises, run_threads, upload
+from ep_ranks import IS_ON_GPU, Rank, download, raises, run_threads, upload, wait
 from ep_reference import FORMATS, Step, from_bf16
 
 import peal
@@ -132,7 +132,7 @@ def too_many_tokens_are_refused_and_nothing_is_sent(rank):
         if rank.number == 0:
             with raises(peal.OutOfRangeError, "7 tokens, and the agreed maximum is 6"):
                 rank.dispatch(step._replace(tokens=7))
-            with raises(peal.OutOfRangeError, "needs a buffer of"):
+            with raises(peal.OutOfRangeError, "hidden size 384 among 9 experts need a buffer of"):
                 rank.dispatch(step._replace(hidden=384))
         rank.make(step)
 
@@ -150,7 +150,7 @@ def an_id_out_of_range_is_named_and_goes_nowhere(rank):
                 if rank.number == 0
                 else contextlib.nullcontext()
             ):
-                sent.hook(), rank.wait(), rank.buffer.check()
+                sent.hook(), wait(), rank.buffer.check()
             sums = download(rank.combine(sent, rank.run_experts(sent))[0], np.uint16).copy()
             assert np.isnan(from_bf16(sums[3])).all() == (rank.number == 0)
             sums[3] = 0
@@ -170,7 +170,7 @@ def ranks_that_disagree_are_told_and_can_start_again(rank):
     with rank.open(step):
         for words, change in changes.items():
             with raises(peal.InvalidArgumentError, words):
-                rank.dispatch(step._replace(**change) if rank.number == 0 else step), rank.wait(), rank.buffer.check()
+                rank.dispatch(step._replace(**change) if rank.number == 0 else step), wait(), rank.buffer.check()
             assert rank.masks() == [int((rank.number == 0) != (it == 0)) for it in range(rank.size)]
             rank.barrier()
             rank.buffer.low_latency_clean_mask_buffer()
@@ -212,9 +212,24 @@ def without_shrink_a_lost_rank_is_an_error_and_its_sums_are_nan(rank):
         if rank.number != last:
             sums, _, hook = rank.combine(sent, results, return_recv_hook=True)
             with raises(peal.TimedOutError, f"rank {last} did not answer in time"):
-                hook(), rank.wait(), rank.buffer.check()
+                hook(), wait(), rank.buffer.check()
             needs_it = (step.inputs(rank.number)[1] // 3 == last).any(1)
             assert needs_it.any() and (np.isnan(from_bf16(download(sums, np.uint16))).all(1) == needs_it).all()
+            with raises(peal.PeerLostError, f"lacks a result of rank {last}"):
+                rank.combine(sent, results), wait(), rank.buffer.check()
+        rank.barrier()
+
+
+def a_rank_that_ends_its_buffer_is_named(rank):
+    step, last = Step(rank.size), rank.size - 1
+    with rank.open(step):
+        rank.make(step), rank.barrier()
+        if rank.number == last:
+            rank.buffer.destroy()
+        rank.barrier()
+        if rank.number != last:
+            with raises(peal.PeerLostError, f"rank {last}"):
+                rank.dispatch(step), wait(), rank.buffer.check()
         rank.barrier()
 
 
@@ -276,6 +291,7 @@ FAULTS = [
     a_masked_rank_is_left_out_and_can_be_taken_back,
     a_stalled_rank_is_masked_in_time_and_counted,
     without_shrink_a_lost_rank_is_an_error_and_its_sums_are_nan,
+    a_rank_that_ends_its_buffer_is_named,
     a_rank_dies_in_mid_step_and_is_replaced,
 ]
 GROUPS = {"exact": EXACT, "faults": FAULTS, "random": [random_steps_with_delays_stay_exact]}

@@ -31,8 +31,15 @@ def raises(kind, words):
         raise AssertionError(f"no {kind.__name__} about {words!r}")
 
 
-# These launch no kernel: loading one would wait for another thread's rank, which may be waiting for this one.
+def wait():
+    if IS_ON_GPU:
+        torch.cuda.current_stream().synchronize()
+
+
+# Another thread's rank may be waiting for this one. So these launch no kernel, whose loading would wait for that rank,
+# and queue no copy behind a kernel that waits, where it would hold up that rank's copies.
 def upload(array):
+    wait()
     if not IS_ON_GPU:
         return array.view(ml_dtypes.bfloat16) if array.dtype == np.uint16 else array
     is_bf16 = array.dtype == np.uint16
@@ -40,6 +47,7 @@ def upload(array):
 
 
 def download(tensor, dtype):
+    wait()
     return tensor.cpu().view(torch.uint8).numpy().view(dtype) if IS_ON_GPU else tensor.view(dtype)
 
 
@@ -49,12 +57,8 @@ class Rank:
         self.launcher = {"group": group} if group else {"group": gather, "rank": number, "size": size}
 
     def barrier(self):
-        self.wait()
+        wait()
         self.gather(b"")
-
-    def wait(self):
-        if IS_ON_GPU:
-            torch.cuda.current_stream().synchronize()
 
     def open(self, step, **options):
         hint = Buffer.get_low_latency_rdma_size_hint(step.most, step.hidden, self.size, step.experts)
@@ -105,8 +109,9 @@ class Rank:
 
     def combine(self, sent, results, **options):
         if options.get("zero_copy"):
-            self.buffer.get_next_low_latency_combine_buffer(sent.handle)[:] = results
-            results = None
+            room = self.buffer.get_next_low_latency_combine_buffer(sent.handle)
+            wait()
+            room[:], results = results, None
         return self.buffer.low_latency_combine(results, sent.ids, sent.weights, sent.handle, **options)
 
     def check(self, step, sums, lost=()):

@@ -8,7 +8,7 @@ from ep_ranks import run_threads, upload
 from ep_reference import Step, from_bf16, to_fp8
 
 import peal
-from peal.ep import Buffer, Config
+from peal.ep import Buffer
 
 PATHS = ["mlx5"] if "PEAL_TEST_MLX5" in os.environ else ["mapped", "tcp", "mixed"]
 ALONE = {"group": lambda mine: [mine], "rank": 0, "size": 1}
@@ -84,6 +84,7 @@ WEIGHTS = np.ones((2, 2), np.float32)
         ((X, IDS.tolist(), 2, 2), "not list"),
         ((X[:, :64], IDS, 2, 2), "hidden size 64 is not a multiple of 128"),
         ((X, np.zeros((2, 17), np.int64), 2, 2), "top-k is 17, and must be from 1 to 16"),
+        ((X, IDS << 32, 2, 2), "token 0 has an expert id of 32 bits or more"),
         ((X, IDS, 2, 0), "number of experts is 0"),
         ((X, IDS, -1, 2), "num_max_dispatch_tokens_per_rank must be from 0"),
         ((X, IDS, 1 << 31, 2), "maximum of tokens is 2147483648"),
@@ -113,11 +114,25 @@ def test_a_combine_must_fit_its_dispatch(buffer):
     assert sums[:, 0].tolist() == [2, 0]
 
 
+def test_zero_copy_sends_its_own_handles_tensor(buffer):
+    handles = [buffer.low_latency_dispatch(X, IDS, 2, 2, use_nvfp4=False, x_global_scale=1)[2] for _ in range(3)]
+    for value, handle in enumerate(handles):
+        buffer.get_next_low_latency_combine_buffer(handle)[:] = value
+    for value in [1, 2]:
+        sums = buffer.low_latency_combine(
+            None, IDS, WEIGHTS, handles[value], zero_copy=True, overlap=False, block_m=64
+        )[0]
+        assert sums[:, 0].tolist() == [2 * value, value]
+    with pytest.raises(peal.InvalidArgumentError, match="no more than two"):
+        buffer.low_latency_combine(None, IDS, WEIGHTS, handles[0], zero_copy=True)
+
+
 def test_what_is_not_supported_is_named(buffer):
     for call, name in [
         (lambda: buffer.dispatch(X), "not dispatch"),
         (lambda: Buffer.get_dispatch_config(8), "get_dispatch_config"),
-        (lambda: Config(20, 8, 256), "Config"),
+        (lambda: buffer.low_latency_dispatch_fp4(X), "fp4"),
+        (lambda: buffer.low_latency_dispatch(X, IDS, 2, 2, use_fp9=False), "use_fp9"),
         (lambda: Buffer(**ALONE, low_latency_mode=False), "low_latency_mode"),
         (lambda: buffer.low_latency_dispatch(X, IDS, 2, 2, use_nvfp4=True), "use_nvfp4"),
         (lambda: buffer.low_latency_combine(X, IDS, WEIGHTS, None, overlap=True), "overlap"),

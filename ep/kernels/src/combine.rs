@@ -7,8 +7,8 @@ use peal_device::{LocalHandle, Team};
 use crate::failure::{Failure, clamped};
 use crate::layout::{BAD_EXPERT, Handle, Header, Layout, MAX_TOP_K, NOT_SENT, Route, Shape};
 use crate::numbers::{to_bf16, widen};
-use crate::step::{Choice, LOADS, Step, load_row, store_row};
-use crate::sys::{self, LANES};
+use crate::step::{BATCH, Choice, LOADS, Step, load_row, store_row};
+use crate::sys::{self, LANES, multiply_add};
 use crate::{divide, kernel, strided};
 
 /// The operands of a combine, named as a [`Dispatch`](crate::dispatch::Dispatch)'s are.
@@ -54,27 +54,33 @@ impl Combine {
     }
 
     #[inline(always)]
-    unsafe fn header(&self, step: u64) -> Header {
+    unsafe fn header(&self, handle: Option<*mut Handle>, step: u64) -> Header {
         // SAFETY: a handle is readable. The other ranks refuse the step of one that does not fit.
-        let dispatch = unsafe { self.handle().map_or(0, |handle| (*handle).step) };
+        let dispatch = unsafe { handle.map_or(0, |handle| (*handle).step) };
         Header { step, call: Header::COMBINE, dispatch, shape: self.shape, tokens: 0, top_k: 0 }
     }
 
     /// Where the result of one choice is, and its weight's bits. A result that should have come and has not gets the
     /// weight NaN, so that it cannot pass unnoticed.
     #[inline(always)]
-    unsafe fn term(&self, on: Step, layout: Layout, step: u64, token: u32, choice: u32) -> Choice {
+    unsafe fn term(
+        &self,
+        on: Step,
+        (layout, handle): (Layout, *mut Handle),
+        step: u64,
+        token: u32,
+        choice: u32,
+    ) -> Choice {
         let absent = |weight: f32| Choice { address: 0, details: [weight.to_bits(), 0] };
-        // SAFETY: the choice is found to be in the arrays and the handle, and the handle's expert to exist.
+        // SAFETY: the choice is in the arrays and the handle, and the handle's expert is found to exist.
         unsafe {
-            let Some(handle) = self.handle() else { return absent(f32::NAN) };
             let nth = (token * self.top_k + choice) as usize;
-            if choice >= self.top_k || *self.expert_ids.add(nth) == -1 {
+            // Volatile, so that they are made side by side.
+            let (id, weight) = (self.expert_ids.add(nth).read_volatile(), self.weights.add(nth).read_volatile());
+            let record = layout.choice(handle, token, choice).read_volatile();
+            if id == -1 {
                 return absent(0.0);
-            }
-            let (id, weight, record) =
-                (*self.expert_ids.add(nth), *self.weights.add(nth), *layout.choice(handle, token, choice));
-            if (id != (record & !NOT_SENT).into()) | (id >= self.shape.experts.into()) {
+            } else if (id != (record & 0xffff).into()) | (id >= self.shape.experts.into()) {
                 if record != BAD_EXPERT {
                     on.report(Failure::OtherExpert { token, id: clamped(id) });
                 }
@@ -82,15 +88,14 @@ impl Combine {
             }
             let (rank, local) = divide(id as u32, layout.local_experts);
             if (record & NOT_SENT != 0) | !on.is_here(rank) {
-                return absent(if (*on.state).may_shrink != 0 { 0.0 } else { f32::NAN });
-            }
-            let mut first = choice;
-            for earlier in (0..choice).rev() {
-                if *layout.choice(handle, token, earlier) == record {
-                    first = earlier;
+                if on.head().may_shrink != 0 {
+                    return absent(0.0);
                 }
+                on.report(Failure::Masked { rank });
+                return absent(f32::NAN);
             }
-            let address = on.inbound(step, rank) + layout.row(layout.result_row(token, local, first));
+            let address =
+                on.inbound(step, rank) + layout.row(layout.result_row(token, local, (record >> 16) % MAX_TOP_K));
             Choice { address, details: [weight.to_bits(), 0] }
         }
     }
@@ -114,7 +119,8 @@ impl Combine {
             for pair in 0..4 {
                 for i in 0..TERMS {
                     let [low, high] = widen(loaded[i][pair]);
-                    sums[pair] = [sums[pair][0] + weights[i] * low, sums[pair][1] + weights[i] * high];
+                    sums[pair] =
+                        [multiply_add(weights[i], low, sums[pair][0]), multiply_add(weights[i], high, sums[pair][1])];
                 }
             }
         }
@@ -127,30 +133,49 @@ kernel! {
     /// Sends each expert's results to the ranks of their tokens.
     fn send(on, operands: CombineFrom) as peal_ep_combine_send {
         let CombineFrom(call, region) = operands;
-        let (layout, step) = (Layout::new(call.shape, on.ranks), on.begin_send());
-        let handle = call.handle();
+        let (layout, handle) = (Layout::new(call.shape, on.ranks), call.handle());
         if handle.is_none() & on.block.leads() {
             on.report(Failure::OtherHandle);
         }
-        on.send_headers(call.header(step), 0, |_, _| {});
-        let (count, bytes) = (call.shape.hidden / 8, layout.row_bytes());
-        for nth in on.each_of_grid(handle.map_or(0, |handle| (*handle).routes)) {
-            let Route { from, to } = *layout.routes(call.handle.cast_mut().cast()).add(nth as usize);
-            let (rank, offset, from) = (to >> 24, layout.row(to & 0xff_ffff), u64::from(from) * bytes);
-            if !on.is_here(rank) {
-                continue;
+        // The block's share of the routes.
+        let (all, routes) = (handle.map_or(0, |handle| (*handle).routes), layout.routes(call.handle.cast_mut().cast()));
+        let (each, more) = divide(all, on.blocks);
+        let (routes, share) = (routes.add((on.nth_block * each + on.nth_block.min(more)) as usize), each + u32::from(on.nth_block < more));
+        on.prefetch(routes, share * size_of::<Route>() as u32);
+        let header = call.header(handle, 0);
+        let step = on.begin_send();
+        on.send_headers(Header { step, ..header }, 0, |_, _| {});
+
+        let ((warp, warps), vectors, bytes) = (on.warp_position(), call.shape.hidden / 8, layout.row_bytes());
+        let (pieces, is_in_place) = (vectors.div_ceil(LOADS as u32 * LANES), *region != LocalHandle::default());
+        for first in strided(0, share, BATCH * MAX_TOP_K) {
+            let count = (share - first).min(BATCH * MAX_TOP_K);
+            for nth in on.each(count) {
+                let Route { from, to } = *routes.add((first + nth) as usize);
+                let (rank, offset) = (to >> 24, layout.row(to & 0xff_ffff));
+                let is_copied = on.is_here(rank) & (on.is_mapped(rank) | !is_in_place);
+                let address = if is_copied { on.outbound(step, rank, rank) + offset } else { 0 };
+                *on.choice(0, nth) = Choice { address, details: [from, to] };
             }
-            let (is_mapped, mut source) = (on.is_mapped(rank), (*region, from));
-            if is_mapped | (*region == LocalHandle::default()) {
-                let row = on.outbound(step, rank, rank) + offset;
-                for first in strided(on.warp.rank(), count, LOADS as u32 * LANES) {
-                    store_row(row, first, count, &load_row::<LOADS>(call.x as u64 + from, first, count));
+            on.block.sync();
+            for item in strided(warp, count * pieces, warps) {
+                let (nth, piece) = divide(item, pieces);
+                let (Choice { address, details: [from, _] }, first) = (*on.choice(0, nth), piece * LOADS as u32 * LANES + on.warp.rank());
+                if address != 0 {
+                    let loaded = load_row::<LOADS>(call.x as u64 + u64::from(from) * bytes, first, vectors);
+                    store_row(address, first, vectors, &loaded);
                 }
-                source = ((*on.state).staging.handle, on.slot(step, rank) + offset);
             }
-            if !is_mapped {
-                on.put(step, rank, offset, source, bytes);
+            on.block.sync();
+            for nth in strided(warp, if on.is_staged() { count } else { 0 }, warps) {
+                let [from, to] = (*on.choice(0, nth)).details;
+                let (rank, offset) = (to >> 24, layout.row(to & 0xff_ffff));
+                if on.is_here(rank) & !on.is_mapped(rank) {
+                    let staged = (on.head().staging.handle, on.slot(step, rank) + offset);
+                    on.put(step, rank, offset, if is_in_place { (*region, u64::from(from) * bytes) } else { staged }, bytes);
+                }
             }
+            on.block.sync();
         }
         on.end_send(step);
     }
@@ -159,12 +184,19 @@ kernel! {
 kernel! {
     /// Sums the results for each of this rank's tokens.
     fn receive(on, call: Combine) as peal_ep_combine_receive {
-        let (layout, step) = (Layout::new(call.shape, on.ranks), on.begin_receive(call.header(0)));
+        let (layout, handle, choices) = (Layout::new(call.shape, on.ranks), call.handle(), call.tokens * call.top_k);
+        on.prefetch(call.expert_ids, choices * size_of::<i64>() as u32);
+        on.prefetch(call.weights, choices * size_of::<f32>() as u32);
+        let step = on.begin_receive(call.header(handle, 0));
         let vectors = call.shape.hidden / 8;
         for (first, count) in on.batches(call.tokens) {
             for nth in on.each(count * MAX_TOP_K) {
                 let (nth, choice) = (nth / MAX_TOP_K, nth % MAX_TOP_K);
-                *on.choice(nth, choice) = call.term(on, layout, step, first + nth * on.blocks, choice);
+                *on.choice(nth, choice) = match handle {
+                    None => Choice { address: 0, details: [f32::NAN.to_bits(), 0] },
+                    Some(_) if choice >= call.top_k => Choice { address: 0, details: [0; 2] },
+                    Some(handle) => call.term(on, (layout, handle), step, first + nth * on.blocks, choice),
+                };
             }
             on.block.sync();
             for item in on.each(count * vectors) {
@@ -174,6 +206,5 @@ kernel! {
             }
             on.block.sync();
         }
-        on.end_receive(step);
     }
 }

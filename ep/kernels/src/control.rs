@@ -40,7 +40,7 @@ kernel! {
                 }
                 Control::Flush => {
                     if (*mask == 0) & !on.is_mapped(rank)
-                        && let Err(status) = peal_device::flush(Thread, (*peer).connection, CHANNEL, (*state).timeout_ns / 2)
+                        && let Err(status) = peal_device::flush(Thread, (*peer).connection, CHANNEL, (*state).head.timeout_ns / 2)
                     {
                         on.mask(rank, status);
                     }
@@ -49,12 +49,12 @@ kernel! {
         }
         if on.block.leads() {
             match *operation {
-                Control::Open => ((*state).view, (*state).owes_credit) = ((*state).window.handle.view(), 1),
+                Control::Open => ((*state).head.view, (*state).head.owes_credit) = ((*state).head.window.handle.view(), 1),
                 // A rank that was masked has had no signals.
-                Control::SetMask(..) => (*state).owes_credit = 1,
+                Control::SetMask(..) => (*state).head.owes_credit = 1,
                 Control::Reset => {
-                    let step = (((*state).sent >> 40) + 1) << 40;
-                    ((*state).sent, (*state).received, (*state).owes_credit) = (step, step, 1);
+                    let step = (((*state).head.sent >> 40) + 1) << 40;
+                    ((*state).head.sent, (*state).head.received, (*state).head.owes_credit) = (step, step, 1);
                 }
                 _ => {}
             }

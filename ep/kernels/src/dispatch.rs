@@ -8,7 +8,7 @@ use peal_device::Team;
 use crate::failure::{Failure, clamped};
 use crate::layout::{BAD_EXPERT, GROUP, Handle, Header, LINE, Layout, MAX_TOP_K, NO_EXPERT, NOT_SENT, Route, Shape};
 use crate::numbers::{greatest, quantise, scales};
-use crate::step::{Choice, LOADS, Step, load_row, store_row};
+use crate::step::{BATCH, Choice, LOADS, Step, load_row, store_row};
 use crate::sys::{self, LANES, PIECE};
 use crate::{divide, kernel, strided};
 
@@ -92,16 +92,18 @@ impl Dispatch {
         unsafe { *self.expert_ids.add((token * self.top_k + choice) as usize) }
     }
 
-    /// Whether no earlier choice of the token is among these experts.
+    /// The token's first choice that is among these experts, of which `choice` names one.
     #[inline(always)]
-    unsafe fn is_first(&self, token: u32, choice: u32, experts: Range<u32>) -> bool {
-        let mut is_first = true;
-        for earlier in 0..choice {
+    unsafe fn first_among(&self, token: u32, choice: u32, experts: Range<u32>) -> u32 {
+        let mut first = choice;
+        // With a constant count and no branch, the loads are made side by side.
+        for back in 1..MAX_TOP_K {
+            let earlier = choice.saturating_sub(back);
             // SAFETY: that choice is in the array too.
-            is_first &= unsafe { self.id(token, earlier) }.wrapping_sub(experts.start.into()) as u64
-                >= u64::from(experts.end - experts.start);
+            let offset = unsafe { self.id(token, earlier) }.wrapping_sub(experts.start.into()) as u64;
+            first = if offset < u64::from(experts.end - experts.start) { earlier } else { first };
         }
-        is_first
+        first
     }
 
     /// Writes which of a rank's experts each token has chosen. One that a token names twice gets it once.
@@ -114,7 +116,8 @@ impl Dispatch {
             unsafe {
                 let local = self.id(token, choice).wrapping_sub(first.into()) as u64;
                 let expert = first.wrapping_add(local as u32);
-                let is_local = local < layout.local_experts.into() && self.is_first(token, choice, expert..expert + 1);
+                let is_local = local < layout.local_experts.into()
+                    && self.first_among(token, choice, expert..expert + 1) == choice;
                 *(table as *mut u16).add(nth as usize) = if is_local { local as u16 } else { NOT_LOCAL };
             }
         }
@@ -134,10 +137,11 @@ impl Dispatch {
                 }
                 return route;
             }
-            let rank = divide(id as u32, layout.local_experts).0;
-            *record = id as u32 | if on.is_here(rank) { 0 } else { NOT_SENT };
-            let first = rank * layout.local_experts;
-            if on.is_here(rank) & self.is_first(token, choice, first..first + layout.local_experts) {
+            let (expert, (rank, local)) = (id as u32, divide(id as u32, layout.local_experts));
+            let first_of_expert = self.first_among(token, choice, expert..expert + 1);
+            let first_of_rank = self.first_among(token, choice, expert - local..expert - local + layout.local_experts);
+            *record = expert | first_of_expert << 16 | if on.is_here(rank) { 0 } else { NOT_SENT };
+            if on.is_here(rank) & (first_of_rank == choice) {
                 // All ranks that are not mapped get the token from the first slot of staging.
                 let details = [rank, (!on.is_mapped(rank)).into()];
                 route = Choice { address: on.outbound(step, rank, 0) + layout.row(token), details };
@@ -208,34 +212,35 @@ impl Dispatch {
         }
     }
 
-    /// Copies a token and its scales to the rows that the warp has taken.
+    /// Copies a warp's piece of the `nth` token of a batch to its rows. The piece after the values is the scales.
     #[inline(always)]
-    unsafe fn copy_to_experts(&self, on: Step, layout: Layout, token: u64, top_k: u32) {
-        let (lane, warp, count) = (on.warp.rank(), on.warp_position().0, self.value_bytes() / 16);
+    unsafe fn copy_piece(&self, on: Step, layout: Layout, (nth, token): (u32, u64), top_k: u32, piece: u32) {
+        let (lane, count, first) = (on.warp.rank(), self.value_bytes() / 16, piece * LOADS as u32 * LANES);
         // SAFETY: the token has been sent, and the rows and their scales are in their arrays.
         unsafe {
-            let rows = || (0..top_k).map(|choice| *on.choice(warp, choice)).filter(|row| row.address != 0);
+            let rows = || (0..top_k).map(|choice| *on.choice(nth, choice)).filter(|row| row.address != 0);
             if rows().next().is_none() {
                 return;
-            }
-            for first in strided(lane, count, LOADS as u32 * LANES) {
-                let loaded = load_row::<LOADS>(token, first, count);
+            } else if first < count {
+                let loaded = load_row::<LOADS>(token, first + lane, count);
                 for row in rows() {
-                    store_row(row.address, first, count, &loaded);
+                    store_row(row.address, first + lane, count, &loaded);
                 }
+                return;
             }
             let (scales, groups) = ((token + u64::from(self.value_bytes())) as *const u32, self.scale_count());
             let is_packed = self.format == Format::Fp8Ue8m0;
             let words = if is_packed { (groups + 3) >> 2 } else { groups };
-            for nth in strided(lane, words, LANES) {
-                let exponent =
-                    |i: u32| if 4 * nth + i < groups { *scales.add((4 * nth + i) as usize) >> 23 & 0xff } else { 0 };
+            for column in strided(lane, words, LANES) {
+                let exponent = |i: u32| {
+                    if 4 * column + i < groups { *scales.add((4 * column + i) as usize) >> 23 & 0xff } else { 0 }
+                };
                 let word = match is_packed {
                     true => exponent(0) | exponent(1) << 8 | exponent(2) << 16 | exponent(3) << 24,
-                    false => *scales.add(nth as usize),
+                    false => *scales.add(column as usize),
                 };
                 for Choice { details: [expert, row], .. } in rows() {
-                    let line = u64::from(expert * words + nth) * u64::from(layout.capacity);
+                    let line = u64::from(expert * words + column) * u64::from(layout.capacity);
                     *self.scales.cast::<u32>().add((line + u64::from(row)) as usize) = word;
                 }
             }
@@ -246,7 +251,12 @@ impl Dispatch {
 kernel! {
     /// Sends each token to the ranks of its experts.
     fn send(on, call: Dispatch) as peal_ep_dispatch_send {
-        let (layout, step) = (Layout::new(call.shape, on.ranks), on.begin_send());
+        let layout = Layout::new(call.shape, on.ranks);
+        on.prefetch(call.expert_ids, call.tokens * call.top_k * size_of::<i64>() as u32);
+        for token in strided(on.nth_block, call.tokens.min(BATCH * on.blocks), on.blocks) {
+            on.prefetch(call.x.wrapping_byte_add(token as usize * layout.row_bytes() as usize), layout.row_bytes() as u32);
+        }
+        let step = on.begin_send();
         if on.nth_block == 0 {
             for expert in on.each(layout.local_experts) {
                 *call.counts.add(expert as usize) = 0;
@@ -275,7 +285,7 @@ kernel! {
                 call.write_piece(on, layout, (nth, first + nth * on.blocks), piece);
             }
             on.block.sync();
-            for item in strided(warp, count * call.top_k, warps) {
+            for item in strided(warp, if on.is_staged() { count * call.top_k } else { 0 }, warps) {
                 let (nth, choice) = divide(item, call.top_k);
                 if let [rank, 1] = (*on.choice(nth, choice)).details {
                     on.put_staged(step, (rank, 0), layout.row(first + nth * on.blocks), bytes);
@@ -291,20 +301,25 @@ kernel! {
     /// Gives each expert the tokens that the ranks have sent it.
     fn receive(on, call: Dispatch) as peal_ep_dispatch_receive {
         let (layout, step) = (Layout::new(call.shape, on.ranks), on.begin_receive(call.header(0)));
-        for item in on.each_of_grid(layout.capacity) {
-            let (token, rank) = divide(item, on.ranks);
-            let (tokens, top_k) = on.sizes_of(rank);
-            if on.is_here(rank) & (token < tokens) {
-                let slot = on.inbound(step, rank);
-                for choice in strided(on.warp.rank(), top_k, LANES) {
-                    let entry = *((slot + LINE) as *const u16).add((token * top_k + choice) as usize);
-                    *on.choice(on.warp_position().0, choice) = call.take_row(layout, entry, (rank, token, choice));
-                }
-                on.warp.sync();
-                call.copy_to_experts(on, layout, slot + layout.row(token), top_k);
-                on.warp.sync();
+        let (warp, warps) = on.warp_position();
+        let pieces = (call.value_bytes() / 16).div_ceil(LOADS as u32 * LANES) + u32::from(call.format != Format::Bf16);
+        // The ranks' tokens are taken in turn, so that the blocks share them evenly however few there are.
+        for (first, count) in on.batches(layout.capacity) {
+            for nth in on.each(count * MAX_TOP_K) {
+                let (nth, choice) = (nth / MAX_TOP_K, nth % MAX_TOP_K);
+                let (token, rank) = divide(first + nth * on.blocks, on.ranks);
+                let ((tokens, top_k), table) = (on.sizes_of(rank), (on.inbound(step, rank) + LINE) as *const u16);
+                let was_sent = on.is_here(rank) & (token < tokens) & (choice < top_k);
+                let entry = if was_sent { *table.add((token * top_k + choice) as usize) } else { NOT_LOCAL };
+                *on.choice(nth, choice) = call.take_row(layout, entry, (rank, token, choice));
             }
+            on.block.sync();
+            for item in strided(warp, count * pieces, warps) {
+                let (piece, nth) = divide(item, count);
+                let (token, rank) = divide(first + nth * on.blocks, on.ranks);
+                call.copy_piece(on, layout, (nth, on.inbound(step, rank) + layout.row(token)), on.sizes_of(rank).1, piece);
+            }
+            on.block.sync();
         }
-        on.end_receive(step);
     }
 }

@@ -20,6 +20,8 @@ pub enum Field {
 pub enum Failure {
     /// A rank was masked, in a buffer that may not shrink.
     Lost { rank: u32, status: Status },
+    /// A sum needed a masked rank, in such a buffer.
+    Masked { rank: u32 },
     /// The values are cut to 24 bits.
     Mismatch { rank: u32, field: Field, theirs: u32, ours: u32 },
     /// The id is clamped to 32 bits.
@@ -41,6 +43,7 @@ impl Failure {
             Self::BadExpert { token, id } => (2, token, id as u32),
             Self::OtherExpert { token, id } => (3, token, id as u32),
             Self::OtherHandle => (4, 0, 0),
+            Self::Masked { rank } => (5, rank, 0),
             Self::Mismatch { rank, field, theirs, ours } => (8 + field as u32, theirs & VALUE, ours << 8 | rank),
         };
         u64::from(cause << 24 | high) << 32 | u64::from(low)
@@ -56,6 +59,7 @@ impl Failure {
             2 => Self::BadExpert { token: high, id: low as i32 },
             3 => Self::OtherExpert { token: high, id: low as i32 },
             4 => Self::OtherHandle,
+            5 => Self::Masked { rank: high },
             cause => {
                 let field = *FIELDS.get(cause.checked_sub(8)?)?;
                 Self::Mismatch { rank: low & 0xff, field, theirs: high, ours: low >> 8 }

@@ -114,11 +114,12 @@ pub(crate) struct Handle {
     pub routes: u32,
 }
 
-/// A choice's record is its expert, or this if it named none.
+/// The record of a choice that named no expert. That of any other is `[NOT_SENT][the token's first choice of that
+/// expert:14][the expert:16]`.
 pub(crate) const NO_EXPERT: u32 = u32::MAX;
 /// The record of an id that is out of range.
 pub(crate) const BAD_EXPERT: u32 = u32::MAX - 1;
-/// Added to the record of an expert whose rank was masked.
+/// In the record of an expert whose rank was masked.
 pub(crate) const NOT_SENT: u32 = 1 << 30;
 
 /// Where the result of one row of an expert's goes.
@@ -166,15 +167,13 @@ pub struct Peer {
     pub connection: PeerHandle,
     /// Its window.
     pub window: RemoteHandle,
-    /// Where that is mapped, or 0.
-    pub mapped: u64,
     /// Opening the state makes it.
     pub view: RemoteView,
 }
 
-/// All that the kernels keep. It stays at one address when ranks join again, so captured graphs stay valid.
+/// The part of the state that each block copies as it starts. Every acquire would make it read the original again.
 #[repr(C)]
-pub struct State {
+pub struct Head {
     /// This rank's number.
     pub rank: u32,
     /// How many ranks there are.
@@ -199,8 +198,17 @@ pub struct State {
     pub sent: u64,
     /// The last step that was received.
     pub received: u64,
-    /// How many blocks of the running kernel have ended.
-    pub blocks_ended: u64,
+}
+
+/// All that the kernels keep. It stays at one address when ranks join again, so captured graphs stay valid.
+#[repr(C)]
+pub struct State {
+    /// See [`Head`].
+    pub head: Head,
+    /// How many blocks of the running kernel have been counted.
+    pub blocks_counted: u64,
+    /// Where each rank's window is mapped, or 0.
+    pub mapped: [u64; MAX_RANKS as usize],
     /// Not 0 for each rank that is left out.
     pub masked: [i32; MAX_RANKS as usize],
     /// For how long each rank has been waited for.

@@ -1,4 +1,4 @@
-//! BF16 and FP8 (E4M3), in integer arithmetic, so that every GPU and the CPU give the same bits.
+//! BF16 and FP8 (E4M3), with no conversion instruction, so that every GPU and the CPU give the same bits.
 
 /// The greatest FP8 value.
 const FP8_MAX: f32 = 448.0;
@@ -38,27 +38,27 @@ pub fn scales(greatest: u32, is_rounded: bool) -> (f32, f32) {
     (FP8_MAX / greatest, scale)
 }
 
-/// Rounds to the nearest FP8, and a tie to the even one. The magnitude is a NaN, or below 464.
+/// Rounds a magnitude below 464 to the nearest FP8, and a tie to the even one.
 #[inline(always)]
 fn to_fp8(value: f32) -> u32 {
-    /// Adding it rounds to a multiple of 2^-9, which FP8's subnormal values are.
-    const ROUNDER: f32 = 16384.0;
     const SMALLEST_NORMAL: u32 = 121 << 23;
-    let (sign, magnitude) = (value.to_bits() >> 24 & 0x80, value.to_bits() & 0x7fff_ffff);
-    let subnormal = (f32::from_bits(magnitude) + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits());
-    let normal = (magnitude + 0x7_ffff + (magnitude >> 20 & 1)).wrapping_sub(120 << 23) >> 20;
-    sign | if magnitude < SMALLEST_NORMAL { subnormal } else { normal.min(0x7f) }
+    // A float that is 2^20 times as great has FP8's last place, so adding it rounds, and leaves the multiple of that place
+    // in the low bits. Its own low bits, which are even, cancel its exponent's bias in the result.
+    const ROUNDER: u32 = (20 << 23) + (141_u32 * 8).wrapping_neg() % 256;
+    let rounder = (value.to_bits() & INFINITY).max(SMALLEST_NORMAL) + ROUNDER;
+    let sum = (value.abs() + f32::from_bits(rounder)).to_bits();
+    sum.wrapping_add(sum >> 20) & 0xff
 }
 
-/// Eight BF16 values, multiplied by `factor`, as FP8.
+/// Eight BF16 values, multiplied by a factor from [`scales`], as FP8. In a group that is not finite they are NaN.
 #[inline(always)]
 pub fn quantise(vector: [u32; 4], factor: f32) -> u64 {
     #[inline(always)]
-    fn two(pair: u32, factor: f32) -> u32 {
-        let [low, high] = widen(pair);
-        to_fp8(low * factor) | to_fp8(high * factor) << 8
+    fn four(first: u32, second: u32, factor: f32) -> u32 {
+        let ([a, b], [c, d]) = (widen(first), widen(second));
+        let signs = (first >> 8 & 0x80) | (first >> 16 & 0x8000) | (second << 8 & 0x80_0000) | (second & 0x8000_0000);
+        signs | to_fp8(a * factor) | to_fp8(b * factor) << 8 | to_fp8(c * factor) << 16 | to_fp8(d * factor) << 24
     }
-    let low = two(vector[0], factor) | two(vector[1], factor) << 16;
-    let high = two(vector[2], factor) | two(vector[3], factor) << 16;
-    u64::from(high) << 32 | u64::from(low)
+    let nans = if factor > 0.0 { 0 } else { u64::MAX };
+    u64::from(four(vector[2], vector[3], factor)) << 32 | u64::from(four(vector[0], vector[1], factor)) | nans
 }

@@ -14,7 +14,7 @@
 use peal_device::{Block, Compare, LocalHandle, PathSet, Status, Team, Thread, Warp};
 
 use crate::failure::{Failure, Field};
-use crate::layout::{Header, LINE, MAX_RANKS, MAX_TOP_K, Peer, SIGNAL_BYTES, SIGNAL_STRIDE, State};
+use crate::layout::{Head, Header, LINE, MAX_RANKS, MAX_TOP_K, Peer, SIGNAL_BYTES, SIGNAL_STRIDE, State};
 use crate::sys::{self, LANES};
 use crate::{divide, strided};
 
@@ -27,6 +27,8 @@ const HEARTBEAT: u64 = 8;
 const SLICES: u32 = 8;
 /// Ranks whose calls wait for each other would exchange heartbeats for ever.
 const MOST_SLICES: u32 = 4 * SLICES;
+/// How often a thread looks at a mapped rank's signal before its block turns to a wait with a deadline.
+const POLLS: u32 = 64;
 const NO_RANK: u32 = u32::MAX;
 /// The 16-byte loads that a lane keeps in flight.
 pub(crate) const LOADS: usize = 7;
@@ -63,6 +65,8 @@ pub(crate) struct Choice {
 
 /// A block's shared memory.
 pub(crate) struct Shared {
+    head: Head,
+    mapped: [u64; MAX_RANKS as usize],
     choices: [Choice; (BATCH * MAX_TOP_K) as usize],
     ranks: [Known; MAX_RANKS as usize],
     /// What one thread tells the rest.
@@ -82,28 +86,55 @@ pub(crate) struct Step {
     pub ranks: u32,
 }
 
-/// Sets a rank's progress signal, or with no `progress` adds to its heartbeat. It is one function for the code's size.
+/// Sets the progress signal of a rank that is not masked, or with no `progress` adds to its heartbeat. It is one function
+/// for the code's size.
 #[inline(never)]
-unsafe fn signal(state: *mut State, rank: u32, progress: Option<u64>) -> Result<(), Status> {
+unsafe fn signal(peer: *const Peer, mask: *const i32, sender: u32, progress: Option<u64>) -> Result<(), Status> {
     // SAFETY: the state holds a view of each rank's live window.
     unsafe {
-        let view = (*(&raw const (*state).peers).cast::<Peer>().add(rank as usize)).view;
-        let offset = u64::from((*state).rank) * SIGNAL_STRIDE;
-        match progress {
-            Some(value) => view.signal_set(Thread, offset, value, CHANNEL, 0),
-            None => view.signal_add(Thread, offset + HEARTBEAT, 1, CHANNEL, 0),
+        let (view, offset) = ((&raw const (*peer).view).read_volatile(), u64::from(sender) * SIGNAL_STRIDE);
+        match (mask.read_volatile(), progress) {
+            (0, Some(value)) => view.signal_set(Thread, offset, value, CHANNEL, 0),
+            (0, None) => view.signal_add(Thread, offset + HEARTBEAT, 1, CHANNEL, 0),
+            _ => Ok(()),
         }
     }
 }
 
 #[allow(clippy::missing_safety_doc, reason = "the module's documentation has the contract")]
 impl Step {
+    /// It synchronises.
     #[inline(always)]
     pub unsafe fn new(state: *mut State, shared: *mut Shared) -> Self {
-        let (nth_block, blocks) = sys::grid_position();
-        // SAFETY: the whole block is here, and the state is valid.
+        const WORDS: u32 = (size_of::<Head>() / size_of::<u64>()) as u32;
+        // SAFETY: the whole block is here, and each thread copies words of its own.
         unsafe {
-            Self { state, shared, block: Block::live(), warp: Warp::live(), nth_block, blocks, ranks: (*state).ranks }
+            let ((nth_block, blocks), block) = (sys::grid_position(), Block::live());
+            for nth in strided(block.rank(), MAX_RANKS, block.size()) {
+                let (word, nth) = (nth.min(WORDS - 1) as usize, nth as usize);
+                let loaded = (*state.cast::<u64>().add(word), *(&raw const (*state).mapped).cast::<u64>().add(nth));
+                *(&raw mut (*shared).mapped).cast::<u64>().add(nth) = loaded.1;
+                if word == nth {
+                    *(&raw mut (*shared).head).cast::<u64>().add(word) = loaded.0;
+                }
+            }
+            block.sync();
+            Self { state, shared, block, warp: Warp::live(), nth_block, blocks, ranks: (*shared).head.ranks }
+        }
+    }
+
+    /// The head of the state, as it was when the kernel started.
+    #[inline(always)]
+    pub unsafe fn head<'a>(self) -> &'a Head {
+        // SAFETY: only `new` writes it.
+        unsafe { &(*self.shared).head }
+    }
+
+    /// Starts to fetch bytes that the block will need once it has waited.
+    #[inline(always)]
+    pub fn prefetch<T>(self, start: *const T, bytes: u32) {
+        for line in self.each(bytes.div_ceil(LINE as u32)) {
+            sys::prefetch(start as u64 + u64::from(line) * LINE);
         }
     }
 
@@ -117,13 +148,6 @@ impl Step {
     #[inline(always)]
     pub fn warp_position(self) -> (u32, u32) {
         (self.block.rank() / LANES, self.block.size() / LANES)
-    }
-
-    /// This warp's share of so many things that the grid works on. Neighbours go to different blocks.
-    #[inline(always)]
-    pub fn each_of_grid(self, count: u32) -> impl Iterator<Item = u32> {
-        let (warp, warps) = self.warp_position();
-        strided(warp * self.blocks + self.nth_block, count, warps * self.blocks)
     }
 
     /// This block's tokens, as the first of each batch and that batch's length. They are `blocks` apart.
@@ -177,14 +201,14 @@ impl Step {
     #[inline(always)]
     pub unsafe fn slot(self, step: u64, rank: u32) -> u64 {
         // SAFETY: the state is valid.
-        SIGNAL_BYTES + u64::from(step as u32 % 2 * self.ranks + rank) * unsafe { (*self.state).slot_bytes }
+        SIGNAL_BYTES + u64::from(step as u32 % 2 * self.ranks + rank) * unsafe { self.head().slot_bytes }
     }
 
     /// The address of what a rank has sent this one in a step.
     #[inline(always)]
     pub unsafe fn inbound(self, step: u64, rank: u32) -> u64 {
         // SAFETY: the state is valid.
-        unsafe { (*self.state).window.address + self.slot(step, rank) }
+        unsafe { self.head().window.address + self.slot(step, rank) }
     }
 
     /// Where to write what a rank is to get in a step: in its window if that is mapped, and otherwise in this slot of
@@ -193,17 +217,30 @@ impl Step {
     pub unsafe fn outbound(self, step: u64, rank: u32, staging_slot: u32) -> u64 {
         // SAFETY: the state is valid.
         unsafe {
-            match (*self.peer(rank)).mapped {
-                0 => (*self.state).staging.address + self.slot(step, staging_slot),
-                mapped => mapped + self.slot(step, (*self.state).rank),
+            match self.mapped(rank) {
+                0 => self.head().staging.address + self.slot(step, staging_slot),
+                mapped => mapped + self.slot(step, self.head().rank),
             }
         }
     }
 
     #[inline(always)]
+    unsafe fn mapped(self, rank: u32) -> u64 {
+        // SAFETY: there is room for every rank.
+        unsafe { *(&raw const (*self.shared).mapped).cast::<u64>().add(rank as usize) }
+    }
+
+    #[inline(always)]
     pub unsafe fn is_mapped(self, rank: u32) -> bool {
         // SAFETY: the state is valid.
-        unsafe { (*self.peer(rank)).mapped != 0 }
+        unsafe { self.mapped(rank) != 0 }
+    }
+
+    /// Whether any rank is not mapped.
+    #[inline(always)]
+    pub unsafe fn is_staged(self) -> bool {
+        // SAFETY: the state is valid.
+        unsafe { self.head().staging.address != 0 }
     }
 
     /// Tells the host, unless it has yet to take an earlier failure.
@@ -211,7 +248,7 @@ impl Step {
     pub unsafe fn report(self, failure: Failure) {
         // SAFETY: the word lasts as long as the state.
         unsafe {
-            let word = (*self.state).failure as *mut u64;
+            let word = self.head().failure as *mut u64;
             if word.read_volatile() == 0 {
                 word.write_volatile(failure.encode());
             }
@@ -223,7 +260,7 @@ impl Step {
     pub unsafe fn mask(self, rank: u32, status: Status) {
         // SAFETY: the state is valid.
         unsafe {
-            if self.mask_of(rank).read_volatile() == 0 && (*self.state).may_shrink == 0 {
+            if self.mask_of(rank).read_volatile() == 0 && self.head().may_shrink == 0 {
                 self.report(Failure::Lost { rank, status });
             }
             self.mask_of(rank).write_volatile(1);
@@ -235,7 +272,43 @@ impl Step {
     unsafe fn read_signal(self, rank: u32, which: u64) -> u64 {
         let (thread, offset) = (Thread.with_paths(PathSet::Mapped), u64::from(rank) * SIGNAL_STRIDE + which);
         // SAFETY: the view is of the live window.
-        unsafe { (*self.state).view.wait_signal(thread, offset, Compare::Ge, 0, 0) }.unwrap_or(0)
+        unsafe { self.head().view.wait_signal(thread, offset, Compare::Ge, 0, 0) }.unwrap_or(0)
+    }
+
+    #[inline(always)]
+    unsafe fn count_wait(self, rank: u32, started: u64) {
+        if self.nth_block == 0 {
+            // SAFETY: a barrier lies between two threads' turns.
+            unsafe { *(&raw mut (*self.state).waited_ns).cast::<u64>().add(rank as usize) += sys::now_ns() - started };
+        }
+    }
+
+    /// Looks whether a rank's progress has reached `least`, and at a mapped rank's for a short while.
+    #[inline(always)]
+    unsafe fn poll(self, rank: u32, least: u64) -> Presence {
+        // SAFETY: the rank is this thread's.
+        unsafe {
+            let (mut looks, mut started) = (0, 0);
+            loop {
+                let (is_masked, has_come) =
+                    (self.mask_of(rank).read_volatile() != 0, self.read_signal(rank, 0) >= least);
+                if is_masked | has_come | (looks == POLLS) | !self.is_mapped(rank) {
+                    if looks != 0 {
+                        self.count_wait(rank, started);
+                    }
+                    return if is_masked {
+                        Presence::Masked
+                    } else if has_come {
+                        Presence::Here
+                    } else {
+                        Presence::Awaited
+                    };
+                } else if looks == 0 {
+                    started = sys::now_ns();
+                }
+                looks += 1;
+            }
+        }
     }
 
     /// Waits until each rank's progress has reached `least`, or the rank is masked. It synchronises.
@@ -260,11 +333,10 @@ impl Step {
                     }
                     let known = self.known(rank);
                     if (*known).presence == Presence::Awaited {
-                        match (self.mask_of(rank).read_volatile(), self.read_signal(rank, 0) >= least) {
-                            (0, true) => (*known).presence = Presence::Here,
+                        (*known).presence = self.poll(rank, least);
+                        if (*known).presence == Presence::Awaited {
                             // Any of the missing ranks will do.
-                            (0, false) => missing.write_volatile(rank),
-                            _ => (*known).presence = Presence::Masked,
+                            missing.write_volatile(rank);
                         }
                     }
                 }
@@ -285,15 +357,13 @@ impl Step {
     unsafe fn wait_a_slice(self, rank: u32, least: u64) -> bool {
         // SAFETY: the handles are live, and the whole block is here.
         unsafe {
-            let (state, started, offset) = (self.state, sys::now_ns(), u64::from(rank) * SIGNAL_STRIDE);
+            let (started, offset) = (sys::now_ns(), u64::from(rank) * SIGNAL_STRIDE);
             let (window, peer, slice_ns) =
-                ((*state).window.handle, (*self.peer(rank)).connection, (*state).timeout_ns / u64::from(SLICES));
+                (self.head().window.handle, (*self.peer(rank)).connection, self.head().timeout_ns / u64::from(SLICES));
             let outcome =
                 peal_device::wait_signal_from_peer(self.block, window, offset, Compare::Ge, least, peer, slice_ns);
             if self.block.leads() {
-                if self.nth_block == 0 {
-                    *(&raw mut (*state).waited_ns).cast::<u64>().add(rank as usize) += sys::now_ns() - started;
-                }
+                self.count_wait(rank, started);
                 match outcome {
                     Ok(_) | Err(Status::TimedOut) => {}
                     Err(status) => self.mask(rank, status),
@@ -314,7 +384,7 @@ impl Step {
             } else if self.read_signal(rank, 0) >= least {
                 if self.nth_block == 0 {
                     // If this fails, so will the next step's signal.
-                    _ = signal(self.state, rank, None);
+                    _ = self.signal(rank, None);
                 }
                 return;
             }
@@ -328,15 +398,19 @@ impl Step {
         }
     }
 
+    #[inline(always)]
+    unsafe fn signal(self, rank: u32, progress: Option<u64>) -> Result<(), Status> {
+        // SAFETY: the state is valid.
+        unsafe { signal(self.peer(rank), self.mask_of(rank), self.head().rank, progress) }
+    }
+
     /// Sets this rank's progress at every rank that is not masked.
     #[inline(always)]
     unsafe fn announce(self, progress: u64) {
         for rank in self.each(self.ranks) {
             // SAFETY: the state is valid.
             unsafe {
-                if self.mask_of(rank).read_volatile() == 0
-                    && let Err(status) = signal(self.state, rank, Some(progress))
-                {
+                if let Err(status) = self.signal(rank, Some(progress)) {
                     self.mask(rank, status);
                 }
             }
@@ -348,9 +422,9 @@ impl Step {
     pub unsafe fn begin_send(self) -> u64 {
         // SAFETY: only the block that ends last changes the counts.
         unsafe {
-            let sent = (*self.state).sent;
+            let sent = self.head().sent;
             // The host has queued the receipt of all steps but the last.
-            if (self.nth_block == 0) & ((*self.state).owes_credit != 0) {
+            if (self.nth_block == 0) & (self.head().owes_credit != 0) {
                 self.announce(2 * sent + 1);
             }
             self.await_ranks(2 * sent + 1);
@@ -388,7 +462,7 @@ impl Step {
     pub unsafe fn put_staged(self, step: u64, (rank, staging_slot): (u32, u32), offset: u64, bytes: u64) {
         // SAFETY: the state is valid.
         unsafe {
-            self.put(step, rank, offset, ((*self.state).staging.handle, self.slot(step, staging_slot) + offset), bytes)
+            self.put(step, rank, offset, (self.head().staging.handle, self.slot(step, staging_slot) + offset), bytes)
         }
     }
 
@@ -402,52 +476,48 @@ impl Step {
         }
         // SAFETY: the state is valid.
         unsafe {
-            let to = self.slot(step, (*self.state).rank) + offset;
+            let to = self.slot(step, self.head().rank) + offset;
             let Err(status) = put(self.peer(rank), to, src, from, bytes) else { return };
             self.mask(rank, status);
             // The put has taken a whole timeout, and another peer may yet take one more.
             if status == Status::TimedOut {
                 for other in strided(self.warp.rank(), self.ranks, LANES) {
-                    if self.mask_of(other).read_volatile() == 0 {
-                        _ = signal(self.state, other, None);
-                    }
+                    _ = self.signal(other, None);
                 }
             }
         }
     }
 
-    /// Whether this block is the last of its kernel to get here. It synchronises.
+    /// Counts this block by `increment`, and says whether it is the last of its kernel. One thread calls.
     #[inline(always)]
-    unsafe fn is_last(self) -> bool {
-        // SAFETY: the barriers keep the uses of the shared word apart.
+    unsafe fn count_block(self, increment: unsafe fn(*mut u32) -> u32) -> bool {
+        // SAFETY: no block counts after the last.
         unsafe {
-            let (word, ended) = (&raw mut (*self.shared).word, (&raw mut (*self.state).blocks_ended).cast::<u32>());
-            self.block.sync();
-            if self.block.leads() {
-                // The two fences order every block's work before the last block's signals.
-                sys::fence();
-                let is_last = sys::increment(ended) + 1 == self.blocks;
-                if is_last {
-                    sys::fence();
-                    *ended = 0;
-                }
-                word.write_volatile(is_last.into());
+            let counted = (&raw mut (*self.state).blocks_counted).cast::<u32>();
+            let is_last = increment(counted) + 1 == self.blocks;
+            if is_last {
+                *counted = 0;
             }
-            self.block.sync();
-            word.read_volatile() != 0
+            is_last
         }
     }
 
     /// Tells the ranks that this one has sent the step, once all blocks have. It synchronises.
     #[inline(always)]
     pub unsafe fn end_send(self, step: u64) {
-        // SAFETY: the other blocks have read the counts.
+        // SAFETY: the other blocks have copied the head, and the barriers keep the uses of the shared word apart.
         unsafe {
-            let has_received_all = (*self.state).received + 1 == step;
-            if self.is_last() {
+            let (has_received_all, is_last) = (self.head().received + 1 == step, &raw mut (*self.shared).word);
+            self.block.sync();
+            if self.block.leads() {
+                // This orders every block's work before the last block's signals.
+                is_last.write_volatile(self.count_block(sys::increment_in_order).into());
+            }
+            self.block.sync();
+            if is_last.read_volatile() != 0 {
                 self.announce(2 * step + u64::from(has_received_all));
                 if self.block.leads() {
-                    ((*self.state).sent, (*self.state).owes_credit) = (step, (!has_received_all).into());
+                    ((*self.state).head.sent, (*self.state).head.owes_credit) = (step, (!has_received_all).into());
                 }
             }
         }
@@ -459,7 +529,11 @@ impl Step {
     pub unsafe fn begin_receive(self, ours: Header) -> u64 {
         // SAFETY: each thread has ranks of its own, and reads only slots that have been sent.
         unsafe {
-            let step = (*self.state).received + 1;
+            let step = self.head().received + 1;
+            // Every block that has been counted has copied the head. The last thread has no rank to look at meanwhile.
+            if self.block.rank() + 1 == self.block.size() && self.count_block(sys::increment) {
+                (*self.state).head.received = step;
+            }
             self.await_ranks(2 * step);
             for rank in self.each(self.ranks) {
                 if self.is_here(rank) {
@@ -474,17 +548,6 @@ impl Step {
             }
             self.block.sync();
             step
-        }
-    }
-
-    /// Counts the step as received, once all blocks have read the count.
-    #[inline(always)]
-    pub unsafe fn end_receive(self, step: u64) {
-        // SAFETY: the whole block is here.
-        unsafe {
-            if self.is_last() & self.block.leads() {
-                (*self.state).received = step;
-            }
         }
     }
 }

@@ -32,16 +32,40 @@ _BF16, _FP8, _FP8_POWER_OF_TWO, _FP8_UE8M0 = range(4)
 _TIMEOUT = "50 s"
 
 
-def _prefill(name: str) -> Any:
+def _unsupported(name: str) -> Any:
     def refuse(*_: object, **__: object) -> NoReturn:
-        raise UnsupportedError(f"peal.ep has only the low-latency calls, and not {name}")
+        raise UnsupportedError(f"peal.ep has only the low-latency calls in BF16 and FP8, and not {name}")
 
     return staticmethod(refuse)
 
 
-def _refuse(call: str, options: dict[str, object]) -> None:
+# Keywords of DeepEP and its forks for what is not supported, each with those that mean nothing without it.
+_DISPATCH_EXTRAS = {
+    "use_nvfp4": ["x_global_scale"],
+    "use_mxfp4": [],
+    "use_mxfp8": [],
+    "cumulative_local_expert_recv_stats": [],
+    "dispatch_wait_recv_cost_stats": [],
+}
+_COMBINE_EXTRAS = {
+    "overlap": [
+        "packed_recv_count",
+        "comp_signal",
+        "block_m",
+        "threshold",
+        "num_sms",
+        "src_signals",
+        "src_signal_expect_value",
+    ],
+    "use_logfmt": [],
+    "combine_wait_recv_cost_stats": [],
+}
+
+
+def _refuse(call: str, options: dict[str, object], extras: dict[str, list[str]]) -> None:
     for name, value in options.items():
-        if value is not None and value is not False:
+        is_off = (value is None or value is False) if name in extras else any(name in it for it in extras.values())
+        if not is_off:
             raise UnsupportedError(f"peal.ep's {call} does not support {name}")
 
 
@@ -51,9 +75,10 @@ def _sizes(max_tokens: int, hidden: int, experts: int) -> _Sizes:
 
 
 class Config:
-    """Tunes DeepEP's prefill calls. Engines import it, but none can be made."""
+    """Tunes only DeepEP's prefill calls. SGLang may make one in any mode."""
 
-    __init__ = _prefill("Config")
+    def __init__(self, *_: object, **__: object) -> None:
+        pass
 
 
 class EventOverlap:
@@ -95,10 +120,10 @@ class Buffer(Closable):
     num_sms: ClassVar[int] = 0
     low_latency_mode: ClassVar[bool] = True
 
-    dispatch, combine = _prefill("dispatch"), _prefill("combine")
-    get_dispatch_layout, capture = _prefill("get_dispatch_layout"), _prefill("capture")
-    get_dispatch_config, get_combine_config = _prefill("get_dispatch_config"), _prefill("get_combine_config")
-    set_num_sms = _prefill("set_num_sms")
+    dispatch, combine = _unsupported("dispatch"), _unsupported("combine")
+    get_dispatch_layout, capture = _unsupported("get_dispatch_layout"), _unsupported("capture")
+    get_dispatch_config, get_combine_config = _unsupported("get_dispatch_config"), _unsupported("get_combine_config")
+    set_num_sms, low_latency_dispatch_fp4 = _unsupported("set_num_sms"), _unsupported("low_latency_dispatch_fp4")
 
     def __init__(
         self,
@@ -137,7 +162,8 @@ class Buffer(Closable):
         self._pending: dict[int, tuple[Tensor, ...]] = {}
         self._numbers, self._last_sent = itertools.count(1), 0
         self._stream: Any = None
-        self._zero_copy: Tensor = None
+        # Each combine buffer that has been given and not yet sent, by its address, with the handle that it is for.
+        self._zero_copy: dict[int, tuple[_Handle, Tensor]] = {}
         super().__init__(self.context)
 
     @staticmethod
@@ -221,7 +247,7 @@ class Buffer(Closable):
         With `use_fp8` the tokens are a pair of values and scales. With `return_recv_hook` it only sends, and the results
         are there once the hook has been called.
         """
-        _refuse("low_latency_dispatch", unsupported)
+        _refuse("low_latency_dispatch", unsupported, _DISPATCH_EXTRAS)
         x = checked(x, "x", "bfloat16", (None, None), self.context.device)
         ids = checked(topk_idx, "topk_idx", "int64", (len(x), None), self.context.device)
         sizes = most, hidden, _ = _sizes(num_max_dispatch_tokens_per_rank, x.shape[1], num_experts)
@@ -263,13 +289,14 @@ class Buffer(Closable):
     ) -> tuple[Tensor, EventOverlap, Hook | None]:
         """Sends back the experts' BF16 results [L, R * M, H], and gives each token's weighted sum, an event and a hook.
 
-        With `zero_copy`, the results are not in `x` but in what `get_next_low_latency_combine_buffer` gave last.
+        With `zero_copy`, the results are not in `x` but in what `get_next_low_latency_combine_buffer(handle)` gave.
         """
-        _refuse("low_latency_combine", unsupported)
+        _refuse("low_latency_combine", unsupported, _COMBINE_EXTRAS)
         shape, gpu = self._shape_of_results(handle), self.context.device
-        if zero_copy and self._zero_copy is None:
-            raise InvalidArgumentError("zero_copy needs get_next_low_latency_combine_buffer to be called first")
-        x = checked(self._zero_copy if zero_copy else x, "x", "bfloat16", shape, gpu)
+        if zero_copy and (x := self._combine_buffer_of(handle)) is None:
+            needs = "get_next_low_latency_combine_buffer(handle) first, and no more than two such tensors in use"
+            raise InvalidArgumentError(f"zero_copy needs {needs}")
+        x = checked(x, "x", "bfloat16", shape, gpu)
         ids = checked(topk_idx, "topk_idx", "int64", handle.choices, gpu)
         weights = checked(topk_weights, "topk_weights", "float32", handle.choices, gpu)
         if out is None:
@@ -278,17 +305,22 @@ class Buffer(Closable):
 
         send, tensors = partial(self._core.combine, handle.sizes, handle.choices), (x, ids, weights, handle.routes, out)
         event, hook = self._step(send, tensors, async_finish, return_recv_hook)
-        if zero_copy:
-            self._zero_copy = None
+        self._zero_copy.pop(address(x), None)
         return out, event, hook
+
+    def _combine_buffer_of(self, handle: object) -> Tensor:
+        return next((tensor for user, tensor in self._zero_copy.values() if user is handle), None)
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
         """Room for the experts' results, from which they are sent in place. Call it once before a graph captures it."""
         shape, gpu = self._shape_of_results(handle), self.context.device
+        if (tensor := self._combine_buffer_of(handle)) is not None:
+            return tensor
         start, owner = self._core.combine_buffer(handle.sizes, self._current_stream())
         memory = Memory(start, 2 * shape[0] * shape[1] * shape[2], gpu is not None, True, owner)
-        self._zero_copy = tensor_of(memory, gpu, dtype_like(handle.routes, "bfloat16"), shape, 0)
-        return self._zero_copy
+        tensor = tensor_of(memory, gpu, dtype_like(handle.routes, "bfloat16"), shape, 0)
+        self._zero_copy[start] = (handle, tensor)
+        return tensor
 
     def clean_low_latency_buffer(self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int) -> None:
         """Only checks that the sizes fit. The buffer never needs cleaning."""
@@ -353,7 +385,7 @@ class Buffer(Closable):
         self.close()
 
     def _end(self) -> None:
-        self._zero_copy = None
+        self._zero_copy.clear()
         try:
             self._core.close()
         finally:

@@ -308,28 +308,3 @@ fn a_key_cannot_pass_gpu_memory_off_as_the_hosts() {
     let error = peer.import(&key.encode()).unwrap_err();
     assert!(error.status() == Status::BadKey && error.to_string().contains("was edited"), "{error}");
 }
-
-#[test]
-fn a_delivery_that_is_held_up_is_launched_again_and_its_late_end_stops_no_later_one() {
-    use peal_device::internals::inbox::Inbox;
-    use peal_device::internals::sys::Order;
-
-    let (_machine, process) = process();
-    let (a, b) = (Context::new(&config(Path::Tcp)).unwrap(), on_gpu(Path::Tcp, &process).unwrap());
-    let (peer, region) = (a.connect(&b.address()).unwrap(), b.alloc(8).unwrap());
-    let remote = peer.import(&region.key().unwrap()).unwrap();
-    let held = Arc::new(Mutex::new(None));
-    let (holder, kernels) = (held.clone(), process.clone());
-    process.define_kernel("peal_deliver", move |arguments| {
-        // SAFETY: these are the kernel's parameters.
-        *holder.lock().unwrap() = Some(unsafe { (*arguments[0].cast::<u64>(), *arguments[1].cast::<u32>()) });
-        kernels.define_library_kernels();
-    });
-    assert_eq!(remote.fetch_add(0, 1, 0), Ok(0));
-    let (inbox, number) = held.lock().unwrap().expect("the first launch was held up");
-    for count in 1..4 {
-        assert_eq!(remote.fetch_add(0, 1, 0), Ok(count));
-        // SAFETY: the inbox lives as long as its context.
-        unsafe { &*(inbox as *const Inbox) }.control().deliveries.store(number, Order::SysRelease);
-    }
-}

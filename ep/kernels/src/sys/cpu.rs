@@ -50,4 +50,11 @@ pub unsafe fn increment(word: *mut u32) -> u32 {
     unsafe { word.replace(*word + 1) }
 }
 
-pub fn fence() {}
+pub use increment as increment_in_order;
+
+pub fn prefetch(_: u64) {}
+
+#[inline(always)]
+pub fn multiply_add(a: f32, b: f32, c: f32) -> f32 {
+    a * b + c
+}

@@ -54,6 +54,8 @@ pub fn group_maxima(mut values: [u32; PIECE]) -> [u32; PIECE] {
     values
 }
 
+/// Loads what is read only once, so that it displaces little in the L2 cache.
+///
 /// # Safety
 /// `address` is 16 aligned, readable bytes of global memory.
 #[inline(always)]
@@ -61,7 +63,7 @@ pub unsafe fn load_vector(address: u64) -> [u32; 4] {
     let (a, b, c, d);
     // SAFETY: the caller upholds this function's contract.
     unsafe {
-        asm!("ld.global.v4.u32 {{{}, {}, {}, {}}}, [{}];",
+        asm!("ld.global.cs.v4.u32 {{{}, {}, {}, {}}}, [{}];",
             out(reg32) a, out(reg32) b, out(reg32) c, out(reg32) d, in(reg64) address)
     };
     [a, b, c, d]
@@ -90,9 +92,32 @@ pub unsafe fn increment(word: *mut u32) -> u32 {
     old
 }
 
-/// An acquire and release fence among the GPU's blocks.
+/// The same, as a release and an acquire, which pair with the other blocks' on that word.
+///
+/// # Safety
+/// The word is in global memory.
 #[inline(always)]
-pub fn fence() {
-    // SAFETY: a fence has no operands.
-    unsafe { asm!("fence.acq_rel.gpu;") }
+pub unsafe fn increment_in_order(word: *mut u32) -> u32 {
+    let old;
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { asm!("atom.acq_rel.gpu.global.add.u32 {}, [{}], 1;", out(reg32) old, in(reg64) word) };
+    old
+}
+
+/// Starts to bring a line into the L2 cache.
+#[inline(always)]
+pub fn prefetch(address: u64) {
+    // SAFETY: a prefetch never faults.
+    unsafe { asm!("prefetch.global.L2 [{}];", in(reg64) address) }
+}
+
+/// `a * b + c`
+#[inline(always)]
+pub fn multiply_add(a: f32, b: f32, c: f32) -> f32 {
+    let sum;
+    // SAFETY: touches registers only.
+    unsafe {
+        asm!("fma.rn.f32 {}, {}, {}, {};", out(reg32) sum, in(reg32) a, in(reg32) b, in(reg32) c, options(pure, nomem))
+    };
+    sum
 }
