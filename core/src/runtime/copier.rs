@@ -132,8 +132,6 @@ struct PinnedParts {
 }
 
 struct Launches {
-    /// Made for the first launch, since a stream takes one of the GPU's few hardware queues.
-    stream: Option<Stream>,
     /// A bit for each set of words that is in use, and for each whose launch was cancelled and has yet to run.
     taken: u64,
     cancelled: u64,
@@ -143,6 +141,7 @@ struct Launches {
 pub(crate) struct Copier {
     gpu: Arc<Gpu>,
     kernel: Kernel,
+    stream: Stream,
     most_blocks: u32,
     /// Where kernels read their lists.
     pub lists: Arc<ListMemory>,
@@ -159,11 +158,12 @@ impl Copier {
         Ok(Self {
             gpu: gpu.clone(),
             kernel,
+            stream: Stream::with_priority(gpu, i32::MIN)?,
             most_blocks: gpu.attribute(Attribute::MultiprocessorCount)?.max(1) as u32 * BLOCKS_PER_MULTIPROCESSOR,
             lists: ListMemory::new(Some(gpu), u64::MAX, requests)?,
             pinned: MemoryBlock::pinned(gpu, size_of::<PinnedParts>() as u64)?,
             counters: MemoryBlock::device(gpu, size_of::<CopyCounters>() as u64, 128, Mode::No)?,
-            launches: Mutex::new(Launches { stream: None, taken: 0, cancelled: 0, finished_at: Instant::now() }),
+            launches: Mutex::new(Launches { taken: 0, cancelled: 0, finished_at: Instant::now() }),
             bounced: Mutex::default(),
         })
     }
@@ -205,10 +205,6 @@ impl Copier {
             return Ok(false);
         }
         let launch = launches.taken.trailing_ones() as usize;
-        let stream = match &launches.stream {
-            Some(stream) => stream.raw(),
-            None => launches.stream.insert(Stream::with_priority(&self.gpu, i32::MIN)?).raw(),
-        };
         let mut list = CopyList { slices_log2: self.slices_log2(job.size), ..job.rest(true) };
         let blocks = (list.count << list.slices_log2).div_ceil(WARPS_PER_BLOCK).min(self.most_blocks);
         let (mut counters, mut words) = (self.counters.addr(), &self.words()[launch]);
@@ -216,7 +212,7 @@ impl Copier {
         let arguments = &mut [argument(&mut list), argument(&mut counters), argument(&mut words)];
         // SAFETY: these are the kernel's parameters. The job's ranges last until the kernel is done, or it is cancelled
         // and reads none of them. The words and the counters last until the stream is idle.
-        unsafe { self.kernel.launch(stream, blocks, THREADS, arguments) }?;
+        unsafe { self.kernel.launch(self.stream.raw(), blocks, THREADS, arguments) }?;
         launches.taken |= 1 << launch;
         job.launch = Some((launch, Instant::now()));
         Ok(true)
@@ -297,6 +293,6 @@ impl Copier {
 impl Drop for Copier {
     fn drop(&mut self) {
         // A cancelled launch may be queued still, and will write its words.
-        log_failure(self.launches.lock().stream.as_ref().map_or(Ok(()), Stream::synchronize));
+        log_failure(self.stream.synchronize());
     }
 }

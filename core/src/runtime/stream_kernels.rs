@@ -20,7 +20,7 @@ pub(crate) struct StreamKernels {
     pub finish: Kernel,
     pub barrier: Kernel,
     ring: Kernel,
-    gpu: Arc<Gpu>,
+    ring_stream: Stream,
     pub failure: Arc<StreamFailure>,
     /// Two words by which the kernels tell whether they need to read `failure`.
     failure_counts: MemoryBlock,
@@ -77,7 +77,7 @@ impl StreamKernels {
             finish: module.kernel("peal_run_finish")?,
             barrier: module.kernel("peal_run_barrier")?,
             ring: module.kernel("peal_ring_doorbell")?,
-            gpu: gpu.clone(),
+            ring_stream: Stream::new(gpu)?,
             failure: Arc::new(StreamFailure { block: MemoryBlock::pinned(gpu, 4)?, is_logged: AtomicBool::new(false) }),
             failure_counts: MemoryBlock::device(gpu, 8, 128, Mode::No)?,
         })
@@ -93,9 +93,7 @@ impl StreamKernels {
     /// # Safety
     /// The queue stays valid until the kernels that run now have ended.
     pub unsafe fn ring(&self, mut queue: *const Queue) -> Result<()> {
-        // A long-lived stream would take one of the GPU's few hardware queues from the application.
-        let stream = Stream::new(&self.gpu)?;
         // SAFETY: this is the kernel's parameter, and the caller keeps the queue valid.
-        unsafe { self.ring.launch(stream.raw(), 1, 1, &mut [argument(&mut queue)]) }
+        unsafe { self.ring.launch(self.ring_stream.raw(), 1, 1, &mut [argument(&mut queue)]) }
     }
 }

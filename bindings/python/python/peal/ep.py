@@ -7,6 +7,7 @@ import itertools
 import os
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, ClassVar, NoReturn, TypeAlias
@@ -151,13 +152,16 @@ class Buffer(Closable):
         def prepare() -> tuple[int, Context]:
             if not low_latency_mode:
                 raise UnsupportedError("peal.ep has only the low-latency calls, and not low_latency_mode=False")
-            return unsigned(num_rdma_bytes, "num_rdma_bytes"), Context(**settings)
+            return unsigned(num_rdma_bytes, "num_rdma_bytes"), undo.enter_context(Context(**settings))
 
-        self.num_rdma_bytes, self.context = on_all(gather, prepare)
-        place = (self.context._core, self.rank, self.group_size)
-        self._core = _core.ExpertBuffer(
-            *place, self.num_rdma_bytes, bool(enable_shrink), lambda mine: b"".join(gather(mine))
-        )
+        # Left to the collector, a context would end at any time, and wait for kernels that wait for this thread.
+        with ExitStack() as undo:
+            self.num_rdma_bytes, self.context = on_all(gather, prepare)
+            place = (self.context._core, self.rank, self.group_size)
+            self._core = _core.ExpertBuffer(
+                *place, self.num_rdma_bytes, bool(enable_shrink), lambda mine: b"".join(gather(mine))
+            )
+            undo.pop_all()
         # The tensors of each call that may not have been received yet, by its number, and the last that was sent.
         self._pending: dict[int, tuple[Tensor, ...]] = {}
         self._numbers, self._last_sent = itertools.count(1), 0
@@ -386,6 +390,7 @@ class Buffer(Closable):
 
     def _end(self) -> None:
         self._zero_copy.clear()
+        self._pending.clear()
         try:
             self._core.close()
         finally:

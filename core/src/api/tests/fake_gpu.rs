@@ -1,6 +1,6 @@
 //! Contexts with a GPU, on the fake driver: staging, the inbox, delivery and short copies.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use peal_device::Thread;
@@ -83,6 +83,32 @@ fn the_proxy_and_the_control_thread_never_call_the_driver() {
     drop((to, target, b));
     eventually(|| peer.failure().unwrap().is_some());
     assert_eq!(Vec::from_iter(callers.lock().unwrap().clone()), ["peal-delivery", "peal-work"]);
+}
+
+/// The driver's call can wait for running kernels, which may be waiting for these very operations.
+#[test]
+fn no_stream_is_made_once_a_context_exists() {
+    const THREADS: u64 = 9;
+    let (_machine, process) = process();
+    let (a, b) = (on_gpu(Path::Mapped, &process).unwrap(), on_gpu(Path::Mapped, &process).unwrap());
+    process.on_call("cuStreamCreate", || panic!("a stream was made"));
+    let (peer, source, target) = (a.connect(&b.address()).unwrap(), a.alloc(4096).unwrap(), b.alloc(4096).unwrap());
+    let to = peer.import(&target.key().unwrap()).unwrap();
+    source.write(0, &[7; 4096]).unwrap();
+    to.put(0, &source, 0, 4096, 0, PROMPT).unwrap();
+    peer.flush(0, PATIENCE).unwrap();
+    assert_eq!(to.path(), Path::Mapped);
+
+    let all_are_copying = std::sync::Barrier::new(THREADS as usize);
+    let calls = AtomicU64::new(0);
+    process.on_call("cuStreamSynchronize", move || {
+        if calls.fetch_add(1, Ordering::Relaxed) < THREADS {
+            all_are_copying.wait();
+        }
+    });
+    std::thread::scope(|scope| {
+        (0..THREADS).for_each(|_| _ = scope.spawn(|| assert!(contents(&target) == [7; 4096])));
+    });
 }
 
 #[test]

@@ -47,16 +47,15 @@ impl Gpu {
     /// As for [`Gpu::copy`], for each of them.
     pub unsafe fn copy_all(&self, copies: impl IntoIterator<Item = (u64, u64, u64)>) -> Result<()> {
         let _entered = self.enter()?;
-        let idle = self.idle_streams().pop();
-        let stream = idle.map_or_else(|| self.driver().create_stream(0), Ok)?;
-        let started = copies.into_iter().try_for_each(|(dst, src, len)| {
-            // SAFETY: the stream is ours, and both ranges stay valid until the wait below has ended.
-            unsafe { self.start_copy(dst, src, len, stream) }
-        });
-        // SAFETY: the stream is ours.
-        let finished = unsafe { self.driver().synchronize_stream(stream) };
-        self.idle_streams().push(stream);
-        Ok(started.and(finished)?)
+        self.with_copy_stream(|stream| {
+            let started = copies.into_iter().try_for_each(|(dst, src, len)| {
+                // SAFETY: the stream is ours, and both ranges stay valid until the wait below has ended.
+                unsafe { self.start_copy(dst, src, len, stream) }
+            });
+            // SAFETY: the stream is ours.
+            let finished = unsafe { self.driver().synchronize_stream(stream) };
+            Ok(started.and(finished)?)
+        })
     }
 
     /// The driver refuses a copy that starts in a pinned range and leaves it, even for another pinned range. Such a

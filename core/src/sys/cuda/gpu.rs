@@ -10,6 +10,8 @@ use super::{Attribute, Code, Driver, DriverError, DriverResult, RawContext, RawM
 use crate::sys::sync::{Mutex, MutexGuard};
 use crate::{Error, Mode, Result, Status};
 
+const COPY_STREAMS: usize = 4;
+
 const SYNC_MEMOPS: u32 = 0x80;
 const CAPTURE_RELAXED: u32 = 2;
 
@@ -25,8 +27,9 @@ pub struct Gpu {
     /// How to allocate instead of fabric memory, when `cuMemAlloc` memory could not be shared.
     by_descriptor: OnceLock<Vmm>,
     sync_memops: AtomicBool,
-    /// Each synchronous copy has a stream to itself, so that a short one never queues behind a long one.
-    idle_streams: Mutex<Vec<RawStream>>,
+    /// The streams of synchronous copies, and how many use each. Making one later could wait for running kernels, and
+    /// meanwhile hold up all threads' launches and copies.
+    copy_streams: Mutex<heapless::Vec<(RawStream, u32), COPY_STREAMS>>,
     /// [`Gpu::synchronize`] unloads one.
     spare_modules: Mutex<Vec<RawModule>>,
 }
@@ -49,14 +52,16 @@ impl Gpu {
             fabric: Err(Error::new(Status::Unsupported, "fabric memory is turned off")),
             by_descriptor: OnceLock::new(),
             sync_memops: AtomicBool::new(false),
-            idle_streams: Mutex::default(),
+            copy_streams: Mutex::default(),
             spare_modules: Mutex::default(),
         };
         {
             let _entered = gpu.enter()?;
             gpu.sync_memops.store(gpu.driver.context_flags()? & SYNC_MEMOPS != 0, Ordering::Relaxed);
-            let stream = gpu.driver.create_stream(0)?;
-            gpu.idle_streams().push(stream);
+            for _ in 0..COPY_STREAMS {
+                let stream = gpu.driver.create_stream(0)?;
+                _ = gpu.copy_streams.lock().push((stream, 0));
+            }
         }
         if fabric != Mode::No {
             gpu.fabric = gpu.prepare_vmm(Sharing::Fabric);
@@ -178,15 +183,24 @@ impl Gpu {
         self.spare_modules.lock()
     }
 
-    pub(super) fn idle_streams(&self) -> MutexGuard<'_, Vec<RawStream>> {
-        self.idle_streams.lock()
+    /// Runs `work` with the stream that the fewest other copies use, so that a short one seldom queues behind a long one.
+    pub(super) fn with_copy_stream<T>(&self, work: impl FnOnce(RawStream) -> T) -> T {
+        let (nth, stream) = {
+            let mut streams = self.copy_streams.lock();
+            let nth = (0..streams.len()).min_by_key(|&nth| streams[nth].1).unwrap_or(0);
+            streams[nth].1 += 1;
+            (nth, streams[nth].0)
+        };
+        let outcome = work(stream);
+        self.copy_streams.lock()[nth].1 -= 1;
+        outcome
     }
 }
 
 impl Drop for Gpu {
     fn drop(&mut self) {
         let entered = self.enter();
-        for &stream in self.idle_streams().iter() {
+        for &(stream, _) in self.copy_streams.lock().iter() {
             // SAFETY: the streams are ours, and idle.
             log_release(unsafe { self.driver.destroy_stream(stream) });
         }
