@@ -4,12 +4,13 @@ use core::ffi::c_void;
 
 use peal_device::{LocalHandle, Team};
 
+use crate::block::{BATCH, Choice, Step};
 use crate::failure::{Failure, clamped};
 use crate::layout::{BAD_EXPERT, Handle, Header, Layout, MAX_TOP_K, NOT_SENT, Route, Shape};
 use crate::numbers::{to_bf16, widen};
-use crate::step::{BATCH, Choice, LOADS, Step, load_row, store_row};
+use crate::rows::{LOADS, load_row, store_row};
 use crate::sys::{self, LANES, multiply_add};
-use crate::{divide, kernel, strided};
+use crate::{Divisor, kernel, strided};
 
 /// The operands of a combine, named as a [`Dispatch`](crate::dispatch::Dispatch)'s are.
 #[repr(C)]
@@ -66,7 +67,7 @@ impl Combine {
     unsafe fn term(
         &self,
         on: Step,
-        (layout, handle): (Layout, *mut Handle),
+        (layout, experts, handle): (Layout, Divisor, *mut Handle),
         step: u64,
         token: u32,
         choice: u32,
@@ -86,7 +87,7 @@ impl Combine {
                 }
                 return absent(f32::NAN);
             }
-            let (rank, local) = divide(id as u32, layout.local_experts);
+            let (rank, local) = experts.divide(id as u32);
             if (record & NOT_SENT != 0) | !on.is_here(rank) {
                 if on.head().may_shrink != 0 {
                     return absent(0.0);
@@ -127,84 +128,114 @@ impl Combine {
         let narrow = |[low, high]: [f32; 2]| to_bf16(low) | to_bf16(high) << 16;
         [narrow(sums[0]), narrow(sums[1]), narrow(sums[2]), narrow(sums[3])]
     }
+
+    #[inline(always)]
+    unsafe fn receive(&self, on: Step) {
+        let (layout, choices) = (Layout::new(self.shape, on.ranks), self.tokens * self.top_k);
+        on.prefetch(self.expert_ids, choices * size_of::<i64>() as u32);
+        on.prefetch(self.weights, choices * size_of::<f32>() as u32);
+        let (experts, vectors) = (Divisor::new(layout.local_experts), Divisor::new(self.shape.hidden / 8));
+        // SAFETY: the whole block makes each call that synchronises, and the barriers keep the batches' notes apart.
+        unsafe {
+            let (handle, batches) = (self.handle(), on.batches(self.tokens));
+            let step = on.begin_receive(self.header(handle, 0));
+            for (first, count) in batches {
+                for (nth, choice) in on.each_choice(count) {
+                    *on.choice(nth, choice) = match handle {
+                        None => Choice { address: 0, details: [f32::NAN.to_bits(), 0] },
+                        Some(_) if (nth >= count) | (choice >= self.top_k) => Choice::NONE,
+                        Some(handle) => self.term(on, (layout, experts, handle), step, first + nth * on.blocks, choice),
+                    };
+                }
+                on.block.sync();
+                for item in on.each(count * vectors.value) {
+                    let (nth, vector) = vectors.divide(item);
+                    let row = self.out as u64 + u64::from(first + nth * on.blocks) * layout.row_bytes();
+                    sys::store_vector(row + u64::from(vector) * 16, self.sum(on, nth, vector));
+                }
+                on.block.sync();
+            }
+        }
+    }
 }
 
-kernel! {
-    /// Sends each expert's results to the ranks of their tokens.
-    fn send(on, operands: CombineFrom) as peal_ep_combine_send {
-        let CombineFrom(call, region) = operands;
-        let (layout, handle) = (Layout::new(call.shape, on.ranks), call.handle());
-        if handle.is_none() & on.block.leads() {
-            on.report(Failure::OtherHandle);
+impl CombineFrom {
+    #[inline(always)]
+    unsafe fn send(&self, on: Step) {
+        let (call, layout) = (&self.0, Layout::new(self.0.shape, on.ranks));
+        let pieces = Divisor::new((call.shape.hidden / 8).div_ceil(LOADS as u32 * LANES));
+        // SAFETY: the whole block is here, and its share is among the routes of a handle that fits.
+        unsafe {
+            let handle = call.handle();
+            if handle.is_none() & on.block.leads() {
+                on.report(Failure::OtherHandle);
+            }
+            let (each, more) = Divisor::new(on.blocks).divide(handle.map_or(0, |handle| (*handle).routes));
+            let (start, share) = (on.nth_block * each + on.nth_block.min(more), each + u32::from(on.nth_block < more));
+            let routes = layout.routes(call.handle.cast_mut().cast()).add(start as usize);
+            on.prefetch(routes, share * size_of::<Route>() as u32);
+            let (header, step) = (call.header(handle, 0), on.begin_send());
+            on.send_headers(Header { step, ..header }, 0, |_| {});
+            for first in strided(0, share, BATCH * MAX_TOP_K) {
+                let count = (share - first).min(BATCH * MAX_TOP_K);
+                self.send_batch(on, (layout, pieces), step, routes.add(first as usize), count);
+            }
+            on.end_send(step);
         }
-        // The block's share of the routes.
-        let (all, routes) = (handle.map_or(0, |handle| (*handle).routes), layout.routes(call.handle.cast_mut().cast()));
-        let (each, more) = divide(all, on.blocks);
-        let (routes, share) = (routes.add((on.nth_block * each + on.nth_block.min(more)) as usize), each + u32::from(on.nth_block < more));
-        on.prefetch(routes, share * size_of::<Route>() as u32);
-        let header = call.header(handle, 0);
-        let step = on.begin_send();
-        on.send_headers(Header { step, ..header }, 0, |_, _| {});
+    }
 
-        let ((warp, warps), vectors, bytes) = (on.warp_position(), call.shape.hidden / 8, layout.row_bytes());
-        let (pieces, is_in_place) = (vectors.div_ceil(LOADS as u32 * LANES), *region != LocalHandle::default());
-        for first in strided(0, share, BATCH * MAX_TOP_K) {
-            let count = (share - first).min(BATCH * MAX_TOP_K);
+    /// Sends the results of so many routes, for which the block's notes have room. It synchronises.
+    #[inline(always)]
+    unsafe fn send_batch(
+        &self,
+        on: Step,
+        (layout, pieces): (Layout, Divisor),
+        step: u64,
+        routes: *const Route,
+        count: u32,
+    ) {
+        let (Self(call, region), (warp, warps)) = (self, on.warp_position());
+        let (vectors, bytes, is_in_place) =
+            (call.shape.hidden / 8, layout.row_bytes(), *region != LocalHandle::default());
+        let destination = |to: u32| (to >> 24, layout.row(to & 0xff_ffff));
+        // SAFETY: a dispatch of these sizes wrote the routes, and the barriers keep the uses of the notes apart.
+        unsafe {
             for nth in on.each(count) {
-                let Route { from, to } = *routes.add((first + nth) as usize);
-                let (rank, offset) = (to >> 24, layout.row(to & 0xff_ffff));
+                let Route { from, to } = *routes.add(nth as usize);
+                let (rank, offset) = destination(to);
                 let is_copied = on.is_here(rank) & (on.is_mapped(rank) | !is_in_place);
                 let address = if is_copied { on.outbound(step, rank, rank) + offset } else { 0 };
                 *on.choice(0, nth) = Choice { address, details: [from, to] };
             }
             on.block.sync();
-            for item in strided(warp, count * pieces, warps) {
-                let (nth, piece) = divide(item, pieces);
-                let (Choice { address, details: [from, _] }, first) = (*on.choice(0, nth), piece * LOADS as u32 * LANES + on.warp.rank());
+            for item in strided(warp, count * pieces.value, warps) {
+                let (nth, piece) = pieces.divide(item);
+                let Choice { address, details: [from, _] } = *on.choice(0, nth);
+                let (result, first) =
+                    (call.x as u64 + u64::from(from) * bytes, piece * LOADS as u32 * LANES + on.warp.rank());
                 if address != 0 {
-                    let loaded = load_row::<LOADS>(call.x as u64 + u64::from(from) * bytes, first, vectors);
-                    store_row(address, first, vectors, &loaded);
+                    store_row(address, first, vectors, &load_row::<LOADS>(result, first, vectors));
                 }
             }
             on.block.sync();
             for nth in strided(warp, if on.is_staged() { count } else { 0 }, warps) {
                 let [from, to] = (*on.choice(0, nth)).details;
-                let (rank, offset) = (to >> 24, layout.row(to & 0xff_ffff));
+                let (rank, offset) = destination(to);
                 if on.is_here(rank) & !on.is_mapped(rank) {
                     let staged = (on.head().staging.handle, on.slot(step, rank) + offset);
-                    on.put(step, rank, offset, if is_in_place { (*region, u64::from(from) * bytes) } else { staged }, bytes);
+                    on.put(
+                        step,
+                        rank,
+                        offset,
+                        if is_in_place { (*region, u64::from(from) * bytes) } else { staged },
+                        bytes,
+                    );
                 }
             }
             on.block.sync();
         }
-        on.end_send(step);
     }
 }
 
-kernel! {
-    /// Sums the results for each of this rank's tokens.
-    fn receive(on, call: Combine) as peal_ep_combine_receive {
-        let (layout, handle, choices) = (Layout::new(call.shape, on.ranks), call.handle(), call.tokens * call.top_k);
-        on.prefetch(call.expert_ids, choices * size_of::<i64>() as u32);
-        on.prefetch(call.weights, choices * size_of::<f32>() as u32);
-        let step = on.begin_receive(call.header(handle, 0));
-        let vectors = call.shape.hidden / 8;
-        for (first, count) in on.batches(call.tokens) {
-            for nth in on.each(count * MAX_TOP_K) {
-                let (nth, choice) = (nth / MAX_TOP_K, nth % MAX_TOP_K);
-                *on.choice(nth, choice) = match handle {
-                    None => Choice { address: 0, details: [f32::NAN.to_bits(), 0] },
-                    Some(_) if choice >= call.top_k => Choice { address: 0, details: [0; 2] },
-                    Some(handle) => call.term(on, (layout, handle), step, first + nth * on.blocks, choice),
-                };
-            }
-            on.block.sync();
-            for item in on.each(count * vectors) {
-                let (nth, vector) = divide(item, vectors);
-                let row = call.out as u64 + u64::from(first + nth * on.blocks) * layout.row_bytes();
-                sys::store_vector(row + u64::from(vector) * 16, call.sum(on, nth, vector));
-            }
-            on.block.sync();
-        }
-    }
-}
+kernel!("Sends each expert's results to the ranks of their tokens.", CombineFrom::send as peal_ep_combine_send);
+kernel!("Sums the results for each of this rank's tokens.", Combine::receive as peal_ep_combine_receive);

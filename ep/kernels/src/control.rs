@@ -2,6 +2,7 @@
 
 use peal_device::{Team, Thread};
 
+use crate::block::Step;
 use crate::kernel;
 use crate::step::CHANNEL;
 
@@ -23,41 +24,49 @@ pub enum Control {
     Flush,
 }
 
-kernel! {
-    /// Carries out an operation.
-    fn run(on, operation: Control) as peal_ep_control {
-        let state = on.state;
-        for rank in on.each(on.ranks) {
-            let (peer, mask) = (on.peer(rank), on.mask_of(rank));
-            match *operation {
-                Control::Open => (*peer).view = (*peer).window.view(),
-                Control::SetMask(which, is_masked) if which == rank => *mask = is_masked,
-                Control::SetMask(..) => {}
-                Control::Reset => *mask = 0,
-                Control::ReadMasks(to) => *to.add(rank as usize) = *mask,
-                Control::ReadWaits(to) => {
-                    *to.add(rank as usize) = *(&raw const (*state).waited_ns).cast::<u64>().add(rank as usize);
-                }
-                Control::Flush => {
-                    if (*mask == 0) & !on.is_mapped(rank)
-                        && let Err(status) = peal_device::flush(Thread, (*peer).connection, CHANNEL, (*state).head.timeout_ns / 2)
-                    {
-                        on.mask(rank, status);
+impl Control {
+    #[inline(always)]
+    unsafe fn run(&self, on: Step) {
+        // SAFETY: each thread has ranks of its own, and an array has an element for each rank.
+        unsafe {
+            let state = on.state;
+            for rank in on.each(on.ranks) {
+                let (peer, mask) = (on.peer(rank), on.mask_of(rank));
+                match *self {
+                    Control::Open => (*peer).view = (*peer).window.view(),
+                    Control::SetMask(which, is_masked) if which == rank => *mask = is_masked,
+                    Control::SetMask(..) => {}
+                    Control::Reset => *mask = 0,
+                    Control::ReadMasks(to) => *to.add(rank as usize) = *mask,
+                    Control::ReadWaits(to) => {
+                        *to.add(rank as usize) = *(&raw const (*state).waited_ns).cast::<u64>().add(rank as usize);
+                    }
+                    Control::Flush => {
+                        if (*mask == 0) & !on.is_mapped(rank)
+                            && let Err(status) =
+                                peal_device::flush(Thread, (*peer).connection, CHANNEL, (*state).head.timeout_ns / 2)
+                        {
+                            on.mask(rank, status);
+                        }
                     }
                 }
             }
-        }
-        if on.block.leads() {
-            match *operation {
-                Control::Open => ((*state).head.view, (*state).head.owes_credit) = ((*state).head.window.handle.view(), 1),
-                // A rank that was masked has had no signals.
-                Control::SetMask(..) => (*state).head.owes_credit = 1,
-                Control::Reset => {
-                    let step = (((*state).head.sent >> 40) + 1) << 40;
-                    ((*state).head.sent, (*state).head.received, (*state).head.owes_credit) = (step, step, 1);
+            if on.block.leads() {
+                match *self {
+                    Control::Open => {
+                        ((*state).head.view, (*state).head.owes_credit) = ((*state).head.window.handle.view(), 1)
+                    }
+                    // A rank that was masked has had no signals.
+                    Control::SetMask(..) => (*state).head.owes_credit = 1,
+                    Control::Reset => {
+                        let step = (((*state).head.sent >> 40) + 1) << 40;
+                        ((*state).head.sent, (*state).head.received, (*state).head.owes_credit) = (step, step, 1);
+                    }
+                    _ => {}
                 }
-                _ => {}
             }
         }
     }
 }
+
+kernel!("Carries out an operation.", Control::run as peal_ep_control);

@@ -45,7 +45,12 @@ impl Layout {
     /// For a shape that has been checked.
     #[inline(always)]
     pub fn new(shape: Shape, ranks: u32) -> Self {
-        Self { shape, local_experts: crate::divide(shape.experts, ranks).0, capacity: ranks * shape.max_tokens, ranks }
+        Self {
+            shape,
+            local_experts: crate::Divisor::new(ranks).divide(shape.experts).0,
+            capacity: ranks * shape.max_tokens,
+            ranks,
+        }
     }
 
     /// The most results that one rank returns for a token.

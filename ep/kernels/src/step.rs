@@ -6,22 +6,17 @@
 //!
 //! A rank that waits for a silent one would itself seem silent to those that are a step ahead. So it adds to a second
 //! signal at each of them, and a rank is masked only when that has stood still too.
-//!
-//! # Safety
-//! Every function here and in the kernels' modules has the kernels' contract. Those that synchronise must be called by
-//! the whole block, or for [`Step::put`] the whole warp.
 
-use peal_device::{Block, Compare, LocalHandle, PathSet, Status, Team, Thread, Warp};
+use peal_device::{Compare, LocalHandle, PathSet, Status, Team, Thread, Warp};
 
+use crate::block::{Known, Presence, Step};
 use crate::failure::{Failure, Field};
-use crate::layout::{Head, Header, LINE, MAX_RANKS, MAX_TOP_K, Peer, SIGNAL_BYTES, SIGNAL_STRIDE, State};
+use crate::layout::{Header, LINE, MAX_TOP_K, Peer, SIGNAL_STRIDE};
+use crate::strided;
 use crate::sys::{self, LANES};
-use crate::{divide, strided};
 
 /// A signal follows only its own channel's data, and each rank sends one.
 pub(crate) const CHANNEL: u32 = 0;
-/// The tokens that a block works on at a time.
-pub(crate) const BATCH: u32 = 32;
 const HEARTBEAT: u64 = 8;
 /// The timeout is cut into so many slices, after each of which heartbeats are sent and read.
 const SLICES: u32 = 8;
@@ -30,61 +25,6 @@ const MOST_SLICES: u32 = 4 * SLICES;
 /// How often a thread looks at a mapped rank's signal before its block turns to a wait with a deadline.
 const POLLS: u32 = 64;
 const NO_RANK: u32 = u32::MAX;
-/// The 16-byte loads that a lane keeps in flight.
-pub(crate) const LOADS: usize = 7;
-
-#[repr(u8)]
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Presence {
-    Masked,
-    Awaited,
-    Here,
-}
-
-/// What a block knows of a rank.
-#[derive(Clone, Copy)]
-struct Known {
-    presence: Presence,
-    /// The slices in a row in which its heartbeat has stood still, and that heartbeat.
-    quiet_slices: u8,
-    heartbeat: u16,
-    /// From its header.
-    top_k: u32,
-    tokens: u32,
-}
-
-/// What a block has worked out about one choice of a token.
-#[repr(C, align(16))]
-#[derive(Clone, Copy)]
-pub(crate) struct Choice {
-    /// Where its row is, or 0 if there is none.
-    pub address: u64,
-    /// Each kernel has its own use for these.
-    pub details: [u32; 2],
-}
-
-/// A block's shared memory.
-pub(crate) struct Shared {
-    head: Head,
-    mapped: [u64; MAX_RANKS as usize],
-    choices: [Choice; (BATCH * MAX_TOP_K) as usize],
-    ranks: [Known; MAX_RANKS as usize],
-    /// What one thread tells the rest.
-    word: u32,
-}
-
-/// One thread's view of a kernel.
-#[derive(Clone, Copy)]
-pub(crate) struct Step {
-    pub state: *mut State,
-    shared: *mut Shared,
-    pub block: Block,
-    pub warp: Warp,
-    /// The caller's block, and how many there are.
-    pub nth_block: u32,
-    pub blocks: u32,
-    pub ranks: u32,
-}
 
 /// Sets the progress signal of a rank that is not masked, or with no `progress` adds to its heartbeat. It is one function
 /// for the code's size.
@@ -101,148 +41,7 @@ unsafe fn signal(peer: *const Peer, mask: *const i32, sender: u32, progress: Opt
     }
 }
 
-#[allow(clippy::missing_safety_doc, reason = "the module's documentation has the contract")]
 impl Step {
-    /// It synchronises.
-    #[inline(always)]
-    pub unsafe fn new(state: *mut State, shared: *mut Shared) -> Self {
-        const WORDS: u32 = (size_of::<Head>() / size_of::<u64>()) as u32;
-        // SAFETY: the whole block is here, and each thread copies words of its own.
-        unsafe {
-            let ((nth_block, blocks), block) = (sys::grid_position(), Block::live());
-            for nth in strided(block.rank(), MAX_RANKS, block.size()) {
-                let (word, nth) = (nth.min(WORDS - 1) as usize, nth as usize);
-                let loaded = (*state.cast::<u64>().add(word), *(&raw const (*state).mapped).cast::<u64>().add(nth));
-                *(&raw mut (*shared).mapped).cast::<u64>().add(nth) = loaded.1;
-                if word == nth {
-                    *(&raw mut (*shared).head).cast::<u64>().add(word) = loaded.0;
-                }
-            }
-            block.sync();
-            Self { state, shared, block, warp: Warp::live(), nth_block, blocks, ranks: (*shared).head.ranks }
-        }
-    }
-
-    /// The head of the state, as it was when the kernel started.
-    #[inline(always)]
-    pub unsafe fn head<'a>(self) -> &'a Head {
-        // SAFETY: only `new` writes it.
-        unsafe { &(*self.shared).head }
-    }
-
-    /// Starts to fetch bytes that the block will need once it has waited.
-    #[inline(always)]
-    pub fn prefetch<T>(self, start: *const T, bytes: u32) {
-        for line in self.each(bytes.div_ceil(LINE as u32)) {
-            sys::prefetch(start as u64 + u64::from(line) * LINE);
-        }
-    }
-
-    /// This thread's share of so many things that its block works on.
-    #[inline(always)]
-    pub fn each(self, count: u32) -> impl Iterator<Item = u32> {
-        strided(self.block.rank(), count, self.block.size())
-    }
-
-    /// The caller's warp in its block, and how many there are.
-    #[inline(always)]
-    pub fn warp_position(self) -> (u32, u32) {
-        (self.block.rank() / LANES, self.block.size() / LANES)
-    }
-
-    /// This block's tokens, as the first of each batch and that batch's length. They are `blocks` apart.
-    #[inline(always)]
-    pub fn batches(self, tokens: u32) -> impl Iterator<Item = (u32, u32)> {
-        let length = move |first: u32| (divide(tokens - first - 1, self.blocks).0 + 1).min(BATCH);
-        strided(self.nth_block, tokens, BATCH * self.blocks).map(move |first| (first, length(first)))
-    }
-
-    /// The block's note on a choice of the `nth` token of a batch.
-    #[inline(always)]
-    pub unsafe fn choice(self, nth: u32, choice: u32) -> *mut Choice {
-        // SAFETY: the caller stays within a batch.
-        unsafe { (&raw mut (*self.shared).choices).cast::<Choice>().add((nth * MAX_TOP_K + choice) as usize) }
-    }
-
-    #[inline(always)]
-    unsafe fn known(self, rank: u32) -> *mut Known {
-        // SAFETY: there is room for every rank. Likewise in the next two.
-        unsafe { (&raw mut (*self.shared).ranks).cast::<Known>().add(rank as usize) }
-    }
-
-    #[inline(always)]
-    pub unsafe fn peer(self, rank: u32) -> *mut Peer {
-        // SAFETY: as above.
-        unsafe { (&raw mut (*self.state).peers).cast::<Peer>().add(rank as usize) }
-    }
-
-    /// Other blocks may set it at any time, so it is only for volatile access.
-    #[inline(always)]
-    pub unsafe fn mask_of(self, rank: u32) -> *mut i32 {
-        // SAFETY: as above.
-        unsafe { (&raw mut (*self.state).masked).cast::<i32>().add(rank as usize) }
-    }
-
-    /// Whether the block has found that this rank takes part in the step.
-    #[inline(always)]
-    pub unsafe fn is_here(self, rank: u32) -> bool {
-        // SAFETY: `await_ranks` has written it.
-        unsafe { (*self.known(rank)).presence == Presence::Here }
-    }
-
-    /// The tokens and the top-k in the header of a rank that is here.
-    #[inline(always)]
-    pub unsafe fn sizes_of(self, rank: u32) -> (u32, u32) {
-        // SAFETY: `begin_receive` has written them.
-        unsafe { ((*self.known(rank)).tokens, (*self.known(rank)).top_k) }
-    }
-
-    /// Where a rank's slot for a step is, in a window or in staging.
-    #[inline(always)]
-    pub unsafe fn slot(self, step: u64, rank: u32) -> u64 {
-        // SAFETY: the state is valid.
-        SIGNAL_BYTES + u64::from(step as u32 % 2 * self.ranks + rank) * unsafe { self.head().slot_bytes }
-    }
-
-    /// The address of what a rank has sent this one in a step.
-    #[inline(always)]
-    pub unsafe fn inbound(self, step: u64, rank: u32) -> u64 {
-        // SAFETY: the state is valid.
-        unsafe { self.head().window.address + self.slot(step, rank) }
-    }
-
-    /// Where to write what a rank is to get in a step: in its window if that is mapped, and otherwise in this slot of
-    /// staging.
-    #[inline(always)]
-    pub unsafe fn outbound(self, step: u64, rank: u32, staging_slot: u32) -> u64 {
-        // SAFETY: the state is valid.
-        unsafe {
-            match self.mapped(rank) {
-                0 => self.head().staging.address + self.slot(step, staging_slot),
-                mapped => mapped + self.slot(step, self.head().rank),
-            }
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn mapped(self, rank: u32) -> u64 {
-        // SAFETY: there is room for every rank.
-        unsafe { *(&raw const (*self.shared).mapped).cast::<u64>().add(rank as usize) }
-    }
-
-    #[inline(always)]
-    pub unsafe fn is_mapped(self, rank: u32) -> bool {
-        // SAFETY: the state is valid.
-        unsafe { self.mapped(rank) != 0 }
-    }
-
-    /// Whether any rank is not mapped.
-    #[inline(always)]
-    pub unsafe fn is_staged(self) -> bool {
-        // SAFETY: the state is valid.
-        unsafe { self.head().staging.address != 0 }
-    }
-
     /// Tells the host, unless it has yet to take an earlier failure.
     #[inline(always)]
     pub unsafe fn report(self, failure: Failure) {
@@ -316,7 +115,7 @@ impl Step {
     unsafe fn await_ranks(self, least: u64) {
         // SAFETY: each thread has ranks of its own, and the barriers keep the uses of the shared word apart.
         unsafe {
-            let (block, missing) = (self.block, &raw mut (*self.shared).word);
+            let (block, missing) = (self.block, self.word());
             for rank in self.each(self.ranks) {
                 *self.known(rank) =
                     Known { presence: Presence::Awaited, quiet_slices: 0, heartbeat: 0, top_k: 0, tokens: 0 };
@@ -435,7 +234,7 @@ impl Step {
     /// Writes a header for each of this block's ranks, with so many bytes of table that `fill` writes at the address that
     /// it is given. It synchronises.
     #[inline(always)]
-    pub unsafe fn send_headers(self, header: Header, table_bytes: u32, fill: impl Fn(u32, u64)) {
+    pub unsafe fn send_headers(self, header: Header, table_bytes: u32, fill: impl Fn(u64)) {
         // The last blocks have the fewest tokens.
         for rank in strided(self.blocks - 1 - self.nth_block, self.ranks, self.blocks) {
             // SAFETY: the slot is free, and has room for a header and a table.
@@ -445,7 +244,7 @@ impl Step {
                     if self.block.leads() {
                         *(slot as *mut Header) = header;
                     }
-                    fill(rank, slot + LINE);
+                    fill(slot + LINE);
                     if !self.is_mapped(rank) {
                         self.block.sync();
                         if self.warp_position().0 == 0 {
@@ -507,7 +306,7 @@ impl Step {
     pub unsafe fn end_send(self, step: u64) {
         // SAFETY: the other blocks have copied the head, and the barriers keep the uses of the shared word apart.
         unsafe {
-            let (has_received_all, is_last) = (self.head().received + 1 == step, &raw mut (*self.shared).word);
+            let (has_received_all, is_last) = (self.head().received + 1 == step, self.word());
             self.block.sync();
             if self.block.leads() {
                 // This orders every block's work before the last block's signals.
@@ -563,35 +362,4 @@ fn difference(theirs: Header, ours: Header) -> Option<(Field, u32, u32)> {
         .or(differs(Field::Hidden, theirs.shape.hidden, ours.shape.hidden))
         .or(differs(Field::Experts, theirs.shape.experts, ours.shape.experts))
         .or(differs(Field::Handle, theirs.dispatch, ours.dispatch))
-}
-
-/// Loads a warp's next vectors of a row that has `count`, from `first` on. Those past its end are zeros.
-///
-/// # Safety
-/// The row is aligned and readable.
-#[inline(always)]
-pub(crate) unsafe fn load_row<const N: usize>(row: u64, first: u32, count: u32) -> [[u32; 4]; N] {
-    let (mut loaded, start) = ([[0; 4]; N], row + u64::from(first) * 16);
-    for i in 0..N {
-        if first + i as u32 * LANES < count {
-            // SAFETY: the vector is in the row.
-            loaded[i] = unsafe { sys::load_vector(start + i as u64 * u64::from(LANES) * 16) };
-        }
-    }
-    loaded
-}
-
-/// Stores what [`load_row`] gave.
-///
-/// # Safety
-/// The row is aligned and writable.
-#[inline(always)]
-pub(crate) unsafe fn store_row<const N: usize>(row: u64, first: u32, count: u32, vectors: &[[u32; 4]; N]) {
-    let start = row + u64::from(first) * 16;
-    for i in 0..N {
-        if first + i as u32 * LANES < count {
-            // SAFETY: the vector is in the row.
-            unsafe { sys::store_vector(start + i as u64 * u64::from(LANES) * 16, vectors[i]) };
-        }
-    }
 }

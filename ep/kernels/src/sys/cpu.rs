@@ -4,7 +4,8 @@ use core::mem::MaybeUninit;
 use std::sync::LazyLock;
 use std::time::Instant;
 
-use crate::step::Shared;
+use crate::block::Shared;
+use crate::layout::MAX_TOP_K;
 
 pub const LANES: u32 = 1;
 /// One group of channels that share a scale.
@@ -57,4 +58,22 @@ pub fn prefetch(_: u64) {}
 #[inline(always)]
 pub fn multiply_add(a: f32, b: f32, c: f32) -> f32 {
     a * b + c
+}
+
+/// The one thread comes to a token's choices in order, and keeps their keys.
+#[derive(Default)]
+pub struct Matcher([u32; MAX_TOP_K as usize]);
+
+impl Matcher {
+    pub fn first(&mut self, choice: u32, key: u32) -> u32 {
+        self.0[choice as usize] = key;
+        self.0.iter().take_while(|&&earlier| earlier != key).count() as u32
+    }
+}
+
+/// # Safety
+/// The word is writable.
+pub unsafe fn set_bits(word: *mut u32, bits: u32) {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { *word |= bits }
 }

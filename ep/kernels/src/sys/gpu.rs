@@ -2,7 +2,8 @@
 
 use core::arch::{asm, global_asm};
 
-use crate::step::Shared;
+use crate::block::Shared;
+use crate::layout::MAX_TOP_K;
 
 pub const LANES: u32 = 32;
 /// The vectors that a lane quantises at a time.
@@ -120,4 +121,29 @@ pub fn multiply_add(a: f32, b: f32, c: f32) -> f32 {
         asm!("fma.rn.f32 {}, {}, {}, {};", out(reg32) sum, in(reg32) a, in(reg32) b, in(reg32) c, options(pure, nomem))
     };
     sum
+}
+
+/// Finds which of a token's choices are equal. Half a warp has a token, and a lane one choice.
+#[derive(Default)]
+pub struct Matcher(());
+
+impl Matcher {
+    /// The token's first choice that has the same key as the caller's. All lanes call.
+    #[inline(always)]
+    pub fn first(&mut self, _choice: u32, key: u32) -> u32 {
+        let (equal, lane): (u32, u32);
+        // SAFETY: touches registers only.
+        unsafe {
+            asm!("match.any.sync.b32 {}, {}, -1; mov.u32 {}, %laneid;", out(reg32) equal, in(reg32) key, out(reg32) lane)
+        };
+        (equal >> (lane & MAX_TOP_K)).trailing_zeros()
+    }
+}
+
+/// # Safety
+/// The word is in the block's shared memory.
+#[inline(always)]
+pub unsafe fn set_bits(word: *mut u32, bits: u32) {
+    // SAFETY: the caller upholds this function's contract.
+    unsafe { asm!("red.relaxed.cta.or.b32 [{}], {};", in(reg64) word, in(reg32) bits) }
 }
