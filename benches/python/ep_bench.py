@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import pairwise
 
 # Streams that share a hardware queue run in turn, so a waiting rank could hold back the one that it waits for.
 os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
@@ -68,7 +69,7 @@ def microseconds(
                 graph.replay()
         events.append(streams[0].record_event(torch.cuda.Event(enable_timing=True)))
     torch.cuda.synchronize()
-    return [start.elapsed_time(end) * 1e3 / launches for start, end in zip(events, events[1:], strict=False)]
+    return [start.elapsed_time(end) * 1e3 / launches for start, end in pairwise(events)]
 
 
 def report(job: Job, impl: str, times: list[float], verified: bool, **mode: str) -> bool:
@@ -149,7 +150,8 @@ def measure_copy(job: Job, stream: torch.cuda.Stream) -> bool:
 
 def measure_torch(job: Job, stream: torch.cuda.Stream) -> bool:
     """It does all ranks' work at once, straight between their tensors, with nothing to wait for."""
-    capacity, outputs = job.ranks * TOKENS, []
+    capacity = job.ranks * TOKENS
+    outputs: list[torch.Tensor] = []
     values = torch.empty(job.experts * capacity, HIDDEN // 16, dtype=torch.complex128)
     scales, ones = torch.empty(job.experts * capacity, HIDDEN // GROUP), torch.ones_like(job.ids, dtype=torch.int32)
 

@@ -102,9 +102,9 @@ impl Buffer {
     /// Connects `ranks` ranks, each of which calls this with its own context and number, and equal `bytes`: see
     /// [`buffer_bytes`]. If one fails, all do. `all_gather` is called only from here.
     ///
-    /// A rank that is lost, or shows no sign of life for twice the context's timeout, is masked: later steps leave it out.
-    /// With `may_shrink` that is all. Otherwise it is also [a failure](Self::take_failure), and sums that lack a term
-    /// are NaN.
+    /// A rank that is lost, or shows no sign of life for twice the context's timeout, is masked: later steps leave it
+    /// out. With `may_shrink` that is all. Otherwise it is also [a failure](Self::take_failure), and sums that lack a
+    /// term are NaN.
     pub fn new(
         context: &Context,
         rank: u32,
@@ -355,9 +355,9 @@ impl Buffer {
         if is_done { self.take_failure() } else { Ok(()) }
     }
 
-    /// Room for the `x` of a combine, from which a NIC or a proxy reads with no copy in between. The stream may write it
-    /// after this call. There are two for each shape, which are given in turn and last as long as the buffer. The first
-    /// call allocates them, and so cannot be captured.
+    /// Room for the `x` of a combine, from which a NIC or a proxy reads with no copy in between. The stream may write
+    /// it after this call. There are two for each shape, which are given in turn and last as long as the buffer. The
+    /// first call allocates them, and so cannot be captured.
     ///
     /// # Safety
     /// See [`Buffer`].
@@ -426,8 +426,9 @@ impl Buffer {
         }
     }
 
-    /// Takes all ranks back, and drops steps that were not received. Every rank that is to go on calls this, however far
-    /// it had come. It waits for no rank. One whose connection has failed is masked again, and needs [`Buffer::rejoin`].
+    /// Takes all ranks back, and drops steps that were not received. Every rank that is to go on calls this, however
+    /// far it had come. It waits for no rank. One whose connection has failed is masked again, and needs
+    /// [`Buffer::rejoin`].
     ///
     /// # Safety
     /// See [`Buffer`].

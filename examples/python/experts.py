@@ -22,9 +22,9 @@ gains = torch.arange(1, experts + 1, dtype=torch.bfloat16, device="cuda")
 size = Buffer.get_low_latency_rdma_size_hint(TOKENS, HIDDEN, ranks, experts)
 with Buffer(dist.group.WORLD, num_rdma_bytes=size) as buffer:
     # The first `counts[e]` rows of `rows[e]` are the tokens of this rank's expert e.
-    rows, counts, handle, _, _ = buffer.low_latency_dispatch(x, ids, TOKENS, experts, use_fp8=False)
+    rows, counts, handle = buffer.low_latency_dispatch(x, ids, TOKENS, experts, use_fp8=False)[:3]
     results = rows * gains.chunk(ranks)[rank].view(-1, 1, 1)
-    sums, _, _ = buffer.low_latency_combine(results, ids, weights, handle)
+    sums = buffer.low_latency_combine(results, ids, weights, handle)[0]
 
     torch.testing.assert_close(sums, (x[:, None] * gains[ids, None] * weights[..., None]).sum(1).bfloat16())
     print(f"rank {rank}: its experts had {counts.tolist()} tokens, by {buffer.path((rank + 1) % ranks)}\n", end="")

@@ -50,8 +50,8 @@ pub enum peal_ep_format_t {
 /// A `peal_ep_format_t`, as C may pass it.
 pub type FormatCode = u32;
 
-/// The operands of a dispatch. With R ranks, each has L experts, and each expert has room for C = R * `max_tokens` rows.
-/// The arrays are contiguous, and on the rank's device. Those of tokens, and the handle, are aligned to 16 bytes.
+/// The operands of a dispatch. With R ranks, each has L experts, and each expert has room for C = R * `max_tokens`
+/// rows. The arrays are contiguous, and on the rank's device. Those of tokens, and the handle, are aligned to 16 bytes.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct peal_ep_dispatch_t {
@@ -137,8 +137,8 @@ pub extern "C" fn peal_ep_buffer_bytes(
 
 /// Connects `ranks` ranks, each of which calls this with its own context and number, and equal `bytes`. If one fails,
 /// all do, as in `peal_communicator_create`. A rank that is lost, or shows no sign of life for twice `PEAL_TIMEOUT`, is
-/// masked: later steps leave it out. Unless `may_shrink` is not 0, that is also a failure, and sums that lack a term are
-/// NaN. End it with `peal_ep_destroy`.
+/// masked: later steps leave it out. Unless `may_shrink` is not 0, that is also a failure, and sums that lack a term
+/// are NaN. End it with `peal_ep_destroy`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn peal_ep_create(
     context: Option<&peal_context_t>,
@@ -260,8 +260,8 @@ pub unsafe extern "C" fn peal_ep_combine_buffer(
     })
 }
 
-/// Returns the first failure that a kernel has found since the last was returned. It does not wait for kernels. The next
-/// dispatch or combine returns it too, and then sends nothing; on a CPU, the receipt that found it does.
+/// Returns the first failure that a kernel has found since the last was returned. It does not wait for kernels. The
+/// next dispatch or combine returns it too, and then sends nothing; on a CPU, the receipt that found it does.
 #[unsafe(no_mangle)]
 pub extern "C" fn peal_ep_take_failure(ep: Option<&peal_ep_t>) -> Status {
     with(ep, |buffer| buffer.take_failure())

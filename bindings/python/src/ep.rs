@@ -1,4 +1,5 @@
-//! Expert dispatch and combine. The package passes arrays that it has checked, and keeps them until their kernels have run.
+//! Expert dispatch and combine. The package passes arrays that it has checked, and keeps them until their kernels have
+//! run.
 
 use std::ffi::c_void;
 use std::sync::{Mutex, PoisonError};

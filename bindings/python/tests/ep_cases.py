@@ -44,11 +44,13 @@ def uneven_routing_is_exact(rank):
 
 def two_results_are_alive_at_once(rank):
     first, second = Step(rank.size, 1, tokens=6), Step(rank.size, 2, form="bf16", tokens=5)
+    other = torch.cuda.Stream() if IS_ON_GPU else None
     with rank.open(first):
         for is_reversed in [False, True]:
             sent = [rank.dispatch(step, return_recv_hook=True) for step in (first, second)][:: -1 if is_reversed else 1]
-            for it in sent:
-                it.hook()
+            with torch.cuda.stream(other) if IS_ON_GPU and is_reversed else contextlib.nullcontext():
+                for it in sent:
+                    it.hook()
             results, out = [rank.run_experts(it) for it in sent], upload(np.ones((len(sent[0].ids), 256), np.uint16))
             sums, _, hook = rank.combine(sent[0], results[0], out=out, return_recv_hook=True, zero_copy=True)
             later, event, no_hook = rank.combine(sent[1], results[1], async_finish=True, zero_copy=True)
@@ -88,7 +90,7 @@ _capturing = threading.Lock()
 
 
 def batch_sizes_share_a_buffer_in_any_order(rank):
-    """On a GPU each is a pair of graphs, between which the experts run."""
+    """On a GPU each is a pair of graphs, between which the experts run. They outlast joining again."""
     steps, made = [Step(rank.size, tokens=tokens) for tokens in (1, 3, 6)], []
     with rank.open(steps[0]):
         for step in steps if IS_ON_GPU else []:
@@ -108,6 +110,8 @@ def batch_sizes_share_a_buffer_in_any_order(rank):
             rank.barrier()
             made.append((given, sent, results, sums, graphs))
         for seed, nth in enumerate(np.random.default_rng(rank.number).integers(3, size=12)):
+            if seed == 6:
+                rank.barrier(), rank.buffer.rejoin(**rank.launcher)
             # The ranks replay different graphs in one step.
             tokens = tuple(
                 steps[np.random.default_rng(it).integers(3, size=12)[seed]].tokens for it in range(rank.size)
@@ -252,10 +256,12 @@ def _child(number, size, path, role):
 def _run_child(rank, role):
     words = [sys.executable, "-c", f"import ep_cases; ep_cases._child{(rank.number, rank.size, rank.path, role)}"]
     folders = os.pathsep.join([os.path.dirname(__file__), *os.environ.get("PYTHONPATH", "").split(os.pathsep)])
-    with subprocess.Popen(words, stdin=-1, stdout=-1, env={**os.environ, "PYTHONPATH": folders}) as child:
-        with contextlib.suppress(EOFError):
-            while True:
-                pickle.dump(rank.gather(pickle.load(child.stdout)), child.stdin), child.stdin.flush()
+    child = subprocess.Popen(
+        words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env={**os.environ, "PYTHONPATH": folders}
+    )
+    with child, contextlib.suppress(EOFError):
+        while True:
+            pickle.dump(rank.gather(pickle.load(child.stdout)), child.stdin), child.stdin.flush()
     return child.returncode
 
 

@@ -63,7 +63,7 @@ def test_a_value_that_is_not_finite_does_not_become_one(buffer, bad, round_scale
 
 def test_strided_inputs_and_int32_ids_give_the_same(buffer):
     step = Step(1, tokens=6, form="bf16")
-    x, ids, weights, _ = step.inputs(0)
+    x, ids, *_ = step.inputs(0)
     x, ids = upload(x.repeat(2, 1))[:, ::2], np.asfortranarray(ids, np.int32)
     tokens, counts, handle, *_ = buffer.low_latency_dispatch(x, ids, 6, 3, use_fp8=False)
     assert counts.tolist() == [6] * 3

@@ -122,7 +122,8 @@ impl Step {
         strided(self.nth_block, tokens, BATCH * self.blocks).map(move |first| (first, length(first)))
     }
 
-    /// This thread's share of all choices of a batch's tokens. A warp's lanes go together, and so may have one token more.
+    /// This thread's share of all choices of a batch's tokens. A warp's lanes go together, and so may have one token
+    /// more.
     #[inline(always)]
     pub fn each_choice(self, tokens: u32) -> impl Iterator<Item = (u32, u32)> {
         self.each((tokens * MAX_TOP_K).div_ceil(LANES) * LANES).map(|nth| (nth / MAX_TOP_K, nth % MAX_TOP_K))

@@ -4,8 +4,8 @@
 //! share, and [`layout`] says where their bytes lie. Only `peal-ep` launches these, and any release may change them.
 //!
 //! # Safety
-//! Every `unsafe` method in this crate has the contract of the kernel that calls it. Those that synchronise must be called
-//! by the whole block, and those that put by the whole warp.
+//! Every `unsafe` method in this crate has the contract of the kernel that calls it. Those that synchronise must be
+//! called by the whole block, and those that put by the whole warp.
 #![no_std]
 #![cfg_attr(target_arch = "nvptx64", feature(abi_ptx, asm_experimental_arch))]
 #![allow(clippy::needless_range_loop, reason = "constant indices keep arrays in registers")]

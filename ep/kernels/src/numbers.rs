@@ -42,8 +42,8 @@ pub fn scales(greatest: u32, is_rounded: bool) -> (f32, f32) {
 #[inline(always)]
 fn to_fp8(value: f32) -> u32 {
     const SMALLEST_NORMAL: u32 = 121 << 23;
-    // A float that is 2^20 times as great has FP8's last place, so adding it rounds, and leaves the multiple of that place
-    // in the low bits. Its own low bits, which are even, cancel its exponent's bias in the result.
+    // A float that is 2^20 times as great has FP8's last place, so adding it rounds, and leaves the multiple of that
+    // place in the low bits. Its own low bits, which are even, cancel its exponent's bias in the result.
     const ROUNDER: u32 = (20 << 23) + (141_u32 * 8).wrapping_neg() % 256;
     let rounder = (value.to_bits() & INFINITY).max(SMALLEST_NORMAL) + ROUNDER;
     let sum = (value.abs() + f32::from_bits(rounder)).to_bits();

@@ -1,8 +1,8 @@
 //! The protocol of a step, which is one dispatch or one combine. The kernels count steps themselves, for graphs' sake.
 //!
-//! Each rank has a progress signal at every rank. Once it has written its slot for step `n` there, it sets the signal to
-//! `2n`. Once it has also received all steps before `n`, it sets it to `2n + 1`, which lets the others send step `n + 1`
-//! into the slots of step `n - 1`. Usually one signal says both, so no sender waits, and nothing is flushed.
+//! Each rank has a progress signal at every rank. Once it has written its slot for step `n` there, it sets the signal
+//! to `2n`. Once it has also received all steps before `n`, it sets it to `2n + 1`, which lets the others send step `n
+//! + 1` into the slots of step `n - 1`. Usually one signal says both, so no sender waits, and nothing is flushed.
 //!
 //! A rank that waits for a silent one would itself seem silent to those that are a step ahead. So it adds to a second
 //! signal at each of them, and a rank is masked only when that has stood still too.
@@ -26,8 +26,8 @@ const MOST_SLICES: u32 = 4 * SLICES;
 const POLLS: u32 = 64;
 const NO_RANK: u32 = u32::MAX;
 
-/// Sets the progress signal of a rank that is not masked, or with no `progress` adds to its heartbeat. It is one function
-/// for the code's size.
+/// Sets the progress signal of a rank that is not masked, or with no `progress` adds to its heartbeat. It is one
+/// function for the code's size.
 #[inline(never)]
 unsafe fn signal(peer: *const Peer, mask: *const i32, sender: u32, progress: Option<u64>) -> Result<(), Status> {
     // SAFETY: the state holds a view of each rank's live window.
@@ -231,8 +231,8 @@ impl Step {
         }
     }
 
-    /// Writes a header for each of this block's ranks, with so many bytes of table that `fill` writes at the address that
-    /// it is given. It synchronises.
+    /// Writes a header for each of this block's ranks, with so many bytes of table that `fill` writes at the address
+    /// that it is given. It synchronises.
     #[inline(always)]
     pub unsafe fn send_headers(self, header: Header, table_bytes: u32, fill: impl Fn(u64)) {
         // The last blocks have the fewest tokens.

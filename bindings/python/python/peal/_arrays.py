@@ -54,5 +54,5 @@ def checked(
     if is_torch:
         dense = tensor.to(dtype_like(tensor, dtype)).resolve_neg().contiguous()
         return dense.clone() if dtype == "bfloat16" and address(dense) % 16 else dense
-    dense = np.require(tensor, dtype, "CA")
+    dense = np.require(tensor, dtype, ["C", "A"])
     return dense.copy() if dtype == "bfloat16" and address(dense) % 16 else dense

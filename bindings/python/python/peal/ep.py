@@ -111,8 +111,9 @@ class _Handle:
 class Buffer(Closable):
     """One rank's end of dispatch and combine. Every rank makes one, and then the same calls in the same order.
 
-    `group`, `rank` and `size` are as `peal.Group` takes them. Other keywords are those of `peal.Context`. peal finds the
-    best path to each rank by itself, so `num_nvl_bytes`, `num_qps_per_rank`, `allow_mnnvl` and `use_fabric` are ignored.
+    `group`, `rank` and `size` are as `peal.Group` takes them. Other keywords are those of `peal.Context`. peal finds
+    the best path to each rank by itself, so `num_nvl_bytes`, `num_qps_per_rank`, `allow_mnnvl` and `use_fabric` are
+    ignored.
     """
 
     _stage = 3
@@ -248,8 +249,8 @@ class Buffer(Closable):
         """Sends BF16 tokens [T, H] to the experts [T, K] that they name, with -1 for none.
 
         It gives the tokens [L, R * M, H], how many rows each expert has, a handle for the combine, an event and a hook.
-        With `use_fp8` the tokens are a pair of values and scales. With `return_recv_hook` it only sends, and the results
-        are there once the hook has been called.
+        With `use_fp8` the tokens are a pair of values and scales. With `return_recv_hook` it only sends, and the
+        results are there once the hook has been called.
         """
         _refuse("low_latency_dispatch", unsupported, _DISPATCH_EXTRAS)
         x = checked(x, "x", "bfloat16", (None, None), self.context.device)
@@ -381,7 +382,7 @@ class Buffer(Closable):
         return self._core.path(unsigned(rank, "rank", 32))
 
     def check(self) -> None:
-        """Raises the first failure that a kernel has found. It waits for none. The next dispatch or combine raises it too."""
+        """Raises the first failure that a kernel has found. It waits for none. The next step raises it too."""
         self._core.take_failure()
 
     def destroy(self) -> None:

@@ -183,7 +183,8 @@ impl Gpu {
         self.spare_modules.lock()
     }
 
-    /// Runs `work` with the stream that the fewest other copies use, so that a short one seldom queues behind a long one.
+    /// Runs `work` with the stream that the fewest other copies use, so that a short one seldom queues behind a long
+    /// one.
     pub(super) fn with_copy_stream<T>(&self, work: impl FnOnce(RawStream) -> T) -> T {
         let (nth, stream) = {
             let mut streams = self.copy_streams.lock();

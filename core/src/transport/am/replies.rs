@@ -116,8 +116,8 @@ impl Replies {
         self.waiting.push_back(Reply { frame, mark: shard.written(), buffer });
     }
 
-    /// Has the link read a get's answer from its region, which saves a copy, if it can start now. Otherwise it gives the
-    /// buffer back to the caller. The buffer takes what the link has not sent by the end of [`Replies::send`].
+    /// Has the link read a get's answer from its region, which saves a copy, if it can start now. Otherwise it gives
+    /// the buffer back to the caller. The buffer takes what the link has not sent by the end of [`Replies::send`].
     ///
     /// # Safety
     /// `from` is readable for the frame's payload until then.

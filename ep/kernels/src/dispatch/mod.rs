@@ -27,7 +27,8 @@ impl Format {
     pub const ALL: [Self; 4] = [Self::Bf16, Self::Fp8, Self::Fp8PowerOfTwo, Self::Fp8Ue8m0];
 }
 
-/// The operands of a dispatch. With R ranks, each has L experts, and each expert has room for C = R × `max_tokens` rows.
+/// The operands of a dispatch. With R ranks, each has L experts, and each expert has room for C = R × `max_tokens`
+/// rows.
 ///
 /// The arrays are contiguous, and on the rank's device. Those of tokens, and the handle, are aligned to 16 bytes.
 #[repr(C)]
