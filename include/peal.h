@@ -1019,8 +1019,8 @@ typedef struct peal_ep_shape_t {
 } peal_ep_shape_t;
 
 /**
- * The operands of a dispatch. With R ranks, each has L experts, and each expert has room for C = R * `max_tokens` rows.
- * The arrays are contiguous, and on the rank's device. Those of tokens, and the handle, are aligned to 16 bytes.
+ * The operands of a dispatch. With R ranks, each has L experts, and each expert has room for C = R * `max_tokens`
+ * rows. The arrays are contiguous, and on the rank's device. Those of tokens, and the handle, are aligned to 16 bytes.
  */
 typedef struct peal_ep_dispatch_t {
     /**
@@ -2020,8 +2020,8 @@ peal_status_t peal_ep_buffer_bytes(peal_ep_shape_t shape, uint32_t ranks, uint64
 /**
  * Connects `ranks` ranks, each of which calls this with its own context and number, and equal `bytes`. If one fails,
  * all do, as in `peal_communicator_create`. A rank that is lost, or shows no sign of life for twice `PEAL_TIMEOUT`, is
- * masked: later steps leave it out. Unless `may_shrink` is not 0, that is also a failure, and sums that lack a term are
- * NaN. End it with `peal_ep_destroy`.
+ * masked: later steps leave it out. Unless `may_shrink` is not 0, that is also a failure, and sums that lack a term
+ * are NaN. End it with `peal_ep_destroy`.
  */
 peal_status_t peal_ep_create(const peal_context_t *context,
                              uint32_t rank,
@@ -2080,8 +2080,8 @@ peal_status_t peal_ep_receive(const peal_ep_t *ep, uint64_t step, void *stream);
 peal_status_t peal_ep_combine_buffer(const peal_ep_t *ep, peal_ep_shape_t shape, void **x, void *stream);
 
 /**
- * Returns the first failure that a kernel has found since the last was returned. It does not wait for kernels. The next
- * dispatch or combine returns it too, and then sends nothing; on a CPU, the receipt that found it does.
+ * Returns the first failure that a kernel has found since the last was returned. It does not wait for kernels. The
+ * next dispatch or combine returns it too, and then sends nothing; on a CPU, the receipt that found it does.
  */
 peal_status_t peal_ep_take_failure(const peal_ep_t *ep);
 
