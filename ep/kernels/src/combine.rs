@@ -151,7 +151,7 @@ impl Combine {
                 for item in on.each(count * vectors.value) {
                     let (nth, vector) = vectors.divide(item);
                     let row = self.out as u64 + u64::from(first + nth * on.blocks) * layout.row_bytes();
-                    sys::store_vector(row + u64::from(vector) * 16, self.sum(on, nth, vector));
+                    sys::store_vector::<false>(row + u64::from(vector) * 16, self.sum(on, nth, vector));
                 }
                 on.block.sync();
             }
@@ -214,7 +214,7 @@ impl CombineFrom {
                 let (result, first) =
                     (call.x as u64 + u64::from(from) * bytes, piece * LOADS as u32 * LANES + on.warp.rank());
                 if address != 0 {
-                    store_row(address, first, vectors, &load_row::<LOADS>(result, first, vectors));
+                    store_row::<_, true>(address, first, vectors, &load_row::<LOADS>(result, first, vectors));
                 }
             }
             on.block.sync();

@@ -26,12 +26,17 @@ pub(crate) unsafe fn load_row<const N: usize>(row: u64, first: u32, count: u32) 
 /// # Safety
 /// The row is aligned and writable.
 #[inline(always)]
-pub(crate) unsafe fn store_row<const N: usize>(row: u64, first: u32, count: u32, vectors: &[[u32; 4]; N]) {
+pub(crate) unsafe fn store_row<const N: usize, const IS_BULK: bool>(
+    row: u64,
+    first: u32,
+    count: u32,
+    vectors: &[[u32; 4]; N],
+) {
     let start = row + u64::from(first) * 16;
     for i in 0..N {
         if first + i as u32 * LANES < count {
             // SAFETY: the vector is in the row.
-            unsafe { sys::store_vector(start + i as u64 * u64::from(LANES) * 16, vectors[i]) };
+            unsafe { sys::store_vector::<IS_BULK>(start + i as u64 * u64::from(LANES) * 16, vectors[i]) };
         }
     }
 }

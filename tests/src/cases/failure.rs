@@ -249,7 +249,9 @@ fn the_fifth_of_ten_puts_finds_its_region_gone(f: &Fixture) {
 /// Each team waits on a channel of its own: for an answer, or for staging.
 fn aborting_ends_the_waits_for_an_answer_and_for_staging(f: &Fixture) {
     let sender = f.rank_with(&[("staging", "512 KiB")]);
-    let Pair { link, source, to_data, to_signals, .. } = Pair::between(&sender, &f.rank(), 1 << 20);
+    // Staging is free once a socket has taken its bytes, and those of a stopped peer still take several MiB.
+    let bytes = if sender.on_gpu { 64 << 20 } else { 8 };
+    let Pair { link, source, to_data, to_signals, .. } = Pair::between(&sender, &f.rank(), bytes);
     link.set_stalled(true);
     let waiting = sender.start_teams(teams(Level::Warp, 3), |team, p| {
         p.mark(1);

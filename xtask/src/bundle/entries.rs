@@ -181,7 +181,7 @@ pub const TESTS: &[Entry] = &[
         name: "sanitizer",
         // The sanitizer holds the host's copies until running kernels end, so the cases in which the host acts on a
         // running kernel are left out, with the long ones.
-        command: "peal-gpu-tests gpu::mapped:: --skip ::load:: --skip ::allocation:: --skip _32_bits --skip _during_ --skip is_held_up --skip a_running_kernel --skip aborting_ --skip ::peers:: --skip ::stream:: --skip ::eviction:: --skip ::soak:: --skip rounds_of",
+        command: "peal-gpu-tests gpu::mapped:: --skip ::load:: --skip ::allocation:: --skip _32_bits --skip _during_ --skip is_held_up --skip a_running_kernel --skip aborting_ --skip ::peers:: --skip ::stream:: --skip ::eviction:: --skip ::soak:: --skip rounds_of --skip a_second_caller",
         under: "env PEAL_TEST_PATIENCE=10 compute-sanitizer --target-processes all --report-api-errors no --error-exitcode 1",
         seconds: 240,
         ..Entry::PLAIN

@@ -81,7 +81,7 @@ impl Dispatch {
                     nth,
                     top_k,
                     #[inline(always)]
-                    |row| store_row(row.address, first + lane, count, &loaded),
+                    |row| store_row::<_, true>(row.address, first + lane, count, &loaded),
                 );
             }
             let (scales, groups) = ((token + u64::from(self.value_bytes())) as *const u32, self.scale_count());

@@ -135,7 +135,7 @@ impl Dispatch {
                     nth,
                     self.top_k,
                     #[inline(always)]
-                    |row| store_row(row.address, first, count, &loaded),
+                    |row| store_row::<_, false>(row.address, first, count, &loaded),
                 );
             }
             let converted = convert(loaded, self.format != Format::Fp8);

@@ -39,7 +39,7 @@ pub unsafe fn load_vector(address: u64) -> [u32; 4] {
 /// # Safety
 /// `address` is 16 aligned, writable bytes.
 #[inline(always)]
-pub unsafe fn store_vector(address: u64, vector: [u32; 4]) {
+pub unsafe fn store_vector<const IS_BULK: bool>(address: u64, vector: [u32; 4]) {
     // SAFETY: the caller upholds this function's contract.
     unsafe { *(address as *mut [u32; 4]) = vector }
 }

@@ -70,14 +70,21 @@ pub unsafe fn load_vector(address: u64) -> [u32; 4] {
     [a, b, c, d]
 }
 
+/// With `IS_BULK` the L2 cache evicts it first, and so keeps the tokens, the state and the code.
+///
 /// # Safety
 /// `address` is 16 aligned, writable bytes of global memory.
 #[inline(always)]
-pub unsafe fn store_vector(address: u64, [a, b, c, d]: [u32; 4]) {
+pub unsafe fn store_vector<const IS_BULK: bool>(address: u64, [a, b, c, d]: [u32; 4]) {
     // SAFETY: the caller upholds this function's contract.
     unsafe {
-        asm!("st.global.v4.u32 [{}], {{{}, {}, {}, {}}};",
-            in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d)
+        if IS_BULK {
+            asm!("st.global.cs.v4.u32 [{}], {{{}, {}, {}, {}}};",
+                in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d)
+        } else {
+            asm!("st.global.v4.u32 [{}], {{{}, {}, {}, {}}};",
+                in(reg64) address, in(reg32) a, in(reg32) b, in(reg32) c, in(reg32) d)
+        }
     }
 }
 
