@@ -53,7 +53,7 @@ EXPORTED int open(const char *path, int flags, ...) {
     int fd = memfd_create("uverbs", MFD_CLOEXEC);
     REQUIRE(context && fd >= 0 && fd < MOST_FDS && !ftruncate(fd, REGISTER_BYTES), "cannot make the device's file");
     lock_ahead_of_nic();
-    *context = (struct context){.fd = fd, .next = contexts};
+    *context = (struct context){.pid = getpid(), .fd = fd, .next = contexts};
     by_fd[fd] = contexts = context;
     model_options.live_objects++;
     nic_start();
@@ -63,7 +63,8 @@ EXPORTED int open(const char *path, int flags, ...) {
 
 EXPORTED int close(int fd) {
     struct context *context = context_of(fd), **link = &contexts;
-    if (context) {
+    // A child of vfork shares this memory, and closes only its own copy of the descriptor.
+    if (context && context->pid == getpid()) {
         lock_ahead_of_nic();
         objects_require_none(context);
         while (*link != context) link = &(*link)->next;

@@ -60,6 +60,8 @@ struct arrival;
 
 // One opening of the device.
 struct context {
+    // The process that opened it.
+    int pid;
     struct context *next;
     int fd;
     uint64_t uar_pages;
