@@ -13,8 +13,9 @@ import threading
 import time
 
 import numpy as np
-from ep_ranks import IS_ON_GPU, Rank, download, raises, run_threads, upload, wait
+from ep_ranks import IS_ON_GPU, Rank, download, run_threads, upload, wait
 from ep_reference import FORMATS, Step, from_bf16
+from support import raises
 
 import peal
 

@@ -2,12 +2,11 @@
 
 import contextlib
 import os
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
 from ep_reference import FORMATS, expert_output
+from support import on_threads
 
 from peal.ep import Buffer
 
@@ -19,16 +18,6 @@ else:
 
 QUEUED = {"mapped": False, "loopback": False, "verbs": False, "mlx5": False}
 SETTINGS = {"mapped": {"verbs": False, "mlx5": False}, "tcp": QUEUED, "mlx5": {**QUEUED, "mlx5": True}}
-
-
-@contextlib.contextmanager
-def raises(kind, words):
-    try:
-        yield
-    except kind as error:
-        assert words in str(error), error
-    else:
-        raise AssertionError(f"no {kind.__name__} about {words!r}")
 
 
 def wait():
@@ -124,28 +113,8 @@ class Rank:
 
 
 def run_threads(work, size, path):
-    barrier, parts = threading.Barrier(size, timeout=100), [b""] * size
+    def run(number, gather):
+        with torch.cuda.stream(torch.cuda.Stream()) if IS_ON_GPU else contextlib.nullcontext():
+            work(Rank(number, size, gather, path))
 
-    def run(number):
-        def gather(mine):
-            parts[number] = mine
-            barrier.wait()
-            gathered = list(parts)
-            barrier.wait()
-            return gathered
-
-        try:
-            with torch.cuda.stream(torch.cuda.Stream()) if IS_ON_GPU else contextlib.nullcontext():
-                work(Rank(number, size, gather, path))
-        except BaseException:
-            barrier.abort()
-            raise
-
-    with ThreadPoolExecutor(size) as threads:
-        failures = [future.exception() for future in [threads.submit(run, number) for number in range(size)]]
-    # One rank's failure makes others fail, so the likeliest cause is raised.
-    if failures := sorted(
-        filter(None, failures),
-        key=lambda it: (isinstance(it, threading.BrokenBarrierError), type(it) is not AssertionError),
-    ):
-        raise failures[0]
+    on_threads(run, size, timeout=100)

@@ -1,26 +1,16 @@
 """Checks with PyTorch and CuPy that need a GPU. It is a plain program, so that a node needs no pytest."""
 
-import contextlib
 import gc
 import sys
 import traceback
 
 import numpy as np
 import torch
+from support import raises
 
 import peal
 
 PATHS = {"mapped": {}, "tcp": {"mapped": False, "loopback": False, "verbs": False, "mlx5": False}}
-
-
-@contextlib.contextmanager
-def raises(kind, words):
-    try:
-        yield
-    except kind as error:
-        assert words in str(error), error
-    else:
-        raise AssertionError(f"no {kind.__name__}")
 
 
 def puts_and_gets_follow_the_current_stream(sender, theirs, remote):

@@ -1,9 +1,7 @@
-import threading
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 from conftest import PATHS
+from support import on_threads
 
 import peal
 
@@ -11,21 +9,7 @@ SIZE = 3
 
 
 def on_each_rank(work):
-    """Runs `work(rank, all_gather)` on a thread for each rank."""
-    parts, barrier = [b""] * SIZE, threading.Barrier(SIZE, timeout=30)
-
-    def run(rank):
-        def all_gather(mine):
-            parts[rank] = mine
-            barrier.wait()
-            gathered = list(parts)
-            barrier.wait()
-            return gathered
-
-        return work(rank, all_gather)
-
-    with ThreadPoolExecutor(SIZE) as threads:
-        return list(threads.map(run, range(SIZE)))
+    return on_threads(work, SIZE, timeout=30)
 
 
 @pytest.mark.parametrize("path", PATHS)
